@@ -1,0 +1,149 @@
+"""The folder that holds all local state, and the locks and the socket in it."""
+
+import fcntl
+import os
+import pwd
+import socket
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import msgspec
+
+from taskyard.model.errors import BadInput
+
+_FLOCK_LAYOUT = "hhqqi"  # struct flock: type, whence, start, length, pid
+
+
+class ServerOptions(msgspec.Struct, frozen=True):
+    """What the next start of the server remembers."""
+
+    worker: bool = True
+    systemd: bool = False  # user units run the server and the worker
+
+
+class Home:
+    def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
+        self.path = os.path.abspath(os.path.expanduser(path or os.environ.get("TASKYARD_HOME") or default_home()))
+        self.socket = self.file("server.sock")
+        self.server_lock = self.file("server.lock")
+        self.server_log = self.file("server.log")
+        self.automatic_worker_lock = self.file("worker.lock")
+        self.automatic_worker_log = self.file("worker.log")
+        self.start_lock = self.file("start.lock")  # held by whoever is starting the server
+        self.stop_lock = self.file("stop.lock")  # held by `server stop`, so that the worker is not started again
+        self.stopped_marker = self.file("stopped")
+        self.store = self.file("store")
+
+    def file(self, *names: str) -> str:
+        return os.path.join(self.path, *names)
+
+    def create(self) -> None:
+        """Make the folder, for its owner alone."""
+        try:
+            os.makedirs(self.path, mode=0o700, exist_ok=True)
+            status, names = os.stat(self.path), os.listdir(self.path)
+        except OSError as error:
+            raise BadInput(f"cannot use {self.path}: {error.strerror}. Set TASKYARD_HOME to another folder.") from None
+        # A folder that holds other things, such as /tmp, is not ours to close.
+        ours = not names or "server.lock" in names
+        if status.st_uid != os.geteuid() or (not ours and status.st_mode & 0o022):
+            raise BadInput(f"other users can write to {self.path}. Set TASKYARD_HOME to a folder of your own.")
+        if ours:
+            os.chmod(self.path, 0o700)
+
+    def options(self) -> ServerOptions:
+        path = self.file("server.json")
+        try:
+            with open(path, "rb") as file:
+                return msgspec.json.decode(file.read(), type=ServerOptions)
+        except (FileNotFoundError, NotADirectoryError):
+            return ServerOptions()
+        except msgspec.DecodeError as error:
+            raise BadInput(f"cannot read {path}: {error}. Delete it to start with the default options.") from None
+
+    def remember(self, options: ServerOptions) -> None:
+        if options != self.options():
+            replace_file(self.file("server.json"), msgspec.json.encode(options))
+
+
+def default_home() -> str:
+    state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
+    return os.path.join(state, "taskyard", socket.gethostname())
+
+
+def account_name() -> str:
+    try:
+        return pwd.getpwuid(os.geteuid()).pw_name
+    except KeyError:  # containers often run under an id that has no name
+        return str(os.geteuid())
+
+
+def private(path: str, flags: int) -> int:
+    """An `opener` for files that only their owner may read."""
+    return os.open(path, flags, 0o600)
+
+
+def replace_file(path: str, content: bytes) -> None:
+    """After a crash the file has the old content or the new."""
+    with open(path + ".new", "wb", opener=private) as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+    os.replace(path + ".new", path)
+
+
+def take_lock(path: str, *, wait: bool = False) -> int | None:
+    """Lock `path` until the returned descriptor closes or this process ends. Children do not inherit the lock."""
+    descriptor = private(path, os.O_RDWR | os.O_CREAT)
+    try:
+        fcntl.lockf(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+    except (BlockingIOError, PermissionError):
+        os.close(descriptor)
+        return None
+    return descriptor
+
+
+def lock_holder(path: str) -> int | None:
+    """The process that holds the lock. The kernel answers, so the id is never stale. The holder must not ask."""
+    try:
+        with open(path, "rb") as file:
+            answer = fcntl.fcntl(file, fcntl.F_GETLK, struct.pack(_FLOCK_LAYOUT, fcntl.F_WRLCK, 0, 0, 0, 0))
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    kind, _, _, _, pid = struct.unpack(_FLOCK_LAYOUT, answer)
+    return None if kind == fcntl.F_UNLCK else int(pid)
+
+
+@contextmanager
+def short_address(path: str) -> Iterator[str]:
+    """A name for the socket at `path` that fits the 107 bytes of a socket address, however deep its folder lies."""
+    folder = os.open(os.path.dirname(path), os.O_PATH | os.O_DIRECTORY)
+    try:
+        yield f"/proc/self/fd/{folder}/{os.path.basename(path)}"
+    finally:
+        os.close(folder)
+
+
+def connect(path: str) -> socket.socket:
+    link = socket.socket(socket.AF_UNIX)
+    try:
+        with short_address(path) as address:
+            link.connect(address)
+    except OSError:
+        link.close()
+        raise
+    return link
+
+
+def configured_socket() -> str | None:
+    """The server that TASKYARD_SERVER names, if it is set."""
+    address = os.environ.get("TASKYARD_SERVER")
+    return socket_path(address) if address else None
+
+
+def socket_path(address: str) -> str:
+    path = address.removeprefix("unix:")
+    if not path.startswith("/"):
+        raise BadInput(f"{address!r} is not a server address. Give the full path of its socket, as unix:/PATH.")
+    return os.path.normpath("/" + path.lstrip("/"))

@@ -1,0 +1,1 @@
+"""Typed data and its validation. Nothing here does I/O or imports another part of Taskyard."""

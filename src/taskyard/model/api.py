@@ -1,0 +1,260 @@
+"""The bodies of the HTTP API, which are also what `--json` prints. Times are Unix seconds."""
+
+from typing import Annotated, Literal
+
+import msgspec
+
+from taskyard.model.reasons import Reason
+from taskyard.model.settings import Value
+from taskyard.model.spec import Ask, JobSpec
+from taskyard.model.states import Cause, State, WorkerState
+
+WaitSeconds = Annotated[float, msgspec.Meta(ge=0, le=60, description="How long to wait for news before answering.")]
+Count = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
+PageSize = Annotated[int, msgspec.Meta(ge=1, le=10_000)]
+
+
+class Problem(msgspec.Struct):
+    error: str
+
+
+class Request(msgspec.Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
+    """No fields."""
+
+
+class Submitted(msgspec.Struct):
+    id: int
+    notices: list[str] = []
+
+
+class TermsView(msgspec.Struct, kw_only=True):
+    """What each task asks for. Sizes are in bytes, and the time limit in seconds."""
+
+    cpus: float
+    mem: int | None
+    gpus: float
+    gpu_mem: int | None
+    resources: dict[str, float]
+    time: float | None
+    priority: int
+    labels: dict[str, str]
+    on: list[str]
+    avoid: list[str]
+
+
+class AttemptView(msgspec.Struct, kw_only=True):
+    number: int
+    worker: str
+    state: State
+    cpus: float
+    gpus: list[str]
+    started_at: float | None
+    ended_at: float | None
+    cause: Cause | None
+    exit_code: int | None
+    signal: str | None
+    detail: str
+    cpu_seconds: float | None
+    peak_memory: int | None
+
+
+class TaskView(msgspec.Struct, kw_only=True):
+    index: int
+    item: str | None
+    state: State
+    exit_code: int | None
+    attempts: list[AttemptView]
+    asks: TermsView | None  # where they differ from the job's
+
+
+class JobSummary(msgspec.Struct, kw_only=True):
+    id: int
+    name: str
+    user: str
+    queue: str
+    state: State
+    counts: dict[State, int]  # only the states that some task has
+    submitted_at: float
+    started_at: float | None
+    ended_at: float | None
+    pruned: bool
+    reason: str | None = None  # the code of the first reason that some of it waits
+
+
+class DependencyView(msgspec.Struct):
+    job: int
+    index: int | None
+    kind: str
+    state: State
+    pruned: bool
+
+
+class JobView(JobSummary, kw_only=True):
+    spec: JobSpec | None  # as submitted, less its items and environment; none once pruned
+    asks: TermsView | None  # as they are now
+    max_running: int | None
+    dependencies: list[DependencyView]
+    env: dict[str, str] | None
+    tasks: list[TaskView]
+    more_tasks: int  # how many that match are not listed
+    next_position: int | None  # pass as `start` for those
+
+
+class ListQuery(Request):
+    all: bool = False  # by default: the unfinished jobs and the 20 that finished last
+    state: State | None = None
+    user: str | None = None
+    after: Count = 0  # only jobs with a higher id
+    limit: PageSize = 1000
+
+
+class ShowQuery(Request):
+    state: State | None = None
+    failed: bool = False
+    env: bool = False
+    start: Count = 0
+    limit: Annotated[int, msgspec.Meta(ge=0, le=10_000)] = 1000
+
+
+class ProgressQuery(Request):
+    wait: WaitSeconds = 0
+
+
+class Progress(msgspec.Struct, kw_only=True):
+    jobs: list[int]
+    counts: dict[State, int]
+    finished: bool
+
+
+class OutputQuery(Request):
+    order: Literal["task", "written", "ended"] = "task"
+    stream: Literal["both", "stdout", "stderr"] = "both"
+    attempt: Literal["latest", "all"] | Count = "latest"
+    finished_first: bool = False  # under order=task: do not pass a task that may still write
+    tail: Count | None = None  # begin this many lines before the end; ignored with a cursor
+    cursor: Annotated[str, msgspec.Meta(pattern=r"^([0-9]{1,18}\.[0-9]{1,18}\.[0-9]{1,18})?$")] = ""
+    wait: WaitSeconds = 0
+
+
+class Piece(msgspec.Struct):
+    index: int
+    attempt: int
+    stream: Literal["stdout", "stderr"]
+    data: bytes
+
+
+class OutputPage(msgspec.Struct, kw_only=True):
+    pieces: list[Piece]
+    cursor: str
+    more: bool  # another page is ready now
+    progress: Progress
+
+
+class InputChunk(Request):
+    offset: Count
+    data: bytes = b""
+    end: bool = False
+
+
+class InputReceipt(msgspec.Struct):
+    offset: int  # how much the server has; send the rest again
+    wanted: bool  # false once the task has ended
+
+
+class Why(msgspec.Struct, kw_only=True):
+    id: int
+    state: State
+    waiting: int  # tasks that wait or are held
+    waited: float  # seconds since the submission
+    needs: str
+    reasons: list[Reason]
+    expected_start: float | None
+    can_fit: bool  # false if no worker that is known could ever take it
+
+
+class Cancel(Request):
+    waiting: bool = False
+
+
+class SendSignal(Request):
+    signal: str
+
+
+class Retry(Request):
+    mem: str | None = None
+    time: str | None = None
+    force: bool = False
+
+
+class Update(Ask, kw_only=True):
+    """What to change for the tasks that have not started."""
+
+    max_running: int | None = None
+
+
+class Steered(Progress, kw_only=True):
+    changed: int  # how many tasks the request applied to
+    notices: list[str]
+
+
+class Prune(Request):
+    older_than: str
+
+
+class Pruned(msgspec.Struct):
+    jobs: int
+
+
+class GpuHolder(msgspec.Struct):
+    job: int
+    user: str
+    share: float
+
+
+class GpuView(msgspec.Struct, kw_only=True):
+    id: str
+    uuid: str
+    model: str
+    mem: int | None
+    mem_used: int | None
+    holders: list[GpuHolder]
+    outside_use: bool
+
+
+class WorkerView(msgspec.Struct, kw_only=True):
+    name: str
+    state: WorkerState
+    host: str
+    rack: str | None
+    pool: str | None
+    pid: int
+    cpus: float
+    cpus_used: float
+    mem: int
+    mem_used: int  # granted to tasks
+    memory_percent: float | None  # measured
+    gpus: list[GpuView]
+    resources: dict[str, float]
+    resources_used: dict[str, float]
+    labels: dict[str, str]
+    running: int
+    backlog: int
+    problem: str | None
+
+
+class SettingsChange(Request):
+    values: dict[str, Value]  # null restores a default
+
+
+class Backup(Request):
+    path: str
+
+
+class ServerStatus(msgspec.Struct, kw_only=True):
+    running: bool
+    pid: int | None = None
+    leader: bool = False
+    version: str | None = None
+    socket: str | None = None
+    ready: bool = False  # its automatic worker, if it keeps one, has attached
+    problem: str | None = None

@@ -1,0 +1,38 @@
+"""Errors that a user reads. Each message names the cause and the remedy in one or two lines."""
+
+
+class TaskyardError(Exception):
+    """The request was understood, and could not be carried out."""
+
+    http_status = 409
+    exit_status = 1
+
+
+class BadInput(TaskyardError, ValueError):
+    """An option, a file, a setting or a request body is wrong. Nothing was changed."""
+
+    http_status = 400
+    exit_status = 2
+
+
+class TooLarge(BadInput):
+    """The input is past a stated limit."""
+
+    http_status = 413
+
+
+class NotFound(TaskyardError, LookupError):
+    """There is no such job, task or worker."""
+
+    http_status = 404
+
+
+class Unavailable(TaskyardError):
+    """The server does not answer, or cannot save anything just now."""
+
+    http_status = 503
+
+
+def error_for(http_status: int, message: str) -> TaskyardError:
+    kinds = {kind.http_status: kind for kind in (BadInput, TooLarge, NotFound, Unavailable)}
+    return kinds.get(http_status, TaskyardError)(message)

@@ -1,0 +1,13 @@
+"""The version that every connection starts with. A background server outlives an upgrade of the package."""
+
+PROTOCOL = 1
+PROTOCOL_HEADER = "taskyard-protocol"
+API = "/api/v1"
+WORKER_PATH = f"{API}/link"
+
+
+def mismatch(theirs: str, peer: str) -> str:
+    return (
+        f"the server speaks protocol {PROTOCOL} and this {peer} speaks protocol {theirs}.\n"
+        "Install the same release for both, then run `taskyard server restart`; running tasks carry on."
+    )

@@ -1,0 +1,48 @@
+"""A job's command with its placeholders found, and how one task's values go into it."""
+
+import posixpath
+
+import msgspec
+
+from taskyard.model.text import from_bytes
+
+# What a placeholder stands for. From 0 up: that column of the table's row.
+ITEM, INDEX, STEM, BASE, BASE_STEM = -1, -2, -3, -4, -5
+
+Word = list[bytes | int]  # literal text and placeholders
+
+
+class Recipe(msgspec.Struct, kw_only=True, omit_defaults=True):
+    """All that a worker needs to launch any task of one job."""
+
+    words: list[Word]
+    shell_variables: dict[str, int] = {}  # a script reads its values from these, so they are never parsed as code
+    columns: list[bytes] = []  # a table's item is its cells, joined by NUL
+    cwd: bytes
+    env: list[tuple[bytes, bytes]] = []
+    umask: int
+    output: bytes | None = None  # None: kept by Taskyard
+    stdin: bool = False
+
+    def argv(self, index: int, item: bytes) -> list[bytes]:
+        return [
+            b"".join([part if isinstance(part, bytes) else self.value(part, index, item) for part in word])
+            for word in self.words
+        ]
+
+    def value(self, field: int, index: int, item: bytes) -> bytes:
+        if field >= 0:
+            return item.split(b"\0")[field]
+        if field == INDEX:
+            return b"%d" % index
+        if field == ITEM:
+            return describe_row(self.columns, item) if self.columns else item
+        path = posixpath.basename(item.rstrip(b"/")) if field in (BASE, BASE_STEM) else item
+        return posixpath.splitext(path)[0] if field in (STEM, BASE_STEM) else path
+
+    def item_text(self, index: int, item: bytes) -> str:
+        return from_bytes(self.value(ITEM, index, item))
+
+
+def describe_row(columns: list[bytes], item: bytes) -> bytes:
+    return b" ".join(b"%s=%s" % pair for pair in zip(columns, item.split(b"\0"), strict=True))

@@ -1,0 +1,134 @@
+"""What the core hands to the store after each step, and gets back at start-up."""
+
+from enum import StrEnum
+
+import msgspec
+
+from taskyard.model.resources import Offer, Terms
+from taskyard.model.settings import Value
+from taskyard.model.spans import Span
+from taskyard.model.states import Rerun, State
+from taskyard.model.wire import Ended, Key
+
+
+class Verdict(StrEnum):
+    """How a dependency stands."""
+
+    MET = "met"
+    PENDING = "pending"
+    BROKEN = "broken"
+
+
+class Standing(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
+    """Where a task stands. Neighbouring tasks that stand alike share one record."""
+
+    state: State
+    terms: int = 0  # which of its job's terms it has
+    attempts: int = 0  # how many have begun
+    failures: int = 0  # counted against --retries
+    deaths: int = 0  # counted against the reruns of --rerun
+    assignment: int = 0  # of its latest attempt, while that attempt's end is unknown
+    out: bool = False  # that attempt is with a worker that has not been written off
+    held: bool = False  # also while it is skipped, or being recalled
+    gate: Verdict = Verdict.MET  # its own task of --after-each
+    backing_off: bool = False
+    cancel_unstarted: bool = False  # being recalled by `cancel --waiting`
+    cancel: bool = False  # being stopped
+
+
+class Need(msgspec.Struct):
+    """One dependency of a job."""
+
+    job: int
+    parent: int
+    kind: str  # after, after-any or after-each
+    position: int = -1  # of one task of the parent; -1 for all
+    verdict: Verdict = Verdict.PENDING  # after-each keeps one for each task instead, as its gate
+
+
+class Plan(msgspec.Struct, kw_only=True, omit_defaults=True):
+    """All that the core knows of a job, apart from where its tasks stand."""
+
+    id: int
+    user: str
+    queue: str = "default"
+    indexes: str
+    terms: list[Terms]  # only ever appended to
+    shown_terms: int = 0  # the latest that were set for the whole job
+    max_running: int | None = None
+    max_fails: int | None = None
+    retries: int = 0
+    rerun: Rerun = Rerun.IF_DEAD
+    sent_input: bool = False
+
+
+class JobRecord(msgspec.Struct):
+    plan: Plan
+    runs: list[tuple[int, Standing]]  # each by its first position
+    needs: list[Need] = []
+
+
+class JobChange(msgspec.Struct):
+    id: int
+    counts: dict[State, int]
+    open: bool  # still in the core's memory
+    plan: Plan | None  # if it changed
+    runs: list[tuple[int, Standing | None]]  # None: no run begins there any more
+
+
+class LaneRecord(msgspec.Struct, kw_only=True):
+    id: int
+    job: int
+    terms: int
+    worker: str
+    room: str
+    gpus: tuple[tuple[str, int], ...]  # UUID and share
+    slots: int
+    assignments: list[tuple[int, int, list[Span]]]  # id, attempt number, positions whose end is unknown
+    written_off: bool
+
+
+class WorkerRecord(msgspec.Struct, kw_only=True):
+    offer: Offer
+    journal_id: str
+    boot_id: str
+    draining: bool = False
+
+
+class Attempt(msgspec.Struct, gc=False):
+    job: int
+    key: Key
+    number: int
+    worker: str
+    cpus: int
+    gpus: tuple[str, ...]
+    started_at: float | None
+    end: Ended | None = None
+
+
+class Counters(msgspec.Struct, frozen=True):
+    """The last ids that were given out."""
+
+    job: int = 0
+    assignment: int = 0
+
+
+class Changes(msgspec.Struct):
+    jobs: list[JobChange] = []
+    needs: list[Need] = []
+    attempts: list[Attempt] = []
+    unstarted: list[tuple[int, Key]] = []  # by job: recorded as lost, and now known never to have begun
+    lanes: dict[int, LaneRecord | None] = {}
+    workers: dict[str, WorkerRecord | None] = {}
+    settings: dict[str, Value] | None = None
+    counters: Counters | None = None
+
+
+class Snapshot(msgspec.Struct):
+    """The open work."""
+
+    jobs: list[JobRecord] = []
+    lanes: list[LaneRecord] = []
+    workers: list[WorkerRecord] = []
+    settings: dict[str, Value] = {}
+    counters: Counters = Counters()

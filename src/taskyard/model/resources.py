@@ -1,0 +1,97 @@
+"""What a task asks for, and what a worker offers. CPUs, GPUs and named resources are in thousandths."""
+
+import re
+
+import msgspec
+
+from taskyard.model.errors import BadInput
+from taskyard.model.text import plural, quoted
+from taskyard.model.units import WHOLE, amount, format_size
+
+
+class Shape(msgspec.Struct, frozen=True, omit_defaults=True, cache_hash=True):
+    """Everything about a task that decides where it can run. Equal shapes are scheduled as one."""
+
+    cpus: int = WHOLE
+    mem_bytes: int = 0  # 0: none is charged, and there is no limit
+    gpus: int = 0  # under one whole: a share of one GPU
+    gpu_mem_bytes: int = 0
+    resources: tuple[tuple[str, int], ...] = ()
+    labels: tuple[tuple[str, str], ...] = ()
+    on: tuple[str, ...] = ()
+    avoid: tuple[str, ...] = ()
+
+    @property
+    def gpu_count(self) -> int:
+        """How many devices the task touches."""
+        return max(self.gpus // WHOLE, 1) if self.gpus or self.gpu_mem_bytes else 0
+
+    def describe_gpus(self) -> str:
+        size = format_size(self.gpu_mem_bytes)
+        if not self.gpus:
+            return f"{size} of GPU memory"
+        count = plural(amount(self.gpus), "GPU") if self.gpus >= WHOLE else f"{amount(self.gpus)} of a GPU"
+        return f"{count} with {size}" if self.gpu_mem_bytes else count
+
+    def describe(self) -> str:
+        parts = [plural(amount(self.cpus), "CPU")]
+        if self.mem_bytes:
+            parts.append(f"{format_size(self.mem_bytes)} of memory")
+        if self.gpu_count:
+            parts.append(self.describe_gpus())
+        parts += [f"{amount(count)} {name}" for name, count in self.resources]
+        return ", ".join(parts[:-1]) + " and " + parts[-1] if len(parts) > 1 else parts[0]
+
+
+class Terms(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What `update` and `retry` can change for some of a job's tasks."""
+
+    shape: Shape
+    priority: int = 0
+    time_limit_seconds: float | None = None
+
+
+class Gpu(msgspec.Struct, frozen=True):
+    id: str  # what a task finds in CUDA_VISIBLE_DEVICES
+    uuid: str  # what the ledger charges; the same for every worker that sees this device
+    mem_bytes: int = 0  # 0: unknown
+    model: str = ""
+
+    def share_for(self, shape: Shape) -> int | None:
+        """The thousandths of this device that a task of `shape` takes, or None if the device is too small."""
+        if shape.gpu_mem_bytes > self.mem_bytes:
+            return None
+        for_memory = -(-shape.gpu_mem_bytes * WHOLE // self.mem_bytes) if shape.gpu_mem_bytes else 0
+        return min(max(shape.gpus, for_memory), WHOLE)
+
+
+class Offer(msgspec.Struct, frozen=True, kw_only=True):
+    """A worker as it describes itself."""
+
+    name: str
+    host: str
+    rack: str = ""
+    labels: dict[str, str] = {}
+    room: str  # workers that name the same room share one account of CPUs, memory and named resources
+    cpus: int
+    mem_bytes: int
+    gpus: tuple[Gpu, ...] = ()
+    resources: dict[str, int] = {}
+    max_tasks: int  # as many as its limit on open files allows
+    pid: int = 0
+    problem: str = ""  # something that went wrong while it looked at its hardware
+
+
+class Load(msgspec.Struct, frozen=True):
+    """What a worker measures on its machine, whoever causes it."""
+
+    memory_percent: float
+    free_disk_bytes: int
+    gpu_used_bytes: dict[str, int] = {}  # by UUID
+
+
+def check_name(name: str, kind: str) -> str:
+    """For the names of workers and resources, which also name folders and stand in lists."""
+    if not re.fullmatch(r"\w[\w@.:+-]*", name) or len(name.encode()) > 200:
+        raise BadInput(f"{quoted(name)} cannot name a {kind}. Use up to 200 letters, digits and _ @ . : + -")
+    return name

@@ -1,0 +1,29 @@
+"""The one syntax that names jobs and tasks."""
+
+import re
+from typing import Literal
+
+import msgspec
+
+from taskyard.model.errors import BadInput
+from taskyard.model.text import quoted
+
+
+class Selector(msgspec.Struct, frozen=True):
+    jobs: int | range | Literal["last", "all"]  # `all` is every unfinished job of one's own
+    index: int | None = None
+
+
+def parse_selectors(text: str) -> list[Selector]:
+    """Read one selector, or several joined by commas or spaces."""
+    return [_parse(part) for part in text.replace(",", " ").split() or [text]]
+
+
+def _parse(text: str) -> Selector:
+    if text == "all":
+        return Selector("all")
+    if match := re.fullmatch(r"([0-9]{1,18}|last)(?:\.([0-9]{1,18}))?", text):
+        return Selector("last" if match[1] == "last" else int(match[1]), int(match[2]) if match[2] else None)
+    if (match := re.fullmatch(r"([0-9]{1,18})-([0-9]{1,18})", text)) and int(match[1]) <= int(match[2]):
+        return Selector(range(int(match[1]), int(match[2]) + 1))
+    raise BadInput(f"{quoted(text)} names no job or task. Write it like 12, 12.3, 12-20 or last.")

@@ -1,0 +1,224 @@
+"""A submission, as the API takes it. Sizes and durations are written as on the command line."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import msgspec
+
+from taskyard.model import limits
+from taskyard.model.errors import BadInput, TooLarge
+from taskyard.model.indexes import check_task_count, parse_indexes
+from taskyard.model.resources import Shape, Terms, check_name
+from taskyard.model.selectors import parse_selectors
+from taskyard.model.states import Rerun
+from taskyard.model.text import quoted, to_bytes
+from taskyard.model.units import WHOLE, format_size, parse_duration, parse_priority, parse_size, thousandths
+
+
+class Table(msgspec.Struct, forbid_unknown_fields=True):
+    columns: list[str]
+    rows: list[list[str]]
+
+
+class Ask(msgspec.Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
+    """What each task needs. A field that is left out keeps its default, or its value so far."""
+
+    cpus: float | None = None
+    mem: str | None = None
+    gpus: float | None = None
+    gpu_mem: str | None = None
+    resources: dict[str, float] | None = None
+    time: str | None = None
+    priority: str | int | None = None
+    labels: dict[str, str] | None = None
+    on: list[str] | None = None
+    avoid: list[str] | None = None
+
+
+class JobSpec(Ask, kw_only=True):
+    """A job. Give one of `command`, `shell` and `commands`, and at most one of `array`, `each` and `table`."""
+
+    command: list[str] = []
+    shell: str | None = None
+    commands: list[str] | None = None
+    array: str | None = None
+    each: list[str] | None = None
+    table: Table | None = None
+    placeholder: str = "{}"
+    name: str | None = None
+    cwd: str = "/"
+    base_env: dict[str, str] = {}  # inherited from the submitter; not compared under `key`
+    env: dict[str, str] = {}
+    umask: int = 0o022
+    output: str | None = None
+    stdin: bool = False  # the submitter will send input
+    max_running: int | None = None
+    max_fails: int | None = None
+    retries: int = 0
+    rerun: Rerun = Rerun.IF_DEAD
+    after: list[str] = []
+    after_any: list[str] = []
+    after_each: str | None = None
+    hold: bool = False
+    key: str | None = None
+
+
+@contextmanager
+def about(option: str) -> Iterator[None]:
+    """Name the option in whatever is wrong with its value."""
+    try:
+        yield
+    except BadInput as error:
+        raise type(error)(f"{option}: {error}") from None
+
+
+def terms_of(ask: Ask, base: Terms | None = None) -> Terms:
+    """`base`, or the defaults, changed by what `ask` gives."""
+    terms = base or Terms(Shape())
+    shape = terms.shape
+    replace = msgspec.structs.replace
+    if ask.cpus is not None:
+        with about("--cpus"):
+            shape = replace(shape, cpus=thousandths(ask.cpus))
+    if ask.mem is not None:
+        with about("--mem"):
+            shape = replace(shape, mem_bytes=int(_above_zero(ask.mem, parse_size(ask.mem))))
+    if ask.gpus is not None:
+        with about("--gpus"):
+            shape = replace(shape, gpus=thousandths(ask.gpus) if ask.gpus else 0)
+            if shape.gpus > WHOLE and shape.gpus % WHOLE:
+                raise BadInput(f"{ask.gpus:g} mixes whole and shared GPUs. Give a whole number, or less than 1.")
+    if ask.gpu_mem is not None:
+        with about("--gpu-mem"):
+            shape = replace(shape, gpu_mem_bytes=int(_above_zero(ask.gpu_mem, parse_size(ask.gpu_mem))))
+    if ask.resources is not None:
+        shape = replace(shape, resources=tuple(sorted(resource_amounts(ask.resources).items())))
+    if ask.labels is not None:
+        shape = replace(shape, labels=tuple(sorted(check_labels(ask.labels).items())))
+    if ask.on is not None:
+        shape = replace(shape, on=tuple(sorted({check_name(name, "worker") for name in ask.on})))
+    if ask.avoid is not None:
+        shape = replace(shape, avoid=tuple(sorted({check_name(name, "worker") for name in ask.avoid})))
+    if shape.on and set(shape.on) <= set(shape.avoid):
+        raise BadInput("every worker in --on is also in --avoid, so the job could never run. Drop one of the two.")
+    if ask.time is not None:
+        with about("--time"):
+            terms = replace(terms, time_limit_seconds=_above_zero(ask.time, parse_duration(ask.time)))
+    if ask.priority is not None:
+        with about("--priority"):
+            terms = replace(terms, priority=parse_priority(ask.priority))
+    return replace(terms, shape=shape)
+
+
+def _above_zero(text: str, value: float) -> float:
+    if not value:
+        raise BadInput(f"{quoted(text)} is nothing. Give more than zero, or leave the option out.")
+    return value
+
+
+def resource_amounts(resources: dict[str, float]) -> dict[str, int]:
+    with about("--resource"):
+        for name in resources.keys() & {"cpus", "mem", "gpus"}:
+            raise BadInput(f"{name} is not a named resource. Use --{name}.")
+        return {check_name(name, "resource"): thousandths(count) for name, count in resources.items()}
+
+
+def check_labels(labels: dict[str, str]) -> dict[str, str]:
+    for key, value in labels.items():
+        check_title(key, "--label")
+        check_title(value or key, "--label")
+    return labels
+
+
+def check_title(text: str, option: str) -> None:
+    if not 0 < len(text) <= limits.MAX_NAME_LENGTH:
+        raise BadInput(f"{option}: {quoted(text)} is empty or past the limit. Give 1 to 256 characters.")
+    if any(character == "\0" or "\ud800" <= character <= "\udfff" for character in text):
+        raise BadInput(f"{option}: {quoted(text)} is not UTF-8 text. Use another.")
+
+
+def check_count(count: int | None, option: str, least: int) -> None:
+    if count is not None and not least <= count <= limits.MAX_AMOUNT:
+        raise BadInput(f"{option}: {count} is out of range. Give a number from {least} to {limits.MAX_AMOUNT:,}.")
+
+
+def check(spec: JobSpec) -> None:
+    """Refuse whatever is wrong with `spec` by itself. Items and placeholders are checked as they are compiled."""
+    if bool(spec.command) + (spec.shell is not None) + (spec.commands is not None) != 1:
+        raise BadInput("give exactly one thing to run: a command after --, or --shell STRING, or --commands FILE.")
+    if sum(source is not None for source in (spec.array, spec.each, spec.table, spec.commands)) > 1:
+        raise BadInput("--array, --each, --table and --commands each say what the tasks are. Give only one.")
+    if spec.commands is None and not (spec.command[0] if spec.command else spec.shell or "").strip():
+        raise BadInput("the command is empty. Name a program to run.")
+    if not spec.placeholder:
+        raise BadInput("--placeholder is empty. Give the mark that stands for the item, such as @@.")
+    if not spec.cwd.startswith("/"):
+        raise BadInput(f"cwd: {quoted(spec.cwd)} is relative. Give the full path.")
+    if spec.output == "":
+        raise BadInput("--output is empty. Give a path, or none.")
+    if not 0 <= spec.umask <= 0o777:
+        raise BadInput(f"umask: {spec.umask} is out of range. Give 0 to 511 (octal 777).")
+    if spec.stdin and parse_indexes(indexes_of(spec)).size > 1:
+        raise BadInput("only a job of one task can be sent input. Have the tasks read a file.")
+    for option, title in (("--name", spec.name), ("--key", spec.key)):
+        if title is not None:
+            check_title(title, option)
+    check_count(spec.max_running, "--max-running", 1)
+    check_count(spec.max_fails, "--max-fails", 1)
+    check_count(spec.retries, "--retries", 0)
+    for selector in [*spec.after, *spec.after_any, *filter(None, [spec.after_each])]:
+        parse_selectors(selector)
+    indexes_of(spec)
+    terms_of(spec)
+    _check_process_text(spec)
+
+
+def _check_process_text(spec: JobSpec) -> None:
+    if "CUDA_VISIBLE_DEVICES" in spec.env:
+        raise BadInput("--env cannot set CUDA_VISIBLE_DEVICES, which names the task's own GPUs. Use --gpus N.")
+    variables = spec.base_env | spec.env
+    for name in variables:
+        if not name or "=" in name:
+            raise BadInput(f"--env: {quoted(name)} cannot name a variable. Write it like NAME=VALUE.")
+    words = [*spec.command, spec.shell or "", spec.cwd, spec.output or "", *map("=".join, variables.items())]
+    sizes = [len(process_bytes(word)) for word in words]
+    if max(sizes) > limits.MAX_ARGUMENT_BYTES or sum(sizes) > limits.MAX_COMMAND_BYTES:
+        raise TooLarge(
+            "the command is past the limit of 128K for one argument or variable, or of"
+            f" {format_size(limits.MAX_COMMAND_BYTES)} for all. Put the data in a file."
+        )
+
+
+def process_bytes(text: str) -> bytes:
+    """`text` as an argument, a path or a variable."""
+    try:
+        if "\0" not in text:
+            return to_bytes(text)
+    except UnicodeEncodeError:
+        pass
+    raise BadInput(f"{quoted(text)} holds a NUL or half a character, which no program can be given. Remove it.")
+
+
+def indexes_of(spec: JobSpec) -> str:
+    """The job's indexes, in the form of `--array`."""
+    if spec.array is not None:
+        with about("--array"):
+            parse_indexes(spec.array)
+        return spec.array
+    items = spec.table.rows if spec.table else spec.each if spec.each is not None else spec.commands
+    if items is None:
+        return "0"
+    if not items:
+        raise BadInput("the list of items is empty, so there is nothing to run. Give at least one.")
+    check_task_count(len(items))
+    return f"0-{len(items) - 1}"
+
+
+def name_of(spec: JobSpec) -> str:
+    if spec.name is not None:
+        return spec.name
+    program = spec.command[0] if spec.command else next(iter(spec.commands or [spec.shell or ""])).strip()
+    if not spec.command:
+        program = next((word for word in program.split() if "=" not in word), "sh")
+    name = to_bytes(program.rstrip("/").rpartition("/")[2] or program).decode(errors="backslashreplace")
+    return name[: limits.MAX_NAME_LENGTH]

@@ -1,0 +1,68 @@
+"""The states of tasks and workers, and the causes that end an attempt."""
+
+from collections.abc import Mapping
+from enum import StrEnum
+
+
+class State(StrEnum):
+    """A job has the first of these that any of its tasks has."""
+
+    RUNNING = "running"
+    WAITING = "waiting"
+    HELD = "held"
+    FAILED = "failed"
+    TIMED_OUT = "timed-out"
+    LOST = "lost"
+    CANCELLED = "cancelled"
+    SKIPPED = "skipped"
+    SUCCEEDED = "succeeded"
+
+
+STATES = tuple(State)
+UNFINISHED = frozenset({State.RUNNING, State.WAITING, State.HELD})
+UNSUCCESSFUL = frozenset(State) - UNFINISHED - {State.SUCCEEDED}
+
+
+def job_state(counts: Mapping[State, int]) -> State:
+    return next(state for state in STATES if counts.get(state))
+
+
+class Cause(StrEnum):
+    """Why an attempt ended, apart from its exit status."""
+
+    EXITED = "exited"  # by itself, or by a signal that Taskyard did not send to stop it
+    LAUNCH_FAILED = "launch-failed"
+    TIME_LIMIT = "time-limit"
+    MEMORY_LIMIT = "memory-limit"
+    DISK_FULL = "disk-full"
+    INPUT_CUT = "input-cut"
+    CANCELLED = "cancelled"
+    DIED = "died"  # its worker went away, and its processes are known to have ended
+    SILENT = "silent"  # its worker went away, and nothing is known of it
+
+
+def attempt_state(cause: Cause, exit_code: int | None) -> State:
+    if cause is Cause.EXITED and exit_code == 0:
+        return State.SUCCEEDED
+    return _STATE_BY_CAUSE.get(cause, State.FAILED)
+
+
+_STATE_BY_CAUSE = {
+    Cause.TIME_LIMIT: State.TIMED_OUT,
+    Cause.CANCELLED: State.CANCELLED,
+    Cause.DIED: State.LOST,
+    Cause.SILENT: State.LOST,
+}
+
+
+class Rerun(StrEnum):
+    NEVER = "never"
+    IF_DEAD = "if-dead"
+    ALWAYS = "always"
+
+
+class WorkerState(StrEnum):
+    READY = "ready"
+    DRAINING = "draining"
+    QUARANTINED = "quarantined"
+    UNREACHABLE = "unreachable"

@@ -1,0 +1,143 @@
+"""The messages between server and worker, in MessagePack.
+
+An attempt is named by its assignment and its task's position. Assignment ids rise and are never reused, so a late or
+repeated message can never be taken for news about another attempt.
+"""
+
+import msgspec
+
+from taskyard.model.limits import MAX_BODY_BYTES
+from taskyard.model.resources import Load, Offer
+from taskyard.model.spans import Span
+from taskyard.model.states import Cause
+
+Key = tuple[int, int]  # assignment, position
+
+STDOUT, STDERR = 1, 2
+MAX_REPORT_BYTES = 32 * 1024 * 1024
+MAX_ORDER_BYTES = 2 * MAX_BODY_BYTES  # an assignment carries its items
+
+
+class Started(msgspec.Struct, array_like=True):
+    key: Key
+    at: float  # Unix seconds, by the worker's clock
+    age_seconds: float = 0.0
+
+
+class Ended(msgspec.Struct, array_like=True):
+    key: Key
+    cause: Cause
+    started_at: float | None
+    ended_at: float | None
+    exit_code: int | None = None  # 128 + n after signal n
+    signal: int | None = None
+    detail: str = ""
+    seconds: float = 0.0  # by a clock that does not jump
+    cpu_seconds: float | None = None
+    peak_mem_bytes: int | None = None
+    output_bytes: tuple[int, int] = (0, 0)  # stdout, stderr
+
+
+class Output(msgspec.Struct, array_like=True):
+    key: Key
+    stream: int
+    offset: int
+    data: bytes
+
+
+class Hello(msgspec.Struct, tag=True, kw_only=True):
+    """Opens every link. An attempt that it does not list never started, provided that the journal is whole."""
+
+    offer: Offer
+    load: Load | None
+    journal_id: str
+    journal_whole: bool  # false after damage, or while its records are from an earlier boot
+    boot_id: str
+    store_id: str | None  # of the server that it last worked for
+    running: list[Started]
+    ended: list[Key]  # their results follow in reports
+    leaving: bool = False
+
+
+class Report(msgspec.Struct, tag=True, omit_defaults=True):
+    """An attempt's end comes after all of its output."""
+
+    number: int
+    started: list[Started] = []
+    output: list[Output] = []
+    ended: list[Ended] = []
+    returned: list[tuple[int, list[Span]]] = []  # by assignment: given up without having started
+    load: Load | None = None
+    leaving: bool = False  # takes nothing new
+    gone: bool = False  # holds nothing, and is about to exit
+
+
+class WantInput(msgspec.Struct, tag=True):
+    key: Key
+    offset: int
+
+
+class Welcome(msgspec.Struct, tag=True):
+    store_id: str
+
+
+class Configure(msgspec.Struct, tag=True):
+    heartbeat_seconds: float
+    grace_seconds: float
+    min_free_disk_bytes: int
+
+
+class Assign(msgspec.Struct, tag=True, kw_only=True):
+    """Attempts for a lane: the equal slots that one job has on this worker."""
+
+    id: int
+    job: int
+    number: int  # which try this is for each of its tasks
+    spans: list[Span]
+    lane: int
+    slots: int  # how many of the lane's attempts may run at once
+    cpus: int
+    mem_bytes: int
+    gpus: tuple[str, ...]
+    time_limit_seconds: float | None
+    # The core knows nothing of commands. The server adds these from the store, one index and item for each position.
+    recipe: bytes = b""
+    indexes: list[int] = []
+    items: list[bytes] = []
+
+
+class Recall(msgspec.Struct, tag=True):
+    """Give up those of these attempts that have not started. With `stop`, also end those that have."""
+
+    assignment: int
+    spans: list[Span]
+    stop: bool = False
+
+
+class Signal(msgspec.Struct, tag=True):
+    key: Key
+    number: int
+
+
+class Input(msgspec.Struct, tag=True):
+    key: Key
+    offset: int
+    data: bytes  # empty at the end
+    cut: bool = False  # the sender went away before the end
+
+
+class Ack(msgspec.Struct, tag=True):
+    """Every report of this link up to `number` is on the server's disk."""
+
+    number: int
+
+
+class Refusal(msgspec.Struct):
+    """Sent as JSON text before the server hangs up. Its form is the same in every release."""
+
+    error: str
+    protocol_differs: bool = False
+
+
+FromWorker = Hello | Report | WantInput
+Order = Welcome | Configure | Assign | Recall | Signal | Input | Ack
