@@ -1,0 +1,154 @@
+"""What becomes of a task as its attempt starts, ends, is given back or is lost.
+
+An attempt stays in its assignment, and its slot stays charged, until its worker accounts for it or is known to be dead.
+The task's standing may move on before that, but only as `--rerun always` or `retry --force` ask.
+"""
+
+from functools import partial
+
+from msgspec.structs import replace
+
+from taskyard.core import quarantine
+from taskyard.core.job import Job
+from taskyard.core.ledger import Assignment, Lane, Worker
+from taskyard.core.submission import back_off
+from taskyard.core.yard import Yard
+from taskyard.model.records import Attempt, Standing
+from taskyard.model.spans import Span, positions
+from taskyard.model.states import Cause, Rerun, State, attempt_state
+from taskyard.model.wire import Ended, Key, Recall, Started
+
+MAX_RERUNS = 3
+_NEW_SAMPLE_WEIGHT = 0.2
+
+
+def find(yard: Yard, worker: Worker, key: Key) -> Assignment | None:
+    """None for a late or repeated message."""
+    assignment = yard.ledger.assignments.get(key[0])
+    return assignment if assignment and assignment.lane.worker is worker and key[1] in assignment.positions else None
+
+
+def started(yard: Yard, assignment: Assignment, news: Started) -> None:
+    lane, position = assignment.lane, news.key[1]
+    job = lane.lot.job
+    lane.running[news.key] = yard.now - news.age_seconds
+    _record(yard, assignment, news.key, news.at, None)
+    old = job.tasks.at(position)
+    if old.assignment == assignment.id:
+        yard.put(job, position, position + 1, old, _running(old, assignment))
+    if old.assignment != assignment.id or old.cancel:
+        yard.send(lane.worker, Recall(assignment.id, [(position, position + 1)], stop=True))
+
+
+def awaited(yard: Yard, assignment: Assignment, key: Key) -> None:
+    """The attempt has ended and its result is on its way, so the task must not be placed again meanwhile."""
+    job, position = assignment.lane.lot.job, key[1]
+    assignment.lane.running.setdefault(key, yard.now)
+    old = job.tasks.at(position)
+    if old.assignment == assignment.id:
+        yard.put(job, position, position + 1, old, _running(old, assignment))
+
+
+def _running(old: Standing, assignment: Assignment) -> Standing:
+    return replace(old, state=State.RUNNING, attempts=assignment.number, out=True, held=False, cancel_unstarted=False)
+
+
+def ended(yard: Yard, assignment: Assignment, end: Ended) -> None:
+    lane, position = assignment.lane, end.key[1]
+    job = lane.lot.job
+    _release(yard, assignment, position, position + 1)
+    lane.running.pop(end.key, None)
+    lane.active_at = yard.now
+    _record(yard, assignment, end.key, end.started_at, end)
+    if end.cause is Cause.LAUNCH_FAILED:
+        quarantine.launch_failed(yard, job, lane.worker)
+    elif end.cause is not Cause.DIED:
+        quarantine.launched(yard, job, lane.worker)
+    if end.cause in (Cause.EXITED, Cause.TIME_LIMIT):
+        known = end.seconds if job.estimate_seconds is None else job.estimate_seconds
+        job.estimate_seconds = known + _NEW_SAMPLE_WEIGHT * (end.seconds - known)
+    old = job.tasks.at(position)
+    if old.assignment == assignment.id:
+        new = _after(job, old, assignment.number, attempt_state(end.cause, end.exit_code))
+        yard.put(job, position, position + 1, old, new)
+        if new.backing_off:
+            back_off(yard, job, position, position + 1, new.failures)
+
+
+def _after(job: Job, old: Standing, number: int, outcome: State) -> Standing:
+    plan = job.plan
+    if old.cancel and outcome is not State.SUCCEEDED:
+        outcome = State.CANCELLED
+    if outcome is not State.SUCCEEDED and not plan.sent_input:
+        again = replace(old, attempts=number, assignment=0, cancel_unstarted=False)
+        if outcome is State.LOST and plan.rerun is not Rerun.NEVER and old.deaths < MAX_RERUNS:
+            return job.at_rest(replace(again, deaths=old.deaths + 1))
+        if outcome in (State.FAILED, State.TIMED_OUT) and old.failures < plan.retries:
+            return job.at_rest(replace(again, failures=old.failures + 1, backing_off=True))
+    return Standing(outcome, old.terms, number)
+
+
+def died(yard: Yard, assignment: Assignment, position: int, detail: str) -> None:
+    ended(yard, assignment, Ended((assignment.id, position), Cause.DIED, None, None, detail=detail))
+
+
+def returned(yard: Yard, assignment: Assignment, spans: list[Span]) -> None:
+    """These attempts never started, and now never will. Their tasks lose nothing."""
+    lane = assignment.lane
+    job = lane.lot.job
+    spans = [part for span in spans for part in assignment.positions.within(*span)]
+    if lane.written_off:
+        yard.effects.changes.unstarted += [(job.id, (assignment.id, position)) for position in positions(spans)]
+    for start, stop in spans:
+        _release(yard, assignment, start, stop)
+    yard.change(job, spans, partial(_given_back, job, assignment))
+
+
+def _given_back(job: Job, assignment: Assignment, old: Standing) -> Standing:
+    if old.assignment != assignment.id:
+        return old
+    if old.cancel or old.cancel_unstarted:
+        return Standing(State.CANCELLED, old.terms, assignment.number - 1)
+    return job.at_rest(replace(old, attempts=assignment.number - 1, assignment=0))
+
+
+def write_off(yard: Yard, lane: Lane, detail: str) -> None:
+    """Nothing is known of the lane's attempts. Its slots stay charged, since they may be in use."""
+    job = lane.lot.job
+    lane.written_off = True
+    yard.changed_lanes[lane.id] = lane
+    for assignment in lane.assignments.values():
+        for position in positions(assignment.positions):
+            key = assignment.id, position
+            _record(yard, assignment, key, None, Ended(key, Cause.SILENT, None, None, detail=detail))
+        yard.change(job, assignment.positions, partial(_written_off, job, assignment))
+
+
+def _written_off(job: Job, assignment: Assignment, old: Standing) -> Standing:
+    if old.assignment != assignment.id or not old.out:
+        return old
+    new = replace(old, attempts=assignment.number, out=False)
+    if old.cancel:
+        return replace(new, state=State.CANCELLED)
+    if job.plan.rerun is Rerun.ALWAYS and not job.plan.sent_input and not old.cancel_unstarted:
+        return job.at_rest(new)
+    return replace(new, state=State.LOST)
+
+
+def _release(yard: Yard, assignment: Assignment, start: int, stop: int) -> None:
+    lane = assignment.lane
+    assignment.positions.remove(start, stop)
+    lane.attempts -= stop - start
+    if not assignment.positions:
+        del lane.assignments[assignment.id], yard.ledger.assignments[assignment.id]
+    if lane.slots > lane.attempts:
+        yard.ledger.charge(lane, lane.attempts - lane.slots)
+    yard.changed_lanes[lane.id] = lane
+    yard.touch(lane.lot.job)
+
+
+def _record(yard: Yard, assignment: Assignment, key: Key, started_at: float | None, end: Ended | None) -> None:
+    lane = assignment.lane
+    cpus = lane.lot.terms.shape.cpus
+    attempt = Attempt(lane.lot.job.id, key, assignment.number, lane.worker.name, cpus, lane.gpu_ids, started_at, end)
+    yard.effects.changes.attempts.append(attempt)

@@ -1,0 +1,95 @@
+"""Jobs that wait for other jobs.
+
+Skipping is derived, not recorded: a task is skipped exactly while a dependency is broken or `--max-fails` is reached.
+So a retry or a late success upstream restores it with no further bookkeeping. For that to work, a job that has not
+succeeded stays in memory while any of its parents does.
+"""
+
+from collections.abc import Iterable, Iterator
+from functools import partial
+
+from msgspec.structs import replace
+
+from taskyard.core.job import Job, Watchers, tally, task_verdict
+from taskyard.core.yard import Yard
+from taskyard.model.records import Need, Standing, Verdict
+from taskyard.model.spans import Span, Spans, positions
+
+
+def watch(parent: Job, need: Need) -> None:
+    if parent.watchers is None:
+        parent.watchers = Watchers(parent.verdict)
+    parent.watchers.table_for(need)[need.job, need.kind] = need
+
+
+def unwatch(yard: Yard, job: Job) -> None:
+    for need in job.needs:
+        if (parent := yard.jobs.get(need.parent)) and parent.watchers:
+            parent.watchers.table_for(need).pop((need.job, need.kind), None)
+
+
+def children(job: Job) -> Iterator[int]:
+    if watchers := job.watchers:
+        for table in (watchers.of_job, watchers.each, *watchers.of_task.values()):
+            yield from (child for child, _ in table)
+
+
+def judge(yard: Yard, child: Job, need: Need, parent: Job, spans: Iterable[Span]) -> None:
+    """Bring one need up to date with these tasks of its parent. A need that was met stays met."""
+    if need.kind == "after-each":
+        for span in spans:
+            for start, stop, standing in parent.tasks.runs(*span):
+                yard.change(child, _same_indexes(parent, child, start, stop), partial(_gated, child, standing))
+        return
+    verdict = parent.verdict if need.position < 0 else task_verdict(parent.tasks.at(need.position))
+    if need.kind == "after-any" and verdict is Verdict.BROKEN:
+        verdict = Verdict.MET
+    if need.verdict not in (verdict, Verdict.MET):
+        tally(child.unmet, need.verdict, -1)
+        tally(child.unmet, verdict, +1)
+        need.verdict = verdict
+        yard.effects.changes.needs.append(need)
+        yard.touch(child)
+
+
+def _gated(child: Job, parent_task: Standing, standing: Standing) -> Standing:
+    if standing.gate is Verdict.MET:
+        return standing
+    return child.reconsidered(replace(standing, gate=task_verdict(parent_task)))
+
+
+def _same_indexes(parent: Job, child: Job, start: int, stop: int) -> list[Span]:
+    if parent.indexes.same_as(child.indexes):
+        return [(start, stop)]
+    if stop - start > child.indexes.size:
+        theirs = ((at, parent.indexes.position(index)) for at, index in enumerate(child.indexes))
+        ours = [at for at, position in theirs if position is not None and start <= position < stop]
+    else:
+        found = (child.indexes.position(parent.indexes.index(position)) for position in range(start, stop))
+        ours = [position for position in found if position is not None]
+    return list(Spans((position, position + 1) for position in ours))
+
+
+def settle(yard: Yard) -> None:
+    """Carry the changes of jobs on to their own unstarted tasks, their dependents, and the order."""
+    while yard.unsettled_jobs:
+        _, job = yard.unsettled_jobs.popitem()
+        if job.doomed != job.is_doomed():
+            job.doomed = not job.doomed
+            yard.change(job, [(0, job.tasks.size)], job.reconsidered)
+        if job.watchers:
+            _tell_dependents(yard, job, job.watchers)
+        yard.requeue(job)
+
+
+def _tell_dependents(yard: Yard, job: Job, watchers: Watchers) -> None:
+    spans, watchers.changed = watchers.changed, []
+    needs = list(watchers.each.values()) if spans else []
+    if watchers.verdict is not job.verdict:
+        watchers.verdict = job.verdict
+        needs += watchers.of_job.values()
+    few = sum(stop - start for start, stop in spans) < len(watchers.of_task)
+    for position in positions(spans) if few else watchers.of_task:
+        needs += watchers.of_task.get(position, {}).values()
+    for need in needs:
+        judge(yard, yard.jobs[need.job], need, job, spans)

@@ -1,0 +1,161 @@
+"""A job in the core's memory."""
+
+from typing import TypeVar
+
+from msgspec.structs import replace
+
+from taskyard.core.taskmap import TaskMap
+from taskyard.model.indexes import parse_indexes
+from taskyard.model.records import JobRecord, Need, Standing, Verdict
+from taskyard.model.spans import Span, Spans
+from taskyard.model.states import UNFINISHED, State
+
+Rank = tuple[int, int, int]  # lower goes first
+_UNSTARTED = frozenset({State.WAITING, State.HELD, State.SKIPPED})
+
+
+class Lot:
+    """The tasks of one job that have the same terms."""
+
+    __slots__ = ("job", "number", "queued", "rank", "ready", "terms")
+
+    def __init__(self, job: "Job", number: int) -> None:
+        self.job = job
+        self.number = number
+        self.terms = job.plan.terms[number]
+        self.rank: Rank = (-self.terms.priority, job.id, number)
+        self.ready = Spans()  # the tasks for which `is_ready` holds
+        self.queued = False  # it is in the order, which it is exactly while it wants a slot
+
+    @property
+    def expected_seconds(self) -> float | None:
+        return self.terms.time_limit_seconds or self.job.estimate_seconds
+
+
+class Watchers:
+    """The dependencies of other jobs on one job, by what they watch."""
+
+    __slots__ = ("changed", "each", "of_job", "of_task", "verdict")
+
+    def __init__(self, verdict: Verdict) -> None:
+        self.of_job: dict[tuple[int, str], Need] = {}
+        self.of_task: dict[int, dict[tuple[int, str], Need]] = {}
+        self.each: dict[tuple[int, str], Need] = {}
+        self.verdict = verdict  # on the whole job, as `of_job` last heard it
+        self.changed: list[Span] = []  # tasks whose verdict the others have yet to hear
+
+    def table_for(self, need: Need) -> dict[tuple[int, str], Need]:
+        if need.kind == "after-each":
+            return self.each
+        return self.of_job if need.position < 0 else self.of_task.setdefault(need.position, {})
+
+
+class Job:
+    __slots__ = (
+        "counts",
+        "doomed",
+        "estimate_seconds",
+        "id",
+        "indexes",
+        "lanes",
+        "launch_failures",
+        "lots",
+        "needs",
+        "plan",
+        "plan_saved",
+        "slots",
+        "tasks",
+        "unmet",
+        "watchers",
+    )
+
+    def __init__(self, record: JobRecord, *, saved: bool) -> None:
+        self.plan = record.plan
+        self.plan_saved = saved
+        self.id = record.plan.id
+        self.indexes = parse_indexes(record.plan.indexes)
+        self.tasks = TaskMap(self.indexes.size, record.runs, saved=saved)
+        self.counts: dict[State, int] = {}  # never holds a zero
+        self.lots: dict[int, Lot] = {}
+        self.needs = record.needs
+        self.unmet: dict[Verdict, int] = {}  # how many needs of the whole job are pending, and how many broken
+        self.watchers: Watchers | None = None
+        self.slots = 0
+        self.lanes = 0
+        self.estimate_seconds: float | None = None  # from its finished tasks
+        self.launch_failures: dict[str, int] = {}  # by worker; 0 for good once that worker has launched one
+        for start, stop, standing in self.tasks.runs(0, self.tasks.size):
+            self.count(start, stop, standing, +1)
+        for need in self.needs:
+            if need.kind != "after-each":
+                tally(self.unmet, need.verdict, 1)
+        self.doomed = saved and self.is_doomed()  # as its unstarted tasks were last set
+
+    def lot(self, number: int) -> Lot:
+        if number not in self.lots:
+            self.lots[number] = Lot(self, number)
+        return self.lots[number]
+
+    def count(self, start: int, stop: int, standing: Standing, sign: int) -> None:
+        """Enter a run into, or take it out of, all that is derived from the task map."""
+        tally(self.counts, standing.state, sign * (stop - start))
+        if is_ready(standing):
+            ready = self.lot(standing.terms).ready
+            (ready.add if sign > 0 else ready.remove)(start, stop)
+
+    @property
+    def finished(self) -> bool:
+        return UNFINISHED.isdisjoint(self.counts)
+
+    @property
+    def verdict(self) -> Verdict:
+        if not self.finished:
+            return Verdict.PENDING
+        return Verdict.MET if self.counts.keys() == {State.SUCCEEDED} else Verdict.BROKEN
+
+    @property
+    def awaits_others(self) -> bool:
+        return Verdict.PENDING in self.unmet
+
+    @property
+    def at_max_running(self) -> bool:
+        return self.plan.max_running is not None and self.slots >= self.plan.max_running
+
+    def is_doomed(self) -> bool:
+        """Whether its unstarted tasks are to be skipped."""
+        if Verdict.BROKEN in self.unmet:
+            return True
+        limit = self.plan.max_fails
+        return limit is not None and self.counts.get(State.FAILED, 0) + self.counts.get(State.TIMED_OUT, 0) >= limit
+
+    def at_rest(self, standing: Standing) -> Standing:
+        """`standing` for a task that is yet to run and is with no worker: waiting, held or skipped."""
+        if self.doomed or standing.gate is Verdict.BROKEN:
+            return replace(standing, state=State.SKIPPED, out=False)
+        return replace(standing, state=State.HELD if standing.held else State.WAITING, out=False)
+
+    def reconsidered(self, standing: Standing) -> Standing:
+        return self.at_rest(standing) if standing.state in _UNSTARTED and not standing.out else standing
+
+
+def is_ready(standing: Standing) -> bool:
+    """Whether nothing about the task itself keeps it from being placed."""
+    return (
+        not standing.out and standing.state is State.WAITING and standing.gate is Verdict.MET
+    ) and not standing.backing_off
+
+
+def task_verdict(standing: Standing) -> Verdict:
+    if standing.state in UNFINISHED:
+        return Verdict.PENDING
+    return Verdict.MET if standing.state is State.SUCCEEDED else Verdict.BROKEN
+
+
+K = TypeVar("K")
+
+
+def tally(counts: dict[K, int], key: K, change: int) -> None:
+    if total := counts.get(key, 0) + change:
+        counts[key] = total
+    else:
+        counts.pop(key, None)

@@ -1,0 +1,212 @@
+"""Workers that join, report, fall silent and leave."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+
+from taskyard.core import admission, attempts, backlog, quarantine
+from taskyard.core.ledger import Assignment, Worker
+from taskyard.core.yard import Yard
+from taskyard.model import settings
+from taskyard.model.errors import NotFound, TaskyardError
+from taskyard.model.records import WorkerRecord
+from taskyard.model.resources import Load
+from taskyard.model.spans import positions
+from taskyard.model.text import quoted
+from taskyard.model.units import format_duration
+from taskyard.model.wire import Configure, Hello, Key, Recall, Report, Welcome
+
+_LONGEST_HEARTBEAT_SECONDS = 2.0
+
+
+def join(yard: Yard, hello: Hello, welcome: Welcome) -> Worker:
+    """Take a worker in, and settle every attempt that it was thought to have."""
+    name = hello.offer.name
+    record = WorkerRecord(offer=hello.offer, journal_id=hello.journal_id, boot_id=hello.boot_id)
+    worker = yard.ledger.workers.get(name)
+    if worker is None:
+        worker, rebooted = enrol(yard, record), False
+    else:
+        rebooted = worker.offer.host == hello.offer.host and worker.record.boot_id != hello.boot_id
+        _check_same_worker(worker, hello, rebooted)
+        yard.ledger.remove_worker(worker)
+        record.draining = worker.record.draining
+        worker.record, worker.offer = record, hello.offer
+        # What this step had for the earlier link, such as an Ack, would mean something else on the new one.
+        yard.effects.messages = [message for message in yard.effects.messages if message[0] != name]
+    worker.connected, worker.leaving, worker.load, worker.heard_at = True, hello.leaving, hello.load, yard.now
+    yard.ledger.add_worker(worker)
+    yard.effects.changes.workers[name] = record
+    yard.send(worker, welcome)
+    yard.send(worker, _configuration(yard))
+    watch_silence(yard, worker)
+
+    listed = {news.key for news in hello.running} | set(hello.ended)
+    if rebooted or not hello.journal_whole:
+        cause = "its host was restarted" if rebooted else "its worker's journal is incomplete"
+        _settle_all(yard, worker, listed.__contains__, never_started=False, detail=cause)
+    else:
+        _settle_all(yard, worker, listed.__contains__, never_started=True, detail="its worker no longer has it")
+    for lane in worker.lanes.values():
+        lane.written_off = False
+        yard.changed_lanes[lane.id] = lane
+    worker.strays = set()
+    for news in hello.running:
+        if assignment := attempts.find(yard, worker, news.key):
+            attempts.started(yard, assignment, news)
+        else:
+            worker.strays.add(news.key)
+            yard.send(worker, Recall(news.key[0], [(news.key[1], news.key[1] + 1)], stop=True))
+    for key in hello.ended:
+        if assignment := attempts.find(yard, worker, key):
+            attempts.awaited(yard, assignment, key)
+    return worker
+
+
+def enrol(yard: Yard, record: WorkerRecord) -> Worker:
+    return Worker(record.offer.name, record, record.offer, yard.ledger.room(record.offer.room), yard.now)
+
+
+def _check_same_worker(worker: Worker, hello: Hello, rebooted: bool) -> None:
+    if worker.record.journal_id == hello.journal_id:
+        return
+    if worker.connected:
+        raise TaskyardError(f"a worker named {worker.name} is already attached. Choose another --name.")
+    if worker.lanes and not rebooted:
+        raise TaskyardError(
+            f"an earlier worker named {worker.name} may still be running tasks on {worker.offer.host}.\n"
+            f"Choose another --name or, if that worker is dead, run `taskyard forget {worker.name}`."
+        )
+
+
+def _settle_all(yard: Yard, worker: Worker, kept: Callable[[Key], bool], *, never_started: bool, detail: str) -> None:
+    """Every attempt of the worker that is not `kept` is over."""
+    for assignment in _assignments(worker):
+        for position in positions(assignment.positions):
+            key = assignment.id, position
+            if kept(key):
+                continue
+            if never_started and key not in assignment.lane.running:
+                attempts.returned(yard, assignment, [(position, position + 1)])
+            else:
+                attempts.died(yard, assignment, position, detail)
+
+
+def _assignments(worker: Worker) -> list[Assignment]:
+    return [assignment for lane in worker.lanes.values() for assignment in lane.assignments.values()]
+
+
+def report(yard: Yard, worker: Worker, news: Report) -> None:
+    worker.heard_at = yard.now
+    for start in news.started:
+        if assignment := attempts.find(yard, worker, start.key):
+            attempts.started(yard, assignment, start)
+            quarantine.launched(yard, assignment.lane.lot.job, worker)
+    for end in news.ended:
+        if assignment := attempts.find(yard, worker, end.key):
+            attempts.ended(yard, assignment, end)
+        elif end.key in worker.strays:
+            worker.strays.remove(end.key)
+            yard.ledger.reconsider(worker)
+    for assignment_id, spans in news.returned:
+        if (assignment := yard.ledger.assignments.get(assignment_id)) and assignment.lane.worker is worker:
+            attempts.returned(yard, assignment, spans)
+    if news.load is not None:
+        _measure(yard, worker, news.load)
+    if news.leaving and not worker.leaving:
+        worker.leaving = True
+        yard.ledger.reconsider(worker)
+    if news.gone:
+        _settle_all(yard, worker, lambda key: False, never_started=True, detail="its worker left")
+        disconnect(yard, worker)
+        if not worker.record.draining:  # a worker that was drained stays drained when it comes back
+            _remove(yard, worker)
+
+
+def _measure(yard: Yard, worker: Worker, load: Load) -> None:
+    """Most reports change nothing that placement looks at, and so wake nothing."""
+    before = _as_placement_sees(yard, worker)
+    worker.load = load
+    if before is None:
+        yard.ledger.reconsider(worker)
+    elif before != _as_placement_sees(yard, worker):
+        yard.ledger.touch(worker)
+
+
+def _as_placement_sees(yard: Yard, worker: Worker) -> object:
+    if (load := worker.load) is None:
+        return None
+    limits = yard.settings
+    return (
+        round(load.memory_percent),
+        load.memory_percent >= limits.max_memory_percent,
+        load.free_disk_bytes < limits.min_free_disk,
+        admission.gpus_in_outside_use(worker, limits),
+    )
+
+
+def disconnect(yard: Yard, worker: Worker) -> None:
+    worker.connected = False
+    yard.ledger.reconsider(worker)
+
+
+def watch_silence(yard: Yard, worker: Worker) -> None:
+    if yard.ledger.workers.get(worker.name) is not worker:
+        return
+    unreachable_at = worker.heard_at + yard.settings.unreachable_after
+    lost_at = worker.heard_at + yard.settings.lost_after
+    if worker.connected and yard.now >= min(unreachable_at, lost_at):
+        disconnect(yard, worker)  # whatever it has to say, it now says through `join`
+        yard.effects.hang_ups.append(worker.name)
+    if yard.now < lost_at:
+        due = min(unreachable_at, lost_at) if worker.connected else lost_at
+        yard.timers.set(("silence", worker.name), due, partial(watch_silence, yard, worker))
+        return
+    for lane in worker.lanes.values():
+        if not lane.written_off:
+            attempts.write_off(yard, lane, f"its worker was silent for {format_duration(yard.settings.lost_after)}")
+
+
+def named(yard: Yard, name: str) -> Worker:
+    if name not in yard.ledger.workers:
+        raise NotFound(f"there is no worker named {quoted(name)}. `taskyard workers` lists them.")
+    return yard.ledger.workers[name]
+
+
+def set_draining(yard: Yard, name: str, draining: bool) -> None:
+    worker = named(yard, name)
+    worker.record.draining = draining
+    yard.effects.changes.workers[name] = worker.record
+    yard.ledger.reconsider(worker)
+    if draining:
+        for lane in worker.lanes.values():
+            backlog.recall(yard, lane, lane.backlog)
+    else:
+        quarantine.lift(yard, worker)
+
+
+def forget(yard: Yard, name: str) -> None:
+    worker = named(yard, name)
+    if worker.connected:
+        raise TaskyardError(f"worker {name} is alive and attached. Stop it, or use `taskyard drain {name}`.")
+    _settle_all(yard, worker, lambda key: False, never_started=False, detail="its worker was declared dead")
+    _remove(yard, worker)
+
+
+def _remove(yard: Yard, worker: Worker) -> None:
+    yard.ledger.remove_worker(worker)
+    yard.effects.changes.workers[worker.name] = None
+
+
+def configure(yard: Yard, changes: Mapping[str, settings.Value]) -> None:
+    yard.apply_settings(settings.changed(yard.chosen_settings, changes))
+    for worker in yard.ledger.workers.values():
+        yard.send(worker, _configuration(yard))
+        # It has been beating at the old pace, so the new limits count from now.
+        worker.heard_at = yard.now if worker.connected else worker.heard_at
+        watch_silence(yard, worker)
+
+
+def _configuration(yard: Yard) -> Configure:
+    limits = yard.settings
+    heartbeat = min(limits.unreachable_after / 4, limits.lost_after / 4, _LONGEST_HEARTBEAT_SECONDS)
+    return Configure(heartbeat, limits.kill_grace, limits.min_free_disk)

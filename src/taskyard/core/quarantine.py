@@ -1,0 +1,44 @@
+"""A worker that cannot launch what others can would otherwise fail a whole job in seconds."""
+
+from functools import partial
+
+from taskyard.core.job import Job
+from taskyard.core.ledger import Worker
+from taskyard.core.yard import Yard
+
+_FAILURES = 3
+_FIRST_SECONDS = 60.0
+_LONGEST_SECONDS = 1800.0
+
+
+def launched(yard: Yard, job: Job, worker: Worker) -> None:
+    if job.launch_failures.get(worker.name) != 0:
+        job.launch_failures[worker.name] = 0
+        _judge(yard, job)
+
+
+def launch_failed(yard: Yard, job: Job, worker: Worker) -> None:
+    failures = job.launch_failures.get(worker.name)
+    if failures != 0:
+        job.launch_failures[worker.name] = (failures or 0) + 1
+        _judge(yard, job)
+
+
+def _judge(yard: Yard, job: Job) -> None:
+    failing = [name for name, failures in job.launch_failures.items() if failures >= _FAILURES]
+    if not failing or 0 not in job.launch_failures.values():
+        return
+    for name in failing:
+        del job.launch_failures[name]
+        if (worker := yard.ledger.workers.get(name)) and not worker.quarantine:
+            worker.quarantine = f"it could not launch job {job.id}, which other workers can"
+            seconds = min(_FIRST_SECONDS * 2 ** min(worker.quarantines, 10), _LONGEST_SECONDS)
+            worker.quarantines += 1
+            yard.ledger.reconsider(worker)
+            yard.timers.set(("quarantine", name), yard.now + seconds, partial(lift, yard, worker))
+
+
+def lift(yard: Yard, worker: Worker) -> None:
+    worker.quarantine = ""
+    if yard.ledger.workers.get(worker.name) is worker:
+        yard.ledger.reconsider(worker)

@@ -1,0 +1,171 @@
+"""What an owner does to tasks after submitting them. A count that is returned is of the tasks affected."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+from msgspec.structs import replace
+
+from taskyard.core.job import Job
+from taskyard.core.taskmap import Run
+from taskyard.core.yard import Yard
+from taskyard.model.errors import TaskyardError
+from taskyard.model.records import Standing
+from taskyard.model.resources import Terms
+from taskyard.model.spans import Span
+from taskyard.model.states import UNFINISHED, UNSUCCESSFUL, State
+from taskyard.model.wire import Recall, Signal
+
+Revise = Callable[[Terms], Terms]
+_UNSTARTED = (State.WAITING, State.HELD)
+
+
+def cancel(yard: Yard, job: Job, spans: list[Span], *, only_waiting: bool = False) -> int:
+    def rule(old: Standing) -> Standing:
+        in_doubt = old.state is State.LOST and old.assignment  # it may yet be found running, or be run again
+        if old.state not in (_UNSTARTED if only_waiting else UNFINISHED) and (only_waiting or not in_doubt):
+            return old
+        if old.out:
+            return replace(old, cancel_unstarted=True) if only_waiting else replace(old, cancel=True)
+        return Standing(
+            State.CANCELLED,
+            old.terms,
+            old.attempts,
+            assignment=old.assignment,
+            gate=old.gate,
+            cancel=old.assignment > 0,
+        )
+
+    changed = yard.change(job, spans, rule)
+    _recall(yard, job, spans, stop=not only_waiting)
+    return changed
+
+
+def hold(yard: Yard, job: Job, spans: list[Span]) -> int:
+    changed = yard.change(job, spans, partial(_set_held, job, True))
+    _recall(yard, job, spans)
+    return changed
+
+
+def release(yard: Yard, job: Job, spans: list[Span]) -> int:
+    return yard.change(job, spans, partial(_set_held, job, False))
+
+
+def _set_held(job: Job, held: bool, old: Standing) -> Standing:
+    return job.reconsidered(replace(old, held=held)) if old.state in _UNSTARTED else old
+
+
+def unconfirmed(yard: Yard, job: Job, spans: list[Span], *, stops_too: bool) -> bool:
+    """Whether a connected worker has yet to say what became of a task that it was asked to give up."""
+    return any(
+        _asked_back(standing)
+        and (stops_too or standing.state is State.WAITING)
+        and yard.ledger.assignments[standing.assignment].lane.worker.connected
+        for _, _, standing in _runs(job, spans)
+    )
+
+
+def in_doubt(job: Job, spans: list[Span]) -> int:
+    """How many tasks were asked back, and are not known to have started or to have been given up."""
+    return sum(
+        b - a for a, b, standing in _runs(job, spans) if _asked_back(standing) and standing.state is State.WAITING
+    )
+
+
+def _asked_back(standing: Standing) -> bool:
+    return standing.out and (standing.held or standing.cancel_unstarted or standing.cancel)
+
+
+def _runs(job: Job, spans: list[Span]) -> Iterator[Run]:
+    return (run for span in spans for run in job.tasks.runs(*span))
+
+
+def _recall(yard: Yard, job: Job, spans: list[Span], *, stop: bool = False) -> None:
+    wanted: dict[int, list[Span]] = {}
+    for start, end, standing in _runs(job, spans):
+        if standing.out and (stop or standing.state is State.WAITING):
+            wanted.setdefault(standing.assignment, []).append((start, end))
+    for assignment, parts in wanted.items():
+        yard.send(yard.ledger.assignments[assignment].lane.worker, Recall(assignment, parts, stop))
+
+
+def signal(yard: Yard, job: Job, spans: list[Span], number: int) -> int:
+    sent = 0
+    for start, stop, standing in _runs(job, spans):
+        if standing.state is State.RUNNING:
+            worker = yard.ledger.assignments[standing.assignment].lane.worker
+            for position in range(start, stop) if worker.connected else ():
+                yard.send(worker, Signal((standing.assignment, position), number))
+                sent += 1
+    return sent
+
+
+def update(yard: Yard, job: Job, spans: list[Span], revise: Revise) -> int:
+    """Give new terms to the tasks that have not started."""
+    revised = _reviser(yard, job, spans, revise)
+    changed = yard.change(job, spans, lambda old: revised(old) if old.state in (*_UNSTARTED, State.SKIPPED) else old)
+    if changed:
+        _recall(yard, job, spans)
+    return changed
+
+
+def set_max_running(yard: Yard, job: Job, limit: int) -> int:
+    job.plan.max_running = limit
+    yard.touch_plan(job)
+    return sum(job.counts.get(state, 0) for state in _UNSTARTED)
+
+
+def check_retry(yard: Yard, job: Job, spans: list[Span], *, force: bool) -> None:
+    for start, _, standing in _runs(job, spans):
+        if standing.state not in UNSUCCESSFUL:
+            continue
+        if job.plan.sent_input:
+            raise TaskyardError(f"job {job.id} was sent input, which is not kept. Run the command again.")
+        if standing.assignment and not force:
+            worker = yard.ledger.assignments[standing.assignment].lane.worker.name
+            raise TaskyardError(
+                f"task {job.id}.{job.indexes.index(start)} may still be running on the silent worker {worker}.\n"
+                f"If that is dead, run `taskyard forget {worker}`. To risk two copies at once, add --force."
+            )
+
+
+def retry(yard: Yard, job: Job, spans: list[Span], revise: Revise) -> None:
+    """Let the tasks that did not succeed run again, with a fresh count of retries and reruns."""
+    revised = _reviser(yard, job, spans, revise)
+
+    def rule(old: Standing) -> Standing:
+        if old.state not in UNSUCCESSFUL:
+            return old
+        held = old.held and old.state is State.SKIPPED
+        return job.at_rest(revised(Standing(State.WAITING, old.terms, old.attempts, held=held, gate=old.gate)))
+
+    yard.change(job, spans, rule)
+
+
+def unsuccessful(job: Job, spans: list[Span]) -> int:
+    return sum(stop - start for start, stop, standing in _runs(job, spans) if standing.state in UNSUCCESSFUL)
+
+
+def _reviser(yard: Yard, job: Job, spans: list[Span], revise: Revise) -> Callable[[Standing], Standing]:
+    plan = job.plan
+    numbers: dict[int, int] = {}
+
+    def number_after(number: int) -> int:
+        if number not in numbers:
+            terms = revise(plan.terms[number])
+            if terms not in plan.terms:
+                plan.terms.append(terms)
+                yard.touch_plan(job)
+            numbers[number] = plan.terms.index(terms)
+        return numbers[number]
+
+    if spans == [(0, job.tasks.size)] and (shown := number_after(plan.shown_terms)) != plan.shown_terms:
+        plan.shown_terms = shown
+        yard.touch_plan(job)
+    return lambda standing: replace(standing, terms=number_after(standing.terms))
+
+
+def note_input(yard: Yard, job: Job) -> None:
+    """Input cannot be replayed, so from now on the task runs at most once."""
+    if not job.plan.sent_input:
+        job.plan.sent_input = True
+        yard.touch_plan(job)

@@ -1,0 +1,78 @@
+"""The frame around the handlers: start-up, the passing of time, and the end of a step."""
+
+from taskyard.core import assigning, backlog, dependencies, dispatch, membership, submission
+from taskyard.core.ledger import Assignment, Lane
+from taskyard.core.yard import Effects, Yard
+from taskyard.model.records import Changes, Counters, JobChange, LaneRecord, Snapshot
+from taskyard.model.spans import Spans, positions
+
+
+def restore(snapshot: Snapshot, now: float) -> Yard:
+    """The core as the last commit left it, with every worker away."""
+    yard = Yard(now, snapshot.settings, snapshot.counters)
+    jobs = submission.reopen(yard, snapshot.jobs)
+    for record in snapshot.workers:
+        yard.ledger.add_worker(membership.enrol(yard, record))
+    for lane in snapshot.lanes:
+        _restore_lane(yard, lane)
+    for worker in yard.ledger.workers.values():
+        membership.watch_silence(yard, worker)
+    for job in jobs:
+        yard.requeue(job)
+    return yard
+
+
+def _restore_lane(yard: Yard, record: LaneRecord) -> None:
+    ledger, job = yard.ledger, yard.jobs[record.job]
+    lane = Lane(
+        record.id, job.lot(record.terms), ledger.workers[record.worker], ledger.room(record.room), record.gpus, yard.now
+    )
+    lane.written_off = record.written_off
+    ledger.add_lane(lane)
+    ledger.charge(lane, record.slots)
+    for assignment_id, number, spans in record.assignments:
+        assignment = Assignment(assignment_id, lane, number, Spans(spans))
+        lane.assignments[assignment_id] = ledger.assignments[assignment_id] = assignment
+        lane.attempts += assignment.positions.count
+        for position in positions(spans):
+            standing = job.tasks.at(position)
+            if standing.assignment == assignment_id and standing.out and standing.attempts == number:
+                lane.running[assignment_id, position] = yard.now
+
+
+def advance(yard: Yard, now: float) -> None:
+    """Begin a step. The effects of the last one must be on disk."""
+    for job in yard.closed_jobs:
+        submission.close(yard, job)
+    yard.closed_jobs = []
+    yard.now = now
+    yard.timers.run_until(now)
+
+
+def step(yard: Yard) -> Effects:
+    """Place what can be placed, and hand over all that has happened since the last step."""
+    dependencies.settle(yard)
+    dispatch.place(yard)
+    changes = yard.effects.changes
+    for lane in list(yard.changed_lanes.values()):
+        if lane.attempts:
+            backlog.tend(yard, lane)
+            changes.lanes[lane.id] = lane.record()
+        else:
+            yard.ledger.remove_lane(lane)
+            yard.touch(lane.lot.job)
+            changes.lanes[lane.id] = None
+    assigning.send_new(yard)
+    dependencies.settle(yard)
+
+    closing = submission.closable(yard)
+    for job in (yard.changed_jobs | closing).values():
+        plan = None if job.plan_saved else job.plan
+        changes.jobs.append(JobChange(job.id, dict(job.counts), job.id not in closing, plan, job.tasks.take_changes()))
+        job.plan_saved = True
+    if (counters := Counters(yard.last_job, yard.last_assignment)) != yard.saved_counters:
+        yard.saved_counters = changes.counters = counters
+    yard.closed_jobs = list(closing.values())
+    yard.changed_jobs, yard.changed_lanes = {}, {}
+    effects, yard.effects = yard.effects, Effects(Changes(), [], [])
+    return effects

@@ -1,0 +1,106 @@
+"""How jobs enter the core's memory, and leave it."""
+
+from collections.abc import Iterable, Mapping
+from functools import partial
+
+from msgspec.structs import replace
+
+from taskyard.core import dependencies
+from taskyard.core.job import Job
+from taskyard.core.yard import Yard
+from taskyard.model.errors import BadInput
+from taskyard.model.indexes import parse_indexes
+from taskyard.model.records import JobRecord, Need, Plan, Standing, Verdict
+from taskyard.model.states import State
+
+_FIRST_BACK_OFF_SECONDS = 1.0
+_LONGEST_BACK_OFF_SECONDS = 300.0
+
+
+def submit(
+    yard: Yard, plan: Plan, *, hold: bool = False, needs: Iterable[Need] = (), closed: Mapping[int, Job] | None = None
+) -> Job:
+    """Give the plan the next id. `closed` has the parents that are no longer in memory.
+
+    A need whose parent is in neither has been pruned, and comes with its verdict.
+    """
+    closed = closed or {}
+    needs = list(needs)
+    parents = [yard.jobs.get(need.parent) or closed.get(need.parent) for need in needs]
+    gate = Verdict.MET
+    for need, parent in zip(needs, parents, strict=True):
+        if need.kind == "after-each" and parent:
+            _check_indexes(plan, parent)
+            gate = Verdict.PENDING
+    plan.id = yard.last_job = yard.last_job + 1
+    for need in needs:
+        need.job = plan.id
+    first = Standing(State.HELD if hold else State.WAITING, held=hold, gate=gate)
+    job = yard.jobs[plan.id] = Job(JobRecord(plan, [(0, first)], needs), saved=False)
+    yard.effects.changes.needs += needs
+    for need, parent in zip(needs, parents, strict=True):
+        if parent:
+            dependencies.judge(yard, job, need, parent, [(0, parent.tasks.size)])
+        if parent and parent.id in yard.jobs:
+            dependencies.watch(parent, need)
+    yard.touch(job)
+    dependencies.settle(yard)
+    return job
+
+
+def _check_indexes(plan: Plan, parent: Job) -> None:
+    indexes = parse_indexes(plan.indexes)
+    if not indexes.same_as(parent.indexes):
+        for index in indexes:
+            if parent.indexes.position(index) is None:
+                raise BadInput(f"--after-each: job {parent.id} has no task {index}. Give this job the same indexes.")
+
+
+def reopen(yard: Yard, records: Iterable[JobRecord], open_dependents: Iterable[int] = ()) -> list[Job]:
+    """Take saved jobs back into memory.
+
+    With a job must come those of its dependents that have not succeeded: as records, or by id if they are open.
+    """
+    jobs = [Job(record, saved=True) for record in records]
+    yard.jobs.update((job.id, job) for job in jobs)
+    for job in [*jobs, *(yard.jobs[each] for each in open_dependents)]:
+        for need in job.needs:
+            if parent := yard.jobs.get(need.parent):
+                dependencies.watch(parent, need)
+    for job in jobs:
+        for start, stop, standing in job.tasks.runs(0, job.tasks.size):
+            if standing.backing_off:
+                back_off(yard, job, start, stop, standing.failures)
+        yard.requeue(job)
+    return jobs
+
+
+def back_off(yard: Yard, job: Job, start: int, stop: int, failures: int) -> None:
+    seconds = min(_FIRST_BACK_OFF_SECONDS * 2 ** min(failures - 1, 20), _LONGEST_BACK_OFF_SECONDS)
+    yard.timers.set(("back-off", job.id, start), yard.now + seconds, partial(_end_back_off, yard, job.id, start, stop))
+
+
+def _end_back_off(yard: Yard, job_id: int, start: int, stop: int) -> None:
+    if job := yard.jobs.get(job_id):
+        yard.change(job, [(start, stop)], lambda standing: replace(standing, backing_off=False))
+
+
+def closable(yard: Yard) -> dict[int, Job]:
+    """The jobs that nothing but a request can change any more."""
+    closing: dict[int, Job] = {}
+    candidates = list(yard.changed_jobs.values())
+    while candidates:
+        job = candidates.pop()
+        if job.lanes or not job.finished or job.id in closing:
+            continue
+        restorable = job.verdict is not Verdict.MET
+        if restorable and any(need.parent in yard.jobs and need.parent not in closing for need in job.needs):
+            continue
+        closing[job.id] = job
+        candidates += (yard.jobs[child] for child in dependencies.children(job))
+    return closing
+
+
+def close(yard: Yard, job: Job) -> None:
+    dependencies.unwatch(yard, job)
+    del yard.jobs[job.id]

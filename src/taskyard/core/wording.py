@@ -1,0 +1,101 @@
+"""Refusals in words: what holds for which workers, and what would lift it."""
+
+from taskyard.core import admission
+from taskyard.core.admission import Refusal
+from taskyard.core.job import Job
+from taskyard.core.ledger import Use, Worker
+from taskyard.core.reservation import Reservation
+from taskyard.model.reasons import Reason
+from taskyard.model.resources import Shape
+from taskyard.model.settings import Settings
+from taskyard.model.text import plural
+from taskyard.model.units import WHOLE, amount, format_size
+
+_EXAMPLES = 3
+
+
+def refusal_reason(
+    refusal: Refusal, workers: list[Worker], job: Job, shape: Shape, settings: Settings, reserved: Reservation | None
+) -> Reason:
+    first = workers[0].name
+    update = f"`taskyard update {job.id}`"
+    reserver = reserved.claim.lot.job if reserved else None
+    labels = ", ".join(f"{key}={value}" for key, value in shape.labels)
+    missing = ", ".join(name for name, _ in shape.resources if name not in workers[0].offer.resources)
+    state, remedy = {
+        admission.UNREACHABLE: ("unreachable", "Start the worker again, or attach another."),
+        admission.DRAINING: ("draining", f"Run `taskyard resume {first}`."),
+        admission.QUARANTINED: ("quarantined", f"Wait, or mend the cause and run `taskyard resume {first}`."),
+        admission.SETTLING: ("still attaching", ""),
+        admission.EXCLUDED: ("in exclude_workers", "Change that setting with `taskyard config`."),
+        admission.LABELS: (f"not labelled {labels}", f"Start a worker with that --label, or change it with {update}."),
+        admission.NOT_NAMED: (f"not among --on {', '.join(shape.on)}", f"Attach that worker, or use {update} --on."),
+        admission.AVOIDED: ("in --avoid", f"Attach another worker, or use {update} --avoid."),
+        admission.UNKNOWN_RESOURCE: (f"without the resource {missing}", "Start a worker with --resource NAME=N."),
+        admission.TOO_BIG: ("too small", f"Ask for less with {update}, or attach a larger worker."),
+        admission.TASK_LIMIT: ("at the task limit", "Wait for a task to end, or raise max_tasks_per_worker."),
+        admission.MEMORY_PRESSURE: (
+            f"at or over {settings.max_memory_percent}% of memory in use",
+            "Free some memory there, or raise max_memory_percent.",
+        ),
+        admission.DISK_PRESSURE: (
+            f"under {format_size(settings.min_free_disk)} of free disk",
+            "Free some disk there (`taskyard prune` deletes old output), or lower min_free_disk.",
+        ),
+        admission.BUSY: ("busy", "Wait for running tasks to end."),
+        admission.GPU_IN_USE: (
+            "short of GPUs that no outside program is using",
+            "Stop that program (see `nvidia-smi`), or raise gpu_busy_above.",
+        ),
+        admission.RESERVED: (
+            f"reserved for job {reserver.id if reserver else ''}, which is ahead",
+            "A --time short enough to end before that job starts would let it in.",
+        ),
+    }[refusal]
+    examples = [_example(refusal, worker, shape, settings) for worker in workers[:_EXAMPLES]]
+    if reserved and reserver is job and refusal is admission.BUSY:
+        examples.append(f"{reserved.claim.worker.name} is reserved for this job")
+    more = "; ..." if len(workers) > _EXAMPLES else ""
+    message = f"{plural(len(workers), 'worker')} {'is' if len(workers) == 1 else 'are'} {state}"
+    return Reason(refusal.code, f"{message}: {'; '.join(examples)}{more}", len(workers), remedy)
+
+
+def _example(refusal: Refusal, worker: Worker, shape: Shape, settings: Settings) -> str:
+    match refusal:
+        case admission.TOO_BIG:
+            return f"{worker.name} has {' and '.join(total for _, total in _short(worker, Use({}), shape))}"
+        case admission.BUSY:
+            parts = (f"{free} of {total}" for free, total in _short(worker, worker.room.use, shape))
+            return f"{worker.name} has {' and '.join(parts)} free"
+        case admission.TASK_LIMIT:
+            return f"{worker.name} runs {worker.slots} of {admission.max_tasks(worker, settings)}"
+        case admission.MEMORY_PRESSURE if worker.load:
+            return f"{worker.name} uses {worker.load.memory_percent:.0f}%"
+        case admission.DISK_PRESSURE if worker.load:
+            return f"{worker.name} has {format_size(worker.load.free_disk_bytes)}"
+        case admission.GPU_IN_USE:
+            outside = admission.gpus_in_outside_use(worker, settings)
+            return f"{worker.name} has GPU {', '.join(g.id for g in worker.offer.gpus if g.uuid in outside)} in use"
+        case admission.QUARANTINED:
+            return f"{worker.name}, as {worker.quarantine}"
+    return worker.name
+
+
+def _short(worker: Worker, use: Use, shape: Shape) -> list[tuple[str, str]]:
+    """What is free and what there is, for each thing of which too little is free."""
+    offer, short = worker.offer, []
+    if (cpus := offer.cpus - use.cpus) < shape.cpus:
+        short.append((f"{amount(max(cpus, 0))}", plural(amount(offer.cpus), "CPU")))
+    if shape.mem_bytes and (mem := offer.mem_bytes - use.mem_bytes) < shape.mem_bytes:
+        short.append((format_size(max(mem, 0)), f"{format_size(offer.mem_bytes)} of memory"))
+    for name, count in shape.resources:
+        if (left := offer.resources[name] - use.resources.get(name, 0)) < count:
+            short.append((f"{amount(max(left, 0))}", f"{amount(offer.resources[name])} {name}"))
+    if admission.pick_gpus(worker, use, shape) is None:
+        free = [WHOLE - use.gpus.get(gpu.uuid, 0) for gpu in offer.gpus]
+        total = plural(len(offer.gpus), "GPU")
+        if shape.gpu_mem_bytes and offer.gpus:
+            largest = max(gpu.mem_bytes for gpu in offer.gpus)
+            total += f" of up to {format_size(largest)}" if largest else " of unknown size"
+        short.append((f"{free.count(WHOLE)}" if shape.gpus >= WHOLE else f"{amount(max(free, default=0))}", total))
+    return short
