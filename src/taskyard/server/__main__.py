@@ -1,0 +1,35 @@
+"""The background server: `python -m taskyard.server HOME OPTIONS`.
+
+It leaves the process that started it at once. Its stdout carries the reason that it cannot start, or closes empty
+once it listens.
+"""
+
+import os
+import signal
+import sys
+
+import msgspec
+
+from taskyard.home import Home, ServerOptions
+from taskyard.model.errors import TaskyardError
+
+
+def main() -> None:
+    if os.fork():
+        os._exit(0)
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    from taskyard.server.main import serve
+
+    try:
+        serve(Home(sys.argv[1]), msgspec.json.decode(sys.argv[2], type=ServerOptions), _close_stdout)
+    except (TaskyardError, OSError) as error:
+        sys.stdout.buffer.write(os.fsencode(str(error)))
+        sys.exit(1)
+
+
+def _close_stdout() -> None:
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,54 @@
+"""The worker that a local server keeps beside it. It has a session of its own, and outlives the server."""
+
+import logging
+import os
+import signal
+import subprocess
+import time
+from contextlib import suppress
+
+from taskyard.core.yard import Yard
+from taskyard.home import Home, ServerOptions, lock_holder, private
+from taskyard.worker.options import WorkerOptions, supervisor_command
+
+log = logging.getLogger("taskyard")
+_LONGEST_PAUSE_SECONDS = 60.0
+
+
+class AutomaticWorker:
+    def __init__(self, home: Home, options: ServerOptions) -> None:
+        self._home, self._options = home, options
+        self._process: subprocess.Popen[bytes] | None = None
+        self._started_at = -_LONGEST_PAUSE_SECONDS
+        self._pause_seconds = 0.0  # grows while it keeps failing at once
+
+    def is_ready(self, yard: Yard) -> bool:
+        pid = lock_holder(self._home.automatic_worker_lock)
+        attached = any(worker.connected and worker.offer.pid == pid for worker in yard.ledger.workers.values())
+        return attached or not self._options.worker
+
+    def tend(self) -> None:
+        if not self._options.worker or self._options.systemd or (self._process and self._process.poll() is None):
+            return
+        if lock_holder(self._home.automatic_worker_lock) or lock_holder(self._home.stop_lock):
+            return
+        age_seconds = time.monotonic() - self._started_at
+        if age_seconds < self._pause_seconds:
+            return
+        failing = self._process is not None and self._process.returncode > 0
+        self._pause_seconds = min(2 * self._pause_seconds + 1, _LONGEST_PAUSE_SECONDS) if failing else 0.0
+        self._started_at = time.monotonic()
+        log.info("starting the automatic worker")
+        command = supervisor_command(WorkerOptions(home=self._home.path, socket=self._home.socket, automatic=True))
+        with open(self._home.automatic_worker_log, "ab", opener=private) as output:
+            self._process = subprocess.Popen(
+                command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, cwd="/", start_new_session=True
+            )
+
+    def dismiss(self) -> None:
+        """It finishes what it runs, and exits."""
+        if pid := lock_holder(self._home.automatic_worker_lock):
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGUSR1)
+        elif self._process and self._process.poll() is None:
+            self._process.kill()  # it has not come as far as its lock, so it has started nothing

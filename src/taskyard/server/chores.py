@@ -1,0 +1,36 @@
+"""Work that the server does of its own accord, outside the core."""
+
+import logging
+import time
+from functools import partial
+
+from taskyard.model.text import plural
+from taskyard.server.loop import CommitLoop
+from taskyard.store import pruning
+
+log = logging.getLogger("taskyard")
+
+
+async def prune(loop: CommitLoop, ended_before: float | None) -> int:
+    """With None, only finish what an earlier prune began."""
+    store, pruned = loop.store, 0
+    if not await loop.query(lambda db: pruning.has_work(db, ended_before)):
+        return 0
+    await loop.between_turns(store.free_spare)
+    try:
+        while True:
+            while await loop.between_turns(partial(pruning.sweep, store)):
+                pass
+            marked = 0 if ended_before is None else await loop.between_turns(partial(pruning.mark, store, ended_before))
+            if not marked:
+                break
+            pruned += marked
+    finally:
+        await loop.between_turns(store.keep_spare)
+    log.info("pruned %s", plural(pruned, "job"))
+    return pruned
+
+
+async def prune_expired(loop: CommitLoop) -> None:
+    keep_seconds = loop.yard.settings.keep_finished
+    await prune(loop, None if keep_seconds is None else time.time() - keep_seconds)

@@ -1,0 +1,92 @@
+"""The API for workers, settings and the server itself."""
+
+import os
+import time
+from functools import partial
+
+from taskyard import __version__
+from taskyard.core import membership
+from taskyard.model import api, settings
+from taskyard.model.errors import BadInput
+from taskyard.model.spec import about, process_bytes
+from taskyard.model.text import quoted
+from taskyard.model.units import parse_duration
+from taskyard.server import chores, views
+from taskyard.server.routing import Call, Operations
+
+operations = Operations()
+
+
+@operations.add("GET", "/workers")
+async def list_workers(call: Call) -> list[api.WorkerView]:
+    """The workers, their room, and who holds each GPU."""
+    return views.workers(call.loop.yard)
+
+
+async def _set_draining(call: Call, name: str, draining: bool) -> api.WorkerView:
+    def change() -> api.WorkerView:
+        membership.set_draining(call.loop.yard, name, draining)
+        return views.worker_view(call.loop.yard, call.loop.yard.ledger.workers[name])
+
+    return await call.loop.apply(change)
+
+
+@operations.add("POST", "/workers/{name}/drain")
+async def drain(call: Call, name: str) -> api.WorkerView:
+    """Let a worker finish what it runs, and give it nothing new."""
+    return await _set_draining(call, name, True)
+
+
+@operations.add("POST", "/workers/{name}/resume")
+async def resume(call: Call, name: str) -> api.WorkerView:
+    """Give a drained or quarantined worker work again."""
+    return await _set_draining(call, name, False)
+
+
+@operations.add("DELETE", "/workers/{name}")
+async def forget(call: Call, name: str) -> None:
+    """Declare an unreachable worker and its attempts dead, and free its room."""
+    await call.loop.apply(lambda: membership.forget(call.loop.yard, name))
+
+
+@operations.add("GET", "/settings")
+async def read_settings(call: Call) -> dict[str, settings.Value]:
+    """Every setting, with its value."""
+    return settings.with_defaults(call.loop.yard.chosen_settings)
+
+
+@operations.add("PATCH", "/settings")
+async def change_settings(call: Call, body: api.SettingsChange) -> dict[str, settings.Value]:
+    """Change settings, all or none. A null restores the default."""
+    await call.loop.apply(lambda: membership.configure(call.loop.yard, body.values))
+    return await read_settings(call)
+
+
+@operations.add("POST", "/prune")
+async def prune(call: Call, body: api.Prune) -> api.Pruned:
+    """Delete the jobs that finished longer ago than `older_than`, with their environment and output."""
+    with about("--older-than"):
+        age_seconds = parse_duration(body.older_than)
+    return api.Pruned(await chores.prune(call.loop, time.time() - age_seconds))
+
+
+@operations.add("POST", "/server/backup")
+async def backup(call: Call, body: api.Backup) -> None:
+    """Copy the database to a new file on the server's host."""
+    if not process_bytes(body.path).startswith(b"/") or not body.path.isprintable():
+        raise BadInput(f"{quoted(body.path)} is not a full path in printable characters. Give one.")
+    await call.loop.in_thread(partial(call.loop.store.backup, body.path))
+
+
+@operations.add("GET", "/server")
+async def status(call: Call) -> api.ServerStatus:
+    """The server's process and health."""
+    return api.ServerStatus(
+        running=True,
+        pid=os.getpid(),
+        leader=True,
+        version=__version__,
+        socket=call.server.socket,
+        ready=call.server.is_ready(),
+        problem=call.loop.problem,
+    )

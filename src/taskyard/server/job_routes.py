@@ -1,0 +1,179 @@
+"""The API for jobs."""
+
+from collections.abc import Callable
+from functools import partial
+
+from taskyard.core import steering as core_steering
+from taskyard.model import api
+from taskyard.model.errors import BadInput
+from taskyard.model.indexes import parse_indexes
+from taskyard.model.spans import Span
+from taskyard.model.spec import JobSpec, check_title
+from taskyard.server import steering, submitting, views
+from taskyard.server.news import Topic, deadline_in
+from taskyard.server.routing import LARGE_BODY_BYTES, Call, Operations
+from taskyard.store import commands, loading, output, queries, selection
+from taskyard.store.database import Connection
+from taskyard.store.selection import Selection
+
+operations = Operations()
+
+
+async def _selection(call: Call, ids: str) -> Selection:
+    return await call.loop.query(lambda db: selection.resolve(db, ids, call.user))
+
+
+async def _one(call: Call, id: str) -> tuple[int, Span | None]:
+    return await call.loop.query(lambda db: selection.resolve_one(db, id, call.user))
+
+
+@operations.add("POST", "/jobs")
+async def submit(call: Call, body: JobSpec) -> api.Submitted:
+    """Submit a job.
+
+    The answer comes once the job is on disk. Requests with the same `Idempotency-Key` header make one job.
+    """
+    if (request := call.request.headers.get("idempotency-key")) is not None:
+        check_title(request, "Idempotency-Key")
+    prepare = partial(submitting.prepare, body, call.user, request)
+    prepared = await call.loop.in_thread(prepare) if call.body_bytes > LARGE_BODY_BYTES else prepare()
+    submitted = await call.loop.apply(partial(submitting.submit, call.loop, prepared))
+    if body.stdin:
+        call.server.stdin.expect(submitted.id)
+    return submitted
+
+
+@operations.add("GET", "/jobs")
+async def list_jobs(call: Call, query: api.ListQuery) -> list[api.JobSummary]:
+    """List jobs by rising id.
+
+    By default: the unfinished ones and the 20 that finished last. For the next page, pass the last id as `after`.
+    """
+    summaries = await call.loop.query(lambda db: queries.jobs(db, query))
+    views.add_reasons(call.loop.yard, summaries)
+    return summaries
+
+
+@operations.add("GET", "/jobs/{id}")
+async def show(call: Call, id: str, query: api.ShowQuery) -> api.JobView:
+    """A job with its tasks and their attempts.
+
+    For the next page of tasks, pass `next_position` as `start`.
+    """
+    view = await call.loop.query(lambda db: queries.job_view(db, *selection.resolve_one(db, id, call.user), query))
+    views.add_reasons(call.loop.yard, [view])
+    return view
+
+
+@operations.add("GET", "/jobs/{id}/why")
+async def why(call: Call, id: str) -> api.Why:
+    """Every reason that a job or task waits."""
+    job, span = await _one(call, id)
+    summary = await call.loop.query(lambda db: queries.summary(db, job))
+    return views.why(call.loop.yard, summary, span)
+
+
+@operations.add("GET", "/jobs/{ids}/progress")
+async def progress(call: Call, ids: str, query: api.ProgressQuery) -> api.Progress:
+    """Count tasks by state.
+
+    With `wait`, the answer comes when all have finished, or after that many seconds.
+    """
+    loop, deadline = call.loop, deadline_in(query.wait)
+    remaining = chosen = await _selection(call, ids)
+    while remaining:
+        job = next(iter(remaining))
+        with loop.news.watching(job, Topic.CHANGED if chosen[job] else Topic.FINISHED) as change:
+            unfinished = await loop.query(partial(queries.first_unfinished, selection=remaining))
+            if unfinished is None or (unfinished == job and not await loop.news.wait(change, deadline)):
+                break
+        if unfinished != job:
+            remaining = {each: spans for each, spans in remaining.items() if each >= unfinished}
+    return await loop.query(lambda db: queries.progress(db, chosen))
+
+
+@operations.add("GET", "/jobs/{id}/output")
+async def read_output(call: Call, id: str, query: api.OutputQuery) -> api.OutputPage:
+    """A page of output.
+
+    Pass its `cursor` to get the next. `order` is by `task`, as it was `written`, or whole attempts as they `ended`.
+    With `wait`, an empty page comes only when the job has finished, or after that many seconds.
+    """
+    loop, deadline = call.loop, deadline_in(query.wait)
+    job, span = await _one(call, id)
+
+    def read(db: Connection) -> api.OutputPage:
+        selection.check_not_pruned(db, job)
+        indexes = parse_indexes(loading.plan(db, job).indexes)
+        pieces, cursor, more = output.Reader(loop.store, db, job, span or (0, indexes.size), query).page(indexes)
+        progress = queries.progress(db, {job: [span] if span else None})
+        return api.OutputPage(pieces=pieces, cursor=cursor, more=more, progress=progress)
+
+    with loop.news.watching(job, Topic.OUTPUT | (Topic.CHANGED if span else Topic.FINISHED)) as change:
+        while True:
+            page = await loop.query(read)
+            if page.pieces or page.progress.finished or not await loop.news.wait(change, deadline):
+                return page
+            query.cursor = page.cursor
+
+
+@operations.add("POST", "/jobs/{id}/input")
+async def send_input(call: Call, id: str, body: api.InputChunk) -> api.InputReceipt:
+    """Send up to 1 MiB of input to a job that was submitted with `stdin`.
+
+    Until the end has been sent, call at least every 30 seconds, with no data if there is none.
+    """
+    job, _ = await _one(call, id)
+
+    def takes_input(db: Connection) -> bool:
+        selection.check_not_pruned(db, job)
+        return commands.spec_of_job(db, job).stdin
+
+    if not await call.loop.query(takes_input):
+        raise BadInput(f"job {job} takes no input. Submit it with `stdin` set to true.")
+    return await call.server.stdin.receive(job, body)
+
+
+async def _steer(call: Call, ids: str, carry_out: Callable[[Selection], steering.Outcome]) -> api.Steered:
+    chosen = await _selection(call, ids)
+    return await steering.answer(call.loop, chosen, await call.loop.apply(partial(carry_out, chosen)))
+
+
+async def _on_each(call: Call, ids: str, action: steering.Action) -> api.Steered:
+    return await _steer(call, ids, lambda chosen: steering.on_each(call.loop, chosen, action))
+
+
+@operations.add("POST", "/jobs/{ids}/cancel")
+async def cancel(call: Call, ids: str, body: api.Cancel) -> api.Steered:
+    """Cancel tasks, running or not; with `waiting`, only those that have not started."""
+    return await _on_each(call, ids, partial(core_steering.cancel, only_waiting=body.waiting))
+
+
+@operations.add("POST", "/jobs/{ids}/hold")
+async def hold(call: Call, ids: str) -> api.Steered:
+    """Keep tasks that have not started from starting."""
+    return await _on_each(call, ids, core_steering.hold)
+
+
+@operations.add("POST", "/jobs/{ids}/release")
+async def release(call: Call, ids: str) -> api.Steered:
+    """Let held tasks start."""
+    return await _on_each(call, ids, core_steering.release)
+
+
+@operations.add("POST", "/jobs/{ids}/signal")
+async def signal(call: Call, ids: str, body: api.SendSignal) -> api.Steered:
+    """Send a signal to every process of the running tasks."""
+    return await _on_each(call, ids, partial(core_steering.signal, number=steering.signal_number(body.signal)))
+
+
+@operations.add("POST", "/jobs/{ids}/update")
+async def update(call: Call, ids: str, body: api.Update) -> api.Steered:
+    """Change what tasks that have not started ask for."""
+    return await _steer(call, ids, lambda chosen: steering.update(call.loop, chosen, body))
+
+
+@operations.add("POST", "/jobs/{ids}/retry")
+async def retry(call: Call, ids: str, body: api.Retry) -> api.Steered:
+    """Run again the tasks that did not succeed, and what was skipped because of them."""
+    return await _steer(call, ids, lambda chosen: steering.retry(call.loop, chosen, body))

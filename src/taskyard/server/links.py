@@ -1,0 +1,130 @@
+"""The server's end of a worker's WebSocket."""
+
+import asyncio
+import logging
+from contextlib import suppress
+from functools import partial
+
+import msgspec
+from starlette.websockets import WebSocket, WebSocketDisconnect
+
+from taskyard.core import attempts, membership
+from taskyard.core.ledger import Worker
+from taskyard.model import wire
+from taskyard.model.errors import TaskyardError
+from taskyard.model.protocol import PROTOCOL, PROTOCOL_HEADER, mismatch
+from taskyard.model.resources import check_name
+from taskyard.server.loop import CommitLoop
+from taskyard.server.stdin import StdinRelay
+from taskyard.store.output import Arrival
+
+log = logging.getLogger("taskyard")
+_decode = msgspec.msgpack.Decoder(wire.FromWorker).decode
+
+
+class Link:
+    def __init__(self, loop: CommitLoop, stdin: StdinRelay, socket: WebSocket) -> None:
+        self._loop, self._stdin, self._socket = loop, stdin, socket
+        self._outbox: asyncio.Queue[wire.Order | wire.Refusal | None] = asyncio.Queue()
+        self._name = ""
+
+    def send(self, message: wire.Order) -> None:
+        self._outbox.put_nowait(message)
+
+    def close(self) -> None:
+        self._outbox.put_nowait(None)
+
+    async def serve(self) -> None:
+        await self._socket.accept()
+        theirs = self._socket.headers.get(PROTOCOL_HEADER, "none")
+        if theirs != str(PROTOCOL):
+            self._outbox.put_nowait(wire.Refusal(mismatch(theirs, "worker"), protocol_differs=True))
+            await self._write()
+            return
+        reader = asyncio.create_task(self._read())
+        try:
+            await self._write()
+        finally:
+            reader.cancel()
+            self._loop.post(self._leave)
+
+    async def _write(self) -> None:
+        with suppress(WebSocketDisconnect, RuntimeError, OSError):
+            while (message := await self._outbox.get()) is not None:
+                if isinstance(message, wire.Refusal):
+                    await self._socket.send_text(msgspec.json.encode(message).decode())
+                    break
+                await self._socket.send_bytes(msgspec.msgpack.encode(message))
+            await self._socket.close()
+
+    async def _read(self) -> None:
+        try:
+            while (frame := await self._socket.receive())["type"] == "websocket.receive":
+                message = _decode(frame.get("bytes") or b"")
+                if isinstance(message, wire.Report):
+                    self._loop.post(partial(self._report, message))
+                elif isinstance(message, wire.Hello) and not self._name:
+                    await self._greet(message)
+                elif isinstance(message, wire.WantInput):
+                    self._loop.post(partial(self._want_input, message))
+        except msgspec.DecodeError as error:
+            self._outbox.put_nowait(wire.Refusal(f"the server cannot read this worker's message: {error}"))
+        finally:
+            self.close()
+
+    async def _greet(self, hello: wire.Hello) -> None:
+        store_id = self._loop.store.id
+        if hello.store_id not in (None, store_id):
+            # Its attempts have ids that mean something else here. It drops them, and comes again.
+            self.send(wire.Welcome(store_id))
+            return
+        refusal = await self._try_to_join(hello)
+        if refusal:
+            log.warning("refused a worker: %s", refusal)
+            self._outbox.put_nowait(wire.Refusal(refusal))
+
+    async def _try_to_join(self, hello: wire.Hello) -> str | None:
+        def join() -> str | None:
+            yard = self._loop.yard
+            try:
+                name = check_name(hello.offer.name, "worker")
+                membership.join(yard, hello, wire.Welcome(self._loop.store.id))
+            except TaskyardError as refusal:
+                return str(refusal)
+            if earlier := self._loop.links.get(name):
+                earlier.close()
+            self._name, self._loop.links[name] = name, self
+            log.info("worker %s attached from %s", name, hello.offer.host)
+            return None
+
+        try:
+            return await self._loop.apply(join)
+        except TaskyardError:  # the commit failed, which is no reason for the worker to give up
+            self.close()
+            return None
+
+    def _worker(self) -> Worker | None:
+        """None once another link has taken this one's place, or the core has given up on it."""
+        worker = self._loop.yard.ledger.workers.get(self._name)
+        return worker if worker and worker.connected and self._loop.links.get(self._name) is self else None
+
+    def _report(self, report: wire.Report) -> None:
+        yard = self._loop.yard
+        if (worker := self._worker()) is None:
+            return
+        for output in report.output:
+            if assignment := attempts.find(yard, worker, output.key):
+                self._loop.batch.output.append(Arrival(assignment.lane.lot.job.id, assignment.number, output))
+        yard.send(worker, wire.Ack(report.number))
+        membership.report(yard, worker, report)
+
+    def _want_input(self, want: wire.WantInput) -> None:
+        if (worker := self._worker()) and (assignment := attempts.find(self._loop.yard, worker, want.key)):
+            self._stdin.want(assignment.lane.lot.job.id, want, self)
+
+    def _leave(self) -> None:
+        if worker := self._worker():
+            membership.disconnect(self._loop.yard, worker)
+        if self._loop.links.get(self._name) is self:
+            del self._loop.links[self._name]
+            log.info("worker %s detached", self._name)

@@ -1,0 +1,188 @@
+"""The one loop that changes anything: gather events, apply them, place tasks, commit, and only then speak."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any, Protocol, TypeVar
+
+from msgspec import msgpack
+
+from taskyard.core import stepping
+from taskyard.core.yard import Effects, Yard
+from taskyard.model import wire
+from taskyard.model.errors import TaskyardError, Unavailable
+from taskyard.model.spans import positions
+from taskyard.model.states import UNFINISHED
+from taskyard.server.clock import TICK_SECONDS, UptimeClock
+from taskyard.server.news import News, Topic
+from taskyard.store import commands, loading, saving
+from taskyard.store.database import Connection, Store, StoreFailure
+from taskyard.store.saving import Batch
+
+T = TypeVar("T")
+log = logging.getLogger("taskyard")
+
+_MOST_EVENTS = 2000  # in one batch
+_PAUSE_AFTER_FAILURE_SECONDS = 0.2
+
+
+class Peer(Protocol):
+    def send(self, message: wire.Order) -> None: ...
+    def close(self) -> None: ...
+
+
+class CommitLoop:
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self.clock = UptimeClock()
+        self.news = News()
+        self.links: dict[str, Peer] = {}  # by worker; exactly those that the core takes to be connected
+        self.problem: str | None = None  # why the last commit failed
+        self.yard = self._restored()
+        self.batch = Batch()  # what the handlers of this turn add to the core's changes
+        self._inbox: list[tuple[Callable[[], Any], asyncio.Future[Any] | None]] = []
+        self._woken = asyncio.Event()
+        self._turn = asyncio.Lock()
+        self._writer = ThreadPoolExecutor(1, "commit")
+        self._readers = ThreadPoolExecutor(4, "query")
+
+    def _restored(self) -> Yard:
+        with self.store.reading() as db:
+            return stepping.restore(loading.snapshot(db), self.clock.now())
+
+    def post(self, handler: Callable[[], None]) -> None:
+        self._inbox.append((handler, None))
+        self._woken.set()
+
+    async def apply(self, handler: Callable[[], T]) -> T:
+        """Run `handler` in the next turn, and return once that is on disk.
+
+        It may refuse only before it changes anything. While it runs, all that is not in the core's memory or in
+        `batch` can be read from the store.
+        """
+        answer: asyncio.Future[T] = asyncio.get_running_loop().create_future()
+        self._inbox.append((handler, answer))
+        self._woken.set()
+        return await answer
+
+    async def query(self, read: Callable[[Connection], T]) -> T:
+        def run() -> T:
+            with self.store.reading() as db:
+                return read(db)
+
+        return await self.in_thread(run)
+
+    async def in_thread(self, work: Callable[[], T]) -> T:
+        return await asyncio.get_running_loop().run_in_executor(self._readers, work)
+
+    async def between_turns(self, write: Callable[[], T]) -> T:
+        """For writes that do not concern the core."""
+        async with self._turn:
+            try:
+                return await asyncio.get_running_loop().run_in_executor(self._writer, write)
+            except StoreFailure as error:
+                raise cannot_save(error) from None
+
+    async def run(self) -> None:
+        while True:
+            due = self.yard.timers.next_at()
+            delay = TICK_SECONDS if due is None else min(max(due - self.clock.now(), 0.001), TICK_SECONDS)
+            timer = asyncio.get_running_loop().call_later(delay, self._woken.set)
+            await self._woken.wait()
+            timer.cancel()
+            async with self._turn:
+                await self._take_turn()
+
+    async def _take_turn(self) -> None:
+        events, self._inbox = self._inbox[:_MOST_EVENTS], self._inbox[_MOST_EVENTS:]
+        if not self._inbox:
+            self._woken.clear()
+        self.batch = batch = Batch()
+        try:
+            stepping.advance(self.yard, self.clock.now())
+            outcomes = [_outcome(handler) for handler, _ in events]
+            effects = stepping.step(self.yard)
+            batch.changes = effects.changes
+            if batch != Batch():
+                await asyncio.get_running_loop().run_in_executor(self._writer, partial(self._commit, batch, effects))
+                self.problem = None
+        except Exception as error:
+            outcomes = [self._start_again(error)] * len(events)
+        else:
+            self._speak(batch, effects)
+        for (_, answer), outcome in zip(events, outcomes, strict=True):
+            if answer is not None and not answer.done():
+                (answer.set_exception if isinstance(outcome, TaskyardError) else answer.set_result)(outcome)
+        if self.problem and events:
+            await asyncio.sleep(_PAUSE_AFTER_FAILURE_SECONDS)
+
+    def _commit(self, batch: Batch, effects: Effects) -> None:
+        """On the writer's thread. The core does not change meanwhile."""
+        saving.commit(self.store, batch, time.time())
+        assignments = [message for _, message in effects.messages if isinstance(message, wire.Assign)]
+        if not assignments:
+            return
+        recipes: dict[int, bytes] = {}
+        with self.store.reading() as db:
+            for assign in assignments:
+                if assign.job not in recipes:
+                    recipes[assign.job] = msgpack.encode(commands.recipe_of_job(db, assign.job))
+                assign.recipe = recipes[assign.job]
+                assign.indexes = list(map(self.yard.jobs[assign.job].indexes.index, positions(assign.spans)))
+                assign.items = commands.items_at(db, assign.job, positions(assign.spans))
+
+    def _speak(self, batch: Batch, effects: Effects) -> None:
+        for name, message in effects.messages:
+            if link := self.links.get(name):
+                link.send(message)
+        for name in effects.hang_ups:
+            worker = self.yard.ledger.workers.get(name)
+            if not (worker and worker.connected) and (link := self.links.pop(name, None)):
+                log.warning("worker %s has fallen silent", name)
+                link.close()
+        for job in batch.changes.jobs:
+            finished = UNFINISHED.isdisjoint(job.counts)
+            self.news.publish(job.id, Topic.CHANGED | Topic.FINISHED if finished else Topic.CHANGED)
+        ended_with_output = (a.job for a in batch.changes.attempts if a.end and a.end.output_bytes != (0, 0))
+        for job_id in {*ended_with_output, *(arrival.job for arrival in batch.output)}:
+            self.news.publish(job_id, Topic.OUTPUT)
+
+    def _start_again(self, error: Exception) -> TaskyardError:
+        """Nothing of the batch was said, so forget it. Workers attach again, and resend."""
+        if isinstance(error, StoreFailure):
+            refusal = cannot_save(error)
+            if self.problem != str(refusal):
+                log.error("%s", refusal)
+        else:
+            refusal = Unavailable(
+                f"the server met an internal error ({type(error).__name__}). Its log has the details."
+            )
+            log.error("a batch was dropped", exc_info=error)
+        self.problem = str(refusal)
+        while self.links:
+            self.links.popitem()[1].close()
+        self.yard = self._restored()
+        return refusal
+
+    async def close(self, running: asyncio.Task[None]) -> None:
+        async with self._turn:
+            running.cancel()
+        self._writer.shutdown()
+        self._readers.shutdown(cancel_futures=True)
+
+
+def _outcome(handler: Callable[[], T]) -> T | TaskyardError:
+    try:
+        return handler()
+    except TaskyardError as refusal:
+        return refusal
+
+
+def cannot_save(error: BaseException) -> Unavailable:
+    cause = error.strerror if isinstance(error, OSError) else error
+    return Unavailable(
+        f"the server cannot save anything: {cause}.\nFree some disk, and try again. `taskyard prune` still works."
+    )

@@ -1,0 +1,153 @@
+"""Put the server together, and run it until a signal ends it.
+
+TERM and INT stop it, and let the automatic worker finish and exit. USR1 ends the server alone, for a restart.
+"""
+
+import asyncio
+import gc
+import logging
+import os
+import signal
+import socket
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import closing, contextmanager, suppress
+from functools import partial
+from pathlib import Path
+
+import uvicorn
+import uvloop
+from starlette.applications import Starlette
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route, WebSocketRoute
+from starlette.websockets import WebSocket
+
+from taskyard import __version__
+from taskyard.home import Home, ServerOptions, account_name, lock_holder, short_address, take_lock
+from taskyard.model.errors import TaskyardError
+from taskyard.model.protocol import API, WORKER_PATH
+from taskyard.model.wire import MAX_REPORT_BYTES
+from taskyard.server import chores, cluster_routes, job_routes, routing
+from taskyard.server.automatic import AutomaticWorker
+from taskyard.server.links import Link
+from taskyard.server.loop import CommitLoop
+from taskyard.server.routing import Server
+from taskyard.server.stdin import StdinRelay
+from taskyard.store.database import Store
+
+log = logging.getLogger("taskyard")
+OPERATIONS = [*job_routes.operations, *cluster_routes.operations]
+
+
+def serve(home: Home, options: ServerOptions, on_listening: Callable[[], None] = lambda: None) -> None:
+    os.umask(0o077)
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    logging.raiseExceptions = False  # the log may be on the disk that is full
+    home.create()
+    if take_lock(home.server_lock) is None:
+        pid = lock_holder(home.server_lock)
+        raise TaskyardError(f"a server is already running in {home.path} (pid {pid}). See `taskyard server status`.")
+    with closing(Store(home.store)) as store, _listening(home) as listener:
+        home.remember(options)
+        Path(home.stopped_marker).unlink(missing_ok=True)
+        uvloop.run(_serve(home, options, store, listener, on_listening))
+
+
+@contextmanager
+def _listening(home: Home) -> Iterator[socket.socket]:
+    """Bound here and not by uvicorn, which would let anyone open the socket."""
+    Path(home.socket).unlink(missing_ok=True)
+    with socket.socket(socket.AF_UNIX) as listener:
+        with short_address(home.socket) as address:
+            listener.bind(address)
+        os.chmod(home.socket, 0o600)
+        listener.listen(4096)
+        yield listener
+
+
+def application(server: Server) -> Starlette:
+    async def link(websocket: WebSocket) -> None:
+        await Link(server.loop, server.stdin, websocket).serve()
+
+    async def describe(request: Request) -> Response:
+        return routing.json_response(routing.openapi(OPERATIONS))
+
+    routes = [routing.route(server, operation) for operation in OPERATIONS]
+    return Starlette(
+        routes=[*routes, Route(f"{API}/openapi.json", describe), WebSocketRoute(WORKER_PATH, link)],
+        exception_handlers={404: routing.no_such_route, 405: routing.no_such_route},
+    )
+
+
+async def _serve(
+    home: Home, options: ServerOptions, store: Store, listener: socket.socket, on_listening: Callable[[], None]
+) -> None:
+    ending: asyncio.Queue[int] = asyncio.Queue()
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):
+        asyncio.get_running_loop().add_signal_handler(number, ending.put_nowait, number)
+    worker = AutomaticWorker(home, options)
+    worker.tend() if options.worker else worker.dismiss()
+    loop = CommitLoop(store)
+    server = Server(loop, StdinRelay(loop), account_name(), home.socket, lambda: worker.is_ready(loop.yard))
+    config = uvicorn.Config(
+        application(server),
+        http="httptools",
+        ws="websockets-sansio",
+        ws_max_size=MAX_REPORT_BYTES,
+        ws_ping_interval=None,  # workers send heartbeats of their own
+        ws_per_message_deflate=False,
+        lifespan="off",
+        log_config=None,
+        log_level="error",
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        date_header=False,
+        timeout_graceful_shutdown=3,
+    )
+    config.load()
+    http = uvicorn.Server(config)
+    http.lifespan = config.lifespan_class(config)
+    await http.startup([listener])  # and not `serve`, which takes the signals and wakes ten times a second
+    gc.freeze()
+
+    async def keep_house() -> None:
+        if not os.path.exists(home.server_lock):
+            log.error("%s was deleted", home.path)
+            ending.put_nowait(signal.SIGTERM)
+            return
+        worker.tend()
+        await server.stdin.tend()
+
+    running = asyncio.create_task(loop.run())
+    running.add_done_callback(lambda _: ending.put_nowait(0))
+    background = [
+        asyncio.create_task(_every(1.0, keep_house)),
+        asyncio.create_task(_every(5.0, partial(chores.prune_expired, loop))),
+    ]
+    log.info("Taskyard %s is listening on %s (pid %d)", __version__, home.socket, os.getpid())
+    on_listening()
+
+    if await ending.get() in (signal.SIGTERM, signal.SIGINT):
+        with suppress(OSError):
+            Path(home.stopped_marker).touch()
+        worker.dismiss()
+    for task in background:
+        task.cancel()
+    loop.news.close()
+    await http.shutdown([listener])
+    if running.done():
+        running.result()
+    await loop.close(running)
+    log.info("stopped")
+
+
+async def _every(seconds: float, chore: Callable[[], Awaitable[None]]) -> None:
+    while True:
+        await asyncio.sleep(seconds)
+        try:
+            await chore()
+        except (TaskyardError, OSError) as error:
+            log.warning("%s", error)

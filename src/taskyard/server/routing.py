@@ -1,0 +1,163 @@
+"""One table of routes serves the API and describes it."""
+
+import inspect
+import logging
+import re
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar, get_type_hints
+
+import msgspec
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from taskyard import __version__
+from taskyard.model.api import Problem
+from taskyard.model.errors import TaskyardError, TooLarge, Unavailable
+from taskyard.model.limits import MAX_BODY_BYTES
+from taskyard.model.protocol import API, PROTOCOL, PROTOCOL_HEADER, mismatch
+from taskyard.model.text import convert, decode_json, encode_json, quoted
+from taskyard.model.units import format_size
+from taskyard.server.loop import CommitLoop
+from taskyard.server.stdin import StdinRelay
+
+log = logging.getLogger("taskyard")
+F = TypeVar("F", bound=Callable[..., Awaitable[Any]])
+
+LARGE_BODY_BYTES = 256 * 1024  # beyond this, the work on a body is done off the event loop
+_PATH_PARAMETERS = {
+    "ids": "Selectors joined by commas: `12`, `12.3`, `12-20`, `last`, or `all` for one's own unfinished jobs.",
+    "id": "One job or task: `12`, `12.3` or `last`.",
+    "name": "A worker's name.",
+}
+
+
+@dataclass(slots=True)
+class Server:
+    loop: CommitLoop
+    stdin: StdinRelay
+    owner: str
+    socket: str
+    is_ready: Callable[[], bool]
+
+
+@dataclass(slots=True)
+class Call:
+    server: Server
+    user: str
+    request: Request
+    body_bytes: int
+
+    @property
+    def loop(self) -> CommitLoop:
+        return self.server.loop
+
+
+@dataclass(slots=True)
+class Operation:
+    method: str
+    path: str
+    handler: Callable[..., Awaitable[Any]]
+    types: dict[str, Any]  # of the handler's `query` and `body`, where it takes them, and of what it returns
+
+
+class Operations(list[Operation]):
+    def add(self, method: str, path: str) -> Callable[[F], F]:
+        def register(handler: F) -> F:
+            self.append(Operation(method, API + path, handler, get_type_hints(handler)))
+            return handler
+
+        return register
+
+
+def route(server: Server, operation: Operation) -> Route:
+    async def endpoint(request: Request) -> Response:
+        try:
+            return json_response(await _serve(server, operation, request))
+        except TaskyardError as error:
+            return json_response(Problem(str(error)), error.http_status)
+        except ClientDisconnect:
+            return Response(status_code=400)
+        except Exception as error:
+            log.exception("%s %s failed", request.method, operation.path)
+            message = f"the server met an internal error ({type(error).__name__}). Its log has the details."
+            return json_response(Problem(message), 500)
+
+    return Route(operation.path, endpoint, methods=[operation.method])
+
+
+async def _serve(server: Server, operation: Operation, request: Request) -> object:
+    if (theirs := request.headers.get(PROTOCOL_HEADER, str(PROTOCOL))) != str(PROTOCOL):
+        raise Unavailable(mismatch(theirs, "client"))
+    arguments: dict[str, object] = dict(request.path_params)
+    body = await _body(request)
+    if "query" in operation.types:
+        arguments["query"] = convert(dict(request.query_params), operation.types["query"], strict=False)
+    if "body" in operation.types and len(body) > LARGE_BODY_BYTES:
+        arguments["body"] = await server.loop.in_thread(lambda: decode_json(body, operation.types["body"]))
+    elif "body" in operation.types:
+        arguments["body"] = decode_json(body or b"{}", operation.types["body"])
+    return await operation.handler(Call(server, server.owner, request, len(body)), **arguments)
+
+
+async def _body(request: Request) -> bytes:
+    too_large = TooLarge(f"the request is past the limit of {format_size(MAX_BODY_BYTES)}. Split it into several.")
+    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+        raise too_large
+    parts, size = [], 0
+    async for part in request.stream():
+        if (size := size + len(part)) > MAX_BODY_BYTES:
+            raise too_large
+        parts.append(part)
+    return b"".join(parts)
+
+
+def json_response(value: object, status: int = 200) -> Response:
+    return Response(encode_json(value), status, {PROTOCOL_HEADER: str(PROTOCOL)}, "application/json")
+
+
+async def no_such_route(request: Request, error: Exception) -> Response:
+    status = error.status_code if isinstance(error, HTTPException) else 404
+    message = f"there is no {request.method} {quoted(request.url.path)}. The routes are in {API}/openapi.json."
+    response = json_response(Problem(message), status)
+    response.headers.update(getattr(error, "headers", None) or {})
+    return response
+
+
+def openapi(operations: list[Operation]) -> dict[str, Any]:
+    kinds = [Problem, *(o.types[part] for o in operations for part in ("query", "body", "return") if part in o.types)]
+    found, components = msgspec.json.schema_components(kinds, ref_template="#/components/schemas/{name}")
+    schemas = dict(zip(kinds, found, strict=True))
+
+    def content(kind: object) -> dict[str, Any]:
+        return {"content": {"application/json": {"schema": schemas[kind]}}}
+
+    paths: dict[str, dict[str, Any]] = {}
+    for operation in operations:
+        types = operation.types
+        parameters: list[dict[str, Any]] = [
+            {"name": name, "in": "path", "required": True, "description": _PATH_PARAMETERS[name], "schema": _TEXT}
+            for name in re.findall(r"{(\w+)}", operation.path)
+        ]
+        if "query" in types:
+            fields = components[types["query"].__name__]["properties"]
+            parameters += [{"name": name, "in": "query", "schema": schema} for name, schema in fields.items()]
+        summary, _, description = (inspect.getdoc(operation.handler) or "").partition("\n\n")
+        paths.setdefault(operation.path, {})[operation.method.lower()] = {
+            "operationId": operation.handler.__name__,
+            "summary": summary,
+            "description": description,
+            "parameters": parameters,
+            **({"requestBody": content(types["body"])} if "body" in types else {}),
+            "responses": {
+                "200": {"description": "Done.", **content(types["return"])},
+                "default": {"description": "Refused, with the cause and the remedy.", **content(Problem)},
+            },
+        }
+    info = {"title": "Taskyard", "version": __version__}
+    return {"openapi": "3.1.0", "info": info, "paths": paths, "components": {"schemas": components}}
+
+
+_TEXT = {"type": "string"}

@@ -1,0 +1,118 @@
+"""Carry out cancel, hold, release, signal, update and retry on a selection."""
+
+import signal
+from collections.abc import Callable, Iterator
+from functools import partial
+
+from taskyard.core import dependencies, explain, steering, submission
+from taskyard.core.job import Job
+from taskyard.core.yard import Yard
+from taskyard.model import api
+from taskyard.model.errors import BadInput
+from taskyard.model.spans import Span
+from taskyard.model.spec import Ask, check_count, terms_of
+from taskyard.model.text import plural, quoted
+from taskyard.server.loop import CommitLoop
+from taskyard.server.news import Topic, deadline_in
+from taskyard.store import loading, queries
+from taskyard.store.selection import Selection, check_not_pruned
+
+Outcome = tuple[int, list[str]]  # how many tasks were affected, and notices
+Action = Callable[[Yard, Job, list[Span]], int]
+
+_RECALL_SECONDS = 30.0
+_STOP_SECONDS = 2.0  # a task may use its whole grace period; nobody wants to wait for that
+
+
+def _open(yard: Yard, selection: Selection) -> Iterator[tuple[Job, list[Span]]]:
+    for job_id, spans in selection.items():
+        if job := yard.jobs.get(job_id):
+            yield job, spans or [(0, job.tasks.size)]
+
+
+def on_each(loop: CommitLoop, selection: Selection, action: Action) -> Outcome:
+    changed = sum(action(loop.yard, job, spans) for job, spans in _open(loop.yard, selection))
+    dependencies.settle(loop.yard)
+    return changed, []
+
+
+async def answer(loop: CommitLoop, selection: Selection, outcome: Outcome) -> api.Steered:
+    """Once the workers have said what became of the tasks that they were asked to give up."""
+    changed, notices = outcome
+    for stops_too, seconds in ((False, _RECALL_SECONDS), (True, _STOP_SECONDS)):
+        deadline = deadline_in(seconds)
+        for job_id, spans in selection.items():
+            with loop.news.watching(job_id, Topic.CHANGED) as change:
+                while _unconfirmed(loop, job_id, spans, stops_too) and await loop.news.wait(change, deadline):
+                    pass
+    doubtful = await loop.apply(lambda: sum(steering.in_doubt(*each) for each in _open(loop.yard, selection)))
+    if doubtful:
+        notices.append(f"{plural(doubtful, 'task')} went to a worker that does not answer, and may have started")
+    progress = await loop.query(lambda db: queries.progress(db, selection))
+    return api.Steered(
+        jobs=progress.jobs, counts=progress.counts, finished=progress.finished, changed=changed, notices=notices
+    )
+
+
+def _unconfirmed(loop: CommitLoop, job_id: int, spans: list[Span] | None, stops_too: bool) -> bool:
+    job = loop.yard.jobs.get(job_id)
+    return job is not None and steering.unconfirmed(loop.yard, job, spans or [(0, job.tasks.size)], stops_too=stops_too)
+
+
+def signal_number(text: str) -> int:
+    name = text.strip().upper().removeprefix("-")
+    names = {each.removeprefix("SIG"): int(number) for each, number in signal.Signals.__members__.items()}
+    numbers = {str(number): int(number) for number in range(1, signal.NSIG)}
+    if (number := (names | numbers).get(name.removeprefix("SIG"))) is None:
+        raise BadInput(f"{quoted(text)} is not a signal. Give a name such as USR1, or a number; `kill -l` lists them.")
+    return number
+
+
+def update(loop: CommitLoop, selection: Selection, request: api.Update) -> Outcome:
+    if request == api.Update():
+        raise BadInput("nothing to change was given. Add an option such as --priority high.")
+    check_count(request.max_running, "--max-running", 1)
+    revise = _reviser(loop.yard, selection, request)
+    changed, notices = on_each(loop, selection, partial(steering.update, revise=revise))
+    if (limit := request.max_running) is not None:
+        changed, _ = on_each(loop, selection, lambda yard, job, _: steering.set_max_running(yard, job, limit))
+    return changed, notices + _misfits(loop.yard, selection)
+
+
+def _reviser(yard: Yard, selection: Selection, ask: Ask) -> steering.Revise:
+    """Try the change on all the terms that it may meet, so that it cannot be refused halfway."""
+    terms_of(ask)
+    for job, _ in _open(yard, selection):
+        for terms in job.plan.terms:
+            terms_of(ask, terms)
+    return partial(terms_of, ask)
+
+
+def _misfits(yard: Yard, selection: Selection) -> list[str]:
+    warnings = (explain.misfit(yard, job) for job, _ in _open(yard, selection) if not job.finished)
+    return list(filter(None, warnings))[:3]
+
+
+def retry(loop: CommitLoop, selection: Selection, request: api.Retry) -> Outcome:
+    yard = loop.yard
+    with loop.store.reading() as db:
+        if len(selection) == 1:
+            check_not_pruned(db, next(iter(selection)))
+        family = loading.with_dependents(db, [job for job in selection if not queries.summary(db, job).pruned])
+        records = [loading.job_record(db, job) for job in family if job not in yard.jobs]
+    for job in submission.reopen(yard, records, [job for job in family if job in yard.jobs]):
+        yard.touch(job)  # so that it is saved as open, or closed again if it turns out that nothing changes
+    chosen = list(_open(yard, selection))
+    revise = _reviser(yard, selection, Ask(mem=request.mem, time=request.time))
+    for job, spans in chosen:
+        steering.check_retry(yard, job, spans, force=request.force)
+    before = sum(steering.unsuccessful(job, spans) for job, spans in chosen)
+    for job, spans in chosen:
+        steering.retry(yard, job, spans, revise)
+    dependencies.settle(yard)
+    stuck = {job.id: count for job, spans in chosen if (count := steering.unsuccessful(job, spans))}
+    notices = [
+        f"job {job} still has {plural(count, 'task')} skipped, for a failure before them. Retry what failed."
+        for job, count in list(stuck.items())[:3]
+    ]
+    return before - sum(stuck.values()), notices + _misfits(yard, selection)

@@ -1,0 +1,86 @@
+"""What only the core knows, as the API shows it: workers, and the reasons that jobs wait."""
+
+import time
+
+from taskyard.core import admission
+from taskyard.core.explain import Explainer, Explanation
+from taskyard.core.ledger import Worker
+from taskyard.core.yard import Yard
+from taskyard.model import api
+from taskyard.model.resources import Gpu
+from taskyard.model.spans import Span
+from taskyard.model.states import State
+from taskyard.model.units import amount
+
+
+def why(yard: Yard, summary: api.JobSummary, span: Span | None) -> api.Why:
+    job = yard.jobs.get(summary.id)
+    found = Explainer(yard).explain(job, [span or (0, job.tasks.size)]) if job else Explanation()
+    now = time.time()
+    return api.Why(
+        id=summary.id,
+        state=job.tasks.at(span[0]).state if job and span else summary.state,
+        waiting=found.waiting,
+        waited=max(now - summary.submitted_at, 0),
+        needs=found.shape.describe() if found.shape else "",
+        reasons=found.reasons,
+        expected_start=None if found.expected_in_seconds is None else now + found.expected_in_seconds,
+        can_fit=found.can_fit,
+    )
+
+
+def add_reasons(yard: Yard, summaries: list[api.JobSummary]) -> None:
+    waiting = [each for each in summaries if State.WAITING in each.counts or State.HELD in each.counts]
+    if not waiting:
+        return
+    explainer = Explainer(yard)
+    for summary in waiting:
+        if job := yard.jobs.get(summary.id):
+            reasons = explainer.explain(job, [(0, job.tasks.size)]).reasons
+            summary.reason = reasons[0].code if reasons else None
+
+
+def workers(yard: Yard) -> list[api.WorkerView]:
+    return [worker_view(yard, worker) for _, worker in sorted(yard.ledger.workers.items())]
+
+
+def worker_view(yard: Yard, worker: Worker) -> api.WorkerView:
+    offer, use = worker.offer, worker.room.use
+    outside = admission.gpus_in_outside_use(worker, yard.settings)
+    return api.WorkerView(
+        name=worker.name,
+        state=worker.state,
+        host=offer.host,
+        rack=offer.rack or None,
+        pool=None,
+        pid=offer.pid,
+        cpus=amount(offer.cpus),
+        cpus_used=amount(use.cpus),
+        mem=offer.mem_bytes,
+        mem_used=use.mem_bytes,
+        memory_percent=worker.load.memory_percent if worker.load else None,
+        gpus=[_gpu_view(yard, worker, gpu, gpu.uuid in outside) for gpu in offer.gpus],
+        resources={name: amount(count) for name, count in offer.resources.items()},
+        resources_used={name: amount(use.resources.get(name, 0)) for name in offer.resources},
+        labels=offer.labels,
+        running=worker.slots,
+        backlog=sum(lane.backlog for lane in worker.lanes.values()),
+        problem=(worker.quarantine and f"quarantined, as {worker.quarantine}") or offer.problem or None,
+    )
+
+
+def _gpu_view(yard: Yard, worker: Worker, gpu: Gpu, outside_use: bool) -> api.GpuView:
+    holders = [
+        api.GpuHolder(lane.lot.job.id, lane.lot.job.plan.user, amount(dict(lane.gpus)[gpu.uuid] * lane.slots))
+        for lane in yard.ledger.gpu_lanes.get(gpu.uuid, {}).values()
+        if lane.slots
+    ]
+    return api.GpuView(
+        id=gpu.id,
+        uuid=gpu.uuid,
+        model=gpu.model,
+        mem=gpu.mem_bytes or None,
+        mem_used=worker.load.gpu_used_bytes.get(gpu.uuid) if worker.load else None,
+        holders=holders,
+        outside_use=outside_use,
+    )

@@ -1,0 +1,73 @@
+"""What a job runs: its spec, recipe, environment and items. The core never sees these."""
+
+import hashlib
+from collections.abc import Iterable
+
+import msgspec
+from msgspec import msgpack
+
+from taskyard.model.placeholders import compile_job
+from taskyard.model.recipe import Recipe
+from taskyard.model.spec import JobSpec, Table
+from taskyard.model.text import decode_json, encode_json, to_bytes
+from taskyard.store.database import Connection
+
+_PAGE_ITEMS = 256
+
+
+class Command(msgspec.Struct):
+    """A submission, encoded for the store."""
+
+    spec: str
+    recipe: bytes
+    environment: bytes
+    item_pages: list[bytes]
+
+
+def encode(spec: JobSpec) -> Command:
+    recipe, items = compile_job(spec)
+    variables = [(to_bytes(name), to_bytes(value)) for name, value in (spec.base_env | spec.env).items()]
+    bare = msgspec.structs.replace(
+        spec,
+        base_env={},
+        env={},
+        each=spec.each and [],
+        commands=spec.commands and [],
+        table=spec.table and Table(spec.table.columns, []),
+    )
+    pages = [msgpack.encode(items[at : at + _PAGE_ITEMS]) for at in range(0, len(items), _PAGE_ITEMS)]
+    return Command(encode_json(bare).decode(), msgpack.encode(recipe), msgpack.encode(variables), pages)
+
+
+def save(db: Connection, job: int, command: Command) -> None:
+    digest = hashlib.sha256(command.environment).digest()
+    db.execute("INSERT OR IGNORE INTO environments VALUES (?, ?)", (digest, command.environment))
+    db.execute("INSERT INTO commands VALUES (?, ?, ?, ?)", (job, digest, command.spec, command.recipe))
+    db.executemany("INSERT INTO items VALUES (?, ?, ?)", ((job, *page) for page in enumerate(command.item_pages)))
+
+
+def spec_of_job(db: Connection, job: int) -> JobSpec:
+    return decode_json(db.execute("SELECT spec FROM commands WHERE job = ?", (job,)).fetchone()[0], JobSpec)
+
+
+def recipe_of_job(db: Connection, job: int) -> Recipe:
+    recipe, variables = db.execute(
+        "SELECT recipe, variables FROM commands JOIN environments ON digest = environment WHERE job = ?", (job,)
+    ).fetchone()
+    decoded = msgpack.decode(recipe, type=Recipe)
+    decoded.env = msgpack.decode(variables, type=list[tuple[bytes, bytes]])
+    return decoded
+
+
+def items_at(db: Connection, job: int, positions: Iterable[int]) -> list[bytes]:
+    """Empty for a job that has no items."""
+    found, loaded, items = [], -1, []
+    for position in positions:
+        page, at = divmod(position, _PAGE_ITEMS)
+        if page != loaded:
+            row = db.execute("SELECT items FROM items WHERE job = ? AND page = ?", (job, page)).fetchone()
+            if row is None:
+                return []
+            loaded, items = page, msgpack.decode(row[0], type=list[bytes])
+        found.append(items[at])
+    return found

@@ -1,0 +1,41 @@
+"""Piped input on its way to a task: one file for each piece, named by its offset. An empty one marks the end."""
+
+import shutil
+from pathlib import Path
+
+from taskyard.store.database import Store, make_folder, sync_path
+
+
+class InputFiles:
+    def __init__(self, store: Store) -> None:
+        self._root = store.folder / "input"
+
+    def jobs(self) -> list[int]:
+        return [int(folder.name) for folder in self._root.glob("[0-9]*")]
+
+    def _pieces(self, job: int) -> list[Path]:
+        return sorted((self._root / str(job)).glob("[0-9]*"), key=lambda piece: int(piece.name))
+
+    def extent(self, job: int) -> tuple[int, int]:
+        """The offsets between which input is held."""
+        pieces = self._pieces(job)
+        return (int(pieces[0].name), int(pieces[-1].name) + pieces[-1].stat().st_size) if pieces else (0, 0)
+
+    def add(self, job: int, offset: int, data: bytes) -> None:
+        folder = self._root / str(job)
+        make_folder(folder)
+        (folder / "new").write_bytes(data)
+        sync_path(folder / "new")
+        (folder / "new").replace(folder / str(offset))
+        sync_path(folder)
+
+    def take(self, job: int, offset: int) -> bytes | None:
+        """The piece at `offset`, if it has come. The task has read all before it, so those are deleted."""
+        pieces = self._pieces(job)
+        for piece in pieces[:-1]:
+            if int(piece.name) < offset:
+                piece.unlink()
+        return next((piece.read_bytes() for piece in pieces if int(piece.name) == offset), None)
+
+    def delete(self, job: int) -> None:
+        shutil.rmtree(self._root / str(job), ignore_errors=True)

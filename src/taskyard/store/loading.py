@@ -1,0 +1,57 @@
+"""Read back what the core saved."""
+
+from msgspec import json
+
+from taskyard.model.records import (
+    Counters,
+    JobRecord,
+    LaneRecord,
+    Need,
+    Plan,
+    Snapshot,
+    Standing,
+    Verdict,
+    WorkerRecord,
+)
+from taskyard.model.settings import Value
+from taskyard.store.database import Connection, fact
+
+
+def snapshot(db: Connection) -> Snapshot:
+    ids = [job for (job,) in db.execute("SELECT id FROM jobs WHERE open = 1 ORDER BY id")]
+    return Snapshot(
+        jobs=[job_record(db, job) for job in ids],
+        lanes=[json.decode(row, type=LaneRecord) for (row,) in db.execute("SELECT record FROM lanes ORDER BY id")],
+        workers=[json.decode(row, type=WorkerRecord) for (row,) in db.execute("SELECT record FROM workers ORDER BY 1")],
+        settings=fact(db, "settings", dict[str, Value]) or {},
+        counters=fact(db, "counters", Counters) or Counters(),
+    )
+
+
+def plan(db: Connection, job: int) -> Plan:
+    return json.decode(db.execute("SELECT plan FROM plans WHERE job = ?", (job,)).fetchone()[0], type=Plan)
+
+
+def needs(db: Connection, job: int) -> list[Need]:
+    rows = db.execute("SELECT parent, kind, position, verdict FROM needs WHERE job = ?", (job,))
+    return [Need(job, parent, kind, position, Verdict(verdict)) for parent, kind, position, verdict in rows]
+
+
+def job_record(db: Connection, job: int) -> JobRecord:
+    rows = db.execute("SELECT position, standing FROM tasks WHERE job = ? ORDER BY position", (job,))
+    runs = [(position, json.decode(standing, type=Standing)) for position, standing in rows]
+    return JobRecord(plan(db, job), runs, needs(db, job))
+
+
+def with_dependents(db: Connection, jobs: list[int]) -> list[int]:
+    """These jobs, and all that depend on them, however indirectly, and have not succeeded."""
+    found, unvisited = set(jobs), list(jobs)
+    while unvisited:
+        rows = db.execute(
+            "SELECT DISTINCT job FROM needs JOIN jobs ON id = job WHERE parent = ? AND pruned = 0 AND state != ?",
+            (unvisited.pop(), "succeeded"),
+        )
+        children = [child for (child,) in rows if child not in found]
+        found.update(children)
+        unvisited += children
+    return sorted(found)

@@ -1,0 +1,186 @@
+"""Output: appended to one file for each job, and indexed by the `chunks` table."""
+
+import os
+from collections.abc import Iterator
+from contextlib import closing, suppress
+from itertools import groupby
+from operator import attrgetter
+from pathlib import Path
+
+import msgspec
+
+from taskyard.model.api import OutputQuery, Piece
+from taskyard.model.errors import TaskyardError
+from taskyard.model.indexes import Indexes
+from taskyard.model.spans import Span
+from taskyard.model.wire import STDERR, STDOUT, Key, Output
+from taskyard.store.database import Connection, Store, make_folder, sync_path
+
+_PAGE_BYTES = 2 * 1024 * 1024
+_PAGE_CHUNKS = 2000
+_SORT_COLUMN = {"task": "position", "ended": "sealed"}
+
+Cursor = tuple[int, int, int]  # the value of the sort column, the next chunk's least id, and how much of it to skip
+
+
+class Arrival(msgspec.Struct):
+    job: int
+    number: int
+    output: Output
+
+
+def path_of(store: Store, job: int) -> Path:
+    return store.folder / "output" / str(job // 1000) / str(job)
+
+
+class Appender:
+    """Bytes reach the disk before the commit that names them, and are taken back if they cannot."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._unsynced: dict[Path, int] = {}  # and how long each was
+
+    def __enter__(self) -> "Appender":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        for path, size in self._unsynced.items():
+            with suppress(OSError):
+                os.truncate(path, size)
+
+    def append(self, db: Connection, arrivals: list[Arrival]) -> None:
+        by_job = attrgetter("job")
+        for job, group in groupby(sorted(arrivals, key=by_job), key=by_job):
+            path = path_of(self._store, job)
+            make_folder(path.parent)
+            with open(path, "ab") as file:
+                self._unsynced[path] = file.tell()
+                for arrival in group:
+                    (assignment, position), stream = arrival.output.key, arrival.output.stream
+                    have = _stream_length(db, job, arrival.output.key, stream)
+                    offset = max(have, arrival.output.offset)
+                    if data := arrival.output.data[offset - arrival.output.offset :]:  # a repeat adds nothing
+                        db.execute(
+                            "INSERT INTO chunks VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, NULL)",
+                            (job, position, assignment, arrival.number, stream, offset, file.tell(), len(data)),
+                        )
+                        file.write(data)
+
+    def sync(self) -> None:
+        for path in [*self._unsynced, *{path.parent for path, size in self._unsynced.items() if size == 0}]:
+            sync_path(path)
+        self._unsynced = {}  # a commit that fails may yet have reached the disk, so from here the bytes stay
+
+
+def _stream_length(db: Connection, job: int, key: Key, stream: int) -> int:
+    row = db.execute(
+        "SELECT stream_offset + length FROM chunks INDEXED BY chunks_by_task"
+        " WHERE job = ? AND assignment = ? AND position = ? AND stream = ? ORDER BY id DESC LIMIT 1",
+        (job, *key, stream),
+    ).fetchone()
+    return int(row[0]) if row else 0
+
+
+def seal(db: Connection, job: int, key: Key) -> None:
+    (last,) = db.execute("SELECT max(sealed) FROM chunks WHERE job = ? AND sealed IS NOT NULL", (job,)).fetchone()
+    db.execute(
+        "UPDATE chunks INDEXED BY chunks_by_task SET sealed = ?"
+        " WHERE job = ? AND assignment = ? AND position = ? AND sealed IS NULL",
+        ((last or 0) + 1, job, *key),
+    )
+
+
+class _Chunk(msgspec.Struct):
+    sort_value: int
+    id: int
+    position: int
+    number: int
+    stream: int
+    file_offset: int
+    length: int
+
+
+class Reader:
+    """The output of some of a job's tasks, a page at a time, from a cursor that stays good across restarts."""
+
+    def __init__(self, store: Store, db: Connection, job: int, span: Span, query: OutputQuery) -> None:
+        self._db, self._job, self._span, self._query = db, job, span, query
+        self._path = path_of(store, job)
+
+    def page(self, indexes: Indexes) -> tuple[list[Piece], str, bool]:
+        """The pieces, the next cursor, and whether more is ready."""
+        query = self._query
+        if query.cursor:
+            sort_value, least_id, skip = map(int, query.cursor.split("."))
+            cursor = sort_value, least_id, skip
+        else:
+            cursor = (0, 0, 0) if query.tail is None else self._before_last_lines(query.tail)
+        pieces: list[Piece] = []
+        size, more = 0, False
+        for chunk in self._from(cursor):
+            if more := size >= _PAGE_BYTES or len(pieces) >= _PAGE_CHUNKS:
+                break
+            data = self._read(chunk)[cursor[2] if chunk.id == cursor[1] else 0 :]
+            stream = "stdout" if chunk.stream == STDOUT else "stderr"
+            pieces.append(Piece(indexes.index(chunk.position), chunk.number, stream, data))  # type: ignore[arg-type]
+            size += len(data)
+            cursor = chunk.sort_value, chunk.id + 1, 0
+        return pieces, "{}.{}.{}".format(*cursor), more
+
+    def _from(self, cursor: Cursor) -> Iterator[_Chunk]:
+        column = _SORT_COLUMN.get(self._query.order)
+        if column is None:
+            yield from self._select("id >= ?", [cursor[1]], "id")
+            return
+        stop = self._first_unfinished(cursor[0]) if self._query.finished_first and column == "position" else 2**62
+        yield from self._select(f"{column} = ? AND id >= ?", [cursor[0], cursor[1]], "id")
+        yield from self._select(f"{column} > ? AND {column} <= ?", [cursor[0], stop], f"{column}, id")
+
+    def _first_unfinished(self, position: int) -> int:
+        row = self._db.execute(
+            "SELECT position FROM tasks WHERE job = ?1 AND state IN ('running', 'waiting', 'held') AND position >="
+            " (SELECT max(position) FROM tasks WHERE job = ?1 AND position <= ?2) ORDER BY position LIMIT 1",
+            (self._job, position),
+        ).fetchone()
+        return int(row[0]) if row else 2**62
+
+    def _before_last_lines(self, lines: int) -> Cursor:
+        column = _SORT_COLUMN.get(self._query.order)
+        at_end = True
+        for chunk in self._select(f"{column or 'id'} >= 0", [], f"{column} DESC, id DESC" if column else "id DESC"):
+            if lines == 0:
+                return chunk.sort_value, chunk.id + 1, 0
+            data = self._read(chunk)
+            cut = len(data) - (at_end and data.endswith(b"\n"))
+            at_end = False
+            while (cut := data.rfind(b"\n", 0, cut)) >= 0:
+                if (lines := lines - 1) == 0:
+                    return chunk.sort_value, chunk.id, cut + 1
+        return 0, 0, 0
+
+    def _select(self, condition: str, values: list[int], order: str) -> Iterator[_Chunk]:
+        query, (start, stop) = self._query, self._span
+        if stop - start == 1:
+            condition, values = f"{condition} AND position = ?", [*values, start]
+        if query.stream != "both":
+            condition += f" AND stream = {STDOUT if query.stream == 'stdout' else STDERR}"
+        if query.attempt == "latest":
+            condition += (
+                " AND NOT EXISTS (SELECT 1 FROM attempts a"
+                " WHERE a.job = chunks.job AND a.position = chunks.position AND a.number > chunks.number)"
+            )
+        elif query.attempt != "all":
+            condition, values = f"{condition} AND number = ?", [*values, query.attempt]
+        rows = self._db.execute(
+            f"SELECT {_SORT_COLUMN.get(query.order, '0')}, id, position, number, stream, file_offset, length"
+            f" FROM chunks WHERE job = ? AND {condition} ORDER BY {order}",
+            [self._job, *values],
+        )
+        with closing(rows):
+            yield from (_Chunk(*row) for row in rows)
+
+    def _read(self, chunk: _Chunk) -> bytes:
+        with suppress(FileNotFoundError), open(self._path, "rb", buffering=0) as file:
+            if len(data := os.pread(file.fileno(), chunk.length, chunk.file_offset)) == chunk.length:
+                return data
+        raise TaskyardError(f"the output of job {self._job} is missing from {self._path}. Restore that file.")

@@ -1,0 +1,64 @@
+"""Delete finished jobs, in steps so small that they fit a full disk and never hold the scheduler up."""
+
+from taskyard.store import output
+from taskyard.store.database import Connection, Store
+
+_JOBS_IN_A_STEP = 500
+_ROWS_IN_A_STEP = 1000
+# Items come first and a few at a time: a row of them can be large.
+_TABLES = (
+    ("items", "page", 16),
+    ("chunks", "id", _ROWS_IN_A_STEP),
+    ("attempts", "position", _ROWS_IN_A_STEP),
+    ("tasks", "position", _ROWS_IN_A_STEP),
+    ("needs", "parent", _ROWS_IN_A_STEP),
+)
+_DUE = "SELECT id FROM jobs INDEXED BY jobs_by_end WHERE pruned = 0 AND ended_at <= ? AND +open = 0"
+
+
+def has_work(db: Connection, ended_before: float | None) -> bool:
+    found = db.execute(f"{_DUE} UNION ALL SELECT id FROM jobs WHERE pruned = 1 LIMIT 1", (ended_before,))
+    return found.fetchone() is not None
+
+
+def mark(store: Store, ended_before: float) -> int:
+    """From this commit on, some more jobs count as pruned. `sweep` then deletes what they had."""
+    with store.writing() as db:
+        query = f"UPDATE jobs SET pruned = 1, request = NULL WHERE id IN ({_DUE} LIMIT {_JOBS_IN_A_STEP})"
+        return db.execute(query, (ended_before,)).rowcount
+
+
+def sweep(store: Store) -> bool:
+    """One step. True if there may be more to do."""
+    with store.writing() as db:
+        jobs = [job for (job,) in db.execute("SELECT id FROM jobs WHERE pruned = 1")]
+        for job in jobs:
+            output.path_of(store, job).unlink(missing_ok=True)
+        budget = float(_ROWS_IN_A_STEP)
+        for job in jobs:
+            if (budget := _delete_rows(db, job, budget)) <= 0:
+                break
+        (free_pages,) = db.execute("PRAGMA freelist_count").fetchone()
+    store.shrink()
+    return bool(jobs or free_pages)
+
+
+def _delete_rows(db: Connection, job: int, budget: float) -> float:
+    for table, column, most in _TABLES:
+        deleted = db.execute(
+            f"DELETE FROM {table} WHERE job = ?1 AND {column} IN"
+            f" (SELECT {column} FROM {table} WHERE job = ?1 ORDER BY {column} LIMIT {most})",
+            (job,),
+        ).rowcount
+        budget -= deleted * _ROWS_IN_A_STEP / most
+        if deleted >= most:
+            return 0
+    (digest,) = db.execute("SELECT environment FROM commands WHERE job = ?", (job,)).fetchone()
+    db.execute("DELETE FROM commands WHERE job = ?", (job,))
+    db.execute("DELETE FROM plans WHERE job = ?", (job,))
+    db.execute(
+        "DELETE FROM environments WHERE digest = ?1 AND NOT EXISTS (SELECT 1 FROM commands WHERE environment = ?1)",
+        (digest,),
+    )
+    db.execute("UPDATE jobs SET pruned = 2 WHERE id = ?", (job,))
+    return budget - 4

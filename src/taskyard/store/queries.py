@@ -1,0 +1,200 @@
+"""Jobs, tasks and attempts as the API shows them."""
+
+import signal
+from collections import Counter
+from collections.abc import Iterator
+from itertools import chain, islice, pairwise
+from typing import Any
+
+import msgspec
+
+from taskyard.model import api
+from taskyard.model.indexes import parse_indexes
+from taskyard.model.records import Plan, Standing
+from taskyard.model.resources import Terms
+from taskyard.model.spans import Span
+from taskyard.model.states import STATES, UNFINISHED, UNSUCCESSFUL, Cause, State, attempt_state
+from taskyard.model.text import from_bytes
+from taskyard.model.units import amount
+from taskyard.store import commands, loading
+from taskyard.store.database import Connection
+from taskyard.store.selection import Selection
+
+_RECENT_JOBS = 20
+_SUMMARY = "SELECT id, name, user, queue, state, counts, submitted_at, started_at, ended_at, pruned FROM jobs"
+
+
+def _summary(row: tuple[Any, ...]) -> api.JobSummary:
+    job, name, user, queue, state, counts, submitted_at, started_at, ended_at, pruned = row
+    return api.JobSummary(
+        id=job,
+        name=name,
+        user=user,
+        queue=queue,
+        state=State(state),
+        counts=_in_order(msgspec.json.decode(counts)),
+        submitted_at=submitted_at,
+        started_at=started_at,
+        ended_at=ended_at,
+        pruned=bool(pruned),
+    )
+
+
+def _in_order(counts: dict[State, int]) -> dict[State, int]:
+    return {state: counts[state] for state in STATES if state in counts}
+
+
+def summary(db: Connection, job: int) -> api.JobSummary:
+    return _summary(db.execute(f"{_SUMMARY} WHERE id = ?", (job,)).fetchone())
+
+
+def jobs(db: Connection, query: api.ListQuery) -> list[api.JobSummary]:
+    values = {"after": query.after, "limit": query.limit, "user": query.user, "state": query.state}
+    matching = "pruned = 0 AND (:user IS NULL OR user = :user) AND (:state IS NULL OR state = :state)"
+    page = "AND id > :after ORDER BY id LIMIT :limit"
+    if query.all or query.state:
+        return list(map(_summary, db.execute(f"{_SUMMARY} WHERE {matching} {page}", values)))
+    by_end = f"{_SUMMARY} INDEXED BY jobs_by_end WHERE {matching}"
+    unfinished = db.execute(f"{by_end} AND ended_at IS NULL {page}", values).fetchall()
+    recent = db.execute(
+        f"{by_end} AND ended_at IS NOT NULL ORDER BY ended_at DESC, id DESC LIMIT {_RECENT_JOBS}", values
+    )
+    rows = sorted(unfinished + [row for row in recent if row[0] > query.after])
+    return list(map(_summary, rows[: query.limit]))
+
+
+def progress(db: Connection, selection: Selection) -> api.Progress:
+    counts: Counter[State] = Counter()
+    for job, spans in selection.items():
+        counts.update(_counts(db, job, spans))
+    return api.Progress(jobs=list(selection), counts=_in_order(counts), finished=UNFINISHED.isdisjoint(counts))
+
+
+def first_unfinished(db: Connection, selection: Selection) -> int | None:
+    return next((job for job, spans in selection.items() if not UNFINISHED.isdisjoint(_counts(db, job, spans))), None)
+
+
+def _counts(db: Connection, job: int, spans: list[Span] | None) -> dict[State, int]:
+    if spans is None:
+        (counts,) = db.execute("SELECT counts FROM jobs WHERE id = ?", (job,)).fetchone()
+        return msgspec.json.decode(counts, type=dict[State, int])
+    tally: Counter[State] = Counter()
+    for start, stop, standing in chain.from_iterable(_runs(db, job, span) for span in spans):
+        tally[standing.state] += stop - start
+    return tally
+
+
+def _runs(db: Connection, job: int, span: Span) -> Iterator[tuple[int, int, Standing]]:
+    rows = db.execute(
+        "SELECT position, standing FROM tasks WHERE job = ?1 AND position < ?3 AND position >="
+        " (SELECT max(position) FROM tasks WHERE job = ?1 AND position <= ?2) ORDER BY position",
+        (job, *span),
+    ).fetchall()
+    for (start, standing), (stop, _) in pairwise([*rows, (span[1], "")]):
+        yield max(start, span[0]), stop, msgspec.json.decode(standing, type=Standing)
+
+
+def job_view(db: Connection, job: int, span: Span | None, query: api.ShowQuery) -> api.JobView:
+    view = api.JobView(
+        **msgspec.structs.asdict(summary(db, job)),
+        spec=None,
+        asks=None,
+        max_running=None,
+        dependencies=[],
+        env=None,
+        tasks=[],
+        more_tasks=0,
+        next_position=None,
+    )
+    if view.pruned:
+        return view
+    plan = loading.plan(db, job)
+    view.spec = commands.spec_of_job(db, job)
+    view.asks, view.max_running = _terms_view(plan.terms[plan.shown_terms]), plan.max_running
+    view.dependencies = list(_dependencies(db, job))
+    start, stop = span or (0, parse_indexes(plan.indexes).size)
+    wanted = (UNSUCCESSFUL if query.failed else frozenset(State)) & ({query.state} if query.state else set(State))
+    runs = [run for run in _runs(db, job, (max(start, query.start), stop)) if run[2].state in wanted]
+    tasks = ((position, standing) for first, last, standing in runs for position in range(first, last))
+    listed = list(islice(tasks, query.limit))
+    view.more_tasks = sum(max(last - first, 0) for first, last, _ in runs) - len(listed)
+    view.next_position = next(tasks, [None])[0]
+
+    recipe = commands.recipe_of_job(db, job)
+    if query.env:
+        view.env = {from_bytes(name): from_bytes(value) for name, value in recipe.env}
+    items = commands.items_at(db, job, (position for position, _ in listed))
+    for at, (position, standing) in enumerate(listed):
+        task = _task_view(db, plan, position, standing)
+        task.item = recipe.item_text(task.index, items[at]) if items else str(task.index) if view.spec.array else None
+        view.tasks.append(task)
+    return view
+
+
+def _dependencies(db: Connection, job: int) -> Iterator[api.DependencyView]:
+    for need in loading.needs(db, job):
+        parent = summary(db, need.parent)
+        named = need.position >= 0 and not parent.pruned
+        index = parse_indexes(loading.plan(db, parent.id).indexes).index(need.position) if named else None
+        yield api.DependencyView(parent.id, index, need.kind, parent.state, parent.pruned)
+
+
+def _terms_view(terms: Terms) -> api.TermsView:
+    shape = terms.shape
+    return api.TermsView(
+        cpus=amount(shape.cpus),
+        mem=shape.mem_bytes or None,
+        gpus=amount(shape.gpus),
+        gpu_mem=shape.gpu_mem_bytes or None,
+        resources={name: amount(count) for name, count in shape.resources},
+        time=terms.time_limit_seconds,
+        priority=terms.priority,
+        labels=dict(shape.labels),
+        on=list(shape.on),
+        avoid=list(shape.avoid),
+    )
+
+
+def _task_view(db: Connection, plan: Plan, position: int, standing: Standing) -> api.TaskView:
+    rows = db.execute(
+        "SELECT number, worker, cpus, gpus, started_at, ended_at, cause, exit_code, signal, detail, cpu_seconds,"
+        " peak_mem_bytes FROM attempts WHERE job = ? AND position = ? ORDER BY assignment",
+        (plan.id, position),
+    )
+    attempts = list(map(_attempt_view, rows))
+    return api.TaskView(
+        index=parse_indexes(plan.indexes).index(position),
+        item=None,
+        state=standing.state,
+        exit_code=attempts[-1].exit_code if attempts and standing.state not in UNFINISHED else None,
+        attempts=attempts,
+        asks=None if standing.terms == plan.shown_terms else _terms_view(plan.terms[standing.terms]),
+    )
+
+
+def _attempt_view(row: tuple[Any, ...]) -> api.AttemptView:
+    number, worker, cpus, gpus, started_at, ended_at, cause, exit_code, signalled, detail, cpu_seconds, peak = row
+    return api.AttemptView(
+        number=number,
+        worker=worker,
+        state=attempt_state(Cause(cause), exit_code) if cause else State.RUNNING,
+        cpus=amount(cpus),
+        gpus=gpus.split(",") if gpus else [],
+        started_at=started_at,
+        ended_at=ended_at,
+        cause=cause and Cause(cause),
+        exit_code=exit_code,
+        signal=signalled and _SIGNAL_NAMES.get(signalled, f"signal {signalled}"),
+        detail=detail or "",
+        cpu_seconds=cpu_seconds,
+        peak_memory=peak,
+    )
+
+
+_SIGNAL_NAMES = {each.value: each.name for each in signal.Signals}
+
+
+def earlier_submission(db: Connection, user: str, column: str, value: str) -> tuple[int, bytes | None] | None:
+    """The id and fingerprint of the user's job with this `key` or `request`."""
+    row = db.execute(f"SELECT id, fingerprint FROM jobs WHERE user = ? AND {column} = ?", (user, value)).fetchone()
+    return (row[0], row[1]) if row else None

@@ -1,0 +1,107 @@
+"""Write one batch in one transaction."""
+
+import msgspec
+
+from taskyard.model.records import Attempt, Changes, JobChange
+from taskyard.model.states import UNFINISHED, Cause, job_state
+from taskyard.store import commands, output
+from taskyard.store.database import Connection, Store, set_fact, to_json
+from taskyard.store.output import Arrival
+
+
+class NewJob(msgspec.Struct, kw_only=True):
+    id: int
+    user: str
+    name: str
+    queue: str
+    command: commands.Command
+    key: str | None
+    fingerprint: bytes | None
+    request: str | None
+
+
+class Batch(msgspec.Struct):
+    changes: Changes = msgspec.field(default_factory=Changes)
+    new_jobs: list[NewJob] = []
+    output: list[Arrival] = []
+    facts: dict[str, object] = {}
+
+
+def commit(store: Store, batch: Batch, wall_time: float) -> None:
+    changes = batch.changes
+    with output.Appender(store) as appender, store.writing() as db:
+        for job in batch.new_jobs:
+            db.execute(
+                "INSERT INTO jobs (id, user, name, queue, state, counts, open, submitted_at, key, fingerprint, request)"
+                " VALUES (?, ?, ?, ?, '', '', 1, ?, ?, ?, ?)",
+                (job.id, job.user, job.name, job.queue, wall_time, job.key, job.fingerprint, job.request),
+            )
+            commands.save(db, job.id, job.command)
+        appender.append(db, batch.output)
+        _save_attempts(db, changes, wall_time)
+        _save_jobs(db, changes, wall_time)
+        for table, key, records in (("lanes", "id", changes.lanes), ("workers", "name", changes.workers)):
+            for name, record in records.items():
+                if record is None:
+                    db.execute(f"DELETE FROM {table} WHERE {key} = ?", (name,))
+                else:
+                    db.execute(f"REPLACE INTO {table} VALUES (?, ?)", (name, to_json(record)))
+        for fact, value in {"settings": changes.settings, "counters": changes.counters, **batch.facts}.items():
+            if value is not None:
+                set_fact(db, fact, value)
+        appender.sync()
+
+
+def _save_jobs(db: Connection, changes: Changes, wall_time: float) -> None:
+    started: dict[int, float] = {}
+    for attempt in reversed(changes.attempts):
+        if attempt.started_at is not None:
+            started[attempt.job] = attempt.started_at
+    db.executemany(
+        "UPDATE jobs SET state = ?, counts = ?, open = ?, started_at = coalesce(started_at, ?),"
+        " ended_at = CASE WHEN ? THEN coalesce(ended_at, ?) END WHERE id = ?",
+        (_job_row(job, started.get(job.id), wall_time) for job in changes.jobs),
+    )
+    db.executemany("REPLACE INTO plans VALUES (?, ?)", [(j.id, to_json(j.plan)) for j in changes.jobs if j.plan])
+    runs = [(job.id, *run) for job in changes.jobs for run in job.runs]
+    db.executemany("DELETE FROM tasks WHERE job = ? AND position = ?", [run[:2] for run in runs if run[2] is None])
+    db.executemany(
+        "REPLACE INTO tasks VALUES (?, ?, ?, ?)",
+        [(job, position, standing.state.value, to_json(standing)) for job, position, standing in runs if standing],
+    )
+    db.executemany(
+        "REPLACE INTO needs VALUES (?, ?, ?, ?, ?)",
+        [(need.job, need.parent, need.kind, need.position, need.verdict.value) for need in changes.needs],
+    )
+
+
+def _job_row(job: JobChange, started_at: float | None, wall_time: float) -> tuple[object, ...]:
+    state = job_state(job.counts)
+    return state.value, to_json(job.counts), job.open, started_at, state not in UNFINISHED, wall_time, job.id
+
+
+def _save_attempts(db: Connection, changes: Changes, wall_time: float) -> None:
+    db.executemany(
+        "INSERT INTO attempts VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
+        " ON CONFLICT (job, position, assignment)"
+        " DO UPDATE SET started_at = coalesce(excluded.started_at, started_at), ended_at = excluded.ended_at,"
+        " cause = excluded.cause, exit_code = excluded.exit_code, signal = excluded.signal, detail = excluded.detail,"
+        " cpu_seconds = excluded.cpu_seconds, peak_mem_bytes = excluded.peak_mem_bytes",
+        [_attempt_row(attempt, wall_time) for attempt in changes.attempts],
+    )
+    db.executemany(
+        "DELETE FROM attempts WHERE job = ? AND assignment = ? AND position = ?",
+        [(job, *key) for job, key in changes.unstarted],
+    )
+    for attempt in changes.attempts:
+        if (end := attempt.end) and (end.output_bytes != (0, 0) or end.cause in (Cause.DIED, Cause.SILENT)):
+            output.seal(db, attempt.job, attempt.key)
+
+
+def _attempt_row(attempt: Attempt, wall_time: float) -> tuple[object, ...]:
+    assignment, position = attempt.key
+    start = attempt.job, position, assignment, attempt.number, attempt.worker, attempt.cpus, ",".join(attempt.gpus)
+    if (end := attempt.end) is None:
+        return *start, attempt.started_at, *[None] * 7
+    outcome = end.cause.value, end.exit_code, end.signal, end.detail, end.cpu_seconds, end.peak_mem_bytes
+    return *start, attempt.started_at, end.ended_at or wall_time, *outcome
