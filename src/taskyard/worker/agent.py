@@ -1,0 +1,257 @@
+"""The agent keeps a worker's link to the server: `python -m taskyard.worker.agent OPTIONS SUPERVISOR_FD`.
+
+Running tasks never depend on the link. On TERM it stops them and leaves; on USR1 it lets them finish and leaves.
+"""
+
+import asyncio
+import logging
+import os
+import resource
+import signal
+import socket
+import sys
+import time
+from contextlib import suppress
+
+import msgspec
+import uvloop
+from websockets.asyncio.client import ClientConnection, unix_connect
+from websockets.exceptions import WebSocketException
+
+from taskyard.home import connect
+from taskyard.model import wire
+from taskyard.model.errors import BadInput
+from taskyard.model.protocol import PROTOCOL, PROTOCOL_HEADER, WORKER_PATH
+from taskyard.model.resources import Load
+from taskyard.model.text import plural
+from taskyard.model.units import amount, format_size
+from taskyard.worker.hardware import Hardware
+from taskyard.worker.options import BAD_INPUT, DONE, REFUSED, RELOAD, WorkerOptions, options_from
+from taskyard.worker.workshop import Workshop
+
+log = logging.getLogger("taskyard")
+
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.02, 0.5
+_PATIENCE_SECONDS = 10.0  # with a server that does not answer, once the worker is ready to exit
+_encode = msgspec.msgpack.Encoder().encode
+_decode = msgspec.msgpack.Decoder(wire.Order).decode
+
+
+class Agent:
+    def __init__(self, options: WorkerOptions, supervisor: socket.socket) -> None:
+        self._options, self._supervisor = options, supervisor
+        self._loop = asyncio.get_running_loop()
+        self._hardware = Hardware(options, os.getppid())
+        self._shop = Workshop(options, self._hardware, supervisor, self._on_news)
+        self._status: asyncio.Future[int] = self._loop.create_future()
+        self._speak = asyncio.Event()
+        self._gathering: asyncio.TimerHandle | None = None
+        self._attached = self._ever_attached = self._outdated = False
+        self._progress_at = time.monotonic()  # when a task last ran, or the server last spoke
+
+    async def run(self) -> int:
+        self._loop.set_exception_handler(self._crash)
+        self._loop.add_reader(self._supervisor, self._hear_supervisor)
+        self._loop.add_signal_handler(signal.SIGTERM, self._terminate)
+        self._loop.add_signal_handler(signal.SIGUSR1, self._leave)
+        signal.pthread_sigmask(signal.SIG_SETMASK, [])
+        async with asyncio.TaskGroup() as group:
+            tasks = [group.create_task(self._stay_attached()), group.create_task(self._beat())]
+            status = await self._status
+            for task in tasks:
+                task.cancel()
+        self._shop.keepers.retire_idle(everyone=True)
+        return status
+
+    def _crash(self, loop: asyncio.AbstractEventLoop, context: dict[str, object]) -> None:
+        """The journal is the truth, so the safe answer to a fault is a new agent."""
+        loop.default_exception_handler(context)
+        os._exit(1)
+
+    def _exit(self, status: int) -> None:
+        if not self._status.done():
+            self._status.set_result(status)
+
+    def _hear_supervisor(self) -> None:
+        with suppress(ConnectionError):
+            if serial := self._supervisor.recv(64):
+                self._shop.keepers.swept(int(serial))
+                return
+        self._loop.remove_reader(self._supervisor)
+        self._leave()
+        self._shop.stop_all("its worker's supervisor died", grace_seconds=0)
+        self._loop.call_later(_PATIENCE_SECONDS, self._exit, DONE)
+
+    def _terminate(self) -> None:
+        self._leave()
+        self._shop.stop_all("its worker was stopped", self._shop.limits.grace_seconds)
+
+    def _leave(self) -> None:
+        if not self._shop.leaving and self._shop.holdings.running:
+            log.info("leaving once %s ended", plural(len(self._shop.holdings.running), "task"))
+        self._shop.leaving = self._shop.load_is_stale = True
+        self._progress_at = time.monotonic()
+        self._shop.give_up_backlog()
+
+    def _on_news(self, may_wait_seconds: float) -> None:
+        if not may_wait_seconds:
+            self._speak.set()
+        elif self._gathering is None:
+            self._gathering = self._loop.call_later(may_wait_seconds, self._speak.set)
+
+    async def _beat(self) -> None:
+        shop, beaten_at = self._shop, 0.0
+        while True:
+            await asyncio.sleep(min(shop.limits.heartbeat_seconds, 0.5))
+            now = time.monotonic()
+            if now - beaten_at > shop.limits.heartbeat_seconds - 0.5:
+                beaten_at, shop.load_is_stale = now, True
+                self._speak.set()
+            shop.keepers.retire_idle()
+            if not shop.can_write:
+                shop.can_write = shop.journal.write()
+            if shop.holdings.running:
+                self._progress_at = now
+            elif shop.leaving and now - self._progress_at > _PATIENCE_SECONDS:
+                self._exit(DONE)
+            if not os.path.isdir(self._options.spool) and not shop.leaving:
+                log.error("its folder %s was deleted", self._options.file())
+                self._terminate()
+
+    async def _stay_attached(self) -> None:
+        shop, pause_seconds, complained = self._shop, _FIRST_PAUSE_SECONDS, False
+        while True:
+            try:
+                async with unix_connect(
+                    sock=connect(self._options.socket),
+                    uri=f"ws://taskyard{WORKER_PATH}",
+                    additional_headers={PROTOCOL_HEADER: str(PROTOCOL)},
+                    max_size=wire.MAX_ORDER_BYTES,
+                    ping_interval=None,
+                    compression=None,
+                    close_timeout=0.5,
+                    proxy=None,
+                ) as link:
+                    await self._converse(link)
+            except (OSError, WebSocketException):
+                pass
+            if self._status.done():
+                return
+            if self._attached:
+                pause_seconds, complained = _FIRST_PAUSE_SECONDS, False
+            if not complained:
+                log.info("waiting for the server at %s", self._options.socket)
+            self._attached, complained = False, True
+            shop.holdings.give_up_backlog()  # it may be cancelled, or given to another, before the link is back
+            if not shop.holdings.running and (shop.leaving or self._outdated):
+                self._exit(DONE if shop.leaving else RELOAD)
+            await asyncio.sleep(pause_seconds)
+            pause_seconds = min(2 * pause_seconds, _LONGEST_PAUSE_SECONDS)
+
+    async def _converse(self, link: ClientConnection) -> None:
+        shop = self._shop
+        shop.outbox.reset()
+        shop.unsent_wants = list(shop.input_wanted.values())
+        with suppress(WebSocketException):  # a refusal may have come first
+            await link.send(_encode(self._hello()))
+        answer = await link.recv()
+        if isinstance(answer, str):
+            self._refused(msgspec.json.decode(answer, type=wire.Refusal))
+            return
+        store_id = msgspec.msgpack.decode(answer, type=wire.Welcome).store_id
+        if shop.journal.header.store_id not in (None, store_id):
+            shop.stop_all("its server's store was replaced", shop.limits.grace_seconds)
+            if not shop.holdings.running:
+                log.warning("the server has another store now; dropping the results that were meant for the old one")
+                shop.start_afresh(store_id)
+            return
+        shop.journal.set_header(store_id=store_id, whole=True)
+        self._announce()
+        speaker = asyncio.create_task(self._report(link))
+        try:
+            async for frame in link:
+                if isinstance(frame, bytes):
+                    self._progress_at = time.monotonic()
+                    shop.obey(_decode(frame))
+        finally:
+            speaker.cancel()
+
+    def _announce(self) -> None:
+        offer = self._hardware.offer
+        room = f"{plural(amount(offer.cpus), 'CPU')}, {format_size(offer.mem_bytes)}, {plural(len(offer.gpus), 'GPU')}"
+        log.info("attached as %s (%s)", offer.name, room)
+        self._attached = self._ever_attached = True
+        self._outdated = False
+
+    def _hello(self) -> wire.Hello:
+        header = self._shop.journal.header
+        return wire.Hello(
+            offer=self._hardware.offer,
+            load=self._measure(),
+            journal_id=header.id,
+            journal_whole=header.whole,
+            boot_id=header.boot_id,
+            store_id=header.store_id,
+            running=self._shop.running(),
+            ended=list(self._shop.outbox.ends),
+            leaving=self._shop.leaving,
+        )
+
+    def _measure(self) -> Load | None:
+        self._shop.load_is_stale = False
+        with suppress(FileNotFoundError):
+            load = self._hardware.measure()
+            return load if self._shop.can_write else msgspec.structs.replace(load, free_disk_bytes=-1)
+        return None
+
+    def _refused(self, refusal: wire.Refusal) -> None:
+        if refusal.protocol_differs and self._ever_attached:
+            # The server was upgraded. The tasks run on, and then the worker starts again as the new release.
+            self._outdated = True
+        elif not self._shop.holdings.running:
+            print(f"error: {refusal.error}", file=sys.stderr)
+            self._exit(REFUSED)
+        else:
+            self._shop.stop_all("another worker has taken its worker's name", self._shop.limits.grace_seconds)
+
+    async def _report(self, link: ClientConnection) -> None:
+        shop, said_gone = self._shop, False
+        with suppress(WebSocketException):
+            while not (said_gone and shop.outbox.all_acknowledged):
+                gone = shop.leaving and not shop.holdings.running and not shop.outbox.ends
+                if not said_gone and (shop.outbox.has_news or shop.load_is_stale or gone):
+                    report = shop.outbox.take_report()
+                    report.load = self._measure() if shop.load_is_stale else None
+                    report.leaving, report.gone, said_gone = shop.leaving, gone, gone
+                    await link.send(_encode(report))
+                while shop.unsent_wants:
+                    await link.send(_encode(shop.unsent_wants.pop(0)))
+                if not (shop.outbox.behind and shop.outbox.has_news):
+                    await self._speak.wait()
+                else:
+                    await asyncio.sleep(0)
+                self._speak.clear()
+                if self._gathering:
+                    self._gathering.cancel()
+                    self._gathering = None
+            self._exit(DONE)
+
+
+async def _run(options: WorkerOptions, supervisor: socket.socket) -> int:
+    return await Agent(options, supervisor).run()
+
+
+def main() -> None:
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
+    logging.raiseExceptions = False
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # tasks keep the supervisor's limit
+    try:
+        sys.exit(uvloop.run(_run(options_from(sys.argv[1]), socket.socket(fileno=int(sys.argv[2])))))
+    except BadInput as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(BAD_INPUT)
+
+
+if __name__ == "__main__":
+    main()

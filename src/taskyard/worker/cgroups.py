@@ -1,0 +1,53 @@
+"""The limits that control groups put on this process, under version 1 or 2."""
+
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+
+from taskyard.model.units import WHOLE
+
+
+class Cgroups:
+    def __init__(self, root: Path = Path("/")) -> None:
+        self._mount = root / "sys/fs/cgroup"
+        self._memberships = [line.split(":", 2) for line in _text(root / "proc/self/cgroup").splitlines()]
+
+    def _folders(self, controller: str) -> Iterator[Path]:
+        """Its own group and all above it. In a container, the deeper ones are not there and read as empty."""
+        for _, controllers, path in self._memberships:
+            if not controllers or controller in controllers.split(","):
+                own = PurePosixPath(path.lstrip("/"))
+                for mount in {controllers, controllers and controller}:
+                    yield from (self._mount / mount / group for group in (own, *own.parents))
+
+    def cpu_limit(self) -> int | None:
+        """In thousandths."""
+        limits = []
+        for folder in self._folders("cpu"):
+            both = _text(folder / "cpu.max").split()
+            quota, period = both or (_text(folder / "cpu.cfs_quota_us"), _text(folder / "cpu.cfs_period_us"))
+            if quota.isdecimal():
+                limits.append(int(quota) * WHOLE // int(period))
+        return min(limits, default=None)
+
+    def memory_limit(self) -> tuple[int, Path] | None:
+        """The least limit in bytes, and the group that has it."""
+        limits = [
+            (int(limit), folder)
+            for folder in self._folders("memory")
+            if (limit := _text(folder / "memory.max") or _text(folder / "memory.limit_in_bytes")).isdecimal()
+        ]
+        return min(limits, default=None)
+
+
+def memory_in_use(group: Path) -> int:
+    """Without the file cache, which the kernel gives up when it must."""
+    fields = dict(line.split() for line in _text(group / "memory.stat").splitlines())
+    names = ("total_rss", "total_shmem") if "total_rss" in fields else ("anon", "shmem")
+    return sum(int(fields.get(name, 0)) for name in names)
+
+
+def _text(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""

@@ -1,0 +1,51 @@
+"""What this worker offers, and how loaded its machine is."""
+
+import os
+import resource
+import socket
+
+import psutil
+
+from taskyard.model.resources import Load, Offer
+from taskyard.model.units import WHOLE
+from taskyard.worker.cgroups import Cgroups, memory_in_use
+from taskyard.worker.gpus import Gpus
+from taskyard.worker.options import WorkerOptions
+
+_DESCRIPTORS_OF_THE_AGENT = 40  # beside one for each keeper
+
+
+class Hardware:
+    def __init__(self, options: WorkerOptions, supervisor_pid: int, cgroups: Cgroups | None = None) -> None:
+        cgroups = cgroups or Cgroups()
+        self._spool = options.spool
+        name, host = options.name or "", options.host or socket.gethostname()
+        cores = sorted(os.sched_getaffinity(0))
+        cpus = max(min(len(cores) * WHOLE, cgroups.cpu_limit() or len(cores) * WHOLE), WHOLE)
+        mem_bytes = psutil.virtual_memory().total
+        self._memory_limit = limit if (limit := cgroups.memory_limit()) and limit[0] < mem_bytes else None
+        given_a_size = options.cpus is not None or options.mem_bytes is not None
+        room = f"worker {name}" if given_a_size else f"host {host} cores {sum(1 << core for core in cores):x}/{cpus}"
+        self.gpus = Gpus(options.gpus, os.environ, room)
+        self.offer = Offer(
+            name=name,
+            host=host,
+            rack=options.rack or "",
+            labels=options.labels,
+            room=room,
+            cpus=options.cpus or cpus,
+            mem_bytes=options.mem_bytes or (self._memory_limit[0] if self._memory_limit else mem_bytes),
+            gpus=self.gpus.devices,
+            resources=options.resources,
+            max_tasks=max(resource.getrlimit(resource.RLIMIT_NOFILE)[0] - _DESCRIPTORS_OF_THE_AGENT, 1),
+            pid=supervisor_pid,
+            problem=self.gpus.problem,
+        )
+
+    def measure(self) -> Load:
+        percent = psutil.virtual_memory().percent  # what is not available, so file cache is not counted
+        if self._memory_limit:
+            limit_bytes, group = self._memory_limit
+            percent = max(percent, round(100 * memory_in_use(group) / limit_bytes, 1))
+        disk = os.statvfs(self._spool)
+        return Load(percent, disk.f_bavail * disk.f_frsize, self.gpus.used_bytes())

@@ -1,0 +1,90 @@
+"""The attempts that a worker holds, and which of them may start. No I/O, so that tests can drive it with the core."""
+
+from collections import deque
+from dataclasses import dataclass, field
+
+from taskyard.model.spans import Span, Spans, positions
+from taskyard.model.wire import Assign, Key, Recall
+
+Returned = list[tuple[int, list[Span]]]
+
+
+@dataclass(slots=True)
+class Held:
+    key: Key
+    assign: Assign
+    rank: int  # among the assignment's tasks
+
+
+@dataclass(slots=True)
+class _Lane:
+    slots: int = 0
+    running: int = 0
+    backlog: deque[Held] = field(default_factory=deque)
+
+
+class Holdings:
+    def __init__(self) -> None:
+        self.running: dict[Key, Held] = {}
+        self._lanes: dict[int, _Lane] = {}
+        self._last_assignment = 0
+
+    def assign(self, assign: Assign) -> None:
+        if assign.id <= self._last_assignment:
+            return
+        self._last_assignment = assign.id
+        lane = self._lanes.setdefault(assign.lane, _Lane())
+        lane.slots = assign.slots
+        lane.backlog += (Held((assign.id, at), assign, rank) for rank, at in enumerate(positions(assign.spans)))
+
+    def take_startable(self, lane_id: int) -> list[Held]:
+        """These now count as running."""
+        lane, taken = self._lanes.get(lane_id), []
+        while lane and lane.backlog and lane.running < lane.slots:
+            held = lane.backlog.popleft()
+            self.running[held.key] = held
+            lane.running += 1
+            taken.append(held)
+        return taken
+
+    def finish(self, key: Key) -> Held:
+        held = self.running.pop(key)
+        self._lanes[held.assign.lane].running -= 1
+        self._tidy(held.assign.lane)
+        return held
+
+    def is_well_stocked(self, lane_id: int) -> bool:
+        """Whether the lane has work enough that its results can wait to be gathered."""
+        lane = self._lanes.get(lane_id)
+        return lane is not None and len(lane.backlog) > lane.slots
+
+    def recall(self, recall: Recall) -> tuple[Returned, list[Key]]:
+        """What is given up, and what had already started."""
+        wanted = Spans(recall.spans)
+        given_up = []
+        for lane_id, lane in list(self._lanes.items()):
+            named = [held.key[0] == recall.assignment and held.key[1] in wanted for held in lane.backlog]
+            if any(named):
+                given_up += [held for held, gone in zip(lane.backlog, named, strict=True) if gone]
+                lane.backlog = deque(held for held, gone in zip(lane.backlog, named, strict=True) if not gone)
+                self._tidy(lane_id)
+        return as_returned(given_up), [key for key in self.running if key[0] == recall.assignment and key[1] in wanted]
+
+    def give_up_backlog(self) -> Returned:
+        given_up = [held for lane in self._lanes.values() for held in lane.backlog]
+        for lane_id, lane in list(self._lanes.items()):
+            lane.backlog.clear()
+            self._tidy(lane_id)
+        return as_returned(given_up)
+
+    def _tidy(self, lane_id: int) -> None:
+        lane = self._lanes[lane_id]
+        if not lane.running and not lane.backlog:
+            del self._lanes[lane_id]
+
+
+def as_returned(attempts: list[Held]) -> Returned:
+    spans: dict[int, Spans] = {}
+    for assignment, position in (held.key for held in attempts):
+        spans.setdefault(assignment, Spans()).add(position, position + 1)
+    return [(assignment, list(each)) for assignment, each in spans.items()]

@@ -1,0 +1,127 @@
+"""What a worker has started and what has ended, one JSON line each, for the agent that comes after a crash.
+
+A start is written before the launch, so an attempt that the journal lacks never began. Appends are not synced, so that
+holds only within one boot, and only while no line before the last is damaged: `whole` says whether it holds.
+"""
+
+import os
+from contextlib import suppress
+
+import msgspec
+
+from taskyard.home import private, replace_file
+from taskyard.model.wire import Ended, Key
+
+_COMPACT_AT_BYTES = 1024 * 1024
+
+
+class Header(msgspec.Struct, tag="journal"):
+    id: str
+    boot_id: str
+    whole: bool
+    store_id: str | None = None
+
+
+class Start(msgspec.Struct, tag="start", omit_defaults=True):
+    key: Key
+    at: float
+    pid: int | None = None  # in a second line, once the task has run for a moment
+    start_ticks: int | None = None
+
+
+class End(msgspec.Struct, tag="end"):
+    end: Ended
+
+
+_encode = msgspec.json.Encoder().encode
+_decode = msgspec.json.Decoder(Header | Start | End).decode
+
+
+class Journal:
+    def __init__(self, path: str, boot_id: str) -> None:
+        self._path = path
+        self._descriptor: int | None = None  # None while the file needs rewriting
+        self._size = self._compacted_size = 0
+        self._unwritten: list[bytes] = []
+        self.starts: dict[Key, Start] = {}  # of the attempts whose result the server has not committed
+        self.ends: dict[Key, Ended] = {}
+        self.header = Header(os.urandom(16).hex(), boot_id, whole=True)
+        self._read()
+        self.same_boot = self.header.boot_id == boot_id
+        self.header.whole &= self.same_boot
+        self.header.boot_id = boot_id
+
+    def _read(self) -> None:
+        try:
+            with open(self._path, "rb") as file:
+                *lines, _torn_end = file.read().split(b"\n")
+        except FileNotFoundError:
+            return
+        damaged = False
+        for line in lines:
+            try:
+                record = _decode(line)
+            except (msgspec.DecodeError, UnicodeError, RecursionError):
+                damaged = True
+                continue
+            if isinstance(record, Header):
+                self.header = record
+            elif isinstance(record, Start):
+                self.starts[record.key] = record
+            elif record.end.key in self.starts:
+                self.ends.setdefault(record.end.key, record.end)
+        self.header.whole &= not damaged
+
+    def note_start(self, start: Start) -> None:
+        self.starts[start.key] = start
+        self._unwritten.append(_encode(start))
+
+    def note_end(self, end: Ended) -> None:
+        self.ends[end.key] = end
+        self._unwritten.append(_encode(End(end)))
+
+    def drop(self, key: Key) -> None:
+        """Its lines stay until the next rewrite. The server ignores a result that it hears twice."""
+        self.starts.pop(key, None)
+        self.ends.pop(key, None)
+
+    def set_header(self, *, store_id: str, whole: bool) -> None:
+        if (store_id, whole) != (self.header.store_id, self.header.whole):
+            self.header.store_id, self.header.whole = store_id, whole
+            self.close()
+            self.write()
+
+    def write(self) -> bool:
+        """False if the disk refused. Then nothing may be launched, and the next call tries again."""
+        data = b"\n".join([*self._unwritten, b""])
+        self._unwritten.clear()
+        try:
+            if self._descriptor is None or self._size > _COMPACT_AT_BYTES + 2 * self._compacted_size:
+                self._rewrite()
+            elif data and os.write(self._descriptor, data) < len(data):
+                raise OSError("the disk is full")
+            else:
+                self._size += len(data)
+        except OSError:
+            self.close()
+            return False
+        return True
+
+    def _rewrite(self) -> None:
+        records = [self.header, *self.starts.values(), *map(End, self.ends.values())]
+        content = b"".join(_encode(record) + b"\n" for record in records)
+        self.close()
+        replace_file(self._path, content)
+        self._descriptor = private(self._path, os.O_WRONLY | os.O_APPEND)
+        self._size = self._compacted_size = len(content)
+
+    def close(self) -> None:
+        if self._descriptor is not None:
+            os.close(self._descriptor)
+            self._descriptor = None
+
+
+def append_end(path: str, end: Ended) -> None:
+    """For a keeper that has lost its agent."""
+    with suppress(OSError), open(path, "ab", buffering=0, opener=private) as file:
+        file.write(_encode(End(end)) + b"\n")

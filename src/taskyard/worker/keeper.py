@@ -1,0 +1,314 @@
+"""A keeper runs one attempt at a time, and answers for its whole process tree.
+
+It is a subreaper, so the attempt has ended exactly when the keeper has no children. If its link to the agent closes, it
+kills the tree, writes the end into the journal itself, and exits.
+"""
+
+import math
+import os
+import resource
+import select
+import signal
+import socket
+import time
+from contextlib import suppress
+
+from msgspec import msgpack
+
+from taskyard.model.states import Cause
+from taskyard.model.units import format_duration, format_size
+from taskyard.model.wire import STDERR, STDOUT, Ended, Input, Signal, WantInput
+from taskyard.worker import journal, tree
+from taskyard.worker.keeper_wire import (
+    Finished,
+    FromKeeper,
+    Launch,
+    Launched,
+    Retire,
+    Stop,
+    ToKeeper,
+    Wrote,
+    frame,
+    take_frames,
+)
+from taskyard.worker.launching import Launcher, LaunchError
+from taskyard.worker.memory import MemoryWatch
+from taskyard.worker.options import WorkerOptions
+from taskyard.worker.spool import SpoolWriter
+
+_ANNOUNCE_SECONDS = 0.01
+_NOTIFY_SECONDS = 0.02
+_FIRST_SAMPLE_SECONDS = 0.05
+_LINGER_SECONDS = 0.5  # lets a `tee` or a `gzip` that the task left behind finish its output
+_KILL_AGAIN_SECONDS = 0.05
+_READ_BYTES = 64 * 1024
+_MOST_DRAINING_READS = 64  # a process outside the tree may hold the pipe too, and write for ever
+NEVER = math.inf
+
+
+class Keeper:
+    def __init__(self, link: socket.socket, options: WorkerOptions) -> None:
+        self.link, self.options = link, options
+        self.orphaned = False
+        self.launcher = Launcher(options)
+        self.nothing = os.open(os.devnull, os.O_RDONLY)
+        self._decode = msgpack.Decoder(ToKeeper).decode
+        self._received = bytearray()
+        self.pending: list[ToKeeper] = []
+
+        os.setsid()
+        tree.become_subreaper()
+        self.child_ended, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
+        # Handled and not ignored, since a task would inherit that.
+        for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1):
+            signal.signal(number, lambda *_: None)
+
+    def run(self) -> None:
+        last_end = None
+        while not self.orphaned:
+            if not self.pending:
+                self.receive()
+            elif isinstance(message := self.pending.pop(0), Retire):
+                return
+            elif isinstance(message, Launch):
+                last_end = _Attempt(self, message).run()
+                self.send(Finished(last_end))
+        if last_end:  # the agent may have died before it could note this
+            journal.append_end(self.options.journal, last_end)
+
+    def receive(self) -> None:
+        data = b""
+        with suppress(ConnectionError):
+            data = self.link.recv(_READ_BYTES)
+        self.orphaned = not data
+        self._received += data
+        self.pending += map(self._decode, take_frames(self._received))
+
+    def send(self, message: FromKeeper) -> None:
+        with suppress(ConnectionError):
+            self.link.sendall(frame(message))
+
+    def offer(self, message: FromKeeper) -> bool:
+        """Send without ever waiting for the agent."""
+        with suppress(ConnectionError, BlockingIOError):
+            return self.link.send(frame(message), socket.MSG_DONTWAIT) > 0
+        return False
+
+
+class _Attempt:
+    def __init__(self, keeper: Keeper, launch: Launch) -> None:
+        self.keeper, self.launch = keeper, launch
+        self.started_at, self.began = time.time(), time.monotonic()
+        self.output = SpoolWriter(keeper.options.spool, launch.key, launch.min_free_disk_bytes)
+        self.memory = MemoryWatch(launch.mem_bytes)
+        self.poller = select.poll()
+        self.streams: dict[int, int] = {}  # by the reading end of each pipe
+        self.descriptors: list[int] = []  # the writing ends stay open here too, so that only data wakes the keeper
+        self.pid = 0
+        self.status: int | None = None  # of the first process
+        self.cause, self.detail = Cause.EXITED, ""
+        self.cpu_seconds, self.largest_bytes = 0.0, 0
+        self.stdin: int | None = None
+        self.stdin_offset, self.stdin_data = 0, b""
+
+        self.announce_at = self.began + _ANNOUNCE_SECONDS
+        self.sample_at = self.began + _FIRST_SAMPLE_SECONDS
+        self.limit_at = self.began + (launch.time_limit_seconds or NEVER)
+        self.notify_at = self.linger_until = self.kill_at = NEVER
+
+    def run(self) -> Ended:
+        try:
+            self._start()
+            self._supervise()
+            return self._end(self.status or 0)
+        except LaunchError as error:
+            detail = f"{error.detail} (on worker {self.keeper.options.name})"
+            return Ended(
+                self.launch.key, Cause.LAUNCH_FAILED, self.started_at, time.time(), error.exit_code, None, detail
+            )
+        finally:
+            self._close_stdin()
+            self.output.close()
+            for descriptor in self.descriptors:
+                os.close(descriptor)
+
+    def _start(self) -> None:
+        keeper, launcher = self.keeper, self.keeper.launcher
+        stdin = keeper.nothing
+        try:
+            launcher.prepare(self.launch)
+            stdout = stderr = self._pipe(STDOUT)
+            if (file := launcher.open_output(self.launch)) is None:
+                stderr = self._pipe(STDERR)
+            else:
+                self.output.divert(file)
+            if launcher.recipe.stdin:
+                stdin, self.stdin = os.pipe()
+                os.set_blocking(self.stdin, False)
+                keeper.send(WantInput(self.launch.key, 0))
+            self.pid = launcher.spawn(self.launch, stdin, stdout, stderr)
+        finally:
+            if stdin != keeper.nothing:
+                os.close(stdin)
+            os.chdir("/")
+            os.umask(0o077)
+
+    def _pipe(self, stream: int) -> int:
+        reading, writing = os.pipe()
+        self.descriptors += reading, writing
+        self.streams[reading] = stream
+        self.poller.register(reading, select.POLLIN)
+        return writing
+
+    def _supervise(self) -> None:
+        keeper = self.keeper
+        self.poller.register(keeper.link, select.POLLIN)
+        self.poller.register(keeper.child_ended, select.POLLIN)
+        has_children = True
+        while has_children:
+            while keeper.pending:
+                self._obey(keeper.pending.pop(0))
+            due = min(self.announce_at, self.sample_at, self.limit_at, self.notify_at, self.linger_until, self.kill_at)
+            for descriptor, _ in self.poller.poll(max(due - time.monotonic(), 0) * 1000):
+                if descriptor == keeper.child_ended:
+                    os.read(descriptor, _READ_BYTES)
+                    has_children = self._reap()
+                elif descriptor in self.streams:
+                    self._catch_output(descriptor)
+                elif descriptor == self.stdin:
+                    self._feed(descriptor)
+                else:
+                    self._listen()
+            if has_children and (now := time.monotonic()) >= due:
+                self._on_time(now)
+        for _ in range(_MOST_DRAINING_READS):
+            if not (readable := [descriptor for descriptor, _ in self.poller.poll(0) if descriptor in self.streams]):
+                break
+            for descriptor in readable:
+                self._catch_output(descriptor)
+
+    def _reap(self) -> bool:
+        """Whether any child is left."""
+        try:
+            while (reaped := os.wait4(-1, os.WNOHANG))[0]:
+                pid, status, usage = reaped
+                self.cpu_seconds += usage.ru_utime + usage.ru_stime
+                self.largest_bytes = max(self.largest_bytes, usage.ru_maxrss * 1024)
+                if pid == self.pid and self.status is None:
+                    self.status = status
+                    self.limit_at, self.linger_until = NEVER, time.monotonic() + _LINGER_SECONDS
+        except ChildProcessError:
+            return False
+        return True
+
+    def _listen(self) -> None:
+        self.keeper.receive()
+        if self.keeper.orphaned:
+            self.poller.unregister(self.keeper.link)
+            self._stop(Cause.DIED, "its worker's agent died", grace_seconds=0)
+
+    def _obey(self, message: ToKeeper) -> None:
+        if isinstance(message, Launch | Retire) or message.key != self.launch.key:
+            return
+        if isinstance(message, Stop):
+            self._stop(message.cause, message.detail, message.grace_seconds)
+        elif isinstance(message, Signal):
+            tree.send(_processes(), message.number)
+        else:
+            self._take_input(message)
+
+    def _on_time(self, now: float) -> None:
+        launch = self.launch
+        if now >= self.announce_at:
+            self.announce_at = NEVER
+            self.keeper.send(Launched(self.pid, tree.start_ticks(self.pid) if self.status is None else None))
+        if now >= self.notify_at:
+            self.notify_at = NEVER if self.keeper.offer(Wrote(self.output.sizes)) else now + _NOTIFY_SECONDS
+        if now >= self.sample_at:
+            self.sample_at = self.memory.sample() + time.monotonic()
+            if self.memory.exceeded:
+                used, limit = format_size(self.memory.peak_bytes), format_size(launch.mem_bytes)
+                self._stop(Cause.MEMORY_LIMIT, f"it used {used} of memory, past its --mem limit of {limit}", 0)
+        if now >= self.limit_at:
+            self.limit_at = NEVER
+            limit = format_duration(launch.time_limit_seconds or 0)
+            self._stop(Cause.TIME_LIMIT, f"it reached its --time limit of {limit}", launch.grace_seconds)
+        if now >= self.linger_until:
+            self.linger_until = NEVER
+            self._stop(Cause.EXITED, "", launch.grace_seconds)
+        if now >= self.kill_at:
+            self.kill_at = now + _KILL_AGAIN_SECONDS
+            tree.send(_processes(), signal.SIGKILL)
+
+    def _stop(self, cause: Cause, detail: str, grace_seconds: float) -> None:
+        """The first cause stands. A task whose first process had ended by itself keeps that outcome."""
+        if self.cause is Cause.EXITED and self.status is None:
+            self.cause, self.detail = cause, detail
+        if self.kill_at == NEVER and grace_seconds:
+            processes = _processes()
+            tree.send(processes, signal.SIGTERM)
+            tree.send(processes, signal.SIGCONT)
+        self.kill_at = min(self.kill_at, time.monotonic() + grace_seconds)
+
+    def _catch_output(self, descriptor: int) -> None:
+        problem = self.output.write(self.streams[descriptor], os.read(descriptor, _READ_BYTES))
+        self.notify_at = min(self.notify_at, time.monotonic() + _NOTIFY_SECONDS)
+        if problem:
+            self._stop(Cause.DISK_FULL, problem, grace_seconds=0)
+            if self.cause in (Cause.EXITED, Cause.DISK_FULL):  # also if it has exited: output is never cut silently
+                self.cause, self.detail = Cause.DISK_FULL, problem
+
+    def _take_input(self, message: Input) -> None:
+        if self.stdin is None or self.stdin_data or message.offset != self.stdin_offset:
+            return
+        if message.cut:
+            self._stop(Cause.INPUT_CUT, "the sender of its input went away before the end", self.launch.grace_seconds)
+        elif not message.data:
+            self._close_stdin()
+        else:
+            self.stdin_data = message.data
+            self.poller.register(self.stdin, select.POLLOUT)
+
+    def _feed(self, descriptor: int) -> None:
+        try:
+            written = os.write(descriptor, self.stdin_data[:_READ_BYTES])
+        except BlockingIOError:
+            return
+        except BrokenPipeError:
+            self.poller.unregister(descriptor)
+            self._close_stdin()
+            return
+        self.stdin_offset += written
+        self.stdin_data = self.stdin_data[written:]
+        if not self.stdin_data:
+            self.poller.unregister(descriptor)
+            self.keeper.send(WantInput(self.launch.key, self.stdin_offset))
+
+    def _close_stdin(self) -> None:
+        if self.stdin is not None:
+            os.close(self.stdin)
+            self.stdin = None
+
+    def _end(self, status: int) -> Ended:
+        code = os.waitstatus_to_exitcode(status)
+        # The kernel's figure catches a peak between samples, but is never below the size of the keeper itself.
+        genuine = self.largest_bytes > resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 + 2**20
+        peak = max(self.memory.peak_bytes, self.largest_bytes - self.memory.mapped_file_bytes if genuine else 0)
+        return Ended(
+            key=self.launch.key,
+            cause=self.cause,
+            started_at=self.started_at,
+            ended_at=time.time(),
+            exit_code=code if code >= 0 else 128 - code,
+            signal=-code if code < 0 else None,
+            detail=self.detail,
+            seconds=time.monotonic() - self.began,
+            cpu_seconds=self.cpu_seconds,
+            peak_mem_bytes=peak or None,
+            output_bytes=self.output.sizes,
+        )
+
+
+def _processes() -> list[int]:
+    return tree.with_descendants(tree.children(os.getpid()))

@@ -1,0 +1,70 @@
+"""The messages between the agent and a keeper: MessagePack, each after its length."""
+
+import msgspec
+
+from taskyard.model.states import Cause
+from taskyard.model.wire import Ended, Input, Key, Signal, WantInput
+
+
+class Launch(msgspec.Struct, tag=True):
+    key: Key
+    job: int
+    index: int
+    item: bytes
+    number: int
+    cpus: int
+    mem_bytes: int
+    gpus: tuple[str, ...]
+    gpu_order: str | None
+    time_limit_seconds: float | None
+    grace_seconds: float
+    min_free_disk_bytes: int
+    marker: str  # goes into the environment, by which `recovery` knows the attempt's processes
+    recipe: bytes  # empty: the same as last time
+
+
+class Stop(msgspec.Struct, tag=True):
+    key: Key
+    cause: Cause
+    detail: str
+    grace_seconds: float
+
+
+class Retire(msgspec.Struct, tag=True):
+    pass
+
+
+class Launched(msgspec.Struct, tag=True):
+    """Not sent for a task that ends at once."""
+
+    pid: int
+    start_ticks: int | None
+
+
+class Wrote(msgspec.Struct, tag=True):
+    output_bytes: tuple[int, int]
+
+
+class Finished(msgspec.Struct, tag=True):
+    end: Ended
+
+
+ToKeeper = Launch | Stop | Signal | Input | Retire
+FromKeeper = Launched | Wrote | WantInput | Finished
+
+MARKER_VARIABLE = b"TASKYARD_ATTEMPT_ID"
+_encode = msgspec.msgpack.Encoder().encode
+
+
+def frame(message: ToKeeper | FromKeeper) -> bytes:
+    body = _encode(message)
+    return len(body).to_bytes(4) + body
+
+
+def take_frames(buffer: bytearray) -> list[bytearray]:
+    """Remove the complete messages from the front of `buffer`."""
+    frames = []
+    while len(buffer) >= (end := 4 + int.from_bytes(buffer[:4])):
+        frames.append(buffer[4:end])
+        del buffer[:end]
+    return frames

@@ -1,0 +1,115 @@
+"""The agent's end of its keepers. The supervisor forks them, and says when one that died has left nothing behind."""
+
+import asyncio
+import socket
+import time
+from collections.abc import Callable
+from itertools import count
+
+from msgspec import msgpack
+
+from taskyard.model.wire import Key
+from taskyard.worker.keeper_wire import Finished, FromKeeper, Launch, Retire, ToKeeper, frame, take_frames
+
+_IDLE_SECONDS = 10.0
+_MOST_LAUNCHES = 20_000  # the C library never frees the variables that a keeper sets
+_decode = msgpack.Decoder(FromKeeper).decode
+
+
+class KeeperLink(asyncio.Protocol):
+    def __init__(self, keepers: "Keepers", serial: int) -> None:
+        self._keepers, self.serial = keepers, serial
+        self._transport: asyncio.WriteTransport | None = None
+        self._unsent: list[bytes] = []
+        self._received = bytearray()
+        self.key: Key | None = None
+        self.recipe = b""
+        self.launches = 0
+        self.idle_since = 0.0
+        self.closed = self.swept = False
+        self.connecting: asyncio.Task[object] | None = None
+
+    def send(self, message: ToKeeper) -> None:
+        if self._transport is None:
+            self._unsent.append(frame(message))
+        elif not self._transport.is_closing():
+            self._transport.write(frame(message))
+
+    def connection_made(self, transport: asyncio.WriteTransport) -> None:  # type: ignore[override]
+        self._transport = transport
+        transport.write(b"".join(self._unsent))
+        self._unsent.clear()
+
+    def data_received(self, data: bytes) -> None:
+        self._received += data
+        for body in take_frames(self._received):
+            self._keepers.hear(self, _decode(body))
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self.closed = True
+        self._keepers.mourn(self)
+
+
+class Keepers:
+    def __init__(
+        self, supervisor: socket.socket, on_message: Callable[[Key, FromKeeper], None], on_death: Callable[[Key], None]
+    ) -> None:
+        self._supervisor, self._on_message, self._on_death = supervisor, on_message, on_death
+        self._serials = count(1)
+        self._idle: dict[int, KeeperLink] = {}  # longest idle first
+        self._busy: dict[Key, KeeperLink] = {}
+
+    def launch(self, launch: Launch) -> None:
+        keeper = self._idle.popitem()[1] if self._idle else self._new()
+        if launch.recipe == keeper.recipe:
+            launch.recipe = b""
+        else:
+            keeper.recipe = launch.recipe
+        keeper.key, self._busy[launch.key] = launch.key, keeper
+        keeper.launches += 1
+        keeper.send(launch)
+
+    def _new(self) -> KeeperLink:
+        keeper = KeeperLink(self, next(self._serials))
+        ours, theirs = socket.socketpair()
+        with theirs:
+            socket.send_fds(self._supervisor, [b"%d" % keeper.serial], [theirs.fileno()])
+        loop = asyncio.get_running_loop()
+        keeper.connecting = loop.create_task(loop.create_unix_connection(lambda: keeper, sock=ours))
+        return keeper
+
+    def send(self, key: Key, message: ToKeeper) -> None:
+        if keeper := self._busy.get(key):
+            keeper.send(message)
+
+    def hear(self, keeper: KeeperLink, message: FromKeeper) -> None:
+        if (key := keeper.key) is None:
+            return
+        if isinstance(message, Finished):
+            del self._busy[key]
+            keeper.key, keeper.idle_since = None, time.monotonic()
+            if keeper.launches < _MOST_LAUNCHES and not keeper.swept:
+                self._idle[keeper.serial] = keeper
+            else:
+                keeper.send(Retire())
+        self._on_message(key, message)
+
+    def swept(self, serial: int) -> None:
+        for keeper in [*self._busy.values(), *self._idle.values()]:
+            if keeper.serial == serial:
+                keeper.swept = True
+                self.mourn(keeper)
+
+    def mourn(self, keeper: KeeperLink) -> None:
+        """An attempt is dead once its keeper's last word has been read, and its processes have been ended."""
+        self._idle.pop(keeper.serial, None)
+        if keeper.key is not None and keeper.closed and keeper.swept:
+            key, keeper.key = keeper.key, None
+            del self._busy[key]
+            self._on_death(key)
+
+    def retire_idle(self, *, everyone: bool = False) -> None:
+        for keeper in list(self._idle.values()):
+            if everyone or time.monotonic() - keeper.idle_since > _IDLE_SECONDS:
+                del self._idle[keeper.serial]
+                keeper.send(Retire())

@@ -1,0 +1,127 @@
+"""Start one task's first process, from inside a keeper."""
+
+import errno
+import os
+import subprocess
+
+from msgspec import msgpack
+
+from taskyard.model.recipe import ITEM, Recipe
+from taskyard.model.text import from_bytes, printable
+from taskyard.model.units import WHOLE, amount
+from taskyard.worker.keeper_wire import MARKER_VARIABLE, Launch
+from taskyard.worker.options import WorkerOptions
+
+_DEFAULT_PATH = b"/usr/local/bin:/usr/bin:/bin"
+
+
+class LaunchError(Exception):
+    def __init__(self, problem: str, path: bytes, number: int | None, hint: str = "") -> None:
+        self.exit_code = 127 if number in (errno.ENOENT, errno.ENOTDIR) else 126
+        self.detail = f"{problem} {printable(from_bytes(path))[:500]}: {hint or os.strerror(number or 0)}"
+
+
+class Launcher:
+    """The keeper's own environment is made the task's, which spares building one for each launch."""
+
+    def __init__(self, options: WorkerOptions) -> None:
+        self._options = options
+        self._decode = msgpack.Decoder(Recipe).decode
+        self._inherited: dict[bytes, bytes] = {}
+        self._set_by_us: dict[bytes, bytes] = {}
+        self._folders: list[bytes] = []
+        self.recipe = Recipe(words=[], cwd=b"/", umask=0)
+        os.environ.clear()
+
+    def prepare(self, launch: Launch) -> None:
+        """Also enters the task's directory, and takes on its umask."""
+        if launch.recipe:
+            self.recipe = self._decode(launch.recipe)
+            self._inherit(dict(self.recipe.env))
+        variables = self._variables(launch)
+        for name in self._set_by_us.keys() - variables.keys():
+            os.putenv(name, self._inherited[name]) if name in self._inherited else os.unsetenv(name)
+        for name, value in variables.items() - self._set_by_us.items():
+            os.putenv(name, value)
+        self._set_by_us = variables
+        os.umask(self.recipe.umask)
+        try:
+            os.chdir(self.recipe.cwd)
+        except OSError as error:
+            raise LaunchError("cannot enter the directory", self.recipe.cwd, error.errno) from None
+
+    def _inherit(self, variables: dict[bytes, bytes]) -> None:
+        self._folders = variables.get(b"PATH", _DEFAULT_PATH).split(b":")
+        if variables != self._inherited:
+            for name in self._inherited.keys() | self._set_by_us.keys():
+                os.unsetenv(name)
+            for name, value in variables.items():
+                os.putenv(name, value)
+            self._inherited, self._set_by_us = variables, {}
+
+    def _variables(self, launch: Launch) -> dict[bytes, bytes]:
+        recipe = self.recipe
+        variables = {
+            b"TASKYARD_JOB_ID": b"%d" % launch.job,
+            b"TASKYARD_INDEX": b"%d" % launch.index,
+            b"TASKYARD_ITEM": recipe.value(ITEM, launch.index, launch.item),
+            b"TASKYARD_ATTEMPT": b"%d" % launch.number,
+            b"TASKYARD_WORKER": (self._options.name or "").encode(),
+            b"TASKYARD_CPUS": str(amount(launch.cpus)).encode(),
+            b"CUDA_VISIBLE_DEVICES": ",".join(launch.gpus).encode(),
+            b"PWD": recipe.cwd,
+            MARKER_VARIABLE: launch.marker.encode(),
+        }
+        if launch.gpus and launch.gpu_order:
+            variables[b"CUDA_DEVICE_ORDER"] = launch.gpu_order.encode()
+        if b"OMP_NUM_THREADS" not in self._inherited:
+            # The second tells a submission from inside the task that the first was not the user's choice.
+            variables[b"OMP_NUM_THREADS"] = variables[b"TASKYARD_THREADS"] = b"%d" % max(launch.cpus // WHOLE, 1)
+        if b"TASKYARD_HOME" not in self._inherited:
+            variables[b"TASKYARD_HOME"] = os.fsencode(os.path.dirname(self._options.socket))
+        for name, field in recipe.shell_variables.items():
+            variables[name.encode()] = recipe.value(field, launch.index, launch.item)
+        return variables
+
+    def open_output(self, launch: Launch) -> int | None:
+        """The file of `--output`, if the job has one."""
+        if self.recipe.output is None:
+            return None
+        path = self.recipe.output.replace(b"{job}", b"%d" % launch.job).replace(b"{index}", b"%d" % launch.index)
+        try:
+            os.makedirs(os.path.dirname(path) or b".", exist_ok=True)
+            # Without O_NONBLOCK, a named pipe that nobody reads would hang the keeper.
+            return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NONBLOCK | os.O_NOCTTY, 0o666)
+        except OSError as error:
+            raise LaunchError("cannot write the output to", path, error.errno) from None
+
+    def spawn(self, launch: Launch, stdin: int, stdout: int, stderr: int) -> int:
+        argv = self.recipe.argv(launch.index, launch.item)
+        program = self._find(argv[0])
+        try:
+            try:
+                return _start(program, argv, stdin, stdout, stderr)
+            except OSError as error:
+                if error.errno != errno.ENOEXEC:
+                    raise
+                return _start(b"/bin/sh", [b"sh", program, *argv[1:]], stdin, stdout, stderr)
+        except OSError as error:
+            interpreter_missing = error.errno == errno.ENOENT and os.path.exists(program)
+            hint = "its interpreter is missing, or its #! line ends in CRLF" if interpreter_missing else ""
+            raise LaunchError("cannot run", program, error.errno, hint) from None
+
+    def _find(self, name: bytes) -> bytes:
+        if b"/" in name:
+            return name
+        paths = [(folder or b".") + b"/" + name for folder in self._folders]
+        for mode in (os.X_OK, os.F_OK):  # one that cannot be run is named in the error
+            for path in paths:
+                if os.access(path, mode) and not os.path.isdir(path):
+                    return path
+        raise LaunchError("cannot run", name, errno.ENOENT, "it is not on the task's PATH")
+
+
+def _start(program: bytes, argv: list[bytes], stdin: int, stdout: int, stderr: int) -> int:
+    process = subprocess.Popen(argv, executable=program, stdin=stdin, stdout=stdout, stderr=stderr, process_group=0)
+    process.returncode = 0  # the keeper reaps it, with all the rest of its tree
+    return process.pid

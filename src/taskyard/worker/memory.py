@@ -1,0 +1,57 @@
+"""A process tree's own memory: anonymous, shared and swapped pages, each counted once, and no file cache."""
+
+import os
+import re
+import time
+
+from taskyard.worker import tree
+
+_RECHECK_SECONDS = 0.02
+
+
+class MemoryWatch:
+    """Samples the tree below this process."""
+
+    def __init__(self, limit_bytes: int) -> None:
+        self.limit_bytes = limit_bytes  # 0: none
+        self.peak_bytes = 0
+        self.mapped_file_bytes = 0  # the most that one process was seen to have
+        self._suspect: dict[int, int] = {}
+
+    @property
+    def exceeded(self) -> bool:
+        return 0 < self.limit_bytes < self.peak_bytes
+
+    def sample(self) -> float:
+        """Returns the seconds until the next sample is due."""
+        began = time.process_time()
+        sizes = self._sizes()
+        # A child that shares its parent's memory between vfork and exec counts it twice, as does one that ends in
+        # mid-scan. So a new peak in a tree must last for two samples.
+        if self._suspect:
+            self.peak_bytes = max(self.peak_bytes, sum(min(self._suspect.get(pid, 0), n) for pid, n in sizes.items()))
+            self._suspect = {}
+        elif len(sizes) == 1:
+            self.peak_bytes = max(self.peak_bytes, *sizes.values())
+        elif sum(sizes.values()) > self.peak_bytes:
+            self._suspect = sizes
+            return _RECHECK_SECONDS
+        cost_seconds = time.process_time() - began
+        return max(0.1, 30 * cost_seconds) if self.limit_bytes else max(1.0, 200 * cost_seconds)
+
+    def _sizes(self) -> dict[int, int]:
+        sizes = {}
+        for pid in tree.with_descendants(tree.children(os.getpid())):
+            status = _fields(tree.read(pid, "status"))
+            sizes[pid] = sum(status.get(name, 0) for name in (b"RssAnon", b"RssShmem", b"VmSwap"))
+            self.mapped_file_bytes = max(self.mapped_file_bytes, status.get(b"RssFile", 0))
+        # Those sizes count a shared page once for each process. The exact ones cost a walk of every page.
+        if len(sizes) > 1 and sum(sizes.values()) > self.peak_bytes:
+            for pid in sizes:
+                if b"Pss_Anon" in (shares := _fields(tree.read(pid, "smaps_rollup"))):
+                    sizes[pid] = shares[b"Pss_Anon"] + shares[b"Pss_Shmem"] + shares[b"SwapPss"]
+        return sizes
+
+
+def _fields(text: bytes) -> dict[bytes, int]:
+    return {name: int(size) * 1024 for name, size in re.findall(rb"^(\w+):\s+(\d+) kB", text, re.MULTILINE)}

@@ -1,0 +1,48 @@
+"""What a worker is told when it starts, and where it keeps its files."""
+
+import json
+import os
+import sys
+
+import msgspec
+
+# The agent's exit status tells the supervisor what to do. Any other status is a crash, and it is started again.
+DONE, BAD_INPUT, REFUSED, RELOAD = 0, 2, 3, 4
+
+
+class WorkerOptions(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    home: str
+    socket: str
+    automatic: bool = False
+    name: str | None = None  # the supervisor fills it in
+    cpus: int | None = None
+    mem_bytes: int | None = None
+    gpus: list[str] | None = None
+    resources: dict[str, int] = {}
+    labels: dict[str, str] = {}
+    host: str | None = None
+    rack: str | None = None
+
+    def file(self, *names: str) -> str:
+        return os.path.join(self.home, "workers", self.name or "", *names)
+
+    @property
+    def journal(self) -> str:
+        return self.file("journal")
+
+    @property
+    def spool(self) -> str:
+        return self.file("spool")
+
+
+def supervisor_command(options: WorkerOptions) -> list[str]:
+    return python_command("taskyard.worker.supervisor", options)
+
+
+def python_command(module: str, options: WorkerOptions) -> list[str]:
+    # -P: a file in the current directory must not stand in for a module.
+    return [sys.executable, "-P", "-m", module, json.dumps(msgspec.to_builtins(options))]
+
+
+def options_from(argument: str) -> WorkerOptions:
+    return msgspec.convert(json.loads(argument), WorkerOptions)

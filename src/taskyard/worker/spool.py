@@ -1,0 +1,122 @@
+"""An attempt's output on the worker's disk, from when the keeper catches it until the server has committed it.
+
+A task writes to a pipe and not to the file itself, since `echo x > /dev/stderr` would open a file anew and empty it.
+"""
+
+import ctypes
+import os
+import select
+from contextlib import suppress
+
+from taskyard.model.units import format_size
+from taskyard.model.wire import STDERR, STDOUT, Key
+
+_CHECK_EVERY_BYTES = 1024 * 1024
+_HOLE_BYTES = 1024 * 1024
+_PUNCH_HOLE_KEEP_SIZE = 3
+
+
+def path_of(folder: str, key: Key, stream: int) -> str:
+    return f"{folder}/{key[0]}.{key[1]}.{stream}"
+
+
+class SpoolWriter:
+    """The keeper's side. A file is made only once there is something to put in it."""
+
+    def __init__(self, folder: str, key: Key, min_free_bytes: int) -> None:
+        self._folder, self._key, self._min_free_bytes = folder, key, min_free_bytes
+        self._files: dict[int, int] = {}
+        self._diverted = False
+        self._total = self._checked_total = 0
+        self._broken = False
+        self.sizes = (0, 0)  # of the spool files
+
+    def divert(self, descriptor: int) -> None:
+        """All output goes to this file of the user's, and none to the spool."""
+        self._files[STDOUT], self._diverted = descriptor, True
+
+    def write(self, stream: int, data: bytes) -> str | None:
+        """Returns why the attempt must stop, if it must."""
+        if self._broken:
+            return None
+        try:
+            if stream not in self._files:
+                flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
+                self._files[stream] = os.open(path_of(self._folder, self._key, stream), flags, 0o600)
+            while data:
+                data = data[self._write_some(stream, data) :]
+            return self._disk_problem(self._files[stream])
+        except OSError as error:
+            self._broken = True
+            return f"its output could not be written after {format_size(self._total)}: {error.strerror}"
+
+    def _write_some(self, stream: int, data: bytes) -> int:
+        try:
+            written = os.write(self._files[stream], data)
+        except BlockingIOError:  # --output names a pipe or a terminal
+            select.select([], [self._files[stream]], [])
+            return 0
+        self._total += written
+        if not self._diverted:
+            out, err = self.sizes
+            self.sizes = (out + written, err) if stream == STDOUT else (out, err + written)
+        return written
+
+    def _disk_problem(self, descriptor: int) -> str | None:
+        """A task that logs a little is not blamed for a disk that others have filled."""
+        if self._total - self._checked_total < _CHECK_EVERY_BYTES:
+            return None
+        self._checked_total = self._total
+        disk, file = os.fstatvfs(descriptor), os.fstat(descriptor)
+        free = disk.f_bavail * disk.f_frsize
+        if (
+            file.st_size
+            and disk.f_blocks
+            and free < min(self._total, max(self._min_free_bytes, 4 * _CHECK_EVERY_BYTES))
+        ):
+            return f"its output of {format_size(self._total)} was about to fill the disk ({format_size(free)} left)"
+        return None
+
+    def close(self) -> None:
+        for descriptor in self._files.values():
+            os.close(descriptor)
+
+
+class SpoolReader:
+    """The agent's side. It keeps no file open, so that any number of attempts fit its limit on open files."""
+
+    def __init__(self, folder: str) -> None:
+        self._folder = folder
+        self._fallocate = ctypes.CDLL(None).fallocate
+        self._fallocate.argtypes = [ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64]
+
+    def read(self, key: Key, stream: int, offset: int, length: int) -> bytes:
+        with suppress(FileNotFoundError), open(path_of(self._folder, key, stream), "rb", buffering=0) as file:
+            return os.pread(file.fileno(), length, offset)
+        return b""
+
+    def extent(self, key: Key, stream: int) -> tuple[int, int]:
+        """Where the part that `release` has not freed begins, and where it ends."""
+        size = 0
+        with suppress(OSError), open(path_of(self._folder, key, stream), "rb", buffering=0) as file:
+            size = file.seek(0, os.SEEK_END)
+            return file.seek(0, os.SEEK_DATA), size
+        return size, size
+
+    def release(self, key: Key, stream: int, start: int, stop: int) -> None:
+        """The server has all before `stop`. Free that disk, where the file system can."""
+        if stop // _HOLE_BYTES > start // _HOLE_BYTES:
+            with suppress(OSError), open(path_of(self._folder, key, stream), "r+b", buffering=0) as file:
+                first, last = start - start % _HOLE_BYTES, stop - stop % _HOLE_BYTES
+                self._fallocate(file.fileno(), _PUNCH_HOLE_KEEP_SIZE, first, last - first)
+
+    def delete(self, key: Key) -> None:
+        for stream in (STDOUT, STDERR):
+            with suppress(FileNotFoundError):
+                os.unlink(path_of(self._folder, key, stream))
+
+    def delete_all_but(self, keys: set[Key]) -> None:
+        kept = {path_of(self._folder, key, stream) for key in keys for stream in (STDOUT, STDERR)}
+        for name in os.listdir(self._folder):
+            if (path := f"{self._folder}/{name}") not in kept:
+                os.unlink(path)

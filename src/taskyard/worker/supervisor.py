@@ -1,0 +1,222 @@
+"""The first process of a worker: `python -m taskyard.worker.supervisor OPTIONS`.
+
+It starts the agent, and starts it again when it dies. It is the bare template from which keepers are forked, and the
+subreaper of them all: any other child that it finds is what a dead keeper left, and is killed.
+"""
+
+import fcntl
+import os
+import select
+import signal
+import socket
+import subprocess
+import sys
+import time
+import traceback
+from contextlib import suppress
+from itertools import count
+
+import msgspec
+
+from taskyard.home import Home, account_name, private, take_lock
+from taskyard.model.errors import TaskyardError
+from taskyard.worker import tree
+from taskyard.worker.keeper import Keeper
+from taskyard.worker.options import (
+    BAD_INPUT,
+    DONE,
+    REFUSED,
+    RELOAD,
+    WorkerOptions,
+    options_from,
+    python_command,
+    supervisor_command,
+)
+
+_KEEPERS_SECONDS = 2.0  # for keepers that have lost their agent to end their own trees, and save what they know
+_SWEEP_MILLISECONDS = 20
+_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+
+
+class Supervisor:
+    def __init__(self, options: WorkerOptions, work_lock: int, survives_hangup: bool) -> None:
+        self._options, self._work_lock = options, work_lock
+        self._keepers: dict[int, bytes] = {}  # the agent's name for each, by pid
+        self._dead_keepers: list[bytes] = []  # the agent hears of these once nothing is left of them
+        self._agent: int | None = None
+        self._agent_status = 0
+        self._stopping = self._leaving = False
+        self._signals, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
+        for number in (signal.SIGCHLD, signal.SIGUSR1, *_STOP_SIGNALS):
+            signal.signal(number, lambda *_: None)
+        self._stop_signals = set(_STOP_SIGNALS) - ({signal.SIGHUP} if survives_hangup else set())
+        tree.become_subreaper()
+
+    def run(self) -> int:
+        while True:
+            began = time.monotonic()
+            status = self._run_agent()
+            if status in (DONE, BAD_INPUT, REFUSED, RELOAD) or self._leaving:
+                return status if status in (BAD_INPUT, REFUSED, RELOAD) else DONE
+            _say(f"the agent died (status {status}); starting another")
+            self._wait(None, 1000 if time.monotonic() - began < 1 else 0)
+            if self._leaving:
+                return DONE
+
+    def _run_agent(self) -> int:
+        ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        with ours:
+            with theirs:
+                command = [*python_command("taskyard.worker.agent", self._options), str(theirs.fileno())]
+                # Blocked until it can handle them.
+                signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM, signal.SIGUSR1])
+                agent = subprocess.Popen(
+                    command,
+                    stdin=subprocess.DEVNULL,
+                    pass_fds=[theirs.fileno(), self._work_lock],
+                    start_new_session=True,
+                )
+                signal.pthread_sigmask(signal.SIG_SETMASK, [])
+            self._agent, agent.returncode = agent.pid, 0
+            link: socket.socket | None = ours
+            while self._agent:
+                clean = self._kill_strays()
+                while clean and self._dead_keepers:
+                    with suppress(ConnectionError):
+                        ours.send(self._dead_keepers.pop())
+                if self._wait(link, None if clean else _SWEEP_MILLISECONDS) and not self._fork_keeper(ours):
+                    link = None
+        deadline = time.monotonic() + _KEEPERS_SECONDS
+        while self._keepers and time.monotonic() < deadline:
+            self._wait(None, _SWEEP_MILLISECONDS)
+        self._keepers.clear()
+        while not self._kill_strays():
+            self._wait(None, _SWEEP_MILLISECONDS)
+        self._dead_keepers.clear()
+        return self._agent_status
+
+    def _wait(self, link: socket.socket | None, milliseconds: int | None) -> bool:
+        """Handle signals and dead children. True if `link` can be read."""
+        poller = select.poll()
+        poller.register(self._signals, select.POLLIN)
+        if link:
+            poller.register(link, select.POLLIN)
+        ready = dict(poller.poll(milliseconds))
+        for number in os.read(self._signals, 4096) if self._signals in ready else b"":
+            self._on_signal(number)
+        with suppress(ChildProcessError):
+            while (reaped := os.waitpid(-1, os.WNOHANG))[0]:
+                pid, status = reaped
+                if pid == self._agent:
+                    self._agent, self._agent_status = None, os.waitstatus_to_exitcode(status)
+                elif (name := self._keepers.pop(pid, None)) and status:
+                    self._dead_keepers.append(name)
+        return link is not None and link.fileno() in ready
+
+    def _on_signal(self, number: int) -> None:
+        if number == signal.SIGUSR1:
+            self._leaving, order = True, signal.SIGUSR1
+        elif number in self._stop_signals:
+            order = signal.SIGKILL if self._stopping and number == signal.SIGINT else signal.SIGTERM
+            self._leaving = self._stopping = True
+        else:
+            return
+        tree.send([self._agent] if self._agent else [], order)
+
+    def _kill_strays(self) -> bool:
+        """True if there were none."""
+        strays = [pid for pid in tree.children(os.getpid()) if pid != self._agent and pid not in self._keepers]
+        tree.send(tree.with_descendants(strays), signal.SIGKILL)
+        return not strays
+
+    def _fork_keeper(self, agent: socket.socket) -> bool:
+        """False if the agent has gone."""
+        try:
+            name, descriptors, _, _ = socket.recv_fds(agent, 64, 1)
+        except ConnectionError:
+            return False
+        if not name:
+            return False
+        with socket.socket(fileno=descriptors[0]) as link:
+            link.set_inheritable(False)
+            try:
+                pid = os.fork()
+            except OSError as error:
+                _say(f"cannot start a keeper: {error.strerror}")
+                self._dead_keepers.append(name)
+                return True
+            if pid == 0:
+                self._become_keeper(link, agent)
+            self._keepers[pid] = name
+        return True
+
+    def _become_keeper(self, link: socket.socket, agent: socket.socket) -> None:
+        status = 1
+        try:
+            signal.set_wakeup_fd(-1)
+            agent.close()
+            Keeper(link, self._options).run()
+            status = 0
+        except BaseException:
+            traceback.print_exc()
+        finally:
+            os._exit(status)
+
+
+def _shed_inheritance() -> None:
+    """Whatever this process keeps of its starter's signals and descriptors, every task would get."""
+    os.closerange(3, os.sysconf("SC_OPEN_MAX"))
+    for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP, signal.SIGPIPE, signal.SIGXFSZ}:
+        signal.signal(number, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+    os.umask(0o077)
+    os.chdir("/")
+
+
+def _claim_name(options: WorkerOptions) -> WorkerOptions:
+    """A name is taken while its folder is locked."""
+    usual = f"{account_name()}@{options.host or socket.gethostname()}"
+    usual = "".join(c if c.isalnum() or c in "_@.:+-" else "_" for c in usual)
+    names = [options.name] if options.name else (usual if n == 1 else f"{usual}-{n}" for n in count(1))
+    for name in names:
+        named = msgspec.structs.replace(options, name=name)
+        os.makedirs(named.spool, exist_ok=True)
+        if take_lock(named.file("supervisor.lock")) is not None:
+            return named
+    raise TaskyardError(f"a worker named {options.name} is already running here. Choose another --name.")
+
+
+def _await_predecessors(options: WorkerOptions) -> int:
+    """The agent and the keepers share this lock, so it is free only when all of an earlier worker has gone."""
+    lock = private(options.file("work.lock"), os.O_RDWR | os.O_CREAT)
+    fcntl.flock(lock, fcntl.LOCK_EX)
+    return lock
+
+
+def _say(message: str) -> None:
+    with suppress(OSError):
+        print(message, file=sys.stderr)
+
+
+def main() -> None:
+    options = options_from(sys.argv[1])
+    survives_hangup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN  # as under nohup
+    _shed_inheritance()
+    try:
+        home = Home(options.home)
+        home.create()
+        if options.automatic and take_lock(home.automatic_worker_lock) is None:
+            return
+        named = _claim_name(options)
+        status = Supervisor(named, _await_predecessors(named), survives_hangup).run()
+    except (TaskyardError, OSError) as error:
+        _say(f"error: {error}")
+        sys.exit(getattr(error, "exit_status", 1))
+    if status == RELOAD:
+        os.execv(sys.executable, supervisor_command(named))
+    sys.exit(1 if status == REFUSED else status)
+
+
+if __name__ == "__main__":
+    main()
