@@ -1,0 +1,99 @@
+"""`config`."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import click
+
+from taskyard.cli import itemfiles
+from taskyard.cli.completion import setting_keys
+from taskyard.cli.options import json_option
+from taskyard.cli.terminal import notify, print_json, print_table, say
+from taskyard.client import BadInput, Client
+from taskyard.model import settings
+from taskyard.model.settings import Value
+from taskyard.model.text import plural, printable
+
+_key = click.argument("key", shell_complete=setting_keys)
+
+
+def _text(value: Value) -> str:
+    if isinstance(value, list):
+        return ",".join(value) or "none"
+    return "none" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+
+
+@click.group(invoke_without_command=True)
+@json_option
+@click.pass_context
+def config(ctx: click.Context, as_json: bool) -> None:
+    """List or change settings. Changes are saved, and hold at once."""
+    if ctx.invoked_subcommand:
+        return
+    values, defaults = Client().config(), settings.with_defaults({})
+    if as_json:
+        print_json(values)
+        return
+    rows = [
+        [key, _text(value), "" if value == defaults.get(key) else _text(defaults.get(key))]
+        for key, value in values.items()
+    ]
+    print_table(["KEY", "VALUE", "DEFAULT"], rows, shrink=["VALUE"])
+
+
+@config.command()
+@_key
+@json_option
+def get(key: str, as_json: bool) -> None:
+    """Print one setting."""
+    settings.check_key(key)
+    value = Client().config().get(key)
+    print_json(value) if as_json else say(_text(value))
+
+
+@config.command("set", context_settings={"ignore_unknown_options": True})
+@_key
+@click.argument("value")
+def set_(key: str, value: str) -> None:
+    """Change one setting."""
+    notify(f"{key} is now {_text(_change({key: value}).get(key))}")
+
+
+@config.command()
+@_key
+def unset(key: str) -> None:
+    """Give one setting its default again."""
+    notify(f"{key} is now {_text(_change({key: None}).get(key))}")
+
+
+@config.command()
+@click.argument("file", type=click.Path(allow_dash=True, readable=False))
+def apply(file: str) -> None:
+    """Change all the settings that a TOML file names, or none."""
+    import tomllib
+
+    try:
+        changes = dict(_flattened(tomllib.loads(itemfiles.read_text(file).decode())))
+    except (ValueError, RecursionError) as error:
+        if isinstance(error, BadInput):
+            raise
+        raise BadInput(
+            f'{printable(file)} is not TOML in UTF-8: {error}.\nWrite lines like kill_grace = "30s".'
+        ) from None
+    if not changes:
+        raise BadInput(f'{printable(file)} names no setting. Write lines like kill_grace = "30s".')
+    _change(changes)
+    notify(f"applied {plural(len(changes), 'setting')}")
+
+
+def _flattened(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Value]]:
+    for key, value in table.items():
+        if isinstance(value, dict):
+            yield from _flattened(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, list(map(str, value)) if isinstance(value, list) else str(value)
+
+
+def _change(changes: Mapping[str, Value]) -> dict[str, Value]:
+    settings.changed({}, changes)  # so that a mistake starts no server
+    return Client().config(changes)

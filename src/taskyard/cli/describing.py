@@ -1,0 +1,79 @@
+"""Jobs, attempts and reasons in words."""
+
+import time
+
+from taskyard.cli.terminal import clock_time, describe_counts, notify
+from taskyard.client import Client
+from taskyard.model.api import AttemptView, JobSummary, TaskView, TermsView, Why
+from taskyard.model.states import UNFINISHED, Cause, State
+from taskyard.model.text import plural
+from taskyard.model.units import format_duration, format_size
+
+_FAILURES_NAMED = 5
+
+
+def outcome(attempt: AttemptView) -> str:
+    if attempt.detail or attempt.cause is None:
+        return attempt.detail
+    if attempt.cause is Cause.CANCELLED:
+        return ""
+    return f"killed by {attempt.signal}" if attempt.signal else f"exit status {attempt.exit_code}"
+
+
+def task_title(job: int, task: TaskView) -> str:
+    item = f" ({task.item[:200]})" if task.item not in (None, str(task.index)) and task.item else ""
+    told = outcome(task.attempts[-1]) if task.attempts else ""
+    return f"{job}.{task.index}{item} {task.state}" + (f": {told}" if told else "")
+
+
+def report_failures(client: Client, job: int) -> None:
+    view = client.show(job, failed=True, tasks=1000)
+    if view.pruned:
+        notify(f"job {job} {view.state}, and has been pruned")
+        return
+    tasks = [task for task in view.tasks if task.attempts and task.state is not State.CANCELLED]
+    lines = [
+        f"job {job}: {describe_counts(view.counts)}",
+        *(f"  {task_title(job, t)}" for t in tasks[:_FAILURES_NAMED]),
+    ]
+    if tasks:
+        lines.append(f"`taskyard logs {job} --failed` shows what went wrong, and `taskyard retry {job}` tries again.")
+    notify("\n".join(lines))
+
+
+def why_lines(why: Why) -> list[str]:
+    if not why.waiting:
+        return [f"Job {why.id} is not waiting: it {'is' if why.state in UNFINISHED else 'ended as'} {why.state}."]
+    if why.waiting == 1 and why.state is not State.RUNNING:
+        head = f"Job {why.id} has waited {format_duration(round(why.waited))}. It needs {why.needs} on one worker."
+    else:
+        head = f"Job {why.id} has {plural(why.waiting, 'task')} waiting. Each needs {why.needs}."
+    lines = [head]
+    for reason in why.reasons:
+        lines += [f"  {reason.message}", *([f"    {reason.remedy}"] if reason.remedy else [])]
+    if why.expected_start is not None:
+        lines.append(f"Expected start: {clock_time(why.expected_start)}.")
+    return lines
+
+
+def elapsed(job: JobSummary) -> str:
+    """How long it has run or, until it starts, waited."""
+    if job.started_at is None and job.ended_at is not None:
+        return "-"
+    return format_duration(max((job.ended_at or time.time()) - (job.started_at or job.submitted_at), 0))
+
+
+def describe_asks(asks: TermsView) -> str:
+    parts = [
+        plural(asks.cpus, "CPU"),
+        asks.mem and f"{format_size(asks.mem)} of memory",
+        asks.gpus and plural(asks.gpus, "GPU"),
+        asks.gpu_mem and f"{format_size(asks.gpu_mem)} of GPU memory",
+        *(f"{count:g} {name}" for name, count in asks.resources.items()),
+        asks.time and f"at most {format_duration(asks.time)}",
+        asks.priority and f"priority {asks.priority}",
+        *(f"label {key}={value}" for key, value in asks.labels.items()),
+        asks.on and f"on {' or '.join(asks.on)}",
+        asks.avoid and f"not on {' or '.join(asks.avoid)}",
+    ]
+    return ", ".join(part for part in parts if isinstance(part, str))

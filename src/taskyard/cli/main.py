@@ -1,0 +1,100 @@
+"""The `taskyard` command: find the subcommand, run it, and turn what goes wrong into a line or two."""
+
+import os
+import signal
+import sys
+from importlib import import_module
+
+import click
+
+from taskyard import __version__
+from taskyard.model.errors import TaskyardError
+from taskyard.model.text import printable
+
+SECTIONS: dict[str, dict[str, tuple[str, ...]]] = {
+    "Submit": {"submitting": ("run", "submit")},
+    "Watch": {"watching": ("ls", "show", "logs", "wait", "why")},
+    "Steer": {"steering": ("cancel", "signal", "retry", "hold", "release", "update", "prune")},
+    "Manage": {
+        "workers": ("workers", "drain", "resume", "forget", "worker"),
+        "config": ("config",),
+        "server": ("server",),
+        "completion": ("completion",),
+    },
+}
+_MODULES = {name: module for modules in SECTIONS.values() for module, names in modules.items() for name in names}
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_MODULES)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _MODULES:
+            return None
+        command: click.Command = getattr(import_module(f"taskyard.cli.{_MODULES[cmd_name]}"), cmd_name)
+        return command
+
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        if args[0] not in _MODULES and not args[0].startswith("-") and not ctx.resilient_parsing:
+            from difflib import get_close_matches
+
+            guess = "".join(f" Did you mean {name}?" for name in get_close_matches(args[0], _MODULES, n=1))
+            raise click.UsageError(f"there is no command {args[0]!r}.{guess}", ctx)
+        return super().resolve_command(ctx, args)
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        for title, modules in SECTIONS.items():
+            commands = (self.get_command(ctx, name) for names in modules.values() for name in names)
+            with formatter.section(title):
+                formatter.write_dl([(f"{each.name:10}", each.get_short_help_str(64)) for each in commands if each])
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(__version__, message="taskyard %(version)s")
+def taskyard() -> None:
+    """Queue commands and run them on the machines that you have.
+
+    \b
+      taskyard run -- echo hello
+      taskyard run --each files.txt -- gzip -k {}
+      taskyard submit --gpus 1 --time 2h -- python train.py
+
+    The first command starts a local server in the background. Jobs are named 12, 12.3 (one task), 12-20 or last.
+    """
+
+
+def main() -> None:
+    try:
+        status = _run()
+        sys.stdout.flush()
+    except BrokenPipeError:
+        status = 128 + signal.SIGPIPE
+    except OSError as error:
+        status = _complain(f"{error.filename or 'cannot go on'}: {error.strerror}", 1)
+    sys.stderr.flush()
+    os._exit(status)  # tearing the interpreter down would take a tenth of the whole command
+
+
+def _run() -> int:
+    try:
+        status = taskyard.main(prog_name="taskyard", standalone_mode=False)
+    except click.exceptions.NoArgsIsHelpError as error:
+        click.echo(error.format_message(), err=True)
+        return 2
+    except click.UsageError as error:
+        message = error.format_message()
+        path = error.ctx.command_path if error.ctx else "taskyard"
+        return _complain(f"{message[0].lower()}{' '.join(message[1:300].split())}\nSee `{path} --help`.", 2)
+    except TaskyardError as error:
+        return _complain(str(error), error.exit_status)
+    except (click.Abort, KeyboardInterrupt):
+        return 128 + signal.SIGINT
+    return status if isinstance(status, int) else 0
+
+
+def _complain(message: str, status: int) -> int:
+    click.echo("error: " + "\n".join(map(printable, message.split("\n"))), err=True)
+    return status

@@ -1,0 +1,143 @@
+"""`run` and `submit`."""
+
+from typing import Any
+
+import click
+
+from taskyard.cli import itemfiles
+from taskyard.cli.options import PAIRS, Option, Sectioned, ask_options
+from taskyard.cli.terminal import notify, print_json, say
+from taskyard.client import Client, Job
+from taskyard.client.specs import job_spec
+from taskyard.model.errors import BadInput
+from taskyard.model.spec import JobSpec, check
+
+_FILE = click.Path(allow_dash=True, readable=False)
+_PLACEHOLDERS = """\b
+With --array or --each, these stand for each task's own value:
+  {}  the index or line      {.}  without its extension
+  {/} without its folder     {/.} without either     {index}  the index
+"""
+
+
+def _options() -> list[click.Parameter]:
+    what, order, failing, how = "What to run", "When and where it runs", "After a failure", "Its surroundings"
+    ids: dict[str, Any] = {"section": order, "metavar": "IDS", "multiple": True}
+    return [
+        Option("--shell", section=what, metavar="STRING", help="Run STRING with sh -c, in place of COMMAND."),
+        Option("--array", section=what, metavar="RANGE", help="One task for each index: 1-1000, 0-98:2 or 1,5,9."),
+        Option("--each", section=what, type=_FILE, metavar="FILE", help="One task for each line; - is stdin."),
+        Option("--null", "-0", section=what, is_flag=True, help="The items of --each end in NUL."),
+        Option(
+            "--table", section=what, type=_FILE, metavar="FILE", help="One task for each CSV row; {lr} is its lr cell."
+        ),
+        Option("--commands", section=what, type=_FILE, metavar="FILE", help="One shell command for each line."),
+        Option("--placeholder", section=what, metavar="TEXT", help="Another mark in place of {}."),
+        Option("--name", section=what, metavar="NAME", help="The job's name; by default the program's."),
+        Option("--dry-run", section=what, is_flag=True, help="Print the commands, and submit nothing."),
+        *ask_options(),
+        Option("--after", help="Once these have succeeded; skipped if they do not.", **ids),
+        Option("--after-any", help="Once these have ended, in any way.", **ids),
+        Option("--after-each", section=order, metavar="ID", help="Each task once that job's same index has succeeded."),
+        Option("--hold", section=order, is_flag=True, help="Not until `taskyard release`."),
+        Option(
+            "--retries", section=failing, type=int, metavar="N", help="Try a failed task N more times, with pauses."
+        ),
+        Option("--max-fails", section=failing, type=int, metavar="N", help="Skip the rest once N tasks have failed."),
+        Option(
+            "--rerun",
+            section=failing,
+            type=click.Choice(["never", "if-dead", "always"]),
+            metavar="WHEN",
+            help="When its worker is lost: never, if-dead (the default) or always.",
+        ),
+        Option(
+            "--cwd", section=how, type=click.Path(readable=False), metavar="DIR", help="By default, this directory."
+        ),
+        Option("--env", section=how, help="Set a variable; the rest are inherited. Repeatable.", **PAIRS),
+        Option("--unset-env", section=how, multiple=True, metavar="K", help="Do not inherit this one. Repeatable."),
+        Option("--clean-env", section=how, is_flag=True, help="Inherit no variable."),
+        Option(
+            "--output",
+            section=how,
+            metavar="PATH",
+            help="Append all output to this file, with {job} and {index} filled in; none discards it.",
+        ),
+        Option(
+            "--key", section="Advanced", metavar="TEXT", help="A second submission with this key returns the first job."
+        ),
+        click.Argument(["command"], nargs=-1, metavar="-- COMMAND..."),
+    ]
+
+
+_COMMAND: dict[str, Any] = {
+    "cls": Sectioned,
+    "context_settings": {"allow_interspersed_args": False},
+    "epilog": _PLACEHOLDERS,
+}
+
+
+@click.command(params=_options(), **_COMMAND)
+@click.option("--keep-order", is_flag=True, help="Print the tasks' output in index order, not as they end.")
+def run(keep_order: bool, dry_run: bool, **options: Any) -> int:
+    """Run a command, show its output, and exit with its status.
+
+    With many tasks, each one's output comes in one piece, and the status is 1 unless all succeed. Ctrl-C cancels the
+    job. If the terminal closes, the job goes on.
+    """
+    from taskyard.cli import following
+
+    stdin_is_taken = "-" in (options["each"], options["table"], options["commands"])
+    spec = _spec(options)
+    if dry_run:
+        return _print_commands(spec)
+    spec.stdin = not stdin_is_taken and following.has_input_for(spec)
+    return following.submit_and_follow(spec, _submit, keep_order=keep_order)
+
+
+@click.command(params=_options(), **_COMMAND)
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+def submit(as_json: bool, dry_run: bool, **options: Any) -> int:
+    """Queue a command, print the job's id, and return."""
+    spec = _spec(options)
+    if dry_run:
+        return _print_commands(spec)
+    job = _submit(spec)
+    print_json({"id": job.id, "notices": job.notices}) if as_json else say(str(job.id))
+    return 0
+
+
+def _spec(options: dict[str, Any]) -> JobSpec:
+    null = options.pop("null")
+    if null and options["each"] is None:
+        raise BadInput("--null says how to read the file of --each. Add that option.")
+    if options["each"] is not None:
+        options["each"] = itemfiles.read_lines(options["each"], null=null)
+    if options["commands"] is not None:
+        options["commands"] = itemfiles.read_lines(options["commands"], comments=True)
+    if options["table"] is not None:
+        options["table"] = itemfiles.read_table(options["table"])
+    spec = job_spec(options.pop("command"), options)
+    check(spec)
+    if spec.each is not None or spec.table is not None or spec.array is not None:
+        from taskyard.model.placeholders import compile_job, uses_placeholder
+
+        if not uses_placeholder(compile_job(spec)[0]) and spec.array is None:
+            mark = f"{{{spec.table.columns[0]}}}" if spec.table else spec.placeholder
+            notify(f"the command has no placeholder such as {mark}, so its tasks see their item only in $TASKYARD_ITEM")
+    return spec
+
+
+def _submit(spec: JobSpec) -> Job:
+    job = Client().submit_spec(spec)
+    for notice in job.notices:
+        notify(notice)
+    return job
+
+
+def _print_commands(spec: JobSpec) -> int:
+    from taskyard.model.placeholders import command_lines
+
+    for line in command_lines(spec):
+        say(line)
+    return 0

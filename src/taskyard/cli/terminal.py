@@ -1,0 +1,87 @@
+"""Tables, JSON and notices. All text from users is made printable here."""
+
+import os
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from unicodedata import combining, east_asian_width
+
+import click
+
+from taskyard.model.states import State
+from taskyard.model.text import encode_json, printable
+
+_COLOURS = {
+    **dict.fromkeys(("succeeded", "ready"), "green"),
+    **dict.fromkeys(("failed", "timed-out", "lost", "unreachable", "quarantined"), "red"),
+    **dict.fromkeys(("waiting", "held", "draining"), "yellow"),
+    "running": "cyan",
+}
+_NARROWEST = 8
+
+
+def print_json(value: object) -> None:
+    click.echo(encode_json(value, indent=2 if sys.stdout.isatty() else None))
+
+
+def say(text: str = "") -> None:
+    """A line of a result."""
+    click.echo(printable(text))
+
+
+def notify(text: str) -> None:
+    click.echo("taskyard: " + "\n".join(map(printable, text.split("\n"))), err=True)
+
+
+def columns_of(descriptor: int) -> int | None:
+    """None where the output is not a terminal, and so is never cut."""
+    return os.get_terminal_size(descriptor).columns or 80 if os.isatty(descriptor) else None
+
+
+def _width(text: str) -> int:
+    if text.isascii():
+        return len(text)
+    return sum(0 if combining(c) else 2 if east_asian_width(c) in "WF" else 1 for c in text)
+
+
+def fit(text: str, width: int) -> str:
+    if _width(text) <= width:
+        return text
+    text = text[: max(width - 1, 0)]
+    while text and _width(text) >= width:
+        text = text[:-1]
+    return text + "…"
+
+
+def print_table(heads: Sequence[str], rows: Sequence[Sequence[object]], *, shrink: Sequence[str] = ()) -> None:
+    """Empty columns are left out. On a terminal, the widest of those in `shrink` give way until the table fits."""
+    cells = [[printable(str(cell)) for cell in row] for row in rows]
+    kept = [at for at in range(len(heads)) if any(row[at] for row in cells)]
+    widths = {at: max(_width(row[at]) for row in [heads, *cells]) for at in kept}
+    room = columns_of(1)
+    while room and sum(widths.values()) + 2 * (len(kept) - 1) > room:
+        widest = max((at for at in kept if heads[at] in shrink), key=widths.__getitem__, default=None)
+        if widest is None or widths[widest] <= _NARROWEST:
+            break
+        widths[widest] = min(widths[widest] - 1, room)
+    coloured = room and not os.environ.get("NO_COLOR")
+    lines = []
+    for row in [heads, *cells]:
+        parts = []
+        for at in kept:
+            text = fit(row[at], widths[at])
+            padding = " " * (widths[at] - _width(text))
+            if coloured and (row is heads or heads[at] == "STATE"):
+                text = click.style(text, bold=True) if row is heads else click.style(text, fg=_COLOURS.get(text))
+            parts.append(text + padding)
+        lines.append("  ".join(parts).rstrip())
+    click.echo("\n".join(lines))
+
+
+def describe_counts(counts: Mapping[State, int]) -> str:
+    return ", ".join(f"{count:,} {state}" for state, count in counts.items())
+
+
+def clock_time(at: float) -> str:
+    today = time.localtime(at)[:3] == time.localtime()[:3]
+    return time.strftime("%H:%M:%S" if today else "%Y-%m-%d %H:%M", time.localtime(at))

@@ -1,0 +1,256 @@
+"""`taskyard.Client`: all that the command line does."""
+
+import os
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, Literal, Unpack
+
+import msgspec
+
+from taskyard.client.connection import Connection
+from taskyard.client.specs import Asks, Ids, Options, Text, job_spec, selector, typed
+from taskyard.client.surroundings import directory
+from taskyard.client.transport import escaped
+from taskyard.home import Home
+from taskyard.model import api
+from taskyard.model.errors import TooLarge
+from taskyard.model.limits import MAX_SELECTOR_BYTES
+from taskyard.model.resources import check_name
+from taskyard.model.selectors import parse_selectors
+from taskyard.model.settings import Value
+from taskyard.model.spans import Spans
+from taskyard.model.spec import JobSpec
+from taskyard.model.states import State, job_state
+
+if TYPE_CHECKING:
+    from datetime import timedelta
+
+_POLL_SECONDS = 30.0
+_PAGE = 5000
+
+
+class Client:
+    """Finds its server as the command line does, and starts the local one when a request needs it.
+
+    It holds no connection between requests, so threads and forked processes may share it.
+    """
+
+    def __init__(
+        self, server: str | None = None, *, home: "str | os.PathLike[str] | None" = None, start: bool = True
+    ) -> None:
+        self._connection = Connection(server, Home(home), start=start)
+        self._call = self._connection.call
+
+    def __enter__(self) -> "Client":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        """There is nothing to close."""
+
+    def submit(self, command: "Iterable[Text] | None" = None, **options: Unpack[Options]) -> "Job":
+        """Returns once the job is on disk."""
+        return self.submit_spec(job_spec(command, options))
+
+    def submit_spec(self, spec: JobSpec) -> "Job":
+        once = f"Idempotency-Key: {time.time_ns():x}{os.urandom(12).hex()}\r\n"
+        submitted = self._call("POST", "/jobs", api.Submitted, spec, headers=once)
+        return Job(self, submitted.id, notices=submitted.notices)
+
+    def job(self, id: "int | str | Job") -> "Job":
+        """One job, or one task of it: `12`, `"12.3"` or `"last"`."""
+        found = self._call("GET", _path(id), api.JobView, api.ShowQuery(limit=0))
+        return Job(self, found.id, parse_selectors(str(id))[0].index)
+
+    def jobs(self, *, all: bool = False, state: str | None = None, user: str | None = None) -> list[api.JobSummary]:
+        """By default, the unfinished jobs and the 20 that finished last."""
+        query = typed({"all": all, "state": state, "user": user, "limit": _PAGE}, api.ListQuery)
+        found: list[api.JobSummary] = []
+        while True:
+            found += (page := self._call("GET", "/jobs", list[api.JobSummary], query))
+            if len(page) < _PAGE:
+                return found
+            query.after = page[-1].id
+
+    def show(
+        self,
+        id: "int | str | Job",
+        *,
+        state: str | None = None,
+        failed: bool = False,
+        env: bool = False,
+        tasks: int | None = 1000,
+    ) -> api.JobView:
+        """A job with its first `tasks` tasks that match, or with all of them for None."""
+        most = 2**62 if tasks is None else tasks
+        query = typed({"state": state, "failed": failed, "env": env, "limit": min(most, _PAGE)}, api.ShowQuery)
+        view = page = self._call("GET", _path(id), api.JobView, query)
+        while page.next_position is not None and len(view.tasks) < most:
+            query.start, query.limit = page.next_position, min(most - len(view.tasks), _PAGE)
+            page = self._call("GET", _path(view.id), api.JobView, query)
+            view.tasks += page.tasks
+            view.more_tasks, view.next_position = page.more_tasks, page.next_position
+        return view
+
+    def why(self, id: "int | str | Job") -> api.Why:
+        return self._call("GET", _path(id, "/why"), api.Why, waiting=True)
+
+    def wait(
+        self, ids: Ids, timeout: float | None = None, on_progress: Callable[[api.Progress], None] | None = None
+    ) -> api.Progress:
+        """Until all have finished, or for `timeout` seconds; `finished` in the result says which."""
+        deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
+        path = _path(self._pinned(ids), "/progress")
+        while True:
+            left = max(deadline - time.monotonic(), 0)
+            query = api.ProgressQuery(wait=round(min(left, 0.25 if on_progress else _POLL_SECONDS), 3))
+            progress = self._call("GET", path, api.Progress, query, waiting=True)
+            if on_progress:
+                on_progress(progress)
+            if progress.finished or not left:
+                return progress
+
+    def _pinned(self, ids: Ids) -> str:
+        """`last` and `all` as the jobs that they name now."""
+        parts = []
+        for part in selector(ids).replace(",", " ").split():
+            if part == "all":
+                jobs = self._call("GET", _path(part, "/progress"), api.Progress).jobs
+                parts += [f"{start}-{stop - 1}" for start, stop in Spans((job, job + 1) for job in jobs)] or [part]
+            else:
+                parts.append(str(self.job(part)) if part.startswith("last") else part)
+        return ",".join(parts)
+
+    def output(
+        self, id: "int | str | Job", query: api.OutputQuery, *, follow: bool = False
+    ) -> Iterator[api.OutputPage]:
+        """Pages of output, up to what there is now or, with `follow`, until the job has finished."""
+        path, query = _path(self._pinned(id), "/output"), msgspec.structs.replace(query)
+        while True:
+            yield (page := self._call("GET", path, api.OutputPage, query, waiting=True))
+            if not page.more and (page.progress.finished or not follow):
+                return
+            query.cursor = page.cursor
+
+    def send_input(self, id: "int | Job", chunk: api.InputChunk) -> api.InputReceipt:
+        return self._call("POST", _path(id, "/input"), api.InputReceipt, chunk, waiting=True)
+
+    def cancel(self, ids: Ids, *, waiting: bool = False) -> api.Steered:
+        """With `waiting`, only what has not started."""
+        return self._call("POST", _path(ids, "/cancel"), api.Steered, api.Cancel(waiting=waiting))
+
+    def hold(self, ids: Ids) -> api.Steered:
+        return self._call("POST", _path(ids, "/hold"), api.Steered)
+
+    def release(self, ids: Ids) -> api.Steered:
+        return self._call("POST", _path(ids, "/release"), api.Steered)
+
+    def signal(self, ids: Ids, signal: int | str) -> api.Steered:
+        request = api.SendSignal(signal=str(signal))
+        return self._call("POST", _path(ids, "/signal"), api.Steered, request, repeatable=False)
+
+    def retry(
+        self, ids: Ids, *, mem: str | None = None, time: "str | timedelta | None" = None, force: bool = False
+    ) -> api.Steered:
+        request = typed({"mem": mem, "time": time, "force": force}, api.Retry)
+        return self._call("POST", _path(ids, "/retry"), api.Steered, request, repeatable=False)
+
+    def update(self, ids: Ids, **changes: Unpack[Asks]) -> api.Steered:
+        return self._call("POST", _path(ids, "/update"), api.Steered, typed(changes, api.Update))
+
+    def prune(self, older_than: "str | timedelta") -> int:
+        """Returns how many jobs were deleted."""
+        return self._call("POST", "/prune", api.Pruned, typed({"older_than": older_than}, api.Prune), timeout=None).jobs
+
+    def workers(self) -> list[api.WorkerView]:
+        return self._call("GET", "/workers", list[api.WorkerView])
+
+    def drain(self, name: str) -> api.WorkerView:
+        return self._call("POST", _worker_path(name, "/drain"), api.WorkerView)
+
+    def resume(self, name: str) -> api.WorkerView:
+        return self._call("POST", _worker_path(name, "/resume"), api.WorkerView)
+
+    def forget(self, name: str) -> None:
+        self._call("DELETE", _worker_path(name), type(None), repeatable=False)
+
+    def config(self, changes: Mapping[str, Value] | None = None, /, **more: Value) -> dict[str, Value]:
+        """Make these changes, all or none, and return every setting. None restores a default."""
+        if values := {**(changes or {}), **more}:
+            return self._call("PATCH", "/settings", dict[str, Value], api.SettingsChange(values=values))
+        return self._call("GET", "/settings", dict[str, Value])
+
+    def backup(self, path: "str | os.PathLike[str]") -> None:
+        request = api.Backup(path=directory(path))
+        self._call("POST", "/server/backup", type(None), request, repeatable=False, timeout=None)
+
+    def status(self) -> api.ServerStatus:
+        return self._call("GET", "/server", api.ServerStatus)
+
+
+class Job:
+    """A job, or one task of it. Wherever ids are taken, it can stand for its own."""
+
+    def __init__(self, client: Client, id: int, index: int | None = None, *, notices: Iterable[str] = ()) -> None:
+        self.client, self.id, self.index = client, id, index
+        self.notices = list(notices)  # what `taskyard submit` would have warned of
+
+    def __str__(self) -> str:
+        return str(self.id) if self.index is None else f"{self.id}.{self.index}"
+
+    def __repr__(self) -> str:
+        return f"<taskyard.Job {self}>"
+
+    def task(self, index: int) -> "Job":
+        return Job(self.client, self.id, index)
+
+    @property
+    def state(self) -> State:
+        return job_state(self.client.wait(self, timeout=0).counts)
+
+    def wait(self, timeout: float | None = None) -> State:
+        """Returns the final state, which equals its name. Raises TimeoutError after `timeout` seconds."""
+        progress = self.client.wait(self, timeout)
+        if not progress.finished:
+            raise TimeoutError(f"job {self} is still {job_state(progress.counts)} after {timeout} seconds")
+        return job_state(progress.counts)
+
+    def show(self, **options: Any) -> api.JobView:
+        return self.client.show(self, **options)
+
+    def logs(self, stream: Literal["stdout", "stderr"] = "stdout") -> bytes:
+        """What the latest attempts have written so far, in index order. `Client.output` reads it in pages."""
+        pages = self.client.output(self, api.OutputQuery(stream=stream))
+        return b"".join(piece.data for page in pages for piece in page.pieces)
+
+    def why(self) -> api.Why:
+        return self.client.why(self)
+
+    def cancel(self, *, waiting: bool = False) -> api.Steered:
+        return self.client.cancel(self, waiting=waiting)
+
+    def hold(self) -> api.Steered:
+        return self.client.hold(self)
+
+    def release(self) -> api.Steered:
+        return self.client.release(self)
+
+    def signal(self, signal: int | str) -> api.Steered:
+        return self.client.signal(self, signal)
+
+    def retry(self, **options: Any) -> api.Steered:
+        return self.client.retry(self, **options)
+
+    def update(self, **changes: Unpack[Asks]) -> api.Steered:
+        return self.client.update(self, **changes)
+
+
+def _path(ids: Ids, action: str = "") -> str:
+    text = ",".join(selector(ids).replace(",", " ").split())
+    if len(text) > MAX_SELECTOR_BYTES:
+        raise TooLarge(f"the ids are past the limit of {MAX_SELECTOR_BYTES:,} characters. Use ranges, such as 12-900.")
+    parse_selectors(text)
+    return f"/jobs/{text}{action}"
+
+
+def _worker_path(name: str, action: str = "") -> str:
+    return f"/workers/{escaped(check_name(name, 'worker'))}{action}"

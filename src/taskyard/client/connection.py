@@ -1,0 +1,71 @@
+"""Requests that get through: start the local server if there is none, and ride out its restarts."""
+
+import os
+import time
+from typing import TypeVar
+
+import msgspec
+
+from taskyard.client import transport
+from taskyard.client.transport import NoAnswer, escaped
+from taskyard.home import Home, configured_socket, socket_path
+from taskyard.model.errors import Unavailable
+from taskyard.model.text import decode_json, encode_json
+
+T = TypeVar("T")
+
+_ANSWER_SECONDS = 300.0
+_OUTAGE_SECONDS = 60.0  # how long a client that was in touch waits for its server to come back
+_TASK_OUTAGE_SECONDS = 5.0
+
+
+class Connection:
+    def __init__(self, server: str | None, home: Home, *, start: bool) -> None:
+        configured = socket_path(server) if server else configured_socket()
+        self.home, self.socket = home, configured or home.socket
+        self._in_task = "TASKYARD_JOB_ID" in os.environ and not configured
+        self._may_start = start and not configured and not self._in_task
+        self._was_reached = False
+
+    def call(
+        self,
+        method: str,
+        path: str,
+        kind: type[T],
+        data: msgspec.Struct | None = None,
+        *,
+        repeatable: bool = True,
+        waiting: bool = False,
+        headers: str = "",
+        timeout: float | None = _ANSWER_SECONDS,
+    ) -> T:
+        """`data` is the query of a GET and else the body. A `waiting` call never revives a stopped server."""
+        body = b"" if data is None or method == "GET" else encode_json(data)
+        if data is not None and method == "GET":
+            path += "?" + "&".join(f"{name}={escaped(str(v))}" for name, v in msgspec.to_builtins(data).items())
+        in_touch, failed_at = waiting and self._was_reached, None
+        while True:
+            try:
+                content = transport.request(self.socket, method, path, body, headers, timeout)
+            except NoAnswer as failure:
+                if failure.sent and not repeatable:
+                    raise Unavailable(
+                        "the server went away in mid-request. Check the outcome with `taskyard ls`."
+                    ) from None
+                in_touch |= failure.sent
+                failed_at = failed_at or time.monotonic()
+                self._recover(failure, in_touch, time.monotonic() - failed_at)
+            else:
+                self._was_reached = True
+                return decode_json(content, kind)
+
+    def _recover(self, failure: NoAnswer, in_touch: bool, failing_seconds: float) -> None:
+        patience = _OUTAGE_SECONDS if in_touch or self._may_start else _TASK_OUTAGE_SECONDS if self._in_task else 0
+        if failing_seconds >= patience:
+            remedy = "Start it, or check TASKYARD_SERVER." if self.socket != self.home.socket else "Start it."
+            raise Unavailable(f"no server answers at {self.socket} ({failure}). {remedy}")
+        if self._may_start:
+            from taskyard.client import local
+
+            local.ensure_running(self.home, unless_stopped=in_touch)
+        time.sleep(min(failing_seconds / 4, 0.25))

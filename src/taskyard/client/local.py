@@ -1,0 +1,205 @@
+"""Start, stop and restart the local server. Signals and locks do that, so it works across releases."""
+
+import fcntl
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+
+import msgspec
+
+from taskyard.client import systemd, transport
+from taskyard.home import Home, ServerOptions, default_home, lock_holder, private, take_lock
+from taskyard.model.api import ServerStatus
+from taskyard.model.errors import TaskyardError, Unavailable
+from taskyard.model.text import decode_json, plural
+
+_START_SECONDS = 60.0
+_WORKER_SECONDS = 20.0
+_EXIT_SECONDS = 15.0
+_COMEBACK_SECONDS = 2.0  # whoever stopped the server may be about to start it again
+
+
+def status(home: Home) -> ServerStatus:
+    try:
+        return decode_json(transport.request(home.socket, "GET", "/server", timeout=10), ServerStatus)
+    except transport.NoAnswer:
+        pid = lock_holder(home.server_lock)
+        return ServerStatus(running=False, pid=pid, problem="it is starting or stopping" if pid else None)
+    except Unavailable as error:  # frozen, or of another release
+        return ServerStatus(running=True, pid=lock_holder(home.server_lock), problem=str(error))
+
+
+def ensure_running(home: Home, *, unless_stopped: bool) -> None:
+    """For a client that found nobody at the socket."""
+    first_start = not os.path.exists(home.server_lock)
+    if unless_stopped and (first_start or os.path.exists(home.stopped_marker)):
+        if _until(lambda: status(home).running, _COMEBACK_SECONDS):
+            return
+        raise Unavailable("the server was stopped. Its jobs are kept, and carry on after `taskyard server start`.")
+    with _starting(home):
+        if not _is_up(home):
+            options = home.options()
+            _launch(home, options)
+            what = "a local server and a worker" if options.worker else "a local server"
+            _say(f"started {what} in the background; `taskyard server stop` ends that")
+            _mention_surroundings(home, first_start)
+
+
+def start(home: Home, worker: bool | None) -> bool:
+    """False if it was already running."""
+    first_start = not os.path.exists(home.server_lock)
+    with _starting(home):
+        options = chosen_options(home, worker)
+        if not _is_up(home):
+            _launch(home, options)
+            _mention_surroundings(home, first_start)
+            return True
+    if options != home.options():
+        raise TaskyardError("the server is already running with other options. Use `taskyard server restart`.")
+    _until(lambda: (now := status(home)).ready or bool(now.problem), _WORKER_SECONDS)
+    return False
+
+
+def restart(home: Home, worker: bool | None) -> None:
+    with _starting(home):
+        options = chosen_options(home, worker)
+        _end(home.server_lock, signal.SIGUSR1, _EXIT_SECONDS)
+        _launch(home, options)
+
+
+def stop(home: Home, *, drain: bool = False, kill: bool = False) -> bool:
+    """False if nothing was running."""
+    worker = lock_holder(home.automatic_worker_lock)
+    if worker is None and lock_holder(home.server_lock) is None:
+        return False
+    running = _running_tasks(worker) if worker else 0
+    if running and not (drain or kill):
+        raise TaskyardError(
+            f"the worker is running {plural(running, 'task')}. Add --drain to wait, or --kill to stop them now."
+        )
+    if running:
+        _say(f"{'stopping' if kill else 'waiting for'} {plural(running, 'running task')}")
+    stopping = take_lock(home.stop_lock, wait=True)
+    try:
+        _end(home.automatic_worker_lock, signal.SIGTERM if kill else signal.SIGUSR1, None)
+        with _starting(home):
+            with suppress(OSError):
+                os.close(private(home.stopped_marker, os.O_WRONLY | os.O_CREAT))
+            _end(home.server_lock, signal.SIGTERM, _EXIT_SECONDS)
+            _end(home.automatic_worker_lock, signal.SIGUSR1, None)  # one that was only just starting
+    finally:
+        os.close(stopping or -1)
+    return True
+
+
+def install(home: Home, worker: bool | None) -> list[str]:
+    """Hand the server and its worker over to systemd. Returns the unit files."""
+    home.create()
+    options = msgspec.structs.replace(chosen_options(home, worker), systemd=True)
+    paths = systemd.write_units(home, worker=options.worker)
+    systemd.check_available(paths)
+    if not home.options().systemd:
+        stop(home)
+    systemd.enable(worker=options.worker)
+    with _starting(home):
+        _end(home.server_lock, signal.SIGUSR1, _EXIT_SECONDS)
+        _launch(home, options)
+    return paths
+
+
+def chosen_options(home: Home, worker: bool | None) -> ServerOptions:
+    remembered = home.options()
+    return ServerOptions(remembered.worker if worker is None else worker, remembered.systemd and systemd.is_installed())
+
+
+@contextmanager
+def _starting(home: Home) -> Iterator[None]:
+    """One at a time, also among the threads of one process."""
+    home.create()
+    with open(home.start_lock, "ab", opener=private) as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
+def _is_up(home: Home) -> bool:
+    """Waits for a server that is on its way up or down."""
+    if not _until(lambda: lock_holder(home.server_lock) is None or status(home).running, _START_SECONDS):
+        raise Unavailable(f"the server in {home.path} does not answer. Try `taskyard server restart`.")
+    return lock_holder(home.server_lock) is not None
+
+
+def _launch(home: Home, options: ServerOptions) -> None:
+    if options.systemd and systemd.is_installed():
+        home.remember(options)
+        systemd.start(worker=options.worker)
+    else:
+        encoded = msgspec.json.encode(msgspec.structs.replace(options, systemd=False)).decode()
+        with open(home.server_log, "ab", opener=private) as log:
+            complaint = subprocess.run(
+                [sys.executable, "-P", "-m", "taskyard.server", home.path, encoded],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                cwd="/",
+                start_new_session=True,
+            ).stdout
+        if lock_holder(home.server_lock) is None:
+            raise TaskyardError(os.fsdecode(complaint) or f"the server did not start. See {home.server_log}.")
+    if not _until(lambda: status(home).running, _START_SECONDS):
+        raise Unavailable(f"the server did not start. See {home.server_log}.")
+    if not _until(lambda: (now := status(home)).ready or bool(now.problem) or not now.running, _WORKER_SECONDS):
+        _say(f"the worker has not attached yet; see {home.automatic_worker_log}")
+
+
+def _end(lock: str, number: int, seconds: float | None) -> None:
+    """Signal the holder of a lock, and wait for it to exit. After `seconds` it is killed, which loses nothing."""
+    if not (pid := lock_holder(lock)):
+        return
+    with suppress(ProcessLookupError):
+        os.kill(pid, number)
+        os.kill(pid, signal.SIGCONT)
+        if not _until(lambda: lock_holder(lock) != pid, seconds):
+            os.kill(pid, signal.SIGKILL)
+            _until(lambda: lock_holder(lock) != pid, None)
+
+
+def _until(holds: Callable[[], bool], seconds: float | None) -> bool:
+    began = time.monotonic()
+    while not holds():
+        waited = time.monotonic() - began
+        if seconds is not None and waited > seconds:
+            return False
+        time.sleep(min(0.005 + waited / 20, 0.2))
+    return True
+
+
+def _running_tasks(supervisor: int) -> int:
+    """Counted in the process table, since the server may be down."""
+    import psutil
+
+    busy = 0
+    with suppress(psutil.NoSuchProcess):
+        worker = psutil.Process(supervisor)
+        keepers = {child.pid for child in worker.children()}
+        parents = (process.info["ppid"] for process in psutil.process_iter(["ppid"]))
+        busy = len(keepers.intersection(parents))
+    return busy
+
+
+def _mention_surroundings(home: Home, first_start: bool) -> None:
+    if first_start and home.path == os.path.abspath(default_home()):
+        folder = os.path.dirname(home.path)
+        if others := sorted(set(os.listdir(folder)) - {socket.gethostname()}):
+            _say(f"each host has its own jobs; those of {', '.join(others[:5])} are under {folder}")
+    if not home.options().systemd and systemd.logout_kills():
+        _say("this machine ends your processes when you log out; `taskyard server install` keeps them running")
+
+
+def _say(message: str) -> None:
+    with suppress(OSError):
+        print(f"taskyard: {message}", file=sys.stderr)

@@ -1,0 +1,117 @@
+"""Turn Python values into a submission."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict, TypeVar
+
+import msgspec
+
+from taskyard.client import surroundings
+from taskyard.client.surroundings import os_text
+from taskyard.model.errors import BadInput
+from taskyard.model.spec import JobSpec
+
+if TYPE_CHECKING:
+    from datetime import timedelta
+
+    from taskyard.client.client import Job
+
+T = TypeVar("T")
+Text: TypeAlias = "str | bytes | os.PathLike[str] | int | float"
+Ids: TypeAlias = "int | str | Job | Iterable[int | str | Job]"
+
+
+class Asks(TypedDict, total=False):
+    """What each task needs. The names and values are those of the command line's options."""
+
+    cpus: float
+    mem: str
+    gpus: float
+    gpu_mem: str
+    resources: Mapping[str, float]
+    time: "str | timedelta"
+    priority: str | int
+    labels: Mapping[str, str]
+    on: str | Sequence[str]
+    avoid: str | Sequence[str]
+    max_running: int
+
+
+class Options(Asks, total=False):
+    shell: str
+    array: str | range
+    each: Iterable[Text]
+    table: "Iterable[Mapping[str, Text]]"
+    commands: Iterable[str]
+    placeholder: str
+    max_fails: int
+    after: Ids
+    after_any: Ids
+    after_each: Ids
+    retries: int
+    rerun: str
+    name: str
+    cwd: "str | os.PathLike[str]"
+    env: Mapping[str, Text]
+    unset_env: Iterable[str]
+    clean_env: bool
+    output: "str | os.PathLike[str]"
+    hold: bool
+    key: str
+
+
+def job_spec(command: "Iterable[Text] | None", options: Mapping[str, Any]) -> JobSpec:
+    fields = {name: value for name, value in options.items() if value is not None}
+    unset, clean = fields.pop("unset_env", ()), fields.pop("clean_env", False)
+    fields["base_env"] = {} if clean else surroundings.environment([unset] if isinstance(unset, str) else unset)
+    fields["cwd"], fields["umask"] = surroundings.directory(fields.get("cwd")), surroundings.umask()
+    fields["command"] = command or []
+    for name in fields.keys() & {"command", "each", "commands"}:
+        if isinstance(fields[name], str | bytes):
+            raise BadInput(f"{name} takes a list, not one string." + " Or use shell=STRING." * (name == "command"))
+        fields[name] = list(map(_text, fields[name]))
+    for name in fields.keys() & {"shell", "output"}:
+        fields[name] = _text(fields[name])
+    for name in fields.keys() & {"after", "after_any", "after_each"}:
+        text = selector(fields[name])
+        fields[name] = (text or None) if name == "after_each" else [text] if text else []
+    if "env" in fields:
+        fields["env"] = {_text(name): _text(value) for name, value in fields["env"].items()}
+    if isinstance(array := fields.get("array"), range):
+        array = array if array.step > 0 else array[::-1]
+        fields["array"] = f"{array.start}-{array[-1]}:{array.step}" if array else "1-0"
+    if "table" in fields and not isinstance(fields["table"], msgspec.Struct):
+        fields["table"] = _table(fields["table"])
+    return typed(fields, JobSpec)
+
+
+def typed(options: Mapping[str, Any], kind: type[T]) -> T:
+    fields = {name: value for name, value in options.items() if value is not None}
+    for name in fields.keys() & {"on", "avoid"}:
+        fields[name] = [fields[name]] if isinstance(fields[name], str) else list(fields[name])
+    for name in fields.keys() & {"mem", "gpu_mem", "time", "older_than"}:
+        fields[name] = (
+            f"{fields[name].total_seconds():f}s" if hasattr(fields[name], "total_seconds") else str(fields[name])
+        )
+    try:
+        return msgspec.convert(fields, kind)
+    except (msgspec.ValidationError, UnicodeError) as error:
+        raise BadInput(f"{error}. The options are those of `taskyard run --help`, with _ for -.") from None
+
+
+def _text(value: object) -> str:
+    return os_text(value) if isinstance(value, str | bytes | os.PathLike) else str(value)
+
+
+def _table(rows: Iterable[Mapping[str, object]]) -> dict[str, object]:
+    rows = list(rows)
+    if not all(isinstance(row, Mapping) and row.keys() == rows[0].keys() for row in rows):
+        raise BadInput("table takes a list of dicts that all have the same keys, one dict for each task.")
+    columns = list(rows[0]) if rows else []
+    return {"columns": columns, "rows": [[_text(row[name]) for name in columns] for row in rows]}
+
+
+def selector(ids: object) -> str:
+    if isinstance(ids, Iterable) and not isinstance(ids, str):
+        return ",".join(map(selector, ids))
+    return str(ids)

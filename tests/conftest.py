@@ -1,0 +1,36 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+from tests.rig import Rig
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _away_from_the_developers_own_server(monkeypatch, tmp_path):
+    for name in [name for name in os.environ if name.startswith("TASKYARD_") and not name.startswith("TASKYARD_TEST")]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))
+
+
+@pytest.fixture
+def rig(tmp_path):
+    """With nothing running yet. A traceback in the log of its server or a worker fails the test."""
+    made = Rig(tmp_path)
+    yield made
+    logs = made.logs()
+    made.close()
+    print(logs)
+    assert "Traceback" not in logs
+
+
+@pytest.fixture
+def yard(rig):
+    """A rig with a server and one worker, `w`, of 2 CPUs, whatever this machine has."""
+    rig.start(worker=False, max_memory_percent=100)
+    rig.add_worker("w", "--cpus", 2, "--gpus", "none")
+    return rig
