@@ -1,0 +1,45 @@
+# Each target sets up what it needs inside the checkout. None needs root.
+PYTHON ?= python3
+export PYTHON
+
+INSTALL := sh scripts/install.sh
+
+.PHONY: help demo test quick lint docs bench
+.NOTPARALLEL:
+
+help:
+	@echo "make demo    install, and run a real job"
+	@echo "make test    run all the tests; ARGS go to pytest"
+	@echo "make quick   the same, without the slow ones"
+	@echo "make lint    ruff, mypy and import-linter"
+	@echo "make docs    regenerate the reference from the code"
+	@echo "make bench   run the benchmarks; ARGS=--help lists them"
+
+demo:
+	@$(INSTALL) .venv --editable .
+	@sh scripts/demo.sh .venv
+
+test:
+	@$(INSTALL) .venv --editable '.[test]'
+	.venv/bin/python -m pytest -n 3 $(ARGS)
+
+quick:
+	@$(INSTALL) .venv --editable '.[test]'
+	.venv/bin/python -m pytest -n 3 -m "not slow" $(ARGS)
+
+lint:
+	@$(INSTALL) .venv --editable '.[lint]'
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/python -m mypy
+	.venv/bin/lint-imports
+
+docs:
+	@$(INSTALL) .venv --editable .
+	.venv/bin/python scripts/reference.py
+
+# An editable install starts more slowly than the one that users have, so the benchmarks get a copy of their own.
+bench:
+	@$(INSTALL) .venv-bench .
+	@.venv-bench/bin/python -m pip install --quiet --disable-pip-version-check --force-reinstall --no-deps .
+	.venv-bench/bin/python -m benchmarks $(ARGS)
