@@ -1,0 +1,71 @@
+"""Run the chosen benchmarks, and print a Markdown table. The exit status is 1 if any misses its target."""
+
+import os
+import platform
+import re
+import sys
+from pathlib import Path
+
+import click
+import psutil
+
+import taskyard
+from benchmarks.measuring import Plan, WrongOutcome
+from benchmarks.rows import ROWS
+
+_NAMES = "\b\n" + "\n".join(f"{name:12}{row.__doc__}" for name, row in ROWS.items())
+
+
+def _file_system(folder: Path) -> str:
+    mounts = [mount for mount in psutil.disk_partitions(all=True) if folder.is_relative_to(mount.mountpoint)]
+    return max(reversed(mounts), key=lambda mount: len(mount.mountpoint)).fstype
+
+
+def _machine(plan: Plan) -> str:
+    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    return (
+        f"Taskyard {taskyard.__version__}, Python {platform.python_version()}, {len(os.sched_getaffinity(0))} cores of"
+        f" {model[1] if model else platform.machine()}, state on {_file_system(plan.disk)}."
+        f" Scale {plan.scale:g}, {plan.repeats} repeats."
+    )
+
+
+@click.command(help=__doc__, epilog=_NAMES)
+@click.argument("names", nargs=-1, type=click.Choice(list(ROWS)))
+@click.option("--repeats", type=click.IntRange(1), default=5, show_default=True)
+@click.option(
+    "--scale", type=click.FloatRange(0.001), default=1.0, help="Multiply the sizes. The targets are set for 1."
+)
+@click.option(
+    "--disk",
+    type=click.Path(exists=True, file_okay=False, resolve_path=True, path_type=Path),
+    default="/var/tmp",
+    show_default=True,
+    help="The folder in which the servers keep their state.",
+)
+def main(names: tuple[str, ...], repeats: int, scale: float, disk: Path) -> None:
+    if not Path(taskyard.__file__).is_relative_to(sys.prefix):
+        raise click.UsageError("Taskyard is installed as editable, which is not what users run. Use `make bench`.")
+    if _file_system(disk) in ("tmpfs", "ramfs"):
+        raise click.UsageError(f"{disk} is in memory, where commits cost nothing. Give --disk a folder on a disk.")
+    for name in [name for name in os.environ if name.startswith("TASKYARD_")]:
+        del os.environ[name]
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])  # the worker gets as many slots as xargs
+
+    plan, all_met = Plan(scale, repeats, disk), True
+    click.echo(f"{_machine(plan)}\n\n| Name | Work | Result | Target | Verdict | From |\n|---|---|---|---|---|---|")
+    for name in names or ROWS:
+        try:
+            for result in ROWS[name](plan):
+                all_met &= result.met
+                figure, target = f"{result.value:.2f}{result.unit}", f"{result.relation} {result.target:g}{result.unit}"
+                cells = [name, result.work, figure, target, "met" if result.met else "MISSED", result.behind]
+                click.echo(f"| {' | '.join(cells)} |")
+        except (WrongOutcome, taskyard.TaskyardError) as error:
+            all_met = False
+            click.echo(f"| {name} | | | | FAILED | {' '.join(str(error).split())} |")
+    sys.exit(0 if all_met else 1)
+
+
+if __name__ == "__main__":
+    main()

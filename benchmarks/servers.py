@@ -1,0 +1,46 @@
+"""A server and its automatic worker, with default settings, in a folder of their own."""
+
+import os
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import psutil
+
+import taskyard
+from benchmarks.measuring import expect, timed
+
+TASKYARD = str(Path(sys.executable).with_name("taskyard"))
+
+
+class Server:
+    def __init__(self, home: str) -> None:
+        self.env = os.environ | {"TASKYARD_HOME": home}
+        self.client = taskyard.Client(home=home, start=False)
+
+    def cli(self, *arguments: str) -> tuple[float, str]:
+        return timed([TASKYARD, *arguments], self.env)
+
+    def expect_counts(self, ids: object, **counts: int) -> None:
+        expect(self.client.wait(str(ids), timeout=0).counts, counts, f"the tasks of {ids}")
+
+    def process(self) -> psutil.Process:
+        return psutil.Process(self.client.status().pid)
+
+    def processes(self) -> list[psutil.Process]:
+        (worker,) = self.client.workers()
+        supervisor = psutil.Process(worker.pid)
+        return [self.process(), supervisor, *supervisor.children(recursive=True)]
+
+
+@contextmanager
+def running(disk: Path) -> Iterator[Server]:
+    with tempfile.TemporaryDirectory(prefix="taskyard-bench-", dir=disk) as home:
+        server = Server(home)
+        try:
+            server.cli("server", "start")
+            yield server
+        finally:
+            server.cli("server", "stop", "--kill")
