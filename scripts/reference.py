@@ -1,0 +1,104 @@
+"""Write the parts of docs/ that come from the code: `make docs`.
+
+A page marks such a part with `<!-- generated: NAME -->` and `<!-- end -->`, where NAME is a key of `PARTS`.
+"""
+
+import inspect
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import click
+
+from taskyard.cli.main import taskyard
+from taskyard.model import limits
+from taskyard.model.settings import SETTINGS
+from taskyard.model.units import format_size
+from taskyard.server.main import OPERATIONS
+
+DOCS = Path(__file__).parent.parent / "docs"
+
+LIMITED = {
+    "MAX_TASKS": "Tasks in one job",
+    "MAX_INDEX": "An index of `--array`",
+    "MAX_ITEM_BYTES": "A line of `--each` or `--commands`, or a row of `--table`",
+    "MAX_ARGUMENT_BYTES": "One argument, or one variable with its name",
+    "MAX_COMMAND_BYTES": "A command's arguments and environment together",
+    "MAX_BODY_BYTES": "A file of items, and the body of a request",
+    "MAX_SELECTOR_BYTES": "The ids in one request",
+    "MAX_NAME_LENGTH": "Characters in a job's name, a key or a label",
+    "MAX_AMOUNT": "CPUs, GPUs, a named resource, `--retries`, `--max-running` and `--max-fails`",
+    "MAX_SIZE_BYTES": "A size",
+    "MAX_DURATION_SECONDS": "A duration",
+}
+
+
+def table(heads: list[str], rows: Iterable[Iterable[str]]) -> str:
+    lines = ["| " + " | ".join(cell.replace("|", r"\|") for cell in row) + " |" for row in [heads, *rows]]
+    return "\n".join([lines[0], "|---" * len(heads) + "|", *lines[1:]])
+
+
+def paragraphs(text: str | None) -> Iterator[str]:
+    for paragraph in filter(None, inspect.cleandoc(text or "").split("\n\n")):
+        yield f"```text\n{paragraph[2:]}\n```" if paragraph.startswith("\b") else paragraph
+
+
+def command_blocks(ctx: click.Context) -> Iterator[str]:
+    command = ctx.command
+    if ctx.parent:
+        yield f"{'#' * len(ctx.command_path.split())} {ctx.command_path.removeprefix('taskyard ')}"
+        yield f"```text\n{' '.join([ctx.command_path, *command.collect_usage_pieces(ctx)])}\n```"
+        yield from paragraphs(command.help)
+        sections: dict[str, list[list[str]]] = {}
+        for option in command.params:
+            if isinstance(option, click.Option) and (record := option.get_help_record(ctx)):
+                sections.setdefault(getattr(option, "section", "Option"), []).append([f"`{record[0]}`", record[1]])
+        for title in sorted(sections, key=lambda title: title == "Advanced"):
+            yield table([title, "Meaning"], sections[title])
+        yield from paragraphs(command.epilog)
+    for name in command.list_commands(ctx) if isinstance(command, click.Group) else ():
+        yield from command_blocks(click.Context(command.get_command(ctx, name), ctx, name))
+
+
+def commands() -> str:
+    ctx = click.Context(taskyard, info_name="taskyard")
+    contents = ", ".join(f"[{name}](#{name})" for name in taskyard.list_commands(ctx))
+    return "\n\n".join([contents, *command_blocks(ctx)])
+
+
+def settings() -> str:
+    rows = (
+        [f"`{key}`", f"`{'none' if s.default in (None, []) else s.default}`", s.meaning] for key, s in SETTINGS.items()
+    )
+    return table(["Key", "Default", "Meaning"], rows)
+
+
+def routes() -> str:
+    rows = ([f"`{each.method} {each.path}`", " ".join(inspect.getdoc(each.handler).split())] for each in OPERATIONS)
+    return table(["Route", "Does"], rows)
+
+
+def limit_text(name: str, value: int) -> str:
+    if name.endswith("_SECONDS"):
+        return f"{value // 86400:,} days"
+    if name.endswith("_BYTES"):
+        return format_size(value) if value % 1024 == 0 else f"{value:,} bytes"
+    return f"{value:,}"
+
+
+def stated_limits() -> str:
+    rows = ([LIMITED[name], limit_text(name, value)] for name, value in vars(limits).items() if name.isupper())
+    return table(["What", "At most"], rows)
+
+
+PARTS = {"commands": commands, "settings": settings, "routes": routes, "limits": stated_limits}
+
+
+def regenerated(page: str) -> str:
+    pattern = r"(<!-- generated: (\w+) -->\n).*?(<!-- end -->)"
+    return re.sub(pattern, lambda part: f"{part[1]}\n{PARTS[part[2]]()}\n\n{part[3]}", page, flags=re.DOTALL)
+
+
+if __name__ == "__main__":
+    for path in DOCS.glob("*.md"):
+        path.write_text(regenerated(path.read_text("utf-8")), "utf-8")
