@@ -50,5 +50,11 @@ def worker_names(ctx: click.Context, parameter: click.Parameter, begun: str) -> 
     return _from_server(begun, lambda client: ((worker.name, worker.state) for worker in client.workers()))
 
 
+def file_names(ctx: click.Context, parameter: click.Parameter, begun: str) -> "list[CompletionItem]":
+    from click.shell_completion import CompletionItem
+
+    return [CompletionItem(begun, type="file")]
+
+
 def setting_keys(ctx: click.Context, parameter: click.Parameter, begun: str) -> list[str]:
     return [key for key in SETTINGS if key.startswith(begun)]

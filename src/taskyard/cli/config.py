@@ -29,6 +29,7 @@ def _text(value: Value) -> str:
 def config(ctx: click.Context, as_json: bool) -> None:
     """List or change settings. Changes are saved, and hold at once."""
     if ctx.invoked_subcommand:
+        ctx.default_map = {ctx.invoked_subcommand: {"as_json": as_json}}
         return
     values, defaults = Client().config(), settings.with_defaults({})
     if as_json:
@@ -54,21 +55,24 @@ def get(key: str, as_json: bool) -> None:
 @config.command("set", context_settings={"ignore_unknown_options": True})
 @_key
 @click.argument("value")
-def set_(key: str, value: str) -> None:
+@json_option
+def set_(key: str, value: str, as_json: bool) -> None:
     """Change one setting."""
-    notify(f"{key} is now {_text(_change({key: value}).get(key))}")
+    _change_one(key, value, as_json)
 
 
 @config.command()
 @_key
-def unset(key: str) -> None:
+@json_option
+def unset(key: str, as_json: bool) -> None:
     """Give one setting its default again."""
-    notify(f"{key} is now {_text(_change({key: None}).get(key))}")
+    _change_one(key, None, as_json)
 
 
 @config.command()
 @click.argument("file", type=click.Path(allow_dash=True, readable=False))
-def apply(file: str) -> None:
+@json_option
+def apply(file: str, as_json: bool) -> None:
     """Change all the settings that a TOML file names, or none."""
     import tomllib
 
@@ -82,8 +86,8 @@ def apply(file: str) -> None:
         ) from None
     if not changes:
         raise BadInput(f'{printable(file)} names no setting. Write lines like kill_grace = "30s".')
-    _change(changes)
-    notify(f"applied {plural(len(changes), 'setting')}")
+    values = Client().config(changes)
+    print_json(values) if as_json else notify(f"applied {plural(len(changes), 'setting')}")
 
 
 def _flattened(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Value]]:
@@ -94,6 +98,6 @@ def _flattened(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str
             yield prefix + key, list(map(str, value)) if isinstance(value, list) else str(value)
 
 
-def _change(changes: Mapping[str, Value]) -> dict[str, Value]:
-    settings.changed({}, changes)  # so that a mistake starts no server
-    return Client().config(changes)
+def _change_one(key: str, value: Value, as_json: bool) -> None:
+    values = Client().config({key: value})
+    print_json(values) if as_json else notify(f"{key} is now {_text(values.get(key))}")

@@ -32,16 +32,21 @@ def has_input_for(spec: JobSpec) -> bool:
     return False
 
 
-def submit_and_follow(spec: JobSpec, submit: Callable[[JobSpec], Job], *, keep_order: bool) -> int:
-    # Ctrl-C only sets a flag: in mid-request it would lose the job's id, or print some output twice.
-    interrupts: list[int] = []
+class _Interrupts:
+    """The first Ctrl-C is only counted: in mid-request it would lose the job's id, or print some output twice."""
 
-    def on_interrupt(number: int, frame: object) -> None:
-        if interrupts:
+    count = 0
+    passed_on = False  # the server has been asked to cancel
+
+    def handle(self, number: int, frame: object) -> None:
+        self.count += 1
+        if self.count > 1:
             raise KeyboardInterrupt
-        interrupts.append(number)
 
-    signal.signal(signal.SIGINT, on_interrupt)
+
+def submit_and_follow(spec: JobSpec, submit: Callable[[JobSpec], Job], *, keep_order: bool) -> int:
+    interrupts = _Interrupts()
+    signal.signal(signal.SIGINT, interrupts.handle)
     job = submit(spec)
     if spec.stdin:
         threading.Thread(target=_forward_input, args=[job], daemon=True).start()
@@ -49,12 +54,16 @@ def submit_and_follow(spec: JobSpec, submit: Callable[[JobSpec], Job], *, keep_o
     try:
         progress = _follow(job, single, keep_order, interrupts)
     except BrokenPipeError:  # as in `run -- yes | head`, which must end
-        job.cancel()
-        notify(f"cancelled job {job}, since nothing reads its output any more")
+        if job.cancel().changed:
+            notify(f"cancelled job {job}, since nothing reads its output any more")
         raise
-    if interrupts:
-        notify(f"cancelled job {job}")
-        return 128 + signal.SIGINT
+    except KeyboardInterrupt:
+        if not interrupts.passed_on:  # two came in quick succession
+            _cancel(job, interrupts)
+        raise
+    if interrupts.count:
+        notify(f"cancelled job {job}" if State.CANCELLED in progress.counts else f"job {job} had already finished")
+        raise KeyboardInterrupt
     if progress.counts.keys() == {State.SUCCEEDED}:
         return 0
     if single:
@@ -63,11 +72,10 @@ def submit_and_follow(spec: JobSpec, submit: Callable[[JobSpec], Job], *, keep_o
     return 1
 
 
-def _follow(job: Job, single: bool, keep_order: bool, interrupts: list[int]) -> Progress:
+def _follow(job: Job, single: bool, keep_order: bool, interrupts: _Interrupts) -> Progress:
     query = OutputQuery(
         order="written" if single else "task" if keep_order else "ended", finished_first=True, attempt="all", wait=0.25
     )
-    cancelled = False
     with Display(job.client, bar=not single) as display:
         if any("can ever fit" in notice for notice in job.notices):
             display.told = {reason.code for reason in job.why().reasons}
@@ -75,12 +83,18 @@ def _follow(job: Job, single: bool, keep_order: bool, interrupts: list[int]) -> 
         for page in job.client.output(job, query, follow=True):
             display.write(page.pieces)
             display.update(page.progress)
-            if interrupts and not cancelled:
-                cancelled = True
-                display.clear()
-                if not job.cancel().finished:
+            if interrupts.count and not interrupts.passed_on:
+                display.pass_echo()
+                if not _cancel(job, interrupts):
                     notify("waiting for its tasks to stop; a second Ctrl-C leaves them to it")
     return page.progress
+
+
+def _cancel(job: Job, interrupts: _Interrupts) -> bool:
+    """Whether its tasks have stopped."""
+    finished = job.cancel().finished
+    interrupts.passed_on = True
+    return finished
 
 
 def _status_of_task(job: Job) -> int:

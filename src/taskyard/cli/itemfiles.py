@@ -1,8 +1,9 @@
 """Read the files of --each, --commands, --table and `config apply`, as people really save them."""
 
 import codecs
-import sys
+import re
 from collections.abc import Iterator
+from itertools import islice
 
 from taskyard.model.errors import BadInput, TooLarge
 from taskyard.model.limits import MAX_BODY_BYTES, MAX_ITEM_BYTES
@@ -19,7 +20,7 @@ def _name(path: str) -> str:
 
 def _read(path: str) -> bytes:
     try:
-        with open(sys.stdin.fileno() if path == "-" else path, "rb", closefd=path != "-") as file:
+        with open(0 if path == "-" else path, "rb", closefd=path != "-") as file:
             data = file.read(MAX_BODY_BYTES + 1)
     except OSError as error:
         raise BadInput(f"cannot read {_name(path)}: {error.strerror}. Check the path.") from None
@@ -54,8 +55,8 @@ def read_table(path: str) -> Table:
     delimiters = _DELIMITERS
     if text.lower().startswith("sep=") and text[5:6] in "\r\n":  # Excel's own way of saying
         delimiters, text = text[4:5] or _DELIMITERS, text[5:]
-    delimiter = max(delimiters, key=lambda each: len(next(_rows(path, text, each, strict=False), (0, []))[1]))
-    numbered = list(_rows(path, text, delimiter, strict=True))
+    delimiter = max(delimiters, key=lambda each: _plausibility(path, text, each))
+    numbered = list(_rows(path, _unpadded(text, delimiter), delimiter, strict=True))
     if len(numbered) < 2:
         raise BadInput(f"{_name(path)} has no rows. Name the columns in its first line, and put one task on each next.")
     columns = [name.strip() for name in numbered[0][1]]
@@ -69,6 +70,18 @@ def read_table(path: str) -> Table:
             )
     named = [at for at, name in enumerate(columns) if name]
     return Table([columns[at] for at in named], [[row[at] for at in named] for _, row in numbered[1:]])
+
+
+def _plausibility(path: str, text: str, delimiter: str) -> tuple[bool, int]:
+    """A column's name may hold a comma, so the delimiter that gives even rows wins over the one that gives more."""
+    widths = [len(row) for _, row in islice(_rows(path, text, delimiter, strict=False), 50)] or [0]
+    return widths[0] > 1 and len(set(widths)) == 1, widths[0]
+
+
+def _unpadded(text: str, delimiter: str) -> str:
+    """Without spaces at the ends of cells, except within quotes. `csv` skips only those at their starts."""
+    edge = f"[^{re.escape(delimiter)}\r\n]"
+    return re.sub(rf'(?<!{edge})( *+"(?:[^"]++|"")*+")|(?<! ) ++(?!{edge})', r"\1", text)
 
 
 def _rows(path: str, text: str, delimiter: str, *, strict: bool) -> Iterator[tuple[int, list[str]]]:

@@ -3,13 +3,15 @@
 import os
 import signal
 import sys
+from contextlib import suppress
 from importlib import import_module
+from typing import Any, NoReturn
 
 import click
 
 from taskyard import __version__
+from taskyard.cli.terminal import tell
 from taskyard.model.errors import TaskyardError
-from taskyard.model.text import printable
 
 SECTIONS: dict[str, dict[str, tuple[str, ...]]] = {
     "Submit": {"submitting": ("run", "submit")},
@@ -34,6 +36,14 @@ class _Commands(click.Group):
             return None
         command: click.Command = getattr(import_module(f"taskyard.cli.{_MODULES[cmd_name]}"), cmd_name)
         return command
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError:  # click would exit with 1, which says that the work failed
+            return 128 + signal.SIGPIPE
+        except KeyboardInterrupt:
+            _exit_interrupted()
 
     def resolve_command(
         self, ctx: click.Context, args: list[str]
@@ -67,6 +77,10 @@ def taskyard() -> None:
 
 
 def main() -> None:
+    for name in ("stdout", "stderr"):
+        stream = getattr(sys, name) or open(os.devnull, "w")  # noqa: SIM115 - it was closed, as by >&-
+        stream.reconfigure(errors="backslashreplace")
+        setattr(sys, name, stream)
     try:
         status = _run()
         sys.stdout.flush()
@@ -74,8 +88,16 @@ def main() -> None:
         status = 128 + signal.SIGPIPE
     except OSError as error:
         status = _complain(f"{error.filename or 'cannot go on'}: {error.strerror}", 1)
-    sys.stderr.flush()
     os._exit(status)  # tearing the interpreter down would take a tenth of the whole command
+
+
+def _exit_interrupted() -> NoReturn:
+    """A shell leaves a loop or a script on Ctrl-C only if the command died of the signal. It reports 130 for that."""
+    with suppress(OSError):
+        if os.getsid(0) != os.getpid() and os.tcgetpgrp(2) == os.getpgrp():
+            signal.signal(signal.SIGINT, signal.SIG_DFL)
+            signal.raise_signal(signal.SIGINT)
+    os._exit(128 + signal.SIGINT)
 
 
 def _run() -> int:
@@ -87,7 +109,7 @@ def _run() -> int:
     except click.UsageError as error:
         message = error.format_message()
         path = error.ctx.command_path if error.ctx else "taskyard"
-        return _complain(f"{message[0].lower()}{' '.join(message[1:300].split())}\nSee `{path} --help`.", 2)
+        return _complain(f"{message[:1].lower()}{' '.join(message[1:300].split())}\nSee `{path} --help`.", 2)
     except TaskyardError as error:
         return _complain(str(error), error.exit_status)
     except (click.Abort, KeyboardInterrupt):
@@ -96,5 +118,6 @@ def _run() -> int:
 
 
 def _complain(message: str, status: int) -> int:
-    click.echo("error: " + "\n".join(map(printable, message.split("\n"))), err=True)
+    with suppress(OSError):
+        tell(f"error: {message}")
     return status

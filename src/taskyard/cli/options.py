@@ -28,25 +28,27 @@ class Sectioned(click.Command):
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         sections: dict[str, list[tuple[str, str]]] = {}
         for parameter in self.get_params(ctx):
-            if record := parameter.get_help_record(ctx):
+            if isinstance(parameter, click.Option) and (record := parameter.get_help_record(ctx)):
                 sections.setdefault(getattr(parameter, "section", "Other options"), []).append(record)
         for title in sorted(sections, key=lambda title: title == "Advanced"):
             with formatter.section(title):
                 formatter.write_dl([(name.ljust(22), text) for name, text in sections[title]])
 
 
-def pairs(option: str, texts: Iterable[str]) -> dict[str, str]:
-    found = {}
+def pairs(option: str, texts: Iterable[str], *, last_wins: bool = False) -> dict[str, str]:
+    found: dict[str, str] = {}
     for text in texts:
         name, equals, value = text.partition("=")
         if not name or not equals:
             raise BadInput(f"{option}: {quoted(text)} is not a pair. Write it like NAME=VALUE.")
+        if found.get(name, value) != value and not last_wins:
+            raise BadInput(f"{option}: {quoted(name)} is given two different values. Keep one.")
         found[name] = value
     return found
 
 
 def _pairs(ctx: click.Context, parameter: click.Parameter, texts: tuple[str, ...]) -> dict[str, str] | None:
-    return pairs(parameter.opts[0], texts) or None
+    return pairs(parameter.opts[0], texts, last_wins=parameter.name == "env") or None
 
 
 def _amounts(ctx: click.Context, parameter: click.Parameter, texts: tuple[str, ...]) -> dict[str, float] | None:

@@ -5,12 +5,11 @@ import sys
 import time
 
 from taskyard.cli.describing import why_lines
-from taskyard.cli.terminal import columns_of, describe_counts, fit
+from taskyard.cli.terminal import columns_of, describe_counts, fit, tell
 from taskyard.client import Client
 from taskyard.model.api import Piece, Progress
 from taskyard.model.reasons import Code
 from taskyard.model.states import UNFINISHED, State
-from taskyard.model.text import printable
 from taskyard.model.units import format_duration
 
 _FIRST_DRAW_SECONDS = 0.2
@@ -43,6 +42,13 @@ class Display:
             self._drawn = False
             _write(b"\r\x1b[K")
 
+    def pass_echo(self) -> None:
+        """Get to a clean line, after the terminal has echoed ^C."""
+        if self._drawn:
+            self.clear()
+        elif os.isatty(2):
+            _write(b"\n")
+
     def write(self, pieces: list[Piece], *, all_to_stdout: bool = False) -> None:
         for piece in pieces:
             stream = sys.stdout if piece.stream == "stdout" or all_to_stdout else sys.stderr
@@ -73,7 +79,7 @@ class Display:
         if why and codes and codes != self.told:
             self.told = codes
             self.clear()
-            print(*map(printable, why_lines(why)), sep="\n", file=sys.stderr)
+            tell("\n".join(why_lines(why)))
 
     def _line(self, now: float) -> str:
         total = sum(self._counts.values())
@@ -85,7 +91,7 @@ class Display:
             seconds_each = (now - self._first_done[0]) / (done - self._first_done[1])
             line += f", {_whole((total - done) * seconds_each)} left"
         others = {state: n for state, n in self._counts.items() if state not in _IN_THE_BAR}
-        return f"{line}  {describe_counts(others)}"
+        return f"{line}  {describe_counts(others)}".rstrip()
 
 
 def _whole(seconds: float) -> str:

@@ -1,16 +1,20 @@
 """`run` and `submit`."""
 
+import os
+from collections.abc import Iterator
 from typing import Any
 
 import click
 
 from taskyard.cli import itemfiles
+from taskyard.cli.completion import file_names, job_ids
 from taskyard.cli.options import PAIRS, Option, Sectioned, ask_options
 from taskyard.cli.terminal import notify, print_json, say
 from taskyard.client import Client, Job
 from taskyard.client.specs import job_spec
 from taskyard.model.errors import BadInput
 from taskyard.model.spec import JobSpec, check
+from taskyard.model.text import quoted
 
 _FILE = click.Path(allow_dash=True, readable=False)
 _PLACEHOLDERS = """\b
@@ -22,7 +26,7 @@ With --array or --each, these stand for each task's own value:
 
 def _options() -> list[click.Parameter]:
     what, order, failing, how = "What to run", "When and where it runs", "After a failure", "Its surroundings"
-    ids: dict[str, Any] = {"section": order, "metavar": "IDS", "multiple": True}
+    ids: dict[str, Any] = {"section": order, "metavar": "IDS", "multiple": True, "shell_complete": job_ids}
     return [
         Option("--shell", section=what, metavar="STRING", help="Run STRING with sh -c, in place of COMMAND."),
         Option("--array", section=what, metavar="RANGE", help="One task for each index: 1-1000, 0-98:2 or 1,5,9."),
@@ -61,12 +65,13 @@ def _options() -> list[click.Parameter]:
             "--output",
             section=how,
             metavar="PATH",
+            shell_complete=file_names,
             help="Append all output to this file, with {job} and {index} filled in; none discards it.",
         ),
         Option(
             "--key", section="Advanced", metavar="TEXT", help="A second submission with this key returns the first job."
         ),
-        click.Argument(["command"], nargs=-1, metavar="-- COMMAND..."),
+        click.Argument(["command"], nargs=-1, metavar="-- COMMAND...", shell_complete=file_names),
     ]
 
 
@@ -101,7 +106,7 @@ def submit(as_json: bool, dry_run: bool, **options: Any) -> int:
     """Queue a command, print the job's id, and return."""
     spec = _spec(options)
     if dry_run:
-        return _print_commands(spec)
+        return _print_commands(spec, as_json)
     job = _submit(spec)
     print_json({"id": job.id, "notices": job.notices}) if as_json else say(str(job.id))
     return 0
@@ -119,13 +124,27 @@ def _spec(options: dict[str, Any]) -> JobSpec:
         options["table"] = itemfiles.read_table(options["table"])
     spec = job_spec(options.pop("command"), options)
     check(spec)
-    if spec.each is not None or spec.table is not None or spec.array is not None:
-        from taskyard.model.placeholders import compile_job, uses_placeholder
-
-        if not uses_placeholder(compile_job(spec)[0]) and spec.array is None:
-            mark = f"{{{spec.table.columns[0]}}}" if spec.table else spec.placeholder
-            notify(f"the command has no placeholder such as {mark}, so its tasks see their item only in $TASKYARD_ITEM")
+    for doubt in list(_doubts(spec)):
+        notify(doubt)
     return spec
+
+
+def _doubts(spec: JobSpec) -> Iterator[str]:
+    """What is allowed, and is more often a slip. Wrong placeholders are refused here, before a server is started."""
+    if len(spec.command) == 1 and " " in spec.command[0] and not os.path.exists(os.path.join(spec.cwd, *spec.command)):
+        yield f"{quoted(spec.command[0])} is taken as the name of one program. For a shell command, use --shell."
+    if spec.each is None and spec.table is None and spec.array is None:
+        return
+    from taskyard.model.placeholders import compile_job, fills_in_a_script, uses_placeholder
+
+    recipe, _ = compile_job(spec)
+    if spec.array is None and not uses_placeholder(recipe):
+        mark = f"{{{spec.table.columns[0]}}}" if spec.table else spec.placeholder
+        yield f"the command has no placeholder such as {mark}, so its tasks see their item only in $TASKYARD_ITEM"
+    if spec.array is None and spec.command and fills_in_a_script(recipe):
+        yield f"{spec.command[0]} will read each item as part of its script. With --shell, items are never run as code."
+    if padded := next((item for item in spec.each or () if item.endswith((" ", "\t"))), None):
+        yield f"the item {quoted(padded)} ends in white space, which the command gets too"
 
 
 def _submit(spec: JobSpec) -> Job:
@@ -135,9 +154,12 @@ def _submit(spec: JobSpec) -> Job:
     return job
 
 
-def _print_commands(spec: JobSpec) -> int:
+def _print_commands(spec: JobSpec, as_json: bool = False) -> int:
     from taskyard.model.placeholders import command_lines
 
-    for line in command_lines(spec):
-        say(line)
+    if as_json:
+        print_json({"commands": list(command_lines(spec))})
+    else:
+        for line in command_lines(spec):
+            say(line)
     return 0

@@ -1,6 +1,7 @@
 """Tables, JSON and notices. All text from users is made printable here."""
 
 import os
+import re
 import sys
 import time
 from collections.abc import Mapping, Sequence
@@ -30,7 +31,32 @@ def say(text: str = "") -> None:
 
 
 def notify(text: str) -> None:
-    click.echo("taskyard: " + "\n".join(map(printable, text.split("\n"))), err=True)
+    tell(f"taskyard: {text}")
+
+
+def tell(text: str) -> None:
+    """Sentences for stderr."""
+    click.echo("\n".join(folded(line, 2) for line in text.split("\n")), err=True)
+
+
+def say_sentences(text: str) -> None:
+    click.echo(folded(text, 1))
+
+
+def folded(line: str, descriptor: int) -> str:
+    """On a terminal, broken between words. A `command` stays whole, so that it can be copied."""
+    line, room = printable(line), columns_of(descriptor)
+    if room is None or _width(line) <= room:
+        return line
+    indent = " " * (len(line) - len(line.lstrip()))
+    first, *words = re.findall(r"(?:`[^`]*`|\S)+", line) or [""]
+    lines = [indent + first]
+    for word in words:
+        if _width(f"{lines[-1]} {word}") <= room:
+            lines[-1] += f" {word}"
+        else:
+            lines.append(f"{indent}  {word}")
+    return "\n".join(lines)
 
 
 def columns_of(descriptor: int) -> int | None:
@@ -53,6 +79,11 @@ def fit(text: str, width: int) -> str:
     return text + "…"
 
 
+def _fit_cell(text: str, width: int, head: str) -> str:
+    """Items are mostly paths, which differ at their ends."""
+    return fit(text[::-1], width)[::-1] if head == "ITEM" and "/" in text else fit(text, width)
+
+
 def print_table(heads: Sequence[str], rows: Sequence[Sequence[object]], *, shrink: Sequence[str] = ()) -> None:
     """Empty columns are left out. On a terminal, the widest of those in `shrink` give way until the table fits."""
     cells = [[printable(str(cell)) for cell in row] for row in rows]
@@ -69,7 +100,7 @@ def print_table(heads: Sequence[str], rows: Sequence[Sequence[object]], *, shrin
     for row in [heads, *cells]:
         parts = []
         for at in kept:
-            text = fit(row[at], widths[at])
+            text = _fit_cell(row[at], widths[at], heads[at])
             padding = " " * (widths[at] - _width(text))
             if coloured and (row is heads or heads[at] == "STATE"):
                 text = click.style(text, bold=True) if row is heads else click.style(text, fg=_COLOURS.get(text))

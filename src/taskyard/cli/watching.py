@@ -8,7 +8,7 @@ import click
 
 from taskyard.cli.describing import describe_asks, elapsed, outcome, report_failures, task_title, why_lines
 from taskyard.cli.options import json_option, many_ids, one_id
-from taskyard.cli.terminal import clock_time, describe_counts, notify, print_json, print_table, say
+from taskyard.cli.terminal import clock_time, describe_counts, notify, print_json, print_table, say, say_sentences
 from taskyard.client import BadInput, Client
 from taskyard.model.api import AttemptView, JobSummary, JobView, OutputQuery, TaskView
 from taskyard.model.spec import about
@@ -57,7 +57,7 @@ def _count_or(option: str, text: str, words: tuple[str, ...]) -> Any:
     if text in words:
         return text
     if not (text.isascii() and text.isdecimal() and len(text) < 18):
-        raise BadInput(f"{option}: {quoted(text)} is not valid. Give a number, or {' or '.join(words)}.")
+        raise BadInput(f"{option}: {quoted(text)} is not valid. Give {' or '.join(['a whole number', *words])}.")
     return int(text)
 
 
@@ -88,7 +88,7 @@ def _print_job(job: JobView) -> None:
         heads = ["TASK", "ITEM", "STATE", "TRY", "WORKER", "GPUS", "TIME", "CPU", "MEMORY", "EXIT"]
         print_table(heads, rows, shrink=["ITEM", "WORKER"])
     for line in list(dict.fromkeys(_remarks(job)))[:20]:
-        say(line)
+        say_sentences(line)
     if job.env is not None:
         say()
         for name, value in sorted(job.env.items()):
@@ -160,11 +160,11 @@ def _remarks(job: JobView) -> Iterator[str]:
 @one_id
 @click.option("--follow", "-f", is_flag=True, help="Keep printing until the job has finished.")
 @click.option("--stderr", is_flag=True, help="Only what it wrote to stderr, on stdout.")
-@click.option("--tail", type=click.IntRange(0, 2**62), metavar="N", help="Only the last N lines of each task.")
+@click.option("--tail", metavar="N", help="Only the last N lines of each task.")
 @click.option("--failed", is_flag=True, help="Only the tasks that ended without success, each under a heading.")
 @click.option("--attempt", default="latest", metavar="N|all", help="Which try; by default the latest.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object for each piece, with its data in base64.")
-def logs(id: str, follow: bool, stderr: bool, tail: int | None, failed: bool, attempt: str, as_json: bool) -> None:
+def logs(id: str, follow: bool, stderr: bool, tail: str | None, failed: bool, attempt: str, as_json: bool) -> None:
     """Print a job's output, byte for byte.
 
     What it wrote to stdout goes to stdout, and what it wrote to stderr goes to stderr. Tasks come in index order, and
@@ -178,7 +178,7 @@ def logs(id: str, follow: bool, stderr: bool, tail: int | None, failed: bool, at
         order="written" if follow else "task",
         stream="stderr" if stderr else "both",
         attempt=_count_or("--attempt", attempt, ("all", "latest")),
-        tail=tail,
+        tail=None if tail is None else _count_or("--tail", tail, ()),
         wait=30 if follow else 0,
     )
     client = Client()
@@ -186,6 +186,10 @@ def logs(id: str, follow: bool, stderr: bool, tail: int | None, failed: bool, at
     job = client.show(id, failed=failed, tasks=None if task_by_task else 0)
     if job.spec and job.spec.output:
         notify("its output was discarded" if job.spec.output == "none" else f"its output goes to {job.spec.output}")
+    if failed and not job.tasks and not job.pruned:
+        notify(f"no task of {id} has ended without success")
+    elif job.started_at is None and job.state in UNFINISHED:
+        notify(f"job {job.id} has not started; `taskyard why {job.id}` says why")
     display = Display(client, bar=False)
     for task in job.tasks if task_by_task and not job.pruned else [None]:
         if task and failed and not as_json:
@@ -242,4 +246,4 @@ def why(id: str, as_json: bool) -> None:
     if as_json:
         print_json(answer)
     for line in [] if as_json else why_lines(answer):
-        say(line)
+        say_sentences(line)

@@ -7,7 +7,7 @@ import click
 
 from taskyard.cli.completion import worker_names
 from taskyard.cli.options import AMOUNTS, NUMBER, PAIRS, json_option
-from taskyard.cli.terminal import notify, print_json, print_table, say
+from taskyard.cli.terminal import notify, print_json, print_table, say, say_sentences
 from taskyard.client import BadInput, Client
 from taskyard.home import Home, configured_socket
 from taskyard.model.api import GpuView, WorkerView
@@ -30,14 +30,14 @@ def workers(as_json: bool) -> None:
     if not found:
         notify("no worker is attached; `taskyard worker` starts one")
         return
-    heads = ["NAME", "STATE", "TASKS", "CPUS", "MEMORY", "IN USE", "OTHER"]
+    heads = ["NAME", "STATE", "TASKS", "CPUS", "MEMORY", "HOST MEM", "OTHER"]
     print_table(heads, list(map(_row, found)), shrink=["NAME", "OTHER"])
     if gpus := [[each.name, *_gpu_cells(gpu)] for each in found for gpu in each.gpus]:
         say()
         print_table(["WORKER", "GPU", "MODEL", "MEMORY", "HELD BY"], gpus, shrink=["WORKER", "GPU", "MODEL", "HELD BY"])
     for each in found:
         if each.problem:
-            say(f"{each.name}: {each.problem}")
+            say_sentences(f"{each.name}: {each.problem}")
 
 
 def _row(worker: WorkerView) -> list[object]:
@@ -64,16 +64,20 @@ def _gpu_cells(gpu: GpuView) -> list[object]:
 
 @click.command()
 @_name
-def drain(name: str) -> None:
+@json_option
+def drain(name: str, as_json: bool) -> None:
     """Let a worker finish its tasks, and give it no more."""
-    notify(f"{name} takes no new work, and has {plural(Client().drain(name).running, 'task')} to finish")
+    view = Client().drain(name)
+    print_json(view) if as_json else notify(f"{name} takes no new work; {plural(view.running, 'task')} to finish")
 
 
 @click.command()
 @_name
-def resume(name: str) -> None:
+@json_option
+def resume(name: str, as_json: bool) -> None:
     """Give a drained or quarantined worker work again."""
-    notify(f"{name} is {Client().resume(name).state}")
+    view = Client().resume(name)
+    print_json(view) if as_json else notify(f"{name} is {view.state}")
 
 
 @click.command()

@@ -13,14 +13,16 @@ from taskyard.client.surroundings import directory
 from taskyard.client.transport import escaped
 from taskyard.home import Home
 from taskyard.model import api
-from taskyard.model.errors import TooLarge
+from taskyard.model.errors import BadInput, TooLarge
 from taskyard.model.limits import MAX_SELECTOR_BYTES
 from taskyard.model.resources import check_name
 from taskyard.model.selectors import parse_selectors
-from taskyard.model.settings import Value
+from taskyard.model.settings import Value, changed
+from taskyard.model.signals import signal_number
 from taskyard.model.spans import Spans
-from taskyard.model.spec import JobSpec
+from taskyard.model.spec import JobSpec, about, check, check_count, terms_of
 from taskyard.model.states import State, job_state
+from taskyard.model.units import parse_duration
 
 if TYPE_CHECKING:
     from datetime import timedelta
@@ -32,7 +34,8 @@ _PAGE = 5000
 class Client:
     """Finds its server as the command line does, and starts the local one when a request needs it.
 
-    It holds no connection between requests, so threads and forked processes may share it.
+    It holds no connection between requests, so threads and forked processes may share it. What is wrong with a
+    request by itself is refused before it is sent, so that a mistake starts no server.
     """
 
     def __init__(
@@ -40,6 +43,7 @@ class Client:
     ) -> None:
         self._connection = Connection(server, Home(home), start=start)
         self._call = self._connection.call
+        self.socket = self._connection.socket
 
     def __enter__(self) -> "Client":
         return self
@@ -52,6 +56,7 @@ class Client:
         return self.submit_spec(job_spec(command, options))
 
     def submit_spec(self, spec: JobSpec) -> "Job":
+        check(spec)
         once = f"Idempotency-Key: {time.time_ns():x}{os.urandom(12).hex()}\r\n"
         submitted = self._call("POST", "/jobs", api.Submitted, spec, headers=once)
         return Job(self, submitted.id, notices=submitted.notices)
@@ -145,21 +150,29 @@ class Client:
         return self._call("POST", _path(ids, "/release"), api.Steered)
 
     def signal(self, ids: Ids, signal: int | str) -> api.Steered:
-        request = api.SendSignal(signal=str(signal))
+        request = api.SendSignal(signal=str(signal_number(str(signal))))
         return self._call("POST", _path(ids, "/signal"), api.Steered, request, repeatable=False)
 
     def retry(
         self, ids: Ids, *, mem: str | None = None, time: "str | timedelta | None" = None, force: bool = False
     ) -> api.Steered:
         request = typed({"mem": mem, "time": time, "force": force}, api.Retry)
+        terms_of(api.Update(mem=request.mem, time=request.time))
         return self._call("POST", _path(ids, "/retry"), api.Steered, request, repeatable=False)
 
     def update(self, ids: Ids, **changes: Unpack[Asks]) -> api.Steered:
-        return self._call("POST", _path(ids, "/update"), api.Steered, typed(changes, api.Update))
+        if (request := typed(changes, api.Update)) == api.Update():
+            raise BadInput("nothing to change was given. Add an option such as --priority high.")
+        terms_of(request)
+        check_count(request.max_running, "--max-running", 1)
+        return self._call("POST", _path(ids, "/update"), api.Steered, request)
 
     def prune(self, older_than: "str | timedelta") -> int:
         """Returns how many jobs were deleted."""
-        return self._call("POST", "/prune", api.Pruned, typed({"older_than": older_than}, api.Prune), timeout=None).jobs
+        request = typed({"older_than": older_than}, api.Prune)
+        with about("--older-than"):
+            parse_duration(request.older_than)
+        return self._call("POST", "/prune", api.Pruned, request, timeout=None).jobs
 
     def workers(self) -> list[api.WorkerView]:
         return self._call("GET", "/workers", list[api.WorkerView])
@@ -176,6 +189,7 @@ class Client:
     def config(self, changes: Mapping[str, Value] | None = None, /, **more: Value) -> dict[str, Value]:
         """Make these changes, all or none, and return every setting. None restores a default."""
         if values := {**(changes or {}), **more}:
+            changed({}, values)
             return self._call("PATCH", "/settings", dict[str, Value], api.SettingsChange(values=values))
         return self._call("GET", "/settings", dict[str, Value])
 
@@ -199,6 +213,15 @@ class Job:
 
     def __repr__(self) -> str:
         return f"<taskyard.Job {self}>"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Job) and self._identity() == other._identity()
+
+    def __hash__(self) -> int:
+        return hash(self._identity())
+
+    def _identity(self) -> tuple[str, int, int | None]:
+        return self.client.socket, self.id, self.index
 
     def task(self, index: int) -> "Job":
         return Job(self.client, self.id, index)

@@ -45,8 +45,8 @@ def ensure_running(home: Home, *, unless_stopped: bool) -> None:
         if not _is_up(home):
             options = home.options()
             _launch(home, options)
-            what = "a local server and a worker" if options.worker else "a local server"
-            _say(f"started {what} in the background; `taskyard server stop` ends that")
+            news = f"started a local server{' and worker' * options.worker} (to end: `taskyard server stop`)"
+            _say("the server had died, and is running again" if unless_stopped else news)
             _mention_surroundings(home, first_start)
 
 
@@ -59,7 +59,7 @@ def start(home: Home, worker: bool | None) -> bool:
             _launch(home, options)
             _mention_surroundings(home, first_start)
             return True
-    if options != home.options():
+    if options.worker != home.options().worker:
         raise TaskyardError("the server is already running with other options. Use `taskyard server restart`.")
     _until(lambda: (now := status(home)).ready or bool(now.problem), _WORKER_SECONDS)
     return False
@@ -101,11 +101,17 @@ def install(home: Home, worker: bool | None) -> list[str]:
     """Hand the server and its worker over to systemd. Returns the unit files."""
     home.create()
     options = msgspec.structs.replace(chosen_options(home, worker), systemd=True)
+    taking_over = not chosen_options(home, None).systemd
+    if taking_over and (pid := lock_holder(home.automatic_worker_lock)) and (running := _running_tasks(pid)):
+        raise TaskyardError(
+            f"the worker is running {plural(running, 'task')}. Run `taskyard server stop --drain`, then install."
+        )
     paths = systemd.write_units(home, worker=options.worker)
     systemd.check_available(paths)
-    if not home.options().systemd:
-        stop(home)
-    systemd.enable(worker=options.worker)
+    systemd.enable_linger()
+    if taking_over:
+        stop(home, drain=True)
+    systemd.enable(home, worker=options.worker)
     with _starting(home):
         _end(home.server_lock, signal.SIGUSR1, _EXIT_SECONDS)
         _launch(home, options)
@@ -114,7 +120,8 @@ def install(home: Home, worker: bool | None) -> list[str]:
 
 def chosen_options(home: Home, worker: bool | None) -> ServerOptions:
     remembered = home.options()
-    return ServerOptions(remembered.worker if worker is None else worker, remembered.systemd and systemd.is_installed())
+    by_systemd = remembered.systemd and systemd.is_installed(home)
+    return ServerOptions(remembered.worker if worker is None else worker, by_systemd)
 
 
 @contextmanager
@@ -134,9 +141,9 @@ def _is_up(home: Home) -> bool:
 
 
 def _launch(home: Home, options: ServerOptions) -> None:
-    if options.systemd and systemd.is_installed():
+    if options.systemd and systemd.is_installed(home):
         home.remember(options)
-        systemd.start(worker=options.worker)
+        systemd.start(home, worker=options.worker)
     else:
         encoded = msgspec.json.encode(msgspec.structs.replace(options, systemd=False)).decode()
         with open(home.server_log, "ab", opener=private) as log:

@@ -10,6 +10,7 @@ from taskyard.client import surroundings
 from taskyard.client.surroundings import os_text
 from taskyard.model.errors import BadInput
 from taskyard.model.spec import JobSpec
+from taskyard.model.text import quoted
 
 if TYPE_CHECKING:
     from datetime import timedelta
@@ -39,7 +40,7 @@ class Asks(TypedDict, total=False):
 
 class Options(Asks, total=False):
     shell: str
-    array: str | range
+    array: str | Iterable[int]
     each: Iterable[Text]
     table: "Iterable[Mapping[str, Text]]"
     commands: Iterable[str]
@@ -63,23 +64,32 @@ class Options(Asks, total=False):
 def job_spec(command: "Iterable[Text] | None", options: Mapping[str, Any]) -> JobSpec:
     fields = {name: value for name, value in options.items() if value is not None}
     unset, clean = fields.pop("unset_env", ()), fields.pop("clean_env", False)
-    fields["base_env"] = {} if clean else surroundings.environment([unset] if isinstance(unset, str) else unset)
+    unset = [unset] if isinstance(unset, str) else list(unset)
+    for name in unset:
+        if not name or "=" in name:
+            raise BadInput(f"--unset-env: {quoted(name)} cannot name a variable. Give the name alone.")
+    if fields.get("cwd") == "":
+        raise BadInput("--cwd is empty. Give a directory, or leave the option out.")
+    fields["base_env"] = {} if clean else surroundings.environment(unset)
     fields["cwd"], fields["umask"] = surroundings.directory(fields.get("cwd")), surroundings.umask()
-    fields["command"] = command or []
+    fields["command"] = [] if command is None else command
     for name in fields.keys() & {"command", "each", "commands"}:
-        if isinstance(fields[name], str | bytes):
-            raise BadInput(f"{name} takes a list, not one string." + " Or use shell=STRING." * (name == "command"))
+        if isinstance(fields[name], str | bytes) or not isinstance(fields[name], Iterable):
+            raise BadInput(f"{name} takes a list, not one value." + " Or use shell=STRING." * (name == "command"))
         fields[name] = list(map(_text, fields[name]))
     for name in fields.keys() & {"shell", "output"}:
         fields[name] = _text(fields[name])
     for name in fields.keys() & {"after", "after_any", "after_each"}:
-        text = selector(fields[name])
-        fields[name] = (text or None) if name == "after_each" else [text] if text else []
+        # An empty id is kept, to be refused: it comes from a submission that failed, as in --after "$id".
+        ids = _ids(fields[name])
+        fields[name] = (",".join(ids) if ids else None) if name == "after_each" else ids
     if "env" in fields:
         fields["env"] = {_text(name): _text(value) for name, value in fields["env"].items()}
     if isinstance(array := fields.get("array"), range):
         array = array if array.step > 0 else array[::-1]
         fields["array"] = f"{array.start}-{array[-1]}:{array.step}" if array else "1-0"
+    elif isinstance(array, Iterable) and not isinstance(array, str):
+        fields["array"] = ",".join(map(str, array))
     if "table" in fields and not isinstance(fields["table"], msgspec.Struct):
         fields["table"] = _table(fields["table"])
     return typed(fields, JobSpec)
@@ -112,6 +122,10 @@ def _table(rows: Iterable[Mapping[str, object]]) -> dict[str, object]:
 
 
 def selector(ids: object) -> str:
+    return ",".join(_ids(ids))
+
+
+def _ids(ids: object) -> list[str]:
     if isinstance(ids, Iterable) and not isinstance(ids, str):
-        return ",".join(map(selector, ids))
-    return str(ids)
+        return [text for each in ids for text in _ids(each)]
+    return [str(ids)]

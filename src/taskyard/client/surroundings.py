@@ -35,7 +35,7 @@ def environment(unset: Iterable[str] = ()) -> dict[str, str]:
     dropped = {*_ALLOCATION, *unset}
     if variables.get("TASKYARD_THREADS") == variables.get("OMP_NUM_THREADS"):
         dropped.add("OMP_NUM_THREADS")
-    if "TASKYARD_HOME" in variables:
+    if variables.get("TASKYARD_HOME"):
         variables["TASKYARD_HOME"] = directory(variables["TASKYARD_HOME"])
     return {
         name: value

@@ -5,9 +5,10 @@ import re
 import socket
 import subprocess
 import sys
+import zlib
 from pathlib import Path
 
-from taskyard.home import Home, account_name
+from taskyard.home import Home, account_name, default_home
 from taskyard.model.errors import TaskyardError
 
 _UNIT = """\
@@ -28,21 +29,25 @@ WantedBy=default.target
 """
 
 
-def _unit_name(role: str) -> str:
-    """Hosts that share a home directory also share its units."""
-    return f"taskyard-{role}-{re.sub(r'[^A-Za-z0-9.-]', '_', socket.gethostname())}.service"
+def _unit_path(home: Home, role: str) -> Path:
+    """One folder holds the units of every TASKYARD_HOME, and of every host that shares the home directory."""
+    name = re.sub(r"[^A-Za-z0-9.-]", "_", socket.gethostname())
+    if home.path != os.path.abspath(default_home()):
+        name += f"-{zlib.crc32(os.fsencode(home.path)):08x}"
+    folder = os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config"
+    return Path(folder, "systemd/user", f"taskyard-{role}-{name}.service")
 
 
-def _unit_path(role: str) -> Path:
-    return Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config", "systemd/user", _unit_name(role))
+def _unit_names(home: Home, worker: bool) -> list[str]:
+    return [_unit_path(home, role).name for role in _roles(worker)]
 
 
 def _roles(worker: bool) -> list[str]:
     return ["server", "worker"] if worker else ["server"]
 
 
-def is_installed() -> bool:
-    return _unit_path("server").exists()
+def is_installed(home: Home) -> bool:
+    return _unit_path(home, "server").exists()
 
 
 def write_units(home: Home, *, worker: bool) -> list[str]:
@@ -55,9 +60,9 @@ def write_units(home: Home, *, worker: bool) -> list[str]:
             python=_quoted(sys.executable),
             arguments=arguments[role],
         )
-        _unit_path(role).parent.mkdir(parents=True, exist_ok=True)
-        _unit_path(role).write_bytes(os.fsencode(text))
-    return [str(_unit_path(role)) for role in _roles(worker)]
+        _unit_path(home, role).parent.mkdir(parents=True, exist_ok=True)
+        _unit_path(home, role).write_bytes(os.fsencode(text))
+    return [str(_unit_path(home, role)) for role in _roles(worker)]
 
 
 def _quoted(text: str) -> str:
@@ -73,18 +78,27 @@ def check_available(paths: list[str]) -> None:
         ) from None
 
 
-def enable(*, worker: bool) -> None:
+def enable_linger() -> None:
     try:
         _run("loginctl", "enable-linger", account_name())
     except TaskyardError as error:
         raise TaskyardError(
             f"{error}\nWithout that, a logout stops the units. Ask an administrator to run it."
         ) from None
-    _run("systemctl", "--user", "enable", *map(_unit_name, _roles(worker)))
 
 
-def start(*, worker: bool) -> None:
-    _run("systemctl", "--user", "start", *map(_unit_name, _roles(worker)))
+def enable(home: Home, *, worker: bool) -> None:
+    _run("systemctl", "--user", "enable", *_unit_names(home, worker))
+    if not worker and (unwanted := _unit_path(home, "worker")).exists():
+        _run("systemctl", "--user", "disable", unwanted.name)
+        unwanted.unlink()
+
+
+def start(home: Home, *, worker: bool) -> None:
+    if _unit_path(home, "worker").exists() != worker:  # so that the next boot starts the same
+        check_available(write_units(home, worker=worker))
+        enable(home, worker=worker)
+    _run("systemctl", "--user", "start", *_unit_names(home, worker))
 
 
 def logout_kills() -> bool:

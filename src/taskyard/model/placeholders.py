@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from itertools import pairwise
 
 from taskyard.model import shell
 from taskyard.model.errors import BadInput, TooLarge
@@ -12,6 +13,7 @@ from taskyard.model.spec import JobSpec, Table, indexes_of, process_bytes
 from taskyard.model.text import from_bytes, plural, printable, quoted, to_bytes
 
 _SHELL: list[Word] = [[b"/bin/sh"], [b"-c"]]
+_SHELL_PATH = rb"(?:.*/)?(?:ba|da|k|z)?sh"
 _COLUMN_LIKE = r"[^\W\d][\w.-]*"
 
 
@@ -41,13 +43,25 @@ def uses_placeholder(recipe: Recipe) -> bool:
     return bool(recipe.shell_variables) or any(isinstance(part, int) for word in recipe.words for part in word)
 
 
+def fills_in_a_script(recipe: Recipe) -> bool:
+    """Whether the command is like `sh -c 'gzip {}'`, in which that shell parses the value."""
+    program, *arguments = recipe.words
+    if not (len(program) == 1 and isinstance(program[0], bytes) and re.fullmatch(_SHELL_PATH, program[0])):
+        return False
+    return any(
+        option in ([b"-c"], [b"-ec"], [b"-lc"]) and any(isinstance(part, int) and part != INDEX for part in script)
+        for option, script in pairwise(arguments)
+    )
+
+
 def command_lines(spec: JobSpec) -> Iterator[str]:
     """Each task's command, as one would type it into a shell."""
     recipe, items = compile_job(spec)
     for position, index in enumerate(parse_indexes(indexes_of(spec))):
         item = items[position] if items else b"%d" % index
         if spec.commands is not None:
-            yield from_bytes(item)
+            line = from_bytes(item)
+            yield line if line.isprintable() else f"/bin/sh -c {shell.quote(line)}"
             continue
         values = [
             f"{name}={shell.quote(from_bytes(recipe.value(field, index, item)))}"

@@ -24,14 +24,17 @@ class Script(msgspec.Struct):
 class _In(Enum):
     COMMAND = auto()
     BACKTICKS = auto()
+    CASE = auto()  # a command in which ) ends a pattern
     SINGLE_QUOTES = auto()
     DOUBLE_QUOTES = auto()
     ARITHMETIC = auto()
     DOCUMENT = auto()
 
 
-_REFERENCES = {_In.COMMAND: '"${%s}"', _In.BACKTICKS: '"${%s}"', _In.SINGLE_QUOTES: "'\"${%s}\"'"}
-_TOKEN = r"""\$\(\(|\$\(|<<<|<<-?[ \t]*(?:'[^']*'|"[^"]*"|\\?\w+)|[\s\S]"""
+_UNQUOTED = (_In.COMMAND, _In.BACKTICKS, _In.CASE)
+_REFERENCES = dict.fromkeys(_UNQUOTED, '"${%s}"') | {_In.SINGLE_QUOTES: "'\"${%s}\"'"}
+_COMMAND_START = r"(?:^|[;&|(){`\n]|\b(?:do|then|else|in))[ \t]*\Z"
+_TOKEN = r"""\$\(\(|\$\(|\bcase(?=\s)|\besac\b|<<<|<<-?[ \t]*(?:'[^']*'|"[^"]*"|\\?\w+)|[\s\S]"""
 
 
 def with_variables(pieces: list[str | int]) -> Script:
@@ -70,7 +73,7 @@ def _places(text: str) -> list[tuple[_In, bool]]:
     tokens = re.compile(_TOKEN)
     while match := tokens.match(text, at):
         token, at, place = match[0], match.end(), stack[-1]
-        if token.startswith("<<") and place not in (_In.COMMAND, _In.BACKTICKS):
+        if token.startswith("<<") and place not in _UNQUOTED:
             at = match.start() + 1
         elif token == _MARK:
             places.append((place, _In.ARITHMETIC in stack))
@@ -96,7 +99,9 @@ def _places(text: str) -> list[tuple[_In, bool]]:
             stack.append(_In.SINGLE_QUOTES if token == "'" else _In.DOUBLE_QUOTES)
         elif token == "(":
             stack.append(_In.ARITHMETIC if place is _In.ARITHMETIC or text[at : at + 1] == "(" else _In.COMMAND)
-        elif token == ")" and len(stack) > 1 and place is not _In.BACKTICKS:
+        elif token in ("case", "esac") and re.search(_COMMAND_START, text[max(at - 200, 0) : at - 4]):
+            stack = [*stack, _In.CASE] if token == "case" else stack[:-1] if place is _In.CASE else stack
+        elif token == ")" and len(stack) > 1 and place not in (_In.BACKTICKS, _In.CASE):
             stack.pop()
         elif token == "#" and (at == 1 or text[at - 2] in " \t\n;&|("):
             end = at + len(text[at:].partition("\n")[0])
@@ -124,7 +129,7 @@ def _at_document_line(text: str, at: int, stack: list[_In], documents: list[str]
 
 def quote(word: str) -> str:
     """`word` as a shell reads it back, in printable characters."""
-    if re.fullmatch(r"[\w@%+=:,./-]+|\{[\w./]*\}", word):
+    if re.fullmatch(r"[\w@%+=:,./-]+|\{(?:\w*|\.|/\.?)\}", word):
         return word
     if word.isprintable():
         return "'" + word.replace("'", "'\\''") + "'"

@@ -152,6 +152,8 @@ def check(spec: JobSpec) -> None:
         raise BadInput("the command is empty. Name a program to run.")
     if not spec.placeholder:
         raise BadInput("--placeholder is empty. Give the mark that stands for the item, such as @@.")
+    if spec.placeholder != "{}" and spec.array is None and spec.each is None:
+        raise BadInput("--placeholder stands for the index of --array or the line of --each. Add one of those.")
     if not spec.cwd.startswith("/"):
         raise BadInput(f"cwd: {quoted(spec.cwd)} is relative. Give the full path.")
     if spec.output == "":
@@ -166,8 +168,11 @@ def check(spec: JobSpec) -> None:
     check_count(spec.max_running, "--max-running", 1)
     check_count(spec.max_fails, "--max-fails", 1)
     check_count(spec.retries, "--retries", 0)
-    for selector in [*spec.after, *spec.after_any, *filter(None, [spec.after_each])]:
-        parse_selectors(selector)
+    after_each = [] if spec.after_each is None else [spec.after_each]
+    for option, selectors in (("--after", spec.after), ("--after-any", spec.after_any), ("--after-each", after_each)):
+        with about(option):
+            for selector in selectors:
+                parse_selectors(selector)
     indexes_of(spec)
     terms_of(spec)
     _check_process_text(spec)

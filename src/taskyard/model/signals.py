@@ -1,0 +1,16 @@
+"""Signals, as people name them."""
+
+import signal
+
+from taskyard.model.errors import BadInput
+from taskyard.model.text import quoted
+
+
+def signal_number(text: str) -> int:
+    """Read `USR1`, `SIGUSR1`, `-usr1` or `10`."""
+    name = text.strip().upper().removeprefix("-")
+    names = {each.removeprefix("SIG"): int(number) for each, number in signal.Signals.__members__.items()}
+    numbers = {str(number): number for number in range(1, signal.NSIG)}
+    if (number := (names | numbers).get(name.removeprefix("SIG"))) is None:
+        raise BadInput(f"{quoted(text)} is not a signal. Give a name such as USR1, or a number; `kill -l` lists them.")
+    return number
