@@ -16,21 +16,21 @@ async def prune(loop: CommitLoop, ended_before: float | None) -> int:
     store, pruned = loop.store, 0
     if not await loop.query(lambda db: pruning.has_work(db, ended_before)):
         return 0
-    await loop.between_turns(store.free_spare)
-    try:
-        while True:
-            while await loop.between_turns(partial(pruning.sweep, store)):
-                pass
-            marked = 0 if ended_before is None else await loop.between_turns(partial(pruning.mark, store, ended_before))
-            if not marked:
-                break
-            pruned += marked
-    finally:
-        await loop.between_turns(store.keep_spare)
+    sweep = partial(store.with_spare, partial(pruning.sweep, store))
+    while True:
+        while await loop.between_turns(sweep):
+            pass
+        if ended_before is None:
+            break
+        mark = partial(store.with_spare, partial(pruning.mark, store, ended_before))
+        if not (marked := await loop.between_turns(mark)):
+            break
+        pruned += marked
     log.info("pruned %s", plural(pruned, "job"))
     return pruned
 
 
-async def prune_expired(loop: CommitLoop) -> None:
+async def tend_store(loop: CommitLoop) -> None:
+    await loop.between_turns(loop.store.renew_spare)
     keep_seconds = loop.yard.settings.keep_finished
     await prune(loop, None if keep_seconds is None else time.time() - keep_seconds)

@@ -13,30 +13,35 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import uvicorn
 import uvloop
 from starlette.applications import Starlette
-from starlette.requests import Request
-from starlette.responses import Response
-from starlette.routing import Route, WebSocketRoute
+from starlette.routing import WebSocketRoute
 from starlette.websockets import WebSocket
 
 from taskyard import __version__
 from taskyard.home import Home, ServerOptions, account_name, lock_holder, short_address, take_lock
 from taskyard.model.errors import TaskyardError
-from taskyard.model.protocol import API, WORKER_PATH
+from taskyard.model.protocol import WORKER_PATH
 from taskyard.model.wire import MAX_REPORT_BYTES
 from taskyard.server import chores, cluster_routes, job_routes, routing
 from taskyard.server.automatic import AutomaticWorker
 from taskyard.server.links import Link
 from taskyard.server.loop import CommitLoop
-from taskyard.server.routing import Server
+from taskyard.server.routing import Call, Operations, Server
 from taskyard.server.stdin import StdinRelay
 from taskyard.store.database import Store
 
 log = logging.getLogger("taskyard")
-OPERATIONS = [*job_routes.operations, *cluster_routes.operations]
+OPERATIONS = Operations([*job_routes.operations, *cluster_routes.operations])
+
+
+@OPERATIONS.add("GET", "/openapi.json")
+async def describe(call: Call) -> dict[str, Any]:
+    """This description of the API."""
+    return routing.openapi(OPERATIONS)
 
 
 def serve(home: Home, options: ServerOptions, on_listening: Callable[[], None] = lambda: None) -> None:
@@ -71,14 +76,13 @@ def application(server: Server) -> Starlette:
     async def link(websocket: WebSocket) -> None:
         await Link(server.loop, server.stdin, websocket).serve()
 
-    async def describe(request: Request) -> Response:
-        return routing.json_response(routing.openapi(OPERATIONS))
-
     routes = [routing.route(server, operation) for operation in OPERATIONS]
-    return Starlette(
-        routes=[*routes, Route(f"{API}/openapi.json", describe), WebSocketRoute(WORKER_PATH, link)],
+    app = Starlette(
+        routes=[*routes, WebSocketRoute(WORKER_PATH, link)],
         exception_handlers={404: routing.no_such_route, 405: routing.no_such_route},
     )
+    app.router.redirect_slashes = False
+    return app
 
 
 async def _serve(
@@ -125,7 +129,7 @@ async def _serve(
     running.add_done_callback(lambda _: ending.put_nowait(0))
     background = [
         asyncio.create_task(_every(1.0, keep_house)),
-        asyncio.create_task(_every(5.0, partial(chores.prune_expired, loop))),
+        asyncio.create_task(_every(5.0, partial(chores.tend_store, loop))),
     ]
     log.info("Taskyard %s is listening on %s (pid %d)", __version__, home.socket, os.getpid())
     on_listening()

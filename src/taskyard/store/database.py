@@ -1,10 +1,11 @@
 """Open the store, bring its format up to date, and hand out connections."""
 
 import os
+import shutil
 import sqlite3
 import threading
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from importlib.resources import files
 from pathlib import Path
@@ -20,6 +21,7 @@ StoreFailure = (sqlite3.Error, OSError)
 
 _APPLICATION_ID = 0x54597264
 _SPARE_BYTES = 8 * 1024 * 1024
+_SPARE_STEP_BYTES = 128 * 1024
 
 
 def migrations() -> list[str]:
@@ -46,7 +48,7 @@ class Store:
             if isinstance(error, StoreFailure):
                 raise TaskyardError(f"cannot open the store {self.path}: {error}. {_remedy(error)}") from None
             raise
-        self.keep_spare()
+        self.renew_spare()
 
     def _connect(self) -> Connection:
         # unix-excl keeps the write-ahead log's index in this process, so that the folder may be on NFS.
@@ -112,17 +114,33 @@ class Store:
         connection: Connection = self._threads.connection
         return connection
 
-    def keep_spare(self) -> None:
-        """Hold some disk back, so that pruning can commit when the disk is full."""
-        with suppress(OSError), open(self.folder / "spare", "ab") as file:
-            os.posix_fallocate(file.fileno(), 0, _SPARE_BYTES)
+    def renew_spare(self) -> None:
+        """Hold some disk back, so that pruning can commit when the disk is full. Never be the one to fill it."""
+        if shutil.disk_usage(self.folder).free > 2 * _SPARE_BYTES:
+            self._grow_spare()
 
-    def free_spare(self) -> None:
+    def _grow_spare(self) -> None:
+        with suppress(OSError), open(self.folder / "spare", "ab") as file:
+            for offset in range(file.tell(), _SPARE_BYTES, _SPARE_STEP_BYTES):  # in steps, to get what there is
+                os.posix_fallocate(file.fileno(), offset, _SPARE_STEP_BYTES)
+
+    def with_spare(self, write: Callable[[], T]) -> T:
+        """Lend the spare room to a write that fails without it, and take it back before other writes can use it."""
+        with suppress(*StoreFailure):
+            return write()
         (self.folder / "spare").unlink(missing_ok=True)
+        try:
+            return write()
+        finally:
+            self._grow_spare()
 
     def shrink(self) -> None:
         """Give deleted pages back to the disk, a few at a time."""
         self._writer.executescript("PRAGMA incremental_vacuum(1000); PRAGMA wal_checkpoint(PASSIVE);")
+
+    def empty_log(self) -> None:
+        """The write-ahead log holds earlier versions of pages, and so what was deleted from them."""
+        self._writer.executescript("PRAGMA wal_checkpoint(TRUNCATE);")
 
     def backup(self, path: str) -> None:
         """Only this process can: any other is locked out of the database."""

@@ -21,6 +21,10 @@ class InputFiles:
         pieces = self._pieces(job)
         return (int(pieces[0].name), int(pieces[-1].name) + pieces[-1].stat().st_size) if pieces else (0, 0)
 
+    def ends_at(self, job: int, last: int) -> bool:
+        """`last` is the end of the extent, where only the empty piece can lie."""
+        return (self._root / str(job) / str(last)).exists()
+
     def add(self, job: int, offset: int, data: bytes) -> None:
         folder = self._root / str(job)
         make_folder(folder)

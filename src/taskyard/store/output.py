@@ -18,6 +18,7 @@ from taskyard.store.database import Connection, Store, make_folder, sync_path
 
 _PAGE_BYTES = 2 * 1024 * 1024
 _PAGE_CHUNKS = 2000
+_NOWHERE = 2**62  # an offset past the end of any file
 _SORT_COLUMN = {"task": "position", "ended": "sealed"}
 
 Cursor = tuple[int, int, int]  # the value of the sort column, the next chunk's least id, and how much of it to skip
@@ -55,6 +56,7 @@ class Appender:
             make_folder(path.parent)
             with open(path, "ab") as file:
                 self._unsynced[path] = file.tell()
+                _note_loss(db, job, file.tell())
                 for arrival in group:
                     (assignment, position), stream = arrival.output.key, arrival.output.stream
                     have = _stream_length(db, job, arrival.output.key, stream)
@@ -70,6 +72,15 @@ class Appender:
         for path in [*self._unsynced, *{path.parent for path, size in self._unsynced.items() if size == 0}]:
             sync_path(path)
         self._unsynced = {}  # a commit that fails may yet have reached the disk, so from here the bytes stay
+
+
+def _note_loss(db: Connection, job: int, file_bytes: int) -> None:
+    """A file that was lost or cut is about to grow again, and its new bytes must not pass for the old ones."""
+    last = db.execute("SELECT file_offset + length FROM chunks WHERE job = ? ORDER BY id DESC LIMIT 1", (job,))
+    if (last.fetchone() or [0])[0] > file_bytes:
+        db.execute(
+            "UPDATE chunks SET file_offset = ? WHERE job = ? AND file_offset + length > ?", (_NOWHERE, job, file_bytes)
+        )
 
 
 def _stream_length(db: Connection, job: int, key: Key, stream: int) -> int:
@@ -106,6 +117,8 @@ class Reader:
     def __init__(self, store: Store, db: Connection, job: int, span: Span, query: OutputQuery) -> None:
         self._db, self._job, self._span, self._query = db, job, span, query
         self._path = path_of(store, job)
+        self._one_task = span[1] - span[0] == 1
+        self._column = None if self._one_task and query.order == "task" else _SORT_COLUMN.get(query.order)
 
     def page(self, indexes: Indexes) -> tuple[list[Piece], str, bool]:
         """The pieces, the next cursor, and whether more is ready."""
@@ -128,8 +141,7 @@ class Reader:
         return pieces, "{}.{}.{}".format(*cursor), more
 
     def _from(self, cursor: Cursor) -> Iterator[_Chunk]:
-        column = _SORT_COLUMN.get(self._query.order)
-        if column is None:
+        if (column := self._column) is None:
             yield from self._select("id >= ?", [cursor[1]], "id")
             return
         stop = self._first_unfinished(cursor[0]) if self._query.finished_first and column == "position" else 2**62
@@ -145,8 +157,7 @@ class Reader:
         return int(row[0]) if row else 2**62
 
     def _before_last_lines(self, lines: int) -> Cursor:
-        column = _SORT_COLUMN.get(self._query.order)
-        at_end = True
+        column, at_end = self._column, True
         for chunk in self._select(f"{column or 'id'} >= 0", [], f"{column} DESC, id DESC" if column else "id DESC"):
             if lines == 0:
                 return chunk.sort_value, chunk.id + 1, 0
@@ -159,9 +170,10 @@ class Reader:
         return 0, 0, 0
 
     def _select(self, condition: str, values: list[int], order: str) -> Iterator[_Chunk]:
-        query, (start, stop) = self._query, self._span
-        if stop - start == 1:
-            condition, values = f"{condition} AND position = ?", [*values, start]
+        query, table = self._query, "chunks"
+        if self._one_task:
+            table += " INDEXED BY chunks_by_task"
+            condition, values = f"{condition} AND position = ?", [*values, self._span[0]]
         if query.stream != "both":
             condition += f" AND stream = {STDOUT if query.stream == 'stdout' else STDERR}"
         if query.attempt == "latest":
@@ -172,8 +184,8 @@ class Reader:
         elif query.attempt != "all":
             condition, values = f"{condition} AND number = ?", [*values, query.attempt]
         rows = self._db.execute(
-            f"SELECT {_SORT_COLUMN.get(query.order, '0')}, id, position, number, stream, file_offset, length"
-            f" FROM chunks WHERE job = ? AND {condition} ORDER BY {order}",
+            f"SELECT {self._column or 0}, id, position, number, stream, file_offset, length"
+            f" FROM {table} WHERE job = ? AND {condition} ORDER BY {order}",
             [self._job, *values],
         )
         with closing(rows):
@@ -183,4 +195,6 @@ class Reader:
         with suppress(FileNotFoundError), open(self._path, "rb", buffering=0) as file:
             if len(data := os.pread(file.fileno(), chunk.length, chunk.file_offset)) == chunk.length:
                 return data
-        raise TaskyardError(f"the output of job {self._job} is missing from {self._path}. Restore that file.")
+        raise TaskyardError(
+            f"the output of job {self._job} is missing from {self._path}. Restore that file, or run the job again."
+        )

@@ -39,8 +39,11 @@ def sweep(store: Store) -> bool:
             if (budget := _delete_rows(db, job, budget)) <= 0:
                 break
         (free_pages,) = db.execute("PRAGMA freelist_count").fetchone()
-    store.shrink()
-    return bool(jobs or free_pages)
+    if jobs or free_pages:
+        store.shrink()
+        return True
+    store.empty_log()
+    return False
 
 
 def _delete_rows(db: Connection, job: int, budget: float) -> float:

@@ -3,6 +3,7 @@
 import signal
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import closing
 from itertools import chain, islice, pairwise
 from typing import Any
 
@@ -21,6 +22,7 @@ from taskyard.store.database import Connection
 from taskyard.store.selection import Selection
 
 _RECENT_JOBS = 20
+_decode_standing = msgspec.json.Decoder(Standing).decode
 _SUMMARY = "SELECT id, name, user, queue, state, counts, submitted_at, started_at, ended_at, pruned FROM jobs"
 
 
@@ -52,10 +54,12 @@ def jobs(db: Connection, query: api.ListQuery) -> list[api.JobSummary]:
     values = {"after": query.after, "limit": query.limit, "user": query.user, "state": query.state}
     matching = "pruned = 0 AND (:user IS NULL OR user = :user) AND (:state IS NULL OR state = :state)"
     page = "AND id > :after ORDER BY id LIMIT :limit"
-    if query.all or query.state:
+    if (query.all or query.state) and query.state not in UNFINISHED:
         return list(map(_summary, db.execute(f"{_SUMMARY} WHERE {matching} {page}", values)))
     by_end = f"{_SUMMARY} INDEXED BY jobs_by_end WHERE {matching}"
     unfinished = db.execute(f"{by_end} AND ended_at IS NULL {page}", values).fetchall()
+    if query.state:
+        return list(map(_summary, unfinished))
     recent = db.execute(
         f"{by_end} AND ended_at IS NOT NULL ORDER BY ended_at DESC, id DESC LIMIT {_RECENT_JOBS}", values
     )
@@ -89,9 +93,11 @@ def _runs(db: Connection, job: int, span: Span) -> Iterator[tuple[int, int, Stan
         "SELECT position, standing FROM tasks WHERE job = ?1 AND position < ?3 AND position >="
         " (SELECT max(position) FROM tasks WHERE job = ?1 AND position <= ?2) ORDER BY position",
         (job, *span),
-    ).fetchall()
-    for (start, standing), (stop, _) in pairwise([*rows, (span[1], "")]):
-        yield max(start, span[0]), stop, msgspec.json.decode(standing, type=Standing)
+    )
+    with closing(rows):
+        for (start, standing), (stop, _) in pairwise(chain(rows, [(span[1], "")])):
+            if (first := max(start, span[0])) < stop:
+                yield first, stop, _decode_standing(standing)
 
 
 def job_view(db: Connection, job: int, span: Span | None, query: api.ShowQuery) -> api.JobView:
@@ -114,11 +120,14 @@ def job_view(db: Connection, job: int, span: Span | None, query: api.ShowQuery) 
     view.dependencies = list(_dependencies(db, job))
     start, stop = span or (0, parse_indexes(plan.indexes).size)
     wanted = (UNSUCCESSFUL if query.failed else frozenset(State)) & ({query.state} if query.state else set(State))
-    runs = [run for run in _runs(db, job, (max(start, query.start), stop)) if run[2].state in wanted]
+    rest = max(start, query.start), stop
+    counts = _counts(db, job, [rest] if span or query.start else None)
+    matching = sum(count for state, count in counts.items() if state in wanted)
+    runs = (run for run in _runs(db, job, rest) if run[2].state in wanted)
     tasks = ((position, standing) for first, last, standing in runs for position in range(first, last))
-    listed = list(islice(tasks, query.limit))
-    view.more_tasks = sum(max(last - first, 0) for first, last, _ in runs) - len(listed)
-    view.next_position = next(tasks, [None])[0]
+    listed = list(islice(tasks, min(query.limit, matching)))
+    view.more_tasks = matching - len(listed)
+    view.next_position = next(tasks)[0] if view.more_tasks else None
 
     recipe = commands.recipe_of_job(db, job)
     if query.env:

@@ -1,0 +1,42 @@
+"""Write history into a store, through the same batches as the server."""
+
+from collections import Counter
+from itertools import groupby
+
+from taskyard.model.records import Attempt, Changes, JobChange, Standing
+from taskyard.model.spec import JobSpec
+from taskyard.model.states import UNFINISHED, Cause
+from taskyard.model.wire import STDOUT, Ended, Output
+from taskyard.server.submitting import prepare
+from taskyard.store import saving
+from taskyard.store.output import Arrival
+from taskyard.store.saving import Batch
+
+
+def add_jobs(store, ids, states, *, user="ann", at=1.0, **spec):
+    """Each job gets one task for each of `states`."""
+    batch = Batch()
+    runs = [(next(group)[0], Standing(state)) for state, group in groupby(enumerate(states), key=lambda task: task[1])]
+    spec = spec if "each" in spec else {"array": f"0-{len(states) - 1}"} | spec
+    for job in ids:
+        prepared = prepare(JobSpec(command=["echo", "{}"], **spec), user, None)
+        prepared.plan.id = prepared.new_job.id = job
+        batch.new_jobs.append(prepared.new_job)
+        is_open = not UNFINISHED.isdisjoint(states)
+        batch.changes.jobs.append(JobChange(job, dict(Counter(states)), is_open, prepared.plan, runs))
+    saving.commit(store, batch, at)
+
+
+def arrival(position, data, *, offset=0, stream=STDOUT, number=1, job=1):
+    return Arrival(job, number, Output((number, position), stream, offset, data))
+
+
+def write(store, *arrivals):
+    saving.commit(store, Batch(output=list(arrivals)), 1.0)
+
+
+def end(store, *positions, number=1, job=1):
+    keys = [(number, position) for position in positions]
+    ends = [Ended(key, Cause.EXITED, 1.0, 2.0, 0, output_bytes=(1, 0)) for key in keys]
+    attempts = [Attempt(job, each.key, number, "w", 1000, (), 1.0, each) for each in ends]
+    saving.commit(store, Batch(Changes(attempts=attempts)), 1.0)

@@ -1,0 +1,124 @@
+"""Appending output, and reading it back in pages."""
+
+import sqlite3
+import tempfile
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from taskyard.model.api import OutputQuery
+from taskyard.model.errors import TaskyardError
+from taskyard.model.indexes import parse_indexes
+from taskyard.model.records import Changes, JobChange, Standing
+from taskyard.model.states import State
+from taskyard.model.wire import STDERR
+from taskyard.store import output, saving
+from taskyard.store.database import Store
+from tests.store.history import add_jobs, arrival, end, write
+
+
+def page(store, span=(0, 10_000), **query):
+    with store.reading() as db:
+        pieces, cursor, more = output.Reader(store, db, 1, span, OutputQuery(**query)).page(parse_indexes("0-9999"))
+    return b"".join(piece.data for piece in pieces), cursor, more
+
+
+@pytest.fixture
+def mixed(store):
+    """Task 0 ran twice, task 1 still runs, and task 2 ended first."""
+    add_jobs(store, [1], [State.SUCCEEDED, State.RUNNING, State.SUCCEEDED])
+    write(store, arrival(1, b"b\n"), arrival(0, b"old\n"), arrival(2, b"c\n"), arrival(2, b"C\n", stream=STDERR))
+    end(store, 2, 0)
+    write(store, arrival(0, b"a\n", number=2), arrival(1, b"bb", offset=2))
+    end(store, 0, number=2)
+    return store
+
+
+@pytest.mark.parametrize(
+    ("query", "expected"),
+    [
+        ({}, b"a\nb\nbbc\nC\n"),
+        ({"order": "written"}, b"b\nc\nC\na\nbb"),
+        ({"order": "ended"}, b"c\nC\na\n"),
+        ({"order": "ended", "attempt": "all"}, b"c\nC\nold\na\n"),
+        ({"finished_first": True}, b"a\nb\nbb"),
+        ({"stream": "stderr"}, b"C\n"),
+        ({"attempt": "all", "span": (0, 1)}, b"old\na\n"),
+        ({"attempt": 1, "span": (0, 1)}, b"old\n"),
+        ({"tail": 2}, b"bbc\nC\n"),
+        ({"tail": 1, "span": (1, 2)}, b"bb"),
+        ({"tail": 2, "order": "written"}, b"a\nbb"),
+        ({"tail": 0}, b""),
+        ({"tail": 99}, b"a\nb\nbbc\nC\n"),
+    ],
+)
+def test_output_is_chosen_and_ordered_as_asked(mixed, query, expected):
+    assert page(mixed, **query)[0] == expected
+
+
+def test_a_cursor_passes_a_task_only_once_that_has_finished(mixed):
+    _, cursor, _ = page(mixed, finished_first=True)
+    write(mixed, arrival(1, b"b\n", offset=4))
+    finished = JobChange(1, {State.SUCCEEDED: 3}, False, None, [(1, Standing(State.SUCCEEDED))])
+    saving.commit(mixed, saving.Batch(Changes(jobs=[finished])), 1.0)
+    assert page(mixed, finished_first=True, cursor=cursor)[0] == b"b\nc\nC\n"
+
+
+def test_a_tail_of_no_lines_is_followed_by_what_comes_later(mixed):
+    _, cursor, _ = page(mixed, order="written", tail=0)
+    write(mixed, arrival(1, b"new", offset=4))
+    assert page(mixed, order="written", tail=0, cursor=cursor)[0] == b"new"
+
+
+@pytest.mark.parametrize("order", ["task", "written", "ended"])
+@pytest.mark.parametrize(("tasks", "size"), [(4500, 1), (5, 2**20)])
+def test_pages_are_bounded_and_add_up_to_the_whole(store, order, tasks, size):
+    pieces = [b"%d," % position * size for position in range(tasks)]
+    write(store, *(arrival(position, data) for position, data in enumerate(pieces)))
+    end(store, *range(tasks))
+    pages, cursor, more = [], "", True
+    while more:
+        data, cursor, more = page(store, order=order, cursor=cursor)
+        pages.append(data)
+    assert len(pages) > 2
+    assert b"".join(pages) == b"".join(pieces)
+
+
+@settings(max_examples=40)
+@given(st.lists(st.tuples(st.text("a\n", max_size=5), st.integers(0, 6)), max_size=6), st.integers(0, 6))
+def test_however_output_is_cut_and_repeated_it_reads_back_once_and_tail_counts_its_lines(writes, lines):
+    with tempfile.TemporaryDirectory() as folder, closing(Store(Path(folder, "store"))) as store:
+        whole = b""
+        for text, repeated in writes:
+            offset = max(len(whole) - repeated, 0)
+            whole += text.encode()
+            write(store, arrival(0, whole[offset:], offset=offset))
+        assert page(store)[0] == whole
+        assert page(store, tail=lines)[0] == b"".join(whole.splitlines(keepends=True)[::-1][:lines][::-1])
+
+
+def test_the_bytes_of_a_failed_commit_are_taken_back(store):
+    write(store, arrival(0, b"kept"))
+    unsavable = JobChange(1, {State.HELD: 1}, True, None, [(None, Standing(State.HELD))])
+    with pytest.raises(sqlite3.IntegrityError):
+        saving.commit(store, saving.Batch(Changes(jobs=[unsavable]), output=[arrival(0, b" again", offset=4)]), 1.0)
+    assert output.path_of(store, 1).read_bytes() == page(store)[0] == b"kept"
+
+
+def test_a_damaged_output_file_is_an_error_and_never_a_short_answer(store):
+    write(store, arrival(0, b"whole"))
+    output.path_of(store, 1).write_bytes(b"who")
+    with pytest.raises(TaskyardError, match="missing"):
+        page(store)
+
+
+def test_what_is_appended_after_the_file_was_lost_is_never_shown_as_older_output(store):
+    write(store, arrival(0, b"zero"))
+    output.path_of(store, 1).unlink()
+    write(store, arrival(1, b"one, at length"))
+    assert page(store, span=(1, 2))[0] == b"one, at length"
+    with pytest.raises(TaskyardError, match="missing"):
+        page(store, span=(0, 1))
