@@ -7,6 +7,7 @@ from taskyard.core import steering as core_steering
 from taskyard.model import api
 from taskyard.model.errors import BadInput
 from taskyard.model.indexes import parse_indexes
+from taskyard.model.signals import signal_number
 from taskyard.model.spans import Span
 from taskyard.model.spec import JobSpec, check_title
 from taskyard.server import steering, submitting, views
@@ -164,7 +165,7 @@ async def release(call: Call, ids: str) -> api.Steered:
 @operations.add("POST", "/jobs/{ids}/signal")
 async def signal(call: Call, ids: str, body: api.SendSignal) -> api.Steered:
     """Send a signal to every process of the running tasks."""
-    return await _on_each(call, ids, partial(core_steering.signal, number=steering.signal_number(body.signal)))
+    return await _on_each(call, ids, partial(core_steering.signal, number=signal_number(body.signal)))
 
 
 @operations.add("POST", "/jobs/{ids}/update")

@@ -101,6 +101,8 @@ class CommitLoop:
         if not self._inbox:
             self._woken.clear()
         self.batch = batch = Batch()
+        if self.problem and not events:
+            batch.facts["probed_at"] = time.time()  # only a commit can show that the problem is over
         try:
             stepping.advance(self.yard, self.clock.now())
             outcomes = [_outcome(handler) for handler, _ in events]

@@ -5,6 +5,7 @@ import logging
 import re
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar, get_type_hints
 
 import msgspec
@@ -14,6 +15,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from taskyard import __version__
+from taskyard.model import api
 from taskyard.model.api import Problem
 from taskyard.model.errors import TaskyardError, TooLarge, Unavailable
 from taskyard.model.limits import MAX_BODY_BYTES
@@ -93,12 +95,11 @@ async def _serve(server: Server, operation: Operation, request: Request) -> obje
         raise Unavailable(mismatch(theirs, "client"))
     arguments: dict[str, object] = dict(request.path_params)
     body = await _body(request)
-    if "query" in operation.types:
-        arguments["query"] = convert(dict(request.query_params), operation.types["query"], strict=False)
-    if "body" in operation.types and len(body) > LARGE_BODY_BYTES:
-        arguments["body"] = await server.loop.in_thread(lambda: decode_json(body, operation.types["body"]))
-    elif "body" in operation.types:
-        arguments["body"] = decode_json(body or b"{}", operation.types["body"])
+    # A route that takes no query or no body refuses any field there: ignoring one would do what was not asked.
+    query = convert(dict(request.query_params), operation.types.get("query", api.Request), strict=False)
+    decode = partial(decode_json, body or b"{}", operation.types.get("body", api.Request))
+    given = {"query": query, "body": await server.loop.in_thread(decode) if len(body) > LARGE_BODY_BYTES else decode()}
+    arguments |= {part: value for part, value in given.items() if part in operation.types}
     return await operation.handler(Call(server, server.owner, request, len(body)), **arguments)
 
 

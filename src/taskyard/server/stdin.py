@@ -5,7 +5,7 @@ from functools import partial
 
 from taskyard.core import steering
 from taskyard.model import api, wire
-from taskyard.model.errors import TooLarge
+from taskyard.model.errors import BadInput, TooLarge
 from taskyard.server.loop import CommitLoop, Peer
 from taskyard.server.news import Topic, deadline_in
 from taskyard.store.inputs import InputFiles
@@ -52,6 +52,10 @@ class StdinRelay:
 
     def _save(self, job: int, chunk: api.InputChunk) -> int:
         first, last = self._files.extent(job)
+        if self._files.ends_at(job, last):
+            if chunk.offset + len(chunk.data) > last:
+                raise BadInput(f"the input of job {job} ended after {last:,} bytes. Submit another job to send more.")
+            return last
         if chunk.data and chunk.offset == last and last - first < _MOST_HELD_BYTES:
             self._files.add(job, last, chunk.data)
             last += len(chunk.data)

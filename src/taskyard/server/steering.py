@@ -1,6 +1,5 @@
 """Carry out cancel, hold, release, signal, update and retry on a selection."""
 
-import signal
 from collections.abc import Callable, Iterator
 from functools import partial
 
@@ -11,7 +10,7 @@ from taskyard.model import api
 from taskyard.model.errors import BadInput
 from taskyard.model.spans import Span
 from taskyard.model.spec import Ask, check_count, terms_of
-from taskyard.model.text import plural, quoted
+from taskyard.model.text import plural
 from taskyard.server.loop import CommitLoop
 from taskyard.server.news import Topic, deadline_in
 from taskyard.store import loading, queries
@@ -59,15 +58,6 @@ def _unconfirmed(loop: CommitLoop, job_id: int, spans: list[Span] | None, stops_
     return job is not None and steering.unconfirmed(loop.yard, job, spans or [(0, job.tasks.size)], stops_too=stops_too)
 
 
-def signal_number(text: str) -> int:
-    name = text.strip().upper().removeprefix("-")
-    names = {each.removeprefix("SIG"): int(number) for each, number in signal.Signals.__members__.items()}
-    numbers = {str(number): int(number) for number in range(1, signal.NSIG)}
-    if (number := (names | numbers).get(name.removeprefix("SIG"))) is None:
-        raise BadInput(f"{quoted(text)} is not a signal. Give a name such as USR1, or a number; `kill -l` lists them.")
-    return number
-
-
 def update(loop: CommitLoop, selection: Selection, request: api.Update) -> Outcome:
     if request == api.Update():
         raise BadInput("nothing to change was given. Add an option such as --priority high.")
@@ -94,16 +84,18 @@ def _misfits(yard: Yard, selection: Selection) -> list[str]:
 
 
 def retry(loop: CommitLoop, selection: Selection, request: api.Retry) -> Outcome:
-    yard = loop.yard
+    yard, ask = loop.yard, Ask(mem=request.mem, time=request.time)
+    terms_of(ask)
     with loop.store.reading() as db:
         if len(selection) == 1:
             check_not_pruned(db, next(iter(selection)))
         family = loading.with_dependents(db, [job for job in selection if not queries.summary(db, job).pruned])
         records = [loading.job_record(db, job) for job in family if job not in yard.jobs]
+    family += (new.id for new in loop.batch.new_jobs)  # the store does not know yet what these depend on
     for job in submission.reopen(yard, records, [job for job in family if job in yard.jobs]):
         yard.touch(job)  # so that it is saved as open, or closed again if it turns out that nothing changes
     chosen = list(_open(yard, selection))
-    revise = _reviser(yard, selection, Ask(mem=request.mem, time=request.time))
+    revise = _reviser(yard, selection, ask)
     for job, spans in chosen:
         steering.check_retry(yard, job, spans, force=request.force)
     before = sum(steering.unsuccessful(job, spans) for job, spans in chosen)

@@ -32,6 +32,7 @@ class Prepared:
 
 def prepare(spec: JobSpec, user: str, request: str | None) -> Prepared:
     specs.check(spec)
+    command = commands.encode(spec)  # checks the items, from which the name may come
     plan = Plan(
         id=0,
         user=user,
@@ -47,7 +48,7 @@ def prepare(spec: JobSpec, user: str, request: str | None) -> Prepared:
         user=user,
         name=specs.name_of(spec),
         queue=plan.queue,
-        command=commands.encode(spec),
+        command=command,
         key=spec.key,
         fingerprint=_fingerprint(spec, plan) if spec.key else None,
         request=request,

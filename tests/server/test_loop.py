@@ -1,0 +1,64 @@
+"""Requests that fall into one batch, which real clients cannot be made to do."""
+
+import asyncio
+from contextlib import closing
+from functools import partial
+
+import pytest
+
+from taskyard.core.steering import cancel
+from taskyard.model import api
+from taskyard.model.errors import BadInput, Unavailable
+from taskyard.model.spec import JobSpec
+from taskyard.server import steering, submitting
+from taskyard.server.loop import CommitLoop
+from taskyard.store import queries
+from taskyard.store.database import Store
+
+
+@pytest.fixture
+def in_one_batch(tmp_path):
+    """Runs handlers in one turn, and returns their outcomes and then the saved state of each job."""
+
+    async def start(store):
+        loop = CommitLoop(store)
+        return loop, asyncio.create_task(loop.run())
+
+    async def turn(handlers):
+        outcomes = await asyncio.gather(*(loop.apply(partial(each, loop)) for each in handlers), return_exceptions=True)
+        return outcomes, [job.state for job in await loop.query(lambda db: queries.jobs(db, api.ListQuery(all=True)))]
+
+    with closing(Store(tmp_path / "store")) as store, asyncio.Runner() as runner:
+        loop, running = runner.run(start(store))
+        yield lambda *handlers: runner.run(turn(handlers))
+        runner.run(loop.close(running))
+
+
+def submit(request=None, **spec):
+    return partial(submitting.submit, prepared=submitting.prepare(JobSpec(command=["true"], **spec), "ann", request))
+
+
+@pytest.mark.parametrize("same", [{"request": "r"}, {"key": "k"}])
+def test_a_submission_and_its_repeat_make_one_job(in_one_batch, same):
+    outcomes, states = in_one_batch(submit(**same), submit(**same))
+    assert ([each.id for each in outcomes], states) == ([1, 1], ["waiting"])
+
+
+def test_a_refusal_does_not_touch_its_neighbours(in_one_batch):
+    (first, refusal, last), states = in_one_batch(submit(), submit(after=["9"]), submit())
+    assert isinstance(refusal, BadInput)
+    assert (first.id, last.id, len(states)) == (1, 2, 2)
+
+
+def test_after_a_fault_nothing_of_the_batch_is_saved_or_acknowledged_and_the_loop_goes_on(in_one_batch):
+    outcomes, states = in_one_batch(submit(), lambda loop: 1 / 0)
+    assert ([type(each) for each in outcomes], states) == ([Unavailable, Unavailable], [])
+    (next_one,), states = in_one_batch(submit())
+    assert (next_one.id, states) == (1, ["waiting"])
+
+
+def test_a_retry_restores_a_dependent_that_is_not_yet_saved(in_one_batch):
+    in_one_batch(submit())
+    in_one_batch(lambda loop: steering.on_each(loop, {1: None}, cancel))
+    _, states = in_one_batch(submit(after=["1"]), lambda loop: steering.retry(loop, {1: None}, api.Retry()))
+    assert states == ["waiting", "waiting"]
