@@ -1,6 +1,7 @@
 """The agent keeps a worker's link to the server: `python -m taskyard.worker.agent OPTIONS SUPERVISOR_FD`.
 
-Running tasks never depend on the link. On TERM it stops them and leaves; on USR1 it lets them finish and leaves.
+Running tasks never depend on the link. On TERM it stops them and leaves, on INT it does so with no grace period, and
+on USR1 it lets them finish and leaves.
 """
 
 import asyncio
@@ -53,6 +54,7 @@ class Agent:
         self._loop.set_exception_handler(self._crash)
         self._loop.add_reader(self._supervisor, self._hear_supervisor)
         self._loop.add_signal_handler(signal.SIGTERM, self._terminate)
+        self._loop.add_signal_handler(signal.SIGINT, self._terminate, 0)
         self._loop.add_signal_handler(signal.SIGUSR1, self._leave)
         signal.pthread_sigmask(signal.SIG_SETMASK, [])
         async with asyncio.TaskGroup() as group:
@@ -80,11 +82,13 @@ class Agent:
         self._loop.remove_reader(self._supervisor)
         self._leave()
         self._shop.stop_all("its worker's supervisor died", grace_seconds=0)
+        self._shop.keepers.lose_supervisor()
         self._loop.call_later(_PATIENCE_SECONDS, self._exit, DONE)
 
-    def _terminate(self) -> None:
+    def _terminate(self, grace_seconds: float | None = None) -> None:
         self._leave()
-        self._shop.stop_all("its worker was stopped", self._shop.limits.grace_seconds)
+        grace_seconds = self._shop.limits.grace_seconds if grace_seconds is None else grace_seconds
+        self._shop.stop_all("its worker was stopped", grace_seconds)
 
     def _leave(self) -> None:
         if not self._shop.leaving and self._shop.holdings.running:

@@ -16,17 +16,18 @@ class Gpus:
         """`chosen` is from --gpus. Without it an inherited CUDA_VISIBLE_DEVICES decides, and without that NVML."""
         self.problem = ""
         self._handles: dict[str, Any] = {}
-        found = self._detect()
         inherited = environment.get("CUDA_VISIBLE_DEVICES") if chosen is None else None
         # NVML counts in the order of the bus, and CUDA does so only when told. Inherited ids keep their own meaning.
         self.order = "PCI_BUS_ID" if inherited is None else environment.get("CUDA_DEVICE_ORDER")
         ids = chosen if inherited is None else _visible(inherited)
+        found = [] if ids == [] else self._detect()
         if ids is None:
             self.devices = tuple(found)
             return
         devices: dict[str, Gpu] = {}
         for name in ids:
-            real = next((gpu for gpu in found if name == gpu.id or (len(name) > 4 and gpu.uuid.startswith(name))), None)
+            named = [gpu for gpu in found if name == gpu.id or gpu.uuid.startswith(name)]  # CUDA takes a UUID's prefix
+            real = named[0] if len(named) == 1 else None
             if real is None and found and inherited is None:
                 known = ", ".join(gpu.id for gpu in found)
                 raise BadInput(f"--gpus: there is no GPU {quoted(name)}. It takes ids, not a count; they are: {known}.")
@@ -54,6 +55,8 @@ class Gpus:
     def _describe(self, index: int) -> Iterator[Gpu]:
         device = pynvml.nvmlDeviceGetHandleByIndex(index)
         slices = _slices(device)
+        if slices == []:
+            self.problem = f"GPU {index} is in MIG mode, and has no slice that this worker may use"
         for handle in [device] if slices is None else slices:
             uuid = pynvml.nvmlDeviceGetUUID(handle)
             try:
@@ -77,7 +80,9 @@ class Gpus:
 def _used_bytes(handle: Any) -> int:
     """The first version of this call counts what the driver reserves, which can be near a gigabyte, as used."""
     try:
-        return int(pynvml.nvmlDeviceGetMemoryInfo(handle, version=pynvml.nvmlMemory_v2).used)
+        memory = pynvml.nvmlDeviceGetMemoryInfo(handle, version=pynvml.nvmlMemory_v2)
+        # Releases of NVML's reference disagree on whether `used` includes `reserved`. This holds either way.
+        return max(int(memory.total - memory.free - memory.reserved), 0)
     except pynvml.NVMLError:  # drivers before 510 have only the first
         return int(pynvml.nvmlDeviceGetMemoryInfo(handle).used)
 
@@ -87,11 +92,11 @@ def _slices(device: Any) -> list[Any] | None:
     try:
         if pynvml.nvmlDeviceGetMigMode(device)[0] != pynvml.NVML_DEVICE_MIG_ENABLE:
             return None
-    except pynvml.NVMLError:
+    except (pynvml.NVMLError_NotSupported, pynvml.NVMLError_FunctionNotFound):  # a device or a driver from before MIG
         return None
     slices = []
     for index in range(pynvml.nvmlDeviceGetMaxMigDeviceCount(device)):
-        with suppress(pynvml.NVMLError):  # not every index is in use
+        with suppress(pynvml.NVMLError_NotFound):  # not every index is in use
             slices.append(pynvml.nvmlDeviceGetMigDeviceHandleByIndex(device, index))
     return slices
 

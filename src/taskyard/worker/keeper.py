@@ -10,6 +10,7 @@ import resource
 import select
 import signal
 import socket
+import stat
 import time
 from contextlib import suppress
 
@@ -138,11 +139,7 @@ class _Attempt:
         stdin = keeper.nothing
         try:
             launcher.prepare(self.launch)
-            stdout = stderr = self._pipe(STDOUT)
-            if (file := launcher.open_output(self.launch)) is None:
-                stderr = self._pipe(STDERR)
-            else:
-                self.output.divert(file)
+            stdout, stderr = self._outputs()
             if launcher.recipe.stdin:
                 stdin, self.stdin = os.pipe()
                 os.set_blocking(self.stdin, False)
@@ -153,6 +150,17 @@ class _Attempt:
                 os.close(stdin)
             os.chdir("/")
             os.umask(0o077)
+
+    def _outputs(self) -> tuple[int, int]:
+        if (file := self.keeper.launcher.open_output(self.launch)) is None:
+            return self._pipe(STDOUT), self._pipe(STDERR)
+        if stat.S_ISREG(os.fstat(file).st_mode):
+            self.output.divert(file)
+            file = self._pipe(STDOUT)
+        else:  # a named pipe or a device, on which the task may block and the keeper must not
+            self.descriptors.append(file)
+            os.set_blocking(file, True)
+        return file, file
 
     def _pipe(self, stream: int) -> int:
         reading, writing = os.pipe()

@@ -4,6 +4,7 @@ import asyncio
 import socket
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from itertools import count
 
 from msgspec import msgpack
@@ -12,7 +13,9 @@ from taskyard.model.wire import Key
 from taskyard.worker.keeper_wire import Finished, FromKeeper, Launch, Retire, ToKeeper, frame, take_frames
 
 _IDLE_SECONDS = 10.0
-_MOST_LAUNCHES = 20_000  # the C library never frees the variables that a keeper sets
+# The C library never frees the variables that a keeper sets, so a keeper retires once they may amount to this much.
+_MOST_LEAKED_BYTES = 8 * 1024 * 1024
+_LEAK_PER_LAUNCH_BYTES = 400
 _decode = msgpack.Decoder(FromKeeper).decode
 
 
@@ -24,7 +27,7 @@ class KeeperLink(asyncio.Protocol):
         self._received = bytearray()
         self.key: Key | None = None
         self.recipe = b""
-        self.launches = 0
+        self.leaked_bytes = 0
         self.idle_since = 0.0
         self.closed = self.swept = False
         self.connecting: asyncio.Task[object] | None = None
@@ -55,6 +58,7 @@ class Keepers:
         self, supervisor: socket.socket, on_message: Callable[[Key, FromKeeper], None], on_death: Callable[[Key], None]
     ) -> None:
         self._supervisor, self._on_message, self._on_death = supervisor, on_message, on_death
+        self.supervised = True  # once false, nobody ends what a dead keeper leaves before `on_death` is called
         self._serials = count(1)
         self._idle: dict[int, KeeperLink] = {}  # longest idle first
         self._busy: dict[Key, KeeperLink] = {}
@@ -66,13 +70,13 @@ class Keepers:
         else:
             keeper.recipe = launch.recipe
         keeper.key, self._busy[launch.key] = launch.key, keeper
-        keeper.launches += 1
+        keeper.leaked_bytes += _LEAK_PER_LAUNCH_BYTES + 2 * len(launch.item) + len(launch.recipe)
         keeper.send(launch)
 
     def _new(self) -> KeeperLink:
         keeper = KeeperLink(self, next(self._serials))
         ours, theirs = socket.socketpair()
-        with theirs:
+        with theirs, suppress(ConnectionError):  # without a supervisor, it is a keeper that died at once
             socket.send_fds(self._supervisor, [b"%d" % keeper.serial], [theirs.fileno()])
         loop = asyncio.get_running_loop()
         keeper.connecting = loop.create_task(loop.create_unix_connection(lambda: keeper, sock=ours))
@@ -88,7 +92,7 @@ class Keepers:
         if isinstance(message, Finished):
             del self._busy[key]
             keeper.key, keeper.idle_since = None, time.monotonic()
-            if keeper.launches < _MOST_LAUNCHES and not keeper.swept:
+            if keeper.leaked_bytes < _MOST_LEAKED_BYTES and not keeper.swept:
                 self._idle[keeper.serial] = keeper
             else:
                 keeper.send(Retire())
@@ -100,10 +104,15 @@ class Keepers:
                 keeper.swept = True
                 self.mourn(keeper)
 
+    def lose_supervisor(self) -> None:
+        self.supervised = False
+        for keeper in list(self._busy.values()):
+            self.mourn(keeper)
+
     def mourn(self, keeper: KeeperLink) -> None:
         """An attempt is dead once its keeper's last word has been read, and its processes have been ended."""
         self._idle.pop(keeper.serial, None)
-        if keeper.key is not None and keeper.closed and keeper.swept:
+        if keeper.key is not None and keeper.closed and (keeper.swept or not self.supervised):
             key, keeper.key = keeper.key, None
             del self._busy[key]
             self._on_death(key)

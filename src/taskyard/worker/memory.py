@@ -26,8 +26,8 @@ class MemoryWatch:
         """Returns the seconds until the next sample is due."""
         began = time.process_time()
         sizes = self._sizes()
-        # A child that shares its parent's memory between vfork and exec counts it twice, as does one that ends in
-        # mid-scan. So a new peak in a tree must last for two samples.
+        # Shared pages count more than once when a process forks or ends in mid-scan. So a new peak in a tree must last
+        # for two samples.
         if self._suspect:
             self.peak_bytes = max(self.peak_bytes, sum(min(self._suspect.get(pid, 0), n) for pid, n in sizes.items()))
             self._suspect = {}
@@ -41,8 +41,14 @@ class MemoryWatch:
 
     def _sizes(self) -> dict[int, int]:
         sizes = {}
+        statuses: dict[int, dict[bytes, int]] = {}
         for pid in tree.with_descendants(tree.children(os.getpid())):
-            status = _fields(tree.read(pid, "status"))
+            text = tree.read(pid, "status")
+            status = statuses[pid] = _fields(text)
+            # Between vfork and exec a child lives in its parent's memory, and every figure of the two is the same.
+            # After a fork they differ, since mapped files start out unread.
+            if (parent := re.search(rb"^PPid:\s+(\d+)", text, re.MULTILINE)) and status == statuses.get(int(parent[1])):
+                continue
             sizes[pid] = sum(status.get(name, 0) for name in (b"RssAnon", b"RssShmem", b"VmSwap"))
             self.mapped_file_bytes = max(self.mapped_file_bytes, status.get(b"RssFile", 0))
         # Those sizes count a shared page once for each process. The exact ones cost a walk of every page.

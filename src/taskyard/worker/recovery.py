@@ -4,9 +4,11 @@ A keeper, or else the supervisor, has ended their processes, unless both were ki
 process table searched.
 """
 
+import logging
 import os
 import signal
 import time
+from itertools import count
 
 import msgspec
 
@@ -17,6 +19,10 @@ from taskyard.worker.journal import Journal, Start
 from taskyard.worker.keeper_wire import MARKER_VARIABLE
 from taskyard.worker.spool import SpoolReader
 
+log = logging.getLogger("taskyard")
+
+_TRIES_BEFORE_COMPLAINT = 250
+
 
 def marker(journal: Journal, key: Key) -> str:
     return f"{journal.header.id}.{key[0]}.{key[1]}"
@@ -24,9 +30,8 @@ def marker(journal: Journal, key: Key) -> str:
 
 def recover(journal: Journal, spool: SpoolReader) -> None:
     unended = [start for key, start in journal.starts.items() if key not in journal.ends]
-    while journal.same_boot and unended and (left := _processes_of(journal, unended)):
-        tree.send(left, signal.SIGKILL)
-        time.sleep(0.02)
+    if journal.same_boot and unended:
+        kill_processes(journal, unended)
     for start in unended:
         journal.note_end(died(start, spool, "its worker died" if journal.same_boot else "its host was restarted"))
     for key, end in journal.ends.items():
@@ -34,6 +39,17 @@ def recover(journal: Journal, spool: SpoolReader) -> None:
             detail = "the end of its output was lost with its worker's disk cache"
             journal.ends[key] = msgspec.structs.replace(end, output_bytes=sizes, detail=end.detail or detail)
     spool.delete_all_but(set(journal.starts))
+
+
+def kill_processes(journal: Journal, starts: list[Start]) -> None:
+    """Returns only when none is left, since their room is given away next."""
+    for tries in count():
+        if not (left := _processes_of(journal, starts)):
+            return
+        if tries == _TRIES_BEFORE_COMPLAINT:
+            log.warning("waiting for process %d of a dead task, which KILL has not ended", left[0])
+        tree.send(left, signal.SIGKILL)
+        time.sleep(0.02)
 
 
 def died(start: Start, spool: SpoolReader, detail: str) -> Ended:

@@ -5,7 +5,6 @@ A task writes to a pipe and not to the file itself, since `echo x > /dev/stderr`
 
 import ctypes
 import os
-import select
 from contextlib import suppress
 
 from taskyard.model.units import format_size
@@ -51,11 +50,7 @@ class SpoolWriter:
             return f"its output could not be written after {format_size(self._total)}: {error.strerror}"
 
     def _write_some(self, stream: int, data: bytes) -> int:
-        try:
-            written = os.write(self._files[stream], data)
-        except BlockingIOError:  # --output names a pipe or a terminal
-            select.select([], [self._files[stream]], [])
-            return 0
+        written = os.write(self._files[stream], data)
         self._total += written
         if not self._diverted:
             out, err = self.sizes
@@ -67,13 +62,9 @@ class SpoolWriter:
         if self._total - self._checked_total < _CHECK_EVERY_BYTES:
             return None
         self._checked_total = self._total
-        disk, file = os.fstatvfs(descriptor), os.fstat(descriptor)
+        disk = os.fstatvfs(descriptor)
         free = disk.f_bavail * disk.f_frsize
-        if (
-            file.st_size
-            and disk.f_blocks
-            and free < min(self._total, max(self._min_free_bytes, 4 * _CHECK_EVERY_BYTES))
-        ):
+        if disk.f_blocks and free < min(self._total, max(self._min_free_bytes, 4 * _CHECK_EVERY_BYTES)):
             return f"its output of {format_size(self._total)} was about to fill the disk ({format_size(free)} left)"
         return None
 

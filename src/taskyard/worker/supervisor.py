@@ -1,7 +1,7 @@
 """The first process of a worker: `python -m taskyard.worker.supervisor OPTIONS`.
 
 It starts the agent, and starts it again when it dies. It is the bare template from which keepers are forked, and the
-subreaper of them all: any other child that it finds is what a dead keeper left, and is killed.
+subreaper of them all: what a dead keeper leaves becomes its child, and is killed.
 """
 
 import fcntl
@@ -36,6 +36,11 @@ from taskyard.worker.options import (
 _KEEPERS_SECONDS = 2.0  # for keepers that have lost their agent to end their own trees, and save what they know
 _SWEEP_MILLISECONDS = 20
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+_EACH_CTRL_C = (
+    signal.SIGTERM,
+    signal.SIGINT,
+    signal.SIGKILL,
+)  # what the agent is sent the first, second and third time
 
 
 class Supervisor:
@@ -45,7 +50,9 @@ class Supervisor:
         self._dead_keepers: list[bytes] = []  # the agent hears of these once nothing is left of them
         self._agent: int | None = None
         self._agent_status = 0
-        self._stopping = self._leaving = False
+        self._inherited = set(tree.children(os.getpid()))  # such as the `tee` of `taskyard worker > >(tee log)`
+        self._stops = 0  # how often it has been told to stop
+        self._leaving = False
         self._signals, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
         for number in (signal.SIGCHLD, signal.SIGUSR1, *_STOP_SIGNALS):
@@ -57,8 +64,10 @@ class Supervisor:
         while True:
             began = time.monotonic()
             status = self._run_agent()
-            if status in (DONE, BAD_INPUT, REFUSED, RELOAD) or self._leaving:
-                return status if status in (BAD_INPUT, REFUSED, RELOAD) else DONE
+            if self._leaving and status not in (BAD_INPUT, REFUSED):
+                return DONE
+            if status in (DONE, BAD_INPUT, REFUSED, RELOAD):
+                return status
             _say(f"the agent died (status {status}); starting another")
             self._wait(None, 1000 if time.monotonic() - began < 1 else 0)
             if self._leaving:
@@ -70,7 +79,7 @@ class Supervisor:
             with theirs:
                 command = [*python_command("taskyard.worker.agent", self._options), str(theirs.fileno())]
                 # Blocked until it can handle them.
-                signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM, signal.SIGUSR1])
+                signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1])
                 agent = subprocess.Popen(
                     command,
                     stdin=subprocess.DEVNULL,
@@ -81,11 +90,11 @@ class Supervisor:
             self._agent, agent.returncode = agent.pid, 0
             link: socket.socket | None = ours
             while self._agent:
-                clean = self._kill_strays()
-                while clean and self._dead_keepers:
-                    with suppress(ConnectionError):
-                        ours.send(self._dead_keepers.pop())
-                if self._wait(link, None if clean else _SWEEP_MILLISECONDS) and not self._fork_keeper(ours):
+                if self._dead_keepers and self._kill_strays():
+                    self._name_the_dead(ours)
+                if self._wait(link, _SWEEP_MILLISECONDS if self._dead_keepers else None) and not self._fork_keeper(
+                    ours
+                ):
                     link = None
         deadline = time.monotonic() + _KEEPERS_SECONDS
         while self._keepers and time.monotonic() < deadline:
@@ -95,6 +104,13 @@ class Supervisor:
             self._wait(None, _SWEEP_MILLISECONDS)
         self._dead_keepers.clear()
         return self._agent_status
+
+    def _name_the_dead(self, agent: socket.socket) -> None:
+        """Never waits for the agent, which may itself be waiting to ask for a keeper."""
+        with suppress(ConnectionError, BlockingIOError):
+            while self._dead_keepers:
+                agent.send(self._dead_keepers[-1], socket.MSG_DONTWAIT)
+                self._dead_keepers.pop()
 
     def _wait(self, link: socket.socket | None, milliseconds: int | None) -> bool:
         """Handle signals and dead children. True if `link` can be read."""
@@ -108,6 +124,7 @@ class Supervisor:
         with suppress(ChildProcessError):
             while (reaped := os.waitpid(-1, os.WNOHANG))[0]:
                 pid, status = reaped
+                self._inherited.discard(pid)
                 if pid == self._agent:
                     self._agent, self._agent_status = None, os.waitstatus_to_exitcode(status)
                 elif (name := self._keepers.pop(pid, None)) and status:
@@ -118,15 +135,17 @@ class Supervisor:
         if number == signal.SIGUSR1:
             self._leaving, order = True, signal.SIGUSR1
         elif number in self._stop_signals:
-            order = signal.SIGKILL if self._stopping and number == signal.SIGINT else signal.SIGTERM
-            self._leaving = self._stopping = True
+            order = _EACH_CTRL_C[min(self._stops, 2)] if number == signal.SIGINT else signal.SIGTERM
+            self._leaving, self._stops = True, self._stops + 1
         else:
             return
         tree.send([self._agent] if self._agent else [], order)
 
     def _kill_strays(self) -> bool:
         """True if there were none."""
-        strays = [pid for pid in tree.children(os.getpid()) if pid != self._agent and pid not in self._keepers]
+        # Each keeper starts a session, so a process in this one is no task's: its starter left it.
+        spared, session = {self._agent, *self._keepers, *self._inherited}, os.getsid(0)
+        strays = [pid for pid in tree.children(os.getpid()) if pid not in spared and os.getsid(pid) != session]
         tree.send(tree.with_descendants(strays), signal.SIGKILL)
         return not strays
 
@@ -204,6 +223,8 @@ def main() -> None:
     survives_hangup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN  # as under nohup
     _shed_inheritance()
     try:
+        if not os.path.exists("/proc/thread-self/children"):
+            raise TaskyardError("this kernel does not list a process's children. Use one with CONFIG_PROC_CHILDREN.")
         home = Home(options.home)
         home.create()
         if options.automatic and take_lock(home.automatic_worker_lock) is None:
@@ -214,6 +235,8 @@ def main() -> None:
         _say(f"error: {error}")
         sys.exit(getattr(error, "exit_status", 1))
     if status == RELOAD:
+        if survives_hangup:
+            signal.signal(signal.SIGHUP, signal.SIG_IGN)
         os.execv(sys.executable, supervisor_command(named))
     sys.exit(1 if status == REFUSED else status)
 

@@ -146,7 +146,10 @@ class Workshop:
         self._on_news(_GATHER_SECONDS if self.holdings.is_well_stocked(self.holdings.running[key].assign.lane) else 0)
 
     def _keeper_died(self, key: wire.Key) -> None:
-        self._finish(recovery.died(self.journal.starts[key], self._spool, "its keeper died"))
+        start = self.journal.starts[key]
+        if not self.keepers.supervised:
+            recovery.kill_processes(self.journal, [start])
+        self._finish(recovery.died(start, self._spool, "its keeper died"))
 
     def _finish(self, end: wire.Ended) -> None:
         assign = self.holdings.finish(end.key).assign
