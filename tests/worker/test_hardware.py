@@ -1,0 +1,97 @@
+"""The room that a worker finds for itself, on made-up trees of control groups."""
+
+import os
+
+import psutil
+import pytest
+
+from taskyard.worker.cgroups import Cgroups
+from taskyard.worker.hardware import Hardware
+from taskyard.worker.options import WorkerOptions
+
+GIB = 2**30
+V2 = "0::/user/job\n"
+V1 = "5:memory:/user/job\n4:cpu,cpuacct:/user/job\n3:cpuset:/other\n0::/\n"
+
+
+@pytest.fixture
+def machine(tmp_path, monkeypatch):
+    """Has 8 cores and 64 GiB, of which 2 are free and 56 are file cache."""
+    sizes = {"MemTotal": 64, "MemFree": 2, "MemAvailable": 56, "Buffers": 0, "Cached": 56, "Shmem": 0}
+    sizes |= {"Active": 30, "Inactive": 30}
+
+    def make(membership, files, cores=8, **options):
+        files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()} | {"proc/self/cgroup": membership}
+        files["proc/meminfo"] = "\n".join(f"{name}: {size * 2**20} kB" for name, size in sizes.items())
+        for name, text in files.items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_text(f"{str(text).rstrip()}\n" if text else "")
+        monkeypatch.setattr(psutil, "PROCFS_PATH", str(tmp_path / "proc"))
+        monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(cores)))
+        options = WorkerOptions(home=str(tmp_path), socket="", name="w", gpus=[], **options)
+        os.makedirs(options.spool, exist_ok=True)
+        return Hardware(options, 1, Cgroups(tmp_path))
+
+    return make
+
+
+def v1_quota(folder, quota):
+    return {f"{folder}/cpu.cfs_quota_us": quota, f"{folder}/cpu.cfs_period_us": 100000}
+
+
+CPU_CASES = {
+    "no control groups": ("", {}, 8),
+    "v2 with no limit": (V2, {"user/job/cpu.max": "max 100000"}, 8),
+    "v2 under one CPU": (V2, {"user/job/cpu.max": "50000 100000"}, 1),
+    "v2 with a fraction": (V2, {"user/job/cpu.max": "250000 100000"}, 2.5),
+    "v2 with a stricter parent": (V2, {"user/job/cpu.max": "600000 100000", "user/cpu.max": "150000 50000"}, 3),
+    "v2 above the cores": (V2, {"user/job/cpu.max": "1600000 100000"}, 8),
+    "v2 in a container": ("0::/", {"cpu.max": "200000 100000"}, 2),
+    "v2 of a sibling": (V2, {"user/other/cpu.max": "200000 100000"}, 8),
+    "v1 with no limit": (V1, v1_quota("cpu,cpuacct/user/job", -1), 8),
+    "v1 with a stricter parent": (V1, v1_quota("cpu,cpuacct/user/job", -1) | v1_quota("cpu,cpuacct/user", 400000), 4),
+    "v1 in a container": (V1, v1_quota("cpu", 300000), 3),
+}
+
+
+@pytest.mark.parametrize(("membership", "files", "cpus"), CPU_CASES.values(), ids=CPU_CASES)
+def test_cpus_are_the_least_of_the_limits_and_at_least_one(machine, membership, files, cpus):
+    assert machine(membership, files).offer.cpus == cpus * 1000
+
+
+MEMORY_CASES = {
+    "v2 with no limit": (V2, {"user/job/memory.max": "max"}, 64),
+    "v2 with a stricter parent": (V2, {"user/job/memory.max": 8 * GIB, "user/memory.max": 4 * GIB}, 4),
+    "v1 with no limit": (V1, {"memory/user/job/memory.limit_in_bytes": 9223372036854771712}, 64),
+    "v1": (V1, {"memory/user/job/memory.limit_in_bytes": 2 * GIB}, 2),
+}
+
+
+@pytest.mark.parametrize(("membership", "files", "size_gib"), MEMORY_CASES.values(), ids=MEMORY_CASES)
+def test_memory_is_the_least_of_the_limits(machine, membership, files, size_gib):
+    assert machine(membership, files).offer.mem_bytes == size_gib * GIB
+
+
+CACHE_CASES = {
+    "of the machine": ("", {}, 12.5),
+    "v2": (V2, {"user/memory.max": 8 * GIB, "user/memory.stat": f"anon {GIB}\nfile {7 * GIB}\nshmem {GIB}"}, 25),
+    "v1": (
+        V1,
+        {
+            "memory/memory.limit_in_bytes": 8 * GIB,
+            "memory/memory.stat": f"rss 0\nshmem 0\ntotal_cache {5 * GIB}\ntotal_rss {3 * GIB}\ntotal_shmem {GIB}",
+        },
+        50,
+    ),
+}
+
+
+@pytest.mark.parametrize(("membership", "files", "percent"), CACHE_CASES.values(), ids=CACHE_CASES)
+def test_file_cache_is_not_memory_in_use(machine, membership, files, percent):
+    assert machine(membership, files).measure().memory_percent == percent
+
+
+def test_only_workers_that_find_the_same_cpus_and_were_given_no_size_share_a_room(machine):
+    assert machine("", {}).offer.room == machine("", {}, labels={"a": "b"}).offer.room
+    others = [{}, {"cores": 4}, {"host": "elsewhere"}, {"cpus": 8000}]
+    assert len({machine("", {}, **options).offer.room for options in others}) == len(others)
