@@ -83,10 +83,12 @@ class Yard:
         job.plan_saved = False
         self.touch(job)
 
+    def wants_slot(self, lot: Lot) -> bool:
+        return bool(lot.ready) and not (lot.job.awaits_others or lot.job.at_max_running)
+
     def requeue(self, job: Job) -> None:
-        may_start = not (job.awaits_others or job.at_max_running)
         for lot in job.lots.values():
-            self.order.set_queued(lot, may_start and bool(lot.ready))
+            self.order.set_queued(lot, self.wants_slot(lot))
 
     def send(self, worker: Worker, message: wire.Order) -> None:
         """A worker that is away learns what it missed when it returns."""

@@ -112,6 +112,7 @@ class Recall(msgspec.Struct, tag=True):
     assignment: int
     spans: list[Span]
     stop: bool = False
+    cause: Cause = Cause.CANCELLED
 
 
 class Signal(msgspec.Struct, tag=True):

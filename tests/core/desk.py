@@ -1,0 +1,178 @@
+"""The core on a desk: the test plays the workers and the clock."""
+
+from collections import Counter
+
+from taskyard.core import membership, stepping
+from taskyard.core.explain import Explainer
+from taskyard.model import wire
+from taskyard.model.resources import Gpu, Load, Offer
+from taskyard.model.spans import positions
+from taskyard.model.states import Cause, job_state
+from taskyard.model.units import parse_size
+from tests.core import driving
+from tests.core.invariants import all_lanes, validate
+from tests.core.memory_store import MemoryStore
+
+PLENTY = 2**40
+
+
+class Desk:
+    """Every call is one step, unless it is made inside `with desk.together()`."""
+
+    def __init__(self):
+        self.store = MemoryStore()
+        self.now = 0.0
+        self.yard = stepping.restore(self.store.snapshot(), self.now)
+        self.offers, self.loads = {}, {}
+        self.sent = []
+        self._gathering = False
+        self.configure(unreachable_after="1000d", lost_after="1000d")
+
+    def step(self):
+        if self._gathering:
+            return
+        effects = stepping.step(self.yard)
+        validate(self.yard)
+        self.store.commit(effects.changes)
+        self.sent += effects.messages
+        stepping.advance(self.yard, self.now)
+        due = self.yard.timers.next_at()
+        if self.yard.order.revisit_from is not None or (due is not None and due <= self.now):
+            self.step()
+
+    def together(self):
+        return self
+
+    def __enter__(self):
+        self._gathering = True
+
+    def __exit__(self, *exception):
+        self._gathering = False
+        self.step()
+
+    def do(self, handler, *arguments, **options):
+        result = handler(self.yard, *arguments, **options)
+        self.step()
+        return result
+
+    def pass_time(self, seconds):
+        self.now += seconds
+        stepping.advance(self.yard, self.now)
+        self.step()
+
+    def restart(self):
+        self.yard = stepping.restore(self.store.snapshot(), self.now)
+        self.step()
+
+    def configure(self, changes=None, **more):
+        self.do(membership.configure, (changes or {}) | more)
+
+    def add_worker(self, name, cpus=1, mem="64G", gpus=0, gpu_mem="16G", memory_percent=10, resources=None, **more):
+        host, room = more.pop("host", name), more.pop("room", name)
+        self.offers[name] = Offer(
+            name=name,
+            host=host,
+            room=room,
+            cpus=int(cpus * 1000),
+            mem_bytes=parse_size(mem),
+            gpus=tuple(Gpu(str(n), f"GPU-{host}-{n}", parse_size(gpu_mem)) for n in range(gpus)),
+            resources={resource: count * 1000 for resource, count in (resources or {}).items()},
+            max_tasks=10_000,
+            **more,
+        )
+        self.loads[name] = None if memory_percent is None else Load(memory_percent, PLENTY)
+        self.rejoin(name)
+
+    def rejoin(self, name, running=(), ended=(), **changed):
+        fields = {"journal_id": name, "journal_whole": True, "boot_id": "first", "store_id": None} | changed
+        started = [wire.Started(key, 0.0) for key in running]
+        hello = wire.Hello(offer=self.offers[name], load=self.loads[name], running=started, ended=list(ended), **fields)
+        self.do(membership.join, hello, wire.Welcome("store"))
+
+    def disconnect(self, name):
+        self.do(membership.disconnect, self.yard.ledger.workers[name])
+
+    def report(self, name, **news):
+        self.do(membership.report, self.yard.ledger.workers[name], wire.Report(1, **news))
+
+    def measure(self, name, memory_percent=10, free_disk=PLENTY, gpu_used=None):
+        self.loads[name] = Load(memory_percent, free_disk, gpu_used or {})
+        self.report(name, load=self.loads[name])
+
+    def submit(self, tasks=1, **options):
+        return self.do(driving.submit, self.store, **{"array": f"0-{tasks - 1}"} | options)
+
+    def steer(self, action, job, position=None, **options):
+        return self.do(driving.steer, action, job, position, **options)
+
+    def update(self, job, position=None, **ask):
+        return self.do(driving.update, job, position, **ask)
+
+    def retry(self, job, position=None, **options):
+        self.do(driving.retry, self.store, job, position, **options)
+
+    def attempts(self, job=None, worker=None):
+        """The worker and key of each attempt that is out, oldest first."""
+        return [
+            (assignment.lane.worker.name, (assignment.id, position))
+            for assignment in self.yard.ledger.assignments.values()
+            if job in (None, assignment.lane.lot.job.id) and worker in (None, assignment.lane.worker.name)
+            for position in positions(assignment.positions)
+        ]
+
+    def start(self, job=None):
+        """Report as started as many of each lane's attempts as it has slots."""
+        for lane in [lane for lane in all_lanes(self.yard) if job in (None, lane.lot.job.id)]:
+            keys = [(each.id, at) for each in lane.assignments.values() for at in positions(each.positions)]
+            news = [wire.Started(key, self.now) for key in keys[: lane.slots] if key not in lane.running]
+            self.report(lane.worker.name, started=news)
+
+    def finish(self, job=None, position=None, *, worker=None, exit_code=0, seconds=60.0, cause=Cause.EXITED):
+        """End the oldest attempt that matches."""
+        name, key = next(each for each in self.attempts(job, worker) if position in (None, each[1][1]))
+        self.report(name, ended=[wire.Ended(key, cause, self.now - seconds, self.now, exit_code, seconds=seconds)])
+        return key
+
+    def finish_all(self, job=None, **outcome):
+        while self.attempts(job):
+            self.finish(job, **outcome)
+
+    def slots(self, job=None):
+        """By worker."""
+        found = Counter()
+        for lane in all_lanes(self.yard):
+            if job in (None, lane.lot.job.id):
+                found[lane.worker.name] += lane.slots
+        return dict(found)
+
+    def running(self):
+        """The jobs that hold a slot."""
+        return {lane.lot.job.id for lane in all_lanes(self.yard)}
+
+    def backlog(self, job=None):
+        return sum(lane.backlog for lane in all_lanes(self.yard) if job in (None, lane.lot.job.id))
+
+    def counts(self, job):
+        return self.store.counts[job]
+
+    def state(self, job):
+        return job_state(self.counts(job))
+
+    def why(self, job):
+        found = self.yard.jobs[job]
+        return Explainer(self.yard).explain(found, [(0, found.tasks.size)])
+
+    def codes(self, job):
+        return {reason.code for reason in self.why(job).reasons} - {"starting"}
+
+    def take_sent(self, kind):
+        sent, self.sent = self.sent, []
+        return [message for _, message in sent if isinstance(message, kind)]
+
+    def answer_recalls(self):
+        """As workers would whose backlogs had not moved."""
+        sent, self.sent = self.sent, []
+        for name, recall in sent:
+            if isinstance(recall, wire.Recall) and (assignment := self.yard.ledger.assignments.get(recall.assignment)):
+                unstarted = [at for at in positions(recall.spans) if (assignment.id, at) not in assignment.lane.running]
+                self.report(name, returned=[(assignment.id, [(at, at + 1) for at in unstarted])])

@@ -1,0 +1,58 @@
+"""The requests that the server makes of the core, for tests that have no server."""
+
+from functools import partial
+
+from taskyard.core import dependencies, steering, submission
+from taskyard.core.job import Job
+from taskyard.model import spec as specs
+from taskyard.model.records import Need, Plan
+from taskyard.model.spec import Ask, JobSpec
+
+_KINDS = {"after": "after", "after_any": "after-any", "after_each": "after-each"}
+
+
+def submit(yard, store, user="ann", **options):
+    """A dependency is a job's id, or an id and a position."""
+    needs = []
+    for option, kind in _KINDS.items():
+        if parent := options.pop(option, None):
+            job, position = parent if isinstance(parent, tuple) else (parent, -1)
+            needs.append(Need(0, job, kind, position))
+    spec = JobSpec(command=["true"], **options)
+    specs.check(spec)
+    plan = Plan(
+        id=0,
+        user=user,
+        indexes=specs.indexes_of(spec),
+        terms=[specs.terms_of(spec)],
+        max_running=spec.max_running,
+        max_fails=spec.max_fails,
+        retries=spec.retries,
+        rerun=spec.rerun,
+    )
+    closed = {n.parent: Job(store.job_record(n.parent), saved=True) for n in needs if n.parent not in yard.jobs}
+    return submission.submit(yard, plan, hold=spec.hold, needs=needs, closed=closed).id
+
+
+def spans_of(job, position):
+    return [(0, job.tasks.size)] if position is None else [(position, position + 1)]
+
+
+def steer(yard, action, job_id, position=None, **options):
+    job = yard.jobs.get(job_id)
+    changed = action(yard, job, spans_of(job, position), **options) if job else 0
+    dependencies.settle(yard)
+    return changed
+
+
+def update(yard, job_id, position=None, **ask):
+    return steer(yard, steering.update, job_id, position, revise=partial(specs.terms_of, Ask(**ask)))
+
+
+def retry(yard, store, job_id, position=None, force=False, **ask):
+    family = store.with_dependents(job_id)
+    records = [store.job_record(job) for job in family if job not in yard.jobs]
+    for job in submission.reopen(yard, records, [job for job in family if job in yard.jobs]):
+        yard.touch(job)
+    steer(yard, steering.check_retry, job_id, position, force=force)
+    steer(yard, steering.retry, job_id, position, revise=partial(specs.terms_of, Ask(**ask)))

@@ -1,0 +1,95 @@
+"""The promises, checked against what really runs on the made-up machines and not against what the core believes."""
+
+from collections import Counter
+
+from taskyard.core import attempts
+from taskyard.core.explain import Explainer
+from taskyard.model.records import Verdict
+from taskyard.model.states import UNFINISHED, Cause, Rerun, State
+from tests.core.invariants import validate
+
+
+class Promises:
+    def __init__(self, world):
+        self.world, self.store = world, world.store
+        self.processes = {}  # by machine and attempt
+        self.launches = Counter()
+        self.begun = set()
+        self.succeeded = set()
+        self.acknowledged = []
+        self.retries_asked = Counter()  # by job, for it or for anything before it
+        self.forced = set()
+        self.steps = 0
+
+    def after_step(self, yard):
+        validate(yard)
+        self.steps += 1
+        if self.steps % 8 == 0:
+            explainer = Explainer(yard)
+            for job in yard.jobs.values():
+                found = explainer.explain(job, [(0, job.tasks.size)])
+                assert found.reasons or not found.waiting, "promise 6: a task waits without a reason"
+
+    def committed(self, changes):
+        for attempt in changes.attempts:
+            if attempt.end and attempt.end.cause is Cause.EXITED and attempt.end.exit_code == 0:
+                assert (attempt.job, attempt.key[1]) in self.succeeded, "a success was recorded that never happened"
+
+    def process_began(self, machine, held):
+        assign, store = held.assign, self.store
+        job, position = task = assign.job, held.key[1]
+        assert job in store.plans and assign.id <= store.counters.assignment, "promise 1: work began before its commit"
+        assert held.key not in self.begun, "promise 3: one attempt began twice"
+        self.begun.add(held.key)
+        plan, standing = store.plans[job], store.standing(job, position)
+        copies_allowed = plan.rerun is Rerun.ALWAYS or job in self.forced
+        if not copies_allowed:
+            others = [other for _, other in self.processes.values() if (other.assign.job, other.key[1]) == task]
+            assert not others, "promise 3: two attempts of one task run at once"
+            assert standing.assignment == assign.id, f"promise 3: a task began that is recorded as {standing.state}"
+            self.launches[task] += 1
+            tries = 1 + plan.retries + (0 if plan.rerun is Rerun.NEVER else attempts.MAX_RERUNS)
+            assert self.launches[task] <= tries * (1 + self.retries_asked[job]), "promise 3: a task ran too often"
+            self._check_dependencies(job, position)
+        self.processes[machine, held.key] = machine, held
+        self._check_room(machine, plan)
+
+    def _check_dependencies(self, job, position):
+        for need in self.store.needs.get(job, {}).values():
+            size = sum(self.store.counts[need.parent].values())
+            tasks = [position] if need.kind == "after-each" else [need.position] if need.position >= 0 else range(size)
+            if need.kind != "after-any":
+                assert all((need.parent, at) in self.succeeded for at in tasks), "a task began before its dependency"
+            assert need.kind == "after-each" or need.verdict is Verdict.MET, "a task began before its dependency"
+
+    def _check_room(self, machine, plan):
+        offer = machine.offer
+        here = [held.assign for other, held in self.processes.values() if other.offer.room == offer.room]
+        assert sum(assign.cpus for assign in here) <= offer.cpus, "promise 5: CPUs were given away twice"
+        assert sum(assign.mem_bytes for assign in here) <= offer.mem_bytes, "promise 5: memory was given away twice"
+        shares, licences, running = Counter(), 0, 0
+        for other, held in self.processes.values():
+            shape = self.store.plans[held.assign.job].terms[0].shape
+            shares.update({gpu.uuid: gpu.share_for(shape) for gpu in other.offer.gpus if gpu.id in held.assign.gpus})
+            licences += dict(shape.resources).get("licence", 0) * (other.offer.room == offer.room)
+            running += held.assign.job == plan.id
+        assert max(shares.values(), default=0) <= 1000, "promise 5: a GPU was given away twice"
+        assert licences <= offer.resources.get("licence", licences), "promise 5: a resource was given away twice"
+        assert running <= (plan.max_running or running), "more tasks run than --max-running allows"
+
+    def process_ended(self, machine, held, end):
+        del self.processes[machine, held.key]
+        if end and end.cause is Cause.EXITED and end.exit_code == 0:
+            self.succeeded.add((held.assign.job, held.key[1]))
+
+    def at_the_end(self, yard):
+        assert all(job in self.store.plans for job in self.acknowledged), "promise 1: an acknowledged job is gone"
+        assert not self.processes and not yard.ledger.assignments, "promise 6: work never ended"
+        assert not yard.ledger.gpu_use and not any(room.use.cpus for room in yard.ledger.rooms.values())
+        explainer = Explainer(yard)
+        for job in self.store.open:
+            if not UNFINISHED.isdisjoint(self.store.counts[job]):
+                assert self.world.is_hopeless(explainer, job), f"promise 6: job {job} could fit, and never ended"
+        for job, counts in self.store.counts.items():
+            really = sum(task[0] == job for task in self.succeeded)
+            assert counts.get(State.SUCCEEDED, 0) <= really, "a task counts as succeeded, and never did"
