@@ -57,6 +57,10 @@ def submit_and_follow(spec: JobSpec, submit: Callable[[JobSpec], Job], *, keep_o
         if job.cancel().changed:
             notify(f"cancelled job {job}, since nothing reads its output any more")
         raise
+    except OSError as error:
+        raise TaskyardError(
+            f"cannot pass on the output: {error.strerror}. Job {job} goes on; see `taskyard logs {job}`."
+        ) from None
     except KeyboardInterrupt:
         if not interrupts.passed_on:  # two came in quick succession
             _cancel(job, interrupts)

@@ -1,5 +1,6 @@
 """The `taskyard` command: find the subcommand, run it, and turn what goes wrong into a line or two."""
 
+import errno
 import os
 import signal
 import sys
@@ -26,6 +27,14 @@ SECTIONS: dict[str, dict[str, tuple[str, ...]]] = {
 }
 _MODULES = {name: module for modules in SECTIONS.values() for module, names in modules.items() for name in names}
 
+# What other tools call our commands.
+_ELSEWHERE = {
+    **dict.fromkeys(("list", "ps", "queue", "jobs", "status"), "ls"),
+    **dict.fromkeys(("kill", "rm", "delete"), "cancel"),
+    **{name: f"server {name}" for name in ("start", "stop", "restart")},
+    "help": "--help",
+}
+
 
 class _Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
@@ -51,7 +60,8 @@ class _Commands(click.Group):
         if args[0] not in _MODULES and not args[0].startswith("-") and not ctx.resilient_parsing:
             from difflib import get_close_matches
 
-            guess = "".join(f" Did you mean {name}?" for name in get_close_matches(args[0], _MODULES, n=1))
+            close = [_ELSEWHERE[args[0]]] if args[0] in _ELSEWHERE else get_close_matches(args[0], _MODULES, n=1)
+            guess = "".join(f" Did you mean {name}?" for name in close)
             raise click.UsageError(f"there is no command {args[0]!r}.{guess}", ctx)
         return super().resolve_command(ctx, args)
 
@@ -87,7 +97,8 @@ def main() -> None:
     except BrokenPipeError:
         status = 128 + signal.SIGPIPE
     except OSError as error:
-        status = _complain(f"{error.filename or 'cannot go on'}: {error.strerror}", 1)
+        place = error.filename or ("cannot write" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "cannot go on")
+        status = _complain(f"{place}: {error.strerror}. Mend that, and try again.", 1)
     os._exit(status)  # tearing the interpreter down would take a tenth of the whole command
 
 

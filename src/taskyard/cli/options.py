@@ -59,12 +59,19 @@ def _listed(ctx: click.Context, parameter: click.Parameter, texts: tuple[str, ..
     return [name for text in texts for name in text.split(",")] or None
 
 
+def _once(ctx: click.Context, parameter: click.Parameter, texts: tuple[str, ...]) -> str | None:
+    if len(texts) > 1:
+        raise BadInput(f"{parameter.opts[0]} is given more than once. Give it once, or submit a job for each.")
+    return texts[0] if texts else None
+
+
 class _Number(click.types.FloatParamType):
     name = "number"
 
 
 NUMBER = _Number()
 PAIRS: dict[str, Any] = {"multiple": True, "callback": _pairs, "metavar": "K=V"}
+ONCE: dict[str, Any] = {"multiple": True, "callback": _once}  # where a second value would silently drop work
 AMOUNTS: dict[str, Any] = {"multiple": True, "callback": _amounts, "metavar": "NAME=N"}
 _WORKERS: dict[str, Any] = {"multiple": True, "callback": _listed, "metavar": "WORKER", "shell_complete": worker_names}
 

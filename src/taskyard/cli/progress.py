@@ -1,6 +1,7 @@
 """A line on the terminal that shows how far the work is, and gets out of the way of its output."""
 
 import os
+import select
 import sys
 import time
 
@@ -55,8 +56,7 @@ class Display:
             if piece.data and self._bar and stream.isatty():
                 self.clear()
                 self._mid_line = not piece.data.endswith(b"\n")
-            stream.buffer.write(piece.data)
-            stream.buffer.flush()
+            _write(piece.data, stream.fileno())
 
     def update(self, progress: Progress) -> None:
         now = time.monotonic()
@@ -68,7 +68,7 @@ class Display:
             self._asked_at = now
             self._explain(progress.jobs)
         due = not self._drawn or now - self._drawn_at > _REDRAW_SECONDS
-        if self._bar and due and now - self._began > _FIRST_DRAW_SECONDS:
+        if self._bar and due and now - self._began > _FIRST_DRAW_SECONDS and not _in_background():
             line = fit(self._line(now), (columns_of(2) or 80) - 1)
             _write(b"\n" * self._mid_line + b"\r" + line.encode(sys.stderr.encoding, "replace") + b"\x1b[K")
             self._drawn, self._mid_line, self._drawn_at = True, False, now
@@ -98,6 +98,18 @@ def _whole(seconds: float) -> str:
     return format_duration(round(seconds))
 
 
-def _write(data: bytes) -> None:
-    sys.stderr.buffer.write(data)
-    sys.stderr.buffer.flush()
+def _in_background() -> bool:
+    try:
+        return os.tcgetpgrp(2) != os.getpgrp()
+    except OSError:  # it is not this session's terminal
+        return False
+
+
+def _write(data: bytes, descriptor: int = 2) -> None:
+    """All of it. Ctrl-Z cuts a write short, and another program may have made the descriptor non-blocking."""
+    rest = memoryview(data)
+    while rest:
+        try:
+            rest = rest[os.write(descriptor, rest) :]
+        except BlockingIOError:
+            select.select([], [descriptor], [])

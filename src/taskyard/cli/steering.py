@@ -65,7 +65,7 @@ def retry(ids: tuple[str, ...], mem: str | None, time: str | None, force: bool, 
 
     What was skipped because of them waits again too.
     """
-    client = Client()
+    client = Client(revive=False)
     steered = client.retry(ids, mem=mem, time=time, force=force)
     _report(steered, "retrying", "nothing to retry", as_json and not wait)
     return wait_for(client, ids, None, as_json) if wait else int(bool(steered.notices) and not steered.changed)

@@ -8,7 +8,7 @@ import click
 
 from taskyard.cli import itemfiles
 from taskyard.cli.completion import file_names, job_ids
-from taskyard.cli.options import PAIRS, Option, Sectioned, ask_options
+from taskyard.cli.options import ONCE, PAIRS, Option, Sectioned, ask_options
 from taskyard.cli.terminal import notify, print_json, say
 from taskyard.client import Client, Job
 from taskyard.client.specs import job_spec
@@ -28,21 +28,34 @@ def _options() -> list[click.Parameter]:
     what, order, failing, how = "What to run", "When and where it runs", "After a failure", "Its surroundings"
     ids: dict[str, Any] = {"section": order, "metavar": "IDS", "multiple": True, "shell_complete": job_ids}
     return [
-        Option("--shell", section=what, metavar="STRING", help="Run STRING with sh -c, in place of COMMAND."),
-        Option("--array", section=what, metavar="RANGE", help="One task for each index: 1-1000, 0-98:2 or 1,5,9."),
-        Option("--each", section=what, type=_FILE, metavar="FILE", help="One task for each line; - is stdin."),
+        Option("--shell", section=what, metavar="STRING", help="Run STRING with sh -c, in place of COMMAND.", **ONCE),
+        Option(
+            "--array", section=what, metavar="RANGE", help="One task for each index: 1-1000, 0-98:2 or 1,5,9.", **ONCE
+        ),
+        Option("--each", section=what, type=_FILE, metavar="FILE", help="One task for each line; - is stdin.", **ONCE),
         Option("--null", "-0", section=what, is_flag=True, help="The items of --each end in NUL."),
         Option(
-            "--table", section=what, type=_FILE, metavar="FILE", help="One task for each CSV row; {lr} is its lr cell."
+            "--table",
+            section=what,
+            type=_FILE,
+            metavar="FILE",
+            help="One task for each CSV row; {lr} is its lr cell.",
+            **ONCE,
         ),
-        Option("--commands", section=what, type=_FILE, metavar="FILE", help="One shell command for each line."),
+        Option("--commands", section=what, type=_FILE, metavar="FILE", help="One shell command for each line.", **ONCE),
         Option("--placeholder", section=what, metavar="TEXT", help="Another mark in place of {}."),
         Option("--name", section=what, metavar="NAME", help="The job's name; by default the program's."),
         Option("--dry-run", section=what, is_flag=True, help="Print the commands, and submit nothing."),
         *ask_options(),
         Option("--after", help="Once these have succeeded; skipped if they do not.", **ids),
         Option("--after-any", help="Once these have ended, in any way.", **ids),
-        Option("--after-each", section=order, metavar="ID", help="Each task once that job's same index has succeeded."),
+        Option(
+            "--after-each",
+            section=order,
+            metavar="ID",
+            help="Each task once that job's same index has succeeded.",
+            **ONCE,
+        ),
         Option("--hold", section=order, is_flag=True, help="Not until `taskyard release`."),
         Option(
             "--retries", section=failing, type=int, metavar="N", help="Try a failed task N more times, with pauses."
@@ -135,7 +148,7 @@ def _doubts(spec: JobSpec) -> Iterator[str]:
         yield f"{quoted(spec.command[0])} is taken as the name of one program. For a shell command, use --shell."
     if spec.each is None and spec.table is None and spec.array is None:
         return
-    from taskyard.model.placeholders import compile_job, fills_in_a_script, uses_placeholder
+    from taskyard.model.placeholders import compile_job, fills_in_a_script, mark_in, uses_placeholder
 
     recipe, _ = compile_job(spec)
     if spec.array is None and not uses_placeholder(recipe):
@@ -143,12 +156,15 @@ def _doubts(spec: JobSpec) -> Iterator[str]:
         yield f"the command has no placeholder such as {mark}, so its tasks see their item only in $TASKYARD_ITEM"
     if spec.array is None and spec.command and fills_in_a_script(recipe):
         yield f"{spec.command[0]} will read each item as part of its script. With --shell, items are never run as code."
+    for option, text in (("--cwd", spec.cwd), *(("--env", value) for value in spec.env.values())):
+        if unfilled := mark_in(text, spec):
+            yield f"{unfilled} is filled in only in the command, and stays as it is in {option}"
     if padded := next((item for item in spec.each or () if item.endswith((" ", "\t"))), None):
         yield f"the item {quoted(padded)} ends in white space, which the command gets too"
 
 
 def _submit(spec: JobSpec) -> Job:
-    job = Client().submit_spec(spec)
+    job = Client(revive=False).submit_spec(spec)
     for notice in job.notices:
         notify(notice)
     return job

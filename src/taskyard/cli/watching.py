@@ -12,7 +12,7 @@ from taskyard.cli.terminal import clock_time, describe_counts, notify, print_jso
 from taskyard.client import BadInput, Client
 from taskyard.model.api import AttemptView, JobSummary, JobView, OutputQuery, TaskView
 from taskyard.model.spec import about
-from taskyard.model.states import UNFINISHED, UNSUCCESSFUL, State
+from taskyard.model.states import UNFINISHED, UNSUCCESSFUL, Cause, State
 from taskyard.model.text import plural, quoted
 from taskyard.model.units import format_duration, format_size, parse_duration
 
@@ -181,15 +181,17 @@ def logs(id: str, follow: bool, stderr: bool, tail: str | None, failed: bool, at
         tail=None if tail is None else _count_or("--tail", tail, ()),
         wait=30 if follow else 0,
     )
-    client = Client()
+    client = Client(revive=False)
     task_by_task = failed or (tail is not None and not follow)
-    job = client.show(id, failed=failed, tasks=None if task_by_task else 0)
+    job = client.show(id, failed=failed, tasks=None if task_by_task else 1)
     if job.spec and job.spec.output:
         notify("its output was discarded" if job.spec.output == "none" else f"its output goes to {job.spec.output}")
     if failed and not job.tasks and not job.pruned:
         notify(f"no task of {id} has ended without success")
     elif job.started_at is None and job.state in UNFINISHED:
         notify(f"job {job.id} has not started; `taskyard why {job.id}` says why")
+    elif not failed and job.tasks and job.tasks[0].attempts and job.tasks[0].attempts[-1].cause is Cause.LAUNCH_FAILED:
+        notify(task_title(job.id, job.tasks[0]))
     display = Display(client, bar=False)
     for task in job.tasks if task_by_task and not job.pruned else [None]:
         if task and failed and not as_json:
@@ -214,7 +216,7 @@ def wait(ids: tuple[str, ...], timeout: str | None, as_json: bool) -> int:
     """Wait for jobs to finish; exit 0 only if all succeeded."""
     with about("--timeout"):
         seconds = None if timeout is None else parse_duration(timeout)
-    return wait_for(Client(), ids, seconds, as_json)
+    return wait_for(Client(revive=False), ids, seconds, as_json)
 
 
 def wait_for(client: Client, ids: tuple[str, ...], seconds: float | None, as_json: bool) -> int:
@@ -228,6 +230,8 @@ def wait_for(client: Client, ids: tuple[str, ...], seconds: float | None, as_jso
         notify(f"gave up after {format_duration(seconds or 0)}: {describe_counts(progress.counts)}")
     elif UNSUCCESSFUL.isdisjoint(progress.counts):
         return 0
+    elif "." in "".join(ids):
+        notify(f"the tasks named: {describe_counts(progress.counts)}; see `taskyard show {progress.jobs[0]}`")
     elif len(progress.jobs) == 1:
         report_failures(client, progress.jobs[0])
     else:

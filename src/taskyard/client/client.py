@@ -34,14 +34,21 @@ _PAGE = 5000
 class Client:
     """Finds its server as the command line does, and starts the local one when a request needs it.
 
+    A wait never starts a server that somebody has stopped meanwhile. With `revive=False`, no later request does.
+
     It holds no connection between requests, so threads and forked processes may share it. What is wrong with a
     request by itself is refused before it is sent, so that a mistake starts no server.
     """
 
     def __init__(
-        self, server: str | None = None, *, home: "str | os.PathLike[str] | None" = None, start: bool = True
+        self,
+        server: str | None = None,
+        *,
+        home: "str | os.PathLike[str] | None" = None,
+        start: bool = True,
+        revive: bool = True,
     ) -> None:
-        self._connection = Connection(server, Home(home), start=start)
+        self._connection = Connection(server, Home(home), start=start, revive=revive)
         self._call = self._connection.call
         self.socket = self._connection.socket
 

@@ -20,11 +20,12 @@ _TASK_OUTAGE_SECONDS = 5.0
 
 
 class Connection:
-    def __init__(self, server: str | None, home: Home, *, start: bool) -> None:
+    def __init__(self, server: str | None, home: Home, *, start: bool, revive: bool) -> None:
         configured = socket_path(server) if server else configured_socket()
         self.home, self.socket = home, configured or home.socket
         self._in_task = "TASKYARD_JOB_ID" in os.environ and not configured
         self._may_start = start and not configured and not self._in_task
+        self._revive = revive
         self._was_reached = False
 
     def call(
@@ -43,7 +44,7 @@ class Connection:
         body = b"" if data is None or method == "GET" else encode_json(data)
         if data is not None and method == "GET":
             path += "?" + "&".join(f"{name}={escaped(str(v))}" for name, v in msgspec.to_builtins(data).items())
-        in_touch, failed_at = waiting and self._was_reached, None
+        in_touch, failed_at = (waiting or not self._revive) and self._was_reached, None
         while True:
             try:
                 content = transport.request(self.socket, method, path, body, headers, timeout)

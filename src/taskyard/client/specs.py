@@ -84,6 +84,8 @@ def job_spec(command: "Iterable[Text] | None", options: Mapping[str, Any]) -> Jo
         ids = _ids(fields[name])
         fields[name] = (",".join(ids) if ids else None) if name == "after_each" else ids
     if "env" in fields:
+        if not isinstance(fields["env"], Mapping):
+            raise BadInput('env takes a dict. Write it like {"NAME": "value"}.')
         fields["env"] = {_text(name): _text(value) for name, value in fields["env"].items()}
     if isinstance(array := fields.get("array"), range):
         array = array if array.step > 0 else array[::-1]

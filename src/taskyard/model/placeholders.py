@@ -20,6 +20,8 @@ _COLUMN_LIKE = r"[^\W\d][\w.-]*"
 def compile_job(spec: JobSpec) -> tuple[Recipe, list[bytes]]:
     """The recipe, without the environment, and the items. A plain job and an array have no items."""
     items = _items(spec)
+    if mark := mark_in(re.sub(r"\{job\}|\{index\}", "", spec.output or ""), spec):
+        raise BadInput(f"--output: {quoted(mark)} is not filled in there. Use {{job}} and {{index}}.")
     recipe = Recipe(
         words=[],
         columns=[process_bytes(name) for name in spec.table.columns] if spec.table else [],
@@ -37,6 +39,11 @@ def compile_job(spec: JobSpec) -> tuple[Recipe, list[bytes]]:
         recipe.words, recipe.shell_variables = [*_SHELL, [to_bytes(script.text)]], script.variables
         _check_numbers(recipe, items, script.arithmetic_fields)
     return recipe, items
+
+
+def mark_in(text: str, spec: JobSpec) -> str | None:
+    """One of the job's placeholders that `text` holds."""
+    return next((mark for mark in _marks(spec) if mark in text), None)
 
 
 def uses_placeholder(recipe: Recipe) -> bool:

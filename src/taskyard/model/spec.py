@@ -144,6 +144,8 @@ def check_count(count: int | None, option: str, least: int) -> None:
 
 def check(spec: JobSpec) -> None:
     """Refuse whatever is wrong with `spec` by itself. Items and placeholders are checked as they are compiled."""
+    if spec.command and spec.shell is not None:
+        raise BadInput(f"--shell takes one string, and {quoted(spec.command[0])} follows it. Put all of it in quotes.")
     if bool(spec.command) + (spec.shell is not None) + (spec.commands is not None) != 1:
         raise BadInput("give exactly one thing to run: a command after --, or --shell STRING, or --commands FILE.")
     if sum(source is not None for source in (spec.array, spec.each, spec.table, spec.commands)) > 1:
