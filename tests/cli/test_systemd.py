@@ -1,0 +1,98 @@
+"""`server install`, against stand-ins for systemd's commands that run the units' real command lines."""
+
+import shutil
+import subprocess
+import sys
+from contextlib import closing
+
+import pytest
+
+from taskyard.home import lock_holder
+from tests.rig import Rig, needs, until
+
+SYSTEMCTL = f"""#!{sys.executable}
+import os, pathlib, shlex, subprocess, sys
+print("systemctl", *sys.argv[1:], file=open(os.environ["CALLS"], "a"))
+for name in sys.argv[3:] if sys.argv[2] == "start" else []:
+    text = pathlib.Path(os.environ["XDG_CONFIG_HOME"], "systemd/user", name).read_text().replace("%%", "%")
+    unit = dict(line.split("=", 1) for line in text.splitlines() if "=" in line)
+    env = os.environ | dict([shlex.split(unit["Environment"])[0].split("=", 1)])
+    quiet = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.DEVNULL)
+    subprocess.Popen(shlex.split(unit["ExecStart"]), env=env, start_new_session=True, **quiet)
+"""
+LOGINCTL = '#!/bin/sh\necho loginctl "$@" >> "$CALLS"\n'
+REFUSAL = "#!/bin/sh\necho 'Access denied' >&2; exit 1\n"
+
+
+@pytest.fixture
+def rig(tmp_path):
+    with closing(Rig(tmp_path, home=tmp_path / "a home, 100%")) as made:
+        made.env |= {"PATH": f"{made.dir}:{made.env['PATH']}", "CALLS": str(made.dir / "calls")}
+        provide(made, systemctl=SYSTEMCTL, loginctl=LOGINCTL)
+        yield made
+
+
+def provide(rig, **programs):
+    for name, text in programs.items():
+        (rig.dir / name).write_text(text)
+        (rig.dir / name).chmod(0o755)
+
+
+def units(rig):
+    return sorted(rig.dir.parent.glob("config/systemd/user/*.service"))
+
+
+def test_install_hands_a_running_server_over_to_two_units(rig):
+    rig.cli("submit", "--hold", "--", "true")
+    before = rig.server_pid
+    rig.cli("server", "install")
+    server, worker = (unit.name for unit in units(rig))
+    calls = rig.lines("calls")
+    assert f"systemctl --user enable {server} {worker}" in calls
+    assert any(call.startswith("loginctl enable-linger") for call in calls)
+    assert rig.server_pid != before
+    assert rig.client.job(1).release().changed == 1
+    rig.cli("wait", 1)
+    rig.cli("server", "stop")
+    rig.cli("ls")
+    assert rig.lines("calls").count(f"systemctl --user start {server} {worker}") == 2
+
+
+def test_systemd_accepts_the_units(rig):
+    needs(shutil.which("systemd-analyze"), "systemd")
+    rig.cli("server", "install")
+    assert len(units(rig)) == 2
+    done = subprocess.run(["systemd-analyze", "verify", *units(rig)], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "taskyard" not in done.stderr
+
+
+def test_the_workers_unit_comes_and_goes_with_the_option(rig):
+    rig.cli("server", "install", "--no-worker")
+    assert len(units(rig)) == 1
+    rig.cli("server", "restart", "--worker")
+    _, worker = units(rig)
+    assert len(rig.client.workers()) == 1
+    rig.cli("server", "restart", "--no-worker")
+    assert f"systemctl --user disable {worker.name}" in rig.lines("calls")
+    assert len(units(rig)) == 1
+    until(lambda: lock_holder(rig.home.automatic_worker_lock) is None, "the worker to exit")
+
+
+@pytest.mark.parametrize(("program", "remedy"), [("systemctl", "server start"), ("loginctl", "administrator")])
+def test_a_refusal_leaves_the_server_running(rig, program, remedy):
+    rig.start(worker=False)
+    before = rig.server_pid
+    provide(rig, **{program: REFUSAL})
+    complaint = rig.cli("server", "install", status=1).stderr
+    assert "Access denied" in complaint
+    assert remedy in complaint
+    assert rig.server_pid == before
+
+
+def test_install_does_not_disturb_running_tasks(rig):
+    rig.start(max_memory_percent=100)
+    job = rig.submit(shell="echo up; sleep 999")
+    until(job.logs)
+    assert "server stop --drain" in rig.cli("server", "install", status=1).stderr
+    assert (job.state, units(rig)) == ("running", [])
