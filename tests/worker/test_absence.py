@@ -6,10 +6,12 @@ import shutil
 import signal
 from collections import Counter
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 import pytest
 
+import taskyard
 from tests.rig import kill, until
 from tests.worker.scenes import UNTIL_GO, WITH_DAEMON, attempts, output_of, pids_of, survivors
 
@@ -60,6 +62,22 @@ def test_results_for_an_old_store_never_reach_the_jobs_of_a_new_one(yard):
     yard.start(worker=False, max_memory_percent=100)
     assert output_of(yard, ["echo", "new"]) == b"new\n"
     assert survivors(pids) == []
+
+
+def test_after_an_upgrade_a_worker_finishes_its_task_and_comes_back_as_the_new_release(rig):
+    release = shutil.copytree(Path(taskyard.__file__).parent, rig.dir / "site" / "taskyard")
+    rig.env["PYTHONPATH"] = str(release.parent)
+    rig.start(worker=False, max_memory_percent=100)
+    worker = rig.add_worker("w")
+    job = rig.submit(shell=f"echo $$ >> pids; {UNTIL_GO}; echo result", rerun="never")
+    pids_of(rig)
+    with open(release / "model" / "protocol.py", "a") as source:
+        source.write("PROTOCOL += 1\n")
+    rig.cli("server", "restart")
+    (rig.dir / "go").touch()
+    rig.cli("wait", job)
+    assert rig.cli("logs", job).stdout == "result\n"
+    assert [(each["pid"], each["state"]) for each in rig.json("workers")] == [(worker.pid, "ready")]
 
 
 @pytest.mark.slow

@@ -199,3 +199,12 @@ def test_a_worker_whose_folder_is_deleted_ends_its_tasks_and_leaves(server):
     journal_of(server).parent.rename(server.dir / "moved")
     worker.wait()
     assert survivors(pids) == []
+
+
+def test_a_worker_whose_folder_is_deleted_does_not_start_agents_for_ever(server):
+    worker = server.add_worker("w")
+    os.kill(agent := server.agent_pid(worker.pid), signal.SIGSTOP)
+    journal_of(server).parent.rename(server.dir / "moved")
+    kill(agent)
+    assert worker.wait() == 1
+    assert "was deleted" in server.logs()

@@ -5,7 +5,7 @@ import os
 import pytest
 
 from tests.rig import until
-from tests.worker.scenes import UNTIL_GO, after, reasons
+from tests.worker.scenes import UNTIL_GO, after, attempts, reasons
 
 ONE_CORE = ["taskset", "--cpu-list", str(min(os.sched_getaffinity(0)))]
 
@@ -68,3 +68,23 @@ def test_a_job_that_fails_everywhere_quarantines_nobody(yard, program):
     assert view.counts == {"failed": 100}
     assert {attempt.worker for task in view.tasks for attempt in task.attempts} == {"w", "other"}
     assert [worker.state for worker in yard.client.workers()] == ["ready", "ready"]
+
+
+def test_a_worker_that_can_start_no_process_says_so_and_recovers(server):
+    # No limit on processes binds root, so the kernel's refusal is made up.
+    (server.dir / "sitecustomize.py").write_text(f"""
+import errno, os
+def fork(real=os.fork):
+    if not os.path.exists({str(server.dir / "go")!r}):
+        raise OSError(errno.EAGAIN, "")
+    return real()
+os.fork = fork
+""")
+    server.add_worker("w", env={"PYTHONPATH": str(server.dir)})
+    job = server.submit(["true"])
+    assert job.wait() == "failed"
+    (attempt,) = attempts(job)
+    assert attempt.detail == "cannot start a process: Resource temporarily unavailable (on worker w)"
+    (server.dir / "go").touch()
+    job.retry()
+    assert job.wait() == "succeeded"

@@ -76,8 +76,8 @@ class Agent:
 
     def _hear_supervisor(self) -> None:
         with suppress(ConnectionError):
-            if serial := self._supervisor.recv(64):
-                self._shop.keepers.swept(int(serial))
+            if numbers := self._supervisor.recv(64).split():
+                self._shop.keepers.swept(*map(int, numbers))
                 return
         self._loop.remove_reader(self._supervisor)
         self._leave()

@@ -30,6 +30,7 @@ class KeeperLink(asyncio.Protocol):
         self.leaked_bytes = 0
         self.idle_since = 0.0
         self.closed = self.swept = False
+        self.fork_errno = 0  # why it never lived, if it did not
         self.connecting: asyncio.Task[object] | None = None
 
     def send(self, message: ToKeeper) -> None:
@@ -55,7 +56,10 @@ class KeeperLink(asyncio.Protocol):
 
 class Keepers:
     def __init__(
-        self, supervisor: socket.socket, on_message: Callable[[Key, FromKeeper], None], on_death: Callable[[Key], None]
+        self,
+        supervisor: socket.socket,
+        on_message: Callable[[Key, FromKeeper], None],
+        on_death: Callable[[Key, int], None],
     ) -> None:
         self._supervisor, self._on_message, self._on_death = supervisor, on_message, on_death
         self.supervised = True  # once false, nobody ends what a dead keeper leaves before `on_death` is called
@@ -98,10 +102,10 @@ class Keepers:
                 keeper.send(Retire())
         self._on_message(key, message)
 
-    def swept(self, serial: int) -> None:
+    def swept(self, serial: int, fork_errno: int = 0) -> None:
         for keeper in [*self._busy.values(), *self._idle.values()]:
             if keeper.serial == serial:
-                keeper.swept = True
+                keeper.swept, keeper.fork_errno = True, fork_errno
                 self.mourn(keeper)
 
     def lose_supervisor(self) -> None:
@@ -115,7 +119,7 @@ class Keepers:
         if keeper.key is not None and keeper.closed and (keeper.swept or not self.supervised):
             key, keeper.key = keeper.key, None
             del self._busy[key]
-            self._on_death(key)
+            self._on_death(key, keeper.fork_errno)
 
     def retire_idle(self, *, everyone: bool = False) -> None:
         for keeper in list(self._idle.values()):

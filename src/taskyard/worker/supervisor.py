@@ -68,6 +68,8 @@ class Supervisor:
                 return DONE
             if status in (DONE, BAD_INPUT, REFUSED, RELOAD):
                 return status
+            if not os.path.isdir(self._options.spool):
+                raise TaskyardError(f"this worker's folder {self._options.file()} was deleted. Start it again.")
             _say(f"the agent died (status {status}); starting another")
             self._wait(None, 1000 if time.monotonic() - began < 1 else 0)
             if self._leaving:
@@ -162,8 +164,7 @@ class Supervisor:
             try:
                 pid = os.fork()
             except OSError as error:
-                _say(f"cannot start a keeper: {error.strerror}")
-                self._dead_keepers.append(name)
+                self._dead_keepers.append(b"%s %d" % (name, error.errno or 0))
                 return True
             if pid == 0:
                 self._become_keeper(link, agent)

@@ -1,5 +1,6 @@
 """The agent's work on its own machine: launch what is assigned, note it in the journal, and gather the news."""
 
+import os
 import socket
 import time
 from collections.abc import Callable
@@ -145,8 +146,12 @@ class Workshop:
                 self.unsent_wants.append(message)
         self._on_news(_GATHER_SECONDS if self.holdings.is_well_stocked(self.holdings.running[key].assign.lane) else 0)
 
-    def _keeper_died(self, key: wire.Key) -> None:
+    def _keeper_died(self, key: wire.Key, fork_errno: int) -> None:
         start = self.journal.starts[key]
+        if fork_errno:
+            detail = f"cannot start a process: {os.strerror(fork_errno)} (on worker {self._hardware.offer.name})"
+            self._finish(wire.Ended(key, Cause.LAUNCH_FAILED, start.at, time.time(), 126, detail=detail))
+            return
         if not self.keepers.supervised:
             recovery.kill_processes(self.journal, [start])
         self._finish(recovery.died(start, self._spool, "its keeper died"))
