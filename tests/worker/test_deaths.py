@@ -124,15 +124,14 @@ def test_a_task_that_ends_while_the_agent_hangs_keeps_its_result_when_the_agent_
 
 def test_of_a_killed_workers_backlog_only_the_tasks_that_began_are_lost(server):
     worker = server.add_worker("w", "--cpus", 1)
-    script = "echo {} >> began; [ {} -lt 300 ] || [ -e go ] || { echo $$ >> pids; sleep 999; }"
+    agent = server.agent_pid(worker.pid)
+    # With the agent stopped, the backlog cannot be handed back when the server sees it stall.
+    script = f"echo {{}} >> began; [ {{}} != 300 ] || {{ kill -STOP {agent}; sleep 999; }}"
     job = server.submit(shell=script, array="1-400", rerun="never")
-    pids_of(server)
-    os.kill(agent := server.agent_pid(worker.pid), signal.SIGSTOP)
     until(lambda: psutil.Process(agent).status() == "stopped")
     held = server.worker()
     assert held.running + held.backlog > 1
     kill_worker(server, worker)
-    (server.dir / "go").touch()
     server.add_worker("w", "--cpus", 1)
     job.wait()
     assert job.show().counts == {"succeeded": 399, "lost": 1}
