@@ -7,10 +7,10 @@ import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from itertools import accumulate, count
-from pathlib import Path
 
 import pytest
 
+from taskyard.client import local
 from taskyard.model.errors import Unavailable
 from tests.rig import is_alive, kill, needs, until
 from tests.server.scripts import GATED, await_file
@@ -55,7 +55,7 @@ def test_1_the_disk_is_synced_before_a_job_is_acknowledged_and_before_output_is_
     calls = "trace=fsync,fdatasync,write,writev,pwrite64,sendto,sendmsg"
     # With -z a call is written down when it has returned.
     tracer = rig.spawn("server", "run", "--no-worker", prefix=["strace", "-fyz", "-s4200", "-e", calls, "-o", trace])
-    until(lambda: Path(rig.home.socket).exists(), "the server")
+    until(lambda: local.status(rig.home).running, "the server")
     job = rig.submit(["echo", "some-output"], name="a-telling-name")
     rig.client.config(max_memory_percent=100)
     rig.add_worker("w", "--cpus", 1, "--gpus", "none")

@@ -1,10 +1,14 @@
 """One message is lost, or one side dies, at the worst moment."""
 
+import os
+import random
+import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import taskyard
+from taskyard.home import connect
 from taskyard.model import wire
 from tests.rig import is_alive, kill, until
 from tests.server.scripts import GATED, await_file
@@ -134,3 +138,36 @@ def test_a_second_live_worker_with_the_same_name_is_refused(yard, tmp_path, home
     (yard.dir / "go").touch()
     assert job.wait(60) == "succeeded"
     assert yard.worker().pid == first
+
+
+@pytest.mark.slow
+def test_every_task_runs_once_amid_random_cuts_kills_and_holds(far, proxy):
+    far.add_worker("near", "--cpus", 1, "--gpus", "none")
+    job = far.submit(shell="echo {} >> f; echo {}", array="1-1500", rerun="never")
+    chance = random.Random(11)
+    for lines in sorted(chance.sample(range(1400), 25)):
+        until(lambda lines=lines: len(far.lines("f")) >= lines, f"{lines} tasks")
+        fault = chance.choice(["cut", "cut", "hold", "cut and hold", "kill"])
+        if "cut" in fault:
+            proxy.cut()
+        if "hold" in fault:
+            job.hold()
+            job.release()
+        if fault == "kill":
+            kill(far.server_pid)
+            far.start(worker=False)
+        proxy.mend()
+    assert job.wait(120) == "succeeded"
+    assert sorted(map(int, far.lines("f"))) == list(map(int, job.logs().split())) == list(range(1, 1501))
+    assert [(worker.cpus_used, worker.backlog) for worker in far.client.workers()] == [(0, 0), (0, 0)]
+
+
+def test_the_server_ends_cleanly_although_a_client_is_stuck_in_mid_request(rig):
+    rig.start(worker=False)
+    server = rig.server_pid
+    with connect(rig.home.socket) as stuck:
+        stuck.sendall(b"POST /api/v1/jobs HTTP/1.1\r\nHost: t\r\nContent-Length: 99\r\n\r\n{")
+        assert rig.client.jobs() == []
+        os.kill(server, signal.SIGTERM)
+        until(lambda: not is_alive(server), "the server to end")
+    assert rig.logs().endswith("stopped\n")

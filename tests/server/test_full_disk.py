@@ -87,7 +87,7 @@ def test_prune_works_on_a_full_disk_again_and_again(rig, disk):
         disk.fill()
         rig.cli("prune", "--older-than", "0s")
         assert old.show().pruned
-        assert rig.client.status().problem is None
+        until(lambda: rig.client.status().problem is None, "the problem to clear")
         (disk.path / "filler").unlink()
 
 

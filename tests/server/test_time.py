@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from taskyard.client import local
 from taskyard.server.clock import UptimeClock
 from tests.rig import kill, needs, until
 from tests.server.scripts import GATED
@@ -36,7 +37,7 @@ def test_a_jump_of_the_wall_clock_fires_no_time_limit_and_loses_no_worker(rig, t
     }
     # In the foreground: under this library `time.sleep`, with which `server start` waits, fails.
     rig.spawn("server", "run", "--no-worker")
-    until(lambda: Path(rig.home.socket).exists(), "the server")
+    until(lambda: local.status(rig.home).running, "the server")
     rig.client.config(max_memory_percent=100)
     rig.add_worker("w", "--cpus", 3, "--gpus", "none")
     patient = rig.submit(shell=GATED, time="30m", rerun="never")

@@ -35,6 +35,7 @@ from taskyard.server.stdin import StdinRelay
 from taskyard.store.database import Store
 
 log = logging.getLogger("taskyard")
+_HANG_UP_SECONDS = 2  # how long requests in progress may hold up the end of the server
 OPERATIONS = Operations([*job_routes.operations, *cluster_routes.operations])
 
 
@@ -109,7 +110,7 @@ async def _serve(
         proxy_headers=False,
         server_header=False,
         date_header=False,
-        timeout_graceful_shutdown=3,
+        timeout_graceful_shutdown=_HANG_UP_SECONDS + 1,
     )
     config.load()
     http = uvicorn.Server(config)
@@ -141,11 +142,18 @@ async def _serve(
     for task in background:
         task.cancel()
     loop.news.close()
+    asyncio.get_running_loop().call_later(_HANG_UP_SECONDS, _hang_up, http)
     await http.shutdown([listener])
     if running.done():
         running.result()
     await loop.close(running)
     log.info("stopped")
+
+
+def _hang_up(http: uvicorn.Server) -> None:
+    """Clients and workers then try again, as after a crash. Left to uvicorn, they would get a 500."""
+    for connection in list(http.server_state.connections):
+        connection.transport.abort()
 
 
 async def _every(seconds: float, chore: Callable[[], Awaitable[None]]) -> None:

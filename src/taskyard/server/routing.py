@@ -1,5 +1,6 @@
 """One table of routes serves the API and describes it."""
 
+import asyncio
 import inspect
 import logging
 import re
@@ -80,7 +81,7 @@ def route(server: Server, operation: Operation) -> Route:
             return json_response(await _serve(server, operation, request))
         except TaskyardError as error:
             return json_response(Problem(str(error)), error.http_status)
-        except ClientDisconnect:
+        except (ClientDisconnect, asyncio.CancelledError):  # the latter as the server ends, once it has hung up
             return Response(status_code=400)
         except Exception as error:
             log.exception("%s %s failed", request.method, operation.path)
