@@ -1,5 +1,6 @@
 """`server install`, against stand-ins for systemd's commands that run the units' real command lines."""
 
+import shlex
 import shutil
 import subprocess
 import sys
@@ -10,7 +11,10 @@ import pytest
 from taskyard.home import lock_holder
 from tests.rig import Rig, needs, until
 
-SYSTEMCTL = f"""#!{sys.executable}
+# By way of sh: a #! line cannot hold a path with spaces, and the search would then go on to the real systemctl.
+SYSTEMCTL = f"""#!/bin/sh
+'''exec' {shlex.quote(sys.executable)} "$0" "$@"
+'''
 import os, pathlib, shlex, subprocess, sys
 print("systemctl", *sys.argv[1:], file=open(os.environ["CALLS"], "a"))
 for name in sys.argv[3:] if sys.argv[2] == "start" else []:
