@@ -10,9 +10,10 @@ from pathlib import Path
 
 import click
 
+from taskyard.cli.config import setting_text
 from taskyard.cli.main import taskyard
 from taskyard.model import limits
-from taskyard.model.settings import SETTINGS
+from taskyard.model.settings import QUEUE_SETTINGS, SETTINGS
 from taskyard.model.units import format_size
 from taskyard.server.main import OPERATIONS
 
@@ -20,6 +21,7 @@ DOCS = Path(__file__).parent.parent / "docs"
 
 LIMITED = {
     "MAX_TASKS": "Tasks in one job",
+    "MAX_SPREAD": "`--nodes` and `--parts`",
     "MAX_INDEX": "An index of `--array`",
     "MAX_ITEM_BYTES": "A line of `--each` or `--commands`, or a row of `--table`",
     "MAX_ARGUMENT_BYTES": "One argument, or one variable with its name",
@@ -67,9 +69,8 @@ def commands() -> str:
 
 
 def settings() -> str:
-    rows = (
-        [f"`{key}`", f"`{'none' if s.default in (None, []) else s.default}`", s.meaning] for key, s in SETTINGS.items()
-    )
+    every = SETTINGS | {f"queues.NAME.{key}": setting for key, setting in QUEUE_SETTINGS.items()}
+    rows = ([f"`{key}`", f"`{setting_text(each.default)}`", each.meaning] for key, each in every.items())
     return table(["Key", "Default", "Meaning"], rows)
 
 

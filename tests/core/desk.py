@@ -37,7 +37,12 @@ class Desk:
         self.sent += effects.messages
         stepping.advance(self.yard, self.now)
         due = self.yard.timers.next_at()
-        if self.yard.order.revisit_from is not None or (due is not None and due <= self.now):
+        if (
+            self.yard.pass_due
+            or self.yard.changed_lanes
+            or self.yard.changed_jobs
+            or (due is not None and due <= self.now)
+        ):
             self.step()
 
     def together(self):
@@ -100,7 +105,7 @@ class Desk:
         self.report(name, load=self.loads[name])
 
     def submit(self, tasks=1, **options):
-        return self.do(driving.submit, self.store, **{"array": f"0-{tasks - 1}"} | options)
+        return self.do(driving.submit, self.store, **({"array": f"0-{tasks - 1}"} if tasks > 1 else {}) | options)
 
     def steer(self, action, job, position=None, **options):
         return self.do(driving.steer, action, job, position, **options)
@@ -144,6 +149,15 @@ class Desk:
             if job in (None, lane.lot.job.id):
                 found[lane.worker.name] += lane.slots
         return dict(found)
+
+    def use_over_time(self, jobs, rounds):
+        """End the oldest task once a minute, and add up the slots that each job holds meanwhile."""
+        total = [0] * len(jobs)
+        for _ in range(rounds):
+            total = [before + sum(self.slots(job).values()) for before, job in zip(total, jobs, strict=True)]
+            self.pass_time(60)
+            self.finish()
+        return total
 
     def running(self):
         """The jobs that hold a slot."""

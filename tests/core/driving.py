@@ -1,11 +1,9 @@
 """The requests that the server makes of the core, for tests that have no server."""
 
-from functools import partial
-
-from taskyard.core import dependencies, steering, submission
+from taskyard.core import dependencies, queues, steering, submission
 from taskyard.core.job import Job
 from taskyard.model import spec as specs
-from taskyard.model.records import Need, Plan
+from taskyard.model.records import Need
 from taskyard.model.spec import Ask, JobSpec
 
 _KINDS = {"after": "after", "after_any": "after-any", "after_each": "after-each"}
@@ -20,16 +18,7 @@ def submit(yard, store, user="ann", **options):
             needs.append(Need(0, job, kind, position))
     spec = JobSpec(command=["true"], **options)
     specs.check(spec)
-    plan = Plan(
-        id=0,
-        user=user,
-        indexes=specs.indexes_of(spec),
-        terms=[specs.terms_of(spec)],
-        max_running=spec.max_running,
-        max_fails=spec.max_fails,
-        retries=spec.retries,
-        rerun=spec.rerun,
-    )
+    plan = specs.plan_of(spec, user)
     closed = {n.parent: Job(store.job_record(n.parent), saved=True) for n in needs if n.parent not in yard.jobs}
     return submission.submit(yard, plan, hold=spec.hold, needs=needs, closed=closed).id
 
@@ -45,8 +34,12 @@ def steer(yard, action, job_id, position=None, **options):
     return changed
 
 
-def update(yard, job_id, position=None, **ask):
-    return steer(yard, steering.update, job_id, position, revise=partial(specs.terms_of, Ask(**ask)))
+def update(yard, job_id, position=None, by_admin=False, **ask):
+    if job_id in yard.jobs:
+        revise = steering.revision(yard, yard.jobs[job_id], Ask(**ask), by_admin=by_admin)
+        if "queue" in ask:
+            queues.move(yard, job_id, ask["queue"])
+        steer(yard, steering.update, job_id, position, revise=revise)
 
 
 def retry(yard, store, job_id, position=None, force=False, **ask):
@@ -54,5 +47,6 @@ def retry(yard, store, job_id, position=None, force=False, **ask):
     records = [store.job_record(job) for job in family if job not in yard.jobs]
     for job in submission.reopen(yard, records, [job for job in family if job in yard.jobs]):
         yard.touch(job)
+    revise = steering.revision(yard, yard.jobs[job_id], Ask(**ask), by_admin=False)
     steer(yard, steering.check_retry, job_id, position, force=force)
-    steer(yard, steering.retry, job_id, position, revise=partial(specs.terms_of, Ask(**ask)))
+    steer(yard, steering.retry, job_id, position, revise=revise)

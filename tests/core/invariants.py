@@ -2,7 +2,9 @@
 
 from collections import Counter
 
+from taskyard.core import admission
 from taskyard.core.job import is_ready
+from taskyard.core.ledger import Use
 from taskyard.model.records import Verdict
 from taskyard.model.spans import Spans, positions
 from taskyard.model.states import UNFINISHED, State
@@ -18,28 +20,58 @@ def all_lanes(yard):
     return [lane for worker in yard.ledger.workers.values() for lane in worker.lanes.values()]
 
 
+def _charges(yard):
+    """The lot, place and number of every slot, granted or held."""
+    granted = [(lane.lot, lane, lane.slots) for lane in all_lanes(yard)]
+    return granted + [(hold.lot, place, 1) for hold in yard.ledger.holds for place in hold.places]
+
+
+def _use(charges):
+    use = Use({})
+    for lot, where, slots in charges:
+        use.cpus += lot.shape.cpus * slots
+        use.mem_bytes += lot.shape.mem_bytes * slots
+        use.resources = Counter(use.resources) + Counter({name: n * slots for name, n in lot.shape.resources})
+        use.gpus = Counter(use.gpus) + Counter({uuid: share * slots for uuid, share in where.gpus})
+    return use
+
+
 def _validate_ledger(yard):
-    ledger, lanes = yard.ledger, all_lanes(yard)
-    gpus = Counter()
+    ledger, lanes, charges = yard.ledger, all_lanes(yard), _charges(yard)
+    firm = [charge for charge in charges if not charge[0].shape.preemptible]
     for lane in lanes:
         assert 0 < lane.slots <= lane.attempts, "ledger: a lane has a slot that no attempt can use, or none"
         assert lane.attempts == sum(each.positions.count for each in lane.assignments.values()), "ledger: attempts"
-        assert all(key[1] in lane.assignments[key[0]].positions for key in lane.running), "ledger: running"
+        assert {*lane.running, *lane.stopping} <= set(lane.keys()), "ledger: a lane remembers what has ended"
         assert lane.room is ledger.rooms[lane.room.name] and lane.room.lanes[lane.id] is lane, "ledger: room of a lane"
-        gpus.update({uuid: share * lane.slots for uuid, share in lane.gpus})
-    assert ledger.gpu_use == gpus, "ledger: GPUs charged differ from the slots"
-    assert all(share <= 1000 for share in gpus.values()), "ledger: a GPU is given away twice"
+    assert (ledger.gpu_use, ledger.firm_gpu_use) == (_use(charges).gpus, _use(firm).gpus), "ledger: GPUs charged"
+    granted = _use(charges[: len(lanes)]).gpus
+    assert all(share <= 1000 for share in [*granted.values(), *ledger.firm_gpu_use.values()]), "ledger: a GPU twice"
+    assert ledger.preemptible_slots == sum(slots for lot, _, slots in charges if lot.shape.preemptible)
     assert ledger.assignments == {id: each for lane in lanes for id, each in lane.assignments.items()}
+    assert yard.backlogged == {lane.id: lane for lane in lanes if lane.backlog}
+    assert all(lane in lanes for hungry in yard.hungry.values() for lane in hungry.values())
     for room in ledger.rooms.values():
-        held = [(lane.lot.terms.shape, lane.slots) for lane in lanes if lane.room is room]
-        assert room.use.cpus == sum(shape.cpus * n for shape, n in held), "ledger: CPUs charged differ from the slots"
-        assert room.use.mem_bytes == sum(shape.mem_bytes * n for shape, n in held), "ledger: memory charged"
-        resources = Counter()
-        for shape, slots in held:
-            resources.update({name: count * slots for name, count in shape.resources})
-        assert room.use.resources == resources, "ledger: resources charged"
+        for kept, among in ((room.use, charges), (room.firm, firm)):
+            use = _use(charge for charge in among if charge[1].room is room)
+            found = kept.cpus, kept.mem_bytes, kept.resources
+            assert found == (use.cpus, use.mem_bytes, use.resources), "ledger: a room's use differs from its slots"
+        by_queue = Counter()
+        for lot, where, slots in firm:
+            by_queue[lot.shape.queue] += lot.shape.cpus * slots * (where.room is room)
+        assert room.queue_cpus == +by_queue, "ledger: a queue's CPUs in a room"
+    for (preemptible, queue, user), usage in ledger.shares.users.items():
+        own = [
+            c
+            for c in charges
+            if (c[0].shape.preemptible, c[0].shape.queue, c[0].job.plan.user) == (preemptible, queue, user)
+        ]
+        use = _use(own)
+        assert usage.held == [use.cpus, use.mem_bytes, sum(use.gpus.values())], "ledger: a user's share"
     for worker in ledger.workers.values():
-        assert worker.slots == sum(lane.slots for lane in worker.lanes.values()), "ledger: slots of a worker"
+        assert worker.slots == sum(n for _, where, n in charges if where.worker is worker), "ledger: slots of a worker"
+        glance = worker.free
+        assert glance in (None, admission.free_of(worker, yard.settings)), "ledger: a stale glance at free room"
         assert worker.room.workers[worker.name] is worker
     assert ledger.open == {w.name for w in ledger.workers.values() if w.connected and w.room.use.cpus < w.offer.cpus}
 
@@ -62,7 +94,8 @@ def _validate_job(yard, job):
     assert job.counts == counts, "tasks: counts"
     assert {n: list(lot.ready) for n, lot in job.lots.items() if lot.ready} == {n: list(s) for n, s in ready.items()}
     lanes = [lane for lane in all_lanes(yard) if lane.lot.job is job]
-    assert (job.slots, job.lanes) == (sum(lane.slots for lane in lanes), len(lanes)), "ledger: slots of a job"
+    slots = sum(lane.slots for lane in lanes) + sum(lot.holds for lot in job.lots.values())
+    assert (job.slots, job.lanes) == (slots, {lane.id: lane for lane in lanes}), "ledger: slots of a job"
     assert job.doomed == job.is_doomed()
     for lot in job.lots.values():
         assert lot.queued == yard.wants_slot(lot), "order: a lot is missing from it, or should not be in it"

@@ -14,6 +14,7 @@ class MemoryStore:
     def __init__(self):
         self.plans, self.runs, self.needs, self.counts, self.open = {}, {}, {}, {}, set()
         self.lanes, self.workers, self.settings, self.counters = {}, {}, {}, Counters()
+        self.recent_use = []
 
     def commit(self, changes):
         for job in changes.jobs:
@@ -36,6 +37,7 @@ class MemoryStore:
                 else:
                     table.pop(name, None)
         self.settings = self.settings if changes.settings is None else changes.settings
+        self.recent_use = self.recent_use if changes.recent_use is None else changes.recent_use
         self.counters = changes.counters or self.counters
 
     def job_record(self, job):
@@ -59,4 +61,5 @@ class MemoryStore:
             workers=[_copy(worker) for _, worker in sorted(self.workers.items())],
             settings=self.settings,
             counters=self.counters,
+            recent_use=self.recent_use,
         )

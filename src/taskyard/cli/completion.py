@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import click
 
 from taskyard.client import Client, TaskyardError
-from taskyard.model.settings import SETTINGS
+from taskyard.model.settings import QUEUE_SETTINGS, SETTINGS
 from taskyard.model.text import printable
 
 if TYPE_CHECKING:
@@ -56,5 +56,10 @@ def file_names(ctx: click.Context, parameter: click.Parameter, begun: str) -> "l
     return [CompletionItem(begun, type="file")]
 
 
+def queue_names(ctx: click.Context, parameter: click.Parameter, begun: str) -> "list[CompletionItem]":
+    return _from_server(begun, lambda client: ((queue.name, f"weight {queue.weight:g}") for queue in client.queues()))
+
+
 def setting_keys(ctx: click.Context, parameter: click.Parameter, begun: str) -> list[str]:
-    return [key for key in SETTINGS if key.startswith(begun)]
+    queue = begun.split(".")[1] if begun.count(".") > 1 else "default"
+    return [key for key in (*SETTINGS, *(f"queues.{queue}.{key}" for key in QUEUE_SETTINGS)) if key.startswith(begun)]

@@ -9,7 +9,7 @@ from taskyard.cli import itemfiles
 from taskyard.cli.completion import setting_keys
 from taskyard.cli.options import json_option
 from taskyard.cli.terminal import notify, print_json, print_table, say
-from taskyard.client import BadInput, Client
+from taskyard.client import BadInput, Client, NotFound
 from taskyard.model import settings
 from taskyard.model.settings import Value
 from taskyard.model.text import plural, printable
@@ -17,7 +17,7 @@ from taskyard.model.text import plural, printable
 _key = click.argument("key", shell_complete=setting_keys)
 
 
-def _text(value: Value) -> str:
+def setting_text(value: Value) -> str:
     if isinstance(value, list):
         return ",".join(value) or "none"
     return "none" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
@@ -31,12 +31,13 @@ def config(ctx: click.Context, as_json: bool) -> None:
     if ctx.invoked_subcommand:
         ctx.default_map = {ctx.invoked_subcommand: {"as_json": as_json}}
         return
-    values, defaults = Client().config(), settings.with_defaults({})
+    values = Client().config()
+    defaults = {key: settings.default_of(key, values) for key in values}
     if as_json:
         print_json(values)
         return
     rows = [
-        [key, _text(value), "" if value == defaults.get(key) else _text(defaults.get(key))]
+        [key, setting_text(value), "" if value == defaults.get(key) else setting_text(defaults.get(key))]
         for key, value in values.items()
     ]
     print_table(["KEY", "VALUE", "DEFAULT"], rows, shrink=["VALUE"])
@@ -48,8 +49,11 @@ def config(ctx: click.Context, as_json: bool) -> None:
 def get(key: str, as_json: bool) -> None:
     """Print one setting."""
     settings.check_key(key)
-    value = Client().config().get(key)
-    print_json(value) if as_json else say(_text(value))
+    values = Client().config()
+    if key.startswith("queues.") and f"{key.rpartition('.')[0]}.weight" not in values:
+        raise NotFound(f"there is no queue {key.split('.')[1]}. `taskyard queues` lists them.")
+    value = values.get(key)
+    print_json(value) if as_json else say(setting_text(value))
 
 
 @config.command("set", context_settings={"ignore_unknown_options": True})
@@ -65,7 +69,10 @@ def set_(key: str, value: str, as_json: bool) -> None:
 @_key
 @json_option
 def unset(key: str, as_json: bool) -> None:
-    """Give one setting its default again."""
+    """Give one setting its default again.
+
+    `unset queues.NAME` removes that queue, and moves its jobs to the default one.
+    """
     _change_one(key, None, as_json)
 
 
@@ -92,7 +99,11 @@ def apply(file: str, as_json: bool) -> None:
 
 def _flattened(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Value]]:
     for key, value in table.items():
-        if isinstance(value, dict):
+        if isinstance(value, dict) and key == "labels" and prefix.count(".") == 2:
+            yield prefix + key, [f"{name}={label}" for name, label in value.items()]
+        elif value == {} and prefix == "queues.":
+            yield f"{prefix}{key}.weight", 1
+        elif isinstance(value, dict):
             yield from _flattened(value, f"{prefix}{key}.")
         else:
             yield prefix + key, list(map(str, value)) if isinstance(value, list) else str(value)
@@ -100,4 +111,9 @@ def _flattened(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str
 
 def _change_one(key: str, value: Value, as_json: bool) -> None:
     values = Client().config({key: value})
-    print_json(values) if as_json else notify(f"{key} is now {_text(values.get(key))}")
+    if as_json:
+        print_json(values)
+    elif key.startswith("queues.") and (queue := ".".join(key.split(".")[:2])) + ".weight" not in values:
+        notify(f"{queue} has no settings, and so is no queue; any jobs that it had are in the default one")
+    else:
+        notify(f"{key} is now {setting_text(values.get(key))}")

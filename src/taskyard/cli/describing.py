@@ -52,7 +52,7 @@ def why_lines(why: Why) -> list[str]:
     for reason in why.reasons:
         lines += [f"  {reason.message}", *([f"    {reason.remedy}"] if reason.remedy else [])]
     if why.expected_start is not None:
-        lines.append(f"Expected start: {clock_time(why.expected_start)}.")
+        lines.append(f"Expected start: {clock_time(why.expected_start)}, {why.expected_because}.")
     return lines
 
 
@@ -63,9 +63,9 @@ def elapsed(job: JobSummary) -> str:
     return format_duration(max((job.ended_at or time.time()) - (job.started_at or job.submitted_at), 0))
 
 
-def describe_asks(asks: TermsView) -> str:
+def describe_asks(asks: TermsView, cpus: str | None = None) -> str:
     parts = [
-        plural(asks.cpus, "CPU"),
+        cpus or plural(asks.cpus, "CPU"),
         asks.mem and f"{format_size(asks.mem)} of memory",
         asks.gpus and plural(asks.gpus, "GPU"),
         asks.gpu_mem and f"{format_size(asks.gpu_mem)} of GPU memory",
@@ -75,5 +75,7 @@ def describe_asks(asks: TermsView) -> str:
         *(f"label {key}={value}" for key, value in asks.labels.items()),
         asks.on and f"on {' or '.join(asks.on)}",
         asks.avoid and f"not on {' or '.join(asks.avoid)}",
+        (near := [*asks.prefer_host, *asks.prefer_rack]) and f"near {' or '.join(near)}",
+        asks.preemptible and "preemptible",
     ]
     return ", ".join(part for part in parts if isinstance(part, str))

@@ -71,7 +71,7 @@ def submit_and_follow(spec: JobSpec, submit: Callable[[JobSpec], Job], *, keep_o
     if progress.counts.keys() == {State.SUCCEEDED}:
         return 0
     if single:
-        return _status_of_task(job)
+        return status_of_task(job)
     report_failures(job.client, job.id)
     return 1
 
@@ -101,7 +101,7 @@ def _cancel(job: Job, interrupts: _Interrupts) -> bool:
     return finished
 
 
-def _status_of_task(job: Job) -> int:
+def status_of_task(job: Job) -> int:
     task = job.show().tasks[0]
     last = task.attempts[-1] if task.attempts else None
     if last is None or last.cause is not Cause.EXITED or last.signal or last.state is not task.state:

@@ -20,6 +20,7 @@ SECTIONS: dict[str, dict[str, tuple[str, ...]]] = {
     "Steer": {"steering": ("cancel", "signal", "retry", "hold", "release", "update", "prune")},
     "Manage": {
         "workers": ("workers", "drain", "resume", "forget", "worker"),
+        "queues": ("queues",),
         "config": ("config",),
         "server": ("server",),
         "completion": ("completion",),

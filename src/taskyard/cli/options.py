@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 import click
 
-from taskyard.cli.completion import job_ids, worker_names
+from taskyard.cli.completion import job_ids, queue_names, worker_names
 from taskyard.model.errors import BadInput
 from taskyard.model.text import quoted
 
@@ -73,6 +73,7 @@ NUMBER = _Number()
 PAIRS: dict[str, Any] = {"multiple": True, "callback": _pairs, "metavar": "K=V"}
 ONCE: dict[str, Any] = {"multiple": True, "callback": _once}  # where a second value would silently drop work
 AMOUNTS: dict[str, Any] = {"multiple": True, "callback": _amounts, "metavar": "NAME=N"}
+_PLACES: dict[str, Any] = {"multiple": True, "callback": _listed, "section": "Advanced"}
 _WORKERS: dict[str, Any] = {"multiple": True, "callback": _listed, "metavar": "WORKER", "shell_complete": worker_names}
 
 
@@ -94,8 +95,11 @@ def ask_options() -> list[click.Parameter]:
             "--time", section=each, metavar="DURATION", help="A limit, such as 2h: TERM, then KILL after kill_grace."
         ),
         Option("--priority", section=where, metavar="P", help="low, normal, high (-100, 0, 100) or an integer."),
+        Option("--queue", section=where, metavar="NAME", shell_complete=queue_names, help="The share to charge it to."),
         Option("--max-running", section=where, type=int, metavar="N", help="At most N of its tasks at once."),
         Option("--label", "labels", section=where, help="Only on workers with this label. Repeatable.", **PAIRS),
         Option("--on", section=where, help="Only on this worker. Repeatable.", **_WORKERS),
         Option("--avoid", section=where, help="Not on this worker. Repeatable.", **_WORKERS),
+        Option("--prefer-host", metavar="HOST", help="There if it has room, else in its rack. Repeatable.", **_PLACES),
+        Option("--prefer-rack", metavar="RACK", help="In this rack if it has room. Repeatable.", **_PLACES),
     ]

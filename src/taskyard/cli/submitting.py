@@ -27,6 +27,7 @@ With --array or --each, these stand for each task's own value:
 def _options() -> list[click.Parameter]:
     what, order, failing, how = "What to run", "When and where it runs", "After a failure", "Its surroundings"
     ids: dict[str, Any] = {"section": order, "metavar": "IDS", "multiple": True, "shell_complete": job_ids}
+    counts: dict[str, Any] = {"section": "Advanced", "type": int}
     return [
         Option("--shell", section=what, metavar="STRING", help="Run STRING with sh -c, in place of COMMAND.", **ONCE),
         Option(
@@ -56,6 +57,7 @@ def _options() -> list[click.Parameter]:
             help="Each task once that job's same index has succeeded.",
             **ONCE,
         ),
+        Option("--preemptible", section=order, is_flag=True, help="May use any idle room, and may be evicted from it."),
         Option("--hold", section=order, is_flag=True, help="Not until `taskyard release`."),
         Option(
             "--retries", section=failing, type=int, metavar="N", help="Try a failed task N more times, with pauses."
@@ -81,6 +83,9 @@ def _options() -> list[click.Parameter]:
             shell_complete=file_names,
             help="Append all output to this file, with {job} and {index} filled in; none discards it.",
         ),
+        Option("--nodes", help="N tasks on N different workers, all at once or not at all.", metavar="N", **counts),
+        Option("--total-cpus", help="R CPUs, dealt over the tasks of --parts as room appears.", metavar="R", **counts),
+        Option("--parts", help="How many tasks --total-cpus is dealt over.", metavar="E", **counts),
         Option(
             "--key", section="Advanced", metavar="TEXT", help="A second submission with this key returns the first job."
         ),
@@ -97,7 +102,8 @@ _COMMAND: dict[str, Any] = {
 
 @click.command(params=_options(), **_COMMAND)
 @click.option("--keep-order", is_flag=True, help="Print the tasks' output in index order, not as they end.")
-def run(keep_order: bool, dry_run: bool, **options: Any) -> int:
+@click.option("--pty", is_flag=True, help="Give the task this terminal, as for a shell. It ends with the terminal.")
+def run(keep_order: bool, pty: bool, dry_run: bool, **options: Any) -> int:
     """Run a command, show its output, and exit with its status.
 
     With many tasks, each one's output comes in one piece, and the status is 1 unless all succeed. Ctrl-C cancels the
@@ -106,6 +112,11 @@ def run(keep_order: bool, dry_run: bool, **options: Any) -> int:
     from taskyard.cli import following
 
     stdin_is_taken = "-" in (options["each"], options["table"], options["commands"])
+    if pty:
+        from taskyard.cli import interactive
+
+        spec = _spec(options | {"pty": interactive.window(), "stdin": True})
+        return _print_commands(spec) if dry_run else interactive.submit_and_attach(spec, _submit)
     spec = _spec(options)
     if dry_run:
         return _print_commands(spec)

@@ -6,6 +6,7 @@ from typing import Any
 
 import click
 
+from taskyard.cli.completion import queue_names
 from taskyard.cli.describing import describe_asks, elapsed, outcome, report_failures, task_title, why_lines
 from taskyard.cli.options import json_option, many_ids, one_id
 from taskyard.cli.terminal import clock_time, describe_counts, notify, print_json, print_table, say, say_sentences
@@ -23,21 +24,34 @@ _STATE = click.Choice([state.value for state in State])
 @click.option("--all", "-a", "everything", is_flag=True, help="Every job that has not been pruned.")
 @click.option("--state", type=_STATE, metavar="STATE", help="Every job in this state, such as failed.")
 @click.option("--user", metavar="NAME", help="Only this user's.")
+@click.option("--queue", metavar="NAME", shell_complete=queue_names, help="Only those in this queue.")
 @json_option
-def ls(everything: bool, state: str | None, user: str | None, as_json: bool) -> None:
+def ls(everything: bool, state: str | None, user: str | None, queue: str | None, as_json: bool) -> None:
     """List unfinished and recent jobs."""
-    jobs = Client().jobs(all=everything, state=state, user=user)
+    jobs = Client().jobs(all=everything, state=state, user=user, queue=queue)
     if as_json:
         print_json(jobs)
     elif not jobs:
-        notify("no job matches" if state or user else "there are no jobs yet; try `taskyard run -- echo hello`")
+        notify(
+            "no job matches" if state or user or queue else "there are no jobs yet; try `taskyard run -- echo hello`"
+        )
     else:
         several_users = len({job.user for job in jobs}) > 1
+        any_queue = any(job.queue != "default" for job in jobs)
         rows = [
-            [job.id, job.name, job.user * several_users, job.state, _done(job), elapsed(job), _remark(job)]
+            [
+                job.id,
+                job.name,
+                job.user * several_users,
+                job.queue * any_queue,
+                job.state,
+                _done(job),
+                elapsed(job),
+                _remark(job),
+            ]
             for job in jobs
         ]
-        print_table(["ID", "NAME", "USER", "STATE", "DONE", "TIME", "NOTE"], rows, shrink=["NAME", "NOTE"])
+        print_table(["ID", "NAME", "USER", "QUEUE", "STATE", "DONE", "TIME", "NOTE"], rows, shrink=["NAME", "NOTE"])
 
 
 def _done(job: JobSummary) -> str:
@@ -107,8 +121,15 @@ def _facts(job: JobView) -> Iterator[tuple[str, str]]:
         command = f"sh -c {quote(spec.shell)}" if spec.shell else " ".join(map(quote, spec.command))
         yield "command", command or "one for each task"
         yield "directory", spec.cwd
-        yield "each task", describe_asks(job.asks)
-        limits = {"--max-running": job.max_running, "--max-fails": spec.max_fails, "--retries": spec.retries}
+        dealt = spec.total_cpus and f"its part of {plural(spec.total_cpus, 'CPU')}"
+        yield "each task", describe_asks(job.asks, dealt or None)
+        yield "queue", job.queue
+        limits = {
+            "--nodes": spec.nodes,
+            "--max-running": job.max_running,
+            "--max-fails": spec.max_fails,
+            "--retries": spec.retries,
+        }
         rules = {
             **limits,
             "--rerun": spec.rerun != "if-dead" and spec.rerun,
@@ -152,7 +173,7 @@ def _remarks(job: JobView) -> Iterator[str]:
             if attempt.detail:
                 number = f", try {attempt.number}" if len(task.attempts) > 1 else ""
                 yield f"{job.id}.{task.index}{number}: {outcome(attempt)}"
-        if task.asks and task.state in UNFINISHED:
+        if task.asks and (task.state in UNFINISHED or (job.spec and job.spec.parts)):
             yield f"{job.id}.{task.index} asks for {describe_asks(task.asks)}"
 
 

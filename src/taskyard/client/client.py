@@ -17,7 +17,7 @@ from taskyard.model.errors import BadInput, TooLarge
 from taskyard.model.limits import MAX_SELECTOR_BYTES
 from taskyard.model.resources import check_name
 from taskyard.model.selectors import parse_selectors
-from taskyard.model.settings import Value, changed
+from taskyard.model.settings import Value, read_changes
 from taskyard.model.signals import signal_number
 from taskyard.model.spans import Spans
 from taskyard.model.spec import JobSpec, about, check, check_count, terms_of
@@ -73,9 +73,11 @@ class Client:
         found = self._call("GET", _path(id), api.JobView, api.ShowQuery(limit=0))
         return Job(self, found.id, parse_selectors(str(id))[0].index)
 
-    def jobs(self, *, all: bool = False, state: str | None = None, user: str | None = None) -> list[api.JobSummary]:
+    def jobs(
+        self, *, all: bool = False, state: str | None = None, user: str | None = None, queue: str | None = None
+    ) -> list[api.JobSummary]:
         """By default, the unfinished jobs and the 20 that finished last."""
-        query = typed({"all": all, "state": state, "user": user, "limit": _PAGE}, api.ListQuery)
+        query = typed({"all": all, "state": state, "user": user, "queue": queue, "limit": _PAGE}, api.ListQuery)
         found: list[api.JobSummary] = []
         while True:
             found += (page := self._call("GET", "/jobs", list[api.JobSummary], query))
@@ -184,6 +186,9 @@ class Client:
     def workers(self) -> list[api.WorkerView]:
         return self._call("GET", "/workers", list[api.WorkerView])
 
+    def queues(self) -> list[api.QueueView]:
+        return self._call("GET", "/queues", list[api.QueueView])
+
     def drain(self, name: str) -> api.WorkerView:
         return self._call("POST", _worker_path(name, "/drain"), api.WorkerView)
 
@@ -196,7 +201,7 @@ class Client:
     def config(self, changes: Mapping[str, Value] | None = None, /, **more: Value) -> dict[str, Value]:
         """Make these changes, all or none, and return every setting. None restores a default."""
         if values := {**(changes or {}), **more}:
-            changed({}, values)
+            read_changes(values)
             return self._call("PATCH", "/settings", dict[str, Value], api.SettingsChange(values=values))
         return self._call("GET", "/settings", dict[str, Value])
 

@@ -35,6 +35,9 @@ class Asks(TypedDict, total=False):
     labels: Mapping[str, str]
     on: str | Sequence[str]
     avoid: str | Sequence[str]
+    prefer_host: str | Sequence[str]
+    prefer_rack: str | Sequence[str]
+    queue: str
     max_running: int
 
 
@@ -44,6 +47,10 @@ class Options(Asks, total=False):
     each: Iterable[Text]
     table: "Iterable[Mapping[str, Text]]"
     commands: Iterable[str]
+    nodes: int
+    total_cpus: int
+    parts: int
+    preemptible: bool
     placeholder: str
     max_fails: int
     after: Ids
@@ -99,7 +106,7 @@ def job_spec(command: "Iterable[Text] | None", options: Mapping[str, Any]) -> Jo
 
 def typed(options: Mapping[str, Any], kind: type[T]) -> T:
     fields = {name: value for name, value in options.items() if value is not None}
-    for name in fields.keys() & {"on", "avoid"}:
+    for name in fields.keys() & {"on", "avoid", "prefer_host", "prefer_rack"}:
         fields[name] = [fields[name]] if isinstance(fields[name], str) else list(fields[name])
     for name in fields.keys() & {"mem", "gpu_mem", "time", "older_than"}:
         fields[name] = (

@@ -33,6 +33,9 @@ def os_text(value: "str | bytes | os.PathLike[str]") -> str:
 def environment(unset: Iterable[str] = ()) -> dict[str, str]:
     variables = {from_bytes(name): from_bytes(value) for name, value in os.environb.items()}
     dropped = {*_ALLOCATION, *unset}
+    if "TASKYARD_RANK" in variables:
+        dropped |= {"TASKYARD_RANK", "TASKYARD_NODES", "TASKYARD_HOSTS", "MASTER_ADDR", "MASTER_PORT"}
+        dropped |= {name for name in variables if name.startswith("PET_")}
     if variables.get("TASKYARD_THREADS") == variables.get("OMP_NUM_THREADS"):
         dropped.add("OMP_NUM_THREADS")
     if variables.get("TASKYARD_HOME"):

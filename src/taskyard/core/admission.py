@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 
 import msgspec
 
-from taskyard.core.ledger import GpuShares, Use, Worker
+from taskyard.core.ledger import Free, GpuShares, Use, Worker
 from taskyard.model.reasons import Code
 from taskyard.model.resources import Shape
 from taskyard.model.settings import Settings
@@ -35,10 +35,13 @@ MEMORY_PRESSURE = Refusal(Code.MEMORY_PRESSURE, "")
 DISK_PRESSURE = Refusal(Code.DISK_PRESSURE, "")
 BUSY = Refusal(Code.BUSY, "")
 GPU_IN_USE = Refusal(Code.GPU_IN_USE, "")
+OVER_SPLIT = Refusal(Code.QUOTA, "over the split")
+SPLIT_IN_USE = Refusal(Code.QUOTA, "split in use")
 RESERVED = Refusal(Code.RESERVED, "")
 
 Rule = Callable[[Worker, Shape, Settings], Refusal | None]
 NOTHING_USED = Use({})
+_ANY_SHAPE = Shape()
 
 
 def not_ready(worker: Worker, shape: Shape, settings: Settings) -> Refusal | None:
@@ -60,13 +63,30 @@ def not_wanted(worker: Worker, shape: Shape, settings: Settings) -> Refusal | No
         return NOT_NAMED
     if worker.name in shape.avoid:
         return AVOIDED
-    return LABELS if any(worker.offer.labels.get(key) != value for key, value in shape.labels) else None
+    labels = worker.offer.labels
+    return LABELS if any(labels.get(key) != value for key, value in wanted_labels(shape, settings)) else None
+
+
+def wanted_labels(shape: Shape, settings: Settings) -> tuple[tuple[str, str], ...]:
+    return shape.labels + settings.queues[shape.queue].labels
 
 
 def too_small(worker: Worker, shape: Shape, settings: Settings) -> Refusal | None:
     if any(name not in worker.offer.resources for name, _ in shape.resources):
         return UNKNOWN_RESOURCE
     return None if fits(worker, NOTHING_USED, shape) else TOO_BIG
+
+
+def over_split(worker: Worker, shape: Shape, settings: Settings) -> Refusal | None:
+    split = split_cpus(worker, shape, settings)
+    return OVER_SPLIT if split is not None and shape.cpus > split else None
+
+
+def split_in_use(worker: Worker, shape: Shape, settings: Settings) -> Refusal | None:
+    split = split_cpus(worker, shape, settings)
+    return (
+        SPLIT_IN_USE if split is not None and worker.room.queue_cpus.get(shape.queue, 0) + shape.cpus > split else None
+    )
 
 
 def task_limit(worker: Worker, shape: Shape, settings: Settings) -> Refusal | None:
@@ -85,6 +105,10 @@ def busy(worker: Worker, shape: Shape, settings: Settings) -> Refusal | None:
     return None if fits(worker, worker.room.use, shape) else BUSY
 
 
+def firmly_busy(worker: Worker, shape: Shape, settings: Settings) -> Refusal | None:
+    return None if fits(worker, worker.room.firm, shape, gpus_in_outside_use(worker, settings)) else BUSY
+
+
 def gpu_in_use(worker: Worker, shape: Shape, settings: Settings) -> Refusal | None:
     if not shape.gpu_count or not (outside := gpus_in_outside_use(worker, settings)):
         return None
@@ -93,10 +117,11 @@ def gpu_in_use(worker: Worker, shape: Shape, settings: Settings) -> Refusal | No
     return GPU_IN_USE if blocked else None
 
 
-PERMANENT: tuple[Rule, ...] = (not_wanted, too_small)  # only another worker, or other terms, can lift these
+PERMANENT: tuple[Rule, ...] = (not_wanted, too_small, over_split)  # no amount of waiting lifts these
 SUITABILITY: tuple[Rule, ...] = (*PERMANENT, excluded, not_ready)
 PRESSURE: tuple[Rule, ...] = (memory_pressure, disk_pressure)
-ROOM: tuple[Rule, ...] = (busy, task_limit, *PRESSURE, gpu_in_use)
+ROOM: tuple[Rule, ...] = (busy, split_in_use, task_limit, *PRESSURE, gpu_in_use)
+ROOM_AFTER_EVICTION: tuple[Rule, ...] = (firmly_busy, split_in_use, task_limit, *PRESSURE)
 
 
 def passes(rules: Iterable[Rule], worker: Worker, shape: Shape, settings: Settings) -> bool:
@@ -110,8 +135,44 @@ def refusals(rules: Iterable[Rule], worker: Worker, shape: Shape, settings: Sett
     return [refusal for rule in rules if (refusal := rule(worker, shape, settings))]
 
 
+def free_of(worker: Worker, settings: Settings) -> Free:
+    offer, use, outside = worker.offer, worker.room.use, gpus_in_outside_use(worker, settings)
+    cpus = offer.cpus - use.cpus if passes((task_limit, *PRESSURE), worker, _ANY_SHAPE, settings) else 0
+    gpus = tuple(0 if gpu.uuid in outside else WHOLE - use.gpus.get(gpu.uuid, 0) for gpu in offer.gpus)
+    worker.free = Free(cpus, max(offer.mem_bytes - use.mem_bytes, 0), max(gpus, default=0), gpus.count(WHOLE), gpus)
+    return worker.free
+
+
+def has_room(shape: Shape, settings: Settings) -> Callable[[Worker], bool]:
+    """`ROOM` for one shape, as a test that is quick enough to put to every worker that changes."""
+    cpus, mem_bytes, share, whole = shape.cpus, shape.mem_bytes, min(shape.gpus, WHOLE), shape.gpus // WHOLE
+    plain = not (shape.resources or shape.gpu_mem_bytes or settings.sharing == "strict")
+
+    def test(worker: Worker) -> bool:
+        free = worker.free or free_of(worker, settings)
+        if free[0] < cpus or free[1] < mem_bytes or free[2] < share or free[3] < whole:
+            return False
+        return plain or passes(ROOM, worker, shape, settings)
+
+    return test
+
+
 def max_tasks(worker: Worker, settings: Settings) -> int:
     return min(worker.offer.max_tasks, settings.max_tasks_per_worker or worker.offer.max_tasks)
+
+
+def split_cpus(worker: Worker, shape: Shape, settings: Settings) -> int | None:
+    """Under strict sharing, the queue's part of this worker: whole CPUs, rounded half up, and at least one."""
+    if settings.sharing != "strict" or shape.preemptible:
+        return None
+    total = settings.total_weight * WHOLE
+    return max((2 * worker.offer.cpus * settings.queues[shape.queue].weight + total) // (2 * total), 1) * WHOLE
+
+
+def free_cpus(worker: Worker, shape: Shape, settings: Settings) -> int:
+    """Those that the shape's queue may have."""
+    free, split = worker.offer.cpus - worker.room.use.cpus, split_cpus(worker, shape, settings)
+    return free if split is None else min(free, split - worker.room.queue_cpus.get(shape.queue, 0))
 
 
 def fits(worker: Worker, use: Use, shape: Shape, skip_gpus: frozenset[str] = frozenset()) -> bool:

@@ -3,22 +3,31 @@
 from msgspec.structs import replace
 
 from taskyard.core.job import Lot
-from taskyard.core.ledger import Assignment, GpuShares, Lane, Worker
+from taskyard.core.ledger import Assignment, Lane, Place
 from taskyard.core.yard import Yard
 from taskyard.model.spans import Spans
-from taskyard.model.wire import Assign
+from taskyard.model.wire import Assign, Peers
+
+_PORTS = range(20_000, 30_000)  # below those that Linux hands out to outgoing connections
 
 
-def grant(yard: Yard, lot: Lot, worker: Worker, gpus: GpuShares) -> Lane:
-    """Charge one more slot, and give it the lot's next task."""
-    lane = worker.lanes.get((lot, worker.room, gpus))
-    if lane is None:
-        lane = Lane(yard.last_assignment + 1, lot, worker, worker.room, gpus, yard.now)  # its first assignment's id
-        yard.ledger.add_lane(lane)
-    lane.active_at = yard.now
-    yard.ledger.charge(lane, +1)
-    fill(yard, lane, 1)
-    return lane
+def start(yard: Yard, lot: Lot, places: list[Place]) -> None:
+    """Charge a slot in each place, and give them the lot's next tasks in that order."""
+    peers = None
+    if lot.shape.nodes:
+        peers = Peers(tuple(place.worker.offer.host for place in places), _PORTS[yard.last_assignment % len(_PORTS)])
+    for place in places:
+        lane = place.worker.lanes.get((lot, place.room, place.gpus))
+        if lane is None:
+            lane = Lane(yard.last_assignment + 1, lot, place.worker, place.room, place.gpus, yard.now)
+            yard.ledger.add_lane(lane)  # it has the id of its first assignment
+        lane.active_at, lane.peers = yard.now, peers
+        yard.ledger.charge(lane, +1)
+        yard.candidates(lot.shape).took_turn(place.worker)
+        position = lot.ready.first()[0]
+        fill(yard, lane, 1)
+        if (claim := yard.claim) and yard.binds(claim, lot) and claim.touches(place):
+            claim.passed_by.add((lot.job.tasks.at(position).assignment, position))
 
 
 def fill(yard: Yard, lane: Lane, count: int) -> None:
@@ -66,5 +75,6 @@ def send_new(yard: Yard) -> None:
             mem_bytes=terms.shape.mem_bytes,
             gpus=lane.gpu_ids,
             time_limit_seconds=terms.time_limit_seconds,
+            peers=lane.peers,
         )
         yard.send(lane.worker, message)

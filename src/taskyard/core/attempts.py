@@ -38,6 +38,10 @@ def started(yard: Yard, assignment: Assignment, news: Started) -> None:
         yard.put(job, position, position + 1, old, _running(old, assignment))
     if old.assignment != assignment.id or old.cancel:
         yard.send(lane.worker, Recall(assignment.id, [(position, position + 1)], stop=True))
+    elif job.nodes and not old.out:
+        lane.stopping.add(news.key)
+        detail = "its peers were stopped while its worker was silent"
+        yard.send(lane.worker, Recall(assignment.id, [(position, position + 1)], True, Cause.DIED, detail))
 
 
 def awaited(yard: Yard, assignment: Assignment, key: Key) -> None:
@@ -58,6 +62,9 @@ def ended(yard: Yard, assignment: Assignment, end: Ended) -> None:
     job = lane.lot.job
     _release(yard, assignment, position, position + 1)
     lane.running.pop(end.key, None)
+    lane.stopping.discard(end.key)
+    if yard.claim:
+        yard.claim.passed_by.discard(end.key)
     lane.active_at = yard.now
     _record(yard, assignment, end.key, end.started_at, end)
     if end.cause is Cause.LAUNCH_FAILED:
@@ -65,22 +72,31 @@ def ended(yard: Yard, assignment: Assignment, end: Ended) -> None:
     elif end.cause is not Cause.DIED:
         quarantine.launched(yard, job, lane.worker)
     if end.cause in (Cause.EXITED, Cause.TIME_LIMIT):
-        known = end.seconds if job.estimate_seconds is None else job.estimate_seconds
-        job.estimate_seconds = known + _NEW_SAMPLE_WEIGHT * (end.seconds - known)
+        _learn(yard, job, end.seconds)
     old = job.tasks.at(position)
     if old.assignment == assignment.id:
-        new = _after(job, old, assignment.number, attempt_state(end.cause, end.exit_code))
+        new = _after(job, old, assignment.number, end)
         yard.put(job, position, position + 1, old, new)
         if new.backing_off:
             back_off(yard, job, position, position + 1, new.failures)
 
 
-def _after(job: Job, old: Standing, number: int, outcome: State) -> Standing:
-    plan = job.plan
+def _learn(yard: Yard, job: Job, seconds: float) -> None:
+    if job.estimate_seconds is None:
+        for lot in job.lots.values():
+            yard.order.set_queued(lot, False)  # with an estimate, it stands in a line of its own
+        job.estimate_seconds = seconds
+    job.estimate_seconds += _NEW_SAMPLE_WEIGHT * (seconds - job.estimate_seconds)
+
+
+def _after(job: Job, old: Standing, number: int, end: Ended) -> Standing:
+    plan, outcome = job.plan, attempt_state(end.cause, end.exit_code)
     if old.cancel and outcome is not State.SUCCEEDED:
         outcome = State.CANCELLED
     if outcome is not State.SUCCEEDED and not plan.sent_input:
         again = replace(old, attempts=number, assignment=0, cancel_unstarted=False)
+        if end.cause in (Cause.EVICTED, Cause.PEER_ENDED) and not old.cancel:
+            return job.at_rest(again)
         if outcome is State.LOST and plan.rerun is not Rerun.NEVER and old.deaths < MAX_RERUNS:
             return job.at_rest(replace(again, deaths=old.deaths + 1))
         if outcome in (State.FAILED, State.TIMED_OUT) and old.failures < plan.retries:
@@ -97,11 +113,22 @@ def returned(yard: Yard, assignment: Assignment, spans: list[Span]) -> None:
     lane = assignment.lane
     job = lane.lot.job
     spans = [part for span in spans for part in assignment.positions.within(*span)]
+    if job.nodes:
+        _return_rank(yard, assignment, spans)
+        spans = [part for span in spans for part in assignment.positions.within(*span)]
+    lane.stopping.difference_update((assignment.id, position) for position in positions(spans if lane.stopping else []))
     if lane.written_off:
         yard.effects.changes.unstarted += [(job.id, (assignment.id, position)) for position in positions(spans)]
     for start, stop in spans:
         _release(yard, assignment, start, stop)
     yard.change(job, spans, partial(_given_back, job, assignment))
+
+
+def _return_rank(yard: Yard, assignment: Assignment, spans: list[Span]) -> None:
+    """Its peers may have begun, so unless it was asked back, starting over is a rerun and counts as one."""
+    for position in positions(spans):
+        if (assignment.id, position) not in assignment.lane.stopping:
+            died(yard, assignment, position, "its worker could not start it with its peers")
 
 
 def _given_back(job: Job, assignment: Assignment, old: Standing) -> Standing:

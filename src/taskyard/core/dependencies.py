@@ -10,6 +10,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
+from taskyard.core import gangs
 from taskyard.core.job import Job, Watchers, tally, task_verdict
 from taskyard.core.yard import Yard
 from taskyard.model.records import Need, Standing, Verdict
@@ -77,6 +78,8 @@ def settle(yard: Yard) -> None:
         if job.doomed != job.is_doomed():
             job.doomed = not job.doomed
             yard.change(job, [(0, job.tasks.size)], job.reconsidered)
+        if job.nodes:
+            gangs.settle(yard, job)
         if job.watchers:
             _tell_dependents(yard, job, job.watchers)
         yard.requeue(job)

@@ -1,78 +1,201 @@
-"""The pass that places tasks: order, then admission, then placement."""
+"""The pass that places tasks: order, admission, locality, placement and, failing that, eviction or a reservation."""
 
 from functools import partial
 
-from taskyard.core import admission, assigning, reservation
+from taskyard.core import admission, assigning, eviction, parts, queues, reservation
+from taskyard.core.eviction import Clearing
 from taskyard.core.job import Lot
-from taskyard.core.ledger import GpuShares, Worker
+from taskyard.core.ledger import Place, Worker
 from taskyard.core.reservation import Reservation
+from taskyard.core.sketch import Sketch
 from taskyard.core.yard import Yard
+from taskyard.model.resources import Shape
 
-MOST_PLACEMENTS = 2000  # in one pass, so that no request waits long for the loop
+MOST_PLACEMENTS = 2000  # in one step, so that no request waits long for the loop
+_EVICTION_CHOICES = 8  # workers that are compared for the fewest victims
 
 
 def place(yard: Yard) -> None:
-    order, ledger = yard.order, yard.ledger
+    ledger, order = yard.ledger, yard.order
     if yard.roster_seen != ledger.roster.version:
         order.unpark_all()
-    elif yard.room_changes_seen != ledger.room_changes.version:
-        order.revisit()
-    lot = None if order.revisit_from is None else order.head_from(order.revisit_from, inclusive=True)
-    current = _Pass(yard)
-    placed = 0
-    while lot and ledger.open and placed < MOST_PLACEMENTS:
-        started = current.try_to_start(lot)
-        placed += started
-        lot = order.head_from(lot.rank, inclusive=started)
-    order.revisit_from = None
-    yard.roster_seen, yard.room_changes_seen = ledger.roster.version, ledger.room_changes.version
-    if placed == MOST_PLACEMENTS:
-        yard.timers.set("pass", yard.now, order.revisit)
+    eviction.settle_holds(yard)
+    if yard.claim and not (yard.claim.lot.queued and order.head_of(yard.claim.lot) is yard.claim.lot):
+        yard.claim, yard.pass_due = None, True
+    again = yard.pass_due or yard.openings_seen != ledger.openings.version or _any_newcomer_has_a_chance(yard)
+    budget = MOST_PLACEMENTS
+    while again and budget > 0:
+        current = Pass(yard)
+        budget = current.run(budget)
+        again = current.must_repeat
+    order.fresh.clear()
+    yard.roster_seen, yard.openings_seen, yard.pass_due = ledger.roster.version, ledger.openings.version, False
+    if budget <= 0:
+        yard.timers.set("pass", yard.now, yard.ask_for_pass)
 
 
-class _Pass:
-    """Each head is tried until it is blocked, so all the heads before the current one are blocked."""
+def _has_any_room(yard: Yard) -> bool:
+    return bool(yard.ledger.open or yard.ledger.preemptible_slots)
+
+
+def _any_newcomer_has_a_chance(yard: Yard) -> bool:
+    """Nothing has opened up, so the heads that were blocked still are."""
+    claim = yard.claim
+    return _has_any_room(yard) and any(
+        yard.candidates(lot.shape).has_any() or (claim and yard.order.outranks(lot, claim.lot))
+        for lot in yard.order.fresh
+    )
+
+
+class Pass:
+    """A reservation is worked out only once a later task has found room, which is when it begins to matter."""
 
     def __init__(self, yard: Yard) -> None:
-        self.yard = yard
-        self.reserved: Reservation | None = None
-        self.looked_for: Lot | None = None  # the last lot for which no reservation was found
+        self._yard = yard
+        self._reserved: Reservation | None = None
+        self._claim_checked = False
+        self._blocked: list[Lot] = []  # those that have yet to be offered the reservation
+        self._refused_any = False
+        self.must_repeat = False  # a reservation that had refused someone has gone
 
-    def try_to_start(self, lot: Lot) -> bool:
-        yard = self.yard
-        candidates = yard.candidates(lot.terms.shape)
-        if not candidates.suitable():
-            yard.order.park(lot)
-            return False
-        worker = candidates.best(partial(self._allowed, lot))
-        if worker is None:
-            return False
-        gpus = gpus_for(yard, lot, worker)
-        assigning.grant(yard, lot, worker, gpus)
-        if yard.claim and yard.claim.lot is lot:
-            yard.claim = None
-        if self.reserved and reservation.touches(self.reserved, worker, gpus):
-            self.reserved = reservation.forecast(yard, self.reserved.claim)
-        return True
+    def run(self, budget: int) -> int:
+        yard = self._yard
+        for lot in yard.order.heads():
+            if budget <= 0 or self.must_repeat or not _has_any_room(yard):
+                break
+            if not yard.candidates(lot.shape).suitable():
+                yard.order.park(lot)
+            elif queues.cap_in_the_way(yard, lot.shape, lot.job.plan.user):
+                continue
+            elif places := self._start(lot):
+                budget -= len(places)
+                self._after_start(lot, places)
+            else:
+                self._blocked.append(lot)
+        return budget
 
-    def _allowed(self, lot: Lot, worker: Worker) -> bool:
-        """A reservation is worked out only once a lower-ranked task has found room, which is when it matters."""
-        yard = self.yard
-        if self.reserved is None and self.looked_for is not lot:
-            self.reserved, self.looked_for = reservation.find(yard, before=lot.rank), lot
-            if self.reserved:
-                yard.claim = self.reserved.claim
-        if self.reserved is None or reservation.allows(yard, self.reserved, lot, worker, gpus_for(yard, lot, worker)):
+    def _start(self, lot: Lot) -> list[Place]:
+        yard, shape = self._yard, lot.shape
+        candidates = yard.candidates(shape)
+        if (shape.undealt or shape.nodes) and not candidates.has_any():
+            return []
+        if shape.undealt:
+            dealt = parts.plan_round(yard, lot, self.allows)
+            parts.start_round(yard, lot, dealt)
+            return [place for _, place in dealt] or self._evict_for_a_part(lot)
+        if not shape.nodes and (worker := candidates.best(partial(self.accepts, lot), yard.random)):
+            places = [place_on(yard, worker, shape)]
+            assigning.start(yard, lot, places)
+            return places
+        if shape.nodes:
+            return self._take(lot, self._gather(lot, shape))
+        return self._take(lot, self._cheapest_eviction(lot, shape)) if candidates.evictable().entries else []
+
+    def accepts(self, lot: Lot, worker: Worker) -> bool:
+        if self._is_unhindered(lot.shape) and not lot.shape.gpu_mem_bytes:
             return True
+        return self.allows(lot, lot.shape, [place_on(self._yard, worker, lot.shape)])
+
+    def _cheapest_eviction(self, lot: Lot, shape: Shape) -> list[Clearing]:
+        candidates, planner = self._yard.candidates(shape), eviction.Planner(self._yard, shape)
+        choices: list[Clearing] = []
+
+        def accept(worker: Worker) -> bool:
+            if (clearing := planner.clear(worker)) and self.allows(lot, shape, [clearing.place]):
+                choices.append(clearing)
+                return True
+            return False
+
+        candidates.evictable().first(_EVICTION_CHOICES, accept)
+        return sorted(choices, key=lambda each: (candidates.locality(each.place.worker), len(each.victims)))[:1]
+
+    def _evict_for_a_part(self, lot: Lot) -> list[Place]:
+        """A round of one."""
+        yard, shape = self._yard, parts.next_shape(lot)
+        clearings = self._cheapest_eviction(lot, shape) if yard.ledger.preemptible_slots else []
+        return self._take(parts.size_next(yard, lot, shape), clearings) if clearings else []
+
+    def _gather(self, lot: Lot, shape: Shape) -> list[Clearing]:
+        """Places for all the tasks of a --nodes job, or for none."""
+        yard = self._yard
+        candidates, planner = yard.candidates(shape), eviction.Planner(yard, shape)
+        found: list[Clearing] = []
+
+        def accept(worker: Worker) -> bool:
+            clearing = planner.clear(worker)
+            if not clearing or not self.allows(lot, shape, [*(each.place for each in found), clearing.place]):
+                return False
+            sharing = sum(each.place.room is worker.room for each in found)
+            split = admission.split_cpus(worker, shape, yard.settings)
+            if split and worker.room.queue_cpus.get(shape.queue, 0) + (sharing + 1) * shape.cpus > split:
+                return False
+            planner.adopt(clearing)
+            found.append(clearing)
+            return True
+
+        if len(candidates.admitted().entries) + len(candidates.evictable().entries) >= shape.nodes:
+            candidates.admitted().first(shape.nodes, accept)
+            candidates.evictable().first(shape.nodes - len(found), accept)
+        return found if len(found) == shape.nodes else []
+
+    def _take(self, lot: Lot, clearings: list[Clearing]) -> list[Place]:
+        yard, places = self._yard, [clearing.place for clearing in clearings]
+        if places and Sketch(yard.ledger, yard.settings).take_all(places, lot.shape):
+            assigning.start(yard, lot, places)
+        elif places:
+            eviction.evict(yard, lot, clearings)
+        return places
+
+    def allows(self, lot: Lot, shape: Shape, places: list[Place]) -> bool:
+        """Whether neither a cap nor the reservation keeps the lot from these places."""
+        yard = self._yard
+        if shape.gpu_mem_bytes:  # what it costs is known only with the devices
+            gpus = sum(share for place in places for _, share in place.gpus)
+            if queues.cap_passed(yard, shape, lot.job.plan.user, shape.cpus * len(places), gpus):
+                return False
+        if self._is_unhindered(shape):
+            return True
+        reserved = self._reservation()
+        if reserved is None or not yard.binds(reserved.claim, lot):
+            return True
+        if reservation.allows(yard, reserved, lot, shape, places):
+            return True
+        self._refused_any = True
         if "review" not in yard.timers:
-            yard.timers.set("review", yard.now + reservation.REVIEW_SECONDS, yard.order.revisit)
+            yard.timers.set("review", yard.now + reservation.review_seconds(yard), yard.ask_for_pass)
         return False
 
+    def _is_unhindered(self, shape: Shape) -> bool:
+        return shape.preemptible or (self._yard.claim is None and not self._blocked)
 
-def gpus_for(yard: Yard, lot: Lot, worker: Worker) -> GpuShares:
-    """The devices that the lot's next task would get on a worker that admits it."""
-    shape = lot.terms.shape
+    def _reservation(self) -> Reservation | None:
+        yard = self._yard
+        if not self._claim_checked:
+            self._claim_checked = True
+            self._set_reservation(reservation.standing(yard))
+        while self._blocked:
+            lot = self._blocked.pop(0)
+            if self._reserved is None or yard.order.outranks(lot, self._reserved.claim.lot):
+                self._set_reservation(reservation.first_of(yard, [lot]) or self._reserved)
+        return self._reserved
+
+    def _set_reservation(self, reserved: Reservation | None) -> None:
+        claim = reserved.claim if reserved else None
+        self.must_repeat |= self._refused_any and claim is not self._yard.claim
+        self._reserved, self._yard.claim = reserved, claim
+
+    def _after_start(self, lot: Lot, places: list[Place]) -> None:
+        yard = self._yard
+        if yard.claim and yard.claim.lot is lot:
+            self._set_reservation(None)
+            self.must_repeat = True  # those that it kept from reserving get their turn
+        elif self._reserved and not lot.shape.preemptible and any(map(self._reserved.claim.touches, places)):
+            self._set_reservation(reservation.standing(yard))
+
+
+def place_on(yard: Yard, worker: Worker, shape: Shape) -> Place:
+    """Where a task would go on a worker that admits it."""
     if not shape.gpu_count:
-        return ()
+        return Place(worker, worker.room, ())
     outside = admission.gpus_in_outside_use(worker, yard.settings)
-    return admission.pick_gpus(worker, worker.room.use, shape, outside) or ()
+    return Place(worker, worker.room, admission.pick_gpus(worker, worker.room.use, shape, outside) or ())

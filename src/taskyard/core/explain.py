@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass, field
 
-from taskyard.core import admission, dispatch, reservation
+from taskyard.core import admission, dispatch, parts, queues, reservation, wording
 from taskyard.core.admission import Refusal
 from taskyard.core.job import Job, Lot
-from taskyard.core.ledger import Worker
-from taskyard.core.wording import refusal_reason
+from taskyard.core.ledger import Room, Use, Worker
+from taskyard.core.reservation import Reservation
 from taskyard.core.yard import Yard
 from taskyard.model.reasons import Code, Reason
 from taskyard.model.records import Standing, Verdict
@@ -22,6 +22,7 @@ class Explanation:
     shape: Shape | None = None
     reasons: list[Reason] = field(default_factory=list)
     expected_in_seconds: float | None = None
+    expected_because: str = ""
     can_fit: bool = True
 
 
@@ -30,8 +31,8 @@ class Explainer:
 
     def __init__(self, yard: Yard) -> None:
         self.yard = yard
-        self.reserved = reservation.find(yard, before=None)
-        self._refusals: dict[Shape, tuple[dict[Refusal, list[Worker]], list[Worker], bool]] = {}
+        self.reserved = reservation.standing(yard) or reservation.first_of(yard, yard.order.heads())
+        self._surveys: dict[Shape, _Survey] = {}
 
     def explain(self, job: Job, spans: list[Span]) -> Explanation:
         found = Explanation()
@@ -46,7 +47,7 @@ class Explainer:
                     for cause in causes:
                         own[cause] = own.get(cause, 0) + stop - start
         for number, ready in lots.items():
-            self._add_refusals(found, job, number, ready)
+            self._add_refusals(found, job.lot(number), ready)
         for (code, message, remedy), count in own.items():
             subject = f"{plural(count, 'task')}: " if job.tasks.size > 1 and count < found.waiting else ""
             found.reasons.append(Reason(code, subject + message, 0, remedy))
@@ -61,12 +62,14 @@ class Explainer:
             return [(Code.STARTING, f"sent to {worker.name}, which has fallen silent", remedy)]
         causes = []
         if standing.held:
-            causes.append((Code.HELD, "held", f"Run `taskyard release {job.id}`."))
+            causes.append((Code.HELD, "it is held until it is released", f"Run `taskyard release {job.id}`."))
         if job.awaits_others or standing.gate is Verdict.PENDING:
             causes.append((Code.DEPENDENCY, self._awaited(job, standing), ""))
         if standing.backing_off:
             causes.append((Code.BACK_OFF, "pausing after a failure, before the next retry", ""))
-        if job.at_max_running:
+        if job.nodes and not causes and job.lot(standing.terms).ready.count < job.nodes:
+            causes.append((Code.STARTING, "waiting to start together with the job's other tasks", ""))
+        if job.at_max_running and not job.lot(standing.terms).holds:
             remedy = f"Run `taskyard update {job.id} --max-running N` to let more run."
             causes.append((Code.MAX_RUNNING, f"the job is at its --max-running of {job.plan.max_running}", remedy))
         return causes
@@ -84,68 +87,114 @@ class Explainer:
         more = f", and {len(awaited) - 3} more" if len(awaited) > 3 else ""
         return f"waiting for {', '.join(awaited[:3])}{more}"
 
-    def _add_refusals(self, found: Explanation, job: Job, number: int, ready: bool) -> None:
+    def _add_refusals(self, found: Explanation, lot: Lot, ready: bool) -> None:
         """A task that waits for something else is still told that it could never fit."""
-        yard = self.yard
-        found.shape = shape = job.plan.terms[number].shape
-        refused, admitting, can_fit = self._ask(shape)
+        yard, job = self.yard, lot.job
+        found.shape = shape = parts.next_shape(lot)
+        if shape not in self._surveys:
+            self._surveys[shape] = _Survey(yard, shape)
+        survey = self._surveys[shape]
+        can_fit = survey.can_fit and not queues.cap_never_met(yard, shape)
         found.can_fit &= can_fit
         if not ready and can_fit:
             return
         if not yard.ledger.workers:
             found.reasons.append(Reason(Code.NO_WORKERS, "no worker is attached", 0, "Start one: `taskyard worker`."))
             return
-        lot = job.lots.get(number)
-        if ready and lot:
-            if reserved := [worker for worker in admitting if self._is_reserved(lot, worker)]:
-                refused = refused | {admission.RESERVED: reserved}
-            if len(reserved) < len(admitting):
-                found.reasons.append(Reason(Code.STARTING, "next in line for room that is free", 0, ""))
-            if self.reserved and self.reserved.claim.lot is lot and self.reserved.certain:
-                found.expected_in_seconds = self.reserved.start - yard.now
+        if lot.holds:
+            names = {place.worker.name for hold in yard.ledger.holds if hold.lot is lot for place in hold.places}
+            message = f"room is held for it on {', '.join(sorted(names)[:3])}, while preemptible tasks stop"
+            found.reasons.append(Reason(Code.EVICTING, message, len(names), "That takes kill_grace at most."))
+            if not lot.queued:
+                return
+        refused, free = dict(survey.refused), survey.admitting
+        if cap := self._cap(lot, shape, free):
+            found.reasons.append(wording.cap_reason(yard, cap, job, shape))
+        elif ready and self.reserved and yard.binds(self.reserved.claim, lot):
+            if reserved := [worker for worker in free if self._is_reserved(self.reserved, lot, shape, worker)]:
+                refused[admission.RESERVED] = reserved
+            free = [worker for worker in free if worker not in reserved] if reserved else free
+        if shape.nodes and (not cap or not survey.can_fit):
+            found.reasons.append(wording.nodes_reason(job, shape, survey.ever, len(free)))
+        elif ready and free and not cap:
+            found.reasons.append(wording.round_reason(*parts.left(job), free) if lot.shape.undealt else _NEXT)
+        if ready and self.reserved and self.reserved.claim.lot is lot:
+            found.expected_in_seconds = self.reserved.start - yard.now
+            found.expected_because = wording.basis(self.reserved)
         # What will pass comes first, since that is what the task is really waiting for.
         for refusal in sorted(refused, key=_PASSING_FIRST.index):
-            found.reasons.append(refusal_reason(refusal, refused[refusal], job, shape, yard.settings, self.reserved))
+            found.reasons.append(wording.refusal_reason(yard, refusal, refused[refusal], job, shape, self.reserved))
 
-    def _is_reserved(self, lot: Lot, worker: Worker) -> bool:
-        if self.reserved is None or self.reserved.claim.lot is lot:
-            return False
-        # A lot that is not the head of its line waits for the head, whatever its own estimate would allow.
-        head = self.yard.order.head_of(lot)
-        return not reservation.allows(self.yard, self.reserved, head, worker, dispatch.gpus_for(self.yard, lot, worker))
+    def _cap(self, lot: Lot, shape: Shape, admitting: list[Worker]) -> str | None:
+        yard, user = self.yard, lot.job.plan.user
+        if (cap := queues.cap_in_the_way(yard, shape, user)) or not (shape.gpu_mem_bytes and admitting):
+            return cap
+        least = min(sum(share for _, share in dispatch.place_on(yard, each, shape).gpus) for each in admitting)
+        return queues.cap_passed(yard, shape, user, shape.cpus, least)
 
-    def _ask(self, shape: Shape) -> tuple[dict[Refusal, list[Worker]], list[Worker], bool]:
-        """Who refuses and why, who admits, and whether anyone ever could."""
-        if shape not in self._refusals:
-            settings = self.yard.settings
-            refused: dict[Refusal, list[Worker]] = {}
-            admitting, can_fit = [], False
-            for _, worker in sorted(self.yard.ledger.workers.items()):
-                can_fit = can_fit or admission.passes(admission.PERMANENT, worker, shape, settings)
-                answers = admission.refusals(admission.SUITABILITY, worker, shape, settings)[:1]
-                for refusal in (answers := answers or admission.refusals(admission.ROOM, worker, shape, settings)):
-                    refused.setdefault(refusal, []).append(worker)
-                if not answers:
-                    admitting.append(worker)
-            self._refusals[shape] = refused, admitting, can_fit
-        return self._refusals[shape]
+    def _is_reserved(self, reserved: Reservation, lot: Lot, shape: Shape, worker: Worker) -> bool:
+        return not reservation.allows(self.yard, reserved, lot, shape, [dispatch.place_on(self.yard, worker, shape)])
+
+
+class _Survey:
+    """Every worker's answer to one shape."""
+
+    def __init__(self, yard: Yard, shape: Shape) -> None:
+        self.refused: dict[Refusal, list[Worker]] = {}
+        self.admitting: list[Worker] = []
+        for _, worker in sorted(yard.ledger.workers.items()):
+            answers = admission.refusals(admission.SUITABILITY, worker, shape, yard.settings)[:1]
+            for refusal in (answers := answers or admission.refusals(admission.ROOM, worker, shape, yard.settings)):
+                self.refused.setdefault(refusal, []).append(worker)
+            if not answers:
+                self.admitting.append(worker)
+        self.ever = _could_ever_take(yard, shape)
+        self.can_fit = self.ever >= (shape.nodes or 1)
+
+
+def _could_ever_take(yard: Yard, shape: Shape) -> int:
+    """How many workers could each take one at the same time if all were idle, counted up to as many as it needs."""
+    uses: dict[Room, Use] = {}
+    gpus: dict[str, int] = {}
+    count = 0
+    for worker in yard.ledger.workers.values():
+        if admission.passes(admission.PERMANENT, worker, shape, yard.settings):
+            use = uses.setdefault(worker.room, Use(gpus))
+            split = admission.split_cpus(worker, shape, yard.settings)
+            if admission.fits(worker, use, shape) and (split is None or use.cpus + shape.cpus <= split):
+                use.charge(shape, admission.pick_gpus(worker, use, shape) or (), +1)
+                if (count := count + 1) >= shape.nodes:
+                    break
+    return count
 
 
 def misfit(yard: Yard, job: Job) -> str | None:
-    """A warning, if there are workers and none of them could ever take the job."""
-    shape, workers = job.plan.terms[job.plan.shown_terms].shape, yard.ledger.workers.values()
-    if not workers or any(admission.passes(admission.PERMANENT, worker, shape, yard.settings) for worker in workers):
+    """A warning, if there are workers and the job could never start on them."""
+    shape = parts.next_shape(job.lot(job.plan.shown_terms))
+    if not yard.ledger.workers:
         return None
-    refused: dict[Refusal, list[Worker]] = {}
-    for worker in workers:
-        refused.setdefault(admission.refusals(admission.PERMANENT, worker, shape, yard.settings)[0], []).append(worker)
-    refusal = min(refused, key=_PASSING_FIRST.index)
-    reason = refusal_reason(refusal, refused[refusal], job, shape, yard.settings, None)
-    return f"job {job.id} will wait, since no worker can ever fit it. {reason.message}.\n{reason.remedy}"
+    ever = _could_ever_take(yard, shape)
+    if ever == 0:
+        refused: dict[Refusal, list[Worker]] = {}
+        for worker in yard.ledger.workers.values():
+            refused.setdefault(admission.refusals(admission.PERMANENT, worker, shape, yard.settings)[0], []).append(
+                worker
+            )
+        refusal = min(refused, key=_PASSING_FIRST.index)
+        reason = wording.refusal_reason(yard, refusal, refused[refusal], job, shape, None)
+    elif ever < shape.nodes:
+        reason = wording.nodes_reason(job, shape, ever, 0)
+    elif cap := queues.cap_never_met(yard, shape):
+        reason = wording.cap_reason(yard, cap, job, shape)
+    else:
+        return None
+    return f"job {job.id} will wait, since no worker can ever fit it: {reason.message}.\n{reason.remedy}"
 
 
+_NEXT = Reason(Code.STARTING, "next in line for room that is free", 0, "")
 _PASSING_FIRST = [
     admission.RESERVED,
+    admission.SPLIT_IN_USE,
     admission.BUSY,
     admission.GPU_IN_USE,
     admission.TASK_LIMIT,
@@ -156,6 +205,7 @@ _PASSING_FIRST = [
     admission.DRAINING,
     admission.UNREACHABLE,
     admission.EXCLUDED,
+    admission.OVER_SPLIT,
     admission.TOO_BIG,
     admission.UNKNOWN_RESOURCE,
     admission.LABELS,

@@ -1,14 +1,18 @@
 """A job in the core's memory."""
 
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from msgspec.structs import replace
 
 from taskyard.core.taskmap import TaskMap
 from taskyard.model.indexes import parse_indexes
 from taskyard.model.records import JobRecord, Need, Standing, Verdict
+from taskyard.model.resources import Shape, Terms
 from taskyard.model.spans import Span, Spans
 from taskyard.model.states import UNFINISHED, State
+
+if TYPE_CHECKING:
+    from taskyard.core.ledger import Lane
 
 Rank = tuple[int, int, int]  # lower goes first
 _UNSTARTED = frozenset({State.WAITING, State.HELD, State.SKIPPED})
@@ -17,12 +21,14 @@ _UNSTARTED = frozenset({State.WAITING, State.HELD, State.SKIPPED})
 class Lot:
     """The tasks of one job that have the same terms."""
 
-    __slots__ = ("job", "number", "queued", "rank", "ready", "terms")
+    __slots__ = ("holds", "job", "number", "queued", "rank", "ready", "shape", "terms")
 
     def __init__(self, job: "Job", number: int) -> None:
         self.job = job
         self.number = number
         self.terms = job.plan.terms[number]
+        self.shape = in_queue(self.terms.shape, job.plan.queue)
+        self.holds = 0  # how many of its ready tasks have room held for them, while others are evicted
         self.rank: Rank = (-self.terms.priority, job.id, number)
         self.ready = Spans()  # the tasks for which `is_ready` holds
         self.queued = False  # it is in the order, which it is exactly while it wants a slot
@@ -30,6 +36,10 @@ class Lot:
     @property
     def expected_seconds(self) -> float | None:
         return self.terms.time_limit_seconds or self.job.estimate_seconds
+
+
+def in_queue(shape: Shape, queue: str) -> Shape:
+    return shape if shape.queue == queue else replace(shape, queue=queue)
 
 
 class Watchers:
@@ -80,8 +90,8 @@ class Job:
         self.needs = record.needs
         self.unmet: dict[Verdict, int] = {}  # how many needs of the whole job are pending, and how many broken
         self.watchers: Watchers | None = None
-        self.slots = 0
-        self.lanes = 0
+        self.slots = 0  # granted or held
+        self.lanes: dict[int, Lane] = {}
         self.estimate_seconds: float | None = None  # from its finished tasks
         self.launch_failures: dict[str, int] = {}  # by worker; 0 for good once that worker has launched one
         for start, stop, standing in self.tasks.runs(0, self.tasks.size):
@@ -95,6 +105,17 @@ class Job:
         if number not in self.lots:
             self.lots[number] = Lot(self, number)
         return self.lots[number]
+
+    def number_of(self, terms: Terms) -> int:
+        """Adds them to the plan if they are new."""
+        if terms not in self.plan.terms:
+            self.plan.terms.append(terms)
+            self.plan_saved = False
+        return self.plan.terms.index(terms)
+
+    @property
+    def nodes(self) -> int:
+        return self.plan.terms[0].shape.nodes
 
     def count(self, start: int, stop: int, standing: Standing, sign: int) -> None:
         """Enter a run into, or take it out of, all that is derived from the task map."""

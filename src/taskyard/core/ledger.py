@@ -1,15 +1,18 @@
 """The one account of who holds what. Only grants and releases change it, never a worker's report."""
 
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from taskyard.core.job import Lot, tally
+from taskyard.core.shares import Amounts, Shares
 from taskyard.model.records import LaneRecord, WorkerRecord
 from taskyard.model.resources import Load, Offer, Shape
-from taskyard.model.spans import Spans
+from taskyard.model.spans import Spans, positions
 from taskyard.model.states import WorkerState
-from taskyard.model.wire import Key
+from taskyard.model.units import WHOLE
+from taskyard.model.wire import Key, Peers
 
 GpuShares = tuple[tuple[str, int], ...]  # UUID and thousandths
 
@@ -31,17 +34,25 @@ class Use:
         for uuid, share in gpus:
             tally(self.gpus, uuid, share * slots)
 
-    def copy_for(self, offer: Offer) -> "Use":
-        gpus = {gpu.uuid: self.gpus[gpu.uuid] for gpu in offer.gpus if gpu.uuid in self.gpus}
-        return Use(gpus, self.cpus, self.mem_bytes, dict(self.resources))
-
 
 @dataclass(slots=True, eq=False)
 class Room:
     name: str
     use: Use  # every room's `use.gpus` is the same dict: a device is charged across all rooms
+    firm: Use  # the part of that which is not preemptible
+    queue_cpus: dict[str, int] = field(default_factory=dict)  # the firm CPUs, by queue
     workers: dict[str, "Worker"] = field(default_factory=dict)
     lanes: dict[int, "Lane"] = field(default_factory=dict)
+
+
+class Free(NamedTuple):
+    """A worker's room at a glance, worked out once after each change and not once for each shape."""
+
+    cpus: int  # none while a rule refuses whatever the shape
+    mem_bytes: int
+    largest_gpu_share: int
+    whole_gpus: int
+    gpus: tuple[int, ...]  # what is free of each
 
 
 @dataclass(slots=True, eq=False)
@@ -55,7 +66,13 @@ class Worker:
     leaving: bool = False
     load: Load | None = None
     lanes: dict[tuple[Lot, Room, GpuShares], "Lane"] = field(default_factory=dict)
-    slots: int = 0  # the sum over its lanes
+    slots: int = 0  # the sum over its lanes and the holds on it
+    free: Free | None = None  # None until it is asked for
+    kind: int = 0  # ready workers of one kind differ, for suitability, only in their names; 0 while not ready
+    backlog: int = 0  # by `backlog.metric`, as the last step left it
+    reported_backlog: int | None = None  # as its last report left it; None while it does not count towards the limit
+    report_number: int = 0  # among the reports of all workers
+    round_trip_seconds: float = 0.0
     strays: set[Key] = field(default_factory=set)  # it runs these, and the ledger does not know them
     quarantine: str = ""  # why it is quarantined, while it is
     quarantines: int = 0
@@ -87,11 +104,17 @@ class Lane:
     assignments: dict[int, "Assignment"] = field(default_factory=dict)  # oldest first
     attempts: int = 0  # the sum over its assignments: sent, held or running
     running: dict[Key, float] = field(default_factory=dict)  # since when
+    stopping: set[Key] = field(default_factory=set)  # asked, on this link, to make way or to follow a peer
+    peers: Peers | None = None  # for its next assignment
     written_off: bool = False  # its worker was silent for `lost_after`
 
     @property
     def backlog(self) -> int:
         return self.attempts - self.slots
+
+    def keys(self) -> Iterator[Key]:
+        """In the order in which they start."""
+        return ((each.id, position) for each in self.assignments.values() for position in positions(each.positions))
 
     @property
     def gpu_ids(self) -> tuple[str, ...]:
@@ -122,6 +145,23 @@ class Assignment:
     positions: Spans  # those whose end is unknown
 
 
+@dataclass(slots=True, frozen=True)
+class Place:
+    """Where one task goes."""
+
+    worker: Worker
+    room: Room
+    gpus: GpuShares
+
+
+@dataclass(slots=True, eq=False)
+class Hold:
+    """Room that is charged to a lot while preemptible tasks leave it. It is not saved: a pass makes it anew."""
+
+    lot: Lot
+    places: list[Place]
+
+
 class ChangeLog:
     """Which workers changed, so that a reader's work is in proportion to the changes and not to the workers."""
 
@@ -134,6 +174,9 @@ class ChangeLog:
         self._versions[name] = self.version
         self._versions.move_to_end(name)
 
+    def latest_first(self) -> Iterator[str]:
+        return reversed(self._versions)
+
     def since(self, version: int) -> list[str]:
         names = []
         for name, changed in reversed(self._versions.items()):
@@ -144,20 +187,27 @@ class ChangeLog:
 
 
 class Ledger:
-    def __init__(self) -> None:
+    def __init__(self, shares: Shares) -> None:
+        self.shares = shares
         self.workers: dict[str, Worker] = {}
         self.rooms: dict[str, Room] = {}
         self.assignments: dict[int, Assignment] = {}
+        self.holds: dict[Hold, None] = {}  # oldest first
+        self.preemptible_slots = 0
         self.gpu_use: dict[str, int] = {}
+        self.firm_gpu_use: dict[str, int] = {}
         self.gpu_workers: dict[str, dict[str, Worker]] = {}  # who offers each device
         self.gpu_lanes: dict[str, dict[int, Lane]] = {}  # who holds each device
         self.open: set[str] = set()  # the connected workers with any CPU free
         self.roster = ChangeLog()  # changes to what a worker could ever take
         self.room_changes = ChangeLog()  # those, and changes to what it can take now
+        self.openings = ChangeLog()  # of those, the ones that could let a blocked task start
+        self._kinds: dict[object, int] = {}
+        self._totals = (0, (0, 0, 0))  # and the version of the roster that they are of
 
     def room(self, name: str) -> Room:
         if name not in self.rooms:
-            self.rooms[name] = Room(name, Use(self.gpu_use))
+            self.rooms[name] = Room(name, Use(self.gpu_use), Use(self.firm_gpu_use))
         return self.rooms[name]
 
     def add_worker(self, worker: Worker) -> None:
@@ -176,10 +226,17 @@ class Ledger:
 
     def reconsider(self, worker: Worker) -> None:
         self.roster.note(worker.name)
-        self.touch(worker)
+        offer, is_ready = worker.offer, worker.state is WorkerState.READY and worker.load and not worker.strays
+        sizes = offer.cpus, offer.mem_bytes, *(gpu.mem_bytes for gpu in offer.gpus)
+        kind = sizes, frozenset(offer.labels.items()), frozenset(offer.resources.items())
+        worker.kind = self._kinds.setdefault(kind, len(self._kinds) + 1) if is_ready else 0
+        self.touch(worker, opening=True)
 
-    def touch(self, worker: Worker) -> None:
+    def touch(self, worker: Worker, *, opening: bool) -> None:
         self.room_changes.note(worker.name)
+        if opening:
+            self.openings.note(worker.name)
+        worker.free = None
         if worker.connected and worker.room.use.cpus < worker.offer.cpus:
             self.open.add(worker.name)
         else:
@@ -187,13 +244,13 @@ class Ledger:
 
     def add_lane(self, lane: Lane) -> None:
         lane.worker.lanes[lane.lot, lane.room, lane.gpus] = lane.room.lanes[lane.id] = lane
-        lane.lot.job.lanes += 1
+        lane.lot.job.lanes[lane.id] = lane
         for uuid, _ in lane.gpus:
             self.gpu_lanes.setdefault(uuid, {})[lane.id] = lane
 
     def remove_lane(self, lane: Lane) -> None:
         del lane.worker.lanes[lane.lot, lane.room, lane.gpus], lane.room.lanes[lane.id]
-        lane.lot.job.lanes -= 1
+        del lane.lot.job.lanes[lane.id]
         for uuid, _ in lane.gpus:
             del self.gpu_lanes[uuid][lane.id]
         self._drop_if_unused(lane.room)
@@ -201,11 +258,35 @@ class Ledger:
     def charge(self, lane: Lane, slots: int) -> None:
         """Grant slots to the lane or, with a negative number, release them."""
         lane.slots += slots
-        lane.worker.slots += slots
-        lane.lot.job.slots += slots
-        lane.room.use.charge(lane.lot.terms.shape, lane.gpus, slots)
-        for worker in self.sharers(lane.room, (uuid for uuid, _ in lane.gpus)):
-            self.touch(worker)
+        self._book(lane.lot, lane, slots)
+
+    def charge_hold(self, hold: Hold, sign: int) -> None:
+        hold.lot.holds += sign * len(hold.places)
+        for place in hold.places:
+            self._book(hold.lot, place, sign)
+
+    def _book(self, lot: Lot, where: Lane | Place, slots: int) -> None:
+        shape, room, gpus = lot.shape, where.room, where.gpus
+        where.worker.slots += slots
+        lot.job.slots += slots
+        room.use.charge(shape, gpus, slots)
+        if shape.preemptible:
+            self.preemptible_slots += slots
+        else:
+            room.firm.charge(shape, gpus, slots)
+            tally(room.queue_cpus, shape.queue, shape.cpus * slots)
+        self.shares.charge(shape, lot.job.plan.user, sum(share for _, share in gpus), slots)
+        for worker in self.sharers(room, (uuid for uuid, _ in gpus)):
+            self.touch(worker, opening=slots < 0)
+
+    def totals(self) -> Amounts:
+        """The CPUs, memory and GPUs of the whole cluster."""
+        if self._totals[0] != self.roster.version:
+            rooms = [[worker.offer for worker in room.workers.values()] for room in self.rooms.values() if room.workers]
+            cpus = sum(max(offer.cpus for offer in offers) for offers in rooms)
+            mem_bytes = sum(max(offer.mem_bytes for offer in offers) for offers in rooms)
+            self._totals = self.roster.version, (cpus, mem_bytes, WHOLE * sum(map(bool, self.gpu_workers.values())))
+        return self._totals[1]
 
     def sharers(self, room: Room, uuids: Iterable[str]) -> Iterable[Worker]:
         """The workers that offer this room or any of these devices."""

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from functools import partial
 
-from taskyard.core import admission, attempts, backlog, quarantine
+from taskyard.core import admission, attempts, backlog, quarantine, queues
 from taskyard.core.ledger import Assignment, Worker
 from taskyard.core.yard import Yard
 from taskyard.model import settings
@@ -11,6 +11,7 @@ from taskyard.model.errors import NotFound, TaskyardError
 from taskyard.model.records import WorkerRecord
 from taskyard.model.resources import Load
 from taskyard.model.spans import positions
+from taskyard.model.states import WorkerState
 from taskyard.model.text import quoted
 from taskyard.model.units import format_duration
 from taskyard.model.wire import Configure, Hello, Key, Recall, Report, Welcome
@@ -28,7 +29,7 @@ def join(yard: Yard, hello: Hello, welcome: Welcome) -> Worker:
     else:
         rebooted = worker.offer.host == hello.offer.host and worker.record.boot_id != hello.boot_id
         _check_same_worker(worker, hello, rebooted)
-        yard.ledger.remove_worker(worker)
+        _unlist(yard, worker)
         record.draining = worker.record.draining
         worker.record, worker.offer = record, hello.offer
         # What this step had for the earlier link, such as an Ack, would mean something else on the new one.
@@ -42,12 +43,13 @@ def join(yard: Yard, hello: Hello, welcome: Welcome) -> Worker:
 
     listed = {news.key for news in hello.running} | set(hello.ended)
     if rebooted or not hello.journal_whole:
-        cause = "its host was restarted" if rebooted else "its worker's journal is incomplete"
+        cause = "its host was restarted" if rebooted else "its worker has no complete record of it"
         _settle_all(yard, worker, listed.__contains__, never_started=False, detail=cause)
     else:
         _settle_all(yard, worker, listed.__contains__, never_started=True, detail="its worker no longer has it")
     for lane in worker.lanes.values():
         lane.written_off = False
+        lane.stopping.clear()
         yard.changed_lanes[lane.id] = lane
     worker.strays = set()
     for news in hello.running:
@@ -56,6 +58,7 @@ def join(yard: Yard, hello: Hello, welcome: Welcome) -> Worker:
         else:
             worker.strays.add(news.key)
             yard.send(worker, Recall(news.key[0], [(news.key[1], news.key[1] + 1)], stop=True))
+    yard.ledger.reconsider(worker)
     for key in hello.ended:
         if assignment := attempts.find(yard, worker, key):
             attempts.awaited(yard, assignment, key)
@@ -112,6 +115,10 @@ def report(yard: Yard, worker: Worker, news: Report) -> None:
             attempts.returned(yard, assignment, spans)
     if news.load is not None:
         _measure(yard, worker, news.load)
+    yard.reports += 1
+    worker.report_number, worker.round_trip_seconds = yard.reports, news.round_trip_seconds
+    yard.backlog_limit.note(worker, backlog.measure(yard, worker) if worker.state is WorkerState.READY else None)
+    yard.rerank(worker)
     if news.leaving and not worker.leaving:
         worker.leaving = True
         yard.ledger.reconsider(worker)
@@ -129,7 +136,7 @@ def _measure(yard: Yard, worker: Worker, load: Load) -> None:
     if before is None:
         yard.ledger.reconsider(worker)
     elif before != _as_placement_sees(yard, worker):
-        yard.ledger.touch(worker)
+        yard.ledger.touch(worker, opening=True)
 
 
 def _as_placement_sees(yard: Yard, worker: Worker) -> object:
@@ -146,6 +153,7 @@ def _as_placement_sees(yard: Yard, worker: Worker) -> object:
 
 def disconnect(yard: Yard, worker: Worker) -> None:
     worker.connected = False
+    yard.backlog_limit.note(worker, None)
     yard.ledger.reconsider(worker)
 
 
@@ -178,6 +186,7 @@ def set_draining(yard: Yard, name: str, draining: bool) -> None:
     yard.effects.changes.workers[name] = worker.record
     yard.ledger.reconsider(worker)
     if draining:
+        yard.backlog_limit.note(worker, None)
         for lane in worker.lanes.values():
             backlog.recall(yard, lane, lane.backlog)
     else:
@@ -193,13 +202,23 @@ def forget(yard: Yard, name: str) -> None:
 
 
 def _remove(yard: Yard, worker: Worker) -> None:
-    yard.ledger.remove_worker(worker)
+    _unlist(yard, worker)
     yard.effects.changes.workers[worker.name] = None
 
 
+def _unlist(yard: Yard, worker: Worker) -> None:
+    for hold in [hold for hold in yard.ledger.holds if any(place.worker is worker for place in hold.places)]:
+        yard.drop_hold(hold)
+    yard.ledger.remove_worker(worker)
+
+
 def configure(yard: Yard, changes: Mapping[str, settings.Value]) -> None:
+    metric = yard.settings.backlog.metric
     yard.apply_settings(settings.changed(yard.chosen_settings, changes))
+    queues.move_from_removed(yard, list(yard.jobs))
     for worker in yard.ledger.workers.values():
+        if yard.settings.backlog.metric != metric:
+            yard.backlog_limit.note(worker, None)
         yard.send(worker, _configuration(yard))
         # It has been beating at the old pace, so the new limits count from now.
         worker.heard_at = yard.now if worker.connected else worker.heard_at

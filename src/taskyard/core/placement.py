@@ -1,100 +1,249 @@
-"""Which worker takes a shape, among those that admission lets."""
+"""Which worker takes a shape, among those that admission lets: first by locality, then by the policy."""
 
 from collections.abc import Callable
 from heapq import heapify, heappop, heappush
+from math import inf
+from random import Random
+
+from msgspec.structs import replace
 
 from taskyard.core import admission
-from taskyard.core.ledger import Ledger, Worker
+from taskyard.core.ledger import ChangeLog, Ledger, Worker
+from taskyard.core.policies import POLICIES, Score, least_load, policy_for
 from taskyard.model.resources import Shape
 from taskyard.model.settings import Settings
+from taskyard.model.units import WHOLE
 
-Score = tuple[float, ...]  # lower is better
-Entry = tuple[Score, str]
-
-
-def least_load(worker: Worker) -> Score:
-    return worker.slots, round(worker.load.memory_percent) if worker.load else 0
-
-
-POLICIES: dict[str, Callable[[Worker], Score]] = {"least-load": least_load}
+Accept = Callable[[Worker], bool]
+_Entry = tuple[Score, str]
+_FAR_BEHIND = 200  # changes
+_MOST_SKIMMED = 50
+ON_HOST, IN_RACK, ANYWHERE = range(3)
 _ROOM_BUT_MEMORY = tuple(rule for rule in admission.ROOM if rule is not admission.memory_pressure)
 
 
+class Ranking:
+    """Workers by score, in a heap from which replaced entries are dropped only as they surface."""
+
+    __slots__ = ("_heap", "_workers", "entries")
+
+    def __init__(self, workers: dict[str, Worker]) -> None:
+        self._workers = workers
+        self.entries: dict[str, _Entry] = {}
+        self._heap: list[_Entry] = []
+
+    def set(self, name: str, score: Score) -> None:
+        old = self.entries.get(name)
+        if old is None or old[0] != score:
+            self.entries[name] = entry = score, name
+            heappush(self._heap, entry)
+            if len(self._heap) > 2 * len(self.entries) + 16:
+                self.reset(list(self.entries.values()))
+
+    def reset(self, entries: list[_Entry]) -> None:
+        heapify(entries)
+        self.entries, self._heap = {entry[1]: entry for entry in entries}, entries
+
+    def first(self, count: int, accept: Accept, most_refusals: float = inf) -> list[Worker]:
+        heap = self._heap
+        seen: list[_Entry] = []
+        found: list[Worker] = []
+        while heap and len(found) < count and len(seen) - len(found) < most_refusals:
+            entry = heappop(heap)
+            if self.entries.get(entry[1]) is entry:
+                seen.append(entry)
+                if accept(worker := self._workers[entry[1]]):
+                    found.append(worker)
+        for entry in seen:
+            heappush(heap, entry)
+        return found
+
+
 class Candidates:
-    """The workers that could take one shape, best first.
+    """The workers that could take one shape.
 
     It catches up with the ledger when asked, and looks only at the workers that changed since. A change of settings
     makes it obsolete.
+
+    While a large cluster fills, every shape would have to catch up with every grant. Most workers have room then, so it
+    is quicker to skim the top of `smallest`: the index of the least shape that ranks the workers alike.
     """
 
-    def __init__(self, shape: Shape, ledger: Ledger, settings: Settings) -> None:
-        self.shape, self._ledger, self._settings = shape, ledger, settings
-        self._score = POLICIES[settings.placement]
+    def __init__(
+        self, shape: Shape, ledger: Ledger, settings: Settings, turns: dict[str, int], smallest: "Candidates | None"
+    ) -> None:
+        self.shape, self._ledger, self._settings, self.turns = shape, ledger, settings, turns
+        self._smallest = smallest
+        self._has_room = admission.has_room(shape, settings)
+        self._suited_kinds: dict[int, bool] = {}
+        self._named = {*shape.on, *shape.avoid, *settings.exclude_workers}  # these differ from others of their kind
+        self.policy = policy_for(shape, settings)
+        self._racks = frozenset(shape.prefer_racks)  # with those of the preferred hosts
+        self._host_racks: dict[str, str] = {}  # of the workers on preferred hosts
         self._suitable: dict[str, Worker] = {}
-        self._crowded: set[str] = set()  # the suitable workers that are under memory pressure
-        self._admitted: dict[str, Entry] = {}
-        self._heap: list[Entry] = []  # also holds entries that `_admitted` has replaced
-        self._roster_seen = self._changes_seen = 0
+        self._admitted = Ranking(self._suitable)
+        self._evictable = Ranking(self._suitable)  # not admitted, and would be without their preemptible tasks
+        self._is_full = False
+        self._least_gpu_share: int | None = None
+        self._roster_seen = self._changes_seen = self._openings_seen = 0
 
     def suitable(self) -> dict[str, Worker]:
         """The workers that would take the shape if they were idle."""
-        ledger = self._ledger
-        if self._roster_seen != ledger.roster.version:
-            for name in ledger.roster.since(self._roster_seen):
-                worker = ledger.workers.get(name)
-                if worker and admission.passes(admission.SUITABILITY, worker, self.shape, self._settings):
-                    self._suitable[name] = worker
-                else:
-                    self._suitable.pop(name, None)
-            self._roster_seen = ledger.roster.version
+        ledger, shape = self._ledger, self.shape
+        if self._roster_seen == ledger.roster.version:
+            return self._suitable
+        changed = ledger.roster.since(self._roster_seen) if self._roster_seen or shape.prefer_hosts else None
+        if changed is None:
+            self._suitable.update({name: worker for name, worker in ledger.workers.items() if self._suits(worker)})
+        for name in changed or ():
+            worker = ledger.workers.get(name)
+            if worker and self._suits(worker):
+                self._suitable[name] = worker
+            else:
+                self._suitable.pop(name, None)
+            if not shape.prefer_hosts:
+                continue
+            if worker and worker.offer.rack and worker.offer.host in shape.prefer_hosts:
+                self._host_racks[name] = worker.offer.rack
+            else:
+                self._host_racks.pop(name, None)
+        if (racks := frozenset([*shape.prefer_racks, *self._host_racks.values()])) != self._racks:
+            self._racks, self._changes_seen, self._openings_seen = racks, 0, 0
+        self._roster_seen, self._least_gpu_share = ledger.roster.version, None
         return self._suitable
 
-    def best(self, allowed: Callable[[Worker], bool]) -> Worker | None:
-        self._catch_up()
-        heap, passed_over, found = self._heap, [], None
-        while heap and found is None:
-            name = heap[0][1]
-            if self._admitted.get(name) is not heap[0]:
-                heappop(heap)
-            elif allowed(self._suitable[name]):
-                found = self._suitable[name]
-            else:
-                passed_over.append(heappop(heap))
-        for entry in passed_over:
-            heappush(heap, entry)
-        return found or self._idle_in_a_crowd(allowed)
+    def _suits(self, worker: Worker) -> bool:
+        if worker.kind in self._suited_kinds and worker.name not in self._named:
+            return self._suited_kinds[worker.kind]
+        suits = admission.passes(admission.SUITABILITY, worker, self.shape, self._settings)
+        if worker.kind and worker.name not in self._named:
+            self._suited_kinds[worker.kind] = suits
+        return suits
 
-    def _idle_in_a_crowd(self, allowed: Callable[[Worker], bool]) -> Worker | None:
-        """When every suitable worker is over the memory limit, an idle one takes one task: a laptop stays usable."""
-        if len(self._crowded) < len(self._suitable):
+    def least_gpu_share(self) -> int:
+        workers = self.suitable().values()
+        if self._least_gpu_share is None:
+            shares = (gpu.share_for(self.shape) for worker in workers for gpu in worker.offer.gpus)
+            self._least_gpu_share = min(filter(None, shares), default=WHOLE)
+        return self._least_gpu_share
+
+    def admitted(self) -> Ranking:
+        self._catch_up()
+        return self._admitted
+
+    def evictable(self) -> Ranking:
+        self._catch_up()
+        return self._evictable
+
+    def is_known_full(self) -> bool:
+        """Whether it fitted nowhere when last asked, and nothing has opened up since."""
+        return self._is_full and self._openings_seen == self._ledger.openings.version
+
+    def has_any(self) -> bool:
+        """False only if no placement of this shape can succeed."""
+        return bool(
+            self._skim(1, lambda _: True) or self.admitted().entries or self._evictable.entries or self._all_crowded()
+        )
+
+    def _skim(self, count: int, accept: Accept) -> list[Worker]:
+        """The best, or none if they are not near the top."""
+        log, seen = self._news()
+        if self._smallest is None or log.version - seen < _FAR_BEHIND:
+            return []
+        suitable, has_room = self.suitable(), self._has_room
+        found = self._smallest.admitted().first(
+            count, lambda worker: worker.name in suitable and has_room(worker) and accept(worker), _MOST_SKIMMED
+        )
+        return found if len(found) == count else []
+
+    def best(self, accept: Accept, random: Random) -> Worker | None:
+        if self.is_known_full():
             return None
+        count = self._settings.backlog.top_k if self.policy == "shortest-backlog" else 1
+        found = self._skim(count, accept) or self.admitted().first(count, accept)
+        if len(found) > 1 and (nearest := self.locality(found[0])) != IN_RACK:
+            return random.choice([worker for worker in found if self.locality(worker) == nearest])
+        self._is_full = not (found or self._admitted.entries or self._evictable.entries or self._all_crowded())
+        return found[0] if found else self._idle_in_a_crowd(accept)
+
+    def took_turn(self, worker: Worker) -> None:
+        if self.policy == "round-robin":
+            self.turns[worker.name] = self._ledger.room_changes.version
+
+    def locality(self, worker: Worker) -> int:
+        if worker.offer.host in self.shape.prefer_hosts:
+            return ON_HOST
+        return IN_RACK if worker.offer.rack in self._racks else ANYWHERE
+
+    def _score(self, worker: Worker) -> Score:
+        locality = self.locality(worker)
+        policy = least_load if locality == IN_RACK else POLICIES[self.policy]
+        return locality, *policy(worker, self.shape, self._settings, self.turns)
+
+    def _all_crowded(self) -> bool:
+        workers = self._suitable.values()
+        return bool(workers) and all(admission.memory_pressure(each, self.shape, self._settings) for each in workers)
+
+    def _idle_in_a_crowd(self, accept: Accept) -> Worker | None:
+        """When every suitable worker is over the memory limit, an idle one takes one task: a laptop stays usable."""
         idle = [
             worker
-            for worker in self._suitable.values()
+            for worker in (self._suitable.values() if self._all_crowded() else ())
             if not worker.room.use.cpus
             and admission.passes(_ROOM_BUT_MEMORY, worker, self.shape, self._settings)
-            and allowed(worker)
+            and accept(worker)
         ]
         return min(idle, key=lambda worker: (self._score(worker), worker.name), default=None)
 
+    def _news(self) -> tuple[ChangeLog, int]:
+        """The changes that matter, and how far they have been read. A shape that fits nowhere needs only openings."""
+        if self._admitted.entries or self._evictable.entries:
+            return self._ledger.room_changes, self._changes_seen
+        return self._ledger.openings, self._openings_seen
+
     def _catch_up(self) -> None:
-        changes = self._ledger.room_changes
-        if self._changes_seen == changes.version:
+        ledger, suitable, has_room, admitted = self._ledger, self.suitable(), self._has_room, self._admitted
+        log, seen = self._news()
+        if seen == log.version:
             return
-        suitable, shape, settings = self.suitable(), self.shape, self._settings
-        for name in changes.since(self._changes_seen):
+        self._is_full = False
+        may_evict = ledger.preemptible_slots and not self.shape.preemptible
+        changed = log.since(seen) if seen else None
+        if changed is None or 2 * len(changed) > len(suitable) > _MOST_SKIMMED:
+            admitted.reset(self._scored([worker for worker in suitable.values() if has_room(worker)]))
+            self._evictable.reset([])
+            refusing = list(suitable.keys() - admitted.entries.keys()) if may_evict else []
+        else:
+            refusing = []
+            for name in changed:
+                if name in suitable and has_room(suitable[name]):
+                    admitted.set(name, self._score(suitable[name]))
+                    self._evictable.entries.pop(name, None)
+                else:
+                    admitted.entries.pop(name, None)
+                    refusing.append(name)
+        for name in refusing if may_evict or self._evictable.entries else ():
             worker = suitable.get(name)
-            if worker and admission.passes(admission.ROOM, worker, shape, settings):
-                self._admitted[name] = entry = (self._score(worker), name)
-                heappush(self._heap, entry)
-                self._crowded.discard(name)
-                continue
-            self._admitted.pop(name, None)
-            if worker and admission.memory_pressure(worker, shape, settings):
-                self._crowded.add(name)
+            if (
+                worker
+                and may_evict
+                and admission.passes(admission.ROOM_AFTER_EVICTION, worker, self.shape, self._settings)
+            ):
+                self._evictable.set(name, (self.locality(worker), worker.room.firm.cpus - worker.offer.cpus))
             else:
-                self._crowded.discard(name)
-        self._changes_seen = changes.version
-        if len(self._heap) > 2 * len(self._admitted) + 16:
-            self._heap = list(self._admitted.values())
-            heapify(self._heap)
+                self._evictable.entries.pop(name, None)
+        self._changes_seen, self._openings_seen = ledger.room_changes.version, ledger.openings.version
+
+    def _scored(self, workers: list[Worker]) -> list[_Entry]:
+        shape = self.shape
+        if self.policy != "pack" or shape.prefer_hosts or shape.prefer_racks or shape.gpu_mem_bytes:
+            return [(self._score(worker), worker.name) for worker in workers]
+        alike = {worker.free: worker for worker in workers}  # under `pack`, equal room scores alike
+        scores = {free: self._score(worker) for free, worker in alike.items()}
+        return [(scores[worker.free], worker.name) for worker in workers]
+
+
+def smallest_like(shape: Shape, settings: Settings) -> Shape | None:
+    """None where the ranking depends on the shape's size, or the shape is that already."""
+    smallest = replace(shape, cpus=1, mem_bytes=0, gpus=min(shape.gpu_count, 1), gpu_mem_bytes=0, resources=())
+    return None if smallest == shape or policy_for(shape, settings) == "pack" else smallest

@@ -1,107 +1,170 @@
 """The first blocked task reserves the room that frees soonest, so that smaller ones cannot starve it.
 
-Others start in that room only if they cannot delay it: they end in time, or use what it does not need.
+Others start in that room only if they cannot delay it: they end in time, use what it does not need, or are preemptible.
 """
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import islice
+from typing import Literal
 
-from taskyard.core import admission
-from taskyard.core.job import Lot, Rank
-from taskyard.core.ledger import GpuShares, Lane, Use, Worker
+from taskyard.core import admission, parts, queues
+from taskyard.core.job import Lot
+from taskyard.core.ledger import Lane, Place, Worker
+from taskyard.core.sketch import Sketch
 from taskyard.core.yard import Claim, Yard
 from taskyard.model.resources import Shape
+from taskyard.model.wire import Key
 
-REVIEW_SECONDS = 5.0  # estimates age, so the choice of worker is made again this often
+_REVIEW_SECONDS = 5.0  # estimates age, so the choice of workers is made again this often
+_REVIEW_SECONDS_FOR_EACH_WORKER = 0.01
+_FIRST_LOOK = 64  # a new claim looks at this many workers, and only one that lasts until its review at all
+
+
+@dataclass(slots=True)
+class Slot:
+    lane: Lane
+    end: float
+    basis: Literal["limit", "estimate", "guess"]
+    passer: bool  # it was let in under the reservation
+
+    @property
+    def is_counted_on(self) -> bool:
+        """Whether it may be expected to end. A passer that has only just begun would be guessed to end at once."""
+        return not (self.passer and self.basis == "guess")
 
 
 @dataclass(slots=True)
 class Reservation:
     claim: Claim
+    shape: Shape
     start: float  # when the room is expected to be free
-    certain: bool  # `start` rests on time limits or estimates, not on a guess from time already run
+    last: Slot | None  # the slot whose end frees it
     deadline: float  # what ends by then cannot delay it
-    use_then: Use
+    then: Sketch  # the firm use at `start`
 
 
-def find(yard: Yard, before: Rank | None) -> Reservation | None:
-    """The reservation of the first head before this rank that only lacks room. All those heads must be blocked."""
-    for lot in yard.order.heads_before(before):
-        suitable = yard.candidates(lot.terms.shape).suitable()
-        claim = yard.claim if yard.claim and yard.claim.lot is lot else None
-        fresh = claim and yard.now < claim.chosen_at + REVIEW_SECONDS and claim.worker.name in suitable
-        if claim and fresh and suitable[claim.worker.name] is claim.worker and (kept := forecast(yard, claim)):
-            return kept
-        since = claim.since if claim else yard.now
-        choices = filter(None, (forecast(yard, Claim(lot, worker, since, yard.now)) for worker in suitable.values()))
-        if best := min(choices, key=lambda choice: (choice.start, choice.claim.worker.name), default=None):
-            return best
-    return None
+def review_seconds(yard: Yard) -> float:
+    return max(_REVIEW_SECONDS, _REVIEW_SECONDS_FOR_EACH_WORKER * len(yard.ledger.workers))
+
+
+def may_reserve(yard: Yard, lot: Lot) -> bool:
+    if not lot.queued or lot.shape.preemptible:
+        return False
+    return not queues.cap_in_the_way(yard, parts.next_shape(lot), lot.job.plan.user)
+
+
+def standing(yard: Yard) -> Reservation | None:
+    """The reservation of the yard's claim, if that still holds."""
+    claim = yard.claim
+    if claim is None or not may_reserve(yard, claim.lot) or yard.order.head_of(claim.lot) is not claim.lot:
+        return None
+    kept = forecast(yard, claim)
+    # A move gives up the room that it has gathered, on the word of estimates. So each one makes the next wait longer.
+    if kept and yard.now < claim.chosen_at + review_seconds(yard) * 4 ** min(claim.moves, 10):
+        return kept
+    best = make(yard, claim.lot, claim.passed_by, thorough=kept is not None)
+    if kept and (best is None or best.start - yard.now >= (kept.start - yard.now) / 2):
+        best = forecast(yard, Claim(claim.lot, claim.workers, yard.now, claim.passed_by))
+    if best:
+        best.claim.moves = claim.moves + (best.claim.workers != claim.workers)
+    return best
+
+
+def first_of(yard: Yard, blocked: Iterable[Lot]) -> Reservation | None:
+    made = (make(yard, lot, set(), thorough=False) for lot in blocked if may_reserve(yard, lot))
+    return next(filter(None, made), None)
+
+
+def make(yard: Yard, lot: Lot, passed_by: set[Key], *, thorough: bool) -> Reservation | None:
+    """None if waiting for slots to end would not let the lot start."""
+    shape = parts.next_shape(lot)
+    suitable, count = yard.candidates(shape).suitable(), shape.nodes or 1
+    workers: Iterable[Worker] = suitable.values()
+    if not thorough and len(suitable) > _FIRST_LOOK + count:
+        stirring = (suitable[name] for name in yard.ledger.room_changes.latest_first() if name in suitable)
+        workers = islice(stirring, _FIRST_LOOK + count)
+    choices = []
+    mates: dict[object, list[Worker]] = {}
+    for worker in sorted((each for each in workers if _only_lacks_room(yard, each, shape)), key=lambda each: each.name):
+        together = mates.setdefault(worker.room, []) if shape.nodes else []
+        together.append(worker)
+        if freed := _free(yard, together, shape, passed_by):
+            choices.append((freed[0], worker.name, worker))
+    if len(choices) < count:
+        return None
+    return forecast(yard, Claim(lot, [worker for *_, worker in sorted(choices)[:count]], yard.now, passed_by))
+
+
+def _only_lacks_room(yard: Yard, worker: Worker, shape: Shape) -> bool:
+    """A worker that refuses even with room is not worth keeping idle."""
+    settings = yard.settings
+    if admission.split_in_use(worker, shape, settings) or admission.disk_pressure(worker, shape, settings):
+        return False
+    return bool(admission.busy(worker, shape, settings)) or admission.passes(admission.ROOM, worker, shape, settings)
 
 
 def forecast(yard: Yard, claim: Claim) -> Reservation | None:
-    """None if waiting for slots to end would not get the lot onto this worker."""
-    worker, shape = claim.worker, claim.lot.terms.shape
-    use = worker.room.use.copy_for(worker.offer)
-    outside = admission.gpus_in_outside_use(worker, yard.settings)
-    if admission.fits(worker, use, shape, outside):
+    shape = parts.next_shape(claim.lot)
+    suitable = yard.candidates(shape).suitable()
+    if not all(suitable.get(each.name) is each and _only_lacks_room(yard, each, shape) for each in claim.workers):
         return None
-    slots = [slot for lane in yard.ledger.lanes_in_the_way(worker) for slot in _slots(yard, lane)]
-    slots.sort(key=lambda slot: slot.end)
-    start, certain = None, True
+    if (freed := _free(yard, claim.workers, shape, claim.passed_by)) is None:
+        return None
+    start, last, slots, then = freed
+    # A passer that may overrun opens no window for others, or each overrun would open the next, for ever.
+    window_end = max((slot.end for slot in slots if not slot.passer or slot.basis == "limit"), default=yard.now)
+    return Reservation(claim, shape, start, last, min(start, window_end), then)
+
+
+def _free(
+    yard: Yard, workers: list[Worker], shape: Shape, passed_by: set[Key]
+) -> tuple[float, Slot | None, list[Slot], Sketch] | None:
+    """When all these workers have room, which slot ends last before that, all their slots, and their use by then."""
+    then = Sketch(yard.ledger, yard.settings, firm=True)
+    lanes = dict.fromkeys(lane for worker in workers for lane in yard.ledger.lanes_in_the_way(worker))
+    slots = [slot for lane in lanes for slot in _slots(yard, lane, passed_by)]
+    slots.sort(key=lambda slot: (not slot.is_counted_on, slot.end))
+    lacking = [worker for worker in workers if not then.place(worker, shape)]
+    fits, last = not lacking and then.all_fit(workers, shape), None
     for slot in slots:
-        if start is not None and slot.end > start:
+        if fits and not (last and slot.is_counted_on and slot.end <= last.end):
             break
-        _charge(use, worker, slot.lane.worker, slot.lane.lot, slot.lane.gpus, -1)
-        certain &= slot.certain
-        if start is None and admission.fits(worker, use, shape, outside):
-            start = slot.end
-    if start is None:
-        return None
-    # Only work that was there first may open a window for others. Else each overrun would open the next, for ever.
-    last_older_end = max((slot.end for slot in slots if slot.began <= claim.since), default=yard.now)
-    return Reservation(claim, start, certain, min(start, last_older_end), use)
+        then.charge(slot.lane.lot.shape, slot.lane, -1)
+        last = slot if last is None or slot.end > last.end else last
+        while lacking and then.place(lacking[-1], shape):
+            lacking.pop()
+        fits = fits or (not lacking and (len(workers) == 1 or then.all_fit(workers, shape)))
+    return (last.end if last else yard.now, last, slots, then) if fits else None
 
 
-@dataclass(slots=True)
-class _Slot:
-    lane: Lane
-    began: float
-    end: float
-    certain: bool
+def _slots(yard: Yard, lane: Lane, passed_by: set[Key]) -> Iterator[Slot]:
+    """Without a limit or an estimate, or past the estimate, a task is expected to take as long again."""
+    if lane.written_off or lane.lot.shape.preemptible:
+        return
+    limit, estimate, now = lane.lot.terms.time_limit_seconds, lane.lot.job.estimate_seconds, yard.now
+    for key in islice(lane.keys(), lane.slots):
+        began, passer = lane.running.get(key, lane.active_at), key in passed_by
+        if limit:
+            yield Slot(lane, max(began + limit, now), "limit", passer)
+        elif estimate is not None and began + estimate >= now:
+            yield Slot(lane, began + estimate, "estimate", passer)
+        else:
+            yield Slot(lane, 2 * now - began, "guess", passer)
 
 
-def _slots(yard: Yard, lane: Lane) -> list[_Slot]:
-    if lane.written_off:
-        return []
-    expected = lane.lot.expected_seconds
-    starts = [*lane.running.values(), *[lane.active_at] * lane.slots][: lane.slots]
-    return [
-        _Slot(lane, began, began + expected, True)
-        if expected is not None and began + expected >= yard.now
-        else _Slot(lane, began, yard.now + (0 if lane.lot.terms.time_limit_seconds else yard.now - began), False)
-        for began in starts
-    ]
-
-
-def allows(yard: Yard, reservation: Reservation, lot: Lot, worker: Worker, gpus: GpuShares) -> bool:
-    """Whether a task of `lot` may start here without delaying the reservation."""
-    claim = reservation.claim
-    if not touches(reservation, worker, gpus):
+def allows(yard: Yard, reservation: Reservation, lot: Lot, shape: Shape, places: list[Place]) -> bool:
+    """Whether these tasks of a lot that it binds may start without delaying it."""
+    touched = list(dict.fromkeys(worker for place in places for worker in reservation.claim.touches(place)))
+    if not touched:
         return True
+    if not yard.settings.backfill:
+        return False
     if lot.expected_seconds is not None and yard.now + lot.expected_seconds <= reservation.deadline:
         return True
-    use = reservation.use_then.copy_for(claim.worker.offer)
-    _charge(use, claim.worker, worker, lot, gpus, +1)
-    outside = admission.gpus_in_outside_use(claim.worker, yard.settings)
-    return admission.fits(claim.worker, use, claim.lot.terms.shape, outside)
-
-
-def touches(reservation: Reservation, worker: Worker, gpus: GpuShares) -> bool:
-    reserved = reservation.claim.worker
-    return worker.room is reserved.room or any(gpu.uuid == uuid for uuid, _ in gpus for gpu in reserved.offer.gpus)
-
-
-def _charge(use: Use, owner: Worker, worker: Worker, lot: Lot, gpus: GpuShares, slots: int) -> None:
-    """Charge a slot on `worker` to a copy of `owner`'s use. From another room, only its GPUs count."""
-    shape = lot.terms.shape if worker.room is owner.room else Shape(cpus=0)
-    use.charge(shape, gpus, slots)
+    for place in places:
+        reservation.then.charge(shape, place, +1)
+    still_fits = reservation.then.all_fit(touched, reservation.shape)
+    for place in places:
+        reservation.then.charge(shape, place, -1)
+    return still_fits

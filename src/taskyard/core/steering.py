@@ -5,13 +5,15 @@ from functools import partial
 
 from msgspec.structs import replace
 
+from taskyard.core import queues
 from taskyard.core.job import Job
 from taskyard.core.taskmap import Run
 from taskyard.core.yard import Yard
-from taskyard.model.errors import TaskyardError
+from taskyard.model.errors import BadInput, TaskyardError
 from taskyard.model.records import Standing
 from taskyard.model.resources import Terms
 from taskyard.model.spans import Span
+from taskyard.model.spec import Ask, terms_of
 from taskyard.model.states import UNFINISHED, UNSUCCESSFUL, State
 from taskyard.model.wire import Recall, Signal
 
@@ -23,6 +25,8 @@ def cancel(yard: Yard, job: Job, spans: list[Span], *, only_waiting: bool = Fals
     def rule(old: Standing) -> Standing:
         in_doubt = old.state is State.LOST and old.assignment  # it may yet be found running, or be run again
         if old.state not in (_UNSTARTED if only_waiting else UNFINISHED) and (only_waiting or not in_doubt):
+            return old
+        if old.out and only_waiting and job.nodes:
             return old
         if old.out:
             return replace(old, cancel_unstarted=True) if only_waiting else replace(old, cancel=True)
@@ -51,7 +55,12 @@ def release(yard: Yard, job: Job, spans: list[Span]) -> int:
 
 
 def _set_held(job: Job, held: bool, old: Standing) -> Standing:
-    return job.reconsidered(replace(old, held=held)) if old.state in _UNSTARTED else old
+    return job.reconsidered(replace(old, held=held)) if _can_change(job, old) else old
+
+
+def _can_change(job: Job, standing: Standing) -> bool:
+    """A --nodes job counts as started once it has been sent out."""
+    return standing.state in _UNSTARTED and not (job.nodes and standing.out)
 
 
 def unconfirmed(yard: Yard, job: Job, spans: list[Span], *, stops_too: bool) -> bool:
@@ -82,7 +91,7 @@ def _runs(job: Job, spans: list[Span]) -> Iterator[Run]:
 def _recall(yard: Yard, job: Job, spans: list[Span], *, stop: bool = False) -> None:
     wanted: dict[int, list[Span]] = {}
     for start, end, standing in _runs(job, spans):
-        if standing.out and (stop or standing.state is State.WAITING):
+        if standing.out and (stop or _can_change(job, standing)):
             wanted.setdefault(standing.assignment, []).append((start, end))
     for assignment, parts in wanted.items():
         yard.send(yard.ledger.assignments[assignment].lane.worker, Recall(assignment, parts, stop))
@@ -101,11 +110,36 @@ def signal(yard: Yard, job: Job, spans: list[Span], number: int) -> int:
 
 def update(yard: Yard, job: Job, spans: list[Span], revise: Revise) -> int:
     """Give new terms to the tasks that have not started."""
+    spans = extent(job, spans)
     revised = _reviser(yard, job, spans, revise)
     changed = yard.change(job, spans, lambda old: revised(old) if old.state in (*_UNSTARTED, State.SKIPPED) else old)
     if changed:
         _recall(yard, job, spans)
     return changed
+
+
+def revision(yard: Yard, job: Job, ask: Ask, *, by_admin: bool) -> Revise:
+    """What `ask` makes of the job's terms. Tried on them all here, so that a change is never refused halfway."""
+    queue = job.plan.queue if ask.queue is None else ask.queue
+    if queue != job.plan.queue:
+        queues.admit(yard, queue, job.plan.user)
+    if ask.cpus is not None and job.plan.total_cpus:
+        raise BadInput(f"the CPUs of job {job.id} are dealt from its --total-cpus. Submit it again to change them.")
+
+    def revise(terms: Terms) -> Terms:
+        revised = terms_of(ask, terms)
+        if ask.time is not None or ask.queue is not None:
+            revised = queues.under_rules(yard, queue, revised)
+        return revised if ask.priority is None else replace(revised, by_admin=by_admin)
+
+    for number in {job.plan.shown_terms, *(standing.terms for *_, standing in job.tasks.runs(0, job.tasks.size))}:
+        revise(job.plan.terms[number])
+    return revise
+
+
+def extent(job: Job, spans: list[Span]) -> list[Span]:
+    """The tasks of a --nodes job keep equal terms, and run again together."""
+    return [(0, job.tasks.size)] if job.nodes else spans
 
 
 def set_max_running(yard: Yard, job: Job, limit: int) -> int:
@@ -115,7 +149,7 @@ def set_max_running(yard: Yard, job: Job, limit: int) -> int:
 
 
 def check_retry(yard: Yard, job: Job, spans: list[Span], *, force: bool) -> None:
-    for start, _, standing in _runs(job, spans):
+    for start, _, standing in _runs(job, extent(job, spans)):
         if standing.state not in UNSUCCESSFUL:
             continue
         if job.plan.sent_input:
@@ -130,6 +164,7 @@ def check_retry(yard: Yard, job: Job, spans: list[Span], *, force: bool) -> None
 
 def retry(yard: Yard, job: Job, spans: list[Span], revise: Revise) -> None:
     """Let the tasks that did not succeed run again, with a fresh count of retries and reruns."""
+    spans = extent(job, spans)
     revised = _reviser(yard, job, spans, revise)
 
     def rule(old: Standing) -> Standing:
@@ -151,11 +186,8 @@ def _reviser(yard: Yard, job: Job, spans: list[Span], revise: Revise) -> Callabl
 
     def number_after(number: int) -> int:
         if number not in numbers:
-            terms = revise(plan.terms[number])
-            if terms not in plan.terms:
-                plan.terms.append(terms)
-                yard.touch_plan(job)
-            numbers[number] = plan.terms.index(terms)
+            numbers[number] = job.number_of(revise(plan.terms[number]))
+            yard.touch(job)
         return numbers[number]
 
     if spans == [(0, job.tasks.size)] and (shown := number_after(plan.shown_terms)) != plan.shown_terms:

@@ -6,10 +6,12 @@ from taskyard.core.yard import Effects, Yard
 from taskyard.model.records import Changes, Counters, JobChange, LaneRecord, Snapshot
 from taskyard.model.spans import Spans, positions
 
+_SAVE_USE_SECONDS = 60.0  # a crash forgets at most this much of the shares
 
-def restore(snapshot: Snapshot, now: float) -> Yard:
+
+def restore(snapshot: Snapshot, now: float, seed: int = 0) -> Yard:
     """The core as the last commit left it, with every worker away."""
-    yard = Yard(now, snapshot.settings, snapshot.counters)
+    yard = Yard(now, snapshot, seed)
     jobs = submission.reopen(yard, snapshot.jobs)
     for record in snapshot.workers:
         yard.ledger.add_worker(membership.enrol(yard, record))
@@ -38,6 +40,8 @@ def _restore_lane(yard: Yard, record: LaneRecord) -> None:
             standing = job.tasks.at(position)
             if standing.assignment == assignment_id and standing.out and standing.attempts == number:
                 lane.running[assignment_id, position] = yard.now
+    if lane.backlog:
+        yard.backlogged[lane.id] = lane
 
 
 def advance(yard: Yard, now: float) -> None:
@@ -45,18 +49,19 @@ def advance(yard: Yard, now: float) -> None:
     for job in yard.closed_jobs:
         submission.close(yard, job)
     yard.closed_jobs = []
-    yard.now = now
+    yard.now = yard.ledger.shares.now = now
     yard.timers.run_until(now)
 
 
 def step(yard: Yard) -> Effects:
     """Place what can be placed, and hand over all that has happened since the last step."""
     dependencies.settle(yard)
+    newcomers, openings = bool(yard.order.fresh), yard.openings_seen != yard.ledger.openings.version
     dispatch.place(yard)
+    backlog.tend(yard, newcomers=newcomers, openings=openings)
     changes = yard.effects.changes
-    for lane in list(yard.changed_lanes.values()):
+    for lane in yard.changed_lanes.values():
         if lane.attempts:
-            backlog.tend(yard, lane)
             changes.lanes[lane.id] = lane.record()
         else:
             yard.ledger.remove_lane(lane)
@@ -72,6 +77,10 @@ def step(yard: Yard) -> Effects:
         job.plan_saved = True
     if (counters := Counters(yard.last_job, yard.last_assignment)) != yard.saved_counters:
         yard.saved_counters = changes.counters = counters
+    if changes.lanes and yard.now >= yard.use_saved_at + _SAVE_USE_SECONDS:
+        yard.use_saved_at, changes.recent_use = yard.now, yard.ledger.shares.records()
+    if yard.order.fresh:  # a backlog took the last tasks of a head, and the lot behind it has not been tried
+        yard.timers.set("pass", yard.now, yard.ask_for_pass)
     yard.closed_jobs = list(closing.values())
     yard.changed_jobs, yard.changed_lanes = {}, {}
     effects, yard.effects = yard.effects, Effects(Changes(), [], [])

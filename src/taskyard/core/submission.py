@@ -5,7 +5,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from taskyard.core import dependencies
+from taskyard.core import dependencies, queues
 from taskyard.core.job import Job
 from taskyard.core.yard import Yard
 from taskyard.model.errors import BadInput
@@ -24,6 +24,8 @@ def submit(
 
     A need whose parent is in neither has been pruned, and comes with its verdict.
     """
+    queues.admit(yard, plan.queue, plan.user)
+    plan.terms = [queues.under_rules(yard, plan.queue, terms) for terms in plan.terms]
     closed = closed or {}
     needs = list(needs)
     parents = [yard.jobs.get(need.parent) or closed.get(need.parent) for need in needs]
@@ -72,6 +74,7 @@ def reopen(yard: Yard, records: Iterable[JobRecord], open_dependents: Iterable[i
             if standing.backing_off:
                 back_off(yard, job, start, stop, standing.failures)
         yard.requeue(job)
+    queues.move_from_removed(yard, [job.id for job in jobs])
     return jobs
 
 
@@ -91,7 +94,7 @@ def closable(yard: Yard) -> dict[int, Job]:
     candidates = list(yard.changed_jobs.values())
     while candidates:
         job = candidates.pop()
-        if job.lanes or not job.finished or job.id in closing:
+        if job.lanes or job.slots or not job.finished or job.id in closing:
             continue
         restorable = job.verdict is not Verdict.MET
         if restorable and any(need.parent in yard.jobs and need.parent not in closing for need in job.needs):

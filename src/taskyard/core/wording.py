@@ -1,11 +1,13 @@
 """Refusals in words: what holds for which workers, and what would lift it."""
 
-from taskyard.core import admission
+from taskyard.core import admission, queues
 from taskyard.core.admission import Refusal
 from taskyard.core.job import Job
 from taskyard.core.ledger import Use, Worker
 from taskyard.core.reservation import Reservation
-from taskyard.model.reasons import Reason
+from taskyard.core.shares import CPUS, GPUS
+from taskyard.core.yard import Yard
+from taskyard.model.reasons import Code, Reason
 from taskyard.model.resources import Shape
 from taskyard.model.settings import Settings
 from taskyard.model.text import plural
@@ -15,12 +17,12 @@ _EXAMPLES = 3
 
 
 def refusal_reason(
-    refusal: Refusal, workers: list[Worker], job: Job, shape: Shape, settings: Settings, reserved: Reservation | None
+    yard: Yard, refusal: Refusal, workers: list[Worker], job: Job, shape: Shape, reserved: Reservation | None
 ) -> Reason:
-    first = workers[0].name
+    settings, first = yard.settings, workers[0].name
     update = f"`taskyard update {job.id}`"
     reserver = reserved.claim.lot.job if reserved else None
-    labels = ", ".join(f"{key}={value}" for key, value in shape.labels)
+    labels = ", ".join(f"{key}={value}" for key, value in admission.wanted_labels(shape, settings))
     missing = ", ".join(name for name, _ in shape.resources if name not in workers[0].offer.resources)
     state, remedy = {
         admission.UNREACHABLE: ("unreachable", "Start the worker again, or attach another."),
@@ -33,6 +35,14 @@ def refusal_reason(
         admission.AVOIDED: ("in --avoid", f"Attach another worker, or use {update} --avoid."),
         admission.UNKNOWN_RESOURCE: (f"without the resource {missing}", "Start a worker with --resource NAME=N."),
         admission.TOO_BIG: ("too small", f"Ask for less with {update}, or attach a larger worker."),
+        admission.OVER_SPLIT: (
+            f"too small in the part that strict sharing gives queue {shape.queue}",
+            f"Ask for fewer CPUs with {update}, raise the queue's weight, or submit with --preemptible.",
+        ),
+        admission.SPLIT_IN_USE: (
+            f"at the quota of queue {shape.queue}",
+            "Wait for the queue's tasks to end, or submit with --preemptible to use idle room.",
+        ),
         admission.TASK_LIMIT: ("at the task limit", "Wait for a task to end, or raise max_tasks_per_worker."),
         admission.MEMORY_PRESSURE: (
             f"at or over {settings.max_memory_percent}% of memory in use",
@@ -49,15 +59,57 @@ def refusal_reason(
         ),
         admission.RESERVED: (
             f"reserved for job {reserver.id if reserver else ''}, which is ahead",
-            "A --time short enough to end before that job starts would let it in.",
+            "A --time short enough to end before that job starts would let it in, as would --preemptible."
+            if settings.backfill
+            else "Wait for that job to start, or submit with --preemptible.",
         ),
     }[refusal]
     examples = [_example(refusal, worker, shape, settings) for worker in workers[:_EXAMPLES]]
     if reserved and reserver is job and refusal is admission.BUSY:
-        examples.append(f"{reserved.claim.worker.name} is reserved for this job")
+        names = [worker.name for worker in reserved.claim.workers[:_EXAMPLES]]
+        examples.append(f"{', '.join(names)} {'is' if len(names) == 1 else 'are'} reserved for this job")
     more = "; ..." if len(workers) > _EXAMPLES else ""
     message = f"{plural(len(workers), 'worker')} {'is' if len(workers) == 1 else 'are'} {state}"
     return Reason(refusal.code, f"{message}: {'; '.join(examples)}{more}", len(workers), remedy)
+
+
+def cap_reason(yard: Yard, cap: str, job: Job, shape: Shape) -> Reason:
+    limit, shares = amount(getattr(yard.settings.queues[shape.queue], cap)), yard.ledger.shares
+    setting = f"queues.{shape.queue}.{cap}"
+    if queues.cap_never_met(yard, shape) == cap:
+        message = f"it needs more than the {limit} of {setting}"
+        return Reason(Code.QUOTA, message, 0, f"Ask for less with `taskyard update {job.id}`, or use another queue.")
+    own = cap == "max_gpus_per_user"
+    usage = shares.of_user(False, shape.queue, job.plan.user) if own else shares.of_queue(False, shape.queue)
+    held = plural(amount(usage.held[CPUS if cap == "max_cpus" else GPUS]), "CPU" if cap == "max_cpus" else "GPU")
+    message = f"{job.plan.user if own else f'queue {shape.queue}'} holds {held}, and {setting} is {limit}"
+    return Reason(Code.QUOTA, message, 0, "Wait for those tasks to end, or submit with --preemptible to use idle room.")
+
+
+def nodes_reason(job: Job, shape: Shape, ever: int, free: int) -> Reason:
+    need = f"it needs {plural(shape.nodes, 'worker')} at once"
+    if ever < shape.nodes:
+        remedy = "Attach more workers, or submit it again with fewer --nodes."
+        return Reason(Code.TOO_FEW_WORKERS, f"{need}, and only {ever} could ever take a task of it", ever, remedy)
+    room = f"{free} could take a task now" if free < shape.nodes else "those that could take a task share their room"
+    return Reason(Code.TOO_FEW_WORKERS, f"{need}, and {room}", free, "")
+
+
+def round_reason(cpus: int, parts: int, free: list[Worker]) -> Reason:
+    message = f"{plural(cpus, 'CPU')} are left for {plural(parts, 'part')}, and the free ones cannot cover a round"
+    return Reason(Code.BUSY, message, len(free), "Wait for running tasks to end.")
+
+
+def basis(reserved: Reservation) -> str:
+    """What the expected start rests on."""
+    if reserved.last is None:
+        return "since its room is free"
+    job = reserved.last.lane.lot.job.id
+    return {
+        "limit": f"when job {job} reaches its time limit",
+        "estimate": f"when a task of job {job} should end, going by its finished ones",
+        "guess": f"if job {job} takes as long again, which is a guess",
+    }[reserved.last.basis]
 
 
 def _example(refusal: Refusal, worker: Worker, shape: Shape, settings: Settings) -> str:
@@ -67,6 +119,9 @@ def _example(refusal: Refusal, worker: Worker, shape: Shape, settings: Settings)
         case admission.BUSY:
             parts = (f"{free} of {total}" for free, total in _short(worker, worker.room.use, shape))
             return f"{worker.name} has {' and '.join(parts)} free"
+        case admission.OVER_SPLIT | admission.SPLIT_IN_USE:
+            held, split = worker.room.queue_cpus.get(shape.queue, 0), admission.split_cpus(worker, shape, settings)
+            return f"it holds {amount(held)} of its {plural(amount(split or 0), 'CPU')} on {worker.name}"
         case admission.TASK_LIMIT:
             return f"{worker.name} runs {worker.slots} of {admission.max_tasks(worker, settings)}"
         case admission.MEMORY_PRESSURE if worker.load:

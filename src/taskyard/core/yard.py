@@ -3,14 +3,19 @@
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from random import Random
 
+from taskyard.core.admission import wanted_labels
+from taskyard.core.backlog_limit import BacklogLimit
 from taskyard.core.job import Job, Lot, task_verdict
-from taskyard.core.ledger import Lane, Ledger, Worker
+from taskyard.core.ledger import Hold, Lane, Ledger, Place, Worker
 from taskyard.core.order import Order
-from taskyard.core.placement import Candidates
+from taskyard.core.placement import Candidates, smallest_like
+from taskyard.core.policies import policy_for
+from taskyard.core.shares import Shares
 from taskyard.core.timers import Timers
 from taskyard.model import wire
-from taskyard.model.records import Changes, Counters, Standing
+from taskyard.model.records import Changes, Snapshot, Standing
 from taskyard.model.resources import Shape
 from taskyard.model.settings import Value, in_force
 from taskyard.model.spans import Span
@@ -25,30 +30,48 @@ class Effects:
     hang_ups: list[str]
 
 
-@dataclass(slots=True)
 class Claim:
     """Which lot has reserved room, and where."""
 
-    lot: Lot
-    worker: Worker
-    since: float
-    chosen_at: float
+    def __init__(self, lot: Lot, workers: list[Worker], chosen_at: float, passed_by: set[wire.Key]) -> None:
+        self.lot, self.workers, self.chosen_at = lot, workers, chosen_at
+        self.passed_by = passed_by  # the attempts that were let into its room
+        self.moves = 0  # how often it has gone to other workers
+        self._offering: dict[object, list[Worker]] = {}  # by room and by device
+        for worker in workers:
+            for key in (worker.room, *(gpu.uuid for gpu in worker.offer.gpus)):
+                self._offering.setdefault(key, []).append(worker)
+
+    def touches(self, where: Lane | Place) -> list[Worker]:
+        """Those of its workers that would lose anything to a task there."""
+        keys = (where.room, *(uuid for uuid, _ in where.gpus))
+        return list(dict.fromkeys(worker for key in keys for worker in self._offering.get(key, ())))
 
 
 class Yard:
-    def __init__(self, now: float, settings: dict[str, Value], counters: Counters) -> None:
+    def __init__(self, now: float, snapshot: Snapshot, seed: int) -> None:
+        settings, counters = snapshot.settings, snapshot.counters
+        self.random = Random(seed)
         self.now = now  # seconds on a clock that never jumps, and stands still while the server does
         self.chosen_settings = settings
         self.settings = in_force(settings)
         self.last_job, self.last_assignment = counters.job, counters.assignment
         self.saved_counters = counters
         self.jobs: dict[int, Job] = {}  # the open ones
-        self.ledger = Ledger()
-        self.order = Order()
+        self.ledger = Ledger(Shares(now, self.settings.share_half_life, snapshot.recent_use))
+        self.order = Order(self.ledger, self.settings)
         self.timers = Timers()
         self.claim: Claim | None = None
-        self.roster_seen = self.room_changes_seen = 0  # by the last pass
+        self.roster_seen = self.openings_seen = 0  # by the last pass
+        self.pass_due = False  # for a reason other than those two, or a new head
+        self.reports = 0
+        self.backlog_limit = BacklogLimit()
+        self.backlogged: dict[int, Lane] = {}
+        self.hungry: dict[Lot, dict[int, Lane]] = {}  # lanes that may have room in their backlog
+        self.use_saved_at = now
+        self._turns: dict[object, dict[str, int]] = {}  # the cursors of round-robin
         self._candidates: OrderedDict[Shape, Candidates] = OrderedDict()
+        self._ranks_by_backlog = False  # whether any of those does
 
         # Gathered during one step.
         self.effects = Effects(Changes(), [], [])
@@ -84,11 +107,28 @@ class Yard:
         self.touch(job)
 
     def wants_slot(self, lot: Lot) -> bool:
-        return bool(lot.ready) and not (lot.job.awaits_others or lot.job.at_max_running)
+        enough_ready = lot.ready.count - lot.holds >= (lot.shape.nodes or 1)
+        return enough_ready and not (lot.job.awaits_others or lot.job.at_max_running)
 
     def requeue(self, job: Job) -> None:
         for lot in job.lots.values():
             self.order.set_queued(lot, self.wants_slot(lot))
+
+    def binds(self, claim: Claim, lot: Lot) -> bool:
+        return lot is not claim.lot and not lot.shape.preemptible and not self.order.outranks(lot, claim.lot)
+
+    def drop_hold(self, hold: Hold) -> None:
+        del self.ledger.holds[hold]
+        self.ledger.charge_hold(hold, -1)
+        self.requeue(hold.lot.job)
+
+    def ask_for_pass(self) -> None:
+        self.pass_due = True
+
+    def rerank(self, worker: Worker) -> None:
+        """After a change that only shortest-backlog looks at."""
+        if self._ranks_by_backlog:
+            self.ledger.touch(worker, opening=False)
 
     def send(self, worker: Worker, message: wire.Order) -> None:
         """A worker that is away learns what it missed when it returns."""
@@ -100,13 +140,25 @@ class Yard:
         if shape in cache:
             cache.move_to_end(shape)
             return cache[shape]
-        cache[shape] = Candidates(shape, self.ledger, self.settings)
-        while len(cache) > len(self.order) + _SPARE_CANDIDATES:
+        turns: dict[str, int] = {}
+        if policy_for(shape, self.settings) == "round-robin":
+            eligibility = wanted_labels(shape, self.settings), shape.on, shape.avoid, bool(shape.gpu_count)
+            turns = self._turns.setdefault(eligibility, turns)
+        smallest = smallest_like(shape, self.settings)
+        wider = self.candidates(smallest) if smallest else None
+        cache[shape] = Candidates(shape, self.ledger, self.settings, turns, wider)
+        self._ranks_by_backlog |= cache[shape].policy == "shortest-backlog"
+        while len(cache) > 2 * self.order.lines + _SPARE_CANDIDATES:
             cache.popitem(last=False)
         return cache[shape]
 
     def apply_settings(self, chosen: dict[str, Value]) -> None:
         self.chosen_settings = self.effects.changes.settings = chosen
-        self.settings = in_force(chosen)
+        self.settings = self.order.settings = in_force(chosen)
+        self.ledger.shares.half_life_seconds = self.settings.share_half_life
         self._candidates.clear()
+        for worker in self.ledger.workers.values():
+            worker.free = None
+        self._ranks_by_backlog, self.pass_due = False, True
         self.order.unpark_all()
+        self.changed_lanes |= self.backlogged

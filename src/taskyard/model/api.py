@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 import msgspec
 
 from taskyard.model.reasons import Reason
+from taskyard.model.recipe import Window
 from taskyard.model.settings import Value
 from taskyard.model.spec import Ask, JobSpec
 from taskyard.model.states import Cause, State, WorkerState
@@ -40,6 +41,9 @@ class TermsView(msgspec.Struct, kw_only=True):
     labels: dict[str, str]
     on: list[str]
     avoid: list[str]
+    prefer_host: list[str]
+    prefer_rack: list[str]
+    preemptible: bool
 
 
 class AttemptView(msgspec.Struct, kw_only=True):
@@ -104,6 +108,7 @@ class ListQuery(Request):
     all: bool = False  # by default: the unfinished jobs and the 20 that finished last
     state: State | None = None
     user: str | None = None
+    queue: str | None = None
     after: Count = 0  # only jobs with a higher id
     limit: PageSize = 1000
 
@@ -154,6 +159,7 @@ class InputChunk(Request):
     offset: Count
     data: bytes = b""
     end: bool = False
+    window: Window | None = None  # for a job with `pty`
 
 
 class InputReceipt(msgspec.Struct):
@@ -168,7 +174,8 @@ class Why(msgspec.Struct, kw_only=True):
     waited: float  # seconds since the submission
     needs: str
     reasons: list[Reason]
-    expected_start: float | None
+    expected_start: float | None  # known for the task that holds the reservation
+    expected_because: str
     can_fit: bool  # false if no worker that is known could ever take it
 
 
@@ -240,6 +247,28 @@ class WorkerView(msgspec.Struct, kw_only=True):
     running: int
     backlog: int
     problem: str | None
+
+
+class UseView(msgspec.Struct, kw_only=True):
+    """What a queue or one of its users holds, preemptible tasks aside, and how many tasks it has."""
+
+    name: str
+    cpus: float
+    mem: int
+    gpus: float
+    running: int
+    preemptible: int  # running, beside those
+    waiting: int
+
+
+class QueueView(UseView, kw_only=True):
+    weight: float
+    share: float  # its weight, as a fraction of all
+    used: float  # the largest fraction of any one resource of the cluster that it holds
+    max_cpus: float | None
+    max_gpus: float | None
+    max_gpus_per_user: float | None
+    users: list[UseView]  # those with unfinished work in it
 
 
 class SettingsChange(Request):

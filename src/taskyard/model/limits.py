@@ -1,6 +1,7 @@
 """The stated limits. Input past one is refused before any work is done on it."""
 
 MAX_TASKS = 10_000_000  # in one job
+MAX_SPREAD = 10_000  # --nodes or --parts
 MAX_INDEX = 2**53 - 1  # the last integer that every JSON reader holds exactly
 MAX_ITEM_BYTES = 64 * 1024  # a line or row; Linux passes at most 128 KiB in one argument or variable
 MAX_ARGUMENT_BYTES = 128 * 1024 - 1

@@ -29,6 +29,7 @@ def compile_job(spec: JobSpec) -> tuple[Recipe, list[bytes]]:
         umask=spec.umask,
         output=None if spec.output is None else b"/dev/null" if spec.output == "none" else to_bytes(spec.output),
         stdin=spec.stdin,
+        pty=spec.pty,
     )
     if spec.commands is not None:
         recipe.words = [*_SHELL, [ITEM]]
@@ -109,7 +110,7 @@ def _marks(spec: JobSpec) -> dict[str, int]:
     if spec.table is not None:
         return {"{index}": INDEX} | {f"{{{name}}}": at for at, name in enumerate(spec.table.columns) if name}
     if spec.array is None and spec.each is None:
-        return {}
+        return {"{index}": INDEX} if spec.nodes or spec.parts else {}
     return {"{index}": INDEX, "{.}": STEM, "{/}": BASE, "{/.}": BASE_STEM, spec.placeholder: ITEM}
 
 

@@ -1,6 +1,7 @@
 """A job's command with its placeholders found, and how one task's values go into it."""
 
 import posixpath
+from typing import Annotated
 
 import msgspec
 
@@ -10,6 +11,11 @@ from taskyard.model.text import from_bytes
 ITEM, INDEX, STEM, BASE, BASE_STEM = -1, -2, -3, -4, -5
 
 Word = list[bytes | int]  # literal text and placeholders
+
+
+class Window(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    rows: Annotated[int, msgspec.Meta(ge=0, le=65535)]
+    columns: Annotated[int, msgspec.Meta(ge=0, le=65535)]
 
 
 class Recipe(msgspec.Struct, kw_only=True, omit_defaults=True):
@@ -23,6 +29,7 @@ class Recipe(msgspec.Struct, kw_only=True, omit_defaults=True):
     umask: int
     output: bytes | None = None  # None: kept by Taskyard
     stdin: bool = False
+    pty: Window | None = None
 
     def argv(self, index: int, item: bytes) -> list[bytes]:
         return [

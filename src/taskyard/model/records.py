@@ -34,6 +34,7 @@ class Standing(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     backing_off: bool = False
     cancel_unstarted: bool = False  # being recalled by `cancel --waiting`
     cancel: bool = False  # being stopped
+    with_peers: bool = False  # cancelled only because another task of its --nodes job did not succeed
 
 
 class Need(msgspec.Struct):
@@ -60,6 +61,7 @@ class Plan(msgspec.Struct, kw_only=True, omit_defaults=True):
     retries: int = 0
     rerun: Rerun = Rerun.IF_DEAD
     sent_input: bool = False
+    total_cpus: int | None = None  # whole CPUs, to be dealt over its tasks
 
 
 class JobRecord(msgspec.Struct):
@@ -113,6 +115,15 @@ class Counters(msgspec.Struct, frozen=True):
     assignment: int = 0
 
 
+class RecentUse(msgspec.Struct, frozen=True, array_like=True):
+    """One user's use of one queue, averaged with a half-life."""
+
+    preemptible: bool
+    queue: str
+    user: str
+    amounts: tuple[float, ...]  # CPUs, memory, GPUs
+
+
 class Changes(msgspec.Struct):
     jobs: list[JobChange] = []
     needs: list[Need] = []
@@ -122,6 +133,7 @@ class Changes(msgspec.Struct):
     workers: dict[str, WorkerRecord | None] = {}
     settings: dict[str, Value] | None = None
     counters: Counters | None = None
+    recent_use: list[RecentUse] | None = None
 
 
 class Snapshot(msgspec.Struct):
@@ -132,3 +144,4 @@ class Snapshot(msgspec.Struct):
     workers: list[WorkerRecord] = []
     settings: dict[str, Value] = {}
     counters: Counters = Counters()
+    recent_use: list[RecentUse] = []

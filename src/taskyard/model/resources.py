@@ -20,6 +20,12 @@ class Shape(msgspec.Struct, frozen=True, omit_defaults=True, cache_hash=True):
     labels: tuple[tuple[str, str], ...] = ()
     on: tuple[str, ...] = ()
     avoid: tuple[str, ...] = ()
+    prefer_hosts: tuple[str, ...] = ()
+    prefer_racks: tuple[str, ...] = ()
+    preemptible: bool = False
+    nodes: int = 0  # --nodes: this many tasks start together, each on another worker
+    undealt: bool = False  # a part of --total-cpus that has yet to be dealt its CPUs
+    queue: str = "default"  # the core fills it in from the job's plan
 
     @property
     def gpu_count(self) -> int:
@@ -49,6 +55,7 @@ class Terms(msgspec.Struct, frozen=True, omit_defaults=True):
     shape: Shape
     priority: int = 0
     time_limit_seconds: float | None = None
+    by_admin: bool = False  # an admin set the priority, so it also counts against other users' tasks
 
 
 class Gpu(msgspec.Struct, frozen=True):

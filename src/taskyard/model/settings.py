@@ -1,23 +1,51 @@
 """The settings that `taskyard config` changes. Each is declared once, with its reader, default and meaning."""
 
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import msgspec
 
 from taskyard.model.errors import BadInput
-from taskyard.model.limits import MAX_AMOUNT
+from taskyard.model.limits import MAX_AMOUNT, MAX_NAME_LENGTH
 from taskyard.model.resources import check_name
 from taskyard.model.text import quoted
-from taskyard.model.units import parse_duration, parse_size
+from taskyard.model.units import amount, parse_duration, parse_size, thousandths
 
 Value = str | int | float | bool | list[str] | None  # a setting as it is written and shown
+DEFAULT_QUEUE = "default"
+
+
+class Queue(msgspec.Struct, frozen=True, kw_only=True):
+    """Amounts and the weight are in thousandths."""
+
+    weight: int
+    labels: tuple[tuple[str, str], ...]
+    users: list[str]
+    placement: str | None
+    max_cpus: int | None
+    max_gpus: int | None
+    max_gpus_per_user: int | None
+    default_mem: int | None
+    default_time: float | None
+    max_time: float | None
+
+
+class Backlog(msgspec.Struct, frozen=True, kw_only=True):
+    metric: str
+    sigma: float
+    min: int  # milliseconds under `wait`, attempts under `length`
+    max: int
+    top_k: int
 
 
 class Settings(msgspec.Struct, frozen=True, kw_only=True):
     """Sizes are in bytes and durations in seconds."""
 
     placement: str
+    gpu_placement: str
+    order: str
+    backfill: bool
     max_tasks_per_worker: int | None
     max_memory_percent: int
     min_free_disk: int
@@ -27,13 +55,26 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     lost_after: float
     kill_grace: float
     keep_finished: float | None
+    sharing: str
+    share_half_life: float
+    backlog: Backlog
+    queues: dict[str, Queue]
+    total_weight: int
 
 
 class Setting(msgspec.Struct, frozen=True):
     default: Value
     read: Callable[[str], Any]
     meaning: str
-    keeps_unit: bool = False  # shown as it was written, not as the number that it stands for
+    show: Callable[[str, Any], Value] = lambda text, understood: understood  # the form that is saved and shown
+
+
+def _as_written(text: str, understood: object) -> Value:
+    return text
+
+
+def _as_amount(text: str, understood: int) -> Value:
+    return amount(understood)
 
 
 def _choice(*choices: str) -> Callable[[str], str]:
@@ -45,11 +86,34 @@ def _choice(*choices: str) -> Callable[[str], str]:
     return read
 
 
+def _switch(text: str) -> bool:
+    return _choice("true", "false")(text.lower()) == "true"
+
+
 def _integer(highest: int) -> Callable[[str], int]:
     def read(text: str) -> int:
         if not (text.isdecimal() and len(text) < 12 and 1 <= int(text) <= highest):
             raise BadInput(f"{quoted(text)} is not valid. Give a whole number from 1 to {highest:,}.")
         return int(text)
+
+    return read
+
+
+def _number(text: str) -> float:
+    if not re.fullmatch(r"[0-9]{1,9}(\.[0-9]{1,20})?", text):
+        raise BadInput(f"{quoted(text)} is not valid. Give a number that is not negative, such as 2 or 0.5.")
+    return float(text)
+
+
+def _cap(text: str) -> int:
+    return thousandths(number) if (number := _number(text)) else 0
+
+
+def _positive(parse: Callable[[str], float]) -> Callable[[str], float]:
+    def read(text: str) -> float:
+        if not (value := parse(text)):
+            raise BadInput(f"{quoted(text)} is nothing. Give more than zero.")
+        return value
 
     return read
 
@@ -60,63 +124,180 @@ def _timeout(text: str) -> float:
     return seconds
 
 
-def _worker_names(text: str) -> list[str]:
-    return [] if text == "none" else [check_name(name, "worker") for name in text.replace(",", " ").split()]
+def _names(kind: str) -> Callable[[str], list[str]]:
+    return lambda text: [] if text == "none" else [check_name(name, kind) for name in text.replace(",", " ").split()]
 
+
+def _labels(text: str) -> tuple[tuple[str, str], ...]:
+    pairs = [part.strip().partition("=") for part in text.split(",") if part.strip() not in ("", "none")]
+    if not text.isprintable() or not all(0 < len(key) <= MAX_NAME_LENGTH and equals for key, equals, _ in pairs):
+        raise BadInput(f"{quoted(text)} is not a list of labels. Write it like kind=a100,site=lab.")
+    return tuple(sorted({key: value for key, _, value in pairs}.items()))
+
+
+def _depth(text: str) -> int:
+    """Which of the two forms is right depends on the metric, so `in_force` checks that."""
+    return int(_number(text)) if text.isdecimal() else round(parse_duration(text) * 1000)
+
+
+_PLACEMENT = _choice("least-load", "round-robin", "most-free", "shortest-backlog", "pack")
+_DURATION = _positive(parse_duration)
+_LENGTH_DEFAULTS: dict[str, Value] = {"backlog.min": 5, "backlog.max": 15}
 
 SETTINGS = {
-    "placement": Setting("least-load", _choice("least-load"), "How a worker is chosen among those that have room."),
+    "placement": Setting(
+        "least-load",
+        _PLACEMENT,
+        "How a worker is chosen among those with room: least-load, round-robin, most-free, shortest-backlog or pack.",
+    ),
+    "gpu_placement": Setting("pack", _PLACEMENT, "The same, for tasks that ask for GPUs."),
+    "order": Setting("fair", _choice("fair", "fifo"), "Who is next inside a queue: fair between users, or fifo."),
+    "backfill": Setting(True, _switch, "Whether tasks may start in reserved room when they cannot delay its task."),
     "max_tasks_per_worker": Setting(None, _integer(MAX_AMOUNT), "A worker with this many tasks takes nothing new."),
     "max_memory_percent": Setting(
         85, _integer(100), "A worker whose machine uses this much of its memory takes nothing new."
     ),
-    "min_free_disk": Setting("256M", parse_size, "A worker with less free disk than this takes nothing new.", True),
-    "gpu_busy_above": Setting(
-        "1G", parse_size, "A GPU on which other programs use more memory than this is not handed out.", True
+    "min_free_disk": Setting(
+        "256M", parse_size, "A worker with less free disk than this takes nothing new.", _as_written
     ),
-    "exclude_workers": Setting([], _worker_names, "Names of workers that take nothing new, joined by commas."),
-    "unreachable_after": Setting("15s", _timeout, "A worker that is silent for this long gets no new work.", True),
-    "lost_after": Setting("5m", _timeout, "The attempts of a worker that is silent for this long are lost.", True),
-    "kill_grace": Setting("10s", parse_duration, "The time between TERM and KILL when a task is stopped.", True),
-    "keep_finished": Setting(None, parse_duration, "Finished jobs are pruned after this long; none keeps them.", True),
+    "gpu_busy_above": Setting(
+        "1G", parse_size, "A GPU on which other programs use more memory than this is not handed out.", _as_written
+    ),
+    "exclude_workers": Setting([], _names("worker"), "Names of workers that take nothing new, joined by commas."),
+    "unreachable_after": Setting(
+        "15s", _timeout, "A worker that is silent for this long gets no new work.", _as_written
+    ),
+    "lost_after": Setting(
+        "5m", _timeout, "The attempts of a worker that is silent for this long are lost.", _as_written
+    ),
+    "kill_grace": Setting("10s", parse_duration, "The time between TERM and KILL when a task is stopped.", _as_written),
+    "keep_finished": Setting(
+        None, parse_duration, "Finished jobs are pruned after this long; none keeps them.", _as_written
+    ),
+    "sharing": Setting(
+        "borrow",
+        _choice("borrow", "strict"),
+        "borrow lends idle room between queues; strict splits every worker's CPUs by weight.",
+    ),
+    "share_half_life": Setting("1h", _DURATION, "After this long, past use counts half in a share.", _as_written),
+    "backlog.metric": Setting(
+        "wait", _choice("wait", "length"), "What measures a backlog: its expected wait, or its length."
+    ),
+    "backlog.sigma": Setting(1.0, _number, "The limit is the workers' mean plus this many standard deviations."),
+    "backlog.min": Setting("10ms", _depth, "The lowest that the limit falls; by default 5 under length.", _as_written),
+    "backlog.max": Setting("100ms", _depth, "The highest that it rises; by default 15 under length.", _as_written),
+    "backlog.top_k": Setting(10, _integer(1000), "shortest-backlog picks at random among this many of the best."),
+}
+
+QUEUE_SETTINGS = {
+    "weight": Setting(
+        1, lambda text: thousandths(_number(text)), "Its share of the cluster, against the other queues'.", _as_amount
+    ),
+    "labels": Setting(
+        [],
+        _labels,
+        "Its jobs run only on workers with these labels, as K=V joined by commas.",
+        lambda text, pairs: [f"{key}={value}" for key, value in pairs],
+    ),
+    "users": Setting([], _names("user"), "Only these may submit to it; none means everyone."),
+    "placement": Setting(None, _PLACEMENT, "In place of both placement and gpu_placement."),
+    "max_cpus": Setting(None, _cap, "The most CPUs that it holds at once.", _as_amount),
+    "max_gpus": Setting(None, _cap, "The most GPUs that it holds at once.", _as_amount),
+    "max_gpus_per_user": Setting(None, _cap, "The most GPUs that one user holds in it at once.", _as_amount),
+    "default_mem": Setting(None, _positive(parse_size), "For a job that gives no --mem.", _as_written),
+    "default_time": Setting(None, _DURATION, "For a job that gives no --time; else max_time stands in.", _as_written),
+    "max_time": Setting(None, _DURATION, "A longer --time is refused.", _as_written),
 }
 
 
 def check_key(key: str) -> Setting:
-    if key not in SETTINGS:
-        from difflib import get_close_matches
+    if key in SETTINGS:
+        return SETTINGS[key]
+    family, _, rest = key.partition(".")
+    name, _, field = rest.partition(".")
+    if family == "queues" and rest:
+        if not re.fullmatch(r"\w[\w-]{0,63}", name):
+            raise BadInput(f"{quoted(name)} cannot name a queue. Use up to 64 letters, digits, _ and -.")
+        if field not in QUEUE_SETTINGS:
+            raise BadInput(f"a queue has no setting {quoted(field)}. It has: {', '.join(QUEUE_SETTINGS)}.")
+        return QUEUE_SETTINGS[field]
+    from difflib import get_close_matches
 
-        close = get_close_matches(key[:100], SETTINGS, n=1)
-        remedy = f"Did you mean {close[0]}?" if close else "`taskyard config` lists them."
-        raise BadInput(f"there is no setting {quoted(key)}. {remedy}")
-    return SETTINGS[key]
+    close = get_close_matches(key[:100], SETTINGS, n=1)
+    remedy = f"Did you mean {close[0]}?" if close else "`taskyard config` lists them."
+    raise BadInput(f"there is no setting {quoted(key)}. {remedy}")
 
 
-def changed(chosen: Mapping[str, Value], changes: Mapping[str, Value]) -> dict[str, Value]:
-    """The chosen values after `changes`, in which None restores a default. One bad change refuses them all."""
-    result = dict(chosen)
+def read_changes(changes: Mapping[str, Value]) -> dict[str, Value]:
+    """Each change by itself, in the form that is saved. None restores a default, or removes `queues.NAME`."""
+    result: dict[str, Value] = {}
     for key, value in changes.items():
-        setting = check_key(key)
-        if value is None or (setting.default is None and _text(value).lower() in ("none", "forever", "for ever")):
-            result.pop(key, None)
+        setting = check_key(f"{key}.weight" if value is None and _is_queue(key) else key)
+        text = _text(value)
+        if value is None or (setting.default is None and text.lower() in ("none", "forever", "for ever")):
+            result[key] = None
             continue
         try:
-            understood = setting.read(_text(value))
+            result[key] = setting.show(text, setting.read(text))
         except BadInput as error:
             raise BadInput(f"{key}: {error}") from None
-        result[key] = _text(value) if setting.keeps_unit else understood
     return result
 
 
+def _is_queue(key: str) -> bool:
+    return key.startswith("queues.") and key.count(".") == 1
+
+
+def changed(chosen: Mapping[str, Value], changes: Mapping[str, Value]) -> dict[str, Value]:
+    """The chosen values after `changes`. One bad change refuses them all. A queue exists while it has any setting."""
+    result = dict(chosen)
+    for key, value in read_changes(changes).items():
+        if value is None:
+            result = {each: kept for each, kept in result.items() if each != key and not each.startswith(f"{key}.")}
+        else:
+            result[key] = value
+    in_force(result)
+    return result
+
+
+def _queue_names(chosen: Mapping[str, Value]) -> list[str]:
+    return sorted({DEFAULT_QUEUE, *(key.split(".")[1] for key in chosen if key.startswith("queues."))})
+
+
+def default_of(key: str, chosen: Mapping[str, Value]) -> Value:
+    by_length = chosen.get("backlog.metric") == "length"
+    return _LENGTH_DEFAULTS[key] if by_length and key in _LENGTH_DEFAULTS else check_key(key).default
+
+
 def with_defaults(chosen: Mapping[str, Value]) -> dict[str, Value]:
-    return {key: chosen.get(key, setting.default) for key, setting in SETTINGS.items()}
+    """Every general setting, and of each queue its weight and whatever else was set."""
+    values = {key: default_of(key, chosen) for key in SETTINGS}
+    for name in _queue_names(chosen):
+        keys = (f"queues.{name}.{field}" for field in QUEUE_SETTINGS)
+        values |= {key: check_key(key).default for key in keys if key in chosen or key.endswith(".weight")}
+    return values | dict(chosen)
 
 
 def in_force(chosen: Mapping[str, Value]) -> Settings:
-    values: dict[str, Any] = {
-        key: None if value is None else SETTINGS[key].read(_text(value)) for key, value in with_defaults(chosen).items()
-    }
-    return Settings(**values)
+    values = with_defaults(chosen)
+
+    def read(prefix: str, names: Mapping[str, Setting]) -> dict[str, Any]:
+        found = ((name, setting, values.get(prefix + name, setting.default)) for name, setting in names.items())
+        return {name: None if value is None else setting.read(_text(value)) for name, setting, value in found}
+
+    general = read("", SETTINGS)
+    backlog = Backlog(**{field: general.pop(f"backlog.{field}") for field in Backlog.__struct_fields__})
+    queues = {name: Queue(**read(f"queues.{name}.", QUEUE_SETTINGS)) for name in _queue_names(chosen)}
+    for key in ("backlog.min", "backlog.max"):
+        if _text(values[key]).isdecimal() != (backlog.metric == "length"):
+            kind = "a count, such as 5" if backlog.metric == "length" else "a duration, such as 10ms"
+            raise BadInput(f"{key} is {values[key]}, and the metric {backlog.metric} needs {kind}. Set or unset it.")
+    if backlog.min > backlog.max:
+        raise BadInput(f"backlog.min ({values['backlog.min']}) would be above backlog.max. Raise that first.")
+    for name, queue in queues.items():
+        if queue.max_time and (queue.default_time or 0) > queue.max_time:
+            raise BadInput(f"the default_time of queue {name} would be above its max_time. Change the other first.")
+    return Settings(**general, backlog=backlog, queues=queues, total_weight=sum(q.weight for q in queues.values()))
 
 
 def _text(value: Value) -> str:

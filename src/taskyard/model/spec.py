@@ -8,8 +8,11 @@ import msgspec
 from taskyard.model import limits
 from taskyard.model.errors import BadInput, TooLarge
 from taskyard.model.indexes import check_task_count, parse_indexes
+from taskyard.model.recipe import Window
+from taskyard.model.records import Plan
 from taskyard.model.resources import Shape, Terms, check_name
 from taskyard.model.selectors import parse_selectors
+from taskyard.model.settings import DEFAULT_QUEUE
 from taskyard.model.states import Rerun
 from taskyard.model.text import quoted, to_bytes
 from taskyard.model.units import WHOLE, format_size, parse_duration, parse_priority, parse_size, thousandths
@@ -33,6 +36,9 @@ class Ask(msgspec.Struct, kw_only=True, forbid_unknown_fields=True, omit_default
     labels: dict[str, str] | None = None
     on: list[str] | None = None
     avoid: list[str] | None = None
+    prefer_host: list[str] | None = None
+    prefer_rack: list[str] | None = None
+    queue: str | None = None
 
 
 class JobSpec(Ask, kw_only=True):
@@ -44,6 +50,11 @@ class JobSpec(Ask, kw_only=True):
     array: str | None = None
     each: list[str] | None = None
     table: Table | None = None
+    nodes: int | None = None
+    total_cpus: int | None = None
+    parts: int | None = None
+    preemptible: bool = False
+    pty: Window | None = None  # the task gets a terminal of this size, and needs `stdin`
     placeholder: str = "{}"
     name: str | None = None
     cwd: str = "/"
@@ -99,6 +110,12 @@ def terms_of(ask: Ask, base: Terms | None = None) -> Terms:
         shape = replace(shape, on=tuple(sorted({check_name(name, "worker") for name in ask.on})))
     if ask.avoid is not None:
         shape = replace(shape, avoid=tuple(sorted({check_name(name, "worker") for name in ask.avoid})))
+    if ask.prefer_host is not None:
+        shape = replace(shape, prefer_hosts=_places(ask.prefer_host, "--prefer-host"))
+    if ask.prefer_rack is not None:
+        shape = replace(shape, prefer_racks=_places(ask.prefer_rack, "--prefer-rack"))
+    if shape.undealt and (shape.prefer_hosts or shape.prefer_racks):
+        raise BadInput("--total-cpus goes to the freest workers, wherever they are. Use --label or --on to limit them.")
     if shape.on and set(shape.on) <= set(shape.avoid):
         raise BadInput("every worker in --on is also in --avoid, so the job could never run. Drop one of the two.")
     if ask.time is not None:
@@ -108,6 +125,29 @@ def terms_of(ask: Ask, base: Terms | None = None) -> Terms:
         with about("--priority"):
             terms = replace(terms, priority=parse_priority(ask.priority))
     return replace(terms, shape=shape)
+
+
+def plan_of(spec: JobSpec, user: str) -> Plan:
+    shape = Shape(preemptible=spec.preemptible, nodes=spec.nodes or 0, undealt=spec.total_cpus is not None)
+    return Plan(
+        id=0,
+        user=user,
+        queue=DEFAULT_QUEUE if spec.queue is None else spec.queue,
+        indexes=indexes_of(spec),
+        terms=[terms_of(spec, Terms(shape))],
+        max_running=spec.max_running,
+        max_fails=spec.max_fails,
+        retries=spec.retries,
+        rerun=spec.rerun,
+        sent_input=spec.pty is not None,
+        total_cpus=spec.total_cpus,
+    )
+
+
+def _places(names: list[str], option: str) -> tuple[str, ...]:
+    for name in names:
+        check_title(name, option)
+    return tuple(sorted(set(names)))
 
 
 def _above_zero(text: str, value: float) -> float:
@@ -162,6 +202,11 @@ def check(spec: JobSpec) -> None:
         raise BadInput("--output is empty. Give a path, or none.")
     if not 0 <= spec.umask <= 0o777:
         raise BadInput(f"umask: {spec.umask} is out of range. Give 0 to 511 (octal 777).")
+    _check_spread(spec)
+    if spec.pty and not (spec.stdin and spec.output is None and not spec.retries and not spec.preemptible):
+        raise BadInput("--pty is for one try at a live terminal. Drop --output, --retries and --preemptible.")
+    if spec.queue is not None:
+        check_title(spec.queue, "--queue")
     if spec.stdin and parse_indexes(indexes_of(spec)).size > 1:
         raise BadInput("only a job of one task can be sent input. Have the tasks read a file.")
     for option, title in (("--name", spec.name), ("--key", spec.key)):
@@ -178,6 +223,29 @@ def check(spec: JobSpec) -> None:
     indexes_of(spec)
     terms_of(spec)
     _check_process_text(spec)
+
+
+def _check_spread(spec: JobSpec) -> None:
+    for option, count in (("--nodes", spec.nodes), ("--total-cpus", spec.total_cpus), ("--parts", spec.parts)):
+        check_count(count, option, 1)
+    if (spec.total_cpus is None) != (spec.parts is None):
+        raise BadInput("--total-cpus R is dealt over --parts E. Give both.")
+    if spec.nodes is None and spec.parts is None:
+        return
+    option = "--nodes" if spec.nodes else "--parts"
+    if (spec.nodes or spec.parts or 0) > limits.MAX_SPREAD:
+        raise TooLarge(f"{option} is past the limit of {limits.MAX_SPREAD:,}. Use fewer, or an --array.")
+    others: dict[str, object]
+    others = {"--array": spec.array, "--each": spec.each, "--table": spec.table, "--commands": spec.commands}
+    if spec.nodes:
+        others |= {"--parts": spec.parts, "--max-running": spec.max_running, "--after-each": spec.after_each}
+    else:
+        others |= {"--cpus": spec.cpus}
+    for other, value in others.items():
+        if value is not None:
+            raise BadInput(f"{option} already says what the tasks are and how they start. Drop {other}.")
+    if (spec.parts or 0) > (spec.total_cpus or 0):
+        raise BadInput(f"{spec.total_cpus} CPUs cannot give {spec.parts} parts one each. Lower --parts.")
 
 
 def _check_process_text(spec: JobSpec) -> None:
@@ -208,6 +276,8 @@ def process_bytes(text: str) -> bytes:
 
 def indexes_of(spec: JobSpec) -> str:
     """The job's indexes, in the form of `--array`."""
+    if count := spec.nodes or spec.parts:
+        return f"0-{count - 1}"
     if spec.array is not None:
         with about("--array"):
             parse_indexes(spec.array)

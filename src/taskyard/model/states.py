@@ -37,6 +37,8 @@ class Cause(StrEnum):
     DISK_FULL = "disk-full"
     INPUT_CUT = "input-cut"
     CANCELLED = "cancelled"
+    EVICTED = "evicted"
+    PEER_ENDED = "peer-ended"  # another task of its --nodes job did not last
     DIED = "died"  # its worker went away, and its processes are known to have ended
     SILENT = "silent"  # its worker went away, and nothing is known of it
 
@@ -50,6 +52,8 @@ def attempt_state(cause: Cause, exit_code: int | None) -> State:
 _STATE_BY_CAUSE = {
     Cause.TIME_LIMIT: State.TIMED_OUT,
     Cause.CANCELLED: State.CANCELLED,
+    Cause.EVICTED: State.CANCELLED,
+    Cause.PEER_ENDED: State.CANCELLED,
     Cause.DIED: State.LOST,
     Cause.SILENT: State.LOST,
 }

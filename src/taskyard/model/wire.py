@@ -68,6 +68,7 @@ class Report(msgspec.Struct, tag=True, omit_defaults=True):
     ended: list[Ended] = []
     returned: list[tuple[int, list[Span]]] = []  # by assignment: given up without having started
     load: Load | None = None
+    round_trip_seconds: float = 0.0  # lately, from an attempt's end until the Ack of its result
     leaving: bool = False  # takes nothing new
     gone: bool = False  # holds nothing, and is about to exit
 
@@ -75,6 +76,7 @@ class Report(msgspec.Struct, tag=True, omit_defaults=True):
 class WantInput(msgspec.Struct, tag=True):
     key: Key
     offset: int
+    typed: bool = False  # for a terminal
 
 
 class Welcome(msgspec.Struct, tag=True):
@@ -85,6 +87,13 @@ class Configure(msgspec.Struct, tag=True):
     heartbeat_seconds: float
     grace_seconds: float
     min_free_disk_bytes: int
+
+
+class Peers(msgspec.Struct, frozen=True):
+    """What the tasks of a --nodes job need to find each other."""
+
+    hosts: tuple[str, ...]  # by rank
+    port: int
 
 
 class Assign(msgspec.Struct, tag=True, kw_only=True):
@@ -100,6 +109,7 @@ class Assign(msgspec.Struct, tag=True, kw_only=True):
     mem_bytes: int
     gpus: tuple[str, ...]
     time_limit_seconds: float | None
+    peers: Peers | None = None
     # The core knows nothing of commands. The server adds these from the store, one index and item for each position.
     recipe: bytes = b""
     indexes: list[int] = []
@@ -113,6 +123,7 @@ class Recall(msgspec.Struct, tag=True):
     spans: list[Span]
     stop: bool = False
     cause: Cause = Cause.CANCELLED
+    detail: str = ""
 
 
 class Signal(msgspec.Struct, tag=True):
@@ -125,6 +136,12 @@ class Input(msgspec.Struct, tag=True):
     offset: int
     data: bytes  # empty at the end
     cut: bool = False  # the sender went away before the end
+
+
+class Resize(msgspec.Struct, tag=True):
+    key: Key
+    rows: int
+    columns: int
 
 
 class Ack(msgspec.Struct, tag=True):
@@ -141,4 +158,4 @@ class Refusal(msgspec.Struct):
 
 
 FromWorker = Hello | Report | WantInput
-Order = Welcome | Configure | Assign | Recall | Signal | Input | Ack
+Order = Welcome | Configure | Assign | Recall | Signal | Input | Resize | Ack

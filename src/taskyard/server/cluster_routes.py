@@ -49,6 +49,12 @@ async def forget(call: Call, name: str) -> None:
     await call.loop.apply(lambda: membership.forget(call.loop.yard, name))
 
 
+@operations.add("GET", "/queues")
+async def list_queues(call: Call) -> list[api.QueueView]:
+    """The queues, their shares, and what each of their users holds."""
+    return views.queues(call.loop.yard)
+
+
 @operations.add("GET", "/settings")
 async def read_settings(call: Call) -> dict[str, settings.Value]:
     """Every setting, with its value."""

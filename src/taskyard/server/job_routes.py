@@ -5,7 +5,7 @@ from functools import partial
 
 from taskyard.core import steering as core_steering
 from taskyard.model import api
-from taskyard.model.errors import BadInput
+from taskyard.model.errors import BadInput, TooLarge
 from taskyard.model.indexes import parse_indexes
 from taskyard.model.signals import signal_number
 from taskyard.model.spans import Span
@@ -18,6 +18,7 @@ from taskyard.store.database import Connection
 from taskyard.store.selection import Selection
 
 operations = Operations()
+_LARGEST_INPUT_BYTES = 1024 * 1024
 
 
 async def _selection(call: Call, ids: str) -> Selection:
@@ -40,7 +41,7 @@ async def submit(call: Call, body: JobSpec) -> api.Submitted:
     prepared = await call.loop.in_thread(prepare) if call.body_bytes > LARGE_BODY_BYTES else prepare()
     submitted = await call.loop.apply(partial(submitting.submit, call.loop, prepared))
     if body.stdin:
-        call.server.stdin.expect(submitted.id)
+        call.server.relay(typed=body.pty is not None).expect(submitted.id)
     return submitted
 
 
@@ -126,13 +127,15 @@ async def send_input(call: Call, id: str, body: api.InputChunk) -> api.InputRece
     """
     job, _ = await _one(call, id)
 
-    def takes_input(db: Connection) -> bool:
+    def spec(db: Connection) -> JobSpec:
         selection.check_not_pruned(db, job)
-        return commands.spec_of_job(db, job).stdin
+        return commands.spec_of_job(db, job)
 
-    if not await call.loop.query(takes_input):
+    if len(body.data) > _LARGEST_INPUT_BYTES:
+        raise TooLarge("the piece of input is past the limit of 1M. Send it in several.")
+    if not (found := await call.loop.query(spec)).stdin:
         raise BadInput(f"job {job} takes no input. Submit it with `stdin` set to true.")
-    return await call.server.stdin.receive(job, body)
+    return await call.server.relay(typed=found.pty is not None).receive(job, body)
 
 
 async def _steer(call: Call, ids: str, carry_out: Callable[[Selection], steering.Outcome]) -> api.Steered:

@@ -14,8 +14,7 @@ from taskyard.model import wire
 from taskyard.model.errors import TaskyardError
 from taskyard.model.protocol import PROTOCOL, PROTOCOL_HEADER, mismatch
 from taskyard.model.resources import check_name
-from taskyard.server.loop import CommitLoop
-from taskyard.server.stdin import StdinRelay
+from taskyard.server.routing import Server
 from taskyard.store.output import Arrival
 
 log = logging.getLogger("taskyard")
@@ -23,8 +22,8 @@ _decode = msgspec.msgpack.Decoder(wire.FromWorker).decode
 
 
 class Link:
-    def __init__(self, loop: CommitLoop, stdin: StdinRelay, socket: WebSocket) -> None:
-        self._loop, self._stdin, self._socket = loop, stdin, socket
+    def __init__(self, server: Server, socket: WebSocket) -> None:
+        self._server, self._loop, self._socket = server, server.loop, socket
         self._outbox: asyncio.Queue[wire.Order | wire.Refusal | None] = asyncio.Queue()
         self._name = ""
 
@@ -120,7 +119,7 @@ class Link:
 
     def _want_input(self, want: wire.WantInput) -> None:
         if (worker := self._worker()) and (assignment := attempts.find(self._loop.yard, worker, want.key)):
-            self._stdin.want(assignment.lane.lot.job.id, want, self)
+            self._server.relay(typed=want.typed).want(assignment.lane.lot.job.id, want, self)
 
     def _leave(self) -> None:
         if worker := self._worker():

@@ -68,6 +68,10 @@ class CommitLoop:
         self._woken.set()
         return await answer
 
+    def is_unfinished(self, job_id: int) -> bool:
+        job = self.yard.jobs.get(job_id)
+        return job is not None and not job.finished
+
     async def query(self, read: Callable[[Connection], T]) -> T:
         def run() -> T:
             with self.store.reading() as db:

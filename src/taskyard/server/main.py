@@ -28,6 +28,7 @@ from taskyard.model.protocol import WORKER_PATH
 from taskyard.model.wire import MAX_REPORT_BYTES
 from taskyard.server import chores, cluster_routes, job_routes, routing
 from taskyard.server.automatic import AutomaticWorker
+from taskyard.server.keystrokes import KeystrokeRelay
 from taskyard.server.links import Link
 from taskyard.server.loop import CommitLoop
 from taskyard.server.routing import Call, Operations, Server
@@ -75,7 +76,7 @@ def _listening(home: Home) -> Iterator[socket.socket]:
 
 def application(server: Server) -> Starlette:
     async def link(websocket: WebSocket) -> None:
-        await Link(server.loop, server.stdin, websocket).serve()
+        await Link(server, websocket).serve()
 
     routes = [routing.route(server, operation) for operation in OPERATIONS]
     app = Starlette(
@@ -95,7 +96,9 @@ async def _serve(
     worker = AutomaticWorker(home, options)
     worker.tend() if options.worker else worker.dismiss()
     loop = CommitLoop(store)
-    server = Server(loop, StdinRelay(loop), account_name(), home.socket, lambda: worker.is_ready(loop.yard))
+    server = Server(
+        loop, StdinRelay(loop), KeystrokeRelay(loop), account_name(), home.socket, lambda: worker.is_ready(loop.yard)
+    )
     config = uvicorn.Config(
         application(server),
         http="httptools",
@@ -125,6 +128,7 @@ async def _serve(
             return
         worker.tend()
         await server.stdin.tend()
+        await server.keystrokes.tend()
 
     running = asyncio.create_task(loop.run())
     running.add_done_callback(lambda _: ending.put_nowait(0))

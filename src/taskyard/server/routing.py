@@ -23,6 +23,7 @@ from taskyard.model.limits import MAX_BODY_BYTES
 from taskyard.model.protocol import API, PROTOCOL, PROTOCOL_HEADER, mismatch
 from taskyard.model.text import convert, decode_json, encode_json, quoted
 from taskyard.model.units import format_size
+from taskyard.server.keystrokes import KeystrokeRelay
 from taskyard.server.loop import CommitLoop
 from taskyard.server.stdin import StdinRelay
 
@@ -41,9 +42,13 @@ _PATH_PARAMETERS = {
 class Server:
     loop: CommitLoop
     stdin: StdinRelay
+    keystrokes: KeystrokeRelay
     owner: str
     socket: str
     is_ready: Callable[[], bool]
+
+    def relay(self, *, typed: bool) -> StdinRelay | KeystrokeRelay:
+        return self.keystrokes if typed else self.stdin
 
 
 @dataclass(slots=True)

@@ -5,14 +5,13 @@ from functools import partial
 
 from taskyard.core import steering
 from taskyard.model import api, wire
-from taskyard.model.errors import BadInput, TooLarge
+from taskyard.model.errors import BadInput
 from taskyard.server.loop import CommitLoop, Peer
 from taskyard.server.news import Topic, deadline_in
 from taskyard.store.inputs import InputFiles
 
 SENDER_GONE_SECONDS = 30.0  # a sender with nothing to send says so more often than this
 _MOST_HELD_BYTES = 32 * 1024 * 1024
-_LARGEST_PIECE_BYTES = 1024 * 1024
 
 
 class StdinRelay:
@@ -26,15 +25,9 @@ class StdinRelay:
     def expect(self, job: int) -> None:
         self._heard_at[job] = self._loop.clock.now()
 
-    def _is_wanted(self, job_id: int) -> bool:
-        job = self._loop.yard.jobs.get(job_id)
-        return job is not None and not job.finished
-
     async def receive(self, job: int, chunk: api.InputChunk) -> api.InputReceipt:
         loop = self._loop
-        if len(chunk.data) > _LARGEST_PIECE_BYTES:
-            raise TooLarge("the piece of input is past the limit of 1M. Send it in several.")
-        if not self._is_wanted(job):
+        if not self._loop.is_unfinished(job):
             return api.InputReceipt(chunk.offset, wanted=False)
         self.expect(job)
         if chunk.data and not loop.yard.jobs[job].plan.sent_input:
@@ -44,7 +37,7 @@ class StdinRelay:
             await self._answer(job)
             if offset < chunk.offset + len(chunk.data):
                 await loop.news.wait(taken, deadline_in(5))
-        return api.InputReceipt(offset, self._is_wanted(job))
+        return api.InputReceipt(offset, self._loop.is_unfinished(job))
 
     def _note_input(self, job_id: int) -> None:
         if job := self._loop.yard.jobs.get(job_id):
@@ -82,7 +75,7 @@ class StdinRelay:
 
     async def tend(self) -> None:
         for job in list(self._wants.keys() | self._heard_at.keys()):
-            if self._is_wanted(job):
+            if self._loop.is_unfinished(job):
                 await self._answer(job)
             else:
                 self._wants.pop(job, None)

@@ -1,15 +1,15 @@
 """Carry out cancel, hold, release, signal, update and retry on a selection."""
 
 from collections.abc import Callable, Iterator
-from functools import partial
 
-from taskyard.core import dependencies, explain, steering, submission
+from taskyard.core import dependencies, explain, queues, steering, submission
 from taskyard.core.job import Job
 from taskyard.core.yard import Yard
 from taskyard.model import api
 from taskyard.model.errors import BadInput
 from taskyard.model.spans import Span
 from taskyard.model.spec import Ask, check_count, terms_of
+from taskyard.model.states import UNFINISHED
 from taskyard.model.text import plural
 from taskyard.server.loop import CommitLoop
 from taskyard.server.news import Topic, deadline_in
@@ -62,20 +62,24 @@ def update(loop: CommitLoop, selection: Selection, request: api.Update) -> Outco
     if request == api.Update():
         raise BadInput("nothing to change was given. Add an option such as --priority high.")
     check_count(request.max_running, "--max-running", 1)
-    revise = _reviser(loop.yard, selection, request)
-    changed, notices = on_each(loop, selection, partial(steering.update, revise=revise))
-    if (limit := request.max_running) is not None:
-        changed, _ = on_each(loop, selection, lambda yard, job, _: steering.set_max_running(yard, job, limit))
-    return changed, notices + _misfits(loop.yard, selection)
-
-
-def _reviser(yard: Yard, selection: Selection, ask: Ask) -> steering.Revise:
-    """Try the change on all the terms that it may meet, so that it cannot be refused halfway."""
-    terms_of(ask)
-    for job, _ in _open(yard, selection):
-        for terms in job.plan.terms:
-            terms_of(ask, terms)
-    return partial(terms_of, ask)
+    terms_of(request)
+    if request.queue is not None and any(selection.values()):
+        raise BadInput("a job's tasks are all in one queue. Name the whole job.")
+    yard, chosen = loop.yard, list(_open(loop.yard, selection))
+    if request.max_running is not None and any(job.nodes for job, _ in chosen):
+        raise BadInput("the tasks of a --nodes job all run at once. Drop --max-running.")
+    revisions = {job: steering.revision(yard, job, request, by_admin=True) for job, _ in chosen}
+    changed = 0
+    for job, spans in chosen:
+        affected = steering.update(yard, job, spans, revisions[job])
+        if request.max_running is not None:
+            affected = steering.set_max_running(yard, job, request.max_running)
+        if request.queue and request.queue != job.plan.queue:
+            queues.move(yard, job.id, request.queue)
+            affected = sum(job.counts.get(state, 0) for state in UNFINISHED)
+        changed += affected
+    dependencies.settle(yard)
+    return changed, _misfits(yard, selection)
 
 
 def _misfits(yard: Yard, selection: Selection) -> list[str]:
@@ -94,13 +98,13 @@ def retry(loop: CommitLoop, selection: Selection, request: api.Retry) -> Outcome
     family += (new.id for new in loop.batch.new_jobs)  # the store does not know yet what these depend on
     for job in submission.reopen(yard, records, [job for job in family if job in yard.jobs]):
         yard.touch(job)  # so that it is saved as open, or closed again if it turns out that nothing changes
-    chosen = list(_open(yard, selection))
-    revise = _reviser(yard, selection, ask)
+    chosen = [(job, steering.extent(job, spans)) for job, spans in _open(yard, selection)]
+    revisions = {job: steering.revision(yard, job, ask, by_admin=True) for job, _ in chosen}
     for job, spans in chosen:
         steering.check_retry(yard, job, spans, force=request.force)
     before = sum(steering.unsuccessful(job, spans) for job, spans in chosen)
     for job, spans in chosen:
-        steering.retry(yard, job, spans, revise)
+        steering.retry(yard, job, spans, revisions[job])
     dependencies.settle(yard)
     stuck = {job.id: count for job, spans in chosen if (count := steering.unsuccessful(job, spans))}
     notices = [

@@ -33,16 +33,7 @@ class Prepared:
 def prepare(spec: JobSpec, user: str, request: str | None) -> Prepared:
     specs.check(spec)
     command = commands.encode(spec)  # checks the items, from which the name may come
-    plan = Plan(
-        id=0,
-        user=user,
-        indexes=specs.indexes_of(spec),
-        terms=[specs.terms_of(spec)],
-        max_running=spec.max_running,
-        max_fails=spec.max_fails,
-        retries=spec.retries,
-        rerun=spec.rerun,
-    )
+    plan = specs.plan_of(spec, user)
     new_job = NewJob(
         id=0,
         user=user,
@@ -60,7 +51,7 @@ def _fingerprint(spec: JobSpec, plan: Plan) -> bytes:
     """Leaves out what merely differs from one shell to the next."""
     asked = dict.fromkeys(specs.Ask.__struct_fields__)  # these count as the terms that they stand for
     essence = msgspec.structs.replace(spec, base_env={}, env=dict(sorted(spec.env.items())), stdin=False, **asked)
-    return hashlib.sha256(encode_json([essence, plan.terms])).digest()
+    return hashlib.sha256(encode_json([essence, plan.terms, plan.queue])).digest()
 
 
 def submit(loop: CommitLoop, prepared: Prepared) -> Submitted:

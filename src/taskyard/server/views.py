@@ -1,10 +1,14 @@
 """What only the core knows, as the API shows it: workers, and the reasons that jobs wait."""
 
 import time
+from collections import Counter
+
+from msgspec.structs import asdict
 
 from taskyard.core import admission
 from taskyard.core.explain import Explainer, Explanation
 from taskyard.core.ledger import Worker
+from taskyard.core.shares import Usage
 from taskyard.core.yard import Yard
 from taskyard.model import api
 from taskyard.model.resources import Gpu
@@ -25,6 +29,7 @@ def why(yard: Yard, summary: api.JobSummary, span: Span | None) -> api.Why:
         needs=found.shape.describe() if found.shape else "",
         reasons=found.reasons,
         expected_start=None if found.expected_in_seconds is None else now + found.expected_in_seconds,
+        expected_because=found.expected_because,
         can_fit=found.can_fit,
     )
 
@@ -38,6 +43,47 @@ def add_reasons(yard: Yard, summaries: list[api.JobSummary]) -> None:
         if job := yard.jobs.get(summary.id):
             reasons = explainer.explain(job, [(0, job.tasks.size)]).reasons
             summary.reason = reasons[0].code if reasons else None
+
+
+def queues(yard: Yard) -> list[api.QueueView]:
+    waiting: dict[str, Counter[str]] = {name: Counter() for name in yard.settings.queues}
+    for job in yard.jobs.values():
+        if not job.finished:
+            waiting[job.plan.queue][job.plan.user] += job.counts.get(State.WAITING, 0)
+    return [_queue_view(yard, name, by_user) for name, by_user in waiting.items()]
+
+
+def _queue_view(yard: Yard, name: str, waiting: Counter[str]) -> api.QueueView:
+    queue, shares = yard.settings.queues[name], yard.ledger.shares
+    firm = shares.of_queue(False, name)
+    return api.QueueView(
+        **asdict(_use_view(name, firm, shares.of_queue(True, name), waiting.total())),
+        weight=amount(queue.weight),
+        share=queue.weight / yard.settings.total_weight,
+        used=max(
+            (held / total for held, total in zip(firm.held, yard.ledger.totals(), strict=True) if total), default=0
+        ),
+        max_cpus=queue.max_cpus and amount(queue.max_cpus),
+        max_gpus=queue.max_gpus and amount(queue.max_gpus),
+        max_gpus_per_user=queue.max_gpus_per_user and amount(queue.max_gpus_per_user),
+        users=[
+            _use_view(user, shares.of_user(False, name, user), shares.of_user(True, name, user), count)
+            for user, count in sorted(waiting.items())
+        ],
+    )
+
+
+def _use_view(name: str, firm: Usage, preemptible: Usage, waiting: int) -> api.UseView:
+    cpus, mem_bytes, gpus = firm.held
+    return api.UseView(
+        name=name,
+        cpus=amount(cpus),
+        mem=mem_bytes,
+        gpus=amount(gpus),
+        running=firm.slots,
+        preemptible=preemptible.slots,
+        waiting=waiting,
+    )
 
 
 def workers(yard: Yard) -> list[api.WorkerView]:
@@ -63,7 +109,7 @@ def worker_view(yard: Yard, worker: Worker) -> api.WorkerView:
         resources={name: amount(count) for name, count in offer.resources.items()},
         resources_used={name: amount(use.resources.get(name, 0)) for name in offer.resources},
         labels=offer.labels,
-        running=worker.slots,
+        running=sum(lane.slots for lane in worker.lanes.values()),
         backlog=sum(lane.backlog for lane in worker.lanes.values()),
         problem=(worker.quarantine and f"quarantined, as {worker.quarantine}") or offer.problem or None,
     )

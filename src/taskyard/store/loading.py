@@ -8,6 +8,7 @@ from taskyard.model.records import (
     LaneRecord,
     Need,
     Plan,
+    RecentUse,
     Snapshot,
     Standing,
     Verdict,
@@ -25,6 +26,7 @@ def snapshot(db: Connection) -> Snapshot:
         workers=[json.decode(row, type=WorkerRecord) for (row,) in db.execute("SELECT record FROM workers ORDER BY 1")],
         settings=fact(db, "settings", dict[str, Value]) or {},
         counters=fact(db, "counters", Counters) or Counters(),
+        recent_use=fact(db, "recent use", list[RecentUse]) or [],
     )
 
 

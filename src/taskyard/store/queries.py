@@ -51,8 +51,16 @@ def summary(db: Connection, job: int) -> api.JobSummary:
 
 
 def jobs(db: Connection, query: api.ListQuery) -> list[api.JobSummary]:
-    values = {"after": query.after, "limit": query.limit, "user": query.user, "state": query.state}
-    matching = "pruned = 0 AND (:user IS NULL OR user = :user) AND (:state IS NULL OR state = :state)"
+    values = {
+        "after": query.after,
+        "limit": query.limit,
+        "user": query.user,
+        "queue": query.queue,
+        "state": query.state,
+    }
+    matching = "pruned = 0" + "".join(
+        f" AND (:{name} IS NULL OR {name} = :{name})" for name in ("user", "queue", "state")
+    )
     page = "AND id > :after ORDER BY id LIMIT :limit"
     if (query.all or query.state) and query.state not in UNFINISHED:
         return list(map(_summary, db.execute(f"{_SUMMARY} WHERE {matching} {page}", values)))
@@ -161,6 +169,9 @@ def _terms_view(terms: Terms) -> api.TermsView:
         labels=dict(shape.labels),
         on=list(shape.on),
         avoid=list(shape.avoid),
+        prefer_host=list(shape.prefer_hosts),
+        prefer_rack=list(shape.prefer_racks),
+        preemptible=shape.preemptible,
     )
 
 

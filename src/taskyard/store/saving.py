@@ -46,7 +46,8 @@ def commit(store: Store, batch: Batch, wall_time: float) -> None:
                     db.execute(f"DELETE FROM {table} WHERE {key} = ?", (name,))
                 else:
                     db.execute(f"REPLACE INTO {table} VALUES (?, ?)", (name, to_json(record)))
-        for fact, value in {"settings": changes.settings, "counters": changes.counters, **batch.facts}.items():
+        facts = {"settings": changes.settings, "counters": changes.counters, "recent use": changes.recent_use}
+        for fact, value in (facts | batch.facts).items():
             if value is not None:
                 set_fact(db, fact, value)
         appender.sync()
@@ -63,6 +64,7 @@ def _save_jobs(db: Connection, changes: Changes, wall_time: float) -> None:
         (_job_row(job, started.get(job.id), wall_time) for job in changes.jobs),
     )
     db.executemany("REPLACE INTO plans VALUES (?, ?)", [(j.id, to_json(j.plan)) for j in changes.jobs if j.plan])
+    db.executemany("UPDATE jobs SET queue = ? WHERE id = ?", [(j.plan.queue, j.id) for j in changes.jobs if j.plan])
     runs = [(job.id, *run) for job in changes.jobs for run in job.runs]
     db.executemany("DELETE FROM tasks WHERE job = ? AND position = ?", [run[:2] for run in runs if run[2] is None])
     db.executemany(

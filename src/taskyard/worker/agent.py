@@ -28,6 +28,7 @@ from taskyard.model.text import plural
 from taskyard.model.units import amount, format_size
 from taskyard.worker.hardware import Hardware
 from taskyard.worker.options import BAD_INPUT, DONE, REFUSED, RELOAD, WorkerOptions, options_from
+from taskyard.worker.round_trip import RoundTrip
 from taskyard.worker.workshop import Workshop
 
 log = logging.getLogger("taskyard")
@@ -155,6 +156,7 @@ class Agent:
     async def _converse(self, link: ClientConnection) -> None:
         shop = self._shop
         shop.outbox.reset()
+        shop.round_trip = RoundTrip()
         shop.unsent_wants = list(shop.input_wanted.values())
         with suppress(WebSocketException):  # a refusal may have come first
             await link.send(_encode(self._hello()))
@@ -225,6 +227,8 @@ class Agent:
                 gone = shop.leaving and not shop.holdings.running and not shop.outbox.ends
                 if not said_gone and (shop.outbox.has_news or shop.load_is_stale or gone):
                     report = shop.outbox.take_report()
+                    shop.round_trip.reported(report.number)
+                    report.round_trip_seconds = shop.round_trip.seconds
                     report.load = self._measure() if shop.load_is_stale else None
                     report.leaving, report.gone, said_gone = shop.leaving, gone, gone
                     await link.send(_encode(report))

@@ -11,11 +11,13 @@ import select
 import signal
 import socket
 import stat
+import termios
 import time
 from contextlib import suppress
 
 from msgspec import msgpack
 
+from taskyard.model.recipe import Window
 from taskyard.model.states import Cause
 from taskyard.model.units import format_duration, format_size
 from taskyard.model.wire import STDERR, STDOUT, Ended, Input, Signal, WantInput
@@ -39,6 +41,7 @@ from taskyard.worker.spool import SpoolWriter
 
 _ANNOUNCE_SECONDS = 0.01
 _NOTIFY_SECONDS = 0.02
+_ECHO_SECONDS = 0.001
 _FIRST_SAMPLE_SECONDS = 0.05
 _LINGER_SECONDS = 0.5  # lets a `tee` or a `gzip` that the task left behind finish its output
 _KILL_AGAIN_SECONDS = 0.05
@@ -110,6 +113,8 @@ class _Attempt:
         self.status: int | None = None  # of the first process
         self.cause, self.detail = Cause.EXITED, ""
         self.cpu_seconds, self.largest_bytes = 0.0, 0
+        self.terminal: int | None = None
+        self.notify_seconds = _NOTIFY_SECONDS
         self.stdin: int | None = None
         self.stdin_offset, self.stdin_data = 0, b""
 
@@ -139,11 +144,14 @@ class _Attempt:
         stdin = keeper.nothing
         try:
             launcher.prepare(self.launch)
-            stdout, stderr = self._outputs()
-            if launcher.recipe.stdin:
+            stdout, stderr = self._open_terminal(launcher.recipe.pty) if launcher.recipe.pty else self._outputs()
+            if self.terminal is not None:
+                stdin, self.stdin = os.dup(stdout), os.dup(self.terminal)
+            elif launcher.recipe.stdin:
                 stdin, self.stdin = os.pipe()
+            if self.stdin is not None:
                 os.set_blocking(self.stdin, False)
-                keeper.send(WantInput(self.launch.key, 0))
+                self._ask_for_input()
             self.pid = launcher.spawn(self.launch, stdin, stdout, stderr)
         finally:
             if stdin != keeper.nothing:
@@ -153,17 +161,23 @@ class _Attempt:
 
     def _outputs(self) -> tuple[int, int]:
         if (file := self.keeper.launcher.open_output(self.launch)) is None:
-            return self._pipe(STDOUT), self._pipe(STDERR)
+            return self._catch(os.pipe(), STDOUT), self._catch(os.pipe(), STDERR)
         if stat.S_ISREG(os.fstat(file).st_mode):
             self.output.divert(file)
-            file = self._pipe(STDOUT)
+            file = self._catch(os.pipe(), STDOUT)
         else:  # a named pipe or a device, on which the task may block and the keeper must not
             self.descriptors.append(file)
             os.set_blocking(file, True)
         return file, file
 
-    def _pipe(self, stream: int) -> int:
-        reading, writing = os.pipe()
+    def _open_terminal(self, window: Window) -> tuple[int, int]:
+        self.terminal, theirs = os.openpty()
+        termios.tcsetwinsize(theirs, (window.rows, window.columns))
+        self.notify_seconds = _ECHO_SECONDS
+        return self._catch((self.terminal, theirs), STDOUT), theirs
+
+    def _catch(self, ends: tuple[int, int], stream: int) -> int:
+        reading, writing = ends
         self.descriptors += reading, writing
         self.streams[reading] = stream
         self.poller.register(reading, select.POLLIN)
@@ -223,8 +237,10 @@ class _Attempt:
             self._stop(message.cause, message.detail, message.grace_seconds)
         elif isinstance(message, Signal):
             tree.send(_processes(), message.number)
-        else:
+        elif isinstance(message, Input):
             self._take_input(message)
+        elif self.terminal is not None:
+            termios.tcsetwinsize(self.terminal, (message.rows, message.columns))
 
     def _on_time(self, now: float) -> None:
         launch = self.launch
@@ -256,12 +272,16 @@ class _Attempt:
         if self.kill_at == NEVER and grace_seconds:
             processes = _processes()
             tree.send(processes, signal.SIGTERM)
+            tree.send(processes if self.terminal is not None else [], signal.SIGHUP)  # a shell ignores TERM
             tree.send(processes, signal.SIGCONT)
         self.kill_at = min(self.kill_at, time.monotonic() + grace_seconds)
 
     def _catch_output(self, descriptor: int) -> None:
-        problem = self.output.write(self.streams[descriptor], os.read(descriptor, _READ_BYTES))
-        self.notify_at = min(self.notify_at, time.monotonic() + _NOTIFY_SECONDS)
+        try:
+            problem = self.output.write(self.streams[descriptor], os.read(descriptor, _READ_BYTES))
+        except BlockingIOError:  # Ctrl-C discards what a terminal had yet to show
+            return
+        self.notify_at = min(self.notify_at, time.monotonic() + self.notify_seconds)
         if problem:
             self._stop(Cause.DISK_FULL, problem, grace_seconds=0)
             if self.cause in (Cause.EXITED, Cause.DISK_FULL):  # also if it has exited: output is never cut silently
@@ -291,7 +311,10 @@ class _Attempt:
         self.stdin_data = self.stdin_data[written:]
         if not self.stdin_data:
             self.poller.unregister(descriptor)
-            self.keeper.send(WantInput(self.launch.key, self.stdin_offset))
+            self._ask_for_input()
+
+    def _ask_for_input(self) -> None:
+        self.keeper.send(WantInput(self.launch.key, self.stdin_offset, typed=self.terminal is not None))
 
     def _close_stdin(self) -> None:
         if self.stdin is not None:

@@ -3,7 +3,7 @@
 import msgspec
 
 from taskyard.model.states import Cause
-from taskyard.model.wire import Ended, Input, Key, Signal, WantInput
+from taskyard.model.wire import Ended, Input, Key, Peers, Resize, Signal, WantInput
 
 
 class Launch(msgspec.Struct, tag=True):
@@ -20,6 +20,7 @@ class Launch(msgspec.Struct, tag=True):
     grace_seconds: float
     min_free_disk_bytes: int
     marker: str  # goes into the environment, by which `recovery` knows the attempt's processes
+    peers: Peers | None
     recipe: bytes  # empty: the same as last time
 
 
@@ -49,7 +50,7 @@ class Finished(msgspec.Struct, tag=True):
     end: Ended
 
 
-ToKeeper = Launch | Stop | Signal | Input | Retire
+ToKeeper = Launch | Stop | Signal | Input | Resize | Retire
 FromKeeper = Launched | Wrote | WantInput | Finished
 
 MARKER_VARIABLE = b"TASKYARD_ATTEMPT_ID"

@@ -3,12 +3,14 @@
 import errno
 import os
 import subprocess
+from functools import partial
 
 from msgspec import msgpack
 
 from taskyard.model.recipe import ITEM, Recipe
 from taskyard.model.text import from_bytes, printable
 from taskyard.model.units import WHOLE, amount
+from taskyard.model.wire import Peers
 from taskyard.worker.keeper_wire import MARKER_VARIABLE, Launch
 from taskyard.worker.options import WorkerOptions
 
@@ -79,6 +81,8 @@ class Launcher:
             variables[b"OMP_NUM_THREADS"] = variables[b"TASKYARD_THREADS"] = b"%d" % max(launch.cpus // WHOLE, 1)
         if b"TASKYARD_HOME" not in self._inherited:
             variables[b"TASKYARD_HOME"] = os.fsencode(os.path.dirname(self._options.socket))
+        if launch.peers:
+            variables |= _peer_variables(launch, launch.peers)
         for name, field in recipe.shell_variables.items():
             variables[name.encode()] = recipe.value(field, launch.index, launch.item)
         return variables
@@ -98,13 +102,14 @@ class Launcher:
     def spawn(self, launch: Launch, stdin: int, stdout: int, stderr: int) -> int:
         argv = self.recipe.argv(launch.index, launch.item)
         program = self._find(argv[0])
+        start = partial(_start, stdin=stdin, stdout=stdout, stderr=stderr, terminal=self.recipe.pty is not None)
         try:
             try:
-                return _start(program, argv, stdin, stdout, stderr)
+                return start(program, argv)
             except OSError as error:
                 if error.errno != errno.ENOEXEC:
                     raise
-                return _start(b"/bin/sh", [b"sh", program, *argv[1:]], stdin, stdout, stderr)
+                return start(b"/bin/sh", [b"sh", program, *argv[1:]])
         except OSError as error:
             interpreter_missing = error.errno == errno.ENOENT and os.path.exists(program)
             hint = "its interpreter is missing, or its #! line ends in CRLF" if interpreter_missing else ""
@@ -121,7 +126,19 @@ class Launcher:
         raise LaunchError("cannot run", name, errno.ENOENT, "it is not on the task's PATH")
 
 
-def _start(program: bytes, argv: list[bytes], stdin: int, stdout: int, stderr: int) -> int:
-    process = subprocess.Popen(argv, executable=program, stdin=stdin, stdout=stdout, stderr=stderr, process_group=0)
+def _peer_variables(launch: Launch, peers: Peers) -> dict[bytes, bytes]:
+    """torchrun reads each of its options from a PET_ variable, so it needs none on its command line."""
+    rank, nodes, master = launch.index, len(peers.hosts), {"MASTER_ADDR": peers.hosts[0], "MASTER_PORT": peers.port}
+    ours = {"TASKYARD_RANK": rank, "TASKYARD_NODES": nodes, "TASKYARD_HOSTS": ",".join(peers.hosts)}
+    torchrun = {"NODE_RANK": rank, "NNODES": nodes, "NPROC_PER_NODE": max(len(launch.gpus), 1), **master}
+    variables = ours | master | {f"PET_{name}": value for name, value in torchrun.items()}
+    return {name.encode(): str(value).encode() for name, value in variables.items()}
+
+
+def _start(program: bytes, argv: list[bytes], stdin: int, stdout: int, stderr: int, *, terminal: bool) -> int:
+    if terminal:
+        process = subprocess.Popen(argv, executable=program, preexec_fn=lambda: os.login_tty(stdin), pass_fds=[stdin])
+    else:
+        process = subprocess.Popen(argv, executable=program, stdin=stdin, stdout=stdout, stderr=stderr, process_group=0)
     process.returncode = 0  # the keeper reaps it, with all the rest of its tree
     return process.pid

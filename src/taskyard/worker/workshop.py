@@ -15,6 +15,7 @@ from taskyard.worker.keeper_wire import Finished, FromKeeper, Launch, Launched, 
 from taskyard.worker.keepers import Keepers
 from taskyard.worker.options import WorkerOptions
 from taskyard.worker.outbox import Outbox
+from taskyard.worker.round_trip import RoundTrip
 from taskyard.worker.spool import SpoolReader
 
 _GATHER_SECONDS = 0.01
@@ -36,6 +37,7 @@ class Workshop:
         self.holdings = Holdings()
         self.keepers = Keepers(supervisor, self._hear, self._keeper_died)
         self.limits = wire.Configure(heartbeat_seconds=2.0, grace_seconds=10.0, min_free_disk_bytes=0)
+        self.round_trip = RoundTrip()
         self.leaving = False
         self.load_is_stale = False
         self.can_write = True  # false while the disk refuses the journal
@@ -57,14 +59,15 @@ class Workshop:
             case wire.Ack():
                 for key in self.outbox.acknowledge(order.number):
                     self.journal.drop(key)
+                self.round_trip.acknowledged(order.number, time.monotonic())
                 self._on_news(0 if self.outbox.behind or self.leaving else _GATHER_SECONDS)
             case wire.Recall():
                 returned, started = self.holdings.recall(order)
                 self.outbox.returned += returned
                 for key in started if order.stop else ():
-                    self.keepers.send(key, Stop(key, Cause.CANCELLED, "", self.limits.grace_seconds))
+                    self.keepers.send(key, Stop(key, order.cause, order.detail, self.limits.grace_seconds))
                 self._on_news(0)
-            case wire.Signal():
+            case wire.Signal() | wire.Resize():
                 self.keepers.send(order.key, order)
             case wire.Input():
                 if (want := self.input_wanted.get(order.key)) and want.offset == order.offset:
@@ -126,6 +129,7 @@ class Workshop:
             grace_seconds=self.limits.grace_seconds,
             min_free_disk_bytes=self.limits.min_free_disk_bytes,
             marker=recovery.marker(self.journal, held.key),
+            peers=assign.peers,
             recipe=assign.recipe,
         )
 
@@ -161,6 +165,7 @@ class Workshop:
         self.journal.note_end(end)
         self._start(assign.lane)
         self.outbox.ended(end)
+        self.round_trip.ended(time.monotonic())
         del self._began[end.key]
         self.input_wanted.pop(end.key, None)
         if assign.gpus:  # or the memory that it has just freed would look like an outside program's

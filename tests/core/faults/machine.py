@@ -130,6 +130,7 @@ class Machine:
         self.flush_due &= beat
         if self.attached and (beat or self.outbox.has_news):
             report = self.outbox.take_report()
+            report.round_trip_seconds = 0.012
             report.load = self.load if beat else None
             self.link.send("server", report)
 

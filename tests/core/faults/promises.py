@@ -6,6 +6,7 @@ from taskyard.core import attempts
 from taskyard.core.explain import Explainer
 from taskyard.model.records import Verdict
 from taskyard.model.states import UNFINISHED, Cause, Rerun, State
+from tests.core import plain_scan
 from tests.core.invariants import validate
 
 
@@ -19,10 +20,14 @@ class Promises:
         self.acknowledged = []
         self.retries_asked = Counter()  # by job, for it or for anything before it
         self.forced = set()
-        self.steps = 0
+        self.steps = self.last_assignment = 0
 
     def after_step(self, yard):
         validate(yard)
+        if not yard.order.fresh:
+            assert not (idle := plain_scan.startable(yard)), (
+                f"promise 6: room is idle while job {idle[0][0].job.id} fits"
+            )
         self.steps += 1
         if self.steps % 8 == 0:
             explainer = Explainer(yard)
@@ -31,9 +36,19 @@ class Promises:
                 assert found.reasons or not found.waiting, "promise 6: a task waits without a reason"
 
     def committed(self, changes):
+        for job in changes.jobs:
+            if nodes := self.store.plans[job.id].terms[0].shape.nodes:
+                workers = [
+                    lane.worker for lane in changes.lanes.values() if lane and lane.job == job.id and self._is_new(lane)
+                ]
+                assert len(set(workers)) == len(workers) and len(workers) in (0, nodes), "--nodes: not all or none"
+        self.last_assignment = self.store.counters.assignment
         for attempt in changes.attempts:
             if attempt.end and attempt.end.cause is Cause.EXITED and attempt.end.exit_code == 0:
                 assert (attempt.job, attempt.key[1]) in self.succeeded, "a success was recorded that never happened"
+
+    def _is_new(self, lane):
+        return lane.assignments[-1][0] > self.last_assignment
 
     def process_began(self, machine, held):
         assign, store = held.assign, self.store
@@ -47,10 +62,12 @@ class Promises:
             others = [other for _, other in self.processes.values() if (other.assign.job, other.key[1]) == task]
             assert not others, "promise 3: two attempts of one task run at once"
             assert standing.assignment == assign.id, f"promise 3: a task began that is recorded as {standing.state}"
-            self.launches[task] += 1
+            # Making way for another, or stopping with a peer, uses up no try.
+            self.launches[task] += not (plan.terms[0].shape.preemptible or plan.terms[0].shape.nodes)
             tries = 1 + plan.retries + (0 if plan.rerun is Rerun.NEVER else attempts.MAX_RERUNS)
             assert self.launches[task] <= tries * (1 + self.retries_asked[job]), "promise 3: a task ran too often"
             self._check_dependencies(job, position)
+        assert bool(assign.peers) == bool(plan.terms[0].shape.nodes)
         self.processes[machine, held.key] = machine, held
         self._check_room(machine, plan)
 

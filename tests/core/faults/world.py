@@ -5,6 +5,7 @@ from functools import partial
 from random import Random
 
 from taskyard.core import membership, steering
+from taskyard.core.policies import POLICIES
 from taskyard.model.records import Verdict
 from taskyard.model.resources import Gpu, Load, Offer
 from taskyard.model.states import Rerun
@@ -41,7 +42,7 @@ class World:
 
     def _offers(self):
         random = self.random
-        for host in map("h{}".format, range(random.randint(1, 3))):
+        for host in map("h{}".format, range(random.randint(1, 4))):
             gpus = tuple(Gpu(str(n), f"GPU-{host}-{n}", 16 * GIB) for n in range(random.choice([0, 0, 1, 2])))
             size = {"cpus": random.choice([1, 2, 4, 8]) * 1000, "mem_bytes": random.choice([4, 16]) * GIB}
             resources = {"licence": 2000} if random.random() < 0.3 else {}
@@ -61,7 +62,20 @@ class World:
 
     def _settings(self):
         pick = self.random.choice
-        return {
+        team = {
+            "weight": pick([1, 3]),
+            "max_cpus": pick([None, None, 3]),
+            "max_gpus_per_user": pick([None, 1]),
+            "default_time": pick([None, None, "20s"]),
+        }
+        queues = {f"queues.team.{key}": value for key, value in team.items()}
+        return (queues if self.random.random() < 0.85 else {"queues.team": None}) | {
+            "placement": pick(list(POLICIES)),
+            "gpu_placement": pick(list(POLICIES)),
+            "order": pick(["fair", "fifo"]),
+            "backfill": pick([True, True, False]),
+            "sharing": pick(["borrow", "borrow", "strict"]),
+            "backlog.metric": pick(["wait", "wait", "length"]),
             "unreachable_after": pick(["2s", "4s"]),
             "lost_after": pick(["2s", "5s", "1m"]),
             "kill_grace": pick(["0s", "1s"]),
@@ -85,9 +99,14 @@ class World:
             "max_fails": [1, 2],
             "retries": [1, 2],
             "hold": [True],
-            "user": ["bob", "cy"],
+            "prefer_host": [["h1"]],
         }
-        options |= {name: random.choice(values) for name, values in choices.items() if random.random() < 0.14}
+        options |= {name: random.choice(values) for name, values in choices.items() if random.random() < 0.12}
+        options |= {"user": random.choice(["ann", "bob"]), "queue": random.choice(["default", "team"])}
+        options["preemptible"] = random.random() < 0.25
+        if spread := random.choice([None] * 8 + [{"nodes": random.randint(1, 3)}, {"total_cpus": 7, "parts": 3}]):
+            dropped = {"array", "max_running" if "nodes" in spread else "cpus"}
+            return {name: value for name, value in options.items() if name not in dropped} | spread
         if self.promises.acknowledged and random.random() < 0.35:
             parent = random.choice(self.promises.acknowledged)
             kind = random.choice(["after", "after_any", "after_each"])
@@ -122,7 +141,8 @@ class World:
             case "hold" | "release" as action:
                 self._ask(driving.steer, getattr(steering, action), job, position)
             case "update":
-                self._ask(driving.update, job, position, **random.choice([{"priority": "high"}, {"cpus": 1}]))
+                change = random.choice([{"priority": "high"}, {"cpus": 1}, {"queue": "team"}])
+                self._ask(driving.update, job, position, by_admin=random.random() < 0.5, **change)
             case "retry":
                 promises.retries_asked[job] += 1
                 if force := random.random() < 0.2:
@@ -160,7 +180,7 @@ class World:
         self._ask(membership.configure, self._settings())
         for machine in self.machines:
             self.time.after(random.uniform(0, 1), machine.start)
-        for action, most in ((self._submit, 10), (self._steer, 8), (self._fault, 10)):
+        for action, most in ((self._submit, 24), (self._steer, 10), (self._fault, 14)):
             for _ in range(random.randint(most // 4, most)):
                 self.time.after(random.uniform(0, STORMY_SECONDS), self._then_a_blow, action)
         self.time.run_until(STORMY_SECONDS + 1)

@@ -1,0 +1,59 @@
+"""How each placement policy ranks the workers that admit a shape. Lower is better, and ties go by name."""
+
+from collections.abc import Callable, Mapping
+
+from taskyard.core import admission
+from taskyard.core.ledger import Worker
+from taskyard.model.resources import Shape
+from taskyard.model.settings import Settings
+from taskyard.model.units import WHOLE
+
+Score = tuple[float, ...]
+Turns = Mapping[str, int]  # when each worker was last chosen, for one set of eligible workers
+Policy = Callable[[Worker, Shape, Settings, Turns], Score]
+
+
+def least_load(worker: Worker, shape: Shape, settings: Settings, turns: Turns) -> Score:
+    return worker.slots, round(worker.load.memory_percent) if worker.load else 0
+
+
+def round_robin(worker: Worker, shape: Shape, settings: Settings, turns: Turns) -> Score:
+    return (turns.get(worker.name, 0),)
+
+
+def most_free(worker: Worker, shape: Shape, settings: Settings, turns: Turns) -> Score:
+    return (-admission.free_cpus(worker, shape, settings),)
+
+
+def shortest_backlog(worker: Worker, shape: Shape, settings: Settings, turns: Turns) -> Score:
+    return backlog_rank(worker)
+
+
+def backlog_rank(worker: Worker) -> Score:
+    return worker.backlog, -worker.report_number
+
+
+def pack(worker: Worker, shape: Shape, settings: Settings, turns: Turns) -> Score:
+    """The tightest fit, which leaves whole GPUs and whole workers for the tasks that need them."""
+    free = worker.free or admission.free_of(worker, settings)
+    share = shape.gpus if shape.gpus < WHOLE else 0
+    if shape.gpu_mem_bytes and shape.gpus < WHOLE:
+        share = min(filter(None, (gpu.share_for(shape) for gpu in worker.offer.gpus)), default=WHOLE)
+    sliver = min([left - share for left in free.gpus if left >= share], default=0) if share else 0
+    return sliver, sum(free.gpus), free.cpus
+
+
+POLICIES: dict[str, Policy] = {
+    "least-load": least_load,
+    "round-robin": round_robin,
+    "most-free": most_free,
+    "shortest-backlog": shortest_backlog,
+    "pack": pack,
+}
+
+
+def policy_for(shape: Shape, settings: Settings) -> str:
+    if shape.undealt:
+        return "most-free"
+    general = settings.gpu_placement if shape.gpu_count else settings.placement
+    return settings.queues[shape.queue].placement or general

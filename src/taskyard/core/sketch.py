@@ -1,0 +1,73 @@
+"""A scratch copy of the ledger, for asking what would fit. It copies only what it is asked about."""
+
+from collections.abc import Iterable
+
+from taskyard.core import admission
+from taskyard.core.ledger import GpuShares, Lane, Ledger, Place, Room, Use, Worker
+from taskyard.model.resources import Shape
+from taskyard.model.settings import Settings
+from taskyard.model.units import WHOLE
+
+
+class Sketch:
+    def __init__(self, ledger: Ledger, settings: Settings, *, firm: bool = False) -> None:
+        """With `firm`, preemptible tasks are left out."""
+        self._settings, self._firm = settings, firm
+        self._real_gpus = ledger.firm_gpu_use if firm else ledger.gpu_use
+        self._rooms: dict[Room, Use] = {}
+        self._gpus: dict[str, int] = {}
+        self._copied_gpus: set[str] = set()
+
+    def _use(self, room: Room, uuids: Iterable[str]) -> Use:
+        for uuid in uuids:
+            if uuid not in self._copied_gpus:
+                self._copied_gpus.add(uuid)
+                self._gpus[uuid] = self._real_gpus.get(uuid, 0)
+        if room not in self._rooms:
+            real = room.firm if self._firm else room.use
+            self._rooms[room] = Use(self._gpus, real.cpus, real.mem_bytes, dict(real.resources))
+        return self._rooms[room]
+
+    def charge(self, shape: Shape, where: Lane | Place, slots: int) -> None:
+        self._use(where.room, (uuid for uuid, _ in where.gpus)).charge(shape, where.gpus, slots)
+
+    def place(self, worker: Worker, shape: Shape) -> Place | None:
+        """Where on the worker the shape would go. Nothing is charged."""
+        use = self._use(worker.room, (gpu.uuid for gpu in worker.offer.gpus))
+        outside = admission.gpus_in_outside_use(worker, self._settings) if shape.gpu_count else frozenset()
+        if not admission.fits(worker, use, shape, outside):
+            return None
+        gpus: GpuShares | None = admission.pick_gpus(worker, use, shape, outside) if shape.gpu_count else ()
+        return Place(worker, worker.room, gpus or ())
+
+    def all_fit(self, workers: Iterable[Worker], shape: Shape) -> bool:
+        """Whether each of the workers could take one at the same time."""
+        places, fit = [], True
+        for worker in workers:
+            if (place := self.place(worker, shape)) is None:
+                fit = False
+                break
+            self.charge(shape, place, +1)
+            places.append(place)
+        for place in places:
+            self.charge(shape, place, -1)
+        return fit
+
+    def take_all(self, places: list[Place], shape: Shape) -> bool:
+        """Charge the shape to exactly these places, if they all have room for it."""
+        for place in places:
+            self.charge(shape, place, +1)
+        if all(self._is_within_offer(place, shape) for place in places):
+            return True
+        for place in places:
+            self.charge(shape, place, -1)
+        return False
+
+    def _is_within_offer(self, place: Place, shape: Shape) -> bool:
+        use, offer = self._rooms[place.room], place.worker.offer
+        return (
+            use.cpus <= offer.cpus
+            and (use.mem_bytes <= offer.mem_bytes or not shape.mem_bytes)
+            and all(use.resources[name] <= offer.resources.get(name, 0) for name, _ in shape.resources)
+            and all(use.gpus[uuid] <= WHOLE for uuid, _ in place.gpus)
+        )

@@ -1,0 +1,27 @@
+"""How long a result takes from its attempt's end to the server's Ack. A backlog must last that long."""
+
+_NEW_SAMPLE_WEIGHT = 0.3
+_LONGEST_SECONDS = 0.5  # a server that stalls is no reason to hoard work
+
+
+class RoundTrip:
+    """Times one report at a time, on one link."""
+
+    def __init__(self) -> None:
+        self.seconds = 0.0
+        self._unreported_since: float | None = None
+        self._timing: tuple[int, float] | None = None
+
+    def ended(self, now: float) -> None:
+        if self._unreported_since is None:
+            self._unreported_since = now
+
+    def reported(self, number: int) -> None:
+        if self._timing is None and self._unreported_since is not None:
+            self._timing = number, self._unreported_since
+        self._unreported_since = None
+
+    def acknowledged(self, number: int, now: float) -> None:
+        if self._timing and number >= self._timing[0]:
+            self.seconds += _NEW_SAMPLE_WEIGHT * (min(now - self._timing[1], _LONGEST_SECONDS) - self.seconds)
+            self._timing = None

@@ -1,0 +1,121 @@
+"""Random clusters and work, checked against a plain scan."""
+
+from contextlib import suppress
+from random import Random
+
+import pytest
+
+from taskyard.core import assigning, membership, placement, steering
+from taskyard.core.policies import POLICIES
+from taskyard.model.errors import TaskyardError
+from tests.core import plain_scan
+
+
+def a_day_at(desk, seed):
+    """Yields after each thing that happens."""
+    random = Random(seed)
+    pick = random.choice
+
+    def configure():
+        desk.configure(
+            {"queues.b.weight": pick([1, 3]), "queues.b.max_cpus": pick([None, 4]), "backlog.top_k": 2},
+            placement=pick(list(POLICIES)),
+            gpu_placement=pick(list(POLICIES)),
+            order=pick(["fair", "fifo"]),
+            sharing=pick(["borrow", "strict"]),
+            backfill=pick([True, False]),
+            max_tasks_per_worker=pick([None, 3]),
+        )
+
+    def add_worker():
+        size = {"cpus": pick([1, 2, 4, 8]), "mem": pick(["4G", "16G"]), "gpus": pick([0, 1, 4])}
+        name = f"w{len(desk.offers)}"
+        desk.add_worker(name, **size, rack=pick(["r1", "r2"]), labels={"k": pick("xy")}, memory_percent=pick([10, 40]))
+
+    def submit():
+        choices = {
+            "cpus": [0.5, 2, 4, 16],
+            "mem": ["3G"],
+            "gpus": [0.4, 1, 2],
+            "time": ["1m", "1h"],
+            "priority": ["low", "high"],
+            "labels": [{"k": "x"}],
+            "avoid": [["w0"]],
+            "prefer_host": [["w1"]],
+            "prefer_rack": [["r2"]],
+            "max_running": [2],
+            "preemptible": [True],
+        }
+        options = {name: pick(values) for name, values in choices.items() if random.random() < 0.2}
+        desk.submit(pick([1, 1, 3, 10]), user=pick(["ann", "bob", "cy"]), queue=pick(["default", "b"]), **options)
+
+    def finish():
+        if out := desk.attempts():
+            desk.finish(worker=pick(out)[0], seconds=pick([30, 600]))
+
+    def on_a_job(action):
+        return lambda: desk.yard.jobs and action(pick(list(desk.yard.jobs)))
+
+    def on_a_worker(action):
+        return lambda: desk.offers and action(pick(list(desk.offers)))
+
+    events = [
+        *[submit, finish] * 5,
+        configure,
+        add_worker,
+        on_a_job(lambda job: desk.steer(pick([steering.hold, steering.release]), job)),
+        on_a_job(lambda job: desk.update(job, priority=200, by_admin=True)),
+        on_a_worker(lambda name: desk.do(membership.set_draining, name, random.random() < 0.3)),
+        on_a_worker(lambda name: desk.measure(name, memory_percent=pick([10, 40]), free_disk=pick([0, 2**40, 2**40]))),
+        lambda: desk.pass_time(pick([10, 100])),
+    ]
+    for event in [configure, add_worker, add_worker, *random.choices(events, k=60)]:
+        with suppress(TaskyardError):
+            event()
+        yield
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_an_indexed_pass_places_what_a_plain_scan_places(desk, seed, monkeypatch):
+    start, placed = assigning.start, []
+
+    def checked(yard, lot, places):
+        if not evicted:  # room that was held for a task goes to it out of turn
+            expected, workers = plain_scan.next_placement(yard, yard.candidates(lot.shape).turns)
+            assert (lot.job.id, lot.number) == (expected.job.id, expected.number)
+            assert places[0].worker.name in [worker.name for worker in workers]
+            placed.append(lot)
+        start(yard, lot, places)
+
+    monkeypatch.setattr(assigning, "start", checked)
+    if seed % 2:  # so that small clusters take the short cuts of large ones
+        monkeypatch.setattr(placement, "_FAR_BEHIND", 1)
+        monkeypatch.setattr(placement, "_MOST_SKIMMED", 2)
+    evicted = False
+    for _ in a_day_at(desk, seed):
+        evicted = bool(desk.yard.ledger.holds)
+        assert plain_scan.startable(desk.yard) == []
+    assert placed
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_every_waiting_task_has_reasons_that_a_plain_scan_confirms(desk, seed):
+    confirmed = 0
+    for _ in a_day_at(desk, seed):
+        yard = desk.yard
+        for job in yard.jobs.values():
+            why = desk.why(job.id)
+            assert why.reasons or not why.waiting
+        for lot in plain_scan.waiting_lots(yard):
+            if len(lot.job.plan.terms) > 1:
+                continue
+            answers = [plain_scan.refusals(yard, lot, worker) for worker in yard.ledger.workers.values()]
+            assert all(answers)
+            told = {}
+            for reason in desk.why(lot.job.id).reasons:
+                told[reason.code] = told.get(reason.code, 0) + reason.workers
+            for code in told.keys() - {"starting", "held", "quota"}:
+                assert told[code] == sum(code in codes for codes in answers)
+            assert set().union(*answers) <= told.keys()
+            confirmed += 1
+    assert confirmed
