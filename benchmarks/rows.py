@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from benchmarks.measuring import Plan, Result, expect, medians, ms, timed, until
+from benchmarks.placement import placement
 from benchmarks.servers import TASKYARD, Server, running
 
 MIB = 1024 * 1024
@@ -173,5 +174,5 @@ def idle(plan: Plan) -> Iterator[Result]:
 
 
 ROWS: dict[str, Callable[[Plan], Iterator[Result]]] = {
-    row.__name__: row for row in (throughput, commands, array, waiting, idle)
+    row.__name__: row for row in (throughput, commands, array, waiting, idle, placement)
 }
