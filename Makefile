@@ -3,8 +3,9 @@ PYTHON ?= python3
 export PYTHON
 
 INSTALL := sh scripts/install.sh
+SEEDS := 1 10000
 
-.PHONY: help demo test quick lint docs bench
+.PHONY: help demo test quick lint docs faults bench
 .NOTPARALLEL:
 
 help:
@@ -13,6 +14,7 @@ help:
 	@echo "make quick   the same, without the slow ones"
 	@echo "make lint    ruff, mypy and import-linter"
 	@echo "make docs    regenerate the reference from the code"
+	@echo "make faults  run 10,000 seeds of the fault simulation; SEEDS=7 replays one"
 	@echo "make bench   run the benchmarks; ARGS=--help lists them"
 
 demo:
@@ -37,6 +39,10 @@ lint:
 docs:
 	@$(INSTALL) .venv --editable .
 	.venv/bin/python scripts/reference.py
+
+faults:
+	@$(INSTALL) .venv --editable '.[test]'
+	.venv/bin/python -m tests.core.faults $(SEEDS)
 
 # An editable install starts more slowly than the one that users have, so the benchmarks get a copy of their own.
 bench:

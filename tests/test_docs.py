@@ -76,6 +76,15 @@ def test_a_pages_examples_run(rig, page, language, printed):
     assert printed in run_examples(rig, page, language)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("page", ["docs/queues.md", "docs/spread.md"])
+def test_a_pages_examples_print_what_it_shows(rig, page):
+    shown = examples(page, "text").splitlines()
+    printed = run_examples(rig, page, "sh").splitlines()
+    assert shown
+    assert [line for line in printed if line in shown] == shown, "\n".join(printed)
+
+
 @pytest.mark.parametrize(
     ("page", "part"),
     [("commands", "commands"), ("settings", "settings"), ("http-api", "routes"), ("limits", "limits")],
@@ -84,7 +93,7 @@ def test_the_reference_is_current(page, part):
     assert f"\n\n{reference.PARTS[part]()}\n\n<!-- end -->" in read(f"docs/{page}.md"), "run `make docs`"
 
 
-@pytest.mark.parametrize(("page", "names"), [("docs/workers.md", Code), ("docs/many-tasks.md", State)])
+@pytest.mark.parametrize(("page", "names"), [("docs/scheduling.md", Code), ("docs/many-tasks.md", State)])
 def test_every_reason_and_state_is_explained(page, names):
     assert [name for name in names if f"\n| `{name}` |" not in read(page)] == []
 
