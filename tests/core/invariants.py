@@ -20,7 +20,7 @@ def all_lanes(yard):
     return [lane for worker in yard.ledger.workers.values() for lane in worker.lanes.values()]
 
 
-def _charges(yard):
+def charges_of(yard):
     """The lot, place and number of every slot, granted or held."""
     granted = [(lane.lot, lane, lane.slots) for lane in all_lanes(yard)]
     return granted + [(hold.lot, place, 1) for hold in yard.ledger.holds for place in hold.places]
@@ -31,13 +31,14 @@ def _use(charges):
     for lot, where, slots in charges:
         use.cpus += lot.shape.cpus * slots
         use.mem_bytes += lot.shape.mem_bytes * slots
-        use.resources = Counter(use.resources) + Counter({name: n * slots for name, n in lot.shape.resources})
-        use.gpus = Counter(use.gpus) + Counter({uuid: share * slots for uuid, share in where.gpus})
+        for totals, amounts in ((use.resources, lot.shape.resources), (use.gpus, where.gpus)):
+            for name, amount in amounts:
+                totals[name] = totals.get(name, 0) + amount * slots
     return use
 
 
 def _validate_ledger(yard):
-    ledger, lanes, charges = yard.ledger, all_lanes(yard), _charges(yard)
+    ledger, lanes, charges = yard.ledger, all_lanes(yard), charges_of(yard)
     firm = [charge for charge in charges if not charge[0].shape.preemptible]
     for lane in lanes:
         assert 0 < lane.slots <= lane.attempts, "ledger: a lane has a slot that no attempt can use, or none"

@@ -1,6 +1,6 @@
 """What the scheduler would decide if it had no indexes, and looked at every task and worker each time."""
 
-from taskyard.core import admission, dispatch, queues, reservation
+from taskyard.core import admission, dispatch, eviction, queues, reservation
 from taskyard.core.job import is_ready
 from taskyard.core.policies import POLICIES, policy_for
 
@@ -17,15 +17,20 @@ def refusals(yard, lot, worker):
     """The codes of all that keeps one task of the lot from this worker."""
     shape, settings = lot.shape, yard.settings
     found = admission.refusals(admission.SUITABILITY, worker, shape, settings)[:1]
-    found = found or admission.refusals(admission.ROOM, worker, shape, settings)
+    unsuitable, found = bool(found), found or admission.refusals(admission.ROOM, worker, shape, settings)
     codes = {refusal.code for refusal in found}
     place = None if codes else dispatch.place_on(yard, worker, shape)
+    if codes and not unsuitable and not shape.preemptible and yard.ledger.preemptible_slots:
+        if firm := admission.refusals(admission.ROOM_AFTER_EVICTION, worker, shape, settings):
+            codes &= {"gpu-in-use", *(refusal.code for refusal in firm)}
+        elif clearing := eviction.Planner(yard, shape).clear(worker):
+            place = clearing.place
     gpus = sum(share for _, share in place.gpus) if place else queues.least_gpus(yard, shape)
     if queues.cap_passed(yard, shape, lot.job.plan.user, shape.cpus, gpus):
         return codes | {"quota"}
     reserved = place and yard.claim and reservation.forecast(yard, yard.claim)
     if reserved and yard.binds(reserved.claim, lot) and not reservation.allows(yard, reserved, lot, shape, [place]):
-        return {"reserved"}
+        return codes | {"reserved"}
     return codes
 
 

@@ -185,6 +185,69 @@ def test_a_backlog_is_recalled_for_an_idle_worker(desk):
     assert desk.slots(job) == {"a": 1, "idle": 1}
 
 
+def test_recalls_go_on_until_the_idle_room_is_used(desk):
+    by_length(desk)
+    desk.add_worker("a")
+    job = desk.submit(6)
+    desk.start()
+    desk.add_worker("idle", cpus=8)
+    for _ in range(3):
+        desk.answer_recalls()
+    assert desk.slots(job) == {"a": 1, "idle": 5}
+
+
+@pytest.mark.parametrize("limit", ["max_running", "max_cpus"])
+def test_a_backlog_is_recalled_for_room_that_a_raised_limit_opens(desk, limit):
+    by_length(desk, **{"queues.default.max_cpus": 1 if limit == "max_cpus" else None})
+    desk.add_worker("a", cpus=2)
+    job = desk.submit(3, max_running=1 if limit == "max_running" else None)
+    desk.start()
+    if limit == "max_cpus":
+        desk.configure({"queues.default.max_cpus": 2})
+    else:
+        desk.do(steering.set_max_running, desk.yard.jobs[job], 2)
+    desk.answer_recalls()
+    assert desk.slots(job) == {"a": 2}
+
+
+def test_a_backlog_is_recalled_for_higher_ranked_work_that_needs_its_part_of_a_cap(desk):
+    desk.configure({"queues.default.max_cpus": 1})
+    desk.add_worker("a")
+    desk.add_worker("b")
+    job = short_job(desk, on=["a"])
+    desk.start()
+    other = desk.submit(priority="high", on=["b"])
+    desk.answer_recalls()
+    desk.finish(job, seconds=0.001)
+    assert desk.running() == {other}
+
+
+def test_a_backlog_stays_for_a_task_that_alone_breaks_a_cap(desk):
+    desk.configure({"queues.default.max_cpus": 1})
+    desk.add_worker("a", cpus=2)
+    short_job(desk)
+    desk.submit(priority="high", cpus=2)
+    assert desk.take_sent(Recall) == []
+
+
+def test_a_task_in_a_backlog_is_not_told_that_it_is_about_to_start(desk):
+    by_length(desk)
+    desk.add_worker("a")
+    job = desk.submit(3)
+    desk.start()
+    assert [reason.message for reason in desk.why(job).reasons] == ["in the backlog of a, behind others of its job"]
+
+
+def test_a_draining_worker_gives_back_its_backlog_and_gets_no_other(desk):
+    by_length(desk)
+    desk.add_worker("a")
+    job = desk.submit(20)
+    desk.start()
+    desk.do(membership.set_draining, "a", True)
+    desk.answer_recalls()
+    assert (desk.slots(job), desk.backlog()) == ({"a": 1}, 0)
+
+
 def test_tasks_do_not_sit_behind_one_that_only_seemed_short(desk):
     desk.add_worker("a")
     short_job(desk)

@@ -135,3 +135,40 @@ def test_spread_jobs_evict_too(desk):
         leave(desk, victim, victim)
         assert desk.slots(job) == {"a": 1, "b": 1}
         desk.finish_all(job)
+
+
+def test_a_task_evicts_to_get_under_the_task_limit(desk):
+    desk.configure(max_tasks_per_worker=2)
+    older, newer = preemptible(desk, "1M", "1M")
+    job = desk.submit()
+    assert (evicted(desk), desk.running()) == ([newer], {older, newer})
+    leave(desk, newer)
+    assert desk.running() == {older, job}
+
+
+def test_a_part_does_not_evict_its_way_past_a_cap(desk):
+    desk.configure({"queues.default.max_cpus": 3})
+    desk.submit(cpus=16, preemptible=True)
+    job = desk.submit(total_cpus=8, parts=2)
+    assert (evicted(desk), "quota" in desk.codes(job)) == ([], True)
+
+
+def test_tasks_that_it_could_evict_are_not_given_as_a_reason_beside_the_quota(desk):
+    desk.configure({"queues.b.weight": 3}, sharing="strict")
+    job = desk.submit(5)
+    desk.submit(12, preemptible=True)
+    assert desk.codes(job) == {"quota"}
+
+
+def test_a_task_that_may_not_evict_in_reserved_room_is_told_so(desk):
+    desk.submit(cpus=8)
+    desk.submit(cpus=8, preemptible=True)
+    desk.submit(cpus=16)
+    job = desk.submit()
+    assert (evicted(desk), desk.codes(job)) == ([], {"reserved", "busy"})
+
+
+def test_a_gpu_that_is_changing_hands_keeps_no_task_from_the_cpus(desk):
+    preemptible(desk, "1M", gpus=1)
+    desk.submit(gpus=1)
+    assert desk.slots(desk.submit(preemptible=True)) == {"a": 1}

@@ -72,6 +72,15 @@ def test_round_robin_keeps_a_cursor_for_each_set_of_workers(desk):
     assert chosen == {"few": ["w0", "w1"] * 10, "all": [f"w{number}" for number in range(10)] * 2}
 
 
+def test_round_robin_forgets_the_sets_of_workers_that_were_asked_for_longest_ago(desk, monkeypatch):
+    monkeypatch.setattr("taskyard.core.yard._MOST_CURSORS", 5)
+    desk.configure(placement="round-robin")
+    desk.add_worker("a")
+    for number in range(20):
+        desk.finish(desk.submit(avoid=[f"w{number}"]))
+    assert len(desk.yard._turns) == 5
+
+
 @pytest.mark.parametrize("policy", POLICIES)
 def test_a_worker_that_is_draining_or_has_not_reported_is_chosen_by_no_policy(desk, policy):
     desk.configure(placement=policy)

@@ -41,6 +41,17 @@ def test_what_it_does_not_need_is_given_out_only_once(desk):
     assert desk.slots(desk.submit(9)) == {"a": 2}
 
 
+def test_a_task_is_let_in_as_soon_as_a_late_start_makes_time_for_it(desk):
+    desk.add_worker("a", cpus=8)
+    desk.submit(cpus=4, time="60s")
+    desk.submit(cpus=8)
+    desk.pass_time(2)
+    job = desk.submit(time="59s")
+    assert desk.codes(job) == {"reserved"}
+    desk.start()
+    assert job in desk.running()
+
+
 def test_without_backfill_nothing_passes_it(desk):
     blocked_behind_an_hour(desk, backfill=False)
     assert desk.codes(desk.submit(time="1s")) == {"reserved"}
@@ -92,6 +103,18 @@ def test_a_wide_task_amid_an_endless_stream_of_narrow_ones_runs(desk, wide, work
         if job in desk.running():
             return
     pytest.fail("it starved")
+
+
+def test_nodes_amid_a_stream_that_keeps_every_worker_at_the_task_limit_run(desk):
+    desk.configure(max_tasks_per_worker=1)
+    for name in "ab":
+        desk.add_worker(name, cpus=8)
+    stream = desk.submit(1_000_000, priority="low")
+    job = desk.submit(nodes=2)
+    desk.pass_time(10)
+    for name in "ab":
+        desk.finish(stream, worker=name)
+    assert desk.running() == {job}
 
 
 def test_a_blocked_gpu_task_leaves_no_cpu_idle_that_it_does_not_need(desk):

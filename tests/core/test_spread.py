@@ -173,3 +173,34 @@ def test_evicting_one_node_sends_them_all_back_to_wait(desk):
     stop_peers(desk, job)
     desk.finish(other)
     assert desk.slots(job) == {"w0": 1, "w1": 1}
+
+
+def test_a_round_goes_once_the_worker_that_made_it_too_large_has_filled(desk):
+    workers(desk, 12, 12)
+    desk.submit(cpus=11, on=["w1"])
+    job = desk.submit(total_cpus=20, parts=2)
+    assert (desk.slots(job), desk.codes(job)) == ({}, {"busy"})
+    desk.submit(on=["w1"])
+    assert desk.slots(job) == {"w0": 1}
+
+
+@pytest.mark.parametrize("options", [{"nodes": 2}, {"total_cpus": 6, "parts": 3}])
+def test_when_all_are_over_the_memory_limit_each_idle_one_takes_one_task_of_a_spread_job(desk, options):
+    workers(desk, 8, 8, memory_percent=95)
+    assert desk.slots(desk.submit(**options)) == {"w0": 1, "w1": 1}
+
+
+@pytest.mark.parametrize(
+    ("settings", "cpus", "ending"),
+    [
+        ({}, 2, "w0 has 2 CPUs"),
+        ({"sharing": "strict", "queues.b.weight": 1}, 4, "that is 2 CPUs on w0"),
+        ({"queues.default.max_cpus": 2}, 4, "the 2 of queues.default.max_cpus"),
+    ],
+)
+def test_parts_that_never_fit_are_told_to_be_more(desk, settings, cpus, ending):
+    desk.configure(settings)
+    workers(desk, cpus)
+    (reason,) = desk.why(desk.submit(total_cpus=6, parts=2)).reasons
+    assert reason.message.endswith(ending)
+    assert reason.remedy.startswith("Submit it again with more --parts")

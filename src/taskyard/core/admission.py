@@ -93,6 +93,11 @@ def task_limit(worker: Worker, shape: Shape, settings: Settings) -> Refusal | No
     return TASK_LIMIT if worker.slots >= max_tasks(worker, settings) else None
 
 
+def firm_task_limit(worker: Worker, shape: Shape, settings: Settings) -> Refusal | None:
+    limit = max_tasks(worker, settings)
+    return TASK_LIMIT if worker.slots >= limit and firm_slots(worker) >= limit else None
+
+
 def memory_pressure(worker: Worker, shape: Shape, settings: Settings) -> Refusal | None:
     return MEMORY_PRESSURE if worker.load and worker.load.memory_percent >= settings.max_memory_percent else None
 
@@ -121,7 +126,7 @@ PERMANENT: tuple[Rule, ...] = (not_wanted, too_small, over_split)  # no amount o
 SUITABILITY: tuple[Rule, ...] = (*PERMANENT, excluded, not_ready)
 PRESSURE: tuple[Rule, ...] = (memory_pressure, disk_pressure)
 ROOM: tuple[Rule, ...] = (busy, split_in_use, task_limit, *PRESSURE, gpu_in_use)
-ROOM_AFTER_EVICTION: tuple[Rule, ...] = (firmly_busy, split_in_use, task_limit, *PRESSURE)
+ROOM_AFTER_EVICTION: tuple[Rule, ...] = (firmly_busy, split_in_use, firm_task_limit, *PRESSURE)
 
 
 def passes(rules: Iterable[Rule], worker: Worker, shape: Shape, settings: Settings) -> bool:
@@ -139,7 +144,8 @@ def free_of(worker: Worker, settings: Settings) -> Free:
     offer, use, outside = worker.offer, worker.room.use, gpus_in_outside_use(worker, settings)
     cpus = offer.cpus - use.cpus if passes((task_limit, *PRESSURE), worker, _ANY_SHAPE, settings) else 0
     gpus = tuple(0 if gpu.uuid in outside else WHOLE - use.gpus.get(gpu.uuid, 0) for gpu in offer.gpus)
-    worker.free = Free(cpus, max(offer.mem_bytes - use.mem_bytes, 0), max(gpus, default=0), gpus.count(WHOLE), gpus)
+    # Memory and devices are charged past their size during an eviction, which must not refuse those that need none.
+    worker.free = Free(cpus, max(offer.mem_bytes - use.mem_bytes, 0), max((0, *gpus)), gpus.count(WHOLE), gpus)
     return worker.free
 
 
@@ -159,6 +165,10 @@ def has_room(shape: Shape, settings: Settings) -> Callable[[Worker], bool]:
 
 def max_tasks(worker: Worker, settings: Settings) -> int:
     return min(worker.offer.max_tasks, settings.max_tasks_per_worker or worker.offer.max_tasks)
+
+
+def firm_slots(worker: Worker) -> int:
+    return worker.slots - sum(lane.slots for lane in worker.lanes.values() if lane.lot.shape.preemptible)
 
 
 def split_cpus(worker: Worker, shape: Shape, settings: Settings) -> int | None:

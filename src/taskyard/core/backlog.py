@@ -7,7 +7,7 @@ apart, so each is held to the limit by itself, and a worker's wait is that of it
 from functools import partial
 from heapq import heapify, heappop, heapreplace
 
-from taskyard.core import admission, assigning, dispatch, queues
+from taskyard.core import admission, assigning, dispatch, parts, queues
 from taskyard.core.job import Lot
 from taskyard.core.ledger import Lane, Worker
 from taskyard.core.yard import Yard
@@ -57,7 +57,7 @@ def tend(yard: Yard, *, newcomers: bool, openings: bool) -> None:
             _top_up(yard, lot, {lane: n for lane, n in room.items() if n > 0 and _may_refill(yard, lane, rivals)})
     for lane in yard.changed_lanes.values():
         _account_for(yard, lane)
-    if openings and yard.ledger.open:
+    if (openings or newcomers) and yard.ledger.open:  # what a recall brings back is a newcomer, and may leave room
         _recall_for_idle_room(yard)
 
 
@@ -104,13 +104,23 @@ def _rivals(yard: Yard, lane: Lane) -> list[Lot]:
     return [
         head
         for head in heads
-        if head.shape.queue == shape.queue or not queues.cap_in_the_way(yard, head.shape, head.job.plan.user)
+        if not queues.cap_in_the_way(yard, head.shape, head.job.plan.user) or _needs_its_cap(yard, head, lane)
     ]
 
 
-def _could_use(yard: Yard, rival: Lot, lane: Lane, worker: Worker) -> bool:
-    if worker.name not in yard.candidates(rival.shape).suitable():
+def _needs_its_cap(yard: Yard, rival: Lot, lane: Lane) -> bool:
+    """Whether the rival waits for a cap that the lane's slots count against, wherever it would then run."""
+    shape, user = parts.next_shape(rival), rival.job.plan.user
+    cap = queues.cap_in_the_way(yard, shape, user)
+    if not cap or shape.queue != lane.lot.shape.queue or queues.cap_never_met(yard, shape):
         return False
+    return cap == "max_cpus" or (bool(lane.gpus) and (cap == "max_gpus" or user == lane.lot.job.plan.user))
+
+
+def _could_use(yard: Yard, rival: Lot, lane: Lane, worker: Worker) -> bool:
+    suitable = yard.candidates(rival.shape).suitable()
+    if worker.name not in suitable:
+        return bool(suitable) and _needs_its_cap(yard, rival, lane)
     return rival.shape.queue == lane.lot.shape.queue or not admission.split_in_use(worker, rival.shape, yard.settings)
 
 

@@ -22,7 +22,8 @@ def place(yard: Yard) -> None:
     eviction.settle_holds(yard)
     if yard.claim and not (yard.claim.lot.queued and order.head_of(yard.claim.lot) is yard.claim.lot):
         yard.claim, yard.pass_due = None, True
-    again = yard.pass_due or yard.openings_seen != ledger.openings.version or _any_newcomer_has_a_chance(yard)
+    opened = yard.pass_due or yard.openings_seen != ledger.openings.version
+    again = opened or _backfill_may_have_changed(yard) or _any_newcomer_has_a_chance(yard)
     budget = MOST_PLACEMENTS
     while again and budget > 0:
         current = Pass(yard)
@@ -36,6 +37,11 @@ def place(yard: Yard) -> None:
 
 def _has_any_room(yard: Yard) -> bool:
     return bool(yard.ledger.open or yard.ledger.preemptible_slots)
+
+
+def _backfill_may_have_changed(yard: Yard) -> bool:
+    """The reservation lately refused someone, going by starts and estimates that any news of a task can move."""
+    return yard.claim is not None and "review" in yard.timers and bool(yard.changed_jobs or yard.changed_lanes)
 
 
 def _any_newcomer_has_a_chance(yard: Yard) -> bool:
@@ -59,7 +65,7 @@ class Pass:
         self.must_repeat = False  # a reservation that had refused someone has gone
 
     def run(self, budget: int) -> int:
-        yard = self._yard
+        yard, round_waits, round_changed = self._yard, False, False
         for lot in yard.order.heads():
             if budget <= 0 or self.must_repeat or not _has_any_room(yard):
                 break
@@ -70,8 +76,11 @@ class Pass:
             elif places := self._start(lot):
                 budget -= len(places)
                 self._after_start(lot, places)
+                round_changed = round_waits
             else:
                 self._blocked.append(lot)
+                round_waits |= lot.shape.undealt
+        self.must_repeat |= round_changed  # with fewer workers that have room, a round is smaller and may be covered
         return budget
 
     def _start(self, lot: Lot) -> list[Place]:
@@ -112,7 +121,9 @@ class Pass:
     def _evict_for_a_part(self, lot: Lot) -> list[Place]:
         """A round of one."""
         yard, shape = self._yard, parts.next_shape(lot)
-        clearings = self._cheapest_eviction(lot, shape) if yard.ledger.preemptible_slots else []
+        if not yard.ledger.preemptible_slots or queues.cap_in_the_way(yard, shape, lot.job.plan.user):
+            return []
+        clearings = self._cheapest_eviction(lot, shape)
         return self._take(parts.size_next(yard, lot, shape), clearings) if clearings else []
 
     def _gather(self, lot: Lot, shape: Shape) -> list[Clearing]:
@@ -133,8 +144,9 @@ class Pass:
             found.append(clearing)
             return True
 
-        if len(candidates.admitted().entries) + len(candidates.evictable().entries) >= shape.nodes:
-            candidates.admitted().first(shape.nodes, accept)
+        takers = len(candidates.admitted().entries) or len(candidates.idle_in_a_crowd())
+        if takers + len(candidates.evictable().entries) >= shape.nodes:
+            candidates.first(shape.nodes, accept)
             candidates.evictable().first(shape.nodes - len(found), accept)
         return found if len(found) == shape.nodes else []
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from taskyard.core import admission, dispatch, parts, queues, reservation, wording
+from taskyard.core import admission, dispatch, eviction, parts, queues, reservation, wording
 from taskyard.core.admission import Refusal
 from taskyard.core.job import Job, Lot
 from taskyard.core.ledger import Room, Use, Worker
@@ -55,7 +55,10 @@ class Explainer:
 
     def _own_causes(self, job: Job, standing: Standing) -> list[tuple[Code, str, str]]:
         if standing.out:
-            worker = self.yard.ledger.assignments[standing.assignment].lane.worker
+            lane = self.yard.ledger.assignments[standing.assignment].lane
+            worker = lane.worker
+            if worker.connected and lane.backlog and len(lane.running) >= lane.slots:
+                return [(Code.STARTING, f"in the backlog of {worker.name}, behind others of its job", "")]
             if worker.connected:
                 return [(Code.STARTING, f"sent to {worker.name}, and about to start", "")]
             remedy = f"Start that worker again or, if it is dead, run `taskyard forget {worker.name}`."
@@ -111,7 +114,8 @@ class Explainer:
         if cap := self._cap(lot, shape, free):
             found.reasons.append(wording.cap_reason(yard, cap, job, shape))
         elif ready and self.reserved and yard.binds(self.reserved.claim, lot):
-            if reserved := [worker for worker in free if self._is_reserved(self.reserved, lot, shape, worker)]:
+            takers = [*free, *survey.evictable]
+            if reserved := [worker for worker in takers if self._is_reserved(self.reserved, lot, shape, worker)]:
                 refused[admission.RESERVED] = reserved
             free = [worker for worker in free if worker not in reserved] if reserved else free
         if shape.nodes and (not cap or not survey.can_fit):
@@ -133,7 +137,11 @@ class Explainer:
         return queues.cap_passed(yard, shape, user, shape.cpus, least)
 
     def _is_reserved(self, reserved: Reservation, lot: Lot, shape: Shape, worker: Worker) -> bool:
-        return not reservation.allows(self.yard, reserved, lot, shape, [dispatch.place_on(self.yard, worker, shape)])
+        yard = self.yard
+        if admission.passes(admission.ROOM, worker, shape, yard.settings):
+            return not reservation.allows(yard, reserved, lot, shape, [dispatch.place_on(yard, worker, shape)])
+        clearing = eviction.Planner(yard, shape).clear(worker)
+        return clearing is not None and not reservation.allows(yard, reserved, lot, shape, [clearing.place])
 
 
 class _Survey:
@@ -142,14 +150,25 @@ class _Survey:
     def __init__(self, yard: Yard, shape: Shape) -> None:
         self.refused: dict[Refusal, list[Worker]] = {}
         self.admitting: list[Worker] = []
+        self.evictable: list[Worker] = []
         for _, worker in sorted(yard.ledger.workers.items()):
             answers = admission.refusals(admission.SUITABILITY, worker, shape, yard.settings)[:1]
-            for refusal in (answers := answers or admission.refusals(admission.ROOM, worker, shape, yard.settings)):
+            for refusal in (answers := answers or self._lack_of_room(yard, worker, shape)):
                 self.refused.setdefault(refusal, []).append(worker)
             if not answers:
                 self.admitting.append(worker)
         self.ever = _could_ever_take(yard, shape)
         self.can_fit = self.ever >= (shape.nodes or 1)
+
+    def _lack_of_room(self, yard: Yard, worker: Worker, shape: Shape) -> list[Refusal]:
+        """Tasks that it could evict are no reason, where something else stands in the way."""
+        answers = admission.refusals(admission.ROOM, worker, shape, yard.settings)
+        if not answers or shape.preemptible or not yard.ledger.preemptible_slots:
+            return answers
+        if firm := admission.refusals(admission.ROOM_AFTER_EVICTION, worker, shape, yard.settings):
+            return [each for each in answers if each in firm or each is admission.GPU_IN_USE]
+        self.evictable.append(worker)
+        return answers
 
 
 def _could_ever_take(yard: Yard, shape: Shape) -> int:

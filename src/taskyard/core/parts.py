@@ -93,7 +93,7 @@ def _freest(yard: Yard, lot: Lot, most: int, refused: set[Worker]) -> list[Place
         places[worker.room] = place
         return True
 
-    yard.candidates(lot.shape).admitted().first(most, accept)
+    yard.candidates(lot.shape).first(most, accept)
     return list(places.values())
 
 

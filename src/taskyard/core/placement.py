@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from heapq import heapify, heappop, heappush
+from itertools import islice
 from math import inf
 from random import Random
 
@@ -164,7 +165,11 @@ class Candidates:
         if len(found) > 1 and (nearest := self.locality(found[0])) != IN_RACK:
             return random.choice([worker for worker in found if self.locality(worker) == nearest])
         self._is_full = not (found or self._admitted.entries or self._evictable.entries or self._all_crowded())
-        return found[0] if found else self._idle_in_a_crowd(accept)
+        return found[0] if found else next(filter(accept, self.idle_in_a_crowd()), None)
+
+    def first(self, count: int, accept: Accept) -> list[Worker]:
+        """For a job that is spread over several workers."""
+        return self.admitted().first(count, accept) or list(islice(filter(accept, self.idle_in_a_crowd()), count))
 
     def took_turn(self, worker: Worker) -> None:
         if self.policy == "round-robin":
@@ -184,16 +189,14 @@ class Candidates:
         workers = self._suitable.values()
         return bool(workers) and all(admission.memory_pressure(each, self.shape, self._settings) for each in workers)
 
-    def _idle_in_a_crowd(self, accept: Accept) -> Worker | None:
+    def idle_in_a_crowd(self) -> list[Worker]:
         """When every suitable worker is over the memory limit, an idle one takes one task: a laptop stays usable."""
         idle = [
             worker
             for worker in (self._suitable.values() if self._all_crowded() else ())
-            if not worker.room.use.cpus
-            and admission.passes(_ROOM_BUT_MEMORY, worker, self.shape, self._settings)
-            and accept(worker)
+            if not worker.room.use.cpus and admission.passes(_ROOM_BUT_MEMORY, worker, self.shape, self._settings)
         ]
-        return min(idle, key=lambda worker: (self._score(worker), worker.name), default=None)
+        return sorted(idle, key=lambda worker: (self._score(worker), worker.name))
 
     def _news(self) -> tuple[ChangeLog, int]:
         """The changes that matter, and how far they have been read. A shape that fits nowhere needs only openings."""

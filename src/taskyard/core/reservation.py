@@ -101,7 +101,8 @@ def _only_lacks_room(yard: Yard, worker: Worker, shape: Shape) -> bool:
     settings = yard.settings
     if admission.split_in_use(worker, shape, settings) or admission.disk_pressure(worker, shape, settings):
         return False
-    return bool(admission.busy(worker, shape, settings)) or admission.passes(admission.ROOM, worker, shape, settings)
+    is_full = admission.busy(worker, shape, settings) or admission.task_limit(worker, shape, settings)
+    return bool(is_full) or admission.passes(admission.ROOM, worker, shape, settings)
 
 
 def forecast(yard: Yard, claim: Claim) -> Reservation | None:

@@ -17,6 +17,7 @@ class Sketch:
         self._rooms: dict[Room, Use] = {}
         self._gpus: dict[str, int] = {}
         self._copied_gpus: set[str] = set()
+        self._spare_slots: dict[Worker, int] = {}
 
     def _use(self, room: Room, uuids: Iterable[str]) -> Use:
         for uuid in uuids:
@@ -28,14 +29,22 @@ class Sketch:
             self._rooms[room] = Use(self._gpus, real.cpus, real.mem_bytes, dict(real.resources))
         return self._rooms[room]
 
+    def _spare(self, worker: Worker) -> int:
+        """How many more tasks its limit allows."""
+        if worker not in self._spare_slots:
+            slots = admission.firm_slots(worker) if self._firm else worker.slots
+            self._spare_slots[worker] = admission.max_tasks(worker, self._settings) - slots
+        return self._spare_slots[worker]
+
     def charge(self, shape: Shape, where: Lane | Place, slots: int) -> None:
+        self._spare_slots[where.worker] = self._spare(where.worker) - slots
         self._use(where.room, (uuid for uuid, _ in where.gpus)).charge(shape, where.gpus, slots)
 
     def place(self, worker: Worker, shape: Shape) -> Place | None:
         """Where on the worker the shape would go. Nothing is charged."""
         use = self._use(worker.room, (gpu.uuid for gpu in worker.offer.gpus))
         outside = admission.gpus_in_outside_use(worker, self._settings) if shape.gpu_count else frozenset()
-        if not admission.fits(worker, use, shape, outside):
+        if self._spare(worker) <= 0 or not admission.fits(worker, use, shape, outside):
             return None
         gpus: GpuShares | None = admission.pick_gpus(worker, use, shape, outside) if shape.gpu_count else ()
         return Place(worker, worker.room, gpus or ())
@@ -67,6 +76,7 @@ class Sketch:
         use, offer = self._rooms[place.room], place.worker.offer
         return (
             use.cpus <= offer.cpus
+            and self._spare(place.worker) >= 0
             and (use.mem_bytes <= offer.mem_bytes or not shape.mem_bytes)
             and all(use.resources[name] <= offer.resources.get(name, 0) for name, _ in shape.resources)
             and all(use.gpus[uuid] <= WHOLE for uuid, _ in place.gpus)

@@ -145,6 +145,7 @@ def extent(job: Job, spans: list[Span]) -> list[Span]:
 def set_max_running(yard: Yard, job: Job, limit: int) -> int:
     job.plan.max_running = limit
     yard.touch_plan(job)
+    yard.ask_for_pass()  # its backlogs may be let into idle room
     return sum(job.counts.get(state, 0) for state in _UNSTARTED)
 
 

@@ -56,7 +56,7 @@ def advance(yard: Yard, now: float) -> None:
 def step(yard: Yard) -> Effects:
     """Place what can be placed, and hand over all that has happened since the last step."""
     dependencies.settle(yard)
-    newcomers, openings = bool(yard.order.fresh), yard.openings_seen != yard.ledger.openings.version
+    newcomers, openings = bool(yard.order.fresh), yard.pass_due or yard.openings_seen != yard.ledger.openings.version
     dispatch.place(yard)
     backlog.tend(yard, newcomers=newcomers, openings=openings)
     changes = yard.effects.changes

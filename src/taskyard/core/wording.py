@@ -34,10 +34,13 @@ def refusal_reason(
         admission.NOT_NAMED: (f"not among --on {', '.join(shape.on)}", f"Attach that worker, or use {update} --on."),
         admission.AVOIDED: ("in --avoid", f"Attach another worker, or use {update} --avoid."),
         admission.UNKNOWN_RESOURCE: (f"without the resource {missing}", "Start a worker with --resource NAME=N."),
-        admission.TOO_BIG: ("too small", f"Ask for less with {update}, or attach a larger worker."),
+        admission.TOO_BIG: (
+            "too small",
+            f"{_ask_for_less(job, cpus=shape.cpus > workers[0].offer.cpus)}, or attach a larger worker.",
+        ),
         admission.OVER_SPLIT: (
             f"too small in the part that strict sharing gives queue {shape.queue}",
-            f"Ask for fewer CPUs with {update}, raise the queue's weight, or submit with --preemptible.",
+            f"{_ask_for_less(job, cpus=True)}, raise the queue's weight, or submit with --preemptible.",
         ),
         admission.SPLIT_IN_USE: (
             f"at the quota of queue {shape.queue}",
@@ -73,12 +76,18 @@ def refusal_reason(
     return Reason(refusal.code, f"{message}: {'; '.join(examples)}{more}", len(workers), remedy)
 
 
+def _ask_for_less(job: Job, *, cpus: bool) -> str:
+    if cpus and job.plan.total_cpus:
+        return "Submit it again with more --parts"
+    return f"Ask for less with `taskyard update {job.id}`"
+
+
 def cap_reason(yard: Yard, cap: str, job: Job, shape: Shape) -> Reason:
     limit, shares = amount(getattr(yard.settings.queues[shape.queue], cap)), yard.ledger.shares
     setting = f"queues.{shape.queue}.{cap}"
     if queues.cap_never_met(yard, shape) == cap:
         message = f"it needs more than the {limit} of {setting}"
-        return Reason(Code.QUOTA, message, 0, f"Ask for less with `taskyard update {job.id}`, or use another queue.")
+        return Reason(Code.QUOTA, message, 0, f"{_ask_for_less(job, cpus=cap == 'max_cpus')}, or use another queue.")
     own = cap == "max_gpus_per_user"
     usage = shares.of_user(False, shape.queue, job.plan.user) if own else shares.of_queue(False, shape.queue)
     held = plural(amount(usage.held[CPUS if cap == "max_cpus" else GPUS]), "CPU" if cap == "max_cpus" else "GPU")
@@ -119,7 +128,11 @@ def _example(refusal: Refusal, worker: Worker, shape: Shape, settings: Settings)
         case admission.BUSY:
             parts = (f"{free} of {total}" for free, total in _short(worker, worker.room.use, shape))
             return f"{worker.name} has {' and '.join(parts)} free"
-        case admission.OVER_SPLIT | admission.SPLIT_IN_USE:
+        case admission.OVER_SPLIT:
+            return (
+                f"that is {plural(amount(admission.split_cpus(worker, shape, settings) or 0), 'CPU')} on {worker.name}"
+            )
+        case admission.SPLIT_IN_USE:
             held, split = worker.room.queue_cpus.get(shape.queue, 0), admission.split_cpus(worker, shape, settings)
             return f"it holds {amount(held)} of its {plural(amount(split or 0), 'CPU')} on {worker.name}"
         case admission.TASK_LIMIT:

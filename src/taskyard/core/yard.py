@@ -21,6 +21,7 @@ from taskyard.model.settings import Value, in_force
 from taskyard.model.spans import Span
 
 _SPARE_CANDIDATES = 64  # indexes kept for shapes that no longer wait, since they tend to come back
+_MOST_CURSORS = 1024
 
 
 @dataclass(slots=True)
@@ -69,7 +70,7 @@ class Yard:
         self.backlogged: dict[int, Lane] = {}
         self.hungry: dict[Lot, dict[int, Lane]] = {}  # lanes that may have room in their backlog
         self.use_saved_at = now
-        self._turns: dict[object, dict[str, int]] = {}  # the cursors of round-robin
+        self._turns: dict[object, dict[str, int]] = {}  # the cursors of round-robin, the latest asked for last
         self._candidates: OrderedDict[Shape, Candidates] = OrderedDict()
         self._ranks_by_backlog = False  # whether any of those does
 
@@ -143,7 +144,9 @@ class Yard:
         turns: dict[str, int] = {}
         if policy_for(shape, self.settings) == "round-robin":
             eligibility = wanted_labels(shape, self.settings), shape.on, shape.avoid, bool(shape.gpu_count)
-            turns = self._turns.setdefault(eligibility, turns)
+            turns = self._turns[eligibility] = self._turns.pop(eligibility, turns)
+            if len(self._turns) > _MOST_CURSORS:
+                del self._turns[next(iter(self._turns))]
         smallest = smallest_like(shape, self.settings)
         wider = self.candidates(smallest) if smallest else None
         cache[shape] = Candidates(shape, self.ledger, self.settings, turns, wider)

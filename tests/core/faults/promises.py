@@ -7,7 +7,7 @@ from taskyard.core.explain import Explainer
 from taskyard.model.records import Verdict
 from taskyard.model.states import UNFINISHED, Cause, Rerun, State
 from tests.core import plain_scan
-from tests.core.invariants import validate
+from tests.core.invariants import all_lanes, charges_of, validate
 
 
 class Promises:
@@ -22,8 +22,27 @@ class Promises:
         self.forced = set()
         self.steps = self.last_assignment = 0
 
-    def after_step(self, yard):
+    def held(self, yard):
+        """What counts against each cap and strict split, by its name and its limit."""
+        held, settings = Counter(), yard.settings
+        for lot, where, slots in charges_of(yard):
+            shape, user = lot.shape, lot.job.plan.user
+            if not shape.preemptible:
+                queue, gpus = settings.queues[shape.queue], slots * sum(share for _, share in where.gpus)
+                part = int(where.worker.offer.cpus * queue.weight / settings.total_weight / 1000 + 0.5)
+                split = 1000 * max(part, 1) if settings.sharing == "strict" else None
+                held[f"max_cpus of {shape.queue}", queue.max_cpus] += slots * shape.cpus
+                held[f"max_gpus of {shape.queue}", queue.max_gpus] += gpus
+                held[f"max_gpus_per_user of {shape.queue} for {user}", queue.max_gpus_per_user] += gpus
+                held[f"the split of {shape.queue} in {where.room.name}", split] += slots * shape.cpus
+        for lane in all_lanes(yard):
+            held[f"the task limit of {lane.worker.name}", settings.max_tasks_per_worker] += lane.slots
+        return held
+
+    def after_step(self, yard, held_before):
         validate(yard)
+        for (name, limit), held in self.held(yard).items():  # a lowered limit evicts nothing, and grants nothing
+            assert limit is None or held <= max(limit, held_before[name, limit]), f"a grant went past {name}"
         if not yard.order.fresh:
             assert not (idle := plain_scan.startable(yard)), (
                 f"promise 6: room is idle while job {idle[0][0].job.id} fits"
@@ -103,6 +122,12 @@ class Promises:
         assert all(job in self.store.plans for job in self.acknowledged), "promise 1: an acknowledged job is gone"
         assert not self.processes and not yard.ledger.assignments, "promise 6: work never ended"
         assert not yard.ledger.gpu_use and not any(room.use.cpus for room in yard.ledger.rooms.values())
+        kept = [job for job in yard.jobs.values() if job not in yard.closed_jobs]
+        assert {job.id for job in kept} == self.store.open, "a closed job was kept"
+        assert not (yard.hungry or yard.ledger.holds), "a finished lane or hold was kept"
+        assert yard.order.lines <= sum(lot.queued for job in yard.jobs.values() for lot in job.lots.values())
+        for job in kept:
+            assert not job.finished or any(need.parent in yard.jobs for need in job.needs), "a finished job was kept"
         explainer = Explainer(yard)
         for job in self.store.open:
             if not UNFINISHED.isdisjoint(self.store.counts[job]):

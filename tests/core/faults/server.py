@@ -86,11 +86,12 @@ class Server:
                 answers.append((on_answer, handler()))
             except TaskyardError:
                 continue
+        held = self.world.promises.held(self.yard)
         effects = stepping.step(self.yard)
         if effects.changes == Changes():
             self._speak(effects, answers)
             return
-        self.world.promises.after_step(self.yard)
+        self.world.promises.after_step(self.yard, held)
         self.world.time.after(self.world.random.uniform(0.0005, 0.005), self._commit, life, effects, answers)
 
     def _commit(self, life, effects, answers):

@@ -64,7 +64,8 @@ class World:
         pick = self.random.choice
         team = {
             "weight": pick([1, 3]),
-            "max_cpus": pick([None, None, 3]),
+            "max_cpus": pick([None, None, 1, 3]),
+            "max_gpus": pick([None, None, 1.5]),
             "max_gpus_per_user": pick([None, 1]),
             "default_time": pick([None, None, "20s"]),
         }
