@@ -50,10 +50,14 @@ def get(key: str, as_json: bool) -> None:
     """Print one setting."""
     settings.check_key(key)
     values = Client().config()
-    if key.startswith("queues.") and f"{key.rpartition('.')[0]}.weight" not in values:
-        raise NotFound(f"there is no queue {key.split('.')[1]}. `taskyard queues` lists them.")
+    _check_queue_exists(key, values)
     value = values.get(key)
     print_json(value) if as_json else say(setting_text(value))
+
+
+def _check_queue_exists(key: str, values: Mapping[str, Value]) -> None:
+    if key.startswith("queues.") and f"queues.{(name := key.split('.')[1])}.weight" not in values:
+        raise NotFound(f"there is no queue {name}. `taskyard queues` lists them.")
 
 
 @config.command("set", context_settings={"ignore_unknown_options": True})
@@ -73,6 +77,8 @@ def unset(key: str, as_json: bool) -> None:
 
     `unset queues.NAME` removes that queue, and moves its jobs to the default one.
     """
+    settings.read_changes({key: None})
+    _check_queue_exists(key, Client().config())
     _change_one(key, None, as_json)
 
 
@@ -113,7 +119,9 @@ def _change_one(key: str, value: Value, as_json: bool) -> None:
     values = Client().config({key: value})
     if as_json:
         print_json(values)
-    elif key.startswith("queues.") and (queue := ".".join(key.split(".")[:2])) + ".weight" not in values:
-        notify(f"{queue} has no settings, and so is no queue; any jobs that it had are in the default one")
+    elif key == f"queues.{settings.DEFAULT_QUEUE}":
+        notify("the default queue stays, with its default settings")
+    elif key.startswith("queues.") and key.count(".") == 1:
+        notify(f"removed queue {key.split('.')[1]}; its unfinished jobs are in the default one")
     else:
         notify(f"{key} is now {setting_text(values.get(key))}")

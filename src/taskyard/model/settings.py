@@ -218,6 +218,8 @@ def check_key(key: str) -> Setting:
     if family == "queues" and rest:
         if not re.fullmatch(r"\w[\w-]{0,63}", name):
             raise BadInput(f"{quoted(name)} cannot name a queue. Use up to 64 letters, digits, _ and -.")
+        if not field:
+            raise BadInput(f"{key} is a whole queue. Name one of its settings, such as {key}.weight.")
         if field not in QUEUE_SETTINGS:
             raise BadInput(f"a queue has no setting {quoted(field)}. It has: {', '.join(QUEUE_SETTINGS)}.")
         return QUEUE_SETTINGS[field]
@@ -249,13 +251,15 @@ def _is_queue(key: str) -> bool:
 
 
 def changed(chosen: Mapping[str, Value], changes: Mapping[str, Value]) -> dict[str, Value]:
-    """The chosen values after `changes`. One bad change refuses them all. A queue exists while it has any setting."""
+    """The chosen values after `changes`. One bad change refuses them all. A queue lasts until it is removed."""
     result = dict(chosen)
     for key, value in read_changes(changes).items():
         if value is None:
             result = {each: kept for each, kept in result.items() if each != key and not each.startswith(f"{key}.")}
         else:
             result[key] = value
+        if key.startswith("queues.") and not _is_queue(key):
+            result.setdefault(f"{key.rpartition('.')[0]}.weight", QUEUE_SETTINGS["weight"].default)
     in_force(result)
     return result
 
