@@ -1,9 +1,11 @@
 import os
+import shutil
 
 import pytest
 from hypothesis import settings
 
-from tests.rig import Rig
+from tests.rig import Rig, needs
+from tests.terminal import Terminal
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -34,3 +36,11 @@ def yard(rig):
     rig.start(worker=False, max_memory_percent=100)
     rig.add_worker("w", "--cpus", 2, "--gpus", "none")
     return rig
+
+
+@pytest.fixture
+def terminal(rig):
+    needs(shutil.which("bash"), "bash")
+    made = Terminal(rig)
+    yield made
+    made.close()

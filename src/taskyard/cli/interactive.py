@@ -63,6 +63,8 @@ def _show(job: Job, keyboard: "_Keyboard", endings: list[int]) -> None:
             if not keyboard.is_live:
                 display.update(page.progress)
             if endings:
+                if endings[0] == signal.SIGINT and not keyboard.is_live:
+                    display.pass_echo()
                 return
 
 

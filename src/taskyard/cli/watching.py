@@ -150,7 +150,8 @@ def _task_rows(job: JobView, task: TaskView) -> Iterator[list[object]]:
     name, item = f"{job.id}.{task.index}", "" if task.item in (None, str(task.index)) else task.item
     for attempt in task.attempts:
         number = attempt.number if len(task.attempts) > 1 or attempt.state is not task.state else ""
-        yield [name, item, attempt.state, number, *_attempt_cells(attempt)]
+        state = attempt.cause if attempt.cause is Cause.EVICTED else attempt.state
+        yield [name, item, state, number, *_attempt_cells(attempt)]
     if not task.attempts or task.attempts[-1].state is not task.state:
         yield [name, item, task.state, *[""] * 7]
 

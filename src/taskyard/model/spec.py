@@ -88,6 +88,8 @@ def terms_of(ask: Ask, base: Terms | None = None) -> Terms:
     terms = base or Terms(Shape())
     shape = terms.shape
     replace = msgspec.structs.replace
+    if ask.queue is not None:
+        check_title(ask.queue, "--queue")
     if ask.cpus is not None:
         with about("--cpus"):
             shape = replace(shape, cpus=thousandths(ask.cpus))
@@ -205,9 +207,9 @@ def check(spec: JobSpec) -> None:
     _check_spread(spec)
     if spec.pty and not (spec.stdin and spec.output is None and not spec.retries and not spec.preemptible):
         raise BadInput("--pty is for one try at a live terminal. Drop --output, --retries and --preemptible.")
-    if spec.queue is not None:
-        check_title(spec.queue, "--queue")
     if spec.stdin and parse_indexes(indexes_of(spec)).size > 1:
+        if spec.pty:
+            raise BadInput("--pty gives the terminal to one task, and this job has several. Run one, or drop --pty.")
         raise BadInput("only a job of one task can be sent input. Have the tasks read a file.")
     for option, title in (("--name", spec.name), ("--key", spec.key)):
         if title is not None:
@@ -220,8 +222,7 @@ def check(spec: JobSpec) -> None:
         with about(option):
             for selector in selectors:
                 parse_selectors(selector)
-    indexes_of(spec)
-    terms_of(spec)
+    plan_of(spec, user="")
     _check_process_text(spec)
 
 

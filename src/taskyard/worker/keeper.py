@@ -47,6 +47,7 @@ _LINGER_SECONDS = 0.5  # lets a `tee` or a `gzip` that the task left behind fini
 _KILL_AGAIN_SECONDS = 0.05
 _READ_BYTES = 64 * 1024
 _MOST_DRAINING_READS = 64  # a process outside the tree may hold the pipe too, and write for ever
+_IUTF8 = 0o40000  # Backspace erases a whole character; termios has no name for it before Python 3.13
 NEVER = math.inf
 
 
@@ -173,6 +174,8 @@ class _Attempt:
     def _open_terminal(self, window: Window) -> tuple[int, int]:
         self.terminal, theirs = os.openpty()
         termios.tcsetwinsize(theirs, (window.rows, window.columns))
+        input_modes, *other_modes = termios.tcgetattr(theirs)
+        termios.tcsetattr(theirs, termios.TCSANOW, [input_modes | _IUTF8, *other_modes])
         self.notify_seconds = _ECHO_SECONDS
         return self._catch((self.terminal, theirs), STDOUT), theirs
 
