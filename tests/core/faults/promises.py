@@ -15,7 +15,7 @@ class Promises:
         self.world, self.store = world, world.store
         self.processes = {}  # by machine and attempt
         self.launches = Counter()
-        self.begun = set()
+        self.begun, self.tries = set(), set()
         self.succeeded = set()
         self.acknowledged = []
         self.retries_asked = Counter()  # by job, for it or for anything before it
@@ -41,6 +41,9 @@ class Promises:
 
     def after_step(self, yard, held_before):
         validate(yard)
+        for _, key in self.processes:
+            assignment = yard.ledger.assignments.get(key[0])
+            assert assignment and key[1] in assignment.positions, "promise 5: the room of a live process was freed"
         for (name, limit), held in self.held(yard).items():  # a lowered limit evicts nothing, and grants nothing
             assert limit is None or held <= max(limit, held_before[name, limit]), f"a grant went past {name}"
         if not yard.order.fresh:
@@ -74,7 +77,9 @@ class Promises:
         job, position = task = assign.job, held.key[1]
         assert job in store.plans and assign.id <= store.counters.assignment, "promise 1: work began before its commit"
         assert held.key not in self.begun, "promise 3: one attempt began twice"
+        assert (task, assign.number) not in self.tries, "promise 3: an attempt that had begun was not counted"
         self.begun.add(held.key)
+        self.tries.add((task, assign.number))
         plan, standing = store.plans[job], store.standing(job, position)
         copies_allowed = plan.rerun is Rerun.ALWAYS or job in self.forced
         if not copies_allowed:

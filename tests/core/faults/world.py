@@ -121,7 +121,9 @@ class World:
         job = Random(self.seed * 1000 + held.assign.job)
         usual, failing = job.choice([0.001, 0.002, 0.01, 0.3, 1.5]), job.choice([0, 0, 0.1, 0.9])
         usual = min(usual, 5 / sum(self.store.counts.get(held.assign.job, {0: 1}).values()))
-        seconds = self.random.uniform(0.5, 3) if self.random.random() < 0.03 else usual * self.random.uniform(0.5, 1.5)
+        seconds = usual * self.random.uniform(0.5, 1.5)
+        if self.random.random() < 0.03:  # some of these outlast a write-off
+            seconds = self.random.uniform(0.5, self.random.choice([3, 9]))
         self.history.update(repr((self.time.now, held.key, seconds)).encode())
         return seconds, int(self.random.random() < failing)
 
