@@ -79,6 +79,17 @@ def test_ctrl_z_fg_and_ctrl_c_reach_the_program_in_the_foreground(rig, shell):
     assert_back_outside(shell, 0)
 
 
+def test_ctrl_c_skips_a_flood_that_the_terminal_has_yet_to_show(rig, shell):
+    flood_bytes, job = 20_000_000, rig.client.job(1)
+    shell.begin(f"sh -c 'echo $$ > pid; head -c {flood_bytes} /dev/zero; echo $((6 * 7)); exec sleep 999'")
+    until(lambda: job.logs().endswith(b"42\r\n"), "the flood to reach the server")
+    shell.type("\x03")
+    until(lambda: not is_alive(int(rig.lines("pid")[0])), "the program to end")
+    assert shell.read_until(INNER).count("\0") < flood_bytes / 2
+    assert job.logs().count(b"\0") == flood_bytes
+    assert answer(shell, "echo $?") == "130"
+
+
 def test_each_key_is_echoed_before_the_next_is_typed(shell):
     for key in "echo abc":
         shell.type(key)

@@ -19,6 +19,7 @@ from taskyard.model.spec import JobSpec
 from taskyard.model.states import State
 
 _STILL_HERE_SECONDS = 5.0
+_CTRL_C = b"\x03"
 _ENDING_SIGNALS = (signal.SIGHUP, signal.SIGTERM, signal.SIGINT)
 
 
@@ -59,7 +60,10 @@ def _show(job: Job, keyboard: "_Keyboard", endings: list[int]) -> None:
                 tty.setraw(0, termios.TCSADRAIN)
                 keyboard.is_live = True
                 keyboard.wake()
-            display.write(page.pieces)
+            # As on any terminal, Ctrl-C drops what has yet to be shown. A flood would otherwise scroll on for minutes.
+            if not page.more:
+                keyboard.has_interrupted = False
+            display.write([] if keyboard.has_interrupted else page.pieces)
             if not keyboard.is_live:
                 display.update(page.progress)
             if endings:
@@ -72,7 +76,7 @@ class _Keyboard:
     def __init__(self, job: Job, endings: list[int]) -> None:
         self._job, self._endings = job, endings
         self._woken, self._waking = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-        self.is_live = False
+        self.is_live = self.has_interrupted = False
 
     def wake(self) -> None:
         with suppress(BlockingIOError):
@@ -100,5 +104,6 @@ class _Keyboard:
         if 0 not in ready:
             return b""
         if data := os.read(0, 4096):
+            self.has_interrupted |= _CTRL_C in data
             return data
         raise EOFError
