@@ -117,6 +117,17 @@ def test_nodes_amid_a_stream_that_keeps_every_worker_at_the_task_limit_run(desk)
     assert desk.running() == {job}
 
 
+def test_nodes_reserve_workers_that_do_not_need_the_same_gpu(desk):
+    for name, host in (("a1", "a"), ("a2", "a"), ("b", "b")):
+        desk.add_worker(name, host=host, gpus=1)
+    stream = desk.submit(1_000_000, gpus=1, priority="low")
+    job = desk.submit(nodes=2, gpus=1)
+    desk.pass_time(10)
+    for name in desk.slots(stream):
+        desk.finish(stream, worker=name)
+    assert desk.running() == {job}
+
+
 def test_a_blocked_gpu_task_leaves_no_cpu_idle_that_it_does_not_need(desk):
     desk.add_worker("a", cpus=8, gpus=1)
     holder = desk.submit(gpus=1, cpus=1)

@@ -85,12 +85,13 @@ def make(yard: Yard, lot: Lot, passed_by: set[Key], *, thorough: bool) -> Reserv
         stirring = (suitable[name] for name in yard.ledger.room_changes.latest_first() if name in suitable)
         workers = islice(stirring, _FIRST_LOOK + count)
     choices = []
-    mates: dict[object, list[Worker]] = {}
+    mates: dict[object, list[Worker]] = {}  # the choices that draw on each room and device
     for worker in sorted((each for each in workers if _only_lacks_room(yard, each, shape)), key=lambda each: each.name):
-        together = mates.setdefault(worker.room, []) if shape.nodes else []
-        together.append(worker)
+        shared = (worker.room, *(gpu.uuid for gpu in worker.offer.gpus if shape.gpu_count)) if shape.nodes else ()
+        together = [*dict.fromkeys(mate for key in shared for mate in mates.get(key, ())), worker]
         if freed := _free(yard, together, shape, passed_by):
             choices.append((freed[0], worker.name, worker))
+            mates |= dict.fromkeys(shared, together)
     if len(choices) < count:
         return None
     return forecast(yard, Claim(lot, [worker for *_, worker in sorted(choices)[:count]], yard.now, passed_by))
