@@ -1,4 +1,5 @@
 import pytest
+from msgspec.structs import replace
 
 from taskyard.core import membership, steering
 from taskyard.model.errors import TaskyardError
@@ -143,3 +144,39 @@ def test_another_worker_cannot_take_a_name_that_is_in_use(desk, attached):
         desk.disconnect("a")
     with pytest.raises(TaskyardError, match="another --name"):
         desk.rejoin("a", journal_id="other")
+
+
+def a_neighbour_holds_the_room(desk):
+    desk.disconnect("a")
+    desk.add_worker("neighbour", host="box", room="box")
+    job = desk.submit()
+    desk.start()
+    desk.add_worker("witness", host="box", room="box")
+    desk.disconnect("witness")
+    return job
+
+
+def test_a_worker_that_returns_from_a_reboot_shows_that_its_neighbours_attempts_are_dead(desk):
+    job = a_neighbour_holds_the_room(desk)
+    desk.restart()
+    desk.rejoin("witness", boot_id="second", journal_whole=False)
+    assert (desk.slots(job), desk.store.standing(job, 0).deaths) == ({"witness": 1}, 1)
+
+
+@pytest.mark.parametrize("doubt", ["another journal", "another name", "the neighbour is attached"])
+def test_another_machine_with_the_same_host_name_shows_nothing(desk, doubt):
+    job = a_neighbour_holds_the_room(desk)
+    if doubt != "the neighbour is attached":
+        desk.disconnect("neighbour")
+    if doubt == "another name":
+        desk.offers["new"], desk.loads["new"] = replace(desk.offers["witness"], name="new"), desk.loads["witness"]
+    name = "new" if doubt == "another name" else "witness"
+    desk.rejoin(name, boot_id="second", journal_id="other" if doubt == "another journal" else name)
+    assert (desk.slots(job), desk.state(job)) == ({"neighbour": 1}, "running")
+
+
+def test_a_task_that_waits_for_a_silent_workers_room_is_told_to_forget_it(desk):
+    a_neighbour_holds_the_room(desk)
+    desk.disconnect("neighbour")
+    desk.rejoin("witness")
+    assert "`taskyard forget neighbour`" in desk.why(desk.submit()).reasons[0].remedy

@@ -29,6 +29,8 @@ def join(yard: Yard, hello: Hello, welcome: Welcome) -> Worker:
     else:
         rebooted = worker.offer.host == hello.offer.host and worker.record.boot_id != hello.boot_id
         _check_same_worker(worker, hello, rebooted)
+        if rebooted and worker.record.journal_id == hello.journal_id:
+            _settle_neighbours(yard, worker)
         _unlist(yard, worker)
         record.draining = worker.record.draining
         worker.record, worker.offer = record, hello.offer
@@ -79,6 +81,22 @@ def _check_same_worker(worker: Worker, hello: Hello, rebooted: bool) -> None:
             f"an earlier worker named {worker.name} may still be running tasks on {worker.offer.host}.\n"
             f"Choose another --name or, if that worker is dead, run `taskyard forget {worker.name}`."
         )
+
+
+def _settle_neighbours(yard: Yard, witness: Worker) -> None:
+    """The boot that the witness last ran under is over, and so are the attempts of the workers that shared it.
+
+    Another boot id alone proves nothing, since different machines can have the same host name.
+    """
+    boot = witness.offer.host, witness.record.boot_id
+    neighbours = [
+        each
+        for each in yard.ledger.workers.values()
+        if each is not witness and (each.offer.host, each.record.boot_id) == boot
+    ]
+    if not any(each.connected for each in neighbours):  # or else it may be the journal that has moved
+        for each in neighbours:
+            _settle_all(yard, each, lambda key: False, never_started=False, detail="its host was restarted")
 
 
 def _settle_all(yard: Yard, worker: Worker, kept: Callable[[Key], bool], *, never_started: bool, detail: str) -> None:

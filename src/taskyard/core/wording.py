@@ -67,6 +67,8 @@ def refusal_reason(
             else "Wait for that job to start, or submit with --preemptible.",
         ),
     }[refusal]
+    if refusal is admission.BUSY and (silent := _silent_holder(yard, workers)):
+        remedy = f"{silent} is silent and holds room: start it again or, if it is dead, run `taskyard forget {silent}`."
     examples = [_example(refusal, worker, shape, settings) for worker in workers[:_EXAMPLES]]
     if reserved and reserver is job and refusal is admission.BUSY:
         names = [worker.name for worker in reserved.claim.workers[:_EXAMPLES]]
@@ -74,6 +76,11 @@ def refusal_reason(
     more = "; ..." if len(workers) > _EXAMPLES else ""
     message = f"{plural(len(workers), 'worker')} {'is' if len(workers) == 1 else 'are'} {state}"
     return Reason(refusal.code, f"{message}: {'; '.join(examples)}{more}", len(workers), remedy)
+
+
+def _silent_holder(yard: Yard, workers: list[Worker]) -> str | None:
+    holders = (lane.worker for worker in workers for lane in yard.ledger.lanes_in_the_way(worker))
+    return next((holder.name for holder in holders if not holder.connected), None)
 
 
 def _ask_for_less(job: Job, *, cpus: bool) -> str:
