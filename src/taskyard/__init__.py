@@ -1,18 +1,36 @@
-"""Taskyard queues commands and runs them on the machines that you have."""
+"""Taskyard queues commands and Python calls, and runs them on the machines that you have."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING
 
+from taskyard import joblib_hook
+
 __version__ = "0.1.0"
-__all__ = ["BadInput", "Client", "Job", "NotFound", "TaskyardError", "Unavailable"]
+__all__ = [
+    "BadInput",
+    "CallFailed",
+    "Client",
+    "Executor",
+    "Job",
+    "NotFound",
+    "TaskyardError",
+    "Unavailable",
+    "context",
+]
+_MODULES = {"CallFailed": "client.packing", "Executor": "client.executor", "context": "client.contexts"}
 
 if TYPE_CHECKING:
     from taskyard.client import BadInput, Client, Job, NotFound, TaskyardError, Unavailable
+    from taskyard.client.contexts import context
+    from taskyard.client.executor import Executor
+    from taskyard.client.packing import CallFailed
 else:
 
     def __getattr__(name: str) -> object:
         # Loaded on first use, so that the worker's small processes do not carry the client.
         if name not in __all__:
             raise AttributeError(f"module 'taskyard' has no attribute {name!r}")
-        from taskyard import client
+        return getattr(import_module(f"taskyard.{_MODULES.get(name, 'client')}"), name)
 
-        return getattr(client, name)
+
+joblib_hook.install()

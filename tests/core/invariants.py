@@ -43,7 +43,7 @@ def _validate_ledger(yard):
     for lane in lanes:
         assert 0 < lane.slots <= lane.attempts, "ledger: a lane has a slot that no attempt can use, or none"
         assert lane.attempts == sum(each.positions.count for each in lane.assignments.values()), "ledger: attempts"
-        assert {*lane.running, *lane.stopping} <= set(lane.keys()), "ledger: a lane remembers what has ended"
+        assert {*lane.running, *lane.stopping} <= set(lane.attempt_keys()), "ledger: a lane remembers what has ended"
         assert lane.room is ledger.rooms[lane.room.name] and lane.room.lanes[lane.id] is lane, "ledger: room of a lane"
     assert (ledger.gpu_use, ledger.firm_gpu_use) == (_use(charges).gpus, _use(firm).gpus), "ledger: GPUs charged"
     granted = _use(charges[: len(lanes)]).gpus

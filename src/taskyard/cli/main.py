@@ -21,6 +21,7 @@ SECTIONS: dict[str, dict[str, tuple[str, ...]]] = {
     "Manage": {
         "workers": ("workers", "drain", "resume", "forget", "worker"),
         "queues": ("queues",),
+        "contexts": ("contexts",),
         "config": ("config",),
         "server": ("server",),
         "completion": ("completion",),

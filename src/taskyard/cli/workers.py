@@ -100,6 +100,11 @@ def forget(name: str) -> None:
 @click.option("--label", "labels", help="A label that jobs can ask for. Repeatable.", **PAIRS)
 @click.option("--host", metavar="NAME", help="By default, this machine's name.")
 @click.option("--rack", metavar="NAME", help="The rack that it stands in.")
+@click.option(
+    "--no-shared-files",
+    is_flag=True,
+    help="Run tasks in its own directory, environment and Python, not the submitter's.",
+)
 @click.option("--automatic", is_flag=True, hidden=True)
 def worker(
     name: str | None,
@@ -110,6 +115,7 @@ def worker(
     labels: dict[str, str] | None,
     host: str | None,
     rack: str | None,
+    no_shared_files: bool,
     automatic: bool,
 ) -> None:
     """Run a worker in the foreground.
@@ -140,6 +146,8 @@ def worker(
         labels=check_labels(labels or {}),
         host=host,
         rack=rack,
+        shared_files=not no_shared_files,
+        directory=os.getcwd() if no_shared_files else "/",
     )
     os.execv(sys.executable, supervisor_command(options))  # the supervisor stays small by carrying none of this
 

@@ -189,6 +189,35 @@ class Client:
     def queues(self) -> list[api.QueueView]:
         return self._call("GET", "/queues", list[api.QueueView])
 
+    def contexts(self) -> list[api.ContextView]:
+        return self._call("GET", "/contexts", list[api.ContextView], waiting=True)
+
+    def deploy(
+        self, context: object, replicas: int = 1, *, detach: bool = False, timeout: float | None = None
+    ) -> api.ContextView:
+        """Load replicas, and keep them until `undeploy` or, unless `detach`, until this process ends."""
+        from taskyard.client import deploying
+
+        return deploying.deploy(self, context, replicas, detach, timeout)
+
+    def undeploy(self, context: object) -> None:
+        """Let a context's replicas go once they have been idle for its `keep`. It may be named by its id."""
+        from taskyard.client import deploying
+
+        deploying.undeploy(self, context)
+
+    def pin(self, context_id: int, replicas: int, *, detach: bool = False) -> api.ContextView:
+        request = typed({"replicas": replicas, "detach": detach}, api.Deploy)
+        return self._call("POST", f"/contexts/{int(context_id)}/deploy", api.ContextView, request)
+
+    def results(self, id: int, query: api.ResultsQuery) -> api.ResultsPage:
+        """A page of packed results. `Job.results` unpacks them all."""
+        return self._call("GET", _path(id, "/results"), api.ResultsPage, query, waiting=True)
+
+    def reach(self) -> None:
+        """Return once the server answers, as a wait would."""
+        self._call("GET", "/server", api.ServerStatus, waiting=True)
+
     def drain(self, name: str) -> api.WorkerView:
         return self._call("POST", _worker_path(name, "/drain"), api.WorkerView)
 
@@ -256,6 +285,12 @@ class Job:
         """What the latest attempts have written so far, in index order. `Client.output` reads it in pages."""
         pages = self.client.output(self, api.OutputQuery(stream=stream))
         return b"".join(piece.data for page in pages for piece in page.pieces)
+
+    def results(self, timeout: float | None = None) -> list[Any]:
+        """Wait for a job of detached calls, and return their values in order. The first that failed raises."""
+        from taskyard.client import deploying
+
+        return deploying.results(self.client, self.id, timeout)
 
     def why(self) -> api.Why:
         return self.client.why(self)

@@ -14,7 +14,7 @@ import msgspec
 
 from taskyard.client import systemd, transport
 from taskyard.home import Home, ServerOptions, default_home, lock_holder, private, take_lock
-from taskyard.model.api import ServerStatus
+from taskyard.model.api import ServerStatus, WorkerView
 from taskyard.model.errors import TaskyardError, Unavailable
 from taskyard.model.text import decode_json, plural
 
@@ -77,7 +77,7 @@ def stop(home: Home, *, drain: bool = False, kill: bool = False) -> bool:
     worker = lock_holder(home.automatic_worker_lock)
     if worker is None and lock_holder(home.server_lock) is None:
         return False
-    running = _running_tasks(worker) if worker else 0
+    running = _running_tasks(home, worker) if worker else 0
     if running and not (drain or kill):
         raise TaskyardError(
             f"the worker is running {plural(running, 'task')}. Add --drain to wait, or --kill to stop them now."
@@ -102,7 +102,7 @@ def install(home: Home, worker: bool | None) -> list[str]:
     home.create()
     options = msgspec.structs.replace(chosen_options(home, worker), systemd=True)
     taking_over = not chosen_options(home, None).systemd
-    if taking_over and (pid := lock_holder(home.automatic_worker_lock)) and (running := _running_tasks(pid)):
+    if taking_over and (pid := lock_holder(home.automatic_worker_lock)) and (running := _running_tasks(home, pid)):
         raise TaskyardError(
             f"the worker is running {plural(running, 'task')}. Run `taskyard server stop --drain`, then install."
         )
@@ -185,8 +185,12 @@ def _until(holds: Callable[[], bool], seconds: float | None) -> bool:
     return True
 
 
-def _running_tasks(supervisor: int) -> int:
-    """Counted in the process table, since the server may be down."""
+def _running_tasks(home: Home, supervisor: int) -> int:
+    """If the server cannot say, they are counted in the process table, where an idle runner looks like one."""
+    with suppress(transport.NoAnswer, TaskyardError):
+        for view in decode_json(transport.request(home.socket, "GET", "/workers", timeout=5), list[WorkerView]):
+            if view.pid == supervisor and view.state != "unreachable":
+                return view.running
     import psutil
 
     busy = 0

@@ -41,7 +41,21 @@ class Asks(TypedDict, total=False):
     max_running: int
 
 
-class Options(Asks, total=False):
+class CallOptions(Asks, total=False):
+    preemptible: bool
+    max_fails: int
+    after: Ids
+    after_any: Ids
+    retries: int
+    rerun: str
+    name: str
+    cwd: "str | os.PathLike[str]"
+    env: Mapping[str, Text]
+    unset_env: Iterable[str]
+    clean_env: bool
+
+
+class Options(CallOptions, total=False):
     shell: str
     array: str | Iterable[int]
     each: Iterable[Text]
@@ -50,19 +64,8 @@ class Options(Asks, total=False):
     nodes: int
     total_cpus: int
     parts: int
-    preemptible: bool
     placeholder: str
-    max_fails: int
-    after: Ids
-    after_any: Ids
     after_each: Ids
-    retries: int
-    rerun: str
-    name: str
-    cwd: "str | os.PathLike[str]"
-    env: Mapping[str, Text]
-    unset_env: Iterable[str]
-    clean_env: bool
     output: "str | os.PathLike[str]"
     hold: bool
     key: str
@@ -77,6 +80,7 @@ def job_spec(command: "Iterable[Text] | None", options: Mapping[str, Any]) -> Jo
             raise BadInput(f"--unset-env: {quoted(name)} cannot name a variable. Give the name alone.")
     if fields.get("cwd") == "":
         raise BadInput("--cwd is empty. Give a directory, or leave the option out.")
+    fields["cwd_given"] = "cwd" in fields
     fields["base_env"] = {} if clean else surroundings.environment(unset)
     fields["cwd"], fields["umask"] = surroundings.directory(fields.get("cwd")), surroundings.umask()
     fields["command"] = [] if command is None else command

@@ -26,6 +26,7 @@ QUARANTINED = Refusal(Code.NO_ELIGIBLE_WORKER, "quarantined")
 SETTLING = Refusal(Code.NO_ELIGIBLE_WORKER, "settling")
 EXCLUDED = Refusal(Code.NO_ELIGIBLE_WORKER, "excluded")
 LABELS = Refusal(Code.NO_ELIGIBLE_WORKER, "labels")
+OTHER_PYTHON = Refusal(Code.PYTHON_VERSION, "")
 NOT_NAMED = Refusal(Code.NO_ELIGIBLE_WORKER, "not named")
 AVOIDED = Refusal(Code.NO_ELIGIBLE_WORKER, "avoided")
 UNKNOWN_RESOURCE = Refusal(Code.UNKNOWN_RESOURCE, "")
@@ -69,6 +70,10 @@ def not_wanted(worker: Worker, shape: Shape, settings: Settings) -> Refusal | No
 
 def wanted_labels(shape: Shape, settings: Settings) -> tuple[tuple[str, str], ...]:
     return shape.labels + settings.queues[shape.queue].labels
+
+
+def other_python(worker: Worker, shape: Shape, settings: Settings) -> Refusal | None:
+    return OTHER_PYTHON if shape.python and worker.offer.python not in ("", shape.python) else None
 
 
 def too_small(worker: Worker, shape: Shape, settings: Settings) -> Refusal | None:
@@ -122,7 +127,7 @@ def gpu_in_use(worker: Worker, shape: Shape, settings: Settings) -> Refusal | No
     return GPU_IN_USE if blocked else None
 
 
-PERMANENT: tuple[Rule, ...] = (not_wanted, too_small, over_split)  # no amount of waiting lifts these
+PERMANENT: tuple[Rule, ...] = (not_wanted, other_python, too_small, over_split)  # no amount of waiting lifts these
 SUITABILITY: tuple[Rule, ...] = (*PERMANENT, excluded, not_ready)
 PRESSURE: tuple[Rule, ...] = (memory_pressure, disk_pressure)
 ROOM: tuple[Rule, ...] = (busy, split_in_use, task_limit, *PRESSURE, gpu_in_use)
@@ -142,7 +147,7 @@ def refusals(rules: Iterable[Rule], worker: Worker, shape: Shape, settings: Sett
 
 def free_of(worker: Worker, settings: Settings) -> Free:
     offer, use, outside = worker.offer, worker.room.use, gpus_in_outside_use(worker, settings)
-    cpus = offer.cpus - use.cpus if passes((task_limit, *PRESSURE), worker, _ANY_SHAPE, settings) else 0
+    cpus = offer.cpus - use.cpus if passes((task_limit, *PRESSURE), worker, _ANY_SHAPE, settings) else -1
     gpus = tuple(0 if gpu.uuid in outside else WHOLE - use.gpus.get(gpu.uuid, 0) for gpu in offer.gpus)
     # Memory and devices are charged past their size during an eviction, which must not refuse those that need none.
     worker.free = Free(cpus, max(offer.mem_bytes - use.mem_bytes, 0), max((0, *gpus)), gpus.count(WHOLE), gpus)

@@ -6,6 +6,7 @@ from taskyard.core.job import Lot
 from taskyard.core.ledger import Assignment, Lane, Place
 from taskyard.core.yard import Yard
 from taskyard.model.spans import Spans
+from taskyard.model.units import WHOLE
 from taskyard.model.wire import Assign, Peers
 
 _PORTS = range(20_000, 30_000)  # below those that Linux hands out to outgoing connections
@@ -17,9 +18,9 @@ def start(yard: Yard, lot: Lot, places: list[Place]) -> None:
     if lot.shape.nodes:
         peers = Peers(tuple(place.worker.offer.host for place in places), _PORTS[yard.last_assignment % len(_PORTS)])
     for place in places:
-        lane = place.worker.lanes.get((lot, place.room, place.gpus))
+        lane = place.worker.lanes.get((lot, place))
         if lane is None:
-            lane = Lane(yard.last_assignment + 1, lot, place.worker, place.room, place.gpus, yard.now)
+            lane = Lane(yard.last_assignment + 1, lot, place.worker, place.room, place.gpus, yard.now, *place[3:])
             yard.ledger.add_lane(lane)  # it has the id of its first assignment
         lane.active_at, lane.peers = yard.now, peers
         yard.ledger.charge(lane, +1)
@@ -63,7 +64,7 @@ def send_new(yard: Yard) -> None:
     for assignment_id in range(yard.saved_counters.assignment + 1, yard.last_assignment + 1):
         assignment = yard.ledger.assignments[assignment_id]
         lane = assignment.lane
-        terms = lane.lot.terms
+        terms, plan = lane.lot.terms, lane.lot.job.plan
         message = Assign(
             id=assignment.id,
             job=lane.lot.job.id,
@@ -71,10 +72,13 @@ def send_new(yard: Yard) -> None:
             spans=list(assignment.positions),
             lane=lane.id,
             slots=lane.slots,
-            cpus=terms.shape.cpus,
+            cpus=terms.shape.cpus or WHOLE,
             mem_bytes=terms.shape.mem_bytes,
             gpus=lane.gpu_ids,
             time_limit_seconds=terms.time_limit_seconds,
             peers=lane.peers,
+            kind="call" if plan.calls else "replica" if plan.replicas else "command",
+            replica=lane.replica,
+            estimate_seconds=lane.lot.job.estimate_seconds,
         )
         yard.send(lane.worker, message)

@@ -19,7 +19,7 @@ from taskyard.model.states import Cause, Rerun, State, attempt_state
 from taskyard.model.wire import Ended, Key, Recall, Started
 
 MAX_RERUNS = 3
-_NEW_SAMPLE_WEIGHT = 0.2
+_MEMORY = 0.8  # of the weight of earlier results, each time that another comes
 
 
 def find(yard: Yard, worker: Worker, key: Key) -> Assignment | None:
@@ -60,8 +60,10 @@ def _running(old: Standing, assignment: Assignment) -> Standing:
 def ended(yard: Yard, assignment: Assignment, end: Ended) -> None:
     lane, position = assignment.lane, end.key[1]
     job = lane.lot.job
-    _release(yard, assignment, position, position + 1)
-    lane.running.pop(end.key, None)
+    _release(yard, assignment, position, position + end.count)
+    was_running = lane.running.pop(end.key, None) is not None
+    for other in range(position + 1, position + end.count) if lane.running else ():
+        lane.running.pop((assignment.id, other), None)
     lane.stopping.discard(end.key)
     if yard.claim:
         yard.claim.passed_by.discard(end.key)
@@ -71,22 +73,29 @@ def ended(yard: Yard, assignment: Assignment, end: Ended) -> None:
         quarantine.launch_failed(yard, job, lane.worker)
     elif end.cause is not Cause.DIED:
         quarantine.launched(yard, job, lane.worker)
-    if end.cause in (Cause.EXITED, Cause.TIME_LIMIT):
-        _learn(yard, job, end.seconds)
-    old = job.tasks.at(position)
-    if old.assignment == assignment.id:
-        new = _after(job, old, assignment.number, end)
-        yard.put(job, position, position + 1, old, new)
-        if new.backing_off:
-            back_off(yard, job, position, position + 1, new.failures)
+    if end.cause in (Cause.EXITED, Cause.TIME_LIMIT) and not job.plan.replicas:
+        _learn(yard, job, end.seconds, end.count)
+    outcomes, known = yard.effects.changes.outcomes, len(yard.effects.changes.outcomes)
+    for start, stop, old in job.tasks.runs(position, position + end.count):
+        if old.assignment == assignment.id:
+            new = _after(job, old, assignment.number, end)
+            yard.put(job, start, stop, old, new)
+            if new.backing_off:
+                back_off(yard, job, start, stop, new.failures)
+    for outcome in outcomes[known:]:
+        outcome.detail, outcome.blobs = end.detail, end.blobs
+        outcome.values = end.values[outcome.start - position : outcome.stop - position]
+    if job.plan.replicas and not was_running and attempt_state(end.cause, end.exit_code) is State.FAILED:
+        job.failed_load = end
 
 
-def _learn(yard: Yard, job: Job, seconds: float) -> None:
+def _learn(yard: Yard, job: Job, seconds: float, count: int) -> None:
     if job.estimate_seconds is None:
         for lot in job.lots.values():
             yard.order.set_queued(lot, False)  # with an estimate, it stands in a line of its own
-        job.estimate_seconds = seconds
-    job.estimate_seconds += _NEW_SAMPLE_WEIGHT * (seconds - job.estimate_seconds)
+    earlier = _MEMORY * job.estimate_weight
+    job.estimate_weight = earlier + count
+    job.estimate_seconds = (earlier * (job.estimate_seconds or 0) + seconds) / job.estimate_weight
 
 
 def _after(job: Job, old: Standing, number: int, end: Ended) -> Standing:

@@ -7,14 +7,14 @@ apart, so each is held to the limit by itself, and a worker's wait is that of it
 from functools import partial
 from heapq import heapify, heappop, heapreplace
 
-from taskyard.core import admission, assigning, dispatch, parts, queues
+from taskyard.core import admission, assigning, demand, dispatch, loans, parts, queues
 from taskyard.core.job import Lot
 from taskyard.core.ledger import Lane, Worker
 from taskyard.core.yard import Yard
 from taskyard.model.spans import Spans
 from taskyard.model.wire import Recall
 
-_MOST_ATTEMPTS = 1024  # in one lane
+_MOST_ATTEMPTS = 2048  # in one lane
 _CHECK_SECONDS = 0.25
 _SLACK = 2  # estimates jitter, so under `wait` a backlog is trimmed only once it is this many times the limit
 
@@ -64,7 +64,14 @@ def tend(yard: Yard, *, newcomers: bool, openings: bool) -> None:
 def _is_for_backlogs(lot: Lot) -> bool:
     """An eviction must free a slot, and --max-fails must be able to stop the very next task."""
     plan, shape = lot.job.plan, lot.shape
-    return not (shape.preemptible or shape.nodes or plan.total_cpus or plan.max_fails or lot.job.tasks.size == 1)
+    return not (
+        shape.preemptible
+        or shape.nodes
+        or plan.total_cpus
+        or plan.max_fails
+        or plan.replicas
+        or lot.job.tasks.size == 1
+    )
 
 
 def _trim(yard: Yard, lane: Lane, rivals: dict[Lot, list[Lot]]) -> None:
@@ -81,7 +88,11 @@ def _may_refill(yard: Yard, lane: Lane, rivals: dict[Lot, list[Lot]]) -> bool:
     """Whether the lane would be granted its slots again."""
     lot, worker, settings = lane.lot, lane.worker, yard.settings
     job, shape = lot.job, lot.shape
-    if job.launch_failures.get(worker.name) or job.slots > (job.plan.max_running or job.slots):
+    if (
+        job.launch_failures.get(worker.name)
+        or job.over_max_running
+        or (lane.borrowed and not loans.lender_of(yard, job))
+    ):
         return False
     if worker.slots > admission.max_tasks(worker, settings) or queues.cap_passed(yard, shape, job.plan.user, 0, 0):
         return False
@@ -180,7 +191,11 @@ def _recall_for_idle_room(yard: Yard) -> None:
         if not lane.lot.ready and lane.worker.connected and lane.backlog > getattr(deepest.get(lane.lot), "backlog", 0):
             deepest[lane.lot] = lane
     for lot, lane in deepest.items():
-        if not lot.job.at_max_running and not queues.cap_in_the_way(yard, lot.shape, lot.job.plan.user):
+        if (
+            not lot.job.at_max_running
+            and demand.next_shape(yard, lot)
+            and not queues.cap_in_the_way(yard, lot.shape, lot.job.plan.user)
+        ):
             idle = yard.candidates(lot.shape).admitted().first(1, partial(dispatch.Pass(yard).accepts, lot))
             recall(yard, lane, (lane.backlog + 1) // 2 if idle else 0)
 

@@ -2,9 +2,9 @@
 
 from functools import partial
 
-from taskyard.core import admission, assigning, eviction, parts, queues, reservation
+from taskyard.core import admission, assigning, contexts, demand, eviction, parts, queues, reservation
 from taskyard.core.eviction import Clearing
-from taskyard.core.job import Lot
+from taskyard.core.job import Job, Lot
 from taskyard.core.ledger import Place, Worker
 from taskyard.core.reservation import Reservation
 from taskyard.core.sketch import Sketch
@@ -48,7 +48,7 @@ def _any_newcomer_has_a_chance(yard: Yard) -> bool:
     """Nothing has opened up, so the heads that were blocked still are."""
     claim = yard.claim
     return _has_any_room(yard) and any(
-        yard.candidates(lot.shape).has_any() or (claim and yard.order.outranks(lot, claim.lot))
+        yard.contexts or yard.candidates(lot.shape).has_any() or (claim and yard.order.outranks(lot, claim.lot))
         for lot in yard.order.fresh
     )
 
@@ -79,6 +79,8 @@ class Pass:
                 round_changed = round_waits
             else:
                 self._blocked.append(lot)
+                if yard.contexts and (shape := demand.next_shape(yard, lot)):
+                    contexts.make_room(yard, lot, shape)
                 round_waits |= lot.shape.undealt
         self.must_repeat |= round_changed  # with fewer workers that have room, a round is smaller and may be covered
         return budget
@@ -86,6 +88,8 @@ class Pass:
     def _start(self, lot: Lot) -> list[Place]:
         yard, shape = self._yard, lot.shape
         candidates = yard.candidates(shape)
+        if lot.job.context:
+            return self._start_call(lot, lot.job.context)
         if (shape.undealt or shape.nodes) and not candidates.has_any():
             return []
         if shape.undealt:
@@ -99,6 +103,13 @@ class Pass:
         if shape.nodes:
             return self._take(lot, self._gather(lot, shape))
         return self._take(lot, self._cheapest_eviction(lot, shape)) if candidates.evictable().entries else []
+
+    def _start_call(self, lot: Lot, context: Job) -> list[Place]:
+        yard = self._yard
+        places = contexts.start_call(yard, lot, context, lambda shape, place: self.allows(lot, shape, [place]))
+        if not places and yard.ledger.preemptible_slots and (shape := demand.next_shape(yard, lot)):
+            eviction.ask_to_leave(yard, lot, self._cheapest_eviction(lot, shape))
+        return places
 
     def accepts(self, lot: Lot, worker: Worker) -> bool:
         if self._is_unhindered(lot.shape) and not lot.shape.gpu_mem_bytes:

@@ -32,7 +32,11 @@ class Planner:
         """Take the most recently started until the shape fits, then spare any that is not needed."""
         sketch, staying = self._sketch, []
         for lane in self._yard.ledger.lanes_in_the_way(worker):
-            for key in lane.keys() if lane.lot.shape.preemptible and lane.worker.connected else ():
+            for key in (
+                lane.attempt_keys()
+                if lane.lot.shape.preemptible and lane.worker.connected and not lane.borrowed
+                else ()
+            ):
                 if key in lane.stopping and key not in self._gone:
                     self._gone.add(key)
                     sketch.charge(lane.lot.shape, lane, -1)
@@ -68,6 +72,10 @@ def evict(yard: Yard, lot: Lot, clearings: list[Clearing]) -> None:
     yard.ledger.holds[hold] = None
     yard.ledger.charge_hold(hold, +1)
     yard.requeue(lot.job)
+    ask_to_leave(yard, lot, clearings)
+
+
+def ask_to_leave(yard: Yard, lot: Lot, clearings: list[Clearing]) -> None:
     for lane, key in (victim for clearing in clearings for victim in clearing.victims):
         lane.stopping.add(key)
         detail = f"it was evicted for job {lot.job.id}"
@@ -95,7 +103,7 @@ def settle_holds(yard: Yard) -> None:
 
 def _is_wanted(yard: Yard, hold: Hold) -> bool:
     lot, job = hold.lot, hold.lot.job
-    if lot.holds > lot.ready.count or job.awaits_others or job.slots > (job.plan.max_running or job.slots):
+    if lot.holds > lot.ready.count or job.awaits_others or job.over_max_running:
         return False
     return all(
         yard.ledger.workers.get(place.worker.name) is place.worker

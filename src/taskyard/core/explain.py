@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from taskyard.core import admission, dispatch, eviction, parts, queues, reservation, wording
+from taskyard.core import admission, demand, dispatch, eviction, parts, queues, reservation, wording
 from taskyard.core.admission import Refusal
 from taskyard.core.job import Job, Lot
 from taskyard.core.ledger import Room, Use, Worker
@@ -93,7 +93,12 @@ class Explainer:
     def _add_refusals(self, found: Explanation, lot: Lot, ready: bool) -> None:
         """A task that waits for something else is still told that it could never fit."""
         yard, job = self.yard, lot.job
-        found.shape = shape = parts.next_shape(lot)
+        if (shape := demand.next_shape(yard, lot)) is None:
+            found.shape = lot.shape
+            message = f"every replica of its context (job {lot.shape.context}) is busy, or is where it may not run"
+            found.reasons.append(Reason(Code.CONTEXT, message, 0, "Wait, or raise the context's max_replicas."))
+            return
+        found.shape = shape
         if shape not in self._surveys:
             self._surveys[shape] = _Survey(yard, shape)
         survey = self._surveys[shape]
@@ -227,6 +232,7 @@ _PASSING_FIRST = [
     admission.OVER_SPLIT,
     admission.TOO_BIG,
     admission.UNKNOWN_RESOURCE,
+    admission.OTHER_PYTHON,
     admission.LABELS,
     admission.NOT_NAMED,
     admission.AVOIDED,

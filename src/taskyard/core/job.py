@@ -10,6 +10,7 @@ from taskyard.model.records import JobRecord, Need, Standing, Verdict
 from taskyard.model.resources import Shape, Terms
 from taskyard.model.spans import Span, Spans
 from taskyard.model.states import UNFINISHED, State
+from taskyard.model.wire import Ended
 
 if TYPE_CHECKING:
     from taskyard.core.ledger import Lane
@@ -62,9 +63,13 @@ class Watchers:
 
 class Job:
     __slots__ = (
+        "context",
         "counts",
         "doomed",
         "estimate_seconds",
+        "estimate_weight",
+        "failed_load",
+        "group",
         "id",
         "indexes",
         "lanes",
@@ -76,6 +81,7 @@ class Job:
         "slots",
         "tasks",
         "unmet",
+        "users",
         "watchers",
     )
 
@@ -90,9 +96,14 @@ class Job:
         self.needs = record.needs
         self.unmet: dict[Verdict, int] = {}  # how many needs of the whole job are pending, and how many broken
         self.watchers: Watchers | None = None
+        self.context: Job | None = None  # of a job of calls
+        self.group: dict[int, Job] | None = None  # the jobs that count together against max_running
+        self.users: dict[int, Job] = {}  # of a context
+        self.failed_load: Ended | None = None  # of a context, until its waiting calls have been told
         self.slots = 0  # granted or held
         self.lanes: dict[int, Lane] = {}
         self.estimate_seconds: float | None = None  # from its finished tasks
+        self.estimate_weight = 0.0
         self.launch_failures: dict[str, int] = {}  # by worker; 0 for good once that worker has launched one
         for start, stop, standing in self.tasks.runs(0, self.tasks.size):
             self.count(start, stop, standing, +1)
@@ -126,13 +137,13 @@ class Job:
 
     @property
     def finished(self) -> bool:
-        return UNFINISHED.isdisjoint(self.counts)
+        return UNFINISHED.isdisjoint(self.counts) and not self.plan.accepting
 
     @property
     def verdict(self) -> Verdict:
         if not self.finished:
             return Verdict.PENDING
-        return Verdict.MET if self.counts.keys() == {State.SUCCEEDED} else Verdict.BROKEN
+        return Verdict.MET if self.counts.keys() <= {State.SUCCEEDED} else Verdict.BROKEN
 
     @property
     def awaits_others(self) -> bool:
@@ -140,7 +151,14 @@ class Job:
 
     @property
     def at_max_running(self) -> bool:
-        return self.plan.max_running is not None and self.slots >= self.plan.max_running
+        return self.plan.max_running is not None and self._counted_slots() >= self.plan.max_running
+
+    @property
+    def over_max_running(self) -> bool:
+        return self.plan.max_running is not None and self._counted_slots() > self.plan.max_running
+
+    def _counted_slots(self) -> int:
+        return sum(job.slots for job in self.group.values()) if self.group else self.slots
 
     def is_doomed(self) -> bool:
         """Whether its unstarted tasks are to be skipped."""

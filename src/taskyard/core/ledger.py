@@ -5,6 +5,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from taskyard.core.job import Lot, tally
 from taskyard.core.shares import Amounts, Shares
 from taskyard.model.records import LaneRecord, WorkerRecord
@@ -48,7 +50,7 @@ class Room:
 class Free(NamedTuple):
     """A worker's room at a glance, worked out once after each change and not once for each shape."""
 
-    cpus: int  # none while a rule refuses whatever the shape
+    cpus: int  # negative while a rule refuses whatever the shape
     mem_bytes: int
     largest_gpu_share: int
     whole_gpus: int
@@ -65,7 +67,7 @@ class Worker:
     connected: bool = False
     leaving: bool = False
     load: Load | None = None
-    lanes: dict[tuple[Lot, Room, GpuShares], "Lane"] = field(default_factory=dict)
+    lanes: dict[tuple[Lot, "Place"], "Lane"] = field(default_factory=dict)
     slots: int = 0  # the sum over its lanes and the holds on it
     free: Free | None = None  # None until it is asked for
     kind: int = 0  # ready workers of one kind differ, for suitability, only in their names; 0 while not ready
@@ -100,6 +102,8 @@ class Lane:
     room: Room  # what it was charged to, even if the worker returns with another
     gpus: GpuShares
     active_at: float  # when a slot was last granted, or an attempt last ended
+    replica: Key | None = None  # that its calls go to
+    borrowed: bool = False  # its CPUs are on loan from the task that submitted it, and so are not charged
     slots: int = 0
     assignments: dict[int, "Assignment"] = field(default_factory=dict)  # oldest first
     attempts: int = 0  # the sum over its assignments: sent, held or running
@@ -112,7 +116,16 @@ class Lane:
     def backlog(self) -> int:
         return self.attempts - self.slots
 
-    def keys(self) -> Iterator[Key]:
+    @property
+    def place(self) -> "Place":
+        return Place(self.worker, self.room, self.gpus, self.replica, self.borrowed)
+
+    @property
+    def shape(self) -> Shape:
+        """What each slot is charged."""
+        return replace(self.lot.shape, cpus=0) if self.borrowed else self.lot.shape
+
+    def attempt_keys(self) -> Iterator[Key]:
         """In the order in which they start."""
         return ((each.id, position) for each in self.assignments.values() for position in positions(each.positions))
 
@@ -134,6 +147,8 @@ class Lane:
             slots=self.slots,
             assignments=[(each.id, each.number, list(each.positions)) for each in self.assignments.values()],
             written_off=self.written_off,
+            replica=self.replica,
+            borrowed=self.borrowed,
         )
 
 
@@ -145,13 +160,14 @@ class Assignment:
     positions: Spans  # those whose end is unknown
 
 
-@dataclass(slots=True, frozen=True)
-class Place:
+class Place(NamedTuple):
     """Where one task goes."""
 
     worker: Worker
     room: Room
     gpus: GpuShares
+    replica: Key | None = None
+    borrowed: bool = False
 
 
 @dataclass(slots=True, eq=False)
@@ -194,6 +210,7 @@ class Ledger:
         self.assignments: dict[int, Assignment] = {}
         self.holds: dict[Hold, None] = {}  # oldest first
         self.preemptible_slots = 0
+        self.replica_slots: dict[Key, int] = {}  # of calls, by the replica that they go to
         self.gpu_use: dict[str, int] = {}
         self.firm_gpu_use: dict[str, int] = {}
         self.gpu_workers: dict[str, dict[str, Worker]] = {}  # who offers each device
@@ -228,7 +245,7 @@ class Ledger:
         self.roster.note(worker.name)
         offer, is_ready = worker.offer, worker.state is WorkerState.READY and worker.load and not worker.strays
         sizes = offer.cpus, offer.mem_bytes, *(gpu.mem_bytes for gpu in offer.gpus)
-        kind = sizes, frozenset(offer.labels.items()), frozenset(offer.resources.items())
+        kind = sizes, frozenset(offer.labels.items()), frozenset(offer.resources.items()), offer.python
         worker.kind = self._kinds.setdefault(kind, len(self._kinds) + 1) if is_ready else 0
         self.touch(worker, opening=True)
 
@@ -243,13 +260,13 @@ class Ledger:
             self.open.discard(worker.name)
 
     def add_lane(self, lane: Lane) -> None:
-        lane.worker.lanes[lane.lot, lane.room, lane.gpus] = lane.room.lanes[lane.id] = lane
+        lane.worker.lanes[lane.lot, lane.place] = lane.room.lanes[lane.id] = lane
         lane.lot.job.lanes[lane.id] = lane
         for uuid, _ in lane.gpus:
             self.gpu_lanes.setdefault(uuid, {})[lane.id] = lane
 
     def remove_lane(self, lane: Lane) -> None:
-        del lane.worker.lanes[lane.lot, lane.room, lane.gpus], lane.room.lanes[lane.id]
+        del lane.worker.lanes[lane.lot, lane.place], lane.room.lanes[lane.id]
         del lane.lot.job.lanes[lane.id]
         for uuid, _ in lane.gpus:
             del self.gpu_lanes[uuid][lane.id]
@@ -258,15 +275,17 @@ class Ledger:
     def charge(self, lane: Lane, slots: int) -> None:
         """Grant slots to the lane or, with a negative number, release them."""
         lane.slots += slots
-        self._book(lane.lot, lane, slots)
+        self._book(lane.lot, lane.shape, lane, slots)
+        if lane.replica:
+            tally(self.replica_slots, lane.replica, slots)
 
     def charge_hold(self, hold: Hold, sign: int) -> None:
         hold.lot.holds += sign * len(hold.places)
         for place in hold.places:
-            self._book(hold.lot, place, sign)
+            self._book(hold.lot, hold.lot.shape, place, sign)
 
-    def _book(self, lot: Lot, where: Lane | Place, slots: int) -> None:
-        shape, room, gpus = lot.shape, where.room, where.gpus
+    def _book(self, lot: Lot, shape: Shape, where: Lane | Place, slots: int) -> None:
+        room, gpus = where.room, where.gpus
         where.worker.slots += slots
         lot.job.slots += slots
         room.use.charge(shape, gpus, slots)

@@ -1,6 +1,6 @@
 """Which worker takes a shape, among those that admission lets: first by locality, then by the policy."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from heapq import heapify, heappop, heappush
 from itertools import islice
 from math import inf
@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from taskyard.core import admission
 from taskyard.core.ledger import ChangeLog, Ledger, Worker
-from taskyard.core.policies import POLICIES, Score, least_load, policy_for
+from taskyard.core.policies import POLICIES, Score, least_load, policy_for, spread
 from taskyard.model.resources import Shape
 from taskyard.model.settings import Settings
 from taskyard.model.units import WHOLE
@@ -171,6 +171,12 @@ class Candidates:
         """For a job that is spread over several workers."""
         return self.admitted().first(count, accept) or list(islice(filter(accept, self.idle_in_a_crowd()), count))
 
+    def admits(self, worker: Worker) -> bool:
+        return worker.name in self.suitable() and self._has_room(worker)
+
+    def best_of(self, workers: Iterable[Worker]) -> Worker | None:
+        return min(workers, key=lambda worker: (self._score(worker), worker.name), default=None)
+
     def took_turn(self, worker: Worker) -> None:
         if self.policy == "round-robin":
             self.turns[worker.name] = self._ledger.room_changes.version
@@ -182,7 +188,7 @@ class Candidates:
 
     def _score(self, worker: Worker) -> Score:
         locality = self.locality(worker)
-        policy = least_load if locality == IN_RACK else POLICIES[self.policy]
+        policy = least_load if locality == IN_RACK else spread if self.shape.replica else POLICIES[self.policy]
         return locality, *policy(worker, self.shape, self._settings, self.turns)
 
     def _all_crowded(self) -> bool:
@@ -249,4 +255,4 @@ class Candidates:
 def smallest_like(shape: Shape, settings: Settings) -> Shape | None:
     """None where the ranking depends on the shape's size, or the shape is that already."""
     smallest = replace(shape, cpus=1, mem_bytes=0, gpus=min(shape.gpu_count, 1), gpu_mem_bytes=0, resources=())
-    return None if smallest == shape or policy_for(shape, settings) == "pack" else smallest
+    return None if smallest == shape or policy_for(shape, settings) in ("pack", "spread") else smallest

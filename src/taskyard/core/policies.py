@@ -43,6 +43,11 @@ def pack(worker: Worker, shape: Shape, settings: Settings, turns: Turns) -> Scor
     return sliver, sum(free.gpus), free.cpus
 
 
+def spread(worker: Worker, shape: Shape, settings: Settings, turns: Turns) -> Score:
+    """For replicas, whatever the settings say: the fewest of the same context."""
+    return sum(lane.slots for lane in worker.lanes.values() if lane.lot.shape.replica == shape.replica), worker.slots
+
+
 POLICIES: dict[str, Policy] = {
     "least-load": least_load,
     "round-robin": round_robin,
@@ -53,6 +58,8 @@ POLICIES: dict[str, Policy] = {
 
 
 def policy_for(shape: Shape, settings: Settings) -> str:
+    if shape.replica:
+        return "spread"
     if shape.undealt:
         return "most-free"
     general = settings.gpu_placement if shape.gpu_count else settings.placement

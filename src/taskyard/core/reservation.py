@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Literal
 
-from taskyard.core import admission, parts, queues
+from taskyard.core import admission, demand, queues
 from taskyard.core.job import Lot
 from taskyard.core.ledger import Lane, Place, Worker
 from taskyard.core.sketch import Sketch
@@ -51,7 +51,8 @@ def review_seconds(yard: Yard) -> float:
 def may_reserve(yard: Yard, lot: Lot) -> bool:
     if not lot.queued or lot.shape.preemptible:
         return False
-    return not queues.cap_in_the_way(yard, parts.next_shape(lot), lot.job.plan.user)
+    shape = demand.next_shape(yard, lot)
+    return shape is not None and not queues.cap_in_the_way(yard, shape, lot.job.plan.user)
 
 
 def standing(yard: Yard) -> Reservation | None:
@@ -78,7 +79,7 @@ def first_of(yard: Yard, blocked: Iterable[Lot]) -> Reservation | None:
 
 def make(yard: Yard, lot: Lot, passed_by: set[Key], *, thorough: bool) -> Reservation | None:
     """None if waiting for slots to end would not let the lot start."""
-    shape = parts.next_shape(lot)
+    shape = demand.next_shape(yard, lot) or lot.shape
     suitable, count = yard.candidates(shape).suitable(), shape.nodes or 1
     workers: Iterable[Worker] = suitable.values()
     if not thorough and len(suitable) > _FIRST_LOOK + count:
@@ -107,7 +108,7 @@ def _only_lacks_room(yard: Yard, worker: Worker, shape: Shape) -> bool:
 
 
 def forecast(yard: Yard, claim: Claim) -> Reservation | None:
-    shape = parts.next_shape(claim.lot)
+    shape = demand.next_shape(yard, claim.lot) or claim.lot.shape
     suitable = yard.candidates(shape).suitable()
     if not all(suitable.get(each.name) is each and _only_lacks_room(yard, each, shape) for each in claim.workers):
         return None
@@ -132,7 +133,7 @@ def _free(
     for slot in slots:
         if fits and not (last and slot.is_counted_on and slot.end <= last.end):
             break
-        then.charge(slot.lane.lot.shape, slot.lane, -1)
+        then.charge(slot.lane.shape, slot.lane, -1)
         last = slot if last is None or slot.end > last.end else last
         while lacking and then.place(lacking[-1], shape):
             lacking.pop()
@@ -142,10 +143,11 @@ def _free(
 
 def _slots(yard: Yard, lane: Lane, passed_by: set[Key]) -> Iterator[Slot]:
     """Without a limit or an estimate, or past the estimate, a task is expected to take as long again."""
-    if lane.written_off or lane.lot.shape.preemptible:
+    is_deployed = lane.lot.job.plan.replicas and lane.lot.job.plan.replicas.pinned
+    if lane.written_off or lane.lot.shape.preemptible or is_deployed:
         return
     limit, estimate, now = lane.lot.terms.time_limit_seconds, lane.lot.job.estimate_seconds, yard.now
-    for key in islice(lane.keys(), lane.slots):
+    for key in islice(lane.attempt_keys(), lane.slots):
         began, passer = lane.running.get(key, lane.active_at), key in passed_by
         if limit:
             yield Slot(lane, max(began + limit, now), "limit", passer)

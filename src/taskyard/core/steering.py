@@ -123,6 +123,8 @@ def revision(yard: Yard, job: Job, ask: Ask, *, by_admin: bool) -> Revise:
     queue = job.plan.queue if ask.queue is None else ask.queue
     if queue != job.plan.queue:
         queues.admit(yard, queue, job.plan.user)
+    if job.plan.replicas or (job.context and (ask.gpus or ask.gpu_mem)):
+        raise BadInput(f"job {job.id} is or uses a context, whose size is set where it is defined. Change it there.")
     if ask.cpus is not None and job.plan.total_cpus:
         raise BadInput(f"the CPUs of job {job.id} are dealt from its --total-cpus. Submit it again to change them.")
 
@@ -153,6 +155,10 @@ def check_retry(yard: Yard, job: Job, spans: list[Span], *, force: bool) -> None
     for start, _, standing in _runs(job, extent(job, spans)):
         if standing.state not in UNSUCCESSFUL:
             continue
+        if job.plan.replicas or (job.plan.calls and (job.plan.calls.context or not job.plan.calls.detach)):
+            raise TaskyardError(
+                f"job {job.id} is one of Python calls, whose arguments are not kept. Submit them again."
+            )
         if job.plan.sent_input:
             raise TaskyardError(f"job {job.id} was sent input, which is not kept. Run the command again.")
         if standing.assignment and not force:

@@ -1,6 +1,6 @@
 """The frame around the handlers: start-up, the passing of time, and the end of a step."""
 
-from taskyard.core import assigning, backlog, dependencies, dispatch, membership, submission
+from taskyard.core import assigning, backlog, contexts, dependencies, dispatch, loans, membership, submission
 from taskyard.core.ledger import Assignment, Lane
 from taskyard.core.yard import Effects, Yard
 from taskyard.model.records import Changes, Counters, JobChange, LaneRecord, Snapshot
@@ -29,7 +29,7 @@ def _restore_lane(yard: Yard, record: LaneRecord) -> None:
     lane = Lane(
         record.id, job.lot(record.terms), ledger.workers[record.worker], ledger.room(record.room), record.gpus, yard.now
     )
-    lane.written_off = record.written_off
+    lane.written_off, lane.replica, lane.borrowed = record.written_off, record.replica, record.borrowed
     ledger.add_lane(lane)
     ledger.charge(lane, record.slots)
     for assignment_id, number, spans in record.assignments:
@@ -55,9 +55,12 @@ def advance(yard: Yard, now: float) -> None:
 
 def step(yard: Yard) -> Effects:
     """Place what can be placed, and hand over all that has happened since the last step."""
+    if yard.contexts:
+        contexts.settle(yard)
     dependencies.settle(yard)
     newcomers, openings = bool(yard.order.fresh), yard.pass_due or yard.openings_seen != yard.ledger.openings.version
     dispatch.place(yard)
+    loans.lend(yard)
     backlog.tend(yard, newcomers=newcomers, openings=openings)
     changes = yard.effects.changes
     for lane in yard.changed_lanes.values():
@@ -73,7 +76,13 @@ def step(yard: Yard) -> Effects:
     closing = submission.closable(yard)
     for job in (yard.changed_jobs | closing).values():
         plan = None if job.plan_saved else job.plan
-        changes.jobs.append(JobChange(job.id, dict(job.counts), job.id not in closing, plan, job.tasks.take_changes()))
+        change = JobChange(
+            job.id, dict(job.counts), job.id not in closing, plan, job.tasks.take_changes(), job.finished
+        )
+        change.discard_values = job.id in closing and bool(
+            job.plan.replicas or (job.plan.calls and not job.plan.calls.detach)
+        )
+        changes.jobs.append(change)
         job.plan_saved = True
     if (counters := Counters(yard.last_job, yard.last_assignment)) != yard.saved_counters:
         yard.saved_counters = changes.counters = counters

@@ -5,7 +5,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from taskyard.core import dependencies, queues
+from taskyard.core import contexts, dependencies, queues
 from taskyard.core.job import Job
 from taskyard.core.yard import Yard
 from taskyard.model.errors import BadInput
@@ -26,6 +26,8 @@ def submit(
     """
     queues.admit(yard, plan.queue, plan.user)
     plan.terms = [queues.under_rules(yard, plan.queue, terms) for terms in plan.terms]
+    if plan.calls and plan.calls.context is not None and plan.calls.context not in yard.contexts:
+        raise BadInput(f"job {plan.calls.context} is no open context. Submit the context again.")
     closed = closed or {}
     needs = list(needs)
     parents = [yard.jobs.get(need.parent) or closed.get(need.parent) for need in needs]
@@ -38,7 +40,8 @@ def submit(
     for need in needs:
         need.job = plan.id
     first = Standing(State.HELD if hold else State.WAITING, held=hold, gate=gate)
-    job = yard.jobs[plan.id] = Job(JobRecord(plan, [(0, first)], needs), saved=False)
+    job = yard.jobs[plan.id] = Job(JobRecord(plan, [] if plan.accepting else [(0, first)], needs), saved=False)
+    contexts.register(yard, job)
     yard.effects.changes.needs += needs
     for need, parent in zip(needs, parents, strict=True):
         if parent:
@@ -51,6 +54,10 @@ def submit(
 
 
 def _check_indexes(plan: Plan, parent: Job) -> None:
+    if parent.plan.calls or parent.plan.replicas:
+        raise BadInput(
+            f"--after-each: job {parent.id} is one of Python calls, which have no fixed indexes. Use --after."
+        )
     indexes = parse_indexes(plan.indexes)
     if not indexes.same_as(parent.indexes):
         for index in indexes:
@@ -70,6 +77,7 @@ def reopen(yard: Yard, records: Iterable[JobRecord], open_dependents: Iterable[i
             if parent := yard.jobs.get(need.parent):
                 dependencies.watch(parent, need)
     for job in jobs:
+        contexts.register(yard, job)
         for start, stop, standing in job.tasks.runs(0, job.tasks.size):
             if standing.backing_off:
                 back_off(yard, job, start, stop, standing.failures)
@@ -106,4 +114,5 @@ def closable(yard: Yard) -> dict[int, Job]:
 
 def close(yard: Yard, job: Job) -> None:
     dependencies.unwatch(yard, job)
+    contexts.unregister(yard, job)
     del yard.jobs[job.id]

@@ -20,7 +20,16 @@ class TaskMap:
     def at(self, position: int) -> Standing:
         return self._standings[bisect_right(self._starts, position) - 1]
 
+    def grow(self, count: int, standing: Standing) -> None:
+        if not self._standings or self._standings[-1] != standing:
+            self._starts.append(self.size)
+            self._standings.append(standing)
+            self._unsaved.setdefault(self.size, False)
+        self.size += count
+
     def runs(self, start: int, stop: int) -> list[Run]:
+        if start >= stop:
+            return []
         low, high = bisect_right(self._starts, start), bisect_left(self._starts, stop)
         edges = self._starts[low:high]
         return list(zip([start, *edges], [*edges, stop], self._standings[low - 1 : high], strict=True))

@@ -31,6 +31,10 @@ def refusal_reason(
         admission.SETTLING: ("still attaching", ""),
         admission.EXCLUDED: ("in exclude_workers", "Change that setting with `taskyard config`."),
         admission.LABELS: (f"not labelled {labels}", f"Start a worker with that --label, or change it with {update}."),
+        admission.OTHER_PYTHON: (
+            f"without Python {shape.python}, which its calls need",
+            "Start a worker under that Python, or one that shares the submitter's files.",
+        ),
         admission.NOT_NAMED: (f"not among --on {', '.join(shape.on)}", f"Attach that worker, or use {update} --on."),
         admission.AVOIDED: ("in --avoid", f"Attach another worker, or use {update} --avoid."),
         admission.UNKNOWN_RESOURCE: (f"without the resource {missing}", "Start a worker with --resource NAME=N."),
@@ -151,6 +155,8 @@ def _example(refusal: Refusal, worker: Worker, shape: Shape, settings: Settings)
         case admission.GPU_IN_USE:
             outside = admission.gpus_in_outside_use(worker, settings)
             return f"{worker.name} has GPU {', '.join(g.id for g in worker.offer.gpus if g.uuid in outside)} in use"
+        case admission.OTHER_PYTHON:
+            return f"{worker.name} has Python {worker.offer.python}"
         case admission.QUARANTINED:
             return f"{worker.name}, as {worker.quarantine}"
     return worker.name

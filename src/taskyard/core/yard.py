@@ -15,10 +15,11 @@ from taskyard.core.policies import policy_for
 from taskyard.core.shares import Shares
 from taskyard.core.timers import Timers
 from taskyard.model import wire
-from taskyard.model.records import Changes, Snapshot, Standing
+from taskyard.model.records import Changes, Outcome, Snapshot, Standing
 from taskyard.model.resources import Shape
 from taskyard.model.settings import Value, in_force
 from taskyard.model.spans import Span
+from taskyard.model.states import UNFINISHED
 
 _SPARE_CANDIDATES = 64  # indexes kept for shapes that no longer wait, since they tend to come back
 _MOST_CURSORS = 1024
@@ -69,6 +70,10 @@ class Yard:
         self.backlog_limit = BacklogLimit()
         self.backlogged: dict[int, Lane] = {}
         self.hungry: dict[Lot, dict[int, Lane]] = {}  # lanes that may have room in their backlog
+        self.contexts: dict[int, Job] = {}
+        self.idle_since: dict[wire.Key, float] = {}  # of replicas
+        self.borrowers: dict[int, Job] = {}  # jobs of calls that a task submitted
+        self.groups: dict[str, dict[int, Job]] = {}
         self.use_saved_at = now
         self._turns: dict[object, dict[str, int]] = {}  # the cursors of round-robin, the latest asked for last
         self._candidates: OrderedDict[Shape, Candidates] = OrderedDict()
@@ -86,6 +91,8 @@ class Yard:
         job.tasks.set(start, stop, new)
         job.count(start, stop, old, -1)
         job.count(start, stop, new, +1)
+        if (job.plan.calls or job.plan.replicas) and old.state in UNFINISHED and new.state not in UNFINISHED:
+            self.effects.changes.outcomes.append(Outcome(job.id, start, stop, new.state))
         if job.watchers and task_verdict(old) is not task_verdict(new):
             job.watchers.changed.append((start, stop))
         self.changed_jobs[job.id] = self.unsettled_jobs[job.id] = job
@@ -112,8 +119,9 @@ class Yard:
         return enough_ready and not (lot.job.awaits_others or lot.job.at_max_running)
 
     def requeue(self, job: Job) -> None:
-        for lot in job.lots.values():
-            self.order.set_queued(lot, self.wants_slot(lot))
+        for each in job.group.values() if job.group else (job,):
+            for lot in each.lots.values():
+                self.order.set_queued(lot, self.wants_slot(lot))
 
     def binds(self, claim: Claim, lot: Lot) -> bool:
         return lot is not claim.lot and not lot.shape.preemptible and not self.order.outranks(lot, claim.lot)

@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 import msgspec
 
+from taskyard.model.calls import Results
 from taskyard.model.reasons import Reason
 from taskyard.model.recipe import Window
 from taskyard.model.settings import Value
@@ -246,6 +247,7 @@ class WorkerView(msgspec.Struct, kw_only=True):
     labels: dict[str, str]
     running: int
     backlog: int
+    replicas: int  # beside those that run
     problem: str | None
 
 
@@ -269,6 +271,39 @@ class QueueView(UseView, kw_only=True):
     max_gpus: float | None
     max_gpus_per_user: float | None
     users: list[UseView]  # those with unfinished work in it
+
+
+class ReplicaView(msgspec.Struct, kw_only=True):
+    worker: str
+    state: Literal["loading", "idle", "busy"]
+    gpus: list[str]
+    deployed: bool
+
+
+class ContextView(msgspec.Struct, kw_only=True):
+    id: int  # of its job, whose tasks are the replicas
+    name: str
+    user: str
+    mem: int | None
+    gpus: float
+    max_replicas: int | None
+    deployed: int
+    replicas: list[ReplicaView]
+
+
+class Deploy(Request):
+    replicas: Annotated[int, msgspec.Meta(ge=0, le=10_000)]
+    detach: bool = False
+
+
+class ResultsQuery(Request):
+    after: Count = 0
+    wait: WaitSeconds = 0
+
+
+class ResultsPage(msgspec.Struct):
+    results: list[Results]
+    finished: bool
 
 
 class SettingsChange(Request):

@@ -14,6 +14,8 @@ from taskyard.model.errors import BadInput, TooLarge
 from taskyard.model.limits import MAX_INDEX, MAX_TASKS
 from taskyard.model.text import quoted
 
+NO_INDEXES = "()"  # of a job that starts out with no tasks
+
 
 class Indexes:
     __slots__ = ("_offsets", "_ranges", "size")
@@ -42,7 +44,7 @@ class Indexes:
 @lru_cache(maxsize=64)
 def parse_indexes(text: str) -> Indexes:
     """Read `1-1000`, `0-98:2`, `1,5,9`, or any list of those."""
-    ranges = sorted(map(_parse_range, text.split(",")), key=lambda part: part.start)
+    ranges = sorted(map(_parse_range, text.split(",") if text != NO_INDEXES else []), key=lambda part: part.start)
     check_task_count(sum(map(len, ranges)))
     if any(earlier[-1] >= later.start for earlier, later in pairwise(ranges)):
         raise BadInput(f"the parts of {quoted(text)} overlap. Give ranges that lie apart, such as 1-5,8-9.")

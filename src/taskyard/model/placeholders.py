@@ -4,6 +4,8 @@ import re
 from collections.abc import Iterator
 from itertools import pairwise
 
+from msgspec.structs import replace
+
 from taskyard.model import shell
 from taskyard.model.errors import BadInput, TooLarge
 from taskyard.model.indexes import parse_indexes
@@ -30,6 +32,9 @@ def compile_job(spec: JobSpec) -> tuple[Recipe, list[bytes]]:
         output=None if spec.output is None else b"/dev/null" if spec.output == "none" else to_bytes(spec.output),
         stdin=spec.stdin,
         pty=spec.pty,
+        python=spec.python and replace(spec.python, parent=None, group="", context=None, detach=False),
+        given_variables=list(map(to_bytes, spec.env)),
+        cwd_given=spec.cwd_given,
     )
     if spec.commands is not None:
         recipe.words = [*_SHELL, [ITEM]]

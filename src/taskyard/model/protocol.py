@@ -4,6 +4,7 @@ PROTOCOL = 1
 PROTOCOL_HEADER = "taskyard-protocol"
 API = "/api/v1"
 WORKER_PATH = f"{API}/link"
+SESSION_PATH = f"{API}/session"
 
 
 def mismatch(theirs: str, peer: str) -> str:

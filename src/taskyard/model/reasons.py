@@ -19,6 +19,8 @@ class Code(StrEnum):
     RESERVED = "reserved"
     EVICTING = "evicting"
     TOO_FEW_WORKERS = "too-few-workers"
+    CONTEXT = "context"
+    PYTHON_VERSION = "python-version"
     DEPENDENCY = "dependency"
     HELD = "held"
     MAX_RUNNING = "max-running"

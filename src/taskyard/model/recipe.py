@@ -5,6 +5,7 @@ from typing import Annotated
 
 import msgspec
 
+from taskyard.model.calls import PythonSpec
 from taskyard.model.text import from_bytes
 
 # What a placeholder stands for. From 0 up: that column of the table's row.
@@ -30,6 +31,11 @@ class Recipe(msgspec.Struct, kw_only=True, omit_defaults=True):
     output: bytes | None = None  # None: kept by Taskyard
     stdin: bool = False
     pty: Window | None = None
+    python: PythonSpec | None = None  # then `words` is empty, and the task is a runner or a call
+    given_variables: list[
+        bytes
+    ] = []  # those of `env` that were set by hand; they alone reach a worker with other files
+    cwd_given: bool = False
 
     def argv(self, index: int, item: bytes) -> list[bytes]:
         return [

@@ -47,6 +47,22 @@ class Need(msgspec.Struct):
     verdict: Verdict = Verdict.PENDING  # after-each keeps one for each task instead, as its gate
 
 
+class Calls(msgspec.Struct, omit_defaults=True):
+    detach: bool = False
+    group: str = ""
+    context: int | None = None
+    parent: tuple[int, int] | None = None  # job and position
+
+
+class Replicas(msgspec.Struct):
+    key: str
+    name: str
+    max_replicas: int | None
+    keep_seconds: float
+    pinned: int = 0
+    pin_lasts: bool = False  # beyond the client that set it
+
+
 class Plan(msgspec.Struct, kw_only=True, omit_defaults=True):
     """All that the core knows of a job, apart from where its tasks stand."""
 
@@ -62,6 +78,9 @@ class Plan(msgspec.Struct, kw_only=True, omit_defaults=True):
     rerun: Rerun = Rerun.IF_DEAD
     sent_input: bool = False
     total_cpus: int | None = None  # whole CPUs, to be dealt over its tasks
+    calls: Calls | None = None
+    replicas: Replicas | None = None
+    accepting: bool = False  # more tasks may come, so it has not finished
 
 
 class JobRecord(msgspec.Struct):
@@ -76,6 +95,20 @@ class JobChange(msgspec.Struct):
     open: bool  # still in the core's memory
     plan: Plan | None  # if it changed
     runs: list[tuple[int, Standing | None]]  # None: no run begins there any more
+    finished: bool = False
+    discard_values: bool = False
+
+
+class Outcome(msgspec.Struct):
+    """Calls that have reached a final state."""
+
+    job: int
+    start: int
+    stop: int
+    state: State
+    detail: str = ""
+    values: list[bytes] = []
+    blobs: list[str] = []
 
 
 class LaneRecord(msgspec.Struct, kw_only=True):
@@ -88,6 +121,8 @@ class LaneRecord(msgspec.Struct, kw_only=True):
     slots: int
     assignments: list[tuple[int, int, list[Span]]]  # id, attempt number, positions whose end is unknown
     written_off: bool
+    replica: Key | None = None
+    borrowed: bool = False
 
 
 class WorkerRecord(msgspec.Struct, kw_only=True):
@@ -128,6 +163,7 @@ class Changes(msgspec.Struct):
     jobs: list[JobChange] = []
     needs: list[Need] = []
     attempts: list[Attempt] = []
+    outcomes: list[Outcome] = []
     unstarted: list[tuple[int, Key]] = []  # by job: recorded as lost, and now known never to have begun
     lanes: dict[int, LaneRecord | None] = {}
     workers: dict[str, WorkerRecord | None] = {}

@@ -25,6 +25,9 @@ class Shape(msgspec.Struct, frozen=True, omit_defaults=True, cache_hash=True):
     preemptible: bool = False
     nodes: int = 0  # --nodes: this many tasks start together, each on another worker
     undealt: bool = False  # a part of --total-cpus that has yet to be dealt its CPUs
+    python: str = ""  # the minor version that a call's pickles need
+    context: int = 0  # the job of the replicas that a call needs
+    replica: str = ""  # the key of the context that the task loads
     queue: str = "default"  # the core fills it in from the job's plan
 
     @property
@@ -85,6 +88,7 @@ class Offer(msgspec.Struct, frozen=True, kw_only=True):
     gpus: tuple[Gpu, ...] = ()
     resources: dict[str, int] = {}
     max_tasks: int  # as many as its limit on open files allows
+    python: str = ""  # set if it runs calls under its own interpreter, and not the submitter's
     pid: int = 0
     problem: str = ""  # something that went wrong while it looked at its hardware
 

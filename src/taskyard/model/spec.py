@@ -6,10 +6,11 @@ from contextlib import contextmanager
 import msgspec
 
 from taskyard.model import limits
+from taskyard.model.calls import PythonSpec
 from taskyard.model.errors import BadInput, TooLarge
-from taskyard.model.indexes import check_task_count, parse_indexes
+from taskyard.model.indexes import NO_INDEXES, check_task_count, parse_indexes
 from taskyard.model.recipe import Window
-from taskyard.model.records import Plan
+from taskyard.model.records import Calls, Plan, Replicas
 from taskyard.model.resources import Shape, Terms, check_name
 from taskyard.model.selectors import parse_selectors
 from taskyard.model.settings import DEFAULT_QUEUE
@@ -57,7 +58,9 @@ class JobSpec(Ask, kw_only=True):
     pty: Window | None = None  # the task gets a terminal of this size, and needs `stdin`
     placeholder: str = "{}"
     name: str | None = None
+    python: PythonSpec | None = None
     cwd: str = "/"
+    cwd_given: bool = False  # chosen, and not merely where the submitter was
     base_env: dict[str, str] = {}  # inherited from the submitter; not compared under `key`
     env: dict[str, str] = {}
     umask: int = 0o022
@@ -131,7 +134,7 @@ def terms_of(ask: Ask, base: Terms | None = None) -> Terms:
 
 def plan_of(spec: JobSpec, user: str) -> Plan:
     shape = Shape(preemptible=spec.preemptible, nodes=spec.nodes or 0, undealt=spec.total_cpus is not None)
-    return Plan(
+    plan = Plan(
         id=0,
         user=user,
         queue=DEFAULT_QUEUE if spec.queue is None else spec.queue,
@@ -144,6 +147,16 @@ def plan_of(spec: JobSpec, user: str) -> Plan:
         sent_input=spec.pty is not None,
         total_cpus=spec.total_cpus,
     )
+    if python := spec.python:
+        plan.accepting, terms = True, plan.terms[0]
+        shape = msgspec.structs.replace(terms.shape, python=python.version, context=python.context or 0)
+        if replicas := python.replicas:
+            plan.replicas = Replicas(replicas.key, name_of(spec), replicas.max_replicas, parse_duration(replicas.keep))
+            plan.rerun, shape = Rerun.NEVER, msgspec.structs.replace(shape, cpus=0, replica=replicas.key)
+        else:
+            plan.calls = Calls(python.detach, python.group, python.context)
+        plan.terms = [msgspec.structs.replace(terms, shape=shape)]
+    return plan
 
 
 def _places(names: list[str], option: str) -> tuple[str, ...]:
@@ -188,11 +201,17 @@ def check(spec: JobSpec) -> None:
     """Refuse whatever is wrong with `spec` by itself. Items and placeholders are checked as they are compiled."""
     if spec.command and spec.shell is not None:
         raise BadInput(f"--shell takes one string, and {quoted(spec.command[0])} follows it. Put all of it in quotes.")
-    if bool(spec.command) + (spec.shell is not None) + (spec.commands is not None) != 1:
+    if spec.python:
+        _check_python(spec, spec.python)
+    elif bool(spec.command) + (spec.shell is not None) + (spec.commands is not None) != 1:
         raise BadInput("give exactly one thing to run: a command after --, or --shell STRING, or --commands FILE.")
     if sum(source is not None for source in (spec.array, spec.each, spec.table, spec.commands)) > 1:
         raise BadInput("--array, --each, --table and --commands each say what the tasks are. Give only one.")
-    if spec.commands is None and not (spec.command[0] if spec.command else spec.shell or "").strip():
+    if (
+        not spec.python
+        and spec.commands is None
+        and not (spec.command[0] if spec.command else spec.shell or "").strip()
+    ):
         raise BadInput("the command is empty. Name a program to run.")
     if not spec.placeholder:
         raise BadInput("--placeholder is empty. Give the mark that stands for the item, such as @@.")
@@ -224,6 +243,28 @@ def check(spec: JobSpec) -> None:
                 parse_selectors(selector)
     plan_of(spec, user="")
     _check_process_text(spec)
+
+
+def _check_python(spec: JobSpec, python: PythonSpec) -> None:
+    defaults = JobSpec()
+    for field in _FOR_COMMANDS_ONLY:
+        if getattr(spec, field) != getattr(defaults, field):
+            raise BadInput(f"{field} is for commands, and not for Python calls. Drop it.")
+    if python.context and (spec.gpus or spec.gpu_mem):
+        raise BadInput("a call with a context runs on the context's GPUs. Give gpus to the context alone.")
+    if python.replicas:
+        with about("keep"):
+            parse_duration(python.replicas.keep)
+    for text in (python.executable, *python.path, python.session, python.group, python.parent or ""):
+        process_bytes(text)
+        if not text.isprintable():
+            raise BadInput(f"{quoted(text)} is not printable UTF-8, as Python's own paths must be here. Rename it.")
+
+
+_FOR_COMMANDS_ONLY = (
+    *("command", "shell", "commands", "array", "each", "table", "nodes", "parts", "total_cpus"),
+    *("pty", "stdin", "output", "after_each", "key", "hold"),
+)
 
 
 def _check_spread(spec: JobSpec) -> None:
@@ -277,11 +318,13 @@ def process_bytes(text: str) -> bytes:
 
 def indexes_of(spec: JobSpec) -> str:
     """The job's indexes, in the form of `--array`."""
+    if spec.python:
+        return NO_INDEXES
     if count := spec.nodes or spec.parts:
         return f"0-{count - 1}"
     if spec.array is not None:
         with about("--array"):
-            parse_indexes(spec.array)
+            parse_indexes(spec.array.replace(NO_INDEXES, "?"))
         return spec.array
     items = spec.table.rows if spec.table else spec.each if spec.each is not None else spec.commands
     if items is None:
@@ -293,8 +336,8 @@ def indexes_of(spec: JobSpec) -> str:
 
 
 def name_of(spec: JobSpec) -> str:
-    if spec.name is not None:
-        return spec.name
+    if spec.name is not None or spec.python:
+        return spec.name or "python"
     program = spec.command[0] if spec.command else next(iter(spec.commands or [spec.shell or ""])).strip()
     if not spec.command:
         program = next((word for word in program.split() if "=" not in word), "sh")

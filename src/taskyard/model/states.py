@@ -24,7 +24,7 @@ UNSUCCESSFUL = frozenset(State) - UNFINISHED - {State.SUCCEEDED}
 
 
 def job_state(counts: Mapping[State, int]) -> State:
-    return next(state for state in STATES if counts.get(state))
+    return next((state for state in STATES if counts.get(state)), State.SUCCEEDED)
 
 
 class Cause(StrEnum):
@@ -37,6 +37,7 @@ class Cause(StrEnum):
     DISK_FULL = "disk-full"
     INPUT_CUT = "input-cut"
     CANCELLED = "cancelled"
+    RETIRED = "retired"  # a replica that was no longer needed
     EVICTED = "evicted"
     PEER_ENDED = "peer-ended"  # another task of its --nodes job did not last
     DIED = "died"  # its worker went away, and its processes are known to have ended
@@ -52,6 +53,7 @@ def attempt_state(cause: Cause, exit_code: int | None) -> State:
 _STATE_BY_CAUSE = {
     Cause.TIME_LIMIT: State.TIMED_OUT,
     Cause.CANCELLED: State.CANCELLED,
+    Cause.RETIRED: State.SUCCEEDED,
     Cause.EVICTED: State.CANCELLED,
     Cause.PEER_ENDED: State.CANCELLED,
     Cause.DIED: State.LOST,

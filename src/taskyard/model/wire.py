@@ -4,6 +4,8 @@ An attempt is named by its assignment and its task's position. Assignment ids ri
 repeated message can never be taken for news about another attempt.
 """
 
+from typing import Literal
+
 import msgspec
 
 from taskyard.model.limits import MAX_BODY_BYTES
@@ -32,10 +34,13 @@ class Ended(msgspec.Struct, array_like=True):
     exit_code: int | None = None  # 128 + n after signal n
     signal: int | None = None
     detail: str = ""
-    seconds: float = 0.0  # by a clock that does not jump
+    seconds: float = 0.0  # by a clock that does not jump; of all its calls together
     cpu_seconds: float | None = None
     peak_mem_bytes: int | None = None
     output_bytes: tuple[int, int] = (0, 0)  # stdout, stderr
+    count: int = 1  # more only for neighbouring calls that succeeded
+    values: list[bytes] = []  # of calls, one each
+    blobs: list[str] = []  # that those name; the server has them before it hears this
 
 
 class Output(msgspec.Struct, array_like=True):
@@ -110,10 +115,14 @@ class Assign(msgspec.Struct, tag=True, kw_only=True):
     gpus: tuple[str, ...]
     time_limit_seconds: float | None
     peers: Peers | None = None
+    kind: Literal["command", "call", "replica"] = "command"
+    replica: Key | None = None  # that its calls go to
+    estimate_seconds: float | None = None
     # The core knows nothing of commands. The server adds these from the store, one index and item for each position.
     recipe: bytes = b""
     indexes: list[int] = []
     items: list[bytes] = []
+    blobs: list[str] = []
 
 
 class Recall(msgspec.Struct, tag=True):

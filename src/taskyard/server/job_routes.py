@@ -40,6 +40,8 @@ async def submit(call: Call, body: JobSpec) -> api.Submitted:
     prepare = partial(submitting.prepare, body, call.user, request)
     prepared = await call.loop.in_thread(prepare) if call.body_bytes > LARGE_BODY_BYTES else prepare()
     submitted = await call.loop.apply(partial(submitting.submit, call.loop, prepared))
+    if body.python and not body.python.replicas:
+        call.server.leases.expect(submitted.id)
     if body.stdin:
         call.server.relay(typed=body.pty is not None).expect(submitted.id)
     return submitted

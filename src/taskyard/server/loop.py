@@ -18,7 +18,7 @@ from taskyard.model.spans import positions
 from taskyard.model.states import UNFINISHED
 from taskyard.server.clock import TICK_SECONDS, UptimeClock
 from taskyard.server.news import News, Topic
-from taskyard.store import commands, loading, saving
+from taskyard.store import commands, loading, saving, values
 from taskyard.store.database import Connection, Store, StoreFailure
 from taskyard.store.saving import Batch
 
@@ -137,8 +137,13 @@ class CommitLoop:
                 if assign.job not in recipes:
                     recipes[assign.job] = msgpack.encode(commands.recipe_of_job(db, assign.job))
                 assign.recipe = recipes[assign.job]
+                if assign.kind == "call":
+                    assign.items, assign.blobs = values.calls_at(db, assign.job, assign.spans)
+                    continue
                 assign.indexes = list(map(self.yard.jobs[assign.job].indexes.index, positions(assign.spans)))
                 assign.items = commands.items_at(db, assign.job, positions(assign.spans))
+                if assign.kind == "replica":
+                    assign.blobs = values.lasting(db, assign.job)
 
     def _speak(self, batch: Batch, effects: Effects) -> None:
         for name, message in effects.messages:
@@ -152,6 +157,8 @@ class CommitLoop:
         for job in batch.changes.jobs:
             finished = UNFINISHED.isdisjoint(job.counts)
             self.news.publish(job.id, Topic.CHANGED | Topic.FINISHED if finished else Topic.CHANGED)
+        for job_id in {outcome.job for outcome in batch.changes.outcomes}:
+            self.news.publish(job_id, Topic.RESULTS)
         ended_with_output = (a.job for a in batch.changes.attempts if a.end and a.end.output_bytes != (0, 0))
         for job_id in {*ended_with_output, *(arrival.job for arrival in batch.output)}:
             self.news.publish(job_id, Topic.OUTPUT)

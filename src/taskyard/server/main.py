@@ -24,20 +24,22 @@ from starlette.websockets import WebSocket
 from taskyard import __version__
 from taskyard.home import Home, ServerOptions, account_name, lock_holder, short_address, take_lock
 from taskyard.model.errors import TaskyardError
-from taskyard.model.protocol import WORKER_PATH
+from taskyard.model.protocol import SESSION_PATH, WORKER_PATH
 from taskyard.model.wire import MAX_REPORT_BYTES
-from taskyard.server import chores, cluster_routes, job_routes, routing
+from taskyard.server import call_routes, chores, cluster_routes, job_routes, routing
 from taskyard.server.automatic import AutomaticWorker
 from taskyard.server.keystrokes import KeystrokeRelay
 from taskyard.server.links import Link
 from taskyard.server.loop import CommitLoop
 from taskyard.server.routing import Call, Operations, Server
+from taskyard.server.sessions import Leases, Session
 from taskyard.server.stdin import StdinRelay
+from taskyard.store import values
 from taskyard.store.database import Store
 
 log = logging.getLogger("taskyard")
 _HANG_UP_SECONDS = 2  # how long requests in progress may hold up the end of the server
-OPERATIONS = Operations([*job_routes.operations, *cluster_routes.operations])
+OPERATIONS = Operations([*job_routes.operations, *call_routes.operations, *cluster_routes.operations])
 
 
 @OPERATIONS.add("GET", "/openapi.json")
@@ -78,9 +80,12 @@ def application(server: Server) -> Starlette:
     async def link(websocket: WebSocket) -> None:
         await Link(server, websocket).serve()
 
+    async def session(websocket: WebSocket) -> None:
+        await Session(server.loop, server.leases, websocket).serve()
+
     routes = [routing.route(server, operation) for operation in OPERATIONS]
     app = Starlette(
-        routes=[*routes, WebSocketRoute(WORKER_PATH, link)],
+        routes=[*routes, WebSocketRoute(WORKER_PATH, link), WebSocketRoute(SESSION_PATH, session)],
         exception_handlers={404: routing.no_such_route, 405: routing.no_such_route},
     )
     app.router.redirect_slashes = False
@@ -97,7 +102,13 @@ async def _serve(
     worker.tend() if options.worker else worker.dismiss()
     loop = CommitLoop(store)
     server = Server(
-        loop, StdinRelay(loop), KeystrokeRelay(loop), account_name(), home.socket, lambda: worker.is_ready(loop.yard)
+        loop,
+        StdinRelay(loop),
+        KeystrokeRelay(loop),
+        Leases(loop),
+        account_name(),
+        home.socket,
+        lambda: worker.is_ready(loop.yard),
     )
     config = uvicorn.Config(
         application(server),
@@ -129,12 +140,14 @@ async def _serve(
         worker.tend()
         await server.stdin.tend()
         await server.keystrokes.tend()
+        await server.leases.tend()
 
     running = asyncio.create_task(loop.run())
     running.add_done_callback(lambda _: ending.put_nowait(0))
     background = [
         asyncio.create_task(_every(1.0, keep_house)),
         asyncio.create_task(_every(5.0, partial(chores.tend_store, loop))),
+        asyncio.create_task(_every(600.0, partial(loop.between_turns, partial(values.delete_orphans, store)))),
     ]
     log.info("Taskyard %s is listening on %s (pid %d)", __version__, home.socket, os.getpid())
     on_listening()

@@ -10,6 +10,7 @@ class Topic(Flag):
     CHANGED = auto()
     OUTPUT = auto()
     FINISHED = auto()
+    RESULTS = auto()  # of Python calls
     INPUT = auto()  # its task has taken some
 
 

@@ -4,7 +4,7 @@ import asyncio
 import inspect
 import logging
 import re
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar, get_type_hints
@@ -25,6 +25,7 @@ from taskyard.model.text import convert, decode_json, encode_json, quoted
 from taskyard.model.units import format_size
 from taskyard.server.keystrokes import KeystrokeRelay
 from taskyard.server.loop import CommitLoop
+from taskyard.server.sessions import Leases
 from taskyard.server.stdin import StdinRelay
 
 log = logging.getLogger("taskyard")
@@ -34,6 +35,7 @@ LARGE_BODY_BYTES = 256 * 1024  # beyond this, the work on a body is done off the
 _PATH_PARAMETERS = {
     "ids": "Selectors joined by commas: `12`, `12.3`, `12-20`, `last`, or `all` for one's own unfinished jobs.",
     "id": "One job or task: `12`, `12.3` or `last`.",
+    "blob": "The name of a large value: 64 hexadecimal digits.",
     "name": "A worker's name.",
 }
 
@@ -43,6 +45,7 @@ class Server:
     loop: CommitLoop
     stdin: StdinRelay
     keystrokes: KeystrokeRelay
+    leases: Leases
     owner: str
     socket: str
     is_ready: Callable[[], bool]
@@ -61,6 +64,13 @@ class Call:
     @property
     def loop(self) -> CommitLoop:
         return self.server.loop
+
+
+@dataclass(slots=True)
+class Upload:
+    """A body of bytes, of any length."""
+
+    pieces: AsyncIterator[bytes]
 
 
 @dataclass(slots=True)
@@ -83,7 +93,8 @@ class Operations(list[Operation]):
 def route(server: Server, operation: Operation) -> Route:
     async def endpoint(request: Request) -> Response:
         try:
-            return json_response(await _serve(server, operation, request))
+            answer = await _serve(server, operation, request)
+            return answer if isinstance(answer, Response) else json_response(answer)
         except TaskyardError as error:
             return json_response(Problem(str(error)), error.http_status)
         except (ClientDisconnect, asyncio.CancelledError):  # the latter as the server ends, once it has hung up
@@ -100,7 +111,9 @@ async def _serve(server: Server, operation: Operation, request: Request) -> obje
     if (theirs := request.headers.get(PROTOCOL_HEADER, str(PROTOCOL))) != str(PROTOCOL):
         raise Unavailable(mismatch(theirs, "client"))
     arguments: dict[str, object] = dict(request.path_params)
-    body = await _body(request)
+    if "upload" in operation.types:
+        arguments["upload"] = Upload(request.stream())
+    body = b"" if "upload" in operation.types else await _body(request)
     # A route that takes no query or no body refuses any field there: ignoring one would do what was not asked.
     query = convert(dict(request.query_params), operation.types.get("query", api.Request), strict=False)
     decode = partial(decode_json, body or b"{}", operation.types.get("body", api.Request))
@@ -135,10 +148,13 @@ async def no_such_route(request: Request, error: Exception) -> Response:
 
 def openapi(operations: list[Operation]) -> dict[str, Any]:
     kinds = [Problem, *(o.types[part] for o in operations for part in ("query", "body", "return") if part in o.types)]
+    kinds = [kind for kind in kinds if kind is not Response]
     found, components = msgspec.json.schema_components(kinds, ref_template="#/components/schemas/{name}")
     schemas = dict(zip(kinds, found, strict=True))
 
     def content(kind: object) -> dict[str, Any]:
+        if kind in (Response, Upload):
+            return {"content": {"application/octet-stream": {}}}
         return {"content": {"application/json": {"schema": schemas[kind]}}}
 
     paths: dict[str, dict[str, Any]] = {}
@@ -157,7 +173,7 @@ def openapi(operations: list[Operation]) -> dict[str, Any]:
             "summary": summary,
             "description": description,
             "parameters": parameters,
-            **({"requestBody": content(types["body"])} if "body" in types else {}),
+            **({"requestBody": content(body)} if (body := types.get("body") or types.get("upload")) else {}),
             "responses": {
                 "200": {"description": "Done.", **content(types["return"])},
                 "default": {"description": "Refused, with the cause and the remedy.", **content(Problem)},

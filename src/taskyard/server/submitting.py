@@ -5,12 +5,13 @@ from dataclasses import dataclass
 
 import msgspec
 
-from taskyard.core import explain, submission
+from taskyard.core import contexts, explain, submission
 from taskyard.core.job import Job
 from taskyard.model import spec as specs
 from taskyard.model.api import Submitted
 from taskyard.model.errors import BadInput, NotFound
 from taskyard.model.records import Need, Plan, Verdict
+from taskyard.model.selectors import parse_selectors
 from taskyard.model.spans import positions
 from taskyard.model.spec import JobSpec
 from taskyard.model.states import State
@@ -59,11 +60,34 @@ def submit(loop: CommitLoop, prepared: Prepared) -> Submitted:
     with loop.store.reading() as db:
         if earlier := _earlier(loop, db, prepared.new_job):
             return earlier
+        if held := _same_context(loop, prepared.plan):
+            return Submitted(held.id)
         needs, closed = _needs(loop, db, prepared.spec, prepared.plan.user)
+        if prepared.plan.calls and prepared.spec.python:
+            prepared.plan.calls.parent = _lender(loop, prepared.spec.python.parent, prepared.plan.user)
         job = submission.submit(loop.yard, prepared.plan, hold=prepared.spec.hold, needs=needs, closed=closed)
         prepared.new_job.id = job.id
+        if prepared.spec.python and prepared.spec.python.replicas:
+            loop.batch.values.lasting.append((job.id, prepared.spec.python.replicas.load))
         loop.batch.new_jobs.append(prepared.new_job)
         return Submitted(job.id, _notices(loop, db, job))
+
+
+def _same_context(loop: CommitLoop, plan: Plan) -> Job | None:
+    for job in loop.yard.contexts.values() if plan.replicas else ():
+        if plan.replicas and (contexts.rules(job).key, job.plan.user) == (plan.replicas.key, plan.user):
+            contexts.keep_open(loop.yard, job)
+            return job
+    return None
+
+
+def _lender(loop: CommitLoop, task: str | None, user: str) -> tuple[int, int] | None:
+    """None unless that is a running task of the same user."""
+    for selector in parse_selectors(task) if task else ():
+        job = loop.yard.jobs.get(selector.jobs) if isinstance(selector.jobs, int) else None
+        if job and job.plan.user == user and (position := job.indexes.position(selector.index or 0)) is not None:
+            return job.id, position
+    return None
 
 
 def _earlier(loop: CommitLoop, db: Connection, new: NewJob) -> Submitted | None:
@@ -125,7 +149,7 @@ def _notices(loop: CommitLoop, db: Connection, job: Job) -> list[str]:
         notices.append(misfit)
     told = f"told of GPUs: {job.plan.user}"
     if (
-        not shape.gpu_count
+        not (shape.gpu_count or shape.context or shape.replica)
         and any(ledger.gpu_workers.values())
         and not (loop.batch.facts.get(told) or fact(db, told, bool))
     ):

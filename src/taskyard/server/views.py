@@ -5,8 +5,9 @@ from collections import Counter
 
 from msgspec.structs import asdict
 
-from taskyard.core import admission
+from taskyard.core import admission, contexts
 from taskyard.core.explain import Explainer, Explanation
+from taskyard.core.job import Job
 from taskyard.core.ledger import Worker
 from taskyard.core.shares import Usage
 from taskyard.core.yard import Yard
@@ -86,6 +87,28 @@ def _use_view(name: str, firm: Usage, preemptible: Usage, waiting: int) -> api.U
     )
 
 
+def context_view(yard: Yard, context: Job) -> api.ContextView:
+    rules, shape = contexts.rules(context), context.plan.terms[0].shape
+    return api.ContextView(
+        id=context.id,
+        name=rules.name,
+        user=context.plan.user,
+        mem=shape.mem_bytes or None,
+        gpus=amount(shape.gpus),
+        max_replicas=rules.max_replicas,
+        deployed=rules.pinned,
+        replicas=[
+            api.ReplicaView(
+                worker=each.lane.worker.name,
+                state="loading" if not each.is_loaded else "idle" if each.is_idle else "busy",
+                gpus=list(each.lane.gpu_ids),
+                deployed=each.is_pinned,
+            )
+            for each in contexts.replicas(yard, context)
+        ],
+    )
+
+
 def workers(yard: Yard) -> list[api.WorkerView]:
     return [worker_view(yard, worker) for _, worker in sorted(yard.ledger.workers.items())]
 
@@ -109,7 +132,8 @@ def worker_view(yard: Yard, worker: Worker) -> api.WorkerView:
         resources={name: amount(count) for name, count in offer.resources.items()},
         resources_used={name: amount(use.resources.get(name, 0)) for name in offer.resources},
         labels=offer.labels,
-        running=sum(lane.slots for lane in worker.lanes.values()),
+        running=sum(lane.slots for lane in worker.lanes.values() if not lane.lot.shape.replica),
+        replicas=sum(lane.slots for lane in worker.lanes.values() if lane.lot.shape.replica),
         backlog=sum(lane.backlog for lane in worker.lanes.values()),
         problem=(worker.quarantine and f"quarantined, as {worker.quarantine}") or offer.problem or None,
     )

@@ -1,6 +1,6 @@
 """Delete finished jobs, in steps so small that they fit a full disk and never hold the scheduler up."""
 
-from taskyard.store import output
+from taskyard.store import output, values
 from taskyard.store.database import Connection, Store
 
 _JOBS_IN_A_STEP = 500
@@ -8,6 +8,8 @@ _ROWS_IN_A_STEP = 1000
 # Items come first and a few at a time: a row of them can be large.
 _TABLES = (
     ("items", "page", 16),
+    ("calls", "start", 16),
+    ("results", "id", 16),
     ("chunks", "id", _ROWS_IN_A_STEP),
     ("attempts", "position", _ROWS_IN_A_STEP),
     ("tasks", "position", _ROWS_IN_A_STEP),
@@ -34,6 +36,7 @@ def sweep(store: Store) -> bool:
         jobs = [job for (job,) in db.execute("SELECT id FROM jobs WHERE pruned = 1")]
         for job in jobs:
             output.path_of(store, job).unlink(missing_ok=True)
+            values.delete_blobs(store, values.unneeded(db, values.release_all(db, job)))
         budget = float(_ROWS_IN_A_STEP)
         for job in jobs:
             if (budget := _delete_rows(db, job, budget)) <= 0:

@@ -10,6 +10,7 @@ from typing import Any
 import msgspec
 
 from taskyard.model import api
+from taskyard.model.calls import MOST_CALLS_IN_A_BATCH
 from taskyard.model.indexes import parse_indexes
 from taskyard.model.records import Plan, Standing
 from taskyard.model.resources import Terms
@@ -178,8 +179,9 @@ def _terms_view(terms: Terms) -> api.TermsView:
 def _task_view(db: Connection, plan: Plan, position: int, standing: Standing) -> api.TaskView:
     rows = db.execute(
         "SELECT number, worker, cpus, gpus, started_at, ended_at, cause, exit_code, signal, detail, cpu_seconds,"
-        " peak_mem_bytes FROM attempts WHERE job = ? AND position = ? ORDER BY assignment",
-        (plan.id, position),
+        " peak_mem_bytes FROM attempts WHERE job = ?1 AND position BETWEEN ?3 AND ?2 AND position + count > ?2"
+        " ORDER BY assignment",
+        (plan.id, position, position - (MOST_CALLS_IN_A_BATCH if plan.calls else 0)),
     )
     attempts = list(map(_attempt_view, rows))
     return api.TaskView(

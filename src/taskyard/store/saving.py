@@ -3,10 +3,11 @@
 import msgspec
 
 from taskyard.model.records import Attempt, Changes, JobChange
-from taskyard.model.states import UNFINISHED, Cause, job_state
-from taskyard.store import commands, output
+from taskyard.model.states import Cause, State, job_state
+from taskyard.store import commands, output, values
 from taskyard.store.database import Connection, Store, set_fact, to_json
 from taskyard.store.output import Arrival
+from taskyard.store.values import ValueChanges
 
 
 class NewJob(msgspec.Struct, kw_only=True):
@@ -25,6 +26,7 @@ class Batch(msgspec.Struct):
     new_jobs: list[NewJob] = []
     output: list[Arrival] = []
     facts: dict[str, object] = {}
+    values: ValueChanges = msgspec.field(default_factory=ValueChanges)
 
 
 def commit(store: Store, batch: Batch, wall_time: float) -> None:
@@ -50,7 +52,9 @@ def commit(store: Store, batch: Batch, wall_time: float) -> None:
         for fact, value in (facts | batch.facts).items():
             if value is not None:
                 set_fact(db, fact, value)
+        unneeded = values.save(db, batch.values, changes)
         appender.sync()
+    values.delete_blobs(store, unneeded)
 
 
 def _save_jobs(db: Connection, changes: Changes, wall_time: float) -> None:
@@ -78,17 +82,17 @@ def _save_jobs(db: Connection, changes: Changes, wall_time: float) -> None:
 
 
 def _job_row(job: JobChange, started_at: float | None, wall_time: float) -> tuple[object, ...]:
-    state = job_state(job.counts)
-    return state.value, to_json(job.counts), job.open, started_at, state not in UNFINISHED, wall_time, job.id
+    state = job_state(job.counts) if job.counts or job.finished else State.WAITING
+    return state.value, to_json(job.counts), job.open, started_at, job.finished, wall_time, job.id
 
 
 def _save_attempts(db: Connection, changes: Changes, wall_time: float) -> None:
     db.executemany(
-        "INSERT INTO attempts VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
+        "INSERT INTO attempts VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
         " ON CONFLICT (job, position, assignment)"
         " DO UPDATE SET started_at = coalesce(excluded.started_at, started_at), ended_at = excluded.ended_at,"
         " cause = excluded.cause, exit_code = excluded.exit_code, signal = excluded.signal, detail = excluded.detail,"
-        " cpu_seconds = excluded.cpu_seconds, peak_mem_bytes = excluded.peak_mem_bytes",
+        " cpu_seconds = excluded.cpu_seconds, peak_mem_bytes = excluded.peak_mem_bytes, count = excluded.count",
         [_attempt_row(attempt, wall_time) for attempt in changes.attempts],
     )
     db.executemany(
@@ -96,6 +100,12 @@ def _save_attempts(db: Connection, changes: Changes, wall_time: float) -> None:
         [(job, *key) for job, key in changes.unstarted],
     )
     for attempt in changes.attempts:
+        if attempt.end and attempt.end.count > 1:  # they may each have been recorded as lost
+            assignment, position = attempt.key
+            db.execute(
+                "DELETE FROM attempts WHERE job = ? AND position > ? AND position < ? AND assignment = ?",
+                (attempt.job, position, position + attempt.end.count, assignment),
+            )
         if (end := attempt.end) and (end.output_bytes != (0, 0) or end.cause in (Cause.DIED, Cause.SILENT)):
             output.seal(db, attempt.job, attempt.key)
 
@@ -104,6 +114,6 @@ def _attempt_row(attempt: Attempt, wall_time: float) -> tuple[object, ...]:
     assignment, position = attempt.key
     start = attempt.job, position, assignment, attempt.number, attempt.worker, attempt.cpus, ",".join(attempt.gpus)
     if (end := attempt.end) is None:
-        return *start, attempt.started_at, *[None] * 7
+        return *start, attempt.started_at, *[None] * 7, 1
     outcome = end.cause.value, end.exit_code, end.signal, end.detail, end.cpu_seconds, end.peak_mem_bytes
-    return *start, attempt.started_at, end.ended_at or wall_time, *outcome
+    return *start, attempt.started_at, end.ended_at or wall_time, *outcome, end.count

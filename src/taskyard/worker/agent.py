@@ -58,11 +58,13 @@ class Agent:
         self._loop.add_signal_handler(signal.SIGINT, self._terminate, 0)
         self._loop.add_signal_handler(signal.SIGUSR1, self._leave)
         signal.pthread_sigmask(signal.SIG_SETMASK, [])
+        listener = await self._shop.calling.listen()
         async with asyncio.TaskGroup() as group:
             tasks = [group.create_task(self._stay_attached()), group.create_task(self._beat())]
             status = await self._status
             for task in tasks:
                 task.cancel()
+        listener.close()
         self._shop.keepers.retire_idle(everyone=True)
         return status
 
@@ -113,6 +115,7 @@ class Agent:
                 beaten_at, shop.load_is_stale = now, True
                 self._speak.set()
             shop.keepers.retire_idle()
+            shop.calling.retire_idle(everyone=shop.leaving or self._outdated)
             if not shop.can_write:
                 shop.can_write = shop.journal.write()
             if shop.holdings.running:
@@ -155,6 +158,8 @@ class Agent:
 
     async def _converse(self, link: ClientConnection) -> None:
         shop = self._shop
+        while shop.calling.has_batches_in_doubt:
+            await asyncio.sleep(0.01)
         shop.outbox.reset()
         shop.round_trip = RoundTrip()
         shop.unsent_wants = list(shop.input_wanted.values())
@@ -199,7 +204,7 @@ class Agent:
             boot_id=header.boot_id,
             store_id=header.store_id,
             running=self._shop.running(),
-            ended=list(self._shop.outbox.ends),
+            ended=[(end.key[0], end.key[1] + n) for end in self._shop.outbox.ends.values() for n in range(end.count)],
             leaving=self._shop.leaving,
         )
 

@@ -8,6 +8,7 @@ import psutil
 
 from taskyard.model.resources import Load, Offer
 from taskyard.model.units import WHOLE
+from taskyard.pickling import python_version
 from taskyard.worker.cgroups import Cgroups, memory_in_use
 from taskyard.worker.gpus import Gpus
 from taskyard.worker.options import WorkerOptions
@@ -38,6 +39,7 @@ class Hardware:
             gpus=self.gpus.devices,
             resources=options.resources,
             max_tasks=max(resource.getrlimit(resource.RLIMIT_NOFILE)[0] - _DESCRIPTORS_OF_THE_AGENT, 1),
+            python="" if options.shared_files else python_version(),
             pid=supervisor_pid,
             problem=self.gpus.problem,
         )

@@ -47,6 +47,35 @@ class Holdings:
             taken.append(held)
         return taken
 
+    def waiting_for_a_start(self, lane_id: int) -> tuple[Held, int, int] | None:
+        """If the lane has both: its next attempt, how many slots are free, and how many attempts wait."""
+        lane = self._lanes.get(lane_id)
+        if lane and lane.backlog and lane.running < lane.slots:
+            return lane.backlog[0], lane.slots - lane.running, len(lane.backlog)
+        return None
+
+    def take_batch(self, lane_id: int, most: int) -> list[Held]:
+        """Neighbouring calls for one slot. The first stands for them all among the running."""
+        lane = self._lanes[lane_id]
+        batch = [lane.backlog.popleft()]
+        assignment, position = batch[0].key
+        while len(batch) < most and lane.backlog and lane.backlog[0].key == (assignment, position + len(batch)):
+            batch.append(lane.backlog.popleft())
+        self.running[batch[0].key] = batch[0]
+        lane.running += 1
+        return batch
+
+    def rename(self, key: Key, held: Held) -> None:
+        del self.running[key]
+        self.running[held.key] = held
+
+    def take_backlog(self, lane_id: int) -> list[Held]:
+        if (lane := self._lanes.get(lane_id)) is None:
+            return []
+        taken, lane.backlog = list(lane.backlog), deque()
+        self._tidy(lane_id)
+        return taken
+
     def finish(self, key: Key) -> Held:
         held = self.running.pop(key)
         self._lanes[held.assign.lane].running -= 1
@@ -71,11 +100,7 @@ class Holdings:
         return as_returned(given_up), [key for key in self.running if key[0] == recall.assignment and key[1] in wanted]
 
     def give_up_backlog(self) -> Returned:
-        given_up = [held for lane in self._lanes.values() for held in lane.backlog]
-        for lane_id, lane in list(self._lanes.items()):
-            lane.backlog.clear()
-            self._tidy(lane_id)
-        return as_returned(given_up)
+        return as_returned([held for lane_id in list(self._lanes) for held in self.take_backlog(lane_id)])
 
     def _tidy(self, lane_id: int) -> None:
         lane = self._lanes[lane_id]

@@ -27,6 +27,8 @@ class Start(msgspec.Struct, tag="start", omit_defaults=True):
     at: float
     pid: int | None = None  # in a second line, once the task has run for a moment
     start_ticks: int | None = None
+    count: int = 1  # of a batch of calls; 0 takes back a start of which none began
+    runner: Key | None = None  # whose file of results tells how far the batch came
 
 
 class End(msgspec.Struct, tag="end"):
@@ -67,13 +69,18 @@ class Journal:
             if isinstance(record, Header):
                 self.header = record
             elif isinstance(record, Start):
-                self.starts[record.key] = record
+                self._enter(record)
             elif record.end.key in self.starts:
                 self.ends.setdefault(record.end.key, record.end)
         self.header.whole &= not damaged
 
-    def note_start(self, start: Start) -> None:
+    def _enter(self, start: Start) -> None:
         self.starts[start.key] = start
+        if not start.count:
+            del self.starts[start.key]
+
+    def note_start(self, start: Start) -> None:
+        self._enter(start)
         self._unwritten.append(_encode(start))
 
     def note_end(self, end: Ended) -> None:

@@ -3,6 +3,7 @@
 import errno
 import os
 import subprocess
+import sys
 from functools import partial
 
 from msgspec import msgpack
@@ -14,6 +15,7 @@ from taskyard.model.wire import Peers
 from taskyard.worker.keeper_wire import MARKER_VARIABLE, Launch
 from taskyard.worker.options import WorkerOptions
 
+_RUNNER = "import sys; sys.path[:] = sys.argv[2:] or sys.path; import taskyard.worker.runner as r; r.main(sys.argv[1])"
 _DEFAULT_PATH = b"/usr/local/bin:/usr/bin:/bin"
 
 
@@ -33,12 +35,14 @@ class Launcher:
         self._set_by_us: dict[bytes, bytes] = {}
         self._folders: list[bytes] = []
         self.recipe = Recipe(words=[], cwd=b"/", umask=0)
+        self._own = dict(os.environb)
         os.environ.clear()
 
     def prepare(self, launch: Launch) -> None:
         """Also enters the task's directory, and takes on its umask."""
         if launch.recipe:
             self.recipe = self._decode(launch.recipe)
+            self._adapt(self.recipe)
             self._inherit(dict(self.recipe.env))
         variables = self._variables(launch)
         for name in self._set_by_us.keys() - variables.keys():
@@ -51,6 +55,18 @@ class Launcher:
             os.chdir(self.recipe.cwd)
         except OSError as error:
             raise LaunchError("cannot enter the directory", self.recipe.cwd, error.errno) from None
+
+    def _adapt(self, recipe: Recipe) -> None:
+        """Make the command of a runner, and swap in this worker's surroundings if it lacks the submitter's files."""
+        options = self._options
+        if not options.shared_files:
+            recipe.env = [*self._own.items(), *(pair for pair in recipe.env if pair[0] in recipe.given_variables)]
+            recipe.cwd = recipe.cwd if recipe.cwd_given else os.fsencode(options.directory)
+        if python := recipe.python:
+            executable, path = (python.executable, python.path) if options.shared_files else (sys.executable, [])
+            recipe.words = [
+                [os.fsencode(word)] for word in (executable, "-u", "-P", "-c", _RUNNER, options.file(), *path)
+            ]
 
     def _inherit(self, variables: dict[bytes, bytes]) -> None:
         self._folders = variables.get(b"PATH", _DEFAULT_PATH).split(b":")

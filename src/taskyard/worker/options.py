@@ -22,6 +22,8 @@ class WorkerOptions(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=Tru
     labels: dict[str, str] = {}
     host: str | None = None
     rack: str | None = None
+    shared_files: bool = True
+    directory: str = "/"  # of its tasks, without shared files
 
     def file(self, *names: str) -> str:
         return os.path.join(self.home, "workers", self.name or "", *names)

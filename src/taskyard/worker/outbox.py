@@ -39,6 +39,7 @@ class Outbox:
     def __init__(self, spool: Spool) -> None:
         self._spool = spool
         self.ends: dict[Key, Ended] = {}  # not committed
+        self.held_back: set[Key] = set()  # of those, the ones whose large value the server does not have yet
         self._streams: dict[Key, dict[int, _Stream]] = {}  # only of attempts that have written
         self.reset()
 
@@ -65,6 +66,11 @@ class Outbox:
         self.ends[end.key] = end
         self._unsent[end.key] = None
 
+    def let_go(self, key: Key) -> None:
+        self.held_back.discard(key)
+        if key in self.ends:
+            self._unsent[key] = None
+
     def recovered(self, end: Ended) -> None:
         """An end from an earlier agent, which may have shipped some of the output and freed it."""
         self.ended(end)
@@ -88,7 +94,7 @@ class Outbox:
             del self._unsent[key]
             if key in self._streams and not self._add_output(report, sent, key):
                 self._unsent[key] = None
-            elif key in self.ends:
+            elif key in self.ends and key not in self.held_back:
                 report.ended.append(self.ends[key])
                 sent.ends.append(key)
         self.behind = bool(self._unsent)

@@ -13,8 +13,8 @@ from itertools import count
 import msgspec
 
 from taskyard.model.states import Cause
-from taskyard.model.wire import STDERR, STDOUT, Ended, Key
-from taskyard.worker import tree
+from taskyard.model.wire import Ended, Key
+from taskyard.worker import batches, tree
 from taskyard.worker.journal import Journal, Start
 from taskyard.worker.keeper_wire import MARKER_VARIABLE
 from taskyard.worker.spool import SpoolReader
@@ -33,12 +33,32 @@ def recover(journal: Journal, spool: SpoolReader) -> None:
     if journal.same_boot and unended:
         kill_processes(journal, unended)
     for start in unended:
-        journal.note_end(died(start, spool, "its worker died" if journal.same_boot else "its host was restarted"))
+        for dead in _calls_that_died(journal, spool, start, start.runner) if start.runner else [start]:
+            journal.note_end(died(dead, spool, "its worker died" if journal.same_boot else "its host was restarted"))
     for key, end in journal.ends.items():
-        if (sizes := _sizes(spool, key)) < end.output_bytes or sizes[1] < end.output_bytes[1]:
+        if (sizes := spool.sizes(key)) < end.output_bytes or sizes[1] < end.output_bytes[1]:
             detail = "the end of its output was lost with its worker's disk cache"
             journal.ends[key] = msgspec.structs.replace(end, output_bytes=sizes, detail=end.detail or detail)
     spool.delete_all_but(set(journal.starts))
+
+
+def _calls_that_died(journal: Journal, spool: SpoolReader, batch: Start, runner: Key) -> list[Start]:
+    """Those that the runner recorded have ended. Within one boot, only the next can have begun."""
+    assignment, position = batch.key
+    stop = position + batch.count
+    for end in batches.read_ends(batches.results_path(spool.folder, runner), batch.key, batch.at, time.time()):
+        journal.note_start(Start(end.key, batch.at, count=end.count))
+        journal.note_end(end)
+        position += end.count
+    dead = [
+        Start((assignment, at), batch.at)
+        for at in range(position, min(position + 1, stop) if journal.same_boot else stop)
+    ]
+    for start in dead:
+        journal.note_start(start)
+    if dead:
+        batches.keep_output(spool.folder, runner, dead[0].key)
+    return dead
 
 
 def kill_processes(journal: Journal, starts: list[Start]) -> None:
@@ -53,11 +73,7 @@ def kill_processes(journal: Journal, starts: list[Start]) -> None:
 
 
 def died(start: Start, spool: SpoolReader, detail: str) -> Ended:
-    return Ended(start.key, Cause.DIED, start.at, time.time(), detail=detail, output_bytes=_sizes(spool, start.key))
-
-
-def _sizes(spool: SpoolReader, key: Key) -> tuple[int, int]:
-    return spool.extent(key, STDOUT)[1], spool.extent(key, STDERR)[1]
+    return Ended(start.key, Cause.DIED, start.at, time.time(), detail=detail, output_bytes=spool.sizes(start.key))
 
 
 def _processes_of(journal: Journal, starts: list[Start]) -> list[int]:

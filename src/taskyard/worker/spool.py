@@ -19,6 +19,14 @@ def path_of(folder: str, key: Key, stream: int) -> str:
     return f"{folder}/{key[0]}.{key[1]}.{stream}"
 
 
+def disk_problem(where: int | str, written_bytes: int, min_free_bytes: int) -> str | None:
+    disk = os.statvfs(where)
+    free = disk.f_bavail * disk.f_frsize
+    if disk.f_blocks and free < min(written_bytes, max(min_free_bytes, 4 * _CHECK_EVERY_BYTES)):
+        return f"its output of {format_size(written_bytes)} was about to fill the disk ({format_size(free)} left)"
+    return None
+
+
 class SpoolWriter:
     """The keeper's side. A file is made only once there is something to put in it."""
 
@@ -62,11 +70,7 @@ class SpoolWriter:
         if self._total - self._checked_total < _CHECK_EVERY_BYTES:
             return None
         self._checked_total = self._total
-        disk = os.fstatvfs(descriptor)
-        free = disk.f_bavail * disk.f_frsize
-        if disk.f_blocks and free < min(self._total, max(self._min_free_bytes, 4 * _CHECK_EVERY_BYTES)):
-            return f"its output of {format_size(self._total)} was about to fill the disk ({format_size(free)} left)"
-        return None
+        return disk_problem(descriptor, self._total, self._min_free_bytes)
 
     def close(self) -> None:
         for descriptor in self._files.values():
@@ -77,37 +81,40 @@ class SpoolReader:
     """The agent's side. It keeps no file open, so that any number of attempts fit its limit on open files."""
 
     def __init__(self, folder: str) -> None:
-        self._folder = folder
+        self.folder = folder
         self._fallocate = ctypes.CDLL(None).fallocate
         self._fallocate.argtypes = [ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64]
 
     def read(self, key: Key, stream: int, offset: int, length: int) -> bytes:
-        with suppress(FileNotFoundError), open(path_of(self._folder, key, stream), "rb", buffering=0) as file:
+        with suppress(FileNotFoundError), open(path_of(self.folder, key, stream), "rb", buffering=0) as file:
             return os.pread(file.fileno(), length, offset)
         return b""
 
     def extent(self, key: Key, stream: int) -> tuple[int, int]:
         """Where the part that `release` has not freed begins, and where it ends."""
         size = 0
-        with suppress(OSError), open(path_of(self._folder, key, stream), "rb", buffering=0) as file:
+        with suppress(OSError), open(path_of(self.folder, key, stream), "rb", buffering=0) as file:
             size = file.seek(0, os.SEEK_END)
             return file.seek(0, os.SEEK_DATA), size
         return size, size
 
+    def sizes(self, key: Key) -> tuple[int, int]:
+        return self.extent(key, STDOUT)[1], self.extent(key, STDERR)[1]
+
     def release(self, key: Key, stream: int, start: int, stop: int) -> None:
         """The server has all before `stop`. Free that disk, where the file system can."""
         if stop // _HOLE_BYTES > start // _HOLE_BYTES:
-            with suppress(OSError), open(path_of(self._folder, key, stream), "r+b", buffering=0) as file:
+            with suppress(OSError), open(path_of(self.folder, key, stream), "r+b", buffering=0) as file:
                 first, last = start - start % _HOLE_BYTES, stop - stop % _HOLE_BYTES
                 self._fallocate(file.fileno(), _PUNCH_HOLE_KEEP_SIZE, first, last - first)
 
     def delete(self, key: Key) -> None:
         for stream in (STDOUT, STDERR):
             with suppress(FileNotFoundError):
-                os.unlink(path_of(self._folder, key, stream))
+                os.unlink(path_of(self.folder, key, stream))
 
     def delete_all_but(self, keys: set[Key]) -> None:
-        kept = {path_of(self._folder, key, stream) for key in keys for stream in (STDOUT, STDERR)}
-        for name in os.listdir(self._folder):
-            if (path := f"{self._folder}/{name}") not in kept:
+        kept = {path_of(self.folder, key, stream) for key in keys for stream in (STDOUT, STDERR)}
+        for name in os.listdir(self.folder):
+            if (path := f"{self.folder}/{name}") not in kept:
                 os.unlink(path)

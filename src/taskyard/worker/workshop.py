@@ -8,6 +8,7 @@ from collections.abc import Callable
 from taskyard.model import wire
 from taskyard.model.states import Cause
 from taskyard.worker import recovery, tree
+from taskyard.worker.calling import Calling
 from taskyard.worker.hardware import Hardware
 from taskyard.worker.holdings import Held, Holdings, as_returned
 from taskyard.worker.journal import Journal, Start
@@ -17,6 +18,7 @@ from taskyard.worker.options import WorkerOptions
 from taskyard.worker.outbox import Outbox
 from taskyard.worker.round_trip import RoundTrip
 from taskyard.worker.spool import SpoolReader
+from taskyard.worker.transfers import Transfers
 
 _GATHER_SECONDS = 0.01
 
@@ -26,14 +28,19 @@ class Workshop:
         self, options: WorkerOptions, hardware: Hardware, supervisor: socket.socket, on_news: Callable[[float], None]
     ) -> None:
         """`on_news` is told for how many seconds the news may wait."""
-        self._hardware, self._on_news = hardware, on_news
-        self._spool = SpoolReader(options.spool)
+        self._hardware, self.on_news = hardware, on_news
+        self.options, self.offer = options, hardware.offer
+        self.spool = SpoolReader(options.spool)
         self.journal = Journal(options.journal, tree.boot_id())
-        recovery.recover(self.journal, self._spool)
+        recovery.recover(self.journal, self.spool)
         self.journal.write()
-        self.outbox = Outbox(self._spool)
+        self.outbox = Outbox(self.spool)
         for end in self.journal.ends.values():
             self.outbox.recovered(end)
+        self.transfers = Transfers(options, {name for end in self.journal.ends.values() for name in end.blobs})
+        for end in self.journal.ends.values():
+            self._send_value(end)
+        self.calling = Calling(self)
         self.holdings = Holdings()
         self.keepers = Keepers(supervisor, self._hear, self._keeper_died)
         self.limits = wire.Configure(heartbeat_seconds=2.0, grace_seconds=10.0, min_free_disk_bytes=0)
@@ -55,19 +62,22 @@ class Workshop:
                 self.holdings.assign(order)
                 if self.leaving:
                     self.give_up_backlog()
-                self._start(order.lane)
+                self.start(order.lane)
             case wire.Ack():
                 for key in self.outbox.acknowledge(order.number):
+                    self.transfers.delete_results(self.journal.ends[key].blobs)
                     self.journal.drop(key)
                 self.round_trip.acknowledged(order.number, time.monotonic())
-                self._on_news(0 if self.outbox.behind or self.leaving else _GATHER_SECONDS)
+                self.on_news(0 if self.outbox.behind or self.leaving else _GATHER_SECONDS)
             case wire.Recall():
                 returned, started = self.holdings.recall(order)
                 self.outbox.returned += returned
                 for key in started if order.stop else ():
-                    self.keepers.send(key, Stop(key, order.cause, order.detail, self.limits.grace_seconds))
-                self._on_news(0)
-            case wire.Signal() | wire.Resize():
+                    self._tell(key, Stop(key, order.cause, order.detail, self.limits.grace_seconds))
+                self.on_news(0)
+            case wire.Signal():
+                self._tell(order.key, order)
+            case wire.Resize():
                 self.keepers.send(order.key, order)
             case wire.Input():
                 if (want := self.input_wanted.get(order.key)) and want.offset == order.offset:
@@ -76,56 +86,105 @@ class Workshop:
             case wire.Configure():
                 self.limits = order
 
-    def give_up_backlog(self) -> None:
-        self.outbox.returned += self.holdings.give_up_backlog()
-        self._on_news(0)
+    def _tell(self, key: wire.Key, message: Stop | wire.Signal) -> None:
+        if not self.calling.tell(key, message):
+            self.keepers.send(key, message)
+
+    def give_up_backlog(self, lane: int | None = None) -> None:
+        holdings = self.holdings
+        self.outbox.returned += holdings.give_up_backlog() if lane is None else as_returned(holdings.take_backlog(lane))
+        self.on_news(0)
 
     def stop_all(self, detail: str, grace_seconds: float) -> None:
         for key in self.holdings.running:
-            self.keepers.send(key, Stop(key, Cause.DIED, detail, grace_seconds))
+            self._tell(key, Stop(key, Cause.DIED, detail, grace_seconds))
 
     def start_afresh(self, store_id: str) -> None:
         """Forget all results, which are another store's. Nothing may be running."""
-        for key in list(self.journal.starts):
+        for key in [key for key in self.journal.starts if key not in self.calling.runners]:
             self.journal.drop(key)
         self.journal.set_header(store_id=store_id, whole=False)
-        self._spool.delete_all_but(set())
+        self.spool.delete_all_but(set())
         self.keepers.retire_idle(everyone=True)
-        self.outbox, self.holdings = Outbox(self._spool), Holdings()
+        self.calling.retire_idle(everyone=True)
+        self.outbox, self.holdings = Outbox(self.spool), Holdings()
 
-    def _start(self, lane: int) -> None:
+    def start(self, lane: int) -> None:
         """Also writes whatever else the journal has been told."""
-        starting = self.holdings.take_startable(lane)
+        waiting = self.holdings.waiting_for_a_start(lane)
+        if waiting and waiting[0].assign.kind == "call":
+            self.calling.pump(lane)
+            return
+        starting = self.holdings.take_startable(lane) if waiting and self.calling.make_room(waiting[0].assign) else []
         now = time.time()
         for held in starting:
             self.journal.note_start(Start(held.key, now))
-        self.can_write = self.journal.write()
-        if self.can_write:
-            for held in starting:
-                self._began[held.key] = time.monotonic()
-                self.keepers.launch(self._launch_for(held))
-            return
-        for held in starting:
-            self.holdings.finish(held.key)
-            self.journal.drop(held.key)
-        self.outbox.returned += as_returned(starting)
-        self.load_is_stale = True
-        self.give_up_backlog()
+        for held in starting if self.write_journal(starting) else ():
+            self._began[held.key] = time.monotonic()
+            self.keepers.launch(self.launch_for(held))
+            if held.assign.kind == "replica":
+                self.calling.adopt(held)
 
-    def _launch_for(self, held: Held) -> Launch:
+    def write_journal(self, starting: list[Held]) -> bool:
+        """If the disk refuses, these are given back."""
+        self.can_write = self.journal.write()
+        if not self.can_write:
+            for held in starting:
+                if held.key in self.holdings.running:
+                    self.holdings.finish(held.key)
+                self.journal.drop(held.key)
+            self.outbox.returned += as_returned(starting)
+            self.load_is_stale = True
+            self.give_up_backlog()
+        return self.can_write
+
+    def announce(self, key: wire.Key, began: float | None = None) -> None:
+        began = self._began[key] = began or self._began[key]
+        self.outbox.started.append(wire.Started(key, self.journal.starts[key].at, time.monotonic() - began))
+        self.on_news(0)
+
+    def is_announced(self, key: wire.Key) -> bool:
+        return key in self._began
+
+    def end_calls(self, ends: list[wire.Ended], unstarted: list[Held]) -> None:
+        for end in ends:
+            self.journal.note_start(Start(end.key, end.started_at or 0, count=end.count))
+            self.journal.note_end(end)
+            self._pass_on(end)
+        self.outbox.returned += as_returned(unstarted)
+        self.write_journal([])
+        self.on_news(0)
+
+    def _pass_on(self, end: wire.Ended) -> None:
+        self.outbox.ended(end)
+        self.round_trip.ended(time.monotonic())
+        self._began.pop(end.key, None)
+        self._send_value(end)
+
+    def _send_value(self, end: wire.Ended) -> None:
+        def then() -> None:
+            self.outbox.let_go(end.key)
+            self.on_news(0)
+
+        for name in end.blobs:
+            self.outbox.held_back.add(end.key)
+            self.transfers.send(name, then)
+
+    def launch_for(self, held: Held) -> Launch:
         assign = held.assign
-        index = assign.indexes[held.rank]
+        is_runner = assign.kind == "call"
+        index = 0 if is_runner else assign.indexes[held.rank]
         return Launch(
             key=held.key,
             job=assign.job,
             index=index,
-            item=assign.items[held.rank] if assign.items else b"%d" % index,
+            item=assign.items[held.rank] if assign.items and not is_runner else b"%d" % index,
             number=assign.number,
             cpus=assign.cpus,
             mem_bytes=assign.mem_bytes,
             gpus=assign.gpus,
             gpu_order=self._hardware.gpus.order,
-            time_limit_seconds=assign.time_limit_seconds,
+            time_limit_seconds=assign.time_limit_seconds if assign.kind == "command" else None,
             grace_seconds=self.limits.grace_seconds,
             min_free_disk_bytes=self.limits.min_free_disk_bytes,
             marker=recovery.marker(self.journal, held.key),
@@ -134,6 +193,7 @@ class Workshop:
         )
 
     def _hear(self, key: wire.Key, message: FromKeeper) -> None:
+        runner = self.calling.runners.get(key)
         match message:
             case Finished():
                 self._finish(message.end)
@@ -142,13 +202,18 @@ class Workshop:
                 at = self.journal.starts[key].at
                 self.journal.note_start(Start(key, at, message.pid, message.start_ticks))
                 self.journal.write()
+                if runner:  # a replica has started only once it has loaded
+                    runner.pid = message.pid
+                    return
                 self.outbox.started.append(wire.Started(key, at, time.monotonic() - self._began[key]))
+            case Wrote() if runner and not runner.is_replica:
+                return
             case Wrote():
                 self.outbox.wrote(key, message.output_bytes)
             case wire.WantInput():
                 self.input_wanted[key] = message
                 self.unsent_wants.append(message)
-        self._on_news(_GATHER_SECONDS if self.holdings.is_well_stocked(self.holdings.running[key].assign.lane) else 0)
+        self.on_news(_GATHER_SECONDS if self.holdings.is_well_stocked(self.holdings.running[key].assign.lane) else 0)
 
     def _keeper_died(self, key: wire.Key, fork_errno: int) -> None:
         start = self.journal.starts[key]
@@ -158,16 +223,22 @@ class Workshop:
             return
         if not self.keepers.supervised:
             recovery.kill_processes(self.journal, [start])
-        self._finish(recovery.died(start, self._spool, "its keeper died"))
+        self._finish(recovery.died(start, self.spool, "its keeper died"))
 
     def _finish(self, end: wire.Ended) -> None:
+        if runner := self.calling.runners.get(end.key):
+            self.calling.bury(runner, end)
+        if end.key in self.holdings.running:
+            self._finish_attempt(end)
+        if runner:
+            self.calling.pump_all()
+
+    def _finish_attempt(self, end: wire.Ended) -> None:
         assign = self.holdings.finish(end.key).assign
         self.journal.note_end(end)
-        self._start(assign.lane)
-        self.outbox.ended(end)
-        self.round_trip.ended(time.monotonic())
-        del self._began[end.key]
+        self.start(assign.lane)
+        self._pass_on(end)
         self.input_wanted.pop(end.key, None)
         if assign.gpus:  # or the memory that it has just freed would look like an outside program's
             self.load_is_stale = True
-        self._on_news(_GATHER_SECONDS if self.holdings.is_well_stocked(assign.lane) else 0)
+        self.on_news(_GATHER_SECONDS if self.holdings.is_well_stocked(assign.lane) else 0)

@@ -90,6 +90,7 @@ CREATE TABLE attempts (
     detail TEXT,
     cpu_seconds REAL,
     peak_mem_bytes INTEGER,
+    count INTEGER NOT NULL,  -- calls that succeeded in one batch share a row, from this position on
     PRIMARY KEY (job, position, assignment)
 ) WITHOUT ROWID;
 
@@ -119,3 +120,33 @@ CREATE TABLE workers (
     name TEXT PRIMARY KEY,
     record TEXT NOT NULL
 ) WITHOUT ROWID;
+
+-- The Python calls that have yet to be delivered, or that are detached. The server never looks inside them.
+CREATE TABLE calls (
+    job INTEGER NOT NULL,
+    start INTEGER NOT NULL,
+    count INTEGER NOT NULL,
+    items BLOB NOT NULL,  -- MessagePack
+    blobs TEXT NOT NULL,  -- the names that they need, joined by commas
+    PRIMARY KEY (job, start)
+);
+
+CREATE TABLE results (
+    id INTEGER PRIMARY KEY AUTOINCREMENT,
+    job INTEGER NOT NULL,
+    start INTEGER NOT NULL,
+    count INTEGER NOT NULL,
+    state TEXT NOT NULL,
+    detail TEXT NOT NULL,
+    value BLOB NOT NULL  -- MessagePack
+);
+CREATE INDEX results_by_job ON results (job);
+
+-- A file under blobs/ is deleted with the last row that names it.
+CREATE TABLE blob_holders (
+    job INTEGER NOT NULL,
+    holder INTEGER NOT NULL,
+    name TEXT NOT NULL,
+    PRIMARY KEY (job, holder, name)
+) WITHOUT ROWID;
+CREATE INDEX blob_holders_by_name ON blob_holders (name);

@@ -1,0 +1,33 @@
+"""`contexts`."""
+
+import click
+
+from taskyard.cli.options import json_option
+from taskyard.cli.terminal import notify, print_json, print_table
+from taskyard.client import Client
+from taskyard.model.api import ContextView
+from taskyard.model.units import format_size
+
+
+@click.command()
+@click.option("--undeploy", type=int, metavar="ID", help="First let go of this context's deployed replicas.")
+@json_option
+def contexts(undeploy: int | None, as_json: bool) -> None:
+    """List the contexts of Python calls, and who holds each."""
+    client = Client()
+    if undeploy is not None:
+        client.pin(undeploy, 0)
+    found = client.contexts()
+    if as_json:
+        print_json(found)
+    elif found:
+        heads = ["ID", "CONTEXT", "USER", "MEMORY", "WORKER", "GPUS", "STATE", "DEPLOYED"]
+        print_table(heads, [row for context in found for row in _rows(context)], shrink=["CONTEXT", "WORKER"])
+    else:
+        notify("no context is loaded")
+
+
+def _rows(context: ContextView) -> list[list[object]]:
+    cells = [context.id, context.name, context.user, format_size(context.mem) if context.mem else ""]
+    held = [[each.worker, ",".join(each.gpus), each.state, "yes" * each.deployed] for each in context.replicas]
+    return [[*cells, *replica] for replica in held or [["", "", "not loaded", ""]]]

@@ -1,0 +1,233 @@
+"""A job of calls on the client's side: its futures, or the ordered results of a `map`."""
+
+import concurrent.futures
+import threading
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import Any, Generic, TypeVar
+
+from taskyard.client import packing
+from taskyard.client.packing import CallFailed, Needs
+from taskyard.client.session import Session, Stream
+from taskyard.model.api import Why
+from taskyard.model.calls import Results
+from taskyard.model.errors import NotFound
+from taskyard.model.spans import Span, Spans
+from taskyard.model.states import State
+
+T = TypeVar("T")
+
+
+class CallJob(ABC):
+    """Counts its calls, so that it can end its job once none is left and no more will come."""
+
+    def __init__(self, session: Session, create: Callable[[], int], *, detach: bool) -> None:
+        self.session, self.detach = session, detach
+        self.stream = Stream(create, self._on_results, self._on_end)
+        self._is_sealed = False
+        session.open(self.stream)
+
+    def add(self, items: list[bytes], *needs: Needs) -> int:
+        """With the session's lock held. Returns the first one's position."""
+        stream = self.stream
+        if stream.error:
+            raise stream.error
+        first, chunk = stream.size, stream.chunk_with_room()
+        was_empty = not chunk.items
+        chunk.items += items
+        chunk.size_bytes += sum(map(len, items))
+        stream.size += len(items)
+        for each in needs:
+            if each.blobs:
+                chunk.size_bytes += sum(
+                    len(each.blobs[name]) for name in each.blobs.keys() - chunk.needs.blobs.keys() - each.lasting
+                )
+                chunk.needs.blobs |= each.blobs
+                chunk.needs.lasting |= each.lasting
+        if was_empty:
+            self.session.changed.notify_all()
+        return first
+
+    def seal(self) -> None:
+        self._is_sealed = True
+        self._close_if_done()
+
+    def _close_if_done(self) -> None:
+        if self._is_sealed and not self._outstanding():
+            self.session.close(self.stream)
+
+    def cancel_waiting(self) -> None:
+        with self.session.changed:
+            fresh = [chunk for chunk in self.stream.unsent if not chunk.was_sent]
+            for chunk in fresh:
+                chunk.items = [b""] * len(chunk.items)
+            last = fresh[0].start if fresh else self.stream.size
+        if last and self.await_saved(last - 1):
+            self.session.client.cancel(self.stream.job or 0, waiting=True)
+
+    def await_saved(self, position: int) -> bool:
+        """Asks the server itself, since this may be the thread that would hear its answer."""
+        stream = self.stream
+        while not stream.ended.is_set():
+            with suppress(NotFound):
+                if stream.job and self.session.client.wait(f"{stream.job}.{position}", timeout=0):
+                    return True
+            time.sleep(0.005)
+        return False
+
+    @abstractmethod
+    def _outstanding(self) -> bool: ...
+
+    @abstractmethod
+    def _on_results(self, results: Results) -> None: ...
+
+    @abstractmethod
+    def _on_end(self, error: BaseException | None) -> None: ...
+
+
+class Future(concurrent.futures.Future[T], Generic[T]):
+    """A call. `cancel` and `running` ask the server, since only it knows whether the call has started."""
+
+    def __init__(self, job: "Futures") -> None:
+        super().__init__()
+        self._job = job
+        self._position = -1
+
+    @property
+    def task(self) -> str:
+        """Its id, as the command line takes it. Waits until the call is on the server's disk."""
+        self._job.await_saved(self._position)
+        return f"{self._job.stream.job}.{self._position}"
+
+    def why(self) -> Why:
+        return self._job.session.client.why(self.task)
+
+    def running(self) -> bool:
+        return not self.done() and State.RUNNING in self._job.session.client.wait(self.task, timeout=0).counts
+
+    def cancel(self, *, force: bool = False) -> bool:
+        """False if the call has started. With `force` it is stopped all the same, along with its runner."""
+        if self.done() or not self._job.withdraw(self._position, force=force):
+            return self.cancelled()
+        self._job.resolve_as_cancelled(self._position)
+        return super().cancel()
+
+
+class Futures(CallJob):
+    def __init__(self, session: Session, create: Callable[[], int], *, detach: bool) -> None:
+        self._pending: dict[int, Future[Any]] = {}
+        super().__init__(session, create, detach=detach)
+
+    def submit(self, item: bytes, *needs: Needs) -> Future[Any]:
+        future: Future[Any] = Future(self)
+        with self.session.changed:
+            future._position = position = self.add([item], *needs)
+            self._pending[position] = future
+        return future
+
+    def withdraw(self, position: int, *, force: bool) -> bool:
+        with self.session.changed:
+            for chunk in self.stream.unsent:
+                if 0 <= position - chunk.start < len(chunk.items) and not chunk.was_sent:
+                    chunk.items[position - chunk.start] = b""
+                    return True
+        if not self.await_saved(position):
+            return False
+        steered = self.session.client.cancel(f"{self.stream.job}.{position}", waiting=not force)
+        return State.CANCELLED in steered.counts or (force and not steered.finished)
+
+    def resolve_as_cancelled(self, position: int) -> None:
+        with self.session.changed:
+            future = self._pending.pop(position, None)
+        if future:
+            concurrent.futures.Future.cancel(future)
+            future.set_running_or_notify_cancel()
+        self._close_if_done()
+
+    def _outstanding(self) -> bool:
+        return bool(self._pending)
+
+    def _on_results(self, results: Results) -> None:
+        for at, position in enumerate(range(results.start, results.start + results.count)):
+            if results.state is State.CANCELLED:
+                self.resolve_as_cancelled(position)
+            elif future := self._pending.pop(position, None):
+                value, error = packing.unpack(results, at, self.stream.job, position)
+                future.set_result(value) if error is None else future.set_exception(error)
+        self._close_if_done()
+
+    def _on_end(self, error: BaseException | None) -> None:
+        while self._pending and not (self.detach and error is None):
+            self._pending.popitem()[1].set_exception(error or CallFailed("its executor was shut down"))
+
+
+class Ordered(CallJob):
+    """A `map`. Results stay packed, and are unpacked only as they are asked for."""
+
+    def __init__(self, session: Session, create: Callable[[], int], *, detach: bool) -> None:
+        self._arrived = threading.Condition(threading.Lock())
+        self._results: dict[int, Results] = {}  # by their first position
+        self._received = Spans()
+        self._has_ended = False
+        super().__init__(session, create, detach=detach)
+
+    def extend(self, items: list[bytes], *needs: Needs) -> None:
+        with self.session.changed:
+            self.add(items, *needs)
+
+    def _outstanding(self) -> bool:
+        return self._received.count < self.stream.size
+
+    def _on_results(self, results: Results) -> None:
+        with self._arrived:
+            for start, stop in _gaps(self._received, results.start, results.start + results.count):
+                values = (
+                    results.values[start - results.start : stop - results.start]
+                    if len(results.values) > 1
+                    else results.values
+                )
+                self._results[start] = Results(results.id, start, stop - start, results.state, results.detail, values)
+                self._received.add(start, stop)
+            self._arrived.notify_all()
+        self._close_if_done()
+
+    def _on_end(self, error: BaseException | None) -> None:
+        with self._arrived:
+            self._has_ended = True
+            self._arrived.notify_all()
+
+    def values(self, deadline: float | None) -> Iterator[Any]:
+        position = 0
+        while True:
+            results = self._take(position, deadline)
+            position += results.count
+            yield from values_of(results, self.stream.job)
+
+    def _take(self, position: int, deadline: float | None) -> Results:
+        with self._arrived:
+            timeout = None if deadline is None else deadline - time.monotonic()
+            if not self._arrived.wait_for(lambda: position in self._results or self._has_ended, timeout):
+                raise TimeoutError
+            if position not in self._results:
+                raise self.stream.error or CallFailed("its executor was shut down")
+            return self._results.pop(position)
+
+
+def values_of(results: Results, job: int | None) -> Iterator[Any]:
+    if results.state is State.CANCELLED:
+        raise concurrent.futures.CancelledError
+    for at in range(results.count):
+        value, error = packing.unpack(results, at, job, results.start + at)
+        if error:
+            raise error
+        yield value
+
+
+def _gaps(received: Spans, start: int, stop: int) -> list[Span]:
+    """Results come again after a restart, and a lost call's may come late. The first word on each call stands."""
+    missing = Spans([(start, stop)])
+    for known in received.within(start, stop):
+        missing.remove(*known)
+    return list(missing)

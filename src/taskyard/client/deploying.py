@@ -1,0 +1,89 @@
+"""Pin replicas of a context, and collect the results of detached calls."""
+
+import atexit
+import os
+import time
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from taskyard.client import contexts, packing
+from taskyard.client.calljobs import values_of
+from taskyard.client.session import Session, Stream, session_of
+from taskyard.model import api
+from taskyard.model.calls import Results
+from taskyard.model.errors import NotFound
+from taskyard.model.states import State
+
+if TYPE_CHECKING:
+    from taskyard.client.client import Client
+
+_leases: dict[tuple[Session, int], Stream] = {}
+
+
+def deploy(client: "Client", context: object, replicas: int, detach: bool, timeout: float | None) -> api.ContextView:
+    deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
+    job = contexts.open_context(client, *contexts.replica_spec([contexts.as_context(context)]))
+    seen = max((results.id for results in _results(client, job, 0)), default=0)
+    view = client.pin(job, replicas, detach=detach)
+    session = session_of(client)
+    if not detach and (session, job) not in _leases:
+        _leases[session, job] = stream = Stream(lambda: job, lambda results: None, lambda error: None)
+        session.open(stream)
+    while sum(each.deployed and each.state != "loading" for each in view.replicas) < replicas:
+        if not view.deployed:  # a load that fails takes the pins away
+            for failure in (each for each in _results(client, job, seen) if each.state is State.FAILED):
+                list(values_of(failure, job))
+            raise NotFound(f"context {view.name} was undeployed while it was loading. See `taskyard show {job}`.")
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"context {view.name} has not loaded in {timeout} seconds. See `taskyard why {job}`.")
+        time.sleep(0.02)
+        view = next((each for each in client.contexts() if each.id == job), None) or client.pin(
+            job, replicas, detach=detach
+        )
+    return view
+
+
+def undeploy(client: "Client", context: object) -> None:
+    if not isinstance(context, int):
+        context = contexts.open_context(client, *contexts.replica_spec([contexts.as_context(context)]))
+    client.pin(context, 0)
+    if stream := _leases.pop((session := session_of(client), context), None):
+        session.close(stream)
+
+
+@atexit.register
+def _let_go_at_exit() -> None:
+    for (session, _), stream in _leases.items():
+        if session.pid == os.getpid():
+            session.close(stream)
+            stream.ended.wait(2)
+
+
+def _results(client: "Client", job: int, after: int) -> Iterator[Results]:
+    while page := client.results(job, api.ResultsQuery(after=after)).results:
+        after = page[-1].id
+        yield from page
+
+
+def results(client: "Client", job: int, timeout: float | None) -> list[Any]:
+    """In the order of submission. A call that was run again counts with its latest result."""
+    deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
+    latest: dict[int, tuple[Results, int]] = {}
+    query = api.ResultsQuery()
+    while True:
+        query.wait = min(max(deadline - time.monotonic(), 0), 1)
+        finished = client.wait(job, timeout=0).finished
+        page = client.results(job, query if not finished else api.ResultsQuery(after=query.after))
+        for each in page.results:
+            query.after = each.id
+            latest.update((each.start + at, (each, at)) for at in range(each.count))
+        if finished and not page.results:
+            return [_value(client, job, *latest[position]) for position in sorted(latest)]
+        if not page.results and time.monotonic() >= deadline:
+            raise TimeoutError(f"job {job} has not finished after {timeout} seconds")
+
+
+def _value(client: "Client", job: int, results: Results, at: int) -> Any:
+    packing.fetch_large(results, client.socket)
+    values = results.values[at : at + 1] if len(results.values) > 1 else results.values
+    return next(values_of(Results(results.id, results.start + at, 1, results.state, results.detail, values), job))

@@ -1,0 +1,258 @@
+"""One process's WebSocket to the server. It sends calls, takes in results, and comes back after a restart."""
+
+import os
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from msgspec import msgpack
+from websockets.exceptions import WebSocketException
+from websockets.sync.client import ClientConnection, unix_connect
+
+from taskyard import blobs
+from taskyard.client import packing
+from taskyard.client.packing import Needs
+from taskyard.home import connect
+from taskyard.model import calls as wire
+from taskyard.model.errors import NotFound, TaskyardError, Unavailable
+from taskyard.model.protocol import PROTOCOL, PROTOCOL_HEADER, SESSION_PATH
+
+if TYPE_CHECKING:
+    from taskyard.client.client import Client
+
+_APPEND_BYTES = 4 * 1024 * 1024
+_ACKNOWLEDGE_SECONDS = 0.05
+_BROKEN = (OSError, WebSocketException, Unavailable)
+_decode = msgpack.Decoder(wire.ToClient).decode
+
+
+@dataclass(slots=True)
+class Chunk:
+    start: int
+    items: list[bytes] = field(default_factory=list)
+    needs: Needs = field(default_factory=Needs)
+    size_bytes: int = 0
+    was_sent: bool = False  # on a link that broke; the server may have it
+
+
+class Stream:
+    """A job as its client sees it. The session's lock guards all of it."""
+
+    def __init__(
+        self,
+        create: Callable[[], int],
+        on_results: Callable[[wire.Results], None],
+        on_end: Callable[[BaseException | None], None],
+    ) -> None:
+        self.create, self.on_results, self.on_end = create, on_results, on_end
+        self.job: int | None = None
+        self.size = 0
+        self.unsent: deque[Chunk] = deque()
+        self.in_flight: Chunk | None = None
+        self.kept_by_server: set[str] = set()
+        self.delivered = 0  # the id of the last results that the server has yet to hear were taken
+        self.is_attached = self.wants_close = self.close_sent = False
+        self.error: BaseException | None = None
+        self.ended = threading.Event()
+
+    def chunk_with_room(self) -> Chunk:
+        last = self.unsent[-1] if self.unsent else None
+        if (
+            last is None
+            or last.was_sent
+            or len(last.items) >= wire.MOST_APPENDED_CALLS
+            or last.size_bytes >= _APPEND_BYTES
+        ):
+            self.unsent.append(last := Chunk(self.size))
+        return last
+
+    @property
+    def is_saved(self) -> bool:
+        return not self.unsent and self.in_flight is None
+
+
+class Session:
+    def __init__(self, client: "Client") -> None:
+        self.client, self.pid = client, os.getpid()
+        self.name = os.urandom(8).hex()
+        self.changed = threading.Condition(threading.Lock())
+        self._streams: dict[Stream, None] = {}
+        self._by_job: dict[int, Stream] = {}
+        self._link: ClientConnection | None = None
+        self._is_running = False
+
+    def open(self, stream: Stream) -> None:
+        with self.changed:
+            self._streams[stream] = None
+            if not self._is_running:
+                self._is_running = True
+                threading.Thread(target=self._run, name="taskyard-send", daemon=True).start()
+            self.changed.notify_all()
+
+    def close(self, stream: Stream) -> None:
+        with self.changed:
+            stream.wants_close = True
+            self.changed.notify_all()
+
+    def forget_in_child(self) -> None:
+        """A forked child must not keep the parent's link open, or the server would never see the parent die."""
+        if self._link:
+            with suppress(OSError), open(os.devnull, "rb") as nothing:
+                os.dup2(nothing.fileno(), self._link.socket.fileno(), inheritable=False)
+
+    def _run(self) -> None:
+        while True:
+            with self.changed:
+                if not self._streams:
+                    self._is_running = False
+                    return
+            try:
+                self.client.reach()
+            except Exception as error:
+                for stream in list(self._streams):
+                    self._end(stream, error)
+                continue
+            try:
+                self._converse()
+            except _BROKEN:
+                time.sleep(0.05)
+
+    def _converse(self) -> None:
+        with unix_connect(
+            sock=connect(self.client.socket),
+            uri=f"ws://taskyard{SESSION_PATH}",
+            additional_headers={PROTOCOL_HEADER: str(PROTOCOL)},
+            max_size=None,
+            ping_interval=None,
+            compression=None,
+            close_timeout=1,
+            proxy=None,
+        ) as link:
+            with self.changed:
+                self._link = link
+                for stream in self._streams:
+                    stream.is_attached = stream.close_sent = False
+                    if stream.in_flight:
+                        stream.in_flight.was_sent = True
+                        stream.unsent.appendleft(stream.in_flight)
+                    stream.in_flight, stream.delivered = None, 0
+            threading.Thread(target=self._receive, args=[link], name="taskyard-receive", daemon=True).start()
+            try:
+                while streams := self._await_work(link):
+                    for stream in streams:
+                        self._serve(link, stream)
+            finally:
+                with self.changed:
+                    self._link = None
+
+    def _await_work(self, link: ClientConnection) -> list[Stream]:
+        """Empty once the link is of no more use. Acknowledgements wait a moment, to share a commit with more calls."""
+        with self.changed:
+            waited = False
+            while self._link is link and self._streams:
+                if due := [each for each in self._streams if _has_work(each) or (waited and each.delivered)]:
+                    return due
+                owing = any(each.delivered for each in self._streams)
+                waited = not self.changed.wait(_ACKNOWLEDGE_SECONDS if owing else None)
+        return []
+
+    def _serve(self, link: ClientConnection, stream: Stream) -> None:
+        if stream.job is None:
+            try:
+                stream.job = stream.create()
+            except Exception as error:
+                self._end(stream, error)
+                return
+        job = stream.job
+        with self.changed:
+            self._by_job[job] = stream
+            attach, stream.is_attached = not stream.is_attached, True
+            delivered, stream.delivered = stream.delivered, 0
+            chunk = stream.unsent.popleft() if stream.unsent and stream.in_flight is None else None
+            stream.in_flight = stream.in_flight or chunk
+            close = stream.wants_close and stream.is_saved and not stream.close_sent
+            stream.close_sent |= close
+        if attach:
+            link.send(msgpack.encode(wire.Attach(job)))
+        if delivered:
+            link.send(msgpack.encode(wire.Delivered(job, delivered)))
+        if chunk:
+            for name in chunk.needs.blobs.keys() - stream.kept_by_server:
+                blobs.upload(self.client.socket, name, chunk.needs.blobs[name])
+            link.send(
+                msgpack.encode(wire.Append(job, chunk.start, chunk.items, [*chunk.needs.blobs], [*chunk.needs.lasting]))
+            )
+        if close:
+            link.send(msgpack.encode(wire.Close(job)))
+
+    def _receive(self, link: ClientConnection) -> None:
+        try:
+            with suppress(*_BROKEN):
+                while True:
+                    message = _decode(link.recv(decode=False))
+                    if stream := self._by_job.get(message.job):
+                        self._take(stream, message)
+        finally:
+            with self.changed:
+                self._link = None if self._link is link else self._link
+                self.changed.notify_all()
+
+    def _take(self, stream: Stream, message: wire.ToClient) -> None:
+        if isinstance(message, wire.Closed):
+            self._end(stream, TaskyardError(message.error) if message.error and not stream.wants_close else None)
+            return
+        for results in message.results if isinstance(message, wire.Page) else ():
+            try:
+                packing.fetch_large(results, self.client.socket)
+            except NotFound as error:
+                results.values, results.detail = [], str(error)
+            stream.on_results(results)
+        with self.changed:
+            if isinstance(message, wire.Page):
+                is_news, stream.delivered = not stream.delivered, message.results[-1].id
+            elif is_news := bool((chunk := stream.in_flight) and message.size >= chunk.start + len(chunk.items)):
+                stream.kept_by_server |= chunk.needs.lasting if chunk else set()
+                stream.in_flight = None
+            if is_news:
+                self.changed.notify_all()
+
+    def _end(self, stream: Stream, error: BaseException | None) -> None:
+        with self.changed:
+            self._streams.pop(stream, None)
+            self._by_job.pop(stream.job or 0, None)
+            stream.error, stream.in_flight = error, None
+            stream.unsent.clear()
+            self.changed.notify_all()
+        stream.on_end(error)
+        stream.ended.set()
+
+
+def _has_work(stream: Stream) -> bool:
+    may_append = bool(stream.unsent) and stream.in_flight is None
+    return not stream.is_attached or may_append or (stream.wants_close and stream.is_saved and not stream.close_sent)
+
+
+_sessions: dict[str, Session] = {}
+_sessions_lock = threading.Lock()
+
+
+def session_of(client: "Client") -> Session:
+    """One for each server, in each process."""
+    with _sessions_lock:
+        if client.socket not in _sessions:
+            _sessions[client.socket] = Session(client)
+        return _sessions[client.socket]
+
+
+def _after_fork() -> None:
+    global _sessions_lock
+    _sessions_lock = threading.Lock()
+    while _sessions:
+        _sessions.popitem()[1].forget_in_child()
+
+
+os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,77 @@
+"""The bytes of a call and of its result, as the client and the runner both read them. Runners import little else.
+
+A call is a kind, a function and its pickled arguments. A result is a kind and a pickle, or the name of a blob that
+holds one. Large arguments and contexts stand in a pickle as calls of `load_blob` and `context_value`.
+"""
+
+import os
+import pickle
+import struct
+import sys
+from typing import Any
+
+LARGE_BYTES = 64 * 1024  # from this size on, a value is a blob and stays out of the database
+
+KEPT, FRESH, INLINE = b"k", b"f", b"i"  # a function in a blob, unpickled once or for each call; or before the arguments
+RETURNED, RAISED, RETURNED_BLOB, RAISED_BLOB = b"v", b"e", b"V", b"E"
+NAME_BYTES = 64
+
+# In a runner's file of results, each record: assignment, position, seconds, and bytes of stdout, stderr and value.
+RECORD = struct.Struct("<qqdqqq")
+
+SCALARS = frozenset({int, float, str, bytes, bool, type(None), complex})
+
+blob_folder = ""  # set in a runner
+contexts: dict[str, object] = {}
+
+
+def dumps(value: object) -> bytes:
+    if type(value) in SCALARS:
+        return pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
+    import cloudpickle
+
+    return bytes(cloudpickle.dumps(value, pickle.HIGHEST_PROTOCOL))
+
+
+def load_blob(name: str) -> Any:
+    """Anew for each call, so that no call sees what another did to it."""
+    with open(os.path.join(blob_folder, name), "rb") as file:
+        return pickle.load(file)
+
+
+def context_value(key: str) -> object:
+    if key not in contexts:
+        raise RuntimeError("a context is loaded only for the call that it is passed to; pass model(...) to that call")
+    return contexts[key]
+
+
+def dump_error(error: BaseException, text: str) -> bytes:
+    """Always readable: the exception may not survive the trip, and then its name, message and traceback do."""
+    import tblib
+
+    kind = type(error)
+    forms = []
+    for form in (error, (kind, error.args, vars(error)), (kind, (describe(error, named=False),), {})):
+        try:
+            forms.append(dumps(form))
+        except Exception:
+            forms.append(b"")
+    frames = tblib.Traceback(error.__traceback__).to_dict() if error.__traceback__ else None
+    return pickle.dumps((forms, describe(error), describe(error, named=False), text, frames))
+
+
+def describe(error: BaseException, *, named: bool = True) -> str:
+    try:
+        message = str(error)
+    except Exception:
+        message = "(its message cannot be shown)"
+    return f"{type(error).__qualname__}: {message}" if named else message
+
+
+def error_summary(value: bytes) -> str:
+    """Of a RAISED result: the line before its pickle, which anyone may read."""
+    return value[1:].partition(b"\n")[0].decode(errors="replace")
+
+
+def python_version() -> str:
+    return f"{sys.version_info.major}.{sys.version_info.minor}"

@@ -1,0 +1,160 @@
+"""The server's end of an executor's WebSocket, and what happens to its jobs when that stays away."""
+
+import asyncio
+from collections.abc import Coroutine
+from contextlib import suppress
+from functools import partial
+
+from msgspec import DecodeError, msgpack
+from starlette.websockets import WebSocket, WebSocketDisconnect
+
+from taskyard.core import calls, contexts, steering
+from taskyard.core.job import Job
+from taskyard.model import calls as wire
+from taskyard.model.errors import TaskyardError, Unavailable
+from taskyard.model.protocol import PROTOCOL, PROTOCOL_HEADER
+from taskyard.server.loop import CommitLoop
+from taskyard.server.news import Topic
+from taskyard.store import values
+
+_decode = msgpack.Decoder(wire.FromClient).decode
+_HANG_UP = (WebSocketDisconnect, RuntimeError, OSError, Unavailable, DecodeError)
+
+
+class Leases:
+    """Which jobs have a client. Time counts only while the server is up."""
+
+    def __init__(self, loop: CommitLoop) -> None:
+        self._loop = loop
+        self.holders: dict[int, int] = {}
+        self._alone_since = {job.id: 0.0 for job in loop.yard.jobs.values() if job.plan.accepting}
+
+    def expect(self, job: int) -> None:
+        self._alone_since[job] = self._loop.clock.now()
+
+    def take(self, job: int) -> None:
+        self.holders[job] = self.holders.get(job, 0) + 1
+
+    def give_up(self, job: int) -> None:
+        self.holders[job] -= 1
+        if not self.holders[job]:
+            del self.holders[job]
+            self.expect(job)
+
+    async def tend(self) -> None:
+        deadline = self._loop.clock.now() - wire.CLIENT_GONE_SECONDS
+        for job in [job for job, since in self._alone_since.items() if since < deadline]:
+            await self._loop.apply(partial(self._expire, job))
+            del self._alone_since[job]
+
+    def _expire(self, job: int) -> None:
+        if job not in self.holders:
+            release(self._loop, job)
+
+
+def release(loop: CommitLoop, job_id: int) -> None:
+    """In the loop's turn."""
+    job = loop.yard.jobs.get(job_id)
+    if job and job.plan.calls:
+        calls.close(loop.yard, job)
+    elif job and job.plan.replicas and job.plan.replicas.pinned and not job.plan.replicas.pin_lasts:
+        contexts.deploy(loop.yard, job, 0, detach=False)
+
+
+class Session:
+    def __init__(self, loop: CommitLoop, leases: Leases, socket: WebSocket) -> None:
+        self._loop, self._leases, self._socket = loop, leases, socket
+        self._pumps: dict[int, asyncio.Task[None] | None] = {}
+
+    async def serve(self) -> None:
+        if self._socket.headers.get(PROTOCOL_HEADER) != str(PROTOCOL):
+            await self._socket.close()  # the client then asks over HTTP, and is told both versions
+            return
+        await self._socket.accept()
+        try:
+            async with asyncio.TaskGroup() as self._tasks:
+                while True:
+                    self._take(_decode(await self._socket.receive_bytes()))
+        except* (*_HANG_UP, KeyError):
+            with suppress(*_HANG_UP):
+                await self._socket.close()
+        finally:
+            for job in self._pumps:
+                self._leases.give_up(job)
+
+    def _take(self, message: wire.FromClient) -> None:
+        loop, job = self._loop, self._loop.yard.jobs.get(message.job)
+        match message:
+            case wire.Attach() if message.job not in self._pumps:
+                self._leases.take(message.job)
+                self._pumps[message.job] = None
+                if not (job and job.plan.accepting):
+                    self._later(self._send(wire.Closed(message.job, _given_up(message.job))))
+                elif job.plan.calls:
+                    self._pumps[message.job] = self._later(self._pump(message.job))
+            case wire.Append():
+                self._later(self._append(message))
+            case wire.Delivered() if job and job.plan.calls and not job.plan.calls.detach:
+                loop.post(partial(self._note_delivered, message))
+            case wire.Close():
+                self._later(self._close(message.job))
+
+    def _later(self, work: Coroutine[None, None, None]) -> asyncio.Task[None]:
+        return self._tasks.create_task(work)
+
+    async def _send(self, message: wire.ToClient) -> None:
+        await self._socket.send_bytes(msgpack.encode(message))
+
+    async def _append(self, append: wire.Append) -> None:
+        try:
+            size = await self._loop.apply(partial(self._add_calls, append))
+        except Unavailable:
+            raise  # the client comes again, and resends
+        except TaskyardError as error:
+            await self._send(wire.Closed(append.job, str(error)))
+        else:
+            await self._send(wire.Appended(append.job, size))
+
+    def _add_calls(self, append: wire.Append) -> int:
+        loop, job = self._loop, self._loop.yard.jobs.get(append.job)
+        if not (job and job.plan.calls and job.plan.accepting) or append.start > job.tasks.size:
+            raise TaskyardError(_given_up(append.job))
+        if not all(values.blob_path(loop.store, name).exists() for name in append.blobs):
+            raise Unavailable("a value was freed just as it was named again")
+        append.items, append.start = append.items[job.tasks.size - append.start :], job.tasks.size
+        if append.items:
+            calls.grow(loop.yard, job, len(append.items))
+            loop.batch.values.appended.append(append)
+            self._cancel_empty(job, append)
+        return job.tasks.size
+
+    def _cancel_empty(self, job: Job, append: wire.Append) -> None:
+        if b"" in append.items:
+            empty = [(at, at + 1) for at, item in enumerate(append.items, append.start) if not item]
+            steering.cancel(self._loop.yard, job, empty)
+
+    def _note_delivered(self, delivered: wire.Delivered) -> None:
+        self._loop.batch.values.delivered[delivered.job] = delivered.up_to
+
+    async def _close(self, job: int) -> None:
+        if job in self._pumps:
+            self._leases.give_up(job)
+            if pump := self._pumps.pop(job):
+                pump.cancel()
+        if job not in self._leases.holders:
+            await self._loop.apply(partial(release, self._loop, job))
+        await self._send(wire.Closed(job))
+
+    async def _pump(self, job: int) -> None:
+        loop, after = self._loop, 0
+        with loop.news.watching(job, Topic.RESULTS) as more:
+            while True:
+                more.clear()
+                while page := await loop.query(partial(values.results_after, job=job, after=after)):
+                    after = page[-1].id
+                    await self._send(wire.Page(job, page))
+                await more.wait()
+
+
+def _given_up(job: int) -> str:
+    return f"job {job} was given up, since its client was out of touch for {wire.CLIENT_GONE_SECONDS:g} seconds."

@@ -1,0 +1,161 @@
+"""The arguments and results of Python calls: small ones in the database, large ones in files named by content."""
+
+import time
+from collections.abc import Iterable
+from itertools import accumulate
+from pathlib import Path
+
+import msgspec
+from msgspec import msgpack
+
+from taskyard.model.calls import Append, Results
+from taskyard.model.records import Changes
+from taskyard.model.spans import Span
+from taskyard.model.states import State
+from taskyard.store.database import Connection, Store
+
+_PAGE_BYTES = 2 * 1024 * 1024
+_ROW_BYTES = 64 * 1024  # of calls, so that an assignment reads little more than it needs
+_ROW_CALLS = 512
+_ORPHAN_SECONDS = 3600
+_LASTING = (
+    -1
+)  # the holder of a blob that its job keeps to the end. Else: a row of calls, or minus a result's id, less 1
+_decode_items = msgpack.Decoder(list[bytes]).decode
+
+
+class ValueChanges(msgspec.Struct):
+    appended: list[Append] = []
+    lasting: list[tuple[int, str]] = []  # by job
+    delivered: dict[int, int] = {}  # by job, the id of the last result
+
+
+def blob_path(store: Store, name: str) -> Path:
+    return store.folder / "blobs" / name
+
+
+def save(db: Connection, changes: ValueChanges, core: Changes) -> list[str]:
+    """Returns the blobs that nothing needs any more, to be deleted once this is committed."""
+    for append in changes.appended:
+        for start, items in _rows(append):
+            row = append.job, start, len(items), msgpack.encode(items), ",".join(append.blobs)
+            db.execute("INSERT INTO calls VALUES (?, ?, ?, ?, ?)", row)
+            _hold(db, append.job, start, set(append.blobs) - set(append.lasting))
+        _hold(db, append.job, _LASTING, append.lasting)
+    for job, name in changes.lasting:
+        _hold(db, job, _LASTING, [name])
+    for each in core.outcomes:
+        result = (
+            each.job,
+            each.start,
+            each.stop - each.start,
+            each.state.value,
+            each.detail,
+            msgpack.encode(each.values),
+        )
+        result_id = db.execute("INSERT INTO results VALUES (NULL, ?, ?, ?, ?, ?, ?)", result).lastrowid
+        _hold(db, each.job, -(result_id or 0) - 1, each.blobs)
+    released = [name for job, up_to in changes.delivered.items() for name in _free_delivered(db, job, up_to)]
+    released += [name for job in core.jobs if job.discard_values for name in discard(db, job.id)]
+    return unneeded(db, released)
+
+
+def _rows(append: Append) -> Iterable[tuple[int, list[bytes]]]:
+    first = base = 0
+    for at, size in enumerate(accumulate(map(len, append.items)), 1):
+        if size - base >= _ROW_BYTES or at - first == _ROW_CALLS or at == len(append.items):
+            yield append.start + first, append.items[first:at]
+            first, base = at, size
+
+
+def _hold(db: Connection, job: int, holder: int, names: Iterable[str]) -> None:
+    for name in names:
+        db.execute("INSERT OR IGNORE INTO blob_holders VALUES (?, ?, ?)", (job, holder, name))
+
+
+def _release(db: Connection, job: int, first: int, last: int) -> list[str]:
+    rows = db.execute(
+        "DELETE FROM blob_holders WHERE job = ? AND holder BETWEEN ? AND ? RETURNING name", (job, first, last)
+    )
+    return [name for (name,) in rows.fetchall()]
+
+
+def _free_delivered(db: Connection, job: int, up_to: int) -> list[str]:
+    """The results, and each row of calls among theirs in which nothing is left to run."""
+    spans = db.execute("DELETE FROM results WHERE job = ? AND id <= ? RETURNING start, start + count", (job, up_to))
+    if not (delivered := spans.fetchall()):
+        return []
+    released = _release(db, job, -up_to - 1, -2)
+    first, last = min(start for start, _ in delivered), max(stop for _, stop in delivered)
+    done = db.execute(
+        "DELETE FROM calls WHERE job = ?1 AND start < ?3 AND start >="
+        " coalesce((SELECT max(start) FROM calls WHERE job = ?1 AND start <= ?2), 0)"
+        " AND NOT EXISTS (SELECT 1 FROM tasks WHERE job = ?1 AND position < calls.start + calls.count"
+        " AND position >= (SELECT max(position) FROM tasks WHERE job = ?1 AND position <= calls.start)"
+        " AND state IN ('running', 'waiting', 'held', 'lost', 'skipped')) RETURNING start, blobs",
+        (job, first, last),
+    )
+    return released + [name for start, blobs in done.fetchall() if blobs for name in _release(db, job, start, start)]
+
+
+def discard(db: Connection, job: int) -> list[str]:
+    db.execute("DELETE FROM calls WHERE job = ?", (job,))
+    db.execute("DELETE FROM results WHERE job = ?", (job,))
+    return release_all(db, job)
+
+
+def release_all(db: Connection, job: int) -> list[str]:
+    return _release(db, job, -(2**62), 2**62)
+
+
+def unneeded(db: Connection, names: Iterable[str]) -> list[str]:
+    return [
+        name for name in set(names) if not db.execute("SELECT 1 FROM blob_holders WHERE name = ?", (name,)).fetchone()
+    ]
+
+
+def delete_blobs(store: Store, names: Iterable[str]) -> None:
+    for name in names:
+        blob_path(store, name).unlink(missing_ok=True)
+
+
+def delete_orphans(store: Store) -> None:
+    """Blobs whose sender went away before it named them."""
+    old = [path.name for path in store.folder.glob("blobs/*") if path.stat().st_mtime < time.time() - _ORPHAN_SECONDS]
+    with store.reading() as db:
+        delete_blobs(store, unneeded(db, old))
+
+
+def calls_at(db: Connection, job: int, spans: list[Span]) -> tuple[list[bytes], list[str]]:
+    """The calls at these positions, and the blobs that they need."""
+    items: list[bytes] = []
+    blobs: dict[str, None] = {}
+    for first, last in spans:
+        rows = db.execute(
+            "SELECT start, items, blobs FROM calls WHERE job = ?1 AND start < ?3 AND start >="
+            " (SELECT max(start) FROM calls WHERE job = ?1 AND start <= ?2) ORDER BY start",
+            (job, first, last),
+        )
+        for start, packed, names in rows.fetchall():
+            items += _decode_items(packed)[max(first - start, 0) : last - start]
+            blobs.update(dict.fromkeys(filter(None, names.split(","))))
+    return items, list(blobs)
+
+
+def lasting(db: Connection, job: int) -> list[str]:
+    return [
+        name for (name,) in db.execute("SELECT name FROM blob_holders WHERE job = ? AND holder = ?", (job, _LASTING))
+    ]
+
+
+def results_after(db: Connection, job: int, after: int) -> list[Results]:
+    page, size = [], 0
+    rows = db.execute(
+        "SELECT id, start, count, state, detail, value FROM results WHERE job = ? AND id > ? ORDER BY id", (job, after)
+    )
+    for result_id, start, count, state, detail, packed in rows:
+        page.append(Results(result_id, start, count, State(state), detail, _decode_items(packed)))
+        if (size := size + len(packed) + 100) >= _PAGE_BYTES:
+            break
+    rows.close()
+    return page

@@ -1,0 +1,292 @@
+"""The agent's work on Python calls: hand them to runners in batches, and turn what comes back into ends of attempts."""
+
+import asyncio
+import os
+import time
+from contextlib import suppress
+from itertools import count
+from typing import TYPE_CHECKING
+
+import psutil
+from msgspec.structs import replace
+
+from taskyard.model import wire
+from taskyard.model.calls import MOST_CALLS_IN_A_BATCH
+from taskyard.model.states import Cause
+from taskyard.model.wire import STDERR, Assign, Ended, Key
+from taskyard.worker import batches, runners, spool
+from taskyard.worker.holdings import Held
+from taskyard.worker.journal import Start
+from taskyard.worker.keeper_wire import Stop
+from taskyard.worker.runner import STALE_STATUS
+from taskyard.worker.runners import Batch, Runner
+
+if TYPE_CHECKING:
+    from taskyard.worker.workshop import Workshop
+
+_BATCH_SECONDS = 0.005  # what a batch is expected to take
+_DEADLINE_SECONDS = 0.04
+_FOLLOW_SECONDS = 0.1
+_IDLE_SECONDS = 30.0
+_IDLE_SECONDS_WITH_GPUS = 1.0  # the memory that it holds there would keep others out
+
+
+class Calling:
+    def __init__(self, shop: "Workshop") -> None:
+        self._shop, self._loop = shop, asyncio.get_running_loop()
+        self.runners: dict[Key, Runner] = {}
+        self._serials = count(1)
+        self._lanes: dict[int, None] = {}  # those that wait for a runner to come free, or to go
+        self._fetching: set[int] = set()
+        self._by_call: dict[Key, Runner] = {}
+
+    async def listen(self) -> asyncio.AbstractServer:
+        return await runners.listen(self._shop.options.file(), self._on_hello, self._on_free)
+
+    def pump(self, lane: int) -> None:
+        """Start what can be started of the lane's calls."""
+        shop = self._shop
+        self._lanes.pop(lane, None)
+        while waiting := shop.holdings.waiting_for_a_start(lane):
+            head, slots, backlog = waiting
+            assign = head.assign
+            if not shop.transfers.has(assign.blobs):
+                self._fetch(lane, assign)
+                return
+            if (runner := self._free_runner(assign, min(slots, backlog))) is None:
+                self._lanes[lane] = None
+                return
+            by_time = int(_BATCH_SECONDS / max(assign.estimate_seconds or _BATCH_SECONDS, 1e-9))
+            most = max(min(by_time, -(-backlog // assign.slots), MOST_CALLS_IN_A_BATCH), 1)
+            self._send(runner, shop.holdings.take_batch(lane, most))
+
+    def _fetch(self, lane: int, assign: Assign) -> None:
+        def then(problem: str | None) -> None:
+            self._fetching.remove(lane)
+            self._fail_lane(lane, problem) if problem else self.pump(lane)
+
+        if lane not in self._fetching:
+            self._fetching.add(lane)
+            self._shop.transfers.fetch(assign.blobs, then)
+
+    def _free_runner(self, assign: Assign, wanted: int) -> Runner | None:
+        if assign.replica:
+            runner = self.runners.get(assign.replica)
+            if runner is None and assign.replica not in self._shop.holdings.running:
+                self._shop.give_up_backlog(assign.lane)
+            return runner if runner and runner.is_free else None
+        suited = [each for each in self.runners.values() if not each.is_stopping and each.suits(assign)]
+        if free := [each for each in suited if each.is_free]:
+            return max(free, key=lambda each: each.idle_since)
+        starting = sum(not each.is_ready for each in suited)
+        for _ in range(wanted - starting if self.make_room(assign) else 0):
+            key = 0, next(self._serials)
+            self.runners[key] = Runner(key, assign)
+            self._shop.journal.note_start(Start(key, time.time()))
+            self._shop.journal.write()
+            self._shop.keepers.launch(self._shop.launch_for(Held(key, assign, 0)))
+        return None
+
+    def make_room(self, assign: Assign) -> bool:
+        """End the idle runners that hold what a new process was granted. False until they have gone."""
+        if not (self.runners and (assign.mem_bytes or assign.gpus)):
+            return True
+        spare = [each for each in self.runners.values() if each.batch is None and each.is_ready and not each.is_replica]
+        in_the_way = [each for each in spare if set(each.assign.gpus) & set(assign.gpus)]
+        granted = sum(held.assign.mem_bytes for held in self._shop.holdings.running.values()) + assign.mem_bytes
+        if assign.mem_bytes and granted + sum(map(_memory_of, spare)) > self._shop.offer.mem_bytes:
+            in_the_way = spare
+        for runner in in_the_way:
+            self._end(runner, Cause.RETIRED, "", 0)
+            self._lanes[assign.lane] = None
+        return not in_the_way
+
+    def adopt(self, held: Held) -> None:
+        """A replica, which is an attempt like a command, has been launched."""
+        self.runners[held.key] = Runner(held.key, held.assign)
+
+    def _on_hello(self, key: Key, transport: asyncio.WriteTransport) -> Runner | None:
+        if (runner := self.runners.get(key)) is None:
+            return None
+
+        def load(problem: str | None) -> None:
+            self._end(runner, Cause.LAUNCH_FAILED, problem, 0) if problem else runner.send(runner.assign.blobs[0])
+
+        runner.transport = transport
+        self._shop.transfers.fetch(runner.assign.blobs, load) if runner.is_replica else runner.send("")
+        return runner
+
+    def _on_free(self, runner: Runner) -> None:
+        if self.runners.get(runner.key) is not runner:
+            return
+        if runner.batch:
+            self._settle(runner, runner.batch, None)
+        elif runner.is_replica:
+            self._shop.announce(runner.key)
+        runner.is_ready, runner.idle_since = True, time.monotonic()
+        self.pump_all()
+
+    def pump_all(self) -> None:
+        for lane in list(self._lanes):
+            del self._lanes[lane]
+            self._shop.start(lane)
+
+    def _send(self, runner: Runner, calls: list[Held]) -> None:
+        shop, head = self._shop, calls[0]
+        assign, batch = head.assign, Batch(calls, time.time(), time.monotonic())
+        with suppress(FileNotFoundError):
+            os.truncate(self._results_of(runner), 0)
+        shop.journal.note_start(Start(head.key, batch.started_at, count=len(calls), runner=runner.key))
+        if not shop.write_journal(calls):
+            return
+        runner.batch, self._by_call[head.key] = batch, runner
+        items = assign.items[head.rank : head.rank + len(calls)]
+        runner.send((assign.job, assign.number, *head.key, items, batch.began + _DEADLINE_SECONDS))
+        batch.timer = self._loop.call_later(_DEADLINE_SECONDS + 0.002, self._split, runner, batch)
+
+    def _results_of(self, runner: Runner) -> str:
+        return batches.results_path(self._shop.options.spool, runner.key)
+
+    def _ends(self, runner: Runner, batch: Batch) -> list[Ended]:
+        ended_at = batch.started_at + time.monotonic() - batch.began
+        return batches.read_ends(self._results_of(runner), batch.calls[0].key, batch.started_at, ended_at)
+
+    def _split(self, runner: Runner, batch: Batch) -> None:
+        """Past the deadline, only the call after the last that was recorded can still be running."""
+        if time.monotonic() <= batch.began + _DEADLINE_SECONDS:
+            batch.timer = self._loop.call_later(0.002, self._split, runner, batch)
+            return
+        ends = self._ends(runner, batch)
+        done = sum(end.count for end in ends)
+        if done == len(batch.calls):
+            return  # its dot is on the way
+        shop, first, running = self._shop, batch.calls[0].key, batch.calls[done]
+        shop.holdings.rename(first, running)
+        del self._by_call[first]
+        self._by_call[running.key] = runner
+        shop.journal.note_start(Start(running.key, batch.started_at, runner=runner.key))
+        shop.end_calls(ends, batch.calls[done + 1 :])
+        batch.calls, batch.began = [running], time.monotonic() if done else batch.began
+        batch.timer = self._loop.call_later(0.005, self._follow, runner, batch, False)
+
+    def _follow(self, runner: Runner, batch: Batch, announced: bool) -> None:
+        """A long call is announced, has its output shipped as it comes, and is held to its time limit."""
+        shop, (held,) = self._shop, batch.calls
+        folder = shop.options.spool
+        if not announced:
+            shop.announce(held.key, batch.began)
+        batches.keep_output(folder, runner.key, held.key)
+        sizes = shop.spool.sizes(held.key)
+        shop.outbox.wrote(held.key, sizes)
+        shop.on_news(0)
+        if problem := spool.disk_problem(folder, sum(sizes), shop.limits.min_free_disk_bytes):
+            self._end(runner, Cause.DISK_FULL, problem, 0)
+        if (limit := held.assign.time_limit_seconds) and time.monotonic() > batch.began + limit:
+            self._end(runner, Cause.TIME_LIMIT, f"it reached its time limit of {limit:g}s", shop.limits.grace_seconds)
+        batch.timer = self._loop.call_later(_FOLLOW_SECONDS, self._follow, runner, batch, True)
+
+    def _settle(self, runner: Runner, batch: Batch, death: Ended | None) -> None:
+        """The batch is over. If the runner has died, the call after the last that was recorded died with it."""
+        shop, head = self._shop, batch.calls[0]
+        if batch.timer:
+            batch.timer.cancel()
+        ends = self._ends(runner, batch)
+        done = sum(end.count for end in ends)
+        if death and done < len(batch.calls) and not (death.cause is Cause.EXITED and death.exit_code == STALE_STATUS):
+            ends.append(self._death_of(runner, batch.calls[done].key, batch, death))
+            done += 1
+        runner.batch = None
+        del self._by_call[head.key]
+        shop.holdings.finish(head.key)
+        if not done:
+            shop.journal.note_start(Start(head.key, batch.started_at, count=0))
+        shop.end_calls(ends, batch.calls[done:])
+        self._lanes[head.assign.lane] = None
+
+    def _death_of(self, runner: Runner, key: Key, batch: Batch, death: Ended) -> Ended:
+        shop = self._shop
+        batches.keep_output(shop.options.spool, runner.key, key)
+        how = f"by signal {death.signal}" if death.signal else f"with status {death.exit_code}"
+        return replace(
+            death,
+            key=key,
+            started_at=batch.started_at,
+            exit_code=death.exit_code or 1,
+            detail=death.detail or (f"it ended its Python process {how}" if death.cause is Cause.EXITED else ""),
+            cause=Cause.DIED if death.cause is Cause.RETIRED else death.cause,
+            seconds=time.monotonic() - batch.began,
+            cpu_seconds=None,
+            output_bytes=shop.spool.sizes(key),
+        )
+
+    def tell(self, key: Key, message: Stop | wire.Signal) -> bool:
+        """Pass an order for a call on to its runner. False if `key` is no call."""
+        if (runner := self._by_call.get(key)) is None:
+            if isinstance(message, Stop) and key in self.runners:
+                self.runners[key].is_stopping = True
+            return False
+        if isinstance(message, wire.Signal):
+            self._shop.keepers.send(runner.key, replace(message, key=runner.key))
+        elif runner.batch and (len(runner.batch.calls) == 1 or message.cause is Cause.DIED):
+            self._end(runner, message.cause, message.detail, message.grace_seconds)
+        return True  # in a longer batch, the server asks again if the call turns out to be a long one
+
+    def _end(self, runner: Runner, cause: Cause, detail: str, grace_seconds: float) -> None:
+        if not runner.is_stopping or not grace_seconds:
+            runner.is_stopping = True
+            self._shop.keepers.send(runner.key, Stop(runner.key, cause, detail, grace_seconds))
+
+    def bury(self, runner: Runner, end: Ended) -> None:
+        """Its process tree has ended."""
+        shop = self._shop
+        del self.runners[runner.key]
+        if runner.batch:
+            self._settle(runner, runner.batch, end)
+        if not runner.is_ready and end.cause not in (Cause.RETIRED, Cause.DIED, Cause.CANCELLED):
+            self._explain_failed_start(runner, end)
+        elif runner.is_replica and end.exit_code == STALE_STATUS:
+            end.cause, end.detail = Cause.RETIRED, "a module that it had imported has changed"
+        batches.delete_files(shop.options.spool, runner.key)
+        if not runner.is_replica:
+            shop.journal.drop(runner.key)
+            shop.spool.delete(runner.key)
+            shop.load_is_stale = True
+
+    def _explain_failed_start(self, runner: Runner, end: Ended) -> None:
+        shop = self._shop
+        if recorded := batches.read_ends(self._results_of(runner), batches.LOAD, 0, 0):
+            end.detail, end.values, end.blobs = recorded[0].detail, recorded[0].values, recorded[0].blobs
+        said = shop.spool.read(runner.key, STDERR, max(end.output_bytes[1] - 300, 0), 300).decode(errors="replace")
+        end.exit_code = end.exit_code or 1
+        end.detail = (
+            end.detail or f"Python did not start on worker {shop.offer.name}: {said.strip().rpartition(chr(10))[2]}"
+        )
+        for lane in [] if runner.is_replica else list(self._lanes):
+            if (waiting := shop.holdings.waiting_for_a_start(lane)) and runner.suits(waiting[0].assign):
+                self._fail_lane(lane, end.detail)
+
+    def _fail_lane(self, lane: int, detail: str) -> None:
+        now, keys = time.time(), [held.key for held in self._shop.holdings.take_backlog(lane)]
+        self._shop.end_calls([Ended(key, Cause.LAUNCH_FAILED, now, now, 126, detail=detail) for key in keys], [])
+
+    def retire_idle(self, *, everyone: bool = False) -> None:
+        now = time.monotonic()
+        for runner in self.runners.values():
+            patience = _IDLE_SECONDS_WITH_GPUS if runner.assign.gpus else _IDLE_SECONDS
+            due = everyone or (not runner.is_replica and runner.is_ready and now - runner.idle_since > patience)
+            if due and runner.batch is None and not runner.is_stopping:
+                self._end(runner, Cause.RETIRED, "its worker left" if everyone else "", 0)
+        self._shop.transfers.tidy(everything=not self.runners and not self._lanes)
+
+    @property
+    def has_batches_in_doubt(self) -> bool:
+        """Whether it is not yet known, of some calls, whether they have started."""
+        return any(
+            runner.batch and not self._shop.is_announced(runner.batch.calls[0].key) for runner in self.runners.values()
+        )
+
+
+def _memory_of(runner: Runner) -> int:
+    with suppress(psutil.Error):
+        return int(psutil.Process(runner.pid).memory_info().rss) if runner.pid else 0
+    return 0

@@ -1,0 +1,203 @@
+"""A runner: the Python process that a worker keeps between calls. It runs under the submitter's interpreter.
+
+After each call it appends the result to a file, so whoever finds it dead knows exactly how far it came. It begins no
+call of a batch after the batch's deadline, so from then on the agent may take the rest away without asking.
+"""
+
+import ctypes
+import marshal
+import os
+import pickle
+import socket
+import sys
+import time
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any, BinaryIO
+
+from taskyard import pickling
+from taskyard.pickling import NAME_BYTES, RECORD
+
+STALE_STATUS = 75  # it has imported a file that has changed since
+_INDEX = b"TASKYARD_INDEX"
+_MOST_KEPT_FUNCTIONS = 256
+_OUTPUT_FLAGS = os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND
+
+
+class Runner:
+    def __init__(self, folder: str, name: str) -> None:
+        self._folder, self._name = folder, name
+        self._spool = os.path.join(folder, "spool")
+        self._results = os.open(
+            os.path.join(self._spool, f"{name}.results"), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600
+        )
+        self._functions: dict[bytes, Callable[..., Any]] = {}
+        self._sources: list[str] = []
+        self._seen_modules = 0
+        self._job = 0
+        self._pid, self._began_at = os.getpid(), time.time()
+        self._environ: dict[bytes, bytes] = os.environ._data  # type: ignore[attr-defined]  # to compare it quickly
+        # Rewritten in place for each call, since the C library never frees what `setenv` is given.
+        self._index_entry = ctypes.create_string_buffer(_INDEX + b"=0", 64)
+        self._put_index = partial(ctypes.CDLL(None).putenv, self._index_entry)
+        pickling.blob_folder = os.path.join(folder, "blobs")
+
+    def serve(self) -> None:
+        directory = os.open(self._folder, os.O_PATH)
+        with socket.socket(socket.AF_UNIX) as link, link.makefile("rb") as orders:
+            link.connect(f"/proc/self/fd/{directory}/runners.sock")
+            link.sendall(self._name.encode() + b"\n")
+            if context := _receive(orders):
+                self._load(context)
+            self._cwd, self._clean = os.getcwd(), dict(self._environ)
+            self._put_index()
+            for stream in (1, 2):
+                self._redirect(stream)
+            link.sendall(b".")
+            while batch := _receive(orders):
+                self._run(*batch)
+                link.sendall(b".")
+
+    def _load(self, blob: str) -> None:
+        try:
+            for key, content in pickling.load_blob(blob):
+                load, arguments, keywords = pickle.loads(content)
+                pickling.contexts[key] = load(*arguments, **keywords)
+        except BaseException as error:
+            value = self._failure(error)
+            os.write(self._results, RECORD.pack(-1, -1, 0, 0, 0, len(value)) + value)
+            os._exit(1)
+
+    def _run(self, job: int, number: int, assignment: int, first: int, items: list[bytes], deadline: float) -> None:
+        if job != self._job and self._has_stale_code():
+            os._exit(STALE_STATUS)
+        self._job = job
+        self._set(b"TASKYARD_JOB_ID", job)
+        self._set(b"TASKYARD_ATTEMPT", number)
+        began = time.monotonic()
+        for position, item in enumerate(items, first):
+            self._environ[_INDEX] = self._clean[_INDEX] = index = b"%d" % position
+            self._index_entry.value = _INDEX + b"=" + index
+            value = self._call(item)
+            if os.getpid() != self._pid:  # the call forked, and this is its child
+                os._exit(0)
+            out, err = self._hand_over(1, assignment, position), self._hand_over(2, assignment, position)
+            record = RECORD.pack(assignment, position, time.monotonic() - began, out, err, len(value)) + value
+            if os.write(self._results, record) < len(record):
+                sys.exit("the disk is full")
+            self._tidy()
+            if (began := time.monotonic()) > deadline:
+                break
+
+    def _set(self, name: bytes, number: int) -> None:
+        self._environ[name] = self._clean[name] = value = b"%d" % number
+        os.putenv(name, value)
+
+    def _call(self, item: bytes) -> bytes:
+        try:
+            kind, name = item[:1], item[1 : 1 + NAME_BYTES]
+            if kind == pickling.INLINE:
+                length = int.from_bytes(item[1:5])
+                function, packed = pickle.loads(item[5 : 5 + length]), item[5 + length :]
+            else:
+                function, packed = self._functions.get(name) or self._function(kind, name), item[1 + NAME_BYTES :]
+            arguments, keywords = pickle.loads(packed)
+            value = pickling.dumps(function(*arguments, **keywords))
+            return (
+                pickling.RETURNED + value
+                if len(value) < pickling.LARGE_BYTES
+                else pickling.RETURNED_BLOB + self._blob(value)
+            )
+        except BaseException as error:
+            return self._failure(error)
+
+    def _function(self, kind: bytes, name: bytes) -> Callable[..., Any]:
+        function: Callable[..., Any] = pickling.load_blob(name.decode())
+        if kind == pickling.KEPT:
+            if len(self._functions) >= _MOST_KEPT_FUNCTIONS:
+                self._functions.clear()
+            self._functions[name] = function
+        return function
+
+    def _failure(self, error: BaseException) -> bytes:
+        """Its traceback also goes to stderr, and so to `logs`."""
+        while error.__traceback__ and error.__traceback__.tb_frame.f_code.co_filename == __file__:
+            error.__traceback__ = error.__traceback__.tb_next
+        text = "".join(traceback.format_exception(error))
+        with suppress(OSError):
+            os.write(2, text.encode(errors="backslashreplace"))
+        summary = " ".join(pickling.describe(error).split())[:300].encode(errors="backslashreplace") + b"\n"
+        value = pickling.dump_error(error, text)
+        if len(value) < pickling.LARGE_BYTES:
+            return pickling.RAISED + summary + value
+        return pickling.RAISED_BLOB + summary + self._blob(value)
+
+    def _blob(self, value: bytes) -> bytes:
+        name = os.urandom(NAME_BYTES // 2).hex()
+        with open(os.path.join(self._folder, "results", name), "wb") as file:
+            file.write(value)
+        return name.encode()
+
+    def _redirect(self, stream: int) -> None:
+        path = os.path.join(self._spool, f"{self._name}.live{stream}")
+        with suppress(FileNotFoundError):
+            os.unlink(path)
+        descriptor = os.open(path, _OUTPUT_FLAGS, 0o600)
+        os.dup2(descriptor, stream)
+        os.close(descriptor)
+
+    def _hand_over(self, stream: int, assignment: int, position: int) -> int:
+        """What the call wrote becomes its spool file. Returns its size."""
+        try:
+            if not os.lseek(stream, 0, os.SEEK_END):
+                return 0
+        except OSError:  # the call closed it, or put something else in its place
+            pass
+        live = os.path.join(self._spool, f"{self._name}.live{stream}")
+        with suppress(FileExistsError):  # the agent has, to follow a long call
+            os.link(live, os.path.join(self._spool, f"{assignment}.{position}.{stream}"))
+        size = os.stat(live).st_size
+        self._redirect(stream)
+        return size
+
+    def _tidy(self) -> None:
+        if self._environ != self._clean:
+            os.environb.clear()
+            os.environb.update(self._clean)
+            self._put_index()
+        try:
+            moved = os.getcwd() != self._cwd
+        except OSError:
+            moved = True
+        if moved:
+            os.chdir(self._cwd)
+
+    def _has_stale_code(self) -> bool:
+        """Installed packages are left out: there are too many, and nobody edits them."""
+        if self._seen_modules != len(sys.modules):
+            self._seen_modules = len(sys.modules)
+            paths = (getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values()))
+            own = (
+                path for path in paths if isinstance(path, str) and not path.startswith((sys.prefix, sys.base_prefix))
+            )
+            self._sources = list(own)
+        return any(self._began_at < _modified_at(path) <= time.time() for path in self._sources)
+
+
+def _modified_at(path: str) -> float:
+    with suppress(OSError):
+        return os.stat(path).st_mtime
+    return 0.0
+
+
+def _receive(orders: BinaryIO) -> Any:
+    header = orders.read(4)
+    return marshal.loads(orders.read(int.from_bytes(header))) if header else os._exit(0)
+
+
+def main(folder: str) -> None:
+    _, assignment, position = os.environ["TASKYARD_ATTEMPT_ID"].split(".")
+    sys.argv[1:] = []
+    Runner(folder, f"{assignment}.{position}").serve()

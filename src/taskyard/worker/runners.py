@@ -1,0 +1,89 @@
+"""The agent's runners: which there are, which are idle, and the link to each."""
+
+import asyncio
+import marshal
+import os
+import socket
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from taskyard.home import short_address
+from taskyard.model.wire import Assign, Key
+from taskyard.worker.holdings import Held
+
+_SOCKET = "runners.sock"
+
+
+@dataclass(slots=True, eq=False)
+class Batch:
+    calls: list[Held]  # neighbours of one assignment
+    started_at: float
+    began: float
+    timer: asyncio.TimerHandle | None = None
+
+
+@dataclass(slots=True, eq=False)
+class Runner:
+    key: Key  # a replica's is its attempt's. Any other's has the assignment 0, which the server never gives out.
+    assign: Assign  # what it was started for
+    transport: asyncio.WriteTransport | None = None
+    is_ready: bool = False
+    is_stopping: bool = False
+    pid: int | None = None
+    batch: Batch | None = None
+    idle_since: float = field(default_factory=time.monotonic)
+
+    @property
+    def is_replica(self) -> bool:
+        return self.key[0] != 0
+
+    @property
+    def is_free(self) -> bool:
+        return self.is_ready and self.batch is None and not self.is_stopping
+
+    def suits(self, assign: Assign) -> bool:
+        own = self.assign
+        same_room = (own.cpus, own.mem_bytes, own.gpus) == (assign.cpus, assign.mem_bytes, assign.gpus)
+        return same_room and not self.is_replica and own.recipe == assign.recipe
+
+    def send(self, message: object) -> None:
+        body = marshal.dumps(message)  # type: ignore[arg-type]
+        if self.transport and not self.transport.is_closing():
+            self.transport.write(len(body).to_bytes(4) + body)
+
+
+class _Link(asyncio.Protocol):
+    """A runner says its name, and from then on a dot whenever it is free."""
+
+    def __init__(
+        self, on_hello: Callable[[Key, asyncio.WriteTransport], Runner | None], on_free: Callable[[Runner], None]
+    ) -> None:
+        self._on_hello, self._on_free = on_hello, on_free
+        self._runner: Runner | None = None
+
+    def connection_made(self, transport: asyncio.WriteTransport) -> None:  # type: ignore[override]
+        self._transport = transport
+
+    def data_received(self, data: bytes) -> None:
+        if self._runner:
+            self._on_free(self._runner)
+            return
+        with suppress(ValueError):
+            assignment, position = map(int, data.split(b"."))
+            self._runner = self._on_hello((assignment, position), self._transport)
+        if self._runner is None:
+            self._transport.close()
+
+
+async def listen(
+    folder: str, on_hello: Callable[[Key, asyncio.WriteTransport], Runner | None], on_free: Callable[[Runner], None]
+) -> asyncio.AbstractServer:
+    path, listener = os.path.join(folder, _SOCKET), socket.socket(socket.AF_UNIX)
+    with suppress(FileNotFoundError):
+        os.unlink(path)
+    with short_address(path) as address:
+        listener.bind(address)
+    loop = asyncio.get_running_loop()
+    return await loop.create_server(lambda: _Link(on_hello, on_free), sock=listener, backlog=1024)

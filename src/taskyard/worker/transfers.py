@@ -1,0 +1,98 @@
+"""A worker's large values: those that it fetches for calls, and results on their way to the server."""
+
+import asyncio
+import os
+import shutil
+import time
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+
+from taskyard import blobs
+from taskyard.model.errors import TaskyardError, Unavailable
+from taskyard.worker.options import WorkerOptions
+
+_KEEP_SECONDS = 600.0
+_PAUSE_SECONDS = 0.5
+
+
+class Transfers:
+    def __init__(self, options: WorkerOptions, results_to_keep: set[str]) -> None:
+        self._socket, self._cache, self._results = options.socket, options.file("blobs"), options.file("results")
+        shutil.rmtree(self._cache, ignore_errors=True)
+        for folder in (self._cache, self._results):
+            os.makedirs(folder, exist_ok=True)
+        self.delete_results(set(os.listdir(self._results)) - results_to_keep)
+        self._used_at: dict[str, float] = {}  # of those in the cache
+        self._fetching: dict[str, asyncio.Task[None]] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    def has(self, names: Iterable[str]) -> bool:
+        now = time.monotonic()
+        for name in names:
+            if name not in self._used_at:
+                return False
+            self._used_at[name] = now
+        return True
+
+    def fetch(self, names: list[str], then: Callable[[str | None], None]) -> None:
+        """`then` is told why not, if they cannot be had."""
+
+        async def all_of_them() -> None:
+            try:
+                for name in names:
+                    if name not in self._used_at and name not in self._fetching:
+                        self._fetching[name] = asyncio.create_task(self._fetch(name))
+                    if name in self._fetching:
+                        await self._fetching[name]
+            except (TaskyardError, OSError) as error:
+                then(f"a value that it needs cannot be had: {error}")
+            else:
+                then(None)
+
+        self._keep(asyncio.create_task(all_of_them()))
+
+    async def _fetch(self, name: str) -> None:
+        def download() -> None:
+            with open(os.path.join(self._cache, name), "wb") as file:
+                blobs.download(self._socket, name, file)
+
+        try:
+            await _until_the_server_answers(download)
+            self._used_at[name] = time.monotonic()
+        finally:
+            del self._fetching[name]
+
+    def send(self, name: str, then: Callable[[], None]) -> None:
+        def upload() -> None:
+            # After a reboot the file may be gone. The client is then told that the value is.
+            with suppress(FileNotFoundError), open(os.path.join(self._results, name), "rb") as file:
+                blobs.upload(self._socket, name, file)
+
+        async def run() -> None:
+            await _until_the_server_answers(upload)
+            then()
+
+        self._keep(asyncio.create_task(run()))
+
+    def _keep(self, task: asyncio.Task[None]) -> None:
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    def delete_results(self, names: Iterable[str]) -> None:
+        for name in names:
+            with suppress(FileNotFoundError):
+                os.unlink(os.path.join(self._results, name))
+
+    def tidy(self, *, everything: bool) -> None:
+        deadline = time.monotonic() - (5 if everything else _KEEP_SECONDS)
+        for name in [name for name, used_at in self._used_at.items() if used_at < deadline]:
+            del self._used_at[name]
+            with suppress(FileNotFoundError):
+                os.unlink(os.path.join(self._cache, name))
+
+
+async def _until_the_server_answers(transfer: Callable[[], None]) -> None:
+    while True:
+        with suppress(Unavailable):
+            return await asyncio.to_thread(transfer)
+        await asyncio.sleep(_PAUSE_SECONDS)
