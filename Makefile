@@ -46,6 +46,6 @@ faults:
 
 # An editable install starts more slowly than the one that users have, so the benchmarks get a copy of their own.
 bench:
-	@$(INSTALL) .venv-bench .
+	@$(INSTALL) .venv-bench '.[bench]'
 	@.venv-bench/bin/python -m pip install --quiet --disable-pip-version-check --force-reinstall --no-deps .
 	.venv-bench/bin/python -m benchmarks $(ARGS)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from benchmarks.calls import calls, map_memory, round_trip
 from benchmarks.measuring import Plan, Result, expect, medians, ms, timed, until
 from benchmarks.placement import placement
 from benchmarks.servers import TASKYARD, Server, running
@@ -174,5 +175,5 @@ def idle(plan: Plan) -> Iterator[Result]:
 
 
 ROWS: dict[str, Callable[[Plan], Iterator[Result]]] = {
-    row.__name__: row for row in (throughput, commands, array, waiting, idle, placement)
+    row.__name__: row for row in (throughput, commands, array, waiting, idle, placement, calls, round_trip, map_memory)
 }
