@@ -61,13 +61,14 @@ def test_the_quickstart_does_what_it_says(rig):
 @pytest.mark.parametrize(
     ("page", "language", "printed"),
     [
-        ("README.md", "python", "succeeded b'a\\nb\\n'\n"),
+        ("README.md", "python", "succeeded b'a\\nb\\n'\n[1, 2]\n"),
         ("docs/many-tasks.md", "sh", "python fit.py --lr 0.01 --seed 2\n10\n"),
         ("docs/workers.md", "sh", "hello\n"),
         ("docs/server.md", "sh", "precious\nprecious\n"),
         ("docs/promises.md", "sh", "1000\n"),
         ("docs/settings.md", "sh", "30s\n"),
         ("docs/python.md", "python", "seed=1 1\n"),
+        ("docs/calls.md", "python", "[2]\n"),
         ("docs/http-api.md", "sh", '"counts": {"succeeded": 3}'),
     ],
 )
