@@ -4,10 +4,13 @@ A call is a kind, a function and its pickled arguments. A result is a kind and a
 holds one. Large arguments and contexts stand in a pickle as calls of `load_blob` and `context_value`.
 """
 
+import functools
+import io
 import os
 import pickle
 import struct
 import sys
+import types
 from typing import Any
 
 LARGE_BYTES = 64 * 1024  # from this size on, a value is a blob and stays out of the database
@@ -20,6 +23,13 @@ NAME_BYTES = 64
 RECORD = struct.Struct("<qqdqqq")
 
 SCALARS = frozenset({int, float, str, bytes, bool, type(None), complex})
+# By their types' names, what must be the runner's own and no copy. `from random import random` names a method of a
+# global generator, and each copy of that would draw the same number.
+_PER_PROCESS = {
+    "Random": ("random", "_inst"),
+    "RandomState": ("numpy.random.mtrand", "_rand"),
+    "_Environ": ("os", "environ"),
+}
 
 blob_folder = ""  # set in a runner
 contexts: dict[str, object] = {}
@@ -28,9 +38,29 @@ contexts: dict[str, object] = {}
 def dumps(value: object) -> bytes:
     if type(value) in SCALARS:
         return pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
+    file = io.BytesIO()
+    _pickler()(file, pickle.HIGHEST_PROTOCOL).dump(value)
+    return file.getvalue()
+
+
+@functools.cache
+def _pickler() -> type[pickle.Pickler]:
+    import pkgutil
+
     import cloudpickle
 
-    return bytes(cloudpickle.dumps(value, pickle.HIGHEST_PROTOCOL))
+    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+        def reducer_override(self, value: object) -> object:
+            if (found := _PER_PROCESS.get(type(value).__name__)) and value is getattr(
+                sys.modules.get(found[0]), found[1], None
+            ):
+                return pkgutil.resolve_name, (":".join(found),)
+            if type(value) is types.CodeType and os.path.isfile(value.co_filename):  # a traceback must name the script
+                make, parts = self.dispatch_table[types.CodeType](value)
+                return make, tuple(value.co_filename if part == "<dynamic-code>" else part for part in parts)
+            return super().reducer_override(value)
+
+    return Pickler
 
 
 def load_blob(name: str) -> Any:
@@ -71,6 +101,13 @@ def describe(error: BaseException, *, named: bool = True) -> str:
 def error_summary(value: bytes) -> str:
     """Of a RAISED result: the line before its pickle, which anyone may read."""
     return value[1:].partition(b"\n")[0].decode(errors="replace")
+
+
+def own_modules() -> dict[str, str]:
+    """Their files, by name. Installed packages are left out: there are too many, and nobody edits them."""
+    files = {name: getattr(module, "__dict__", {}).get("__file__") for name, module in list(sys.modules.items())}
+    installed = sys.prefix + "/lib", sys.base_prefix + "/lib"
+    return {name: path for name, path in files.items() if isinstance(path, str) and not path.startswith(installed)}
 
 
 def python_version() -> str:

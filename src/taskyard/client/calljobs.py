@@ -220,7 +220,7 @@ def values_of(results: Results, job: int | None) -> Iterator[Any]:
         raise concurrent.futures.CancelledError
     for at in range(results.count):
         value, error = packing.unpack(results, at, job, results.start + at)
-        if error:
+        if error is not None:
             raise error
         yield value
 

@@ -39,7 +39,7 @@ class _Pool:
     def __init__(self, client: Client) -> None:
         self.pid, self.name = os.getpid(), os.urandom(8).hex()
         self.session = session_of(client)
-        self.functions = packing.Functions()
+        self.functions, self._reloads = packing.Functions(), packing.Reloads()
         self.lock = threading.RLock()
         self.is_shut_down = False
         self.jobs: list[CallJob] = []
@@ -48,8 +48,8 @@ class _Pool:
         _pools.add(self)
 
     def check_surroundings(self) -> None:
-        """A call has the directory and environment of the moment of its submission, and a job has only one of each."""
-        if (os.getcwd(), _ENVIRON, sys.path) != self._surroundings:
+        """A call has the directory, environment and code of its submission, and a job has only one of each."""
+        if self._reloads.happened() or (os.getcwd(), _ENVIRON, sys.path) != self._surroundings:
             self._surroundings = os.getcwd(), dict(_ENVIRON), list(sys.path)
             self.seal_current()
 
@@ -84,6 +84,11 @@ def _finish_at_exit() -> None:
             if job.detach:
                 pool.session.close(job.stream)
         pool.finish(wait=True)
+
+
+# From Python 3.12 on, no thread can start once `atexit` has begun, and a link that is yet to be opened needs some.
+with suppress(RuntimeError):
+    threading._register_atexit(_finish_at_exit)  # type: ignore[attr-defined]
 
 
 class Executor(concurrent.futures.Executor):

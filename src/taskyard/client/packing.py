@@ -5,6 +5,7 @@ import io
 import pickle
 import sys
 import threading
+import time
 import types
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 
 _INLINE_FUNCTION_BYTES = 4096
 _MOST_REMEMBERED = 256
+_QUICKEST_RELOAD_SECONDS = 50e-6  # so a tight loop of submissions pays nothing for the search
 _MISSING = object()
 _noticing = threading.local()
 
@@ -123,6 +125,30 @@ def _is_importable(value: object) -> bool:
     return getattr(sys.modules.get(module), name, None) is value
 
 
+class Reloads:
+    """Notices that one of the user's own modules has been loaded again, as a notebook's are when they are edited."""
+
+    def __init__(self) -> None:
+        self._specs: dict[str, object] = {}
+        self._modules = 0
+        self._asked_at = 0.0
+
+    def happened(self) -> bool:
+        """Since it was last asked."""
+        before, self._asked_at = self._asked_at, time.monotonic()
+        if self._asked_at - before < _QUICKEST_RELOAD_SECONDS:
+            return False
+        found = any(_spec_of(name) is not spec for name, spec in self._specs.items())
+        if found or self._modules != len(sys.modules):
+            self._modules = len(sys.modules)
+            self._specs = {name: _spec_of(name) for name in pickling.own_modules()}
+        return found
+
+
+def _spec_of(name: str) -> object:
+    return getattr(sys.modules.get(name), "__spec__", None)
+
+
 class _Large:
     def __init__(self, name: str) -> None:
         self._name = name
@@ -179,7 +205,7 @@ def _error(content: bytes) -> BaseException:
     import tblib
 
     forms, described, message, text, frames = pickle.loads(content)
-    rebuilt = [error for error in map(_rebuilt, forms) if error]
+    rebuilt = [error for error in map(_rebuilt, forms) if error is not None]
     faithful = (error for error in rebuilt if pickling.describe(error, named=False) == message)
     error = next(faithful, rebuilt[0] if rebuilt else CallFailed(described))
     error.__cause__ = RemoteTraceback(f"\n{text.rstrip()}")

@@ -13,7 +13,7 @@ from msgspec import msgpack
 from websockets.exceptions import WebSocketException
 from websockets.sync.client import ClientConnection, unix_connect
 
-from taskyard import blobs
+from taskyard import blobs, presence
 from taskyard.client import packing
 from taskyard.client.packing import Needs
 from taskyard.home import connect
@@ -78,7 +78,7 @@ class Stream:
 class Session:
     def __init__(self, client: "Client") -> None:
         self.client, self.pid = client, os.getpid()
-        self.name = os.urandom(8).hex()
+        self.name = presence.new_name()
         self.changed = threading.Condition(threading.Lock())
         self._streams: dict[Stream, None] = {}
         self._by_job: dict[int, Stream] = {}
@@ -144,7 +144,12 @@ class Session:
             try:
                 while streams := self._await_work(link):
                     for stream in streams:
-                        self._serve(link, stream)
+                        try:
+                            self._serve(link, stream)
+                        except _BROKEN:
+                            raise
+                        except Exception as error:  # or its futures would wait for ever
+                            self._end(stream, error)
             finally:
                 with self.changed:
                     self._link = None

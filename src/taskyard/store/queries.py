@@ -80,11 +80,21 @@ def progress(db: Connection, selection: Selection) -> api.Progress:
     counts: Counter[State] = Counter()
     for job, spans in selection.items():
         counts.update(_counts(db, job, spans))
-    return api.Progress(jobs=list(selection), counts=_in_order(counts), finished=UNFINISHED.isdisjoint(counts))
+    finished = UNFINISHED.isdisjoint(counts) and not any(_takes_more(db, *each) for each in selection.items())
+    return api.Progress(jobs=list(selection), counts=_in_order(counts), finished=finished)
 
 
 def first_unfinished(db: Connection, selection: Selection) -> int | None:
-    return next((job for job, spans in selection.items() if not UNFINISHED.isdisjoint(_counts(db, job, spans))), None)
+    for job, spans in selection.items():
+        if not UNFINISHED.isdisjoint(_counts(db, job, spans)) or _takes_more(db, job, spans):
+            return job
+    return None
+
+
+def _takes_more(db: Connection, job: int, spans: list[Span] | None) -> bool:
+    """An executor's job has not ended while more calls may come, even if all so far have."""
+    query = "SELECT 1 FROM jobs WHERE id = ? AND ended_at IS NULL"
+    return spans is None and db.execute(query, (job,)).fetchone() is not None
 
 
 def _counts(db: Connection, job: int, spans: list[Span] | None) -> dict[State, int]:

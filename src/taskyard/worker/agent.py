@@ -64,6 +64,7 @@ class Agent:
             status = await self._status
             for task in tasks:
                 task.cancel()
+        await self._shop.calling.close()
         listener.close()
         self._shop.keepers.retire_idle(everyone=True)
         return status

@@ -8,17 +8,20 @@ from itertools import count
 from typing import TYPE_CHECKING
 
 import psutil
+from msgspec import msgpack
 from msgspec.structs import replace
 
+from taskyard import presence
 from taskyard.model import wire
 from taskyard.model.calls import MOST_CALLS_IN_A_BATCH
+from taskyard.model.recipe import Recipe
 from taskyard.model.states import Cause
+from taskyard.model.units import WHOLE
 from taskyard.model.wire import STDERR, Assign, Ended, Key
-from taskyard.worker import batches, runners, spool
+from taskyard.worker import batches, runners, spool, tree
 from taskyard.worker.holdings import Held
 from taskyard.worker.journal import Start
 from taskyard.worker.keeper_wire import Stop
-from taskyard.worker.runner import STALE_STATUS
 from taskyard.worker.runners import Batch, Runner
 
 if TYPE_CHECKING:
@@ -28,14 +31,16 @@ _BATCH_SECONDS = 0.005  # what a batch is expected to take
 _DEADLINE_SECONDS = 0.04
 _FOLLOW_SECONDS = 0.1
 _IDLE_SECONDS = 30.0
-_IDLE_SECONDS_WITH_GPUS = 1.0  # the memory that it holds there would keep others out
+_SHORT_IDLE_SECONDS = 1.0  # once its client has gone, or where its memory on a GPU would keep others out
+_MOST_IDLE_FOR_A_CPU = 2
+_PARTING_SECONDS = 5.0
 
 
 class Calling:
     def __init__(self, shop: "Workshop") -> None:
         self._shop, self._loop = shop, asyncio.get_running_loop()
         self.runners: dict[Key, Runner] = {}
-        self._serials = count(1)
+        self._serials = count(time.time_ns() // 1000)  # the journal may still name an earlier agent's runners
         self._lanes: dict[int, None] = {}  # those that wait for a runner to come free, or to go
         self._fetching: set[int] = set()
         self._by_call: dict[Key, Runner] = {}
@@ -81,7 +86,7 @@ class Calling:
         starting = sum(not each.is_ready for each in suited)
         for _ in range(wanted - starting if self.make_room(assign) else 0):
             key = 0, next(self._serials)
-            self.runners[key] = Runner(key, assign)
+            self.runners[key] = Runner(key, assign, client_pid=_client_of(assign))
             self._shop.journal.note_start(Start(key, time.time()))
             self._shop.journal.write()
             self._shop.keepers.launch(self._shop.launch_for(Held(key, assign, 0)))
@@ -123,6 +128,8 @@ class Calling:
             self._settle(runner, runner.batch, None)
         elif runner.is_replica:
             self._shop.announce(runner.key)
+        if runner.is_stale:
+            self._end(runner, Cause.RETIRED, "a module that it had imported has changed", 0)
         runner.is_ready, runner.idle_since = True, time.monotonic()
         self.pump_all()
 
@@ -192,7 +199,7 @@ class Calling:
             batch.timer.cancel()
         ends = self._ends(runner, batch)
         done = sum(end.count for end in ends)
-        if death and done < len(batch.calls) and not (death.cause is Cause.EXITED and death.exit_code == STALE_STATUS):
+        if death and done < len(batch.calls):
             ends.append(self._death_of(runner, batch.calls[done].key, batch, death))
             done += 1
         runner.batch = None
@@ -244,8 +251,6 @@ class Calling:
             self._settle(runner, runner.batch, end)
         if not runner.is_ready and end.cause not in (Cause.RETIRED, Cause.DIED, Cause.CANCELLED):
             self._explain_failed_start(runner, end)
-        elif runner.is_replica and end.exit_code == STALE_STATUS:
-            end.cause, end.detail = Cause.RETIRED, "a module that it had imported has changed"
         batches.delete_files(shop.options.spool, runner.key)
         if not runner.is_replica:
             shop.journal.drop(runner.key)
@@ -270,13 +275,21 @@ class Calling:
         self._shop.end_calls([Ended(key, Cause.LAUNCH_FAILED, now, now, 126, detail=detail) for key in keys], [])
 
     def retire_idle(self, *, everyone: bool = False) -> None:
-        now = time.monotonic()
-        for runner in self.runners.values():
-            patience = _IDLE_SECONDS_WITH_GPUS if runner.assign.gpus else _IDLE_SECONDS
-            due = everyone or (not runner.is_replica and runner.is_ready and now - runner.idle_since > patience)
-            if due and runner.batch is None and not runner.is_stopping:
-                self._end(runner, Cause.RETIRED, "its worker left" if everyone else "", 0)
-        self._shop.transfers.tidy(everything=not self.runners and not self._lanes)
+        idle = [each for each in self.runners.values() if each.batch is None and not each.is_stopping]
+        spare = sorted((each for each in idle if each.is_ready and not each.is_replica), key=lambda r: -r.idle_since)
+        most = _MOST_IDLE_FOR_A_CPU * -(-self._shop.offer.cpus // WHOLE)
+        due = [runner for rank, runner in enumerate(spare) if _has_idled_enough(runner, is_surplus=rank >= most)]
+        for runner in idle if everyone else due:
+            self._end(runner, Cause.RETIRED, "its worker left" if everyone else "", 0)
+        self._shop.transfers.tidy(self._shop.holdings.blobs(), everything=not self.runners)
+
+    async def close(self) -> None:
+        """End the runners while there is an agent to clear up after them."""
+        deadline = time.monotonic() + _PARTING_SECONDS
+        self.retire_idle(everyone=True)
+        while self.runners and time.monotonic() < deadline:
+            await asyncio.sleep(0.005)
+        self._shop.transfers.empty_cache()
 
     @property
     def has_batches_in_doubt(self) -> bool:
@@ -284,6 +297,17 @@ class Calling:
         return any(
             runner.batch and not self._shop.is_announced(runner.batch.calls[0].key) for runner in self.runners.values()
         )
+
+
+def _client_of(assign: Assign) -> int | None:
+    python = msgpack.decode(assign.recipe, type=Recipe).python
+    return presence.local_pid(python.session) if python else None
+
+
+def _has_idled_enough(runner: Runner, *, is_surplus: bool) -> bool:
+    is_orphan = runner.client_pid is not None and tree.start_ticks(runner.client_pid) is None
+    patience = _SHORT_IDLE_SECONDS if is_surplus or is_orphan or runner.assign.gpus else _IDLE_SECONDS
+    return time.monotonic() - runner.idle_since > patience
 
 
 def _memory_of(runner: Runner) -> int:

@@ -2,6 +2,7 @@
 
 from collections import deque
 from dataclasses import dataclass, field
+from itertools import chain
 
 from taskyard.model.spans import Span, Spans, positions
 from taskyard.model.wire import Assign, Key, Recall
@@ -75,6 +76,11 @@ class Holdings:
         taken, lane.backlog = list(lane.backlog), deque()
         self._tidy(lane_id)
         return taken
+
+    def blobs(self) -> set[str]:
+        """That the attempts which run or wait here need."""
+        everything = chain(self.running.values(), *(lane.backlog for lane in self._lanes.values()))
+        return {name for assign in {held.key[0]: held.assign for held in everything}.values() for name in assign.blobs}
 
     def finish(self, key: Key) -> Held:
         held = self.running.pop(key)

@@ -86,8 +86,9 @@ class Outbox:
         report, sent = Report(self._number, started=self.started, returned=self.returned), _Sent(self._number)
         self.started, self.returned = [], []
         budget = min(_REPORT_BYTES, _WINDOW_BYTES - self._unacknowledged_bytes)
+        value_bytes = 0
         for key in list(self._unsent):
-            if len(sent.ends) >= _MOST_ENDS:
+            if len(sent.ends) >= _MOST_ENDS or value_bytes >= _REPORT_BYTES:
                 break
             if key in self._streams and sent.size >= budget:
                 continue
@@ -97,6 +98,7 @@ class Outbox:
             elif key in self.ends and key not in self.held_back:
                 report.ended.append(self.ends[key])
                 sent.ends.append(key)
+                value_bytes += sum(map(len, self.ends[key].values))
         self.behind = bool(self._unsent)
         self._sent.append(sent)
         self._unacknowledged_bytes += sent.size

@@ -32,7 +32,9 @@ def recover(journal: Journal, spool: SpoolReader) -> None:
     unended = [start for key, start in journal.starts.items() if key not in journal.ends]
     if journal.same_boot and unended:
         kill_processes(journal, unended)
-    for start in unended:
+    for key in [key for key in journal.starts if key[0] == 0]:  # runners, of which the server knows nothing
+        journal.drop(key)
+    for start in [start for start in unended if start.key in journal.starts]:
         for dead in _calls_that_died(journal, spool, start, start.runner) if start.runner else [start]:
             journal.note_end(died(dead, spool, "its worker died" if journal.same_boot else "its host was restarted"))
     for key, end in journal.ends.items():

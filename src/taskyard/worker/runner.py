@@ -20,7 +20,7 @@ from typing import Any, BinaryIO
 from taskyard import pickling
 from taskyard.pickling import NAME_BYTES, RECORD
 
-STALE_STATUS = 75  # it has imported a file that has changed since
+FREE, STALE = b".", b"!"  # the second: it has imported a file that has changed since, and ran none of the batch
 _INDEX = b"TASKYARD_INDEX"
 _MOST_KEPT_FUNCTIONS = 256
 _OUTPUT_FLAGS = os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND
@@ -55,10 +55,9 @@ class Runner:
             self._put_index()
             for stream in (1, 2):
                 self._redirect(stream)
-            link.sendall(b".")
+            link.sendall(FREE)
             while batch := _receive(orders):
-                self._run(*batch)
-                link.sendall(b".")
+                link.sendall(self._run(*batch))
 
     def _load(self, blob: str) -> None:
         try:
@@ -70,9 +69,9 @@ class Runner:
             os.write(self._results, RECORD.pack(-1, -1, 0, 0, 0, len(value)) + value)
             os._exit(1)
 
-    def _run(self, job: int, number: int, assignment: int, first: int, items: list[bytes], deadline: float) -> None:
+    def _run(self, job: int, number: int, assignment: int, first: int, items: list[bytes], deadline: float) -> bytes:
         if job != self._job and self._has_stale_code():
-            os._exit(STALE_STATUS)
+            return STALE
         self._job = job
         self._set(b"TASKYARD_JOB_ID", job)
         self._set(b"TASKYARD_ATTEMPT", number)
@@ -90,6 +89,7 @@ class Runner:
             self._tidy()
             if (began := time.monotonic()) > deadline:
                 break
+        return FREE
 
     def _set(self, name: bytes, number: int) -> None:
         self._environ[name] = self._clean[name] = value = b"%d" % number
@@ -175,14 +175,10 @@ class Runner:
             os.chdir(self._cwd)
 
     def _has_stale_code(self) -> bool:
-        """Installed packages are left out: there are too many, and nobody edits them."""
+        """Asked only between jobs, so that an edit does not change a `map` midway."""
         if self._seen_modules != len(sys.modules):
             self._seen_modules = len(sys.modules)
-            paths = (getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values()))
-            own = (
-                path for path in paths if isinstance(path, str) and not path.startswith((sys.prefix, sys.base_prefix))
-            )
-            self._sources = list(own)
+            self._sources = list(pickling.own_modules().values())
         return any(self._began_at < _modified_at(path) <= time.time() for path in self._sources)
 
 

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from taskyard.home import short_address
 from taskyard.model.wire import Assign, Key
 from taskyard.worker.holdings import Held
+from taskyard.worker.runner import STALE
 
 _SOCKET = "runners.sock"
 
@@ -31,7 +32,9 @@ class Runner:
     transport: asyncio.WriteTransport | None = None
     is_ready: bool = False
     is_stopping: bool = False
+    is_stale: bool = False
     pid: int | None = None
+    client_pid: int | None = None  # where its client is a process of this machine
     batch: Batch | None = None
     idle_since: float = field(default_factory=time.monotonic)
 
@@ -41,7 +44,8 @@ class Runner:
 
     @property
     def is_free(self) -> bool:
-        return self.is_ready and self.batch is None and not self.is_stopping
+        is_linked = self.transport is not None and not self.transport.is_closing()
+        return self.is_ready and self.batch is None and not self.is_stopping and is_linked
 
     def suits(self, assign: Assign) -> bool:
         own = self.assign
@@ -68,6 +72,7 @@ class _Link(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         if self._runner:
+            self._runner.is_stale = data == STALE
             self._on_free(self._runner)
             return
         with suppress(ValueError):

@@ -12,6 +12,7 @@ from taskyard.model.errors import TaskyardError, Unavailable
 from taskyard.worker.options import WorkerOptions
 
 _KEEP_SECONDS = 600.0
+_KEEP_BYTES = 1024**3
 _PAUSE_SECONDS = 0.5
 
 
@@ -23,6 +24,7 @@ class Transfers:
             os.makedirs(folder, exist_ok=True)
         self.delete_results(set(os.listdir(self._results)) - results_to_keep)
         self._used_at: dict[str, float] = {}  # of those in the cache
+        self._sizes: dict[str, int] = {}
         self._fetching: dict[str, asyncio.Task[None]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
 
@@ -55,6 +57,7 @@ class Transfers:
         def download() -> None:
             with open(os.path.join(self._cache, name), "wb") as file:
                 blobs.download(self._socket, name, file)
+                self._sizes[name] = file.tell()
 
         try:
             await _until_the_server_answers(download)
@@ -83,10 +86,17 @@ class Transfers:
             with suppress(FileNotFoundError):
                 os.unlink(os.path.join(self._results, name))
 
-    def tidy(self, *, everything: bool) -> None:
-        deadline = time.monotonic() - (5 if everything else _KEEP_SECONDS)
-        for name in [name for name, used_at in self._used_at.items() if used_at < deadline]:
-            del self._used_at[name]
+    def empty_cache(self) -> None:
+        shutil.rmtree(self._cache, ignore_errors=True)
+
+    def tidy(self, needed: set[str], *, everything: bool) -> None:
+        """Of what no call here needs, keep what was used last, for a while and within a bound."""
+        deadline, kept_bytes = time.monotonic() - (5 if everything else _KEEP_SECONDS), 0
+        for name in sorted(self._used_at.keys() - needed, key=self._used_at.__getitem__, reverse=True):
+            if self._used_at[name] >= deadline and kept_bytes < _KEEP_BYTES:
+                kept_bytes += self._sizes[name]
+                continue
+            del self._used_at[name], self._sizes[name]
             with suppress(FileNotFoundError):
                 os.unlink(os.path.join(self._cache, name))
 

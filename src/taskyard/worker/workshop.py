@@ -151,6 +151,8 @@ class Workshop:
             self.journal.note_start(Start(end.key, end.started_at or 0, count=end.count))
             self.journal.note_end(end)
             self._pass_on(end)
+        for held in unstarted[:1]:  # it may have been announced just before its runner declined it
+            self._began.pop(held.key, None)
         self.outbox.returned += as_returned(unstarted)
         self.write_journal([])
         self.on_news(0)

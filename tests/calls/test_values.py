@@ -1,0 +1,70 @@
+"""Large values, and how long arguments and results are kept."""
+
+import itertools
+import os
+
+import pytest
+
+from tests.calls import work
+from tests.calls.bench import failure, result
+from tests.rig import PATIENCE_SECONDS, kill, until
+
+MEGABYTE = 2**20
+
+
+@pytest.mark.slow
+def test_200_megabytes_go_there_and_back_while_the_worker_stays_in_touch(own):
+    value = os.urandom(MEGABYTE) * 200
+    assert result(own.executor().submit(bytes.swapcase, value)) == value.swapcase()
+    assert "silent" not in own.rig.logs()
+    assert "detached" not in own.rig.logs()
+
+
+def test_an_argument_of_many_calls_is_stored_once_and_reaches_the_worker_once(bare):
+    pool, value = bare.executor(), os.urandom(MEGABYTE // 4)
+    futures = [pool.submit(work.blob_identity, value) for _ in range(1000)]
+    assert futures[-1].task
+    assert bare.stored()[2] == 2  # the function, and the argument
+    bare.rig.add_worker("w", "--cpus", 2, "--gpus", "none")
+    ((_only_copy,),) = {result(future) for future in futures}
+
+
+@pytest.mark.slow
+def test_thousands_of_values_just_too_small_for_a_blob_get_through(own):
+    pool, size = own.executor(), 60_000
+    assert set(pool.map(len, itertools.repeat(b"x" * size, 5000), timeout=2 * PATIENCE_SECONDS)) == {size}
+    assert set(map(len, pool.map(bytes, [size] * 5000, timeout=2 * PATIENCE_SECONDS))) == {size}
+    assert "detached" not in own.rig.logs()
+
+
+def test_values_are_freed_once_delivered_and_records_stay(own):
+    with own.executor() as pool:
+        futures = [pool.submit(bytes.swapcase, os.urandom(size)) for size in (10, MEGABYTE, 10, MEGABYTE)]
+        assert [len(result(future)) for future in futures] == [10, MEGABYTE] * 2
+        until(lambda: own.stored() <= (0, 0, 1), "all but the function to be freed")
+    assert own.stored() == (0, 0, 0)
+    assert own.job_of(futures[0]).show().counts == {"succeeded": 4}
+    until(lambda: not own.worker_files("results"))
+
+
+def test_retry_refuses_a_call_whose_arguments_are_gone(shared):
+    future = shared.executor().submit(work.fail, KeyError)
+    assert isinstance(failure(future), KeyError)
+    assert "Submit them again" in shared.rig.cli("retry", future.task, status=1).stderr
+    assert shared.client.job(future.task).state == "failed"
+
+
+def test_detached_calls_outlive_their_client_and_keep_their_values_until_pruned(bare):
+    (job_id,) = bare.run("""
+        import taskyard
+        pool = taskyard.Executor(detach=True)
+        pool.map(bytes, [1, 2**20, 3])
+        print(*pool.jobs)
+    """)
+    kill(bare.rig.server_pid)
+    bare.rig.start(worker=False).add_worker("w", "--cpus", 2, "--gpus", "none")
+    job = bare.client.job(job_id)
+    for _ in range(2):
+        assert job.results(PATIENCE_SECONDS) == [bytes(1), bytes(2**20), bytes(3)]
+    until(lambda: bare.client.prune("0s"))
+    until(lambda: bare.stored() == (0, 0, 0))
