@@ -16,10 +16,10 @@ def test_a_benchmark_checks_its_work_and_gives_figures(name, results, tmp_path):
 
 def test_ray_is_not_started_where_no_network_namespace_can_be_made(tmp_path, monkeypatch):
     for program in ("unshare", "ip"):
-        (tmp_path / program).write_text(f'#!/bin/sh\necho "$@" >> {tmp_path}/asked; echo not permitted >&2; exit 1\n')
+        (tmp_path / program).write_text(f'#!/bin/sh\necho "[$*]" >> {tmp_path}/asked; echo not permitted >&2; exit 1\n')
         (tmp_path / program).chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
 
     with pytest.raises(WrongOutcome, match=r"Ray was not started: .*\(not permitted\)"):
         list(ROWS["round_trip"](Plan(0.005, 1, tmp_path)))
-    assert (tmp_path / "asked").read_text() in ("-n true\n", "-rn true\n")
+    assert (tmp_path / "asked").read_text() in ("[-n true]\n", "[-rn true]\n")
