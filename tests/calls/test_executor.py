@@ -133,6 +133,15 @@ def test_shutdown_with_cancel_futures_spares_what_runs(shared):
         pool.submit(abs, 1)
 
 
+def test_shutdown_with_cancel_futures_spares_the_calls_that_had_room_at_once(shared):
+    pool = shared.executor(2)
+    futures = [pool.submit(work.wait_for_go) for _ in range(20)]
+    pool.shutdown(wait=False, cancel_futures=True)
+    shared.go()
+    pool.shutdown()
+    assert [future.cancelled() for future in futures] == [False] * 2 + [True] * 18
+
+
 def test_futures_can_be_awaited(shared):
     pool = shared.executor()
 

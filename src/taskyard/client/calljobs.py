@@ -58,12 +58,14 @@ class CallJob(ABC):
         if self._is_sealed and not self._outstanding():
             self.session.close(self.stream)
 
-    def cancel_waiting(self) -> None:
+    def cancel_waiting(self, at_once: int = 0) -> None:
+        """The first `at_once` calls start if there is room for them now, even if they are yet to be sent."""
         with self.session.changed:
             fresh = [chunk for chunk in self.stream.unsent if not chunk.was_sent]
             for chunk in fresh:
-                chunk.items = [b""] * len(chunk.items)
-            last = fresh[0].start if fresh else self.stream.size
+                kept = chunk.items[: max(at_once - chunk.start, 0)]
+                chunk.items = kept + [b""] * (len(chunk.items) - len(kept))
+            last = min(max(fresh[0].start, at_once), self.stream.size) if fresh else self.stream.size
         if last and self.await_saved(last - 1):
             self.session.client.cancel(self.stream.job or 0, waiting=True)
 
@@ -219,10 +221,13 @@ def values_of(results: Results, job: int | None) -> Iterator[Any]:
     if results.state is State.CANCELLED:
         raise concurrent.futures.CancelledError
     for at in range(results.count):
-        value, error = packing.unpack(results, at, job, results.start + at)
-        if error is not None:
-            raise error
-        yield value
+        yield _value(*packing.unpack(results, at, job, results.start + at))  # with no name, it is freed when dropped
+
+
+def _value(value: T, error: BaseException | None) -> T:
+    if error is not None:
+        raise error
+    return value
 
 
 def _gaps(received: Spans, start: int, stop: int) -> list[Span]:

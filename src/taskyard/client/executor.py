@@ -57,7 +57,7 @@ class _Pool:
         while self.current:
             self.current.popitem()[1].seal()
 
-    def finish(self, *, wait: bool, cancel: bool = False) -> None:
+    def finish(self, *, wait: bool, cancel: bool = False, at_once: int = 0) -> None:
         if self.pid != os.getpid():
             return
         with self.lock:
@@ -65,7 +65,7 @@ class _Pool:
             self.seal_current()
         for job in jobs:
             if cancel:
-                job.cancel_waiting()
+                job.cancel_waiting(at_once)
             job.seal()
         for job in jobs if wait else ():
             job.stream.ended.wait()
@@ -202,7 +202,7 @@ class Executor(concurrent.futures.Executor):
         return mapping.results(deadline, buffersize)
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
-        self._pool().finish(wait=wait, cancel=cancel_futures)
+        self._pool().finish(wait=wait, cancel=cancel_futures, at_once=self._max_workers or 1)
 
 
 class _Mapping:
@@ -261,11 +261,12 @@ class _Mapping:
                 if buffersize is None:
                     yield from islice(streams[job], count)
                     continue
-                for value in islice(streams[job], count):
+                for _ in range(count):
+                    taken = [next(streams[job])]
                     self._ahead -= 1
                     if not self._is_exhausted and self._ahead <= buffersize // 2:
                         self.feed(buffersize - self._ahead)
-                    yield value
+                    yield taken.pop()
         except BaseException:
             self.give_up()
             raise

@@ -99,6 +99,9 @@ class Holdings:
         given_up = []
         for lane_id, lane in list(self._lanes.items()):
             named = [held.key[0] == recall.assignment and held.key[1] in wanted for held in lane.backlog]
+            if not recall.stop and lane.backlog and _starts_its_own_runner(lane.backlog[0].assign):
+                starting = min(max(lane.slots - lane.running, 0), len(named))
+                named[:starting] = [False] * starting
             if any(named):
                 given_up += [held for held, gone in zip(lane.backlog, named, strict=True) if gone]
                 lane.backlog = deque(held for held, gone in zip(lane.backlog, named, strict=True) if not gone)
@@ -112,6 +115,11 @@ class Holdings:
         lane = self._lanes[lane_id]
         if not lane.running and not lane.backlog:
             del self._lanes[lane_id]
+
+
+def _starts_its_own_runner(assign: Assign) -> bool:
+    """Such a call counts as started once it has a slot, as a command does, while its runner may need a moment."""
+    return assign.kind == "call" and assign.replica is None
 
 
 def as_returned(attempts: list[Held]) -> Returned:
