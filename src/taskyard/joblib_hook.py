@@ -17,7 +17,12 @@ def install() -> None:
 
 
 def _register(parallel: ModuleType) -> None:
-    parallel.EXTERNAL_BACKENDS["taskyard"] = lambda: import_module("taskyard.client.joblib_backend").register()
+    """Not among joblib's lazy EXTERNAL_BACKENDS, since `Parallel(backend=...)` does not look there."""
+    parallel.register_parallel_backend("taskyard", _backend)
+
+
+def _backend(**options: Any) -> object:
+    return import_module("taskyard.client.joblib_backend").Backend(**options)
 
 
 class _Finder:

@@ -12,6 +12,7 @@ from taskyard.model.states import UNFINISHED, State
 
 def validate(yard):
     _validate_ledger(yard)
+    _validate_calls(yard)
     for job in yard.jobs.values():
         _validate_job(yard, job)
 
@@ -26,10 +27,14 @@ def charges_of(yard):
     return granted + [(hold.lot, place, 1) for hold in yard.ledger.holds for place in hold.places]
 
 
+def _cpus(lot, where):
+    return 0 if where.borrowed else lot.shape.cpus
+
+
 def _use(charges):
     use = Use({})
     for lot, where, slots in charges:
-        use.cpus += lot.shape.cpus * slots
+        use.cpus += _cpus(lot, where) * slots
         use.mem_bytes += lot.shape.mem_bytes * slots
         for totals, amounts in ((use.resources, lot.shape.resources), (use.gpus, where.gpus)):
             for name, amount in amounts:
@@ -59,7 +64,7 @@ def _validate_ledger(yard):
             assert found == (use.cpus, use.mem_bytes, use.resources), "ledger: a room's use differs from its slots"
         by_queue = Counter()
         for lot, where, slots in firm:
-            by_queue[lot.shape.queue] += lot.shape.cpus * slots * (where.room is room)
+            by_queue[lot.shape.queue] += _cpus(lot, where) * slots * (where.room is room)
         assert room.queue_cpus == +by_queue, "ledger: a queue's CPUs in a room"
     for (preemptible, queue, user), usage in ledger.shares.users.items():
         own = [
@@ -70,11 +75,32 @@ def _validate_ledger(yard):
         use = _use(own)
         assert usage.held == [use.cpus, use.mem_bytes, sum(use.gpus.values())], "ledger: a user's share"
     for worker in ledger.workers.values():
-        assert worker.slots == sum(n for _, where, n in charges if where.worker is worker), "ledger: slots of a worker"
+        tasks = sum(n for lot, where, n in charges if where.worker is worker and not lot.job.plan.replicas)
+        assert worker.slots == tasks, "ledger: slots of a worker"
         glance = worker.free
         assert glance in (None, admission.free_of(worker, yard.settings)), "ledger: a stale glance at free room"
         assert worker.room.workers[worker.name] is worker
     assert ledger.open == {w.name for w in ledger.workers.values() if w.connected and w.room.use.cpus < w.offer.cpus}
+
+
+def _validate_calls(yard):
+    lanes, lent = all_lanes(yard), {}
+    calls = Counter(lane.replica for lane in lanes if lane.replica for _ in range(lane.slots))
+    assert yard.ledger.replica_slots == calls and set(calls.values()) <= {1}, "contexts: a replica runs one call"
+    for lane in lanes:
+        job = lane.lot.job
+        assert bool(lane.replica) == bool(job.context), "contexts: a call without its replica"
+        assert not job.context or job.context.id in yard.contexts, "contexts: closed under a call"
+        if lane.replica and (holder := yard.ledger.assignments.get(lane.replica[0])):
+            assert (holder.lane.worker, holder.lane.lot.job) == (lane.worker, job.context), (
+                "contexts: another's replica"
+            )
+        if lane.borrowed:
+            lent.setdefault(job.plan.calls.parent, []).extend([lane.lot.shape.cpus] * lane.slots)
+    for (parent, _), loans in lent.items():
+        if parent in yard.jobs and len(loans) > 1:
+            assert sum(loans) <= max(each.shape.cpus for each in yard.jobs[parent].plan.terms), "loans: past its CPUs"
+    assert all(yard.jobs[id] is job for id, job in (yard.contexts | yard.borrowers).items()), "contexts: a leak"
 
 
 def _validate_job(yard, job):

@@ -44,7 +44,7 @@ def ls(everything: bool, state: str | None, user: str | None, queue: str | None,
                 job.name,
                 job.user * several_users,
                 job.queue * any_queue,
-                job.state,
+                _state(job),
                 _done(job),
                 elapsed(job),
                 _remark(job),
@@ -52,6 +52,12 @@ def ls(everything: bool, state: str | None, user: str | None, queue: str | None,
             for job in jobs
         ]
         print_table(["ID", "NAME", "USER", "QUEUE", "STATE", "DONE", "TIME", "NOTE"], rows, shrink=["NAME", "NOTE"])
+
+
+def _state(job: JobSummary) -> str:
+    """The job of an executor or a context has not ended while more tasks may come, whatever became of those so far."""
+    is_between_tasks = job.ended_at is None and UNFINISHED.isdisjoint(job.counts)
+    return "open" if is_between_tasks else job.state
 
 
 def _done(job: JobSummary) -> str:
@@ -112,14 +118,19 @@ def _print_job(job: JobView) -> None:
 def _facts(job: JobView) -> Iterator[tuple[str, str]]:
     from taskyard.model.shell import quote
 
-    yield "state", job.state + (f" ({describe_counts(job.counts)})" if sum(job.counts.values()) > 1 else "")
+    yield "state", _state(job) + (f" ({describe_counts(job.counts)})" if sum(job.counts.values()) > 1 else "")
     if job.reason:
         yield "waits for", f"{job.reason} (see `taskyard why {job.id}`)"
     if job.pruned:
         yield "pruned", "its tasks, environment and output have been deleted"
     if (spec := job.spec) and job.asks:
         command = f"sh -c {quote(spec.shell)}" if spec.shell else " ".join(map(quote, spec.command))
-        yield "command", command or "one for each task"
+        if spec.python:
+            yield "python", f"{spec.python.executable}, {'holding a context' if spec.python.replicas else 'for calls'}"
+        else:
+            yield "command", command or "one for each task"
+        if spec.python and spec.python.context:
+            yield "context", f"job {spec.python.context}"
         yield "directory", spec.cwd
         dealt = spec.total_cpus and f"its part of {plural(spec.total_cpus, 'CPU')}"
         yield "each task", describe_asks(job.asks, dealt or None)

@@ -25,9 +25,10 @@ if TYPE_CHECKING:
 P = ParamSpec("P")
 T = TypeVar("T")
 
-# These differ from one shell or terminal to the next, and never matter to what is loaded.
+# These differ from one shell, terminal or task to the next, and never matter to what is loaded.
 _INCIDENTAL = frozenset(
     {"_", "SHLVL", "OLDPWD", "PWD", "TERM", "COLUMNS", "LINES", "TMUX_PANE", "WINDOWID", "SSH_AUTH_SOCK"}
+    | {f"TASKYARD_{name}" for name in ("JOB_ID", "INDEX", "ITEM", "ATTEMPT", "ATTEMPT_ID", "WORKER", "CPUS")}
 )
 
 
@@ -124,8 +125,9 @@ def replica_spec(contexts: Iterable[ContextRef], like: JobSpec | None = None) ->
     )
     assert like.python is not None
     lasting = {name: value for name, value in sorted((like.base_env | like.env).items()) if name not in _INCIDENTAL}
+    interpreter = like.python.executable, like.python.path
     identity = encode_json(
-        [spec.mem, spec.gpu_mem, spec.gpus, spec.cwd, spec.queue, spec.labels, like.python.executable, lasting]
+        [spec.mem, spec.gpu_mem, spec.gpus, spec.cwd, spec.queue, spec.labels, spec.umask, lasting, interpreter]
     )
     replicas = ReplicaSpec(
         key=hashlib.sha256(content + identity).hexdigest(),
@@ -139,12 +141,15 @@ def replica_spec(contexts: Iterable[ContextRef], like: JobSpec | None = None) ->
     return spec, content
 
 
-def open_context(client: "Client", spec: JobSpec, content: bytes) -> int:
+def open_context(client: "Client", spec: JobSpec, content: bytes, *, warn: bool = False) -> int:
     """The id of its job, which may be there already."""
     assert spec.python is not None and spec.python.replicas is not None
     client.status()  # which starts the local server
     blobs.upload(client.socket, spec.python.replicas.load, content)
-    return client.submit_spec(spec).id
+    submitted = client.submit_spec(spec)
+    for notice in submitted.notices if warn else ():
+        print(f"taskyard: {notice}", file=sys.stderr)
+    return submitted.id
 
 
 def as_context(value: object) -> ContextRef:

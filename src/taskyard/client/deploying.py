@@ -22,7 +22,7 @@ _leases: dict[tuple[Session, int], Stream] = {}
 
 def deploy(client: "Client", context: object, replicas: int, detach: bool, timeout: float | None) -> api.ContextView:
     deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
-    job = contexts.open_context(client, *contexts.replica_spec([contexts.as_context(context)]))
+    job = contexts.open_context(client, *contexts.replica_spec([contexts.as_context(context)]), warn=True)
     seen = max((results.id for results in _results(client, job, 0)), default=0)
     view = client.pin(job, replicas, detach=detach)
     session = session_of(client)

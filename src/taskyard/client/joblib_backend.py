@@ -4,7 +4,6 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
-from joblib import register_parallel_backend
 from joblib._parallel_backends import AutoBatchingMixin, ParallelBackendBase, SequentialBackend
 
 from taskyard.client.client import Client
@@ -66,7 +65,3 @@ class Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
             self._executor.shutdown(wait=False, cancel_futures=True)
         if ensure_ready:
             self.configure(self.parallel.n_jobs, self.parallel)  # type: ignore[attr-defined]
-
-
-def register() -> None:
-    register_parallel_backend("taskyard", Backend)

@@ -126,7 +126,12 @@ def returned(yard: Yard, assignment: Assignment, spans: list[Span]) -> None:
         _return_rank(yard, assignment, spans)
         spans = [part for span in spans for part in assignment.positions.within(*span)]
     lane.stopping.difference_update((assignment.id, position) for position in positions(spans if lane.stopping else []))
-    if lane.written_off:
+    announced = [key for key in lane.running if key[0] == assignment.id and any(a <= key[1] < b for a, b in spans)]
+    for key in announced:  # a call can be taken for started just before its runner turns it down
+        del lane.running[key]
+    if not lane.written_off:
+        yard.effects.changes.unstarted += [(job.id, key) for key in announced]
+    else:
         yard.effects.changes.unstarted += [(job.id, (assignment.id, position)) for position in positions(spans)]
     for start, stop in spans:
         _release(yard, assignment, start, stop)

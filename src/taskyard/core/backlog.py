@@ -193,10 +193,10 @@ def _recall_for_idle_room(yard: Yard) -> None:
     for lot, lane in deepest.items():
         if (
             not lot.job.at_max_running
-            and demand.next_shape(yard, lot)
-            and not queues.cap_in_the_way(yard, lot.shape, lot.job.plan.user)
+            and (shape := demand.next_shape(yard, lot))
+            and not queues.cap_in_the_way(yard, shape, lot.job.plan.user)
         ):
-            idle = yard.candidates(lot.shape).admitted().first(1, partial(dispatch.Pass(yard).accepts, lot))
+            idle = yard.candidates(shape).admitted().first(1, partial(dispatch.Pass(yard).accepts, lot))
             recall(yard, lane, (lane.backlog + 1) // 2 if idle else 0)
 
 

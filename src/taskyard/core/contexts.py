@@ -4,7 +4,7 @@ A context is a job, and each replica is a task of it that takes memory and GPUs 
 So replicas are charged, saved and lost like any task. A call that needs the context gets a slot that names a replica.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass
 from math import inf
 
@@ -21,6 +21,8 @@ from taskyard.model.states import Cause, State, WorkerState
 from taskyard.model.wire import Key, Recall
 
 _UNUSED_SECONDS = 30.0  # a new context stays open for this long, for the job that is about to name it
+_PAUSE_SECONDS = 60.0  # after a load has failed beside a replica that works, before another is tried
+_ROOM_BUT_MEMORY = tuple(rule for rule in admission.ROOM if rule is not admission.memory_pressure)
 
 
 @dataclass(slots=True)
@@ -58,18 +60,24 @@ def _given_up_at(yard: Yard, worker: Worker) -> float:
     return inf if worker.connected else worker.heard_at + yard.settings.unreachable_after
 
 
+def may_grow(yard: Yard, context: Job, live: list[Replica]) -> bool:
+    is_paused = context.failed_load or (("pause", context.id) in yard.timers and any(each.is_loaded for each in live))
+    return not is_paused and len(live) < (rules(context).max_replicas or inf)
+
+
 def _usable(yard: Yard, lot: Lot, context: Job) -> tuple[list[Replica], bool]:
     """The idle replicas that the lot's calls may go to, and whether another may be loaded."""
-    live, most = replicas(yard, context), rules(context).max_replicas
-    suitable = yard.candidates(lot.shape).suitable()
-    return [each for each in live if each.is_idle and each.lane.worker.name in suitable], most is None or len(
-        live
-    ) < most
+    live, suitable = replicas(yard, context), yard.candidates(lot.shape).suitable()
+    return [each for each in live if each.is_idle and each.lane.worker.name in suitable], may_grow(yard, context, live)
+
+
+def replica_shape(context: Job) -> Shape:
+    return context.lot(context.plan.shown_terms).shape
 
 
 def with_replica(lot: Lot, context: Job) -> Shape:
     """What a call needs where the context has yet to be loaded."""
-    held = context.plan.terms[0].shape
+    held = replica_shape(context)
     mem_bytes = lot.shape.mem_bytes + held.mem_bytes
     return replace(
         lot.shape, mem_bytes=mem_bytes, gpus=held.gpus, gpu_mem_bytes=held.gpu_mem_bytes, replica=held.replica
@@ -78,41 +86,68 @@ def with_replica(lot: Lot, context: Job) -> Shape:
 
 def next_shape(yard: Yard, lot: Lot, context: Job) -> Shape | None:
     """What the lot's next call waits for. None: for a replica to come free, and for nothing else."""
-    idle, may_grow = _usable(yard, lot, context)
+    idle, can_grow = _usable(yard, lot, context)
     if idle:
         return replace(lot.shape, on=tuple(sorted({each.lane.worker.name for each in idle})))
-    return with_replica(lot, context) if may_grow else None
+    return with_replica(lot, context) if can_grow else None
 
 
-def start_call(yard: Yard, lot: Lot, context: Job, allows: Callable[[Shape, Place], bool]) -> list[Place]:
-    """On a worker that holds an idle replica, by the usual policy. Else where there is room for a new one."""
-    idle, may_grow = _usable(yard, lot, context)
+def start_call(
+    yard: Yard, lot: Lot, context: Job, allows: Callable[[Shape, Place], bool], cleared: Container[Worker]
+) -> list[Place]:
+    """On a worker that holds an idle replica, by the usual policy. Else where there is room for a new one.
+
+    Earlier work waits for the replicas on the `cleared` workers to go, so there only deployed ones take calls.
+    """
+    idle, can_grow = _usable(yard, lot, context)
+    idle = [each for each in idle if each.is_pinned or each.lane.worker not in cleared]
     holders = {each.lane.worker: each for each in sorted(idle, key=lambda each: (each.is_loaded, -each.key[0]))}
-    candidates = yard.candidates(lot.shape)
-    willing = (each for each in holders if candidates.admits(each) and allows(lot.shape, Place(each, each.room, ())))
-    if worker := candidates.best_of(willing):
+    willing = (
+        each for each in holders if _takes_a_call(yard, lot, each) and allows(lot.shape, Place(each, each.room, ()))
+    )
+    if worker := yard.candidates(lot.shape).best_of(willing):
         place = Place(worker, worker.room, (), holders[worker].key)
-    elif may_grow and (found := _room_for_replica(yard, lot, context, allows)):
-        place = Place(found.worker, found.room, (), _load(yard, context, found))
+    elif can_grow and (found := _room_for_replica(yard, lot, context, allows, cleared)):
+        place = Place(found.worker, found.room, (), load(yard, context, found))
     else:
         return []
-    assigning.start(yard, lot, [place])
+    start_on(yard, lot, place)
     return [place]
 
 
-def _room_for_replica(yard: Yard, lot: Lot, context: Job, allows: Callable[[Shape, Place], bool]) -> Place | None:
+def start_on(yard: Yard, lot: Lot, place: Place) -> None:
+    if place.replica:
+        yard.idle_since.pop(place.replica, None)
+    assigning.start(yard, lot, [place])
+
+
+def _takes_a_call(yard: Yard, lot: Lot, holder: Worker) -> bool:
+    """The context itself may be what fills the memory, so an idle holder takes a call whatever the pressure."""
+    return yard.candidates(lot.shape).admits(holder) or (
+        not holder.room.use.cpus and admission.passes(_ROOM_BUT_MEMORY, holder, lot.shape, yard.settings)
+    )
+
+
+def cap_on_replica(yard: Yard, context: Job) -> str | None:
+    """A replica counts against the caps even where its calls are preemptible, and do not."""
+    return queues.cap_in_the_way(yard, replica_shape(context), context.plan.user)
+
+
+def _room_for_replica(
+    yard: Yard, lot: Lot, context: Job, allows: Callable[[Shape, Place], bool], cleared: Container[Worker]
+) -> Place | None:
     shape, sketch = with_replica(lot, context), Sketch(yard.ledger, yard.settings)
-    if queues.cap_in_the_way(yard, shape, lot.job.plan.user):
+    if cap_on_replica(yard, context):
         return None
 
     def accept(worker: Worker) -> bool:
-        return (place := sketch.place(worker, shape)) is not None and allows(shape, place)
+        return worker not in cleared and (place := sketch.place(worker, shape)) is not None and allows(shape, place)
 
     worker = yard.candidates(shape).best(accept, yard.random)
     return sketch.place(worker, shape) if worker else None
 
 
-def _load(yard: Yard, context: Job, place: Place) -> Key:
+def load(yard: Yard, context: Job, place: Place) -> Key:
     lot = context.lot(context.plan.shown_terms)
     if not lot.ready:
         calls.grow(yard, context, 1)
@@ -121,43 +156,16 @@ def _load(yard: Yard, context: Job, place: Place) -> Key:
     return context.tasks.at(position).assignment, position
 
 
-def make_room(yard: Yard, lot: Lot, shape: Shape) -> None:
-    """Retire idle replicas, longest idle first, if that lets a blocked task fit."""
-    suitable = yard.candidates(shape).suitable()
-    others = [
-        context for context in yard.contexts.values() if context is not lot.job.context and context is not lot.job
-    ]
-    spare = [each for context in others for each in replicas(yard, context) if each.is_idle and not each.is_pinned]
-    leaving = [lane for context in others for lane in context.lanes.values() for _ in lane.stopping]
-    sketch = Sketch(yard.ledger, yard.settings)
-    for lane in leaving:
-        sketch.charge(lane.shape, lane, -1)
-    if any(lane.worker.name in suitable and sketch.place(lane.worker, shape) for lane in leaving):
-        return
-    for worker in dict.fromkeys(each.lane.worker for each in spare if each.lane.worker.name in suitable):
-        if sketch.place(worker, shape) or not admission.passes(admission.PRESSURE, worker, shape, yard.settings):
-            continue  # something other than room keeps it out
-        taken = []
-        here = (each for each in spare if each.lane.worker is worker)
-        for replica in sorted(here, key=lambda each: yard.idle_since.get(each.key, yard.now)):
-            sketch.charge(replica.lane.shape, replica.lane, -1)
-            taken.append(replica)
-            if sketch.place(worker, shape):
-                for each in taken:
-                    _retire(yard, each, f"job {lot.job.id} needed its room")
-                return
-        for each in taken:
-            sketch.charge(each.lane.shape, each.lane, +1)
-
-
-def _retire(yard: Yard, replica: Replica, detail: str) -> None:
+def retire(yard: Yard, replica: Replica, detail: str) -> None:
     assignment, position = replica.key
     replica.lane.stopping.add(replica.key)
     yard.send(replica.lane.worker, Recall(assignment, [(position, position + 1)], True, Cause.RETIRED, detail))
 
 
 def deploy(yard: Yard, context: Job, count: int, *, detach: bool) -> None:
-    rules(context).pinned, rules(context).pin_lasts = count, detach
+    """A client that deploys what is already detached does not take it along when it ends."""
+    own = rules(context)
+    own.pinned, own.pin_lasts = count, count > 0 and (detach or (own.pin_lasts and own.pinned > 0))
     yard.touch_plan(context)
     yard.ask_for_pass()
 
@@ -171,35 +179,49 @@ def settle(yard: Yard) -> None:
         _keep_pinned(yard, context, sum(each.lane.worker.state is not WorkerState.DRAINING for each in live))
         for rank, replica in enumerate(live):
             if not replica.lane.worker.connected:
-                yard.timers.set(("holder", replica.key), _given_up_at(yard, replica.lane.worker), yard.ask_for_pass)
+                _wake_at(yard, ("holder", replica.key), _given_up_at(yard, replica.lane.worker))
             elif replica.is_idle and rank >= (rules(context).max_replicas or inf):
-                _retire(yard, replica, "it was one more than max_replicas")
+                retire(yard, replica, "it was one more than max_replicas")
             elif replica.is_idle:
-                since = yard.idle_since[replica.key] = idle_since.get(replica.key, yard.now)
-                _retire_if_due(yard, replica, since + rules(context).keep_seconds)
-        if not (
-            context.lanes or rules(context).pinned or any(_users(yard, context)) or ("new", context.id) in yard.timers
-        ):
+                yard.idle_since[replica.key] = idle_since.get(replica.key, yard.now)
+                _retire_if_due(yard, context, replica, was_idle=replica.key in idle_since)
+        is_wanted = context.slots or rules(context).pinned or any(_users(context))
+        if not (is_wanted or ("new", context.id) in yard.timers):
             calls.close(yard, context)
             del yard.contexts[context.id]
 
 
-def _users(yard: Yard, context: Job) -> Iterator[Job]:
-    return (job for job in context.users.values() if not job.finished)
+def _wake_at(yard: Yard, timer: tuple[str, Key], at: float) -> None:
+    if timer not in yard.timers:
+        yard.timers.set(timer, at, yard.ask_for_pass)
+
+
+def _users(context: Job) -> Iterator[Job]:
+    """A lost call has finished, but is run again if its worker turns out to be dead."""
+    return (job for job in context.users.values() if job.slots or not job.finished)
 
 
 def _fail_waiting_calls(yard: Yard, context: Job) -> None:
-    """Once. A call that comes later tries the load again."""
+    """Once. A call that comes later tries the load again. While another replica works, calls go to that instead."""
     if (failure := context.failed_load) is None:
         return
+    if rules(context).pinned:
+        deploy(yard, context, 0, detach=False)
+    lanes = (lane for job in _users(context) for lane in job.lanes.values())
+    if any(lane.replica == failure.key and lane.slots and lane.worker.connected for lane in lanes):
+        return  # its worker is about to give that call back
     context.failed_load = None
-    deploy(yard, context, 0, detach=False)
-    for job in _users(yard, context):
+    yard.ask_for_pass()
+    if any(each.is_loaded for each in replicas(yard, context)):
+        yard.timers.set(("pause", context.id), yard.now + _PAUSE_SECONDS, yard.ask_for_pass)
+        return
+    for job in _users(context):
         first = len(yard.effects.changes.outcomes)
         for lot in job.lots.values():
-            yard.change(job, lot.ready, lambda old: Standing(State.FAILED, old.terms, old.attempts))
+            yard.change(job, list(lot.ready), lambda old: Standing(State.FAILED, old.terms, old.attempts))
         for outcome in yard.effects.changes.outcomes[first:]:
             outcome.detail, outcome.values = f"its context did not load: {failure.detail}", failure.values
+            outcome.blobs = failure.blobs
 
 
 def _keep_pinned(yard: Yard, context: Job, live: int) -> None:
@@ -212,13 +234,15 @@ def _keep_pinned(yard: Yard, context: Job, live: int) -> None:
         yard.change(context, [(position, position + 1)], lambda old: Standing(State.SUCCEEDED, old.terms, old.attempts))
 
 
-def _retire_if_due(yard: Yard, replica: Replica, due: float) -> None:
+def _retire_if_due(yard: Yard, context: Job, replica: Replica, *, was_idle: bool) -> None:
+    """However short `keep` is, waiting calls get one pass in which to take the replica."""
+    due = yard.idle_since[replica.key] + rules(context).keep_seconds
     if replica.lane.worker.state is WorkerState.DRAINING:
-        _retire(yard, replica, "its worker was drained")
-    elif not replica.is_pinned and yard.now >= due:
-        _retire(yard, replica, "it was idle for its keep time")
-    elif not replica.is_pinned and ("keep", replica.key) not in yard.timers:
-        yard.timers.set(("keep", replica.key), due, yard.ask_for_pass)
+        retire(yard, replica, "its worker was drained")
+    elif not replica.is_pinned and was_idle and yard.now >= due:
+        retire(yard, replica, "it was idle for its keep time")
+    elif not replica.is_pinned:
+        _wake_at(yard, ("keep", replica.key), due)
 
 
 def keep_open(yard: Yard, context: Job) -> None:

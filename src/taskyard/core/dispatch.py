@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from taskyard.core import admission, assigning, contexts, demand, eviction, parts, queues, reservation
+from taskyard.core import admission, assigning, contexts, demand, eviction, parts, queues, reservation, retiring
 from taskyard.core.eviction import Clearing
 from taskyard.core.job import Job, Lot
 from taskyard.core.ledger import Place, Worker
@@ -10,6 +10,7 @@ from taskyard.core.reservation import Reservation
 from taskyard.core.sketch import Sketch
 from taskyard.core.yard import Yard
 from taskyard.model.resources import Shape
+from taskyard.model.states import State
 
 MOST_PLACEMENTS = 2000  # in one step, so that no request waits long for the loop
 _EVICTION_CHOICES = 8  # workers that are compared for the fewest victims
@@ -36,7 +37,9 @@ def place(yard: Yard) -> None:
 
 
 def _has_any_room(yard: Yard) -> bool:
-    return bool(yard.ledger.open or yard.ledger.preemptible_slots)
+    """A replica that is to be deployed needs no CPU."""
+    is_open = bool(yard.ledger.open or yard.ledger.preemptible_slots)
+    return is_open or any(State.WAITING in context.counts for context in yard.contexts.values())
 
 
 def _backfill_may_have_changed(yard: Yard) -> bool:
@@ -61,6 +64,7 @@ class Pass:
         self._reserved: Reservation | None = None
         self._claim_checked = False
         self._blocked: list[Lot] = []  # those that have yet to be offered the reservation
+        self._cleared: set[Worker] = set()  # a blocked lot waits for their replicas to go
         self._refused_any = False
         self.must_repeat = False  # a reservation that had refused someone has gone
 
@@ -72,18 +76,30 @@ class Pass:
             if not yard.candidates(lot.shape).suitable():
                 yard.order.park(lot)
             elif queues.cap_in_the_way(yard, lot.shape, lot.job.plan.user):
-                continue
+                if yard.contexts:
+                    retiring.free_cap(yard, lot, lot.shape)
             elif places := self._start(lot):
                 budget -= len(places)
                 self._after_start(lot, places)
                 round_changed = round_waits
             else:
                 self._blocked.append(lot)
-                if yard.contexts and (shape := demand.next_shape(yard, lot)):
-                    contexts.make_room(yard, lot, shape)
+                if yard.contexts:
+                    self._retire_for(lot)
                 round_waits |= lot.shape.undealt
         self.must_repeat |= round_changed  # with fewer workers that have room, a round is smaller and may be covered
         return budget
+
+    def _retire_for(self, lot: Lot) -> None:
+        yard, context = self._yard, lot.job.context
+        if (shape := demand.next_shape(yard, lot)) is None:
+            retiring.move_for(yard, lot)
+        elif context and shape.replica and contexts.cap_on_replica(yard, context):
+            retiring.free_cap(yard, lot, contexts.replica_shape(context))
+        elif worker := retiring.make_room(yard, lot, shape):
+            self._cleared.add(worker)
+            if "cleared" not in yard.timers:  # if the lot is cancelled, nothing opens for those that it kept out
+                yard.timers.set("cleared", yard.now + reservation.review_seconds(yard), yard.ask_for_pass)
 
     def _start(self, lot: Lot) -> list[Place]:
         yard, shape = self._yard, lot.shape
@@ -106,8 +122,11 @@ class Pass:
 
     def _start_call(self, lot: Lot, context: Job) -> list[Place]:
         yard = self._yard
-        places = contexts.start_call(yard, lot, context, lambda shape, place: self.allows(lot, shape, [place]))
-        if not places and yard.ledger.preemptible_slots and (shape := demand.next_shape(yard, lot)):
+        places = contexts.start_call(
+            yard, lot, context, lambda shape, place: self.allows(lot, shape, [place]), self._cleared
+        )
+        shape = None if places or not yard.ledger.preemptible_slots else demand.next_shape(yard, lot)
+        if shape and not (shape.replica and contexts.cap_on_replica(yard, context)):
             eviction.ask_to_leave(yard, lot, self._cheapest_eviction(lot, shape))
         return places
 

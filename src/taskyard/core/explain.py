@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from taskyard.core import admission, demand, dispatch, eviction, parts, queues, reservation, wording
+from taskyard.core import admission, contexts, demand, dispatch, eviction, parts, queues, reservation, wording
 from taskyard.core.admission import Refusal
 from taskyard.core.job import Job, Lot
 from taskyard.core.ledger import Room, Use, Worker
@@ -14,6 +14,7 @@ from taskyard.model.resources import Shape
 from taskyard.model.spans import Span
 from taskyard.model.states import State
 from taskyard.model.text import plural
+from taskyard.model.wire import Key
 
 
 @dataclass(slots=True)
@@ -57,6 +58,8 @@ class Explainer:
         if standing.out:
             lane = self.yard.ledger.assignments[standing.assignment].lane
             worker = lane.worker
+            if worker.connected and lane.replica and self._is_loading(lane.replica):
+                return [(Code.CONTEXT, f"its context (job {lane.lot.shape.context}) is loading on {worker.name}", "")]
             if worker.connected and lane.backlog and len(lane.running) >= lane.slots:
                 return [(Code.STARTING, f"in the backlog of {worker.name}, behind others of its job", "")]
             if worker.connected:
@@ -77,6 +80,10 @@ class Explainer:
             causes.append((Code.MAX_RUNNING, f"the job is at its --max-running of {job.plan.max_running}", remedy))
         return causes
 
+    def _is_loading(self, replica: Key) -> bool:
+        assignment = self.yard.ledger.assignments.get(replica[0])
+        return assignment is not None and replica not in assignment.lane.running
+
     def _awaited(self, job: Job, standing: Standing) -> str:
         awaited = []
         for need in job.needs:
@@ -96,7 +103,8 @@ class Explainer:
         if (shape := demand.next_shape(yard, lot)) is None:
             found.shape = lot.shape
             message = f"every replica of its context (job {lot.shape.context}) is busy, or is where it may not run"
-            found.reasons.append(Reason(Code.CONTEXT, message, 0, "Wait, or raise the context's max_replicas."))
+            if ready:
+                found.reasons.append(Reason(Code.CONTEXT, message, 0, "Wait, or raise the context's max_replicas."))
             return
         found.shape = shape
         if shape not in self._surveys:
@@ -116,6 +124,9 @@ class Explainer:
             if not lot.queued:
                 return
         refused, free = dict(survey.refused), survey.admitting
+        if job.context and shape.on != lot.shape.on and (others := refused.pop(admission.NOT_NAMED, None)):
+            message = f"its context (job {lot.shape.context}) is idle only on {', '.join(shape.on[:3])}"
+            found.reasons.append(Reason(Code.CONTEXT, message, len(others), ""))
         if cap := self._cap(lot, shape, free):
             found.reasons.append(wording.cap_reason(yard, cap, job, shape))
         elif ready and self.reserved and yard.binds(self.reserved.claim, lot):
@@ -194,7 +205,8 @@ def _could_ever_take(yard: Yard, shape: Shape) -> int:
 
 def misfit(yard: Yard, job: Job) -> str | None:
     """A warning, if there are workers and the job could never start on them."""
-    shape = parts.next_shape(job.lot(job.plan.shown_terms))
+    lot = job.lot(job.plan.shown_terms)
+    shape = contexts.with_replica(lot, job.context) if job.context else parts.next_shape(lot)
     if not yard.ledger.workers:
         return None
     ever = _could_ever_take(yard, shape)

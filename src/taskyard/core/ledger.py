@@ -286,7 +286,7 @@ class Ledger:
 
     def _book(self, lot: Lot, shape: Shape, where: Lane | Place, slots: int) -> None:
         room, gpus = where.room, where.gpus
-        where.worker.slots += slots
+        where.worker.slots += 0 if shape.replica else slots  # a replica and its call are one task
         lot.job.slots += slots
         room.use.charge(shape, gpus, slots)
         if shape.preemptible:

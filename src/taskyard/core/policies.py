@@ -45,7 +45,9 @@ def pack(worker: Worker, shape: Shape, settings: Settings, turns: Turns) -> Scor
 
 def spread(worker: Worker, shape: Shape, settings: Settings, turns: Turns) -> Score:
     """For replicas, whatever the settings say: the fewest of the same context."""
-    return sum(lane.slots for lane in worker.lanes.values() if lane.lot.shape.replica == shape.replica), worker.slots
+    return sum(lane.slots for lane in worker.lanes.values() if lane.lot.shape.replica == shape.replica), len(
+        worker.lanes
+    )
 
 
 POLICIES: dict[str, Policy] = {

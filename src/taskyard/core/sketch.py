@@ -37,7 +37,7 @@ class Sketch:
         return self._spare_slots[worker]
 
     def charge(self, shape: Shape, where: Lane | Place, slots: int) -> None:
-        self._spare_slots[where.worker] = self._spare(where.worker) - slots
+        self._spare_slots[where.worker] = self._spare(where.worker) - (0 if shape.replica and not shape.cpus else slots)
         self._use(where.room, (uuid for uuid, _ in where.gpus)).charge(shape, where.gpus, slots)
 
     def place(self, worker: Worker, shape: Shape) -> Place | None:

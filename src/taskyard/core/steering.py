@@ -40,6 +40,9 @@ def cancel(yard: Yard, job: Job, spans: list[Span], *, only_waiting: bool = Fals
         )
 
     changed = yard.change(job, spans, rule)
+    if changed and job.plan.replicas:  # or else a deployed replica would be loaded again at once
+        job.plan.replicas.pinned = 0
+        yard.touch_plan(job)
     _recall(yard, job, spans, stop=not only_waiting)
     return changed
 

@@ -26,6 +26,8 @@ def submit(
     """
     queues.admit(yard, plan.queue, plan.user)
     plan.terms = [queues.under_rules(yard, plan.queue, terms) for terms in plan.terms]
+    if plan.replicas:  # a queue's time limit is for each call, and not for the runner that they share
+        plan.terms = [replace(terms, time_limit_seconds=None) for terms in plan.terms]
     if plan.calls and plan.calls.context is not None and plan.calls.context not in yard.contexts:
         raise BadInput(f"job {plan.calls.context} is no open context. Submit the context again.")
     closed = closed or {}

@@ -1,0 +1,65 @@
+"""Contexts and jobs of calls on the desk."""
+
+from hashlib import sha256
+
+from taskyard.core import calls, contexts, submission
+from taskyard.model import spec as specs
+from taskyard.model import wire
+from taskyard.model.calls import PythonSpec, ReplicaSpec
+from taskyard.model.spec import JobSpec
+from taskyard.model.states import Cause
+
+
+def _plan(options, **python):
+    spec = JobSpec(python=PythonSpec(executable="python", version="3.12", **python), **options)
+    specs.check(spec)
+    return specs.plan_of(spec, "ann")
+
+
+def open_context(desk, max_replicas=None, keep="10m", **options):
+    key = sha256(str(desk.yard.last_job).encode()).hexdigest()
+    replicas = ReplicaSpec(key=key, load=key, max_replicas=max_replicas, keep=keep)
+    return desk.do(submission.submit, _plan(options, replicas=replicas)).id
+
+
+def call(desk, count=1, context=None, parent=None, detach=False, **options):
+    """A new job of calls, which stays open. `parent` is the job whose first task submits it."""
+    plan = _plan(options, context=context, detach=detach)
+    plan.calls.parent = parent and (parent, 0)
+    job = desk.do(submission.submit, plan).id
+    call_again(desk, job, count)
+    return job
+
+
+def call_again(desk, job, count=1):
+    desk.do(calls.grow, desk.yard.jobs[job], count)
+
+
+def close(desk, job):
+    desk.do(calls.close, desk.yard.jobs[job])
+
+
+def deploy(desk, context, count, detach=False):
+    desk.do(contexts.deploy, desk.yard.jobs[context], count, detach=detach)
+    desk.start(context)
+
+
+def warm(desk, context, count=1, **options):
+    """Leave replicas loaded and idle. Returns the job of the calls that did it."""
+    job = call(desk, count, context, **options)
+    desk.start()
+    desk.finish_all(job)
+    return job
+
+
+def holders(desk, context):
+    return sorted(each.lane.worker.name for each in contexts.replicas(desk.yard, desk.yard.jobs[context]))
+
+
+def obey(desk):
+    """End the replicas that were told to retire, and return why they were."""
+    sent, desk.sent = desk.sent, []
+    orders = [(name, each) for name, each in sent if isinstance(each, wire.Recall) and each.cause is Cause.RETIRED]
+    for name, order in orders:
+        desk.report(name, ended=[wire.Ended((order.assignment, order.spans[0][0]), Cause.RETIRED, 0.0, desk.now)])
+    return [order.detail for _, order in orders]
