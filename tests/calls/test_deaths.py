@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import signal
 from collections import Counter
 
 import psutil
@@ -37,6 +38,18 @@ def test_calls_that_are_made_or_that_end_while_the_server_is_dead_resolve(own):
     later = pool.submit(len, b"y" * 2**20)
     own.rig.start(worker=False)
     assert (result(running), result(later), len(own.started())) == (b"x" * 2**20, 2**20, 1)
+
+
+def test_a_stopped_worker_gives_back_all_but_the_running_call(own):
+    pool = own.executor(1)
+    futures = [pool.submit(work.square_or_wait, number, 500) for number in range(1000)]
+    own.started()
+    os.kill(supervisor := own.rig.worker().pid, signal.SIGTERM)
+    until(lambda: not is_alive(supervisor))
+    own.go()
+    own.rig.add_worker("next", "--cpus", 2, "--gpus", "none")
+    assert [result(future) for future in futures] == [number**2 for number in range(1000)]
+    assert _runs(own) == Counter([*range(1000), 500])
 
 
 def _victim(bench, part, runner):

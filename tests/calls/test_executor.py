@@ -7,6 +7,7 @@ from concurrent.futures import CancelledError, wait
 import pytest
 
 import taskyard
+from taskyard.client.session import session_of
 from taskyard.model.errors import BadInput
 from tests.calls import work
 from tests.calls.bench import failure, reasons, result
@@ -57,6 +58,18 @@ def test_a_map_that_is_given_up_cancels_what_has_not_started(shared):
         shared.go()
     assert shared.client.wait(job).counts == {"succeeded": 2, "cancelled": 498}
     assert shared.rig.lines("ran") == ["0", "1"]
+
+
+def test_a_map_that_the_collector_closes_amid_a_submission_blocks_nothing(shared, monkeypatch):
+    monkeypatch.setattr("taskyard.client.executor._GIVE_UP_SECONDS", 0.01)
+    with shared.executor(1) as pool:
+        results = pool.map(work.square_or_wait, range(5), itertools.repeat(1))
+        (job,) = pool.jobs
+        next(results)
+        with session_of(shared.client).changed:
+            results.close()
+        until(lambda: "cancelled" in shared.client.wait(job, 0).counts)
+        shared.go()
 
 
 def test_max_workers_counts_all_the_jobs_of_an_executor(shared):

@@ -46,6 +46,15 @@ def test_the_next_call_sees_nothing_of_what_a_call_changed(shared):
     assert first == second == (first[0], str(shared.dir), None, "\n", 100_000)
 
 
+@pytest.mark.parametrize("mischief", ["os.close(1); os.close(2)", "sys.stdout.close()", "sys.stdout = None"])
+def test_the_next_call_can_print_whatever_a_call_did_to_its_streams(shared, mischief):
+    pool = shared.executor(1)
+    result(pool.submit(exec, f"import os, sys; {mischief}", {}))
+    result(future := pool.submit(work.say, 1))
+    task = shared.client.job(future.task)
+    assert (task.logs(), task.logs("stderr")) == (b"out 1\n", b"err 1\n")
+
+
 def test_random_numbers_differ_from_call_to_call(shared):
     assert (
         shared.run("""

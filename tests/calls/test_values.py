@@ -1,10 +1,18 @@
 """Large values, and how long arguments and results are kept."""
 
+import asyncio
 import itertools
 import os
+from types import SimpleNamespace
 
 import pytest
+from msgspec import msgpack
 
+from taskyard import blobs
+from taskyard.model.states import Cause
+from taskyard.model.wire import MAX_REPORT_BYTES, Ended
+from taskyard.worker.outbox import Outbox
+from taskyard.worker.transfers import Transfers
 from tests.calls import work
 from tests.calls.bench import failure, result
 from tests.rig import PATIENCE_SECONDS, kill, until
@@ -35,6 +43,34 @@ def test_thousands_of_values_just_too_small_for_a_blob_get_through(own):
     assert set(pool.map(len, itertools.repeat(b"x" * size, 5000), timeout=2 * PATIENCE_SECONDS)) == {size}
     assert set(map(len, pool.map(bytes, [size] * 5000, timeout=2 * PATIENCE_SECONDS))) == {size}
     assert "detached" not in own.rig.logs()
+
+
+def test_a_worker_keeps_only_so_much_of_what_no_call_needs(bare, monkeypatch, tmp_path):
+    monkeypatch.setattr("taskyard.worker.transfers._KEEP_BYTES", 150)
+    names = [letter * 64 for letter in "abcd"]
+    for name in names:
+        blobs.upload(bare.client.socket, name, bytes(100))
+
+    async def fetch_and_tidy():
+        cache = Transfers(SimpleNamespace(socket=bare.client.socket, file=lambda name: tmp_path / name), set())
+        done = asyncio.Future()
+        cache.fetch(names, done.set_result)
+        assert await done is None
+        cache.tidy({names[0]}, everything=False)
+
+    asyncio.run(fetch_and_tidy())
+    assert sorted(os.listdir(tmp_path / "blobs")) == [names[0], *names[2:]]
+
+
+def test_results_that_pile_up_are_reported_in_parts_that_the_server_takes():
+    outbox = Outbox(spool=None)
+    for position in range(1000):
+        outbox.ended(Ended((1, position), Cause.EXITED, 0, 0, 0, values=[bytes(60_000)]))
+    reports = []
+    while outbox.has_news:
+        reports.append(outbox.take_report())
+    assert sum(len(report.ended) for report in reports) == 1000
+    assert max(len(msgpack.encode(report)) for report in reports) < MAX_REPORT_BYTES
 
 
 def test_values_are_freed_once_delivered_and_records_stay(own):

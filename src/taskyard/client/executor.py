@@ -21,7 +21,7 @@ from taskyard.client.client import Client
 from taskyard.client.packing import Needs
 from taskyard.client.session import session_of
 from taskyard.client.specs import CallOptions, job_spec
-from taskyard.model.errors import BadInput
+from taskyard.model.errors import BadInput, TaskyardError
 from taskyard.model.spec import JobSpec, check
 
 P = ParamSpec("P")
@@ -30,6 +30,7 @@ J = TypeVar("J", bound=CallJob)
 
 _FIRST_CHUNK, _LARGEST_CHUNK = 16, 1024  # a `map` sends its first calls while it packs the rest
 _CHUNK_BYTES = 1024 * 1024
+_GIVE_UP_SECONDS = 5.0
 _ENVIRON: dict[bytes, bytes] = os.environ._data  # type: ignore[attr-defined]  # to compare it quickly
 
 
@@ -272,9 +273,19 @@ class _Mapping:
             raise
 
     def give_up(self) -> None:
+        """The collector may close the iterator in a thread that holds any lock, so another thread does the work."""
+        if self._pool.pid != os.getpid() or sys.is_finalizing():
+            return
+        with suppress(RuntimeError):
+            thread = threading.Thread(target=self._cancel_the_rest, daemon=True)
+            thread.start()
+            thread.join(_GIVE_UP_SECONDS)
+
+    def _cancel_the_rest(self) -> None:
         for job in self._jobs.values():
             if not job.detach:
-                job.cancel_waiting()
+                with suppress(TaskyardError):  # the job's own end tells of that
+                    job.cancel_waiting()
             job.seal()
 
 

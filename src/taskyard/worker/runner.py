@@ -5,6 +5,7 @@ call of a batch after the batch's deadline, so from then on the agent may take t
 """
 
 import ctypes
+import io
 import marshal
 import os
 import pickle
@@ -15,7 +16,7 @@ import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TextIO
 
 from taskyard import pickling
 from taskyard.pickling import NAME_BYTES, RECORD
@@ -52,6 +53,7 @@ class Runner:
             if context := _receive(orders):
                 self._load(context)
             self._cwd, self._clean = os.getcwd(), dict(self._environ)
+            self._stdout, self._stderr = sys.stdout, sys.stderr
             self._put_index()
             for stream in (1, 2):
                 self._redirect(stream)
@@ -146,7 +148,7 @@ class Runner:
             os.unlink(path)
         descriptor = os.open(path, _OUTPUT_FLAGS, 0o600)
         os.dup2(descriptor, stream)
-        os.close(descriptor)
+        os.close(descriptor) if descriptor != stream else os.set_inheritable(stream, True)
 
     def _hand_over(self, stream: int, assignment: int, position: int) -> int:
         """What the call wrote becomes its spool file. Returns its size."""
@@ -167,6 +169,8 @@ class Runner:
             os.environb.clear()
             os.environb.update(self._clean)
             self._put_index()
+        if sys.stdout is not self._stdout or sys.stderr is not self._stderr or sys.stdout.closed or sys.stderr.closed:
+            sys.stdout, sys.stderr = self._stdout, self._stderr = _unbuffered(1), _unbuffered(2)
         try:
             moved = os.getcwd() != self._cwd
         except OSError:
@@ -180,6 +184,10 @@ class Runner:
             self._seen_modules = len(sys.modules)
             self._sources = list(pickling.own_modules().values())
         return any(self._began_at < _modified_at(path) <= time.time() for path in self._sources)
+
+
+def _unbuffered(stream: int) -> TextIO:
+    return io.TextIOWrapper(io.FileIO(stream, "w", closefd=False), errors="backslashreplace", write_through=True)
 
 
 def _modified_at(path: str) -> float:
