@@ -49,7 +49,8 @@ class ContextRef:
     ) -> None:
         self.size = size
         shown = [*map(repr, arguments), *(f"{name}={value!r}" for name, value in keywords.items())]
-        self.name = f"{getattr(load, '__name__', 'context')}({', '.join(shown)[:80]})"
+        text = ", ".join(shown)
+        self.name = f"{getattr(load, '__name__', 'context')}({text if len(text) <= 80 else text[:77] + '...'})"
         inner = packing.Needs()
         self.content = packing.dumps((load, arguments, dict(sorted(keywords.items()))), inner)
         if inner.contexts:

@@ -17,6 +17,7 @@ from taskyard.model.states import State
 if TYPE_CHECKING:
     from taskyard.client.client import Client
 
+_COMMIT_SECONDS = 5.0  # the list of contexts can be ahead of the disk, from which results are read
 _leases: dict[tuple[Session, int], Stream] = {}
 
 
@@ -31,7 +32,9 @@ def deploy(client: "Client", context: object, replicas: int, detach: bool, timeo
         session.open(stream)
     while sum(each.deployed and each.state != "loading" for each in view.replicas) < replicas:
         if not view.deployed:  # a load that fails takes the pins away
-            for failure in (each for each in _results(client, job, seen) if each.state is State.FAILED):
+            for failure in (
+                each for each in _results(client, job, seen, _COMMIT_SECONDS) if each.state is State.FAILED
+            ):
                 list(values_of(failure, job))
             raise NotFound(f"context {view.name} was undeployed while it was loading. See `taskyard show {job}`.")
         if time.monotonic() > deadline:
@@ -59,8 +62,8 @@ def _let_go_at_exit() -> None:
             stream.ended.wait(2)
 
 
-def _results(client: "Client", job: int, after: int) -> Iterator[Results]:
-    while page := client.results(job, api.ResultsQuery(after=after)).results:
+def _results(client: "Client", job: int, after: int, wait: float = 0) -> Iterator[Results]:
+    while page := client.results(job, api.ResultsQuery(after=after, wait=wait)).results:
         after = page[-1].id
         yield from page
 

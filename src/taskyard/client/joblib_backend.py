@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from concurrent.futures import Future
+from queue import Queue
 from typing import Any
 
 from joblib._parallel_backends import AutoBatchingMixin, ParallelBackendBase, SequentialBackend
@@ -33,7 +34,7 @@ class Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
         # With 1, joblib would run everything in this process.
         return max(int(cpus / (self._options.get("cpus") or 1)) + 1 + (n_jobs or -1), 2)
 
-    def configure(self, n_jobs: int | None = -1, parallel: object = None, **ignored: object) -> int:
+    def configure(self, n_jobs: int | None = -1, parallel: Any = None, **ignored: object) -> int:
         self.parallel, count = parallel, self.effective_n_jobs(n_jobs)
         self._executor = Executor(None if n_jobs in (None, -1) else count, **self._options)
         return count
@@ -63,5 +64,8 @@ class Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
     def abort_everything(self, ensure_ready: bool = True) -> None:
         if self._executor:
             self._executor.shutdown(wait=False, cancel_futures=True)
+        # joblib keeps the batches that it had cut but not sent, and would mix their results into its next run.
+        with self.parallel._lock:
+            self.parallel._ready_batches = Queue()
         if ensure_ready:
-            self.configure(self.parallel.n_jobs, self.parallel)  # type: ignore[attr-defined]
+            self.configure(self.parallel.n_jobs, self.parallel)
