@@ -23,7 +23,7 @@ def add_jobs(store, ids, states, *, user="ann", at=1.0, **spec):
         prepared.plan.id = prepared.new_job.id = job
         batch.new_jobs.append(prepared.new_job)
         is_open = not UNFINISHED.isdisjoint(states)
-        batch.changes.jobs.append(JobChange(job, dict(Counter(states)), is_open, prepared.plan, runs))
+        batch.changes.jobs.append(JobChange(job, dict(Counter(states)), is_open, prepared.plan, runs, not is_open))
     saving.commit(store, batch, at)
 
 

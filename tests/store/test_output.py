@@ -62,7 +62,7 @@ def test_output_is_chosen_and_ordered_as_asked(mixed, query, expected):
 def test_a_cursor_passes_a_task_only_once_that_has_finished(mixed):
     _, cursor, _ = page(mixed, finished_first=True)
     write(mixed, arrival(1, b"b\n", offset=4))
-    finished = JobChange(1, {State.SUCCEEDED: 3}, False, None, [(1, Standing(State.SUCCEEDED))])
+    finished = JobChange(1, {State.SUCCEEDED: 3}, False, None, [(1, Standing(State.SUCCEEDED))], finished=True)
     saving.commit(mixed, saving.Batch(Changes(jobs=[finished])), 1.0)
     assert page(mixed, finished_first=True, cursor=cursor)[0] == b"b\nc\nC\n"
 
