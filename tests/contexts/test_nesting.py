@@ -47,3 +47,15 @@ def test_inner_calls_of_different_tasks_share_one_context(yard):
     with Program(yard, source) as program:
         assert list(map(str, program.told())) == yard.lines("loads")
     assert len(yard.lines("loads")) == 1
+
+
+def test_calls_that_hold_every_replica_may_wait_for_calls_that_need_one(yard):
+    source = """
+        model = taskyard.context(max_replicas=2)(load)
+        def outer(held, again):
+            with taskyard.Executor() as pool:
+                return pool.submit(field, again("a"), "name").result(60)
+        with taskyard.Executor() as pool:
+            tell(*pool.map(outer, [model("a")] * 4, [model] * 4))
+    """
+    assert run(yard, source) == ["a"] * 4

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.core.calling import call, holders, obey, open_context, warm
+from tests.core.calling import call, close, holders, obey, open_context, warm
 
 
 @pytest.fixture
@@ -65,3 +65,16 @@ def test_an_idle_replica_gives_way_to_a_borrower(desk, parent):
     inner = call(desk, 1, other, parent=parent)
     obey(desk)
     assert (desk.slots(inner), holders(desk, other)) == ({"a": 1}, ["a"])
+
+
+@pytest.mark.parametrize("cpus", [1, 4])
+def test_a_call_that_holds_the_only_replica_gets_one_more_for_its_own_calls_alone(desk, cpus):
+    desk.add_worker("a", cpus=cpus)
+    model = open_context(desk, max_replicas=1)
+    outer = call(desk, 3, model)
+    desk.start()
+    inner = warm(desk, model, 4, parent=outer)
+    assert (desk.counts(inner), desk.slots(outer)) == ({"succeeded": 4}, {"a": 1})
+    assert obey(desk) == []
+    close(desk, inner)
+    assert (obey(desk), desk.yard.jobs[model].tasks.size) == (["it was one more than max_replicas"], 2)

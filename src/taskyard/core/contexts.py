@@ -60,15 +60,26 @@ def _given_up_at(yard: Yard, worker: Worker) -> float:
     return inf if worker.connected else worker.heard_at + yard.settings.unreachable_after
 
 
-def may_grow(yard: Yard, context: Job, live: list[Replica]) -> bool:
+def _most(yard: Yard, context: Job) -> float:
+    """max_replicas, unless that many run calls that wait for calls of this very context: then one more than those."""
+    waiting = (job for job in context.users.values() if job.id in yard.borrowers and not job.finished)
+    lenders = (calls.lender_of(yard, job) for job in waiting)
+    taken = {lane.replica for lane in lenders if lane and lane.lot.job.context is context}
+    return max(rules(context).max_replicas or inf, len(taken) + 1)
+
+
+def may_grow(yard: Yard, lot: Lot, context: Job, live: list[Replica]) -> bool:
     is_paused = context.failed_load or (("pause", context.id) in yard.timers and any(each.is_loaded for each in live))
-    return not is_paused and len(live) < (rules(context).max_replicas or inf)
+    most = _most(yard, context) if lot.job.id in yard.borrowers else rules(context).max_replicas or inf
+    return not is_paused and len(live) < most
 
 
 def _usable(yard: Yard, lot: Lot, context: Job) -> tuple[list[Replica], bool]:
     """The idle replicas that the lot's calls may go to, and whether another may be loaded."""
     live, suitable = replicas(yard, context), yard.candidates(lot.shape).suitable()
-    return [each for each in live if each.is_idle and each.lane.worker.name in suitable], may_grow(yard, context, live)
+    own = live if lot.job.id in yard.borrowers else live[: rules(context).max_replicas]
+    idle = [each for each in own if each.is_idle and each.lane.worker.name in suitable]
+    return idle, may_grow(yard, lot, context, live)
 
 
 def replica_shape(context: Job) -> Shape:
@@ -180,7 +191,7 @@ def settle(yard: Yard) -> None:
         for rank, replica in enumerate(live):
             if not replica.lane.worker.connected:
                 _wake_at(yard, ("holder", replica.key), _given_up_at(yard, replica.lane.worker))
-            elif replica.is_idle and rank >= (rules(context).max_replicas or inf):
+            elif replica.is_idle and rank >= (rules(context).max_replicas or inf) and rank >= _most(yard, context):
                 retire(yard, replica, "it was one more than max_replicas")
             elif replica.is_idle:
                 yard.idle_since[replica.key] = idle_since.get(replica.key, yard.now)

@@ -2,18 +2,10 @@
 
 from msgspec.structs import replace
 
-from taskyard.core import admission, contexts, queues, retiring
+from taskyard.core import admission, calls, contexts, queues, retiring
 from taskyard.core.job import Job, Lot
-from taskyard.core.ledger import Lane, Place, Worker
+from taskyard.core.ledger import Place, Worker
 from taskyard.core.yard import Yard
-
-
-def lender_of(yard: Yard, job: Job) -> Lane | None:
-    """The lane of the task that submitted the job, while that runs."""
-    if not (job.plan.calls and job.plan.calls.parent) or not (parent := yard.jobs.get(job.plan.calls.parent[0])):
-        return None
-    standing = parent.tasks.at(job.plan.calls.parent[1])
-    return yard.ledger.assignments[standing.assignment].lane if standing.out else None
 
 
 def lend(yard: Yard) -> None:
@@ -24,7 +16,7 @@ def lend(yard: Yard) -> None:
         lent[_parent(job)] = lent.get(_parent(job), 0) + cpus
     for job in yard.borrowers.values():
         for lot in job.lots.values():
-            while lot.queued and (lender := lender_of(yard, job)):
+            while lot.queued and (lender := calls.lender_of(yard, job)):
                 so_far = lent[_parent(job)]
                 if (so_far and so_far + lot.shape.cpus > lender.lot.shape.cpus) or not _start(yard, lot, lender.worker):
                     break
@@ -37,7 +29,7 @@ def _start(yard: Yard, lot: Lot, worker: Worker) -> bool:
     if context:
         live = contexts.replicas(yard, context)
         replica = next((each.key for each in live if each.is_idle and each.lane.worker is worker), None)
-        if replica is None and not contexts.may_grow(yard, context, live):
+        if replica is None and not contexts.may_grow(yard, lot, context, live):
             return False
         needed = lot.shape if replica else contexts.with_replica(lot, context)
     if not (worker.connected and worker.slots < worker.offer.max_tasks) or queues.cap_never_met(yard, needed):
