@@ -44,6 +44,8 @@ _NOTIFY_SECONDS = 0.02
 _ECHO_SECONDS = 0.001
 _FIRST_SAMPLE_SECONDS = 0.05
 _LINGER_SECONDS = 0.5  # lets a `tee` or a `gzip` that the task left behind finish its output
+# A TERM for every process may reach the task first. After all but a short task, the keeper waits a little for its own.
+_SHORT_SECONDS, _TERM_WAIT_FRACTION, _MOST_TERM_WAIT_SECONDS = 0.5, 0.002, 0.05
 _KILL_AGAIN_SECONDS = 0.05
 _READ_BYTES = 64 * 1024
 _MOST_DRAINING_READS = 64  # a process outside the tree may hold the pipe too, and write for ever
@@ -54,7 +56,7 @@ NEVER = math.inf
 class Keeper:
     def __init__(self, link: socket.socket, options: WorkerOptions) -> None:
         self.link, self.options = link, options
-        self.orphaned = False
+        self.orphaned = self.got_term = False
         self.launcher = Launcher(options)
         self.nothing = os.open(os.devnull, os.O_RDONLY)
         self._decode = msgpack.Decoder(ToKeeper).decode
@@ -66,8 +68,9 @@ class Keeper:
         self.child_ended, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
         # Handled and not ignored, since a task would inherit that.
-        for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1):
+        for number in (signal.SIGCHLD, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1):
             signal.signal(number, lambda *_: None)
+        signal.signal(signal.SIGTERM, lambda *_: setattr(self, "got_term", True))
 
     def run(self) -> None:
         last_end = None
@@ -77,6 +80,7 @@ class Keeper:
             elif isinstance(message := self.pending.pop(0), Retire):
                 return
             elif isinstance(message, Launch):
+                self.got_term = False
                 last_end = _Attempt(self, message).run()
                 self.send(Finished(last_end))
         if last_end:  # the agent may have died before it could note this
@@ -198,6 +202,7 @@ class _Attempt:
             for descriptor, _ in self.poller.poll(max(due - time.monotonic(), 0) * 1000):
                 if descriptor == keeper.child_ended:
                     os.read(descriptor, _READ_BYTES)
+                    self._heed_term()
                     has_children = self._reap()
                 elif descriptor in self.streams:
                     self._catch_output(descriptor)
@@ -221,11 +226,19 @@ class _Attempt:
                 self.cpu_seconds += usage.ru_utime + usage.ru_stime
                 self.largest_bytes = max(self.largest_bytes, usage.ru_maxrss * 1024)
                 if pid == self.pid and self.status is None:
+                    if (seconds := time.monotonic() - self.began) > _SHORT_SECONDS and self.cause is Cause.EXITED:
+                        time.sleep(min(seconds * _TERM_WAIT_FRACTION, _MOST_TERM_WAIT_SECONDS))
+                    self._heed_term()
                     self.status = status
                     self.limit_at, self.linger_until = NEVER, time.monotonic() + _LINGER_SECONDS
         except ChildProcessError:
             return False
         return True
+
+    def _heed_term(self) -> None:
+        """A shutdown or a logout sends TERM to every process. A task that exits with 0 on it has not succeeded."""
+        if self.keeper.got_term:
+            self._stop(Cause.DIED, "its worker was stopped", self.launch.grace_seconds)
 
     def _listen(self) -> None:
         self.keeper.receive()
