@@ -104,6 +104,14 @@ def take_lock(path: str, *, wait: bool = False) -> int | None:
     return descriptor
 
 
+def is_still_at(descriptor: int, path: str) -> bool:
+    """False once the open file has been moved or deleted, even if another has taken its name."""
+    try:
+        return os.path.samestat(os.fstat(descriptor), os.stat(path))
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+
+
 def lock_holder(path: str) -> int | None:
     """The process that holds the lock. The kernel answers, so the id is never stale. The holder must not ask."""
     try:

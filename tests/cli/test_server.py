@@ -2,11 +2,12 @@
 
 import json
 import os
+import shutil
 import signal
 import socket
 import sqlite3
 import stat
-from contextlib import closing
+from contextlib import closing, suppress
 from subprocess import PIPE
 
 import psutil
@@ -161,3 +162,27 @@ def test_a_backup_is_a_whole_database_and_overwrites_nothing(rig):
     (rig.dir / "precious").write_text("mine")
     assert rig.cli("server", "backup", "precious", status=None).returncode != 0
     assert rig.lines("precious") == ["mine"]
+
+
+def test_the_first_command_names_the_room_that_the_worker_inherits_from_it(rig):
+    one_core = ["taskset", "-c", str(min(os.sched_getaffinity(0)))]
+    first = rig.spawn("ls", prefix=one_core, env={"CUDA_VISIBLE_DEVICES": ""}, stderr=PIPE, text=True)
+    assert "started a local server with 1 CPU (" in first.communicate()[1]
+
+
+def test_a_server_and_worker_whose_home_is_made_anew_end_and_leave_the_new_ones_alone(busy):
+    old = busy.processes()
+    for process in old:  # so that they first look when the new home is there
+        with suppress(psutil.NoSuchProcess):
+            process.suspend()
+    shutil.rmtree(busy.home.path)
+    busy.start(max_memory_percent=100)
+    job = busy.submit(shell=GATED)
+    until(job.logs)
+    for process in old:
+        with suppress(psutil.NoSuchProcess):
+            process.resume()
+    until(lambda: not any(is_alive(process.pid) for process in old), "the old processes to end")
+    assert (busy.worker().state, os.path.exists(busy.home.stopped_marker)) == ("ready", False)
+    (busy.dir / "go").touch()
+    assert (job.wait(), job.logs(), len(job.show().tasks[0].attempts)) == ("succeeded", b"up\ndone\n", 1)

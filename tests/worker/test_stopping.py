@@ -1,11 +1,12 @@
 """An attempt ends with its whole process tree, and its cause is kept apart from its exit status."""
 
+import os
 import signal
 
 import pytest
 
 from tests.rig import is_alive, until
-from tests.worker.scenes import UNTIL_GO, WITH_DAEMON, after, last_attempt, output_of, pids_of, survivors
+from tests.worker.scenes import UNTIL_GO, WITH_DAEMON, after, keeper_of, last_attempt, output_of, pids_of, survivors
 
 DEAF = 'trap "" TERM; echo $$ >> pids; sleep 999'
 
@@ -150,3 +151,27 @@ def test_a_worker_spares_the_processes_that_its_starter_left_it(server):
     worker.terminate()
     worker.wait()
     assert len(survivors(map(int, server.lines("others")))) == 2
+
+
+def test_a_task_that_exits_0_on_a_term_for_every_process_has_not_succeeded(yard):
+    """The agent gets none here, as when it is the last to hear."""
+    job = yard.submit(shell='trap "exit 0" TERM; echo $$ >> pids; sleep 999 & wait', rerun="never")
+    dependent = yard.submit(["true"], after=job)
+    (task,) = pids_of(yard)
+    keeper = keeper_of(task)
+    os.kill(keeper, signal.SIGSTOP)
+    for pid in (task, keeper):
+        os.kill(pid, signal.SIGTERM)
+    until(lambda: not is_alive(task))
+    os.kill(keeper, signal.SIGCONT)
+    assert (job.wait(), last_attempt(job).exit_code, dependent.wait()) == ("lost", 0, "skipped")
+    os.kill(keeper, signal.SIGTERM)
+    assert output_of(yard, shell="sleep 0.1; echo $PPID") == b"%d\n" % keeper
+
+
+def test_ctrl_z_leaves_a_worker_running_and_its_tasks_can_still_be_suspended(server):
+    worker = server.add_worker("w", process_group=0)
+    worker.send_signal(signal.SIGTSTP)
+    until(lambda: "cannot be suspended" in server.logs())
+    ignored = output_of(server, ["grep", "^SigIgn", "/proc/self/status"]).split()[1]
+    assert int(ignored, 16) == 0

@@ -14,7 +14,7 @@ import msgspec
 
 from taskyard.client import systemd, transport
 from taskyard.home import Home, ServerOptions, default_home, lock_holder, private, take_lock
-from taskyard.model.api import ServerStatus
+from taskyard.model.api import ServerStatus, WorkerView
 from taskyard.model.errors import TaskyardError, Unavailable
 from taskyard.model.text import decode_json, plural
 
@@ -45,7 +45,7 @@ def ensure_running(home: Home, *, unless_stopped: bool) -> None:
         if not _is_up(home):
             options = home.options()
             _launch(home, options)
-            news = f"started a local server{' and worker' * options.worker} (to end: `taskyard server stop`)"
+            news = f"started a local server{_room_of_worker(home)} (to end: `taskyard server stop`)"
             _say("the server had died, and is running again" if unless_stopped else news)
             _mention_surroundings(home, first_start)
 
@@ -196,6 +196,17 @@ def _running_tasks(supervisor: int) -> int:
         parents = (process.info["ppid"] for process in psutil.process_iter(["ppid"]))
         busy = len(keepers.intersection(parents))
     return busy
+
+
+def _room_of_worker(home: Home) -> str:
+    """It is said because the worker keeps the affinity and the limits of whichever command started it."""
+    pid = lock_holder(home.automatic_worker_lock)
+    with suppress(transport.NoAnswer, Unavailable):
+        for worker in decode_json(transport.request(home.socket, "GET", "/workers", timeout=10), list[WorkerView]):
+            if worker.pid == pid:
+                gpus = f" and {plural(len(worker.gpus), 'GPU')}" if worker.gpus else ""
+                return f" with {plural(worker.cpus, 'CPU')}{gpus}"
+    return ""
 
 
 def _mention_surroundings(home: Home, first_start: bool) -> None:

@@ -22,7 +22,7 @@ from starlette.routing import WebSocketRoute
 from starlette.websockets import WebSocket
 
 from taskyard import __version__
-from taskyard.home import Home, ServerOptions, account_name, lock_holder, short_address, take_lock
+from taskyard.home import Home, ServerOptions, account_name, is_still_at, lock_holder, short_address, take_lock
 from taskyard.model.errors import TaskyardError
 from taskyard.model.protocol import WORKER_PATH
 from taskyard.model.wire import MAX_REPORT_BYTES
@@ -53,13 +53,13 @@ def serve(home: Home, options: ServerOptions, on_listening: Callable[[], None] =
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
     logging.raiseExceptions = False  # the log may be on the disk that is full
     home.create()
-    if take_lock(home.server_lock) is None:
+    if (lock := take_lock(home.server_lock)) is None:
         pid = lock_holder(home.server_lock)
         raise TaskyardError(f"a server is already running in {home.path} (pid {pid}). See `taskyard server status`.")
     with closing(Store(home.store)) as store, _listening(home) as listener:
         home.remember(options)
         Path(home.stopped_marker).unlink(missing_ok=True)
-        uvloop.run(_serve(home, options, store, listener, on_listening))
+        uvloop.run(_serve(home, lock, options, store, listener, on_listening))
 
 
 @contextmanager
@@ -88,7 +88,12 @@ def application(server: Server) -> Starlette:
 
 
 async def _serve(
-    home: Home, options: ServerOptions, store: Store, listener: socket.socket, on_listening: Callable[[], None]
+    home: Home,
+    lock: int,
+    options: ServerOptions,
+    store: Store,
+    listener: socket.socket,
+    on_listening: Callable[[], None],
 ) -> None:
     ending: asyncio.Queue[int] = asyncio.Queue()
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):
@@ -122,10 +127,7 @@ async def _serve(
     gc.freeze()
 
     async def keep_house() -> None:
-        if not os.path.exists(home.server_lock):
-            log.error("%s was deleted", home.path)
-            ending.put_nowait(signal.SIGTERM)
-            return
+        _exit_if_displaced(home, lock)
         worker.tend()
         await server.stdin.tend()
         await server.keystrokes.tend()
@@ -139,7 +141,9 @@ async def _serve(
     log.info("Taskyard %s is listening on %s (pid %d)", __version__, home.socket, os.getpid())
     on_listening()
 
-    if await ending.get() in (signal.SIGTERM, signal.SIGINT):
+    reason = await ending.get()
+    _exit_if_displaced(home, lock)
+    if reason in (signal.SIGTERM, signal.SIGINT):
         with suppress(OSError):
             Path(home.stopped_marker).touch()
         worker.dismiss()
@@ -152,6 +156,13 @@ async def _serve(
         running.result()
     await loop.close(running)
     log.info("stopped")
+
+
+def _exit_if_displaced(home: Home, lock: int) -> None:
+    """With no tidying up, since whatever is at those paths belongs to another server."""
+    if not is_still_at(lock, home.server_lock):
+        log.error("%s was deleted", home.path)
+        os._exit(0)
 
 
 def _hang_up(http: uvicorn.Server) -> None:

@@ -19,7 +19,7 @@ import uvloop
 from websockets.asyncio.client import ClientConnection, unix_connect
 from websockets.exceptions import WebSocketException
 
-from taskyard.home import connect
+from taskyard.home import connect, is_still_at
 from taskyard.model import wire
 from taskyard.model.errors import BadInput
 from taskyard.model.protocol import PROTOCOL, PROTOCOL_HEADER, WORKER_PATH
@@ -45,6 +45,8 @@ class Agent:
         self._loop = asyncio.get_running_loop()
         self._hardware = Hardware(options, os.getppid())
         self._shop = Workshop(options, self._hardware, supervisor, self._on_news)
+        self._spool_folder = os.open(options.spool, os.O_PATH)
+        self._displaced = False
         self._status: asyncio.Future[int] = self._loop.create_future()
         self._speak = asyncio.Event()
         self._gathering: asyncio.TimerHandle | None = None
@@ -119,13 +121,23 @@ class Agent:
                 self._progress_at = now
             elif shop.leaving and now - self._progress_at > _PATIENCE_SECONDS:
                 self._exit(DONE)
-            if not os.path.isdir(self._options.spool) and not shop.leaving:
-                log.error("its folder %s was deleted", self._options.file())
-                self._terminate()
+            self._check_folder()
+
+    def _check_folder(self) -> None:
+        if not self._displaced and not is_still_at(self._spool_folder, self._options.spool):
+            log.error("its folder %s was deleted", self._options.file())
+            self._displaced = True
+            self._terminate()
 
     async def _stay_attached(self) -> None:
         shop, pause_seconds, complained = self._shop, _FIRST_PAUSE_SECONDS, False
         while True:
+            self._check_folder()
+            if self._displaced:  # the socket and the folder may be another server's and another worker's
+                while shop.holdings.running:
+                    await asyncio.sleep(_FIRST_PAUSE_SECONDS)
+                self._exit(DONE)
+                return
             try:
                 async with unix_connect(
                     sock=connect(self._options.socket),

@@ -18,7 +18,7 @@ from itertools import count
 
 import msgspec
 
-from taskyard.home import Home, account_name, private, take_lock
+from taskyard.home import Home, account_name, is_still_at, private, take_lock
 from taskyard.model.errors import TaskyardError
 from taskyard.worker import tree
 from taskyard.worker.keeper import Keeper
@@ -55,7 +55,7 @@ class Supervisor:
         self._leaving = False
         self._signals, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
-        for number in (signal.SIGCHLD, signal.SIGUSR1, *_STOP_SIGNALS):
+        for number in (signal.SIGCHLD, signal.SIGUSR1, signal.SIGTSTP, *_STOP_SIGNALS):
             signal.signal(number, lambda *_: None)
         self._stop_signals = set(_STOP_SIGNALS) - ({signal.SIGHUP} if survives_hangup else set())
         tree.become_subreaper()
@@ -68,7 +68,9 @@ class Supervisor:
                 return DONE
             if status in (DONE, BAD_INPUT, REFUSED, RELOAD):
                 return status
-            if not os.path.isdir(self._options.spool):
+            if not (
+                os.path.isdir(self._options.spool) and is_still_at(self._work_lock, self._options.file("work.lock"))
+            ):
                 raise TaskyardError(f"this worker's folder {self._options.file()} was deleted. Start it again.")
             _say(f"the agent died (status {status}); starting another")
             self._wait(None, 1000 if time.monotonic() - began < 1 else 0)
@@ -140,6 +142,8 @@ class Supervisor:
             order = _EACH_CTRL_C[min(self._stops, 2)] if number == signal.SIGINT else signal.SIGTERM
             self._leaving, self._stops = True, self._stops + 1
         else:
+            if number == signal.SIGTSTP:  # the agent would go on taking tasks, for which nobody could fork a keeper
+                _say("a worker cannot be suspended. Ctrl-C stops it, and `taskyard drain` keeps new work from it.")
             return
         tree.send([self._agent] if self._agent else [], order)
 
