@@ -1,3 +1,17 @@
-from taskyard.cli.main import main
+"""The entry point. It imports the rest only once a Ctrl-C can be caught."""
 
-main()
+
+def main() -> None:
+    try:
+        from taskyard.cli import main as command_line
+
+        command_line.main()
+    except KeyboardInterrupt:
+        import signal
+
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        signal.raise_signal(signal.SIGINT)
+
+
+if __name__ == "__main__":
+    main()

@@ -135,3 +135,30 @@ def test_output_that_cannot_be_written_is_an_error_and_is_kept(yard):
         run = yard.spawn("run", "--", "echo", "kept", stdout=full, stderr=PIPE, text=True)
     assert "taskyard logs 1" in run.communicate()[1]
     assert (run.returncode, yard.client.job(1).logs()) == (1, b"kept\n")
+
+
+@pytest.mark.parametrize("tasks", ["--each one", "--table table", "--array 1"])
+def test_a_list_of_one_task_leaves_the_callers_input_alone(yard, tasks):
+    (yard.dir / "one").write_text("a\n")
+    (yard.dir / "table").write_text("column\na\n")
+    line = f"taskyard run {tasks} --shell 'wc -c'; cat"
+    done = subprocess.run(line, shell=True, env=yard.env, cwd=yard.dir, input=b"mine\n", capture_output=True)
+    assert done.stdout.split() == [b"0", b"mine"]
+
+
+def test_an_interrupt_during_the_imports_prints_nothing(rig):
+    (rig.dir / "click.py").write_text("import signal; signal.raise_signal(signal.SIGINT)")
+    run = rig.spawn("ls", env={"PYTHONPATH": str(rig.dir)}, prefix=["env", "--default-signal"], stderr=PIPE)
+    assert (run.communicate()[1], run.returncode) == (b"", -signal.SIGINT)
+
+
+def test_a_task_that_is_skipped_after_a_retry_is_not_given_its_earlier_status(yard):
+    job = yard.submit(shell=f"{GATE}; exit 9", array="1-2", max_fails=1)
+    until(lambda: job.show().counts == {"running": 2})
+    (yard.dir / "go").touch()
+    job.wait()
+    yard.cli("drain", "w")
+    yard.add_worker("narrow", "--cpus", 1)
+    told = yard.cli("retry", job, "--wait", status=1).stderr
+    assert "1.1 failed: exit status 9\n  1.2 skipped\n" in told
+    assert [task.exit_code for task in job.show().tasks] == [9, None]

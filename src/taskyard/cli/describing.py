@@ -22,7 +22,7 @@ def outcome(attempt: AttemptView) -> str:
 
 def task_title(job: int, task: TaskView) -> str:
     item = f" ({task.item[:200]})" if task.item not in (None, str(task.index)) and task.item else ""
-    told = outcome(task.attempts[-1]) if task.attempts else ""
+    told = outcome(task.attempts[-1]) if task.attempts and task.attempts[-1].state is task.state else ""
     return f"{job}.{task.index}{item} {task.state}" + (f": {told}" if told else "")
 
 

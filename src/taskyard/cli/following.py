@@ -26,6 +26,9 @@ def _is_single(spec: JobSpec) -> bool:
 
 
 def has_input_for(spec: JobSpec) -> bool:
+    """Not for a list of tasks, which must behave the same when it happens to have one entry."""
+    if any(tasks is not None for tasks in (spec.array, spec.each, spec.table, spec.commands)):
+        return False
     with suppress(OSError):
         mode = os.fstat(0).st_mode
         return _is_single(spec) and (stat.S_ISFIFO(mode) or stat.S_ISREG(mode) or stat.S_ISSOCK(mode))

@@ -111,7 +111,6 @@ def run(keep_order: bool, pty: bool, dry_run: bool, **options: Any) -> int:
     """
     from taskyard.cli import following
 
-    stdin_is_taken = "-" in (options["each"], options["table"], options["commands"])
     if pty:
         from taskyard.cli import interactive
 
@@ -120,7 +119,7 @@ def run(keep_order: bool, pty: bool, dry_run: bool, **options: Any) -> int:
     spec = _spec(options)
     if dry_run:
         return _print_commands(spec)
-    spec.stdin = not stdin_is_taken and following.has_input_for(spec)
+    spec.stdin = following.has_input_for(spec)
     return following.submit_and_follow(spec, _submit, keep_order=keep_order)
 
 

@@ -1,5 +1,7 @@
 """A submission, as the API takes it. Sizes and durations are written as on the command line."""
 
+import posixpath
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -16,6 +18,8 @@ from taskyard.model.settings import DEFAULT_QUEUE
 from taskyard.model.states import Rerun
 from taskyard.model.text import quoted, to_bytes
 from taskyard.model.units import WHOLE, format_size, parse_duration, parse_priority, parse_size, thousandths
+
+_OWN_DESCRIPTORS = r"/+(dev/(stdin|stdout|stderr|tty|fd)|proc/(self|thread-self))(/|$)"
 
 
 class Table(msgspec.Struct, forbid_unknown_fields=True):
@@ -202,6 +206,11 @@ def check(spec: JobSpec) -> None:
         raise BadInput(f"cwd: {quoted(spec.cwd)} is relative. Give the full path.")
     if spec.output == "":
         raise BadInput("--output is empty. Give a path, or none.")
+    if spec.output and re.match(_OWN_DESCRIPTORS, posixpath.normpath(posixpath.join(spec.cwd, spec.output))):
+        raise BadInput(
+            f"--output: {quoted(spec.output)} would be the worker's, not yours. Give a file, or drop --output and use"
+            " `taskyard run` or `taskyard logs`."
+        )
     if not 0 <= spec.umask <= 0o777:
         raise BadInput(f"umask: {spec.umask} is out of range. Give 0 to 511 (octal 777).")
     _check_spread(spec)

@@ -186,7 +186,7 @@ def _task_view(db: Connection, plan: Plan, position: int, standing: Standing) ->
         index=parse_indexes(plan.indexes).index(position),
         item=None,
         state=standing.state,
-        exit_code=attempts[-1].exit_code if attempts and standing.state not in UNFINISHED else None,
+        exit_code=attempts[-1].exit_code if attempts and standing.state not in (*UNFINISHED, State.SKIPPED) else None,
         attempts=attempts,
         asks=None if standing.terms == plan.shown_terms else _terms_view(plan.terms[standing.terms]),
     )
