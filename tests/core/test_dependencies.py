@@ -102,3 +102,13 @@ def test_max_fails_skips_the_rest_until_the_failures_are_retried(desk):
     desk.retry(job, 0)
     desk.finish_all(job)
     assert desk.counts(job) == {"failed": 1, "succeeded": 9}
+
+
+def test_a_task_that_was_released_while_it_was_skipped_is_not_held_again(desk):
+    parent = desk.submit(2)
+    child = desk.submit(2, after_each=parent, hold=True)
+    desk.finish(parent, 0, exit_code=1)
+    desk.steer(steering.release, child)
+    desk.retry(parent)
+    desk.finish_all()
+    assert desk.state(child) == "succeeded"

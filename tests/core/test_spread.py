@@ -204,3 +204,11 @@ def test_parts_that_never_fit_are_told_to_be_more(desk, settings, cpus, ending):
     (reason,) = desk.why(desk.submit(total_cpus=6, parts=2)).reasons
     assert reason.message.endswith(ending)
     assert reason.remedy.startswith("Submit it again with more --parts")
+
+
+def test_nodes_that_one_rooms_split_could_never_hold_reserve_nothing(desk):
+    desk.configure({"queues.b.weight": 1}, sharing="strict")
+    workers(desk, 2, 2, room="box")
+    desk.submit(nodes=2)
+    assert desk.slots(desk.submit(queue="b")) == {"w0": 1}
+    assert desk.yard.claim is None

@@ -179,6 +179,16 @@ def split_cpus(worker: Worker, shape: Shape, settings: Settings) -> int | None:
     return max((2 * worker.offer.cpus * settings.queues[shape.queue].weight + total) // (2 * total), 1) * WHOLE
 
 
+def within_splits(workers: Iterable[Worker], shape: Shape, settings: Settings) -> bool:
+    """Whether strict sharing lets each of these take one at once. Workers of one room draw on one split."""
+    taken: dict[object, int] = {}
+    for worker in workers if settings.sharing == "strict" else ():
+        taken[worker.room] = taken.get(worker.room, worker.room.queue_cpus.get(shape.queue, 0)) + shape.cpus
+        if taken[worker.room] > (split_cpus(worker, shape, settings) or taken[worker.room]):
+            return False
+    return True
+
+
 def free_cpus(worker: Worker, shape: Shape, settings: Settings) -> int:
     """Those that the shape's queue may have."""
     free, split = worker.offer.cpus - worker.room.use.cpus, split_cpus(worker, shape, settings)

@@ -136,9 +136,7 @@ class Pass:
             clearing = planner.clear(worker)
             if not clearing or not self.allows(lot, shape, [*(each.place for each in found), clearing.place]):
                 return False
-            sharing = sum(each.place.room is worker.room for each in found)
-            split = admission.split_cpus(worker, shape, yard.settings)
-            if split and worker.room.queue_cpus.get(shape.queue, 0) + (sharing + 1) * shape.cpus > split:
+            if not admission.within_splits([*(each.place.worker for each in found), worker], shape, yard.settings):
                 return False
             planner.adopt(clearing)
             found.append(clearing)

@@ -123,6 +123,8 @@ def _free(
     yard: Yard, workers: list[Worker], shape: Shape, passed_by: set[Key]
 ) -> tuple[float, Slot | None, list[Slot], Sketch] | None:
     """When all these workers have room, which slot ends last before that, all their slots, and their use by then."""
+    if not admission.within_splits(workers, shape, yard.settings):
+        return None
     then = Sketch(yard.ledger, yard.settings, firm=True)
     lanes = dict.fromkeys(lane for worker in workers for lane in yard.ledger.lanes_in_the_way(worker))
     slots = [slot for lane in lanes for slot in _slots(yard, lane, passed_by)]

@@ -55,7 +55,9 @@ def release(yard: Yard, job: Job, spans: list[Span]) -> int:
 
 
 def _set_held(job: Job, held: bool, old: Standing) -> Standing:
-    return job.reconsidered(replace(old, held=held)) if _can_change(job, old) else old
+    """A skipped task is released too, or it would be held again once it is restored."""
+    applies = _can_change(job, old) or (old.state is State.SKIPPED and not held)
+    return job.reconsidered(replace(old, held=held)) if applies else old
 
 
 def _can_change(job: Job, standing: Standing) -> bool:

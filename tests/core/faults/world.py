@@ -220,6 +220,8 @@ class World:
         self.calm_at = self.time.now + 0.5
         yard = server.yard
         attached = sum(worker.connected for worker in yard.ledger.workers.values()) == len(self.machines)
+        attached &= all(each.link and not each.link.swallowing for each in self.machines)
+        attached &= all(yard.ledger.workers[each.offer.name].load == each.load for each in self.machines if attached)
         backing_off = any(s.backing_off for job in yard.jobs.values() for *_, s in job.tasks.runs(0, job.tasks.size))
         return attached and not (yard.ledger.assignments or backing_off or self.promises.processes)
 
