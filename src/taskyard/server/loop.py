@@ -57,6 +57,10 @@ class CommitLoop:
         self._inbox.append((handler, None))
         self._woken.set()
 
+    def post_idly(self, handler: Callable[[], None]) -> None:
+        """It shares the next turn, whenever that is, and so holds up nothing with a commit of its own."""
+        self._inbox.append((handler, None))
+
     async def apply(self, handler: Callable[[], T]) -> T:
         """Run `handler` in the next turn, and return once that is on disk.
 

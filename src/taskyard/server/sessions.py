@@ -95,7 +95,7 @@ class Session:
             case wire.Append():
                 self._later(self._append(message))
             case wire.Delivered() if job and job.plan.calls and not job.plan.calls.detach:
-                loop.post(partial(self._note_delivered, message))
+                loop.post_idly(partial(self._note_delivered, message))
             case wire.Close():
                 self._later(self._close(message.job))
 
@@ -153,6 +153,8 @@ class Session:
                 while page := await loop.query(partial(values.results_after, job=job, after=after)):
                     after = page[-1].id
                     await self._send(wire.Page(job, page))
+                    if not values.is_full(page):
+                        break
                 await more.wait()
 
 

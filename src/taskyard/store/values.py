@@ -155,7 +155,16 @@ def results_after(db: Connection, job: int, after: int) -> list[Results]:
     )
     for result_id, start, count, state, detail, packed in rows:
         page.append(Results(result_id, start, count, State(state), detail, _decode_items(packed)))
-        if (size := size + len(packed) + 100) >= _PAGE_BYTES:
+        if (size := size + _size(page[-1])) >= _PAGE_BYTES:
             break
     rows.close()
     return page
+
+
+def is_full(page: list[Results]) -> bool:
+    """If not, it held all that there was."""
+    return sum(map(_size, page)) >= _PAGE_BYTES
+
+
+def _size(results: Results) -> int:
+    return sum(map(len, results.values)) + 100

@@ -213,13 +213,13 @@ class Calling:
     def _death_of(self, runner: Runner, key: Key, batch: Batch, death: Ended) -> Ended:
         shop = self._shop
         batches.keep_output(shop.options.spool, runner.key, key)
-        how = f"by signal {death.signal}" if death.signal else f"with status {death.exit_code}"
         return replace(
             death,
             key=key,
             started_at=batch.started_at,
             exit_code=death.exit_code or 1,
-            detail=death.detail or (f"it ended its Python process {how}" if death.cause is Cause.EXITED else ""),
+            detail=death.detail
+            or (f"it ended its Python process {_how(death)}" if death.cause is Cause.EXITED else ""),
             cause=Cause.DIED if death.cause is Cause.RETIRED else death.cause,
             seconds=time.monotonic() - batch.began,
             cpu_seconds=None,
@@ -262,10 +262,11 @@ class Calling:
         if recorded := batches.read_ends(self._results_of(runner), batches.LOAD, 0, 0):
             end.detail, end.values, end.blobs = recorded[0].detail, recorded[0].values, recorded[0].blobs
         said = shop.spool.read(runner.key, STDERR, max(end.output_bytes[1] - 300, 0), 300).decode(errors="replace")
+        if runner.is_replica and runner.transport:
+            end.detail = end.detail or f"its Python process ended {_how(end)} while it loaded"
+        last_words = said.strip().rpartition("\n")[2] or f"it ended {_how(end)}"
+        end.detail = end.detail or f"Python did not start on worker {shop.offer.name}: {last_words}"
         end.exit_code = end.exit_code or 1
-        end.detail = (
-            end.detail or f"Python did not start on worker {shop.offer.name}: {said.strip().rpartition(chr(10))[2]}"
-        )
         for lane in [] if runner.is_replica else list(self._lanes):
             if (waiting := shop.holdings.waiting_for_a_start(lane)) and runner.suits(waiting[0].assign):
                 self._fail_lane(lane, end.detail)
@@ -297,6 +298,10 @@ class Calling:
         return any(
             runner.batch and not self._shop.is_announced(runner.batch.calls[0].key) for runner in self.runners.values()
         )
+
+
+def _how(end: Ended) -> str:
+    return f"by signal {end.signal}" if end.signal else f"with status {end.exit_code}"
 
 
 def _client_of(assign: Assign) -> int | None:
