@@ -55,6 +55,7 @@ class Stream:
         self.in_flight: Chunk | None = None
         self.kept_by_server: set[str] = set()
         self.delivered = 0  # the id of the last results that the server has yet to hear were taken
+        self.acknowledged_at = 0.0
         self.is_attached = self.wants_close = self.close_sent = False
         self.error: BaseException | None = None
         self.ended = threading.Event()
@@ -176,7 +177,9 @@ class Session:
         with self.changed:
             self._by_job[job] = stream
             attach, stream.is_attached = not stream.is_attached, True
-            delivered, stream.delivered = stream.delivered, 0
+            delivered = stream.delivered if time.monotonic() > stream.acknowledged_at + _ACKNOWLEDGE_SECONDS else 0
+            if delivered:
+                stream.delivered, stream.acknowledged_at = 0, time.monotonic()
             chunk = stream.unsent.popleft() if stream.unsent and stream.in_flight is None else None
             stream.in_flight = stream.in_flight or chunk
             close = stream.wants_close and stream.is_saved and not stream.close_sent
@@ -222,6 +225,7 @@ class Session:
             elif is_news := bool((chunk := stream.in_flight) and message.size >= chunk.start + len(chunk.items)):
                 stream.kept_by_server |= chunk.needs.lasting if chunk else set()
                 stream.in_flight = None
+                is_news = _has_work(stream)
             if is_news:
                 self.changed.notify_all()
 

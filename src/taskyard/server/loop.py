@@ -43,6 +43,7 @@ class CommitLoop:
         self.problem: str | None = None  # why the last commit failed
         self.yard = self._restored()
         self.batch = Batch()  # what the handlers of this turn add to the core's changes
+        self._recipes: dict[int, bytes] = {}  # of the jobs that were last assigned
         self._inbox: list[tuple[Callable[[], Any], asyncio.Future[Any] | None]] = []
         self._woken = asyncio.Event()
         self._turn = asyncio.Lock()
@@ -135,7 +136,9 @@ class CommitLoop:
         assignments = [message for _, message in effects.messages if isinstance(message, wire.Assign)]
         if not assignments:
             return
-        recipes: dict[int, bytes] = {}
+        recipes = self._recipes = {
+            job: self._recipes[job] for job in self._recipes.keys() & {a.job for a in assignments}
+        }
         with self.store.reading() as db:
             for assign in assignments:
                 if assign.job not in recipes:
@@ -150,6 +153,8 @@ class CommitLoop:
                     assign.blobs = values.lasting(db, assign.job)
 
     def _speak(self, batch: Batch, effects: Effects) -> None:
+        for job_id, results in batch.values.results.items():
+            self.news.publish_results(job_id, results)
         for name, message in effects.messages:
             if link := self.links.get(name):
                 link.send(message)
@@ -161,8 +166,6 @@ class CommitLoop:
         for job in batch.changes.jobs:
             finished = UNFINISHED.isdisjoint(job.counts)
             self.news.publish(job.id, Topic.CHANGED | Topic.FINISHED if finished else Topic.CHANGED)
-        for job_id in {outcome.job for outcome in batch.changes.outcomes}:
-            self.news.publish(job_id, Topic.RESULTS)
         ended_with_output = (a.job for a in batch.changes.attempts if a.end and a.end.output_bytes != (0, 0))
         for job_id in {*ended_with_output, *(arrival.job for arrival in batch.output)}:
             self.news.publish(job_id, Topic.OUTPUT)
@@ -179,6 +182,8 @@ class CommitLoop:
             )
             log.error("a batch was dropped", exc_info=error)
         self.problem = str(refusal)
+        self._recipes = {}
+        self.news.lose_results()
         while self.links:
             self.links.popitem()[1].close()
         self.yard = self._restored()

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from enum import Flag, auto
 
+from taskyard.model.calls import Results
+
 
 class Topic(Flag):
     CHANGED = auto()
@@ -14,9 +16,30 @@ class Topic(Flag):
     INPUT = auto()  # its task has taken some
 
 
+class ResultFeed:
+    """Holds one commit's results at most, so that a slow client costs no memory."""
+
+    def __init__(self) -> None:
+        self.has_gap = True  # some results can be had only from the store
+        self._results: list[Results] = []
+        self._arrived = asyncio.Event()
+
+    def put(self, results: list[Results]) -> None:
+        self.has_gap |= bool(self._results) or not results
+        self._results = [] if self.has_gap else results
+        self._arrived.set()
+
+    async def take(self) -> list[Results]:
+        await self._arrived.wait()
+        self._arrived.clear()
+        results, self._results = self._results, []
+        return results
+
+
 class News:
     def __init__(self) -> None:
         self._watchers: dict[int, dict[asyncio.Event, Topic]] = {}
+        self._feeds: dict[int, set[ResultFeed]] = {}
         self.closed = False
 
     @contextmanager
@@ -36,6 +59,27 @@ class News:
         for event, wanted in self._watchers.get(job, {}).items():
             if wanted & topics:
                 event.set()
+
+    @contextmanager
+    def listening(self, job: int) -> Iterator[ResultFeed]:
+        feed = ResultFeed()
+        self._feeds.setdefault(job, set()).add(feed)
+        try:
+            yield feed
+        finally:
+            self._feeds[job].remove(feed)
+            if not self._feeds[job]:
+                del self._feeds[job]
+
+    def publish_results(self, job: int, results: list[Results]) -> None:
+        self.publish(job, Topic.RESULTS)
+        for feed in self._feeds.get(job, ()):
+            feed.put(results)
+
+    def lose_results(self) -> None:
+        """After a commit that failed, and may be on disk all the same."""
+        for job in self._feeds:
+            self.publish_results(job, [])
 
     def close(self) -> None:
         self.closed = True

@@ -14,7 +14,6 @@ from taskyard.model import calls as wire
 from taskyard.model.errors import TaskyardError, Unavailable
 from taskyard.model.protocol import PROTOCOL, PROTOCOL_HEADER
 from taskyard.server.loop import CommitLoop
-from taskyard.server.news import Topic
 from taskyard.store import values
 
 _decode = msgpack.Decoder(wire.FromClient).decode
@@ -146,16 +145,19 @@ class Session:
         await self._send(wire.Closed(job))
 
     async def _pump(self, job: int) -> None:
+        """A client that keeps up gets results straight from the commit, and one that falls behind from the store."""
         loop, after = self._loop, 0
-        with loop.news.watching(job, Topic.RESULTS) as more:
+        with loop.news.listening(job) as feed:
             while True:
-                more.clear()
-                while page := await loop.query(partial(values.results_after, job=job, after=after)):
+                if feed.has_gap:
+                    feed.has_gap = False
+                    page = await loop.query(partial(values.results_after, job=job, after=after))
+                    feed.has_gap |= bool(page) and values.is_full(page)
+                else:
+                    page = [results for results in await feed.take() if results.id > after]
+                if page:
                     after = page[-1].id
                     await self._send(wire.Page(job, page))
-                    if not values.is_full(page):
-                        break
-                await more.wait()
 
 
 def _given_up(job: int) -> str:

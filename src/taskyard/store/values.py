@@ -28,6 +28,7 @@ class ValueChanges(msgspec.Struct):
     appended: list[Append] = []
     lasting: list[tuple[int, str]] = []  # by job
     delivered: dict[int, int] = {}  # by job, the id of the last result
+    results: dict[int, list[Results]] = {}  # by job; `save` fills in those that it wrote
 
 
 def blob_path(store: Store, name: str) -> Path:
@@ -53,8 +54,10 @@ def save(db: Connection, changes: ValueChanges, core: Changes) -> list[str]:
             each.detail,
             msgpack.encode(each.values),
         )
-        result_id = db.execute("INSERT INTO results VALUES (NULL, ?, ?, ?, ?, ?, ?)", result).lastrowid
-        _hold(db, each.job, -(result_id or 0) - 1, each.blobs)
+        result_id = db.execute("INSERT INTO results VALUES (NULL, ?, ?, ?, ?, ?, ?)", result).lastrowid or 0
+        _hold(db, each.job, -result_id - 1, each.blobs)
+        saved = Results(result_id, each.start, each.stop - each.start, each.state, each.detail, each.values)
+        changes.results.setdefault(each.job, []).append(saved)
     released = [name for job, up_to in changes.delivered.items() for name in _free_delivered(db, job, up_to)]
     released += [name for job in core.jobs if job.discard_values for name in discard(db, job.id)]
     return unneeded(db, released)

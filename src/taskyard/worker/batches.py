@@ -9,6 +9,7 @@ from taskyard.model.wire import STDERR, STDOUT, Ended, Key
 from taskyard.pickling import RECORD
 from taskyard.worker.spool import path_of
 
+_EMPTY_AT_BYTES = 256 * 1024
 LOAD: Key = (-1, -1)  # under this key a replica records why it could not load
 
 
@@ -34,20 +35,30 @@ def delete_files(spool: str, runner: Key) -> None:
             os.unlink(path)
 
 
-def read_ends(path: str, first: Key, started_at: float, ended_at: float) -> list[Ended]:
+def end_of_results(path: str) -> int:
+    """Of a free runner. The file is emptied only now and then, since that costs more than a small call."""
+    with suppress(FileNotFoundError):
+        if (size := os.stat(path).st_size) < _EMPTY_AT_BYTES:
+            return size
+        os.truncate(path, 0)
+    return 0
+
+
+def read_ends(path: str, first: Key, started_at: float, ended_at: float, offset: int = 0) -> list[Ended]:
     """Of the calls from `first` on that have finished. Neighbours that returned a small value in silence share one."""
     data = b""
     with suppress(FileNotFoundError), open(path, "rb", buffering=0) as file:
+        file.seek(offset)
         data = file.readall()
     ends: list[Ended] = []
     at, position, run = 0, first[1], None
     while at + RECORD.size <= len(data):
         assignment, recorded, seconds, out, err, length = RECORD.unpack_from(data, at)
         at += RECORD.size + length
-        if assignment == first[0] and recorded < position:
-            continue
-        if (assignment, recorded) != (first[0], position) or not 0 < length <= at <= len(data):
+        if not 0 < length <= at <= len(data):
             break
+        if (assignment, recorded) != (first[0], position):  # of an earlier batch
+            continue
         value = data[at - length : at]
         plain = value[:1] == pickling.RETURNED and not (out or err)
         if plain and run:

@@ -1,7 +1,6 @@
 """The agent's work on Python calls: hand them to runners in batches, and turn what comes back into ends of attempts."""
 
 import asyncio
-import os
 import time
 from contextlib import suppress
 from itertools import count
@@ -141,8 +140,7 @@ class Calling:
     def _send(self, runner: Runner, calls: list[Held]) -> None:
         shop, head = self._shop, calls[0]
         assign, batch = head.assign, Batch(calls, time.time(), time.monotonic())
-        with suppress(FileNotFoundError):
-            os.truncate(self._results_of(runner), 0)
+        batch.offset = batches.end_of_results(self._results_of(runner))
         shop.journal.note_start(Start(head.key, batch.started_at, count=len(calls), runner=runner.key))
         if not shop.write_journal(calls):
             return
@@ -156,7 +154,7 @@ class Calling:
 
     def _ends(self, runner: Runner, batch: Batch) -> list[Ended]:
         ended_at = batch.started_at + time.monotonic() - batch.began
-        return batches.read_ends(self._results_of(runner), batch.calls[0].key, batch.started_at, ended_at)
+        return batches.read_ends(self._results_of(runner), batch.calls[0].key, batch.started_at, ended_at, batch.offset)
 
     def _split(self, runner: Runner, batch: Batch) -> None:
         """Past the deadline, only the call after the last that was recorded can still be running."""

@@ -22,6 +22,7 @@ class Batch:
     calls: list[Held]  # neighbours of one assignment
     started_at: float
     began: float
+    offset: int = 0  # at which its results begin in the runner's file
     timer: asyncio.TimerHandle | None = None
 
 
