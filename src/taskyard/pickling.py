@@ -11,7 +11,9 @@ import pickle
 import struct
 import sys
 import types
-from typing import Any
+import weakref
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 LARGE_BYTES = 64 * 1024  # from this size on, a value is a blob and stays out of the database
 
@@ -33,6 +35,12 @@ _PER_PROCESS = {
 
 blob_folder = ""  # set in a runner
 contexts: dict[str, object] = {}
+is_loading_call = False  # true while a runner unpickles a call or a context, and so imports their modules
+
+# Classes and type variables that travel by value. A name stands for one of them in every process that it reaches.
+_named: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
+_names: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
+_defined_here: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def dumps(value: object) -> bytes:
@@ -44,7 +52,7 @@ def dumps(value: object) -> bytes:
 
 
 @functools.cache
-def _pickler() -> type[pickle.Pickler]:
+def _pickler(*, naming: bool = True) -> type[pickle.Pickler]:
     import pkgutil
 
     import cloudpickle
@@ -58,9 +66,48 @@ def _pickler() -> type[pickle.Pickler]:
             if type(value) is types.CodeType and os.path.isfile(value.co_filename):  # a traceback must name the script
                 make, parts = self.dispatch_table[types.CodeType](value)
                 return make, tuple(value.co_filename if part == "<dynamic-code>" else part for part in parts)
-            return super().reducer_override(value)
+            if type(value) is TypeVar and len(reduced := self.dispatch_table[TypeVar](value)) == 2:
+                make, parts = reduced
+                if make is not getattr:  # which would import it
+                    return _find_or_make, (_name(value) if naming else "", make, (*parts[:-1], None))
+            reduced = super().reducer_override(value)
+            if issubclass(type(value), type) and reduced is not NotImplemented and len(reduced) == 6:
+                make, (*parts, _random_id, extra), state, _, _, fill = reduced
+                state[0].pop("__slotnames__", None)  # a cache, which appears once an instance has been pickled
+                making = _name(value) if naming else "", make, (*parts, None, extra)
+                return _find_or_make, making, (fill, state), None, None, _fill_class
+            return reduced
 
     return Pickler
+
+
+def _name(value: object) -> str:
+    """From its definition, so that each run of a script gives the same name and can share a context that uses it."""
+    if (name := _names.get(value)) is None:
+        import hashlib
+
+        file = io.BytesIO()
+        _pickler(naming=False)(file, pickle.HIGHEST_PROTOCOL).dump(value)
+        name = hashlib.sha256(file.getbuffer()).hexdigest()[:32]
+        _defined_here.add(value)
+        if _named.setdefault(name, value) is not value:  # its twin has that name
+            _named[name := os.urandom(16).hex()] = value
+        name = _names.setdefault(value, name)
+    return name
+
+
+def _find_or_make(name: str, make: Callable[..., object], parts: tuple[object, ...]) -> object:
+    if (found := _named.get(name)) is None:
+        found = _named.setdefault(name, make(*parts))
+        _names[found] = name
+    return found
+
+
+def _fill_class(kind: type, filling: tuple[Callable[[type, object], object], object]) -> None:
+    """A call brings its classes up to date. A result holds only a copy, which must not overwrite the original."""
+    if is_loading_call or kind not in _defined_here:
+        fill, state = filling
+        fill(kind, state)
 
 
 def load_blob(name: str) -> Any:

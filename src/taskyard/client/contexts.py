@@ -106,6 +106,11 @@ def context(
 
 
 def python_spec(**fields: Any) -> PythonSpec:
+    if pickling.is_loading_call and fields.get("session") != "":  # with an empty session, it only checks options
+        raise RuntimeError(
+            "a module submits calls as it is imported, and so would again in each runner that imports it. "
+            'Put that code in a function, or under `if __name__ == "__main__":`.'
+        )
     path = [os.path.abspath(folder) for folder in sys.path]
     return PythonSpec(executable=sys.executable, version=pickling.python_version(), path=path, **fields)
 

@@ -12,6 +12,7 @@ from taskyard.client.session import Session, Stream, session_of
 from taskyard.model import api
 from taskyard.model.calls import Results
 from taskyard.model.errors import NotFound
+from taskyard.model.spec import JobSpec
 from taskyard.model.states import State
 
 if TYPE_CHECKING:
@@ -48,10 +49,27 @@ def deploy(client: "Client", context: object, replicas: int, detach: bool, timeo
 
 def undeploy(client: "Client", context: object) -> None:
     if not isinstance(context, int):
-        context = contexts.open_context(client, *contexts.replica_spec([contexts.as_context(context)]))
+        context = _deployed(client, contexts.as_context(context))
     client.pin(context, 0)
     if stream := _leases.pop((session := session_of(client), context), None):
         session.close(stream)
+
+
+def _deployed(client: "Client", context: contexts.ContextRef) -> int:
+    """The id of its job."""
+    wanted = _key(contexts.replica_spec([context])[0])
+    client.status()  # which starts the local server
+    for view in client.contexts():
+        if view.deployed and _key(client.show(view.id, tasks=0).spec) == wanted:
+            return view.id
+    raise NotFound(
+        f"context {context.name} is not deployed with this code, directory and environment. "
+        "`taskyard contexts` lists the ids, which undeploy also takes."
+    )
+
+
+def _key(spec: JobSpec | None) -> str | None:
+    return spec.python.replicas.key if spec and spec.python and spec.python.replicas else None
 
 
 @atexit.register

@@ -87,8 +87,7 @@ class Functions:
         if watched is None and len(content) <= _INLINE_FUNCTION_BYTES:
             return PackedFunction(pickling.INLINE + len(content).to_bytes(4) + content, needs, None)
         name = needs.add_blob(content)
-        kept = isinstance(function, types.FunctionType) or watched is not None
-        packed = PackedFunction((pickling.KEPT if kept else pickling.FRESH) + name.encode(), needs, watched)
+        packed = PackedFunction((pickling.FRESH if watched is None else pickling.KEPT) + name.encode(), needs, watched)
         if watched is not None:
             needs.lasting.add(name)
             if len(self._known) >= _MOST_REMEMBERED:

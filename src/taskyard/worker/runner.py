@@ -38,6 +38,7 @@ class Runner:
         self._sources: list[str] = []
         self._seen_modules = 0
         self._job = 0
+        self._must_enter = True
         self._pid, self._began_at = os.getpid(), time.time()
         self._environ: dict[bytes, bytes] = os.environ._data  # type: ignore[attr-defined]  # to compare it quickly
         # Rewritten in place for each call, since the C library never frees what `setenv` is given.
@@ -54,6 +55,8 @@ class Runner:
                 self._load(context)
             self._cwd, self._clean = os.getcwd(), dict(self._environ)
             self._stdout, self._stderr = sys.stdout, sys.stderr
+            os.umask(umask := os.umask(0o077))
+            self._umask = umask
             self._put_index()
             for stream in (1, 2):
                 self._redirect(stream)
@@ -64,7 +67,9 @@ class Runner:
     def _load(self, blob: str) -> None:
         try:
             for key, content in pickling.load_blob(blob):
+                pickling.is_loading_call = True
                 load, arguments, keywords = pickle.loads(content)
+                pickling.is_loading_call = False
                 pickling.contexts[key] = load(*arguments, **keywords)
         except BaseException as error:
             value = self._failure(error)
@@ -75,6 +80,7 @@ class Runner:
         if job != self._job and self._has_stale_code():
             return STALE
         self._job = job
+        self._must_enter = True  # another directory may have taken the name since the last batch
         self._set(b"TASKYARD_JOB_ID", job)
         self._set(b"TASKYARD_ATTEMPT", number)
         began = time.monotonic()
@@ -99,6 +105,9 @@ class Runner:
 
     def _call(self, item: bytes) -> bytes:
         try:
+            if self._must_enter:
+                self._enter()
+            pickling.is_loading_call = True
             kind, name = item[:1], item[1 : 1 + NAME_BYTES]
             if kind == pickling.INLINE:
                 length = int.from_bytes(item[1:5])
@@ -106,6 +115,7 @@ class Runner:
             else:
                 function, packed = self._functions.get(name) or self._function(kind, name), item[1 + NAME_BYTES :]
             arguments, keywords = pickle.loads(packed)
+            pickling.is_loading_call = False
             value = pickling.dumps(function(*arguments, **keywords))
             return (
                 pickling.RETURNED + value
@@ -113,7 +123,15 @@ class Runner:
                 else pickling.RETURNED_BLOB + self._blob(value)
             )
         except BaseException as error:
+            pickling.is_loading_call = False
             return self._failure(error)
+
+    def _enter(self) -> None:
+        try:
+            os.chdir(self._cwd)
+        except OSError as error:
+            raise OSError(error.errno, f"cannot enter the call's directory: {error.strerror}", self._cwd) from None
+        self._must_enter = False
 
     def _function(self, kind: bytes, name: bytes) -> Callable[..., Any]:
         function: Callable[..., Any] = pickling.load_blob(name.decode())
@@ -171,29 +189,30 @@ class Runner:
             self._put_index()
         if sys.stdout is not self._stdout or sys.stderr is not self._stderr or sys.stdout.closed or sys.stderr.closed:
             sys.stdout, sys.stderr = self._stdout, self._stderr = _unbuffered(1), _unbuffered(2)
+        os.umask(self._umask)
         try:
-            moved = os.getcwd() != self._cwd
+            self._must_enter |= os.getcwd() != self._cwd
         except OSError:
-            moved = True
-        if moved:
-            os.chdir(self._cwd)
+            self._must_enter = True
 
     def _has_stale_code(self) -> bool:
         """Asked only between jobs, so that an edit does not change a `map` midway."""
         if self._seen_modules != len(sys.modules):
             self._seen_modules = len(sys.modules)
             self._sources = list(pickling.own_modules().values())
-        return any(self._began_at < _modified_at(path) <= time.time() for path in self._sources)
+        return any(self._began_at < at <= time.time() for path in self._sources for at in _changed_at(path))
 
 
 def _unbuffered(stream: int) -> TextIO:
     return io.TextIOWrapper(io.FileIO(stream, "w", closefd=False), errors="backslashreplace", write_through=True)
 
 
-def _modified_at(path: str) -> float:
+def _changed_at(path: str) -> tuple[float, ...]:
+    """`mv` and `cp -p` bring an old mtime along, and only the ctime tells of them."""
     with suppress(OSError):
-        return os.stat(path).st_mtime
-    return 0.0
+        status = os.stat(path)
+        return status.st_mtime, status.st_ctime
+    return ()
 
 
 def _receive(orders: BinaryIO) -> Any:

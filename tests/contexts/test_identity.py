@@ -1,0 +1,78 @@
+"""Which clients mean the same context, and whose it is."""
+
+from types import SimpleNamespace
+
+import pytest
+
+import taskyard
+from taskyard.client import contexts
+from taskyard.core import submission
+from taskyard.model.errors import NotFound
+from taskyard.server import submitting
+from tests.contexts.programs import Program, replicas, run
+from tests.core.desk import Desk
+
+WITH_CLASSES = """
+    import dataclasses, enum, typing
+    T, Mode = typing.TypeVar("T"), enum.Enum("Mode", "FAST")
+
+    @dataclasses.dataclass
+    class Model(typing.Generic[T]):
+        mode: T
+
+    @taskyard.context(max_replicas=1)
+    def model():
+        note("loads", os.getpid())
+        return Model(Mode.FAST)
+
+    if sys.argv[1] == "call":
+        with taskyard.Executor() as pool:
+            pool.submit(id, Model(None)).result()
+            held, is_model = pool.submit(lambda held: (held, isinstance(held, Model)), model()).result()
+            tell(held == Model(Mode.FAST), is_model)
+    elif sys.argv[1] == "deploy":
+        tell(taskyard.Client().deploy(model(), detach=True).deployed)
+    else:
+        tell(taskyard.Client().undeploy(model()))
+"""
+
+
+def test_clients_share_a_context_that_uses_their_scripts_classes(yard):
+    assert run(yard, WITH_CLASSES, "deploy") == [1]
+    assert run(yard, WITH_CLASSES, "call") == [True, True]
+    run(yard, WITH_CLASSES, "undeploy")
+    assert [context.deployed for context in yard.client.contexts()] == [0]
+    assert len(yard.lines("loads")) == 1
+
+
+def test_undeploy_of_what_is_not_deployed_raises_and_changes_nothing(yard):
+    run(yard, WITH_CLASSES, "deploy")
+    with pytest.raises(NotFound, match=r"int\(\) is not deployed"):
+        yard.client.undeploy(taskyard.context(int)())
+    assert [context.deployed for context in yard.client.contexts()] == [1]
+
+
+def test_a_forked_child_that_submits_and_exits_leaves_its_parents_deployment(yard):
+    source = """
+        model, pool = taskyard.context(keep="0s", max_replicas=1)(load), taskyard.Executor()
+        taskyard.Client().deploy(model("a"))
+        tell(pool.submit(field, model("a"), "pid").result())
+        if not os.fork():
+            tell(pool.submit(field, model("a"), "pid").result())
+            sys.exit()
+        assert os.wait()[1] == 0
+        tell(pool.submit(field, model("a"), "pid").result())
+        pause()
+    """
+    with Program(yard, source) as program:
+        assert program.told() == program.told() == program.told()
+        assert [context.deployed for context in yard.client.contexts()] == [1]
+        assert len(replicas(yard)) == len(yard.lines("loads")) == 1
+
+
+def test_a_context_is_never_shared_with_another_user():
+    spec, _ = contexts.replica_spec([taskyard.context(int)()])
+    loop = SimpleNamespace(yard=Desk().yard)
+    job = submission.submit(loop.yard, submitting.prepare(spec, "ada", None).plan, hold=False, needs=[], closed={})
+    found = [submitting._same_context(loop, submitting.prepare(spec, user, None).plan) for user in ("ada", "bob")]
+    assert found == [job, None]
