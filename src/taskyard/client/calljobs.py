@@ -6,11 +6,12 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from queue import Empty, SimpleQueue
 from typing import Any, Generic, TypeVar
 
 from taskyard.client import packing
 from taskyard.client.packing import CallFailed, Needs
-from taskyard.client.session import Session, Stream
+from taskyard.client.session import Condition, Session, Stream
 from taskyard.model.api import Why
 from taskyard.model.calls import Results
 from taskyard.model.errors import NotFound
@@ -27,18 +28,18 @@ class CallJob(ABC):
         self.session, self.detach = session, detach
         self.stream = Stream(create, self._on_results, self._on_end)
         self._is_sealed = False
-        session.open(self.stream)
 
     def add(self, items: list[bytes], *needs: Needs) -> int:
-        """With the session's lock held. Returns the first one's position."""
+        """With the session's lock held. Returns the first one's position.
+
+        The calls go in last and in one step, so an interrupt leaves them either whole or absent.
+        """
         stream = self.stream
         if stream.error:
             raise stream.error
-        first, chunk = stream.size, stream.chunk_with_room()
-        was_empty = not chunk.items
-        chunk.items += items
+        chunk = stream.chunk_with_room()
+        first = chunk.start + len(chunk.items)
         chunk.size_bytes += sum(map(len, items))
-        stream.size += len(items)
         for each in needs:
             if each.blobs:
                 chunk.size_bytes += sum(
@@ -46,8 +47,9 @@ class CallJob(ABC):
                 )
                 chunk.needs.blobs |= each.blobs
                 chunk.needs.lasting |= each.lasting
-        if was_empty:
+        if not chunk.items:
             self.session.changed.notify_all()
+        chunk.items += items
         return first
 
     def seal(self) -> None:
@@ -94,6 +96,7 @@ class Future(concurrent.futures.Future[T], Generic[T]):
 
     def __init__(self, job: "Futures") -> None:
         super().__init__()
+        self._condition.__class__ = Condition  # the session's thread needs this lock too
         self._job = job
         self._position = -1
 
@@ -169,7 +172,8 @@ class Ordered(CallJob):
     """A `map`. Results stay packed, and are unpacked only as they are asked for."""
 
     def __init__(self, session: Session, create: Callable[[], int], *, detach: bool) -> None:
-        self._arrived = threading.Condition(threading.Lock())
+        self._lock = threading.Lock()
+        self._arrived: SimpleQueue[None] = SimpleQueue()  # wakes the reader, who holds no lock that Ctrl-C could strand
         self._results: dict[int, Results] = {}  # by their first position
         self._received = Spans()
         self._has_ended = False
@@ -183,7 +187,7 @@ class Ordered(CallJob):
         return self._received.count < self.stream.size
 
     def _on_results(self, results: Results) -> None:
-        with self._arrived:
+        with self._lock:
             for start, stop in _gaps(self._received, results.start, results.start + results.count):
                 values = (
                     results.values[start - results.start : stop - results.start]
@@ -192,13 +196,13 @@ class Ordered(CallJob):
                 )
                 self._results[start] = Results(results.id, start, stop - start, results.state, results.detail, values)
                 self._received.add(start, stop)
-            self._arrived.notify_all()
+        if self._arrived.empty():
+            self._arrived.put(None)
         self._close_if_done()
 
     def _on_end(self, error: BaseException | None) -> None:
-        with self._arrived:
-            self._has_ended = True
-            self._arrived.notify_all()
+        self._has_ended = True
+        self._arrived.put(None)
 
     def values(self, deadline: float | None) -> Iterator[Any]:
         position = 0
@@ -208,13 +212,14 @@ class Ordered(CallJob):
             yield from values_of(results, self.stream.job)
 
     def _take(self, position: int, deadline: float | None) -> Results:
-        with self._arrived:
-            timeout = None if deadline is None else deadline - time.monotonic()
-            if not self._arrived.wait_for(lambda: position in self._results or self._has_ended, timeout):
-                raise TimeoutError
-            if position not in self._results:
-                raise self.stream.error or CallFailed("its executor was shut down")
-            return self._results.pop(position)
+        while not self._has_ended and position not in self._results:
+            try:
+                self._arrived.get(timeout=None if deadline is None else max(deadline - time.monotonic(), 0))
+            except Empty:
+                raise TimeoutError from None
+        if position not in self._results:
+            raise self.stream.error or CallFailed("its executor was shut down")
+        return self._results.pop(position)
 
 
 def values_of(results: Results, job: int | None) -> Iterator[Any]:

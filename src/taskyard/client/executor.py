@@ -51,8 +51,9 @@ class _Pool:
     def check_surroundings(self) -> None:
         """A call has the directory, environment and code of its submission, and a job has only one of each."""
         if self._reloads.happened() or (os.getcwd(), _ENVIRON, sys.path) != self._surroundings:
-            self._surroundings = os.getcwd(), dict(_ENVIRON), list(sys.path)
+            self._surroundings = None  # an interrupt must not leave the old jobs under the new surroundings
             self.seal_current()
+            self._surroundings = os.getcwd(), dict(_ENVIRON), list(sys.path)
 
     def seal_current(self) -> None:
         while self.current:
@@ -131,7 +132,7 @@ class Executor(concurrent.futures.Executor):
     @property
     def jobs(self) -> list[int]:
         """The ids of its jobs that are open, or detached. Waits until all its calls so far are on disk."""
-        jobs = list(self._pool().jobs)
+        jobs = [job for job in self._pool().jobs if job.stream.size]
         return [
             job.stream.job for job in jobs if (job.await_saved(job.stream.size - 1) or job.detach) and job.stream.job
         ]
@@ -154,6 +155,7 @@ class Executor(concurrent.futures.Executor):
         replicas = contexts.replica_spec(needed, spec) if needed else None
         job = kind(pool.session, partial(_create, self._client, spec, replicas), detach=self._detach)
         pool.jobs = [*(each for each in pool.jobs if each.detach or not each.stream.ended.is_set()), job]
+        pool.session.open(job.stream)  # only once the pool knows of it, and so will close it
         return job
 
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:

@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import TYPE_CHECKING
 
 from msgspec import msgpack
@@ -30,6 +31,14 @@ _BROKEN = (OSError, WebSocketException, Unavailable)
 _decode = msgpack.Decoder(wire.ToClient).decode
 
 
+class Condition(threading.Condition):
+    """`with` takes the raw lock. The standard methods are Python code, in which Ctrl-C would leave it held."""
+
+    if not TYPE_CHECKING:
+        __enter__ = property(attrgetter("_lock.__enter__"))
+        __exit__ = property(attrgetter("_lock.__exit__"))
+
+
 @dataclass(slots=True)
 class Chunk:
     start: int
@@ -50,15 +59,32 @@ class Stream:
     ) -> None:
         self.create, self.on_results, self.on_end = create, on_results, on_end
         self.job: int | None = None
-        self.size = 0
+        self._taken = 0  # the size, whenever `unsent` is empty
         self.unsent: deque[Chunk] = deque()
         self.in_flight: Chunk | None = None
         self.kept_by_server: set[str] = set()
         self.delivered = 0  # the id of the last results that the server has yet to hear were taken
         self.acknowledged_at = 0.0
-        self.is_attached = self.wants_close = self.close_sent = False
+        self.is_attached = self.wants_close = self.close_sent = self.is_over = False
         self.error: BaseException | None = None
         self.ended = threading.Event()
+
+    @property
+    def size(self) -> int:
+        """Counted from the calls themselves, so that no interrupt can put the two out of step. Needs no lock."""
+        try:
+            last = self.unsent[-1]
+        except IndexError:
+            return self._taken
+        return last.start + len(last.items)
+
+    def take_chunk(self) -> Chunk:
+        self._taken = self.size if len(self.unsent) == 1 else self._taken
+        return self.unsent.popleft()
+
+    def drop_unsent(self) -> None:
+        self._taken = self.size
+        self.unsent.clear()
 
     def chunk_with_room(self) -> Chunk:
         last = self.unsent[-1] if self.unsent else None
@@ -80,7 +106,7 @@ class Session:
     def __init__(self, client: "Client") -> None:
         self.client, self.pid = client, os.getpid()
         self.name = presence.new_name()
-        self.changed = threading.Condition(threading.Lock())
+        self.changed = Condition(threading.Lock())
         self._streams: dict[Stream, None] = {}
         self._by_job: dict[int, Stream] = {}
         self._link: ClientConnection | None = None
@@ -88,16 +114,17 @@ class Session:
 
     def open(self, stream: Stream) -> None:
         with self.changed:
+            if stream.is_over:
+                return
             self._streams[stream] = None
             if not self._is_running:
-                self._is_running = True
                 threading.Thread(target=self._run, name="taskyard-send", daemon=True).start()
             self.changed.notify_all()
 
     def close(self, stream: Stream) -> None:
-        with self.changed:
-            stream.wants_close = True
-            self.changed.notify_all()
+        """It ends even if an interrupt kept it from being opened."""
+        stream.wants_close = True
+        self.open(stream)
 
     def forget_in_child(self) -> None:
         """A forked child must not keep the parent's link open, or the server would never see the parent die."""
@@ -106,6 +133,10 @@ class Session:
                 os.dup2(nothing.fileno(), self._link.socket.fileno(), inheritable=False)
 
     def _run(self) -> None:
+        with self.changed:  # the thread claims the role itself, since whoever starts it may be interrupted
+            if self._is_running:
+                return
+            self._is_running = True
         while True:
             with self.changed:
                 if not self._streams:
@@ -180,7 +211,7 @@ class Session:
             delivered = stream.delivered if time.monotonic() > stream.acknowledged_at + _ACKNOWLEDGE_SECONDS else 0
             if delivered:
                 stream.delivered, stream.acknowledged_at = 0, time.monotonic()
-            chunk = stream.unsent.popleft() if stream.unsent and stream.in_flight is None else None
+            chunk = stream.take_chunk() if stream.unsent and stream.in_flight is None else None
             stream.in_flight = stream.in_flight or chunk
             close = stream.wants_close and stream.is_saved and not stream.close_sent
             stream.close_sent |= close
@@ -233,8 +264,8 @@ class Session:
         with self.changed:
             self._streams.pop(stream, None)
             self._by_job.pop(stream.job or 0, None)
-            stream.error, stream.in_flight = error, None
-            stream.unsent.clear()
+            stream.error, stream.in_flight, stream.is_over = error, None, True
+            stream.drop_unsent()
             self.changed.notify_all()
         stream.on_end(error)
         stream.ended.set()
