@@ -1,17 +1,18 @@
 """A job of calls on the client's side: its futures, or the ordered results of a `map`."""
 
 import concurrent.futures
+import logging
 import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from queue import Empty, SimpleQueue
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 from taskyard.client import packing
 from taskyard.client.packing import CallFailed, Needs
-from taskyard.client.session import Condition, Session, Stream
+from taskyard.client.session import Condition, Session, SessionThread, Stream
 from taskyard.model.api import Why
 from taskyard.model.calls import Results
 from taskyard.model.errors import NotFound
@@ -21,11 +22,62 @@ from taskyard.model.states import State
 T = TypeVar("T")
 
 
+_LINGER_SECONDS = 1.0
+
+
+class Callbacks:
+    """Runs one executor's done-callbacks in order, on a thread that lasts only while there are any."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._queue: SimpleQueue[Callable[[], object]] = SimpleQueue()
+        self.thread: threading.Thread | None = None
+
+    def run(self, callback: Callable[[], object]) -> None:
+        with self._lock, suppress(RuntimeError):  # no thread can start late in the program's exit
+            if self.thread is None:
+                thread = threading.Thread(target=self._serve, name="taskyard-callbacks", daemon=True)
+                thread.start()
+                self.thread = thread
+            self._queue.put(callback)
+            return
+        callback()
+
+    def after_all(self, action: Callable[[], object]) -> None:
+        with self._lock:
+            if self.thread:
+                self._queue.put(action)
+                return
+        action()
+
+    def wait(self) -> None:
+        done: SimpleQueue[None] = SimpleQueue()
+        self.after_all(lambda: done.put(None))
+        done.get()
+
+    def _serve(self) -> None:
+        while True:
+            try:
+                self._queue.get(timeout=_LINGER_SECONDS)()
+            except Empty:
+                with self._lock:
+                    if self._queue.empty():
+                        self.thread = None
+                        return
+            except BaseException:  # such as SystemExit, which a future lets through
+                logging.getLogger("concurrent.futures").exception("exception calling callback")
+
+
+class Owner(Protocol):
+    session: Session
+    callbacks: Callbacks
+
+
 class CallJob(ABC):
     """Counts its calls, so that it can end its job once none is left and no more will come."""
 
-    def __init__(self, session: Session, create: Callable[[], int], *, detach: bool) -> None:
-        self.session, self.detach = session, detach
+    def __init__(self, owner: Owner, create: Callable[[], int], *, detach: bool) -> None:
+        self.owner, self.session, self.detach = owner, owner.session, detach
         self.stream = Stream(create, self._on_results, self._on_end)
         self._is_sealed = False
 
@@ -119,11 +171,20 @@ class Future(concurrent.futures.Future[T], Generic[T]):
         self._job.resolve_as_cancelled(self._position)
         return super().cancel()
 
+    def _invoke_callbacks(self) -> None:
+        """The future is done by now, so the list is final: `add_done_callback` calls a later one itself."""
+        if self._done_callbacks:  # type: ignore[attr-defined]
+            invoke = super()._invoke_callbacks  # type: ignore[misc]
+            if isinstance(threading.current_thread(), SessionThread):
+                self._job.owner.callbacks.run(invoke)
+            else:
+                invoke()
+
 
 class Futures(CallJob):
-    def __init__(self, session: Session, create: Callable[[], int], *, detach: bool) -> None:
+    def __init__(self, owner: Owner, create: Callable[[], int], *, detach: bool) -> None:
         self._pending: dict[int, Future[Any]] = {}
-        super().__init__(session, create, detach=detach)
+        super().__init__(owner, create, detach=detach)
 
     def submit(self, item: bytes, *needs: Needs) -> Future[Any]:
         future: Future[Any] = Future(self)
@@ -171,13 +232,13 @@ class Futures(CallJob):
 class Ordered(CallJob):
     """A `map`. Results stay packed, and are unpacked only as they are asked for."""
 
-    def __init__(self, session: Session, create: Callable[[], int], *, detach: bool) -> None:
+    def __init__(self, owner: Owner, create: Callable[[], int], *, detach: bool) -> None:
         self._lock = threading.Lock()
         self._arrived: SimpleQueue[None] = SimpleQueue()  # wakes the reader, who holds no lock that Ctrl-C could strand
         self._results: dict[int, Results] = {}  # by their first position
         self._received = Spans()
         self._has_ended = False
-        super().__init__(session, create, detach=detach)
+        super().__init__(owner, create, detach=detach)
 
     def extend(self, items: list[bytes], *needs: Needs) -> None:
         with self.session.changed:

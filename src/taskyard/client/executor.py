@@ -16,7 +16,7 @@ from itertools import islice
 from typing import Any, ParamSpec, TypeVar, Unpack, cast
 
 from taskyard.client import contexts, packing
-from taskyard.client.calljobs import CallJob, Future, Futures, Ordered
+from taskyard.client.calljobs import Callbacks, CallJob, Future, Futures, Ordered
 from taskyard.client.client import Client
 from taskyard.client.packing import Needs
 from taskyard.client.session import session_of
@@ -39,7 +39,7 @@ class _Pool:
 
     def __init__(self, client: Client) -> None:
         self.pid, self.name = os.getpid(), os.urandom(8).hex()
-        self.session = session_of(client)
+        self.session, self.callbacks = session_of(client), Callbacks()
         self.functions, self._reloads = packing.Functions(), packing.Reloads()
         self.lock = threading.RLock()
         self.is_shut_down = False
@@ -69,9 +69,12 @@ class _Pool:
             if cancel:
                 job.cancel_waiting(at_once)
             job.seal()
-        for job in jobs if wait else ():
-            job.stream.ended.wait()
         if wait:
+            if threading.current_thread() is self.callbacks.thread:
+                raise RuntimeError("a done-callback cannot wait for its own executor. Use shutdown(wait=False).")
+            for job in jobs:
+                job.stream.ended.wait()
+            self.callbacks.wait()
             _pools.discard(self)
 
 
@@ -153,7 +156,7 @@ class Executor(concurrent.futures.Executor):
             raise RuntimeError("cannot schedule new futures after shutdown")
         spec = self._spec(_name_of(function), pool.name, pool.session.name)
         replicas = contexts.replica_spec(needed, spec) if needed else None
-        job = kind(pool.session, partial(_create, self._client, spec, replicas), detach=self._detach)
+        job = kind(pool, partial(_create, self._client, spec, replicas), detach=self._detach)
         pool.jobs = [*(each for each in pool.jobs if each.detach or not each.stream.ended.is_set()), job]
         pool.session.open(job.stream)  # only once the pool knows of it, and so will close it
         return job

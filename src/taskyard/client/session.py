@@ -39,6 +39,10 @@ class Condition(threading.Condition):
         __exit__ = property(attrgetter("_lock.__exit__"))
 
 
+class SessionThread(threading.Thread):
+    """Every executor of the process depends on it, so it runs no user's callback."""
+
+
 @dataclass(slots=True)
 class Chunk:
     start: int
@@ -118,7 +122,7 @@ class Session:
                 return
             self._streams[stream] = None
             if not self._is_running:
-                threading.Thread(target=self._run, name="taskyard-send", daemon=True).start()
+                SessionThread(target=self._run, name="taskyard-send", daemon=True).start()
             self.changed.notify_all()
 
     def close(self, stream: Stream) -> None:
@@ -172,7 +176,7 @@ class Session:
                         stream.in_flight.was_sent = True
                         stream.unsent.appendleft(stream.in_flight)
                     stream.in_flight, stream.delivered = None, 0
-            threading.Thread(target=self._receive, args=[link], name="taskyard-receive", daemon=True).start()
+            SessionThread(target=self._receive, args=[link], name="taskyard-receive", daemon=True).start()
             try:
                 while streams := self._await_work(link):
                     for stream in streams:
