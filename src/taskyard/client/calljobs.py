@@ -79,7 +79,7 @@ class CallJob(ABC):
     def __init__(self, owner: Owner, create: Callable[[], int], *, detach: bool) -> None:
         self.owner, self.session, self.detach = owner, owner.session, detach
         self.stream = Stream(create, self._on_results, self._on_end)
-        self._is_sealed = False
+        self._is_sealed = self._is_aborted = False
 
     def add(self, items: list[bytes], *needs: Needs) -> int:
         """With the session's lock held. Returns the first one's position.
@@ -107,6 +107,13 @@ class CallJob(ABC):
     def seal(self) -> None:
         self._is_sealed = True
         self._close_if_done()
+
+    def abort(self) -> None:
+        """The server cancels what is left of a job that is closed, running or not."""
+        with self.session.changed:
+            self._is_aborted = True
+            self.stream.drop_unsent()
+        self.session.close(self.stream)
 
     def _close_if_done(self) -> None:
         if self._is_sealed and not self._outstanding():
@@ -225,6 +232,8 @@ class Futures(CallJob):
         self._close_if_done()
 
     def _on_end(self, error: BaseException | None) -> None:
+        for position in list(self._pending) if self._is_aborted else ():
+            self.resolve_as_cancelled(position)
         while self._pending and not (self.detach and error is None):
             self._pending.popitem()[1].set_exception(error or CallFailed("its executor was shut down"))
 

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 from itertools import islice
+from types import TracebackType
 from typing import Any, ParamSpec, TypeVar, Unpack, cast
 
 from taskyard.client import contexts, packing
@@ -31,6 +32,7 @@ J = TypeVar("J", bound=CallJob)
 _FIRST_CHUNK, _LARGEST_CHUNK = 16, 1024  # a `map` sends its first calls while it packs the rest
 _CHUNK_BYTES = 1024 * 1024
 _GIVE_UP_SECONDS = 5.0
+_ABORT_SECONDS = 2.0  # for the server to hear of it. Failing that, it cancels the calls once it misses the client
 _ENVIRON: dict[bytes, bytes] = os.environ._data  # type: ignore[attr-defined]  # to compare it quickly
 
 
@@ -42,7 +44,7 @@ class _Pool:
         self.session, self.callbacks = session_of(client), Callbacks()
         self.functions, self._reloads = packing.Functions(), packing.Reloads()
         self.lock = threading.RLock()
-        self.is_shut_down = False
+        self.is_shut_down = self.is_aborted = False
         self.jobs: list[CallJob] = []
         self.current: dict[object, Futures] = {}  # by options and contexts, for the surroundings below
         self._surroundings: tuple[str, dict[bytes, bytes], list[str]] | None = None
@@ -62,9 +64,26 @@ class _Pool:
     def finish(self, *, wait: bool, cancel: bool = False, at_once: int = 0) -> None:
         if self.pid != os.getpid():
             return
+        try:
+            self._finish(wait, cancel, at_once)
+        except KeyboardInterrupt:
+            self.abort()
+            raise
+
+    def abort(self) -> None:
+        """After Ctrl-C: cancels all that is not detached, and waits for nothing."""
+        self.is_aborted = True
+        for job in self._shut_down():
+            job.seal() if job.detach else job.abort()
+
+    def _shut_down(self) -> list[CallJob]:
         with self.lock:
-            self.is_shut_down, jobs = True, list(self.jobs)
+            self.is_shut_down = True
             self.seal_current()
+            return list(self.jobs)
+
+    def _finish(self, wait: bool, cancel: bool, at_once: int) -> None:
+        jobs = self._shut_down()
         for job in jobs:
             if cancel:
                 job.cancel_waiting(at_once)
@@ -84,11 +103,28 @@ _pools: set[_Pool] = set()
 @atexit.register
 def _finish_at_exit() -> None:
     """As with the standard executors, the program waits for its calls. Detached ones need only be on disk."""
-    for pool in [pool for pool in _pools if pool.pid == os.getpid()]:
-        for job in pool.jobs:
-            if job.detach:
-                pool.session.close(job.stream)
-        pool.finish(wait=True)
+    pools = [pool for pool in list(_pools) if pool.pid == os.getpid()]
+    # At a prompt, the last exception did not end the program.
+    was_interrupted = isinstance(getattr(sys, "last_value", None), KeyboardInterrupt) and not hasattr(sys, "ps1")
+    try:
+        for pool in pools if was_interrupted else ():
+            pool.abort()
+        for pool in pools:
+            for job in pool.jobs:
+                if job.detach:
+                    pool.session.close(job.stream)
+                    job.stream.ended.wait()
+            if not pool.is_aborted:
+                pool.finish(wait=True)
+    except KeyboardInterrupt:
+        for pool in pools:
+            pool.abort()
+        raise
+    finally:
+        _pools.difference_update(pools)
+        deadline = time.monotonic() + _ABORT_SECONDS
+        for job in (job for pool in pools for job in pool.jobs):
+            job.stream.ended.wait(deadline - time.monotonic())
 
 
 # From Python 3.12 on, no thread can start once `atexit` has begun, and a link that is yet to be opened needs some.
@@ -209,6 +245,14 @@ class Executor(concurrent.futures.Executor):
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         self._pool().finish(wait=wait, cancel=cancel_futures, at_once=self._max_workers or 1)
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        if isinstance(error, KeyboardInterrupt):
+            self._pool().abort()
+        else:
+            self.shutdown()
 
 
 class _Mapping:
