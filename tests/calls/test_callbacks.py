@@ -1,10 +1,13 @@
 """Done-callbacks, and what is left of an executor after them."""
 
+import gc
 import sys
 import time
+import weakref
 
 import pytest
 
+import taskyard
 from tests.calls import work
 from tests.calls.bench import result
 from tests.rig import until
@@ -50,3 +53,15 @@ def test_each_callback_runs_once_even_after_one_that_exits(shared):
         for number in range(2000):
             pool.submit(abs, number).add_done_callback(lambda future: seen.append(future.result()))
     assert sorted(seen) == list(range(2000))
+
+
+@pytest.mark.parametrize("calls", [0, 1])
+def test_an_executor_that_was_shut_down_without_waiting_is_freed(shared, calls):
+    executor = taskyard.Executor(client=shared.client)
+    for _ in range(calls):
+        executor.submit(work.wait_for_go).add_done_callback(id)
+    pool = weakref.ref(executor._pool())
+    executor.shutdown(wait=False)
+    del executor
+    shared.go()
+    until(lambda: gc.collect() >= 0 and pool() is None, "the pool to be freed")

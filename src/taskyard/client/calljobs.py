@@ -72,14 +72,16 @@ class Owner(Protocol):
     session: Session
     callbacks: Callbacks
 
+    def release_if_done(self) -> None: ...
+
 
 class CallJob(ABC):
     """Counts its calls, so that it can end its job once none is left and no more will come."""
 
     def __init__(self, owner: Owner, create: Callable[[], int], *, detach: bool) -> None:
         self.owner, self.session, self.detach = owner, owner.session, detach
-        self.stream = Stream(create, self._on_results, self._on_end)
-        self._is_sealed = self._is_aborted = False
+        self.stream = Stream(create, self._on_results, self._end)
+        self._is_sealed = self._is_aborted = self.has_ended = False
 
     def add(self, items: list[bytes], *needs: Needs) -> int:
         """With the session's lock held. Returns the first one's position.
@@ -139,6 +141,11 @@ class CallJob(ABC):
                     return True
             time.sleep(0.005)
         return False
+
+    def _end(self, error: BaseException | None) -> None:
+        self._on_end(error)
+        self.has_ended = True
+        self.owner.release_if_done()
 
     @abstractmethod
     def _outstanding(self) -> bool: ...

@@ -80,7 +80,13 @@ class _Pool:
         with self.lock:
             self.is_shut_down = True
             self.seal_current()
-            return list(self.jobs)
+        self.release_if_done()
+        return self.jobs
+
+    def release_if_done(self) -> None:
+        """The program's exit has nothing more to wait for once the last job has ended and its callbacks have run."""
+        if self.is_shut_down and all(job.has_ended for job in self.jobs):
+            self.callbacks.after_all(partial(_pools.discard, self))
 
     def _finish(self, wait: bool, cancel: bool, at_once: int) -> None:
         jobs = self._shut_down()
@@ -94,7 +100,6 @@ class _Pool:
             for job in jobs:
                 job.stream.ended.wait()
             self.callbacks.wait()
-            _pools.discard(self)
 
 
 _pools: set[_Pool] = set()
