@@ -227,7 +227,7 @@ class _Attempt:
                 self.largest_bytes = max(self.largest_bytes, usage.ru_maxrss * 1024)
                 if pid == self.pid and self.status is None:
                     if (seconds := time.monotonic() - self.began) > _SHORT_SECONDS and self.cause is Cause.EXITED:
-                        time.sleep(min(seconds * _TERM_WAIT_FRACTION, _MOST_TERM_WAIT_SECONDS))
+                        select.select([], [], [], min(seconds * _TERM_WAIT_FRACTION, _MOST_TERM_WAIT_SECONDS))
                     self._heed_term()
                     self.status = status
                     self.limit_at, self.linger_until = NEVER, time.monotonic() + _LINGER_SECONDS
