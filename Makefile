@@ -23,11 +23,11 @@ demo:
 
 test:
 	@$(INSTALL) .venv --editable '.[test]'
-	.venv/bin/python -m pytest -n 3 $(ARGS)
+	.venv/bin/python -m pytest -n 3 --dist worksteal $(ARGS)
 
 quick:
 	@$(INSTALL) .venv --editable '.[test]'
-	.venv/bin/python -m pytest -n 3 -m "not slow" $(ARGS)
+	.venv/bin/python -m pytest -n 3 --dist worksteal -m "not slow" $(ARGS)
 
 lint:
 	@$(INSTALL) .venv --editable '.[lint]'
