@@ -174,4 +174,5 @@ def test_ctrl_z_leaves_a_worker_running_and_its_tasks_can_still_be_suspended(ser
     worker.send_signal(signal.SIGTSTP)
     until(lambda: "cannot be suspended" in server.logs())
     ignored = output_of(server, ["grep", "^SigIgn", "/proc/self/status"]).split()[1]
-    assert int(ignored, 16) == 0
+    # Not the C library's own two signals, which `make` leaves ignored and no program may set.
+    assert [number for number in signal.valid_signals() if int(ignored, 16) >> (number - 1) & 1] == []
