@@ -44,3 +44,14 @@ def terminal(rig):
     made = Terminal(rig)
     yield made
     made.close()
+
+
+@pytest.fixture(scope="module")
+def _shared_yard(tmp_path_factory):
+    rig = Rig(tmp_path_factory.mktemp("shared"))
+    try:
+        rig.start(worker=False, max_memory_percent=100)
+        rig.add_worker("w", "--cpus", 2, "--gpus", "none")
+        yield rig
+    finally:
+        rig.close()

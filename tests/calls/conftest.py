@@ -1,7 +1,6 @@
 import pytest
 
 from tests.calls.bench import Bench
-from tests.rig import Rig
 
 
 def _bench_at(rig, monkeypatch):
@@ -11,17 +10,6 @@ def _bench_at(rig, monkeypatch):
     bench = Bench(rig)
     yield bench
     bench.close()
-
-
-@pytest.fixture(scope="module")
-def _shared_yard(tmp_path_factory):
-    rig = Rig(tmp_path_factory.mktemp("shared"))
-    try:
-        rig.start(worker=False, max_memory_percent=100)
-        rig.add_worker("w", "--cpus", 2, "--gpus", "none")
-        yield rig
-    finally:
-        rig.close()
 
 
 @pytest.fixture

@@ -1,23 +1,10 @@
 import pytest
 
-from tests.rig import Rig
-
 
 @pytest.fixture
 def server(rig):
     """A rig with a server and no worker."""
     return rig.start(worker=False, max_memory_percent=100)
-
-
-@pytest.fixture(scope="module")
-def _shared_yard(tmp_path_factory):
-    rig = Rig(tmp_path_factory.mktemp("shared"))
-    try:
-        rig.start(worker=False, max_memory_percent=100)
-        rig.add_worker("w", "--cpus", 2, "--gpus", "none")
-        yield rig
-    finally:
-        rig.close()
 
 
 @pytest.fixture
