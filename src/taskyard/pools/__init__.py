@@ -1,0 +1,1 @@
+"""Providers: one module for each thing that can start and stop workers."""

@@ -1,0 +1,76 @@
+"""What the server asks of whatever supplies a pool's workers."""
+
+from typing import Literal, Protocol
+
+import msgspec
+
+from taskyard.model.errors import TaskyardError
+from taskyard.model.units import amount
+
+
+class Refusal(TaskyardError):
+    """The engine said no, or did not answer. The message is one line, in the engine's own words where it has any."""
+
+    def __init__(self, words: str) -> None:
+        super().__init__(one_line(words))
+
+
+class Site(msgspec.Struct, frozen=True, kw_only=True):
+    """Whose workers these are. Both names outlast a restart, and mark all that a provider makes in its engine."""
+
+    store: str  # up to 16 lower-case letters and digits, the same for every server of one store
+    pool: str
+    folder: str  # for this pool's files on the server's host; the provider makes it if it needs it
+
+
+class Launch(msgspec.Struct, frozen=True, kw_only=True):
+    """One worker to start. Its name is never used for another."""
+
+    name: str
+    join: str  # a secret: it travels as TASKYARD_JOIN, and never as an argument
+    cpus: int  # thousandths
+    mem_bytes: int | None = None
+    gpus: int = 0  # whole devices; only the machine that the engine picks knows which
+    arguments: tuple[str, ...] = ()  # more options of `taskyard worker`, such as labels
+
+    def worker_arguments(self) -> list[str]:
+        """For `taskyard worker`. The provider adds what depends on the engine: GPUs, end of life, shared files."""
+        memory = [f"--mem={self.mem_bytes}B"] if self.mem_bytes else []
+        return [f"--name={self.name}", f"--cpus={amount(self.cpus)}", *memory, *self.arguments]
+
+
+class Sighting(msgspec.Struct, frozen=True):
+    """A worker as its engine reports it. A state that the provider does not know counts as `running`."""
+
+    name: str
+    state: Literal["pending", "running", "ended"]
+    words: str = ""  # the engine's own: why it waits, or how it ended
+
+
+class Provider(Protocol):
+    """One for each pool, made anew when the pool's settings change. Making one does no I/O.
+
+    Its methods block, for a bounded time, and are called one at a time, off the event loop. Each raises `Refusal` and
+    nothing else. A provider remembers nothing that it could not find in the engine again.
+    """
+
+    def start(self, launch: Launch) -> None:
+        """Ask for the worker, unless the engine has one of that name.
+
+        After a `Refusal` the worker may exist all the same, since an answer can be lost. `workers` then shows it.
+        """
+
+    def workers(self) -> list[Sighting]:
+        """All of this site's that the engine knows. One that was started and is not listed has ended."""
+
+    def stop(self, name: str) -> None:
+        """End the worker, tasks and all, and remove what the engine keeps of it. It does not wait.
+
+        Call it for an ended worker too, and again for as long as `workers` lists the name.
+        """
+
+
+def one_line(words: str, limit: int = 500) -> str:
+    """An engine's message, fit for a table. Its end is kept, since that is where a log or a traceback has the cause."""
+    line = "".join(c for c in " ".join(words.split()) if c.isprintable())
+    return line if len(line) <= limit else "..." + line[3 - limit :]
