@@ -13,6 +13,7 @@ import click
 from taskyard.cli.config import setting_text
 from taskyard.cli.main import taskyard
 from taskyard.model import limits
+from taskyard.model.pool_settings import POOL_SETTINGS
 from taskyard.model.settings import QUEUE_SETTINGS, SETTINGS
 from taskyard.model.units import format_size
 from taskyard.server.main import OPERATIONS
@@ -70,6 +71,7 @@ def commands() -> str:
 
 def settings() -> str:
     every = SETTINGS | {f"queues.NAME.{key}": setting for key, setting in QUEUE_SETTINGS.items()}
+    every |= {f"pools.NAME.{key}": setting for key, setting in POOL_SETTINGS.items()}
     rows = ([f"`{key}`", f"`{setting_text(each.default)}`", each.meaning] for key, each in every.items())
     return table(["Key", "Default", "Meaning"], rows)
 

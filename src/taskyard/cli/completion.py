@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 import click
 
 from taskyard.client import Client, TaskyardError
+from taskyard.model.pool_settings import POOL_SETTINGS
 from taskyard.model.settings import QUEUE_SETTINGS, SETTINGS
 from taskyard.model.text import printable
 
@@ -62,4 +63,6 @@ def queue_names(ctx: click.Context, parameter: click.Parameter, begun: str) -> "
 
 def setting_keys(ctx: click.Context, parameter: click.Parameter, begun: str) -> list[str]:
     queue = begun.split(".")[1] if begun.count(".") > 1 else "default"
+    if begun.startswith("pools.") and begun.count(".") > 1:
+        return [key for field in POOL_SETTINGS if (key := f"pools.{queue}.{field}").startswith(begun)]
     return [key for key in (*SETTINGS, *(f"queues.{queue}.{key}" for key in QUEUE_SETTINGS)) if key.startswith(begun)]

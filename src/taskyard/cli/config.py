@@ -1,5 +1,6 @@
 """`config`."""
 
+import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -11,6 +12,7 @@ from taskyard.cli.options import json_option
 from taskyard.cli.terminal import notify, print_json, print_table, say
 from taskyard.client import BadInput, Client, NotFound
 from taskyard.model import settings
+from taskyard.model.pool_settings import TABLE_FIELDS, lacking
 from taskyard.model.settings import Value
 from taskyard.model.text import plural, printable
 
@@ -50,14 +52,16 @@ def get(key: str, as_json: bool) -> None:
     """Print one setting."""
     settings.check_key(key)
     values = Client().config()
-    _check_queue_exists(key, values)
-    value = values.get(key)
+    _check_exists(key, values)
+    value = values.get(key, settings.default_of(key, values))
     print_json(value) if as_json else say(setting_text(value))
 
 
-def _check_queue_exists(key: str, values: Mapping[str, Value]) -> None:
+def _check_exists(key: str, values: Mapping[str, Value]) -> None:
     if key.startswith("queues.") and f"queues.{(name := key.split('.')[1])}.weight" not in values:
         raise NotFound(f"there is no queue {name}. `taskyard queues` lists them.")
+    if key.startswith("pools.") and (name := key.split(".")[1]) not in settings.pool_names(values):
+        raise NotFound(f"there is no pool {name}. `taskyard pools` lists them.")
 
 
 @config.command("set", context_settings={"ignore_unknown_options": True})
@@ -75,10 +79,11 @@ def set_(key: str, value: str, as_json: bool) -> None:
 def unset(key: str, as_json: bool) -> None:
     """Give one setting its default again.
 
-    `unset queues.NAME` removes that queue, and moves its jobs to the default one.
+    `unset queues.NAME` removes that queue, and moves its jobs to the default one. `unset pools.NAME` removes that
+    pool, whose workers finish their tasks and stop.
     """
     settings.read_changes({key: None})
-    _check_queue_exists(key, Client().config())
+    _check_exists(key, Client().config())
     _change_one(key, None, as_json)
 
 
@@ -107,6 +112,8 @@ def _flattened(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str
     for key, value in table.items():
         if isinstance(value, dict) and key == "labels" and prefix.count(".") == 2:
             yield prefix + key, [f"{name}={label}" for name, label in value.items()]
+        elif isinstance(value, dict) and key in TABLE_FIELDS and prefix.count(".") == 2:
+            yield prefix + key, json.dumps(value, default=str)
         elif value == {} and prefix == "queues.":
             yield f"{prefix}{key}.weight", 1
         elif isinstance(value, dict):
@@ -123,5 +130,10 @@ def _change_one(key: str, value: Value, as_json: bool) -> None:
         notify("the default queue stays, with its default settings")
     elif key.startswith("queues.") and key.count(".") == 1:
         notify(f"removed queue {key.split('.')[1]}; its unfinished jobs are in the default one")
+    elif settings.is_whole(key):
+        notify(f"removed pool {key.split('.')[1]}; its workers finish their tasks and stop")
     else:
-        notify(f"{key} is now {setting_text(values.get(key))}")
+        notify(f"{key} is now {setting_text(values.get(key, settings.default_of(key, values)))}")
+        for name, pool in settings.in_force(values).pools.items():
+            if pool.missing and key.startswith(f"pools.{name}."):
+                notify(lacking(name, pool))

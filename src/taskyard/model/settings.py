@@ -1,18 +1,20 @@
 """The settings that `taskyard config` changes. Each is declared once, with its reader, default and meaning."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import msgspec
 
+from taskyard.model import readers
 from taskyard.model.errors import BadInput
-from taskyard.model.limits import MAX_AMOUNT, MAX_NAME_LENGTH
-from taskyard.model.resources import check_name
+from taskyard.model.limits import MAX_AMOUNT
+from taskyard.model.pool_settings import POOL_SETTINGS, Pool, check_pool, lacking
+from taskyard.model.readers import Setting
+from taskyard.model.readers import Value as Value
 from taskyard.model.text import quoted
-from taskyard.model.units import amount, parse_duration, parse_size, thousandths
+from taskyard.model.units import parse_duration, parse_size, thousandths
 
-Value = str | int | float | bool | list[str] | None  # a setting as it is written and shown
 DEFAULT_QUEUE = "default"
 
 
@@ -60,62 +62,11 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     backlog: Backlog
     queues: dict[str, Queue]
     total_weight: int
-
-
-class Setting(msgspec.Struct, frozen=True):
-    default: Value
-    read: Callable[[str], Any]
-    meaning: str
-    show: Callable[[str, Any], Value] = lambda text, understood: understood  # the form that is saved and shown
-
-
-def _as_written(text: str, understood: object) -> Value:
-    return text
-
-
-def _as_amount(text: str, understood: int) -> Value:
-    return amount(understood)
-
-
-def _choice(*choices: str) -> Callable[[str], str]:
-    def read(text: str) -> str:
-        if text not in choices:
-            raise BadInput(f"{quoted(text)} is not valid. The values are: {', '.join(choices)}.")
-        return text
-
-    return read
-
-
-def _switch(text: str) -> bool:
-    return _choice("true", "false")(text.lower()) == "true"
-
-
-def _integer(highest: int) -> Callable[[str], int]:
-    def read(text: str) -> int:
-        if not (text.isdecimal() and len(text) < 12 and 1 <= int(text) <= highest):
-            raise BadInput(f"{quoted(text)} is not valid. Give a whole number from 1 to {highest:,}.")
-        return int(text)
-
-    return read
-
-
-def _number(text: str) -> float:
-    if not re.fullmatch(r"[0-9]{1,9}(\.[0-9]{1,20})?", text):
-        raise BadInput(f"{quoted(text)} is not valid. Give a number that is not negative, such as 2 or 0.5.")
-    return float(text)
+    pools: dict[str, Pool]
 
 
 def _cap(text: str) -> int:
-    return thousandths(number) if (number := _number(text)) else 0
-
-
-def _positive(parse: Callable[[str], float]) -> Callable[[str], float]:
-    def read(text: str) -> float:
-        if not (value := parse(text)):
-            raise BadInput(f"{quoted(text)} is nothing. Give more than zero.")
-        return value
-
-    return read
+    return thousandths(number) if (number := readers.number(text)) else 0
 
 
 def _timeout(text: str) -> float:
@@ -124,24 +75,13 @@ def _timeout(text: str) -> float:
     return seconds
 
 
-def _names(kind: str) -> Callable[[str], list[str]]:
-    return lambda text: [] if text == "none" else [check_name(name, kind) for name in text.replace(",", " ").split()]
-
-
-def _labels(text: str) -> tuple[tuple[str, str], ...]:
-    pairs = [part.strip().partition("=") for part in text.split(",") if part.strip() not in ("", "none")]
-    if not text.isprintable() or not all(0 < len(key) <= MAX_NAME_LENGTH and equals for key, equals, _ in pairs):
-        raise BadInput(f"{quoted(text)} is not a list of labels. Write it like kind=a100,site=lab.")
-    return tuple(sorted({key: value for key, _, value in pairs}.items()))
-
-
 def _depth(text: str) -> int:
     """Which of the two forms is right depends on the metric, so `in_force` checks that."""
-    return int(_number(text)) if text.isdecimal() else round(parse_duration(text) * 1000)
+    return int(readers.number(text)) if text.isdecimal() else round(parse_duration(text) * 1000)
 
 
-_PLACEMENT = _choice("least-load", "round-robin", "most-free", "shortest-backlog", "pack")
-_DURATION = _positive(parse_duration)
+_PLACEMENT = readers.choice("least-load", "round-robin", "most-free", "shortest-backlog", "pack")
+_DURATION = readers.positive(parse_duration)
 _LENGTH_DEFAULTS: dict[str, Value] = {"backlog.min": 5, "backlog.max": 15}
 
 SETTINGS = {
@@ -151,62 +91,88 @@ SETTINGS = {
         "How a worker is chosen among those with room: least-load, round-robin, most-free, shortest-backlog or pack.",
     ),
     "gpu_placement": Setting("pack", _PLACEMENT, "The same, for tasks that ask for GPUs."),
-    "order": Setting("fair", _choice("fair", "fifo"), "Who is next inside a queue: fair between users, or fifo."),
-    "backfill": Setting(True, _switch, "Whether tasks may start in reserved room when they cannot delay its task."),
-    "max_tasks_per_worker": Setting(None, _integer(MAX_AMOUNT), "A worker with this many tasks takes nothing new."),
+    "order": Setting(
+        "fair", readers.choice("fair", "fifo"), "Who is next inside a queue: fair between users, or fifo."
+    ),
+    "backfill": Setting(
+        True, readers.switch, "Whether tasks may start in reserved room when they cannot delay its task."
+    ),
+    "max_tasks_per_worker": Setting(
+        None, readers.integer(MAX_AMOUNT), "A worker with this many tasks takes nothing new."
+    ),
     "max_memory_percent": Setting(
-        85, _integer(100), "A worker whose machine uses this much of its memory takes nothing new."
+        85, readers.integer(100), "A worker whose machine uses this much of its memory takes nothing new."
     ),
     "min_free_disk": Setting(
-        "256M", parse_size, "A worker with less free disk than this takes nothing new.", _as_written
+        "256M", parse_size, "A worker with less free disk than this takes nothing new.", readers.as_written
     ),
     "gpu_busy_above": Setting(
-        "1G", parse_size, "A GPU on which other programs use more memory than this is not handed out.", _as_written
+        "1G",
+        parse_size,
+        "A GPU on which other programs use more memory than this is not handed out.",
+        readers.as_written,
     ),
-    "exclude_workers": Setting([], _names("worker"), "Names of workers that take nothing new, joined by commas."),
+    "exclude_workers": Setting(
+        [], readers.names("worker"), "Names of workers that take nothing new, joined by commas."
+    ),
     "unreachable_after": Setting(
-        "15s", _timeout, "A worker that is silent for this long gets no new work.", _as_written
+        "15s", _timeout, "A worker that is silent for this long gets no new work.", readers.as_written
     ),
     "lost_after": Setting(
-        "5m", _timeout, "The attempts of a worker that is silent for this long are lost.", _as_written
+        "5m", _timeout, "The attempts of a worker that is silent for this long are lost.", readers.as_written
     ),
-    "kill_grace": Setting("10s", parse_duration, "The time between TERM and KILL when a task is stopped.", _as_written),
+    "kill_grace": Setting(
+        "10s", parse_duration, "The time between TERM and KILL when a task is stopped.", readers.as_written
+    ),
     "keep_finished": Setting(
-        None, parse_duration, "Finished jobs are pruned after this long; none keeps them.", _as_written
+        None, parse_duration, "Finished jobs are pruned after this long; none keeps them.", readers.as_written
     ),
     "sharing": Setting(
         "borrow",
-        _choice("borrow", "strict"),
+        readers.choice("borrow", "strict"),
         "borrow lends idle room between queues; strict splits every worker's CPUs by weight.",
     ),
-    "share_half_life": Setting("1h", _DURATION, "After this long, past use counts half in a share.", _as_written),
-    "backlog.metric": Setting(
-        "wait", _choice("wait", "length"), "What measures a backlog: its expected wait, or its length."
+    "share_half_life": Setting(
+        "1h", _DURATION, "After this long, past use counts half in a share.", readers.as_written
     ),
-    "backlog.sigma": Setting(1.0, _number, "The limit is the workers' mean plus this many standard deviations."),
-    "backlog.min": Setting("10ms", _depth, "The lowest that the limit falls; by default 5 under length.", _as_written),
-    "backlog.max": Setting("100ms", _depth, "The highest that it rises; by default 15 under length.", _as_written),
-    "backlog.top_k": Setting(10, _integer(1000), "shortest-backlog picks at random among this many of the best."),
+    "backlog.metric": Setting(
+        "wait", readers.choice("wait", "length"), "What measures a backlog: its expected wait, or its length."
+    ),
+    "backlog.sigma": Setting(1.0, readers.number, "The limit is the workers' mean plus this many standard deviations."),
+    "backlog.min": Setting(
+        "10ms", _depth, "The lowest that the limit falls; by default 5 under length.", readers.as_written
+    ),
+    "backlog.max": Setting(
+        "100ms", _depth, "The highest that it rises; by default 15 under length.", readers.as_written
+    ),
+    "backlog.top_k": Setting(
+        10, readers.integer(1000), "shortest-backlog picks at random among this many of the best."
+    ),
 }
 
 QUEUE_SETTINGS = {
     "weight": Setting(
-        1, lambda text: thousandths(_number(text)), "Its share of the cluster, against the other queues'.", _as_amount
+        1,
+        lambda text: thousandths(readers.number(text)),
+        "Its share of the cluster, against the other queues'.",
+        readers.as_amount,
     ),
     "labels": Setting(
         [],
-        _labels,
+        readers.labels,
         "Its jobs run only on workers with these labels, as K=V joined by commas.",
-        lambda text, pairs: [f"{key}={value}" for key, value in pairs],
+        readers.as_labels,
     ),
-    "users": Setting([], _names("user"), "Only these may submit to it; none means everyone."),
+    "users": Setting([], readers.names("user"), "Only these may submit to it; none means everyone."),
     "placement": Setting(None, _PLACEMENT, "In place of both placement and gpu_placement."),
-    "max_cpus": Setting(None, _cap, "The most CPUs that it holds at once.", _as_amount),
-    "max_gpus": Setting(None, _cap, "The most GPUs that it holds at once.", _as_amount),
-    "max_gpus_per_user": Setting(None, _cap, "The most GPUs that one user holds in it at once.", _as_amount),
-    "default_mem": Setting(None, _positive(parse_size), "For a job that gives no --mem.", _as_written),
-    "default_time": Setting(None, _DURATION, "For a job that gives no --time; else max_time stands in.", _as_written),
-    "max_time": Setting(None, _DURATION, "A longer --time is refused.", _as_written),
+    "max_cpus": Setting(None, _cap, "The most CPUs that it holds at once.", readers.as_amount),
+    "max_gpus": Setting(None, _cap, "The most GPUs that it holds at once.", readers.as_amount),
+    "max_gpus_per_user": Setting(None, _cap, "The most GPUs that one user holds in it at once.", readers.as_amount),
+    "default_mem": Setting(None, readers.positive(parse_size), "For a job that gives no --mem.", readers.as_written),
+    "default_time": Setting(
+        None, _DURATION, "For a job that gives no --time; else max_time stands in.", readers.as_written
+    ),
+    "max_time": Setting(None, _DURATION, "A longer --time is refused.", readers.as_written),
 }
 
 
@@ -223,6 +189,15 @@ def check_key(key: str) -> Setting:
         if field not in QUEUE_SETTINGS:
             raise BadInput(f"a queue has no setting {quoted(field)}. It has: {', '.join(QUEUE_SETTINGS)}.")
         return QUEUE_SETTINGS[field]
+    if family == "pools" and rest:
+        # It is part of the names of Pods and jobs, whose rules are the strictest.
+        if not re.fullmatch(r"[a-z0-9]([a-z0-9-]{0,30}[a-z0-9])?", name):
+            raise BadInput(f"{quoted(name)} cannot name a pool. Use up to 32 small letters, digits and -.")
+        if not field:
+            raise BadInput(f"{key} is a whole pool. Name one of its settings, such as {key}.max.")
+        if field not in POOL_SETTINGS:
+            raise BadInput(f"a pool has no setting {quoted(field)}. It has: {', '.join(POOL_SETTINGS)}.")
+        return POOL_SETTINGS[field]
     from difflib import get_close_matches
 
     close = get_close_matches(key[:100], SETTINGS, n=1)
@@ -231,11 +206,11 @@ def check_key(key: str) -> Setting:
 
 
 def read_changes(changes: Mapping[str, Value]) -> dict[str, Value]:
-    """Each change by itself, in the form that is saved. None restores a default, or removes `queues.NAME`."""
+    """Each change by itself, in the form that is saved. None restores a default, or removes a queue or pool."""
     result: dict[str, Value] = {}
     for key, value in changes.items():
-        setting = check_key(f"{key}.weight" if value is None and _is_queue(key) else key)
-        text = _text(value)
+        setting = check_key(f"{key}.labels" if value is None and is_whole(key) else key)
+        text = setting.join(value or ["none"]) if isinstance(value, list) else _text(value)
         if value is None or (setting.default is None and text.lower() in ("none", "forever", "for ever")):
             result[key] = None
             continue
@@ -246,8 +221,9 @@ def read_changes(changes: Mapping[str, Value]) -> dict[str, Value]:
     return result
 
 
-def _is_queue(key: str) -> bool:
-    return key.startswith("queues.") and key.count(".") == 1
+def is_whole(key: str) -> bool:
+    """Whether it names a queue or a pool, and not one setting."""
+    return key.startswith(("queues.", "pools.")) and key.count(".") == 1
 
 
 def changed(chosen: Mapping[str, Value], changes: Mapping[str, Value]) -> dict[str, Value]:
@@ -258,14 +234,21 @@ def changed(chosen: Mapping[str, Value], changes: Mapping[str, Value]) -> dict[s
             result = {each: kept for each, kept in result.items() if each != key and not each.startswith(f"{key}.")}
         else:
             result[key] = value
-        if key.startswith("queues.") and not _is_queue(key):
+        if key.startswith("queues.") and not is_whole(key):
             result.setdefault(f"{key.rpartition('.')[0]}.weight", QUEUE_SETTINGS["weight"].default)
-    in_force(result)
+    for name, pool in in_force(result).pools.items():
+        # Several settings at once describe a pool. One alone may be the first of several.
+        if pool.missing and sum(key.startswith(f"pools.{name}.") for key in changes) > 1:
+            raise BadInput(f"{lacking(name, pool)}. Add that.")
     return result
 
 
 def _queue_names(chosen: Mapping[str, Value]) -> list[str]:
     return sorted({DEFAULT_QUEUE, *(key.split(".")[1] for key in chosen if key.startswith("queues."))})
+
+
+def pool_names(chosen: Mapping[str, Value]) -> list[str]:
+    return sorted({key.split(".")[1] for key in chosen if key.startswith("pools.")})
 
 
 def default_of(key: str, chosen: Mapping[str, Value]) -> Value:
@@ -274,7 +257,7 @@ def default_of(key: str, chosen: Mapping[str, Value]) -> Value:
 
 
 def with_defaults(chosen: Mapping[str, Value]) -> dict[str, Value]:
-    """Every general setting, and of each queue its weight and whatever else was set."""
+    """Every general setting, each queue's weight, and whatever else was set."""
     values = {key: default_of(key, chosen) for key in SETTINGS}
     for name in _queue_names(chosen):
         keys = (f"queues.{name}.{field}" for field in QUEUE_SETTINGS)
@@ -301,7 +284,11 @@ def in_force(chosen: Mapping[str, Value]) -> Settings:
     for name, queue in queues.items():
         if queue.max_time and (queue.default_time or 0) > queue.max_time:
             raise BadInput(f"the default_time of queue {name} would be above its max_time. Change the other first.")
-    return Settings(**general, backlog=backlog, queues=queues, total_weight=sum(q.weight for q in queues.values()))
+    pools = {name: Pool(**read(f"pools.{name}.", POOL_SETTINGS)) for name in pool_names(chosen)}
+    for name, pool in pools.items():
+        check_pool(name, pool)
+    total_weight = sum(queue.weight for queue in queues.values())
+    return Settings(**general, backlog=backlog, queues=queues, total_weight=total_weight, pools=pools)
 
 
 def _text(value: Value) -> str:
