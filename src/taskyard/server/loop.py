@@ -5,20 +5,17 @@ import logging
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from typing import Any, Protocol, TypeVar
-
-from msgspec import msgpack
 
 from taskyard.core import stepping
 from taskyard.core.yard import Effects, Yard
 from taskyard.model import wire
 from taskyard.model.errors import TaskyardError, Unavailable
-from taskyard.model.spans import positions
 from taskyard.model.states import UNFINISHED
 from taskyard.server.clock import TICK_SECONDS, UptimeClock
+from taskyard.server.filling import Filler
 from taskyard.server.news import News, Topic
-from taskyard.store import commands, loading, saving, values
+from taskyard.store import loading, saving
 from taskyard.store.database import Connection, Store, StoreFailure
 from taskyard.store.saving import Batch
 
@@ -27,6 +24,9 @@ log = logging.getLogger("taskyard")
 
 _MOST_EVENTS = 2000  # in one batch
 _PAUSE_AFTER_FAILURE_SECONDS = 0.2
+_QUICK_COMMIT_SECONDS = 0.002
+_FEW_CHANGES = 8
+_NOTHING = Batch()
 
 
 class Peer(Protocol):
@@ -43,7 +43,8 @@ class CommitLoop:
         self.problem: str | None = None  # why the last commit failed
         self.yard = self._restored()
         self.batch = Batch()  # what the handlers of this turn add to the core's changes
-        self._recipes: dict[int, bytes] = {}  # of the jobs that were last assigned
+        self._filler = Filler(store)
+        self._is_store_quick = False  # going by the last commit
         self._inbox: list[tuple[Callable[[], Any], asyncio.Future[Any] | None]] = []
         self._woken = asyncio.Event()
         self._turn = asyncio.Lock()
@@ -117,8 +118,8 @@ class CommitLoop:
             outcomes = [_outcome(handler) for handler, _ in events]
             effects = stepping.step(self.yard)
             batch.changes = effects.changes
-            if batch != Batch():
-                await asyncio.get_running_loop().run_in_executor(self._writer, partial(self._commit, batch, effects))
+            if batch != _NOTHING:
+                await self._save(batch, effects)
                 self.problem = None
         except Exception as error:
             outcomes = [self._start_again(error)] * len(events)
@@ -130,27 +131,20 @@ class CommitLoop:
         if self.problem and events:
             await asyncio.sleep(_PAUSE_AFTER_FAILURE_SECONDS)
 
+    async def _save(self, batch: Batch, effects: Effects) -> None:
+        """Going to the writer's thread and back takes as long as a small commit on a quick disk, so that one stays."""
+        if self._is_store_quick and _is_small(batch, effects):
+            self._commit(batch, effects)
+        else:
+            await asyncio.get_running_loop().run_in_executor(self._writer, self._commit, batch, effects)
+
     def _commit(self, batch: Batch, effects: Effects) -> None:
-        """On the writer's thread. The core does not change meanwhile."""
+        """The core does not change meanwhile."""
+        began = time.monotonic()
         saving.commit(self.store, batch, time.time())
-        assignments = [message for _, message in effects.messages if isinstance(message, wire.Assign)]
-        if not assignments:
-            return
-        recipes = self._recipes = {
-            job: self._recipes[job] for job in self._recipes.keys() & {a.job for a in assignments}
-        }
-        with self.store.reading() as db:
-            for assign in assignments:
-                if assign.job not in recipes:
-                    recipes[assign.job] = msgpack.encode(commands.recipe_of_job(db, assign.job))
-                assign.recipe = recipes[assign.job]
-                if assign.kind == "call":
-                    assign.items, assign.blobs = values.calls_at(db, assign.job, assign.spans)
-                    continue
-                assign.indexes = list(map(self.yard.jobs[assign.job].indexes.index, positions(assign.spans)))
-                assign.items = commands.items_at(db, assign.job, positions(assign.spans))
-                if assign.kind == "replica":
-                    assign.blobs = values.lasting(db, assign.job)
+        self._is_store_quick = time.monotonic() - began < _QUICK_COMMIT_SECONDS
+        if assignments := [message for _, message in effects.messages if isinstance(message, wire.Assign)]:
+            self._filler.fill(self.yard, assignments, batch.values.appended)
 
     def _speak(self, batch: Batch, effects: Effects) -> None:
         for job_id, results in batch.values.results.items():
@@ -182,7 +176,7 @@ class CommitLoop:
             )
             log.error("a batch was dropped", exc_info=error)
         self.problem = str(refusal)
-        self._recipes = {}
+        self._filler, self._is_store_quick = Filler(self.store), False
         self.news.lose_results()
         while self.links:
             self.links.popitem()[1].close()
@@ -194,6 +188,16 @@ class CommitLoop:
             running.cancel()
         self._writer.shutdown()
         self._readers.shutdown(cancel_futures=True)
+
+
+def _is_small(batch: Batch, effects: Effects) -> bool:
+    """It writes a few rows, and syncs no file but the database's."""
+    changes = batch.changes
+    if batch.new_jobs or batch.output or any(job.discard_values for job in changes.jobs):
+        return False
+    rows = len(effects.messages) + len(changes.attempts) + len(changes.needs) + len(changes.lanes)
+    rows += sum(len(job.runs) for job in changes.jobs) + sum(len(each.items) for each in batch.values.appended)
+    return rows <= _FEW_CHANGES
 
 
 def _outcome(handler: Callable[[], T]) -> T | TaskyardError:

@@ -1,0 +1,47 @@
+"""Add to each assignment what its tasks are to run, which the core never sees."""
+
+from msgspec import msgpack
+
+from taskyard.core.yard import Yard
+from taskyard.model.calls import Append
+from taskyard.model.spans import positions
+from taskyard.model.wire import Assign
+from taskyard.store import commands, values
+from taskyard.store.database import Connection, Store
+
+
+class Filler:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._recipes: dict[int, bytes] = {}  # of the jobs that were last assigned
+
+    def fill(self, yard: Yard, assignments: list[Assign], appended: list[Append]) -> None:
+        """Once their turn is committed. `appended` holds the calls that came in that turn."""
+        self._recipes = {each.job: self._recipes[each.job] for each in assignments if each.job in self._recipes}
+        if unfilled := [each for each in assignments if not self._from_memory(each, appended)]:
+            with self._store.reading() as db:
+                for assign in unfilled:
+                    self._from_store(db, yard, assign)
+
+    def _from_memory(self, assign: Assign, appended: list[Append]) -> bool:
+        if assign.job not in self._recipes or len(assign.spans) > 1:
+            return False
+        first, last = assign.spans[0]
+        for append in appended:
+            if append.job == assign.job and append.start <= first and last <= append.start + len(append.items):
+                assign.recipe, assign.blobs = self._recipes[assign.job], append.blobs
+                assign.items = append.items[first - append.start : last - append.start]
+                return True
+        return False
+
+    def _from_store(self, db: Connection, yard: Yard, assign: Assign) -> None:
+        if assign.job not in self._recipes:
+            self._recipes[assign.job] = msgpack.encode(commands.recipe_of_job(db, assign.job))
+        assign.recipe = self._recipes[assign.job]
+        if assign.kind == "call":
+            assign.items, assign.blobs = values.calls_at(db, assign.job, assign.spans)
+            return
+        assign.indexes = list(map(yard.jobs[assign.job].indexes.index, positions(assign.spans)))
+        assign.items = commands.items_at(db, assign.job, positions(assign.spans))
+        if assign.kind == "replica":
+            assign.blobs = values.lasting(db, assign.job)
