@@ -4,7 +4,7 @@ import pytest
 
 from taskyard.model.spec import JobSpec
 from taskyard.store import commands, loading, saving
-from taskyard.store.database import Store
+from taskyard.store.sqlite import SqliteStore
 from tests.core.faults.world import World
 from tests.core.memory_store import MemoryStore
 
@@ -42,5 +42,5 @@ class Mirrored(MemoryStore):
 
 @pytest.mark.parametrize("seed", range(1, 6))
 def test_the_real_store_gives_back_what_the_simulated_one_does(tmp_path, seed):
-    with closing(Store(tmp_path / "store")) as real:
+    with closing(SqliteStore(tmp_path / "store")) as real:
         World(seed, Mirrored(real)).run()

@@ -13,7 +13,7 @@ from taskyard.model.spec import JobSpec
 from taskyard.server import steering, submitting
 from taskyard.server.loop import CommitLoop
 from taskyard.store import queries
-from taskyard.store.database import Store
+from taskyard.store.sqlite import SqliteStore
 
 
 @pytest.fixture
@@ -28,7 +28,7 @@ def in_one_batch(tmp_path):
         outcomes = await asyncio.gather(*(loop.apply(partial(each, loop)) for each in handlers), return_exceptions=True)
         return outcomes, [job.state for job in await loop.query(lambda db: queries.jobs(db, api.ListQuery(all=True)))]
 
-    with closing(Store(tmp_path / "store")) as store, asyncio.Runner() as runner:
+    with closing(SqliteStore(tmp_path / "store")) as store, asyncio.Runner() as runner:
         loop, running = runner.run(start(store))
         yield lambda *handlers: runner.run(turn(handlers))
         runner.run(loop.close(running))

@@ -2,10 +2,10 @@ from contextlib import closing
 
 import pytest
 
-from taskyard.store.database import Store
+from taskyard.store.sqlite import SqliteStore
 
 
 @pytest.fixture
 def store(tmp_path):
-    with closing(Store(tmp_path / "store")) as opened:
+    with closing(SqliteStore(tmp_path / "store")) as opened:
         yield opened

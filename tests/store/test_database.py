@@ -10,7 +10,8 @@ import pytest
 from taskyard.model.errors import TaskyardError
 from taskyard.model.states import State
 from taskyard.store import queries
-from taskyard.store.database import Store, migrations
+from taskyard.store.database import migrations
+from taskyard.store.sqlite import SqliteStore
 from tests.store.history import add_jobs
 
 ADD = "CREATE TABLE notes (note TEXT); INSERT INTO notes SELECT name FROM jobs;"
@@ -33,7 +34,7 @@ def test_migrations_run_once_and_in_order_and_keep_the_data(store):
     add_jobs(store, [1], [State.HELD], name="old")
     store.close()
     for _ in range(2):
-        with closing(Store(store.folder, [*migrations(), ADD, CHANGE])) as upgraded, upgraded.reading() as db:
+        with closing(SqliteStore(store.folder, [*migrations(), ADD, CHANGE])) as upgraded, upgraded.reading() as db:
             assert db.execute("SELECT note FROM notes").fetchall() == [("old!",)]
             assert queries.summary(db, 1).name == "old"
             assert upgraded.id == store.id
@@ -43,8 +44,8 @@ def test_a_migration_that_fails_leaves_the_format_before_it(store):
     add_jobs(store, [1], [State.HELD], name="old")
     store.close()
     with pytest.raises(TaskyardError, match="cannot open the store"):
-        Store(store.folder, [*migrations(), ADD, f"{CHANGE} DELETE FROM jobs; DROP TABLE missing;"])
-    with closing(Store(store.folder, [*migrations(), ADD])) as reopened:
+        SqliteStore(store.folder, [*migrations(), ADD, f"{CHANGE} DELETE FROM jobs; DROP TABLE missing;"])
+    with closing(SqliteStore(store.folder, [*migrations(), ADD])) as reopened:
         assert read(reopened, "SELECT note, name FROM notes, jobs") == [("old", "old")]
 
 
@@ -77,5 +78,5 @@ def test_a_file_that_is_not_a_store_is_refused_and_left_as_it_is(tmp_path, forei
         path.write_bytes(b"not a database" * 100)
     before = path.read_bytes()
     with pytest.raises(TaskyardError, match=remedy):
-        Store(tmp_path)
+        SqliteStore(tmp_path)
     assert path.read_bytes() == before

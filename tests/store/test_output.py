@@ -16,7 +16,7 @@ from taskyard.model.records import Changes, JobChange, Standing
 from taskyard.model.states import State
 from taskyard.model.wire import STDERR
 from taskyard.store import output, saving
-from taskyard.store.database import Store
+from taskyard.store.sqlite import SqliteStore
 from tests.store.history import add_jobs, arrival, end, write
 
 
@@ -90,7 +90,7 @@ def test_pages_are_bounded_and_add_up_to_the_whole(store, order, tasks, size):
 @settings(max_examples=40)
 @given(st.lists(st.tuples(st.text("a\n", max_size=5), st.integers(0, 6)), max_size=6), st.integers(0, 6))
 def test_however_output_is_cut_and_repeated_it_reads_back_once_and_tail_counts_its_lines(writes, lines):
-    with tempfile.TemporaryDirectory() as folder, closing(Store(Path(folder, "store"))) as store:
+    with tempfile.TemporaryDirectory() as folder, closing(SqliteStore(Path(folder, "store"))) as store:
         whole = b""
         for text, repeated in writes:
             offset = max(len(whole) - repeated, 0)

@@ -4,7 +4,7 @@ from contextlib import closing
 
 from taskyard.model.states import State
 from taskyard.store import commands, output, pruning, queries
-from taskyard.store.database import Store
+from taskyard.store.sqlite import SqliteStore
 from tests.store.history import add_jobs, arrival, end, write
 
 
@@ -37,7 +37,7 @@ def test_a_prune_that_was_cut_short_is_finished_later_and_gives_the_disk_back(st
     assert pruning.sweep(store)
     store.close()
 
-    with closing(Store(store.folder)) as reopened:
+    with closing(SqliteStore(store.folder)) as reopened:
         with reopened.reading() as db:
             assert pruning.has_work(db, None)
         sweep_all(reopened)

@@ -8,7 +8,7 @@ from taskyard.model.api import ListQuery, OutputQuery, ShowQuery
 from taskyard.model.indexes import parse_indexes
 from taskyard.model.states import State
 from taskyard.store import loading, output, pruning, queries, selection
-from taskyard.store.database import Store
+from taskyard.store.sqlite import SqliteStore
 from tests.store.history import add_jobs, arrival, end, write
 
 SIZE = 20_000
@@ -54,7 +54,7 @@ def test_pages_of_tasks_add_up_to_the_whole(store, query):
 @pytest.fixture(scope="module")
 def large(tmp_path_factory):
     """Job 1 has many tasks, each unlike its neighbours and with output. Many other jobs have finished."""
-    with closing(Store(tmp_path_factory.mktemp("large") / "store")) as store:
+    with closing(SqliteStore(tmp_path_factory.mktemp("large") / "store")) as store:
         add_jobs(store, [1], [State.SUCCEEDED, State.FAILED] * (SIZE // 2))
         write(store, *(arrival(position, b"x\n") for position in range(SIZE)))
         end(store, *range(SIZE))

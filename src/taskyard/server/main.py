@@ -36,6 +36,7 @@ from taskyard.server.sessions import Leases, Session
 from taskyard.server.stdin import StdinRelay
 from taskyard.store import values
 from taskyard.store.database import Store
+from taskyard.store.sqlite import SqliteStore
 
 log = logging.getLogger("taskyard")
 _HANG_UP_SECONDS = 2  # how long requests in progress may hold up the end of the server
@@ -58,7 +59,7 @@ def serve(home: Home, options: ServerOptions, on_listening: Callable[[], None] =
     if (lock := take_lock(home.server_lock)) is None:
         pid = lock_holder(home.server_lock)
         raise TaskyardError(f"a server is already running in {home.path} (pid {pid}). See `taskyard server status`.")
-    with closing(Store(home.store)) as store, _listening(home) as listener:
+    with closing(SqliteStore(home.store)) as store, _listening(home) as listener:
         home.remember(options)
         Path(home.stopped_marker).unlink(missing_ok=True)
         uvloop.run(_serve(home, lock, options, store, listener, on_listening))

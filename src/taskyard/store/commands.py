@@ -41,7 +41,7 @@ def encode(spec: JobSpec) -> Command:
 
 def save(db: Connection, job: int, command: Command) -> None:
     digest = hashlib.sha256(command.environment).digest()
-    db.execute("INSERT OR IGNORE INTO environments VALUES (?, ?)", (digest, command.environment))
+    db.execute("INSERT INTO environments VALUES (?, ?) ON CONFLICT DO NOTHING", (digest, command.environment))
     db.execute("INSERT INTO commands VALUES (?, ?, ?, ?)", (job, digest, command.spec, command.recipe))
     db.executemany("INSERT INTO items VALUES (?, ?, ?)", ((job, *page) for page in enumerate(command.item_pages)))
 

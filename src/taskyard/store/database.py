@@ -1,27 +1,92 @@
-"""Open the store, bring its format up to date, and hand out connections."""
+"""What a store is, whichever database holds it. Queries are in SQLite's spelling, and must suit PostgreSQL too."""
 
 import os
-import shutil
 import sqlite3
-import threading
-import uuid
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from importlib.resources import files
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, Protocol, TypeVar
 
 import msgspec
 
-from taskyard.model.errors import BadInput, TaskyardError
+from taskyard.model.errors import TaskyardError
 
 T = TypeVar("T")
-Connection = sqlite3.Connection
-StoreFailure = (sqlite3.Error, OSError)
+Values = Sequence[Any] | Mapping[str, Any]
 
-_APPLICATION_ID = 0x54597264
-_SPARE_BYTES = 8 * 1024 * 1024
-_SPARE_STEP_BYTES = 128 * 1024
+
+class DatabaseError(Exception):
+    """PostgreSQL refused a statement. Its driver is an extra, so no other module names the driver's errors."""
+
+
+class DatabaseLost(DatabaseError):
+    """The connection is gone, and with the writer's the right to lead."""
+
+
+StoreFailure = (sqlite3.Error, DatabaseError, OSError)
+
+
+class Scan(Protocol):
+    def __iter__(self) -> Iterator[Any]: ...
+    def close(self) -> None: ...
+
+
+class Cursor(Scan, Protocol):
+    @property
+    def rowcount(self) -> int: ...
+    def fetchone(self) -> Any: ...
+    def fetchall(self) -> list[Any]: ...
+
+
+class Connection(Protocol):
+    def execute(self, query: str, values: Values = (), /) -> Cursor: ...
+    def executemany(self, query: str, rows: Iterable[Sequence[Any]], /) -> object: ...
+    def scan(self, query: str, values: Values = (), /) -> Scan:
+        """For a result that may be too large to hold: rows are fetched as they are asked for."""
+
+
+class Store(ABC):
+    """One thread at a time writes. Any thread may read, on a connection of its own."""
+
+    id: str
+    folder: Path  # of output, large values and piped input
+    scratch: Path  # where a file is written before it is moved into `folder`
+    epoch = 0  # higher for each leader of a database that several servers share
+
+    @abstractmethod
+    def writing(self) -> AbstractContextManager[Connection]:
+        """One transaction, which is on disk when the block ends."""
+
+    @abstractmethod
+    def reading(self) -> AbstractContextManager[Connection]:
+        """One consistent view of what has been committed."""
+
+    @abstractmethod
+    def backup(self, path: str) -> None:
+        """Copy the database to a new SQLite file."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def delete_file(self, path: Path) -> None:
+        path.unlink(missing_ok=True)
+
+    def renew_spare(self) -> None:
+        """Hold some disk back, where the database lies on this server's."""
+        return
+
+    def with_spare(self, write: Callable[[], T]) -> T:
+        return write()
+
+    def shrink(self) -> bool:
+        """Give some deleted pages back to the disk. False if there were none."""
+        return False
+
+    def forget_deleted(self) -> None:
+        """Leave no trace of deleted rows, as far as the database lets one."""
+        return
 
 
 def migrations() -> list[str]:
@@ -30,144 +95,12 @@ def migrations() -> list[str]:
     return [script.read_text() for script in scripts]
 
 
-class Store:
-    """One thread at a time writes. Any thread may read, on a connection of its own."""
-
-    def __init__(self, folder: str | Path, scripts: Sequence[str] | None = None) -> None:
-        self.folder = Path(folder)
-        self.path = self.folder / "taskyard.db"
-        self._threads = threading.local()
-        self._connections: list[Connection] = []
-        try:
-            self.folder.mkdir(mode=0o700, exist_ok=True)
-            self._writer = self._connect()
-            self._migrate(migrations() if scripts is None else scripts)
-            self.id = fact(self._writer, "store_id", str) or self._name_store()
-        except BaseException as error:
-            self.close()
-            if isinstance(error, StoreFailure):
-                raise TaskyardError(f"cannot open the store {self.path}: {error}. {_remedy(error)}") from None
-            raise
-        self.renew_spare()
-
-    def _connect(self) -> Connection:
-        # unix-excl keeps the write-ahead log's index in this process, so that the folder may be on NFS.
-        address = f"{self.path.absolute().as_uri()}?vfs=unix-excl"
-        connection = sqlite3.connect(address, uri=True, isolation_level=None, check_same_thread=False)
-        self._connections.append(connection)
-        return connection
-
-    def _migrate(self, scripts: Sequence[str]) -> None:
-        db = self._writer
-        (version,) = db.execute("PRAGMA user_version").fetchone()
-        (application,) = db.execute("PRAGMA application_id").fetchone()
-        if application != _APPLICATION_ID and db.execute("SELECT 1 FROM sqlite_master").fetchone():
-            raise TaskyardError(f"{self.path} is another program's database. Set TASKYARD_HOME to another folder.")
-        if version > len(scripts):
-            raise TaskyardError(
-                f"the store {self.path} has format {version}, and this release reads up to format {len(scripts)}.\n"
-                "Upgrade Taskyard. Nothing was changed."
-            )
-        if version == 0:
-            db.execute("PRAGMA auto_vacuum = INCREMENTAL")
-        db.executescript(
-            "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA secure_delete = ON;"
-            "PRAGMA journal_size_limit = 16777216;"
+def check_format(place: str, version: int, scripts: Sequence[str]) -> None:
+    if version > len(scripts):
+        raise TaskyardError(
+            f"the store {place} has format {version}, and this release reads up to format {len(scripts)}.\n"
+            "Upgrade Taskyard. Nothing was changed."
         )
-        for number, script in enumerate(scripts[version:], version + 1):
-            marks = f"PRAGMA user_version = {number}; PRAGMA application_id = {_APPLICATION_ID};"
-            db.executescript(f"BEGIN;\n{script}\n{marks} COMMIT;")
-
-    def _name_store(self) -> str:
-        name = uuid.uuid4().hex
-        set_fact(self._writer, "store_id", name)
-        for folder in (self.folder, self.folder.parent, self.folder.parent.parent):
-            with suppress(PermissionError):
-                sync_path(folder)
-        return name
-
-    @contextmanager
-    def writing(self) -> Iterator[Connection]:
-        """One transaction, which is on disk when the block ends."""
-        db = self._writer
-        try:
-            db.execute("BEGIN IMMEDIATE")
-            yield db
-            db.execute("COMMIT")
-        finally:
-            db.rollback()
-
-    @contextmanager
-    def reading(self) -> Iterator[Connection]:
-        """One consistent view of what has been committed."""
-        db = self._reader()
-        db.execute("BEGIN")
-        try:
-            yield db
-        finally:
-            db.rollback()
-
-    def _reader(self) -> Connection:
-        if not hasattr(self._threads, "connection"):
-            self._threads.connection = self._connect()
-            self._threads.connection.execute("PRAGMA cache_size = -512")
-        connection: Connection = self._threads.connection
-        return connection
-
-    def renew_spare(self) -> None:
-        """Hold some disk back, so that pruning can commit when the disk is full. Never be the one to fill it."""
-        if shutil.disk_usage(self.folder).free > 2 * _SPARE_BYTES:
-            self._grow_spare()
-
-    def _grow_spare(self) -> None:
-        with suppress(OSError), open(self.folder / "spare", "ab") as file:
-            for offset in range(file.tell(), _SPARE_BYTES, _SPARE_STEP_BYTES):  # in steps, to get what there is
-                os.posix_fallocate(file.fileno(), offset, _SPARE_STEP_BYTES)
-
-    def with_spare(self, write: Callable[[], T]) -> T:
-        """Lend the spare room to a write that fails without it, and take it back before other writes can use it."""
-        with suppress(*StoreFailure):
-            return write()
-        (self.folder / "spare").unlink(missing_ok=True)
-        try:
-            return write()
-        finally:
-            self._grow_spare()
-
-    def shrink(self) -> None:
-        """Give deleted pages back to the disk, a few at a time."""
-        self._writer.executescript("PRAGMA incremental_vacuum(1000); PRAGMA wal_checkpoint(PASSIVE);")
-
-    def empty_log(self) -> None:
-        """The write-ahead log holds earlier versions of pages, and so what was deleted from them."""
-        self._writer.executescript("PRAGMA wal_checkpoint(TRUNCATE);")
-
-    def backup(self, path: str) -> None:
-        """Only this process can: any other is locked out of the database."""
-        try:
-            os.close(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600))
-        except OSError as error:
-            raise BadInput(f"cannot create {path}: {error.strerror}. Name a new file in a folder of yours.") from None
-        try:
-            self._reader().execute("VACUUM INTO ?", (path,))
-            with closing(sqlite3.connect(path, isolation_level=None)) as copy:
-                # Workers must not take a restored copy, which is behind them, for the store that they worked for.
-                set_fact(copy, "store_id", uuid.uuid4().hex)
-        except sqlite3.Error as error:
-            os.unlink(path)
-            raise TaskyardError(f"cannot write {path}: {error}. Choose another place.") from None
-
-    def close(self) -> None:
-        while self._connections:
-            self._connections.pop().close()
-
-
-def _remedy(error: BaseException) -> str:
-    if "locked" in str(error):
-        return "Stop the other program that has it open."
-    if type(error) is sqlite3.DatabaseError:
-        return "Restore a backup, or move the folder away to start afresh."
-    return "Check that its disk has room and that you may write there."
 
 
 def to_json(record: object) -> str:
@@ -180,7 +113,10 @@ def fact(db: Connection, name: str, kind: type[T]) -> T | None:
 
 
 def set_fact(db: Connection, name: str, record: object) -> None:
-    db.execute("REPLACE INTO facts VALUES (?, ?)", (name, to_json(record)))
+    db.execute(
+        "INSERT INTO facts VALUES (?, ?) ON CONFLICT (name) DO UPDATE SET record = excluded.record",
+        (name, to_json(record)),
+    )
 
 
 def sync_path(path: Path) -> None:

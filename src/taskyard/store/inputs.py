@@ -1,6 +1,6 @@
 """Piped input on its way to a task: one file for each piece, named by its offset. An empty one marks the end."""
 
-import shutil
+from contextlib import suppress
 from pathlib import Path
 
 from taskyard.store.database import Store, make_folder, sync_path
@@ -8,7 +8,7 @@ from taskyard.store.database import Store, make_folder, sync_path
 
 class InputFiles:
     def __init__(self, store: Store) -> None:
-        self._root = store.folder / "input"
+        self._store, self._root = store, store.folder / "input"
 
     def jobs(self) -> list[int]:
         return [int(folder.name) for folder in self._root.glob("[0-9]*")]
@@ -26,11 +26,11 @@ class InputFiles:
         return (self._root / str(job) / str(last)).exists()
 
     def add(self, job: int, offset: int, data: bytes) -> None:
-        folder = self._root / str(job)
+        folder, new = self._root / str(job), self._store.scratch / "input.new"
         make_folder(folder)
-        (folder / "new").write_bytes(data)
-        sync_path(folder / "new")
-        (folder / "new").replace(folder / str(offset))
+        new.write_bytes(data)
+        sync_path(new)
+        new.replace(folder / str(offset))
         sync_path(folder)
 
     def take(self, job: int, offset: int) -> bytes | None:
@@ -38,8 +38,11 @@ class InputFiles:
         pieces = self._pieces(job)
         for piece in pieces[:-1]:
             if int(piece.name) < offset:
-                piece.unlink()
+                self._store.delete_file(piece)
         return next((piece.read_bytes() for piece in pieces if int(piece.name) == offset), None)
 
     def delete(self, job: int) -> None:
-        shutil.rmtree(self._root / str(job), ignore_errors=True)
+        with suppress(OSError):
+            for piece in self._pieces(job):
+                self._store.delete_file(piece)
+            (self._root / str(job)).rmdir()

@@ -35,7 +35,7 @@ def plan(db: Connection, job: int) -> Plan:
 
 
 def needs(db: Connection, job: int) -> list[Need]:
-    rows = db.execute("SELECT parent, kind, position, verdict FROM needs WHERE job = ?", (job,))
+    rows = db.execute("SELECT parent, kind, position, verdict FROM needs WHERE job = ? ORDER BY 1, 2, 3", (job,))
     return [Need(job, parent, kind, position, Verdict(verdict)) for parent, kind, position, verdict in rows]
 
 

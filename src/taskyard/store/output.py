@@ -1,8 +1,12 @@
-"""Output: appended to one file for each job, and indexed by the `chunks` table."""
+"""Output: appended to one file for each job, and indexed by the `chunks` table.
+
+Each leader has files of its own, so one that has been replaced cannot write into its successor's.
+"""
 
 import os
 from collections.abc import Iterator
 from contextlib import closing, suppress
+from functools import cache, partial
 from itertools import groupby
 from operator import attrgetter
 from pathlib import Path
@@ -30,8 +34,17 @@ class Arrival(msgspec.Struct):
     output: Output
 
 
-def path_of(store: Store, job: int) -> Path:
-    return store.folder / "output" / str(job // 1000) / str(job)
+def path_of(store: Store, job: int, epoch: int | None = None) -> Path:
+    epoch = store.epoch if epoch is None else epoch
+    return store.folder / "output" / str(job // 1000) / (f"{job}.{epoch}" if epoch else str(job))
+
+
+def delete(store: Store, jobs: set[int]) -> None:
+    names = set(map(str, jobs))
+    for folder in {path_of(store, job).parent for job in jobs}:
+        for name in os.listdir(folder) if folder.exists() else ():
+            if name.partition(".")[0] in names:
+                store.delete_file(folder / name)
 
 
 class Appender:
@@ -50,21 +63,22 @@ class Appender:
                 os.truncate(path, size)
 
     def append(self, db: Connection, arrivals: list[Arrival]) -> None:
-        by_job = attrgetter("job")
+        by_job, epoch = attrgetter("job"), self._store.epoch
         for job, group in groupby(sorted(arrivals, key=by_job), key=by_job):
             path = path_of(self._store, job)
             make_folder(path.parent)
             with open(path, "ab") as file:
                 self._unsynced[path] = file.tell()
-                _note_loss(db, job, file.tell())
+                _note_loss(db, job, epoch, file.tell())
                 for arrival in group:
                     (assignment, position), stream = arrival.output.key, arrival.output.stream
                     have = _stream_length(db, job, arrival.output.key, stream)
                     offset = max(have, arrival.output.offset)
                     if data := arrival.output.data[offset - arrival.output.offset :]:  # a repeat adds nothing
                         db.execute(
-                            "INSERT INTO chunks VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, NULL)",
-                            (job, position, assignment, arrival.number, stream, offset, file.tell(), len(data)),
+                            "INSERT INTO chunks (job, position, assignment, number, stream, stream_offset, epoch,"
+                            " file_offset, length) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)",
+                            (job, position, assignment, arrival.number, stream, offset, epoch, file.tell(), len(data)),
                         )
                         file.write(data)
 
@@ -74,12 +88,15 @@ class Appender:
         self._unsynced = {}  # a commit that fails may yet have reached the disk, so from here the bytes stay
 
 
-def _note_loss(db: Connection, job: int, file_bytes: int) -> None:
+def _note_loss(db: Connection, job: int, epoch: int, file_bytes: int) -> None:
     """A file that was lost or cut is about to grow again, and its new bytes must not pass for the old ones."""
-    last = db.execute("SELECT file_offset + length FROM chunks WHERE job = ? ORDER BY id DESC LIMIT 1", (job,))
-    if (last.fetchone() or [0])[0] > file_bytes:
+    last = db.execute(
+        "SELECT epoch, file_offset + length FROM chunks WHERE job = ? ORDER BY id DESC LIMIT 1", (job,)
+    ).fetchone()
+    if last and last[0] == epoch and last[1] > file_bytes:
         db.execute(
-            "UPDATE chunks SET file_offset = ? WHERE job = ? AND file_offset + length > ?", (_NOWHERE, job, file_bytes)
+            "UPDATE chunks SET file_offset = ? WHERE job = ? AND epoch = ? AND file_offset + length > ?",
+            (_NOWHERE, job, epoch, file_bytes),
         )
 
 
@@ -107,6 +124,7 @@ class _Chunk(msgspec.Struct):
     position: int
     number: int
     stream: int
+    epoch: int
     file_offset: int
     length: int
 
@@ -116,7 +134,7 @@ class Reader:
 
     def __init__(self, store: Store, db: Connection, job: int, span: Span, query: OutputQuery) -> None:
         self._db, self._job, self._span, self._query = db, job, span, query
-        self._path = path_of(store, job)
+        self._path_in = cache(partial(path_of, store, job))
         self._one_task = span[1] - span[0] == 1
         self._column = None if self._one_task and query.order == "task" else _SORT_COLUMN.get(query.order)
 
@@ -183,8 +201,8 @@ class Reader:
             )
         elif query.attempt != "all":
             condition, values = f"{condition} AND number = ?", [*values, query.attempt]
-        rows = self._db.execute(
-            f"SELECT {self._column or 0}, id, position, number, stream, file_offset, length"
+        rows = self._db.scan(
+            f"SELECT {self._column or 0}, id, position, number, stream, epoch, file_offset, length"
             f" FROM {table} WHERE job = ? AND {condition} ORDER BY {order}",
             [self._job, *values],
         )
@@ -192,9 +210,9 @@ class Reader:
             yield from (_Chunk(*row) for row in rows)
 
     def _read(self, chunk: _Chunk) -> bytes:
-        with suppress(FileNotFoundError), open(self._path, "rb", buffering=0) as file:
+        path = self._path_in(chunk.epoch)
+        with suppress(FileNotFoundError), open(path, "rb", buffering=0) as file:
             if len(data := os.pread(file.fileno(), chunk.length, chunk.file_offset)) == chunk.length:
                 return data
-        raise TaskyardError(
-            f"the output of job {self._job} is missing from {self._path}. Restore that file, or run the job again."
-        )
+        remedy = "Copy that file from the server that led then" if chunk.epoch else "Restore that file"
+        raise TaskyardError(f"the output of job {self._job} is missing from {path}. {remedy}, or run the job again.")

@@ -34,18 +34,16 @@ def sweep(store: Store) -> bool:
     """One step. True if there may be more to do."""
     with store.writing() as db:
         jobs = [job for (job,) in db.execute("SELECT id FROM jobs WHERE pruned = 1")]
+        output.delete(store, set(jobs))
         for job in jobs:
-            output.path_of(store, job).unlink(missing_ok=True)
             values.delete_blobs(store, values.unneeded(db, values.release_all(db, job)))
         budget = float(_ROWS_IN_A_STEP)
         for job in jobs:
             if (budget := _delete_rows(db, job, budget)) <= 0:
                 break
-        (free_pages,) = db.execute("PRAGMA freelist_count").fetchone()
-    if jobs or free_pages:
-        store.shrink()
+    if store.shrink() or jobs:
         return True
-    store.empty_log()
+    store.forget_deleted()
     return False
 
 

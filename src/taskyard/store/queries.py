@@ -60,7 +60,7 @@ def jobs(db: Connection, query: api.ListQuery) -> list[api.JobSummary]:
         "state": query.state,
     }
     matching = "pruned = 0" + "".join(
-        f" AND (:{name} IS NULL OR {name} = :{name})" for name in ("user", "queue", "state")
+        f" AND {name} = :{name}" for name in ("user", "queue", "state") if values[name] is not None
     )
     page = "AND id > :after ORDER BY id LIMIT :limit"
     if (query.all or query.state) and query.state not in UNFINISHED:
@@ -108,7 +108,7 @@ def _counts(db: Connection, job: int, spans: list[Span] | None) -> dict[State, i
 
 
 def _runs(db: Connection, job: int, span: Span) -> Iterator[tuple[int, int, Standing]]:
-    rows = db.execute(
+    rows = db.scan(
         "SELECT position, standing FROM tasks WHERE job = ?1 AND position < ?3 AND position >="
         " (SELECT max(position) FROM tasks WHERE job = ?1 AND position <= ?2) ORDER BY position",
         (job, *span),

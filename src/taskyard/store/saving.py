@@ -47,7 +47,10 @@ def commit(store: Store, batch: Batch, wall_time: float) -> None:
                 if record is None:
                     db.execute(f"DELETE FROM {table} WHERE {key} = ?", (name,))
                 else:
-                    db.execute(f"REPLACE INTO {table} VALUES (?, ?)", (name, to_json(record)))
+                    db.execute(
+                        f"INSERT INTO {table} VALUES (?, ?) ON CONFLICT ({key}) DO UPDATE SET record = excluded.record",
+                        (name, to_json(record)),
+                    )
         facts = {"settings": changes.settings, "counters": changes.counters, "recent use": changes.recent_use}
         for fact, value in (facts | batch.facts).items():
             if value is not None:
@@ -64,19 +67,24 @@ def _save_jobs(db: Connection, changes: Changes, wall_time: float) -> None:
             started[attempt.job] = attempt.started_at
     db.executemany(
         "UPDATE jobs SET state = ?, counts = ?, open = ?, started_at = coalesce(started_at, ?),"
-        " ended_at = CASE WHEN ? THEN coalesce(ended_at, ?) END WHERE id = ?",
+        " ended_at = CASE WHEN ? = 1 THEN coalesce(ended_at, ?) END WHERE id = ?",
         (_job_row(job, started.get(job.id), wall_time) for job in changes.jobs),
     )
-    db.executemany("REPLACE INTO plans VALUES (?, ?)", [(j.id, to_json(j.plan)) for j in changes.jobs if j.plan])
+    db.executemany(
+        "INSERT INTO plans VALUES (?, ?) ON CONFLICT (job) DO UPDATE SET plan = excluded.plan",
+        [(j.id, to_json(j.plan)) for j in changes.jobs if j.plan],
+    )
     db.executemany("UPDATE jobs SET queue = ? WHERE id = ?", [(j.plan.queue, j.id) for j in changes.jobs if j.plan])
     runs = [(job.id, *run) for job in changes.jobs for run in job.runs]
     db.executemany("DELETE FROM tasks WHERE job = ? AND position = ?", [run[:2] for run in runs if run[2] is None])
     db.executemany(
-        "REPLACE INTO tasks VALUES (?, ?, ?, ?)",
+        "INSERT INTO tasks VALUES (?, ?, ?, ?)"
+        " ON CONFLICT (job, position) DO UPDATE SET state = excluded.state, standing = excluded.standing",
         [(job, position, standing.state.value, to_json(standing)) for job, position, standing in runs if standing],
     )
     db.executemany(
-        "REPLACE INTO needs VALUES (?, ?, ?, ?, ?)",
+        "INSERT INTO needs VALUES (?, ?, ?, ?, ?)"
+        " ON CONFLICT (job, parent, kind, position) DO UPDATE SET verdict = excluded.verdict",
         [(need.job, need.parent, need.kind, need.position, need.verdict.value) for need in changes.needs],
     )
 
@@ -90,7 +98,7 @@ def _save_attempts(db: Connection, changes: Changes, wall_time: float) -> None:
     db.executemany(
         "INSERT INTO attempts VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
         " ON CONFLICT (job, position, assignment)"
-        " DO UPDATE SET started_at = coalesce(excluded.started_at, started_at), ended_at = excluded.ended_at,"
+        " DO UPDATE SET started_at = coalesce(excluded.started_at, attempts.started_at), ended_at = excluded.ended_at,"
         " cause = excluded.cause, exit_code = excluded.exit_code, signal = excluded.signal, detail = excluded.detail,"
         " cpu_seconds = excluded.cpu_seconds, peak_mem_bytes = excluded.peak_mem_bytes, count = excluded.count",
         [_attempt_row(attempt, wall_time) for attempt in changes.attempts],

@@ -36,7 +36,7 @@ def _jobs(db: Connection, selector: Selector, user: str) -> list[int]:
     match selector.jobs:
         case "all":
             rows = db.execute("SELECT id FROM jobs WHERE pruned = 0 AND ended_at IS NULL AND +user = ?", (user,))
-            return [job for (job,) in rows]
+            return sorted(job for (job,) in rows)
         case "last":
             rows = db.execute("SELECT id FROM jobs WHERE user = ? ORDER BY id DESC LIMIT 1", (user,))
             missing = "you have no job yet. Submit one with `taskyard submit -- COMMAND`."

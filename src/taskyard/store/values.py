@@ -54,7 +54,10 @@ def save(db: Connection, changes: ValueChanges, core: Changes) -> list[str]:
             each.detail,
             msgpack.encode(each.values),
         )
-        result_id = db.execute("INSERT INTO results VALUES (NULL, ?, ?, ?, ?, ?, ?)", result).lastrowid or 0
+        ((result_id,),) = db.execute(
+            "INSERT INTO results (job, start, count, state, detail, value) VALUES (?, ?, ?, ?, ?, ?) RETURNING id",
+            result,
+        )
         _hold(db, each.job, -result_id - 1, each.blobs)
         saved = Results(result_id, each.start, each.stop - each.start, each.state, each.detail, each.values)
         changes.results.setdefault(each.job, []).append(saved)
@@ -73,7 +76,7 @@ def _rows(append: Append) -> Iterable[tuple[int, list[bytes]]]:
 
 def _hold(db: Connection, job: int, holder: int, names: Iterable[str]) -> None:
     for name in names:
-        db.execute("INSERT OR IGNORE INTO blob_holders VALUES (?, ?, ?)", (job, holder, name))
+        db.execute("INSERT INTO blob_holders VALUES (?, ?, ?) ON CONFLICT DO NOTHING", (job, holder, name))
 
 
 def _release(db: Connection, job: int, first: int, last: int) -> list[str]:
@@ -119,7 +122,7 @@ def unneeded(db: Connection, names: Iterable[str]) -> list[str]:
 
 def delete_blobs(store: Store, names: Iterable[str]) -> None:
     for name in names:
-        blob_path(store, name).unlink(missing_ok=True)
+        store.delete_file(blob_path(store, name))
 
 
 def delete_orphans(store: Store) -> None:
@@ -153,7 +156,7 @@ def lasting(db: Connection, job: int) -> list[str]:
 
 def results_after(db: Connection, job: int, after: int) -> list[Results]:
     page, size = [], 0
-    rows = db.execute(
+    rows = db.scan(
         "SELECT id, start, count, state, detail, value FROM results WHERE job = ? AND id > ? ORDER BY id", (job, after)
     )
     for result_id, start, count, state, detail, packed in rows:

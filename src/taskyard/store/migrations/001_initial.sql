@@ -23,8 +23,8 @@ CREATE TABLE jobs (
     fingerprint BLOB,
     request TEXT
 );
-CREATE INDEX jobs_by_end ON jobs (ended_at) WHERE pruned = 0;
-CREATE INDEX jobs_by_user ON jobs (user);
+CREATE INDEX jobs_by_end ON jobs (ended_at, id) WHERE pruned = 0;
+CREATE INDEX jobs_by_user ON jobs (user, id);
 CREATE INDEX open_jobs ON jobs (id) WHERE open = 1;
 CREATE INDEX jobs_being_pruned ON jobs (id) WHERE pruned = 1;
 CREATE UNIQUE INDEX jobs_by_key ON jobs (user, key) WHERE key IS NOT NULL;
@@ -103,13 +103,14 @@ CREATE TABLE chunks (
     number INTEGER NOT NULL,
     stream INTEGER NOT NULL,
     stream_offset INTEGER NOT NULL,
+    epoch INTEGER NOT NULL,  -- of the leader in whose file it lies; 0 with SQLite
     file_offset INTEGER NOT NULL,
     length INTEGER NOT NULL,
     sealed INTEGER  -- the rank of its attempt among those of the job that have ended with output
 );
-CREATE INDEX chunks_as_written ON chunks (job);
-CREATE INDEX chunks_by_task ON chunks (job, position);
-CREATE INDEX chunks_as_ended ON chunks (job, sealed) WHERE sealed IS NOT NULL;
+CREATE INDEX chunks_as_written ON chunks (job, id);
+CREATE INDEX chunks_by_task ON chunks (job, position, id);
+CREATE INDEX chunks_as_ended ON chunks (job, sealed, id) WHERE sealed IS NOT NULL;
 
 CREATE TABLE lanes (
     id INTEGER PRIMARY KEY,
@@ -140,7 +141,7 @@ CREATE TABLE results (
     detail TEXT NOT NULL,
     value BLOB NOT NULL  -- MessagePack
 );
-CREATE INDEX results_by_job ON results (job);
+CREATE INDEX results_by_job ON results (job, id);
 
 -- A file under blobs/ is deleted with the last row that names it.
 CREATE TABLE blob_holders (
