@@ -27,6 +27,7 @@ LIMITED = {
     "MAX_ITEM_BYTES": "A line of `--each` or `--commands`, or a row of `--table`",
     "MAX_ARGUMENT_BYTES": "One argument, or one variable with its name",
     "MAX_COMMAND_BYTES": "A command's arguments and environment together",
+    "MAX_SCRIPT_BYTES": "The file of `--script`, or of `sbatch`",
     "MAX_BODY_BYTES": "A file of items, and the body of a request",
     "MAX_SELECTOR_BYTES": "The ids in one request",
     "MAX_NAME_LENGTH": "Characters in a job's name, a key or a label",

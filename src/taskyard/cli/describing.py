@@ -15,7 +15,7 @@ _FAILURES_NAMED = 5
 def outcome(attempt: AttemptView) -> str:
     if attempt.detail or attempt.cause is None:
         return attempt.detail
-    if attempt.cause is Cause.CANCELLED:
+    if attempt.cause in (Cause.CANCELLED, Cause.REQUEUED):
         return ""
     return f"killed by {attempt.signal}" if attempt.signal else f"exit status {attempt.exit_code}"
 

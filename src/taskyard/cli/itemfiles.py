@@ -37,6 +37,12 @@ def read_text(path: str, nul_remedy: str = "") -> bytes:
     return data.removeprefix(codecs.BOM_UTF8)
 
 
+def read_script(path: str) -> str:
+    """With Unix line ends, whichever it was saved with."""
+    text = read_text(path)
+    return from_bytes(text.replace(b"\r\n" if b"\n" in text else b"\r", b"\n"))
+
+
 def read_lines(path: str, *, null: bool = False, comments: bool = False) -> list[str]:
     lines = _read(path).split(b"\0") if null else read_text(path, "" if comments else ", or add --null").splitlines()
     items = []

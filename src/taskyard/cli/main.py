@@ -17,7 +17,7 @@ from taskyard.model.errors import TaskyardError
 SECTIONS: dict[str, dict[str, tuple[str, ...]]] = {
     "Submit": {"submitting": ("run", "submit")},
     "Watch": {"watching": ("ls", "show", "logs", "wait", "why")},
-    "Steer": {"steering": ("cancel", "signal", "retry", "hold", "release", "update", "prune")},
+    "Steer": {"steering": ("cancel", "signal", "retry", "requeue", "hold", "release", "update", "prune")},
     "Manage": {
         "workers": ("workers", "drain", "resume", "forget", "worker"),
         "queues": ("queues",),

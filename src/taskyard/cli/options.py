@@ -73,6 +73,12 @@ NUMBER = _Number()
 PAIRS: dict[str, Any] = {"multiple": True, "callback": _pairs, "metavar": "K=V"}
 ONCE: dict[str, Any] = {"multiple": True, "callback": _once}  # where a second value would silently drop work
 AMOUNTS: dict[str, Any] = {"multiple": True, "callback": _amounts, "metavar": "NAME=N"}
+WHOM: dict[str, Any] = {
+    "type": click.Choice(["all", "first", "marked"]),
+    "default": "all",
+    "metavar": "WHOM",
+    "help": "Which of a task's processes: all (the default), first, or marked (those with TASKYARD_MARKED set).",
+}
 _PLACES: dict[str, Any] = {"multiple": True, "callback": _listed, "section": "Advanced"}
 _WORKERS: dict[str, Any] = {"multiple": True, "callback": _listed, "metavar": "WORKER", "shell_complete": worker_names}
 

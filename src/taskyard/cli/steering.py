@@ -1,11 +1,13 @@
-"""`cancel`, `signal`, `retry`, `hold`, `release`, `update` and `prune`."""
+"""`cancel`, `signal`, `retry`, `requeue`, `hold`, `release`, `update` and `prune`."""
 
+import os
+import signal as signals
 from typing import Any
 
 import click
 
 from taskyard.cli.completion import job_ids
-from taskyard.cli.options import Sectioned, ask_options, json_option, many_ids, one_id
+from taskyard.cli.options import WHOM, Sectioned, ask_options, json_option, many_ids, one_id
 from taskyard.cli.terminal import describe_counts, notify, print_json
 from taskyard.cli.watching import wait_for
 from taskyard.client import BadInput, Client, TaskyardError
@@ -41,13 +43,11 @@ def cancel(ids: tuple[str, ...], waiting: bool, as_json: bool) -> None:
 @click.command(context_settings={"ignore_unknown_options": True})
 @one_id
 @click.argument("name", metavar="SIG")
+@click.option("--to", **WHOM)
 @json_option
-def signal(id: str, name: str, as_json: bool) -> None:
-    """Send a signal, such as USR1, to running tasks.
-
-    Every process of each task gets it.
-    """
-    steered = Client().signal(id, name)
+def signal(id: str, name: str, to: str, as_json: bool) -> None:
+    """Send a signal, such as USR1, to running tasks."""
+    steered = Client().signal(id, name, to=to)
     if not steered.changed:
         raise TaskyardError(f"no task of {id} is running on a worker that answers. See `taskyard show {id}`.")
     _report(steered, "signalled", "", as_json)
@@ -69,6 +69,21 @@ def retry(ids: tuple[str, ...], mem: str | None, time: str | None, force: bool, 
     steered = client.retry(ids, mem=mem, time=time, force=force)
     _report(steered, "retrying", "nothing to retry", as_json and not wait)
     return wait_for(client, ids, None, as_json) if wait else int(bool(steered.notices) and not steered.changed)
+
+
+@click.command()
+@many_ids
+@click.option("--hold", "held", is_flag=True, help="Then keep them until `taskyard release`.")
+@json_option
+def requeue(ids: tuple[str, ...], held: bool, as_json: bool) -> None:
+    """Stop tasks, and let them start over.
+
+    A running task gets TERM, and KILL after kill_grace, and then waits again however it exits. One that has ended,
+    even in success, waits again at once. A task may requeue itself.
+    """
+    if "TASKYARD_JOB_ID" in os.environ:  # the TERM is for the task, which would take this command's death for a failure
+        signals.signal(signals.SIGTERM, signals.SIG_IGN)
+    _report(Client().requeue(ids, hold=held), "requeued", "nothing to requeue", as_json)
 
 
 @click.command()

@@ -8,13 +8,13 @@ import click
 
 from taskyard.cli import itemfiles
 from taskyard.cli.completion import file_names, job_ids
-from taskyard.cli.options import ONCE, PAIRS, Option, Sectioned, ask_options
+from taskyard.cli.options import ONCE, PAIRS, WHOM, Option, Sectioned, ask_options
 from taskyard.cli.terminal import notify, print_json, say
 from taskyard.client import Client, Job
 from taskyard.client.specs import job_spec
 from taskyard.model.errors import BadInput
 from taskyard.model.spec import JobSpec, check
-from taskyard.model.text import quoted
+from taskyard.model.text import printable, quoted
 
 _FILE = click.Path(allow_dash=True, readable=False)
 _PLACEHOLDERS = """\b
@@ -26,10 +26,19 @@ With --array or --each, these stand for each task's own value:
 
 def _options() -> list[click.Parameter]:
     what, order, failing, how = "What to run", "When and where it runs", "After a failure", "Its surroundings"
+    each = "What each task gets"
     ids: dict[str, Any] = {"section": order, "metavar": "IDS", "multiple": True, "shell_complete": job_ids}
     counts: dict[str, Any] = {"section": "Advanced", "type": int}
     return [
         Option("--shell", section=what, metavar="STRING", help="Run STRING with sh -c, in place of COMMAND.", **ONCE),
+        Option(
+            "--script",
+            section=what,
+            type=_FILE,
+            metavar="FILE",
+            help="Run a copy of FILE as it is now; COMMAND is its arguments.",
+            **ONCE,
+        ),
         Option(
             "--array", section=what, metavar="RANGE", help="One task for each index: 1-1000, 0-98:2 or 1,5,9.", **ONCE
         ),
@@ -45,11 +54,14 @@ def _options() -> list[click.Parameter]:
         ),
         Option("--commands", section=what, type=_FILE, metavar="FILE", help="One shell command for each line.", **ONCE),
         Option("--placeholder", section=what, metavar="TEXT", help="Another mark in place of {}."),
+        Option("--verbatim", section=what, is_flag=True, help="Fill in no placeholder in the command."),
         Option("--name", section=what, metavar="NAME", help="The job's name; by default the program's."),
         Option("--dry-run", section=what, is_flag=True, help="Print the commands, and submit nothing."),
         *ask_options(),
         Option("--after", help="Once these have succeeded; skipped if they do not.", **ids),
         Option("--after-any", help="Once these have ended, in any way.", **ids),
+        Option("--after-fail", help="Once these have ended without success; skipped if they succeed.", **ids),
+        Option("--after-start", help="Once these have started.", **ids),
         Option(
             "--after-each",
             section=order,
@@ -83,6 +95,13 @@ def _options() -> list[click.Parameter]:
             shell_complete=file_names,
             help="Append all output to this file, with {job} and {index} filled in; none discards it.",
         ),
+        Option("--error", section=how, metavar="PATH", shell_complete=file_names, help="Likewise, for stderr alone."),
+        Option("--truncate", section=how, is_flag=True, help="Empty those files at the start of each attempt."),
+        Option("--task-env", section=how, help="Set a variable, with {job} and {index} filled in.", **PAIRS),
+        Option(
+            "--signal", section=each, metavar="SIG@DURATION", help="Send SIG that long before the time limit: USR1@90s."
+        ),
+        Option("--signal-to", section=each, **WHOM),
         Option("--nodes", help="N tasks on N different workers, all at once or not at all.", metavar="N", **counts),
         Option("--total-cpus", help="R CPUs, dealt over the tasks of --parts as room appears.", metavar="R", **counts),
         Option("--parts", help="How many tasks --total-cpus is dealt over.", metavar="E", **counts),
@@ -143,6 +162,10 @@ def _spec(options: dict[str, Any]) -> JobSpec:
         options["each"] = itemfiles.read_lines(options["each"], null=null)
     if options["commands"] is not None:
         options["commands"] = itemfiles.read_lines(options["commands"], comments=True)
+    if (path := options["script"]) is not None:
+        options["script"] = itemfiles.read_script(path)
+        if options["name"] is None and path != "-":
+            options["name"] = printable(os.path.basename(path))
     if options["table"] is not None:
         options["table"] = itemfiles.read_table(options["table"])
     spec = job_spec(options.pop("command"), options)
@@ -154,17 +177,18 @@ def _spec(options: dict[str, Any]) -> JobSpec:
 
 def _doubts(spec: JobSpec) -> Iterator[str]:
     """What is allowed, and is more often a slip. Wrong placeholders are refused here, before a server is started."""
-    if len(spec.command) == 1 and " " in spec.command[0] and not os.path.exists(os.path.join(spec.cwd, *spec.command)):
+    program = spec.command if spec.script is None else []
+    if len(program) == 1 and " " in program[0] and not os.path.exists(os.path.join(spec.cwd, *program)):
         yield f"{quoted(spec.command[0])} is taken as the name of one program. For a shell command, use --shell."
     if spec.each is None and spec.table is None and spec.array is None:
         return
     from taskyard.model.placeholders import compile_job, fills_in_a_script, mark_in, uses_placeholder
 
     recipe, _ = compile_job(spec)
-    if spec.array is None and not uses_placeholder(recipe):
+    if spec.array is None and spec.script is None and not spec.verbatim and not uses_placeholder(recipe):
         mark = f"{{{spec.table.columns[0]}}}" if spec.table else spec.placeholder
         yield f"the command has no placeholder such as {mark}, so its tasks see their item only in $TASKYARD_ITEM"
-    if spec.array is None and spec.command and fills_in_a_script(recipe):
+    if spec.array is None and program and fills_in_a_script(recipe):
         yield f"{spec.command[0]} will read each item as part of its script. With --shell, items are never run as code."
     for option, text in (("--cwd", spec.cwd), *(("--env", value) for value in spec.env.values())):
         if unfilled := mark_in(text, spec):

@@ -127,6 +127,8 @@ def _facts(job: JobView) -> Iterator[tuple[str, str]]:
         command = f"sh -c {quote(spec.shell)}" if spec.shell else " ".join(map(quote, spec.command))
         if spec.python:
             yield "python", f"{spec.python.executable}, {'holding a context' if spec.python.replicas else 'for calls'}"
+        elif spec.script is not None:
+            yield "command", f"its stored script {command}".rstrip()
         else:
             yield "command", command or "one for each task"
         if spec.python and spec.python.context:
@@ -145,6 +147,8 @@ def _facts(job: JobView) -> Iterator[tuple[str, str]]:
             **limits,
             "--rerun": spec.rerun != "if-dead" and spec.rerun,
             "--output": spec.output,
+            "--error": spec.error,
+            "--signal": spec.signal,
             "--key": spec.key,
         }
         if any(rules.values()):
@@ -161,7 +165,7 @@ def _task_rows(job: JobView, task: TaskView) -> Iterator[list[object]]:
     name, item = f"{job.id}.{task.index}", "" if task.item in (None, str(task.index)) else task.item
     for attempt in task.attempts:
         number = attempt.number if len(task.attempts) > 1 or attempt.state is not task.state else ""
-        state = attempt.cause if attempt.cause is Cause.EVICTED else attempt.state
+        state = attempt.cause if attempt.cause in (Cause.EVICTED, Cause.REQUEUED) else attempt.state
         yield [name, item, state, number, *_attempt_cells(attempt)]
     if not task.attempts or task.attempts[-1].state is not task.state:
         yield [name, item, task.state, *[""] * 7]

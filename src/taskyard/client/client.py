@@ -158,8 +158,8 @@ class Client:
     def release(self, ids: Ids) -> api.Steered:
         return self._call("POST", _path(ids, "/release"), api.Steered)
 
-    def signal(self, ids: Ids, signal: int | str) -> api.Steered:
-        request = api.SendSignal(signal=str(signal_number(str(signal))))
+    def signal(self, ids: Ids, signal: int | str, *, to: str = "all") -> api.Steered:
+        request = typed({"signal": str(signal_number(str(signal))), "to": to}, api.SendSignal)
         return self._call("POST", _path(ids, "/signal"), api.Steered, request, repeatable=False)
 
     def retry(
@@ -168,6 +168,10 @@ class Client:
         request = typed({"mem": mem, "time": time, "force": force}, api.Retry)
         terms_of(api.Update(mem=request.mem, time=request.time))
         return self._call("POST", _path(ids, "/retry"), api.Steered, request, repeatable=False)
+
+    def requeue(self, ids: Ids, *, hold: bool = False) -> api.Steered:
+        """Let tasks wait again, whether they run or have ended."""
+        return self._call("POST", _path(ids, "/requeue"), api.Steered, api.Requeue(hold=hold), repeatable=False)
 
     def update(self, ids: Ids, **changes: Unpack[Asks]) -> api.Steered:
         if (request := typed(changes, api.Update)) == api.Update():
@@ -304,8 +308,11 @@ class Job:
     def release(self) -> api.Steered:
         return self.client.release(self)
 
-    def signal(self, signal: int | str) -> api.Steered:
-        return self.client.signal(self, signal)
+    def signal(self, signal: int | str, *, to: str = "all") -> api.Steered:
+        return self.client.signal(self, signal, to=to)
+
+    def requeue(self, *, hold: bool = False) -> api.Steered:
+        return self.client.requeue(self, hold=hold)
 
     def retry(self, **options: Any) -> api.Steered:
         return self.client.retry(self, **options)

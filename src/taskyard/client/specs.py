@@ -46,6 +46,8 @@ class CallOptions(Asks, total=False):
     max_fails: int
     after: Ids
     after_any: Ids
+    after_fail: Ids
+    after_start: Ids
     retries: int
     rerun: str
     name: str
@@ -57,6 +59,8 @@ class CallOptions(Asks, total=False):
 
 class Options(CallOptions, total=False):
     shell: str
+    script: str  # its text
+    verbatim: bool
     array: str | Iterable[int]
     each: Iterable[Text]
     table: "Iterable[Mapping[str, Text]]"
@@ -67,6 +71,11 @@ class Options(CallOptions, total=False):
     placeholder: str
     after_each: Ids
     output: "str | os.PathLike[str]"
+    error: "str | os.PathLike[str]"
+    truncate: bool
+    task_env: Mapping[str, str]
+    signal: str
+    signal_to: str
     hold: bool
     key: str
 
@@ -88,9 +97,9 @@ def job_spec(command: "Iterable[Text] | None", options: Mapping[str, Any]) -> Jo
         if isinstance(fields[name], str | bytes) or not isinstance(fields[name], Iterable):
             raise BadInput(f"{name} takes a list, not one value." + " Or use shell=STRING." * (name == "command"))
         fields[name] = list(map(_text, fields[name]))
-    for name in fields.keys() & {"shell", "output"}:
+    for name in fields.keys() & {"shell", "output", "error"}:
         fields[name] = _text(fields[name])
-    for name in fields.keys() & {"after", "after_any", "after_each"}:
+    for name in fields.keys() & {"after", "after_any", "after_fail", "after_start", "after_each"}:
         # An empty id is kept, to be refused: it comes from a submission that failed, as in --after "$id".
         ids = _ids(fields[name])
         fields[name] = (",".join(ids) if ids else None) if name == "after_each" else ids

@@ -15,7 +15,7 @@ _ALLOCATION = frozenset(
         *("HOSTNAME", "HOST", "SSH_CLIENT", "SSH_CONNECTION", "SSH_TTY", "XDG_SESSION_ID"),
         *(
             f"TASKYARD_{name}"
-            for name in ("JOB_ID", "INDEX", "ITEM", "ATTEMPT", "ATTEMPT_ID", "WORKER", "CPUS", "THREADS")
+            for name in ("JOB_ID", "INDEX", "ITEM", "ATTEMPT", "ATTEMPT_ID", "WORKER", "CPUS", "THREADS", "MARKED")
         ),
     }
 )

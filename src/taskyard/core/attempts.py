@@ -38,6 +38,8 @@ def started(yard: Yard, assignment: Assignment, news: Started) -> None:
         yard.put(job, position, position + 1, old, _running(old, assignment))
     if old.assignment != assignment.id or old.cancel:
         yard.send(lane.worker, Recall(assignment.id, [(position, position + 1)], stop=True))
+    elif old.requeue:
+        yard.send(lane.worker, Recall(assignment.id, [(position, position + 1)], True, Cause.REQUEUED))
     elif job.nodes and not old.out:
         lane.stopping.add(news.key)
         detail = "its peers were stopped while its worker was silent"
@@ -54,7 +56,8 @@ def awaited(yard: Yard, assignment: Assignment, key: Key) -> None:
 
 
 def _running(old: Standing, assignment: Assignment) -> Standing:
-    return replace(old, state=State.RUNNING, attempts=assignment.number, out=True, held=False, cancel_unstarted=False)
+    held = old.held and old.requeue
+    return replace(old, state=State.RUNNING, attempts=assignment.number, out=True, held=held, cancel_unstarted=False)
 
 
 def ended(yard: Yard, assignment: Assignment, end: Ended) -> None:
@@ -102,9 +105,9 @@ def _after(job: Job, old: Standing, number: int, end: Ended) -> Standing:
     plan, outcome = job.plan, attempt_state(end.cause, end.exit_code)
     if old.cancel and outcome is not State.SUCCEEDED:
         outcome = State.CANCELLED
-    if outcome is not State.SUCCEEDED and not plan.sent_input:
-        again = replace(old, attempts=number, assignment=0, cancel_unstarted=False)
-        if end.cause in (Cause.EVICTED, Cause.PEER_ENDED) and not old.cancel:
+    if (outcome is not State.SUCCEEDED or old.requeue) and not plan.sent_input:
+        again = replace(old, attempts=number, assignment=0, cancel_unstarted=False, requeue=False)
+        if (old.requeue or end.cause in (Cause.EVICTED, Cause.PEER_ENDED)) and not old.cancel:
             return job.at_rest(again)
         if outcome is State.LOST and plan.rerun is not Rerun.NEVER and old.deaths < MAX_RERUNS:
             return job.at_rest(replace(again, deaths=old.deaths + 1))
@@ -150,7 +153,7 @@ def _given_back(job: Job, assignment: Assignment, old: Standing) -> Standing:
         return old
     if old.cancel or old.cancel_unstarted:
         return Standing(State.CANCELLED, old.terms, assignment.number - 1)
-    return job.at_rest(replace(old, attempts=assignment.number - 1, assignment=0))
+    return job.at_rest(replace(old, attempts=assignment.number - 1, assignment=0, requeue=False))
 
 
 def write_off(yard: Yard, lane: Lane, detail: str) -> None:
@@ -172,7 +175,7 @@ def _written_off(job: Job, assignment: Assignment, old: Standing) -> Standing:
     if old.cancel:
         return replace(new, state=State.CANCELLED)
     if job.plan.rerun is Rerun.ALWAYS and not job.plan.sent_input and not old.cancel_unstarted:
-        return job.at_rest(new)
+        return job.at_rest(replace(new, requeue=False))
     return replace(new, state=State.LOST)
 
 

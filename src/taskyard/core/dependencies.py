@@ -15,6 +15,7 @@ from taskyard.core.job import Job, Watchers, tally, task_verdict
 from taskyard.core.yard import Yard
 from taskyard.model.records import Need, Standing, Verdict
 from taskyard.model.spans import Span, Spans, positions
+from taskyard.model.states import State
 
 
 def watch(parent: Job, need: Need) -> None:
@@ -31,7 +32,7 @@ def unwatch(yard: Yard, job: Job) -> None:
 
 def children(job: Job) -> Iterator[int]:
     if watchers := job.watchers:
-        for table in (watchers.of_job, watchers.each, *watchers.of_task.values()):
+        for table in (watchers.of_job, watchers.of_start, watchers.each, *watchers.of_task.values()):
             yield from (child for child, _ in table)
 
 
@@ -43,14 +44,23 @@ def judge(yard: Yard, child: Job, need: Need, parent: Job, spans: Iterable[Span]
                 yard.change(child, _same_indexes(parent, child, start, stop), partial(_gated, child, standing))
         return
     verdict = parent.verdict if need.position < 0 else task_verdict(parent.tasks.at(need.position))
-    if need.kind == "after-any" and verdict is Verdict.BROKEN:
-        verdict = Verdict.MET
+    if need.kind == "after-start":
+        states = parent.counts if need.position < 0 else [parent.tasks.at(need.position).state]
+        begun = verdict is not Verdict.PENDING or (states and {State.WAITING, State.HELD}.isdisjoint(states))
+        verdict = Verdict.MET if begun else Verdict.PENDING
+    elif verdict is not Verdict.PENDING:
+        verdict = verdict_after_end(need.kind, succeeded=verdict is Verdict.MET)
     if need.verdict not in (verdict, Verdict.MET):
         tally(child.unmet, need.verdict, -1)
         tally(child.unmet, verdict, +1)
         need.verdict = verdict
         yard.effects.changes.needs.append(need)
         yard.touch(child)
+
+
+def verdict_after_end(kind: str, *, succeeded: bool) -> Verdict:
+    met = kind in ("after-any", "after-start") or succeeded != (kind == "after-fail")
+    return Verdict.MET if met else Verdict.BROKEN
 
 
 def _gated(child: Job, parent_task: Standing, standing: Standing) -> Standing:
@@ -87,7 +97,7 @@ def settle(yard: Yard) -> None:
 
 def _tell_dependents(yard: Yard, job: Job, watchers: Watchers) -> None:
     spans, watchers.changed = watchers.changed, []
-    needs = list(watchers.each.values()) if spans else []
+    needs = [*(watchers.each.values() if spans else ()), *watchers.of_start.values()]
     if watchers.verdict is not job.verdict:
         watchers.verdict = job.verdict
         needs += watchers.of_job.values()

@@ -93,7 +93,8 @@ class Explainer:
             elif need.verdict is Verdict.PENDING:
                 parent = self.yard.jobs[need.parent]
                 task = f"task {parent.id}.{parent.indexes.index(need.position)}" if need.position >= 0 else ""
-                awaited.append(f"{task or f'job {parent.id}'} to {'end' if need.kind == 'after-any' else 'succeed'}")
+                event = "end" if need.kind == "after-any" else need.kind.partition("-")[2] or "succeed"
+                awaited.append(f"{task or f'job {parent.id}'} to {event}")
         more = f", and {len(awaited) - 3} more" if len(awaited) > 3 else ""
         return f"waiting for {', '.join(awaited[:3])}{more}"
 

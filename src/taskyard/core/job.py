@@ -46,11 +46,12 @@ def in_queue(shape: Shape, queue: str) -> Shape:
 class Watchers:
     """The dependencies of other jobs on one job, by what they watch."""
 
-    __slots__ = ("changed", "each", "of_job", "of_task", "verdict")
+    __slots__ = ("changed", "each", "of_job", "of_start", "of_task", "verdict")
 
     def __init__(self, verdict: Verdict) -> None:
         self.of_job: dict[tuple[int, str], Need] = {}
         self.of_task: dict[int, dict[tuple[int, str], Need]] = {}
+        self.of_start: dict[tuple[int, str], Need] = {}  # of the whole job
         self.each: dict[tuple[int, str], Need] = {}
         self.verdict = verdict  # on the whole job, as `of_job` last heard it
         self.changed: list[Span] = []  # tasks whose verdict the others have yet to hear
@@ -58,7 +59,9 @@ class Watchers:
     def table_for(self, need: Need) -> dict[tuple[int, str], Need]:
         if need.kind == "after-each":
             return self.each
-        return self.of_job if need.position < 0 else self.of_task.setdefault(need.position, {})
+        if need.position >= 0:
+            return self.of_task.setdefault(need.position, {})
+        return self.of_start if need.kind == "after-start" else self.of_job
 
 
 class Job:

@@ -12,9 +12,10 @@ from taskyard.core.yard import Yard
 from taskyard.model.errors import BadInput, TaskyardError
 from taskyard.model.records import Standing
 from taskyard.model.resources import Terms
+from taskyard.model.signals import Whom
 from taskyard.model.spans import Span
 from taskyard.model.spec import Ask, terms_of
-from taskyard.model.states import UNFINISHED, UNSUCCESSFUL, State
+from taskyard.model.states import UNFINISHED, UNSUCCESSFUL, Cause, State
 from taskyard.model.wire import Recall, Signal
 
 Revise = Callable[[Terms], Terms]
@@ -59,7 +60,7 @@ def release(yard: Yard, job: Job, spans: list[Span]) -> int:
 
 def _set_held(job: Job, held: bool, old: Standing) -> Standing:
     """A skipped task is released too, or it would be held again once it is restored."""
-    applies = _can_change(job, old) or (old.state is State.SKIPPED and not held)
+    applies = _can_change(job, old) or old.requeue or (old.state is State.SKIPPED and not held)
     return job.reconsidered(replace(old, held=held)) if applies else old
 
 
@@ -86,7 +87,7 @@ def in_doubt(job: Job, spans: list[Span]) -> int:
 
 
 def _asked_back(standing: Standing) -> bool:
-    return standing.out and (standing.held or standing.cancel_unstarted or standing.cancel)
+    return standing.out and ((standing.held and not standing.requeue) or standing.cancel_unstarted or standing.cancel)
 
 
 def _runs(job: Job, spans: list[Span]) -> Iterator[Run]:
@@ -102,13 +103,13 @@ def _recall(yard: Yard, job: Job, spans: list[Span], *, stop: bool = False) -> N
         yard.send(yard.ledger.assignments[assignment].lane.worker, Recall(assignment, parts, stop))
 
 
-def signal(yard: Yard, job: Job, spans: list[Span], number: int) -> int:
+def signal(yard: Yard, job: Job, spans: list[Span], number: int, to: Whom = "all") -> int:
     sent = 0
     for start, stop, standing in _runs(job, spans):
         if standing.state is State.RUNNING:
             worker = yard.ledger.assignments[standing.assignment].lane.worker
             for position in range(start, stop) if worker.connected else ():
-                yard.send(worker, Signal((standing.assignment, position), number))
+                yard.send(worker, Signal((standing.assignment, position), number, to))
                 sent += 1
     return sent
 
@@ -186,6 +187,35 @@ def retry(yard: Yard, job: Job, spans: list[Span], revise: Revise) -> None:
         return job.at_rest(revised(Standing(State.WAITING, old.terms, old.attempts, held=held, gate=old.gate)))
 
     yard.change(job, spans, rule)
+
+
+def check_requeue(yard: Yard, job: Job, spans: list[Span]) -> None:
+    if job.plan.calls or job.plan.replicas:
+        raise TaskyardError(f"job {job.id} is one of Python calls, which cannot be requeued. Submit them again.")
+    if job.plan.sent_input:
+        raise TaskyardError(f"job {job.id} was sent input, which is not kept. Run the command again.")
+    check_retry(yard, job, spans, force=False)
+
+
+def requeue(yard: Yard, job: Job, spans: list[Span], *, held: bool = False) -> int:
+    """Let tasks wait again, whether they run or have ended. That uses up no retry and no rerun."""
+    spans = extent(job, spans)
+
+    def rule(old: Standing) -> Standing:
+        if old.state is State.RUNNING:
+            return old if old.cancel else replace(old, requeue=True, held=held)
+        if old.state in (*_UNSTARTED, State.SKIPPED):
+            return _set_held(job, True, old) if held else old
+        return job.at_rest(Standing(State.WAITING, old.terms, old.attempts, held=held, gate=old.gate))
+
+    changed = yard.change(job, spans, rule)
+    for start, stop, standing in _runs(job, spans):
+        if standing.requeue and standing.out:
+            worker = yard.ledger.assignments[standing.assignment].lane.worker
+            yard.send(worker, Recall(standing.assignment, [(start, stop)], True, Cause.REQUEUED))
+    if held:
+        _recall(yard, job, spans)
+    return changed
 
 
 def unsuccessful(job: Job, spans: list[Span]) -> int:

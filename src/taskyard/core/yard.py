@@ -7,7 +7,7 @@ from random import Random
 
 from taskyard.core.admission import wanted_labels
 from taskyard.core.backlog_limit import BacklogLimit
-from taskyard.core.job import Job, Lot, task_verdict
+from taskyard.core.job import Job, Lot
 from taskyard.core.ledger import Hold, Lane, Ledger, Place, Worker
 from taskyard.core.order import Order
 from taskyard.core.placement import Candidates, smallest_like
@@ -93,7 +93,7 @@ class Yard:
         job.count(start, stop, new, +1)
         if (job.plan.calls or job.plan.replicas) and old.state in UNFINISHED and new.state not in UNFINISHED:
             self.effects.changes.outcomes.append(Outcome(job.id, start, stop, new.state))
-        if job.watchers and task_verdict(old) is not task_verdict(new):
+        if job.watchers and old.state is not new.state:
             job.watchers.changed.append((start, stop))
         self.changed_jobs[job.id] = self.unsettled_jobs[job.id] = job
 

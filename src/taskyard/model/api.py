@@ -8,6 +8,7 @@ from taskyard.model.calls import Results
 from taskyard.model.reasons import Reason
 from taskyard.model.recipe import Window
 from taskyard.model.settings import Value
+from taskyard.model.signals import Whom
 from taskyard.model.spec import Ask, JobSpec
 from taskyard.model.states import Cause, State, WorkerState
 
@@ -186,6 +187,11 @@ class Cancel(Request):
 
 class SendSignal(Request):
     signal: str
+    to: Whom = "all"
+
+
+class Requeue(Request):
+    hold: bool = False
 
 
 class Retry(Request):

@@ -6,6 +6,7 @@ MAX_INDEX = 2**53 - 1  # the last integer that every JSON reader holds exactly
 MAX_ITEM_BYTES = 64 * 1024  # a line or row; Linux passes at most 128 KiB in one argument or variable
 MAX_ARGUMENT_BYTES = 128 * 1024 - 1
 MAX_COMMAND_BYTES = 2 * 1024 * 1024  # arguments and environment together
+MAX_SCRIPT_BYTES = 4 * 1024 * 1024
 MAX_BODY_BYTES = 128 * 1024 * 1024
 MAX_SELECTOR_BYTES = 60_000  # all the ids of one request; they travel in its address
 MAX_NAME_LENGTH = 256  # names, keys and labels

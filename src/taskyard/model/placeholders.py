@@ -6,12 +6,12 @@ from itertools import pairwise
 
 from msgspec.structs import replace
 
-from taskyard.model import shell
+from taskyard.model import marks, shell
 from taskyard.model.errors import BadInput, TooLarge
 from taskyard.model.indexes import parse_indexes
 from taskyard.model.limits import MAX_ITEM_BYTES
 from taskyard.model.recipe import BASE, BASE_STEM, INDEX, ITEM, STEM, Recipe, Word
-from taskyard.model.spec import JobSpec, Table, indexes_of, process_bytes
+from taskyard.model.spec import JobSpec, Table, early_signal_of, indexes_of, name_of, process_bytes
 from taskyard.model.text import from_bytes, plural, printable, quoted, to_bytes
 
 _SHELL: list[Word] = [[b"/bin/sh"], [b"-c"]]
@@ -22,14 +22,22 @@ _COLUMN_LIKE = r"[^\W\d][\w.-]*"
 def compile_job(spec: JobSpec) -> tuple[Recipe, list[bytes]]:
     """The recipe, without the environment, and the items. A plain job and an array have no items."""
     items = _items(spec)
-    if mark := mark_in(re.sub(r"\{job\}|\{index\}", "", spec.output or ""), spec):
-        raise BadInput(f"--output: {quoted(mark)} is not filled in there. Use {{job}} and {{index}}.")
+    columns = set(spec.table.columns if spec.table else ()) - {"job", "index"}
+    marked = [("--output", spec.output), ("--error", spec.error), *(("--task-env", v) for v in spec.task_env.values())]
+    for option, text in marked:
+        if mark := mark_in(marks.without(text or "", but=columns), spec):
+            raise BadInput(f"{option}: {quoted(mark)} is not filled in there. Use {{job}} and {{index}}.")
     recipe = Recipe(
         words=[],
         columns=[process_bytes(name) for name in spec.table.columns] if spec.table else [],
         cwd=to_bytes(spec.cwd),
         umask=spec.umask,
-        output=None if spec.output is None else b"/dev/null" if spec.output == "none" else to_bytes(spec.output),
+        output=_file(spec.output),
+        error=_file(spec.error),
+        truncate=spec.truncate,
+        script=None if spec.script is None else to_bytes(spec.script),
+        task_variables={to_bytes(name): to_bytes(value) for name, value in spec.task_env.items()},
+        early_signal=early_signal_of(spec),
         stdin=spec.stdin,
         pty=spec.pty,
         python=spec.python and replace(spec.python, parent=None, group="", context=None, detach=False),
@@ -45,6 +53,10 @@ def compile_job(spec: JobSpec) -> tuple[Recipe, list[bytes]]:
         recipe.words, recipe.shell_variables = [*_SHELL, [to_bytes(script.text)]], script.variables
         _check_numbers(recipe, items, script.arithmetic_fields)
     return recipe, items
+
+
+def _file(path: str | None) -> bytes | None:
+    return None if path is None else b"/dev/null" if path == "none" else to_bytes(path)
 
 
 def mark_in(text: str, spec: JobSpec) -> str | None:
@@ -80,6 +92,7 @@ def command_lines(spec: JobSpec) -> Iterator[str]:
             f"{name}={shell.quote(from_bytes(recipe.value(field, index, item)))}"
             for name, field in recipe.shell_variables.items()
         ]
+        values += [] if spec.script is None else [shell.quote(name_of(spec))]
         yield " ".join([*values, *(shell.quote(from_bytes(word)) for word in recipe.argv(index, item))])
 
 
@@ -112,6 +125,8 @@ def _check_table(table: Table) -> None:
 
 
 def _marks(spec: JobSpec) -> dict[str, int]:
+    if spec.verbatim:
+        return {}
     if spec.table is not None:
         return {"{index}": INDEX} | {f"{{{name}}}": at for at, name in enumerate(spec.table.columns) if name}
     if spec.array is None and spec.each is None:
@@ -121,10 +136,10 @@ def _marks(spec: JobSpec) -> dict[str, int]:
 
 def _split(text: str, spec: JobSpec) -> list[str | int]:
     """`text` as literal pieces and the fields between them."""
-    marks = _marks(spec)
-    if not marks:
+    fields = _marks(spec)
+    if not fields:
         return [text]
-    choices = [re.escape(mark) for mark in sorted(marks, key=len, reverse=True)]
+    choices = [re.escape(mark) for mark in sorted(fields, key=len, reverse=True)]
     if spec.table is not None:
         choices = [rf"\{{\{{{_COLUMN_LIKE}\}}\}}", *choices, rf"\{{{_COLUMN_LIKE}\}}"]
     pieces: list[str | int] = []
@@ -132,8 +147,8 @@ def _split(text: str, spec: JobSpec) -> list[str | int]:
         shell_variable = at % 2 and str(pieces[-1]).endswith("$") and re.fullmatch(r"\{\w+\}", piece)
         if at % 2 == 0 or shell_variable:
             pieces.append(piece)
-        elif piece in marks:
-            pieces.append(marks[piece])
+        elif piece in fields:
+            pieces.append(fields[piece])
         elif piece.startswith("{{"):
             pieces.append(piece[1:-1])
         else:

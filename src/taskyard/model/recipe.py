@@ -6,6 +6,7 @@ from typing import Annotated
 import msgspec
 
 from taskyard.model.calls import PythonSpec
+from taskyard.model.signals import Whom
 from taskyard.model.text import from_bytes
 
 # What a placeholder stands for. From 0 up: that column of the table's row.
@@ -19,6 +20,12 @@ class Window(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     columns: Annotated[int, msgspec.Meta(ge=0, le=65535)]
 
 
+class EarlySignal(msgspec.Struct, frozen=True):
+    number: int
+    seconds: float  # before the time limit
+    to: Whom
+
+
 class Recipe(msgspec.Struct, kw_only=True, omit_defaults=True):
     """All that a worker needs to launch any task of one job."""
 
@@ -29,6 +36,11 @@ class Recipe(msgspec.Struct, kw_only=True, omit_defaults=True):
     env: list[tuple[bytes, bytes]] = []
     umask: int
     output: bytes | None = None  # None: kept by Taskyard
+    error: bytes | None = None  # None: wherever the output goes
+    truncate: bool = False
+    script: bytes | None = None  # then `words` are its arguments
+    task_variables: dict[bytes, bytes] = {}  # with marks to fill in
+    early_signal: EarlySignal | None = None
     stdin: bool = False
     pty: Window | None = None
     python: PythonSpec | None = None  # then `words` is empty, and the task is a runner or a call

@@ -34,6 +34,7 @@ class Standing(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     backing_off: bool = False
     cancel_unstarted: bool = False  # being recalled by `cancel --waiting`
     cancel: bool = False  # being stopped
+    requeue: bool = False  # being stopped, to wait again however this attempt ends
     with_peers: bool = False  # cancelled only because another task of its --nodes job did not succeed
 
 
@@ -42,7 +43,7 @@ class Need(msgspec.Struct):
 
     job: int
     parent: int
-    kind: str  # after, after-any or after-each
+    kind: str  # after, after-any, after-fail, after-start or after-each
     position: int = -1  # of one task of the parent; -1 for all
     verdict: Verdict = Verdict.PENDING  # after-each keeps one for each task instead, as its gate
 

@@ -1,9 +1,14 @@
 """Signals, as people name them."""
 
 import signal
+from typing import Literal
 
 from taskyard.model.errors import BadInput
 from taskyard.model.text import quoted
+
+# Which of a task's processes get a signal. The marked ones are those that were started with MARK_VARIABLE set.
+Whom = Literal["all", "first", "marked"]
+MARK_VARIABLE = "TASKYARD_MARKED"
 
 
 def signal_number(text: str) -> int:

@@ -11,11 +11,12 @@ from taskyard.model import limits
 from taskyard.model.calls import PythonSpec
 from taskyard.model.errors import BadInput, TooLarge
 from taskyard.model.indexes import NO_INDEXES, check_task_count, parse_indexes
-from taskyard.model.recipe import Window
+from taskyard.model.recipe import EarlySignal, Window
 from taskyard.model.records import Calls, Plan, Replicas
 from taskyard.model.resources import Shape, Terms, check_name
 from taskyard.model.selectors import parse_selectors
 from taskyard.model.settings import DEFAULT_QUEUE
+from taskyard.model.signals import Whom, signal_number
 from taskyard.model.states import Rerun
 from taskyard.model.text import quoted, to_bytes
 from taskyard.model.units import WHOLE, format_size, parse_duration, parse_priority, parse_size, thousandths
@@ -47,11 +48,12 @@ class Ask(msgspec.Struct, kw_only=True, forbid_unknown_fields=True, omit_default
 
 
 class JobSpec(Ask, kw_only=True):
-    """A job. Give one of `command`, `shell` and `commands`, and at most one of `array`, `each` and `table`."""
+    """A job. Give one of `command`, `shell`, `commands` and `script`; at most one of `array`, `each` and `table`."""
 
     command: list[str] = []
     shell: str | None = None
     commands: list[str] | None = None
+    script: str | None = None  # its text; `command` then has its arguments
     array: str | None = None
     each: list[str] | None = None
     table: Table | None = None
@@ -61,14 +63,20 @@ class JobSpec(Ask, kw_only=True):
     preemptible: bool = False
     pty: Window | None = None  # the task gets a terminal of this size, and needs `stdin`
     placeholder: str = "{}"
+    verbatim: bool = False  # the command has no placeholders
     name: str | None = None
     python: PythonSpec | None = None
     cwd: str = "/"
     cwd_given: bool = False  # chosen, and not merely where the submitter was
     base_env: dict[str, str] = {}  # inherited from the submitter; not compared under `key`
     env: dict[str, str] = {}
+    task_env: dict[str, str] = {}  # with the marks of `output` filled in; one that comes out empty is not set
     umask: int = 0o022
     output: str | None = None
+    error: str | None = None
+    truncate: bool = False
+    signal: str | None = None  # such as USR1@90s: that long before the time limit
+    signal_to: Whom = "all"
     stdin: bool = False  # the submitter will send input
     max_running: int | None = None
     max_fails: int | None = None
@@ -76,9 +84,34 @@ class JobSpec(Ask, kw_only=True):
     rerun: Rerun = Rerun.IF_DEAD
     after: list[str] = []
     after_any: list[str] = []
+    after_fail: list[str] = []
+    after_start: list[str] = []
     after_each: str | None = None
     hold: bool = False
     key: str | None = None
+
+
+def dependencies_of(spec: JobSpec) -> dict[str, list[str]]:
+    """The selectors of each kind."""
+    return {
+        "after": spec.after,
+        "after-any": spec.after_any,
+        "after-fail": spec.after_fail,
+        "after-start": spec.after_start,
+        "after-each": [] if spec.after_each is None else [spec.after_each],
+    }
+
+
+def early_signal_of(spec: JobSpec) -> EarlySignal | None:
+    if spec.signal is None:
+        if spec.signal_to != "all":
+            raise BadInput("--signal-to says who gets the signal of --signal. Add that option.")
+        return None
+    name, at, lead = spec.signal.partition("@")
+    with about("--signal"):
+        if not at:
+            raise BadInput(f"{quoted(spec.signal)} does not say how long before the limit. Write it like USR1@90s.")
+        return EarlySignal(signal_number(name), parse_duration(lead), spec.signal_to)
 
 
 @contextmanager
@@ -207,11 +240,15 @@ def check(spec: JobSpec) -> None:
         raise BadInput(f"--shell takes one string, and {quoted(spec.command[0])} follows it. Put all of it in quotes.")
     if spec.python:
         _check_python(spec, spec.python)
-    elif bool(spec.command) + (spec.shell is not None) + (spec.commands is not None) != 1:
-        raise BadInput("give exactly one thing to run: a command after --, or --shell STRING, or --commands FILE.")
+    elif (bool(spec.command) or spec.script is not None) + (spec.shell is not None) + (spec.commands is not None) != 1:
+        raise BadInput(
+            "give exactly one thing to run: a command after --, --shell STRING, --script or --commands FILE."
+        )
     if sum(source is not None for source in (spec.array, spec.each, spec.table, spec.commands)) > 1:
         raise BadInput("--array, --each, --table and --commands each say what the tasks are. Give only one.")
-    if (
+    if spec.script is not None:
+        _check_script(spec.script)
+    elif (
         not spec.python
         and spec.commands is None
         and not (spec.command[0] if spec.command else spec.shell or "").strip()
@@ -223,13 +260,8 @@ def check(spec: JobSpec) -> None:
         raise BadInput("--placeholder stands for the index of --array or the line of --each. Add one of those.")
     if not spec.cwd.startswith("/"):
         raise BadInput(f"cwd: {quoted(spec.cwd)} is relative. Give the full path.")
-    if spec.output == "":
-        raise BadInput("--output is empty. Give a path, or none.")
-    if spec.output and re.match(_OWN_DESCRIPTORS, posixpath.normpath(posixpath.join(spec.cwd, spec.output))):
-        raise BadInput(
-            f"--output: {quoted(spec.output)} would be the worker's, not yours. Give a file, or drop --output and use"
-            " `taskyard run` or `taskyard logs`."
-        )
+    _check_files(spec)
+    early_signal_of(spec)
     if not 0 <= spec.umask <= 0o777:
         raise BadInput(f"umask: {spec.umask} is out of range. Give 0 to 511 (octal 777).")
     _check_spread(spec)
@@ -245,13 +277,34 @@ def check(spec: JobSpec) -> None:
     check_count(spec.max_running, "--max-running", 1)
     check_count(spec.max_fails, "--max-fails", 1)
     check_count(spec.retries, "--retries", 0)
-    after_each = [] if spec.after_each is None else [spec.after_each]
-    for option, selectors in (("--after", spec.after), ("--after-any", spec.after_any), ("--after-each", after_each)):
-        with about(option):
+    for kind, selectors in dependencies_of(spec).items():
+        with about(f"--{kind}"):
             for selector in selectors:
                 parse_selectors(selector)
     plan_of(spec, user="")
     _check_process_text(spec)
+
+
+def _check_script(script: str) -> None:
+    if len(process_bytes(script)) > limits.MAX_SCRIPT_BYTES:
+        raise TooLarge(f"the script is past the limit of {format_size(limits.MAX_SCRIPT_BYTES)}. Keep its data apart.")
+    if not script.strip():
+        raise BadInput("the script is empty. Put the commands to run in it.")
+
+
+def _check_files(spec: JobSpec) -> None:
+    for option, path in (("--output", spec.output), ("--error", spec.error)):
+        if path == "":
+            raise BadInput(f"{option} is empty. Give a path, or none.")
+        if path and re.match(_OWN_DESCRIPTORS, posixpath.normpath(posixpath.join(spec.cwd, path))):
+            raise BadInput(
+                f"{option}: {quoted(path)} would be the worker's, not yours. Give a file, or drop {option} and use"
+                " `taskyard run` or `taskyard logs`."
+            )
+    if spec.truncate and spec.output is None and spec.error is None:
+        raise BadInput("--truncate empties the files of --output and --error. Add one of those.")
+    if spec.pty and spec.error is not None:
+        raise BadInput("--pty shows all output on the terminal. Drop --error.")
 
 
 def _check_python(spec: JobSpec, python: PythonSpec) -> None:
@@ -273,6 +326,7 @@ def _check_python(spec: JobSpec, python: PythonSpec) -> None:
 _FOR_COMMANDS_ONLY = (
     *("command", "shell", "commands", "array", "each", "table", "nodes", "parts", "total_cpus"),
     *("pty", "stdin", "output", "after_each", "key", "hold"),
+    *("script", "verbatim", "task_env", "error", "truncate", "signal"),
 )
 
 
@@ -300,13 +354,14 @@ def _check_spread(spec: JobSpec) -> None:
 
 
 def _check_process_text(spec: JobSpec) -> None:
-    if "CUDA_VISIBLE_DEVICES" in spec.env:
+    if "CUDA_VISIBLE_DEVICES" in spec.env | spec.task_env:
         raise BadInput("--env cannot set CUDA_VISIBLE_DEVICES, which names the task's own GPUs. Use --gpus N.")
-    variables = spec.base_env | spec.env
+    variables = spec.base_env | spec.env | spec.task_env
     for name in variables:
         if not name or "=" in name:
             raise BadInput(f"--env: {quoted(name)} cannot name a variable. Write it like NAME=VALUE.")
-    words = [*spec.command, spec.shell or "", spec.cwd, spec.output or "", *map("=".join, variables.items())]
+    words = [*spec.command, spec.shell or "", spec.cwd, spec.output or "", spec.error or ""]
+    words += map("=".join, variables.items())
     sizes = [len(process_bytes(word)) for word in words]
     if max(sizes) > limits.MAX_ARGUMENT_BYTES or sum(sizes) > limits.MAX_COMMAND_BYTES:
         raise TooLarge(
@@ -345,8 +400,8 @@ def indexes_of(spec: JobSpec) -> str:
 
 
 def name_of(spec: JobSpec) -> str:
-    if spec.name is not None or spec.python:
-        return spec.name or "python"
+    if spec.name is not None or spec.python or spec.script is not None:
+        return spec.name or ("python" if spec.python else "script")
     program = spec.command[0] if spec.command else next(iter(spec.commands or [spec.shell or ""])).strip()
     if not spec.command:
         program = next((word for word in program.split() if "=" not in word), "sh")

@@ -39,6 +39,7 @@ class Cause(StrEnum):
     CANCELLED = "cancelled"
     RETIRED = "retired"  # a replica that was no longer needed
     EVICTED = "evicted"
+    REQUEUED = "requeued"
     PEER_ENDED = "peer-ended"  # another task of its --nodes job did not last
     DIED = "died"  # its worker went away, and its processes are known to have ended
     SILENT = "silent"  # its worker went away, and nothing is known of it
@@ -55,6 +56,7 @@ _STATE_BY_CAUSE = {
     Cause.CANCELLED: State.CANCELLED,
     Cause.RETIRED: State.SUCCEEDED,
     Cause.EVICTED: State.CANCELLED,
+    Cause.REQUEUED: State.CANCELLED,
     Cause.PEER_ENDED: State.CANCELLED,
     Cause.DIED: State.LOST,
     Cause.SILENT: State.LOST,

@@ -10,6 +10,7 @@ import msgspec
 
 from taskyard.model.limits import MAX_BODY_BYTES
 from taskyard.model.resources import Load, Offer
+from taskyard.model.signals import Whom
 from taskyard.model.spans import Span
 from taskyard.model.states import Cause
 
@@ -138,6 +139,7 @@ class Recall(msgspec.Struct, tag=True):
 class Signal(msgspec.Struct, tag=True):
     key: Key
     number: int
+    to: Whom = "all"
 
 
 class Input(msgspec.Struct, tag=True):

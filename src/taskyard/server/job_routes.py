@@ -169,14 +169,20 @@ async def release(call: Call, ids: str) -> api.Steered:
 
 @operations.add("POST", "/jobs/{ids}/signal")
 async def signal(call: Call, ids: str, body: api.SendSignal) -> api.Steered:
-    """Send a signal to every process of the running tasks."""
-    return await _on_each(call, ids, partial(core_steering.signal, number=signal_number(body.signal)))
+    """Send a signal to the running tasks: `to` all their processes, the first, or the marked ones."""
+    return await _on_each(call, ids, partial(core_steering.signal, number=signal_number(body.signal), to=body.to))
 
 
 @operations.add("POST", "/jobs/{ids}/update")
 async def update(call: Call, ids: str, body: api.Update) -> api.Steered:
     """Change what tasks that have not started ask for."""
     return await _steer(call, ids, lambda chosen: steering.update(call.loop, chosen, body))
+
+
+@operations.add("POST", "/jobs/{ids}/requeue")
+async def requeue(call: Call, ids: str, body: api.Requeue) -> api.Steered:
+    """Let tasks wait again, whether they run or have ended. Running ones are stopped first."""
+    return await _steer(call, ids, lambda chosen: steering.requeue(call.loop, chosen, body))
 
 
 @operations.add("POST", "/jobs/{ids}/retry")

@@ -1,6 +1,7 @@
-"""Carry out cancel, hold, release, signal, update and retry on a selection."""
+"""Carry out cancel, hold, release, signal, update, retry and requeue on a selection."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 
 from taskyard.core import dependencies, explain, queues, steering, submission
 from taskyard.core.job import Job
@@ -87,9 +88,9 @@ def _misfits(yard: Yard, selection: Selection) -> list[str]:
     return list(filter(None, warnings))[:3]
 
 
-def retry(loop: CommitLoop, selection: Selection, request: api.Retry) -> Outcome:
-    yard, ask = loop.yard, Ask(mem=request.mem, time=request.time)
-    terms_of(ask)
+def _reopened(loop: CommitLoop, selection: Selection) -> list[tuple[Job, list[Span]]]:
+    """Finished jobs are taken back into memory, with what depends on them."""
+    yard = loop.yard
     with loop.store.reading() as db:
         if len(selection) == 1:
             check_not_pruned(db, next(iter(selection)))
@@ -98,7 +99,19 @@ def retry(loop: CommitLoop, selection: Selection, request: api.Retry) -> Outcome
     family += (new.id for new in loop.batch.new_jobs)  # the store does not know yet what these depend on
     for job in submission.reopen(yard, records, [job for job in family if job in yard.jobs]):
         yard.touch(job)  # so that it is saved as open, or closed again if it turns out that nothing changes
-    chosen = [(job, steering.extent(job, spans)) for job, spans in _open(yard, selection)]
+    return [(job, steering.extent(job, spans)) for job, spans in _open(yard, selection)]
+
+
+def requeue(loop: CommitLoop, selection: Selection, request: api.Requeue) -> Outcome:
+    for job, spans in _reopened(loop, selection):
+        steering.check_requeue(loop.yard, job, spans)
+    return on_each(loop, selection, partial(steering.requeue, held=request.hold))
+
+
+def retry(loop: CommitLoop, selection: Selection, request: api.Retry) -> Outcome:
+    yard, ask = loop.yard, Ask(mem=request.mem, time=request.time)
+    terms_of(ask)
+    chosen = _reopened(loop, selection)
     revisions = {job: steering.revision(yard, job, ask, by_admin=True) for job, _ in chosen}
     for job, spans in chosen:
         steering.check_retry(yard, job, spans, force=request.force)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import msgspec
 
-from taskyard.core import contexts, explain, submission
+from taskyard.core import contexts, dependencies, explain, submission
 from taskyard.core.job import Job
 from taskyard.model import spec as specs
 from taskyard.model.api import Submitted
@@ -112,7 +112,7 @@ def _earlier(loop: CommitLoop, db: Connection, new: NewJob) -> Submitted | None:
 def _needs(loop: CommitLoop, db: Connection, spec: JobSpec, user: str) -> tuple[list[Need], dict[int, Job]]:
     needs: list[Need] = []
     closed: dict[int, Job] = {}
-    for kind, selectors in (("after", spec.after), ("after-any", spec.after_any), ("after-each", [spec.after_each])):
+    for kind, selectors in specs.dependencies_of(spec).items():
         if not (text := ",".join(filter(None, selectors))):
             continue
         try:
@@ -133,18 +133,17 @@ def _needs(loop: CommitLoop, db: Connection, spec: JobSpec, user: str) -> tuple[
 
 
 def _verdict_of_pruned(parent: int, state: State, kind: str) -> Verdict:
-    if state is State.SUCCEEDED or kind == "after-any":
-        return Verdict.MET
-    if kind == "after-each":
+    if kind == "after-each" and state is not State.SUCCEEDED:
         raise BadInput(f"--after-each: job {parent} was pruned, so its tasks' outcomes are gone. Drop the option.")
-    return Verdict.BROKEN
+    return dependencies.verdict_after_end(kind, succeeded=state is State.SUCCEEDED)
 
 
 def _notices(loop: CommitLoop, db: Connection, job: Job) -> list[str]:
     notices = []
     shape, ledger = job.plan.terms[0].shape, loop.yard.ledger
     if job.finished:
-        notices.append(f"job {job.id} was skipped, since what it depends on did not succeed")
+        wanted = "end as it needs" if any(need.kind == "after-fail" for need in job.needs) else "succeed"
+        notices.append(f"job {job.id} was skipped, since what it depends on did not {wanted}")
     elif misfit := explain.misfit(loop.yard, job):
         notices.append(misfit)
     told = f"told of GPUs: {job.plan.user}"

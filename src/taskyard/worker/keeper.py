@@ -18,6 +18,7 @@ from contextlib import suppress
 from msgspec import msgpack
 
 from taskyard.model.recipe import Window
+from taskyard.model.signals import MARK_VARIABLE, Whom
 from taskyard.model.states import Cause
 from taskyard.model.units import format_duration, format_size
 from taskyard.model.wire import STDERR, STDOUT, Ended, Input, Signal, WantInput
@@ -126,7 +127,7 @@ class _Attempt:
         self.announce_at = self.began + _ANNOUNCE_SECONDS
         self.sample_at = self.began + _FIRST_SAMPLE_SECONDS
         self.limit_at = self.began + (launch.time_limit_seconds or NEVER)
-        self.notify_at = self.linger_until = self.kill_at = NEVER
+        self.notify_at = self.linger_until = self.kill_at = self.signal_at = NEVER
 
     def run(self) -> Ended:
         try:
@@ -141,6 +142,7 @@ class _Attempt:
         finally:
             self._close_stdin()
             self.output.close()
+            self.keeper.launcher.script.delete()
             for descriptor in self.descriptors:
                 os.close(descriptor)
 
@@ -158,6 +160,9 @@ class _Attempt:
                 os.set_blocking(self.stdin, False)
                 self._ask_for_input()
             self.pid = launcher.spawn(self.launch, stdin, stdout, stderr)
+            if (early := launcher.recipe.early_signal) and (limit := self.launch.time_limit_seconds):
+                # Sent at the very start, it would kill a task that has yet to set its handler.
+                self.signal_at = self.limit_at - (early.seconds if early.seconds < limit else limit / 2)
         finally:
             if stdin != keeper.nothing:
                 os.close(stdin)
@@ -165,15 +170,21 @@ class _Attempt:
             os.umask(0o077)
 
     def _outputs(self) -> tuple[int, int]:
-        if (file := self.keeper.launcher.open_output(self.launch)) is None:
-            return self._catch(os.pipe(), STDOUT), self._catch(os.pipe(), STDERR)
-        if stat.S_ISREG(os.fstat(file).st_mode):
-            self.output.divert(file)
-            file = self._catch(os.pipe(), STDOUT)
-        else:  # a named pipe or a device, on which the task may block and the keeper must not
-            self.descriptors.append(file)
-            os.set_blocking(file, True)
-        return file, file
+        recipe = self.keeper.launcher.recipe
+        stdout = self._output(recipe.output, STDOUT)
+        together = recipe.output is not None and recipe.error in (None, recipe.output)
+        return stdout, stdout if together else self._output(recipe.error, STDERR)
+
+    def _output(self, path: bytes | None, stream: int) -> int:
+        if path is not None:
+            file = self.keeper.launcher.open_file(path, self.launch)
+            if not stat.S_ISREG(os.fstat(file).st_mode):
+                # A named pipe or a device, on which the task may block and the keeper must not.
+                self.descriptors.append(file)
+                os.set_blocking(file, True)
+                return file
+            self.output.divert(stream, file)
+        return self._catch(os.pipe(), stream)
 
     def _open_terminal(self, window: Window) -> tuple[int, int]:
         self.terminal, theirs = os.openpty()
@@ -199,6 +210,7 @@ class _Attempt:
             while keeper.pending:
                 self._obey(keeper.pending.pop(0))
             due = min(self.announce_at, self.sample_at, self.limit_at, self.notify_at, self.linger_until, self.kill_at)
+            due = min(due, self.signal_at)
             for descriptor, _ in self.poller.poll(max(due - time.monotonic(), 0) * 1000):
                 if descriptor == keeper.child_ended:
                     os.read(descriptor, _READ_BYTES)
@@ -252,11 +264,17 @@ class _Attempt:
         if isinstance(message, Stop):
             self._stop(message.cause, message.detail, message.grace_seconds)
         elif isinstance(message, Signal):
-            tree.send(_processes(), message.number)
+            tree.send(self._recipients(message.to), message.number)
         elif isinstance(message, Input):
             self._take_input(message)
         elif self.terminal is not None:
             termios.tcsetwinsize(self.terminal, (message.rows, message.columns))
+
+    def _recipients(self, whom: Whom) -> list[int]:
+        if whom == "first":
+            return [self.pid] if self.status is None else []
+        mark = f"\0{MARK_VARIABLE}=".encode()
+        return [pid for pid in _processes() if whom == "all" or mark in b"\0" + tree.read(pid, "environ")]
 
     def _on_time(self, now: float) -> None:
         launch = self.launch
@@ -270,6 +288,9 @@ class _Attempt:
             if self.memory.exceeded:
                 used, limit = format_size(self.memory.peak_bytes), format_size(launch.mem_bytes)
                 self._stop(Cause.MEMORY_LIMIT, f"it used {used} of memory, past its --mem limit of {limit}", 0)
+        if now >= self.signal_at and (early := self.keeper.launcher.recipe.early_signal):
+            self.signal_at = NEVER
+            tree.send(self._recipients(early.to) if self.kill_at == NEVER else [], early.number)
         if now >= self.limit_at:
             self.limit_at = NEVER
             limit = format_duration(launch.time_limit_seconds or 0)

@@ -22,6 +22,7 @@ class Launch(msgspec.Struct, tag=True):
     marker: str  # goes into the environment, by which `recovery` knows the attempt's processes
     peers: Peers | None
     recipe: bytes  # empty: the same as last time
+    host: str = ""
 
 
 class Stop(msgspec.Struct, tag=True):

@@ -8,12 +8,14 @@ from functools import partial
 
 from msgspec import msgpack
 
+from taskyard.model import marks
 from taskyard.model.recipe import ITEM, Recipe
 from taskyard.model.text import from_bytes, printable
 from taskyard.model.units import WHOLE, amount
 from taskyard.model.wire import Peers
 from taskyard.worker.keeper_wire import MARKER_VARIABLE, Launch
 from taskyard.worker.options import WorkerOptions
+from taskyard.worker.script import ScriptFile
 
 _RUNNER = "import sys; sys.path[:] = sys.argv[2:] or sys.path; import taskyard.worker.runner as r; r.main(sys.argv[1])"
 _DEFAULT_PATH = b"/usr/local/bin:/usr/bin:/bin"
@@ -35,6 +37,7 @@ class Launcher:
         self._set_by_us: dict[bytes, bytes] = {}
         self._folders: list[bytes] = []
         self.recipe = Recipe(words=[], cwd=b"/", umask=0)
+        self.script = ScriptFile()
         self._own = dict(os.environb)
         os.environ.clear()
 
@@ -101,22 +104,42 @@ class Launcher:
             variables |= _peer_variables(launch, launch.peers)
         for name, field in recipe.shell_variables.items():
             variables[name.encode()] = recipe.value(field, launch.index, launch.item)
+        for key, text in recipe.task_variables.items():
+            if value := self._filled(text, launch):
+                variables[key] = value
         return variables
 
-    def open_output(self, launch: Launch) -> int | None:
-        """The file of `--output`, if the job has one."""
-        if self.recipe.output is None:
-            return None
-        path = self.recipe.output.replace(b"{job}", b"%d" % launch.job).replace(b"{index}", b"%d" % launch.index)
+    def _filled(self, text: bytes, launch: Launch) -> bytes:
+        values = {
+            b"job": b"%d" % launch.job,
+            b"index": b"%d" % launch.index,
+            b"restarts": b"%d" % (launch.number - 1) if launch.number > 1 else b"",
+            b"host": launch.host.encode(),
+            b"worker": (self._options.name or "").encode(),
+            b"cpus": str(amount(launch.cpus)).encode(),
+            b"gpus": ",".join(launch.gpus).encode(),
+            b"brace": b"{",
+        }
+        return marks.filled(text, values)
+
+    def open_file(self, pattern: bytes, launch: Launch) -> int:
+        """The file of `--output` or `--error`."""
+        path = self._filled(pattern, launch)
+        flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NOCTTY | os.O_TRUNC * self.recipe.truncate
         try:
             os.makedirs(os.path.dirname(path) or b".", exist_ok=True)
             # Without O_NONBLOCK, a named pipe that nobody reads would hang the keeper.
-            return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NONBLOCK | os.O_NOCTTY, 0o666)
+            return os.open(path, flags | os.O_NONBLOCK, 0o666)
         except OSError as error:
             raise LaunchError("cannot write the output to", path, error.errno) from None
 
     def spawn(self, launch: Launch, stdin: int, stdout: int, stderr: int) -> int:
         argv = self.recipe.argv(launch.index, launch.item)
+        if self.recipe.script is not None:
+            try:
+                argv[:0] = self.script.command(self.recipe.script)
+            except OSError as error:
+                raise LaunchError("cannot write the script to", b"a temporary folder", error.errno) from None
         program = self._find(argv[0])
         start = partial(_start, stdin=stdin, stdout=stdout, stderr=stderr, terminal=self.recipe.pty is not None)
         try:

@@ -33,14 +33,15 @@ class SpoolWriter:
     def __init__(self, folder: str, key: Key, min_free_bytes: int) -> None:
         self._folder, self._key, self._min_free_bytes = folder, key, min_free_bytes
         self._files: dict[int, int] = {}
-        self._diverted = False
+        self._diverted: set[int] = set()
         self._total = self._checked_total = 0
         self._broken = False
         self.sizes = (0, 0)  # of the spool files
 
-    def divert(self, descriptor: int) -> None:
-        """All output goes to this file of the user's, and none to the spool."""
-        self._files[STDOUT], self._diverted = descriptor, True
+    def divert(self, stream: int, descriptor: int) -> None:
+        """The stream goes to this file of the user's, and none of it to the spool."""
+        self._files[stream] = descriptor
+        self._diverted.add(stream)
 
     def write(self, stream: int, data: bytes) -> str | None:
         """Returns why the attempt must stop, if it must."""
@@ -60,7 +61,7 @@ class SpoolWriter:
     def _write_some(self, stream: int, data: bytes) -> int:
         written = os.write(self._files[stream], data)
         self._total += written
-        if not self._diverted:
+        if stream not in self._diverted:
             out, err = self.sizes
             self.sizes = (out + written, err) if stream == STDOUT else (out, err + written)
         return written

@@ -192,6 +192,7 @@ class Workshop:
             marker=recovery.marker(self.journal, held.key),
             peers=assign.peers,
             recipe=assign.recipe,
+            host=self.offer.host,
         )
 
     def _hear(self, key: wire.Key, message: FromKeeper) -> None:

@@ -1,0 +1,20 @@
+"""The marks in `--output`, `--error` and `--task-env`, which the worker fills in as it launches an attempt."""
+
+import re
+from collections.abc import Collection, Mapping
+
+_MARK = r"\{(job|index|restarts|host|worker|cpus|gpus|brace)(?::([0-9]{1,2}))?\}"
+
+
+def filled(text: bytes, values: Mapping[bytes, bytes]) -> bytes:
+    """`{index:4}` is padded with zeros to four digits."""
+    return re.sub(_MARK.encode(), lambda mark: values[mark[1]].zfill(int(mark[2] or 0)), text)
+
+
+def without(text: str, but: Collection[str] = ()) -> str:
+    return re.sub(_MARK, lambda mark: mark[0] if mark[1] in but else "", text)
+
+
+def literal(text: str) -> str:
+    """`text`, such that filling it in changes nothing."""
+    return text.replace("{", "{brace}")
