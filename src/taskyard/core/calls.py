@@ -4,7 +4,7 @@ from taskyard.core import steering
 from taskyard.core.job import Job
 from taskyard.core.ledger import Lane
 from taskyard.core.yard import Yard
-from taskyard.model.indexes import check_task_count, parse_indexes
+from taskyard.model.indexes import Indexes, check_task_count
 from taskyard.model.records import Standing
 from taskyard.model.states import State
 
@@ -13,7 +13,7 @@ def grow(yard: Yard, job: Job, count: int) -> None:
     start, plan = job.tasks.size, job.plan
     check_task_count(start + count)
     plan.indexes = f"0-{start + count - 1}"
-    job.indexes = parse_indexes(plan.indexes)
+    job.indexes = Indexes([range(start + count)])
     standing = Standing(State.WAITING, plan.shown_terms)
     job.tasks.grow(count, standing)
     job.count(start, start + count, standing, +1)

@@ -118,7 +118,7 @@ class Session:
         loop, job = self._loop, self._loop.yard.jobs.get(append.job)
         if not (job and job.plan.calls and job.plan.accepting) or append.start > job.tasks.size:
             raise TaskyardError(_given_up(append.job))
-        if not all(values.blob_path(loop.store, name).exists() for name in append.blobs):
+        if not values.has_blobs(loop.store, append.blobs):
             raise Unavailable("a value was freed just as it was named again")
         append.items, append.start = append.items[job.tasks.size - append.start :], job.tasks.size
         if append.items:

@@ -1,5 +1,7 @@
 """Write one batch in one transaction."""
 
+from collections.abc import Sequence
+
 import msgspec
 
 from taskyard.model.records import Attempt, Changes, JobChange
@@ -60,29 +62,39 @@ def commit(store: Store, batch: Batch, wall_time: float) -> None:
     values.delete_blobs(store, unneeded)
 
 
+def _for_each(db: Connection, statement: str, rows: Sequence[Sequence[object]]) -> None:
+    """Most batches leave most tables alone, and a statement costs time even with no rows."""
+    if rows:
+        db.executemany(statement, rows)
+
+
 def _save_jobs(db: Connection, changes: Changes, wall_time: float) -> None:
     started: dict[int, float] = {}
     for attempt in reversed(changes.attempts):
         if attempt.started_at is not None:
             started[attempt.job] = attempt.started_at
-    db.executemany(
+    _for_each(
+        db,
         "UPDATE jobs SET state = ?, counts = ?, open = ?, started_at = coalesce(started_at, ?),"
         " ended_at = CASE WHEN ? = 1 THEN coalesce(ended_at, ?) END WHERE id = ?",
-        (_job_row(job, started.get(job.id), wall_time) for job in changes.jobs),
+        [_job_row(job, started.get(job.id), wall_time) for job in changes.jobs],
     )
-    db.executemany(
+    _for_each(
+        db,
         "INSERT INTO plans VALUES (?, ?) ON CONFLICT (job) DO UPDATE SET plan = excluded.plan",
         [(j.id, to_json(j.plan)) for j in changes.jobs if j.plan],
     )
-    db.executemany("UPDATE jobs SET queue = ? WHERE id = ?", [(j.plan.queue, j.id) for j in changes.jobs if j.plan])
+    _for_each(db, "UPDATE jobs SET queue = ? WHERE id = ?", [(j.plan.queue, j.id) for j in changes.jobs if j.plan])
     runs = [(job.id, *run) for job in changes.jobs for run in job.runs]
-    db.executemany("DELETE FROM tasks WHERE job = ? AND position = ?", [run[:2] for run in runs if run[2] is None])
-    db.executemany(
+    _for_each(db, "DELETE FROM tasks WHERE job = ? AND position = ?", [run[:2] for run in runs if run[2] is None])
+    _for_each(
+        db,
         "INSERT INTO tasks VALUES (?, ?, ?, ?)"
         " ON CONFLICT (job, position) DO UPDATE SET state = excluded.state, standing = excluded.standing",
         [(job, position, standing.state.value, to_json(standing)) for job, position, standing in runs if standing],
     )
-    db.executemany(
+    _for_each(
+        db,
         "INSERT INTO needs VALUES (?, ?, ?, ?, ?)"
         " ON CONFLICT (job, parent, kind, position) DO UPDATE SET verdict = excluded.verdict",
         [(need.job, need.parent, need.kind, need.position, need.verdict.value) for need in changes.needs],
@@ -95,7 +107,8 @@ def _job_row(job: JobChange, started_at: float | None, wall_time: float) -> tupl
 
 
 def _save_attempts(db: Connection, changes: Changes, wall_time: float) -> None:
-    db.executemany(
+    _for_each(
+        db,
         "INSERT INTO attempts VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
         " ON CONFLICT (job, position, assignment)"
         " DO UPDATE SET started_at = coalesce(excluded.started_at, attempts.started_at), ended_at = excluded.ended_at,"
@@ -103,7 +116,8 @@ def _save_attempts(db: Connection, changes: Changes, wall_time: float) -> None:
         " cpu_seconds = excluded.cpu_seconds, peak_mem_bytes = excluded.peak_mem_bytes, count = excluded.count",
         [_attempt_row(attempt, wall_time) for attempt in changes.attempts],
     )
-    db.executemany(
+    _for_each(
+        db,
         "DELETE FROM attempts WHERE job = ? AND assignment = ? AND position = ?",
         [(job, *key) for job, key in changes.unstarted],
     )

@@ -1,5 +1,6 @@
 """The arguments and results of Python calls: small ones in the database, large ones in files named by content."""
 
+import os
 import time
 from collections.abc import Iterable
 from itertools import accumulate
@@ -35,6 +36,10 @@ def blob_path(store: Store, name: str) -> Path:
     return store.folder / "blobs" / name
 
 
+def has_blobs(store: Store, names: Iterable[str]) -> bool:
+    return all(os.path.exists(f"{store.folder}/blobs/{name}") for name in names)  # for each call, so no pathlib
+
+
 def save(db: Connection, changes: ValueChanges, core: Changes) -> list[str]:
     """Returns the blobs that nothing needs any more, to be deleted once this is committed."""
     for append in changes.appended:
@@ -63,7 +68,7 @@ def save(db: Connection, changes: ValueChanges, core: Changes) -> list[str]:
         changes.results.setdefault(each.job, []).append(saved)
     released = [name for job, up_to in changes.delivered.items() for name in _free_delivered(db, job, up_to)]
     released += [name for job in core.jobs if job.discard_values for name in discard(db, job.id)]
-    return unneeded(db, released)
+    return unneeded(db, released) if released else []
 
 
 def _rows(append: Append) -> Iterable[tuple[int, list[bytes]]]:
