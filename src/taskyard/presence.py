@@ -18,4 +18,4 @@ def local_pid(name: str) -> int | None:
     """None for a client whose process cannot be seen from here."""
     scope, _, rest = name.partition("/")
     pid = rest.partition("/")[0]
-    return int(pid) if scope == _scope() and pid.isdecimal() else None
+    return int(pid) if scope == _scope() and pid.isdecimal() and len(pid) < 10 else None

@@ -54,7 +54,7 @@ def test_a_worker_keeps_only_so_much_of_what_no_call_needs(bare, monkeypatch, tm
     async def fetch_and_tidy():
         cache = Transfers(SimpleNamespace(socket=bare.client.socket, file=lambda name: tmp_path / name), set())
         done = asyncio.Future()
-        cache.fetch(names, done.set_result)
+        cache.fetch(tmp_path / "blobs", names, done.set_result)
         assert await done is None
         cache.tidy({names[0]}, everything=False)
 

@@ -102,6 +102,14 @@ class Peers(msgspec.Struct, frozen=True):
     port: int
 
 
+class Owner(msgspec.Struct, frozen=True, array_like=True):
+    """Whose tasks they are, for a worker that switches accounts."""
+
+    user: str
+    is_admin: bool = False  # an admin submitted them
+    owns_worker: bool = False  # and so may use its own account, for want of another
+
+
 class Assign(msgspec.Struct, tag=True, kw_only=True):
     """Attempts for a lane: the equal slots that one job has on this worker."""
 
@@ -119,6 +127,7 @@ class Assign(msgspec.Struct, tag=True, kw_only=True):
     kind: Literal["command", "call", "replica"] = "command"
     replica: Key | None = None  # that its calls go to
     estimate_seconds: float | None = None
+    owner: Owner | None = None  # None: they run under the worker's own account
     # The core knows nothing of commands. The server adds these from the store, one index and item for each position.
     recipe: bytes = b""
     indexes: list[int] = []

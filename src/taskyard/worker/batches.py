@@ -1,61 +1,72 @@
-"""A runner's file of results, read as the ends of attempts."""
+"""A runner's file of results, read as the ends of attempts.
+
+A call can write anything there, so reading stops at the first record that no runner would have made.
+"""
 
 import os
+import re
 from contextlib import suppress
 
 from taskyard import pickling
 from taskyard.model.states import Cause
 from taskyard.model.wire import STDERR, STDOUT, Ended, Key
-from taskyard.pickling import RECORD
+from taskyard.pickling import NAME_BYTES, RECORD
+from taskyard.worker.lockers import Locker
 from taskyard.worker.spool import path_of
 
 _EMPTY_AT_BYTES = 256 * 1024
+_MOST_VALUE_BYTES = pickling.LARGE_BYTES + 4096  # with an error's summary
+_MOST_SECONDS, _MOST_OUTPUT_BYTES = 1e9, 2**50
+_BLOB_KINDS = (pickling.RETURNED_BLOB, pickling.RAISED_BLOB)
 LOAD: Key = (-1, -1)  # under this key a replica records why it could not load
 
 
-def results_path(spool: str, runner: Key) -> str:
-    return f"{spool}/{runner[0]}.{runner[1]}.results"
+def _results_path(locker: Locker, runner: Key) -> str:
+    return f"{locker.spool}/{runner[0]}.{runner[1]}.results"
 
 
-def _live_path(spool: str, runner: Key, stream: int) -> str:
-    return f"{spool}/{runner[0]}.{runner[1]}.live{stream}"
+def _live_path(locker: Locker, runner: Key, stream: int) -> str:
+    return f"{locker.spool}/{runner[0]}.{runner[1]}.live{stream}"
 
 
-def keep_output(spool: str, runner: Key, call: Key) -> None:
+def keep_output(locker: Locker, runner: Key, call: Key) -> None:
     """What the runner has written for its present call becomes that call's spool file."""
     for stream in (STDOUT, STDERR):
         with suppress(OSError):
-            if os.stat(_live_path(spool, runner, stream)).st_size:
-                os.link(_live_path(spool, runner, stream), path_of(spool, call, stream))
+            if os.lstat(live := _live_path(locker, runner, stream)).st_size:
+                locker.link(live, path_of(locker.workers_spool, call, stream))
 
 
-def delete_files(spool: str, runner: Key) -> None:
-    for path in (results_path(spool, runner), _live_path(spool, runner, STDOUT), _live_path(spool, runner, STDERR)):
-        with suppress(FileNotFoundError):
+def delete_files(locker: Locker, runner: Key) -> None:
+    for path in (_results_path(locker, runner), _live_path(locker, runner, STDOUT), _live_path(locker, runner, STDERR)):
+        with suppress(OSError):
             os.unlink(path)
 
 
-def end_of_results(path: str) -> int:
+def end_of_results(locker: Locker, runner: Key) -> int:
     """Of a free runner. The file is emptied only now and then, since that costs more than a small call."""
-    with suppress(FileNotFoundError):
-        if (size := os.stat(path).st_size) < _EMPTY_AT_BYTES:
+    with suppress(OSError):
+        if (size := os.lstat(path := _results_path(locker, runner)).st_size) < _EMPTY_AT_BYTES:
             return size
-        os.truncate(path, 0)
+        with locker.opened(path, os.O_WRONLY) as file:
+            os.ftruncate(file, 0)
     return 0
 
 
-def read_ends(path: str, first: Key, started_at: float, ended_at: float, offset: int = 0) -> list[Ended]:
-    """Of the calls from `first` on that have finished. Neighbours that returned a small value in silence share one."""
+def read_ends(
+    locker: Locker, runner: Key, first: Key, count: int, times: tuple[float, float], offset: int = 0
+) -> list[Ended]:
+    """Of `count` calls, those that have finished. Neighbours that returned a small value in silence share one."""
     data = b""
-    with suppress(FileNotFoundError), open(path, "rb", buffering=0) as file:
-        file.seek(offset)
-        data = file.readall()
+    with suppress(OSError), locker.opened(_results_path(locker, runner), os.O_RDONLY) as file:
+        most_bytes = _EMPTY_AT_BYTES + count * (RECORD.size + _MOST_VALUE_BYTES)
+        data = os.pread(file, min(max(os.fstat(file).st_size - offset, 0), most_bytes), offset)
     ends: list[Ended] = []
-    at, position, run = 0, first[1], None
-    while at + RECORD.size <= len(data):
+    at, position, stop, run = 0, first[1], first[1] + count, None
+    while at + RECORD.size <= len(data) and position < stop:
         assignment, recorded, seconds, out, err, length = RECORD.unpack_from(data, at)
         at += RECORD.size + length
-        if not 0 < length <= at <= len(data):
+        if not (0 < length <= _MOST_VALUE_BYTES and at <= len(data) and 0 <= seconds < _MOST_SECONDS):
             break
         if (assignment, recorded) != (first[0], position):  # of an earlier batch
             continue
@@ -64,25 +75,30 @@ def read_ends(path: str, first: Key, started_at: float, ended_at: float, offset:
         if plain and run:
             run.count += 1
             run.values.append(value)
+        elif end := _end(locker, (assignment, position), value, (out, err), times):
+            ends.append(end)
+            run = end if plain else None
         else:
-            ends.append(_end((assignment, position), value, (out, err), started_at, ended_at))
-            run = ends[-1] if plain else None
+            break
         ends[-1].seconds += seconds
         position += 1
     return ends
 
 
-def _end(key: Key, value: bytes, output_bytes: tuple[int, int], started_at: float, ended_at: float) -> Ended:
-    raised = value[:1] in (pickling.RAISED, pickling.RAISED_BLOB)
-    large = value[:1] in (pickling.RETURNED_BLOB, pickling.RAISED_BLOB)
+def _end(
+    locker: Locker, key: Key, value: bytes, output_bytes: tuple[int, int], times: tuple[float, float]
+) -> Ended | None:
+    raised, blobs = value[:1] in (pickling.RAISED, pickling.RAISED_BLOB), []
+    if not all(0 <= size < _MOST_OUTPUT_BYTES for size in output_bytes):
+        return None
+    if value[:1] in _BLOB_KINDS:
+        if not re.fullmatch(b"[0-9a-f]{%d}" % NAME_BYTES, name := value[-NAME_BYTES:]):
+            return None
+        blobs = [locker.collect_value(name.decode())]
+        value = value[:-NAME_BYTES] + blobs[0].encode()
+    if output_bytes != (0, 0):
+        locker.collect_output(key)
+    detail = pickling.error_summary(value) if raised else ""
     return Ended(
-        key,
-        Cause.EXITED,
-        started_at,
-        ended_at,
-        exit_code=int(raised),
-        detail=pickling.error_summary(value) if raised else "",
-        output_bytes=output_bytes,
-        values=[value],
-        blobs=[value[-pickling.NAME_BYTES :].decode()] if large else [],
+        key, Cause.EXITED, *times, int(raised), detail=detail, output_bytes=output_bytes, values=[value], blobs=blobs
     )

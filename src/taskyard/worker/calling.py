@@ -54,41 +54,44 @@ class Calling:
         while waiting := shop.holdings.waiting_for_a_start(lane):
             head, slots, backlog = waiting
             assign = head.assign
-            if not shop.transfers.has(assign.blobs):
-                self._fetch(lane, assign)
+            if not shop.transfers.has(shop.lockers[head.uid].blobs, assign.blobs):
+                self._fetch(lane, head)
                 return
-            if (runner := self._free_runner(assign, min(slots, backlog))) is None:
+            if (runner := self._free_runner(head, min(slots, backlog))) is None:
                 self._lanes[lane] = None
                 return
             by_time = int(_BATCH_SECONDS / max(assign.estimate_seconds or _BATCH_SECONDS, 1e-9))
             most = max(min(by_time, -(-backlog // assign.slots), MOST_CALLS_IN_A_BATCH), 1)
             self._send(runner, shop.holdings.take_batch(lane, most))
 
-    def _fetch(self, lane: int, assign: Assign) -> None:
+    def _fetch(self, lane: int, call: Held) -> None:
         def then(problem: str | None) -> None:
             self._fetching.remove(lane)
-            self._fail_lane(lane, problem) if problem else self.pump(lane)
+            self._shop.fail_lane(lane, problem) if problem else self.pump(lane)
 
         if lane not in self._fetching:
             self._fetching.add(lane)
-            self._shop.transfers.fetch(assign.blobs, then)
+            self._shop.transfers.fetch(self._shop.lockers[call.uid].blobs, call.assign.blobs, then)
 
-    def _free_runner(self, assign: Assign, wanted: int) -> Runner | None:
+    def _free_runner(self, call: Held, wanted: int) -> Runner | None:
+        assign = call.assign
         if assign.replica:
             runner = self.runners.get(assign.replica)
             if runner is None and assign.replica not in self._shop.holdings.running:
                 self._shop.give_up_backlog(assign.lane)
             return runner if runner and runner.is_free else None
-        suited = [each for each in self.runners.values() if not each.is_stopping and each.suits(assign)]
+        suited = [each for each in self.runners.values() if not each.is_stopping and each.suits(call)]
         if free := [each for each in suited if each.is_free]:
             return max(free, key=lambda each: each.idle_since)
         starting = sum(not each.is_ready for each in suited)
         for _ in range(wanted - starting if self.make_room(assign) else 0):
             key = 0, next(self._serials)
-            self.runners[key] = Runner(key, assign, client_pid=_client_of(assign))
-            self._shop.journal.note_start(Start(key, time.time()))
+            self.runners[key] = Runner(
+                key, assign, call.account, self._shop.lockers[call.uid], client_pid=_client_of(assign)
+            )
+            self._shop.journal.note_start(Start(key, time.time(), uid=call.uid))
             self._shop.journal.write()
-            self._shop.keepers.launch(self._shop.launch_for(Held(key, assign, 0)))
+            self._shop.keepers.launch(self._shop.launch_for(Held(key, assign, 0, call.account)))
         return None
 
     def make_room(self, assign: Assign) -> bool:
@@ -107,17 +110,20 @@ class Calling:
 
     def adopt(self, held: Held) -> None:
         """A replica, which is an attempt like a command, has been launched."""
-        self.runners[held.key] = Runner(held.key, held.assign)
+        self.runners[held.key] = Runner(held.key, held.assign, held.account, self._shop.lockers[held.uid])
 
     def _on_hello(self, key: Key, transport: asyncio.WriteTransport) -> Runner | None:
-        if (runner := self.runners.get(key)) is None:
+        if (runner := self.runners.get(key)) is None or not runner.accepts(transport):
             return None
 
         def load(problem: str | None) -> None:
             self._end(runner, Cause.LAUNCH_FAILED, problem, 0) if problem else runner.send(runner.assign.blobs[0])
 
         runner.transport = transport
-        self._shop.transfers.fetch(runner.assign.blobs, load) if runner.is_replica else runner.send("")
+        if runner.is_replica:
+            self._shop.transfers.fetch(runner.locker.blobs, runner.assign.blobs, load)
+        else:
+            runner.send("")
         return runner
 
     def _on_free(self, runner: Runner) -> None:
@@ -125,7 +131,7 @@ class Calling:
             return
         if runner.batch:
             self._settle(runner, runner.batch, None)
-        elif runner.is_replica:
+        elif runner.is_replica and not runner.is_ready:
             self._shop.announce(runner.key)
         if runner.is_stale:
             self._end(runner, Cause.RETIRED, "a module that it had imported has changed", 0)
@@ -140,7 +146,7 @@ class Calling:
     def _send(self, runner: Runner, calls: list[Held]) -> None:
         shop, head = self._shop, calls[0]
         assign, batch = head.assign, Batch(calls, time.time(), time.monotonic())
-        batch.offset = batches.end_of_results(self._results_of(runner))
+        batch.offset = batches.end_of_results(runner.locker, runner.key)
         shop.journal.note_start(Start(head.key, batch.started_at, count=len(calls), runner=runner.key))
         if not shop.write_journal(calls):
             return
@@ -149,12 +155,9 @@ class Calling:
         runner.send((assign.job, assign.number, *head.key, items, batch.began + _DEADLINE_SECONDS))
         batch.timer = self._loop.call_later(_DEADLINE_SECONDS + 0.002, self._split, runner, batch)
 
-    def _results_of(self, runner: Runner) -> str:
-        return batches.results_path(self._shop.options.spool, runner.key)
-
     def _ends(self, runner: Runner, batch: Batch) -> list[Ended]:
-        ended_at = batch.started_at + time.monotonic() - batch.began
-        return batches.read_ends(self._results_of(runner), batch.calls[0].key, batch.started_at, ended_at, batch.offset)
+        times = batch.started_at, batch.started_at + time.monotonic() - batch.began
+        return batches.read_ends(runner.locker, runner.key, batch.calls[0].key, len(batch.calls), times, batch.offset)
 
     def _split(self, runner: Runner, batch: Batch) -> None:
         """Past the deadline, only the call after the last that was recorded can still be running."""
@@ -177,14 +180,13 @@ class Calling:
     def _follow(self, runner: Runner, batch: Batch, announced: bool) -> None:
         """A long call is announced, has its output shipped as it comes, and is held to its time limit."""
         shop, (held,) = self._shop, batch.calls
-        folder = shop.options.spool
         if not announced:
             shop.announce(held.key, batch.began)
-        batches.keep_output(folder, runner.key, held.key)
+        batches.keep_output(runner.locker, runner.key, held.key)
         sizes = shop.spool.sizes(held.key)
         shop.outbox.wrote(held.key, sizes)
         shop.on_news(0)
-        if problem := spool.disk_problem(folder, sum(sizes), shop.limits.min_free_disk_bytes):
+        if problem := spool.disk_problem(shop.spool.folder, sum(sizes), shop.limits.min_free_disk_bytes):
             self._end(runner, Cause.DISK_FULL, problem, 0)
         if (limit := held.assign.time_limit_seconds) and time.monotonic() > batch.began + limit:
             self._end(runner, Cause.TIME_LIMIT, f"it reached its time limit of {limit:g}s", shop.limits.grace_seconds)
@@ -210,7 +212,7 @@ class Calling:
 
     def _death_of(self, runner: Runner, key: Key, batch: Batch, death: Ended) -> Ended:
         shop = self._shop
-        batches.keep_output(shop.options.spool, runner.key, key)
+        batches.keep_output(runner.locker, runner.key, key)
         return replace(
             death,
             key=key,
@@ -249,7 +251,7 @@ class Calling:
             self._settle(runner, runner.batch, end)
         if not runner.is_ready and end.cause not in (Cause.RETIRED, Cause.DIED, Cause.CANCELLED):
             self._explain_failed_start(runner, end)
-        batches.delete_files(shop.options.spool, runner.key)
+        batches.delete_files(runner.locker, runner.key)
         if not runner.is_replica:
             shop.journal.drop(runner.key)
             shop.spool.delete(runner.key)
@@ -257,7 +259,7 @@ class Calling:
 
     def _explain_failed_start(self, runner: Runner, end: Ended) -> None:
         shop = self._shop
-        if recorded := batches.read_ends(self._results_of(runner), batches.LOAD, 0, 0):
+        if recorded := batches.read_ends(runner.locker, runner.key, batches.LOAD, 1, (0, 0)):
             end.detail, end.values, end.blobs = recorded[0].detail, recorded[0].values, recorded[0].blobs
         said = shop.spool.read(runner.key, STDERR, max(end.output_bytes[1] - 300, 0), 300).decode(errors="replace")
         if runner.is_replica and runner.transport:
@@ -266,12 +268,8 @@ class Calling:
         end.detail = end.detail or f"Python did not start on worker {shop.offer.name}: {last_words}"
         end.exit_code = end.exit_code or 1
         for lane in [] if runner.is_replica else list(self._lanes):
-            if (waiting := shop.holdings.waiting_for_a_start(lane)) and runner.suits(waiting[0].assign):
-                self._fail_lane(lane, end.detail)
-
-    def _fail_lane(self, lane: int, detail: str) -> None:
-        now, keys = time.time(), [held.key for held in self._shop.holdings.take_backlog(lane)]
-        self._shop.end_calls([Ended(key, Cause.LAUNCH_FAILED, now, now, 126, detail=detail) for key in keys], [])
+            if (waiting := shop.holdings.waiting_for_a_start(lane)) and runner.suits(waiting[0]):
+                shop.fail_lane(lane, end.detail)
 
     def retire_idle(self, *, everyone: bool = False) -> None:
         idle = [each for each in self.runners.values() if each.batch is None and not each.is_stopping]
@@ -289,6 +287,8 @@ class Calling:
         while self.runners and time.monotonic() < deadline:
             await asyncio.sleep(0.005)
         self._shop.transfers.empty_cache()
+        if not self._shop.journal.starts:
+            self._shop.lockers.remove()
 
     @property
     def has_batches_in_doubt(self) -> bool:

@@ -6,6 +6,7 @@ from itertools import chain
 
 from taskyard.model.spans import Span, Spans, positions
 from taskyard.model.wire import Assign, Key, Recall
+from taskyard.worker.accounts import Account
 
 Returned = list[tuple[int, list[Span]]]
 
@@ -15,6 +16,11 @@ class Held:
     key: Key
     assign: Assign
     rank: int  # among the assignment's tasks
+    account: Account | None = None  # None: the worker's own
+
+    @property
+    def uid(self) -> int | None:
+        return self.account.uid if self.account else None
 
 
 @dataclass(slots=True)
@@ -30,13 +36,15 @@ class Holdings:
         self._lanes: dict[int, _Lane] = {}
         self._last_assignment = 0
 
-    def assign(self, assign: Assign) -> None:
+    def assign(self, assign: Assign, account: Account | None = None) -> None:
         if assign.id <= self._last_assignment:
             return
         self._last_assignment = assign.id
         lane = self._lanes.setdefault(assign.lane, _Lane())
         lane.slots = assign.slots
-        lane.backlog += (Held((assign.id, at), assign, rank) for rank, at in enumerate(positions(assign.spans)))
+        lane.backlog += (
+            Held((assign.id, at), assign, rank, account) for rank, at in enumerate(positions(assign.spans))
+        )
 
     def take_startable(self, lane_id: int) -> list[Held]:
         """These now count as running."""

@@ -13,6 +13,7 @@ from taskyard.home import private, replace_file
 from taskyard.model.wire import Ended, Key
 
 _COMPACT_AT_BYTES = 1024 * 1024
+_ANNEX = ".ends"  # unlike the journal it is never replaced, so a keeper can open it before it gives up root
 
 
 class Header(msgspec.Struct, tag="journal"):
@@ -29,6 +30,7 @@ class Start(msgspec.Struct, tag="start", omit_defaults=True):
     start_ticks: int | None = None
     count: int = 1  # of a batch of calls; 0 takes back a start of which none began
     runner: Key | None = None  # whose file of results tells how far the batch came
+    uid: int | None = None  # of its keeper, if that is not the worker's own
 
 
 class End(msgspec.Struct, tag="end"):
@@ -54,11 +56,10 @@ class Journal:
         self.header.boot_id = boot_id
 
     def _read(self) -> None:
-        try:
-            with open(self._path, "rb") as file:
-                *lines, _torn_end = file.read().split(b"\n")
-        except FileNotFoundError:
-            return
+        lines: list[bytes] = []
+        for path in (self._path, self._path + _ANNEX):
+            with suppress(FileNotFoundError), open(path, "rb") as file:
+                lines += file.read().split(b"\n")[:-1]  # less a torn end
         damaged = False
         for line in lines:
             try:
@@ -119,6 +120,8 @@ class Journal:
         content = b"".join(_encode(record) + b"\n" for record in records)
         self.close()
         replace_file(self._path, content)
+        with suppress(FileNotFoundError):
+            os.truncate(self._path + _ANNEX, 0)
         self._descriptor = private(self._path, os.O_WRONLY | os.O_APPEND)
         self._size = self._compacted_size = len(content)
 
@@ -128,7 +131,11 @@ class Journal:
             self._descriptor = None
 
 
-def append_end(path: str, end: Ended) -> None:
+def open_annex(path: str) -> int:
+    return private(path + _ANNEX, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+
+
+def append_end(where: str | int, end: Ended) -> None:
     """For a keeper that has lost its agent."""
-    with suppress(OSError), open(path, "ab", buffering=0, opener=private) as file:
+    with suppress(OSError), open(where, "ab", buffering=0, opener=private) as file:
         file.write(_encode(End(end)) + b"\n")

@@ -1,7 +1,8 @@
 """A keeper runs one attempt at a time, and answers for its whole process tree.
 
 It is a subreaper, so the attempt has ended exactly when the keeper has no children. If its link to the agent closes, it
-kills the tree, writes the end into the journal itself, and exits.
+kills the tree, writes the end into the journal itself, and exits. On a root worker it becomes the task's account before
+it opens anything for the task, and stays that.
 """
 
 import math
@@ -22,7 +23,8 @@ from taskyard.model.signals import MARK_VARIABLE, Whom
 from taskyard.model.states import Cause
 from taskyard.model.units import format_duration, format_size
 from taskyard.model.wire import STDERR, STDOUT, Ended, Input, Signal, WantInput
-from taskyard.worker import journal, tree
+from taskyard.worker import accounts, journal, tree
+from taskyard.worker.accounts import Account
 from taskyard.worker.keeper_wire import (
     Finished,
     FromKeeper,
@@ -36,6 +38,7 @@ from taskyard.worker.keeper_wire import (
     take_frames,
 )
 from taskyard.worker.launching import Launcher, LaunchError
+from taskyard.worker.lockers import Locker
 from taskyard.worker.memory import MemoryWatch
 from taskyard.worker.options import WorkerOptions
 from taskyard.worker.spool import SpoolWriter
@@ -59,6 +62,8 @@ class Keeper:
         self.link, self.options = link, options
         self.orphaned = self.got_term = False
         self.launcher = Launcher(options)
+        self.spool = options.spool
+        self._journal: str | int = options.journal
         self.nothing = os.open(os.devnull, os.O_RDONLY)
         self._decode = msgpack.Decoder(ToKeeper).decode
         self._received = bytearray()
@@ -82,10 +87,35 @@ class Keeper:
                 return
             elif isinstance(message, Launch):
                 self.got_term = False
-                last_end = _Attempt(self, message).run()
+                last_end = self._attempt(message)
                 self.send(Finished(last_end))
         if last_end:  # the agent may have died before it could note this
-            journal.append_end(self.options.journal, last_end)
+            journal.append_end(self._journal, last_end)
+
+    def _attempt(self, launch: Launch) -> Ended:
+        started_at = time.time()
+        try:
+            if launch.account and not self.launcher.account:
+                self._become(launch.account)
+            return _Attempt(self, launch).run()
+        except LaunchError as error:
+            detail = f"{error.detail} (on worker {self.options.name})"
+            return Ended(launch.key, Cause.LAUNCH_FAILED, started_at, time.time(), error.exit_code, None, detail)
+
+    def _become(self, account: Account) -> None:
+        """The worker's folder is closed to the account, so what the keeper needs of it is opened first."""
+        import tempfile  # noqa: F401 - for scripts; this Python's own files may be closed to the account too
+
+        try:
+            locker = os.open(Locker(self.options, account.uid).folder, os.O_PATH | os.O_DIRECTORY)
+            self._journal = journal.open_annex(self.options.journal)
+            accounts.become(account)
+        except OSError as error:
+            raise LaunchError(
+                "cannot switch to the account", account.name.encode(), None, error.strerror or ""
+            ) from None
+        self.spool = f"/proc/self/fd/{locker}/spool"
+        self.launcher.serve(account, locker)
 
     def receive(self) -> None:
         data = b""
@@ -110,7 +140,7 @@ class _Attempt:
     def __init__(self, keeper: Keeper, launch: Launch) -> None:
         self.keeper, self.launch = keeper, launch
         self.started_at, self.began = time.time(), time.monotonic()
-        self.output = SpoolWriter(keeper.options.spool, launch.key, launch.min_free_disk_bytes)
+        self.output = SpoolWriter(keeper.spool, launch.key, launch.min_free_disk_bytes)
         self.memory = MemoryWatch(launch.mem_bytes)
         self.poller = select.poll()
         self.streams: dict[int, int] = {}  # by the reading end of each pipe
@@ -134,11 +164,6 @@ class _Attempt:
             self._start()
             self._supervise()
             return self._end(self.status or 0)
-        except LaunchError as error:
-            detail = f"{error.detail} (on worker {self.keeper.options.name})"
-            return Ended(
-                self.launch.key, Cause.LAUNCH_FAILED, self.started_at, time.time(), error.exit_code, None, detail
-            )
         finally:
             self._close_stdin()
             self.output.close()

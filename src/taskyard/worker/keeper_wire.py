@@ -4,6 +4,7 @@ import msgspec
 
 from taskyard.model.states import Cause
 from taskyard.model.wire import Ended, Input, Key, Peers, Resize, Signal, WantInput
+from taskyard.worker.accounts import Account
 
 
 class Launch(msgspec.Struct, tag=True):
@@ -21,6 +22,7 @@ class Launch(msgspec.Struct, tag=True):
     min_free_disk_bytes: int
     marker: str  # goes into the environment, by which `recovery` knows the attempt's processes
     peers: Peers | None
+    account: Account | None  # the same for every launch of one keeper
     recipe: bytes  # empty: the same as last time
     host: str = ""
 

@@ -3,6 +3,7 @@
 import asyncio
 import socket
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from itertools import count
@@ -10,6 +11,7 @@ from itertools import count
 from msgspec import msgpack
 
 from taskyard.model.wire import Key
+from taskyard.worker.accounts import Account
 from taskyard.worker.keeper_wire import Finished, FromKeeper, Launch, Retire, ToKeeper, frame, take_frames
 
 _IDLE_SECONDS = 10.0
@@ -20,8 +22,8 @@ _decode = msgpack.Decoder(FromKeeper).decode
 
 
 class KeeperLink(asyncio.Protocol):
-    def __init__(self, keepers: "Keepers", serial: int) -> None:
-        self._keepers, self.serial = keepers, serial
+    def __init__(self, keepers: "Keepers", serial: int, account: Account | None) -> None:
+        self._keepers, self.serial, self.account = keepers, serial, account
         self._transport: asyncio.WriteTransport | None = None
         self._unsent: list[bytes] = []
         self._received = bytearray()
@@ -64,11 +66,12 @@ class Keepers:
         self._supervisor, self._on_message, self._on_death = supervisor, on_message, on_death
         self.supervised = True  # once false, nobody ends what a dead keeper leaves before `on_death` is called
         self._serials = count(1)
-        self._idle: dict[int, KeeperLink] = {}  # longest idle first
+        self._idle: defaultdict[Account | None, dict[int, KeeperLink]] = defaultdict(dict)  # longest idle first
         self._busy: dict[Key, KeeperLink] = {}
 
     def launch(self, launch: Launch) -> None:
-        keeper = self._idle.popitem()[1] if self._idle else self._new()
+        idle = self._idle[launch.account]
+        keeper = idle.popitem()[1] if idle else self._new(launch.account)
         if launch.recipe == keeper.recipe:
             launch.recipe = b""
         else:
@@ -77,8 +80,8 @@ class Keepers:
         keeper.leaked_bytes += _LEAK_PER_LAUNCH_BYTES + 2 * len(launch.item) + len(launch.recipe)
         keeper.send(launch)
 
-    def _new(self) -> KeeperLink:
-        keeper = KeeperLink(self, next(self._serials))
+    def _new(self, account: Account | None) -> KeeperLink:
+        keeper = KeeperLink(self, next(self._serials), account)
         ours, theirs = socket.socketpair()
         with theirs, suppress(ConnectionError):  # without a supervisor, it is a keeper that died at once
             socket.send_fds(self._supervisor, [b"%d" % keeper.serial], [theirs.fileno()])
@@ -97,13 +100,13 @@ class Keepers:
             del self._busy[key]
             keeper.key, keeper.idle_since = None, time.monotonic()
             if keeper.leaked_bytes < _MOST_LEAKED_BYTES and not keeper.swept:
-                self._idle[keeper.serial] = keeper
+                self._idle[keeper.account][keeper.serial] = keeper
             else:
                 keeper.send(Retire())
         self._on_message(key, message)
 
     def swept(self, serial: int, fork_errno: int = 0) -> None:
-        for keeper in [*self._busy.values(), *self._idle.values()]:
+        for keeper in [*self._busy.values(), *self._all_idle()]:
             if keeper.serial == serial:
                 keeper.swept, keeper.fork_errno = True, fork_errno
                 self.mourn(keeper)
@@ -115,14 +118,17 @@ class Keepers:
 
     def mourn(self, keeper: KeeperLink) -> None:
         """An attempt is dead once its keeper's last word has been read, and its processes have been ended."""
-        self._idle.pop(keeper.serial, None)
+        self._idle[keeper.account].pop(keeper.serial, None)
         if keeper.key is not None and keeper.closed and (keeper.swept or not self.supervised):
             key, keeper.key = keeper.key, None
             del self._busy[key]
             self._on_death(key, keeper.fork_errno)
 
+    def _all_idle(self) -> list[KeeperLink]:
+        return [keeper for idle in self._idle.values() for keeper in idle.values()]
+
     def retire_idle(self, *, everyone: bool = False) -> None:
-        for keeper in list(self._idle.values()):
+        for keeper in self._all_idle():
             if everyone or time.monotonic() - keeper.idle_since > _IDLE_SECONDS:
-                del self._idle[keeper.serial]
+                del self._idle[keeper.account][keeper.serial]
                 keeper.send(Retire())

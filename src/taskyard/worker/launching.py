@@ -13,12 +13,15 @@ from taskyard.model.recipe import ITEM, Recipe
 from taskyard.model.text import from_bytes, printable
 from taskyard.model.units import WHOLE, amount
 from taskyard.model.wire import Peers
+from taskyard.worker.accounts import Account
 from taskyard.worker.keeper_wire import MARKER_VARIABLE, Launch
 from taskyard.worker.options import WorkerOptions
 from taskyard.worker.script import ScriptFile
 
 _RUNNER = "import sys; sys.path[:] = sys.argv[2:] or sys.path; import taskyard.worker.runner as r; r.main(sys.argv[1])"
 _DEFAULT_PATH = b"/usr/local/bin:/usr/bin:/bin"
+# All that other accounts get of root's environment, which may hold secrets.
+_PUBLIC_VARIABLES = (b"PATH", b"LANG", b"LC_ALL", b"LC_CTYPE", b"TZ", b"LD_LIBRARY_PATH", b"PYTHONPATH")
 
 
 class LaunchError(Exception):
@@ -40,6 +43,13 @@ class Launcher:
         self.script = ScriptFile()
         self._own = dict(os.environb)
         os.environ.clear()
+        self.account: Account | None = None
+        self._locker: int | None = None
+
+    def serve(self, account: Account, locker: int) -> None:
+        """The keeper has become this account. Its runners reach their files through the descriptor `locker`."""
+        self.account, self._locker = account, locker
+        self._own = {name: self._own[name] for name in _PUBLIC_VARIABLES if name in self._own}
 
     def prepare(self, launch: Launch) -> None:
         """Also enters the task's directory, and takes on its umask."""
@@ -65,11 +75,13 @@ class Launcher:
         if not options.shared_files:
             recipe.env = [*self._own.items(), *(pair for pair in recipe.env if pair[0] in recipe.given_variables)]
             recipe.cwd = recipe.cwd if recipe.cwd_given else os.fsencode(options.directory)
+        if account := self.account:
+            identity = {b"HOME": account.home, b"USER": account.name.encode(), b"LOGNAME": account.name.encode()}
+            recipe.env = [*recipe.env, *(pair for pair in identity.items() if pair[0] not in recipe.given_variables)]
         if python := recipe.python:
+            folder = options.file() if self._locker is None else f"/proc/self/fd/{self._locker}"
             executable, path = (python.executable, python.path) if options.shared_files else (sys.executable, [])
-            recipe.words = [
-                [os.fsencode(word)] for word in (executable, "-u", "-P", "-c", _RUNNER, options.file(), *path)
-            ]
+            recipe.words = [[os.fsencode(word)] for word in (executable, "-u", "-P", "-c", _RUNNER, folder, *path)]
 
     def _inherit(self, variables: dict[bytes, bytes]) -> None:
         self._folders = variables.get(b"PATH", _DEFAULT_PATH).split(b":")
@@ -141,7 +153,8 @@ class Launcher:
             except OSError as error:
                 raise LaunchError("cannot write the script to", b"a temporary folder", error.errno) from None
         program = self._find(argv[0])
-        start = partial(_start, stdin=stdin, stdout=stdout, stderr=stderr, terminal=self.recipe.pty is not None)
+        passed = [self._locker] if self.recipe.python and self._locker is not None else []
+        start = partial(_start, streams=(stdin, stdout, stderr), passed=passed, terminal=self.recipe.pty is not None)
         try:
             try:
                 return start(program, argv)
@@ -174,10 +187,15 @@ def _peer_variables(launch: Launch, peers: Peers) -> dict[bytes, bytes]:
     return {name.encode(): str(value).encode() for name, value in variables.items()}
 
 
-def _start(program: bytes, argv: list[bytes], stdin: int, stdout: int, stderr: int, *, terminal: bool) -> int:
+def _start(
+    program: bytes, argv: list[bytes], streams: tuple[int, int, int], passed: list[int], *, terminal: bool
+) -> int:
+    stdin, stdout, stderr = streams
     if terminal:
         process = subprocess.Popen(argv, executable=program, preexec_fn=lambda: os.login_tty(stdin), pass_fds=[stdin])
     else:
-        process = subprocess.Popen(argv, executable=program, stdin=stdin, stdout=stdout, stderr=stderr, process_group=0)
+        process = subprocess.Popen(
+            argv, executable=program, stdin=stdin, stdout=stdout, stderr=stderr, pass_fds=passed, process_group=0
+        )
     process.returncode = 0  # the keeper reaps it, with all the rest of its tree
     return process.pid

@@ -17,6 +17,7 @@ from taskyard.model.wire import Ended, Key
 from taskyard.worker import batches, tree
 from taskyard.worker.journal import Journal, Start
 from taskyard.worker.keeper_wire import MARKER_VARIABLE
+from taskyard.worker.lockers import Locker, Lockers
 from taskyard.worker.spool import SpoolReader
 
 log = logging.getLogger("taskyard")
@@ -28,27 +29,32 @@ def marker(journal: Journal, key: Key) -> str:
     return f"{journal.header.id}.{key[0]}.{key[1]}"
 
 
-def recover(journal: Journal, spool: SpoolReader) -> None:
+def recover(journal: Journal, spool: SpoolReader, lockers: Lockers) -> None:
     unended = [start for key, start in journal.starts.items() if key not in journal.ends]
     if journal.same_boot and unended:
         kill_processes(journal, unended)
+    uids = {key: start.uid for key, start in journal.starts.items()}
+    for key, uid in uids.items():
+        lockers[uid].collect_output(key)
     for key in [key for key in journal.starts if key[0] == 0]:  # runners, of which the server knows nothing
         journal.drop(key)
     for start in [start for start in unended if start.key in journal.starts]:
-        for dead in _calls_that_died(journal, spool, start, start.runner) if start.runner else [start]:
+        runner = start.runner
+        for dead in _calls_that_died(journal, lockers[uids.get(runner)], start, runner) if runner else [start]:
             journal.note_end(died(dead, spool, "its worker died" if journal.same_boot else "its host was restarted"))
     for key, end in journal.ends.items():
         if (sizes := spool.sizes(key)) < end.output_bytes or sizes[1] < end.output_bytes[1]:
             detail = "the end of its output was lost with its worker's disk cache"
             journal.ends[key] = msgspec.structs.replace(end, output_bytes=sizes, detail=end.detail or detail)
     spool.delete_all_but(set(journal.starts))
+    lockers.remove()
 
 
-def _calls_that_died(journal: Journal, spool: SpoolReader, batch: Start, runner: Key) -> list[Start]:
+def _calls_that_died(journal: Journal, locker: Locker, batch: Start, runner: Key) -> list[Start]:
     """Those that the runner recorded have ended. Within one boot, only the next can have begun."""
     assignment, position = batch.key
     stop = position + batch.count
-    for end in batches.read_ends(batches.results_path(spool.folder, runner), batch.key, batch.at, time.time()):
+    for end in batches.read_ends(locker, runner, batch.key, batch.count, (batch.at, time.time())):
         journal.note_start(Start(end.key, batch.at, count=end.count))
         journal.note_end(end)
         position += end.count
@@ -59,7 +65,7 @@ def _calls_that_died(journal: Journal, spool: SpoolReader, batch: Start, runner:
     for start in dead:
         journal.note_start(start)
     if dead:
-        batches.keep_output(spool.folder, runner, dead[0].key)
+        batches.keep_output(locker, runner, dead[0].key)
     return dead
 
 

@@ -4,6 +4,7 @@ import asyncio
 import marshal
 import os
 import socket
+import struct
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -11,10 +12,10 @@ from dataclasses import dataclass, field
 
 from taskyard.home import short_address
 from taskyard.model.wire import Assign, Key
+from taskyard.worker.accounts import Account
 from taskyard.worker.holdings import Held
+from taskyard.worker.lockers import RUNNERS_SOCKET, Locker
 from taskyard.worker.runner import STALE
-
-_SOCKET = "runners.sock"
 
 
 @dataclass(slots=True, eq=False)
@@ -30,6 +31,8 @@ class Batch:
 class Runner:
     key: Key  # a replica's is its attempt's. Any other's has the assignment 0, which the server never gives out.
     assign: Assign  # what it was started for
+    account: Account | None
+    locker: Locker
     transport: asyncio.WriteTransport | None = None
     is_ready: bool = False
     is_stopping: bool = False
@@ -45,13 +48,19 @@ class Runner:
 
     @property
     def is_free(self) -> bool:
-        is_linked = self.transport is not None and not self.transport.is_closing()
+        link = self.transport  # one that says that it is free without reading its orders gets no more of them
+        is_linked = link is not None and not link.is_closing() and not link.get_write_buffer_size()
         return self.is_ready and self.batch is None and not self.is_stopping and is_linked
 
-    def suits(self, assign: Assign) -> bool:
-        own = self.assign
+    def accepts(self, link: asyncio.WriteTransport) -> bool:
+        """Any account's runners can reach the socket, and say any name."""
+        peer = link.get_extra_info("socket").getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, struct.calcsize("iII"))
+        return self.transport is None and struct.unpack("iII", peer)[1] in (os.geteuid(), self.locker.uid)
+
+    def suits(self, call: Held) -> bool:
+        own, assign = self.assign, call.assign
         same_room = (own.cpus, own.mem_bytes, own.gpus) == (assign.cpus, assign.mem_bytes, assign.gpus)
-        return same_room and not self.is_replica and own.recipe == assign.recipe
+        return same_room and not self.is_replica and self.account == call.account and own.recipe == assign.recipe
 
     def send(self, message: object) -> None:
         body = marshal.dumps(message)  # type: ignore[arg-type]
@@ -86,7 +95,7 @@ class _Link(asyncio.Protocol):
 async def listen(
     folder: str, on_hello: Callable[[Key, asyncio.WriteTransport], Runner | None], on_free: Callable[[Runner], None]
 ) -> asyncio.AbstractServer:
-    path, listener = os.path.join(folder, _SOCKET), socket.socket(socket.AF_UNIX)
+    path, listener = os.path.join(folder, RUNNERS_SOCKET), socket.socket(socket.AF_UNIX)
     with suppress(FileNotFoundError):
         os.unlink(path)
     with short_address(path) as address:

@@ -4,6 +4,7 @@ A task writes to a pipe and not to the file itself, since `echo x > /dev/stderr`
 """
 
 import ctypes
+import io
 import os
 from contextlib import suppress
 
@@ -49,7 +50,7 @@ class SpoolWriter:
             return None
         try:
             if stream not in self._files:
-                flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
+                flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW | os.O_NONBLOCK
                 self._files[stream] = os.open(path_of(self._folder, self._key, stream), flags, 0o600)
             while data:
                 data = data[self._write_some(stream, data) :]
@@ -86,15 +87,21 @@ class SpoolReader:
         self._fallocate = ctypes.CDLL(None).fallocate
         self._fallocate.argtypes = [ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64]
 
+    def _open(self, key: Key, stream: int, mode: str) -> io.FileIO:
+        """Without waiting, which the file's owner could make it do with a lease."""
+        return io.FileIO(
+            path_of(self.folder, key, stream), mode, opener=lambda path, flags: os.open(path, flags | os.O_NONBLOCK)
+        )
+
     def read(self, key: Key, stream: int, offset: int, length: int) -> bytes:
-        with suppress(FileNotFoundError), open(path_of(self.folder, key, stream), "rb", buffering=0) as file:
+        with suppress(FileNotFoundError, BlockingIOError), self._open(key, stream, "rb") as file:
             return os.pread(file.fileno(), length, offset)
         return b""
 
     def extent(self, key: Key, stream: int) -> tuple[int, int]:
         """Where the part that `release` has not freed begins, and where it ends."""
         size = 0
-        with suppress(OSError), open(path_of(self.folder, key, stream), "rb", buffering=0) as file:
+        with suppress(OSError), self._open(key, stream, "rb") as file:
             size = file.seek(0, os.SEEK_END)
             return file.seek(0, os.SEEK_DATA), size
         return size, size
@@ -105,7 +112,7 @@ class SpoolReader:
     def release(self, key: Key, stream: int, start: int, stop: int) -> None:
         """The server has all before `stop`. Free that disk, where the file system can."""
         if stop // _HOLE_BYTES > start // _HOLE_BYTES:
-            with suppress(OSError), open(path_of(self.folder, key, stream), "r+b", buffering=0) as file:
+            with suppress(OSError), self._open(key, stream, "r+b") as file:
                 first, last = start - start % _HOLE_BYTES, stop - stop % _HOLE_BYTES
                 self._fallocate(file.fileno(), _PUNCH_HOLE_KEEP_SIZE, first, last - first)
 

@@ -126,6 +126,10 @@ class Supervisor:
         for number in os.read(self._signals, 4096) if self._signals in ready else b"":
             self._on_signal(number)
         with suppress(ChildProcessError):
+            while stopped := os.waitid(os.P_ALL, 0, os.WSTOPPED | os.WNOHANG):
+                if stopped.si_uid != os.getuid():  # or its account could put off a time limit or a cancel for ever
+                    tree.send([stopped.si_pid], signal.SIGCONT)
+        with suppress(ChildProcessError):
             while (reaped := os.waitpid(-1, os.WNOHANG))[0]:
                 pid, status = reaped
                 self._inherited.discard(pid)

@@ -23,29 +23,29 @@ class Transfers:
         for folder in (self._cache, self._results):
             os.makedirs(folder, exist_ok=True)
         self.delete_results(set(os.listdir(self._results)) - results_to_keep)
-        self._used_at: dict[str, float] = {}  # of those in the cache
+        self._used_at: dict[str, float] = {}  # by path, since each account has a cache of its own
         self._sizes: dict[str, int] = {}
         self._fetching: dict[str, asyncio.Task[None]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
 
-    def has(self, names: Iterable[str]) -> bool:
+    def has(self, cache: str, names: Iterable[str]) -> bool:
         now = time.monotonic()
         for name in names:
-            if name not in self._used_at:
+            if (path := f"{cache}/{name}") not in self._used_at:
                 return False
-            self._used_at[name] = now
+            self._used_at[path] = now
         return True
 
-    def fetch(self, names: list[str], then: Callable[[str | None], None]) -> None:
+    def fetch(self, cache: str, names: list[str], then: Callable[[str | None], None]) -> None:
         """`then` is told why not, if they cannot be had."""
 
         async def all_of_them() -> None:
             try:
                 for name in names:
-                    if name not in self._used_at and name not in self._fetching:
-                        self._fetching[name] = asyncio.create_task(self._fetch(name))
-                    if name in self._fetching:
-                        await self._fetching[name]
+                    if (path := f"{cache}/{name}") not in self._used_at and path not in self._fetching:
+                        self._fetching[path] = asyncio.create_task(self._fetch(name, path))
+                    if path in self._fetching:
+                        await self._fetching[path]
             except (TaskyardError, OSError) as error:
                 then(f"a value that it needs cannot be had: {error}")
             else:
@@ -53,17 +53,18 @@ class Transfers:
 
         self._keep(asyncio.create_task(all_of_them()))
 
-    async def _fetch(self, name: str) -> None:
+    async def _fetch(self, name: str, path: str) -> None:
         def download() -> None:
-            with open(os.path.join(self._cache, name), "wb") as file:
+            with open(path, "wb") as file:
+                os.fchmod(file.fileno(), 0o644)  # for whoever can reach its folder
                 blobs.download(self._socket, name, file)
-                self._sizes[name] = file.tell()
+                self._sizes[path] = file.tell()
 
         try:
             await _until_the_server_answers(download)
-            self._used_at[name] = time.monotonic()
+            self._used_at[path] = time.monotonic()
         finally:
-            del self._fetching[name]
+            del self._fetching[path]
 
     def send(self, name: str, then: Callable[[], None]) -> None:
         def upload() -> None:
@@ -92,13 +93,14 @@ class Transfers:
     def tidy(self, needed: set[str], *, everything: bool) -> None:
         """Of what no call here needs, keep what was used last, for a while and within a bound."""
         deadline, kept_bytes = time.monotonic() - (5 if everything else _KEEP_SECONDS), 0
-        for name in sorted(self._used_at.keys() - needed, key=self._used_at.__getitem__, reverse=True):
-            if self._used_at[name] >= deadline and kept_bytes < _KEEP_BYTES:
-                kept_bytes += self._sizes[name]
+        spare = [path for path in self._used_at if os.path.basename(path) not in needed]
+        for path in sorted(spare, key=self._used_at.__getitem__, reverse=True):
+            if self._used_at[path] >= deadline and kept_bytes < _KEEP_BYTES:
+                kept_bytes += self._sizes[path]
                 continue
-            del self._used_at[name], self._sizes[name]
+            del self._used_at[path], self._sizes[path]
             with suppress(FileNotFoundError):
-                os.unlink(os.path.join(self._cache, name))
+                os.unlink(path)
 
 
 async def _until_the_server_answers(transfer: Callable[[], None]) -> None:

@@ -4,15 +4,23 @@ import os
 from collections.abc import Iterable
 from contextlib import suppress
 
-_PR_SET_CHILD_SUBREAPER = 36
+_PR_SET_DUMPABLE, _PR_SET_CHILD_SUBREAPER = 4, 36
 
 
 def become_subreaper() -> None:
     """Orphans below this process become its children, so it has none left only when its whole tree has ended."""
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1, "cannot become a subreaper")
+
+
+def refuse_tracing() -> None:
+    _prctl(_PR_SET_DUMPABLE, 0, "cannot refuse tracing")
+
+
+def _prctl(option: int, value: int, failure: str) -> None:
     import ctypes
 
-    if ctypes.CDLL(None, use_errno=True).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0):
-        raise OSError(ctypes.get_errno(), "cannot become a subreaper")
+    if ctypes.CDLL(None, use_errno=True).prctl(option, value, 0, 0, 0):
+        raise OSError(ctypes.get_errno(), failure)
 
 
 def read(pid: int, name: str) -> bytes:

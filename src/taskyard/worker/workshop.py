@@ -5,15 +5,19 @@ import socket
 import time
 from collections.abc import Callable
 
+from msgspec.structs import replace
+
 from taskyard.model import wire
 from taskyard.model.states import Cause
 from taskyard.worker import recovery, tree
+from taskyard.worker.accounts import Accounts, NoAccount
 from taskyard.worker.calling import Calling
 from taskyard.worker.hardware import Hardware
 from taskyard.worker.holdings import Held, Holdings, as_returned
 from taskyard.worker.journal import Journal, Start
 from taskyard.worker.keeper_wire import Finished, FromKeeper, Launch, Launched, Stop, Wrote
 from taskyard.worker.keepers import Keepers
+from taskyard.worker.lockers import Lockers
 from taskyard.worker.options import WorkerOptions
 from taskyard.worker.outbox import Outbox
 from taskyard.worker.round_trip import RoundTrip
@@ -32,7 +36,8 @@ class Workshop:
         self.options, self.offer = options, hardware.offer
         self.spool = SpoolReader(options.spool)
         self.journal = Journal(options.journal, tree.boot_id())
-        recovery.recover(self.journal, self.spool)
+        self.lockers, self._accounts = Lockers(options), Accounts()
+        recovery.recover(self.journal, self.spool, self.lockers)
         self.journal.write()
         self.outbox = Outbox(self.spool)
         for end in self.journal.ends.values():
@@ -59,10 +64,7 @@ class Workshop:
     def obey(self, order: wire.Order) -> None:
         match order:
             case wire.Assign():
-                self.holdings.assign(order)
-                if self.leaving:
-                    self.give_up_backlog()
-                self.start(order.lane)
+                self._take(order)
             case wire.Ack():
                 for key in self.outbox.acknowledge(order.number):
                     self.transfers.delete_results(self.journal.ends[key].blobs)
@@ -85,6 +87,26 @@ class Workshop:
                     self.keepers.send(order.key, order)
             case wire.Configure():
                 self.limits = order
+
+    def _take(self, assign: wire.Assign) -> None:
+        account, problem = None, ""
+        try:
+            if account := self._accounts.of(assign.owner):
+                self.lockers.provide(account.uid, account.gid)
+        except NoAccount as error:
+            problem = str(error)
+        except OSError as error:
+            problem = f"cannot make a folder for its account: {error.strerror}"
+        self.holdings.assign(assign, account)
+        if problem:
+            self.fail_lane(assign.lane, f"{problem} (on worker {self.offer.name})")
+        elif self.leaving:
+            self.give_up_backlog()
+        self.start(assign.lane)
+
+    def fail_lane(self, lane: int, detail: str) -> None:
+        now, keys = time.time(), [held.key for held in self.holdings.take_backlog(lane)]
+        self.end_calls([wire.Ended(key, Cause.LAUNCH_FAILED, now, now, 126, detail=detail) for key in keys], [])
 
     def _tell(self, key: wire.Key, message: Stop | wire.Signal) -> None:
         if not self.calling.tell(key, message):
@@ -118,7 +140,7 @@ class Workshop:
         starting = self.holdings.take_startable(lane) if waiting and self.calling.make_room(waiting[0].assign) else []
         now = time.time()
         for held in starting:
-            self.journal.note_start(Start(held.key, now))
+            self.journal.note_start(Start(held.key, now, uid=held.uid))
         for held in starting if self.write_journal(starting) else ():
             self._began[held.key] = time.monotonic()
             self.keepers.launch(self.launch_for(held))
@@ -191,24 +213,26 @@ class Workshop:
             min_free_disk_bytes=self.limits.min_free_disk_bytes,
             marker=recovery.marker(self.journal, held.key),
             peers=assign.peers,
+            account=held.account,
             recipe=assign.recipe,
             host=self.offer.host,
         )
 
     def _hear(self, key: wire.Key, message: FromKeeper) -> None:
-        runner = self.calling.runners.get(key)
+        runner, start = self.calling.runners.get(key), self.journal.starts[key]
+        if start.uid is not None and isinstance(message, Wrote | Finished):
+            self.lockers[start.uid].collect_output(key)
         match message:
             case Finished():
                 self._finish(message.end)
                 return
             case Launched():
-                at = self.journal.starts[key].at
-                self.journal.note_start(Start(key, at, message.pid, message.start_ticks))
+                self.journal.note_start(replace(start, pid=message.pid, start_ticks=message.start_ticks))
                 self.journal.write()
                 if runner:  # a replica has started only once it has loaded
                     runner.pid = message.pid
                     return
-                self.outbox.started.append(wire.Started(key, at, time.monotonic() - self._began[key]))
+                self.outbox.started.append(wire.Started(key, start.at, time.monotonic() - self._began[key]))
             case Wrote() if runner and not runner.is_replica:
                 return
             case Wrote():
@@ -226,6 +250,7 @@ class Workshop:
             return
         if not self.keepers.supervised:
             recovery.kill_processes(self.journal, [start])
+        self.lockers[start.uid].collect_output(key)
         self._finish(recovery.died(start, self.spool, "its keeper died"))
 
     def _finish(self, end: wire.Ended) -> None:
