@@ -1,12 +1,10 @@
-from contextlib import closing
-
 import pytest
 
 from taskyard.model.spec import JobSpec
 from taskyard.store import commands, loading, saving
-from taskyard.store.sqlite import SqliteStore
 from tests.core.faults.world import World
 from tests.core.memory_store import MemoryStore
+from tests.store.places import new_place
 
 
 @pytest.mark.parametrize("first", range(1, 201, 20))
@@ -40,7 +38,14 @@ class Mirrored(MemoryStore):
             assert loading.snapshot(db) == self.snapshot()
 
 
-@pytest.mark.parametrize("seed", range(1, 6))
-def test_the_real_store_gives_back_what_the_simulated_one_does(tmp_path, seed):
-    with closing(SqliteStore(tmp_path / "store")) as real:
-        World(seed, Mirrored(real)).run()
+@pytest.fixture
+def store(request, tmp_path):
+    with new_place(request, tmp_path) as place:
+        yield place.open()
+
+
+@pytest.mark.parametrize(
+    ("store", "seed"), [*(("sqlite", seed) for seed in range(1, 6)), ("postgresql", 1)], indirect=["store"]
+)
+def test_the_real_store_gives_back_what_the_simulated_one_does(store, seed):
+    World(seed, Mirrored(store)).run()

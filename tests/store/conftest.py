@@ -1,11 +1,16 @@
-from contextlib import closing
+"""A test that takes `store` or `place` runs on SQLite and on PostgreSQL."""
 
 import pytest
 
-from taskyard.store.sqlite import SqliteStore
+from tests.store.places import KINDS, new_place
+
+
+@pytest.fixture(params=KINDS)
+def place(request, tmp_path):
+    with new_place(request, tmp_path) as made:
+        yield made
 
 
 @pytest.fixture
-def store(tmp_path):
-    with closing(SqliteStore(tmp_path / "store")) as opened:
-        yield opened
+def store(place):
+    return place.open()

@@ -3,14 +3,16 @@
 import sqlite3
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import pytest
 
-from taskyard.model.errors import TaskyardError
+from taskyard.model.api import ShowQuery
+from taskyard.model.errors import BadInput, TaskyardError
 from taskyard.model.states import State
 from taskyard.store import queries
-from taskyard.store.database import migrations
+from taskyard.store.database import DatabaseError, fact, migrations, set_fact
 from taskyard.store.sqlite import SqliteStore
 from tests.store.history import add_jobs
 
@@ -23,6 +25,7 @@ def read(store, query):
         return db.execute(query).fetchall()
 
 
+@pytest.mark.parametrize("place", ["sqlite"], indirect=True)
 def test_a_new_store_has_the_latest_format_and_syncs_every_commit(store):
     assert read(store, "PRAGMA user_version") == [(len(migrations()),)]
     with store.writing() as db:
@@ -30,22 +33,22 @@ def test_a_new_store_has_the_latest_format_and_syncs_every_commit(store):
     assert not list(store.folder.glob("*-shm"))  # which would not work on NFS
 
 
-def test_migrations_run_once_and_in_order_and_keep_the_data(store):
+def test_migrations_run_once_and_in_order_and_keep_the_data(place, store):
     add_jobs(store, [1], [State.HELD], name="old")
     store.close()
     for _ in range(2):
-        with closing(SqliteStore(store.folder, [*migrations(), ADD, CHANGE])) as upgraded, upgraded.reading() as db:
+        with closing(place.open([*migrations(), ADD, CHANGE])) as upgraded, upgraded.reading() as db:
             assert db.execute("SELECT note FROM notes").fetchall() == [("old!",)]
             assert queries.summary(db, 1).name == "old"
             assert upgraded.id == store.id
 
 
-def test_a_migration_that_fails_leaves_the_format_before_it(store):
+def test_a_migration_that_fails_leaves_the_format_before_it(place, store):
     add_jobs(store, [1], [State.HELD], name="old")
     store.close()
-    with pytest.raises(TaskyardError, match="cannot open the store"):
-        SqliteStore(store.folder, [*migrations(), ADD, f"{CHANGE} DELETE FROM jobs; DROP TABLE missing;"])
-    with closing(SqliteStore(store.folder, [*migrations(), ADD])) as reopened:
+    with pytest.raises((TaskyardError, DatabaseError), match="missing"):
+        place.open([*migrations(), ADD, f"{CHANGE} DELETE FROM jobs; DROP TABLE missing;"])
+    with closing(place.open([*migrations(), ADD])) as reopened:
         assert read(reopened, "SELECT note, name FROM notes, jobs") == [("old", "old")]
 
 
@@ -53,15 +56,56 @@ def test_a_transaction_that_raises_leaves_nothing(store):
     with pytest.raises(ZeroDivisionError), store.writing() as db:
         db.execute("DELETE FROM facts")
         raise ZeroDivisionError
-    assert read(store, "SELECT name FROM facts") == [("store_id",)]
+    assert ("store_id",) in read(store, "SELECT name FROM facts")
 
 
 def test_a_reader_is_not_held_up_by_a_write_and_does_not_see_it(store):
     with store.writing() as db:
         db.execute("DELETE FROM facts")
-        assert read(store, "SELECT name FROM facts") == [("store_id",)]
+        assert ("store_id",) in read(store, "SELECT name FROM facts")
 
 
+def test_a_reader_sees_one_moment_throughout(store):
+    with store.reading() as db:
+        assert fact(db, "answer", int) is None
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(add_jobs, store, [1], [State.HELD]).result()
+        assert db.execute("SELECT id FROM jobs").fetchall() == []
+
+
+def test_a_newer_format_is_refused_and_left_as_it_is(place):
+    place.open([*migrations(), ADD]).close()
+    with pytest.raises(TaskyardError, match=f"has format {len(migrations()) + 1}.*\nUpgrade Taskyard"):
+        place.open()
+    assert read(place.open([*migrations(), ADD]), "SELECT note FROM notes") == []
+
+
+def test_any_bytes_and_any_text_read_back_as_they_were_and_in_order(store):
+    texts = sorted(["", "a\0b", "a\1\1b", "a\1", "a\0", "a", "B", "%s ? $1 :name '", "\\x00", "é", "\U0001f600"])
+    with store.writing() as db:
+        db.executemany("INSERT INTO workers VALUES (?, ?)", [(text, text) for text in reversed(texts)])
+        db.execute("INSERT INTO items VALUES (?, ?, ?)", (2**62, True, bytes(range(256))))
+        set_fact(db, "answer", "\0")
+    with store.reading() as db:
+        assert list(db.scan("SELECT name, record FROM workers ORDER BY name")) == [(text, text) for text in texts]
+        assert db.execute("SELECT count(*) FROM workers WHERE name = :it", {"it": "a\0"}).fetchone() == (1,)
+        assert db.execute("SELECT * FROM items").fetchall() == [(2**62, 1, bytes(range(256)))]
+        assert repr(db.execute("SELECT sum(page), 'user ? :a +b' FROM items").fetchone()) == "(1, 'user ? :a +b')"
+        assert fact(db, "answer", str) == "\0"
+
+
+def test_a_backup_is_a_store_with_the_same_jobs_and_another_id(store, tmp_path):
+    add_jobs(store, [1, 2], [State.FAILED, State.HELD], each=["\udcff", "b"])
+    (tmp_path / "copy").mkdir()
+    store.backup(str(tmp_path / "copy/taskyard.db"))
+    with closing(SqliteStore(tmp_path / "copy")) as copy, copy.reading() as theirs, store.reading() as ours:
+        assert copy.id != store.id
+        assert queries.job_view(theirs, 2, None, ShowQuery()) == queries.job_view(ours, 2, None, ShowQuery())
+    with pytest.raises(BadInput, match="File exists"):
+        store.backup(str(tmp_path / "copy/taskyard.db"))
+
+
+@pytest.mark.parametrize("place", ["sqlite"], indirect=True)
 def test_other_processes_stay_locked_out_after_a_backup(store, tmp_path):
     store.backup(str(tmp_path / "copy.db"))
     probe = "import sqlite3, sys; sqlite3.connect(sys.argv[1], timeout=0).execute('SELECT * FROM jobs')"

@@ -1,12 +1,7 @@
 """Appending output, and reading it back in pages."""
 
-import sqlite3
-import tempfile
-from contextlib import closing
-from pathlib import Path
-
 import pytest
-from hypothesis import given, settings
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from taskyard.model.api import OutputQuery
@@ -16,7 +11,7 @@ from taskyard.model.records import Changes, JobChange, Standing
 from taskyard.model.states import State
 from taskyard.model.wire import STDERR
 from taskyard.store import output, saving
-from taskyard.store.sqlite import SqliteStore
+from taskyard.store.database import StoreFailure
 from tests.store.history import add_jobs, arrival, end, write
 
 
@@ -87,23 +82,24 @@ def test_pages_are_bounded_and_add_up_to_the_whole(store, order, tasks, size):
     assert b"".join(pages) == b"".join(pieces)
 
 
-@settings(max_examples=40)
+@settings(max_examples=40, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(st.lists(st.tuples(st.text("a\n", max_size=5), st.integers(0, 6)), max_size=6), st.integers(0, 6))
-def test_however_output_is_cut_and_repeated_it_reads_back_once_and_tail_counts_its_lines(writes, lines):
-    with tempfile.TemporaryDirectory() as folder, closing(SqliteStore(Path(folder, "store"))) as store:
-        whole = b""
-        for text, repeated in writes:
-            offset = max(len(whole) - repeated, 0)
-            whole += text.encode()
-            write(store, arrival(0, whole[offset:], offset=offset))
-        assert page(store)[0] == whole
-        assert page(store, tail=lines)[0] == b"".join(whole.splitlines(keepends=True)[::-1][:lines][::-1])
+def test_however_output_is_cut_and_repeated_it_reads_back_once_and_tail_counts_its_lines(store, writes, lines):
+    with store.writing() as db:
+        db.execute("DELETE FROM chunks")
+    whole = b""
+    for text, repeated in writes:
+        offset = max(len(whole) - repeated, 0)
+        whole += text.encode()
+        write(store, arrival(0, whole[offset:], offset=offset))
+    assert page(store)[0] == whole
+    assert page(store, tail=lines)[0] == b"".join(whole.splitlines(keepends=True)[::-1][:lines][::-1])
 
 
 def test_the_bytes_of_a_failed_commit_are_taken_back(store):
     write(store, arrival(0, b"kept"))
     unsavable = JobChange(1, {State.HELD: 1}, True, None, [(None, Standing(State.HELD))])
-    with pytest.raises(sqlite3.IntegrityError):
+    with pytest.raises(StoreFailure, match=r"(?i)not.null"):
         saving.commit(store, saving.Batch(Changes(jobs=[unsavable]), output=[arrival(0, b" again", offset=4)]), 1.0)
     assert output.path_of(store, 1).read_bytes() == page(store)[0] == b"kept"
 

@@ -1,10 +1,11 @@
 """Deleting finished jobs."""
 
+import re
 from contextlib import closing
 
 from taskyard.model.states import State
 from taskyard.store import commands, output, pruning, queries
-from taskyard.store.sqlite import SqliteStore
+from taskyard.store.database import migrations
 from tests.store.history import add_jobs, arrival, end, write
 
 
@@ -28,21 +29,21 @@ def test_only_jobs_that_finished_in_time_are_pruned_and_a_shared_environment_sta
         assert commands.recipe_of_job(db, 2).env == [(b"A", b"b")]
 
 
-def test_a_prune_that_was_cut_short_is_finished_later_and_gives_the_disk_back(store):
+def test_a_prune_that_was_cut_short_is_finished_later_and_gives_the_disk_back(place, store):
     add_jobs(store, [1], [State.SUCCEEDED, State.FAILED] * 2500, each=["x" * 1000] * 5000)
     write(store, *(arrival(position, b"x") for position in range(5000)))
     end(store, *range(5000))
-    assert size_on_disk(store) > 5_000_000
+    assert place.url or size_on_disk(store) > 5_000_000
     pruning.mark(store, 20)
     assert pruning.sweep(store)
     store.close()
 
-    with closing(SqliteStore(store.folder)) as reopened:
+    with closing(place.open()) as reopened:
         with reopened.reading() as db:
             assert pruning.has_work(db, None)
         sweep_all(reopened)
         with reopened.reading() as db:
-            tables = [name for (name,) in db.execute("SELECT name FROM sqlite_master WHERE type = 'table'")]
+            tables = re.findall(r"CREATE TABLE (\w+)", "".join(migrations()))
             assert {name for name in tables if db.execute(f"SELECT 1 FROM {name}").fetchone()} == {"facts", "jobs"}
         assert size_on_disk(reopened) < 500_000
     assert not output.path_of(store, 1).exists()

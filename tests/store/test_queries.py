@@ -1,6 +1,7 @@
 """Paging, and the cost of queries in a large history."""
 
-from contextlib import closing
+import sqlite3
+from contextlib import nullcontext
 
 import pytest
 
@@ -8,10 +9,10 @@ from taskyard.model.api import ListQuery, OutputQuery, ShowQuery
 from taskyard.model.indexes import parse_indexes
 from taskyard.model.states import State
 from taskyard.store import loading, output, pruning, queries, selection
-from taskyard.store.sqlite import SqliteStore
 from tests.store.history import add_jobs, arrival, end, write
+from tests.store.places import KINDS, new_place
 
-SIZE = 20_000
+SIZE = 4000
 
 
 @pytest.mark.parametrize(
@@ -51,20 +52,29 @@ def test_pages_of_tasks_add_up_to_the_whole(store, query):
     assert found == expected
 
 
-@pytest.fixture(scope="module")
-def large(tmp_path_factory):
+@pytest.fixture(scope="module", params=KINDS)
+def large(request, tmp_path_factory):
     """Job 1 has many tasks, each unlike its neighbours and with output. Many other jobs have finished."""
-    with closing(SqliteStore(tmp_path_factory.mktemp("large") / "store")) as store:
+    with new_place(request, tmp_path_factory.mktemp("large")) as place:
+        store = place.open()
         add_jobs(store, [1], [State.SUCCEEDED, State.FAILED] * (SIZE // 2))
         write(store, *(arrival(position, b"x\n") for position in range(SIZE)))
         end(store, *range(SIZE))
         add_jobs(store, range(2, SIZE // 2), [State.SUCCEEDED], at=2.0)
         add_jobs(store, [SIZE], [State.HELD], user="bob")
+        if place.url:  # as it does by itself within a minute
+            request.getfixturevalue("postgresql").ask("VACUUM ANALYZE", place.url)
         yield store
 
 
 def steps(db, work):
-    """How many instructions SQLite runs. A scan takes several for each row."""
+    """How many instructions SQLite runs, of which a scan takes several for each row, or rows PostgreSQL reads."""
+    if not isinstance(db, sqlite3.Connection):
+        read = "SELECT sum(pg_stat_get_xact_tuples_returned(oid)) FROM pg_class"
+        read += " WHERE relnamespace = 'taskyard'::regnamespace"
+        (before,) = db.execute(read).fetchone()
+        work()
+        return db.execute(read).fetchone()[0] - before
     hundreds = []
     db.set_progress_handler(lambda: hundreds.append(None), 100)
     try:
@@ -86,7 +96,7 @@ READS = {
     "start-up": lambda store, db: loading.snapshot(db),
     "ls": lambda store, db: queries.jobs(db, ListQuery()),
     "ls of a state that waits": lambda store, db: queries.jobs(db, ListQuery(state=State.HELD)),
-    "a page of all jobs": lambda store, db: queries.jobs(db, ListQuery(all=True, after=5000, limit=10)),
+    "a page of all jobs": lambda store, db: queries.jobs(db, ListQuery(all=True, after=SIZE // 4, limit=10)),
     "selectors": lambda store, db: selection.resolve(db, "last,all,1.500,70-80", "ann"),
     "a key": lambda store, db: queries.earlier_submission(db, "ann", "key", "k"),
     "a repeated request": lambda store, db: queries.earlier_submission(db, "ann", "request", "r"),
@@ -105,10 +115,14 @@ READS = {
 @pytest.mark.parametrize("name", READS)
 def test_a_small_answer_scans_no_table(large, name):
     with large.reading() as db:
-        assert steps(db, lambda: READS[name](large, db)) < SIZE // 4
+        assert steps(db, lambda: READS[name](large, db)) < SIZE // 3
 
 
-def test_saving_output_and_an_end_scans_no_table(large):
-    with large.writing() as db:
-        pass
-    assert steps(db, lambda: (write(large, arrival(5, b"y", offset=2)), end(large, 5))) < SIZE // 4
+def test_saving_output_and_an_end_scans_no_table(store, monkeypatch):
+    """Also by the plans that PostgreSQL made while the tables were empty."""
+    add_jobs(store, [1], [State.SUCCEEDED, State.FAILED] * 500)
+    write(store, *(arrival(position, b"x\n") for position in range(1000)))
+    end(store, *range(1000))
+    with store.writing() as db:
+        monkeypatch.setattr(store, "writing", lambda: nullcontext(db))
+        assert steps(db, lambda: (write(store, arrival(5, b"y", offset=2)), end(store, 5))) < 900

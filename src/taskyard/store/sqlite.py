@@ -24,6 +24,7 @@ from taskyard.store.database import (
 
 T = TypeVar("T")
 
+DATABASE_NAME = "taskyard.db"
 _APPLICATION_ID = 0x54597264
 _SPARE_BYTES = 8 * 1024 * 1024
 _SPARE_STEP_BYTES = 128 * 1024
@@ -36,7 +37,7 @@ class _Connection(sqlite3.Connection):
 class SqliteStore(Store):
     def __init__(self, folder: str | Path, scripts: Sequence[str] | None = None) -> None:
         self.folder = self.scratch = Path(folder)
-        self.path = self.folder / "taskyard.db"
+        self.path = self.folder / DATABASE_NAME
         self._threads = threading.local()
         self._connections: list[_Connection] = []
         try:
@@ -150,6 +151,7 @@ class SqliteStore(Store):
             self._reader().execute("VACUUM INTO ?", (path,))
             with closing(sqlite3.connect(path, isolation_level=None, factory=_Connection)) as copy:
                 # Workers must not take a restored copy, which is behind them, for the store that they worked for.
+                set_fact(copy, "copied from", fact(copy, "store_id", str))
                 set_fact(copy, "store_id", uuid.uuid4().hex)
         except sqlite3.Error as error:
             os.unlink(path)

@@ -1,0 +1,102 @@
+"""The store during one server's term as leader of a PostgreSQL database. `election` begins a term."""
+
+import os
+import shutil
+import tempfile
+import threading
+from collections.abc import Iterator
+from concurrent.futures import Future, InvalidStateError
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+
+from taskyard.model.errors import TaskyardError
+from taskyard.store import copying
+from taskyard.store.database import Connection, DatabaseError, DatabaseLost, Store, StoreFailure
+from taskyard.store.driver import Database, PostgresConnection
+from taskyard.store.sqlite import SqliteStore
+
+PULSE_SECONDS = 1.0
+
+
+class PostgresStore(Store):
+    """It writes only on the connection that holds the leader's lock, so it cannot commit once it has lost that."""
+
+    def __init__(self, database: Database, writer: PostgresConnection, id: str, epoch: int, folder: Path) -> None:
+        self.id, self.epoch, self.folder, self.scratch = id, epoch, folder, term_folder(folder, epoch)
+        self.lost: Future[str] = Future()  # with the cause, once the term is over
+        self._database, self._writer, self._writers_turn = database, writer, threading.Lock()
+        self._idle_readers: list[PostgresConnection] = []
+        self._closed = threading.Event()
+        writer.on_loss = self._lose
+        threading.Thread(target=self._pulse, name="pulse", daemon=True).start()
+
+    def _lose(self, error: DatabaseLost) -> None:
+        with suppress(InvalidStateError):
+            self.lost.set_result(str(error))
+
+    def _pulse(self) -> None:
+        """Shows a standby that this process is not frozen, and this process that it still holds the lock."""
+        while not self._closed.wait(PULSE_SECONDS) and not self.lost.done():
+            with self._writers_turn, suppress(DatabaseError):
+                self._writer.execute("SELECT 1")
+
+    @contextmanager
+    def writing(self) -> Iterator[Connection]:
+        with self._writers_turn, self._transaction(self._writer, "BEGIN"):
+            yield self._writer
+
+    @contextmanager
+    def reading(self) -> Iterator[Connection]:
+        try:
+            db = self._idle_readers.pop()
+        except IndexError:
+            db = self._database.connect(self._lose)
+        try:
+            with self._transaction(db, "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY"):
+                yield db
+        finally:
+            db.close() if self._closed.is_set() else self._idle_readers.append(db)
+
+    @contextmanager
+    def _transaction(self, db: PostgresConnection, begin: str) -> Iterator[None]:
+        if self.lost.done():
+            raise DatabaseLost(self.lost.result())
+        try:
+            db.run_script(begin)
+            yield
+            db.commit()
+        except BaseException:
+            db.rollback()
+            raise
+
+    def delete_file(self, path: Path) -> None:
+        """By way of `scratch`, which the next leader removes. From then on, this one can delete nothing."""
+        with suppress(FileNotFoundError):
+            os.rename(path, self.scratch / "deleted")
+            os.unlink(self.scratch / "deleted")
+
+    def backup(self, path: str) -> None:
+        try:
+            with tempfile.TemporaryDirectory(dir=self.scratch) as folder, closing(SqliteStore(folder)) as copy:
+                with self.reading() as source, copy.writing() as target:
+                    copying.copy_rows(copying.tables_of(target), source, target)
+                copy.backup(path)
+        except StoreFailure as error:
+            raise TaskyardError(f"cannot copy the database: {error}. Check that {self.folder} has room.") from None
+
+    def close(self) -> None:
+        self._closed.set()
+        with self._writers_turn:
+            self._writer.close()
+        while self._idle_readers:
+            self._idle_readers.pop().close()
+
+
+def term_folder(folder: Path, epoch: int) -> Path:
+    return folder / "terms" / str(epoch)
+
+
+def end_earlier_terms(folder: Path, epoch: int) -> None:
+    for term in (folder / "terms").glob("[0-9]*"):
+        if int(term.name) < epoch:
+            shutil.rmtree(term.rename(term_folder(folder, epoch) / f"term-{term.name}"), ignore_errors=True)
