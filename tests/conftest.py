@@ -4,6 +4,7 @@ import shutil
 import pytest
 from hypothesis import settings
 
+from tests.postgresql import PostgreSQL
 from tests.rig import Rig, needs
 from tests.terminal import Terminal
 
@@ -42,6 +43,13 @@ def yard(rig):
 def terminal(rig):
     needs(shutil.which("bash"), "bash")
     made = Terminal(rig)
+    yield made
+    made.close()
+
+
+@pytest.fixture(scope="session")
+def postgresql():
+    made = PostgreSQL()
     yield made
     made.close()
 
