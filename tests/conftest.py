@@ -4,6 +4,7 @@ import shutil
 import pytest
 from hypothesis import settings
 
+from tests.access.site import Site
 from tests.postgresql import PostgreSQL
 from tests.rig import Rig, needs
 from tests.terminal import Terminal
@@ -37,6 +38,14 @@ def yard(rig):
     rig.start(worker=False, max_memory_percent=100)
     rig.add_worker("w", "--cpus", 2, "--gpus", "none")
     return rig
+
+
+@pytest.fixture
+def site(rig):
+    """A server that listens on loopback, with no worker."""
+    made = Site(rig).start()
+    yield made
+    made.close()
 
 
 @pytest.fixture

@@ -11,16 +11,18 @@ __all__ = [
     "CallFailed",
     "Client",
     "Executor",
+    "Forbidden",
     "Job",
     "NotFound",
     "TaskyardError",
+    "Unauthorized",
     "Unavailable",
     "context",
 ]
 _MODULES = {"CallFailed": "client.packing", "Executor": "client.executor", "context": "client.contexts"}
 
 if TYPE_CHECKING:
-    from taskyard.client import BadInput, Client, Job, NotFound, TaskyardError, Unavailable
+    from taskyard.client import BadInput, Client, Forbidden, Job, NotFound, TaskyardError, Unauthorized, Unavailable
     from taskyard.client.contexts import context
     from taskyard.client.executor import Executor
     from taskyard.client.packing import CallFailed

@@ -6,45 +6,49 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from typing import BinaryIO
 
-from taskyard.home import connect
-from taskyard.model.errors import NotFound, Unavailable, error_for
+from taskyard.dialling import dial, pass_over
+from taskyard.model.endpoint import Endpoint
+from taskyard.model.errors import NotFound, StandingBy, Unavailable, error_for
 from taskyard.model.protocol import API
 from taskyard.model.text import decode_json
 
 _PIECE_BYTES = 1024 * 1024
+_NO_CAUSE = "the server refused a large value. `taskyard server status` may say why."
 
 
 @contextmanager
 def _request(
-    socket_path: str, method: str, name: str, body: bytes | BinaryIO | None = None
+    server: Endpoint, method: str, name: str, body: bytes | BinaryIO | None = None
 ) -> Iterator[http.client.HTTPResponse]:
     """Raises Unavailable when trying again may help."""
     try:
         with closing(http.client.HTTPConnection("taskyard", blocksize=_PIECE_BYTES)) as connection:
-            connection.sock = connect(socket_path)
-            connection.request(method, f"{API}/blobs/{name}", body)
+            connection.sock = dial(server)
+            connection.request(method, f"{API}/blobs/{name}", body, server.headers())
             with connection.getresponse() as answer:
                 if answer.status != 200:
                     text = answer.read()
-                    raise error_for(answer.status, decode_json(text, dict[str, str])["error"] if text else name)
+                    if answer.status == StandingBy.http_status:
+                        pass_over(server)
+                    raise error_for(answer.status, decode_json(text, dict[str, str])["error"] if text else _NO_CAUSE)
                 yield answer
     except (OSError, http.client.HTTPException) as error:
         raise Unavailable(f"cannot move a value to or from the server: {error}.") from None
 
 
-def upload(socket_path: str, name: str, content: bytes | BinaryIO) -> None:
+def upload(server: Endpoint, name: str, content: bytes | BinaryIO) -> None:
     """Unless the server has it."""
     try:
-        with _request(socket_path, "HEAD", name):
+        with _request(server, "HEAD", name):
             return
     except NotFound:
         pass
-    with _request(socket_path, "PUT", name, content) as answer:
+    with _request(server, "PUT", name, content) as answer:
         answer.read()
 
 
-def download(socket_path: str, name: str, into: BinaryIO) -> None:
-    with _request(socket_path, "GET", name) as answer:
+def download(server: Endpoint, name: str, into: BinaryIO) -> None:
+    with _request(server, "GET", name) as answer:
         shutil.copyfileobj(answer, into, _PIECE_BYTES)
         if answer.length:
             raise ConnectionError("it was cut short")

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 
 import msgspec
 
+from taskyard.model.endpoint import Endpoint, parse_endpoint
 from taskyard.model.errors import BadInput
 
 _FLOCK_LAYOUT = "hhqqi"  # struct flock: type, whence, start, length, pid
@@ -20,6 +21,10 @@ class ServerOptions(msgspec.Struct, frozen=True):
 
     worker: bool = True
     systemd: bool = False  # user units run the server and the worker
+    listen: str | None = None  # HOST:PORT
+    advertise: tuple[str, ...] = ()  # what join strings say, where that is not what it listens on
+    tls_cert: str | None = None  # a path, or "none" for a self-made one. None: whichever the store has
+    tls_key: str | None = None
 
 
 class Home:
@@ -46,7 +51,7 @@ class Home:
         except OSError as error:
             raise BadInput(f"cannot use {self.path}: {error.strerror}. Set TASKYARD_HOME to another folder.") from None
         # A folder that holds other things, such as /tmp, is not ours to close.
-        ours = not names or "server.lock" in names
+        ours = not names or "server.lock" in names or "login" in names
         if status.st_uid != os.geteuid() or (not ours and status.st_mode & 0o022):
             raise BadInput(f"other users can write to {self.path}. Set TASKYARD_HOME to a folder of your own.")
         if ours:
@@ -144,14 +149,25 @@ def connect(path: str) -> socket.socket:
     return link
 
 
-def configured_socket() -> str | None:
-    """The server that TASKYARD_SERVER names, if it is set."""
-    address = os.environ.get("TASKYARD_SERVER")
-    return socket_path(address) if address else None
+def login_path(home: str | os.PathLike[str] | None = None) -> str:
+    """In the config folder, and so for all hosts, unless a home was chosen."""
+    if home or os.environ.get("TASKYARD_HOME"):
+        return Home(home).file("login")
+    return os.path.join(os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config"), "taskyard", "login")
 
 
-def socket_path(address: str) -> str:
-    path = address.removeprefix("unix:")
-    if not path.startswith("/"):
-        raise BadInput(f"{address!r} is not a server address. Give the full path of its socket, as unix:/PATH.")
-    return os.path.normpath("/" + path.lstrip("/"))
+def configured_server(home: str | os.PathLike[str] | None = None) -> Endpoint | None:
+    """The one that TASKYARD_SERVER names, or else the one of `login`."""
+    if text := os.environ.get("TASKYARD_SERVER"):
+        try:
+            return parse_endpoint(text)
+        except BadInput as error:
+            raise BadInput(f"TASKYARD_SERVER: {error}") from None
+    path = login_path(home)
+    try:
+        with open(path, "rb") as file:
+            return parse_endpoint(os.fsdecode(file.read()))
+    except (FileNotFoundError, NotADirectoryError, PermissionError):
+        return None
+    except BadInput:
+        raise BadInput(f"{path} is damaged. Run `taskyard login` again, or `taskyard logout`.") from None

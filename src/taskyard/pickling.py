@@ -20,6 +20,7 @@ LARGE_BYTES = 64 * 1024  # from this size on, a value is a blob and stays out of
 KEPT, FRESH, INLINE = b"k", b"f", b"i"  # a function in a blob, unpickled once or for each call; or before the arguments
 RETURNED, RAISED, RETURNED_BLOB, RAISED_BLOB = b"v", b"e", b"V", b"E"
 NAME_BYTES = 64
+RESULT_PREFIX = "0" * 16  # of the random name of a result's blob. Other blobs are named by their SHA-256
 
 # In a runner's file of results, each record: assignment, position, seconds, and bytes of stdout, stderr and value.
 RECORD = struct.Struct("<qqdqqq")

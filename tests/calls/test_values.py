@@ -49,10 +49,10 @@ def test_a_worker_keeps_only_so_much_of_what_no_call_needs(bare, monkeypatch, tm
     monkeypatch.setattr("taskyard.worker.transfers._KEEP_BYTES", 150)
     names = [letter * 64 for letter in "abcd"]
     for name in names:
-        blobs.upload(bare.client.socket, name, bytes(100))
+        blobs.upload(bare.client.endpoint, name, bytes(100))
 
     async def fetch_and_tidy():
-        cache = Transfers(SimpleNamespace(socket=bare.client.socket, file=lambda name: tmp_path / name), set())
+        cache = Transfers(SimpleNamespace(file=lambda name: tmp_path / name), bare.client.endpoint, set())
         done = asyncio.Future()
         cache.fetch(tmp_path / "blobs", names, done.set_result)
         assert await done is None

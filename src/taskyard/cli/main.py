@@ -23,6 +23,7 @@ SECTIONS: dict[str, dict[str, tuple[str, ...]]] = {
         "queues": ("queues",),
         "contexts": ("contexts",),
         "config": ("config",),
+        "access": ("token", "login", "logout"),
         "server": ("server",),
         "completion": ("completion",),
     },

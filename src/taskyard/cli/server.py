@@ -1,19 +1,70 @@
 """`server`."""
 
+import os
+from collections.abc import Callable
+from typing import Any
+
 import click
 import msgspec
 
 from taskyard.cli.options import json_option
 from taskyard.cli.terminal import notify, print_json, say
 from taskyard.client import BadInput, Client, Unavailable, local
-from taskyard.home import Home, configured_socket
+from taskyard.home import Home, ServerOptions, configured_server
 from taskyard.model.api import ServerStatus
+from taskyard.model.endpoint import split_address
+from taskyard.model.spec import about
 
-_worker = click.option(
-    "--worker/--no-worker",
-    default=None,
-    help="Keep a worker on this machine, or do not. Remembered for the next start.",
-)
+_OPTIONS = [
+    click.option(
+        "--worker/--no-worker",
+        default=None,
+        help="Keep a worker on this machine, or do not. Like the options below, it is remembered for the next start.",
+    ),
+    click.option("--listen", metavar="HOST:PORT", help="Also serve other machines and users, over TLS. Or none."),
+    click.option(
+        "--advertise",
+        metavar="HOST:PORT",
+        multiple=True,
+        help="The address for join strings, if others reach it at another. Repeatable. Or none.",
+    ),
+    click.option(
+        "--tls-cert", metavar="FILE", help="Your own certificate chain, as PEM. Or none, for a self-made one."
+    ),
+    click.option("--tls-key", metavar="FILE", help="Its key, unless that is in the same file."),
+]
+
+
+def _server_options(command: Callable[..., None]) -> Callable[..., None]:
+    for option in reversed(_OPTIONS):
+        command = option(command)
+    return command
+
+
+def _changes(given: dict[str, Any]) -> dict[str, Any]:
+    """Checked here, before a running server is ended for them."""
+    changes = {name: value for name, value in given.items() if value not in (None, ())}
+    for name, nothing in (("listen", None), ("advertise", ())):
+        if changes.get(name) in ("none", ("none",)):
+            changes[name] = nothing
+        elif name in changes:
+            with about(f"--{name}"):
+                for address in [changes[name]] if name == "listen" else changes[name]:
+                    split_address(address)
+    if "tls_key" in changes and changes.get("tls_cert", "none") == "none":
+        raise BadInput("--tls-key is the key of a certificate. Give --tls-cert too.")
+    if changes.get("tls_cert", "none") != "none":
+        from taskyard.server import certificate
+
+        files = {name: given[name] and os.path.abspath(given[name]) for name in ("tls_cert", "tls_key")}
+        certificate.from_files(ServerOptions(**files))
+        changes |= files
+    return changes
+
+
+def _whereabouts(home: Home) -> str:
+    listen = home.options().listen
+    return f"(pid {local.status(home).pid}{f', listening on {listen}' if listen else ''})"
 
 
 @click.group()
@@ -22,32 +73,32 @@ def server() -> None:
 
 
 @server.command()
-@_worker
-def start(worker: bool | None) -> None:
+@_server_options
+def start(**given: Any) -> None:
     """Start it in the background, and return once it is ready."""
     home = Home()
-    started = local.start(home, worker)
-    notify(f"the server {'is' if started else 'was already'} running (pid {local.status(home).pid})")
+    started = local.start(home, _changes(given))
+    notify(f"the server {'is' if started else 'was already'} running {_whereabouts(home)}")
 
 
 @server.command()
-@_worker
+@_server_options
 @click.option("--systemd", is_flag=True, hidden=True)
-def run(worker: bool | None, systemd: bool) -> None:
+def run(systemd: bool, **given: Any) -> None:
     """Run it in the foreground."""
     from taskyard.server.main import serve
 
     home = Home()
-    serve(home, msgspec.structs.replace(local.chosen_options(home, worker), systemd=systemd))
+    serve(home, msgspec.structs.replace(local.chosen_options(home, _changes(given)), systemd=systemd))
 
 
 @server.command()
-@_worker
-def restart(worker: bool | None) -> None:
+@_server_options
+def restart(**given: Any) -> None:
     """Start it again, as after an upgrade. Tasks keep running."""
     home = Home()
-    local.restart(home, worker)
-    notify(f"the server is running (pid {local.status(home).pid})")
+    local.restart(home, _changes(given))
+    notify(f"the server is running {_whereabouts(home)}")
 
 
 @server.command()
@@ -65,7 +116,7 @@ def stop(drain: bool, kill: bool) -> None:
 def status(as_json: bool) -> int:
     """Say whether it runs; exit 1 if it does not."""
     try:
-        found = Client().status() if configured_socket() else local.status(Home())
+        found = Client().status() if configured_server() else local.status(Home())
     except Unavailable as error:
         found = ServerStatus(running=False, problem=str(error))
     if as_json:
@@ -82,10 +133,10 @@ def status(as_json: bool) -> int:
 
 
 @server.command()
-@_worker
-def install(worker: bool | None) -> None:
+@_server_options
+def install(**given: Any) -> None:
     """Run it as systemd user units, across logouts and reboots."""
-    for path in local.install(Home(), worker):
+    for path in local.install(Home(), _changes(given)):
         notify(f"installed and started {path}")
 
 

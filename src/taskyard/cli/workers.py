@@ -9,8 +9,9 @@ from taskyard.cli.completion import worker_names
 from taskyard.cli.options import AMOUNTS, NUMBER, PAIRS, json_option
 from taskyard.cli.terminal import notify, print_json, print_table, say, say_sentences
 from taskyard.client import BadInput, Client
-from taskyard.home import Home, configured_socket
+from taskyard.home import Home, configured_server
 from taskyard.model.api import GpuView, WorkerView
+from taskyard.model.endpoint import Endpoint, parse_endpoint
 from taskyard.model.resources import check_name
 from taskyard.model.spec import about, check_labels, check_title, resource_amounts
 from taskyard.model.text import plural, quoted
@@ -92,6 +93,7 @@ def forget(name: str) -> None:
 
 
 @click.command()
+@click.option("--join", metavar="STRING", envvar="TASKYARD_JOIN", help="A join string. Or set TASKYARD_JOIN.")
 @click.option("--name", metavar="NAME", help="By default USER@HOST, numbered if that is taken.")
 @click.option("--cpus", type=NUMBER, metavar="N", help="By default, those that it may use here.")
 @click.option("--mem", metavar="SIZE", help="By default, all that it may use here.")
@@ -107,6 +109,7 @@ def forget(name: str) -> None:
 )
 @click.option("--automatic", is_flag=True, hidden=True)
 def worker(
+    join: str | None,
     name: str | None,
     cpus: float | None,
     mem: str | None,
@@ -120,8 +123,9 @@ def worker(
 ) -> None:
     """Run a worker in the foreground.
 
-    It attaches to the server that other commands would use, and waits for it if it is not up. Workers of one host that
-    are given neither --cpus nor --mem share that host's room. Ctrl-C or TERM stops its tasks; USR1 lets them finish.
+    Without --join it attaches to the server that other commands would use. It waits for a server that is not up.
+    Workers of one host that are given neither --cpus nor --mem share that host's room. Ctrl-C or TERM stops its tasks;
+    USR1 lets them finish.
     """
     from taskyard.worker.options import WorkerOptions, supervisor_command
 
@@ -134,9 +138,13 @@ def worker(
         if (mem_bytes := None if mem is None else parse_size(mem)) == 0:
             raise BadInput("a worker with no memory could run nothing. Give more than zero.")
     home = Home()
+    server = None if automatic else parse_endpoint(join) if join else configured_server()
+    server = server or Endpoint(socket=home.socket)
+    os.environ["TASKYARD_JOIN"] = server.text() if server.token else ""  # anyone can read a command line
     options = WorkerOptions(
         home=home.path,
-        socket=configured_socket() or home.socket,
+        socket=server.socket,
+        joined=bool(server.token),
         automatic=automatic,
         name=None if name is None else check_name(name, "worker"),
         cpus=cpu_count,

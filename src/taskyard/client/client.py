@@ -11,8 +11,9 @@ from taskyard.client.connection import Connection
 from taskyard.client.specs import Asks, Ids, Options, Text, job_spec, selector, typed
 from taskyard.client.surroundings import directory
 from taskyard.client.transport import escaped
-from taskyard.home import Home
 from taskyard.model import api
+from taskyard.model.access import CreatedToken, Identity, NewToken, TokenView
+from taskyard.model.endpoint import Endpoint
 from taskyard.model.errors import BadInput, TooLarge
 from taskyard.model.limits import MAX_SELECTOR_BYTES
 from taskyard.model.resources import check_name
@@ -48,9 +49,12 @@ class Client:
         start: bool = True,
         revive: bool = True,
     ) -> None:
-        self._connection = Connection(server, Home(home), start=start, revive=revive)
+        self._connection = Connection(server, home, start=start, revive=revive)
         self._call = self._connection.call
-        self.socket = self._connection.socket
+
+    @property
+    def endpoint(self) -> Endpoint:
+        return self._connection.endpoint
 
     def __enter__(self) -> "Client":
         return self
@@ -238,6 +242,21 @@ class Client:
             return self._call("PATCH", "/settings", dict[str, Value], api.SettingsChange(values=values))
         return self._call("GET", "/settings", dict[str, Value])
 
+    def create_token(self, name: str, *, role: str = "user", user: str | None = None) -> CreatedToken:
+        """Its `join` is the join string, which the server does not keep."""
+        request = typed({"name": check_name(name, "token"), "role": role, "user": user}, NewToken)
+        return self._call("POST", "/tokens", CreatedToken, request, repeatable=False)
+
+    def tokens(self) -> list[TokenView]:
+        return self._call("GET", "/tokens", list[TokenView])
+
+    def revoke_token(self, name: str) -> None:
+        self._call("DELETE", f"/tokens/{escaped(check_name(name, 'token'))}", type(None), repeatable=False)
+
+    def identity(self) -> Identity:
+        """Who the server takes this client for."""
+        return self._call("GET", "/identity", Identity)
+
     def backup(self, path: "str | os.PathLike[str]") -> None:
         request = api.Backup(path=directory(path))
         self._call("POST", "/server/backup", type(None), request, repeatable=False, timeout=None)
@@ -266,7 +285,7 @@ class Job:
         return hash(self._identity())
 
     def _identity(self) -> tuple[str, int, int | None]:
-        return self.client.socket, self.id, self.index
+        return str(self.client.endpoint), self.id, self.index
 
     def task(self, index: int) -> "Job":
         return Job(self.client, self.id, index)

@@ -8,7 +8,8 @@ import msgspec
 
 from taskyard.client import transport
 from taskyard.client.transport import NoAnswer, escaped
-from taskyard.home import Home, configured_socket, socket_path
+from taskyard.home import Home, configured_server
+from taskyard.model.endpoint import Endpoint, parse_endpoint
 from taskyard.model.errors import Unavailable
 from taskyard.model.text import decode_json, encode_json
 
@@ -16,17 +17,26 @@ T = TypeVar("T")
 
 _ANSWER_SECONDS = 300.0
 _OUTAGE_SECONDS = 60.0  # how long a client that was in touch waits for its server to come back
+_TAKEOVER_SECONDS = 20.0
 _TASK_OUTAGE_SECONDS = 5.0
 
 
 class Connection:
-    def __init__(self, server: str | None, home: Home, *, start: bool, revive: bool) -> None:
-        configured = socket_path(server) if server else configured_socket()
-        self.home, self.socket = home, configured or home.socket
-        self._in_task = "TASKYARD_JOB_ID" in os.environ and not configured
+    def __init__(self, server: str | None, home: "str | os.PathLike[str] | None", *, start: bool, revive: bool) -> None:
+        configured = parse_endpoint(server) if server else configured_server(home)
+        self.home = Home(home)
+        self._endpoint = configured or Endpoint(socket=self.home.socket)
+        self._in_task = "TASKYARD_JOB_ID" in os.environ and not server
         self._may_start = start and not configured and not self._in_task
         self._revive = revive
         self._was_reached = False
+
+    @property
+    def endpoint(self) -> Endpoint:
+        """A runner outlives its jobs, and has the credential of the one that it is working for."""
+        if self._in_task and (text := os.environ.get("TASKYARD_SERVER")):
+            return parse_endpoint(text)
+        return self._endpoint
 
     def call(
         self,
@@ -47,7 +57,7 @@ class Connection:
         in_touch, failed_at = (waiting or not self._revive) and self._was_reached, None
         while True:
             try:
-                content = transport.request(self.socket, method, path, body, headers, timeout)
+                content = transport.request(self.endpoint, method, path, body, headers, timeout)
             except NoAnswer as failure:
                 if failure.sent and not repeatable:
                     raise Unavailable(
@@ -62,9 +72,10 @@ class Connection:
 
     def _recover(self, failure: NoAnswer, in_touch: bool, failing_seconds: float) -> None:
         patience = _OUTAGE_SECONDS if in_touch or self._may_start else _TASK_OUTAGE_SECONDS if self._in_task else 0
-        if failing_seconds >= patience:
-            remedy = "Start it, or check TASKYARD_SERVER." if self.socket != self.home.socket else "Start it."
-            raise Unavailable(f"no server answers at {self.socket} ({failure}). {remedy}")
+        if failing_seconds >= max(patience, _TAKEOVER_SECONDS * failure.may_pass):
+            is_local = self.endpoint.socket == self.home.socket
+            remedy = "Start it." if is_local else "Start it, or check TASKYARD_SERVER and your `taskyard login`."
+            raise Unavailable(f"no server answers at {self.endpoint} ({failure}). {remedy}")
         if self._may_start:
             from taskyard.client import local
 

@@ -14,7 +14,7 @@ from taskyard import blobs, pickling
 from taskyard.client import packing
 from taskyard.client.specs import job_spec
 from taskyard.model.calls import PythonSpec, ReplicaSpec
-from taskyard.model.errors import BadInput
+from taskyard.model.errors import BadInput, NotFound
 from taskyard.model.spec import Ask, JobSpec, about, check_count, terms_of
 from taskyard.model.text import encode_json
 from taskyard.model.units import parse_duration, parse_size
@@ -151,8 +151,12 @@ def open_context(client: "Client", spec: JobSpec, content: bytes, *, warn: bool 
     """The id of its job, which may be there already."""
     assert spec.python is not None and spec.python.replicas is not None
     client.status()  # which starts the local server
-    blobs.upload(client.socket, spec.python.replicas.load, content)
-    submitted = client.submit_spec(spec)
+    blobs.upload(client.endpoint, spec.python.replicas.load, content)
+    try:
+        submitted = client.submit_spec(spec)
+    except NotFound:  # the server was restarted in between, and has forgotten who sent it
+        blobs.upload(client.endpoint, spec.python.replicas.load, content)
+        submitted = client.submit_spec(spec)
     for notice in submitted.notices if warn else ():
         print(f"taskyard: {notice}", file=sys.stderr)
     return submitted.id

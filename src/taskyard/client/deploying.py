@@ -105,6 +105,6 @@ def results(client: "Client", job: int, timeout: float | None) -> list[Any]:
 
 
 def _value(client: "Client", job: int, results: Results, at: int) -> Any:
-    packing.fetch_large(results, client.socket)
+    packing.fetch_large(results, client.endpoint)
     values = results.values[at : at + 1] if len(results.values) > 1 else results.values
     return next(values_of(Results(results.id, results.start + at, 1, results.state, results.detail, values), job))

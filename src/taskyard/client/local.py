@@ -7,7 +7,7 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 
 import msgspec
@@ -15,8 +15,11 @@ import msgspec
 from taskyard.client import systemd, transport
 from taskyard.home import Home, ServerOptions, default_home, lock_holder, private, take_lock
 from taskyard.model.api import ServerStatus, WorkerView
+from taskyard.model.endpoint import Endpoint, split_address
 from taskyard.model.errors import TaskyardError, Unavailable
 from taskyard.model.text import decode_json, plural
+
+Changes = Mapping[str, object]  # to the remembered ServerOptions
 
 _START_SECONDS = 60.0
 _WORKER_SECONDS = 20.0
@@ -26,7 +29,7 @@ _COMEBACK_SECONDS = 2.0  # whoever stopped the server may be about to start it a
 
 def status(home: Home) -> ServerStatus:
     try:
-        return decode_json(transport.request(home.socket, "GET", "/server", timeout=10), ServerStatus)
+        return decode_json(transport.request(Endpoint(socket=home.socket), "GET", "/server", timeout=10), ServerStatus)
     except transport.NoAnswer:
         pid = lock_holder(home.server_lock)
         return ServerStatus(running=False, pid=pid, problem="it is starting or stopping" if pid else None)
@@ -50,24 +53,24 @@ def ensure_running(home: Home, *, unless_stopped: bool) -> None:
             _mention_surroundings(home, first_start)
 
 
-def start(home: Home, worker: bool | None) -> bool:
+def start(home: Home, changes: Changes) -> bool:
     """False if it was already running."""
     first_start = not os.path.exists(home.server_lock)
     with _starting(home):
-        options = chosen_options(home, worker)
+        options = chosen_options(home, changes)
         if not _is_up(home):
             _launch(home, options)
             _mention_surroundings(home, first_start)
             return True
-    if options.worker != home.options().worker:
+    if options != chosen_options(home, {}):
         raise TaskyardError("the server is already running with other options. Use `taskyard server restart`.")
     _until(lambda: (now := status(home)).ready or bool(now.problem), _WORKER_SECONDS)
     return False
 
 
-def restart(home: Home, worker: bool | None) -> None:
+def restart(home: Home, changes: Changes) -> None:
     with _starting(home):
-        options = chosen_options(home, worker)
+        options = chosen_options(home, changes)
         _end(home.server_lock, signal.SIGUSR1, _EXIT_SECONDS)
         _launch(home, options)
 
@@ -97,11 +100,11 @@ def stop(home: Home, *, drain: bool = False, kill: bool = False) -> bool:
     return True
 
 
-def install(home: Home, worker: bool | None) -> list[str]:
+def install(home: Home, changes: Changes) -> list[str]:
     """Hand the server and its worker over to systemd. Returns the unit files."""
     home.create()
-    options = msgspec.structs.replace(chosen_options(home, worker), systemd=True)
-    taking_over = not chosen_options(home, None).systemd
+    options = msgspec.structs.replace(chosen_options(home, changes), systemd=True)
+    taking_over = not chosen_options(home, {}).systemd
     if taking_over and (pid := lock_holder(home.automatic_worker_lock)) and (running := _running_tasks(home, pid)):
         raise TaskyardError(
             f"the worker is running {plural(running, 'task')}. Run `taskyard server stop --drain`, then install."
@@ -118,10 +121,17 @@ def install(home: Home, worker: bool | None) -> list[str]:
     return paths
 
 
-def chosen_options(home: Home, worker: bool | None) -> ServerOptions:
+def chosen_options(home: Home, changes: Changes) -> ServerOptions:
     remembered = home.options()
     by_systemd = remembered.systemd and systemd.is_installed(home)
-    return ServerOptions(remembered.worker if worker is None else worker, by_systemd)
+    options = msgspec.structs.replace(remembered, **{**changes, "systemd": by_systemd})
+    if (
+        options.listen
+        and remembered.listen
+        and split_address(options.listen) == (split_address(remembered.listen)[0], 0)
+    ):
+        return msgspec.structs.replace(options, listen=remembered.listen)  # the port that join strings have
+    return options
 
 
 @contextmanager
@@ -188,7 +198,9 @@ def _until(holds: Callable[[], bool], seconds: float | None) -> bool:
 def _running_tasks(home: Home, supervisor: int) -> int:
     """If the server cannot say, they are counted in the process table, where an idle runner looks like one."""
     with suppress(transport.NoAnswer, TaskyardError):
-        for view in decode_json(transport.request(home.socket, "GET", "/workers", timeout=5), list[WorkerView]):
+        for view in decode_json(
+            transport.request(Endpoint(socket=home.socket), "GET", "/workers", timeout=5), list[WorkerView]
+        ):
             if view.pid == supervisor and view.state != "unreachable":
                 return view.running
     import psutil
@@ -206,7 +218,9 @@ def _room_of_worker(home: Home) -> str:
     """It is said because the worker keeps the affinity and the limits of whichever command started it."""
     pid = lock_holder(home.automatic_worker_lock)
     with suppress(transport.NoAnswer, Unavailable):
-        for worker in decode_json(transport.request(home.socket, "GET", "/workers", timeout=10), list[WorkerView]):
+        for worker in decode_json(
+            transport.request(Endpoint(socket=home.socket), "GET", "/workers", timeout=10), list[WorkerView]
+        ):
             if worker.pid == pid:
                 gpus = f" and {plural(len(worker.gpus), 'GPU')}" if worker.gpus else ""
                 return f" with {plural(worker.cpus, 'CPU')}{gpus}"

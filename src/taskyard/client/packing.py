@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 from taskyard import blobs, pickling
 from taskyard.model.calls import Results
+from taskyard.model.endpoint import Endpoint
 from taskyard.model.errors import TaskyardError
 from taskyard.pickling import LARGE_BYTES, SCALARS
 
@@ -175,13 +176,13 @@ def pack_arguments(arguments: tuple[object, ...], keywords: Mapping[str, object]
     return packed if len(packed) < LARGE_BYTES else dumps(_Large(needs.add_blob(packed)), needs)
 
 
-def fetch_large(results: Results, socket: str) -> None:
+def fetch_large(results: Results, server: Endpoint) -> None:
     """Put each large value in the place of its name."""
     for at, value in enumerate(results.values if results.count == 1 or len(results.values) == 1 else ()):
         if value[:1] in (pickling.RETURNED_BLOB, pickling.RAISED_BLOB):
             content = io.BytesIO()
             content.write(value[:1].lower() + value[1 : -pickling.NAME_BYTES])
-            blobs.download(socket, value[-pickling.NAME_BYTES :].decode(), content)
+            blobs.download(server, value[-pickling.NAME_BYTES :].decode(), content)
             results.values[at] = content.getvalue()
 
 

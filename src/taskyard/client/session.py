@@ -17,10 +17,11 @@ from websockets.sync.client import ClientConnection, unix_connect
 from taskyard import blobs, presence
 from taskyard.client import packing
 from taskyard.client.packing import Needs
-from taskyard.home import connect
+from taskyard.dialling import dial
 from taskyard.model import calls as wire
+from taskyard.model.endpoint import Endpoint
 from taskyard.model.errors import NotFound, TaskyardError, Unavailable
-from taskyard.model.protocol import PROTOCOL, PROTOCOL_HEADER, SESSION_PATH
+from taskyard.model.protocol import SESSION_PATH
 
 if TYPE_CHECKING:
     from taskyard.client.client import Client
@@ -159,9 +160,9 @@ class Session:
 
     def _converse(self) -> None:
         with unix_connect(
-            sock=connect(self.client.socket),
+            sock=dial(self.client.endpoint),
             uri=f"ws://taskyard{SESSION_PATH}",
-            additional_headers={PROTOCOL_HEADER: str(PROTOCOL)},
+            additional_headers=self.client.endpoint.headers(),
             max_size=None,
             ping_interval=None,
             compression=None,
@@ -225,7 +226,7 @@ class Session:
             link.send(msgpack.encode(wire.Delivered(job, delivered)))
         if chunk:
             for name in chunk.needs.blobs.keys() - stream.kept_by_server:
-                blobs.upload(self.client.socket, name, chunk.needs.blobs[name])
+                blobs.upload(self.client.endpoint, name, chunk.needs.blobs[name])
             link.send(
                 msgpack.encode(wire.Append(job, chunk.start, chunk.items, [*chunk.needs.blobs], [*chunk.needs.lasting]))
             )
@@ -250,7 +251,7 @@ class Session:
             return
         for results in message.results if isinstance(message, wire.Page) else ():
             try:
-                packing.fetch_large(results, self.client.socket)
+                packing.fetch_large(results, self.client.endpoint)
             except NotFound as error:
                 results.values, results.detail = [], str(error)
             stream.on_results(results)
@@ -280,16 +281,16 @@ def _has_work(stream: Stream) -> bool:
     return not stream.is_attached or may_append or (stream.wants_close and stream.is_saved and not stream.close_sent)
 
 
-_sessions: dict[str, Session] = {}
+_sessions: dict[Endpoint, Session] = {}
 _sessions_lock = threading.Lock()
 
 
 def session_of(client: "Client") -> Session:
     """One for each server, in each process."""
     with _sessions_lock:
-        if client.socket not in _sessions:
-            _sessions[client.socket] = Session(client)
-        return _sessions[client.socket]
+        if client.endpoint not in _sessions:
+            _sessions[client.endpoint] = Session(client)
+        return _sessions[client.endpoint]
 
 
 def _after_fork() -> None:

@@ -19,6 +19,7 @@ _ALLOCATION = frozenset(
         ),
     }
 )
+_TOKENS = frozenset({"TASKYARD_SERVER", "TASKYARD_JOIN"})  # a task gets a credential of its own
 _CONFIGURATION = frozenset({"SLURM_CONF"})
 
 
@@ -32,7 +33,7 @@ def os_text(value: "str | bytes | os.PathLike[str]") -> str:
 
 def environment(unset: Iterable[str] = ()) -> dict[str, str]:
     variables = {from_bytes(name): from_bytes(value) for name, value in os.environb.items()}
-    dropped = {*_ALLOCATION, *unset}
+    dropped = {*_ALLOCATION, *_TOKENS, *unset}
     if "TASKYARD_RANK" in variables:
         dropped |= {"TASKYARD_RANK", "TASKYARD_NODES", "TASKYARD_HOSTS", "MASTER_ADDR", "MASTER_PORT"}
         dropped |= {name for name in variables if name.startswith("PET_")}

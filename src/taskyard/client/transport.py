@@ -1,9 +1,10 @@
-"""One HTTP request on the server's socket. `http.client` would add a quarter to the time of every command."""
+"""One HTTP request to the server. `http.client` would add a quarter to the time of every command."""
 
-from taskyard.home import connect
-from taskyard.model.errors import TaskyardError, TooLarge, Unavailable, error_for
+from taskyard.dialling import cause_of, dial, pass_over
+from taskyard.model.endpoint import Endpoint
+from taskyard.model.errors import StandingBy, TaskyardError, TooLarge, Unavailable, error_for
 from taskyard.model.limits import MAX_BODY_BYTES
-from taskyard.model.protocol import API, PROTOCOL, PROTOCOL_HEADER
+from taskyard.model.protocol import API
 from taskyard.model.text import decode_json, to_bytes
 from taskyard.model.units import format_size
 
@@ -11,9 +12,10 @@ _UNRESERVED = frozenset(b"abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ01
 
 
 class NoAnswer(Exception):
-    def __init__(self, cause: str, *, sent: bool) -> None:
+    def __init__(self, cause: str, *, sent: bool, may_pass: bool = False) -> None:
         super().__init__(cause)
         self.sent = sent  # the server may have carried the request out
+        self.may_pass = may_pass  # a standby may be about to take over
 
 
 def escaped(text: str) -> str:
@@ -21,17 +23,20 @@ def escaped(text: str) -> str:
 
 
 def request(
-    socket_path: str, method: str, target: str, body: bytes = b"", headers: str = "", timeout: float | None = None
+    server: Endpoint, method: str, target: str, body: bytes = b"", headers: str = "", timeout: float | None = None
 ) -> bytes:
     """The body of a successful answer. A refusal is raised as the error that it stands for."""
     if len(body) > MAX_BODY_BYTES:
         raise TooLarge(f"the request is past the limit of {format_size(MAX_BODY_BYTES)}. Split it into several jobs.")
     try:
-        link = connect(socket_path)
+        link = dial(server)
     except OSError as error:
-        raise NoAnswer(error.strerror or "", sent=False) from None
+        raise NoAnswer(
+            cause_of(error), sent=False, may_pass=isinstance(error, TimeoutError) and len(server.addresses) > 1
+        ) from None
+    headers += "".join(f"{name}: {value}\r\n" for name, value in server.headers().items())
     head = (
-        f"{method} {API}{target} HTTP/1.1\r\nHost: taskyard\r\nConnection: close\r\n{PROTOCOL_HEADER}: {PROTOCOL}\r\n"
+        f"{method} {API}{target} HTTP/1.1\r\nHost: taskyard\r\nConnection: close\r\n"
         f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\n{headers}\r\n"
     )
     with link, link.makefile("rb") as answer:
@@ -39,7 +44,7 @@ def request(
         try:
             try:
                 link.sendall(head.encode() + body)
-            except BrokenPipeError:  # it may have refused before the end
+            except ConnectionError:  # it may have refused before the end
                 link.settimeout(1)
             status, length = answer.readline().split()[1:2], -1
             while line := answer.readline().strip():
@@ -47,13 +52,16 @@ def request(
                 length = int(value) if name.lower() == b"content-length" else length
             content = answer.read(max(length, 0))
         except TimeoutError:
-            raise Unavailable(f"the server at {socket_path} does not answer. Try `taskyard server restart`.") from None
+            raise Unavailable(f"the server at {server} does not answer. Try `taskyard server restart`.") from None
         except OSError as error:
-            raise NoAnswer(error.strerror or "", sent=True) from None
+            raise NoAnswer(cause_of(error), sent=True) from None
     if len(content) != length:
         raise NoAnswer("it hung up", sent=True)
     if status == [b"200"]:
         return content
+    if status == [b"%d" % StandingBy.http_status] and server.addresses:
+        pass_over(server)
+        raise NoAnswer("it stands by", sent=False, may_pass=True)
     try:
         message = decode_json(content, dict[str, str])["error"]
     except (TaskyardError, KeyError):

@@ -29,6 +29,7 @@ LABELS = Refusal(Code.NO_ELIGIBLE_WORKER, "labels")
 OTHER_PYTHON = Refusal(Code.PYTHON_VERSION, "")
 NOT_NAMED = Refusal(Code.NO_ELIGIBLE_WORKER, "not named")
 AVOIDED = Refusal(Code.NO_ELIGIBLE_WORKER, "avoided")
+NOT_THEIRS = Refusal(Code.NO_ELIGIBLE_WORKER, "not theirs")
 UNKNOWN_RESOURCE = Refusal(Code.UNKNOWN_RESOURCE, "")
 TOO_BIG = Refusal(Code.TOO_BIG, "")
 TASK_LIMIT = Refusal(Code.TASK_LIMIT, "")
@@ -57,6 +58,11 @@ def not_ready(worker: Worker, shape: Shape, settings: Settings) -> Refusal | Non
 
 def excluded(worker: Worker, shape: Shape, settings: Settings) -> Refusal | None:
     return EXCLUDED if worker.name in settings.exclude_workers else None
+
+
+def not_theirs(worker: Worker, shape: Shape, settings: Settings) -> Refusal | None:
+    belonging = worker.record.belonging
+    return None if belonging.serves_all or belonging.user == shape.user else NOT_THEIRS
 
 
 def not_wanted(worker: Worker, shape: Shape, settings: Settings) -> Refusal | None:
@@ -127,7 +133,13 @@ def gpu_in_use(worker: Worker, shape: Shape, settings: Settings) -> Refusal | No
     return GPU_IN_USE if blocked else None
 
 
-PERMANENT: tuple[Rule, ...] = (not_wanted, other_python, too_small, over_split)  # no amount of waiting lifts these
+PERMANENT: tuple[Rule, ...] = (
+    not_theirs,
+    not_wanted,
+    other_python,
+    too_small,
+    over_split,
+)  # no amount of waiting lifts these
 SUITABILITY: tuple[Rule, ...] = (*PERMANENT, excluded, not_ready)
 PRESSURE: tuple[Rule, ...] = (memory_pressure, disk_pressure)
 ROOM: tuple[Rule, ...] = (busy, split_in_use, task_limit, *PRESSURE, gpu_in_use)

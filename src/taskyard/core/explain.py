@@ -249,4 +249,5 @@ _PASSING_FIRST = [
     admission.LABELS,
     admission.NOT_NAMED,
     admission.AVOIDED,
+    admission.NOT_THEIRS,
 ]

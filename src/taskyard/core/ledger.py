@@ -246,7 +246,8 @@ class Ledger:
         offer, is_ready = worker.offer, worker.state is WorkerState.READY and worker.load and not worker.strays
         sizes = offer.cpus, offer.mem_bytes, *(gpu.mem_bytes for gpu in offer.gpus)
         kind = sizes, frozenset(offer.labels.items()), frozenset(offer.resources.items()), offer.python
-        worker.kind = self._kinds.setdefault(kind, len(self._kinds) + 1) if is_ready else 0
+        users = None if worker.record.belonging.serves_all else worker.record.belonging.user
+        worker.kind = self._kinds.setdefault((users, kind), len(self._kinds) + 1) if is_ready else 0
         self.touch(worker, opening=True)
 
     def touch(self, worker: Worker, *, opening: bool) -> None:

@@ -8,7 +8,7 @@ from taskyard.core.ledger import Assignment, Worker
 from taskyard.core.yard import Yard
 from taskyard.model import settings
 from taskyard.model.errors import NotFound, TaskyardError
-from taskyard.model.records import WorkerRecord
+from taskyard.model.records import ANYONES, Belonging, WorkerRecord
 from taskyard.model.resources import Load
 from taskyard.model.spans import positions
 from taskyard.model.states import WorkerState
@@ -19,15 +19,16 @@ from taskyard.model.wire import Configure, Hello, Key, Recall, Report, Welcome
 _LONGEST_HEARTBEAT_SECONDS = 2.0
 
 
-def join(yard: Yard, hello: Hello, welcome: Welcome) -> Worker:
+def join(yard: Yard, hello: Hello, welcome: Welcome, belonging: Belonging = ANYONES) -> Worker:
     """Take a worker in, and settle every attempt that it was thought to have."""
     name = hello.offer.name
-    record = WorkerRecord(offer=hello.offer, journal_id=hello.journal_id, boot_id=hello.boot_id)
+    record = WorkerRecord(offer=hello.offer, journal_id=hello.journal_id, boot_id=hello.boot_id, belonging=belonging)
     worker = yard.ledger.workers.get(name)
     if worker is None:
         worker, rebooted = enrol(yard, record), False
     else:
         rebooted = worker.offer.host == hello.offer.host and worker.record.boot_id != hello.boot_id
+        _check_same_owner(worker, belonging)
         _check_same_worker(worker, hello, rebooted)
         if rebooted and worker.record.journal_id == hello.journal_id:
             _settle_neighbours(yard, worker)
@@ -71,6 +72,17 @@ def enrol(yard: Yard, record: WorkerRecord) -> Worker:
     return Worker(record.offer.name, record, record.offer, yard.ledger.room(record.offer.room), yard.now)
 
 
+def _check_same_owner(worker: Worker, claim: Belonging) -> None:
+    known = worker.record.belonging
+    if known.user != claim.user:
+        raise TaskyardError(
+            f"the name {worker.name} belongs to a worker of {known.user}.\n"
+            f"Choose another --name or, if that worker is gone, have its owner run `taskyard forget {worker.name}`."
+        )
+    if not claim.serves_all and any(lane.lot.job.plan.user != claim.user for lane in worker.lanes.values()):
+        raise TaskyardError(f"worker {worker.name} still holds other users' tasks. Start it as it was started before.")
+
+
 def _check_same_worker(worker: Worker, hello: Hello, rebooted: bool) -> None:
     if worker.record.journal_id == hello.journal_id:
         return
@@ -94,8 +106,12 @@ def _settle_neighbours(yard: Yard, witness: Worker) -> None:
         for each in yard.ledger.workers.values()
         if each is not witness and (each.offer.host, each.record.boot_id) == boot
     ]
-    if not any(each.connected for each in neighbours):  # or else it may be the journal that has moved
-        for each in neighbours:
+    if any(each.connected for each in neighbours):  # it may be the journal that has moved
+        return
+    says = witness.record.belonging
+    for each in neighbours:
+        theirs = each.record.belonging
+        if says.serves_all or (theirs.user == says.user and not theirs.serves_all):  # nobody speaks for a stranger
             _settle_all(yard, each, lambda key: False, never_started=False, detail="its host was restarted")
 
 

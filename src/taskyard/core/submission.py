@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from taskyard.core import contexts, dependencies, queues
 from taskyard.core.job import Job
 from taskyard.core.yard import Yard
-from taskyard.model.errors import BadInput
+from taskyard.model.errors import BadInput, Forbidden
 from taskyard.model.indexes import parse_indexes
 from taskyard.model.records import JobRecord, Need, Plan, Standing, Verdict
 from taskyard.model.states import State
@@ -26,10 +26,14 @@ def submit(
     """
     queues.admit(yard, plan.queue, plan.user)
     plan.terms = [queues.under_rules(yard, plan.queue, terms) for terms in plan.terms]
+    plan.terms = [replace(terms, shape=replace(terms.shape, user=plan.user)) for terms in plan.terms]
     if plan.replicas:  # a queue's time limit is for each call, and not for the runner that they share
         plan.terms = [replace(terms, time_limit_seconds=None) for terms in plan.terms]
-    if plan.calls and plan.calls.context is not None and plan.calls.context not in yard.contexts:
-        raise BadInput(f"job {plan.calls.context} is no open context. Submit the context again.")
+    if plan.calls and plan.calls.context is not None:
+        if (context := yard.contexts.get(plan.calls.context)) is None:
+            raise BadInput(f"job {plan.calls.context} is no open context. Submit the context again.")
+        if context.plan.user != plan.user:
+            raise Forbidden(f"context {context.id} belongs to {context.plan.user}. Submit one of your own.")
     closed = closed or {}
     needs = list(needs)
     parents = [yard.jobs.get(need.parent) or closed.get(need.parent) for need in needs]

@@ -21,6 +21,18 @@ class TooLarge(BadInput):
     http_status = 413
 
 
+class Unauthorized(TaskyardError):
+    """The request has no token, or one that the server does not know."""
+
+    http_status = 401
+
+
+class Forbidden(TaskyardError):
+    """The caller is known, and may not do this."""
+
+    http_status = 403
+
+
 class NotFound(TaskyardError, LookupError):
     """There is no such job, task or worker."""
 
@@ -33,6 +45,12 @@ class Unavailable(TaskyardError):
     http_status = 503
 
 
+class StandingBy(Unavailable):
+    """Another server leads, or is about to."""
+
+    http_status = 421
+
+
 def error_for(http_status: int, message: str) -> TaskyardError:
-    kinds = {kind.http_status: kind for kind in (BadInput, TooLarge, NotFound, Unavailable)}
-    return kinds.get(http_status, TaskyardError)(message)
+    kinds = BadInput, TooLarge, Unauthorized, Forbidden, NotFound, Unavailable, StandingBy
+    return next((kind for kind in kinds if kind.http_status == http_status), TaskyardError)(message)

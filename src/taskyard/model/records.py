@@ -126,10 +126,23 @@ class LaneRecord(msgspec.Struct, kw_only=True):
     borrowed: bool = False
 
 
+class Belonging(msgspec.Struct, frozen=True, kw_only=True):
+    """Whose a worker is. The server decides that from its token, and never from what the worker says."""
+
+    user: str = ""
+    token: str = ""  # the digest of its secret
+    pool: str = ""
+    serves_all: bool = False  # or else only that user's tasks
+
+
+ANYONES = Belonging(serves_all=True)
+
+
 class WorkerRecord(msgspec.Struct, kw_only=True):
     offer: Offer
     journal_id: str
     boot_id: str
+    belonging: Belonging = ANYONES
     draining: bool = False
 
 

@@ -29,6 +29,7 @@ class Shape(msgspec.Struct, frozen=True, omit_defaults=True, cache_hash=True):
     context: int = 0  # the job of the replicas that a call needs
     replica: str = ""  # the key of the context that the task loads
     queue: str = "default"  # the core fills it in from the job's plan
+    user: str = ""  # likewise
 
     @property
     def gpu_count(self) -> int:

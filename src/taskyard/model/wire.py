@@ -130,6 +130,7 @@ class Assign(msgspec.Struct, tag=True, kw_only=True):
     owner: Owner | None = None  # None: they run under the worker's own account
     # The core knows nothing of commands. The server adds these from the store, one index and item for each position.
     recipe: bytes = b""
+    credential: str = ""  # with which its tasks act for their owner: a token, or a whole join string
     indexes: list[int] = []
     items: list[bytes] = []
     blobs: list[str] = []

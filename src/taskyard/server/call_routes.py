@@ -1,5 +1,6 @@
 """The API for what Python calls need beside their WebSocket: large values, results and contexts."""
 
+import hashlib
 import os
 import tempfile
 from contextlib import suppress
@@ -10,31 +11,46 @@ from starlette.responses import FileResponse, Response
 
 from taskyard.core import contexts
 from taskyard.model import api
+from taskyard.model.access import Role
 from taskyard.model.calls import check_blob_name
-from taskyard.model.errors import BadInput, NotFound
+from taskyard.model.errors import BadInput, Forbidden, NotFound
 from taskyard.server import views
+from taskyard.server.blob_access import is_result
 from taskyard.server.loop import cannot_save
 from taskyard.server.news import Topic, deadline_in
 from taskyard.server.routing import Call, Operations, Upload
+from taskyard.server.rules import Rule
 from taskyard.store import loading, selection, values
 from taskyard.store.database import Connection, make_folder, sync_path
 
 operations = Operations()
 
 
-@operations.add("PUT", "/blobs/{blob}")
+@operations.add("PUT", "/blobs/{blob}", Rule.ANY_TOKEN)
 async def put_blob(call: Call, blob: str, upload: Upload) -> None:
-    """Store a large value. One that no call or result names within an hour is deleted."""
+    """Store a large value. One that no call or result names within an hour is deleted.
+
+    An argument is named by its SHA-256. Workers' tokens can store only results.
+    """
     loop, path = call.loop, values.blob_path(call.loop.store, check_blob_name(blob))
+    if call.caller.role is Role.WORKER and not is_result(blob):
+        raise Forbidden("a worker's token can store only results. Use a user's.")
+    digest = None if call.caller.is_admin or is_result(blob) else hashlib.sha256()
     try:
         await loop.in_thread(partial(make_folder, path.parent))
         with tempfile.NamedTemporaryFile(dir=path.parent) as file:
             async for piece in upload.pieces:
                 await loop.in_thread(partial(file.write, piece))
+                if digest:
+                    digest.update(piece)
+            if digest and digest.hexdigest() != blob:
+                raise BadInput("the value's name is not the SHA-256 of its content. Name it so.")
             await loop.in_thread(file.flush)
             await loop.in_thread(partial(_publish, Path(file.name), path))
     except OSError as error:
         raise cannot_save(error) from None
+    if digest:
+        call.server.blobs.note(call.user, blob)
 
 
 def _publish(written: Path, path: Path) -> None:
@@ -44,16 +60,16 @@ def _publish(written: Path, path: Path) -> None:
     sync_path(path.parent)
 
 
-@operations.add("GET", "/blobs/{blob}")
+@operations.add("GET", "/blobs/{blob}", Rule.ANY_TOKEN)
 async def get_blob(call: Call, blob: str) -> Response:
-    """A large value."""
+    """A large value: for a user, one of their own; for a worker, one that its attempts need."""
     path = values.blob_path(call.loop.store, check_blob_name(blob))
-    if not path.exists():
+    if not (await call.server.blobs.may_read(call.caller, blob) and path.exists()):
         raise NotFound(f"there is no value {blob}. It was delivered or pruned, and so is not kept.")
     return FileResponse(path, media_type="application/octet-stream")
 
 
-@operations.add("GET", "/jobs/{id}/results")
+@operations.add("GET", "/jobs/{id}/results", Rule.JOB_OWNER)
 async def read_results(call: Call, id: str, query: api.ResultsQuery) -> api.ResultsPage:
     """The results of a job of detached calls, as they came.
 
@@ -78,13 +94,13 @@ async def read_results(call: Call, id: str, query: api.ResultsQuery) -> api.Resu
                 return page
 
 
-@operations.add("GET", "/contexts")
+@operations.add("GET", "/contexts", Rule.USER)
 async def list_contexts(call: Call) -> list[api.ContextView]:
     """The contexts, and which workers hold them."""
     return [views.context_view(call.loop.yard, context) for context in call.loop.yard.contexts.values()]
 
 
-@operations.add("POST", "/contexts/{id}/deploy")
+@operations.add("POST", "/contexts/{id}/deploy", Rule.JOB_OWNER)
 async def deploy(call: Call, id: str, body: api.Deploy) -> api.ContextView:
     """Pin this many replicas of a context, which is named by its job. 0 lets them go."""
     job, _ = await call.loop.query(lambda db: selection.resolve_one(db, id, call.user))

@@ -13,11 +13,12 @@ from taskyard.model.text import quoted
 from taskyard.model.units import parse_duration
 from taskyard.server import chores, views
 from taskyard.server.routing import Call, Operations
+from taskyard.server.rules import Rule
 
 operations = Operations()
 
 
-@operations.add("GET", "/workers")
+@operations.add("GET", "/workers", Rule.USER)
 async def list_workers(call: Call) -> list[api.WorkerView]:
     """The workers, their room, and who holds each GPU."""
     return views.workers(call.loop.yard)
@@ -31,44 +32,44 @@ async def _set_draining(call: Call, name: str, draining: bool) -> api.WorkerView
     return await call.loop.apply(change)
 
 
-@operations.add("POST", "/workers/{name}/drain")
+@operations.add("POST", "/workers/{name}/drain", Rule.WORKER_OWNER)
 async def drain(call: Call, name: str) -> api.WorkerView:
     """Let a worker finish what it runs, and give it nothing new."""
     return await _set_draining(call, name, True)
 
 
-@operations.add("POST", "/workers/{name}/resume")
+@operations.add("POST", "/workers/{name}/resume", Rule.WORKER_OWNER)
 async def resume(call: Call, name: str) -> api.WorkerView:
     """Give a drained or quarantined worker work again."""
     return await _set_draining(call, name, False)
 
 
-@operations.add("DELETE", "/workers/{name}")
+@operations.add("DELETE", "/workers/{name}", Rule.WORKER_OWNER)
 async def forget(call: Call, name: str) -> None:
     """Declare an unreachable worker and its attempts dead, and free its room."""
     await call.loop.apply(lambda: membership.forget(call.loop.yard, name))
 
 
-@operations.add("GET", "/queues")
+@operations.add("GET", "/queues", Rule.USER)
 async def list_queues(call: Call) -> list[api.QueueView]:
     """The queues, their shares, and what each of their users holds."""
     return views.queues(call.loop.yard)
 
 
-@operations.add("GET", "/settings")
+@operations.add("GET", "/settings", Rule.ADMIN)
 async def read_settings(call: Call) -> dict[str, settings.Value]:
     """Every setting, with its value."""
     return settings.with_defaults(call.loop.yard.chosen_settings)
 
 
-@operations.add("PATCH", "/settings")
+@operations.add("PATCH", "/settings", Rule.ADMIN)
 async def change_settings(call: Call, body: api.SettingsChange) -> dict[str, settings.Value]:
     """Change settings, all or none. A null restores the default."""
     await call.loop.apply(lambda: membership.configure(call.loop.yard, body.values))
     return await read_settings(call)
 
 
-@operations.add("POST", "/prune")
+@operations.add("POST", "/prune", Rule.ADMIN)
 async def prune(call: Call, body: api.Prune) -> api.Pruned:
     """Delete the jobs that finished longer ago than `older_than`, with their environment and output."""
     with about("--older-than"):
@@ -76,7 +77,7 @@ async def prune(call: Call, body: api.Prune) -> api.Pruned:
     return api.Pruned(await chores.prune(call.loop, time.time() - age_seconds))
 
 
-@operations.add("POST", "/server/backup")
+@operations.add("POST", "/server/backup", Rule.ADMIN)
 async def backup(call: Call, body: api.Backup) -> None:
     """Copy the database to a new file on the server's host."""
     if not process_bytes(body.path).startswith(b"/") or not body.path.isprintable():
@@ -84,7 +85,7 @@ async def backup(call: Call, body: api.Backup) -> None:
     await call.loop.in_thread(partial(call.loop.store.backup, body.path))
 
 
-@operations.add("GET", "/server")
+@operations.add("GET", "/server", Rule.ANY_TOKEN)
 async def status(call: Call) -> api.ServerStatus:
     """The server's process and health."""
     return api.ServerStatus(

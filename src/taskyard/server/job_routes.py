@@ -5,14 +5,15 @@ from functools import partial
 
 from taskyard.core import steering as core_steering
 from taskyard.model import api
-from taskyard.model.errors import BadInput, TooLarge
+from taskyard.model.errors import BadInput, NotFound, TooLarge
 from taskyard.model.indexes import parse_indexes
 from taskyard.model.signals import signal_number
 from taskyard.model.spans import Span
 from taskyard.model.spec import JobSpec, check_title
-from taskyard.server import steering, submitting, views
+from taskyard.server import steering, submitting, views, visibility
 from taskyard.server.news import Topic, deadline_in
 from taskyard.server.routing import LARGE_BODY_BYTES, Call, Operations
+from taskyard.server.rules import Rule
 from taskyard.store import commands, loading, output, queries, selection
 from taskyard.store.database import Connection
 from taskyard.store.selection import Selection
@@ -22,6 +23,8 @@ _LARGEST_INPUT_BYTES = 1024 * 1024
 
 
 async def _selection(call: Call, ids: str) -> Selection:
+    if call.jobs is not None:  # a range may by now take in someone else's new job
+        return call.jobs
     return await call.loop.query(lambda db: selection.resolve(db, ids, call.user))
 
 
@@ -29,7 +32,7 @@ async def _one(call: Call, id: str) -> tuple[int, Span | None]:
     return await call.loop.query(lambda db: selection.resolve_one(db, id, call.user))
 
 
-@operations.add("POST", "/jobs")
+@operations.add("POST", "/jobs", Rule.USER)
 async def submit(call: Call, body: JobSpec) -> api.Submitted:
     """Submit a job.
 
@@ -39,7 +42,17 @@ async def submit(call: Call, body: JobSpec) -> api.Submitted:
         check_title(request, "Idempotency-Key")
     prepare = partial(submitting.prepare, body, call.user, request)
     prepared = await call.loop.in_thread(prepare) if call.body_bytes > LARGE_BODY_BYTES else prepare()
-    submitted = await call.loop.apply(partial(submitting.submit, call.loop, prepared))
+
+    def take_in() -> api.Submitted:
+        if (
+            body.python
+            and body.python.replicas
+            and not call.server.blobs.may_name(call.caller, [body.python.replicas.load])
+        ):
+            raise NotFound("the server does not have this context's code from you. Send it, and submit again.")
+        return submitting.submit(call.loop, prepared)
+
+    submitted = await call.loop.apply(take_in)
     if body.python and not body.python.replicas:
         call.server.leases.expect(submitted.id)
     if body.stdin:
@@ -47,7 +60,7 @@ async def submit(call: Call, body: JobSpec) -> api.Submitted:
     return submitted
 
 
-@operations.add("GET", "/jobs")
+@operations.add("GET", "/jobs", Rule.USER)
 async def list_jobs(call: Call, query: api.ListQuery) -> list[api.JobSummary]:
     """List jobs by rising id.
 
@@ -58,18 +71,20 @@ async def list_jobs(call: Call, query: api.ListQuery) -> list[api.JobSummary]:
     return summaries
 
 
-@operations.add("GET", "/jobs/{id}")
+@operations.add("GET", "/jobs/{id}", Rule.USER)
 async def show(call: Call, id: str, query: api.ShowQuery) -> api.JobView:
     """A job with its tasks and their attempts.
 
     For the next page of tasks, pass `next_position` as `start`.
     """
     view = await call.loop.query(lambda db: queries.job_view(db, *selection.resolve_one(db, id, call.user), query))
+    if query.env and not call.caller.owns(view.user):
+        raise visibility.not_yours(view.id, view.user)
     views.add_reasons(call.loop.yard, [view])
-    return view
+    return visibility.job_view(call.caller, view)
 
 
-@operations.add("GET", "/jobs/{id}/why")
+@operations.add("GET", "/jobs/{id}/why", Rule.USER)
 async def why(call: Call, id: str) -> api.Why:
     """Every reason that a job or task waits."""
     job, span = await _one(call, id)
@@ -77,7 +92,7 @@ async def why(call: Call, id: str) -> api.Why:
     return views.why(call.loop.yard, summary, span)
 
 
-@operations.add("GET", "/jobs/{ids}/progress")
+@operations.add("GET", "/jobs/{ids}/progress", Rule.USER)
 async def progress(call: Call, ids: str, query: api.ProgressQuery) -> api.Progress:
     """Count tasks by state.
 
@@ -96,7 +111,7 @@ async def progress(call: Call, ids: str, query: api.ProgressQuery) -> api.Progre
     return await loop.query(lambda db: queries.progress(db, chosen))
 
 
-@operations.add("GET", "/jobs/{id}/output")
+@operations.add("GET", "/jobs/{id}/output", Rule.JOB_OWNER)
 async def read_output(call: Call, id: str, query: api.OutputQuery) -> api.OutputPage:
     """A page of output.
 
@@ -121,7 +136,7 @@ async def read_output(call: Call, id: str, query: api.OutputQuery) -> api.Output
             query.cursor = page.cursor
 
 
-@operations.add("POST", "/jobs/{id}/input")
+@operations.add("POST", "/jobs/{id}/input", Rule.JOB_OWNER)
 async def send_input(call: Call, id: str, body: api.InputChunk) -> api.InputReceipt:
     """Send up to 1 MiB of input to a job that was submitted with `stdin`.
 
@@ -149,43 +164,45 @@ async def _on_each(call: Call, ids: str, action: steering.Action) -> api.Steered
     return await _steer(call, ids, lambda chosen: steering.on_each(call.loop, chosen, action))
 
 
-@operations.add("POST", "/jobs/{ids}/cancel")
+@operations.add("POST", "/jobs/{ids}/cancel", Rule.JOB_OWNER)
 async def cancel(call: Call, ids: str, body: api.Cancel) -> api.Steered:
     """Cancel tasks, running or not; with `waiting`, only those that have not started."""
     return await _on_each(call, ids, partial(core_steering.cancel, only_waiting=body.waiting))
 
 
-@operations.add("POST", "/jobs/{ids}/hold")
+@operations.add("POST", "/jobs/{ids}/hold", Rule.JOB_OWNER)
 async def hold(call: Call, ids: str) -> api.Steered:
     """Keep tasks that have not started from starting."""
     return await _on_each(call, ids, core_steering.hold)
 
 
-@operations.add("POST", "/jobs/{ids}/release")
+@operations.add("POST", "/jobs/{ids}/release", Rule.JOB_OWNER)
 async def release(call: Call, ids: str) -> api.Steered:
     """Let held tasks start."""
     return await _on_each(call, ids, core_steering.release)
 
 
-@operations.add("POST", "/jobs/{ids}/signal")
+@operations.add("POST", "/jobs/{ids}/signal", Rule.JOB_OWNER)
 async def signal(call: Call, ids: str, body: api.SendSignal) -> api.Steered:
     """Send a signal to the running tasks: `to` all their processes, the first, or the marked ones."""
     return await _on_each(call, ids, partial(core_steering.signal, number=signal_number(body.signal), to=body.to))
 
 
-@operations.add("POST", "/jobs/{ids}/update")
+@operations.add("POST", "/jobs/{ids}/update", Rule.JOB_OWNER)
 async def update(call: Call, ids: str, body: api.Update) -> api.Steered:
     """Change what tasks that have not started ask for."""
-    return await _steer(call, ids, lambda chosen: steering.update(call.loop, chosen, body))
+    return await _steer(
+        call, ids, lambda chosen: steering.update(call.loop, chosen, body, by_admin=call.caller.is_admin)
+    )
 
 
-@operations.add("POST", "/jobs/{ids}/requeue")
+@operations.add("POST", "/jobs/{ids}/requeue", Rule.JOB_OWNER)
 async def requeue(call: Call, ids: str, body: api.Requeue) -> api.Steered:
     """Let tasks wait again, whether they run or have ended. Running ones are stopped first."""
     return await _steer(call, ids, lambda chosen: steering.requeue(call.loop, chosen, body))
 
 
-@operations.add("POST", "/jobs/{ids}/retry")
+@operations.add("POST", "/jobs/{ids}/retry", Rule.JOB_OWNER)
 async def retry(call: Call, ids: str, body: api.Retry) -> api.Steered:
     """Run again the tasks that did not succeed, and what was skipped because of them."""
     return await _steer(call, ids, lambda chosen: steering.retry(call.loop, chosen, body))

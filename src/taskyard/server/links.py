@@ -11,9 +11,12 @@ from starlette.websockets import WebSocket, WebSocketDisconnect
 from taskyard.core import attempts, membership
 from taskyard.core.ledger import Worker
 from taskyard.model import wire
-from taskyard.model.errors import TaskyardError
+from taskyard.model.access import Caller
+from taskyard.model.errors import Forbidden, TaskyardError
 from taskyard.model.protocol import PROTOCOL, PROTOCOL_HEADER, mismatch
+from taskyard.model.records import Belonging
 from taskyard.model.resources import check_name
+from taskyard.server.blob_access import is_result
 from taskyard.server.routing import Server
 from taskyard.store.output import Arrival
 
@@ -22,13 +25,25 @@ _decode = msgspec.msgpack.Decoder(wire.FromWorker).decode
 
 
 class Link:
-    def __init__(self, server: Server, socket: WebSocket) -> None:
+    def __init__(self, server: Server, socket: WebSocket, caller: Caller) -> None:
+        self._caller = caller
         self._server, self._loop, self._socket = server, server.loop, socket
         self._outbox: asyncio.Queue[wire.Order | wire.Refusal | None] = asyncio.Queue()
         self._name = ""
+        self._credential = 0, ""  # of the job that was assigned last
 
     def send(self, message: wire.Order) -> None:
+        if type(message) is wire.Assign:
+            if self._credential[0] != message.job:
+                self._credential = message.job, self._credential_for(message.job)
+            message.credential = self._credential[1]
         self._outbox.put_nowait(message)
+
+    def _credential_for(self, job_id: int) -> str:
+        """Another user's task may not be able to open the socket, so it is told the other way in."""
+        access, job = self._server.access, self._loop.yard.jobs.get(job_id)
+        secret = access.task_credential(job_id)
+        return access.join_string(secret) if job and job.plan.user != self._server.owner else secret
 
     def close(self) -> None:
         self._outbox.put_nowait(None)
@@ -87,7 +102,7 @@ class Link:
             yard = self._loop.yard
             try:
                 name = check_name(hello.offer.name, "worker")
-                membership.join(yard, hello, wire.Welcome(self._loop.store.id))
+                membership.join(yard, hello, wire.Welcome(self._loop.store.id), self._belonging(hello))
             except TaskyardError as refusal:
                 return str(refusal)
             if earlier := self._loop.links.get(name):
@@ -102,6 +117,15 @@ class Link:
             self.close()
             return None
 
+    def _belonging(self, hello: wire.Hello) -> Belonging:
+        caller, name = self._caller, hello.offer.name
+        if caller.worker and name != caller.worker:
+            raise Forbidden(f"this join string is for the worker {caller.worker}. Give that as --name.")
+        if not caller.worker and self._server.access.is_kept_for_a_pool(name):
+            raise Forbidden(f"the name {name} is kept for a pool's worker. Choose another --name.")
+        serves_all = bool(caller.pool) and caller.may_share
+        return Belonging(user=caller.user, token=caller.token, pool=caller.pool, serves_all=serves_all)
+
     def _worker(self) -> Worker | None:
         """None once another link has taken this one's place, or the core has given up on it."""
         worker = self._loop.yard.ledger.workers.get(self._name)
@@ -114,6 +138,9 @@ class Link:
         for output in report.output:
             if assignment := attempts.find(yard, worker, output.key):
                 self._loop.batch.output.append(Arrival(assignment.lane.lot.job.id, assignment.number, output))
+        for end in report.ended:
+            if end.blobs:  # or a worker could gain a value by naming it
+                end.blobs = list(filter(is_result, end.blobs))
         yard.send(worker, wire.Ack(report.number))
         membership.report(yard, worker, report)
 

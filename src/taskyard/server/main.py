@@ -17,6 +17,7 @@ from typing import Any
 
 import uvicorn
 import uvloop
+from msgspec.structs import replace
 from starlette.applications import Starlette
 from starlette.routing import WebSocketRoute
 from starlette.websockets import WebSocket
@@ -26,12 +27,24 @@ from taskyard.home import Home, ServerOptions, account_name, is_still_at, lock_h
 from taskyard.model.errors import TaskyardError
 from taskyard.model.protocol import SESSION_PATH, WORKER_PATH
 from taskyard.model.wire import MAX_REPORT_BYTES
-from taskyard.server import call_routes, chores, cluster_routes, job_routes, routing
+from taskyard.server import (
+    call_routes,
+    certificate,
+    chores,
+    cluster_routes,
+    job_routes,
+    listening,
+    routing,
+    token_routes,
+)
+from taskyard.server.access import Access
 from taskyard.server.automatic import AutomaticWorker
+from taskyard.server.blob_access import BlobAccess
 from taskyard.server.keystrokes import KeystrokeRelay
 from taskyard.server.links import Link
 from taskyard.server.loop import CommitLoop
 from taskyard.server.routing import Call, Operations, Server
+from taskyard.server.rules import Rule, let_in
 from taskyard.server.sessions import Leases, Session
 from taskyard.server.stdin import StdinRelay
 from taskyard.store import values
@@ -40,10 +53,12 @@ from taskyard.store.sqlite import SqliteStore
 
 log = logging.getLogger("taskyard")
 _HANG_UP_SECONDS = 2  # how long requests in progress may hold up the end of the server
-OPERATIONS = Operations([*job_routes.operations, *call_routes.operations, *cluster_routes.operations])
+OPERATIONS = Operations(
+    [*job_routes.operations, *call_routes.operations, *cluster_routes.operations, *token_routes.operations]
+)
 
 
-@OPERATIONS.add("GET", "/openapi.json")
+@OPERATIONS.add("GET", "/openapi.json", Rule.ANY_TOKEN)
 async def describe(call: Call) -> dict[str, Any]:
     """This description of the API."""
     return routing.openapi(OPERATIONS)
@@ -59,10 +74,10 @@ def serve(home: Home, options: ServerOptions, on_listening: Callable[[], None] =
     if (lock := take_lock(home.server_lock)) is None:
         pid = lock_holder(home.server_lock)
         raise TaskyardError(f"a server is already running in {home.path} (pid {pid}). See `taskyard server status`.")
-    with closing(SqliteStore(home.store)) as store, _listening(home) as listener:
-        home.remember(options)
+    with closing(SqliteStore(home.store)) as store, _listening(home) as listener, listening.bind(options) as tcp:
+        home.remember(replace(options, listen=tcp.bound if tcp else None))
         Path(home.stopped_marker).unlink(missing_ok=True)
-        uvloop.run(_serve(home, lock, options, store, listener, on_listening))
+        uvloop.run(_serve(home, lock, options, store, listener, tcp, on_listening))
 
 
 @contextmanager
@@ -79,10 +94,12 @@ def _listening(home: Home) -> Iterator[socket.socket]:
 
 def application(server: Server) -> Starlette:
     async def link(websocket: WebSocket) -> None:
-        await Link(server, websocket).serve()
+        if caller := await let_in(server.access, Rule.ATTACHER, websocket):
+            await Link(server, websocket, caller).serve()
 
     async def session(websocket: WebSocket) -> None:
-        await Session(server.loop, server.leases, websocket).serve()
+        if caller := await let_in(server.access, Rule.USER, websocket):
+            await Session(server.loop, server.leases, server.blobs, websocket, caller).serve()
 
     routes = [routing.route(server, operation) for operation in OPERATIONS]
     app = Starlette(
@@ -99,6 +116,7 @@ async def _serve(
     options: ServerOptions,
     store: Store,
     listener: socket.socket,
+    tcp: listening.Listener | None,
     on_listening: Callable[[], None],
 ) -> None:
     ending: asyncio.Queue[int] = asyncio.Queue()
@@ -107,18 +125,21 @@ async def _serve(
     worker = AutomaticWorker(home, options)
     worker.tend() if options.worker else worker.dismiss()
     loop = CommitLoop(store)
+    shown = certificate.settle(store, options, tcp.addresses) if tcp else None
     server = Server(
         loop,
         StdinRelay(loop),
         KeystrokeRelay(loop),
         Leases(loop),
+        Access(loop, account_name(), home.socket, shown, tcp.addresses if tcp else []),
+        BlobAccess(loop),
         account_name(),
         home.socket,
         lambda: worker.is_ready(loop.yard),
     )
     config = uvicorn.Config(
         application(server),
-        http="httptools",
+        http=listening.GuardedProtocol,
         ws="websockets-sansio",
         ws_max_size=MAX_REPORT_BYTES,
         ws_ping_interval=None,  # workers send heartbeats of their own
@@ -136,11 +157,15 @@ async def _serve(
     http = uvicorn.Server(config)
     http.lifespan = config.lifespan_class(config)
     await http.startup([listener])  # and not `serve`, which takes the signals and wakes ten times a second
+    if tcp and shown:
+        await listening.serve_tls(http, tcp, certificate.context_for(shown))
+        log.info("listening on %s, with the certificate %s", tcp.bound, shown.fingerprint)
     gc.freeze()
 
     async def keep_house() -> None:
         _exit_if_displaced(home, lock)
         worker.tend()
+        server.access.tend()
         await server.stdin.tend()
         await server.keystrokes.tend()
         await server.leases.tend()
@@ -148,6 +173,7 @@ async def _serve(
     running = asyncio.create_task(loop.run())
     running.add_done_callback(lambda _: ending.put_nowait(0))
     background = [
+        asyncio.create_task(_every(600.0, server.blobs.tend)),
         asyncio.create_task(_every(1.0, keep_house)),
         asyncio.create_task(_every(5.0, partial(chores.tend_store, loop))),
         asyncio.create_task(_every(600.0, partial(loop.between_turns, partial(values.delete_orphans, store)))),

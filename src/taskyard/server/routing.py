@@ -17,16 +17,24 @@ from starlette.routing import Route
 
 from taskyard import __version__
 from taskyard.model import api
+from taskyard.model.access import Caller
 from taskyard.model.api import Problem
 from taskyard.model.errors import TaskyardError, TooLarge, Unavailable
 from taskyard.model.limits import MAX_BODY_BYTES
 from taskyard.model.protocol import API, PROTOCOL, PROTOCOL_HEADER, mismatch
 from taskyard.model.text import convert, decode_json, encode_json, quoted
 from taskyard.model.units import format_size
+from taskyard.server import visibility
+from taskyard.server.access import Access
+from taskyard.server.blob_access import BlobAccess
 from taskyard.server.keystrokes import KeystrokeRelay
 from taskyard.server.loop import CommitLoop
+from taskyard.server.rules import Rule, check_role
 from taskyard.server.sessions import Leases
 from taskyard.server.stdin import StdinRelay
+from taskyard.store import selection
+from taskyard.store.database import Connection
+from taskyard.store.selection import Selection
 
 log = logging.getLogger("taskyard")
 F = TypeVar("F", bound=Callable[..., Awaitable[Any]])
@@ -37,6 +45,7 @@ _PATH_PARAMETERS = {
     "id": "One job or task: `12`, `12.3` or `last`.",
     "blob": "The name of a large value: 64 hexadecimal digits.",
     "name": "A worker's name.",
+    "token": "A token's name.",
 }
 
 
@@ -46,6 +55,8 @@ class Server:
     stdin: StdinRelay
     keystrokes: KeystrokeRelay
     leases: Leases
+    access: Access
+    blobs: BlobAccess
     owner: str
     socket: str
     is_ready: Callable[[], bool]
@@ -57,9 +68,14 @@ class Server:
 @dataclass(slots=True)
 class Call:
     server: Server
-    user: str
+    caller: Caller
     request: Request
-    body_bytes: int
+    body_bytes: int = 0
+    jobs: Selection | None = None  # that the path names, where the rule had to look
+
+    @property
+    def user(self) -> str:
+        return self.caller.user
 
     @property
     def loop(self) -> CommitLoop:
@@ -77,14 +93,15 @@ class Upload:
 class Operation:
     method: str
     path: str
+    rule: Rule | None
     handler: Callable[..., Awaitable[Any]]
     types: dict[str, Any]  # of the handler's `query` and `body`, where it takes them, and of what it returns
 
 
 class Operations(list[Operation]):
-    def add(self, method: str, path: str) -> Callable[[F], F]:
+    def add(self, method: str, path: str, rule: Rule | None = None) -> Callable[[F], F]:
         def register(handler: F) -> F:
-            self.append(Operation(method, API + path, handler, get_type_hints(handler)))
+            self.append(Operation(method, API + path, rule, handler, get_type_hints(handler)))
             return handler
 
         return register
@@ -110,6 +127,8 @@ def route(server: Server, operation: Operation) -> Route:
 async def _serve(server: Server, operation: Operation, request: Request) -> object:
     if (theirs := request.headers.get(PROTOCOL_HEADER, str(PROTOCOL))) != str(PROTOCOL):
         raise Unavailable(mismatch(theirs, "client"))
+    call = Call(server, await server.access.identify(request), request)
+    await _check(call, operation.rule or Rule.ADMIN)
     arguments: dict[str, object] = dict(request.path_params)
     if "upload" in operation.types:
         arguments["upload"] = Upload(request.stream())
@@ -119,7 +138,22 @@ async def _serve(server: Server, operation: Operation, request: Request) -> obje
     decode = partial(decode_json, body or b"{}", operation.types.get("body", api.Request))
     given = {"query": query, "body": await server.loop.in_thread(decode) if len(body) > LARGE_BODY_BYTES else decode()}
     arguments |= {part: value for part, value in given.items() if part in operation.types}
-    return await operation.handler(Call(server, server.owner, request, len(body)), **arguments)
+    call.body_bytes = len(body)
+    return await operation.handler(call, **arguments)
+
+
+async def _check(call: Call, rule: Rule) -> None:
+    check_role(rule, call.caller)
+    path = call.request.path_params
+
+    def own_jobs(db: Connection) -> Selection:
+        visibility.check_jobs(db, call.caller, jobs := selection.resolve(db, path.get("ids") or path["id"], call.user))
+        return jobs
+
+    if rule is Rule.JOB_OWNER and not call.caller.is_admin:
+        call.jobs = await call.loop.query(own_jobs)
+    elif rule is Rule.WORKER_OWNER:
+        visibility.check_worker(call.loop.yard, call.caller, path["name"])
 
 
 async def _body(request: Request) -> bytes:
@@ -171,7 +205,7 @@ def openapi(operations: list[Operation]) -> dict[str, Any]:
         paths.setdefault(operation.path, {})[operation.method.lower()] = {
             "operationId": operation.handler.__name__,
             "summary": summary,
-            "description": description,
+            "description": f"{description}\n\nFor: {operation.rule}.".lstrip(),
             "parameters": parameters,
             **({"requestBody": content(body)} if (body := types.get("body") or types.get("upload")) else {}),
             "responses": {
@@ -180,7 +214,8 @@ def openapi(operations: list[Operation]) -> dict[str, Any]:
             },
         }
     info = {"title": "Taskyard", "version": __version__}
-    return {"openapi": "3.1.0", "info": info, "paths": paths, "components": {"schemas": components}}
+    parts = {"schemas": components, "securitySchemes": {"token": {"type": "http", "scheme": "bearer"}}}
+    return {"openapi": "3.1.0", "info": info, "paths": paths, "components": parts, "security": [{"token": []}, {}]}
 
 
 _TEXT = {"type": "string"}

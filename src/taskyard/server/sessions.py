@@ -11,9 +11,12 @@ from starlette.websockets import WebSocket, WebSocketDisconnect
 from taskyard.core import calls, contexts, steering
 from taskyard.core.job import Job
 from taskyard.model import calls as wire
+from taskyard.model.access import Caller
 from taskyard.model.errors import TaskyardError, Unavailable
 from taskyard.model.protocol import PROTOCOL, PROTOCOL_HEADER
+from taskyard.server.blob_access import BlobAccess
 from taskyard.server.loop import CommitLoop
+from taskyard.server.visibility import not_yours
 from taskyard.store import values
 
 _decode = msgpack.Decoder(wire.FromClient).decode
@@ -61,7 +64,8 @@ def release(loop: CommitLoop, job_id: int) -> None:
 
 
 class Session:
-    def __init__(self, loop: CommitLoop, leases: Leases, socket: WebSocket) -> None:
+    def __init__(self, loop: CommitLoop, leases: Leases, blobs: BlobAccess, socket: WebSocket, caller: Caller) -> None:
+        self._blobs, self._caller = blobs, caller
         self._loop, self._leases, self._socket = loop, leases, socket
         self._pumps: dict[int, asyncio.Task[None] | None] = {}
 
@@ -83,6 +87,9 @@ class Session:
 
     def _take(self, message: wire.FromClient) -> None:
         loop, job = self._loop, self._loop.yard.jobs.get(message.job)
+        if not (self._caller.is_admin or (job and job.plan.user == self._caller.user)):
+            self._turn_away(message, job)
+            return
         match message:
             case wire.Attach() if message.job not in self._pumps:
                 self._leases.take(message.job)
@@ -97,6 +104,15 @@ class Session:
                 loop.post_idly(partial(self._note_delivered, message))
             case wire.Close():
                 self._later(self._close(message.job))
+
+    def _turn_away(self, message: wire.FromClient, job: Job | None) -> None:
+        """A job that is not in memory has ended, or may yet become someone else's."""
+        if job is None and isinstance(message, wire.Close):
+            self._let_go(message.job)
+            self._later(self._send(wire.Closed(message.job)))
+        elif job or not isinstance(message, wire.Delivered):
+            error = str(not_yours(job.id, job.plan.user)) if job else _given_up(message.job)
+            self._later(self._send(wire.Closed(message.job, error)))
 
     def _later(self, work: Coroutine[None, None, None]) -> asyncio.Task[None]:
         return self._tasks.create_task(work)
@@ -120,6 +136,9 @@ class Session:
             raise TaskyardError(_given_up(append.job))
         if not values.has_blobs(loop.store, append.blobs):
             raise Unavailable("a value was freed just as it was named again")
+        if append.blobs and not self._blobs.may_name(self._caller, append.blobs):
+            raise Unavailable("a value is named that this user has not sent")
+        append.lasting = [name for name in append.lasting if name in append.blobs]
         append.items, append.start = append.items[job.tasks.size - append.start :], job.tasks.size
         if append.items:
             calls.grow(loop.yard, job, len(append.items))
@@ -135,11 +154,14 @@ class Session:
     def _note_delivered(self, delivered: wire.Delivered) -> None:
         self._loop.batch.values.delivered[delivered.job] = delivered.up_to
 
-    async def _close(self, job: int) -> None:
+    def _let_go(self, job: int) -> None:
         if job in self._pumps:
             self._leases.give_up(job)
             if pump := self._pumps.pop(job):
                 pump.cancel()
+
+    async def _close(self, job: int) -> None:
+        self._let_go(job)
         if job not in self._leases.holders:
             await self._loop.apply(partial(release, self._loop, job))
         await self._send(wire.Closed(job))

@@ -59,7 +59,7 @@ def _unconfirmed(loop: CommitLoop, job_id: int, spans: list[Span] | None, stops_
     return job is not None and steering.unconfirmed(loop.yard, job, spans or [(0, job.tasks.size)], stops_too=stops_too)
 
 
-def update(loop: CommitLoop, selection: Selection, request: api.Update) -> Outcome:
+def update(loop: CommitLoop, selection: Selection, request: api.Update, *, by_admin: bool) -> Outcome:
     if request == api.Update():
         raise BadInput("nothing to change was given. Add an option such as --priority high.")
     check_count(request.max_running, "--max-running", 1)
@@ -69,7 +69,7 @@ def update(loop: CommitLoop, selection: Selection, request: api.Update) -> Outco
     yard, chosen = loop.yard, list(_open(loop.yard, selection))
     if request.max_running is not None and any(job.nodes for job, _ in chosen):
         raise BadInput("the tasks of a --nodes job all run at once. Drop --max-running.")
-    revisions = {job: steering.revision(yard, job, request, by_admin=True) for job, _ in chosen}
+    revisions = {job: steering.revision(yard, job, request, by_admin=by_admin) for job, _ in chosen}
     changed = 0
     for job, spans in chosen:
         affected = steering.update(yard, job, spans, revisions[job])
@@ -112,7 +112,7 @@ def retry(loop: CommitLoop, selection: Selection, request: api.Retry) -> Outcome
     yard, ask = loop.yard, Ask(mem=request.mem, time=request.time)
     terms_of(ask)
     chosen = _reopened(loop, selection)
-    revisions = {job: steering.revision(yard, job, ask, by_admin=True) for job, _ in chosen}
+    revisions = {job: steering.revision(yard, job, ask, by_admin=False) for job, _ in chosen}
     for job, spans in chosen:
         steering.check_retry(yard, job, spans, force=request.force)
     before = sum(steering.unsuccessful(job, spans) for job, spans in chosen)

@@ -16,16 +16,18 @@ from contextlib import suppress
 
 import msgspec
 import uvloop
-from websockets.asyncio.client import ClientConnection, unix_connect
+from websockets.asyncio.client import ClientConnection
 from websockets.exceptions import WebSocketException
 
-from taskyard.home import connect, is_still_at
+from taskyard.dialling import cause_of
+from taskyard.home import is_still_at
 from taskyard.model import wire
-from taskyard.model.errors import BadInput
-from taskyard.model.protocol import PROTOCOL, PROTOCOL_HEADER, WORKER_PATH
+from taskyard.model.errors import BadInput, Unauthorized
 from taskyard.model.resources import Load
 from taskyard.model.text import plural
 from taskyard.model.units import amount, format_size
+from taskyard.tls import WrongCertificate
+from taskyard.worker import linking
 from taskyard.worker.hardware import Hardware
 from taskyard.worker.options import BAD_INPUT, DONE, REFUSED, RELOAD, WorkerOptions, options_from
 from taskyard.worker.round_trip import RoundTrip
@@ -142,32 +144,40 @@ class Agent:
                     await asyncio.sleep(_FIRST_PAUSE_SECONDS)
                 self._exit(DONE)
                 return
-            try:
-                async with unix_connect(
-                    sock=connect(self._options.socket),
-                    uri=f"ws://taskyard{WORKER_PATH}",
-                    additional_headers={PROTOCOL_HEADER: str(PROTOCOL)},
-                    max_size=wire.MAX_ORDER_BYTES,
-                    ping_interval=None,
-                    compression=None,
-                    close_timeout=0.5,
-                    proxy=None,
-                ) as link:
-                    await self._converse(link)
-            except (OSError, WebSocketException):
-                pass
+            cause = await self._try_link()
             if self._status.done():
                 return
             if self._attached:
                 pause_seconds, complained = _FIRST_PAUSE_SECONDS, False
             if not complained:
-                log.info("waiting for the server at %s", self._options.socket)
+                log.info("waiting for the server at %s (%s)", shop.transfers.server, cause)
             self._attached, complained = False, True
             shop.holdings.give_up_backlog()  # it may be cancelled, or given to another, before the link is back
             if not shop.holdings.running and (shop.leaving or self._outdated):
                 self._exit(DONE if shop.leaving else RELOAD)
             await asyncio.sleep(pause_seconds)
             pause_seconds = min(2 * pause_seconds, _LONGEST_PAUSE_SECONDS)
+
+    async def _try_link(self) -> str:
+        """Returns why it is not, or no longer, attached."""
+        transfers = self._shop.transfers
+        try:
+            link, address = await linking.open_link(transfers.server)
+        except Unauthorized as error:
+            self._refused(wire.Refusal(str(error)), "its worker's token was revoked")
+            return "it refuses this worker's token"
+        except OSError as error:
+            if isinstance(error, WrongCertificate) and not (self._ever_attached or self._shop.holdings.running):
+                self._refused(wire.Refusal(f"cannot trust {transfers.server}: {error}. Ask an admin for a new one."))
+            return cause_of(error)
+        watcher = asyncio.create_task(linking.watch(link, address, lambda: transfers.server))
+        try:
+            with suppress(OSError, WebSocketException):
+                async with link:
+                    await self._converse(link)
+        finally:
+            watcher.cancel()
+        return "the link was closed"
 
     async def _converse(self, link: ClientConnection) -> None:
         shop = self._shop
@@ -228,7 +238,7 @@ class Agent:
             return load if self._shop.can_write else msgspec.structs.replace(load, free_disk_bytes=-1)
         return None
 
-    def _refused(self, refusal: wire.Refusal) -> None:
+    def _refused(self, refusal: wire.Refusal, detail: str = "another worker has taken its worker's name") -> None:
         if refusal.protocol_differs and self._ever_attached:
             # The server was upgraded. The tasks run on, and then the worker starts again as the new release.
             self._outdated = True
@@ -236,7 +246,7 @@ class Agent:
             print(f"error: {refusal.error}", file=sys.stderr)
             self._exit(REFUSED)
         else:
-            self._shop.stop_all("another worker has taken its worker's name", self._shop.limits.grace_seconds)
+            self._shop.stop_all(detail, self._shop.limits.grace_seconds)
 
     async def _report(self, link: ClientConnection) -> None:
         shop, said_gone = self._shop, False

@@ -21,6 +21,7 @@ from taskyard.worker import batches, runners, spool, tree
 from taskyard.worker.holdings import Held
 from taskyard.worker.journal import Start
 from taskyard.worker.keeper_wire import Stop
+from taskyard.worker.linking import server_for_tasks
 from taskyard.worker.runners import Batch, Runner
 
 if TYPE_CHECKING:
@@ -152,7 +153,8 @@ class Calling:
             return
         runner.batch, self._by_call[head.key] = batch, runner
         items = assign.items[head.rank : head.rank + len(calls)]
-        runner.send((assign.job, assign.number, *head.key, items, batch.began + _DEADLINE_SECONDS))
+        server = server_for_tasks(self._shop.transfers.server, assign.credential)
+        runner.send((assign.job, server, assign.number, *head.key, items, batch.began + _DEADLINE_SECONDS))
         batch.timer = self._loop.call_later(_DEADLINE_SECONDS + 0.002, self._split, runner, batch)
 
     def _ends(self, runner: Runner, batch: Batch) -> list[Ended]:

@@ -25,6 +25,7 @@ class Launch(msgspec.Struct, tag=True):
     account: Account | None  # the same for every launch of one keeper
     recipe: bytes  # empty: the same as last time
     host: str = ""
+    server: bytes = b""  # for TASKYARD_SERVER
 
 
 class Stop(msgspec.Struct, tag=True):

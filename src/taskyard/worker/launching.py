@@ -41,7 +41,7 @@ class Launcher:
         self._folders: list[bytes] = []
         self.recipe = Recipe(words=[], cwd=b"/", umask=0)
         self.script = ScriptFile()
-        self._own = dict(os.environb)
+        self._own = {name: value for name, value in os.environb.items() if name != b"TASKYARD_JOIN"}
         os.environ.clear()
         self.account: Account | None = None
         self._locker: int | None = None
@@ -102,6 +102,7 @@ class Launcher:
             b"TASKYARD_WORKER": (self._options.name or "").encode(),
             b"TASKYARD_CPUS": str(amount(launch.cpus)).encode(),
             b"CUDA_VISIBLE_DEVICES": ",".join(launch.gpus).encode(),
+            b"TASKYARD_SERVER": launch.server,
             b"PWD": recipe.cwd,
             MARKER_VARIABLE: launch.marker.encode(),
         }
@@ -111,7 +112,7 @@ class Launcher:
             # The second tells a submission from inside the task that the first was not the user's choice.
             variables[b"OMP_NUM_THREADS"] = variables[b"TASKYARD_THREADS"] = b"%d" % max(launch.cpus // WHOLE, 1)
         if b"TASKYARD_HOME" not in self._inherited:
-            variables[b"TASKYARD_HOME"] = os.fsencode(os.path.dirname(self._options.socket))
+            variables[b"TASKYARD_HOME"] = os.fsencode(os.path.dirname(self._options.socket) or self._options.home)
         if launch.peers:
             variables |= _peer_variables(launch, launch.peers)
         for name, field in recipe.shell_variables.items():

@@ -6,13 +6,16 @@ import sys
 
 import msgspec
 
+from taskyard.model.endpoint import Endpoint, parse_endpoint
+
 # The agent's exit status tells the supervisor what to do. Any other status is a crash, and it is started again.
 DONE, BAD_INPUT, REFUSED, RELOAD = 0, 2, 3, 4
 
 
 class WorkerOptions(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     home: str
-    socket: str
+    socket: str  # empty for a server that it reaches over TLS
+    joined: bool = False  # it has a join string, in TASKYARD_JOIN
     automatic: bool = False
     name: str | None = None  # the supervisor fills it in
     cpus: int | None = None
@@ -24,6 +27,9 @@ class WorkerOptions(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=Tru
     rack: str | None = None
     shared_files: bool = True
     directory: str = "/"  # of its tasks, without shared files
+
+    def endpoint(self) -> Endpoint:
+        return parse_endpoint(os.environ["TASKYARD_JOIN"]) if self.joined else Endpoint(socket=self.socket)
 
     def file(self, *names: str) -> str:
         return os.path.join(self.home, "workers", self.name or "", *names)

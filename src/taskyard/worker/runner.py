@@ -76,13 +76,17 @@ class Runner:
             os.write(self._results, RECORD.pack(-1, -1, 0, 0, 0, len(value)) + value)
             os._exit(1)
 
-    def _run(self, job: int, number: int, assignment: int, first: int, items: list[bytes], deadline: float) -> bytes:
+    def _run(
+        self, job: int, server: bytes, number: int, assignment: int, first: int, items: list[bytes], deadline: float
+    ) -> bytes:
         if job != self._job and self._has_stale_code():
             return STALE
+        if job != self._job:
+            self._set(b"TASKYARD_SERVER", server)
         self._job = job
         self._must_enter = True  # another directory may have taken the name since the last batch
-        self._set(b"TASKYARD_JOB_ID", job)
-        self._set(b"TASKYARD_ATTEMPT", number)
+        self._set(b"TASKYARD_JOB_ID", b"%d" % job)
+        self._set(b"TASKYARD_ATTEMPT", b"%d" % number)
         began = time.monotonic()
         for position, item in enumerate(items, first):
             self._environ[_INDEX] = self._clean[_INDEX] = index = b"%d" % position
@@ -99,8 +103,8 @@ class Runner:
                 break
         return FREE
 
-    def _set(self, name: bytes, number: int) -> None:
-        self._environ[name] = self._clean[name] = value = b"%d" % number
+    def _set(self, name: bytes, value: bytes) -> None:
+        self._environ[name] = self._clean[name] = value
         os.putenv(name, value)
 
     def _call(self, item: bytes) -> bytes:
@@ -155,7 +159,7 @@ class Runner:
         return pickling.RAISED_BLOB + summary + self._blob(value)
 
     def _blob(self, value: bytes) -> bytes:
-        name = os.urandom(NAME_BYTES // 2).hex()
+        name = (pickling.RESULT_PREFIX + os.urandom(NAME_BYTES // 2).hex())[:NAME_BYTES]
         with open(os.path.join(self._folder, "results", name), "wb") as file:
             file.write(value)
         return name.encode()

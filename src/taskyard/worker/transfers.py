@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 
 from taskyard import blobs
-from taskyard.model.errors import TaskyardError, Unavailable
+from taskyard.model.endpoint import Endpoint
+from taskyard.model.errors import TaskyardError, Unauthorized, Unavailable
 from taskyard.worker.options import WorkerOptions
 
 _KEEP_SECONDS = 600.0
@@ -17,8 +18,8 @@ _PAUSE_SECONDS = 0.5
 
 
 class Transfers:
-    def __init__(self, options: WorkerOptions, results_to_keep: set[str]) -> None:
-        self._socket, self._cache, self._results = options.socket, options.file("blobs"), options.file("results")
+    def __init__(self, options: WorkerOptions, server: Endpoint, results_to_keep: set[str]) -> None:
+        self.server, self._cache, self._results = server, options.file("blobs"), options.file("results")
         shutil.rmtree(self._cache, ignore_errors=True)
         for folder in (self._cache, self._results):
             os.makedirs(folder, exist_ok=True)
@@ -57,7 +58,7 @@ class Transfers:
         def download() -> None:
             with open(path, "wb") as file:
                 os.fchmod(file.fileno(), 0o644)  # for whoever can reach its folder
-                blobs.download(self._socket, name, file)
+                blobs.download(self.server, name, file)
                 self._sizes[path] = file.tell()
 
         try:
@@ -70,7 +71,7 @@ class Transfers:
         def upload() -> None:
             # After a reboot the file may be gone. The client is then told that the value is.
             with suppress(FileNotFoundError), open(os.path.join(self._results, name), "rb") as file:
-                blobs.upload(self._socket, name, file)
+                blobs.upload(self.server, name, file)
 
         async def run() -> None:
             await _until_the_server_answers(upload)
@@ -105,6 +106,6 @@ class Transfers:
 
 async def _until_the_server_answers(transfer: Callable[[], None]) -> None:
     while True:
-        with suppress(Unavailable):
+        with suppress(Unavailable, Unauthorized):  # for the latter, the agent ends the worker
             return await asyncio.to_thread(transfer)
         await asyncio.sleep(_PAUSE_SECONDS)

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from taskyard.model import wire
 from taskyard.model.states import Cause
-from taskyard.worker import recovery, tree
+from taskyard.worker import linking, recovery, tree
 from taskyard.worker.accounts import Accounts, NoAccount
 from taskyard.worker.calling import Calling
 from taskyard.worker.hardware import Hardware
@@ -42,7 +42,9 @@ class Workshop:
         self.outbox = Outbox(self.spool)
         for end in self.journal.ends.values():
             self.outbox.recovered(end)
-        self.transfers = Transfers(options, {name for end in self.journal.ends.values() for name in end.blobs})
+        self.transfers = Transfers(
+            options, linking.keyed_endpoint(options), {name for end in self.journal.ends.values() for name in end.blobs}
+        )
         for end in self.journal.ends.values():
             self._send_value(end)
         self.calling = Calling(self)
@@ -215,6 +217,7 @@ class Workshop:
             peers=assign.peers,
             account=held.account,
             recipe=assign.recipe,
+            server=linking.server_for_tasks(self.transfers.server, assign.credential),
             host=self.offer.host,
         )
 

@@ -151,3 +151,8 @@ CREATE TABLE blob_holders (
     PRIMARY KEY (job, holder, name)
 ) WITHOUT ROWID;
 CREATE INDEX blob_holders_by_name ON blob_holders (name);
+
+CREATE TABLE tokens (
+    name TEXT PRIMARY KEY,
+    record TEXT NOT NULL
+) WITHOUT ROWID;

@@ -1,0 +1,102 @@
+"""`token`, `login` and `logout`."""
+
+import os
+import sys
+import time
+
+import click
+from msgspec.structs import replace
+
+from taskyard.cli.options import json_option
+from taskyard.cli.terminal import notify, print_json, print_table, say
+from taskyard.client import BadInput, Client
+from taskyard.home import Home, login_path, replace_file
+from taskyard.model.access import Role
+from taskyard.model.endpoint import parse_endpoint
+
+
+@click.group()
+def token() -> None:
+    """Let people and machines in, and shut them out."""
+
+
+@token.command()
+@click.argument("name")
+@click.option("--role", type=click.Choice([role.value for role in Role]), default="user", help="By default, user.")
+@click.option("--user", metavar="USER", help="Whose it is. By default, NAME.")
+@json_option
+def create(name: str, role: str, user: str | None, as_json: bool) -> None:
+    """Make a token, and print its join string.
+
+    The string is a secret, and is shown only this once. A user's token can also attach that user's workers. A worker
+    token made without --user is a machine's: its workers may run everyone's tasks, as root or with --shared.
+    """
+    made = Client().create_token(name, role=role, user=user)
+    print_json(made) if as_json else say(made.join)
+
+
+@token.command("ls")
+@json_option
+def list_tokens(as_json: bool) -> None:
+    """List the tokens."""
+    found = Client().tokens()
+    if as_json:
+        print_json(found)
+    elif not found:
+        notify("there is no token; `taskyard token create NAME` makes one")
+    else:
+        rows: list[list[object]] = [
+            [each.name, each.user, each.role, "everyone's" if each.may_share else "own", _day(each.created_at)]
+            for each in found
+        ]
+        print_table(["NAME", "USER", "ROLE", "TASKS ITS WORKERS MAY RUN", "MADE"], rows, shrink=["NAME", "USER"])
+
+
+def _day(moment: float) -> str:
+    return time.strftime("%Y-%m-%d", time.localtime(moment))
+
+
+@token.command()
+@click.argument("name")
+def revoke(name: str) -> None:
+    """Revoke a token, and end its open connections.
+
+    Its workers stop their tasks and exit. Its user's jobs stay, until someone cancels them.
+    """
+    Client().revoke_token(name)
+    notify(f"revoked {name}")
+
+
+@click.command()
+@click.argument("string", envvar="TASKYARD_JOIN")
+def login(string: str) -> None:
+    """Use the server of a join string from now on.
+
+    To keep STRING out of process lists, give - and send it on stdin, or set TASKYARD_JOIN.
+    """
+    endpoint = parse_endpoint(sys.stdin.readline() if string == "-" else string)
+    identity = Client(endpoint.text()).identity()
+    if identity.role is Role.WORKER:
+        raise BadInput("this join string can only attach workers. Give it to `taskyard worker --join`.")
+    if endpoint.addresses:  # a standby may have been added since the string was made
+        endpoint = replace(endpoint, addresses=tuple(dict.fromkeys([*endpoint.addresses, *identity.addresses])))
+    path = login_path()
+    Home(os.path.dirname(path)).create()
+    replace_file(path, os.fsencode(endpoint.text()))
+    notify(f"logged in to {endpoint} as {identity.user} ({identity.role})")
+    if os.environ.get("TASKYARD_SERVER"):
+        notify("TASKYARD_SERVER is set, and comes before this login; unset it")
+
+
+@click.command()
+def logout() -> None:
+    """Forget the login, and use the local server again.
+
+    The token stays valid until an admin revokes it.
+    """
+    try:
+        os.unlink(login_path())
+    except FileNotFoundError:
+        notify("you were not logged in")
+    else:
+        notify("logged out")

@@ -1,0 +1,123 @@
+"""The TCP listener, and what a connection may do before it has shown a token."""
+
+import asyncio
+import socket
+import ssl
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from ipaddress import ip_address
+
+import uvicorn
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from taskyard import tls
+from taskyard.home import ServerOptions
+from taskyard.model.endpoint import join_address, split_address
+from taskyard.model.errors import TaskyardError
+
+_BACKLOG = 4096
+_HEAD_BYTES = 128 * 1024  # room for the longest selector
+_GREETING_SECONDS = 30.0  # for the handshake, and again for the head of the first request
+
+
+@dataclass(slots=True)
+class Listener:
+    socket: socket.socket
+    bound: str  # as --listen was given, with the port that 0 turned into
+    addresses: list[str]  # at which others can reach it
+
+
+@contextmanager
+def bind(options: ServerOptions) -> Iterator[Listener | None]:
+    if not options.listen:
+        yield None
+        return
+    host, port = split_address(options.listen)
+    try:
+        family, *_, place = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM), key=lambda found: found[0])
+        made = socket.create_server(place, family=family, backlog=_BACKLOG, dualstack_ipv6=place[0] == "::")
+    except (OSError, ValueError) as error:
+        cause = str(getattr(error, "strerror", error)).partition(" (while")[0]
+        raise TaskyardError(
+            f"cannot listen on {options.listen}: {cause}. Give another --listen, or --listen none."
+        ) from None
+    with made:
+        tls.tune(made)  # connections inherit this
+        port = made.getsockname()[1]
+        hosts = _own_hosts(family) if ip_address(place[0]).is_unspecified else [host]
+        addresses = list(options.advertise) or [join_address(each, port) for each in hosts]
+        yield Listener(made, join_address(host, port), addresses)
+
+
+def _own_hosts(family: socket.AddressFamily) -> list[str]:
+    """Numbers first, since they need no lookup; the name last, since it outlasts them."""
+    import psutil
+
+    is_up = {name for name, status in psutil.net_if_stats().items() if status.isup}
+    found = [each for name, addresses in psutil.net_if_addrs().items() if name in is_up for each in addresses]
+    numbers = [ip_address(each.address) for each in found if each.family in (socket.AF_INET, family)]
+    outward = [str(number) for number in numbers if not (number.is_loopback or number.is_link_local)]
+    return [*(outward or ["127.0.0.1"]), socket.gethostname()]
+
+
+class Visit:
+    """One connection. Each of its requests finds this in `state["visit"]`."""
+
+    def __init__(self, transport: asyncio.Transport) -> None:
+        self.hang_up = transport.abort
+        self.is_local = transport.get_extra_info("socket").family == socket.AF_UNIX
+        self.is_known = self.is_local  # its latest request has been let in
+
+
+class GuardedProtocol(HttpToolsProtocol):
+    """uvicorn's would gather a head of any length, and read a refused body to its end."""
+
+    _head_bytes: int | None = 0  # None while a body is read
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._visit = Visit(transport)
+        self.app_state = {"visit": self._visit}
+        self._greeting = None if self._visit.is_local else self.loop.call_later(_GREETING_SECONDS, transport.abort)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._stop_waiting()
+        super().connection_lost(exc)
+
+    def _stop_waiting(self) -> None:
+        if self._greeting:
+            self._greeting.cancel()
+
+    def data_received(self, data: bytes) -> None:
+        if self._head_bytes is not None:
+            self._head_bytes += len(data)
+        super().data_received(data)
+        if (self._head_bytes or 0) > _HEAD_BYTES and not self._visit.is_local:
+            self.transport.abort()
+
+    def on_headers_complete(self) -> None:
+        self._stop_waiting()
+        self._head_bytes, self._visit.is_known = None, self._visit.is_local
+        super().on_headers_complete()
+
+    def on_message_complete(self) -> None:
+        self._head_bytes = 0
+        super().on_message_complete()
+
+    def on_response_complete(self) -> None:
+        if not self._visit.is_known:
+            self.transport.close()
+        super().on_response_complete()
+
+
+async def serve_tls(http: uvicorn.Server, listener: Listener, context: ssl.SSLContext) -> None:
+    """Beside the socket that `http` already serves. Its shutdown ends both."""
+    server = await asyncio.get_running_loop().create_server(
+        lambda: GuardedProtocol(http.config, http.server_state, {}),
+        sock=listener.socket.dup(),
+        ssl=context,
+        backlog=_BACKLOG,
+        ssl_handshake_timeout=_GREETING_SECONDS,
+    )
+    http.servers.append(server)

@@ -1,0 +1,40 @@
+"""What is a user's own. Everyone sees a job's name, size and state; only its owner and admins see or do more."""
+
+from collections.abc import Collection
+
+from taskyard.core import membership
+from taskyard.core.yard import Yard
+from taskyard.model import api
+from taskyard.model.access import Caller
+from taskyard.model.errors import Forbidden
+from taskyard.store.database import Connection
+
+
+def check_jobs(db: Connection, caller: Caller, jobs: Collection[int]) -> None:
+    for job in () if caller.is_admin else jobs:
+        (user,) = db.execute("SELECT user FROM jobs WHERE id = ?", (job,)).fetchone()
+        if not caller.owns(user):
+            raise not_yours(job, user)
+
+
+def not_yours(job: int, user: str) -> Forbidden:
+    return Forbidden(f"job {job} belongs to {user}. Ask them, or an admin.")
+
+
+def check_worker(yard: Yard, caller: Caller, name: str) -> None:
+    belonging = membership.named(yard, name).record.belonging
+    if (belonging.serves_all or belonging.pool) and not caller.is_admin:
+        raise Forbidden(f"worker {name} is {'everyone' if belonging.serves_all else 'a pool'}'s. Ask an admin.")
+    if not caller.owns(belonging.user):
+        raise Forbidden(f"worker {name} belongs to {belonging.user}. Ask them, or an admin.")
+
+
+def job_view(caller: Caller, view: api.JobView) -> api.JobView:
+    """An attempt's detail goes too, since it quotes paths and exceptions."""
+    if not caller.owns(view.user):
+        view.spec = view.env = None
+        for task in view.tasks:
+            task.item = None
+            for attempt in task.attempts:
+                attempt.detail = ""
+    return view
