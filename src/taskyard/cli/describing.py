@@ -1,23 +1,14 @@
 """Jobs, attempts and reasons in words."""
 
-import time
-
-from taskyard.cli.terminal import clock_time, describe_counts, notify
+from taskyard.cli.terminal import clock_time, notify
 from taskyard.client import Client
-from taskyard.model.api import AttemptView, JobSummary, TaskView, TermsView, Why
-from taskyard.model.states import UNFINISHED, Cause, State
+from taskyard.model.api import TaskView, Why
+from taskyard.model.describing import describe_counts, outcome
+from taskyard.model.states import UNFINISHED, State
 from taskyard.model.text import plural
-from taskyard.model.units import format_duration, format_size
+from taskyard.model.units import format_duration
 
 _FAILURES_NAMED = 5
-
-
-def outcome(attempt: AttemptView) -> str:
-    if attempt.detail or attempt.cause is None:
-        return attempt.detail
-    if attempt.cause in (Cause.CANCELLED, Cause.REQUEUED):
-        return ""
-    return f"killed by {attempt.signal}" if attempt.signal else f"exit status {attempt.exit_code}"
 
 
 def task_title(job: int, task: TaskView) -> str:
@@ -54,28 +45,3 @@ def why_lines(why: Why) -> list[str]:
     if why.expected_start is not None:
         lines.append(f"Expected start: {clock_time(why.expected_start)}, {why.expected_because}.")
     return lines
-
-
-def elapsed(job: JobSummary) -> str:
-    """How long it has run or, until it starts, waited."""
-    if job.started_at is None and job.ended_at is not None:
-        return "-"
-    return format_duration(max((job.ended_at or time.time()) - (job.started_at or job.submitted_at), 0))
-
-
-def describe_asks(asks: TermsView, cpus: str | None = None) -> str:
-    parts = [
-        cpus or plural(asks.cpus, "CPU"),
-        asks.mem and f"{format_size(asks.mem)} of memory",
-        asks.gpus and plural(asks.gpus, "GPU"),
-        asks.gpu_mem and f"{format_size(asks.gpu_mem)} of GPU memory",
-        *(f"{count:g} {name}" for name, count in asks.resources.items()),
-        asks.time and f"at most {format_duration(asks.time)}",
-        asks.priority and f"priority {asks.priority}",
-        *(f"label {key}={value}" for key, value in asks.labels.items()),
-        asks.on and f"on {' or '.join(asks.on)}",
-        asks.avoid and f"not on {' or '.join(asks.avoid)}",
-        (near := [*asks.prefer_host, *asks.prefer_rack]) and f"near {' or '.join(near)}",
-        asks.preemptible and "preemptible",
-    ]
-    return ", ".join(part for part in parts if isinstance(part, str))

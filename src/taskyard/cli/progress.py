@@ -6,9 +6,10 @@ import sys
 import time
 
 from taskyard.cli.describing import why_lines
-from taskyard.cli.terminal import columns_of, describe_counts, fit, tell
+from taskyard.cli.terminal import columns_of, fit, tell
 from taskyard.client import Client
 from taskyard.model.api import Piece, Progress
+from taskyard.model.describing import describe_counts
 from taskyard.model.reasons import Code
 from taskyard.model.states import UNFINISHED, State
 from taskyard.model.units import format_duration

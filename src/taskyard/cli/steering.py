@@ -8,10 +8,11 @@ import click
 
 from taskyard.cli.completion import job_ids
 from taskyard.cli.options import WHOM, Sectioned, ask_options, json_option, many_ids, one_id
-from taskyard.cli.terminal import describe_counts, notify, print_json
+from taskyard.cli.terminal import notify, print_json
 from taskyard.cli.watching import wait_for
 from taskyard.client import BadInput, Client, TaskyardError
 from taskyard.model.api import Steered
+from taskyard.model.describing import describe_counts
 from taskyard.model.text import plural
 
 

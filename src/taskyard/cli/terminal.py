@@ -4,12 +4,11 @@ import os
 import re
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from unicodedata import combining, east_asian_width
 
 import click
 
-from taskyard.model.states import State
 from taskyard.model.text import encode_json, printable
 
 _COLOURS = {
@@ -107,10 +106,6 @@ def print_table(heads: Sequence[str], rows: Sequence[Sequence[object]], *, shrin
             parts.append(text + padding)
         lines.append("  ".join(parts).rstrip())
     click.echo("\n".join(lines))
-
-
-def describe_counts(counts: Mapping[State, int]) -> str:
-    return ", ".join(f"{count:,} {state}" for state, count in counts.items())
 
 
 def clock_time(at: float) -> str:

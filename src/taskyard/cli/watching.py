@@ -7,11 +7,12 @@ from typing import Any
 import click
 
 from taskyard.cli.completion import queue_names
-from taskyard.cli.describing import describe_asks, elapsed, outcome, report_failures, task_title, why_lines
+from taskyard.cli.describing import report_failures, task_title, why_lines
 from taskyard.cli.options import json_option, many_ids, one_id
-from taskyard.cli.terminal import clock_time, describe_counts, notify, print_json, print_table, say, say_sentences
+from taskyard.cli.terminal import clock_time, notify, print_json, print_table, say, say_sentences
 from taskyard.client import BadInput, Client
 from taskyard.model.api import AttemptView, JobSummary, JobView, OutputQuery, TaskView
+from taskyard.model.describing import describe_asks, describe_counts, done, elapsed, outcome, shown_state, spec_facts
 from taskyard.model.spec import about
 from taskyard.model.states import UNFINISHED, UNSUCCESSFUL, Cause, State
 from taskyard.model.text import plural, quoted
@@ -44,7 +45,7 @@ def ls(everything: bool, state: str | None, user: str | None, queue: str | None,
                 job.name,
                 job.user * several_users,
                 job.queue * any_queue,
-                _state(job),
+                shown_state(job),
                 _done(job),
                 elapsed(job),
                 _remark(job),
@@ -54,14 +55,8 @@ def ls(everything: bool, state: str | None, user: str | None, queue: str | None,
         print_table(["ID", "NAME", "USER", "QUEUE", "STATE", "DONE", "TIME", "NOTE"], rows, shrink=["NAME", "NOTE"])
 
 
-def _state(job: JobSummary) -> str:
-    """The job of an executor or a context has not ended while more tasks may come, whatever became of those so far."""
-    is_between_tasks = job.ended_at is None and UNFINISHED.isdisjoint(job.counts)
-    return "open" if is_between_tasks else job.state
-
-
 def _done(job: JobSummary) -> str:
-    return f"{sum(n for state, n in job.counts.items() if state not in UNFINISHED)}/{sum(job.counts.values())}"
+    return f"{done(job.counts)}/{sum(job.counts.values())}"
 
 
 def _remark(job: JobSummary) -> str:
@@ -116,43 +111,12 @@ def _print_job(job: JobView) -> None:
 
 
 def _facts(job: JobView) -> Iterator[tuple[str, str]]:
-    from taskyard.model.shell import quote
-
-    yield "state", _state(job) + (f" ({describe_counts(job.counts)})" if sum(job.counts.values()) > 1 else "")
+    yield "state", shown_state(job) + (f" ({describe_counts(job.counts)})" if sum(job.counts.values()) > 1 else "")
     if job.reason:
         yield "waits for", f"{job.reason} (see `taskyard why {job.id}`)"
     if job.pruned:
         yield "pruned", "its tasks, environment and output have been deleted"
-    if (spec := job.spec) and job.asks:
-        command = f"sh -c {quote(spec.shell)}" if spec.shell else " ".join(map(quote, spec.command))
-        if spec.python:
-            yield "python", f"{spec.python.executable}, {'holding a context' if spec.python.replicas else 'for calls'}"
-        elif spec.script is not None:
-            yield "command", f"its stored script {command}".rstrip()
-        else:
-            yield "command", command or "one for each task"
-        if spec.python and spec.python.context:
-            yield "context", f"job {spec.python.context}"
-        yield "directory", spec.cwd
-        dealt = spec.total_cpus and f"its part of {plural(spec.total_cpus, 'CPU')}"
-        yield "each task", describe_asks(job.asks, dealt or None)
-        yield "queue", job.queue
-        limits = {
-            "--nodes": spec.nodes,
-            "--max-running": job.max_running,
-            "--max-fails": spec.max_fails,
-            "--retries": spec.retries,
-        }
-        rules = {
-            **limits,
-            "--rerun": spec.rerun != "if-dead" and spec.rerun,
-            "--output": spec.output,
-            "--error": spec.error,
-            "--signal": spec.signal,
-            "--key": spec.key,
-        }
-        if any(rules.values()):
-            yield "options", " ".join(f"{option} {value}" for option, value in rules.items() if value)
+    yield from spec_facts(job)
     for need in job.dependencies[:20]:
         task = "" if need.index is None else f".{need.index}"
         yield need.kind, f"job {need.job}{task} ({need.state}{', pruned' * need.pruned})"

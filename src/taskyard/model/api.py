@@ -139,6 +139,7 @@ class OutputQuery(Request):
     attempt: Literal["latest", "all"] | Count = "latest"
     finished_first: bool = False  # under order=task: do not pass a task that may still write
     tail: Count | None = None  # begin this many lines before the end; ignored with a cursor
+    tail_bytes: Count = 2**62  # but no more than this many bytes before it
     cursor: Annotated[str, msgspec.Meta(pattern=r"^([0-9]{1,18}\.[0-9]{1,18}\.[0-9]{1,18})?$")] = ""
     wait: WaitSeconds = 0
 

@@ -71,6 +71,10 @@ def format_size(size: int) -> str:
     return f"{size / 1024**power:.1f}".removesuffix(".0") + _SIZE_UNITS[power].upper()
 
 
+def format_hours(hours: float) -> str:
+    return "<0.01" if 0 < hours < 0.005 else f"{hours:,.2f}"
+
+
 def format_duration(seconds: float) -> str:
     """The two largest units."""
     if seconds < 0.9995:

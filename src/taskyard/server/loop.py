@@ -43,6 +43,7 @@ class CommitLoop:
         self.problem: str | None = None  # why the last commit failed
         self.yard = self._restored()
         self.batch = Batch()  # what the handlers of this turn add to the core's changes
+        self.on_commit: Callable[[Batch, Effects, float], None] = lambda batch, effects, seconds: None
         self._filler = Filler(store)
         self._is_store_quick = False  # going by the last commit
         self._inbox: list[tuple[Callable[[], Any], asyncio.Future[Any] | None]] = []
@@ -133,10 +134,12 @@ class CommitLoop:
 
     async def _save(self, batch: Batch, effects: Effects) -> None:
         """Going to the writer's thread and back takes as long as a small commit on a quick disk, so that one stays."""
+        began = time.monotonic()
         if self._is_store_quick and _is_small(batch, effects):
             self._commit(batch, effects)
         else:
             await asyncio.get_running_loop().run_in_executor(self._writer, self._commit, batch, effects)
+        self.on_commit(batch, effects, time.monotonic() - began)
 
     def _commit(self, batch: Batch, effects: Effects) -> None:
         """The core does not change meanwhile."""

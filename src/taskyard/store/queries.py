@@ -51,6 +51,10 @@ def summary(db: Connection, job: int) -> api.JobSummary:
     return _summary(db.execute(f"{_SUMMARY} WHERE id = ?", (job,)).fetchone())
 
 
+def summaries(db: Connection, clauses: str, values: list[Any]) -> list[api.JobSummary]:
+    return list(map(_summary, db.execute(f"{_SUMMARY} {clauses}", values)))
+
+
 def jobs(db: Connection, query: api.ListQuery) -> list[api.JobSummary]:
     values = {
         "after": query.after,
@@ -147,16 +151,23 @@ def job_view(db: Connection, job: int, span: Span | None, query: api.ShowQuery) 
     listed = list(islice(tasks, min(query.limit, matching)))
     view.more_tasks = matching - len(listed)
     view.next_position = next(tasks)[0] if view.more_tasks else None
-
-    recipe = commands.recipe_of_job(db, job)
+    view.tasks = task_views(db, plan, listed)
     if query.env:
-        view.env = {from_bytes(name): from_bytes(value) for name, value in recipe.env}
-    items = commands.items_at(db, job, (position for position, _ in listed))
-    for at, (position, standing) in enumerate(listed):
-        task = _task_view(db, plan, position, standing)
-        task.item = recipe.item_text(task.index, items[at]) if items else str(task.index) if view.spec.array else None
-        view.tasks.append(task)
+        view.env = {from_bytes(name): from_bytes(value) for name, value in commands.recipe_of_job(db, job).env}
     return view
+
+
+def task_views(db: Connection, plan: Plan, listed: list[tuple[int, Standing]]) -> list[api.TaskView]:
+    """Of the tasks at these positions."""
+    tasks = [_task_view(db, plan, position, standing) for position, standing in listed]
+    if items := commands.items_at(db, plan.id, (position for position, _ in listed)):
+        recipe = commands.recipe_of_job(db, plan.id)
+        for task, item in zip(tasks, items, strict=True):
+            task.item = recipe.item_text(task.index, item)
+    elif tasks and commands.spec_of_job(db, plan.id).array:
+        for task in tasks:
+            task.item = str(task.index)
+    return tasks
 
 
 def _dependencies(db: Connection, job: int) -> Iterator[api.DependencyView]:
