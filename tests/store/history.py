@@ -3,12 +3,14 @@
 from collections import Counter
 from itertools import groupby
 
+from taskyard.model.api import OutputQuery
+from taskyard.model.indexes import parse_indexes
 from taskyard.model.records import Attempt, Changes, JobChange, Standing
 from taskyard.model.spec import JobSpec
 from taskyard.model.states import UNFINISHED, Cause
 from taskyard.model.wire import STDOUT, Ended, Output
 from taskyard.server.submitting import prepare
-from taskyard.store import saving
+from taskyard.store import output, saving
 from taskyard.store.output import Arrival
 from taskyard.store.saving import Batch
 
@@ -33,6 +35,12 @@ def arrival(position, data, *, offset=0, stream=STDOUT, number=1, job=1):
 
 def write(store, *arrivals):
     saving.commit(store, Batch(output=list(arrivals)), 1.0)
+
+
+def page(store, span=(0, 10_000), **query):
+    with store.reading() as db:
+        pieces, cursor, more = output.Reader(store, db, 1, span, OutputQuery(**query)).page(parse_indexes("0-9999"))
+    return b"".join(piece.data for piece in pieces), cursor, more
 
 
 def end(store, *positions, number=1, job=1):

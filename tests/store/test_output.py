@@ -4,21 +4,13 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from taskyard.model.api import OutputQuery
 from taskyard.model.errors import TaskyardError
-from taskyard.model.indexes import parse_indexes
 from taskyard.model.records import Changes, JobChange, Standing
 from taskyard.model.states import State
 from taskyard.model.wire import STDERR
 from taskyard.store import output, saving
 from taskyard.store.database import StoreFailure
-from tests.store.history import add_jobs, arrival, end, write
-
-
-def page(store, span=(0, 10_000), **query):
-    with store.reading() as db:
-        pieces, cursor, more = output.Reader(store, db, 1, span, OutputQuery(**query)).page(parse_indexes("0-9999"))
-    return b"".join(piece.data for piece in pieces), cursor, more
+from tests.store.history import add_jobs, arrival, end, page, write
 
 
 @pytest.fixture

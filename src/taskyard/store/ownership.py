@@ -52,7 +52,8 @@ def check_folders(home: Path, files: Path, ids: Collection[str | None], database
             )
     if not (files.exists() and home.exists() and files.samefile(home)):
         for left in (home / name for name in _FILES if any(path.is_file() for path in (home / name).rglob("*"))):
-            move = shlex.join(["cp", "-a", str(left), f"{files}/"]) + " && " + shlex.join(["rm", "-r", str(left)])
+            source, target = shlex.quote(str(left)), shlex.quote(str(files))
+            move = f"mkdir -p {target} && cp -a {source} {target} && rm -r {source}"
             raise BadInput(f"--files would hide what is in {left}. Move that first:\n{move}")
 
 
