@@ -1,9 +1,4 @@
-"""The part of `round_trip` that runs in a new network namespace. It prints the seconds of Taskyard, Ray and the pool.
-
-Left to itself, Ray asks cloud metadata addresses, sends a usage report even when reports are off, and looks up a route
-to a public address. The home and the variables below stop that, and the namespace has no way out in any case. Read
-Ray's source for all three before moving its pin.
-"""
+"""The part of `round_trip` that runs in a new network namespace. It prints the seconds of each of the three ways."""
 
 import os
 import socket
@@ -22,11 +17,11 @@ from pathlib import Path
 import psutil
 
 import taskyard
+from benchmarks.confined_ray import DASHBOARD_PORT, MAKE_TOKEN, START_HEAD, confined_environment
 from benchmarks.measuring import WrongOutcome, expect, medians, timed, until
 from benchmarks.servers import running
 
 _RAY = str(Path(sys.executable).with_name("ray"))
-_HEAD = ["--head", "--block", "--node-ip-address=127.0.0.1", "--dashboard-host=127.0.0.1", "--disable-usage-stats"]
 
 
 def square(number: int) -> int:
@@ -42,30 +37,22 @@ def _bring_up_loopback() -> None:
 
 def _confine_ray(home: str) -> None:
     """Through this process's own environment, since it is Ray's driver."""
-    expect(version("ray").split(".")[:2], ["2", "61"], "Ray's version")
-    Path(home, "ray_bootstrap_config.yaml").write_text("{}\n")
-    for name in [name for name in os.environ if name.startswith("RAY_")]:
-        del os.environ[name]
-    os.environ.update(
-        HOME=home,
-        RAY_USAGE_STATS_ENABLED="0",
-        RAY_USAGE_STATS_REPORT_URL="http://127.0.0.1:9/",
-        RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
-        RAY_TMPDIR=home,
-    )
+    confined = confined_environment(home, version("ray"))
+    os.environ.clear()
+    os.environ.update(confined)
 
 
 @contextmanager
 def _ray_head(log: Path) -> Iterator[None]:
-    timed([_RAY, "get-auth-token", "--generate"], dict(os.environ))
+    timed([_RAY, *MAKE_TOKEN], dict(os.environ))
     with log.open("wb") as output:
-        head = psutil.Popen([_RAY, "start", *_HEAD, "--num-cpus=2"], stdout=output, stderr=subprocess.STDOUT)
+        head = psutil.Popen([_RAY, *START_HEAD, "--num-cpus=2"], stdout=output, stderr=subprocess.STDOUT)
 
     def answers() -> bool:
         if head.poll() is not None:
             raise WrongOutcome(f"Ray ended as it started: {log.read_text()}")
         with socket.socket() as probe:
-            return probe.connect_ex(("127.0.0.1", 8265)) == 0
+            return probe.connect_ex(("127.0.0.1", DASHBOARD_PORT)) == 0
 
     try:
         until(answers, "Ray to start")

@@ -11,6 +11,8 @@ import psutil
 from tests.engines.network import own_network
 from tests.rig import until
 
+INSTALLED = Path(__file__).parents[2] / ".venv-engines"  # by scripts/engines.sh
+
 
 class Daemons:
     def __init__(self, folder):
@@ -43,13 +45,13 @@ class Daemons:
 
     def close(self):
         """Slurm's step daemons and Ray's jobs leave their parents. But whatever is in this network was started here."""
-        until(lambda: not [_kill(process) for process in _in_this_network()], "the engine's processes to die")
+        until(lambda: not [_kill(process) for process in in_this_network()], "the engine's processes to die")
         for name in list(self._started):
             print(f"--- {name}\n{self.log(name)}")
             self.stop(name)
 
 
-def _in_this_network():
+def in_this_network():
     ours = os.stat("/proc/thread-self/ns/net")
     for process in psutil.process_iter():
         with suppress(OSError):

@@ -22,6 +22,11 @@ class Site(msgspec.Struct, frozen=True, kw_only=True):
     pool: str
     folder: str  # for this pool's files on the server's host; the provider makes it if it needs it
 
+    @property
+    def prefix(self) -> str:
+        """Goes before a worker's name in an engine that others use too."""
+        return f"taskyard.{self.store}.{self.pool}."
+
 
 class Launch(msgspec.Struct, frozen=True, kw_only=True):
     """One worker to start. Its name is never used for another."""

@@ -1,0 +1,173 @@
+"""One Pod for each worker. The Pod owns the Secret with its join string, so Kubernetes deletes the two together."""
+
+import copy
+import hashlib
+import re
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import UTC, datetime, timedelta
+from http import HTTPStatus
+from typing import Any
+
+import msgspec
+from lightkube import ApiError, Client
+from lightkube.models.meta_v1 import ObjectMeta, OwnerReference
+from lightkube.resources.core_v1 import Pod, Secret
+
+from taskyard.model.pool_settings import Pool
+from taskyard.pools.provider import Launch, Refusal, Sighting, Site, one_line
+
+PAGE_SIZE = 500
+SECRET_PATIENCE = timedelta(minutes=2)  # for a Secret to follow its Pod, and for the kubelet to look again
+_WORKER = "taskyard/worker"  # an annotation, since not every worker's name is valid in a label
+
+_Object = dict[str, Any]
+
+
+class Kubernetes:
+    def __init__(self, site: Site, pool: Pool) -> None:
+        self._site, self._pool = site, pool
+        self._labels: _Object = {"taskyard/store": site.store, "taskyard/pool": f"pool-{_slug(site.pool)}"}
+        self._client: Client | None = None
+
+    def start(self, launch: Launch) -> None:
+        name = self._pod_name(launch.name)
+        pod = self._pod(name, launch)
+        with self._api() as api:
+            with _unless(HTTPStatus.CONFLICT):
+                api.create(pod)
+            (made,) = api.list(Pod, fields={"metadata.name": name})
+            owner = OwnerReference(apiVersion="v1", kind="Pod", name=name, uid=made.to_dict()["metadata"]["uid"])
+            about = ObjectMeta(name=name, labels=self._labels, ownerReferences=[owner])
+            try:
+                with _unless(HTTPStatus.CONFLICT):
+                    api.create(Secret(metadata=about, immutable=True, stringData={"join": launch.join}))
+            except ApiError:
+                api.delete(Pod, name)
+                raise
+
+    def workers(self) -> list[Sighting]:
+        with self._api() as api:
+            pods = [pod.to_dict() for pod in api.list(Pod, labels=self._labels, chunk_size=PAGE_SIZE)]
+        return [_sighting(pod) for pod in pods if _WORKER in pod["metadata"].get("annotations", {})]
+
+    def stop(self, name: str) -> None:
+        with self._api() as api, _unless(HTTPStatus.NOT_FOUND):
+            api.delete(Pod, self._pod_name(name))
+
+    def _pod_name(self, worker: str) -> str:
+        """At most 63 characters, since it is also the Pod's host name."""
+        digest = hashlib.sha256((self._site.prefix + worker).encode()).hexdigest()
+        return f"taskyard-{_slug(worker)}-{digest[:10]}"
+
+    def _pod(self, name: str, launch: Launch) -> Pod:
+        wanted = copy.deepcopy(self._pool.pod_template or {})
+        try:
+            self._fill_in(wanted, name, launch)
+            pod = msgspec.convert(wanted, Pod)
+        except (msgspec.ValidationError, AttributeError, TypeError, KeyError) as error:
+            raise Refusal(f"the pool's pod_template is not a Pod: {error}") from None
+        if unknown := next(_dropped(wanted, pod.to_dict()), None):
+            raise Refusal(f"the pool's pod_template has {unknown}, which a Pod has not. Check its spelling.")
+        return pod
+
+    def _fill_in(self, pod: _Object, name: str, launch: Launch) -> None:
+        """The template's first container is the worker."""
+        about, spec = pod.setdefault("metadata", {}), pod.setdefault("spec", {})
+        about["name"] = name
+        about.setdefault("labels", {}).update(self._labels)
+        about.setdefault("annotations", {})[_WORKER] = launch.name
+        spec["restartPolicy"] = "Never"  # the join string works once
+        spec.setdefault("automountServiceAccountToken", False)
+        spec.setdefault("enableServiceLinks", False)  # a Service named taskyard would set TASKYARD_ variables
+        spec["containers"] = spec.get("containers") or [{}]
+        worker = spec["containers"][0]
+        worker["image"] = self._pool.image or worker.get("image")
+        worker.setdefault("name", "worker")
+        worker.setdefault("command", ["taskyard"])
+        worker.setdefault("terminationMessagePolicy", "FallbackToLogsOnError")
+        # Kubernetes reads $(NAME) as a variable, and $$ as one $.
+        options = [argument.replace("$", "$$") for argument in launch.worker_arguments()]
+        # With GPUs, the container holds just its own. Without, some images would show it all of the node's.
+        gpus = [] if launch.gpus else ["--gpus=none"]
+        worker["args"] = ["worker", *options, *gpus, "--no-shared-files", "--host=$(POD_IP)"]
+        worker.setdefault("env", []).extend(
+            [
+                {"name": "POD_IP", "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}},
+                {"name": "TASKYARD_JOIN", "valueFrom": {"secretKeyRef": {"name": name, "key": "join"}}},
+            ]
+        )
+        limits = {key: str(n) for key, n in (("memory", launch.mem_bytes), ("nvidia.com/gpu", launch.gpus)) if n}
+        resources = worker.setdefault("resources", {})
+        resources.setdefault("limits", {}).update(limits)
+        resources.setdefault("requests", {}).update(limits, cpu=f"{launch.cpus}m")
+
+    @contextmanager
+    def _api(self) -> Iterator[Client]:
+        """After an error the kubeconfig is read again, so that mending it needs no restart."""
+        try:
+            if self._client is None:
+                self._client = Client(namespace=self._pool.namespace)
+                self._close = weakref.finalize(self, self._client.close)
+            yield self._client
+        except Exception as error:  # from a kubeconfig, a credential plugin, TLS or HTTP: they share no base class
+            if self._client:
+                self._close()
+            self._client = None
+            raise Refusal(str(error) if isinstance(error, ApiError) else f"cannot use Kubernetes: {error}") from None
+
+
+def _slug(name: str) -> str:
+    return re.sub("[^a-z0-9]+", "-", name.lower())[:40].strip("-") or "x"
+
+
+@contextmanager
+def _unless(harmless: HTTPStatus) -> Iterator[None]:
+    try:
+        yield
+    except ApiError as error:
+        # A write that lost a race for a quota is a conflict too, and has made nothing.
+        if error.status.code != harmless or error.status.reason == "Conflict":
+            raise
+
+
+def _dropped(given: Any, kept: Any, path: str = "") -> Iterator[str]:
+    """The fields that lightkube left out because it does not know them. Nobody would hear of a misspelt one."""
+    if isinstance(given, dict) and isinstance(kept, dict):
+        for key, value in given.items():
+            if key in kept:
+                yield from _dropped(value, kept[key], f"{path}{key}.")
+            elif value is not None:
+                yield path + key
+    elif isinstance(given, list) and isinstance(kept, list):
+        for each, its in zip(given, kept, strict=True):
+            yield from _dropped(each, its, path)
+
+
+def _sighting(pod: _Object) -> Sighting:
+    about, status = pod["metadata"], pod.get("status", {})
+    states = {
+        each["name"]: each.get("state", {})
+        for each in [*status.get("initContainerStatuses", []), *status.get("containerStatuses", [])]
+    }
+    worker = states.get(pod["spec"]["containers"][0]["name"], {})
+    unplaced = [c for c in status.get("conditions", []) if c["type"] == "PodScheduled" and c["status"] != "True"]
+    troubles = [
+        each
+        for state in states.values()
+        for kind, each in state.items()
+        if (kind == "waiting" and each.get("reason") != "PodInitializing") or each.get("exitCode")
+    ]
+    said = [each.get(key) for each in (status, *unplaced, *troubles) for key in ("reason", "message")]
+    words = one_line(": ".join(filter(None, said))) or status.get("phase", "")
+    # A server that died between making the Pod and its Secret has left a Pod that can never start.
+    stranded = (
+        f'"{about["name"]}" not found' in words
+        and datetime.now(UTC) - datetime.fromisoformat(about["creationTimestamp"]) > SECRET_PATIENCE
+    )
+    # A second container can keep the Pod running after the worker has ended.
+    if stranded or "terminated" in worker or status.get("phase") in ("Succeeded", "Failed"):
+        return Sighting(about["annotations"][_WORKER], "ended", words)
+    waits = status.get("phase", "Pending") == "Pending" and "running" not in worker
+    return Sighting(about["annotations"][_WORKER], "pending" if waits else "running", words)

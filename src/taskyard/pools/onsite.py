@@ -1,0 +1,75 @@
+"""What a Ray job or a Slurm allocation runs: `python -m taskyard.pools.onsite ENGINE GPU-COUNT WORKER-OPTIONS...`.
+
+It tells the worker what only this machine knows, and gives it a folder that goes when the worker does.
+"""
+
+import json
+import os
+import re
+import shlex
+import signal
+import subprocess
+import sys
+import tempfile
+
+JOIN_KEY = "taskyard_join"  # in a Ray job's metadata
+TIME_LEFT = "TASKYARD_TIME_LEFT"  # the variable in which a Slurm script puts what squeue says
+_RAY_JOB = "RAY_JOB_CONFIG_JSON_ENV_VAR"
+
+
+def command(python: str, engine: str, gpu_count: int, worker_arguments: list[str]) -> str:
+    """For a shell."""
+    return shlex.join(["exec", python, "-P", "-m", "taskyard.pools.onsite", engine, str(gpu_count), *worker_arguments])
+
+
+def seconds_left(text: str) -> int | None:
+    """Reads squeue's [DAYS-][HOURS:]MINUTES:SECONDS. None for anything else, such as UNLIMITED."""
+    if not (match := re.fullmatch(r"(?:(\d+)-)?(?:(\d+):)?(\d+):(\d+)", text.strip())):
+        return None
+    return sum(int(count or 0) * unit for count, unit in zip(match.groups(), (86400, 3600, 60, 1), strict=True))
+
+
+def _gpu_arguments(count: int) -> list[str]:
+    """A worker that is told nothing takes every GPU of the machine, whoever it was given to."""
+    if not count:
+        return ["--gpus=none"]
+    if not os.environ.get("CUDA_VISIBLE_DEVICES"):
+        sys.exit("error: the pool asks for GPUs, and the engine named none in CUDA_VISIBLE_DEVICES.")
+    return []
+
+
+def _run(arguments: list[str]) -> int:
+    with tempfile.TemporaryDirectory(prefix="taskyard-", ignore_cleanup_errors=True) as home:
+        os.environ["TASKYARD_HOME"] = home
+        # In this process group, so that whatever kills the group reaches the supervisor. Its agent has a session of
+        # its own, and then ends the tasks.
+        worker = subprocess.Popen([sys.executable, "-P", "-m", "taskyard", "worker", *arguments])
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):
+            signal.signal(number, lambda received, _: worker.send_signal(received))
+        status = worker.wait()
+    return status if status >= 0 else 128 - status
+
+
+def _under_slurm() -> list[str]:
+    seconds = seconds_left(os.environ.pop(TIME_LEFT))
+    return [] if seconds is None else [f"--lifetime={max(seconds, 1)}s"]
+
+
+def _under_ray() -> list[str]:
+    job = json.loads(os.environ[_RAY_JOB])
+    os.environ["TASKYARD_JOIN"] = job["metadata"].pop(JOIN_KEY)
+    os.environ[_RAY_JOB] = json.dumps(job)  # tasks inherit it
+    # Ray installs with `pip --target`, which leaves the `taskyard` command beside the package.
+    packages = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
+    os.environ["PATH"] += os.pathsep + os.path.join(packages, "bin")
+    return ["--no-shared-files"]
+
+
+def main() -> None:
+    engine, gpu_count, *arguments = sys.argv[1:]
+    of_the_engine = {"slurm": _under_slurm, "ray": _under_ray}[engine]()
+    sys.exit(_run([*arguments, *_gpu_arguments(int(gpu_count)), *of_the_engine]))
+
+
+if __name__ == "__main__":
+    main()

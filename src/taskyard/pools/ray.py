@@ -1,0 +1,129 @@
+"""One Ray job for each worker, through the Jobs API. Neither side needs the other's package installed."""
+
+import os
+import re
+from collections.abc import Generator
+from functools import cache
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+import httpx
+import msgspec
+
+from taskyard.model.pool_settings import Pool
+from taskyard.model.units import amount
+from taskyard.pools import onsite
+from taskyard.pools.provider import Launch, Refusal, Sighting, Site, one_line
+from taskyard.pools.wheel import own_wheel
+
+_PATIENCE_SECONDS = 20
+_FINAL = {"SUCCEEDED", "FAILED", "STOPPED"}
+# Ray's own 3 s are less than a task's grace, and its KILL misses whatever was forked since its TERM.
+_STOP_WAIT = {"RAY_JOB_STOP_WAIT_TIME_S": "120"}
+_PREAMBLE = re.compile(r", last available logs.*?Running entrypoint for job [^\n]*", re.DOTALL)  # of a failed job's log
+_wheel = cache(own_wheel)  # so that an upgrade on disk does not change what a running server ships
+
+
+class _Job(msgspec.Struct):
+    status: str
+    submission_id: str | None = None
+    message: str | None = None
+
+
+class _RuntimeEnv(msgspec.Struct):
+    """The parts of the user's that we add to."""
+
+    py_modules: list[str] = []
+    env_vars: dict[str, str] = {}
+
+
+class Ray:
+    def __init__(self, site: Site, pool: Pool) -> None:
+        self._prefix, self._address, self._runtime_env = site.prefix, pool.address or "", pool.runtime_env or {}
+
+    def start(self, launch: Launch) -> None:
+        try:
+            theirs = msgspec.convert(self._runtime_env, _RuntimeEnv)
+        except msgspec.ValidationError as error:
+            raise Refusal(f"the pool's runtime_env is not valid: {error}") from None
+        ours = {"py_modules": [self._upload(), *theirs.py_modules], "env_vars": _STOP_WAIT | theirs.env_vars}
+        job = {
+            "submission_id": self._prefix + launch.name,
+            "entrypoint": onsite.command("python3", "ray", launch.gpus, launch.worker_arguments()),
+            "entrypoint_num_cpus": amount(launch.cpus),
+            "entrypoint_num_gpus": launch.gpus,
+            "entrypoint_memory": launch.mem_bytes,
+            "runtime_env": self._runtime_env | ours,
+            # Not in `env_vars`, which Ray puts on the command line of a process that it starts.
+            "metadata": {onsite.JOIN_KEY: launch.join},
+        }
+        answer = self._ask("POST", "jobs/", json=job)
+        if f"{job['submission_id']} already exists" not in answer.text:
+            _checked(answer)
+
+    def workers(self) -> list[Sighting]:
+        return [
+            Sighting(
+                job.submission_id.removeprefix(self._prefix),
+                "ended" if job.status in _FINAL else "pending" if job.status == "PENDING" else "running",
+                one_line(_PREAMBLE.sub(":", job.message or job.status)),
+            )
+            for job in _read(self._ask("GET", "jobs/"), list[_Job])
+            if job.submission_id and job.submission_id.startswith(self._prefix)
+        ]
+
+    def stop(self, name: str) -> None:
+        path = f"jobs/{quote(self._prefix + name, safe='')}"
+        if (answer := self._ask("GET", path)).status_code != httpx.codes.NOT_FOUND:
+            ended = _read(answer, _Job).status in _FINAL
+            _checked(self._ask("DELETE", path) if ended else self._ask("POST", f"{path}/stop"))
+
+    def _upload(self) -> str:
+        """Asking for a package also keeps Ray from dropping it in the next ten minutes."""
+        try:
+            name, content = _wheel()
+        except (OSError, ImportError) as error:
+            raise Refusal(f"cannot pack the server's copy of Taskyard: {error}") from None
+        answer = self._ask("GET", f"packages/gcs/{name}")
+        if answer.status_code == httpx.codes.NOT_FOUND:
+            answer = self._ask("PUT", f"packages/gcs/{name}", content=content)
+        _checked(answer)
+        return f"gcs://{name}"
+
+    def _ask(self, method: str, path: str, **body: Any) -> httpx.Response:
+        url = f"{self._address.rstrip('/')}/api/{path}"
+        try:
+            return httpx.request(method, url, auth=_Token(), timeout=_PATIENCE_SECONDS, **body)
+        except (httpx.HTTPError, httpx.InvalidURL, OSError, ValueError) as error:
+            raise Refusal(f"cannot reach Ray at {self._address}: {error}") from None
+
+
+class _Token(httpx.Auth):
+    """Sent only when it is asked for, since a cluster that has no token refuses a request that has one."""
+
+    def auth_flow(self, request: httpx.Request) -> Generator[httpx.Request, httpx.Response, None]:
+        if (answer := (yield request)).status_code != httpx.codes.UNAUTHORIZED:
+            return
+        path = Path(os.environ.get("RAY_AUTH_TOKEN_PATH") or "~/.ray/auth_token").expanduser()
+        try:
+            words = (os.environ.get("RAY_AUTH_TOKEN") or path.read_text("utf-8-sig", "replace")).split()
+        except OSError:
+            words = []
+        if len(words) != 1 or not (words[0].isascii() and words[0].isprintable()):  # an error would quote the header
+            raise Refusal(f"Ray wants a token ({answer.status_code}). Put the cluster's, and nothing else, in {path}.")
+        request.headers["Authorization"] = f"Bearer {words[0]}"
+        yield request
+
+
+def _checked(answer: httpx.Response) -> bytes:
+    if not answer.is_success:  # the body is often a traceback, whose last line is the cause
+        raise Refusal(f"Ray answered {answer.status_code}: {answer.text.strip().rpartition(chr(10))[2]}")
+    return answer.content
+
+
+def _read(answer: httpx.Response, kind: Any) -> Any:
+    try:
+        return msgspec.json.decode(_checked(answer), type=kind)
+    except msgspec.DecodeError:
+        raise Refusal(f"{answer.url} is not Ray's Jobs API. Give the dashboard's address.") from None

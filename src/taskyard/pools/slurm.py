@@ -1,0 +1,159 @@
+"""One `sbatch` allocation for each worker. The nodes see the server's Python and its folder at the same paths."""
+
+import math
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from taskyard.model.pool_settings import Pool
+from taskyard.model.units import WHOLE
+from taskyard.pools import onsite
+from taskyard.pools.provider import Launch, Refusal, Sighting, Site, one_line
+
+_PATIENCE_SECONDS = 30
+_PENDING = {"PENDING", "CONFIGURING"}
+_FINAL = {
+    *("BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED"),
+    *("NODE_FAIL", "OUT_OF_MEMORY", "PREEMPTED", "TIMEOUT"),
+}
+_LOOKALIKE_MARK = ".taskyard"  # lies beside Taskyard's own sbatch
+# With these, sbatch makes something other than one job that squeue lists and that runs our script.
+_UNUSABLE = re.compile(r"--(array|clusters?|test-only|wait|wrap)(=.*)?|-[aMW].*")
+# The server's own allocation and GPUs are not the worker's, and a filter would hide jobs that are alive.
+_NOT_PASSED_ON = re.compile(
+    r"(TASKYARD|SQUEUE|SCANCEL)_.*|SLURM_(?!CONF|CLUSTERS|JWT).*|SBATCH_(ARRAY_INX|CLUSTERS|WAIT)|CUDA_VISIBLE_DEVICES"
+)
+
+
+class Slurm:
+    """A worker's log lasts from `start` to the `stop` that follows its end, and so does its place in `workers`."""
+
+    def __init__(self, site: Site, pool: Pool) -> None:
+        self._prefix, self._folder, self._pool = site.prefix, Path(site.folder), pool
+
+    def start(self, launch: Launch) -> None:
+        options = self._options(launch)
+        if self._jobs(launch.name):
+            return
+        log = self._log(launch.name)
+        with _files():
+            self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            log.touch(mode=0o600)
+            try:
+                _run("sbatch", *options, script=_script(launch))
+            except Refusal:
+                log.unlink()
+                raise
+
+    def workers(self) -> list[Sighting]:
+        jobs = self._jobs()
+        with _files():
+            logged = {log.stem for log in self._folder.glob("*.log")}
+        # Slurm forgets a job some minutes after its end.
+        found = {name: Sighting(name, "ended", "Slurm no longer lists its job") for name in logged} | jobs
+        return [self._with_log(each) for name, each in found.items() if each.state != "ended" or name in logged]
+
+    def stop(self, name: str) -> None:
+        if any(job.state != "ended" for job in self._jobs(name).values()):
+            _run("scancel", "--me", f"--name={self._prefix}{name}")
+        else:
+            with _files():
+                self._log(name).unlink(missing_ok=True)
+
+    def _options(self, launch: Launch) -> list[str]:
+        """Where an option is repeated, the last counts. So the user's come after ours, and before those we rely on."""
+        pool = self._pool
+        for word in pool.sbatch_args or ():
+            if _UNUSABLE.fullmatch(word):
+                raise Refusal(f"a pool cannot use {word}. Take it out of sbatch_args.")
+        wanted = {
+            "cpus-per-task": math.ceil(launch.cpus / WHOLE),
+            "mem": launch.mem_bytes and f"{math.ceil(launch.mem_bytes / 2**20)}M",
+            "gres": launch.gpus and f"gpu:{launch.gpus}",
+            "time": pool.time and math.ceil(pool.time / 60),
+            "partition": pool.partition,
+            "account": pool.account,
+        }
+        return [
+            *(f"--{option}={value}" for option, value in wanted.items() if value),
+            *(pool.sbatch_args or ()),
+            *("--nodes=1", "--ntasks=1", "--no-requeue", f"--job-name={self._prefix}{launch.name}"),
+            *(f"--chdir={self._folder}", f"--output={self._log(launch.name).name}"),
+        ]
+
+    def _jobs(self, name: str | None = None) -> dict[str, Sighting]:
+        only = [f"--name={self._prefix}{name}"] if name else []
+        listing = _run("squeue", "--me", "--all", "--states=all", "--noheader", "--format=%j|%i|%T|%r", *only)
+        found = {}
+        for line in listing.splitlines():
+            if line.startswith(self._prefix) and line.count("|") >= 3:
+                worker, number, state, reason = line.removeprefix(self._prefix).split("|", 3)
+                words = f"Slurm job {number} is {state}" + ("" if reason == "None" else f" ({reason})")
+                found[worker] = Sighting(
+                    worker, "ended" if state in _FINAL else "pending" if state in _PENDING else "running", words
+                )
+        return found
+
+    def _with_log(self, job: Sighting) -> Sighting:
+        if job.state == "ended":
+            with suppress(OSError), self._log(job.name).open("rb") as log:
+                log.seek(max(log.seek(0, os.SEEK_END) - 4096, 0))
+                if tail := one_line(" ".join(log.read().decode(errors="replace").splitlines()[-3:]), 400):
+                    return Sighting(job.name, job.state, f"{job.words}: {tail}")
+        return job
+
+    def _log(self, name: str) -> Path:
+        return self._folder / f"{name}.log"
+
+
+def _script(launch: Launch) -> str:
+    """Others can read sbatch's command line, but not the script."""
+    ask = f'{shlex.quote(_program("squeue"))} --noheader --jobs="$SLURM_JOB_ID" --format=%L'
+    return f"""\
+#!/bin/sh
+export TASKYARD_JOIN={shlex.quote(launch.join)}
+{onsite.TIME_LEFT}=$({ask}) || exit
+export {onsite.TIME_LEFT}
+{onsite.command(sys.executable, "slurm", launch.gpus, launch.worker_arguments())}
+"""
+
+
+def _program(name: str) -> str:
+    for folder in os.get_exec_path():
+        found = shutil.which(name, path=folder) if os.path.isabs(folder) else None
+        if found and not Path(found).resolve().with_name(_LOOKALIKE_MARK).exists():
+            return found
+    raise Refusal(f"Slurm's {name} is not on the server's PATH. Restart the server where it is.")
+
+
+def _run(name: str, *arguments: str, script: str = "") -> str:
+    try:
+        done = subprocess.run(
+            [_program(name), *arguments],
+            input=script,
+            env={key: value for key, value in os.environ.items() if not _NOT_PASSED_ON.fullmatch(key)},
+            capture_output=True,
+            errors="replace",
+            timeout=_PATIENCE_SECONDS,
+        )
+    except subprocess.TimeoutExpired:
+        raise Refusal(f"{name} did not answer in {_PATIENCE_SECONDS}s") from None
+    except OSError as error:
+        raise Refusal(f"cannot run {name}: {error.strerror}") from None
+    if done.returncode:
+        raise Refusal(done.stderr or f"{name} exited with {done.returncode}")
+    return done.stdout
+
+
+@contextmanager
+def _files() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise Refusal(f"cannot use {error.filename}: {error.strerror}") from None

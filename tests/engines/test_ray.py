@@ -1,0 +1,117 @@
+import sys
+
+import psutil
+import pytest
+
+import taskyard
+from taskyard.model.pool_settings import Pool
+from taskyard.pools.provider import Refusal
+from taskyard.pools.ray import Ray
+from tests.engines import scenes
+from tests.engines.ray import running_ray
+from tests.engines.scenes import clear, launch, new_site, seen, slowly
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(400)]
+
+
+@pytest.fixture(scope="module")
+def _cluster():
+    with running_ray() as ray:
+        yield ray
+
+
+@pytest.fixture
+def ray(_cluster, monkeypatch, tmp_path):
+    monkeypatch.delenv("RAY_AUTH_TOKEN", raising=False)
+    monkeypatch.setenv("RAY_AUTH_TOKEN_PATH", str(_cluster.token_file))
+    yield _cluster
+
+    def remove(job):
+        path = f"jobs/{job['submission_id']}"
+        return _cluster.api("DELETE", path).is_success or _cluster.api("POST", f"{path}/stop")
+
+    slowly(lambda: not list(map(remove, _cluster.jobs())), "Ray to have no job")
+
+
+def test_a_pool_grows_heals_outlasts_its_server_and_shrinks(ray, rig):
+    scenes.configure(rig, ray, provider="ray", address=ray.address)
+    scenes.whole_life(rig, lambda: len(ray.jobs()))
+
+
+@pytest.mark.parametrize("how", ["its job is stopped", "its actor dies"])
+def test_tasks_end_with_the_job_and_run_again(ray, rig, how):
+    scenes.configure(rig, ray, provider="ray", address=ray.address)
+    rig.client.config({"kill_grace": "4s"})  # longer than Ray would wait by itself
+    job, pids = scenes.stubborn_task(rig)
+    if how == "its job is stopped":
+        ray.api("POST", f"jobs/{ray.jobs()[0]['submission_id']}/stop").raise_for_status()
+    else:
+        actor = psutil.Process(rig.worker().pid).parent().parent()
+        assert "JobSupervisor" in actor.cmdline()[0]
+        actor.kill()
+    scenes.runs_again(rig, pids)
+    scenes.finish(rig, job)
+
+
+def test_a_worker_has_what_ray_gave_it_and_the_copy_that_the_server_sent(ray, rig):
+    runtime_env = '{"env_vars": {"GREETING": "hello"}}'
+    sizes = {"gpus": 1, "cpus": 0.5, "mem": "200M", "min": 1}
+    scenes.configure(rig, ray, provider="ray", address=ray.address, runtime_env=runtime_env, **sizes)
+    job = rig.client.submit(shell="echo $GREETING $CUDA_VISIBLE_DEVICES; which taskyard; env", gpus=1, cpus=0.5)
+    slowly(lambda: job.state == "succeeded", "the job")
+    greeting, command, *environment = rig.cli("logs", job.id).stdout.splitlines()
+    assert greeting == f"hello {rig.worker().gpus[0].id}"
+    assert len(rig.worker().gpus) == 1
+    assert command.startswith(str(ray.dir))
+    assert ray.jobs()[0]["metadata"]["taskyard_join"] not in "".join(environment)
+    (actor,) = ray.api("GET", "v0/actors?detail=1&filter_keys=state&filter_predicates==&filter_values=ALIVE").json()[
+        "data"
+    ]["result"]["result"]
+    assert actor["required_resources"] == {"CPU": 0.5, "GPU": 1, "memory": 200 * 2**20}
+    with taskyard.Executor(client=rig.client, cpus=0.5) as executor:
+        python, package = executor.submit(eval, "__import__('sys').prefix, __import__('taskyard').__file__").result()
+    assert python != sys.prefix
+    assert package.startswith(str(ray.dir))
+
+
+def test_a_runtime_env_that_ray_refuses_shows_in_its_words(ray, rig):
+    scenes.configure(rig, ray, provider="ray", address=ray.address, runtime_env='{"working_dir": "/no/such/folder"}')
+    scenes.shows(rig, rig.submit(["true"]), "/no/such/folder is not a valid URI")
+
+
+def test_a_worker_is_asked_for_once_and_waits_for_room(ray, tmp_path):
+    provider = Ray(new_site(tmp_path), Pool(address=f"{ray.address}/"))
+    provider.start(launch("first", cpus=2000))
+    seen(provider, "first", "running")
+    for _ in range(2):
+        provider.start(launch("second"))
+    assert len(ray.jobs()) == 2
+    seen(provider, "second", "pending", "waiting for resources")
+    assert Ray(new_site(tmp_path), Pool(address=ray.address)).workers() == []
+    clear(provider)
+    assert ray.jobs() == []
+
+
+def test_a_worker_that_cannot_start_says_why(ray, tmp_path):
+    scenes.a_worker_that_cannot_start_says_why(Ray(new_site(tmp_path), Pool(address=ray.address)))
+
+
+def test_the_token_is_read_as_people_save_it(ray, tmp_path, monkeypatch):
+    provider, path = Ray(new_site(tmp_path), Pool(address=ray.address)), tmp_path / "token"
+    monkeypatch.setenv("RAY_AUTH_TOKEN_PATH", str(path))
+    with pytest.raises(Refusal, match=f"Ray wants a token .* in {path}"):
+        provider.workers()
+    path.write_text("wrong")
+    with pytest.raises(Refusal, match="403: Forbidden: Invalid authentication token"):
+        provider.workers()
+    path.write_text(f"\ufeff{ray.token_file.read_text()}\r\n")
+    assert provider.workers() == []
+
+
+@pytest.mark.parametrize(
+    ("address", "words"),
+    [("http://127.0.0.1:9", "cannot reach Ray at http://127.0.0.1:9"), ("http://127.0.0.1:8265/x", "answered 404")],
+)
+def test_a_listing_that_fails_is_not_an_empty_one(ray, tmp_path, address, words):
+    with pytest.raises(Refusal, match=words):
+        Ray(new_site(tmp_path), Pool(address=address)).workers()

@@ -1,0 +1,139 @@
+import os
+import shutil
+
+import pytest
+
+from taskyard.model.pool_settings import Pool
+from taskyard.pools.onsite import seconds_left
+from taskyard.pools.provider import Refusal
+from taskyard.pools.slurm import Slurm
+from tests.engines import scenes
+from tests.engines.scenes import clear, launch, new_site, seen, slowly
+from tests.engines.slurm import running_slurm
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def _cluster():
+    with running_slurm(more="PartitionName=short Nodes=ALL MaxTime=10 Hidden=YES\nKillWait=2") as slurm:
+        yield slurm
+
+
+@pytest.fixture
+def slurm(_cluster, monkeypatch, tmp_path):
+    (tmp_path / "node").mkdir()
+    for name, value in (_cluster.env | {"TMPDIR": str(tmp_path / "node")}).items():
+        monkeypatch.setenv(name, value)
+    yield _cluster
+    _cluster.run("scancel", "--me")
+    slowly(lambda: not unfinished(_cluster), "Slurm to be idle")
+
+
+def unfinished(slurm, fields="%i"):
+    return slurm.run("squeue", "--all", "--noheader", f"--format={fields}").stdout.splitlines()
+
+
+def test_a_pool_grows_heals_outlasts_its_server_and_shrinks(slurm, rig, tmp_path):
+    scenes.configure(rig, slurm, provider="slurm")
+    scenes.whole_life(rig, lambda: len(unfinished(slurm)))
+    assert not list((tmp_path / "node").iterdir())
+
+
+def test_a_wrong_partition_shows_in_slurms_words_until_it_is_mended(slurm, rig):
+    scenes.configure(rig, slurm, provider="slurm", partition="gpus")
+    job = rig.submit(["true"])
+    scenes.shows(rig, job, "invalid partition specified: gpus")
+    rig.client.config({"pools.p.partition": "short", "pools.p.time": "1h"})
+    scenes.shows(rig, job, "PartitionTimeLimit")
+
+
+def test_a_task_that_scancel_cuts_short_runs_again(slurm, rig):
+    scenes.configure(rig, slurm, provider="slurm")
+    job, pids = scenes.stubborn_task(rig)
+    slurm.run("scancel", *unfinished(slurm))
+    scenes.runs_again(rig, pids)
+    scenes.finish(rig, job)
+
+
+def test_the_scheduler_knows_the_end_that_slurm_has_set(slurm, rig):
+    """The pool names no time, so only the allocation can have told."""
+    scenes.configure(rig, slurm, provider="slurm", partition="short", min=1, max=1)
+    long, short = rig.submit(["true"], time="11m"), rig.submit(["true"], time="8m")
+    rig.wait_for(short, "succeeded")
+    assert long.state == "waiting"
+
+
+def test_a_worker_is_asked_for_once_with_its_size(slurm, tmp_path):
+    pool = Pool(time=90, account="lab", sbatch_args=("--hold", "--comment", scenes.AWKWARD, "--job-name=mine"))
+    site = new_site(tmp_path)
+    for _ in range(2):
+        Slurm(site, pool).start(launch("w", cpus=1500, mem_bytes=2**30 + 1))
+    assert unfinished(slurm, "%c %m %l %a %k") == [f"2 1025M 2:00 lab {scenes.AWKWARD}"]
+    assert "Requeue=0" in slurm.run("scontrol", "show", "job", *unfinished(slurm)).stdout
+    seen(Slurm(site, pool), "w", "pending", "JobHeldUser")
+    assert Slurm(new_site(tmp_path / "other"), pool).workers() == []
+    clear(Slurm(site, pool))
+    assert not unfinished(slurm)
+    assert not os.listdir(site.folder)
+
+
+def test_a_worker_that_cannot_start_says_why(slurm, tmp_path):
+    scenes.a_worker_that_cannot_start_says_why(Slurm(new_site(tmp_path / "100%j sure"), Pool()))
+
+
+def test_the_servers_own_variables_hide_no_worker(slurm, tmp_path, monkeypatch):
+    for name in ("SQUEUE_PARTITION", "SCANCEL_PARTITION"):
+        monkeypatch.setenv(name, "short")
+    provider = Slurm(new_site(tmp_path), Pool(sbatch_args=("--hold",)))
+    provider.start(launch("w"))
+    assert [worker.state for worker in provider.workers()] == ["pending"]
+    clear(provider)
+
+
+def test_taskyards_own_sbatch_is_passed_over_and_the_secret_goes_on_stdin(slurm, tmp_path, monkeypatch):
+    folders = ours, linked, spied = [tmp_path / name for name in ("ours", "linked", "spied")]
+    for folder in folders:
+        folder.mkdir()
+    (ours / ".taskyard").touch()
+    (ours / "sbatch").write_text("#!/bin/sh\nexit 1\n")
+    (linked / "sbatch").symlink_to(ours / "sbatch")
+    (spied / "sbatch").write_text(f'#!/bin/sh\n(echo "$@"; env) > {spied}/seen\nexec {shutil.which("sbatch")} "$@"\n')
+    for folder in (ours, spied):
+        (folder / "sbatch").chmod(0o755)
+    monkeypatch.setenv("PATH", ":".join(map(str, [*folders, os.environ["PATH"]])))
+    Slurm(new_site(tmp_path), Pool(sbatch_args=("--hold",))).start(launch("w"))
+    assert "--hold" in (spied / "seen").read_text()
+    assert scenes.NOWHERE not in (spied / "seen").read_text()
+    assert scenes.NOWHERE in slurm.run("scontrol", "write", "batch_script", *unfinished(slurm), "-").stdout
+
+
+@pytest.mark.parametrize(
+    ("pool", "gpus", "words"),
+    [
+        (Pool(), 1, "Invalid generic resource"),
+        (Pool(sbatch_args=("--nonsense",)), 0, "unrecognized option"),
+        (Pool(sbatch_args=("--array=1-9",)), 0, "cannot use --array=1-9"),
+        (Pool(sbatch_args=("-M", "other")), 0, "cannot use -M"),
+    ],
+)
+def test_a_refusal_leaves_nothing(slurm, tmp_path, pool, gpus, words):
+    provider = Slurm(new_site(tmp_path), pool)
+    with pytest.raises(Refusal, match=words):
+        provider.start(launch("w", gpus=gpus))
+    assert provider.workers() == []
+
+
+def test_a_listing_that_fails_is_not_an_empty_one(slurm, tmp_path, monkeypatch):
+    (tmp_path / "slurm.conf").write_text((slurm.dir / "slurm.conf").read_text() + "SlurmctldPort=9\nMessageTimeout=1\n")
+    monkeypatch.setenv("SLURM_CONF", str(tmp_path / "slurm.conf"))
+    with pytest.raises(Refusal, match="Unable to contact slurm controller"):
+        Slurm(new_site(tmp_path), Pool()).workers()
+
+
+@pytest.mark.parametrize(
+    ("text", "seconds"),
+    [("0:59", 59), ("10:00\n", 600), ("1:02:03", 3723), ("2-00:00:01", 172801), ("UNLIMITED", None), ("NOT_SET", None)],
+)
+def test_the_time_left_is_read_in_each_of_squeues_forms(text, seconds):
+    assert seconds_left(text) == seconds
