@@ -238,6 +238,8 @@ class GpuView(msgspec.Struct, kw_only=True):
 
 class WorkerView(msgspec.Struct, kw_only=True):
     name: str
+    user: str
+    serves_all: bool  # or else only that user's tasks
     state: WorkerState
     host: str
     rack: str | None

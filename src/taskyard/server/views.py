@@ -118,6 +118,8 @@ def worker_view(yard: Yard, worker: Worker) -> api.WorkerView:
     outside = admission.gpus_in_outside_use(worker, yard.settings)
     return api.WorkerView(
         name=worker.name,
+        user=worker.record.belonging.user,
+        serves_all=worker.record.belonging.serves_all,
         state=worker.state,
         host=offer.host,
         rack=offer.rack or None,

@@ -30,11 +30,15 @@ def check_worker(yard: Yard, caller: Caller, name: str) -> None:
 
 
 def job_view(caller: Caller, view: api.JobView) -> api.JobView:
-    """An attempt's detail goes too, since it quotes paths and exceptions."""
     if not caller.owns(view.user):
         view.spec = view.env = None
-        for task in view.tasks:
-            task.item = None
-            for attempt in task.attempts:
-                attempt.detail = ""
+    hide_in_tasks(caller, view.user, view.tasks)
     return view
+
+
+def hide_in_tasks(caller: Caller, user: str, tasks: list[api.TaskView]) -> None:
+    """An attempt's detail goes too, since it quotes paths and exceptions."""
+    for task in () if caller.owns(user) else tasks:
+        task.item = None
+        for attempt in task.attempts:
+            attempt.detail = ""
