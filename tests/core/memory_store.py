@@ -2,7 +2,7 @@
 
 import msgspec
 
-from taskyard.model.records import Counters, JobRecord, Snapshot
+from taskyard.model.records import Counters, JobRecord, Lessons, Snapshot
 from taskyard.model.states import State, job_state
 
 
@@ -14,7 +14,7 @@ class MemoryStore:
     def __init__(self):
         self.plans, self.runs, self.needs, self.counts, self.open = {}, {}, {}, {}, set()
         self.lanes, self.workers, self.settings, self.counters = {}, {}, {}, Counters()
-        self.recent_use = []
+        self.recent_use, self.lessons = [], Lessons()
 
     def commit(self, changes):
         for job in changes.jobs:
@@ -38,6 +38,7 @@ class MemoryStore:
                     table.pop(name, None)
         self.settings = self.settings if changes.settings is None else changes.settings
         self.recent_use = self.recent_use if changes.recent_use is None else changes.recent_use
+        self.lessons = _copy(changes.lessons) if changes.lessons else self.lessons
         self.counters = changes.counters or self.counters
 
     def job_record(self, job):
@@ -62,4 +63,5 @@ class MemoryStore:
             settings=self.settings,
             counters=self.counters,
             recent_use=self.recent_use,
+            lessons=self.lessons,
         )

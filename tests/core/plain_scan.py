@@ -2,7 +2,7 @@
 
 from taskyard.core import admission, dispatch, eviction, queues, reservation
 from taskyard.core.job import is_ready
-from taskyard.core.policies import POLICIES, policy_for
+from taskyard.core.policies import POLICIES, policy_for, spares_gpus
 
 
 def waiting_lots(yard):
@@ -56,5 +56,11 @@ def next_placement(yard, turns):
     on_host = [worker for worker in takers if worker.offer.host in shape.prefer_hosts]
     in_rack = [worker for worker in takers if worker.offer.rack in {*racks, *shape.prefer_racks}]
     policy = "least-load" if in_rack and not on_host else policy_for(shape, settings)
-    ranked = sorted(on_host or in_rack or takers, key=lambda w: (POLICIES[policy](w, shape, settings, turns), w.name))
+    mix = spares_gpus(shape, settings) and (on_host or not in_rack) and yard.gpu_shapes.mix
+
+    def score(worker):
+        stranded = mix.added(worker, shape, settings) if mix else 0
+        return stranded, POLICIES[policy](worker, shape, settings, turns), worker.name
+
+    ranked = sorted(on_host or in_rack or takers, key=score)
     return lot, ranked[: settings.backlog.top_k if policy == "shortest-backlog" else 1]

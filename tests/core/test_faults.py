@@ -1,4 +1,5 @@
 import pytest
+from msgspec.structs import replace
 
 from taskyard.model.spec import JobSpec
 from taskyard.store import commands, loading, saving
@@ -35,7 +36,7 @@ class Mirrored(MemoryStore):
         saving.commit(self.real, saving.Batch(changes, new_jobs), 0.0)
         super().commit(changes)
         with self.real.reading() as db:
-            assert loading.snapshot(db) == self.snapshot()
+            assert replace(loading.snapshot(db), waited_seconds={}) == self.snapshot()
 
 
 @pytest.fixture

@@ -21,7 +21,7 @@ def a_day_at(desk, seed):
             {"queues.b.weight": pick([1, 3]), "queues.b.max_cpus": pick([None, 4]), "backlog.top_k": 2},
             placement=pick(list(POLICIES)),
             gpu_placement=pick(list(POLICIES)),
-            order=pick(["fair", "fifo"]),
+            order=pick(["fair", "fifo", "shortest"]),
             sharing=pick(["borrow", "strict"]),
             backfill=pick([True, False]),
             max_tasks_per_worker=pick([None, 3]),
@@ -67,7 +67,7 @@ def a_day_at(desk, seed):
         on_a_job(lambda job: desk.update(job, priority=200, by_admin=True)),
         on_a_worker(lambda name: desk.do(membership.set_draining, name, random.random() < 0.3)),
         on_a_worker(lambda name: desk.measure(name, memory_percent=pick([10, 40]), free_disk=pick([0, 2**40, 2**40]))),
-        lambda: desk.pass_time(pick([10, 100])),
+        lambda: desk.pass_time(pick([10, 100, 50_000])),
     ]
     for event in [configure, add_worker, add_worker, *random.choices(events, k=60)]:
         with suppress(TaskyardError):

@@ -2,6 +2,7 @@
 
 from msgspec.structs import replace
 
+from taskyard.core import ageing
 from taskyard.core.job import Lot
 from taskyard.core.ledger import Assignment, Lane, Place
 from taskyard.core.yard import Yard
@@ -44,6 +45,7 @@ def fill(yard: Yard, lane: Lane, count: int) -> None:
         lane.attempts += stop - start
         count -= stop - start
     yard.changed_lanes[lane.id] = lane
+    ageing.begin_day(yard, lot.job)
     yard.requeue(lot.job)
 
 

@@ -99,6 +99,8 @@ def _learn(yard: Yard, job: Job, seconds: float, count: int) -> None:
     earlier = _MEMORY * job.estimate_weight
     job.estimate_weight = earlier + count
     job.estimate_seconds = (earlier * (job.estimate_seconds or 0) + seconds) / job.estimate_weight
+    yard.order.learn(job, job.estimate_seconds)
+    yard.has_learnt = True
 
 
 def _after(job: Job, old: Standing, number: int, end: Ended) -> Standing:

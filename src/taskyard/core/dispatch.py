@@ -1,6 +1,7 @@
 """The pass that places tasks: order, admission, locality, placement and, failing that, eviction or a reservation."""
 
 from functools import partial
+from math import inf
 
 from taskyard.core import admission, assigning, contexts, demand, eviction, parts, queues, reservation, retiring
 from taskyard.core.eviction import Clearing
@@ -14,6 +15,7 @@ from taskyard.model.states import State
 
 MOST_PLACEMENTS = 2000  # in one step, so that no request waits long for the loop
 _EVICTION_CHOICES = 8  # workers that are compared for the fewest victims
+_FEW_WORKERS = 8
 
 
 def place(yard: Yard) -> None:
@@ -42,9 +44,18 @@ def _has_any_room(yard: Yard) -> bool:
     return is_open or any(State.WAITING in context.counts for context in yard.contexts.values())
 
 
+def _most_free_cpus(yard: Yard) -> float:
+    """No task that asks for more can start. Worked out only for a nearly full cluster, where it rules out most."""
+    ledger = yard.ledger
+    if len(ledger.open) > _FEW_WORKERS or ledger.preemptible_slots or yard.contexts:
+        return inf
+    workers = map(ledger.workers.__getitem__, ledger.open)
+    return max((worker.offer.cpus - worker.room.use.cpus for worker in workers), default=0)
+
+
 def _backfill_may_have_changed(yard: Yard) -> bool:
     """The reservation lately refused someone, going by starts and estimates that any news of a task can move."""
-    return yard.claim is not None and "review" in yard.timers and bool(yard.changed_jobs or yard.changed_lanes)
+    return yard.claim is not None and yard.claim_refused and bool(yard.changed_jobs or yard.changed_lanes)
 
 
 def _any_newcomer_has_a_chance(yard: Yard) -> bool:
@@ -64,15 +75,22 @@ class Pass:
         self._reserved: Reservation | None = None
         self._claim_checked = False
         self._blocked: list[Lot] = []  # those that have yet to be offered the reservation
+        self._passed: set[Lot] = set()  # and those that have been
         self._cleared: set[Worker] = set()  # a blocked lot waits for their replicas to go
         self._refused_any = False
         self.must_repeat = False  # a reservation that had refused someone has gone
 
     def run(self, budget: int) -> int:
         yard, round_waits, round_changed = self._yard, False, False
+        yard.claim_refused = False
+        if not _has_any_room(yard):
+            return budget
+        most_cpus = _most_free_cpus(yard)
         for lot in yard.order.heads():
-            if budget <= 0 or self.must_repeat or not _has_any_room(yard):
-                break
+            if lot.shape.cpus > most_cpus:
+                self._blocked.append(lot)
+                round_waits |= lot.shape.undealt
+                continue
             if not yard.candidates(lot.shape).suitable():
                 yard.order.park(lot)
             elif queues.cap_in_the_way(yard, lot.shape, lot.job.plan.user):
@@ -81,14 +99,27 @@ class Pass:
             elif places := self._start(lot):
                 budget -= len(places)
                 self._after_start(lot, places)
-                round_changed = round_waits
+                round_changed, most_cpus = round_waits, _most_free_cpus(yard)
             else:
                 self._blocked.append(lot)
                 if yard.contexts:
                     self._retire_for(lot)
                 round_waits |= lot.shape.undealt
+                if self._refused_any and self._shuts_out_the_rest():
+                    break
+            if budget <= 0 or self.must_repeat or not _has_any_room(yard):
+                break
         self.must_repeat |= round_changed  # with fewer workers that have room, a round is smaller and may be covered
         return budget
+
+    def _shuts_out_the_rest(self) -> bool:
+        """Without backfill, once all free room is reserved for a lot that is ahead. A long queue then costs nothing."""
+        yard, reserved = self._yard, self._reserved
+        if yard.settings.backfill or reserved is None or yard.contexts or yard.order.out_of_turn:
+            return False
+        claim = reserved.claim
+        is_all = not yard.ledger.preemptible_slots and yard.ledger.open <= {each.name for each in claim.workers}
+        return is_all and claim.lot in self._passed
 
     def _retire_for(self, lot: Lot) -> None:
         yard, context = self._yard, lot.job.context
@@ -200,8 +231,8 @@ class Pass:
             return True
         if reservation.allows(yard, reserved, lot, shape, places):
             return True
-        self._refused_any = True
-        if "review" not in yard.timers:
+        self._refused_any = yard.claim_refused = True
+        if not reserved.is_certain and "review" not in yard.timers:
             yard.timers.set("review", yard.now + reservation.review_seconds(yard), yard.ask_for_pass)
         return False
 
@@ -215,6 +246,7 @@ class Pass:
             self._set_reservation(reservation.standing(yard))
         while self._blocked:
             lot = self._blocked.pop(0)
+            self._passed.add(lot)
             if self._reserved is None or yard.order.outranks(lot, self._reserved.claim.lot):
                 self._set_reservation(reservation.first_of(yard, [lot]) or self._reserved)
         return self._reserved

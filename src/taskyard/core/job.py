@@ -16,13 +16,14 @@ if TYPE_CHECKING:
     from taskyard.core.ledger import Lane
 
 Rank = tuple[int, int, int]  # lower goes first
+Turn = tuple[float, ...]  # likewise
 _UNSTARTED = frozenset({State.WAITING, State.HELD, State.SKIPPED})
 
 
 class Lot:
     """The tasks of one job that have the same terms."""
 
-    __slots__ = ("holds", "job", "number", "queued", "rank", "ready", "shape", "terms")
+    __slots__ = ("holds", "job", "number", "queued", "rank", "ready", "shape", "terms", "turn")
 
     def __init__(self, job: "Job", number: int) -> None:
         self.job = job
@@ -31,6 +32,7 @@ class Lot:
         self.shape = in_queue(self.terms.shape, job.plan.queue)
         self.holds = 0  # how many of its ready tasks have room held for them, while others are evicted
         self.rank: Rank = (-self.terms.priority, job.id, number)
+        self.turn: Turn = self.rank  # its place among its user's heads, while it is one
         self.ready = Spans()  # the tasks for which `is_ready` holds
         self.queued = False  # it is in the order, which it is exactly while it wants a slot
 
@@ -79,6 +81,7 @@ class Job:
         "launch_failures",
         "lots",
         "needs",
+        "overdue",
         "plan",
         "plan_saved",
         "slots",
@@ -107,6 +110,7 @@ class Job:
         self.lanes: dict[int, Lane] = {}
         self.estimate_seconds: float | None = None  # from its finished tasks
         self.estimate_weight = 0.0
+        self.overdue = False  # none of its tasks has started for a day
         self.launch_failures: dict[str, int] = {}  # by worker; 0 for good once that worker has launched one
         for start, stop, standing in self.tasks.runs(0, self.tasks.size):
             self.count(start, stop, standing, +1)

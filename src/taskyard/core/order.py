@@ -1,23 +1,27 @@
 """Who is next: the queue with the least share for its weight, its user with the least share, that user's first task.
 
+Under `fifo` and `shortest` the users of a queue are merged by their tasks' turns, and not by their shares.
+
 Lots that can run in the same places stand in one line, and only the head of each line is tried.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from heapq import heapify, heappop, heapreplace
 from operator import attrgetter
 
 from sortedcontainers import SortedDict, SortedKeyList
 
-from taskyard.core.job import Lot, Rank
+from taskyard.core.job import Job, Lot, Rank, Turn
 from taskyard.core.ledger import Ledger
+from taskyard.core.run_times import RunTimes
 from taskyard.core.shares import Amounts
 from taskyard.model.resources import Shape
 from taskyard.model.settings import Settings
+from taskyard.model.units import WHOLE
 
 AccountKey = tuple[bool, str, str]  # preemptible, queue, user
-LineKey = tuple[Shape, float | None, int]  # how long it takes decides what may be backfilled
-Turn = tuple[float, ...]  # lower goes first
+LineKey = tuple[Shape, float | None, int, bool]  # how long it takes decides what may be backfilled
+_TURN = attrgetter("turn")
 
 
 class _Account:
@@ -25,16 +29,19 @@ class _Account:
 
     def __init__(self) -> None:
         self.lines: dict[LineKey, SortedKeyList[Lot, Rank]] = {}
-        self.heads: SortedDict[Rank, Lot] = SortedDict()  # of the lines that are not parked
+        self.heads: SortedDict[Turn, Lot] = SortedDict()  # of the lines that are not parked
 
-    def head_from(self, rank: Rank, *, inclusive: bool) -> Lot | None:
-        at = self.heads.bisect_left(rank) if inclusive else self.heads.bisect_right(rank)
+    def head_from(self, turn: Turn, *, inclusive: bool) -> Lot | None:
+        at = self.heads.bisect_left(turn) if inclusive else self.heads.bisect_right(turn)
         return self.heads.peekitem(at)[1] if at < len(self.heads) else None
 
 
 class Order:
-    def __init__(self, ledger: Ledger, settings: Settings) -> None:
-        self._ledger, self.settings = ledger, settings
+    def __init__(self, ledger: Ledger, settings: Settings, run_times: RunTimes) -> None:
+        self._ledger, self.settings, self.run_times = ledger, settings, run_times
+        self._turns_are_for: tuple[str, Amounts] | None = None  # the order and the cluster's size
+        self._outdated: set[str] = set()  # the users whose run times have changed since their turns were worked out
+        self.out_of_turn = 0  # queued lots that are preemptible, or have a priority from an admin
         self._accounts: dict[AccountKey, _Account] = {}
         self._parked: dict[tuple[AccountKey, LineKey], None] = {}  # no worker suits these
         self.lines = 0
@@ -44,6 +51,8 @@ class Order:
         if lot.queued == queued:
             return
         lot.queued = queued
+        if lot.shape.preemptible or lot.terms.by_admin:
+            self.out_of_turn += 1 if queued else -1
         owner, key = _keys(lot)
         account = self._accounts.get(owner) or self._accounts.setdefault(owner, _Account())
         if key not in account.lines:
@@ -55,16 +64,54 @@ class Order:
         after = line[0] if line else None
         if before is not after and not parked:
             if before:
-                del account.heads[before.rank]
+                del account.heads[before.turn]
                 self.fresh.pop(before, None)
             if after:
-                account.heads[after.rank], self.fresh[after] = after, None
+                self._seat(account, after)
+                self.fresh[after] = None
         if not line:
             del account.lines[key]
             self._parked.pop((owner, key), None)
             self.lines -= 1
         if not account.lines:
             del self._accounts[owner]
+
+    def _seat(self, account: _Account, head: Lot) -> None:
+        head.turn = self.turn_of(head)
+        account.heads[head.turn] = head
+
+    def turn_of(self, lot: Lot) -> Turn:
+        """Within a line it rises with the rank, since those lots are alike in size and in predicted time."""
+        if self.settings.order != "shortest":
+            return lot.rank
+        priority, job, number = lot.rank
+        return priority, -1.0 if lot.job.overdue else self.run_times.predict(lot) * self._size(lot.shape), job, number
+
+    def _size(self, shape: Shape) -> float:
+        """The largest part that it takes of the cluster's CPUs, memory or GPUs, counted in thousandths of CPUs."""
+        size: float = shape.cpus
+        if shape.mem_bytes or shape.gpu_count:
+            cpus, mem_bytes, gpus = self._ledger.totals()
+            for_gpus = (shape.gpus or WHOLE * shape.gpu_count) * cpus / gpus if gpus else 0
+            size = max(size, shape.mem_bytes * cpus / mem_bytes if mem_bytes else 0, for_gpus)
+        return size * (shape.nodes or 1)
+
+    def learn(self, job: Job, seconds: float) -> None:
+        self.run_times.learn(job, seconds)
+        if self.settings.order == "shortest":
+            self._outdated.add(job.plan.user)
+
+    def _refresh(self) -> None:
+        """Work out again the turns that have gone out of date."""
+        basis = self.settings.order, self._ledger.totals() if self.settings.order == "shortest" else (0, 0, 0)
+        everyone, self._turns_are_for = basis != self._turns_are_for, basis
+        for (_, _, user), account in self._accounts.items() if everyone or self._outdated else ():
+            if everyone or user in self._outdated:
+                heads = list(account.heads.values())
+                account.heads.clear()
+                for head in heads:
+                    self._seat(account, head)
+        self._outdated.clear()
 
     def head_of(self, lot: Lot) -> Lot:
         owner, key = _keys(lot)
@@ -73,51 +120,52 @@ class Order:
     def park(self, head: Lot) -> None:
         owner, key = _keys(head)
         self._parked[owner, key] = None
-        del self._accounts[owner].heads[head.rank]
+        del self._accounts[owner].heads[head.turn]
 
     def unpark_all(self) -> None:
         for owner, key in self._parked:
-            head = self._accounts[owner].lines[key][0]
-            self._accounts[owner].heads[head.rank] = head
+            self._seat(self._accounts[owner], self._accounts[owner].lines[key][0])
         self._parked.clear()
 
     def heads(self) -> Iterator[Lot]:
         """In order, firm work first. A head whose turn charged a slot keeps its place; any other is passed."""
-        for preemptible in (False, True):
+        self._refresh()
+        for preemptible in (False, True) if self.out_of_turn else (False,):
             accounts = [(key, each) for key, each in self._accounts.items() if key[0] == preemptible and each.heads]
             firsts = [(key, account.heads.peekitem(0)[1]) for key, account in accounts]
             yield from self._alone(*firsts[0]) if len(firsts) == 1 else self._in_turns(firsts)
 
     def _alone(self, owner: AccountKey, lot: Lot | None) -> Iterator[Lot]:
         while lot:
-            slots = lot.job.slots
+            slots, turn = lot.job.slots, lot.turn
             yield lot
-            lot = self._next(owner, lot, started=lot.job.slots > slots)
+            lot = self._next(owner, turn, started=lot.job.slots > slots)
 
     def _in_turns(self, firsts: list[tuple[AccountKey, Lot]]) -> Iterator[Lot]:
         waiting: dict[str, list[tuple[Turn, AccountKey, Lot]]] = {}
+        user_turn: Callable[[Lot], Turn] = self.user_turn if self.settings.order == "fair" else _TURN
         for owner, lot in firsts:
-            waiting.setdefault(owner[1], []).append((self.user_turn(lot), owner, lot))
+            waiting.setdefault(owner[1], []).append((user_turn(lot), owner, lot))
         for users in waiting.values():
             heapify(users)
-        queues = [(self.queue_turn(users[0][2]), name) for name, users in waiting.items()]
+        queues = [(self.queue_turn(users[0][2]) if len(waiting) > 1 else (), name) for name, users in waiting.items()]
         heapify(queues)
         while queues:
             users = waiting[queues[0][1]]
             _, owner, lot = users[0]
-            slots = lot.job.slots
+            slots, turn = lot.job.slots, lot.turn
             yield lot
-            if following := self._next(owner, lot, started=lot.job.slots > slots):
-                heapreplace(users, (self.user_turn(following), owner, following))
+            if following := self._next(owner, turn, started=lot.job.slots > slots):
+                heapreplace(users, (user_turn(following), owner, following))
             else:
                 heappop(users)
             if not users:
                 heappop(queues)
-            elif lot.job.slots > slots:
+            elif lot.job.slots > slots and len(queues) > 1:
                 heapreplace(queues, (self.queue_turn(lot), owner[1]))
 
-    def _next(self, owner: AccountKey, lot: Lot, *, started: bool) -> Lot | None:
-        return self._accounts[owner].head_from(lot.rank, inclusive=started) if owner in self._accounts else None
+    def _next(self, owner: AccountKey, turn: Turn, *, started: bool) -> Lot | None:
+        return self._accounts[owner].head_from(turn, inclusive=started) if owner in self._accounts else None
 
     def queue_turn(self, lot: Lot, less: Amounts = (0, 0, 0)) -> Turn:
         shares, queue = self._ledger.shares, lot.shape.queue
@@ -125,8 +173,8 @@ class Order:
         return shares.share(usage, self._ledger.totals(), less) / self.settings.queues[queue].weight, usage.last_turn
 
     def user_turn(self, lot: Lot, less: Amounts = (0, 0, 0)) -> Turn:
-        if self.settings.order == "fifo":
-            return lot.rank
+        if self.settings.order != "fair":
+            return self.turn_of(lot)
         shares = self._ledger.shares
         usage = shares.of_user(lot.shape.preemptible, lot.shape.queue, lot.job.plan.user)
         return -_tier(lot), shares.share(usage, self._ledger.totals(), less), usage.last_turn, *lot.rank[1:]
@@ -135,17 +183,18 @@ class Order:
         """Whether `lot` goes before `other` whatever the shares are, which is what may displace a reservation."""
         if lot.shape.preemptible or lot.shape.queue != other.shape.queue:
             return False
-        if self.settings.order == "fifo":
-            return lot.rank < other.rank
+        if self.settings.order != "fair":
+            return self.turn_of(lot) < self.turn_of(other)
         same_user = lot.job.plan.user == other.job.plan.user
         return lot.terms.priority > other.terms.priority if same_user else _tier(lot) > _tier(other)
 
     def rivals(self, lot: Lot, slot: Amounts) -> Iterator[Lot]:
         """The heads that would go before `lot` if it gave up a slot of this size."""
-        ours = _keys(lot)[0]
+        self._refresh()
+        ours, its_turn = _keys(lot)[0], self.turn_of(lot)
         for owner, account in self._accounts.items():
             if owner == ours:
-                yield from map(account.heads.__getitem__, account.heads.irange(None, lot.rank, (True, False)))
+                yield from map(account.heads.__getitem__, account.heads.irange(None, its_turn, (True, False)))
             elif owner[0] != ours[0]:
                 yield from account.heads.values() if ours[0] else ()
             else:
@@ -159,8 +208,8 @@ def _tier(lot: Lot) -> int:
 
 
 def _keys(lot: Lot) -> tuple[AccountKey, LineKey]:
-    shape = lot.shape
-    limit = lot.terms.time_limit_seconds
+    shape, job = lot.shape, lot.job
     # The size of a next round is a job's own, and so is an estimate.
-    alone = shape.undealt or (limit is None and lot.job.estimate_seconds is not None)
-    return (shape.preemptible, shape.queue, lot.job.plan.user), (shape, limit, lot.job.id if alone else 0)
+    alone = shape.undealt or job.estimate_seconds is not None
+    line = shape, lot.terms.time_limit_seconds, job.id if alone else 0, job.overdue
+    return (shape.preemptible, shape.queue, job.plan.user), line

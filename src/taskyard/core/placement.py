@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from taskyard.core import admission
 from taskyard.core.ledger import ChangeLog, Ledger, Worker
 from taskyard.core.policies import POLICIES, Score, least_load, policy_for, spread
+from taskyard.core.stranding import Mix
 from taskyard.model.resources import Shape
 from taskyard.model.settings import Settings
 from taskyard.model.units import WHOLE
@@ -63,18 +64,24 @@ class Ranking:
 class Candidates:
     """The workers that could take one shape.
 
-    It catches up with the ledger when asked, and looks only at the workers that changed since. A change of settings
-    makes it obsolete.
+    It catches up with the ledger when asked, and looks only at the workers that changed since. A change of settings,
+    or of the mix of GPU shapes, makes it obsolete.
 
     While a large cluster fills, every shape would have to catch up with every grant. Most workers have room then, so it
     is quicker to skim the top of `smallest`: the index of the least shape that ranks the workers alike.
     """
 
     def __init__(
-        self, shape: Shape, ledger: Ledger, settings: Settings, turns: dict[str, int], smallest: "Candidates | None"
+        self,
+        shape: Shape,
+        ledger: Ledger,
+        settings: Settings,
+        turns: dict[str, int],
+        smallest: "Candidates | None",
+        mix: Mix | None,
     ) -> None:
         self.shape, self._ledger, self._settings, self.turns = shape, ledger, settings, turns
-        self._smallest = smallest
+        self._smallest, self._mix = smallest, mix
         self._has_room = admission.has_room(shape, settings)
         self._suited_kinds: dict[int, bool] = {}
         self._named = {*shape.on, *shape.avoid, *settings.exclude_workers}  # these differ from others of their kind
@@ -189,7 +196,8 @@ class Candidates:
     def _score(self, worker: Worker) -> Score:
         locality = self.locality(worker)
         policy = least_load if locality == IN_RACK else spread if self.shape.replica else POLICIES[self.policy]
-        return locality, *policy(worker, self.shape, self._settings, self.turns)
+        stranded = self._mix.added(worker, self.shape, self._settings) if self._mix and locality != IN_RACK else 0
+        return locality, stranded, *policy(worker, self.shape, self._settings, self.turns)
 
     def _all_crowded(self) -> bool:
         workers = self._suitable.values()
@@ -247,9 +255,9 @@ class Candidates:
         shape = self.shape
         if self.policy != "pack" or shape.prefer_hosts or shape.prefer_racks or shape.gpu_mem_bytes:
             return [(self._score(worker), worker.name) for worker in workers]
-        alike = {worker.free: worker for worker in workers}  # under `pack`, equal room scores alike
-        scores = {free: self._score(worker) for free, worker in alike.items()}
-        return [(scores[worker.free], worker.name) for worker in workers]
+        alike = {(worker.kind, worker.free): worker for worker in workers}  # under `pack`, these score alike
+        scores = {room: self._score(worker) for room, worker in alike.items()}
+        return [(scores[worker.kind, worker.free], worker.name) for worker in workers]
 
 
 def smallest_like(shape: Shape, settings: Settings) -> Shape | None:

@@ -34,7 +34,7 @@ def backlog_rank(worker: Worker) -> Score:
 
 
 def pack(worker: Worker, shape: Shape, settings: Settings, turns: Turns) -> Score:
-    """The tightest fit, which leaves whole GPUs and whole workers for the tasks that need them."""
+    """Among workers where it strands alike, the tightest fit, which leaves whole ones for tasks that need them."""
     free = worker.free or admission.free_of(worker, settings)
     share = shape.gpus if shape.gpus < WHOLE else 0
     if shape.gpu_mem_bytes and shape.gpus < WHOLE:
@@ -57,6 +57,16 @@ POLICIES: dict[str, Policy] = {
     "shortest-backlog": shortest_backlog,
     "pack": pack,
 }
+
+
+def spares_gpus(shape: Shape, settings: Settings) -> bool:
+    """Whether what would be stranded counts before the policy's own score.
+
+    A task without GPUs strands them too, by taking their CPUs, so `least-load` gives way to `pack` in that.
+    """
+    policy = policy_for(shape, settings)
+    is_beside_pack = settings.gpu_placement == "pack" and not settings.queues[shape.queue].placement
+    return policy == "pack" or (policy == "least-load" and is_beside_pack)
 
 
 def policy_for(shape: Shape, settings: Settings) -> str:

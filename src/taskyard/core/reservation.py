@@ -42,6 +42,7 @@ class Reservation:
     last: Slot | None  # the slot whose end frees it
     deadline: float  # what ends by then cannot delay it
     then: Sketch  # the firm use at `start`
+    is_certain: bool  # it rests on time limits alone and has nowhere to move to, so time by itself changes nothing
 
 
 def review_seconds(yard: Yard) -> float:
@@ -61,6 +62,8 @@ def standing(yard: Yard) -> Reservation | None:
     if claim is None or not may_reserve(yard, claim.lot) or yard.order.head_of(claim.lot) is not claim.lot:
         return None
     kept = forecast(yard, claim)
+    if kept and len(claim.workers) == len(yard.candidates(kept.shape).suitable()):
+        return kept
     # A move gives up the room that it has gathered, on the word of estimates. So each one makes the next wait longer.
     if kept and yard.now < claim.chosen_at + review_seconds(yard) * 4 ** min(claim.moves, 10):
         return kept
@@ -81,6 +84,8 @@ def make(yard: Yard, lot: Lot, passed_by: set[Key], *, thorough: bool) -> Reserv
     """None if waiting for slots to end would not let the lot start."""
     shape = demand.next_shape(yard, lot) or lot.shape
     suitable, count = yard.candidates(shape).suitable(), shape.nodes or 1
+    if len(suitable) == count == 1:
+        return forecast(yard, Claim(lot, list(suitable.values()), yard.now, passed_by))
     workers: Iterable[Worker] = suitable.values()
     if not thorough and len(suitable) > _FIRST_LOOK + count:
         stirring = (suitable[name] for name in yard.ledger.room_changes.latest_first() if name in suitable)
@@ -117,7 +122,8 @@ def forecast(yard: Yard, claim: Claim) -> Reservation | None:
     start, last, slots, then = freed
     # A passer that may overrun opens no window for others, or each overrun would open the next, for ever.
     window_end = max((slot.end for slot in slots if not slot.passer or slot.basis == "limit"), default=yard.now)
-    return Reservation(claim, shape, start, last, min(start, window_end), then)
+    is_certain = len(claim.workers) == len(suitable) and all(slot.basis == "limit" for slot in slots)
+    return Reservation(claim, shape, start, last, min(start, window_end), then, is_certain)
 
 
 def _free(

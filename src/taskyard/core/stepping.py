@@ -1,12 +1,13 @@
 """The frame around the handlers: start-up, the passing of time, and the end of a step."""
 
-from taskyard.core import assigning, backlog, contexts, dependencies, dispatch, loans, membership, submission
+from taskyard.core import ageing, assigning, backlog, contexts, dependencies, dispatch, loans, membership, submission
 from taskyard.core.ledger import Assignment, Lane
 from taskyard.core.yard import Effects, Yard
-from taskyard.model.records import Changes, Counters, JobChange, LaneRecord, Snapshot
+from taskyard.model.records import Changes, Counters, JobChange, LaneRecord, Lessons, Snapshot
 from taskyard.model.spans import Spans, positions
 
 _SAVE_USE_SECONDS = 60.0  # a crash forgets at most this much of the shares
+_SAVE_LESSONS_SECONDS = 5.0
 
 
 def restore(snapshot: Snapshot, now: float, seed: int = 0) -> Yard:
@@ -21,6 +22,7 @@ def restore(snapshot: Snapshot, now: float, seed: int = 0) -> Yard:
         membership.watch_silence(yard, worker)
     for job in jobs:
         yard.requeue(job)
+    ageing.resume(yard, snapshot.waited_seconds)
     return yard
 
 
@@ -58,6 +60,7 @@ def step(yard: Yard) -> Effects:
     if yard.contexts:
         contexts.settle(yard)
     dependencies.settle(yard)
+    ageing.watch(yard)
     newcomers, openings = bool(yard.order.fresh), yard.pass_due or yard.openings_seen != yard.ledger.openings.version
     dispatch.place(yard)
     loans.lend(yard)
@@ -88,9 +91,20 @@ def step(yard: Yard) -> Effects:
         yard.saved_counters = changes.counters = counters
     if changes.lanes and yard.now >= yard.use_saved_at + _SAVE_USE_SECONDS:
         yard.use_saved_at, changes.recent_use = yard.now, yard.ledger.shares.records()
+    if yard.has_learnt and "lessons" not in yard.timers:
+        _save_lessons(yard)
     if yard.order.fresh:  # a backlog took the last tasks of a head, and the lot behind it has not been tried
         yard.timers.set("pass", yard.now, yard.ask_for_pass)
     yard.closed_jobs = list(closing.values())
     yard.changed_jobs, yard.changed_lanes = {}, {}
     effects, yard.effects = yard.effects, Effects(Changes(), [], [])
     return effects
+
+
+def _save_lessons(yard: Yard) -> None:
+    if yard.now < (due := yard.lessons_saved_at + _SAVE_LESSONS_SECONDS):
+        yard.timers.set("lessons", due, lambda: None)  # it only brings on a step
+        return
+    run_times = {user: dict(jobs) for user, jobs in yard.order.run_times.recent.items()}
+    yard.effects.changes.lessons = Lessons(run_times, list(yard.gpu_shapes.counts.items()))
+    yard.has_learnt, yard.lessons_saved_at = False, yard.now

@@ -5,7 +5,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from taskyard.core import contexts, dependencies, queues
+from taskyard.core import ageing, contexts, dependencies, queues
 from taskyard.core.job import Job
 from taskyard.core.yard import Yard
 from taskyard.model.errors import BadInput, Forbidden
@@ -47,6 +47,9 @@ def submit(
         need.job = plan.id
     first = Standing(State.HELD if hold else State.WAITING, held=hold, gate=gate)
     job = yard.jobs[plan.id] = Job(JobRecord(plan, [] if plan.accepting else [(0, first)], needs), saved=False)
+    ageing.begin_day(yard, job)
+    if plan.terms[0].shape.gpu_count:
+        yard.learn_shape(job.lot(0).shape, job.tasks.size)
     contexts.register(yard, job)
     yard.effects.changes.needs += needs
     for need, parent in zip(needs, parents, strict=True):
@@ -83,6 +86,7 @@ def reopen(yard: Yard, records: Iterable[JobRecord], open_dependents: Iterable[i
             if parent := yard.jobs.get(need.parent):
                 dependencies.watch(parent, need)
     for job in jobs:
+        ageing.begin_day(yard, job)
         contexts.register(yard, job)
         for start, stop, standing in job.tasks.runs(0, job.tasks.size):
             if standing.backing_off:
@@ -122,3 +126,4 @@ def close(yard: Yard, job: Job) -> None:
     dependencies.unwatch(yard, job)
     contexts.unregister(yard, job)
     del yard.jobs[job.id]
+    yard.waiting_since.pop(job.id, None)

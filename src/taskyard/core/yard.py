@@ -11,8 +11,10 @@ from taskyard.core.job import Job, Lot
 from taskyard.core.ledger import Hold, Lane, Ledger, Place, Worker
 from taskyard.core.order import Order
 from taskyard.core.placement import Candidates, smallest_like
-from taskyard.core.policies import policy_for
+from taskyard.core.policies import policy_for, spares_gpus
+from taskyard.core.run_times import RunTimes
 from taskyard.core.shares import Shares
+from taskyard.core.stranding import GpuShapes
 from taskyard.core.timers import Timers
 from taskyard.model import wire
 from taskyard.model.records import Changes, Outcome, Snapshot, Standing
@@ -61,9 +63,13 @@ class Yard:
         self.saved_counters = counters
         self.jobs: dict[int, Job] = {}  # the open ones
         self.ledger = Ledger(Shares(now, self.settings.share_half_life, snapshot.recent_use))
-        self.order = Order(self.ledger, self.settings)
+        self.order = Order(self.ledger, self.settings, RunTimes(snapshot.lessons.run_times))
+        self.gpu_shapes = GpuShapes(snapshot.lessons.gpu_shapes)
+        self.has_learnt = False  # something that is not saved yet
+        self.waiting_since: OrderedDict[int, float] = OrderedDict()  # of the jobs that are not overdue, earliest first
         self.timers = Timers()
         self.claim: Claim | None = None
+        self.claim_refused = False  # anyone, since the last pass began
         self.roster_seen = self.openings_seen = 0  # by the last pass
         self.pass_due = False  # for a reason other than those two, or a new head
         self.reports = 0
@@ -74,7 +80,7 @@ class Yard:
         self.idle_since: dict[wire.Key, float] = {}  # of replicas
         self.borrowers: dict[int, Job] = {}  # jobs of calls that a task submitted
         self.groups: dict[str, dict[int, Job]] = {}
-        self.use_saved_at = now
+        self.use_saved_at = self.lessons_saved_at = now
         self._turns: dict[object, dict[str, int]] = {}  # the cursors of round-robin, the latest asked for last
         self._candidates: OrderedDict[Shape, Candidates] = OrderedDict()
         self._ranks_by_backlog = False  # whether any of those does
@@ -155,13 +161,19 @@ class Yard:
             turns = self._turns[eligibility] = self._turns.pop(eligibility, turns)
             if len(self._turns) > _MOST_CURSORS:
                 del self._turns[next(iter(self._turns))]
-        smallest = smallest_like(shape, self.settings)
+        mix = self.gpu_shapes.mix if spares_gpus(shape, self.settings) else None
+        smallest = None if mix else smallest_like(shape, self.settings)
         wider = self.candidates(smallest) if smallest else None
-        cache[shape] = Candidates(shape, self.ledger, self.settings, turns, wider)
+        cache[shape] = Candidates(shape, self.ledger, self.settings, turns, wider, mix)
         self._ranks_by_backlog |= cache[shape].policy == "shortest-backlog"
         while len(cache) > 2 * self.order.lines + _SPARE_CANDIDATES:
             cache.popitem(last=False)
         return cache[shape]
+
+    def learn_shape(self, shape: Shape, tasks: int) -> None:
+        self.has_learnt = True
+        if self.gpu_shapes.learn(shape, tasks, self.settings, len(self.ledger.workers)):
+            self._candidates.clear()
 
     def apply_settings(self, chosen: dict[str, Value]) -> None:
         self.chosen_settings = self.effects.changes.settings = chosen

@@ -4,7 +4,7 @@ from enum import StrEnum
 
 import msgspec
 
-from taskyard.model.resources import Offer, Terms
+from taskyard.model.resources import Offer, Shape, Terms
 from taskyard.model.settings import Value
 from taskyard.model.spans import Span
 from taskyard.model.states import Rerun, State
@@ -173,6 +173,13 @@ class RecentUse(msgspec.Struct, frozen=True, array_like=True):
     amounts: tuple[float, ...]  # CPUs, memory, GPUs
 
 
+class Lessons(msgspec.Struct, frozen=True):
+    """What the policies have learnt."""
+
+    run_times: dict[str, dict[int, float]] = {}  # of each user's latest jobs
+    gpu_shapes: list[tuple[Shape, float]] = []  # and how many tasks lately had each
+
+
 class Changes(msgspec.Struct):
     jobs: list[JobChange] = []
     needs: list[Need] = []
@@ -184,6 +191,7 @@ class Changes(msgspec.Struct):
     settings: dict[str, Value] | None = None
     counters: Counters | None = None
     recent_use: list[RecentUse] | None = None
+    lessons: Lessons | None = None
 
 
 class Snapshot(msgspec.Struct):
@@ -195,3 +203,5 @@ class Snapshot(msgspec.Struct):
     settings: dict[str, Value] = {}
     counters: Counters = Counters()
     recent_use: list[RecentUse] = []
+    lessons: Lessons = msgspec.field(default_factory=Lessons)
+    waited_seconds: dict[int, float] = {}  # of the jobs that have yet to start

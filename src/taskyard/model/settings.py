@@ -92,7 +92,9 @@ SETTINGS = {
     ),
     "gpu_placement": Setting("pack", _PLACEMENT, "The same, for tasks that ask for GPUs."),
     "order": Setting(
-        "fair", readers.choice("fair", "fifo"), "Who is next inside a queue: fair between users, or fifo."
+        "fair",
+        readers.choice("fair", "fifo", "shortest"),
+        "Who is next inside a queue: fair between users, fifo, or shortest by predicted run time and size.",
     ),
     "backfill": Setting(
         True, readers.switch, "Whether tasks may start in reserved room when they cannot delay its task."

@@ -1,11 +1,14 @@
 """Read back what the core saved."""
 
+import time
+
 from msgspec import json
 
 from taskyard.model.records import (
     Counters,
     JobRecord,
     LaneRecord,
+    Lessons,
     Need,
     Plan,
     RecentUse,
@@ -20,6 +23,8 @@ from taskyard.store.database import Connection, fact
 
 def snapshot(db: Connection) -> Snapshot:
     ids = [job for (job,) in db.execute("SELECT id FROM jobs WHERE open = 1 ORDER BY id")]
+    unstarted = db.execute("SELECT id, submitted_at FROM jobs WHERE open = 1 AND started_at IS NULL").fetchall()
+    now = time.time()
     return Snapshot(
         jobs=[job_record(db, job) for job in ids],
         lanes=[json.decode(row, type=LaneRecord) for (row,) in db.execute("SELECT record FROM lanes ORDER BY id")],
@@ -27,6 +32,8 @@ def snapshot(db: Connection) -> Snapshot:
         settings=fact(db, "settings", dict[str, Value]) or {},
         counters=fact(db, "counters", Counters) or Counters(),
         recent_use=fact(db, "recent use", list[RecentUse]) or [],
+        lessons=fact(db, "lessons", Lessons) or Lessons(),
+        waited_seconds={job: now - submitted_at for job, submitted_at in unstarted},
     )
 
 

@@ -53,7 +53,12 @@ def commit(store: Store, batch: Batch, wall_time: float) -> None:
                         f"INSERT INTO {table} VALUES (?, ?) ON CONFLICT ({key}) DO UPDATE SET record = excluded.record",
                         (name, to_json(record)),
                     )
-        facts = {"settings": changes.settings, "counters": changes.counters, "recent use": changes.recent_use}
+        facts = {
+            "settings": changes.settings,
+            "counters": changes.counters,
+            "recent use": changes.recent_use,
+            "lessons": changes.lessons,
+        }
         for fact, value in (facts | batch.facts).items():
             if value is not None:
                 set_fact(db, fact, value)

@@ -73,7 +73,7 @@ class World:
         return (queues if self.random.random() < 0.85 else {"queues.team": None}) | {
             "placement": pick(list(POLICIES)),
             "gpu_placement": pick(list(POLICIES)),
-            "order": pick(["fair", "fifo"]),
+            "order": pick(["fair", "fifo", "shortest"]),
             "backfill": pick([True, True, False]),
             "sharing": pick(["borrow", "borrow", "strict"]),
             "backlog.metric": pick(["wait", "wait", "length"]),
