@@ -54,7 +54,9 @@ def test_the_description_is_valid_and_covers_every_route(quiet):
     _, description = ask(quiet, "GET", "/openapi.json")
     validate(description)
     described = {(method.upper(), path) for path, methods in description["paths"].items() for method in methods}
-    routes = [route for route in application(None).routes if isinstance(route, Route)]
+    routes = [
+        route for route in application(None).routes if isinstance(route, Route) and route.path.startswith("/api/")
+    ]
     assert described == {(method, route.path) for route in routes for method in route.methods - {"HEAD"}}
 
 

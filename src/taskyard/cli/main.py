@@ -16,7 +16,7 @@ from taskyard.model.errors import TaskyardError
 
 SECTIONS: dict[str, dict[str, tuple[str, ...]]] = {
     "Submit": {"submitting": ("run", "submit")},
-    "Watch": {"watching": ("ls", "show", "logs", "wait", "why")},
+    "Watch": {"watching": ("ls", "show", "logs", "wait", "why"), "web": ("web",), "usage": ("usage",)},
     "Steer": {"steering": ("cancel", "signal", "retry", "requeue", "hold", "release", "update", "prune")},
     "Manage": {
         "workers": ("workers", "drain", "resume", "forget", "worker"),

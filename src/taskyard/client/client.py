@@ -28,6 +28,8 @@ from taskyard.model.units import parse_duration
 if TYPE_CHECKING:
     from datetime import timedelta
 
+    from taskyard.model.reports import Usage
+
 _POLL_SECONDS = 30.0
 _PAGE = 5000
 
@@ -196,6 +198,15 @@ class Client:
 
     def queues(self) -> list[api.QueueView]:
         return self._call("GET", "/queues", list[api.QueueView])
+
+    def usage(self, since: "str | timedelta" = "7d") -> "Usage":
+        """CPU and GPU hours by user and queue."""
+        from taskyard.model.reports import Usage, UsageQuery
+
+        query = typed({"since": since}, UsageQuery)
+        with about("--since"):
+            parse_duration(query.since)
+        return self._call("GET", "/usage", Usage, query)
 
     def contexts(self) -> list[api.ContextView]:
         return self._call("GET", "/contexts", list[api.ContextView], waiting=True)

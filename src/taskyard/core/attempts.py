@@ -13,7 +13,7 @@ from taskyard.core.job import Job
 from taskyard.core.ledger import Assignment, Lane, Worker
 from taskyard.core.submission import back_off
 from taskyard.core.yard import Yard
-from taskyard.model.records import Attempt, Standing
+from taskyard.model.records import Attempt, Charge, Standing
 from taskyard.model.spans import Span, positions
 from taskyard.model.states import Cause, Rerun, State, attempt_state
 from taskyard.model.wire import Ended, Key, Recall, Started
@@ -197,4 +197,11 @@ def _record(yard: Yard, assignment: Assignment, key: Key, started_at: float | No
     lane = assignment.lane
     cpus = lane.lot.terms.shape.cpus
     attempt = Attempt(lane.lot.job.id, key, assignment.number, lane.worker.name, cpus, lane.gpu_ids, started_at, end)
+    attempt.charge = charge_of(lane) if end else None
     yard.effects.changes.attempts.append(attempt)
+
+
+def charge_of(lane: Lane) -> Charge:
+    lot, plan = lane.lot, lane.lot.job.plan
+    cpus, gpus = 0 if lane.borrowed else lot.shape.cpus, sum(share for _, share in lane.gpus) if lane.gpus else 0
+    return Charge(plan.user, plan.queue, cpus, lot.shape.mem_bytes, gpus, lot.terms.time_limit_seconds)

@@ -146,6 +146,17 @@ class WorkerRecord(msgspec.Struct, kw_only=True):
     draining: bool = False
 
 
+class Charge(msgspec.Struct, gc=False):
+    """What an attempt held, and on whose account."""
+
+    user: str
+    queue: str
+    cpus: int
+    mem_bytes: int
+    gpus: int
+    time_limit_seconds: float | None
+
+
 class Attempt(msgspec.Struct, gc=False):
     job: int
     key: Key
@@ -155,6 +166,7 @@ class Attempt(msgspec.Struct, gc=False):
     gpus: tuple[str, ...]
     started_at: float | None
     end: Ended | None = None
+    charge: Charge | None = None  # comes with its end
 
 
 class Counters(msgspec.Struct, frozen=True):

@@ -157,7 +157,9 @@ async def send_input(call: Call, id: str, body: api.InputChunk) -> api.InputRece
 
 async def _steer(call: Call, ids: str, carry_out: Callable[[Selection], steering.Outcome]) -> api.Steered:
     chosen = await _selection(call, ids)
-    return await steering.answer(call.loop, chosen, await call.loop.apply(partial(carry_out, chosen)))
+    outcome = await call.loop.apply(partial(carry_out, chosen))
+    call.server.monitor.decisions.steered(call.user, call.request.scope["path"].rpartition("/")[2], ids, outcome[0])
+    return await steering.answer(call.loop, chosen, outcome)
 
 
 async def _on_each(call: Call, ids: str, action: steering.Action) -> api.Steered:

@@ -32,8 +32,12 @@ from taskyard.server import (
     certificate,
     chores,
     cluster_routes,
+    decisions,
+    history,
     job_routes,
     listening,
+    pages,
+    report_routes,
     routing,
     token_routes,
 )
@@ -43,6 +47,7 @@ from taskyard.server.blob_access import BlobAccess
 from taskyard.server.keystrokes import KeystrokeRelay
 from taskyard.server.links import Link
 from taskyard.server.loop import CommitLoop
+from taskyard.server.monitor import Monitor
 from taskyard.server.routing import Call, Operations, Server
 from taskyard.server.rules import Rule, let_in
 from taskyard.server.sessions import Leases, Session
@@ -54,7 +59,13 @@ from taskyard.store.sqlite import SqliteStore
 log = logging.getLogger("taskyard")
 _HANG_UP_SECONDS = 2  # how long requests in progress may hold up the end of the server
 OPERATIONS = Operations(
-    [*job_routes.operations, *call_routes.operations, *cluster_routes.operations, *token_routes.operations]
+    [
+        *job_routes.operations,
+        *call_routes.operations,
+        *cluster_routes.operations,
+        *report_routes.operations,
+        *token_routes.operations,
+    ]
 )
 
 
@@ -92,7 +103,7 @@ def _listening(home: Home) -> Iterator[socket.socket]:
         yield listener
 
 
-def application(server: Server) -> Starlette:
+def application(server: Server, *, with_pages: bool = True) -> Starlette:
     async def link(websocket: WebSocket) -> None:
         if caller := await let_in(server.access, Rule.ATTACHER, websocket):
             await Link(server, websocket, caller).serve()
@@ -103,7 +114,12 @@ def application(server: Server) -> Starlette:
 
     routes = [routing.route(server, operation) for operation in OPERATIONS]
     app = Starlette(
-        routes=[*routes, WebSocketRoute(WORKER_PATH, link), WebSocketRoute(SESSION_PATH, session)],
+        routes=[
+            *routes,
+            WebSocketRoute(WORKER_PATH, link),
+            WebSocketRoute(SESSION_PATH, session),
+            *pages.routes(server, routes, with_pages),
+        ],
         exception_handlers={404: routing.no_such_route, 405: routing.no_such_route},
     )
     app.router.redirect_slashes = False
@@ -133,12 +149,13 @@ async def _serve(
         Leases(loop),
         Access(loop, account_name(), home.socket, shown, tcp.addresses if tcp else []),
         BlobAccess(loop),
+        Monitor(loop),
         account_name(),
         home.socket,
         lambda: worker.is_ready(loop.yard),
     )
     config = uvicorn.Config(
-        application(server),
+        application(server, with_pages=tcp is not None),
         http=listening.GuardedProtocol,
         ws="websockets-sansio",
         ws_max_size=MAX_REPORT_BYTES,
@@ -166,6 +183,8 @@ async def _serve(
         _exit_if_displaced(home, lock)
         worker.tend()
         server.access.tend()
+        server.monitor.decisions.each_second(loop.yard)
+        decisions.rotate(home.server_log)
         await server.stdin.tend()
         await server.keystrokes.tend()
         await server.leases.tend()
@@ -175,6 +194,7 @@ async def _serve(
     background = [
         asyncio.create_task(_every(600.0, server.blobs.tend)),
         asyncio.create_task(_every(1.0, keep_house)),
+        asyncio.create_task(_every(history.SAMPLE_SECONDS, server.monitor.sampler.tend)),
         asyncio.create_task(_every(5.0, partial(chores.tend_store, loop))),
         asyncio.create_task(_every(600.0, partial(loop.between_turns, partial(values.delete_orphans, store)))),
     ]

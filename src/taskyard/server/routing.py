@@ -29,6 +29,7 @@ from taskyard.server.access import Access
 from taskyard.server.blob_access import BlobAccess
 from taskyard.server.keystrokes import KeystrokeRelay
 from taskyard.server.loop import CommitLoop
+from taskyard.server.monitor import Monitor
 from taskyard.server.rules import Rule, check_role
 from taskyard.server.sessions import Leases
 from taskyard.server.stdin import StdinRelay
@@ -57,6 +58,7 @@ class Server:
     leases: Leases
     access: Access
     blobs: BlobAccess
+    monitor: Monitor
     owner: str
     socket: str
     is_ready: Callable[[], bool]

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 import msgspec
 
 from taskyard.model.records import Attempt, Changes, JobChange
+from taskyard.model.reports import Level
 from taskyard.model.states import Cause, State, job_state
-from taskyard.store import commands, output, values
+from taskyard.store import commands, levels, output, usage, values
 from taskyard.store.database import Connection, Store, set_fact, to_json
 from taskyard.store.output import Arrival
 from taskyard.store.values import ValueChanges
@@ -28,6 +29,7 @@ class Batch(msgspec.Struct):
     new_jobs: list[NewJob] = []
     output: list[Arrival] = []
     facts: dict[str, object] = {}
+    levels: dict[int, Level] = {}  # by minute
     values: ValueChanges = msgspec.field(default_factory=ValueChanges)
 
 
@@ -44,6 +46,8 @@ def commit(store: Store, batch: Batch, wall_time: float) -> None:
         appender.append(db, batch.output)
         _save_attempts(db, changes, wall_time)
         _save_jobs(db, changes, wall_time)
+        usage.add(db, changes.attempts, wall_time)
+        levels.save(db, batch.levels)
         for table, key, records in (("lanes", "id", changes.lanes), ("workers", "name", changes.workers)):
             for name, record in records.items():
                 if record is None:

@@ -25,6 +25,8 @@ CREATE TABLE jobs (
 );
 CREATE INDEX jobs_by_end ON jobs (ended_at, id) WHERE pruned = 0;
 CREATE INDEX jobs_by_user ON jobs (user, id);
+CREATE INDEX finished_by_state ON jobs (state, id) WHERE pruned = 0 AND ended_at IS NOT NULL;
+CREATE INDEX finished_by_queue ON jobs (queue, id) WHERE pruned = 0 AND ended_at IS NOT NULL;
 CREATE INDEX open_jobs ON jobs (id) WHERE open = 1;
 CREATE INDEX jobs_being_pruned ON jobs (id) WHERE pruned = 1;
 CREATE UNIQUE INDEX jobs_by_key ON jobs (user, key) WHERE key IS NOT NULL;
@@ -111,6 +113,33 @@ CREATE TABLE chunks (
 CREATE INDEX chunks_as_written ON chunks (job, id);
 CREATE INDEX chunks_by_task ON chunks (job, position, id);
 CREATE INDEX chunks_as_ended ON chunks (job, sealed, id) WHERE sealed IS NOT NULL;
+
+-- `taskyard.store.usage.Sums` explains the columns. Hours are counted from 1970.
+CREATE TABLE usage (
+    hour INTEGER NOT NULL,
+    user TEXT NOT NULL,
+    queue TEXT NOT NULL,
+    attempts INTEGER NOT NULL,
+    cpu_held REAL NOT NULL,
+    gpu_held REAL NOT NULL,
+    cpu_asked REAL NOT NULL,
+    cpu_used REAL NOT NULL,
+    mem_asked REAL NOT NULL,
+    mem_used REAL NOT NULL,
+    time_asked REAL NOT NULL,
+    time_used REAL NOT NULL,
+    PRIMARY KEY (hour, user, queue)
+) WITHOUT ROWID;
+
+-- The mean of each minute of the last day in which anything ran or waited.
+CREATE TABLE levels (
+    minute INTEGER PRIMARY KEY,
+    cpus REAL NOT NULL,
+    mem REAL NOT NULL,
+    gpus REAL NOT NULL,
+    running REAL NOT NULL,
+    waiting REAL NOT NULL
+);
 
 CREATE TABLE lanes (
     id INTEGER PRIMARY KEY,

@@ -1,0 +1,93 @@
+"""Samples how busy the cluster is, for the charts and for `usage`."""
+
+import time
+from functools import partial
+from statistics import fmean
+
+from msgspec.structs import astuple
+
+from taskyard.core.attempts import charge_of
+from taskyard.core.yard import Yard
+from taskyard.model.reports import History, Level, Usage, UsageRow
+from taskyard.model.states import State
+from taskyard.model.units import WHOLE, amount
+from taskyard.server.loop import CommitLoop
+from taskyard.store import levels, usage
+from taskyard.store.usage import HOUR, Sums
+
+SAMPLE_SECONDS = 10.0
+_MOST_STEPS = 120
+
+
+def level(yard: Yard) -> Level:
+    cpus, mem, gpus = (sum(each.held[at] for each in yard.ledger.shares.queues.values()) for at in range(3))
+    counts = [job.counts for job in yard.jobs.values() if not job.plan.replicas]
+    running, waiting = (sum(each.get(state, 0) for each in counts) for state in (State.RUNNING, State.WAITING))
+    return Level(amount(cpus), mem, amount(gpus), running, waiting)
+
+
+class Sampler:
+    def __init__(self, loop: CommitLoop) -> None:
+        self._loop = loop
+        self._minute = 0
+        self._samples: list[Level] = []
+
+    async def tend(self) -> None:
+        if (minute := int(time.time() // 60)) != self._minute:
+            if any(sample != Level() for sample in self._samples):  # so that an idle server writes nothing
+                mean = Level(*map(fmean, zip(*map(astuple, self._samples), strict=True)))
+                self._loop.post_idly(partial(self._save, self._minute, mean))
+            self._minute, self._samples = minute, []
+        self._samples.append(level(self._loop.yard))
+
+    def _save(self, minute: int, mean: Level) -> None:
+        self._loop.batch.levels[minute] = mean
+
+
+async def history(loop: CommitLoop, hours: int) -> History:
+    minutes_each = -(-hours * 60 // _MOST_STEPS)
+    steps = hours * 60 // minutes_each
+    whole_minutes = int((time.time() - 2 * SAMPLE_SECONDS) // 60)  # the one that has just ended may not be saved yet
+    first_minute = (whole_minutes // minutes_each - steps) * minutes_each
+    means = await loop.query(lambda db: levels.means(db, first_minute, steps, minutes_each))
+    cpus, mem, gpus = loop.yard.ledger.totals()
+    return History(
+        now=level(loop.yard),
+        cpus=amount(cpus),
+        mem=mem,
+        gpus=amount(gpus),
+        start=first_minute * 60,
+        step_seconds=minutes_each * 60,
+        levels=means,
+    )
+
+
+async def usage_in_last(loop: CommitLoop, seconds: float) -> Usage:
+    first_hour = max(int((time.time() - seconds) // HOUR), 0)
+    sums = await loop.query(lambda db: usage.since(db, first_hour))
+    _add_running(loop.yard, sums, time.time() - first_hour * HOUR)
+    rows = [
+        UsageRow(
+            user=user,
+            queue=queue,
+            attempts=each.attempts,
+            cpu_hours=each.cpu_held / HOUR,
+            gpu_hours=each.gpu_held / HOUR,
+            cpu_used=each.cpu_used / each.cpu_asked if each.cpu_asked else None,
+            mem_used=each.mem_used / each.mem_asked if each.mem_asked else None,
+            time_used=each.time_used / each.time_asked if each.time_asked else None,
+        )
+        for (user, queue), each in sorted(sums.items())
+    ]
+    return Usage(first_hour * HOUR, rows)
+
+
+def _add_running(yard: Yard, sums: dict[tuple[str, str], Sums], period_seconds: float) -> None:
+    for lane in (lane for worker in yard.ledger.workers.values() for lane in worker.lanes.values()):
+        if lane.running and not lane.written_off:
+            charge = charge_of(lane)
+            seconds = sum(min(yard.now - since, period_seconds) for since in lane.running.values())
+            each = sums.setdefault((charge.user, charge.queue), Sums())
+            each.attempts += len(lane.running)
+            each.cpu_held += seconds * charge.cpus / WHOLE
+            each.gpu_held += seconds * charge.gpus / WHOLE

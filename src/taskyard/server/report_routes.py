@@ -1,0 +1,68 @@
+"""The API for what the pages show: searches, maps of tasks, history, usage and metrics."""
+
+from starlette.responses import Response
+
+from taskyard.model import reports
+from taskyard.model.spec import about
+from taskyard.model.units import parse_duration
+from taskyard.server import history, views, visibility
+from taskyard.server.routing import Call, Operations
+from taskyard.server.rules import Rule
+from taskyard.store import browsing, queries, searching, selection
+from taskyard.store.database import Connection
+
+operations = Operations()
+
+
+@operations.add("GET", "/search", Rule.USER)
+async def search(call: Call, query: reports.SearchQuery) -> reports.JobPage:
+    """Find jobs by name, id, state, user and queue, the newest first."""
+    page = await call.loop.query(lambda db: searching.search(db, call.server.monitor.names, query))
+    views.add_reasons(call.loop.yard, page.jobs)
+    return page
+
+
+def _unpruned_job(call: Call, db: Connection, id: str) -> int:
+    job, _ = selection.resolve_one(db, id, call.user)
+    selection.check_not_pruned(db, job)
+    return job
+
+
+@operations.add("GET", "/jobs/{id}/tasks", Rule.USER)
+async def task_page(call: Call, id: str, query: reports.TasksQuery) -> reports.TaskPage:
+    """A page of a job's tasks. It does not count the rest, and so is quick for a job of any size."""
+
+    def read(db: Connection) -> reports.TaskPage:
+        page = browsing.task_page(db, job := _unpruned_job(call, db, id), query)
+        visibility.hide_in_tasks(call.caller, queries.summary(db, job).user, page.tasks)
+        return page
+
+    return await call.loop.query(read)
+
+
+@operations.add("GET", "/jobs/{id}/map", Rule.USER)
+async def task_map(call: Call, id: str, query: reports.Positions) -> list[reports.Cell]:
+    """A job's tasks in up to 400 cells of neighbours, counted by state."""
+    return await call.loop.query(lambda db: browsing.task_map(db, _unpruned_job(call, db, id), query))
+
+
+@operations.add("GET", "/history", Rule.USER)
+async def read_history(call: Call, query: reports.HistoryQuery) -> reports.History:
+    """What tasks hold and how many wait, now and over the last hours."""
+    return await history.history(call.loop, query.hours)
+
+
+@operations.add("GET", "/usage", Rule.USER)
+async def read_usage(call: Call, query: reports.UsageQuery) -> reports.Usage:
+    """CPU and GPU hours by user and queue, and how much of what was asked for was used."""
+    with about("--since"):
+        seconds = parse_duration(query.since)
+    return await history.usage_in_last(call.loop, seconds)
+
+
+@operations.add("GET", "/metrics", Rule.USER)
+async def read_metrics(call: Call) -> Response:
+    """Metrics in Prometheus's text format. They are also at `/metrics`."""
+    from taskyard.server import metrics
+
+    return Response(metrics.exposition(call.loop, call.server.monitor), media_type=reports.METRICS_TYPE)

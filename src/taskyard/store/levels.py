@@ -1,0 +1,24 @@
+"""How busy the cluster was in each minute of the last day. An idle minute has no row."""
+
+from msgspec.structs import astuple
+
+from taskyard.model.reports import HISTORY_HOURS, Level
+from taskyard.store.database import Connection
+
+
+def save(db: Connection, levels: dict[int, Level]) -> None:
+    if levels:
+        rows = [(minute, *astuple(level)) for minute, level in levels.items()]
+        db.executemany("INSERT INTO levels VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING", rows)
+        db.execute("DELETE FROM levels WHERE minute < ?", (max(levels) - 60 * HISTORY_HOURS,))
+
+
+def means(db: Connection, first_minute: int, steps: int, minutes_each: int) -> list[Level]:
+    rows = db.execute(
+        "SELECT step, sum(cpus), sum(mem), sum(gpus), sum(running), sum(waiting) FROM"
+        " (SELECT (minute - ?1) / ?2 AS step, cpus, mem, gpus, running, waiting FROM levels WHERE minute >= ?1) AS l"
+        " GROUP BY step",
+        (first_minute, minutes_each),
+    )
+    found = {step: Level(*(each / minutes_each for each in sums)) for step, *sums in rows}
+    return [found.get(step, Level()) for step in range(steps)]

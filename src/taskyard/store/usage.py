@@ -1,0 +1,79 @@
+"""What attempts held and used, summed by hour, user and queue. The sums outlast pruning."""
+
+from collections.abc import Iterable
+
+import msgspec
+from msgspec.structs import astuple
+
+from taskyard.model.records import Attempt
+from taskyard.model.units import WHOLE
+from taskyard.store.database import Connection
+
+HOUR = 3600
+_MOST_HOURS = 24 * 366  # that one attempt is spread over, whatever its worker says
+
+
+class Sums(msgspec.Struct):
+    """Amounts times seconds. Each `asked` counts only the attempts for which its `used` is known."""
+
+    attempts: int = 0
+    cpu_held: float = 0
+    gpu_held: float = 0
+    cpu_asked: float = 0
+    cpu_used: float = 0
+    mem_asked: float = 0
+    mem_used: float = 0
+    time_asked: float = 0
+    time_used: float = 0
+
+
+_COLUMNS = Sums.__struct_fields__
+_ADD = (
+    f"INSERT INTO usage (hour, user, queue, {', '.join(_COLUMNS)}) VALUES (?, ?, ?{', ?' * len(_COLUMNS)})"
+    " ON CONFLICT (hour, user, queue) DO UPDATE SET "
+    + ", ".join(f"{column} = usage.{column} + excluded.{column}" for column in _COLUMNS)
+)
+
+
+def add(db: Connection, attempts: Iterable[Attempt], wall_time: float) -> None:
+    """In the commit that records their ends, so that each counts exactly once."""
+    rows: dict[tuple[int, str, str], Sums] = {}
+    for attempt in attempts:
+        if not ((end := attempt.end) and (charge := attempt.charge) and end.seconds > 0):
+            continue
+        ended_at = min(end.ended_at or wall_time, wall_time)
+        for hour, part in _parts(ended_at - end.seconds, ended_at):
+            key, seconds = (hour, charge.user, charge.queue), end.seconds * part
+            sums = rows.get(key) or rows.setdefault(key, Sums())
+            sums.cpu_held += seconds * charge.cpus / WHOLE
+            sums.gpu_held += seconds * charge.gpus / WHOLE
+            if end.cpu_seconds is not None and charge.cpus:
+                sums.cpu_asked += seconds * charge.cpus / WHOLE
+                sums.cpu_used += part * end.cpu_seconds
+            if end.peak_mem_bytes and charge.mem_bytes:
+                sums.mem_asked += seconds * charge.mem_bytes
+                sums.mem_used += seconds * end.peak_mem_bytes
+            if charge.time_limit_seconds:
+                sums.time_asked += part * charge.time_limit_seconds * end.count
+                sums.time_used += seconds
+        sums.attempts += end.count
+    if rows:
+        db.executemany(_ADD, [(*key, *astuple(sums)) for key, sums in rows.items()])
+
+
+def _parts(start: float, stop: float) -> list[tuple[int, float]]:
+    """The hours that a spell touches, each with its fraction of the spell."""
+    first, last = int(start // HOUR), int(stop // HOUR)
+    if not 0 < last - first <= _MOST_HOURS:
+        return [(last, 1.0)]
+    return [
+        (hour, (min(stop, (hour + 1) * HOUR) - max(start, hour * HOUR)) / (stop - start))
+        for hour in range(first, last + 1)
+    ]
+
+
+def since(db: Connection, hour: int) -> dict[tuple[str, str], Sums]:
+    """By user and queue."""
+    totals = ", ".join(f"sum({column})" for column in _COLUMNS)
+    rows = db.execute(f"SELECT user, queue, {totals} FROM usage WHERE hour >= ? GROUP BY user, queue", (hour,))
+    return {(user, queue): Sums(*sums) for user, queue, *sums in rows}

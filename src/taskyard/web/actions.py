@@ -1,0 +1,61 @@
+"""Cancel, retry, hold, release, drain and resume. A GET asks, and a POST to the same address does it."""
+
+from urllib.parse import quote
+
+from starlette.responses import RedirectResponse, Response
+
+from taskyard.model import api
+from taskyard.model.errors import NotFound
+from taskyard.model.resources import check_name
+from taskyard.model.text import plural, quoted
+from taskyard.web import guarding
+from taskyard.web.addresses import job_or_task
+from taskyard.web.rendering import render
+from taskyard.web.visiting import Visit
+
+_DONE_TO_TASKS = {"cancel": "Cancelled", "retry": "Retrying", "hold": "Held", "release": "Released"}
+_ON_WORKERS = ("drain", "resume")
+
+
+def _action(visit: Visit, *known: str) -> str:
+    action: str = visit.request.path_params["action"]
+    if action not in known:
+        raise NotFound(f"there is no action {quoted(action)}. The actions are: {', '.join(known)}.")
+    return action
+
+
+async def ask_about_job(visit: Visit) -> Response:
+    action, name = _action(visit, *_DONE_TO_TASKS), job_or_task(visit.request)
+    job = await visit.get(f"/jobs/{name}", api.JobView, api.ShowQuery(limit=1))
+    task = job.tasks[0] if "." in name else None
+    name = f"{job.id}.{task.index}" if task else str(job.id)  # `last` may be another by the time of the answer
+    counts = {task.state: 1} if task else job.counts
+    return render(visit.request, "ask_job.html", action=action, name=name, job=job, task=task, counts=counts)
+
+
+async def steer_job(visit: Visit) -> Response:
+    action, name = _action(visit, *_DONE_TO_TASKS), job_or_task(visit.request)
+    given = await guarding.form(visit.request)
+    body = {
+        "cancel": api.Cancel(waiting="waiting" in given),
+        "retry": api.Retry(mem=given.get("mem"), time=given.get("time")),
+    }.get(action)
+    steered = await visit.post(f"/jobs/{name}/{action}", api.Steered, body)
+    done = f"{_DONE_TO_TASKS[action]} {plural(steered.changed, 'task')}."
+    visit.login.notices = [done if steered.changed else f"There was no task to {action}.", *steered.notices]
+    return RedirectResponse(f"/jobs/{name}", 303)
+
+
+async def ask_about_worker(visit: Visit) -> Response:
+    action, name = _action(visit, *_ON_WORKERS), visit.request.path_params["name"]
+    for worker in await visit.get("/workers", list[api.WorkerView]):
+        if worker.name == name:
+            return render(visit.request, "ask_worker.html", action=action, worker=worker)
+    raise NotFound(f"there is no worker named {quoted(name)}. The overview lists the workers.")
+
+
+async def steer_worker(visit: Visit) -> Response:
+    action, name = _action(visit, *_ON_WORKERS), check_name(visit.request.path_params["name"], "worker")
+    worker = await visit.post(f"/workers/{quote(name)}/{action}", api.WorkerView)
+    visit.login.notices = [f"Worker {name} is {worker.state}."]
+    return RedirectResponse("/", 303)

@@ -1,0 +1,28 @@
+"""Read what a page's address asks for."""
+
+from typing import TypeVar
+
+import msgspec
+from starlette.requests import Request
+
+from taskyard.model.errors import BadInput, NotFound
+from taskyard.model.selectors import parse_selectors
+from taskyard.model.text import printable
+
+T = TypeVar("T")
+
+
+def wishes(request: Request, kind: type[T]) -> T:
+    """A form sends its empty fields too, and chat programs add fields of their own. Both are passed over."""
+    try:
+        return msgspec.convert({name: text for name, text in request.query_params.items() if text}, kind, strict=False)
+    except msgspec.ValidationError as error:
+        raise BadInput(f"the address is not valid: {printable(str(error)[:200])}. Correct it, or go back.") from None
+
+
+def job_or_task(request: Request) -> str:
+    """Checked, since it becomes part of a path of the API."""
+    first, *others = parse_selectors(request.path_params["id"])
+    if others or not (isinstance(first.jobs, int) or first.jobs == "last"):
+        raise NotFound("a page is about one job or one task. Name it like 12 or 12.3.")
+    return str(first.jobs) if first.index is None else f"{first.jobs}.{first.index}"

@@ -1,0 +1,120 @@
+"""Put the pages behind a gate."""
+
+import logging
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import Protocol
+from urllib.parse import quote
+
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import FileResponse, RedirectResponse, Response
+from starlette.routing import Route
+
+from taskyard.model.errors import NotFound, TaskyardError, Unauthorized
+from taskyard.web import actions, guarding, jobs, overview
+from taskyard.web.rendering import render
+from taskyard.web.visiting import Login, Send, Visit
+
+log = logging.getLogger("taskyard")
+Page = Callable[[Visit], Awaitable[Response]]
+Endpoint = Callable[[Request], Awaitable[Response]]
+
+PAGES: list[tuple[str, str, Page]] = [
+    ("GET", "/", overview.overview),
+    ("GET", "/usage", overview.usage),
+    ("GET", "/jobs", jobs.listing),
+    ("GET", "/jobs/{id}", jobs.one),
+    ("GET", "/jobs/{id}/output", jobs.whole_output),
+    ("GET", "/jobs/{id}/{action}", actions.ask_about_job),
+    ("POST", "/jobs/{id}/{action}", actions.steer_job),
+    ("GET", "/workers/{name}/{action}", actions.ask_about_worker),
+    ("POST", "/workers/{name}/{action}", actions.steer_worker),
+]
+_STATIC = Path(__file__).with_name("static")
+
+
+class Gate(Protocol):
+    takes_tokens: bool  # on a form; otherwise a link logs in
+
+    def check(self, request: Request) -> None:
+        """Refuse what must not reach even the login page."""
+
+    async def log_in(self, request: Request, secret: str) -> Login: ...
+
+    def sender(self, request: Request, login: Login) -> Send: ...
+
+
+class Site:
+    def __init__(self, gate: Gate) -> None:
+        self._gate, self._sessions = gate, guarding.Sessions()
+        self._files = {path.name: path for path in _STATIC.rglob("*") if path.is_file()}
+
+    def routes(self) -> list[Route]:
+        return [
+            *(self.page(*each) for each in PAGES),
+            Route("/login", self.guarded(self._log_in), methods=["GET" if not self._gate.takes_tokens else "POST"]),
+            Route("/logout", self.guarded(self._log_out), methods=["POST"]),
+            Route("/static/{file}", self.guarded(self._static)),
+        ]
+
+    def page(self, method: str, path: str, page: Page) -> Route:
+        async def endpoint(request: Request) -> Response:
+            login = request.state.login = await self._login_of(request)
+            return await page(Visit(request, login, self._gate.sender(request, login)))
+
+        return Route(path, self.guarded(endpoint), methods=[method])
+
+    def guarded(self, endpoint: Endpoint) -> Endpoint:
+        async def answer(request: Request) -> Response:
+            try:
+                self._gate.check(request)
+                guarding.check_origin(request)
+                response = await endpoint(request)
+            except Unauthorized as refusal:
+                response = self._login_page(request, refusal)
+            except TaskyardError as error:
+                response = render(request, "problem.html", error.http_status, problem=str(error))
+            except ClientDisconnect:
+                response = Response(status_code=400)
+            except Exception as error:
+                log.exception("a page failed")
+                problem = f"the page met an internal error ({type(error).__name__}). The log has the details."
+                response = render(request, "problem.html", 500, problem=problem)
+            response.headers.update(guarding.HEADERS)
+            response.headers.setdefault("Cache-Control", "no-store")
+            return response
+
+        return answer
+
+    async def _login_of(self, request: Request) -> Login:
+        scheme, _, secret = request.headers.get("authorization", "").partition(" ")
+        if scheme.lower() == "bearer":
+            return await self._gate.log_in(request, secret)
+        if login := self._sessions.find(request):
+            return login
+        raise Unauthorized("")
+
+    def _login_page(self, request: Request, refusal: Unauthorized) -> Response:
+        request.state.login = None
+        asked_for = f"{request.scope['path']}?{request.url.query}".rstrip("?") if request.method == "GET" else "/"
+        destination = request.query_params.get("next", asked_for)
+        context = {"takes_tokens": self._gate.takes_tokens, "next": destination, "problem": str(refusal)}
+        return render(request, "login.html", 401, **context)
+
+    async def _log_in(self, request: Request) -> Response:
+        given = await guarding.form(request) if self._gate.takes_tokens else request.query_params
+        login = await self._gate.log_in(request, given.get("secret", ""))
+        path, mark, query = request.query_params.get("next", "").partition("?")
+        response = RedirectResponse(f"/{quote(path.lstrip('/'))}{mark}{query}", 303)  # never to another site
+        self._sessions.open(request, response, login)
+        return response
+
+    async def _log_out(self, request: Request) -> Response:
+        response = RedirectResponse("/", 303)
+        self._sessions.close(request, response)
+        return response
+
+    async def _static(self, request: Request) -> Response:
+        if (path := self._files.get(request.path_params["file"])) is None:
+            raise NotFound("there is no such file. Load the page again.")
+        return FileResponse(path, headers={"Cache-Control": "max-age=3600"})

@@ -1,0 +1,61 @@
+"""The geometry of bars, charts and maps, in percent. It goes into attributes and classes, as no style may be inline."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from taskyard.model.api import AttemptView, TaskView
+from taskyard.model.reports import Cell
+from taskyard.model.states import UNFINISHED, State
+
+_DONE_FIRST = [*(state for state in reversed(State) if state not in UNFINISHED), *(s for s in State if s in UNFINISHED)]
+_NOTABLE_FIRST = [State.FAILED, State.TIMED_OUT, State.LOST, State.RUNNING, *State]
+_THINNEST = 0.6
+
+
+class Stretch(NamedTuple):
+    x: str
+    width: str
+
+
+def stretch(start: float, stop: float, whole: float) -> Stretch:
+    """Never so thin that it cannot be seen."""
+    width = min(max(100 * (stop - start) / whole, _THINNEST), 100)
+    return Stretch(f"{min(100 * start / whole, 100 - width):.2f}%", f"{width:.2f}%")
+
+
+def progress(counts: Mapping[State, int]) -> list[tuple[State, Stretch]]:
+    total, start, parts = sum(counts.values()), 0, []
+    for state in filter(counts.get, _DONE_FIRST):
+        parts.append((state, stretch(start, start + counts[state], total)))
+        start += counts[state]
+    return sorted(parts, key=lambda part: -counts[part[0]])  # the thin ones are drawn last, on top
+
+
+def outline(values: Sequence[float], top: float) -> str:
+    """The points of a line in a box of 100 by 100."""
+    step = 100 / (len(values) - 1)
+    return " ".join(f"{at * step:.1f},{100 - 100 * value / (top or 1):.0f}" for at, value in enumerate(values))
+
+
+def cell_classes(cell: Cell) -> str:
+    """The commonest state, and the most notable other with its part in quarters, so that one failure shows."""
+    common = max(cell.counts, key=cell.counts.__getitem__)
+    if (other := next((state for state in _NOTABLE_FIRST if state in cell.counts and state != common), None)) is None:
+        return common.value
+    return f"{common} with-{other} {'half' if 8 * cell.counts[other] > 3 * sum(cell.counts.values()) else 'some'}"
+
+
+class Timeline:
+    def __init__(self, tasks: Sequence[TaskView], now: float) -> None:
+        self._now = now
+        spells = [self._spell(each) for task in tasks for each in task.attempts if each.started_at is not None]
+        self.start = min((start for start, _ in spells), default=now)
+        self.seconds = max((stop for _, stop in spells), default=now) - self.start
+
+    def _spell(self, attempt: AttemptView) -> tuple[float, float]:
+        start = attempt.started_at or self._now
+        return start, max(attempt.ended_at or self._now, start)
+
+    def place(self, attempt: AttemptView) -> Stretch:
+        start, stop = self._spell(attempt)
+        return stretch(start - self.start, stop - self.start, self.seconds or 1)

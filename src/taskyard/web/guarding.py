@@ -1,0 +1,85 @@
+"""What keeps other sites out: checks of a request's origin, cookies, and the headers of every answer."""
+
+import secrets
+import time
+from dataclasses import dataclass
+from urllib.parse import parse_qsl
+
+from starlette.requests import Request
+from starlette.responses import Response
+
+from taskyard.model.errors import Forbidden, TooLarge
+from taskyard.web.visiting import Login
+
+HEADERS = {
+    "Content-Security-Policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self';"
+        " form-action 'self'; frame-ancestors 'none'; base-uri 'none'"
+    ),
+    "Cross-Origin-Opener-Policy": "same-origin",
+    "Cross-Origin-Resource-Policy": "same-origin",
+    "Referrer-Policy": "same-origin",  # under no-referrer, a form's Origin would be null
+    "X-Content-Type-Options": "nosniff",
+}
+_SESSION_SECONDS = 7 * 86400
+_SESSIONS_OF_A_USER = 32
+_FORM_BYTES = 8192
+
+
+def check_origin(request: Request) -> None:
+    """Another site may link to a page, and no more. SameSite cannot see to that: it takes all ports for one site."""
+    headers = request.headers
+    own = f"{request.scope['scheme']}://{headers.get('host')}"
+    reads = request.method in ("GET", "HEAD")
+    is_link = reads and headers.get("sec-fetch-mode") == "navigate" and headers.get("sec-fetch-dest") == "document"
+    is_foreign = headers.get("sec-fetch-site", "none") not in ("none", "same-origin")
+    if headers.get("origin", own if reads else None) != own or (is_foreign and not is_link):
+        raise Forbidden("this request did not come from Taskyard's own page. Open that page, and try there.")
+
+
+async def form(request: Request) -> dict[str, str]:
+    """The fields that are not empty."""
+    body = b""
+    async for part in request.stream():
+        if len(body := body + part) > _FORM_BYTES:
+            raise TooLarge("the form is past the limit of 8K. Shorten what you typed.")
+    return {name: value.strip() for name, value in parse_qsl(body.decode(errors="replace")) if value.strip()}
+
+
+@dataclass(slots=True)
+class _Session:
+    login: Login
+    host: str
+    ends_at: float
+
+
+class Sessions:
+    """Kept in memory. A cookie is a random name for one, so it is good for these pages alone, and never for the API."""
+
+    def __init__(self) -> None:
+        self._by_secret: dict[str, _Session] = {}  # oldest first
+
+    def open(self, request: Request, response: Response, login: Login) -> None:
+        own = [secret for secret, session in self._by_secret.items() if session.login.user == login.user]
+        if len(own) >= _SESSIONS_OF_A_USER:
+            del self._by_secret[own[0]]
+        secret = secrets.token_urlsafe(32)
+        self._by_secret[secret] = _Session(login, request.headers.get("host", ""), time.time() + _SESSION_SECONDS)
+        response.set_cookie(_cookie(request), secret, secure=request.url.is_secure, httponly=True, samesite="lax")
+
+    def find(self, request: Request) -> Login | None:
+        session = self._by_secret.get(request.cookies.get(_cookie(request), ""))
+        if session and session.host == request.headers.get("host") and time.time() < session.ends_at:
+            return session.login
+        return None
+
+    def close(self, request: Request, response: Response) -> None:
+        self._by_secret.pop(request.cookies.get(_cookie(request), ""), None)
+        response.delete_cookie(_cookie(request), secure=request.url.is_secure, httponly=True)
+
+
+def _cookie(request: Request) -> str:
+    """Named for the port that the browser sees, or two servers on one host would log each other out."""
+    port = request.headers.get("host", "").rpartition(":")[2]
+    name = f"taskyard-{port}" if port.isascii() and port.isdecimal() else "taskyard"
+    return f"__Host-{name}" if request.url.is_secure else name

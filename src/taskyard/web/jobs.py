@@ -1,0 +1,104 @@
+"""The list of jobs, and the page of one job or task."""
+
+from collections.abc import AsyncIterator
+from typing import Literal
+
+import msgspec
+from starlette.responses import Response, StreamingResponse
+
+from taskyard.model import api, reports
+from taskyard.model.states import State
+from taskyard.web import output
+from taskyard.web.addresses import job_or_task, wishes
+from taskyard.web.rendering import render
+from taskyard.web.visiting import Visit
+
+_TASKS_ON_A_PAGE = 20
+_FAILURES_LISTED = 8
+_LINES = 200
+_OUTPUT_BYTES = 64 * 1024
+
+
+class _Filters(msgspec.Struct):
+    q: str = ""
+    state: State | None = None
+    user: str | None = None
+    queue: str | None = None
+    before: api.Count = 2**62
+
+
+async def listing(visit: Visit) -> Response:
+    wanted = wishes(visit.request, _Filters)
+    query = reports.SearchQuery(
+        text=wanted.q.strip(), state=wanted.state, user=wanted.user, queue=wanted.queue, before=wanted.before
+    )
+    page = await visit.get("/search", reports.JobPage, query)
+    return render(visit.request, "jobs.html", wanted=wanted, page=page, is_filtered=wanted != _Filters())
+
+
+class _View(msgspec.Struct):
+    start: api.Count = 0  # these two choose the part of the job that is mapped and listed
+    stop: api.Count = 2**62
+    at: api.Count = 0  # where the list begins
+    state: State | None = None
+    stream: Literal["both", "stdout", "stderr"] = "both"
+
+
+async def one(visit: Visit) -> Response:
+    named, wanted = job_or_task(visit.request), wishes(visit.request, _View)
+    is_task = "." in named
+    job = await visit.get(f"/jobs/{named}", api.JobView, api.ShowQuery(limit=int(is_task)))
+    task = job.tasks[0] if is_task else None
+    name = f"{job.id}.{task.index}" if task else str(job.id)
+    path, counts = f"/jobs/{name}", {task.state: 1} if task else job.counts
+    is_many, is_own = sum(counts.values()) > 1, visit.owns(job.user)
+    why, cells, lines = None, [], []
+    tasks, failures = reports.TaskPage(job.tasks, None), reports.TaskPage([], None)
+    if State.WAITING in counts or State.HELD in counts:
+        why = await visit.get(f"{path}/why", api.Why)
+    if not (job.pruned or task):
+        start = max(wanted.start, wanted.at)
+        listed = reports.TasksQuery(start=start, stop=wanted.stop, state=wanted.state, limit=_TASKS_ON_A_PAGE)
+        tasks = await visit.get(f"{path}/tasks", reports.TaskPage, listed)
+    if is_many and not job.pruned:
+        part = reports.Positions(start=wanted.start, stop=wanted.stop)
+        cells = await visit.get(f"{path}/map", list[reports.Cell], part)
+        if not reports.FAILURES.isdisjoint(counts):
+            failed = reports.TasksQuery(failed=True, limit=_FAILURES_LISTED)
+            failures = await visit.get(f"{path}/tasks", reports.TaskPage, failed)
+    if is_own and not job.pruned:
+        tail = api.OutputQuery(order="written", stream=wanted.stream, tail=_LINES, tail_bytes=_OUTPUT_BYTES)
+        lines = output.lines((await visit.get(f"{path}/output", api.OutputPage, tail)).pieces)[-_LINES:]
+    return render(
+        visit.request,
+        "job.html",
+        wanted=wanted,
+        name=name,
+        job=job,
+        task=task,
+        counts=counts,
+        is_many=is_many,
+        is_own=is_own,
+        why=why,
+        cells=cells,
+        tasks=tasks,
+        failures=failures,
+        lines=lines,
+        most_lines=_LINES,
+    )
+
+
+async def whole_output(visit: Visit) -> Response:
+    job, query = job_or_task(visit.request), api.OutputQuery(stream=wishes(visit.request, _View).stream)
+    path = f"/jobs/{job}/output"
+
+    async def pieces(page: api.OutputPage) -> AsyncIterator[bytes]:
+        yield b"".join(piece.data for piece in page.pieces)
+        while page.more:
+            query.cursor = page.cursor
+            page = await visit.get(path, api.OutputPage, query)
+            yield b"".join(piece.data for piece in page.pieces)
+
+    first = await visit.get(path, api.OutputPage, query)  # before the answer begins, so that it can be a refusal
+    headers = {"Content-Disposition": f'attachment; filename="job-{job}.txt"'}
+    return StreamingResponse(pieces(first), headers=headers, media_type="text/plain")

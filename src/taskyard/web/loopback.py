@@ -1,0 +1,107 @@
+"""`taskyard web`: the pages on loopback, for the account that runs it and with that account's credentials."""
+
+import os
+import re
+import secrets
+import socket
+import struct
+from contextlib import suppress
+
+import uvicorn
+from starlette.applications import Starlette
+from starlette.requests import Request
+from starlette.responses import PlainTextResponse, Response
+from starlette.routing import Route
+
+from taskyard.model.api import ServerStatus
+from taskyard.model.errors import Forbidden, NotFound, TaskyardError, Unauthorized
+from taskyard.model.reports import METRICS_TYPE
+from taskyard.model.text import decode_json, to_bytes
+from taskyard.web.app import Site
+from taskyard.web.visiting import Login, Send, Visit
+
+# From linux/sock_diag.h and linux/inet_diag.h.
+_NETLINK_SOCK_DIAG, _SOCK_DIAG_BY_FAMILY, _REQUEST, _ESTABLISHED, _ALL = 4, 20, 1, 1, 0xFFFFFFFF
+_ANSWER = struct.Struct("=4xH10xxB62xI")  # type of message, state of the socket, its owner
+
+
+class LoopbackGate:
+    takes_tokens = False
+
+    def __init__(self, send: Send, user: str, is_admin: bool) -> None:
+        self.send, self._user, self._is_admin = send, user, is_admin
+        self.secret = secrets.token_urlsafe(32)
+        self._single_secret = ""
+
+    def single_secret(self) -> str:
+        """Good for one login, since a browser's arguments stand in the process list."""
+        self._single_secret = secrets.token_urlsafe(32)
+        return self._single_secret
+
+    def check(self, request: Request) -> None:
+        # Any port, as a tunnel's may differ. Any other name is a site that has pointed its DNS at loopback.
+        if not re.fullmatch(r"(127\.0\.0\.1|localhost|\[::1\])(:[0-9]{1,5})?", request.headers.get("host", "")):
+            raise Forbidden("this page answers only as 127.0.0.1 or localhost. Use one of those names.")
+        # A browser sends its cookie to every port of a host, so another account may well have been sent it.
+        if owner_of_peer(request.scope["client"], request.scope["server"]) not in (0, os.geteuid()):
+            raise Forbidden("this page is for the account that started it. Run `taskyard web` yourself.")
+
+    async def log_in(self, request: Request, secret: str) -> Login:
+        if self._single_secret and secrets.compare_digest(to_bytes(secret), self._single_secret.encode()):
+            self._single_secret = ""
+        elif not secrets.compare_digest(to_bytes(secret), self.secret.encode()):
+            raise Unauthorized("that link has been used, or is from an earlier `taskyard web`.")
+        return Login(self._user, self._is_admin)
+
+    def sender(self, request: Request, login: Login) -> Send:
+        return self.send
+
+
+def owner_of_peer(peer: tuple[str, int], own: tuple[str, int]) -> int | None:
+    """The account whose socket is the other end of a connection on loopback. None once that end has closed."""
+    ends = struct.pack("!HH16s16s", peer[1], own[1], socket.inet_aton(peer[0]), socket.inet_aton(own[0]))
+    query = struct.pack("=BBxxI36sIII", socket.AF_INET, socket.IPPROTO_TCP, _ALL, ends, 0, _ALL, _ALL)
+    with socket.socket(socket.AF_NETLINK, socket.SOCK_DGRAM, _NETLINK_SOCK_DIAG) as kernel:
+        kernel.send(struct.pack("=IHH8x", 16 + len(query), _SOCK_DIAG_BY_FAMILY, _REQUEST) + query)
+        kind, state, owner = _ANSWER.unpack_from(kernel.recv(4096).ljust(_ANSWER.size, b"\0"))
+    return int(owner) if (kind, state) == (_SOCK_DIAG_BY_FAMILY, _ESTABLISHED) else None
+
+
+def application(gate: LoopbackGate) -> Starlette:
+    async def health(request: Request) -> Response:
+        with suppress(TaskyardError):
+            if not decode_json(await gate.send("GET", "/server", b""), ServerStatus).problem:
+                return PlainTextResponse("ok\n")
+        return PlainTextResponse("failing\n", 503)
+
+    async def metrics(visit: Visit) -> Response:
+        return Response(await visit.send("GET", "/metrics", b""), media_type=METRICS_TYPE)
+
+    async def missing(request: Request) -> Response:
+        raise NotFound("there is no such page. The overview and the list of jobs lead to all of them.")
+
+    site = Site(gate)
+    return Starlette(
+        routes=[
+            *site.routes(),
+            site.page("GET", "/metrics", metrics),
+            Route("/healthz", site.guarded(health)),
+            Route("/{rest:path}", site.guarded(missing), methods=["GET", "POST"]),
+        ]
+    )
+
+
+def serve(gate: LoopbackGate, listener: socket.socket) -> None:
+    config = uvicorn.Config(
+        application(gate),
+        http="httptools",
+        ws="none",
+        lifespan="off",
+        log_config=None,
+        log_level="error",
+        access_log=False,
+        proxy_headers=False,  # or a header could name another peer
+        server_header=False,
+        timeout_graceful_shutdown=1,
+    )
+    uvicorn.Server(config).run([listener])

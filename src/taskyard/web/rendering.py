@@ -1,0 +1,108 @@
+"""Fill templates. Jinja2 is loaded with the first page."""
+
+import re
+import time
+from functools import cache
+from typing import TYPE_CHECKING
+from urllib.parse import quote, urlencode
+
+from starlette.requests import Request
+from starlette.responses import HTMLResponse, Response
+
+from taskyard import __version__
+from taskyard.model import describing
+from taskyard.model.reports import FAILURES
+from taskyard.model.states import STATES, UNFINISHED, UNSUCCESSFUL
+from taskyard.model.text import plural, printable
+from taskyard.model.units import format_duration, format_hours, format_size
+from taskyard.web import drawing
+
+if TYPE_CHECKING:
+    from jinja2 import Environment
+
+_REASONS = {
+    "no-workers": "no worker is attached",
+    "no-eligible-worker": "no worker may take it",
+    "too-big": "too big for any worker",
+    "unknown-resource": "no worker has that resource",
+    "busy": "the workers are busy",
+    "gpu-in-use": "a GPU is in outside use",
+    "memory-pressure": "memory is short",
+    "disk-pressure": "disk is short",
+    "task-limit": "the workers are at their task limit",
+    "quota": "at its queue's limit",
+    "reserved": "room is reserved for another job",
+    "evicting": "room is being cleared",
+    "too-few-workers": "too few workers",
+    "context": "waits for its context",
+    "python-version": "needs another Python",
+    "dependency": "waits for another job",
+    "held": "until it is released",
+    "max-running": "at its limit of running tasks",
+    "back-off": "pausing before a retry",
+    "starting": "about to start",
+}
+
+
+def render(request: Request, template: str, status: int = 200, **context: object) -> Response:
+    login = getattr(request.state, "login", None)
+    notices: list[str] = []
+    if login and "hx-request" not in request.headers:
+        notices, login.notices = login.notices, []
+
+    def link(**changes: object) -> str:
+        """This page, with other values in its query. None takes one out."""
+        values = {name: value for name, value in {**request.query_params, **changes}.items() if value not in (None, "")}
+        return f"{quote(request.scope['path'])}?{urlencode(values)}".rstrip("?")
+
+    common = {"login": login, "notices": notices, "path": request.scope["path"], "link": link, "now": time.time()}
+    return HTMLResponse(_environment().get_template(template).render(common | context, status=status), status)
+
+
+@cache
+def _environment() -> "Environment":
+    from jinja2 import Environment, PackageLoader, StrictUndefined
+    from markupsafe import Markup
+
+    def sentences(text: str) -> Markup:
+        """A message as the command line words it."""
+        parts = re.split(r"`([^`]*)`", printable(" ".join((text[:1].upper() + text[1:]).split())))
+        return Markup().join(Markup("<code>{}</code>").format(p) if at % 2 else p for at, p in enumerate(parts))
+
+    environment = Environment(
+        loader=PackageLoader(__package__),
+        autoescape=True,
+        auto_reload=False,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        finalize=lambda value: printable(value) if type(value) is str else value,
+    )
+    environment.filters |= {
+        "size": lambda size: format_size(round(size)) if size else "0",
+        "duration": lambda seconds: format_duration(max(seconds, 0)),
+        "roughly": _roughly,
+        "moment": lambda at: time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(at)),
+        "number": lambda number: f"{number:,.2f}".rstrip("0").rstrip("."),
+        "percent": lambda part: f"{part:.0%}",
+        "hours": format_hours,
+        "plural": plural,
+        "reason": lambda code: _REASONS.get(code, code.replace("-", " ")),
+        "segment": lambda name: quote(name, safe="@"),
+        "sentences": sentences,
+    }
+    environment.globals |= {
+        "describing": describing,
+        "drawing": drawing,
+        "version": __version__,
+        "STATES": STATES,
+        "FAILURES": FAILURES,
+        "UNFINISHED": UNFINISHED,
+        "UNSUCCESSFUL": UNSUCCESSFUL,
+    }
+    return environment
+
+
+def _roughly(seconds: float) -> str:
+    unit, size = next((each for each in (("d", 86400), ("h", 3600), ("m", 60)) if seconds >= each[1]), ("s", 1))
+    return f"{max(seconds, 0) // size:.0f}{unit}"
