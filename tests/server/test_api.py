@@ -65,6 +65,7 @@ def test_every_get_answers_as_described_and_changes_nothing(quiet):
     before = on_disk(quiet)
     reads = {path: methods["get"] for path, methods in description["paths"].items() if "get" in methods}
     del reads[f"{API}/blobs/{{blob}}"], reads[f"{API}/jobs/{{id}}/results"]  # only Python calls have these
+    del reads[f"{API}/metrics"]  # not JSON
     for path, operation in reads.items():
         schema = operation["responses"]["200"]["content"]["application/json"]["schema"]
         for selector in ("1", "1.2", "last"):
