@@ -57,6 +57,8 @@ def not_ready(worker: Worker, shape: Shape, settings: Settings) -> Refusal | Non
 
 
 def excluded(worker: Worker, shape: Shape, settings: Settings) -> Refusal | None:
+    if worker.offer.automatic and settings.pools:  # this may be a login node
+        return DRAINING
     return EXCLUDED if worker.name in settings.exclude_workers else None
 
 

@@ -164,6 +164,11 @@ class Job:
     def over_max_running(self) -> bool:
         return self.plan.max_running is not None and self._counted_slots() > self.plan.max_running
 
+    @property
+    def free_slots(self) -> int:
+        """What its --max-running leaves."""
+        return (self.plan.max_running or 0) - self._counted_slots()
+
     def _counted_slots(self) -> int:
         return sum(job.slots for job in self.group.values()) if self.group else self.slots
 

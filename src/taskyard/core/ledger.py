@@ -66,6 +66,7 @@ class Worker:
     heard_at: float
     connected: bool = False
     leaving: bool = False
+    ends_at: float | None = None  # known once it has attached
     load: Load | None = None
     lanes: dict[tuple[Lot, "Place"], "Lane"] = field(default_factory=dict)
     slots: int = 0  # the sum over its lanes and the holds on it
@@ -245,7 +246,7 @@ class Ledger:
         self.roster.note(worker.name)
         offer, is_ready = worker.offer, worker.state is WorkerState.READY and worker.load and not worker.strays
         sizes = offer.cpus, offer.mem_bytes, *(gpu.mem_bytes for gpu in offer.gpus)
-        kind = sizes, frozenset(offer.labels.items()), frozenset(offer.resources.items()), offer.python
+        kind = sizes, frozenset(offer.labels.items()), frozenset(offer.resources.items()), offer.python, offer.automatic
         users = None if worker.record.belonging.serves_all else worker.record.belonging.user
         worker.kind = self._kinds.setdefault((users, kind), len(self._kinds) + 1) if is_ready else 0
         self.touch(worker, opening=True)

@@ -260,6 +260,30 @@ class WorkerView(msgspec.Struct, kw_only=True):
     problem: str | None
 
 
+class PoolView(msgspec.Struct, kw_only=True):
+    name: str
+    provider: str | None
+    owner: str | None
+    shared: bool
+    cpus: float  # of each worker, like the next two
+    mem: int | None
+    gpus: int
+    min: int
+    max: int | None
+    target: int
+    starting: int
+    busy: int
+    idle: int
+    stopping: int
+    workers: list[str]  # the names of all those
+    waiting_for: str | None  # the engine's words on why a worker has not started yet
+    last_error: str | None
+    last_error_at: float | None
+    next_try: float | None  # while it backs off
+    missing: list[str]  # the settings without which it starts nothing
+    removed: bool  # it is listed until its last worker has gone
+
+
 class UseView(msgspec.Struct, kw_only=True):
     """What a queue or one of its users holds, preemptible tasks aside, and how many tasks it has."""
 

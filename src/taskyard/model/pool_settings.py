@@ -2,14 +2,14 @@
 
 import re
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import msgspec
 
 from taskyard.model import readers
 from taskyard.model.errors import BadInput
-from taskyard.model.readers import Setting
+from taskyard.model.readers import Setting, Value
 from taskyard.model.resources import check_name
 from taskyard.model.text import quoted
 from taskyard.model.units import parse_duration, parse_size, thousandths
@@ -22,6 +22,9 @@ PROVIDER_FIELDS = {
     "kubernetes": ("namespace", "image", "pod_template"),
 }
 TABLE_FIELDS = ("runtime_env", "pod_template")  # tables in a TOML file, and JSON everywhere else
+NEEDS_LISTEN = (
+    "its workers could not reach this server.\nGive it an address: `taskyard server restart --listen HOST:PORT`."
+)
 _MOST_WORKERS = 10_000
 _MOST_GPUS = 64
 _SHORTEST_LIFE_SECONDS = 1.0
@@ -152,6 +155,14 @@ def check_pool(name: str, pool: Pool) -> None:
                 raise BadInput(
                     f"pools.{name}.{field} is for {provider}, and the provider would be {pool.provider}. Unset it."
                 )
+
+
+def refuse_remote(changes: Mapping[str, Value]) -> None:
+    """For a server that listens only on its socket."""
+    for key, value in changes.items():
+        found, provider = re.fullmatch(r"pools\.([a-z0-9-]+)\.provider", key), str(value).strip()
+        if found and provider in PROVIDER_FIELDS and provider != LOCAL:
+            raise BadInput(f"pool {found[1]} cannot use {provider}, since {NEEDS_LISTEN}")
 
 
 def lacking(name: str, pool: Pool) -> str:

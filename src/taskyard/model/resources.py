@@ -60,6 +60,7 @@ class Terms(msgspec.Struct, frozen=True, omit_defaults=True):
     priority: int = 0
     time_limit_seconds: float | None = None
     by_admin: bool = False  # an admin set the priority, so it also counts against other users' tasks
+    outlasts_seconds: float = 0.0  # a worker's end of life has cut it short, so it needs this much of the next one's
 
 
 class Gpu(msgspec.Struct, frozen=True):
@@ -91,6 +92,7 @@ class Offer(msgspec.Struct, frozen=True, kw_only=True):
     max_tasks: int  # as many as its limit on open files allows
     python: str = ""  # set if it runs calls under its own interpreter, and not the submitter's
     pid: int = 0
+    automatic: bool = False  # the one that a local server keeps beside it
     problem: str = ""  # something that went wrong while it looked at its hardware
 
 

@@ -240,7 +240,7 @@ def changed(chosen: Mapping[str, Value], changes: Mapping[str, Value]) -> dict[s
             result.setdefault(f"{key.rpartition('.')[0]}.weight", QUEUE_SETTINGS["weight"].default)
     for name, pool in in_force(result).pools.items():
         # Several settings at once describe a pool. One alone may be the first of several.
-        if pool.missing and sum(key.startswith(f"pools.{name}.") for key in changes) > 1:
+        if pool.missing and sum(key.startswith(f"pools.{name}.") and key[-6:] != ".owner" for key in changes) > 1:
             raise BadInput(f"{lacking(name, pool)}. Add that.")
     return result
 
@@ -251,6 +251,12 @@ def _queue_names(chosen: Mapping[str, Value]) -> list[str]:
 
 def pool_names(chosen: Mapping[str, Value]) -> list[str]:
     return sorted({key.split(".")[1] for key in chosen if key.startswith("pools.")})
+
+
+def first_owners(chosen: Mapping[str, Value], changes: Mapping[str, Value], user: str) -> dict[str, Value]:
+    """The further changes that give `user` each pool which would have no owner."""
+    pools = in_force(changed(chosen, changes)).pools
+    return {f"pools.{name}.owner": user for name, pool in pools.items() if pool.owner is None}
 
 
 def default_of(key: str, chosen: Mapping[str, Value]) -> Value:

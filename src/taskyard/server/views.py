@@ -123,7 +123,7 @@ def worker_view(yard: Yard, worker: Worker) -> api.WorkerView:
         state=worker.state,
         host=offer.host,
         rack=offer.rack or None,
-        pool=None,
+        pool=worker.record.belonging.pool or None,
         pid=offer.pid,
         cpus=amount(offer.cpus),
         cpus_used=amount(use.cpus),

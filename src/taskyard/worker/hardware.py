@@ -41,6 +41,7 @@ class Hardware:
             max_tasks=max(resource.getrlimit(resource.RLIMIT_NOFILE)[0] - _DESCRIPTORS_OF_THE_AGENT, 1),
             python="" if options.shared_files else python_version(),
             pid=supervisor_pid,
+            automatic=options.automatic,
             problem=self.gpus.problem,
         )
 
