@@ -11,12 +11,14 @@ import psutil
 
 import taskyard
 from benchmarks.measuring import expect, timed
+from taskyard.home import Home, lock_holder
 
 TASKYARD = str(Path(sys.executable).with_name("taskyard"))
 
 
 class Server:
     def __init__(self, home: str) -> None:
+        self.home = Home(home)
         self.env = os.environ | {"TASKYARD_HOME": home}
         self.client = taskyard.Client(home=home, start=False)
 
@@ -25,6 +27,13 @@ class Server:
 
     def expect_counts(self, ids: object, **counts: int) -> None:
         expect(self.client.wait(str(ids), timeout=0).counts, counts, f"the tasks of {ids}")
+
+    def pid(self) -> int | None:
+        """Also of one that is frozen."""
+        return lock_holder(self.home.server_lock)
+
+    def log(self) -> str:
+        return Path(self.home.server_log).read_text()
 
     def process(self) -> psutil.Process:
         return psutil.Process(self.client.status().pid)

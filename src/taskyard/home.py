@@ -35,6 +35,8 @@ class Home:
         self.server_log = self.file("server.log")
         self.automatic_worker_lock = self.file("worker.lock")
         self.automatic_worker_log = self.file("worker.log")
+        self.kept_worker_lock = self.file("login-worker.lock")
+        self.kept_worker_log = self.file("login-worker.log")
         self.start_lock = self.file("start.lock")  # held by whoever is starting the server
         self.stop_lock = self.file("stop.lock")  # held by `server stop`, so that the worker is not started again
         self.stopped_marker = self.file("stopped")
@@ -163,7 +165,10 @@ def configured_server(home: str | os.PathLike[str] | None = None) -> Endpoint | 
             return parse_endpoint(text)
         except BadInput as error:
             raise BadInput(f"TASKYARD_SERVER: {error}") from None
-    path = login_path(home)
+    return read_login(login_path(home))
+
+
+def read_login(path: str) -> Endpoint | None:
     try:
         with open(path, "rb") as file:
             return parse_endpoint(os.fsdecode(file.read()))

@@ -18,8 +18,10 @@ T = TypeVar("T")
 
 QUIET_SECONDS = 2.0  # a server that is silent for this long may have been replaced by its standby
 _QUICK_SECONDS, _PATIENT_SECONDS = 2.0, 10.0  # to connect and shake hands
-# So that a link whose other end has vanished breaks within about a minute.
-_KEEP_ALIVE = {socket.TCP_KEEPIDLE: 20, socket.TCP_KEEPINTVL: 10, socket.TCP_KEEPCNT: 4}
+# A link whose other end has vanished breaks within 10 s for a client or a worker, with or without data on the way.
+_KEEP_ALIVE = {socket.TCP_KEEPIDLE: 4, socket.TCP_KEEPINTVL: 2, socket.TCP_USER_TIMEOUT: 10_000}
+# A server takes a minute. It sets no limit on unsent data, which would also cut off a reader that only pauses.
+_SERVERS_KEEP_ALIVE = {socket.TCP_KEEPIDLE: 20, socket.TCP_KEEPINTVL: 10, socket.TCP_KEEPCNT: 4}
 _first: dict[tuple[str, ...], int] = {}  # by an endpoint's addresses, the one to begin with
 
 
@@ -117,9 +119,9 @@ def check_pin(endpoint: Endpoint, certificate: bytes | None) -> None:
         raise WrongCertificate
 
 
-def tune(link: socket.socket) -> None:
+def tune(link: socket.socket, *, serving: bool = False) -> None:
     link.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    for option, value in {socket.TCP_NODELAY: 1, **_KEEP_ALIVE}.items():
+    for option, value in {socket.TCP_NODELAY: 1, **(_SERVERS_KEEP_ALIVE if serving else _KEEP_ALIVE)}.items():
         link.setsockopt(socket.IPPROTO_TCP, option, value)
 
 

@@ -3,16 +3,18 @@
 import os
 import sys
 import time
+from contextlib import suppress
 
 import click
 from msgspec.structs import replace
 
 from taskyard.cli.options import json_option
 from taskyard.cli.terminal import notify, print_json, print_table, say
-from taskyard.client import BadInput, Client
-from taskyard.home import Home, login_path, replace_file
+from taskyard.client import BadInput, Client, TaskyardError, kept_worker
+from taskyard.home import Home, login_path, read_login, replace_file
 from taskyard.model.access import Role
 from taskyard.model.endpoint import parse_endpoint
+from taskyard.model.text import plural
 
 
 @click.group()
@@ -69,31 +71,51 @@ def revoke(name: str) -> None:
 
 @click.command()
 @click.argument("string", envvar="TASKYARD_JOIN")
-def login(string: str) -> None:
+@click.option("--worker", is_flag=True, help="Also keep a worker for your tasks on this host, until `logout`.")
+def login(string: str, worker: bool) -> None:
     """Use the server of a join string from now on.
 
     To keep STRING out of process lists, give - and send it on stdin, or set TASKYARD_JOIN.
     """
     endpoint = parse_endpoint(sys.stdin.readline() if string == "-" else string)
-    identity = Client(endpoint.text()).identity()
+    identity = (client := Client(endpoint.text())).identity()
     if identity.role is Role.WORKER:
         raise BadInput("this join string can only attach workers. Give it to `taskyard worker --join`.")
     if endpoint.addresses:  # a standby may have been added since the string was made
         endpoint = replace(endpoint, addresses=tuple(dict.fromkeys([*endpoint.addresses, *identity.addresses])))
     path = login_path()
     Home(os.path.dirname(path)).create()
+    home = Home()
+    worker = worker or kept_worker.is_kept(home)
+    if worker and not _is_logged_in_with(path, endpoint.token) and (pid := kept_worker.dismiss(home)):
+        raise TaskyardError(
+            f"the worker of your last login is finishing its tasks. Wait, or `kill {pid}`; then try again."
+        )
     replace_file(path, os.fsencode(endpoint.text()))
     notify(f"logged in to {endpoint} as {identity.user} ({identity.role})")
     if os.environ.get("TASKYARD_SERVER"):
         notify("TASKYARD_SERVER is set, and comes before this login; unset it")
+    if worker:
+        view, problem = kept_worker.keep(home, os.path.abspath(path), client)
+        notify(f"worker {view.name} offers {plural(view.cpus, 'CPU')} and {plural(len(view.gpus), 'GPU')}")
+        if problem:
+            notify(f"it will not come back after a reboot, and may end with your session: {problem}")
+
+
+def _is_logged_in_with(path: str, token: str) -> bool:
+    with suppress(BadInput):
+        return (earlier := read_login(path)) is not None and earlier.token == token
+    return False
 
 
 @click.command()
 def logout() -> None:
     """Forget the login, and use the local server again.
 
-    The token stays valid until an admin revokes it.
+    The worker of `login --worker` ends once its tasks have. The token stays valid until an admin revokes it.
     """
+    if pid := kept_worker.dismiss(Home()):
+        notify(f"your worker will end once its tasks have; `kill {pid}` stops them now")
     try:
         os.unlink(login_path())
     except FileNotFoundError:

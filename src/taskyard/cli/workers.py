@@ -9,7 +9,7 @@ from taskyard.cli.completion import worker_names
 from taskyard.cli.options import AMOUNTS, NUMBER, PAIRS, json_option
 from taskyard.cli.terminal import notify, print_json, print_table, say, say_sentences
 from taskyard.client import BadInput, Client
-from taskyard.home import Home, configured_server
+from taskyard.home import Home, configured_server, read_login
 from taskyard.model.api import GpuView, WorkerView
 from taskyard.model.endpoint import Endpoint, parse_endpoint
 from taskyard.model.resources import check_name
@@ -32,7 +32,11 @@ def workers(as_json: bool) -> None:
         notify("no worker is attached; `taskyard worker` starts one")
         return
     heads = ["NAME", "STATE", "TASKS", "CPUS", "MEMORY", "HOST MEM", "OTHER"]
-    print_table(heads, list(map(_row, found)), shrink=["NAME", "OTHER"])
+    rows = list(map(_row, found))
+    if len(set(takes := list(map(_whose_tasks, found)))) > 1:
+        heads.insert(2, "FOR")
+        rows = [[*row[:2], whose, *row[2:]] for row, whose in zip(rows, takes, strict=True)]
+    print_table(heads, rows, shrink=["NAME", "OTHER"])
     if gpus := [[each.name, *_gpu_cells(gpu)] for each in found for gpu in each.gpus]:
         say()
         print_table(["WORKER", "GPU", "MODEL", "MEMORY", "HELD BY"], gpus, shrink=["WORKER", "GPU", "MODEL", "HELD BY"])
@@ -52,6 +56,10 @@ def _row(worker: WorkerView) -> list[object]:
         "" if worker.memory_percent is None else f"{worker.memory_percent:.0f}%",
         ", ".join([*other, *(f"{key}={value}" for key, value in worker.labels.items())]),
     ]
+
+
+def _whose_tasks(worker: WorkerView) -> str:
+    return {"own": worker.user, "accounts": "all", "shared": "all, shared"}[worker.takes]
 
 
 def _gpu_cells(gpu: GpuView) -> list[object]:
@@ -102,12 +110,14 @@ def forget(name: str) -> None:
 @click.option("--label", "labels", help="A label that jobs can ask for. Repeatable.", **PAIRS)
 @click.option("--host", metavar="NAME", help="By default, this machine's name.")
 @click.option("--rack", metavar="NAME", help="The rack that it stands in.")
+@click.option("--shared", is_flag=True, help="Run everyone's tasks under its own account. An admin must allow that.")
 @click.option(
     "--no-shared-files",
     is_flag=True,
     help="Run tasks in its own directory, environment and Python, not the submitter's.",
 )
 @click.option("--automatic", is_flag=True, hidden=True)
+@click.option("--kept", "login", hidden=True)
 def worker(
     join: str | None,
     name: str | None,
@@ -118,14 +128,18 @@ def worker(
     labels: dict[str, str] | None,
     host: str | None,
     rack: str | None,
+    shared: bool,
     no_shared_files: bool,
     automatic: bool,
+    login: str | None,
 ) -> None:
     """Run a worker in the foreground.
 
     Without --join it attaches to the server that other commands would use. It waits for a server that is not up.
     Workers of one host that are given neither --cpus nor --mem share that host's room. Ctrl-C or TERM stops its tasks;
     USR1 lets them finish.
+
+    It takes only your tasks. Started by root, with an admin's consent, it takes everyone's and runs each as its owner.
     """
     from taskyard.worker.options import WorkerOptions, supervisor_command
 
@@ -139,6 +153,9 @@ def worker(
             raise BadInput("a worker with no memory could run nothing. Give more than zero.")
     home = Home()
     server = None if automatic else parse_endpoint(join) if join else configured_server()
+    if login and not (server := read_login(login)):  # after a `logout` on another host with the same home directory
+        notify("you are logged out, so no worker is kept")
+        return
     server = server or Endpoint(socket=home.socket)
     os.environ["TASKYARD_JOIN"] = server.text() if server.token else ""  # anyone can read a command line
     options = WorkerOptions(
@@ -146,6 +163,8 @@ def worker(
         socket=server.socket,
         joined=bool(server.token),
         automatic=automatic,
+        kept=bool(login),
+        shared=shared,
         name=None if name is None else check_name(name, "worker"),
         cpus=cpu_count,
         mem_bytes=mem_bytes,

@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 import zlib
+from contextlib import suppress
 from pathlib import Path
 
 from taskyard.home import Home, account_name, default_home
@@ -46,23 +47,51 @@ def _roles(worker: bool) -> list[str]:
     return ["server", "worker"] if worker else ["server"]
 
 
-def is_installed(home: Home) -> bool:
-    return _unit_path(home, "server").exists()
+def unit_name(home: Home, role: str) -> str:
+    return _unit_path(home, role).name
+
+
+def is_installed(home: Home, role: str = "server") -> bool:
+    return _unit_path(home, role).exists()
 
 
 def write_units(home: Home, *, worker: bool) -> list[str]:
     arguments = {"server": "server run --systemd", "worker": "worker --automatic"}
     for role in _roles(worker):
-        text = _UNIT.format(
-            role=role,
-            host=socket.gethostname(),
-            home=_quoted(f"TASKYARD_HOME={home.path}"),
-            python=_quoted(sys.executable),
-            arguments=arguments[role],
-        )
-        _unit_path(home, role).parent.mkdir(parents=True, exist_ok=True)
-        _unit_path(home, role).write_bytes(os.fsencode(text))
+        _write_unit(home, role, arguments[role])
     return [str(_unit_path(home, role)) for role in _roles(worker)]
+
+
+def _write_unit(home: Home, role: str, arguments: str) -> None:
+    text = _UNIT.format(
+        role=role,
+        host=socket.gethostname(),
+        home=_quoted(f"TASKYARD_HOME={home.path}"),
+        python=_quoted(sys.executable),
+        arguments=arguments,
+    )
+    _unit_path(home, role).parent.mkdir(parents=True, exist_ok=True)
+    _unit_path(home, role).write_bytes(os.fsencode(text))
+
+
+def keep_running(home: Home, role: str, arguments: list[str]) -> None:
+    """Have systemd run `taskyard` with these arguments from now on, and after every reboot."""
+    try:
+        _write_unit(home, role, " ".join(_quoted(word).replace("$", "$$") for word in arguments))
+    except OSError as error:
+        raise TaskyardError(f"cannot write {error.filename}: {error.strerror}.") from None
+    _run("systemctl", "--user", "daemon-reload")
+    enable_linger()
+    _run("systemctl", "--user", "enable", unit_name(home, role))
+    _run("systemctl", "--user", "start", unit_name(home, role))
+
+
+def remove(home: Home, role: str) -> None:
+    """What the unit has started runs on."""
+    if is_installed(home, role):
+        with suppress(TaskyardError):  # without its file it cannot start anyway
+            _run("systemctl", "--user", "disable", "--no-reload", unit_name(home, role))
+        _unit_path(home, role).unlink()
 
 
 def _quoted(text: str) -> str:

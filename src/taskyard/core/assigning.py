@@ -8,7 +8,7 @@ from taskyard.core.ledger import Assignment, Lane, Place
 from taskyard.core.yard import Yard
 from taskyard.model.spans import Spans
 from taskyard.model.units import WHOLE
-from taskyard.model.wire import Assign, Peers
+from taskyard.model.wire import Assign, Owner, Peers
 
 _PORTS = range(20_000, 30_000)  # below those that Linux hands out to outgoing connections
 
@@ -66,7 +66,7 @@ def send_new(yard: Yard) -> None:
     for assignment_id in range(yard.saved_counters.assignment + 1, yard.last_assignment + 1):
         assignment = yard.ledger.assignments[assignment_id]
         lane = assignment.lane
-        terms, plan = lane.lot.terms, lane.lot.job.plan
+        terms, plan, belonging = lane.lot.terms, lane.lot.job.plan, lane.worker.record.belonging
         message = Assign(
             id=assignment.id,
             job=lane.lot.job.id,
@@ -81,6 +81,7 @@ def send_new(yard: Yard) -> None:
             peers=lane.peers,
             kind="call" if plan.calls else "replica" if plan.replicas else "command",
             replica=lane.replica,
+            owner=Owner(plan.user, plan.by_admin, not belonging.serves_all) if belonging.switches else None,
             estimate_seconds=lane.lot.job.estimate_seconds,
         )
         yard.send(lane.worker, message)

@@ -244,6 +244,7 @@ class WorkerView(msgspec.Struct, kw_only=True):
     host: str
     rack: str | None
     pool: str | None
+    takes: Literal["own", "accounts", "shared"]  # that user's tasks; everyone's, each as its owner; all as one account
     pid: int
     cpus: float
     cpus_used: float

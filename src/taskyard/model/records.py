@@ -69,6 +69,7 @@ class Plan(msgspec.Struct, kw_only=True, omit_defaults=True):
 
     id: int
     user: str
+    by_admin: bool = False  # so its tasks may run as root
     queue: str = "default"
     indexes: str
     terms: list[Terms]  # only ever appended to
@@ -133,6 +134,7 @@ class Belonging(msgspec.Struct, frozen=True, kw_only=True):
     token: str = ""  # the digest of its secret
     pool: str = ""
     serves_all: bool = False  # or else only that user's tasks
+    switches: bool = False  # it is root, and runs each task as its owner's account
 
 
 ANYONES = Belonging(serves_all=True)

@@ -62,6 +62,8 @@ class Hello(msgspec.Struct, tag=True, kw_only=True):
     store_id: str | None  # of the server that it last worked for
     running: list[Started]
     ended: list[Key]  # their results follow in reports
+    shared: bool = False  # it offers to run everyone's tasks under its own account
+    root: bool = False
     leaving: bool = False
 
 

@@ -44,6 +44,7 @@ async def submit(call: Call, body: JobSpec) -> api.Submitted:
     prepared = await call.loop.in_thread(prepare) if call.body_bytes > LARGE_BODY_BYTES else prepare()
 
     def take_in() -> api.Submitted:
+        prepared.plan.by_admin = submitting.may_run_as_root(call.loop.yard, call.caller)
         if (
             body.python
             and body.python.replicas

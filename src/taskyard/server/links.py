@@ -123,8 +123,18 @@ class Link:
             raise Forbidden(f"this join string is for the worker {caller.worker}. Give that as --name.")
         if not caller.worker and self._server.access.is_kept_for_a_pool(name):
             raise Forbidden(f"the name {name} is kept for a pool's worker. Choose another --name.")
-        serves_all = bool(caller.pool) and caller.may_share
-        return Belonging(user=caller.user, token=caller.token, pool=caller.pool, serves_all=serves_all)
+        if hello.shared and not caller.may_share:
+            raise Forbidden(
+                f"only an admin can allow --shared, and this token is {caller.user}'s.\n"
+                "Leave it out, or ask for a join string from `taskyard token create NAME --role worker`."
+            )
+        return Belonging(
+            user=caller.user,
+            token=caller.token,
+            pool=caller.pool,
+            serves_all=caller.may_share and (hello.shared or hello.root or bool(caller.pool)),
+            switches=hello.root and not (hello.shared or caller.pool),
+        )
 
     def _worker(self) -> Worker | None:
         """None once another link has taken this one's place, or the core has given up on it."""

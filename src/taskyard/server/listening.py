@@ -1,6 +1,7 @@
 """The TCP listener, and what a connection may do before it has shown a token."""
 
 import asyncio
+import resource
 import socket
 import ssl
 from collections.abc import Iterator
@@ -43,7 +44,7 @@ def bind(options: ServerOptions) -> Iterator[Listener | None]:
             f"cannot listen on {options.listen}: {cause}. Give another --listen, or --listen none."
         ) from None
     with made:
-        tls.tune(made)  # connections inherit this
+        tls.tune(made, serving=True)  # connections inherit this
         port = made.getsockname()[1]
         hosts = _own_hosts(family) if ip_address(place[0]).is_unspecified else [host]
         addresses = list(options.advertise) or [join_address(each, port) for each in hosts]
@@ -113,6 +114,8 @@ class GuardedProtocol(HttpToolsProtocol):
 
 async def serve_tls(http: uvicorn.Server, listener: Listener, context: ssl.SSLContext) -> None:
     """Beside the socket that `http` already serves. Its shutdown ends both."""
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # each worker takes one, and 1,024 is usual
     server = await asyncio.get_running_loop().create_server(
         lambda: GuardedProtocol(http.config, http.server_state, {}),
         sock=listener.socket.dup(),

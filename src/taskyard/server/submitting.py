@@ -7,7 +7,9 @@ import msgspec
 
 from taskyard.core import contexts, dependencies, explain, submission
 from taskyard.core.job import Job
+from taskyard.core.yard import Yard
 from taskyard.model import spec as specs
+from taskyard.model.access import Caller
 from taskyard.model.api import Submitted
 from taskyard.model.errors import BadInput, NotFound
 from taskyard.model.records import Need, Plan, Verdict
@@ -71,6 +73,14 @@ def submit(loop: CommitLoop, prepared: Prepared) -> Submitted:
             loop.batch.values.lasting.append((job.id, prepared.spec.python.replicas.load))
         loop.batch.new_jobs.append(prepared.new_job)
         return Submitted(job.id, _notices(loop, db, job))
+
+
+def may_run_as_root(yard: Yard, caller: Caller) -> bool:
+    """A task passes that on, except from a shared worker, where other users' tasks can read its credential."""
+    if (parent := yard.jobs.get(caller.job or 0)) is None:
+        return caller.is_admin
+    workers = (lane.worker.record.belonging for lane in parent.lanes.values())
+    return parent.plan.by_admin and all(each.switches or not each.serves_all for each in workers)
 
 
 def _same_context(loop: CommitLoop, plan: Plan) -> Job | None:

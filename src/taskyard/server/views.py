@@ -114,7 +114,7 @@ def workers(yard: Yard) -> list[api.WorkerView]:
 
 
 def worker_view(yard: Yard, worker: Worker) -> api.WorkerView:
-    offer, use = worker.offer, worker.room.use
+    offer, use, belonging = worker.offer, worker.room.use, worker.record.belonging
     outside = admission.gpus_in_outside_use(worker, yard.settings)
     return api.WorkerView(
         name=worker.name,
@@ -124,6 +124,7 @@ def worker_view(yard: Yard, worker: Worker) -> api.WorkerView:
         host=offer.host,
         rack=offer.rack or None,
         pool=worker.record.belonging.pool or None,
+        takes="own" if not belonging.serves_all else "accounts" if belonging.switches else "shared",
         pid=offer.pid,
         cpus=amount(offer.cpus),
         cpus_used=amount(use.cpus),

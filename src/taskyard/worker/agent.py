@@ -30,12 +30,12 @@ from taskyard.tls import WrongCertificate
 from taskyard.worker import linking
 from taskyard.worker.hardware import Hardware
 from taskyard.worker.options import BAD_INPUT, DONE, REFUSED, RELOAD, WorkerOptions, options_from
+from taskyard.worker.pauses import Pauses
 from taskyard.worker.round_trip import RoundTrip
 from taskyard.worker.workshop import Workshop
 
 log = logging.getLogger("taskyard")
 
-_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.02, 0.5
 _PATIENCE_SECONDS = 10.0  # with a server that does not answer, once the worker is ready to exit
 _encode = msgspec.msgpack.Encoder().encode
 _decode = msgspec.msgpack.Decoder(wire.Order).decode
@@ -136,27 +136,27 @@ class Agent:
             self._terminate()
 
     async def _stay_attached(self) -> None:
-        shop, pause_seconds, complained = self._shop, _FIRST_PAUSE_SECONDS, False
+        shop, pauses, complained = self._shop, Pauses(remote=not self._options.socket), False
         while True:
             self._check_folder()
             if self._displaced:  # the socket and the folder may be another server's and another worker's
                 while shop.holdings.running:
-                    await asyncio.sleep(_FIRST_PAUSE_SECONDS)
+                    await asyncio.sleep(0.02)
                 self._exit(DONE)
                 return
             cause = await self._try_link()
             if self._status.done():
                 return
             if self._attached:
-                pause_seconds, complained = _FIRST_PAUSE_SECONDS, False
+                pauses.reset()
+                complained = False
             if not complained:
                 log.info("waiting for the server at %s (%s)", shop.transfers.server, cause)
             self._attached, complained = False, True
             shop.holdings.give_up_backlog()  # it may be cancelled, or given to another, before the link is back
             if not shop.holdings.running and (shop.leaving or self._outdated):
                 self._exit(DONE if shop.leaving else RELOAD)
-            await asyncio.sleep(pause_seconds)
-            pause_seconds = min(2 * pause_seconds, _LONGEST_PAUSE_SECONDS)
+            await asyncio.sleep(pauses.next())
 
     async def _try_link(self) -> str:
         """Returns why it is not, or no longer, attached."""
@@ -229,6 +229,8 @@ class Agent:
             running=self._shop.running(),
             ended=[(end.key[0], end.key[1] + n) for end in self._shop.outbox.ends.values() for n in range(end.count)],
             leaving=self._shop.leaving,
+            shared=self._options.shared,
+            root=os.geteuid() == 0,
         )
 
     def _measure(self) -> Load | None:

@@ -111,7 +111,7 @@ class Launcher:
         if b"OMP_NUM_THREADS" not in self._inherited:
             # The second tells a submission from inside the task that the first was not the user's choice.
             variables[b"OMP_NUM_THREADS"] = variables[b"TASKYARD_THREADS"] = b"%d" % max(launch.cpus // WHOLE, 1)
-        if b"TASKYARD_HOME" not in self._inherited:
+        if b"TASKYARD_HOME" not in self._inherited and not self.account:
             variables[b"TASKYARD_HOME"] = os.fsencode(os.path.dirname(self._options.socket) or self._options.home)
         if launch.peers:
             variables |= _peer_variables(launch, launch.peers)

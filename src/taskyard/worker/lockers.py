@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from taskyard.model.wire import STDERR, STDOUT, Key
+from taskyard.pickling import NAME_BYTES, RESULT_PREFIX
 from taskyard.worker.options import WorkerOptions
 from taskyard.worker.spool import path_of
 
@@ -70,7 +71,7 @@ class Locker:
         """Returns its name on the server, which no account can choose to be that of another's value."""
         if self.uid is None:
             return name
-        own_name = hashlib.blake2s(b"%d %s" % (self.uid, name.encode())).hexdigest()
+        own_name = (RESULT_PREFIX + hashlib.sha256(f"{self.uid} {name}".encode()).hexdigest())[:NAME_BYTES]
         self._move(f"{self.folder}/results/{name}", self._options.file("results", own_name))
         return own_name
 

@@ -17,6 +17,8 @@ class WorkerOptions(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=Tru
     socket: str  # empty for a server that it reaches over TLS
     joined: bool = False  # it has a join string, in TASKYARD_JOIN
     automatic: bool = False
+    kept: bool = False  # by `login --worker`
+    shared: bool = False
     name: str | None = None  # the supervisor fills it in
     cpus: int | None = None
     mem_bytes: int | None = None

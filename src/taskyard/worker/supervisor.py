@@ -238,6 +238,8 @@ def main() -> None:
         home.create()
         if options.automatic and take_lock(home.automatic_worker_lock) is None:
             return
+        if options.kept and take_lock(home.kept_worker_lock) is None:
+            return
         named = _claim_name(options)
         status = Supervisor(named, _await_predecessors(named), survives_hangup).run()
     except (TaskyardError, OSError) as error:

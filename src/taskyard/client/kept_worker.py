@@ -1,0 +1,75 @@
+"""The worker that `login --worker` keeps on this host: by a systemd user unit, or else in the background."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from taskyard.client import systemd
+from taskyard.client.client import Client
+from taskyard.home import Home, lock_holder, private
+from taskyard.model.api import WorkerView
+from taskyard.model.errors import TaskyardError
+
+_ROLE = "login-worker"
+_ATTACH_SECONDS, _EXIT_SECONDS = 30.0, 5.0
+
+
+def is_kept(home: Home) -> bool:
+    return bool(lock_holder(home.kept_worker_lock)) or systemd.is_installed(home, _ROLE)
+
+
+def keep(home: Home, login: str, client: Client) -> tuple[WorkerView, str]:
+    """Returns once it has attached. With it comes why it will not outlast a reboot, or nothing if it will."""
+    home.create()
+    arguments, problem, process = ["worker", "--kept", login], "", None
+    try:
+        systemd.keep_running(home, _ROLE, arguments)
+    except TaskyardError as error:
+        problem = str(error).partition("\n")[0]
+        systemd.remove(home, _ROLE)
+        if not lock_holder(home.kept_worker_lock):
+            process = _start_in_the_background(home, arguments)
+
+    def attached() -> list[WorkerView]:
+        own = lock_holder(home.kept_worker_lock), socket.gethostname()
+        return [each for each in client.workers() if (each.pid, each.host) == own and each.state != "unreachable"]
+
+    _wait(lambda: attached() or (process and process.poll()), _ATTACH_SECONDS)
+    if not (found := attached()):
+        log = home.kept_worker_log if problem else f"`journalctl --user -u {systemd.unit_name(home, _ROLE)}`"
+        raise TaskyardError(f"you are logged in, but your worker has not attached. See {log}.")
+    return found[0], problem
+
+
+def _start_in_the_background(home: Home, arguments: list[str]) -> "subprocess.Popen[bytes]":
+    with open(home.kept_worker_log, "ab", opener=private) as log:
+        return subprocess.Popen(
+            [sys.executable, "-P", "-m", "taskyard", *arguments],
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            cwd="/",
+            env=os.environ | {"TASKYARD_HOME": home.path},
+            start_new_session=True,
+        )
+
+
+def dismiss(home: Home) -> int | None:
+    """It takes no more work. Returns its process id if it is still finishing tasks."""
+    systemd.remove(home, _ROLE)
+    if pid := lock_holder(home.kept_worker_lock):
+        with suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGUSR1)
+        _wait(lambda: not lock_holder(home.kept_worker_lock), _EXIT_SECONDS)
+    return lock_holder(home.kept_worker_lock)
+
+
+def _wait(holds: Callable[[], object], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    while not holds() and time.monotonic() < deadline:
+        time.sleep(0.1)
