@@ -13,6 +13,7 @@ import msgspec
 from taskyard.model.endpoint import Endpoint, parse_endpoint
 from taskyard.model.errors import BadInput
 
+SERVERS_FILE = "servers"  # beside the socket of a server that has a standby or is one: a join string for them all
 _FLOCK_LAYOUT = "hhqqi"  # struct flock: type, whence, start, length, pid
 
 
@@ -25,6 +26,8 @@ class ServerOptions(msgspec.Struct, frozen=True):
     advertise: tuple[str, ...] = ()  # what join strings say, where that is not what it listens on
     tls_cert: str | None = None  # a path, or "none" for a self-made one. None: whichever the store has
     tls_key: str | None = None
+    store: str | None = None  # a PostgreSQL URL, which may hold a password
+    files: str | None = None  # the folder for output and large values, if it is not in the home
 
 
 class Home:

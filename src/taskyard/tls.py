@@ -53,6 +53,10 @@ class Search:
         return min(self.failures, key=lambda each: (isinstance(each, WrongCertificate), type(each) is not TimeoutError))
 
 
+def first_address(endpoint: Endpoint) -> str:
+    return endpoint.addresses[_first.get(endpoint.addresses, 0)]
+
+
 def pass_over(endpoint: Endpoint) -> None:
     _first[endpoint.addresses] = (_first.get(endpoint.addresses, 0) + 1) % len(endpoint.addresses)
 

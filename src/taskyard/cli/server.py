@@ -1,6 +1,7 @@
 """`server`."""
 
 import os
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -32,6 +33,10 @@ _OPTIONS = [
         "--tls-cert", metavar="FILE", help="Your own certificate chain, as PEM. Or none, for a self-made one."
     ),
     click.option("--tls-key", metavar="FILE", help="Its key, unless that is in the same file."),
+    click.option("--store", metavar="URL", help="Keep jobs in PostgreSQL, where a second server stands by. Or sqlite."),
+    click.option(
+        "--files", metavar="DIR", help="A folder for output and large values that such servers share. Or none."
+    ),
 ]
 
 
@@ -59,12 +64,30 @@ def _changes(given: dict[str, Any]) -> dict[str, Any]:
         files = {name: given[name] and os.path.abspath(given[name]) for name in ("tls_cert", "tls_key")}
         certificate.from_files(ServerOptions(**files))
         changes |= files
+    if "files" in changes:
+        changes["files"] = None if changes["files"] == "none" else os.path.abspath(changes["files"])
+    if changes.get("store") == "sqlite":
+        changes = {"files": None} | changes | {"store": None}
+    elif "store" in changes:
+        _check_store(changes["store"])
     return changes
 
 
+def _check_store(url: str) -> None:
+    if not url.startswith(("postgresql://", "postgres://")):
+        raise BadInput("--store takes sqlite, or a URL like postgresql://USER@HOST:PORT/DATABASE.")
+    try:
+        from taskyard.store.driver import Database
+    except ImportError:
+        raise BadInput("--store needs PostgreSQL's driver. Run `pip install 'taskyard[postgres]'`.") from None
+    Database(url)
+
+
 def _whereabouts(home: Home) -> str:
-    listen = home.options().listen
-    return f"(pid {local.status(home).pid}{f', listening on {listen}' if listen else ''})"
+    listen, found = home.options().listen, local.status(home)
+    if found.running and home.options().store and not found.leader:
+        return f"as a standby (pid {found.pid}){f', but {found.problem}' if found.problem else ''}"
+    return f"(pid {found.pid}{f', listening on {listen}' if listen else ''})"
 
 
 @click.group()
@@ -84,12 +107,27 @@ def start(**given: Any) -> None:
 @server.command()
 @_server_options
 @click.option("--systemd", is_flag=True, hidden=True)
-def run(systemd: bool, **given: Any) -> None:
+@click.option("--options-from", type=int, hidden=True)
+def run(systemd: bool, options_from: int | None, **given: Any) -> None:
     """Run it in the foreground."""
+    home = Home()
+    options = msgspec.structs.replace(local.chosen_options(home, _changes(given)), systemd=systemd)
+    if options_from is not None:
+        with open(options_from, "rb") as file:
+            options = msgspec.json.decode(file.read(), type=ServerOptions)
+    elif given["store"] and options.store:
+        _run_without_arguments(options)
     from taskyard.server.main import serve
 
-    home = Home()
-    serve(home, msgspec.structs.replace(local.chosen_options(home, _changes(given)), systemd=systemd))
+    serve(home, options)
+
+
+def _run_without_arguments(options: ServerOptions) -> None:
+    """Start again in this process, since anyone can read its arguments and the URL may hold a password."""
+    descriptor = os.memfd_create("options", 0)
+    os.pwrite(descriptor, msgspec.json.encode(options), 0)
+    command = [sys.executable, "-P", "-m", "taskyard", "server", "run", f"--options-from={descriptor}"]
+    os.execv(sys.executable, command)
 
 
 @server.command()
@@ -114,7 +152,7 @@ def stop(drain: bool, kill: bool) -> None:
 @server.command()
 @json_option
 def status(as_json: bool) -> int:
-    """Say whether it runs; exit 1 if it does not."""
+    """Say whether it runs and leads; exit 1 if it does not run."""
     try:
         found = Client().status() if configured_server() else local.status(Home())
     except Unavailable as error:
@@ -122,11 +160,8 @@ def status(as_json: bool) -> int:
     if as_json:
         print_json(found)
     else:
-        say(
-            f"running (pid {found.pid}{f', Taskyard {found.version}' if found.version else ''})"
-            if found.running
-            else "not running"
-        )
+        role = f", Taskyard {found.version}, {'leader' if found.leader else 'standby'}" if found.version else ""
+        say(f"running (pid {found.pid}{role})" if found.running else "not running")
         if found.problem:
             notify(found.problem)
     return 0 if found.running else 1
@@ -145,7 +180,8 @@ def install(**given: Any) -> None:
 def backup(file: str) -> None:
     """Copy the database to a new FILE, while the server runs.
 
-    Output is not in the database. It lies beside it in store/output, and can be copied at any time afterwards.
+    The copy is a SQLite file, also of a store in PostgreSQL. Output is not in it. That lies in store/output, or under
+    --files, and can be copied at any time afterwards.
     """
     Client().backup(file)
     notify(f"wrote {file}")

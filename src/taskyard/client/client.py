@@ -58,6 +58,11 @@ class Client:
     def endpoint(self) -> Endpoint:
         return self._connection.endpoint
 
+    @property
+    def named_endpoint(self) -> Endpoint:
+        """Unlike `endpoint`, it stays the same when a standby is added or takes over."""
+        return self._connection.locator.given
+
     def __enter__(self) -> "Client":
         return self
 
@@ -296,7 +301,7 @@ class Job:
         return hash(self._identity())
 
     def _identity(self) -> tuple[str, int, int | None]:
-        return str(self.client.endpoint), self.id, self.index
+        return str(self.client.named_endpoint), self.id, self.index
 
     def task(self, index: int) -> "Job":
         return Job(self.client, self.id, index)

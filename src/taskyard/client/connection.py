@@ -2,6 +2,7 @@
 
 import os
 import time
+from contextlib import suppress
 from typing import TypeVar
 
 import msgspec
@@ -9,15 +10,18 @@ import msgspec
 from taskyard.client import transport
 from taskyard.client.transport import NoAnswer, escaped
 from taskyard.home import Home, configured_server
+from taskyard.locating import Locator
+from taskyard.model.api import ServerStatus
 from taskyard.model.endpoint import Endpoint, parse_endpoint
-from taskyard.model.errors import Unavailable
+from taskyard.model.errors import TaskyardError, Unavailable
 from taskyard.model.text import decode_json, encode_json
 
 T = TypeVar("T")
 
 _ANSWER_SECONDS = 300.0
 _OUTAGE_SECONDS = 60.0  # how long a client that was in touch waits for its server to come back
-_TAKEOVER_SECONDS = 20.0
+_TAKEOVER_SECONDS = 15.0
+_QUICK_TAKEOVER_SECONDS = 2.0  # from a leader that has died; but its addresses may all be one server's
 _TASK_OUTAGE_SECONDS = 5.0
 
 
@@ -25,18 +29,23 @@ class Connection:
     def __init__(self, server: str | None, home: "str | os.PathLike[str] | None", *, start: bool, revive: bool) -> None:
         configured = parse_endpoint(server) if server else configured_server(home)
         self.home = Home(home)
-        self._endpoint = configured or Endpoint(socket=self.home.socket)
+        self._locator = Locator(configured or Endpoint(socket=self.home.socket), self.home.path)
         self._in_task = "TASKYARD_JOB_ID" in os.environ and not server
         self._may_start = start and not configured and not self._in_task
         self._revive = revive
         self._was_reached = False
 
     @property
-    def endpoint(self) -> Endpoint:
+    def locator(self) -> Locator:
         """A runner outlives its jobs, and has the credential of the one that it is working for."""
         if self._in_task and (text := os.environ.get("TASKYARD_SERVER")):
-            return parse_endpoint(text)
-        return self._endpoint
+            given = parse_endpoint(text)
+            self._locator = self._locator if given == self._locator.given else Locator(given, self.home.path)
+        return self._locator
+
+    @property
+    def endpoint(self) -> Endpoint:
+        return self.locator.now
 
     def call(
         self,
@@ -56,8 +65,9 @@ class Connection:
             path += "?" + "&".join(f"{name}={escaped(str(v))}" for name, v in msgspec.to_builtins(data).items())
         in_touch, failed_at = (waiting or not self._revive) and self._was_reached, None
         while True:
+            locator = self.locator
             try:
-                content = transport.request(self.endpoint, method, path, body, headers, timeout)
+                content = transport.request(locator.refresh(), method, path, body, headers, timeout, locator.learn)
             except NoAnswer as failure:
                 if failure.sent and not repeatable:
                     raise Unavailable(
@@ -71,13 +81,31 @@ class Connection:
                 return decode_json(content, kind)
 
     def _recover(self, failure: NoAnswer, in_touch: bool, failing_seconds: float) -> None:
-        patience = _OUTAGE_SECONDS if in_touch or self._may_start else _TASK_OUTAGE_SECONDS if self._in_task else 0
-        if failing_seconds >= max(patience, _TAKEOVER_SECONDS * failure.may_pass):
-            is_local = self.endpoint.socket == self.home.socket
-            remedy = "Start it." if is_local else "Start it, or check TASKYARD_SERVER and your `taskyard login`."
-            raise Unavailable(f"no server answers at {self.endpoint} ({failure}). {remedy}")
+        if failing_seconds >= self._patience(failure, in_touch):
+            raise Unavailable(self._own_servers_problem() or self._no_answer(failure))
         if self._may_start:
             from taskyard.client import local
 
             local.ensure_running(self.home, unless_stopped=in_touch)
         time.sleep(min(failing_seconds / 4, 0.25))
+
+    def _patience(self, failure: NoAnswer, in_touch: bool) -> float:
+        if not in_touch and (failure.may_pass or self.locator.has_standby):
+            return _TAKEOVER_SECONDS
+        if in_touch or self._may_start:
+            return _OUTAGE_SECONDS
+        return _TASK_OUTAGE_SECONDS if self._in_task else _QUICK_TAKEOVER_SECONDS * (len(self.endpoint.addresses) > 1)
+
+    def _own_servers_problem(self) -> str | None:
+        """Of one that stands by."""
+        if not (given := self.locator.given).socket:
+            return None
+        with suppress(NoAnswer, TaskyardError):
+            if not (status := decode_json(transport.request(given, "GET", "/server", timeout=2), ServerStatus)).leader:
+                return f"the server stands by: {status.problem or 'its leader does not answer. Check --listen there.'}"
+        return None
+
+    def _no_answer(self, failure: NoAnswer) -> str:
+        is_local = self.locator.given.socket == self.home.socket
+        remedy = "Start it." if is_local else "Start it, or check TASKYARD_SERVER and your `taskyard login`."
+        return f"no server answers at {self.endpoint} ({failure}). {remedy}"

@@ -14,9 +14,10 @@ import msgspec
 
 from taskyard.client import systemd, transport
 from taskyard.home import Home, ServerOptions, default_home, lock_holder, private, take_lock
+from taskyard.locating import Locator
 from taskyard.model.api import ServerStatus, WorkerView
 from taskyard.model.endpoint import Endpoint, split_address
-from taskyard.model.errors import TaskyardError, Unavailable
+from taskyard.model.errors import BadInput, TaskyardError, Unavailable
 from taskyard.model.text import decode_json, plural
 
 Changes = Mapping[str, object]  # to the remembered ServerOptions
@@ -125,6 +126,10 @@ def chosen_options(home: Home, changes: Changes) -> ServerOptions:
     remembered = home.options()
     by_systemd = remembered.systemd and systemd.is_installed(home)
     options = msgspec.structs.replace(remembered, **{**changes, "systemd": by_systemd})
+    if options.files and not options.store:
+        raise BadInput(
+            "--files is for servers that share a PostgreSQL database. Give --store its URL, or --files none."
+        )
     if (
         options.listen
         and remembered.listen
@@ -155,11 +160,11 @@ def _launch(home: Home, options: ServerOptions) -> None:
         home.remember(options)
         systemd.start(home, worker=options.worker)
     else:
-        encoded = msgspec.json.encode(msgspec.structs.replace(options, systemd=False)).decode()
+        encoded = msgspec.json.encode(msgspec.structs.replace(options, systemd=False))
         with open(home.server_log, "ab", opener=private) as log:
             complaint = subprocess.run(
-                [sys.executable, "-P", "-m", "taskyard.server", home.path, encoded],
-                stdin=subprocess.DEVNULL,
+                [sys.executable, "-P", "-m", "taskyard.server", home.path],
+                input=encoded,  # not an argument, since it may hold a password
                 stdout=subprocess.PIPE,
                 stderr=log,
                 cwd="/",
@@ -195,12 +200,14 @@ def _until(holds: Callable[[], bool], seconds: float | None) -> bool:
     return True
 
 
+def _leader(home: Home) -> Endpoint:
+    return Locator(Endpoint(socket=home.socket), home.path).now
+
+
 def _running_tasks(home: Home, supervisor: int) -> int:
     """If the server cannot say, they are counted in the process table, where an idle runner looks like one."""
     with suppress(transport.NoAnswer, TaskyardError):
-        for view in decode_json(
-            transport.request(Endpoint(socket=home.socket), "GET", "/workers", timeout=5), list[WorkerView]
-        ):
+        for view in decode_json(transport.request(_leader(home), "GET", "/workers", timeout=5), list[WorkerView]):
             if view.pid == supervisor and view.state != "unreachable":
                 return view.running
     import psutil
@@ -218,9 +225,7 @@ def _room_of_worker(home: Home) -> str:
     """It is said because the worker keeps the affinity and the limits of whichever command started it."""
     pid = lock_holder(home.automatic_worker_lock)
     with suppress(transport.NoAnswer, Unavailable):
-        for worker in decode_json(
-            transport.request(Endpoint(socket=home.socket), "GET", "/workers", timeout=10), list[WorkerView]
-        ):
+        for worker in decode_json(transport.request(_leader(home), "GET", "/workers", timeout=10), list[WorkerView]):
             if worker.pid == pid:
                 gpus = f" and {plural(len(worker.gpus), 'GPU')}" if worker.gpus else ""
                 return f" with {plural(worker.cpus, 'CPU')}{gpus}"

@@ -177,6 +177,7 @@ class Session:
                         stream.in_flight.was_sent = True
                         stream.unsent.appendleft(stream.in_flight)
                     stream.in_flight, stream.delivered = None, 0
+                    stream.kept_by_server = set()  # this may be a standby that lacks the leader's files
             SessionThread(target=self._receive, args=[link], name="taskyard-receive", daemon=True).start()
             try:
                 while streams := self._await_work(link):
@@ -288,9 +289,9 @@ _sessions_lock = threading.Lock()
 def session_of(client: "Client") -> Session:
     """One for each server, in each process."""
     with _sessions_lock:
-        if client.endpoint not in _sessions:
-            _sessions[client.endpoint] = Session(client)
-        return _sessions[client.endpoint]
+        if client.named_endpoint not in _sessions:
+            _sessions[client.named_endpoint] = Session(client)
+        return _sessions[client.named_endpoint]
 
 
 def _after_fork() -> None:

@@ -1,13 +1,16 @@
 """One HTTP request to the server. `http.client` would add a quarter to the time of every command."""
 
+from collections.abc import Callable
+
 from taskyard.dialling import cause_of, dial, pass_over
 from taskyard.model.endpoint import Endpoint
 from taskyard.model.errors import StandingBy, TaskyardError, TooLarge, Unavailable, error_for
 from taskyard.model.limits import MAX_BODY_BYTES
-from taskyard.model.protocol import API
+from taskyard.model.protocol import API, SERVERS_HEADER
 from taskyard.model.text import decode_json, to_bytes
 from taskyard.model.units import format_size
 
+_SERVERS_HEADER = SERVERS_HEADER.encode()
 _UNRESERVED = frozenset(b"abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789-._,")
 
 
@@ -23,7 +26,13 @@ def escaped(text: str) -> str:
 
 
 def request(
-    server: Endpoint, method: str, target: str, body: bytes = b"", headers: str = "", timeout: float | None = None
+    server: Endpoint,
+    method: str,
+    target: str,
+    body: bytes = b"",
+    headers: str = "",
+    timeout: float | None = None,
+    on_addresses: Callable[[list[str]], None] | None = None,
 ) -> bytes:
     """The body of a successful answer. A refusal is raised as the error that it stands for."""
     if len(body) > MAX_BODY_BYTES:
@@ -46,10 +55,11 @@ def request(
                 link.sendall(head.encode() + body)
             except ConnectionError:  # it may have refused before the end
                 link.settimeout(1)
-            status, length = answer.readline().split()[1:2], -1
+            status, length, addresses = answer.readline().split()[1:2], -1, b""
             while line := answer.readline().strip():
                 name, _, value = line.partition(b":")
                 length = int(value) if name.lower() == b"content-length" else length
+                addresses = value.strip() if name.lower() == _SERVERS_HEADER else addresses
             content = answer.read(max(length, 0))
         except TimeoutError:
             raise Unavailable(f"the server at {server} does not answer. Try `taskyard server restart`.") from None
@@ -58,8 +68,10 @@ def request(
     if len(content) != length:
         raise NoAnswer("it hung up", sent=True)
     if status == [b"200"]:
+        if addresses and on_addresses:
+            on_addresses(addresses.decode(errors="replace").split(","))
         return content
-    if status == [b"%d" % StandingBy.http_status] and server.addresses:
+    if status == [b"%d" % StandingBy.http_status]:
         pass_over(server)
         raise NoAnswer("it stands by", sent=False, may_pass=True)
     try:

@@ -2,6 +2,7 @@
 
 PROTOCOL = 1
 PROTOCOL_HEADER = "taskyard-protocol"
+SERVERS_HEADER = "taskyard-servers"  # their addresses, in the answers of a leader that has a standby
 API = "/api/v1"
 WORKER_PATH = f"{API}/link"
 SESSION_PATH = f"{API}/session"

@@ -89,6 +89,8 @@ class WantInput(msgspec.Struct, tag=True):
 
 class Welcome(msgspec.Struct, tag=True):
     store_id: str
+    epoch: int = 0  # a leader's is higher than that of all before it
+    addresses: list[str] = []  # of all the servers, if there is a standby
 
 
 class Configure(msgspec.Struct, tag=True):

@@ -1,4 +1,4 @@
-"""The background server: `python -m taskyard.server HOME OPTIONS`.
+"""The background server: `python -m taskyard.server HOME`, with its options on stdin.
 
 It leaves the process that started it at once. Its stdout carries the reason that it cannot start, or closes empty
 once it listens.
@@ -15,13 +15,14 @@ from taskyard.model.errors import TaskyardError
 
 
 def main() -> None:
+    options = msgspec.json.decode(sys.stdin.buffer.read(), type=ServerOptions)
     if os.fork():
         os._exit(0)
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
     from taskyard.server.main import serve
 
     try:
-        serve(Home(sys.argv[1]), msgspec.json.decode(sys.argv[2], type=ServerOptions), _close_stdout)
+        serve(Home(sys.argv[1]), options, _close_stdout)
     except (TaskyardError, OSError) as error:
         sys.stdout.buffer.write(os.fsencode(str(error)))
         sys.exit(1)

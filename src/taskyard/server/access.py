@@ -23,7 +23,7 @@ from taskyard.model.text import quoted
 from taskyard.server.certificate import Certificate
 from taskyard.server.listening import Visit
 from taskyard.server.loop import CommitLoop
-from taskyard.store import tokens
+from taskyard.store import servers, tokens
 from taskyard.store.database import Store, fact, set_fact
 
 log = logging.getLogger("taskyard")
@@ -37,6 +37,7 @@ class Access:
     ) -> None:
         self._loop, self._owner, self._socket = loop, owner, socket
         self._pin = certificate and Endpoint(fingerprint=certificate.fingerprint, authorities=not certificate.self_made)
+        self._as_owner = Caller(user=owner, role=Role.ADMIN, may_share=True)
         self.own_addresses = addresses
         self.other_addresses: Callable[[], list[str]] = list
         self._task_key = _task_key(loop.store)
@@ -64,7 +65,7 @@ class Access:
         if secret is None:
             if not visit.is_local:
                 raise Unauthorized(f"this request has no token. {_NEW_TOKEN}")
-            return Caller(user=self._owner, role=Role.ADMIN, may_share=True)
+            return self._as_owner
         caller = self._task(secret) if "." in secret else await self._holder(secret, request)
         self.attend(request, caller)
         return caller
@@ -89,6 +90,8 @@ class Access:
                 if (token := self._by_digest.get(digest)) and not token.key:
                     await self._change([token.name], [replace(token, key=_digest(key))])
             token = self._by_digest.get(digest)
+        if token is None and self._loop.store.is_shared and digest in await self._loop.query(servers.addresses):
+            return self._as_owner  # at the home of one of the database's servers
         if token is None:
             raise Unauthorized(f"the server does not know this token, or it was revoked. {_NEW_TOKEN}")
         if token.caller.pool and token.key != _digest(key):

@@ -90,19 +90,23 @@ class Link:
         store_id = self._loop.store.id
         if hello.store_id not in (None, store_id):
             # Its attempts have ids that mean something else here. It drops them, and comes again.
-            self.send(wire.Welcome(store_id))
+            self.send(self._welcome())
             return
         refusal = await self._try_to_join(hello)
         if refusal:
             log.warning("refused a worker: %s", refusal)
             self._outbox.put_nowait(wire.Refusal(refusal))
 
+    def _welcome(self) -> wire.Welcome:
+        store, access = self._loop.store, self._server.access
+        return wire.Welcome(store.id, store.epoch, access.addresses() if access.other_addresses() else [])
+
     async def _try_to_join(self, hello: wire.Hello) -> str | None:
         def join() -> str | None:
             yard = self._loop.yard
             try:
                 name = check_name(hello.offer.name, "worker")
-                membership.join(yard, hello, wire.Welcome(self._loop.store.id), self._belonging(hello))
+                membership.join(yard, hello, self._welcome(), self._belonging(hello))
             except TaskyardError as refusal:
                 return str(refusal)
             if earlier := self._loop.links.get(name):

@@ -5,18 +5,19 @@ import logging
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any, Protocol, TypeVar
 
 from taskyard.core import stepping
 from taskyard.core.yard import Effects, Yard
 from taskyard.model import wire
-from taskyard.model.errors import TaskyardError, Unavailable
+from taskyard.model.errors import StandingBy, TaskyardError, Unavailable
 from taskyard.model.states import UNFINISHED
 from taskyard.server.clock import TICK_SECONDS, UptimeClock
 from taskyard.server.filling import Filler
 from taskyard.server.news import News, Topic
 from taskyard.store import loading, saving
-from taskyard.store.database import Connection, Store, StoreFailure
+from taskyard.store.database import Connection, DatabaseLost, Store, StoreFailure
 from taskyard.store.saving import Batch
 
 T = TypeVar("T")
@@ -87,7 +88,10 @@ class CommitLoop:
         return await self.in_thread(run)
 
     async def in_thread(self, work: Callable[[], T]) -> T:
-        return await asyncio.get_running_loop().run_in_executor(self._readers, work)
+        try:
+            return await asyncio.get_running_loop().run_in_executor(self._readers, work)
+        except DatabaseLost as error:
+            raise cannot_save(error) from None
 
     async def between_turns(self, write: Callable[[], T]) -> T:
         """For writes that do not concern the core."""
@@ -115,6 +119,7 @@ class CommitLoop:
         if self.problem and not events:
             batch.facts["probed_at"] = time.time()  # only a commit can show that the problem is over
         try:
+            self.store.check_leading()
             stepping.advance(self.yard, self.clock.now())
             outcomes = [_outcome(handler) for handler, _ in events]
             effects = stepping.step(self.yard)
@@ -145,7 +150,7 @@ class CommitLoop:
         """The core does not change meanwhile."""
         began = time.monotonic()
         saving.commit(self.store, batch, time.time())
-        self._is_store_quick = time.monotonic() - began < _QUICK_COMMIT_SECONDS
+        self._is_store_quick = not self.store.is_shared and time.monotonic() - began < _QUICK_COMMIT_SECONDS
         if assignments := [message for _, message in effects.messages if isinstance(message, wire.Assign)]:
             self._filler.fill(self.yard, assignments, batch.values.appended)
 
@@ -183,7 +188,8 @@ class CommitLoop:
         self.news.lose_results()
         while self.links:
             self.links.popitem()[1].close()
-        self.yard = self._restored()
+        with suppress(DatabaseLost):  # then no turn gets past `check_leading` again
+            self.yard = self._restored()
         return refusal
 
     async def close(self, running: asyncio.Task[None]) -> None:
@@ -211,6 +217,8 @@ def _outcome(handler: Callable[[], T]) -> T | TaskyardError:
 
 
 def cannot_save(error: BaseException) -> Unavailable:
+    if isinstance(error, DatabaseLost):
+        return StandingBy(f"the server has lost its connection to the database: {error}.")
     cause = error.strerror if isinstance(error, OSError) else error
     return Unavailable(
         f"the server cannot save anything: {cause}.\nFree some disk, and try again. `taskyard prune` still works."

@@ -8,14 +8,12 @@ import gc
 import logging
 import os
 import signal
-import socket
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Awaitable, Callable
+from contextlib import ExitStack, closing, nullcontext
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import uvicorn
 import uvloop
 from msgspec.structs import replace
 from starlette.applications import Starlette
@@ -23,10 +21,9 @@ from starlette.routing import WebSocketRoute
 from starlette.websockets import WebSocket
 
 from taskyard import __version__
-from taskyard.home import Home, ServerOptions, account_name, is_still_at, lock_holder, short_address, take_lock
+from taskyard.home import SERVERS_FILE, Home, ServerOptions, account_name, lock_holder, take_lock
 from taskyard.model.errors import TaskyardError
 from taskyard.model.protocol import SESSION_PATH, WORKER_PATH
-from taskyard.model.wire import MAX_REPORT_BYTES
 from taskyard.server import (
     call_routes,
     certificate,
@@ -39,6 +36,7 @@ from taskyard.server import (
     pages,
     report_routes,
     routing,
+    serving,
     token_routes,
 )
 from taskyard.server.access import Access
@@ -48,16 +46,19 @@ from taskyard.server.keystrokes import KeystrokeRelay
 from taskyard.server.links import Link
 from taskyard.server.loop import CommitLoop
 from taskyard.server.monitor import Monitor
+from taskyard.server.process import Process
+from taskyard.server.roster import Roster
 from taskyard.server.routing import Call, Operations, Server
 from taskyard.server.rules import Rule, let_in
 from taskyard.server.sessions import Leases, Session
 from taskyard.server.stdin import StdinRelay
-from taskyard.store import values
-from taskyard.store.database import Store
-from taskyard.store.sqlite import SqliteStore
+from taskyard.store import ownership, values
+from taskyard.store.database import Store, StoreFailure
+
+if TYPE_CHECKING:
+    from taskyard.server.standby import Standby
 
 log = logging.getLogger("taskyard")
-_HANG_UP_SECONDS = 2  # how long requests in progress may hold up the end of the server
 OPERATIONS = Operations(
     [
         *job_routes.operations,
@@ -85,22 +86,23 @@ def serve(home: Home, options: ServerOptions, on_listening: Callable[[], None] =
     if (lock := take_lock(home.server_lock)) is None:
         pid = lock_holder(home.server_lock)
         raise TaskyardError(f"a server is already running in {home.path} (pid {pid}). See `taskyard server status`.")
-    with closing(SqliteStore(home.store)) as store, _listening(home) as listener, listening.bind(options) as tcp:
-        home.remember(replace(options, listen=tcp.bound if tcp else None))
+    with listening.bind(options) as tcp:  # to find out early that it can. Only a leader keeps listening
+        options = replace(options, listen=tcp.bound if tcp else None)
+    with ExitStack() as stack:
+        store: Store | None
+        if options.store:
+            from taskyard.server.standby import Standby
+
+            standby = stack.enter_context(closing(Standby(home, options, tcp)))
+            store = standby.first_try(patient=options.systemd)  # at boot, the database may start later
+        else:
+            standby, store = None, ownership.open_sqlite(Path(home.store))
+            Path(home.file(SERVERS_FILE)).unlink(missing_ok=True)
+        listener = stack.enter_context(serving.bind_socket(home))
+        home.remember(options)
         Path(home.stopped_marker).unlink(missing_ok=True)
-        uvloop.run(_serve(home, lock, options, store, listener, tcp, on_listening))
-
-
-@contextmanager
-def _listening(home: Home) -> Iterator[socket.socket]:
-    """Bound here and not by uvicorn, which would let anyone open the socket."""
-    Path(home.socket).unlink(missing_ok=True)
-    with socket.socket(socket.AF_UNIX) as listener:
-        with short_address(home.socket) as address:
-            listener.bind(address)
-        os.chmod(home.socket, 0o600)
-        listener.listen(4096)
-        yield listener
+        process = Process(home, lock, options, listener, AutomaticWorker(home, options), on_listening)
+        uvloop.run(_serve(process, standby, store))
 
 
 def application(server: Server, *, with_pages: bool = True) -> Starlette:
@@ -126,20 +128,37 @@ def application(server: Server, *, with_pages: bool = True) -> Starlette:
     return app
 
 
-async def _serve(
-    home: Home,
-    lock: int,
-    options: ServerOptions,
-    store: Store,
-    listener: socket.socket,
-    tcp: listening.Listener | None,
-    on_listening: Callable[[], None],
-) -> None:
-    ending: asyncio.Queue[int] = asyncio.Queue()
-    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):
-        asyncio.get_running_loop().add_signal_handler(number, ending.put_nowait, number)
-    worker = AutomaticWorker(home, options)
-    worker.tend() if options.worker else worker.dismiss()
+async def _serve(process: Process, standby: "Standby | None", store: Store | None) -> None:
+    """Lead and stand by, in turn. With SQLite there is one term, which lasts as long as the process."""
+    process.begin()
+    while not process.ending.done():
+        if store:
+            with closing(store), standby.stepping_down() if standby else nullcontext():
+                await _lead(process, store, standby.roster if standby else None)
+            store = None
+        elif standby:
+            http = await serving.start(standby, process.listener)
+            process.on_listening()
+            store = await standby.take_over(process)
+            await serving.stop(http, at_once=True)
+    process.end()
+    log.info("stopped")
+
+
+async def _lead(process: Process, store: Store, roster: Roster | None) -> None:
+    """Nothing that a term starts outlives it."""
+    earlier = asyncio.all_tasks()
+    try:
+        with listening.bind(process.options) as tcp:
+            await _take_term(process, store, roster, tcp)
+    finally:
+        for task in asyncio.all_tasks() - earlier:
+            task.cancel()
+        gc.unfreeze()
+
+
+async def _take_term(process: Process, store: Store, roster: Roster | None, tcp: listening.Listener | None) -> None:
+    home, options, worker = process.home, process.options, process.worker
     loop = CommitLoop(store)
     shown = certificate.settle(store, options, tcp.addresses) if tcp else None
     server = Server(
@@ -154,34 +173,17 @@ async def _serve(
         home.socket,
         lambda: worker.is_ready(loop.yard),
     )
-    config = uvicorn.Config(
-        application(server, with_pages=tcp is not None),
-        http=listening.GuardedProtocol,
-        ws="websockets-sansio",
-        ws_max_size=MAX_REPORT_BYTES,
-        ws_ping_interval=None,  # workers send heartbeats of their own
-        ws_per_message_deflate=False,
-        lifespan="off",
-        log_config=None,
-        log_level="error",
-        access_log=False,
-        proxy_headers=False,
-        server_header=False,
-        date_header=False,
-        timeout_graceful_shutdown=_HANG_UP_SECONDS + 1,
-    )
-    config.load()
-    http = uvicorn.Server(config)
-    http.lifespan = config.lifespan_class(config)
-    await http.startup([listener])  # and not `serve`, which takes the signals and wakes ten times a second
+    if roster:
+        roster.begin_term(store)
+        server.access.other_addresses = lambda: roster.others
+    http = await serving.start(application(server, with_pages=tcp is not None), process.listener)
     if tcp and shown:
         await listening.serve_tls(http, tcp, certificate.context_for(shown))
         log.info("listening on %s, with the certificate %s", tcp.bound, shown.fingerprint)
     gc.freeze()
 
     async def keep_house() -> None:
-        _exit_if_displaced(home, lock)
-        worker.tend()
+        process.tend()
         server.access.tend()
         server.monitor.decisions.each_second(loop.yard)
         decisions.rotate(home.server_log)
@@ -190,7 +192,6 @@ async def _serve(
         await server.leases.tend()
 
     running = asyncio.create_task(loop.run())
-    running.add_done_callback(lambda _: ending.put_nowait(0))
     background = [
         asyncio.create_task(_every(600.0, server.blobs.tend)),
         asyncio.create_task(_every(1.0, keep_house)),
@@ -198,37 +199,25 @@ async def _serve(
         asyncio.create_task(_every(5.0, partial(chores.tend_store, loop))),
         asyncio.create_task(_every(600.0, partial(loop.between_turns, partial(values.delete_orphans, store)))),
     ]
+    if roster:
+        background.append(asyncio.create_task(_every(0.5, partial(roster.tend, loop, http))))
+        log.info("leading, with epoch %d", store.epoch)
     log.info("Taskyard %s is listening on %s (pid %d)", __version__, home.socket, os.getpid())
-    on_listening()
+    process.on_listening()
 
-    reason = await ending.get()
-    _exit_if_displaced(home, lock)
-    if reason in (signal.SIGTERM, signal.SIGINT):
-        with suppress(OSError):
-            Path(home.stopped_marker).touch()
-        worker.dismiss()
+    lost = asyncio.wrap_future(store.lost)
+    await asyncio.wait([process.ending, running, lost], return_when=asyncio.FIRST_COMPLETED)
+    process.end()
     for task in background:
         task.cancel()
     loop.news.close()
-    asyncio.get_running_loop().call_later(_HANG_UP_SECONDS, _hang_up, http)
-    await http.shutdown([listener])
+    if tcp:
+        tcp.socket.close()
+    await serving.stop(http, at_once=lost.done())
     if running.done():
         running.result()
     await loop.close(running)
-    log.info("stopped")
-
-
-def _exit_if_displaced(home: Home, lock: int) -> None:
-    """With no tidying up, since whatever is at those paths belongs to another server."""
-    if not is_still_at(lock, home.server_lock):
-        log.error("%s was deleted", home.path)
-        os._exit(0)
-
-
-def _hang_up(http: uvicorn.Server) -> None:
-    """Clients and workers then try again, as after a crash. Left to uvicorn, they would get a 500."""
-    for connection in list(http.server_state.connections):
-        connection.transport.abort()
+    store.check_leading()
 
 
 async def _every(seconds: float, chore: Callable[[], Awaitable[None]]) -> None:
@@ -236,5 +225,5 @@ async def _every(seconds: float, chore: Callable[[], Awaitable[None]]) -> None:
         await asyncio.sleep(seconds)
         try:
             await chore()
-        except (TaskyardError, OSError) as error:
+        except (TaskyardError, *StoreFailure) as error:
             log.warning("%s", error)

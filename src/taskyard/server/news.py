@@ -40,6 +40,7 @@ class News:
     def __init__(self) -> None:
         self._watchers: dict[int, dict[asyncio.Event, Topic]] = {}
         self._feeds: dict[int, set[ResultFeed]] = {}
+        self._interrupted: set[asyncio.Event] = set()
         self.closed = False
 
     @contextmanager
@@ -52,6 +53,7 @@ class News:
             yield event
         finally:
             del watchers[event]
+            self._interrupted.discard(event)
             if not watchers:
                 del self._watchers[job]
 
@@ -81,14 +83,22 @@ class News:
         for job in self._feeds:
             self.publish_results(job, [])
 
+    def interrupt(self) -> None:
+        """The requests in progress answer now, as if their time were up, and their clients ask again."""
+        for job, watchers in self._watchers.items():
+            self._interrupted.update(watchers)
+            self.publish(job, ~Topic(0))
+
     def close(self) -> None:
         self.closed = True
         for job in self._watchers:
             self.publish(job, ~Topic(0))
 
-    async def wait(self, event: asyncio.Event, deadline: float) -> bool:
+    async def wait(self, event: asyncio.Event, deadline: float, *, interruptible: bool = True) -> bool:
         """False once the deadline, on the event loop's clock, has passed."""
         if self.closed or asyncio.get_running_loop().time() >= deadline:
+            return False
+        if interruptible and event in self._interrupted:
             return False
         with suppress(TimeoutError):
             async with asyncio.timeout_at(deadline):

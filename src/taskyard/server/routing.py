@@ -19,9 +19,9 @@ from taskyard import __version__
 from taskyard.model import api
 from taskyard.model.access import Caller
 from taskyard.model.api import Problem
-from taskyard.model.errors import TaskyardError, TooLarge, Unavailable
+from taskyard.model.errors import StandingBy, TaskyardError, TooLarge, Unavailable
 from taskyard.model.limits import MAX_BODY_BYTES
-from taskyard.model.protocol import API, PROTOCOL, PROTOCOL_HEADER, mismatch
+from taskyard.model.protocol import API, PROTOCOL, PROTOCOL_HEADER, SERVERS_HEADER, mismatch
 from taskyard.model.text import convert, decode_json, encode_json, quoted
 from taskyard.model.units import format_size
 from taskyard.server import visibility
@@ -113,7 +113,13 @@ def route(server: Server, operation: Operation) -> Route:
     async def endpoint(request: Request) -> Response:
         try:
             answer = await _serve(server, operation, request)
-            return answer if isinstance(answer, Response) else json_response(answer)
+            response = answer if isinstance(answer, Response) else json_response(answer)
+            if server.access.other_addresses():
+                response.headers[SERVERS_HEADER] = ",".join(server.access.addresses())
+            return response
+        except StandingBy:  # whether the request was carried out is unknown, as after a crash
+            request.state.visit.hang_up()
+            return Response(status_code=StandingBy.http_status)
         except TaskyardError as error:
             return json_response(Problem(str(error)), error.http_status)
         except (ClientDisconnect, asyncio.CancelledError):  # the latter as the server ends, once it has hung up

@@ -43,7 +43,9 @@ async def answer(loop: CommitLoop, selection: Selection, outcome: Outcome) -> ap
         deadline = deadline_in(seconds)
         for job_id, spans in selection.items():
             with loop.news.watching(job_id, Topic.CHANGED) as change:
-                while _unconfirmed(loop, job_id, spans, stops_too) and await loop.news.wait(change, deadline):
+                while _unconfirmed(loop, job_id, spans, stops_too) and await loop.news.wait(
+                    change, deadline, interruptible=False
+                ):
                     pass
     doubtful = await loop.apply(lambda: sum(steering.in_doubt(*each) for each in _open(loop.yard, selection)))
     if doubtful:

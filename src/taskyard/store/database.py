@@ -4,6 +4,7 @@ import os
 import sqlite3
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from importlib.resources import files
 from pathlib import Path
@@ -53,7 +54,15 @@ class Store(ABC):
     id: str
     folder: Path  # of output, large values and piped input
     scratch: Path  # where a file is written before it is moved into `folder`
-    epoch = 0  # higher for each leader of a database that several servers share
+    is_shared = False  # by several servers, over a network
+    epoch = 0  # higher for each leader of a shared one
+
+    def __init__(self) -> None:
+        self.lost: Future[str] = Future()  # done, with the cause, once this server no longer leads
+
+    def check_leading(self) -> None:
+        if self.is_shared and self.lost.done():
+            raise DatabaseLost(self.lost.result())
 
     @abstractmethod
     def writing(self) -> AbstractContextManager[Connection]:

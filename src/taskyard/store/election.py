@@ -29,7 +29,7 @@ class Candidate:
         self._home, self._files = home, files
         self._scripts = migrations() if scripts is None else scripts
         self._db: PostgresConnection | None = None
-        self._has_joined = False
+        self.has_joined = False  # it has found the store, and checked its own folders against it
 
     @property
     def db(self) -> PostgresConnection:
@@ -52,7 +52,7 @@ class Candidate:
     def close(self) -> None:
         if self._db:
             self._db.close()
-        self._db, self._has_joined = None, False
+        self._db, self.has_joined = None, False
 
     def _format(self) -> int:
         if not self.db.execute("SELECT 1 FROM pg_tables WHERE schemaname = 'taskyard'").fetchone():
@@ -82,10 +82,10 @@ class Candidate:
             )
         if not self._format():
             return
-        if not self._has_joined:
+        if not self.has_joined:
             ownership.check_no_jobs_in_sqlite(self._home, str(self.database))
             ownership.mark_folders(self._home, self._files, self._check_folders())
-            self._has_joined = True
+            self.has_joined = True
         self.handicap = None
         if not term_folder(self._files, fact(self.db, "epoch", int) or 0).exists():
             self.handicap = (

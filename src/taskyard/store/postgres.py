@@ -5,7 +5,7 @@ import shutil
 import tempfile
 import threading
 from collections.abc import Iterator
-from concurrent.futures import Future, InvalidStateError
+from concurrent.futures import InvalidStateError
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
@@ -21,9 +21,11 @@ PULSE_SECONDS = 1.0
 class PostgresStore(Store):
     """It writes only on the connection that holds the leader's lock, so it cannot commit once it has lost that."""
 
+    is_shared = True
+
     def __init__(self, database: Database, writer: PostgresConnection, id: str, epoch: int, folder: Path) -> None:
+        super().__init__()
         self.id, self.epoch, self.folder, self.scratch = id, epoch, folder, term_folder(folder, epoch)
-        self.lost: Future[str] = Future()  # with the cause, once the term is over
         self._database, self._writer, self._writers_turn = database, writer, threading.Lock()
         self._idle_readers: list[PostgresConnection] = []
         self._closed = threading.Event()
@@ -59,8 +61,7 @@ class PostgresStore(Store):
 
     @contextmanager
     def _transaction(self, db: PostgresConnection, begin: str) -> Iterator[None]:
-        if self.lost.done():
-            raise DatabaseLost(self.lost.result())
+        self.check_leading()
         try:
             db.run_script(begin)
             yield

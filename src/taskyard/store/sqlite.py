@@ -36,6 +36,7 @@ class _Connection(sqlite3.Connection):
 
 class SqliteStore(Store):
     def __init__(self, folder: str | Path, scripts: Sequence[str] | None = None) -> None:
+        super().__init__()
         self.folder = self.scratch = Path(folder)
         self.path = self.folder / DATABASE_NAME
         self._threads = threading.local()

@@ -19,7 +19,7 @@ import uvloop
 from websockets.asyncio.client import ClientConnection
 from websockets.exceptions import WebSocketException
 
-from taskyard.dialling import cause_of
+from taskyard.dialling import cause_of, pass_over
 from taskyard.home import is_still_at
 from taskyard.model import wire
 from taskyard.model.errors import BadInput, Unauthorized
@@ -49,6 +49,7 @@ class Agent:
         self._shop = Workshop(options, self._hardware, supervisor, self._on_news)
         self._spool_folder = os.open(options.spool, os.O_PATH)
         self._displaced = False
+        self._epochs: dict[str, int] = {}  # the highest that it has met, by store
         self._status: asyncio.Future[int] = self._loop.create_future()
         self._speak = asyncio.Event()
         self._gathering: asyncio.TimerHandle | None = None
@@ -162,7 +163,7 @@ class Agent:
         """Returns why it is not, or no longer, attached."""
         transfers = self._shop.transfers
         try:
-            link, address = await linking.open_link(transfers.server)
+            link, address = await linking.open_link(transfers.locator.refresh())
         except Unauthorized as error:
             self._refused(wire.Refusal(str(error)), "its worker's token was revoked")
             return "it refuses this worker's token"
@@ -172,9 +173,11 @@ class Agent:
             return cause_of(error)
         watcher = asyncio.create_task(linking.watch(link, address, lambda: transfers.server))
         try:
-            with suppress(OSError, WebSocketException):
+            with suppress(WebSocketException):
                 async with link:
                     await self._converse(link)
+        except OSError as error:
+            return cause_of(error)
         finally:
             watcher.cancel()
         return "the link was closed"
@@ -192,7 +195,13 @@ class Agent:
         if isinstance(answer, str):
             self._refused(msgspec.json.decode(answer, type=wire.Refusal))
             return
-        store_id = msgspec.msgpack.decode(answer, type=wire.Welcome).store_id
+        welcome = msgspec.msgpack.decode(answer, type=wire.Welcome)
+        store_id = welcome.store_id
+        if welcome.epoch < self._epochs.get(store_id, 0):
+            pass_over(shop.transfers.server)
+            raise ConnectionError("it has been replaced as leader; if its database was restored, restart this worker")
+        self._epochs[store_id] = welcome.epoch
+        shop.transfers.locator.learn(welcome.addresses)
         if shop.journal.header.store_id not in (None, store_id):
             shop.stop_all("its server's store was replaced", shop.limits.grace_seconds)
             if not shop.holdings.running:

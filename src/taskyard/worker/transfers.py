@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 
 from taskyard import blobs
+from taskyard.locating import Locator
 from taskyard.model.endpoint import Endpoint
 from taskyard.model.errors import TaskyardError, Unauthorized, Unavailable
 from taskyard.worker.options import WorkerOptions
@@ -19,7 +20,8 @@ _PAUSE_SECONDS = 0.5
 
 class Transfers:
     def __init__(self, options: WorkerOptions, server: Endpoint, results_to_keep: set[str]) -> None:
-        self.server, self._cache, self._results = server, options.file("blobs"), options.file("results")
+        self.locator = Locator(server, options.home)
+        self._cache, self._results = options.file("blobs"), options.file("results")
         shutil.rmtree(self._cache, ignore_errors=True)
         for folder in (self._cache, self._results):
             os.makedirs(folder, exist_ok=True)
@@ -28,6 +30,10 @@ class Transfers:
         self._sizes: dict[str, int] = {}
         self._fetching: dict[str, asyncio.Task[None]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
+
+    @property
+    def server(self) -> Endpoint:
+        return self.locator.now
 
     def has(self, cache: str, names: Iterable[str]) -> bool:
         now = time.monotonic()

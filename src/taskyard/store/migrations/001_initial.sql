@@ -185,3 +185,10 @@ CREATE TABLE tokens (
     name TEXT PRIMARY KEY,
     record TEXT NOT NULL
 ) WITHOUT ROWID;
+
+-- Those that share a PostgreSQL database.
+CREATE TABLE servers (
+    digest TEXT PRIMARY KEY,  -- of its token
+    addresses TEXT NOT NULL,  -- JSON
+    seen_at REAL NOT NULL
+) WITHOUT ROWID;

@@ -1,0 +1,68 @@
+"""uvicorn on the server's socket, started and stopped by hand."""
+
+import asyncio
+import os
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import uvicorn
+from starlette.types import ASGIApp
+
+from taskyard.home import Home, short_address
+from taskyard.model.wire import MAX_REPORT_BYTES
+from taskyard.server.listening import GuardedProtocol
+
+_HANG_UP_SECONDS = 2  # how long requests in progress may hold up the end of the server
+
+
+@contextmanager
+def bind_socket(home: Home) -> Iterator[socket.socket]:
+    """Bound here and not by uvicorn, which would let anyone open the socket."""
+    Path(home.socket).unlink(missing_ok=True)
+    with socket.socket(socket.AF_UNIX) as listener:
+        with short_address(home.socket) as address:
+            listener.bind(address)
+        os.chmod(home.socket, 0o600)
+        listener.listen(4096)
+        yield listener
+
+
+async def start(app: ASGIApp, listener: socket.socket) -> uvicorn.Server:
+    config = uvicorn.Config(
+        app,
+        http=GuardedProtocol,
+        ws="websockets-sansio",
+        ws_max_size=MAX_REPORT_BYTES,
+        ws_ping_interval=None,  # workers send heartbeats of their own
+        ws_per_message_deflate=False,
+        lifespan="off",
+        log_config=None,
+        log_level="error",
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        date_header=False,
+        timeout_graceful_shutdown=_HANG_UP_SECONDS + 1,
+    )
+    config.load()
+    http = uvicorn.Server(config)
+    http.lifespan = config.lifespan_class(config)
+    await http.startup([listener.dup()])  # and not `serve`, which takes the signals and wakes ten times a second
+    return http
+
+
+async def stop(http: uvicorn.Server, *, at_once: bool = False) -> None:
+    """The listener stays open, for whatever serves it next."""
+    timer = asyncio.get_running_loop().call_later(0 if at_once else _HANG_UP_SECONDS, hang_up, http)
+    await http.shutdown()
+    timer.cancel()
+    hang_up(http)
+
+
+def hang_up(http: uvicorn.Server, *, on_requests: bool = True) -> None:
+    """Clients and workers then try again, as after a crash. Left to uvicorn, they would get a 500."""
+    for connection in list(http.server_state.connections):
+        if on_requests or not isinstance(connection, GuardedProtocol):
+            connection.transport.abort()
