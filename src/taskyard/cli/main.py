@@ -26,6 +26,7 @@ SECTIONS: dict[str, dict[str, tuple[str, ...]]] = {
         "access": ("token", "login", "logout"),
         "server": ("server",),
         "completion": ("completion",),
+        "slurm_path": ("slurm-path",),
     },
 }
 _MODULES = {name: module for modules in SECTIONS.values() for module, names in modules.items() for name in names}
@@ -46,7 +47,9 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _MODULES:
             return None
-        command: click.Command = getattr(import_module(f"taskyard.cli.{_MODULES[cmd_name]}"), cmd_name)
+        command: click.Command = getattr(
+            import_module(f"taskyard.cli.{_MODULES[cmd_name]}"), cmd_name.replace("-", "_")
+        )
         return command
 
     def invoke(self, ctx: click.Context) -> Any:

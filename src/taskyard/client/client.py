@@ -28,6 +28,7 @@ from taskyard.model.units import parse_duration
 if TYPE_CHECKING:
     from datetime import timedelta
 
+    from taskyard.model.listing import JobTasks
     from taskyard.model.reports import Usage
 
 _POLL_SECONDS = 30.0
@@ -95,6 +96,31 @@ class Client:
             if len(page) < _PAGE:
                 return found
             query.after = page[-1].id
+
+    def tasks(
+        self,
+        jobs: Iterable[int] | None = None,
+        *,
+        mine: bool = False,
+        user: str | None = None,
+        name: str | None = None,
+        since: float | None = None,
+    ) -> "list[JobTasks]":
+        """The unfinished tasks of all jobs that match. With `since`, all tasks of those that had not ended by then."""
+        from taskyard.model.listing import TaskPage, TaskQuery
+
+        ids = [] if jobs is None else list(map(str, sorted(jobs)))
+        found: dict[int, JobTasks] = {}
+        for some in [[]] if jobs is None else (ids[at : at + 1000] for at in range(0, len(ids), 1000)):
+            query = typed({"jobs": ",".join(some), "mine": mine, "user": user, "name": name, "since": since}, TaskQuery)
+            while True:
+                for job in (page := self._call("GET", "/tasks", TaskPage, query)).jobs:
+                    if found.setdefault(job.id, job) is not job:
+                        found[job.id].groups += job.groups
+                if page.next is None:
+                    break
+                query.job, query.position = page.next
+        return list(found.values())
 
     def show(
         self,

@@ -34,6 +34,11 @@ class Indexes:
         at = bisect_right(self._offsets, position) - 1
         return self._ranges[at][position - self._offsets[at]]
 
+    def ranges(self, start: int, stop: int) -> Iterator[range]:
+        """The indexes at these positions."""
+        for at in range(bisect_right(self._offsets, start) - 1, bisect_right(self._offsets, stop - 1)):
+            yield self._ranges[at][max(start - self._offsets[at], 0) : stop - self._offsets[at]]
+
     def position(self, index: int) -> int | None:
         at = bisect_right(self._ranges, index, key=lambda part: part.start) - 1
         if at < 0 or index not in self._ranges[at]:

@@ -3,7 +3,8 @@
 import re
 from collections.abc import Collection, Mapping
 
-_MARK = r"\{(job|index|restarts|host|worker|cpus|gpus|brace)(?::([0-9]{1,2}))?\}"
+NAMES = ("job", "index", "restarts", "host", "hosts", "worker", "cpus", "gpus", "brace")
+_MARK = rf"\{{({'|'.join(NAMES)})(?::([0-9]{{1,2}}))?\}}"
 
 
 def filled(text: bytes, values: Mapping[bytes, bytes]) -> bytes:

@@ -12,6 +12,8 @@ from taskyard.model.text import from_bytes
 # What a placeholder stands for. From 0 up: that column of the table's row.
 ITEM, INDEX, STEM, BASE, BASE_STEM = -1, -2, -3, -4, -5
 
+SCRIPT_VARIABLE = "TASKYARD_SCRIPT"  # the path of the attempt's copy of its script
+
 Word = list[bytes | int]  # literal text and placeholders
 
 

@@ -7,6 +7,7 @@ from taskyard.core import steering as core_steering
 from taskyard.model import api
 from taskyard.model.errors import BadInput, NotFound, TooLarge
 from taskyard.model.indexes import parse_indexes
+from taskyard.model.listing import TaskPage, TaskQuery
 from taskyard.model.signals import signal_number
 from taskyard.model.spans import Span
 from taskyard.model.spec import JobSpec, check_title
@@ -14,7 +15,7 @@ from taskyard.server import steering, submitting, views, visibility
 from taskyard.server.news import Topic, deadline_in
 from taskyard.server.routing import LARGE_BODY_BYTES, Call, Operations
 from taskyard.server.rules import Rule
-from taskyard.store import commands, loading, output, queries, selection
+from taskyard.store import commands, listing, loading, output, queries, selection
 from taskyard.store.database import Connection
 from taskyard.store.selection import Selection
 
@@ -70,6 +71,27 @@ async def list_jobs(call: Call, query: api.ListQuery) -> list[api.JobSummary]:
     summaries = await call.loop.query(lambda db: queries.jobs(db, query))
     views.add_reasons(call.loop.yard, summaries)
     return summaries
+
+
+@operations.add("GET", "/tasks", Rule.USER)
+async def list_tasks(call: Call, query: TaskQuery) -> TaskPage:
+    """List the unfinished tasks of many jobs, each with its latest attempt.
+
+    With `since`, the finished ones too. Tasks that wait come as ranges. For the next page, pass `next` as `job` and
+    `position`.
+    """
+    if query.mine and query.user not in (None, call.user):
+        return TaskPage([], None)
+    query.user = call.user if query.mine else query.user
+    page = await call.loop.query(lambda db: listing.page(db, query))
+    views.add_reasons(call.loop.yard, list(page.jobs))
+    for job in page.jobs:
+        visibility.job_tasks(call.caller, job)
+        for group in job.groups:
+            if group.attempt:  # of a worker that has left, only the name is known, which is USER@HOST by default
+                worker = call.loop.yard.ledger.workers.get(name := group.attempt.worker)
+                group.host = worker.offer.host if worker else name.rpartition("@")[2]
+    return page
 
 
 @operations.add("GET", "/jobs/{id}", Rule.USER)

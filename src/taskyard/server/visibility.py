@@ -7,6 +7,7 @@ from taskyard.core.yard import Yard
 from taskyard.model import api
 from taskyard.model.access import Caller
 from taskyard.model.errors import Forbidden
+from taskyard.model.listing import JobTasks
 from taskyard.store.database import Connection
 
 
@@ -27,6 +28,13 @@ def check_worker(yard: Yard, caller: Caller, name: str) -> None:
         raise Forbidden(f"worker {name} is {'everyone' if belonging.serves_all else 'a pool'}'s. Ask an admin.")
     if not caller.owns(belonging.user):
         raise Forbidden(f"worker {name} belongs to {belonging.user}. Ask them, or an admin.")
+
+
+def job_tasks(caller: Caller, job: JobTasks) -> None:
+    if not caller.owns(job.user):
+        job.cwd = None
+        for attempt in filter(None, (group.attempt for group in job.groups)):
+            attempt.detail = ""
 
 
 def job_view(caller: Caller, view: api.JobView) -> api.JobView:

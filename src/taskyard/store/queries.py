@@ -106,12 +106,12 @@ def _counts(db: Connection, job: int, spans: list[Span] | None) -> dict[State, i
         (counts,) = db.execute("SELECT counts FROM jobs WHERE id = ?", (job,)).fetchone()
         return msgspec.json.decode(counts, type=dict[State, int])
     tally: Counter[State] = Counter()
-    for start, stop, standing in chain.from_iterable(_runs(db, job, span) for span in spans):
+    for start, stop, standing in chain.from_iterable(task_runs(db, job, span) for span in spans):
         tally[standing.state] += stop - start
     return tally
 
 
-def _runs(db: Connection, job: int, span: Span) -> Iterator[tuple[int, int, Standing]]:
+def task_runs(db: Connection, job: int, span: Span) -> Iterator[tuple[int, int, Standing]]:
     rows = db.scan(
         "SELECT position, standing FROM tasks WHERE job = ?1 AND position < ?3 AND position >="
         " (SELECT max(position) FROM tasks WHERE job = ?1 AND position <= ?2) ORDER BY position",
@@ -139,14 +139,14 @@ def job_view(db: Connection, job: int, span: Span | None, query: api.ShowQuery) 
         return view
     plan = loading.plan(db, job)
     view.spec = commands.spec_of_job(db, job)
-    view.asks, view.max_running = _terms_view(plan.terms[plan.shown_terms]), plan.max_running
+    view.asks, view.max_running = terms_view(plan.terms[plan.shown_terms]), plan.max_running
     view.dependencies = list(_dependencies(db, job))
     start, stop = span or (0, parse_indexes(plan.indexes).size)
     wanted = (UNSUCCESSFUL if query.failed else frozenset(State)) & ({query.state} if query.state else set(State))
     rest = max(start, query.start), stop
     counts = _counts(db, job, [rest] if span or query.start else None)
     matching = sum(count for state, count in counts.items() if state in wanted)
-    runs = (run for run in _runs(db, job, rest) if run[2].state in wanted)
+    runs = (run for run in task_runs(db, job, rest) if run[2].state in wanted)
     tasks = ((position, standing) for first, last, standing in runs for position in range(first, last))
     listed = list(islice(tasks, min(query.limit, matching)))
     view.more_tasks = matching - len(listed)
@@ -178,7 +178,7 @@ def _dependencies(db: Connection, job: int) -> Iterator[api.DependencyView]:
         yield api.DependencyView(parent.id, index, need.kind, parent.state, parent.pruned)
 
 
-def _terms_view(terms: Terms) -> api.TermsView:
+def terms_view(terms: Terms) -> api.TermsView:
     shape = terms.shape
     return api.TermsView(
         cpus=amount(shape.cpus),
@@ -197,21 +197,25 @@ def _terms_view(terms: Terms) -> api.TermsView:
     )
 
 
-def _task_view(db: Connection, plan: Plan, position: int, standing: Standing) -> api.TaskView:
+def attempts_of_task(db: Connection, plan: Plan, position: int) -> list[api.AttemptView]:
     rows = db.execute(
         "SELECT number, worker, cpus, gpus, started_at, ended_at, cause, exit_code, signal, detail, cpu_seconds,"
         " peak_mem_bytes FROM attempts WHERE job = ?1 AND position BETWEEN ?3 AND ?2 AND position + count > ?2"
         " ORDER BY assignment",
         (plan.id, position, position - (MOST_CALLS_IN_A_BATCH if plan.calls else 0)),
     )
-    attempts = list(map(_attempt_view, rows))
+    return list(map(_attempt_view, rows))
+
+
+def _task_view(db: Connection, plan: Plan, position: int, standing: Standing) -> api.TaskView:
+    attempts = attempts_of_task(db, plan, position)
     return api.TaskView(
         index=parse_indexes(plan.indexes).index(position),
         item=None,
         state=standing.state,
         exit_code=attempts[-1].exit_code if attempts and standing.state not in (*UNFINISHED, State.SKIPPED) else None,
         attempts=attempts,
-        asks=None if standing.terms == plan.shown_terms else _terms_view(plan.terms[standing.terms]),
+        asks=None if standing.terms == plan.shown_terms else terms_view(plan.terms[standing.terms]),
     )
 
 

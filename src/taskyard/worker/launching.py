@@ -9,7 +9,7 @@ from functools import partial
 from msgspec import msgpack
 
 from taskyard.model import marks
-from taskyard.model.recipe import ITEM, Recipe
+from taskyard.model.recipe import ITEM, SCRIPT_VARIABLE, Recipe
 from taskyard.model.text import from_bytes, printable
 from taskyard.model.units import WHOLE, amount
 from taskyard.model.wire import Peers
@@ -57,6 +57,11 @@ class Launcher:
             self.recipe = self._decode(launch.recipe)
             self._adapt(self.recipe)
             self._inherit(dict(self.recipe.env))
+        if self.recipe.script is not None:
+            try:
+                self.script.write(self.recipe.script)
+            except OSError as error:
+                raise LaunchError("cannot write the script to", b"/tmp", error.errno) from None
         variables = self._variables(launch)
         for name in self._set_by_us.keys() - variables.keys():
             os.putenv(name, self._inherited[name]) if name in self._inherited else os.unsetenv(name)
@@ -113,6 +118,8 @@ class Launcher:
             variables[b"OMP_NUM_THREADS"] = variables[b"TASKYARD_THREADS"] = b"%d" % max(launch.cpus // WHOLE, 1)
         if b"TASKYARD_HOME" not in self._inherited and not self.account:
             variables[b"TASKYARD_HOME"] = os.fsencode(os.path.dirname(self._options.socket) or self._options.home)
+        if recipe.script is not None:
+            variables[SCRIPT_VARIABLE.encode()] = self.script.path
         if launch.peers:
             variables |= _peer_variables(launch, launch.peers)
         for name, field in recipe.shell_variables.items():
@@ -128,6 +135,7 @@ class Launcher:
             b"index": b"%d" % launch.index,
             b"restarts": b"%d" % (launch.number - 1) if launch.number > 1 else b"",
             b"host": launch.host.encode(),
+            b"hosts": (",".join(launch.peers.hosts) if launch.peers else launch.host).encode(),
             b"worker": (self._options.name or "").encode(),
             b"cpus": str(amount(launch.cpus)).encode(),
             b"gpus": ",".join(launch.gpus).encode(),
@@ -149,10 +157,7 @@ class Launcher:
     def spawn(self, launch: Launch, stdin: int, stdout: int, stderr: int) -> int:
         argv = self.recipe.argv(launch.index, launch.item)
         if self.recipe.script is not None:
-            try:
-                argv[:0] = self.script.command(self.recipe.script)
-            except OSError as error:
-                raise LaunchError("cannot write the script to", b"a temporary folder", error.errno) from None
+            argv[:0] = self.script.command(self.recipe.script)
         program = self._find(argv[0])
         passed = [self._locker] if self.recipe.python and self._locker is not None else []
         start = partial(_start, streams=(stdin, stdout, stderr), passed=passed, terminal=self.recipe.pty is not None)

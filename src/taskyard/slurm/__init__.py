@@ -1,0 +1,1 @@
+"""Slurm's commands, as a thin layer over the client."""

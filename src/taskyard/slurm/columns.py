@@ -1,0 +1,86 @@
+"""The --format, --Format and --sort of `squeue` and `sinfo`."""
+
+import re
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from typing import Generic, TypeVar
+
+from taskyard.model.text import printable, quoted
+from taskyard.slurm.options import listed, unsupported
+
+T = TypeVar("T")
+_LONG_WIDTH = 20
+
+
+class Field(Generic[T]):
+    def __init__(self, names: str, head: str, value: Callable[[T], object]) -> None:
+        """`names` has its letter for --format, if any, and its names for --Format."""
+        self.names, self.head, self.value = names.split(), head, value
+
+
+class Column(Generic[T]):
+    def __init__(self, field: Field[T], width: int | None, right: bool, suffix: str) -> None:
+        self.field, self.width, self.right, self.suffix = field, width, right, suffix
+
+    def cell(self, value: object) -> str:
+        text = printable(str(value))
+        if self.width:
+            text = (str.rjust if self.right else str.ljust)(text[: self.width], self.width)
+        return text + self.suffix
+
+
+class Layout(Generic[T]):
+    def __init__(self, fields: Iterable[Field[T]], text: str, *, long: bool) -> None:
+        self.fields: Mapping[str, Field[T]] = {name: field for field in fields for name in field.names}
+        self.prefix = ""
+        self.columns: list[Column[T]] = []
+        if long:
+            self.columns = list(map(self._named, listed(text)))
+            return
+        self.prefix, *parts = text.split("%")
+        for part in parts:
+            dot, width, letter, suffix = re.findall(r"(\.?)(#|[0-9]{0,4})(.?)(.*)", part, re.DOTALL)[0]
+            size = None if width == "#" else int(width or 0)  # None: as wide as it needs
+            self.columns.append(Column(self._field(letter, "%" + part), size, bool(dot), suffix))
+
+    def _named(self, part: str) -> Column[T]:
+        name, colon, rest = part.partition(":")
+        field = self._field(name.lower() if len(name) > 1 else "", name)
+        if not colon:  # a value that fills its column must not run into the next
+            return Column(field, _LONG_WIDTH - 1, False, " ")
+        dot, width, suffix = re.findall(r"(\.?)([0-9]{0,4})(.*)", rest, re.DOTALL)[0]
+        return Column(field, int(width or 0), bool(dot), suffix)
+
+    def _field(self, name: str, written: str) -> Field[T]:
+        if name not in self.fields:
+            known = " ".join(sorted(each for each in self.fields if (len(each) > 1) == (written[:1] != "%")))
+            raise unsupported(f"the field {quoted(written)}", f"The fields are: {known}")
+        return self.fields[name]
+
+    def sort(self, rows: list[T], order: str) -> None:
+        for part in reversed(listed(order)):
+            field = self._field(part.lstrip("+-#"), "%" + part)
+            rows.sort(key=lambda row: _naturally(field.value(row)), reverse="-" in part)
+
+    def print(self, rows: Iterable[T], *, head: bool) -> None:
+        values: Iterable[list[object]] = ([column.field.value(row) for column in self.columns] for row in rows)
+        for at, column in enumerate(self.columns):
+            if column.width is None:
+                values = list(values)
+                column.width = max(len(str(each)) for each in [column.field.head, *(line[at] for line in values)])
+        if head:
+            self._line([column.field.head for column in self.columns])
+        for line in values:
+            self._line(line)
+
+    def _line(self, values: list[object]) -> None:
+        cells = (column.cell(value) for column, value in zip(self.columns, values, strict=True))
+        sys.stdout.write(self.prefix + "".join(cells) + "\n")
+
+
+def _naturally(value: object) -> list[tuple[int, str]]:
+    """9 comes before 10, and 59:00 before 1:00:00."""
+    text = str(value)
+    if re.fullmatch(r"[0-9][-0-9]*:[0-9:]+", text):
+        text = f"{len(text)} {text}"
+    return [(int(digits or 0), rest) for digits, rest in re.findall(r"([0-9]{0,18})([^0-9]*)", text)]

@@ -1,0 +1,39 @@
+"""What the programs in the folder of `taskyard slurm-path` run."""
+
+import os
+import signal
+import sys
+from importlib import import_module
+from typing import NoReturn
+
+from taskyard.model.errors import TaskyardError
+from taskyard.slurm.options import Answered, tell
+
+
+def main(command: str) -> NoReturn:
+    for name in ("stdout", "stderr"):
+        stream = getattr(sys, name) or open(os.devnull, "w")  # noqa: SIM115 - it was closed, as by >&-
+        stream.reconfigure(errors="backslashreplace")
+        setattr(sys, name, stream)
+    try:
+        status = _run(command)
+        sys.stdout.flush()
+    except BrokenPipeError:
+        status = 128 + signal.SIGPIPE
+    except (TaskyardError, OSError) as error:
+        tell(command, f"error: {error}")
+        status = 1
+    except KeyboardInterrupt:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        signal.raise_signal(signal.SIGINT)
+        status = 128 + signal.SIGINT
+    os._exit(status)  # tearing the interpreter down would take a tenth of the whole command
+
+
+def _run(command: str) -> int:
+    module = import_module(f"taskyard.slurm.{'accounts' if command in ('sacctmgr', 'sshare') else command}")
+    try:
+        status: int = getattr(module, command)(sys.argv[1:])
+    except Answered:
+        return 0
+    return status

@@ -1,0 +1,49 @@
+"""Workers as Slurm's nodes, and queues as its partitions."""
+
+import msgspec
+
+from taskyard.client import Client
+from taskyard.model.api import WorkerView
+from taskyard.model.settings import DEFAULT_QUEUE, Queue, in_force
+from taskyard.model.states import WorkerState
+
+
+class Partition(msgspec.Struct):
+    name: str
+    queue: Queue
+    nodes: list[WorkerView]
+
+    @property
+    def is_default(self) -> bool:
+        return self.name == DEFAULT_QUEUE
+
+
+def partitions(client: Client) -> list[Partition]:
+    """A host is one node. Where it has several workers, which may share its CPUs, the largest stands for it."""
+    chosen = {key: value for key, value in client.config().items() if key.startswith("queues.") and value is not None}
+    workers = sorted(client.workers(), key=lambda each: (each.state is WorkerState.READY, each.cpus, each.cpus_used))
+    found = []
+    for name, queue in in_force(chosen).queues.items():
+        by_host = {each.host: each for each in workers if set(queue.labels) <= each.labels.items()}
+        found.append(Partition(name, queue, [by_host[host] for host in sorted(by_host)]))
+    return found
+
+
+def state(node: WorkerView) -> tuple[str, str]:
+    """In full, and in short."""
+    if node.state is WorkerState.UNREACHABLE:
+        return "down*", "down*"
+    if node.state is not WorkerState.READY:
+        return ("draining", "drng") if node.running else ("drained", "drain")
+    if not node.cpus_used:
+        return "idle", "idle"
+    return ("mixed", "mix") if node.cpus_used < node.cpus else ("allocated", "alloc")
+
+
+def gres(node: WorkerView) -> str:
+    amounts = {"gpu": len(node.gpus), **node.resources}
+    return ",".join(f"{name}:{amount:g}" for name, amount in amounts.items() if amount) or "(null)"
+
+
+def features(node: WorkerView) -> str:
+    return ",".join(map("=".join, node.labels.items())) or "(null)"

@@ -1,0 +1,173 @@
+"""Times, sizes, arrays, ids and host lists, as Slurm writes them."""
+
+import re
+import time
+from collections.abc import Iterable
+from itertools import groupby, pairwise
+
+from taskyard.model.errors import BadInput, TooLarge
+from taskyard.model.text import quoted
+
+MIB = 1024 * 1024
+MEMBER_DIGITS = 9  # an array's member has the job's id and then its own index, padded to this many digits, as its id
+MAX_ARRAY_SIZE = 10**MEMBER_DIGITS
+_MOST_SPELLED_OUT = 100_000  # indexes or hosts, where they must be listed one by one
+
+
+def count(text: str, option: str, least: int = 1) -> int:
+    if not re.fullmatch(r"\s*[-+]?[0-9]{1,9}", text) or int(text) < least:
+        raise BadInput(f"--{option}: {quoted(text)} is not a whole number of at least {least}. Give one.")
+    return int(text)
+
+
+def minutes(text: str, option: str = "time") -> int | None:
+    """Rounded up, as Slurm does. None is no limit."""
+    if text.lower() in ("infinite", "unlimited", "-1"):
+        return None
+    match = re.fullmatch(r"(?:([0-9]{1,9})-)?([0-9]{1,9}(?::[0-9]{1,9}){0,2})", text)
+    if match is None:
+        raise BadInput(f"--{option}: {quoted(text)} is not a time. Write it like 90 (minutes), 1:30:00 or 2-12:00.")
+    parts = list(map(int, match[2].split(":")))
+    units = (3600, 60, 1) if match[1] or len(parts) == 3 else (60, 1)
+    seconds = int(match[1] or 0) * 86400 + sum(part * unit for part, unit in zip(parts, units, strict=False))
+    return -(-seconds // 60) or None
+
+
+def megabytes(text: str, option: str) -> int:
+    match = re.fullmatch(r"([0-9]{1,15})(?:([KMGT])B?)?", text.upper())
+    if match is None:
+        raise BadInput(f"--{option}: {quoted(text)} is not a size. Give a whole number, like 1500M or 4G.")
+    return -(-(int(match[1]) << 10 * "KMGT".index(match[2] or "M")) // 1024)
+
+
+def duration(seconds: float | None, *, hours: bool = False) -> str:
+    """With `hours`, those are there even if they are 0."""
+    if seconds is None:
+        return "UNLIMITED"
+    days, left = divmod(max(int(seconds), 0), 86400)
+    hour, minute, second = left // 3600, left // 60 % 60, left % 60
+    if days or hours:
+        return (f"{days}-" if days else "") + f"{hour:02}:{minute:02}:{second:02}"
+    return f"{hour}:{minute:02}:{second:02}" if hour else f"{minute}:{second:02}"
+
+
+def size(mem_bytes: int | None) -> str:
+    number, units = -(-(mem_bytes or 0) // MIB), "MGTP"
+    while number and number % 1024 == 0 and units[1:]:
+        number, units = number // 1024, units[1:]
+    return f"{number}{units[0]}" if number else "0"
+
+
+def moment(at: float | None, otherwise: str) -> str:
+    return otherwise if at is None else time.strftime("%Y-%m-%dT%H:%M:%S", time.localtime(at))
+
+
+def array(text: str) -> tuple[list[range], int | None]:
+    """Rising ranges that lie apart, and how many of their tasks may run at once."""
+    parts, _, throttle = text.replace("[", "").replace("]", "").partition("%")
+    ranges = []
+    for part in parts.split(","):
+        match = re.fullmatch(r"([0-9]{1,18})(?:-([0-9]{1,18})(?::([1-9][0-9]{0,8}))?)?", part)
+        if match is None or int(match[2] or match[1]) < int(match[1]):
+            raise BadInput(f"--array: {quoted(part)} is not a range. Write it like 1-100, 0-98:2%4 or 1,5,9.")
+        ranges.append(range(int(match[1]), int(match[2] or match[1]) + 1, int(match[3] or 1)))
+        if ranges[-1][-1] >= MAX_ARRAY_SIZE:
+            raise TooLarge(f"--array: {quoted(part)} is past the limit of {MAX_ARRAY_SIZE - 1:,}. Use lower indexes.")
+    ranges.sort(key=lambda part: part.start)
+    if any(earlier[-1] >= later.start for earlier, later in pairwise(ranges)):
+        if sum(map(len, ranges)) > _MOST_SPELLED_OUT:
+            raise BadInput(f"--array: the parts of {quoted(text)} overlap. Give ranges that lie apart.")
+        ranges = [range(index, index + 1) for index in sorted({index for part in ranges for index in part})]
+    return joined(ranges), count(throttle, "array", 0) or None if "%" in text else None
+
+
+def joined(ranges: Iterable[range]) -> list[range]:
+    """Rising ranges, with each that goes straight on from the one before added to it."""
+    found: list[range] = []
+    for part in ranges:
+        if found and found[-1][-1] + 1 == part.start and all(_dense(each) for each in (found[-1], part)):
+            found[-1] = range(found[-1].start, part[-1] + 1)
+        else:
+            found.append(part)
+    return found
+
+
+def _dense(part: range) -> bool:
+    return part.step == 1 or len(part) == 1
+
+
+def array_text(ranges: Iterable[range]) -> str:
+    return ",".join(
+        f"{part[0]}" if len(part) == 1 else f"{part[0]}-{part[-1]}" + ("" if _dense(part) else f":{part.step}")
+        for part in ranges
+    )
+
+
+def job_id(text: str) -> tuple[int, list[range] | None]:
+    """The job, and the indexes if only some are named: `12`, `12_3`, `12_[1-5]`, or a member's own id."""
+    match = re.fullmatch(r"([0-9]{1,18})(?:_(\*|[0-9]{1,18}|\[.*\]))?", text)
+    if match is None:
+        raise BadInput(f"Invalid job id {quoted(text)}. Write it like 12, 12_3 or 12_[1-5].")
+    job, index = divmod(int(match[1]), MAX_ARRAY_SIZE)
+    if job and not match[2]:
+        return job, [range(index, index + 1)]
+    return int(match[1]), None if match[2] in (None, "*") else array(match[2])[0]
+
+
+def selectors(text: str) -> list[str]:
+    """What Taskyard calls the job or its tasks."""
+    job, ranges = job_id(text)
+    if ranges is None:
+        return [str(job)]
+    if sum(map(len, ranges)) > _MOST_SPELLED_OUT:
+        raise TooLarge(f"{quoted(text)} is past the limit of {_MOST_SPELLED_OUT:,} members. Name the whole job.")
+    return [f"{job}.{index}" for part in ranges for index in part]
+
+
+def split(text: str) -> list[str]:
+    """At the commas and spaces that are outside brackets."""
+    return re.findall(r"(?:\[[^\[\]]*\]|[^,\s])+", text)
+
+
+def hosts(text: str) -> list[str]:
+    """Read `a[01-03,7],b`."""
+    found: list[str] = []
+    for name in split(text):
+        names = [""]
+        for at, piece in enumerate(re.split(r"\[([^\[\]]*)\]", name)):
+            endings = _numbers(piece) if at % 2 else [piece]
+            if len(found) + len(names) * len(endings) > _MOST_SPELLED_OUT:
+                raise TooLarge(f"{quoted(text)} is past the limit of {_MOST_SPELLED_OUT:,} hosts. Name fewer.")
+            names = [start + ending for start in names for ending in endings]
+        found += names
+    return found
+
+
+def _numbers(text: str) -> list[str]:
+    numbers: list[str] = []
+    for part in text.split(","):
+        match = re.fullmatch(r"([0-9]{1,9})(?:-([0-9]{1,9}))?", part)
+        if match is None or not (span := range(int(match[1]), int(match[2] or match[1]) + 1)):
+            raise BadInput(f"{quoted(part)} is not a range of hosts. Write it like node[01-04,7].")
+        numbers += [f"{number:0{len(match[1])}}" for number in span[: _MOST_SPELLED_OUT + 1 - len(numbers)]]
+    return numbers
+
+
+def host_list(names: Iterable[str]) -> str:
+    """The reverse of `hosts`."""
+    parts = []
+    for (stem, width), alike in groupby(names, key=_stem):
+        numbers = [name[len(stem) :] for name in alike]
+        if len(numbers) == 1 or not width:
+            parts += [stem + number for number in numbers]
+        else:
+            spans = array_text(joined(range(int(number), int(number) + 1) for number in numbers))
+            parts.append(
+                f"{stem}[{','.join('-'.join(n.zfill(width) for n in s.split('-')) for s in spans.split(','))}]"
+            )
+    return ",".join(parts)
+
+
+def _stem(name: str) -> tuple[str, int]:
+    digits = len(name) - len(name.rstrip("0123456789"))
+    return (name[:-digits], digits) if 0 < digits < 10 else (name, 0)

@@ -1,0 +1,84 @@
+"""Turn Slurm's nodes, features and types of GPU into workers and labels."""
+
+import re
+from typing import Any
+
+from taskyard.client import BadInput, Client
+from taskyard.model.api import WorkerView
+from taskyard.model.text import quoted
+from taskyard.slurm import notation
+from taskyard.slurm.options import Given, unsupported
+from taskyard.slurm.sizes import Size
+
+
+def choose(client: Client, given: Given, size: Size) -> dict[str, Any]:
+    """The options that say where. For a whole node, `size` is raised to that of the largest that suits."""
+    whole = given.get("exclusive") == ""
+    if given.get("exclusive"):
+        raise unsupported(f"--exclusive={quoted(given['exclusive'])}", "Give --exclusive alone.")
+    if not (whole or size.gpu_type or any(given.get(name) for name in ("constraint", "nodelist", "exclude"))):
+        return {}
+    workers = client.workers()
+    labels = dict(_label(workers, feature) for feature in _features(given.get("constraint", "")))
+    on, avoid = (_named(workers, given.get(name, ""), name) for name in ("nodelist", "exclude"))
+    if size.gpu_type and (label := _find_label(workers, size.gpu_type)):
+        labels[label[0]] = label[1]
+    elif size.gpu_type:
+        on = _with_gpus([each for each in workers if not on or each.name in on], size.gpu_type)
+    if whole:
+        suitable = (
+            int(each.cpus)
+            for each in workers
+            if labels.items() <= each.labels.items() and each.name in (on or [each.name]) and each.name not in avoid
+            if len(each.gpus) >= size.gpus
+        )
+        if not (largest := max(suitable, default=0)):
+            raise BadInput("--exclusive takes all the CPUs of a worker, and none that suits is attached. Use -c N.")
+        size.cpus = max(size.cpus, largest)
+    return {"labels": labels or None, "on": on or None, "avoid": avoid or None}
+
+
+def _features(text: str) -> list[str]:
+    if re.search(r"[|*\[(!]", text):
+        raise unsupported(f"--constraint={quoted(text)}", "Give one feature, or several joined by &.")
+    return [feature for feature in re.split("[&,]", text) if feature]
+
+
+def _find_label(workers: list[WorkerView], feature: str) -> tuple[str, str] | None:
+    labels = sorted({label for worker in workers for label in worker.labels.items()})
+    return next((label for label in labels if feature in label), None)
+
+
+def _label(workers: list[WorkerView], feature: str) -> tuple[str, str]:
+    key, equals, value = feature.partition("=")
+    if label := (key, value) if equals else _find_label(workers, feature):
+        return label
+    raise BadInput(
+        f"--constraint: no worker has the feature {quoted(feature)} as the name or the value of a label.\n"
+        "Start one with such a --label, or override the option with --constraint=''."
+    )
+
+
+def _named(workers: list[WorkerView], text: str, option: str) -> list[str]:
+    by_name: dict[str, list[str]] = {}
+    for worker in workers:
+        for name in {worker.name, worker.host, worker.host.partition(".")[0]}:
+            by_name.setdefault(name, []).append(worker.name)
+    for name in (names := notation.hosts(text)):
+        if name not in by_name:
+            raise BadInput(f"--{option}: there is no node {quoted(name)}. `sinfo -N` lists them.")
+    return [worker for name in names for worker in by_name[name]]
+
+
+def _with_gpus(workers: list[WorkerView], kind: str) -> list[str]:
+    """`a100` and `rtx3090` are found in a model's name, and `a10` is not found in that of an A100."""
+    letters = r"[\W_]*".join(re.findall(r"[^\W_]", kind))
+    pattern = re.compile(rf"(?<![a-z0-9]){letters}(?![0-9])", re.IGNORECASE)
+    names = [each.name for each in workers if each.gpus and all(pattern.search(gpu.model) for gpu in each.gpus)]
+    if not names:
+        models = ", ".join(sorted({gpu.model for each in workers for gpu in each.gpus if gpu.model})) or "none"
+        raise BadInput(
+            f"no worker has only GPUs of the type {quoted(kind)}; the models are: {models}.\n"
+            f"Leave the type out, or start a worker with --label gpu={kind[:60]}."
+        )
+    return names

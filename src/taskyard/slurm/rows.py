@@ -1,0 +1,254 @@
+"""Taskyard's jobs as Slurm would list them: a row for each job or member, and one for the members that wait."""
+
+import pwd
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+
+import msgspec
+
+from taskyard.client import BadInput, Client
+from taskyard.model.api import AttemptView, TermsView
+from taskyard.model.listing import JobTasks, TaskGroup
+from taskyard.model.states import UNFINISHED, Cause, State
+from taskyard.model.text import quoted
+from taskyard.slurm import notation
+from taskyard.slurm.options import listed
+
+MIN_JOB_AGE_SECONDS = 300  # how long `squeue -t all` goes on listing what has ended
+SHORT_STATES = {
+    "PENDING": "PD",
+    "RUNNING": "R",
+    "COMPLETING": "CG",
+    "COMPLETED": "CD",
+    "FAILED": "F",
+    "TIMEOUT": "TO",
+    "OUT_OF_MEMORY": "OOM",
+    "NODE_FAIL": "NF",
+    "CANCELLED": "CA",
+    # No job is ever in one of these, but a filter may name them.
+    "SUSPENDED": "S",
+    "CONFIGURING": "CF",
+    "PREEMPTED": "PR",
+    "BOOT_FAIL": "BF",
+    "DEADLINE": "DL",
+    "REQUEUED": "RQ",
+    "RESIZING": "RS",
+    "REVOKED": "RV",
+    "SPECIAL_EXIT": "SE",
+    "STOPPED": "ST",
+}
+_STATES = {
+    State.RUNNING: "RUNNING",
+    State.WAITING: "PENDING",
+    State.HELD: "PENDING",
+    State.SUCCEEDED: "COMPLETED",
+    State.FAILED: "FAILED",
+    State.TIMED_OUT: "TIMEOUT",
+    State.LOST: "NODE_FAIL",
+    State.CANCELLED: "CANCELLED",
+    State.SKIPPED: "CANCELLED",
+}
+_REASONS = {
+    State.HELD: "JobHeldUser",
+    State.FAILED: "NonZeroExitCode",
+    State.TIMED_OUT: "TimeLimit",
+    State.LOST: "NodeDown",
+    State.SKIPPED: "DependencyNeverSatisfied",
+}
+_WAITS = {
+    "dependency": "Dependency",
+    "max-running": "JobArrayTaskLimit",
+    "quota": "QOSResourceLimit",
+    "reserved": "Priority",
+    "back-off": "BeginTime",
+    "starting": "None",
+    **dict.fromkeys(("no-workers", "no-eligible-worker"), "ReqNodeNotAvail"),
+    **dict.fromkeys(("too-big", "unknown-resource", "too-few-workers"), "PartitionConfig"),
+}
+
+
+class Row(msgspec.Struct):
+    job: JobTasks
+    group: TaskGroup
+    indexes: list[range] | None  # of an array
+    hosts: list[str]
+
+    @property
+    def attempt(self) -> AttemptView | None:
+        return self.group.attempt
+
+    @property
+    def asks(self) -> TermsView:
+        return self.group.asks or self.job.asks
+
+    @property
+    def index(self) -> int | None:
+        """If the row is one member of an array."""
+        return self.indexes[0][0] if self.indexes and len(self.indexes) == len(self.indexes[0]) == 1 else None
+
+    @property
+    def members(self) -> str:
+        several = self.index is None and self.group.state in UNFINISHED
+        throttle = f"%{self.job.max_running}" if several and self.job.max_running else ""
+        return notation.array_text(self.indexes or []) + throttle
+
+    @property
+    def id(self) -> str:
+        if self.indexes is None:
+            return str(self.job.id)
+        return f"{self.job.id}_[{self.members}]" if self.index is None else f"{self.job.id}_{self.index}"
+
+    @property
+    def raw_id(self) -> int:
+        return self.job.id if self.index is None else self.job.id * notation.MAX_ARRAY_SIZE + self.index
+
+    @property
+    def state(self) -> str:
+        if self.group.state is State.FAILED and self.attempt and self.attempt.cause is Cause.MEMORY_LIMIT:
+            return "OUT_OF_MEMORY"
+        return "COMPLETING" if self.group.stopping else _STATES[self.group.state]
+
+    @property
+    def reason(self) -> str:
+        if self.group.state is State.WAITING:
+            return _WAITS.get(self.job.reason or "starting", "Resources")
+        if self.group.state is State.FAILED and self.attempt and self.attempt.cause is Cause.LAUNCH_FAILED:
+            return "JobLaunchFailure"
+        return _REASONS.get(self.group.state, "None")
+
+    @property
+    def restarts(self) -> int:
+        return max(self.group.attempts - (self.attempt is not None), 0)
+
+    @property
+    def nodes(self) -> int:
+        return self.job.nodes or 1
+
+    @property
+    def started_at(self) -> float | None:
+        if self.attempt:
+            return self.attempt.started_at
+        return None if self.job.groups else self.job.started_at
+
+    @property
+    def ended_at(self) -> float | None:
+        if self.group.state in UNFINISHED:
+            return None
+        return (self.attempt.ended_at if self.attempt else None) or self.job.ended_at
+
+    @property
+    def seconds(self) -> int:
+        return 0 if self.started_at is None else max(int((self.ended_at or time.time()) - self.started_at), 0)
+
+    @property
+    def exit_code(self) -> tuple[int, int]:
+        """The status, and the signal."""
+        if self.attempt is None or self.attempt.exit_code is None:
+            return int(self.group.state is State.LOST), 0
+        return (0, self.attempt.exit_code - 128) if self.attempt.signal else (self.attempt.exit_code, 0)
+
+    @property
+    def tres(self) -> str:
+        amounts = {
+            "cpu": f"{self.asks.cpus * self.nodes:g}",
+            "gres/gpu": self.asks.gpus and f"{self.asks.gpus * self.nodes:g}",
+            "mem": self.asks.mem and notation.size(self.asks.mem * self.nodes),
+            "node": self.nodes,
+        }
+        return ",".join(f"{name}={amount}" for name, amount in amounts.items() if amount)
+
+    def one_by_one(self) -> Iterator["Row"]:
+        if self.indexes is None:
+            yield self
+        for index in (index for part in self.indexes or () for index in part):
+            yield Row(self.job, self.group, [range(index, index + 1)], self.hosts)
+
+
+class Filter(msgspec.Struct, kw_only=True):
+    """The values of Slurm's options, which are lists joined by commas."""
+
+    ids: str | None = None
+    mine: bool = False
+    users: str | None = None
+    names: str | None = None
+    partitions: str | None = None
+    states: str | None = None
+    nodes: str | None = None
+
+
+def find(client: Client, wanted: Filter, *, since: float | None) -> list[Row]:
+    """By rising id. Without `since`, only what has not ended."""
+    users, names, queues = list(map(_user, listed(wanted.users))), listed(wanted.names), listed(wanted.partitions)
+    states, hosts = state_names(wanted.states), set(notation.hosts(wanted.nodes or ""))
+    chosen: dict[int, list[range] | None] = {}
+    for job_id, ranges in map(notation.job_id, notation.split(wanted.ids or "")):
+        earlier = chosen.get(job_id, [])
+        chosen[job_id] = None if ranges is None or earlier is None else earlier + ranges
+    jobs = client.tasks(
+        None if wanted.ids is None else chosen,
+        mine=wanted.mine,
+        user=users[0] if len(users) == 1 else None,
+        name=names[0] if len(names) == 1 else None,
+        since=since,
+    )
+    return [
+        row
+        for job in jobs
+        if job.user in (users or [job.user]) and job.name in (names or [job.name])
+        if job.queue in (queues or [job.queue])
+        for row in _narrowed(_rows(job), chosen.get(job.id))
+        if row.state in (states or [row.state]) and (not hosts or hosts.intersection(row.hosts))
+        if since is None or (row.ended_at or since) >= since
+    ]
+
+
+def state_names(text: str | None) -> set[str]:
+    """Empty for any."""
+    names = {short: name for name, short in SHORT_STATES.items()} | {name: name for name in SHORT_STATES}
+    words = listed((text or "").upper())
+    for word in set(words) - names.keys() - {"ALL"}:
+        raise BadInput(f"{quoted(word)} is not a job state. Give one such as PENDING, RUNNING, FAILED or all.")
+    return set() if "ALL" in words else {names[word] for word in words}
+
+
+def _user(name: str) -> str:
+    with suppress(KeyError, ValueError, OverflowError):
+        return pwd.getpwuid(int(name)).pw_name
+    return name
+
+
+def _rows(job: JobTasks) -> list[Row]:
+    if not job.indexed:  # one task, the tasks of --nodes, or Python calls
+        alike = (group for group in job.groups if group.state is job.state)
+        whole = next(alike, None) or TaskGroup(indexes=[], state=job.state)
+        return [Row(job, whole, None, [group.host for group in job.groups if group.host])]
+    rows: list[Row] = []
+    unstarted: dict[State, Row] = {}
+    for group in job.groups:
+        ranges = [range(first, last + 1, step) for first, last, step in group.indexes]
+        row = unstarted.get(group.state) if group.attempt is None else None
+        if row and row.indexes and row.group.asks == group.asks:
+            row.indexes[-1:] = notation.joined([row.indexes[-1], *ranges])
+            continue
+        rows.append(Row(job, group, notation.joined(ranges), [group.host] if group.host else []))
+        if group.attempt is None:
+            unstarted[group.state] = rows[-1]
+    return rows
+
+
+def _narrowed(rows: Iterable[Row], ranges: list[range] | None) -> Iterator[Row]:
+    """Only the members that were named."""
+    for row in rows:
+        if ranges is None:
+            yield row
+        elif row.indexes:
+            shared = (
+                range(index, index + 1)
+                for ours in row.indexes
+                for theirs in ranges
+                for index in min(ours, theirs, key=len)
+                if index in ours and index in theirs
+            )
+            if indexes := notation.joined(sorted(set(shared), key=lambda part: part.start)):
+                yield Row(row.job, row.group, indexes, row.hosts)

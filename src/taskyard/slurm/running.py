@@ -1,0 +1,56 @@
+"""`srun` outside a job."""
+
+import os
+import signal
+
+from taskyard.cli import following, interactive
+from taskyard.client import Client, Job
+from taskyard.model.signals import MARK_VARIABLE
+from taskyard.model.spec import JobSpec, check
+from taskyard.model.states import Rerun
+from taskyard.model.text import printable
+from taskyard.slurm import submitting, variables
+from taskyard.slurm.options import Given, tell, unsupported
+from taskyard.slurm.sizes import size_of
+
+_FOR_THE_STEP = ("cpus-per-task", "gpus-per-task", "overcommit", "label", "kill-on-bad-exit", "wait", "output", "error")
+
+
+def run(given: Given, command: list[str]) -> int:
+    client, size = Client(revive=False), size_of(given)
+    if "pty" in given and size.nodes > 1:
+        raise unsupported("--pty on several nodes", "Ask for one.")
+    name = given.get("job-name") or printable(os.path.basename(command[0].rstrip("/"))) or "srun"
+    spec = submitting.spec_of(client, given, size, name, command)
+    spec.rerun = Rerun.NEVER
+    if size.nodes > 1:
+        spec.nodes = size.nodes
+        spec.task_env |= {"SLURM_NODEID": "{index}", "SLURM_JOB_NODELIST": "{hosts}", "SLURM_NODELIST": "{hosts}"}
+    if "pty" not in given and (size.tasks > 1 or "label" in given):
+        # A task of Taskyard's is one process, so on each node an `srun` starts the others.
+        options = [f"--{each}={given[each]}" if given[each] else f"--{each}" for each in _FOR_THE_STEP if each in given]
+        srun = os.path.join(variables.own_folder(), "srun")
+        spec.command = [srun, f"--ntasks={size.tasks * size.nodes}", "--export=ALL", *options, "--", *spec.command]
+    else:
+        spec.task_env |= variables.of_step(0, size.tasks, size.nodes, spec.task_env["SLURM_JOB_NODELIST"])
+        spec.task_env |= dict.fromkeys(("SLURM_PROCID", "SLURM_GTIDS"), spec.task_env["SLURM_NODEID"])
+        spec.task_env[MARK_VARIABLE] = "1"
+        submitting.send_to_files(spec, given, None)
+    if "test-only" in given:
+        return submitting.only_test(client, spec, "srun")
+
+    def submit(spec: JobSpec) -> Job:
+        job = client.submit_spec(spec)
+        for notice in job.notices if "quiet" not in given else ():
+            tell("srun", notice)
+        return job
+
+    if "pty" in given:
+        spec.pty, spec.stdin = interactive.window(), True
+        check(spec)
+        return interactive.submit_and_attach(spec, submit)
+    spec.stdin = "input" not in given and following.has_input_for(spec)
+    for number in (signal.SIGTERM, signal.SIGHUP):  # the job of an `srun` does not outlive it
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, lambda *_: signal.raise_signal(signal.SIGINT))
+    return following.submit_and_follow(spec, submit, keep_order=False)

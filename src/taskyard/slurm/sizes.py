@@ -1,0 +1,83 @@
+"""How many processes, CPUs, GPUs and megabytes Slurm's options come to, on each node."""
+
+import re
+
+import msgspec
+
+from taskyard.model.errors import BadInput
+from taskyard.model.text import quoted
+from taskyard.slurm.notation import count, megabytes
+from taskyard.slurm.options import Given, listed, unsupported
+
+
+class Size(msgspec.Struct, kw_only=True):
+    nodes: int
+    tasks: int  # Slurm's: processes that `srun` starts
+    cpus: int
+    gpus: int
+    gpu_type: str
+    resources: dict[str, int]
+    mem_megabytes: int  # 0: no limit
+
+
+def size_of(given: Given) -> Size:
+    def number(name: str, least: int = 1) -> int:
+        return count(given[name], name, least) if name in given else 0
+
+    nodes = count(given.get("nodes", "1").partition("-")[0], "nodes")
+    total, per_node = number("ntasks"), number("ntasks-per-node")
+    if total and per_node:
+        nodes = max(nodes, -(-total // per_node))
+    nodes = min(nodes, total or nodes)
+    tasks = _shared_out(total, nodes, "ntasks") or per_node
+    resources, gpus, gpu_type = _gres(given.get("gres", ""))
+    for name in given.keys() & {"gpus", "gpus-per-node"}:
+        gpu_type, gpus = typed_count(given[name], name)
+    if "gpus" in given:
+        gpu_type, gpus = typed_count(given["gpus"], "gpus")
+        gpus = _shared_out(gpus, nodes, "gpus")
+    if "gpus-per-task" in given:
+        its_type, each = typed_count(given["gpus-per-task"], "gpus-per-task")
+        tasks = tasks or (each and gpus // each)
+        gpu_type, gpus = its_type or gpu_type, max(gpus, each * (tasks or 1))
+    if per_gpu := number("ntasks-per-gpu"):
+        gpus = gpus or -(-tasks // per_gpu)
+        tasks = tasks or gpus * per_gpu
+    for name in sorted(given.keys() & {"cpus-per-gpu", "mem-per-gpu", "ntasks-per-gpu"}) if not gpus else ():
+        raise BadInput(f"--{name} is for a job with GPUs. Add --gpus.")
+    tasks = tasks or 1
+    cpus = (number("cpus-per-task") or 1) * (1 if "overcommit" in given else tasks)
+    cpus = max(cpus, number("cpus-per-gpu") * gpus, number("mincpus"))
+    factors = {"mem": 1, "mem-per-cpu": cpus, "mem-per-gpu": gpus}
+    mem = sum(megabytes(given[name], name) * factor for name, factor in factors.items() if name in given)
+    return Size(
+        nodes=nodes, tasks=tasks, cpus=cpus, gpus=gpus, gpu_type=gpu_type, resources=resources, mem_megabytes=mem
+    )
+
+
+def _shared_out(total: int, nodes: int, option: str) -> int:
+    if total % nodes:
+        raise unsupported(f"--{option}={total} on {nodes} nodes", "Give each node the same number.")
+    return total // nodes
+
+
+def typed_count(text: str, option: str) -> tuple[str, int]:
+    """Read `2` or `a100:2`."""
+    if "," in text:
+        raise unsupported(f"several types of GPU in --{option}", "Ask for one type.")
+    kind, _, number = text.rpartition(":")
+    return kind, count(number, option, 0)
+
+
+def _gres(text: str) -> tuple[dict[str, int], int, str]:
+    """The named resources, the GPUs and their type."""
+    found: dict[str, tuple[str, int]] = {}
+    for part in listed(text) if text.lower() != "none" else ():
+        match = re.fullmatch(r"(?:gres[:/])?([\w.+-]+)(?::(?![0-9]+$)([\w.+-]+))??(?::([0-9]{1,9}))?", part)
+        if match is None:
+            raise BadInput(f"--gres: {quoted(part)} is not a resource. Write it like gpu:2 or gpu:a100:2.")
+        if match[1] in found or (match[2] and match[1] != "gpu"):
+            raise unsupported(f"--gres={quoted(text)}", "Name each resource once, and give a type only to gpu.")
+        found[match[1]] = match[2] or "", int(match[3] or 1)
+    gpu_type, gpus = found.pop("gpu", ("", 0))
+    return {name: number for name, (_, number) in found.items() if number}, gpus, gpu_type

@@ -1,0 +1,120 @@
+"""From the options of `sbatch` or `srun` to a Taskyard job."""
+
+import re
+from typing import Any
+
+from taskyard.client import BadInput, Client, surroundings
+from taskyard.client.specs import job_spec
+from taskyard.model.settings import DEFAULT_QUEUE
+from taskyard.model.signals import signal_number
+from taskyard.model.spec import JobSpec, about, check
+from taskyard.model.text import quoted
+from taskyard.slurm import notation, places, variables
+from taskyard.slurm.options import Given, listed, tell, unsupported
+from taskyard.slurm.sizes import Size
+
+_KINDS = {
+    "afterok": "after",
+    "afterany": "after_any",
+    "afternotok": "after_fail",
+    "after": "after_start",
+    "aftercorr": "after_each",
+}
+_DEFAULT_NICE = 100
+_DEFAULT_LEAD_SECONDS = 60
+
+
+def spec_of(client: Client, given: Given, size: Size, name: str, command: list[str]) -> JobSpec:
+    """All but its files, and what only one of the two commands has."""
+    if given.get("input", "none") not in ("none", "/dev/null"):
+        raise unsupported("--input", "Redirect the input with <.")
+    minutes = notation.minutes(given.get("time", "0"))
+    options: dict[str, Any] = {
+        "name": name,
+        "verbatim": True,
+        "cwd": given.get("chdir"),
+        "clean_env": True,
+        "hold": "hold" in given,
+        "time": minutes and f"{minutes}m",
+        "priority": _priority(given),
+        "mem": f"{size.mem_megabytes}M" if size.mem_megabytes else None,
+        "gpus": size.gpus or None,
+        "resources": size.resources or None,
+        **_signal(given.get("signal")),
+        **_dependencies(client, given.get("dependency", ""), name),
+        **places.choose(client, given, size),
+        "cpus": size.cpus,
+        "queue": (queue := _queue(client, listed(given.get("partition")))),
+    }
+    spec = job_spec(command, options)
+    spec.base_env, spec.env = variables.exported(given.get("export", "ALL"), surroundings.environment())
+    if "export" in given:
+        spec.env["SLURM_EXPORT_ENV"] = given["export"]
+    spec.task_env = variables.of_job(given, size, name, queue)
+    return spec
+
+
+def send_to_files(spec: JobSpec, given: Given, default: str | None) -> None:
+    """Once the job's variables are complete, since the names are made from them."""
+    for option, pattern in (("output", given.get("output", default)), ("error", given.get("error"))):
+        if pattern is not None:
+            path = "none" if pattern.lower() == "none" else variables.file_name(pattern, spec.task_env, marks=True)
+            setattr(spec, option, path)
+    appends = variables.appends(given.get("open-mode"))
+    spec.truncate = not appends and (spec.output or spec.error) is not None
+
+
+def only_test(client: Client, spec: JobSpec, command: str) -> int:
+    check(spec)
+    if spec.queue not in (queues := [queue.name for queue in client.queues()]):
+        raise BadInput(f"no queue named {quoted(spec.queue or '')}. The queues are: {', '.join(queues)}.")
+    tell(command, f"Job would ask for {spec.cpus:g} processors in partition {spec.queue}; nothing was submitted")
+    return 0
+
+
+def _queue(client: Client, names: list[str]) -> str:
+    """Of several, the first that exists."""
+    known = {queue.name for queue in client.queues()} if len(names) > 1 else set()
+    return next((name for name in names if name in known), names[0] if names else DEFAULT_QUEUE)
+
+
+def _priority(given: Given) -> int | None:
+    if "priority" in given:
+        return notation.count(given["priority"], "priority")
+    if "nice" in given:
+        return -notation.count(given["nice"] or str(_DEFAULT_NICE), "nice", least=-(10**9))
+    return None
+
+
+def _signal(text: str | None) -> dict[str, Any]:
+    if text is None:
+        return {}
+    match = re.fullmatch(r"(?:([RB]{1,2}):)?(\w+)(?:@([0-9]{1,9}))?", text, re.IGNORECASE)
+    with about("--signal"):
+        if match is None:
+            raise BadInput(f"{quoted(text)} is not a signal and a time. Write it like USR1@90 or B:USR1@90.")
+        signal_number(match[2])
+    whom = "first" if "B" in (match[1] or "").upper() else "marked"
+    return {"signal": f"{match[2]}@{match[3] or _DEFAULT_LEAD_SECONDS}s", "signal_to": whom}
+
+
+def _dependencies(client: Client, text: str, name: str) -> dict[str, list[str]]:
+    for mark, what in (("?", "any one of several dependencies"), ("+", "a delay after a dependency")):
+        if mark in text:
+            raise unsupported(f"{what} (the {mark} in --dependency)", "Drop it.")
+    found: dict[str, list[str]] = {}
+    kind = "afterany"
+    for part in notation.split(text):
+        ids = part.split(":")
+        if part == "singleton":
+            found.setdefault("after_any", []).extend(str(job.id) for job in client.tasks(mine=True, name=name))
+            continue
+        if not part[0].isdigit():
+            kind = ids.pop(0)
+        if kind not in _KINDS or not ids:
+            raise BadInput(
+                f"--dependency: {quoted(part)} is not known. Give {', '.join(_KINDS)} and :ID; or singleton."
+            )
+        with about("--dependency"):
+            found.setdefault(_KINDS[kind], []).extend(task for each in ids for task in notation.selectors(each))
+    return found

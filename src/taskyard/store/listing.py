@@ -1,0 +1,82 @@
+"""List the tasks of many jobs. An array's waiting tasks stay ranges, so its size costs nothing."""
+
+from collections.abc import Generator
+from contextlib import closing
+
+import msgspec
+
+from taskyard.model.indexes import parse_indexes
+from taskyard.model.listing import JobTasks, TaskGroup, TaskPage, TaskQuery
+from taskyard.model.records import Plan
+from taskyard.model.states import UNFINISHED, State
+from taskyard.store import commands, loading, queries
+from taskyard.store.database import Connection
+
+
+def page(db: Connection, query: TaskQuery) -> TaskPage:
+    listed: list[JobTasks] = []
+    room = query.limit
+    for job_id in _ids(db, query):
+        start = query.position if job_id == query.job else 0
+        if room <= 0:
+            return TaskPage(listed, (job_id, start))
+        plan = loading.plan(db, job_id)
+        listed.append(job := _job(db, plan))
+        with closing(_groups(db, plan, start, finished_too=query.since is not None)) as groups:
+            for position, group in groups:
+                if len(job.groups) >= room:
+                    return TaskPage(listed, (job_id, position))
+                job.groups.append(group)
+        room -= max(len(job.groups), 1)
+    return TaskPage(listed, None)
+
+
+def _ids(db: Connection, query: TaskQuery) -> list[int]:
+    """One more than a page can hold."""
+    values = {"job": query.job, "user": query.user, "name": query.name, "since": query.since}
+    matching = "pruned = 0 AND +id >= :job"
+    matching += "".join(f" AND +{name} = :{name}" for name in ("user", "name") if values[name] is not None)
+    if query.jobs:
+        source = f"jobs WHERE id IN ({', '.join(str(int(job)) for job in query.jobs.split(','))}) AND"
+    else:
+        source = "jobs INDEXED BY jobs_by_end WHERE"
+    ends = ["ended_at IS NULL"] + ([] if query.since is None else ["ended_at >= :since"])
+    selects = (f"SELECT id FROM {source} {matching} AND {end} ORDER BY id LIMIT {query.limit + 1}" for end in ends)
+    return sorted(job for select in selects for (job,) in db.execute(select, values))[: query.limit + 1]
+
+
+def _job(db: Connection, plan: Plan) -> JobTasks:
+    spec = commands.spec_of_job(db, plan.id)
+    return JobTasks(
+        **msgspec.structs.asdict(queries.summary(db, plan.id)),
+        asks=queries.terms_view(plan.terms[plan.shown_terms]),
+        max_running=plan.max_running,
+        nodes=spec.nodes,
+        indexed=any(tasks is not None for tasks in (spec.array, spec.each, spec.table, spec.commands, spec.parts)),
+        cwd=spec.cwd,
+        groups=[],
+    )
+
+
+def _groups(
+    db: Connection, plan: Plan, start: int, *, finished_too: bool
+) -> Generator[tuple[int, TaskGroup], None, None]:
+    """Each with its first position."""
+    if plan.calls or plan.replicas:
+        return
+    indexes = parse_indexes(plan.indexes)
+    for first, stop, standing in queries.task_runs(db, plan.id, (start, indexes.size)):
+        if standing.state not in UNFINISHED and not finished_too:
+            continue
+        has_attempt = standing.attempts and standing.state not in (State.WAITING, State.HELD, State.SKIPPED)
+        for begin, end in ((at, at + 1) for at in range(first, stop)) if has_attempt else [(first, stop)]:
+            attempts = queries.attempts_of_task(db, plan, begin) if has_attempt else []
+            group = TaskGroup(
+                indexes=[(part[0], part[-1], part.step) for part in indexes.ranges(begin, end)],
+                state=standing.state,
+                attempts=standing.attempts,
+                stopping=standing.state is State.RUNNING and (standing.cancel or standing.requeue),
+                attempt=attempts[-1] if attempts else None,
+                asks=None if standing.terms == plan.shown_terms else queries.terms_view(plan.terms[standing.terms]),
+            )
+            yield begin, group
