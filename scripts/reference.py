@@ -34,6 +34,11 @@ LIMITED = {
     "MAX_AMOUNT": "CPUs, GPUs, a named resource, `--retries`, `--max-running` and `--max-fails`",
     "MAX_SIZE_BYTES": "A size",
     "MAX_DURATION_SECONDS": "A duration",
+    "MAX_TRACE_LINE_BYTES": "A line of a trace for `simulate`",
+    "MAX_SIMULATED_WORKERS": "Workers in a simulation",
+    "MAX_SIMULATED_GPUS": "GPUs in a simulation",
+    "MAX_FILL_TASKS": "Tasks that `simulate --fill` offers",
+    "MAX_COMPARED_RUNS": "Runs of `simulate --compare`",
 }
 
 

@@ -207,6 +207,7 @@ class Ledger:
     def __init__(self, shares: Shares) -> None:
         self.shares = shares
         self.workers: dict[str, Worker] = {}
+        self.owners: dict[str, int] = {}  # how many workers serve only this user
         self.rooms: dict[str, Room] = {}
         self.assignments: dict[int, Assignment] = {}
         self.holds: dict[Hold, None] = {}  # oldest first
@@ -231,12 +232,14 @@ class Ledger:
     def add_worker(self, worker: Worker) -> None:
         worker.room = self.room(worker.offer.room)
         self.workers[worker.name] = worker.room.workers[worker.name] = worker
+        tally(self.owners, worker.record.belonging.user, int(not worker.record.belonging.serves_all))
         for gpu in worker.offer.gpus:
             self.gpu_workers.setdefault(gpu.uuid, {})[worker.name] = worker
         self.reconsider(worker)
 
     def remove_worker(self, worker: Worker) -> None:
         del self.workers[worker.name], worker.room.workers[worker.name]
+        tally(self.owners, worker.record.belonging.user, -int(not worker.record.belonging.serves_all))
         for gpu in worker.offer.gpus:
             del self.gpu_workers[gpu.uuid][worker.name]
         self._drop_if_unused(worker.room)

@@ -3,7 +3,10 @@
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import lru_cache
 from random import Random
+
+from msgspec.structs import replace
 
 from taskyard.core.admission import wanted_labels
 from taskyard.core.backlog_limit import BacklogLimit
@@ -50,6 +53,12 @@ class Claim:
         """Those of its workers that would lose anything to a task there."""
         keys = (where.room, *(uuid for uuid, _ in where.gpus))
         return list(dict.fromkeys(worker for key in keys for worker in self._offering.get(key, ())))
+
+
+@lru_cache(maxsize=4096)
+def _anyones(shape: Shape) -> Shape:
+    """Users with no worker of their own can run in the same places, and so share an index."""
+    return replace(shape, user="")
 
 
 class Yard:
@@ -152,6 +161,8 @@ class Yard:
 
     def candidates(self, shape: Shape) -> Candidates:
         cache = self._candidates
+        if shape.user not in self.ledger.owners:
+            shape = _anyones(shape)
         if shape in cache:
             cache.move_to_end(shape)
             return cache[shape]

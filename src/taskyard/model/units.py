@@ -75,6 +75,12 @@ def format_hours(hours: float) -> str:
     return "<0.01" if 0 < hours < 0.005 else f"{hours:,.2f}"
 
 
+def exact_size(size: int) -> str:
+    """In the largest unit that loses nothing."""
+    power = max(power for power in range(len(_SIZE_UNITS)) if size % 1024**power == 0) if size else 0
+    return f"{size // 1024**power}{_SIZE_UNITS[power].upper()}"
+
+
 def format_duration(seconds: float) -> str:
     """The two largest units."""
     if seconds < 0.9995:
