@@ -10,22 +10,23 @@ from taskyard.model.resources import Load, Offer
 from taskyard.model.spans import positions
 from taskyard.model.states import Cause
 
+HELLO = wire.Hello(
+    offer=Offer(name="stand-in", host="h", room="r", cpus=16_000, mem_bytes=2**30, max_tasks=100),
+    load=Load(memory_percent=1, free_disk_bytes=2**40),
+    journal_id="j",
+    journal_whole=True,
+    boot_id="b",
+    store_id=None,
+    running=[],
+    ended=[],
+)
+
 
 def finish_tasks(rig, count):
     """Attach, and report `count` attempts as ended, each with a line of output. Every seventh task fails."""
-    hello = wire.Hello(
-        offer=Offer(name="stand-in", host="h", room="r", cpus=16_000, mem_bytes=2**30, max_tasks=100),
-        load=Load(memory_percent=1, free_disk_bytes=2**40),
-        journal_id="j",
-        journal_whole=True,
-        boot_id="b",
-        store_id=None,
-        running=[],
-        ended=[],
-    )
     headers = {PROTOCOL_HEADER: str(PROTOCOL)}
     with unix_connect(sock=connect(rig.home.socket), uri=f"ws://t{WORKER_PATH}", additional_headers=headers) as link:
-        link.send(msgspec.msgpack.encode(hello))
+        link.send(msgspec.msgpack.encode(HELLO))
         sent = acknowledged = 0
         while count > 0 or acknowledged < sent:
             order = msgspec.msgpack.decode(link.recv(60), type=wire.Order)
