@@ -15,6 +15,7 @@ from taskyard.model.spans import Spans
 from taskyard.model.wire import Recall
 
 _MOST_ATTEMPTS = 2048  # in one lane
+_MOST_ATTEMPTS_IN_ALL = 100_000  # some seconds of the server's work; more would only queue up as results
 _CHECK_SECONDS = 0.25
 _SLACK = 2  # estimates jitter, so under `wait` a backlog is trimmed only once it is this many times the limit
 
@@ -42,7 +43,9 @@ def _room_left(yard: Yard, lane: Lane) -> int:
         return limit - measure(yard, worker)
     if lane.lot.job.estimate_seconds is None:
         return -lane.backlog
-    return min(int(max(limit, 2000 * worker.round_trip_seconds) / _cost(yard, lane)), _MOST_ATTEMPTS) - lane.backlog
+    lanes = max(len(yard.backlogged), len(lane.lot.job.lanes))
+    most = min(_MOST_ATTEMPTS, max(_MOST_ATTEMPTS_IN_ALL // lanes, lane.slots))
+    return min(int(max(limit, 2000 * worker.round_trip_seconds) / _cost(yard, lane)), most) - lane.backlog
 
 
 def tend(yard: Yard, *, newcomers: bool, openings: bool) -> None:
@@ -181,7 +184,9 @@ def _account_for(yard: Yard, lane: Lane) -> None:
 
 def _check(yard: Yard, lane: Lane) -> None:
     """The limit, or what its tasks seem to take, may have changed with no word from its worker."""
-    if lane.backlog:
+    if lane.backlog and lane.worker.connected and lane.worker.unread:  # the word may have come
+        yard.timers.set(("backlog", lane.id), yard.now + 4 * _CHECK_SECONDS, partial(_check, yard, lane))
+    elif lane.backlog:
         yard.changed_lanes[lane.id] = lane
 
 

@@ -38,6 +38,7 @@ def join(yard: Yard, hello: Hello, welcome: Welcome, belonging: Belonging = ANYO
         # What this step had for the earlier link, such as an Ack, would mean something else on the new one.
         yard.effects.messages = [message for message in yard.effects.messages if message[0] != name]
     worker.connected, worker.leaving, worker.load, worker.heard_at = True, hello.leaving, hello.load, yard.now
+    worker.unread = 0
     yard.ledger.add_worker(worker)
     yard.effects.changes.workers[name] = record
     yard.send(worker, welcome)
@@ -194,6 +195,8 @@ def disconnect(yard: Yard, worker: Worker) -> None:
 def watch_silence(yard: Yard, worker: Worker) -> None:
     if yard.ledger.workers.get(worker.name) is not worker:
         return
+    if worker.connected and worker.unread:
+        worker.heard_at = yard.now
     unreachable_at = worker.heard_at + yard.settings.unreachable_after
     lost_at = worker.heard_at + yard.settings.lost_after
     if worker.connected and yard.now >= min(unreachable_at, lost_at):

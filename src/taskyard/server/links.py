@@ -60,7 +60,7 @@ class Link:
             await self._write()
         finally:
             reader.cancel()
-            self._loop.post(self._leave)
+            self._loop.post_from_worker(self._leave)
 
     async def _write(self) -> None:
         with suppress(WebSocketDisconnect, RuntimeError, OSError):
@@ -76,11 +76,11 @@ class Link:
             while (frame := await self._socket.receive())["type"] == "websocket.receive":
                 message = _decode(frame.get("bytes") or b"")
                 if isinstance(message, wire.Report):
-                    self._loop.post(partial(self._report, message))
+                    self._queue(message)
                 elif isinstance(message, wire.Hello) and not self._name:
                     await self._greet(message)
                 elif isinstance(message, wire.WantInput):
-                    self._loop.post(partial(self._want_input, message))
+                    self._loop.post_from_worker(partial(self._want_input, message))
         except msgspec.DecodeError as error:
             self._outbox.put_nowait(wire.Refusal(f"the server cannot read this worker's message: {error}"))
         finally:
@@ -145,10 +145,16 @@ class Link:
         worker = self._loop.yard.ledger.workers.get(self._name)
         return worker if worker and worker.connected and self._loop.links.get(self._name) is self else None
 
+    def _queue(self, report: wire.Report) -> None:
+        if worker := self._worker():
+            worker.unread += 1
+            self._loop.post_from_worker(partial(self._report, report), 1 + len(report.started) + len(report.ended))
+
     def _report(self, report: wire.Report) -> None:
         yard = self._loop.yard
         if (worker := self._worker()) is None:
             return
+        worker.unread -= 1
         for output in report.output:
             if assignment := attempts.find(yard, worker, output.key):
                 self._loop.batch.output.append(Arrival(assignment.lane.lot.job.id, assignment.number, output))

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from typing import Any, Protocol, TypeVar
+from typing import Protocol, TypeVar
 
 from taskyard.core import stepping
 from taskyard.core.yard import Effects, Yard
@@ -15,6 +15,7 @@ from taskyard.model.errors import StandingBy, TaskyardError, Unavailable
 from taskyard.model.states import UNFINISHED
 from taskyard.server.clock import TICK_SECONDS, UptimeClock
 from taskyard.server.filling import Filler
+from taskyard.server.inbox import Inbox
 from taskyard.server.news import News, Topic
 from taskyard.store import loading, saving
 from taskyard.store.database import Connection, DatabaseLost, Store, StoreFailure
@@ -23,7 +24,6 @@ from taskyard.store.saving import Batch
 T = TypeVar("T")
 log = logging.getLogger("taskyard")
 
-_MOST_EVENTS = 2000  # in one batch
 _PAUSE_AFTER_FAILURE_SECONDS = 0.2
 _QUICK_COMMIT_SECONDS = 0.002
 _FEW_CHANGES = 8
@@ -47,7 +47,7 @@ class CommitLoop:
         self.on_commit: Callable[[Batch, Effects, float], None] = lambda batch, effects, seconds: None
         self._filler = Filler(store)
         self._is_store_quick = False  # going by the last commit
-        self._inbox: list[tuple[Callable[[], Any], asyncio.Future[Any] | None]] = []
+        self._inbox = Inbox()
         self._woken = asyncio.Event()
         self._turn = asyncio.Lock()
         self._writer = ThreadPoolExecutor(1, "commit")
@@ -58,12 +58,17 @@ class CommitLoop:
             return stepping.restore(loading.snapshot(db), self.clock.now())
 
     def post(self, handler: Callable[[], None]) -> None:
-        self._inbox.append((handler, None))
+        self._inbox.add((handler, None))
+        self._woken.set()
+
+    def post_from_worker(self, handler: Callable[[], None], weight: int = 1) -> None:
+        """These keep their order, but others may pass them. `weight` is about how many attempts it concerns."""
+        self._inbox.add_from_worker(handler, weight)
         self._woken.set()
 
     def post_idly(self, handler: Callable[[], None]) -> None:
         """It shares the next turn, whenever that is, and so holds up nothing with a commit of its own."""
-        self._inbox.append((handler, None))
+        self._inbox.add((handler, None))
 
     async def apply(self, handler: Callable[[], T]) -> T:
         """Run `handler` in the next turn, and return once that is on disk.
@@ -72,7 +77,7 @@ class CommitLoop:
         `batch` can be read from the store.
         """
         answer: asyncio.Future[T] = asyncio.get_running_loop().create_future()
-        self._inbox.append((handler, answer))
+        self._inbox.add((handler, answer))
         self._woken.set()
         return await answer
 
@@ -112,7 +117,7 @@ class CommitLoop:
                 await self._take_turn()
 
     async def _take_turn(self) -> None:
-        events, self._inbox = self._inbox[:_MOST_EVENTS], self._inbox[_MOST_EVENTS:]
+        events = self._inbox.take()
         if not self._inbox:
             self._woken.clear()
         self.batch = batch = Batch()
