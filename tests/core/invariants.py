@@ -13,6 +13,7 @@ from taskyard.model.states import UNFINISHED, State
 def validate(yard):
     _validate_ledger(yard)
     _validate_calls(yard)
+    _validate_pools(yard)
     for job in yard.jobs.values():
         _validate_job(yard, job)
 
@@ -101,6 +102,25 @@ def _validate_calls(yard):
         if parent in yard.jobs and len(loans) > 1:
             assert sum(loans) <= max(each.shape.cpus for each in yard.jobs[parent].plan.terms), "loans: past its CPUs"
     assert all(yard.jobs[id] is job for id, job in (yard.contexts | yard.borrowers).items()), "contexts: a leak"
+
+
+def _validate_pools(yard):
+    pools, workers = yard.pools, yard.ledger.workers
+    assert {name for name, worker in workers.items() if worker.record.belonging.pool} <= pools.members.keys()
+    assert pools.members == {name: member for fleet in pools.fleets.values() for name, member in fleet.members.items()}
+    for fleet in pools.fleets.values():
+        assert sorted([*fleet.starting, *fleet.idle, *fleet.busy, *fleet.stopping]) == sorted(fleet.members)
+        assert all(workers[name].slots or workers[name].lanes for name in fleet.busy), "pools: busy with nothing"
+        assert not any(workers[name].lanes for name in fleet.idle), "pools: an idle worker runs something"
+        assert all(workers[name].record.draining for name in fleet.stopping if name in workers), "pools: not drained"
+        assert len(fleet.members) - len(fleet.stopping) - len(fleet.draining) <= fleet.most, "pools: past max"
+    if pools.fleets:
+        queued = {
+            lot: lot.ready.count - lot.holds for job in yard.jobs.values() for lot in job.lots.values() if lot.queued
+        }
+        lines = pools.waiting.lines.values()
+        assert queued == {lot: count for line in lines for lot, count in line.lots.items()}, "pools: waiting tasks"
+        assert all(line.count == sum(line.lots.values()) for line in lines)
 
 
 def _validate_job(yard, job):

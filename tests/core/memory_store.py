@@ -15,6 +15,7 @@ class MemoryStore:
         self.plans, self.runs, self.needs, self.counts, self.open = {}, {}, {}, {}, set()
         self.lanes, self.workers, self.settings, self.counters = {}, {}, {}, Counters()
         self.recent_use, self.lessons = [], Lessons()
+        self.members = {}
 
     def commit(self, changes):
         for job in changes.jobs:
@@ -30,7 +31,11 @@ class MemoryStore:
                     del runs[position]
         for need in changes.needs:
             self.needs.setdefault(need.job, {})[need.parent, need.kind, need.position] = _copy(need)
-        for table, records in ((self.lanes, changes.lanes), (self.workers, changes.workers)):
+        for table, records in (
+            (self.lanes, changes.lanes),
+            (self.workers, changes.workers),
+            (self.members, changes.members),
+        ):
             for name, record in records.items():
                 if record:
                     table[name] = _copy(record)
@@ -60,6 +65,7 @@ class MemoryStore:
             jobs=[self.job_record(job) for job in sorted(self.open)],
             lanes=[_copy(lane) for _, lane in sorted(self.lanes.items())],
             workers=[_copy(worker) for _, worker in sorted(self.workers.items())],
+            members=[_copy(member) for _, member in sorted(self.members.items())],
             settings=self.settings,
             counters=self.counters,
             recent_use=self.recent_use,

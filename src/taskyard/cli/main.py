@@ -21,6 +21,7 @@ SECTIONS: dict[str, dict[str, tuple[str, ...]]] = {
     "Manage": {
         "workers": ("workers", "drain", "resume", "forget", "worker"),
         "queues": ("queues",),
+        "pools": ("pools",),
         "contexts": ("contexts",),
         "config": ("config",),
         "access": ("token", "login", "logout"),

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import time
 
 import click
 
@@ -15,7 +16,7 @@ from taskyard.model.endpoint import Endpoint, parse_endpoint
 from taskyard.model.resources import check_name
 from taskyard.model.spec import about, check_labels, check_title, resource_amounts
 from taskyard.model.text import plural, quoted
-from taskyard.model.units import format_size, parse_size, thousandths
+from taskyard.model.units import format_size, parse_duration, parse_size, thousandths
 
 _name = click.argument("name", shell_complete=worker_names)
 
@@ -29,9 +30,10 @@ def workers(as_json: bool) -> None:
         print_json(found)
         return
     if not found:
-        notify("no worker is attached; `taskyard worker` starts one")
+        remedy = "pools start them as work comes" if Client().pools() else "`taskyard worker` starts one"
+        notify(f"no worker is attached; {remedy}")
         return
-    heads = ["NAME", "STATE", "TASKS", "CPUS", "MEMORY", "HOST MEM", "OTHER"]
+    heads = ["NAME", "STATE", "POOL", "TASKS", "CPUS", "MEMORY", "HOST MEM", "OTHER"]
     rows = list(map(_row, found))
     if len(set(takes := list(map(_whose_tasks, found)))) > 1:
         heads.insert(2, "FOR")
@@ -50,6 +52,7 @@ def _row(worker: WorkerView) -> list[object]:
     return [
         worker.name,
         worker.state,
+        worker.pool or "",
         f"{worker.running}+{worker.backlog}" if worker.backlog else worker.running,
         f"{worker.cpus_used:g}/{worker.cpus:g}",
         f"{format_size(worker.mem_used) if worker.mem_used else 0}/{format_size(worker.mem)}",
@@ -110,6 +113,7 @@ def forget(name: str) -> None:
 @click.option("--label", "labels", help="A label that jobs can ask for. Repeatable.", **PAIRS)
 @click.option("--host", metavar="NAME", help="By default, this machine's name.")
 @click.option("--rack", metavar="NAME", help="The rack that it stands in.")
+@click.option("--lifetime", metavar="DURATION", help="Exit within this time, and take no task that would outlast it.")
 @click.option("--shared", is_flag=True, help="Run everyone's tasks under its own account. An admin must allow that.")
 @click.option(
     "--no-shared-files",
@@ -117,6 +121,7 @@ def forget(name: str) -> None:
     help="Run tasks in its own directory, environment and Python, not the submitter's.",
 )
 @click.option("--automatic", is_flag=True, hidden=True)
+@click.option("--pooled", is_flag=True, hidden=True)
 @click.option("--kept", "login", hidden=True)
 def worker(
     join: str | None,
@@ -128,9 +133,11 @@ def worker(
     labels: dict[str, str] | None,
     host: str | None,
     rack: str | None,
+    lifetime: str | None,
     shared: bool,
     no_shared_files: bool,
     automatic: bool,
+    pooled: bool,
     login: str | None,
 ) -> None:
     """Run a worker in the foreground.
@@ -151,6 +158,9 @@ def worker(
     with about("--mem"):
         if (mem_bytes := None if mem is None else parse_size(mem)) == 0:
             raise BadInput("a worker with no memory could run nothing. Give more than zero.")
+    with about("--lifetime"):
+        if (lifetime_seconds := None if lifetime is None else parse_duration(lifetime)) == 0:
+            raise BadInput("a worker with no time could run nothing. Give more than zero.")
     home = Home()
     server = None if automatic else parse_endpoint(join) if join else configured_server()
     if login and not (server := read_login(login)):  # after a `logout` on another host with the same home directory
@@ -163,6 +173,9 @@ def worker(
         socket=server.socket,
         joined=bool(server.token),
         automatic=automatic,
+        pooled=pooled,
+        lifetime_seconds=lifetime_seconds,
+        born_at=time.monotonic() if lifetime_seconds else 0.0,
         kept=bool(login),
         shared=shared,
         name=None if name is None else check_name(name, "worker"),

@@ -227,6 +227,9 @@ class Client:
     def workers(self) -> list[api.WorkerView]:
         return self._call("GET", "/workers", list[api.WorkerView])
 
+    def pools(self) -> list[api.PoolView]:
+        return self._call("GET", "/pools", list[api.PoolView])
+
     def queues(self) -> list[api.QueueView]:
         return self._call("GET", "/queues", list[api.QueueView])
 

@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from taskyard.core import ageing
 from taskyard.core.job import Lot
-from taskyard.core.ledger import Assignment, Lane, Place
+from taskyard.core.ledger import Assignment, Lane, Place, Worker
 from taskyard.core.yard import Yard
 from taskyard.model.spans import Spans
 from taskyard.model.units import WHOLE
@@ -30,6 +30,16 @@ def start(yard: Yard, lot: Lot, places: list[Place]) -> None:
         fill(yard, lane, 1)
         if (claim := yard.claim) and yard.binds(claim, lot) and claim.touches(place):
             claim.passed_by.add((lot.job.tasks.at(position).assignment, position))
+        if yard.pools.members and not lot.job.plan.replicas:
+            _spend(yard, place.worker)
+
+
+def _spend(yard: Yard, worker: Worker) -> None:
+    """In a pool that does not retain its workers, one task is all that each gets."""
+    if (member := yard.pools.members.get(worker.name)) and not member.settings.retain:
+        worker.record.draining = True
+        yard.effects.changes.workers[worker.name] = worker.record
+        yard.ledger.reconsider(worker)
 
 
 def fill(yard: Yard, lane: Lane, count: int) -> None:

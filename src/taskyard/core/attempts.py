@@ -8,7 +8,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from taskyard.core import quarantine
+from taskyard.core import lifetime, quarantine
 from taskyard.core.job import Job
 from taskyard.core.ledger import Assignment, Lane, Worker
 from taskyard.core.submission import back_off
@@ -64,6 +64,7 @@ def ended(yard: Yard, assignment: Assignment, end: Ended) -> None:
     lane, position = assignment.lane, end.key[1]
     job = lane.lot.job
     _release(yard, assignment, position, position + end.count)
+    ran_seconds = lifetime.cut_short_after(yard, lane, end) if end.cause is Cause.DIED else None
     was_running = lane.running.pop(end.key, None) is not None
     for other in range(position + 1, position + end.count) if lane.running else ():
         lane.running.pop((assignment.id, other), None)
@@ -81,7 +82,11 @@ def ended(yard: Yard, assignment: Assignment, end: Ended) -> None:
     outcomes, known = yard.effects.changes.outcomes, len(yard.effects.changes.outcomes)
     for start, stop, old in job.tasks.runs(position, position + end.count):
         if old.assignment == assignment.id:
-            new = _after(job, old, assignment.number, end)
+            if ran_seconds is None:
+                new = _after(job, old, assignment.number, end)
+            else:
+                deaths = int(lifetime.had_whole_life(lane.worker, ran_seconds))
+                new = _after(job, lifetime.needing_longer(lane, old, ran_seconds), assignment.number, end, deaths)
             yard.put(job, start, stop, old, new)
             if new.backing_off:
                 back_off(yard, job, start, stop, new.failures)
@@ -103,7 +108,8 @@ def _learn(yard: Yard, job: Job, seconds: float, count: int) -> None:
     yard.has_learnt = True
 
 
-def _after(job: Job, old: Standing, number: int, end: Ended) -> Standing:
+def _after(job: Job, old: Standing, number: int, end: Ended, deaths: int = 1) -> Standing:
+    """`deaths` is how many reruns it uses up, if it died."""
     plan, outcome = job.plan, attempt_state(end.cause, end.exit_code)
     if old.cancel and outcome is not State.SUCCEEDED:
         outcome = State.CANCELLED
@@ -111,8 +117,8 @@ def _after(job: Job, old: Standing, number: int, end: Ended) -> Standing:
         again = replace(old, attempts=number, assignment=0, cancel_unstarted=False, requeue=False)
         if (old.requeue or end.cause in (Cause.EVICTED, Cause.PEER_ENDED)) and not old.cancel:
             return job.at_rest(again)
-        if outcome is State.LOST and plan.rerun is not Rerun.NEVER and old.deaths < MAX_RERUNS:
-            return job.at_rest(replace(again, deaths=old.deaths + 1))
+        if outcome is State.LOST and plan.rerun is not Rerun.NEVER and old.deaths + deaths <= MAX_RERUNS:
+            return job.at_rest(replace(again, deaths=old.deaths + deaths))
         if outcome in (State.FAILED, State.TIMED_OUT) and old.failures < plan.retries:
             return job.at_rest(replace(again, failures=old.failures + 1, backing_off=True))
     return Standing(outcome, old.terms, number)

@@ -7,7 +7,7 @@ apart, so each is held to the limit by itself, and a worker's wait is that of it
 from functools import partial
 from heapq import heapify, heappop, heapreplace
 
-from taskyard.core import admission, assigning, calls, demand, dispatch, parts, queues
+from taskyard.core import admission, assigning, calls, demand, dispatch, lifetime, parts, queues
 from taskyard.core.job import Lot
 from taskyard.core.ledger import Lane, Worker
 from taskyard.core.yard import Yard
@@ -94,6 +94,7 @@ def _may_refill(yard: Yard, lane: Lane, rivals: dict[Lot, list[Lot]]) -> bool:
     if (
         job.launch_failures.get(worker.name)
         or job.over_max_running
+        or not lifetime.lasts(yard, worker, lot)
         or (lane.borrowed and not calls.lender_of(yard, job))
     ):
         return False

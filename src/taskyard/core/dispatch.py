@@ -3,7 +3,18 @@
 from functools import partial
 from math import inf
 
-from taskyard.core import admission, assigning, contexts, demand, eviction, parts, queues, reservation, retiring
+from taskyard.core import (
+    admission,
+    assigning,
+    contexts,
+    demand,
+    eviction,
+    lifetime,
+    parts,
+    queues,
+    reservation,
+    retiring,
+)
 from taskyard.core.eviction import Clearing
 from taskyard.core.job import Job, Lot
 from taskyard.core.ledger import Place, Worker
@@ -162,7 +173,7 @@ class Pass:
         return places
 
     def accepts(self, lot: Lot, worker: Worker) -> bool:
-        if self._is_unhindered(lot.shape) and not lot.shape.gpu_mem_bytes:
+        if self._is_unhindered(lot.shape) and not lot.shape.gpu_mem_bytes and worker.ends_at is None:
             return True
         return self.allows(lot, lot.shape, [place_on(self._yard, worker, lot.shape)])
 
@@ -218,8 +229,10 @@ class Pass:
         return places
 
     def allows(self, lot: Lot, shape: Shape, places: list[Place]) -> bool:
-        """Whether neither a cap nor the reservation keeps the lot from these places."""
+        """Whether no end of life, cap or reservation keeps the lot from these places."""
         yard = self._yard
+        if not all(lifetime.lasts(yard, place.worker, lot) for place in places):
+            return False
         if shape.gpu_mem_bytes:  # what it costs is known only with the devices
             gpus = sum(share for place in places for _, share in place.gpus)
             if queues.cap_passed(yard, shape, lot.job.plan.user, shape.cpus * len(places), gpus):

@@ -2,7 +2,19 @@
 
 from dataclasses import dataclass, field
 
-from taskyard.core import admission, contexts, demand, dispatch, eviction, parts, queues, reservation, wording
+from taskyard.core import (
+    admission,
+    contexts,
+    demand,
+    dispatch,
+    eviction,
+    lifetime,
+    parts,
+    pool_reasons,
+    queues,
+    reservation,
+    wording,
+)
 from taskyard.core.admission import Refusal
 from taskyard.core.job import Job, Lot
 from taskyard.core.ledger import Room, Use, Worker
@@ -111,12 +123,17 @@ class Explainer:
         if shape not in self._surveys:
             self._surveys[shape] = _Survey(yard, shape)
         survey = self._surveys[shape]
-        can_fit = survey.can_fit and not queues.cap_never_met(yard, shape)
+        pools = pool_reasons.of_pools(yard, lot)
+        can_fit = (survey.can_fit or pools.can_fit) and not queues.cap_never_met(yard, shape)
         found.can_fit &= can_fit
         if not ready and can_fit:
             return
+        if not (pools.can_fit and queues.cap_in_the_way(yard, shape, job.plan.user)):
+            found.reasons += pools.reasons if pools.can_fit or not survey.can_fit else []
+        elif not yard.ledger.workers:
+            found.reasons.append(wording.cap_reason(yard, self._cap(lot, shape, []) or "", job, shape))
         if not yard.ledger.workers:
-            found.reasons.append(Reason(Code.NO_WORKERS, "no worker is attached", 0, "Start one: `taskyard worker`."))
+            found.reasons += [] if yard.settings.pools else [_NO_WORKERS]
             return
         if lot.holds:
             names = {place.worker.name for hold in yard.ledger.holds if hold.lot is lot for place in hold.places}
@@ -124,7 +141,13 @@ class Explainer:
             found.reasons.append(Reason(Code.EVICTING, message, len(names), "That takes kill_grace at most."))
             if not lot.queued:
                 return
-        refused, free = dict(survey.refused), survey.admitting
+        refused = dict(survey.refused)
+        if pools.reasons and (draining := refused.pop(admission.DRAINING, None)):  # resuming these would not help
+            others = [each for each in draining if not (each.record.belonging.pool or each.offer.automatic)]
+            refused |= {admission.DRAINING: others} if others else {}
+        free = [each for each in survey.admitting if lifetime.lasts(yard, each, lot)]
+        if old := [each for each in (*survey.admitting, *survey.evictable) if not lifetime.lasts(yard, each, lot)]:
+            found.reasons.append(pool_reasons.too_old(yard, lot, old))
         if job.context and shape.on != lot.shape.on and (others := refused.pop(admission.NOT_NAMED, None)):
             message = f"its context (job {lot.shape.context}) is idle only on {', '.join(shape.on[:3])}"
             found.reasons.append(Reason(Code.CONTEXT, message, len(others), ""))
@@ -194,7 +217,9 @@ def _could_ever_take(yard: Yard, shape: Shape) -> int:
     gpus: dict[str, int] = {}
     count = 0
     for worker in yard.ledger.workers.values():
-        if admission.passes(admission.PERMANENT, worker, shape, yard.settings):
+        if not _is_left_to_pools(yard, worker, shape) and admission.passes(
+            admission.PERMANENT, worker, shape, yard.settings
+        ):
             use = uses.setdefault(worker.room, Use(gpus))
             split = admission.split_cpus(worker, shape, yard.settings)
             if admission.fits(worker, use, shape) and (split is None or use.cpus + shape.cpus <= split):
@@ -204,14 +229,25 @@ def _could_ever_take(yard: Yard, shape: Shape) -> int:
     return count
 
 
+def _is_left_to_pools(yard: Yard, worker: Worker, shape: Shape) -> bool:
+    """A pool's workers come and go, so it is the pool that says what they could ever take."""
+    if worker.offer.automatic:
+        return bool(yard.settings.pools)
+    return worker.record.belonging.pool in yard.settings.pools and not (shape.on or shape.nodes)
+
+
 def misfit(yard: Yard, job: Job) -> str | None:
     """A warning, if there are workers and the job could never start on them."""
     lot = job.lot(job.plan.shown_terms)
     shape = contexts.with_replica(lot, job.context) if job.context else parts.next_shape(lot)
-    if not yard.ledger.workers:
+    pools, ever = pool_reasons.of_pools(yard, lot), _could_ever_take(yard, shape)
+    if not (yard.ledger.workers or yard.settings.pools):
         return None
-    ever = _could_ever_take(yard, shape)
-    if ever == 0:
+    if pools.can_fit:
+        ever = shape.nodes or 1
+    if ever == 0 and pools.reasons:
+        reason = pools.reasons[0]
+    elif ever == 0:
         refused: dict[Refusal, list[Worker]] = {}
         for worker in yard.ledger.workers.values():
             refused.setdefault(admission.refusals(admission.PERMANENT, worker, shape, yard.settings)[0], []).append(
@@ -228,6 +264,7 @@ def misfit(yard: Yard, job: Job) -> str | None:
     return f"job {job.id} will wait, since no worker can ever fit it: {reason.message}.\n{reason.remedy}"
 
 
+_NO_WORKERS = Reason(Code.NO_WORKERS, "no worker is attached", 0, "Start one: `taskyard worker`.")
 _NEXT = Reason(Code.STARTING, "next in line for room that is free", 0, "")
 _PASSING_FIRST = [
     admission.RESERVED,

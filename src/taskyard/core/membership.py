@@ -3,11 +3,12 @@
 from collections.abc import Callable, Mapping
 from functools import partial
 
-from taskyard.core import admission, attempts, backlog, quarantine, queues
+from taskyard.core import admission, attempts, backlog, lifetime, quarantine, queues
 from taskyard.core.ledger import Assignment, Worker
 from taskyard.core.yard import Yard
 from taskyard.model import settings
 from taskyard.model.errors import NotFound, TaskyardError
+from taskyard.model.members import Stage
 from taskyard.model.records import ANYONES, Belonging, WorkerRecord
 from taskyard.model.resources import Load
 from taskyard.model.spans import positions
@@ -23,6 +24,12 @@ def join(yard: Yard, hello: Hello, welcome: Welcome, belonging: Belonging = ANYO
     """Take a worker in, and settle every attempt that it was thought to have."""
     name = hello.offer.name
     record = WorkerRecord(offer=hello.offer, journal_id=hello.journal_id, boot_id=hello.boot_id, belonging=belonging)
+    member = yard.pools.members.get(name)
+    if member and member.pool != belonging.pool:
+        raise TaskyardError(f"the name {name} is kept for a worker of pool {member.pool}. Choose another --name.")
+    if belonging.pool and not member:
+        raise TaskyardError(f"pool {belonging.pool} no longer wants the worker {name}. It starts others as it needs.")
+    record.draining, record.life = _is_stopping(yard, name), lifetime.life_of(yard, hello)
     worker = yard.ledger.workers.get(name)
     if worker is None:
         worker, rebooted = enrol(yard, record), False
@@ -39,6 +46,7 @@ def join(yard: Yard, hello: Hello, welcome: Welcome, belonging: Belonging = ANYO
         yard.effects.messages = [message for message in yard.effects.messages if message[0] != name]
     worker.connected, worker.leaving, worker.load, worker.heard_at = True, hello.leaving, hello.load, yard.now
     worker.unread = 0
+    worker.ends_at = yard.now + hello.life_left_seconds if record.life else None
     yard.ledger.add_worker(worker)
     yard.effects.changes.workers[name] = record
     yard.send(worker, welcome)
@@ -67,6 +75,10 @@ def join(yard: Yard, hello: Hello, welcome: Welcome, belonging: Belonging = ANYO
         if assignment := attempts.find(yard, worker, key):
             attempts.awaited(yard, assignment, key)
     return worker
+
+
+def _is_stopping(yard: Yard, name: str) -> bool:
+    return name in yard.pools.members and yard.pools.members[name].stage is Stage.STOPPING
 
 
 def enrol(yard: Yard, record: WorkerRecord) -> Worker:
@@ -160,7 +172,8 @@ def report(yard: Yard, worker: Worker, news: Report) -> None:
     if news.gone:
         _settle_all(yard, worker, lambda key: False, never_started=True, detail="its worker left")
         disconnect(yard, worker)
-        if not worker.record.draining:  # a worker that was drained stays drained when it comes back
+        # A worker that was drained stays drained when it comes back, which a pool's never does.
+        if not worker.record.draining or worker.record.belonging.pool:
             _remove(yard, worker)
 
 
@@ -219,6 +232,8 @@ def named(yard: Yard, name: str) -> Worker:
 
 def set_draining(yard: Yard, name: str, draining: bool) -> None:
     worker = named(yard, name)
+    if not draining and _is_stopping(yard, name):
+        raise TaskyardError(f"the pool of worker {name} is stopping it, and starts another when work needs one.")
     worker.record.draining = draining
     yard.effects.changes.workers[name] = worker.record
     yard.ledger.reconsider(worker)
@@ -230,11 +245,11 @@ def set_draining(yard: Yard, name: str, draining: bool) -> None:
         quarantine.lift(yard, worker)
 
 
-def forget(yard: Yard, name: str) -> None:
+def forget(yard: Yard, name: str, detail: str = "its worker was declared dead") -> None:
     worker = named(yard, name)
     if worker.connected:
         raise TaskyardError(f"worker {name} is alive and attached. Stop it, or use `taskyard drain {name}`.")
-    _settle_all(yard, worker, lambda key: False, never_started=False, detail="its worker was declared dead")
+    _settle_all(yard, worker, lambda key: False, never_started=False, detail=detail)
     _remove(yard, worker)
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Literal
 
-from taskyard.core import admission, demand, queues
+from taskyard.core import admission, demand, lifetime, queues
 from taskyard.core.job import Lot
 from taskyard.core.ledger import Lane, Place, Worker
 from taskyard.core.sketch import Sketch
@@ -90,6 +90,7 @@ def make(yard: Yard, lot: Lot, passed_by: set[Key], *, thorough: bool) -> Reserv
     if not thorough and len(suitable) > _FIRST_LOOK + count:
         stirring = (suitable[name] for name in yard.ledger.room_changes.latest_first() if name in suitable)
         workers = islice(stirring, _FIRST_LOOK + count)
+    workers = (each for each in workers if lifetime.lasts(yard, each, lot))
     choices = []
     mates: dict[object, list[Worker]] = {}  # the choices that draw on each room and device
     for worker in sorted((each for each in workers if _only_lacks_room(yard, each, shape)), key=lambda each: each.name):
@@ -116,6 +117,8 @@ def forecast(yard: Yard, claim: Claim) -> Reservation | None:
     shape = demand.next_shape(yard, claim.lot) or claim.lot.shape
     suitable = yard.candidates(shape).suitable()
     if not all(suitable.get(each.name) is each and _only_lacks_room(yard, each, shape) for each in claim.workers):
+        return None
+    if not all(lifetime.lasts(yard, each, claim.lot) for each in claim.workers):
         return None
     if (freed := _free(yard, claim.workers, shape, claim.passed_by)) is None:
         return None

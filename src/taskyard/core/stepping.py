@@ -1,6 +1,17 @@
 """The frame around the handlers: start-up, the passing of time, and the end of a step."""
 
-from taskyard.core import ageing, assigning, backlog, contexts, dependencies, dispatch, loans, membership, submission
+from taskyard.core import (
+    ageing,
+    assigning,
+    backlog,
+    contexts,
+    dependencies,
+    dispatch,
+    loans,
+    membership,
+    scaling,
+    submission,
+)
 from taskyard.core.ledger import Assignment, Lane
 from taskyard.core.yard import Effects, Yard
 from taskyard.model.records import Changes, Counters, JobChange, LaneRecord, Lessons, Snapshot
@@ -23,6 +34,7 @@ def restore(snapshot: Snapshot, now: float, seed: int = 0) -> Yard:
     for job in jobs:
         yard.requeue(job)
     ageing.resume(yard, snapshot.waited_seconds)
+    scaling.follow_settings(yard)
     return yard
 
 
@@ -75,6 +87,7 @@ def step(yard: Yard) -> Effects:
             changes.lanes[lane.id] = None
     assigning.send_new(yard)
     dependencies.settle(yard)
+    scaling.step(yard, due=openings)
 
     closing = submission.closable(yard)
     for job in (yard.changed_jobs | closing).values():
@@ -87,7 +100,7 @@ def step(yard: Yard) -> Effects:
         )
         changes.jobs.append(change)
         job.plan_saved = True
-    if (counters := Counters(yard.last_job, yard.last_assignment)) != yard.saved_counters:
+    if (counters := Counters(yard.last_job, yard.last_assignment, yard.last_member)) != yard.saved_counters:
         yard.saved_counters = changes.counters = counters
     if changes.lanes and yard.now >= yard.use_saved_at + _SAVE_USE_SECONDS:
         yard.use_saved_at, changes.recent_use = yard.now, yard.ledger.shares.records()

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from taskyard.core.admission import wanted_labels
 from taskyard.core.backlog_limit import BacklogLimit
+from taskyard.core.fleet import Pools
 from taskyard.core.job import Job, Lot
 from taskyard.core.ledger import Hold, Lane, Ledger, Place, Worker
 from taskyard.core.order import Order
@@ -68,7 +69,7 @@ class Yard:
         self.now = now  # seconds on a clock that never jumps, and stands still while the server does
         self.chosen_settings = settings
         self.settings = in_force(settings)
-        self.last_job, self.last_assignment = counters.job, counters.assignment
+        self.last_job, self.last_assignment, self.last_member = counters.job, counters.assignment, counters.member
         self.saved_counters = counters
         self.jobs: dict[int, Job] = {}  # the open ones
         self.ledger = Ledger(Shares(now, self.settings.share_half_life, snapshot.recent_use))
@@ -77,6 +78,7 @@ class Yard:
         self.has_learnt = False  # something that is not saved yet
         self.waiting_since: OrderedDict[int, float] = OrderedDict()  # of the jobs that are not overdue, earliest first
         self.timers = Timers()
+        self.pools = Pools(snapshot.members)
         self.claim: Claim | None = None
         self.claim_refused = False  # anyone, since the last pass began
         self.roster_seen = self.openings_seen = 0  # by the last pass
@@ -137,6 +139,8 @@ class Yard:
         for each in job.group.values() if job.group else (job,):
             for lot in each.lots.values():
                 self.order.set_queued(lot, self.wants_slot(lot))
+            if self.pools.fleets:
+                self.pools.waiting.stale[each.id] = each
 
     def binds(self, claim: Claim, lot: Lot) -> bool:
         return lot is not claim.lot and not lot.shape.preemptible and not self.order.outranks(lot, claim.lot)

@@ -4,6 +4,7 @@ from enum import StrEnum
 
 import msgspec
 
+from taskyard.model.members import Member
 from taskyard.model.resources import Offer, Shape, Terms
 from taskyard.model.settings import Value
 from taskyard.model.spans import Span
@@ -140,12 +141,18 @@ class Belonging(msgspec.Struct, frozen=True, kw_only=True):
 ANYONES = Belonging(serves_all=True)
 
 
+class Life(msgspec.Struct, frozen=True):
+    whole_seconds: float  # as it was asked for
+    usable_seconds: float  # what was left when the worker first attached
+
+
 class WorkerRecord(msgspec.Struct, kw_only=True):
     offer: Offer
     journal_id: str
     boot_id: str
     belonging: Belonging = ANYONES
     draining: bool = False
+    life: Life | None = None
 
 
 class Charge(msgspec.Struct, gc=False):
@@ -176,6 +183,7 @@ class Counters(msgspec.Struct, frozen=True):
 
     job: int = 0
     assignment: int = 0
+    member: int = 0
 
 
 class RecentUse(msgspec.Struct, frozen=True, array_like=True):
@@ -202,6 +210,7 @@ class Changes(msgspec.Struct):
     unstarted: list[tuple[int, Key]] = []  # by job: recorded as lost, and now known never to have begun
     lanes: dict[int, LaneRecord | None] = {}
     workers: dict[str, WorkerRecord | None] = {}
+    members: dict[str, Member | None] = {}
     settings: dict[str, Value] | None = None
     counters: Counters | None = None
     recent_use: list[RecentUse] | None = None
@@ -214,6 +223,7 @@ class Snapshot(msgspec.Struct):
     jobs: list[JobRecord] = []
     lanes: list[LaneRecord] = []
     workers: list[WorkerRecord] = []
+    members: list[Member] = []
     settings: dict[str, Value] = {}
     counters: Counters = Counters()
     recent_use: list[RecentUse] = []

@@ -17,6 +17,7 @@ from taskyard.model.states import Cause
 Key = tuple[int, int]  # assignment, position
 
 STDOUT, STDERR = 1, 2
+END_OF_LIFE = "its worker reached the end of its life"  # the detail of such a death
 MAX_REPORT_BYTES = 32 * 1024 * 1024
 MAX_ORDER_BYTES = 2 * MAX_BODY_BYTES  # an assignment carries its items
 
@@ -62,6 +63,8 @@ class Hello(msgspec.Struct, tag=True, kw_only=True):
     store_id: str | None  # of the server that it last worked for
     running: list[Started]
     ended: list[Key]  # their results follow in reports
+    lifetime_seconds: float | None = None
+    life_left_seconds: float = 0.0  # until it stops its tasks
     shared: bool = False  # it offers to run everyone's tasks under its own account
     root: bool = False
     leaving: bool = False

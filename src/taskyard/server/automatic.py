@@ -21,13 +21,21 @@ class AutomaticWorker:
         self._process: subprocess.Popen[bytes] | None = None
         self._started_at = -_LONGEST_PAUSE_SECONDS
         self._pause_seconds = 0.0  # grows while it keeps failing at once
+        self.is_barred = False  # while there is a pool, since this may be a login node
+        self._sent_away: int | None = None
 
     def is_ready(self, yard: Yard) -> bool:
         pid = lock_holder(self._home.automatic_worker_lock)
         attached = any(worker.connected and worker.offer.pid == pid for worker in yard.ledger.workers.values())
-        return attached or not self._options.worker
+        return attached or not self._options.worker or bool(yard.settings.pools)
 
     def tend(self) -> None:
+        if self.is_barred:
+            if (pid := lock_holder(self._home.automatic_worker_lock)) and pid != self._sent_away:
+                log.info("draining the automatic worker, since there is a pool")
+                self._sent_away = pid
+                self.dismiss()
+            return
         if not self._options.worker or self._options.systemd or (self._process and self._process.poll() is None):
             return
         if lock_holder(self._home.automatic_worker_lock) or lock_holder(self._home.stop_lock):

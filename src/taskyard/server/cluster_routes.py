@@ -5,13 +5,13 @@ import time
 from functools import partial
 
 from taskyard import __version__
-from taskyard.core import membership
-from taskyard.model import api, settings
+from taskyard.core import membership, scaling
+from taskyard.model import api, pool_settings, settings
 from taskyard.model.errors import BadInput
 from taskyard.model.spec import about, process_bytes
 from taskyard.model.text import quoted
 from taskyard.model.units import parse_duration
-from taskyard.server import chores, views
+from taskyard.server import chores, pool_views, views
 from taskyard.server.routing import Call, Operations
 from taskyard.server.rules import Rule
 
@@ -47,7 +47,13 @@ async def resume(call: Call, name: str) -> api.WorkerView:
 @operations.add("DELETE", "/workers/{name}", Rule.WORKER_OWNER)
 async def forget(call: Call, name: str) -> None:
     """Declare an unreachable worker and its attempts dead, and free its room."""
-    await call.loop.apply(lambda: membership.forget(call.loop.yard, name))
+    await call.loop.apply(lambda: scaling.forget(call.loop.yard, name))
+
+
+@operations.add("GET", "/pools", Rule.USER)
+async def list_pools(call: Call) -> list[api.PoolView]:
+    """The pools, their sizes, and the last error of each."""
+    return pool_views.pools(call.loop.yard)
 
 
 @operations.add("GET", "/queues", Rule.USER)
@@ -65,7 +71,15 @@ async def read_settings(call: Call) -> dict[str, settings.Value]:
 @operations.add("PATCH", "/settings", Rule.ADMIN)
 async def change_settings(call: Call, body: api.SettingsChange) -> dict[str, settings.Value]:
     """Change settings, all or none. A null restores the default."""
-    await call.loop.apply(lambda: membership.configure(call.loop.yard, body.values))
+    if not call.server.access.addresses():
+        pool_settings.refuse_remote(body.values)
+
+    def change() -> None:
+        yard = call.loop.yard
+        owners = settings.first_owners(yard.chosen_settings, body.values, call.user)
+        membership.configure(yard, body.values | owners)
+
+    await call.loop.apply(change)
     return await read_settings(call)
 
 

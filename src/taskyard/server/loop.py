@@ -40,6 +40,7 @@ class CommitLoop:
         self.store = store
         self.clock = UptimeClock()
         self.news = News()
+        self.pools_changed = asyncio.Event()
         self.links: dict[str, Peer] = {}  # by worker; exactly those that the core takes to be connected
         self.problem: str | None = None  # why the last commit failed
         self.yard = self._restored()
@@ -165,6 +166,8 @@ class CommitLoop:
         for name, message in effects.messages:
             if link := self.links.get(name):
                 link.send(message)
+        if batch.changes.members or batch.changes.settings is not None:
+            self.pools_changed.set()
         for name in effects.hang_ups:
             worker = self.yard.ledger.workers.get(name)
             if not (worker and worker.connected) and (link := self.links.pop(name, None)):

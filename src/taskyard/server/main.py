@@ -46,6 +46,7 @@ from taskyard.server.keystrokes import KeystrokeRelay
 from taskyard.server.links import Link
 from taskyard.server.loop import CommitLoop
 from taskyard.server.monitor import Monitor
+from taskyard.server.pool_driver import PoolDriver
 from taskyard.server.process import Process
 from taskyard.server.roster import Roster
 from taskyard.server.routing import Call, Operations, Server
@@ -160,6 +161,8 @@ async def _lead(process: Process, store: Store, roster: Roster | None) -> None:
 async def _take_term(process: Process, store: Store, roster: Roster | None, tcp: listening.Listener | None) -> None:
     home, options, worker = process.home, process.options, process.worker
     loop = CommitLoop(store)
+    worker.is_barred = bool(loop.yard.settings.pools)
+    worker.tend()
     shown = certificate.settle(store, options, tcp.addresses) if tcp else None
     server = Server(
         loop,
@@ -183,6 +186,7 @@ async def _take_term(process: Process, store: Store, roster: Roster | None, tcp:
     gc.freeze()
 
     async def keep_house() -> None:
+        worker.is_barred = bool(loop.yard.settings.pools)
         process.tend()
         server.access.tend()
         server.monitor.decisions.each_second(loop.yard)
@@ -192,7 +196,9 @@ async def _take_term(process: Process, store: Store, roster: Roster | None, tcp:
         await server.leases.tend()
 
     running = asyncio.create_task(loop.run())
+    pools = PoolDriver(server, home)
     background = [
+        asyncio.create_task(pools.run()),
         asyncio.create_task(_every(600.0, server.blobs.tend)),
         asyncio.create_task(_every(1.0, keep_house)),
         asyncio.create_task(_every(history.SAMPLE_SECONDS, server.monitor.sampler.tend)),
@@ -208,6 +214,8 @@ async def _take_term(process: Process, store: Store, roster: Roster | None, tcp:
     lost = asyncio.wrap_future(store.lost)
     await asyncio.wait([process.ending, running, lost], return_when=asyncio.FIRST_COMPLETED)
     process.end()
+    if process.is_stopping and not server.access.other_addresses():
+        await pools.wind_down()
     for task in background:
         task.cancel()
     loop.news.close()

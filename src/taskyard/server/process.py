@@ -32,7 +32,8 @@ class Process:
         self.ending = loop.create_future()
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):
             loop.add_signal_handler(number, self._hear, number)
-        self.worker.tend() if self.options.worker else self.worker.dismiss()
+        if not self.options.worker:  # one that is wanted starts only once the settings are known
+            self.worker.dismiss()
 
     def _hear(self, number: int) -> None:
         if not self.ending.done():

@@ -4,6 +4,7 @@ import time
 
 from msgspec import json
 
+from taskyard.model.members import Member
 from taskyard.model.records import (
     Counters,
     JobRecord,
@@ -29,6 +30,7 @@ def snapshot(db: Connection) -> Snapshot:
         jobs=[job_record(db, job) for job in ids],
         lanes=[json.decode(row, type=LaneRecord) for (row,) in db.execute("SELECT record FROM lanes ORDER BY id")],
         workers=[json.decode(row, type=WorkerRecord) for (row,) in db.execute("SELECT record FROM workers ORDER BY 1")],
+        members=[json.decode(row, type=Member) for (row,) in db.execute("SELECT record FROM members ORDER BY name")],
         settings=fact(db, "settings", dict[str, Value]) or {},
         counters=fact(db, "counters", Counters) or Counters(),
         recent_use=fact(db, "recent use", list[RecentUse]) or [],

@@ -48,7 +48,11 @@ def commit(store: Store, batch: Batch, wall_time: float) -> None:
         _save_jobs(db, changes, wall_time)
         usage.add(db, changes.attempts, wall_time)
         levels.save(db, batch.levels)
-        for table, key, records in (("lanes", "id", changes.lanes), ("workers", "name", changes.workers)):
+        for table, key, records in (
+            ("lanes", "id", changes.lanes),
+            ("workers", "name", changes.workers),
+            ("members", "name", changes.members),
+        ):
             for name, record in records.items():
                 if record is None:
                     db.execute(f"DELETE FROM {table} WHERE {key} = ?", (name,))

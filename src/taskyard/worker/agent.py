@@ -25,7 +25,7 @@ from taskyard.model import wire
 from taskyard.model.errors import BadInput, Unauthorized
 from taskyard.model.resources import Load
 from taskyard.model.text import plural
-from taskyard.model.units import amount, format_size
+from taskyard.model.units import amount, format_duration, format_size
 from taskyard.tls import WrongCertificate
 from taskyard.worker import linking
 from taskyard.worker.hardware import Hardware
@@ -63,6 +63,8 @@ class Agent:
         self._loop.add_signal_handler(signal.SIGINT, self._terminate, 0)
         self._loop.add_signal_handler(signal.SIGUSR1, self._leave)
         signal.pthread_sigmask(signal.SIG_SETMASK, [])
+        if self._options.lifetime_seconds:
+            self._loop.call_later(max(self._options.life_left_seconds(), 0), self._end_life)
         listener = await self._shop.calling.listen()
         async with asyncio.TaskGroup() as group:
             tasks = [group.create_task(self._stay_attached()), group.create_task(self._beat())]
@@ -99,6 +101,12 @@ class Agent:
         grace_seconds = self._shop.limits.grace_seconds if grace_seconds is None else grace_seconds
         self._shop.stop_all("its worker was stopped", grace_seconds)
 
+    def _end_life(self) -> None:
+        """Ahead of whatever enforces the end, whose signals would make the tasks look as if they had failed."""
+        log.info("its life is over")
+        self._leave()
+        self._shop.stop_all(wire.END_OF_LIFE, min(self._shop.limits.grace_seconds, self._options.last_seconds * 2 / 3))
+
     def _leave(self) -> None:
         if not self._shop.leaving and self._shop.holdings.running:
             log.info("leaving once %s ended", plural(len(self._shop.holdings.running), "task"))
@@ -127,6 +135,11 @@ class Agent:
             if shop.holdings.running:
                 self._progress_at = now
             elif shop.leaving and now - self._progress_at > _PATIENCE_SECONDS:
+                self._exit(DONE)
+            elif (
+                self._options.pooled and not shop.outbox.ends and now - self._progress_at > self._options.orphan_seconds
+            ):
+                log.info("no word from the server for %s; leaving", format_duration(self._options.orphan_seconds))
                 self._exit(DONE)
             self._check_folder()
 
@@ -238,6 +251,8 @@ class Agent:
             running=self._shop.running(),
             ended=[(end.key[0], end.key[1] + n) for end in self._shop.outbox.ends.values() for n in range(end.count)],
             leaving=self._shop.leaving,
+            lifetime_seconds=self._options.lifetime_seconds,
+            life_left_seconds=self._options.life_left_seconds() if self._options.lifetime_seconds else 0.0,
             shared=self._options.shared,
             root=os.geteuid() == 0,
         )

@@ -249,6 +249,10 @@ def main() -> None:
         if survives_hangup:
             signal.signal(signal.SIGHUP, signal.SIG_IGN)
         os.execv(sys.executable, supervisor_command(named))
+    if named.pooled:
+        import shutil  # not before, since every keeper is a copy of this process
+
+        shutil.rmtree(named.file(), ignore_errors=True)
     sys.exit(1 if status == REFUSED else status)
 
 

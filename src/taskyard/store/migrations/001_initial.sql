@@ -151,6 +151,12 @@ CREATE TABLE workers (
     record TEXT NOT NULL
 ) WITHOUT ROWID;
 
+-- The workers that pools want or have asked for, until their engines have nothing left of them.
+CREATE TABLE members (
+    name TEXT PRIMARY KEY,
+    record TEXT NOT NULL
+) WITHOUT ROWID;
+
 -- The Python calls that have yet to be delivered, or that are detached. The server never looks inside them.
 CREATE TABLE calls (
     job INTEGER NOT NULL,

@@ -1,0 +1,20 @@
+"""Kill the tasks that a dead worker has left, and delete its folder: `python -m taskyard.worker.remains DIR`."""
+
+import os
+import shutil
+import sys
+
+from taskyard.worker import recovery, tree
+from taskyard.worker.journal import Journal
+
+
+def clear(folder: str) -> None:
+    journal = Journal(os.path.join(folder, "journal"), tree.boot_id())
+    unended = [start for key, start in journal.starts.items() if key not in journal.ends]
+    if journal.same_boot and unended:
+        recovery.kill_processes(journal, unended)
+    shutil.rmtree(folder)
+
+
+if __name__ == "__main__":
+    clear(sys.argv[1])

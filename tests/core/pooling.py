@@ -1,0 +1,114 @@
+"""Pools on the desk: the test plays the driver and the engine."""
+
+from taskyard.core import membership, scaling
+from taskyard.model import wire
+from taskyard.model.members import Engine, Stage
+from taskyard.model.records import Belonging
+from taskyard.model.resources import Gpu, Load, Offer
+from taskyard.model.states import Cause
+from tests.core.desk import PLENTY
+
+GIB = 2**30
+
+
+def offer_of(member, mem_bytes=64 * GIB, python=""):
+    name, pool = member.name, member.settings
+    return Offer(
+        name=name,
+        host=name,
+        room=name,
+        labels=dict(pool.labels),
+        cpus=pool.cpus,
+        mem_bytes=pool.mem or mem_bytes,
+        gpus=tuple(Gpu(str(n), f"GPU-{name}-{n}", 16 * GIB) for n in range(pool.gpus)),
+        max_tasks=10_000,
+        python=python,
+    )
+
+
+def belonging_of(member):
+    return Belonging(user=member.settings.owner, pool=member.pool, serves_all=member.settings.shared)
+
+
+class Pool:
+    def __init__(self, desk, name="p", **settings):
+        self.desk, self.name = desk, name
+        self.set(**{"provider": "local", "owner": "ann", "max": 3} | settings)
+        self.engine = Engine.of(name, desk.yard.settings.pools[name])
+        self.alive = {}  # what the engine has, with its words on those that it has yet to start
+        self.ends_at = {}
+
+    def set(self, **settings):
+        self.desk.configure({f"pools.{self.name}.{field}": value for field, value in settings.items()})
+
+    @property
+    def fleet(self):
+        return self.desk.yard.pools.fleets[self.name]
+
+    def members(self, *stages):
+        """As they are saved."""
+        saved = self.desk.store.members.values()
+        return [each.name for each in saved if each.pool == self.name and each.stage in (stages or Stage)]
+
+    def requested(self):
+        return len(self.members(Stage.WANTED, Stage.ASKED))
+
+    def ask(self):
+        names = self.members(Stage.WANTED)
+        for name in names:
+            self.desk.do(scaling.ask, name)
+            self.alive[name] = ""
+        return names
+
+    def attach(self, name, running=(), **machine):
+        member, life = self.desk.store.members[name], {}
+        if seconds := member.settings.time:
+            left = self.ends_at.setdefault(name, self.desk.now + seconds - 5) - self.desk.now  # starting takes a while
+            life = {"lifetime_seconds": seconds, "life_left_seconds": left}
+        hello = wire.Hello(
+            offer=offer_of(member, **machine),
+            load=Load(10, PLENTY),
+            journal_id=name,
+            journal_whole=True,
+            boot_id="first",
+            store_id=None,
+            running=[wire.Started(key, 0.0) for key in running],
+            ended=[],
+            **life,
+        )
+        self.desk.do(membership.join, hello, wire.Welcome("store"), belonging_of(member))
+
+    def grow(self, **machine):
+        """Start and attach all that are wanted."""
+        names = self.ask()
+        for name in names:
+            self.attach(name, **machine)
+        return names
+
+    def poll(self, **ended):
+        """One round of the driver. A worker that is told to stop has gone by the next."""
+        pending = {name: words for name, words in self.alive.items() if words}
+        for name, is_over in self.desk.do(
+            scaling.listed, self.engine, pending, self.alive.keys() - pending, ended
+        ).items():
+            self.desk.do(scaling.release, name) if is_over else self.kill(name)
+
+    def kill(self, name):
+        self.alive.pop(name, None)
+        if name in self.desk.yard.ledger.workers:
+            self.desk.disconnect(name)
+
+    def settle(self):
+        self.poll()
+        self.poll()
+        return self.grow()
+
+    def end_life(self, name):
+        """As the worker reports it."""
+        desk, now = self.desk, self.desk.now
+        began = {key: at for lane in desk.yard.ledger.workers[name].lanes.values() for key, at in lane.running.items()}
+        ends = [
+            wire.Ended(k, Cause.DIED, at, now, detail=wire.END_OF_LIFE, seconds=now - at) for k, at in began.items()
+        ]
+        desk.report(name, ended=ends, leaving=True, gone=True)
+        del self.alive[name]
