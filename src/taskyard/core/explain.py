@@ -46,6 +46,11 @@ class Explainer:
         self.yard = yard
         self.reserved = reservation.standing(yard) or reservation.first_of(yard, yard.order.heads())
         self._surveys: dict[Shape, _Survey] = {}
+        self._near_the_claim = {
+            sharer
+            for worker in (self.reserved.claim.workers if self.reserved else ())
+            for sharer in yard.ledger.sharers(worker.room, (gpu.uuid for gpu in worker.offer.gpus))
+        }
 
     def explain(self, job: Job, spans: list[Span]) -> Explanation:
         found = Explanation()
@@ -154,7 +159,7 @@ class Explainer:
         if cap := self._cap(lot, shape, free):
             found.reasons.append(wording.cap_reason(yard, cap, job, shape))
         elif ready and self.reserved and yard.binds(self.reserved.claim, lot):
-            takers = [*free, *survey.evictable]
+            takers = [worker for worker in (*free, *survey.evictable) if worker in self._near_the_claim]
             if reserved := [worker for worker in takers if self._is_reserved(self.reserved, lot, shape, worker)]:
                 refused[admission.RESERVED] = reserved
             free = [worker for worker in free if worker not in reserved] if reserved else free

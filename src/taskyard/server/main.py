@@ -188,6 +188,8 @@ async def _take_term(process: Process, store: Store, roster: Roster | None, tcp:
     async def keep_house() -> None:
         worker.is_barred = bool(loop.yard.settings.pools)
         process.tend()
+        # Each link keeps objects of its own in flight, which frequent collections would walk again and again.
+        gc.set_threshold(700 + 200 * len(loop.links))
         server.access.tend()
         server.monitor.decisions.each_second(loop.yard)
         decisions.rotate(home.server_log)
