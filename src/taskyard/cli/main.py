@@ -29,6 +29,7 @@ SECTIONS: dict[str, dict[str, tuple[str, ...]]] = {
         "completion": ("completion",),
         "slurm_path": ("slurm-path",),
     },
+    "Simulate": {"simulating": ("export", "simulate")},
 }
 _MODULES = {name: module for modules in SECTIONS.values() for module, names in modules.items() for name in names}
 

@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from math import inf
 from typing import TYPE_CHECKING, Any, Literal, Unpack
 
 import msgspec
@@ -28,6 +29,7 @@ from taskyard.model.units import parse_duration
 if TYPE_CHECKING:
     from datetime import timedelta
 
+    from taskyard.model.history import HistoryPage, Setup
     from taskyard.model.listing import JobTasks
     from taskyard.model.reports import Usage
 
@@ -223,6 +225,23 @@ class Client:
         with about("--older-than"):
             parse_duration(request.older_than)
         return self._call("POST", "/prune", api.Pruned, request, timeout=None).jobs
+
+    def history(self, since: "str | timedelta | None" = None) -> "Iterator[HistoryPage]":
+        """The tasks that have run, of the jobs that were submitted no longer ago than `since`."""
+        from taskyard.model.history import HistoryPage, HistoryQuery
+
+        with about("--since"):
+            age = inf if since is None else parse_duration(typed({"older_than": since}, api.Prune).older_than)
+        query: HistoryQuery | None = HistoryQuery(since=max(time.time() - age, 0))
+        while query:
+            yield (page := self._call("GET", "/history", HistoryPage, query))
+            query = page.next
+
+    def setup(self) -> "Setup":
+        """The workers and, for an admin, the settings, as a simulation takes them."""
+        from taskyard.model.history import Setup
+
+        return self._call("GET", "/history/setup", Setup)
 
     def workers(self) -> list[api.WorkerView]:
         return self._call("GET", "/workers", list[api.WorkerView])

@@ -31,6 +31,7 @@ from taskyard.server import (
     cluster_routes,
     decisions,
     history,
+    history_routes,
     job_routes,
     listening,
     pages,
@@ -65,6 +66,7 @@ OPERATIONS = Operations(
         *job_routes.operations,
         *call_routes.operations,
         *cluster_routes.operations,
+        *history_routes.operations,
         *report_routes.operations,
         *token_routes.operations,
     ]

@@ -1,0 +1,156 @@
+"""`simulate` and `export`."""
+
+import os
+import sys
+import time
+from itertools import chain
+from pathlib import Path
+
+import click
+import msgspec
+
+from taskyard.cli.options import json_option, pairs
+from taskyard.cli.terminal import columns_of, fit, notify, print_json, print_table, say, say_sentences
+from taskyard.client import BadInput, Client
+from taskyard.model.text import plural, printable, quoted
+
+_FIRST_DRAW_SECONDS = 1.0
+_REDRAW_SECONDS = 0.2
+_NEW_LINE_SECONDS = 5.0  # where stderr is no terminal
+_BAR_CELLS = 20
+
+
+class _Meter:
+    def __init__(self) -> None:
+        self._columns = None if os.environ.get("TERM") == "dumb" else columns_of(2)
+        self._due = time.monotonic() + (_FIRST_DRAW_SECONDS if self._columns else _NEW_LINE_SECONDS)
+        self._drawn = False
+
+    def show(self, label: str, done: int, total: int) -> None:
+        if (now := time.monotonic()) < self._due:
+            return
+        done = min(done, total)
+        text = f"{done:,}/{total:,} tasks  {printable(label)}".rstrip()
+        if self._columns:
+            filled = done * _BAR_CELLS // total
+            line = fit(f"{'█' * filled}{'░' * (_BAR_CELLS - filled)} {text}", self._columns - 1)
+            click.echo(f"\r{line}\x1b[K", nl=False, err=True)
+            self._drawn, self._due = True, now + _REDRAW_SECONDS
+        else:
+            notify(f"simulated {text}")
+            self._due = now + _NEW_LINE_SECONDS
+
+    def clear(self) -> None:
+        if self._drawn:
+            click.echo("\r\x1b[K", nl=False, err=True)
+
+
+@click.command()
+@click.argument("trace", type=click.Path(allow_dash=True, readable=False))
+@click.option(
+    "--cluster",
+    type=click.Path(readable=False),
+    metavar="FILE",
+    help="The workers, in TOML or as Alibaba's list of nodes. By default, those of the trace.",
+)
+@click.option("--set", "changes", multiple=True, metavar="KEY=VALUE", help="Change a setting. Can be repeated.")
+@click.option(
+    "--compare",
+    multiple=True,
+    metavar="KEY=A,B",
+    help="One run for each value of a setting, of seed, or of cluster (own is the trace's). Can be repeated.",
+)
+@click.option(
+    "--fill",
+    type=float,
+    metavar="RATIO",
+    help="Test packing: offer tasks once each until they ask for this many times the GPUs. None ends.",
+)
+@click.option("--seed", type=click.IntRange(0, 2**63), default=0, metavar="N", help="For all that is random.")
+@click.option("--report", type=click.Path(readable=False), metavar="FILE", help="Also write an HTML page with plots.")
+@json_option
+def simulate(
+    trace: str,
+    cluster: str | None,
+    changes: tuple[str, ...],
+    compare: tuple[str, ...],
+    fill: float | None,
+    seed: int,
+    report: str | None,
+    as_json: bool,
+) -> None:
+    """Replay a workload on the scheduler, in virtual time.
+
+    TRACE is the output of `taskyard export` or of `sacct --parsable2`, a log in Standard Workload Format, or Alibaba's
+    list of tasks. It may be compressed with gzip, and - is stdin. No server is needed, and none is touched.
+
+    \b
+      taskyard export --since 30d > month.jsonl
+      taskyard simulate month.jsonl --compare order=fair,shortest --report month.html
+    """
+    from taskyard.simulate import study
+
+    if fill is not None and not 0 < fill <= 100:
+        raise BadInput(f"--fill: {fill:g} is out of range. Give a ratio above 0 and up to 100, such as 1.3.")
+    if report is not None:
+        _check_report(report, [trace, cluster or trace])
+    question = study.Question(trace, cluster, pairs("--set", changes, last_wins=True), _compared(compare), seed, fill)
+    meter = _Meter()
+    try:
+        found = study.conduct(question, meter.show)
+    finally:
+        meter.clear()
+    for note in found.notes():
+        notify(note[0].lower() + note[1:].removesuffix("."))
+    if as_json:
+        print_json([run.as_json() for run in found.runs] if compare else found.runs[0].as_json())
+    else:
+        heads, rows = found.table()
+        say_sentences(f"{found.workload.name} on {found.clusters()}")
+        say()
+        print_table(["", *map(printable, heads)], rows)
+    if report is not None:
+        from taskyard.simulate.report import page
+
+        Path(report).write_text(page(found), "utf-8")
+        notify(f"wrote {report}")
+
+
+def _compared(texts: tuple[str, ...]) -> dict[str, list[str]]:
+    compared = {key: [each.strip() for each in text.split(",")] for key, text in pairs("--compare", texts).items()}
+    for key, values in compared.items():
+        if not all(values) or len(set(values)) < len(values):
+            raise BadInput(f"--compare: {quoted(key)} has an empty or repeated value. Write it like order=fair,fifo.")
+    return compared
+
+
+def _check_report(path: str, inputs: list[str]) -> None:
+    """Before the runs, which may be long."""
+    if not path or os.path.isdir(path) or not os.path.isdir(os.path.dirname(path) or "."):
+        raise BadInput(f"--report: {quoted(path)} is no file in a folder that exists. Give one, such as report.html.")
+    if os.path.realpath(path) in map(os.path.realpath, inputs):
+        raise BadInput(f"--report: {quoted(path)} would overwrite the input. Give another name, such as report.html.")
+
+
+@click.command()
+@click.option("--since", metavar="DURATION", help="Only the jobs that were submitted this long ago or later.")
+@click.option("--json", is_flag=True, expose_value=False, hidden=True)  # it is JSON anyway
+def export(since: str | None) -> None:
+    """Print the history, as a workload for `simulate`.
+
+    It has the workers, and what each task that has run asked for, how long it waited and how long it ran: one JSON
+    object on each line. An admin's also has the settings. Commands, items and environments are never in it.
+    """
+    client = Client()
+    pages = client.history(since)
+    first, setup = next(pages), client.setup()
+    sys.stdout.buffer.write(msgspec.json.encode(setup) + b"\n")
+    tasks, workers = 0, set[str]()
+    for page in chain([first], pages):
+        sys.stdout.buffer.write(msgspec.json.Encoder().encode_lines(page.jobs))
+        tasks += sum(len(job.tasks) for job in page.jobs)
+        workers.update(page.workers)
+    sys.stdout.flush()
+    notify(f"exported {plural(tasks, 'task')} and {plural(len(setup.workers), 'worker')}")
+    if gone := workers - {worker.name for worker in setup.workers}:
+        notify(f"tasks also ran on {plural(len(gone), 'worker')} that left. Describe those in `simulate --cluster`")

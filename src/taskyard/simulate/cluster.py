@@ -1,0 +1,168 @@
+"""The workers of a simulation: from a file, from the trace, or as many as the trace ever used at once."""
+
+import tomllib
+from collections import Counter
+from dataclasses import dataclass, field
+from itertools import islice
+
+import msgspec
+from msgspec.structs import replace
+
+from taskyard.model.errors import BadInput, TooLarge
+from taskyard.model.history import Machine
+from taskyard.model.limits import MAX_AMOUNT, MAX_SIMULATED_GPUS, MAX_SIMULATED_WORKERS, MAX_SIZE_BYTES
+from taskyard.model.records import ANYONES, Belonging
+from taskyard.model.resources import Gpu, Offer, Shape
+from taskyard.model.spec import about, resource_amounts
+from taskyard.model.text import plural, printable, quoted
+from taskyard.model.units import WHOLE, amount, parse_size, thousandths
+from taskyard.simulate import lines, openb
+from taskyard.simulate.traces import HEAD_LINES
+from taskyard.simulate.workload import Workload
+
+_EXAMPLE = "Write a line [[workers]], and under it lines like cpus = 16 and gpus = 4."
+
+
+class _ClusterFile(msgspec.Struct, forbid_unknown_fields=True):
+    workers: list[Machine]
+    keep: bool = False  # the trace's own workers as well
+
+
+@dataclass(slots=True)
+class Cluster:
+    workers: list[tuple[Offer, Belonging]]
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def cpus(self) -> int:
+        rooms: dict[str, int] = {}
+        for offer, _ in self.workers:
+            rooms[offer.room] = max(offer.cpus, rooms.get(offer.room, 0))
+        return sum(rooms.values())
+
+    @property
+    def gpus(self) -> int:
+        return WHOLE * len({gpu.uuid for offer, _ in self.workers for gpu in offer.gpus})
+
+    def describe(self) -> str:
+        gpus = f" and {plural(amount(self.gpus), 'GPU')}" if self.gpus else ""
+        return f"{plural(len(self.workers), 'worker')} with {plural(amount(self.cpus), 'CPU')}{gpus}"
+
+
+def read(path: str | None, workload: Workload) -> Cluster:
+    name, given = (workload.name, _ClusterFile([], keep=True)) if path is None else (lines.name_of(path), _file(path))
+    machines, notes = given.workers, []
+    if given.keep:
+        machines = [*(workload.machines or [_peak(workload)]), *machines]
+    if given.keep and not workload.machines:
+        notes.append("The trace names no workers, so one stands in with the most that its jobs ever used at once.")
+    with about(name):
+        return Cluster(_workers(machines, workload), notes)
+
+
+def _file(path: str) -> _ClusterFile:
+    name, rest = lines.name_of(path), lines.read(path)
+    head = list(islice(rest, HEAD_LINES))
+    if (at := lines.find_table(head, {"cpu_milli"})) is not None:
+        return _ClusterFile(openb.read_nodes(name, head[at:], rest))
+    numbered = dict([*head, *rest])
+    try:
+        table = tomllib.loads("\n".join(numbered.get(n, "") for n in range(1, max(numbered, default=0) + 1)))
+        return msgspec.convert(table, _ClusterFile)
+    except (ValueError, msgspec.ValidationError, RecursionError) as error:
+        raise BadInput(f"{name} describes no cluster: {printable(str(error)[:200])}.\n{_EXAMPLE}") from None
+
+
+def _peak(workload: Workload) -> Machine:
+    if not any(each.hosts or each.id for each in workload.arrivals):
+        raise BadInput(f"{workload.name} names no workers. Give the list of nodes as --cluster.")
+    if not any(each.waits for each in workload.arrivals):
+        raise BadInput(f"{workload.name} has no column Start, by which to size the cluster. Add it, or give --cluster.")
+    changes = []
+    for each in workload.arrivals:
+        shape = each.terms.shape
+        cpus = -(-each.total_cpus // len(each.seconds)) * WHOLE if each.total_cpus else shape.cpus
+        for wait, seconds in zip(each.waits, each.seconds, strict=False):
+            changes += [(each.at + wait, cpus, shape.gpus), (each.at + wait + seconds, -cpus, -shape.gpus)]
+    cpus = gpus = most_cpus = most_gpus = 0
+    for _, more_cpus, more_gpus in sorted(changes):
+        cpus, gpus = cpus + more_cpus, gpus + more_gpus
+        most_cpus, most_gpus = max(most_cpus, cpus, more_cpus), max(most_gpus, gpus, more_gpus)
+    return Machine(name="pool", cpus=amount(most_cpus), gpus=-(-most_gpus // WHOLE))
+
+
+def _workers(machines: list[Machine], workload: Workload) -> list[tuple[Offer, Belonging]]:
+    count, gpus = sum(each.count for each in machines), sum(each.count * each.gpus for each in machines)
+    if not count:
+        raise BadInput(f"there is no worker in it. {_EXAMPLE}")
+    if count > MAX_SIMULATED_WORKERS or gpus > MAX_SIMULATED_GPUS:
+        limits = f"{MAX_SIMULATED_WORKERS:,} workers or {MAX_SIMULATED_GPUS:,} GPUs"
+        raise TooLarge(f"it is past the limit of {limits}. Describe a smaller cluster.")
+    workers = []
+    for number, machine in enumerate(machines, 1):
+        stem = machine.name or f"worker{number}"
+        labels = {label: "yes" for label, models in workload.models.items() if _model(machine) in models}
+        for nth in range(1, machine.count + 1):
+            with about(f"worker {quoted(stem)}"):
+                offer = _offer(machine, stem if machine.count == 1 else f"{stem}-{nth}", machine.labels | labels)
+            workers.append((offer, Belonging(user=machine.user) if machine.user else ANYONES))
+    name, times = Counter(offer.name for offer, _ in workers).most_common(1)[0]
+    if times > 1:
+        raise BadInput(f"{times} workers are named {quoted(name)}. Give each a name of its own.")
+    return workers
+
+
+def _model(machine: Machine) -> str:
+    return machine.labels.get(openb.MODEL_LABEL, "")
+
+
+def _offer(machine: Machine, name: str, labels: dict[str, str]) -> Offer:
+    sizes = machine.gpu_mem if isinstance(machine.gpu_mem, list) else [machine.gpu_mem or "0B"] * machine.gpus
+    ids = machine.gpu_ids or [f"{name}/{number}" for number in range(machine.gpus)]
+    if not len(sizes) == len(set(ids)) == len(ids) == machine.gpus:
+        raise BadInput(f"gpus is {machine.gpus}, and gpu_mem or gpu_ids lists another number. Give one for each GPU.")
+    return Offer(
+        name=name,
+        host=machine.host or name,
+        rack=machine.rack,
+        labels=labels,
+        room=machine.room or name,
+        cpus=thousandths(machine.cpus),
+        mem_bytes=parse_size(machine.mem) if machine.mem else MAX_SIZE_BYTES,
+        gpus=tuple(
+            Gpu(str(at), uuid, parse_size(size)) for at, (uuid, size) in enumerate(zip(ids, sizes, strict=True))
+        ),
+        resources=resource_amounts(machine.resources),
+        max_tasks=MAX_AMOUNT,
+    )
+
+
+class Divider:
+    """Turns what another scheduler gave a job over several hosts into a shape that this cluster can hold."""
+
+    def __init__(self, cluster: Cluster) -> None:
+        self._sizes = Counter((each.cpus, each.mem_bytes, len(each.gpus) * WHOLE) for each, _ in cluster.workers)
+        self._workers = len(cluster.workers)
+        self._known: dict[tuple[Shape, int], Shape | None] = {}
+
+    def divide(self, total: Shape, hosts: int) -> Shape | None:
+        """Into equal parts: as many as it had, or more where those would be too large. None if no number fits."""
+        if (total, hosts) not in self._known:
+            first = min(hosts, self._workers)
+            shapes = (_part(total, count) for count in (*range(first, self._workers + 1), *range(first - 1, 0, -1)))
+            self._known[total, hosts] = next(filter(self._fits, shapes), None)
+        return self._known[total, hosts]
+
+    def _fits(self, part: Shape) -> bool:
+        return (part.nodes or 1) <= sum(
+            count
+            for (cpus, mem_bytes, gpus), count in self._sizes.items()
+            if part.cpus <= cpus and part.mem_bytes <= mem_bytes and part.gpus <= gpus
+        )
+
+
+def _part(total: Shape, count: int) -> Shape:
+    if count == 1:
+        return total
+    gpus = -(-total.gpus // (count * WHOLE)) * WHOLE
+    return replace(total, cpus=-(-total.cpus // count), mem_bytes=total.mem_bytes // count, gpus=gpus, nodes=count)

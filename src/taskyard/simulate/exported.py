@@ -1,0 +1,74 @@
+"""Taskyard's own history, as `taskyard export` writes it."""
+
+import re
+from collections.abc import Iterator
+from typing import TypeVar
+
+import msgspec
+
+from taskyard.model import settings
+from taskyard.model.errors import BadInput
+from taskyard.model.history import PastJob, Setup
+from taskyard.model.resources import Shape, Terms
+from taskyard.model.spec import terms_of
+from taskyard.model.text import printable
+from taskyard.simulate.lines import Line, at_line, number_in
+from taskyard.simulate.workload import Arrival, Workload
+
+T = TypeVar("T")
+
+
+def looks_like(head: list[Line]) -> bool:
+    return re.match(r'\s*\{\s*("|$)', head[0][1]) is not None
+
+
+def read(name: str, lines: Iterator[Line]) -> Workload:
+    number, line = next(lines)
+    with at_line(name, number):
+        setup = _decoded(line, Setup)
+        workload = Workload(name, machines=setup.workers, settings=settings.changed({}, setup.settings or {}))
+    if setup.settings is None:
+        workload.notes.append("Only an admin's export holds the server's settings, so the defaults stand in.")
+    jobs: dict[int, PastJob] = {}
+    places: dict[int, int] = {}
+    for number, line in lines:
+        with at_line(name, number):
+            job = _decoded(line, PastJob)
+        if job.id in jobs:
+            jobs[job.id].tasks += job.tasks
+        else:
+            jobs[job.id], places[job.id] = job, number
+    for job in jobs.values():
+        if not job.tasks:
+            workload.skipped["never ran"] += 1
+            continue
+        with at_line(name, places[job.id]):
+            workload.arrivals.append(_arrival(job))
+    return workload
+
+
+def _decoded(line: str, kind: type[T]) -> T:
+    try:
+        return msgspec.json.decode(line, type=kind)
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise BadInput(f"{printable(str(error)[:200])}. Mend that line, or run `taskyard export` again.") from None
+
+
+def _arrival(job: PastJob) -> Arrival:
+    shape = Shape(preemptible=job.preemptible, nodes=job.nodes or 0, undealt=job.total_cpus is not None)
+    tasks = (job.tasks * job.nodes)[: job.nodes] if job.nodes else job.tasks  # some of its ranks may have no record
+    if job.total_cpus is not None and (job.nodes or job.cpus or job.total_cpus < len(tasks)):
+        raise BadInput("total_cpus takes neither cpus nor nodes, and must give each task one. Mend that line.")
+    return Arrival(
+        at=number_in(str(job.submitted_at), "submitted_at", most=1e12),
+        user=job.user,
+        terms=terms_of(job, Terms(shape, by_admin=job.priority_by_admin)),
+        seconds=[seconds for _, seconds in tasks],
+        waits=[wait for wait, _ in tasks],
+        queue=job.queue or settings.DEFAULT_QUEUE,
+        max_running=None if job.nodes else job.max_running,
+        total_cpus=job.total_cpus,
+        id=job.id,
+        after=job.after,
+        after_each=job.after_each,
+    )

@@ -1,0 +1,80 @@
+"""The packing experiment of Weng et al. (USENIX ATC 2023): tasks are offered one at a time, once, and never end."""
+
+from collections import Counter
+from contextlib import suppress
+from dataclasses import dataclass
+from random import Random
+
+from msgspec.structs import replace
+
+from taskyard.core import steering, stepping, submission
+from taskyard.model.errors import BadInput, TaskyardError, TooLarge
+from taskyard.model.limits import MAX_FILL_TASKS
+from taskyard.model.resources import Shape
+from taskyard.model.units import WHOLE
+from taskyard.simulate.cluster import Divider
+from taskyard.simulate.scenario import Progress, Scenario, plan_for, start
+from taskyard.simulate.workload import Arrival, Workload
+
+
+@dataclass(slots=True)
+class Fill:
+    """GPUs and CPUs are in thousandths."""
+
+    curve: list[tuple[int, int]]  # the GPUs asked for and those allocated, after each task
+    offered: Counter[int]  # tasks, by their GPUs
+    placed: Counter[int]
+    cpus: int
+    idle_gpus: int  # devices that have no task
+
+
+def fill(workload: Workload, scenario: Scenario, ratio: float, progress: Progress) -> Fill:
+    yard, tasks = start(scenario), _draw(_tasks(workload, scenario), ratio * scenario.cluster.gpus, scenario.seed)
+    found, asked, allocated = Fill([], Counter(), Counter(), 0, 0), 0, 0
+    for number, task in enumerate(tasks, 1):
+        shape = task.terms.shape
+        with suppress(TaskyardError):  # its queue refuses it
+            job = submission.submit(yard, plan_for(yard, task, task.terms, shape.nodes or 1))
+            stepping.step(yard)
+            stepping.advance(yard, 0.0)
+            if not job.lanes:
+                steering.cancel(yard, job, [(0, job.tasks.size)])
+            found.placed[_gpus(shape)] += bool(job.lanes)
+            allocated += sum(share for lane in job.lanes.values() for _, share in lane.gpus)
+        asked += _gpus(shape)
+        found.offered[_gpus(shape)] += 1
+        found.curve.append((asked, allocated))
+        progress(number, len(tasks))
+    found.cpus = sum(room.use.cpus for room in yard.ledger.rooms.values())
+    found.idle_gpus = scenario.cluster.gpus // WHOLE - len(yard.ledger.gpu_use)
+    return found
+
+
+def _gpus(shape: Shape) -> int:
+    return shape.gpus * (shape.nodes or 1)
+
+
+def _tasks(workload: Workload, scenario: Scenario) -> list[Arrival]:
+    """Each task as a job of its own, which is never evicted."""
+    divider, tasks = Divider(scenario.cluster), []
+    for each in workload.arrivals:
+        shape = (each.hosts and divider.divide(each.terms.shape, each.hosts)) or each.terms.shape
+        terms = replace(each.terms, shape=replace(shape, preemptible=False, undealt=False))
+        tasks += [Arrival(0.0, each.user, terms, (), queue=each.queue)] * each.count
+    if not any(task.terms.shape.gpus for task in tasks):
+        raise BadInput(f"--fill packs GPUs, and no task of {workload.name} asks for any. Drop --fill.")
+    if not scenario.cluster.gpus:
+        raise BadInput("--fill packs GPUs, and the cluster has none. Give a --cluster with some.")
+    return tasks
+
+
+def _draw(tasks: list[Arrival], wanted_gpus: float, seed: int) -> list[Arrival]:
+    """All of them in random order and then random ones again, for as long as they ask for no more than is wanted."""
+    random, drawn, asked = Random(seed), list[Arrival](), 0
+    shuffled = random.sample(tasks, len(tasks))
+    while len(drawn) < MAX_FILL_TASKS:
+        task = shuffled[len(drawn)] if len(drawn) < len(tasks) else random.choice(tasks)
+        if (asked := asked + _gpus(task.terms.shape)) > wanted_gpus:
+            return drawn
+        drawn.append(task)
+    raise TooLarge(f"filling this cluster takes more than {MAX_FILL_TASKS:,} tasks. Use a smaller one, or less --fill.")

@@ -1,0 +1,125 @@
+"""The lines of a file that may be compressed, the rows of a table in them, and errors that name a line."""
+
+import csv
+import gzip
+import io
+import math
+import os
+import re
+import zlib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from itertools import chain
+
+from taskyard.model.errors import BadInput, TooLarge
+from taskyard.model.limits import MAX_TRACE_LINE_BYTES
+from taskyard.model.text import plural, printable, quoted
+from taskyard.model.units import format_size
+
+Line = tuple[int, str]  # its number, from 1, and its text
+Row = dict[str, str]  # by the column's name in lower case
+_DELIMITERS = ",;\t|"
+_NO_VALUE = frozenset({"", "nan", "na", "n/a", "null", "none"})
+
+
+def name_of(path: str) -> str:
+    return "the standard input" if path == "-" else printable(os.path.basename(path) or path)
+
+
+def read(path: str) -> Iterator[Line]:
+    """Those that are not blank."""
+    name, number = name_of(path), 0
+    try:
+        with open(0 if path == "-" else path, "rb", closefd=path != "-") as file:
+            unpacked = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
+            with io.TextIOWrapper(unpacked, "utf-8-sig", errors="replace") as text:
+                while line := text.readline(MAX_TRACE_LINE_BYTES + 1):
+                    number += 1
+                    if "\0" in line:
+                        raise BadInput(f"{name} is UTF-16, or not text. Save it as UTF-8 text, plain or with gzip.")
+                    if len(line) > MAX_TRACE_LINE_BYTES:
+                        limit = format_size(MAX_TRACE_LINE_BYTES)
+                        raise TooLarge(f"{name}, line {number}, is past the limit of {limit}. Put one job on a line.")
+                    if not line.isspace():
+                        yield number, line.rstrip("\n")
+    except (EOFError, zlib.error, gzip.BadGzipFile):
+        raise BadInput(f"{name} is damaged or cut short, after line {number}. Get the file again.") from None
+    except OSError as error:
+        raise BadInput(f"cannot read {printable(path)}: {error.strerror}. Check the path.") from None
+
+
+@contextmanager
+def at_line(name: str, number: int) -> Iterator[None]:
+    try:
+        yield
+    except BadInput as error:
+        raise type(error)(f"{name}, line {number}: {error}") from None
+
+
+def number_in(text: str, what: str, least: float = 0, most: float = 1e15) -> float:
+    try:
+        number = float(text)
+    except ValueError:
+        number = math.nan
+    if not least <= number <= most:
+        cause = "is not a number" if math.isnan(number) else f"is outside {least:,.0f} to {most:,.0f}"
+        raise BadInput(f"{what} is {quoted(text)}, which {cause}. Mend or remove that line.")
+    return number
+
+
+def count_in(row: Row, column: str, most: int) -> int:
+    text = row[column]
+    number = number_in(text, column, most=most)
+    if number % 1 or re.fullmatch(r"[0-9]{1,3}\.[0-9]{3}", text):  # a spreadsheet may write 12000 as 12.000
+        raise BadInput(f"{column} is {quoted(text)}. Write a whole number, with digits alone.")
+    return int(number)
+
+
+def is_given(row: Row, column: str) -> bool:
+    return row.get(column, "").lower() not in _NO_VALUE
+
+
+def columns_in(line: str) -> tuple[list[str], str]:
+    """The names in a table's first line, and the delimiter between them."""
+    delimiter = max(_DELIMITERS, key=line.count)
+    return [
+        re.sub(r"[\s-]+", "_", name.strip().strip('"').strip().lower()) for name in line.split(delimiter)
+    ], delimiter
+
+
+def find_table(head: list[Line], names: set[str]) -> int | None:
+    """Which of these lines names any of these columns. A title may stand above it."""
+    tables = (at for at, (_, line) in enumerate(head) if len(columns := columns_in(line)[0]) > 1 and names & {*columns})
+    return next(tables, None)
+
+
+def rows(name: str, head: list[Line], rest: Iterable[Line], needed: Iterable[str] = ()) -> Iterator[tuple[int, Row]]:
+    """The table whose columns the first line of `head` names."""
+    columns, delimiter = columns_in(head[0][1])
+    while not columns[-1]:
+        columns.pop()
+    if missing := [column for column in needed if column not in columns]:
+        raise BadInput(f"{name}, line {head[0][0]}, has no column {missing[0]}. It needs: {', '.join(needed)}.")
+    for number, line in chain(head[1:], rest):
+        try:
+            cells = _cells(line, delimiter, columns)
+        except csv.Error as error:
+            raise BadInput(f"{name}, line {number}: {error}. Mend or remove that line.") from None
+        if not any(cells) or [cell.lower() for cell in cells[: len(columns)]] == columns:  # joined files repeat it
+            continue
+        if len(cells) < len(columns) or any(cells[len(columns) :]):
+            raise BadInput(
+                f"{name}, line {number}, has {plural(len(cells), 'cell')}, and line {head[0][0]} names"
+                f" {plural(len(columns), 'column')}. Mend or remove that line."
+            )
+        yield number, dict(zip(columns, cells, strict=False))
+
+
+def _cells(line: str, delimiter: str, columns: list[str]) -> list[str]:
+    if delimiter != "|":
+        return [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))]
+    cells = [cell.strip() for cell in line.split("|")]  # sacct quotes nothing, not even a | in a job's name
+    if "jobname" in columns and any(cells[len(columns) :]):
+        at = columns.index("jobname")
+        del cells[at : at + len(cells) - len(columns) - (not cells[-1])]
+    return cells

@@ -1,0 +1,69 @@
+"""The lists of tasks and nodes in Alibaba's cluster-trace-gpu-v2023."""
+
+from collections.abc import Iterable
+
+from taskyard.model.errors import BadInput
+from taskyard.model.history import Machine
+from taskyard.model.limits import MAX_AMOUNT
+from taskyard.model.resources import Shape, Terms
+from taskyard.model.units import WHOLE, amount
+from taskyard.simulate.lines import Line, Row, at_line, count_in, is_given, number_in, rows
+from taskyard.simulate.workload import UNKNOWN_USER, Arrival, Workload
+
+TASK_COLUMNS = ("cpu_milli", "memory_mib", "num_gpu", "gpu_milli")
+NODE_COLUMNS = ("cpu_milli", "memory_mib", "gpu")
+MODEL_LABEL = "model"
+_MIB = 1024 * 1024
+
+
+def read_tasks(name: str, head: list[Line], rest: Iterable[Line], *, timed: bool) -> Workload:
+    """Without `timed`, those that never ran count too."""
+    workload, known = Workload(name), dict[Terms, Terms]()
+    for number, row in rows(name, head, rest, TASK_COLUMNS):
+        with at_line(name, number):
+            terms = Terms(_shape(row, workload))
+            terms = known.setdefault(terms, terms)
+            if not (timed and "creation_time" in row and "deletion_time" in row):
+                workload.has_times = False
+                workload.arrivals.append(Arrival(0.0, UNKNOWN_USER, terms, (0.0,)))
+            elif arrival := _arrival(row, terms):
+                workload.arrivals.append(arrival)
+            else:
+                workload.skipped["never ran"] += 1
+    return workload
+
+
+def _shape(row: Row, workload: Workload) -> Shape:
+    devices = count_in(row, "num_gpu", MAX_AMOUNT)
+    gpus = count_in(row, "gpu_milli", WHOLE) if devices == 1 else devices * WHOLE
+    labels = []
+    if is_given(row, "gpu_spec") and gpus:
+        models = frozenset(model.strip() for model in row["gpu_spec"].split("|"))
+        label = f"{MODEL_LABEL} in {'|'.join(sorted(models))}"
+        workload.models[label] = models
+        labels.append((label, "yes"))
+    cpus = max(count_in(row, "cpu_milli", MAX_AMOUNT), 1)  # every task takes some
+    return Shape(cpus, count_in(row, "memory_mib", MAX_AMOUNT) * _MIB, gpus, labels=tuple(labels))
+
+
+def _arrival(row: Row, terms: Terms) -> Arrival | None:
+    columns = "creation_time", "scheduled_time" if "scheduled_time" in row else "creation_time", "deletion_time"
+    if not all(is_given(row, column) for column in columns[1:]):
+        return None
+    created, began, ended = (number_in(row[column], column, most=1e12) for column in columns)
+    if ended < began:
+        raise BadInput("the task ends before it begins. Mend or remove that line.")
+    waits = (max(began - created, 0),) if "scheduled_time" in row else ()
+    return Arrival(created, UNKNOWN_USER, terms, (ended - began,), waits)
+
+
+def read_nodes(name: str, head: list[Line], rest: Iterable[Line]) -> list[Machine]:
+    machines = []
+    for number, row in rows(name, head, rest, NODE_COLUMNS):
+        with at_line(name, number):
+            cpus, mem, gpus = (count_in(row, column, MAX_AMOUNT) for column in NODE_COLUMNS)
+            if not cpus:
+                raise BadInput("the node has no CPUs. Mend or remove that line.")
+        labels = {MODEL_LABEL: row["model"]} if is_given(row, "model") else {}
+        machines.append(Machine(name=row.get("sn", ""), cpus=amount(cpus), mem=f"{mem}M", gpus=gpus, labels=labels))
+    return machines

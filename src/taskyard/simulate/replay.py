@@ -1,0 +1,130 @@
+"""Submit a workload's jobs at their times, and let the virtual workers run what the core gives them."""
+
+from collections import Counter
+from dataclasses import dataclass
+from math import inf
+
+import msgspec
+from msgspec.structs import replace
+
+from taskyard.core import stepping, submission
+from taskyard.model import wire
+from taskyard.model.errors import TaskyardError
+from taskyard.model.records import Need
+from taskyard.model.states import Cause
+from taskyard.simulate.cluster import Divider
+from taskyard.simulate.crew import Crew, Stint
+from taskyard.simulate.scenario import Progress, Scenario, plan_for, start, tell
+from taskyard.simulate.workload import Arrival, Workload
+
+
+class Served(msgspec.Struct, gc=False):
+    """A task that ran to its end or its limit, or all those of a job that start together."""
+
+    user: str
+    at: float  # when it was submitted, counted from the first submission
+    wait: float
+    seconds: float
+    cpus: int
+    gpus: int
+
+
+@dataclass(slots=True)
+class Replay:
+    served: list[Served]
+    stints: list[Stint]  # also those that were evicted
+    skipped: Counter[str]
+    timed_out: int
+    evictions: int
+
+
+def replay(workload: Workload, scenario: Scenario, progress: Progress) -> Replay:
+    return _Run(workload, scenario).run(progress)
+
+
+class _Run:
+    def __init__(self, workload: Workload, scenario: Scenario) -> None:
+        self._arrivals, self._zero = workload.arrivals, workload.arrivals[0].at
+        self._yard = start(scenario)
+        self._crew = Crew(list(self._yard.ledger.workers))
+        self._divider = Divider(scenario.cluster)
+        self._skipped = Counter[str]()
+        self._submitted: dict[int, Arrival] = {}  # by the core's id
+        self._ids: dict[int, int] = {}  # the core's, by the trace's
+
+    def run(self, progress: Progress) -> Replay:
+        """Within one instant: the ends, then the arrivals, then one step."""
+        yard, crew, arrivals = self._yard, self._crew, self._arrivals
+        times = [*(each.at - self._zero for each in arrivals), inf]
+        total, arrived, now, stirred_at = sum(len(each.seconds) for each in arrivals), 0, 0.0, 0.0
+        while now < inf:
+            stepping.advance(yard, now)
+            for name, report in crew.run_until(now):
+                tell(yard, name, report)
+                stirred_at = now if report.ended else stirred_at
+            while times[arrived] <= now:
+                self._submit(arrivals[arrived])
+                arrived, stirred_at = arrived + 1, now
+            for name, order in stepping.step(yard).messages:
+                if isinstance(order, wire.Assign):
+                    shares = yard.ledger.assignments[order.id].lane.gpus
+                    crew.assign(name, order, sum(share for _, share in shares), now)
+                elif isinstance(order, wire.Recall):
+                    crew.recall(name, order, now)
+            progress(len(crew.stints), total)
+            now = now if crew.has_news else self._next_step(min(times[arrived], crew.next_end()), now - stirred_at)
+        return self._outcome()
+
+    def _next_step(self, next_event: float, quiet_seconds: float) -> float:
+        yard, timer = self._yard, self._yard.timers.next_at()
+        if timer is None or (next_event == inf and timer > yard.now):  # what waits on an idle cluster waits for ever
+            return next_event
+        if timer > yard.now and ("review" in yard.timers or yard.backlogged):
+            # These come every few seconds, which a month of history cannot afford while nothing happens.
+            timer = max(timer, yard.now + quiet_seconds / 2)
+        return min(max(timer, yard.now), next_event)
+
+    def _submit(self, arrival: Arrival) -> None:
+        yard, terms, seconds = self._yard, arrival.terms, arrival.seconds
+        if arrival.hosts:
+            if (shape := self._divider.divide(terms.shape, arrival.hosts)) is None:
+                self._skipped["too large for the cluster"] += 1
+                return
+            terms, seconds = replace(terms, shape=shape), [seconds[0]] * (shape.nodes or 1)
+        try:
+            job = submission.submit(yard, plan_for(yard, arrival, terms, len(seconds)), needs=self._needs(arrival))
+        except TaskyardError:
+            self._skipped["refused by its queue"] += arrival.count
+            return
+        self._submitted[job.id], self._crew.seconds[job.id], self._ids[arrival.id] = arrival, seconds, job.id
+
+    def _needs(self, arrival: Arrival) -> list[Need]:
+        """The trace has only tasks that ran, so whatever they waited for is known to have ended as they needed."""
+        kinds = dict.fromkeys(arrival.after, "after-any")
+        if arrival.after_each is not None:
+            kinds.setdefault(arrival.after_each, "after-each")
+        needs = []
+        for parent, kind in kinds.items():
+            if (job := self._yard.jobs.get(self._ids.get(parent, 0))) and not job.finished:
+                is_paired = job.tasks.size == len(arrival.seconds) and not arrival.terms.shape.nodes
+                needs.append(Need(0, job.id, kind if is_paired else "after-any"))
+        return needs
+
+    def _outcome(self) -> Replay:
+        served: dict[tuple[int, int], Served] = {}
+        timed_out: set[tuple[int, int]] = set()
+        for stint in self._crew.stints:
+            if stint.cause not in (Cause.EXITED, Cause.TIME_LIMIT):
+                continue
+            arrival = self._submitted[stint.job]
+            key, at = (stint.job, stint.position if arrival.count > 1 else 0), arrival.at - self._zero
+            task = served.get(key)
+            if task is None or task.wait < stint.began - at:  # an eviction makes all ranks of a job run again
+                task = served[key] = Served(arrival.user, at, stint.began - at, 0.0, 0, 0)
+            task.seconds = max(task.seconds, stint.seconds)
+            task.cpus, task.gpus = task.cpus + stint.cpus, task.gpus + stint.gpus
+            if stint.cause is Cause.TIME_LIMIT:
+                timed_out.add(key)
+        self._skipped["could never start"] += sum(each.count for each in self._submitted.values()) - len(served)
+        evictions = sum(stint.cause is Cause.EVICTED for stint in self._crew.stints)
+        return Replay(list(served.values()), self._crew.stints, +self._skipped, len(timed_out), evictions)

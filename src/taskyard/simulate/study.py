@@ -1,0 +1,110 @@
+"""The runs that one command asks for, and their results side by side."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache, partial
+from itertools import product
+from math import prod
+
+import msgspec
+
+from taskyard.model import settings
+from taskyard.model.errors import BadInput, TooLarge
+from taskyard.model.limits import MAX_COMPARED_RUNS
+from taskyard.model.text import quoted
+from taskyard.simulate import cluster, figures, traces
+from taskyard.simulate.fill import Fill, fill
+from taskyard.simulate.replay import Replay, replay
+from taskyard.simulate.scenario import Scenario
+from taskyard.simulate.workload import Workload
+
+OWN_CLUSTER = "own"
+
+
+@dataclass(frozen=True, slots=True)
+class Question:
+    trace: str
+    cluster: str | None
+    settings: Mapping[str, str]
+    compared: Mapping[str, Sequence[str]]  # settings, `cluster` and `seed`, each with its values
+    seed: int
+    fill: float | None
+
+
+@dataclass(frozen=True, slots=True)
+class Run:
+    scenario: Scenario
+    outcome: Replay | Fill
+    figures: figures.Figures
+    skipped: dict[str, int]
+
+    def as_json(self) -> dict[str, object]:
+        setting = figures.setting_of(self.scenario, self.skipped)
+        return {**msgspec.to_builtins(self.figures), **msgspec.to_builtins(setting)}
+
+
+@dataclass(frozen=True, slots=True)
+class Study:
+    workload: Workload
+    runs: list[Run]
+    recorded: figures.Times | None
+    fill: float | None
+
+    def table(self) -> tuple[list[str], list[list[str]]]:
+        """The heads of the columns, and the rows, each of which begins with its title."""
+        heads = [run.scenario.label or "simulated" for run in self.runs]
+        columns = [figures.cells(run.figures) for run in self.runs]
+        if self.recorded:
+            heads, columns = [*heads, "as recorded"], [*columns, figures.cells(self.recorded)]
+        rows = [[title, *(column.get(title, "") for column in columns)] for title in columns[0]]
+        return heads, [row for row in rows if any(row[1:])]
+
+    def clusters(self) -> str:
+        described = {run.scenario.cluster.describe(): run.scenario.label for run in self.runs}
+        return "; ".join(f"{text} ({label})" if len(described) > 1 else text for text, label in described.items())
+
+    def notes(self) -> list[str]:
+        """What was skipped, and what was assumed."""
+        skips = [", ".join(f"{count:,} ({why})" for why, count in sorted(run.skipped.items())) for run in self.runs]
+        labels = [f" under {run.scenario.label}" if len(set(skips)) > 1 else "" for run in self.runs]
+        notes = [f"Skipped{label}: {skip}." for label, skip in zip(labels, skips, strict=True) if skip]
+        notes += [*self.workload.notes, *(note for run in self.runs for note in run.scenario.cluster.notes)]
+        return list(dict.fromkeys(notes))
+
+
+def conduct(question: Question, progress: Callable[[str, int, int], None]) -> Study:
+    """All that can be wrong with the question is found before the first run."""
+    choices = _choices(question)
+    workload = traces.read(question.trace, timed=question.fill is None)
+    cluster_in = cache(lambda path: cluster.read(path, workload))
+    scenarios = []
+    for choice in choices:
+        label = " ".join(f"{key}={value}" for key, value in choice.items())
+        path, seed = choice.pop("cluster", question.cluster), int(choice.pop("seed", question.seed))
+        chosen = settings.changed(workload.settings, {**question.settings, **choice})
+        scenarios.append(Scenario(label, cluster_in(None if path == OWN_CLUSTER else path), chosen, seed))
+    really, runs = None if question.fill else figures.recorded(workload), []
+    for scenario in scenarios:
+        told = partial(progress, scenario.label)
+        if question.fill:
+            filled = fill(workload, scenario, question.fill, told)
+            runs.append(Run(scenario, filled, figures.of_fill(filled, scenario), dict(workload.skipped)))
+        else:
+            done = replay(workload, scenario, told)
+            runs.append(Run(scenario, done, figures.of_replay(done, scenario, really), workload.skipped + done.skipped))
+    return Study(workload, runs, really, question.fill)
+
+
+def _choices(question: Question) -> list[dict[str, str]]:
+    compared = question.compared
+    if (count := prod(map(len, compared.values()))) > MAX_COMPARED_RUNS:
+        raise TooLarge(f"--compare asks for {count:,} runs, past the limit of {MAX_COMPARED_RUNS}. Give fewer values.")
+    for key, value in [*question.settings.items(), *((name, each) for name in compared for each in compared[name])]:
+        if key.startswith("pools."):
+            raise BadInput("pools are not simulated. Describe their workers in a --cluster file.")
+        if key == "seed" and key in compared:
+            if not (value.isascii() and value.isdecimal() and len(value) < 20):
+                raise BadInput(f"--compare: {quoted(value)} is no seed. Give whole numbers, as in seed=1,2,3.")
+        elif not (key == "cluster" and key in compared):
+            settings.read_changes({key: value})
+    return [dict(zip(compared, values, strict=True)) for values in product(*compared.values())]

@@ -1,0 +1,48 @@
+"""What a trace says, in one form for all formats."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import msgspec
+
+from taskyard.model.history import Machine
+from taskyard.model.resources import Terms
+from taskyard.model.settings import DEFAULT_QUEUE, Value
+
+UNKNOWN_USER = "unknown"
+
+
+class Arrival(msgspec.Struct, gc=False):
+    """One job."""
+
+    at: float
+    user: str
+    terms: Terms
+    seconds: Sequence[float]  # how long each task runs. Only the virtual workers may look.
+    waits: Sequence[float] = ()  # as they really were, where the trace says
+    queue: str = DEFAULT_QUEUE
+    hosts: int = 0  # if above 0, its terms are the sum over this many hosts, and may be divided over any number
+    max_running: int | None = None
+    total_cpus: int | None = None
+    id: int = 0  # by which others wait for it
+    after: Sequence[int] = ()
+    after_each: int | None = None
+
+    @property
+    def count(self) -> int:
+        """How many jobs it counts as in the figures: one for each task, unless they start together."""
+        return 1 if self.terms.shape.nodes else len(self.seconds)
+
+
+@dataclass(slots=True)
+class Workload:
+    name: str
+    arrivals: list[Arrival] = field(default_factory=list)
+    machines: list[Machine] = field(default_factory=list)  # if the trace names them
+    settings: dict[str, Value] = field(default_factory=dict)
+    skipped: Counter[str] = field(default_factory=Counter)  # rows, by reason
+    notes: list[str] = field(default_factory=list)  # what had to be assumed
+    models: dict[str, frozenset[str]] = field(default_factory=dict)  # labels that stand for any of these GPU models
+    has_times: bool = True
+    credit: str = ""
