@@ -84,7 +84,7 @@ class Slurm:
             *(f"--{option}={value}" for option, value in wanted.items() if value),
             *(pool.sbatch_args or ()),
             *("--nodes=1", "--ntasks=1", "--no-requeue", f"--job-name={self._prefix}{launch.name}"),
-            *(f"--chdir={self._folder}", f"--output={self._log(launch.name).name}"),
+            *(f"--chdir={self._folder}", f"--output={str(self._log(launch.name)).replace('%', '%%')}"),
         ]
 
     def _jobs(self, name: str | None = None) -> dict[str, Sighting]:
