@@ -98,13 +98,11 @@ class News:
         """False once the deadline, on the event loop's clock, has passed."""
         if self.closed or asyncio.get_running_loop().time() >= deadline:
             return False
-        if interruptible and event in self._interrupted:
-            return False
         with suppress(TimeoutError):
             async with asyncio.timeout_at(deadline):
                 await event.wait()
         event.clear()
-        return True
+        return not (interruptible and event in self._interrupted)
 
 
 def deadline_in(seconds: float) -> float:

@@ -50,6 +50,7 @@ class Agent:
         self._spool_folder = os.open(options.spool, os.O_PATH)
         self._displaced = False
         self._epochs: dict[str, int] = {}  # the highest that it has met, by store
+        self._epoch_ignored: int | None = None
         self._status: asyncio.Future[int] = self._loop.create_future()
         self._speak = asyncio.Event()
         self._gathering: asyncio.TimerHandle | None = None
@@ -186,11 +187,9 @@ class Agent:
             return cause_of(error)
         watcher = asyncio.create_task(linking.watch(link, address, lambda: transfers.server))
         try:
-            with suppress(WebSocketException):
+            with suppress(OSError, WebSocketException):
                 async with link:
                     await self._converse(link)
-        except OSError as error:
-            return cause_of(error)
         finally:
             watcher.cancel()
         return "the link was closed"
@@ -212,7 +211,10 @@ class Agent:
         store_id = welcome.store_id
         if welcome.epoch < self._epochs.get(store_id, 0):
             pass_over(shop.transfers.server)
-            raise ConnectionError("it has been replaced as leader; if its database was restored, restart this worker")
+            if welcome.epoch != self._epoch_ignored:
+                log.warning("ignoring a server that was replaced as leader; after a restore, restart this worker")
+            self._epoch_ignored = welcome.epoch
+            return
         self._epochs[store_id] = welcome.epoch
         shop.transfers.locator.learn(welcome.addresses)
         if shop.journal.header.store_id not in (None, store_id):

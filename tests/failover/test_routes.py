@@ -1,0 +1,95 @@
+"""Every route on PostgreSQL, by a user who is no admin where that is allowed, since more queries run for one."""
+
+import hashlib
+import json
+from contextlib import closing
+from http.client import HTTPConnection
+
+import pytest
+
+import taskyard
+from taskyard.dialling import dial
+from taskyard.model.protocol import API
+from taskyard.server.main import OPERATIONS
+from tests.rig import kill, until
+
+BLOB = b"\0\xff"
+FINISHED, HELD, RUNNING, CALLS = 1, 2, 3, 4
+
+
+def ask(rig, method, path, body=None):
+    with closing(HTTPConnection("taskyard")) as connection:
+        connection.sock = dial(rig.client.endpoint)
+        data = body if body is None or isinstance(body, bytes) else json.dumps(body)
+        connection.request(method, path, data, rig.client.endpoint.headers())
+        answer = connection.getresponse()
+        return answer.status, answer.read()
+
+
+@pytest.mark.slow
+def test_every_route_works_on_postgresql(pair):
+    owner, alice = pair.start_first().first, pair.site.user("alice")
+    worker = alice.add_worker("w", "--cpus", 4, "--gpus", "none")
+    failing = alice.submit(["sh", "-c", r"printf '{}\0\n'; [ {} != b ]"], each=["a", "b", "\udcff"], name="é", key="k")
+    assert failing.wait(60) == "failed"
+    alice.submit(["true"], hold=True, after_any=[str(FINISHED)], array="1-1000")
+    alice.wait_for(alice.submit(["sh", "-c", "trap '' USR1; cat"], stdin=True), "running")
+    with taskyard.Executor(client=alice.client, detach=True) as executor:
+        executor.submit(bytes, 2**21)
+    assert alice.client.job(CALLS).results(60) == [bytes(2**21)]
+    context = alice.client.deploy(taskyard.context(dict)(), replicas=1).id
+    blob = hashlib.sha256(BLOB).hexdigest()
+
+    unvisited = {(operation.method, operation.path.removeprefix(API)) for operation in OPERATIONS}
+
+    def visit(method, path, body=None, *, query="", by=alice, **names):
+        unvisited.discard((method, path))
+        names = {"id": FINISHED, "ids": FINISHED, "name": "w", "blob": blob} | names
+        status, content = ask(by, method, f"{API}{path.format(**names)}?{query}", body)
+        assert status == 200, (method, path, content)
+        return content
+
+    visit("PUT", "/blobs/{blob}", BLOB)
+    assert visit("GET", "/blobs/{blob}") == BLOB
+    visit("GET", "/jobs/{id}/results", id=CALLS)
+    visit("GET", "/jobs/{id}/why", id=HELD)
+    for path, query, expected in [
+        ("/jobs", "user=alice&queue=default&state=failed", b'"failed": 1'),
+        ("/jobs", "user=%00", b"[]"),
+        ("/jobs/{id}", "failed=true&env=true", b'"exit_code": 1'),
+        ("/jobs/{id}/output", "tail=1&order=ended", b'"data"'),
+        ("/jobs/{id}/tasks", "failed=true", b'"item": "b"'),
+        ("/jobs/{id}/map", "", b'"succeeded": 1'),
+        ("/search", "text=%C3%89", b'"id": 1'),
+        ("/search", "state=failed", b'"id": 1'),
+        ("/search", "queue=default&user=alice", b'"id": 2'),
+        ("/usage", "", b'"alice"'),
+    ]:
+        assert expected in visit("GET", path, query=query), path
+    for method, path in sorted(unvisited):
+        if method == "GET":
+            visit(method, path, by=owner)
+
+    visit("POST", "/jobs", {"command": ["true"], "cwd": "/", "after": [str(HELD)]})
+    visit("POST", "/jobs/{ids}/update", {"cpus": 64}, ids=HELD)
+    for action in ("release", "hold", "cancel"):
+        visit("POST", f"/jobs/{{ids}}/{action}", ids=HELD)
+    visit("POST", "/jobs/{ids}/signal", {"signal": "CONT"}, ids=RUNNING)
+    visit("POST", "/jobs/{id}/input", {"offset": 0, "data": "AP8=", "end": True}, id=RUNNING)
+    assert (alice.client.job(RUNNING).wait(60), alice.client.job(RUNNING).logs()) == ("succeeded", BLOB)
+    for action in ("retry", "requeue"):
+        visit("POST", f"/jobs/{{ids}}/{action}")
+        assert failing.wait(60) == "failed"
+    assert failing.logs() == b"a\0\nb\0\n\xff\0\n"
+    visit("POST", "/contexts/{id}/deploy", {"replicas": 0}, id=context)
+    for action in ("drain", "resume"):
+        visit("POST", f"/workers/{{name}}/{action}")
+    visit("PATCH", "/settings", {"values": {"max_memory_percent": 99}}, by=owner)
+    visit("POST", "/tokens", {"name": "bob"}, by=owner)
+    visit("DELETE", "/tokens/{token}", token="bob", by=owner)
+    visit("POST", "/server/backup", {"path": str(owner.dir / "copy.db")}, by=owner)
+    assert json.loads(visit("POST", "/prune", {"older_than": "0s"}, by=owner))["jobs"] >= 4
+    assert not list(pair.files.glob(f"output/0/{FINISHED}.*"))
+    kill(worker.pid)
+    until(lambda: ask(alice, "DELETE", f"{API}/workers/w")[0] in (200, 404))
+    assert unvisited == {("DELETE", "/workers/{name}")}
