@@ -17,3 +17,12 @@ def ask(rig, method, path, body=None, headers=None):
         connection.request(method, API + path, data, headers or {})
         answer = connection.getresponse()
         return answer.status, json.loads(answer.read())
+
+
+def get(rig, path):
+    """The status and the text of a route outside the API."""
+    with closing(HTTPConnection("taskyard")) as connection:
+        connection.sock = connect(rig.home.socket)
+        connection.request("GET", path)
+        answer = connection.getresponse()
+        return answer.status, answer.read().decode()

@@ -10,6 +10,7 @@ import pytest
 
 from taskyard.model.errors import Unavailable
 from tests.rig import kill, needs, until
+from tests.server.plain_http import get
 from tests.server.scripts import await_file
 
 UNSHARE = ["unshare", "--map-root-user", "--mount"]
@@ -71,6 +72,7 @@ def test_nothing_unsaved_is_acknowledged_and_work_resumes_unaided(rig, disk, kil
         disk.start_server()
     until(lambda: "cannot save" in (rig.client.status().problem or ""), "the server to say what is wrong")
     assert job.state == "running"
+    assert get(rig, "/healthz") == (503, "failing\n")
 
     (disk.path / "filler").unlink()
     assert job.wait(60) == "succeeded"

@@ -1,8 +1,10 @@
 """Where each task of a job stands, kept as runs of tasks that stand alike."""
 
 from bisect import bisect_left, bisect_right
+from collections.abc import Container
 
 from taskyard.model.records import Standing
+from taskyard.model.states import State
 
 Run = tuple[int, int, Standing]
 
@@ -33,6 +35,14 @@ class TaskMap:
         low, high = bisect_right(self._starts, start), bisect_left(self._starts, stop)
         edges = self._starts[low:high]
         return list(zip([start, *edges], [*edges, stop], self._standings[low - 1 : high], strict=True))
+
+    def start_of_last(self, count: int, states: Container[State]) -> int:
+        """Where the last `count` tasks in these states begin. It looks at no run before them."""
+        at, start = len(self._starts), self.size
+        while count > 0 and (at := at - 1) >= 0:
+            count -= start - self._starts[at] if self._standings[at].state in states else 0
+            start = self._starts[at]
+        return start
 
     def set(self, start: int, stop: int, standing: Standing) -> None:
         starts, standings = self._starts, self._standings

@@ -48,6 +48,9 @@ def _room(yard: Yard) -> Iterator[Metric]:
         yield _gauge(f"offered_{name}", f"{words} that the workers offer.", [], [((), ledger.totals()[at] / unit)])
         held = {queue: sum(ledger.shares.of_queue(each, queue).held[at] for each in (False, True)) for queue in queues}
         yield _gauge(f"held_{name}", f"{words} that tasks hold.", ["queue"], (((q,), held[q] / unit) for q in queues))
+    members = Counter(worker.record.belonging.pool for worker in ledger.workers.values() if worker.connected)
+    pools = (((pool,), members[pool]) for pool in yard.settings.pools)
+    yield _gauge("pool_workers", "A pool's workers that are attached.", ["pool"], pools)
     shares = (((name,), queue.weight / yard.settings.total_weight) for name, queue in queues.items())
     yield _gauge("queue_share_ratio", "The part of the cluster that a queue's weight gives it.", ["queue"], shares)
 

@@ -20,7 +20,7 @@ from taskyard.model.units import amount
 
 def why(yard: Yard, summary: api.JobSummary, span: Span | None) -> api.Why:
     job = yard.jobs.get(summary.id)
-    found = Explainer(yard).explain(job, [span or (0, job.tasks.size)]) if job else Explanation()
+    found = Explainer(yard).explain(job, [span or _unstarted(job)]) if job else Explanation()
     now = time.time()
     return api.Why(
         id=summary.id,
@@ -35,6 +35,12 @@ def why(yard: Yard, summary: api.JobSummary, span: Span | None) -> api.Why:
     )
 
 
+def _unstarted(job: Job) -> Span:
+    """Holds all that wait or are held, and not the runs that have ended before them, which may be very many."""
+    states = (State.WAITING, State.HELD)
+    return job.tasks.start_of_last(sum(job.counts.get(state, 0) for state in states), states), job.tasks.size
+
+
 def add_reasons(yard: Yard, summaries: list[api.JobSummary]) -> None:
     waiting = [each for each in summaries if State.WAITING in each.counts or State.HELD in each.counts]
     if not waiting:
@@ -42,7 +48,7 @@ def add_reasons(yard: Yard, summaries: list[api.JobSummary]) -> None:
     explainer = Explainer(yard)
     for summary in waiting:
         if job := yard.jobs.get(summary.id):
-            reasons = explainer.explain(job, [(0, job.tasks.size)]).reasons
+            reasons = explainer.explain(job, [_unstarted(job)]).reasons
             summary.reason = reasons[0].code if reasons else None
 
 

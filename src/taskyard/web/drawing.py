@@ -7,7 +7,7 @@ from taskyard.model.api import AttemptView, TaskView
 from taskyard.model.reports import Cell
 from taskyard.model.states import UNFINISHED, State
 
-_DONE_FIRST = [*(state for state in reversed(State) if state not in UNFINISHED), *(s for s in State if s in UNFINISHED)]
+_DONE_FIRST = [*(state for state in reversed(State) if state not in UNFINISHED), State.RUNNING]
 _NOTABLE_FIRST = [State.FAILED, State.TIMED_OUT, State.LOST, State.RUNNING, *State]
 _THINNEST = 0.6
 
@@ -24,6 +24,7 @@ def stretch(start: float, stop: float, whole: float) -> Stretch:
 
 
 def progress(counts: Mapping[State, int]) -> list[tuple[State, Stretch]]:
+    """Tasks that have not started leave the bar empty."""
     total, start, parts = sum(counts.values()), 0, []
     for state in filter(counts.get, _DONE_FIRST):
         parts.append((state, stretch(start, start + counts[state], total)))
