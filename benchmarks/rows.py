@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from benchmarks.calls import calls, map_memory, round_trip
+from benchmarks.crowd import crowd
 from benchmarks.measuring import Plan, Result, expect, medians, ms, timed, until
 from benchmarks.placement import placement
 from benchmarks.servers import TASKYARD, Server, running
@@ -175,5 +176,6 @@ def idle(plan: Plan) -> Iterator[Result]:
 
 
 ROWS: dict[str, Callable[[Plan], Iterator[Result]]] = {
-    row.__name__: row for row in (throughput, commands, array, waiting, idle, placement, calls, round_trip, map_memory)
+    row.__name__: row
+    for row in (throughput, commands, array, waiting, idle, placement, crowd, calls, round_trip, map_memory)
 }

@@ -21,7 +21,7 @@ def is_result(message):
 def is_ack_of_result(proxy):
     def matches(message):
         results = [report.number for report in proxy.seen if is_result(report)]
-        return isinstance(message, wire.Ack) and message.number in results
+        return isinstance(message, wire.Ack) and any(message.number >= number for number in results)
 
     return matches
 

@@ -185,7 +185,7 @@ def _account_for(yard: Yard, lane: Lane) -> None:
 
 def _check(yard: Yard, lane: Lane) -> None:
     """The limit, or what its tasks seem to take, may have changed with no word from its worker."""
-    if lane.backlog and lane.worker.connected and lane.worker.unread:  # the word may have come
+    if lane.backlog and lane.worker.connected and lane.worker.has_unread:  # the word may have come
         yard.timers.set(("backlog", lane.id), yard.now + 4 * _CHECK_SECONDS, partial(_check, yard, lane))
     elif lane.backlog:
         yard.changed_lanes[lane.id] = lane

@@ -65,7 +65,7 @@ class Worker:
     room: Room
     heard_at: float
     connected: bool = False
-    unread: int = 0  # its reports that wait for a busy server to take them in
+    has_unread: bool = False  # reports of it wait for a busy server to take them in
     leaving: bool = False
     ends_at: float | None = None  # known once it has attached
     load: Load | None = None

@@ -45,7 +45,7 @@ def join(yard: Yard, hello: Hello, welcome: Welcome, belonging: Belonging = ANYO
         # What this step had for the earlier link, such as an Ack, would mean something else on the new one.
         yard.effects.messages = [message for message in yard.effects.messages if message[0] != name]
     worker.connected, worker.leaving, worker.load, worker.heard_at = True, hello.leaving, hello.load, yard.now
-    worker.unread = 0
+    worker.has_unread = False
     worker.ends_at = yard.now + hello.life_left_seconds if record.life else None
     yard.ledger.add_worker(worker)
     yard.effects.changes.workers[name] = record
@@ -208,7 +208,7 @@ def disconnect(yard: Yard, worker: Worker) -> None:
 def watch_silence(yard: Yard, worker: Worker) -> None:
     if yard.ledger.workers.get(worker.name) is not worker:
         return
-    if worker.connected and worker.unread:
+    if worker.connected and worker.has_unread:
         worker.heard_at = yard.now
     unreachable_at = worker.heard_at + yard.settings.unreachable_after
     lost_at = worker.heard_at + yard.settings.lost_after

@@ -16,7 +16,7 @@ class Inbox:
 
     def __init__(self) -> None:
         self._others: list[Event] = []
-        self._from_workers: deque[tuple[Event, int]] = deque()
+        self._from_workers: deque[tuple[Event, Callable[[], int]]] = deque()
 
     def __bool__(self) -> bool:
         return bool(self._others or self._from_workers)
@@ -24,16 +24,16 @@ class Inbox:
     def add(self, event: Event) -> None:
         self._others.append(event)
 
-    def add_from_worker(self, handler: Callable[[], None], weight: int) -> None:
-        self._from_workers.append(((handler, None), weight))
+    def add_from_worker(self, handler: Callable[[], None], weigh: Callable[[], int]) -> None:
+        self._from_workers.append(((handler, None), weigh))
 
     def take(self) -> list[Event]:
         """For one turn."""
         events, left = [], _MOST_WEIGHT
         while self._from_workers and left > 0:
-            event, weight = self._from_workers.popleft()
+            event, weigh = self._from_workers.popleft()
             events.append(event)
-            left -= weight
+            left -= weigh()
         events += self._others[:_MOST_EVENTS]
         del self._others[:_MOST_EVENTS]
         return events

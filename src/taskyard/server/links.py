@@ -30,6 +30,7 @@ class Link:
         self._server, self._loop, self._socket = server, server.loop, socket
         self._outbox: asyncio.Queue[wire.Order | wire.Refusal | None] = asyncio.Queue()
         self._name = ""
+        self._reports: list[wire.Report] = []  # that wait for a turn
         self._credential = 0, ""  # of the job that was assigned last
 
     def send(self, message: wire.Order) -> None:
@@ -146,22 +147,34 @@ class Link:
         return worker if worker and worker.connected and self._loop.links.get(self._name) is self else None
 
     def _queue(self, report: wire.Report) -> None:
+        """Those that pile up while the server is busy share a turn, and so one Ack and one refill."""
         if worker := self._worker():
-            worker.unread += 1
-            self._loop.post_from_worker(partial(self._report, report), 1 + len(report.started) + len(report.ended))
+            if not self._reports:
+                self._loop.post_from_worker(self._take_in, self._weigh)
+            self._reports.append(report)
+            worker.has_unread = True
 
-    def _report(self, report: wire.Report) -> None:
+    def _weigh(self) -> int:
+        return sum(1 + len(report.started) + len(report.ended) for report in self._reports)
+
+    def _take_in(self) -> None:
+        reports, self._reports = self._reports, []
+        if worker := self._worker():
+            worker.has_unread = False
+            self._loop.yard.send(worker, wire.Ack(reports[-1].number))
+            for report in reports:
+                self._report(worker, report)
+
+    def _report(self, worker: Worker, report: wire.Report) -> None:
         yard = self._loop.yard
-        if (worker := self._worker()) is None:
+        if not worker.connected:  # it said in an earlier one that it has gone
             return
-        worker.unread -= 1
         for output in report.output:
             if assignment := attempts.find(yard, worker, output.key):
                 self._loop.batch.output.append(Arrival(assignment.lane.lot.job.id, assignment.number, output))
         for end in report.ended:
             if end.blobs:  # or a worker could gain a value by naming it
                 end.blobs = list(filter(is_result, end.blobs))
-        yard.send(worker, wire.Ack(report.number))
         membership.report(yard, worker, report)
 
     def _want_input(self, want: wire.WantInput) -> None:

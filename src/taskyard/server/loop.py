@@ -62,9 +62,9 @@ class CommitLoop:
         self._inbox.add((handler, None))
         self._woken.set()
 
-    def post_from_worker(self, handler: Callable[[], None], weight: int = 1) -> None:
-        """These keep their order, but others may pass them. `weight` is about how many attempts it concerns."""
-        self._inbox.add_from_worker(handler, weight)
+    def post_from_worker(self, handler: Callable[[], None], weigh: Callable[[], int] = lambda: 1) -> None:
+        """These keep their order, but others may pass them. `weigh` says about how many attempts it concerns."""
+        self._inbox.add_from_worker(handler, weigh)
         self._woken.set()
 
     def post_idly(self, handler: Callable[[], None]) -> None:
