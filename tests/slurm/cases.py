@@ -1,0 +1,155 @@
+"""What is run on both Slurm and Taskyard. Each case is a line for bash, in an empty folder.
+
+`vars` prints the SLURM_ variables. A case that is a pair has its script, `job.sh`, first.
+"""
+
+
+def script(*directives, body="vars", then="sbatch job.sh"):
+    return "\n".join(["#!/bin/bash", *directives, body, ""]), then
+
+
+def headed(*options, **more):
+    return script(*(f"#SBATCH {option}" for option in options), **more)
+
+
+_ASKS = "squeue -h -j $SLURM_JOB_ID -o '%j %l %m %C %D'"
+_ARRAY = "vars; echo $SLURM_ARRAY_TASK_ID"
+
+ALIKE = {
+    # Scripts
+    "no directives": script(),
+    "a typical head": headed(
+        "--job-name=fit          # name of the job",
+        "--nodes=1               # it's one node",
+        "--ntasks-per-node=1     # one task per node",
+        "--cpus-per-task=2",
+        "--hint=nomultithread    # physical cores",
+        "--time=01:30:00         # (HH:MM:SS)",
+        "--output=%x-%j.out",
+        "--error=%x-%j.err",
+        "--account=abc@cpu",
+        "--mail-type=END,FAIL",
+        "--mail-user=someone@example.org",
+        body=f"vars; {_ASKS}; echo oops >&2",
+    ),
+    "values after a space": headed("--job-name spaced", "--time 90", "--mem 2G", "--partition long", body=_ASKS),
+    "short options": headed(
+        "-J short", "-N 1", "-n 2", "-c 2", "-t 1-12:30", "-o o.%J", "-p long", body=f"vars; {_ASKS}"
+    ),
+    "short options, joined": headed("-Jjoined -n2 -t5:30", body=f"vars; {_ASKS}"),
+    "abbreviations": headed("--job=brief", "--part=long", "--out=brief.log"),
+    "quotes": headed('--job-name="two words"', "--output='a b#c.%j'", body="echo $SLURM_JOB_NAME"),
+    "a comment with no space": headed("-J one#two", body=_ASKS),
+    "escapes": headed(r'-J a\#b"c d"\"', body='echo "$SLURM_JOB_NAME"'),
+    "nothing is expanded": headed("-J $USER`id`", "-o $HOME.%x", body='echo "$SLURM_JOB_NAME"'),
+    "braces": headed("-J {job}{}", "-o {index}-{%j}-%x", "-a 1", body='echo "$@"', then="sbatch job.sh {} {index}"),
+    "tabs": script("#SBATCH\t-J\ttabbed\t", body=_ASKS),
+    "blank lines and comments between": script("", "# first", "#SBATCH -J a", "  # second", " ", "#SBATCH -c 2"),
+    "directives that are comments": script("##SBATCH -c 2", "# SBATCH -c 2", " #SBATCH -c 2", "true", "#SBATCH -c 2"),
+    "the last directive wins": headed("-J first", "-J second", body=_ASKS),
+    "the command line wins": headed("-J script", "-t 5", body=_ASKS, then="SBATCH_JOB_NAME=env sbatch -J typed job.sh"),
+    "the environment wins": headed("-t 5", body=_ASKS, then="SBATCH_TIMELIMIT=7 SBATCH_PARTITION=long sbatch job.sh"),
+    "arguments": script(body='printf "[%s]" "$@"', then="sbatch job.sh 'a b' -c 2 ''"),
+    "a script on stdin": headed("-c 2", "-J piped", then="sbatch < job.sh"),
+    "a script that is deleted": script(
+        body="echo kept", then="j=$(sbatch -H --parsable job.sh); rm job.sh; scontrol release $j"
+    ),
+    "another interpreter": ('#!/usr/bin/awk -f\n#SBATCH -J awk\nBEGIN { print "awk" }\n', "sbatch job.sh"),
+    "an option for the shell": ("#!/bin/sh -e\nfalse\necho on\n", "sbatch job.sh"),
+    "wrap": "sbatch --wrap 'vars; echo $0 | grep -c /'",
+    # Times and sizes
+    **{f"time {each}": headed(f"--time={each}", body=_ASKS) for each in ("0:10:0", "2:01", "2-3", "1-2:3:4", "0")},
+    **{
+        f"memory {each}": headed(f"--mem={each}", body=f"vars; {_ASKS}")
+        for each in ("1g", "1GB", "954M", "1500", "200001K")
+    },
+    "memory for each CPU": headed("--mem-per-cpu=200M", "-n 2", "-c 2"),
+    "a range of nodes": headed("--nodes=1-4", "--ntasks=1"),
+    "tasks for each node": headed("--ntasks-per-node=3"),
+    "this node": "sbatch -w $(sinfo -h -p long -o %N) --wrap 'scontrol show hostnames'",
+    # Arrays
+    "array a-b": headed("--array=0-2", body=_ARRAY),
+    "array a-b%n": headed("--array=1-3%2", "-o %A_%a.out", "-e %A_%a.err", body=_ARRAY),
+    "array a,b,c": headed("-a 9,1,4", "-o %3a.out", body=_ARRAY),
+    "array a-b:s%n": headed("--array=2-9:3%2", "-o %x.%j.out", body="vars | grep -v TASK_ID"),
+    "array with overlaps": headed("--array=1-2,2-3", body=_ARRAY),
+    "array with one failure": headed("--array=0-2", body="exit $((SLURM_ARRAY_TASK_ID % 2 * 7))"),
+    # Files
+    "every pattern": "sbatch -o '%A_%a_%j_%J_%N_%n_%s_%t_%u_%x_%%_%6j_%z' --wrap true",
+    "a backslash stops patterns": r"sbatch -o 'b\%j' --wrap true",
+    "stderr alone": "sbatch -e only.err --wrap 'echo out; echo err >&2'",
+    "no output": "sbatch -o /dev/null -e /dev/null --wrap 'echo out'",
+    "a file is emptied": "echo old > log; sbatch -o log --wrap 'echo new'",
+    "a file is appended to": "echo old > log; sbatch -o log --open-mode=append --wrap 'echo new; vars'",
+    "another directory": "mkdir sub; sbatch -D sub -o here.%j --wrap 'pwd; vars'",
+    # The environment
+    "export ALL and more": "A=1 B=2 sbatch --export=ALL,B=3,C=x=y --wrap 'echo $A $B $C'",
+    "export some": "A=1 B=2 sbatch --export=A,C=3 --wrap 'echo $A/$B/$C/$SLURM_EXPORT_ENV'",
+    "export NONE": "A=1 sbatch --export=NONE --wrap 'echo /$A/$SLURM_EXPORT_ENV'",
+    "an exported function": script(body="greet", then="greet() { echo hello; }; export -f greet; sbatch job.sh"),
+    # Endings
+    "a failure": "sbatch --wrap 'exit 3'",
+    "death by a signal": "sbatch --wrap 'kill -KILL $$'",
+    "wait": "sbatch --wait --wrap 'exit 5'",
+    "wait for an array": "sbatch -W -a 1-2 --wrap 'exit $SLURM_ARRAY_TASK_ID'",
+    "cancel while held": "scancel $(sbatch -H --parsable --wrap true)",
+    "cancel one member": "j=$(sbatch --parsable -a 1-2 -o none --wrap 'touch up$SLURM_ARRAY_TASK_ID; exec await go');"
+    " await up1; await up2; scancel ${j}_2; until squeue -h -j ${j}_2 -t CA | grep -q .; do sleep 0.5; done; touch go",
+    "cancel while running": "j=$(sbatch --parsable -o none --wrap 'touch up; exec sleep 300'); await up; scancel $j",
+    "signal the script": script(
+        body="trap 'echo got; exit 4' USR1; touch up; while :; do sleep 0.1; done",
+        then="j=$(sbatch --parsable job.sh); await up; scancel -b -s USR1 $j",
+    ),
+    "signal the step": script(
+        body="""srun bash -c "trap 'echo step; exit' USR1; touch up; while :; do read -t 0.1 <> <(:); done"; echo on""",
+        then="j=$(sbatch --parsable job.sh); await up; scancel -s USR1 $j",
+    ),
+    "no requeue": "sbatch --no-requeue -o none --wrap 'scontrol requeue $SLURM_JOB_ID || exit 6'",
+    # Dependencies
+    "afterok": "a=$(sbatch --parsable --wrap 'echo 1 > f'); sbatch -d afterok:$a --wrap 'cat f; vars'",
+    "afterany": "a=$(sbatch --parsable --wrap 'echo 1 > f; false'); sbatch --dependency=afterany:$a --wrap 'cat f'",
+    "afternotok": "a=$(sbatch --parsable --wrap 'echo 1 > f; false'); sbatch -d afternotok:$a --wrap 'cat f'",
+    "after": "a=$(sbatch --parsable --wrap 'await f'); sbatch -d after:$a --wrap 'touch f'",
+    "aftercorr": "a=$(sbatch --parsable -a 1-2 --wrap 'echo 1 > f$SLURM_ARRAY_TASK_ID');"
+    " sbatch -a 1-2 -d aftercorr:$a --wrap 'cat f$SLURM_ARRAY_TASK_ID'",
+    "singleton": 'for n in 1 2; do sbatch -J alone -d singleton --wrap "echo $n >> f; sleep 1; echo $n >> f"; done',
+    "never satisfied": "a=$(sbatch -H --parsable --wrap false);"
+    " sbatch --kill-on-invalid-dep=yes -d afterok:$a --wrap true; scontrol release $a",
+    # srun
+    "a step": headed("-c 2", body="srun -c 2 vars"),
+    "a step of several": headed("-n 3", body="srun -o task.%t.%s.%J vars; srun -l -n 2 echo hi | sort"),
+    "a step that fails": headed("-n 2", body="srun bash -c 'exit $((SLURM_PROCID + 2))' 2> /dev/null"),
+    "a step with no program": script(body="srun no-such-program 2> /dev/null"),
+    "a step that is too large": script(body="srun -n 2 true 2> /dev/null"),
+    "steps take turns": script(
+        body="for n in 1 2; do srun -Q sh -c 'echo in; sleep 1; echo out' 2> /dev/null & done; wait"
+    ),
+    "srun": "srun -J direct vars > out",
+    "srun with input": "echo hello | srun tr a-z A-Z > out",
+    "srun of several": "srun -n 2 -o %t.out vars",
+    "srun that fails": "srun sh -c 'exit 9'",
+    # Refused by both
+    "no #!": ("#SBATCH -J x\ntrue\n", "sbatch job.sh"),
+    "an empty script": ("", "sbatch job.sh"),
+    "a missing script": "sbatch missing.sh",
+    "an open quote": headed("-J 'x"),
+    "spaces around =": headed("--job-name = x"),
+    "wrap and a script": script(then="sbatch --wrap true job.sh"),
+    **{
+        f"bad {each}": f"sbatch {each} --wrap true"
+        for each in (
+            *("--no-such-option", "-t 1.5", "--mem=1.5G", "-c 0", "-a 5-1", "-p none", "-w none", "-C none"),
+            *("--signal=NONE", "-d afterok:", "--mem=1G --mem-per-cpu=1G"),
+        )
+    },
+}
+
+# By the words under which docs/slurm.md lists it: the case, and whether Slurm and Taskyard accept it.
+UNLIKE = {
+    "CRLF": (("\ufeff#!/bin/sh\r\n#SBATCH -H\r\ntrue\r\n", "sbatch job.sh"), False, True),
+    "several nodes": ("sbatch -H -N 2 --wrap true", True, False),
+    "more GPUs than any worker has": ("sbatch -H --gres=gpu:1 --wrap true", False, True),
+    "a job that does not exist": ("sbatch -H -d afterok:999999 --wrap true", True, False),
+    "#PBS": (("#!/bin/sh\n#PBS -N x\ntrue\n", "sbatch -H job.sh"), True, False),
+    "typographic": (headed("-H -J \u201cx\u201d"), True, False),
+}
