@@ -5,7 +5,9 @@ from pathlib import Path
 from psij import Job, JobAttributes, JobExecutor, JobSpec, JobState, ResourceSpecV1
 from psij.executors.batch.slurm import SlurmExecutorConfig
 
-config = SlurmExecutorConfig(work_directory=Path("psij").absolute(), queue_polling_interval=1, initial_queue_polling_delay=1)
+config = SlurmExecutorConfig(
+    work_directory=Path("psij").absolute(), queue_polling_interval=1, initial_queue_polling_delay=1
+)
 executor = JobExecutor.get_instance("slurm", config=config)
 
 
