@@ -1,6 +1,7 @@
 """Workflow tools as they come from PyPI. Each program in `tools/` checks its own results."""
 
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -38,20 +39,18 @@ def test_psij(python, lab):
     assert lab.client.job(int(python(TOOLS / "with_psij.py").stdout)).wait() == "cancelled"
 
 
-def snakemake(python, *words, **more):
-    quickly = ("--slurm-init-seconds-before-status-checks", 1, "--seconds-between-status-checks", 1)
-    options = ("--snakefile", TOOLS / "Snakefile", "--executor", "slurm", "--jobs", 4, "--scheduler", "greedy")
-    return python("-m", "snakemake", *words, *options, *quickly, **more)
+def test_snakemake(python, lab):
+    """All at once, since its plugin lets 40 seconds pass before it first looks."""
 
+    def snakemake(target, asking, status):
+        (folder := lab.dir / f"{target}-{asking}").mkdir()
+        options = ["--snakefile", TOOLS / "Snakefile", "--executor", "slurm", "--jobs", 4, "--scheduler", "greedy"]
+        options += ["--slurm-status-command", asking, "--slurm-init-seconds-before-status-checks", 4]
+        return python("-m", "snakemake", target, *options, cwd=folder, status=status)
 
-def test_snakemake_fans_out_and_joins(python, lab):
-    snakemake(python)
-    assert lab.rig.lines("all.txt") == ["1 2", "2 2"]
-    assert [job.state for job in lab.client.jobs()] == ["succeeded"] * 3
-
-
-@pytest.mark.parametrize("asking", ["sacct", "squeue"])
-def test_snakemake_reports_a_failing_rule(python, lab, asking):
-    done = snakemake(python, "broken", "--slurm-status-command", asking, status=1)
-    assert "SLURM-job '1' failed, SLURM status is: 'FAILED'" in done.stderr
-    assert not (lab.dir / "broken.txt").exists()
+    with ThreadPoolExecutor() as threads:
+        _, *failed = threads.map(snakemake, ["join", "broken", "broken"], ["sacct", "sacct", "squeue"], [0, 1, 1])
+    assert lab.rig.lines("join-sacct/all.txt") == ["1 2", "2 2"]
+    assert all("failed, SLURM status is: 'FAILED'" in done.stderr for done in failed)
+    assert not list(lab.dir.glob("*/broken.txt"))
+    assert sorted(job.state for job in lab.client.jobs()) == ["failed"] * 2 + ["succeeded"] * 3
