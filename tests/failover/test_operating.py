@@ -1,22 +1,27 @@
 """Running a server on PostgreSQL: its options, its password, and the loss of its database."""
 
+import os
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
+import taskyard
 from taskyard.client import connection
 from taskyard.model.errors import Unavailable
 from tests.failover.pair import status
 from tests.postgresql import PASSWORD
-from tests.rig import until
+from tests.rig import kill, until
 
 
 def test_a_home_moves_to_postgresql_and_back_while_a_task_runs(yard, postgresql):
     url = postgresql.new_database()
     job = yard.submit(["sh", "-c", r"printf 'a\0\377'; until [ -e gate ]; do sleep 0.1; done; printf b"])
     until(job.logs)
+    server = yard.server_pid
+    yard.cli("server", "restart", "--store", f"{url}/mistyped", status=2)
+    assert yard.server_pid == server
     yard.cli("server", "restart", "--store", url)
     (yard.dir / "gate").touch()
     assert (job.wait(60), job.logs()) == ("succeeded", b"a\0\xffb")
@@ -89,3 +94,17 @@ def test_a_standby_that_nobody_could_reach_or_that_lacks_the_files_says_so(pair,
     with pytest.raises(Unavailable, match="stands by"):
         pair.second.submit(["true"])
     assert "--files" in pair.second.cli("server", "restart", "--listen", "127.0.0.1:0", "--files", "none").stderr
+
+
+@pytest.mark.slow
+def test_without_the_leaders_files_a_call_fails_clearly_and_later_ones_work(pair):
+    first, second, large = pair.start_first().first, pair.second, os.urandom(2**21)
+    pair.start_second("--files", "none")
+    until(lambda: os.path.exists(first.home.file("servers")))
+    with taskyard.Executor(client=first.client) as executor:
+        stranded = executor.submit(len, large)
+        until(lambda: [job for job in first.client.jobs() if job.counts])
+        kill(first.server_pid)
+        second.add_worker("w", "--cpus", 1, "--gpus", "none")
+        assert "the same --files" in str(stranded.exception(60))
+        assert executor.submit(len, large).result(60) == len(large)

@@ -74,13 +74,19 @@ def _changes(given: dict[str, Any]) -> dict[str, Any]:
 
 
 def _check_store(url: str) -> None:
+    from taskyard.store.database import NO_DRIVER, DatabaseError
+
     if not url.startswith(("postgresql://", "postgres://")):
         raise BadInput("--store takes sqlite, or a URL like postgresql://USER@HOST:PORT/DATABASE.")
     try:
         from taskyard.store.driver import Database
     except ImportError:
-        raise BadInput("--store needs PostgreSQL's driver. Run `pip install 'taskyard[postgres]'`.") from None
-    Database(url)
+        raise BadInput(NO_DRIVER) from None
+    database = Database(url)
+    try:
+        database.connect().close()
+    except DatabaseError as error:
+        raise BadInput(database.explain(error)) from None
 
 
 def _whereabouts(home: Home) -> str:

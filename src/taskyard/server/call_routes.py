@@ -65,7 +65,8 @@ async def get_blob(call: Call, blob: str) -> Response:
     """A large value: for a user, one of their own; for a worker, one that its attempts need."""
     path = values.blob_path(call.loop.store, check_blob_name(blob))
     if not (await call.server.blobs.may_read(call.caller, blob) and path.exists()):
-        raise NotFound(f"there is no value {blob}. It was delivered or pruned, and so is not kept.")
+        unshared = " Or an earlier leader has it: give all servers the same --files." * call.loop.store.is_shared
+        raise NotFound(f"there is no value {blob}. It was delivered or pruned, and so is not kept.{unshared}")
     return FileResponse(path, media_type="application/octet-stream")
 
 

@@ -55,7 +55,7 @@ from taskyard.server.rules import Rule, let_in
 from taskyard.server.sessions import Leases, Session
 from taskyard.server.stdin import StdinRelay
 from taskyard.store import ownership, values
-from taskyard.store.database import Store, StoreFailure
+from taskyard.store.database import NO_DRIVER, Store, StoreFailure
 
 if TYPE_CHECKING:
     from taskyard.server.standby import Standby
@@ -94,8 +94,10 @@ def serve(home: Home, options: ServerOptions, on_listening: Callable[[], None] =
     with ExitStack() as stack:
         store: Store | None
         if options.store:
-            from taskyard.server.standby import Standby
-
+            try:
+                from taskyard.server.standby import Standby
+            except ImportError:
+                raise TaskyardError(NO_DRIVER) from None
             standby = stack.enter_context(closing(Standby(home, options, tcp)))
             store = standby.first_try(patient=options.systemd)  # at boot, the database may start later
         else:

@@ -21,7 +21,7 @@ from taskyard.server.listening import Listener
 from taskyard.server.process import Process
 from taskyard.server.roster import Roster
 from taskyard.server.routing import json_response
-from taskyard.store.database import DatabaseError, DatabaseLost, Store, StoreFailure
+from taskyard.store.database import DatabaseError, Store, StoreFailure
 from taskyard.store.election import Candidate
 
 log = logging.getLogger("taskyard")
@@ -68,11 +68,8 @@ class Standby:
             self._failure = self._explained(error)
 
     def _explained(self, error: BaseException) -> str:
-        database = self._candidate.database
-        if isinstance(error, DatabaseLost):
-            return f"cannot reach the database {database}: {error}.\nCheck that PostgreSQL runs, and check --store."
         if isinstance(error, DatabaseError):
-            return f"cannot use the database {database}: {error}.\nIt needs free disk, and a role that owns it."
+            return self._candidate.database.explain(error)
         return (
             f"cannot keep files: {error}.\nCheck that the folder of --files is mounted, and that you may write there."
         )
@@ -89,7 +86,7 @@ class Standby:
             if store := await asyncio.to_thread(self._try_to_lead):
                 return store
             if said != (news := f"standing by{f'; {self.problem}' if self.problem else ''}"):
-                log.warning("%s", said := news)
+                log.log(logging.WARNING if self.problem else logging.INFO, "%s", said := news)
         return None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

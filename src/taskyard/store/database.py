@@ -16,6 +16,7 @@ from taskyard.model.errors import TaskyardError
 
 T = TypeVar("T")
 Values = Sequence[Any] | Mapping[str, Any]
+NO_DRIVER = "a store in PostgreSQL needs its driver. Run `pip install 'taskyard[postgres]'`."
 
 
 class DatabaseError(Exception):

@@ -84,6 +84,11 @@ class Database:
     def __str__(self) -> str:
         return self._shown
 
+    def explain(self, error: DatabaseError) -> str:
+        if isinstance(error, DatabaseLost):
+            return f"cannot reach the database {self}: {error}.\nCheck that PostgreSQL runs, and check --store."
+        return f"cannot use the database {self}: {error}.\nIt needs free disk, and a role that owns it."
+
     def connect(self, on_loss: Callable[[DatabaseLost], None] = lambda error: None) -> "PostgresConnection":
         try:
             raw = psycopg.connect(

@@ -23,11 +23,10 @@ from taskyard.store.database import Connection, fact
 
 
 def snapshot(db: Connection) -> Snapshot:
-    ids = [job for (job,) in db.execute("SELECT id FROM jobs WHERE open = 1 ORDER BY id")]
     unstarted = db.execute("SELECT id, submitted_at FROM jobs WHERE open = 1 AND started_at IS NULL").fetchall()
     now = time.time()
     return Snapshot(
-        jobs=[job_record(db, job) for job in ids],
+        jobs=_open_jobs(db),
         lanes=[json.decode(row, type=LaneRecord) for (row,) in db.execute("SELECT record FROM lanes ORDER BY id")],
         workers=[json.decode(row, type=WorkerRecord) for (row,) in db.execute("SELECT record FROM workers ORDER BY 1")],
         members=[json.decode(row, type=Member) for (row,) in db.execute("SELECT record FROM members ORDER BY name")],
@@ -37,6 +36,20 @@ def snapshot(db: Connection) -> Snapshot:
         lessons=fact(db, "lessons", Lessons) or Lessons(),
         waited_seconds={job: now - submitted_at for job, submitted_at in unstarted},
     )
+
+
+def _open_jobs(db: Connection) -> list[JobRecord]:
+    """In three queries and not three for each job, which over a network would hold up a takeover."""
+    of_open = "WHERE job IN (SELECT id FROM jobs WHERE open = 1) ORDER BY job"
+    plans = db.scan(f"SELECT job, plan FROM plans {of_open}")
+    jobs = {job: JobRecord(json.decode(text, type=Plan), [], []) for job, text in plans}
+    for job, position, standing in db.scan(f"SELECT job, position, standing FROM tasks {of_open}, position"):
+        jobs[job].runs.append((position, json.decode(standing, type=Standing)))
+    for job, parent, kind, position, verdict in db.scan(
+        f"SELECT job, parent, kind, position, verdict FROM needs {of_open}, parent, kind, position"
+    ):
+        jobs[job].needs.append(Need(job, parent, kind, position, Verdict(verdict)))
+    return list(jobs.values())
 
 
 def plan(db: Connection, job: int) -> Plan:
