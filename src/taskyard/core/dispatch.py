@@ -94,9 +94,9 @@ class Pass:
     def run(self, budget: int) -> int:
         yard, round_waits, round_changed = self._yard, False, False
         yard.claim_refused = False
-        if not _has_any_room(yard):
-            return budget
         most_cpus = _most_free_cpus(yard)
+        if not _has_any_room(yard) or not yard.order.has_head_within(most_cpus):
+            return budget
         for lot in yard.order.heads():
             if lot.shape.cpus > most_cpus:
                 self._blocked.append(lot)
@@ -231,8 +231,9 @@ class Pass:
     def allows(self, lot: Lot, shape: Shape, places: list[Place]) -> bool:
         """Whether no end of life, cap or reservation keeps the lot from these places."""
         yard = self._yard
-        if not all(lifetime.lasts(yard, place.worker, lot) for place in places):
-            return False
+        for place in places:
+            if not lifetime.lasts(yard, place.worker, lot):
+                return False
         if shape.gpu_mem_bytes:  # what it costs is known only with the devices
             gpus = sum(share for place in places for _, share in place.gpus)
             if queues.cap_passed(yard, shape, lot.job.plan.user, shape.cpus * len(places), gpus):
@@ -275,7 +276,7 @@ class Pass:
             self._set_reservation(None)
             self.must_repeat = True  # those that it kept from reserving get their turn
         elif self._reserved and not lot.shape.preemptible and any(map(self._reserved.claim.touches, places)):
-            self._set_reservation(reservation.standing(yard))
+            self._set_reservation(reservation.after_start(yard, self._reserved, lot))
 
 
 def place_on(yard: Yard, worker: Worker, shape: Shape) -> Place:

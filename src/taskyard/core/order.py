@@ -5,11 +5,12 @@ Under `fifo` and `shortest` the users of a queue are merged by their tasks' turn
 Lots that can run in the same places stand in one line, and only the head of each line is tried.
 """
 
+from bisect import bisect_left, bisect_right, insort
 from collections.abc import Callable, Iterator
 from heapq import heapify, heappop, heapreplace
 from operator import attrgetter
 
-from sortedcontainers import SortedDict, SortedKeyList
+from sortedcontainers import SortedKeyList
 
 from taskyard.core.job import Job, Lot, Rank, Turn
 from taskyard.core.ledger import Ledger
@@ -29,11 +30,14 @@ class _Account:
 
     def __init__(self) -> None:
         self.lines: dict[LineKey, SortedKeyList[Lot, Rank]] = {}
-        self.heads: SortedDict[Turn, Lot] = SortedDict()  # of the lines that are not parked
+        self.heads: list[Lot] = []  # of the lines that are not parked, by their turns
 
     def head_from(self, turn: Turn, *, inclusive: bool) -> Lot | None:
-        at = self.heads.bisect_left(turn) if inclusive else self.heads.bisect_right(turn)
-        return self.heads.peekitem(at)[1] if at < len(self.heads) else None
+        at = (bisect_left if inclusive else bisect_right)(self.heads, turn, key=_TURN)
+        return self.heads[at] if at < len(self.heads) else None
+
+    def unseat(self, head: Lot) -> None:
+        del self.heads[bisect_left(self.heads, head.turn, key=_TURN)]
 
 
 class Order:
@@ -64,7 +68,7 @@ class Order:
         after = line[0] if line else None
         if before is not after and not parked:
             if before:
-                del account.heads[before.turn]
+                account.unseat(before)
                 self.fresh.pop(before, None)
             if after:
                 self._seat(account, after)
@@ -78,7 +82,7 @@ class Order:
 
     def _seat(self, account: _Account, head: Lot) -> None:
         head.turn = self.turn_of(head)
-        account.heads[head.turn] = head
+        insort(account.heads, head, key=_TURN)
 
     def turn_of(self, lot: Lot) -> Turn:
         """Within a line it rises with the rank, since those lots are alike in size and in predicted time."""
@@ -107,10 +111,9 @@ class Order:
         everyone, self._turns_are_for = basis != self._turns_are_for, basis
         for (_, _, user), account in self._accounts.items() if everyone or self._outdated else ():
             if everyone or user in self._outdated:
-                heads = list(account.heads.values())
-                account.heads.clear()
-                for head in heads:
-                    self._seat(account, head)
+                for head in account.heads:
+                    head.turn = self.turn_of(head)
+                account.heads.sort(key=_TURN)
         self._outdated.clear()
 
     def head_of(self, lot: Lot) -> Lot:
@@ -120,19 +123,22 @@ class Order:
     def park(self, head: Lot) -> None:
         owner, key = _keys(head)
         self._parked[owner, key] = None
-        del self._accounts[owner].heads[head.turn]
+        self._accounts[owner].unseat(head)
 
     def unpark_all(self) -> None:
         for owner, key in self._parked:
             self._seat(self._accounts[owner], self._accounts[owner].lines[key][0])
         self._parked.clear()
 
+    def has_head_within(self, cpus: float) -> bool:
+        return any(head.shape.cpus <= cpus for account in self._accounts.values() for head in account.heads)
+
     def heads(self) -> Iterator[Lot]:
         """In order, firm work first. A head whose turn charged a slot keeps its place; any other is passed."""
         self._refresh()
         for preemptible in (False, True) if self.out_of_turn else (False,):
             accounts = [(key, each) for key, each in self._accounts.items() if key[0] == preemptible and each.heads]
-            firsts = [(key, account.heads.peekitem(0)[1]) for key, account in accounts]
+            firsts = [(key, account.heads[0]) for key, account in accounts]
             yield from self._alone(*firsts[0]) if len(firsts) == 1 else self._in_turns(firsts)
 
     def _alone(self, owner: AccountKey, lot: Lot | None) -> Iterator[Lot]:
@@ -194,13 +200,13 @@ class Order:
         ours, its_turn = _keys(lot)[0], self.turn_of(lot)
         for owner, account in self._accounts.items():
             if owner == ours:
-                yield from map(account.heads.__getitem__, account.heads.irange(None, its_turn, (True, False)))
+                yield from account.heads[: bisect_left(account.heads, its_turn, key=_TURN)]
             elif owner[0] != ours[0]:
-                yield from account.heads.values() if ours[0] else ()
+                yield from account.heads if ours[0] else ()
             else:
                 turn = self.user_turn if owner[1] == ours[1] else self.queue_turn
                 own_turn = turn(lot, slot)
-                yield from (head for head in account.heads.values() if turn(head) < own_turn)
+                yield from (head for head in account.heads if turn(head) < own_turn)
 
 
 def _tier(lot: Lot) -> int:

@@ -6,7 +6,10 @@ Others start in that room only if they cannot delay it: they end in time, use wh
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
+from operator import attrgetter
 from typing import Literal
+
+import msgspec
 
 from taskyard.core import admission, demand, lifetime, queues
 from taskyard.core.job import Lot
@@ -21,17 +24,12 @@ _REVIEW_SECONDS_FOR_EACH_WORKER = 0.01
 _FIRST_LOOK = 64  # a new claim looks at this many workers, and only one that lasts until its review at all
 
 
-@dataclass(slots=True)
-class Slot:
+class Slot(msgspec.Struct, gc=False):
     lane: Lane
     end: float
     basis: Literal["limit", "estimate", "guess"]
     passer: bool  # it was let in under the reservation
-
-    @property
-    def is_counted_on(self) -> bool:
-        """Whether it may be expected to end. A passer that has only just begun would be guessed to end at once."""
-        return not (self.passer and self.basis == "guess")
+    is_doubtful: bool = False  # a passer that has only just begun would be guessed to end at once
 
 
 @dataclass(slots=True)
@@ -73,6 +71,14 @@ def standing(yard: Yard) -> Reservation | None:
     if best:
         best.claim.moves = claim.moves + (best.claim.workers != claim.workers)
     return best
+
+
+def after_start(yard: Yard, reserved: Reservation, lot: Lot) -> Reservation | None:
+    """Of a task in its room. One whose limit has it gone in time leaves the forecast as it is."""
+    limit = lot.terms.time_limit_seconds
+    is_gone_in_time = reserved.is_certain and limit and yard.now + limit <= reserved.deadline
+    is_same = is_gone_in_time and yard.settings.sharing != "strict" and may_reserve(yard, reserved.claim.lot)
+    return reserved if is_same and not yard.contexts else standing(yard)
 
 
 def first_of(yard: Yard, blocked: Iterable[Lot]) -> Reservation | None:
@@ -124,8 +130,8 @@ def forecast(yard: Yard, claim: Claim) -> Reservation | None:
         return None
     start, last, slots, then = freed
     # A passer that may overrun opens no window for others, or each overrun would open the next, for ever.
-    window_end = max((slot.end for slot in slots if not slot.passer or slot.basis == "limit"), default=yard.now)
-    is_certain = len(claim.workers) == len(suitable) and all(slot.basis == "limit" for slot in slots)
+    window_end = max([slot.end for slot in slots if not slot.passer or slot.basis == "limit"], default=yard.now)
+    is_certain = len(claim.workers) == len(suitable) and {slot.basis for slot in slots} <= {"limit"}
     return Reservation(claim, shape, start, last, min(start, window_end), then, is_certain)
 
 
@@ -138,11 +144,11 @@ def _free(
     then = Sketch(yard.ledger, yard.settings, firm=True)
     lanes = dict.fromkeys(lane for worker in workers for lane in yard.ledger.lanes_in_the_way(worker))
     slots = [slot for lane in lanes for slot in _slots(yard, lane, passed_by)]
-    slots.sort(key=lambda slot: (not slot.is_counted_on, slot.end))
+    slots.sort(key=attrgetter("is_doubtful", "end"))
     lacking = [worker for worker in workers if not then.place(worker, shape)]
     fits, last = not lacking and then.all_fit(workers, shape), None
     for slot in slots:
-        if fits and not (last and slot.is_counted_on and slot.end <= last.end):
+        if fits and (last is None or slot.is_doubtful or slot.end > last.end):
             break
         then.charge(slot.lane.shape, slot.lane, -1)
         last = slot if last is None or slot.end > last.end else last
@@ -154,18 +160,18 @@ def _free(
 
 def _slots(yard: Yard, lane: Lane, passed_by: set[Key]) -> Iterator[Slot]:
     """Without a limit or an estimate, or past the estimate, a task is expected to take as long again."""
-    is_deployed = lane.lot.job.plan.replicas and lane.lot.job.plan.replicas.pinned
-    if lane.written_off or lane.lot.shape.preemptible or is_deployed:
+    lot, running, replicas = lane.lot, lane.running, lane.lot.job.plan.replicas
+    if lane.written_off or lot.shape.preemptible or (replicas and replicas.pinned):
         return
-    limit, estimate, now = lane.lot.terms.time_limit_seconds, lane.lot.job.estimate_seconds, yard.now
-    for key in islice(lane.attempt_keys(), lane.slots):
-        began, passer = lane.running.get(key, lane.active_at), key in passed_by
+    limit, estimate, now = lot.terms.time_limit_seconds, lot.job.estimate_seconds, yard.now
+    for key in running if len(running) == lane.attempts == lane.slots else islice(lane.attempt_keys(), lane.slots):
+        began, passer = running.get(key, lane.active_at), key in passed_by
         if limit:
-            yield Slot(lane, max(began + limit, now), "limit", passer)
+            yield Slot(lane, began + limit if began + limit > now else now, "limit", passer)
         elif estimate is not None and began + estimate >= now:
             yield Slot(lane, began + estimate, "estimate", passer)
         else:
-            yield Slot(lane, 2 * now - began, "guess", passer)
+            yield Slot(lane, 2 * now - began, "guess", passer, is_doubtful=passer)
 
 
 def allows(yard: Yard, reservation: Reservation, lot: Lot, shape: Shape, places: list[Place]) -> bool:
