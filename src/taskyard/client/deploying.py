@@ -58,9 +58,9 @@ def undeploy(client: "Client", context: object) -> None:
 def _deployed(client: "Client", context: contexts.ContextRef) -> int:
     """The id of its job."""
     wanted = _key(contexts.replica_spec([context])[0])
-    client.status()  # which starts the local server
+    user = client.identity().user  # which starts the local server
     for view in client.contexts():
-        if view.deployed and _key(client.show(view.id, tasks=0).spec) == wanted:
+        if view.deployed and view.user == user and _key(client.show(view.id, tasks=0).spec) == wanted:
             return view.id
     raise NotFound(
         f"context {context.name} is not deployed with this code, directory and environment. "

@@ -1,0 +1,265 @@
+"""Every route and every message type, tried by everyone who must not get at what is alice's.
+
+What is open to more than owners and admins is listed here, apart from the server's own rules. So a new route fails
+until it has a rule, and one that is open to all users fails until it is named below.
+"""
+
+import base64
+import hashlib
+import re
+from contextlib import ExitStack
+from types import SimpleNamespace
+from typing import get_args
+from unittest.mock import MagicMock
+
+import pytest
+from starlette.routing import WebSocketRoute
+from websockets.exceptions import InvalidStatus
+
+from taskyard.model import api, calls, wire
+from taskyard.model.endpoint import parse_endpoint
+from taskyard.model.protocol import API, SESSION_PATH, WORKER_PATH
+from taskyard.model.spec import JobSpec
+from taskyard.model.states import Cause
+from taskyard.pickling import RESULT_PREFIX
+from taskyard.server.main import OPERATIONS, application
+from tests.access.peers import ask, hello, orders_until, receive, send, websocket, with_token
+from tests.access.site import Site
+from tests.rig import Rig, until
+
+SECRET = "hunter2"
+CONTENT = f"{SECRET} in a blob".encode()
+BLOB = hashlib.sha256(CONTENT).hexdigest()
+COMMAND, CALLS, CONTEXT = 1, 2, 3  # alice's jobs
+
+FOR_ANY_TOKEN = {"GET /server", "GET /identity", "GET /openapi.json"}
+FOR_ANY_USER = FOR_ANY_TOKEN | {
+    *("POST /jobs", "GET /jobs", "GET /jobs/{id}", "GET /jobs/{id}/why", "GET /jobs/{ids}/progress"),
+    *("GET /workers", "GET /queues", "GET /contexts", "PUT /blobs/{blob}"),
+}
+SOCKETS = {WORKER_PATH, SESSION_PATH}
+
+
+def label(operation):
+    return f"{operation.method} {operation.path.removeprefix(API)}"
+
+
+every_route = pytest.mark.parametrize("operation", OPERATIONS, ids=label)
+
+
+def python_job(**python):
+    return JobSpec(python=calls.PythonSpec(executable=f"/{SECRET}/python", version="3.11", **python))
+
+
+def take_a_task(link, name):
+    send(link, hello(name))
+    return orders_until(link, wire.Assign)[-1]
+
+
+@pytest.fixture(scope="module")
+def scene(tmp_path_factory):
+    """Alice has a command that runs on her worker `hers`, with input and output; calls; and a context."""
+    with ExitStack() as stack:
+        stack.callback((rig := Rig(tmp_path_factory.mktemp("walk"))).close)
+        stack.callback((site := Site(rig).start(unreachable_after="1h", lost_after="2h")).close)
+        alice, bob = site.user("alice"), site.user("bob")
+        hers = stack.enter_context(websocket(alice.client.endpoint, WORKER_PATH))
+        spec = JobSpec(command=["echo", SECRET, "{}"], each=[SECRET], env={"K": SECRET}, cwd=f"/{SECRET}", stdin=True)
+        alice.client.submit_spec(spec)
+        alice.client.send_input(COMMAND, api.InputChunk(offset=0, data=SECRET.encode()))
+        key = take_a_task(hers, "hers").id, 0
+        send(hers, wire.Report(1, [wire.Started(key, 1.0)], [wire.Output(key, wire.STDOUT, 0, SECRET.encode())]))
+        orders_until(hers, wire.Ack)
+
+        assert ask(alice.client.endpoint, "PUT", f"{API}/blobs/{BLOB}", CONTENT)[0] == 200
+        alice.client.submit_spec(python_job(detach=True))
+        alice.client.submit_spec(python_job(replicas=calls.ReplicaSpec(key=BLOB, load=BLOB, keep="1h")))
+        session = stack.enter_context(websocket(alice.client.endpoint, SESSION_PATH))
+        send(session, calls.Attach(CALLS))
+        send(session, calls.Append(CALLS, 0, [SECRET.encode()], [BLOB]))
+        assert receive(session, calls.ToClient) == calls.Appended(CALLS, 1)
+        orders_until(hers, wire.Assign)
+
+        his = stack.enter_context(websocket(bob.client.endpoint, WORKER_PATH))
+        bob.client.submit(["true"])
+        credential = parse_endpoint(take_a_task(his, "his").credential).token
+        revoked = parse_endpoint(site.token("old", "admin"))
+        assert ask(revoked, "GET", f"{API}/tokens")[0] == 200
+        site.client.revoke_token("old")
+        strangers = {
+            "no token": with_token(alice.join, ""),
+            "a revoked token": revoked,
+            "a made-up token": with_token(alice.join, "0" * 48),
+            "a forged credential": with_token(alice.join, f"{COMMAND}.{credential.partition('.')[2]}"),
+        }
+        workers = {
+            "a machine's token": parse_endpoint(site.token("box", "worker")),
+            "a worker token of alice's": parse_endpoint(site.token("alice-box", "worker", "alice")),
+        }
+        users = {"bob": bob.client.endpoint, "bob's task": with_token(alice.join, credential)}
+        yield SimpleNamespace(site=site, alice=alice, key=key, strangers=strangers, workers=workers, users=users)
+        assert "Traceback" not in rig.logs()
+
+
+@pytest.fixture(autouse=True)
+def _nothing_of_alices_changes(scene):
+    def state():
+        client = scene.alice.client
+        jobs = [client.show(job, env=True) for job in (COMMAND, CALLS, CONTEXT)]
+        tokens = scene.site.client.tokens()
+        return jobs, client.job(COMMAND).logs(), client.contexts(), scene.site.rig.worker("hers"), tokens
+
+    before = state()
+    assert before[1] == SECRET.encode()
+    yield
+    assert state() == before
+
+
+def attempt(endpoint, operation, query=""):
+    job = CONTEXT if "/contexts/" in operation.path else CALLS if operation.path.endswith("/results") else COMMAND
+    values = {"id": job, "ids": job, "blob": BLOB, "name": "hers", "token": "alice"}
+    path = re.sub(r"{(\w+)}", lambda found: str(values.get(found[1], "x")), operation.path)
+    bodies = {"POST /jobs": {"command": ["true"], "hold": True}, "PUT /blobs/{blob}": b"other content"}
+    return ask(endpoint, operation.method, path + query, bodies.get(label(operation)))
+
+
+def has_secret(body):
+    return SECRET.encode() in body or base64.b64encode(SECRET.encode()) in body
+
+
+def test_every_route_has_a_rule_and_is_walked():
+    assert [label(operation) for operation in OPERATIONS if operation.rule is None] == []
+    assert FOR_ANY_USER - set(map(label, OPERATIONS)) == set()
+    routes = application(MagicMock()).routes
+    assert {route.path for route in routes if isinstance(route, WebSocketRoute)} == SOCKETS
+    assert {route.path for route in routes} - SOCKETS == {operation.path for operation in OPERATIONS}
+
+
+@every_route
+def test_a_route_refuses_all_without_a_valid_token(scene, operation):
+    for who, endpoint in scene.strangers.items():
+        status, body = attempt(endpoint, operation)
+        assert status == 401, who
+        assert b"token" in body
+
+
+@every_route
+def test_a_route_gives_a_workers_token_nothing(scene, operation):
+    expected = 200 if label(operation) in FOR_ANY_TOKEN else 404 if label(operation) == "GET /blobs/{blob}" else 403
+    for who, endpoint in scene.workers.items():
+        status, body = attempt(endpoint, operation)
+        assert (status, has_secret(body)) == (expected, False), who
+
+
+@every_route
+def test_a_route_gives_another_user_only_what_is_public(scene, operation):
+    special = {"GET /blobs/{blob}": 404, "PUT /blobs/{blob}": 400}  # as if it were not there; not what it is named
+    expected = special.get(label(operation), 200 if label(operation) in FOR_ANY_USER else 403)
+    for who, endpoint in scene.users.items():
+        status, body = attempt(endpoint, operation)
+        assert (status, has_secret(body)) == (expected, False), who
+
+
+@every_route
+def test_a_route_lets_in_the_owner_or_else_an_admin(scene, operation):
+    """A request that is let in gets as far as its unknown field, and so changes nothing."""
+    is_hers = label(operation) in FOR_ANY_USER or re.search(r"{(ids?|blob)}|/workers/{name}", operation.path)
+    assert attempt(scene.alice.client.endpoint, operation, "?unknown=1")[0] == (400 if is_hers else 403)
+    assert attempt(scene.site.client.endpoint, operation, "?unknown=1")[0] == 400
+
+
+@pytest.mark.parametrize("path", ["/jobs/1", "/jobs/1?env=true", "/jobs/1/output", "/jobs/2", f"/blobs/{BLOB}"])
+def test_the_owner_and_admins_do_see_the_secrets(scene, path):
+    for client in (scene.alice.client, scene.site.client):
+        assert has_secret(ask(client.endpoint, "GET", API + path)[1])
+
+
+@pytest.mark.parametrize("request_line", ["GET /jobs/1?env=true", "POST /jobs/1-99/cancel", "POST /jobs/last,1.0/hold"])
+def test_other_ways_to_name_her_job_are_refused(scene, request_line):
+    method, path = request_line.split()
+    status, body = ask(scene.users["bob"], method, API + path)
+    assert (status, b"belongs to alice" in body) == (403, True)
+
+
+def test_another_user_cannot_use_her_context_or_its_code(scene):
+    bob = scene.users["bob"]
+    python = {"executable": "python", "version": "3.11"}
+    assert ask(bob, "POST", f"{API}/jobs", {"python": python | {"context": CONTEXT}})[0] == 403
+    assert ask(bob, "POST", f"{API}/jobs", {"python": python | {"replicas": {"key": BLOB, "load": BLOB}}})[0] == 404
+    assert ask(bob, "POST", f"{API}/contexts/{CONTEXT}/deploy", {"replicas": 0})[0] == 403
+
+
+def refusal_of(endpoint, path):
+    with pytest.raises(InvalidStatus) as refused, websocket(endpoint, path):
+        pass
+    return refused.value.response.status_code
+
+
+@pytest.mark.parametrize("path", sorted(SOCKETS))
+def test_no_message_can_be_sent_without_a_valid_token(scene, path):
+    assert {refusal_of(endpoint, path) for endpoint in scene.strangers.values()} == {401}
+
+
+def test_a_worker_opens_no_session_and_a_task_attaches_no_worker(scene):
+    assert {refusal_of(endpoint, SESSION_PATH) for endpoint in scene.workers.values()} == {403}
+    assert refusal_of(scene.users["bob's task"], WORKER_PATH) == 403
+
+
+@pytest.mark.parametrize("kind", get_args(calls.FromClient))
+def test_a_session_takes_no_message_about_another_users_job(scene, kind):
+    fields = {calls.Attach: (), calls.Close: (), calls.Append: (1, [b"x"]), calls.Delivered: (99,)}[kind]
+    for endpoint in scene.users.values():
+        with websocket(endpoint, SESSION_PATH) as session:
+            for job in (CALLS, CONTEXT):
+                send(session, kind(job, *fields))
+                answer = receive(session, calls.ToClient)
+                assert (type(answer), answer.job, "belongs to alice" in answer.error) == (calls.Closed, job, True)
+
+
+@pytest.mark.parametrize("kind", get_args(wire.FromWorker))
+def test_a_link_takes_no_message_about_another_workers_attempt(scene, kind):
+    key = scene.key
+    end = wire.Ended(key, Cause.EXITED, 1.0, 2.0, 0)
+    for number, endpoint in enumerate([*scene.workers.values(), scene.users["bob"]]):
+        name = f"{kind.__name__}-{number}"
+        messages = {
+            wire.Hello: [hello(name, running=[wire.Started(key, 1.0)], ended=[key])],
+            wire.Report: [
+                hello(name),
+                wire.Report(1, [wire.Started(key, 5.0)], [wire.Output(key, wire.STDOUT, len(SECRET), b"lies")], [end]),
+                wire.Report(2, returned=[(key[0], [(0, 1)])]),
+            ],
+            wire.WantInput: [hello(name), wire.WantInput(key, 0), wire.WantInput(key, 0, typed=True)],
+        }[kind]
+        with websocket(endpoint, WORKER_PATH) as link:
+            for message in messages:
+                send(link, message)
+            orders = []
+            for report in (wire.Report(8), wire.Report(9, gone=True)):  # input would be sent between the two
+                send(link, report)
+                while wire.Ack(report.number) not in orders:
+                    orders += orders_until(link, wire.Ack)
+        assert not [order for order in orders if isinstance(order, wire.Input | wire.Assign)]
+
+
+@pytest.mark.parametrize("who", ["bob", "a machine's token"])
+def test_her_workers_name_cannot_be_taken_even_with_its_journal_id(scene, who):
+    with websocket((scene.users | scene.workers)[who], WORKER_PATH) as link:
+        send(link, hello("hers"))
+        assert "belongs to a worker of alice" in receive(link, wire.Order).error
+
+
+def test_naming_her_value_in_a_call_or_a_result_does_not_get_it(scene):
+    bob = scene.users["bob"]
+    python = {"executable": "python", "version": "3.11", "detach": True}
+    job = int(re.search(rb"\d+", ask(bob, "POST", f"{API}/jobs", {"python": python, "on": ["thief"]})[1])[0])
+    with websocket(bob, SESSION_PATH) as session:
+        send(session, calls.Append(job, 0, [b"x"], [BLOB]))
+        assert list(session) == []
+    with websocket(bob, SESSION_PATH) as session, websocket(bob, WORKER_PATH) as link:
+        send(session, calls.Append(job, 0, [b"x"], [], [BLOB]))
+        key, own = (take_a_task(link, "thief").id, 0), RESULT_PREFIX.ljust(64, "1")
+        assert ask(bob, "PUT", f"{API}/blobs/{own}", b"mine")[0] == 200
+        send(link, wire.Report(1, ended=[wire.Ended(key, Cause.EXITED, 1.0, 2.0, 0, values=[b"v"], blobs=[BLOB, own])]))
+        until(lambda: ask(bob, "GET", f"{API}/blobs/{own}") == (200, b"mine"), "his own result")
+    assert ask(bob, "GET", f"{API}/blobs/{BLOB}")[0] == 404
