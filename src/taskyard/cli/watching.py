@@ -117,9 +117,6 @@ def _facts(job: JobView) -> Iterator[tuple[str, str]]:
     if job.pruned:
         yield "pruned", "its tasks, environment and output have been deleted"
     yield from spec_facts(job)
-    elif job.asks:  # another user's
-        yield "each task", describe_asks(job.asks, None)
-        yield "queue", job.queue
     for need in job.dependencies[:20]:
         task = "" if need.index is None else f".{need.index}"
         yield need.kind, f"job {need.job}{task} ({need.state}{', pruned' * need.pruned})"
