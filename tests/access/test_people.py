@@ -45,7 +45,7 @@ def test_others_see_a_jobs_name_size_and_state_and_no_more(site):
     waited = bob.cli("wait", job, status=1)
     assert "error" not in waited.stderr
     assert "private" not in shown + bob.cli("ls").stdout + waited.stdout + waited.stderr
-    assert bob.cli("logs", job, status=1).stderr == "error: job 1 belongs to alice. Ask them, or an admin.\n"
+    assert bob.cli("logs", job, status=1).stderr.endswith("error: job 1 belongs to alice. Ask them, or an admin.\n")
 
 
 @pytest.mark.slow

@@ -36,8 +36,10 @@ FOR_ANY_TOKEN = {"GET /server", "GET /identity", "GET /openapi.json"}
 FOR_ANY_USER = FOR_ANY_TOKEN | {
     *("POST /jobs", "GET /jobs", "GET /jobs/{id}", "GET /jobs/{id}/why", "GET /jobs/{ids}/progress"),
     *("GET /workers", "GET /queues", "GET /contexts", "PUT /blobs/{blob}"),
+    *("GET /search", "GET /jobs/{id}/tasks", "GET /jobs/{id}/map", "GET /history", "GET /usage", "GET /metrics"),
 }
 SOCKETS = {WORKER_PATH, SESSION_PATH}
+OUTSIDE_THE_API = {"/healthz", "/metrics"}
 
 
 def label(operation):
@@ -74,6 +76,8 @@ def scene(tmp_path_factory):
         assert ask(alice.client.endpoint, "PUT", f"{API}/blobs/{BLOB}", CONTENT)[0] == 200
         alice.client.submit_spec(python_job(detach=True))
         alice.client.submit_spec(python_job(replicas=calls.ReplicaSpec(key=BLOB, load=BLOB, keep="1h")))
+        alice.client.pin(CONTEXT, 1, detach=True)
+        orders_until(hers, wire.Assign)
         session = stack.enter_context(websocket(alice.client.endpoint, SESSION_PATH))
         send(session, calls.Attach(CALLS))
         send(session, calls.Append(CALLS, 0, [SECRET.encode()], [BLOB]))
@@ -130,9 +134,9 @@ def has_secret(body):
 def test_every_route_has_a_rule_and_is_walked():
     assert [label(operation) for operation in OPERATIONS if operation.rule is None] == []
     assert FOR_ANY_USER - set(map(label, OPERATIONS)) == set()
-    routes = application(MagicMock()).routes
+    routes = application(MagicMock(), with_pages=False).routes
     assert {route.path for route in routes if isinstance(route, WebSocketRoute)} == SOCKETS
-    assert {route.path for route in routes} - SOCKETS == {operation.path for operation in OPERATIONS}
+    assert {route.path for route in routes} - SOCKETS - OUTSIDE_THE_API == {operation.path for operation in OPERATIONS}
 
 
 @every_route
@@ -187,6 +191,12 @@ def test_another_user_cannot_use_her_context_or_its_code(scene):
     assert ask(bob, "POST", f"{API}/jobs", {"python": python | {"context": CONTEXT}})[0] == 403
     assert ask(bob, "POST", f"{API}/jobs", {"python": python | {"replicas": {"key": BLOB, "load": BLOB}}})[0] == 404
     assert ask(bob, "POST", f"{API}/contexts/{CONTEXT}/deploy", {"replicas": 0})[0] == 403
+
+
+def test_outside_the_api_only_the_health_check_is_public(scene):
+    for endpoint in scene.strangers.values():
+        assert ask(endpoint, "GET", "/healthz") == (200, b"ok\n")
+        assert ask(endpoint, "GET", "/metrics")[0] == 401
 
 
 def refusal_of(endpoint, path):

@@ -63,6 +63,9 @@ def describe_asks(asks: TermsView, cpus: str | None = None) -> str:
 def spec_facts(job: JobView) -> Iterator[tuple[str, str]]:
     from taskyard.model.shell import quote
 
+    if job.asks and not job.spec:  # another user's
+        yield "each task", describe_asks(job.asks, None)
+        yield "queue", job.queue
     if (spec := job.spec) and job.asks:
         command = f"sh -c {quote(spec.shell)}" if spec.shell else " ".join(map(quote, spec.command))
         if spec.python:

@@ -19,7 +19,7 @@ from taskyard.model.errors import TaskyardError
 
 _BACKLOG = 4096
 _HEAD_BYTES = 128 * 1024  # room for the longest selector
-_GREETING_SECONDS = 30.0  # for the handshake, and again for the head of the first request
+_GREETING_SECONDS = 30.0  # for the handshake, and again for the head of a stranger's request
 
 
 @dataclass(slots=True)
@@ -70,21 +70,30 @@ class Visit:
         self.is_local = transport.get_extra_info("socket").family == socket.AF_UNIX
         self.is_known = self.is_local  # its latest request has been let in
 
+    def turn_away(self) -> None:
+        """As soon as the refusal is on its way. A polite close of TLS would read all that the peer cares to send."""
+        asyncio.get_running_loop().call_later(0.001, self.hang_up)
+
 
 class GuardedProtocol(HttpToolsProtocol):
     """uvicorn's would gather a head of any length, and read a refused body to its end."""
 
     _head_bytes: int | None = 0  # None while a body is read
+    _greeting: asyncio.TimerHandle | None = None
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self._visit = Visit(transport)
         self.app_state = {"visit": self._visit}
-        self._greeting = None if self._visit.is_local else self.loop.call_later(_GREETING_SECONDS, transport.abort)
+        self._await_head()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._stop_waiting()
         super().connection_lost(exc)
+
+    def _await_head(self) -> None:
+        if not self._visit.is_local:
+            self._greeting = self.loop.call_later(_GREETING_SECONDS, self.transport.abort)
 
     def _stop_waiting(self) -> None:
         if self._greeting:
@@ -107,8 +116,10 @@ class GuardedProtocol(HttpToolsProtocol):
         super().on_message_complete()
 
     def on_response_complete(self) -> None:
-        if not self._visit.is_known:
-            self.transport.close()
+        if not self._visit.is_known and self._head_bytes is None:
+            self._visit.turn_away()
+        elif not self._visit.is_known and not self.pipeline:
+            self._await_head()
         super().on_response_complete()
 
 

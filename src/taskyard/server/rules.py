@@ -39,5 +39,6 @@ async def let_in(access: Access, rule: Rule, socket: WebSocket) -> Caller | None
     except TaskyardError as error:
         body = encode_json(Problem(str(error)))
         await socket.send_denial_response(Response(body, error.http_status, media_type="application/json"))
+        socket.state.visit.turn_away()
         return None
     return caller
