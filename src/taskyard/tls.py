@@ -61,7 +61,7 @@ def pass_over(endpoint: Endpoint) -> None:
     _first[endpoint.addresses] = (_first.get(endpoint.addresses, 0) + 1) % len(endpoint.addresses)
 
 
-class _Link(ssl.SSLSocket):
+class Link(ssl.SSLSocket):
     """One thread may read while another writes, which OpenSSL by itself does not allow.
 
     It never blocks inside OpenSSL. While it waits outside, it watches for its server being replaced.
@@ -110,7 +110,7 @@ class _Link(ssl.SSLSocket):
 def context(*, pinned: bool) -> ssl.SSLContext:
     """With `pinned`, the caller must check the certificate with `check_pin`."""
     made = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    made.minimum_version, made.sslsocket_class = ssl.TLSVersion.TLSv1_3, _Link
+    made.minimum_version, made.sslsocket_class = ssl.TLSVersion.TLSv1_3, Link
     if pinned:
         made.check_hostname, made.verify_mode = False, ssl.CERT_NONE
     else:
@@ -143,12 +143,12 @@ def connect(endpoint: Endpoint) -> socket.socket:
     raise search.failure()
 
 
-def _connect_to(endpoint: Endpoint, address: str, seconds: float, *, pinned: bool = True) -> _Link:
+def _connect_to(endpoint: Endpoint, address: str, seconds: float, *, pinned: bool = True) -> Link:
     host, port = split_address(address)
     with socket.create_connection((host, port), seconds) as plain:
         tune(plain)
         wrapped = context(pinned=pinned).wrap_socket(plain, server_hostname=host, do_handshake_on_connect=False)
-    link = cast(_Link, wrapped)
+    link = cast(Link, wrapped)
     link.turn, link.is_replaced = threading.Lock(), lambda: False
     try:
         link.when_ready(link.do_handshake)

@@ -1,6 +1,7 @@
 """One process's WebSocket to the server. It sends calls, takes in results, and comes back after a restart."""
 
 import os
+import socket
 import threading
 import time
 from collections import deque
@@ -8,13 +9,13 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from operator import attrgetter
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from msgspec import msgpack
 from websockets.exceptions import WebSocketException
 from websockets.sync.client import ClientConnection, unix_connect
 
-from taskyard import blobs, presence
+from taskyard import blobs, presence, tls
 from taskyard.client import packing
 from taskyard.client.packing import Needs
 from taskyard.dialling import dial
@@ -238,7 +239,7 @@ class Session:
         try:
             with suppress(*_BROKEN):
                 while True:
-                    message = _decode(link.recv(decode=False))
+                    message = _decode(_next_frame(link))
                     if stream := self._by_job.get(message.job):
                         self._take(stream, message)
         finally:
@@ -275,6 +276,17 @@ class Session:
             self.changed.notify_all()
         stream.on_end(error)
         stream.ended.set()
+
+
+def _next_frame(link: ClientConnection) -> bytes:
+    """The library waits for the socket by itself, and would do so for ever on a server that is frozen."""
+    is_tls = isinstance(link.socket, tls.Link)
+    while True:
+        try:
+            return link.recv(tls.QUIET_SECONDS if is_tls else None, decode=False)
+        except TimeoutError:
+            if not link.ping().wait(tls.QUIET_SECONDS / 4) and cast(tls.Link, link.socket).is_replaced():
+                link.socket.shutdown(socket.SHUT_RDWR)
 
 
 def _has_work(stream: Stream) -> bool:
