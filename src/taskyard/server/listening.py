@@ -66,7 +66,7 @@ class Visit:
     """One connection. Each of its requests finds this in `state["visit"]`."""
 
     def __init__(self, transport: asyncio.Transport) -> None:
-        self.hang_up = transport.abort
+        self.hang_up, self.read_on = transport.abort, transport.resume_reading
         self.is_local = transport.get_extra_info("socket").family == socket.AF_UNIX
         self.is_known = self.is_local  # its latest request has been let in
 
@@ -110,6 +110,10 @@ class GuardedProtocol(HttpToolsProtocol):
         self._stop_waiting()
         self._head_bytes, self._visit.is_known = None, self._visit.is_local
         super().on_headers_complete()
+
+    def handle_websocket_upgrade(self) -> None:
+        self.transport.pause_reading()  # until it has been let in
+        super().handle_websocket_upgrade()
 
     def on_message_complete(self) -> None:
         self._head_bytes = 0

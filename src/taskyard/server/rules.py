@@ -41,4 +41,5 @@ async def let_in(access: Access, rule: Rule, socket: WebSocket) -> Caller | None
         await socket.send_denial_response(Response(body, error.http_status, media_type="application/json"))
         socket.state.visit.turn_away()
         return None
+    socket.state.visit.read_on()
     return caller
