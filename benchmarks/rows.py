@@ -11,6 +11,7 @@ from pathlib import Path
 from benchmarks.calls import calls, map_memory, round_trip
 from benchmarks.crowd import crowd
 from benchmarks.measuring import Plan, Result, expect, medians, ms, timed, until
+from benchmarks.pages import open_pages, pages, task_map
 from benchmarks.placement import placement
 from benchmarks.servers import TASKYARD, Server, running
 
@@ -177,5 +178,19 @@ def idle(plan: Plan) -> Iterator[Result]:
 
 ROWS: dict[str, Callable[[Plan], Iterator[Result]]] = {
     row.__name__: row
-    for row in (throughput, commands, array, waiting, idle, placement, crowd, calls, round_trip, map_memory)
+    for row in (
+        throughput,
+        commands,
+        array,
+        waiting,
+        idle,
+        placement,
+        crowd,
+        calls,
+        round_trip,
+        map_memory,
+        pages,
+        task_map,
+        open_pages,
+    )
 }

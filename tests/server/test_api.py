@@ -58,6 +58,7 @@ def test_the_description_is_valid_and_covers_every_route(quiet):
         route for route in application(None).routes if isinstance(route, Route) and route.path.startswith("/api/")
     ]
     assert described == {(method, route.path) for route in routes for method in route.methods - {"HEAD"}}
+    assert len(described) == len(routes), "one route hides another"
 
 
 def test_every_get_answers_as_described_and_changes_nothing(quiet):

@@ -88,11 +88,11 @@ class Level(msgspec.Struct, frozen=True):
     waiting: float = 0
 
 
-class HistoryQuery(Request):
+class LevelsQuery(Request):
     hours: Annotated[int, msgspec.Meta(ge=1, le=HISTORY_HOURS)] = 6
 
 
-class History(msgspec.Struct, kw_only=True):
+class Levels(msgspec.Struct, kw_only=True):
     now: Level
     cpus: float  # these three are all that the workers offer
     mem: int

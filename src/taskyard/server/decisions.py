@@ -65,7 +65,7 @@ class Decisions:
             policy = policy_for(job.lot(job.plan.shown_terms).shape, yard.settings)
             gpus = f" with GPU {', '.join(assign.gpus)}" if assign.gpus else ""
             waited = format_duration(waited_seconds)
-            _write(f"job {job.id} starts on {worker}{gpus} after {waited}: it has room, and is first by {policy}")
+            _write(f"job {job.id} starts on {worker}{gpus} after {waited}: its turn came, and there is room ({policy})")
 
     def attempt_ended(self, yard: Yard, attempt: Attempt) -> None:
         job, position, end = yard.jobs.get(attempt.job), attempt.key[1], attempt.end

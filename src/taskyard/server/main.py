@@ -30,13 +30,13 @@ from taskyard.server import (
     chores,
     cluster_routes,
     decisions,
-    history,
     history_routes,
     job_routes,
     listening,
     pages,
     report_routes,
     routing,
+    sampling,
     serving,
     token_routes,
 )
@@ -207,7 +207,7 @@ async def _take_term(process: Process, store: Store, roster: Roster | None, tcp:
         asyncio.create_task(pools.run()),
         asyncio.create_task(_every(600.0, server.blobs.tend)),
         asyncio.create_task(_every(1.0, keep_house)),
-        asyncio.create_task(_every(history.SAMPLE_SECONDS, server.monitor.sampler.tend)),
+        asyncio.create_task(_every(sampling.SAMPLE_SECONDS, server.monitor.sampler.tend)),
         asyncio.create_task(_every(5.0, partial(chores.tend_store, loop))),
         asyncio.create_task(_every(600.0, partial(loop.between_turns, partial(values.delete_orphans, store)))),
     ]

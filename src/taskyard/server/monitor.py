@@ -7,8 +7,8 @@ from taskyard.core.yard import Effects
 from taskyard.model.states import State, attempt_state
 from taskyard.model.wire import Assign
 from taskyard.server.decisions import Decisions
-from taskyard.server.history import Sampler
 from taskyard.server.loop import CommitLoop
+from taskyard.server.sampling import Sampler
 from taskyard.store.saving import Batch
 from taskyard.store.searching import Names
 

@@ -1,11 +1,11 @@
-"""The API for what the pages show: searches, maps of tasks, history, usage and metrics."""
+"""The API for what the pages show: searches, maps of tasks, levels of use, usage and metrics."""
 
 from starlette.responses import Response
 
 from taskyard.model import reports
 from taskyard.model.spec import about
 from taskyard.model.units import parse_duration
-from taskyard.server import history, views, visibility
+from taskyard.server import accounting, sampling, views, visibility
 from taskyard.server.routing import Call, Operations
 from taskyard.server.rules import Rule
 from taskyard.store import browsing, queries, searching, selection
@@ -46,10 +46,10 @@ async def task_map(call: Call, id: str, query: reports.Positions) -> list[report
     return await call.loop.query(lambda db: browsing.task_map(db, _unpruned_job(call, db, id), query))
 
 
-@operations.add("GET", "/history", Rule.USER)
-async def read_history(call: Call, query: reports.HistoryQuery) -> reports.History:
+@operations.add("GET", "/levels", Rule.USER)
+async def read_levels(call: Call, query: reports.LevelsQuery) -> reports.Levels:
     """What tasks hold and how many wait, now and over the last hours."""
-    return await history.history(call.loop, query.hours)
+    return await sampling.over_last(call.loop, query.hours)
 
 
 @operations.add("GET", "/usage", Rule.USER)
@@ -57,7 +57,7 @@ async def read_usage(call: Call, query: reports.UsageQuery) -> reports.Usage:
     """CPU and GPU hours by user and queue, and how much of what was asked for was used."""
     with about("--since"):
         seconds = parse_duration(query.since)
-    return await history.usage_in_last(call.loop, seconds)
+    return await accounting.usage_in_last(call.loop, seconds)
 
 
 @operations.add("GET", "/metrics", Rule.USER)

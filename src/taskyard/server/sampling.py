@@ -1,4 +1,4 @@
-"""Samples how busy the cluster is, for the charts and for `usage`."""
+"""Samples how busy the cluster is, for the charts."""
 
 import time
 from functools import partial
@@ -6,14 +6,12 @@ from statistics import fmean
 
 from msgspec.structs import astuple
 
-from taskyard.core.attempts import charge_of
 from taskyard.core.yard import Yard
-from taskyard.model.reports import History, Level, Usage, UsageRow
+from taskyard.model.reports import Level, Levels
 from taskyard.model.states import State
-from taskyard.model.units import WHOLE, amount
+from taskyard.model.units import amount
 from taskyard.server.loop import CommitLoop
-from taskyard.store import levels, usage
-from taskyard.store.usage import HOUR, Sums
+from taskyard.store import levels
 
 SAMPLE_SECONDS = 10.0
 _MOST_STEPS = 120
@@ -44,14 +42,14 @@ class Sampler:
         self._loop.batch.levels[minute] = mean
 
 
-async def history(loop: CommitLoop, hours: int) -> History:
+async def over_last(loop: CommitLoop, hours: int) -> Levels:
     minutes_each = -(-hours * 60 // _MOST_STEPS)
     steps = hours * 60 // minutes_each
     whole_minutes = int((time.time() - 2 * SAMPLE_SECONDS) // 60)  # the one that has just ended may not be saved yet
     first_minute = (whole_minutes // minutes_each - steps) * minutes_each
     means = await loop.query(lambda db: levels.means(db, first_minute, steps, minutes_each))
     cpus, mem, gpus = loop.yard.ledger.totals()
-    return History(
+    return Levels(
         now=level(loop.yard),
         cpus=amount(cpus),
         mem=mem,
@@ -60,34 +58,3 @@ async def history(loop: CommitLoop, hours: int) -> History:
         step_seconds=minutes_each * 60,
         levels=means,
     )
-
-
-async def usage_in_last(loop: CommitLoop, seconds: float) -> Usage:
-    first_hour = max(int((time.time() - seconds) // HOUR), 0)
-    sums = await loop.query(lambda db: usage.since(db, first_hour))
-    _add_running(loop.yard, sums, time.time() - first_hour * HOUR)
-    rows = [
-        UsageRow(
-            user=user,
-            queue=queue,
-            attempts=each.attempts,
-            cpu_hours=each.cpu_held / HOUR,
-            gpu_hours=each.gpu_held / HOUR,
-            cpu_used=each.cpu_used / each.cpu_asked if each.cpu_asked else None,
-            mem_used=each.mem_used / each.mem_asked if each.mem_asked else None,
-            time_used=each.time_used / each.time_asked if each.time_asked else None,
-        )
-        for (user, queue), each in sorted(sums.items())
-    ]
-    return Usage(first_hour * HOUR, rows)
-
-
-def _add_running(yard: Yard, sums: dict[tuple[str, str], Sums], period_seconds: float) -> None:
-    for lane in (lane for worker in yard.ledger.workers.values() for lane in worker.lanes.values()):
-        if lane.running and not lane.written_off:
-            charge = charge_of(lane)
-            seconds = sum(min(yard.now - since, period_seconds) for since in lane.running.values())
-            each = sums.setdefault((charge.user, charge.queue), Sums())
-            each.attempts += len(lane.running)
-            each.cpu_held += seconds * charge.cpus / WHOLE
-            each.gpu_held += seconds * charge.gpus / WHOLE
