@@ -1,4 +1,4 @@
-"""`server install`, against stand-ins for systemd's commands that run the units' real command lines."""
+"""Units of `server install` and `login --worker`, against stand-ins for systemd that run their real command lines."""
 
 import shlex
 import shutil
@@ -8,8 +8,9 @@ from contextlib import closing
 
 import pytest
 
-from taskyard.home import lock_holder
-from tests.rig import Rig, needs, until
+from taskyard.home import Home, lock_holder
+from tests.rig import Rig, is_alive, needs, until
+from tests.server.scripts import GATED
 
 # By way of sh: a #! line cannot hold a path with spaces, and the search would then go on to the real systemctl.
 SYSTEMCTL = f"""#!/bin/sh
@@ -22,7 +23,7 @@ for name in sys.argv[3:] if sys.argv[2] == "start" else []:
     unit = dict(line.split("=", 1) for line in text.splitlines() if "=" in line)
     env = os.environ | dict([shlex.split(unit["Environment"])[0].split("=", 1)])
     quiet = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.DEVNULL)
-    subprocess.Popen(shlex.split(unit["ExecStart"]), env=env, start_new_session=True, **quiet)
+    subprocess.Popen(shlex.split(unit["ExecStart"].replace("$$", "$")), env=env, start_new_session=True, **quiet)
 """
 LOGINCTL = '#!/bin/sh\necho loginctl "$@" >> "$CALLS"\n'
 REFUSAL = "#!/bin/sh\necho 'Access denied' >&2; exit 1\n"
@@ -100,3 +101,48 @@ def test_install_does_not_disturb_running_tasks(rig):
     until(job.logs)
     assert "server stop --drain" in rig.cli("server", "install", status=1).stderr
     assert (job.state, units(rig)) == ("running", [])
+
+
+@pytest.fixture
+def alice(site):
+    """Not logged in yet, with her login in the config folder and her state in the default home."""
+    made = site.machine("a 100% $user")
+    made.join = site.token("alice")
+    del made.env["TASKYARD_HOME"]
+    made.env |= {"PATH": f"{made.dir}:{made.env['PATH']}", "CALLS": str(made.dir / "calls")}
+    made.env["XDG_CONFIG_HOME"] = str(made.dir.parent / "config")
+    provide(made, systemctl=SYSTEMCTL, loginctl=LOGINCTL)
+    made.home = Home()  # by which the rig knows the processes that it has to end
+    return made
+
+
+def test_login_keeps_a_worker_by_a_unit_until_logout(site, alice):
+    assert "reboot" not in alice.cli("login", "--worker", alice.join).stderr
+    (unit,) = units(alice)
+    assert f"systemctl --user enable {unit.name}" in alice.lines("calls")
+    assert any(call.startswith("loginctl enable-linger") for call in alice.lines("calls"))
+    assert alice.join not in unit.read_text()
+    needs(shutil.which("systemd-analyze"), "systemd")
+    verdict = subprocess.run(["systemd-analyze", "verify", unit], capture_output=True, text=True)
+    assert (verdict.returncode, "taskyard" in verdict.stderr) == (0, False)
+
+    (first,) = site.client.workers()
+    alice.cli("login", "--worker", alice.join)
+    assert [(worker.user, worker.pid) for worker in site.client.workers()] == [("alice", first.pid)]
+
+    job = site.client.job(int(alice.cli("submit", "--shell", GATED).stdout))
+    until(lambda: job.state == "running")
+    assert "once its tasks have" in alice.cli("logout").stderr
+    assert units(alice) == []
+    (alice.dir / "go").touch()
+    assert job.wait(60) == "succeeded"
+    until(lambda: not is_alive(first.pid), "the worker to end")
+
+
+def test_without_lingering_login_keeps_a_worker_in_the_background_and_says_so(site, alice):
+    provide(alice, loginctl=REFUSAL)
+    said = alice.cli("login", "--worker", alice.join).stderr
+    assert "will not come back after a reboot" in said and "Access denied" in said
+    assert units(alice) == []
+    alice.cli("login", site.token("alice-2", user="bob"))
+    assert [worker.user for worker in site.client.workers()] == ["bob"]

@@ -16,7 +16,7 @@ from taskyard.model.api import WorkerView
 from taskyard.model.errors import TaskyardError
 
 _ROLE = "login-worker"
-_ATTACH_SECONDS, _EXIT_SECONDS = 30.0, 5.0
+_ATTACH_SECONDS, _EXIT_SECONDS = 30.0, 3.0
 
 
 def is_kept(home: Home) -> bool:

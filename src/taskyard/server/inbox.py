@@ -8,7 +8,7 @@ from typing import Any
 Event = tuple[Callable[[], Any], asyncio.Future[Any] | None]  # a handler, and who awaits its outcome
 
 _MOST_EVENTS = 2000  # of clients, in one turn
-_MOST_WEIGHT = 3000  # of workers' events in one turn, which then takes a few tenths of a second at most
+_MOST_WEIGHT = 1500  # of workers' events in one turn, which then takes a few tenths of a second at most
 
 
 class Inbox:

@@ -1,0 +1,37 @@
+"""More workers, and more news from them, than the server can take in at once."""
+
+import resource
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from taskyard.server.inbox import Inbox
+from tests.rig import until
+
+
+def test_a_request_passes_the_reports_that_do_not_fit_into_a_turn():
+    inbox = Inbox()
+    for number in range(100):
+        inbox.add_from_worker(number, lambda: 1000)
+    inbox.add(("request", None))
+    turns = []
+    while inbox:
+        turns.append([handler for handler, _ in inbox.take()])
+    assert turns[0][-1] == "request" and len(turns[0]) < 10
+    assert [handler for turn in turns for handler in turn if handler != "request"] == list(range(100))
+
+
+@pytest.mark.slow
+def test_a_server_takes_more_workers_than_its_soft_limit_on_open_files(rig):
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    start = rig.spawn("server", "start", "--no-worker", "--listen", "127.0.0.1:0", prefix=["prlimit", f"-n64:{hard}"])
+    assert start.wait(60) == 0
+    env = rig.env | {"TASKYARD_JOIN": rig.client.create_token("crowd", role="worker").join}
+    command = [sys.executable, "-m", "benchmarks.standins", "100"]
+    with subprocess.Popen(command, env=env, cwd=Path(__file__).parents[2]) as standins:
+        try:
+            until(lambda: len(rig.client.workers()) == 100, "all the workers")
+        finally:
+            standins.kill()
