@@ -1,6 +1,6 @@
 """What the scheduler would decide if it had no indexes, and looked at every task and worker each time."""
 
-from taskyard.core import admission, dispatch, eviction, queues, reservation
+from taskyard.core import admission, dispatch, eviction, lifetime, queues, reservation
 from taskyard.core.job import is_ready
 from taskyard.core.policies import POLICIES, policy_for, spares_gpus
 
@@ -19,6 +19,8 @@ def refusals(yard, lot, worker):
     found = admission.refusals(admission.SUITABILITY, worker, shape, settings)[:1]
     unsuitable, found = bool(found), found or admission.refusals(admission.ROOM, worker, shape, settings)
     codes = {refusal.code for refusal in found}
+    if not codes and not lifetime.lasts(yard, worker, lot):
+        return {"end-of-life"}
     place = None if codes else dispatch.place_on(yard, worker, shape)
     if codes and not unsuitable and not shape.preemptible and yard.ledger.preemptible_slots:
         if firm := admission.refusals(admission.ROOM_AFTER_EVICTION, worker, shape, settings):

@@ -126,8 +126,8 @@ def _resize(yard: Yard, plan: filling.Plan) -> None:
             _retire(yard, fleet.members[name])
 
     fleet.target = min(max(len(fleet.busy) + plan.workers, pool.min), fleet.most)
-    while _surplus(fleet) > 0 and (name := _longest_unused(fleet, yard.now - pool.idle_timeout)):
-        _stop(yard, fleet.members[name])
+    while _surplus(fleet) > 0 and (unused := _longest_unused(fleet, yard.now - pool.idle_timeout)):
+        _stop(yard, fleet.members[unused])
     if yard.now >= fleet.next_try:
         for _ in range(min(-_surplus(fleet), fleet.most - fleet.size)):
             _want(yard, fleet, pool)

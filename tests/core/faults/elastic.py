@@ -1,0 +1,163 @@
+"""The same world with pools: an engine that is slow, refuses, loses answers and kills, and the driver's rounds."""
+
+from functools import partial
+
+from msgspec.structs import replace
+
+from taskyard.core import membership, scaling
+from taskyard.model import wire
+from taskyard.model.members import Engine, Stage
+from taskyard.model.resources import Load
+from tests.core.faults.machine import Machine
+from tests.core.faults.server import Server
+from tests.core.faults.world import GIB, World
+from tests.core.pooling import belonging_of, offer_of
+
+
+class Allocation(Machine):
+    """A worker in the engine. It is never started again."""
+
+    def __init__(self, world, member):
+        super().__init__(world, offer_of(member, mem_bytes=4 * GIB))
+        self.member, self.state, self.load = member, "pending", Load(30, 2**40)
+        world.time.after(world.random.choice([0.01, 0.5, 3]), self._begin)
+
+    def _begin(self):
+        if self.state == "pending":
+            self.state, self.began = "running", self.world.time.now
+            self.end() if self.world.chance("bad node") else self.start()
+            if self.alive and (seconds := self.member.settings.time):
+                self._later(seconds, self._expire)
+
+    def _expire(self):
+        for held in self.holdings.running.values():
+            self.world.promises.launches[held.assign.job, held.key[1]] -= 1  # it need not have used up a rerun
+        self.end()
+
+    def end(self):
+        self.state = "ended"
+        self.crash(reboot=False)
+
+
+class PoolServer(Server):
+    def _join(self, link, hello):
+        if not isinstance(machine := link.machine, Allocation):
+            super()._join(link, hello)
+        elif link.open_at["server"] and machine.link is link:
+            if seconds := machine.member.settings.time:
+                left = machine.began + seconds - self.world.time.now
+                hello = replace(hello, lifetime_seconds=seconds, life_left_seconds=left)
+            membership.join(self.yard, hello, wire.Welcome("store"), belonging_of(machine.member))
+            earlier, self.links[hello.offer.name] = self.links.get(hello.offer.name), link
+            if earlier:
+                earlier.close("server")
+
+    def start(self):
+        if not self.up:
+            super().start()
+            self._round()
+
+    def _then(self, seconds, action, *arguments):
+        life = self.life
+        self.world.time.after(seconds, lambda: life == self.life and action(*arguments))
+
+    def _round(self):
+        """As the driver's: list, stop, start. It may die between any two."""
+        engine, yard = Engine("p", "local", None, None), self.yard
+        if self.world.chance("no answer"):
+            self.request(partial(scaling.failed, yard, engine, "no answer", unanswered=True), self._pause)
+            return
+        states = {name: each.state for name, each in self.world.engine.items()}
+        pending, running, ended = ({n: "" for n in states if states[n] == s} for s in ("pending", "running", "ended"))
+        self.request(partial(scaling.listed, yard, engine, pending, running, ended), self._stop)
+
+    def _stop(self, to_stop):
+        for name, is_over in to_stop.items():
+            if allocation := self.world.engine.get(name):
+                assert not (allocation.alive and allocation.holdings.running), "a pool stopped a task"
+                self.world.engine.pop(name) if allocation.state == "ended" else allocation.end()
+            if is_over:
+                self.request(partial(scaling.release, self.yard, name))
+        self._ask_for_one()
+
+    def _ask_for_one(self):
+        def ask():
+            wanted = (name for name, each in self.yard.pools.members.items() if each.stage is Stage.WANTED)
+            return scaling.ask(self.yard, next(wanted, ""))
+
+        self.request(ask, lambda member: self._then(0.02, self._start_one, member) if member else self._pause())
+
+    def _start_one(self, member):
+        world = self.world
+        assert member.name in self.store.members, "a worker was started before its request was saved"
+        assert member.name not in world.started, "a name was used twice"
+        world.started.add(member.name)
+        refused = world.chance("refusal")
+        if not refused or world.random.random() < 0.5:  # it may be only the answer that was lost
+            world.engine[member.name] = Allocation(world, member)
+        self.request(
+            partial(scaling.refused, self.yard, member.name, "no"), self._pause
+        ) if refused else self._ask_for_one()
+
+    def _pause(self, _=None):
+        self._then(0.4, self._round)
+
+
+class ElasticWorld(World):
+    def __init__(self, seed, store=None):
+        super().__init__(seed, store)
+        self.server, self.machines = PoolServer(self, self.store), self.machines[:1]
+        self.engine, self.started = {}, set()
+        self.rates |= {fault: self.random.choice([0, 0.05, 0.3]) for fault in ("bad node", "no answer", "refusal")}
+
+    def _settings(self):
+        pick = self.random.choice
+        pool = {
+            "provider": "local",
+            "owner": "ann",
+            "min": pick([0, 0, 1]),
+            "max": pick([1, 2, 5]),
+            "cpus": pick([2, 2, 4]),
+            "gpus": pick([0, 2]),
+            "mem": pick([None, "16G"]),
+            "labels": pick(["kind=a", "kind=a", "none"]),
+            "shared": pick([True, True, False]),
+            "retain": pick([True, True, True, False]),
+            "idle_timeout": pick(["0s", "2s"]),
+            "time": pick([None, None, "5s", "30s"]),
+        }
+        pools = {f"pools.p.{field}": value for field, value in pool.items()}
+        return super()._settings() | (pools if self.random.random() < 0.9 else {"pools.p": None})
+
+    def _fault(self):
+        random = self.random
+        if not self.engine or random.random() < 0.5:
+            super()._fault()
+            return
+        allocation = random.choice(list(self.engine.values()))
+        match random.choice(["kill", "partition", "drain", "max"]):
+            case "kill":
+                allocation.end()
+            case "partition" if allocation.alive and allocation.link:
+                allocation.link.swallowing, allocation.cut_off_until = True, self.time.now + random.choice([1, 7])
+            case "drain":
+                self._ask(membership.set_draining, allocation.offer.name, random.random() < 0.6)
+            case "max":
+                self._change_pool({"pools.p.max": random.choice([1, 3])})
+
+    def _change_pool(self, changes):
+        self._ask(lambda yard: yard.settings.pools and membership.configure(yard, changes))
+
+    def _resume_all(self):
+        super()._resume_all()
+        self._change_pool({"pools.p.min": 0})
+
+    def _is_calm(self):
+        fleets = self.server.yard.pools.fleets.values()
+        return not any(each.members or each.target for each in fleets) and super()._is_calm()
+
+    def run(self):
+        history = super().run()
+        assert not (self.engine or self.store.members), "a pool left something behind"
+        assert self.store.workers.keys() <= {each.offer.name for each in self.machines}
+        return history
