@@ -3,6 +3,7 @@ from msgspec.structs import replace
 
 from taskyard.model.spec import JobSpec
 from taskyard.store import commands, loading, saving
+from tests.core.faults.elastic import world_of
 from tests.core.faults.world import World
 from tests.core.memory_store import MemoryStore
 from tests.store.places import new_place
@@ -12,11 +13,12 @@ from tests.store.places import new_place
 def test_the_promises_hold_under_faults(first):
     for seed in range(first, first + 20):
         print(f"replay with: python -m tests.core.faults {seed}")
-        World(seed).run()
+        world_of(seed).run()
 
 
 def test_a_seed_replays_exactly():
     assert World(7).run() == World(7).run() != World(8).run()
+    assert world_of(10).run() == world_of(10).run()
 
 
 class Mirrored(MemoryStore):
@@ -49,4 +51,4 @@ def store(request, tmp_path):
     ("store", "seed"), [*(("sqlite", seed) for seed in range(1, 6)), ("postgresql", 1)], indirect=["store"]
 )
 def test_the_real_store_gives_back_what_the_simulated_one_does(store, seed):
-    World(seed, Mirrored(store)).run()
+    world_of(seed, Mirrored(store)).run()

@@ -341,6 +341,8 @@ def test_a_removed_pool_finishes_its_tasks_and_leaves_nothing_also_across_a_rest
     pool.attach(busy, running=[key for _, key in desk.attempts(job)])
     pool.settle()
     assert list(pool.alive) == [busy]
+    with pytest.raises(TaskyardError, match="stopping"):
+        desk.do(membership.set_draining, busy, False)
     desk.finish(job)
     pool.settle()
     assert not (pool.alive or pool.members() or desk.yard.pools.fleets or desk.store.workers)

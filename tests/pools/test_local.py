@@ -1,6 +1,7 @@
 """The local provider, end to end."""
 
 import os
+import shutil
 import signal
 import subprocess
 from pathlib import Path
@@ -12,7 +13,7 @@ from taskyard.home import lock_holder
 from taskyard.model.endpoint import parse_endpoint
 from taskyard.model.errors import BadInput
 from taskyard.worker.options import WorkerOptions, supervisor_command
-from tests.rig import is_alive, kill, until
+from tests.rig import Rig, is_alive, kill, until
 
 HOLD = 'echo "$TASKYARD_WORKER $$" >> starts; until [ -e go ]; do sleep 0.05; done'
 
@@ -135,11 +136,35 @@ def test_a_worker_that_was_asked_for_and_is_unknown_to_the_provider_after_a_rest
     os.kill(supervisor, signal.SIGTERM)
     until(lambda: not rig.processes(), "the worker to end")
     os.unlink(rig.home.file("pools", "p", f"{name}.log"))  # the provider now knows nothing of what the server asked for
+    Path(rig.home.file("pools", "p", "p-99.log")).touch()  # and knows of one that the server does not
     rig.start(worker=False)
     assert starts(rig, 2)[1][0] != name and not is_alive(task)
     (rig.dir / "go").touch()
     rig.wait_for(job, "succeeded")
     until_nothing_is_left(rig)
+
+
+@pytest.mark.slow
+def test_a_server_elsewhere_does_not_take_the_local_workers_of_the_last_for_dead(rig, tmp_path):
+    rig.start(worker=False, max_memory_percent=100)
+    configure(rig, max=2)
+    job = rig.submit(shell=HOLD)
+    ((name, task),) = starts(rig, 1)
+    rig.wait_for(job, "running")
+    kill(rig.server_pid)
+    successor = Rig(tmp_path, home=tmp_path / "elsewhere")
+    try:
+        successor.home.create()
+        shutil.copytree(rig.home.store, successor.home.store)
+        successor.start(worker=False)
+        successor.wait_for(successor.submit(["true"]), "succeeded")  # so the pool has been listed
+        assert successor.client.job(job.id).state == "running" and len(rig.lines("starts")) == 1
+        kill(task)
+        successor.client.forget(name)
+        assert starts(rig, 2)[1][0] != name
+        until(lambda: name not in successor.client.pools()[0].workers, "the pool to let it go")
+    finally:
+        successor.close()
 
 
 @pytest.mark.slow

@@ -133,12 +133,15 @@ class Explainer:
         found.can_fit &= can_fit
         if not ready and can_fit:
             return
-        if not (pools.can_fit and queues.cap_in_the_way(yard, shape, job.plan.user)):
-            found.reasons += pools.reasons if pools.can_fit or not survey.can_fit else []
-        elif not yard.ledger.workers:
-            found.reasons.append(wording.cap_reason(yard, self._cap(lot, shape, []) or "", job, shape))
+        cap = queues.cap_in_the_way(yard, shape, job.plan.user)
+        pools_answer = (pools.can_fit and not cap) or not (pools.can_fit or survey.can_fit)
+        if pools_answer:
+            found.reasons += pools.reasons
         if not yard.ledger.workers:
-            found.reasons += [] if yard.settings.pools else [_NO_WORKERS]
+            if cap and pools.can_fit:
+                found.reasons.append(wording.cap_reason(yard, cap, job, shape))
+            elif not yard.settings.pools:
+                found.reasons.append(_NO_WORKERS)
             return
         if lot.holds:
             names = {place.worker.name for hold in yard.ledger.holds if hold.lot is lot for place in hold.places}
@@ -146,10 +149,7 @@ class Explainer:
             found.reasons.append(Reason(Code.EVICTING, message, len(names), "That takes kill_grace at most."))
             if not lot.queued:
                 return
-        refused = dict(survey.refused)
-        if pools.reasons and (draining := refused.pop(admission.DRAINING, None)):  # resuming these would not help
-            others = [each for each in draining if not (each.record.belonging.pool or each.offer.automatic)]
-            refused |= {admission.DRAINING: others} if others else {}
+        refused = _beside_pools(yard, survey.refused, shape) if pools_answer and pools.reasons else dict(survey.refused)
         free = [each for each in survey.admitting if lifetime.lasts(yard, each, lot)]
         if old := [each for each in (*survey.admitting, *survey.evictable) if not lifetime.lasts(yard, each, lot)]:
             found.reasons.append(pool_reasons.too_old(yard, lot, old))
@@ -214,6 +214,15 @@ class _Survey:
             return [each for each in answers if each in firm or each is admission.GPU_IN_USE]
         self.evictable.append(worker)
         return answers
+
+
+def _beside_pools(yard: Yard, refused: dict[Refusal, list[Worker]], shape: Shape) -> dict[Refusal, list[Worker]]:
+    """Less what the pools' own reasons say better: that their workers do not suit, or are on their way out."""
+    lasting = _PASSING_FIRST[_PASSING_FIRST.index(admission.OVER_SPLIT) :]
+    kept = dict(refused)
+    for refusal in refused.keys() & {admission.DRAINING, *lasting}:
+        kept[refusal] = [each for each in refused[refusal] if not _is_left_to_pools(yard, each, shape)]
+    return {refusal: workers for refusal, workers in kept.items() if workers}
 
 
 def _could_ever_take(yard: Yard, shape: Shape) -> int:

@@ -8,7 +8,7 @@ from taskyard.core.ledger import Assignment, Worker
 from taskyard.core.yard import Yard
 from taskyard.model import settings
 from taskyard.model.errors import NotFound, TaskyardError
-from taskyard.model.members import Stage
+from taskyard.model.members import Stage, starts_alike
 from taskyard.model.records import ANYONES, Belonging, WorkerRecord
 from taskyard.model.resources import Load
 from taskyard.model.spans import positions
@@ -79,6 +79,14 @@ def join(yard: Yard, hello: Hello, welcome: Welcome, belonging: Belonging = ANYO
 
 def _is_stopping(yard: Yard, name: str) -> bool:
     return name in yard.pools.members and yard.pools.members[name].stage is Stage.STOPPING
+
+
+def _has_served(yard: Yard, name: str) -> bool:
+    """Whether its pool has no further use for it, whatever the demand."""
+    if (member := yard.pools.members.get(name)) is None:
+        return False
+    is_current = starts_alike(member.settings, yard.settings.pools.get(member.pool))
+    return member.stage is Stage.STOPPING or not (is_current and member.settings.retain)
 
 
 def enrol(yard: Yard, record: WorkerRecord) -> Worker:
@@ -232,7 +240,7 @@ def named(yard: Yard, name: str) -> Worker:
 
 def set_draining(yard: Yard, name: str, draining: bool) -> None:
     worker = named(yard, name)
-    if not draining and _is_stopping(yard, name):
+    if not draining and worker.record.draining and _has_served(yard, name):
         raise TaskyardError(f"the pool of worker {name} is stopping it, and starts another when work needs one.")
     worker.record.draining = draining
     yard.effects.changes.workers[name] = worker.record

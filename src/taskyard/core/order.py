@@ -21,7 +21,7 @@ from taskyard.model.settings import Settings
 from taskyard.model.units import WHOLE
 
 AccountKey = tuple[bool, str, str]  # preemptible, queue, user
-LineKey = tuple[Shape, float | None, int, bool]  # how long it takes decides what may be backfilled
+LineKey = tuple[Shape, float | None, float, int, bool]  # how long it takes decides what may be backfilled
 _TURN = attrgetter("turn")
 
 
@@ -216,6 +216,6 @@ def _tier(lot: Lot) -> int:
 def _keys(lot: Lot) -> tuple[AccountKey, LineKey]:
     shape, job = lot.shape, lot.job
     # The size of a next round is a job's own, and so is an estimate.
-    alone = shape.undealt or job.estimate_seconds is not None or lot.terms.outlasts_seconds
-    line = shape, lot.terms.time_limit_seconds, job.id if alone else 0, job.overdue
+    alone = shape.undealt or job.estimate_seconds is not None
+    line = shape, lot.terms.time_limit_seconds, lot.terms.outlasts_seconds, job.id if alone else 0, job.overdue
     return (shape.preemptible, shape.queue, job.plan.user), line

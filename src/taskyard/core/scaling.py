@@ -6,12 +6,10 @@ and brings back what they say through the handlers at the end of this file.
 
 from collections.abc import Container, Mapping
 
-from msgspec.structs import replace
-
 from taskyard.core import filling, lifetime, membership
 from taskyard.core.fleet import Fleet, Waiting
 from taskyard.core.yard import Yard
-from taskyard.model.members import Engine, Member, Stage
+from taskyard.model.members import Engine, Member, Stage, starts_alike
 from taskyard.model.pool_settings import Pool
 
 _FIRST_BACK_OFF_SECONDS = 2.0
@@ -51,21 +49,16 @@ def follow_settings(yard: Yard) -> None:
         fleet.settings = pool
         if pool != before:  # it may be the cure
             fleet.failures, fleet.next_try, fleet.error, fleet.target = 0, 0.0, "", 0
-        if not (before and _is_alike(before, pool)):
+        if not (before and starts_alike(before, pool)):
             fleet.sample = None
         engine = Engine.of(fleet.name, pool) if pool else None
         fleet.abandoned = {name for name, member in fleet.members.items() if member.engine != engine}
         for member in list(fleet.members.values()):
             _file(yard, member)
-            if not _is_alike(member.settings, pool):
+            if not starts_alike(member.settings, pool):
                 _retire(yard, member)
             elif fleet.sample is None and (worker := yard.ledger.workers.get(member.name)):
                 fleet.sample = worker.record
-
-
-def _is_alike(old: Pool, new: Pool | None) -> bool:
-    """Whether a worker that was started under the old settings is what the new ones would start."""
-    return new is not None and replace(old, min=new.min, max=new.max, idle_timeout=new.idle_timeout) == new
 
 
 def _file(yard: Yard, member: Member) -> None:
@@ -99,16 +92,20 @@ def _stop(yard: Yard, member: Member) -> None:
         release(yard, member.name)
         return
     if (worker := yard.ledger.workers.get(member.name)) and not worker.record.draining:
-        membership.set_draining(yard, member.name, True)
+        _drain(yard, member)
     _set_stage(yard, member, Stage.STOPPING)
     _file(yard, member)
+
+
+def _drain(yard: Yard, member: Member) -> None:
+    membership.set_draining(yard, member.name, True)
+    yard.timers.set("pass", yard.now, yard.ask_for_pass)  # for its idle replicas, and any reservation that it had
 
 
 def _retire(yard: Yard, member: Member) -> None:
     """It stops once it runs nothing."""
     if member.stage is Stage.ATTACHED:
-        membership.set_draining(yard, member.name, True)
-        yard.timers.set("pass", yard.now, yard.ask_for_pass)  # its idle replicas go in the next step
+        _drain(yard, member)
         _file(yard, member)
     elif member.stage is not Stage.STOPPING:
         _stop(yard, member)

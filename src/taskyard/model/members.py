@@ -4,6 +4,7 @@ from enum import StrEnum
 from typing import NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 
 from taskyard.model.pool_settings import Pool
 
@@ -38,3 +39,8 @@ class Member(msgspec.Struct):
     @property
     def engine(self) -> Engine:
         return Engine.of(self.pool, self.settings)
+
+
+def starts_alike(old: Pool, new: Pool | None) -> bool:
+    """Whether a worker that was started under the old settings is what the new ones would start."""
+    return new is not None and replace(old, min=new.min, max=new.max, idle_timeout=new.idle_timeout) == new

@@ -1,14 +1,17 @@
-"""`python -m tests.core.faults FIRST [LAST]` runs those seeds on every core. One seed alone shows its traceback."""
+"""`python -m tests.core.faults FIRST [LAST]` runs those seeds on every core. One seed alone shows its traceback.
+
+Every fifth seed has a pool.
+"""
 
 import sys
 from concurrent.futures import ProcessPoolExecutor
 
-from tests.core.faults.world import World
+from tests.core.faults.elastic import world_of
 
 
 def failure(seed):
     try:
-        World(seed).run()
+        world_of(seed).run()
     except Exception as error:
         return f"seed {seed}: {type(error).__name__}: {error}"
     return None
@@ -17,7 +20,7 @@ def failure(seed):
 if __name__ == "__main__":
     first, *last = map(int, sys.argv[1:])
     if not last:
-        print(World(first).run())
+        print(world_of(first).run())
         sys.exit()
     seeds = range(first, last[0] + 1)
     with ProcessPoolExecutor() as pool:

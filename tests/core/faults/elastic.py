@@ -161,3 +161,7 @@ class ElasticWorld(World):
         assert not (self.engine or self.store.members), "a pool left something behind"
         assert self.store.workers.keys() <= {each.offer.name for each in self.machines}
         return history
+
+
+def world_of(seed, store=None):
+    return (ElasticWorld if seed % 5 == 0 else World)(seed, store)

@@ -39,14 +39,15 @@ class Promises:
             held[f"the task limit of {lane.worker.name}", settings.max_tasks_per_worker] += lane.slots
         return held
 
-    def after_step(self, yard, held_before):
+    def after_step(self, yard, held_before, changes):
         validate(yard)
         for _, key in self.processes:
             assignment = yard.ledger.assignments.get(key[0])
             assert assignment and key[1] in assignment.positions, "promise 5: the room of a live process was freed"
         for (name, limit), held in self.held(yard).items():  # a lowered limit evicts nothing, and grants nothing
             assert limit is None or held <= max(limit, held_before[name, limit]), f"a grant went past {name}"
-        if not yard.order.fresh:
+        # What a reservation lets in also changes with time alone, which only its review or news of a task takes up.
+        if not yard.order.fresh and (changes.jobs or changes.lanes or not yard.claim_refused):
             assert not (idle := plain_scan.startable(yard)), (
                 f"promise 6: room is idle while job {idle[0][0].job.id} fits"
             )

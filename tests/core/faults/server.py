@@ -91,7 +91,7 @@ class Server:
         if effects.changes == Changes():
             self._speak(effects, answers)
             return
-        self.world.promises.after_step(self.yard, held)
+        self.world.promises.after_step(self.yard, held, effects.changes)
         self.world.time.after(self.world.random.uniform(0.0005, 0.005), self._commit, life, effects, answers)
 
     def _commit(self, life, effects, answers):
