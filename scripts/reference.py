@@ -83,8 +83,11 @@ def settings() -> str:
 
 
 def routes() -> str:
-    rows = ([f"`{each.method} {each.path}`", " ".join(inspect.getdoc(each.handler).split())] for each in OPERATIONS)
-    return table(["Route", "Does"], rows)
+    rows = (
+        [f"`{each.method} {each.path}`", each.rule, " ".join(inspect.getdoc(each.handler).split())]
+        for each in OPERATIONS
+    )
+    return table(["Route", "For", "Does"], rows)
 
 
 def limit_text(name: str, value: int) -> str:

@@ -63,6 +63,7 @@ def test_the_quickstart_does_what_it_says(rig):
     [
         ("README.md", "python", "succeeded b'a\\nb\\n'\n[1, 2]\n"),
         ("docs/many-tasks.md", "sh", "python fit.py --lr 0.01 --seed 2\n10\n"),
+        ("docs/machines.md", "sh", "hello from alice\n"),
         ("docs/workers.md", "sh", "hello\n"),
         ("docs/server.md", "sh", "precious\nprecious\n"),
         ("docs/promises.md", "sh", "1000\n"),

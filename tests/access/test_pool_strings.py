@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from taskyard.model import wire
 from taskyard.model.endpoint import parse_endpoint
 from taskyard.model.protocol import API, WORKER_PATH
+from taskyard.pools.provider import one_line
 from tests.access.peers import ask, hello, receive, send, websocket
 from tests.rig import PATIENCE_SECONDS, kill, until
 
@@ -47,3 +48,7 @@ def test_it_admits_one_worker_which_can_come_back_and_nobody_else(site):
 
     site.client.config({"pools.p.min": 0, "pools.p.idle_timeout": "1s", "pools.p.retain": False})
     until(lambda: ask(its_own, "GET", f"{API}/server")[0] == 401, "the string to be revoked with its worker")
+
+
+def test_an_engines_error_does_not_repeat_it():
+    assert one_line("bad value 'taskyard://5ec2e7@box:1/ab'") == "bad value 'taskyard://...@box:1/ab'"

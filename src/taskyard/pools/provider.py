@@ -1,5 +1,6 @@
 """What the server asks of whatever supplies a pool's workers."""
 
+import re
 from typing import Literal, Protocol
 
 import msgspec
@@ -77,5 +78,6 @@ class Provider(Protocol):
 
 def one_line(words: str, limit: int = 500) -> str:
     """An engine's message, fit for a table. Its end is kept, since that is where a log or a traceback has the cause."""
+    words = re.sub(r"taskyard://[\w.-]+", "taskyard://...", words)  # it may quote a join string, and all users see it
     line = "".join(c for c in " ".join(words.split()) if c.isprintable())
     return line if len(line) <= limit else "..." + line[3 - limit :]
