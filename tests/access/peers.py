@@ -19,13 +19,13 @@ def with_token(join, token, **changes):
     return replace(parse_endpoint(join), token=token, **changes)
 
 
-def ask(endpoint, method, path, body=None):
+def ask(endpoint, method, path, body=None, headers=None):
     """The status and the body. One that is not bytes is sent as JSON."""
     with closing(HTTPConnection("taskyard")) as connection:
         connection.sock = dial(endpoint)
         connection.sock.settimeout(PATIENCE_SECONDS)
         data = body if body is None or isinstance(body, bytes) else json.dumps(body)
-        connection.request(method, path, data, endpoint.headers())
+        connection.request(method, path, data, endpoint.headers() | (headers or {}))
         with connection.getresponse() as answer:
             return answer.status, answer.read()
 

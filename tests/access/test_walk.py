@@ -23,6 +23,7 @@ from taskyard.model.spec import JobSpec
 from taskyard.model.states import Cause
 from taskyard.pickling import RESULT_PREFIX
 from taskyard.server.main import OPERATIONS, application
+from taskyard.web import app as web
 from tests.access.peers import ask, hello, orders_until, receive, send, websocket, with_token
 from tests.access.site import Site
 from tests.rig import Rig, until
@@ -36,10 +37,13 @@ FOR_ANY_TOKEN = {"GET /server", "GET /identity", "GET /openapi.json"}
 FOR_ANY_USER = FOR_ANY_TOKEN | {
     *("POST /jobs", "GET /jobs", "GET /jobs/{id}", "GET /jobs/{id}/why", "GET /jobs/{ids}/progress"),
     *("GET /workers", "GET /queues", "GET /contexts", "PUT /blobs/{blob}"),
-    *("GET /search", "GET /jobs/{id}/tasks", "GET /jobs/{id}/map", "GET /history", "GET /usage", "GET /metrics"),
+    *("GET /search", "GET /jobs/{id}/tasks", "GET /jobs/{id}/map", "GET /levels", "GET /usage", "GET /metrics"),
+    *("GET /history", "GET /history/setup", "GET /pools"),
 }
 SOCKETS = {WORKER_PATH, SESSION_PATH}
-OUTSIDE_THE_API = {"/healthz", "/metrics"}
+FOR_ANYONE = {"/healthz", "/static/{file}", "/login", "/logout"}
+PAGES = [(method, path) for method, path, _ in web.PAGES] + [("GET", "/metrics")]
+PAGES_FOR_THE_OWNER = {"GET /jobs/{id}/output", "POST /jobs/{id}/{action}", "POST /workers/{name}/{action}"}
 
 
 def label(operation):
@@ -134,9 +138,31 @@ def has_secret(body):
 def test_every_route_has_a_rule_and_is_walked():
     assert [label(operation) for operation in OPERATIONS if operation.rule is None] == []
     assert FOR_ANY_USER - set(map(label, OPERATIONS)) == set()
-    routes = application(MagicMock(), with_pages=False).routes
+    routes = application(MagicMock()).routes
     assert {route.path for route in routes if isinstance(route, WebSocketRoute)} == SOCKETS
-    assert {route.path for route in routes} - SOCKETS - OUTSIDE_THE_API == {operation.path for operation in OPERATIONS}
+    walked = {operation.path for operation in OPERATIONS} | {path for _, path in PAGES}
+    assert {route.path for route in routes} - SOCKETS - FOR_ANYONE == walked
+
+
+def visit(endpoint, method, path, job=COMMAND):
+    path = path.format(id=job, name="hers", action="cancel" if "{id}" in path else "drain")
+    return ask(endpoint, method, path, headers={"Origin": "https://taskyard"})
+
+
+@pytest.mark.parametrize(("method", "path"), PAGES)
+def test_a_page_shows_and_does_only_what_the_api_would(scene, method, path):
+    for who, endpoint in (scene.strangers | scene.workers).items():
+        status, body = visit(endpoint, method, path)
+        assert (status, b"alice" in body) == (403 if path == "/metrics" and who in scene.workers else 401, False), who
+    for who, endpoint in scene.users.items():
+        for job in (COMMAND, f"{COMMAND}.0", CALLS, CONTEXT):
+            status, body = visit(endpoint, method, path, job)
+            assert (status, has_secret(body)) == (403 if f"{method} {path}" in PAGES_FOR_THE_OWNER else 200, False), who
+
+
+@pytest.mark.parametrize("path", ["/jobs/1", "/jobs/1.0", "/jobs/1/output", "/jobs/2"])
+def test_her_own_pages_do_show_the_secrets(scene, path):
+    assert has_secret(visit(scene.alice.client.endpoint, "GET", path)[1])
 
 
 @every_route
