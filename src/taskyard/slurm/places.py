@@ -24,7 +24,7 @@ def choose(client: Client, given: Given, size: Size) -> dict[str, Any]:
     if size.gpu_type and (label := _find_label(workers, size.gpu_type)):
         labels[label[0]] = label[1]
     elif size.gpu_type:
-        on = _with_gpus([each for each in workers if not on or each.name in on], size.gpu_type)
+        on = with_gpus([each for each in workers if not on or each.name in on], size.gpu_type)
     if whole:
         suitable = (
             int(each.cpus)
@@ -70,7 +70,7 @@ def _named(workers: list[WorkerView], text: str, option: str) -> list[str]:
     return [worker for name in names for worker in by_name[name]]
 
 
-def _with_gpus(workers: list[WorkerView], kind: str) -> list[str]:
+def with_gpus(workers: list[WorkerView], kind: str) -> list[str]:
     """`a100` and `rtx3090` are found in a model's name, and `a10` is not found in that of an A100."""
     letters = r"[\W_]*".join(re.findall(r"[^\W_]", kind))
     pattern = re.compile(rf"(?<![a-z0-9]){letters}(?![0-9])", re.IGNORECASE)
