@@ -14,6 +14,7 @@ from benchmarks.measuring import Plan, Result, expect, medians, ms, timed, until
 from benchmarks.pages import open_pages, pages, task_map
 from benchmarks.placement import placement
 from benchmarks.servers import TASKYARD, Server, running
+from benchmarks.slurm import slurm
 
 MIB = 1024 * 1024
 _COMMAND_REPEATS = 8  # times the plan's, since one command is short and noisy
@@ -181,6 +182,7 @@ ROWS: dict[str, Callable[[Plan], Iterator[Result]]] = {
     for row in (
         throughput,
         commands,
+        slurm,
         array,
         waiting,
         idle,

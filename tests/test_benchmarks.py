@@ -10,7 +10,8 @@ from benchmarks.rows import ROWS
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("name", "results"), [("throughput", 1), ("calls", 2), ("map_memory", 1), ("pages", 1), ("open_pages", 1)]
+    ("name", "results"),
+    [("throughput", 1), ("slurm", 2), ("calls", 2), ("map_memory", 1), ("pages", 1), ("open_pages", 1)],
 )
 def test_a_benchmark_checks_its_work_and_gives_figures(name, results, tmp_path):
     assert [result.value > 0 for result in ROWS[name](Plan(0.005, 1, tmp_path))] == [True] * results

@@ -42,11 +42,21 @@ def update(yard, job_id, position=None, by_admin=False, **ask):
         steer(yard, steering.update, job_id, position, revise=revise)
 
 
-def retry(yard, store, job_id, position=None, force=False, **ask):
+def _reopen(yard, store, job_id):
     family = store.with_dependents(job_id)
     records = [store.job_record(job) for job in family if job not in yard.jobs]
     for job in submission.reopen(yard, records, [job for job in family if job in yard.jobs]):
         yard.touch(job)
+
+
+def requeue(yard, store, job_id, position=None, held=False):
+    _reopen(yard, store, job_id)
+    steer(yard, steering.check_requeue, job_id, position)
+    steer(yard, steering.requeue, job_id, position, held=held)
+
+
+def retry(yard, store, job_id, position=None, force=False, **ask):
+    _reopen(yard, store, job_id)
     revise = steering.revision(yard, yard.jobs[job_id], Ask(**ask), by_admin=False)
     steer(yard, steering.check_retry, job_id, position, force=force)
     steer(yard, steering.retry, job_id, position, revise=revise)

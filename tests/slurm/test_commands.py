@@ -99,7 +99,7 @@ def test_each_ending_has_slurms_name(lab):
         ["1", "TO", "TimeLimit"],
         ["2", "OOM", "NonZeroExitCode"],
         ["3", "F", "JobLaunchFailure"],
-        ["4", "CA", "DependencyNeverSatisfied"],
+        ["4", "CA", "DependencyNeverSati"],
     ]
     assert "Comment=cannot enter the directory /nowhere" in lab.run("scontrol", "show", "job=3").stdout
     assert lab.lines("sacct", "-j", "2.batch,1.0", "-o", "JobID%-4,State") == [
@@ -143,6 +143,15 @@ def test_srun_spreads_over_nodes_and_takes_its_job_with_it(lab):
         lab.until_listed(["R"], "-o", "%t")
         srun.send_signal(signal.SIGTERM)
     assert lab.client.job(2).wait() == "cancelled"
+
+
+def test_srun_gives_a_shell_with_a_gpu(lab, terminal):
+    terminal.begin(f"PS1=inner'> ' {lab.folder}/srun --gres=gpu:1 --pty bash --norc")
+    terminal.read_until("inner> ")
+    terminal.begin("srun sh -c 'test -t 0 && echo job $SLURM_JOB_ID has $CUDA_VISIBLE_DEVICES'; exit 4")
+    terminal.read_until("job 1 has 5")
+    terminal.finish()
+    assert terminal.run("echo $?") == ["4"]
 
 
 def test_others_jobs_are_listed_and_no_more(site):

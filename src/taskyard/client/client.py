@@ -103,6 +103,7 @@ class Client:
         self,
         jobs: Iterable[int] | None = None,
         *,
+        index: int | None = None,
         mine: bool = False,
         user: str | None = None,
         name: str | None = None,
@@ -112,9 +113,10 @@ class Client:
         from taskyard.model.listing import TaskPage, TaskQuery
 
         ids = [] if jobs is None else list(map(str, sorted(jobs)))
+        matching = {"index": index, "mine": mine, "user": user, "name": name, "since": since}
         found: dict[int, JobTasks] = {}
         for some in [[]] if jobs is None else (ids[at : at + 1000] for at in range(0, len(ids), 1000)):
-            query = typed({"jobs": ",".join(some), "mine": mine, "user": user, "name": name, "since": since}, TaskQuery)
+            query = typed({"jobs": ",".join(some)} | matching, TaskQuery)
             while True:
                 for job in (page := self._call("GET", "/tasks", TaskPage, query)).jobs:
                     if found.setdefault(job.id, job) is not job:

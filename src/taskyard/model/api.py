@@ -304,6 +304,10 @@ class QueueView(UseView, kw_only=True):
     max_cpus: float | None
     max_gpus: float | None
     max_gpus_per_user: float | None
+    labels: dict[str, str]  # that its workers must have
+    default_mem: int | None
+    default_time: float | None
+    max_time: float | None
     users: list[UseView]  # those with unfinished work in it
 
 

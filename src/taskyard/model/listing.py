@@ -10,6 +10,7 @@ from taskyard.model.states import State
 
 class TaskQuery(Request):
     jobs: Annotated[str, msgspec.Meta(pattern=r"^([0-9]{1,18}(,[0-9]{1,18}){0,999})?$")] = ""  # only these ids
+    index: Count | None = None  # only the task with this index
     user: str | None = None
     mine: bool = False
     name: Annotated[str, msgspec.Meta(max_length=256)] | None = None
@@ -36,6 +37,7 @@ class JobTasks(JobSummary, kw_only=True):
     max_running: int | None
     nodes: int | None
     indexed: bool  # it is an array or a list, even if of one task
+    last_index: int | None
     cwd: str | None  # for its owner
     groups: list[TaskGroup]  # none for Python calls
 

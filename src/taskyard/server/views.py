@@ -73,6 +73,10 @@ def _queue_view(yard: Yard, name: str, waiting: Counter[str]) -> api.QueueView:
         max_cpus=queue.max_cpus and amount(queue.max_cpus),
         max_gpus=queue.max_gpus and amount(queue.max_gpus),
         max_gpus_per_user=queue.max_gpus_per_user and amount(queue.max_gpus_per_user),
+        labels=dict(queue.labels),
+        default_mem=queue.default_mem,
+        default_time=queue.default_time,
+        max_time=queue.max_time,
         users=[
             _use_view(user, shares.of_user(False, name, user), shares.of_user(True, name, user), count)
             for user, count in sorted(waiting.items())

@@ -3,14 +3,14 @@
 import msgspec
 
 from taskyard.client import Client
-from taskyard.model.api import WorkerView
-from taskyard.model.settings import DEFAULT_QUEUE, Queue, in_force
+from taskyard.model.api import QueueView, WorkerView
+from taskyard.model.settings import DEFAULT_QUEUE
 from taskyard.model.states import WorkerState
 
 
 class Partition(msgspec.Struct):
     name: str
-    queue: Queue
+    queue: QueueView
     nodes: list[WorkerView]
 
     @property
@@ -20,12 +20,11 @@ class Partition(msgspec.Struct):
 
 def partitions(client: Client) -> list[Partition]:
     """A host is one node. Where it has several workers, which may share its CPUs, the largest stands for it."""
-    chosen = {key: value for key, value in client.config().items() if key.startswith("queues.") and value is not None}
     workers = sorted(client.workers(), key=lambda each: (each.state is WorkerState.READY, each.cpus, each.cpus_used))
     found = []
-    for name, queue in in_force(chosen).queues.items():
-        by_host = {each.host: each for each in workers if set(queue.labels) <= each.labels.items()}
-        found.append(Partition(name, queue, [by_host[host] for host in sorted(by_host)]))
+    for queue in client.queues():
+        by_host = {each.host: each for each in workers if queue.labels.items() <= each.labels.items()}
+        found.append(Partition(queue.name, queue, [by_host[host] for host in sorted(by_host)]))
     return found
 
 

@@ -185,8 +185,12 @@ def find(client: Client, wanted: Filter, *, since: float | None) -> list[Row]:
     for job_id, ranges in map(notation.job_id, notation.split(wanted.ids or "")):
         earlier = chosen.get(job_id, [])
         chosen[job_id] = None if ranges is None or earlier is None else earlier + ranges
+    members = [part for ranges in chosen.values() for part in ranges or ()]
+    if states and states <= {"PENDING", "RUNNING", "COMPLETING"}:
+        since = None
     jobs = client.tasks(
         None if wanted.ids is None else chosen,
+        index=members[0][0] if len(chosen) == len(members) == 1 == len(members[0]) else None,
         mine=wanted.mine,
         user=users[0] if len(users) == 1 else None,
         name=names[0] if len(names) == 1 else None,

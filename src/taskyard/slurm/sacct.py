@@ -69,7 +69,7 @@ def _clock(seconds: float | None) -> str:
 
 def _raw_id(row: Row) -> int:
     """In Slurm an array's last member has the id of the whole. Snakemake finds its arrays only by that."""
-    return row.job.id if row.indexes and row.index == row.job.groups[-1].indexes[-1][1] else row.raw_id
+    return row.job.id if row.indexes and row.index == row.job.last_index else row.raw_id
 
 
 def _exit_code(row: Row) -> str:

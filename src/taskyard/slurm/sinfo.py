@@ -28,7 +28,7 @@ _PRESETS = {
     "summarize": "%#P %.5a %.10l %.16F %N",
     "Node long": "%#N %.6D %#P %.11T %4c %.6m %.8f %20E",
     "Node": "%#N %.6D %#P %6t",
-    "long": "%#P %.5a %.10l %.10g %.6D %.11T %N",
+    "long": "%#P %.5a %.10l %.6D %.11T %N",
     "": "%#P %.5a %.10l %.6D %.6t %N",
 }
 
@@ -65,7 +65,6 @@ FIELDS: list[Field[Partition]] = [
         "DEFAULTTIME",
         lambda line: notation.duration(line.queue.default_time).replace("UNLIMITED", "n/a"),
     ),
-    Field("g groups", "GROUPS", lambda line: ",".join(line.queue.users) or "all"),
     Field("D nodes", "NODES", lambda line: len(line.nodes)),
     Field("N nodelist", "NODELIST", lambda line: notation.host_list(node.host for node in line.nodes)),
     Field("F nodeaiot", "NODES(A/I/O/T)", _node_tally),

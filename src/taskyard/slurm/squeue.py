@@ -123,6 +123,6 @@ def _rows(client: Client, given: Given) -> list[Row]:
     since = None if states is None else 0 if wanted.ids else time.time() - rows.MIN_JOB_AGE_SECONDS
     found = rows.find(client, wanted, since=since)
     ids = notation.split(wanted.ids or "")
-    if not found and len(ids) == 1 and not rows.find(client, rows.Filter(ids=ids[0]), since=0):
+    if not found and len(ids) == 1 and not client.tasks([notation.job_id(ids[0])[0]], index=0, since=0):
         raise BadInput("Invalid job id specified")
     return found

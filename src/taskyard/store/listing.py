@@ -22,7 +22,7 @@ def page(db: Connection, query: TaskQuery) -> TaskPage:
             return TaskPage(listed, (job_id, start))
         plan = loading.plan(db, job_id)
         listed.append(job := _job(db, plan))
-        with closing(_groups(db, plan, start, finished_too=query.since is not None)) as groups:
+        with closing(_groups(db, plan, start, query)) as groups:
             for position, group in groups:
                 if len(job.groups) >= room:
                     return TaskPage(listed, (job_id, position))
@@ -46,27 +46,31 @@ def _ids(db: Connection, query: TaskQuery) -> list[int]:
 
 
 def _job(db: Connection, plan: Plan) -> JobTasks:
-    spec = commands.spec_of_job(db, plan.id)
+    spec, indexes = commands.spec_of_job(db, plan.id), parse_indexes(plan.indexes)
     return JobTasks(
         **msgspec.structs.asdict(queries.summary(db, plan.id)),
         asks=queries.terms_view(plan.terms[plan.shown_terms]),
         max_running=plan.max_running,
         nodes=spec.nodes,
         indexed=any(tasks is not None for tasks in (spec.array, spec.each, spec.table, spec.commands, spec.parts)),
+        last_index=indexes.index(indexes.size - 1) if indexes.size else None,
         cwd=spec.cwd,
         groups=[],
     )
 
 
-def _groups(
-    db: Connection, plan: Plan, start: int, *, finished_too: bool
-) -> Generator[tuple[int, TaskGroup], None, None]:
+def _groups(db: Connection, plan: Plan, start: int, query: TaskQuery) -> Generator[tuple[int, TaskGroup], None, None]:
     """Each with its first position."""
     if plan.calls or plan.replicas:
         return
     indexes = parse_indexes(plan.indexes)
-    for first, stop, standing in queries.task_runs(db, plan.id, (start, indexes.size)):
-        if standing.state not in UNFINISHED and not finished_too:
+    span = start, indexes.size
+    if query.index is not None:
+        if (position := indexes.position(query.index)) is None:
+            return
+        span = position, position + 1
+    for first, stop, standing in queries.task_runs(db, plan.id, span):
+        if standing.state not in UNFINISHED and query.since is None:
             continue
         has_attempt = standing.attempts and standing.state not in (State.WAITING, State.HELD, State.SKIPPED)
         for begin, end in ((at, at + 1) for at in range(first, stop)) if has_attempt else [(first, stop)]:

@@ -138,7 +138,7 @@ class World:
         if not promises.acknowledged:
             return
         job, position = random.choice(promises.acknowledged), random.choice([None, None, 0])
-        match random.choice(["cancel", "cancel waiting", "hold", "release", "update", "retry", "retry"]):
+        match random.choice(["cancel", "cancel waiting", "hold", "release", "update", "retry", "retry", "requeue"]):
             case "cancel" | "cancel waiting" as action:
                 self._ask(driving.steer, steering.cancel, job, position, only_waiting=action != "cancel")
             case "hold" | "release" as action:
@@ -146,6 +146,9 @@ class World:
             case "update":
                 change = random.choice([{"priority": "high"}, {"cpus": 1}, {"queue": "team"}])
                 self._ask(driving.update, job, position, by_admin=random.random() < 0.5, **change)
+            case "requeue":
+                promises.retries_asked[job] += 1
+                self._ask(driving.requeue, self.store, job, position, held=random.random() < 0.3)
             case "retry":
                 promises.retries_asked[job] += 1
                 if force := random.random() < 0.2:
