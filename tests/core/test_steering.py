@@ -1,4 +1,5 @@
 from taskyard.core import membership, steering
+from taskyard.model.records import Belonging
 from taskyard.model.states import Cause
 from taskyard.model.wire import Assign
 
@@ -96,6 +97,23 @@ def test_a_worker_that_alone_cannot_launch_is_quarantined_for_a_while(desk):
     assert desk.counts(job)["failed"] == 3
     desk.pass_time(60)
     assert "broken" in desk.slots()
+
+
+def test_a_users_job_quarantines_anothers_worker_for_that_user_alone(desk):
+    desk.add_worker("roots")
+    desk.add_worker("sound")
+    desk.yard.ledger.workers["roots"].record.belonging = Belonging(user="root", serves_all=True)
+    job = desk.submit(100, user="ann")
+    desk.finish(job, worker="sound")
+    while "roots" in desk.slots():
+        desk.finish(job, worker="roots", cause=Cause.LAUNCH_FAILED, exit_code=126)
+    assert desk.counts(job)["failed"] == 3
+    assert "a job of ann" in str(desk.why(job))
+    other = desk.submit(user="bob")
+    assert desk.slots(other) == {"roots": 1}
+    desk.finish(other)
+    desk.pass_time(60)
+    assert "roots" in desk.slots(job)
 
 
 def test_a_job_that_launches_nowhere_quarantines_nobody(desk):

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks.crowd import crowd
+from benchmarks.measuring import Plan
 from taskyard.server.inbox import Inbox
 from tests.rig import until
 
@@ -35,3 +37,9 @@ def test_a_server_takes_more_workers_than_its_soft_limit_on_open_files(rig):
             until(lambda: len(rig.client.workers()) == 100, "all the workers")
         finally:
             standins.kill()
+
+
+@pytest.mark.slow
+def test_the_benchmark_runs_tasks_on_stand_ins_which_all_come_back_after_a_restart(tmp_path):
+    """At a size at which its figures mean nothing. It checks for itself that no task or worker was lost."""
+    assert [result.value > 0 for result in crowd(Plan(0.05, 1, tmp_path))] == [True] * 4

@@ -51,7 +51,7 @@ def not_ready(worker: Worker, shape: Shape, settings: Settings) -> Refusal | Non
         return UNREACHABLE
     if worker.record.draining or worker.leaving:
         return DRAINING
-    if worker.quarantine:
+    if worker.quarantine or shape.user in worker.shunned:
         return QUARANTINED
     return SETTLING if worker.load is None or worker.strays else None
 

@@ -80,6 +80,7 @@ class Worker:
     strays: set[Key] = field(default_factory=set)  # it runs these, and the ledger does not know them
     quarantine: str = ""  # why it is quarantined, while it is
     quarantines: int = 0
+    shunned: frozenset[str] = frozenset()  # the users for whom alone it is quarantined
 
     @property
     def state(self) -> WorkerState:
@@ -208,7 +209,7 @@ class Ledger:
     def __init__(self, shares: Shares) -> None:
         self.shares = shares
         self.workers: dict[str, Worker] = {}
-        self.owners: dict[str, int] = {}  # how many workers serve only this user
+        self.owners: dict[str, int] = {}  # how many workers serve only this user, or shun them
         self.rooms: dict[str, Room] = {}
         self.assignments: dict[int, Assignment] = {}
         self.holds: dict[Hold, None] = {}  # oldest first
@@ -233,17 +234,28 @@ class Ledger:
     def add_worker(self, worker: Worker) -> None:
         worker.room = self.room(worker.offer.room)
         self.workers[worker.name] = worker.room.workers[worker.name] = worker
-        tally(self.owners, worker.record.belonging.user, int(not worker.record.belonging.serves_all))
+        self._count_owners(worker, +1)
         for gpu in worker.offer.gpus:
             self.gpu_workers.setdefault(gpu.uuid, {})[worker.name] = worker
         self.reconsider(worker)
 
     def remove_worker(self, worker: Worker) -> None:
         del self.workers[worker.name], worker.room.workers[worker.name]
-        tally(self.owners, worker.record.belonging.user, -int(not worker.record.belonging.serves_all))
+        self._count_owners(worker, -1)
         for gpu in worker.offer.gpus:
             del self.gpu_workers[gpu.uuid][worker.name]
         self._drop_if_unused(worker.room)
+        self.reconsider(worker)
+
+    def _count_owners(self, worker: Worker, sign: int) -> None:
+        belonging = worker.record.belonging
+        for user in worker.shunned if belonging.serves_all else (belonging.user,):
+            tally(self.owners, user, sign)
+
+    def shun(self, worker: Worker, users: frozenset[str]) -> None:
+        self._count_owners(worker, -1)
+        worker.shunned = users
+        self._count_owners(worker, +1)
         self.reconsider(worker)
 
     def reconsider(self, worker: Worker) -> None:
@@ -252,7 +264,7 @@ class Ledger:
         sizes = offer.cpus, offer.mem_bytes, *(gpu.mem_bytes for gpu in offer.gpus)
         kind = sizes, frozenset(offer.labels.items()), frozenset(offer.resources.items()), offer.python, offer.automatic
         users = None if worker.record.belonging.serves_all else worker.record.belonging.user
-        worker.kind = self._kinds.setdefault((users, kind), len(self._kinds) + 1) if is_ready else 0
+        worker.kind = self._kinds.setdefault((users, worker.shunned, kind), len(self._kinds) + 1) if is_ready else 0
         self.touch(worker, opening=True)
 
     def touch(self, worker: Worker, *, opening: bool) -> None:

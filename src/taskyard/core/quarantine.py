@@ -1,5 +1,6 @@
 """A worker that cannot launch what others can would otherwise fail a whole job in seconds."""
 
+from collections.abc import Set
 from functools import partial
 
 from taskyard.core.job import Job
@@ -30,7 +31,14 @@ def _judge(yard: Yard, job: Job) -> None:
         return
     for name in failing:
         del job.launch_failures[name]
-        if (worker := yard.ledger.workers.get(name)) and not worker.quarantine:
+        if (worker := yard.ledger.workers.get(name)) is None or worker.quarantine:
+            continue
+        if not job.plan.by_admin and worker.record.belonging.user not in ("", job.plan.user):
+            # The cause may be that user's own, such as a missing account, and must not cost the others their worker.
+            user = job.plan.user
+            yard.ledger.shun(worker, worker.shunned | {user})
+            yard.timers.set(("shun", name, user), yard.now + _FIRST_SECONDS, partial(_readmit, yard, worker, {user}))
+        else:
             worker.quarantine = f"it could not launch job {job.id}, which other workers can"
             seconds = min(_FIRST_SECONDS * 2 ** min(worker.quarantines, 10), _LONGEST_SECONDS)
             worker.quarantines += 1
@@ -40,5 +48,9 @@ def _judge(yard: Yard, job: Job) -> None:
 
 def lift(yard: Yard, worker: Worker) -> None:
     worker.quarantine = ""
+    _readmit(yard, worker, worker.shunned)
+
+
+def _readmit(yard: Yard, worker: Worker, users: Set[str]) -> None:
     if yard.ledger.workers.get(worker.name) is worker:
-        yard.ledger.reconsider(worker)
+        yard.ledger.shun(worker, worker.shunned - users)

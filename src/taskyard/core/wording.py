@@ -162,7 +162,7 @@ def _example(refusal: Refusal, worker: Worker, shape: Shape, settings: Settings)
         case admission.OTHER_PYTHON:
             return f"{worker.name} has Python {worker.offer.python}"
         case admission.QUARANTINED:
-            return f"{worker.name}, as {worker.quarantine}"
+            return f"{worker.name}, as {worker.quarantine or f'it could not launch a job of {shape.user}'}"
     return worker.name
 
 
