@@ -5,7 +5,7 @@ A page marks such a part with `<!-- generated: NAME -->` and `<!-- end -->`, whe
 
 import inspect
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import click
@@ -17,6 +17,8 @@ from taskyard.model.pool_settings import POOL_SETTINGS
 from taskyard.model.settings import QUEUE_SETTINGS, SETTINGS
 from taskyard.model.units import format_size
 from taskyard.server.main import OPERATIONS
+from taskyard.slurm import sacct, sbatch, scancel, scontrol, sinfo, squeue, srun
+from taskyard.slurm.options import Grammar
 
 DOCS = Path(__file__).parent.parent / "docs"
 
@@ -103,7 +105,24 @@ def stated_limits() -> str:
     return table(["What", "At most"], rows)
 
 
-PARTS = {"commands": commands, "settings": settings, "routes": routes, "limits": stated_limits}
+def slurm_options() -> str:
+    def row(title: str, grammar: Grammar, wanted: Callable[[str], bool] = lambda name: True) -> list[str]:
+        kinds = (
+            grammar.spelled(filter(wanted, kind)) for kind in (grammar.supported, grammar.ignored, grammar.refused)
+        )
+        return [title, *(", ".join(f"`{option}`" for option in kind) for kind in kinds)]
+
+    def alike(name: str) -> bool:
+        both = sbatch.GRAMMAR, srun.GRAMMAR
+        return len({(name in each.supported, name in each.ignored, each.takes.get(name)) for each in both}) == 1
+
+    rows = [row("`sbatch` and `srun`", sbatch.GRAMMAR, alike)]
+    rows += (row(f"`{m.GRAMMAR.command}` alone", m.GRAMMAR, lambda name: not alike(name)) for m in (sbatch, srun))
+    rows += (row(f"`{m.GRAMMAR.command}`", m.GRAMMAR) for m in (squeue, sacct, scancel, sinfo, scontrol))
+    return table(["Command", "Supported", "Ignored", "Refused"], rows)
+
+
+PARTS = {"slurm": slurm_options, "commands": commands, "settings": settings, "routes": routes, "limits": stated_limits}
 
 
 def regenerated(page: str) -> str:

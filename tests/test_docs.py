@@ -89,7 +89,13 @@ def test_a_pages_examples_print_what_it_shows(rig, page):
 
 @pytest.mark.parametrize(
     ("page", "part"),
-    [("commands", "commands"), ("settings", "settings"), ("http-api", "routes"), ("limits", "limits")],
+    [
+        ("commands", "commands"),
+        ("settings", "settings"),
+        ("http-api", "routes"),
+        ("limits", "limits"),
+        ("slurm", "slurm"),
+    ],
 )
 def test_the_reference_is_current(page, part):
     assert f"\n\n{reference.PARTS[part]()}\n\n<!-- end -->" in read(f"docs/{page}.md"), "run `make docs`"

@@ -42,7 +42,7 @@ class Grammar:
         return names
 
     def spelled(self, names: Iterable[str]) -> list[str]:
-        letters = {name: f"-{letter}, " for letter, name in self.names.items()}
+        letters = {name: f"-{letter} " for letter, name in self.names.items()}
         return [f"{letters.get(name, '')}--{name}" for name in sorted(names, key=str.lower)]
 
     def parse(self, words: list[str], *, mixed: bool = False) -> tuple[list[tuple[str, str]], list[str]]:
@@ -98,7 +98,7 @@ class Grammar:
 
         parts = {"Supported": self.supported, "Ignored, with a notice": self.ignored, "Refused": list(self.refused)}
         lists = (
-            f"{title}:\n" + fill("  ".join(each.replace(", ", "/") for each in self.spelled(names)), 100, **_INDENTED)
+            f"{title}:\n" + fill("  ".join(each.replace(" ", "/") for each in self.spelled(names)), 100, **_INDENTED)
             for title, names in parts.items()
             if names
         )
