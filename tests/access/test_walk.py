@@ -38,7 +38,7 @@ FOR_ANY_USER = FOR_ANY_TOKEN | {
     *("POST /jobs", "GET /jobs", "GET /jobs/{id}", "GET /jobs/{id}/why", "GET /jobs/{ids}/progress"),
     *("GET /workers", "GET /queues", "GET /contexts", "PUT /blobs/{blob}"),
     *("GET /search", "GET /jobs/{id}/tasks", "GET /jobs/{id}/map", "GET /levels", "GET /usage", "GET /metrics"),
-    *("GET /history", "GET /history/setup", "GET /pools"),
+    *("GET /history", "GET /history/setup", "GET /pools", "GET /tasks"),
 }
 SOCKETS = {WORKER_PATH, SESSION_PATH}
 FOR_ANYONE = {"/healthz", "/static/{file}", "/login", "/logout"}
