@@ -65,6 +65,7 @@ def test_the_quickstart_does_what_it_says(rig):
         ("docs/many-tasks.md", "sh", "python fit.py --lr 0.01 --seed 2\n10\n"),
         ("docs/machines.md", "sh", "hello from alice\n"),
         ("docs/workers.md", "sh", "hello\n"),
+        ("docs/pools.md", "sh", "task 1\ntask 2\ntask 3\ntask 4\n"),
         ("docs/server.md", "sh", "precious\nprecious\n"),
         ("docs/promises.md", "sh", "1000\n"),
         ("docs/settings.md", "sh", "30s\n"),
