@@ -126,6 +126,7 @@ ALIKE = {
     ),
     "srun": "srun -J direct vars > out",
     "srun with input": "echo hello | srun tr a-z A-Z > out",
+    "a step with input": script(body="echo hello > in; srun -i in cat; echo lost | srun --input=none cat"),
     "srun of several": "srun -n 2 -o %t.out vars",
     "srun that fails": "srun sh -c 'exit 9'",
     # Refused by both

@@ -29,6 +29,7 @@ def test_the_commands_are_in_a_folder_of_their_own_and_start_no_server_for_a_mis
         complaint = lab.run(*words, status=1).stderr
         assert complaint.startswith(f"{words[0]}: error: Taskyard does not support") and named in complaint
     assert "--name is empty" in lab.run("scancel", "--name=", status=1).stderr
+    assert "Invalid job id ''" in lab.run("scancel", "--me", "", status=1).stderr
     assert rig.server_pid is None
 
 
@@ -63,10 +64,11 @@ def test_steps_share_out_the_jobs_gpus_and_cpus(lab):
     srun -n1 --gres=gpu:1 sh -c "$meet" & srun -n1 --gres=gpu:1 sh -c "$meet" & wait
     srun -K sh -c '[ $SLURM_PROCID = 0 ] && exec sleep 600; exit 3' 2> /dev/null; echo $?
     srun -n1 yes | head -1; echo ${PIPESTATUS[0]}
+    srun -n1 --cpus-per-gpu=2 printenv OMP_NUM_THREADS
     srun -G 3 true
     """
     lines = lab.output_of(script, "-n2", "-c2", "-G2", "--export=NONE", state="failed")
-    assert lines[:-1] == [f"5,7 2 4 {lab.folder}/srun", "0 5 2", "1 7 2", "143", "y", "141"]
+    assert lines[:-1] == [f"5,7 2 4 {lab.folder}/srun", "0 5 2", "1 7 2", "143", "y", "141", "4"]
     assert "asks for 3 GPUs, and its job has 2" in lines[-1]
     assert len(lab.client.jobs()) == 1
 

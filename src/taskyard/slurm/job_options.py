@@ -8,7 +8,7 @@ from taskyard.slurm.options import Given, Grammar
 
 SUPPORTED = """
     D,chdir= C,constraint= cpus-per-gpu= c,cpus-per-task= d,dependency= e,error= x,exclude= exclusive? export=
-    G,gpus= gpus-per-node= gpus-per-task= gres= H,hold i,input= J,job-name= mem= mem-per-cpu= mem-per-gpu= mincpus=
+    G,gpus= gpus-per-node= gpus-per-task= gres= H,hold  J,job-name= mem= mem-per-cpu= mem-per-gpu= mincpus=
     nice? w,nodelist= N,nodes= n,ntasks= ntasks-per-gpu= ntasks-per-node= tasks-per-node= open-mode= o,output=
     O,overcommit p,partition= priority= Q,quiet signal= test-only t,time=
 """

@@ -20,8 +20,11 @@ def main(command: str) -> NoReturn:
         sys.stdout.flush()
     except BrokenPipeError:
         status = 128 + signal.SIGPIPE
-    except (TaskyardError, OSError) as error:
+    except TaskyardError as error:
         tell(command, f"error: {error}")
+        status = 1
+    except OSError as error:
+        tell(command, f"error: {error.filename or 'cannot go on'}: {error.strerror}. Mend that, and try again.")
         status = 1
     except KeyboardInterrupt:
         signal.signal(signal.SIGINT, signal.SIG_DFL)

@@ -26,8 +26,6 @@ def run(command: list[str], environments: list[dict[str, str]], given: Given, op
     if "chdir" in given:
         os.chdir(given["chdir"])
         environments = [each | {"PWD": os.getcwd()} for each in environments]
-    if "input" in given:
-        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     files: dict[str, int] = {}
     streams = [_streams(given, each, files, variables.appends(open_mode)) for each in environments]
     program = _program(command[0], environments[0])

@@ -18,8 +18,8 @@ _FOR_THE_STEP = ("cpus-per-task", "gpus-per-task", "overcommit", "label", "kill-
 
 def run(given: Given, command: list[str]) -> int:
     client, size = Client(revive=False), size_of(given)
-    if "pty" in given and size.nodes > 1:
-        raise unsupported("--pty on several nodes", "Ask for one.")
+    if size.nodes > 1 and ("pty" in given or given.get("input", "none") != "none"):
+        raise unsupported("--pty or --input on several nodes", "Ask for one node.")
     name = given.get("job-name") or printable(os.path.basename(command[0].rstrip("/"))) or "srun"
     spec = submitting.spec_of(client, given, size, name, command)
     spec.rerun = Rerun.NEVER
@@ -49,7 +49,7 @@ def run(given: Given, command: list[str]) -> int:
         spec.pty, spec.stdin = interactive.window(), True
         check(spec)
         return interactive.submit_and_attach(spec, submit)
-    spec.stdin = "input" not in given and following.has_input_for(spec)
+    spec.stdin = following.has_input_for(spec)
     for number in (signal.SIGTERM, signal.SIGHUP):  # the job of an `srun` does not outlive it
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, lambda *_: signal.raise_signal(signal.SIGINT))

@@ -19,6 +19,7 @@ GRAMMAR = Grammar(
     ignored=job_options.IGNORED + "kill-on-invalid-dep= wait-all-nodes=",
     refused={
         **job_options.REFUSED,
+        "i,input=": "Redirect the input in the script, with <.",
         "batch=": "Use --constraint.",
         "export-file=": "Use --export.",
         "get-user-env?": "Begin the script with #!/bin/bash -l.",
@@ -28,6 +29,8 @@ _IN_THE_ENVIRONMENT = """
     account array batch clusters constraint container cpus-per-gpu error exclusive export get-user-env gpus
     gpus-per-node gpus-per-task gres hint ignore-pbs input job-name mem mem-per-cpu mem-per-gpu no-requeue open-mode
     output overcommit partition qos requeue reservation signal time wait wckey
+    acctg-freq core-spec delay-boot distribution gpu-bind gpu-freq gres-flags mem-bind network no-kill power profile
+    spread-job thread-spec threads-per-core use-min-nodes wait-all-nodes
 """
 
 

@@ -26,24 +26,26 @@ _IDS_AT_ONCE = 2000
 
 def scancel(words: list[str]) -> int:
     given, others = GRAMMAR.read(words)
-    ids = [each for word in others for each in notation.split(word)]
+    ids = [each for word in others for each in notation.split(word) or [word]]
     if any("." in each for each in ids):
         raise unsupported("the id of a step", "Name its job.")
     if not ids and not _FILTERS & given.keys():
         raise BadInput("No job identification provided. Give ids, --name or --me.")
+    named = list(map(notation.selectors, ids))
     for name in sorted(_FILTERS & given.keys() - {"me"}):
         if not given[name].strip(", "):  # as from an unset variable, which must not come to mean every job
             raise BadInput(f"--{name} is empty. Give a value.")
     number = signal_number(given["signal"]) if "signal" in given else None
     client = Client(revive=False)
     waiting = rows.state_names(given.get("state")) == {"PENDING"}
-    groups = _filtered(client, given, ids, waiting) if _FILTERS & given.keys() else list(map(notation.selectors, ids))
+    groups = _filtered(client, given, ids, waiting) if _FILTERS & given.keys() else named
 
     def act(tasks: list[str]) -> Steered:
         if number not in (None, signal.SIGKILL):
-            return client.signal(
-                tasks, number or 0, to="all" if "full" in given else "first" if "batch" in given else "marked"
-            )
+            whom = "all" if "full" in given else "first" if "batch" in given else "marked"
+            if not (steered := client.signal(tasks, number or 0, to=whom)).changed and "quiet" not in given:
+                tell("scancel", f"nothing of {', '.join(tasks[:3])} is running, so no signal was sent")
+            return steered
         steered = client.cancel(tasks, waiting=waiting)
         if number and not steered.finished and not waiting:
             client.signal(tasks, number)

@@ -26,6 +26,8 @@ def scontrol(words: list[str]) -> int:
     given, others = GRAMMAR.read(words)
     command, arguments = (others or [""])[0].lower(), others[1:]
     client = Client(revive=False)
+    if not command:
+        raise BadInput("no command was given, and there is no prompt. `scontrol --help` lists the commands.")
     if command == "show" and arguments:
         showing.show(client, arguments, one_line="oneliner" in given)
     elif command in _STEERING:
@@ -98,6 +100,8 @@ def _update(client: Client, arguments: list[str]) -> None:
         else:
             known = "TimeLimit, Partition, ArrayTaskThrottle, Nice or MinMemoryNode"
             raise unsupported(f"the update {quoted(f'{key}={value}')}", f"Set a {known}.")
+    if not changes:
+        raise BadInput("nothing to change was given. Add a setting such as TimeLimit=1:00:00.")
     steered = client.update(notation.selectors(job), **changes)
     if not steered.changed and steered.counts.keys().isdisjoint({State.WAITING, State.HELD}):
         raise TaskyardError(f"job {job} has started, so it can no longer be changed. Use requeuehold first.")

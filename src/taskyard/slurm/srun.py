@@ -10,7 +10,8 @@ from taskyard.slurm.options import Given, Grammar, unsupported
 GRAMMAR = Grammar(
     "srun",
     "[OPTIONS] COMMAND [ARGUMENTS]",
-    supported=job_options.SUPPORTED + "exact K,kill-on-bad-exit? l,label mpi= overlap pty u,unbuffered W,wait= whole",
+    supported=job_options.SUPPORTED
+    + "exact i,input= K,kill-on-bad-exit? l,label mpi= overlap pty u,unbuffered W,wait= whole",
     ignored=job_options.IGNORED
     + """accel-bind= cpu-bind= cpu_bind= compress? X,disable-status msg-timeout= E,preserve-env quit-on-interrupt
     slurmd-debug= T,threads=""",
@@ -38,6 +39,8 @@ def srun(words: list[str]) -> int:
     given: Given = job_options.merged(defaults, typed)
     if given.get("mpi", "none") != "none":
         raise unsupported(f"--mpi={quoted(given['mpi'])}", "Start the program with mpirun.")
+    if "input" in given:
+        _read_from(given["input"])
     GRAMMAR.note_ignored(given)
     if inside:
         from taskyard.slurm import steps
@@ -46,3 +49,9 @@ def srun(words: list[str]) -> int:
     from taskyard.slurm import running
 
     return running.run(given, command)
+
+
+def _read_from(name: str) -> None:
+    if name == "all" or name.isdecimal() or "%" in name:
+        raise unsupported(f"--input={quoted(name)}", "Give one file, or none.")
+    os.dup2(os.open(os.devnull if name == "none" else name, os.O_RDONLY), 0)

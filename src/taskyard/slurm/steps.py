@@ -26,8 +26,12 @@ def run(given: Given, command: list[str]) -> int:
     defaults = {"nodes": str(nodes)}
     if not given.keys() & {"ntasks", "ntasks-per-node"}:
         defaults["ntasks"] = here.get("SLURM_NTASKS", "1")
-    size = size_of(given | defaults)
     room, gpus = max(int(float(here.get("TASKYARD_CPUS", 1))), 1), _listed_gpus(here)
+    if any(name.endswith("-per-gpu") for name in given) and not any(
+        name.startswith(("gpus", "gres")) for name in given
+    ):
+        defaults["gpus"] = str(len(gpus) * nodes)
+    size = size_of(given | defaults)
     if "overcommit" in given or "SLURM_OVERCOMMIT" in here:
         size.cpus = min(notation.count(given.get("cpus-per-task", "1"), "cpus-per-task"), room)
     elif "cpus-per-task" not in given:
@@ -82,8 +86,6 @@ def _check(given: Given, here: dict[str, str], nodes: int) -> None:
         raise BadInput(f"--nodes: the step asks for {asked}, and its job has {nodes}. Drop the option.")
     for name in sorted(given.keys() & {"test-only", "dependency", "signal"}):
         raise unsupported(f"--{name} inside a job", "Drop it.")
-    if given.get("input", "none") not in ("none", "/dev/null"):
-        raise unsupported("--input", "Redirect the input with <.")
     if others := set(notation.hosts(given.get("nodelist", ""))) - {here["SLURMD_NODENAME"]}:
         raise BadInput(f"--nodelist: {quoted(min(others))} is not this job's node. Drop the option.")
     if (ignored := [f"--{name}" for name in given if name in _OF_THE_JOB]) and "quiet" not in given:

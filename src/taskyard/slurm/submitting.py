@@ -26,8 +26,6 @@ _DEFAULT_LEAD_SECONDS = 60
 
 def spec_of(client: Client, given: Given, size: Size, name: str, command: list[str]) -> JobSpec:
     """All but its files, and what only one of the two commands has."""
-    if given.get("input", "none") not in ("none", "/dev/null"):
-        raise unsupported("--input", "Redirect the input with <.")
     minutes = notation.minutes(given.get("time", "0"))
     options: dict[str, Any] = {
         "name": name,
