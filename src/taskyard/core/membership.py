@@ -161,7 +161,8 @@ def report(yard: Yard, worker: Worker, news: Report) -> None:
             quarantine.launched(yard, assignment.lane.lot.job, worker)
     for end in news.ended:
         if assignment := attempts.find(yard, worker, end.key):
-            attempts.ended(yard, assignment, end)
+            if end.count == 1 or _has_all(assignment, end.key[1], end.count):
+                attempts.ended(yard, assignment, end)
         elif end.key in worker.strays:
             worker.strays.remove(end.key)
             yard.ledger.reconsider(worker)
@@ -183,6 +184,11 @@ def report(yard: Yard, worker: Worker, news: Report) -> None:
         # A worker that was drained stays drained when it comes back, which a pool's never does.
         if not worker.record.draining or worker.record.belonging.pool:
             _remove(yard, worker)
+
+
+def _has_all(assignment: Assignment, first: int, count: int) -> bool:
+    """If not, ending them would free slots that were never charged."""
+    return sum(stop - start for start, stop in assignment.positions.within(first, first + count)) == count
 
 
 def _measure(yard: Yard, worker: Worker, load: Load) -> None:

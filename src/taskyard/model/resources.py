@@ -1,12 +1,17 @@
 """What a task asks for, and what a worker offers. CPUs, GPUs and named resources are in thousandths."""
 
 import re
+from typing import Annotated
 
 import msgspec
 
 from taskyard.model.errors import BadInput
 from taskyard.model.text import plural, quoted
 from taskyard.model.units import WHOLE, amount, format_size
+
+# For the numbers that a worker sends. Any user can attach one, so none may overflow a column or be NaN.
+Natural = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
+Finite = Annotated[float, msgspec.Meta(ge=-1e11, le=1e11)]
 
 
 class Shape(msgspec.Struct, frozen=True, omit_defaults=True, cache_hash=True):
@@ -66,7 +71,7 @@ class Terms(msgspec.Struct, frozen=True, omit_defaults=True):
 class Gpu(msgspec.Struct, frozen=True):
     id: str  # what a task finds in CUDA_VISIBLE_DEVICES
     uuid: str  # what the ledger charges; the same for every worker that sees this device
-    mem_bytes: int = 0  # 0: unknown
+    mem_bytes: Natural = 0  # 0: unknown
     model: str = ""
 
     def share_for(self, shape: Shape) -> int | None:
@@ -85,10 +90,10 @@ class Offer(msgspec.Struct, frozen=True, kw_only=True):
     rack: str = ""
     labels: dict[str, str] = {}
     room: str  # workers that name the same room share one account of CPUs, memory and named resources
-    cpus: int
-    mem_bytes: int
+    cpus: Annotated[int, msgspec.Meta(ge=1, le=2**62)]
+    mem_bytes: Annotated[int, msgspec.Meta(ge=1, le=2**62)]
     gpus: tuple[Gpu, ...] = ()
-    resources: dict[str, int] = {}
+    resources: dict[str, Natural] = {}
     max_tasks: int  # as many as its limit on open files allows
     python: str = ""  # set if it runs calls under its own interpreter, and not the submitter's
     pid: int = 0
@@ -99,7 +104,7 @@ class Offer(msgspec.Struct, frozen=True, kw_only=True):
 class Load(msgspec.Struct, frozen=True):
     """What a worker measures on its machine, whoever causes it."""
 
-    memory_percent: float
+    memory_percent: Finite
     free_disk_bytes: int
     gpu_used_bytes: dict[str, int] = {}  # by UUID
 

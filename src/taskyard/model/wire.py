@@ -4,12 +4,12 @@ An attempt is named by its assignment and its task's position. Assignment ids ri
 repeated message can never be taken for news about another attempt.
 """
 
-from typing import Literal
+from typing import Annotated, Literal
 
 import msgspec
 
 from taskyard.model.limits import MAX_BODY_BYTES
-from taskyard.model.resources import Load, Offer
+from taskyard.model.resources import Finite, Load, Natural, Offer
 from taskyard.model.signals import Whom
 from taskyard.model.spans import Span
 from taskyard.model.states import Cause
@@ -24,31 +24,31 @@ MAX_ORDER_BYTES = 2 * MAX_BODY_BYTES  # an assignment carries its items
 
 class Started(msgspec.Struct, array_like=True):
     key: Key
-    at: float  # Unix seconds, by the worker's clock
-    age_seconds: float = 0.0
+    at: Finite  # Unix seconds, by the worker's clock
+    age_seconds: Finite = 0.0
 
 
 class Ended(msgspec.Struct, array_like=True):
     key: Key
     cause: Cause
-    started_at: float | None
-    ended_at: float | None
-    exit_code: int | None = None  # 128 + n after signal n
-    signal: int | None = None
+    started_at: Finite | None
+    ended_at: Finite | None
+    exit_code: Natural | None = None  # 128 + n after signal n
+    signal: Annotated[int, msgspec.Meta(ge=1, le=255)] | None = None
     detail: str = ""
-    seconds: float = 0.0  # by a clock that does not jump; of all its calls together
-    cpu_seconds: float | None = None
-    peak_mem_bytes: int | None = None
-    output_bytes: tuple[int, int] = (0, 0)  # stdout, stderr
-    count: int = 1  # more only for neighbouring calls that succeeded
+    seconds: Finite = 0.0  # by a clock that does not jump; of all its calls together
+    cpu_seconds: Finite | None = None
+    peak_mem_bytes: Natural | None = None
+    output_bytes: tuple[Natural, Natural] = (0, 0)  # stdout, stderr
+    count: Annotated[int, msgspec.Meta(ge=1)] = 1  # more only for neighbouring calls that succeeded
     values: list[bytes] = []  # of calls, one each
     blobs: list[str] = []  # that those name; the server has them before it hears this
 
 
 class Output(msgspec.Struct, array_like=True):
     key: Key
-    stream: int
-    offset: int
+    stream: Annotated[int, msgspec.Meta(ge=STDOUT, le=STDERR)]
+    offset: Natural
     data: bytes
 
 
@@ -63,8 +63,8 @@ class Hello(msgspec.Struct, tag=True, kw_only=True):
     store_id: str | None  # of the server that it last worked for
     running: list[Started]
     ended: list[Key]  # their results follow in reports
-    lifetime_seconds: float | None = None
-    life_left_seconds: float = 0.0  # until it stops its tasks
+    lifetime_seconds: Finite | None = None
+    life_left_seconds: Finite = 0.0  # until it stops its tasks
     shared: bool = False  # it offers to run everyone's tasks under its own account
     root: bool = False
     leaving: bool = False
@@ -79,14 +79,14 @@ class Report(msgspec.Struct, tag=True, omit_defaults=True):
     ended: list[Ended] = []
     returned: list[tuple[int, list[Span]]] = []  # by assignment: given up without having started
     load: Load | None = None
-    round_trip_seconds: float = 0.0  # lately, from an attempt's end until the Ack of its result
+    round_trip_seconds: Finite = 0.0  # lately, from an attempt's end until the Ack of its result
     leaving: bool = False  # takes nothing new
     gone: bool = False  # holds nothing, and is about to exit
 
 
 class WantInput(msgspec.Struct, tag=True):
     key: Key
-    offset: int
+    offset: Natural
     typed: bool = False  # for a terminal
 
 
