@@ -52,7 +52,9 @@ def test_a_worker_keeps_only_so_much_of_what_no_call_needs(bare, monkeypatch, tm
         blobs.upload(bare.client.endpoint, name, bytes(100))
 
     async def fetch_and_tidy():
-        cache = Transfers(SimpleNamespace(file=lambda name: tmp_path / name), bare.client.endpoint, set())
+        cache = Transfers(
+            SimpleNamespace(home=str(tmp_path), file=lambda name: tmp_path / name), bare.client.endpoint, set()
+        )
         done = asyncio.Future()
         cache.fetch(tmp_path / "blobs", names, done.set_result)
         assert await done is None

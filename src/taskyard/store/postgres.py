@@ -13,7 +13,7 @@ from taskyard.model.errors import TaskyardError
 from taskyard.store import copying
 from taskyard.store.database import Connection, DatabaseError, DatabaseLost, Store, StoreFailure
 from taskyard.store.driver import Database, PostgresConnection
-from taskyard.store.sqlite import SqliteStore
+from taskyard.store.sqlite import SqliteStore, create_for_backup
 
 PULSE_SECONDS = 1.0
 
@@ -77,6 +77,8 @@ class PostgresStore(Store):
             os.unlink(self.scratch / "deleted")
 
     def backup(self, path: str) -> None:
+        create_for_backup(path)  # to refuse a bad path before the long part
+        os.unlink(path)
         try:
             with tempfile.TemporaryDirectory(dir=self.scratch) as folder, closing(SqliteStore(folder)) as copy:
                 with self.reading() as source, copy.writing() as target:

@@ -144,10 +144,7 @@ class SqliteStore(Store):
 
     def backup(self, path: str) -> None:
         """Only this process can: any other is locked out of the database."""
-        try:
-            os.close(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600))
-        except OSError as error:
-            raise BadInput(f"cannot create {path}: {error.strerror}. Name a new file in a folder of yours.") from None
+        create_for_backup(path)
         try:
             self._reader().execute("VACUUM INTO ?", (path,))
             with closing(sqlite3.connect(path, isolation_level=None, factory=_Connection)) as copy:
@@ -161,6 +158,13 @@ class SqliteStore(Store):
     def close(self) -> None:
         while self._connections:
             self._connections.pop().close()
+
+
+def create_for_backup(path: str) -> None:
+    try:
+        os.close(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600))
+    except OSError as error:
+        raise BadInput(f"cannot create {path}: {error.strerror}. Name a new file in a folder of yours.") from None
 
 
 def _remedy(error: BaseException) -> str:
