@@ -218,7 +218,8 @@ async def _take_term(process: Process, store: Store, roster: Roster | None, tcp:
     process.on_listening()
 
     lost = asyncio.wrap_future(store.lost)
-    await asyncio.wait([process.ending, running, lost], return_when=asyncio.FIRST_COMPLETED)
+    ends: list[asyncio.Future[Any]] = [process.ending, running, lost]
+    await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
     process.end()
     if process.is_stopping and not server.access.other_addresses():
         await pools.wind_down()
