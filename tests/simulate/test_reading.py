@@ -72,6 +72,11 @@ def test_a_log_reads_alike_however_it_was_saved(lab, saved):
     assert lab.figures(saved) == lab.figures(LOG)
 
 
+def test_the_order_of_a_logs_rows_does_not_matter(lab):
+    rows = [swf_row(0, 10 * number, 1, number=number) for number in (1, 2, 3)]
+    assert lab.starts(swf(1, *reversed(rows)), order="fifo") == [0, 10, 30]
+
+
 def test_sacct_gives_jobs_that_ended_and_not_their_steps(lab):
     workload = read(lab, SACCT)
     assert sizes(workload) == [(8, 90_000, 172_800), (2048, 90, None)]
@@ -112,7 +117,11 @@ def test_alibabas_tasks_keep_to_the_models_that_they_name(lab):
     )
     assert lab.starts(pods, nodes) == [0, 100, 2, 3]
     assert lab.figures(pods, nodes)["skipped_by_reason"] == {"could never start": 1, "never ran": 1}
-    spreadsheet = "Pods of May\n\n" + pods.replace(",", " ; ").replace("cpu_milli", "CPU milli") + ";;;;;;;;;;\n"
+    spreadsheet = (
+        "Pods of May\n\n"
+        + pods.replace(",", " ; ").replace("cpu_milli", "CPU milli")
+        + ";;;;;;;;;;\nTotal;1;1;1;1;;;;1;1;1"
+    )
     assert lab.figures(spreadsheet, nodes) == lab.figures(pods, nodes)
 
 

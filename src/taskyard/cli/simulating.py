@@ -1,5 +1,6 @@
 """`simulate` and `export`."""
 
+import gc
 import os
 import sys
 import time
@@ -96,6 +97,7 @@ def simulate(
         _check_report(report, [trace, cluster or trace])
     question = study.Question(trace, cluster, pairs("--set", changes, last_wins=True), _compared(compare), seed, fill)
     meter = _Meter()
+    gc.set_threshold(50_000)  # every job leaves a few cycles, which are cheaper to collect in bulk
     try:
         found = study.conduct(question, meter.show)
     finally:

@@ -19,6 +19,7 @@ from taskyard.model.units import format_size
 Line = tuple[int, str]  # its number, from 1, and its text
 Row = dict[str, str]  # by the column's name in lower case
 _DELIMITERS = ",;\t|"
+_SUMS = frozenset({"total", "totals", "grand total", "sum"})  # a spreadsheet's last row
 _NO_VALUE = frozenset({"", "nan", "na", "n/a", "null", "none"})
 
 
@@ -105,7 +106,8 @@ def rows(name: str, head: list[Line], rest: Iterable[Line], needed: Iterable[str
             cells = _cells(line, delimiter, columns)
         except csv.Error as error:
             raise BadInput(f"{name}, line {number}: {error}. Mend or remove that line.") from None
-        if not any(cells) or [cell.lower() for cell in cells[: len(columns)]] == columns:  # joined files repeat it
+        is_head = [cell.lower() for cell in cells[: len(columns)]] == columns  # joined files repeat it
+        if is_head or not any(cells) or cells[0].lower().rstrip(":") in _SUMS:
             continue
         if len(cells) < len(columns) or any(cells[len(columns) :]):
             raise BadInput(
@@ -118,7 +120,7 @@ def rows(name: str, head: list[Line], rest: Iterable[Line], needed: Iterable[str
 def _cells(line: str, delimiter: str, columns: list[str]) -> list[str]:
     if delimiter != "|":
         return [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))]
-    cells = [cell.strip() for cell in line.split("|")]  # sacct quotes nothing, not even a | in a job's name
+    cells = [cell.strip().strip('"') for cell in line.split("|")]  # sacct quotes nothing, not even a | in a job's name
     if "jobname" in columns and any(cells[len(columns) :]):
         at = columns.index("jobname")
         del cells[at : at + len(cells) - len(columns) - (not cells[-1])]

@@ -24,34 +24,35 @@ _MOST_TICKS = 7
 class Axis:
     place: Callable[[float], float]  # from 0 to 1
     ticks: dict[float, str]
+    name: str = ""
 
 
 def text(words: str) -> str:
     return escape(printable(words))
 
 
-def linear(most: float, unit: str = "") -> Axis:
+def linear(most: float, unit: str = "", name: str = "") -> Axis:
     """From 0 to a round number."""
     steps = (count * 10.0**power for power in range(-2, 20) for count in (1, 2, 5))
     step = next(step for step in steps if most <= 5 * step)
     count = max(math.ceil(most / step - 1e-9), 1)
     ticks = {nth * step: f"{nth * step:,.2f}".rstrip("0").rstrip(".") + unit for nth in range(count + 1)}
-    return Axis(lambda value: value / (count * step), ticks)
+    return Axis(lambda value: value / (count * step), ticks, name)
 
 
 def elapsed(seconds: float) -> Axis:
     unit, size, count = next(each for each in _TIME_STEPS if seconds < _MOST_TICKS * each[1] * each[2])
     ticks = {nth * count * size: f"{nth * count:,}{unit}" for nth in range(int(seconds / (count * size)) + 1)}
-    return Axis(lambda value: value / seconds, ticks | {0.0: "0"})
+    return Axis(lambda value: value / seconds, ticks | {0.0: "0"}, "Time since the first submission")
 
 
-def durations(least: float, most: float) -> Axis:
+def waits(least: float, most: float) -> Axis:
     """Logarithmic. What is shorter than its first tick lies on that."""
     high = next((tick for tick in _LOG_TICKS if tick >= max(most, 1)), max(_LOG_TICKS))
     shown = [tick for tick in _LOG_TICKS if tick <= high][-_MOST_TICKS - 1 :]
     low = max((tick for tick in shown[:-1] if tick <= least), default=shown[0])
     ticks = {tick: ("≤" if tick == low else "") + _LOG_TICKS[tick] for tick in shown if tick >= low}
-    return Axis(lambda value: math.log(min(max(value, low), high) / low) / math.log(high / low), ticks)
+    return Axis(lambda value: math.log(min(max(value, low), high) / low) / math.log(high / low), ticks, "Wait")
 
 
 def lines(title: str, series: Sequence[Sequence[Point]], x: Axis, y: Axis) -> str:
@@ -63,6 +64,7 @@ def lines(title: str, series: Sequence[Sequence[Point]], x: Axis, y: Axis) -> st
         marks.append(f'<polyline class="run{number}" points="{path}"/>')
     left = "".join(f'<span class="y" style="bottom:{y.place(at):.2%}">{label}</span>' for at, label in y.ticks.items())
     below = "".join(f'<span class="x" style="left:{x.place(at):.2%}">{label}</span>' for at, label in x.ticks.items())
+    below += f'<span class="axis">{x.name}</span>'
     return (
         f'<div class="plot"><svg role="img" aria-label="{text(title)}" viewBox="0 0 1000 1000"'
         f' preserveAspectRatio="none"><path class="grid" d="{grid}"/>{"".join(marks)}</svg>{left}{below}</div>'
@@ -75,7 +77,7 @@ def bars(heads: tuple[str, str, str], rows: Sequence[tuple[str, int, Sequence[tu
     body = []
     for name, count, values in rows:
         marks = "".join(
-            f'<div class="bar"><svg class="run{number}" aria-hidden="true" style="width:{0.8 * value / most:.2%}">'
+            f'<div class="bar"><svg class="run{number}" aria-hidden="true" style="--part:{value / most:.4f}">'
             f'<rect width="100%" height="100%" rx="2"/></svg>{label}</div>'
             for number, (value, label) in enumerate(values)
         )

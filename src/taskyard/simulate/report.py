@@ -22,6 +22,7 @@ K = TypeVar("K")
 _PERIODS = 120
 _POINTS = 400
 _MOST_USERS = 10
+_SLOWDOWN = "A job's bounded slowdown is its wait and run time over its run time, which counts as at least 10s."
 
 
 def page(study: Study) -> str:
@@ -30,6 +31,7 @@ def page(study: Study) -> str:
     name, credit = text(study.workload.name), study.workload.credit
     doing = f"Packed at {study.fill:.0%} demand" if study.fill else "Replayed"
     body = _of_fills(study, fills) if fills else _of_replays(study, replays)
+    notes = [*study.notes(), *([] if fills else [_SLOWDOWN])]
     return f"""<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
@@ -42,7 +44,7 @@ def page(study: Study) -> str:
 <p>{doing} on {text(study.clusters())}.</p>
 <p>{_settings(study)}</p>
 {_table(study)}
-{"".join(f'<p class="note">{text(note)}</p>' for note in study.notes())}
+{"".join(f'<p class="note">{text(note)}</p>' for note in notes)}
 {body}
 <footer><p>Simulated by Taskyard {__version__}.{f" The trace: {text(credit)}." if credit else ""}</p></footer>
 </html>
@@ -67,12 +69,16 @@ def _key(study: Study, number: int) -> str:
 def _table(study: Study) -> str:
     heads, rows = study.table()
     kinds = ["" if at < len(study.runs) else ' class="recorded"' for at in range(len(heads))]
-    head = "".join(f'<th scope="col"{kinds[at]}>{_key(study, at)}{text(each)}</th>' for at, each in enumerate(heads))
+    heads = [_key(study, at) + text(each).replace("=", "=<wbr>") for at, each in enumerate(heads)]
+    head = "".join(f'<th scope="col"{kind}>{each}</th>' for kind, each in zip(kinds, heads, strict=True))
     body = ""
     for title, *cells in rows:
         figures = "".join(f"<td{kind}>{cell}</td>" for kind, cell in zip(kinds, cells, strict=True))
         body += f'<tr><th scope="row">{title}</th>{figures}</tr>'
-    return f'<div class="scroll"><table><thead><tr><td></td>{head}</tr></thead><tbody>{body}</tbody></table></div>'
+    return (
+        f'<div class="scroll"><table style="--columns:{len(heads)}"><thead><tr><td></td>{head}</tr></thead>'
+        f"<tbody>{body}</tbody></table></div>"
+    )
 
 
 def _section(study: Study, title: str, caption: str, plot: str) -> str:
@@ -90,7 +96,7 @@ def _of_replays(study: Study, replays: list[Replay]) -> str:
         return "<section><h2>No job could start</h2><p>There is nothing to plot.</p></section>"
     end = max(stint.began + stint.seconds for replay in replays for stint in replay.stints) or 1.0
     clusters, x = [run.scenario.cluster for run in study.runs], plots.elapsed(end)
-    each_period = f"averaged over periods of {format_duration(end / _PERIODS)}"
+    each_period = f"Averaged over periods of {format_duration(end / _PERIODS)}."
     uses = []
     for kind, totals in (("CPUs", [each.cpus for each in clusters]), ("GPUs", [each.gpus for each in clusters])):
         series = [
@@ -102,11 +108,11 @@ def _of_replays(study: Study, replays: list[Replay]) -> str:
         if any(totals):
             title = f"{kind} in use over time"
             plot = plots.lines(title, series, x, plots.linear(100, "%"))
-            uses.append(_section(study, title, f"Since the first submission, {each_period}.", plot))
+            uses.append(_section(study, title, each_period, plot))
     waiting = [_over_time(((task.at, task.wait, 1) for task in replay.served), end) for replay in replays]
     y = plots.linear(max(1, *(count for points in waiting for _, count in points)))
     title = "Jobs waiting over time"
-    queue = _section(study, title, f"Also {each_period}.", plots.lines(title, waiting, x, y))
+    queue = _section(study, title, each_period, plots.lines(title, waiting, x, y))
     return "".join([*uses, queue, _spread(study, replays), _pair(_by_size(study, replays), _by_user(study, replays))])
 
 
@@ -124,7 +130,7 @@ def _over_time(spells: Iterable[tuple[float, float, float]], end: float) -> list
 def _spread(study: Study, replays: list[Replay]) -> str:
     waits = [sorted(task.wait for task in replay.served) for replay in replays]
     positive = sorted(wait for each in waits for wait in each if wait)
-    x, title = plots.durations(quantile(positive, 0.01), quantile(positive, 1)), "The spread of waits"
+    x, title = plots.waits(quantile(positive, 0.01), quantile(positive, 1)), "The spread of waits"
     series = []
     for each in waits:
         points = [(quantile(each, at / _POINTS), 100 * at / _POINTS) for at in range(_POINTS + 1 if each else 0)]
@@ -164,7 +170,9 @@ def _by_size(study: Study, replays: list[Replay]) -> str:
     groups = _mean_waits(replays, lambda task: ("GPU" if task.gpus else "CPU", _size_class(task.gpus or task.cpus)))
     rows = [(_size_name(size, unit), *groups[unit, size]) for unit, size in sorted(groups)]
     caption = (
-        "A job with GPUs counts by those." if any(unit == "GPU" for unit, _ in groups) else "By the CPUs it takes."
+        "A job with GPUs counts by those."
+        if any(unit == "GPU" for unit, _ in groups)
+        else "By the CPUs that a job takes."
     )
     return _section(study, "Waits by job size", caption, plots.bars(("Size", "Jobs", "Mean wait"), rows))
 
@@ -186,12 +194,16 @@ def _of_fills(study: Study, fills: list[Fill]) -> str:
         points = [(0, 0), *fill.curve[:: len(fill.curve) // _POINTS + 1], *fill.curve[-1:]]
         allocated.append([(asked * percent, given * percent) for asked, given in points])
         refused.append([(asked, max(min(asked, 100) - given, 0)) for asked, given in allocated[-1]])
-    x, demand = plots.linear(100 * (study.fill or 1), "%"), "as the tasks' demand grows, both as parts of all GPUs."
+    x = plots.linear(100 * (study.fill or 1), "%", "GPU room asked for so far")
     lost = plots.linear(max(1, *(value for points in refused for _, value in points)), "%")
     first, second = "GPU room allocated", "GPU room lost"
     return _pair(
-        _section(study, first, f"What is given out {demand}", plots.lines(first, allocated, x, plots.linear(100, "%"))),
-        _section(study, second, f"What is asked for and yet left free {demand}", plots.lines(second, refused, x, lost)),
+        _section(
+            study, first, "Of all GPUs. Higher is better.", plots.lines(first, allocated, x, plots.linear(100, "%"))
+        ),
+        _section(
+            study, second, "Asked for, and yet left free. Lower is better.", plots.lines(second, refused, x, lost)
+        ),
     ) + _section(study, "Tasks placed, by size", "Each was offered once.", _placed(fills))
 
 

@@ -58,7 +58,9 @@ def read(name: str, lines: Iterable[Line]) -> Workload:
             whole.add(job)
         unestimated += limit <= 0
         terms, owner = _terms(width, limit if limit > 0 else seconds), f"user{user:.0f}" if user >= 0 else UNKNOWN_USER
-        workload.arrivals.append(Arrival(at, owner, terms, (seconds,), (wait,) if wait >= 0 else (), hosts=1))
+        workload.arrivals.append(
+            Arrival(at, owner, terms, (seconds,), (wait,) if wait >= 0 else (), hosts=1, id=int(job))
+        )
     if repeats := {at for at, job in parts.items() if job in whole}:
         workload.arrivals = [each for at, each in enumerate(workload.arrivals) if at not in repeats]
         workload.skipped["part of a job that also has a row as a whole"] += len(repeats)

@@ -34,5 +34,5 @@ def read(path: str, *, timed: bool = True) -> Workload:
         raise BadInput(f"{name} has no job that ran.{reasons} Give a trace with finished jobs.")
     if timed and not workload.has_times:
         raise BadInput(f"{name} has no creation_time and deletion_time, so it cannot be replayed. Add --fill 1.3.")
-    workload.arrivals.sort(key=lambda arrival: arrival.at)
+    workload.arrivals.sort(key=lambda arrival: (arrival.at, arrival.id))
     return workload

@@ -25,7 +25,7 @@ class Arrival(msgspec.Struct, gc=False):
     hosts: int = 0  # if above 0, its terms are the sum over this many hosts, and may be divided over any number
     max_running: int | None = None
     total_cpus: int | None = None
-    id: int = 0  # by which others wait for it
+    id: int = 0  # the trace's own, which breaks ties and by which others wait for it
     after: Sequence[int] = ()
     after_each: int | None = None
 
