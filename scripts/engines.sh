@@ -6,7 +6,7 @@ folder=$PWD/.venv-engines
 
 # Ray has an environment of its own, so that its cluster has no Taskyard. Its jobs can reach no index, and find
 # Taskyard's dependencies in a folder. benchmarks/confined_ray.py says what to check before moving the pin.
-sh scripts/install.sh "$folder/ray" --no-compile 'ray[default]==2.61.*'
+sh scripts/install.sh "$folder/ray" 'ray[default]==2.61.*'
 "$folder/ray/bin/python" -m pip wheel --quiet --disable-pip-version-check --wheel-dir "$folder/wheels" .
 rm "$folder"/wheels/taskyard-*
 

@@ -3,15 +3,17 @@
 import socket
 import subprocess
 from contextlib import contextmanager
+from functools import partial
 from importlib.metadata import distributions
 
 import httpx
 
 from benchmarks.confined_ray import DASHBOARD_PORT, MAKE_TOKEN, START_HEAD, confined_environment
 from tests.engines.daemons import INSTALLED, daemons
-from tests.rig import needs
+from tests.rig import needs, until
 
 _VENV = INSTALLED / "ray"
+_AGENT_PORT = 52365  # the dashboard hands jobs to this agent
 
 
 class Ray:
@@ -36,17 +38,31 @@ def running_ray():
     needs((_VENV / "bin" / "ray").exists(), "Ray, which scripts/engines.sh installs")
     installed = {d.name: d.version for d in distributions(path=[str(p) for p in _VENV.glob("lib/*/site-packages")])}
     assert "taskyard" not in installed
-    with daemons() as processes:
-        confined = confined_environment(str(processes.dir), installed["ray"])
-        env = {k: v for k, v in confined.items() if not k.startswith(("TASKYARD_", "PIP_", "PYTHON", "CUDA_"))}
-        env |= {"PATH": f"{_VENV}/bin:/usr/bin:/bin", "TMPDIR": str(processes.dir)}
-        env |= {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": str(INSTALLED / "wheels"), "PIP_NO_COMPILE": "0"}
-        program = _VENV / "bin" / "ray"
-        subprocess.run([program, *MAKE_TOKEN], env=env, check=True, capture_output=True)
-        sizes = ["--num-cpus=2", "--num-gpus=2", "--object-store-memory=100000000"]
-        processes.start("ray", [program, *START_HEAD, *sizes], env)
-        processes.until(lambda: _listens(DASHBOARD_PORT) and _listens(52365), "Ray's dashboard and its job agent")
-        yield Ray(processes)
+    # A raylet gives up if its agent takes too long to load, as it may while other tests keep the machine busy.
+    for tries_left in (2, 1, 0):
+        with daemons() as processes:
+            head = _start(processes, installed["ray"])
+            until(partial(_has_settled, processes, head), "Ray to start", seconds=150)
+            if head.poll() is None:
+                processes.until(lambda: _listens(DASHBOARD_PORT) and _listens(_AGENT_PORT), "Ray's Jobs API")
+                yield Ray(processes)
+                return
+            assert tries_left, processes.log("ray")
+
+
+def _start(processes, version):
+    confined = confined_environment(str(processes.dir), version)
+    env = {k: v for k, v in confined.items() if not k.startswith(("TASKYARD_", "PIP_", "PYTHON", "CUDA_"))}
+    env |= {"PATH": f"{_VENV}/bin:/usr/bin:/bin", "TMPDIR": str(processes.dir), "PYTHONUNBUFFERED": "1"}
+    env |= {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": str(INSTALLED / "wheels")}
+    program = _VENV / "bin" / "ray"
+    subprocess.run([program, *MAKE_TOKEN], env=env, check=True, capture_output=True)
+    sizes = ["--num-cpus=2", "--num-gpus=2", "--object-store-memory=100000000"]
+    return processes.start("ray", [program, *START_HEAD, *sizes], env)
+
+
+def _has_settled(processes, head):
+    return head.poll() is not None or "will now block" in processes.log("ray")
 
 
 def _listens(port):

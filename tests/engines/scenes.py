@@ -60,7 +60,8 @@ def configure(rig, engine, **settings):
     rig.env |= engine.env
     rig.cli("server", "start", "--no-worker", "--listen", "127.0.0.1:0")
     pool = {"max": 2, "idle_timeout": "1s"} | settings
-    rig.client.config({"max_memory_percent": 100} | {f"pools.p.{key}": value for key, value in pool.items()})
+    general = {"max_memory_percent": 100, "kill_grace": "1s"}
+    rig.client.config(general | {f"pools.p.{key}": value for key, value in pool.items()})
 
 
 def shows(rig, job, words):

@@ -55,7 +55,6 @@ def test_a_quota_shows_in_kubernetes_words_until_it_is_lifted(cluster, rig):
 
 def test_a_task_whose_pod_is_deleted_runs_again(cluster, rig):
     scenes.configure(rig, cluster, provider="kubernetes", image=IMAGE)
-    rig.client.config({"kill_grace": "1s"})
     job, pids = scenes.stubborn_task(rig)
     cluster.api("DELETE", "pods")
     scenes.runs_again(rig, pids)
