@@ -211,6 +211,19 @@ def test_other_ways_to_name_her_job_are_refused(scene, request_line):
     assert (status, b"belongs to alice" in body) == (403, True)
 
 
+def test_why_her_attempt_failed_is_hers_too(scene):
+    job = scene.alice.client.submit(["true"], on="failing", cwd="/")
+    with websocket(scene.alice.client.endpoint, WORKER_PATH) as link:
+        key = take_a_task(link, "failing").id, 0
+        send(
+            link, wire.Report(1, ended=[wire.Ended(key, Cause.LAUNCH_FAILED, 1.0, 2.0, 127, detail=SECRET)], gone=True)
+        )
+        orders_until(link, wire.Ack)
+    for path in (f"/jobs/{job}", f"/jobs/{job}/tasks", f"/tasks?jobs={job}&since=0"):
+        answers = [ask(endpoint, "GET", API + path) for endpoint in (scene.alice.client.endpoint, scene.users["bob"])]
+        assert [(status, has_secret(body)) for status, body in answers] == [(200, True), (200, False)], path
+
+
 def test_another_user_cannot_use_her_context_or_its_code(scene):
     bob = scene.users["bob"]
     python = {"executable": "python", "version": "3.11"}

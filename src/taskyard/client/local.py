@@ -208,7 +208,7 @@ def _running_tasks(home: Home, supervisor: int) -> int:
     """If the server cannot say, they are counted in the process table, where an idle runner looks like one."""
     with suppress(transport.NoAnswer, TaskyardError):
         for view in decode_json(transport.request(_leader(home), "GET", "/workers", timeout=5), list[WorkerView]):
-            if view.pid == supervisor and view.state != "unreachable":
+            if (view.host, view.pid) == (socket.gethostname(), supervisor) and view.state != "unreachable":
                 return view.running
     import psutil
 
@@ -226,7 +226,7 @@ def _room_of_worker(home: Home) -> str:
     pid = lock_holder(home.automatic_worker_lock)
     with suppress(transport.NoAnswer, Unavailable):
         for worker in decode_json(transport.request(_leader(home), "GET", "/workers", timeout=10), list[WorkerView]):
-            if worker.pid == pid:
+            if (worker.host, worker.pid) == (socket.gethostname(), pid):
                 gpus = f" and {plural(len(worker.gpus), 'GPU')}" if worker.gpus else ""
                 return f" with {plural(worker.cpus, 'CPU')}{gpus}"
     return ""
