@@ -14,6 +14,7 @@ from benchmarks.measuring import Plan, Result, expect, medians, ms, timed, until
 from benchmarks.pages import open_pages, pages, task_map
 from benchmarks.placement import placement
 from benchmarks.servers import TASKYARD, Server, running
+from benchmarks.simulation import simulation
 from benchmarks.slurm import slurm
 
 MIB = 1024 * 1024
@@ -187,6 +188,7 @@ ROWS: dict[str, Callable[[Plan], Iterator[Result]]] = {
         waiting,
         idle,
         placement,
+        simulation,
         crowd,
         calls,
         round_trip,

@@ -69,6 +69,7 @@ def test_the_quickstart_does_what_it_says(rig):
         ("docs/server.md", "sh", "precious\nprecious\n"),
         ("docs/promises.md", "sh", "1000\n"),
         ("docs/settings.md", "sh", "30s\n"),
+        ("docs/simulation.md", "sh", "cluster=own  cluster=more.toml"),
         ("docs/python.md", "python", "seed=1 1\n"),
         ("docs/calls.md", "python", "[2]\n"),
         ("docs/http-api.md", "sh", '"counts": {"succeeded": 3}'),

@@ -5,17 +5,22 @@ from random import Random
 
 import pytest
 
+from tests.rig import until
+
 
 @pytest.mark.slow
 def test_a_simulation_agrees_with_the_real_run_that_it_replays(rig):
     rig.start(worker=False, max_memory_percent=100)
     for name, cpus in (("a", 16), ("b", 16), ("c", 8)):
         rig.add_worker(name, "--cpus", cpus, "--gpus", "none")
+    warm_up = rig.submit(["sleep", "0.5"], array="1-40")  # on a busy machine, forking the keepers takes a second
+    warm_up.wait()
+    until(lambda: rig.client.prune("0s"), "the warm-up to be pruned")
     random = Random(1)
     jobs = [
         rig.submit(
             ["sleep", "{}"],
-            each=[f"{random.uniform(0.5, 1.5):.2f}" for _ in range(5)],
+            each=[f"{random.uniform(1, 2):.2f}" for _ in range(5)],
             cpus=random.choice([1, 1, 2, 2, 3, 6]),
             time="1m",
         )
