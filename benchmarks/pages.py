@@ -156,7 +156,7 @@ def task_map(plan: Plan) -> Iterator[Result]:
 
 def open_pages(plan: Plan) -> Iterator[Result]:
     """Short commands while five pages update, against none."""
-    count, loads = plan.size(6000), []
+    count, loads = plan.size(4000), []
     with running(plan.disk) as server, _browser(server) as browser:
         server.cli("run", "--", "true")
         period = int(re.search(r'hx-trigger="every (\d+)s"', browser.load("/"))[1])

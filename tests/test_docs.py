@@ -68,6 +68,7 @@ def test_the_quickstart_does_what_it_says(rig):
         ("docs/pools.md", "sh", "task 1\ntask 2\ntask 3\ntask 4\n"),
         ("docs/server.md", "sh", "precious\nprecious\n"),
         ("docs/promises.md", "sh", "1000\n"),
+        ("docs/monitoring.md", "sh", "TIME USED"),
         ("docs/settings.md", "sh", "30s\n"),
         ("docs/simulation.md", "sh", "cluster=own  cluster=more.toml"),
         ("docs/python.md", "python", "seed=1 1\n"),

@@ -69,6 +69,10 @@ def test_an_install_outside_the_checkout_runs_a_command(source, rig, tmp_path):
     assert run(venv / "bin/taskyard", "run", "--", "echo", "hello", cwd=rig.dir, env=env) == "hello\n"
     assert Path(psutil.Process(rig.server_pid).cmdline()[0]).parent == venv / "bin"
     assert (site / "taskyard/py.typed").exists()
+    web = Path(__file__).parents[1] / "src/taskyard/web"
+    shipped = [path.relative_to(web) for folder in ("static", "templates") for path in (web / folder).rglob("*")]
+    assert Path("static/vendor/htmx.LICENSE") in shipped
+    assert [path for path in shipped if not (site / "taskyard/web" / path).exists()] == []
 
 
 @pytest.fixture(scope="module")

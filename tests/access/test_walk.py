@@ -37,7 +37,15 @@ FOR_ANY_TOKEN = {"GET /server", "GET /identity", "GET /openapi.json"}
 FOR_ANY_USER = FOR_ANY_TOKEN | {
     *("POST /jobs", "GET /jobs", "GET /jobs/{id}", "GET /jobs/{id}/why", "GET /jobs/{ids}/progress"),
     *("GET /workers", "GET /queues", "GET /contexts", "PUT /blobs/{blob}"),
-    *("GET /search", "GET /jobs/{id}/tasks", "GET /jobs/{id}/map", "GET /levels", "GET /usage", "GET /metrics"),
+    *(
+        "GET /search",
+        "GET /jobs/{id}/tasks",
+        "GET /jobs/{id}/map",
+        "GET /machines",
+        "GET /levels",
+        "GET /usage",
+        "GET /metrics",
+    ),
     *("GET /history", "GET /history/setup", "GET /pools", "GET /tasks"),
 }
 SOCKETS = {WORKER_PATH, SESSION_PATH}

@@ -168,7 +168,7 @@ def main(folder):
         with tempfile.TemporaryDirectory() as place, staged(place) as scene:
             scene.fill()
             _shoot(browser, scene, BUSY, folder / "busy")
-            with new_tab(browser, viewport={"width": 1200, "height": 590}) as tab:
+            with new_tab(browser, viewport={"width": 1200, "height": 624}) as tab:
                 tab.goto(scene.web.link)
                 tab.screenshot(path=folder / "overview.png")
             scene.break_down()

@@ -1,15 +1,19 @@
 """`taskyard web` under requests that a browser of its owner's would not make, and under bad input."""
 
 import os
+import re
 import shutil
 import signal
 import subprocess
 import sys
+from contextlib import ExitStack
 
 import psutil
 import pytest
 
+from taskyard.model.protocol import WORKER_PATH
 from taskyard.web.app import PAGES
+from tests.access.peers import hello, send, websocket
 from tests.rig import needs, until
 from tests.web.browsing import Web
 
@@ -138,6 +142,19 @@ def test_the_overview_shows_pools_with_their_workers_and_what_they_lack(rig):
     assert [words for words in ("1 of 3", "pool near", "until these are set") if words not in page] == []
     assert 'taskyard_pool_workers{pool="near"} 1.0' in web.ask("/metrics", Authorization=f"Bearer {web.secret}").text
     assert web.ask("/healthz").text == "ok\n"
+
+
+def test_many_workers_are_paged_with_those_in_trouble_first(rig):
+    rig.start(worker=False, unreachable_after="1h", lost_after="2h")
+    web = Web(rig)
+    with ExitStack() as stack:
+        for number in range(30):
+            send(stack.enter_context(websocket(rig.client.endpoint, WORKER_PATH)), hello(f"w{number:02}"))
+        until(lambda: len(rig.client.workers()) == 30)
+        rig.client.drain("w17")
+        first, second = (web.ask(path, Cookie=web.cookie()).text for path in ("/", "/?skip=24"))
+    assert 'href="/?skip=24"' in first
+    assert re.findall(r'id="worker-w(\d+)', first + second) == ["17", *(f"{n:02}" for n in range(30) if n != 17)]
 
 
 def test_every_kind_of_job_has_a_page(yard):

@@ -32,6 +32,8 @@ def outcome(attempt: AttemptView) -> str:
         return attempt.detail
     if attempt.cause in (Cause.CANCELLED, Cause.REQUEUED):
         return ""
+    if attempt.exit_code is None:  # and the detail is for its owner alone
+        return "" if attempt.cause is Cause.EXITED else attempt.cause.replace("-", " ")
     return f"killed by {attempt.signal}" if attempt.signal else f"exit status {attempt.exit_code}"
 
 

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import msgspec
 
-from taskyard.model.api import Count, JobSummary, Request, TaskView
+from taskyard.model.api import Count, JobSummary, Request, TaskView, WorkerView
 from taskyard.model.states import State
 
 HISTORY_HOURS = 24
@@ -54,6 +54,17 @@ class Cell(msgspec.Struct):
     last_index: int
     counts: dict[State, int]
     sampled: bool  # they are so mixed that only the first ones were counted
+
+
+class MachinesQuery(Request):
+    skip: Count = 0
+    limit: Rows = 24
+
+
+class MachinePage(msgspec.Struct):
+    workers: list[WorkerView]
+    total: int
+    free_gpus: int  # of all workers that are ready
 
 
 class UsageQuery(Request):

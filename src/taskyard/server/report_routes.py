@@ -5,7 +5,7 @@ from starlette.responses import Response
 from taskyard.model import reports
 from taskyard.model.spec import about
 from taskyard.model.units import parse_duration
-from taskyard.server import accounting, sampling, views, visibility
+from taskyard.server import accounting, machines, sampling, views, visibility
 from taskyard.server.routing import Call, Operations
 from taskyard.server.rules import Rule
 from taskyard.store import browsing, queries, searching, selection
@@ -44,6 +44,12 @@ async def task_page(call: Call, id: str, query: reports.TasksQuery) -> reports.T
 async def task_map(call: Call, id: str, query: reports.Positions) -> list[reports.Cell]:
     """A job's tasks in up to 400 cells of neighbours, counted by state."""
     return await call.loop.query(lambda db: browsing.task_map(db, _unpruned_job(call, db, id), query))
+
+
+@operations.add("GET", "/machines", Rule.USER)
+async def machine_page(call: Call, query: reports.MachinesQuery) -> reports.MachinePage:
+    """A page of workers, first those that need attention and then those with GPUs, and how many GPUs are free."""
+    return machines.page(call.loop.yard, query)
 
 
 @operations.add("GET", "/levels", Rule.USER)

@@ -1,5 +1,6 @@
 """What keeps other sites out: checks of a request's origin, cookies, and the headers of every answer."""
 
+import asyncio
 import secrets
 import time
 from dataclasses import dataclass
@@ -8,7 +9,7 @@ from urllib.parse import parse_qsl
 from starlette.requests import Request
 from starlette.responses import Response
 
-from taskyard.model.errors import Forbidden, TooLarge
+from taskyard.model.errors import BadInput, Forbidden, TooLarge
 from taskyard.web.visiting import Login
 
 HEADERS = {
@@ -24,6 +25,7 @@ HEADERS = {
 _SESSION_SECONDS = 7 * 86400
 _SESSIONS_OF_A_USER = 32
 _FORM_BYTES = 8192
+_FORM_SECONDS = 30
 
 
 def check_origin(request: Request) -> None:
@@ -40,9 +42,13 @@ def check_origin(request: Request) -> None:
 async def form(request: Request) -> dict[str, str]:
     """The fields that are not empty."""
     body = b""
-    async for part in request.stream():
-        if len(body := body + part) > _FORM_BYTES:
-            raise TooLarge("the form is past the limit of 8K. Shorten what you typed.")
+    try:
+        async with asyncio.timeout(_FORM_SECONDS):  # anyone can send the login form
+            async for part in request.stream():
+                if len(body := body + part) > _FORM_BYTES:
+                    raise TooLarge("the form is past the limit of 8K. Shorten what you typed.")
+    except TimeoutError:
+        raise BadInput("the form did not arrive in time. Send it again.") from None
     return {name: value.strip() for name, value in parse_qsl(body.decode(errors="replace")) if value.strip()}
 
 

@@ -6,12 +6,11 @@ import msgspec
 from starlette.responses import Response
 
 from taskyard.model import api, reports
-from taskyard.model.states import State, WorkerState
+from taskyard.model.states import State
 from taskyard.web.addresses import wishes
 from taskyard.web.rendering import render
 from taskyard.web.visiting import Visit
 
-_WORKERS_ON_A_PAGE = 24
 _WAITING_JOBS = 5
 
 
@@ -22,9 +21,7 @@ class _Wishes(msgspec.Struct):
 
 async def overview(visit: Visit) -> Response:
     wanted = wishes(visit.request, _Wishes)
-    workers = await visit.get("/workers", list[api.WorkerView])
-    workers.sort(key=lambda worker: (worker.state is WorkerState.READY and not worker.problem, not worker.gpus))
-    takers = [worker for worker in workers if worker.state is WorkerState.READY]
+    part = reports.MachinesQuery(skip=wanted.skip)
     waiting = reports.SearchQuery(state=State.WAITING, limit=_WAITING_JOBS)
     return render(
         visit.request,
@@ -34,10 +31,9 @@ async def overview(visit: Visit) -> Response:
         history=await visit.get("/levels", reports.Levels, reports.LevelsQuery(hours=wanted.hours)),
         queues=await visit.get("/queues", list[api.QueueView]),
         pools=await visit.get("/pools", list[api.PoolView]),
+        machines=await visit.get("/machines", reports.MachinePage, part),
+        page_size=part.limit,
         waiting=await visit.get("/search", reports.JobPage, waiting),
-        workers=workers,
-        page_size=_WORKERS_ON_A_PAGE,
-        free_gpus=len({gpu.uuid for each in takers for gpu in each.gpus if not (gpu.holders or gpu.outside_use)}),
     )
 
 

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from jinja2 import Environment
 
 _REASONS = {
-    "no-workers": "no worker is attached",
+    "no-workers": "no worker is there for it",
     "no-eligible-worker": "no worker may take it",
     "too-big": "too big for any worker",
     "unknown-resource": "no worker has that resource",
@@ -34,6 +34,10 @@ _REASONS = {
     "reserved": "room is reserved for another job",
     "evicting": "room is being cleared",
     "too-few-workers": "too few workers",
+    "end-of-life": "the workers end too soon",
+    "pool-starting": "a pool is starting a worker",
+    "pool-full": "its pool is at its largest",
+    "pool-error": "its pool cannot start workers",
     "context": "waits for its context",
     "python-version": "needs another Python",
     "dependency": "waits for another job",

@@ -1,0 +1,23 @@
+"""A page of workers for the overview, which must stay cheap with thousands of them."""
+
+from taskyard.core import admission
+from taskyard.core.ledger import Worker
+from taskyard.core.yard import Yard
+from taskyard.model.reports import MachinePage, MachinesQuery
+from taskyard.model.states import WorkerState
+from taskyard.server import views
+
+
+def page(yard: Yard, query: MachinesQuery) -> MachinePage:
+    workers = sorted(yard.ledger.workers.values(), key=_rank)
+    free_gpus: set[str] = set()
+    for worker in workers:
+        unheld = {gpu.uuid for gpu in worker.offer.gpus if gpu.uuid not in yard.ledger.gpu_use}
+        if unheld and worker.state is WorkerState.READY:
+            free_gpus |= unheld.difference(admission.gpus_in_outside_use(worker, yard.settings))
+    listed = [views.worker_view(yard, worker) for worker in workers[query.skip : query.skip + query.limit]]
+    return MachinePage(listed, len(workers), len(free_gpus))
+
+
+def _rank(worker: Worker) -> tuple[bool, bool, str]:
+    return worker.state is WorkerState.READY and not worker.offer.problem, not worker.offer.gpus, worker.name
