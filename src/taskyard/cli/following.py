@@ -8,11 +8,12 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 
-from taskyard.cli.describing import outcome, report_failures
+from taskyard.cli.describing import report_failures
 from taskyard.cli.progress import Display
 from taskyard.cli.terminal import notify
 from taskyard.client import Job, TaskyardError
 from taskyard.model.api import InputChunk, OutputQuery, Progress
+from taskyard.model.describing import outcome
 from taskyard.model.indexes import parse_indexes
 from taskyard.model.spec import JobSpec, indexes_of
 from taskyard.model.states import Cause, State

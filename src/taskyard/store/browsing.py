@@ -48,7 +48,7 @@ def task_map(db: Connection, job: int, query: Positions) -> list[Cell]:
 
 def _cell_size(tasks: int) -> int:
     """A round number, so that people can count in cells."""
-    sizes = (digits * 10**power for power in range(18) for digits in (1, 2, 5))
+    sizes = (digits * int(10**power) for power in range(18) for digits in (1, 2, 5))
     return next(size for size in sizes if size * MOST_CELLS >= tasks)
 
 

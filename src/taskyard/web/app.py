@@ -117,4 +117,4 @@ class Site:
     async def _static(self, request: Request) -> Response:
         if (path := self._files.get(request.path_params["file"])) is None:
             raise NotFound("there is no such file. Load the page again.")
-        return FileResponse(path, headers={"Cache-Control": "max-age=3600"})
+        return FileResponse(path, headers={"Cache-Control": "max-age=300"})

@@ -9,7 +9,6 @@ from urllib.parse import quote, urlencode
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, Response
 
-from taskyard import __version__
 from taskyard.model import describing
 from taskyard.model.reports import FAILURES
 from taskyard.model.states import STATES, UNFINISHED, UNSUCCESSFUL
@@ -98,7 +97,6 @@ def _environment() -> "Environment":
     environment.globals |= {
         "describing": describing,
         "drawing": drawing,
-        "version": __version__,
         "STATES": STATES,
         "FAILURES": FAILURES,
         "UNFINISHED": UNFINISHED,
