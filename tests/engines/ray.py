@@ -23,13 +23,15 @@ class Ray:
         self.daemons, self.dir = processes, processes.dir
         self.token_file = self.dir / ".ray" / "auth_token"
         self.env = {"RAY_AUTH_TOKEN_PATH": str(self.token_file)}  # what a server needs
+        self.earlier = set()  # the ids of jobs that other tests have left
 
     def api(self, method, path, **options):
         token = {"Authorization": f"Bearer {self.token_file.read_text().strip()}"}
         return httpx.request(method, f"{self.address}/api/{path}", headers=token, timeout=60, **options)
 
     def jobs(self):
-        return [job for job in self.api("GET", "jobs/").raise_for_status().json() if job["submission_id"]]
+        listed = self.api("GET", "jobs/").raise_for_status().json()
+        return [job for job in listed if job["submission_id"] not in {None, *self.earlier}]
 
 
 @contextmanager

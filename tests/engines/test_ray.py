@@ -1,4 +1,5 @@
 import sys
+import time
 
 import psutil
 import pytest
@@ -25,12 +26,10 @@ def ray(_cluster, monkeypatch, tmp_path):
     monkeypatch.delenv("RAY_AUTH_TOKEN", raising=False)
     monkeypatch.setenv("RAY_AUTH_TOKEN_PATH", str(_cluster.token_file))
     yield _cluster
-
-    def remove(job):
-        path = f"jobs/{job['submission_id']}"
-        return _cluster.api("DELETE", path).is_success or _cluster.api("POST", f"{path}/stop")
-
-    slowly(lambda: not list(map(remove, _cluster.jobs())), "Ray to have no job")
+    for job in _cluster.jobs():
+        _cluster.api("POST", f"jobs/{job['submission_id']}/stop")
+    slowly(lambda: all(job["end_time"] for job in _cluster.jobs()), "Ray to be idle")
+    _cluster.earlier.update(job["submission_id"] for job in _cluster.jobs())
 
 
 def test_a_pool_grows_heals_outlasts_its_server_and_shrinks(ray, rig):
@@ -89,6 +88,7 @@ def test_a_worker_is_asked_for_once_and_waits_for_room(ray, tmp_path):
     seen(provider, "second", "pending", "waiting for resources")
     assert Ray(new_site(tmp_path), Pool(address=ray.address)).workers() == []
     clear(provider)
+    time.sleep(2)  # in which Ray's monitor would bring back a job that was deleted too early
     assert ray.jobs() == []
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import hashlib
+import logging
 import re
 import weakref
 from collections.abc import Iterator
@@ -23,6 +24,8 @@ SECRET_PATIENCE = timedelta(minutes=2)  # for a Secret to follow its Pod, and fo
 _WORKER = "taskyard/worker"  # an annotation, since not every worker's name is valid in a label
 
 _Object = dict[str, Any]
+
+logging.getLogger("httpx2").setLevel(logging.WARNING)  # lightkube's; or each poll would be in the server's log
 
 
 class Kubernetes:

@@ -1,7 +1,9 @@
 """One Ray job for each worker, through the Jobs API. Neither side needs the other's package installed."""
 
+import logging
 import os
 import re
+import time
 from collections.abc import Generator
 from functools import cache
 from pathlib import Path
@@ -19,10 +21,14 @@ from taskyard.pools.wheel import own_wheel
 
 _PATIENCE_SECONDS = 20
 _FINAL = {"SUCCEEDED", "FAILED", "STOPPED"}
+# Ray's monitor looks at a job once a second. If the job is deleted before it has seen the end, it lists it anew.
+_SETTLING_SECONDS = 3.0
 # Ray's own 3 s are less than a task's grace, and its KILL misses whatever was forked since its TERM.
 _STOP_WAIT = {"RAY_JOB_STOP_WAIT_TIME_S": "120"}
 _PREAMBLE = re.compile(r", last available logs.*?Running entrypoint for job [^\n]*", re.DOTALL)  # of a failed job's log
 _wheel = cache(own_wheel)  # so that an upgrade on disk does not change what a running server ships
+
+logging.getLogger("httpx").setLevel(logging.WARNING)  # or each poll would be in the server's log
 
 
 class _Job(msgspec.Struct):
@@ -41,6 +47,7 @@ class _RuntimeEnv(msgspec.Struct):
 class Ray:
     def __init__(self, site: Site, pool: Pool) -> None:
         self._prefix, self._address, self._runtime_env = site.prefix, pool.address or "", pool.runtime_env or {}
+        self._final_since: dict[str, float] = {}
 
     def start(self, launch: Launch) -> None:
         try:
@@ -63,21 +70,27 @@ class Ray:
             _checked(answer)
 
     def workers(self) -> list[Sighting]:
+        listed = ((job.submission_id or "", job) for job in _read(self._ask("GET", "jobs/"), list[_Job]))
+        jobs = {name.removeprefix(self._prefix): job for name, job in listed if name.startswith(self._prefix)}
+        now = time.monotonic()
+        self._final_since = {name: self._final_since.get(name, now) for name in jobs if jobs[name].status in _FINAL}
         return [
             Sighting(
-                job.submission_id.removeprefix(self._prefix),
-                "ended" if job.status in _FINAL else "pending" if job.status == "PENDING" else "running",
+                name,
+                "ended" if self._has_ended(name) else "pending" if job.status == "PENDING" else "running",
                 one_line(_PREAMBLE.sub(":", job.message or job.status)),
             )
-            for job in _read(self._ask("GET", "jobs/"), list[_Job])
-            if job.submission_id and job.submission_id.startswith(self._prefix)
+            for name, job in jobs.items()
         ]
 
     def stop(self, name: str) -> None:
         path = f"jobs/{quote(self._prefix + name, safe='')}"
-        if (answer := self._ask("GET", path)).status_code != httpx.codes.NOT_FOUND:
-            ended = _read(answer, _Job).status in _FINAL
-            _checked(self._ask("DELETE", path) if ended else self._ask("POST", f"{path}/stop"))
+        answer = self._ask("DELETE", path) if self._has_ended(name) else self._ask("POST", f"{path}/stop")
+        if answer.status_code != httpx.codes.NOT_FOUND:
+            _checked(answer)
+
+    def _has_ended(self, name: str) -> bool:
+        return name in self._final_since and time.monotonic() - self._final_since[name] > _SETTLING_SECONDS
 
     def _upload(self) -> str:
         """Asking for a package also keeps Ray from dropping it in the next ten minutes."""
