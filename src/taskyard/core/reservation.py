@@ -15,7 +15,7 @@ from taskyard.core import admission, demand, lifetime, queues
 from taskyard.core.job import Lot
 from taskyard.core.ledger import Lane, Place, Worker
 from taskyard.core.sketch import Sketch
-from taskyard.core.yard import Claim, Yard
+from taskyard.core.yard import Claim, Outlook, Yard
 from taskyard.model.resources import Shape
 from taskyard.model.wire import Key
 
@@ -65,11 +65,11 @@ def standing(yard: Yard) -> Reservation | None:
     # A move gives up the room that it has gathered, on the word of estimates. So each one makes the next wait longer.
     if kept and yard.now < claim.chosen_at + review_seconds(yard) * 4 ** min(claim.moves, 10):
         return kept
-    best = make(yard, claim.lot, claim.passed_by, thorough=kept is not None)
+    best = make(yard, claim.lot, claim.passed_by, claim.outlook, thorough=kept is not None)
     if kept and (best is None or best.start - yard.now >= (kept.start - yard.now) / 2):
         best = forecast(yard, Claim(claim.lot, claim.workers, yard.now, claim.passed_by))
     if best:
-        best.claim.moves = claim.moves + (best.claim.workers != claim.workers)
+        best.claim.moves, best.claim.outlook = claim.moves + (best.claim.workers != claim.workers), claim.outlook
     return best
 
 
@@ -82,11 +82,11 @@ def after_start(yard: Yard, reserved: Reservation, lot: Lot) -> Reservation | No
 
 
 def first_of(yard: Yard, blocked: Iterable[Lot]) -> Reservation | None:
-    made = (make(yard, lot, set(), thorough=False) for lot in blocked if may_reserve(yard, lot))
+    made = (make(yard, lot, set(), {}, thorough=False) for lot in blocked if may_reserve(yard, lot))
     return next(filter(None, made), None)
 
 
-def make(yard: Yard, lot: Lot, passed_by: set[Key], *, thorough: bool) -> Reservation | None:
+def make(yard: Yard, lot: Lot, passed_by: set[Key], outlook: Outlook, *, thorough: bool) -> Reservation | None:
     """None if waiting for slots to end would not let the lot start."""
     shape = demand.next_shape(yard, lot) or lot.shape
     suitable, count = yard.candidates(shape).suitable(), shape.nodes or 1
@@ -102,12 +102,25 @@ def make(yard: Yard, lot: Lot, passed_by: set[Key], *, thorough: bool) -> Reserv
     for worker in sorted((each for each in workers if _only_lacks_room(yard, each, shape)), key=lambda each: each.name):
         shared = (worker.room, *(gpu.uuid for gpu in worker.offer.gpus if shape.gpu_count)) if shape.nodes else ()
         together = [*dict.fromkeys(mate for key in shared for mate in mates.get(key, ())), worker]
-        if freed := _free(yard, together, shape, passed_by):
-            choices.append((freed[0], worker.name, worker))
+        if (start := _soonest(yard, together, shape, passed_by, outlook)) is not None:
+            choices.append((start, worker.name, worker))
             mates |= dict.fromkeys(shared, together)
     if len(choices) < count:
         return None
     return forecast(yard, Claim(lot, [worker for *_, worker in sorted(choices)[:count]], yard.now, passed_by))
+
+
+def _soonest(yard: Yard, workers: list[Worker], shape: Shape, passed_by: set[Key], outlook: Outlook) -> float | None:
+    """Time limits do not age, so a review works out again only the workers that have changed."""
+    worker, is_alone = workers[-1], len(workers) == 1
+    free, known = worker.free or admission.free_of(worker, yard.settings), outlook.get(worker)
+    if is_alone and known and known[0] is free and known[1] == shape:
+        return max(known[2], yard.now)
+    if (freed := _free(yard, workers, shape, passed_by)) is None:
+        return None
+    if is_alone and all(slot.basis == "limit" and not slot.lane.backlog for slot in freed[2]):
+        outlook[worker] = free, shape, freed[0]
+    return freed[0]
 
 
 def _only_lacks_room(yard: Yard, worker: Worker, shape: Shape) -> bool:

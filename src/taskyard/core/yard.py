@@ -12,7 +12,7 @@ from taskyard.core.admission import wanted_labels
 from taskyard.core.backlog_limit import BacklogLimit
 from taskyard.core.fleet import Pools
 from taskyard.core.job import Job, Lot
-from taskyard.core.ledger import Hold, Lane, Ledger, Place, Worker
+from taskyard.core.ledger import Free, Hold, Lane, Ledger, Place, Worker
 from taskyard.core.order import Order
 from taskyard.core.placement import Candidates, smallest_like
 from taskyard.core.policies import policy_for, spares_gpus
@@ -29,6 +29,7 @@ from taskyard.model.states import UNFINISHED
 
 _SPARE_CANDIDATES = 64  # indexes kept for shapes that no longer wait, since they tend to come back
 _MOST_CURSORS = 1024
+Outlook = dict[Worker, tuple[Free, Shape, float]]  # while it has this free, time limits make room for the shape by then
 
 
 @dataclass(slots=True)
@@ -45,6 +46,7 @@ class Claim:
         self.lot, self.workers, self.chosen_at = lot, workers, chosen_at
         self.passed_by = passed_by  # the attempts that were let into its room
         self.moves = 0  # how often it has gone to other workers
+        self.outlook: Outlook = {}  # from its reviews
         self._offering: dict[object, list[Worker]] = {}  # by room and by device
         for worker in workers:
             for key in (worker.room, *(gpu.uuid for gpu in worker.offer.gpus)):
