@@ -84,21 +84,23 @@ def _store_of(server: Server) -> Iterator[SqliteStore]:
 
 
 def _store_jobs(server: Server, count: int) -> None:
-    """Of 10 users in 3 queues, over a week. One in 50 failed."""
+    """Of 10 users in 3 queues, over a week. The older half have ended, one in 50 by failing; the rest are held."""
     model = prepare(JobSpec(command=["echo", "hello"]), "", None)
+    server.client.config({f"queues.queue{number}.weight": 1 for number in range(3)})
     with _store_of(server) as store:
         for hour in range(_WEEK_HOURS):
             batch, at = saving.Batch(), time.time() - 3600 * (_WEEK_HOURS - 1 - hour)
             for job in range(count * hour // _WEEK_HOURS + 1, count * (hour + 1) // _WEEK_HOURS + 1):
                 owner = {"user": f"user{job % 10}", "queue": f"queue{job % 3}"}
-                state = State.SUCCEEDED if job % 50 else State.FAILED
-                plan, runs = replace(model.plan, id=job, **owner), [(0, Standing(state, attempts=1))]
+                is_held = job > count // 2
+                state = State.HELD if is_held else State.SUCCEEDED if job % 50 else State.FAILED
+                plan, runs = replace(model.plan, id=job, **owner), [(0, Standing(state, held=is_held))]
                 batch.new_jobs.append(replace(model.new_job, id=job, name=f"fit-{job}", **owner))
-                batch.changes.jobs.append(JobChange(job, {state: 1}, False, plan, runs, finished=True))
+                batch.changes.jobs.append(JobChange(job, {state: 1}, is_held, plan, runs, finished=not is_held))
                 end = Ended((job, 0), Cause.EXITED, at - 9, at, int(job % 50 == 0), seconds=9, cpu_seconds=8)
                 attempt = Attempt(job, end.key, 1, "w", 1000, (), end.started_at, end)
                 attempt.charge = Charge(*owner.values(), 1000, 0, 0, None)
-                batch.changes.attempts.append(attempt)
+                batch.changes.attempts += [] if is_held else [attempt]
                 batch.output += [Arrival(job, 1, Output(end.key, STDOUT, 0, b"hello\n"))] * (job == 1)
                 batch.changes.counters = Counters(job, job)
             saving.commit(store, batch, at)

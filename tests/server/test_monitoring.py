@@ -10,6 +10,7 @@ import ssl
 import subprocess
 import sys
 from contextlib import closing, suppress
+from functools import partial
 from http.client import HTTPConnection
 from pathlib import Path
 from urllib.parse import urlencode
@@ -20,6 +21,7 @@ from taskyard.model.reports import Level
 from taskyard.model.spec import JobSpec
 from taskyard.server import decisions, sampling, submitting
 from taskyard.server.loop import CommitLoop
+from taskyard.server.monitor import Monitor
 from taskyard.store.sqlite import SqliteStore
 from tests.rig import kill, needs, until
 from tests.server.plain_http import get
@@ -122,15 +124,15 @@ def test_each_minutes_level_is_saved_unless_nothing_went_on(tmp_path, monkeypatc
     async def scenario(store):
         loop, now = CommitLoop(store), [6e8]
         monkeypatch.setattr(sampling, "time", type("Clock", (), {"time": lambda: now[0]}))
-        running, sampler = asyncio.create_task(loop.run()), sampling.Sampler(loop)
+        running, monitor = asyncio.create_task(loop.run()), Monitor(loop)
         for sample in range(24):
             if sample == 9:
                 prepared = submitting.prepare(JobSpec(command=["true"], array="1-8"), "ann", None)
                 await loop.apply(lambda prepared=prepared: submitting.submit(loop, prepared))
-            await sampler.tend()
+            await monitor.sampler.tend()
             await loop.apply(lambda: None)
             now[0] += sampling.SAMPLE_SECONDS
-        found = await sampling.over_last(loop, 1)
+        found = await sampling.over_last(loop, monitor.census, 1)
         await loop.close(running)
         return found
 
@@ -140,6 +142,27 @@ def test_each_minutes_level_is_saved_unless_nothing_went_on(tmp_path, monkeypatc
             assert db.execute("SELECT count(*) FROM levels").fetchone() == (2,)
     assert found.levels[-3:] == [Level(), Level(waiting=4), Level(waiting=8)]
     assert (found.now, found.start + 60 * found.step_seconds) == (Level(waiting=8), 6e8 + 180)
+
+
+def test_the_census_agrees_with_the_store_through_moves_retries_and_a_restart(yard):
+    def check():
+        jobs = yard.client.jobs(all=True)
+        for queue in yard.client.queues():
+            own = [job for job in jobs if job.queue == queue.name]
+            assert queue.waiting == sum(job.counts.get("waiting", 0) for job in own)
+            assert samples(yard)[f'taskyard_jobs{{queue="{queue.name}"}}'] == sum(not job.ended_at for job in own)
+            for state in ("waiting", "held", "failed"):
+                found = json.loads(get(yard, f"/api/v1/search?queue={queue.name}&state={state}")[1])["jobs"]
+                assert [job["id"] for job in found] == [job.id for job in reversed(own) if job.state == state]
+
+    yard.client.config({"queues.other.weight": 1})
+    (failed := yard.submit(["false"], array="1-3")).wait()
+    yard.client.drain("w")
+    moved, held = yard.submit(["true"], array="1-5"), yard.submit(["true"], hold=True)
+    restart = partial(yard.cli, "server", "restart")
+    for change in (partial(moved.update, queue="other"), failed.retry, held.release, restart, moved.hold, held.cancel):
+        change()
+        check()
 
 
 def test_the_log_says_what_was_decided_and_why(yard):

@@ -56,7 +56,7 @@ def test_the_link_logs_in_and_leaves_no_secret_behind(tab, shared):
 def test_a_job_is_seen_to_wait_run_print_and_finish_without_a_reload(tab, shared):
     blocker = shared.submit(["sleep", "600"], cpus=2)
     job = shared.submit(
-        shell=f"echo one; {after('more')}; printf '10%%\\r\\033[32m99%%\\033[0m\\n' >&2; {after('end')}"
+        shell=f"echo one; {after('more')}; printf '10%%\\r\\033[32m99%%\\033[0m\\n' >&2; {after('end')}; exit 3"
     )
     open_page(tab, shared, f"/jobs/{job}")
     expect(tab.locator("#state")).to_have_text("waiting")
@@ -68,8 +68,11 @@ def test_a_job_is_seen_to_wait_run_print_and_finish_without_a_reload(tab, shared
     expect(tab.locator("#output .stderr")).to_have_text("99%")
     expect(tab.locator("#state")).to_have_text("running")
     (shared.dir / "end").touch()
-    expect(tab.locator("#state")).to_have_text("succeeded")
-    expect(tab).to_have_title(re.compile("succeeded"))
+    expect(tab.locator("#state")).to_have_text("failed")
+    expect(tab).to_have_title(re.compile("failed"))
+    expect(tab.locator(".note.bad")).to_have_text("Exit status 3, on w.")
+    tab.get_by_role("button", name="Retry").click()
+    expect(tab.get_by_role("dialog")).to_contain_text(f"Retry job {job}?")
     assert tab.evaluate("window.neverReloaded")
 
 

@@ -59,7 +59,7 @@ async def list_pools(call: Call) -> list[api.PoolView]:
 @operations.add("GET", "/queues", Rule.USER)
 async def list_queues(call: Call) -> list[api.QueueView]:
     """The queues, their shares, and what each of their users holds."""
-    return views.queues(call.loop.yard)
+    return views.queues(call.server.monitor.census)
 
 
 @operations.add("GET", "/settings", Rule.ADMIN)

@@ -59,10 +59,10 @@ def _work(yard: Yard, monitor: Monitor) -> Iterator[Metric]:
     queues = yard.settings.queues
     jobs: Counter[str] = Counter()
     tasks: Counter[tuple[str, State]] = Counter()
-    for job in yard.jobs.values():
-        jobs[job.plan.queue] += not job.finished
-        for state, count in job.counts.items():
-            tasks[job.plan.queue, state] += count
+    for (queue, _), count in monitor.census.jobs.items():
+        jobs[queue] += count
+    for (queue, _, state), count in monitor.census.tasks.items():
+        tasks[queue, state] += count
     yield _gauge("jobs", "Jobs that have not finished.", ["queue"], (((queue,), jobs[queue]) for queue in queues))
     unfinished = (((queue, state), tasks[queue, state]) for queue in queues for state in sorted(UNFINISHED))
     yield _gauge("tasks", "Tasks that have not finished.", ["queue", "state"], unfinished)

@@ -1,4 +1,4 @@
-"""Follows every commit, to keep the counters of the metrics and the log of decisions."""
+"""Follows every commit, to keep the census, the counters of the metrics and the log of decisions."""
 
 from bisect import bisect_left
 from collections import Counter
@@ -6,6 +6,7 @@ from collections import Counter
 from taskyard.core.yard import Effects
 from taskyard.model.states import State, attempt_state
 from taskyard.model.wire import Assign
+from taskyard.server.census import Census
 from taskyard.server.decisions import Decisions
 from taskyard.server.loop import CommitLoop
 from taskyard.server.sampling import Sampler
@@ -27,13 +28,20 @@ class Histogram:
 class Monitor:
     def __init__(self, loop: CommitLoop) -> None:
         self._loop = loop
-        self.decisions, self.sampler, self.names = Decisions(loop.yard), Sampler(loop), Names()
+        self._census = Census(loop.yard)
+        self.decisions, self.sampler, self.names = Decisions(loop.yard), Sampler(loop, lambda: self.census), Names()
         self.submitted: Counter[str] = Counter()  # jobs, by queue
         self.ended: Counter[tuple[str, State]] = Counter()  # attempts, by queue and outcome
         self.wait_seconds = Histogram(0.1, 1, 10, 60, 600, 3600, 4 * 3600, 86400)
         self.commit_seconds = Histogram(0.001, 0.0025, 0.01, 0.025, 0.1, 0.25, 1, 10)
         self._unplaced: dict[int, float] = {}  # new jobs, and when they came
         loop.on_commit = self._follow
+
+    @property
+    def census(self) -> Census:
+        if self._census.yard is not self._loop.yard:
+            self._census = Census(self._loop.yard)
+        return self._census
 
     def _follow(self, batch: Batch, effects: Effects, commit_seconds: float) -> None:
         yard, decisions, changes = self._loop.yard, self.decisions, batch.changes
@@ -52,6 +60,7 @@ class Monitor:
                 if end.exit_code != 0:
                     decisions.attempt_ended(yard, attempt)
         for change in changes.jobs:
+            self.census.update(yard.jobs[change.id])
             decisions.job_changed(change)
             if change.finished:
                 self._unplaced.pop(change.id, None)

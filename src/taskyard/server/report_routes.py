@@ -17,7 +17,9 @@ operations = Operations()
 @operations.add("GET", "/search", Rule.USER)
 async def search(call: Call, query: reports.SearchQuery) -> reports.JobPage:
     """Find jobs by name, id, state, user and queue, the newest first."""
-    page = await call.loop.query(lambda db: searching.search(db, call.server.monitor.names, query))
+    monitor = call.server.monitor
+    unfinished = monitor.census.few(query.state, query.queue, searching.IDS_AT_ONCE)
+    page = await call.loop.query(lambda db: searching.search(db, monitor.names, query, unfinished))
     views.add_reasons(call.loop.yard, page.jobs)
     return page
 
@@ -55,7 +57,7 @@ async def machine_page(call: Call, query: reports.MachinesQuery) -> reports.Mach
 @operations.add("GET", "/levels", Rule.USER)
 async def read_levels(call: Call, query: reports.LevelsQuery) -> reports.Levels:
     """What tasks hold and how many wait, now and over the last hours."""
-    return await sampling.over_last(call.loop, query.hours)
+    return await sampling.over_last(call.loop, call.server.monitor.census, query.hours)
 
 
 @operations.add("GET", "/usage", Rule.USER)

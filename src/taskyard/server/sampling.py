@@ -1,15 +1,16 @@
 """Samples how busy the cluster is, for the charts."""
 
 import time
+from collections.abc import Callable
 from functools import partial
 from statistics import fmean
 
 from msgspec.structs import astuple
 
-from taskyard.core.yard import Yard
 from taskyard.model.reports import Level, Levels
 from taskyard.model.states import State
 from taskyard.model.units import amount
+from taskyard.server.census import Census
 from taskyard.server.loop import CommitLoop
 from taskyard.store import levels
 
@@ -17,16 +18,15 @@ SAMPLE_SECONDS = 10.0
 _MOST_STEPS = 120
 
 
-def level(yard: Yard) -> Level:
-    cpus, mem, gpus = (sum(each.held[at] for each in yard.ledger.shares.queues.values()) for at in range(3))
-    counts = [job.counts for job in yard.jobs.values() if not job.plan.replicas]
-    running, waiting = (sum(each.get(state, 0) for each in counts) for state in (State.RUNNING, State.WAITING))
-    return Level(amount(cpus), mem, amount(gpus), running, waiting)
+def level(census: Census) -> Level:
+    queues = census.yard.ledger.shares.queues.values()
+    cpus, mem, gpus = (sum(each.held[at] for each in queues) for at in range(3))
+    return Level(amount(cpus), mem, amount(gpus), census.tasks_in(State.RUNNING), census.tasks_in(State.WAITING))
 
 
 class Sampler:
-    def __init__(self, loop: CommitLoop) -> None:
-        self._loop = loop
+    def __init__(self, loop: CommitLoop, census: Callable[[], Census]) -> None:
+        self._loop, self._census = loop, census
         self._minute = 0
         self._samples: list[Level] = []
 
@@ -36,13 +36,13 @@ class Sampler:
                 mean = Level(*map(fmean, zip(*map(astuple, self._samples), strict=True)))
                 self._loop.post_idly(partial(self._save, self._minute, mean))
             self._minute, self._samples = minute, []
-        self._samples.append(level(self._loop.yard))
+        self._samples.append(level(self._census()))
 
     def _save(self, minute: int, mean: Level) -> None:
         self._loop.batch.levels[minute] = mean
 
 
-async def over_last(loop: CommitLoop, hours: int) -> Levels:
+async def over_last(loop: CommitLoop, census: Census, hours: int) -> Levels:
     minutes_each = -(-hours * 60 // _MOST_STEPS)
     steps = hours * 60 // minutes_each
     whole_minutes = int((time.time() - 2 * SAMPLE_SECONDS) // 60)  # the one that has just ended may not be saved yet
@@ -50,7 +50,7 @@ async def over_last(loop: CommitLoop, hours: int) -> Levels:
     means = await loop.query(lambda db: levels.means(db, first_minute, steps, minutes_each))
     cpus, mem, gpus = loop.yard.ledger.totals()
     return Levels(
-        now=level(loop.yard),
+        now=level(census),
         cpus=amount(cpus),
         mem=mem,
         gpus=amount(gpus),

@@ -16,6 +16,7 @@ from taskyard.model.resources import Gpu
 from taskyard.model.spans import Span
 from taskyard.model.states import State
 from taskyard.model.units import amount
+from taskyard.server.census import Census
 
 
 def why(yard: Yard, summary: api.JobSummary, span: Span | None) -> api.Why:
@@ -52,11 +53,12 @@ def add_reasons(yard: Yard, summaries: list[api.JobSummary]) -> None:
             summary.reason = reasons[0].code if reasons else None
 
 
-def queues(yard: Yard) -> list[api.QueueView]:
+def queues(census: Census) -> list[api.QueueView]:
+    yard = census.yard
     waiting: dict[str, Counter[str]] = {name: Counter() for name in yard.settings.queues}
-    for job in yard.jobs.values():
-        if not job.finished:
-            waiting[job.plan.queue][job.plan.user] += job.counts.get(State.WAITING, 0)
+    for queue, user in census.jobs:
+        if queue in waiting:  # or else it is being deleted in this commit
+            waiting[queue][user] = census.tasks.get((queue, user, State.WAITING), 0)
     return [_queue_view(yard, name, by_user) for name, by_user in waiting.items()]
 
 

@@ -13,7 +13,7 @@ from taskyard.store import queries
 from taskyard.store.database import Connection
 
 _NAMES_AT_ONCE = 10_000
-_IDS_AT_ONCE = 500
+IDS_AT_ONCE = 500
 
 
 class Names:
@@ -44,7 +44,8 @@ class Names:
             yield self._ids[at]
 
 
-def search(db: Connection, names: Names, query: SearchQuery) -> JobPage:
+def search(db: Connection, names: Names, query: SearchQuery, unfinished: list[int] | None = None) -> JobPage:
+    """`unfinished`, if given, holds every unfinished job in the query's state and queue."""
     given = {"state": query.state and query.state.value, "user": query.user, "queue": query.queue}
     filters = {column: value for column, value in given.items() if value is not None}
     condition = "pruned = 0 AND id < ?" + "".join(f" AND {column} = ?" for column in filters)
@@ -54,21 +55,24 @@ def search(db: Connection, names: Names, query: SearchQuery) -> JobPage:
         clauses = f"{source} WHERE {condition} AND {also} ORDER BY id DESC LIMIT {query.limit + 1}"
         return queries.summaries(db, clauses, [*values, *more])
 
+    def among(ids: list[int]) -> list[JobSummary]:
+        return select("", f"id IN ({', '.join('?' * len(ids))})", ids) if ids else []
+
     found: list[JobSummary] = []
     if query.text:
         names.catch_up(db)
         ids = names.holding(query.text, query.before)
         own_id = [int(query.text)] if query.text.isdecimal() and len(query.text) < 19 else []
-        found += select("", "id = ?", own_id) if own_id else []
+        found += among(own_id)
         others = (job for job in ids if job not in own_id)
-        while len(found) <= query.limit + len(own_id) and (batch := list(islice(others, _IDS_AT_ONCE))):
-            found += select("", f"id IN ({', '.join('?' * len(batch))})", batch)
+        while len(found) <= query.limit + len(own_id) and (batch := list(islice(others, IDS_AT_ONCE))):
+            found += among(batch)
     elif "state" in filters or "queue" in filters:
         # Those two have an index only for finished jobs, so that it is written once for each.
-        found += select("INDEXED BY jobs_by_end", "ended_at IS NULL", [])
+        found += select("INDEXED BY jobs_by_end", "ended_at IS NULL", []) if unfinished is None else among(unfinished)
         index = "finished_by_state" if "state" in filters else "finished_by_queue"
         found += select(f"INDEXED BY {index}", "ended_at IS NOT NULL", [])
     else:
         found += select("", "id > 0", [])
-    found.sort(key=lambda job: -job.id)
+    found = sorted({job.id: job for job in found}.values(), key=lambda job: -job.id)  # one may have just finished
     return JobPage(found[: query.limit], found[query.limit - 1].id if len(found) > query.limit else None)
