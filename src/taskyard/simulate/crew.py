@@ -34,7 +34,7 @@ class Crew:
         self._ends: list[tuple[float, int, str, wire.Key]] = []
         self._serials = count()
         self._reports: dict[str, wire.Report] = {}
-        self._gpus: dict[int, int] = {}  # by assignment
+        self._gpus: dict[int, int] = {}  # by lane
 
     def next_end(self) -> float:
         while self._ends and self._ends[0][3] not in self._running:

@@ -22,7 +22,7 @@ K = TypeVar("K")
 _PERIODS = 120
 _POINTS = 400
 _MOST_USERS = 10
-_SLOWDOWN = "A job's bounded slowdown is its wait and run time over its run time, which counts as at least 10s."
+_SLOWDOWN = "Bounded slowdown is (wait + run time) \N{DIVISION SIGN} run time, where the divisor is at least 10s."
 
 
 def page(study: Study) -> str:
@@ -107,12 +107,15 @@ def _of_replays(study: Study, replays: list[Replay]) -> str:
         ]
         if any(totals):
             title = f"{kind} in use over time"
-            plot = plots.lines(title, series, x, plots.linear(100, "%"))
+            most = max(1, *(percent for points in series for _, percent in points))
+            plot = plots.lines(title, series, x, plots.linear(100 if most > 40 else most, "%"))
             uses.append(_section(study, title, each_period, plot))
     waiting = [_over_time(((task.at, task.wait, 1) for task in replay.served), end) for replay in replays]
     y = plots.linear(max(1, *(count for points in waiting for _, count in points)))
     title = "Jobs waiting over time"
     queue = _section(study, title, each_period, plots.lines(title, waiting, x, y))
+    if not any(task.wait for replay in replays for task in replay.served):
+        queue = f"<section><h2>{title}</h2><p>No job had to wait.</p></section>"
     return "".join([*uses, queue, _spread(study, replays), _pair(_by_size(study, replays), _by_user(study, replays))])
 
 
