@@ -39,6 +39,8 @@ _PAGES = {  # and words that each must hold
     "/jobs?state=lost": "No job matches",
     "/jobs?queue=none": "No job matches",
     "/jobs?user=user1": "fit-",
+    "/jobs?q=fit&state=running": "No job matches",
+    "/jobs?state=succeeded&user=nobody": "No job matches",
     "/jobs/1": "hello",
     "/usage": "user1",
 }

@@ -2,6 +2,7 @@
 
 import random
 from collections import Counter
+from contextlib import closing
 from itertools import product
 
 import pytest
@@ -9,6 +10,7 @@ import pytest
 from taskyard.model.reports import FAILURES, Positions, SearchQuery, TasksQuery
 from taskyard.model.states import State
 from taskyard.store import browsing, pruning, searching
+from taskyard.store.sqlite import SqliteStore
 from tests.store.history import add_jobs
 
 NAMES = ["Straße", "train-7", "TRAIN_100%", "7", "a"]
@@ -43,6 +45,40 @@ def test_a_search_finds_what_a_scan_would_as_jobs_come_and_are_pruned(store):
             assert every_page(store, names, text=text, **query) == expected, (text, query)
         pruning.mark(store, 6)
         jobs = {job: facts for job, facts in jobs.items() if job > 6 or facts[1] is State.WAITING}
+
+
+@pytest.mark.parametrize("pruned", [False, True])
+def test_a_search_does_no_more_work_in_a_longer_history(tmp_path, pruned):
+    searches = [
+        {},
+        {"user": "ann"},
+        {"state": State.FAILED},
+        {"text": "train", "state": State.RUNNING},
+        {"text": "train", "user": "bob"},
+        {"text": "rare", "user": "ann", "queue": "default"},
+        {"state": State.SUCCEEDED, "user": "bob"},
+        {"state": State.SUCCEEDED, "queue": "gpu"},
+        {"user": "ann", "queue": "gpu"},
+    ]
+
+    def instructions(store, query):
+        counted = []
+        with store.reading() as db:
+            searching.search(db, names, query)
+            db.set_progress_handler(lambda: counted.append(1), 1)
+            searching.search(db, names, query)
+            db.set_progress_handler(None, 0)
+        return len(counted)
+
+    with closing(SqliteStore(tmp_path)) as store:
+        names, work = searching.Names(), []
+        add_jobs(store, [1], [State.FAILED], name="rare", user="bob", queue="gpu", at=9)
+        for ids in (range(2, 100), range(100, 1000)):
+            add_jobs(store, ids, [State.SUCCEEDED], name="train")
+            while pruned and pruning.mark(store, 5):
+                pass
+            work.append([instructions(store, SearchQuery(**query)) for query in searches])
+    assert [query for query, short, long in zip(searches, *work, strict=True) if long > 1.5 * short] == []
 
 
 def mixed(count, odds):

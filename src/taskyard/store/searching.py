@@ -1,19 +1,21 @@
-"""Find jobs, newest first, at a cost that does not grow with the history."""
+"""Find jobs, newest first. A search reads no further than the jobs that match its rarest filter."""
 
 import threading
 from array import array
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator
-from itertools import islice
+from collections.abc import Callable, Iterable
+from functools import partial
 
 from taskyard.model.api import JobSummary
 from taskyard.model.reports import JobPage, SearchQuery
+from taskyard.model.states import STATES, UNFINISHED
 from taskyard.model.text import to_bytes
 from taskyard.store import queries
 from taskyard.store.database import Connection
 
 _NAMES_AT_ONCE = 10_000
 IDS_AT_ONCE = 500
+_Source = Callable[[int, int], list[int]]  # the highest ids below one, at most so many, that may match
 
 
 class Names:
@@ -36,43 +38,74 @@ class Names:
                     self._starts.append(len(self._text))
                     self._ids.append(job)
 
-    def holding(self, text: str, before: int) -> Iterator[int]:
+    def holding(self, text: str, before: int, most: int) -> list[int]:
         """The ids of the jobs with `text` in their name, falling."""
         wanted, at = to_bytes(text.casefold()), bisect_left(self._ids, before)
-        while b"\0" not in wanted and (found := self._text.rfind(wanted, 0, self._starts[at])) >= 0:
+        ids: list[int] = []
+        while len(ids) < most and b"\0" not in wanted and (found := self._text.rfind(wanted, 0, self._starts[at])) >= 0:
             at = bisect_right(self._starts, found) - 1
-            yield self._ids[at]
+            ids.append(self._ids[at])
+        return ids
 
 
 def search(db: Connection, names: Names, query: SearchQuery, unfinished: list[int] | None = None) -> JobPage:
     """`unfinished`, if given, holds every unfinished job in the query's state and queue."""
-    given = {"state": query.state and query.state.value, "user": query.user, "queue": query.queue}
-    filters = {column: value for column, value in given.items() if value is not None}
-    condition = "pruned = 0 AND id < ?" + "".join(f" AND {column} = ?" for column in filters)
-    values = [query.before, *filters.values()]
-
-    def select(source: str, also: str, more: list[int]) -> list[JobSummary]:
-        clauses = f"{source} WHERE {condition} AND {also} ORDER BY id DESC LIMIT {query.limit + 1}"
-        return queries.summaries(db, clauses, [*values, *more])
-
-    def among(ids: list[int]) -> list[JobSummary]:
-        return select("", f"id IN ({', '.join('?' * len(ids))})", ids) if ids else []
-
-    found: list[JobSummary] = []
     if query.text:
         names.catch_up(db)
-        ids = names.holding(query.text, query.before)
-        own_id = [int(query.text)] if query.text.isdecimal() and len(query.text) < 19 else []
-        found += among(own_id)
-        others = (job for job in ids if job not in own_id)
-        while len(found) <= query.limit + len(own_id) and (batch := list(islice(others, IDS_AT_ONCE))):
-            found += among(batch)
-    elif "state" in filters or "queue" in filters:
-        # Those two have an index only for finished jobs, so that it is written once for each.
-        found += select("INDEXED BY jobs_by_end", "ended_at IS NULL", []) if unfinished is None else among(unfinished)
-        index = "finished_by_state" if "state" in filters else "finished_by_queue"
-        found += select(f"INDEXED BY {index}", "ended_at IS NOT NULL", [])
-    else:
-        found += select("", "id > 0", [])
-    found = sorted({job.id: job for job in found}.values(), key=lambda job: -job.id)  # one may have just finished
-    return JobPage(found[: query.limit], found[query.limit - 1].id if len(found) > query.limit else None)
+    sources, before, most = _sources(db, names, query, unfinished), query.before, query.limit + 1
+    is_id = query.text.isdecimal() and len(query.text) < 19 and int(query.text) < before
+    found = {job.id: job for job in _among(db, query, [int(query.text)] if is_id else [])}
+    while sum(job >= before for job in found) <= query.limit and before:
+        # Each source holds every match, so the one that gets furthest back in as many ids is enough.
+        before, ids = min((ids[-1] if len(ids) == most else 0, ids) for ids in (each(before, most) for each in sources))
+        found |= {job.id: job for job in _among(db, query, ids) if query.text.casefold() in job.name.casefold()}
+        most = min(2 * most, IDS_AT_ONCE)
+    jobs = [found[job] for job in sorted(found, reverse=True)]
+    return JobPage(jobs[: query.limit], jobs[query.limit - 1].id if len(jobs) > query.limit else None)
+
+
+def _sources(db: Connection, names: Names, query: SearchQuery, unfinished: list[int] | None) -> list[_Source]:
+    """State and queue have an index only for finished jobs, so that it is written once for each."""
+
+    def stored(index: str, condition: str, wanted: dict[str, str], before: int, most: int) -> list[int]:
+        rows = db.execute(
+            f"SELECT id FROM jobs INDEXED BY {index} WHERE {condition}id < ?{_equal(wanted)}"
+            f" ORDER BY id DESC LIMIT {most}",
+            [before, *wanted.values()],
+        )
+        return [job for (job,) in rows]
+
+    def unpruned(column: str, values: list[str], before: int, most: int) -> list[int]:
+        if unfinished is None:
+            ids = set(stored("jobs_by_end", "pruned = 0 AND ended_at IS NULL AND ", _filters(query), before, most))
+        else:
+            ids = {job for job in unfinished if job < before}
+        for value in values:
+            finished = "pruned = 0 AND ended_at IS NOT NULL AND "
+            ids.update(stored(f"finished_by_{column}", finished, {column: value}, before, most))
+        return sorted(ids, reverse=True)[:most]
+
+    states = [query.state.value] if query.state else [state.value for state in STATES if state not in UNFINISHED]
+    sources: list[_Source] = [partial(unpruned, "state", states)]
+    if query.queue is not None:
+        sources.append(partial(unpruned, "queue", [query.queue]))
+    if query.user is not None:
+        sources.append(partial(stored, "jobs_by_user", "", {"user": query.user}))
+    if query.text:
+        sources.append(partial(names.holding, query.text))
+    return sources
+
+
+def _among(db: Connection, query: SearchQuery, ids: list[int]) -> list[JobSummary]:
+    filters = _filters(query)
+    clauses = f"WHERE id IN ({', '.join('?' * len(ids))}) AND +pruned = 0{_equal(filters, '+')}"
+    return queries.summaries(db, clauses, [*ids, *filters.values()]) if ids else []
+
+
+def _filters(query: SearchQuery) -> dict[str, str]:
+    given = {"state": query.state and query.state.value, "user": query.user, "queue": query.queue}
+    return {column: value for column, value in given.items() if value is not None}
+
+
+def _equal(columns: Iterable[str], hint: str = "") -> str:
+    return "".join(f" AND {hint}{column} = ?" for column in columns)
