@@ -54,27 +54,41 @@ def paragraphs(text: str | None) -> Iterator[str]:
         yield f"```text\n{paragraph[2:]}\n```" if paragraph.startswith("\b") else paragraph
 
 
-def command_blocks(ctx: click.Context) -> Iterator[str]:
+def command_blocks(ctx: click.Context, earlier: dict[str, list[list[str]]]) -> Iterator[str]:
+    """`earlier` gathers each command's options, so that a later one which shares many can refer to it."""
     command = ctx.command
     if ctx.parent:
-        yield f"{'#' * len(ctx.command_path.split())} {ctx.command_path.removeprefix('taskyard ')}"
+        name = ctx.command_path.removeprefix("taskyard ")
+        yield f"{'#' * len(ctx.command_path.split())} {name}"
         yield f"```text\n{' '.join([ctx.command_path, *command.collect_usage_pieces(ctx)])}\n```"
         yield from paragraphs(command.help)
         sections: dict[str, list[list[str]]] = {}
         for option in command.params:
             if isinstance(option, click.Option) and (record := option.get_help_record(ctx)):
                 sections.setdefault(getattr(option, "section", "Option"), []).append([f"`{record[0]}`", record[1]])
+        own = [row for rows in sections.values() for row in rows]
+        model = next((other for other, rows in earlier.items() if sum(row in rows for row in own) > 5), None)
+        if model:
+            shared = [row for row in earlier[model] if row in own]
+            lacks = [row[0] for row in earlier[model] if row not in own]
+            link = f"[`{model}`](#{model.replace(' ', '-')})"
+            if len(lacks) < len(shared):
+                yield f"It takes the options of {link}" + (f", but for {' and '.join(lacks)}." if lacks else ".")
+            else:
+                yield f"It takes these options of {link}: {', '.join(row[0] for row in shared)}."
+            sections = {"Option": rest} if (rest := [row for row in own if row not in shared]) else {}
+        earlier[name] = own
         for title in sorted(sections, key=lambda title: title == "Advanced"):
             yield table([title, "Meaning"], sections[title])
-        yield from paragraphs(command.epilog)
-    for name in command.list_commands(ctx) if isinstance(command, click.Group) else ():
-        yield from command_blocks(click.Context(command.get_command(ctx, name), ctx, name))
+        yield from paragraphs(None if model else command.epilog)
+    for name in (command.commands or command.list_commands(ctx)) if isinstance(command, click.Group) else ():
+        yield from command_blocks(click.Context(command.get_command(ctx, name), ctx, name), earlier)
 
 
 def commands() -> str:
     ctx = click.Context(taskyard, info_name="taskyard")
     contents = ", ".join(f"[{name}](#{name})" for name in taskyard.list_commands(ctx))
-    return "\n\n".join([contents, *command_blocks(ctx)])
+    return "\n\n".join([contents, *command_blocks(ctx, {})])
 
 
 def settings() -> str:

@@ -40,7 +40,7 @@ def test_a_strict_quota_outlasts_a_crash_and_lends_only_to_preemptible_work(team
     extra = team.submit("--queue research --preemptible --array 1-2")
     running(extra, 2)
     table = [line.split() for line in team.do("queues").stdout.splitlines()]
-    assert table[0] == ["QUEUE", "WEIGHT", "SHARE", "USED", "CPUS", "RUNNING", "EXTRA", "WAITING"]
+    assert table[0] == ["QUEUE", "WEIGHT", "SHARE", "USED", "CPUS", "RUNNING", "PREEMPTIBLE", "WAITING"]
     assert ["research", "50", "50%", "50%", "5", "5", "2", "7"] in table
     team.finish(extra)
     team.do("config set sharing borrow")

@@ -14,7 +14,7 @@ from taskyard.client import BadInput, Client, NotFound
 from taskyard.model import settings
 from taskyard.model.pool_settings import TABLE_FIELDS, lacking
 from taskyard.model.settings import Value
-from taskyard.model.text import plural, printable
+from taskyard.model.text import plural, printable, quoted
 
 _key = click.argument("key", shell_complete=setting_keys)
 
@@ -59,9 +59,9 @@ def get(key: str, as_json: bool) -> None:
 
 def _check_exists(key: str, values: Mapping[str, Value]) -> None:
     if key.startswith("queues.") and f"queues.{(name := key.split('.')[1])}.weight" not in values:
-        raise NotFound(f"there is no queue {name}. `taskyard queues` lists them.")
+        raise NotFound(f"there is no queue named {quoted(name)}. `taskyard queues` lists them.")
     if key.startswith("pools.") and (name := key.split(".")[1]) not in settings.pool_names(values):
-        raise NotFound(f"there is no pool {name}. `taskyard pools` lists them.")
+        raise NotFound(f"there is no pool named {quoted(name)}. `taskyard pools` lists them.")
 
 
 @config.command("set", context_settings={"ignore_unknown_options": True})

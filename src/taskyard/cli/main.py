@@ -19,7 +19,8 @@ SECTIONS: dict[str, dict[str, tuple[str, ...]]] = {
     "Watch": {"watching": ("ls", "show", "logs", "wait", "why"), "web": ("web",), "usage": ("usage",)},
     "Steer": {"steering": ("cancel", "signal", "retry", "requeue", "hold", "release", "update", "prune")},
     "Manage": {
-        "workers": ("workers", "drain", "resume", "forget", "worker"),
+        "workers": ("workers", "drain", "resume", "forget"),
+        "worker": ("worker",),
         "queues": ("queues",),
         "pools": ("pools",),
         "contexts": ("contexts",),
@@ -90,7 +91,7 @@ def taskyard() -> None:
       taskyard run --each files.txt -- gzip -k {}
       taskyard submit --gpus 1 --time 2h -- python train.py
 
-    The first command starts a local server in the background. Jobs are named 12, 12.3 (one task), 12-20 or last.
+    The first command starts a local server in the background. Ids are 12, 12.3 (one task), 12-20, last or all.
     """
 
 
@@ -126,14 +127,21 @@ def _run() -> int:
         click.echo(error.format_message(), err=True)
         return 2
     except click.UsageError as error:
-        message = error.format_message()
         path = error.ctx.command_path if error.ctx else "taskyard"
-        return _complain(f"{message[:1].lower()}{' '.join(message[1:300].split())}\nSee `{path} --help`.", 2)
+        return _complain(f"{' '.join(_reworded(error)[:300].split())}\nSee `{path} --help`.", 2)
     except TaskyardError as error:
         return _complain(str(error), error.exit_status)
     except (click.Abort, KeyboardInterrupt):
         return 128 + signal.SIGINT
     return status if isinstance(status, int) else 0
+
+
+def _reworded(error: click.UsageError) -> str:
+    """Click's message, in the form that ours have."""
+    if type(error) is click.BadParameter and isinstance(error.param, click.Option):
+        return f"{max(error.param.opts, key=len)}: {error.message}"
+    message = error.format_message().replace("No such ", "there is no ", 1)
+    return message[:1].lower() + message[1:]
 
 
 def _complain(message: str, status: int) -> int:

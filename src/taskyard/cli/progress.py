@@ -5,27 +5,26 @@ import select
 import sys
 import time
 
+from taskyard.cli import terminal
 from taskyard.cli.describing import why_lines
-from taskyard.cli.terminal import columns_of, fit, tell
 from taskyard.client import Client
+from taskyard.model import describing
 from taskyard.model.api import Piece, Progress
-from taskyard.model.describing import describe_counts
 from taskyard.model.reasons import Code
-from taskyard.model.states import UNFINISHED, State
+from taskyard.model.states import State
 from taskyard.model.units import format_duration
 
 _FIRST_DRAW_SECONDS = 0.2
 _REDRAW_SECONDS = 0.1
 _EXPLAIN_AFTER_SECONDS = 1.0
 _EXPLAIN_EVERY_SECONDS = 2.0
-_BAR_CELLS = 20
 _IN_THE_BAR = frozenset({State.SUCCEEDED, State.WAITING})
 
 
 class Display:
     def __init__(self, client: Client, *, bar: bool) -> None:
         self._client = client
-        self._bar = bar and columns_of(2) is not None and os.environ.get("TERM") != "dumb"
+        self._bar = bar and terminal.can_redraw()
         self._began = self._moved_at = self._drawn_at = time.monotonic()
         self._drawn = self._mid_line = False
         self._counts: dict[State, int] = {}
@@ -70,7 +69,7 @@ class Display:
             self._explain(progress.jobs)
         due = not self._drawn or now - self._drawn_at > _REDRAW_SECONDS
         if self._bar and due and now - self._began > _FIRST_DRAW_SECONDS and not _in_background():
-            line = fit(self._line(now), (columns_of(2) or 80) - 1)
+            line = terminal.fit(self._line(now), (terminal.columns_of(2) or 80) - 1)
             _write(b"\n" * self._mid_line + b"\r" + line.encode(sys.stderr.encoding, "replace") + b"\x1b[K")
             self._drawn, self._mid_line, self._drawn_at = True, False, now
 
@@ -80,19 +79,17 @@ class Display:
         if why and codes and codes != self.told:
             self.told = codes
             self.clear()
-            tell("\n".join(why_lines(why)))
+            terminal.tell("\n".join(why_lines(why)))
 
     def _line(self, now: float) -> str:
-        total = sum(self._counts.values())
-        done = total - sum(self._counts.get(state, 0) for state in UNFINISHED)
-        filled = done * _BAR_CELLS // total
-        line = f"{'█' * filled}{'░' * (_BAR_CELLS - filled)} {done:,}/{total:,}  {_whole(now - self._began)}"
+        done, total = describing.done(self._counts), sum(self._counts.values())
+        line = f"{terminal.bar(done, total)} {done:,}/{total:,}  {_whole(now - self._began)}"
         self._first_done = self._first_done or ((now, done) if done or State.RUNNING in self._counts else None)
         if self._first_done and done > self._first_done[1] and now - self._first_done[0] > 1:
             seconds_each = (now - self._first_done[0]) / (done - self._first_done[1])
             line += f", {_whole((total - done) * seconds_each)} left"
         others = {state: n for state, n in self._counts.items() if state not in _IN_THE_BAR}
-        return f"{line}  {describe_counts(others)}".rstrip()
+        return f"{line}  {describing.describe_counts(others)}".rstrip()
 
 
 def _whole(seconds: float) -> str:

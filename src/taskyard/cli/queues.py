@@ -15,13 +15,13 @@ def queues(as_json: bool) -> None:
     """List the queues: their shares, and who uses them.
 
     SHARE is the part of the cluster that a queue's weight gives it when all are busy. USED is the largest part of any
-    one resource that it holds. Preemptible tasks are counted apart, in EXTRA.
+    one resource that it holds. Preemptible tasks count in neither USED nor RUNNING.
     """
     found = Client().queues()
     if as_json:
         print_json(found)
         return
-    heads = ["CPUS", "MEMORY", "GPUS", "RUNNING", "EXTRA", "WAITING"]
+    heads = ["CPUS", "MEMORY", "GPUS", "RUNNING", "PREEMPTIBLE", "WAITING"]
     rows = [
         [q.name, f"{q.weight:g}", f"{q.share:.0%}", f"{q.used:.0%}", *_cells(q, q.max_cpus, q.max_gpus)] for q in found
     ]

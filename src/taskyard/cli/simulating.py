@@ -10,20 +10,19 @@ from pathlib import Path
 import click
 import msgspec
 
-from taskyard.cli.options import json_option, pairs
-from taskyard.cli.terminal import columns_of, fit, notify, print_json, print_table, say, say_sentences
+from taskyard.cli.options import Bounded, json_option, pairs
+from taskyard.cli.terminal import bar, can_redraw, columns_of, fit, notify, print_json, print_table, say, say_sentences
 from taskyard.client import BadInput, Client
 from taskyard.model.text import plural, printable, quoted
 
 _FIRST_DRAW_SECONDS = 1.0
 _REDRAW_SECONDS = 0.2
 _NEW_LINE_SECONDS = 5.0  # where stderr is no terminal
-_BAR_CELLS = 20
 
 
 class _Meter:
     def __init__(self) -> None:
-        self._columns = None if os.environ.get("TERM") == "dumb" else columns_of(2)
+        self._columns = columns_of(2) if can_redraw() else None
         self._due = time.monotonic() + (_FIRST_DRAW_SECONDS if self._columns else _NEW_LINE_SECONDS)
         self._drawn = False
 
@@ -33,8 +32,7 @@ class _Meter:
         done = min(done, total)
         text = f"{done:,}/{total:,} tasks  {printable(label)}".rstrip()
         if self._columns:
-            filled = done * _BAR_CELLS // total
-            line = fit(f"{'█' * filled}{'░' * (_BAR_CELLS - filled)} {text}", self._columns - 1)
+            line = fit(f"{bar(done, total)} {text}", self._columns - 1)
             click.echo(f"\r{line}\x1b[K", nl=False, err=True)
             self._drawn, self._due = True, now + _REDRAW_SECONDS
         else:
@@ -54,12 +52,12 @@ class _Meter:
     metavar="FILE",
     help="The workers, in TOML or as Alibaba's list of nodes. By default, those of the trace.",
 )
-@click.option("--set", "changes", multiple=True, metavar="KEY=VALUE", help="Change a setting. Can be repeated.")
+@click.option("--set", "changes", multiple=True, metavar="KEY=VALUE", help="Change a setting. Repeatable.")
 @click.option(
     "--compare",
     multiple=True,
     metavar="KEY=A,B",
-    help="One run for each value of a setting, of seed, or of cluster (own is the trace's). Can be repeated.",
+    help="One run for each value of a setting, of seed, or of cluster (own is the trace's). Repeatable.",
 )
 @click.option(
     "--fill",
@@ -67,7 +65,7 @@ class _Meter:
     metavar="RATIO",
     help="Test packing: offer tasks once each until they ask for this many times the GPUs. None ends.",
 )
-@click.option("--seed", type=click.IntRange(0, 2**63), default=0, metavar="N", help="For all that is random.")
+@click.option("--seed", type=Bounded(2**63), default=0, metavar="N", help="For all that is random.")
 @click.option("--report", type=click.Path(readable=False), metavar="FILE", help="Also write an HTML page with plots.")
 @json_option
 def simulate(

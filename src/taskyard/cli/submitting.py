@@ -8,7 +8,7 @@ import click
 
 from taskyard.cli import itemfiles
 from taskyard.cli.completion import file_names, job_ids
-from taskyard.cli.options import ONCE, PAIRS, WHOM, Option, Sectioned, ask_options
+from taskyard.cli.options import ONCE, PAIRS, WHOM, Option, Sectioned, ask_options, json_option
 from taskyard.cli.terminal import notify, print_json, say
 from taskyard.client import Client, Job
 from taskyard.client.specs import job_spec
@@ -143,7 +143,7 @@ def run(keep_order: bool, pty: bool, dry_run: bool, **options: Any) -> int:
 
 
 @click.command(params=_options(), **_COMMAND)
-@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@json_option
 def submit(as_json: bool, dry_run: bool, **options: Any) -> int:
     """Queue a command, print the job's id, and return."""
     spec = _spec(options)

@@ -18,6 +18,7 @@ _COLOURS = {
     "running": "cyan",
 }
 _NARROWEST = 8
+_BAR_CELLS = 20
 
 
 def print_json(value: object) -> None:
@@ -61,6 +62,15 @@ def folded(line: str, descriptor: int) -> str:
 def columns_of(descriptor: int) -> int | None:
     """None where the output is not a terminal, and so is never cut."""
     return os.get_terminal_size(descriptor).columns or 80 if os.isatty(descriptor) else None
+
+
+def can_redraw() -> bool:
+    """Whether a line on stderr can be written over."""
+    return os.isatty(2) and os.environ.get("TERM") != "dumb"
+
+
+def bar(done: int, total: int) -> str:
+    return ("█" * (done * _BAR_CELLS // total)).ljust(_BAR_CELLS, "░")
 
 
 def _width(text: str) -> int:

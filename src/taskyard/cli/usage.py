@@ -29,7 +29,7 @@ def usage(since: str, as_json: bool) -> None:
     if found.rows:
         rows = [[*_held([row], row.user, row.queue), *_used(row)] for row in found.rows]
         total = [[*_held(found.rows, "total", ""), "", "", ""]] if len(rows) > 1 else []
-        heads = ["USER", "QUEUE", "ATTEMPTS", "CPU HOURS", "GPU HOURS", "CPU USED", "MEM USED", "TIME USED"]
+        heads = ["USER", "QUEUE", "ATTEMPTS", "CPU HOURS", "GPU HOURS", "CPU USED", "MEMORY USED", "TIME USED"]
         print_table(heads, rows + total, shrink=["USER", "QUEUE"])
 
 

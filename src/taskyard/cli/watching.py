@@ -100,7 +100,7 @@ def _print_job(job: JobView) -> None:
     if job.tasks:
         say()
         rows = [row for task in job.tasks for row in _task_rows(job, task)]
-        heads = ["TASK", "ITEM", "STATE", "TRY", "WORKER", "GPUS", "TIME", "CPU", "MEMORY", "EXIT"]
+        heads = ["TASK", "ITEM", "STATE", "ATTEMPT", "WORKER", "GPUS", "TIME", "CPU", "MEMORY", "EXIT"]
         print_table(heads, rows, shrink=["ITEM", "WORKER"])
     for line in list(dict.fromkeys(_remarks(job)))[:20]:
         say_sentences(line)
@@ -151,7 +151,7 @@ def _remarks(job: JobView) -> Iterator[str]:
     for task in job.tasks:
         for attempt in task.attempts:
             if attempt.detail:
-                number = f", try {attempt.number}" if len(task.attempts) > 1 else ""
+                number = f", attempt {attempt.number}" if len(task.attempts) > 1 else ""
                 yield f"{job.id}.{task.index}{number}: {outcome(attempt)}"
         if task.asks and (task.state in UNFINISHED or (job.spec and job.spec.parts)):
             yield f"{job.id}.{task.index} asks for {describe_asks(task.asks)}"
@@ -163,7 +163,7 @@ def _remarks(job: JobView) -> Iterator[str]:
 @click.option("--stderr", is_flag=True, help="Only what it wrote to stderr, on stdout.")
 @click.option("--tail", metavar="N", help="Only the last N lines of each task.")
 @click.option("--failed", is_flag=True, help="Only the tasks that ended without success, each under a heading.")
-@click.option("--attempt", default="latest", metavar="N|all", help="Which try; by default the latest.")
+@click.option("--attempt", default="latest", metavar="N|all", help="Which attempt; by default the latest.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object for each piece, with its data in base64.")
 def logs(id: str, follow: bool, stderr: bool, tail: str | None, failed: bool, attempt: str, as_json: bool) -> None:
     """Print a job's output, byte for byte.

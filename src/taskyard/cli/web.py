@@ -6,6 +6,7 @@ import socket
 import click
 
 from taskyard.cli.completion import job_ids
+from taskyard.cli.options import Bounded
 from taskyard.cli.terminal import notify
 from taskyard.client import Client, transport
 from taskyard.home import account_name
@@ -18,7 +19,7 @@ _ANSWER_SECONDS = 60.0
 
 @click.command()
 @click.argument("id", required=False, shell_complete=job_ids)
-@click.option("--port", type=click.IntRange(0, 65535), default=0, metavar="N", help="By default, any that is free.")
+@click.option("--port", type=Bounded(65535), default=0, metavar="N", help="By default, any that is free.")
 @click.option("--no-browser", is_flag=True, help="Only print the link.")
 def web(id: str | None, port: int, no_browser: bool) -> None:
     """Show the cluster in a browser, until Ctrl-C.
