@@ -89,15 +89,19 @@ class Scene:
     def break_down(self):
         self.site.client.config({"pools.spare.provider": "local"})
         self.site.client.drain("box-3")
+        for user in ("ben", "cleo"):
+            self._attach(f"{user}@desk", 16, 64, 2, "RTX 4090", 24, host="desk")
+        self.site.client.drain("ben@desk")
         self._links["box-2"].close()
         until(lambda: self.rig.worker("box-2").state == "unreachable")
 
-    def _attach(self, name, cpus, mem_gib, gpu_count, model, gpu_gib, **more):
-        gpus = tuple(Gpu(str(n), f"GPU-{name}-{n}", gpu_gib * GIB, model) for n in range(gpu_count))
+    def _attach(self, name, cpus, mem_gib, gpu_count, model, gpu_gib, host=None, **more):
+        host = host or name
+        gpus = tuple(Gpu(str(n), f"GPU-{host}-{n}", gpu_gib * GIB, model) for n in range(gpu_count))
         room = {"cpus": cpus * 1000, "mem_bytes": mem_gib * GIB, "gpus": gpus, "max_tasks": 100}
         load = Load(40, 2**40, {gpu.uuid: 0 for gpu in gpus})
         link = self._links[name] = self._stack.enter_context(websocket(self.ada.client.endpoint, WORKER_PATH))
-        send(link, hello(name, offer=Offer(name=name, host=name, room=name, **room, **more), load=load, shared=True))
+        send(link, hello(name, offer=Offer(name=name, host=host, room=host, **room, **more), load=load, shared=True))
         (thread := threading.Thread(target=_work, args=[link, gpus, load])).start()
         self._stack.callback(thread.join)
         self._stack.callback(link.close)

@@ -10,8 +10,10 @@ from contextlib import ExitStack
 
 import psutil
 import pytest
+from msgspec.structs import replace
 
 from taskyard.model.protocol import WORKER_PATH
+from taskyard.model.resources import Gpu
 from taskyard.web.app import PAGES
 from tests.access.peers import hello, send, websocket
 from tests.rig import needs, until
@@ -155,6 +157,20 @@ def test_many_workers_are_paged_with_those_in_trouble_first(rig):
         first, second = (web.ask(path, Cookie=web.cookie()).text for path in ("/", "/?skip=24"))
     assert 'href="/?skip=24"' in first
     assert re.findall(r'id="worker-w(\d+)', first + second) == ["17", *(f"{n:02}" for n in range(30) if n != 17)]
+
+
+def test_workers_that_share_a_room_are_one_machine_with_each_gpu_once(rig):
+    rig.start(worker=False, unreachable_after="1h", lost_after="2h")
+    web, gpus = Web(rig), [Gpu(str(n), f"GPU-{n}", 2**30, "A100") for n in range(3)]
+    with ExitStack() as stack:
+        for name, own in (("ann", gpus[:2]), ("bob", gpus[1:])):
+            offer = replace(hello(name).offer, room="box", gpus=tuple(own), resources={"disk.fast": 2000})
+            send(stack.enter_context(websocket(rig.client.endpoint, WORKER_PATH)), hello(name, offer=offer))
+        until(lambda: len(rig.client.workers()) == 2)
+        rig.client.drain("ann")
+        page = web.ask("/", Cookie=web.cookie()).text
+    assert [page.count(each) for each in ("card machine", "disk.fast", "Resume ann", "Drain bob")] == [1] * 4
+    assert re.findall(r"<b>(free|out of service)</b>", page) == ["out of service", "free", "free"]
 
 
 def test_every_kind_of_job_has_a_page(yard):

@@ -62,7 +62,7 @@ class MachinesQuery(Request):
 
 
 class MachinePage(msgspec.Struct):
-    workers: list[WorkerView]
+    machines: list[list[WorkerView]]  # the workers that share each room
     total: int
     free_gpus: int  # of all workers that are ready
 

@@ -1,4 +1,4 @@
-"""A page of workers for the overview, which must stay cheap with thousands of them."""
+"""A page of machines for the overview, which must stay cheap with thousands. Workers that share a room are one."""
 
 from taskyard.core import admission
 from taskyard.core.ledger import Worker
@@ -10,13 +10,17 @@ from taskyard.server import views
 
 def page(yard: Yard, query: MachinesQuery) -> MachinePage:
     workers = sorted(yard.ledger.workers.values(), key=_rank)
+    rooms = list(dict.fromkeys(worker.room for worker in workers))
     free_gpus: set[str] = set()
     for worker in workers:
         unheld = {gpu.uuid for gpu in worker.offer.gpus if gpu.uuid not in yard.ledger.gpu_use}
         if unheld and worker.state is WorkerState.READY:
             free_gpus |= unheld.difference(admission.gpus_in_outside_use(worker, yard.settings))
-    listed = [views.worker_view(yard, worker) for worker in workers[query.skip : query.skip + query.limit]]
-    return MachinePage(listed, len(workers), len(free_gpus))
+    listed = [
+        [views.worker_view(yard, worker) for _, worker in sorted(room.workers.items())]
+        for room in rooms[query.skip : query.skip + query.limit]
+    ]
+    return MachinePage(listed, len(rooms), len(free_gpus))
 
 
 def _rank(worker: Worker) -> tuple[bool, bool, str]:

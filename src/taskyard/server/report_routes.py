@@ -50,7 +50,7 @@ async def task_map(call: Call, id: str, query: reports.Positions) -> list[report
 
 @operations.add("GET", "/machines", Rule.USER)
 async def machine_page(call: Call, query: reports.MachinesQuery) -> reports.MachinePage:
-    """A page of workers, first those that need attention and then those with GPUs, and how many GPUs are free."""
+    """Workers by the room that they share, first those in trouble and then those with GPUs; how many GPUs are free."""
     return machines.page(call.loop.yard, query)
 
 

@@ -17,7 +17,7 @@ from taskyard.web.visiting import Login, Send, Visit
 
 log = logging.getLogger("taskyard")
 Page = Callable[[Visit], Awaitable[Response]]
-Endpoint = Callable[[Request], Awaitable[Response]]
+Handler = Callable[[Request], Awaitable[Response]]
 
 PAGES: list[tuple[str, str, Page]] = [
     ("GET", "/", overview.overview),
@@ -64,7 +64,7 @@ class Site:
 
         return Route(path, self.guarded(endpoint), methods=[method])
 
-    def guarded(self, endpoint: Endpoint) -> Endpoint:
+    def guarded(self, endpoint: Handler) -> Handler:
         async def answer(request: Request) -> Response:
             try:
                 self._gate.check(request)

@@ -16,7 +16,7 @@ _WAITING_JOBS = 5
 
 class _Wishes(msgspec.Struct):
     hours: Annotated[int, msgspec.Meta(ge=1, le=reports.HISTORY_HOURS)] = 6
-    skip: api.Count = 0  # workers
+    skip: api.Count = 0  # machines
 
 
 async def overview(visit: Visit) -> Response:
