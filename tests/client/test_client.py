@@ -46,6 +46,7 @@ def test_a_job_can_be_steered_and_stands_for_its_id(yard):
     assert job.retry().changed == 1
     job.wait()
     assert len(job.show(failed=True).tasks[0].attempts) == 2
+    assert yard.client.usage(timedelta(days=1)).rows
     assert yard.client.prune(timedelta(0)) == 2
     with pytest.raises(taskyard.NotFound):
         yard.client.job(99)

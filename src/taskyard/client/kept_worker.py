@@ -2,14 +2,11 @@
 
 import os
 import signal
-import socket
 import subprocess
 import sys
-import time
-from collections.abc import Callable
 from contextlib import suppress
 
-from taskyard.client import systemd
+from taskyard.client import local, systemd
 from taskyard.client.client import Client
 from taskyard.home import Home, lock_holder, private
 from taskyard.model.api import WorkerView
@@ -35,15 +32,14 @@ def keep(home: Home, login: str, client: Client) -> tuple[WorkerView, str]:
         if not lock_holder(home.kept_worker_lock):
             process = _start_in_the_background(home, arguments)
 
-    def attached() -> list[WorkerView]:
-        own = lock_holder(home.kept_worker_lock), socket.gethostname()
-        return [each for each in client.workers() if (each.pid, each.host) == own and each.state != "unreachable"]
+    def attached() -> WorkerView | None:
+        return local.own_worker(client.workers(), lock_holder(home.kept_worker_lock))
 
-    _wait(lambda: attached() or (process and process.poll()), _ATTACH_SECONDS)
+    local.until(lambda: attached() or (process and process.poll()), _ATTACH_SECONDS)
     if not (found := attached()):
         log = home.kept_worker_log if problem else f"`journalctl --user -u {systemd.unit_name(home, _ROLE)}`"
         raise TaskyardError(f"you are logged in, but your worker has not attached. See {log}.")
-    return found[0], problem
+    return found, problem
 
 
 def _start_in_the_background(home: Home, arguments: list[str]) -> "subprocess.Popen[bytes]":
@@ -65,11 +61,5 @@ def dismiss(home: Home) -> int | None:
     if pid := lock_holder(home.kept_worker_lock):
         with suppress(ProcessLookupError):
             os.kill(pid, signal.SIGUSR1)
-        _wait(lambda: not lock_holder(home.kept_worker_lock), _EXIT_SECONDS)
+        local.until(lambda: not lock_holder(home.kept_worker_lock), _EXIT_SECONDS)
     return lock_holder(home.kept_worker_lock)
-
-
-def _wait(holds: Callable[[], object], seconds: float) -> None:
-    deadline = time.monotonic() + seconds
-    while not holds() and time.monotonic() < deadline:
-        time.sleep(0.1)

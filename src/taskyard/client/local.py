@@ -42,7 +42,7 @@ def ensure_running(home: Home, *, unless_stopped: bool) -> None:
     """For a client that found nobody at the socket."""
     first_start = not os.path.exists(home.server_lock)
     if unless_stopped and (first_start or os.path.exists(home.stopped_marker)):
-        if _until(lambda: status(home).running, _COMEBACK_SECONDS):
+        if until(lambda: status(home).running, _COMEBACK_SECONDS):
             return
         raise Unavailable("the server was stopped. Its jobs are kept, and carry on after `taskyard server start`.")
     with _starting(home):
@@ -65,7 +65,7 @@ def start(home: Home, changes: Changes) -> bool:
             return True
     if options != chosen_options(home, {}):
         raise TaskyardError("the server is already running with other options. Use `taskyard server restart`.")
-    _until(lambda: (now := status(home)).ready or bool(now.problem), _WORKER_SECONDS)
+    until(lambda: (now := status(home)).ready or bool(now.problem), _WORKER_SECONDS)
     return False
 
 
@@ -150,7 +150,7 @@ def _starting(home: Home) -> Iterator[None]:
 
 def _is_up(home: Home) -> bool:
     """Waits for a server that is on its way up or down."""
-    if not _until(lambda: lock_holder(home.server_lock) is None or status(home).running, _START_SECONDS):
+    if not until(lambda: lock_holder(home.server_lock) is None or status(home).running, _START_SECONDS):
         raise Unavailable(f"the server in {home.path} does not answer. Try `taskyard server restart`.")
     return lock_holder(home.server_lock) is not None
 
@@ -172,9 +172,9 @@ def _launch(home: Home, options: ServerOptions) -> None:
             ).stdout
         if lock_holder(home.server_lock) is None:
             raise TaskyardError(os.fsdecode(complaint) or f"the server did not start. See {home.server_log}.")
-    if not _until(lambda: status(home).running, _START_SECONDS):
+    if not until(lambda: status(home).running, _START_SECONDS):
         raise Unavailable(f"the server did not start. See {home.server_log}.")
-    if not _until(lambda: (now := status(home)).ready or bool(now.problem) or not now.running, _WORKER_SECONDS):
+    if not until(lambda: (now := status(home)).ready or bool(now.problem) or not now.running, _WORKER_SECONDS):
         _say(f"the worker has not attached yet; see {home.automatic_worker_log}")
 
 
@@ -185,12 +185,12 @@ def _end(lock: str, number: int, seconds: float | None) -> None:
     with suppress(ProcessLookupError):
         os.kill(pid, number)
         os.kill(pid, signal.SIGCONT)
-        if not _until(lambda: lock_holder(lock) != pid, seconds):
+        if not until(lambda: lock_holder(lock) != pid, seconds):
             os.kill(pid, signal.SIGKILL)
-            _until(lambda: lock_holder(lock) != pid, None)
+            until(lambda: lock_holder(lock) != pid, None)
 
 
-def _until(holds: Callable[[], bool], seconds: float | None) -> bool:
+def until(holds: Callable[[], object], seconds: float | None) -> bool:
     began = time.monotonic()
     while not holds():
         waited = time.monotonic() - began
@@ -200,16 +200,25 @@ def _until(holds: Callable[[], bool], seconds: float | None) -> bool:
     return True
 
 
-def _leader(home: Home) -> Endpoint:
-    return Locator(Endpoint(socket=home.socket), home.path).now
+def own_worker(workers: list[WorkerView], supervisor: int | None) -> WorkerView | None:
+    """The one that is attached, and whose supervisor is that process of this host."""
+    own = (each for each in workers if (each.host, each.pid) == (socket.gethostname(), supervisor))
+    return next((each for each in own if each.state != "unreachable"), None)
+
+
+def _attached(home: Home, supervisor: int | None) -> WorkerView | None:
+    leader = Locator(Endpoint(socket=home.socket), home.path).now
+    try:
+        workers = decode_json(transport.request(leader, "GET", "/workers", timeout=5), list[WorkerView])
+    except (transport.NoAnswer, TaskyardError):
+        return None
+    return own_worker(workers, supervisor)
 
 
 def _running_tasks(home: Home, supervisor: int) -> int:
     """If the server cannot say, they are counted in the process table, where an idle runner looks like one."""
-    with suppress(transport.NoAnswer, TaskyardError):
-        for view in decode_json(transport.request(_leader(home), "GET", "/workers", timeout=5), list[WorkerView]):
-            if (view.host, view.pid) == (socket.gethostname(), supervisor) and view.state != "unreachable":
-                return view.running
+    if view := _attached(home, supervisor):
+        return view.running
     import psutil
 
     busy = 0
@@ -223,13 +232,10 @@ def _running_tasks(home: Home, supervisor: int) -> int:
 
 def _room_of_worker(home: Home) -> str:
     """It is said because the worker keeps the affinity and the limits of whichever command started it."""
-    pid = lock_holder(home.automatic_worker_lock)
-    with suppress(transport.NoAnswer, Unavailable):
-        for worker in decode_json(transport.request(_leader(home), "GET", "/workers", timeout=10), list[WorkerView]):
-            if (worker.host, worker.pid) == (socket.gethostname(), pid):
-                gpus = f" and {plural(len(worker.gpus), 'GPU')}" if worker.gpus else ""
-                return f" with {plural(worker.cpus, 'CPU')}{gpus}"
-    return ""
+    if (worker := _attached(home, lock_holder(home.automatic_worker_lock))) is None:
+        return ""
+    gpus = f" and {plural(len(worker.gpus), 'GPU')}" if worker.gpus else ""
+    return f" with {plural(worker.cpus, 'CPU')}{gpus}"
 
 
 def _mention_surroundings(home: Home, first_start: bool) -> None:

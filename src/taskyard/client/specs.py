@@ -121,10 +121,11 @@ def typed(options: Mapping[str, Any], kind: type[T]) -> T:
     fields = {name: value for name, value in options.items() if value is not None}
     for name in fields.keys() & {"on", "avoid", "prefer_host", "prefer_rack"}:
         fields[name] = [fields[name]] if isinstance(fields[name], str) else list(fields[name])
-    for name in fields.keys() & {"mem", "gpu_mem", "time", "older_than"}:
-        fields[name] = (
-            f"{fields[name].total_seconds():f}s" if hasattr(fields[name], "total_seconds") else str(fields[name])
-        )
+    for name, value in fields.items():
+        if hasattr(value, "total_seconds"):
+            fields[name] = f"{value.total_seconds():f}s"
+        elif name in ("mem", "gpu_mem", "time", "older_than"):
+            fields[name] = str(value)
     try:
         return msgspec.convert(fields, kind)
     except (msgspec.ValidationError, UnicodeError) as error:
