@@ -48,4 +48,5 @@ faults:
 bench:
 	@$(INSTALL) .venv-bench '.[bench]'
 	@.venv-bench/bin/python -m pip install --quiet --disable-pip-version-check --force-reinstall --no-deps .
+	@sh scripts/peers.sh .venv-bench
 	.venv-bench/bin/python -m benchmarks $(ARGS)

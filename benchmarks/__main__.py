@@ -10,7 +10,9 @@ import click
 import psutil
 
 import taskyard
-from benchmarks.measuring import Plan, WrongOutcome
+from benchmarks.measuring import Plan, Race, WrongOutcome
+from benchmarks.peers import charts
+from benchmarks.peers.driver import SET_UPS
 from benchmarks.rows import ROWS
 
 _NAMES = "\b\n" + "\n".join(f"{name:12}{row.__doc__}" for name, row in ROWS.items())
@@ -43,7 +45,17 @@ def _machine(plan: Plan) -> str:
     show_default=True,
     help="The folder in which the servers keep their state.",
 )
-def main(names: tuple[str, ...], repeats: int, scale: float, disk: Path) -> None:
+@click.option(
+    "--peer", "peers", multiple=True, type=click.Choice(list(SET_UPS)[1:]), help="Race only these; can be repeated."
+)
+@click.option(
+    "--out",
+    type=click.Path(file_okay=False, path_type=Path),
+    default="build/bench",
+    show_default=True,
+    help="The folder for the table and the plot of the races.",
+)
+def main(names: tuple[str, ...], repeats: int, scale: float, disk: Path, peers: tuple[str, ...], out: Path) -> None:
     if not Path(taskyard.__file__).is_relative_to(sys.prefix):
         raise click.UsageError("Taskyard is installed as editable, which is not what users run. Use `make bench`.")
     if _file_system(disk) in ("tmpfs", "ramfs"):
@@ -52,11 +64,14 @@ def main(names: tuple[str, ...], repeats: int, scale: float, disk: Path) -> None
         del os.environ[name]
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])  # the worker gets as many slots as xargs
 
-    plan, all_met = Plan(scale, repeats, disk), True
+    plan, all_met, races = Plan(scale, repeats, disk, peers), True, []
     click.echo(f"{_machine(plan)}\n\n| Name | Work | Result | Target | Verdict | From |\n|---|---|---|---|---|---|")
     for name in names or ROWS:
         try:
             for result in ROWS[name](plan):
+                if isinstance(result, Race):
+                    races.append(result)
+                    continue
                 all_met &= result.met
                 figure, target = f"{result.value:.2f}{result.unit}", f"{result.relation} {result.target:g}{result.unit}"
                 cells = [name, result.work, figure, target, "met" if result.met else "MISSED", result.behind]
@@ -64,6 +79,11 @@ def main(names: tuple[str, ...], repeats: int, scale: float, disk: Path) -> None
         except (WrongOutcome, taskyard.TaskyardError) as error:
             all_met = False
             click.echo(f"| {name} | | | | FAILED | {' '.join(str(error).split())} |")
+    if races:
+        out.mkdir(parents=True, exist_ok=True)
+        (out / "peers.md").write_text(f"{_machine(plan)}\n\n{charts.table(races)}")
+        charts.plot(races, out / "peers.png")
+        click.echo(f"\n{charts.table(races)}\nThis table and its plot are in {out}.")
     sys.exit(0 if all_met else 1)
 
 

@@ -1,10 +1,6 @@
-"""Python calls, against `ProcessPoolExecutor` and Ray."""
+"""Python calls: the rate of single submissions, and the server's memory."""
 
-import os
 import re
-import shutil
-import subprocess
-import sys
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, ProcessPoolExecutor
@@ -12,18 +8,13 @@ from functools import partial
 from pathlib import Path
 
 import taskyard
-from benchmarks.measuring import Plan, Result, WrongOutcome, expect, medians, ms
+from benchmarks.measuring import Plan, Result, expect, medians
+from benchmarks.peers.ways import square
 from benchmarks.servers import running
 
-_CHUNK_SIZES = (64, 256, 1024, 4096)
 
-
-def square(number: int) -> int:
-    return number * number
-
-
-def _by_map(pool: Executor, count: int, chunksize: int = 1) -> list[int]:
-    return list(pool.map(square, range(count), chunksize=chunksize))
+def _by_map(pool: Executor, count: int) -> list[int]:
+    return list(pool.map(square, range(count)))
 
 
 def _by_submit(pool: Executor, count: int) -> list[int]:
@@ -38,49 +29,16 @@ def _rate(way: Callable[[Executor, int], list[int]], pool: Executor, count: int)
     return count / seconds
 
 
-def calls(plan: Plan) -> Iterator[Result]:
-    """Tiny Python calls by `map` and by `submit`, against ProcessPoolExecutor."""
+def submit_rate(plan: Plan) -> Iterator[Result]:
+    """Tiny Python calls by `submit`, against ProcessPoolExecutor."""
     count = plan.size(15_000)
     with running(plan.disk) as server, ProcessPoolExecutor(2) as standard:
         _by_map(standard, 2)  # it forks here, before the other executor has threads
         with taskyard.Executor(client=server.client) as pool:
-            ways = [(way, each) for each in (pool, standard) for way in (_by_map, _by_submit)]
-            ways += [(partial(_by_map, chunksize=size), standard) for size in _CHUNK_SIZES]
-            rates = medians(plan.repeats, *(partial(_rate, way, each, count) for way, each in ways))
-    our_map, our_submit, their_map, their_submit, *chunked = rates
-    best, size = max(zip(chunked, _CHUNK_SIZES, strict=True))
-    limit = f"with its best `chunksize`, {size}, it does {best:,.0f}"
-    work = f"`map` of {count:,} tiny calls: rate over `ProcessPoolExecutor(2).map`"
-    yield Result(
-        work, our_map / their_map, "at least", 3, "x", f"{our_map:,.0f} and {their_map:,.0f} a second; {limit}"
-    )
-    theirs = max(their_map, their_submit)
-    work = f"{count:,} `submit` calls, then all results: rate over the quicker of that pool's `submit` and `map`"
-    yield Result(work, our_submit / theirs, "at least", 1.5, "x", f"{our_submit:,.0f} and {theirs:,.0f} a second")
-
-
-def round_trip(plan: Plan) -> Iterator[Result]:
-    """One Python call and its result, against Ray."""
-    unshare = ["unshare", "-n" if os.geteuid() == 0 else "-rn"]
-    if not (shutil.which("unshare") and shutil.which("ip")):
-        raise WrongOutcome("Ray was not started: it runs only in a network namespace. Install util-linux and iproute2.")
-    if (tried := subprocess.run([*unshare, "true"], capture_output=True, text=True)).returncode:
-        raise WrongOutcome(
-            f"Ray was not started: no network namespace could be made ({tried.stderr.strip()})."
-            " Run this as root, or allow user namespaces."
-        )
-    arguments = map(str, (plan.size(200), plan.repeats, plan.disk))
-    done = subprocess.run(
-        [*unshare, sys.executable, "-m", "benchmarks.beside_ray", *arguments],
-        cwd=Path(__file__).parent.parent,
-        stdin=subprocess.DEVNULL,
-        capture_output=True,
-        text=True,
-    )
-    expect(done.returncode, 0, f"the exit status of the run beside Ray ({done.stderr.strip()[-500:]})")
-    ours, ray, standard = map(float, done.stdout.splitlines()[-1].split())
-    behind = f"{ms(ours)} and {ms(ray)}; `ProcessPoolExecutor` takes {ms(standard)}"
-    yield Result("one call and its result: median time over Ray's", ours / ray, "at most", 1, "x", behind)
+            ways = (_by_submit, pool), (_by_submit, standard), (_by_map, standard)
+            ours, *both = medians(plan.repeats, *(partial(_rate, way, each, count) for way, each in ways))
+    work = f"{count:,} `submit` calls, then all results: over the quicker of ProcessPool's `submit` and `map`"
+    yield Result(work, ours / max(both), "at least", 1.5, "x", f"{ours:,.0f} and {max(both):,.0f} a second")
 
 
 def _servers_peak_mib(plan: Plan, count: int) -> float:

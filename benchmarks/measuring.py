@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-_RELATIONS = {"at least": operator.ge, "at most": operator.le, "under": operator.lt}
+_RELATIONS = {"at least": operator.ge, "at most": operator.le, "over": operator.gt, "under": operator.lt}
 
 
 @dataclass(frozen=True)
@@ -16,6 +16,7 @@ class Plan:
     scale: float
     repeats: int
     disk: Path  # where the servers keep their state
+    peers: tuple[str, ...] = ()  # none: all
 
     def size(self, full: int) -> int:
         return max(round(full * self.scale), 1)
@@ -33,6 +34,21 @@ class Result:
     @property
     def met(self) -> bool:
         return _RELATIONS[self.relation](self.value, self.target)
+
+
+@dataclass(frozen=True)
+class Race:
+    work: str
+    unit: str
+    samples: dict[str, list[float]]  # by contestant
+    more_is_better: bool
+
+    def median(self, name: str) -> float:
+        return statistics.median(self.samples[name])
+
+    @staticmethod
+    def show(value: float) -> str:
+        return f"{value:,.0f}" if value >= 99.95 else f"{value:#.3g}"
 
 
 class WrongOutcome(Exception):

@@ -8,10 +8,11 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from benchmarks.calls import calls, map_memory, round_trip
+from benchmarks.calls import map_memory, submit_rate
 from benchmarks.crowd import crowd
-from benchmarks.measuring import Plan, Result, expect, medians, ms, timed, until
+from benchmarks.measuring import Plan, Race, Result, expect, medians, ms, timed, until
 from benchmarks.pages import open_pages, pages, task_map
+from benchmarks.peers.races import cold_start, map_rate, round_trip, sleeps, throughput
 from benchmarks.placement import placement
 from benchmarks.servers import TASKYARD, Server, running
 from benchmarks.simulation import simulation
@@ -27,25 +28,6 @@ _, status, usage = os.wait4(os.posix_spawn(sys.argv[1], sys.argv[1:], os.environ
 print(usage.ru_maxrss * 1024)
 sys.exit(status != 0)
 """
-
-
-def throughput(plan: Plan) -> Iterator[Result]:
-    """Short commands, against xargs."""
-    count = plan.size(4000)
-    with running(plan.disk) as server:
-
-        def ours() -> float:
-            seconds, _ = server.cli("run", "--array", f"1-{count}", "--", "true")
-            server.expect_counts("last", succeeded=count)
-            return seconds
-
-        def xargs() -> float:
-            return timed(["sh", "-c", f"seq {count} | xargs -P2 -I{{}} true"], server.env)[0]
-
-        our_seconds, their_seconds = medians(plan.repeats, ours, xargs)
-    behind = f"{count / our_seconds:,.0f} and {count / their_seconds:,.0f} a second"
-    work = f"`run --array 1-{count} -- true`: rate over `xargs -P2`"
-    yield Result(work, their_seconds / our_seconds, "at least", 0.6, "x", behind)
 
 
 def commands(plan: Plan) -> Iterator[Result]:
@@ -178,10 +160,14 @@ def idle(plan: Plan) -> Iterator[Result]:
     yield Result(f"{work}: share of a core", statistics.median(shares), "under", 1, "%", behind)
 
 
-ROWS: dict[str, Callable[[Plan], Iterator[Result]]] = {
+ROWS: dict[str, Callable[[Plan], Iterator[Race | Result]]] = {
     row.__name__: row
     for row in (
         throughput,
+        map_rate,
+        round_trip,
+        cold_start,
+        sleeps,
         commands,
         slurm,
         array,
@@ -190,8 +176,7 @@ ROWS: dict[str, Callable[[Plan], Iterator[Result]]] = {
         placement,
         simulation,
         crowd,
-        calls,
-        round_trip,
+        submit_rate,
         map_memory,
         pages,
         task_map,

@@ -21,17 +21,11 @@ check_python() {
     esac
 }
 
-# Debian and Ubuntu package ensurepip apart. Their pip can be fetched and unpacked without root, with package lists
-# of our own, since a fresh machine may have none.
+# Debian and Ubuntu package ensurepip apart. Their pip can be unpacked without root.
 pip_from_apt() {
     apt=$(cd "$venv" && pwd)/apt
-    mkdir -p "$apt/lists/partial" "$apt/cache"
-    (
-        cd "$apt"
-        set -- -qq -o "Dir::State::Lists=$apt/lists" -o "Dir::Cache=$apt/cache" -o "APT::Sandbox::User=$(id -un)"
-        apt-get "$@" download python3-pip-whl || { apt-get "$@" update; apt-get "$@" download python3-pip-whl; }
-    ) >/dev/null 2>&1 || return 1
-    dpkg-deb --extract "$apt"/python3-pip-whl_*.deb "$apt" || return 1
+    mkdir -p "$apt"
+    sh "$(dirname "$0")/unpack.sh" "$apt" python3-pip-whl || return 1
     set -- "$apt"/usr/share/python-wheels/pip-*.whl
     "$venv/bin/python" "$1/pip" install --quiet --no-index "$1" && rm -r "$apt"
 }

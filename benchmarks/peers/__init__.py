@@ -1,0 +1,1 @@
+"""Taskyard and its peers, in turn on the same work."""

@@ -1,0 +1,156 @@
+"""The contestants that are used from Python. Each is given its slots, and a folder of its own.
+
+Each imports its library only when it is set up, since that is part of the time to its first result.
+"""
+
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from pathlib import Path
+
+from benchmarks.measuring import WrongOutcome, timed, until
+from benchmarks.peers.ways import Ways, square, succeeds
+
+_RAY_PORT = 6379
+
+
+def _program(name: str) -> str:
+    return str(Path(sys.executable).with_name(name))
+
+
+@contextmanager
+def taskyard(slots: int, folder: str) -> Iterator[Ways]:
+    """With a slot for each core, nothing is set up: the first request starts the server and its worker."""
+    import taskyard
+
+    def cli(*arguments: str) -> None:
+        timed([_program("taskyard"), *arguments], dict(os.environ))
+
+    def commands(command: list[str], count: int) -> int:
+        cli("run", "--array", f"1-{count}", "--", *command)
+        return client.wait("last", timeout=0).counts.get("succeeded", 0)
+
+    os.environ["TASKYARD_HOME"] = folder
+    client = taskyard.Client()
+    with ExitStack() as stack:
+        stack.callback(cli, "server", "stop", "--kill")
+        if slots != len(os.sched_getaffinity(0)):
+            cli("server", "start", "--no-worker")
+            worker = stack.enter_context(subprocess.Popen([_program("taskyard"), "worker", "--cpus", str(slots)]))
+            stack.callback(worker.terminate)
+            until(client.workers, "the worker")
+        pool = stack.enter_context(taskyard.Executor(client=client))
+        yield Ways(commands, lambda count: pool.map(square, range(count)), lambda n: pool.submit(square, n).result())
+
+
+@contextmanager
+def process_pool(slots: int, folder: str) -> Iterator[Ways]:
+    from concurrent.futures import ProcessPoolExecutor
+
+    with ProcessPoolExecutor(slots) as pool:
+        yield Ways(
+            lambda command, count: sum(pool.map(succeeds, [command] * count)),
+            lambda count: pool.map(square, range(count)),
+            lambda number: pool.submit(square, number).result(),
+        )
+
+
+@contextmanager
+def chunked_pool(slots: int, folder: str) -> Iterator[Ways]:
+    """One chunk for each process, which is the best for calls that are all alike."""
+    from concurrent.futures import ProcessPoolExecutor
+
+    with ProcessPoolExecutor(slots) as pool:
+        yield Ways(map=lambda count: pool.map(square, range(count), chunksize=-(-count // slots)))
+
+
+@contextmanager
+def dask(slots: int, folder: str) -> Iterator[Ways]:
+    """A process for each core, since the calls hold the GIL. `pure=False` keeps it from merging equal tasks."""
+    from distributed import Client
+
+    cores, os.environ["DASK_TEMPORARY_DIRECTORY"] = len(os.sched_getaffinity(0)), folder
+    with Client(n_workers=cores, threads_per_worker=slots // cores, host="127.0.0.1", dashboard_address=None) as client:
+        yield Ways(
+            lambda command, count: sum(client.gather(client.map(partial(succeeds, command), range(count), pure=False))),
+            lambda count: client.gather(client.map(square, range(count), pure=False)),
+            lambda number: client.submit(square, number, pure=False).result(),
+        )
+
+
+@contextmanager
+def hyperqueue(slots: int, folder: str) -> Iterator[Ways]:
+    """With no output files. Its Python tasks return nothing, so it runs commands only."""
+    from hyperqueue import Job, LocalCluster
+    from hyperqueue.cluster import WorkerConfig
+
+    def commands(command: list[str], count: int) -> int:
+        job = Job()
+        for _ in range(count):
+            job.program(command, stdout=None, stderr=None)
+        return count * client.wait_for_jobs([client.submit(job)], raise_on_error=False)
+
+    with LocalCluster(Path(folder), WorkerConfig(cores=slots)) as cluster:
+        client = cluster.client()
+        yield Ways(commands=commands)
+
+
+@contextmanager
+def ray(slots: int, folder: str) -> Iterator[Ways]:
+    began = time.perf_counter()
+    from importlib.metadata import version
+
+    from benchmarks.confined_ray import MAKE_TOKEN, confined_environment
+
+    # Its sockets lie in its home, so that path must be short.
+    with tempfile.TemporaryDirectory(prefix="ray", dir="/tmp") as home:
+        confined = confined_environment(home, version("ray"))
+        os.environ.clear()
+        os.environ.update(confined)
+        timed([_program("ray"), *MAKE_TOKEN], confined)
+        uncounted_seconds = time.perf_counter() - began
+        with _ray_head(slots):
+            import ray
+
+            with ray.init(address=f"127.0.0.1:{_RAY_PORT}"):
+                run, call = ray.remote(succeeds).remote, ray.remote(square).remote
+                yield Ways(
+                    lambda command, count: sum(ray.get([run(command) for _ in range(count)])),
+                    lambda count: ray.get([call(number) for number in range(count)]),
+                    lambda number: ray.get(call(number)),
+                    uncounted_seconds,
+                )
+
+
+@contextmanager
+def _ray_head(slots: int) -> Iterator[None]:
+    import psutil
+
+    from benchmarks.confined_ray import START_HEAD
+
+    head = psutil.Popen([_program("ray"), *START_HEAD, f"--num-cpus={slots}"])
+
+    def answers() -> bool:
+        if head.poll() is not None:
+            raise WrongOutcome("Ray ended as it started")
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", _RAY_PORT)) == 0
+
+    try:
+        until(answers, "Ray to start")
+        yield
+    finally:
+        # `ray stop` goes by name, and would also end any other Ray on this machine.
+        with suppress(psutil.NoSuchProcess):
+            processes = [head, *head.children(recursive=True)]
+            head.terminate()
+            psutil.wait_procs([head], timeout=10)
+            for process in processes:
+                with suppress(psutil.NoSuchProcess):
+                    process.kill()

@@ -1,0 +1,83 @@
+"""The five races and their targets."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from functools import partial
+
+from benchmarks.measuring import Plan, Race, Result
+from benchmarks.peers.driver import SLEEP_SECONDS
+from benchmarks.peers.turns import contestant, take_turns
+
+_FOR_COMMANDS = ("xargs", "parallel", "task-spooler", "HyperQueue", "Ray", "Dask", "ProcessPool")
+_FOR_CALLS = ("Ray", "Dask", "ProcessPool")
+
+
+def _entered(plan: Plan, peers: tuple[str, ...]) -> list[str]:
+    return ["Taskyard", *(name for name in peers if name in plan.peers or not plan.peers)]
+
+
+def _warm(
+    plan: Plan, peers: tuple[str, ...], work: str, count: int, figure: Callable[[float], float], slots: int = 2
+) -> dict[str, list[float]]:
+    """All stay up while they take turns, so that the machine's drift hits them alike."""
+    with ExitStack() as stack:
+        samplers = {}
+        for name in _entered(plan, peers):
+            ask = stack.enter_context(contestant(name, slots, plan))
+            ask(work, max(count // 10, slots))
+            samplers[name] = partial(ask, work, count)
+        return {name: list(map(figure, seconds)) for name, seconds in take_turns(plan.repeats, samplers).items()}
+
+
+def _against(race: Race, peer: str, relation: str, target: float) -> Iterator[Result]:
+    if peer in race.samples:
+        ours, theirs = race.median("Taskyard"), race.median(peer)
+        behind = f"{race.show(ours)} and {race.show(theirs)} {race.unit}"
+        yield Result(f"{race.work}: over {peer}", ours / theirs, relation, target, "x", behind)
+
+
+def throughput(plan: Plan) -> Iterator[Race | Result]:
+    """Short commands, against every peer."""
+    count = plan.size(4000)
+    rates = _warm(plan, _FOR_COMMANDS, "true", count, lambda seconds: count / seconds)
+    yield (race := Race(f"{count:,} `true` commands", "a second", rates, more_is_better=True))
+    yield from _against(race, "xargs", "at least", 0.8)
+    if others := rates.keys() - {"Taskyard", "xargs"}:
+        yield from _against(race, max(others, key=race.median), "over", 1)
+
+
+def map_rate(plan: Plan) -> Iterator[Race | Result]:
+    """A `map` of tiny Python calls, against the peers."""
+    count = plan.size(15_000)
+    rates = _warm(plan, (*_FOR_CALLS, "ProcessPool-chunked"), "map", count, lambda seconds: count / seconds)
+    yield (race := Race(f"`map` of {count:,} tiny calls", "a second", rates, more_is_better=True))
+    yield from _against(race, "ProcessPool", "at least", 5)
+    yield from _against(race, "Ray", "at least", 20)
+
+
+def round_trip(plan: Plan) -> Iterator[Race | Result]:
+    """One Python call and its result, against the peers."""
+    times = _warm(plan, _FOR_CALLS, "call", plan.size(500), lambda seconds: 1000 * seconds)
+    yield (race := Race("one call and its result", "ms", times, more_is_better=False))
+    yield from _against(race, "Ray", "at most", 0.7)
+
+
+def cold_start(plan: Plan) -> Iterator[Race | Result]:
+    """From nothing running to the first result, against every peer."""
+
+    def first_result(name: str) -> float:
+        with contestant(name, 2, plan) as ask:
+            return 1000 * ask("first", 1)
+
+    times = take_turns(plan.repeats, {name: partial(first_result, name) for name in _entered(plan, _FOR_COMMANDS)})
+    yield (race := Race("from nothing running to the first result", "ms", times, more_is_better=False))
+    yield from _against(race, "Dask", "under", 1)
+
+
+def sleeps(plan: Plan) -> Iterator[Race | Result]:
+    """How busy many slots are kept with short tasks, against every peer."""
+    slots, rounds = 64, plan.size(100)
+    busy = _warm(plan, _FOR_COMMANDS, "sleep", slots * rounds, lambda s: 100 * rounds * SLEEP_SECONDS / s, slots)
+    yield (race := Race(f"{slots * rounds:,} sleeps of 100 ms on {slots} slots", "% busy", busy, more_is_better=True))
+    behind = "each counted as exactly 100 ms, from the command's start to its exit"
+    yield Result(f"{race.work}: slots busy", race.median("Taskyard"), "at least", 97, "%", behind)

@@ -1,0 +1,21 @@
+"""What a contestant can do, once it is set up. This is imported before its clock starts, so it imports little."""
+
+import subprocess
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Ways:
+    commands: Callable[[list[str], int], int] | None = None  # runs one so often, and says how many succeeded
+    map: Callable[[int], Iterable[int]] | None = None  # the squares of so many numbers, with a call for each
+    call: Callable[[int], int] | None = None  # one square
+    uncounted_seconds: float = 0  # of its start, spent on the benchmark's own precautions
+
+
+def square(number: int) -> int:
+    return number * number
+
+
+def succeeds(command: list[str], _: int = 0) -> bool:
+    return subprocess.call(command, stdin=subprocess.DEVNULL) == 0
