@@ -47,7 +47,7 @@ def test_pages_of_tasks_add_up_to_the_whole(store, query):
         while start is not None:
             view = queries.job_view(db, 1, None, ShowQuery(start=start, limit=64, **query))
             found += [(task.index, task.item, task.state) for task in view.tasks]
-            assert view.more_tasks == len(expected) - len(found)
+            assert view.more_tasks == len(expected) - len(view.tasks)
             start = view.next_position
     assert found == expected
 
@@ -104,6 +104,7 @@ READS = {
     "progress": lambda store, db: queries.progress(db, {1: [MIDDLE], 2: None}),
     "one task": lambda store, db: queries.job_view(db, 1, MIDDLE, ShowQuery()),
     "the first tasks": lambda store, db: queries.job_view(db, 1, None, ShowQuery(limit=10)),
+    "a later page of tasks": lambda store, db: queries.job_view(db, 1, None, ShowQuery(start=10, limit=10)),
     "the first failed tasks": lambda store, db: queries.job_view(db, 1, None, ShowQuery(limit=10, failed=True)),
     "whether to prune": lambda store, db: pruning.has_work(db, 0.5),
     "output in order": output_page(finished_first=True, cursor=f"{SIZE - 9}.0.0"),

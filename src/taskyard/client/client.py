@@ -143,7 +143,8 @@ class Client:
             query.start, query.limit = page.next_position, min(most - len(view.tasks), _PAGE)
             page = self._call("GET", _path(view.id), api.JobView, query)
             view.tasks += page.tasks
-            view.more_tasks, view.next_position = page.more_tasks, page.next_position
+            view.next_position = page.next_position
+            view.more_tasks = max(page.more_tasks + len(page.tasks) - len(view.tasks), 1) if page.next_position else 0
         return view
 
     def why(self, id: "int | str | Job") -> api.Why:

@@ -144,13 +144,13 @@ def job_view(db: Connection, job: int, span: Span | None, query: api.ShowQuery) 
     start, stop = span or (0, parse_indexes(plan.indexes).size)
     wanted = (UNSUCCESSFUL if query.failed else frozenset(State)) & ({query.state} if query.state else set(State))
     rest = max(start, query.start), stop
-    counts = _counts(db, job, [rest] if span or query.start else None)
+    counts = _counts(db, job, [span] if span else None)
     matching = sum(count for state, count in counts.items() if state in wanted)
     runs = (run for run in task_runs(db, job, rest) if run[2].state in wanted)
     tasks = ((position, standing) for first, last, standing in runs for position in range(first, last))
     listed = list(islice(tasks, min(query.limit, matching)))
     view.more_tasks = matching - len(listed)
-    view.next_position = next(tasks)[0] if view.more_tasks else None
+    view.next_position = next(tasks, (None,))[0] if view.more_tasks else None
     view.tasks = task_views(db, plan, listed)
     if query.env:
         view.env = {from_bytes(name): from_bytes(value) for name, value in commands.recipe_of_job(db, job).env}
