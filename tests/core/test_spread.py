@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from taskyard.core import membership, parts, steering
 from taskyard.model.errors import BadInput
+from taskyard.model.resources import Load
 from taskyard.model.states import Cause, Rerun
 from taskyard.model.wire import Assign, Recall
 
@@ -212,3 +213,13 @@ def test_nodes_that_one_rooms_split_could_never_hold_reserve_nothing(desk):
     desk.submit(nodes=2)
     assert desk.slots(desk.submit(queue="b")) == {"w0": 1}
     assert desk.yard.claim is None
+
+
+def test_nodes_get_a_port_that_their_first_worker_found_free(desk):
+    workers(desk, 8, 8)
+    for name in desk.loads:
+        desk.report(name, load=Load(10, 2**40, free_ports=(20_500, 20_600) if name == "w0" else (20_700,)))
+    for _ in range(3):
+        desk.submit(nodes=2)
+    ports = [assign.peers.port for assign in desk.take_sent(Assign)]
+    assert ports[:4] == [20_500, 20_500, 20_600, 20_600] and ports[4] == ports[5] not in ports[:4]

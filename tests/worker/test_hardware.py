@@ -1,6 +1,8 @@
 """The room that a worker finds for itself, on made-up trees of control groups."""
 
 import os
+import random
+import socket
 
 import psutil
 import pytest
@@ -95,3 +97,11 @@ def test_only_workers_that_find_the_same_cpus_and_were_given_no_size_share_a_roo
     assert machine("", {}).offer.room == machine("", {}, labels={"a": "b"}).offer.room
     others = [{}, {"cores": 4}, {"host": "elsewhere"}, {"cpus": 8000}]
     assert len({machine("", {}, **options).offer.room for options in others}) == len(others)
+
+
+def test_a_port_in_use_is_not_reported_as_free(machine, monkeypatch):
+    hardware = machine(V2, {})
+    taken, *free = hardware.measure().free_ports
+    monkeypatch.setattr(random, "sample", lambda ports, count: [taken, *free])
+    with socket.create_server(("127.0.0.1", taken)):
+        assert hardware.measure().free_ports == tuple(free)

@@ -6,18 +6,17 @@ from taskyard.core import ageing
 from taskyard.core.job import Lot
 from taskyard.core.ledger import Assignment, Lane, Place, Worker
 from taskyard.core.yard import Yard
+from taskyard.model.resources import MASTER_PORTS
 from taskyard.model.spans import Spans
 from taskyard.model.units import WHOLE
 from taskyard.model.wire import Assign, Owner, Peers
-
-_PORTS = range(20_000, 30_000)  # below those that Linux hands out to outgoing connections
 
 
 def start(yard: Yard, lot: Lot, places: list[Place]) -> None:
     """Charge a slot in each place, and give them the lot's next tasks in that order."""
     peers = None
     if lot.shape.nodes:
-        peers = Peers(tuple(place.worker.offer.host for place in places), _PORTS[yard.last_assignment % len(_PORTS)])
+        peers = Peers(tuple(place.worker.offer.host for place in places), _take_port(yard, places[0].worker))
     for place in places:
         lane = place.worker.lanes.get((lot, place))
         if lane is None:
@@ -32,6 +31,14 @@ def start(yard: Yard, lot: Lot, places: list[Place]) -> None:
             claim.passed_by.add((lot.job.tasks.at(position).assignment, position))
         if yard.pools.members and not lot.job.plan.replicas:
             _spend(yard, place.worker)
+
+
+def _take_port(yard: Yard, worker: Worker) -> int:
+    """One that the worker has lately found free, while those last."""
+    if worker.load is None or not (free := worker.load.free_ports):
+        return MASTER_PORTS[yard.last_assignment % len(MASTER_PORTS)]
+    worker.load = replace(worker.load, free_ports=free[1:])
+    return free[0]
 
 
 def _spend(yard: Yard, worker: Worker) -> None:

@@ -101,12 +101,16 @@ class Offer(msgspec.Struct, frozen=True, kw_only=True):
     problem: str = ""  # something that went wrong while it looked at its hardware
 
 
+MASTER_PORTS = range(20_000, 30_000)  # below those that Linux hands out to outgoing connections
+
+
 class Load(msgspec.Struct, frozen=True):
     """What a worker measures on its machine, whoever causes it."""
 
     memory_percent: Finite
     free_disk_bytes: int
     gpu_used_bytes: dict[str, int] = {}  # by UUID
+    free_ports: tuple[Annotated[int, msgspec.Meta(ge=MASTER_PORTS.start, lt=MASTER_PORTS.stop)], ...] = ()
 
 
 def check_name(name: str, kind: str) -> str:

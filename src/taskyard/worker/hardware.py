@@ -1,12 +1,14 @@
 """What this worker offers, and how loaded its machine is."""
 
 import os
+import random
 import resource
 import socket
+from contextlib import suppress
 
 import psutil
 
-from taskyard.model.resources import Load, Offer
+from taskyard.model.resources import MASTER_PORTS, Load, Offer
 from taskyard.model.units import WHOLE
 from taskyard.pickling import python_version
 from taskyard.worker.cgroups import Cgroups, memory_in_use
@@ -14,6 +16,7 @@ from taskyard.worker.gpus import Gpus
 from taskyard.worker.options import WorkerOptions
 
 _DESCRIPTORS_OF_THE_AGENT = 40  # beside one for each keeper
+_PORTS_TRIED = 8
 
 
 class Hardware:
@@ -51,4 +54,14 @@ class Hardware:
             limit_bytes, group = self._memory_limit
             percent = max(percent, round(100 * memory_in_use(group) / limit_bytes, 1))
         disk = os.statvfs(self._spool)
-        return Load(percent, disk.f_bavail * disk.f_frsize, self.gpus.used_bytes())
+        return Load(percent, disk.f_bavail * disk.f_frsize, self.gpus.used_bytes(), _free_ports())
+
+
+def _free_ports() -> tuple[int, ...]:
+    """Drawn anew each time, so that the trial does not get in the way of a task that was just given one."""
+    free = []
+    for port in random.sample(MASTER_PORTS, _PORTS_TRIED):
+        with suppress(OSError), socket.socket() as trial:
+            trial.bind(("", port))
+            free.append(port)
+    return tuple(free)
