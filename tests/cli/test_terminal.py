@@ -4,6 +4,7 @@ import re
 
 import click
 import pytest
+from click.testing import CliRunner
 
 from taskyard.cli.main import taskyard
 from tests.rig import is_alive, until
@@ -17,12 +18,15 @@ def command_paths(command, path=()):
             yield from command_paths(command.get_command(context, name), (*path, name))
 
 
-@pytest.mark.slow
 def test_every_help_fits_and_explains_each_option(rig, terminal):
+    def help_of(path):
+        return CliRunner().invoke(taskyard, [*path, "--help"], terminal_width=78).output.splitlines()
+
+    assert list(filter(None, terminal.run("taskyard run --help"))) == list(filter(None, help_of(["run"])))
     for path in command_paths(taskyard):
-        lines = terminal.run(f"taskyard {' '.join(path)} --help")
+        lines = help_of(path)
         assert lines[0].startswith(f"Usage: {' '.join(['taskyard', *path])} ")
-        assert max(map(len, lines)) <= 80
+        assert max(map(len, lines)) <= 80, path
         assert not [line for line in lines if re.fullmatch(r"  -\S+( \S+)?", line.rstrip())]
     assert rig.server_pid is None
 

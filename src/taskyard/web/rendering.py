@@ -68,9 +68,10 @@ def _environment() -> "Environment":
     from markupsafe import Markup
 
     def sentences(text: str) -> Markup:
-        """A message as the command line words it."""
-        parts = re.split(r"`([^`]*)`", printable(" ".join((text[:1].upper() + text[1:]).split())))
-        return Markup().join(Markup("<code>{}</code>").format(p) if at % 2 else p for at, p in enumerate(parts))
+        """A message as the command line words it, with its commands and options as code."""
+        parts = re.split(r"(`[^`]*`|(?<!\S)--[a-z-]+)", printable(" ".join((text[:1].upper() + text[1:]).split())))
+        code = Markup("<code>{}</code>").format
+        return Markup().join(code(part.strip("`")) if at % 2 else part for at, part in enumerate(parts))
 
     environment = Environment(
         loader=PackageLoader(__package__),
