@@ -8,8 +8,11 @@ from websockets.exceptions import ConnectionClosed
 
 import taskyard
 from taskyard.dialling import dial
-from taskyard.model.protocol import API, SESSION_PATH
-from tests.access.peers import websocket
+from taskyard.model import wire
+from taskyard.model.endpoint import parse_endpoint
+from taskyard.model.protocol import API, SESSION_PATH, WORKER_PATH
+from taskyard.model.states import Cause
+from tests.access.peers import hello, orders_until, send, websocket
 from tests.rig import PATIENCE_SECONDS, is_alive, until
 from tests.sharing.team import running, waits_for
 
@@ -108,6 +111,63 @@ def test_nested_calls_are_their_owners_also_in_a_runner_that_outlives_its_job(si
     assert (first_runner, size) == (second_runner, 100_000)
     assert first_job < second_job
     assert {job.user for job in site.client.jobs(all=True)} == {"alice"}
+
+
+def next_task(link, login):
+    """Its key, and a client with its credential."""
+    assign = orders_until(link, wire.Assign)[-1]
+    return (assign.id, 0), taskyard.Client(assign.credential, home=login.home.path)
+
+
+def test_a_jobs_credential_is_revoked_with_its_token_and_a_retry_gets_another(site):
+    alice = site.user("alice")
+    with websocket(parse_endpoint(site.token("box", "worker")), WORKER_PATH) as link:
+        send(link, hello("box", shared=True))
+        job = alice.submit(["true"])
+        key, task = next_task(link, alice)
+        task.submit(["true"])
+        _, child = next_task(link, alice)
+        with websocket(child.endpoint, SESSION_PATH) as session:
+            site.client.revoke_token("alice")
+            assert is_cut(session.recv)
+        anew = taskyard.Client(site.token("alice"), home=alice.home.path)
+        for each in (task, child):
+            with pytest.raises(taskyard.Unauthorized, match="token that has been revoked"):
+                each.submit(["true"])
+
+        send(link, wire.Report(1, ended=[wire.Ended(key, Cause.EXITED, 1.0, 2.0, 1)]))
+        orders_until(link, wire.Ack)
+        anew.retry(job.id)
+        _, retried = next_task(link, alice)
+    site.rig.cli("server", "restart")
+    assert retried.identity().job == job.id
+    with pytest.raises(taskyard.Unauthorized, match="ended with job 1"):
+        task.identity()
+
+
+@pytest.mark.parametrize(("role", "state"), [("admin", "waiting"), ("user", "running")])
+def test_only_an_admins_worker_shows_that_a_reboot_ended_another_users_tasks(site, role, state):
+    alice, bob = site.user("alice", role), site.user("bob")
+    with websocket(bob.client.endpoint, WORKER_PATH) as link:
+        send(link, hello("his"))
+        job = bob.submit(["true"])
+        send(link, wire.Report(1, [wire.Started(next_task(link, bob)[0], 1.0)]))
+        orders_until(link, wire.Ack)
+    until(lambda: site.rig.worker("his").state == "unreachable")
+    for boot in ("b", "the next"):
+        with websocket(alice.client.endpoint, WORKER_PATH) as link:
+            send(link, hello("hers", boot_id=boot))
+            orders_until(link, wire.Welcome)
+    assert job.state == state
+
+
+def test_a_machines_worker_that_serves_nobody_says_so(site):
+    endpoint = parse_endpoint(site.token("box", "worker"))
+    for name, shared in (("plain", False), ("shared", True)):
+        with websocket(endpoint, WORKER_PATH) as link:
+            send(link, hello(name, shared=shared))
+            notice = orders_until(link, wire.Welcome)[-1].notice
+            assert ("user named box. For everyone's, add --shared" in notice) is not shared
 
 
 def is_cut(receive):

@@ -1,23 +1,27 @@
 """What a peer with no token can make the server do, and what a server with the wrong certificate is told."""
 
+import shlex
 import socket
 import ssl
+import sys
 import threading
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from datetime import UTC, datetime, timedelta
 
+import psutil
 import pytest
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 import taskyard
+from taskyard.client import local
 from taskyard.dialling import dial
 from taskyard.model.endpoint import parse_endpoint, split_address
-from taskyard.model.protocol import API, WORKER_PATH
-from tests.access.peers import with_token
+from taskyard.model.protocol import API, SESSION_PATH, WORKER_PATH
+from tests.access.peers import ask, websocket, with_token
 from tests.access.site import Site
-from tests.rig import PATIENCE_SECONDS
+from tests.rig import PATIENCE_SECONDS, until
 
 UPGRADE = (
     "Connection: Upgrade\r\nUpgrade: websocket\r\nSec-WebSocket-Version: 13\r\nSec-WebSocket-Key: " + "A" * 22 + "=="
@@ -42,6 +46,45 @@ def test_a_stranger_is_cut_off_long_before_the_end_of_what_it_sends(site):
                 link.sendall(b"x" * 65536)
                 sent += 65536
         assert sent < 16 * 2**20, head  # what the kernel's buffers hold
+
+
+def serve_after(rig, preparation):
+    """A server in whose process that code has run. Returns a user's endpoint."""
+    program = f"{preparation}; import runpy; runpy.run_module('taskyard', run_name='__main__')"
+    arguments = ["server", "run", "--no-worker", "--listen", "127.0.0.1:0"]
+    rig.spawn(prefix=["sh", "-c", f"exec {shlex.join([sys.executable, '-c', program, *arguments])} 2> ../server.log"])
+    until(lambda: local.status(rig.home).running, "the server")
+    return parse_endpoint(rig.client.create_token("alice").join)
+
+
+def test_a_stranger_that_dawdles_is_cut_off_and_a_user_is_not(rig):
+    endpoint = serve_after(rig, "from taskyard.server import listening; listening.GREETING_SECONDS = 1")
+    with ExitStack() as stack:
+        session = stack.enter_context(websocket(endpoint, SESSION_PATH))
+        links = [stack.enter_context(socket.create_connection(split_address(endpoint.addresses[0])))]
+        for said in [
+            "",
+            "GET /healthz HTTP/1.1\r\nHost: ",
+            "POST /login HTTP/1.1\r\nHost: t\r\nOrigin: https://t\r\nContent-Length: 9\r\n\r\n",
+        ]:
+            links.append(stack.enter_context(dial(endpoint)))
+            links[-1].sendall(said.encode())
+        for link in links:
+            link.settimeout(20)  # less than any other limit
+            with suppress(ConnectionError, ssl.SSLEOFError):
+                assert link.recv(1) == b""
+        assert session.ping().wait(PATIENCE_SECONDS)
+
+
+def test_more_silent_strangers_than_the_server_has_descriptors_keep_nobody_out(rig):
+    endpoint = serve_after(rig, "import resource; resource.setrlimit(resource.RLIMIT_NOFILE, (200, 200))")
+    with ExitStack() as stack:
+        session = stack.enter_context(websocket(endpoint, SESSION_PATH))
+        for _ in range(300):
+            stack.enter_context(socket.create_connection(split_address(endpoint.addresses[0])))
+        assert ask(endpoint, "POST", f"{API}/jobs", {"command": ["true"]})[0] == 200
+        assert psutil.Process(rig.server_pid).num_fds() < 120
+        assert session.ping().wait(PATIENCE_SECONDS)
 
 
 def test_a_revoked_user_with_a_large_job_is_told_why(site):

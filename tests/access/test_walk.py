@@ -16,6 +16,8 @@ import pytest
 from starlette.routing import WebSocketRoute
 from websockets.exceptions import InvalidStatus
 
+import taskyard
+from taskyard.client import contexts
 from taskyard.model import api, calls, wire
 from taskyard.model.endpoint import parse_endpoint
 from taskyard.model.protocol import API, SESSION_PATH, WORKER_PATH
@@ -87,7 +89,7 @@ def scene(tmp_path_factory):
 
         assert ask(alice.client.endpoint, "PUT", f"{API}/blobs/{BLOB}", CONTENT)[0] == 200
         alice.client.submit_spec(python_job(detach=True))
-        alice.client.submit_spec(python_job(replicas=calls.ReplicaSpec(key=BLOB, load=BLOB, keep="1h")))
+        alice.client.submit_spec(python_job(replicas=calls.ReplicaSpec(key=BLOB, load=BLOB, keep="1h", call=SECRET)))
         alice.client.pin(CONTEXT, 1, detach=True)
         orders_until(hers, wire.Assign)
         session = stack.enter_context(websocket(alice.client.endpoint, SESSION_PATH))
@@ -212,6 +214,12 @@ def test_the_owner_and_admins_do_see_the_secrets(scene, path):
         assert has_secret(ask(client.endpoint, "GET", API + path)[1])
 
 
+def test_the_arguments_of_her_context_are_in_no_name_that_others_see(scene):
+    spec, _ = contexts.replica_spec([taskyard.context()(max)(SECRET, key=SECRET)])
+    assert (spec.name, spec.python.replicas.call) == ("max", f"max('{SECRET}', key='{SECRET}')")
+    assert [context.name for context in scene.alice.client.contexts()] == [SECRET]  # which the walk looks for
+
+
 @pytest.mark.parametrize("request_line", ["GET /jobs/1?env=true", "POST /jobs/1-99/cancel", "POST /jobs/last,1.0/hold"])
 def test_other_ways_to_name_her_job_are_refused(scene, request_line):
     method, path = request_line.split()
@@ -227,6 +235,9 @@ def test_why_her_attempt_failed_is_hers_too(scene):
             link, wire.Report(1, ended=[wire.Ended(key, Cause.LAUNCH_FAILED, 1.0, 2.0, 127, detail=SECRET)], gone=True)
         )
         orders_until(link, wire.Ack)
+    for path in ("/history", "/usage", "/metrics", "/search", "/workers"):  # now that they have an end to tell of
+        status, body = ask(scene.users["bob"], "GET", API + path)
+        assert (status, has_secret(body)) == (200, False), path
     for path in (f"/jobs/{job}", f"/jobs/{job}/tasks", f"/tasks?jobs={job}&since=0"):
         answers = [ask(endpoint, "GET", API + path) for endpoint in (scene.alice.client.endpoint, scene.users["bob"])]
         assert [(status, has_secret(body)) for status, body in answers] == [(200, True), (200, False)], path

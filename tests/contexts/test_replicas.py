@@ -42,7 +42,7 @@ def test_a_second_client_shares_a_context_unless_arguments_environment_or_code_d
 def test_a_replica_ends_after_keep_and_its_context_reads_as_open(yard):
     (pid,) = run(yard, ONE_CALL.replace("max_replicas=1", "keep='1s'"), "a")
     until(lambda: not is_alive(pid) and yard.worker().mem_used == 0)
-    assert yard.cli("ls").stdout.splitlines()[1].split()[1:3] == ["load('a')", "open"]
+    assert yard.cli("ls").stdout.splitlines()[1].split()[1:3] == ["load", "open"]
     assert "holding a context" in yard.cli("show", 1).stdout
 
 

@@ -63,6 +63,10 @@ def test_a_table_that_does_not_match_is_refused(table, cause):
     [
         (JobSpec(command=["/usr/bin/gzip", "a"]), "gzip"),
         (JobSpec(shell="A=1 ./fit.py | tee"), "fit.py"),
+        (JobSpec(shell="KEY='a secret' B=\"$HOME/b c\" fit"), "fit"),
+        (JobSpec(shell="KEY=$(cat /keys/secret) fit"), "sh"),
+        (JobSpec(shell="KEY=a\\ secret fit"), "sh"),
+        (JobSpec(shell="cat</data/secret"), "cat"),
         (JobSpec(commands=["make all"]), "make"),
         (JobSpec(command=["caf\udce9"]), "caf\\xe9"),
     ],

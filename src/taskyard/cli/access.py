@@ -1,9 +1,11 @@
 """`token`, `login` and `logout`."""
 
 import os
+import socket
 import sys
 import time
 from contextlib import suppress
+from getpass import getpass
 
 import click
 from msgspec.structs import replace
@@ -11,7 +13,7 @@ from msgspec.structs import replace
 from taskyard.cli.options import json_option
 from taskyard.cli.terminal import notify, print_json, print_table, say
 from taskyard.client import BadInput, Client, TaskyardError, kept_worker
-from taskyard.home import Home, login_path, read_login, replace_file
+from taskyard.home import Home, lock_holder, login_path, read_login, replace_file
 from taskyard.model.access import Role
 from taskyard.model.endpoint import parse_endpoint
 from taskyard.model.text import plural
@@ -63,27 +65,46 @@ def _day(moment: float) -> str:
 def revoke(name: str) -> None:
     """Revoke a token, and end its open connections.
 
-    Its workers stop their tasks and exit. Its user's jobs stay, until someone cancels them.
+    Its workers stop their tasks and exit. Its jobs stay until someone cancels them, but cannot submit more.
     """
-    Client().revoke_token(name)
-    notify(f"revoked {name}")
+    client = Client()
+    remedies = _left_behind(client, name)  # first, since it may be this client's own token
+    client.revoke_token(name)
+    for line in (f"revoked {name}", *remedies):
+        notify(line)
+
+
+def _left_behind(client: Client, name: str) -> list[str]:
+    """What a user still holds once their last token has gone."""
+    users = {each.name: each.user for each in client.tokens()}
+    if (user := users.pop(name, None)) is None or user in (*users.values(), client.identity().user):
+        return []
+    jobs = [str(job.id) for job in client.jobs(user=user) if job.ended_at is None]
+    cancel = f"{user} has {plural(len(jobs), 'unfinished job')}; to end that, run `taskyard cancel {','.join(jobs)}`"
+    return [cancel] * bool(jobs) + [
+        f"worker {each.name} is shut out; to free what it holds, run `taskyard forget {each.name}`"
+        for each in client.workers()
+        if each.user == user and not each.pool
+    ]
 
 
 @click.command()
-@click.argument("string", envvar="TASKYARD_JOIN")
+@click.argument("string", envvar="TASKYARD_JOIN", required=False)
 @click.option("--worker", is_flag=True, help="Also keep a worker for your tasks on this host, until `logout`.")
-def login(string: str, worker: bool) -> None:
+def login(string: str | None, worker: bool) -> None:
     """Use the server of a join string from now on.
 
-    To keep STRING out of process lists, give - and send it on stdin, or set TASKYARD_JOIN.
+    Without STRING, or with -, it is asked for or read from stdin, which keeps it out of process lists; so does
+    TASKYARD_JOIN. Once you are logged in, `login --worker` needs none.
     """
-    endpoint = parse_endpoint(sys.stdin.readline() if string == "-" else string)
+    path = login_path()
+    earlier = read_login(path) if worker and string is None else None
+    endpoint = earlier or parse_endpoint(_pasted() if string in (None, "-") else string or "")
     identity = (client := Client(endpoint.text())).identity()
     if identity.role is Role.WORKER:
         raise BadInput("this join string can only attach workers. Give it to `taskyard worker --join`.")
     if endpoint.addresses:  # a standby may have been added since the string was made
         endpoint = replace(endpoint, addresses=tuple(dict.fromkeys([*endpoint.addresses, *identity.addresses])))
-    path = login_path()
     Home(os.path.dirname(path)).create()
     home = Home()
     worker = worker or kept_worker.is_kept(home)
@@ -100,6 +121,17 @@ def login(string: str, worker: bool) -> None:
         notify(f"worker {view.name} offers {plural(view.cpus, 'CPU')} and {plural(len(view.gpus), 'GPU')}")
         if problem:
             notify(f"it will not come back after a reboot, and may end with your session: {problem}")
+            notify("`taskyard login --worker` starts it again")
+        if lock_holder(home.automatic_worker_lock) not in {None, *_pids_here(client)}:
+            notify("a server of your own also hands out this host's room; `taskyard server stop` ends that")
+
+
+def _pasted() -> str:
+    return getpass("Join string (not shown): ") if sys.stdin.isatty() else sys.stdin.readline()
+
+
+def _pids_here(client: Client) -> list[int]:
+    return [each.pid for each in client.workers() if each.host == socket.gethostname()]
 
 
 def _is_logged_in_with(path: str, token: str) -> bool:

@@ -50,7 +50,8 @@ class ContextRef:
         self.size = size
         shown = [*map(repr, arguments), *(f"{name}={value!r}" for name, value in keywords.items())]
         text = ", ".join(shown)
-        self.name = f"{getattr(load, '__name__', 'context')}({text if len(text) <= 80 else text[:77] + '...'})"
+        self.name = str(getattr(load, "__name__", "context"))  # every user sees this, and only its owner the call
+        self.call = f"{self.name}({text if len(text) <= 80 else text[:77] + '...'})"
         inner = packing.Needs()
         self.content = packing.dumps((load, arguments, dict(sorted(keywords.items()))), inner)
         if inner.contexts:
@@ -58,7 +59,7 @@ class ContextRef:
         self.key = hashlib.sha256(self.content).hexdigest()
 
     def __repr__(self) -> str:
-        return f"<taskyard context {self.name}>"
+        return f"<taskyard context {self.call}>"
 
     def __reduce__(self) -> tuple[object, ...]:
         packing.notice(self)
@@ -140,6 +141,7 @@ def replica_spec(contexts: Iterable[ContextRef], like: JobSpec | None = None) ->
         load=hashlib.sha256(content).hexdigest(),
         max_replicas=min(filter(None, (size.max_replicas for size in sizes)), default=None),
         keep=max((size.keep for size in sizes), key=parse_duration),
+        call=" + ".join(each.call for each in held)[:200],
     )
     spec.python = msgspec.structs.replace(
         like.python, session="", group="", detach=False, parent=None, replicas=replicas

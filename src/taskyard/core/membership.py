@@ -132,7 +132,7 @@ def _settle_neighbours(yard: Yard, witness: Worker) -> None:
     says = witness.record.belonging
     for each in neighbours:
         theirs = each.record.belonging
-        if says.serves_all or (theirs.user == says.user and not theirs.serves_all):  # nobody speaks for a stranger
+        if says.serves_all or says.trusted or (theirs.user == says.user and not theirs.serves_all):
             _settle_all(yard, each, lambda key: False, never_started=False, detail="its host was restarted")
 
 

@@ -16,7 +16,7 @@ class Role(StrEnum):
 class Caller(msgspec.Struct, frozen=True, kw_only=True):
     user: str
     role: Role
-    token: str = ""  # the digest of its secret; empty on the socket, and for a task
+    token: str = ""  # the digest of its secret; empty on the socket. A task has the one behind its job
     job: int | None = None  # whose task it is
     may_share: bool = False  # an admin has allowed its workers to run other users' tasks
     pool: str = ""

@@ -25,6 +25,7 @@ class ReplicaSpec(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     load: BlobName
     max_replicas: Annotated[int, msgspec.Meta(ge=1, le=10**9)] | None = None
     keep: str = "10m"
+    call: Annotated[str, msgspec.Meta(max_length=200)] = ""  # for `contexts` to show its owner, as in model('mini')
 
 
 class PythonSpec(msgspec.Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):

@@ -61,6 +61,7 @@ class Replicas(msgspec.Struct):
     name: str
     max_replicas: int | None
     keep_seconds: float
+    call: str = ""  # the name with its arguments, which are private
     pinned: int = 0
     pin_lasts: bool = False  # beyond the client that set it
 
@@ -71,6 +72,8 @@ class Plan(msgspec.Struct, kw_only=True, omit_defaults=True):
     id: int
     user: str
     by_admin: bool = False  # so its tasks may run as root
+    token: str = ""  # the digest of the one that submitted it, with which its tasks' credential is revoked
+    revivals: int = 0  # how often it was made to run again after it had finished; each has a credential of its own
     queue: str = "default"
     indexes: str
     terms: list[Terms]  # only ever appended to
@@ -136,6 +139,7 @@ class Belonging(msgspec.Struct, frozen=True, kw_only=True):
     pool: str = ""
     serves_all: bool = False  # or else only that user's tasks
     switches: bool = False  # it is root, and runs each task as its owner's account
+    trusted: bool = False  # an admin answers for it, so its word counts for other users' workers too
 
 
 ANYONES = Belonging(serves_all=True)

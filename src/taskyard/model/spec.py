@@ -188,7 +188,8 @@ def plan_of(spec: JobSpec, user: str) -> Plan:
         plan.accepting, terms = True, plan.terms[0]
         shape = msgspec.structs.replace(terms.shape, python=python.version, context=python.context or 0)
         if replicas := python.replicas:
-            plan.replicas = Replicas(replicas.key, name_of(spec), replicas.max_replicas, parse_duration(replicas.keep))
+            keep_seconds = parse_duration(replicas.keep)
+            plan.replicas = Replicas(replicas.key, name_of(spec), replicas.max_replicas, keep_seconds, replicas.call)
             plan.rerun, shape = Rerun.NEVER, msgspec.structs.replace(shape, cpus=0, replica=replicas.key)
         else:
             plan.calls = Calls(python.detach, python.group, python.context)
@@ -399,11 +400,16 @@ def indexes_of(spec: JobSpec) -> str:
     return f"0-{len(items) - 1}"
 
 
+def _program_of(shell: str) -> str:
+    """Everyone sees a job's name, so where in doubt it is `sh`, and never a piece of a variable or an argument."""
+    assignment = r"""\w+=(?:[^\s'"`({\\]|'[^']*'|"[^"`({\\]*")*+\s+"""
+    found = re.match(rf"""\s*(?:{assignment})*+([^\s='"`()\\<>;|&#]++)(?![='"`(\\])""", shell)
+    return found[1] if found else "sh"
+
+
 def name_of(spec: JobSpec) -> str:
     if spec.name is not None or spec.python or spec.script is not None:
         return spec.name or ("python" if spec.python else "script")
-    program = spec.command[0] if spec.command else next(iter(spec.commands or [spec.shell or ""])).strip()
-    if not spec.command:
-        program = next((word for word in program.split() if "=" not in word), "sh")
+    program = spec.command[0] if spec.command else _program_of(next(iter(spec.commands or [spec.shell or ""])))
     name = to_bytes(program.rstrip("/").rpartition("/")[2] or program).decode(errors="backslashreplace")
     return name[: limits.MAX_NAME_LENGTH]

@@ -94,6 +94,7 @@ class Welcome(msgspec.Struct, tag=True):
     store_id: str
     epoch: int = 0  # a leader's is higher than that of all before it
     addresses: list[str] = []  # of all the servers, if there is a standby
+    notice: str = ""  # for whoever started the worker
 
 
 class Configure(msgspec.Struct, tag=True):

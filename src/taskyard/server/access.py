@@ -67,21 +67,11 @@ class Access:
                 raise Unauthorized(f"this request has no token. {_NEW_TOKEN}")
             return self._as_owner
         caller = self._task(secret) if "." in secret else await self._holder(secret, request)
-        self.attend(request, caller)
+        visit.admit()
+        self._visits[caller.token].add(visit)
+        if caller.job:
+            self._visits[caller.job].add(visit)
         return caller
-
-    def attend(self, request: HTTPConnection, caller: Caller) -> None:
-        """Take the request as that caller's, who has been identified before."""
-        request.state.visit.is_known = True
-        self._visits[caller.job or caller.token].add(request.state.visit)
-
-    def is_valid(self, caller: Caller) -> bool:
-        if caller.job is not None:
-            return self._loop.is_unfinished(caller.job)
-        return not caller.token or caller.token in self._by_digest
-
-    def is_admin(self, user: str) -> bool:
-        return user == self._owner or any(t.caller.is_admin and t.caller.user == user for t in self._by_name.values())
 
     async def _holder(self, secret: str, request: HTTPConnection) -> Caller:
         digest, key = _digest(secret), request.headers.get(KEY_HEADER, "")
@@ -98,17 +88,20 @@ class Access:
             raise Unauthorized(f"this join string is for one worker of pool {token.caller.pool}, and no other use.")
         return token.caller
 
-    def task_credential(self, job: int) -> str:
+    def task_credential(self, job: int, revivals: int) -> str:
         """It is signed and not stored, so a job pays nothing for it."""
-        return f"{job}.{hmac.digest(self._task_key, b'%d' % job, 'sha256')[:_SECRET_BYTES].hex()}"
+        signed = f"{job}.{revivals}"
+        return f"{signed}.{hmac.digest(self._task_key, signed.encode(), 'sha256')[:_SECRET_BYTES].hex()}"
 
     def _task(self, secret: str) -> Caller:
-        found = re.fullmatch(r"([0-9]{1,18})\.[0-9a-f]+", secret)
-        if not (found and hmac.compare_digest(secret, self.task_credential(job := int(found[1])))):
+        found = re.fullmatch(r"([0-9]{1,18})\.([0-9]{1,18})\.[0-9a-f]+", secret)
+        if not (found and hmac.compare_digest(secret, self.task_credential(job := int(found[1]), int(found[2])))):
             raise Unauthorized(f"the server does not know this token. {_NEW_TOKEN}")
-        if not self._loop.is_unfinished(job):
+        if not self._loop.is_unfinished(job) or (plan := self._loop.yard.jobs[job].plan).revivals != int(found[2]):
             raise Unauthorized(f"this credential ended with job {job}. Unset TASKYARD_SERVER to use your own.")
-        return Caller(user=self._loop.yard.jobs[job].plan.user, role=Role.USER, job=job)
+        if plan.token and plan.token not in self._by_digest:
+            raise Unauthorized(f"job {job} was submitted with a token that has been revoked. Submit it again.")
+        return Caller(user=plan.user, role=Role.USER, token=plan.token, job=job)
 
     def tend(self) -> None:
         for job in [key for key in self._visits if isinstance(key, int) and not self._loop.is_unfinished(key)]:

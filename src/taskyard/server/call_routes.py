@@ -98,7 +98,7 @@ async def read_results(call: Call, id: str, query: api.ResultsQuery) -> api.Resu
 @operations.add("GET", "/contexts", Rule.USER)
 async def list_contexts(call: Call) -> list[api.ContextView]:
     """The contexts, and which workers hold them."""
-    return [views.context_view(call.loop.yard, context) for context in call.loop.yard.contexts.values()]
+    return [views.context_view(call.loop.yard, context, call.caller) for context in call.loop.yard.contexts.values()]
 
 
 @operations.add("POST", "/contexts/{id}/deploy", Rule.JOB_OWNER)
@@ -112,7 +112,7 @@ async def deploy(call: Call, id: str, body: api.Deploy) -> api.ContextView:
         if body.replicas > (most := contexts.rules(context).max_replicas or body.replicas):
             raise BadInput(f"{body.replicas} replicas are past the context's max_replicas of {most}. Ask for fewer.")
         contexts.deploy(call.loop.yard, context, body.replicas, detach=body.detach)
-        return views.context_view(call.loop.yard, context)
+        return views.context_view(call.loop.yard, context, call.caller)
 
     view = await call.loop.apply(pin)
     call.server.leases.expect(job)

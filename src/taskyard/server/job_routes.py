@@ -46,6 +46,7 @@ async def submit(call: Call, body: JobSpec) -> api.Submitted:
 
     def take_in() -> api.Submitted:
         prepared.plan.by_admin = submitting.may_run_as_root(call.loop.yard, call.caller)
+        prepared.plan.token = call.caller.token
         if (
             body.python
             and body.python.replicas
@@ -224,10 +225,10 @@ async def update(call: Call, ids: str, body: api.Update) -> api.Steered:
 @operations.add("POST", "/jobs/{ids}/requeue", Rule.JOB_OWNER)
 async def requeue(call: Call, ids: str, body: api.Requeue) -> api.Steered:
     """Let tasks wait again, whether they run or have ended. Running ones are stopped first."""
-    return await _steer(call, ids, lambda chosen: steering.requeue(call.loop, chosen, body))
+    return await _steer(call, ids, lambda chosen: steering.requeue(call.loop, chosen, body, call.caller))
 
 
 @operations.add("POST", "/jobs/{ids}/retry", Rule.JOB_OWNER)
 async def retry(call: Call, ids: str, body: api.Retry) -> api.Steered:
     """Run again the tasks that did not succeed, and what was skipped because of them."""
-    return await _steer(call, ids, lambda chosen: steering.retry(call.loop, chosen, body))
+    return await _steer(call, ids, lambda chosen: steering.retry(call.loop, chosen, body, call.caller))

@@ -11,10 +11,10 @@ from starlette.websockets import WebSocket, WebSocketDisconnect
 from taskyard.core import attempts, membership
 from taskyard.core.ledger import Worker
 from taskyard.model import wire
-from taskyard.model.access import Caller
+from taskyard.model.access import Caller, Role
 from taskyard.model.errors import Forbidden, TaskyardError
 from taskyard.model.protocol import PROTOCOL, PROTOCOL_HEADER, mismatch
-from taskyard.model.records import Belonging
+from taskyard.model.records import Belonging, Plan
 from taskyard.model.resources import check_name
 from taskyard.server.blob_access import is_result
 from taskyard.server.routing import Server
@@ -31,20 +31,20 @@ class Link:
         self._outbox: asyncio.Queue[wire.Order | wire.Refusal | None] = asyncio.Queue()
         self._name = ""
         self._reports: list[wire.Report] = []  # that wait for a turn
-        self._credential = 0, ""  # of the job that was assigned last
+        self._credential = (0, 0), ""  # of the job that was assigned last, by its id and revivals
 
     def send(self, message: wire.Order) -> None:
         if type(message) is wire.Assign:
-            if self._credential[0] != message.job:
-                self._credential = message.job, self._credential_for(message.job)
+            plan = self._loop.yard.jobs[message.job].plan
+            if self._credential[0] != (key := (plan.id, plan.revivals)):
+                self._credential = key, self._credential_for(plan)
             message.credential = self._credential[1]
         self._outbox.put_nowait(message)
 
-    def _credential_for(self, job_id: int) -> str:
+    def _credential_for(self, plan: Plan) -> str:
         """Another user's task may not be able to open the socket, so it is told the other way in."""
-        access, job = self._server.access, self._loop.yard.jobs.get(job_id)
-        secret = access.task_credential(job_id)
-        return access.join_string(secret) if job and job.plan.user != self._server.owner else secret
+        secret = self._server.access.task_credential(plan.id, plan.revivals)
+        return secret if plan.user == self._server.owner else self._server.access.join_string(secret)
 
     def close(self) -> None:
         self._outbox.put_nowait(None)
@@ -98,16 +98,17 @@ class Link:
             log.warning("refused a worker: %s", refusal)
             self._outbox.put_nowait(wire.Refusal(refusal))
 
-    def _welcome(self) -> wire.Welcome:
+    def _welcome(self, notice: str = "") -> wire.Welcome:
         store, access = self._loop.store, self._server.access
-        return wire.Welcome(store.id, store.epoch, access.addresses() if access.other_addresses() else [])
+        return wire.Welcome(store.id, store.epoch, access.addresses() if access.other_addresses() else [], notice)
 
     async def _try_to_join(self, hello: wire.Hello) -> str | None:
         def join() -> str | None:
             yard = self._loop.yard
             try:
                 name = check_name(hello.offer.name, "worker")
-                membership.join(yard, hello, self._welcome(), self._belonging(hello))
+                belonging = self._belonging(hello)
+                membership.join(yard, hello, self._welcome(self._notice(belonging)), belonging)
             except TaskyardError as refusal:
                 return str(refusal)
             if earlier := self._loop.links.get(name):
@@ -139,7 +140,15 @@ class Link:
             pool=caller.pool,
             serves_all=caller.may_share and (hello.shared or hello.root or bool(caller.pool)),
             switches=hello.root and not (hello.shared or caller.pool),
+            trusted=caller.may_share,
         )
+
+    def _notice(self, belonging: Belonging) -> str:
+        """A machine's token names no person, so its worker could stand idle without a word."""
+        is_a_machines = self._caller.role is Role.WORKER and belonging.trusted and belonging.user != self._server.owner
+        if belonging.serves_all or not is_a_machines:
+            return ""
+        return f"it takes only the tasks of a user named {belonging.user}. For everyone's, add --shared or be root."
 
     def _worker(self) -> Worker | None:
         """None once another link has taken this one's place, or the core has given up on it."""

@@ -4,9 +4,10 @@ import asyncio
 import resource
 import socket
 import ssl
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from ipaddress import ip_address
 
 import uvicorn
@@ -19,7 +20,9 @@ from taskyard.model.errors import TaskyardError
 
 _BACKLOG = 4096
 _HEAD_BYTES = 128 * 1024  # room for the longest selector
-_GREETING_SECONDS = 30.0  # for the handshake, and again for the head of a stranger's request
+_ACCEPTED_AT_ONCE = 16
+_MOST_STRANGERS = 4096
+GREETING_SECONDS = 30.0  # for a stranger to shake hands and make a request, and again after each answer
 
 
 @dataclass(slots=True)
@@ -62,13 +65,45 @@ def _own_hosts(family: socket.AddressFamily) -> list[str]:
     return [*(outward or ["127.0.0.1"]), socket.gethostname()]
 
 
+class Strangers:
+    """The TCP connections that have yet to show a token. Each has little time, and the oldest makes way for a new one.
+
+    So a flood can use up neither descriptors nor memory, and silent connections keep nobody out.
+    """
+
+    def __init__(self, most: int) -> None:
+        self._most = most
+        self._deadlines: dict[socket.socket, asyncio.TimerHandle] = {}  # oldest first
+
+    def add(self, link: socket.socket) -> None:
+        self.discard(link)
+        if len(self._deadlines) >= self._most:
+            self._cut(next(iter(self._deadlines)))
+        self._deadlines[link] = asyncio.get_running_loop().call_later(GREETING_SECONDS, self._cut, link)
+
+    def discard(self, link: socket.socket) -> None:
+        if deadline := self._deadlines.pop(link, None):
+            deadline.cancel()
+
+    def _cut(self, link: socket.socket) -> None:
+        """Its transport closes it, as if the peer had gone."""
+        self.discard(link)
+        with suppress(OSError):  # it may have closed by itself
+            link.shutdown(socket.SHUT_RDWR)
+
+
 class Visit:
     """One connection. Each of its requests finds this in `state["visit"]`."""
 
-    def __init__(self, transport: asyncio.Transport) -> None:
+    def __init__(self, transport: asyncio.Transport, on_admission: Callable[[], None]) -> None:
         self.hang_up, self.read_on = transport.abort, transport.resume_reading
         self.is_local = transport.get_extra_info("socket").family == socket.AF_UNIX
         self.is_known = self.is_local  # its latest request has been let in
+        self._on_admission = on_admission
+
+    def admit(self) -> None:
+        self.is_known = True
+        self._on_admission()
 
     def turn_away(self) -> None:
         """As soon as the refusal is on its way. A polite close of TLS would read all that the peer cares to send."""
@@ -79,25 +114,13 @@ class GuardedProtocol(HttpToolsProtocol):
     """uvicorn's would gather a head of any length, and read a refused body to its end."""
 
     _head_bytes: int | None = 0  # None while a body is read
-    _greeting: asyncio.TimerHandle | None = None
+    on_admission: Callable[[], None] = staticmethod(lambda: None)  # for TCP, these keep `Strangers` up to date
+    on_stranger: Callable[[], None] = staticmethod(lambda: None)
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        self._visit = Visit(transport)
+        self._visit = Visit(transport, self.on_admission)
         self.app_state = {"visit": self._visit}
-        self._await_head()
-
-    def connection_lost(self, exc: Exception | None) -> None:
-        self._stop_waiting()
-        super().connection_lost(exc)
-
-    def _await_head(self) -> None:
-        if not self._visit.is_local:
-            self._greeting = self.loop.call_later(_GREETING_SECONDS, self.transport.abort)
-
-    def _stop_waiting(self) -> None:
-        if self._greeting:
-            self._greeting.cancel()
 
     def data_received(self, data: bytes) -> None:
         if self._head_bytes is not None:
@@ -107,7 +130,6 @@ class GuardedProtocol(HttpToolsProtocol):
             self.transport.abort()
 
     def on_headers_complete(self) -> None:
-        self._stop_waiting()
         self._head_bytes, self._visit.is_known = None, self._visit.is_local
         super().on_headers_complete()
 
@@ -122,20 +144,45 @@ class GuardedProtocol(HttpToolsProtocol):
     def on_response_complete(self) -> None:
         if not self._visit.is_known and self._head_bytes is None:
             self._visit.turn_away()
-        elif not self._visit.is_known and not self.pipeline:
-            self._await_head()
+        elif not self._visit.is_known:
+            self.on_stranger()
         super().on_response_complete()
 
 
 async def serve_tls(http: uvicorn.Server, listener: Listener, context: ssl.SSLContext) -> None:
-    """Beside the socket that `http` already serves. Its shutdown ends both."""
+    """Beside the socket that `http` already serves, until it is cancelled. The connections then remain `http`'s.
+
+    It accepts by itself, since the event loop's own server shows no connection before its handshake.
+    """
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # each worker takes one, and 1,024 is usual
-    server = await asyncio.get_running_loop().create_server(
-        lambda: GuardedProtocol(http.config, http.server_state, {}),
-        sock=listener.socket.dup(),
-        ssl=context,
-        backlog=_BACKLOG,
-        ssl_handshake_timeout=_GREETING_SECONDS,
-    )
-    http.servers.append(server)
+    loop, strangers = asyncio.get_running_loop(), Strangers(min(_MOST_STRANGERS, most_files // 4))
+
+    async def shake_hands(link: socket.socket) -> None:
+        protocol = GuardedProtocol(http.config, http.server_state, {})
+        protocol.on_admission, protocol.on_stranger = partial(strangers.discard, link), partial(strangers.add, link)
+        try:
+            await loop.connect_accepted_socket(lambda: protocol, link, ssl=context)
+        except Exception:  # whatever becomes of one peer must not close the door
+            strangers.discard(link)
+
+    with listener.socket.dup() as door:
+        door.setblocking(False)
+        async with asyncio.TaskGroup() as handshakes:
+            while True:
+                for link in await _arrivals(door):
+                    strangers.add(link)
+                    handshakes.create_task(shake_hands(link))
+
+
+async def _arrivals(door: socket.socket) -> list[socket.socket]:
+    """Several at once, since a busy loop turns slowly, and after a restart all workers come together."""
+    try:
+        links = [(await asyncio.get_running_loop().sock_accept(door))[0]]
+    except OSError:  # out of descriptors, for now
+        await asyncio.sleep(0.1)
+        return []
+    with suppress(OSError):
+        while len(links) < _ACCEPTED_AT_ONCE:
+            links.append(door.accept()[0])
+    return links

@@ -184,9 +184,6 @@ async def _take_term(process: Process, store: Store, roster: Roster | None, tcp:
         roster.begin_term(store)
         server.access.other_addresses = lambda: roster.others
     http = await serving.start(application(server, with_pages=tcp is not None), process.listener)
-    if tcp and shown:
-        await listening.serve_tls(http, tcp, certificate.context_for(shown))
-        log.info("listening on %s, with the certificate %s", tcp.bound, shown.fingerprint)
     gc.freeze()
 
     async def keep_house() -> None:
@@ -211,6 +208,9 @@ async def _take_term(process: Process, store: Store, roster: Roster | None, tcp:
         asyncio.create_task(_every(5.0, partial(chores.tend_store, loop))),
         asyncio.create_task(_every(600.0, partial(loop.between_turns, partial(values.delete_orphans, store)))),
     ]
+    if tcp and shown:
+        background.append(asyncio.create_task(listening.serve_tls(http, tcp, certificate.context_for(shown))))
+        log.info("listening on %s, with the certificate %s", tcp.bound, shown.fingerprint)
     if roster:
         background.append(asyncio.create_task(_every(0.5, partial(roster.tend, loop, http))))
         log.info("leading, with epoch %d", store.epoch)

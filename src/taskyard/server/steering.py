@@ -1,12 +1,14 @@
 """Carry out cancel, hold, release, signal, update, retry and requeue on a selection."""
 
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 
 from taskyard.core import dependencies, explain, queues, steering, submission
 from taskyard.core.job import Job
 from taskyard.core.yard import Yard
 from taskyard.model import api
+from taskyard.model.access import Caller
 from taskyard.model.errors import BadInput
 from taskyard.model.spans import Span
 from taskyard.model.spec import Ask, check_count, terms_of
@@ -90,8 +92,9 @@ def _misfits(yard: Yard, selection: Selection) -> list[str]:
     return list(filter(None, warnings))[:3]
 
 
-def _reopened(loop: CommitLoop, selection: Selection) -> list[tuple[Job, list[Span]]]:
-    """Finished jobs are taken back into memory, with what depends on them."""
+@contextmanager
+def _reopened(loop: CommitLoop, selection: Selection, caller: Caller) -> Iterator[list[tuple[Job, list[Span]]]]:
+    """Finished jobs are taken back into memory, with what depends on them. Those that revive get a new credential."""
     yard = loop.yard
     with loop.store.reading() as db:
         if len(selection) == 1:
@@ -101,26 +104,33 @@ def _reopened(loop: CommitLoop, selection: Selection) -> list[tuple[Job, list[Sp
     family += (new.id for new in loop.batch.new_jobs)  # the store does not know yet what these depend on
     for job in submission.reopen(yard, records, [job for job in family if job in yard.jobs]):
         yard.touch(job)  # so that it is saved as open, or closed again if it turns out that nothing changes
-    return [(job, steering.extent(job, spans)) for job, spans in _open(yard, selection)]
+    finished = [yard.jobs[job] for job in family if job in yard.jobs and yard.jobs[job].finished]
+    yield [(job, steering.extent(job, spans)) for job, spans in _open(yard, selection)]
+    for job in finished:
+        if not job.finished:
+            job.plan.revivals += 1
+            job.plan.token = caller.token if caller.user == job.plan.user else job.plan.token
+            yard.touch_plan(job)
 
 
-def requeue(loop: CommitLoop, selection: Selection, request: api.Requeue) -> Outcome:
-    for job, spans in _reopened(loop, selection):
-        steering.check_requeue(loop.yard, job, spans)
-    return on_each(loop, selection, partial(steering.requeue, held=request.hold))
+def requeue(loop: CommitLoop, selection: Selection, request: api.Requeue, caller: Caller) -> Outcome:
+    with _reopened(loop, selection, caller) as chosen:
+        for job, spans in chosen:
+            steering.check_requeue(loop.yard, job, spans)
+        return on_each(loop, selection, partial(steering.requeue, held=request.hold))
 
 
-def retry(loop: CommitLoop, selection: Selection, request: api.Retry) -> Outcome:
+def retry(loop: CommitLoop, selection: Selection, request: api.Retry, caller: Caller) -> Outcome:
     yard, ask = loop.yard, Ask(mem=request.mem, time=request.time)
     terms_of(ask)
-    chosen = _reopened(loop, selection)
-    revisions = {job: steering.revision(yard, job, ask, by_admin=False) for job, _ in chosen}
-    for job, spans in chosen:
-        steering.check_retry(yard, job, spans, force=request.force)
-    before = sum(steering.unsuccessful(job, spans) for job, spans in chosen)
-    for job, spans in chosen:
-        steering.retry(yard, job, spans, revisions[job])
-    dependencies.settle(yard)
+    with _reopened(loop, selection, caller) as chosen:
+        revisions = {job: steering.revision(yard, job, ask, by_admin=False) for job, _ in chosen}
+        for job, spans in chosen:
+            steering.check_retry(yard, job, spans, force=request.force)
+        before = sum(steering.unsuccessful(job, spans) for job, spans in chosen)
+        for job, spans in chosen:
+            steering.retry(yard, job, spans, revisions[job])
+        dependencies.settle(yard)
     stuck = {job.id: count for job, spans in chosen if (count := steering.unsuccessful(job, spans))}
     notices = [
         f"job {job} still has {plural(count, 'task')} skipped, for a failure before them. Retry what failed."

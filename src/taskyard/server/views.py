@@ -12,6 +12,7 @@ from taskyard.core.ledger import Worker
 from taskyard.core.shares import Usage
 from taskyard.core.yard import Yard
 from taskyard.model import api
+from taskyard.model.access import Caller
 from taskyard.model.resources import Gpu
 from taskyard.model.spans import Span
 from taskyard.model.states import State
@@ -99,11 +100,11 @@ def _use_view(name: str, firm: Usage, preemptible: Usage, waiting: int) -> api.U
     )
 
 
-def context_view(yard: Yard, context: Job) -> api.ContextView:
+def context_view(yard: Yard, context: Job, caller: Caller) -> api.ContextView:
     rules, shape = contexts.rules(context), context.plan.terms[0].shape
     return api.ContextView(
         id=context.id,
-        name=rules.name,
+        name=rules.call if rules.call and caller.owns(context.plan.user) else rules.name,
         user=context.plan.user,
         mem=shape.mem_bytes or None,
         gpus=amount(shape.gpus),

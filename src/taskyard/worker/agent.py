@@ -224,7 +224,7 @@ class Agent:
                 shop.start_afresh(store_id)
             return
         shop.journal.set_header(store_id=store_id, whole=True)
-        self._announce()
+        self._announce(welcome.notice)
         speaker = asyncio.create_task(self._report(link))
         try:
             async for frame in link:
@@ -234,10 +234,12 @@ class Agent:
         finally:
             speaker.cancel()
 
-    def _announce(self) -> None:
+    def _announce(self, notice: str) -> None:
         offer = self._hardware.offer
         room = f"{plural(amount(offer.cpus), 'CPU')}, {format_size(offer.mem_bytes)}, {plural(len(offer.gpus), 'GPU')}"
         log.info("attached as %s (%s)", offer.name, room)
+        if notice:
+            log.warning("%s", notice)
         self._attached = self._ever_attached = True
         self._outdated = False
 
