@@ -5,9 +5,11 @@ cd "$(dirname "$0")/.."
 folder=$PWD/.venv-engines
 
 # Ray has an environment of its own, so that its cluster has no Taskyard. Its jobs can reach no index, and find
-# Taskyard's dependencies in a folder. benchmarks/confined_ray.py says what to check before moving the pin.
+# Taskyard's dependencies in a folder, with the packages of docs/guides/ray-notebook.md.
+# benchmarks/confined_ray.py says what to check before moving the pin.
 sh scripts/install.sh "$folder/ray" 'ray[default]==2.61.*'
-"$folder/ray/bin/python" -m pip wheel --quiet --disable-pip-version-check --wheel-dir "$folder/wheels" .
+"$folder/ray/bin/python" -m pip wheel --quiet --disable-pip-version-check --wheel-dir "$folder/wheels" . \
+    huggingface-hub numpy onnxruntime 'tokenizers>=1'
 rm "$folder"/wheels/taskyard-*
 
 if [ ! -x "$folder/kubernetes/bin/kube-apiserver" ]; then

@@ -4,11 +4,11 @@ import os
 import sys
 
 import pytest
-from jupyter_client import KernelManager
 
 from taskyard import pickling
 from tests.calls import work
 from tests.calls.bench import reasons, result
+from tests.notebook import notebook
 from tests.rig import PATIENCE_SECONDS
 
 
@@ -109,28 +109,17 @@ def test_a_client_that_reloads_a_module_gets_the_new_code(shared):
 
 
 @pytest.mark.slow
-def test_functions_and_classes_from_a_jupyter_kernel_run_as_last_defined(shared, tmp_path_factory):
-    sockets = tmp_path_factory.mktemp("k")
-    manager = KernelManager(transport="ipc", ip=str(sockets / "k"), connection_file=str(sockets / "k.json"))
-    manager.start_kernel(env=shared.rig.env | {"IPYTHONDIR": str(sockets)})
-    kernel, printed = manager.client(), []
-    try:
-        kernel.start_channels()
-        kernel.wait_for_ready(PATIENCE_SECONDS)
-        for cell in (
-            "import dataclasses, taskyard\npool = taskyard.Executor()",
-            "@dataclasses.dataclass\nclass Box:\n    value: int",
-            "def wrap(n): return Box(n + 1)",
-            "print(pool.submit(wrap, 1).result() == Box(2))",
-            "def wrap(n): return Box(n * 10)",
-            "print(list(pool.map(wrap, [1, 2])))",
-        ):
-            reply = kernel.execute_interactive(cell, timeout=PATIENCE_SECONDS, output_hook=printed.append)
-            assert reply["content"]["status"] == "ok", reply["content"]
-    finally:
-        kernel.stop_channels()
-        manager.shutdown_kernel(now=True)
-    text = "".join(message["content"]["text"] for message in printed if message["content"].get("name") == "stdout")
+def test_functions_and_classes_from_a_jupyter_kernel_run_as_last_defined(shared):
+    cells = [
+        "import dataclasses, taskyard\npool = taskyard.Executor()",
+        "@dataclasses.dataclass\nclass Box:\n    value: int",
+        "def wrap(n): return Box(n + 1)",
+        "print(pool.submit(wrap, 1).result() == Box(2))",
+        "def wrap(n): return Box(n * 10)",
+        "print(list(pool.map(wrap, [1, 2])))",
+    ]
+    with notebook(shared.rig) as run:
+        text = "".join(map(run, cells))
     assert text == "True\n[Box(value=10), Box(value=20)]\n"
 
 

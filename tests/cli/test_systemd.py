@@ -84,6 +84,17 @@ def test_the_workers_unit_comes_and_goes_with_the_option(rig):
     until(lambda: lock_holder(rig.home.automatic_worker_lock) is None, "the worker to exit")
 
 
+@pytest.mark.slow
+def test_the_workers_unit_comes_back_when_the_last_pool_is_removed(rig):
+    rig.cli("server", "install")
+    _, unit = units(rig)
+    rig.client.config({"pools.p.provider": "local"})
+    until(lambda: not rig.client.workers(), "the worker to leave")
+    rig.client.config({"pools.p": None})
+    until(rig.client.workers, "the worker to come back")
+    assert rig.lines("calls")[-1] == f"systemctl --user start {unit.name}"
+
+
 @pytest.mark.parametrize(("program", "remedy"), [("systemctl", "server start"), ("loginctl", "administrator")])
 def test_a_refusal_leaves_the_server_running(rig, program, remedy):
     rig.start(worker=False)

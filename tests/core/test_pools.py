@@ -316,6 +316,40 @@ def test_a_silent_worker_is_replaced_only_if_it_holds_nothing(desk):
     assert set(pool.alive) == {holder, new}
 
 
+@pytest.mark.parametrize("cause", ["disk-pressure", "avoided", "excluded"])
+def test_an_idle_worker_that_can_take_nothing_is_replaced(desk, cause):
+    pool = Pool(desk, min=1, max=1)
+    (unfit,) = pool.grow()
+    desk.measure(unfit, free_disk=0 if cause == "disk-pressure" else GIB)
+    desk.configure(exclude_workers=unfit if cause == "excluded" else "none")
+    desk.pass_time(600)  # in which nothing waits
+    job = desk.submit(avoid=[unfit] if cause == "avoided" else [])
+    desk.pass_time(59)
+    assert pool.members(Stage.ATTACHED) == [unfit]
+    desk.pass_time(2)
+    (new,) = pool.settle()
+    assert desk.slots(job) == {new: 1}
+    assert pool.fleet.error == f"worker {unfit} was stopped, since it could take no waiting task: {cause}"
+
+
+def test_an_idle_worker_is_kept_for_nodes_whose_others_have_yet_to_come(desk):
+    pool, job = Pool(desk), desk.submit(nodes=2)
+    early, late = pool.ask()
+    pool.attach(early)
+    desk.pass_time(3600)
+    pool.attach(late)
+    assert set(desk.slots(job)) == {early, late}
+
+
+def test_a_server_that_stops_keeps_only_the_workers_that_run_tasks(desk):
+    pool, context = Pool(desk, max=2, gpus=1), calling.open_context(desk, gpus=1)
+    calling.deploy(desk, context, 2)
+    pool.grow()
+    (busy,) = desk.slots(calling.call(desk, 1, context))
+    desk.do(scaling.stop_unused)
+    assert pool.members(Stage.ATTACHED) == [busy] and len(pool.members(Stage.STOPPING)) == 1
+
+
 def test_a_restart_requests_nothing_twice(desk):
     pool, job = Pool(desk, max=5), desk.submit(3)
     attached, late, never = pool.ask()

@@ -56,7 +56,7 @@ def _start(processes, version):
     confined = confined_environment(str(processes.dir), version)
     env = {k: v for k, v in confined.items() if not k.startswith(("TASKYARD_", "PIP_", "PYTHON", "CUDA_"))}
     env |= {"PATH": f"{_VENV}/bin:/usr/bin:/bin", "TMPDIR": str(processes.dir), "PYTHONUNBUFFERED": "1"}
-    env |= {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": str(INSTALLED / "wheels")}
+    env |= {"PIP_NO_INDEX": "1", "PIP_COMPILE": "0", "PIP_FIND_LINKS": str(INSTALLED / "wheels")}
     program = _VENV / "bin" / "ray"
     subprocess.run([program, *MAKE_TOKEN], env=env, check=True, capture_output=True)
     sizes = ["--num-cpus=2", "--num-gpus=2", "--object-store-memory=100000000"]

@@ -1,5 +1,7 @@
+import subprocess
 import sys
 import time
+from pathlib import Path
 
 import psutil
 import pytest
@@ -8,15 +10,25 @@ import taskyard
 from taskyard.model.pool_settings import Pool
 from taskyard.pools.provider import Refusal
 from taskyard.pools.ray import Ray
-from tests.engines import scenes
+from tests.engines import guides, scenes
 from tests.engines.ray import running_ray
 from tests.engines.scenes import clear, launch, new_site, seen, slowly
+from tests.notebook import notebook
+from tests.rig import needs
+from tests.test_docs import ROOT
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(400)]
 
 
 @pytest.fixture(scope="module")
-def _cluster():
+def model_files():
+    command = [sys.executable, "-c", "import embed; print(*embed.download(), sep='\\n')"]
+    return subprocess.run(command, cwd=ROOT / "examples", capture_output=True, text=True).stdout.splitlines()
+
+
+@pytest.fixture(scope="module")
+def _cluster(model_files):
+    """The model comes first, since Ray's network has no way out."""
     with running_ray() as ray:
         yield ray
 
@@ -35,6 +47,36 @@ def ray(_cluster, monkeypatch, tmp_path):
 def test_a_pool_grows_heals_outlasts_its_server_and_shrinks(ray, rig):
     scenes.configure(rig, ray, provider="ray", address=ray.address)
     scenes.whole_life(rig, lambda: len(ray.jobs()))
+
+
+def test_the_guides_notebook_loads_its_model_once_for_each_replica(ray, rig, model_files):
+    import numpy
+
+    from examples import embed
+
+    needs(model_files, "the model from Hugging Face")
+    cached = f'env_vars = {{ HF_HUB_OFFLINE = "1", HF_HUB_CACHE = "{Path(model_files[0]).parents[3]}" }}'
+    here = {"http://head:8265": ray.address, "\npip = [": f"\n{cached}\npip = ["}
+    make_pool, remove_pool = guides.blocks("ray-notebook", "sh", here)
+    load, infer, ask = guides.blocks("ray-notebook", "python")
+    texts = [*embed.docstrings(200), "Remove a directory and all that it holds."]
+    (rig.dir / "texts.txt").write_text("\n".join(texts))
+    rig.env |= ray.env
+
+    guides.run(rig, make_pool)
+    with notebook(rig, seconds=300) as run:
+        for cell in (load, infer, load, f"# edited\n{infer}"):
+            run(cell)
+        assert run(ask) == f"{texts[-1]}\n"
+    vectors = numpy.load(rig.dir / "vectors.npy")[-50:]
+    plain = embed.embed(embed.load(*model_files), texts[-50:])
+    numpy.testing.assert_allclose(vectors / numpy.linalg.norm(vectors, axis=1, keepdims=True), plain, atol=1e-5)
+
+    (context,) = rig.client.contexts()
+    printed = b"".join(rig.client.job(job.id).logs() for job in rig.client.jobs())
+    assert printed.count(b"loading") == len(context.replicas) <= len(ray.jobs()) == 2
+    assert "load('Xenova" in guides.run(rig, remove_pool)
+    slowly(lambda: not ray.jobs(), "Ray to have no job left")
 
 
 @pytest.mark.parametrize("how", ["its job is stopped", "its actor dies"])
@@ -75,7 +117,8 @@ def test_a_worker_has_what_ray_gave_it_and_the_copy_that_the_server_sent(ray, ri
 
 def test_a_runtime_env_that_ray_refuses_shows_in_its_words(ray, rig):
     scenes.configure(rig, ray, provider="ray", address=ray.address, runtime_env='{"working_dir": "/no/such/folder"}')
-    scenes.shows(rig, rig.submit(["true"]), "/no/such/folder is not a valid URI")
+    scenes.shows(rig, rig.submit(["true"]), "/no/such/folder is not a valid path")
+    assert "File" not in rig.client.pools()[0].last_error
 
 
 def test_a_worker_is_asked_for_once_and_waits_for_room(ray, tmp_path):

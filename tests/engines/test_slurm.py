@@ -1,3 +1,4 @@
+import gzip
 import os
 import shutil
 
@@ -7,7 +8,7 @@ from taskyard.model.pool_settings import Pool
 from taskyard.pools.onsite import seconds_left
 from taskyard.pools.provider import Refusal
 from taskyard.pools.slurm import Slurm
-from tests.engines import scenes
+from tests.engines import guides, scenes
 from tests.engines.scenes import clear, launch, new_site, seen, slowly
 from tests.engines.slurm import running_slurm
 
@@ -38,6 +39,42 @@ def test_a_pool_grows_heals_outlasts_its_server_and_shrinks(slurm, rig, tmp_path
     scenes.configure(rig, slurm, provider="slurm")
     scenes.whole_life(rig, lambda: len(unfinished(slurm)))
     assert not list((tmp_path / "node").iterdir())
+
+
+@pytest.mark.timeout(400)
+def test_the_guide_takes_files_through_allocations_that_expire(slurm, rig, tmp_path):
+    """With 200 files for 50,000, and one allocation at a time of a minute, which is the shortest that Slurm gives."""
+    smaller = {"max = 20": "max = 1", "cpus = 16": "cpus = 2", 'time = "1h"': 'time = "1m"'}
+    make_pool, submit, mend, remove_pool = guides.blocks("slurm-files", "sh", smaller)
+    (rig.dir / "data").mkdir()
+    files = [rig.dir / "data" / f"file {number}.txt" for number in range(200)]
+    for path in files[1:]:
+        path.write_text(path.name)
+    files[0].symlink_to("missing")
+    # The first allocation expires in the middle of two files.
+    (tmp_path / "bin").mkdir()
+    (tmp_path / "bin" / "gzip").write_text(
+        '#!/bin/sh\ncase $TASKYARD_INDEX.$TASKYARD_ATTEMPT in 10[01].1) echo half > "$3.gz"; exec sleep 999;; esac\n'
+        f'exec {shutil.which("gzip")} "$@"\n'
+    )
+    (tmp_path / "bin" / "gzip").chmod(0o755)
+    rig.env |= slurm.env | {"PATH": f"{tmp_path}/bin:{rig.env['PATH']}"}
+
+    guides.run(rig, make_pool)
+    printed = guides.run(rig, submit)
+    assert "file 0.txt: No such file" in printed + rig.cli("logs", "last", "--failed", "--stderr").stdout
+    tasks = rig.client.show(1).tasks
+    assert [task.item for task in tasks if task.state != "succeeded"] == ["data/file 0.txt"]
+    cut_short = [task.attempts for task in tasks if len(task.attempts) > 1]
+    assert [[each.worker for each in attempts] for attempts in cut_short] == [["hpc-1", "hpc-2"]] * 2
+    assert {attempts[0].detail for attempts in cut_short} == {"its worker reached the end of its life"}
+
+    files[0].unlink()
+    files[0].write_text(files[0].name)
+    guides.run(rig, mend)
+    assert all(gzip.decompress(path.with_suffix(".txt.gz").read_bytes()) == path.name.encode() for path in files)
+    guides.run(rig, remove_pool)
+    slowly(lambda: not unfinished(slurm), "the allocation to end")
 
 
 def test_a_wrong_partition_shows_in_slurms_words_until_it_is_mended(slurm, rig):
@@ -115,6 +152,7 @@ def test_taskyards_own_sbatch_is_passed_over_and_the_secret_goes_on_stdin(slurm,
         (Pool(sbatch_args=("--nonsense",)), 0, "unrecognized option"),
         (Pool(sbatch_args=("--array=1-9",)), 0, "cannot use --array=1-9"),
         (Pool(sbatch_args=("-M", "other")), 0, "cannot use -M"),
+        (Pool(time=3600, sbatch_args=("--time-min=5",)), 0, "cannot use --time-min=5.* set the pool's time"),
     ],
 )
 def test_a_refusal_leaves_nothing(slurm, tmp_path, pool, gpus, words):

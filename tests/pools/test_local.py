@@ -9,6 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+import taskyard
 from taskyard.home import lock_holder
 from taskyard.model.endpoint import parse_endpoint
 from taskyard.model.errors import BadInput
@@ -114,6 +115,7 @@ def test_a_worker_that_fails_to_start_leaves_its_last_words(rig):
     configure(rig, min=1, max=1, gpus=1)
     error = until(lambda: rig.client.pools()[0].last_error, "an error")
     assert "ended before it attached: error: --gpus: 'nonsense' is not a list of GPUs" in error
+    until(lambda: f"pool p: {error}" in rig.logs(), "the server's log to have it")
     configure(rig, min=0)
     until_nothing_is_left(rig)
 
@@ -191,10 +193,15 @@ def test_a_pools_worker_leaves_without_a_server_only_once_it_holds_no_task_and_n
     job, holder = rig.submit(shell=HOLD), start("holder")
     try:
         ((_, task),) = starts(rig, 1)
+        warm = start("warm")
+        until(lambda: len(rig.client.workers()) == 2, "the second worker")
+        replicas = rig.client.deploy(taskyard.context(dict)(), replicas=2, detach=True).replicas
+        assert {each.worker for each in replicas} == {"holder", "warm"}
         kill(rig.server_pid)
         (rig.dir / "go").touch()
         until(lambda: not is_alive(task), "the task to end")
         assert start("idle").wait(60) == 0  # it began to wait later than the holder
+        assert warm.wait(60) == 0
         assert holder.poll() is None and not os.path.exists(rig.home.file("workers", "idle"))
         rig.start(worker=False)
         rig.wait_for(job, "succeeded")

@@ -31,7 +31,8 @@ class Plan:
         self.life_seconds = pool.time or (self.model.record.life and self.model.record.life.whole_seconds)
         self.spare = max(fleet.most - len(fleet.busy), 0)
         self.workers = 0
-        self.longest: Lot | None = None  # of those that it counts on
+        self.shapes: list[Shape] = []  # of the tasks that it counts on
+        self.longest: Lot | None = None  # of those
         self._with_room: list[_Alike] = []
 
     def refusal(self, yard: Yard, lot: Lot, shape: Shape) -> Refusal | None:
@@ -54,10 +55,10 @@ class Plan:
             added = min(-(-left // each), self.spare)
             self.spare, self.workers = self.spare - added, self.workers + added
             left -= self._fill(yard, _Alike(self.model, added), shape, left, most)
-        if left < count and lifetime.needed_seconds(lot) > (
-            lifetime.needed_seconds(self.longest) if self.longest else 0
-        ):
-            self.longest = lot
+        if left < count:
+            self.shapes.append(shape)
+            if lifetime.needed_seconds(lot) > (lifetime.needed_seconds(self.longest) if self.longest else 0):
+                self.longest = lot
         return count - left
 
     def _fill(self, yard: Yard, group: "_Alike", shape: Shape, count: int, most: int) -> int:

@@ -6,7 +6,7 @@ and brings back what they say through the handlers at the end of this file.
 
 from collections.abc import Container, Mapping
 
-from taskyard.core import filling, lifetime, membership
+from taskyard.core import admission, filling, lifetime, membership
 from taskyard.core.fleet import Fleet, Waiting
 from taskyard.core.yard import Yard
 from taskyard.model.members import Engine, Member, Stage, starts_alike
@@ -14,6 +14,7 @@ from taskyard.model.pool_settings import Pool
 
 _FIRST_BACK_OFF_SECONDS = 2.0
 _LONGEST_BACK_OFF_SECONDS = 300.0
+_UNFIT_SECONDS = 60.0  # for which an idle worker may refuse all that waits, since a new one can be long in coming
 _KILL_SECONDS = 3.0  # after the grace period, for a supervisor that has lost its job to have ended its tasks
 
 
@@ -116,6 +117,7 @@ def _resize(yard: Yard, plan: filling.Plan) -> None:
     if plan.longest and plan.life_seconds:
         for name in [name for name in fleet.idle if not lifetime.lasts(yard, workers[name], plan.longest)]:
             _stop(yard, fleet.members[name])
+    _replace_the_unfit(yard, plan)
 
     if (excess := len(fleet.members) - len(fleet.stopping) - len(fleet.draining) - fleet.most) > 0:
         least_busy = sorted(fleet.busy.keys() - fleet.draining, key=lambda name: (workers[name].slots, name))
@@ -128,6 +130,23 @@ def _resize(yard: Yard, plan: filling.Plan) -> None:
     if yard.now >= fleet.next_try:
         for _ in range(min(-_surplus(fleet), fleet.most - fleet.size)):
             _want(yard, fleet, pool)
+
+
+def _replace_the_unfit(yard: Yard, plan: filling.Plan) -> None:
+    """An idle worker counts towards the target, so one that can take nothing would keep out one that can."""
+    fleet, earlier, plan.fleet.unfit = plan.fleet, plan.fleet.unfit, {}
+    for name in list(fleet.idle) if plan.shapes else ():
+        worker, member = yard.ledger.workers[name], fleet.members[name]
+        rules = (*admission.SUITABILITY, *admission.ROOM)
+        if not worker.connected or any(admission.passes(rules, worker, each, yard.settings) for each in plan.shapes):
+            continue
+        if yard.now < (due := earlier.get(name, yard.now + _UNFIT_SECONDS)):
+            fleet.unfit[name] = due
+            continue
+        refusal, *_ = admission.refusals(rules, worker, plan.shapes[0], yard.settings)
+        fleet.error = f"worker {name} was stopped, since it could take no waiting task: {refusal.cause or refusal.code}"
+        fleet.error_at = yard.now
+        _stop(yard, member)
 
 
 def _surplus(fleet: Fleet) -> int:
@@ -154,6 +173,7 @@ def _want(yard: Yard, fleet: Fleet, pool: Pool) -> None:
 
 def _wake_for(yard: Yard, fleet: Fleet) -> None:
     times = [fleet.next_try] if fleet.next_try > yard.now else []
+    times += fleet.unfit.values() if fleet.settings else ()
     if fleet.settings and _surplus(fleet) > 0:
         since = min(next(iter(group.values())) for group in (fleet.starting, fleet.idle) if group)
         times.append(since + fleet.settings.idle_timeout + 1e-6)  # whichever way the subtraction rounds
@@ -267,9 +287,9 @@ def forget(yard: Yard, name: str) -> None:
 
 
 def stop_unused(yard: Yard) -> None:
-    """For a server that is stopping. Busy workers stay, since their results must reach its next start."""
+    """For a server that is stopping. Workers with tasks stay, since their results must reach its next start."""
     for fleet in yard.pools.fleets.values():
-        for name in [*fleet.starting, *fleet.idle]:
+        for name in [*fleet.starting, *fleet.idle, *fleet.busy]:
             worker = yard.ledger.workers.get(name)
-            if not (worker and worker.lanes):
+            if worker is None or all(lane.lot.job.plan.replicas for lane in worker.lanes.values()):
                 _stop(yard, fleet.members[name])

@@ -26,6 +26,7 @@ _SETTLING_SECONDS = 3.0
 # Ray's own 3 s are less than a task's grace, and its KILL misses whatever was forked since its TERM.
 _STOP_WAIT = {"RAY_JOB_STOP_WAIT_TIME_S": "120"}
 _PREAMBLE = re.compile(r", last available logs.*?Running entrypoint for job [^\n]*", re.DOTALL)  # of a failed job's log
+_TRACEBACK = re.compile(r"\. Full traceback:.*", re.DOTALL)  # it follows the cause, and would crowd that out
 _wheel = cache(own_wheel)  # so that an upgrade on disk does not change what a running server ships
 
 logging.getLogger("httpx").setLevel(logging.WARNING)  # or each poll would be in the server's log
@@ -78,7 +79,7 @@ class Ray:
             Sighting(
                 name,
                 "ended" if self._has_ended(name) else "pending" if job.status == "PENDING" else "running",
-                one_line(_PREAMBLE.sub(":", job.message or job.status)),
+                one_line(_TRACEBACK.sub("", _PREAMBLE.sub(":", job.message or job.status))),
             )
             for name, job in jobs.items()
         ]

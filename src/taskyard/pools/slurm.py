@@ -25,6 +25,8 @@ _FINAL = {
 _LOOKALIKE_MARK = ".taskyard"  # lies beside Taskyard's own sbatch
 # With these, sbatch makes something other than one job that squeue lists and that runs our script.
 _UNUSABLE = re.compile(r"--(array|clusters?|test-only|wait|wrap)(=.*)?|-[aMW].*")
+# With these, an allocation is not as long as the tasks were promised.
+_OTHER_TIME = re.compile(r"--time(-min)?(=.*)?|-t.*")
 # The server's own allocation and GPUs are not the worker's, and a filter would hide jobs that are alive.
 _NOT_PASSED_ON = re.compile(
     r"(TASKYARD|SQUEUE|SCANCEL)_.*|SLURM_(?!CONF|CLUSTERS|JWT).*|SBATCH_(ARRAY_INX|CLUSTERS|WAIT)|CUDA_VISIBLE_DEVICES"
@@ -72,6 +74,8 @@ class Slurm:
         for word in pool.sbatch_args or ():
             if _UNUSABLE.fullmatch(word):
                 raise Refusal(f"a pool cannot use {word}. Take it out of sbatch_args.")
+            if _OTHER_TIME.fullmatch(word):
+                raise Refusal(f"a pool cannot use {word}. Take it out of sbatch_args, and set the pool's time.")
         wanted = {
             "cpus-per-task": math.ceil(launch.cpus / WHOLE),
             "mem": launch.mem_bytes and f"{math.ceil(launch.mem_bytes / 2**20)}M",

@@ -23,6 +23,7 @@ class AutomaticWorker:
         self._pause_seconds = 0.0  # grows while it keeps failing at once
         self.is_barred = False  # while there is a pool, since this may be a login node
         self._sent_away: int | None = None
+        self._was_barred = False  # and no worker has come since
 
     def is_ready(self, yard: Yard) -> bool:
         pid = lock_holder(self._home.automatic_worker_lock)
@@ -31,14 +32,19 @@ class AutomaticWorker:
 
     def tend(self) -> None:
         if self.is_barred:
+            self._was_barred = True
             if (pid := lock_holder(self._home.automatic_worker_lock)) and pid != self._sent_away:
                 log.info("draining the automatic worker, since there is a pool")
                 self._sent_away = pid
                 self.dismiss()
             return
-        if not self._options.worker or self._options.systemd or (self._process and self._process.poll() is None):
+        if not self._options.worker or (self._process and self._process.poll() is None):
             return
-        if lock_holder(self._home.automatic_worker_lock) or lock_holder(self._home.stop_lock):
+        pid = lock_holder(self._home.automatic_worker_lock)
+        if pid and pid != self._sent_away:
+            self._was_barred = False
+        # A unit is systemd's to start, or its owner's to keep stopped, unless it has ended because of a pool.
+        if pid or lock_holder(self._home.stop_lock) or (self._options.systemd and not self._was_barred):
             return
         age_seconds = time.monotonic() - self._started_at
         if age_seconds < self._pause_seconds:
@@ -48,6 +54,10 @@ class AutomaticWorker:
         self._started_at = time.monotonic()
         log.info("starting the automatic worker")
         command = supervisor_command(WorkerOptions(home=self._home.path, socket=self._home.socket, automatic=True))
+        if self._options.systemd:
+            from taskyard.client.systemd import unit_name  # not before, since it brings the whole client along
+
+            command = ["systemctl", "--user", "start", unit_name(self._home, "worker")]
         with open(self._home.automatic_worker_log, "ab", opener=private) as output:
             self._process = subprocess.Popen(
                 command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, cwd="/", start_new_session=True

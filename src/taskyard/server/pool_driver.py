@@ -56,6 +56,7 @@ class PoolDriver:
         self._loop, self._access, self._home = server.loop, server.access, home
         self._posts: dict[Engine, _Post] = {}
         self._winding_down = False
+        self._logged_at: dict[str, float] = {}  # the time of each pool's last error that is in the log
         self._here = f"{socket.gethostname()}:{home.path}"
 
     async def run(self) -> None:
@@ -86,6 +87,7 @@ class PoolDriver:
 
     async def _tend(self) -> None:
         yard, now = self._loop.yard, time.monotonic()
+        self._log_errors()
         settings: dict[Engine, Pool] = {}
         unsettled: dict[Engine, dict[str, Stage]] = {}
         for name, member in yard.pools.members.items():
@@ -113,6 +115,14 @@ class PoolDriver:
         if orphans := [name for name in self._access.admitted() if name not in yard.pools.members]:
             await self._loop.apply(lambda: None)  # so that their release is on disk
             await self._access.dismiss_workers([name for name in orphans if name not in self._loop.yard.pools.members])
+
+    def _log_errors(self) -> None:
+        """Those of workers. A round logs its own, also for an engine that the pool has left."""
+        failing = [each for each in self._loop.yard.pools.fleets.values() if each.error]
+        for fleet in failing:
+            if not fleet.unanswered and fleet.error_at != self._logged_at.get(fleet.name):
+                log.warning("pool %s: %s", fleet.name, fleet.error)
+        self._logged_at = {fleet.name: fleet.error_at for fleet in failing}
 
     async def _take_round(self, engine: Engine, post: _Post) -> None:
         loop = self._loop
@@ -211,7 +221,6 @@ class PoolDriver:
             await _in_thread(partial(provider.start, _launch(member, join)))
         except Refusal as refusal:
             words = str(refusal)
-            log.warning("pool %s: %s", member.pool, words)
             await loop.apply(lambda: scaling.refused(loop.yard, name, words))
             return False
         return True

@@ -46,8 +46,9 @@ class Promises:
             assert assignment and key[1] in assignment.positions, "promise 5: the room of a live process was freed"
         for (name, limit), held in self.held(yard).items():  # a lowered limit evicts nothing, and grants nothing
             assert limit is None or held <= max(limit, held_before[name, limit]), f"a grant went past {name}"
-        # What a reservation lets in also changes with time alone, which only its review or news of a task takes up.
-        if not yard.order.fresh and (changes.jobs or changes.lanes or not yard.claim_refused):
+        # What a reservation lets in also changes with time alone. A pool's own steps leave that to its review.
+        awaits_review = yard.claim_refused and changes.members and not (changes.jobs or changes.lanes)
+        if not (yard.order.fresh or awaits_review):
             assert not (idle := plain_scan.startable(yard)), (
                 f"promise 6: room is idle while job {idle[0][0].job.id} fits"
             )
