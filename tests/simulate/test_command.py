@@ -49,6 +49,7 @@ def test_the_same_seed_gives_the_same_bytes(rig, lab):
         ("--fill 1.3", "no task of log.swf asks for any"),
         ("--fill nan", "out of range"),
         ("--report log.swf", "would overwrite the input"),
+        ("--compare cluster=own,more.toml --report more.toml", "would overwrite the input"),
     ],
 )
 def test_a_bad_option_is_refused(rig, options, words):

@@ -96,6 +96,10 @@ def test_sacct_with_other_columns(lab, asked, gigabytes):
     assert workload.arrivals[0].terms.shape.mem_bytes == gigabytes * 2**30
 
 
+def test_a_job_of_sacct_may_be_named_like_a_spreadsheets_last_row(lab):
+    assert sizes(read(lab, "JobName|Submit|ElapsedRaw|NCPUS\nsum|1700000000|75|4\n")) == [(4, 75, None)]
+
+
 def test_a_job_that_is_too_wide_for_any_worker_is_spread_over_several(lab):
     found = lab.figures(swf(16, (0, 100, 12, 100), (0, 10, 8, 10), (0, 1, 17)), "[[workers]]\ncount = 2\ncpus = 8")
     assert (found["jobs"], found["max_wait"], found["skipped"]) == (2, 100, 1)

@@ -85,15 +85,15 @@ def simulate(
 
     \b
       taskyard export --since 30d > month.jsonl
-      taskyard simulate month.jsonl --compare order=fair,shortest --report month.html
+      taskyard simulate month.jsonl --compare order=fair,fifo --report r.html
     """
     from taskyard.simulate import study
 
     if fill is not None and not 0 < fill <= 100:
         raise BadInput(f"--fill: {fill:g} is out of range. Give a ratio above 0 and up to 100, such as 1.3.")
-    if report is not None:
-        _check_report(report, [trace, cluster or trace])
     question = study.Question(trace, cluster, pairs("--set", changes, last_wins=True), _compared(compare), seed, fill)
+    if report is not None:
+        _check_report(report, [trace, cluster or trace, *question.compared.get("cluster", ())])
     meter = _Meter()
     gc.set_threshold(50_000)  # every job leaves a few cycles, which are cheaper to collect in bulk
     try:

@@ -89,6 +89,7 @@ class Pass:
         self._passed: set[Lot] = set()  # and those that have been
         self._cleared: set[Worker] = set()  # a blocked lot waits for their replicas to go
         self._refused_any = False
+        self._spare_cpus = inf  # the most that a task could keep past the reserved start, once that has refused one
         self.must_repeat = False  # a reservation that had refused someone has gone
 
     def run(self, budget: int) -> int:
@@ -98,7 +99,7 @@ class Pass:
         if not _has_any_room(yard) or not yard.order.has_head_within(most_cpus):
             return budget
         for lot in yard.order.heads():
-            if lot.shape.cpus > most_cpus:
+            if lot.shape.cpus > most_cpus or (lot.shape.cpus > self._spare_cpus and self._would_delay(lot)):
                 self._blocked.append(lot)
                 round_waits |= lot.shape.undealt
                 continue
@@ -110,27 +111,33 @@ class Pass:
             elif places := self._start(lot):
                 budget -= len(places)
                 self._after_start(lot, places)
-                round_changed, most_cpus = round_waits, _most_free_cpus(yard)
+                round_changed, most_cpus, self._spare_cpus = round_waits, _most_free_cpus(yard), inf
             else:
                 self._blocked.append(lot)
                 if yard.contexts:
                     self._retire_for(lot)
                 round_waits |= lot.shape.undealt
-                if self._refused_any and self._shuts_out_the_rest():
-                    break
+                if self._refused_any and (reserved := self._reserved) and self._has_all_free_room(reserved):
+                    if not (yard.settings.backfill or yard.order.out_of_turn) and reserved.claim.lot in self._passed:
+                        break  # it is ahead of all the rest, so a long queue costs nothing
+                    self._spare_cpus = reservation.spare_cpus(reserved) if reserved.is_certain else inf
             if budget <= 0 or self.must_repeat or not _has_any_room(yard):
                 break
         self.must_repeat |= round_changed  # with fewer workers that have room, a round is smaller and may be covered
         return budget
 
-    def _shuts_out_the_rest(self) -> bool:
-        """Without backfill, once all free room is reserved for a lot that is ahead. A long queue then costs nothing."""
-        yard, reserved = self._yard, self._reserved
-        if yard.settings.backfill or reserved is None or yard.contexts or yard.order.out_of_turn:
+    def _has_all_free_room(self, reserved: Reservation) -> bool:
+        ledger, workers = self._yard.ledger, reserved.claim.workers
+        if self._yard.contexts or ledger.preemptible_slots or len(ledger.open) > len(workers):
             return False
-        claim = reserved.claim
-        is_all = not yard.ledger.preemptible_slots and yard.ledger.open <= {each.name for each in claim.workers}
-        return is_all and claim.lot in self._passed
+        return ledger.open <= {each.name for each in workers}
+
+    def _would_delay(self, lot: Lot) -> bool:
+        """Of a lot that needs more than the spare CPUs. Most of a long queue is ruled out so, with no search."""
+        reserved = self._reservation()
+        if reserved is None or self._spare_cpus == inf or lot.shape.undealt:
+            return False
+        return not reservation.ends_in_time(self._yard, reserved, lot) and self._yard.binds(reserved.claim, lot)
 
     def _retire_for(self, lot: Lot) -> None:
         yard, context = self._yard, lot.job.context
@@ -258,8 +265,8 @@ class Pass:
         if not self._claim_checked:
             self._claim_checked = True
             self._set_reservation(reservation.standing(yard))
-        while self._blocked:
-            lot = self._blocked.pop(0)
+        blocked, self._blocked = self._blocked, []
+        for lot in blocked:
             self._passed.add(lot)
             if self._reserved is None or yard.order.outranks(lot, self._reserved.claim.lot):
                 self._set_reservation(reservation.first_of(yard, [lot]) or self._reserved)
@@ -268,6 +275,8 @@ class Pass:
     def _set_reservation(self, reserved: Reservation | None) -> None:
         claim = reserved.claim if reserved else None
         self.must_repeat |= self._refused_any and claim is not self._yard.claim
+        if reserved is not self._reserved:
+            self._spare_cpus = inf
         self._reserved, self._yard.claim = reserved, claim
 
     def _after_start(self, lot: Lot, places: list[Place]) -> None:

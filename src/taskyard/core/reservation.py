@@ -135,10 +135,10 @@ def _only_lacks_room(yard: Yard, worker: Worker, shape: Shape) -> bool:
 def forecast(yard: Yard, claim: Claim) -> Reservation | None:
     shape = demand.next_shape(yard, claim.lot) or claim.lot.shape
     suitable = yard.candidates(shape).suitable()
-    if not all(suitable.get(each.name) is each and _only_lacks_room(yard, each, shape) for each in claim.workers):
-        return None
-    if not all(lifetime.lasts(yard, each, claim.lot) for each in claim.workers):
-        return None
+    for each in claim.workers:
+        is_usable = suitable.get(each.name) is each and _only_lacks_room(yard, each, shape)
+        if not (is_usable and lifetime.lasts(yard, each, claim.lot)):
+            return None
     if (freed := _free(yard, claim.workers, shape, claim.passed_by)) is None:
         return None
     start, last, slots, then = freed
@@ -155,7 +155,7 @@ def _free(
     if not admission.within_splits(workers, shape, yard.settings):
         return None
     then = Sketch(yard.ledger, yard.settings, firm=True)
-    lanes = dict.fromkeys(lane for worker in workers for lane in yard.ledger.lanes_in_the_way(worker))
+    lanes = {lane: None for worker in workers for lane in yard.ledger.lanes_in_the_way(worker)}
     slots = [slot for lane in lanes for slot in _slots(yard, lane, passed_by)]
     slots.sort(key=attrgetter("is_doubtful", "end"))
     lacking = [worker for worker in workers if not then.place(worker, shape)]
@@ -165,7 +165,7 @@ def _free(
             break
         then.charge(slot.lane.shape, slot.lane, -1)
         last = slot if last is None or slot.end > last.end else last
-        while lacking and then.place(lacking[-1], shape):
+        while lacking and then.free_cpus(lacking[-1]) >= shape.cpus and then.place(lacking[-1], shape):
             lacking.pop()
         fits = fits or (not lacking and (len(workers) == 1 or then.all_fit(workers, shape)))
     return (last.end if last else yard.now, last, slots, then) if fits else None
@@ -187,14 +187,23 @@ def _slots(yard: Yard, lane: Lane, passed_by: set[Key]) -> Iterator[Slot]:
             yield Slot(lane, 2 * now - began, "guess", passer, is_doubtful=passer)
 
 
+def ends_in_time(yard: Yard, reservation: Reservation, lot: Lot) -> bool:
+    return (seconds := lot.expected_seconds) is not None and yard.now + seconds <= reservation.deadline
+
+
+def spare_cpus(reservation: Reservation) -> int:
+    """The most that it leaves on any of its workers."""
+    return max(map(reservation.then.free_cpus, reservation.claim.workers)) - reservation.shape.cpus
+
+
 def allows(yard: Yard, reservation: Reservation, lot: Lot, shape: Shape, places: list[Place]) -> bool:
     """Whether these tasks of a lot that it binds may start without delaying it."""
-    touched = list(dict.fromkeys(worker for place in places for worker in reservation.claim.touches(place)))
+    touched = {worker: None for place in places for worker in reservation.claim.touches(place)}
     if not touched:
         return True
     if not yard.settings.backfill:
         return False
-    if lot.expected_seconds is not None and yard.now + lot.expected_seconds <= reservation.deadline:
+    if ends_in_time(yard, reservation, lot):
         return True
     for place in places:
         reservation.then.charge(shape, place, +1)

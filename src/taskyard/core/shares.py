@@ -58,15 +58,18 @@ class Shares:
 
     def _recent(self, usage: Usage) -> list[float]:
         kept = 0.5 ** ((self.now - usage.at) / self.half_life_seconds)
-        return [held + (recent - held) * kept for held, recent in zip(usage.held, usage.recent, strict=True)]
+        (cpus, mem, gpus), (had_cpus, had_mem, had_gpus) = usage.held, usage.recent  # a loop takes thrice as long
+        return [cpus + (had_cpus - cpus) * kept, mem + (had_mem - mem) * kept, gpus + (had_gpus - gpus) * kept]
 
     def share(self, usage: Usage, totals: Amounts, less: Amounts = (0, 0, 0)) -> float:
         """The dominant share: the largest fraction of any one resource, with now and lately counting alike."""
         basis = self.now, self.half_life_seconds, totals, less, *usage.held
         if usage.share[0] != basis:
-            parts = zip(usage.held, less, self._recent(usage), totals, strict=True)
-            fractions = [(held - without + recent) / (2 * total) for held, without, recent, total in parts if total]
-            usage.share = basis, max(fractions, default=0.0)
+            held, recent, largest = usage.held, self._recent(usage), 0.0
+            for kind in (CPUS, MEMORY, GPUS):
+                if totals[kind] and (part := (held[kind] - less[kind] + recent[kind]) / (2 * totals[kind])) > largest:
+                    largest = part
+            usage.share = basis, largest
         return usage.share[1]
 
     def records(self) -> list[RecentUse]:

@@ -8,6 +8,8 @@ from taskyard.model.resources import Shape
 from taskyard.model.settings import Settings
 from taskyard.model.units import WHOLE
 
+_NO_GPUS = frozenset[str]()
+
 
 class Sketch:
     def __init__(self, ledger: Ledger, settings: Settings, *, firm: bool = False) -> None:
@@ -19,11 +21,13 @@ class Sketch:
         self._copied_gpus: set[str] = set()
         self._spare_slots: dict[Worker, int] = {}
 
-    def _use(self, room: Room, uuids: Iterable[str]) -> Use:
+    def _copy_gpus(self, uuids: Iterable[str]) -> None:
         for uuid in uuids:
             if uuid not in self._copied_gpus:
                 self._copied_gpus.add(uuid)
                 self._gpus[uuid] = self._real_gpus.get(uuid, 0)
+
+    def _use(self, room: Room) -> Use:
         if room not in self._rooms:
             real = room.firm if self._firm else room.use
             self._rooms[room] = Use(self._gpus, real.cpus, real.mem_bytes, dict(real.resources))
@@ -38,15 +42,22 @@ class Sketch:
 
     def charge(self, shape: Shape, where: Lane | Place, slots: int) -> None:
         self._spare_slots[where.worker] = self._spare(where.worker) - (0 if shape.replica and not shape.cpus else slots)
-        self._use(where.room, (uuid for uuid, _ in where.gpus)).charge(shape, where.gpus, slots)
+        if where.gpus:
+            self._copy_gpus(uuid for uuid, _ in where.gpus)
+        self._use(where.room).charge(shape, where.gpus, slots)
+
+    def free_cpus(self, worker: Worker) -> int:
+        return worker.offer.cpus - self._use(worker.room).cpus
 
     def place(self, worker: Worker, shape: Shape) -> Place | None:
         """Where on the worker the shape would go. Nothing is charged."""
-        use = self._use(worker.room, (gpu.uuid for gpu in worker.offer.gpus))
-        outside = admission.gpus_in_outside_use(worker, self._settings) if shape.gpu_count else frozenset()
+        use, outside, has_gpus = self._use(worker.room), _NO_GPUS, shape.gpu_count
+        if has_gpus:
+            self._copy_gpus(gpu.uuid for gpu in worker.offer.gpus)
+            outside = admission.gpus_in_outside_use(worker, self._settings)
         if self._spare(worker) <= 0 or not admission.fits(worker, use, shape, outside):
             return None
-        gpus: GpuShares | None = admission.pick_gpus(worker, use, shape, outside) if shape.gpu_count else ()
+        gpus: GpuShares | None = admission.pick_gpus(worker, use, shape, outside) if has_gpus else ()
         return Place(worker, worker.room, gpus or ())
 
     def all_fit(self, workers: Iterable[Worker], shape: Shape) -> bool:

@@ -54,6 +54,8 @@ class Claim:
 
     def touches(self, where: Lane | Place) -> list[Worker]:
         """Those of its workers that would lose anything to a task there."""
+        if not where.gpus:
+            return self._offering.get(where.room, [])
         keys = (where.room, *(uuid for uuid, _ in where.gpus))
         return list(dict.fromkeys(worker for key in keys for worker in self._offering.get(key, ())))
 
@@ -169,9 +171,9 @@ class Yard:
         cache = self._candidates
         if shape.user not in self.ledger.owners:
             shape = _anyones(shape)
-        if shape in cache:
+        if found := cache.get(shape):
             cache.move_to_end(shape)
-            return cache[shape]
+            return found
         turns: dict[str, int] = {}
         if policy_for(shape, self.settings) == "round-robin":
             eligibility = wanted_labels(shape, self.settings), shape.on, shape.avoid, bool(shape.gpu_count)

@@ -107,7 +107,8 @@ def rows(name: str, head: list[Line], rest: Iterable[Line], needed: Iterable[str
         except csv.Error as error:
             raise BadInput(f"{name}, line {number}: {error}. Mend or remove that line.") from None
         is_head = [cell.lower() for cell in cells[: len(columns)]] == columns  # joined files repeat it
-        if is_head or not any(cells) or cells[0].lower().rstrip(":") in _SUMS:
+        is_sum = delimiter != "|" and cells[0].lower().rstrip(":") in _SUMS  # from sacct, that is a job's name
+        if is_head or is_sum or not any(cells):
             continue
         if len(cells) < len(columns) or any(cells[len(columns) :]):
             raise BadInput(

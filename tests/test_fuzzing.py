@@ -1,0 +1,130 @@
+"""Damaged input gives a value or a clear refusal. tests/model/test_parsing.py does the same for sizes and the like."""
+
+import json
+import math
+import re
+from contextlib import closing
+from types import SimpleNamespace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from taskyard.model import spec
+from taskyard.model.placeholders import command_lines
+from taskyard.model.spec import JobSpec, Table
+from taskyard.model.states import Cause
+from taskyard.model.wire import Ended
+from taskyard.simulate.report import page
+from taskyard.slurm import directives, job_options, notation, submitting
+from taskyard.slurm.options import Answered
+from taskyard.slurm.sbatch import GRAMMAR
+from taskyard.slurm.sizes import size_of
+from taskyard.worker.journal import Journal, Start
+from tests.fuzzing import ODD, a_value_or_a_clear_refusal, examples, joined
+from tests.simulate.lab import NODES, PODS, Lab, history, swf
+from tests.simulate.test_reading import SACCT
+
+
+@st.composite
+def damaged(draw, text):
+    """With a few of its words and marks dropped, or replaced by odd ones or by others of its own."""
+    pieces = re.findall(r"[\w.]+|\s+|.", text)
+    words = [at for at, piece in enumerate(pieces) if piece[0].isalnum()]
+    for _ in range(draw(st.integers(1, 3))):
+        at = draw(st.sampled_from(words) | st.sampled_from(range(len(pieces))))
+        pieces[at] = draw(st.sampled_from(ODD) | st.sampled_from(pieces))
+    return "".join(pieces)
+
+
+SCRIPT = joined(*"{}./$'\"\\`()#\n x\0\udcff\ud800", "{}", "{x}", "{{x}}", "{index}", "{job}", "$((", "<<A", "A", most=12)
+ITEMS = st.lists(joined(*"1./ \n'\0\udcff", most=3), min_size=1, max_size=2)
+TASKS = st.one_of(
+    st.fixed_dictionaries({"each": ITEMS}, optional={"placeholder": SCRIPT}),
+    st.fixed_dictionaries({"table": st.builds(Table, st.lists(SCRIPT | st.just("x"), max_size=2), st.lists(ITEMS))}),
+    st.just({"array": "1-2"}),
+)
+
+
+@examples(150)
+@given(st.one_of(st.fixed_dictionaries({"shell": SCRIPT}), SCRIPT.map(lambda word: {"command": ["a", word]})), TASKS)
+def test_placeholders(command, tasks):
+    with a_value_or_a_clear_refusal():
+        spec.check(job := JobSpec(**command, **tasks))
+        assert all(line.isprintable() for line in command_lines(job))
+
+
+VALUE = joined(*ODD, *"12:,-_[]%=@'#\udcff", "G", "gpu", "afterok", "USR1", "B:", "999999999", "%j", "%9a", "ALL", most=5)
+DIRECTIVE = st.one_of(
+    st.builds("--{}={}".format, st.sampled_from(GRAMMAR.supported), VALUE | st.sampled_from(["1", "2", "999999999"])),
+    st.builds("-{} {}".format, st.sampled_from(sorted(GRAMMAR.names)), VALUE),
+    VALUE,
+)
+NO_CLUSTER = SimpleNamespace(workers=list, queues=list, pools=list, tasks=lambda **_: [])
+
+
+@examples(150)
+@given(st.lists(DIRECTIVE, min_size=1, max_size=3))
+def test_sbatch_lines(lines):
+    with a_value_or_a_clear_refusal():
+        try:
+            found, _ = directives.read("\n#SBATCH ".join(["#!/bin/sh", *lines]), "job.sh", GRAMMAR)
+        except Answered:
+            return
+        options = job_options.merged(found)
+        job = submitting.spec_of(NO_CLUSTER, options, size_of(options), options.get("job-name", "a"), ["true"])
+        if "array" in options:
+            job.array = notation.array_text(notation.array(options["array"])[0])
+        submitting.send_to_files(job, options, "slurm-%j.out")
+        spec.check(job)
+
+
+LOG = swf(4, (0, 100, 4, 200), (10, 50, 2, 60))
+TASK_LIST = PODS + "p,1000,1,1,500,T4|A10,LS,Running,0,100,0\nq,2000,1,2,1000,,LS,Running,1,51,1\n"
+NODE_LIST = NODES + "a,8000,1024,2,T4\nb,8000,1024,0,\n"
+TOML = 'keep = true\n[[workers]]\nname = "a"\ncount = 2\ncpus = 4\nmem = "1G"\ngpus = 1\nlabels = { a = "b" }\n'
+HISTORY = history(
+    [{"cpus": 2, "gpus": 1, "gpu_mem": ["8G"], "count": 2, "resources": {"a": 1}}],
+    {"tasks": [5, 9], "cpus": 1, "time": "9s", "gpus": 0.5, "preemptible": True, "max_running": 1},
+    {"tasks": [1, 1], "after": [1], "nodes": 2, "gpu_mem": "1G", "priority": 1, "submitted_at": 1},
+    {"tasks": [2, 2], "after_each": 1, "total_cpus": 3},
+    settings={"order": "shortest", "queues.default.max_cpus": 4},
+)
+FILES = {
+    "swf": st.tuples(damaged(LOG), st.none()),
+    "sacct": st.tuples(damaged(SACCT), st.none()),
+    "export": st.tuples(damaged(HISTORY), st.none()),
+    "tasks": st.tuples(damaged(TASK_LIST), st.just(NODE_LIST)),
+    "nodes": st.tuples(st.just(TASK_LIST), damaged(NODE_LIST)),
+    "toml": st.tuples(st.just(LOG), damaged(TOML)),
+}
+
+
+@pytest.mark.parametrize("kind", FILES)
+@examples(50)
+@given(data=st.data(), fill=st.sampled_from([None, None, 1.3]))
+def test_traces_and_clusters(tmp_path, kind, data, fill):
+    with a_value_or_a_clear_refusal():
+        found = Lab(tmp_path).study(*data.draw(FILES[kind]), fill=fill)
+        figures = json.loads(json.dumps(found.runs[0].as_json(), allow_nan=False))
+        assert all(0 <= figure < math.inf for figure in figures.values() if isinstance(figure, float))
+        assert figures.get("utilization", 0) < 1.001
+        page(found)
+
+
+@examples(100)
+@given(data=st.data())
+def test_a_journal_is_read_whatever_it_holds_and_rewritten_without_loss(tmp_path, data):
+    path = tmp_path / "journal"
+    path.unlink(missing_ok=True)
+    with closing(Journal(str(path), "boot")) as journal:
+        journal.header.id = "a"
+        journal.note_start(Start((1, 0), 1.0, 77, 5))
+        journal.note_start(Start((1, 1), 1.0, count=2, runner=(0, 1)))
+        journal.note_end(Ended((1, 0), Cause.EXITED, 1.0, 2.0, 0))
+        journal.write()
+    path.write_text(data.draw(damaged(path.read_text())))
+    with closing(Journal(str(path), "boot")) as journal:
+        assert journal.write()
+    again = Journal(str(path), "boot")
+    assert (again.starts, again.ends, again.header) == (journal.starts, journal.ends, journal.header)
