@@ -36,6 +36,8 @@ LIMITED = {
     "MAX_AMOUNT": "CPUs, GPUs, a named resource, `--retries`, `--max-running` and `--max-fails`",
     "MAX_SIZE_BYTES": "A size",
     "MAX_DURATION_SECONDS": "A duration",
+    "MAX_MEMBER_INDEX": "An index of `sbatch --array`",
+    "MAX_SPELLED_OUT": "Hosts in a list such as `node[1-8]`, or members in an id such as `12_[1-8]`",
     "MAX_TRACE_LINE_BYTES": "A line of a trace for `simulate`",
     "MAX_SIMULATED_WORKERS": "Workers in a simulation",
     "MAX_SIMULATED_GPUS": "GPUs in a simulation",

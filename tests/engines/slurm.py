@@ -1,4 +1,4 @@
-"""A real Slurm of one node."""
+"""A real Slurm on this machine."""
 
 import os
 import shutil
@@ -17,9 +17,9 @@ CommunicationParameters=NoInAddrAny,NoCtldInAddrAny
 SlurmUser=root
 AuthInfo=socket={dir}/munge.sock
 StateSaveLocation={dir}/state
-SlurmdSpoolDir={dir}/spool
+SlurmdSpoolDir={dir}/spool-%n
 SlurmctldPidFile={dir}/slurmctld.pid
-SlurmdPidFile={dir}/slurmd.pid
+SlurmdPidFile={dir}/slurmd-%n.pid
 ProctrackType=proctrack/linuxproc
 TaskPlugin=task/none
 MailProg=/bin/true
@@ -52,8 +52,11 @@ class Slurm:
 
 
 @contextmanager
-def running_slurm(cpus=2, more=""):
-    """`more` is added to slurm.conf. Until the end, the caller is in Slurm's network, where only loopback is up."""
+def running_slurm(cpus=2, more="", gpu_nodes=()):
+    """`more` is added to slurm.conf. Until the end, the caller is in Slurm's network, where only loopback is up.
+
+    The `gpu_nodes` make up the partition `gpu`. Each has two harmless devices, which Slurm takes for GPUs.
+    """
     needs(shutil.which("slurmctld", path=_PATH) and shutil.which("munged", path=_PATH), "slurm-wlm and munge")
     with daemons() as processes:
         slurm, folder = Slurm(processes), processes.dir
@@ -62,6 +65,12 @@ def running_slurm(cpus=2, more=""):
         # With 127.0.0.1 alone, getaddrinfo says that the machine has no address.
         subprocess.run(["ip", "addr", "add", "127.0.0.2/8", "dev", "lo"], check=True)
         host = socket.gethostname().partition(".")[0]
+        if gpu_nodes:
+            alike = f"NodeHostname={host} NodeAddr=127.0.0.1 CPUs={cpus} RealMemory=4096 Gres=gpu:2"
+            lines = [f"NodeName={name} Port={port} {alike}" for port, name in enumerate(gpu_nodes, 7001)]
+            more = "\n".join([more, "GresTypes=gpu", *lines, f"PartitionName=gpu Nodes={','.join(gpu_nodes)}"])
+            devices = (f"NodeName={','.join(gpu_nodes)} Name=gpu File=/dev/{name}\n" for name in ("zero", "full"))
+            (folder / "gres.conf").write_text("".join(devices))
         (folder / "slurm.conf").write_text(_CONFIGURATION.format(host=host, dir=folder, cpus=cpus, more=more))
         slurm.run("mungekey", "--create", f"--keyfile={folder}/munge.key")
         files = [f"--{kind}-file={folder}/munge.{kind}" for kind in ("key", "pid", "seed")]
@@ -69,6 +78,7 @@ def running_slurm(cpus=2, more=""):
         processes.until((folder / "munge.sock").exists, "munged")
         processes.start("slurmctld", ["slurmctld", "-D"], env)
         processes.until(lambda: "Running as primary" in processes.log("slurmctld"), "slurmctld")
-        processes.start("slurmd", ["slurmd", "-D"], env)
-        processes.until(lambda: slurm.run("sinfo", "-h", "-p", "p", "-o", "%T").stdout == "idle\n", "Slurm's node")
+        for name in (host, *gpu_nodes):
+            processes.start(f"slurmd-{name}", ["slurmd", "-D", "-N", name], env)
+        processes.until(lambda: slurm.run("sinfo", "-h", "-p", "p,gpu", "-o", "%T").stdout == "idle\n", "Slurm's nodes")
         yield slurm

@@ -15,7 +15,11 @@ def headed(*options, **more):
 _ASKS = "squeue -h -j $SLURM_JOB_ID -o '%j %l %m %C %D'"
 _ARRAY = "vars; echo $SLURM_ARRAY_TASK_ID"
 
+_SEEN = "sh -c 'echo $SLURM_PROCID $SLURM_LOCALID $SLURM_NODEID ${CUDA_VISIBLE_DEVICES:-none}' | sort"
+
 ALIKE = {
+    # First, since it takes a minute
+    "a time limit": "sbatch -t 1 -o none --wrap 'touch up; exec sleep 300'",
     # Scripts
     "no directives": script(),
     "a typical head": headed(
@@ -67,6 +71,18 @@ ALIKE = {
     "a range of nodes": headed("--nodes=1-4", "--ntasks=1"),
     "tasks for each node": headed("--ntasks-per-node=3"),
     "this node": "sbatch -w $(sinfo -h -p long -o %N) --wrap 'scontrol show hostnames'",
+    # GPUs, and several nodes
+    **{
+        f"GPUs by {each}": headed("-p gpu", each, body=f"vars; srun {_SEEN}")
+        for each in ("--gres=gpu:2", "-G2 --cpus-per-gpu=2", "-n2 --gpus-per-task=1", "-N1 -G2 --ntasks-per-gpu=2")
+    },
+    "bound GPUs": headed("-p gpu -N1 -n2 --gres=gpu:2", body=f"srun --gpu-bind=single:1 {_SEEN}"),
+    "two nodes": headed(
+        "-p gpu --nodes=2 --ntasks-per-node=2 --gpus-per-node=2",
+        body=f"vars; srun {_SEEN}; srun -o %t.out vars;"
+        " srun -N1 -n1 -w $(scontrol show hostnames | tail -1) -o one vars",
+    ),
+    "two nodes, of which one fails": headed("-p gpu -N2", body="srun sh -c 'exit $((SLURM_PROCID * 3))' 2> /dev/null"),
     # Arrays
     "array a-b": headed("--array=0-2", body=_ARRAY),
     "array a-b%n": headed("--array=1-3%2", "-o %A_%a.out", "-e %A_%a.err", body=_ARRAY),
@@ -148,8 +164,8 @@ ALIKE = {
 # By the words under which docs/slurm.md lists it: the case, and whether Slurm and Taskyard accept it.
 UNLIKE = {
     "CRLF": (("\ufeff#!/bin/sh\r\n#SBATCH -H\r\ntrue\r\n", "sbatch job.sh"), False, True),
-    "several nodes": ("sbatch -H -N 2 --wrap true", True, False),
-    "more GPUs than any worker has": ("sbatch -H --gres=gpu:1 --wrap true", False, True),
+    "an array on several nodes": ("sbatch -H -p gpu -N 2 -a 1-2 --wrap true", True, False),
+    "more GPUs than any worker has": ("sbatch -H --gres=gpu:3 --wrap true", False, True),
     "a job that does not exist": ("sbatch -H -d afterok:999999 --wrap true", True, False),
     "#PBS": (("#!/bin/sh\n#PBS -N x\ntrue\n", "sbatch -H job.sh"), True, False),
     "typographic": (headed("-H -J \u201cx\u201d"), True, False),

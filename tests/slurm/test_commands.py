@@ -1,4 +1,4 @@
-"""What the comparison with Slurm cannot show: GPUs, limits, accounting, refusals, and several users."""
+"""What the comparison with Slurm cannot show: accounting, refusals, and several users."""
 
 import signal
 import subprocess
@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from taskyard.cli.slurm_path import COMMANDS
+from taskyard.model.slurm_programs import COMMANDS, NODE_PROGRAM, POOL_VARIABLE
 from tests import test_docs
 from tests.rig import until
 from tests.slurm.lab import Lab
@@ -14,12 +14,12 @@ from tests.slurm.lab import Lab
 
 def test_the_commands_are_in_a_folder_of_their_own_and_start_no_server_for_a_mistake(rig):
     lab = Lab(rig)
-    assert sorted(path.name for path in lab.folder.iterdir()) == sorted([".taskyard", *COMMANDS])
+    assert sorted(path.name for path in lab.folder.iterdir()) == sorted([".taskyard", NODE_PROGRAM, *COMMANDS])
     assert Lab(rig).folder == lab.folder
     assert "--array" in lab.run("sbatch", "--help").stdout
     for words, named in {
         ("sbatch", "--begin=16:00", "--wrap=true"): "--begin",
-        ("sbatch", "-N2", "--wrap=true"): "2 nodes",
+        ("sbatch", "-N2", "-a1-2", "--wrap=true"): "2 nodes",
         ("sbatch", "-d", "afterok:1?afterok:2", "--wrap=true"): "the ?",
         ("srun", "--mpi=pmix", "true"): "--mpi",
         ("squeue", "-o", "%i %X"): "'%X'",
@@ -30,6 +30,7 @@ def test_the_commands_are_in_a_folder_of_their_own_and_start_no_server_for_a_mis
         assert complaint.startswith(f"{words[0]}: error: Taskyard does not support") and named in complaint
     assert "--name is empty" in lab.run("scancel", "--name=", status=1).stderr
     assert "Invalid job id ''" in lab.run("scancel", "--me", "", status=1).stderr
+    assert "a pool needs Slurm's" in lab.run("squeue", env={POOL_VARIABLE: "1"}, status=1).stderr
     assert rig.server_pid is None
 
 
@@ -106,6 +107,7 @@ def test_each_ending_has_slurms_name(lab):
         ["3", "F", "JobLaunchFailure"],
         ["4", "CA", "DependencyNeverSati"],
     ]
+    assert lab.lines("squeue", "-htall", "-j2", "-o%r") == lab.lines("sacct", "-nPj2", "-oReason") == ["OutOfMemory"]
     assert "Comment=cannot enter the directory /nowhere" in lab.run("scontrol", "show", "job=3").stdout
     assert lab.lines("sacct", "-j", "2.batch,1.0", "-o", "JobID%-4,State") == [
         "JobI      State ",

@@ -17,6 +17,7 @@ PAGE = Path(__file__).parents[2] / "docs/slurm.md"
 HOST = socket.gethostname().partition(".")[0]
 FIRST_ID = 301  # on both, so that an id is told from any other number
 CPUS = 48
+GPU_NODES = ("east", "west")
 PROGRAMS = {"vars": "env | grep ^SLURM | sort", "await": 'until [ -e "$1" ]; do sleep 0.1; done'}
 # Not set by Taskyard, or not to be compared. Each is a prefix, and the docs must name it.
 UNCOMPARED = (
@@ -58,6 +59,7 @@ class Side:
 
         def neutral(text):
             text = text.replace(str(folder), "<folder>").replace("PARTITION=default", "PARTITION=p")
+            text = re.sub("|".join(GPU_NODES), "<node>", text)
             text = "".join(line for line in text.splitlines(keepends=True) if not line.startswith(UNCOMPARED))
             return re.sub(r"[1-9][0-9]*", lambda number: names.get(int(number[0]), number[0]), text)
 
@@ -78,9 +80,13 @@ def test_taskyard_agrees_with_slurm(rig, tmp_path):
         (programs / name).write_text(f"#!/bin/sh\n{line}\n")
         (programs / name).chmod(0o755)
     settings = f"FirstJobId={FIRST_ID}\nMinJobAge=3600\nPartitionName=long Nodes={HOST} State=UP"
-    with running_slurm(cpus=CPUS, more=settings) as slurm:
-        rig.start(worker=False, max_memory_percent=100, **{"queues.long.weight": 1})
-        rig.add_worker("w", "--cpus", CPUS, "--mem", "64G", "--gpus", "none", "--host", HOST)
+    with running_slurm(cpus=CPUS, more=settings, gpu_nodes=GPU_NODES) as slurm:
+        kinds = {"default": "cpu", "long": "cpu", "gpu": "gpu"}
+        labels = {f"queues.{queue}.labels": f"kind={kind}" for queue, kind in kinds.items()}
+        rig.start(worker=False, max_memory_percent=100, **labels)
+        for host, kind, gpus in [(HOST, "cpu", "none"), *((name, "gpu", "0,1") for name in GPU_NODES)]:
+            size = "--cpus", CPUS, "--mem", "64G", "--gpus", gpus
+            rig.add_worker(host, *size, "--host", host, "--label", f"kind={kind}")
         for _ in range(FIRST_ID - 1):
             rig.submit(["true"], hold=True)
         rig.client.cancel("all")
@@ -109,7 +115,7 @@ def test_taskyard_agrees_with_slurm(rig, tmp_path):
     # Agreement would mean little if both had refused everything, or run nothing.
     refused = [name for name, outcome in zip(ALIKE, wanted, strict=True) if outcome["status"] == "refused"]
     assert refused == list(ALIKE)[list(ALIKE).index("no #!") :]
-    assert {end[2] for outcome in wanted for end in outcome["ends"]} == {"COMPLETED", "FAILED", "CANCELLED"}
+    assert {end[2] for outcome in wanted for end in outcome["ends"]} == {"COMPLETED", "FAILED", "CANCELLED", "TIMEOUT"}
     assert sum("SLURM_JOB_ID=<job" in text for outcome in wanted for _, text in outcome["files"]) > 30
 
 

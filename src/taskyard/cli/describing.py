@@ -4,11 +4,12 @@ from taskyard.cli.terminal import clock_time, notify
 from taskyard.client import Client
 from taskyard.model.api import TaskView, Why
 from taskyard.model.describing import describe_counts, outcome
-from taskyard.model.states import UNFINISHED, State
+from taskyard.model.states import UNFINISHED, UNSUCCESSFUL, Cause, State
 from taskyard.model.text import plural
 from taskyard.model.units import format_duration
 
 _FAILURES_NAMED = 5
+_MORE = {Cause.MEMORY_LIMIT: " --mem SIZE", Cause.TIME_LIMIT: " --time DURATION"}
 
 
 def task_title(job: int, task: TaskView) -> str:
@@ -28,7 +29,13 @@ def report_failures(client: Client, job: int) -> None:
         *(f"  {task_title(job, t)}" for t in tasks[:_FAILURES_NAMED]),
     ]
     if tasks:
-        lines.append(f"`taskyard logs {job} --failed` shows what went wrong, and `taskyard retry {job}` tries again.")
+        causes = {task.attempts[-1].cause for task in tasks}
+        retry = f"taskyard retry {job}" + "".join(option for cause, option in _MORE.items() if cause in causes)
+        lines.append(f"`taskyard logs {job} --failed` shows what went wrong, and `{retry}` tries again.")
+    for need in view.dependencies if State.SKIPPED in view.counts else ():
+        if need.kind in ("after", "after-each") and need.state in UNSUCCESSFUL:
+            lines.append(f"Tasks were skipped for job {need.job}, which ended as {need.state}. Retry that one.")
+            break
     notify("\n".join(lines))
 
 

@@ -116,7 +116,7 @@ def ask_options() -> list[click.Parameter]:
         ),
         Option("--priority", section=where, metavar="P", help="low, normal, high (-100, 0, 100) or an integer."),
         Option("--queue", section=where, metavar="NAME", shell_complete=queue_names, help="The share to charge it to."),
-        Option("--max-running", section=where, type=int, metavar="N", help="At most N of its tasks at once."),
+        Option("--max-running", "-j", section=where, type=int, metavar="N", help="At most N of its tasks at once."),
         Option("--label", "labels", section=where, help="Only on workers with this label. Repeatable.", **PAIRS),
         Option("--on", section=where, help="Only on this worker. Repeatable.", **_WORKERS),
         Option("--avoid", section=where, help="Not on this worker. Repeatable.", **_WORKERS),

@@ -7,10 +7,7 @@ import zlib
 import click
 
 from taskyard.home import Home
-
-COMMANDS = ("sbatch", "srun", "squeue", "sacct", "scancel", "sinfo", "scontrol", "sacctmgr", "sshare")
-_MARK = ".taskyard"  # by which a `slurm` pool knows that these are not the real ones
-_LONGEST_FIRST_LINE = 127
+from taskyard.model import slurm_programs
 
 
 @click.command("slurm-path")
@@ -25,20 +22,9 @@ def slurm_path() -> None:
     # One folder for each installation, since a job that waits keeps the path.
     folder = home.file("slurm", f"{zlib.crc32(python):08x}")
     os.makedirs(folder, mode=0o700, exist_ok=True)
-    _write(os.path.join(folder, _MARK), b"", 0o600)
-    for name in COMMANDS:
-        program = b'%s\nfrom taskyard.slurm.main import main\n\nmain("%s")\n' % (_head(python), name.encode())
-        _write(os.path.join(folder, name), program, 0o700)
+    for name, content in slurm_programs.files().items():
+        _write(os.path.join(folder, name), content, 0o700 if content else 0o600)
     click.echo(os.fsencode(folder))
-
-
-def _head(python: bytes) -> bytes:
-    """With -E, since the PYTHONPATH and PYTHONHOME of a job are meant for its own Python."""
-    line = b"#!%s -E" % python
-    if len(line) <= _LONGEST_FIRST_LINE and len(python.split()) == 1:
-        return line
-    # The kernel cannot take this path. To Python the second line is a string.
-    return b"#!/bin/sh\n'''exec' '%s' -E \"$0\" \"$@\" #'''" % python.replace(b"'", b"'\"'\"'")
 
 
 def _write(path: str, content: bytes, mode: int) -> None:

@@ -1,6 +1,7 @@
 """`run` and `submit`."""
 
 import os
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -180,6 +181,8 @@ def _doubts(spec: JobSpec) -> Iterator[str]:
     program = spec.command if spec.script is None else []
     if len(program) == 1 and " " in program[0] and not os.path.exists(os.path.join(spec.cwd, *program)):
         yield f"{quoted(spec.command[0])} is taken as the name of one program. For a shell command, use --shell."
+    if {":::", "::::"} & set(program) and os.path.basename(program[0]) != "parallel":
+        yield "what follows ::: is passed on as it is. For one task an item, pipe the items to --each -."
     if spec.each is None and spec.table is None and spec.array is None:
         return
     from taskyard.model.placeholders import compile_job, fills_in_a_script, mark_in, uses_placeholder
@@ -190,6 +193,8 @@ def _doubts(spec: JobSpec) -> Iterator[str]:
         yield f"the command has no placeholder such as {mark}, so its tasks see their item only in $TASKYARD_ITEM"
     if spec.array is None and program and fills_in_a_script(recipe):
         yield f"{spec.command[0]} will read each item as part of its script. With --shell, items are never run as code."
+    if foreign := re.search(r"(?<!\$)\{(#|%|//)\}", spec.shell or " ".join(program)):
+        yield f"{foreign[0]} stays as it is. The placeholders are {{}}, {{.}}, {{/}}, {{/.}} and {{index}}."
     for option, text in (("--cwd", spec.cwd), *(("--env", value) for value in spec.env.values())):
         if unfilled := mark_in(text, spec):
             yield f"{unfilled} is filled in only in the command, and stays as it is in {option}"

@@ -20,7 +20,7 @@ def parse_size(text: str) -> int:
     match = re.fullmatch(rf"{_NUMBER} ?(?:([kmgtp])(?:i?b|i)?|b)", text.strip().lower())
     if match is None:
         raise _unreadable(text, "size", "512M or 4G")
-    size = round(float(match[1]) * 1024 ** _SIZE_UNITS.index(match[2] or "b"))
+    size = round((int if match[1].isdecimal() else float)(match[1]) * 1024 ** _SIZE_UNITS.index(match[2] or "b"))
     if size > MAX_SIZE_BYTES:
         raise BadInput(f"{quoted(text)} is past the limit of {format_size(MAX_SIZE_BYTES)}. Give a smaller size.")
     return int(size)

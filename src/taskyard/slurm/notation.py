@@ -6,12 +6,12 @@ from collections.abc import Iterable
 from itertools import groupby, pairwise
 
 from taskyard.model.errors import BadInput, TooLarge
+from taskyard.model.limits import MAX_MEMBER_INDEX, MAX_SPELLED_OUT
 from taskyard.model.text import quoted
 
 MIB = 1024 * 1024
-MEMBER_DIGITS = 9  # an array's member has the job's id and then its own index, padded to this many digits, as its id
-MAX_ARRAY_SIZE = 10**MEMBER_DIGITS
-_MOST_SPELLED_OUT = 100_000  # indexes or hosts, where they must be listed one by one
+MAX_ARRAY_SIZE = MAX_MEMBER_INDEX + 1
+MEMBER_DIGITS = len(str(MAX_MEMBER_INDEX))  # a member's id is the job's, and then its index padded to this many
 
 
 def count(text: str, option: str, least: int = 1) -> int:
@@ -72,10 +72,10 @@ def array(text: str) -> tuple[list[range], int | None]:
             raise BadInput(f"--array: {quoted(part)} is not a range. Write it like 1-100, 0-98:2%4 or 1,5,9.")
         ranges.append(range(int(match[1]), int(match[2] or match[1]) + 1, int(match[3] or 1)))
         if ranges[-1][-1] >= MAX_ARRAY_SIZE:
-            raise TooLarge(f"--array: {quoted(part)} is past the limit of {MAX_ARRAY_SIZE - 1:,}. Use lower indexes.")
+            raise TooLarge(f"--array: {quoted(part)} is past the limit of {MAX_MEMBER_INDEX:,}. Use lower indexes.")
     ranges.sort(key=lambda part: part.start)
     if any(earlier[-1] >= later.start for earlier, later in pairwise(ranges)):
-        if sum(map(len, ranges)) > _MOST_SPELLED_OUT:
+        if sum(map(len, ranges)) > MAX_SPELLED_OUT:
             raise BadInput(f"--array: the parts of {quoted(text)} overlap. Give ranges that lie apart.")
         ranges = [range(index, index + 1) for index in sorted({index for part in ranges for index in part})]
     return joined(ranges), count(throttle, "array", 0) or None if "%" in text else None
@@ -119,8 +119,8 @@ def selectors(text: str) -> list[str]:
     job, ranges = job_id(text)
     if ranges is None:
         return [str(job)]
-    if sum(map(len, ranges)) > _MOST_SPELLED_OUT:
-        raise TooLarge(f"{quoted(text)} is past the limit of {_MOST_SPELLED_OUT:,} members. Name the whole job.")
+    if sum(map(len, ranges)) > MAX_SPELLED_OUT:
+        raise TooLarge(f"{quoted(text)} is past the limit of {MAX_SPELLED_OUT:,} members. Name the whole job.")
     return [f"{job}.{index}" for part in ranges for index in part]
 
 
@@ -136,8 +136,8 @@ def hosts(text: str) -> list[str]:
         names = [""]
         for at, piece in enumerate(re.split(r"\[([^\[\]]*)\]", name)):
             endings = _numbers(piece) if at % 2 else [piece]
-            if len(found) + len(names) * len(endings) > _MOST_SPELLED_OUT:
-                raise TooLarge(f"{quoted(text)} is past the limit of {_MOST_SPELLED_OUT:,} hosts. Name fewer.")
+            if len(found) + len(names) * len(endings) > MAX_SPELLED_OUT:
+                raise TooLarge(f"{quoted(text)} is past the limit of {MAX_SPELLED_OUT:,} hosts. Name fewer.")
             names = [start + ending for start in names for ending in endings]
         found += names
     return found
@@ -149,7 +149,7 @@ def _numbers(text: str) -> list[str]:
         match = re.fullmatch(r"([0-9]{1,9})(?:-([0-9]{1,9}))?", part)
         if match is None or not (span := range(int(match[1]), int(match[2] or match[1]) + 1)):
             raise BadInput(f"{quoted(part)} is not a range of hosts. Write it like node[01-04,7].")
-        numbers += [f"{number:0{len(match[1])}}" for number in span[: _MOST_SPELLED_OUT + 1 - len(numbers)]]
+        numbers += [f"{number:0{len(match[1])}}" for number in span[: MAX_SPELLED_OUT + 1 - len(numbers)]]
     return numbers
 
 

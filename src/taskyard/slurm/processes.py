@@ -6,6 +6,7 @@ import signal
 import subprocess
 import threading
 import time
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import IO, NoReturn
 
@@ -13,29 +14,33 @@ from taskyard.model.errors import TaskyardError
 from taskyard.model.text import quoted
 from taskyard.slurm import notation, variables
 from taskyard.slurm.options import Given, tell
+from taskyard.slurm.relay import Remote
 
-_PASSED_ON = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
+PASSED_ON = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
 _GRACE_SECONDS = 10.0
 _POLL_SECONDS = 0.02
 Streams = tuple[int, int]  # stdout, stderr
 
 
-def run(command: list[str], environments: list[dict[str, str]], given: Given, open_mode: str | None) -> int:
-    """One process for each environment. Only the first reads the input."""
+def run(command: list[str], environments: list[dict[str, str]], given: Given, remotes: list[Remote]) -> int:
+    """One process for each environment, beside the parts on other nodes. Only the first reads the input."""
     minutes = notation.minutes(given.get("time", "0"))
-    if "chdir" in given:
-        os.chdir(given["chdir"])
-        environments = [each | {"PWD": os.getcwd()} for each in environments]
+    appends = variables.appends(given.get("open-mode", os.environ.get("SLURM_OPEN_MODE")))
     files: dict[str, int] = {}
-    streams = [_streams(given, each, files, variables.appends(open_mode)) for each in environments]
-    program = _program(command[0], environments[0])
+    streams = [_streams(given, each, files, appends) for each in environments]
+    for remote in remotes:
+        remote.await_node()
+    targets = {remote: _streams(remote.shared_files, remote.variables, files, appends) for remote in remotes}
+    program = _program(command[0], environments[0]) if environments else ""
     try:
-        if len(environments) == 1 and not minutes and "label" not in given:
+        if len(environments) == 1 and not (minutes or remotes or "label" in given):
             _become(program, command, environments[0], streams[0])
-        return _Step(given, minutes).run(program, command, environments, streams)
+        step = _Step(given, minutes)
+        step.start(program, command, zip(environments, streams, strict=True), targets)
     except OSError as error:
         tell("srun", f"error: cannot run {quoted(command[0])}: {error.strerror}")
         return error.errno or 1
+    return step.finish()
 
 
 def _program(name: str, environment: dict[str, str]) -> str:
@@ -61,13 +66,22 @@ def _streams(given: Given, environment: dict[str, str], files: dict[str, int], a
     return stdout, opened(given["error"]) if "error" in given else stdout if "output" in given else 2
 
 
+def restore_signals() -> None:
+    """Python ignores these, and a program that takes its place would inherit that."""
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(number, signal.SIG_DFL)
+
+
 def _become(program: str, command: list[str], environment: dict[str, str], streams: Streams) -> NoReturn:
     """With nothing in between, signals and the exit status need no passing on."""
-    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and the command would inherit that
-        signal.signal(number, signal.SIG_DFL)
+    restore_signals()
     os.dup2(streams[0], 1)
     os.dup2(streams[1], 2)
     os.execve(program, command, environment | {"SLURM_TASK_PID": str(os.getpid())})
+
+
+def _status(code: int) -> int:
+    return code if code >= 0 else 128 - code
 
 
 class _Step:
@@ -76,25 +90,37 @@ class _Step:
         self._strict = given.get("kill-on-bad-exit", "0") != "0"
         self._patience_seconds = notation.count(given.get("wait", "0"), "wait", 0) or math.inf
         self._stop_at = time.monotonic() + 60 * (minutes or math.inf)
-        self._live: list[subprocess.Popen[bytes]] = []  # not yet reaped, so their ids are still theirs
+        self._live: list[subprocess.Popen[bytes] | Remote] = []  # not yet reaped, so their ids are still theirs
+        self._ranks: dict[subprocess.Popen[bytes], str] = {}
+        self._caught: list[int] = []
         self._copiers: list[threading.Thread] = []
         self._writing = threading.Lock()
 
-    def run(self, program: str, command: list[str], environments: list[dict[str, str]], streams: list[Streams]) -> int:
-        caught: list[int] = []
-        for number in _PASSED_ON:
-            signal.signal(number, lambda number, _: caught.append(number))
+    def start(
+        self,
+        program: str,
+        command: list[str],
+        tasks: Iterable[tuple[dict[str, str], Streams]],
+        remotes: dict[Remote, Streams],
+    ) -> None:
+        for number in PASSED_ON:
+            signal.signal(number, lambda number, _: self._caught.append(number))
         try:
-            for environment, targets in zip(environments, streams, strict=True):
+            for environment, targets in tasks:
                 self._start(program, command, environment, targets)
+            for remote, targets in remotes.items():
+                remote.start(targets)
+                self._live.append(remote)
         except OSError:
             self._signal(signal.SIGKILL)
             raise
+
+    def finish(self) -> int:
         started, ending = list(self._live), signal.SIGTERM
         while self._live:
             time.sleep(_POLL_SECONDS)
-            while caught:
-                self._signal(caught.pop(0))
+            while self._caught:
+                self._signal(self._caught.pop(0))
             now = time.monotonic()
             for process in [process for process in self._live if process.poll() is not None]:
                 self._live.remove(process)
@@ -106,11 +132,10 @@ class _Step:
                 ending, self._stop_at = signal.SIGKILL, now + _GRACE_SECONDS
         for copier in self._copiers:
             copier.join()
-        statuses = [code if code >= 0 else 128 - code for code in (process.returncode for process in started)]
-        for environment, status in zip(environments, statuses, strict=True):
-            if status:
-                tell("srun", f"error: task {environment['SLURM_PROCID']}: Exited with exit code {status}")
-        return max(statuses)
+        for task, rank in self._ranks.items():
+            if status := _status(task.returncode):
+                tell("srun", f"error: task {rank}: Exited with exit code {status}")
+        return max(_status(process.returncode or 0) for process in started)
 
     def _start(self, program: str, command: list[str], environment: dict[str, str], targets: Streams) -> None:
         stdout, stderr = (subprocess.PIPE, subprocess.PIPE) if self._labels else targets
@@ -124,6 +149,7 @@ class _Step:
             start_new_session=True,
         )
         self._live.append(process)
+        self._ranks[process] = environment["SLURM_PROCID"]
         label = environment["SLURM_PROCID"].rjust(len(str(int(environment["SLURM_NTASKS"]) - 1))) + ": "
         for pipe, target in zip((process.stdout, process.stderr), targets, strict=True):
             if pipe:
@@ -140,4 +166,4 @@ class _Step:
     def _signal(self, number: int) -> None:
         for process in self._live:
             with suppress(ProcessLookupError, PermissionError):
-                os.killpg(process.pid, number)
+                process.send(number) if isinstance(process, Remote) else os.killpg(process.pid, number)

@@ -115,7 +115,7 @@ class Row(msgspec.Struct):
             return _WAITS.get(self.job.reason or "starting", "Resources")
         if self.group.state is State.FAILED and self.attempt and self.attempt.cause is Cause.LAUNCH_FAILED:
             return "JobLaunchFailure"
-        return _REASONS.get(self.group.state, "None")
+        return "OutOfMemory" if self.state == "OUT_OF_MEMORY" else _REASONS.get(self.group.state, "None")
 
     @property
     def restarts(self) -> int:

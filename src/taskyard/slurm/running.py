@@ -18,21 +18,21 @@ _FOR_THE_STEP = ("cpus-per-task", "gpus-per-task", "overcommit", "label", "kill-
 
 def run(given: Given, command: list[str]) -> int:
     client, size = Client(revive=False), size_of(given)
+    if "relative" in given:
+        raise unsupported("--relative outside a job", "Use --nodelist.")
     if size.nodes > 1 and ("pty" in given or given.get("input", "none") != "none"):
         raise unsupported("--pty or --input on several nodes", "Ask for one node.")
     name = given.get("job-name") or printable(os.path.basename(command[0].rstrip("/"))) or "srun"
     spec = submitting.spec_of(client, given, size, name, command)
     spec.rerun = Rerun.NEVER
     if size.nodes > 1:
-        spec.nodes = size.nodes
-        spec.task_env |= {"SLURM_NODEID": "{index}", "SLURM_JOB_NODELIST": "{hosts}", "SLURM_NODELIST": "{hosts}"}
-    if "pty" not in given and (size.tasks > 1 or "label" in given):
+        spec.task_env["SLURM_NODEID"] = "{index}"
+    if "pty" not in given and (size.tasks > 1 or given.keys() & {"label", "gpu-bind"}):
         # A task of Taskyard's is one process, so on each node an `srun` starts the others.
         options = [f"--{each}={given[each]}" if given[each] else f"--{each}" for each in _FOR_THE_STEP if each in given]
-        srun = os.path.join(variables.own_folder(), "srun")
-        spec.command = [srun, f"--ntasks={size.tasks * size.nodes}", "--export=ALL", *options, "--", *spec.command]
+        spec.command = ["srun", f"--ntasks={size.tasks * size.nodes}", "--export=ALL", *options, "--", *spec.command]
     else:
-        spec.task_env |= variables.of_step(0, size.tasks, size.nodes, spec.task_env["SLURM_JOB_NODELIST"])
+        spec.task_env |= variables.of_step(0, [size.tasks] * size.nodes, spec.task_env["SLURM_JOB_NODELIST"])
         spec.task_env |= dict.fromkeys(("SLURM_PROCID", "SLURM_GTIDS"), spec.task_env["SLURM_NODEID"])
         spec.task_env[MARK_VARIABLE] = "1"
         submitting.send_to_files(spec, given, None)

@@ -6,6 +6,8 @@ from taskyard.cli.itemfiles import read_script
 from taskyard.client import BadInput, Client, Job
 from taskyard.client.surroundings import directory
 from taskyard.model.marks import literal
+from taskyard.model.slurm_programs import NODE_PROGRAM
+from taskyard.model.spec import JobSpec
 from taskyard.model.states import Rerun, State
 from taskyard.model.text import printable
 from taskyard.slurm import directives, job_options, notation, submitting, variables
@@ -44,11 +46,8 @@ def sbatch(words: list[str]) -> int:
     given = job_options.merged(written, job_options.from_environment(GRAMMAR, "SBATCH_", _IN_THE_ENVIRONMENT), typed)
     if "ignore-pbs" not in given:
         directives.check_not_foreign(script, source)
-    if (size := size_of(given)).nodes > 1:
-        raise unsupported(
-            f"a script on {size.nodes} nodes (--nodes, --ntasks-per-node)",
-            "Ask for one node, or use `srun --nodes` or `taskyard submit --nodes`.",
-        )
+    if (size := size_of(given)).nodes > 1 and "array" in given:
+        raise unsupported(f"--array with {size.nodes} nodes for each member", "Submit the members one by one.")
     ranges, throttle = notation.array(given["array"]) if "array" in given else ([], None)
     name = given.get("job-name") or printable(os.path.basename(path or ("wrap" if "wrap" in given else "sbatch")))
 
@@ -64,6 +63,8 @@ def sbatch(words: list[str]) -> int:
         spec.array, spec.max_running = notation.array_text(ranges), throttle
         spec.task_env |= variables.of_array(ranges)
     submitting.send_to_files(spec, given, "slurm-%A_%a.out" if ranges else "slurm-%j.out")
+    if size.nodes > 1:
+        _run_on_the_first_node(spec)
     if "test-only" in given:
         GRAMMAR.note_ignored(given)
         return submitting.only_test(client, spec, "sbatch")
@@ -76,6 +77,14 @@ def sbatch(words: list[str]) -> int:
     if "parsable" in given or "quiet" not in given:
         print(job.id if "parsable" in given else f"Submitted batch job {job.id}", flush=True)
     return _final_status(job) if "wait" in given else 0
+
+
+def _run_on_the_first_node(spec: JobSpec) -> None:
+    spec.script = f"#!{NODE_PROGRAM}\n{spec.script}"
+    for option, variable in variables.FILES_TO_EMPTY.items() if spec.truncate else ():
+        if getattr(spec, option) not in (None, "none"):
+            spec.task_env[variable] = getattr(spec, option)
+    spec.truncate = False
 
 
 def _script(wrapped: str | None, others: list[str]) -> tuple[str, str | None]:

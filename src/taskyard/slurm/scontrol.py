@@ -7,6 +7,7 @@ from typing import Any
 
 from taskyard.client import BadInput, Client, TaskyardError
 from taskyard.model.api import Steered
+from taskyard.model.slurm_programs import NODE_PROGRAM
 from taskyard.model.states import UNFINISHED, Rerun, State
 from taskyard.model.text import quoted, to_bytes
 from taskyard.slurm import notation, showing
@@ -114,9 +115,10 @@ def _write_script(client: Client, job: str, more: list[str]) -> None:
     view = client.show(notation.job_id(job)[0], tasks=0)
     if view.spec is None or view.spec.script is None:
         raise TaskyardError(f"job {view.id} has no script that you may read.")
+    script = to_bytes(view.spec.script.removeprefix(f"#!{NODE_PROGRAM}\n"))
     if (path := more[0] if more else f"slurm-{view.id}.sh") == "-":
-        sys.stdout.buffer.write(to_bytes(view.spec.script))
+        sys.stdout.buffer.write(script)
         return
     with open(path, "wb") as file:
-        file.write(to_bytes(view.spec.script))
+        file.write(script)
     print(f"batch script for job {view.id} written to {path}")

@@ -1,12 +1,13 @@
 """How many processes, CPUs, GPUs and megabytes Slurm's options come to, on each node."""
 
 import re
+from collections.abc import Callable, Iterable
 
 import msgspec
 
 from taskyard.model.errors import BadInput
 from taskyard.model.text import quoted
-from taskyard.slurm.notation import count, megabytes
+from taskyard.slurm.notation import count, hosts, megabytes
 from taskyard.slurm.options import Given, listed, unsupported
 
 
@@ -24,18 +25,17 @@ def size_of(given: Given) -> Size:
     def number(name: str, least: int = 1) -> int:
         return count(given[name], name, least) if name in given else 0
 
-    nodes = count(given.get("nodes", "1").partition("-")[0], "nodes")
+    named = len(set(hosts(given.get("nodelist", "")))) or 1
+    nodes = count(given.get("nodes", str(named)).partition("-")[0], "nodes")
     total, per_node = number("ntasks"), number("ntasks-per-node")
     if total and per_node:
         nodes = max(nodes, -(-total // per_node))
     nodes = min(nodes, total or nodes)
     tasks = _shared_out(total, nodes, "ntasks") or per_node
     resources, gpus, gpu_type = _gres(given.get("gres", ""))
-    for name in given.keys() & {"gpus", "gpus-per-node"}:
-        gpu_type, gpus = typed_count(given[name], name)
-    if "gpus" in given:
-        gpu_type, gpus = typed_count(given["gpus"], "gpus")
-        gpus = _shared_out(gpus, nodes, "gpus")
+    for name in (name for name in ("gpus-per-node", "gpus") if name in given):
+        its_type, gpus = typed_count(given[name], name)
+        gpu_type, gpus = its_type or gpu_type, _shared_out(gpus, nodes if name == "gpus" else 1, name)
     if "gpus-per-task" in given:
         its_type, each = typed_count(given["gpus-per-task"], "gpus-per-task")
         tasks = tasks or (each and gpus // each)
@@ -46,6 +46,9 @@ def size_of(given: Given) -> Size:
     for name in sorted(given.keys() & {"cpus-per-gpu", "mem-per-gpu", "ntasks-per-gpu"}) if not gpus else ():
         raise BadInput(f"--{name} is for a job with GPUs. Add --gpus.")
     tasks = tasks or 1
+    gpu_binding(given.get("gpu-bind", "none"))
+    if min(nodes, tasks) > 1 and not given.get("distribution", "block").startswith(("block", "*")):
+        raise unsupported(f"--distribution={quoted(given['distribution'])} over several nodes", "Use block.")
     cpus = (number("cpus-per-task") or 1) * (1 if "overcommit" in given else tasks)
     cpus = max(cpus, number("cpus-per-gpu") * gpus, number("mincpus"))
     factors = {"mem": 1, "mem-per-cpu": cpus, "mem-per-gpu": gpus}
@@ -67,6 +70,20 @@ def typed_count(text: str, option: str) -> tuple[str, int]:
         raise unsupported(f"several types of GPU in --{option}", "Ask for one type.")
     kind, _, number = text.rpartition(":")
     return kind, count(number, option, 0)
+
+
+def gpu_binding(text: str) -> Callable[[int], Iterable[int]] | None:
+    """From a task's number on its node to the positions of the GPUs that it sees. None if each sees all."""
+    kind, _, value = text.removeprefix("verbose,").partition(":")
+    if kind in ("none", "closest", "verbose"):
+        return None
+    if kind == "map_gpu":
+        positions = [count(each, "gpu-bind", 0) for each in value.split(",")]
+        return lambda task: [positions[task % len(positions)]]
+    if kind not in ("single", "per_task"):
+        raise unsupported(f"--gpu-bind={quoted(text)}", "Give single:N, per_task:N, map_gpu:LIST, closest or none.")
+    number = count(value, "gpu-bind")
+    return lambda task: [task // number] if kind == "single" else range(task * number, (task + 1) * number)
 
 
 def _gres(text: str) -> tuple[dict[str, int], int, str]:

@@ -51,7 +51,9 @@ FIELDS: list[Field[Row]] = [
     Field("P partition", "PARTITION", lambda row: row.job.queue),
     Field("T state", "STATE", lambda row: row.state),
     Field("t statecompact", "ST", lambda row: rows.SHORT_STATES[row.state]),
-    Field("r reason", "REASON", lambda row: row.reason),
+    Field("r", "REASON", lambda row: row.reason),
+    # PSI/J reads this field, and fails on a reason that it does not know.
+    Field("reason", "REASON", lambda row: row.reason.replace("OutOfMemory", "NonZeroExitCode")),
     Field("R reasonlist", "NODELIST(REASON)", _where_or_why),
     Field("N nodelist", "NODELIST", lambda row: host_list(row.hosts)),
     Field("B batchhost", "EXEC_HOST", lambda row: row.hosts[0] if row.hosts else "n/a"),

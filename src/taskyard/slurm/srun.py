@@ -11,7 +11,7 @@ GRAMMAR = Grammar(
     "srun",
     "[OPTIONS] COMMAND [ARGUMENTS]",
     supported=job_options.SUPPORTED
-    + "exact i,input= K,kill-on-bad-exit? l,label mpi= overlap pty u,unbuffered W,wait= whole",
+    + "exact i,input= K,kill-on-bad-exit? l,label mpi= overlap pty r,relative= u,unbuffered W,wait= whole",
     ignored=job_options.IGNORED
     + """accel-bind= cpu-bind= cpu_bind= compress? X,disable-status msg-timeout= E,preserve-env quit-on-interrupt
     slurmd-debug= T,threads=""",
@@ -19,7 +19,7 @@ GRAMMAR = Grammar(
         **job_options.REFUSED,
         "bcast? bcast-exclude= send-libs?": "Put the program where the workers see it.",
         "epilog= prolog= task-epilog= task-prolog= multi-prog": "Run a script that does it.",
-        "het-group= I,immediate? Z,no-allocate r,relative= resv-ports? x11?": "Drop the option.",
+        "het-group= I,immediate? Z,no-allocate resv-ports? x11?": "Drop the option.",
         "jobid=": "Put the command in that job's script.",
     },
 )

@@ -42,6 +42,7 @@ def spec_of(client: Client, given: Given, size: Size, name: str, command: list[s
         **_dependencies(client, given.get("dependency", ""), name),
         **places.choose(client, given, size),
         "cpus": size.cpus,
+        "nodes": size.nodes if size.nodes > 1 else None,
         "queue": (queue := _queue(client, listed(given.get("partition")))),
     }
     spec = job_spec(command, options)

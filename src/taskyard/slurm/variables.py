@@ -5,6 +5,7 @@ import re
 import socket
 import sys
 from collections.abc import Mapping
+from itertools import groupby
 
 from taskyard.client import surroundings
 from taskyard.home import account_name
@@ -25,12 +26,13 @@ _AS_GIVEN = {
     **{
         name: name.upper().replace("-", "_")
         for name in (
-            *("cpus-per-task", "cpus-per-gpu", "ntasks-per-node", "ntasks-per-gpu", "hint"),
+            *("cpus-per-task", "cpus-per-gpu", "ntasks-per-node", "ntasks-per-gpu", "hint", "gpu-bind"),
             *("gpus", "gpus-per-node", "gpus-per-task"),
         )
     },
 }
 SOURCE_VARIABLE = "TASKYARD_SCRIPT_SOURCE"  # scripts find their own folder through the Command= of `scontrol`
+FILES_TO_EMPTY = {"output": "TASKYARD_SCRIPT_OUTPUT", "error": "TASKYARD_SCRIPT_ERROR"}  # for `node.py`
 MEMBER_ID = f"{{job}}{{index:{MEMBER_DIGITS}}}"
 
 
@@ -87,7 +89,7 @@ def of_job(given: Given, size: Size, name: str, queue: str) -> dict[str, str]:
         plain[variable] = megabytes(given.get(option, "0"), option) or ""
     marked = {
         **dict.fromkeys(("JOB_ID", "JOBID"), "{job}"),
-        **dict.fromkeys(("JOB_NODELIST", "NODELIST"), "{host}"),
+        **dict.fromkeys(("JOB_NODELIST", "NODELIST"), "{hosts}"),
         "CPUS_ON_NODE": "{cpus}",
         "JOB_GPUS": "{gpus}",
         "RESTART_COUNT": "{restarts}",
@@ -113,13 +115,14 @@ def of_array(ranges: list[range]) -> dict[str, str]:
     }
 
 
-def of_step(step: int, tasks: int, nodes: int, node_list: str) -> dict[str, str]:
-    """`tasks` is for each node."""
+def of_step(step: int, counts: list[int], node_list: str) -> dict[str, str]:
+    """`counts` has the number of tasks on each node."""
+    on_each = ",".join(on_each_node(count, len(list(alike))) for count, alike in groupby(counts))
     values = {
         **dict.fromkeys(("STEP_ID", "STEPID"), step),
-        **dict.fromkeys(("NTASKS", "NPROCS", "STEP_NUM_TASKS"), tasks * nodes),
-        **dict.fromkeys(("TASKS_PER_NODE", "STEP_TASKS_PER_NODE"), on_each_node(tasks, nodes)),
-        "STEP_NUM_NODES": nodes,
+        **dict.fromkeys(("NTASKS", "NPROCS", "STEP_NUM_TASKS"), sum(counts)),
+        **dict.fromkeys(("TASKS_PER_NODE", "STEP_TASKS_PER_NODE"), on_each),
+        **dict.fromkeys(("STEP_NUM_NODES", "NNODES"), len(counts)),
         "STEP_NODELIST": node_list,
     }
     return {f"SLURM_{name}": str(value) for name, value in values.items()}

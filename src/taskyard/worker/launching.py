@@ -8,7 +8,7 @@ from functools import partial
 
 from msgspec import msgpack
 
-from taskyard.model import marks
+from taskyard.model import marks, slurm_programs
 from taskyard.model.recipe import ITEM, SCRIPT_VARIABLE, Recipe
 from taskyard.model.text import from_bytes, printable
 from taskyard.model.units import WHOLE, amount
@@ -16,7 +16,7 @@ from taskyard.model.wire import Peers
 from taskyard.worker.accounts import Account
 from taskyard.worker.keeper_wire import MARKER_VARIABLE, Launch
 from taskyard.worker.options import WorkerOptions
-from taskyard.worker.script import ScriptFile
+from taskyard.worker.script import PREFIX, ScriptFile
 
 _RUNNER = "import sys; sys.path[:] = sys.argv[2:] or sys.path; import taskyard.worker.runner as r; r.main(sys.argv[1])"
 _DEFAULT_PATH = b"/usr/local/bin:/usr/bin:/bin"
@@ -39,6 +39,7 @@ class Launcher:
         self._inherited: dict[bytes, bytes] = {}
         self._set_by_us: dict[bytes, bytes] = {}
         self._folders: list[bytes] = []
+        self._supplied: list[bytes] = []  # folders that go before those, for this attempt
         self.recipe = Recipe(words=[], cwd=b"/", umask=0)
         self.script = ScriptFile()
         self._own = {name: value for name, value in os.environb.items() if name != b"TASKYARD_JOIN"}
@@ -57,12 +58,15 @@ class Launcher:
             self.recipe = self._decode(launch.recipe)
             self._adapt(self.recipe)
             self._inherit(dict(self.recipe.env))
-        if self.recipe.script is not None:
-            try:
+        try:
+            if self.recipe.script is not None:
                 self.script.write(self.recipe.script)
-            except OSError as error:
-                raise LaunchError("cannot write the script to", b"/tmp", error.errno) from None
+            self._supplied = [self.script.add_programs(slurm_programs.files())] if self._lacks_sbatch() else []
+        except OSError as error:
+            raise LaunchError("cannot write the script to", b"/tmp", error.errno) from None
         variables = self._variables(launch)
+        if self._supplied:
+            variables[b"PATH"] = b":".join(self._supplied + self._folders)
         for name in self._set_by_us.keys() - variables.keys():
             os.putenv(name, self._inherited[name]) if name in self._inherited else os.unsetenv(name)
         for name, value in variables.items() - self._set_by_us.items():
@@ -73,6 +77,13 @@ class Launcher:
             os.chdir(self.recipe.cwd)
         except OSError as error:
             raise LaunchError("cannot enter the directory", self.recipe.cwd, error.errno) from None
+
+    def _lacks_sbatch(self) -> bool:
+        """The submitter's folder of Slurm's commands may be out of reach, or be another attempt's and soon gone."""
+        if slurm_programs.JOB_VARIABLE.encode() not in self.recipe.task_variables:
+            return False
+        folder = self._folders[0]
+        return folder.startswith(PREFIX) or not os.access(folder + b"/" + slurm_programs.MARK.encode(), os.R_OK)
 
     def _adapt(self, recipe: Recipe) -> None:
         """Make the command of a runner, and swap in this worker's surroundings if it lacks the submitter's files."""
@@ -176,7 +187,7 @@ class Launcher:
     def _find(self, name: bytes) -> bytes:
         if b"/" in name:
             return name
-        paths = [(folder or b".") + b"/" + name for folder in self._folders]
+        paths = [(folder or b".") + b"/" + name for folder in self._supplied + self._folders]
         for mode in (os.X_OK, os.F_OK):  # one that cannot be run is named in the error
             for path in paths:
                 if os.access(path, mode) and not os.path.isdir(path):

@@ -7,19 +7,31 @@ longer be able to import anything.
 import os
 from contextlib import suppress
 
+PREFIX = b"/tmp/taskyard-"
+
 
 class ScriptFile:
     """In a folder of its own, since Python imports from wherever its script lies."""
 
     def __init__(self) -> None:
-        self.path = b""
+        self.path = self._folder = b""
 
     def write(self, text: bytes) -> None:
-        folder = b"/tmp/taskyard-" + os.urandom(8).hex().encode()
-        os.mkdir(folder, 0o700)
-        self.path = folder + b"/script"
-        with open(self.path, "xb", opener=lambda path, flags: os.open(path, flags, 0o700)) as file:
+        self.path = self._add(b"script", text)
+
+    def add_programs(self, files: dict[str, bytes]) -> bytes:
+        """Returns their folder."""
+        paths = [self._add(b"bin/" + name.encode(), text) for name, text in files.items()]
+        return os.path.dirname(paths[0])
+
+    def _add(self, name: bytes, text: bytes) -> bytes:
+        if not self._folder:
+            os.mkdir(folder := PREFIX + os.urandom(8).hex().encode(), 0o700)
+            self._folder = folder
+        os.makedirs(os.path.dirname(path := self._folder + b"/" + name), 0o700, exist_ok=True)
+        with open(path, "xb", opener=lambda path, flags: os.open(path, flags, 0o700)) as file:
             file.write(text)
+        return path
 
     def command(self, text: bytes) -> list[bytes]:
         """The #! line is read here and not by the kernel, which would refuse on a file system mounted noexec."""
@@ -28,9 +40,9 @@ class ScriptFile:
 
     def delete(self) -> None:
         """With whatever the task has put beside it."""
-        if not self.path:
+        if not self._folder:
             return
-        folder, self.path = os.path.dirname(self.path), b""
+        folder, self._folder, self.path = self._folder, b"", b""
         with suppress(OSError):
             for _, folders, files, descriptor in os.fwalk(folder, topdown=False):
                 for name in [*files, *folders]:

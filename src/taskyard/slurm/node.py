@@ -1,0 +1,95 @@
+"""What each task of a script on several nodes begins as. The first becomes the script; the others run its steps."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+from contextlib import suppress
+from pathlib import Path
+from typing import NoReturn
+
+from taskyard.client import Client
+from taskyard.model.states import State
+from taskyard.slurm import processes, relay, steps
+from taskyard.slurm.variables import FILES_TO_EMPTY
+from taskyard.worker.script import ScriptFile
+
+_OF_THIS_NODE = ("TASKYARD_", "CUDA_VISIBLE_DEVICES", "SLURM_JOB_GPUS", "SLURMD_NODENAME", "HOSTNAME", "PET_NODE_RANK")
+_ASK_SECONDS = 2.0
+
+
+def node(words: list[str]) -> int:
+    if not words:
+        return _run_part()
+    files = [os.environ.pop(name) for name in FILES_TO_EMPTY.values() if name in os.environ]
+    job, attempt, rank = (os.environ[f"TASKYARD_{name}"] for name in ("JOB_ID", "ATTEMPT", "RANK"))
+    folders = os.path.abspath(f".slurm-{job}-{attempt}-{os.environ['MASTER_PORT']}-")
+    if rank == "0":
+        for path in filter(os.path.isfile, files):  # here, or a node that starts late would erase the script's output
+            os.truncate(path, 0)
+        _become_script(words[0], words[1:], folders)
+    (folder := Path(folders + rank)).mkdir(0o700)
+    try:
+        os.chdir(folder)  # so that it stays this folder, whatever others may do to the directory around it
+        _serve(_ending_of(f"{job}.0"))
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+    return 0
+
+
+def _become_script(path: str, arguments: list[str], folders: str) -> NoReturn:
+    text = Path(path).read_bytes().partition(b"\n")[2]
+    Path(path).write_bytes(text)
+    script = ScriptFile()
+    script.path = os.fsencode(path)
+    command = [*map(os.fsdecode, script.command(text)), *arguments]
+    processes.restore_signals()
+    os.execvpe(command[0], command, os.environ | {relay.FOLDERS_VARIABLE: folders})
+
+
+def _ending_of(script_task: str) -> threading.Event:
+    """Signals are meant for the script and its steps, so this process outlasts them all."""
+    caught: set[int] = set()
+    for number in processes.PASSED_ON:
+        signal.signal(number, lambda number, _: caught.add(number))
+    ended, client = threading.Event(), Client(revive=False)
+
+    def watch() -> None:
+        try:
+            while not (progress := client.wait(script_task, _ASK_SECONDS)).finished:
+                if signal.SIGTERM in caught and State.RUNNING not in progress.counts:  # it is to run again
+                    break
+        finally:
+            ended.set()
+
+    threading.Thread(target=watch, daemon=True).start()
+    return ended
+
+
+def _serve(ended: threading.Event) -> None:
+    running: dict[str, subprocess.Popen[bytes]] = {}
+    while not ended.wait(relay.POLL_SECONDS):
+        for name in sorted(os.listdir()):
+            match name.split("."):
+                case [step, "part"]:
+                    with open(name, "rb") as part, open(f"{step}.out", "ab") as out, open(f"{step}.err", "ab") as err:
+                        command = [sys.argv[0]]
+                        running[step] = subprocess.Popen(command, stdin=part, stdout=out, stderr=err, process_group=0)
+                    os.unlink(name)
+                case [step, "signal", number] if step in running:
+                    with suppress(ProcessLookupError, PermissionError):
+                        os.killpg(running[step].pid, int(number))
+                    os.unlink(name)
+        for step in [step for step, process in running.items() if process.poll() is not None]:
+            relay.publish(Path(f"{step}.status"), str(running.pop(step).returncode))
+
+
+def _run_part() -> int:
+    part = relay.Part(**json.load(sys.stdin))
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.chdir(part.directory)
+    part.variables |= {name: value for name, value in os.environ.items() if name.startswith(_OF_THIS_NODE)}
+    return processes.run(part.command, steps.environments(part), part.given, [])

@@ -1,0 +1,55 @@
+"""The guides for one machine, run as they are written."""
+
+import re
+import subprocess
+
+import pytest
+
+from tests.rig import until
+from tests.test_docs import examples, read
+
+pytestmark = pytest.mark.slow
+
+
+def printed_by(rig, script):
+    """Both streams, as on a terminal."""
+    streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    done = subprocess.run(["sh", "-ec", script], cwd=rig.dir, env=rig.env, text=True, timeout=150, **streams)
+    assert done.returncode == 0, done.stdout
+    return done.stdout
+
+
+def test_a_sweep_is_retried_with_more_memory(rig):
+    page = "docs/guides/sweep.md"
+    printed, shown = printed_by(rig, examples(page, "sh")), examples(page, "text").splitlines()
+    assert [line for line in printed.splitlines() if line in shown] == shown, printed
+    assert re.findall(r"^(1\.\d): it used .* past its --mem limit of 100M", printed, re.MULTILINE) == ["1.1", "1.2"]
+    causes = [[attempt.cause for attempt in task.attempts] for task in rig.client.show(1).tasks]
+    assert causes == [["exited"], ["memory-limit", "exited"], ["memory-limit", "exited"]]
+
+
+def test_a_laptop_user_closes_the_terminal_and_comes_back(rig, terminal):
+    page = "docs/guides/laptop.md"
+    first, *later = re.findall(r"^```sh\n(.*?)^```", read(page), re.DOTALL | re.MULTILINE)
+    *preparations, run = first.splitlines()
+    for line in preparations:
+        terminal.run(line)
+    terminal.begin(run)
+    terminal.read_until("started a local server")
+    until(rig.client.jobs)
+    terminal.close()
+    assert rig.client.show(1).ended_at is None
+    printed = printed_by(rig, "".join(later))
+    assert "1.3 (e.gz) failed" in printed
+    *before, mended = examples(page, "text").splitlines()
+    assert [line for line in printed.splitlines() if line.endswith("is whole")] == [*before, *before, mended]
+
+
+def test_habits_from_gnu_parallel_are_pointed_out(rig):
+    assert "--each -" in rig.cli("run", "--dry-run", "--", "gzip", "{}", ":::", "a").stderr
+    assert "{#} stays as it is" in rig.cli("run", "--dry-run", "--each", "-", "--shell", "cp {} {#}", input="a").stderr
+
+
+def test_a_task_that_passed_its_limit_is_told_how_to_get_more(yard):
+    job = yard.submit(["sleep", "600"], time="50ms")
+    assert "`taskyard retry 1 --time DURATION` tries again" in yard.cli("wait", job, status=1).stderr

@@ -1,0 +1,78 @@
+"""Scripts on several nodes, and on workers that lack the submitter's commands."""
+
+import shutil
+
+import pytest
+
+from tests.rig import until
+
+
+@pytest.fixture
+def pair(lab):
+    lab.rig.add_worker("v", "--cpus", 4, "--gpus", "1,2", "--host", "other")
+    return lab
+
+
+def test_a_script_runs_once_and_its_steps_on_every_node(pair):
+    script = """#!/bin/bash
+#SBATCH --nodes=2 --ntasks-per-node=2 --gpus-per-node=2 -o log
+hosts=($(scontrol show hostnames)); export WORD=$'caf\\xe9'; mkdir sub; cd sub
+echo ${hosts[@]} $SLURM_NTASKS $SLURM_TASKS_PER_NODE "$1"
+srun --gpu-bind=single:1 sh -c 'echo $SLURM_PROCID $SLURM_LOCALID $SLURMD_NODENAME $CUDA_VISIBLE_DEVICES' | sort
+srun -N1 -n1 -w ${hosts[1]} sh -c 'echo $TASKYARD_RANK $(basename $(pwd)) $(printf $WORD | wc -c) >&2; exit 3'; echo $?
+srun -n3 -l -o all printenv SLURM_TASKS_PER_NODE; sort all
+srun -N2 -n2 -o own.%t printenv SLURM_NODEID; cat own.0 own.1
+meet='touch at$TASKYARD_RANK; until [ -e at0 -a -e at1 ]; do sleep 0.05; done'
+srun -N1 -n2 sh -c "$meet" & srun -N1 -n2 sh -c "$meet" & wait
+srun -K sh -c '[ $SLURM_PROCID = 0 ] && exit 1; exec sleep 600' 2> /dev/null; echo $?
+srun -N3 true 2>&1 | cut -d, -f1
+"""
+    (pair.dir / "log").write_text("old\n")
+    (pair.dir / "job.sh").write_text(script)
+    job = pair.submit("job.sh", "a b")
+    state, (head, *lines) = job.wait(), pair.rig.lines("log")
+    hosts, gpus = head.split()[:2], {"box": "57", "other": "12"}
+    assert (state, sorted(hosts), head.split()[2:]) == ("succeeded", ["box", "other"], ["4", "2(x2)", "a", "b"]), lines
+    assert lines == [
+        *(f"{rank} {rank % 2} {hosts[rank // 2]} {gpus[hosts[rank // 2]][rank % 2]}" for rank in range(4)),
+        *("1 sub 4", "3", "0: 2,1", "1: 2,1", "2: 2,1", "0", "1", "143", "srun: error: the step asks for 3 nodes"),
+    ]
+    assert not list(pair.dir.glob(".slurm-*"))
+    assert pair.run("scontrol", "write", "batch_script", job, "-").stdout == script
+    assert pair.lines("sacct", "-nPo", "State,NNodes,NodeList") == [f"COMPLETED|2|{','.join(hosts)}"]
+
+
+def test_a_script_on_several_nodes_is_signalled_requeued_and_fails_as_one(pair):
+    script = """#!/bin/bash
+    [ $SLURM_RESTART_COUNT ] && { srun touch again; exit 7; }
+    trap 'srun sh -c "touch saved\\$SLURM_NODEID"; scontrol requeue $SLURM_JOB_ID' USR1
+    srun --overlap sh -c 'touch up$SLURM_NODEID; exec sleep 600' &
+    while :; do sleep 0.1; done
+    """
+    pair.client.config(kill_grace="1h")  # so that a node that waited for KILL would hang the test
+    job = pair.submit("-N2", input=script)
+    until(lambda: len(list(pair.dir.glob("up?"))) == 2)
+    pair.run("scancel", "-b", "-s", "USR1", job)
+    assert job.wait() == "failed"
+    assert pair.lines("sacct", "-nPo", "State,ExitCode") == ["FAILED|7:0"]
+    assert sorted(path.name for path in pair.dir.iterdir()) == [
+        "again",
+        "saved0",
+        "saved1",
+        "slurm-1.out",
+        "up0",
+        "up1",
+    ]
+
+
+def test_a_worker_supplies_the_commands_where_the_submitters_are_out_of_reach(lab):
+    lab.rig.add_worker("apart", "--cpus", 2, "--gpus", "none", "--host", "pod", "--no-shared-files")
+    assert sorted(lab.lines("srun", "-w", "pod", "-n2", "printenv", "SLURM_PROCID")) == ["0", "1"]
+    line = "srun -n1 squeue -h -j $SLURM_JOB_ID -o %N; command -v sbatch"
+    jobs = [lab.submit("-H", "-D", lab.dir, "-w", host, "--wrap", line) for host in ("pod", "box")]
+    shutil.rmtree(lab.folder)
+    for job, host in zip(jobs, ("pod", "box"), strict=True):
+        job.release()
+        state, lines = job.wait(), lab.rig.lines(f"slurm-{job}.out")
+        assert (state, lines[0]) == ("succeeded", host)
+        assert not shutil.which(lines[1])
