@@ -1,6 +1,6 @@
 """Run under `unshare`: hide the real machine's folders, keep the code, and hold the namespaces until stdin ends.
 
-Arguments: the host name, then the lines of /etc/passwd and /etc/group.
+Arguments: the host name, the lines of /etc/passwd and /etc/group, then any other folders to keep, which stay writable.
 """
 
 import ctypes
@@ -29,9 +29,9 @@ def code_folders():
     return [path for path in found if found.isdisjoint(path.parents)]
 
 
-def main(host, passwd, group):
+def main(host, passwd, group, *shared):
     os.umask(0o022)
-    code = {folder: os.open(folder, os.O_PATH) for folder in code_folders()}
+    code = {folder: os.open(folder, os.O_PATH) for folder in (*code_folders(), *map(Path, shared))}
     closed = {above for folder in code for above in folder.parents if not above.stat().st_mode & 0o001}
     hidden = {*closed, *map(Path, ("/tmp", "/var/tmp", "/dev/shm", "/run", "/root", "/home"))}
     for folder in hidden:
@@ -40,7 +40,8 @@ def main(host, passwd, group):
     for folder, descriptor in code.items():
         folder.mkdir(parents=True, exist_ok=True)
         mount(f"/proc/self/fd/{descriptor}", folder, flags=_BIND)
-        mount("none", folder, flags=_BIND | _REMOUNT | _READ_ONLY)
+        if str(folder) not in shared:
+            mount("none", folder, flags=_BIND | _REMOUNT | _READ_ONLY)
     hosts = f"::1 localhost\n127.0.0.1 localhost {host}\n"
     for name, text in (("passwd", passwd), ("group", group), ("hosts", hosts)):
         Path("/run", name).write_text(text)

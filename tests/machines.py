@@ -1,6 +1,7 @@
 """Made-up machines with real Unix accounts. Each has its own network, host name, accounts and folders.
 
-They share only the code, read-only. Nothing of them outlasts their processes, and the real /etc/passwd is untouched.
+They share only the code, read-only, and the folders given as `shared`. Nothing else of them outlasts their processes,
+and the real /etc/passwd is untouched.
 """
 
 import os
@@ -23,17 +24,20 @@ _GROUP = "".join(f"{name}:x:{uid}:\n" for name, uid in UIDS.items()) + f"lab:x:{
 PORT = 7477
 
 
+def need_machines():
+    needs(os.geteuid() == 0 and all(map(shutil.which, ("unshare", "nsenter", "ip"))), "root, util-linux and iproute2")
+
+
 class Machine:
-    def __init__(self, host):
-        needs(
-            os.geteuid() == 0 and all(map(shutil.which, ("unshare", "nsenter", "ip"))), "root, util-linux and iproute2"
-        )
+    def __init__(self, host, shared=()):
+        need_machines()
         self.host, self._spawned = host, []
         script = Path(__file__).with_name("bare_machine.py")
         self._holder = subprocess.Popen(
-            ["unshare", "--mount", "--net", "--uts", sys.executable, "-P", script, host, _PASSWD, _GROUP],
+            ["unshare", "--mount", "--net", "--uts", sys.executable, "-P", script, host, _PASSWD, _GROUP, *shared],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
+            start_new_session=True,  # it must outlast Ctrl-C, or the machine's processes could not be found
         )
         assert self._holder.stdout.readline() == b"ready\n"
         self.pid = self._holder.pid
@@ -67,21 +71,26 @@ class Machine:
                     found.append(process)
         return found
 
-    def close(self):
-        """A traceback in any log fails the test."""
+    def logs(self):
+        paths = [*self.path("/run/logs").iterdir(), *self.path("/home").glob("*/state/*.log")]
+        return "".join(f"--- {self.host}: {path.name}\n{path.read_text(errors='replace')}" for path in paths)
 
+    def switch_off(self):
         def none_left():
             for process in (left := self.processes()):
                 with suppress(psutil.NoSuchProcess):
                     process.kill()
             return not left
 
-        paths = [*self.path("/run/logs").iterdir(), *self.path("/home").glob("*/state/*.log")]
-        logs = "".join(f"--- {self.host}: {path.name}\n{path.read_text(errors='replace')}" for path in paths)
         until(none_left, f"the processes of {self.host} to die")
         for process in [*self._spawned, self._holder]:
             with process:
                 process.kill()
+
+    def close(self):
+        """A traceback in any log fails the test."""
+        logs = self.logs()
+        self.switch_off()
         print(logs)
         assert "Traceback" not in logs
 

@@ -57,6 +57,10 @@ class PostgreSQL:
             cursor = db.execute(query)
             return cursor.fetchall() if cursor.description else None
 
+    def run(self, program, url, *arguments):
+        """The output of one of its client programs."""
+        return subprocess.run([self._programs / program, *arguments, url], check=True, stdout=subprocess.PIPE).stdout
+
     def new_database(self, options=""):
         """Its URL."""
         name = f"yard{next(self._numbers)}"
