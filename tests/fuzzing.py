@@ -1,4 +1,5 @@
-"""What the fuzz tests share. They are seeded and brief; TASKYARD_TEST_EXAMPLES=50 makes each 50 times as long, and random."""
+"""What the fuzz tests share. They are seeded and brief. TASKYARD_TEST_EXAMPLES=50 makes them random, and 50 times
+as long."""
 
 import os
 from contextlib import contextmanager
@@ -8,7 +9,25 @@ from hypothesis import strategies as st
 
 from taskyard.model.errors import BadInput
 
-ODD = ["", " ", "0", "-1", "0.0004", "1e9", "1e15", "1e999", "9" * 25, "9" * 5000, "nan", "²", "٣", "\0", "\x1b", '"', "\\"]
+ODD = [
+    "",
+    " ",
+    "0",
+    "-1",
+    "0.0004",
+    "1e9",
+    "1e15",
+    "1e999",
+    "9" * 25,
+    "9" * 5000,
+    "nan",
+    "²",
+    "٣",
+    "\0",
+    "\x1b",
+    '"',
+    "\\",
+]
 
 
 def examples(count):

@@ -37,7 +37,9 @@ def damaged(draw, text):
     return "".join(pieces)
 
 
-SCRIPT = joined(*"{}./$'\"\\`()#\n x\0\udcff\ud800", "{}", "{x}", "{{x}}", "{index}", "{job}", "$((", "<<A", "A", most=12)
+SCRIPT = joined(
+    *"{}./$'\"\\`()#\n x\0\udcff\ud800", "{}", "{x}", "{{x}}", "{index}", "{job}", "$((", "<<A", "A", most=12
+)
 ITEMS = st.lists(joined(*"1./ \n'\0\udcff", most=3), min_size=1, max_size=2)
 TASKS = st.one_of(
     st.fixed_dictionaries({"each": ITEMS}, optional={"placeholder": SCRIPT}),
@@ -54,7 +56,9 @@ def test_placeholders(command, tasks):
         assert all(line.isprintable() for line in command_lines(job))
 
 
-VALUE = joined(*ODD, *"12:,-_[]%=@'#\udcff", "G", "gpu", "afterok", "USR1", "B:", "999999999", "%j", "%9a", "ALL", most=5)
+VALUE = joined(
+    *ODD, *"12:,-_[]%=@'#\udcff", "G", "gpu", "afterok", "USR1", "B:", "999999999", "%j", "%9a", "ALL", most=5
+)
 DIRECTIVE = st.one_of(
     st.builds("--{}={}".format, st.sampled_from(GRAMMAR.supported), VALUE | st.sampled_from(["1", "2", "999999999"])),
     st.builds("-{} {}".format, st.sampled_from(sorted(GRAMMAR.names)), VALUE),

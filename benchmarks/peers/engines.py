@@ -96,7 +96,7 @@ def hyperqueue(slots: int, folder: str) -> Iterator[Ways]:
             job.program(command, stdout=None, stderr=None)
         return count * client.wait_for_jobs([client.submit(job)], raise_on_error=False)
 
-    with LocalCluster(Path(folder), WorkerConfig(cores=slots)) as cluster:
+    with LocalCluster(folder, WorkerConfig(cores=slots)) as cluster:
         client = cluster.client()
         yield Ways(commands=commands)
 

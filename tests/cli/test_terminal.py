@@ -3,7 +3,6 @@
 import re
 
 import click
-import pytest
 from click.testing import CliRunner
 
 from taskyard.cli.main import taskyard

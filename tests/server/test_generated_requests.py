@@ -24,9 +24,13 @@ from tests.server.plain_http import ask
 # The file calls these mere strings, and nearly all random ones are refused at the door.
 IN_PATHS = {"id": ["1", "1.2", "2", "3", "4", "last"], "blob": ["0" * 64], "name": ["w"], "token": ["a"]}
 IN_PATHS["ids"] = [*IN_PATHS["id"], "1-9", "all"]
-TEXTS = st.sampled_from(["1", "2.0", "1-3", "last", "4G", "1024P", "1ms", "99w", "USR1", "a", "default", "/{}", "\udcff"])
+TEXTS = st.sampled_from(
+    ["1", "2.0", "1-3", "last", "4G", "1024P", "1ms", "99w", "USR1", "a", "default", "/{}", "\udcff"]
+)
 NUMBERS = st.sampled_from([0, 1, 2, 10**4, 10**9, 2**31, 2**63, 10**400])
-KEYS = st.sampled_from([*SETTINGS, *(f"queues.a.{key}" for key in QUEUE_SETTINGS), *(f"pools.a.{k}" for k in POOL_SETTINGS)])
+KEYS = st.sampled_from(
+    [*SETTINGS, *(f"queues.a.{key}" for key in QUEUE_SETTINGS), *(f"pools.a.{k}" for k in POOL_SETTINGS)]
+)
 
 
 def _likelier(draw, value):

@@ -22,16 +22,14 @@ class Option(click.Option):
         self.section = section
 
 
-class Bounded(click.ParamType):
+class Bounded(click.types.IntParamType):
     """A whole number from 0. Click's own range would write itself into the help as a formula."""
-
-    name = "whole number"
 
     def __init__(self, most: int) -> None:
         self._most = most
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> int:
-        if not 0 <= (number := int(click.INT.convert(value, param, ctx))) <= self._most:
+        if not 0 <= (number := super().convert(value, param, ctx)) <= self._most:
             self.fail(f"{number} is out of range. Give a number from 0 to {self._most}.", param, ctx)
         return number
 

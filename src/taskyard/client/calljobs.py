@@ -83,7 +83,7 @@ class CallJob(ABC):
         self.stream = Stream(create, self._on_results, self._end)
         self._is_sealed = self._is_aborted = self.has_ended = False
 
-    def add(self, items: list[bytes], *needs: Needs) -> int:
+    def add(self, items: list[bytes], *needs: Needs, wake: bool = True) -> int:
         """With the session's lock held. Returns the first one's position.
 
         The calls go in last and in one step, so an interrupt leaves them either whole or absent.
@@ -101,7 +101,7 @@ class CallJob(ABC):
                 )
                 chunk.needs.blobs |= each.blobs
                 chunk.needs.lasting |= each.lasting
-        if not chunk.items:
+        if wake and not chunk.items:
             self.session.changed.notify_all()
         chunk.items += items
         return first
@@ -203,8 +203,16 @@ class Futures(CallJob):
     def submit(self, item: bytes, *needs: Needs) -> Future[Any]:
         future: Future[Any] = Future(self)
         with self.session.changed:
-            future._position = position = self.add([item], *needs)
-            self._pending[position] = future
+            is_alone = not self._pending and self.session.is_quiet(self.stream)
+            try:
+                future._position = position = self.add([item], *needs, wake=not is_alone)
+                self._pending[position] = future
+                if is_alone:
+                    self.session.send_now(self.stream)
+            except BaseException:  # such as Ctrl-C in the middle of a message
+                if is_alone:
+                    self.session.start_over()
+                raise
         return future
 
     def withdraw(self, position: int, *, force: bool) -> bool:

@@ -1,7 +1,6 @@
 """One process's WebSocket to the server. It sends calls, takes in results, and comes back after a restart."""
 
 import os
-import socket
 import threading
 import time
 from collections import deque
@@ -9,16 +8,15 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from operator import attrgetter
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING
 
 from msgspec import msgpack
 from websockets.exceptions import WebSocketException
-from websockets.sync.client import ClientConnection, unix_connect
 
-from taskyard import blobs, presence, tls
+from taskyard import blobs, presence
 from taskyard.client import packing
 from taskyard.client.packing import Needs
-from taskyard.dialling import dial
+from taskyard.client.websocket import WebSocket
 from taskyard.model import calls as wire
 from taskyard.model.endpoint import Endpoint
 from taskyard.model.errors import NotFound, TaskyardError, Unavailable
@@ -28,6 +26,7 @@ if TYPE_CHECKING:
     from taskyard.client.client import Client
 
 _APPEND_BYTES = 4 * 1024 * 1024
+_SMALL_BYTES = 16 * 1024
 _ACKNOWLEDGE_SECONDS = 0.05
 _BROKEN = (OSError, WebSocketException, Unavailable)
 _decode = msgpack.Decoder(wire.ToClient).decode
@@ -74,6 +73,7 @@ class Stream:
         self.is_attached = self.wants_close = self.close_sent = self.is_over = False
         self.error: BaseException | None = None
         self.ended = threading.Event()
+        self.ended._cond.__class__ = Condition  # type: ignore[attr-defined]  # the session's thread sets it
 
     @property
     def size(self) -> int:
@@ -115,7 +115,7 @@ class Session:
         self.changed = Condition(threading.Lock())
         self._streams: dict[Stream, None] = {}
         self._by_job: dict[int, Stream] = {}
-        self._link: ClientConnection | None = None
+        self._link: WebSocket | None = None
         self._is_running = False
 
     def open(self, stream: Stream) -> None:
@@ -160,16 +160,9 @@ class Session:
                 time.sleep(0.05)
 
     def _converse(self) -> None:
-        with unix_connect(
-            sock=dial(self.client.endpoint),
-            uri=f"ws://taskyard{SESSION_PATH}",
-            additional_headers=self.client.endpoint.headers(),
-            max_size=None,
-            ping_interval=None,
-            compression=None,
-            close_timeout=1,
-            proxy=None,
-        ) as link:
+        link = WebSocket(self.client.endpoint, SESSION_PATH)
+        receiver = SessionThread(target=self._receive, args=[link], name="taskyard-receive", daemon=True)
+        with link.socket:
             with self.changed:
                 self._link = link
                 for stream in self._streams:
@@ -179,7 +172,7 @@ class Session:
                         stream.unsent.appendleft(stream.in_flight)
                     stream.in_flight, stream.delivered = None, 0
                     stream.kept_by_server = set()  # this may be a standby that lacks the leader's files
-            SessionThread(target=self._receive, args=[link], name="taskyard-receive", daemon=True).start()
+            receiver.start()
             try:
                 while streams := self._await_work(link):
                     for stream in streams:
@@ -190,10 +183,35 @@ class Session:
                         except Exception as error:  # or its futures would wait for ever
                             self._end(stream, error)
             finally:
+                link.hang_up()
                 with self.changed:
                     self._link = None
+                receiver.join()
 
-    def _await_work(self, link: ClientConnection) -> list[Stream]:
+    def is_quiet(self, stream: Stream) -> bool:
+        """With the lock held. Whether nothing is on its way, so that a small message cannot block its sender."""
+        return self._link is not None and stream.is_attached and all(each.is_saved for each in self._streams)
+
+    def send_now(self, stream: Stream) -> None:
+        """With the lock held, for the one call that was added while all was quiet. It saves waking a thread."""
+        chunk, link = stream.unsent[0], self._link
+        is_simple = chunk.size_bytes < _SMALL_BYTES and chunk.needs.blobs.keys() <= stream.kept_by_server
+        if not (link and stream.job and is_simple):
+            self.changed.notify_all()
+            return
+        stream.in_flight = chunk  # before it leaves `unsent`: after an interrupt in between, it is merely sent twice
+        stream.take_chunk()
+        try:
+            link.send(_append(stream.job, chunk))
+        except OSError:
+            self.start_over()
+
+    def start_over(self) -> None:
+        """With the lock held. A new link resends all that was not acknowledged."""
+        if self._link:
+            self._link.hang_up()
+
+    def _await_work(self, link: WebSocket) -> list[Stream]:
         """Empty once the link is of no more use. Acknowledgements wait a moment, to share a commit with more calls."""
         with self.changed:
             waited = False
@@ -204,7 +222,7 @@ class Session:
                 waited = not self.changed.wait(_ACKNOWLEDGE_SECONDS if owing else None)
         return []
 
-    def _serve(self, link: ClientConnection, stream: Stream) -> None:
+    def _serve(self, link: WebSocket, stream: Stream) -> None:
         if stream.job is None:
             try:
                 stream.job = stream.create()
@@ -229,22 +247,20 @@ class Session:
         if chunk:
             for name in chunk.needs.blobs.keys() - stream.kept_by_server:
                 blobs.upload(self.client.endpoint, name, chunk.needs.blobs[name])
-            link.send(
-                msgpack.encode(wire.Append(job, chunk.start, chunk.items, [*chunk.needs.blobs], [*chunk.needs.lasting]))
-            )
+            link.send(_append(job, chunk))
         if close:
             link.send(msgpack.encode(wire.Close(job)))
 
-    def _receive(self, link: ClientConnection) -> None:
+    def _receive(self, link: WebSocket) -> None:
         try:
             with suppress(*_BROKEN):
-                while True:
-                    message = _decode(_next_frame(link))
+                for message in map(_decode, link.messages()):
                     if stream := self._by_job.get(message.job):
                         self._take(stream, message)
         finally:
+            link.hang_up()
             with self.changed:
-                self._link = None if self._link is link else self._link
+                self._link = None
                 self.changed.notify_all()
 
     def _take(self, stream: Stream, message: wire.ToClient) -> None:
@@ -278,15 +294,8 @@ class Session:
         stream.ended.set()
 
 
-def _next_frame(link: ClientConnection) -> bytes:
-    """The library waits for the socket by itself, and would do so for ever on a server that is frozen."""
-    is_tls = isinstance(link.socket, tls.Link)
-    while True:
-        try:
-            return link.recv(tls.QUIET_SECONDS if is_tls else None, decode=False)
-        except TimeoutError:
-            if not link.ping().wait(tls.QUIET_SECONDS / 4) and cast(tls.Link, link.socket).is_replaced():
-                link.socket.shutdown(socket.SHUT_RDWR)
+def _append(job: int, chunk: Chunk) -> bytes:
+    return msgpack.encode(wire.Append(job, chunk.start, chunk.items, [*chunk.needs.blobs], [*chunk.needs.lasting]))
 
 
 def _has_work(stream: Stream) -> bool:

@@ -2,11 +2,10 @@
 
 import asyncio
 import logging
-from contextlib import suppress
 from functools import partial
 
 import msgspec
-from starlette.websockets import WebSocket, WebSocketDisconnect
+from starlette.websockets import WebSocket
 
 from taskyard.core import attempts, membership
 from taskyard.core.ledger import Worker
@@ -17,6 +16,7 @@ from taskyard.model.protocol import PROTOCOL, PROTOCOL_HEADER, mismatch
 from taskyard.model.records import Belonging, Plan
 from taskyard.model.resources import check_name
 from taskyard.server.blob_access import is_result
+from taskyard.server.channel import accepted
 from taskyard.server.routing import Server
 from taskyard.store.output import Arrival
 
@@ -28,18 +28,17 @@ class Link:
     def __init__(self, server: Server, socket: WebSocket, caller: Caller) -> None:
         self._caller = caller
         self._server, self._loop, self._socket = server, server.loop, socket
-        self._outbox: asyncio.Queue[wire.Order | wire.Refusal | None] = asyncio.Queue()
         self._name = ""
+        self._early: list[bytes] | None = None  # what has followed its Hello, while that waits for a turn
         self._reports: list[wire.Report] = []  # that wait for a turn
         self._credential = (0, 0), ""  # of the job that was assigned last, by its id and revivals
 
     def send(self, message: wire.Order) -> None:
-        if type(message) is wire.Assign:
-            plan = self._loop.yard.jobs[message.job].plan
-            if self._credential[0] != (key := (plan.id, plan.revivals)):
-                self._credential = key, self._credential_for(plan)
+        if type(message) is wire.Assign and (job := self._loop.yard.jobs.get(message.job)):
+            if self._credential[0] != (key := (job.id, job.plan.revivals)):
+                self._credential = key, self._credential_for(job.plan)
             message.credential = self._credential[1]
-        self._outbox.put_nowait(message)
+        self._channel.put(message)
 
     def _credential_for(self, plan: Plan) -> str:
         """Another user's task may not be able to open the socket, so it is told the other way in."""
@@ -47,81 +46,69 @@ class Link:
         return secret if plan.user == self._server.owner else self._server.access.join_string(secret)
 
     def close(self) -> None:
-        self._outbox.put_nowait(None)
+        self._channel.close()
+
+    def _refuse(self, refusal: wire.Refusal) -> None:
+        self._channel.close(msgspec.json.encode(refusal))
 
     async def serve(self) -> None:
-        await self._socket.accept()
-        theirs = self._socket.headers.get(PROTOCOL_HEADER, "none")
-        if theirs != str(PROTOCOL):
-            self._outbox.put_nowait(wire.Refusal(mismatch(theirs, "worker"), protocol_differs=True))
-            await self._write()
+        async with accepted(self._socket, self._take) as self._channel:
+            if (theirs := self._socket.headers.get(PROTOCOL_HEADER, "none")) != str(PROTOCOL):
+                self._refuse(wire.Refusal(mismatch(theirs, "worker"), protocol_differs=True))
+            try:
+                await self._channel.ended
+            finally:
+                self._loop.post_from_worker(self._leave)
+
+    def _take(self, data: bytes) -> None:
+        if self._early is not None:
+            self._early.append(data)
             return
-        reader = asyncio.create_task(self._read())
         try:
-            await self._write()
-        finally:
-            reader.cancel()
-            self._loop.post_from_worker(self._leave)
-
-    async def _write(self) -> None:
-        with suppress(WebSocketDisconnect, RuntimeError, OSError):
-            while (message := await self._outbox.get()) is not None:
-                if isinstance(message, wire.Refusal):
-                    await self._socket.send_text(msgspec.json.encode(message).decode())
-                    break
-                await self._socket.send_bytes(msgspec.msgpack.encode(message))
-            await self._socket.close()
-
-    async def _read(self) -> None:
-        try:
-            while (frame := await self._socket.receive())["type"] == "websocket.receive":
-                message = _decode(frame.get("bytes") or b"")
-                if isinstance(message, wire.Report):
-                    self._queue(message)
-                elif isinstance(message, wire.Hello) and not self._name:
-                    await self._greet(message)
-                elif isinstance(message, wire.WantInput):
-                    self._loop.post_from_worker(partial(self._want_input, message))
+            message = _decode(data)
         except msgspec.DecodeError as error:
-            self._outbox.put_nowait(wire.Refusal(f"the server cannot read this worker's message: {error}"))
-        finally:
-            self.close()
-
-    async def _greet(self, hello: wire.Hello) -> None:
-        store_id = self._loop.store.id
-        if hello.store_id not in (None, store_id):
-            # Its attempts have ids that mean something else here. It drops them, and comes again.
-            self.send(self._welcome())
+            self._refuse(wire.Refusal(f"the server cannot read this worker's message: {error}"))
             return
-        refusal = await self._try_to_join(hello)
-        if refusal:
-            log.warning("refused a worker: %s", refusal)
-            self._outbox.put_nowait(wire.Refusal(refusal))
+        if isinstance(message, wire.Report):
+            self._queue(message)
+        elif isinstance(message, wire.WantInput):
+            self._loop.post_from_worker(partial(self._want_input, message))
+        elif message.store_id not in (None, self._loop.store.id):
+            self.send(self._welcome())  # its attempts have ids that mean something else here, so it drops them
+        elif not self._name:
+            self._early = []
+            self._loop.ask(partial(self._join, message)).add_done_callback(self._after_joining)
 
     def _welcome(self, notice: str = "") -> wire.Welcome:
         store, access = self._loop.store, self._server.access
         return wire.Welcome(store.id, store.epoch, access.addresses() if access.other_addresses() else [], notice)
 
-    async def _try_to_join(self, hello: wire.Hello) -> str | None:
-        def join() -> str | None:
-            yard = self._loop.yard
-            try:
-                name = check_name(hello.offer.name, "worker")
-                belonging = self._belonging(hello)
-                membership.join(yard, hello, self._welcome(self._notice(belonging)), belonging)
-            except TaskyardError as refusal:
-                return str(refusal)
-            if earlier := self._loop.links.get(name):
-                earlier.close()
-            self._name, self._loop.links[name] = name, self
-            log.info("worker %s attached from %s", name, hello.offer.host)
+    def _join(self, hello: wire.Hello) -> str | None:
+        """Returns why it may not."""
+        if self._channel.ended.done():  # its leaving may have had its turn already
             return None
-
         try:
-            return await self._loop.apply(join)
-        except TaskyardError:  # the commit failed, which is no reason for the worker to give up
+            name = check_name(hello.offer.name, "worker")
+            belonging = self._belonging(hello)
+            membership.join(self._loop.yard, hello, self._welcome(self._notice(belonging)), belonging)
+        except TaskyardError as refusal:
+            return str(refusal)
+        if earlier := self._loop.links.get(name):
+            earlier.close()
+        self._name, self._loop.links[name] = name, self
+        log.info("worker %s attached from %s", name, hello.offer.host)
+        return None
+
+    def _after_joining(self, outcome: asyncio.Future[str | None]) -> None:
+        if outcome.exception():  # the commit failed, which is no reason for the worker to give up
             self.close()
-            return None
+        elif refusal := outcome.result():
+            log.warning("refused a worker: %s", refusal)
+            self._refuse(wire.Refusal(refusal))
+        elif self._name:
+            early, self._early = self._early or [], None
+            for data in early:
+                self._take(data)
 
     def _belonging(self, hello: wire.Hello) -> Belonging:
         caller, name = self._caller, hello.offer.name

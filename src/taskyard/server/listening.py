@@ -96,6 +96,7 @@ class Visit:
     """One connection. Each of its requests finds this in `state["visit"]`."""
 
     def __init__(self, transport: asyncio.Transport, on_admission: Callable[[], None]) -> None:
+        self.transport = transport
         self.hang_up, self.read_on = transport.abort, transport.resume_reading
         self.is_local = transport.get_extra_info("socket").family == socket.AF_UNIX
         self.is_known = self.is_local  # its latest request has been let in

@@ -77,10 +77,14 @@ class CommitLoop:
         It may refuse only before it changes anything. While it runs, all that is not in the core's memory or in
         `batch` can be read from the store.
         """
+        return await self.ask(handler)
+
+    def ask(self, handler: Callable[[], T]) -> asyncio.Future[T]:
+        """`apply`, for a caller that is no coroutine."""
         answer: asyncio.Future[T] = asyncio.get_running_loop().create_future()
         self._inbox.add((handler, answer))
         self._woken.set()
-        return await answer
+        return answer
 
     def is_unfinished(self, job_id: int) -> bool:
         job = self.yard.jobs.get(job_id)
@@ -130,13 +134,16 @@ class CommitLoop:
             outcomes = [_outcome(handler) for handler, _ in events]
             effects = stepping.step(self.yard)
             batch.changes = effects.changes
-            if batch != _NOTHING:
+            began = time.monotonic()
+            if has_news := batch != _NOTHING:
                 await self._save(batch, effects)
                 self.problem = None
+            seconds = time.monotonic() - began
+            self._speak(batch, effects)
+            if has_news:
+                self.on_commit(batch, effects, seconds)
         except Exception as error:
             outcomes = [self._start_again(error)] * len(events)
-        else:
-            self._speak(batch, effects)
         for (_, answer), outcome in zip(events, outcomes, strict=True):
             if answer is not None and not answer.done():
                 (answer.set_exception if isinstance(outcome, TaskyardError) else answer.set_result)(outcome)
@@ -145,12 +152,10 @@ class CommitLoop:
 
     async def _save(self, batch: Batch, effects: Effects) -> None:
         """Going to the writer's thread and back takes as long as a small commit on a quick disk, so that one stays."""
-        began = time.monotonic()
         if self._is_store_quick and _is_small(batch, effects):
             self._commit(batch, effects)
         else:
             await asyncio.get_running_loop().run_in_executor(self._writer, self._commit, batch, effects)
-        self.on_commit(batch, effects, time.monotonic() - began)
 
     def _commit(self, batch: Batch, effects: Effects) -> None:
         """The core does not change meanwhile."""

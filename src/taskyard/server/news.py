@@ -1,7 +1,7 @@
 """Lets a request wait until something about a job has been committed."""
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from enum import Flag, auto
 
@@ -16,30 +16,13 @@ class Topic(Flag):
     INPUT = auto()  # its task has taken some
 
 
-class ResultFeed:
-    """Holds one commit's results at most, so that a slow client costs no memory."""
-
-    def __init__(self) -> None:
-        self.has_gap = True  # some results can be had only from the store
-        self._results: list[Results] = []
-        self._arrived = asyncio.Event()
-
-    def put(self, results: list[Results]) -> None:
-        self.has_gap |= bool(self._results) or not results
-        self._results = [] if self.has_gap else results
-        self._arrived.set()
-
-    async def take(self) -> list[Results]:
-        await self._arrived.wait()
-        self._arrived.clear()
-        results, self._results = self._results, []
-        return results
+ResultListener = Callable[[list[Results]], None]  # given none, it must look in the store
 
 
 class News:
     def __init__(self) -> None:
         self._watchers: dict[int, dict[asyncio.Event, Topic]] = {}
-        self._feeds: dict[int, set[ResultFeed]] = {}
+        self._listeners: dict[int, set[ResultListener]] = {}
         self._interrupted: set[asyncio.Event] = set()
         self.closed = False
 
@@ -63,24 +46,23 @@ class News:
                 event.set()
 
     @contextmanager
-    def listening(self, job: int) -> Iterator[ResultFeed]:
-        feed = ResultFeed()
-        self._feeds.setdefault(job, set()).add(feed)
+    def listening(self, job: int, listener: ResultListener) -> Iterator[None]:
+        self._listeners.setdefault(job, set()).add(listener)
         try:
-            yield feed
+            yield
         finally:
-            self._feeds[job].remove(feed)
-            if not self._feeds[job]:
-                del self._feeds[job]
+            self._listeners[job].remove(listener)
+            if not self._listeners[job]:
+                del self._listeners[job]
 
     def publish_results(self, job: int, results: list[Results]) -> None:
+        for listener in self._listeners.get(job, ()):
+            listener(results)
         self.publish(job, Topic.RESULTS)
-        for feed in self._feeds.get(job, ()):
-            feed.put(results)
 
     def lose_results(self) -> None:
         """After a commit that failed, and may be on disk all the same."""
-        for job in self._feeds:
+        for job in self._listeners:
             self.publish_results(job, [])
 
     def interrupt(self) -> None:

@@ -11,7 +11,6 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from taskyard.home import Home, short_address
-from taskyard.model.wire import MAX_REPORT_BYTES
 from taskyard.server.listening import GuardedProtocol
 
 _HANG_UP_SECONDS = 2  # how long requests in progress may hold up the end of the server
@@ -33,8 +32,7 @@ async def start(app: ASGIApp, listener: socket.socket) -> uvicorn.Server:
     config = uvicorn.Config(
         app,
         http=GuardedProtocol,
-        ws="websockets-sansio",
-        ws_max_size=MAX_REPORT_BYTES,
+        ws="websockets-sansio",  # for the handshake alone: see `Channel`
         ws_ping_interval=None,  # workers send heartbeats of their own
         ws_per_message_deflate=False,
         lifespan="off",

@@ -1,8 +1,6 @@
 """The server's end of an executor's WebSocket, and what happens to its jobs when that stays away."""
 
 import asyncio
-from collections.abc import Coroutine
-from contextlib import suppress
 from functools import partial
 
 from msgspec import DecodeError, msgpack
@@ -15,12 +13,13 @@ from taskyard.model.access import Caller
 from taskyard.model.errors import TaskyardError, Unavailable
 from taskyard.model.protocol import PROTOCOL, PROTOCOL_HEADER
 from taskyard.server.blob_access import BlobAccess
+from taskyard.server.channel import accepted
+from taskyard.server.delivery import Delivery
 from taskyard.server.loop import CommitLoop
 from taskyard.server.visibility import not_yours
 from taskyard.store import values
 
 _decode = msgpack.Decoder(wire.FromClient).decode
-_HANG_UP = (WebSocketDisconnect, RuntimeError, OSError, Unavailable, DecodeError)
 
 
 class Leases:
@@ -67,22 +66,23 @@ class Session:
     def __init__(self, loop: CommitLoop, leases: Leases, blobs: BlobAccess, socket: WebSocket, caller: Caller) -> None:
         self._blobs, self._caller = blobs, caller
         self._loop, self._leases, self._socket = loop, leases, socket
-        self._pumps: dict[int, asyncio.Task[None] | None] = {}
+        self._deliveries: dict[int, asyncio.Task[None] | None] = {}
 
     async def serve(self) -> None:
         if self._socket.headers.get(PROTOCOL_HEADER) != str(PROTOCOL):
             await self._socket.close()  # the client then asks over HTTP, and is told both versions
             return
-        await self._socket.accept()
         try:
-            async with asyncio.TaskGroup() as self._tasks:
-                while True:
-                    self._take(_decode(await self._socket.receive_bytes()))
-        except* (*_HANG_UP, KeyError):
-            with suppress(*_HANG_UP):
-                await self._socket.close()
+            async with (
+                accepted(self._socket, lambda data: self._take(_decode(data))) as self._channel,
+                asyncio.TaskGroup() as self._tasks,
+            ):
+                await self._channel.ended
+                raise WebSocketDisconnect  # which ends the deliveries
+        except* (WebSocketDisconnect, OSError, Unavailable, DecodeError):
+            pass
         finally:
-            for job in self._pumps:
+            for job in self._deliveries:
                 self._leases.give_up(job)
 
     def _take(self, message: wire.FromClient) -> None:
@@ -91,44 +91,34 @@ class Session:
             self._turn_away(message, job)
             return
         match message:
-            case wire.Attach() if message.job not in self._pumps:
+            case wire.Attach() if message.job not in self._deliveries:
                 self._leases.take(message.job)
-                self._pumps[message.job] = None
+                self._deliveries[message.job] = None
                 if not (job and job.plan.accepting):
-                    self._later(self._send(wire.Closed(message.job, _given_up(message.job))))
+                    self._channel.put(wire.Closed(message.job, _given_up(message.job)))
                 elif job.plan.calls:
-                    self._pumps[message.job] = self._later(self._pump(message.job))
+                    self._deliveries[message.job] = self._tasks.create_task(Delivery(loop, self._channel, job.id).run())
             case wire.Append():
-                self._later(self._append(message))
+                loop.ask(partial(self._add_calls, message)).add_done_callback(partial(self._answer, message.job))
             case wire.Delivered() if job and job.plan.calls and not job.plan.calls.detach:
                 loop.post_idly(partial(self._note_delivered, message))
             case wire.Close():
-                self._later(self._close(message.job))
+                self._tasks.create_task(self._close(message.job))
 
     def _turn_away(self, message: wire.FromClient, job: Job | None) -> None:
         """A job that is not in memory has ended, or may yet become someone else's."""
         if job is None and isinstance(message, wire.Close):
             self._let_go(message.job)
-            self._later(self._send(wire.Closed(message.job)))
+            self._channel.put(wire.Closed(message.job))
         elif job or not isinstance(message, wire.Delivered):
             error = str(not_yours(job.id, job.plan.user)) if job else _given_up(message.job)
-            self._later(self._send(wire.Closed(message.job, error)))
+            self._channel.put(wire.Closed(message.job, error))
 
-    def _later(self, work: Coroutine[None, None, None]) -> asyncio.Task[None]:
-        return self._tasks.create_task(work)
-
-    async def _send(self, message: wire.ToClient) -> None:
-        await self._socket.send_bytes(msgpack.encode(message))
-
-    async def _append(self, append: wire.Append) -> None:
-        try:
-            size = await self._loop.apply(partial(self._add_calls, append))
-        except Unavailable:
-            raise  # the client comes again, and resends
-        except TaskyardError as error:
-            await self._send(wire.Closed(append.job, str(error)))
+    def _answer(self, job: int, size: asyncio.Future[int]) -> None:
+        if isinstance(error := size.exception(), Unavailable):
+            self._channel.close()  # the client comes again, and resends
         else:
-            await self._send(wire.Appended(append.job, size))
+            self._channel.put(wire.Closed(job, str(error)) if error else wire.Appended(job, size.result()))
 
     def _add_calls(self, append: wire.Append) -> int:
         loop, job = self._loop, self._loop.yard.jobs.get(append.job)
@@ -155,31 +145,16 @@ class Session:
         self._loop.batch.values.delivered[delivered.job] = delivered.up_to
 
     def _let_go(self, job: int) -> None:
-        if job in self._pumps:
+        if job in self._deliveries:
             self._leases.give_up(job)
-            if pump := self._pumps.pop(job):
-                pump.cancel()
+            if delivery := self._deliveries.pop(job):
+                delivery.cancel()
 
     async def _close(self, job: int) -> None:
         self._let_go(job)
         if job not in self._leases.holders:
             await self._loop.apply(partial(release, self._loop, job))
-        await self._send(wire.Closed(job))
-
-    async def _pump(self, job: int) -> None:
-        """A client that keeps up gets results straight from the commit, and one that falls behind from the store."""
-        loop, after = self._loop, 0
-        with loop.news.listening(job) as feed:
-            while True:
-                if feed.has_gap:
-                    feed.has_gap = False
-                    page = await loop.query(partial(values.results_after, job=job, after=after))
-                    feed.has_gap |= bool(page) and values.is_full(page)
-                else:
-                    page = [results for results in await feed.take() if results.id > after]
-                if page:
-                    after = page[-1].id
-                    await self._send(wire.Page(job, page))
+        self._channel.put(wire.Closed(job))
 
 
 def _given_up(job: int) -> str:

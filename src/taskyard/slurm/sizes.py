@@ -33,7 +33,7 @@ def size_of(given: Given) -> Size:
     nodes = min(nodes, total or nodes)
     tasks = _shared_out(total, nodes, "ntasks") or per_node
     resources, gpus, gpu_type = _gres(given.get("gres", ""))
-    for name in (name for name in ("gpus-per-node", "gpus") if name in given):
+    for name in filter(given.__contains__, ["gpus-per-node", "gpus"]):
         its_type, gpus = typed_count(given[name], name)
         gpu_type, gpus = its_type or gpu_type, _shared_out(gpus, nodes if name == "gpus" else 1, name)
     if "gpus-per-task" in given:
