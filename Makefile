@@ -1,11 +1,11 @@
-# Each target sets up what it needs inside the checkout. None needs root.
+# Each target sets up what it needs inside the checkout. Only `soak` needs root.
 PYTHON ?= python3
 export PYTHON
 
 INSTALL := sh scripts/install.sh
 SEEDS := 1 10000
 
-.PHONY: help demo test quick lint docs faults bench
+.PHONY: help demo test quick lint docs faults soak kept-stores bench
 .NOTPARALLEL:
 
 help:
@@ -15,6 +15,7 @@ help:
 	@echo "make lint    ruff, mypy and import-linter"
 	@echo "make docs    regenerate the reference from the code"
 	@echo "make faults  run 10,000 seeds of the fault simulation; SEEDS=7 replays one"
+	@echo "make soak    as root: break real servers and workers for 30 minutes; ARGS=--help has more"
 	@echo "make bench   run the benchmarks; ARGS=--help lists them"
 
 demo:
@@ -43,6 +44,14 @@ docs:
 faults:
 	@$(INSTALL) .venv --editable '.[test]'
 	.venv/bin/python -m tests.core.faults $(SEEDS)
+
+soak:
+	@$(INSTALL) .venv --editable '.[test]'
+	.venv/bin/python -m tests.soak $(ARGS)
+
+kept-stores:
+	@$(INSTALL) .venv --editable '.[test]'
+	.venv/bin/python -m tests.store.keeping
 
 # An editable install starts more slowly than the one that users have, so the benchmarks get a copy of their own.
 bench:

@@ -3,8 +3,8 @@
 import asyncio
 from functools import partial
 
+from taskyard.channel import Channel
 from taskyard.model.calls import Page, Results
-from taskyard.server.channel import Channel
 from taskyard.server.loop import CommitLoop
 from taskyard.store import values
 

@@ -16,7 +16,7 @@ from taskyard.model.protocol import PROTOCOL, PROTOCOL_HEADER, mismatch
 from taskyard.model.records import Belonging, Plan
 from taskyard.model.resources import check_name
 from taskyard.server.blob_access import is_result
-from taskyard.server.channel import accepted
+from taskyard.server.listening import accepted
 from taskyard.server.routing import Server
 from taskyard.store.output import Arrival
 
@@ -28,6 +28,7 @@ class Link:
     def __init__(self, server: Server, socket: WebSocket, caller: Caller) -> None:
         self._caller = caller
         self._server, self._loop, self._socket = server, server.loop, socket
+        self._protocol = socket.headers.get(PROTOCOL_HEADER, "none")
         self._name = ""
         self._early: list[bytes] | None = None  # what has followed its Hello, while that waits for a turn
         self._reports: list[wire.Report] = []  # that wait for a turn
@@ -38,7 +39,8 @@ class Link:
             if self._credential[0] != (key := (job.id, job.plan.revivals)):
                 self._credential = key, self._credential_for(job.plan)
             message.credential = self._credential[1]
-        self._channel.put(message)
+        is_idle = type(message) is wire.Ack and (worker := self._worker()) is not None and not worker.lanes
+        self._channel.put(message, may_wait=is_idle)
 
     def _credential_for(self, plan: Plan) -> str:
         """Another user's task may not be able to open the socket, so it is told the other way in."""
@@ -52,9 +54,7 @@ class Link:
         self._channel.close(msgspec.json.encode(refusal))
 
     async def serve(self) -> None:
-        async with accepted(self._socket, self._take) as self._channel:
-            if (theirs := self._socket.headers.get(PROTOCOL_HEADER, "none")) != str(PROTOCOL):
-                self._refuse(wire.Refusal(mismatch(theirs, "worker"), protocol_differs=True))
+        async with await accepted(self._socket, self._take) as self._channel:
             try:
                 await self._channel.ended
             finally:
@@ -63,6 +63,9 @@ class Link:
     def _take(self, data: bytes) -> None:
         if self._early is not None:
             self._early.append(data)
+            return
+        if self._protocol != str(PROTOCOL):
+            self._refuse(wire.Refusal(mismatch(self._protocol, "worker"), protocol_differs=True))
             return
         try:
             message = _decode(data)

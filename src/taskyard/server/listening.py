@@ -11,12 +11,16 @@ from functools import partial
 from ipaddress import ip_address
 
 import uvicorn
+from starlette.websockets import WebSocket
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from websockets.protocol import Side
 
 from taskyard import tls
+from taskyard.channel import Channel
 from taskyard.home import ServerOptions
 from taskyard.model.endpoint import join_address, split_address
 from taskyard.model.errors import TaskyardError
+from taskyard.model.wire import MAX_REPORT_BYTES
 
 _BACKLOG = 4096
 _HEAD_BYTES = 128 * 1024  # room for the longest selector
@@ -148,6 +152,11 @@ class GuardedProtocol(HttpToolsProtocol):
         elif not self._visit.is_known:
             self.on_stranger()
         super().on_response_complete()
+
+
+async def accepted(socket: WebSocket, take: Callable[[bytes], None]) -> Channel:
+    await socket.accept()
+    return Channel(socket.state.visit.transport, Side.SERVER, MAX_REPORT_BYTES, take)
 
 
 async def serve_tls(http: uvicorn.Server, listener: Listener, context: ssl.SSLContext) -> None:

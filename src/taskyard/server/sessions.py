@@ -13,8 +13,8 @@ from taskyard.model.access import Caller
 from taskyard.model.errors import TaskyardError, Unavailable
 from taskyard.model.protocol import PROTOCOL, PROTOCOL_HEADER
 from taskyard.server.blob_access import BlobAccess
-from taskyard.server.channel import accepted
 from taskyard.server.delivery import Delivery
+from taskyard.server.listening import accepted
 from taskyard.server.loop import CommitLoop
 from taskyard.server.visibility import not_yours
 from taskyard.store import values
@@ -74,7 +74,7 @@ class Session:
             return
         try:
             async with (
-                accepted(self._socket, lambda data: self._take(_decode(data))) as self._channel,
+                await accepted(self._socket, lambda data: self._take(_decode(data))) as self._channel,
                 asyncio.TaskGroup() as self._tasks,
             ):
                 await self._channel.ended
@@ -99,7 +99,7 @@ class Session:
                 elif job.plan.calls:
                     self._deliveries[message.job] = self._tasks.create_task(Delivery(loop, self._channel, job.id).run())
             case wire.Append():
-                loop.ask(partial(self._add_calls, message)).add_done_callback(partial(self._answer, message.job))
+                loop.ask(partial(self._add_calls, message)).add_done_callback(partial(self._answer, message))
             case wire.Delivered() if job and job.plan.calls and not job.plan.calls.detach:
                 loop.post_idly(partial(self._note_delivered, message))
             case wire.Close():
@@ -114,11 +114,13 @@ class Session:
             error = str(not_yours(job.id, job.plan.user)) if job else _given_up(message.job)
             self._channel.put(wire.Closed(message.job, error))
 
-    def _answer(self, job: int, size: asyncio.Future[int]) -> None:
+    def _answer(self, append: wire.Append, size: asyncio.Future[int]) -> None:
         if isinstance(error := size.exception(), Unavailable):
             self._channel.close()  # the client comes again, and resends
+        elif error:
+            self._channel.put(wire.Closed(append.job, str(error)))
         else:
-            self._channel.put(wire.Closed(job, str(error)) if error else wire.Appended(job, size.result()))
+            self._channel.put(wire.Appended(append.job, size.result()), may_wait=len(append.items) == 1)
 
     def _add_calls(self, append: wire.Append) -> int:
         loop, job = self._loop, self._loop.yard.jobs.get(append.job)

@@ -88,16 +88,21 @@ def _save_jobs(db: Connection, changes: Changes, wall_time: float) -> None:
             started[attempt.job] = attempt.started_at
     _for_each(
         db,
-        "UPDATE jobs SET state = ?, counts = ?, open = ?, started_at = coalesce(started_at, ?),"
-        " ended_at = CASE WHEN ? = 1 THEN coalesce(ended_at, ?) END WHERE id = ?",
-        [_job_row(job, started.get(job.id), wall_time) for job in changes.jobs],
+        "UPDATE jobs SET state = ?, counts = ?, queue = coalesce(?, queue), started_at = coalesce(started_at, ?)"
+        " WHERE id = ?",
+        [_job_row(job, started.get(job.id)) for job in changes.jobs],
+    )
+    _for_each(  # apart, since setting a column rewrites the pages of its indexes even where it stays the same
+        db,
+        "UPDATE jobs SET open = ?1, ended_at = CASE WHEN ?2 = 1 THEN coalesce(ended_at, ?3) END"
+        " WHERE id = ?4 AND (open != ?1 OR (ended_at IS NULL) = (?2 = 1))",
+        [(job.open, job.finished, wall_time, job.id) for job in changes.jobs],
     )
     _for_each(
         db,
         "INSERT INTO plans VALUES (?, ?) ON CONFLICT (job) DO UPDATE SET plan = excluded.plan",
         [(j.id, to_json(j.plan)) for j in changes.jobs if j.plan],
     )
-    _for_each(db, "UPDATE jobs SET queue = ? WHERE id = ?", [(j.plan.queue, j.id) for j in changes.jobs if j.plan])
     runs = [(job.id, *run) for job in changes.jobs for run in job.runs]
     _for_each(db, "DELETE FROM tasks WHERE job = ? AND position = ?", [run[:2] for run in runs if run[2] is None])
     _for_each(
@@ -114,9 +119,9 @@ def _save_jobs(db: Connection, changes: Changes, wall_time: float) -> None:
     )
 
 
-def _job_row(job: JobChange, started_at: float | None, wall_time: float) -> tuple[object, ...]:
+def _job_row(job: JobChange, started_at: float | None) -> tuple[object, ...]:
     state = job_state(job.counts) if job.counts or job.finished else State.WAITING
-    return state.value, to_json(job.counts), job.open, started_at, job.finished, wall_time, job.id
+    return state.value, to_json(job.counts), job.plan and job.plan.queue, started_at, job.id
 
 
 def _save_attempts(db: Connection, changes: Changes, wall_time: float) -> None:

@@ -69,8 +69,8 @@ class SqliteStore(Store):
         if application != _APPLICATION_ID and db.execute("SELECT 1 FROM sqlite_master").fetchone():
             raise TaskyardError(f"{self.path} is another program's database. Set TASKYARD_HOME to another folder.")
         check_format(str(self.path), version, scripts)
-        if version == 0:
-            db.execute("PRAGMA auto_vacuum = INCREMENTAL")
+        if version == 0:  # a commit writes a page of each table that it touches, so small pages make it quick
+            db.executescript("PRAGMA page_size = 2048; PRAGMA auto_vacuum = INCREMENTAL;")
         db.executescript(
             "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA secure_delete = ON;"
             "PRAGMA journal_size_limit = 16777216;"

@@ -13,12 +13,12 @@ import socket
 import sys
 import time
 from contextlib import suppress
+from functools import partial
 
 import msgspec
 import uvloop
-from websockets.asyncio.client import ClientConnection
-from websockets.exceptions import WebSocketException
 
+from taskyard.channel import Channel
 from taskyard.dialling import cause_of, pass_over
 from taskyard.home import is_still_at
 from taskyard.model import wire
@@ -37,7 +37,6 @@ from taskyard.worker.workshop import Workshop
 log = logging.getLogger("taskyard")
 
 _PATIENCE_SECONDS = 10.0  # with a server that does not answer, once the worker is ready to exit
-_encode = msgspec.msgpack.Encoder().encode
 _decode = msgspec.msgpack.Decoder(wire.Order).decode
 
 
@@ -177,7 +176,7 @@ class Agent:
         """Returns why it is not, or no longer, attached."""
         transfers = self._shop.transfers
         try:
-            link, address = await linking.open_link(transfers.locator.refresh())
+            link, address = await linking.open_link(transfers.locator.refresh(), self._obey)
         except Unauthorized as error:
             self._refused(wire.Refusal(str(error)), "its worker's token was revoked")
             return "it refuses this worker's token"
@@ -187,26 +186,44 @@ class Agent:
             return cause_of(error)
         watcher = asyncio.create_task(linking.watch(link, address, lambda: transfers.server))
         try:
-            with suppress(OSError, WebSocketException):
+            with suppress(OSError):
                 async with link:
                     await self._converse(link)
         finally:
             watcher.cancel()
         return "the link was closed"
 
-    async def _converse(self, link: ClientConnection) -> None:
+    async def _converse(self, link: Channel) -> None:
         shop = self._shop
         while shop.calling.has_batches_in_doubt:
             await asyncio.sleep(0.01)
         shop.outbox.reset()
         shop.round_trip = RoundTrip()
         shop.unsent_wants = list(shop.input_wanted.values())
-        with suppress(WebSocketException):  # a refusal may have come first
-            await link.send(_encode(self._hello()))
-        answer = await link.recv()
-        if isinstance(answer, str):
+        link.take = partial(self._greeted, link)
+        link.put(self._hello())
+        speaker = asyncio.create_task(self._report(link))
+        try:
+            await link.ended
+        finally:
+            speaker.cancel()
+
+    def _greeted(self, link: Channel, answer: bytes) -> None:
+        if self._is_welcome(answer):
+            link.take = self._obey
+            self._speak.set()
+        else:
+            link.close()
+
+    def _obey(self, order: bytes) -> None:
+        self._progress_at = time.monotonic()
+        self._shop.obey(_decode(order))
+
+    def _is_welcome(self, answer: bytes) -> bool:
+        shop = self._shop
+        if answer.startswith(b"{"):  # in JSON, which every release can read
             self._refused(msgspec.json.decode(answer, type=wire.Refusal))
-            return
+            return False
         welcome = msgspec.msgpack.decode(answer, type=wire.Welcome)
         store_id = welcome.store_id
         if welcome.epoch < self._epochs.get(store_id, 0):
@@ -214,7 +231,7 @@ class Agent:
             if welcome.epoch != self._epoch_ignored:
                 log.warning("ignoring a server that was replaced as leader; after a restore, restart this worker")
             self._epoch_ignored = welcome.epoch
-            return
+            return False
         self._epochs[store_id] = welcome.epoch
         shop.transfers.locator.learn(welcome.addresses)
         if shop.journal.header.store_id not in (None, store_id):
@@ -222,17 +239,10 @@ class Agent:
             if not shop.holdings.running:
                 log.warning("the server has another store now; dropping the results that were meant for the old one")
                 shop.start_afresh(store_id)
-            return
+            return False
         shop.journal.set_header(store_id=store_id, whole=True)
         self._announce(welcome.notice)
-        speaker = asyncio.create_task(self._report(link))
-        try:
-            async for frame in link:
-                if isinstance(frame, bytes):
-                    self._progress_at = time.monotonic()
-                    shop.obey(_decode(frame))
-        finally:
-            speaker.cancel()
+        return True
 
     def _announce(self, notice: str) -> None:
         offer = self._hardware.offer
@@ -278,29 +288,32 @@ class Agent:
         else:
             self._shop.stop_all(detail, self._shop.limits.grace_seconds)
 
-    async def _report(self, link: ClientConnection) -> None:
+    async def _report(self, link: Channel) -> None:
         shop, said_gone = self._shop, False
-        with suppress(WebSocketException):
-            while not (said_gone and shop.outbox.all_acknowledged):
-                gone = shop.leaving and not shop.holdings.running and not shop.outbox.ends
-                if not said_gone and (shop.outbox.has_news or shop.load_is_stale or gone):
-                    report = shop.outbox.take_report()
-                    shop.round_trip.reported(report.number)
-                    report.round_trip_seconds = shop.round_trip.seconds
-                    report.load = self._measure() if shop.load_is_stale else None
-                    report.leaving, report.gone, said_gone = shop.leaving, gone, gone
-                    await link.send(_encode(report))
-                while shop.unsent_wants:
-                    await link.send(_encode(shop.unsent_wants.pop(0)))
-                if not (shop.outbox.behind and shop.outbox.has_news):
-                    await self._speak.wait()
-                else:
-                    await asyncio.sleep(0)
-                self._speak.clear()
-                if self._gathering:
-                    self._gathering.cancel()
-                    self._gathering = None
-            self._exit(DONE)
+        while not self._attached:
+            await self._speak.wait()
+            self._speak.clear()
+        while not (said_gone and shop.outbox.all_acknowledged):
+            gone = shop.leaving and not shop.holdings.running and not shop.outbox.ends
+            if not said_gone and (shop.outbox.has_news or shop.load_is_stale or gone):
+                report = shop.outbox.take_report()
+                shop.round_trip.reported(report.number)
+                report.round_trip_seconds = shop.round_trip.seconds
+                report.load = self._measure() if shop.load_is_stale else None
+                report.leaving, report.gone, said_gone = shop.leaving, gone, gone
+                link.put(report)
+            while shop.unsent_wants:
+                link.put(shop.unsent_wants.pop(0))
+            await link.writable.wait()
+            if not (shop.outbox.behind and shop.outbox.has_news):
+                await self._speak.wait()
+            else:
+                await asyncio.sleep(0)
+            self._speak.clear()
+            if self._gathering:
+                self._gathering.cancel()
+                self._gathering = None
+        self._exit(DONE)
 
 
 async def _run(options: WorkerOptions, supervisor: socket.socket) -> int:

@@ -11,8 +11,10 @@ from typing import Any
 from msgspec.structs import replace
 from websockets.asyncio.client import ClientConnection, connect, unix_connect
 from websockets.exceptions import InvalidStatus, WebSocketException
+from websockets.protocol import Side
 
 from taskyard import home, tls
+from taskyard.channel import Channel
 from taskyard.model import wire
 from taskyard.model.api import Problem
 from taskyard.model.endpoint import Endpoint, parse_endpoint
@@ -21,13 +23,7 @@ from taskyard.model.protocol import WORKER_PATH
 from taskyard.model.text import decode_json
 from taskyard.worker.options import WorkerOptions
 
-_SETTINGS: dict[str, Any] = {
-    "max_size": wire.MAX_ORDER_BYTES,
-    "ping_interval": None,
-    "compression": None,
-    "close_timeout": 0.5,
-    "proxy": None,
-}
+_SETTINGS: dict[str, Any] = {"ping_interval": None, "compression": None, "proxy": None}
 
 
 def keyed_endpoint(options: WorkerOptions) -> Endpoint:
@@ -57,7 +53,7 @@ class _Pinned(ClientConnection):
         await super().handshake(*arguments, **keywords)
 
 
-async def open_link(endpoint: Endpoint) -> tuple[ClientConnection, str]:
+async def open_link(endpoint: Endpoint, take: Callable[[bytes], None]) -> tuple[Channel, str]:
     """Also returns the address that answered. Raises Unauthorized for a bad token, and else an OSError."""
     for address, seconds in [("", 10.0)] if endpoint.socket else (search := tls.Search(endpoint)):
         try:
@@ -69,7 +65,7 @@ async def open_link(endpoint: Endpoint) -> tuple[ClientConnection, str]:
         else:
             if address:
                 search.found(address)
-            return link, address
+            return Channel(link.transport, Side.CLIENT, wire.MAX_ORDER_BYTES, take), address
     raise search.failure()
 
 
@@ -103,23 +99,17 @@ async def _over_tls(endpoint: Endpoint, address: str, seconds: float) -> ClientC
     return link
 
 
-async def watch(link: ClientConnection, address: str, endpoint: Callable[[], Endpoint]) -> None:
+async def watch(link: Channel, address: str, endpoint: Callable[[], Endpoint]) -> None:
     """Break the link once its server is frozen and another answers."""
-    with suppress(WebSocketException):
-        while address:
-            await asyncio.sleep(tls.QUIET_SECONDS)
-            if len(endpoint().addresses) == 1:
-                continue
-            answered = asyncio.ensure_future(_ping(link))
-            try:
-                while not (await asyncio.wait([answered], timeout=tls.QUIET_SECONDS / 2))[0]:
-                    if await asyncio.to_thread(tls.is_replaced, endpoint(), address) and not answered.done():
-                        link.transport.abort()
-                        return
-            finally:
-                answered.cancel()
-
-
-async def _ping(link: ClientConnection) -> None:
-    with suppress(WebSocketException):
-        await (await link.ping())
+    while address:
+        await asyncio.sleep(tls.QUIET_SECONDS)
+        if len(endpoint().addresses) == 1:
+            continue
+        answered = asyncio.ensure_future(link.ping())
+        try:
+            while not (await asyncio.wait([answered], timeout=tls.QUIET_SECONDS / 2))[0]:
+                if await asyncio.to_thread(tls.is_replaced, endpoint(), address) and not answered.done():
+                    link.transport.abort()
+                    return
+        finally:
+            answered.cancel()
