@@ -17,7 +17,7 @@ import taskyard
 from taskyard.model.endpoint import parse_endpoint
 from tests.rig import PATIENCE_SECONDS, TASKYARD, needs, until
 
-UIDS = {"root": 0, "alice": 61001, "bob": 61002}
+UIDS = {"root": 0, "alice": 61001, "bob": 61002, "cleo": 61003}
 LAB_GID = 61100  # alice is in this group too
 _PASSWD = "".join(f"{name}:x:{uid}:{uid}::/home/{name}:/bin/sh\n" for name, uid in UIDS.items())
 _GROUP = "".join(f"{name}:x:{uid}:\n" for name, uid in UIDS.items()) + f"lab:x:{LAB_GID}:alice\n"
@@ -42,7 +42,7 @@ class Machine:
         assert self._holder.stdout.readline() == b"ready\n"
         self.pid = self._holder.pid
         self.path("/run/logs").mkdir(0o700)
-        self.root, self.alice, self.bob = (Login(self, name) for name in UIDS)
+        self.root, self.alice, self.bob, self.cleo = (Login(self, name) for name in UIDS)
 
     def path(self, path):
         """As the test sees it."""

@@ -14,7 +14,7 @@ from taskyard.model.states import State
 from tests.rig import needs
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
 every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
@@ -22,8 +22,12 @@ def read(page):
     return (ROOT / page).read_text("utf-8")
 
 
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", read(page), re.DOTALL | re.MULTILINE)
+
+
 def examples(page, language):
-    return "".join(re.findall(rf"^```{language}\n(.*?)^```", read(page), re.DOTALL | re.MULTILINE))
+    return "".join(blocks(page, language))
 
 
 def prose(page):

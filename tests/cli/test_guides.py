@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from tests.rig import until
-from tests.test_docs import examples, read
+from tests.test_docs import blocks, examples
 
 pytestmark = pytest.mark.slow
 
@@ -30,7 +30,7 @@ def test_a_sweep_is_retried_with_more_memory(rig):
 
 def test_a_laptop_user_closes_the_terminal_and_comes_back(rig, terminal):
     page = "docs/guides/laptop.md"
-    first, *later = re.findall(r"^```sh\n(.*?)^```", read(page), re.DOTALL | re.MULTILINE)
+    first, *later = blocks(page, "sh")
     *preparations, run = first.splitlines()
     for line in preparations:
         terminal.run(line)

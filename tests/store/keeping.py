@@ -27,6 +27,7 @@ from tests.store.places import KINDS
 
 KEPT = Path(__file__).with_name("kept")
 _SETTINGS = {"max_memory_percent": 100, "order": "fifo", "queues.night.weight": 2.5, "queues.night.max_time": "2h"}
+_SETTINGS |= {"queues.long.weight": 1}
 _BOOT_ID = "/proc/sys/kernel/random/boot_id"
 _CALLS = """
 import sys, taskyard, taskyard.client.executor, cloudpickle, pkgutil
@@ -48,7 +49,7 @@ def everything(client):
         "results": [_digest(value) for job in jobs if job.name == "calls" for value in client.job(job.id).results()],
         "settings": {name: value for name, value in client.config().items() if name in _SETTINGS},
         "tokens": [(token.name, token.role, token.user) for token in client.tokens()],
-        "usage": client.usage("36500d").rows,
+        "usage": [row for row in client.usage("36500d").rows if row.queue != "long"],
         "workers": [(worker.name, worker.user, worker.host, worker.cpus_used) for worker in client.workers()],
     }
     return json.loads(msgspec.json.encode(said))
@@ -85,7 +86,7 @@ def fill(server, root):
     lost.wait()
     held = submit("held", 'echo {} "$GIVEN"', each=["a b", "c"], env={"GIVEN": "given"}, hold=True)
     submit("waiting", "echo after", after=held)
-    running = submit("running", "echo begun; [ $TASKYARD_ATTEMPT = 2 ] || sleep 999")
+    running = submit("running", "echo begun; [ $TASKYARD_ATTEMPT = 2 ] || sleep 999", queue="long")
     until(running.logs)
     assert {job.state for job in admin.jobs(all=True)} == set(State) and worker.poll() is None
     return parse_endpoint(join).token
@@ -98,7 +99,7 @@ def write(kind, folder):
         stack.callback(machine.switch_off)
         root, store = machine.root, postgresql.new_database() if postgresql else "sqlite"
         root.run("mount", "--bind", root.write("boot", "00000000-0000-4000-8000-000000000000\n", 0o644), _BOOT_ID)
-        root.cli("server", "start", "--no-worker", "--store", store)
+        root.cli("server", "start", "--no-worker", "--store", store, "--listen", "127.0.0.1:0")
         server = Served(root, _SETTINGS)
         said = {"token": fill(server, root), "everything": everything(server.client)}
         kill(lock_holder(root.dir / "state/server.lock"))  # so that SQLite's write-ahead log is kept too
@@ -117,7 +118,7 @@ def _check_nameless(folder):
 
 
 def _ownerless(member):
-    return member.replace(uid=0, gid=0, uname="", gname="", mtime=0)
+    return member.replace(uid=0, gid=0, uname="", gname="", mtime=0, deep=False)
 
 
 if __name__ == "__main__":

@@ -55,7 +55,7 @@ def test_a_server_gives_everything_back_and_carries_on(path, rig, request, tmp_p
 
     alice = taskyard.Client(f"unix:{rig.home.socket}#{said['token']}")
     jobs = {job.name: alice.job(job.id) for job in alice.jobs(all=True)}
-    assert alice.submit(["true"], hold=True).id == len(jobs) + 1
+    assert alice.submit(["true"], hold=True).id == max(job.id for job in jobs.values()) + 1
     rig.client.forget("box")
     rig.add_worker("new", "--shared", "--no-shared-files", "--cpus", 2, "--gpus", "none")
     jobs["held"].release()

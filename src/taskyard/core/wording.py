@@ -38,7 +38,9 @@ def refusal_reason(
         admission.NOT_NAMED: (f"not among --on {', '.join(shape.on)}", f"Attach that worker, or use {update} --on."),
         admission.NOT_THEIRS: (
             "only for another user's tasks",
-            "Start one of your own with `taskyard worker`, or ask an admin for a --shared one.",
+            ""
+            if shape.user in yard.ledger.owners
+            else "Start one of your own with `taskyard login --worker`, or ask an admin for a --shared one.",
         ),
         admission.AVOIDED: ("in --avoid", f"Attach another worker, or use {update} --avoid."),
         admission.UNKNOWN_RESOURCE: (f"without the resource {missing}", "Start a worker with --resource NAME=N."),
