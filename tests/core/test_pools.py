@@ -290,7 +290,7 @@ def test_a_worker_that_its_engine_says_is_gone_is_dead(desk, rerun, state):
     assert name not in desk.store.workers and name not in pool.members()
 
 
-def test_the_tasks_of_a_ray_job_that_ended_are_dead_only_once_its_supervisor_has_had_time(desk):
+def test_the_tasks_of_a_ray_job_that_ended_are_dead_only_once_its_agent_has_had_time(desk):
     pool, job = Pool(desk, provider="ray", address="http://head:8265"), desk.submit()
     (name,) = pool.grow()
     desk.start()
@@ -348,6 +348,16 @@ def test_a_server_that_stops_keeps_only_the_workers_that_run_tasks(desk):
     (busy,) = desk.slots(calling.call(desk, 1, context))
     desk.do(scaling.stop_unused)
     assert pool.members(Stage.ATTACHED) == [busy] and len(pool.members(Stage.STOPPING)) == 1
+
+
+def test_a_worker_that_runs_and_has_not_attached_shows_where_it_looks(desk):
+    pool = Pool(desk, min=1)
+    (name,) = pool.ask()
+    desk.do(scaling.listed, pool.engine, {}, {name}, {}, ["login:7477"])
+    assert pool.fleet.delay == f"{name} has started, and has yet to reach the server at login:7477"
+    pool.attach(name)
+    desk.do(scaling.listed, pool.engine, {}, {name}, {}, ["login:7477"])
+    assert not pool.fleet.delay
 
 
 def test_a_restart_requests_nothing_twice(desk):

@@ -208,3 +208,20 @@ def test_a_pools_worker_leaves_without_a_server_only_once_it_holds_no_task_and_n
     finally:
         holder.terminate()
         holder.wait()
+
+
+def test_its_workers_do_not_depend_on_where_the_server_listens(site):
+    rig = site.rig
+    configure(rig, max=1)
+    job = rig.submit(shell=HOLD)
+    starts(rig, 1)
+    rig.cli("server", "restart", "--listen", "none")
+    (rig.dir / "go").touch()
+    rig.wait_for(job, "succeeded")
+
+
+def test_lending_the_servers_account_is_pointed_out(rig):
+    rig.start(worker=False)
+    assert "admin" not in rig.cli("config", "set", "pools.p.provider", "local").stderr
+    assert "runs bob's tasks under the server's account" in rig.cli("config", "set", "pools.p.owner", "bob").stderr
+    assert "runs everyone's tasks" in rig.cli("config", "apply", "-", input="pools.p.shared = true").stderr

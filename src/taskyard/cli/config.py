@@ -1,7 +1,7 @@
 """`config`."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import click
@@ -104,8 +104,9 @@ def apply(file: str, as_json: bool) -> None:
         ) from None
     if not changes:
         raise BadInput(f'{printable(file)} names no setting. Write lines like kill_grace = "30s".')
-    values = Client().config(changes)
+    values = (client := Client()).config(changes)
     print_json(values) if as_json else notify(f"applied {plural(len(changes), 'setting')}")
+    _warn_of_lent_rights(client, changes, values)
 
 
 def _flattened(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Value]]:
@@ -123,7 +124,7 @@ def _flattened(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str
 
 
 def _change_one(key: str, value: Value, as_json: bool) -> None:
-    values = Client().config({key: value})
+    values = (client := Client()).config({key: value})
     if as_json:
         print_json(values)
     elif key == f"queues.{settings.DEFAULT_QUEUE}":
@@ -137,3 +138,16 @@ def _change_one(key: str, value: Value, as_json: bool) -> None:
         for name, pool in settings.in_force(values).pools.items():
             if pool.missing and key.startswith(f"pools.{name}."):
                 notify(lacking(name, pool))
+    _warn_of_lent_rights(client, [key], values)
+
+
+def _warn_of_lent_rights(client: Client, changed: Collection[str], values: Mapping[str, Value]) -> None:
+    """These providers start their workers under the server's account, to which its socket is open."""
+    for name, pool in settings.in_force(values).pools.items():
+        is_touched = any(f"pools.{name}.{key}" in changed for key in ("provider", "shared", "owner"))
+        if is_touched and pool.provider in ("local", "slurm") and (pool.shared or pool.owner != client.identity().user):
+            whose = "everyone's" if pool.shared else f"{pool.owner}'s"
+            notify(
+                f"pool {name} runs {whose} tasks under the server's account, so they can do all that an admin can.\n"
+                "Where that is too much trust, use workers of one's own, or a root worker."
+            )

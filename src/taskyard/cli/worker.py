@@ -103,7 +103,10 @@ def worker(
         shared_files=not no_shared_files,
         directory=os.getcwd() if no_shared_files else "/",
     )
-    os.execv(sys.executable, supervisor_command(options))  # the supervisor stays small by carrying none of this
+    try:
+        os.execv(sys.executable, supervisor_command(options))  # the supervisor stays small by carrying none of this
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, sys.executable) from None
 
 
 def _gpu_ids(text: str) -> list[str]:

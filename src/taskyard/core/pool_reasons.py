@@ -85,7 +85,13 @@ def _unsuited(yard: Yard, plan: Plan, refusal: Refusal, lot: Lot, shape: Shape) 
             f"have Python {offer.python}, and its calls need {shape.python}",
             "Give the pool that Python, or submit under the pool's.",
         ),
-    }.get(refusal, (f"take only the tasks of {plan.pool.owner}", f"An admin can set pools.{name}.shared to true."))
+    }.get(
+        refusal,
+        (
+            f"take only the tasks of {plan.pool.owner}",
+            f"An admin who trusts you with its account can set pools.{name}.shared.",
+        ),
+    )
     return Reason(refusal.code, f"the workers of pool {name} {state}", 0, remedy)
 
 

@@ -4,7 +4,7 @@ The core only changes the stages of members. The server's driver reads those onc
 and brings back what they say through the handlers at the end of this file.
 """
 
-from collections.abc import Container, Mapping
+from collections.abc import Container, Mapping, Sequence
 
 from taskyard.core import admission, filling, lifetime, membership
 from taskyard.core.fleet import Fleet, Waiting
@@ -15,7 +15,7 @@ from taskyard.model.pool_settings import Pool
 _FIRST_BACK_OFF_SECONDS = 2.0
 _LONGEST_BACK_OFF_SECONDS = 300.0
 _UNFIT_SECONDS = 60.0  # for which an idle worker may refuse all that waits, since a new one can be long in coming
-_KILL_SECONDS = 3.0  # after the grace period, for a supervisor that has lost its job to have ended its tasks
+_KILL_SECONDS = 3.0  # after the grace period, for an agent that has lost its job to have ended its tasks
 
 
 def step(yard: Yard, *, due: bool) -> None:
@@ -213,9 +213,16 @@ def failed(yard: Yard, engine: Engine, words: str, *, unanswered: bool = False) 
 
 
 def listed(
-    yard: Yard, engine: Engine, pending: Mapping[str, str], running: Container[str], ended: Mapping[str, str]
+    yard: Yard,
+    engine: Engine,
+    pending: Mapping[str, str],
+    running: Container[str],
+    ended: Mapping[str, str],
+    addresses: Sequence[str] = (),
 ) -> dict[str, bool]:
     """Take in a listing that was made after every start so far, with the engine's words on each worker.
+
+    `addresses` are where its workers look for the server.
 
     Returns the members to stop, and for each whether it is over, so that it can be released after that.
     """
@@ -224,6 +231,10 @@ def listed(
     members = [each for each in fleet.members.values() if each.engine == engine and each.stage is not Stage.WANTED]
     if fleet.settings is None or Engine.of(fleet.name, fleet.settings) == engine:
         fleet.delay = next((pending[name] for name in fleet.starting if pending.get(name)), "")
+        if addresses and (late := next((name for name in fleet.starting if name in running), None)):
+            fleet.delay = (
+                fleet.delay or f"{late} has started, and has yet to reach the server at {' or '.join(addresses)}"
+            )
         if fleet.unanswered:
             fleet.failures, fleet.next_try, fleet.unanswered, yard.pools.is_stale = 0, 0.0, False, True
     to_stop = {}
@@ -255,7 +266,7 @@ def _bury(yard: Yard, fleet: Fleet, member: Member, words: str) -> bool:
     if worker is None:
         return True
     ended_at = fleet.ended_at.setdefault(member.name, yard.now)
-    # Ray kills only a job's own process group. The supervisor, which is outside it, then ends the tasks.
+    # Ray kills only a job's own process group. The agent, which is outside it, then ends the tasks.
     is_winding_up = member.settings.provider == "ray" and bool(worker.lanes)
     if worker.connected or (is_winding_up and yard.now < ended_at + yard.settings.kill_grace + _KILL_SECONDS):
         return False

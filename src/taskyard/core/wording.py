@@ -38,9 +38,7 @@ def refusal_reason(
         admission.NOT_NAMED: (f"not among --on {', '.join(shape.on)}", f"Attach that worker, or use {update} --on."),
         admission.NOT_THEIRS: (
             "only for another user's tasks",
-            ""
-            if shape.user in yard.ledger.owners
-            else "Start one of your own with `taskyard login --worker`, or ask an admin for a --shared one.",
+            "Start one of your own with `taskyard worker`, or ask an admin for a --shared one.",
         ),
         admission.AVOIDED: ("in --avoid", f"Attach another worker, or use {update} --avoid."),
         admission.UNKNOWN_RESOURCE: (f"without the resource {missing}", "Start a worker with --resource NAME=N."),
@@ -79,6 +77,8 @@ def refusal_reason(
     }[refusal]
     if refusal is admission.BUSY and (silent := _silent_holder(yard, workers)):
         remedy = f"{silent} is silent and holds room: start it again or, if it is dead, run `taskyard forget {silent}`."
+    if refusal is admission.NOT_THEIRS and any(_is_own(each, job) for each in yard.ledger.workers.values()):
+        remedy = ""
     examples = [_example(refusal, worker, shape, settings) for worker in workers[:_EXAMPLES]]
     if reserved and reserver is job and refusal is admission.BUSY:
         names = [worker.name for worker in reserved.claim.workers[:_EXAMPLES]]
@@ -86,6 +86,10 @@ def refusal_reason(
     more = "; ..." if len(workers) > _EXAMPLES else ""
     message = f"{plural(len(workers), 'worker')} {'is' if len(workers) == 1 else 'are'} {state}"
     return Reason(refusal.code, f"{message}: {'; '.join(examples)}{more}", len(workers), remedy)
+
+
+def _is_own(worker: Worker, job: Job) -> bool:
+    return worker.record.belonging.user == job.plan.user
 
 
 def _silent_holder(yard: Yard, workers: list[Worker]) -> str | None:

@@ -15,7 +15,6 @@ from taskyard.model.text import quoted
 CLIENT_GONE_SECONDS = 15.0  # after this long without its client, a job's calls are cancelled unless it is detached
 MOST_CALLS_IN_A_BATCH = 256  # that a runner gets at once, and that share one record of an attempt
 MOST_APPENDED_CALLS = 4096
-MAX_APPEND_BYTES = 16 * 1024 * 1024
 
 BlobName = Annotated[str, msgspec.Meta(pattern="^[0-9a-f]{64}$")]
 

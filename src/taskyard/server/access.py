@@ -51,8 +51,8 @@ class Access:
         """Of this server and its standbys."""
         return list(dict.fromkeys([*self.own_addresses, *self.other_addresses()])) if self._pin else []
 
-    def join_string(self, secret: str) -> str:
-        if not self._pin:
+    def join_string(self, secret: str, *, at_socket: bool = False) -> str:
+        if at_socket or not self._pin:
             return Endpoint(socket=self._socket, token=secret).text()
         return replace(self._pin, addresses=tuple(self.addresses()), token=secret).text()
 
@@ -143,14 +143,14 @@ class Access:
         log.info("revoked token %s", name)
 
     async def admit_workers(
-        self, names: Iterable[str], *, pool: str, shared: bool, user: str | None = None
+        self, names: Iterable[str], *, pool: str, shared: bool, user: str | None = None, at_socket: bool = False
     ) -> list[str]:
         """A join string for each. It admits that name alone, and after its first use only the worker that used it."""
         caller = Caller(user=user or self._owner, role=Role.WORKER, may_share=shared, pool=pool)
         made = [_new_token(_pass_name(name), replace(caller, worker=name)) for name in names]
         async with self._changing:
             await self._change([token.name for token, _ in made], [token for token, _ in made])
-        return [self.join_string(secret) for _, secret in made]
+        return [self.join_string(secret, at_socket=at_socket) for _, secret in made]
 
     async def dismiss_workers(self, names: Iterable[str]) -> None:
         async with self._changing:

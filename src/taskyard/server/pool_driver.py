@@ -159,7 +159,8 @@ class PoolDriver:
         def take_in() -> tuple[dict[str, bool], list[str]]:
             strays = [each.name for each in sightings if each.name not in loop.yard.pools.members]
             unseen = {each.name for each in self._foreign(engine) if each.stage is not Stage.STOPPING} - ended.keys()
-            return scaling.listed(loop.yard, engine, pending, running | unseen, ended), strays
+            addresses = [] if engine.provider == LOCAL else self._access.addresses()
+            return scaling.listed(loop.yard, engine, pending, running | unseen, ended, addresses), strays
 
         to_stop, strays = await loop.apply(take_in)
         if foreign := [each.name for each in self._foreign(engine) if each.name in to_stop]:
@@ -203,11 +204,13 @@ class PoolDriver:
 
         if not (members := await loop.apply(wanted)):
             return
-        names, pool = [member.name for member in members], post.settings
-        if engine.provider != LOCAL and not self._access.addresses():
+        names, pool, is_local = [member.name for member in members], post.settings, engine.provider == LOCAL
+        if not is_local and not self._access.addresses():
             await loop.apply(lambda: scaling.failed(loop.yard, engine, one_line(NEEDS_LISTEN)))
             return
-        joins = await self._access.admit_workers(names, pool=engine.pool, shared=pool.shared, user=pool.owner)
+        joins = await self._access.admit_workers(
+            names, pool=engine.pool, shared=pool.shared, user=pool.owner, at_socket=is_local
+        )
         for name, join in zip(names, joins, strict=True):
             if not await self._start_one(provider, name, join):
                 break
