@@ -1,10 +1,12 @@
 """Scripts on several nodes, and on workers that lack the submitter's commands."""
 
 import shutil
+import subprocess
+import sys
 
 import pytest
 
-from tests.rig import until
+from tests.rig import kill, until
 
 
 @pytest.fixture
@@ -76,3 +78,36 @@ def test_a_worker_supplies_the_commands_where_the_submitters_are_out_of_reach(la
         state, lines = job.wait(), lab.rig.lines(f"slurm-{job}.out")
         assert (state, lines[0]) == ("succeeded", host)
         assert not shutil.which(lines[1])
+
+
+def test_a_step_on_another_node_gets_its_input_umask_and_limits_and_ends_with_its_srun(pair):
+    script = """#!/bin/bash
+    there="srun -N1 -n1 -w $(scontrol show hostnames | tail -1)"
+    seq 500000 > numbers; $there -i numbers wc -l; cat numbers | $there cmp - numbers && echo same
+    yes | $there head -1
+    (umask 027; ulimit -Sn 200; $there sh -c 'umask; ulimit -n')
+    $there sh -c 'echo $$ > pid; while echo on; do sleep 0.05; done' | head -1
+    while kill -0 $(cat pid) 2> /dev/null; do sleep 0.05; done
+    """
+    job = pair.submit("-N2", "-o", "log", input=script)
+    assert (job.wait(60), pair.rig.lines("log")) == ("succeeded", ["500000", "same", "y", "0027", "200", "on"])
+    assert "input reaches no task" in pair.run("srun", "-N2", "true", input="hello").stderr
+
+
+def test_a_node_outlasts_its_clients_patience_with_the_server(rig):
+    program = """if True:
+        from taskyard.client import Client, connection
+        from taskyard.slurm import node
+        connection._OUTAGE_SECONDS = connection._TASK_OUTAGE_SECONDS = 0.01
+        ended = node._ending_of("1.0")
+        print(flush=True)
+        ended.wait()
+        print(Client().show(1).state)
+    """
+    job = rig.start(worker=False).submit(["true"])
+    env = rig.env | {"TASKYARD_JOB_ID": "1"}
+    with subprocess.Popen([sys.executable, "-c", program], env=env, stdout=subprocess.PIPE, text=True) as node:
+        node.stdout.readline()
+        kill(rig.server_pid)
+        rig.start(worker=False).client.cancel(job.id)
+        assert node.stdout.read() == "cancelled\n"

@@ -2,16 +2,20 @@
 
 import json
 import os
+import resource
 import shutil
 import signal
 import subprocess
 import sys
 import threading
+import time
 from contextlib import suppress
+from itertools import count
 from pathlib import Path
 from typing import NoReturn
 
 from taskyard.client import Client
+from taskyard.model.errors import Unavailable
 from taskyard.model.states import State
 from taskyard.slurm import processes, relay, steps
 from taskyard.slurm.variables import FILES_TO_EMPTY
@@ -57,11 +61,17 @@ def _ending_of(script_task: str) -> threading.Event:
         signal.signal(number, lambda number, _: caught.add(number))
     ended, client = threading.Event(), Client(revive=False)
 
+    def has_ended() -> bool:
+        try:
+            progress = client.wait(script_task, _ASK_SECONDS)
+        except Unavailable:  # the script runs on, however long the server is away
+            return False
+        return progress.finished or (signal.SIGTERM in caught and State.RUNNING not in progress.counts)  # to run again
+
     def watch() -> None:
         try:
-            while not (progress := client.wait(script_task, _ASK_SECONDS)).finished:
-                if signal.SIGTERM in caught and State.RUNNING not in progress.counts:  # it is to run again
-                    break
+            while not has_ended():
+                pass
         finally:
             ended.set()
 
@@ -75,21 +85,46 @@ def _serve(ended: threading.Event) -> None:
         for name in sorted(os.listdir()):
             match name.split("."):
                 case [step, "part"]:
-                    with open(name, "rb") as part, open(f"{step}.out", "ab") as out, open(f"{step}.err", "ab") as err:
-                        command = [sys.argv[0]]
-                        running[step] = subprocess.Popen(command, stdin=part, stdout=out, stderr=err, process_group=0)
-                    os.unlink(name)
+                    with open(f"{step}.out", "ab") as out, open(f"{step}.err", "ab") as err:
+                        running[step] = subprocess.Popen(
+                            [sys.argv[0]], stdin=subprocess.PIPE, stdout=out, stderr=err, process_group=0
+                        )
+                    threading.Thread(target=_feed, args=(running[step], step, _taken(name)), daemon=True).start()
                 case [step, "signal", number] if step in running:
                     with suppress(ProcessLookupError, PermissionError):
                         os.killpg(running[step].pid, int(number))
                     os.unlink(name)
         for step in [step for step, process in running.items() if process.poll() is not None]:
-            relay.publish(Path(f"{step}.status"), str(running.pop(step).returncode))
+            relay.publish(Path(f"{step}.status"), b"%d" % running.pop(step).returncode)
+
+
+def _taken(name: str) -> bytes:
+    content = Path(name).read_bytes()
+    os.unlink(name)
+    return content
+
+
+def _feed(process: "subprocess.Popen[bytes]", step: str, part: bytes) -> None:
+    """The part on one line, and then the step's input if it has the first task."""
+    assert process.stdin
+    with suppress(OSError), process.stdin as pipe:
+        data, has_input = part + b"\n", json.loads(part)["ranks"][0] == 0
+        for number in count():
+            pipe.write(data)
+            pipe.flush()
+            while has_input and process.returncode is None and f"{step}.in.{number}" not in os.listdir():
+                time.sleep(relay.POLL_SECONDS)
+            if not (has_input and (data := _taken(f"{step}.in.{number}"))):
+                return
 
 
 def _run_part() -> int:
-    part = relay.Part(**json.load(sys.stdin))
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    with open(0, "rb", buffering=0, closefd=False) as unbuffered:  # what follows the line is the task's to read
+        part = relay.Part(**json.loads(unbuffered.readline()))
     os.chdir(part.directory)
+    os.umask(part.umask)
+    for kind, soft in part.limits:
+        _, hard = resource.getrlimit(kind)
+        resource.setrlimit(kind, (soft if hard == resource.RLIM_INFINITY or 0 <= soft < hard else hard, hard))
     part.variables |= {name: value for name, value in os.environ.items() if name.startswith(_OF_THIS_NODE)}
     return processes.run(part.command, steps.environments(part), part.given, [])

@@ -40,7 +40,10 @@ def run(command: list[str], environments: list[dict[str, str]], given: Given, re
     except OSError as error:
         tell("srun", f"error: cannot run {quoted(command[0])}: {error.strerror}")
         return error.errno or 1
-    return step.finish()
+    try:
+        return step.finish()
+    finally:
+        step.kill()  # what is left when `srun` cannot go on, as when its output is closed
 
 
 def _program(name: str, environment: dict[str, str]) -> str:
@@ -112,8 +115,11 @@ class _Step:
                 remote.start(targets)
                 self._live.append(remote)
         except OSError:
-            self._signal(signal.SIGKILL)
+            self.kill()
             raise
+
+    def kill(self) -> None:
+        self._signal(signal.SIGKILL)
 
     def finish(self) -> int:
         started, ending = list(self._live), signal.SIGTERM

@@ -1,15 +1,17 @@
 """The part of a step that runs on another node, as `srun` sees it. The other end is `node.py`.
 
 They meet in a private folder in the job's directory, which Slurm's scripts expect all nodes to share. For step 3,
-`srun` writes `3.part` and `3.signal.N`, and the node `3.out`, `3.err` and at last `3.status`. Files are found by
-listing and opened for each read, which is when NFS looks at them afresh.
+`srun` writes `3.part`, `3.signal.N` and the pieces of its input, `3.in.N`, and the node `3.out`, `3.err` and at last
+`3.status`. Files are found by listing and opened for each read, which is when NFS looks at them afresh.
 """
 
 import json
 import os
 import re
+import threading
 import time
 from contextlib import suppress
+from itertools import count
 from pathlib import Path
 
 import msgspec
@@ -21,6 +23,7 @@ FOLDERS_VARIABLE = "TASKYARD_SCRIPT_NODES"  # with a node's rank added, the path
 POLL_SECONDS = 0.1
 _PATIENCE_SECONDS = 60.0
 _READ_BYTES = 1024 * 1024
+_MOST_PIECES = 32  # of input that the node has yet to take
 
 
 class Part(msgspec.Struct, kw_only=True):
@@ -35,11 +38,13 @@ class Part(msgspec.Struct, kw_only=True):
     threads: int
     gpus: list[int] | None  # which of those that the job has there; None for all
     gpus_each: int
+    umask: int
+    limits: list[tuple[int, int]]  # each resource's number, and its soft limit
 
 
-def publish(path: Path, text: str) -> None:
+def publish(path: Path, content: bytes) -> None:
     """Whole, or not at all."""
-    (new := path.with_name(path.name + ".new")).write_text(text, "ascii")
+    (new := path.with_name(path.name + ".new")).write_bytes(content)
     new.replace(path)
 
 
@@ -73,7 +78,19 @@ class Remote:
         if "error" in self.shared_files and "output" in given:
             given["error"] = "/dev/stderr"
         # The standard library's JSON keeps bytes that are not UTF-8.
-        publish(self._file("part"), json.dumps(msgspec.structs.asdict(self._part) | {"given": given}))
+        publish(self._file("part"), json.dumps(msgspec.structs.asdict(self._part) | {"given": given}).encode())
+        if self._part.ranks[0] == 0:
+            threading.Thread(target=self._pass_input, daemon=True).start()
+
+    def _pass_input(self) -> None:
+        """An empty piece is the end. The node deletes each piece as it takes it."""
+        with suppress(OSError):
+            for number in count():
+                while f"{self._step}.in.{number - _MOST_PIECES}" in os.listdir(self._folder):
+                    time.sleep(POLL_SECONDS)
+                publish(self._file(f"in.{number}"), data := _read_input())
+                if not data or self.returncode is not None:
+                    return
 
     def send(self, number: int) -> None:
         with suppress(FileNotFoundError):
@@ -103,3 +120,9 @@ class Remote:
 
     def _file(self, kind: str) -> Path:
         return self._folder / f"{self._step}.{kind}"
+
+
+def _read_input() -> bytes:
+    with suppress(OSError):  # it may be closed
+        return os.read(0, _READ_BYTES)
+    return b""

@@ -50,6 +50,8 @@ def run(given: Given, command: list[str]) -> int:
         check(spec)
         return interactive.submit_and_attach(spec, submit)
     spec.stdin = following.has_input_for(spec)
+    if size.nodes > 1 and following.has_input_for(JobSpec(command=command)):
+        tell("srun", "its input reaches no task on several nodes. Have them read a file.")
     for number in (signal.SIGTERM, signal.SIGHUP):  # the job of an `srun` does not outlive it
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, lambda *_: signal.raise_signal(signal.SIGINT))

@@ -1,6 +1,7 @@
 """`srun` inside a job: a step, which takes part of the job's room and asks the server nothing."""
 
 import os
+import resource
 
 from taskyard.model.errors import BadInput
 from taskyard.model.recipe import SCRIPT_VARIABLE
@@ -13,6 +14,10 @@ from taskyard.slurm.room import Amounts
 from taskyard.slurm.sizes import gpu_binding, size_of, typed_count
 
 _OF_THE_JOB = {"begin", "constraint", "hold", "nice", "partition", "priority", "mem", "mem-per-cpu", "mem-per-gpu"}
+_LIMITS = [
+    getattr(resource, f"RLIMIT_{name}")
+    for name in ["AS", "CORE", "CPU", "DATA", "FSIZE", "MEMLOCK", "NOFILE", "NPROC", "STACK"]
+]
 _ALWAYS_EXPORTED = ("SLURM", "TASKYARD_", "CUDA_", "OMP_NUM_THREADS")
 
 
@@ -33,6 +38,7 @@ def run(given: Given, command: list[str]) -> int:
         os.chdir(given["chdir"])
         here["PWD"] = os.getcwd()
     sees_all_gpus = not wanted.gpus and given.get("gres", "").lower() != "none"
+    os.umask(umask := os.umask(0o077))
     parts = {
         node: Part(
             command=command,
@@ -44,6 +50,8 @@ def run(given: Given, command: list[str]) -> int:
             threads=max(wanted.cpus // counts[0], 1),
             gpus=None if sees_all_gpus else granted[node],
             gpus_each=gpus_each,
+            umask=umask,
+            limits=[(kind, resource.getrlimit(kind)[0]) for kind in _LIMITS],
         )
         for position, node in enumerate(sorted(granted))
     }
