@@ -1,10 +1,12 @@
 """`taskyard simulate` as a command, and its report."""
 
 import json
+import re
 import shutil
 
 import pytest
 
+from taskyard.cli import simulating
 from taskyard.simulate.report import page
 from tests.rig import needs
 from tests.simulate.lab import NODES, busy_log, history, swf
@@ -87,3 +89,15 @@ def test_a_report_shows_in_a_browser_and_loads_nothing(lab):
 def test_a_report_is_written_of_any_run(lab, job):
     written = page(lab.study(history([{"cpus": 1}], job)))
     assert ("No job could start" in written) == ("cpus" in job) and "nan" not in written
+
+
+def test_a_run_in_which_no_job_starts_has_no_waits(rig, lab):
+    trace, cluster = lab.file("log.swf", swf(4, (0, 100, 4))), lab.file("small.toml", "[[workers]]\ncpus = 1")
+    lines = rig.cli("simulate", trace, "--compare", f"cluster=own,{cluster}").stdout.splitlines()
+    assert ["Mean", "wait", "0s", "-"] in map(str.split, lines)
+
+
+def test_a_long_run_shows_its_progress(lab, monkeypatch, capsys):
+    monkeypatch.setattr(simulating, "_NEW_LINE_SECONDS", 0)
+    simulating.simulate.main([str(lab.file("log.swf", swf(16, *busy_log(1))))], standalone_mode=False)
+    assert re.search(r"simulated \d+/300 tasks", capsys.readouterr().err)

@@ -141,6 +141,8 @@ def cells(figures: Figures | Times) -> dict[str, str]:
         "Mean bounded slowdown": f"{figures.mean_bounded_slowdown:,.2f}",
         "Total time": format_duration(figures.makespan),
     }
+    if not figures.jobs:
+        found = dict.fromkeys(found, "-") | {"Jobs": "0"}
     if isinstance(figures, ReplayFigures):
         found["CPUs in use"] = f"{figures.utilization:.1%}"
         found["GPUs in use"] = "" if figures.gpu_utilization is None else f"{figures.gpu_utilization:.1%}"
