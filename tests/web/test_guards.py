@@ -104,12 +104,12 @@ def test_a_login_never_leads_to_another_site(shared, wanted):
         ("/jobs/..%3Fenv=true", 400, "names no job"),
         ("/jobs/%ff%00", 400, "names no job"),
         ("/jobs/1/explode", 404, "no action"),
-        ("/jobs?state=asleep", 400, "address is not valid"),
-        ("/jobs?before=99999999999999999999999", 400, "address is not valid"),
+        ("/jobs?state=asleep", 400, "state cannot be"),
+        ("/jobs?before=99999999999999999999999", 400, "before cannot be"),
         ("/jobs?q=%00%ff%25&user=%00", 200, "No job matches"),
         ("/jobs?q=%C2%B2", 200, "No job matches"),
         ("/jobs/last?start=9&stop=2&at=77", 200, "No task matches"),
-        ("/?hours=0", 400, "address is not valid"),
+        ("/?hours=0", 400, "hours cannot be"),
         ("/usage?since=5", 400, "has no unit"),
         ("/workers/nobody/drain", 404, "no worker named"),
         ("/static/..%2Fapp.py", 404, "no such"),
@@ -141,7 +141,7 @@ def test_the_overview_shows_pools_with_their_workers_and_what_they_lack(rig):
     web = Web(rig)
     until(lambda: "0 busy, 1 idle" in web.ask("/", Cookie=web.cookie()).text)
     page = web.ask("/", Cookie=web.cookie()).text
-    assert [words for words in ("1 of 3", "pool near", "until these are set") if words not in page] == []
+    assert [words for words in ("1 of 3", "pool near", "config set pools.unset.provider") if words not in page] == []
     assert 'taskyard_pool_workers{pool="near"} 1.0' in web.ask("/metrics", Authorization=f"Bearer {web.secret}").text
     assert web.ask("/healthz").text == "ok\n"
 

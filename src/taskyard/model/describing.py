@@ -4,6 +4,7 @@ import time
 from collections.abc import Container, Iterator, Mapping
 
 from taskyard.model.api import AttemptView, JobSummary, JobView, TermsView
+from taskyard.model.spec import JobSpec
 from taskyard.model.states import UNFINISHED, Cause, State
 from taskyard.model.text import plural
 from taskyard.model.units import format_duration, format_size
@@ -98,3 +99,8 @@ def spec_facts(job: JobView) -> Iterator[tuple[str, str]]:
         }
         if any(rules.values()):
             yield "options", " ".join(f"{option} {value}" for option, value in rules.items() if value)
+
+
+def is_kept_for_retries(spec: JobSpec) -> bool:
+    python = spec.python
+    return spec.pty is None and (python is None or (python.detach and not (python.context or python.replicas)))

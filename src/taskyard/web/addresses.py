@@ -7,7 +7,7 @@ from starlette.requests import Request
 
 from taskyard.model.errors import BadInput, NotFound
 from taskyard.model.selectors import parse_selectors
-from taskyard.model.text import printable
+from taskyard.model.text import quoted
 
 T = TypeVar("T")
 
@@ -17,7 +17,9 @@ def wishes(request: Request, kind: type[T]) -> T:
     try:
         return msgspec.convert({name: text for name, text in request.query_params.items() if text}, kind, strict=False)
     except msgspec.ValidationError as error:
-        raise BadInput(f"the address is not valid: {printable(str(error)[:200])}. Correct it, or go back.") from None
+        name = str(error).rpartition("`$.")[2].rstrip("`")
+        wrong = f"{name} cannot be {quoted(request.query_params.get(name, ''))}"
+        raise BadInput(f"in this address, {wrong}. Correct it, or go back.") from None
 
 
 def job_or_task(request: Request) -> str:
