@@ -5,6 +5,7 @@ from concurrent.futures import wait
 
 import pytest
 
+import taskyard
 from taskyard.client.packing import CallFailed
 from tests.calls import work
 from tests.calls.bench import failure, result
@@ -114,3 +115,54 @@ def test_calls_fail_with_the_reason_where_their_runner_cannot_start(shared):
     futures = [pool.submit(abs, number) for number in range(3)]
     assert not wait(futures, PATIENCE_SECONDS).not_done
     assert all("Python did not start on worker w" in str(future.exception()) for future in futures)
+
+
+def test_a_call_that_cannot_be_pickled_has_a_future_like_any_other(shared):
+    future = shared.executor().submit(abs, threading.Lock())
+    assert (type(failure(future)), future.cancel(force=True), future.running()) == (TypeError, False, False)
+    with pytest.raises(taskyard.NotFound, match="never became a task"):
+        future.why()
+
+
+def test_a_result_that_exits_as_it_is_unpickled_fails_only_its_call(shared):
+    class Exits:
+        def __reduce__(self):
+            return sys.exit, (3,)
+
+    pool = shared.executor()
+    assert (type(failure(pool.submit(Exits))), result(pool.submit(abs, -1))) == (SystemExit, 1)
+
+
+def test_a_result_too_large_for_the_client_fails_only_its_call(shared):
+    printed = shared.run("""
+        import psutil, resource, taskyard
+        pool = taskyard.Executor()
+        pool.submit(bytes, 100_000).result()
+        resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + 20 * 2**20, -1))
+        print(pool.submit(bytes, 150 * 2**20).exception(), pool.submit(abs, -1).result())
+    """)
+    assert printed[0].endswith("its result does not fit in this process's memory 1")
+
+
+def test_detached_calls_that_are_refused_do_not_vanish_in_silence(shared):
+    printed = shared.run("""
+        import sys, taskyard
+        sys.stderr = sys.stdout
+        pool = taskyard.Executor(detach=True, queue="typo")
+        pool.submit(abs, 1)
+        try:
+            pool.jobs
+        except taskyard.TaskyardError as error:
+            print(error)
+    """)
+    assert "no queue named 'typo'" in printed[0]
+    assert printed[-1] == f"taskyard: some detached calls were not submitted: {printed[0]}"
+
+
+def test_a_refused_retry_does_not_end_a_job_again(shared):
+    with taskyard.Executor(client=shared.client) as pool:
+        job = shared.job_of(pool.submit(work.fail, KeyError, "k"))
+    with pytest.raises(taskyard.TaskyardError, match="arguments are not kept"):
+        job.retry()
+    shared.client.submit(["true"]).wait()
+    assert shared.rig.logs().count(f"job {job.id} ended") == 1

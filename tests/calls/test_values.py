@@ -3,8 +3,10 @@
 import asyncio
 import itertools
 import os
+import signal
 from types import SimpleNamespace
 
+import psutil
 import pytest
 from msgspec import msgpack
 
@@ -106,3 +108,26 @@ def test_detached_calls_outlive_their_client_and_keep_their_values_until_pruned(
         assert job.results(PATIENCE_SECONDS) == [bytes(1), bytes(2**20), bytes(3)]
     until(lambda: bare.client.prune("0s"))
     until(lambda: bare.stored() == (0, 0, 0))
+
+
+def test_a_client_that_pauses_costs_the_server_no_memory_and_then_gets_every_result(own):
+    program = own.start("""
+        import os, signal, taskyard
+        def make(number):
+            while not os.path.exists("go"):
+                pass
+            return number, bytes(50_000)
+        pool = taskyard.Executor()
+        results = pool.map(make, range(2000))
+        print(*pool.jobs)
+        os.kill(os.getpid(), signal.SIGSTOP)
+        print([number for number, _ in results] == list(range(2000)))
+    """)
+    job, server = own.client.job(int(program.stdout.readline())), psutil.Process(own.rig.server_pid)
+    until(lambda: psutil.Process(program.pid).status() == psutil.STATUS_STOPPED)
+    before = server.memory_info().rss
+    own.go()
+    until(lambda: job.show(tasks=0).counts.get("succeeded") == 2000, "all the calls")
+    assert server.memory_info().rss - before < 2000 * 50_000 * 0.75
+    program.send_signal(signal.SIGCONT)
+    assert program.stdout.readline() == "True\n"

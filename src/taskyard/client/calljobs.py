@@ -173,7 +173,8 @@ class Future(concurrent.futures.Future[T], Generic[T]):
         return f"{self._job.stream.job}.{self._position}"
 
     def why(self) -> Why:
-        return self._job.session.client.why(self.task)
+        task = self.task
+        return self._job.session.client.why(task)
 
     def running(self) -> bool:
         return not self.done() and State.RUNNING in self._job.session.client.wait(self.task, timeout=0).counts
@@ -193,6 +194,18 @@ class Future(concurrent.futures.Future[T], Generic[T]):
                 self._job.owner.callbacks.run(invoke)
             else:
                 invoke()
+
+
+class Unsendable(Future[T]):
+    """A call that could not be pickled."""
+
+    def __init__(self, error: Exception) -> None:
+        concurrent.futures.Future.__init__(self)
+        self.set_exception(error)
+
+    @property
+    def task(self) -> str:
+        raise NotFound("this call never became a task. Its `exception()` says why.")
 
 
 class Futures(CallJob):

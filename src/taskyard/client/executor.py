@@ -14,10 +14,10 @@ from contextlib import suppress
 from functools import partial
 from itertools import islice
 from types import TracebackType
-from typing import Any, ParamSpec, TypeVar, Unpack, cast
+from typing import Any, ParamSpec, TypeVar, Unpack
 
 from taskyard.client import contexts, packing
-from taskyard.client.calljobs import Callbacks, CallJob, Future, Futures, Ordered
+from taskyard.client.calljobs import Callbacks, CallJob, Future, Futures, Ordered, Unsendable
 from taskyard.client.client import Client
 from taskyard.client.packing import Needs
 from taskyard.client.session import session_of
@@ -119,6 +119,10 @@ def _finish_at_exit() -> None:
                 if job.detach:
                     pool.session.close(job.stream)
                     job.stream.ended.wait()
+                    if job.stream.refusal:
+                        print(
+                            f"taskyard: some detached calls were not submitted: {job.stream.refusal}", file=sys.stderr
+                        )
             if not pool.is_aborted:
                 pool.finish(wait=True)
     except KeyboardInterrupt:
@@ -175,11 +179,15 @@ class Executor(concurrent.futures.Executor):
 
     @property
     def jobs(self) -> list[int]:
-        """The ids of its jobs that are open, or detached. Waits until all its calls so far are on disk."""
+        """The ids of its jobs that are open, or detached. Waits until all its calls so far are on disk.
+
+        If the server has refused detached calls, it raises why.
+        """
         jobs = [job for job in self._pool().jobs if job.stream.size]
-        return [
-            job.stream.job for job in jobs if (job.await_saved(job.stream.size - 1) or job.detach) and job.stream.job
-        ]
+        saved = [job.stream for job in jobs if job.await_saved(job.stream.size - 1) or job.detach]
+        if refusal := next(filter(None, (stream.refusal for stream in saved)), None):
+            raise refusal
+        return [stream.job for stream in saved if stream.job]
 
     def _pool(self) -> _Pool:
         if self._holder[0].pid != os.getpid():
@@ -211,9 +219,7 @@ class Executor(concurrent.futures.Executor):
             function = pool.functions.pack(fn)
             item = function.prefix + packing.pack_arguments(args, kwargs, needs)
         except Exception as error:
-            failed: concurrent.futures.Future[T] = concurrent.futures.Future()
-            failed.set_exception(error)
-            return cast(Future[T], failed)
+            return Unsendable(error)
         needed = function.needs.contexts | needs.contexts
         key = (self._options_key, *sorted(needed)) if needed else self._options_key
         with pool.lock:

@@ -197,7 +197,7 @@ def unpack(results: Results, at: int, job: int | None, position: int) -> tuple[A
         if value[:1] == pickling.RETURNED:
             return pickle.loads(memoryview(value)[1:]), None
         return None, _error(value.partition(b"\n")[2])
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         return None, error
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from operator import attrgetter
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from msgspec import msgpack
 from websockets.exceptions import WebSocketException
@@ -24,6 +24,8 @@ from taskyard.model.protocol import SESSION_PATH
 
 if TYPE_CHECKING:
     from taskyard.client.client import Client
+
+T = TypeVar("T")
 
 _APPEND_BYTES = 4 * 1024 * 1024
 _SMALL_BYTES = 16 * 1024
@@ -72,6 +74,7 @@ class Stream:
         self.acknowledged_at = 0.0
         self.is_attached = self.wants_close = self.close_sent = self.is_over = False
         self.error: BaseException | None = None
+        self.refusal: BaseException | None = None  # the error, if it kept calls from the server's disk
         self.ended = threading.Event()
         self.ended._cond.__class__ = Condition  # type: ignore[attr-defined]  # the session's thread sets it
 
@@ -150,14 +153,13 @@ class Session:
                     return
             try:
                 self.client.reach()
+                try:
+                    self._converse()
+                except _BROKEN:
+                    time.sleep(0.05)
             except Exception as error:
                 for stream in list(self._streams):
                     self._end(stream, error)
-                continue
-            try:
-                self._converse()
-            except _BROKEN:
-                time.sleep(0.05)
 
     def _converse(self) -> None:
         link = WebSocket(self.client.endpoint, SESSION_PATH)
@@ -176,17 +178,20 @@ class Session:
             try:
                 while streams := self._await_work(link):
                     for stream in streams:
-                        try:
-                            self._serve(link, stream)
-                        except _BROKEN:
-                            raise
-                        except Exception as error:  # or its futures would wait for ever
-                            self._end(stream, error)
+                        self._on_behalf_of(stream, self._serve, link)
             finally:
                 link.hang_up()
                 with self.changed:
                     self._link = None
                 receiver.join()
+
+    def _on_behalf_of(self, stream: Stream, act: Callable[[Stream, T], None], argument: T) -> None:
+        try:
+            act(stream, argument)
+        except _BROKEN:
+            raise
+        except Exception as error:  # or its futures would wait for ever
+            self._end(stream, error)
 
     def is_quiet(self, stream: Stream) -> bool:
         """With the lock held. Whether nothing is on its way, so that a small message cannot block its sender."""
@@ -222,7 +227,7 @@ class Session:
                 waited = not self.changed.wait(_ACKNOWLEDGE_SECONDS if owing else None)
         return []
 
-    def _serve(self, link: WebSocket, stream: Stream) -> None:
+    def _serve(self, stream: Stream, link: WebSocket) -> None:
         if stream.job is None:
             try:
                 stream.job = stream.create()
@@ -256,7 +261,7 @@ class Session:
             with suppress(*_BROKEN):
                 for message in map(_decode, link.messages()):
                     if stream := self._by_job.get(message.job):
-                        self._take(stream, message)
+                        self._on_behalf_of(stream, self._take, message)
         finally:
             link.hang_up()
             with self.changed:
@@ -265,13 +270,16 @@ class Session:
 
     def _take(self, stream: Stream, message: wire.ToClient) -> None:
         if isinstance(message, wire.Closed):
-            self._end(stream, TaskyardError(message.error) if message.error and not stream.wants_close else None)
+            is_loss = message.error and not (stream.wants_close and stream.is_saved)
+            self._end(stream, TaskyardError(message.error) if is_loss else None)
             return
         for results in message.results if isinstance(message, wire.Page) else ():
             try:
                 packing.fetch_large(results, self.client.endpoint)
             except NotFound as error:
                 results.values, results.detail = [], str(error)
+            except MemoryError:
+                results.values, results.detail = [], "its result does not fit in this process's memory"
             stream.on_results(results)
         with self.changed:
             if isinstance(message, wire.Page):
@@ -287,6 +295,7 @@ class Session:
         with self.changed:
             self._streams.pop(stream, None)
             self._by_job.pop(stream.job or 0, None)
+            stream.refusal = stream.refusal or (None if stream.is_saved else error)
             stream.error, stream.in_flight, stream.is_over = error, None, True
             stream.drop_unsent()
             self.changed.notify_all()

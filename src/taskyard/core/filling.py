@@ -28,7 +28,7 @@ class Plan:
     def __init__(self, fleet: Fleet, pool: Pool) -> None:
         self.fleet, self.pool = fleet, pool
         self.model = _model_worker(fleet, pool)
-        self.life_seconds = pool.time or (self.model.record.life and self.model.record.life.whole_seconds)
+        self.life_seconds = pool.time or (life.whole_seconds if (life := self.model.record.life) else None)
         self.spare = max(fleet.most - len(fleet.busy), 0)
         self.workers = 0
         self.shapes: list[Shape] = []  # of the tasks that it counts on

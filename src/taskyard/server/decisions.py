@@ -79,7 +79,8 @@ class Decisions:
             _write(f"task {task} {fate}, as attempt {attempt.number} ended on {attempt.worker}: {cause}")
 
     def job_changed(self, change: JobChange) -> None:
-        if change.finished and change.id not in self._ended and self._has_room("jobs"):
+        is_news = change.runs or change.plan  # a retry that is refused opens a job and closes it unchanged
+        if change.finished and is_news and change.id not in self._ended and self._has_room("jobs"):
             _write(f"job {change.id} ended: {describe_counts(change.counts) or 'it had no task'}")
         (self._ended.add if change.finished and change.open else self._ended.discard)(change.id)
 

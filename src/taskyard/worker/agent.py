@@ -204,7 +204,8 @@ class Agent:
         link.put(self._hello())
         speaker = asyncio.create_task(self._report(link))
         try:
-            await link.ended
+            for first in (await asyncio.wait([link.ended, speaker], return_when=asyncio.FIRST_COMPLETED))[0]:
+                first.result()
         finally:
             speaker.cancel()
 
