@@ -33,6 +33,7 @@ def quiet(tmp_path_factory):
         rig.submit(["true"], hold=True, array="1-3")
         worker.terminate()
         worker.wait(60)
+        rig.cli("server", "restart")  # or it might yet save how busy its first minute was
         yield rig
         assert "Traceback" not in rig.logs()
     finally:
@@ -63,10 +64,10 @@ def test_the_description_is_valid_and_covers_every_route(quiet):
 
 def test_every_get_answers_as_described_and_changes_nothing(quiet):
     _, description = ask(quiet, "GET", "/openapi.json")
-    before = on_disk(quiet)
     reads = {path: methods["get"] for path, methods in description["paths"].items() if "get" in methods}
     del reads[f"{API}/blobs/{{blob}}"], reads[f"{API}/jobs/{{id}}/results"]  # only Python calls have these
     del reads[f"{API}/metrics"]  # not JSON
+    before = on_disk(quiet)
     for path, operation in reads.items():
         schema = operation["responses"]["200"]["content"]["application/json"]["schema"]
         for selector in ("1", "1.2", "last"):

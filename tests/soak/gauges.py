@@ -4,6 +4,7 @@ from pathlib import Path
 from statistics import median
 
 _MOST_GROWTH_MIB = 6
+_WARM_SAMPLES, _WARMING_MIB = 600, 10  # in a run of under five minutes, threads and caches are still filling
 _MOST_GROWTH_DESCRIPTORS = 8
 
 
@@ -29,5 +30,5 @@ class Gauge:
             f"{self.name}: {early_mib:.1f} to {median(mib):.1f} MiB, {early_open:.0f} to {median(descriptors):.0f}"
             f" descriptors, {min(descriptors)} at the least"
         )
-        is_flat = median(mib) - early_mib <= _MOST_GROWTH_MIB
+        is_flat = median(mib) - early_mib <= _MOST_GROWTH_MIB + _WARMING_MIB * (len(self._samples) < _WARM_SAMPLES)
         return line, is_flat and min(descriptors) - early_open <= _MOST_GROWTH_DESCRIPTORS

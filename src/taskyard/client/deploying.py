@@ -63,7 +63,7 @@ def _deployed(client: "Client", context: contexts.ContextRef) -> int:
         if view.deployed and view.user == user and _key(client.show(view.id, tasks=0).spec) == wanted:
             return view.id
     raise NotFound(
-        f"context {context.name} is not deployed with this code, directory and environment. "
+        f"context {context.call} is not deployed with this code, directory and environment. "
         "`taskyard contexts` lists the ids, which undeploy also takes."
     )
 

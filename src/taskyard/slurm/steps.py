@@ -72,6 +72,8 @@ def environments(part: Part) -> list[dict[str, str]]:
     common |= {MARK_VARIABLE: "1", "SLURM_GTIDS": ",".join(map(str, ranks)), "SLURM_NODEID": str(part.position)}
     for option in given.keys() & {"job-name", "cpus-per-task"}:
         common["SLURM_" + option.upper().replace("-", "_")] = given[option]
+    if gpus:
+        common["SLURM_STEP_GPUS"] = ",".join(gpus)
     if "chdir" in given:
         common["PWD"] = part.directory
     if common.get("TASKYARD_THREADS") == common.get("OMP_NUM_THREADS", ""):  # not the user's own choice

@@ -84,7 +84,7 @@ def of_job(given: Given, size: Size, name: str, queue: str) -> dict[str, str]:
     if given.keys() & {"ntasks", "ntasks-per-node", "ntasks-per-gpu"}:
         plain["NTASKS"] = plain["NPROCS"] = size.tasks * size.nodes
     elif size.nodes == 1:
-        plain["TASKS_PER_NODE"] = size.cpus // int(given.get("cpus-per-task", size.cpus if size.gpus else 1))
+        plain["TASKS_PER_NODE"] = size.cpus // int(given.get("cpus-per-task", 1))
     for option, variable in (("mem", "MEM_PER_NODE"), ("mem-per-cpu", "MEM_PER_CPU"), ("mem-per-gpu", "MEM_PER_GPU")):
         plain[variable] = megabytes(given.get(option, "0"), option) or ""
     marked = {

@@ -132,7 +132,8 @@ class Agent:
             shop.calling.retire_idle(everyone=shop.leaving or self._outdated)
             if not shop.can_write:
                 shop.can_write = shop.journal.write()
-            if shop.holdings.running:
+            running = shop.holdings.running.values()
+            if any(shop.leaving or held.assign.kind != "replica" for held in running):
                 self._progress_at = now
             elif shop.leaving and now - self._progress_at > _PATIENCE_SECONDS:
                 self._exit(DONE)
@@ -140,7 +141,7 @@ class Agent:
                 self._options.pooled and not shop.outbox.ends and now - self._progress_at > self._options.orphan_seconds
             ):
                 log.info("no word from the server for %s; leaving", format_duration(self._options.orphan_seconds))
-                self._exit(DONE)
+                self._terminate() if running else self._exit(DONE)
             self._check_folder()
 
     def _check_folder(self) -> None:
