@@ -3,7 +3,7 @@
 import http.client
 import shutil
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from typing import BinaryIO
 
 from taskyard.dialling import dial, pass_over
@@ -37,12 +37,10 @@ def _request(
 
 
 def upload(server: Endpoint, name: str, content: bytes | BinaryIO) -> None:
-    """Unless the server has it."""
-    try:
-        with _request(server, "HEAD", name):
+    """Unless it comes from memory and the server has it. A file holds a result, which is always new."""
+    if isinstance(content, bytes):
+        with suppress(NotFound), _request(server, "HEAD", name):
             return
-    except NotFound:
-        pass
     with _request(server, "PUT", name, content) as answer:
         answer.read()
 

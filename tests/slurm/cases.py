@@ -165,7 +165,7 @@ ALIKE = {
 UNLIKE = {
     "CRLF": (("\ufeff#!/bin/sh\r\n#SBATCH -H\r\ntrue\r\n", "sbatch job.sh"), False, True),
     "an array on several nodes": ("sbatch -H -p gpu -N 2 -a 1-2 --wrap true", True, False),
-    "more GPUs than any worker has": ("sbatch -H --gres=gpu:3 --wrap true", False, True),
+    "more GPUs than any worker has": ("sbatch -p gpu --gres=gpu:3 --wrap true", False, True),
     "a job that does not exist": ("sbatch -H -d afterok:999999 --wrap true", True, False),
     "#PBS": (("#!/bin/sh\n#PBS -N x\ntrue\n", "sbatch -H job.sh"), True, False),
     "typographic": (headed("-H -J \u201cx\u201d"), True, False),

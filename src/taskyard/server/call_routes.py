@@ -6,6 +6,7 @@ import tempfile
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from typing import IO
 
 from starlette.responses import FileResponse, Response
 
@@ -24,6 +25,11 @@ from taskyard.store import loading, selection, values
 from taskyard.store.database import Connection, make_folder, sync_path
 
 operations = Operations()
+_HOP_BYTES = 1024 * 1024  # read or written for each trip to a thread, which costs more than a small value's bytes
+
+
+class _InLargePieces(FileResponse):
+    chunk_size = _HOP_BYTES
 
 
 @operations.add("PUT", "/blobs/{blob}", Rule.ANY_TOKEN)
@@ -37,26 +43,32 @@ async def put_blob(call: Call, blob: str, upload: Upload) -> None:
         raise Forbidden("a worker's token can store only results. Use a user's.")
     digest = None if call.caller.is_admin or is_result(blob) else hashlib.sha256()
     try:
-        await loop.in_thread(partial(make_folder, path.parent))
+        if not path.parent.is_dir():
+            await loop.in_thread(partial(make_folder, path.parent))
         with tempfile.NamedTemporaryFile(dir=path.parent) as file:
+            unwritten = bytearray()
             async for piece in upload.pieces:
-                await loop.in_thread(partial(file.write, piece))
+                unwritten += piece
                 if digest:
                     digest.update(piece)
+                if len(unwritten) > _HOP_BYTES:
+                    await loop.in_thread(partial(file.write, unwritten))
+                    unwritten = bytearray()
             if digest and digest.hexdigest() != blob:
                 raise BadInput("the value's name is not the SHA-256 of its content. Name it so.")
-            await loop.in_thread(file.flush)
-            await loop.in_thread(partial(_publish, Path(file.name), path))
+            await loop.in_thread(partial(_publish, file, unwritten, path))
     except OSError as error:
         raise cannot_save(error) from None
     if digest:
         call.server.blobs.note(call.user, blob)
 
 
-def _publish(written: Path, path: Path) -> None:
-    sync_path(written)
+def _publish(file: IO[bytes], rest: bytearray, path: Path) -> None:
+    file.write(rest)
+    file.flush()
+    os.fsync(file.fileno())
     with suppress(FileExistsError):
-        os.link(written, path)
+        os.link(file.name, path)
     sync_path(path.parent)
 
 
@@ -67,7 +79,9 @@ async def get_blob(call: Call, blob: str) -> Response:
     if not (await call.server.blobs.may_read(call.caller, blob) and path.exists()):
         unshared = " Or an earlier leader has it: give all servers the same --files." * call.loop.store.is_shared
         raise NotFound(f"there is no value {blob}. It was delivered or pruned, and so is not kept.{unshared}")
-    return FileResponse(path, media_type="application/octet-stream")
+    if path.stat().st_size <= _HOP_BYTES:
+        return Response(await call.loop.in_thread(path.read_bytes), media_type="application/octet-stream")
+    return _InLargePieces(path, media_type="application/octet-stream")
 
 
 @operations.add("GET", "/jobs/{id}/results", Rule.JOB_OWNER)
