@@ -128,6 +128,6 @@ def test_a_client_that_pauses_costs_the_server_no_memory_and_then_gets_every_res
     before = server.memory_info().rss
     own.go()
     until(lambda: job.show(tasks=0).counts.get("succeeded") == 2000, "all the calls")
-    assert server.memory_info().rss - before < 2000 * 50_000 * 0.75
+    assert server.memory_info().rss - before < 2000 * 50_000 * 0.6
     program.send_signal(signal.SIGCONT)
     assert program.stdout.readline() == "True\n"

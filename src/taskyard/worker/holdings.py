@@ -3,6 +3,7 @@
 from collections import deque
 from dataclasses import dataclass, field
 from itertools import chain
+from math import inf
 
 from taskyard.model.spans import Span, Spans, positions
 from taskyard.model.wire import Assign, Key, Recall
@@ -96,10 +97,12 @@ class Holdings:
         self._tidy(held.assign.lane)
         return held
 
-    def is_well_stocked(self, lane_id: int) -> bool:
-        """Whether the lane has work enough that its results can wait to be gathered."""
-        lane = self._lanes.get(lane_id)
-        return lane is not None and len(lane.backlog) > lane.slots
+    def stock_seconds(self, lane_id: int) -> float:
+        """For how long the lane's backlog is expected to keep its slots busy. More than a round counts as for ever."""
+        if (lane := self._lanes.get(lane_id)) is None or not lane.backlog:
+            return 0.0
+        rounds = len(lane.backlog) / lane.slots
+        return inf if rounds > 1 else rounds * (lane.backlog[-1].assign.estimate_seconds or 0.0)
 
     def recall(self, recall: Recall) -> tuple[Returned, list[Key]]:
         """What is given up, and what had already started."""

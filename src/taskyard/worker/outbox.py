@@ -9,7 +9,7 @@ from taskyard.worker.holdings import Returned
 
 _PIECE_BYTES = 1024 * 1024
 _REPORT_BYTES = 4 * _PIECE_BYTES
-_WINDOW_BYTES = 2 * _REPORT_BYTES  # of output that is sent and not acknowledged
+_WINDOW_BYTES = 2 * _REPORT_BYTES  # of output and values that are sent and not acknowledged
 _MOST_ENDS = 5000  # in one report
 
 
@@ -99,6 +99,7 @@ class Outbox:
                 report.ended.append(self.ends[key])
                 sent.ends.append(key)
                 value_bytes += sum(map(len, self.ends[key].values))
+        sent.size += value_bytes
         self.behind = bool(self._unsent)
         self._sent.append(sent)
         self._unacknowledged_bytes += sent.size

@@ -243,7 +243,11 @@ class Workshop:
             case wire.WantInput():
                 self.input_wanted[key] = message
                 self.unsent_wants.append(message)
-        self.on_news(_GATHER_SECONDS if self.holdings.is_well_stocked(self.holdings.running[key].assign.lane) else 0)
+        self._on_news_of(self.holdings.running[key].assign.lane)
+
+    def _on_news_of(self, lane: int) -> None:
+        """Gathered news shares a commit, but the lane must not run dry meanwhile."""
+        self.on_news(min(self.holdings.stock_seconds(lane) / 2, _GATHER_SECONDS))
 
     def _keeper_died(self, key: wire.Key, fork_errno: int) -> None:
         start = self.journal.starts[key]
@@ -272,4 +276,4 @@ class Workshop:
         self.input_wanted.pop(end.key, None)
         if assign.gpus:  # or the memory that it has just freed would look like an outside program's
             self.load_is_stale = True
-        self.on_news(_GATHER_SECONDS if self.holdings.is_well_stocked(assign.lane) else 0)
+        self._on_news_of(assign.lane)

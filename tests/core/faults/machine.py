@@ -119,7 +119,7 @@ class Machine:
         self.journal[key] = end
         self.outbox.ended(end)
         self._launch(held.assign.lane)
-        self._flush_in(0.01 if self.holdings.is_well_stocked(held.assign.lane) else 0)
+        self._flush_in(min(self.holdings.stock_seconds(held.assign.lane) / 2, 0.01))
 
     def _flush_in(self, seconds):
         if self.attached and not self.flush_due and self.outbox.has_news:
