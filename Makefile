@@ -5,7 +5,7 @@ export PYTHON
 INSTALL := sh scripts/install.sh
 SEEDS := 1 10000
 
-.PHONY: help demo test quick lint docs faults soak kept-stores bench
+.PHONY: help demo test quick lint docs faults soak kept-stores bench-install bench costs
 .NOTPARALLEL:
 
 help:
@@ -17,6 +17,7 @@ help:
 	@echo "make faults  run 10,000 seeds of the fault simulation; SEEDS=7 replays one"
 	@echo "make soak    as root: break real servers and workers for 30 minutes; ARGS=--help has more"
 	@echo "make bench   run the benchmarks; ARGS=--help lists them"
+	@echo "make costs   show where the time of a short task goes"
 
 demo:
 	@$(INSTALL) .venv --editable .
@@ -54,8 +55,13 @@ kept-stores:
 	.venv/bin/python -m tests.store.keeping
 
 # An editable install starts more slowly than the one that users have, so the benchmarks get a copy of their own.
-bench:
+bench-install:
 	@$(INSTALL) .venv-bench '.[bench]'
 	@.venv-bench/bin/python -m pip install --quiet --disable-pip-version-check --force-reinstall --no-deps .
+
+bench: bench-install
 	@sh scripts/peers.sh .venv-bench
 	.venv-bench/bin/python -m benchmarks $(ARGS)
+
+costs: bench-install
+	.venv-bench/bin/python -m benchmarks.costs

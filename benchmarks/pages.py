@@ -188,7 +188,7 @@ def open_pages(plan: Plan) -> Iterator[Result]:
                 tab.result()
             return seconds
 
-        with_pages, without = medians(plan.repeats, watched, alone)
+        with_pages, without = medians(4 * plan.repeats, watched, alone)  # one run varies by more than 10%
     work = f"`run --array 1-{count} -- true`: rate with five pages open, over none"
     behind = f"{count / with_pages:,.0f} and {count / without:,.0f} a second; {len(loads)} pages were loaded"
     yield Result(work, without / with_pages, "at least", 0.9, "x", behind)

@@ -187,10 +187,9 @@ class Launcher:
     def _find(self, name: bytes) -> bytes:
         if b"/" in name:
             return name
-        paths = [(folder or b".") + b"/" + name for folder in self._supplied + self._folders]
         for mode in (os.X_OK, os.F_OK):  # one that cannot be run is named in the error
-            for path in paths:
-                if os.access(path, mode) and not os.path.isdir(path):
+            for folder in self._supplied + self._folders:
+                if os.access(path := (folder or b".") + b"/" + name, mode) and not os.path.isdir(path):
                     return path
         raise LaunchError("cannot run", name, errno.ENOENT, "it is not on the task's PATH")
 

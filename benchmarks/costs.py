@@ -1,0 +1,90 @@
+"""Where the time of a short task goes, on a server with default settings: `make costs`."""
+
+import os
+import statistics
+import subprocess
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
+
+import psutil
+
+import taskyard
+from benchmarks.measuring import until
+from benchmarks.peers.ways import square
+from benchmarks.servers import TASKYARD, Server, running
+
+_DISK = Path("/var/tmp")
+_COMMANDS, _CALLS, _SLOTS, _ROUNDS = 20_000, 10_000, 64, 100
+
+
+def _role(process: psutil.Process) -> str:
+    """A keeper is a fork of its supervisor, which itself does next to nothing."""
+    words = " ".join(process.cmdline())
+    return next((role for role in ("runner", "agent") if f"worker.{role}" in words), "keepers")
+
+
+def _cpu_seconds(server: Server) -> Counter[str]:
+    first, *others = server.processes()
+    seconds = Counter({"client": time.process_time(), "server": sum(first.cpu_times()[:2])})
+    for process in others:
+        user, system, *of_children, _ = process.cpu_times()
+        seconds.update({_role(process): user + system, "the command itself": sum(of_children)})
+    return seconds
+
+
+def _report(server: Server, title: str, count: int, work: Callable[[int], object]) -> None:
+    work(count // 10)
+    before, began = _cpu_seconds(server), time.perf_counter()
+    work(count)
+    seconds, spent = time.perf_counter() - began, _cpu_seconds(server) - before
+    parts = ", ".join(f"{role} {each:.0f}" for role, cpu in spent.most_common() if (each := 1e6 * cpu / count) >= 1)
+    print(f"{title}: {1e6 * seconds / count:.0f} µs pass. CPU time in µs: {parts}.")
+
+
+def _sync_seconds() -> float:
+    with tempfile.TemporaryFile(dir=_DISK) as file:
+        samples = []
+        for _ in range(500):
+            began = time.perf_counter()
+            os.pwrite(file.fileno(), bytes(16384), 0)
+            os.fdatasync(file.fileno())
+            samples.append(time.perf_counter() - began)
+    return statistics.median(samples)
+
+
+def _report_sleeps(server: Server) -> None:
+    server.cli("server", "restart", "--no-worker")
+    with subprocess.Popen(
+        [TASKYARD, "worker", "--name=wide", f"--cpus={_SLOTS}"], env=server.env, stderr=subprocess.DEVNULL
+    ) as worker:
+        try:
+            until(lambda: [each.name for each in server.client.workers()] == ["wide"], "the worker")
+            began = time.time()
+            seconds, _ = server.cli("run", "--array", f"1-{_SLOTS * _ROUNDS}", "--", "sleep", "0.1")
+        finally:
+            worker.terminate()
+    attempts = [task.attempts[0] for task in server.client.show("last", tasks=None).tasks]
+    starts, ends = sorted(each.started_at for each in attempts), sorted(each.ended_at for each in attempts)
+    held, gaps = sum(ends) - sum(starts), [start - end for end, start in zip(ends, starts[_SLOTS:], strict=False)]
+    print(
+        f"`sleep 0.1` on {_SLOTS} slots: the first starts after {1e3 * (starts[0] - began):.0f} ms, each holds its slot"
+        f" for {1e3 * held / len(attempts):.1f} ms, and the next follows after {1e3 * statistics.median(gaps):.2f} ms."
+        f" Slots hold a task for {held / _SLOTS / seconds:.1%} of the whole command."
+    )
+
+
+def main() -> None:
+    with running(_DISK) as server:
+        _report(server, "For each `true`", _COMMANDS, lambda n: server.cli("run", "--array", f"1-{n}", "--", "true"))
+    with running(_DISK) as server:
+        with taskyard.Executor(client=server.client) as pool:
+            _report(server, "For a lone call", _CALLS, lambda n: [pool.submit(square, i).result() for i in range(n)])
+        print(f"A synced write of 16K takes {1e6 * _sync_seconds():.0f} µs.")
+        _report_sleeps(server)
+
+
+if __name__ == "__main__":
+    main()
