@@ -1,6 +1,7 @@
 """A call can write anything into its runner's file of results, and the agent reads that file."""
 
 import os
+from contextlib import closing
 
 import pytest
 
@@ -36,7 +37,8 @@ def record(position, value=pickling.RETURNED + b"1", seconds=0.1, out=0):
 
 
 def read(locker, count=2):
-    return batches.read_ends(locker, RUNNER, (7, 0), count, (1.0, 2.0))
+    with closing(batches.ResultsFile(locker, RUNNER)) as results:
+        return results.read_ends((7, 0), count, (1.0, 2.0))
 
 
 @pytest.mark.parametrize(

@@ -21,6 +21,7 @@ from taskyard.server.routing import Server
 from taskyard.store.output import Arrival
 
 log = logging.getLogger("taskyard")
+_IDLE_ACK_SECONDS = 0.005
 _decode = msgspec.msgpack.Decoder(wire.FromWorker).decode
 
 
@@ -30,6 +31,7 @@ class Link:
         self._server, self._loop, self._socket = server, server.loop, socket
         self._protocol = socket.headers.get(PROTOCOL_HEADER, "none")
         self._name = ""
+        self._unsent_ack: wire.Ack | None = None
         self._early: list[bytes] | None = None  # what has followed its Hello, while that waits for a turn
         self._reports: list[wire.Report] = []  # that wait for a turn
         self._credential = (0, 0), ""  # of the job that was assigned last, by its id and revivals
@@ -39,8 +41,20 @@ class Link:
             if self._credential[0] != (key := (job.id, job.plan.revivals)):
                 self._credential = key, self._credential_for(job.plan)
             message.credential = self._credential[1]
-        is_idle = type(message) is wire.Ack and (worker := self._worker()) is not None and not worker.lanes
-        self._channel.put(message, may_wait=is_idle)
+        if type(message) is not wire.Ack:
+            self._channel.put(message)
+        elif (worker := self._worker()) and not worker.lanes:  # it is in no hurry, and a later Ack covers this one
+            if self._unsent_ack is None:
+                asyncio.get_running_loop().call_later(_IDLE_ACK_SECONDS, self._acknowledge)
+            self._unsent_ack = message
+        else:
+            self._unsent_ack = message
+            self._acknowledge()
+
+    def _acknowledge(self) -> None:
+        if self._unsent_ack:
+            self._channel.put(self._unsent_ack)
+            self._unsent_ack = None
 
     def _credential_for(self, plan: Plan) -> str:
         """Another user's task may not be able to open the socket, so it is told the other way in."""
@@ -48,6 +62,7 @@ class Link:
         return secret if plan.user == self._server.owner else self._server.access.join_string(secret)
 
     def close(self) -> None:
+        self._acknowledge()
         self._channel.close()
 
     def _refuse(self, refusal: wire.Refusal) -> None:

@@ -50,6 +50,7 @@ class CommitLoop:
         self._is_store_quick = False  # going by the last commit
         self._inbox = Inbox()
         self._woken = asyncio.Event()
+        self._alarm: tuple[float, asyncio.TimerHandle] | None = None
         self._turn = asyncio.Lock()
         self._writer = ThreadPoolExecutor(1, "commit")
         self._readers = ThreadPoolExecutor(4, "query")
@@ -113,13 +114,24 @@ class CommitLoop:
 
     async def run(self) -> None:
         while True:
-            due = self.yard.timers.next_at()
-            delay = TICK_SECONDS if due is None else min(max(due - self.clock.now(), 0.001), TICK_SECONDS)
-            timer = asyncio.get_running_loop().call_later(delay, self._woken.set)
+            self._set_alarm()
             await self._woken.wait()
-            timer.cancel()
             async with self._turn:
                 await self._take_turn()
+
+    def _set_alarm(self) -> None:
+        """For the next timer or tick. One that is set already stays, unless it would be late."""
+        now, due = self.clock.now(), self.yard.timers.next_at()
+        at = now + TICK_SECONDS if due is None else min(max(due, now + 0.001), now + TICK_SECONDS)
+        if self._alarm and self._alarm[0] <= at:
+            return
+        if self._alarm:
+            self._alarm[1].cancel()
+        self._alarm = at, asyncio.get_running_loop().call_later(at - now, self._ring)
+
+    def _ring(self) -> None:
+        self._alarm = None
+        self._woken.set()
 
     async def _take_turn(self) -> None:
         events = self._inbox.take()

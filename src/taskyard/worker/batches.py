@@ -43,24 +43,43 @@ def delete_files(locker: Locker, runner: Key) -> None:
             os.unlink(path)
 
 
-def end_of_results(locker: Locker, runner: Key) -> int:
-    """Of a free runner. The file is emptied only now and then, since that costs more than a small call."""
-    with suppress(OSError):
-        if (size := os.lstat(path := _results_path(locker, runner)).st_size) < _EMPTY_AT_BYTES:
-            return size
-        with locker.opened(path, os.O_WRONLY) as file:
-            os.ftruncate(file, 0)
-    return 0
+class ResultsFile:
+    """It stays open, since opening it costs as much as a small call."""
+
+    def __init__(self, locker: Locker, runner: Key) -> None:
+        self._locker, self._path = locker, _results_path(locker, runner)
+        self._descriptor: int | None = None
+
+    def _opened(self) -> int:
+        if self._descriptor is None:
+            with self._locker.opened(self._path, os.O_RDWR) as descriptor:
+                self._descriptor = os.dup(descriptor)
+        return self._descriptor
+
+    def end(self) -> int:
+        """Of a free runner's. It is emptied only now and then, which is costly too."""
+        with suppress(OSError):
+            if (size := os.lseek(self._opened(), 0, os.SEEK_END)) < _EMPTY_AT_BYTES:
+                return size
+            os.ftruncate(self._opened(), 0)
+        return 0
+
+    def read_ends(self, first: Key, count: int, times: tuple[float, float], offset: int = 0) -> list[Ended]:
+        """Of `count` calls, those that have finished."""
+        data, most_bytes = b"", _EMPTY_AT_BYTES + count * (RECORD.size + _MOST_VALUE_BYTES)
+        with suppress(OSError):
+            size = os.lseek(file := self._opened(), 0, os.SEEK_END)
+            data = os.pread(file, min(max(size - offset, 0), most_bytes), offset)
+        return _ends_in(data, self._locker, first, count, times)
+
+    def close(self) -> None:
+        if self._descriptor is not None:
+            os.close(self._descriptor)
+            self._descriptor = None
 
 
-def read_ends(
-    locker: Locker, runner: Key, first: Key, count: int, times: tuple[float, float], offset: int = 0
-) -> list[Ended]:
-    """Of `count` calls, those that have finished. Neighbours that returned a small value in silence share one."""
-    data = b""
-    with suppress(OSError), locker.opened(_results_path(locker, runner), os.O_RDONLY) as file:
-        most_bytes = _EMPTY_AT_BYTES + count * (RECORD.size + _MOST_VALUE_BYTES)
-        data = os.pread(file, min(max(os.fstat(file).st_size - offset, 0), most_bytes), offset)
+def _ends_in(data: bytes, locker: Locker, first: Key, count: int, times: tuple[float, float]) -> list[Ended]:
+    """Neighbours that returned a small value in silence share one."""
     ends: list[Ended] = []
     at, position, stop, run = 0, first[1], first[1] + count, None
     while at + RECORD.size <= len(data) and position < stop:

@@ -147,7 +147,7 @@ class Calling:
     def _send(self, runner: Runner, calls: list[Held]) -> None:
         shop, head = self._shop, calls[0]
         assign, batch = head.assign, Batch(calls, time.time(), time.monotonic())
-        batch.offset = batches.end_of_results(runner.locker, runner.key)
+        batch.offset = runner.results.end()
         shop.journal.note_start(Start(head.key, batch.started_at, count=len(calls), runner=runner.key))
         if not shop.write_journal(calls):
             return
@@ -159,7 +159,7 @@ class Calling:
 
     def _ends(self, runner: Runner, batch: Batch) -> list[Ended]:
         times = batch.started_at, batch.started_at + time.monotonic() - batch.began
-        return batches.read_ends(runner.locker, runner.key, batch.calls[0].key, len(batch.calls), times, batch.offset)
+        return runner.results.read_ends(batch.calls[0].key, len(batch.calls), times, batch.offset)
 
     def _split(self, runner: Runner, batch: Batch) -> None:
         """Past the deadline, only the call after the last that was recorded can still be running."""
@@ -253,6 +253,7 @@ class Calling:
             self._settle(runner, runner.batch, end)
         if not runner.is_ready and end.cause not in (Cause.RETIRED, Cause.DIED, Cause.CANCELLED):
             self._explain_failed_start(runner, end)
+        runner.results.close()
         batches.delete_files(runner.locker, runner.key)
         if not runner.is_replica:
             shop.journal.drop(runner.key)
@@ -261,7 +262,7 @@ class Calling:
 
     def _explain_failed_start(self, runner: Runner, end: Ended) -> None:
         shop = self._shop
-        if recorded := batches.read_ends(runner.locker, runner.key, batches.LOAD, 1, (0, 0)):
+        if recorded := runner.results.read_ends(batches.LOAD, 1, (0, 0)):
             end.detail, end.values, end.blobs = recorded[0].detail, recorded[0].values, recorded[0].blobs
         said = shop.spool.read(runner.key, STDERR, max(end.output_bytes[1] - 300, 0), 300).decode(errors="replace")
         if runner.is_replica and runner.transport:

@@ -8,6 +8,7 @@ import logging
 import os
 import signal
 import time
+from contextlib import closing
 from itertools import count
 
 import msgspec
@@ -54,7 +55,9 @@ def _calls_that_died(journal: Journal, locker: Locker, batch: Start, runner: Key
     """Those that the runner recorded have ended. Within one boot, only the next can have begun."""
     assignment, position = batch.key
     stop = position + batch.count
-    for end in batches.read_ends(locker, runner, batch.key, batch.count, (batch.at, time.time())):
+    with closing(batches.ResultsFile(locker, runner)) as results:
+        ends = results.read_ends(batch.key, batch.count, (batch.at, time.time()))
+    for end in ends:
         journal.note_start(Start(end.key, batch.at, count=end.count))
         journal.note_end(end)
         position += end.count

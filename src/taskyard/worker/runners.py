@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from taskyard.home import short_address
 from taskyard.model.wire import Assign, Key
 from taskyard.worker.accounts import Account
+from taskyard.worker.batches import ResultsFile
 from taskyard.worker.holdings import Held
 from taskyard.worker.lockers import RUNNERS_SOCKET, Locker
 from taskyard.worker.runner import STALE
@@ -41,6 +42,10 @@ class Runner:
     client_pid: int | None = None  # where its client is a process of this machine
     batch: Batch | None = None
     idle_since: float = field(default_factory=time.monotonic)
+    results: ResultsFile = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.results = ResultsFile(self.locker, self.key)
 
     @property
     def is_replica(self) -> bool:
