@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -27,6 +28,7 @@ log = logging.getLogger("taskyard")
 _PAUSE_AFTER_FAILURE_SECONDS = 0.2
 _QUICK_COMMIT_SECONDS = 0.002
 _FEW_CHANGES = 8
+_POLL_SECONDS = 0.001
 _NOTHING = Batch()
 
 
@@ -48,6 +50,7 @@ class CommitLoop:
         self.on_commit: Callable[[Batch, Effects, float], None] = lambda batch, effects, seconds: None
         self._filler = Filler(store)
         self._is_store_quick = False  # going by the last commit
+        self._may_poll = len(os.sched_getaffinity(0)) > 1  # on one core it would hold up whoever it waits for
         self._inbox = Inbox()
         self._woken = asyncio.Event()
         self._alarm: tuple[float, asyncio.TimerHandle] | None = None
@@ -115,9 +118,17 @@ class CommitLoop:
     async def run(self) -> None:
         while True:
             self._set_alarm()
+            if self._may_poll and _is_about_a_lone_call(self.batch):
+                await self._poll()
             await self._woken.wait()
             async with self._turn:
                 await self._take_turn()
+
+    async def _poll(self) -> None:
+        """Its result or its successor is due at once, and a core that has gone to sleep is slow to wake."""
+        deadline = time.monotonic() + _POLL_SECONDS
+        while not self._woken.is_set() and time.monotonic() < deadline:
+            await asyncio.sleep(0)
 
     def _set_alarm(self) -> None:
         """For the next timer or tick. One that is set already stays, unless it would be late."""
@@ -232,6 +243,13 @@ def _is_small(batch: Batch, effects: Effects) -> bool:
     rows = len(effects.messages) + len(changes.attempts) + len(changes.needs) + len(changes.lanes)
     rows += sum(len(job.runs) for job in changes.jobs) + sum(len(each.items) for each in batch.values.appended)
     return rows <= _FEW_CHANGES
+
+
+def _is_about_a_lone_call(batch: Batch) -> bool:
+    jobs = batch.changes.jobs
+    if len(jobs) != 1 or not (batch.values.appended or batch.values.results):
+        return False
+    return sum(count for state, count in jobs[0].counts.items() if state in UNFINISHED) <= 1
 
 
 def _outcome(handler: Callable[[], T]) -> T | TaskyardError:
