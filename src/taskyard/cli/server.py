@@ -130,7 +130,10 @@ def run(systemd: bool, options_from: int | None, **given: Any) -> None:
 
 def _run_without_arguments(options: ServerOptions) -> None:
     """Start again in this process, since anyone can read its arguments and the URL may hold a password."""
-    descriptor = os.memfd_create("options", 0)
+    import tempfile
+
+    with tempfile.TemporaryFile() as nameless:
+        os.set_inheritable(descriptor := os.dup(nameless.fileno()), True)
     os.pwrite(descriptor, msgspec.json.encode(options), 0)
     command = [sys.executable, "-P", "-m", "taskyard", "server", "run", f"--options-from={descriptor}"]
     os.execv(sys.executable, command)

@@ -2,9 +2,9 @@
 
 import base64
 import hashlib
-import os
 import re
 import ssl
+import tempfile
 from datetime import UTC, datetime, timedelta
 from ipaddress import ip_address
 from pathlib import Path
@@ -72,7 +72,7 @@ def _read(path: str, label: str, option: str, what: str) -> str:
 def context_for(certificate: Certificate) -> ssl.SSLContext:
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.minimum_version, context.num_tickets = ssl.TLSVersion.TLSv1_3, 0
-    with open(os.memfd_create("certificate"), "w") as file:  # ssl reads only files, and the key needs no second home
+    with tempfile.TemporaryFile("w") as file:  # ssl reads only files; this one has no name
         file.write(certificate.chain + certificate.key)
         file.flush()
         context.load_cert_chain(f"/proc/self/fd/{file.fileno()}")
