@@ -144,8 +144,9 @@ class Cluster:
         self.users = {}
 
     def await_workers(self):
-        wanted = {(worker.process.pid, "ready") for worker in self.workers}
-        eventually(lambda: {(each.pid, each.state) for each in self.client.workers()} == wanted, "all the workers")
+        """Each in turn, since other faults go on meanwhile."""
+        for name in (worker.name for worker in self.workers):
+            eventually(lambda name=name: (name, "ready") in {(w.name, w.state) for w in self.client.workers()}, name)
 
     def leader(self):
         return eventually(lambda: next((each for each in self.servers if each.status().leader), None), "a leader")

@@ -98,7 +98,7 @@ class Soak:
         self._sample(but=cluster.users)
 
     def _judge_gauges(self):
-        assert self._gauges, "nothing was measured"
+        assert self._gauges and not self.problems, "memory and descriptors were not judged"
         for line, is_flat in (gauge.judge() for gauge in self._gauges):
             self.report.append(line)
             self.problems += [] if is_flat else [f"not flat: {line}"]
