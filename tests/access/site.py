@@ -42,7 +42,7 @@ class Site:
 
     def close(self):
         logs = "".join(other.logs() for other in self._others)
-        for other in self._others:
-            other.close()
+        for each in (self.rig, *self._others):  # its workers first, or they would start more of the others' tasks
+            each.close()
         print(logs)
         assert "Traceback" not in logs
