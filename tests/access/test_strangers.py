@@ -45,7 +45,7 @@ def test_a_stranger_is_cut_off_long_before_the_end_of_what_it_sends(site):
             while sent < size:
                 link.sendall(b"x" * 65536)
                 sent += 65536
-        assert sent < 16 * 2**20, head  # what the kernel's buffers hold
+        assert sent < size / 2, head  # the kernel's buffers hold tens of megabytes
 
 
 def serve_after(rig, preparation):

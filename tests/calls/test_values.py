@@ -73,6 +73,9 @@ def test_results_that_pile_up_are_reported_in_parts_that_the_server_takes():
     reports = []
     while outbox.has_news:
         reports.append(outbox.take_report())
+        if len(reports) % 2 == 0:
+            assert not outbox.has_news or len(reports[-1].ended) < 10  # no more until the server has taken those
+            outbox.acknowledge(reports[-1].number)
     assert sum(len(report.ended) for report in reports) == 1000
     assert max(len(msgpack.encode(report)) for report in reports) < MAX_REPORT_BYTES
 

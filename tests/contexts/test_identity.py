@@ -76,3 +76,10 @@ def test_a_context_is_never_shared_with_another_user():
     job = submission.submit(loop.yard, submitting.prepare(spec, "ada", None).plan, hold=False, needs=[], closed={})
     found = [submitting._same_context(loop, submitting.prepare(spec, user, None).plan) for user in ("ada", "bob")]
     assert found == [job, None]
+
+
+def test_equal_arguments_name_one_context_whether_or_not_they_are_one_string():
+    word, other, load = "a word", " ".join(["a", "word"]), taskyard.context(max)
+    assert load([word], word, key=1).key == load([word], other, key=1).key
+    different = [load(word, "b"), load("b", word), load(word.encode(), "b"), load([word], "b"), load(word, "b", "b")]
+    assert len({each.key for each in different}) == len(different)

@@ -50,11 +50,11 @@ def test_a_pool_grows_heals_outlasts_its_server_and_shrinks(ray, rig):
 
 
 def test_the_guides_notebook_loads_its_model_once_for_each_replica(ray, rig, model_files):
+    needs(model_files, "the model from Hugging Face")
     import numpy
 
     from examples import embed
 
-    needs(model_files, "the model from Hugging Face")
     cached = f'env_vars = {{ HF_HUB_OFFLINE = "1", HF_HUB_CACHE = "{Path(model_files[0]).parents[3]}" }}'
     here = {"http://head:8265": ray.address, "\npip = [": f"\n{cached}\npip = ["}
     make_pool, remove_pool = guides.blocks("ray-notebook", "sh", here)

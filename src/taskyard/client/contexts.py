@@ -2,6 +2,8 @@
 
 import functools
 import hashlib
+import itertools
+import marshal
 import os
 import sys
 from collections.abc import Callable, Iterable
@@ -56,7 +58,7 @@ class ContextRef:
         self.content = packing.dumps((load, arguments, dict(sorted(keywords.items()))), inner)
         if inner.contexts:
             raise BadInput("a context cannot take another as an argument. Pass both to the call.")
-        self.key = hashlib.sha256(self.content).hexdigest()
+        self.key = _key_of(self.content)
 
     def __repr__(self) -> str:
         return f"<taskyard context {self.call}>"
@@ -64,6 +66,24 @@ class ContextRef:
     def __reduce__(self) -> tuple[object, ...]:
         packing.notice(self)
         return pickling.context_value, (self.key,)
+
+
+@functools.lru_cache(maxsize=4)
+def _key_of(content: bytes) -> str:
+    """A pickle refers back to a string that it has met before, but not to an equal one. That must not tell two apart."""
+    import pickletools
+
+    digest, last, others = hashlib.sha256(), None, itertools.count()
+    memo: list[Any] = []
+    for operation, argument, _ in pickletools.genops(content):
+        if operation.name == "MEMOIZE":
+            memo.append(last if last else next(others))
+        elif operation.name != "FRAME":
+            is_reference = operation.name in ("BINGET", "LONG_BINGET")
+            meaning = memo[cast(int, argument)] if is_reference else (operation.name, argument)
+            last = meaning if isinstance(argument, str) else None
+            digest.update(marshal.dumps(meaning, 2))  # that version has no references
+    return digest.hexdigest()
 
 
 class Context(Generic[P, T]):
@@ -137,7 +157,7 @@ def replica_spec(contexts: Iterable[ContextRef], like: JobSpec | None = None) ->
         [spec.mem, spec.gpu_mem, spec.gpus, spec.cwd, spec.queue, spec.labels, spec.umask, lasting, interpreter]
     )
     replicas = ReplicaSpec(
-        key=hashlib.sha256(content + identity).hexdigest(),
+        key=hashlib.sha256(encode_json([each.key for each in held]) + identity).hexdigest(),
         load=hashlib.sha256(content).hexdigest(),
         max_replicas=min(filter(None, (size.max_replicas for size in sizes)), default=None),
         keep=max((size.keep for size in sizes), key=parse_duration),

@@ -156,7 +156,9 @@ class GuardedProtocol(HttpToolsProtocol):
 
 async def accepted(socket: WebSocket, take: Callable[[bytes], None]) -> Channel:
     await socket.accept()
-    return Channel(socket.state.visit.transport, Side.SERVER, MAX_REPORT_BYTES, take)
+    if (transport := socket.state.visit.transport).is_closing():
+        await socket.receive()  # until uvicorn knows too, or it would try to answer with an error
+    return Channel(transport, Side.SERVER, MAX_REPORT_BYTES, take)
 
 
 async def serve_tls(http: uvicorn.Server, listener: Listener, context: ssl.SSLContext) -> None:
