@@ -70,7 +70,7 @@ class ContextRef:
 
 @functools.lru_cache(maxsize=4)
 def _key_of(content: bytes) -> str:
-    """A pickle refers back to a string that it has met before, but not to an equal one. That must not tell two apart."""
+    """A pickle refers back to a string that it has met, but not to an equal one. That must not tell two apart."""
     import pickletools
 
     digest, last, others = hashlib.sha256(), None, itertools.count()

@@ -61,9 +61,9 @@ def request(
                 length = int(value) if name.lower() == b"content-length" else length
                 addresses = value.strip() if name.lower() == _SERVERS_HEADER else addresses
             content = answer.read(max(length, 0))
-        except TimeoutError:
-            raise Unavailable(f"the server at {server} does not answer. Try `taskyard server restart`.") from None
         except OSError as error:
+            if isinstance(error, TimeoutError) and not error.errno:  # with one, the kernel has given up on the link
+                raise Unavailable(f"the server at {server} does not answer. Try `taskyard server restart`.") from None
             raise NoAnswer(cause_of(error), sent=True) from None
     if len(content) != length:
         raise NoAnswer("it hung up", sent=True)
