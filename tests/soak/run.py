@@ -3,9 +3,10 @@
 import signal
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 from taskyard.model.states import UNFINISHED
+from tests.rig import until
 from tests.soak.audit import Audit
 from tests.soak.cluster import Cluster, eventually, role_of
 from tests.soak.faults import Faults
@@ -58,6 +59,7 @@ class Soak:
                 faults.abandoned.set()
         for each in series:
             self._check(each.result)
+        self._storm_ended = not self.problems
 
     def _strike_servers(self, deadline):
         faults, cluster = self._faults, self._cluster
@@ -91,14 +93,18 @@ class Soak:
         eventually(lambda: not any(each.cpus_used or each.mem_used for each in client.workers()), "all room to be free")
         for worker in cluster.workers:
             eventually(lambda worker=worker: not worker.family("runner"), f"the runners of {worker.name} to end")
-            eventually(lambda worker=worker: not any((worker.folder / "spool").iterdir()), f"{worker.name}'s spool")
+            with suppress(AssertionError):
+                until(lambda worker=worker: not any((worker.folder / "spool").iterdir()))
+            self.problems += [
+                f"{path} is left, of {path.stat().st_size} bytes" for path in worker.folder.glob("spool/*")
+            ]
         servers = {server.process.pid for server in cluster.servers}
         left = [each for each in cluster.processes() if role_of(each) == "other" and each.pid not in servers]
         self.problems += [f"a task has left {each} behind" for each in left]
         self._sample(but=cluster.users)
 
     def _judge_gauges(self):
-        assert self._gauges and not self.problems, "memory and descriptors were not judged"
+        assert self._gauges and self._storm_ended, "memory and descriptors were not judged"
         for line, is_flat in (gauge.judge() for gauge in self._gauges):
             self.report.append(line)
             self.problems += [] if is_flat else [f"not flat: {line}"]

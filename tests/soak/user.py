@@ -112,7 +112,9 @@ class User:
                 held = work.model(self.name) if order.kind == "context" else "held"
                 rows = [(order.tag, n, order.seconds, order.failures, payload, held) for n in range(order.size)]
                 wanted = payload[::-1], self.name if order.kind == "context" else "held"
-                with suppress(taskyard.CallFailed, work.Intended, Unavailable):  # the audit asks the server why
+                with suppress(
+                    taskyard.CallFailed, work.Intended, Unavailable, OSError
+                ):  # the audit asks the server why
                     for number, value in self._values(order, rows, lasting):
                         _judge(order, number, value == (order.tag, number, *wanted))
 

@@ -12,8 +12,8 @@ from tests.store.keeping import KEPT, everything
 
 
 def unpack(path, folder):
-    with tarfile.open(path) as archive:
-        archive.extractall(folder, filter="data")
+    with tarfile.open(path) as archive:  # Debian 12's Python has no `filter`, and later ones want it
+        archive.extractall(folder, **({"filter": "data"} if hasattr(tarfile, "data_filter") else {}))
 
 
 def known_part(now, then):

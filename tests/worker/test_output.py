@@ -8,7 +8,7 @@ import pytest
 from tests.rig import kill, needs, until
 from tests.worker.scenes import UNTIL_GO, after, last_attempt, output_of, pids_of, reasons
 
-OWN_MOUNTS = ["unshare", "--mount", *(["--map-root-user"] if os.geteuid() else [])]
+OWN_MOUNTS = ["unshare", "--mount", *(["--map-current-user", "--keep-caps"] if os.geteuid() else [])]
 
 
 def add_worker_on_small_disk(rig, folder, size):
@@ -118,3 +118,11 @@ def test_a_worker_whose_disk_is_full_takes_nothing_until_it_has_room_again(serve
     os.unlink(f"/proc/{worker.pid}/root{folder}/filler")
     assert job.wait() == "succeeded"
     assert sorted(map(int, server.lines("ran"))) == list(range(1, 201))
+
+
+def test_output_that_finds_the_spools_disk_full_leaves_no_file(server):
+    spool = server.home.file("workers", "w", "spool")
+    worker = add_worker_on_small_disk(server, server.home.file("workers"), "8M")
+    job = server.submit(shell=f"cat /dev/zero > {spool}/../filler 2> /dev/null; echo lost; sleep 60")
+    assert (job.wait(60), last_attempt(job).cause) == ("failed", "disk-full")
+    until(lambda: not os.listdir(f"/proc/{worker.pid}/root{spool}"), "the spool to be empty")

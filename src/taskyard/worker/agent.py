@@ -148,6 +148,7 @@ class Agent:
         if not self._displaced and not is_still_at(self._spool_folder, self._options.spool):
             log.error("its folder %s was deleted", self._options.file())
             self._displaced = True
+            self._shop.spool.folder = f"/proc/self/fd/{self._spool_folder}"  # its path may be another worker's now
             self._terminate()
 
     async def _stay_attached(self) -> None:

@@ -95,7 +95,8 @@ async def _over_tls(endpoint: Endpoint, address: str, seconds: float) -> ClientC
             raise
         link = await attempt(ssl=tls.context(pinned=False))
     with suppress(OSError):
-        tls.tune(link.transport.get_extra_info("socket"))
+        if opened := link.transport.get_extra_info("socket"):  # it may have closed already
+            tls.tune(opened)
     return link
 
 

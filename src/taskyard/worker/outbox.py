@@ -4,6 +4,7 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from taskyard.model.states import Cause
 from taskyard.model.wire import STDERR, STDOUT, Ended, Key, Output, Report, Started
 from taskyard.worker.holdings import Returned
 
@@ -134,8 +135,8 @@ class Outbox:
                 self._spool.release(key, stream_number, stream.saved, offset)
                 stream.saved = offset
             for key in sent.ends:
-                del self.ends[key]
-                if self._streams.pop(key, None):
+                was_cut_short = self.ends.pop(key).cause is not Cause.EXITED  # and so may have left an empty file
+                if self._streams.pop(key, None) or was_cut_short:
                     self._spool.delete(key)
             done += sent.ends
         return done
