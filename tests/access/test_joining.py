@@ -10,6 +10,7 @@ import psutil
 import pytest
 
 import taskyard
+from taskyard.client.session import Session, Stream
 from taskyard.model.endpoint import parse_endpoint
 from tests.access.site import Site
 from tests.rig import PATIENCE_SECONDS, kill
@@ -133,3 +134,20 @@ def test_a_local_command_does_not_import_ssl(site):
     assert done.stdout == "1\n"
     assert "taskyard.dialling" in imported
     assert not imported & {"ssl", "_ssl", "taskyard.tls"}
+
+
+def test_a_job_of_calls_that_is_made_just_as_the_server_dies_waits_for_its_return(site):
+    client, asked = site.user("alice").client, []
+
+    def create():
+        asked.append(True)
+        if len(asked) == 1:
+            site.rig.cli("server", "stop")
+        try:
+            return client.submit(["true"]).id
+        finally:
+            site.rig.cli("server", "start")
+
+    session, stream = Session(client), Stream(create, print, lambda error: None)
+    session.close(stream)
+    assert stream.ended.wait(PATIENCE_SECONDS) and (stream.job, stream.error, len(asked)) == (1, None, 2)

@@ -230,7 +230,7 @@ class Session:
     def _serve(self, stream: Stream, link: WebSocket) -> None:
         if stream.job is None:
             try:
-                stream.job = stream.create()
+                stream.job = self._created(stream)
             except Exception as error:
                 self._end(stream, error)
                 return
@@ -255,6 +255,13 @@ class Session:
             link.send(_append(job, chunk))
         if close:
             link.send(msgpack.encode(wire.Close(job)))
+
+    def _created(self, stream: Stream) -> int:
+        """The server may have gone just now, before the link could show it."""
+        with suppress(Unavailable):
+            return stream.create()
+        self.client.reach()
+        return stream.create()
 
     def _receive(self, link: WebSocket) -> None:
         try:
