@@ -4,7 +4,7 @@ from pathlib import Path
 from statistics import median
 
 _MOST_GROWTH_MIB = 6
-_WARM_SAMPLES, _WARMING_MIB = 600, 10  # in a run of under five minutes, threads and caches are still filling
+_WARM_SECONDS, _WARMING_MIB = 300, 10  # in a shorter run, threads and caches are still filling
 _MOST_GROWTH_DESCRIPTORS = 8
 
 
@@ -17,7 +17,7 @@ class Gauge:
         assert "RssAnon" in status, f"{self.name} has exited by itself"
         self._samples.append((int(status["RssAnon"].split()[0]) / 1024, len(list((self._folder / "fd").iterdir()))))
 
-    def judge(self):
+    def judge(self, seconds):
         """A line for the report, and whether it was flat: the second quarter of the samples against the last.
 
         The first quarter is for warming up. Descriptors come and go with the work, so what counts is the fewest of
@@ -30,5 +30,5 @@ class Gauge:
             f"{self.name}: {early_mib:.1f} to {median(mib):.1f} MiB, {early_open:.0f} to {median(descriptors):.0f}"
             f" descriptors, {min(descriptors)} at the least"
         )
-        is_flat = median(mib) - early_mib <= _MOST_GROWTH_MIB + _WARMING_MIB * (len(self._samples) < _WARM_SAMPLES)
+        is_flat = median(mib) - early_mib <= _MOST_GROWTH_MIB + _WARMING_MIB * (seconds < _WARM_SECONDS)
         return line, is_flat and min(descriptors) - early_open <= _MOST_GROWTH_DESCRIPTORS

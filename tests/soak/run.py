@@ -105,7 +105,7 @@ class Soak:
 
     def _judge_gauges(self):
         assert self._gauges and self._storm_ended, "memory and descriptors were not judged"
-        for line, is_flat in (gauge.judge() for gauge in self._gauges):
+        for line, is_flat in (gauge.judge(self._seconds) for gauge in self._gauges):
             self.report.append(line)
             self.problems += [] if is_flat else [f"not flat: {line}"]
 

@@ -184,6 +184,8 @@ async def _take_term(process: Process, store: Store, roster: Roster | None, tcp:
         roster.begin_term(store)
         server.access.other_addresses = lambda: roster.others
     http = await serving.start(application(server, with_pages=tcp is not None), process.listener)
+    if roster:
+        gc.collect()  # or what is left of its last term would be kept for good
     gc.freeze()
 
     async def keep_house() -> None:

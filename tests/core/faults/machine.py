@@ -1,5 +1,7 @@
 """A worker on virtual time: the real `Holdings` and `Outbox`, with made-up processes and a journal in a dict."""
 
+from types import SimpleNamespace
+
 from taskyard.model import wire
 from taskyard.model.resources import Load
 from taskyard.model.states import Cause
@@ -26,7 +28,7 @@ class Machine:
         if self.alive:
             return
         self.alive, self.link, self.attached, self.flush_due = True, None, False, False
-        self.holdings, self.outbox = Holdings(), Outbox(spool=None)
+        self.holdings, self.outbox = Holdings(), Outbox(SimpleNamespace(delete=lambda key: None))
         self.limits = wire.Configure(1.0, 1.0, 0)
         self.stopping = {}
         for key, end in self.journal.items():
