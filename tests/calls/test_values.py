@@ -121,16 +121,16 @@ def test_a_client_that_pauses_costs_the_server_no_memory_and_then_gets_every_res
                 pass
             return number, bytes(50_000)
         pool = taskyard.Executor()
-        results = pool.map(make, range(2000))
+        results = pool.map(make, range(5000))
         print(*pool.jobs)
         os.kill(os.getpid(), signal.SIGSTOP)
-        print([number for number, _ in results] == list(range(2000)))
+        print([number for number, _ in results] == list(range(5000)))
     """)
     job, server = own.client.job(int(program.stdout.readline())), psutil.Process(own.rig.server_pid)
     until(lambda: psutil.Process(program.pid).status() == psutil.STATUS_STOPPED)
     before = server.memory_info().rss
     own.go()
-    until(lambda: job.show(tasks=0).counts.get("succeeded") == 2000, "all the calls")
-    assert server.memory_info().rss - before < 2000 * 50_000 * 0.6
+    until(lambda: job.show(tasks=0).counts.get("succeeded") == 5000, "all the calls")
+    assert server.memory_info().rss - before < 5000 * 50_000 * 0.6  # results on their way in take about 70M
     program.send_signal(signal.SIGCONT)
     assert program.stdout.readline() == "True\n"

@@ -155,9 +155,10 @@ def test_jobs_are_searched_paged_and_steered_by_keyboard_at_addresses_that_can_b
     tab.wait_for_load_state()
     tab.get_by_role("button", name="Cancel").press("Enter")
     expect(tab.get_by_role("link", name="Go back")).to_be_focused()
+    expect(tab.locator("#dialog.htmx-settling")).to_have_count(0)  # htmx sets the focus again as it settles
     tab.keyboard.press("Tab")
     tab.keyboard.press("Enter")
-    assert jobs[0].wait() == "cancelled"
+    assert jobs[0].wait(60) == "cancelled"
 
 
 def test_markup_stays_text(tab, shared):
