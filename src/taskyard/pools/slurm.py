@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from taskyard.model import slurm_programs
 from taskyard.model.pool_settings import Pool
 from taskyard.model.units import WHOLE
 from taskyard.pools import onsite
@@ -22,7 +23,6 @@ _FINAL = {
     *("BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED"),
     *("NODE_FAIL", "OUT_OF_MEMORY", "PREEMPTED", "TIMEOUT"),
 }
-_LOOKALIKE_MARK = ".taskyard"  # lies beside Taskyard's own sbatch
 # With these, sbatch makes something other than one job that squeue lists and that runs our script.
 _UNUSABLE = re.compile(r"--(array|clusters?|test-only|wait|wrap)(=.*)?|-[aMW].*")
 # With these, an allocation is not as long as the tasks were promised.
@@ -131,7 +131,7 @@ export {onsite.TIME_LEFT}
 def _program(name: str) -> str:
     for folder in os.get_exec_path():
         found = shutil.which(name, path=folder) if os.path.isabs(folder) else None
-        if found and not Path(found).resolve().with_name(_LOOKALIKE_MARK).exists():
+        if found and not Path(found).resolve().with_name(slurm_programs.MARK).exists():
             return found
     raise Refusal(f"Slurm's {name} is not on the server's PATH. Restart the server where it is.")
 
