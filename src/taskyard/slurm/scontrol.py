@@ -65,7 +65,7 @@ def _steer(client: Client, command: str, arguments: list[str]) -> int:
 
 
 def _report(steered: Steered, job: str, command: str) -> None:
-    if steered.finished:
+    if steered.finished and not steered.changed:  # a short job may end between its release and the answer
         raise TaskyardError("Job has already finished")
     if command != "release" and not steered.changed and State.RUNNING in steered.counts:
         tell("scontrol", f"{job} goes on running. `scontrol requeuehold` stops and holds it.")
