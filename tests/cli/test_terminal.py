@@ -3,6 +3,7 @@
 import re
 
 import click
+import psutil
 from click.testing import CliRunner
 
 from taskyard.cli.main import taskyard
@@ -60,7 +61,7 @@ def test_ctrl_c_cancels_the_job_and_ends_the_loop_around_it(yard, terminal):
 def test_the_job_goes_on_when_the_terminal_that_started_everything_closes(rig, terminal):
     terminal.begin("taskyard run --shell 'echo up; until test -e go; do sleep 0.05; done'")
     terminal.read_until("up\r\n")
-    (run,) = [process for process in rig.processes() if process.ppid() == terminal.shell.pid]
+    (run,) = psutil.Process(terminal.shell.pid).children()
     terminal.close()
     until(lambda: not is_alive(run.pid), "`run` to end with its terminal")
     (rig.dir / "go").touch()

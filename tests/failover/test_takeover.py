@@ -82,7 +82,7 @@ def test_the_standby_serves_within_ten_seconds_and_every_task_runs_once(pair, po
 def test_an_executor_leaves_a_frozen_leader_and_its_large_values_follow(pair):
     pair.start_first()
     alice = pair.site.user("alice", "admin")
-    pair.add_box()
+    box = pair.add_box()
     gate, large = pair.first.dir / "gate", os.urandom(3 * 2**20)
 
     def reverse_later(data):
@@ -94,7 +94,7 @@ def test_an_executor_leaves_a_frozen_leader_and_its_large_values_follow(pair):
         futures = [executor.submit(reverse_later, large[at:]) for at in range(4)]
         until(lambda: pair.first.client.jobs() and sum(pair.first.client.jobs()[0].counts.values()) == 4)
         pair.start_second()
-        until(lambda: knows_the_standby(alice) and pair.first.logs().count("attached from") == 2)
+        until(lambda: knows_the_standby(alice) and knows_the_standby(box))
         os.kill(pair.first.server_pid, signal.SIGSTOP)
         gate.touch()
         futures.append(executor.submit(reverse_later, large[4:]))

@@ -36,8 +36,8 @@ def answer(terminal, line):
     return terminal.read_until(INNER).removesuffix("\x1b[?2004h").removeprefix("\x1b[?2004l\r").strip()
 
 
-def run_pid(rig, terminal):
-    (run,) = [process for process in rig.processes() if process.ppid() == terminal.shell.pid]
+def run_pid(terminal):
+    (run,) = psutil.Process(terminal.shell.pid).children()
     return run.pid
 
 
@@ -165,7 +165,7 @@ def test_what_is_typed_during_the_wait_reaches_the_task(gpu_team, terminal):
 @pytest.mark.parametrize("ending", ["hang-up", "TERM", pytest.param("KILL", marks=pytest.mark.slow)])
 def test_the_task_ends_with_its_terminal(rig, shell, ending):
     answer(shell, "sleep 999 &")
-    pids = [run_pid(rig, shell), *map(int, answer(shell, "echo $$ $!").split())]
+    pids = [run_pid(shell), *map(int, answer(shell, "echo $$ $!").split())]
     shell.close() if ending == "hang-up" else os.kill(pids[0], signal.Signals[f"SIG{ending}"])
     assert rig.client.job(1).wait(90) == "cancelled"
     until(lambda: not any(map(is_alive, pids)), "the shell, its child and `run` to end")
