@@ -22,8 +22,13 @@ def read(page):
     return (ROOT / page).read_text("utf-8")
 
 
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", read(page), re.DOTALL | re.MULTILINE)
+def blocks(page, language, changes=()):
+    """`changes` maps text that the page must have to what takes its place."""
+    text = read(page)
+    for old, new in dict(changes).items():
+        assert old in text
+        text = text.replace(old, new)
+    return re.findall(rf"^```{language}\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
 
 
 def examples(page, language):

@@ -1,17 +1,12 @@
 """The blocks of a guide, fitted to an engine on this machine."""
 
-import re
 import subprocess
 
-from tests.test_docs import read
+from tests.test_docs import blocks
 
 
-def blocks(guide, language, changes=()):
-    text = read(f"docs/guides/{guide}.md").replace("0.0.0.0:7477", "127.0.0.1:0")
-    for old, new in dict(changes).items():
-        assert old in text
-        text = text.replace(old, new)
-    return re.findall(rf"^```{language}\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
+def fitted(guide, language, changes=()):
+    return blocks(f"docs/guides/{guide}.md", language, {"0.0.0.0:7477": "127.0.0.1:0"} | dict(changes))
 
 
 def run(rig, block):

@@ -57,8 +57,8 @@ def test_the_guides_notebook_loads_its_model_once_for_each_replica(ray, rig, mod
 
     cached = f'env_vars = {{ HF_HUB_OFFLINE = "1", HF_HUB_CACHE = "{Path(model_files[0]).parents[3]}" }}'
     here = {"http://head:8265": ray.address, "\npip = [": f"\n{cached}\npip = ["}
-    make_pool, remove_pool = guides.blocks("ray-notebook", "sh", here)
-    load, infer, ask = guides.blocks("ray-notebook", "python")
+    make_pool, remove_pool = guides.fitted("ray-notebook", "sh", here)
+    load, infer, ask = guides.fitted("ray-notebook", "python")
     texts = [*embed.docstrings(200), "Remove a directory and all that it holds."]
     (rig.dir / "texts.txt").write_text("\n".join(texts))
     rig.env |= ray.env

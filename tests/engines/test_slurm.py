@@ -45,7 +45,7 @@ def test_a_pool_grows_heals_outlasts_its_server_and_shrinks(slurm, rig, tmp_path
 def test_the_guide_takes_files_through_allocations_that_expire(slurm, rig, tmp_path):
     """With 200 files for 50,000, and one allocation at a time of a minute, which is the shortest that Slurm gives."""
     smaller = {"max = 20": "max = 1", "cpus = 16": "cpus = 2", 'time = "1h"': 'time = "1m"'}
-    make_pool, submit, mend, remove_pool = guides.blocks("slurm-files", "sh", smaller)
+    make_pool, submit, mend, remove_pool = guides.fitted("slurm-files", "sh", smaller)
     (rig.dir / "data").mkdir()
     files = [rig.dir / "data" / f"file {number}.txt" for number in range(200)]
     for path in files[1:]:
