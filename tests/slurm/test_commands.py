@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from taskyard.model.slurm_programs import COMMANDS, NODE_PROGRAM, POOL_VARIABLE
+from taskyard.model.slurm_programs import COMMANDS, NODE_PROGRAM
 from tests import test_docs
 from tests.rig import until
 from tests.slurm.lab import Lab
@@ -30,7 +30,6 @@ def test_the_commands_are_in_a_folder_of_their_own_and_start_no_server_for_a_mis
         assert complaint.startswith(f"{words[0]}: error: Taskyard does not support") and named in complaint
     assert "--name is empty" in lab.run("scancel", "--name=", status=1).stderr
     assert "Invalid job id ''" in lab.run("scancel", "--me", "", status=1).stderr
-    assert "a pool needs Slurm's" in lab.run("squeue", env={POOL_VARIABLE: "1"}, status=1).stderr
     assert rig.server_pid is None
 
 

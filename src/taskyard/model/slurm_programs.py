@@ -7,7 +7,6 @@ COMMANDS = ("sbatch", "srun", "squeue", "sacct", "scancel", "sinfo", "scontrol",
 NODE_PROGRAM = "taskyard-node"  # what each task of a script on several nodes begins as
 MARK = ".taskyard"  # an empty file, which tells these from the real ones
 JOB_VARIABLE = "SLURM_CLUSTER_NAME"  # a job that has it in `task_env` needs such a folder first on its PATH
-POOL_VARIABLE = "TASKYARD_WANTS_REAL_SLURM"  # where it is set, these refuse to run
 _LONGEST_FIRST_LINE = 127
 
 

@@ -7,7 +7,7 @@ from importlib import import_module
 from typing import NoReturn
 
 from taskyard.model.errors import TaskyardError
-from taskyard.model.slurm_programs import NODE_PROGRAM, POOL_VARIABLE
+from taskyard.model.slurm_programs import NODE_PROGRAM
 from taskyard.slurm.options import Answered, tell
 
 
@@ -35,8 +35,6 @@ def main(command: str) -> NoReturn:
 
 
 def _run(command: str) -> int:
-    if POOL_VARIABLE in os.environ:
-        raise TaskyardError("this is Taskyard's own, and a pool needs Slurm's. Take it off the server's PATH.")
     command = "node" if command == NODE_PROGRAM else command
     module = import_module(f"taskyard.slurm.{'accounts' if command in ('sacctmgr', 'sshare') else command}")
     try:
