@@ -15,9 +15,6 @@ from taskyard.worker.accounts import Account
 from taskyard.worker.keeper_wire import Finished, FromKeeper, Launch, Retire, ToKeeper, frame, take_frames
 
 _IDLE_SECONDS = 10.0
-# The C library never frees the variables that a keeper sets, so a keeper retires once they may amount to this much.
-_MOST_LEAKED_BYTES = 8 * 1024 * 1024
-_LEAK_PER_LAUNCH_BYTES = 400
 _decode = msgpack.Decoder(FromKeeper).decode
 
 
@@ -29,7 +26,6 @@ class KeeperLink(asyncio.Protocol):
         self._received = bytearray()
         self.key: Key | None = None
         self.recipe = b""
-        self.leaked_bytes = 0
         self.idle_since = 0.0
         self.closed = self.swept = False
         self.fork_errno = 0  # why it never lived, if it did not
@@ -77,7 +73,6 @@ class Keepers:
         else:
             keeper.recipe = launch.recipe
         keeper.key, self._busy[launch.key] = launch.key, keeper
-        keeper.leaked_bytes += _LEAK_PER_LAUNCH_BYTES + 2 * len(launch.item) + len(launch.recipe)
         keeper.send(launch)
 
     def _new(self, account: Account | None) -> KeeperLink:
@@ -99,10 +94,8 @@ class Keepers:
         if isinstance(message, Finished):
             del self._busy[key]
             keeper.key, keeper.idle_since = None, time.monotonic()
-            if keeper.leaked_bytes < _MOST_LEAKED_BYTES and not keeper.swept:
+            if not keeper.swept:
                 self._idle[keeper.account][keeper.serial] = keeper
-            else:
-                keeper.send(Retire())
         self._on_message(key, message)
 
     def swept(self, serial: int, fork_errno: int = 0) -> None:

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import signal
 import subprocess
 import sys
 from functools import partial
@@ -22,6 +23,7 @@ _RUNNER = "import sys; sys.path[:] = sys.argv[2:] or sys.path; import taskyard.w
 _DEFAULT_PATH = b"/usr/local/bin:/usr/bin:/bin"
 # All that other accounts get of root's environment, which may hold secrets.
 _PUBLIC_VARIABLES = (b"PATH", b"LANG", b"LC_ALL", b"LC_CTYPE", b"TZ", b"LD_LIBRARY_PATH", b"PYTHONPATH")
+_IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
 
 
 class LaunchError(Exception):
@@ -31,19 +33,16 @@ class LaunchError(Exception):
 
 
 class Launcher:
-    """The keeper's own environment is made the task's, which spares building one for each launch."""
-
     def __init__(self, options: WorkerOptions) -> None:
         self._options = options
         self._decode = msgpack.Decoder(Recipe).decode
         self._inherited: dict[bytes, bytes] = {}
-        self._set_by_us: dict[bytes, bytes] = {}
+        self._environment: dict[bytes, bytes] = {}
         self._folders: list[bytes] = []
         self._supplied: list[bytes] = []  # folders that go before those, for this attempt
         self.recipe = Recipe(words=[], cwd=b"/", umask=0)
         self.script = ScriptFile()
         self._own = {name: value for name, value in os.environb.items() if name != b"TASKYARD_JOIN"}
-        os.environ.clear()
         self.account: Account | None = None
         self._locker: int | None = None
 
@@ -57,21 +56,17 @@ class Launcher:
         if launch.recipe:
             self.recipe = self._decode(launch.recipe)
             self._adapt(self.recipe)
-            self._inherit(dict(self.recipe.env))
+            self._inherited = dict(self.recipe.env)
+            self._folders = self._inherited.get(b"PATH", _DEFAULT_PATH).split(b":")
         try:
             if self.recipe.script is not None:
                 self.script.write(self.recipe.script)
             self._supplied = [self.script.add_programs(slurm_programs.files())] if self._lacks_sbatch() else []
         except OSError as error:
             raise LaunchError("cannot write the script to", b"/tmp", error.errno) from None
-        variables = self._variables(launch)
+        self._environment = self._inherited | self._variables(launch)
         if self._supplied:
-            variables[b"PATH"] = b":".join(self._supplied + self._folders)
-        for name in self._set_by_us.keys() - variables.keys():
-            os.putenv(name, self._inherited[name]) if name in self._inherited else os.unsetenv(name)
-        for name, value in variables.items() - self._set_by_us.items():
-            os.putenv(name, value)
-        self._set_by_us = variables
+            self._environment[b"PATH"] = b":".join(self._supplied + self._folders)
         os.umask(self.recipe.umask)
         try:
             os.chdir(self.recipe.cwd)
@@ -98,15 +93,6 @@ class Launcher:
             folder = options.file() if self._locker is None else f"/proc/self/fd/{self._locker}"
             executable, path = (python.executable, python.path) if options.shared_files else (sys.executable, [])
             recipe.words = [[os.fsencode(word)] for word in (executable, "-u", "-P", "-c", _RUNNER, folder, *path)]
-
-    def _inherit(self, variables: dict[bytes, bytes]) -> None:
-        self._folders = variables.get(b"PATH", _DEFAULT_PATH).split(b":")
-        if variables != self._inherited:
-            for name in self._inherited.keys() | self._set_by_us.keys():
-                os.unsetenv(name)
-            for name, value in variables.items():
-                os.putenv(name, value)
-            self._inherited, self._set_by_us = variables, {}
 
     def _variables(self, launch: Launch) -> dict[bytes, bytes]:
         recipe = self.recipe
@@ -170,19 +156,33 @@ class Launcher:
         if self.recipe.script is not None:
             argv[:0] = self.script.command(self.recipe.script)
         program = self._find(argv[0])
-        passed = [self._locker] if self.recipe.python and self._locker is not None else []
-        start = partial(_start, streams=(stdin, stdout, stderr), passed=passed, terminal=self.recipe.pty is not None)
         try:
             try:
-                return start(program, argv)
+                return self._start(program, argv, stdin, stdout, stderr)
             except OSError as error:
                 if error.errno != errno.ENOEXEC:
                     raise
-                return start(b"/bin/sh", [b"sh", program, *argv[1:]])
+                return self._start(b"/bin/sh", [b"sh", program, *argv[1:]], stdin, stdout, stderr)
         except OSError as error:
             interpreter_missing = error.errno == errno.ENOENT and os.path.exists(program)
             hint = "its interpreter is missing, or its #! line ends in CRLF" if interpreter_missing else ""
             raise LaunchError("cannot run", program, error.errno, hint) from None
+
+    def _start(self, program: bytes, argv: list[bytes], *streams: int) -> int:
+        """`posix_spawn` is the quicker, but can neither take a terminal nor, everywhere, pass a descriptor as it is."""
+        stdin, stdout, stderr = streams
+        start = partial(subprocess.Popen, argv, executable=program, env=self._environment)
+        if self.recipe.pty:
+            process = start(preexec_fn=lambda: os.login_tty(stdin), pass_fds=[stdin])
+        elif self.recipe.python and self._locker is not None:
+            process = start(stdin=stdin, stdout=stdout, stderr=stderr, pass_fds=[self._locker], process_group=0)
+        else:
+            moves = [(os.POSIX_SPAWN_DUP2, descriptor, number) for number, descriptor in enumerate(streams)]
+            return os.posix_spawn(
+                program, argv, self._environment, file_actions=moves, setpgroup=0, setsigdef=_IGNORED_BY_PYTHON
+            )
+        process.returncode = 0  # the keeper reaps it, with all the rest of its tree
+        return process.pid
 
     def _find(self, name: bytes) -> bytes:
         if b"/" in name:
@@ -201,17 +201,3 @@ def _peer_variables(launch: Launch, peers: Peers) -> dict[bytes, bytes]:
     torchrun = {"NODE_RANK": rank, "NNODES": nodes, "NPROC_PER_NODE": max(len(launch.gpus), 1), **master}
     variables = ours | master | {f"PET_{name}": value for name, value in torchrun.items()}
     return {name.encode(): str(value).encode() for name, value in variables.items()}
-
-
-def _start(
-    program: bytes, argv: list[bytes], streams: tuple[int, int, int], passed: list[int], *, terminal: bool
-) -> int:
-    stdin, stdout, stderr = streams
-    if terminal:
-        process = subprocess.Popen(argv, executable=program, preexec_fn=lambda: os.login_tty(stdin), pass_fds=[stdin])
-    else:
-        process = subprocess.Popen(
-            argv, executable=program, stdin=stdin, stdout=stdout, stderr=stderr, pass_fds=passed, process_group=0
-        )
-    process.returncode = 0  # the keeper reaps it, with all the rest of its tree
-    return process.pid
