@@ -1,6 +1,7 @@
 """A standby takes over from a leader that is killed or frozen."""
 
 import os
+import re
 import signal
 import time
 from collections import Counter
@@ -59,7 +60,7 @@ def test_the_standby_serves_within_ten_seconds_and_every_task_runs_once(pair, po
         assert not alice.client.wait(job.id, 0).finished
         assert time.monotonic() - struck_at < 10
 
-        until(lambda: second.logs().count("attached from") == 2, "both workers to move")
+        until(lambda: len(set(re.findall(r"(\S+) attached from", second.logs()))) == 2, "both workers to move")
         if fault == signal.SIGSTOP:
             # It wakes to a worker with room, for the many tasks that it believes to be waiting.
             loyal.send(msgspec.msgpack.encode(HELLO))
@@ -110,7 +111,8 @@ def test_the_lead_can_be_handed_back_and_forth_and_one_join_string_serves_throug
     assert set(parse_endpoint(join).addresses) == {rig.home.options().listen for rig in (first, second)}
     for number, (old, new) in enumerate([(first, second), (second, first)], 1):
         old.cli("server", "restart")
-        assert [status(old).leader, new.json("server", "status")["leader"]] == [False, True]
+        assert not status(old).leader
+        until(lambda new=new: new.json("server", "status")["leader"], "the standby to begin its term")
         assert old.submit(["true"], hold=True).id == number
         assert len(taskyard.Client(join, home=pair.first.dir).jobs()) == number
 

@@ -101,6 +101,7 @@ def test_a_recall_that_never_arrived_is_settled_when_the_worker_returns(far, pro
 
 
 def test_a_link_cut_during_the_recall_of_a_backlog_runs_nothing_twice(far, proxy):
+    far.client.config({"backlog.min": "1s", "backlog.max": "1s"})  # on a busy machine no task fits the default
     proxy.stall_at(lambda message: isinstance(message, wire.Recall))
     # The first task shows the job to be short, so that the worker gets a backlog, which then stalls behind a gate.
     script = f"echo {{}} >> f; [ {{}} -lt 100 ] || {await_file('go')}"

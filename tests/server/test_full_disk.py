@@ -72,7 +72,8 @@ def test_nothing_unsaved_is_acknowledged_and_work_resumes_unaided(rig, disk, kil
         disk.start_server()
     until(lambda: "cannot save" in (rig.client.status().problem or ""), "the server to say what is wrong")
     assert job.state == "running"
-    assert get(rig, "/healthz") == (503, "failing\n")
+    # A small commit may yet fit into the room that a failed one left, and clear the problem until the next fails.
+    until(lambda: get(rig, "/healthz") == (503, "failing\n"), "the health check to fail")
 
     (disk.path / "filler").unlink()
     assert job.wait(60) == "succeeded"

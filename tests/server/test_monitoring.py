@@ -5,7 +5,6 @@ import json
 import os
 import re
 import shutil
-import socket
 import ssl
 import subprocess
 import sys
@@ -15,6 +14,7 @@ from http.client import HTTPConnection
 from pathlib import Path
 from urllib.parse import urlencode
 
+import psutil
 import pytest
 
 from taskyard.model.reports import Level
@@ -76,19 +76,22 @@ def test_prometheus_scrapes_a_listening_server_as_the_docs_say(site):
     (rig.dir / "taskyard.token").write_text(scraper.token)
     (config,) = re.findall(r"```yaml\n(.*?)```", (Path(__file__).parents[2] / "docs/monitoring.md").read_text(), re.S)
     (rig.dir / "config.yml").write_text("global: {scrape_interval: 500ms}\n" + config.replace("box:7477", address))
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        own = f"127.0.0.1:{free.getsockname()[1]}"
+
+    def listening():
+        return [each.laddr for each in psutil.Process(prometheus.pid).net_connections() if each.status == "LISTEN"]
 
     def values(query):
-        with suppress(ConnectionError, json.JSONDecodeError), closing(HTTPConnection(own)) as connection:
+        with suppress(ConnectionError, json.JSONDecodeError), closing(HTTPConnection(*own)) as connection:
             connection.request("GET", f"/api/v1/query?{urlencode({'query': query})}")
             return [each["value"][1] for each in json.load(connection.getresponse())["data"]["result"]]
 
-    command = ["prometheus", "--config.file=config.yml", "--storage.tsdb.path=data", f"--web.listen-address={own}"]
+    command = ["prometheus", "--config.file=config.yml", "--storage.tsdb.path=data", "--web.listen-address=127.0.0.1:0"]
     with subprocess.Popen(command, cwd=rig.dir, env=rig.env) as prometheus:
         try:
-            assert until(lambda: values("up"), "a scrape") == ["1"]
-            assert values('taskyard_tasks{state="waiting"}') == ["7"]
+            (own,) = until(listening, "Prometheus to listen")
+            # A scrape that outlasts the short interval fails, and hides the values until the next one.
+            until(lambda: values("up") == ["1"], "a scrape to succeed")
+            assert until(lambda: values('taskyard_tasks{state="waiting"}'), "the values") == ["7"]
         finally:
             prometheus.kill()
 

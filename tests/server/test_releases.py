@@ -17,7 +17,8 @@ OTHER = PROTOCOL + 100
 @pytest.fixture
 def installed(tmp_path):
     """A copy of the package, and the variables under which commands use it."""
-    shutil.copytree(Path(taskyard.__file__).parent, tmp_path / "site" / "taskyard")
+    half_written = shutil.ignore_patterns("*.pyc.*")  # by other tests' processes, which then rename them
+    shutil.copytree(Path(taskyard.__file__).parent, tmp_path / "site" / "taskyard", ignore=half_written)
     return {"PYTHONPATH": str(tmp_path / "site")}
 
 

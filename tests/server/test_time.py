@@ -1,8 +1,10 @@
 """Clocks that jump, and machines that sleep."""
 
 import time
+from contextlib import suppress
 from pathlib import Path
 
+import psutil
 import pytest
 
 from taskyard.client import local
@@ -62,7 +64,8 @@ def test_the_time_in_which_the_server_does_not_run_is_no_workers_silence(yard, o
     yard.client.config(unreachable_after="5s", lost_after="5s")
     frozen = yard.processes()
     for process in frozen:
-        process.suspend()
+        with suppress(psutil.NoSuchProcess):  # the task's `sleep` comes and goes
+            process.suspend()
     if outage == "is down":
         kill(server := yard.server_pid)
         frozen = [process for process in frozen if process.pid != server]
@@ -73,7 +76,9 @@ def test_the_time_in_which_the_server_does_not_run_is_no_workers_silence(yard, o
         next(process for process in frozen if process.pid == yard.server_pid).resume()
     yard.client.config(kill_grace="9s")  # a whole turn of the server, before the worker can say anything
     assert job.state == "running"
+    yard.client.config(unreachable_after=None, lost_after=None)  # the worker may be slow to come back
     for process in frozen:
-        process.resume()
+        with suppress(psutil.NoSuchProcess):
+            process.resume()
     (yard.dir / "go").touch()
     assert job.wait(60) == "succeeded"
