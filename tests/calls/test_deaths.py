@@ -81,6 +81,7 @@ def test_each_death_amid_batches_of_tiny_calls_costs_at_most_one_call(own, part)
         futures += [pool.submit(work.square, number) for number in range(first, first + 8000)]
         result(futures[first + 1000])
         kill(victim)
+        until(lambda runner=runner: not is_alive(runner))  # or, if all had ended, it could take the next round's call
         errors = [error for error in map(failure, futures) if error]
     runs = _runs(own)
     assert all(isinstance(error, CallFailed) for error in errors)
@@ -106,7 +107,7 @@ def test_the_calls_of_a_killed_client_are_cancelled_though_its_forked_child_live
     kill(program.pid)
     assert own.client.wait(job, PATIENCE_SECONDS).counts == {"cancelled": 10}
     assert not any(map(is_alive, runners))
-    assert own.stored() == (0, 0, 0)
+    until(lambda: own.stored() == (0, 0, 0), "their values to be freed")  # files go only after the commit
 
 
 def test_a_forked_child_that_submits_and_exits_leaves_the_parents_calls_alone(shared):

@@ -1,6 +1,7 @@
 """The guides for one machine, run as they are written."""
 
 import re
+import shutil
 import subprocess
 
 import pytest
@@ -32,13 +33,18 @@ def test_a_laptop_user_closes_the_terminal_and_comes_back(rig, terminal):
     page = "docs/guides/laptop.md"
     first, *later = blocks(page, "sh")
     *preparations, run = first.splitlines()
-    for line in preparations:
+    # The guide's `sleep` stands for work that outlasts the terminal, so here it lasts exactly that long.
+    (sleep := rig.dir / "bin" / "sleep").parent.mkdir()
+    sleep.write_text(f"#!/bin/sh\nuntil [ -e closed ]; do {shutil.which('sleep')} 0.05; done\n")
+    sleep.chmod(0o755)
+    for line in ["PATH=$PWD/bin:$PATH", *preparations]:
         terminal.run(line)
     terminal.begin(run)
     terminal.read_until("started a local server")
     until(rig.client.jobs)
     terminal.close()
     assert rig.client.show(1).ended_at is None
+    (rig.dir / "closed").touch()
     printed = printed_by(rig, "".join(later))
     assert "1.3 (e.gz) failed" in printed
     *before, mended = examples(page, "text").splitlines()

@@ -105,6 +105,7 @@ def test_a_reader_that_leaves_ends_run_and_logs_quietly(yard):
     ]:
         process = yard.spawn(*arguments, stdout=PIPE, stderr=PIPE, text=True)
         assert process.stdout.readline().endswith("1\n")
+        until(lambda: len(yard.client.job(1).logs()) > 200_000, "more output than a pipe holds")
         process.stdout.close()
         assert process.wait() == 128 + signal.SIGPIPE
         complaint = process.stderr.read()

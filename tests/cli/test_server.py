@@ -35,7 +35,11 @@ def test_twenty_first_commands_make_one_server_one_worker_and_twenty_jobs(rig):
     assert "".join(notices).count("started a local server") == 1
     rig.cli("wait", "1-20")
     assert len(rig.client.workers()) == 1
-    assert [p.pid for p in rig.processes() if "taskyard.server" in p.cmdline()] == [rig.server_pid]
+    servers = []
+    for process in rig.processes():
+        with suppress(psutil.NoSuchProcess):  # an idle keeper may retire
+            servers += [process.pid] if "taskyard.server" in process.cmdline() else []
+    assert servers == [rig.server_pid]
 
 
 def test_a_home_of_150_characters_works_and_is_private(tmp_path):

@@ -1,4 +1,5 @@
 import signal
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -49,8 +50,10 @@ def test_a_replica_ends_after_keep_and_its_context_reads_as_open(yard):
 @pytest.mark.slow
 def test_an_unused_context_is_closed_and_its_values_are_freed(yard):
     run(yard, ONE_CALL.replace("max_replicas=1", "keep='1s'"), "a")
+    blobs = Path(yard.home.store, "blobs")
+    assert any(blobs.iterdir())
     until(lambda: not yard.client.contexts(), seconds=90)
-    until(lambda: not [path for path in Path(yard.home.path, "blobs").rglob("*") if path.is_file()])
+    until(lambda: not any(blobs.iterdir()), "its values to be freed")
     assert yard.client.job(1).state == "succeeded"
 
 
@@ -111,7 +114,8 @@ def test_a_context_is_loaded_again_when_its_holder_dies(yard, victim):
         if victim == "silence":
             psutil.Process(agent).send_signal(signal.SIGSTOP)
         for each in {"runner": [pid], "agent": [agent], "worker": [supervisor, agent], "silence": []}[victim]:
-            kill(each)
+            with suppress(ProcessLookupError):  # an agent that has lost its supervisor soon leaves by itself
+                kill(each)
         until(lambda: len(yard.lines("loads")) == 2, "a second load")
         program.resume()
         assert program.told() == [int(yard.lines("loads")[1])]

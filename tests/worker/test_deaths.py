@@ -123,14 +123,14 @@ def test_a_task_that_ends_while_the_agent_hangs_keeps_its_result_when_the_agent_
 
 
 def test_of_a_killed_workers_backlog_only_the_tasks_that_began_are_lost(server):
+    server.client.config({"backlog.metric": "length"})  # sized in time, it is empty on a busy machine
     worker = server.add_worker("w", "--cpus", 1)
     agent = server.agent_pid(worker.pid)
     # With the agent stopped, the backlog cannot be handed back when the server sees it stall.
     script = f"echo {{}} >> began; [ {{}} != 300 ] || {{ kill -STOP {agent}; sleep 999; }}"
     job = server.submit(shell=script, array="1-400", rerun="never")
     until(lambda: psutil.Process(agent).status() == "stopped")
-    held = server.worker()
-    assert held.running + held.backlog > 1
+    until(lambda: (held := server.worker()).running + held.backlog > 1, "a backlog")
     kill_worker(server, worker)
     server.add_worker("w", "--cpus", 1)
     job.wait()

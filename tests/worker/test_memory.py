@@ -4,6 +4,7 @@ import os
 
 import pytest
 
+from tests.rig import until
 from tests.worker.scenes import UNTIL_GO, last_attempt, python
 
 MIB = 2**20
@@ -65,9 +66,13 @@ with open('big', 'w+b') as file:
     mapped = mmap.mmap(file.fileno(), 0)
     mapped.find(b'y')
     time.sleep(1)
+    print('mapped', flush=True)
+    while not os.path.exists('go'): time.sleep(0.01)
 os.unlink('big')
 """
     job = shared.submit(python(code), mem="64M")
+    until(lambda: job.logs() or job.state == "failed")  # a keeper that passes this on also takes the sample that is due
+    (shared.dir / "go").touch()
     assert job.wait() == "succeeded"
     assert last_attempt(job).peak_memory < 64 * MIB
 
@@ -79,7 +84,7 @@ def test_show_has_the_peak_of_a_task_with_no_limit_though_it_was_brief(shared):
 
 
 def test_a_small_task_is_not_given_the_size_of_its_keeper(shared):
-    job = shared.submit(["sleep", "0.5"])
+    job = shared.submit(["sleep", "999"], time="500ms")  # however late its keeper is, it measures before it stops it
     job.wait()
     assert last_attempt(job).peak_memory < 2 * MIB
 
