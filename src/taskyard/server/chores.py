@@ -1,5 +1,6 @@
 """Work that the server does of its own accord, outside the core."""
 
+import ctypes
 import logging
 import time
 from functools import partial
@@ -9,6 +10,7 @@ from taskyard.server.loop import CommitLoop
 from taskyard.store import pruning
 
 log = logging.getLogger("taskyard")
+_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)  # only glibc has it, and needs it
 
 
 async def prune(loop: CommitLoop, ended_before: float | None) -> int:
@@ -34,3 +36,9 @@ async def tend_store(loop: CommitLoop) -> None:
     await loop.between_turns(loop.store.renew_spare)
     keep_seconds = loop.yard.settings.keep_finished
     await prune(loop, None if keep_seconds is None else time.time() - keep_seconds)
+
+
+async def give_back_memory(loop: CommitLoop) -> None:
+    """glibc keeps the pages that were freed in the middle of its heaps, so a server would stay at its largest."""
+    if _malloc_trim:
+        await loop.in_thread(partial(_malloc_trim, 0))

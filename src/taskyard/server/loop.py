@@ -1,6 +1,7 @@
 """The one loop that changes anything: gather events, apply them, place tasks, commit, and only then speak."""
 
 import asyncio
+import gc
 import logging
 import os
 import time
@@ -226,6 +227,7 @@ class CommitLoop:
             self.links.popitem()[1].close()
         with suppress(DatabaseLost):  # then no turn gets past `check_leading` again
             self.yard = self._restored()
+        gc.collect()  # on a full disk, discarded cores would pile up at five a second
         return refusal
 
     async def close(self, running: asyncio.Task[None]) -> None:

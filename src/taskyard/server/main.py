@@ -208,6 +208,7 @@ async def _take_term(process: Process, store: Store, roster: Roster | None, tcp:
         asyncio.create_task(_every(1.0, keep_house)),
         asyncio.create_task(_every(sampling.SAMPLE_SECONDS, server.monitor.sampler.tend)),
         asyncio.create_task(_every(5.0, partial(chores.tend_store, loop))),
+        asyncio.create_task(_every(10.0, partial(chores.give_back_memory, loop))),
         asyncio.create_task(_every(600.0, partial(loop.between_turns, partial(values.delete_orphans, store)))),
     ]
     if tcp and shown:
