@@ -7,7 +7,7 @@ import click
 
 from taskyard.client import Client, TaskyardError
 from taskyard.model.pool_settings import POOL_SETTINGS
-from taskyard.model.settings import QUEUE_SETTINGS, SETTINGS
+from taskyard.model.settings import DEFAULT_QUEUE, QUEUE_SETTINGS, SETTINGS
 from taskyard.model.text import printable
 
 if TYPE_CHECKING:
@@ -62,7 +62,7 @@ def queue_names(ctx: click.Context, parameter: click.Parameter, begun: str) -> "
 
 
 def setting_keys(ctx: click.Context, parameter: click.Parameter, begun: str) -> list[str]:
-    queue = begun.split(".")[1] if begun.count(".") > 1 else "default"
+    name = begun.split(".")[1] if begun.count(".") > 1 else DEFAULT_QUEUE
     if begun.startswith("pools.") and begun.count(".") > 1:
-        return [key for field in POOL_SETTINGS if (key := f"pools.{queue}.{field}").startswith(begun)]
-    return [key for key in (*SETTINGS, *(f"queues.{queue}.{key}" for key in QUEUE_SETTINGS)) if key.startswith(begun)]
+        return [key for field in POOL_SETTINGS if (key := f"pools.{name}.{field}").startswith(begun)]
+    return [key for key in (*SETTINGS, *(f"queues.{name}.{key}" for key in QUEUE_SETTINGS)) if key.startswith(begun)]

@@ -19,7 +19,7 @@ from taskyard.model.spec import JobSpec, indexes_of
 from taskyard.model.states import Cause, State
 
 _INPUT_BYTES = 1024 * 1024
-_STILL_HERE_SECONDS = 5.0
+STILL_HERE_SECONDS = 5.0  # between requests with no input, or the server would take the sender for gone
 
 
 def _is_single(spec: JobSpec) -> bool:
@@ -118,7 +118,7 @@ def _forward_input(job: Job) -> None:
     chunk = InputChunk(offset=0)
     with suppress(TaskyardError):  # the main thread meets the same error, and reports it
         while True:
-            if not chunk.data and select.select([0], [], [], _STILL_HERE_SECONDS)[0]:
+            if not chunk.data and select.select([0], [], [], STILL_HERE_SECONDS)[0]:
                 chunk.data, chunk.end = _read_what_is_there()
             receipt = job.client.send_input(job, chunk)
             if receipt.offset >= chunk.offset + len(chunk.data):

@@ -9,7 +9,7 @@ import tty
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 
-from taskyard.cli.following import status_of_task
+from taskyard.cli.following import STILL_HERE_SECONDS, status_of_task
 from taskyard.cli.progress import Display
 from taskyard.cli.terminal import notify
 from taskyard.client import BadInput, Job, TaskyardError
@@ -18,7 +18,6 @@ from taskyard.model.recipe import Window
 from taskyard.model.spec import JobSpec
 from taskyard.model.states import State
 
-_STILL_HERE_SECONDS = 5.0
 _CTRL_C = b"\x03"
 _ENDING_SIGNALS = (signal.SIGHUP, signal.SIGTERM, signal.SIGINT)
 
@@ -98,7 +97,7 @@ class _Keyboard:
 
     def _read(self) -> bytes:
         """Nothing, when there is only the window's size or a sign of life to send."""
-        ready = select.select([self._woken, *[0] * self.is_live], [], [], _STILL_HERE_SECONDS)[0]
+        ready = select.select([self._woken, *[0] * self.is_live], [], [], STILL_HERE_SECONDS)[0]
         if self._woken in ready:
             os.read(self._woken, 4096)
         if 0 not in ready:

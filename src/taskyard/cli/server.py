@@ -189,8 +189,8 @@ def install(**given: Any) -> None:
 def backup(file: str) -> None:
     """Copy the database to a new FILE, while the server runs.
 
-    The copy is a SQLite file, also of a store in PostgreSQL. Output is not in it. That lies in store/output, or under
-    --files, and can be copied at any time afterwards.
+    The copy is a SQLite file, also of a store in PostgreSQL. Output and the large values of Python calls are not in
+    it. Copy those afterwards, from store/output and store/blobs, or from under --files.
     """
     Client().backup(file)
     notify(f"wrote {file}")

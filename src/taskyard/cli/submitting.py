@@ -54,7 +54,7 @@ def _options() -> list[click.Parameter]:
             **ONCE,
         ),
         Option("--commands", section=what, type=_FILE, metavar="FILE", help="One shell command for each line.", **ONCE),
-        Option("--placeholder", section=what, metavar="TEXT", help="Another mark in place of {}."),
+        Option("--placeholder", section=what, metavar="TEXT", help="Fill in TEXT, and leave {} alone."),
         Option("--verbatim", section=what, is_flag=True, help="Fill in no placeholder in the command."),
         Option("--name", section=what, metavar="NAME", help="The job's name; by default the program's."),
         Option("--dry-run", section=what, is_flag=True, help="Print the commands, and submit nothing."),
@@ -98,7 +98,9 @@ def _options() -> list[click.Parameter]:
         ),
         Option("--error", section=how, metavar="PATH", shell_complete=file_names, help="Likewise, for stderr alone."),
         Option("--truncate", section=how, is_flag=True, help="Empty those files at the start of each attempt."),
-        Option("--task-env", section=how, help="Set a variable, with {job} and {index} filled in.", **PAIRS),
+        Option(
+            "--task-env", section=how, help="Set a variable, with {job} and {index} filled in. Repeatable.", **PAIRS
+        ),
         Option(
             "--signal", section=each, metavar="SIG@DURATION", help="Send SIG that long before the time limit: USR1@90s."
         ),

@@ -13,6 +13,7 @@ from taskyard.cli.terminal import clock_time, notify, print_json, print_table, s
 from taskyard.client import BadInput, Client
 from taskyard.model.api import AttemptView, JobSummary, JobView, OutputQuery, TaskView
 from taskyard.model.describing import describe_asks, describe_counts, done, elapsed, outcome, shown_state, spec_facts
+from taskyard.model.settings import DEFAULT_QUEUE
 from taskyard.model.spec import about
 from taskyard.model.states import UNFINISHED, UNSUCCESSFUL, Cause, State
 from taskyard.model.text import plural, quoted
@@ -38,7 +39,7 @@ def ls(everything: bool, state: str | None, user: str | None, queue: str | None,
         )
     else:
         several_users = len({job.user for job in jobs}) > 1
-        any_queue = any(job.queue != "default" for job in jobs)
+        any_queue = any(job.queue != DEFAULT_QUEUE for job in jobs)
         rows = [
             [
                 job.id,

@@ -11,8 +11,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from itertools import count, islice
 from pathlib import Path
 
@@ -21,10 +20,9 @@ from msgspec.structs import replace
 
 from taskyard.home import Home, lock_holder, private
 from taskyard.model.pool_settings import Pool
-from taskyard.pools.provider import Launch, Refusal, Sighting, Site, one_line
+from taskyard.pools.provider import Launch, Refusal, Sighting, Site, last_lines, one_line, refusing
 
 _PATIENCE_SECONDS = 30.0  # with a worker that was told to stop
-_LOG_TAIL_BYTES = 4096
 
 
 class Local:
@@ -33,7 +31,7 @@ class Local:
         self._told_at: dict[str, float] = {}
 
     def start(self, launch: Launch) -> None:
-        with _refusing():
+        with refusing():
             self._folder.mkdir(parents=True, exist_ok=True)
             if self._log(launch.name).exists():
                 return
@@ -67,15 +65,13 @@ class Local:
         return ",".join(chosen)
 
     def workers(self) -> list[Sighting]:
-        with _refusing():
+        with refusing():
             return [self._sighting(log) for log in sorted(self._folder.glob("*.log"))]
 
     def _sighting(self, log: Path) -> Sighting:
         if _is_locked(log) or not self._clear_remains(log.stem):
             return Sighting(log.stem, "running")
-        with open(log, "rb") as file:
-            file.seek(max(log.stat().st_size - _LOG_TAIL_BYTES, 0))
-            lines = file.read().decode(errors="replace").splitlines()
+        lines = last_lines(log)
         errors = [at for at, line in enumerate(lines) if line.startswith(("error: ", "Traceback"))]
         return Sighting(log.stem, "ended", one_line(" ".join(lines[errors[-1] :])) if errors else "")
 
@@ -88,7 +84,7 @@ class Local:
         return not os.path.isdir(folder)
 
     def stop(self, name: str) -> None:
-        with _refusing():
+        with refusing():
             if _is_locked(self._log(name)):
                 self._signal(name)
             elif self._clear_remains(name):
@@ -117,11 +113,3 @@ def _is_locked(log: Path) -> bool:
     except FileNotFoundError:
         pass
     return False
-
-
-@contextmanager
-def _refusing() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise Refusal(str(error)) from None

@@ -1,12 +1,18 @@
 """What the server asks of whatever supplies a pool's workers."""
 
+import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Literal, Protocol
 
 import msgspec
 
 from taskyard.model.errors import TaskyardError
 from taskyard.model.units import amount
+
+_LOG_TAIL_BYTES = 4096
 
 
 class Refusal(TaskyardError):
@@ -81,3 +87,18 @@ def one_line(words: str, limit: int = 500) -> str:
     words = re.sub(r"taskyard://[\w.-]+", "taskyard://...", words)  # it may quote a join string, and all users see it
     line = "".join(c for c in " ".join(words.split()) if c.isprintable())
     return line if len(line) <= limit else "..." + line[3 - limit :]
+
+
+def last_lines(log: Path) -> list[str]:
+    with log.open("rb") as file:
+        file.seek(max(file.seek(0, os.SEEK_END) - _LOG_TAIL_BYTES, 0))
+        return file.read().decode(errors="replace").splitlines()
+
+
+@contextmanager
+def refusing() -> Iterator[None]:
+    """For work on the server's own host, since a provider raises nothing but `Refusal`."""
+    try:
+        yield
+    except OSError as error:
+        raise Refusal(f"cannot use {error.filename}: {error.strerror}" if error.filename else str(error)) from None

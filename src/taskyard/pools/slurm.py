@@ -7,15 +7,14 @@ import shlex
 import shutil
 import subprocess
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 
 from taskyard.model import slurm_programs
 from taskyard.model.pool_settings import Pool
 from taskyard.model.units import WHOLE
 from taskyard.pools import onsite
-from taskyard.pools.provider import Launch, Refusal, Sighting, Site, one_line
+from taskyard.pools.provider import Launch, Refusal, Sighting, Site, last_lines, one_line, refusing
 
 _PATIENCE_SECONDS = 30
 _PENDING = {"PENDING", "CONFIGURING"}
@@ -44,7 +43,7 @@ class Slurm:
         if self._jobs(launch.name):
             return
         log = self._log(launch.name)
-        with _files():
+        with refusing():
             self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             log.touch(mode=0o600)
             try:
@@ -55,7 +54,7 @@ class Slurm:
 
     def workers(self) -> list[Sighting]:
         jobs = self._jobs()
-        with _files():
+        with refusing():
             logged = {log.stem for log in self._folder.glob("*.log")}
         # Slurm forgets a job some minutes after its end.
         found = {name: Sighting(name, "ended", "Slurm no longer lists its job") for name in logged} | jobs
@@ -65,7 +64,7 @@ class Slurm:
         if any(job.state != "ended" for job in self._jobs(name).values()):
             _run("scancel", "--me", f"--name={self._prefix}{name}")
         else:
-            with _files():
+            with refusing():
                 self._log(name).unlink(missing_ok=True)
 
     def _options(self, launch: Launch) -> list[str]:
@@ -106,9 +105,8 @@ class Slurm:
 
     def _with_log(self, job: Sighting) -> Sighting:
         if job.state == "ended":
-            with suppress(OSError), self._log(job.name).open("rb") as log:
-                log.seek(max(log.seek(0, os.SEEK_END) - 4096, 0))
-                if tail := one_line(" ".join(log.read().decode(errors="replace").splitlines()[-3:]), 400):
+            with suppress(OSError):
+                if tail := one_line(" ".join(last_lines(self._log(job.name))[-3:]), 400):
                     return Sighting(job.name, job.state, f"{job.words}: {tail}")
         return job
 
@@ -153,11 +151,3 @@ def _run(name: str, *arguments: str, script: str = "") -> str:
     if done.returncode:
         raise Refusal(done.stderr or f"{name} exited with {done.returncode}")
     return done.stdout
-
-
-@contextmanager
-def _files() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise Refusal(f"cannot use {error.filename}: {error.strerror}") from None

@@ -27,7 +27,9 @@ class Times(msgspec.Struct, kw_only=True):
     makespan: float  # from the first submission to the last end
 
 
-class Setting(msgspec.Struct, kw_only=True):
+class Conditions(msgspec.Struct, kw_only=True):
+    """What a run was given, and what it left out."""
+
     label: str
     settings: dict[str, Value]
     seed: int
@@ -109,8 +111,8 @@ def of_fill(fill: Fill, scenario: Scenario) -> FillFigures:
     )
 
 
-def setting_of(scenario: Scenario, skipped: dict[str, int]) -> Setting:
-    return Setting(
+def conditions_of(scenario: Scenario, skipped: dict[str, int]) -> Conditions:
+    return Conditions(
         label=scenario.label,
         settings=dict(sorted(scenario.settings.items())),
         seed=scenario.seed,

@@ -14,7 +14,7 @@ from taskyard.model.settings import DEFAULT_QUEUE, Value
 from taskyard.simulate.cluster import Cluster
 from taskyard.simulate.workload import Arrival
 
-Progress = Callable[[int, int], None]  # jobs done, and jobs in all
+Progress = Callable[[int, int], None]  # tasks done, and tasks in all
 _AT_EASE = Load(memory_percent=0, free_disk_bytes=MAX_SIZE_BYTES)
 
 

@@ -39,8 +39,8 @@ class Run:
     skipped: dict[str, int]
 
     def as_json(self) -> dict[str, object]:
-        setting = figures.setting_of(self.scenario, self.skipped)
-        return {**msgspec.to_builtins(self.figures), **msgspec.to_builtins(setting)}
+        conditions = figures.conditions_of(self.scenario, self.skipped)
+        return {**msgspec.to_builtins(self.figures), **msgspec.to_builtins(conditions)}
 
 
 @dataclass(frozen=True, slots=True)

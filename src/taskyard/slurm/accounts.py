@@ -2,14 +2,16 @@
 
 from taskyard.slurm.options import tell, unsupported
 
+_NO_ACCOUNTS = "Taskyard has no accounts. `taskyard queues` shows its shares and limits."
+
 
 def sacctmgr(words: list[str]) -> int:
     if not {"list", "show"} & {word.lower() for word in words}:
         raise unsupported("changes with sacctmgr", "Set queues and their limits with `taskyard config`.")
-    tell("sacctmgr", "Taskyard has no accounts. `taskyard queues` shows its shares and limits.")
+    tell("sacctmgr", _NO_ACCOUNTS)
     return 0
 
 
 def sshare(words: list[str]) -> int:
-    tell("sshare", "Taskyard has no accounts. `taskyard queues` shows its shares and limits.")
+    tell("sshare", _NO_ACCOUNTS)
     return 0

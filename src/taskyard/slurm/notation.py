@@ -1,4 +1,4 @@
-"""Times, sizes, arrays, ids and host lists, as Slurm writes them."""
+"""Times, sizes, arrays, ids, dependencies and host lists, as Slurm writes them."""
 
 import re
 import time
@@ -12,6 +12,13 @@ from taskyard.model.text import quoted
 MIB = 1024 * 1024
 MAX_ARRAY_SIZE = MAX_MEMBER_INDEX + 1
 MEMBER_DIGITS = len(str(MAX_MEMBER_INDEX))  # a member's id is the job's, and then its index padded to this many
+DEPENDENCY_KINDS = {  # each with the option that it becomes
+    "afterok": "after",
+    "afterany": "after_any",
+    "afternotok": "after_fail",
+    "after": "after_start",
+    "aftercorr": "after_each",
+}
 
 
 def count(text: str, option: str, least: int = 1) -> int:

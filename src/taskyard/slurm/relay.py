@@ -43,7 +43,7 @@ class Part(msgspec.Struct, kw_only=True):
 
 
 def publish(path: Path, content: bytes) -> None:
-    """Whole, or not at all."""
+    """Whole, or not at all. Unlike `home.replace_file` it does not sync: no file here outlasts its step."""
     (new := path.with_name(path.name + ".new")).write_bytes(content)
     new.replace(path)
 

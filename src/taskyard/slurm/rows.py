@@ -126,6 +126,11 @@ class Row(msgspec.Struct):
         return self.job.nodes or 1
 
     @property
+    def cpus(self) -> float:
+        """On all its nodes."""
+        return self.asks.cpus * self.nodes
+
+    @property
     def started_at(self) -> float | None:
         if self.attempt:
             return self.attempt.started_at
@@ -136,6 +141,11 @@ class Row(msgspec.Struct):
         if self.group.state in UNFINISHED:
             return None
         return (self.attempt.ended_at if self.attempt else None) or self.job.ended_at
+
+    @property
+    def ends_at(self) -> float | None:
+        """Until it has ended, when it reaches its time limit."""
+        return self.ended_at or (self.started_at + self.asks.time if self.started_at and self.asks.time else None)
 
     @property
     def seconds(self) -> int:
@@ -151,7 +161,7 @@ class Row(msgspec.Struct):
     @property
     def tres(self) -> str:
         amounts = {
-            "cpu": f"{self.asks.cpus * self.nodes:g}",
+            "cpu": f"{self.cpus:g}",
             "gres/gpu": self.asks.gpus and f"{self.asks.gpus * self.nodes:g}",
             "mem": self.asks.mem and notation.size(self.asks.mem * self.nodes),
             "node": self.nodes,

@@ -47,11 +47,11 @@ class _Bytes(int):
 
 
 def _cpus(row: Row) -> str:
-    return f"{row.asks.cpus * row.nodes:g}"
+    return f"{row.cpus:g}"
 
 
 def _cpu_time(row: Row) -> int:
-    return int(row.seconds * row.asks.cpus * row.nodes)
+    return int(row.seconds * row.cpus)
 
 
 def _total_cpu(row: Row) -> str:

@@ -16,7 +16,7 @@ from taskyard.slurm.options import CLUSTER, VERSION, no_more, unsupported
 from taskyard.slurm.rows import Row
 from taskyard.slurm.variables import SOURCE_VARIABLE
 
-_KINDS = {"after": "afterok", "after-any": "afterany", "after-fail": "afternotok", "after-start": "after"}
+_KINDS = {ours.replace("_", "-"): theirs for theirs, ours in notation.DEPENDENCY_KINDS.items()}
 _CONFIGURATION = {
     "ClusterName": CLUSTER,
     "MaxArraySize": notation.MAX_ARRAY_SIZE,
@@ -72,20 +72,19 @@ def _job(row: Row, view: JobView) -> Iterator[str]:
     job, spec, asks = row.job, view.spec, row.asks
     array = f" ArrayJobId={job.id} ArrayTaskId={row.members}" if row.indexes else ""
     needs = (
-        f"{_KINDS.get(need.kind, 'aftercorr')}:{need.job}" + ("" if need.index is None else f"_{need.index}")
+        f"{_KINDS[need.kind]}:{need.job}" + ("" if need.index is None else f"_{need.index}")
         for need in view.dependencies
     )
-    end = row.ended_at or (row.started_at + asks.time if row.started_at and asks.time else None)
     yield f"JobId={row.raw_id}{array} JobName={job.name}"
     yield f"UserId={job.user} Priority={asks.priority} Partition={job.queue}"
     yield f"JobState={row.state} Reason={row.reason} Dependency={','.join(needs) or '(null)'}"
     yield f"Restarts={row.restarts} ExitCode={row.exit_code[0]}:{row.exit_code[1]}"
     yield f"RunTime={duration(row.seconds, hours=True)} TimeLimit={duration(asks.time, hours=True)}"
     yield f"SubmitTime={moment(job.submitted_at, '')}"
-    yield f"StartTime={moment(row.started_at, 'Unknown')} EndTime={moment(end, 'Unknown')}"
+    yield f"StartTime={moment(row.started_at, 'Unknown')} EndTime={moment(row.ends_at, 'Unknown')}"
     yield f"NodeList={notation.host_list(row.hosts)}"
     yield from (f"BatchHost={host}" for host in row.hosts[:1])
-    yield f"NumNodes={row.nodes} NumCPUs={asks.cpus * row.nodes:g} MinMemoryNode={notation.size(asks.mem)}"
+    yield f"NumNodes={row.nodes} NumCPUs={row.cpus:g} MinMemoryNode={notation.size(asks.mem)}"
     yield f"TRES={row.tres}"
     if spec is None:  # it is someone else's
         return

@@ -32,10 +32,6 @@ def _where_or_why(row: Row) -> str:
     return f"({row.reason})" if row.state == "PENDING" or row.reason != "None" else host_list(row.hosts)
 
 
-def _end(row: Row) -> float | None:
-    return row.ended_at or (row.started_at + row.asks.time if row.started_at and row.asks.time else None)
-
-
 def _gres(row: Row) -> str:
     amounts = {"gpu": row.asks.gpus, **row.asks.resources}
     return ",".join(f"gres:{name}:{amount:g}" for name, amount in amounts.items() if amount) or "N/A"
@@ -58,7 +54,7 @@ FIELDS: list[Field[Row]] = [
     Field("N nodelist", "NODELIST", lambda row: host_list(row.hosts)),
     Field("B batchhost", "EXEC_HOST", lambda row: row.hosts[0] if row.hosts else "n/a"),
     Field("D numnodes", "NODES", lambda row: row.nodes),
-    Field("C numcpus", "CPUS", lambda row: f"{row.asks.cpus * row.nodes:g}"),
+    Field("C numcpus", "CPUS", lambda row: f"{row.cpus:g}"),
     Field("c mincpus", "MIN_CPUS", lambda row: f"{row.asks.cpus:g}"),
     Field("m minmemory", "MIN_MEMORY", lambda row: notation.size(row.asks.mem)),
     Field("b tres-per-node gres", "TRES_PER_NODE", _gres),
@@ -69,7 +65,7 @@ FIELDS: list[Field[Row]] = [
     Field("L timeleft", "TIME_LEFT", lambda row: duration(row.asks.time and row.asks.time - row.seconds)),
     Field("V submittime", "SUBMIT_TIME", lambda row: moment(row.job.submitted_at, "N/A")),
     Field("S starttime", "START_TIME", lambda row: moment(row.started_at, "N/A")),
-    Field("e endtime", "END_TIME", lambda row: moment(_end(row), "N/A")),
+    Field("e endtime", "END_TIME", lambda row: moment(row.ends_at, "N/A")),
     Field("Q p prioritylong priority", "PRIORITY", lambda row: row.asks.priority),
     Field("y nice", "NICE", lambda row: -row.asks.priority),
     Field("Z workdir", "WORK_DIR", lambda row: row.job.cwd or _NONE),

@@ -10,16 +10,10 @@ from taskyard.model.signals import signal_number
 from taskyard.model.spec import JobSpec, about, check
 from taskyard.model.text import quoted
 from taskyard.slurm import notation, places, variables
+from taskyard.slurm.notation import DEPENDENCY_KINDS
 from taskyard.slurm.options import Given, listed, tell, unsupported
 from taskyard.slurm.sizes import Size
 
-_KINDS = {
-    "afterok": "after",
-    "afterany": "after_any",
-    "afternotok": "after_fail",
-    "after": "after_start",
-    "aftercorr": "after_each",
-}
 _DEFAULT_NICE = 100
 _DEFAULT_LEAD_SECONDS = 60
 
@@ -110,10 +104,12 @@ def _dependencies(client: Client, text: str, name: str) -> dict[str, list[str]]:
             continue
         if not part[0].isdigit():
             kind = ids.pop(0)
-        if kind not in _KINDS or not ids:
+        if kind not in DEPENDENCY_KINDS or not ids:
             raise BadInput(
-                f"--dependency: {quoted(part)} is not known. Give {', '.join(_KINDS)} and :ID; or singleton."
+                f"--dependency: {quoted(part)} is not known. Give {', '.join(DEPENDENCY_KINDS)} and :ID; or singleton."
             )
         with about("--dependency"):
-            found.setdefault(_KINDS[kind], []).extend(task for each in ids for task in notation.selectors(each))
+            found.setdefault(DEPENDENCY_KINDS[kind], []).extend(
+                task for each in ids for task in notation.selectors(each)
+            )
     return found
