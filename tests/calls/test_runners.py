@@ -7,15 +7,19 @@ from taskyard.worker.calling import _IDLE_SECONDS
 from tests.calls import work
 from tests.calls.bench import result
 from tests.rig import PATIENCE_SECONDS, is_alive, kill, until
+from tests.worker.scenes import agent_behind
 
 SOONER_THAN_ANY_IDLE_RUNNER = _IDLE_SECONDS - 5
 
 
-def test_a_runner_is_kept_between_calls_and_replaced_if_it_dies_idle(shared):
-    pool = shared.executor(1)
+def test_a_runner_is_kept_between_calls_and_replaced_if_it_dies_idle(own):
+    pool = own.executor(1)
     (runner,) = {result(pool.submit(os.getpid)), *pool.map(lambda _: os.getpid(), range(20))}
-    kill(runner)
-    assert result(pool.submit(os.getpid)) != runner
+    with agent_behind(own.rig):
+        kill(runner)
+        future = pool.submit(os.getpid)
+        assert future.task  # it has been placed
+    assert result(future) != runner
 
 
 def test_an_idle_runner_ends_before_a_task_that_needs_its_memory_starts(bare):

@@ -1,6 +1,7 @@
 """Tasks that tests of the worker run, and ways to find their processes."""
 
 import sys
+from contextlib import contextmanager
 
 import psutil
 
@@ -19,6 +20,17 @@ def pids_of(rig, attempt=1):
     """Waits for that attempt to write its line."""
     until(lambda: len(rig.lines("pids")) >= attempt, f"attempt {attempt} to start")
     return [int(pid) for pid in rig.lines("pids")[attempt - 1].split()]
+
+
+@contextmanager
+def agent_behind(rig):
+    """Frozen with an order unread, so that it then reads the server's later orders before any other news."""
+    agent = psutil.Process(rig.agent_pid(rig.worker().pid))
+    agent.suspend()
+    until(lambda: agent.status() == psutil.STATUS_STOPPED)
+    rig.client.config(kill_grace="9s")
+    yield
+    agent.resume()
 
 
 def survivors(pids):

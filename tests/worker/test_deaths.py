@@ -11,7 +11,16 @@ import pytest
 
 from taskyard.worker import tree
 from tests.rig import is_alive, kill, until
-from tests.worker.scenes import UNTIL_GO, WITH_DAEMON, attempts, keeper_of, last_attempt, pids_of, survivors
+from tests.worker.scenes import (
+    UNTIL_GO,
+    WITH_DAEMON,
+    agent_behind,
+    attempts,
+    keeper_of,
+    last_attempt,
+    pids_of,
+    survivors,
+)
 
 # A later attempt succeeds only if nothing is left of the first.
 ONCE = f"""
@@ -99,8 +108,10 @@ def test_the_death_of_one_keeper_leaves_other_tasks_alone(yard):
 def test_a_keeper_that_dies_idle_costs_no_task(yard):
     first = yard.submit(shell="echo $PPID")
     first.wait()
-    kill(int(first.logs()))
-    assert yard.submit(["true"], array="1-4", rerun="never").wait() == "succeeded"
+    with agent_behind(yard):
+        kill(int(first.logs()))
+        job = yard.submit(["true"], array="1-4", rerun="never")
+    assert job.wait() == "succeeded"
 
 
 @pytest.mark.parametrize("rerun", ["if-dead", "always"])

@@ -21,6 +21,7 @@ from taskyard.worker import batches, runners, spool, tree
 from taskyard.worker.holdings import Held
 from taskyard.worker.journal import Start
 from taskyard.worker.keeper_wire import Stop
+from taskyard.worker.keepers import has_hung_up
 from taskyard.worker.linking import server_for_tasks
 from taskyard.worker.runners import Batch, Runner
 
@@ -80,10 +81,11 @@ class Calling:
             runner = self.runners.get(assign.replica)
             if runner is None and assign.replica not in self._shop.holdings.running:
                 self._shop.give_up_backlog(assign.lane)
-            return runner if runner and runner.is_free else None
+            return runner if runner and runner.is_free and not has_hung_up(runner.transport) else None
         suited = [each for each in self.runners.values() if not each.is_stopping and each.suits(call)]
-        if free := [each for each in suited if each.is_free]:
-            return max(free, key=lambda each: each.idle_since)
+        for runner in sorted(suited, key=lambda each: -each.idle_since):
+            if runner.is_free and not has_hung_up(runner.transport):
+                return runner
         starting = sum(not each.is_ready for each in suited)
         for _ in range(wanted - starting if self.make_room(assign) else 0):
             key = 0, next(self._serials)

@@ -1,6 +1,7 @@
 """The agent's end of its keepers. The supervisor forks them, and says when one that died has left nothing behind."""
 
 import asyncio
+import select
 import socket
 import time
 from collections import defaultdict
@@ -18,10 +19,19 @@ _IDLE_SECONDS = 10.0
 _decode = msgpack.Decoder(FromKeeper).decode
 
 
+def has_hung_up(link: asyncio.BaseTransport | None) -> bool:
+    """The event loop may hear of that only after it has handed the dead process a task, which would be blamed."""
+    if link is None or link.is_closing():
+        return link is not None
+    poller = select.poll()
+    poller.register(link.get_extra_info("socket"), select.POLLHUP)
+    return bool(poller.poll(0))
+
+
 class KeeperLink(asyncio.Protocol):
     def __init__(self, keepers: "Keepers", serial: int, account: Account | None) -> None:
         self._keepers, self.serial, self.account = keepers, serial, account
-        self._transport: asyncio.WriteTransport | None = None
+        self.transport: asyncio.WriteTransport | None = None
         self._unsent: list[bytes] = []
         self._received = bytearray()
         self.key: Key | None = None
@@ -32,13 +42,13 @@ class KeeperLink(asyncio.Protocol):
         self.connecting: asyncio.Task[object] | None = None
 
     def send(self, message: ToKeeper) -> None:
-        if self._transport is None:
+        if self.transport is None:
             self._unsent.append(frame(message))
-        elif not self._transport.is_closing():
-            self._transport.write(frame(message))
+        elif not self.transport.is_closing():
+            self.transport.write(frame(message))
 
     def connection_made(self, transport: asyncio.WriteTransport) -> None:  # type: ignore[override]
-        self._transport = transport
+        self.transport = transport
         transport.write(b"".join(self._unsent))
         self._unsent.clear()
 
@@ -66,8 +76,7 @@ class Keepers:
         self._busy: dict[Key, KeeperLink] = {}
 
     def launch(self, launch: Launch) -> None:
-        idle = self._idle[launch.account]
-        keeper = idle.popitem()[1] if idle else self._new(launch.account)
+        keeper = self._idle_or_new(launch.account)
         if launch.recipe == keeper.recipe:
             launch.recipe = b""
         else:
@@ -75,7 +84,10 @@ class Keepers:
         keeper.key, self._busy[launch.key] = launch.key, keeper
         keeper.send(launch)
 
-    def _new(self, account: Account | None) -> KeeperLink:
+    def _idle_or_new(self, account: Account | None) -> KeeperLink:
+        while idle := self._idle[account]:
+            if not has_hung_up((keeper := idle.popitem()[1]).transport):
+                return keeper
         keeper = KeeperLink(self, next(self._serials), account)
         ours, theirs = socket.socketpair()
         with theirs, suppress(ConnectionError):  # without a supervisor, it is a keeper that died at once
