@@ -25,6 +25,7 @@ Changes = Mapping[str, object]  # to the remembered ServerOptions
 _START_SECONDS = 60.0
 _WORKER_SECONDS = 20.0
 _EXIT_SECONDS = 15.0
+_HANDOVER_SECONDS = 3.0  # for a standby to take over from a leader that restarts
 _COMEBACK_SECONDS = 2.0  # whoever stopped the server may be about to start it again
 
 
@@ -73,7 +74,15 @@ def restart(home: Home, changes: Changes) -> None:
     with _starting(home):
         options = chosen_options(home, changes)
         _end(home.server_lock, signal.SIGUSR1, _EXIT_SECONDS)
+        if (others := Locator(Endpoint(socket=home.socket), home.path)).has_standby:  # or it might lead again itself
+            until(lambda: _answers(others.now), _HANDOVER_SECONDS)
         _launch(home, options)
+
+
+def _answers(server: Endpoint) -> bool:
+    with suppress(transport.NoAnswer, TaskyardError):
+        return bool(transport.request(server, "GET", "/server", timeout=_HANDOVER_SECONDS))
+    return False
 
 
 def stop(home: Home, *, drain: bool = False, kill: bool = False) -> bool:
