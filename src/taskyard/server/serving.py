@@ -14,6 +14,7 @@ from taskyard.home import Home, short_address
 from taskyard.server.listening import GuardedProtocol
 
 _HANG_UP_SECONDS = 2  # how long requests in progress may hold up the end of the server
+_CANCEL_SECONDS = 10  # for one that carries on although its client was hung up on
 
 
 @contextmanager
@@ -42,7 +43,7 @@ async def start(app: ASGIApp, listener: socket.socket) -> uvicorn.Server:
         proxy_headers=False,
         server_header=False,
         date_header=False,
-        timeout_graceful_shutdown=_HANG_UP_SECONDS + 1,
+        timeout_graceful_shutdown=_CANCEL_SECONDS,
     )
     config.load()
     http = uvicorn.Server(config)
