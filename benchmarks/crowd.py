@@ -13,7 +13,7 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.measuring import Plan, Result, WrongOutcome, expect, medians, ms
+from benchmarks.measuring import Plan, Result, WrongOutcome, expect, medians, ms, until
 from benchmarks.servers import Server
 
 _JOBS = 5  # of a million tasks each
@@ -62,12 +62,17 @@ class Cluster:
         for process in [processes[0], psutil.Process(self.server.pid())]:
             process.suspend()
 
+    def _succeeded_since(self, before: Counter[str]) -> int:
+        """Waits until there are any."""
+        until(lambda: self.counts()["succeeded"] > before["succeeded"], "more tasks to succeed")
+        return self.counts()["succeeded"] - before["succeeded"]
+
     def tasks_a_second(self) -> float:
         with self.awake():
             time.sleep(_SETTLE_SECONDS * self._pace)
             before, began = self.counts(), time.perf_counter()
             time.sleep(_SAMPLE_SECONDS * self._pace)
-            rate = (self.counts()["succeeded"] - before["succeeded"]) / (time.perf_counter() - began)
+            rate = self._succeeded_since(before) / (time.perf_counter() - began)
             seconds, table = self.server.cli("ls")
         expect("true" in table, True, "`ls` lists the jobs")
         self.ls_seconds.append(seconds)
@@ -80,7 +85,7 @@ class Cluster:
             self.await_workers()
             seconds, before = time.perf_counter() - began, self.counts()
             time.sleep(_SAMPLE_SECONDS * self._pace)
-            expect(self.counts()["succeeded"] > before["succeeded"], True, "tasks run again")
+            self._succeeded_since(before)
         expect("fallen silent" in self.server.log(), False, "a worker was taken for unreachable")
         return seconds
 

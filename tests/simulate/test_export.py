@@ -20,7 +20,7 @@ def test_a_simulation_agrees_with_the_real_run_that_it_replays(rig):
     jobs = [
         rig.submit(
             ["sleep", "{}"],
-            each=[f"{random.uniform(1, 2):.2f}" for _ in range(5)],
+            each=[f"{random.uniform(2, 3):.2f}" for _ in range(5)],
             cpus=random.choice([1, 1, 2, 2, 3, 6]),
             time="1m",
         )
