@@ -1,10 +1,13 @@
 """A server that listens on loopback, and people who reach it with tokens, each from a home of their own."""
 
+import shlex
+import sys
 from pathlib import Path
 
 import taskyard
+from taskyard.client import local
 from taskyard.model.endpoint import parse_endpoint
-from tests.rig import Rig
+from tests.rig import Rig, until
 
 
 class Site:
@@ -46,3 +49,12 @@ class Site:
             each.close()
         print(logs)
         assert "Traceback" not in logs
+
+
+def serve_after(rig, preparation):
+    """A server in whose process that code has run. Returns a user's endpoint."""
+    program = f"{preparation}; import runpy; runpy.run_module('taskyard', run_name='__main__')"
+    arguments = ["server", "run", "--no-worker", "--listen", "127.0.0.1:0"]
+    rig.spawn(prefix=["sh", "-c", f"exec {shlex.join([sys.executable, '-c', program, *arguments])} 2> ../server.log"])
+    until(lambda: local.status(rig.home).running, "the server")
+    return parse_endpoint(rig.client.create_token("alice").join)

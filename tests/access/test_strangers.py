@@ -1,9 +1,7 @@
 """What a peer with no token can make the server do, and what a server with the wrong certificate is told."""
 
-import shlex
 import socket
 import ssl
-import sys
 import threading
 from contextlib import ExitStack, suppress
 from datetime import UTC, datetime, timedelta
@@ -15,13 +13,12 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 import taskyard
-from taskyard.client import local
 from taskyard.dialling import dial
 from taskyard.model.endpoint import parse_endpoint, split_address
 from taskyard.model.protocol import API, SESSION_PATH, WORKER_PATH
 from tests.access.peers import ask, websocket, with_token
-from tests.access.site import Site
-from tests.rig import PATIENCE_SECONDS, until
+from tests.access.site import Site, serve_after
+from tests.rig import PATIENCE_SECONDS
 
 UPGRADE = (
     "Connection: Upgrade\r\nUpgrade: websocket\r\nSec-WebSocket-Version: 13\r\nSec-WebSocket-Key: " + "A" * 22 + "=="
@@ -48,17 +45,9 @@ def test_a_stranger_is_cut_off_long_before_the_end_of_what_it_sends(site):
         assert sent < size / 2, head  # the kernel's buffers hold tens of megabytes
 
 
-def serve_after(rig, preparation):
-    """A server in whose process that code has run. Returns a user's endpoint."""
-    program = f"{preparation}; import runpy; runpy.run_module('taskyard', run_name='__main__')"
-    arguments = ["server", "run", "--no-worker", "--listen", "127.0.0.1:0"]
-    rig.spawn(prefix=["sh", "-c", f"exec {shlex.join([sys.executable, '-c', program, *arguments])} 2> ../server.log"])
-    until(lambda: local.status(rig.home).running, "the server")
-    return parse_endpoint(rig.client.create_token("alice").join)
-
-
 def test_a_stranger_that_dawdles_is_cut_off_and_a_user_is_not(rig):
-    endpoint = serve_after(rig, "from taskyard.server import listening; listening.GREETING_SECONDS = 1")
+    """The test's own handshakes must fit in that time too, on a busy machine."""
+    endpoint = serve_after(rig, "from taskyard.server import listening; listening.GREETING_SECONDS = 4")
     with ExitStack() as stack:
         session = stack.enter_context(websocket(endpoint, SESSION_PATH))
         links = [stack.enter_context(socket.create_connection(split_address(endpoint.addresses[0])))]

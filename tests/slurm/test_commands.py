@@ -8,6 +8,7 @@ import pytest
 
 from taskyard.model.slurm_programs import COMMANDS, NODE_PROGRAM
 from tests import test_docs
+from tests.access.site import serve_after
 from tests.rig import until
 from tests.slurm.lab import Lab
 
@@ -77,6 +78,7 @@ def test_a_member_of_an_array_requeues_itself_by_its_own_id(lab):
     script = """#!/bin/sh
     echo $SLURM_ARRAY_TASK_ID.$SLURM_RESTART_COUNT >> ran
     [ $SLURM_ARRAY_TASK_ID.$SLURM_RESTART_COUNT = 2. ] || exit 0
+    until [ "$(squeue -h -j 1_2 -o %t)" = R ]; do sleep 0.05; done  # the server hears of a start a little later
     scontrol requeue $SLURM_JOB_ID; sleep 600
     """
     assert lab.submit("-a", "1-2", input=script).wait() == "succeeded"
@@ -84,6 +86,28 @@ def test_a_member_of_an_array_requeues_itself_by_its_own_id(lab):
     assert "JobId=1000000002 ArrayJobId=1 ArrayTaskId=2" in (shown := lab.run("scontrol", "show", "job", "1_2").stdout)
     assert "Restarts=1" in shown and f"StdOut={lab.dir}/slurm-1_2.out" in shown
     assert lab.lines("sacct", "-nPo", "JobID,JobIDRaw") == ["1_1|1000000001", "1_2|1"]
+
+
+_ANSWER_AFTER_THE_END = """
+import asyncio
+from taskyard.server import steering
+
+async def late(loop, selection, outcome, answer=steering.answer):
+    while any(map(loop.is_unfinished, selection)):
+        await asyncio.sleep(0.01)
+    return await answer(loop, selection, outcome)
+
+steering.answer = late"""
+
+
+def test_a_release_is_too_late_only_if_its_job_had_ended_before(rig):
+    serve_after(rig, _ANSWER_AFTER_THE_END)
+    rig.client.config(max_memory_percent=100)
+    rig.add_worker("w", "--gpus", "none")
+    lab = Lab(rig)
+    job = lab.submit("-H", "--wrap", "true")
+    assert (lab.run("scontrol", "release", job).stderr, job.state) == ("", "succeeded")
+    assert "Job has already finished" in lab.run("scontrol", "release", job, status=1).stderr
 
 
 def test_each_ending_has_slurms_name(lab):
@@ -164,7 +188,7 @@ def test_others_jobs_are_listed_and_no_more(site):
     site.rig.add_worker("w", "--cpus", 2, "--gpus", "none", "--shared")
     alice, bob = Lab(site.user("alice")), Lab(site.user("bob"))
     job = alice.submit("-J", "hers", "--wrap", "squeue -h --me -o %u > mine; exec sleep 600")
-    until(lambda: alice.rig.lines("mine") == ["alice"])
+    until(lambda: alice.rig.lines("mine") == ["alice"] and job.state == "running")
     bob.submit("-H", "--wrap", "true")
     assert bob.lines("squeue", "-ho", "%i %u %Z", "-Si") == ["1 alice (null)", f"2 bob {bob.dir}"]
     assert bob.lines("sacct", "-nPo", "JobID") == ["2"]
