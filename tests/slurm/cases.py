@@ -1,6 +1,7 @@
 """What is run on both Slurm and Taskyard. Each case is a line for bash, in an empty folder.
 
-`vars` prints the SLURM_ variables. A case that is a pair has its script, `job.sh`, first.
+`vars` prints the SLURM_ variables. `await` waits for a file, and `running` until the scheduler knows that a job runs.
+A case that is a pair has its script, `job.sh`, first.
 """
 
 
@@ -114,11 +115,11 @@ ALIKE = {
     "cancel while running": "j=$(sbatch --parsable -o none --wrap 'touch up; exec sleep 300'); await up; scancel $j",
     "signal the script": script(
         body="trap 'echo got; exit 4' USR1; touch up; while :; do sleep 0.1; done",
-        then="j=$(sbatch --parsable job.sh); await up; scancel -b -s USR1 $j",
+        then="j=$(sbatch --parsable job.sh); await up; running $j; scancel -b -s USR1 $j",
     ),
     "signal the step": script(
-        body="""srun bash -c "trap 'echo step; exit' USR1; touch up; while :; do read -t 0.1 <> <(:); done"; echo on""",
-        then="j=$(sbatch --parsable job.sh); await up; scancel -s USR1 $j",
+        body="""srun bash -c "trap 'echo step; exit' USR1; : > up; while :; do read -t 0.1 <> <(:); done"; echo on""",
+        then="j=$(sbatch --parsable job.sh); await up; running $j; scancel -s USR1 $j",
     ),
     "no requeue": "sbatch --no-requeue -o none --wrap 'scontrol requeue $SLURM_JOB_ID || exit 6'",
     # Dependencies
@@ -138,7 +139,7 @@ ALIKE = {
     "a step with no program": script(body="srun no-such-program 2> /dev/null"),
     "a step that is too large": script(body="srun -n 2 true 2> /dev/null"),
     "steps take turns": script(
-        body="for n in 1 2; do srun -Q sh -c 'echo in; sleep 1; echo out' 2> /dev/null & done; wait"
+        body="for n in 1 2; do srun -Q sh -c 'echo in >> f; sleep 1; echo out >> f' 2> /dev/null & done; wait"
     ),
     "srun": "srun -J direct vars > out",
     "srun with input": "echo hello | srun tr a-z A-Z > out",

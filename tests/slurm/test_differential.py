@@ -18,7 +18,13 @@ HOST = socket.gethostname().partition(".")[0]
 FIRST_ID = 301  # on both, so that an id is told from any other number
 CPUS = 48
 GPU_NODES = ("east", "west")
-PROGRAMS = {"vars": "env | grep ^SLURM | sort", "await": 'until [ -e "$1" ]; do sleep 0.1; done'}
+PROGRAMS = {
+    "vars": "env | grep ^SLURM | sort",
+    "await": 'until [ -e "$1" ]; do sleep 0.1; done',
+    "running": 'until squeue -h -j "$1" -t R | grep -q .; do sleep 0.1; done',
+}
+# Slurm's srun says this if its controller has yet to hear that the step before has ended.
+STEP_DELAY = re.compile(r"^srun: (Job \d+ step creation .*disabled, retrying|Step created for ).*\n", re.MULTILINE)
 # Not set by Taskyard, or not to be compared. Each is a prefix, and the docs must name it.
 UNCOMPARED = (
     *("SLURM_CONF", "SLURM_CLUSTER_NAME", "SLURM_TASK_PID", "SLURM_WORKING_CLUSTER", "SLURM_TOPOLOGY_"),
@@ -59,7 +65,7 @@ class Side:
 
         def neutral(text):
             text = text.replace(str(folder), "<folder>").replace("PARTITION=default", "PARTITION=p")
-            text = re.sub("|".join(GPU_NODES), "<node>", text)
+            text = re.sub("|".join(GPU_NODES), "<node>", STEP_DELAY.sub("", text))
             text = "".join(line for line in text.splitlines(keepends=True) if not line.startswith(UNCOMPARED))
             return re.sub(r"[1-9][0-9]*", lambda number: names.get(int(number[0]), number[0]), text)
 

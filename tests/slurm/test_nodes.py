@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from tests.rig import kill, until
+from tests.server.scripts import await_file
 
 
 @pytest.fixture
@@ -53,7 +54,7 @@ def test_a_script_on_several_nodes_is_signalled_requeued_and_fails_as_one(pair):
     """
     pair.client.config(kill_grace="1h")  # so that a node that waited for KILL would hang the test
     job = pair.submit("-N2", input=script)
-    until(lambda: len(list(pair.dir.glob("up?"))) == 2)
+    until(lambda: len(list(pair.dir.glob("up?"))) == 2 and job.show().counts == {"running": 2})
     pair.run("scancel", "-b", "-s", "USR1", job)
     assert job.wait() == "failed"
     assert pair.lines("sacct", "-nPo", "State,ExitCode") == ["FAILED|7:0"]
@@ -70,11 +71,13 @@ def test_a_script_on_several_nodes_is_signalled_requeued_and_fails_as_one(pair):
 def test_a_worker_supplies_the_commands_where_the_submitters_are_out_of_reach(lab):
     lab.rig.add_worker("apart", "--cpus", 2, "--gpus", "none", "--host", "pod", "--no-shared-files")
     assert sorted(lab.lines("srun", "-w", "pod", "-n2", "printenv", "SLURM_PROCID")) == ["0", "1"]
-    line = "srun -n1 squeue -h -j $SLURM_JOB_ID -o %N; command -v sbatch"
+    line = f"{await_file('go$SLURM_JOB_ID')}; srun -n1 squeue -h -j $SLURM_JOB_ID -o %N; command -v sbatch"
     jobs = [lab.submit("-H", "-D", lab.dir, "-w", host, "--wrap", line) for host in ("pod", "box")]
     shutil.rmtree(lab.folder)
     for job, host in zip(jobs, ("pod", "box"), strict=True):
         job.release()
+        lab.rig.wait_for(job, "running")  # until then, squeue names no host
+        (lab.dir / f"go{job}").touch()
         state, lines = job.wait(), lab.rig.lines(f"slurm-{job}.out")
         assert (state, lines[0]) == ("succeeded", host)
         assert not shutil.which(lines[1])

@@ -57,7 +57,7 @@ assert single.result() == (49, single.job_id, 1, ["box"])
 assert [job.result()[:2] for job in array] == [(n * n, f"{array[0].job_id[:-2]}_{n}") for n in range(4)]
 assert "ValueError: on purpose" in str(failing.exception())
 assert "on purpose" in failing.stderr()
-while not Path("lingering").exists():
+while not (Path("lingering").exists() and Path("lingering").read_text()):
     time.sleep(0.1)
 cancelled.cancel()
 for job, state in ((single, "COMPLETED"), (array[3], "COMPLETED"), (failing, "FAILED"), (cancelled, "CANCELLED")):
