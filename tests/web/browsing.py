@@ -16,6 +16,8 @@ _FLAGS = [
     *("--disable-background-networking", "--disable-component-update", "--no-proxy-server"),
     "--host-resolver-rules=MAP *.test 127.0.0.1, MAP * ~NOTFOUND, EXCLUDE 127.0.0.1, EXCLUDE localhost",
 ]
+# What htmx logs when a search takes the place of a request that is under way. A request that fails logs more.
+_OVERTAKEN = ("htmx:afterRequest", "htmx:sendAbort")
 expect.set_options(timeout=PATIENCE_SECONDS * 1000)
 
 
@@ -42,7 +44,11 @@ def new_tab(browser, **options):
             if not request.is_navigation_request() and urlsplit(request.url)[:2] != urlsplit(tab.url)[:2]:
                 tab.errors.append(f"{tab.url} asked for {request.url}")
 
-        tab.on("console", lambda message: message.type in ("error", "warning") and tab.errors.append(message.text))
+        def hear(message):
+            if message.type in ("error", "warning") and not message.text.startswith(_OVERTAKEN):
+                tab.errors.append(message.text)
+
+        tab.on("console", hear)
         tab.on("pageerror", lambda error: tab.errors.append(str(error)))
         tab.on("request", check)
         yield tab

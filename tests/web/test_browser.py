@@ -31,6 +31,11 @@ def confirm(tab, button, answer):
     tab.get_by_role("dialog").get_by_role("button", name=answer).click()
 
 
+def await_dialog(tab):
+    expect(tab.get_by_role("link", name="Go back")).to_be_focused()
+    expect(tab.locator("#dialog.htmx-settling")).to_have_count(0)  # htmx sets the focus again as it settles
+
+
 @contextmanager
 def serving(handler):
     with socketserver.ThreadingTCPServer(("127.0.0.1", 0), handler) as server:
@@ -107,6 +112,7 @@ def test_cancel_and_retry_ask_first(tab, shared):
     expect(tab.get_by_role("status")).to_have_text("Cancelled 1 task.")
     expect(tab.locator("#state")).to_have_text("cancelled")
     tab.get_by_role("button", name="Retry").click()
+    await_dialog(tab)
     tab.get_by_label("Memory").fill("1G")
     tab.get_by_role("button", name="Retry job").click()
     expect(tab.locator("#state")).to_have_text("succeeded")
@@ -154,8 +160,7 @@ def test_jobs_are_searched_paged_and_steered_by_keyboard_at_addresses_that_can_b
     expect(tab).to_have_url(f"{shared.web.origin}/jobs/{jobs[0]}")
     tab.wait_for_load_state()
     tab.get_by_role("button", name="Cancel").press("Enter")
-    expect(tab.get_by_role("link", name="Go back")).to_be_focused()
-    expect(tab.locator("#dialog.htmx-settling")).to_have_count(0)  # htmx sets the focus again as it settles
+    await_dialog(tab)
     tab.keyboard.press("Tab")
     tab.keyboard.press("Enter")
     assert jobs[0].wait(60) == "cancelled"
@@ -189,6 +194,7 @@ def test_markup_stays_text(tab, shared):
     expect(tab.locator("#details")).to_contain_text(r"\x1b[2J\xff")
     tab.goto(f"{shared.web.origin}/jobs")
     tab.get_by_role("searchbox").fill(MARKUP)
+    expect(tab).to_have_url(re.compile("q="))  # there may be only these two jobs
     expect(tab.locator("tbody tr")).to_have_count(2)
     tab.reload()
     expect(tab.get_by_role("searchbox")).to_have_value(MARKUP)
