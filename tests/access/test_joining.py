@@ -4,6 +4,7 @@ import os
 import stat
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -70,7 +71,9 @@ def test_a_secret_is_in_no_command_line_task_store_or_log(site):
     assert "TASKYARD_SERVER=taskyard://1." in shown
     assert secret not in shown + site.rig.cli("token", "ls").stdout + site.rig.cli("token", "ls", "--json").stdout
     files = [path for rig in (site.rig, box) for path in Path(rig.home.path).rglob("*") if path.is_file()]
-    assert [path for path in files if secret.encode() in path.read_bytes()] == []
+    for path in files:
+        with suppress(FileNotFoundError):  # the worker deletes the task's output once the server has it
+            assert secret.encode() not in path.read_bytes(), path
 
 
 @pytest.mark.slow

@@ -4,7 +4,7 @@ import os
 import signal
 import subprocess
 import sys
-from contextlib import closing
+from contextlib import closing, suppress
 
 import psutil
 import pytest
@@ -48,8 +48,11 @@ def failure_of(job):
 
 
 def agent_of(box):
-    children = psutil.Process(box.worker.pid).children()
-    return next(child.pid for child in children if "taskyard.worker.agent" in child.cmdline())
+    for child in psutil.Process(box.worker.pid).children():
+        with suppress(psutil.NoSuchProcess):  # an idle keeper may retire
+            if "taskyard.worker.agent" in child.cmdline():
+                return child.pid
+    raise AssertionError("the worker has no agent")
 
 
 def test_each_task_runs_as_its_owner_with_their_groups_and_home(box):

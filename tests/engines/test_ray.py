@@ -57,6 +57,7 @@ def test_the_guides_notebook_loads_its_model_once_for_each_replica(ray, rig, mod
 
     cached = f'env_vars = {{ HF_HUB_OFFLINE = "1", HF_HUB_CACHE = "{Path(model_files[0]).parents[3]}" }}'
     here = {"http://head:8265": ray.address, "\npip = [": f"\n{cached}\npip = ["}
+    here["\nmax = 2"] = '\nmax = 2\nidle_timeout = "1h"'  # both are counted at the end, however little one has to do
     make_pool, remove_pool = guides.fitted("ray-notebook", "sh", here)
     load, infer, ask = guides.fitted("ray-notebook", "python")
     texts = [*embed.docstrings(200), "Remove a directory and all that it holds."]
@@ -72,6 +73,7 @@ def test_the_guides_notebook_loads_its_model_once_for_each_replica(ray, rig, mod
     plain = embed.embed(embed.load(*model_files), texts[-50:])
     numpy.testing.assert_allclose(vectors / numpy.linalg.norm(vectors, axis=1, keepdims=True), plain, atol=1e-5)
 
+    slowly(lambda: all(each.state != "loading" for each in rig.client.contexts()[0].replicas), "the replicas to load")
     (context,) = rig.client.contexts()
     printed = b"".join(rig.client.job(job.id).logs() for job in rig.client.jobs())
     assert printed.count(b"loading") == len(context.replicas) <= len(ray.jobs()) == 2

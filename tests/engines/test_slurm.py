@@ -51,10 +51,11 @@ def test_the_guide_takes_files_through_allocations_that_expire(slurm, rig, tmp_p
     for path in files[1:]:
         path.write_text(path.name)
     files[0].symlink_to("missing")
-    # The first allocation expires in the middle of two files.
+    # The first allocation expires in the middle of two files. Few others may be left, since those go first, and
+    # the next allocation takes these two only in its first 5 seconds.
     (tmp_path / "bin").mkdir()
     (tmp_path / "bin" / "gzip").write_text(
-        '#!/bin/sh\ncase $TASKYARD_INDEX.$TASKYARD_ATTEMPT in 10[01].1) echo half > "$3.gz"; exec sleep 999;; esac\n'
+        '#!/bin/sh\ncase $TASKYARD_INDEX.$TASKYARD_ATTEMPT in 19[67].1) echo half > "$3.gz"; exec sleep 999;; esac\n'
         f'exec {shutil.which("gzip")} "$@"\n'
     )
     (tmp_path / "bin" / "gzip").chmod(0o755)

@@ -114,6 +114,7 @@ def test_a_backlog_whose_recall_is_cut_off_runs_nowhere_else(net):
     client.config({"backlog.metric": "length"})
     job = net.alice.client.submit(shell=f"echo {{}} >> ran; {await_file('go')}", array="1-4", rerun="never")
     until(lambda: ran(net) == ["1"] and far(net).backlog == 3, "the backlog")
+    client.resume("far")  # changes nothing, but is answered only once the backlog has been saved and sent
     net.cables[0].cut()
     near = net.server.add_worker(net.hub.bob, "near", *WORKER, join=net.join)  # for which the server wants some back
     client.drain("far")  # and now all
@@ -167,7 +168,7 @@ with taskyard.Executor(cpus=0.5) as pool:
 
 
 def test_a_name_that_resolves_to_ipv6_first_reaches_a_server_on_ipv4(net):
-    login = net.node.alice
+    login = net.hub.alice  # what it leaves running would count among the links of the other two
     first = login.python("import socket; print(socket.getaddrinfo('localhost', 1)[0][4][0])")
     assert first == "::1\n"
     server = login.serve("127.0.0.1")

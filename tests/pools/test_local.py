@@ -89,6 +89,7 @@ def test_a_pool_sends_the_automatic_worker_away_until_it_is_removed(rig):
 
     configure(rig, max=1)
     until(lambda: not rig.client.workers(), "the automatic worker to leave")
+    until(lambda: lock_holder(rig.home.automatic_worker_lock) is None, "its process to end")
     rig.cli("server", "restart")
     assert lock_holder(rig.home.automatic_worker_lock) is None and rig.client.workers() == []
 
@@ -185,11 +186,11 @@ def test_a_lifetime_ends_a_worker_in_time_and_its_task_runs_again(rig):
 def test_a_pools_worker_leaves_without_a_server_only_once_it_holds_no_task_and_no_result(rig):
     def start(name):
         options = WorkerOptions(
-            home=rig.home.path, socket=rig.home.socket, name=name, cpus=1000, gpus=[], pooled=True, orphan_seconds=2
+            home=rig.home.path, socket=rig.home.socket, name=name, cpus=1000, gpus=[], pooled=True, orphan_seconds=5
         )
         return subprocess.Popen(supervisor_command(options), env=rig.env, stderr=subprocess.DEVNULL)
 
-    rig.start(worker=False, max_memory_percent=100, unreachable_after="2s")
+    rig.start(worker=False, max_memory_percent=100, unreachable_after="4s")  # for a heartbeat each second
     job, holder = rig.submit(shell=HOLD), start("holder")
     try:
         ((_, task),) = starts(rig, 1)
