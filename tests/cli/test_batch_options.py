@@ -60,6 +60,13 @@ def test_a_signal_reaches_only_those_it_is_for(yard):
     assert yard.lines("heard") == ["marked", "first"]
 
 
+def test_a_signal_reaches_a_task_whose_start_has_yet_to_be_reported(yard):
+    job = yard.submit(["sleep", "999"])
+    until(lambda: yard.worker().cpus_used, "its slot")
+    assert job.signal("KILL").changed == 1
+    assert job.wait() == "failed"
+
+
 def test_a_task_is_signalled_before_its_limit_and_requeues_itself(yard):
     script = """
     [ $TASKYARD_ATTEMPT = 2 ] && exit
@@ -67,7 +74,7 @@ def test_a_task_is_signalled_before_its_limit_and_requeues_itself(yard):
     trap 'taskyard requeue $TASKYARD_JOB_ID; echo $? > status; exit 3' USR1
     while :; do sleep 0.05; done
     """
-    job = yard.submit(script=script, time="1h", signal="USR1@59m58s", signal_to="first")
+    job = yard.submit(script=script, time="1h", signal="USR1@59m55s", signal_to="first")
     assert job.wait() == "succeeded"
     first, _ = job.show().tasks[0].attempts
     assert first.ended_at - first.started_at >= 2

@@ -79,6 +79,11 @@ def unconfirmed(yard: Yard, job: Job, spans: list[Span], *, stops_too: bool) -> 
     )
 
 
+def is_starting(job: Job) -> bool:
+    """Whether a task has a slot on a connected worker, which has yet to say that it has started."""
+    return any(lane.worker.connected and len(lane.running) < lane.attempts <= lane.slots for lane in job.lanes.values())
+
+
 def in_doubt(job: Job, spans: list[Span]) -> int:
     """How many tasks were asked back, and are not known to have started or to have been given up."""
     return sum(

@@ -179,8 +179,12 @@ async def send_input(call: Call, id: str, body: api.InputChunk) -> api.InputRece
     return await call.server.relay(typed=found.pty is not None).receive(job, body)
 
 
-async def _steer(call: Call, ids: str, carry_out: Callable[[Selection], steering.Outcome]) -> api.Steered:
+async def _steer(
+    call: Call, ids: str, carry_out: Callable[[Selection], steering.Outcome], *, of_running: bool = False
+) -> api.Steered:
     chosen = await _selection(call, ids)
+    if of_running:
+        await steering.await_starts(call.loop, chosen)
     outcome = await call.loop.apply(partial(carry_out, chosen))
     call.server.monitor.decisions.steered(call.user, call.request.scope["path"].rpartition("/")[2], ids, outcome[0])
     return await steering.answer(call.loop, chosen, outcome)
@@ -211,7 +215,8 @@ async def release(call: Call, ids: str) -> api.Steered:
 @operations.add("POST", "/jobs/{ids}/signal", Rule.JOB_OWNER)
 async def signal(call: Call, ids: str, body: api.SendSignal) -> api.Steered:
     """Send a signal to the running tasks: `to` all their processes, the first, or the marked ones."""
-    return await _on_each(call, ids, partial(core_steering.signal, number=signal_number(body.signal), to=body.to))
+    send = partial(core_steering.signal, number=signal_number(body.signal), to=body.to)
+    return await _steer(call, ids, lambda chosen: steering.on_each(call.loop, chosen, send), of_running=True)
 
 
 @operations.add("POST", "/jobs/{ids}/update", Rule.JOB_OWNER)
@@ -225,7 +230,9 @@ async def update(call: Call, ids: str, body: api.Update) -> api.Steered:
 @operations.add("POST", "/jobs/{ids}/requeue", Rule.JOB_OWNER)
 async def requeue(call: Call, ids: str, body: api.Requeue) -> api.Steered:
     """Let tasks wait again, whether they run or have ended. Running ones are stopped first."""
-    return await _steer(call, ids, lambda chosen: steering.requeue(call.loop, chosen, body, call.caller))
+    return await _steer(
+        call, ids, lambda chosen: steering.requeue(call.loop, chosen, body, call.caller), of_running=True
+    )
 
 
 @operations.add("POST", "/jobs/{ids}/retry", Rule.JOB_OWNER)

@@ -23,6 +23,7 @@ Outcome = tuple[int, list[str]]  # how many tasks were affected, and notices
 Action = Callable[[Yard, Job, list[Span]], int]
 
 _RECALL_SECONDS = 30.0
+_START_SECONDS = 2.0
 _STOP_SECONDS = 2.0  # a task may use its whole grace period; nobody wants to wait for that
 
 
@@ -38,17 +39,20 @@ def on_each(loop: CommitLoop, selection: Selection, action: Action) -> Outcome:
     return changed, []
 
 
+async def await_starts(loop: CommitLoop, selection: Selection) -> None:
+    """Before acting on running tasks. One may be running, and even be the one who asks, before the server has heard."""
+    deadline = deadline_in(_START_SECONDS)
+    for job_id in selection:
+        await _await_news(loop, job_id, steering.is_starting, deadline)
+
+
 async def answer(loop: CommitLoop, selection: Selection, outcome: Outcome) -> api.Steered:
     """Once the workers have said what became of the tasks that they were asked to give up."""
     changed, notices = outcome
     for stops_too, seconds in ((False, _RECALL_SECONDS), (True, _STOP_SECONDS)):
         deadline = deadline_in(seconds)
         for job_id, spans in selection.items():
-            with loop.news.watching(job_id, Topic.CHANGED) as change:
-                while _unconfirmed(loop, job_id, spans, stops_too) and await loop.news.wait(
-                    change, deadline, interruptible=False
-                ):
-                    pass
+            await _await_news(loop, job_id, partial(_unconfirmed, loop, spans, stops_too), deadline)
     doubtful = await loop.apply(lambda: sum(steering.in_doubt(*each) for each in _open(loop.yard, selection)))
     if doubtful:
         notices.append(f"{plural(doubtful, 'task')} went to a worker that does not answer, and may have started")
@@ -58,9 +62,15 @@ async def answer(loop: CommitLoop, selection: Selection, outcome: Outcome) -> ap
     )
 
 
-def _unconfirmed(loop: CommitLoop, job_id: int, spans: list[Span] | None, stops_too: bool) -> bool:
-    job = loop.yard.jobs.get(job_id)
-    return job is not None and steering.unconfirmed(loop.yard, job, spans or [(0, job.tasks.size)], stops_too=stops_too)
+async def _await_news(loop: CommitLoop, job_id: int, is_due: Callable[[Job], bool], deadline: float) -> None:
+    with loop.news.watching(job_id, Topic.CHANGED) as change:
+        while (job := loop.yard.jobs.get(job_id)) and is_due(job):
+            if not await loop.news.wait(change, deadline, interruptible=False):
+                return
+
+
+def _unconfirmed(loop: CommitLoop, spans: list[Span] | None, stops_too: bool, job: Job) -> bool:
+    return steering.unconfirmed(loop.yard, job, spans or [(0, job.tasks.size)], stops_too=stops_too)
 
 
 def update(loop: CommitLoop, selection: Selection, request: api.Update, *, by_admin: bool) -> Outcome:
