@@ -10,11 +10,10 @@ from pathlib import Path
 
 import click
 
-from taskyard.cli.config import setting_text
 from taskyard.cli.main import taskyard
 from taskyard.model import limits
 from taskyard.model.pool_settings import POOL_SETTINGS
-from taskyard.model.settings import QUEUE_SETTINGS, SETTINGS
+from taskyard.model.settings import QUEUE_SETTINGS, SETTINGS, setting_text
 from taskyard.model.units import format_size
 from taskyard.server.main import OPERATIONS
 from taskyard.slurm import sacct, sbatch, scancel, scontrol, sinfo, squeue, srun

@@ -41,7 +41,7 @@ def send(link, message):
 def receive(link, kind):
     frame = link.recv(PATIENCE_SECONDS)
     if isinstance(frame, str):
-        return msgspec.json.decode(frame, type=wire.Refusal)
+        return msgspec.json.decode(frame, type=wire.Dismissal)
     return msgspec.msgpack.decode(frame, type=kind)
 
 

@@ -6,7 +6,7 @@ import pytest
 from taskyard.model.pool_settings import Pool
 from taskyard.pools import kubernetes
 from taskyard.pools.kubernetes import Kubernetes
-from taskyard.pools.provider import Refusal
+from taskyard.pools.provider import EngineRefusal
 from tests.engines import scenes
 from tests.engines.kubelet import IMAGE
 from tests.engines.kubernetes import running_kubernetes
@@ -103,7 +103,7 @@ def test_a_listing_goes_through_every_page(cluster, tmp_path, monkeypatch):
 
 def test_a_pod_whose_secret_is_refused_is_taken_back(cluster, tmp_path):
     set_quota(cluster, {"secrets": "0"})
-    with pytest.raises(Refusal, match=r"secrets .* exceeded quota"):
+    with pytest.raises(EngineRefusal, match=r"secrets .* exceeded quota"):
         Kubernetes(new_site(tmp_path), Pool(image=IMAGE)).start(launch("w"))
     slowly(lambda: not held(cluster), "the Pod to go")
 
@@ -130,7 +130,7 @@ def test_a_pod_that_was_left_without_its_secret_ends(cluster, tmp_path, monkeypa
     ],
 )
 def test_a_refusal_leaves_nothing(cluster, tmp_path, settings, words):
-    with pytest.raises(Refusal, match=words):
+    with pytest.raises(EngineRefusal, match=words):
         Kubernetes(new_site(tmp_path), Pool(**{"image": IMAGE} | settings)).start(launch("w"))
     assert not held(cluster)
 
@@ -139,10 +139,10 @@ def test_a_kubeconfig_can_be_mended_without_a_restart(cluster, tmp_path, monkeyp
     provider, path = Kubernetes(new_site(tmp_path), Pool()), tmp_path / "kubeconfig"
     good = (cluster.dir / "server.kubeconfig").read_text()
     monkeypatch.setenv("KUBECONFIG", str(path))
-    with pytest.raises(Refusal, match=f"{path} not found"):
+    with pytest.raises(EngineRefusal, match=f"{path} not found"):
         provider.workers()
     path.write_text(good.replace(":6443", ":9"))
-    with pytest.raises(Refusal, match="Connection refused"):
+    with pytest.raises(EngineRefusal, match="Connection refused"):
         provider.workers()
     path.write_text(good)
     assert provider.workers() == []

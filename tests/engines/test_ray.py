@@ -8,7 +8,7 @@ import pytest
 
 import taskyard
 from taskyard.model.pool_settings import Pool
-from taskyard.pools.provider import Refusal
+from taskyard.pools.provider import EngineRefusal
 from taskyard.pools.ray import Ray
 from tests.engines import guides, scenes
 from tests.engines.ray import running_ray
@@ -144,10 +144,10 @@ def test_a_worker_that_cannot_start_says_why(ray, tmp_path):
 def test_the_token_is_read_as_people_save_it(ray, tmp_path, monkeypatch):
     provider, path = Ray(new_site(tmp_path), Pool(address=ray.address)), tmp_path / "token"
     monkeypatch.setenv("RAY_AUTH_TOKEN_PATH", str(path))
-    with pytest.raises(Refusal, match=f"Ray wants a token .* in {path}"):
+    with pytest.raises(EngineRefusal, match=f"Ray wants a token .* in {path}"):
         provider.workers()
     path.write_text("wrong")
-    with pytest.raises(Refusal, match="403: Forbidden: Invalid authentication token"):
+    with pytest.raises(EngineRefusal, match="403: Forbidden: Invalid authentication token"):
         provider.workers()
     path.write_text(f"\ufeff{ray.token_file.read_text()}\r\n")
     assert provider.workers() == []
@@ -158,5 +158,5 @@ def test_the_token_is_read_as_people_save_it(ray, tmp_path, monkeypatch):
     [("http://127.0.0.1:9", "cannot reach Ray at http://127.0.0.1:9"), ("http://127.0.0.1:8265/x", "answered 404")],
 )
 def test_a_listing_that_fails_is_not_an_empty_one(ray, tmp_path, address, words):
-    with pytest.raises(Refusal, match=words):
+    with pytest.raises(EngineRefusal, match=words):
         Ray(new_site(tmp_path), Pool(address=address)).workers()

@@ -6,7 +6,7 @@ import pytest
 
 from taskyard.model.pool_settings import Pool
 from taskyard.pools.onsite import seconds_left
-from taskyard.pools.provider import Refusal
+from taskyard.pools.provider import EngineRefusal
 from taskyard.pools.slurm import Slurm
 from tests.engines import guides, scenes
 from tests.engines.scenes import clear, launch, new_site, seen, slowly
@@ -158,7 +158,7 @@ def test_taskyards_own_sbatch_is_passed_over_and_the_secret_goes_on_stdin(slurm,
 )
 def test_a_refusal_leaves_nothing(slurm, tmp_path, pool, gpus, words):
     provider = Slurm(new_site(tmp_path), pool)
-    with pytest.raises(Refusal, match=words):
+    with pytest.raises(EngineRefusal, match=words):
         provider.start(launch("w", gpus=gpus))
     assert provider.workers() == []
 
@@ -166,7 +166,7 @@ def test_a_refusal_leaves_nothing(slurm, tmp_path, pool, gpus, words):
 def test_a_listing_that_fails_is_not_an_empty_one(slurm, tmp_path, monkeypatch):
     (tmp_path / "slurm.conf").write_text((slurm.dir / "slurm.conf").read_text() + "SlurmctldPort=9\nMessageTimeout=1\n")
     monkeypatch.setenv("SLURM_CONF", str(tmp_path / "slurm.conf"))
-    with pytest.raises(Refusal, match="Unable to contact slurm controller"):
+    with pytest.raises(EngineRefusal, match="Unable to contact slurm controller"):
         Slurm(new_site(tmp_path), Pool()).workers()
 
 

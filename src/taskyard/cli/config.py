@@ -13,16 +13,10 @@ from taskyard.cli.terminal import notify, print_json, print_table, say
 from taskyard.client import BadInput, Client, NotFound
 from taskyard.model import settings
 from taskyard.model.pool_settings import TABLE_FIELDS, lacking
-from taskyard.model.settings import Value
+from taskyard.model.settings import Value, setting_text
 from taskyard.model.text import plural, printable, quoted
 
 _key = click.argument("key", shell_complete=setting_keys)
-
-
-def setting_text(value: Value) -> str:
-    if isinstance(value, list):
-        return ",".join(value) or "none"
-    return "none" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
 
 
 @click.group(invoke_without_command=True)

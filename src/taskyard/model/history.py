@@ -13,7 +13,7 @@ Seconds = Annotated[float, msgspec.Meta(ge=0, le=MAX_DURATION_SECONDS)]
 _Positive = Annotated[int, msgspec.Meta(ge=1, le=MAX_AMOUNT)]
 
 
-class Machine(msgspec.Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
+class WorkerKind(msgspec.Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
     """One worker, or several that are alike. Sizes are written as on the command line."""
 
     name: str = ""
@@ -33,7 +33,7 @@ class Machine(msgspec.Struct, kw_only=True, forbid_unknown_fields=True, omit_def
 
 class Setup(msgspec.Struct, kw_only=True):
     taskyard_history: Literal[1]
-    workers: list[Machine]
+    workers: list[WorkerKind]
     settings: dict[str, Value] | None = None  # those that were chosen; only an admin gets them
 
 

@@ -299,5 +299,12 @@ def in_force(chosen: Mapping[str, Value]) -> Settings:
     return Settings(**general, backlog=backlog, queues=queues, total_weight=total_weight, pools=pools)
 
 
+def setting_text(value: Value) -> str:
+    """As it is typed."""
+    if isinstance(value, list):
+        return ",".join(value) or "none"
+    return "none" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+
+
 def _text(value: Value) -> str:
     return ",".join(value) if isinstance(value, list) else str(value).strip()

@@ -179,7 +179,7 @@ class Ack(msgspec.Struct, tag=True):
     number: int
 
 
-class Refusal(msgspec.Struct):
+class Dismissal(msgspec.Struct):
     """Sent as JSON text before the server hangs up. Its form is the same in every release."""
 
     error: str

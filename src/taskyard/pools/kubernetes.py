@@ -17,7 +17,7 @@ from lightkube.models.meta_v1 import ObjectMeta, OwnerReference
 from lightkube.resources.core_v1 import Pod, Secret
 
 from taskyard.model.pool_settings import Pool
-from taskyard.pools.provider import Launch, Refusal, Sighting, Site, one_line
+from taskyard.pools.provider import EngineRefusal, Launch, Sighting, Site, one_line
 
 PAGE_SIZE = 500
 SECRET_PATIENCE = timedelta(minutes=2)  # for a Secret to follow its Pod, and for the kubelet to look again
@@ -70,9 +70,9 @@ class Kubernetes:
             self._fill_in(wanted, name, launch)
             pod = msgspec.convert(wanted, Pod)
         except (msgspec.ValidationError, AttributeError, TypeError, KeyError) as error:
-            raise Refusal(f"the pool's pod_template is not a Pod: {error}") from None
+            raise EngineRefusal(f"the pool's pod_template is not a Pod: {error}") from None
         if unknown := next(_dropped(wanted, pod.to_dict()), None):
-            raise Refusal(f"the pool's pod_template has {unknown}, which a Pod has not. Check its spelling.")
+            raise EngineRefusal(f"the pool's pod_template has {unknown}, which a Pod has not. Check its spelling.")
         return pod
 
     def _fill_in(self, pod: _Object, name: str, launch: Launch) -> None:
@@ -118,7 +118,9 @@ class Kubernetes:
             if self._client:
                 self._close()
             self._client = None
-            raise Refusal(str(error) if isinstance(error, ApiError) else f"cannot use Kubernetes: {error}") from None
+            raise EngineRefusal(
+                str(error) if isinstance(error, ApiError) else f"cannot use Kubernetes: {error}"
+            ) from None
 
 
 def _slug(name: str) -> str:

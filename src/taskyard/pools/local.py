@@ -20,7 +20,7 @@ from msgspec.structs import replace
 
 from taskyard.home import Home, lock_holder, private
 from taskyard.model.pool_settings import Pool
-from taskyard.pools.provider import Launch, Refusal, Sighting, Site, last_lines, one_line, refusing
+from taskyard.pools.provider import EngineRefusal, Launch, Sighting, Site, last_lines, one_line, refusing
 
 _PATIENCE_SECONDS = 30.0  # with a worker that was told to stop
 
@@ -59,7 +59,7 @@ class Local:
         names = map(str, count()) if visible is None else filter(None, map(str.strip, visible.split(",")))
         chosen = list(islice((name for name in names if name not in taken), launch.gpus))
         if len(chosen) < launch.gpus:
-            raise Refusal(f"too few GPUs are left of the server's CUDA_VISIBLE_DEVICES={visible}")
+            raise EngineRefusal(f"too few GPUs are left of the server's CUDA_VISIBLE_DEVICES={visible}")
         if chosen:
             (self._folder / f"{launch.name}.gpus").write_text(",".join(chosen))
         return ",".join(chosen)

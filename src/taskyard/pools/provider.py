@@ -15,7 +15,7 @@ from taskyard.model.units import amount
 _LOG_TAIL_BYTES = 4096
 
 
-class Refusal(TaskyardError):
+class EngineRefusal(TaskyardError):
     """The engine said no, or did not answer. The message is one line, in the engine's own words where it has any."""
 
     def __init__(self, words: str) -> None:
@@ -62,14 +62,14 @@ class Sighting(msgspec.Struct, frozen=True):
 class Provider(Protocol):
     """One for each pool, made anew when the pool's settings change. Making one does no I/O.
 
-    Its methods block, for a bounded time, and are called one at a time, off the event loop. Each raises `Refusal` and
-    nothing else. A provider remembers nothing that it could not find in the engine again.
+    Its methods block, for a bounded time, and are called one at a time, off the event loop. Each raises
+    `EngineRefusal` and nothing else. A provider remembers nothing that it could not find in the engine again.
     """
 
     def start(self, launch: Launch) -> None:
         """Ask for the worker, unless the engine has one of that name.
 
-        After a `Refusal` the worker may exist all the same, since an answer can be lost. `workers` then shows it.
+        After a refusal the worker may exist all the same, since an answer can be lost. `workers` then shows it.
         """
 
     def workers(self) -> list[Sighting]:
@@ -97,8 +97,10 @@ def last_lines(log: Path) -> list[str]:
 
 @contextmanager
 def refusing() -> Iterator[None]:
-    """For work on the server's own host, since a provider raises nothing but `Refusal`."""
+    """For work on the server's own host, since a provider raises nothing but `EngineRefusal`."""
     try:
         yield
     except OSError as error:
-        raise Refusal(f"cannot use {error.filename}: {error.strerror}" if error.filename else str(error)) from None
+        raise EngineRefusal(
+            f"cannot use {error.filename}: {error.strerror}" if error.filename else str(error)
+        ) from None

@@ -16,7 +16,7 @@ import msgspec
 from taskyard.model.pool_settings import Pool
 from taskyard.model.units import amount
 from taskyard.pools import onsite
-from taskyard.pools.provider import Launch, Refusal, Sighting, Site, one_line
+from taskyard.pools.provider import EngineRefusal, Launch, Sighting, Site, one_line
 from taskyard.pools.wheel import own_wheel
 
 _PATIENCE_SECONDS = 20
@@ -54,7 +54,7 @@ class Ray:
         try:
             theirs = msgspec.convert(self._runtime_env, _RuntimeEnv)
         except msgspec.ValidationError as error:
-            raise Refusal(f"the pool's runtime_env is not valid: {error}") from None
+            raise EngineRefusal(f"the pool's runtime_env is not valid: {error}") from None
         ours = {"py_modules": [self._upload(), *theirs.py_modules], "env_vars": _STOP_WAIT | theirs.env_vars}
         job = {
             "submission_id": self._prefix + launch.name,
@@ -98,7 +98,7 @@ class Ray:
         try:
             name, content = _wheel()
         except (OSError, ImportError) as error:
-            raise Refusal(f"cannot pack the server's copy of Taskyard: {error}") from None
+            raise EngineRefusal(f"cannot pack the server's copy of Taskyard: {error}") from None
         answer = self._ask("GET", f"packages/gcs/{name}")
         if answer.status_code == httpx.codes.NOT_FOUND:
             answer = self._ask("PUT", f"packages/gcs/{name}", content=content)
@@ -110,7 +110,7 @@ class Ray:
         try:
             return httpx.request(method, url, auth=_Token(), timeout=_PATIENCE_SECONDS, **body)
         except (httpx.HTTPError, httpx.InvalidURL, OSError, ValueError) as error:
-            raise Refusal(f"cannot reach Ray at {self._address}: {error}") from None
+            raise EngineRefusal(f"cannot reach Ray at {self._address}: {error}") from None
 
 
 class _Token(httpx.Auth):
@@ -125,14 +125,16 @@ class _Token(httpx.Auth):
         except OSError:
             words = []
         if len(words) != 1 or not (words[0].isascii() and words[0].isprintable()):  # an error would quote the header
-            raise Refusal(f"Ray wants a token ({answer.status_code}). Put the cluster's, and nothing else, in {path}.")
+            raise EngineRefusal(
+                f"Ray wants a token ({answer.status_code}). Put the cluster's, and nothing else, in {path}."
+            )
         request.headers["Authorization"] = f"Bearer {words[0]}"
         yield request
 
 
 def _checked(answer: httpx.Response) -> bytes:
     if not answer.is_success:  # the body is often a traceback, whose last line is the cause
-        raise Refusal(f"Ray answered {answer.status_code}: {answer.text.strip().rpartition(chr(10))[2]}")
+        raise EngineRefusal(f"Ray answered {answer.status_code}: {answer.text.strip().rpartition(chr(10))[2]}")
     return answer.content
 
 
@@ -140,4 +142,4 @@ def _read(answer: httpx.Response, kind: Any) -> Any:
     try:
         return msgspec.json.decode(_checked(answer), type=kind)
     except msgspec.DecodeError:
-        raise Refusal(f"{answer.url} is not Ray's Jobs API. Give the dashboard's address.") from None
+        raise EngineRefusal(f"{answer.url} is not Ray's Jobs API. Give the dashboard's address.") from None

@@ -14,7 +14,7 @@ from taskyard.model import slurm_programs
 from taskyard.model.pool_settings import Pool
 from taskyard.model.units import WHOLE
 from taskyard.pools import onsite
-from taskyard.pools.provider import Launch, Refusal, Sighting, Site, last_lines, one_line, refusing
+from taskyard.pools.provider import EngineRefusal, Launch, Sighting, Site, last_lines, one_line, refusing
 
 _PATIENCE_SECONDS = 30
 _PENDING = {"PENDING", "CONFIGURING"}
@@ -48,7 +48,7 @@ class Slurm:
             log.touch(mode=0o600)
             try:
                 _run("sbatch", *options, script=_script(launch))
-            except Refusal:
+            except EngineRefusal:
                 log.unlink()
                 raise
 
@@ -72,9 +72,9 @@ class Slurm:
         pool = self._pool
         for word in pool.sbatch_args or ():
             if _UNUSABLE.fullmatch(word):
-                raise Refusal(f"a pool cannot use {word}. Take it out of sbatch_args.")
+                raise EngineRefusal(f"a pool cannot use {word}. Take it out of sbatch_args.")
             if _OTHER_TIME.fullmatch(word):
-                raise Refusal(f"a pool cannot use {word}. Take it out of sbatch_args, and set the pool's time.")
+                raise EngineRefusal(f"a pool cannot use {word}. Take it out of sbatch_args, and set the pool's time.")
         wanted = {
             "cpus-per-task": math.ceil(launch.cpus / WHOLE),
             "mem": launch.mem_bytes and f"{math.ceil(launch.mem_bytes / 2**20)}M",
@@ -131,7 +131,7 @@ def _program(name: str) -> str:
         found = shutil.which(name, path=folder) if os.path.isabs(folder) else None
         if found and not Path(found).resolve().with_name(slurm_programs.MARK).exists():
             return found
-    raise Refusal(f"Slurm's {name} is not on the server's PATH. Restart the server where it is.")
+    raise EngineRefusal(f"Slurm's {name} is not on the server's PATH. Restart the server where it is.")
 
 
 def _run(name: str, *arguments: str, script: str = "") -> str:
@@ -145,9 +145,9 @@ def _run(name: str, *arguments: str, script: str = "") -> str:
             timeout=_PATIENCE_SECONDS,
         )
     except subprocess.TimeoutExpired:
-        raise Refusal(f"{name} did not answer in {_PATIENCE_SECONDS}s") from None
+        raise EngineRefusal(f"{name} did not answer in {_PATIENCE_SECONDS}s") from None
     except OSError as error:
-        raise Refusal(f"cannot run {name}: {error.strerror}") from None
+        raise EngineRefusal(f"cannot run {name}: {error.strerror}") from None
     if done.returncode:
-        raise Refusal(done.stderr or f"{name} exited with {done.returncode}")
+        raise EngineRefusal(done.stderr or f"{name} exited with {done.returncode}")
     return done.stdout

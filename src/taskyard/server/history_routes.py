@@ -1,7 +1,7 @@
 """The API behind `taskyard export`."""
 
 from taskyard.core.ledger import Worker
-from taskyard.model.history import HistoryPage, HistoryQuery, Machine, Setup
+from taskyard.model.history import HistoryPage, HistoryQuery, Setup, WorkerKind
 from taskyard.model.units import amount, exact_size
 from taskyard.server.routing import Call, Operations
 from taskyard.server.rules import Rule
@@ -24,13 +24,13 @@ async def read_setup(call: Call) -> Setup:
     """The workers and, for an admin, the settings, as a simulation takes them."""
     yard = call.loop.yard
     settings = {key: value for key, value in yard.chosen_settings.items() if not key.startswith("pools.")}
-    workers = [_machine(worker) for _, worker in sorted(yard.ledger.workers.items())]
+    workers = [_kind_of(worker) for _, worker in sorted(yard.ledger.workers.items())]
     return Setup(taskyard_history=1, workers=workers, settings=settings if call.caller.is_admin else None)
 
 
-def _machine(worker: Worker) -> Machine:
+def _kind_of(worker: Worker) -> WorkerKind:
     offer, belonging = worker.offer, worker.record.belonging
-    return Machine(
+    return WorkerKind(
         name=offer.name,
         cpus=amount(offer.cpus),
         mem=exact_size(offer.mem_bytes),

@@ -65,7 +65,7 @@ class Link:
         self._acknowledge()
         self._channel.close()
 
-    def _refuse(self, refusal: wire.Refusal) -> None:
+    def _refuse(self, refusal: wire.Dismissal) -> None:
         self._channel.close(msgspec.json.encode(refusal))
 
     async def serve(self) -> None:
@@ -80,12 +80,12 @@ class Link:
             self._early.append(data)
             return
         if self._protocol != str(PROTOCOL):
-            self._refuse(wire.Refusal(mismatch(self._protocol, "worker"), protocol_differs=True))
+            self._refuse(wire.Dismissal(mismatch(self._protocol, "worker"), protocol_differs=True))
             return
         try:
             message = _decode(data)
         except msgspec.DecodeError as error:
-            self._refuse(wire.Refusal(f"the server cannot read this worker's message: {error}"))
+            self._refuse(wire.Dismissal(f"the server cannot read this worker's message: {error}"))
             return
         if isinstance(message, wire.Report):
             self._queue(message)
@@ -122,7 +122,7 @@ class Link:
             self.close()
         elif refusal := outcome.result():
             log.warning("refused a worker: %s", refusal)
-            self._refuse(wire.Refusal(refusal))
+            self._refuse(wire.Dismissal(refusal))
         elif self._name:
             early, self._early = self._early or [], None
             for data in early:

@@ -23,7 +23,7 @@ from taskyard.home import Home
 from taskyard.model.errors import TaskyardError
 from taskyard.model.members import Engine, Member, Stage
 from taskyard.model.pool_settings import LOCAL, NEEDS_LISTEN, Pool
-from taskyard.pools.provider import Launch, Provider, Refusal, Site, one_line
+from taskyard.pools.provider import EngineRefusal, Launch, Provider, Site, one_line
 from taskyard.server.routing import Server
 
 T = TypeVar("T")
@@ -131,7 +131,7 @@ class PoolDriver:
                 provider = post.provider = post.provider or await _in_thread(partial(self._provider, engine, post))
                 await self._list_and_stop(engine, post, provider)
                 await self._start(engine, post, provider)
-            except Refusal as refusal:
+            except EngineRefusal as refusal:
                 words = str(refusal)
                 log.warning("pool %s: %s", engine.pool, words)
                 await loop.apply(lambda: scaling.failed(loop.yard, engine, words, unanswered=True))
@@ -146,7 +146,9 @@ class PoolDriver:
         try:
             kind = getattr(import_module(f"taskyard.pools.{name}"), name.capitalize())
         except ImportError as error:
-            raise Refusal(f"{error}. Run `pip install 'taskyard[{name}]'` where the server is installed.") from None
+            raise EngineRefusal(
+                f"{error}. Run `pip install 'taskyard[{name}]'` where the server is installed."
+            ) from None
         provider: Provider = kind(site, post.settings, self._home) if name == LOCAL else kind(site, post.settings)
         return provider
 
@@ -170,7 +172,7 @@ class PoolDriver:
         for name in [*to_stop, *(name for name in strays if name not in post.tidied)]:
             try:
                 await _in_thread(partial(provider.stop, name))
-            except Refusal as refusal:  # it must not keep the others running
+            except EngineRefusal as refusal:  # it must not keep the others running
                 refusals.append(refusal)
                 continue
             if to_stop.get(name, name in ended):
@@ -222,7 +224,7 @@ class PoolDriver:
         log.info("pool %s is starting worker %s", member.pool, name)
         try:
             await _in_thread(partial(provider.start, _launch(member, join)))
-        except Refusal as refusal:
+        except EngineRefusal as refusal:
             words = str(refusal)
             await loop.apply(lambda: scaling.refused(loop.yard, name, words))
             return False
@@ -259,11 +261,11 @@ async def _in_thread(call: Callable[[], T]) -> T:
     def run() -> None:
         try:
             result.set_result(call())
-        except Refusal as refusal:
+        except EngineRefusal as refusal:
             result.set_exception(refusal)
         except Exception as error:
             log.exception("a provider failed")
-            result.set_exception(Refusal(f"{type(error).__name__}: {error}"))
+            result.set_exception(EngineRefusal(f"{type(error).__name__}: {error}"))
 
     threading.Thread(target=run, name="provider", daemon=True).start()
     return await asyncio.wrap_future(result)

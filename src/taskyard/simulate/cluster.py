@@ -9,7 +9,7 @@ import msgspec
 from msgspec.structs import replace
 
 from taskyard.model.errors import BadInput, TooLarge
-from taskyard.model.history import Machine
+from taskyard.model.history import WorkerKind
 from taskyard.model.limits import MAX_AMOUNT, MAX_SIMULATED_GPUS, MAX_SIMULATED_WORKERS, MAX_SIZE_BYTES
 from taskyard.model.records import ANYONES, Belonging
 from taskyard.model.resources import Gpu, Offer, Shape
@@ -24,7 +24,7 @@ _EXAMPLE = "Write a line [[workers]], and under it lines like cpus = 16 and gpus
 
 
 class _ClusterFile(msgspec.Struct, forbid_unknown_fields=True):
-    workers: list[Machine]
+    workers: list[WorkerKind]
     keep: bool = False  # the trace's own workers as well
 
 
@@ -51,13 +51,13 @@ class Cluster:
 
 def read(path: str | None, workload: Workload) -> Cluster:
     name, given = (workload.name, _ClusterFile([], keep=True)) if path is None else (lines.name_of(path), _file(path))
-    machines, notes = given.workers, []
+    kinds, notes = given.workers, []
     if given.keep:
-        machines = [*(workload.machines or [_peak(workload)]), *machines]
-    if given.keep and not workload.machines:
+        kinds = [*(workload.workers or [_peak(workload)]), *kinds]
+    if given.keep and not workload.workers:
         notes.append("The trace names no workers, so one stands in with the most that its jobs ever used at once.")
     with about(name):
-        return Cluster(_workers(machines, workload), notes)
+        return Cluster(_workers(kinds, workload), notes)
 
 
 def _file(path: str) -> _ClusterFile:
@@ -73,7 +73,7 @@ def _file(path: str) -> _ClusterFile:
         raise BadInput(f"{name} describes no cluster: {printable(str(error)[:200])}.\n{_EXAMPLE}") from None
 
 
-def _peak(workload: Workload) -> Machine:
+def _peak(workload: Workload) -> WorkerKind:
     if not any(each.hosts or each.id for each in workload.arrivals):
         raise BadInput(f"{workload.name} names no workers. Give the list of nodes as --cluster.")
     if not any(each.waits for each in workload.arrivals):
@@ -88,51 +88,51 @@ def _peak(workload: Workload) -> Machine:
     for _, more_cpus, more_gpus in sorted(changes):
         cpus, gpus = cpus + more_cpus, gpus + more_gpus
         most_cpus, most_gpus = max(most_cpus, cpus, more_cpus), max(most_gpus, gpus, more_gpus)
-    return Machine(name="pool", cpus=amount(most_cpus), gpus=-(-most_gpus // WHOLE))
+    return WorkerKind(name="pool", cpus=amount(most_cpus), gpus=-(-most_gpus // WHOLE))
 
 
-def _workers(machines: list[Machine], workload: Workload) -> list[tuple[Offer, Belonging]]:
-    count, gpus = sum(each.count for each in machines), sum(each.count * each.gpus for each in machines)
+def _workers(kinds: list[WorkerKind], workload: Workload) -> list[tuple[Offer, Belonging]]:
+    count, gpus = sum(each.count for each in kinds), sum(each.count * each.gpus for each in kinds)
     if not count:
         raise BadInput(f"there is no worker in it. {_EXAMPLE}")
     if count > MAX_SIMULATED_WORKERS or gpus > MAX_SIMULATED_GPUS:
         limits = f"{MAX_SIMULATED_WORKERS:,} workers or {MAX_SIMULATED_GPUS:,} GPUs"
         raise TooLarge(f"it is past the limit of {limits}. Describe a smaller cluster.")
     workers = []
-    for number, machine in enumerate(machines, 1):
-        stem = machine.name or f"worker{number}"
-        labels = {label: "yes" for label, models in workload.models.items() if _model(machine) in models}
-        for nth in range(1, machine.count + 1):
+    for number, kind in enumerate(kinds, 1):
+        stem = kind.name or f"worker{number}"
+        labels = {label: "yes" for label, models in workload.models.items() if _model(kind) in models}
+        for nth in range(1, kind.count + 1):
             with about(f"worker {quoted(stem)}"):
-                offer = _offer(machine, stem if machine.count == 1 else f"{stem}-{nth}", machine.labels | labels)
-            workers.append((offer, Belonging(user=machine.user) if machine.user else ANYONES))
+                offer = _offer(kind, stem if kind.count == 1 else f"{stem}-{nth}", kind.labels | labels)
+            workers.append((offer, Belonging(user=kind.user) if kind.user else ANYONES))
     name, times = Counter(offer.name for offer, _ in workers).most_common(1)[0]
     if times > 1:
         raise BadInput(f"{times} workers are named {quoted(name)}. Give each a name of its own.")
     return workers
 
 
-def _model(machine: Machine) -> str:
-    return machine.labels.get(openb.MODEL_LABEL, "")
+def _model(kind: WorkerKind) -> str:
+    return kind.labels.get(openb.MODEL_LABEL, "")
 
 
-def _offer(machine: Machine, name: str, labels: dict[str, str]) -> Offer:
-    sizes = machine.gpu_mem if isinstance(machine.gpu_mem, list) else [machine.gpu_mem or "0B"] * machine.gpus
-    ids = machine.gpu_ids or [f"{name}/{number}" for number in range(machine.gpus)]
-    if not len(sizes) == len(set(ids)) == len(ids) == machine.gpus:
-        raise BadInput(f"gpus is {machine.gpus}, and gpu_mem or gpu_ids lists another number. Give one for each GPU.")
+def _offer(kind: WorkerKind, name: str, labels: dict[str, str]) -> Offer:
+    sizes = kind.gpu_mem if isinstance(kind.gpu_mem, list) else [kind.gpu_mem or "0B"] * kind.gpus
+    ids = kind.gpu_ids or [f"{name}/{number}" for number in range(kind.gpus)]
+    if not len(sizes) == len(set(ids)) == len(ids) == kind.gpus:
+        raise BadInput(f"gpus is {kind.gpus}, and gpu_mem or gpu_ids lists another number. Give one for each GPU.")
     return Offer(
         name=name,
-        host=machine.host or name,
-        rack=machine.rack,
+        host=kind.host or name,
+        rack=kind.rack,
         labels=labels,
-        room=machine.room or name,
-        cpus=thousandths(machine.cpus),
-        mem_bytes=parse_size(machine.mem) if machine.mem else MAX_SIZE_BYTES,
+        room=kind.room or name,
+        cpus=thousandths(kind.cpus),
+        mem_bytes=parse_size(kind.mem) if kind.mem else MAX_SIZE_BYTES,
         gpus=tuple(
             Gpu(str(at), uuid, parse_size(size)) for at, (uuid, size) in enumerate(zip(ids, sizes, strict=True))
         ),
-        resources=resource_amounts(machine.resources),
+        resources=resource_amounts(kind.resources),
         max_tasks=MAX_AMOUNT,
     )
 

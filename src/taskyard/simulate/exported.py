@@ -26,7 +26,7 @@ def read(name: str, lines: Iterator[Line]) -> Workload:
     number, line = next(lines)
     with at_line(name, number):
         setup = _decoded(line, Setup)
-        workload = Workload(name, machines=setup.workers, settings=settings.changed({}, setup.settings or {}))
+        workload = Workload(name, workers=setup.workers, settings=settings.changed({}, setup.settings or {}))
     if setup.settings is None:
         workload.notes.append("Only an admin's export holds the server's settings, so the defaults stand in.")
     jobs: dict[int, PastJob] = {}

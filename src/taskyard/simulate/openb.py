@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from taskyard.model.errors import BadInput
-from taskyard.model.history import Machine
+from taskyard.model.history import WorkerKind
 from taskyard.model.limits import MAX_AMOUNT
 from taskyard.model.resources import Shape, Terms
 from taskyard.model.units import WHOLE, amount
@@ -57,13 +57,13 @@ def _arrival(row: Row, terms: Terms) -> Arrival | None:
     return Arrival(created, UNKNOWN_USER, terms, (ended - began,), waits)
 
 
-def read_nodes(name: str, head: list[Line], rest: Iterable[Line]) -> list[Machine]:
-    machines = []
+def read_nodes(name: str, head: list[Line], rest: Iterable[Line]) -> list[WorkerKind]:
+    kinds = []
     for number, row in rows(name, head, rest, NODE_COLUMNS):
         with at_line(name, number):
             cpus, mem, gpus = (count_in(row, column, MAX_AMOUNT) for column in NODE_COLUMNS)
             if not cpus:
                 raise BadInput("the node has no CPUs. Mend or remove that line.")
         labels = {MODEL_LABEL: row["model"]} if is_given(row, "model") else {}
-        machines.append(Machine(name=row.get("sn", ""), cpus=amount(cpus), mem=f"{mem}M", gpus=gpus, labels=labels))
-    return machines
+        kinds.append(WorkerKind(name=row.get("sn", ""), cpus=amount(cpus), mem=f"{mem}M", gpus=gpus, labels=labels))
+    return kinds

@@ -8,7 +8,7 @@ from statistics import fmean
 from typing import TypeVar
 
 from taskyard import __version__
-from taskyard.model.settings import Value
+from taskyard.model.settings import setting_text
 from taskyard.model.text import plural
 from taskyard.model.units import WHOLE, amount, format_duration
 from taskyard.simulate import plots
@@ -54,12 +54,8 @@ def page(study: Study) -> str:
 def _settings(study: Study) -> str:
     first, *others = (run.scenario.settings for run in study.runs)
     common = {key: value for key, value in sorted(first.items()) if all(each.get(key) == value for each in others)}
-    words = [f"{key}={_as_written(value)}" for key, value in common.items()]
+    words = [f"{key}={setting_text(value)}" for key, value in common.items()]
     return f"Settings: {text(', '.join(words))}, and otherwise the defaults." if words else ""
-
-
-def _as_written(value: Value) -> str:
-    return ",".join(value) if isinstance(value, list) else str(value).lower() if isinstance(value, bool) else str(value)
 
 
 def _key(study: Study, number: int) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from functools import lru_cache
 
 from taskyard.model.errors import BadInput
-from taskyard.model.history import Machine
+from taskyard.model.history import WorkerKind
 from taskyard.model.limits import MAX_AMOUNT, MAX_DURATION_SECONDS
 from taskyard.model.resources import Shape, Terms
 from taskyard.model.text import plural
@@ -66,7 +66,7 @@ def read(name: str, lines: Iterable[Line]) -> Workload:
         workload.skipped["part of a job that also has a row as a whole"] += len(repeats)
     if unestimated:
         workload.notes.append(f"The run time stands in as the time limit of {plural(unestimated, 'job')} with none.")
-    workload.machines = [Machine(name="pool", cpus=_processors(workload, header))]
+    workload.workers = [WorkerKind(name="pool", cpus=_processors(workload, header))]
     workload.credit = "; ".join(filter(None, map(header.get, ("computer", "installation", "acknowledge"))))
     return workload
 

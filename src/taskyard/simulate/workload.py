@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from taskyard.model.history import Machine
+from taskyard.model.history import WorkerKind
 from taskyard.model.resources import Terms
 from taskyard.model.settings import DEFAULT_QUEUE, Value
 
@@ -39,7 +39,7 @@ class Arrival(msgspec.Struct, gc=False):
 class Workload:
     name: str
     arrivals: list[Arrival] = field(default_factory=list)
-    machines: list[Machine] = field(default_factory=list)  # if the trace names them
+    workers: list[WorkerKind] = field(default_factory=list)  # if the trace names them
     settings: dict[str, Value] = field(default_factory=dict)
     skipped: Counter[str] = field(default_factory=Counter)  # rows, by reason
     notes: list[str] = field(default_factory=list)  # what had to be assumed

@@ -180,11 +180,11 @@ class Agent:
         try:
             link, address = await linking.open_link(transfers.locator.refresh(), self._obey)
         except Unauthorized as error:
-            self._refused(wire.Refusal(str(error)), "its worker's token was revoked")
+            self._refused(wire.Dismissal(str(error)), "its worker's token was revoked")
             return "it refuses this worker's token"
         except OSError as error:
             if isinstance(error, WrongCertificate) and not (self._ever_attached or self._shop.holdings.running):
-                self._refused(wire.Refusal(f"cannot trust {transfers.server}: {error}. Ask an admin for a new one."))
+                self._refused(wire.Dismissal(f"cannot trust {transfers.server}: {error}. Ask an admin for a new one."))
             return cause_of(error)
         watcher = asyncio.create_task(linking.watch(link, address, lambda: transfers.server))
         try:
@@ -225,7 +225,7 @@ class Agent:
     def _is_welcome(self, answer: bytes) -> bool:
         shop = self._shop
         if answer.startswith(b"{"):  # in JSON, which every release can read
-            self._refused(msgspec.json.decode(answer, type=wire.Refusal))
+            self._refused(msgspec.json.decode(answer, type=wire.Dismissal))
             return False
         welcome = msgspec.msgpack.decode(answer, type=wire.Welcome)
         store_id = welcome.store_id
@@ -281,7 +281,7 @@ class Agent:
             return load if self._shop.can_write else msgspec.structs.replace(load, free_disk_bytes=-1)
         return None
 
-    def _refused(self, refusal: wire.Refusal, detail: str = "another worker has taken its worker's name") -> None:
+    def _refused(self, refusal: wire.Dismissal, detail: str = "another worker has taken its worker's name") -> None:
         if refusal.protocol_differs and self._ever_attached:
             # The server was upgraded. The tasks run on, and then the worker starts again as the new release.
             self._outdated = True
