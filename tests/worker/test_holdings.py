@@ -1,5 +1,6 @@
 from collections import Counter
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -42,6 +43,30 @@ def test_a_recall_gives_up_what_waits_and_names_what_has_started():
     holdings.take_startable(1)
     assert holdings.recall(Recall(1, [(0, 3)])) == ([(1, [(1, 3)])], [(1, 0)])
     assert keys(holdings.give_up_backlog()) == [(1, 3), (1, 4), (2, 0)]
+
+
+@pytest.mark.parametrize("ask_back", [None, Holdings.give_up_backlog, lambda each: each.recall(Recall(1, [(1, 2)]))])
+def test_a_declined_successor_is_next_again_unless_it_was_asked_back(ask_back):
+    holdings = Holdings()
+    holdings.assign(assign(1, [(0, 2)]))
+    (first,) = holdings.take_startable(1)
+    successor = holdings.take_successor(first.key)
+    if ask_back:
+        ask_back(holdings)
+    assert holdings.put_back_successor(first.key).is_asked_back == bool(ask_back)
+    holdings.finish(first.key)
+    assert holdings.take_startable(1) == ([] if ask_back else [successor])
+
+
+def test_a_successor_takes_over_its_slot_and_leaves_work_for_the_others():
+    holdings = Holdings()
+    holdings.assign(assign(1, [(0, 4)], slots=2))
+    first, second = holdings.take_startable(1)
+    assert (holdings.take_successor(first.key).key, holdings.take_successor(second.key)) == ((1, 2), None)
+    holdings.finish(first.key)
+    assert holdings.take_startable(1) == []
+    holdings.finish(second.key)
+    assert [held.key for held in holdings.take_startable(1)] == [(1, 3)]
 
 
 @given(st.lists(st.tuples(st.sampled_from(["assign", "finish", "recall", "give up"]), st.integers(0, 20)), max_size=40))

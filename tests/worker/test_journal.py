@@ -1,10 +1,11 @@
+import os
 from contextlib import closing
 
 import pytest
 
 from taskyard.model.states import Cause
 from taskyard.model.wire import Ended
-from taskyard.worker.journal import Journal, Start, append_end
+from taskyard.worker.journal import Annex, End, Journal, Start
 
 
 def end_of(key, cause=Cause.EXITED):
@@ -55,9 +56,32 @@ def test_a_journal_from_another_boot_is_not_whole_until_the_server_has_heard_of_
     assert Journal(str(path), "next boot").header.whole
 
 
+def add_as_keeper(path, *records):
+    annex = Annex(str(path))
+    assert annex.add(*records)
+    os.close(annex.open())
+
+
+def test_a_successor_has_begun_only_once_its_keeper_says_so_and_a_rewrite_cannot_lose_that(path):
+    with closing(Journal(str(path), "boot")) as journal:
+        journal.write()
+        journal.expect(Start((2, 0), 1.0))
+        journal.write()
+        assert (2, 0) not in Journal(str(path), "boot").starts
+        add_as_keeper(path, Start((2, 0), 2.0))
+        assert (2, 0) in Journal(str(path), "boot").starts
+        journal.note_start(with_pid := Start((2, 0), 2.0, pid=7))
+        journal.write()
+        assert Journal(str(path), "boot").starts[2, 0] == with_pid
+
+        journal.expect(Start((2, 1), 3.0))
+        add_as_keeper(path, Start((2, 1), 3.0))
+        journal.set_header(store_id="another, for which it is rewritten", whole=True)
+        assert (2, 1) in Journal(str(path), "boot").starts
+
+
 def test_a_keeper_can_add_an_end_but_cannot_change_one_or_bring_an_attempt_back(path):
-    for key in [(1, 0), (1, 1), (9, 9)]:
-        append_end(str(path), end_of(key, Cause.DIED))
+    add_as_keeper(path, *(End(end_of(key, Cause.DIED)) for key in [(1, 0), (1, 1), (9, 9)]))
     assert Journal(str(path), "boot").ends == {(1, 0): end_of((1, 0)), (1, 1): end_of((1, 1), Cause.DIED)}
 
 

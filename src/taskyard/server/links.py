@@ -48,8 +48,8 @@ class Link:
                 asyncio.get_running_loop().call_later(_IDLE_ACK_SECONDS, self._acknowledge)
             self._unsent_ack = message
         else:
-            self._unsent_ack = message
-            self._acknowledge()
+            self._unsent_ack = None
+            self._channel.put(message, may_wait=True)  # a refill of its backlog usually follows
 
     def _acknowledge(self) -> None:
         if self._unsent_ack:

@@ -18,6 +18,7 @@ class Held:
     assign: Assign
     rank: int  # among the assignment's tasks
     account: Account | None = None  # None: the worker's own
+    is_asked_back: bool = False  # while it could not be given up
 
     @property
     def uid(self) -> int | None:
@@ -34,6 +35,7 @@ class _Lane:
 class Holdings:
     def __init__(self) -> None:
         self.running: dict[Key, Held] = {}
+        self._successors: dict[Key, Held] = {}  # by the attempt that each follows. They are among the running
         self._lanes: dict[int, _Lane] = {}
         self._last_assignment = 0
 
@@ -56,6 +58,28 @@ class Holdings:
             lane.running += 1
             taken.append(held)
         return taken
+
+    def take_successor(self, key: Key) -> Held | None:
+        """The attempt that is to have this one's slot next. Enough must be left for the lane's other slots."""
+        before = self.running[key]
+        lane = self._lanes[before.assign.lane]
+        if len(lane.backlog) < lane.slots:
+            return None
+        if (lane.backlog[0].account, lane.backlog[0].assign.recipe) != (before.account, before.assign.recipe):
+            return None
+        held = self._successors[key] = lane.backlog.popleft()
+        self.running[held.key] = held
+        return held
+
+    def successor_of(self, key: Key) -> Held | None:
+        return self._successors.get(key)
+
+    def put_back_successor(self, key: Key) -> Held:
+        """It is the next in its backlog again, unless it was asked back meanwhile."""
+        held = self.running.pop(self._successors.pop(key).key)
+        if not held.is_asked_back:
+            self._lanes[held.assign.lane].backlog.appendleft(held)
+        return held
 
     def waiting_for_a_start(self, lane_id: int) -> tuple[Held, int, int] | None:
         """If the lane has both: its next attempt, how many slots are free, and how many attempts wait."""
@@ -83,6 +107,8 @@ class Holdings:
         if (lane := self._lanes.get(lane_id)) is None:
             return []
         taken, lane.backlog = list(lane.backlog), deque()
+        for held in self._successors.values():
+            held.is_asked_back |= held.assign.lane == lane_id
         self._tidy(lane_id)
         return taken
 
@@ -92,9 +118,11 @@ class Holdings:
         return {name for assign in {held.key[0]: held.assign for held in everything}.values() for name in assign.blobs}
 
     def finish(self, key: Key) -> Held:
+        """Its successor, if it has one, has taken its slot."""
         held = self.running.pop(key)
-        self._lanes[held.assign.lane].running -= 1
-        self._tidy(held.assign.lane)
+        if not self._successors.pop(key, None):
+            self._lanes[held.assign.lane].running -= 1
+            self._tidy(held.assign.lane)
         return held
 
     def stock_seconds(self, lane_id: int) -> float:
@@ -117,7 +145,10 @@ class Holdings:
                 given_up += [held for held, gone in zip(lane.backlog, named, strict=True) if gone]
                 lane.backlog = deque(held for held, gone in zip(lane.backlog, named, strict=True) if not gone)
                 self._tidy(lane_id)
-        return as_returned(given_up), [key for key in self.running if key[0] == recall.assignment and key[1] in wanted]
+        started = [key for key in self.running if key[0] == recall.assignment and key[1] in wanted]
+        for key in started:
+            self.running[key].is_asked_back = True
+        return as_returned(given_up), started
 
     def give_up_backlog(self) -> Returned:
         return as_returned([held for lane_id in list(self._lanes) for held in self.take_backlog(lane_id)])

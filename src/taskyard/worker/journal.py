@@ -5,6 +5,7 @@ holds only within one boot, and only while no line before the last is damaged: `
 """
 
 import os
+from collections.abc import Callable
 from contextlib import suppress
 
 import msgspec
@@ -13,7 +14,7 @@ from taskyard.home import private, replace_file
 from taskyard.model.wire import Ended, Key
 
 _COMPACT_AT_BYTES = 1024 * 1024
-_ANNEX = ".ends"  # unlike the journal it is never replaced, so a keeper can open it before it gives up root
+_ANNEX = ".annex"  # unlike the journal it is never replaced, so a keeper can open it before it gives up root
 
 
 class Header(msgspec.Struct, tag="journal"):
@@ -56,10 +57,13 @@ class Journal:
         self.header.boot_id = boot_id
 
     def _read(self) -> None:
+        self._read_file(self._path, self._enter)
+        self._read_file(self._path + _ANNEX, self.expect)
+
+    def _read_file(self, path: str, enter: Callable[[Start], None]) -> None:
         lines: list[bytes] = []
-        for path in (self._path, self._path + _ANNEX):
-            with suppress(FileNotFoundError), open(path, "rb") as file:
-                lines += file.read().split(b"\n")[:-1]  # less a torn end
+        with suppress(FileNotFoundError), open(path, "rb") as file:
+            lines = file.read().split(b"\n")[:-1]  # less a torn end
         damaged = False
         for line in lines:
             try:
@@ -70,7 +74,7 @@ class Journal:
             if isinstance(record, Header):
                 self.header = record
             elif isinstance(record, Start):
-                self._enter(record)
+                enter(record)
             elif record.end.key in self.starts:
                 self.ends.setdefault(record.end.key, record.end)
         self.header.whole &= not damaged
@@ -79,6 +83,10 @@ class Journal:
         self.starts[start.key] = start
         if not start.count:
             del self.starts[start.key]
+
+    def expect(self, start: Start) -> None:
+        """A start that a keeper writes, if it comes to that. A rewrite empties the annex, and so must include it."""
+        self.starts.setdefault(start.key, start)
 
     def note_start(self, start: Start) -> None:
         self._enter(start)
@@ -131,11 +139,22 @@ class Journal:
             self._descriptor = None
 
 
-def open_annex(path: str) -> int:
-    return private(path + _ANNEX, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+class Annex:
+    """Where keepers write: the start of each successor, and their last ends if they lose their agent."""
 
+    def __init__(self, journal_path: str) -> None:
+        self._path = journal_path + _ANNEX
+        self._descriptor: int | None = None
 
-def append_end(where: str | int, end: Ended) -> None:
-    """For a keeper that has lost its agent."""
-    with suppress(OSError), open(where, "ab", buffering=0, opener=private) as file:
-        file.write(_encode(End(end)) + b"\n")
+    def open(self) -> int:
+        if self._descriptor is None:
+            self._descriptor = private(self._path, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+        return self._descriptor
+
+    def add(self, *records: Start | End) -> bool:
+        """False if the disk refused."""
+        data = b"".join([_encode(record) + b"\n" for record in records])
+        try:
+            return os.write(self.open(), data) == len(data)
+        except OSError:
+            return False

@@ -1,8 +1,8 @@
 """A keeper runs one attempt at a time, and answers for its whole process tree.
 
 It is a subreaper, so the attempt has ended exactly when the keeper has no children. If its link to the agent closes, it
-kills the tree, writes the end into the journal itself, and exits. On a root worker it becomes the task's account before
-it opens anything for the task, and stays that.
+kills the tree, writes the end into the journal's annex, and exits. On a root worker it becomes the task's account
+before it opens anything for the task, and stays that.
 """
 
 import math
@@ -14,6 +14,7 @@ import socket
 import stat
 import termios
 import time
+from collections import deque
 from contextlib import suppress
 
 from msgspec import msgpack
@@ -23,9 +24,11 @@ from taskyard.model.signals import MARK_VARIABLE, Whom
 from taskyard.model.states import Cause
 from taskyard.model.units import format_duration, format_size
 from taskyard.model.wire import STDERR, STDOUT, Ended, Input, Signal, WantInput
-from taskyard.worker import accounts, journal, tree
+from taskyard.worker import accounts, tree
 from taskyard.worker.accounts import Account
+from taskyard.worker.journal import Annex, End, Start
 from taskyard.worker.keeper_wire import (
+    Declined,
     Finished,
     FromKeeper,
     Launch,
@@ -63,11 +66,12 @@ class Keeper:
         self.orphaned = self.got_term = False
         self.launcher = Launcher(options)
         self.spool = options.spool
-        self._journal: str | int = options.journal
+        self._annex = Annex(options.journal)
         self.nothing = os.open(os.devnull, os.O_RDONLY)
         self._decode = msgpack.Decoder(ToKeeper).decode
         self._received = bytearray()
         self.pending: list[ToKeeper] = []
+        self.next_launch: Launch | None = None
 
         os.setsid()
         tree.become_subreaper()
@@ -79,18 +83,29 @@ class Keeper:
         signal.signal(signal.SIGTERM, lambda *_: setattr(self, "got_term", True))
 
     def run(self) -> None:
-        last_end = None
+        ends: deque[Ended] = deque(maxlen=2)  # the agent may die before it has noted these
         while not self.orphaned:
-            if not self.pending:
+            if launch := self.next_launch:
+                self.next_launch, self.got_term = None, False
+                end = self._attempt(launch) if self._is_in_the_journal(launch) else None
+                ends += [end] if end else []
+                self.send(Finished(end))
+            elif not self.pending:
                 self.receive()
             elif isinstance(message := self.pending.pop(0), Retire):
                 return
             elif isinstance(message, Launch):
-                self.got_term = False
-                last_end = self._attempt(message)
-                self.send(Finished(last_end))
-        if last_end:  # the agent may have died before it could note this
-            journal.append_end(self._journal, last_end)
+                self.next_launch = message
+        self._annex.add(*map(End, ends))
+
+    def _is_in_the_journal(self, launch: Launch) -> bool:
+        uid = launch.account.uid if launch.account else None
+        return not launch.is_successor or self._annex.add(Start(launch.key, time.time(), uid=uid))
+
+    def decline_successor(self) -> None:
+        if self.next_launch:
+            self.next_launch = None
+            self.send(Declined())
 
     def _attempt(self, launch: Launch) -> Ended:
         started_at = time.time()
@@ -108,7 +123,7 @@ class Keeper:
 
         try:
             locker = os.open(Locker(self.options, account.uid).folder, os.O_PATH | os.O_DIRECTORY)
-            self._journal = journal.open_annex(self.options.journal)
+            self._annex.open()
             accounts.become(account)
         except OSError as error:
             raise LaunchError(
@@ -284,9 +299,16 @@ class _Attempt:
             self._stop(Cause.DIED, "its worker's agent died", grace_seconds=0)
 
     def _obey(self, message: ToKeeper) -> None:
-        if isinstance(message, Launch | Retire) or message.key != self.launch.key:
+        keeper = self.keeper
+        if isinstance(message, Launch):
+            keeper.next_launch = message
+            if self.announce_at == NEVER or self.kill_at != NEVER:
+                keeper.decline_successor()
+        elif isinstance(message, Stop) and keeper.next_launch and message.key == keeper.next_launch.key:
+            keeper.decline_successor()
+        elif isinstance(message, Retire) or message.key != self.launch.key:
             return
-        if isinstance(message, Stop):
+        elif isinstance(message, Stop):
             self._stop(message.cause, message.detail, message.grace_seconds)
         elif isinstance(message, Signal):
             tree.send(self._recipients(message.to), message.number)
@@ -305,6 +327,7 @@ class _Attempt:
         launch = self.launch
         if now >= self.announce_at:
             self.announce_at = NEVER
+            self.keeper.decline_successor()  # another slot may be free sooner
             self.keeper.send(Launched(self.pid, tree.start_ticks(self.pid) if self.status is None else None))
         if now >= self.notify_at:
             self.notify_at = NEVER if self.keeper.offer(Wrote(self.output.sizes)) else now + _NOTIFY_SECONDS
@@ -329,6 +352,7 @@ class _Attempt:
 
     def _stop(self, cause: Cause, detail: str, grace_seconds: float) -> None:
         """The first cause stands. A task whose first process had ended by itself keeps that outcome."""
+        self.keeper.decline_successor()
         if self.cause is Cause.EXITED and self.status is None:
             self.cause, self.detail = cause, detail
         if self.kill_at == NEVER and grace_seconds:

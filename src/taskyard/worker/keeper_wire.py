@@ -26,6 +26,7 @@ class Launch(msgspec.Struct, tag=True):
     recipe: bytes  # empty: the same as last time
     host: str = ""
     server: bytes = b""  # for TASKYARD_SERVER
+    is_successor: bool = False  # it may come while the keeper is busy, and the keeper must journal its start
 
 
 class Stop(msgspec.Struct, tag=True):
@@ -50,12 +51,16 @@ class Wrote(msgspec.Struct, tag=True):
     output_bytes: tuple[int, int]
 
 
+class Declined(msgspec.Struct, tag=True):
+    """The successor will not start. This never comes after the end of the attempt that it was to follow."""
+
+
 class Finished(msgspec.Struct, tag=True):
-    end: Ended
+    end: Ended | None  # None: a successor has not begun, since the disk refused its start
 
 
 ToKeeper = Launch | Stop | Signal | Input | Resize | Retire
-FromKeeper = Launched | Wrote | WantInput | Finished
+FromKeeper = Launched | Wrote | WantInput | Declined | Finished
 
 MARKER_VARIABLE = b"TASKYARD_ATTEMPT_ID"
 _encode = msgspec.msgpack.Encoder().encode

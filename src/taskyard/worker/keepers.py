@@ -13,7 +13,7 @@ from msgspec import msgpack
 
 from taskyard.model.wire import Key
 from taskyard.worker.accounts import Account
-from taskyard.worker.keeper_wire import Finished, FromKeeper, Launch, Retire, ToKeeper, frame, take_frames
+from taskyard.worker.keeper_wire import Declined, Finished, FromKeeper, Launch, Retire, ToKeeper, frame, take_frames
 
 _IDLE_SECONDS = 10.0
 _decode = msgpack.Decoder(FromKeeper).decode
@@ -35,6 +35,7 @@ class KeeperLink(asyncio.Protocol):
         self._unsent: list[bytes] = []
         self._received = bytearray()
         self.key: Key | None = None
+        self.successor: Key | None = None
         self.recipe = b""
         self.idle_since = 0.0
         self.closed = self.swept = False
@@ -84,6 +85,12 @@ class Keepers:
         keeper.key, self._busy[launch.key] = launch.key, keeper
         keeper.send(launch)
 
+    def line_up(self, launch: Launch, after: Key) -> None:
+        """As the successor of a running attempt with the same recipe and account."""
+        keeper = self._busy[launch.key] = self._busy[after]
+        keeper.successor, launch.recipe, launch.is_successor = launch.key, b"", True
+        keeper.send(launch)
+
     def _idle_or_new(self, account: Account | None) -> KeeperLink:
         while idle := self._idle[account]:
             if not has_hung_up((keeper := idle.popitem()[1]).transport):
@@ -97,16 +104,20 @@ class Keepers:
         return keeper
 
     def send(self, key: Key, message: ToKeeper) -> None:
-        if keeper := self._busy.get(key):
+        """Not to a dead keeper: the failed write would close its link with its last words unread."""
+        if (keeper := self._busy.get(key)) and not has_hung_up(keeper.transport):
             keeper.send(message)
 
     def hear(self, keeper: KeeperLink, message: FromKeeper) -> None:
         if (key := keeper.key) is None:
             return
-        if isinstance(message, Finished):
+        if isinstance(message, Declined) and keeper.successor:
+            del self._busy[keeper.successor]
+            keeper.successor = None
+        elif isinstance(message, Finished):
             del self._busy[key]
-            keeper.key, keeper.idle_since = None, time.monotonic()
-            if not keeper.swept:
+            keeper.key, keeper.successor, keeper.idle_since = keeper.successor, None, time.monotonic()
+            if not (keeper.key or keeper.swept):
                 self._idle[keeper.account][keeper.serial] = keeper
         self._on_message(key, message)
 
@@ -125,6 +136,8 @@ class Keepers:
         """An attempt is dead once its keeper's last word has been read, and its processes have been ended."""
         self._idle[keeper.account].pop(keeper.serial, None)
         if keeper.key is not None and keeper.closed and (keeper.swept or not self.supervised):
+            if keeper.successor:  # a keeper reports one attempt's end before it begins the next
+                self.hear(keeper, Declined())
             key, keeper.key = keeper.key, None
             del self._busy[key]
             self._on_death(key, keeper.fork_errno)

@@ -15,7 +15,7 @@ from taskyard.worker.calling import Calling
 from taskyard.worker.hardware import Hardware
 from taskyard.worker.holdings import Held, Holdings, as_returned
 from taskyard.worker.journal import Journal, Start
-from taskyard.worker.keeper_wire import Finished, FromKeeper, Launch, Launched, Stop, Wrote
+from taskyard.worker.keeper_wire import Declined, Finished, FromKeeper, Launch, Launched, Stop, Wrote
 from taskyard.worker.keepers import Keepers
 from taskyard.worker.lockers import Lockers
 from taskyard.worker.options import WorkerOptions
@@ -25,6 +25,7 @@ from taskyard.worker.spool import SpoolReader
 from taskyard.worker.transfers import Transfers
 
 _GATHER_SECONDS = 0.01
+_QUICK_SECONDS = 0.005  # after a command this short, its keeper does not wait for the agent between two
 
 
 class Workshop:
@@ -133,21 +134,40 @@ class Workshop:
         self.calling.retire_idle(everyone=True)
         self.outbox, self.holdings = Outbox(self.spool), Holdings()
 
-    def start(self, lane: int) -> None:
-        """Also writes whatever else the journal has been told."""
+    def start(self, lane: int) -> list[Held]:
+        """Returns those that it has given a keeper. Also writes whatever else the journal has been told."""
         waiting = self.holdings.waiting_for_a_start(lane)
         if waiting and waiting[0].assign.kind == "call":
             self.calling.pump(lane)
-            return
+            return []
         starting = self.holdings.take_startable(lane) if waiting and self.calling.make_room(waiting[0].assign) else []
         now = time.time()
         for held in starting:
             self.journal.note_start(Start(held.key, now, uid=held.uid))
-        for held in starting if self.write_journal(starting) else ():
+        if not self.write_journal(starting):
+            return []
+        for held in starting:
             self._began[held.key] = time.monotonic()
             self.keepers.launch(self.launch_for(held))
             if held.assign.kind == "replica":
                 self.calling.adopt(held)
+        return starting
+
+    def _line_up(self, after: wire.Key) -> None:
+        """Give a running command a successor. To the server that has started, until it is given back."""
+        if held := self.holdings.take_successor(after):
+            self.journal.expect(Start(held.key, time.time(), uid=held.uid))
+            self._began[held.key] = time.monotonic()
+            self.keepers.line_up(self.launch_for(held), after)
+
+    def _take_back(self, held: Held, *, give_up: bool) -> None:
+        """A successor that never began."""
+        self.journal.note_start(Start(held.key, 0, count=0))
+        del self._began[held.key]
+        if give_up:
+            self.outbox.returned += as_returned([held])
+            self.on_news(0)
+        self.start(held.assign.lane)
 
     def write_journal(self, starting: list[Held]) -> bool:
         """If the disk refuses, these are given back."""
@@ -226,8 +246,16 @@ class Workshop:
         if start.uid is not None and isinstance(message, Wrote | Finished):
             self.lockers[start.uid].collect_output(key)
         match message:
+            case Finished(end) if end:
+                self._finish(end)
+                return
             case Finished():
-                self._finish(message.end)
+                self.give_up_backlog()
+                self._take_back(self._vacate(key)[0], give_up=True)
+                return
+            case Declined():
+                held = self.holdings.put_back_successor(key)
+                self._take_back(held, give_up=held.is_asked_back)
                 return
             case Launched():
                 self.journal.note_start(replace(start, pid=message.pid, start_ticks=message.start_ticks))
@@ -268,10 +296,19 @@ class Workshop:
         if runner:
             self.calling.pump_all()
 
+    def _vacate(self, key: wire.Key) -> tuple[Held, Held | None]:
+        """The attempt, and the successor that now has its slot."""
+        if successor := self.holdings.successor_of(key):
+            self.journal.note_start(Start(successor.key, time.time(), uid=successor.uid))
+        return self.holdings.finish(key), successor
+
     def _finish_attempt(self, end: wire.Ended) -> None:
-        assign = self.holdings.finish(end.key).assign
+        held, successor = self._vacate(end.key)
+        assign = held.assign
         self.journal.note_end(end)
-        self.start(assign.lane)
+        next_ones = [successor] if successor and self.write_journal([]) else self.start(assign.lane)
+        if next_ones and assign.kind == "command" and end.cause is Cause.EXITED and end.seconds < _QUICK_SECONDS:
+            self._line_up(next_ones[0].key)
         self._pass_on(end)
         self.input_wanted.pop(end.key, None)
         if assign.gpus:  # or the memory that it has just freed would look like an outside program's

@@ -1,0 +1,66 @@
+"""Quick commands, of which a keeper is given the next while it still runs one."""
+
+from pathlib import Path
+
+import pytest
+
+from tests.rig import until
+
+TASKS = 400
+
+
+@pytest.fixture
+def worker(server):
+    """Of one slot, so that the order is certain."""
+    server.client.config({"backlog.metric": "length"})  # sized in time, it is empty on a busy machine
+    return server.add_worker("w", "--cpus", 1, "--gpus", "none")
+
+
+def annex_of(rig):
+    return Path(rig.home.path, "workers/w/journal.annex")
+
+
+def submit(rig, then=":", tasks=TASKS):
+    return rig.submit(shell=f"echo {{}} >> began; {then}", array=f"1-{tasks}", rerun="never")
+
+
+def began(rig):
+    return list(map(int, rig.lines("began")))
+
+
+def test_tasks_keep_their_order_when_a_slow_one_turns_its_successor_down(server, worker):
+    assert submit(server, "case {} in *0) sleep 0.03; esac").wait() == "succeeded"
+    assert began(server) == list(range(1, TASKS + 1))
+    assert annex_of(server).read_text()
+
+
+def test_the_successor_of_a_task_that_kills_its_keeper_loses_nothing(server, worker):
+    job = submit(server, "case {} in *0) kill -KILL $PPID; sleep 999; esac")
+    job.wait()
+    assert job.show().counts == {"succeeded": TASKS - TASKS // 10, "lost": TASKS // 10}
+    assert began(server) == list(range(1, TASKS + 1))
+
+
+def test_when_the_agent_dies_only_the_task_that_runs_is_lost(server, worker):
+    job = submit(server, f"[ {{}} != 300 ] || {{ kill -KILL {server.agent_pid(worker.pid)}; sleep 999; }}")
+    job.wait()
+    assert job.show().counts == {"succeeded": TASKS - 1, "lost": 1}
+    assert sorted(began(server)) == list(range(1, TASKS + 1))
+
+
+def test_no_task_begins_once_a_hold_has_been_answered(server, worker):
+    job = submit(server, "case {} in *0) sleep 0.03; esac", tasks=100_000)
+    for _ in range(10):
+        before = len(began(server))
+        until(lambda before=before: len(began(server)) > before + 10)
+        held = job.hold().counts["held"]
+        until(lambda: job.show(tasks=0).counts.keys() == {"succeeded", "held"})
+        assert len(began(server)) == len(set(began(server))) == 100_000 - held
+        job.release()
+
+
+def test_a_successor_whose_start_cannot_be_written_is_given_back(server, worker):
+    assert server.submit(["true"]).wait() == "succeeded"  # the journal has had its first rewrites
+    annex_of(server).symlink_to("/dev/full")
+    assert submit(server).wait() == "succeeded"
+    assert sorted(began(server)) == list(range(1, TASKS + 1))
