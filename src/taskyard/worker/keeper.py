@@ -49,7 +49,6 @@ from taskyard.worker.spool import SpoolWriter
 _ANNOUNCE_SECONDS = 0.01
 _NOTIFY_SECONDS = 0.02
 _ECHO_SECONDS = 0.001
-_FIRST_SAMPLE_SECONDS = 0.05
 _LINGER_SECONDS = 0.5  # lets a `tee` or a `gzip` that the task left behind finish its output
 # A TERM for every process may reach the task first. After all but a short task, the keeper waits a little for its own.
 _SHORT_SECONDS, _TERM_WAIT_FRACTION, _MOST_TERM_WAIT_SECONDS = 0.5, 0.002, 0.05
@@ -170,7 +169,7 @@ class _Attempt:
         self.stdin_offset, self.stdin_data = 0, b""
 
         self.announce_at = self.began + _ANNOUNCE_SECONDS
-        self.sample_at = self.began + _FIRST_SAMPLE_SECONDS
+        self.sample_at = self.began + self.memory.first_sample_seconds
         self.limit_at = self.began + (launch.time_limit_seconds or NEVER)
         self.notify_at = self.linger_until = self.kill_at = self.signal_at = NEVER
 

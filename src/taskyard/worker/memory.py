@@ -22,6 +22,11 @@ class MemoryWatch:
     def exceeded(self) -> bool:
         return 0 < self.limit_bytes < self.peak_bytes
 
+    @property
+    def first_sample_seconds(self) -> float:
+        """A sample costs as much as a launch. With no limit to enforce, the kernel's figure does for a short task."""
+        return 0.05 if self.limit_bytes else 0.25
+
     def sample(self) -> float:
         """Returns the seconds until the next sample is due."""
         began = time.process_time()
