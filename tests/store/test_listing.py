@@ -1,6 +1,6 @@
 """The tasks of many jobs at once."""
 
-from taskyard.model.listing import TaskQuery
+from taskyard.model.listing import ListingQuery
 from taskyard.model.states import State
 from taskyard.store import listing
 from tests.store.history import add_jobs
@@ -9,7 +9,7 @@ MIXED = [State.CANCELLED, State.HELD, State.HELD, State.HELD, State.WAITING]
 
 
 def listed(store, **matching):
-    query, found = TaskQuery(limit=2, **matching), []
+    query, found = ListingQuery(limit=2, **matching), []
     with store.reading() as db:
         while True:
             page = listing.page(db, query)

@@ -15,14 +15,14 @@ from taskyard.client.transport import escaped
 from taskyard.model import api
 from taskyard.model.access import CreatedToken, Identity, NewToken, TokenView
 from taskyard.model.endpoint import Endpoint
-from taskyard.model.errors import BadInput, TooLarge
+from taskyard.model.errors import TooLarge
 from taskyard.model.limits import MAX_SELECTOR_BYTES
 from taskyard.model.resources import check_name
 from taskyard.model.selectors import parse_selectors
 from taskyard.model.settings import Value, read_changes
 from taskyard.model.signals import signal_number
 from taskyard.model.spans import Spans
-from taskyard.model.spec import JobSpec, about, check, check_count, terms_of
+from taskyard.model.spec import JobSpec, about, check, terms_of
 from taskyard.model.states import State, job_state
 from taskyard.model.units import parse_duration
 
@@ -110,15 +110,15 @@ class Client:
         since: float | None = None,
     ) -> "list[JobTasks]":
         """The unfinished tasks of all jobs that match. With `since`, all tasks of those that had not ended by then."""
-        from taskyard.model.listing import TaskPage, TaskQuery
+        from taskyard.model.listing import ListingPage, ListingQuery
 
         ids = [] if jobs is None else list(map(str, sorted(jobs)))
         matching = {"index": index, "mine": mine, "user": user, "name": name, "since": since}
         found: dict[int, JobTasks] = {}
         for some in [[]] if jobs is None else (ids[at : at + 1000] for at in range(0, len(ids), 1000)):
-            query = typed({"jobs": ",".join(some)} | matching, TaskQuery)
+            query = typed({"jobs": ",".join(some)} | matching, ListingQuery)
             while True:
-                for job in (page := self._call("GET", "/tasks", TaskPage, query)).jobs:
+                for job in (page := self._call("GET", "/tasks", ListingPage, query)).jobs:
                     if found.setdefault(job.id, job) is not job:
                         found[job.id].groups += job.groups
                 if page.next is None:
@@ -216,10 +216,8 @@ class Client:
         return self._call("POST", _path(ids, "/requeue"), api.Steered, api.Requeue(hold=hold), repeatable=False)
 
     def update(self, ids: Ids, **changes: Unpack[Asks]) -> api.Steered:
-        if (request := typed(changes, api.Update)) == api.Update():
-            raise BadInput("nothing to change was given. Add an option such as --priority high.")
-        terms_of(request)
-        check_count(request.max_running, "--max-running", 1)
+        request = typed(changes, api.Update)
+        request.check()
         return self._call("POST", _path(ids, "/update"), api.Steered, request)
 
     def prune(self, older_than: "str | timedelta") -> int:

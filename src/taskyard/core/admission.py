@@ -145,6 +145,7 @@ PERMANENT: tuple[Rule, ...] = (
 SUITABILITY: tuple[Rule, ...] = (*PERMANENT, excluded, not_ready)
 PRESSURE: tuple[Rule, ...] = (memory_pressure, disk_pressure)
 ROOM: tuple[Rule, ...] = (busy, split_in_use, task_limit, *PRESSURE, gpu_in_use)
+_ROOM_BUT_MEMORY = tuple(rule for rule in ROOM if rule is not memory_pressure)
 ROOM_AFTER_EVICTION: tuple[Rule, ...] = (firmly_busy, split_in_use, firm_task_limit, *PRESSURE)
 
 
@@ -157,6 +158,11 @@ def passes(rules: Iterable[Rule], worker: Worker, shape: Shape, settings: Settin
 
 def refusals(rules: Iterable[Rule], worker: Worker, shape: Shape, settings: Settings) -> list[Refusal]:
     return [refusal for rule in rules if (refusal := rule(worker, shape, settings))]
+
+
+def takes_one_while_idle(worker: Worker, shape: Shape, settings: Settings) -> bool:
+    """Whether it runs nothing, and has room but for the pressure on its memory."""
+    return not worker.room.use.cpus and passes(_ROOM_BUT_MEMORY, worker, shape, settings)
 
 
 def free_of(worker: Worker, settings: Settings) -> Free:

@@ -22,7 +22,6 @@ from taskyard.model.wire import Key, Recall
 
 _UNUSED_SECONDS = 30.0  # a new context stays open for this long, for the job that is about to name it
 _PAUSE_SECONDS = 60.0  # after a load has failed beside a replica that works, before another is tried
-_ROOM_BUT_MEMORY = tuple(rule for rule in admission.ROOM if rule is not admission.memory_pressure)
 
 
 @dataclass(slots=True)
@@ -134,9 +133,7 @@ def start_on(yard: Yard, lot: Lot, place: Place) -> None:
 
 def _takes_a_call(yard: Yard, lot: Lot, holder: Worker) -> bool:
     """The context itself may be what fills the memory, so an idle holder takes a call whatever the pressure."""
-    return yard.candidates(lot.shape).admits(holder) or (
-        not holder.room.use.cpus and admission.passes(_ROOM_BUT_MEMORY, holder, lot.shape, yard.settings)
-    )
+    return yard.candidates(lot.shape).admits(holder) or admission.takes_one_while_idle(holder, lot.shape, yard.settings)
 
 
 def cap_on_replica(yard: Yard, context: Job) -> str | None:

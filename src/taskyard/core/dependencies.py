@@ -15,7 +15,7 @@ from taskyard.core.job import Job, Watchers, tally, task_verdict
 from taskyard.core.yard import Yard
 from taskyard.model.records import Need, Standing, Verdict
 from taskyard.model.spans import Span, Spans, positions
-from taskyard.model.states import State
+from taskyard.model.states import UNSTARTED
 
 
 def watch(parent: Job, need: Need) -> None:
@@ -46,7 +46,7 @@ def judge(yard: Yard, child: Job, need: Need, parent: Job, spans: Iterable[Span]
     verdict = parent.verdict if need.position < 0 else task_verdict(parent.tasks.at(need.position))
     if need.kind == "after-start":
         states = parent.counts if need.position < 0 else [parent.tasks.at(need.position).state]
-        begun = verdict is not Verdict.PENDING or (states and {State.WAITING, State.HELD}.isdisjoint(states))
+        begun = verdict is not Verdict.PENDING or (states and UNSTARTED.isdisjoint(states))
         verdict = Verdict.MET if begun else Verdict.PENDING
     elif verdict is not Verdict.PENDING:
         verdict = verdict_after_end(need.kind, succeeded=verdict is Verdict.MET)

@@ -4,7 +4,6 @@ from dataclasses import dataclass, field
 
 from taskyard.core import (
     admission,
-    contexts,
     demand,
     dispatch,
     eviction,
@@ -24,7 +23,7 @@ from taskyard.model.reasons import Code, Reason
 from taskyard.model.records import Standing, Verdict
 from taskyard.model.resources import Shape
 from taskyard.model.spans import Span
-from taskyard.model.states import State
+from taskyard.model.states import UNSTARTED
 from taskyard.model.text import plural
 from taskyard.model.wire import Key
 
@@ -58,7 +57,7 @@ class Explainer:
         lots: dict[int, bool] = {}  # and whether any of its tasks waits only for a worker
         for span in spans:
             for start, stop, standing in job.tasks.runs(*span):
-                if standing.state in (State.WAITING, State.HELD):
+                if standing.state in UNSTARTED:
                     found.waiting += stop - start
                     causes = self._own_causes(job, standing)
                     lots[standing.terms] = lots.get(standing.terms, False) or not causes
@@ -253,7 +252,7 @@ def _is_left_to_pools(yard: Yard, worker: Worker, shape: Shape) -> bool:
 def misfit(yard: Yard, job: Job) -> str | None:
     """A warning, if there are workers and the job could never start on them."""
     lot = job.lot(job.plan.shown_terms)
-    shape = contexts.with_replica(lot, job.context) if job.context else parts.next_shape(lot)
+    shape = demand.shape_on_a_new_worker(lot)
     pools, ever = pool_reasons.of_pools(yard, lot), _could_ever_take(yard, shape)
     if not (yard.ledger.workers or yard.settings.pools):
         return None

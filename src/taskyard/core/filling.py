@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from taskyard.core import admission, contexts, lifetime, parts
+from taskyard.core import admission, contexts, demand, lifetime
 from taskyard.core.admission import Refusal
 from taskyard.core.fleet import Fleet, is_settled
 from taskyard.core.job import Lot, tally
@@ -121,10 +121,6 @@ def _charge(yard: Yard, worker: Worker, shape: Shape, most: int) -> int:
     return count
 
 
-def shape_on_a_new_worker(lot: Lot) -> Shape:
-    return contexts.with_replica(lot, lot.job.context) if lot.job.context else parts.next_shape(lot)
-
-
 class _Allowance:
     """What caps, --max-running and max_replicas leave, less what has been counted already."""
 
@@ -180,7 +176,7 @@ def fill(yard: Yard) -> list[Plan]:
         if not any(plan.spare for plan in every):
             break
         lot, left = line.head, line.count
-        shape = shape_on_a_new_worker(lot)
+        shape = demand.shape_on_a_new_worker(lot)
         suited = [plan for plan in every if plan.refusal(yard, lot, shape) is None]
         if not suited and is_settled(lot):
             unsuited.append(key)

@@ -6,7 +6,7 @@ from taskyard.core.job import Job
 from taskyard.core.yard import Yard
 from taskyard.model.records import Standing
 from taskyard.model.spans import positions
-from taskyard.model.states import UNSUCCESSFUL, Cause, Rerun, State
+from taskyard.model.states import UNSTARTED, UNSUCCESSFUL, Cause, Rerun, State
 from taskyard.model.wire import Recall
 
 
@@ -22,7 +22,7 @@ def settle(yard: Yard, job: Job) -> None:
         _stop_the_rest(yard, job, fallen[0])
     elif any(_is_final(each) for each in ranks):
         restorable = job.plan.rerun is not Rerun.NEVER
-        yard.change(job, whole, lambda each: _cancelled(each, restorable) if each.state in _UNSTARTED else each)
+        yard.change(job, whole, lambda each: _cancelled(each, restorable) if each.state in UNSTARTED else each)
     elif not job.doomed:
         failures, deaths = max(each.failures for each in ranks), max(each.deaths for each in ranks)
         terms = job.plan.shown_terms
@@ -31,9 +31,6 @@ def settle(yard: Yard, job: Job) -> None:
             whole,
             lambda each: job.at_rest(replace(each, terms=terms, failures=failures, deaths=deaths, with_peers=False)),
         )
-
-
-_UNSTARTED = (State.WAITING, State.HELD)
 
 
 def _is_final(standing: Standing) -> bool:

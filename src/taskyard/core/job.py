@@ -9,7 +9,7 @@ from taskyard.model.indexes import parse_indexes
 from taskyard.model.records import JobRecord, Need, Standing, Verdict
 from taskyard.model.resources import Shape, Terms
 from taskyard.model.spans import Span, Spans
-from taskyard.model.states import UNFINISHED, State
+from taskyard.model.states import UNFINISHED, YET_TO_RUN, State
 from taskyard.model.wire import Ended
 
 if TYPE_CHECKING:
@@ -17,7 +17,6 @@ if TYPE_CHECKING:
 
 Rank = tuple[int, int, int]  # lower goes first
 Turn = tuple[float, ...]  # likewise
-_UNSTARTED = frozenset({State.WAITING, State.HELD, State.SKIPPED})
 
 
 class Lot:
@@ -186,7 +185,7 @@ class Job:
         return replace(standing, state=State.HELD if standing.held else State.WAITING, out=False)
 
     def reconsidered(self, standing: Standing) -> Standing:
-        return self.at_rest(standing) if standing.state in _UNSTARTED and not standing.out else standing
+        return self.at_rest(standing) if standing.state in YET_TO_RUN and not standing.out else standing
 
 
 def is_ready(standing: Standing) -> bool:

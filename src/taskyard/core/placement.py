@@ -21,7 +21,6 @@ _Entry = tuple[Score, str]
 _FAR_BEHIND = 200  # changes
 _MOST_SKIMMED = 50
 ON_HOST, IN_RACK, ANYWHERE = range(3)
-_ROOM_BUT_MEMORY = tuple(rule for rule in admission.ROOM if rule is not admission.memory_pressure)
 
 
 class Ranking:
@@ -208,7 +207,7 @@ class Candidates:
         idle = [
             worker
             for worker in (self._suitable.values() if self._all_crowded() else ())
-            if not worker.room.use.cpus and admission.passes(_ROOM_BUT_MEMORY, worker, self.shape, self._settings)
+            if admission.takes_one_while_idle(worker, self.shape, self._settings)
         ]
         return sorted(idle, key=lambda worker: (self._score(worker), worker.name))
 

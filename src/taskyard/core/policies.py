@@ -26,10 +26,6 @@ def most_free(worker: Worker, shape: Shape, settings: Settings, turns: Turns) ->
 
 
 def shortest_backlog(worker: Worker, shape: Shape, settings: Settings, turns: Turns) -> Score:
-    return backlog_rank(worker)
-
-
-def backlog_rank(worker: Worker) -> Score:
     return worker.backlog, -worker.report_number
 
 

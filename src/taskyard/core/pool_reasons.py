@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from taskyard.core import admission, filling, lifetime
+from taskyard.core import admission, demand, filling, lifetime
 from taskyard.core.admission import Refusal
 from taskyard.core.filling import Plan
 from taskyard.core.job import Lot
@@ -26,7 +26,7 @@ class Answer(NamedTuple):
 def of_pools(yard: Yard, lot: Lot) -> Answer:
     if not yard.settings.pools:
         return Answer(False, [])
-    shape, suited, unsuited = filling.shape_on_a_new_worker(lot), [], []
+    shape, suited, unsuited = demand.shape_on_a_new_worker(lot), [], []
     for plan in filling.plans(yard):
         if plan.pool.missing:
             remedy = "Set that with `taskyard config set`."

@@ -15,17 +15,16 @@ from taskyard.model.resources import Terms
 from taskyard.model.signals import Whom
 from taskyard.model.spans import Span
 from taskyard.model.spec import Ask, terms_of
-from taskyard.model.states import UNFINISHED, UNSUCCESSFUL, Cause, State
+from taskyard.model.states import UNFINISHED, UNSTARTED, UNSUCCESSFUL, YET_TO_RUN, Cause, State
 from taskyard.model.wire import Recall, Signal
 
 Revise = Callable[[Terms], Terms]
-_UNSTARTED = (State.WAITING, State.HELD)
 
 
 def cancel(yard: Yard, job: Job, spans: list[Span], *, only_waiting: bool = False) -> int:
     def rule(old: Standing) -> Standing:
         in_doubt = old.state is State.LOST and old.assignment  # it may yet be found running, or be run again
-        if old.state not in (_UNSTARTED if only_waiting else UNFINISHED) and (only_waiting or not in_doubt):
+        if old.state not in (UNSTARTED if only_waiting else UNFINISHED) and (only_waiting or not in_doubt):
             return old
         if old.out and only_waiting and job.nodes:
             return old
@@ -66,7 +65,7 @@ def _set_held(job: Job, held: bool, old: Standing) -> Standing:
 
 def _can_change(job: Job, standing: Standing) -> bool:
     """A --nodes job counts as started once it has been sent out."""
-    return standing.state in _UNSTARTED and not (job.nodes and standing.out)
+    return standing.state in UNSTARTED and not (job.nodes and standing.out)
 
 
 def unconfirmed(yard: Yard, job: Job, spans: list[Span], *, stops_too: bool) -> bool:
@@ -123,7 +122,7 @@ def update(yard: Yard, job: Job, spans: list[Span], revise: Revise) -> int:
     """Give new terms to the tasks that have not started."""
     spans = extent(job, spans)
     revised = _reviser(yard, job, spans, revise)
-    changed = yard.change(job, spans, lambda old: revised(old) if old.state in (*_UNSTARTED, State.SKIPPED) else old)
+    changed = yard.change(job, spans, lambda old: revised(old) if old.state in YET_TO_RUN else old)
     if changed:
         _recall(yard, job, spans)
     return changed
@@ -159,7 +158,7 @@ def set_max_running(yard: Yard, job: Job, limit: int) -> int:
     job.plan.max_running = limit
     yard.touch_plan(job)
     yard.ask_for_pass()  # its backlogs may be let into idle room
-    return sum(job.counts.get(state, 0) for state in _UNSTARTED)
+    return sum(job.counts.get(state, 0) for state in UNSTARTED)
 
 
 def check_retry(yard: Yard, job: Job, spans: list[Span], *, force: bool) -> None:
@@ -209,7 +208,7 @@ def requeue(yard: Yard, job: Job, spans: list[Span], *, held: bool = False) -> i
     def rule(old: Standing) -> Standing:
         if old.state is State.RUNNING:
             return old if old.cancel else replace(old, requeue=True, held=held)
-        if old.state in (*_UNSTARTED, State.SKIPPED):
+        if old.state in YET_TO_RUN:
             return _set_held(job, True, old) if held else old
         return job.at_rest(Standing(State.WAITING, old.terms, old.attempts, held=held, gate=old.gate))
 

@@ -8,7 +8,7 @@ from taskyard.model.api import AttemptView, Count, JobSummary, PageSize, Request
 from taskyard.model.states import State
 
 
-class TaskQuery(Request):
+class ListingQuery(Request):
     jobs: Annotated[str, msgspec.Meta(pattern=r"^([0-9]{1,18}(,[0-9]{1,18}){0,999})?$")] = ""  # only these ids
     index: Count | None = None  # only the task with this index
     user: str | None = None
@@ -42,6 +42,6 @@ class JobTasks(JobSummary, kw_only=True):
     groups: list[TaskGroup]  # none for Python calls
 
 
-class TaskPage(msgspec.Struct):
+class ListingPage(msgspec.Struct):
     jobs: list[JobTasks]  # the last may go on in the next page
     next: tuple[int, int] | None  # pass as `job` and `position`

@@ -20,6 +20,8 @@ class State(StrEnum):
 
 STATES = tuple(State)
 UNFINISHED = frozenset({State.RUNNING, State.WAITING, State.HELD})
+UNSTARTED = frozenset({State.WAITING, State.HELD})
+YET_TO_RUN = UNSTARTED | {State.SKIPPED}  # a success upstream restores a skipped task
 UNSUCCESSFUL = frozenset(State) - UNFINISHED - {State.SUCCEEDED}
 
 

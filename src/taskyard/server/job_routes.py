@@ -7,7 +7,7 @@ from taskyard.core import steering as core_steering
 from taskyard.model import api
 from taskyard.model.errors import BadInput, NotFound, TooLarge
 from taskyard.model.indexes import parse_indexes
-from taskyard.model.listing import TaskPage, TaskQuery
+from taskyard.model.listing import ListingPage, ListingQuery
 from taskyard.model.signals import signal_number
 from taskyard.model.spans import Span
 from taskyard.model.spec import JobSpec, check_title
@@ -75,14 +75,14 @@ async def list_jobs(call: Call, query: api.ListQuery) -> list[api.JobSummary]:
 
 
 @operations.add("GET", "/tasks", Rule.USER)
-async def list_tasks(call: Call, query: TaskQuery) -> TaskPage:
+async def list_tasks(call: Call, query: ListingQuery) -> ListingPage:
     """List the unfinished tasks of many jobs, each with its latest attempt.
 
     With `since`, the finished ones too. Tasks that wait come as ranges. For the next page, pass `next` as `job` and
     `position`.
     """
     if query.mine and query.user not in (None, call.user):
-        return TaskPage([], None)
+        return ListingPage([], None)
     query.user = call.user if query.mine else query.user
     page = await call.loop.query(lambda db: listing.page(db, query))
     views.add_reasons(call.loop.yard, list(page.jobs))

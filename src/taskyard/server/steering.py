@@ -11,7 +11,7 @@ from taskyard.model import api
 from taskyard.model.access import Caller
 from taskyard.model.errors import BadInput
 from taskyard.model.spans import Span
-from taskyard.model.spec import Ask, check_count, terms_of
+from taskyard.model.spec import Ask, terms_of
 from taskyard.model.states import UNFINISHED
 from taskyard.model.text import plural
 from taskyard.server.loop import CommitLoop
@@ -74,10 +74,7 @@ def _unconfirmed(loop: CommitLoop, spans: list[Span] | None, stops_too: bool, jo
 
 
 def update(loop: CommitLoop, selection: Selection, request: api.Update, *, by_admin: bool) -> Outcome:
-    if request == api.Update():
-        raise BadInput("nothing to change was given. Add an option such as --priority high.")
-    check_count(request.max_running, "--max-running", 1)
-    terms_of(request)
+    request.check()
     if request.queue is not None and any(selection.values()):
         raise BadInput("a job's tasks are all in one queue. Name the whole job.")
     yard, chosen = loop.yard, list(_open(loop.yard, selection))

@@ -15,7 +15,7 @@ from taskyard.model import api
 from taskyard.model.access import Caller
 from taskyard.model.resources import Gpu
 from taskyard.model.spans import Span
-from taskyard.model.states import State
+from taskyard.model.states import UNSTARTED, State
 from taskyard.model.units import amount
 from taskyard.server.census import Census
 
@@ -39,12 +39,11 @@ def why(yard: Yard, summary: api.JobSummary, span: Span | None) -> api.Why:
 
 def _unstarted(job: Job) -> Span:
     """Holds all that wait or are held, and not the runs that have ended before them, which may be very many."""
-    states = (State.WAITING, State.HELD)
-    return job.tasks.start_of_last(sum(job.counts.get(state, 0) for state in states), states), job.tasks.size
+    return job.tasks.start_of_last(sum(job.counts.get(state, 0) for state in UNSTARTED), UNSTARTED), job.tasks.size
 
 
 def add_reasons(yard: Yard, summaries: list[api.JobSummary]) -> None:
-    waiting = [each for each in summaries if State.WAITING in each.counts or State.HELD in each.counts]
+    waiting = [each for each in summaries if not UNSTARTED.isdisjoint(each.counts)]
     if not waiting:
         return
     explainer = Explainer(yard)

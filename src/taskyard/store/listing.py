@@ -6,32 +6,32 @@ from contextlib import closing
 import msgspec
 
 from taskyard.model.indexes import parse_indexes
-from taskyard.model.listing import JobTasks, TaskGroup, TaskPage, TaskQuery
+from taskyard.model.listing import JobTasks, ListingPage, ListingQuery, TaskGroup
 from taskyard.model.records import Plan
-from taskyard.model.states import UNFINISHED, State
+from taskyard.model.states import UNFINISHED, YET_TO_RUN, State
 from taskyard.store import commands, loading, queries
 from taskyard.store.database import Connection
 
 
-def page(db: Connection, query: TaskQuery) -> TaskPage:
+def page(db: Connection, query: ListingQuery) -> ListingPage:
     listed: list[JobTasks] = []
     room = query.limit
     for job_id in _ids(db, query):
         start = query.position if job_id == query.job else 0
         if room <= 0:
-            return TaskPage(listed, (job_id, start))
+            return ListingPage(listed, (job_id, start))
         plan = loading.plan(db, job_id)
         listed.append(job := _job(db, plan))
         with closing(_groups(db, plan, start, query)) as groups:
             for position, group in groups:
                 if len(job.groups) >= room:
-                    return TaskPage(listed, (job_id, position))
+                    return ListingPage(listed, (job_id, position))
                 job.groups.append(group)
         room -= max(len(job.groups), 1)
-    return TaskPage(listed, None)
+    return ListingPage(listed, None)
 
 
-def _ids(db: Connection, query: TaskQuery) -> list[int]:
+def _ids(db: Connection, query: ListingQuery) -> list[int]:
     """One more than a page can hold."""
     values = {"job": query.job, "user": query.user, "name": query.name, "since": query.since}
     matching = "pruned = 0 AND +id >= :job"
@@ -59,7 +59,9 @@ def _job(db: Connection, plan: Plan) -> JobTasks:
     )
 
 
-def _groups(db: Connection, plan: Plan, start: int, query: TaskQuery) -> Generator[tuple[int, TaskGroup], None, None]:
+def _groups(
+    db: Connection, plan: Plan, start: int, query: ListingQuery
+) -> Generator[tuple[int, TaskGroup], None, None]:
     """Each with its first position."""
     if plan.calls or plan.replicas:
         return
@@ -72,7 +74,7 @@ def _groups(db: Connection, plan: Plan, start: int, query: TaskQuery) -> Generat
     for first, stop, standing in queries.task_runs(db, plan.id, span):
         if standing.state not in UNFINISHED and query.since is None:
             continue
-        has_attempt = standing.attempts and standing.state not in (State.WAITING, State.HELD, State.SKIPPED)
+        has_attempt = standing.attempts and standing.state not in YET_TO_RUN
         for begin, end in ((at, at + 1) for at in range(first, stop)) if has_attempt else [(first, stop)]:
             attempts = queries.attempts_of_task(db, plan, begin) if has_attempt else []
             group = TaskGroup(
