@@ -115,3 +115,20 @@ def test_a_worker_is_not_young_again_after_a_restart(desk):
     desk.restart()
     pool.attach(name)
     assert desk.slots(desk.submit(time="30m")) == {}
+
+
+@pytest.mark.parametrize("order", ["fair", "fifo", "shortest"])
+def test_a_task_that_was_cut_short_gets_the_next_new_worker_before_the_rest_of_its_job(desk, order):
+    desk.configure(order=order)
+    pool = Pool(desk, min=1, max=1, time="1h")
+    pool.grow()
+    cut(desk, pool, job := desk.submit(10))
+    assert [position for _, (_, position) in desk.attempts(job)] == [0]
+
+
+def test_work_that_a_worker_is_too_old_for_does_not_take_its_backlog_away(desk):
+    desk.configure({"backlog.metric": "length"})
+    mortal(desk, "w", 60)
+    desk.pass_time(30 * MINUTE)
+    desk.submit(time="45m")
+    assert desk.backlog(desk.submit(20, time="1m"))

@@ -134,7 +134,7 @@ def _needs_its_cap(yard: Yard, rival: Lot, lane: Lane) -> bool:
 
 def _could_use(yard: Yard, rival: Lot, lane: Lane, worker: Worker) -> bool:
     suitable = yard.candidates(rival.shape).suitable()
-    if worker.name not in suitable:
+    if worker.name not in suitable or not lifetime.lasts(yard, worker, rival):
         return bool(suitable) and _needs_its_cap(yard, rival, lane)
     return rival.shape.queue == lane.lot.shape.queue or not admission.split_in_use(worker, rival.shape, yard.settings)
 

@@ -15,7 +15,7 @@ from taskyard.model.wire import Ended
 if TYPE_CHECKING:
     from taskyard.core.ledger import Lane
 
-Rank = tuple[int, int, int]  # lower goes first
+Rank = tuple[int, int, float, int]  # lower goes first
 Turn = tuple[float, ...]  # likewise
 
 
@@ -30,7 +30,8 @@ class Lot:
         self.terms = job.plan.terms[number]
         self.shape = in_queue(self.terms.shape, job.plan.queue)
         self.holds = 0  # how many of its ready tasks have room held for them, while others are evicted
-        self.rank: Rank = (-self.terms.priority, job.id, number)
+        # What an end of life cut short may fit only a new worker, which the rest of its job must not take from it.
+        self.rank: Rank = (-self.terms.priority, job.id, -self.terms.outlasts_seconds, number)
         self.turn: Turn = self.rank  # its place among its user's heads, while it is one
         self.ready = Spans()  # the tasks for which `is_ready` holds
         self.queued = False  # it is in the order, which it is exactly while it wants a slot

@@ -88,8 +88,9 @@ class Order:
         """Within a line it rises with the rank, since those lots are alike in size and in predicted time."""
         if self.settings.order != "shortest":
             return lot.rank
-        priority, job, number = lot.rank
-        return priority, -1.0 if lot.job.overdue else self.run_times.predict(lot) * self._size(lot.shape), job, number
+        cost = -1.0 if lot.job.overdue else self.run_times.predict(lot) * self._size(lot.shape)
+        priority, job, outlasts, number = lot.rank
+        return priority, cost, job, outlasts, number
 
     def _size(self, shape: Shape) -> float:
         """The largest part that it takes of the cluster's CPUs, memory or GPUs, counted in thousandths of CPUs."""
