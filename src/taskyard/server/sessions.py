@@ -45,11 +45,13 @@ class Leases:
     async def tend(self) -> None:
         deadline = self._loop.clock.now() - wire.CLIENT_GONE_SECONDS
         for job in [job for job, since in self._alone_since.items() if since < deadline]:
-            await self._loop.apply(partial(self._expire, job))
-            del self._alone_since[job]
+            await self._loop.apply(partial(self._expire, job, deadline))
+            if self._alone_since[job] < deadline:
+                del self._alone_since[job]
 
-    def _expire(self, job: int) -> None:
-        if job not in self.holders:
+    def _expire(self, job: int, deadline: float) -> None:
+        """A link that has broken since `tend` looked has started the time anew."""
+        if job not in self.holders and self._alone_since[job] < deadline:
             release(self._loop, job)
 
 

@@ -1,0 +1,48 @@
+"""A job of calls is given up once its client has stayed away, and neither sooner nor never."""
+
+import asyncio
+from contextlib import closing
+
+import pytest
+
+from taskyard.model.calls import CLIENT_GONE_SECONDS, PythonSpec
+from taskyard.model.spec import JobSpec
+from taskyard.server import submitting
+from taskyard.server.loop import CommitLoop
+from taskyard.server.sessions import Leases
+from taskyard.store.sqlite import SqliteStore
+
+CALLS = JobSpec(python=PythonSpec(executable="/usr/bin/python3", version="3.11"))
+
+
+@pytest.mark.parametrize("moment", ["before the check", "during its commit"])
+def test_a_link_that_breaks_just_as_its_lease_is_checked_gets_the_whole_time(tmp_path, moment):
+    async def scenario(loop):
+        leases, now = Leases(loop), 0.0
+        loop.clock.now = lambda: now
+        job = (await loop.apply(lambda: submitting.submit(loop, submitting.prepare(CALLS, "ann", None)))).id
+        leases.expect(job)
+        leases.take(job)
+
+        now += CLIENT_GONE_SECONDS + 1
+        if moment == "before the check":
+            loop.post(lambda: leases.give_up(job))
+        else:
+            loop.ask(lambda: None).add_done_callback(lambda _: leases.give_up(job))
+        await leases.tend()
+        assert loop.is_unfinished(job)
+
+        now += CLIENT_GONE_SECONDS + 1
+        await leases.tend()
+        assert not loop.is_unfinished(job)
+
+    async def with_loop(store):
+        loop = CommitLoop(store)
+        running = asyncio.create_task(loop.run())
+        try:
+            await scenario(loop)
+        finally:
+            await loop.close(running)
+
+    with closing(SqliteStore(tmp_path / "store")) as store:
+        asyncio.run(with_loop(store))
