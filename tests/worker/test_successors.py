@@ -2,9 +2,11 @@
 
 from pathlib import Path
 
+import psutil
 import pytest
 
 from tests.rig import until
+from tests.worker.scenes import output_of
 
 TASKS = 400
 
@@ -17,7 +19,8 @@ def worker(server):
 
 
 def annex_of(rig):
-    return Path(rig.home.path, "workers/w/journal.annex")
+    path = Path(rig.home.path, "workers/w/journal.annex")
+    return path.read_text() if path.exists() else ""
 
 
 def submit(rig, then=":", tasks=TASKS):
@@ -31,7 +34,7 @@ def began(rig):
 def test_tasks_keep_their_order_when_a_slow_one_turns_its_successor_down(server, worker):
     assert submit(server, "case {} in *0) sleep 0.03; esac").wait() == "succeeded"
     assert began(server) == list(range(1, TASKS + 1))
-    assert annex_of(server).read_text()
+    assert annex_of(server)
 
 
 def test_the_successor_of_a_task_that_kills_its_keeper_loses_nothing(server, worker):
@@ -60,7 +63,9 @@ def test_no_task_begins_once_a_hold_has_been_answered(server, worker):
 
 
 def test_a_successor_whose_start_cannot_be_written_is_given_back(server, worker):
-    assert server.submit(["true"]).wait() == "succeeded"  # the journal has had its first rewrites
-    annex_of(server).symlink_to("/dev/full")
-    assert submit(server).wait() == "succeeded"
-    assert sorted(began(server)) == list(range(1, TASKS + 1))
+    keeper = psutil.Process(int(output_of(server, shell="echo $PPID")))
+    keeper.rlimit(psutil.RLIMIT_FSIZE, (20, psutil.RLIM_INFINITY))  # room for a part of one line
+    job = server.submit(shell="ulimit -S -f unlimited; echo {} >> began", array="1-100", rerun="never")
+    assert job.wait() == "succeeded"
+    assert sorted(began(server)) == list(range(1, 101))
+    assert annex_of(server) == ""

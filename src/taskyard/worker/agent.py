@@ -37,6 +37,7 @@ from taskyard.worker.workshop import Workshop
 log = logging.getLogger("taskyard")
 
 _PATIENCE_SECONDS = 10.0  # with a server that does not answer, once the worker is ready to exit
+_SUCCESSOR_SECONDS = 2.0  # to hear whether one has started, before the server is told that it has
 _decode = msgspec.msgpack.Decoder(wire.Order).decode
 
 
@@ -197,7 +198,8 @@ class Agent:
 
     async def _converse(self, link: Channel) -> None:
         shop = self._shop
-        while shop.calling.has_batches_in_doubt:
+        deadline = time.monotonic() + _SUCCESSOR_SECONDS
+        while shop.calling.has_batches_in_doubt or (shop.holdings.has_successors and time.monotonic() < deadline):
             await asyncio.sleep(0.01)
         shop.outbox.reset()
         shop.round_trip = RoundTrip()

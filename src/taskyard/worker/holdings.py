@@ -71,6 +71,10 @@ class Holdings:
         self.running[held.key] = held
         return held
 
+    @property
+    def has_successors(self) -> bool:
+        return bool(self._successors)
+
     def successor_of(self, key: Key) -> Held | None:
         return self._successors.get(key)
 

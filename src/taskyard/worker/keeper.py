@@ -244,10 +244,9 @@ class _Attempt:
         keeper = self.keeper
         self.poller.register(keeper.link, select.POLLIN)
         self.poller.register(keeper.child_ended, select.POLLIN)
+        self._obey_pending()
         has_children = True
         while has_children:
-            while keeper.pending:
-                self._obey(keeper.pending.pop(0))
             due = min(self.announce_at, self.sample_at, self.limit_at, self.notify_at, self.linger_until, self.kill_at)
             due = min(due, self.signal_at)
             for descriptor, _ in self.poller.poll(max(due - time.monotonic(), 0) * 1000):
@@ -261,6 +260,7 @@ class _Attempt:
                     self._feed(descriptor)
                 else:
                     self._listen()
+            self._obey_pending()
             if has_children and (now := time.monotonic()) >= due:
                 self._on_time(now)
         for _ in range(_MOST_DRAINING_READS):
@@ -296,6 +296,10 @@ class _Attempt:
         if self.keeper.orphaned:
             self.poller.unregister(self.keeper.link)
             self._stop(Cause.DIED, "its worker's agent died", grace_seconds=0)
+
+    def _obey_pending(self) -> None:
+        while self.keeper.pending:
+            self._obey(self.keeper.pending.pop(0))
 
     def _obey(self, message: ToKeeper) -> None:
         keeper = self.keeper

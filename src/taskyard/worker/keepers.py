@@ -104,9 +104,12 @@ class Keepers:
         return keeper
 
     def send(self, key: Key, message: ToKeeper) -> None:
-        """Not to a dead keeper: the failed write would close its link with its last words unread."""
-        if (keeper := self._busy.get(key)) and not has_hung_up(keeper.transport):
-            keeper.send(message)
+        if self.can_reach(key):
+            self._busy[key].send(message)
+
+    def can_reach(self, key: Key) -> bool:
+        """A write to a dead keeper would close its link with its last words unread."""
+        return key in self._busy and not has_hung_up(self._busy[key].transport)
 
     def hear(self, keeper: KeeperLink, message: FromKeeper) -> None:
         if (key := keeper.key) is None:

@@ -155,7 +155,7 @@ class Workshop:
 
     def _line_up(self, after: wire.Key) -> None:
         """Give a running command a successor. To the server that has started, until it is given back."""
-        if held := self.holdings.take_successor(after):
+        if self.keepers.can_reach(after) and (held := self.holdings.take_successor(after)):
             self.journal.expect(Start(held.key, time.time(), uid=held.uid))
             self._began[held.key] = time.monotonic()
             self.keepers.line_up(self.launch_for(held), after)
@@ -250,6 +250,7 @@ class Workshop:
                 self._finish(end)
                 return
             case Finished():
+                self.journal.close()  # for a rewrite, since the annex may end in a part of a line
                 self.give_up_backlog()
                 self._take_back(self._vacate(key)[0], give_up=True)
                 return
