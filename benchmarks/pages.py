@@ -40,7 +40,7 @@ _PAGES = {  # and words that each must hold
     "/jobs?queue=none": "No job matches",
     "/jobs?user=user1": "fit-",
     "/jobs?q=fit&state=running": "No job matches",
-    "/jobs?state=succeeded&user=nobody": "No job matches",
+    "/jobs?state=succeeded&user=no-such-user": "No job matches",
     "/jobs/1": "hello",
     "/usage": "user1",
 }
