@@ -3,13 +3,15 @@
 import subprocess
 import sys
 
+import psutil
 import pytest
 
 from taskyard.model import limits
 from tests.rig import TASKYARD
 from tests.slurm.lab import Lab
 
-CAPS = ["prlimit", f"--data={400 * 2**20}", "--cpu=20"]
+CAP_BYTES = 400 * 2**20
+CAPS = ["prlimit", f"--data={CAP_BYTES}", "--cpu=20"]
 JOB = "1 0 -1 10 1 -1 -1 1 -1 -1 1 1 1 -1 -1 -1 -1 -1\n"
 POD = (
     "name,cpu_milli,memory_mib,num_gpu,gpu_milli,gpu_spec,qos,pod_phase,creation_time,deletion_time,scheduled_time\n"
@@ -21,8 +23,8 @@ def taskyard(line, **files):
     return [*TASKYARD, *line.split()], files
 
 
-def slurm(line):
-    return line.split(), {}
+def slurm(line, **files):
+    return line.split(), files
 
 
 def python(call):
@@ -40,7 +42,14 @@ def simulate(options, trace=JOB, workers=1, gpus=1):
 # From the least number that is too much, to what the refusal says and the ways of asking for it. A file that is given
 # as a number has that many bytes.
 CASES = {
-    "MAX_TASKS": lambda n: ("10,000,000", taskyard(f"submit --array 1-{n} true")),
+    "MAX_TASKS": lambda n: (
+        "10,000,000",
+        taskyard(f"submit --array 1-{n} true"),
+        taskyard("submit --each items echo {}", items="ab\n" * n),
+        taskyard("submit --each items --null echo {}", items="ab\0" * n),
+        taskyard("submit --commands items", items="# first\n" + "ab\r\n" * n),
+        taskyard("submit --table items echo {a}", items="a\n" + "ab\n" * n),
+    ),
     "MAX_SPREAD": lambda n: (
         "10,000",
         taskyard(f"submit --nodes {n} true"),
@@ -62,7 +71,11 @@ CASES = {
         "2M",
         python(f"submit(['x' * {n // 32}] * 32 + ['x' * {n % 32 - 1}], clean_env=True, cwd='/')"),
     ),
-    "MAX_SCRIPT_BYTES": lambda n: ("4M", taskyard("submit --script script", script=n)),
+    "MAX_SCRIPT_BYTES": lambda n: (
+        "4M",
+        taskyard("submit --script script", script=n),
+        slurm("sbatch script", script="#!/bin/sh\n".ljust(n, "x")),
+    ),
     "MAX_BODY_BYTES": lambda n: ("128M", taskyard("submit --each items echo {}", items=n)),
     "MAX_SELECTOR_BYTES": lambda n: ("60,000", taskyard(f"cancel {'1,' * (n // 2)}1")),
     "MAX_NAME_LENGTH": lambda n: (
@@ -82,6 +95,8 @@ CASES = {
         "1M",
         python(f"send_input(taskyard.Client().submit(['cat'], hold=True), InputChunk(offset=0, data=bytes({n})))"),
     ),
+    "MAX_POOL_WORKERS": lambda n: ("10,000", *(taskyard(f"config set pools.p.{key} {n}") for key in ("min", "max"))),
+    "MAX_POOL_WORKER_GPUS": lambda n: ("64", taskyard(f"config set pools.p.gpus {n}")),
     "MAX_MEMBER_INDEX": lambda n: ("999,999,999", slurm(f"sbatch --array={n} --wrap=true")),
     "MAX_SPELLED_OUT": lambda n: (
         "100,000",
@@ -96,9 +111,10 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("name", [name for name in vars(limits) if name.isupper()])
+@pytest.mark.parametrize("name", sorted({*CASES, *filter(str.isupper, vars(limits))}))
 def test_just_past_a_limit_is_refused(name, _shared_yard, tmp_path):
     assert name in CASES, "add a case for this limit"
+    psutil.Process(_shared_yard.server_pid).rlimit(psutil.RLIMIT_DATA, (CAP_BYTES, CAP_BYTES))
     words, *ways = CASES[name](getattr(limits, name) + 1)
     for command, files in ways:
         for file, content in files.items():

@@ -1,6 +1,8 @@
 import pytest
 
 from taskyard.core import explain, membership, steering
+from taskyard.model.errors import TooLarge
+from taskyard.model.limits import MAX_TASKS
 from tests.core.calling import call, call_again, close, deploy, holders, obey, open_context, warm
 
 
@@ -268,3 +270,10 @@ def test_a_call_that_was_announced_and_then_given_back_is_forgotten_as_running(d
     desk.start()
     _give_back(desk, job)
     assert desk.counts(job) == {"waiting": 1}
+
+
+def test_a_job_of_calls_cannot_grow_past_the_limit_on_tasks(desk):
+    job = call(desk)
+    with pytest.raises(TooLarge, match="10,000,000"):
+        call_again(desk, job, MAX_TASKS)
+    assert desk.yard.jobs[job].tasks.size == 1

@@ -5,6 +5,7 @@ import re
 import stat
 from pathlib import Path
 
+import psutil
 import pytest
 from openapi_schema_validator import OAS31Validator
 from openapi_spec_validator import validate
@@ -18,6 +19,7 @@ from taskyard.model.spec import JobSpec
 from taskyard.server.main import application
 from tests.rig import Rig
 from tests.server.plain_http import ask
+from tests.test_limits import CAP_BYTES
 
 TRUE = {"command": ["true"]}
 
@@ -144,6 +146,7 @@ def test_a_bad_request_is_refused_with_its_cause_and_changes_nothing(quiet, meth
 
 @pytest.mark.parametrize("announced", [True, False])
 def test_a_body_past_the_limit_is_refused_before_its_end(quiet, announced):
+    psutil.Process(quiet.server_pid).rlimit(psutil.RLIMIT_DATA, (CAP_BYTES, CAP_BYTES))
     size = MAX_BODY_BYTES + 1
     framing = f"Content-Length: {size}\r\n\r\n" if announced else f"Transfer-Encoding: chunked\r\n\r\n{2 * size:x}\r\n"
     with connect(quiet.home.socket) as link, link.makefile("rb") as answer:

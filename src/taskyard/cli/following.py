@@ -15,10 +15,10 @@ from taskyard.client import Job, TaskyardError
 from taskyard.model.api import InputChunk, OutputQuery, Progress
 from taskyard.model.describing import outcome
 from taskyard.model.indexes import parse_indexes
+from taskyard.model.limits import MAX_INPUT_BYTES
 from taskyard.model.spec import JobSpec, indexes_of
 from taskyard.model.states import Cause, State
 
-_INPUT_BYTES = 1024 * 1024
 STILL_HERE_SECONDS = 5.0  # between requests with no input, or the server would take the sender for gone
 
 
@@ -131,8 +131,8 @@ def _forward_input(job: Job) -> None:
 
 def _read_what_is_there() -> tuple[bytes, bool]:
     data = b""
-    while len(data) < _INPUT_BYTES and select.select([0], [], [], 0.002)[0]:
-        if not (more := os.read(0, _INPUT_BYTES - len(data))):
+    while len(data) < MAX_INPUT_BYTES and select.select([0], [], [], 0.002)[0]:
+        if not (more := os.read(0, MAX_INPUT_BYTES - len(data))):
             return data, True
         data += more
         if len(more) < 4096:  # the writer is in no hurry, and may be waiting for an answer

@@ -2,16 +2,18 @@
 
 import codecs
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import islice
 
 from taskyard.model.errors import BadInput, TooLarge
-from taskyard.model.limits import MAX_BODY_BYTES, MAX_ITEM_BYTES
+from taskyard.model.limits import MAX_BODY_BYTES, MAX_ITEM_BYTES, MAX_TASKS
 from taskyard.model.spec import Table
 from taskyard.model.text import from_bytes, plural, printable
 from taskyard.model.units import format_size
 
 _DELIMITERS = ",;\t"
+_COMMAND = rb"(?<![^\r\n])[^\S\r\n]*+[^\s#]"  # the start of a line that is no comment
+_ROW = r'(?=[^\s,;])(?:"[^"]*+"|[^\r\n])++'  # what follows its first cells that are empty
 
 
 def _name(path: str) -> str:
@@ -43,10 +45,17 @@ def read_script(path: str) -> str:
     return from_bytes(text.replace(b"\r\n" if b"\n" in text else b"\r", b"\n"))
 
 
+def _check_count(path: str, tasks: Iterable[object]) -> None:
+    """Before they are kept, which for so many would take gigabytes."""
+    if next(islice(tasks, MAX_TASKS, None), None):
+        raise TooLarge(f"{_name(path)} is past the limit of {MAX_TASKS:,} tasks. Split it into several jobs.")
+
+
 def read_lines(path: str, *, null: bool = False, comments: bool = False) -> list[str]:
-    lines = _read(path).split(b"\0") if null else read_text(path, "" if comments else ", or add --null").splitlines()
+    data = _read(path) if null else read_text(path, "" if comments else ", or add --null")
+    _check_count(path, re.finditer(rb"[^\0]+" if null else _COMMAND if comments else rb"\S[^\r\n]*", data))
     items = []
-    for number, line in enumerate(lines, 1):
+    for number, line in enumerate(data.split(b"\0") if null else data.splitlines(), 1):
         if len(line) > MAX_ITEM_BYTES:
             raise TooLarge(f"{_name(path)}, line {number}, is past the limit of 64K. Pass a file name instead.")
         if (line if null else line.strip()) and not (comments and line.lstrip().startswith(b"#")):
@@ -61,6 +70,7 @@ def read_table(path: str) -> Table:
     delimiters = _DELIMITERS
     if text.lower().startswith("sep=") and text[5:6] in "\r\n":  # Excel's own way of saying
         delimiters, text = text[4:5] or _DELIMITERS, text[5:]
+    _check_count(path, islice(re.finditer(_ROW, text), 1, None))
     delimiter = max(delimiters, key=lambda each: _plausibility(path, text, each))
     numbered = list(_rows(path, _unpadded(text, delimiter), delimiter, strict=True))
     if len(numbered) < 2:

@@ -9,6 +9,7 @@ import msgspec
 
 from taskyard.model import readers
 from taskyard.model.errors import BadInput
+from taskyard.model.limits import MAX_POOL_WORKER_GPUS, MAX_POOL_WORKERS
 from taskyard.model.readers import Setting, Value
 from taskyard.model.resources import check_name
 from taskyard.model.text import quoted
@@ -25,8 +26,6 @@ TABLE_FIELDS = ("runtime_env", "pod_template")  # tables in a TOML file, and JSO
 NEEDS_LISTEN = (
     "its workers could not reach this server.\nGive it an address: `taskyard server restart --listen HOST:PORT`."
 )
-_MOST_WORKERS = 10_000
-_MOST_GPUS = 64
 _SHORTEST_LIFE_SECONDS = 1.0
 
 
@@ -105,13 +104,15 @@ POOL_SETTINGS = {
     "provider": Setting(
         None, readers.choice(*PROVIDER_FIELDS), "What starts its workers: local, ray, slurm or kubernetes. Required."
     ),
-    "min": Setting(0, readers.integer(_MOST_WORKERS, lowest=0), "It keeps this many workers, even with no work."),
-    "max": Setting(None, readers.integer(_MOST_WORKERS, lowest=0), "The most workers that it has at once. Required."),
+    "min": Setting(0, readers.integer(MAX_POOL_WORKERS, lowest=0), "It keeps this many workers, even with no work."),
+    "max": Setting(
+        None, readers.integer(MAX_POOL_WORKERS, lowest=0), "The most workers that it has at once. Required."
+    ),
     "cpus": Setting(1, lambda text: thousandths(readers.number(text)), "The CPUs of each worker.", readers.as_amount),
     "mem": Setting(
         None, readers.positive(parse_size), "The memory of each worker; none means what it finds.", readers.as_written
     ),
-    "gpus": Setting(0, readers.integer(_MOST_GPUS, lowest=0), "How many GPUs each worker has."),
+    "gpus": Setting(0, readers.integer(MAX_POOL_WORKER_GPUS, lowest=0), "How many GPUs each worker has."),
     "labels": Setting([], readers.labels, "The labels of each worker, as K=V joined by commas.", readers.as_labels),
     "idle_timeout": Setting("60s", parse_duration, "A worker that is idle for this long stops.", readers.as_written),
     "retain": Setting(True, readers.switch, "Whether a worker is reused; false gives each task a fresh one."),

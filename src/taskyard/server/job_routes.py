@@ -7,6 +7,7 @@ from taskyard.core import steering as core_steering
 from taskyard.model import api
 from taskyard.model.errors import BadInput, NotFound, TooLarge
 from taskyard.model.indexes import parse_indexes
+from taskyard.model.limits import MAX_INPUT_BYTES
 from taskyard.model.listing import ListingPage, ListingQuery
 from taskyard.model.signals import signal_number
 from taskyard.model.spans import Span
@@ -20,7 +21,6 @@ from taskyard.store.database import Connection
 from taskyard.store.selection import Selection
 
 operations = Operations()
-_LARGEST_INPUT_BYTES = 1024 * 1024
 
 
 async def _selection(call: Call, ids: str) -> Selection:
@@ -172,7 +172,7 @@ async def send_input(call: Call, id: str, body: api.InputChunk) -> api.InputRece
         selection.check_not_pruned(db, job)
         return commands.spec_of_job(db, job)
 
-    if len(body.data) > _LARGEST_INPUT_BYTES:
+    if len(body.data) > MAX_INPUT_BYTES:
         raise TooLarge("the piece of input is past the limit of 1M. Send it in several.")
     if not (found := await call.loop.query(spec)).stdin:
         raise BadInput(f"job {job} takes no input. Submit it with `stdin` set to true.")
