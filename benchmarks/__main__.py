@@ -10,7 +10,7 @@ import click
 import psutil
 
 import taskyard
-from benchmarks.measuring import Plan, Race, WrongOutcome
+from benchmarks.measuring import MissingInput, Plan, Race, WrongOutcome
 from benchmarks.peers import charts
 from benchmarks.peers.driver import SET_UPS
 from benchmarks.rows import ROWS
@@ -76,6 +76,9 @@ def main(names: tuple[str, ...], repeats: int, scale: float, disk: Path, peers: 
                 figure, target = f"{result.value:.2f}{result.unit}", f"{result.relation} {result.target:g}{result.unit}"
                 cells = [name, result.work, figure, target, "met" if result.met else "MISSED", result.behind]
                 click.echo(f"| {' | '.join(cells)} |")
+        except MissingInput as error:
+            all_met &= not names
+            click.echo(f"| {name} | | | | skipped | {error} |")
         except (WrongOutcome, taskyard.TaskyardError) as error:
             all_met = False
             click.echo(f"| {name} | | | | FAILED | {' '.join(str(error).split())} |")

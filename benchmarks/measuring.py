@@ -51,6 +51,10 @@ class Race:
         return f"{value:,.0f}" if value >= 99.95 else f"{value:#.3g}"
 
 
+class MissingInput(Exception):
+    """It needs files that are not part of the project."""
+
+
 class WrongOutcome(Exception):
     """The work was not done, so its time means nothing."""
 

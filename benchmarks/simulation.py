@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from benchmarks.measuring import Plan, Result, WrongOutcome, expect, timed
+from benchmarks.measuring import MissingInput, Plan, Result, expect, timed
 
 TRACES = Path(os.environ.get("TRACES") or Path(__file__).resolve().parents[2] / "shared" / "traces")
 KTH = TRACES / "KTH-SP2.swf.gz"
@@ -36,7 +36,7 @@ def _write_log(path: Path, rows: list[list[str]], times: int) -> Path:
 def simulation(plan: Plan) -> Iterator[Result]:
     """Public traces through `simulate`, once each."""
     if missing := [path.name for path in (KTH, PODS, NODES) if not path.exists()]:
-        raise WrongOutcome(f"{missing[0]} is missing. Put the traces in a folder, and name it in TRACES.")
+        raise MissingInput(f"{missing[0]} is missing. Put the traces in a folder, and name it in TRACES.")
     rows = [line.split() for line in gzip.decompress(KTH.read_bytes()).decode().splitlines() if line[0] != ";"]
     rows = rows[: plan.size(len(rows))]
     with tempfile.TemporaryDirectory() as folder:
