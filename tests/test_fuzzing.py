@@ -10,13 +10,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from taskyard.model import spec
+from taskyard.cli.itemfiles import read_table
+from taskyard.model import settings, spec
+from taskyard.model.endpoint import parse_endpoint
 from taskyard.model.placeholders import command_lines
 from taskyard.model.spec import JobSpec, Table
 from taskyard.model.states import Cause
 from taskyard.model.wire import Ended
 from taskyard.simulate.report import page
-from taskyard.slurm import directives, job_options, notation, submitting
+from taskyard.slurm import directives, job_options, notation, sacct, submitting
 from taskyard.slurm.options import Answered
 from taskyard.slurm.sbatch import GRAMMAR
 from taskyard.slurm.sizes import size_of
@@ -132,3 +134,39 @@ def test_a_journal_is_read_whatever_it_holds_and_rewritten_without_loss(tmp_path
         assert journal.write()
     again = Journal(str(path), "boot")
     assert (again.starts, again.ends, again.header) == (journal.starts, journal.ends, journal.header)
+
+
+_PIECES = [*ODD, *"0159.,:-_[]%#@/= \n", "a", "now", "hour", "2024-01-31", "T", "::1", "unix:", "tyd1", "none", "1h"]
+
+
+@pytest.mark.parametrize(
+    "parse",
+    [
+        parse_endpoint,
+        notation.hosts,
+        notation.selectors,
+        sacct._columns,
+        lambda text: sacct._instant(text, "--starttime"),
+    ],
+)
+@examples(200)
+@given(text=joined(*_PIECES))
+def test_addresses_and_slurms_lists(parse, text):
+    with a_value_or_a_clear_refusal():
+        parse(text)
+
+
+@examples(300)
+@given(key=st.sampled_from(sorted(settings.SETTINGS)), text=joined(*_PIECES, most=3))
+def test_the_value_of_a_setting(key, text):
+    with a_value_or_a_clear_refusal():
+        settings.changed({}, {key: text})
+
+
+@examples(300)
+@given(text=joined(*ODD, *",;\t\n\r", "a", "b", "sep=", "\ufeff", most=14))
+def test_a_table(tmp_path, text):
+    (tmp_path / "table.csv").write_text(text)
+    with a_value_or_a_clear_refusal():
+        table = read_table(str(tmp_path / "table.csv"))
+        assert table.rows and {len(row) for row in table.rows} == {len(table.columns)}
