@@ -47,8 +47,9 @@ def test_a_laptop_user_closes_the_terminal_and_comes_back(rig, terminal):
     (rig.dir / "closed").touch()
     printed = printed_by(rig, "".join(later))
     assert "1.3 (e.gz) failed" in printed
-    *before, mended = examples(page, "text").splitlines()
-    assert [line for line in printed.splitlines() if line.endswith("is whole")] == [*before, *before, mended]
+    assert "not in gzip format" in printed
+    shown = examples(page, "text").splitlines()
+    assert [line for line in printed.splitlines() if line.endswith("is whole")] == shown
 
 
 def test_habits_from_gnu_parallel_are_pointed_out(rig):

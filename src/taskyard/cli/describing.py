@@ -34,7 +34,8 @@ def report_failures(client: Client, job: int) -> None:
         lines.append(f"`taskyard logs {job} --failed` shows what went wrong, and `{retry}` tries again.")
     for need in view.dependencies if State.SKIPPED in view.counts else ():
         if need.kind in ("after", "after-each") and need.state in UNSUCCESSFUL:
-            lines.append(f"Tasks were skipped for job {need.job}, which ended as {need.state}. Retry that one.")
+            cause = f"Tasks were skipped for job {need.job}, which ended as {need.state}"
+            lines.append(f"{cause}. `taskyard retry {need.job}` tries it again.")
             break
     notify("\n".join(lines))
 

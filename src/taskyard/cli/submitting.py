@@ -123,7 +123,7 @@ _COMMAND: dict[str, Any] = {
 
 
 @click.command(params=_options(), **_COMMAND)
-@click.option("--keep-order", is_flag=True, help="Print the tasks' output in index order, not as they end.")
+@click.option("-k", "--keep-order", is_flag=True, help="Print the tasks' output in index order, not as they end.")
 @click.option("--pty", is_flag=True, help="Give the task this terminal, as for a shell. It ends with the terminal.")
 def run(keep_order: bool, pty: bool, dry_run: bool, **options: Any) -> int:
     """Run a command, show its output, and exit with its status.
