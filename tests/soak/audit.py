@@ -108,9 +108,17 @@ class Audit:
         )
 
     def _may_fail(self, record):
-        first, last = record.started_at - self._boot - _AFTERMATH_SECONDS, record.ended_at - self._boot + 1
+        began = record.started_at or record.ended_at
+        first, last = began - self._boot - _AFTERMATH_SECONDS, record.ended_at - self._boot + 1
         kinds = {"runner killed"} if "signal 9" in record.detail else {"worker's disk filled"}
         return self._struck(kinds, first, last, record.worker)
+
+    def _load_may_have_failed(self, job, since):
+        context = self._jobs.get(job.spec.python and job.spec.python.context)
+        loads = [load for replica in context.tasks for load in replica.attempts] if context else []
+        failed = [load for load in loads if load.state == "failed" and load.ended_at > since - _AFTERMATH_SECONDS]
+        self.counts["calls whose context did not load"] += 1
+        return any(map(self._may_fail, failed))
 
     def _check_job(self, job, order):
         """Every task has ended, and in a way that something accounts for."""
@@ -126,10 +134,10 @@ class Audit:
             elif task.state == "lost":
                 deaths = sum(attempt.cause == "died" for attempt in task.attempts)
                 is_fine = last.cause == "died" and deaths > (0 if job.spec.rerun == "never" else _MOST_RERUNS)
-            elif task.state == "failed" and last:
+            elif task.state == "failed" and last and last.state == "failed":
                 is_fine = last.exit_code == work.FAILURE_STATUS or "Intended" in last.detail or self._may_fail(last)
-            elif task.state == "failed":  # its context did not load
-                is_fine = bool(job.spec.python and job.spec.python.context)
+            elif task.state == "failed":  # while it waited to run, or to run again
+                is_fine = self._load_may_have_failed(job, last.ended_at if last else job.submitted_at)
             elif task.state == "skipped":
                 is_fine = order and order.after and self._jobs[order.after].state != "succeeded"
             else:  # a `map` that raises cancels the rest of its calls
