@@ -15,8 +15,9 @@ from websockets.sync.client import unix_connect
 
 import taskyard
 from taskyard.home import connect
+from taskyard.model import calls
 from taskyard.model.endpoint import Endpoint, parse_endpoint
-from taskyard.model.protocol import WORKER_PATH
+from taskyard.model.protocol import SESSION_PATH, WORKER_PATH
 from tests.failover.pair import status
 from tests.rig import kill, until
 from tests.server.standin import HELLO
@@ -29,10 +30,10 @@ def knows_the_standby(rig):
     return any(Path(rig.home.path).glob("addresses/*")) or Path(rig.home.file("servers")).exists()
 
 
-def link_to(rig):
-    """A worker's link to this one server, which it never leaves."""
+def link_to(rig, path):
+    """To this one server, which it never leaves."""
     headers = Endpoint().headers()
-    return unix_connect(sock=connect(rig.home.socket), uri=f"ws://t{WORKER_PATH}", additional_headers=headers)
+    return unix_connect(sock=connect(rig.home.socket), uri=f"ws://t{path}", additional_headers=headers)
 
 
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
@@ -53,7 +54,7 @@ def test_the_standby_serves_within_ten_seconds_and_every_task_runs_once(pair, po
 
     (first.dir / "early").touch()
     until(lambda: len(first.lines("ran")) > TASKS // 4)
-    with link_to(first) as loyal:
+    with link_to(first, WORKER_PATH) as loyal:
         os.kill(old := first.server_pid, fault)
         struck_at = time.monotonic()
         until(lambda: status(second).leader, "the standby to lead")
@@ -100,6 +101,23 @@ def test_an_executor_leaves_a_frozen_leader_and_its_large_values_follow(pair):
         gate.touch()
         futures.append(executor.submit(reverse_later, large[4:]))
         assert [future.result(60) == large[at:][::-1] for at, future in enumerate(futures)] == [True] * 5
+
+
+def test_a_leader_that_wakes_does_not_disown_a_job_that_began_while_it_was_frozen(pair):
+    first, second = pair.start_first().first, pair.second
+    pair.start_second()
+    until(lambda: "the other servers are at" in first.logs(), "the news, which ends all links")
+    with link_to(first, SESSION_PATH) as stale:
+        os.kill(old := first.server_pid, signal.SIGSTOP)
+        until(lambda: status(second).leader, "the standby to lead")
+        executor = taskyard.Executor(client=second.client, detach=True)
+        executor.submit(abs, -1)
+        stale.send(msgspec.msgpack.encode(calls.Attach(*executor.jobs)))
+        os.kill(old, signal.SIGCONT)
+        with pytest.raises(ConnectionClosed):
+            stale.recv(60)
+    second.client.cancel(executor.jobs[0])
+    executor.shutdown()
 
 
 def test_the_lead_can_be_handed_back_and_forth_and_one_join_string_serves_throughout(pair):

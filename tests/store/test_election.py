@@ -7,7 +7,7 @@ import pytest
 
 from taskyard.model.errors import BadInput, TaskyardError
 from taskyard.model.states import State
-from taskyard.store import election, output, pruning, values
+from taskyard.store import election, output, postgres, pruning, values
 from taskyard.store.database import DatabaseError, DatabaseLost, StoreFailure, fact, migrations, set_fact
 from taskyard.store.driver import Database
 from taskyard.store.inputs import InputFiles
@@ -82,6 +82,15 @@ def test_a_leader_that_froze_in_a_transaction_commits_nothing_more(store, other,
 def test_an_idle_leader_notices_that_it_was_replaced(store, other, impatient):
     other.open()
     assert store.lost.result(60)
+
+
+def test_a_leader_that_was_replaced_reads_nothing_more_even_before_its_pulse(place, other, impatient, monkeypatch):
+    monkeypatch.setattr(postgres, "PULSE_SECONDS", 3600)
+    old = place.open()
+    other.open()
+    with pytest.raises(DatabaseLost, match="taken over"), old.reading():
+        pass
+    assert old.lost.done()
 
 
 def test_a_leader_that_was_replaced_cannot_damage_the_files(store, other, impatient):

@@ -92,8 +92,17 @@ class CommitLoop:
         return answer
 
     def is_unfinished(self, job_id: int) -> bool:
-        job = self.yard.jobs.get(job_id)
+        if (job := self.yard.jobs.get(job_id)) is None:
+            self.confirm_leading()
         return job is not None and not job.finished
+
+    def confirm_leading(self) -> None:
+        """Before it says from memory that a job is over. The job may have begun under a later leader."""
+        try:
+            with self.store.reading():
+                pass
+        except DatabaseLost as error:
+            raise cannot_save(error) from None
 
     async def query(self, read: Callable[[Connection], T]) -> T:
         def run() -> T:

@@ -97,7 +97,7 @@ class Session:
                 self._leases.take(message.job)
                 self._deliveries[message.job] = None
                 if not (job and job.plan.accepting):
-                    self._channel.put(wire.Closed(message.job, _given_up(message.job)))
+                    self._channel.put(wire.Closed(message.job, self._given_up(message.job)))
                 elif job.plan.calls:
                     self._deliveries[message.job] = self._tasks.create_task(Delivery(loop, self._channel, job.id).run())
             case wire.Append():
@@ -113,7 +113,7 @@ class Session:
             self._let_go(message.job)
             self._channel.put(wire.Closed(message.job))
         elif job or not isinstance(message, wire.Delivered):
-            error = str(not_yours(job.id, job.plan.user)) if job else _given_up(message.job)
+            error = str(not_yours(job.id, job.plan.user)) if job else self._given_up(message.job)
             self._channel.put(wire.Closed(message.job, error))
 
     def _answer(self, append: wire.Append, size: asyncio.Future[int]) -> None:
@@ -127,7 +127,7 @@ class Session:
     def _add_calls(self, append: wire.Append) -> int:
         loop, job = self._loop, self._loop.yard.jobs.get(append.job)
         if not (job and job.plan.calls and job.plan.accepting) or append.start > job.tasks.size:
-            raise TaskyardError(_given_up(append.job))
+            raise TaskyardError(self._given_up(append.job))
         if not values.has_blobs(loop.store, append.blobs):
             raise Unavailable("a value was freed just as it was named again")
         if append.blobs and not self._blobs.may_name(self._caller, append.blobs):
@@ -160,6 +160,6 @@ class Session:
             await self._loop.apply(partial(release, self._loop, job))
         self._channel.put(wire.Closed(job))
 
-
-def _given_up(job: int) -> str:
-    return f"job {job} was given up, since its client was out of touch for {wire.CLIENT_GONE_SECONDS:g} seconds."
+    def _given_up(self, job: int) -> str:
+        self._loop.confirm_leading()
+        return f"job {job} was given up, since its client was out of touch for {wire.CLIENT_GONE_SECONDS:g} seconds."

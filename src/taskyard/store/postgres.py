@@ -11,7 +11,7 @@ from pathlib import Path
 
 from taskyard.model.errors import TaskyardError
 from taskyard.store import copying
-from taskyard.store.database import Connection, DatabaseError, DatabaseLost, Store, StoreFailure
+from taskyard.store.database import Connection, DatabaseError, DatabaseLost, Store, StoreFailure, fact
 from taskyard.store.driver import Database, PostgresConnection
 from taskyard.store.sqlite import SqliteStore, create_for_backup
 
@@ -55,6 +55,9 @@ class PostgresStore(Store):
             db = self._database.connect(self._lose)
         try:
             with self._transaction(db, "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY"):
+                if fact(db, "epoch", int) != self.epoch:  # a frozen leader wakes with its readers still connected
+                    self._lose(DatabaseLost("another server has taken over"))
+                self.check_leading()
                 yield db
         finally:
             db.close() if self._closed.is_set() else self._idle_readers.append(db)
