@@ -1,6 +1,8 @@
 """How many workers a pool asks for, keeps and stops."""
 
+import gc
 from random import Random
+from types import FunctionType, ModuleType
 
 import pytest
 
@@ -28,6 +30,31 @@ def test_setting_max_again_at_max_requests_nothing(desk):
     pool.set(max=3)
     assert (pool.members(Stage.ATTACHED), pool.members(), pool.fleet.error) == (names, names, "")
     assert desk.codes(job) == {"pool-full", "busy"}
+
+
+def texts_held_by(root):
+    found, todo = {}, [root]
+    while todo:
+        if id(each := todo.pop()) not in found and not isinstance(each, type | FunctionType | ModuleType):
+            found[id(each)] = each
+            todo += [*gc.get_referents(each), *(each if isinstance(each, dict) else ())]
+    return {each for each in found.values() if isinstance(each, str)}
+
+
+@pytest.mark.parametrize("policy", ["least-load", "round-robin"])
+def test_the_names_of_workers_that_have_left_do_not_pile_up(desk, policy, monkeypatch):
+    monkeypatch.setattr("taskyard.core.yard._SPARE_NAMES", 4)
+    pool, names = Pool(desk), []
+    desk.configure({"placement": policy})
+    for _ in range(20):
+        job = desk.submit(3)
+        names += pool.grow()
+        assert desk.slots(job) == dict.fromkeys(names[-3:], 1)
+        desk.finish_all(job)
+        desk.pass_time(61)
+        pool.settle()
+    desk.pass_time(desk.yard.settings.lost_after)
+    assert not texts_held_by(desk.yard) & set(names[:-9])
 
 
 def test_when_the_queue_empties_min_workers_stay(desk):

@@ -1,7 +1,7 @@
 """The one account of who holds what. Only grants and releases change it, never a worker's report."""
 
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -192,6 +192,13 @@ class ChangeLog:
         self.version += 1
         self._versions[name] = self.version
         self._versions.move_to_end(name)
+
+    def __len__(self) -> int:
+        return len(self._versions)
+
+    def keep_only(self, names: Container[str]) -> None:
+        """A reader that is behind will never hear of the others."""
+        self._versions = OrderedDict(each for each in self._versions.items() if each[0] in names)
 
     def latest_first(self) -> Iterator[str]:
         return reversed(self._versions)

@@ -88,6 +88,7 @@ def step(yard: Yard) -> Effects:
     assigning.send_new(yard)
     dependencies.settle(yard)
     scaling.step(yard, due=openings)
+    yard.drop_departed()
 
     closing = submission.closable(yard)
     for job in (yard.changed_jobs | closing).values():

@@ -29,6 +29,7 @@ from taskyard.model.states import UNFINISHED
 
 _SPARE_CANDIDATES = 64  # indexes kept for shapes that no longer wait, since they tend to come back
 _MOST_CURSORS = 1024
+_SPARE_NAMES = 256  # of workers that have left
 Outlook = dict[Worker, tuple[Free, Shape, float]]  # while it has this free, time limits make room for the shape by then
 
 
@@ -188,6 +189,18 @@ class Yard:
         while len(cache) > 2 * self.order.lines + _SPARE_CANDIDATES:
             cache.popitem(last=False)
         return cache[shape]
+
+    def drop_departed(self) -> None:
+        """Each worker of a pool has a new name, so the names of those that have left would pile up."""
+        ledger = self.ledger
+        if len(ledger.roster) <= 2 * len(ledger.workers) + _SPARE_NAMES:
+            return
+        for log in (ledger.roster, ledger.room_changes, ledger.openings):
+            log.keep_only(ledger.workers)
+        for turns in self._turns.values():
+            for name in turns.keys() - ledger.workers.keys():
+                del turns[name]
+        self._candidates.clear()
 
     def learn_shape(self, shape: Shape, tasks: int) -> None:
         self.has_learnt = True
