@@ -1,5 +1,6 @@
 """Move large values to and from the server in pieces. Clients and workers both do, each from a thread."""
 
+import errno
 import http.client
 import shutil
 from collections.abc import Iterator
@@ -33,6 +34,8 @@ def _request(
                     raise error_for(answer.status, decode_json(text, dict[str, str])["error"] if text else _NO_CAUSE)
                 yield answer
     except (OSError, http.client.HTTPException) as error:
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):  # the disk here, not the link
+            raise
         raise Unavailable(f"cannot move a value to or from the server: {error}.") from None
 
 

@@ -18,6 +18,7 @@ from taskyard.worker.transfers import Transfers
 from tests.calls import work
 from tests.calls.bench import failure, result
 from tests.rig import PATIENCE_SECONDS, kill, until
+from tests.worker.scenes import add_worker_on_small_disk
 
 MEGABYTE = 2**20
 
@@ -64,6 +65,14 @@ def test_a_worker_keeps_only_so_much_of_what_no_call_needs(bare, monkeypatch, tm
 
     asyncio.run(fetch_and_tidy())
     assert sorted(os.listdir(tmp_path / "blobs")) == [names[0], *names[2:]]
+
+
+def test_an_argument_that_does_not_fit_on_the_worker_fails_its_call_and_leaves_no_file(bare):
+    folder = bare.rig.home.file("workers")
+    worker, pool = add_worker_on_small_disk(bare.rig, folder, "8M"), bare.executor()
+    assert "No space left" in str(failure(pool.submit(len, bytes(20 * MEGABYTE))))
+    assert psutil.disk_usage(f"/proc/{worker.pid}/root{folder}").used < 2 * MEGABYTE
+    assert result(pool.submit(len, bytes(MEGABYTE))) == MEGABYTE
 
 
 def test_results_that_pile_up_are_reported_in_parts_that_the_server_takes():

@@ -1,15 +1,18 @@
 """Tasks that tests of the worker run, and ways to find their processes."""
 
+import os
+import subprocess
 import sys
 from contextlib import contextmanager
 
 import psutil
 
-from tests.rig import is_alive, until
+from tests.rig import is_alive, needs, until
 
 # The daemon leaves the task's session and loses its parent. Each attempt adds a line: its own id, then the daemon's.
 WITH_DAEMON = 'echo $$ $(setsid sh -c "sleep 999 >/dev/null 2>&1 & echo \\$!") >> pids; sleep 999'
 UNTIL_GO = "until [ -e go ]; do sleep 0.05; done"
+OWN_MOUNTS = ["unshare", "--mount", *(["--map-current-user", "--keep-caps"] if os.geteuid() else [])]
 
 
 def python(code):
@@ -63,3 +66,12 @@ def reasons(job):
 def after(setup):
     """A prefix that runs a worker in the same process as these shell commands."""
     return ["sh", "-c", f'{setup}\nexec "$@"', "sh"]
+
+
+def add_worker_on_small_disk(rig, folder, size):
+    """Only the worker and its tasks see that disk."""
+    os.makedirs(folder)
+    probe = subprocess.run([*OWN_MOUNTS, "mount", "-t", "tmpfs", "tmpfs", folder], capture_output=True)
+    needs(probe.returncode == 0, "root or user namespaces, to mount a small disk")
+    rig.client.config(min_free_disk="1M")
+    return rig.add_worker("w", "--cpus", 2, prefix=[*OWN_MOUNTS, *after(f"mount -t tmpfs -o size={size} x '{folder}'")])

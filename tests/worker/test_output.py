@@ -5,19 +5,8 @@ import subprocess
 
 import pytest
 
-from tests.rig import kill, needs, until
-from tests.worker.scenes import UNTIL_GO, after, last_attempt, output_of, pids_of, reasons
-
-OWN_MOUNTS = ["unshare", "--mount", *(["--map-current-user", "--keep-caps"] if os.geteuid() else [])]
-
-
-def add_worker_on_small_disk(rig, folder, size):
-    """Only the worker and its tasks see that disk."""
-    os.makedirs(folder)
-    probe = subprocess.run([*OWN_MOUNTS, "mount", "-t", "tmpfs", "tmpfs", folder], capture_output=True)
-    needs(probe.returncode == 0, "root or user namespaces, to mount a small disk")
-    rig.client.config(min_free_disk="1M")
-    return rig.add_worker("w", "--cpus", 2, prefix=[*OWN_MOUNTS, *after(f"mount -t tmpfs -o size={size} x '{folder}'")])
+from tests.rig import kill, until
+from tests.worker.scenes import UNTIL_GO, add_worker_on_small_disk, last_attempt, output_of, pids_of, reasons
 
 
 def test_bytes_come_back_the_same_though_a_character_is_split_between_writes(shared):

@@ -70,6 +70,10 @@ class Transfers:
         try:
             await _until_the_server_answers(download)
             self._used_at[path] = time.monotonic()
+        except (TaskyardError, OSError):
+            with suppress(FileNotFoundError):
+                os.unlink(path)
+            raise
         finally:
             del self._fetching[path]
 
