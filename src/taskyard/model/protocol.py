@@ -1,6 +1,6 @@
 """The version that every connection starts with. A background server outlives an upgrade of the package."""
 
-PROTOCOL = 1
+PROTOCOL = 2
 PROTOCOL_HEADER = "taskyard-protocol"
 SERVERS_HEADER = "taskyard-servers"  # their addresses, in the answers of a leader that has a standby
 API = "/api/v1"

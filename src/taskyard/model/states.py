@@ -38,6 +38,7 @@ class Cause(StrEnum):
     MEMORY_LIMIT = "memory-limit"
     DISK_FULL = "disk-full"
     INPUT_CUT = "input-cut"
+    INTERNAL_ERROR = "internal-error"  # a bug in Taskyard, and no fault of the task
     CANCELLED = "cancelled"
     RETIRED = "retired"  # a replica that was no longer needed
     EVICTED = "evicted"

@@ -160,6 +160,13 @@ class Signal(msgspec.Struct, tag=True):
     to: Whom = "all"
 
 
+class SetTimeLimit(msgspec.Struct, tag=True):
+    """Give a running attempt a new time limit, counted from its start. A repeat changes nothing."""
+
+    key: Key
+    seconds: float | None  # None removes the limit
+
+
 class Input(msgspec.Struct, tag=True):
     key: Key
     offset: int
@@ -187,4 +194,4 @@ class Dismissal(msgspec.Struct):
 
 
 FromWorker = Hello | Report | WantInput
-Order = Welcome | Configure | Assign | Recall | Signal | Input | Resize | Ack
+Order = Welcome | Configure | Assign | Recall | Signal | SetTimeLimit | Input | Resize | Ack
