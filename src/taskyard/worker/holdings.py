@@ -6,7 +6,7 @@ from itertools import chain
 from math import inf
 
 from taskyard.model.spans import Span, Spans, positions
-from taskyard.model.wire import Assign, Key, Recall
+from taskyard.model.wire import Assign, Key, Recall, SetTimeLimit
 from taskyard.worker.accounts import Account
 
 Returned = list[tuple[int, list[Span]]]
@@ -19,6 +19,11 @@ class Held:
     rank: int  # among the assignment's tasks
     account: Account | None = None  # None: the worker's own
     is_asked_back: bool = False  # while it could not be given up
+    new_limit: SetTimeLimit | None = None  # replaces the time limit of the assignment
+
+    @property
+    def time_limit_seconds(self) -> float | None:
+        return self.new_limit.seconds if self.new_limit else self.assign.time_limit_seconds
 
     @property
     def uid(self) -> int | None:
@@ -48,6 +53,12 @@ class Holdings:
         lane.backlog += (
             Held((assign.id, at), assign, rank, account) for rank, at in enumerate(positions(assign.spans))
         )
+
+    def set_time_limit(self, order: SetTimeLimit) -> None:
+        """Note an attempt's new limit. The attempt may still be waiting here for its slot or its runner."""
+        waiting = (held for lane in self._lanes.values() for held in lane.backlog if held.key == order.key)
+        if held := self.running.get(order.key) or next(waiting, None):
+            held.new_limit = order
 
     def take_startable(self, lane_id: int) -> list[Held]:
         """These now count as running."""

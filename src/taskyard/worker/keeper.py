@@ -23,7 +23,7 @@ from taskyard.model.recipe import Window
 from taskyard.model.signals import MARK_VARIABLE, Whom
 from taskyard.model.states import Cause
 from taskyard.model.units import format_duration, format_size
-from taskyard.model.wire import STDERR, STDOUT, Ended, Input, Signal, WantInput
+from taskyard.model.wire import STDERR, STDOUT, Ended, Input, SetTimeLimit, Signal, WantInput
 from taskyard.worker import accounts, tree
 from taskyard.worker.accounts import Account
 from taskyard.worker.journal import Annex, End, Start
@@ -170,8 +170,8 @@ class _Attempt:
 
         self.announce_at = self.began + _ANNOUNCE_SECONDS
         self.sample_at = self.began + self.memory.first_sample_seconds
-        self.limit_at = self.began + (launch.time_limit_seconds or NEVER)
-        self.notify_at = self.linger_until = self.kill_at = self.signal_at = NEVER
+        self.notify_at = self.linger_until = self.kill_at = self.limit_at = self.signal_at = NEVER
+        self.has_signalled = False  # whether the signal of --signal has been sent
 
     def run(self) -> Ended:
         try:
@@ -199,14 +199,28 @@ class _Attempt:
                 os.set_blocking(self.stdin, False)
                 self._ask_for_input()
             self.pid = launcher.spawn(self.launch, stdin, stdout, stderr)
-            if (early := launcher.recipe.early_signal) and (limit := self.launch.time_limit_seconds):
-                # Sent at the very start, it would kill a task that has yet to set its handler.
-                self.signal_at = self.limit_at - (early.seconds if early.seconds < limit else limit / 2)
+            self._schedule_time_limit()
         finally:
             if stdin != keeper.nothing:
                 os.close(stdin)
             os.chdir("/")
             os.umask(0o077)
+
+    def _schedule_time_limit(self) -> None:
+        """Set when the time limit and its early signal are due. The signal is sent again only for a later limit."""
+        limit = self.launch.time_limit_seconds
+        self.limit_at, self.signal_at = self.began + (limit or NEVER), NEVER
+        if limit and (early := self.keeper.launcher.recipe.early_signal):
+            # Sent at the very start, it would kill a task that has yet to set its handler.
+            due = self.limit_at - (early.seconds if early.seconds < limit else limit / 2)
+            if not self.has_signalled or due > time.monotonic():
+                self.signal_at = due
+
+    def _change_time_limit(self, seconds: float | None) -> None:
+        """A task that has exited, or that is already being stopped, is not affected."""
+        if seconds != self.launch.time_limit_seconds and self.status is None and self.kill_at == NEVER:
+            self.launch.time_limit_seconds = seconds
+            self._schedule_time_limit()
 
     def _outputs(self) -> tuple[int, int]:
         recipe = self.keeper.launcher.recipe
@@ -309,12 +323,16 @@ class _Attempt:
                 keeper.decline_successor()
         elif isinstance(message, Stop) and keeper.next_launch and message.key == keeper.next_launch.key:
             keeper.decline_successor()
+        elif isinstance(message, SetTimeLimit) and keeper.next_launch and message.key == keeper.next_launch.key:
+            keeper.next_launch.time_limit_seconds = message.seconds
         elif isinstance(message, Retire) or message.key != self.launch.key:
             return
         elif isinstance(message, Stop):
             self._stop(message.cause, message.detail, message.grace_seconds)
         elif isinstance(message, Signal):
             tree.send(self._recipients(message.to), message.number)
+        elif isinstance(message, SetTimeLimit):
+            self._change_time_limit(message.seconds)
         elif isinstance(message, Input):
             self._take_input(message)
         elif self.terminal is not None:
@@ -340,8 +358,9 @@ class _Attempt:
                 used, limit = format_size(self.memory.peak_bytes), format_size(launch.mem_bytes)
                 self._stop(Cause.MEMORY_LIMIT, f"it used {used} of memory, past its --mem limit of {limit}", 0)
         if now >= self.signal_at and (early := self.keeper.launcher.recipe.early_signal):
-            self.signal_at = NEVER
-            tree.send(self._recipients(early.to) if self.kill_at == NEVER else [], early.number)
+            self.signal_at, self.has_signalled = NEVER, True
+            if self.kill_at == NEVER:
+                tree.send(self._recipients(early.to), early.number)
         if now >= self.limit_at:
             self.limit_at = NEVER
             limit = format_duration(launch.time_limit_seconds or 0)

@@ -3,7 +3,7 @@
 import msgspec
 
 from taskyard.model.states import Cause
-from taskyard.model.wire import Ended, Input, Key, Peers, Resize, Signal, WantInput
+from taskyard.model.wire import Ended, Input, Key, Peers, Resize, SetTimeLimit, Signal, WantInput
 from taskyard.worker.accounts import Account
 
 
@@ -59,7 +59,7 @@ class Finished(msgspec.Struct, tag=True):
     end: Ended | None  # None: a successor has not begun, since the disk refused its start
 
 
-ToKeeper = Launch | Stop | Signal | Input | Resize | Retire
+ToKeeper = Launch | Stop | Signal | SetTimeLimit | Input | Resize | Retire
 FromKeeper = Launched | Wrote | WantInput | Declined | Finished
 
 MARKER_VARIABLE = b"TASKYARD_ATTEMPT_ID"

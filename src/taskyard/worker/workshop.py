@@ -82,6 +82,10 @@ class Workshop:
                 self.on_news(0)
             case wire.Signal():
                 self._tell(order.key, order)
+            case wire.SetTimeLimit():
+                self.holdings.set_time_limit(order)
+                if (held := self.holdings.running.get(order.key)) and held.assign.kind == "command":
+                    self.keepers.send(order.key, order)
             case wire.Resize():
                 self.keepers.send(order.key, order)
             case wire.Input():
@@ -230,7 +234,7 @@ class Workshop:
             mem_bytes=assign.mem_bytes,
             gpus=assign.gpus,
             gpu_order=self._hardware.gpus.order,
-            time_limit_seconds=assign.time_limit_seconds if assign.kind == "command" else None,
+            time_limit_seconds=held.time_limit_seconds if assign.kind == "command" else None,
             grace_seconds=self.limits.grace_seconds,
             min_free_disk_bytes=self.limits.min_free_disk_bytes,
             marker=recovery.marker(self.journal, held.key),
