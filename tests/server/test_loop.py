@@ -6,9 +6,9 @@ from functools import partial
 
 import pytest
 
+from taskyard.core import control
 from taskyard.core.steering import cancel
 from taskyard.model import api
-from taskyard.model.access import Caller, Role
 from taskyard.model.errors import BadInput, Unavailable
 from taskyard.model.spec import JobSpec
 from taskyard.server import steering, submitting
@@ -60,7 +60,10 @@ def test_after_a_fault_nothing_of_the_batch_is_saved_or_acknowledged_and_the_loo
 
 def test_a_retry_restores_a_dependent_that_is_not_yet_saved(in_one_batch):
     in_one_batch(submit())
-    in_one_batch(lambda loop: steering.on_each(loop, {1: None}, cancel))
-    retry = partial(steering.retry, selection={1: None}, request=api.Retry(), caller=Caller(user="", role=Role.ADMIN))
+    in_one_batch(lambda loop: control.on_each(loop.yard, {1: None}, cancel))
+
+    def retry(loop):
+        return control.retry(loop.yard, {1: None}, api.Retry(), steering.loader(loop))
+
     _, states = in_one_batch(submit(after=["1"]), retry)
     assert states == ["waiting", "waiting"]

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
+from taskyard.core import control
 from taskyard.core import steering as core_steering
 from taskyard.model import api
 from taskyard.model.errors import BadInput, NotFound, TooLarge
@@ -180,18 +181,18 @@ async def send_input(call: Call, id: str, body: api.InputChunk) -> api.InputRece
 
 
 async def _steer(
-    call: Call, ids: str, carry_out: Callable[[Selection], steering.Outcome], *, of_running: bool = False
+    call: Call, ids: str, carry_out: Callable[[Selection], control.Result], *, of_running: bool = False
 ) -> api.Steered:
     chosen = await _selection(call, ids)
     if of_running:
         await steering.await_starts(call.loop, chosen)
-    outcome = await call.loop.apply(partial(carry_out, chosen))
-    call.server.monitor.decisions.steered(call.user, call.request.scope["path"].rpartition("/")[2], ids, outcome[0])
-    return await steering.answer(call.loop, chosen, outcome)
+    result = await call.loop.apply(partial(carry_out, chosen))
+    call.server.monitor.decisions.steered(call.user, call.request.scope["path"].rpartition("/")[2], ids, result.changed)
+    return await steering.answer(call.loop, chosen, result)
 
 
-async def _on_each(call: Call, ids: str, action: steering.Action) -> api.Steered:
-    return await _steer(call, ids, lambda chosen: steering.on_each(call.loop, chosen, action))
+async def _on_each(call: Call, ids: str, action: control.Action) -> api.Steered:
+    return await _steer(call, ids, lambda chosen: control.on_each(call.loop.yard, chosen, action))
 
 
 @operations.add("POST", "/jobs/{ids}/cancel", Rule.JOB_OWNER)
@@ -216,26 +217,26 @@ async def release(call: Call, ids: str) -> api.Steered:
 async def signal(call: Call, ids: str, body: api.SendSignal) -> api.Steered:
     """Send a signal to the running tasks: `to` all their processes, the first, or the marked ones."""
     send = partial(core_steering.signal, number=signal_number(body.signal), to=body.to)
-    return await _steer(call, ids, lambda chosen: steering.on_each(call.loop, chosen, send), of_running=True)
+    return await _steer(call, ids, lambda chosen: control.on_each(call.loop.yard, chosen, send), of_running=True)
 
 
 @operations.add("POST", "/jobs/{ids}/update", Rule.JOB_OWNER)
 async def update(call: Call, ids: str, body: api.Update) -> api.Steered:
     """Change what tasks that have not started ask for."""
     return await _steer(
-        call, ids, lambda chosen: steering.update(call.loop, chosen, body, by_admin=call.caller.is_admin)
+        call, ids, lambda chosen: control.update(call.loop.yard, chosen, body, by_admin=call.caller.is_admin)
     )
 
 
 @operations.add("POST", "/jobs/{ids}/requeue", Rule.JOB_OWNER)
 async def requeue(call: Call, ids: str, body: api.Requeue) -> api.Steered:
     """Let tasks wait again, whether they run or have ended. Running ones are stopped first."""
-    return await _steer(
-        call, ids, lambda chosen: steering.requeue(call.loop, chosen, body, call.caller), of_running=True
-    )
+    carry_out = partial(control.requeue, loader=steering.loader(call.loop), user=call.user, token=call.caller.token)
+    return await _steer(call, ids, lambda chosen: carry_out(call.loop.yard, chosen, body), of_running=True)
 
 
 @operations.add("POST", "/jobs/{ids}/retry", Rule.JOB_OWNER)
 async def retry(call: Call, ids: str, body: api.Retry) -> api.Steered:
     """Run again the tasks that did not succeed, and what was skipped because of them."""
-    return await _steer(call, ids, lambda chosen: steering.retry(call.loop, chosen, body, call.caller))
+    carry_out = partial(control.retry, loader=steering.loader(call.loop), user=call.user, token=call.caller.token)
+    return await _steer(call, ids, lambda chosen: carry_out(call.loop.yard, chosen, body))
