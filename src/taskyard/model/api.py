@@ -105,6 +105,7 @@ class JobView(JobSummary, kw_only=True):
     tasks: list[TaskView]
     more_tasks: int  # how many that match are not listed
     next_position: int | None  # pass as `start` for those
+    internal_error: str | None = None  # set if a bug in Taskyard has failed the job
 
 
 class ListQuery(Request):

@@ -39,6 +39,17 @@ class NotFound(TaskyardError, LookupError):
     http_status = 404
 
 
+class InternalError(TaskyardError):
+    """A bug in Taskyard kept the request from being carried out."""
+
+    http_status = 500
+
+    @classmethod
+    def of(cls, error: BaseException) -> "InternalError":
+        """Describe a bug by its type alone, since its message may hold another user's data."""
+        return cls(f"the server met an internal error ({type(error).__name__}). Its log has the details.")
+
+
 class Unavailable(TaskyardError):
     """The server does not answer, or cannot save anything just now."""
 
@@ -52,5 +63,5 @@ class StandingBy(Unavailable):
 
 
 def error_for(http_status: int, message: str) -> TaskyardError:
-    kinds = BadInput, TooLarge, Unauthorized, Forbidden, NotFound, Unavailable, StandingBy
+    kinds = BadInput, TooLarge, Unauthorized, Forbidden, NotFound, InternalError, Unavailable, StandingBy
     return next((kind for kind in kinds if kind.http_status == http_status), TaskyardError)(message)

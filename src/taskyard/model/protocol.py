@@ -6,6 +6,10 @@ SERVERS_HEADER = "taskyard-servers"  # their addresses, in the answers of a lead
 API = "/api/v1"
 WORKER_PATH = f"{API}/link"
 SESSION_PATH = f"{API}/session"
+BACKUP_PATH = "/server/backup"
+# These routes are the same in every release. They let an admin make a backup before the restart that completes an
+# upgrade, and let a worker of the last release finish its Python calls after it.
+STABLE_PATHS = (BACKUP_PATH, "/blobs/{blob}")
 
 
 def mismatch(theirs: str, peer: str) -> str:

@@ -87,6 +87,7 @@ class Plan(msgspec.Struct, kw_only=True, omit_defaults=True):
     calls: Calls | None = None
     replicas: Replicas | None = None
     accepting: bool = False  # more tasks may come, so it has not finished
+    internal_error: str = ""  # set when a bug in Taskyard has failed the job, until it is run again
 
 
 class JobRecord(msgspec.Struct):

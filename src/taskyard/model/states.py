@@ -76,4 +76,5 @@ class WorkerState(StrEnum):
     READY = "ready"
     DRAINING = "draining"
     QUARANTINED = "quarantined"
+    UPGRADING = "upgrading"  # it runs another release, and restarts as the installed one once its tasks have ended
     UNREACHABLE = "unreachable"

@@ -19,9 +19,9 @@ from taskyard import __version__
 from taskyard.model import api
 from taskyard.model.access import Caller
 from taskyard.model.api import Problem
-from taskyard.model.errors import StandingBy, TaskyardError, TooLarge, Unavailable
+from taskyard.model.errors import InternalError, StandingBy, TaskyardError, TooLarge, Unavailable
 from taskyard.model.limits import MAX_BODY_BYTES
-from taskyard.model.protocol import API, PROTOCOL, PROTOCOL_HEADER, SERVERS_HEADER, mismatch
+from taskyard.model.protocol import API, PROTOCOL, PROTOCOL_HEADER, SERVERS_HEADER, STABLE_PATHS, mismatch
 from taskyard.model.text import convert, decode_json, encode_json, quoted
 from taskyard.model.units import format_size
 from taskyard.server import visibility
@@ -126,14 +126,14 @@ def route(server: Server, operation: Operation) -> Route:
             return Response(status_code=400)
         except Exception as error:
             log.exception("%s %s failed", request.method, operation.path)
-            message = f"the server met an internal error ({type(error).__name__}). Its log has the details."
-            return json_response(Problem(message), 500)
+            return json_response(Problem(str(InternalError.of(error))), InternalError.http_status)
 
     return Route(operation.path, endpoint, methods=[operation.method])
 
 
 async def _serve(server: Server, operation: Operation, request: Request) -> object:
-    if (theirs := request.headers.get(PROTOCOL_HEADER, str(PROTOCOL))) != str(PROTOCOL):
+    theirs = request.headers.get(PROTOCOL_HEADER, str(PROTOCOL))
+    if theirs != str(PROTOCOL) and operation.path.removeprefix(API) not in STABLE_PATHS:
         raise Unavailable(mismatch(theirs, "client"))
     call = Call(server, await server.access.identify(request), request)
     await _check(call, operation.rule or Rule.ADMIN)
