@@ -165,11 +165,13 @@ class InputChunk(Request):
     data: bytes = b""
     end: bool = False
     window: Window | None = None  # for a job with `pty`
+    read: Count | None = None  # wait up to 5 seconds for the task to have read more bytes than this
 
 
 class InputReceipt(msgspec.Struct):
     offset: int  # how much the server has; send the rest again
     wanted: bool  # false once the task has ended
+    read: int = 0  # how many bytes the task is known to have read; exact once it has ended
 
 
 class Why(msgspec.Struct, kw_only=True):

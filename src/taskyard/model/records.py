@@ -83,11 +83,17 @@ class Plan(msgspec.Struct, kw_only=True, omit_defaults=True):
     retries: int = 0
     rerun: Rerun = Rerun.IF_DEAD
     sent_input: bool = False
+    input_read_bytes: int | None = None  # how much of that the task has read; None where it is not counted
     total_cpus: int | None = None  # whole CPUs, to be dealt over its tasks
     calls: Calls | None = None
     replicas: Replicas | None = None
     accepting: bool = False  # more tasks may come, so it has not finished
     internal_error: str = ""  # set when a bug in Taskyard has failed the job, until it is run again
+
+    @property
+    def input_is_spent(self) -> bool:
+        """Whether an attempt may have read input that a further attempt could not be given."""
+        return self.sent_input and self.input_read_bytes != 0
 
 
 class JobRecord(msgspec.Struct):

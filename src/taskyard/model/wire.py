@@ -43,6 +43,7 @@ class Ended(msgspec.Struct, array_like=True):
     count: Annotated[int, msgspec.Meta(ge=1)] = 1  # more only for neighbouring calls that succeeded
     values: list[bytes] = []  # of calls, one each
     blobs: list[str] = []  # that those name; the server has them before it hears this
+    input_bytes: Natural = 0  # how much of its piped input it read
 
 
 class Output(msgspec.Struct, array_like=True):
@@ -85,6 +86,8 @@ class Report(msgspec.Struct, tag=True, omit_defaults=True):
 
 
 class WantInput(msgspec.Struct, tag=True):
+    """Asks for the input from `offset` on. Unless it is typed, the task has read all that comes before."""
+
     key: Key
     offset: Natural
     typed: bool = False  # for a terminal

@@ -7,7 +7,7 @@ from functools import partial
 import msgspec
 from starlette.websockets import WebSocket
 
-from taskyard.core import attempts, membership
+from taskyard.core import attempts, inputs, membership
 from taskyard.core.ledger import Worker
 from taskyard.model import wire
 from taskyard.model.access import Caller, Role
@@ -189,6 +189,8 @@ class Link:
         for end in report.ended:
             if end.blobs:  # or a worker could gain a value by naming it
                 end.blobs = list(filter(is_result, end.blobs))
+            if end.input_bytes and (assignment := attempts.find(yard, worker, end.key)):
+                inputs.note_read(yard, assignment.lane.lot.job, end.input_bytes)
         membership.report(yard, worker, report)
 
     def _want_input(self, want: wire.WantInput) -> None:
