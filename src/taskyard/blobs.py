@@ -2,12 +2,12 @@
 
 import errno
 import http.client
-import shutil
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from typing import BinaryIO
 
 from taskyard.dialling import dial, pass_over
+from taskyard.model.blob_names import Checksum
 from taskyard.model.endpoint import Endpoint
 from taskyard.model.errors import NotFound, StandingBy, Unavailable, error_for
 from taskyard.model.protocol import API
@@ -49,7 +49,16 @@ def upload(server: Endpoint, name: str, content: bytes | BinaryIO) -> None:
 
 
 def download(server: Endpoint, name: str, into: BinaryIO) -> None:
+    """Write the value into a file, and check it against its name. Raises NotFound if it is gone or damaged."""
+    checksum = Checksum(name)
     with _request(server, "GET", name) as answer:
-        shutil.copyfileobj(answer, into, _PIECE_BYTES)
+        while piece := answer.read(_PIECE_BYTES):
+            checksum.update(piece)
+            into.write(piece)
         if answer.length:
             raise ConnectionError("it was cut short")
+    if not checksum.matches():
+        raise NotFound(
+            f"the value in the server's file blobs/{name} is damaged: it does not match its checksum.\n"
+            "Run the call again, and check the disks of the server and the worker."
+        )

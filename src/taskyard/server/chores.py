@@ -18,10 +18,8 @@ async def prune(loop: CommitLoop, ended_before: float | None) -> int:
     store, pruned = loop.store, 0
     if not await loop.query(lambda db: pruning.has_work(db, ended_before)):
         return 0
-    sweep = partial(store.with_spare, partial(pruning.sweep, store))
     while True:
-        while await loop.between_turns(sweep):
-            pass
+        await _sweep(loop)
         if ended_before is None:
             break
         mark = partial(store.with_spare, partial(pruning.mark, store, ended_before))
@@ -30,6 +28,23 @@ async def prune(loop: CommitLoop, ended_before: float | None) -> int:
         pruned += marked
     log.info("pruned %s", plural(pruned, "job"))
     return pruned
+
+
+async def prune_jobs(loop: CommitLoop, jobs: list[int]) -> list[int]:
+    """Delete these jobs, and return those that were deleted. A job that is open or already pruned is left alone."""
+    store, pruned = loop.store, []
+    for first in range(0, len(jobs), pruning.JOBS_IN_A_STEP):
+        mark = partial(pruning.mark_jobs, store, jobs[first : first + pruning.JOBS_IN_A_STEP])
+        pruned += await loop.between_turns(partial(store.with_spare, mark))
+        await _sweep(loop)
+    log.info("pruned %s", plural(len(pruned), "job"))
+    return pruned
+
+
+async def _sweep(loop: CommitLoop) -> None:
+    step = partial(loop.store.with_spare, partial(pruning.sweep, loop.store))
+    while await loop.between_turns(step):
+        pass
 
 
 async def tend_store(loop: CommitLoop) -> None:

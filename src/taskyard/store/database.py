@@ -22,12 +22,24 @@ NO_DRIVER = "a store in PostgreSQL needs its driver. Run `pip install 'taskyard[
 class DatabaseError(Exception):
     """PostgreSQL refused a statement. Its driver is an extra, so no other module names the driver's errors."""
 
+    def __init__(self, message: str, sqlstate: str = "") -> None:
+        super().__init__(message)
+        self.sqlstate = sqlstate  # PostgreSQL's code for the error, if it gave one
+
 
 class DatabaseLost(DatabaseError):
     """The connection is gone, and with the writer's the right to lead."""
 
 
-StoreFailure = (sqlite3.Error, DatabaseError, OSError)
+class StoreDamaged(Exception):
+    """The database's files are not as the server left them."""
+
+    def __init__(self, message: str, remedy: str) -> None:
+        super().__init__(message)
+        self.remedy = remedy
+
+
+StoreFailure = (sqlite3.Error, DatabaseError, StoreDamaged, OSError)
 
 
 class Scan(Protocol):
@@ -47,6 +59,13 @@ class Connection(Protocol):
     def executemany(self, query: str, rows: Iterable[Sequence[Any]], /) -> object: ...
     def scan(self, query: str, values: Values = (), /) -> Scan:
         """For a result that may be too large to hold: rows are fetched as they are asked for."""
+
+    # These two stand in for RETURNING, which SQLite has only from 3.35 on.
+    def insert(self, statement: str, values: Values, /) -> int:
+        """Insert one row, and return the `id` that the database gave it."""
+
+    def delete(self, columns: str, rows: str, values: Values, /) -> list[Any]:
+        """Delete `rows`, written as "TABLE WHERE CONDITION", and return these columns of them."""
 
 
 class Store(ABC):

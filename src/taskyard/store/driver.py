@@ -14,6 +14,7 @@ from taskyard.model.errors import BadInput
 from taskyard.model.text import printable
 from taskyard.store import dialect
 from taskyard.store.database import Cursor, DatabaseError, DatabaseLost, Scan, Values
+from taskyard.store.failures import diagnose
 
 T = TypeVar("T")
 
@@ -85,9 +86,8 @@ class Database:
         return self._shown
 
     def explain(self, error: DatabaseError) -> str:
-        if isinstance(error, DatabaseLost):
-            return f"cannot reach the database {self}: {error}.\nCheck that PostgreSQL runs, and check --store."
-        return f"cannot use the database {self}: {error}.\nIt needs free disk, and a role that owns it."
+        verb = "reach" if isinstance(error, DatabaseLost) else "use"
+        return f"cannot {verb} the database {self}: {error}.\n{diagnose(error).remedy}"
 
     def connect(self, on_loss: Callable[[DatabaseLost], None] = lambda error: None) -> "PostgresConnection":
         try:
@@ -136,6 +136,12 @@ class PostgresConnection:
 
         return rows()
 
+    def insert(self, statement: str, values: Values, /) -> int:
+        return int(self.execute(f"{statement} RETURNING id", values).fetchone()[0])
+
+    def delete(self, columns: str, rows: str, values: Values, /) -> list[Any]:
+        return self.execute(f"DELETE FROM {rows} RETURNING {columns}", values).fetchall()
+
     def run_script(self, script: str) -> None:
         """In PostgreSQL's own spelling."""
         self._attempt(self._raw.execute, script, prepare=False)
@@ -157,7 +163,7 @@ class PostgresConnection:
             return action(*arguments, **options)
         except psycopg.Error as error:
             if not self._raw.closed:
-                raise DatabaseError(_cause(error)) from None
+                raise DatabaseError(_cause(error), error.sqlstate or "") from None
             self.on_loss(lost := DatabaseLost(_cause(error)))
             raise lost from None
 

@@ -1,9 +1,11 @@
 """Delete finished jobs, in steps so small that they fit a full disk and never hold the scheduler up."""
 
+from collections.abc import Sequence
+
 from taskyard.store import output, values
 from taskyard.store.database import Connection, Store
 
-_JOBS_IN_A_STEP = 500
+JOBS_IN_A_STEP = 500
 _ROWS_IN_A_STEP = 1000
 # Items come first and a few at a time: a row of them can be large.
 _TABLES = (
@@ -15,6 +17,7 @@ _TABLES = (
     ("tasks", "position", _ROWS_IN_A_STEP),
     ("needs", "parent", _ROWS_IN_A_STEP),
 )
+_MARK = "UPDATE jobs SET pruned = 1, request = NULL"
 _DUE = "SELECT id FROM jobs INDEXED BY jobs_by_end WHERE pruned = 0 AND ended_at <= ? AND +open = 0"
 
 
@@ -26,8 +29,15 @@ def has_work(db: Connection, ended_before: float | None) -> bool:
 def mark(store: Store, ended_before: float) -> int:
     """From this commit on, some more jobs count as pruned. `sweep` then deletes what they had."""
     with store.writing() as db:
-        query = f"UPDATE jobs SET pruned = 1, request = NULL WHERE id IN ({_DUE} LIMIT {_JOBS_IN_A_STEP})"
+        query = f"{_MARK} WHERE id IN ({_DUE} LIMIT {JOBS_IN_A_STEP})"
         return db.execute(query, (ended_before,)).rowcount
+
+
+def mark_jobs(store: Store, jobs: Sequence[int]) -> list[int]:
+    """Mark those of these jobs that can be pruned, as `mark` does, and return them."""
+    query = f"{_MARK} WHERE id = ? AND pruned = 0 AND ended_at IS NOT NULL AND open = 0"
+    with store.writing() as db:
+        return [job for job in jobs if db.execute(query, (job,)).rowcount]
 
 
 def sweep(store: Store) -> bool:

@@ -139,6 +139,7 @@ def job_view(db: Connection, job: int, span: Span | None, query: api.ShowQuery) 
         return view
     plan = loading.plan(db, job)
     view.spec = commands.spec_of_job(db, job)
+    view.internal_error = plan.internal_error or None
     view.asks, view.max_running = terms_view(plan.terms[plan.shown_terms]), plan.max_running
     view.dependencies = list(_dependencies(db, job))
     start, stop = span or (0, parse_indexes(plan.indexes).size)

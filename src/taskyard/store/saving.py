@@ -1,6 +1,7 @@
 """Write one batch in one transaction."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 
 import msgspec
 
@@ -11,6 +12,9 @@ from taskyard.store import commands, levels, output, usage, values
 from taskyard.store.database import Connection, Store, set_fact, to_json
 from taskyard.store.output import Arrival
 from taskyard.store.values import ValueChanges
+
+# The ends of attempts that the server declares itself, without knowing how much output they had.
+_UNREPORTED = (Cause.DIED, Cause.SILENT, Cause.INTERNAL_ERROR)
 
 
 class NewJob(msgspec.Struct, kw_only=True):
@@ -33,46 +37,62 @@ class Batch(msgspec.Struct):
     values: ValueChanges = msgspec.field(default_factory=ValueChanges)
 
 
+class _Rehearsed(Exception):
+    """Raised to roll a transaction back."""
+
+
 def commit(store: Store, batch: Batch, wall_time: float) -> None:
-    changes = batch.changes
     with output.Appender(store) as appender, store.writing() as db:
-        for job in batch.new_jobs:
-            db.execute(
-                "INSERT INTO jobs (id, user, name, queue, state, counts, open, submitted_at, key, fingerprint, request)"
-                " VALUES (?, ?, ?, ?, '', '', 1, ?, ?, ?, ?)",
-                (job.id, job.user, job.name, job.queue, wall_time, job.key, job.fingerprint, job.request),
-            )
-            commands.save(db, job.id, job.command)
-        appender.append(db, batch.output)
-        _save_attempts(db, changes, wall_time)
-        _save_jobs(db, changes, wall_time)
-        usage.add(db, changes.attempts, wall_time)
-        levels.save(db, batch.levels)
-        for table, key, records in (
-            ("lanes", "id", changes.lanes),
-            ("workers", "name", changes.workers),
-            ("members", "name", changes.members),
-        ):
-            for name, record in records.items():
-                if record is None:
-                    db.execute(f"DELETE FROM {table} WHERE {key} = ?", (name,))
-                else:
-                    db.execute(
-                        f"INSERT INTO {table} VALUES (?, ?) ON CONFLICT ({key}) DO UPDATE SET record = excluded.record",
-                        (name, to_json(record)),
-                    )
-        facts = {
-            "settings": changes.settings,
-            "counters": changes.counters,
-            "recent use": changes.recent_use,
-            "lessons": changes.lessons,
-        }
-        for fact, value in (facts | batch.facts).items():
-            if value is not None:
-                set_fact(db, fact, value)
-        unneeded = values.save(db, batch.values, changes)
+        unneeded = _write(db, appender, batch, wall_time)
         appender.sync()
     values.delete_blobs(store, unneeded)
+
+
+def rehearse(store: Store, batch: Batch, wall_time: float) -> None:
+    """Raise whatever writing this batch would raise, but leave the database and the output files as they are."""
+    with suppress(_Rehearsed), output.Appender(store) as appender, store.writing() as db:
+        _write(db, appender, batch, wall_time)
+        raise _Rehearsed
+
+
+def _write(db: Connection, appender: output.Appender, batch: Batch, wall_time: float) -> list[str]:
+    """Write the batch, and return the blobs that nothing needs once it is committed."""
+    changes = batch.changes
+    for job in batch.new_jobs:
+        db.execute(
+            "INSERT INTO jobs (id, user, name, queue, state, counts, open, submitted_at, key, fingerprint, request)"
+            " VALUES (?, ?, ?, ?, '', '', 1, ?, ?, ?, ?)",
+            (job.id, job.user, job.name, job.queue, wall_time, job.key, job.fingerprint, job.request),
+        )
+        commands.save(db, job.id, job.command)
+    appender.append(db, batch.output)
+    _save_attempts(db, changes, wall_time)
+    _save_jobs(db, changes, wall_time)
+    usage.add(db, changes.attempts, wall_time)
+    levels.save(db, batch.levels)
+    for table, key, records in (
+        ("lanes", "id", changes.lanes),
+        ("workers", "name", changes.workers),
+        ("members", "name", changes.members),
+    ):
+        for name, record in records.items():
+            if record is None:
+                db.execute(f"DELETE FROM {table} WHERE {key} = ?", (name,))
+            else:
+                db.execute(
+                    f"INSERT INTO {table} VALUES (?, ?) ON CONFLICT ({key}) DO UPDATE SET record = excluded.record",
+                    (name, to_json(record)),
+                )
+    facts = {
+        "settings": changes.settings,
+        "counters": changes.counters,
+        "recent use": changes.recent_use,
+        "lessons": changes.lessons,
+    }
+    for fact, value in (facts | batch.facts).items():
+        if value is not None:
+            set_fact(db, fact, value)
+    return values.save(db, batch.values, changes)
 
 
 def _for_each(db: Connection, statement: str, rows: Sequence[Sequence[object]]) -> None:
@@ -146,7 +166,7 @@ def _save_attempts(db: Connection, changes: Changes, wall_time: float) -> None:
                 "DELETE FROM attempts WHERE job = ? AND position > ? AND position < ? AND assignment = ?",
                 (attempt.job, position, position + attempt.end.count, assignment),
             )
-        if (end := attempt.end) and (end.output_bytes != (0, 0) or end.cause in (Cause.DIED, Cause.SILENT)):
+        if (end := attempt.end) and (end.output_bytes != (0, 0) or end.cause in _UNREPORTED):
             output.seal(db, attempt.job, attempt.key)
 
 

@@ -8,13 +8,14 @@ import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar, cast
 
 from taskyard.model.errors import BadInput, TaskyardError
 from taskyard.store.database import (
     Connection,
     Store,
     StoreFailure,
+    Values,
     check_format,
     fact,
     migrations,
@@ -32,6 +33,14 @@ _SPARE_STEP_BYTES = 128 * 1024
 
 class _Connection(sqlite3.Connection):
     scan = sqlite3.Connection.execute  # its cursors are lazy as they are
+
+    def insert(self, statement: str, values: Values, /) -> int:
+        return cast(int, self.execute(statement, values).lastrowid)
+
+    def delete(self, columns: str, rows: str, values: Values, /) -> list[Any]:
+        if found := self.execute(f"SELECT {columns} FROM {rows}", values).fetchall():
+            self.execute(f"DELETE FROM {rows}", values)
+        return found
 
 
 class SqliteStore(Store):

@@ -59,9 +59,8 @@ def save(db: Connection, changes: ValueChanges, core: Changes) -> list[str]:
             each.detail,
             msgpack.encode(each.values),
         )
-        ((result_id,),) = db.execute(
-            "INSERT INTO results (job, start, count, state, detail, value) VALUES (?, ?, ?, ?, ?, ?) RETURNING id",
-            result,
+        result_id = db.insert(
+            "INSERT INTO results (job, start, count, state, detail, value) VALUES (?, ?, ?, ?, ?, ?)", result
         )
         _hold(db, each.job, -result_id - 1, each.blobs)
         saved = Results(result_id, each.start, each.stop - each.start, each.state, each.detail, each.values)
@@ -85,28 +84,26 @@ def _hold(db: Connection, job: int, holder: int, names: Iterable[str]) -> None:
 
 
 def _release(db: Connection, job: int, first: int, last: int) -> list[str]:
-    rows = db.execute(
-        "DELETE FROM blob_holders WHERE job = ? AND holder BETWEEN ? AND ? RETURNING name", (job, first, last)
-    )
-    return [name for (name,) in rows.fetchall()]
+    rows = db.delete("name", "blob_holders WHERE job = ? AND holder BETWEEN ? AND ?", (job, first, last))
+    return [name for (name,) in rows]
 
 
 def _free_delivered(db: Connection, job: int, up_to: int) -> list[str]:
     """The results, and each row of calls among theirs in which nothing is left to run."""
-    spans = db.execute("DELETE FROM results WHERE job = ? AND id <= ? RETURNING start, start + count", (job, up_to))
-    if not (delivered := spans.fetchall()):
+    if not (delivered := db.delete("start, start + count", "results WHERE job = ? AND id <= ?", (job, up_to))):
         return []
     released = _release(db, job, -up_to - 1, -2)
     first, last = min(start for start, _ in delivered), max(stop for _, stop in delivered)
-    done = db.execute(
-        "DELETE FROM calls WHERE job = ?1 AND start < ?3 AND start >="
+    done = db.delete(
+        "start, blobs",
+        "calls WHERE job = ?1 AND start < ?3 AND start >="
         " coalesce((SELECT max(start) FROM calls WHERE job = ?1 AND start <= ?2), 0)"
         " AND NOT EXISTS (SELECT 1 FROM tasks WHERE job = ?1 AND position < calls.start + calls.count"
         " AND position >= (SELECT max(position) FROM tasks WHERE job = ?1 AND position <= calls.start)"
-        " AND state IN ('running', 'waiting', 'held', 'lost', 'skipped')) RETURNING start, blobs",
+        " AND state IN ('running', 'waiting', 'held', 'lost', 'skipped'))",
         (job, first, last),
     )
-    return released + [name for start, blobs in done.fetchall() if blobs for name in _release(db, job, start, start)]
+    return released + [name for start, blobs in done if blobs for name in _release(db, job, start, start)]
 
 
 def discard(db: Connection, job: int) -> list[str]:
