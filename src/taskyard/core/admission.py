@@ -21,6 +21,7 @@ class Refusal(msgspec.Struct, frozen=True):
 
 
 UNREACHABLE = Refusal(Code.NO_ELIGIBLE_WORKER, "unreachable")
+UPGRADING = Refusal(Code.NO_ELIGIBLE_WORKER, "upgrading")
 DRAINING = Refusal(Code.NO_ELIGIBLE_WORKER, "draining")
 QUARANTINED = Refusal(Code.NO_ELIGIBLE_WORKER, "quarantined")
 SETTLING = Refusal(Code.NO_ELIGIBLE_WORKER, "settling")
@@ -49,6 +50,8 @@ _ANY_SHAPE = Shape()
 def not_ready(worker: Worker, shape: Shape, settings: Settings) -> Refusal | None:
     if not worker.connected:
         return UNREACHABLE
+    if worker.outdated:
+        return UPGRADING
     if worker.record.draining or worker.leaving:
         return DRAINING
     if worker.quarantine or shape.user in worker.shunned:

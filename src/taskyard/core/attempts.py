@@ -8,7 +8,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from taskyard.core import lifetime, quarantine
+from taskyard.core import lifetime, quarantine, time_limits
 from taskyard.core.job import Job
 from taskyard.core.ledger import Assignment, Lane, Worker
 from taskyard.core.submission import back_off
@@ -44,6 +44,8 @@ def started(yard: Yard, assignment: Assignment, news: Started) -> None:
         lane.stopping.add(news.key)
         detail = "its peers were stopped while its worker was silent"
         yard.send(lane.worker, Recall(assignment.id, [(position, position + 1)], True, Cause.DIED, detail))
+    else:
+        time_limits.send_if_changed(yard, lane, news.key)
 
 
 def awaited(yard: Yard, assignment: Assignment, key: Key) -> None:
@@ -113,7 +115,7 @@ def _after(job: Job, old: Standing, number: int, end: Ended, deaths: int = 1) ->
     plan, outcome = job.plan, attempt_state(end.cause, end.exit_code)
     if old.cancel and outcome is not State.SUCCEEDED:
         outcome = State.CANCELLED
-    if (outcome is not State.SUCCEEDED or old.requeue) and not plan.sent_input:
+    if (outcome is not State.SUCCEEDED or old.requeue) and not plan.input_is_spent:
         again = replace(old, attempts=number, assignment=0, cancel_unstarted=False, requeue=False)
         if (old.requeue or end.cause in (Cause.EVICTED, Cause.PEER_ENDED)) and not old.cancel:
             return job.at_rest(again)
@@ -146,6 +148,7 @@ def returned(yard: Yard, assignment: Assignment, spans: list[Span]) -> None:
         yard.effects.changes.unstarted += [(job.id, (assignment.id, position)) for position in positions(spans)]
     for start, stop in spans:
         _release(yard, assignment, start, stop)
+    assignment.given_back += tuple(spans)
     yard.change(job, spans, partial(_given_back, job, assignment))
 
 
@@ -182,7 +185,7 @@ def _written_off(job: Job, assignment: Assignment, old: Standing) -> Standing:
     new = replace(old, attempts=assignment.number, out=False)
     if old.cancel:
         return replace(new, state=State.CANCELLED)
-    if job.plan.rerun is Rerun.ALWAYS and not job.plan.sent_input and not old.cancel_unstarted:
+    if job.plan.rerun is Rerun.ALWAYS and not job.plan.input_is_spent and not old.cancel_unstarted:
         return job.at_rest(replace(new, requeue=False))
     return replace(new, state=State.LOST)
 
@@ -203,11 +206,13 @@ def _record(yard: Yard, assignment: Assignment, key: Key, started_at: float | No
     lane = assignment.lane
     cpus = lane.lot.terms.shape.cpus
     attempt = Attempt(lane.lot.job.id, key, assignment.number, lane.worker.name, cpus, lane.gpu_ids, started_at, end)
-    attempt.charge = charge_of(lane) if end else None
+    if end:
+        attempt.charge = charge_of(lane)
+        attempt.charge.time_limit_seconds = time_limits.of_attempt(lane, key)
     yard.effects.changes.attempts.append(attempt)
 
 
 def charge_of(lane: Lane) -> Charge:
     lot, plan = lane.lot, lane.lot.job.plan
-    cpus, gpus = 0 if lane.borrowed else lot.shape.cpus, sum(share for _, share in lane.gpus) if lane.gpus else 0
+    cpus, gpus = lane.shape.cpus, sum(share for _, share in lane.gpus) if lane.gpus else 0
     return Charge(plan.user, plan.queue, cpus, lot.shape.mem_bytes, gpus, lot.terms.time_limit_seconds)

@@ -288,6 +288,7 @@ _PASSING_FIRST = [
     admission.MEMORY_PRESSURE,
     admission.DISK_PRESSURE,
     admission.SETTLING,
+    admission.UPGRADING,
     admission.QUARANTINED,
     admission.DRAINING,
     admission.UNREACHABLE,

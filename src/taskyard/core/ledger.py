@@ -11,7 +11,7 @@ from taskyard.core.job import Lot, tally
 from taskyard.core.shares import Amounts, Shares
 from taskyard.model.records import LaneRecord, WorkerRecord
 from taskyard.model.resources import Load, Offer, Shape
-from taskyard.model.spans import Spans, positions
+from taskyard.model.spans import Span, Spans, positions
 from taskyard.model.states import WorkerState
 from taskyard.model.units import WHOLE
 from taskyard.model.wire import Key, Peers
@@ -67,6 +67,7 @@ class Worker:
     connected: bool = False
     has_unread: bool = False  # reports of it wait for a busy server to take them in
     leaving: bool = False
+    outdated: bool = False  # it speaks another protocol, and is attached only to finish what it holds
     ends_at: float | None = None  # known once it has attached
     load: Load | None = None
     lanes: dict[tuple[Lot, "Place"], "Lane"] = field(default_factory=dict)
@@ -78,6 +79,7 @@ class Worker:
     report_number: int = 0  # among the reports of all workers
     round_trip_seconds: float = 0.0
     strays: set[Key] = field(default_factory=set)  # it runs these, and the ledger does not know them
+    unsent_limits: set[Key] = field(default_factory=set)  # attempts whose time limit changed while it was away
     quarantine: str = ""  # why it is quarantined, while it is
     quarantines: int = 0
     shunned: frozenset[str] = frozenset()  # the users for whom alone it is quarantined
@@ -86,6 +88,8 @@ class Worker:
     def state(self) -> WorkerState:
         if not self.connected:
             return WorkerState.UNREACHABLE
+        if self.outdated:
+            return WorkerState.UPGRADING
         if self.record.draining or self.leaving:
             return WorkerState.DRAINING
         return WorkerState.QUARANTINED if self.quarantine else WorkerState.READY
@@ -107,6 +111,7 @@ class Lane:
     active_at: float  # when a slot was last granted, or an attempt last ended
     replica: Key | None = None  # that its calls go to
     borrowed: bool = False  # its CPUs are on loan from the task that submitted it, and so are not charged
+    unlent_cpus: int = 0  # the part of each borrowed slot that no loan covers, which is charged; loans.py keeps it
     slots: int = 0
     assignments: dict[int, "Assignment"] = field(default_factory=dict)  # oldest first
     attempts: int = 0  # the sum over its assignments: sent, held or running
@@ -126,7 +131,7 @@ class Lane:
     @property
     def shape(self) -> Shape:
         """What each slot is charged."""
-        return replace(self.lot.shape, cpus=0) if self.borrowed else self.lot.shape
+        return replace(self.lot.shape, cpus=self.unlent_cpus) if self.borrowed else self.lot.shape
 
     def attempt_keys(self) -> Iterator[Key]:
         """In the order in which they start."""
@@ -161,6 +166,7 @@ class Assignment:
     lane: Lane
     number: int  # which try this is for each of its tasks
     positions: Spans  # those whose end is unknown
+    given_back: tuple[Span, ...] = ()  # those that its worker returned without starting them; not saved
 
 
 class Place(NamedTuple):

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from functools import partial
 
-from taskyard.core import admission, attempts, backlog, lifetime, quarantine, queues
+from taskyard.core import admission, attempts, backlog, lifetime, quarantine, queues, time_limits
 from taskyard.core.ledger import Assignment, Worker
 from taskyard.core.yard import Yard
 from taskyard.model import settings
@@ -11,7 +11,7 @@ from taskyard.model.errors import NotFound, TaskyardError
 from taskyard.model.members import Stage, starts_alike
 from taskyard.model.records import ANYONES, Belonging, WorkerRecord
 from taskyard.model.resources import Load
-from taskyard.model.spans import positions
+from taskyard.model.spans import Span, positions
 from taskyard.model.states import WorkerState
 from taskyard.model.text import quoted
 from taskyard.model.units import format_duration
@@ -70,6 +70,7 @@ def join(yard: Yard, hello: Hello, welcome: Welcome, belonging: Belonging = ANYO
         else:
             worker.strays.add(news.key)
             yard.send(worker, Recall(news.key[0], [(news.key[1], news.key[1] + 1)], stop=True))
+    time_limits.send_all(yard, worker)
     yard.ledger.reconsider(worker)
     for key in hello.ended:
         if assignment := attempts.find(yard, worker, key):
@@ -160,15 +161,16 @@ def report(yard: Yard, worker: Worker, news: Report) -> None:
             attempts.started(yard, assignment, start)
             quarantine.launched(yard, assignment.lane.lot.job, worker)
     for end in news.ended:
-        if assignment := attempts.find(yard, worker, end.key):
-            if end.count == 1 or _has_all(assignment, end.key[1], end.count):
-                attempts.ended(yard, assignment, end)
-        elif end.key in worker.strays:
-            worker.strays.remove(end.key)
-            yard.ledger.reconsider(worker)
+        assignment = attempts.find(yard, worker, end.key)
+        if assignment and (end.count == 1 or _has_all(assignment, end.key[1], end.count)):
+            attempts.ended(yard, assignment, end)
+        if worker.strays:
+            _drop_strays(yard, worker, end.key[0], [(end.key[1], end.key[1] + end.count)])
     for assignment_id, spans in news.returned:
         if (assignment := yard.ledger.assignments.get(assignment_id)) and assignment.lane.worker is worker:
             attempts.returned(yard, assignment, spans)
+        if worker.strays:
+            _drop_strays(yard, worker, assignment_id, spans)
     if news.load is not None:
         _measure(yard, worker, news.load)
     yard.reports += 1
@@ -184,6 +186,14 @@ def report(yard: Yard, worker: Worker, news: Report) -> None:
         # A worker that was drained stays drained when it comes back, which a pool's never does.
         if not worker.record.draining or worker.record.belonging.pool:
             _remove(yard, worker)
+
+
+def _drop_strays(yard: Yard, worker: Worker, assignment_id: int, spans: list[Span]) -> None:
+    """Note that the worker no longer holds these attempts, if they are ones that the ledger does not know."""
+    over = {key for key in worker.strays if key[0] == assignment_id and any(a <= key[1] < b for a, b in spans)}
+    if over:
+        worker.strays -= over
+        yard.ledger.reconsider(worker)
 
 
 def _has_all(assignment: Assignment, first: int, count: int) -> bool:

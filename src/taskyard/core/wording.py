@@ -26,6 +26,7 @@ def refusal_reason(
     missing = ", ".join(name for name, _ in shape.resources if name not in workers[0].offer.resources)
     state, remedy = {
         admission.UNREACHABLE: ("unreachable", "Start the worker again, or attach another."),
+        admission.UPGRADING: ("upgrading", "A worker takes work again once its running tasks have ended."),
         admission.DRAINING: ("draining", f"Run `taskyard resume {first}`."),
         admission.QUARANTINED: ("quarantined", f"Wait, or mend the cause and run `taskyard resume {first}`."),
         admission.SETTLING: ("still attaching", ""),
