@@ -140,6 +140,7 @@ class OutputQuery(Request):
     stream: Literal["both", "stdout", "stderr"] = "both"
     attempt: Literal["latest", "all"] | Count = "latest"
     finished_first: bool = False  # under order=task: do not pass a task that may still write
+    whole: bool = False  # under order=task, also do not begin such a task; in any order, fill in `unfinished`
     tail: Count | None = None  # begin this many lines before the end; ignored with a cursor
     tail_bytes: Count = 2**62  # but no more than this many bytes before it
     cursor: Annotated[str, msgspec.Meta(pattern=r"^([0-9]{1,18}\.[0-9]{1,18}\.[0-9]{1,18})?$")] = ""
@@ -158,6 +159,8 @@ class OutputPage(msgspec.Struct, kw_only=True):
     cursor: str
     more: bool  # another page is ready now
     progress: Progress
+    unfinished: list[int] = []  # the indexes of these pieces whose tasks have not finished, and so may run again
+    reruns: list[tuple[int, int]] = []  # with `wait`, on the very last page: each index that ran again, and its attempt
 
 
 class InputChunk(Request):
