@@ -8,7 +8,7 @@ from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from importlib.resources import files
 from pathlib import Path
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import msgspec
 
@@ -68,6 +68,14 @@ class Connection(Protocol):
         """Delete `rows`, written as "TABLE WHERE CONDITION", and return these columns of them."""
 
 
+class Overflow(NamedTuple):
+    """A job whose output ran into a quota, or into the limit on the size of a file."""
+
+    job: int
+    cause: str
+    at: float  # by the monotonic clock
+
+
 class Store(ABC):
     """One thread at a time writes. Any thread may read, on a connection of its own."""
 
@@ -76,6 +84,7 @@ class Store(ABC):
     scratch: Path  # where a file is written before it is moved into `folder`
     is_shared = False  # by several servers, over a network
     epoch = 0  # higher for each leader of a shared one
+    overflow: Overflow | None = None  # the latest
 
     def __init__(self) -> None:
         self.lost: Future[str] = Future()  # done, with the cause, once this server no longer leads

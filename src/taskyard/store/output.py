@@ -3,7 +3,9 @@
 Each leader has files of its own, so one that has been replaced cannot write into its successor's.
 """
 
+import errno
 import os
+import time
 from collections.abc import Iterator
 from contextlib import closing, suppress
 from functools import cache, partial
@@ -18,10 +20,11 @@ from taskyard.model.errors import TaskyardError
 from taskyard.model.indexes import Indexes
 from taskyard.model.spans import Span
 from taskyard.model.wire import STDERR, STDOUT, Key, Output
-from taskyard.store.database import Connection, Store, make_folder, sync_path
+from taskyard.store.database import Connection, Overflow, Store, make_folder, sync_path
 
 _PAGE_BYTES = 2 * 1024 * 1024
 _PAGE_CHUNKS = 2000
+_FLOOD_BYTES = 1024 * 1024  # a job that sends less in one commit is not blamed for a quota that has run out
 _NOWHERE = 2**62  # an offset past the end of any file
 _SORT_COLUMN = {"task": "position", "ended": "sealed"}
 
@@ -53,17 +56,24 @@ class Appender:
     def __init__(self, store: Store) -> None:
         self._store = store
         self._unsynced: dict[Path, int] = {}  # and how long each was
+        self._bytes_by_job: dict[int, int] = {}
 
     def __enter__(self) -> "Appender":
         return self
 
-    def __exit__(self, *exception: object) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, OSError) and error.errno in (errno.EDQUOT, errno.EFBIG):
+            size, job = max(((size, job) for job, size in self._bytes_by_job.items()), default=(0, 0))
+            if size >= _FLOOD_BYTES or (size and error.errno == errno.EFBIG):
+                self._store.overflow = Overflow(job, os.strerror(error.errno), time.monotonic())
         for path, size in self._unsynced.items():
             with suppress(OSError):
                 os.truncate(path, size)
 
     def append(self, db: Connection, arrivals: list[Arrival]) -> None:
         by_job, epoch = attrgetter("job"), self._store.epoch
+        for arrival in arrivals:
+            self._bytes_by_job[arrival.job] = self._bytes_by_job.get(arrival.job, 0) + len(arrival.output.data)
         for job, group in groupby(sorted(arrivals, key=by_job), key=by_job):
             path = path_of(self._store, job)
             make_folder(path.parent)
@@ -158,11 +168,38 @@ class Reader:
             cursor = chunk.sort_value, chunk.id + 1, 0
         return pieces, "{}.{}.{}".format(*cursor), more
 
+    def unfinished(self, indexes: Indexes, pieces: list[Piece]) -> list[int]:
+        """The indexes of those pieces whose tasks have not finished."""
+        if not (self._query.whole and pieces):
+            return []
+        positions = ", ".join({str(indexes.position(piece.index)) for piece in pieces})
+        rows = self._db.execute(
+            f"SELECT DISTINCT position FROM attempts a WHERE job = ? AND position IN ({positions}) AND (SELECT state"
+            " FROM tasks t WHERE t.job = a.job AND t.position <= a.position ORDER BY t.position DESC LIMIT 1)"
+            " IN ('running', 'waiting', 'held')",
+            (self._job,),
+        )
+        return [indexes.index(position) for (position,) in rows]
+
+    def reruns(self, indexes: Indexes) -> list[tuple[int, int]]:
+        """The index and latest attempt of each task that has run more than once, and has written anything."""
+        rows = self._db.execute(
+            "SELECT position, max(number) FROM attempts a WHERE job = ? AND position >= ? AND position < ?"
+            " AND number > 1 AND EXISTS (SELECT 1 FROM chunks c WHERE c.job = a.job AND c.position = a.position)"
+            " GROUP BY position",
+            (self._job, *self._span),
+        )
+        return [(indexes.index(position), number) for position, number in rows]
+
     def _from(self, cursor: Cursor) -> Iterator[_Chunk]:
         if (column := self._column) is None:
             yield from self._select("id >= ?", [cursor[1]], "id")
             return
-        stop = self._first_unfinished(cursor[0]) if self._query.finished_first and column == "position" else 2**62
+        stop, query = 2**62, self._query
+        if column == "position" and (query.finished_first or query.whole):
+            stop = self._first_unfinished(cursor[0]) - query.whole
+            if query.whole and stop < cursor[0]:
+                return
         yield from self._select(f"{column} = ? AND id >= ?", [cursor[0], cursor[1]], "id")
         yield from self._select(f"{column} > ? AND {column} <= ?", [cursor[0], stop], f"{column}, id")
 
