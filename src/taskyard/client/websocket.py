@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from websockets.client import ClientProtocol
-from websockets.frames import BINARY, CONT, Frame
-from websockets.protocol import CONNECTING, OPEN
+from websockets.frames import Frame, Opcode
+from websockets.protocol import State
 from websockets.uri import parse_uri
 
 from taskyard.dialling import dial
@@ -37,7 +37,7 @@ class WebSocket:
         request.headers.update(headers)
         self._protocol.send_request(request)
         self.socket.settimeout(_OPENING_SECONDS)
-        while self._protocol.state is CONNECTING and not self._protocol.handshake_exc:
+        while self._protocol.state is State.CONNECTING and not self._protocol.handshake_exc:
             self._exchange()
         if self._protocol.handshake_exc:
             raise ConnectionError("it refused the link")
@@ -56,19 +56,19 @@ class WebSocket:
             self.socket.sendall(data)
 
     def send(self, message: bytes) -> None:
-        self._write(Frame(BINARY, message).serialize(mask=True))
+        self._write(Frame(Opcode.BINARY, message).serialize(mask=True))
 
     def messages(self) -> Iterator[bytes]:
         """Until the server closes the link."""
         parts = []
         while True:
             for event in self._protocol.events_received():
-                if isinstance(event, Frame) and event.opcode in (BINARY, CONT):
+                if isinstance(event, Frame) and event.opcode in (Opcode.BINARY, Opcode.CONT):
                     parts.append(event.data)
                     if event.fin:
                         yield b"".join(parts)
                         parts = []
-            if self._protocol.state is not OPEN:
+            if self._protocol.state is not State.OPEN:
                 return
             self._exchange()
 
