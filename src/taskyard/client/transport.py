@@ -6,7 +6,7 @@ from taskyard.dialling import cause_of, dial, pass_over
 from taskyard.model.endpoint import Endpoint
 from taskyard.model.errors import StandingBy, TaskyardError, TooLarge, Unavailable, error_for
 from taskyard.model.limits import MAX_BODY_BYTES
-from taskyard.model.protocol import API, SERVERS_HEADER
+from taskyard.model.protocol import API, BACKUP_PATH, PROTOCOL_HEADER, SERVERS_HEADER
 from taskyard.model.text import decode_json, to_bytes
 from taskyard.model.units import format_size
 
@@ -43,7 +43,10 @@ def request(
         raise NoAnswer(
             cause_of(error), sent=False, may_pass=isinstance(error, TimeoutError) and len(server.addresses) > 1
         ) from None
-    headers += "".join(f"{name}: {value}\r\n" for name, value in server.headers().items())
+    standard = server.headers()
+    if target == BACKUP_PATH:  # a server of any release serves a request that names no protocol
+        del standard[PROTOCOL_HEADER]
+    headers += "".join(f"{name}: {value}\r\n" for name, value in standard.items())
     head = (
         f"{method} {API}{target} HTTP/1.1\r\nHost: taskyard\r\nConnection: close\r\n"
         f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\n{headers}\r\n"
