@@ -26,8 +26,8 @@ _first: dict[tuple[str, ...], int] = {}  # by an endpoint's addresses, the one t
 
 
 class WrongCertificate(ConnectionError):
-    def __init__(self) -> None:
-        super().__init__("its certificate is not the one in the join string")
+    def __init__(self, message: str = "its certificate is not the one in the join string") -> None:
+        super().__init__(message)
 
 
 class Search:
@@ -35,22 +35,34 @@ class Search:
 
     def __init__(self, endpoint: Endpoint) -> None:
         self._addresses = endpoint.addresses
-        self.failures: list[OSError] = []
+        self.failures: dict[str, OSError] = {}  # the latest of each address
 
     def __iter__(self) -> Iterator[tuple[str, float]]:
         first = _first.get(self._addresses, 0)
         in_turn = self._addresses[first:] + self._addresses[:first]
         if len(in_turn) > 1:
             yield from ((address, _QUICK_SECONDS) for address in in_turn)
-        if all(isinstance(failure, TimeoutError) for failure in self.failures):
+        if all(isinstance(failure, TimeoutError) for failure in self.failures.values()):
             yield from ((address, _PATIENT_SECONDS) for address in in_turn)
 
     def found(self, address: str) -> None:
         _first[self._addresses] = self._addresses.index(address)
 
     def failure(self) -> OSError:
-        """The certificate is blamed only if there is no other cause: an address may mean another machine here."""
-        return min(self.failures, key=lambda each: (isinstance(each, WrongCertificate), type(each) is not TimeoutError))
+        """Return one error that gives the cause for each address.
+
+        It is a TimeoutError if any address timed out, since that server may yet answer. It is a WrongCertificate only
+        if all of them are, since an address may mean another machine on this network.
+        """
+        errors = list(self.failures.values())
+        if len(errors) == 1:
+            return errors[0]
+        causes = "; ".join(f"{address}: {error.strerror or error}" for address, error in self.failures.items())
+        if any(isinstance(error, TimeoutError) for error in errors):
+            return TimeoutError(causes)
+        if all(isinstance(error, WrongCertificate) for error in errors):
+            return WrongCertificate(causes)
+        return ConnectionError(causes)
 
 
 def first_address(endpoint: Endpoint) -> str:
@@ -134,7 +146,7 @@ def connect(endpoint: Endpoint) -> socket.socket:
         try:
             link = _connect_to(endpoint, address, seconds)
         except OSError as failure:
-            search.failures.append(failure)
+            search.failures[address] = failure
         else:
             search.found(address)
             link.is_replaced = partial(is_replaced, endpoint, address)

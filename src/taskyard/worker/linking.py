@@ -61,7 +61,7 @@ async def open_link(endpoint: Endpoint, take: Callable[[bytes], None]) -> tuple[
         except (OSError, WebSocketException) as error:
             if not address:
                 raise _explained(error) from None
-            search.failures.append(_explained(error))
+            search.failures[address] = _explained(error)
         else:
             if address:
                 search.found(address)
