@@ -9,7 +9,8 @@ from contextlib import closing
 import pytest
 
 from taskyard.home import Home, lock_holder
-from tests.rig import Rig, is_alive, needs, until
+from taskyard.model.endpoint import parse_endpoint
+from tests.rig import PATIENCE_SECONDS, Rig, is_alive, needs, until
 from tests.server.scripts import GATED
 
 # By way of sh: a #! line cannot hold a path with spaces, and the search would then go on to the real systemctl.
@@ -27,6 +28,10 @@ for name in sys.argv[3:] if sys.argv[2] == "start" else []:
 """
 LOGINCTL = '#!/bin/sh\necho loginctl "$@" >> "$CALLS"\n'
 REFUSAL = "#!/bin/sh\necho 'Access denied' >&2; exit 1\n"
+LOCKED_LOGINCTL = """#!/bin/sh
+[ "$1" = show-user ] && echo Linger={linger} && exit
+echo 'Could not enable linger: Access denied' >&2; exit 1
+"""
 
 
 @pytest.fixture
@@ -95,15 +100,31 @@ def test_the_workers_unit_comes_back_when_the_last_pool_is_removed(rig):
     assert rig.lines("calls")[-1] == f"systemctl --user start {unit.name}"
 
 
-@pytest.mark.parametrize(("program", "remedy"), [("systemctl", "server start"), ("loginctl", "administrator")])
-def test_a_refusal_leaves_the_server_running(rig, program, remedy):
+def test_a_refusal_leaves_the_server_running(rig):
     rig.start(worker=False)
     before = rig.server_pid
-    provide(rig, **{program: REFUSAL})
+    provide(rig, systemctl=REFUSAL)
     complaint = rig.cli("server", "install", status=1).stderr
     assert "Access denied" in complaint
-    assert remedy in complaint
+    assert "server start" in complaint
     assert rig.server_pid == before
+
+
+@pytest.mark.parametrize("linger", ["yes", "no"])
+def test_install_needs_no_right_to_change_linger(rig, linger):
+    provide(rig, loginctl=LOCKED_LOGINCTL.format(linger=linger))
+    said = rig.cli("server", "install", "--no-worker").stderr
+    (unit,) = units(rig)
+    assert f"systemctl --user enable {unit.name}" in rig.lines("calls")
+    assert rig.server_pid
+    for part in ("linger is off", "loginctl enable-linger", "Access denied", "administrator"):
+        assert (part in said) == (linger == "no")
+
+
+def test_install_names_a_folder_that_it_cannot_write_to(rig):
+    (rig.dir / "file").touch()
+    complaint = rig.cli("server", "install", status=1, env={"XDG_CONFIG_HOME": str(rig.dir / "file")}).stderr
+    assert f"cannot write {rig.dir}/file/systemd/user/" in complaint
 
 
 def test_install_does_not_disturb_running_tasks(rig):
@@ -157,3 +178,48 @@ def test_without_lingering_login_keeps_a_worker_in_the_background_and_says_so(si
     assert units(alice) == []
     alice.cli("login", site.token("alice-2", user="bob"))
     assert [worker.user for worker in site.client.workers()] == ["bob"]
+
+
+def test_login_keeps_a_worker_by_a_unit_where_an_administrator_turned_linger_on(site, alice):
+    provide(alice, loginctl=LOCKED_LOGINCTL.format(linger="yes"))
+    assert "reboot" not in alice.cli("login", "--worker", alice.join).stderr
+    assert len(units(alice)) == 1
+
+
+@pytest.mark.parametrize("revoked", [True, False])
+def test_login_with_a_worker_uses_a_new_string_from_a_pipe(site, alice, revoked):
+    alice.cli("login", "--worker", alice.join)
+    if revoked:
+        site.client.revoke_token("alice")
+        assert "token" in alice.cli("login", "--worker", status=1).stderr
+    assert "as bob" in alice.cli("login", "--worker", input=site.token("bob") + "\n").stderr
+    assert [worker.user for worker in site.client.workers() if worker.state == "ready"] == ["bob"]
+
+
+def test_login_with_a_worker_refuses_other_text_from_a_pipe(site, alice):
+    alice.cli("login", alice.join)
+    assert "< /dev/null" in alice.cli("login", "--worker", input=alice.join[:-5], status=2).stderr
+    assert "as alice" in alice.cli("login", "--worker", input="").stderr
+
+
+@pytest.mark.slow
+def test_login_with_a_worker_waits_on_a_silent_pipe_only_if_the_saved_login_is_refused(site, alice):
+    alice.cli("login", alice.join)
+    pipes = {"stdin": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    login = alice.spawn("login", "--worker", **pipes)
+    assert login.wait(PATIENCE_SECONDS) == 0
+    assert "your saved login is used" in login.stderr.read()
+
+    site.client.revoke_token("alice")
+    login = alice.spawn("login", "--worker", **pipes)
+    assert "a new join string is needed" in login.stderr.readline()
+    assert "as bob" in login.communicate(site.token("bob"), PATIENCE_SECONDS)[1]
+    assert login.returncode == 0
+
+
+def test_the_worker_follows_a_login_to_the_new_address_of_its_server(site, alice):
+    alice.cli("login", "--worker", alice.join)
+    site.rig.cli("server", "restart", "--listen", "127.0.0.2:0")
+    (before,), (after,) = (parse_endpoint(join).addresses for join in (alice.join, site.token("other")))
+    alice.cli("login", alice.join.replace(before, after))
+    assert [worker.state for worker in site.client.workers()] == ["ready"]

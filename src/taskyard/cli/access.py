@@ -1,10 +1,10 @@
 """`token`, `login` and `logout`."""
 
 import os
+import select
 import socket
 import sys
 import time
-from contextlib import suppress
 from getpass import getpass
 
 import click
@@ -15,8 +15,11 @@ from taskyard.cli.terminal import notify, print_json, print_table, say
 from taskyard.client import BadInput, Client, TaskyardError, kept_worker
 from taskyard.home import Home, lock_holder, login_path, read_login, replace_file
 from taskyard.model.access import Role
-from taskyard.model.endpoint import parse_endpoint
+from taskyard.model.endpoint import Endpoint, parse_endpoint
+from taskyard.model.errors import Unauthorized
 from taskyard.model.text import plural
+
+_PIPE_SECONDS = 5.0  # under `ssh HOST COMMAND`, stdin is a pipe that stays open and silent
 
 
 @click.group()
@@ -95,11 +98,13 @@ def login(string: str | None, worker: bool) -> None:
     """Use the server of a join string from now on.
 
     Without STRING, or with -, it is asked for or read from stdin, which keeps it out of process lists; so does
-    TASKYARD_JOIN. Once you are logged in, `login --worker` needs none.
+    TASKYARD_JOIN. Once you are logged in, `login --worker` needs none, but still uses one that is piped to it.
     """
     path = login_path()
-    earlier = read_login(path) if worker and string is None else None
-    endpoint = earlier or parse_endpoint(_pasted() if string in (None, "-") else string or "")
+    if worker and string is None and os.path.exists(path):
+        endpoint = _piped_or_saved(path)
+    else:
+        endpoint = parse_endpoint(_pasted() if string in (None, "-") else string or "")
     identity = (client := Client(endpoint.text())).identity()
     if identity.role is Role.WORKER:
         raise BadInput("this join string can only attach workers. Give it to `taskyard worker --join`.")
@@ -108,7 +113,7 @@ def login(string: str | None, worker: bool) -> None:
     Home(os.path.dirname(path)).create()
     home = Home()
     worker = worker or kept_worker.is_kept(home)
-    if worker and not _is_logged_in_with(path, endpoint.token) and (pid := kept_worker.dismiss(home)):
+    if worker and _needs_new_worker(home, path, endpoint, client) and (pid := kept_worker.dismiss(home)):
         raise TaskyardError(
             f"the worker of your last login is finishing its tasks. Wait, or `kill {pid}`; then try again."
         )
@@ -127,17 +132,48 @@ def login(string: str | None, worker: bool) -> None:
 
 
 def _pasted() -> str:
+    if sys.stdin is None:  # it was closed
+        return ""
     return getpass("Join string (not shown): ") if sys.stdin.isatty() else sys.stdin.readline()
+
+
+def _piped_or_saved(path: str) -> Endpoint:
+    """Return the join string on stdin, or else the saved login. If the server refuses that, ask for a new string."""
+    is_piped = sys.stdin is not None and not sys.stdin.isatty()
+    has_arrived = is_piped and bool(select.select([sys.stdin], [], [], _PIPE_SECONDS)[0])
+    if has_arrived and (line := _pasted().strip()):
+        try:
+            return parse_endpoint(line)
+        except BadInput as error:
+            raise BadInput(f"stdin: {error}\nTo keep your saved login instead, add `< /dev/null`.") from None
+    if (saved := read_login(path)) is None:
+        return parse_endpoint(_pasted())
+    try:
+        Client(saved.text()).identity()
+    except Unauthorized:
+        if not has_arrived:
+            notify("the server refuses your saved login, so a new join string is needed")
+            if line := _pasted().strip():
+                return parse_endpoint(line)
+        raise
+    if is_piped and not has_arrived:
+        notify("no join string came on stdin, so your saved login is used; `login --worker -` waits for one")
+    return saved
 
 
 def _pids_here(client: Client) -> list[int]:
     return [each.pid for each in client.workers() if each.host == socket.gethostname()]
 
 
-def _is_logged_in_with(path: str, token: str) -> bool:
-    with suppress(BadInput):
-        return (earlier := read_login(path)) is not None and earlier.token == token
-    return False
+def _needs_new_worker(home: Home, path: str, endpoint: Endpoint, client: Client) -> bool:
+    """Say whether the worker of the saved login has another token, or old addresses that lead nowhere."""
+    try:
+        saved = read_login(path)
+    except BadInput:  # it is damaged, and about to be replaced
+        return True
+    if saved is None or saved.token != endpoint.token:
+        return True
+    return saved != endpoint and not kept_worker.attached(home, client)
 
 
 @click.command()

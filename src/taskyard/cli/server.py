@@ -10,7 +10,7 @@ import msgspec
 
 from taskyard.cli.options import json_option
 from taskyard.cli.terminal import notify, print_json, say
-from taskyard.client import BadInput, Client, Unavailable, local
+from taskyard.client import BadInput, Client, Unavailable, local, systemd
 from taskyard.home import Home, ServerOptions, configured_server
 from taskyard.model.api import ServerStatus
 from taskyard.model.endpoint import split_address
@@ -112,12 +112,12 @@ def start(**given: Any) -> None:
 
 @server.command()
 @_server_options
-@click.option("--systemd", is_flag=True, hidden=True)
+@click.option("--systemd", "by_systemd", is_flag=True, hidden=True)
 @click.option("--options-from", type=int, hidden=True)
-def run(systemd: bool, options_from: int | None, **given: Any) -> None:
+def run(by_systemd: bool, options_from: int | None, **given: Any) -> None:
     """Run it in the foreground."""
     home = Home()
-    options = msgspec.structs.replace(local.chosen_options(home, _changes(given)), systemd=systemd)
+    options = msgspec.structs.replace(local.chosen_options(home, _changes(given)), systemd=by_systemd)
     if options_from is not None:
         with open(options_from, "rb") as file:
             options = msgspec.json.decode(file.read(), type=ServerOptions)
@@ -182,6 +182,9 @@ def install(**given: Any) -> None:
     """Run it as systemd user units, across logouts and reboots."""
     for path in local.install(Home(), _changes(given)):
         notify(f"installed and started {path}")
+    if refusal := systemd.enable_linger():
+        notify("linger is off, so the server and its tasks stop when you log out, and start again when you log in")
+        notify(f"{refusal} Ask an administrator to run it.")
 
 
 @server.command()

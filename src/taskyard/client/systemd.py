@@ -9,7 +9,7 @@ import zlib
 from contextlib import suppress
 from pathlib import Path
 
-from taskyard.home import Home, account_name, default_home
+from taskyard.home import Home, account_name, default_home, replace_file
 from taskyard.model.errors import TaskyardError
 
 _UNIT = """\
@@ -70,20 +70,22 @@ def _write_unit(home: Home, role: str, arguments: str) -> None:
         python=_quoted(sys.executable),
         arguments=arguments,
     )
-    _unit_path(home, role).parent.mkdir(parents=True, exist_ok=True)
-    _unit_path(home, role).write_bytes(os.fsencode(text))
+    path = _unit_path(home, role)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        replace_file(str(path), os.fsencode(text))  # systemd would take a file that a crash left empty for a mask
+    except OSError as error:
+        raise TaskyardError(f"cannot write {path}: {error.strerror}.") from None
 
 
 def keep_running(home: Home, role: str, arguments: list[str]) -> None:
     """Have systemd run `taskyard` with these arguments from now on, and after every reboot."""
-    try:
-        _write_unit(home, role, " ".join(_quoted(word).replace("$", "$$") for word in arguments))
-    except OSError as error:
-        raise TaskyardError(f"cannot write {error.filename}: {error.strerror}.") from None
+    _write_unit(home, role, " ".join(_quoted(word).replace("$", "$$") for word in arguments))
     _run("systemctl", "--user", "daemon-reload")
-    enable_linger()
+    if refusal := enable_linger():
+        raise TaskyardError(refusal)
     _run("systemctl", "--user", "enable", unit_name(home, role))
-    _run("systemctl", "--user", "start", unit_name(home, role))
+    _start([unit_name(home, role)])
 
 
 def remove(home: Home, role: str) -> None:
@@ -107,13 +109,19 @@ def check_available(paths: list[str]) -> None:
         ) from None
 
 
-def enable_linger() -> None:
+def enable_linger() -> str | None:
+    """Turn linger on, so that units run while the account is logged out. Return the refusal if it stays off.
+
+    It is looked up first, because logind also refuses the request where an administrator has already turned it on.
+    """
+    with suppress(TaskyardError):  # logind knows nothing of an account that neither lingers nor is logged in
+        if _run("loginctl", "show-user", account_name(), "--property=Linger").split() == ["Linger=yes"]:
+            return None
     try:
         _run("loginctl", "enable-linger", account_name())
     except TaskyardError as error:
-        raise TaskyardError(
-            f"{error}\nWithout that, a logout stops the units. Ask an administrator to run it."
-        ) from None
+        return str(error)
+    return None
 
 
 def enable(home: Home, *, worker: bool) -> None:
@@ -127,7 +135,14 @@ def start(home: Home, *, worker: bool) -> None:
     if _unit_path(home, "worker").exists() != worker:  # so that the next boot starts the same
         check_available(write_units(home, worker=worker))
         enable(home, worker=worker)
-    _run("systemctl", "--user", "start", *_unit_names(home, worker))
+    _start(_unit_names(home, worker))
+
+
+def _start(units: list[str]) -> None:
+    """Start the units, even if systemd has given up on them because they were started too often."""
+    with suppress(TaskyardError):  # a unit that is not loaded has nothing to reset, and `start` reports other causes
+        _run("systemctl", "--user", "reset-failed", *units)
+    _run("systemctl", "--user", "start", *units)
 
 
 def logout_kills() -> bool:
