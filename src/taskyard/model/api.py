@@ -96,6 +96,16 @@ class DependencyView(msgspec.Struct):
     pruned: bool
 
 
+class Pending(msgspec.Struct, kw_only=True):
+    """A saved request that a worker has yet to carry out."""
+
+    action: Literal["cancel", "hold", "requeue", "update"]
+    job: int
+    tasks: int  # how many
+    worker: str
+    stopping: bool  # the worker is stopping them now; otherwise it has not answered
+
+
 class JobView(JobSummary, kw_only=True):
     spec: JobSpec | None  # as submitted, less its items and environment; none once pruned
     asks: TermsView | None  # as they are now
@@ -105,6 +115,7 @@ class JobView(JobSummary, kw_only=True):
     tasks: list[TaskView]
     more_tasks: int  # how many that match are not listed
     next_position: int | None  # pass as `start` for those
+    pending: list[Pending] = []
     internal_error: str | None = None  # set if a bug in Taskyard has failed the job
 
 
@@ -209,7 +220,7 @@ class Retry(Request):
 
 
 class Update(Ask, kw_only=True):
-    """What to change for the tasks that have not started."""
+    """What to change. Running tasks take only a new time limit or queue."""
 
     max_running: int | None = None
 
@@ -222,7 +233,10 @@ class Update(Ask, kw_only=True):
 
 
 class Steered(Progress, kw_only=True):
-    changed: int  # how many tasks the request applied to
+    changed: int  # how many tasks the request changed, not counting those whose worker has not answered
+    changed_jobs: int = 0  # in how many jobs it changed anything, which includes the settings of a whole job
+    pending: list[Pending] = []
+    problems: list[str] = []  # what the request could not do; the command line then exits with 1
     notices: list[str]
 
 
@@ -230,8 +244,9 @@ class Prune(Request):
     older_than: str
 
 
-class Pruned(msgspec.Struct):
+class Pruned(msgspec.Struct, omit_defaults=True):
     jobs: int
+    problems: list[str] = []  # why some of the jobs that were named are kept
 
 
 class GpuHolder(msgspec.Struct):

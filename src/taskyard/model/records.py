@@ -54,6 +54,7 @@ class Calls(msgspec.Struct, omit_defaults=True):
     group: str = ""
     context: int | None = None
     parent: tuple[int, int] | None = None  # job and position
+    elders: tuple[tuple[int, int], ...] = ()  # if the parent is a nested call: the tasks above it, nearest first
 
 
 class Replicas(msgspec.Struct):
@@ -87,6 +88,8 @@ class Plan(msgspec.Struct, kw_only=True, omit_defaults=True):
     total_cpus: int | None = None  # whole CPUs, to be dealt over its tasks
     calls: Calls | None = None
     replicas: Replicas | None = None
+    # The preemptible jobs whose tasks submitted it, however indirectly, each with the last assignment at that time.
+    never_evicts: tuple[tuple[int, int], ...] = ()
     accepting: bool = False  # more tasks may come, so it has not finished
     internal_error: str = ""  # set when a bug in Taskyard has failed the job, until it is run again
 
