@@ -10,6 +10,7 @@ _LEAST_WATCHED_BYTES = 32 * 1024 * 1024
 _DATABASE_BYTES = 4 * 1024 * 1024  # left for the database, so that a failure can still be recorded
 _FULL_BYTES = 1024 * 1024
 _SMALL_BYTES = 64 * 1024
+_MOST_INPUT_BYTES = 32 * 1024 * 1024
 
 
 def free_bytes(folder: Path) -> int:
@@ -34,3 +35,8 @@ def is_too_much(used: int, left: int) -> bool:
 
 def would_fill(what: str, free: int) -> str:
     return f"{what} was about to fill the server's disk ({format_size(max(free, 0))} left)"
+
+
+def may_hold_input(folder: Path, held: int) -> bool:
+    """Whether to take more piped input for a task that has `held` bytes still to read."""
+    return held < min(_MOST_INPUT_BYTES, (free_bytes(folder) - _LEAST_WATCHED_BYTES) // 16)
