@@ -3,6 +3,7 @@
 import fcntl
 import os
 import pwd
+import re
 import socket
 import struct
 from collections.abc import Iterator
@@ -14,6 +15,8 @@ from taskyard.model.endpoint import Endpoint, parse_endpoint
 from taskyard.model.errors import BadInput
 
 SERVERS_FILE = "servers"  # beside the socket of a server that has a standby or is one: a join string for them all
+TASK_HOME_VARIABLE = "TASKYARD_TASK_HOME"  # in a task: the home for which its TASKYARD_SERVER stands; empty by default
+_TASK_CREDENTIAL = r"[#/][0-9]+\.[0-9]+\.[0-9a-f]+(@|\Z)"
 _FLOCK_LAYOUT = "hhqqi"  # struct flock: type, whence, start, length, pid
 
 
@@ -161,9 +164,28 @@ def login_path(home: str | os.PathLike[str] | None = None) -> str:
     return os.path.join(os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config"), "taskyard", "login")
 
 
+def acts_as_task(home: str | os.PathLike[str] | None = None) -> bool:
+    """Whether this process is part of a task, and talks to the server that runs that task.
+
+    A task that chooses another home or another server acts as it would when run by hand.
+    """
+    chose_server = bool(os.environ.get("TASKYARD_SERVER")) and not _has_task_credential()
+    return "TASKYARD_JOB_ID" in os.environ and not chose_server and not _has_left_task_home(home)
+
+
+def _has_task_credential() -> bool:
+    return re.search(_TASK_CREDENTIAL, os.environ.get("TASKYARD_SERVER", "")) is not None
+
+
+def _has_left_task_home(home: str | os.PathLike[str] | None) -> bool:
+    if (given := os.environ.get(TASK_HOME_VARIABLE)) is None:
+        return False
+    return os.path.realpath(Home(home).path) != os.path.realpath(given or default_home())
+
+
 def configured_server(home: str | os.PathLike[str] | None = None) -> Endpoint | None:
     """The one that TASKYARD_SERVER names, or else the one of `login`."""
-    if text := os.environ.get("TASKYARD_SERVER"):
+    if (text := os.environ.get("TASKYARD_SERVER")) and not (_has_task_credential() and _has_left_task_home(home)):
         try:
             return parse_endpoint(text)
         except BadInput as error:

@@ -121,7 +121,6 @@ def install(home: Home, changes: Changes) -> list[str]:
         )
     paths = systemd.write_units(home, worker=options.worker)
     systemd.check_available(paths)
-    systemd.enable_linger()
     if taking_over:
         stop(home, drain=True)
     systemd.enable(home, worker=options.worker)

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict, TypeVar
 
 import msgspec
 
+from taskyard import process_state
 from taskyard.client import surroundings
 from taskyard.client.surroundings import os_text
 from taskyard.model.errors import BadInput
@@ -92,6 +93,7 @@ def job_spec(command: "Iterable[Text] | None", options: Mapping[str, Any]) -> Jo
     fields["cwd_given"] = "cwd" in fields
     fields["base_env"] = {} if clean else surroundings.environment(unset)
     fields["cwd"], fields["umask"] = surroundings.directory(fields.get("cwd")), surroundings.umask()
+    fields["process"] = process_state.current()
     fields["command"] = [] if command is None else command
     for name in fields.keys() & {"command", "each", "commands"}:
         if isinstance(fields[name], str | bytes) or not isinstance(fields[name], Iterable):
@@ -99,6 +101,8 @@ def job_spec(command: "Iterable[Text] | None", options: Mapping[str, Any]) -> Jo
         fields[name] = list(map(_text, fields[name]))
     for name in fields.keys() & {"shell", "output", "error"}:
         fields[name] = _text(fields[name])
+    for name in fields.keys() & {"output", "error"}:
+        fields[name] = surroundings.output_path(fields[name])
     for name in fields.keys() & {"after", "after_any", "after_fail", "after_start", "after_each"}:
         # An empty id is kept, to be refused: it comes from a submission that failed, as in --after "$id".
         ids = _ids(fields[name])

@@ -1,9 +1,13 @@
 """What a job inherits from its submitter: directory, environment and umask."""
 
 import os
+import sys
 from collections.abc import Iterable
 from contextlib import suppress
 
+from taskyard import process_state
+from taskyard.home import TASK_HOME_VARIABLE
+from taskyard.model import marks
 from taskyard.model.errors import BadInput
 from taskyard.model.text import from_bytes
 
@@ -12,7 +16,9 @@ _ALLOCATION_PREFIXES = ("SLURM_", "SLURMD_", "PMI_", "PMIX_", "OMPI_COMM_", "PBS
 _ALLOCATION = frozenset(
     {
         *("CUDA_VISIBLE_DEVICES", "NVIDIA_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL"),
-        *("TASKYARD_SCRIPT", "TASKYARD_SCRIPT_SOURCE", "TASKYARD_SCRIPT_NODES"),
+        *("HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "ZE_AFFINITY_MASK", "HABANA_VISIBLE_DEVICES"),
+        *("NEURON_RT_VISIBLE_CORES", "TPU_VISIBLE_CHIPS"),
+        *("TASKYARD_SCRIPT", "TASKYARD_SCRIPT_SOURCE", "TASKYARD_SCRIPT_NODES", TASK_HOME_VARIABLE),
         *("HOSTNAME", "HOST", "SSH_CLIENT", "SSH_CONNECTION", "SSH_TTY", "XDG_SESSION_ID"),
         *(
             f"TASKYARD_{name}"
@@ -22,6 +28,7 @@ _ALLOCATION = frozenset(
 )
 _TOKENS = frozenset({"TASKYARD_SERVER", "TASKYARD_JOIN"})  # a task gets a credential of its own
 _CONFIGURATION = frozenset({"SLURM_CONF"})
+_COERCED_LOCALES = ("C.UTF-8", "C.utf8", "UTF-8")
 
 
 def os_text(value: "str | bytes | os.PathLike[str]") -> str:
@@ -34,6 +41,8 @@ def os_text(value: "str | bytes | os.PathLike[str]") -> str:
 
 def environment(unset: Iterable[str] = ()) -> dict[str, str]:
     variables = {from_bytes(name): from_bytes(value) for name, value in os.environb.items()}
+    if variables.get("LC_CTYPE") in _COERCED_LOCALES and sys.flags.utf8_mode:
+        _undo_locale_coercion(variables)
     dropped = {*_ALLOCATION, *_TOKENS, *unset}
     if "TASKYARD_RANK" in variables:
         dropped |= {"TASKYARD_RANK", "TASKYARD_NODES", "TASKYARD_HOSTS", "MASTER_ADDR", "MASTER_PORT"}
@@ -49,10 +58,40 @@ def environment(unset: Iterable[str] = ()) -> dict[str, str]:
     }
 
 
+def _undo_locale_coercion(variables: dict[str, str]) -> None:
+    """Put back the LC_CTYPE that this process was started with.
+
+    Under the C locale, Python sets that variable for itself. It would change what `wc`, `tr` or `grep` do in a task.
+    """
+    with suppress(PermissionError), open("/proc/self/environ", "rb") as file:  # refused after a change of user id
+        at_start = dict(entry.partition(b"=")[::2] for entry in file.read().split(b"\0"))
+        if b"LC_CTYPE" in at_start:
+            variables["LC_CTYPE"] = from_bytes(at_start[b"LC_CTYPE"])
+        else:
+            del variables["LC_CTYPE"]
+
+
+def output_path(pattern: str) -> str:
+    """Expand a leading ~ or ~USER in the path of `--output` or `--error`."""
+    first, slash, rest = pattern.partition("/")
+    if first.startswith("~") and "\0" not in first and (home := os.path.expanduser(first)) != first:
+        return marks.literal(os_text(home)) + slash + rest
+    return pattern
+
+
 def directory(chosen: "str | os.PathLike[str] | None" = None) -> str:
+    """Return the full path of `chosen`, or of the current directory, in the form that a shell would put in PWD."""
     path = os.path.expanduser(chosen or "")
-    if os.path.isabs(path):
-        return os_text(path)
+    if not os.path.isabs(path):
+        path = os.path.join(_current_directory(), path) if path else _current_directory()
+    tidy = os.path.normpath(path)
+    with suppress(OSError, ValueError):  # after a link, .. may lead elsewhere than the text suggests
+        if tidy != path and (".." not in path.split("/") or os.path.samefile(tidy, path)):
+            path = tidy
+    return os_text(path)
+
+
+def _current_directory() -> str:
     try:
         here = os.getcwd()
     except FileNotFoundError:
@@ -60,10 +99,13 @@ def directory(chosen: "str | os.PathLike[str] | None" = None) -> str:
     with suppress(OSError):  # the shell's name for it keeps the links that other hosts may rely on
         if os.path.isabs(named := os.environ.get("PWD", "")) and os.path.samefile(named, here):
             here = named
-    return os_text(os.path.join(here, path) if path not in ("", ".") else here)
+    return here
 
 
 def umask() -> int:
-    """Read without setting it, which would race with other threads."""
-    with open("/proc/self/status", "rb") as status:
-        return int(status.read().partition(b"\nUmask:")[2].split()[0], 8)
+    """Return this process's umask. It is read from /proc where that has it, since setting it races with threads."""
+    if listed := process_state.status_field("Umask"):
+        return int(listed, 8)
+    mask = os.umask(0o077)  # a file that another thread makes meanwhile is too private, and never too open
+    os.umask(mask)
+    return mask

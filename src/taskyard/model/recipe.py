@@ -6,6 +6,7 @@ from typing import Annotated
 import msgspec
 
 from taskyard.model.calls import PythonSpec
+from taskyard.model.process_state import ProcessState
 from taskyard.model.signals import Whom
 from taskyard.model.text import from_bytes
 
@@ -32,14 +33,17 @@ class Recipe(msgspec.Struct, kw_only=True, omit_defaults=True):
     """All that a worker needs to launch any task of one job."""
 
     words: list[Word]
+    prefers_bash: bool = False  # the first word is /bin/sh, which a worker that has bash replaces with that
     shell_variables: dict[str, int] = {}  # a script reads its values from these, so they are never parsed as code
     columns: list[bytes] = []  # a table's item is its cells, joined by NUL
     cwd: bytes
     env: list[tuple[bytes, bytes]] = []
     umask: int
+    process: ProcessState | None = None  # the submitter's; None leaves the task with its worker's
     output: bytes | None = None  # None: kept by Taskyard
     error: bytes | None = None  # None: wherever the output goes
     truncate: bool = False
+    has_many_tasks: bool = False  # then they share any output file that is not named after {index}
     script: bytes | None = None  # then `words` are its arguments
     task_variables: dict[bytes, bytes] = {}  # with marks to fill in
     early_signal: EarlySignal | None = None

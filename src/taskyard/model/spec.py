@@ -11,6 +11,7 @@ from taskyard.model import limits
 from taskyard.model.calls import PythonSpec
 from taskyard.model.errors import BadInput, TooLarge
 from taskyard.model.indexes import NO_INDEXES, check_task_count, parse_indexes
+from taskyard.model.process_state import ProcessState
 from taskyard.model.recipe import EarlySignal, Window
 from taskyard.model.records import Calls, Plan, Replicas
 from taskyard.model.resources import Shape, Terms, check_name
@@ -72,6 +73,7 @@ class JobSpec(Ask, kw_only=True):
     env: dict[str, str] = {}
     task_env: dict[str, str] = {}  # with the marks of `output` filled in; one that comes out empty is not set
     umask: int = 0o022
+    process: ProcessState | None = None  # the submitter's priorities, limits and groups; not compared under `key`
     output: str | None = None
     error: str | None = None
     truncate: bool = False
@@ -297,6 +299,8 @@ def _check_files(spec: JobSpec) -> None:
     for option, path in (("--output", spec.output), ("--error", spec.error)):
         if path == "":
             raise BadInput(f"{option} is empty. Give a path, or none.")
+        if path and path.startswith("~/"):
+            raise BadInput(f"{option}: the home folder of {quoted(path)} is not known here. Give the full path.")
         if path and re.match(_OWN_DESCRIPTORS, posixpath.normpath(posixpath.join(spec.cwd, path))):
             raise BadInput(
                 f"{option}: {quoted(path)} would be the worker's, not yours. Give a file, or drop {option} and use"

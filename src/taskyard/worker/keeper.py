@@ -23,9 +23,10 @@ from taskyard.model.recipe import Window
 from taskyard.model.signals import MARK_VARIABLE, Whom
 from taskyard.model.states import Cause
 from taskyard.model.units import format_duration, format_size
-from taskyard.model.wire import STDERR, STDOUT, Ended, Input, SetTimeLimit, Signal, WantInput
+from taskyard.model.wire import STDERR, STDOUT, Ended, Input, SetTimeLimit, Signal
 from taskyard.worker import accounts, tree
 from taskyard.worker.accounts import Account
+from taskyard.worker.feeding import Feeder
 from taskyard.worker.journal import Annex, End, Start
 from taskyard.worker.keeper_wire import (
     Declined,
@@ -165,8 +166,7 @@ class _Attempt:
         self.cpu_seconds, self.largest_bytes = 0.0, 0
         self.terminal: int | None = None
         self.notify_seconds = _NOTIFY_SECONDS
-        self.stdin: int | None = None
-        self.stdin_offset, self.stdin_data = 0, b""
+        self.feeder: Feeder | None = None
 
         self.announce_at = self.began + _ANNOUNCE_SECONDS
         self.sample_at = self.began + self.memory.first_sample_seconds
@@ -179,7 +179,8 @@ class _Attempt:
             self._supervise()
             return self._end(self.status or 0)
         finally:
-            self._close_stdin()
+            if self.feeder:
+                self.feeder.close()
             self.output.close()
             self.keeper.launcher.script.delete()
             for descriptor in self.descriptors:
@@ -191,13 +192,9 @@ class _Attempt:
         try:
             launcher.prepare(self.launch)
             stdout, stderr = self._open_terminal(launcher.recipe.pty) if launcher.recipe.pty else self._outputs()
-            if self.terminal is not None:
-                stdin, self.stdin = os.dup(stdout), os.dup(self.terminal)
-            elif launcher.recipe.stdin:
-                stdin, self.stdin = os.pipe()
-            if self.stdin is not None:
-                os.set_blocking(self.stdin, False)
-                self._ask_for_input()
+            if launcher.recipe.stdin:
+                stdin, feed = os.pipe() if self.terminal is None else (os.dup(stdout), os.dup(self.terminal))
+                self.feeder = Feeder(feed, self.launch.key, self.poller, keeper.send, typed=self.terminal is not None)
             self.pid = launcher.spawn(self.launch, stdin, stdout, stderr)
             self._schedule_time_limit()
         finally:
@@ -262,7 +259,7 @@ class _Attempt:
         has_children = True
         while has_children:
             due = min(self.announce_at, self.sample_at, self.limit_at, self.notify_at, self.linger_until, self.kill_at)
-            due = min(due, self.signal_at)
+            due = min(due, self.signal_at, self.feeder.check_at if self.feeder else NEVER)
             for descriptor, _ in self.poller.poll(max(due - time.monotonic(), 0) * 1000):
                 if descriptor == keeper.child_ended:
                     os.read(descriptor, _READ_BYTES)
@@ -270,8 +267,8 @@ class _Attempt:
                     has_children = self._reap()
                 elif descriptor in self.streams:
                     self._catch_output(descriptor)
-                elif descriptor == self.stdin:
-                    self._feed(descriptor)
+                elif self.feeder and descriptor == self.feeder.descriptor:
+                    self.feeder.write()
                 else:
                     self._listen()
             self._obey_pending()
@@ -352,6 +349,8 @@ class _Attempt:
             self.keeper.send(Launched(self.pid, tree.start_ticks(self.pid) if self.status is None else None))
         if now >= self.notify_at:
             self.notify_at = NEVER if self.keeper.offer(Wrote(self.output.sizes)) else now + _NOTIFY_SECONDS
+        if self.feeder and now >= self.feeder.check_at:
+            self.feeder.check(now)
         if now >= self.sample_at:
             self.sample_at = self.memory.sample() + time.monotonic()
             if self.memory.exceeded:
@@ -396,38 +395,12 @@ class _Attempt:
                 self.cause, self.detail = Cause.DISK_FULL, problem
 
     def _take_input(self, message: Input) -> None:
-        if self.stdin is None or self.stdin_data or message.offset != self.stdin_offset:
+        if not (self.feeder and self.feeder.expects(message)):
             return
         if message.cut:
             self._stop(Cause.INPUT_CUT, "the sender of its input went away before the end", self.launch.grace_seconds)
-        elif not message.data:
-            self._close_stdin()
         else:
-            self.stdin_data = message.data
-            self.poller.register(self.stdin, select.POLLOUT)
-
-    def _feed(self, descriptor: int) -> None:
-        try:
-            written = os.write(descriptor, self.stdin_data[:_READ_BYTES])
-        except BlockingIOError:
-            return
-        except BrokenPipeError:
-            self.poller.unregister(descriptor)
-            self._close_stdin()
-            return
-        self.stdin_offset += written
-        self.stdin_data = self.stdin_data[written:]
-        if not self.stdin_data:
-            self.poller.unregister(descriptor)
-            self._ask_for_input()
-
-    def _ask_for_input(self) -> None:
-        self.keeper.send(WantInput(self.launch.key, self.stdin_offset, typed=self.terminal is not None))
-
-    def _close_stdin(self) -> None:
-        if self.stdin is not None:
-            os.close(self.stdin)
-            self.stdin = None
+            self.feeder.take(message.data)
 
     def _end(self, status: int) -> Ended:
         code = os.waitstatus_to_exitcode(status)
@@ -446,6 +419,7 @@ class _Attempt:
             cpu_seconds=self.cpu_seconds,
             peak_mem_bytes=peak or None,
             output_bytes=self.output.sizes,
+            input_bytes=self.feeder.read_bytes if self.feeder else 0,
         )
 
 

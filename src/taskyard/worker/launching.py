@@ -9,6 +9,7 @@ from functools import partial
 
 from msgspec import msgpack
 
+from taskyard.home import TASK_HOME_VARIABLE
 from taskyard.model import marks, slurm_programs
 from taskyard.model.recipe import ITEM, SCRIPT_VARIABLE, Recipe
 from taskyard.model.text import from_bytes, printable
@@ -38,6 +39,7 @@ class Launcher:
         self._decode = msgpack.Decoder(Recipe).decode
         self._inherited: dict[bytes, bytes] = {}
         self._environment: dict[bytes, bytes] = {}
+        self._home_variables: dict[bytes, bytes] = {}
         self._folders: list[bytes] = []
         self._supplied: list[bytes] = []  # folders that go before those, for this attempt
         self.recipe = Recipe(words=[], cwd=b"/", umask=0)
@@ -57,6 +59,7 @@ class Launcher:
             self.recipe = self._decode(launch.recipe)
             self._adapt(self.recipe)
             self._inherited = dict(self.recipe.env)
+            self._home_variables = self._choose_home()
             self._folders = self._inherited.get(b"PATH", _DEFAULT_PATH).split(b":")
         try:
             if self.recipe.script is not None:
@@ -72,6 +75,18 @@ class Launcher:
             os.chdir(self.recipe.cwd)
         except OSError as error:
             raise LaunchError("cannot enter the directory", self.recipe.cwd, error.errno) from None
+
+    def _choose_home(self) -> dict[bytes, bytes]:
+        """Return the task's TASKYARD_HOME, and the home in which its commands talk to the server that runs it.
+
+        The two differ if the job was submitted with `--env TASKYARD_HOME=...`.
+        """
+        workers = os.fsencode(os.path.dirname(self._options.socket) or self._options.home)
+        if b"TASKYARD_HOME" in self.recipe.given_variables:
+            return {TASK_HOME_VARIABLE.encode(): workers}
+        if b"TASKYARD_HOME" in self._inherited or self.account:
+            return {TASK_HOME_VARIABLE.encode(): self._inherited.get(b"TASKYARD_HOME", b"")}
+        return {b"TASKYARD_HOME": workers, TASK_HOME_VARIABLE.encode(): workers}
 
     def _lacks_sbatch(self) -> bool:
         """The submitter's folder of Slurm's commands may be out of reach, or be another attempt's and soon gone."""
@@ -113,8 +128,7 @@ class Launcher:
         if b"OMP_NUM_THREADS" not in self._inherited:
             # The second tells a submission from inside the task that the first was not the user's choice.
             variables[b"OMP_NUM_THREADS"] = variables[b"TASKYARD_THREADS"] = b"%d" % max(launch.cpus // WHOLE, 1)
-        if b"TASKYARD_HOME" not in self._inherited and not self.account:
-            variables[b"TASKYARD_HOME"] = os.fsencode(os.path.dirname(self._options.socket) or self._options.home)
+        variables |= self._home_variables
         if recipe.script is not None:
             variables[SCRIPT_VARIABLE.encode()] = self.script.path
         if launch.peers:

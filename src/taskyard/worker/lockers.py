@@ -5,15 +5,14 @@ Another account reaches its locker only through a descriptor that its keeper ope
 Those it links into its own folder, where no name can be changed under it.
 """
 
-import hashlib
 import os
 import shutil
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+from taskyard.model import blob_names
 from taskyard.model.wire import STDERR, STDOUT, Key
-from taskyard.pickling import NAME_BYTES, RESULT_PREFIX
 from taskyard.worker.options import WorkerOptions
 from taskyard.worker.spool import path_of
 
@@ -71,7 +70,7 @@ class Locker:
         """Returns its name on the server, which no account can choose to be that of another's value."""
         if self.uid is None:
             return name
-        own_name = (RESULT_PREFIX + hashlib.sha256(f"{self.uid} {name}".encode()).hexdigest())[:NAME_BYTES]
+        own_name = blob_names.name_for_account(name, self.uid)
         self._move(f"{self.folder}/results/{name}", self._options.file("results", own_name))
         return own_name
 
