@@ -17,6 +17,7 @@ MOST_CALLS_IN_A_BATCH = 256  # that a runner gets at once, and that share one re
 MOST_APPENDED_CALLS = 4096
 
 BlobName = Annotated[str, msgspec.Meta(pattern="^[0-9a-f]{64}$")]
+InterpreterFlag = Annotated[str, msgspec.Meta(pattern=r"^-(OO?|bb?|B|Xdev|Xutf8)$")]
 
 
 class ReplicaSpec(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
@@ -39,6 +40,9 @@ class PythonSpec(msgspec.Struct, kw_only=True, forbid_unknown_fields=True, omit_
     context: int | None = None  # the job of the replicas that its calls need
     parent: str | None = None  # the task that submits it, and lends it its CPUs
     replicas: ReplicaSpec | None = None
+    flags: list[InterpreterFlag] = []  # the interpreter's options, such as -O
+    setup: BlobName | None = None  # what a runner takes over from the client before it runs one of these calls
+    calls_per_runner: Annotated[int, msgspec.Meta(ge=1, le=10**9)] | None = None
 
 
 class Append(msgspec.Struct, tag=True):

@@ -148,7 +148,7 @@ class Calling:
 
     def _send(self, runner: Runner, calls: list[Held]) -> None:
         shop, head = self._shop, calls[0]
-        assign, batch = head.assign, Batch(calls, time.time(), time.monotonic())
+        assign, batch = head.assign, Batch(calls, time.time(), time.monotonic(), head.assign.time_limit_seconds)
         batch.offset = runner.results.end()
         shop.journal.note_start(Start(head.key, batch.started_at, count=len(calls), runner=runner.key))
         if not shop.write_journal(calls):
@@ -192,7 +192,7 @@ class Calling:
         shop.on_news(0)
         if problem := spool.disk_problem(shop.spool.folder, sum(sizes), shop.limits.min_free_disk_bytes):
             self._end(runner, Cause.DISK_FULL, problem, 0)
-        if (limit := held.assign.time_limit_seconds) and time.monotonic() > batch.began + limit:
+        if (limit := batch.time_limit_seconds) and time.monotonic() > batch.began + limit:
             self._end(runner, Cause.TIME_LIMIT, f"it reached its time limit of {limit:g}s", shop.limits.grace_seconds)
         batch.timer = self._loop.call_later(_FOLLOW_SECONDS, self._follow, runner, batch, True)
 
@@ -230,13 +230,16 @@ class Calling:
             output_bytes=shop.spool.sizes(key),
         )
 
-    def tell(self, key: Key, message: Stop | wire.Signal) -> bool:
+    def tell(self, key: Key, message: Stop | wire.Signal | wire.SetTimeLimit) -> bool:
         """Pass an order for a call on to its runner. False if `key` is no call."""
         if (runner := self._by_call.get(key)) is None:
             if isinstance(message, Stop) and key in self.runners:
                 self.runners[key].is_stopping = True
             return False
-        if isinstance(message, wire.Signal):
+        if isinstance(message, wire.SetTimeLimit):
+            if runner.batch:
+                runner.batch.time_limit_seconds = message.seconds
+        elif isinstance(message, wire.Signal):
             self._shop.keepers.send(runner.key, replace(message, key=runner.key))
         elif runner.batch and (len(runner.batch.calls) == 1 or message.cause is Cause.DIED):
             self._end(runner, message.cause, message.detail, message.grace_seconds)

@@ -24,6 +24,7 @@ class Batch:
     calls: list[Held]  # neighbours of one assignment
     started_at: float
     began: float
+    time_limit_seconds: float | None  # of each call
     offset: int = 0  # at which its results begin in the runner's file
     timer: asyncio.TimerHandle | None = None
 
