@@ -263,6 +263,7 @@ class GpuView(msgspec.Struct, kw_only=True):
     mem_used: int | None
     holders: list[GpuHolder]
     outside_use: bool
+    fault: str | None = None  # why it is withdrawn, while it is
 
 
 class WorkerView(msgspec.Struct, kw_only=True):
