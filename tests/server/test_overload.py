@@ -17,10 +17,10 @@ def test_a_request_passes_the_reports_that_do_not_fit_into_a_turn():
     inbox = Inbox()
     for number in range(100):
         inbox.add_from_worker(number, lambda: 1000)
-    inbox.add(("request", None))
+    inbox.add("request")
     turns = []
     while inbox:
-        turns.append([handler for handler, _ in inbox.take()])
+        turns.append(inbox.take())
     assert turns[0][-1] == "request" and len(turns[0]) < 10
     assert [handler for turn in turns for handler in turn if handler != "request"] == list(range(100))
 

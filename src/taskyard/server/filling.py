@@ -15,13 +15,30 @@ class Filler:
         self._store = store
         self._recipes: dict[int, bytes] = {}  # of the jobs that were last assigned
 
-    def fill(self, yard: Yard, assignments: list[Assign], appended: list[Append]) -> None:
-        """Once their turn is committed. `appended` holds the calls that came in that turn."""
+    def fill(self, yard: Yard, assignments: list[Assign], appended: list[Append]) -> dict[int, Exception]:
+        """Fill in the assignments of a committed turn, and return the error of each that failed, by its id.
+
+        `appended` holds the calls that came in that turn.
+        """
         self._recipes = {each.job: self._recipes[each.job] for each in assignments if each.job in self._recipes}
+        try:
+            self._fill_all(yard, assignments, appended)
+        except Exception:  # the turn is committed, so the others must still go out
+            return {each.id: error for each in assignments if (error := self._fill_alone(yard, each, appended))}
+        return {}
+
+    def _fill_all(self, yard: Yard, assignments: list[Assign], appended: list[Append]) -> None:
         if unfilled := [each for each in assignments if not self._from_memory(each, appended)]:
             with self._store.reading() as db:
                 for assign in unfilled:
                     self._from_store(db, yard, assign)
+
+    def _fill_alone(self, yard: Yard, assign: Assign, appended: list[Append]) -> Exception | None:
+        try:
+            self._fill_all(yard, [assign], appended)
+        except Exception as error:
+            return error
+        return None
 
     def _from_memory(self, assign: Assign, appended: list[Append]) -> bool:
         if assign.job not in self._recipes or len(assign.spans) > 1:

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from copy import copy
 from functools import partial
 
 import msgspec
@@ -22,6 +23,17 @@ from taskyard.store.output import Arrival
 
 log = logging.getLogger("taskyard")
 _IDLE_ACK_SECONDS = 0.005
+# Every release can read these, so they may go to a worker of another protocol.
+_STABLE_ORDERS = (
+    wire.Welcome,
+    wire.Configure,
+    wire.Assign,
+    wire.Recall,
+    wire.Signal,
+    wire.Input,
+    wire.Resize,
+    wire.Ack,
+)
 _decode = msgspec.msgpack.Decoder(wire.FromWorker).decode
 
 
@@ -30,6 +42,7 @@ class Link:
         self._caller = caller
         self._server, self._loop, self._socket = server, server.loop, socket
         self._protocol = socket.headers.get(PROTOCOL_HEADER, "none")
+        self._is_outdated = self._protocol != str(PROTOCOL)
         self._name = ""
         self._unsent_ack: wire.Ack | None = None
         self._early: list[bytes] | None = None  # what has followed its Hello, while that waits for a turn
@@ -37,12 +50,17 @@ class Link:
         self._credential = (0, 0), ""  # of the job that was assigned last, by its id and revivals
 
     def send(self, message: wire.Order) -> None:
+        if self._is_outdated and not isinstance(message, _STABLE_ORDERS):
+            return
         if type(message) is wire.Assign and (job := self._loop.yard.jobs.get(message.job)):
             if self._credential[0] != (key := (job.id, job.plan.revivals)):
                 self._credential = key, self._credential_for(job.plan)
             message.credential = self._credential[1]
         if type(message) is not wire.Ack:
             self._channel.put(message)
+        elif self._is_outdated and (worker := self._worker()) and not _has_tasks(worker):
+            self._channel.put(message)
+            self._channel.close()  # it is dismissed when it comes back, and then restarts as the installed release
         elif (worker := self._worker()) and not worker.lanes:  # it is in no hurry, and a later Ack covers this one
             if self._unsent_ack is None:
                 asyncio.get_running_loop().call_later(_IDLE_ACK_SECONDS, self._acknowledge)
@@ -73,29 +91,37 @@ class Link:
             try:
                 await self._channel.ended
             finally:
-                self._loop.post_from_worker(self._leave)
+                self._loop.post_from_worker(self, self._leave)
 
     def _take(self, data: bytes) -> None:
         if self._early is not None:
             self._early.append(data)
             return
-        if self._protocol != str(PROTOCOL):
-            self._refuse(wire.Dismissal(mismatch(self._protocol, "worker"), protocol_differs=True))
-            return
         try:
             message = _decode(data)
         except msgspec.DecodeError as error:
-            self._refuse(wire.Dismissal(f"the server cannot read this worker's message: {error}"))
+            unreadable = wire.Dismissal(f"the server cannot read this worker's message: {error}")
+            self._refuse(self._mismatch() if self._is_outdated else unreadable)
             return
         if isinstance(message, wire.Report):
             self._queue(message)
         elif isinstance(message, wire.WantInput):
-            self._loop.post_from_worker(partial(self._want_input, message))
+            self._loop.post_from_worker(self, partial(self._want_input, message))
+        elif self._is_outdated and not self._is_finishing(message):
+            self._refuse(self._mismatch())
         elif message.store_id not in (None, self._loop.store.id):
             self.send(self._welcome())  # its attempts have ids that mean something else here, so it drops them
         elif not self._name:
             self._early = []
-            self._loop.ask(partial(self._join, message)).add_done_callback(self._after_joining)
+            self._loop.ask(partial(self._join, message), self).add_done_callback(self._after_joining)
+
+    def _mismatch(self) -> wire.Dismissal:
+        return wire.Dismissal(mismatch(self._protocol, "worker"), protocol_differs=True)
+
+    def _is_finishing(self, hello: wire.Hello) -> bool:
+        """Whether a worker of another protocol holds tasks from before the upgrade, and so may attach to end them."""
+        worker = self._loop.yard.ledger.workers.get(hello.offer.name)
+        return worker is not None and worker.record.journal_id == hello.journal_id and _has_tasks(worker)
 
     def _welcome(self, notice: str = "") -> wire.Welcome:
         store, access = self._loop.store, self._server.access
@@ -108,10 +134,12 @@ class Link:
         try:
             name = check_name(hello.offer.name, "worker")
             belonging = self._belonging(hello)
-            membership.join(self._loop.yard, hello, self._welcome(self._notice(belonging)), belonging)
+            hello.leaving |= self._is_outdated
+            worker = membership.join(self._loop.yard, hello, self._welcome(self._notice(belonging)), belonging)
         except TaskyardError as refusal:
             return str(refusal)
-        if earlier := self._loop.links.get(name):
+        worker.outdated = self._is_outdated
+        if (earlier := self._loop.links.get(name)) and earlier is not self:
             earlier.close()
         self._name, self._loop.links[name] = name, self
         log.info("worker %s attached from %s", name, hello.offer.host)
@@ -163,18 +191,16 @@ class Link:
     def _queue(self, report: wire.Report) -> None:
         """Those that pile up while the server is busy share a turn, and so one Ack and one refill."""
         if worker := self._worker():
-            if not self._reports:
-                self._loop.post_from_worker(self._take_in, self._weigh)
-            self._reports.append(report)
+            if not (reports := self._reports):
+                self._loop.post_from_worker(self, partial(self._take_in, reports), partial(_weight, reports))
+            reports.append(report)
             worker.has_unread = True
 
-    def _weigh(self) -> int:
-        return sum(1 + len(report.started) + len(report.ended) for report in self._reports)
-
-    def _take_in(self) -> None:
-        reports, self._reports = self._reports, []
+    def _take_in(self, reports: list[wire.Report]) -> None:
+        if reports is self._reports:
+            self._reports = []
         if worker := self._worker():
-            worker.has_unread = False
+            worker.has_unread = bool(self._reports)
             self._loop.yard.send(worker, wire.Ack(reports[-1].number))
             for report in reports:
                 self._report(worker, report)
@@ -183,6 +209,8 @@ class Link:
         yard = self._loop.yard
         if not worker.connected:  # it said in an earlier one that it has gone
             return
+        report = copy(report)  # the turn may be taken again, and then needs all of it
+        self._server.disk.screen(worker, report)
         for output in report.output:
             if assignment := attempts.find(yard, worker, output.key):
                 self._loop.batch.output.append(Arrival(assignment.lane.lot.job.id, assignment.number, output))
@@ -203,3 +231,12 @@ class Link:
         if self._loop.links.get(self._name) is self:
             del self._loop.links[self._name]
             log.info("worker %s detached", self._name)
+
+
+def _weight(reports: list[wire.Report]) -> int:
+    return sum(1 + len(report.started) + len(report.ended) for report in reports)
+
+
+def _has_tasks(worker: Worker) -> bool:
+    """Whether it holds anything but replicas, which can be loaded again."""
+    return any(not lane.lot.job.plan.replicas for lane in worker.lanes.values())

@@ -43,6 +43,7 @@ from taskyard.server import (
 from taskyard.server.access import Access
 from taskyard.server.automatic import AutomaticWorker
 from taskyard.server.blob_access import BlobAccess
+from taskyard.server.disk_guard import DiskGuard
 from taskyard.server.keystrokes import KeystrokeRelay
 from taskyard.server.links import Link
 from taskyard.server.loop import CommitLoop
@@ -55,12 +56,14 @@ from taskyard.server.rules import Rule, let_in
 from taskyard.server.sessions import Leases, Session
 from taskyard.server.stdin import StdinRelay
 from taskyard.store import ownership, values
-from taskyard.store.database import NO_DRIVER, Store, StoreFailure
+from taskyard.store.database import NO_DRIVER, Store
+from taskyard.store.failures import diagnose
 
 if TYPE_CHECKING:
     from taskyard.server.standby import Standby
 
 log = logging.getLogger("taskyard")
+_Chore = Callable[[], Awaitable[None] | None]
 OPERATIONS = Operations(
     [
         *job_routes.operations,
@@ -175,6 +178,7 @@ async def _take_term(process: Process, store: Store, roster: Roster | None, tcp:
         Leases(loop),
         Access(loop, account_name(), home.socket, shown, tcp.addresses if tcp else []),
         BlobAccess(loop),
+        DiskGuard(loop),
         Monitor(loop),
         account_name(),
         home.socket,
@@ -188,24 +192,27 @@ async def _take_term(process: Process, store: Store, roster: Roster | None, tcp:
         gc.collect()  # or what is left of its last term would be kept for good
     gc.freeze()
 
-    async def keep_house() -> None:
+    def keep_house() -> None:
         worker.is_barred = bool(loop.yard.settings.pools)
-        process.tend()
         # Each link keeps objects of its own in flight, which frequent collections would walk again and again.
         gc.set_threshold(700 + 200 * len(loop.links))
-        server.access.tend()
-        server.monitor.decisions.each_second(loop.yard)
-        decisions.rotate(home.server_log)
-        await server.stdin.tend()
-        await server.keystrokes.tend()
-        await server.leases.tend()
 
+    each_second: list[_Chore] = [
+        keep_house,
+        process.tend,
+        server.access.tend,
+        lambda: server.monitor.decisions.each_second(loop.yard),
+        partial(decisions.rotate, home.server_log),
+        server.stdin.tend,
+        server.keystrokes.tend,
+        server.leases.tend,
+    ]
     running = asyncio.create_task(loop.run())
     pools = PoolDriver(server, home)
     background = [
         asyncio.create_task(pools.run()),
         asyncio.create_task(_every(600.0, server.blobs.tend)),
-        asyncio.create_task(_every(1.0, keep_house)),
+        asyncio.create_task(_every(1.0, *each_second)),
         asyncio.create_task(_every(sampling.SAMPLE_SECONDS, server.monitor.sampler.tend)),
         asyncio.create_task(_every(5.0, partial(chores.tend_store, loop))),
         asyncio.create_task(_every(10.0, partial(chores.give_back_memory, loop))),
@@ -238,10 +245,16 @@ async def _take_term(process: Process, store: Store, roster: Roster | None, tcp:
     store.check_leading()
 
 
-async def _every(seconds: float, chore: Callable[[], Awaitable[None]]) -> None:
+async def _every(seconds: float, *chores: _Chore) -> None:
+    """Do these chores again and again. One that fails is logged, and affects neither the others nor its next run."""
     while True:
         await asyncio.sleep(seconds)
-        try:
-            await chore()
-        except (TaskyardError, *StoreFailure) as error:
-            log.warning("%s", error)
+        for chore in chores:
+            try:
+                if unfinished := chore():
+                    await unfinished
+            except TaskyardError as error:
+                log.warning("%s", error)
+            except Exception as error:
+                diagnosis = diagnose(error)
+                log.error("housekeeping failed: %s", diagnosis.cause, exc_info=error if diagnosis.is_bug else None)

@@ -60,7 +60,8 @@ class Monitor:
                 if end.exit_code != 0:
                     decisions.attempt_ended(yard, attempt)
         for change in changes.jobs:
-            self.census.update(yard.jobs[change.id])
+            if job := yard.jobs.get(change.id):  # one that a bug has failed is not in the core
+                self.census.update(job)
             decisions.job_changed(change)
             if change.finished:
                 self._unplaced.pop(change.id, None)

@@ -64,8 +64,12 @@ class PoolDriver:
         try:
             while True:
                 self._loop.pools_changed.clear()
-                with suppress(TaskyardError):
+                try:
                     await self._tend()
+                except TaskyardError as error:  # nothing can be saved just now
+                    log.warning("pools: %s", error)
+                except Exception:
+                    log.exception("the driver of pools met an internal error")
                 with suppress(TimeoutError):
                     await asyncio.wait_for(self._loop.pools_changed.wait(), _TICK_SECONDS if self._posts else None)
                 await asyncio.sleep(_LEAST_PAUSE_SECONDS)
@@ -137,6 +141,8 @@ class PoolDriver:
                 await loop.apply(lambda: scaling.failed(loop.yard, engine, words, unanswered=True))
         except TaskyardError as error:  # nothing can be saved just now
             log.warning("pool %s: %s", engine.pool, error)
+        except Exception:
+            log.exception("pool %s met an internal error", engine.pool)
         finally:
             post.polled_at = time.monotonic()
 

@@ -27,6 +27,7 @@ from taskyard.model.units import format_size
 from taskyard.server import visibility
 from taskyard.server.access import Access
 from taskyard.server.blob_access import BlobAccess
+from taskyard.server.disk_guard import DiskGuard
 from taskyard.server.keystrokes import KeystrokeRelay
 from taskyard.server.loop import CommitLoop
 from taskyard.server.monitor import Monitor
@@ -58,6 +59,7 @@ class Server:
     leases: Leases
     access: Access
     blobs: BlobAccess
+    disk: DiskGuard
     monitor: Monitor
     owner: str
     socket: str
