@@ -61,16 +61,21 @@ def _changes(given: dict[str, Any]) -> dict[str, Any]:
     if changes.get("tls_cert", "none") != "none":
         from taskyard.server import certificate
 
-        files = {name: given[name] and os.path.abspath(given[name]) for name in ("tls_cert", "tls_key")}
+        files = {name: given[name] and _full_path(given[name]) for name in ("tls_cert", "tls_key")}
         certificate.from_files(ServerOptions(**files))
         changes |= files
     if "files" in changes:
-        changes["files"] = None if changes["files"] == "none" else os.path.abspath(changes["files"])
+        changes["files"] = None if changes["files"] == "none" else _full_path(changes["files"])
     if changes.get("store") == "sqlite":
         changes = {"files": None} | changes | {"store": None}
     elif "store" in changes:
         _check_store(changes["store"])
     return changes
+
+
+def _full_path(path: str) -> str:
+    """Expand `~` too, which the shell leaves alone in `--files=~/x`."""
+    return os.path.abspath(os.path.expanduser(path))
 
 
 def _check_store(url: str) -> None:
@@ -195,5 +200,5 @@ def backup(file: str) -> None:
     The copy is a SQLite file, also of a store in PostgreSQL. Output and the large values of Python calls are not in
     it. Copy those afterwards, from store/output and store/blobs, or from under --files.
     """
-    Client().backup(file)
+    Client().backup(os.path.expanduser(file))
     notify(f"wrote {file}")
