@@ -11,34 +11,39 @@ from taskyard.cli.options import WHOM, Sectioned, ask_options, json_option, many
 from taskyard.cli.terminal import notify, print_json
 from taskyard.cli.watching import wait_for
 from taskyard.client import BadInput, Client, TaskyardError
-from taskyard.model.api import Steered
+from taskyard.model.api import Pruned, Steered
 from taskyard.model.describing import describe_counts
+from taskyard.model.outcomes import headline
 from taskyard.model.text import plural
 
 
-def _report(steered: Steered, done: str, nothing: str, as_json: bool) -> None:
+def _report(action: str, steered: Steered, as_json: bool) -> int:
+    """Say what the request did, and return the exit status."""
     if as_json:
         print_json(steered)
+    elif not steered.jobs:
+        notify(headline(action, steered))
     else:
         subject = f"job {steered.jobs[0]}" if len(steered.jobs) == 1 else plural(len(steered.jobs), "job")
-        what = f"{done} {plural(steered.changed, 'task')}" if steered.changed else nothing
-        notify(f"{what} ({subject}: {describe_counts(steered.counts)})" if steered.jobs else what)
-    for notice in steered.notices:
-        notify(notice)
+        notify(f"{headline(action, steered)} ({subject}: {describe_counts(steered.counts) or 'no tasks'})")
+    for line in (*steered.notices, *steered.problems):
+        notify(line)
+    return int(bool(steered.problems))
 
 
 @click.command()
 @click.argument("ids", nargs=-1, shell_complete=job_ids)
 @click.option("--waiting", is_flag=True, help="Only what has not started; without IDS, all of your own.")
 @json_option
-def cancel(ids: tuple[str, ...], waiting: bool, as_json: bool) -> None:
+def cancel(ids: tuple[str, ...], waiting: bool, as_json: bool) -> int:
     """Cancel jobs or tasks, running or not.
 
-    A running task gets TERM, and KILL after kill_grace. `all` names all your unfinished jobs.
+    A running task gets TERM, and KILL after kill_grace. `all` names all your unfinished jobs. If a
+    task's worker does not answer, the cancel is pending until it does.
     """
     if not ids and not waiting:
         raise BadInput("nothing to cancel was named. Give ids such as 12, 12-20, last or all; or use --waiting.")
-    _report(Client().cancel(ids or "all", waiting=waiting), "cancelled", "nothing to cancel", as_json)
+    return _report("cancel", Client().cancel(ids or "all", waiting=waiting), as_json)
 
 
 @click.command(context_settings={"ignore_unknown_options": True})
@@ -46,12 +51,12 @@ def cancel(ids: tuple[str, ...], waiting: bool, as_json: bool) -> None:
 @click.argument("name", metavar="SIG")
 @click.option("--to", **WHOM)
 @json_option
-def signal(id: str, name: str, to: str, as_json: bool) -> None:
+def signal(id: str, name: str, to: str, as_json: bool) -> int:
     """Send a signal, such as USR1, to running tasks."""
     steered = Client().signal(id, name, to=to)
-    if not steered.changed:
-        raise TaskyardError(f"no task of {id} is running on a worker that answers. See `taskyard show {id}`.")
-    _report(steered, "signalled", "", as_json)
+    if not (steered.changed or steered.problems):
+        raise TaskyardError(f"no task of {id} is running. See `taskyard show {id}`.")
+    return _report("signal", steered, as_json)
 
 
 @click.command()
@@ -68,15 +73,15 @@ def retry(ids: tuple[str, ...], mem: str | None, time: str | None, force: bool, 
     """
     client = Client(revive=False)
     steered = client.retry(ids, mem=mem, time=time, force=force)
-    _report(steered, "retrying", "nothing to retry", as_json and not wait)
-    return wait_for(client, ids, None, as_json) if wait else int(bool(steered.notices) and not steered.changed)
+    status = _report("retry", steered, as_json and not wait)
+    return wait_for(client, ids, None, as_json) if wait else status
 
 
 @click.command()
 @many_ids
 @click.option("--hold", "held", is_flag=True, help="Then keep them until `taskyard release`.")
 @json_option
-def requeue(ids: tuple[str, ...], held: bool, as_json: bool) -> None:
+def requeue(ids: tuple[str, ...], held: bool, as_json: bool) -> int:
     """Stop tasks, and let them start over.
 
     A running task gets TERM, and KILL after kill_grace, and then waits again however it exits. One that has ended,
@@ -84,40 +89,53 @@ def requeue(ids: tuple[str, ...], held: bool, as_json: bool) -> None:
     """
     if "TASKYARD_JOB_ID" in os.environ:  # the TERM is for the task, which would take this command's death for a failure
         signals.signal(signals.SIGTERM, signals.SIG_IGN)
-    _report(Client().requeue(ids, hold=held), "requeued", "nothing to requeue", as_json)
+    return _report("requeue", Client().requeue(ids, hold=held), as_json)
 
 
 @click.command()
 @many_ids
 @json_option
-def hold(ids: tuple[str, ...], as_json: bool) -> None:
+def hold(ids: tuple[str, ...], as_json: bool) -> int:
     """Keep tasks that have not started from starting."""
-    _report(Client().hold(ids), "held", "nothing to hold", as_json)
+    return _report("hold", Client().hold(ids), as_json)
 
 
 @click.command()
 @many_ids
 @json_option
-def release(ids: tuple[str, ...], as_json: bool) -> None:
+def release(ids: tuple[str, ...], as_json: bool) -> int:
     """Let held tasks start."""
-    _report(Client().release(ids), "released", "nothing to release", as_json)
+    return _report("release", Client().release(ids), as_json)
 
 
 @click.command(cls=Sectioned, params=ask_options())
 @many_ids
 @json_option
-def update(ids: tuple[str, ...], as_json: bool, **changes: Any) -> None:
-    """Change what tasks ask for, before they start."""
-    steered = Client().update(ids, **changes)
-    if steered.finished and not steered.changed:
-        raise TaskyardError("all of that has finished. To run it again with more memory or time, use `taskyard retry`.")
-    _report(steered, "updated", "nothing to update", as_json)
+def update(ids: tuple[str, ...], as_json: bool, **changes: Any) -> int:
+    """Change what tasks ask for.
+
+    A running task takes only a new --time, counted from its start, or a new --queue. An update that changes nothing
+    fails.
+    """
+    return _report("update", Client().update(ids, **changes), as_json)
 
 
 @click.command()
-@click.option("--older-than", required=True, metavar="DURATION", help="Such as 30d; 0s is every finished job.")
+@click.argument("ids", nargs=-1, shell_complete=job_ids)
+@click.option("--older-than", metavar="DURATION", help="In place of IDS, for admins. 0s is every finished job.")
 @json_option
-def prune(older_than: str, as_json: bool) -> None:
-    """Delete finished jobs, their environment and their output."""
-    count = Client().prune(older_than)
-    print_json({"jobs": count}) if as_json else notify(f"pruned {plural(count, 'job')}")
+def prune(ids: tuple[str, ...], older_than: str | None, as_json: bool) -> int:
+    """Delete finished jobs, their environment and their output.
+
+    Give the IDS of your own jobs, or an age such as --older-than 30d.
+    """
+    if bool(ids) == (older_than is not None):
+        raise BadInput("prune takes either ids or an age. Give ids such as 12 or 12-20, or use --older-than 30d.")
+    pruned = Client().prune_jobs(ids) if older_than is None else Pruned(Client().prune(older_than))
+    if as_json:
+        print_json(pruned)
+    else:
+        notify(f"pruned {plural(pruned.jobs, 'job')}")
+    for problem in pruned.problems:
+        notify(problem)
+    return int(bool(pruned.problems))

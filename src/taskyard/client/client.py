@@ -15,8 +15,9 @@ from taskyard.client.transport import escaped
 from taskyard.model import api
 from taskyard.model.access import CreatedToken, Identity, NewToken, TokenView
 from taskyard.model.endpoint import Endpoint
-from taskyard.model.errors import TooLarge
+from taskyard.model.errors import TaskyardError, TooLarge
 from taskyard.model.limits import MAX_SELECTOR_BYTES
+from taskyard.model.outcomes import NothingChanged
 from taskyard.model.resources import check_name
 from taskyard.model.selectors import parse_selectors
 from taskyard.model.settings import Value, read_changes
@@ -179,13 +180,29 @@ class Client:
     def output(
         self, id: "int | str | Job", query: api.OutputQuery, *, follow: bool = False
     ) -> Iterator[api.OutputPage]:
-        """Pages of output, up to what there is now or, with `follow`, until the job has finished."""
+        """Pages of output, up to what there is now or, with `follow`, until the job has finished.
+
+        A follower of the latest attempts gets an error after the last page, if it was given an attempt's output and
+        that task then ran again. With `attempt="all"` there is no error, and each piece names its attempt.
+        """
         path, query = _path(self._pinned(id), "/output"), msgspec.structs.replace(query)
+        if follow:
+            query.finished_first, query.wait = True, query.wait or _POLL_SECONDS
+        first_attempts: dict[int, int] = {}
         while True:
             yield (page := self._call("GET", path, api.OutputPage, query, waiting=True))
+            if follow and query.attempt == "latest":
+                for piece in page.pieces:
+                    first_attempts.setdefault(piece.index, piece.attempt)
             if not page.more and (page.progress.finished or not follow):
-                return
+                break
             query.cursor = page.cursor
+        for index, latest in page.reruns:
+            if first_attempts.get(index, latest) < latest:
+                raise TaskyardError(
+                    f"task {page.progress.jobs[0]}.{index} ran again, so these pages hold an earlier attempt's output."
+                    " `Job.logs()` returns only the latest."
+                )
 
     def send_input(self, id: "int | Job", chunk: api.InputChunk) -> api.InputReceipt:
         return self._call("POST", _path(id, "/input"), api.InputReceipt, chunk, waiting=True)
@@ -216,9 +233,17 @@ class Client:
         return self._call("POST", _path(ids, "/requeue"), api.Steered, api.Requeue(hold=hold), repeatable=False)
 
     def update(self, ids: Ids, **changes: Unpack[Asks]) -> api.Steered:
+        """Change what tasks ask for. Raises NothingChanged if that changes no task and no job."""
         request = typed(changes, api.Update)
         request.check()
-        return self._call("POST", _path(ids, "/update"), api.Steered, request)
+        steered = self._call("POST", _path(ids, "/update"), api.Steered, request)
+        if not steered.changed_jobs:
+            raise NothingChanged(steered)
+        return steered
+
+    def prune_jobs(self, ids: Ids) -> api.Pruned:
+        """Delete these jobs, if they have finished. `problems` in the result says why any were kept."""
+        return self._call("POST", _path(ids, "/prune"), api.Pruned, repeatable=False, timeout=None)
 
     def prune(self, older_than: "str | timedelta") -> int:
         """Returns how many jobs were deleted."""

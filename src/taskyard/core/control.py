@@ -4,32 +4,46 @@ Each function here is the whole of one request, so the server and the fault simu
 that refuses its request does so before it changes any task. `steering.py` has the rules for the tasks of one job.
 """
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 
-from taskyard.core import dependencies, explain, queues, steering, submission
+from taskyard.core import dependencies, explain, pending, steering, submission
 from taskyard.core.job import Job
+from taskyard.core.updating import JobUpdate
 from taskyard.core.yard import Yard
 from taskyard.model import api
 from taskyard.model.errors import BadInput
 from taskyard.model.records import JobRecord
+from taskyard.model.signals import Whom
 from taskyard.model.spans import Span
 from taskyard.model.spec import Ask, terms_of
-from taskyard.model.states import UNFINISHED
+from taskyard.model.states import UNFINISHED, YET_TO_RUN, State
 from taskyard.model.text import plural
 
 Selection = Mapping[int, list[Span] | None]  # positions by job id; None is the whole job
+Chosen = list[tuple[Job, list[Span]]]
 Action = Callable[[Yard, Job, list[Span]], int]
+
+_MAY_BE_RUNNING = (State.RUNNING, State.LOST, State.CANCELLED)
 
 
 @dataclass
 class Result:
     """What a request did."""
 
-    changed: int  # how many tasks
+    changed: int = 0  # how many tasks, if the workers carry out all of `requested`
+    changed_jobs: int = 0
+    requested: list[pending.Sent] = field(default_factory=list)  # the changed tasks that are with workers
     notices: list[str] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)  # what it could not do
+
+    def count(self, tasks: int) -> None:
+        """Add the number of tasks that changed in one job."""
+        self.changed += tasks
+        self.changed_jobs += bool(tasks)
 
 
 @dataclass(frozen=True)
@@ -49,9 +63,50 @@ def open_jobs(yard: Yard, selection: Selection) -> Iterator[tuple[Job, list[Span
 
 def on_each(yard: Yard, selection: Selection, action: Action) -> Result:
     """Apply one of the actions of `steering.py` to each selected job."""
-    changed = sum(action(yard, job, spans) for job, spans in open_jobs(yard, selection))
-    dependencies.settle(yard)
-    return Result(changed)
+    chosen, result = list(open_jobs(yard, selection)), Result()
+    with _noting_requests(yard, chosen, result):
+        for job, spans in chosen:
+            result.count(action(yard, job, spans))
+    return result
+
+
+def cancel(yard: Yard, selection: Selection, request: api.Cancel) -> Result:
+    """Cancel the selected tasks, or only those of them that have not started."""
+    result = on_each(yard, selection, partial(steering.cancel, only_waiting=request.waiting))
+    for job, _ in open_jobs(yard, selection):
+        if job.nodes and selection[job.id] and result.changed:
+            result.notices.append(f"job {job.id} is a --nodes job, so its other tasks end too")
+        elif job.plan.replicas and job.plan.accepting:
+            result.notices.append(f"job {job.id} is a context, which is loaded again if a call needs it")
+        elif job.plan.accepting and not selection[job.id]:
+            result.notices.append(f"job {job.id} stays open, since the program that submits its calls is still running")
+    return result
+
+
+def hold(yard: Yard, selection: Selection) -> Result:
+    """Keep the selected tasks from starting. It is a problem if there are some, and none of them can be held."""
+    result = on_each(yard, selection, steering.hold)
+    runs = (run for job, spans in open_jobs(yard, selection) for run in job.tasks.runs_in(spans))
+    if selection and not any(standing.held and not standing.cancel for *_, standing in runs):
+        result.problems.append(
+            "only a waiting task can be held. `taskyard requeue --hold` holds one that runs or has ended."
+        )
+    return result
+
+
+def signal(yard: Yard, selection: Selection, number: int, to: Whom = "all") -> Result:
+    """Signal the selected tasks that are running. A signal is not kept for a worker that is away."""
+    result = on_each(yard, selection, partial(steering.signal, number=number, to=to))
+    missed: Counter[str] = Counter()
+    for job, spans in open_jobs(yard, selection):
+        for sent in pending.with_workers(yard, job, spans):
+            if not (worker := sent.assignment.lane.worker).connected and sent.standing.state in _MAY_BE_RUNNING:
+                missed[worker.name] += sent.stop - sent.start
+    result.problems += [
+        f"no signal was sent to {plural(tasks, 'task')} on worker {name}, which does not answer"
+        for name, tasks in missed.items()
+    ]
+    return result
 
 
 def update(yard: Yard, selection: Selection, request: api.Update, *, by_admin: bool = False) -> Result:
@@ -59,59 +114,94 @@ def update(yard: Yard, selection: Selection, request: api.Update, *, by_admin: b
     request.check()
     if request.queue is not None and any(selection.values()):
         raise BadInput("a job's tasks are all in one queue. Name the whole job.")
-    chosen = list(open_jobs(yard, selection))
-    if request.max_running is not None and any(job.nodes for job, _ in chosen):
-        raise BadInput("the tasks of a --nodes job all run at once. Drop --max-running.")
-    revisions = {job: steering.revision(yard, job, request, by_admin=by_admin) for job, _ in chosen}
-    changed = 0
-    for job, spans in chosen:
-        affected = steering.update(yard, job, spans, revisions[job])
-        if request.max_running is not None:
-            affected = steering.set_max_running(yard, job, request.max_running)
-        if request.queue and request.queue != job.plan.queue:
-            queues.move(yard, job.id, request.queue)
-            affected = sum(job.counts.get(state, 0) for state in UNFINISHED)
-        changed += affected
-    dependencies.settle(yard)
-    return Result(changed, _misfits(yard, selection))
+    chosen, result = list(open_jobs(yard, selection)), Result()
+    updates = [JobUpdate(yard, job, spans, request, by_admin=by_admin) for job, spans in chosen]
+    with _noting_requests(yard, chosen, result):
+        for outcome in (each.apply() for each in updates):
+            result.changed += outcome.changed
+            result.changed_jobs += outcome.has_effect
+            result.notices += outcome.notices
+            result.problems += outcome.problems
+    if not selection:
+        result.problems.append("you have no unfinished job.")
+    elif not (result.changed_jobs or result.problems or any(_has_future(*each) for each in chosen)):
+        result.problems.append(
+            "all of that has finished or is being cancelled. "
+            "To run it again with more memory or time, use `taskyard retry`."
+        )
+    result.notices += _misfits(yard, selection)
+    return result
+
+
+def _has_future(job: Job, spans: list[Span]) -> bool:
+    """Whether any of the tasks is going to start or to go on running."""
+    standings = (standing for *_, standing in job.tasks.runs_in(spans))
+    return job.plan.accepting or any(each.state in UNFINISHED | YET_TO_RUN and not each.cancel for each in standings)
 
 
 def requeue(
     yard: Yard, selection: Selection, request: api.Requeue, loader: Loader, *, user: str = "", token: str = ""
 ) -> Result:
     """Let the selected tasks wait again, whether they run or have ended. `user` and `token` are the caller's."""
+    result = Result()
     with _reopened(yard, selection, loader, user, token) as chosen:
         for job, spans in chosen:
             steering.check_requeue(yard, job, spans)
-        return on_each(yard, selection, partial(steering.requeue, held=request.hold))
+        skipped = [steering.count(job, spans, {State.SKIPPED}) for job, spans in chosen]
+        with _noting_requests(yard, chosen, result):
+            changed = [steering.requeue(yard, job, spans, held=request.hold) for job, spans in chosen]
+    for (job, spans), tasks, before in zip(chosen, changed, skipped, strict=True):
+        result.count(max(tasks + before - steering.count(job, spans, {State.SKIPPED}), 0))
+    _explain_left_out(yard, selection, chosen, result)
+    return result
 
 
 def retry(
     yard: Yard, selection: Selection, request: api.Retry, loader: Loader, *, user: str = "", token: str = ""
 ) -> Result:
     """Run again the selected tasks that did not succeed. `user` and `token` are the caller's."""
-    ask = Ask(mem=request.mem, time=request.time)
+    ask, result = Ask(mem=request.mem, time=request.time), Result()
     terms_of(ask)
     with _reopened(yard, selection, loader, user, token) as chosen:
         revisions = {job: steering.revision(yard, job, ask, by_admin=False) for job, _ in chosen}
         for job, spans in chosen:
             steering.check_retry(yard, job, spans, force=request.force)
-        before = sum(steering.unsuccessful(job, spans) for job, spans in chosen)
+        unfinished = [steering.count(job, spans, UNFINISHED) for job, spans in chosen]
         for job, spans in chosen:
             steering.retry(yard, job, spans, revisions[job])
         dependencies.settle(yard)
-    stuck = {job.id: count for job, spans in chosen if (count := steering.unsuccessful(job, spans))}
-    notices = [
-        f"job {job} still has {plural(count, 'task')} skipped, for a failure before them. Retry what failed."
-        for job, count in list(stuck.items())[:3]
-    ]
-    return Result(before - sum(stuck.values()), notices + _misfits(yard, selection))
+    for (job, spans), before in zip(chosen, unfinished, strict=True):
+        result.count(max(steering.count(job, spans, UNFINISHED) - before, 0))
+    _explain_left_out(yard, selection, chosen, result)
+    result.notices += _misfits(yard, selection)
+    return result
+
+
+def _explain_left_out(yard: Yard, selection: Selection, chosen: Chosen, result: Result) -> None:
+    """Say which tasks will not run again after all. That is a problem if no other task will either."""
+    reasons = [f"job {job} was pruned, so it cannot run again" for job in selection if job not in yard.jobs]
+    for job, spans in chosen:
+        if skipped := steering.count(job, spans, {State.SKIPPED}):
+            reasons.append(
+                f"job {job.id} still has {plural(skipped, 'task')} skipped, for a failure before them. "
+                "Retry what failed."
+            )
+        if any(sent.standing.cancel for sent in pending.with_workers(yard, job, spans)):
+            reasons.append(f"tasks of job {job.id} are still being cancelled. Try again once they have ended.")
+    (result.notices if result.changed else result.problems).extend(reasons)
 
 
 @contextmanager
-def _reopened(
-    yard: Yard, selection: Selection, loader: Loader, user: str, token: str
-) -> Iterator[list[tuple[Job, list[Span]]]]:
+def _noting_requests(yard: Yard, chosen: Chosen, result: Result) -> Iterator[None]:
+    """Note which of the tasks that are with workers get changed, and then let the change reach their dependents."""
+    before = [sent for job, spans in chosen for sent in pending.with_workers(yard, job, spans)]
+    yield
+    result.requested = pending.changed_since(before)
+    dependencies.settle(yard)
+
+
+@contextmanager
+def _reopened(yard: Yard, selection: Selection, loader: Loader, user: str, token: str) -> Iterator[Chosen]:
     """Take the selected jobs and their dependents back into memory. Those that run again get a new credential."""
     family = loader.family(list(selection))
     records = [loader.record(job) for job in family if job not in yard.jobs]
@@ -122,6 +212,7 @@ def _reopened(
     for job in finished:
         if not job.finished:
             job.plan.revivals += 1
+            job.plan.internal_error = ""
             job.plan.token = token if user == job.plan.user else job.plan.token
             yard.touch_plan(job)
 

@@ -1,13 +1,12 @@
 """What an owner does to tasks after submitting them. A count that is returned is of the tasks affected."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container
 from functools import partial
 
 from msgspec.structs import replace
 
 from taskyard.core import queues
 from taskyard.core.job import Job
-from taskyard.core.taskmap import Run
 from taskyard.core.yard import Yard
 from taskyard.model.errors import BadInput, TaskyardError
 from taskyard.model.records import Standing
@@ -59,6 +58,8 @@ def release(yard: Yard, job: Job, spans: list[Span]) -> int:
 
 def _set_held(job: Job, held: bool, old: Standing) -> Standing:
     """A skipped task is released too, or it would be held again once it is restored."""
+    if old.cancel or old.cancel_unstarted:
+        return old
     applies = _can_change(job, old) or old.requeue or (old.state is State.SKIPPED and not held)
     return job.reconsidered(replace(old, held=held)) if applies else old
 
@@ -68,39 +69,14 @@ def _can_change(job: Job, standing: Standing) -> bool:
     return standing.state in UNSTARTED and not (job.nodes and standing.out)
 
 
-def unconfirmed(yard: Yard, job: Job, spans: list[Span], *, stops_too: bool) -> bool:
-    """Whether a connected worker has yet to say what became of a task that it was asked to give up."""
-    return any(
-        _asked_back(standing)
-        and (stops_too or standing.state is State.WAITING)
-        and yard.ledger.assignments[standing.assignment].lane.worker.connected
-        for _, _, standing in _runs(job, spans)
-    )
-
-
 def is_starting(job: Job) -> bool:
     """Whether a task has a slot on a connected worker, which has yet to say that it has started."""
     return any(lane.worker.connected and len(lane.running) < lane.attempts <= lane.slots for lane in job.lanes.values())
 
 
-def in_doubt(job: Job, spans: list[Span]) -> int:
-    """How many tasks were asked back, and are not known to have started or to have been given up."""
-    return sum(
-        b - a for a, b, standing in _runs(job, spans) if _asked_back(standing) and standing.state is State.WAITING
-    )
-
-
-def _asked_back(standing: Standing) -> bool:
-    return standing.out and ((standing.held and not standing.requeue) or standing.cancel_unstarted or standing.cancel)
-
-
-def _runs(job: Job, spans: list[Span]) -> Iterator[Run]:
-    return (run for span in spans for run in job.tasks.runs(*span))
-
-
 def _recall(yard: Yard, job: Job, spans: list[Span], *, stop: bool = False) -> None:
     wanted: dict[int, list[Span]] = {}
-    for start, end, standing in _runs(job, spans):
+    for start, end, standing in job.tasks.runs_in(spans):
         if standing.out and (stop or _can_change(job, standing)):
             wanted.setdefault(standing.assignment, []).append((start, end))
     for assignment, parts in wanted.items():
@@ -109,7 +85,7 @@ def _recall(yard: Yard, job: Job, spans: list[Span], *, stop: bool = False) -> N
 
 def signal(yard: Yard, job: Job, spans: list[Span], number: int, to: Whom = "all") -> int:
     sent = 0
-    for start, stop, standing in _runs(job, spans):
+    for start, stop, standing in job.tasks.runs_in(spans):
         if standing.state is State.RUNNING:
             worker = yard.ledger.assignments[standing.assignment].lane.worker
             for position in range(start, stop) if worker.connected else ():
@@ -120,12 +96,21 @@ def signal(yard: Yard, job: Job, spans: list[Span], number: int, to: Whom = "all
 
 def update(yard: Yard, job: Job, spans: list[Span], revise: Revise) -> int:
     """Give new terms to the tasks that have not started."""
-    spans = extent(job, spans)
+    spans, applies = extent(job, spans), takes_new_terms(job)
+    if not (job.plan.accepting or any(applies(standing) for *_, standing in job.tasks.runs_in(spans))):
+        return 0
     revised = _reviser(yard, job, spans, revise)
-    changed = yard.change(job, spans, lambda old: revised(old) if old.state in YET_TO_RUN else old)
+    changed = yard.change(job, spans, lambda old: revised(old) if applies(old) else old)
     if changed:
         _recall(yard, job, spans)
     return changed
+
+
+def takes_new_terms(job: Job) -> Callable[[Standing], bool]:
+    """A test of whether a task of the job is going to start, or start over, under the terms that it is given now."""
+    if job.nodes and any(each.out and not each.requeue for *_, each in job.tasks.runs(0, job.tasks.size)):
+        return lambda standing: False
+    return lambda each: (each.state in YET_TO_RUN or each.requeue) and not (each.cancel or each.cancel_unstarted)
 
 
 def revision(yard: Yard, job: Job, ask: Ask, *, by_admin: bool) -> Revise:
@@ -162,7 +147,7 @@ def set_max_running(yard: Yard, job: Job, limit: int) -> int:
 
 
 def check_retry(yard: Yard, job: Job, spans: list[Span], *, force: bool) -> None:
-    for start, _, standing in _runs(job, extent(job, spans)):
+    for start, _, standing in job.tasks.runs_in(extent(job, spans)):
         if standing.state not in UNSUCCESSFUL:
             continue
         if job.plan.replicas or (job.plan.calls and (job.plan.calls.context or not job.plan.calls.detach)):
@@ -182,6 +167,8 @@ def check_retry(yard: Yard, job: Job, spans: list[Span], *, force: bool) -> None
 def retry(yard: Yard, job: Job, spans: list[Span], revise: Revise) -> None:
     """Let the tasks that did not succeed run again, with a fresh count of retries and reruns."""
     spans = extent(job, spans)
+    if not count(job, spans, UNSUCCESSFUL):
+        return
     revised = _reviser(yard, job, spans, revise)
 
     def rule(old: Standing) -> Standing:
@@ -213,7 +200,7 @@ def requeue(yard: Yard, job: Job, spans: list[Span], *, held: bool = False) -> i
         return job.at_rest(Standing(State.WAITING, old.terms, old.attempts, held=held, gate=old.gate))
 
     changed = yard.change(job, spans, rule)
-    for start, stop, standing in _runs(job, spans):
+    for start, stop, standing in job.tasks.runs_in(spans):
         if standing.requeue and standing.out:
             worker = yard.ledger.assignments[standing.assignment].lane.worker
             yard.send(worker, Recall(standing.assignment, [(start, stop)], True, Cause.REQUEUED))
@@ -222,8 +209,9 @@ def requeue(yard: Yard, job: Job, spans: list[Span], *, held: bool = False) -> i
     return changed
 
 
-def unsuccessful(job: Job, spans: list[Span]) -> int:
-    return sum(stop - start for start, stop, standing in _runs(job, spans) if standing.state in UNSUCCESSFUL)
+def count(job: Job, spans: list[Span], states: Container[State]) -> int:
+    """How many of these tasks are in one of the states."""
+    return sum(stop - start for start, stop, standing in job.tasks.runs_in(spans) if standing.state in states)
 
 
 def _reviser(yard: Yard, job: Job, spans: list[Span], revise: Revise) -> Callable[[Standing], Standing]:

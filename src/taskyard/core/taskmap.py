@@ -1,7 +1,7 @@
 """Where each task of a job stands, kept as runs of tasks that stand alike."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Container
+from collections.abc import Container, Iterable, Iterator
 
 from taskyard.model.records import Standing
 from taskyard.model.states import State
@@ -35,6 +35,10 @@ class TaskMap:
         low, high = bisect_right(self._starts, start), bisect_left(self._starts, stop)
         edges = self._starts[low:high]
         return list(zip([start, *edges], [*edges, stop], self._standings[low - 1 : high], strict=True))
+
+    def runs_in(self, spans: Iterable[tuple[int, int]]) -> Iterator[Run]:
+        """The runs of each of the spans in turn."""
+        return (run for span in spans for run in self.runs(*span))
 
     def start_of_last(self, count: int, states: Container[State]) -> int:
         """Where the last `count` tasks in these states begin. It looks at no run before them."""

@@ -20,6 +20,8 @@ def of_attempt(lane: Lane, key: Key) -> float | None:
 def send(yard: Yard, lane: Lane, key: Key) -> None:
     """Tell the worker the attempt's limit, and have the forecasts for that worker made again."""
     yard.send(lane.worker, SetTimeLimit(key, of_attempt(lane, key)))
+    if not lane.worker.connected:
+        lane.worker.unsent_limits.add(key)
     yard.ledger.touch(lane.worker, opening=True)
 
 
@@ -34,6 +36,7 @@ def send_all(yard: Yard, worker: Worker) -> None:
 
     A limit may have been changed and then changed back, so this includes those that equal their lane's.
     """
+    worker.unsent_limits.clear()
     for lane in worker.lanes.values():
         if len({terms.time_limit_seconds for terms in lane.lot.job.plan.terms}) > 1:
             for key in lane.running:

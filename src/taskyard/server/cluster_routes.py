@@ -7,7 +7,7 @@ from functools import partial
 from taskyard import __version__
 from taskyard.core import membership, scaling
 from taskyard.model import api, pool_settings, settings
-from taskyard.model.errors import BadInput
+from taskyard.model.errors import BadInput, TaskyardError
 from taskyard.model.spec import about, process_bytes
 from taskyard.model.text import quoted
 from taskyard.model.units import parse_duration
@@ -26,6 +26,8 @@ async def list_workers(call: Call) -> list[api.WorkerView]:
 
 async def _set_draining(call: Call, name: str, draining: bool) -> api.WorkerView:
     def change() -> api.WorkerView:
+        if not draining and membership.named(call.loop.yard, name).leaving:
+            raise TaskyardError(f"worker {name} was told to exit, and takes no more work. Start it again once it has.")
         membership.set_draining(call.loop.yard, name, draining)
         return views.worker_view(call.loop.yard, call.loop.yard.ledger.workers[name])
 

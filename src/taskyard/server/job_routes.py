@@ -3,17 +3,19 @@
 from collections.abc import Callable
 from functools import partial
 
-from taskyard.core import control
+from taskyard.core import control, pending
 from taskyard.core import steering as core_steering
+from taskyard.core.job import Job
 from taskyard.model import api
 from taskyard.model.errors import BadInput, NotFound, TooLarge
 from taskyard.model.indexes import parse_indexes
 from taskyard.model.limits import MAX_INPUT_BYTES
 from taskyard.model.listing import ListingPage, ListingQuery
+from taskyard.model.outcomes import first_few
 from taskyard.model.signals import signal_number
 from taskyard.model.spans import Span
 from taskyard.model.spec import JobSpec, check_title
-from taskyard.server import steering, submitting, views, visibility
+from taskyard.server import chores, steering, submitting, views, visibility
 from taskyard.server.news import Topic, deadline_in
 from taskyard.server.routing import LARGE_BODY_BYTES, Call, Operations
 from taskyard.server.rules import Rule
@@ -102,10 +104,17 @@ async def show(call: Call, id: str, query: api.ShowQuery) -> api.JobView:
 
     For the next page of tasks, pass `next_position` as `start`.
     """
-    view = await call.loop.query(lambda db: queries.job_view(db, *selection.resolve_one(db, id, call.user), query))
+
+    def read(db: Connection) -> tuple[api.JobView, Span | None]:
+        job, span = selection.resolve_one(db, id, call.user)
+        return queries.job_view(db, job, span, query), span
+
+    view, span = await call.loop.query(read)
     if query.env and not call.caller.owns(view.user):
         raise visibility.not_yours(view.id, view.user)
     views.add_reasons(call.loop.yard, [view])
+    if job := call.loop.yard.jobs.get(view.id):
+        view.pending = pending.of_job(call.loop.yard, job, [span or (0, job.tasks.size)])
     return visibility.job_view(call.caller, view)
 
 
@@ -149,9 +158,14 @@ async def read_output(call: Call, id: str, query: api.OutputQuery) -> api.Output
     def read(db: Connection) -> api.OutputPage:
         selection.check_not_pruned(db, job)
         indexes = parse_indexes(loading.plan(db, job).indexes)
-        pieces, cursor, more = output.Reader(loop.store, db, job, span or (0, indexes.size), query).page(indexes)
+        reader = output.Reader(loop.store, db, job, span or (0, indexes.size), query)
+        pieces, cursor, more = reader.page(indexes)
         progress = queries.progress(db, {job: [span] if span else None})
-        return api.OutputPage(pieces=pieces, cursor=cursor, more=more, progress=progress)
+        page = api.OutputPage(pieces=pieces, cursor=cursor, more=more, progress=progress)
+        page.unfinished = reader.unfinished(indexes, pieces)
+        if query.wait and progress.finished and not more:
+            page.reruns = reader.reruns(indexes)
+        return page
 
     with loop.news.watching(job, Topic.OUTPUT | (Topic.CHANGED if span else Topic.FINISHED)) as change:
         while True:
@@ -191,38 +205,39 @@ async def _steer(
     return await steering.answer(call.loop, chosen, result)
 
 
-async def _on_each(call: Call, ids: str, action: control.Action) -> api.Steered:
-    return await _steer(call, ids, lambda chosen: control.on_each(call.loop.yard, chosen, action))
-
-
 @operations.add("POST", "/jobs/{ids}/cancel", Rule.JOB_OWNER)
 async def cancel(call: Call, ids: str, body: api.Cancel) -> api.Steered:
     """Cancel tasks, running or not; with `waiting`, only those that have not started."""
-    return await _on_each(call, ids, partial(core_steering.cancel, only_waiting=body.waiting))
+    return await _steer(call, ids, lambda chosen: control.cancel(call.loop.yard, chosen, body))
 
 
 @operations.add("POST", "/jobs/{ids}/hold", Rule.JOB_OWNER)
 async def hold(call: Call, ids: str) -> api.Steered:
     """Keep tasks that have not started from starting."""
-    return await _on_each(call, ids, core_steering.hold)
+    return await _steer(call, ids, lambda chosen: control.hold(call.loop.yard, chosen))
 
 
 @operations.add("POST", "/jobs/{ids}/release", Rule.JOB_OWNER)
 async def release(call: Call, ids: str) -> api.Steered:
     """Let held tasks start."""
-    return await _on_each(call, ids, core_steering.release)
+    return await _steer(call, ids, lambda chosen: control.on_each(call.loop.yard, chosen, core_steering.release))
 
 
 @operations.add("POST", "/jobs/{ids}/signal", Rule.JOB_OWNER)
 async def signal(call: Call, ids: str, body: api.SendSignal) -> api.Steered:
     """Send a signal to the running tasks: `to` all their processes, the first, or the marked ones."""
-    send = partial(core_steering.signal, number=signal_number(body.signal), to=body.to)
-    return await _steer(call, ids, lambda chosen: control.on_each(call.loop.yard, chosen, send), of_running=True)
+    number = signal_number(body.signal)
+    return await _steer(
+        call, ids, lambda chosen: control.signal(call.loop.yard, chosen, number, body.to), of_running=True
+    )
 
 
 @operations.add("POST", "/jobs/{ids}/update", Rule.JOB_OWNER)
 async def update(call: Call, ids: str, body: api.Update) -> api.Steered:
-    """Change what tasks that have not started ask for."""
+    """Change what tasks ask for. Running tasks take only a new time limit or queue.
+
+    If nothing changed, `changed_jobs` in the answer is 0.
+    """
     return await _steer(
         call, ids, lambda chosen: control.update(call.loop.yard, chosen, body, by_admin=call.caller.is_admin)
     )
@@ -240,3 +255,27 @@ async def retry(call: Call, ids: str, body: api.Retry) -> api.Steered:
     """Run again the tasks that did not succeed, and what was skipped because of them."""
     carry_out = partial(control.retry, loader=steering.loader(call.loop), user=call.user, token=call.caller.token)
     return await _steer(call, ids, lambda chosen: carry_out(call.loop.yard, chosen, body))
+
+
+@operations.add("POST", "/jobs/{ids}/prune", Rule.JOB_OWNER)
+async def prune_jobs(call: Call, ids: str) -> api.Pruned:
+    """Delete these jobs with their environment and output. Those that have not finished are kept."""
+    chosen = await _selection(call, ids)
+    if any(chosen.values()):
+        raise BadInput("a job is pruned as a whole. Name the job, and not one of its tasks.")
+    deleted = set(await chores.prune_jobs(call.loop, list(chosen)))
+    kept = await call.loop.query(
+        lambda db: [job for job in chosen if job not in deleted and not queries.summary(db, job).pruned]
+    )
+    return api.Pruned(len(deleted), first_few([_why_kept(call.loop.yard.jobs.get(job), job) for job in kept]))
+
+
+def _why_kept(job: Job | None, job_id: int) -> str:
+    if job is None or not job.finished:
+        return f"job {job_id} had not finished, so it is kept. To end it, run `taskyard cancel {job_id}`."
+    for lane in job.lanes.values():
+        return (
+            f"job {job_id} is kept, since worker {lane.worker.name} may still be running it. "
+            f"If that worker is dead, run `taskyard forget {lane.worker.name}`."
+        )
+    return f"job {job_id} is kept until the jobs that it depends on have finished."

@@ -3,9 +3,10 @@
 from collections.abc import Callable
 from functools import partial
 
-from taskyard.core import control, steering
+from taskyard.core import control, pending, steering
 from taskyard.core.job import Job
 from taskyard.model import api
+from taskyard.model.outcomes import describe_pending, first_few
 from taskyard.model.records import JobRecord
 from taskyard.model.spans import Span
 from taskyard.model.text import plural
@@ -15,6 +16,7 @@ from taskyard.store import loading, queries
 from taskyard.store.selection import Selection, check_not_pruned
 
 _RECALL_SECONDS = 30.0
+_LOOK_SECONDS = 0.5
 _START_SECONDS = 2.0
 _STOP_SECONDS = 2.0  # a task may use its whole grace period; nobody wants to wait for that
 
@@ -44,29 +46,43 @@ async def await_starts(loop: CommitLoop, selection: Selection) -> None:
 
 
 async def answer(loop: CommitLoop, selection: Selection, result: control.Result) -> api.Steered:
-    """Once the workers have said what became of the tasks that they were asked to give up."""
-    changed, notices = result.changed, result.notices
-    for stops_too, seconds in ((False, _RECALL_SECONDS), (True, _STOP_SECONDS)):
+    """Describe what the request did, once the connected workers have said what became of their tasks."""
+    has_cancelled = any(sent.standing.cancel for sent in result.requested)
+    for stops_too, seconds in ((False, _RECALL_SECONDS), (has_cancelled, _STOP_SECONDS)):
         deadline = deadline_in(seconds)
         for job_id, spans in selection.items():
-            await _await_news(loop, job_id, partial(_unconfirmed, loop, spans, stops_too), deadline)
-    doubtful = await loop.apply(
-        lambda: sum(steering.in_doubt(*each) for each in control.open_jobs(loop.yard, selection))
-    )
-    if doubtful:
-        notices.append(f"{plural(doubtful, 'task')} went to a worker that does not answer, and may have started")
+            await _await_news(loop, job_id, partial(_is_answer_due, loop, spans, stops_too), deadline)
+
+    def take_stock() -> tuple[list[api.Pending], int, int]:
+        jobs = control.open_jobs(loop.yard, selection)
+        awaited = [each for job, spans in jobs for each in pending.of_job(loop.yard, job, spans)]
+        return awaited, *pending.count_unchanged(result.requested)
+
+    awaited, unanswered, late = await loop.apply(take_stock)
     progress = await loop.query(lambda db: queries.progress(db, selection))
+    changed, notices, problems = max(result.changed - unanswered - late, 0), result.notices, result.problems
+    if late:
+        too_late = f"the request came too late for {plural(late, 'task')}, which a worker had just started or finished"
+        (notices if changed or unanswered else problems).append(too_late)
     return api.Steered(
-        jobs=progress.jobs, counts=progress.counts, finished=progress.finished, changed=changed, notices=notices
+        jobs=progress.jobs,
+        counts=progress.counts,
+        finished=progress.finished,
+        changed=changed,
+        changed_jobs=0 if late and not (changed or unanswered) else result.changed_jobs,
+        pending=awaited,
+        problems=first_few(problems),
+        notices=first_few([describe_pending(each) for each in awaited]) + first_few(notices),
     )
 
 
 async def _await_news(loop: CommitLoop, job_id: int, is_due: Callable[[Job], bool], deadline: float) -> None:
+    """Wait until nothing is due. It also looks again now and then, since a worker that goes away changes no job."""
     with loop.news.watching(job_id, Topic.CHANGED) as change:
         while (job := loop.yard.jobs.get(job_id)) and is_due(job):
-            if not await loop.news.wait(change, deadline, interruptible=False):
+            if not await loop.news.wait(change, min(deadline, deadline_in(_LOOK_SECONDS)), interruptible=False):
                 return
 
 
-def _unconfirmed(loop: CommitLoop, spans: list[Span] | None, stops_too: bool, job: Job) -> bool:
-    return steering.unconfirmed(loop.yard, job, spans or [(0, job.tasks.size)], stops_too=stops_too)
+def _is_answer_due(loop: CommitLoop, spans: list[Span] | None, stops_too: bool, job: Job) -> bool:
+    return pending.is_answer_due(loop.yard, job, spans or [(0, job.tasks.size)], stops_too=stops_too)

@@ -8,6 +8,7 @@ from taskyard.model.api import Steered
 from taskyard.model.signals import signal_number
 from taskyard.slurm import notation, rows
 from taskyard.slurm.options import Given, Grammar, tell, unsupported
+from taskyard.slurm.outcomes import tell_pending, tell_problems
 
 GRAMMAR = Grammar(
     "scancel",
@@ -40,18 +41,23 @@ def scancel(words: list[str]) -> int:
     waiting = rows.state_names(given.get("state")) == {"PENDING"}
     groups = _filtered(client, given, ids, waiting) if _FILTERS & given.keys() else named
 
+    status = 0
+
     def act(tasks: list[str]) -> Steered:
+        nonlocal status
         if number not in (None, signal.SIGKILL):
             whom = "all" if "full" in given else "first" if "batch" in given else "marked"
-            if not (steered := client.signal(tasks, number or 0, to=whom)).changed and "quiet" not in given:
+            steered = client.signal(tasks, number or 0, to=whom)
+            status |= tell_problems("scancel", steered)
+            if not (steered.changed or steered.problems or "quiet" in given):
                 tell("scancel", f"nothing of {', '.join(tasks[:3])} is running, so no signal was sent")
             return steered
         steered = client.cancel(tasks, waiting=waiting)
+        tell_pending("scancel", steered)
         if number and not steered.finished and not waiting:
             client.signal(tasks, number)
         return steered
 
-    status = 0
     for problem in on_all(groups, act):
         status |= not isinstance(problem, NotFound)  # as in Slurm, a job that is not there has no need to be cancelled
         if "quiet" not in given or not isinstance(problem, NotFound):

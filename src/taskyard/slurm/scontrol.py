@@ -7,11 +7,13 @@ from typing import Any
 
 from taskyard.client import BadInput, Client, TaskyardError
 from taskyard.model.api import Steered
+from taskyard.model.outcomes import NothingChanged
 from taskyard.model.slurm_programs import NODE_PROGRAM
 from taskyard.model.states import UNFINISHED, Rerun, State
 from taskyard.model.text import quoted, to_bytes
 from taskyard.slurm import notation, showing
 from taskyard.slurm.options import CLUSTER, Grammar, no_more, tell, unsupported
+from taskyard.slurm.outcomes import tell_pending, tell_problems
 
 GRAMMAR = Grammar(
     "scontrol",
@@ -34,7 +36,7 @@ def scontrol(words: list[str]) -> int:
     elif command in _STEERING:
         return _steer(client, command, arguments)
     elif command == "update":
-        _update(client, arguments)
+        return _update(client, arguments)
     elif command == "write" and arguments[:1] == ["batch_script"] and arguments[1:]:
         _write_script(client, arguments[1], arguments[2:])
     elif command == "ping":
@@ -55,7 +57,7 @@ def _steer(client: Client, command: str, arguments: list[str]) -> int:
     for each, tasks in [(each, notation.selectors(each)) for each in ids]:
         try:
             if command.startswith("requeue"):
-                _requeue(client, tasks, hold=command == "requeuehold")
+                status |= _requeue(client, tasks, hold=command == "requeuehold")
             else:
                 _report(client.release(tasks) if command == "release" else client.hold(tasks), each, command)
         except TaskyardError as error:
@@ -69,18 +71,22 @@ def _report(steered: Steered, job: str, command: str) -> None:
         raise TaskyardError("Job has already finished")
     if command != "release" and not steered.changed and State.RUNNING in steered.counts:
         tell("scontrol", f"{job} goes on running. `scontrol requeuehold` stops and holds it.")
+    tell_pending("scontrol", steered)
 
 
-def _requeue(client: Client, tasks: list[str], *, hold: bool) -> None:
+def _requeue(client: Client, tasks: list[str], *, hold: bool) -> bool:
+    """Requeue the tasks, and return whether there was a problem."""
     view = client.show(tasks[0], tasks=0)
     if view.spec and view.spec.rerun is Rerun.NEVER:
         raise TaskyardError("it was submitted with --no-requeue, or by srun. Submit it again.")
     steered = client.requeue(tasks, hold=hold)
-    if not steered.changed and steered.counts.keys() <= UNFINISHED - {State.RUNNING}:
+    if not (steered.changed or steered.pending) and steered.counts.keys() <= UNFINISHED - {State.RUNNING}:
         raise TaskyardError("Job is pending execution")
+    tell_pending("scontrol", steered)
+    return tell_problems("scontrol", steered)
 
 
-def _update(client: Client, arguments: list[str]) -> None:
+def _update(client: Client, arguments: list[str]) -> int:
     if arguments[:1] == ["job"] and arguments[1:]:
         arguments = [f"job={arguments[1]}", *arguments[2:]]
     pairs = {key.lower(): value for key, _, value in (each.partition("=") for each in arguments)}
@@ -103,11 +109,13 @@ def _update(client: Client, arguments: list[str]) -> None:
             raise unsupported(f"the update {quoted(f'{key}={value}')}", f"Set a {known}.")
     if not changes:
         raise BadInput("nothing to change was given. Add a setting such as TimeLimit=1:00:00.")
-    steered = client.update(notation.selectors(job), **changes)
-    if not steered.changed and steered.counts.keys().isdisjoint({State.WAITING, State.HELD}):
-        raise TaskyardError(f"job {job} has started, so it can no longer be changed. Use requeuehold first.")
+    try:
+        steered = client.update(notation.selectors(job), **changes)
+    except NothingChanged as error:  # as in Slurm, it is no error to set the value that a job already has
+        steered = error.steered
     for notice in steered.notices:
         tell("scontrol", notice)
+    return int(tell_problems("scontrol", steered))
 
 
 def _write_script(client: Client, job: str, more: list[str]) -> None:

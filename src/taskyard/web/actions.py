@@ -6,14 +6,15 @@ from starlette.responses import RedirectResponse, Response
 
 from taskyard.model import api
 from taskyard.model.errors import NotFound
+from taskyard.model.outcomes import headline
 from taskyard.model.resources import check_name
-from taskyard.model.text import plural, quoted
+from taskyard.model.text import quoted
 from taskyard.web import guarding
 from taskyard.web.addresses import job_or_task
 from taskyard.web.rendering import render
 from taskyard.web.visiting import Visit
 
-_DONE_TO_TASKS = {"cancel": "Cancelled", "retry": "Retrying", "hold": "Held", "release": "Released"}
+_ON_JOBS = ("cancel", "retry", "hold", "release")
 _ON_WORKERS = ("drain", "resume")
 
 
@@ -25,7 +26,7 @@ def _action(visit: Visit, *known: str) -> str:
 
 
 async def ask_about_job(visit: Visit) -> Response:
-    action, name = _action(visit, *_DONE_TO_TASKS), job_or_task(visit.request)
+    action, name = _action(visit, *_ON_JOBS), job_or_task(visit.request)
     job = await visit.get(f"/jobs/{name}", api.JobView, api.ShowQuery(limit=1))
     task = job.tasks[0] if "." in name else None
     name = f"{job.id}.{task.index}" if task else str(job.id)  # `last` may be another by the time of the answer
@@ -34,15 +35,14 @@ async def ask_about_job(visit: Visit) -> Response:
 
 
 async def steer_job(visit: Visit) -> Response:
-    action, name = _action(visit, *_DONE_TO_TASKS), job_or_task(visit.request)
+    action, name = _action(visit, *_ON_JOBS), job_or_task(visit.request)
     given = await guarding.form(visit.request)
     body = {
         "cancel": api.Cancel(waiting="waiting" in given),
         "retry": api.Retry(mem=given.get("mem"), time=given.get("time")),
     }.get(action)
     steered = await visit.post(f"/jobs/{name}/{action}", api.Steered, body)
-    done = f"{_DONE_TO_TASKS[action]} {plural(steered.changed, 'task')}."
-    visit.login.notices = [done if steered.changed else f"There was no task to {action}.", *steered.notices]
+    visit.login.notices = [f"{headline(action, steered)}.", *steered.notices, *steered.problems]
     return RedirectResponse(f"/jobs/{name}", 303)
 
 

@@ -10,6 +10,7 @@ from starlette.requests import Request
 from starlette.responses import HTMLResponse, Response
 
 from taskyard.model import describing
+from taskyard.model.outcomes import describe_pending
 from taskyard.model.reports import FAILURES
 from taskyard.model.states import STATES, UNFINISHED, UNSUCCESSFUL
 from taskyard.model.text import plural, printable
@@ -97,6 +98,7 @@ def _environment() -> "Environment":
     }
     environment.globals |= {
         "describing": describing,
+        "describe_pending": describe_pending,
         "drawing": drawing,
         "STATES": STATES,
         "FAILURES": FAILURES,

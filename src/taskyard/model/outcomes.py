@@ -1,0 +1,68 @@
+"""Describe what a request to change jobs did, for the command line, Slurm's commands and the pages."""
+
+from taskyard.model.api import Pending, Steered
+from taskyard.model.errors import TaskyardError
+from taskyard.model.text import plural
+
+_MOST_SENTENCES = 5
+# For each action: the verb once it is done, and the verb while workers are still stopping tasks.
+_VERBS = {
+    "cancel": ("cancelled", "cancelling"),
+    "hold": ("held", "held"),
+    "release": ("released", "released"),
+    "requeue": ("requeued", "requeueing"),
+    "retry": ("retrying", "retrying"),
+    "signal": ("signalled", "signalled"),
+    "update": ("updated", "updated"),
+}
+
+
+class NothingChanged(TaskyardError):
+    """An update changed nothing. If `steered` names no problem, the tasks already had what it asked for."""
+
+    def __init__(self, steered: Steered) -> None:
+        super().__init__(steered)
+        self.steered = steered
+
+    def __str__(self) -> str:
+        reasons = self.steered.problems or ["the job already has these values.", *self.steered.notices]
+        return "nothing was updated: " + "\n".join(reasons)
+
+
+def headline(action: str, steered: Steered) -> str:
+    """The outcome in a few words, such as "cancelled 3 tasks"."""
+    done, under_way = _VERBS[action]
+    awaited = [each for each in steered.pending if each.action == action]
+    stopping = sum(each.tasks for each in awaited if each.stopping)
+    unanswered = sum(each.tasks for each in awaited if not each.stopping)
+    parts = []
+    if steered.changed:
+        parts.append(f"{under_way if stopping else done} {plural(steered.changed, 'task')}")
+    elif stopping:
+        parts.append(f"already {under_way} {plural(stopping, 'task')}")
+    if unanswered:
+        parts.append(f"the {action} of {plural(unanswered, 'task')} is pending")
+    if parts:
+        return "; ".join(parts)
+    if not steered.changed_jobs:
+        return f"nothing to {action}"
+    return f"the {action} is pending" if steered.pending else f"{done} {plural(steered.changed_jobs, 'job')}"
+
+
+def describe_pending(pending: Pending) -> str:
+    """Say what a worker has yet to do, and what that means for the tasks meanwhile."""
+    tasks = f"{plural(pending.tasks, 'task')} of job {pending.job}"
+    if pending.stopping:
+        return f"worker {pending.worker} is still stopping {tasks}."
+    meanwhile = "the old limits apply" if pending.action == "update" else "the work may still be running"
+    return (
+        f"the {pending.action} of {tasks} is pending, because worker {pending.worker} does not answer. "
+        f"Until it does, {meanwhile}."
+    )
+
+
+def first_few(sentences: list[str]) -> list[str]:
+    """Shorten a list that may have a sentence for each of thousands of jobs."""
+    if len(sentences) <= _MOST_SENTENCES + 1:
+        return sentences
+    return [*sentences[:_MOST_SENTENCES], f"{len(sentences) - _MOST_SENTENCES:,} more messages are not shown"]
