@@ -9,7 +9,7 @@ import msgspec
 
 from taskyard.client import transport
 from taskyard.client.transport import NoAnswer, escaped
-from taskyard.home import Home, configured_server
+from taskyard.home import Home, acts_as_task, configured_server
 from taskyard.locating import Locator
 from taskyard.model.api import ServerStatus
 from taskyard.model.endpoint import Endpoint, parse_endpoint
@@ -30,7 +30,7 @@ class Connection:
         configured = parse_endpoint(server) if server else configured_server(home)
         self.home = Home(home)
         self._locator = Locator(configured or Endpoint(socket=self.home.socket), self.home.path)
-        self._in_task = "TASKYARD_JOB_ID" in os.environ and not server
+        self._in_task = acts_as_task(home) and not server
         self._may_start = start and not configured and not self._in_task
         self._revive = revive
         self._was_reached = False

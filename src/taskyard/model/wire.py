@@ -68,6 +68,7 @@ class Hello(msgspec.Struct, tag=True, kw_only=True):
     life_left_seconds: Finite = 0.0  # until it stops its tasks
     shared: bool = False  # it offers to run everyone's tasks under its own account
     root: bool = False
+    last_assignment: Annotated[int, msgspec.Meta(ge=0, le=2**50)] = 0  # the highest id that it has seen
     leaving: bool = False
 
 
