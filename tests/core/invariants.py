@@ -29,7 +29,7 @@ def charges_of(yard):
 
 
 def _cpus(lot, where):
-    return 0 if where.borrowed else lot.shape.cpus
+    return where.unlent_cpus if where.borrowed else lot.shape.cpus
 
 
 def _use(charges):
@@ -85,7 +85,7 @@ def _validate_ledger(yard):
 
 
 def _validate_calls(yard):
-    lanes, lent = all_lanes(yard), {}
+    lanes = all_lanes(yard)
     calls = Counter(lane.replica for lane in lanes if lane.replica for _ in range(lane.slots))
     assert yard.ledger.replica_slots == calls and set(calls.values()) <= {1}, "contexts: a replica runs one call"
     for lane in lanes:
@@ -96,11 +96,15 @@ def _validate_calls(yard):
             assert (holder.lane.worker, holder.lane.lot.job) == (lane.worker, job.context), (
                 "contexts: another's replica"
             )
-        if lane.borrowed:
-            lent.setdefault(job.plan.calls.parent, []).extend([lane.lot.shape.cpus] * lane.slots)
-    for (parent, _), loans in lent.items():
-        if parent in yard.jobs and len(loans) > 1:
-            assert sum(loans) <= max(each.shape.cpus for each in yard.jobs[parent].plan.terms), "loans: past its CPUs"
+        assert 0 <= lane.unlent_cpus <= lane.lot.shape.cpus * lane.borrowed, "loans: a charge past what a call needs"
+        if lane.borrowed and lane.unlent_cpus < lane.lot.shape.cpus:
+            lineage = {job.plan.calls.parent, *job.plan.calls.elders}
+            lenders = [
+                other
+                for other in lane.worker.lanes.values()
+                if any((other.lot.job.id, position) in lineage for _, position in other.attempt_keys()) or other.replica
+            ]
+            assert any(not each.backlog for each in lenders), "loans: CPUs are on loan from nobody"
     assert all(yard.jobs[id] is job for id, job in (yard.contexts | yard.borrowers).items()), "contexts: a leak"
 
 

@@ -161,7 +161,7 @@ def test_tasks_that_it_could_evict_are_not_given_as_a_reason_beside_the_quota(de
 
 
 def test_a_task_that_may_not_evict_in_reserved_room_is_told_so(desk):
-    desk.submit(cpus=8)
+    desk.submit(cpus=8, time="1h")
     desk.submit(cpus=8, preemptible=True)
     desk.submit(cpus=16)
     job = desk.submit()

@@ -30,7 +30,9 @@ def test_a_borrower_lends_in_turn_and_loans_survive_a_restart(desk, parent):
 
 
 def test_nothing_is_lent_once_the_lender_has_ended(desk, parent):
-    stranger, inner = desk.submit(cpus=2, priority="high"), call(desk, 5, parent=parent)
+    stranger, inner = desk.submit(cpus=2, priority="high"), call(desk, 5, parent=parent, time="1h")
+    desk.start()
+    desk.pass_time(1)
     desk.finish(parent)
     desk.finish_all(inner)
     assert (desk.slots(stranger), desk.counts(inner)) == ({"a": 1}, {"succeeded": 2, "waiting": 3})

@@ -109,7 +109,7 @@ def test_nodes_amid_a_stream_that_keeps_every_worker_at_the_task_limit_run(desk)
     desk.configure(max_tasks_per_worker=1)
     for name in "ab":
         desk.add_worker(name, cpus=8)
-    stream = desk.submit(1_000_000, priority="low")
+    stream = desk.submit(1_000_000, priority="low", time="1h")
     job = desk.submit(nodes=2)
     desk.pass_time(10)
     for name in "ab":
@@ -120,7 +120,7 @@ def test_nodes_amid_a_stream_that_keeps_every_worker_at_the_task_limit_run(desk)
 def test_nodes_reserve_workers_that_do_not_need_the_same_gpu(desk):
     for name, host in (("a1", "a"), ("a2", "a"), ("b", "b")):
         desk.add_worker(name, host=host, gpus=1)
-    stream = desk.submit(1_000_000, gpus=1, priority="low")
+    stream = desk.submit(1_000_000, gpus=1, priority="low", time="1h")
     job = desk.submit(nodes=2, gpus=1)
     desk.pass_time(10)
     for name in desk.slots(stream):
@@ -130,7 +130,7 @@ def test_nodes_reserve_workers_that_do_not_need_the_same_gpu(desk):
 
 def test_a_blocked_gpu_task_leaves_no_cpu_idle_that_it_does_not_need(desk):
     desk.add_worker("a", cpus=8, gpus=1)
-    holder = desk.submit(gpus=1, cpus=1)
+    holder = desk.submit(gpus=1, cpus=1, time="1h")
     waiter = desk.submit(gpus=1, cpus=2)
     assert desk.slots(desk.submit(99)) == {"a": 6}
     desk.finish(holder)
@@ -140,7 +140,7 @@ def test_a_blocked_gpu_task_leaves_no_cpu_idle_that_it_does_not_need(desk):
 def test_under_fair_a_reservation_stays_though_the_order_changes(desk):
     desk.add_worker("a", cpus=4)
     desk.add_worker("b", cpus=100, labels={"other": "yes"})
-    first = desk.submit(2, on=["a"], user="bob")
+    first = desk.submit(2, on=["a"], user="bob", time="2h")
     wide, narrow = desk.submit(cpus=4, on=["a"], user="ann"), desk.submit(9, on=["a"], user="bob")
     desk.submit(100, on=["b"], user="ann")  # now bob has far the lesser share
     desk.pass_time(3600)

@@ -7,7 +7,7 @@ apart, so each is held to the limit by itself, and a worker's wait is that of it
 from functools import partial
 from heapq import heapify, heappop, heapreplace
 
-from taskyard.core import admission, assigning, calls, demand, dispatch, lifetime, parts, queues
+from taskyard.core import admission, assigning, demand, dispatch, lifetime, parts, queues
 from taskyard.core.job import Lot
 from taskyard.core.ledger import Lane, Worker
 from taskyard.core.yard import Yard
@@ -95,12 +95,14 @@ def _may_refill(yard: Yard, lane: Lane, rivals: dict[Lot, list[Lot]]) -> bool:
         job.launch_failures.get(worker.name)
         or job.over_max_running
         or not lifetime.lasts(yard, worker, lot)
-        or (lane.borrowed and not calls.lender_of(yard, job))
+        or lane.unlent_cpus
+        or lane in yard.lending
     ):
         return False
     if worker.slots > admission.max_tasks(worker, settings) or queues.cap_passed(yard, shape, job.plan.user, 0, 0):
         return False
-    if (split := admission.split_cpus(worker, shape, settings)) and lane.room.queue_cpus[shape.queue] > split:
+    split = admission.split_cpus(worker, shape, settings)
+    if split and lane.room.queue_cpus.get(shape.queue, 0) > split:
         return False
     if not admission.passes((*admission.SUITABILITY, *admission.PRESSURE), worker, shape, settings):
         return False

@@ -2,7 +2,6 @@
 
 from taskyard.core import steering
 from taskyard.core.job import Job
-from taskyard.core.ledger import Lane
 from taskyard.core.yard import Yard
 from taskyard.model.indexes import Indexes, check_task_count
 from taskyard.model.records import Standing
@@ -20,14 +19,6 @@ def grow(yard: Yard, job: Job, count: int) -> None:
     if job.doomed:
         yard.change(job, [(start, start + count)], job.reconsidered)
     yard.touch_plan(job)
-
-
-def lender_of(yard: Yard, job: Job) -> Lane | None:
-    """The lane of the task that submitted the job, while that runs."""
-    if not (job.plan.calls and job.plan.calls.parent) or not (parent := yard.jobs.get(job.plan.calls.parent[0])):
-        return None
-    standing = parent.tasks.at(job.plan.calls.parent[1])
-    return yard.ledger.assignments[standing.assignment].lane if standing.out else None
 
 
 def close(yard: Yard, job: Job) -> None:

@@ -10,7 +10,7 @@ from math import inf
 
 from msgspec.structs import replace
 
-from taskyard.core import admission, assigning, calls, queues
+from taskyard.core import admission, assigning, calls, nesting, queues
 from taskyard.core.job import Job, Lot
 from taskyard.core.ledger import Lane, Place, Worker
 from taskyard.core.sketch import Sketch
@@ -60,10 +60,10 @@ def _given_up_at(yard: Yard, worker: Worker) -> float:
 
 
 def _most(yard: Yard, context: Job) -> float:
-    """max_replicas, unless that many run calls that wait for calls of this very context: then one more than those."""
-    waiting = (job for job in context.users.values() if job.id in yard.borrowers and not job.finished)
-    lenders = (calls.lender_of(yard, job) for job in waiting)
-    taken = {lane.replica for lane in lenders if lane and lane.lot.job.context is context}
+    """max_replicas, unless that many run calls that wait for calls of their own: then one more than those."""
+    waiting = (job for job in yard.borrowers.values() if not job.finished)
+    lanes = (each.lane for job in waiting for each in nesting.ancestors(yard, job))
+    taken = {lane.replica for lane in lanes if lane.lot.job.context is context}
     return max(rules(context).max_replicas or inf, len(taken) + 1)
 
 

@@ -50,12 +50,24 @@ def judge(yard: Yard, child: Job, need: Need, parent: Job, spans: Iterable[Span]
         verdict = Verdict.MET if begun else Verdict.PENDING
     elif verdict is not Verdict.PENDING:
         verdict = verdict_after_end(need.kind, succeeded=verdict is Verdict.MET)
+    if need.verdict is Verdict.BROKEN and not can_be_restored(yard, child):
+        return
     if need.verdict not in (verdict, Verdict.MET):
         tally(child.unmet, need.verdict, -1)
         tally(child.unmet, verdict, +1)
         need.verdict = verdict
         yard.effects.changes.needs.append(need)
         yard.touch(child)
+
+
+def can_be_restored(yard: Yard, job: Job) -> bool:
+    """Whether the job's skipped tasks could still run.
+
+    Calls cannot once their context has been closed or, unless they are detached, once their client has gone.
+    """
+    if (calls := job.plan.calls) is None:
+        return True
+    return (job.plan.accepting or calls.detach) and (calls.context is None or calls.context in yard.contexts)
 
 
 def verdict_after_end(kind: str, *, succeeded: bool) -> Verdict:

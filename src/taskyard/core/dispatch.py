@@ -35,6 +35,7 @@ def place(yard: Yard) -> None:
         order.unpark_all()
     eviction.settle_holds(yard)
     if yard.claim and not (yard.claim.lot.queued and order.head_of(yard.claim.lot) is yard.claim.lot):
+        yard.reservers.pop(yard.claim.lot, None)
         yard.claim, yard.pass_due = None, True
     opened = yard.pass_due or yard.openings_seen != ledger.openings.version
     again = opened or _backfill_may_have_changed(yard) or _any_newcomer_has_a_chance(yard)
@@ -87,6 +88,7 @@ class Pass:
         self._claim_checked = False
         self._blocked: list[Lot] = []  # those that have yet to be offered the reservation
         self._passed: set[Lot] = set()  # and those that have been
+        self._contenders: list[Lot] = []  # of the latter, those that might make better use of it
         self._cleared: set[Worker] = set()  # a blocked lot waits for their replicas to go
         self._refused_any = False
         self._spare_cpus = inf  # the most that a task could keep past the reserved start, once that has refused one
@@ -123,6 +125,8 @@ class Pass:
                     self._spare_cpus = reservation.spare_cpus(reserved) if reserved.is_certain else inf
             if budget <= 0 or self.must_repeat or not _has_any_room(yard):
                 break
+        if self._contenders and self._reserved:
+            self._set_reservation(reservation.contest(yard, self._contenders, self._reserved))
         self.must_repeat |= round_changed  # with fewer workers that have room, a round is smaller and may be covered
         return budget
 
@@ -176,7 +180,7 @@ class Pass:
         )
         shape = None if places or not yard.ledger.preemptible_slots else demand.next_shape(yard, lot)
         if shape and not (shape.replica and contexts.cap_on_replica(yard, context)):
-            eviction.ask_to_leave(yard, lot, self._cheapest_eviction(lot, shape))
+            eviction.make_way(yard, lot, self._cheapest_eviction(lot, shape))
         return places
 
     def accepts(self, lot: Lot, worker: Worker) -> bool:
@@ -185,7 +189,7 @@ class Pass:
         return self.allows(lot, lot.shape, [place_on(self._yard, worker, lot.shape)])
 
     def _cheapest_eviction(self, lot: Lot, shape: Shape) -> list[Clearing]:
-        candidates, planner = self._yard.candidates(shape), eviction.Planner(self._yard, shape)
+        candidates, planner = self._yard.candidates(shape), eviction.Planner(self._yard, shape, lot.job)
         choices: list[Clearing] = []
 
         def accept(worker: Worker) -> bool:
@@ -208,7 +212,7 @@ class Pass:
     def _gather(self, lot: Lot, shape: Shape) -> list[Clearing]:
         """Places for all the tasks of a --nodes job, or for none."""
         yard = self._yard
-        candidates, planner = yard.candidates(shape), eviction.Planner(yard, shape)
+        candidates, planner = yard.candidates(shape), eviction.Planner(yard, shape, lot.job)
         found: list[Clearing] = []
 
         def accept(worker: Worker) -> bool:
@@ -247,6 +251,8 @@ class Pass:
                 return False
         if self._is_unhindered(shape):
             return True
+        if shape.preemptible:
+            return not any(eviction.shares_with_any(yard, place.worker, yard.making_way) for place in places)
         reserved = self._reservation()
         if reserved is None or not yard.binds(reserved.claim, lot):
             return True
@@ -258,29 +264,33 @@ class Pass:
         return False
 
     def _is_unhindered(self, shape: Shape) -> bool:
-        return shape.preemptible or (self._yard.claim is None and not self._blocked)
+        return not self._yard.making_way if shape.preemptible else self._yard.claim is None and not self._blocked
 
     def _reservation(self) -> Reservation | None:
         yard = self._yard
         if not self._claim_checked:
             self._claim_checked = True
-            self._set_reservation(reservation.standing(yard))
+            self._set_reservation(reservation.renew(yard))
         blocked, self._blocked = self._blocked, []
         for lot in blocked:
             self._passed.add(lot)
-            if self._reserved is None or yard.order.outranks(lot, self._reserved.claim.lot):
-                self._set_reservation(reservation.first_of(yard, [lot]) or self._reserved)
+            if self._reserved is None or reservation.displaces(yard, lot, self._reserved):
+                self._set_reservation(reservation.offer(yard, lot, self._reserved))
+            elif reservation.may_contest(yard, lot, self._reserved):
+                self._contenders.append(lot)
         return self._reserved
 
     def _set_reservation(self, reserved: Reservation | None) -> None:
         claim = reserved.claim if reserved else None
-        self.must_repeat |= self._refused_any and claim is not self._yard.claim
+        has_opened = reserved is not None and reserved.is_open
+        self.must_repeat |= self._refused_any and (claim is not self._yard.claim or has_opened)
         if reserved is not self._reserved:
             self._spare_cpus = inf
         self._reserved, self._yard.claim = reserved, claim
 
     def _after_start(self, lot: Lot, places: list[Place]) -> None:
         yard = self._yard
+        yard.reservers.pop(lot, None)
         if yard.claim and yard.claim.lot is lot:
             self._set_reservation(None)
             self.must_repeat = True  # those that it kept from reserving get their turn

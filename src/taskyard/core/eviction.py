@@ -1,9 +1,10 @@
 """Preemptible tasks make way for others. The room is held for the task that evicted until they have gone."""
 
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
-from taskyard.core import admission, assigning
-from taskyard.core.job import Lot
+from taskyard.core import admission, assigning, nesting
+from taskyard.core.job import Job, Lot
 from taskyard.core.ledger import Hold, Lane, Place, Worker
 from taskyard.core.sketch import Sketch
 from taskyard.core.yard import Yard
@@ -23,8 +24,9 @@ class Clearing:
 class Planner:
     """Plans for one lot, on a sketch from which the tasks that are already leaving have been taken."""
 
-    def __init__(self, yard: Yard, shape: Shape) -> None:
-        self._yard, self._shape = yard, shape
+    def __init__(self, yard: Yard, shape: Shape, job: Job | None = None) -> None:
+        """With a `job`, the tasks that submitted it are spared."""
+        self._yard, self._shape, self._job = yard, shape, job
         self._sketch = Sketch(yard.ledger, yard.settings)
         self._gone: set[Key] = set()
 
@@ -32,38 +34,36 @@ class Planner:
         """Take the most recently started until the shape fits, then spare any that is not needed."""
         sketch, staying = self._sketch, []
         for lane in self._yard.ledger.lanes_in_the_way(worker):
-            for key in (
-                lane.attempt_keys()
-                if lane.lot.shape.preemptible and lane.worker.connected and not lane.borrowed
-                else ()
-            ):
+            if not (lane.lot.shape.preemptible and lane.worker.connected):
+                continue
+            for key in lane.attempt_keys():
                 if key in lane.stopping and key not in self._gone:
                     self._gone.add(key)
-                    sketch.charge(lane.lot.shape, lane, -1)
-                elif key not in self._gone:
+                    sketch.charge(lane.shape, lane, -1)
+                elif key not in self._gone and (self._job is None or nesting.may_evict(self._job, lane, key)):
                     staying.append((lane.running.get(key, self._yard.now), key, lane))
         taken: list[Victim] = []
         for _, key, lane in sorted(staying, key=lambda each: each[:2], reverse=True):
             if sketch.place(worker, self._shape):
                 break
-            sketch.charge(lane.lot.shape, lane, -1)
+            sketch.charge(lane.shape, lane, -1)
             taken.append((lane, key))
         victims = []
         for lane, key in reversed(taken):
             fitted = sketch.place(worker, self._shape)
-            sketch.charge(lane.lot.shape, lane, +1)
+            sketch.charge(lane.shape, lane, +1)
             if fitted and not sketch.place(worker, self._shape):
-                sketch.charge(lane.lot.shape, lane, -1)
+                sketch.charge(lane.shape, lane, -1)
                 victims.append((lane, key))
         place = sketch.place(worker, self._shape)
         for lane, _ in victims:
-            sketch.charge(lane.lot.shape, lane, +1)
+            sketch.charge(lane.shape, lane, +1)
         return Clearing(place, victims) if place else None
 
     def adopt(self, clearing: Clearing) -> None:
         for lane, key in clearing.victims:
             self._gone.add(key)
-            self._sketch.charge(lane.lot.shape, lane, -1)
+            self._sketch.charge(lane.shape, lane, -1)
         self._sketch.charge(self._shape, clearing.place, +1)
 
 
@@ -72,14 +72,53 @@ def evict(yard: Yard, lot: Lot, clearings: list[Clearing]) -> None:
     yard.ledger.holds[hold] = None
     yard.ledger.charge_hold(hold, +1)
     yard.requeue(lot.job)
-    ask_to_leave(yard, lot, clearings)
+    _ask_to_leave(yard, lot, clearings)
 
 
-def ask_to_leave(yard: Yard, lot: Lot, clearings: list[Clearing]) -> None:
-    for lane, key in (victim for clearing in clearings for victim in clearing.victims):
+def make_way(yard: Yard, lot: Lot, clearings: list[Clearing]) -> None:
+    """Evict for a call whose room cannot be held, because it needs a replica or a loan.
+
+    No preemptible task starts there until all the victims have gone, or the first would return before the last left.
+    """
+    _ask_to_leave(yard, lot, clearings)
+    for clearing in clearings:
+        if _is_clearing(yard, clearing.place.worker):
+            yard.making_way[clearing.place.worker] = None
+
+
+def is_making_way(yard: Yard, worker: Worker) -> bool:
+    """Whether preemptible tasks are being evicted from anything that this worker offers."""
+    cleared = [*yard.making_way, *(place.worker for hold in yard.ledger.holds for place in hold.places)]
+    return shares_with_any(yard, worker, cleared)
+
+
+def shares_with_any(yard: Yard, worker: Worker, others: Collection[Worker]) -> bool:
+    """Whether the worker offers the same CPUs or GPUs as any of the others."""
+    return any(each in others for each in yard.ledger.sharers(worker.room, (gpu.uuid for gpu in worker.offer.gpus)))
+
+
+def end_making_way(yard: Yard) -> None:
+    """Let preemptible tasks start again where the victims have gone, now that the calls have had their turn."""
+    for worker in [each for each in yard.making_way if not _is_clearing(yard, each)]:
+        del yard.making_way[worker]
+        yard.timers.set("pass", yard.now, yard.ask_for_pass)
+
+
+def _ask_to_leave(yard: Yard, lot: Lot, clearings: list[Clearing]) -> None:
+    victims = [victim for clearing in clearings for victim in clearing.victims]
+    for lane, key in dict.fromkeys([*victims, *_borrowers_of(yard, victims)]):
         lane.stopping.add(key)
         detail = f"it was evicted for job {lot.job.id}"
         yard.send(lane.worker, Recall(key[0], [(key[1], key[1] + 1)], True, Cause.EVICTED, detail))
+
+
+def _borrowers_of(yard: Yard, victims: list[Victim]) -> Iterator[Victim]:
+    """The preemptible calls that run on the victims' CPUs, and would go on holding them."""
+    for victim, (_, position) in victims:
+        for lane in victim.worker.lanes.values():
+            is_evictable = lane.borrowed and lane.lot.shape.preemptible
+            if is_evictable and (victim.lot.job.id, position) in nesting.lineage(lane.lot.job):
+                yield from ((lane, key) for key in lane.attempt_keys() if key not in lane.stopping)
 
 
 def settle_holds(yard: Yard) -> None:
@@ -97,7 +136,7 @@ def settle_holds(yard: Yard) -> None:
         if real.take_all(hold.places, hold.lot.shape):
             yard.drop_hold(hold)
             assigning.start(yard, hold.lot, hold.places)
-        elif not any(_is_clearing(yard, place) for place in hold.places):
+        elif not any(_is_clearing(yard, place.worker) for place in hold.places):
             yard.drop_hold(hold)
 
 
@@ -113,5 +152,5 @@ def _is_wanted(yard: Yard, hold: Hold) -> bool:
     )
 
 
-def _is_clearing(yard: Yard, place: Place) -> bool:
-    return any(lane.stopping and lane.worker.connected for lane in yard.ledger.lanes_in_the_way(place.worker))
+def _is_clearing(yard: Yard, worker: Worker) -> bool:
+    return any(lane.stopping and lane.worker.connected for lane in yard.ledger.lanes_in_the_way(worker))

@@ -216,7 +216,7 @@ def _tier(lot: Lot) -> int:
 
 def _keys(lot: Lot) -> tuple[AccountKey, LineKey]:
     shape, job = lot.shape, lot.job
-    # The size of a next round is a job's own, and so is an estimate.
-    alone = shape.undealt or job.estimate_seconds is not None
+    # The size of a next round is a job's own, and so are an estimate and the tasks that it may not evict.
+    alone = shape.undealt or job.estimate_seconds is not None or shape.replica or job.plan.never_evicts
     line = shape, lot.terms.time_limit_seconds, lot.terms.outlasts_seconds, job.id if alone else 0, job.overdue
     return (shape.preemptible, shape.queue, job.plan.user), line

@@ -38,13 +38,22 @@ def under_rules(yard: Yard, name: str, terms: Terms) -> Terms:
 
 def cap_passed(yard: Yard, shape: Shape, user: str, cpus: int, gpus: int) -> str | None:
     """The setting that holding this much more would break."""
+    return cpu_cap_passed(yard, shape, cpus) or gpu_cap_passed(yard, shape, user, gpus)
+
+
+def cpu_cap_passed(yard: Yard, shape: Shape, cpus: int) -> str | None:
+    """CPUs that the queue's calls have borrowed from other queues count too, since it is charged when a lender ends."""
+    cap = yard.settings.queues[shape.queue].max_cpus
+    if cap is None or shape.preemptible:
+        return None
+    held = yard.ledger.shares.of_queue(False, shape.queue).held[CPUS] + yard.guest_cpus.get(shape.queue, 0)
+    return "max_cpus" if held + cpus > cap else None
+
+
+def gpu_cap_passed(yard: Yard, shape: Shape, user: str, gpus: int) -> str | None:
+    if shape.preemptible or not shape.gpu_count:
+        return None
     queue, shares = yard.settings.queues[shape.queue], yard.ledger.shares
-    if shape.preemptible:
-        return None
-    if queue.max_cpus is not None and shares.of_queue(False, shape.queue).held[CPUS] + cpus > queue.max_cpus:
-        return "max_cpus"
-    if not shape.gpu_count:
-        return None
     if queue.max_gpus is not None and shares.of_queue(False, shape.queue).held[GPUS] + gpus > queue.max_gpus:
         return "max_gpus"
     per_user = queue.max_gpus_per_user

@@ -5,8 +5,10 @@ from taskyard.core import (
     assigning,
     backlog,
     contexts,
+    deadlocks,
     dependencies,
     dispatch,
+    eviction,
     loans,
     membership,
     scaling,
@@ -69,13 +71,18 @@ def advance(yard: Yard, now: float) -> None:
 
 def step(yard: Yard) -> Effects:
     """Place what can be placed, and hand over all that has happened since the last step."""
+    if yard.deadlock_check_due:
+        deadlocks.check(yard)
     if yard.contexts:
         contexts.settle(yard)
     dependencies.settle(yard)
+    lent = loans.settle(yard)
     ageing.watch(yard)
     newcomers, openings = bool(yard.order.fresh), yard.pass_due or yard.openings_seen != yard.ledger.openings.version
     dispatch.place(yard)
-    loans.lend(yard)
+    loans.lend(yard, lent)
+    deadlocks.watch(yard)
+    eviction.end_making_way(yard)
     backlog.tend(yard, newcomers=newcomers, openings=openings)
     changes = yard.effects.changes
     for lane in yard.changed_lanes.values():

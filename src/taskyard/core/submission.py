@@ -97,13 +97,22 @@ def reopen(yard: Yard, records: Iterable[JobRecord], open_dependents: Iterable[i
 
 
 def back_off(yard: Yard, job: Job, start: int, stop: int, failures: int) -> None:
+    """Set a timer for the end of the pause that these tasks, which stand alike, have just begun.
+
+    The timer is for the pause after one attempt, so a later pause of some of the tasks neither replaces it nor is
+    ended by it.
+    """
     seconds = min(_FIRST_BACK_OFF_SECONDS * 2 ** min(failures - 1, 20), _LONGEST_BACK_OFF_SECONDS)
-    yard.timers.set(("back-off", job.id, start), yard.now + seconds, partial(_end_back_off, yard, job.id, start, stop))
+    pause = job.id, start, stop, job.tasks.at(start).attempts
+    yard.timers.set(("back-off", *pause), yard.now + seconds, partial(_end_back_off, yard, *pause))
 
 
-def _end_back_off(yard: Yard, job_id: int, start: int, stop: int) -> None:
+def _end_back_off(yard: Yard, job_id: int, start: int, stop: int, attempts: int) -> None:
+    def rule(old: Standing) -> Standing:
+        return replace(old, backing_off=False) if old.attempts == attempts else old
+
     if job := yard.jobs.get(job_id):
-        yard.change(job, [(start, stop)], lambda standing: replace(standing, backing_off=False))
+        yard.change(job, [(start, stop)], rule)
 
 
 def closable(yard: Yard) -> dict[int, Job]:

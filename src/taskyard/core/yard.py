@@ -40,6 +40,14 @@ class Effects:
     hang_ups: list[str]
 
 
+@dataclass(slots=True)
+class Reserver:
+    """A lot that has asked to reserve room for its next task."""
+
+    last_assignment: int | None  # the last that is older than its reservation; None if it could not make one
+    tried_at: float
+
+
 class Claim:
     """Which lot has reserved room, and where."""
 
@@ -85,6 +93,9 @@ class Yard:
         self.timers = Timers()
         self.pools = Pools(snapshot.members)
         self.claim: Claim | None = None
+        self.reservers: dict[Lot, Reserver] = {}  # the claim's lot, and the others that were offered the claim
+        self.next_contest_at = now  # when one of those may next try to take the claim
+        self.making_way: dict[Worker, None] = {}  # where preemptible tasks are stopping for a call, which has no hold
         self.claim_refused = False  # anyone, since the last pass began
         self.roster_seen = self.openings_seen = 0  # by the last pass
         self.pass_due = False  # for a reason other than those two, or a new head
@@ -93,8 +104,13 @@ class Yard:
         self.backlogged: dict[int, Lane] = {}
         self.hungry: dict[Lot, dict[int, Lane]] = {}  # lanes that may have room in their backlog
         self.contexts: dict[int, Job] = {}
+        self.unattended: set[int] = set()  # contexts that no connected client holds; the server keeps it up to date
         self.idle_since: dict[wire.Key, float] = {}  # of replicas
         self.borrowers: dict[int, Job] = {}  # jobs of calls that a task submitted
+        self.lending: set[Lane] = set()  # lanes with a task that lends its CPUs or is asked to; they take no backlog
+        self.guest_cpus: dict[str, int] = {}  # by queue: what its calls have borrowed from tasks of other queues
+        self.deadlock_check_due = False
+        self.deadlocked_since: dict[Lot, float] = {}  # as of the last check
         self.groups: dict[str, dict[int, Job]] = {}
         self.use_saved_at = self.lessons_saved_at = now
         self._turns: dict[object, dict[str, int]] = {}  # the cursors of round-robin, the latest asked for last
@@ -144,6 +160,8 @@ class Yard:
         for each in job.group.values() if job.group else (job,):
             for lot in each.lots.values():
                 self.order.set_queued(lot, self.wants_slot(lot))
+                if self.reservers and not lot.queued:
+                    self.reservers.pop(lot, None)
             if self.pools.fleets:
                 self.pools.waiting.stale[each.id] = each
 
@@ -157,6 +175,9 @@ class Yard:
 
     def ask_for_pass(self) -> None:
         self.pass_due = True
+
+    def ask_for_deadlock_check(self) -> None:
+        self.deadlock_check_due = True
 
     def rerank(self, worker: Worker) -> None:
         """After a change that only shortest-backlog looks at."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import msgspec
 
-from taskyard.core import contexts, dependencies, explain, submission
+from taskyard.core import dependencies, explain, intake
 from taskyard.core.job import Job
 from taskyard.core.yard import Yard
 from taskyard.model import spec as specs
@@ -13,7 +13,6 @@ from taskyard.model.access import Caller
 from taskyard.model.api import Submitted
 from taskyard.model.errors import BadInput, NotFound
 from taskyard.model.records import Need, Plan, Verdict
-from taskyard.model.selectors import parse_selectors
 from taskyard.model.spans import positions
 from taskyard.model.spec import JobSpec
 from taskyard.model.states import State
@@ -53,22 +52,21 @@ def prepare(spec: JobSpec, user: str, request: str | None) -> Prepared:
 def _fingerprint(spec: JobSpec, plan: Plan) -> bytes:
     """Leaves out what merely differs from one shell to the next."""
     asked = dict.fromkeys(specs.Ask.__struct_fields__)  # these count as the terms that they stand for
-    essence = msgspec.structs.replace(spec, base_env={}, env=dict(sorted(spec.env.items())), stdin=False, **asked)
+    env = dict(sorted(spec.env.items()))
+    essence = msgspec.structs.replace(spec, base_env={}, env=env, stdin=False, process=None, **asked)
     return hashlib.sha256(encode_json([essence, plan.terms, plan.queue])).digest()
 
 
-def submit(loop: CommitLoop, prepared: Prepared) -> Submitted:
-    """In the loop's turn."""
+def submit(loop: CommitLoop, prepared: Prepared, submitter: int | None = None) -> Submitted:
+    """Take the job in, in the loop's turn. `submitter` is the job whose task made the request, if any."""
     with loop.store.reading() as db:
         if earlier := _earlier(loop, db, prepared.new_job):
             return earlier
-        if held := _same_context(loop, prepared.plan):
-            return Submitted(held.id)
         needs, closed = _needs(loop, db, prepared.spec, prepared.plan.user)
-        if prepared.plan.calls and prepared.spec.python:
-            prepared.plan.calls.parent = _lender(loop, prepared.spec.python.parent, prepared.plan.user)
-        job = submission.submit(loop.yard, prepared.plan, hold=prepared.spec.hold, needs=needs, closed=closed)
-        prepared.new_job.id = job.id
+        job = intake.submit(loop.yard, prepared.spec, prepared.plan, needs=needs, closed=closed, submitter=submitter)
+        if job.plan is not prepared.plan:  # an equal context is already open
+            return Submitted(job.id)
+        prepared.new_job.id, prepared.new_job.queue = job.id, job.plan.queue
         if prepared.spec.python and prepared.spec.python.replicas:
             loop.batch.values.lasting.append((job.id, prepared.spec.python.replicas.load))
         loop.batch.new_jobs.append(prepared.new_job)
@@ -81,23 +79,6 @@ def may_run_as_root(yard: Yard, caller: Caller) -> bool:
         return caller.is_admin
     workers = (lane.worker.record.belonging for lane in parent.lanes.values())
     return parent.plan.by_admin and all(each.switches or not each.serves_all for each in workers)
-
-
-def _same_context(loop: CommitLoop, plan: Plan) -> Job | None:
-    for job in loop.yard.contexts.values() if plan.replicas else ():
-        if plan.replicas and (contexts.rules(job).key, job.plan.user) == (plan.replicas.key, plan.user):
-            contexts.keep_open(loop.yard, job)
-            return job
-    return None
-
-
-def _lender(loop: CommitLoop, task: str | None, user: str) -> tuple[int, int] | None:
-    """None unless that is a running task of the same user."""
-    for selector in parse_selectors(task) if task else ():
-        job = loop.yard.jobs.get(selector.jobs) if isinstance(selector.jobs, int) else None
-        if job and job.plan.user == user and (position := job.indexes.position(selector.index or 0)) is not None:
-            return job.id, position
-    return None
 
 
 def _earlier(loop: CommitLoop, db: Connection, new: NewJob) -> Submitted | None:
