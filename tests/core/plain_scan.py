@@ -24,7 +24,7 @@ def refusals(yard, lot, worker):
     place = None if codes else dispatch.place_on(yard, worker, shape)
     if codes and not unsuitable and not shape.preemptible and yard.ledger.preemptible_slots:
         if firm := admission.refusals(admission.ROOM_AFTER_EVICTION, worker, shape, settings):
-            codes &= {"gpu-in-use", *(refusal.code for refusal in firm)}
+            codes &= {"gpu-in-use", "gpu-lost", *(refusal.code for refusal in firm)}
         elif clearing := eviction.Planner(yard, shape).clear(worker):
             place = clearing.place
     gpus = sum(share for _, share in place.gpus) if place else queues.least_gpus(yard, shape)
@@ -62,7 +62,8 @@ def next_placement(yard, turns):
 
     def score(worker):
         stranded = mix.added(worker, shape, settings) if mix else 0
-        return stranded, POLICIES[policy](worker, shape, settings, turns), worker.name
+        sliced = admission.would_get_slices(worker, shape, settings)
+        return sliced, stranded, POLICIES[policy](worker, shape, settings, turns), worker.name
 
     ranked = sorted(on_host or in_rack or takers, key=score)
     return lot, ranked[: settings.backlog.top_k if policy == "shortest-backlog" else 1]

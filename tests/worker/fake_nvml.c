@@ -1,12 +1,15 @@
 /* Stands in for libnvidia-ml.so.1, so that the real pynvml runs on a machine with no GPU.
  *
  * Each answer is a file in the folder $FAKE_NVML, read anew on every call: `count`, and `DEVICE.FIELD`. A GPU's DEVICE
- * is its index, and that of its slice N is 100 * (index + 1) + N. A file that holds `!15` makes the call return 15. */
+ * is its index, and that of its slice N is 100 * (index + 1) + N. A file that holds `!15` makes the call return 15,
+ * and one that holds `...` makes it block until the file changes. */
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
 
-enum { SUCCESS = 0, NOT_SUPPORTED = 3, NOT_FOUND = 6, VERSION_MISMATCH = 25, MOST_SLICES = 7 };
+enum { SUCCESS = 0, NOT_SUPPORTED = 3, NOT_FOUND = 6, INSUFFICIENT_SIZE = 7, VERSION_MISMATCH = 25, MOST_SLICES = 7 };
 typedef unsigned long long bytes;
 typedef intptr_t handle; /* DEVICE + 1, since a handle is never null */
 struct memory { bytes total, free, used; };
@@ -16,10 +19,12 @@ static int answer(handle device, const char *field, char *text, unsigned size, i
     char path[4096];
     if (device) snprintf(path, sizeof path, "%s/%d.%s", getenv("FAKE_NVML"), (int)device - 1, field);
     else snprintf(path, sizeof path, "%s/%s", getenv("FAKE_NVML"), field);
-    FILE *file = fopen(path, "r");
-    if (!file) return if_missing;
-    text[fread(text, 1, size - 1, file)] = 0;
-    fclose(file);
+    do {
+        FILE *file = fopen(path, "r");
+        if (!file) return if_missing;
+        text[fread(text, 1, size - 1, file)] = 0;
+        fclose(file);
+    } while (!strcmp(text, "...") && !usleep(10000));
     return text[0] == '!' ? atoi(text + 1) : SUCCESS;
 }
 
@@ -53,6 +58,12 @@ int nvmlDeviceGetMaxMigDeviceCount(handle device, unsigned *count) {
 
 int nvmlDeviceGetMigDeviceHandleByIndex(handle device, unsigned index, handle *slice) {
     return nvmlDeviceGetHandleByIndex_v2(100 * device + index, slice);
+}
+
+/* The file holds their number. The caller's entries are zeroed already, which is all that is needed of them. */
+int nvmlDeviceGetComputeRunningProcesses_v3(handle device, unsigned *count, void *processes) {
+    int status = number(device, "processes", count, NOT_SUPPORTED);
+    return status ? status : *count && !processes ? INSUFFICIENT_SIZE : SUCCESS;
 }
 
 /* The file holds the total, what the driver reserves, and what programs use. */

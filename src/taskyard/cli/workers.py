@@ -64,6 +64,8 @@ def _gpu_cells(gpu: GpuView) -> list[object]:
         f"job {holder.job} ({holder.user}{'' if holder.share == 1 else f', {holder.share:g}'})"
         for holder in gpu.holders
     ]
+    if gpu.fault:
+        return [gpu.id, gpu.model, "", ", ".join(["withdrawn", *holders])]
     memory = f"{format_size(gpu.mem_used or 0)}/{format_size(gpu.mem)}" if gpu.mem else ""
     return [gpu.id, gpu.model, memory, ", ".join(holders) or ("an outside program" if gpu.outside_use else "free")]
 

@@ -4,13 +4,13 @@ A rule's place in this file says what can change its answer: `SUITABILITY` only 
 `PRESSURE` and `ROOM` also a grant, a release or a report.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import msgspec
 
-from taskyard.core.ledger import Free, GpuShares, Use, Worker
+from taskyard.core.ledger import Free, GpuShares, Lane, Ledger, Use, Worker
 from taskyard.model.reasons import Code
-from taskyard.model.resources import Shape
+from taskyard.model.resources import Gpu, Load, Shape
 from taskyard.model.settings import Settings
 from taskyard.model.units import WHOLE
 
@@ -30,6 +30,7 @@ LABELS = Refusal(Code.NO_ELIGIBLE_WORKER, "labels")
 OTHER_PYTHON = Refusal(Code.PYTHON_VERSION, "")
 NOT_NAMED = Refusal(Code.NO_ELIGIBLE_WORKER, "not named")
 AVOIDED = Refusal(Code.NO_ELIGIBLE_WORKER, "avoided")
+BARRED = Refusal(Code.NO_ELIGIBLE_WORKER, "the job failed there")
 NOT_THEIRS = Refusal(Code.NO_ELIGIBLE_WORKER, "not theirs")
 UNKNOWN_RESOURCE = Refusal(Code.UNKNOWN_RESOURCE, "")
 TOO_BIG = Refusal(Code.TOO_BIG, "")
@@ -38,6 +39,7 @@ MEMORY_PRESSURE = Refusal(Code.MEMORY_PRESSURE, "")
 DISK_PRESSURE = Refusal(Code.DISK_PRESSURE, "")
 BUSY = Refusal(Code.BUSY, "")
 GPU_IN_USE = Refusal(Code.GPU_IN_USE, "")
+GPU_LOST = Refusal(Code.GPU_LOST, "")
 OVER_SPLIT = Refusal(Code.QUOTA, "over the split")
 SPLIT_IN_USE = Refusal(Code.QUOTA, "split in use")
 RESERVED = Refusal(Code.RESERVED, "")
@@ -63,6 +65,10 @@ def excluded(worker: Worker, shape: Shape, settings: Settings) -> Refusal | None
     if worker.offer.automatic and settings.pools:  # this may be a login node
         return DRAINING
     return EXCLUDED if worker.name in settings.exclude_workers else None
+
+
+def barred(worker: Worker, shape: Shape, settings: Settings) -> Refusal | None:
+    return BARRED if worker.name in shape.barred else None
 
 
 def not_theirs(worker: Worker, shape: Shape, settings: Settings) -> Refusal | None:
@@ -119,7 +125,11 @@ def memory_pressure(worker: Worker, shape: Shape, settings: Settings) -> Refusal
 
 
 def disk_pressure(worker: Worker, shape: Shape, settings: Settings) -> Refusal | None:
-    return DISK_PRESSURE if worker.load and worker.load.free_disk_bytes < settings.min_free_disk else None
+    return DISK_PRESSURE if worker.load and is_short_of_disk(worker.load, settings) else None
+
+
+def is_short_of_disk(load: Load, settings: Settings) -> bool:
+    return load.free_disk_bytes < settings.min_free_disk
 
 
 def busy(worker: Worker, shape: Shape, settings: Settings) -> Refusal | None:
@@ -127,15 +137,22 @@ def busy(worker: Worker, shape: Shape, settings: Settings) -> Refusal | None:
 
 
 def firmly_busy(worker: Worker, shape: Shape, settings: Settings) -> Refusal | None:
-    return None if fits(worker, worker.room.firm, shape, gpus_in_outside_use(worker, settings)) else BUSY
+    return None if fits(worker, worker.room.firm, shape, unavailable_gpus(worker, settings)) else BUSY
 
 
 def gpu_in_use(worker: Worker, shape: Shape, settings: Settings) -> Refusal | None:
-    if not shape.gpu_count or not (outside := gpus_in_outside_use(worker, settings)):
-        return None
-    use = worker.room.use
-    blocked = pick_gpus(worker, use, shape, outside) is None and pick_gpus(worker, use, shape) is not None
-    return GPU_IN_USE if blocked else None
+    is_blocked = shape.gpu_count and gpus_used_outside(worker, settings) and _lacks_only_those(worker, shape, settings)
+    return GPU_IN_USE if is_blocked else None
+
+
+def gpu_lost(worker: Worker, shape: Shape, settings: Settings) -> Refusal | None:
+    return GPU_LOST if shape.gpu_count and lost_gpus(worker) and _lacks_only_those(worker, shape, settings) else None
+
+
+def _lacks_only_those(worker: Worker, shape: Shape, settings: Settings) -> bool:
+    """Whether the shape would get its GPUs if the unavailable ones were available, and does not get them now."""
+    use, unavailable = worker.room.use, unavailable_gpus(worker, settings)
+    return pick_gpus(worker, use, shape, unavailable) is None and pick_gpus(worker, use, shape) is not None
 
 
 PERMANENT: tuple[Rule, ...] = (
@@ -145,9 +162,9 @@ PERMANENT: tuple[Rule, ...] = (
     too_small,
     over_split,
 )  # no amount of waiting lifts these
-SUITABILITY: tuple[Rule, ...] = (*PERMANENT, excluded, not_ready)
+SUITABILITY: tuple[Rule, ...] = (*PERMANENT, excluded, not_ready, barred)
 PRESSURE: tuple[Rule, ...] = (memory_pressure, disk_pressure)
-ROOM: tuple[Rule, ...] = (busy, split_in_use, task_limit, *PRESSURE, gpu_in_use)
+ROOM: tuple[Rule, ...] = (busy, split_in_use, task_limit, *PRESSURE, gpu_in_use, gpu_lost)
 _ROOM_BUT_MEMORY = tuple(rule for rule in ROOM if rule is not memory_pressure)
 ROOM_AFTER_EVICTION: tuple[Rule, ...] = (firmly_busy, split_in_use, firm_task_limit, *PRESSURE)
 
@@ -169,7 +186,7 @@ def takes_one_while_idle(worker: Worker, shape: Shape, settings: Settings) -> bo
 
 
 def free_of(worker: Worker, settings: Settings) -> Free:
-    offer, use, outside = worker.offer, worker.room.use, gpus_in_outside_use(worker, settings)
+    offer, use, outside = worker.offer, worker.room.use, unavailable_gpus(worker, settings)
     cpus = offer.cpus - use.cpus if passes((task_limit, *PRESSURE), worker, _ANY_SHAPE, settings) else -1
     gpus = tuple(0 if gpu.uuid in outside else WHOLE - use.gpus.get(gpu.uuid, 0) for gpu in offer.gpus)
     # Memory and devices are charged past their size during an eviction, which must not refuse those that need none.
@@ -186,7 +203,7 @@ def has_room(shape: Shape, settings: Settings) -> Callable[[Worker], bool]:
         free = worker.free or free_of(worker, settings)
         if free[0] < cpus or free[1] < mem_bytes or free[2] < share or free[3] < whole:
             return False
-        return plain or passes(ROOM, worker, shape, settings)
+        return (plain and not (whole > 1 and worker.has_slices)) or passes(ROOM, worker, shape, settings)
 
     return test
 
@@ -235,19 +252,70 @@ def fits(worker: Worker, use: Use, shape: Shape, skip_gpus: frozenset[str] = fro
 
 
 def pick_gpus(worker: Worker, use: Use, shape: Shape, skip: frozenset[str] = frozenset()) -> GpuShares | None:
-    """The devices for one task: the fullest that have room, so that shares leave whole GPUs whole."""
+    """The devices for one task: the fullest that have room, so that shares leave whole GPUs whole.
+
+    Whole GPUs go before MIG slices, unless the task says with --gpu-mem how large a device it needs.
+    """
     choices = []
-    for at, gpu in enumerate(worker.offer.gpus):
+    avoids_slices = worker.has_slices and not shape.gpu_mem_bytes
+    for at, gpu in enumerate(usable_gpus(worker, shape) if worker.has_slices else worker.offer.gpus):
         share = gpu.share_for(shape)
         if share is not None and gpu.uuid not in skip and (left := WHOLE - use.gpus.get(gpu.uuid, 0) - share) >= 0:
-            choices.append((left, gpu.mem_bytes, at, gpu.uuid, share))
+            choices.append((avoids_slices and gpu.is_slice, left, gpu.mem_bytes, at, gpu.uuid, share))
     if len(choices) < shape.gpu_count:
         return None
     return tuple((uuid, share) for *_, uuid, share in sorted(choices)[: shape.gpu_count])
 
 
-def gpus_in_outside_use(worker: Worker, settings: Settings) -> frozenset[str]:
-    """The devices that have nothing charged to them, and yet are in use."""
-    measured = worker.load.gpu_used_bytes if worker.load else {}
-    charged = worker.room.use.gpus
-    return frozenset(uuid for uuid, used in measured.items() if used > settings.gpu_busy_above and uuid not in charged)
+def usable_gpus(worker: Worker, shape: Shape) -> Sequence[Gpu]:
+    """The worker's devices, less the MIG slices if the task needs several and there are enough whole GPUs.
+
+    With most drivers a process can use only one slice, so the task would run on one device and not notice.
+    """
+    whole = [gpu for gpu in worker.offer.gpus if not gpu.is_slice and gpu.share_for(shape) is not None]
+    return whole if len(whole) >= shape.gpu_count > 1 else worker.offer.gpus
+
+
+def would_get_slices(worker: Worker, shape: Shape, settings: Settings) -> bool:
+    """Whether a task that is better off with whole GPUs would get a MIG slice on this worker."""
+    if not shape.gpus or (shape.gpu_mem_bytes and shape.gpu_count == 1):
+        return False
+    picked = dict(pick_gpus(worker, worker.room.use, shape, unavailable_gpus(worker, settings)) or ())
+    return any(gpu.is_slice and gpu.uuid in picked for gpu in worker.offer.gpus)
+
+
+def gpus_used_outside(worker: Worker, settings: Settings) -> frozenset[str]:
+    """The devices that have nothing charged to them, and yet are in use.
+
+    Some devices show memory in use after their last process has ended, so that alone does not count.
+    """
+    if (load := worker.load) is None:
+        return frozenset()
+    charged, limit = worker.room.use.gpus, settings.gpu_busy_above
+    return frozenset(
+        uuid
+        for uuid, used in load.gpu_used_bytes.items()
+        if used > limit and uuid not in charged and uuid not in load.idle_gpus
+    )
+
+
+def lost_gpus(worker: Worker) -> Mapping[str, str]:
+    """The devices that are withdrawn until they answer again, each with its error."""
+    return worker.load.gpu_faults if worker.load else {}
+
+
+def is_on_lost_gpu(ledger: Ledger, lane: Lane) -> bool:
+    """Whether the lane's attempts use a withdrawn device, themselves or through the replica that they call."""
+    if not (lost := lost_gpus(lane.worker)):
+        return False
+    holder = ledger.assignments.get(lane.replica[0]) if lane.replica else None
+    return any(uuid in lost for uuid, _ in (holder.lane if holder else lane).gpus)
+
+
+def unavailable_gpus(worker: Worker, settings: Settings) -> frozenset[str]:
+    """The devices that no new task may be given."""
+    outside, lost = gpus_used_outside(worker, settings), lost_gpus(worker)
+    return outside.union(lost) if lost else outside
+
+
+gpus_in_outside_use = unavailable_gpus

@@ -58,6 +58,7 @@ def fill(yard: Yard, lane: Lane, count: int) -> None:
         for first, last, old in lot.job.tasks.runs(start, stop):
             assignment = _unsent(yard, lane, old.attempts + 1)
             assignment.positions.add(first, last)
+            assignment.first = assignment.positions.first()[0]
             yard.put(lot.job, first, last, old, replace(old, assignment=assignment.id, out=True))
         lane.attempts += stop - start
         count -= stop - start

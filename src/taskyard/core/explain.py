@@ -171,7 +171,10 @@ class Explainer:
             found.expected_because = wording.basis(self.reserved)
         # What will pass comes first, since that is what the task is really waiting for.
         for refusal in sorted(refused, key=_PASSING_FIRST.index):
-            found.reasons.append(wording.refusal_reason(yard, refusal, refused[refusal], job, shape, self.reserved))
+            if refusal is admission.BARRED:
+                found.reasons.append(wording.barred_reason(yard, lot, refused[refusal]))
+            else:
+                found.reasons.append(wording.refusal_reason(yard, refusal, refused[refusal], job, shape, self.reserved))
 
     def _cap(self, lot: Lot, shape: Shape, admitting: list[Worker]) -> str | None:
         yard, user = self.yard, lot.job.plan.user
@@ -210,7 +213,7 @@ class _Survey:
         if not answers or shape.preemptible or not yard.ledger.preemptible_slots:
             return answers
         if firm := admission.refusals(admission.ROOM_AFTER_EVICTION, worker, shape, yard.settings):
-            return [each for each in answers if each in firm or each is admission.GPU_IN_USE]
+            return [each for each in answers if each in firm or each in (admission.GPU_IN_USE, admission.GPU_LOST)]
         self.evictable.append(worker)
         return answers
 
@@ -284,12 +287,14 @@ _PASSING_FIRST = [
     admission.SPLIT_IN_USE,
     admission.BUSY,
     admission.GPU_IN_USE,
+    admission.GPU_LOST,
     admission.TASK_LIMIT,
     admission.MEMORY_PRESSURE,
     admission.DISK_PRESSURE,
     admission.SETTLING,
     admission.UPGRADING,
     admission.QUARANTINED,
+    admission.BARRED,
     admission.DRAINING,
     admission.UNREACHABLE,
     admission.EXCLUDED,

@@ -1,10 +1,12 @@
 """A job in the core's memory."""
 
+from math import inf
 from typing import TYPE_CHECKING, TypeVar
 
 from msgspec.structs import replace
 
 from taskyard.core.taskmap import TaskMap
+from taskyard.core.track_record import TrackRecord
 from taskyard.model.indexes import parse_indexes
 from taskyard.model.records import JobRecord, Need, Standing, Verdict
 from taskyard.model.resources import Shape, Terms
@@ -22,7 +24,7 @@ Turn = tuple[float, ...]  # likewise
 class Lot:
     """The tasks of one job that have the same terms."""
 
-    __slots__ = ("holds", "job", "number", "queued", "rank", "ready", "shape", "terms", "turn")
+    __slots__ = ("holds", "job", "number", "patient_since", "queued", "rank", "ready", "shape", "terms", "turn")
 
     def __init__(self, job: "Job", number: int) -> None:
         self.job = job
@@ -31,7 +33,10 @@ class Lot:
         self.shape = in_queue(self.terms.shape, job.plan.queue)
         self.holds = 0  # how many of its ready tasks have room held for them, while others are evicted
         # What an end of life cut short may fit only a new worker, which the rest of its job must not take from it.
-        self.rank: Rank = (-self.terms.priority, job.id, -self.terms.outlasts_seconds, number)
+        # The same goes for a task on a detour.
+        within_job = -number if self.terms.avoided else number
+        self.rank: Rank = (-self.terms.priority, job.id, -self.terms.outlasts_seconds, within_job)
+        self.patient_since: float | None = None  # when the time began to run out for its detour
         self.turn: Turn = self.rank  # its place among its user's heads, while it is one
         self.ready = Spans()  # the tasks for which `is_ready` holds
         self.queued = False  # it is in the order, which it is exactly while it wants a slot
@@ -75,6 +80,8 @@ class Job:
         "estimate_weight",
         "failed_load",
         "group",
+        "handbacks",
+        "has_detours",
         "id",
         "indexes",
         "lanes",
@@ -84,8 +91,10 @@ class Job:
         "overdue",
         "plan",
         "plan_saved",
+        "review_at",
         "slots",
         "tasks",
+        "track",
         "unmet",
         "users",
         "watchers",
@@ -112,6 +121,10 @@ class Job:
         self.estimate_weight = 0.0
         self.overdue = False  # none of its tasks has started for a day
         self.launch_failures: dict[str, int] = {}  # by worker; 0 for good once that worker has launched one
+        self.track: TrackRecord | None = None  # its results on each worker
+        self.has_detours = False  # whether any of its lots avoids a worker
+        self.review_at = inf  # when a detour or a bar next runs out
+        self.handbacks: dict[int, int] | None = None  # by position: how often in a row, without cause
         for start, stop, standing in self.tasks.runs(0, self.tasks.size):
             self.count(start, stop, standing, +1)
         for need in self.needs:
@@ -122,6 +135,7 @@ class Job:
     def lot(self, number: int) -> Lot:
         if number not in self.lots:
             self.lots[number] = Lot(self, number)
+            self.has_detours |= bool(self.lots[number].terms.avoided)
         return self.lots[number]
 
     def number_of(self, terms: Terms) -> int:
@@ -134,6 +148,10 @@ class Job:
     @property
     def nodes(self) -> int:
         return self.plan.terms[0].shape.nodes
+
+    def is_in_doubt_on(self, name: str) -> bool:
+        """Whether its tasks have lately failed on this worker, so that it should have no backlog there."""
+        return bool(self.launch_failures.get(name) or (self.track and self.track.is_doubtful(name)))
 
     def count(self, start: int, stop: int, standing: Standing, sign: int) -> None:
         """Enter a run into, or take it out of, all that is derived from the task map."""

@@ -1,13 +1,13 @@
 """The one account of who holds what. Only grants and releases change it, never a worker's report."""
 
 from collections import OrderedDict
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Collection, Container, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from taskyard.core.job import Lot, tally
+from taskyard.core.job import K, Lot, tally
 from taskyard.core.shares import Amounts, Shares
 from taskyard.model.records import LaneRecord, WorkerRecord
 from taskyard.model.resources import Load, Offer, Shape
@@ -17,6 +17,7 @@ from taskyard.model.units import WHOLE
 from taskyard.model.wire import Key, Peers
 
 GpuShares = tuple[tuple[str, int], ...]  # UUID and thousandths
+_SPARE_NAMES = 16
 
 
 @dataclass(slots=True, eq=False)
@@ -67,6 +68,7 @@ class Worker:
     connected: bool = False
     has_unread: bool = False  # reports of it wait for a busy server to take them in
     leaving: bool = False
+    has_slices: bool = False  # some of the GPUs that it offers are MIG slices
     outdated: bool = False  # it speaks another protocol, and is attached only to finish what it holds
     ends_at: float | None = None  # known once it has attached
     load: Load | None = None
@@ -166,6 +168,8 @@ class Assignment:
     lane: Lane
     number: int  # which try this is for each of its tasks
     positions: Spans  # those whose end is unknown
+    first: int = -1  # the position that it began with; not saved
+    was_recalled: bool = False  # the server has asked for some of it back; not saved
     given_back: tuple[Span, ...] = ()  # those that its worker returned without starting them; not saved
 
 
@@ -236,7 +240,10 @@ class Ledger:
         self.roster = ChangeLog()  # changes to what a worker could ever take
         self.room_changes = ChangeLog()  # those, and changes to what it can take now
         self.openings = ChangeLog()  # of those, the ones that could let a blocked task start
-        self._kinds: dict[object, int] = {}
+        self._kinds: dict[object, int] = {}  # the number of each kind that some worker has
+        self._kind_keys: dict[int, object] = {}  # the reverse
+        self._kind_sizes: dict[int, int] = {}  # how many workers have each
+        self._last_kind = 0  # numbers are never reused, since caches remember them
         self._totals = (0, (0, 0, 0))  # and the version of the roster that they are of
 
     def room(self, name: str) -> Room:
@@ -247,6 +254,7 @@ class Ledger:
     def add_worker(self, worker: Worker) -> None:
         worker.room = self.room(worker.offer.room)
         self.workers[worker.name] = worker.room.workers[worker.name] = worker
+        worker.has_slices = any(gpu.is_slice for gpu in worker.offer.gpus)
         self._count_owners(worker, +1)
         for gpu in worker.offer.gpus:
             self.gpu_workers.setdefault(gpu.uuid, {})[worker.name] = worker
@@ -256,7 +264,7 @@ class Ledger:
         del self.workers[worker.name], worker.room.workers[worker.name]
         self._count_owners(worker, -1)
         for gpu in worker.offer.gpus:
-            del self.gpu_workers[gpu.uuid][worker.name]
+            _discard(self.gpu_workers, gpu.uuid, worker.name)
         self._drop_if_unused(worker.room)
         self.reconsider(worker)
 
@@ -274,11 +282,27 @@ class Ledger:
     def reconsider(self, worker: Worker) -> None:
         self.roster.note(worker.name)
         offer, is_ready = worker.offer, worker.state is WorkerState.READY and worker.load and not worker.strays
-        sizes = offer.cpus, offer.mem_bytes, *(gpu.mem_bytes for gpu in offer.gpus)
+        sizes = offer.cpus, offer.mem_bytes, *((gpu.mem_bytes, gpu.is_slice) for gpu in offer.gpus)
         kind = sizes, frozenset(offer.labels.items()), frozenset(offer.resources.items()), offer.python, offer.automatic
         users = None if worker.record.belonging.serves_all else worker.record.belonging.user
-        worker.kind = self._kinds.setdefault((users, worker.shunned, kind), len(self._kinds) + 1) if is_ready else 0
+        is_listed = self.workers.get(worker.name) is worker
+        self._set_kind(worker, (users, worker.shunned, kind) if is_ready and is_listed else None)
         self.touch(worker, opening=True)
+        if not is_listed:
+            self.open.discard(worker.name)
+
+    def _set_kind(self, worker: Worker, key: object) -> None:
+        """Give the worker the number of this kind, or 0 for None. A kind is forgotten once no worker has it."""
+        if key is not None and key not in self._kinds:
+            self._last_kind += 1
+            self._kinds[key], self._kind_keys[self._last_kind] = self._last_kind, key
+        old, worker.kind = worker.kind, self._kinds.get(key, 0)
+        if worker.kind:
+            tally(self._kind_sizes, worker.kind, +1)
+        if old:
+            tally(self._kind_sizes, old, -1)
+            if old not in self._kind_sizes:
+                del self._kinds[self._kind_keys.pop(old)]
 
     def touch(self, worker: Worker, *, opening: bool) -> None:
         self.room_changes.note(worker.name)
@@ -300,7 +324,7 @@ class Ledger:
         del lane.worker.lanes[lane.lot, lane.place], lane.room.lanes[lane.id]
         del lane.lot.job.lanes[lane.id]
         for uuid, _ in lane.gpus:
-            del self.gpu_lanes[uuid][lane.id]
+            _discard(self.gpu_lanes, uuid, lane.id)
         self._drop_if_unused(lane.room)
 
     def charge(self, lane: Lane, slots: int) -> None:
@@ -329,13 +353,19 @@ class Ledger:
         for worker in self.sharers(room, (uuid for uuid, _ in gpus)):
             self.touch(worker, opening=slots < 0)
 
+    def departed(self, names: Collection[str]) -> list[str]:
+        """Pick out the names of workers that have left, but only once they have piled up, so that asking is cheap."""
+        if len(names) <= 2 * len(self.workers) + _SPARE_NAMES:
+            return []
+        return [name for name in names if name not in self.workers]
+
     def totals(self) -> Amounts:
         """The CPUs, memory and GPUs of the whole cluster."""
         if self._totals[0] != self.roster.version:
             rooms = [[worker.offer for worker in room.workers.values()] for room in self.rooms.values() if room.workers]
             cpus = sum(max(offer.cpus for offer in offers) for offers in rooms)
             mem_bytes = sum(max(offer.mem_bytes for offer in offers) for offers in rooms)
-            self._totals = self.roster.version, (cpus, mem_bytes, WHOLE * sum(map(bool, self.gpu_workers.values())))
+            self._totals = self.roster.version, (cpus, mem_bytes, WHOLE * len(self.gpu_workers))
         return self._totals[1]
 
     def sharers(self, room: Room, uuids: Iterable[str]) -> Iterable[Worker]:
@@ -355,3 +385,11 @@ class Ledger:
     def _drop_if_unused(self, room: Room) -> None:
         if not room.workers and not room.lanes:
             del self.rooms[room.name]
+
+
+def _discard(by_device: dict[str, dict[K, Any]], uuid: str, key: K) -> None:
+    """Remove one entry of a device, and the device with its last. An offer may list a device twice."""
+    entries = by_device.get(uuid, {})
+    entries.pop(key, None)
+    if not entries:
+        by_device.pop(uuid, None)

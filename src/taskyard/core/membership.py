@@ -3,14 +3,25 @@
 from collections.abc import Callable, Mapping
 from functools import partial
 
-from taskyard.core import admission, attempts, backlog, lifetime, quarantine, queues, time_limits
+from msgspec.structs import replace
+
+from taskyard.core import (
+    admission,
+    attempts,
+    backlog,
+    contexts,
+    lifetime,
+    quarantine,
+    queues,
+    time_limits,
+)
 from taskyard.core.ledger import Assignment, Worker
 from taskyard.core.yard import Yard
 from taskyard.model import settings
 from taskyard.model.errors import NotFound, TaskyardError
 from taskyard.model.members import Stage, starts_alike
 from taskyard.model.records import ANYONES, Belonging, WorkerRecord
-from taskyard.model.resources import Load
+from taskyard.model.resources import Load, Offer
 from taskyard.model.spans import Span, positions
 from taskyard.model.states import WorkerState
 from taskyard.model.text import quoted
@@ -30,7 +41,7 @@ def join(yard: Yard, hello: Hello, welcome: Welcome, belonging: Belonging = ANYO
     if belonging.pool and not member:
         raise TaskyardError(f"pool {belonging.pool} no longer wants the worker {name}. It starts others as it needs.")
     record.draining, record.life = _is_stopping(yard, name), lifetime.life_of(yard, hello)
-    worker = yard.ledger.workers.get(name)
+    worker = yard.ledger.workers.get(name) or _under_earlier_name(yard, hello, belonging)
     if worker is None:
         worker, rebooted = enrol(yard, record), False
     else:
@@ -40,6 +51,8 @@ def join(yard: Yard, hello: Hello, welcome: Welcome, belonging: Belonging = ANYO
         if rebooted and worker.record.journal_id == hello.journal_id:
             _settle_neighbours(yard, worker)
         _unlist(yard, worker)
+        if worker.name != name:
+            yard.effects.changes.workers[worker.name], worker.name = None, name
         record.draining = worker.record.draining
         worker.record, worker.offer = record, hello.offer
         # What this step had for the earlier link, such as an Ack, would mean something else on the new one.
@@ -52,6 +65,7 @@ def join(yard: Yard, hello: Hello, welcome: Welcome, belonging: Belonging = ANYO
     yard.send(worker, welcome)
     yard.send(worker, _configuration(yard))
     watch_silence(yard, worker)
+    _skip_used_ids(yard, hello)
 
     listed = {news.key for news in hello.running} | set(hello.ended)
     if rebooted or not hello.journal_whole:
@@ -76,6 +90,24 @@ def join(yard: Yard, hello: Hello, welcome: Welcome, belonging: Belonging = ANYO
         if assignment := attempts.find(yard, worker, key):
             attempts.awaited(yard, assignment, key)
     return worker
+
+
+def _under_earlier_name(yard: Yard, hello: Hello, belonging: Belonging) -> Worker | None:
+    """Find the absent worker whose journal this one has. Its name has changed with that of its host."""
+    if hello.store_id is None or belonging.pool:  # the journal is new, and a pool knows its workers by name
+        return None
+    for worker in yard.ledger.workers.values():
+        record = worker.record
+        if record.journal_id == hello.journal_id and record.belonging.user == belonging.user and not worker.connected:
+            return worker
+    return None
+
+
+def _skip_used_ids(yard: Yard, hello: Hello) -> None:
+    """Never give a worker an assignment id that it has seen, which a store that went back in time would do."""
+    if hello.last_assignment > yard.last_assignment:
+        yard.last_assignment = hello.last_assignment
+        yard.saved_counters = replace(yard.saved_counters, assignment=hello.last_assignment)  # these are not new
 
 
 def _is_stopping(yard: Yard, name: str) -> bool:
@@ -173,6 +205,8 @@ def report(yard: Yard, worker: Worker, news: Report) -> None:
             _drop_strays(yard, worker, assignment_id, spans)
     if news.load is not None:
         _measure(yard, worker, news.load)
+    if admission.lost_gpus(worker):
+        _clear_lost_gpus(yard, worker)
     yard.reports += 1
     worker.report_number, worker.round_trip_seconds = yard.reports, news.round_trip_seconds
     yard.backlog_limit.note(worker, backlog.measure(yard, worker) if worker.state is WorkerState.READY else None)
@@ -205,10 +239,39 @@ def _measure(yard: Yard, worker: Worker, load: Load) -> None:
     """Most reports change nothing that placement looks at, and so wake nothing."""
     before = _as_placement_sees(yard, worker)
     worker.load = load
-    if before is None:
+    if load.found and (load.found.gpus, load.found.problem) != (worker.offer.gpus, worker.offer.problem):
+        _revise_offer(yard, worker, replace(worker.offer, gpus=load.found.gpus, problem=load.found.problem))
+    elif before is None:
         yard.ledger.reconsider(worker)
     elif before != _as_placement_sees(yard, worker):
         yard.ledger.touch(worker, opening=True)
+
+
+def _revise_offer(yard: Yard, worker: Worker, offer: Offer) -> None:
+    _unlist(yard, worker)
+    worker.offer = worker.record.offer = offer
+    yard.ledger.add_worker(worker)
+    yard.effects.changes.workers[worker.name] = worker.record
+
+
+def _clear_lost_gpus(yard: Yard, worker: Worker) -> None:
+    """Take away whatever would send more work to a withdrawn GPU: holds, backlogs and idle replicas.
+
+    Running tasks are left alone, since a GPU that does not answer NVML may still be computing.
+    """
+    lost = admission.lost_gpus(worker).keys()
+    for hold in list(yard.ledger.holds):
+        if any(uuid in lost for place in hold.places for uuid, _ in place.gpus):
+            yard.drop_hold(hold)
+    for lane in worker.lanes.values():
+        if not admission.is_on_lost_gpu(yard.ledger, lane):
+            continue
+        if lane.backlog:
+            yard.changed_lanes[lane.id] = lane
+        if lane.lot.job.plan.replicas:
+            for replica in contexts.replicas(yard, lane.lot.job):
+                if replica.lane is lane and replica.is_idle:
+                    contexts.retire(yard, replica, "its GPU was withdrawn")
 
 
 def _as_placement_sees(yard: Yard, worker: Worker) -> object:
@@ -218,8 +281,8 @@ def _as_placement_sees(yard: Yard, worker: Worker) -> object:
     return (
         round(load.memory_percent),
         load.memory_percent >= limits.max_memory_percent,
-        load.free_disk_bytes < limits.min_free_disk,
-        admission.gpus_in_outside_use(worker, limits),
+        admission.is_short_of_disk(load, limits),
+        admission.unavailable_gpus(worker, limits),
     )
 
 

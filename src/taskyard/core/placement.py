@@ -83,7 +83,8 @@ class Candidates:
         self._smallest, self._mix = smallest, mix
         self._has_room = admission.has_room(shape, settings)
         self._suited_kinds: dict[int, bool] = {}
-        self._named = {*shape.on, *shape.avoid, *settings.exclude_workers}  # these differ from others of their kind
+        # These differ from others of their kind.
+        self._named = {*shape.on, *shape.avoid, *shape.barred, *settings.exclude_workers}
         self.policy = policy_for(shape, settings)
         self._racks = frozenset(shape.prefer_racks)  # with those of the preferred hosts
         self._host_racks: dict[str, str] = {}  # of the workers on preferred hosts
@@ -196,7 +197,8 @@ class Candidates:
         locality = self.locality(worker)
         policy = least_load if locality == IN_RACK else spread if self.shape.replica else POLICIES[self.policy]
         stranded = self._mix.added(worker, self.shape, self._settings) if self._mix and locality != IN_RACK else 0
-        return locality, stranded, *policy(worker, self.shape, self._settings, self.turns)
+        sliced = worker.has_slices and admission.would_get_slices(worker, self.shape, self._settings)
+        return locality, sliced, stranded, *policy(worker, self.shape, self._settings, self.turns)
 
     def _all_crowded(self) -> bool:
         workers = self._suitable.values()

@@ -18,6 +18,15 @@ def launched(yard: Yard, job: Job, worker: Worker) -> None:
         _judge(yard, job)
 
 
+def has_launched(job: Job, worker: Worker) -> bool:
+    return job.launch_failures.get(worker.name) == 0
+
+
+def failing_to_launch(job: Job) -> list[str]:
+    """Name the workers that have failed to launch several tasks of the job, and have launched none."""
+    return [name for name, failures in job.launch_failures.items() if failures >= _FAILURES]
+
+
 def launch_failed(yard: Yard, job: Job, worker: Worker) -> None:
     failures = job.launch_failures.get(worker.name)
     if failures != 0:
@@ -26,7 +35,9 @@ def launch_failed(yard: Yard, job: Job, worker: Worker) -> None:
 
 
 def _judge(yard: Yard, job: Job) -> None:
-    failing = [name for name, failures in job.launch_failures.items() if failures >= _FAILURES]
+    for name in yard.ledger.departed(job.launch_failures):
+        del job.launch_failures[name]
+    failing = failing_to_launch(job)
     if not failing or 0 not in job.launch_failures.values():
         return
     for name in failing:

@@ -1,8 +1,10 @@
 """Refusals in words: what holds for which workers, and what would lift it."""
 
+from math import inf
+
 from taskyard.core import admission, queues
 from taskyard.core.admission import Refusal
-from taskyard.core.job import Job
+from taskyard.core.job import Job, Lot
 from taskyard.core.ledger import Use, Worker
 from taskyard.core.reservation import Reservation
 from taskyard.core.shares import CPUS, GPUS
@@ -11,7 +13,7 @@ from taskyard.model.reasons import Code, Reason
 from taskyard.model.resources import Shape
 from taskyard.model.settings import Settings
 from taskyard.model.text import plural
-from taskyard.model.units import WHOLE, amount, format_size
+from taskyard.model.units import WHOLE, amount, format_duration, format_size
 
 _EXAMPLES = 3
 
@@ -69,6 +71,10 @@ def refusal_reason(
             "short of GPUs that no outside program is using",
             "Stop that program (see `nvidia-smi`), or raise gpu_busy_above.",
         ),
+        admission.GPU_LOST: (
+            "short of working GPUs",
+            "Check `nvidia-smi` there. A GPU is handed out again as soon as it answers.",
+        ),
         admission.RESERVED: (
             f"reserved for job {reserver.id if reserver else ''}, which is ahead",
             "A --time short enough to end before that job starts would let it in, as would --preemptible."
@@ -87,6 +93,28 @@ def refusal_reason(
     more = "; ..." if len(workers) > _EXAMPLES else ""
     message = f"{plural(len(workers), 'worker')} {'is' if len(workers) == 1 else 'are'} {state}"
     return Reason(refusal.code, f"{message}: {'; '.join(examples)}{more}", len(workers), remedy)
+
+
+def barred_reason(yard: Yard, lot: Lot, workers: list[Worker]) -> Reason:
+    """Say why these workers are avoided. The errors themselves are private to the job's owner, and so are left out."""
+    examples = "; ".join(_why_barred(yard, lot, each.name) for each in workers[:_EXAMPLES])
+    more = "; ..." if len(workers) > _EXAMPLES else ""
+    message = f"{plural(len(workers), 'worker')} {'is' if len(workers) == 1 else 'are'} avoided: {examples}{more}"
+    remedy = (
+        f"`taskyard show {lot.job.id}` has the failures."
+        f" Wait for another worker, or fix the cause and run `taskyard resume {workers[0].name}`."
+    )
+    return Reason(admission.BARRED.code, message, len(workers), remedy)
+
+
+def _why_barred(yard: Yard, lot: Lot, name: str) -> str:
+    track = lot.job.track
+    if track and (until := track.barred.get(name)):
+        pause = "" if until == inf else f", so it gets none for {format_duration(max(until - yard.now, 1))}"
+        return f"the job's tasks keep failing on {name} and not elsewhere{pause}"
+    if name == lot.terms.failed_on:
+        return f"the last attempt failed on {name}, so the retry prefers another worker"
+    return f"{name} could not launch it"
 
 
 def _is_own(worker: Worker, job: Job) -> bool:
@@ -146,7 +174,8 @@ def basis(reserved: Reservation) -> str:
 def _example(refusal: Refusal, worker: Worker, shape: Shape, settings: Settings) -> str:
     match refusal:
         case admission.TOO_BIG:
-            return f"{worker.name} has {' and '.join(total for _, total in _short(worker, Use({}), shape))}"
+            problem = f" ({worker.offer.problem})" if shape.gpu_count and worker.offer.problem else ""
+            return f"{worker.name} has {' and '.join(total for _, total in _short(worker, Use({}), shape))}{problem}"
         case admission.BUSY:
             parts = (f"{free} of {total}" for free, total in _short(worker, worker.room.use, shape))
             return f"{worker.name} has {' and '.join(parts)} free"
@@ -164,13 +193,21 @@ def _example(refusal: Refusal, worker: Worker, shape: Shape, settings: Settings)
         case admission.DISK_PRESSURE if worker.load:
             return f"{worker.name} has {format_size(worker.load.free_disk_bytes)}"
         case admission.GPU_IN_USE:
-            outside = admission.gpus_in_outside_use(worker, settings)
+            outside = admission.gpus_used_outside(worker, settings)
             return f"{worker.name} has GPU {', '.join(g.id for g in worker.offer.gpus if g.uuid in outside)} in use"
+        case admission.GPU_LOST:
+            return f"on {worker.name}, {lost_gpus(worker)}"
         case admission.OTHER_PYTHON:
             return f"{worker.name} has Python {worker.offer.python}"
         case admission.QUARANTINED:
             return f"{worker.name}, as {worker.quarantine or f'it could not launch a job of {shape.user}'}"
     return worker.name
+
+
+def lost_gpus(worker: Worker) -> str:
+    """Say which of the worker's GPUs are withdrawn, and why. It is empty if none is."""
+    lost = admission.lost_gpus(worker)
+    return ", ".join(f"GPU {gpu.id} is withdrawn ({lost[gpu.uuid]})" for gpu in worker.offer.gpus if gpu.uuid in lost)
 
 
 def _short(worker: Worker, use: Use, shape: Shape) -> list[tuple[str, str]]:
@@ -184,8 +221,9 @@ def _short(worker: Worker, use: Use, shape: Shape) -> list[tuple[str, str]]:
         if (left := offer.resources[name] - use.resources.get(name, 0)) < count:
             short.append((f"{amount(max(left, 0))}", f"{amount(offer.resources[name])} {name}"))
     if admission.pick_gpus(worker, use, shape) is None:
-        free = [WHOLE - use.gpus.get(gpu.uuid, 0) for gpu in offer.gpus]
-        total = plural(len(offer.gpus), "GPU")
+        usable = admission.usable_gpus(worker, shape)
+        free = [WHOLE - use.gpus.get(gpu.uuid, 0) for gpu in usable]
+        total = plural(len(usable), "GPU" if len(usable) == len(offer.gpus) else "whole GPU")
         if shape.gpu_mem_bytes and offer.gpus:
             largest = max(gpu.mem_bytes for gpu in offer.gpus)
             total += f" of up to {format_size(largest)}" if largest else " of unknown size"

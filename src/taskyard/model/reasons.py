@@ -12,6 +12,7 @@ class Code(StrEnum):
     UNKNOWN_RESOURCE = "unknown-resource"
     BUSY = "busy"
     GPU_IN_USE = "gpu-in-use"
+    GPU_LOST = "gpu-lost"
     MEMORY_PRESSURE = "memory-pressure"
     DISK_PRESSURE = "disk-pressure"
     TASK_LIMIT = "task-limit"

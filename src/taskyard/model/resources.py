@@ -6,6 +6,7 @@ from typing import Annotated
 import msgspec
 
 from taskyard.model.errors import BadInput
+from taskyard.model.process_state import ProcessState
 from taskyard.model.text import plural, quoted
 from taskyard.model.units import WHOLE, amount, format_size
 
@@ -35,6 +36,7 @@ class Shape(msgspec.Struct, frozen=True, omit_defaults=True, cache_hash=True):
     replica: str = ""  # the key of the context that the task loads
     queue: str = "default"  # the core fills it in from the job's plan
     user: str = ""  # likewise
+    barred: tuple[str, ...] = ()  # workers on which the task or its job has failed; the core keeps it up to date
 
     @property
     def gpu_count(self) -> int:
@@ -66,6 +68,13 @@ class Terms(msgspec.Struct, frozen=True, omit_defaults=True):
     time_limit_seconds: float | None = None
     by_admin: bool = False  # an admin set the priority, so it also counts against other users' tasks
     outlasts_seconds: float = 0.0  # a worker's end of life has cut it short, so it needs this much of the next one's
+    failed_on: str = ""  # the worker of its last attempt, which its retry avoids for a while
+    not_launched_on: tuple[str, ...] = ()  # the workers that could not launch it
+
+    @property
+    def avoided(self) -> tuple[str, ...]:
+        """The workers that a task with these terms is making a detour around."""
+        return (self.failed_on,) if self.failed_on else self.not_launched_on
 
 
 class Gpu(msgspec.Struct, frozen=True):
@@ -73,6 +82,11 @@ class Gpu(msgspec.Struct, frozen=True):
     uuid: str  # what the ledger charges; the same for every worker that sees this device
     mem_bytes: Natural = 0  # 0: unknown
     model: str = ""
+
+    @property
+    def is_slice(self) -> bool:
+        """Whether it is a MIG slice, and not a whole GPU."""
+        return self.uuid.startswith("MIG-")
 
     def share_for(self, shape: Shape) -> int | None:
         """The thousandths of this device that a task of `shape` takes, or None if the device is too small."""
@@ -98,10 +112,18 @@ class Offer(msgspec.Struct, frozen=True, kw_only=True):
     python: str = ""  # set if it runs calls under its own interpreter, and not the submitter's
     pid: int = 0
     automatic: bool = False  # the one that a local server keeps beside it
+    process: ProcessState | None = None  # its own, from which it gives tasks their submitter's
     problem: str = ""  # something that went wrong while it looked at its hardware
 
 
 MASTER_PORTS = range(20_000, 30_000)  # below those that Linux hands out to outgoing connections
+
+
+class FoundGpus(msgspec.Struct, frozen=True):
+    """The `gpus` and the `problem` of an offer."""
+
+    gpus: tuple[Gpu, ...] = ()
+    problem: str = ""
 
 
 class Load(msgspec.Struct, frozen=True):
@@ -111,6 +133,9 @@ class Load(msgspec.Struct, frozen=True):
     free_disk_bytes: int
     gpu_used_bytes: dict[str, int] = {}  # by UUID
     free_ports: tuple[Annotated[int, msgspec.Meta(ge=MASTER_PORTS.start, lt=MASTER_PORTS.stop)], ...] = ()
+    idle_gpus: tuple[str, ...] = ()  # the UUIDs of those that are known to have no compute process
+    gpu_faults: dict[str, str] = {}  # by UUID: the error of each device that is lost or does not answer
+    found: FoundGpus | None = None  # set once a GPU or NVML has answered that did not when the worker started
 
 
 def check_name(name: str, kind: str) -> str:

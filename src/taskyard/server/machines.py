@@ -15,7 +15,7 @@ def page(yard: Yard, query: MachinesQuery) -> MachinePage:
     for worker in workers:
         unheld = {gpu.uuid for gpu in worker.offer.gpus if gpu.uuid not in yard.ledger.gpu_use}
         if unheld and worker.state is WorkerState.READY:
-            free_gpus |= unheld.difference(admission.gpus_in_outside_use(worker, yard.settings))
+            free_gpus |= unheld.difference(admission.unavailable_gpus(worker, yard.settings))
     listed = [
         [views.worker_view(yard, worker) for _, worker in sorted(room.workers.items())]
         for room in rooms[query.skip : query.skip + query.limit]
@@ -24,4 +24,5 @@ def page(yard: Yard, query: MachinesQuery) -> MachinePage:
 
 
 def _rank(worker: Worker) -> tuple[bool, bool, str]:
-    return worker.state is WorkerState.READY and not worker.offer.problem, not worker.offer.gpus, worker.name
+    is_sound = worker.state is WorkerState.READY and not worker.offer.problem and not admission.lost_gpus(worker)
+    return is_sound, not worker.offer.gpus, worker.name

@@ -5,7 +5,7 @@ from collections import Counter
 
 from msgspec.structs import asdict
 
-from taskyard.core import admission, contexts
+from taskyard.core import admission, contexts, wording
 from taskyard.core.explain import Explainer, Explanation
 from taskyard.core.job import Job
 from taskyard.core.ledger import Worker
@@ -127,7 +127,8 @@ def workers(yard: Yard) -> list[api.WorkerView]:
 
 def worker_view(yard: Yard, worker: Worker) -> api.WorkerView:
     offer, use, belonging = worker.offer, worker.room.use, worker.record.belonging
-    outside = admission.gpus_in_outside_use(worker, yard.settings)
+    outside = admission.gpus_used_outside(worker, yard.settings)
+    problems = worker.quarantine and f"quarantined, as {worker.quarantine}", wording.lost_gpus(worker), offer.problem
     return api.WorkerView(
         name=worker.name,
         user=worker.record.belonging.user,
@@ -150,7 +151,7 @@ def worker_view(yard: Yard, worker: Worker) -> api.WorkerView:
         running=sum(lane.slots for lane in worker.lanes.values() if not lane.lot.shape.replica),
         replicas=sum(lane.slots for lane in worker.lanes.values() if lane.lot.shape.replica),
         backlog=sum(lane.backlog for lane in worker.lanes.values()),
-        problem=(worker.quarantine and f"quarantined, as {worker.quarantine}") or offer.problem or None,
+        problem="; ".join(filter(None, problems)) or None,
     )
 
 
@@ -168,4 +169,5 @@ def _gpu_view(yard: Yard, worker: Worker, gpu: Gpu, outside_use: bool) -> api.Gp
         mem_used=worker.load.gpu_used_bytes.get(gpu.uuid) if worker.load else None,
         holders=holders,
         outside_use=outside_use,
+        fault=admission.lost_gpus(worker).get(gpu.uuid),
     )

@@ -7,16 +7,21 @@ import socket
 from contextlib import suppress
 
 import psutil
+from msgspec.structs import replace
 
+from taskyard import process_state
+from taskyard.model.errors import BadInput
 from taskyard.model.resources import MASTER_PORTS, Load, Offer
 from taskyard.model.units import WHOLE
 from taskyard.pickling import python_version
 from taskyard.worker.cgroups import Cgroups, memory_in_use
-from taskyard.worker.gpus import Gpus
+from taskyard.worker.gpus import OTHER_VENDORS, Gpus
 from taskyard.worker.options import WorkerOptions
 
 _DESCRIPTORS_OF_THE_AGENT = 40  # beside one for each keeper
 _PORTS_TRIED = 8
+_NVML_SECONDS = 5.0  # after this the worker starts without the GPUs that have not answered, and adds them later
+_NVML_SECONDS_IN_A_POOL = 60.0  # a pool judges what its workers offer by those that have attached
 
 
 class Hardware:
@@ -30,7 +35,8 @@ class Hardware:
         self._memory_limit = limit if (limit := cgroups.memory_limit()) and limit[0] < mem_bytes else None
         given_a_size = options.cpus is not None or options.mem_bytes is not None
         room = f"worker {name}" if given_a_size else f"host {host} cores {sum(1 << core for core in cores):x}/{cpus}"
-        self.gpus = Gpus(options.gpus, os.environ, room)
+        self.gpus = _find_gpus(options, room)
+        self._has_changed = False  # whether the GPUs of `offer` have changed since the worker started
         self.offer = Offer(
             name=name,
             host=host,
@@ -39,13 +45,14 @@ class Hardware:
             room=room,
             cpus=options.cpus or cpus,
             mem_bytes=options.mem_bytes or (self._memory_limit[0] if self._memory_limit else mem_bytes),
-            gpus=self.gpus.devices,
+            gpus=self.gpus.found.gpus,
             resources=options.resources,
             max_tasks=max(resource.getrlimit(resource.RLIMIT_NOFILE)[0] - _DESCRIPTORS_OF_THE_AGENT, 1),
             python="" if options.shared_files else python_version(),
             pid=supervisor_pid,
             automatic=options.automatic,
-            problem=self.gpus.problem,
+            process=process_state.current() if options.shared_files else None,
+            problem=self.gpus.found.problem,
         )
 
     def measure(self) -> Load:
@@ -54,7 +61,30 @@ class Hardware:
             limit_bytes, group = self._memory_limit
             percent = max(percent, round(100 * memory_in_use(group) / limit_bytes, 1))
         disk = os.statvfs(self._spool)
-        return Load(percent, disk.f_bavail * disk.f_frsize, self.gpus.used_bytes(), _free_ports())
+        probes, found = self.gpus.measure(), self.gpus.found
+        if (found.gpus, found.problem) != (self.offer.gpus, self.offer.problem):
+            self.offer, self._has_changed = replace(self.offer, gpus=found.gpus, problem=found.problem), True
+        faults = {uuid: fault for uuid, probe in probes.items() if (fault := probe.fault)}
+        readings = {uuid: probe.value for uuid, probe in probes.items() if probe.value and uuid not in faults}
+        return Load(
+            memory_percent=percent,
+            free_disk_bytes=disk.f_bavail * disk.f_frsize,
+            gpu_used_bytes={uuid: each.used_bytes for uuid, each in readings.items() if each.used_bytes is not None},
+            free_ports=_free_ports(),
+            idle_gpus=tuple(uuid for uuid, each in readings.items() if each.has_processes is False),
+            gpu_faults=faults,
+            found=found if self._has_changed else None,
+        )
+
+
+def _find_gpus(options: WorkerOptions, room: str) -> Gpus:
+    """The automatic worker has the environment of whichever command started the server, and nobody sees it fail."""
+    ignored = OTHER_VENDORS if options.automatic else ()
+    gpus = Gpus(options.gpus, {name: value for name, value in os.environ.items() if name not in ignored}, room)
+    gpus.search(_NVML_SECONDS_IN_A_POOL if options.pooled else _NVML_SECONDS)
+    if gpus.refusal and not options.automatic:
+        raise BadInput(gpus.refusal)
+    return gpus
 
 
 def _free_ports() -> tuple[int, ...]:
