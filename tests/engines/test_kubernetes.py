@@ -1,6 +1,9 @@
 import json
+import os
+import signal
 from datetime import timedelta
 
+import httpx
 import pytest
 
 from taskyard.model.pool_settings import Pool
@@ -11,6 +14,7 @@ from tests.engines import scenes
 from tests.engines.kubelet import IMAGE
 from tests.engines.kubernetes import running_kubernetes
 from tests.engines.scenes import clear, launch, new_site, seen, slowly
+from tests.rig import is_alive
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(400)]
 
@@ -61,6 +65,83 @@ def test_a_task_whose_pod_is_deleted_runs_again(cluster, rig):
     scenes.finish(rig, job)
 
 
+def test_a_task_does_not_run_again_while_its_node_may_only_be_cut_off(cluster, rig):
+    scenes.configure(rig, cluster, provider="kubernetes", image=IMAGE, max=1)
+    rig.client.config({"unreachable_after": "2s"})
+    job, pids = scenes.stubborn_task(rig)
+    first = rig.worker()
+    os.kill(agent := rig.agent_pid(first.pid), signal.SIGSTOP)
+    cluster.api("DELETE", f"pods/{cluster.items('pods')[0]['metadata']['name']}?gracePeriodSeconds=0")
+    other = rig.submit(["true"])
+    slowly(lambda: other.state == "succeeded" or len(rig.lines("pids")) > 1, "another worker")
+    assert len(rig.lines("pids")) == 1 and all(map(is_alive, pids))
+    assert f"taskyard forget {first.name}" in rig.client.pools()[0].last_error
+    os.kill(agent, signal.SIGCONT)
+    scenes.finish(rig, job)
+    assert len(rig.lines("pids")) == 1
+
+
+def test_a_pod_that_the_control_plane_fails_without_its_kubelet_is_lost():
+    pod = {"metadata": {"name": "p", "annotations": {"taskyard/worker": "w"}}, "spec": {"containers": [{"name": "c"}]}}
+
+    def state(container):
+        status = {"phase": "Failed", "containerStatuses": [{"name": "c", "state": container}]}
+        return kubernetes._sighting(pod | {"status": status}).state
+
+    assert (state({"running": {}}), state({"terminated": {"exitCode": 1}})) == ("lost", "ended")
+
+
+def test_a_pod_has_shared_memory_and_headroom_and_is_not_evicted_to_save_a_node(cluster, tmp_path):
+    Kubernetes(new_site(tmp_path), Pool(image="misspelt")).start(launch("w", mem_bytes=2**30))
+    (pod,) = cluster.items("pods")
+    (worker,), (volume,) = pod["spec"]["containers"], pod["spec"]["volumes"]
+    assert worker["volumeMounts"] == [{"name": volume["name"], "mountPath": "/dev/shm"}]
+    assert volume["emptyDir"] == {"medium": "Memory"}
+    assert f"--mem={2**30}B" in worker["args"] and int(worker["resources"]["limits"]["memory"]) > 2**30
+    assert pod["metadata"]["annotations"]["karpenter.sh/do-not-disrupt"] == "true"
+    assert "securityContext" not in worker  # so an image may run as root
+
+
+def test_a_restricted_namespace_takes_the_pod(cluster, tmp_path):
+    def enforce(level):
+        labels = {"pod-security.kubernetes.io/enforce": level}
+        cluster.api("PATCH", "/api/v1/namespaces/yard", {"metadata": {"labels": labels}})
+
+    def is_enforced():
+        plain = {"metadata": {"name": "plain"}, "spec": {"containers": [{"name": "c", "image": "none"}]}}
+        try:
+            cluster.api("POST", "pods?dryRun=All", plain)
+        except httpx.HTTPStatusError:
+            return True
+        return False
+
+    enforce("restricted")
+    try:
+        slowly(is_enforced, "the namespace to be restricted")
+        Kubernetes(new_site(tmp_path), Pool(image="misspelt")).start(launch("w"))
+    finally:
+        enforce(None)
+        slowly(lambda: not is_enforced(), "the namespace to be open")
+    assert cluster.items("pods")[0]["spec"]["containers"][0]["securityContext"]["runAsNonRoot"]
+
+
+@pytest.mark.timeout(60)
+def test_a_credential_plugin_works_and_one_that_hangs_is_given_up(cluster, tmp_path, monkeypatch):
+    config = json.loads((cluster.dir / "server.kubeconfig").read_text())
+    answer = json.dumps({"status": config["users"][0]["user"]})
+    script = f"[ -e {tmp_path}/logged-in ] || sleep 100; echo '{answer}'"
+    plugin = {"apiVersion": "client.authentication.k8s.io/v1beta1", "command": "sh", "args": ["-c", script]}
+    config["users"][0]["user"] = {"exec": plugin}
+    (tmp_path / "kubeconfig").write_text(json.dumps(config))
+    monkeypatch.setenv("KUBECONFIG", str(tmp_path / "kubeconfig"))
+    provider = Kubernetes(new_site(tmp_path), Pool())
+    with monkeypatch.context() as patch, pytest.raises(EngineRefusal, match="credential plugin did not answer"):
+        patch.setattr(kubernetes, "PLUGIN_PATIENCE_SECONDS", 1, raising=False)
+        provider.workers()
+    (tmp_path / "logged-in").touch()
+    assert provider.workers() == []
+
+
 def test_a_worker_is_asked_for_once_with_its_size_and_the_template(cluster, tmp_path):
     template = {
         "metadata": {"labels": {"team": "vision"}},
@@ -77,8 +158,8 @@ def test_a_worker_is_asked_for_once_with_its_size_and_the_template(cluster, tmp_
     (pod,), (secret,) = cluster.items("pods"), cluster.items("secrets")
     (worker,) = pod["spec"]["containers"]
     assert worker["resources"] == {
-        "requests": {"cpu": "1500m", "memory": "1073741824", "nvidia.com/gpu": "2"},
-        "limits": {"cpu": "2", "memory": "1073741824", "nvidia.com/gpu": "2"},
+        "requests": {"cpu": "1500m", "memory": "1342177280", "nvidia.com/gpu": "2"},
+        "limits": {"cpu": "2", "memory": "1342177280", "nvidia.com/gpu": "2"},
     }
     assert (worker["image"], worker["env"][0], pod["spec"]["restartPolicy"]) == ("theirs", {"name": "A"}, "Never")
     assert (pod["metadata"]["labels"]["team"], pod["spec"]["tolerations"][0]["key"]) == ("vision", "gpu")

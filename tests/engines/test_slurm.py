@@ -1,16 +1,19 @@
 import gzip
 import os
 import shutil
+from pathlib import Path
 
 import pytest
 
 from taskyard.model.pool_settings import Pool
+from taskyard.pools import slurm as slurm_provider
 from taskyard.pools.onsite import seconds_left
 from taskyard.pools.provider import EngineRefusal
 from taskyard.pools.slurm import Slurm
 from tests.engines import guides, scenes
 from tests.engines.scenes import clear, launch, new_site, seen, slowly
 from tests.engines.slurm import running_slurm
+from tests.rig import until
 
 pytestmark = pytest.mark.slow
 
@@ -118,6 +121,69 @@ def test_a_worker_is_asked_for_once_with_its_size(slurm, tmp_path):
 
 def test_a_worker_that_cannot_start_says_why(slurm, tmp_path):
     scenes.a_worker_that_cannot_start_says_why(Slurm(new_site(tmp_path / "100%j sure"), Pool()))
+
+
+def wrap(tmp_path, monkeypatch, name, script):
+    """Put a script before Slurm's command of this name, which it finds as $real."""
+    (folder := tmp_path / "wrappers").mkdir(exist_ok=True)
+    (folder / name).write_text(f"#!/bin/sh\nreal={shutil.which(name)}\n{script}\n")
+    (folder / name).chmod(0o755)
+    monkeypatch.setenv("PATH", f"{folder}:{os.environ['PATH']}")
+
+
+def test_a_job_is_cancelled_by_its_id_as_every_version_of_slurm_allows(slurm, tmp_path, monkeypatch):
+    wrap(tmp_path, monkeypatch, "scancel", 'case "$*" in *--me*) exit 1; esac; exec $real "$@"')
+    provider = Slurm(new_site(tmp_path), Pool(sbatch_args=("--hold",)))
+    provider.start(launch("w"))
+    clear(provider)
+    assert not unfinished(slurm)
+
+
+def test_a_controller_that_is_too_busy_to_tell_the_time_left_costs_no_allocation(slurm, rig, tmp_path, monkeypatch):
+    wrap(tmp_path, monkeypatch, "squeue", 'case "$*" in *%L*) exit 1; esac; exec $real "$@"')
+    rig.env["PATH"] = f"{tmp_path / 'wrappers'}:{rig.env['PATH']}"
+    scenes.configure(rig, slurm, provider="slurm", time="5m")
+    job = rig.submit(["true"])
+    until(lambda: job.state == "succeeded" or rig.client.pools()[0].last_error, "the job")
+    assert (job.state, rig.client.pools()[0].last_error) == ("succeeded", None)
+
+
+def test_sbatch_gets_the_time_that_it_takes_to_give_up_and_its_reason_is_shown(slurm, tmp_path, monkeypatch):
+    wrap(tmp_path, monkeypatch, "sbatch", "echo 'sbatch: error: Slurm job queue full' >&2; exec sleep 100")
+    assert getattr(slurm_provider, "_SBATCH_PATIENCE_SECONDS", 0) > 120
+    monkeypatch.setattr(slurm_provider, "_SBATCH_PATIENCE_SECONDS", 1)
+    with pytest.raises(EngineRefusal, match=r"did not answer.* queue full"):
+        Slurm(new_site(tmp_path), Pool()).start(launch("w"))
+
+
+@pytest.mark.parametrize(
+    ("theirs", "gres"),
+    [
+        ((), ["--gres=gpu:2"]),
+        (("--gpus-per-node=a100:2",), []),
+        (("--gpus", "2"), []),
+        (("-G2",), []),
+        (("--gpu-bind=closest",), ["--gres=gpu:2"]),
+        (("--gres", "gpu:a100:2"), ["--gres"]),
+        (("--gres=scratch:5",), ["--gres=scratch:5,gpu:2"]),
+    ],
+)
+def test_gpus_are_asked_for_in_one_way_only(slurm, tmp_path, monkeypatch, theirs, gres):
+    wrap(tmp_path, monkeypatch, "sbatch", f'echo "$@" > {tmp_path}/seen')
+    Slurm(new_site(tmp_path), Pool(sbatch_args=theirs)).start(launch("w", gpus=2))
+    assert [word for word in (tmp_path / "seen").read_text().split() if word.startswith("--gres")][-1:] == gres
+
+
+def test_a_job_whose_node_failed_is_lost_and_a_forgotten_one_has_ended_if_its_log_says_so(slurm, tmp_path, monkeypatch):
+    site = new_site(tmp_path)
+    provider = Slurm(site, Pool())
+    provider.start(launch("left", arguments=("--mem=wrong",)))
+    seen(provider, "left", "ended")
+    Path(site.folder, "cut-off.log").touch()
+    Path(site.folder, "unknown.log").touch()
+    wrap(tmp_path, monkeypatch, "squeue", f"echo '{site.prefix}cut-off|7|NODE_FAIL|NodeDown'")
+    states = {each.name: each.state for each in provider.workers()}
+    assert states == {"left": "ended", "cut-off": "lost", "unknown": "lost"}
 
 
 def test_the_servers_own_variables_hide_no_worker(slurm, tmp_path, monkeypatch):

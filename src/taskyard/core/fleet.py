@@ -23,7 +23,7 @@ class Fleet:
     busy: dict[str, float] = field(default_factory=dict)
     stopping: dict[str, float] = field(default_factory=dict)
     draining: set[str] = field(default_factory=set)  # of the busy ones
-    abandoned: set[str] = field(default_factory=set)  # in an engine no longer used, or withdrawn before they started
+    abandoned: set[str] = field(default_factory=set)  # in an engine no longer used, lost, or withdrawn unstarted
     ended_at: dict[str, float] = field(default_factory=dict)  # when the engine first said so
     unfit: dict[str, float] = field(default_factory=dict)  # idle ones that refuse all that waits, and when they go
     sample: WorkerRecord | None = None  # the last to attach, which shows what the settings leave open

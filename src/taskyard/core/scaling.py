@@ -10,7 +10,7 @@ from taskyard.core import admission, filling, lifetime, membership
 from taskyard.core.fleet import Fleet, Waiting
 from taskyard.core.yard import Yard
 from taskyard.model.members import Engine, Member, Stage, starts_alike
-from taskyard.model.pool_settings import Pool
+from taskyard.model.pool_settings import LOCAL, Pool
 
 _FIRST_BACK_OFF_SECONDS = 2.0
 _LONGEST_BACK_OFF_SECONDS = 300.0
@@ -219,10 +219,12 @@ def listed(
     running: Container[str],
     ended: Mapping[str, str],
     addresses: Sequence[str] = (),
+    lost: Mapping[str, str] | None = None,
 ) -> dict[str, bool]:
     """Take in a listing that was made after every start so far, with the engine's words on each worker.
 
-    `addresses` are where its workers look for the server.
+    `addresses` are where its workers look for the server. A worker that is in no list counts as `lost`: the engine
+    has given it up without seeing it end.
 
     Returns the members to stop, and for each whether it is over, so that it can be released after that.
     """
@@ -240,7 +242,10 @@ def listed(
     to_stop = {}
     for member in members:
         name = member.name
-        is_over = name not in pending and name not in running and _bury(yard, fleet, member, ended.get(name, ""))
+        if name in ended or (engine.provider == LOCAL and name not in pending and name not in running):
+            fleet.ended_at.setdefault(name, yard.now)
+        words = ended.get(name) or (lost or {}).get(name, "")
+        is_over = name not in pending and name not in running and _bury(yard, fleet, member, words)
         if name in fleet.idle and _is_given_up(yard, name):
             _stop(yard, member)
         if member.stage is Stage.STOPPING:
@@ -257,7 +262,7 @@ def _is_given_up(yard: Yard, name: str) -> bool:
 
 
 def _bury(yard: Yard, fleet: Fleet, member: Member, words: str) -> bool:
-    """False while its tasks may still be running."""
+    """Deal with a member that its engine no longer runs. Return False while its tasks may still be running."""
     worker = yard.ledger.workers.get(member.name)
     if worker is None and member.stage is Stage.ASKED:
         failed(yard, member.engine, f"worker {member.name} ended before it attached{': ' if words else ''}{words}")
@@ -265,13 +270,28 @@ def _bury(yard: Yard, fleet: Fleet, member: Member, words: str) -> bool:
         _stop(yard, member)
     if worker is None:
         return True
-    ended_at = fleet.ended_at.setdefault(member.name, yard.now)
+    if worker.connected:
+        return False
+    if worker.lanes and member.name not in fleet.ended_at:
+        _replace_lost(yard, fleet, member.name, words)
+        return False
     # Ray kills only a job's own process group. The agent, which is outside it, then ends the tasks.
     is_winding_up = member.settings.provider == "ray" and bool(worker.lanes)
-    if worker.connected or (is_winding_up and yard.now < ended_at + yard.settings.kill_grace + _KILL_SECONDS):
+    if is_winding_up and yard.now < fleet.ended_at[member.name] + yard.settings.kill_grace + _KILL_SECONDS:
         return False
     membership.forget(yard, member.name, f"its worker ended{': ' if words else ''}{words}")
     return True
+
+
+def _replace_lost(yard: Yard, fleet: Fleet, name: str, words: str) -> None:
+    """Stop counting a worker whose node may only be cut off. Its tasks are treated like those of any silent worker."""
+    if name not in fleet.abandoned:
+        fleet.abandoned.add(name)
+        fleet.error = (
+            f"the engine has lost worker {name}{f' ({words})' if words else ''}, whose tasks may still be running."
+            f" If its node is dead, run `taskyard forget {name}`."
+        )
+        fleet.error_at, yard.pools.is_stale = yard.now, True
 
 
 def release(yard: Yard, name: str) -> None:

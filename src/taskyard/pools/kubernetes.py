@@ -4,6 +4,7 @@ import copy
 import hashlib
 import logging
 import re
+import time
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,7 +13,7 @@ from http import HTTPStatus
 from typing import Any
 
 import msgspec
-from lightkube import ApiError, Client
+from lightkube import ApiError, Client, ConfigError, KubeConfig
 from lightkube.models.meta_v1 import ObjectMeta, OwnerReference
 from lightkube.resources.core_v1 import Pod, Secret
 
@@ -21,6 +22,16 @@ from taskyard.pools.provider import EngineRefusal, Launch, Sighting, Site, one_l
 
 PAGE_SIZE = 500
 SECRET_PATIENCE = timedelta(minutes=2)  # for a Secret to follow its Pod, and for the kubelet to look again
+PLUGIN_PATIENCE_SECONDS = 30  # for a credential plugin
+# The kernel kills the whole container when it passes its limit, so the worker's own processes need some beyond `mem`.
+_LEAST_HEADROOM_BYTES, _HEADROOM_FRACTION = 256 * 2**20, 0.05
+_NOT_EVICTABLE = {"karpenter.sh/do-not-disrupt": "true", "cluster-autoscaler.kubernetes.io/safe-to-evict": "false"}
+_RESTRICTED = {  # what a namespace with the `restricted` Pod Security level demands of each container
+    "allowPrivilegeEscalation": False,
+    "capabilities": {"drop": ["ALL"]},
+    "runAsNonRoot": True,
+    "seccompProfile": {"type": "RuntimeDefault"},
+}
 _WORKER = "taskyard/worker"  # an annotation, since not every worker's name is valid in a label
 
 _Object = dict[str, Any]
@@ -36,10 +47,16 @@ class Kubernetes:
 
     def start(self, launch: Launch) -> None:
         name = self._pod_name(launch.name)
-        pod = self._pod(name, launch)
+        pod = self._pod(name, launch, restricted=False)
         with self._api() as api:
             with _unless(HTTPStatus.CONFLICT):
-                api.create(pod)
+                try:
+                    api.create(pod)
+                except ApiError as error:
+                    # Only where it is demanded, since an image that runs as root cannot start under these rules.
+                    if error.status.code != HTTPStatus.FORBIDDEN or "PodSecurity" not in (error.status.message or ""):
+                        raise
+                    api.create(self._pod(name, launch, restricted=True))
             (made,) = api.list(Pod, fields={"metadata.name": name})
             owner = OwnerReference(apiVersion="v1", kind="Pod", name=name, uid=made.to_dict()["metadata"]["uid"])
             about = ObjectMeta(name=name, labels=self._labels, ownerReferences=[owner])
@@ -64,10 +81,12 @@ class Kubernetes:
         digest = hashlib.sha256((self._site.prefix + worker).encode()).hexdigest()
         return f"taskyard-{_slug(worker)}-{digest[:10]}"
 
-    def _pod(self, name: str, launch: Launch) -> Pod:
+    def _pod(self, name: str, launch: Launch, *, restricted: bool) -> Pod:
         wanted = copy.deepcopy(self._pool.pod_template or {})
         try:
             self._fill_in(wanted, name, launch)
+            for container in wanted["spec"]["containers"] if restricted else ():
+                container["securityContext"] = _RESTRICTED | container.get("securityContext", {})
             pod = msgspec.convert(wanted, Pod)
         except (msgspec.ValidationError, AttributeError, TypeError, KeyError) as error:
             raise EngineRefusal(f"the pool's pod_template is not a Pod: {error}") from None
@@ -80,7 +99,7 @@ class Kubernetes:
         about, spec = pod.setdefault("metadata", {}), pod.setdefault("spec", {})
         about["name"] = name
         about.setdefault("labels", {}).update(self._labels)
-        about.setdefault("annotations", {})[_WORKER] = launch.name
+        about["annotations"] = _NOT_EVICTABLE | about.get("annotations", {}) | {_WORKER: launch.name}
         spec["restartPolicy"] = "Never"  # the join string works once
         spec.setdefault("automountServiceAccountToken", False)
         spec.setdefault("enableServiceLinks", False)  # a Service named taskyard would set TASKYARD_ variables
@@ -101,7 +120,10 @@ class Kubernetes:
                 {"name": "TASKYARD_JOIN", "valueFrom": {"secretKeyRef": {"name": name, "key": "join"}}},
             ]
         )
-        limits = {key: str(n) for key, n in (("memory", launch.mem_bytes), ("nvidia.com/gpu", launch.gpus)) if n}
+        _add_shared_memory(spec, worker)
+        mem_bytes = launch.mem_bytes or 0
+        mem_bytes += mem_bytes and max(_LEAST_HEADROOM_BYTES, int(mem_bytes * _HEADROOM_FRACTION))
+        limits = {key: str(n) for key, n in (("memory", mem_bytes), ("nvidia.com/gpu", launch.gpus)) if n}
         resources = worker.setdefault("resources", {})
         resources.setdefault("limits", {}).update(limits)
         resources.setdefault("requests", {}).update(limits, cpu=f"{launch.cpus}m")
@@ -109,18 +131,39 @@ class Kubernetes:
     @contextmanager
     def _api(self) -> Iterator[Client]:
         """After an error the kubeconfig is read again, so that mending it needs no restart."""
+        began = time.monotonic()
         try:
             if self._client is None:
-                self._client = Client(namespace=self._pool.namespace)
+                self._client = Client(_kubeconfig(), namespace=self._pool.namespace)
                 self._close = weakref.finalize(self, self._client.close)
             yield self._client
         except Exception as error:  # from a kubeconfig, a credential plugin, TLS or HTTP: they share no base class
             if self._client:
                 self._close()
             self._client = None
+            if isinstance(error, ConfigError) and time.monotonic() - began >= PLUGIN_PATIENCE_SECONDS:
+                late = f"the kubeconfig's credential plugin did not answer in {PLUGIN_PATIENCE_SECONDS}s"
+                raise EngineRefusal(f"{late}. Run it by hand, since it may want you to log in.") from None
             raise EngineRefusal(
                 str(error) if isinstance(error, ApiError) else f"cannot use Kubernetes: {error}"
             ) from None
+
+
+def _kubeconfig() -> KubeConfig:
+    """Read the kubeconfig, and put its credential plugins under a time limit, which lightkube does not set."""
+    config = KubeConfig.from_env()
+    for plugin in filter(None, (user.exec for user in config.users.values())):
+        plugin.args = ["-s", "KILL", str(PLUGIN_PATIENCE_SECONDS), plugin.command, *(plugin.args or ())]
+        plugin.command = "timeout"
+    return config
+
+
+def _add_shared_memory(spec: _Object, worker: _Object) -> None:
+    """Mount memory at /dev/shm, unless the template mounts something there. By default it holds only 64 MB."""
+    mounts = worker.setdefault("volumeMounts", [])
+    if not any(mount["mountPath"].rstrip("/") == "/dev/shm" for mount in mounts):
+        mounts.append({"name": "taskyard-shm", "mountPath": "/dev/shm"})
+        spec.setdefault("volumes", []).append({"name": "taskyard-shm", "emptyDir": {"medium": "Memory"}})
 
 
 def _slug(name: str) -> str:
@@ -173,6 +216,7 @@ def _sighting(pod: _Object) -> Sighting:
     )
     # A second container can keep the Pod running after the worker has ended.
     if stranded or "terminated" in worker or status.get("phase") in ("Succeeded", "Failed"):
-        return Sighting(about["annotations"][_WORKER], "ended", words)
+        # If the kubelet last saw the worker running, the control plane has failed the Pod for its silent node.
+        return Sighting(about["annotations"][_WORKER], "lost" if "running" in worker else "ended", words)
     waits = status.get("phase", "Pending") == "Pending" and "running" not in worker
     return Sighting(about["annotations"][_WORKER], "pending" if waits else "running", words)

@@ -40,10 +40,15 @@ class Local:
             with open(self._log(launch.name), "xb", opener=private) as log:
                 fcntl.flock(log, fcntl.LOCK_EX)
                 gpus = self._book_gpus(launch)
-                arguments = [*replace(launch, mem_bytes=mem_bytes).worker_arguments(), f"--gpus={gpus or 'none'}"]
+                arguments = replace(launch, mem_bytes=mem_bytes).worker_arguments()
+                environment = os.environ | {"TASKYARD_HOME": self._home.path, "TASKYARD_JOIN": launch.join}
+                if "CUDA_VISIBLE_DEVICES" in environment and gpus.replace(",", "").isdecimal():
+                    environment["CUDA_VISIBLE_DEVICES"] = gpus  # in --gpus, these indexes would mean bus order
+                else:
+                    arguments.append(f"--gpus={gpus or 'none'}")
                 process = subprocess.Popen(
                     [sys.executable, "-P", "-m", "taskyard", "worker", *arguments],
-                    env=os.environ | {"TASKYARD_HOME": self._home.path, "TASKYARD_JOIN": launch.join},
+                    env=environment,
                     stdin=subprocess.DEVNULL,
                     stdout=log,
                     stderr=log,

@@ -14,6 +14,7 @@ import tempfile
 
 JOIN_KEY = "taskyard_join"  # in a Ray job's metadata
 TIME_LEFT = "TASKYARD_TIME_LEFT"  # the variable in which a Slurm script puts what squeue says
+EXITED = "taskyard-worker-exited"  # ends a Slurm job's log once no task is left, for when Slurm has forgotten the job
 _RAY_JOB = "RAY_JOB_CONFIG_JSON_ENV_VAR"
 
 
@@ -46,8 +47,7 @@ def _run(arguments: list[str]) -> int:
         worker = subprocess.Popen([sys.executable, "-P", "-m", "taskyard", "worker", *arguments])
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):
             signal.signal(number, lambda received, _: worker.send_signal(received))
-        status = worker.wait()
-    return status if status >= 0 else 128 - status
+        return worker.wait()
 
 
 def _under_slurm() -> list[str]:
@@ -68,7 +68,10 @@ def _under_ray() -> list[str]:
 def main() -> None:
     engine, gpu_count, *arguments = sys.argv[1:]
     of_the_engine = {"slurm": _under_slurm, "ray": _under_ray}[engine]()
-    sys.exit(_run([*arguments, *_gpu_arguments(int(gpu_count)), *of_the_engine]))
+    status = _run([*arguments, *_gpu_arguments(int(gpu_count)), *of_the_engine])
+    if engine == "slurm" and status >= 0:  # a supervisor that was killed may have left tasks behind
+        print(EXITED)
+    sys.exit(status if status >= 0 else 128 - status)
 
 
 if __name__ == "__main__":

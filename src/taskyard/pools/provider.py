@@ -52,10 +52,14 @@ class Launch(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Sighting(msgspec.Struct, frozen=True):
-    """A worker as its engine reports it. A state that the provider does not know counts as `running`."""
+    """A worker as its engine reports it. A state that the provider does not know counts as `running`.
+
+    `ended` means that the engine saw its processes end. `lost` means that the engine gave it up without seeing that, as
+    when it loses contact with a node, so its tasks may still be running.
+    """
 
     name: str
-    state: Literal["pending", "running", "ended"]
+    state: Literal["pending", "running", "ended", "lost"]
     words: str = ""  # the engine's own: why it waits, or how it ended
 
 
@@ -73,7 +77,7 @@ class Provider(Protocol):
         """
 
     def workers(self) -> list[Sighting]:
-        """All of this site's that the engine knows. One that was started and is not listed has ended."""
+        """List this site's workers. One that was started and is not listed counts as lost, or as ended if local."""
 
     def stop(self, name: str) -> None:
         """End the worker, tasks and all, and remove what the engine keeps of it. It does not wait.

@@ -7,7 +7,7 @@ import time
 from collections.abc import Generator
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, Literal, TypeVar
 from urllib.parse import quote
 
 import httpx
@@ -19,8 +19,11 @@ from taskyard.pools import onsite
 from taskyard.pools.provider import EngineRefusal, Launch, Sighting, Site, one_line
 from taskyard.pools.wheel import own_wheel
 
+T = TypeVar("T")
+
 _PATIENCE_SECONDS = 20
 _FINAL = {"SUCCEEDED", "FAILED", "STOPPED"}
+_SEEN_TO_END = {None, "JOB_ENTRYPOINT_COMMAND_ERROR"}  # the error types of a job whose supervisor saw it end
 # Ray's monitor looks at a job once a second. If the job is deleted before it has seen the end, it lists it anew.
 _SETTLING_SECONDS = 3.0
 # Ray's own 3 s are less than a task's grace, and its KILL misses whatever was forked since its TERM.
@@ -36,6 +39,22 @@ class _Job(msgspec.Struct):
     status: str
     submission_id: str | None = None
     message: str | None = None
+    error_type: str | None = None
+    driver_node_id: str | None = None  # set once it has started
+
+
+class _Node(msgspec.Struct):
+    state: str
+
+
+class _Result(msgspec.Struct, Generic[T]):
+    result: T
+
+
+class _Nodes(msgspec.Struct):
+    """The answer of Ray's state API."""
+
+    data: _Result[_Result[list[_Node]]]
 
 
 class _RuntimeEnv(msgspec.Struct):
@@ -78,11 +97,24 @@ class Ray:
         return [
             Sighting(
                 name,
-                "ended" if self._has_ended(name) else "pending" if job.status == "PENDING" else "running",
+                self._state(name, job),
                 one_line(_TRACEBACK.sub("", _PREAMBLE.sub(":", job.message or job.status))),
             )
             for name, job in jobs.items()
         ]
+
+    def _state(self, name: str, job: _Job) -> Literal["pending", "running", "ended", "lost"]:
+        if not self._has_ended(name):
+            return "pending" if job.status == "PENDING" else "running"
+        if job.error_type in _SEEN_TO_END or not job.driver_node_id:
+            return "ended"
+        # Its supervisor died. Ray then kills the job, but only on a node that it can still reach.
+        return "ended" if self._is_alive(job.driver_node_id) else "lost"
+
+    def _is_alive(self, node: str) -> bool:
+        query = {"filter_keys": "node_id", "filter_predicates": "=", "filter_values": node}
+        nodes = _read(self._ask("GET", "v0/nodes", params=query), _Nodes).data.result.result
+        return any(each.state == "ALIVE" for each in nodes)
 
     def stop(self, name: str) -> None:
         path = f"jobs/{quote(self._prefix + name, safe='')}"

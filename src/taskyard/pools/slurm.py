@@ -9,6 +9,7 @@ import subprocess
 import sys
 from contextlib import suppress
 from pathlib import Path
+from typing import Literal
 
 from taskyard.model import slurm_programs
 from taskyard.model.pool_settings import Pool
@@ -17,15 +18,24 @@ from taskyard.pools import onsite
 from taskyard.pools.provider import EngineRefusal, Launch, Sighting, Site, last_lines, one_line, refusing
 
 _PATIENCE_SECONDS = 30
-_PENDING = {"PENDING", "CONFIGURING"}
-_FINAL = {
-    *("BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED"),
-    *("NODE_FAIL", "OUT_OF_MEMORY", "PREEMPTED", "TIMEOUT"),
+_SBATCH_PATIENCE_SECONDS = 150  # it retries by itself for 120 s while the controller is full
+_STATES: dict[str, Literal["pending", "ended", "lost"]] = {  # any other state counts as running
+    **dict.fromkeys(("PENDING", "CONFIGURING"), "pending"),
+    **dict.fromkeys(("BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED"), "ended"),
+    **dict.fromkeys(("OUT_OF_MEMORY", "PREEMPTED", "TIMEOUT"), "ended"),
+    "NODE_FAIL": "lost",
 }
+_ALIVE = ("pending", "running")
 # With these, sbatch makes something other than one job that squeue lists and that runs our script.
 _UNUSABLE = re.compile(r"--(array|clusters?|test-only|wait|wrap)(=.*)?|-[aMW].*")
 # With these, an allocation is not as long as the tasks were promised.
 _OTHER_TIME = re.compile(r"--time(-min)?(=.*)?|-t.*")
+# Slurm refuses some of the pool's own options beside these, by which a user asks for the same resource.
+_REPLACED_BY = {
+    "gres": re.compile(r"(--gpus(-per-\w+)?|-G\S*|--tres-per-task[= ]\S*gpu\S*|--gres[= ]\S*gpu\S*)(=|\s|$)"),
+    "mem": re.compile(r"--mem-per-[cg]pu\b"),
+    "cpus-per-task": re.compile(r"--cpus-per-gpu\b"),
+}
 # The server's own allocation and GPUs are not the worker's, and a filter would hide jobs that are alive.
 _NOT_PASSED_ON = re.compile(
     r"(TASKYARD|SQUEUE|SCANCEL)_.*|SLURM_(?!CONF|CLUSTERS|JWT).*|SBATCH_(ARRAY_INX|CLUSTERS|WAIT)|CUDA_VISIBLE_DEVICES"
@@ -47,7 +57,7 @@ class Slurm:
             self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             log.touch(mode=0o600)
             try:
-                _run("sbatch", *options, script=_script(launch))
+                _run("sbatch", *options, script=_script(launch, self._pool), seconds=_SBATCH_PATIENCE_SECONDS)
             except EngineRefusal:
                 log.unlink()
                 raise
@@ -57,12 +67,13 @@ class Slurm:
         with refusing():
             logged = {log.stem for log in self._folder.glob("*.log")}
         # Slurm forgets a job some minutes after its end.
-        found = {name: Sighting(name, "ended", "Slurm no longer lists its job") for name in logged} | jobs
-        return [self._with_log(each) for name, each in found.items() if each.state != "ended" or name in logged]
+        found = {name: Sighting(name, "lost", "Slurm no longer lists its job") for name in logged}
+        found |= {name: job for name, (_, job) in jobs.items()}
+        return [self._with_log(each) for name, each in found.items() if each.state in _ALIVE or name in logged]
 
     def stop(self, name: str) -> None:
-        if any(job.state != "ended" for job in self._jobs(name).values()):
-            _run("scancel", "--me", f"--name={self._prefix}{name}")
+        if numbers := [number for number, job in self._jobs(name).values() if job.state in _ALIVE]:
+            _run("scancel", *numbers)
         else:
             with refusing():
                 self._log(name).unlink(missing_ok=True)
@@ -83,14 +94,22 @@ class Slurm:
             "partition": pool.partition,
             "account": pool.account,
         }
+        theirs = " ".join(pool.sbatch_args or ())
+        for option, replacement in _REPLACED_BY.items():
+            if replacement.search(theirs):
+                del wanted[option]
+        # A later --gres would take the place of ours, so one that names other resources gets the GPUs too.
+        others = re.findall(r"--gres[= ](\S+)", theirs) if wanted.get("gres") else []
         return [
             *(f"--{option}={value}" for option, value in wanted.items() if value),
             *(pool.sbatch_args or ()),
+            *(f"--gres={last},{wanted['gres']}" for last in others[-1:]),
             *("--nodes=1", "--ntasks=1", "--no-requeue", f"--job-name={self._prefix}{launch.name}"),
             *(f"--chdir={self._folder}", f"--output={str(self._log(launch.name)).replace('%', '%%')}"),
         ]
 
-    def _jobs(self, name: str | None = None) -> dict[str, Sighting]:
+    def _jobs(self, name: str | None = None) -> dict[str, tuple[str, Sighting]]:
+        """The pool's jobs that Slurm lists, or this worker's alone, each with its id and by its worker's name."""
         only = [f"--name={self._prefix}{name}"] if name else []
         listing = _run("squeue", "--me", "--all", "--states=all", "--noheader", "--format=%j|%i|%T|%r", *only)
         found = {}
@@ -98,29 +117,34 @@ class Slurm:
             if line.startswith(self._prefix) and line.count("|") >= 3:
                 worker, number, state, reason = line.removeprefix(self._prefix).split("|", 3)
                 words = f"Slurm job {number} is {state}" + ("" if reason == "None" else f" ({reason})")
-                found[worker] = Sighting(
-                    worker, "ended" if state in _FINAL else "pending" if state in _PENDING else "running", words
-                )
+                found[worker] = number, Sighting(worker, _STATES.get(state, "running"), words)
         return found
 
     def _with_log(self, job: Sighting) -> Sighting:
-        if job.state == "ended":
-            with suppress(OSError):
-                if tail := one_line(" ".join(last_lines(self._log(job.name))[-3:]), 400):
-                    return Sighting(job.name, job.state, f"{job.words}: {tail}")
-        return job
+        """Add the last lines of a job that is over. They also show whether a lost one ended in good order."""
+        lines: list[str] = []
+        if job.state not in _ALIVE:
+            with suppress(OSError):  # without its log, Slurm's own words must do
+                lines = last_lines(self._log(job.name))
+        tail = one_line(" ".join([line for line in lines if line != onsite.EXITED][-3:]), 400)
+        state = "ended" if onsite.EXITED in lines else job.state
+        return Sighting(job.name, state, f"{job.words}: {tail}" if tail else job.words)
 
     def _log(self, name: str) -> Path:
         return self._folder / f"{name}.log"
 
 
-def _script(launch: Launch) -> str:
-    """Others can read sbatch's command line, but not the script."""
+def _script(launch: Launch, pool: Pool) -> str:
+    """Write the job's script. It holds the join string, since others can read sbatch's command line but not this.
+
+    A busy controller may fail to tell the time left. The worker then goes by the time that the pool asked for.
+    """
     ask = f'{shlex.quote(_program("squeue"))} --noheader --jobs="$SLURM_JOB_ID" --format=%L'
+    asked_for = f"0:{pool.time:.0f}" if pool.time else "UNLIMITED"
     return f"""\
 #!/bin/sh
 export TASKYARD_JOIN={shlex.quote(launch.join)}
-{onsite.TIME_LEFT}=$({ask}) || exit
+{onsite.TIME_LEFT}=$({ask} || {{ sleep 2; {ask}; }}) || {onsite.TIME_LEFT}={asked_for}
 export {onsite.TIME_LEFT}
 {onsite.command(sys.executable, "slurm", launch.gpus, launch.worker_arguments())}
 """
@@ -134,7 +158,7 @@ def _program(name: str) -> str:
     raise EngineRefusal(f"Slurm's {name} is not on the server's PATH. Restart the server where it is.")
 
 
-def _run(name: str, *arguments: str, script: str = "") -> str:
+def _run(name: str, *arguments: str, script: str = "", seconds: float = _PATIENCE_SECONDS) -> str:
     try:
         done = subprocess.run(
             [_program(name), *arguments],
@@ -142,10 +166,11 @@ def _run(name: str, *arguments: str, script: str = "") -> str:
             env={key: value for key, value in os.environ.items() if not _NOT_PASSED_ON.fullmatch(key)},
             capture_output=True,
             errors="replace",
-            timeout=_PATIENCE_SECONDS,
+            timeout=seconds,
         )
-    except subprocess.TimeoutExpired:
-        raise EngineRefusal(f"{name} did not answer in {_PATIENCE_SECONDS}s") from None
+    except subprocess.TimeoutExpired as late:
+        said = os.fsdecode(late.stderr or b"")
+        raise EngineRefusal(f"{name} did not answer in {seconds:g}s{': ' if said else ''}{said}") from None
     except OSError as error:
         raise EngineRefusal(f"cannot run {name}: {error.strerror}") from None
     if done.returncode:

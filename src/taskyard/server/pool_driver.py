@@ -1,7 +1,7 @@
 """Make the engines match the members that the core has saved, and tell the core what the engines say.
 
 Each engine has one round at a time: list, stop, start. So a listing always comes after the starts before it, and a
-worker that was asked for and is not in it has ended. Nothing is remembered here that a restart would need.
+worker that was asked for and is not in it is gone. Nothing is remembered here that a restart would need.
 """
 
 import asyncio
@@ -163,17 +163,18 @@ class PoolDriver:
         pending = {each.name: each.words for each in sightings if each.state == "pending"}
         running = {each.name for each in sightings if each.state == "running"}
         ended = {each.name: each.words for each in sightings if each.state == "ended"}
+        lost = {each.name: each.words for each in sightings if each.state == "lost"}
 
         def take_in() -> tuple[dict[str, bool], list[str]]:
             strays = [each.name for each in sightings if each.name not in loop.yard.pools.members]
             unseen = {each.name for each in self._foreign(engine) if each.stage is not Stage.STOPPING} - ended.keys()
             addresses = [] if engine.provider == LOCAL else self._access.addresses()
-            return scaling.listed(loop.yard, engine, pending, running | unseen, ended, addresses), strays
+            return scaling.listed(loop.yard, engine, pending, running | unseen, ended, addresses, lost), strays
 
         to_stop, strays = await loop.apply(take_in)
         if foreign := [each.name for each in self._foreign(engine) if each.name in to_stop]:
             await self._access.dismiss_workers(foreign)  # a worker whose token is refused exits
-        post.tidied &= ended.keys()
+        post.tidied &= (gone := ended.keys() | lost.keys())
         over, refusals = [], []
         for name in [*to_stop, *(name for name in strays if name not in post.tidied)]:
             try:
@@ -181,7 +182,7 @@ class PoolDriver:
             except EngineRefusal as refusal:  # it must not keep the others running
                 refusals.append(refusal)
                 continue
-            if to_stop.get(name, name in ended):
+            if to_stop.get(name, name in gone):
                 over.append(name)
         post.tidied.update(over)
 
