@@ -12,6 +12,10 @@ def filled(text: bytes, values: Mapping[bytes, bytes]) -> bytes:
     return re.sub(_MARK.encode(), lambda mark: values[mark[1]].zfill(int(mark[2] or 0)), text)
 
 
+def has(text: bytes, name: str) -> bool:
+    return any(mark[1] == name.encode() for mark in re.finditer(_MARK.encode(), text))
+
+
 def without(text: str, but: Collection[str] = ()) -> str:
     return re.sub(_MARK, lambda mark: mark[0] if mark[1] in but else "", text)
 

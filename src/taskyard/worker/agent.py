@@ -38,6 +38,7 @@ log = logging.getLogger("taskyard")
 
 _PATIENCE_SECONDS = 10.0  # with a server that does not answer, once the worker is ready to exit
 _SUCCESSOR_SECONDS = 2.0  # to hear whether one has started, before the server is told that it has
+_LATER_LEADER_SECONDS = 15.0
 _decode = msgspec.msgpack.Decoder(wire.Order).decode
 
 
@@ -50,7 +51,7 @@ class Agent:
         self._spool_folder = os.open(options.spool, os.O_PATH)
         self._displaced = False
         self._epochs: dict[str, int] = {}  # the highest that it has met, by store
-        self._epoch_ignored: int | None = None
+        self._awaiting_leader_since: float | None = None
         self._status: asyncio.Future[int] = self._loop.create_future()
         self._speak = asyncio.Event()
         self._gathering: asyncio.TimerHandle | None = None
@@ -142,7 +143,10 @@ class Agent:
                 self._options.pooled and not shop.outbox.ends and now - self._progress_at > self._options.orphan_seconds
             ):
                 log.info("no word from the server for %s; leaving", format_duration(self._options.orphan_seconds))
-                self._terminate() if running else self._exit(DONE)
+                if running:
+                    self._terminate()
+                else:
+                    self._exit(DONE)
             self._check_folder()
 
     def _check_folder(self) -> None:
@@ -189,9 +193,8 @@ class Agent:
             return cause_of(error)
         watcher = asyncio.create_task(linking.watch(link, address, lambda: transfers.server))
         try:
-            with suppress(OSError):
-                async with link:
-                    await self._converse(link)
+            async with link:
+                await self._converse(link)
         finally:
             watcher.cancel()
         return "the link was closed"
@@ -208,8 +211,13 @@ class Agent:
         link.put(self._hello())
         speaker = asyncio.create_task(self._report(link))
         try:
-            for first in (await asyncio.wait([link.ended, speaker], return_when=asyncio.FIRST_COMPLETED))[0]:
-                first.result()
+            await asyncio.wait([link.ended, speaker], return_when=asyncio.FIRST_COMPLETED)
+            if link.ended.done():
+                link.ended.result()  # an order that was obeyed in part could leave work stuck, so the agent starts anew
+            elif isinstance(error := speaker.exception(), OSError):
+                log.error("cannot report to the server: %s", error)  # the next link sends everything again
+            else:
+                speaker.result()
         finally:
             speaker.cancel()
 
@@ -231,13 +239,10 @@ class Agent:
             return False
         welcome = msgspec.msgpack.decode(answer, type=wire.Welcome)
         store_id = welcome.store_id
-        if welcome.epoch < self._epochs.get(store_id, 0):
+        if welcome.epoch < self._epochs.get(store_id, 0) and self._awaits_later_leader():
             pass_over(shop.transfers.server)
-            if welcome.epoch != self._epoch_ignored:
-                log.warning("ignoring a server that was replaced as leader; after a restore, restart this worker")
-            self._epoch_ignored = welcome.epoch
             return False
-        self._epochs[store_id] = welcome.epoch
+        self._epochs[store_id], self._awaiting_leader_since = welcome.epoch, None
         shop.transfers.locator.learn(welcome.addresses)
         if shop.journal.header.store_id not in (None, store_id):
             shop.stop_all("its server's store was replaced", shop.limits.grace_seconds)
@@ -248,6 +253,19 @@ class Agent:
         shop.journal.set_header(store_id=store_id, whole=True)
         self._announce(welcome.notice)
         return True
+
+    def _awaits_later_leader(self) -> bool:
+        """Whether to turn down a server whose epoch is lower than one that this worker has met.
+
+        Either it was replaced as leader, or its store went back in time. If no later leader answers, it is the second.
+        """
+        if self._awaiting_leader_since is None:
+            self._awaiting_leader_since = time.monotonic()
+            log.warning("ignoring a server that was replaced as leader, or whose store was restored")
+        if time.monotonic() - self._awaiting_leader_since < _LATER_LEADER_SECONDS:
+            return True
+        log.warning("no later leader has answered, so this server's store was restored; working for it again")
+        return False
 
     def _announce(self, notice: str) -> None:
         offer = self._hardware.offer
@@ -274,6 +292,7 @@ class Agent:
             life_left_seconds=self._options.life_left_seconds() if self._options.lifetime_seconds else 0.0,
             shared=self._options.shared,
             root=os.geteuid() == 0,
+            last_assignment=max([self._shop.holdings.last_assignment, *(key[0] for key in self._shop.journal.starts)]),
         )
 
     def _measure(self) -> Load | None:

@@ -42,12 +42,12 @@ class Holdings:
         self.running: dict[Key, Held] = {}
         self._successors: dict[Key, Held] = {}  # by the attempt that each follows. They are among the running
         self._lanes: dict[int, _Lane] = {}
-        self._last_assignment = 0
+        self.last_assignment = 0  # the server is told of it, and never goes below it
 
     def assign(self, assign: Assign, account: Account | None = None) -> None:
-        if assign.id <= self._last_assignment:
+        if assign.id <= self.last_assignment:
             return
-        self._last_assignment = assign.id
+        self.last_assignment = assign.id
         lane = self._lanes.setdefault(assign.lane, _Lane())
         lane.slots = assign.slots
         lane.backlog += (

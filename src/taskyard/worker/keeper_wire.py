@@ -2,6 +2,7 @@
 
 import msgspec
 
+from taskyard.model.process_state import ProcessState
 from taskyard.model.states import Cause
 from taskyard.model.wire import Ended, Input, Key, Peers, Resize, SetTimeLimit, Signal, WantInput
 from taskyard.worker.accounts import Account
@@ -24,8 +25,11 @@ class Launch(msgspec.Struct, tag=True):
     peers: Peers | None
     account: Account | None  # the same for every launch of one keeper
     recipe: bytes  # empty: the same as last time
+    process: ProcessState | None = None  # only in a keeper's first launch, since it keeps that state
+    store_id: str = ""
     host: str = ""
     server: bytes = b""  # for TASKYARD_SERVER
+    is_runner: bool = False
     is_successor: bool = False  # it may come while the keeper is busy, and the keeper must journal its start
 
 

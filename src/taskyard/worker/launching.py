@@ -2,29 +2,32 @@
 
 import errno
 import os
-import signal
+import stat
 import subprocess
 import sys
-from functools import partial
+from contextlib import ExitStack
 
 from msgspec import msgpack
 
+from taskyard import process_state
 from taskyard.home import TASK_HOME_VARIABLE
 from taskyard.model import marks, slurm_programs
+from taskyard.model.process_state import Limit
 from taskyard.model.recipe import ITEM, SCRIPT_VARIABLE, Recipe
 from taskyard.model.text import from_bytes, printable
 from taskyard.model.units import WHOLE, amount
 from taskyard.model.wire import Peers
+from taskyard.worker import spawning
 from taskyard.worker.accounts import Account
 from taskyard.worker.keeper_wire import MARKER_VARIABLE, Launch
 from taskyard.worker.options import WorkerOptions
-from taskyard.worker.script import PREFIX, ScriptFile
+from taskyard.worker.output_files import SharedFile
+from taskyard.worker.script import PREFIX, ScriptFile, interpreter_of
 
 _RUNNER = "import sys; sys.path[:] = sys.argv[2:] or sys.path; import taskyard.worker.runner as r; r.main(sys.argv[1])"
 _DEFAULT_PATH = b"/usr/local/bin:/usr/bin:/bin"
 # All that other accounts get of root's environment, which may hold secrets.
 _PUBLIC_VARIABLES = (b"PATH", b"LANG", b"LC_ALL", b"LC_CTYPE", b"TZ", b"LD_LIBRARY_PATH", b"PYTHONPATH")
-_IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
 
 
 class LaunchError(Exception):
@@ -42,6 +45,8 @@ class Launcher:
         self._home_variables: dict[bytes, bytes] = {}
         self._folders: list[bytes] = []
         self._supplied: list[bytes] = []  # folders that go before those, for this attempt
+        self._found_shell: bytes | None = None
+        self.limits: list[Limit] = []  # the submitter's, where they are too low for the keeper itself
         self.recipe = Recipe(words=[], cwd=b"/", umask=0)
         self.script = ScriptFile()
         self._own = {name: value for name, value in os.environb.items() if name != b"TASKYARD_JOIN"}
@@ -59,7 +64,7 @@ class Launcher:
             self.recipe = self._decode(launch.recipe)
             self._adapt(self.recipe)
             self._inherited = dict(self.recipe.env)
-            self._home_variables = self._choose_home()
+            self._home_variables, self._found_shell = self._choose_home(), None
             self._folders = self._inherited.get(b"PATH", _DEFAULT_PATH).split(b":")
         try:
             if self.recipe.script is not None:
@@ -154,21 +159,35 @@ class Launcher:
         }
         return marks.filled(text, values)
 
-    def open_file(self, pattern: bytes, launch: Launch) -> int:
-        """The file of `--output` or `--error`."""
-        path = self._filled(pattern, launch)
-        flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NOCTTY | os.O_TRUNC * self.recipe.truncate
+    def open_file(self, pattern: bytes, launch: Launch) -> tuple[int, SharedFile | None]:
+        """Open the file of `--output` or `--error`. Also return the means to share it, if others may write it too."""
+        recipe, path = self.recipe, self._filled(pattern, launch)
+        in_job = recipe.has_many_tasks and not marks.has(pattern, "index")  # whether the job's tasks share it
+        flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NOCTTY | os.O_TRUNC * (recipe.truncate and not in_job)
         try:
             os.makedirs(os.path.dirname(path) or b".", exist_ok=True)
             # Without O_NONBLOCK, a named pipe that nobody reads would hang the keeper.
-            return os.open(path, flags | os.O_NONBLOCK, 0o666)
+            descriptor = os.open(path, flags | os.O_NONBLOCK, 0o666)
+            with ExitStack() as on_failure:
+                on_failure.callback(os.close, descriptor)
+                may_be_shared = (in_job or not marks.has(pattern, "job")) and stat.S_ISREG(os.fstat(descriptor).st_mode)
+                shared = self._share(descriptor, path, launch, in_job=in_job) if may_be_shared else None
+                on_failure.pop_all()
         except OSError as error:
             raise LaunchError("cannot write the output to", path, error.errno) from None
+        return descriptor, shared
+
+    def _share(self, descriptor: int, path: bytes, launch: Launch, *, in_job: bool) -> SharedFile:
+        is_batch_script = slurm_programs.JOB_VARIABLE.encode() in self.recipe.task_variables
+        has_one_writer = is_batch_script and launch.peers is not None  # the first node relays the others' output
+        shared = SharedFile(descriptor, path, has_other_writers=in_job and not has_one_writer)
+        if in_job and self.recipe.truncate:
+            # The tasks of a --nodes job start again together, so each of their attempts can begin with an empty file.
+            shared.empty_once(f"{launch.store_id}.{launch.job}.{launch.number if launch.peers else 0}".encode())
+        return shared
 
     def spawn(self, launch: Launch, stdin: int, stdout: int, stderr: int) -> int:
-        argv = self.recipe.argv(launch.index, launch.item)
-        if self.recipe.script is not None:
-            argv[:0] = self.script.command(self.recipe.script)
+        argv = self._argv(launch)
         program = self._find(argv[0])
         try:
             try:
@@ -176,36 +195,77 @@ class Launcher:
             except OSError as error:
                 if error.errno != errno.ENOEXEC:
                     raise
-                return self._start(b"/bin/sh", [b"sh", program, *argv[1:]], stdin, stdout, stderr)
+                shell = self._shell()  # it has no #! line
+                return self._start(shell, [shell, b"--", program, *argv[1:]], stdin, stdout, stderr)
         except OSError as error:
             interpreter_missing = error.errno == errno.ENOENT and os.path.exists(program)
             hint = "its interpreter is missing, or its #! line ends in CRLF" if interpreter_missing else ""
             raise LaunchError("cannot run", program, error.errno, hint) from None
 
+    def _argv(self, launch: Launch) -> list[bytes]:
+        recipe = self.recipe
+        argv = recipe.argv(launch.index, launch.item)
+        if recipe.script is not None:
+            return [*(interpreter_of(recipe.script) or [self._shell()]), self.script.path, *argv]
+        if recipe.prefers_bash:
+            return [self._shell(), *argv[1:]]
+        if b"BASH_FUNC_" + argv[0] + b"%%" in self._inherited and not self._search(argv[0], os.X_OK):
+            return [self._shell(), b"-c", b'"$@"', b"bash", *argv]  # a function that the submitter's shell exported
+        return argv
+
+    def _shell(self) -> bytes:
+        """Return the task's bash, or this machine's, or /bin/sh where there is none."""
+        if self._found_shell is None:
+            folders = [*self._folders, *_DEFAULT_PATH.split(b":")]
+            self._found_shell = _search(b"bash", folders, os.X_OK) or b"/bin/sh"
+        return self._found_shell
+
     def _start(self, program: bytes, argv: list[bytes], *streams: int) -> int:
-        """`posix_spawn` is the quicker, but can neither take a terminal nor, everywhere, pass a descriptor as it is."""
+        """`posix_spawn` is the quicker, but it cannot set limits, take a terminal or pass a descriptor as it is."""
+        if b"_" in self._inherited:  # a shell sets it to the program that it starts, which was `taskyard`
+            self._environment[b"_"] = program
+        kept = [self._locker] if self.recipe.python and self._locker is not None else []
+        if not (self.recipe.pty or kept or self.limits):
+            return spawning.spawn(program, argv, self._environment, streams)
         stdin, stdout, stderr = streams
-        start = partial(subprocess.Popen, argv, executable=program, env=self._environment)
-        if self.recipe.pty:
-            process = start(preexec_fn=lambda: os.login_tty(stdin), pass_fds=[stdin])
-        elif self.recipe.python and self._locker is not None:
-            process = start(stdin=stdin, stdout=stdout, stderr=stderr, pass_fds=[self._locker], process_group=0)
-        else:
-            moves = [(os.POSIX_SPAWN_DUP2, descriptor, number) for number, descriptor in enumerate(streams)]
-            return os.posix_spawn(
-                program, argv, self._environment, file_actions=moves, setpgroup=0, setsigdef=_IGNORED_BY_PYTHON
-            )
+        process = subprocess.Popen(
+            argv,
+            executable=program,
+            env=self._environment,
+            stdin=stdin,
+            stdout=stdout,
+            stderr=stderr,
+            pass_fds=kept,
+            process_group=None if self.recipe.pty else 0,
+            preexec_fn=self._prepare_child if self.recipe.pty or self.limits else None,
+        )
         process.returncode = 0  # the keeper reaps it, with all the rest of its tree
         return process.pid
+
+    def _prepare_child(self) -> None:
+        """Run in the task's first process, between fork and exec."""
+        if self.recipe.pty:
+            os.login_tty(0)
+        for limit in self.limits:
+            process_state.set_limit(limit)
 
     def _find(self, name: bytes) -> bytes:
         if b"/" in name:
             return name
-        for mode in (os.X_OK, os.F_OK):  # one that cannot be run is named in the error
-            for folder in self._supplied + self._folders:
-                if os.access(path := (folder or b".") + b"/" + name, mode) and not os.path.isdir(path):
-                    return path
+        # One that cannot be run is named in the error.
+        if path := self._search(name, os.X_OK) or self._search(name, os.F_OK):
+            return path
         raise LaunchError("cannot run", name, errno.ENOENT, "it is not on the task's PATH")
+
+    def _search(self, name: bytes, mode: int) -> bytes | None:
+        return _search(name, self._supplied + self._folders, mode)
+
+
+def _search(name: bytes, folders: list[bytes], mode: int) -> bytes | None:
+    for folder in folders:
+        if os.access(path := (folder or b".") + b"/" + name, mode) and not os.path.isdir(path):
+            return path
+    return None
 
 
 def _peer_variables(launch: Launch, peers: Peers) -> dict[bytes, bytes]:

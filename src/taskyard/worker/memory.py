@@ -7,6 +7,8 @@ import time
 from taskyard.worker import tree
 
 _RECHECK_SECONDS = 0.02
+_MAPPING = rb"(?m)^[0-9a-f]+-[0-9a-f]+ \S+ \S+ \S+ \S+ *(.*)$"  # the line that begins one, with its path
+_SHARED_MEMORY = (b"/dev/zero", b"/dev/shm/", b"/SYSV", b"/memfd:", b"[anon_shmem:")
 
 
 class MemoryWatch:
@@ -54,14 +56,36 @@ class MemoryWatch:
             # After a fork they differ, since mapped files start out unread.
             if (parent := re.search(rb"^PPid:\s+(\d+)", text, re.MULTILINE)) and status == statuses.get(int(parent[1])):
                 continue
-            sizes[pid] = sum(status.get(name, 0) for name in (b"RssAnon", b"RssShmem", b"VmSwap"))
+            if b"RssAnon" in status or b"VmRSS" not in status:
+                sizes[pid] = sum(status.get(name, 0) for name in (b"RssAnon", b"RssShmem", b"VmSwap"))
+            else:  # gVisor gives only the sum with the file cache
+                sizes[pid] = _share_by_mappings(pid) or 0
+                status = status | {b"RssFile": max(status[b"VmRSS"] - sizes[pid], 0)}
             self.mapped_file_bytes = max(self.mapped_file_bytes, status.get(b"RssFile", 0))
         # Those sizes count a shared page once for each process. The exact ones cost a walk of every page.
         if len(sizes) > 1 and sum(sizes.values()) > self.peak_bytes:
             for pid in sizes:
                 if b"Pss_Anon" in (shares := _fields(tree.read(pid, "smaps_rollup"))):
                     sizes[pid] = shares[b"Pss_Anon"] + shares[b"Pss_Shmem"] + shares[b"SwapPss"]
+                elif b"RssAnon" in statuses[pid] and (share := _share_by_mappings(pid)) is not None:
+                    sizes[pid] = share
         return sizes
+
+
+def _share_by_mappings(pid: int) -> int | None:
+    """Add up a process's share of its pages, mapping by mapping, as Linux does by itself from 5.3 on.
+
+    Return None if its mappings cannot be read.
+    """
+    _, *pieces = re.split(_MAPPING, tree.read(pid, "smaps"))
+    total = 0
+    for path, text in zip(pieces[::2], pieces[1::2], strict=True):
+        sizes = _fields(text)
+        resident = sizes.get(b"Pss", 0)
+        if not path.startswith(_SHARED_MEMORY):  # of a file, only the pages that the process has changed count
+            resident = min(resident, sizes.get(b"Anonymous", 0))
+        total += resident + sizes.get(b"SwapPss", 0)
+    return total if pieces else None
 
 
 def _fields(text: bytes) -> dict[bytes, int]:

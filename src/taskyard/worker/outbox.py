@@ -42,6 +42,7 @@ class Outbox:
         self.ends: dict[Key, Ended] = {}  # not committed
         self.held_back: set[Key] = set()  # of those, the ones whose large value the server does not have yet
         self._streams: dict[Key, dict[int, _Stream]] = {}  # only of attempts that have written
+        self._skipped: set[Key] = set()  # the attempts of whose output the server wants no more
         self.reset()
 
     def reset(self) -> None:
@@ -57,10 +58,18 @@ class Outbox:
                 stream.sent = stream.saved
 
     def wrote(self, key: Key, sizes: tuple[int, int]) -> None:
-        if sizes != (0, 0):
+        if sizes != (0, 0) and key not in self._skipped:
             streams = self._streams.setdefault(key, {STDOUT: _Stream(), STDERR: _Stream()})
             streams[STDOUT].size, streams[STDERR].size = sizes
             self._unsent[key] = None
+
+    def skip_output(self, keys: list[Key]) -> None:
+        """Send no more output of these attempts. Their ends are still reported."""
+        for key in keys:
+            if streams := self._streams.get(key):
+                self._skipped.add(key)
+                for stream in streams.values():
+                    stream.size = stream.sent
 
     def ended(self, end: Ended) -> None:
         self.wrote(end.key, end.output_bytes)
@@ -135,6 +144,7 @@ class Outbox:
                 self._spool.release(key, stream_number, stream.saved, offset)
                 stream.saved = offset
             for key in sent.ends:
+                self._skipped.discard(key)
                 was_cut_short = self.ends.pop(key).cause is not Cause.EXITED  # and so may have left an empty file
                 if self._streams.pop(key, None) or was_cut_short:
                     self._spool.delete(key)

@@ -33,11 +33,6 @@ class ScriptFile:
             file.write(text)
         return path
 
-    def command(self, text: bytes) -> list[bytes]:
-        """The #! line is read here and not by the kernel, which would refuse on a file system mounted noexec."""
-        named = text.partition(b"\n")[0][2:].strip().split(None, 1) if text.startswith(b"#!") else []
-        return [*(named or [b"/bin/sh"]), self.path]
-
     def delete(self) -> None:
         """With whatever the task has put beside it."""
         if not self._folder:
@@ -51,3 +46,8 @@ class ScriptFile:
                     except IsADirectoryError:
                         os.rmdir(name, dir_fd=descriptor)
             os.rmdir(folder)
+
+
+def interpreter_of(text: bytes) -> list[bytes]:
+    """Return the words of a script's #! line. The kernel would refuse to read it on a file system mounted noexec."""
+    return text.partition(b"\n")[0][2:].strip().split(None, 1) if text.startswith(b"#!") else []

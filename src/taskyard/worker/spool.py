@@ -6,6 +6,7 @@ A task writes to a pipe and not to the file itself, since `echo x > /dev/stderr`
 import ctypes
 import io
 import os
+import sys
 from contextlib import suppress
 
 from taskyard.model.units import format_size
@@ -21,9 +22,16 @@ def path_of(folder: str, key: Key, stream: int) -> str:
 
 
 def disk_problem(where: int | str, written_bytes: int, min_free_bytes: int) -> str | None:
+    """Return why an attempt that has written this much must stop, if it must.
+
+    It stops while more than `min_free_bytes` is free, so that the worker can go on with other tasks. On a disk that
+    others have already filled beyond that, it stops once it has written more than is left.
+    """
     disk = os.statvfs(where)
-    free = disk.f_bavail * disk.f_frsize
-    if disk.f_blocks and free < min(written_bytes, max(min_free_bytes, 4 * _CHECK_EVERY_BYTES)):
+    free, margin = disk.f_bavail * disk.f_frsize, max(min_free_bytes, 4 * _CHECK_EVERY_BYTES)
+    spare = free - min_free_bytes
+    is_using_up_the_spare = -written_bytes < spare < min(written_bytes, margin)
+    if disk.f_blocks and (is_using_up_the_spare or free < min(written_bytes, margin)):
         return f"its output of {format_size(written_bytes)} was about to fill the disk ({format_size(free)} left)"
     return None
 
@@ -118,8 +126,12 @@ class SpoolReader:
 
     def delete(self, key: Key) -> None:
         for stream in (STDOUT, STDERR):
-            with suppress(FileNotFoundError):
+            try:
                 os.unlink(path_of(self.folder, key, stream))
+            except FileNotFoundError:
+                pass
+            except OSError as error:  # the next agent tries again
+                print(f"cannot delete {error.filename}: {error.strerror}", file=sys.stderr)
 
     def delete_all_but(self, keys: set[Key]) -> None:
         kept = {path_of(self.folder, key, stream) for key in keys for stream in (STDOUT, STDERR)}

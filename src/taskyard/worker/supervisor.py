@@ -20,7 +20,7 @@ import msgspec
 
 from taskyard.home import Home, account_name, is_still_at, private, take_lock
 from taskyard.model.errors import TaskyardError
-from taskyard.worker import tree
+from taskyard.worker import spawning, tree
 from taskyard.worker.keeper import Keeper
 from taskyard.worker.options import (
     BAD_INPUT,
@@ -194,10 +194,8 @@ class Supervisor:
 
 def _shed_inheritance() -> None:
     """Whatever this process keeps of its starter's signals and descriptors, every task would get."""
-    os.closerange(3, os.sysconf("SC_OPEN_MAX"))
-    for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP, signal.SIGPIPE, signal.SIGXFSZ}:
-        signal.signal(number, signal.SIG_DFL)
-    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+    os.closerange(3, max(map(int, os.listdir("/proc/self/fd"))) + 1)  # some may lie above the limit on open files
+    spawning.reset_signals()
     os.umask(0o077)
     os.chdir("/")
 

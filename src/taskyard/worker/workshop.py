@@ -8,6 +8,7 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from taskyard.model import wire
+from taskyard.model.spans import Spans
 from taskyard.model.states import Cause
 from taskyard.worker import linking, recovery, tree
 from taskyard.worker.accounts import Accounts, NoAccount
@@ -50,7 +51,9 @@ class Workshop:
             self._send_value(end)
         self.calling = Calling(self)
         self.holdings = Holdings()
-        self.keepers = Keepers(supervisor, self._hear, self._keeper_died)
+        self.keepers = Keepers(
+            supervisor, self._hear, self._keeper_died, descriptors=self.offer.max_tasks, inherits=options.shared_files
+        )
         self.limits = wire.Configure(heartbeat_seconds=2.0, grace_seconds=10.0, min_free_disk_bytes=0)
         self.round_trip = RoundTrip()
         self.leaving = False
@@ -75,11 +78,7 @@ class Workshop:
                 self.round_trip.acknowledged(order.number, time.monotonic())
                 self.on_news(0 if self.outbox.behind or self.leaving else _GATHER_SECONDS)
             case wire.Recall():
-                returned, started = self.holdings.recall(order)
-                self.outbox.returned += returned
-                for key in started if order.stop else ():
-                    self._tell(key, Stop(key, order.cause, order.detail, self.limits.grace_seconds))
-                self.on_news(0)
+                self._recall(order)
             case wire.Signal():
                 self._tell(order.key, order)
             case wire.SetTimeLimit():
@@ -94,6 +93,19 @@ class Workshop:
                     self.keepers.send(order.key, order)
             case wire.Configure():
                 self.limits = order
+
+    def _recall(self, recall: wire.Recall) -> None:
+        returned, started = self.holdings.recall(recall)
+        self.outbox.returned += returned
+        if recall.stop:
+            grace_seconds = self.limits.grace_seconds
+            if recall.cause is Cause.DISK_FULL:  # the server has no space for their output, and would discard it
+                grace_seconds, named = 0, Spans(recall.spans)
+                ended = [key for key in self.outbox.ends if key[0] == recall.assignment and key[1] in named]
+                self.outbox.skip_output([*started, *ended])
+            for key in started:
+                self._tell(key, Stop(key, recall.cause, recall.detail, grace_seconds))
+        self.on_news(0)
 
     def _take(self, assign: wire.Assign) -> None:
         account, problem = None, ""
@@ -243,6 +255,8 @@ class Workshop:
             recipe=assign.recipe,
             server=linking.server_for_tasks(self.transfers.server, assign.credential),
             host=self.offer.host,
+            is_runner=assign.kind != "command",
+            store_id=self.journal.header.store_id or "",
         )
 
     def _hear(self, key: wire.Key, message: FromKeeper) -> None:

@@ -1,0 +1,122 @@
+"""The files of `--output` and `--error`, which several tasks may write at once, also from different hosts."""
+
+import errno
+import fcntl
+import math
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+_LONGEST_LINE_BYTES = 16 * 2**20
+_HOLD_SECONDS = 0.5  # for which an unfinished line waits, in a file that nobody else is known to write
+_LOCK_PATIENCE_SECONDS = 10.0
+_LOCKED_BYTE = 2**62  # far beyond the content, where it is in no other program's way
+_EMPTIED_BY = "user.taskyard.emptied-by"
+_JOBS_REMEMBERED = 8
+
+
+class SharedFile:
+    """Cuts one attempt's output into whole lines, and takes turns with the other writers of the file.
+
+    Appending is atomic on a local file system, but on NFS only under a lock.
+    """
+
+    def __init__(self, descriptor: int, path: bytes, *, has_other_writers: bool) -> None:
+        self._descriptor, self._path = descriptor, path
+        self._has_other_writers = has_other_writers
+        self._expected_size = os.fstat(descriptor).st_size  # if nobody else writes
+        self._unfinished = bytearray()
+        self._can_lock = True
+        self.release_at = math.inf  # when to call `release`, by the monotonic clock
+
+    def whole_lines(self, data: bytes) -> bytes:
+        """Take in more output, and return what is ready to be written."""
+        end = data.rfind(b"\n") + 1
+        if not end and len(self._unfinished) > _LONGEST_LINE_BYTES:
+            end = len(data)
+        ready = self._take_unfinished(data[:end]) if end else b""
+        self._unfinished += data[end:]
+        if self._unfinished and not self._has_other_writers:
+            self.release_at = min(self.release_at, time.monotonic() + _HOLD_SECONDS)
+        return ready
+
+    def release(self) -> bytes:
+        """Return the unfinished line, such as a progress bar, unless another writer could tear it."""
+        self.release_at = math.inf
+        return b"" if self._is_shared() else self._take_unfinished()
+
+    def rest(self) -> bytes:
+        """Return the last line. It gets a newline if another writer's line might follow it."""
+        return self._take_unfinished(b"\n" if self._unfinished and self._is_shared() else b"")
+
+    def _is_shared(self) -> bool:
+        try:
+            self._has_other_writers |= os.fstat(self._descriptor).st_size > self._expected_size
+        except OSError:  # on NFS, after the file was deleted; the write that follows reports it
+            return False
+        return self._has_other_writers
+
+    def _take_unfinished(self, ending: bytes = b"") -> bytes:
+        ready = b"".join([self._unfinished, ending])
+        self._unfinished.clear()
+        self._expected_size += len(ready)
+        self.release_at = math.inf
+        return ready
+
+    @contextmanager
+    def turn(self) -> Iterator[None]:
+        """Hold the file's lock. Once that has proved impossible, go on without it."""
+        self._can_lock = self._can_lock and self._lock()
+        try:
+            yield
+        finally:
+            if self._can_lock:
+                fcntl.lockf(self._descriptor, fcntl.LOCK_UN, 1, _LOCKED_BYTE)
+
+    def _lock(self) -> bool:
+        """It does not wait for ever, since the task itself may hold a lock on the whole file."""
+        began = time.monotonic()
+        while (waited := time.monotonic() - began) < _LOCK_PATIENCE_SECONDS:
+            try:
+                fcntl.lockf(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, _LOCKED_BYTE)
+                return True
+            except (BlockingIOError, PermissionError):
+                time.sleep(min(0.0002 + waited / 4, 0.05))
+            except OSError:  # this file system has no locks
+                break
+        return False
+
+    def empty_once(self, job: bytes) -> None:
+        """Empty the file, unless another task of this job has done so."""
+        with self.turn():
+            jobs = self._read_record().split()
+            if job not in jobs:
+                self._write_record(b" ".join([*jobs, job][-_JOBS_REMEMBERED:]))
+                os.ftruncate(self._descriptor, 0)
+
+    def _read_record(self) -> bytes:
+        """Return the last jobs that emptied the file. They are kept in an extended attribute, or else beside it."""
+        try:
+            return os.getxattr(self._descriptor, _EMPTIED_BY)
+        except OSError as error:
+            if error.errno not in (errno.ENODATA, errno.ENOTSUP):
+                raise
+        try:
+            with open(self._record_path(), "rb") as record:
+                return record.read()
+        except FileNotFoundError:
+            return b""
+
+    def _write_record(self, jobs: bytes) -> None:
+        try:
+            os.setxattr(self._descriptor, _EMPTIED_BY, jobs)
+        except OSError as error:
+            if error.errno != errno.ENOTSUP:
+                raise
+            with open(self._record_path(), "wb") as record:
+                record.write(jobs)
+
+    def _record_path(self) -> bytes:
+        folder, name = os.path.split(self._path)
+        return os.path.join(folder, b".%s.taskyard" % name[:240])
