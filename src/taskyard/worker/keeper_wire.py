@@ -17,7 +17,7 @@ class Launch(msgspec.Struct, tag=True):
     cpus: int
     mem_bytes: int
     gpus: tuple[str, ...]
-    gpu_order: str | None
+    device_variables: dict[bytes, bytes]  # which show the task its own GPUs
     time_limit_seconds: float | None
     grace_seconds: float
     min_free_disk_bytes: int

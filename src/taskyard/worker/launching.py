@@ -22,7 +22,7 @@ from taskyard.worker.accounts import Account
 from taskyard.worker.keeper_wire import MARKER_VARIABLE, Launch
 from taskyard.worker.options import WorkerOptions
 from taskyard.worker.output_files import SharedFile
-from taskyard.worker.script import PREFIX, ScriptFile, interpreter_of
+from taskyard.worker.script import PREFIX, ScriptFile
 
 _RUNNER = "import sys; sys.path[:] = sys.argv[2:] or sys.path; import taskyard.worker.runner as r; r.main(sys.argv[1])"
 _DEFAULT_PATH = b"/usr/local/bin:/usr/bin:/bin"
@@ -73,6 +73,8 @@ class Launcher:
         except OSError as error:
             raise LaunchError("cannot write the script to", b"/tmp", error.errno) from None
         self._environment = self._inherited | self._variables(launch)
+        if launch.gpus and b"CUDA_DEVICE_ORDER" not in launch.device_variables:
+            self._environment.pop(b"CUDA_DEVICE_ORDER", None)  # the submitter's could change what the indexes mean
         if self._supplied:
             self._environment[b"PATH"] = b":".join(self._supplied + self._folders)
         os.umask(self.recipe.umask)
@@ -112,7 +114,8 @@ class Launcher:
         if python := recipe.python:
             folder = options.file() if self._locker is None else f"/proc/self/fd/{self._locker}"
             executable, path = (python.executable, python.path) if options.shared_files else (sys.executable, [])
-            recipe.words = [[os.fsencode(word)] for word in (executable, "-u", "-P", "-c", _RUNNER, folder, *path)]
+            words = (executable, *python.flags, "-u", "-P", "-c", _RUNNER, folder, *path)
+            recipe.words = [[os.fsencode(word)] for word in words]
 
     def _variables(self, launch: Launch) -> dict[bytes, bytes]:
         recipe = self.recipe
@@ -123,13 +126,11 @@ class Launcher:
             b"TASKYARD_ATTEMPT": b"%d" % launch.number,
             b"TASKYARD_WORKER": (self._options.name or "").encode(),
             b"TASKYARD_CPUS": str(amount(launch.cpus)).encode(),
-            b"CUDA_VISIBLE_DEVICES": ",".join(launch.gpus).encode(),
+            **launch.device_variables,
             b"TASKYARD_SERVER": launch.server,
             b"PWD": recipe.cwd,
             MARKER_VARIABLE: launch.marker.encode(),
         }
-        if launch.gpus and launch.gpu_order:
-            variables[b"CUDA_DEVICE_ORDER"] = launch.gpu_order.encode()
         if b"OMP_NUM_THREADS" not in self._inherited:
             # The second tells a submission from inside the task that the first was not the user's choice.
             variables[b"OMP_NUM_THREADS"] = variables[b"TASKYARD_THREADS"] = b"%d" % max(launch.cpus // WHOLE, 1)
@@ -206,7 +207,7 @@ class Launcher:
         recipe = self.recipe
         argv = recipe.argv(launch.index, launch.item)
         if recipe.script is not None:
-            return [*(interpreter_of(recipe.script) or [self._shell()]), self.script.path, *argv]
+            return [*self.script.command(recipe.script, self._shell()), *argv]
         if recipe.prefers_bash:
             return [self._shell(), *argv[1:]]
         if b"BASH_FUNC_" + argv[0] + b"%%" in self._inherited and not self._search(argv[0], os.X_OK):

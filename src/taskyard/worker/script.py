@@ -33,6 +33,14 @@ class ScriptFile:
             file.write(text)
         return path
 
+    def command(self, text: bytes, shell: bytes = b"/bin/sh") -> list[bytes]:
+        """Return the command that runs the script: its interpreter, or `shell` if it names none.
+
+        The #! line is read here and not by the kernel, which would refuse on a file system mounted noexec.
+        """
+        named = text.partition(b"\n")[0][2:].strip().split(None, 1) if text.startswith(b"#!") else []
+        return [*(named or [shell]), self.path]
+
     def delete(self) -> None:
         """With whatever the task has put beside it."""
         if not self._folder:
@@ -46,8 +54,3 @@ class ScriptFile:
                     except IsADirectoryError:
                         os.rmdir(name, dir_fd=descriptor)
             os.rmdir(folder)
-
-
-def interpreter_of(text: bytes) -> list[bytes]:
-    """Return the words of a script's #! line. The kernel would refuse to read it on a file system mounted noexec."""
-    return text.partition(b"\n")[0][2:].strip().split(None, 1) if text.startswith(b"#!") else []

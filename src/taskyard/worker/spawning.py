@@ -41,7 +41,7 @@ def spawn(program: bytes, argv: Sequence[bytes], environment: Mapping[bytes, byt
 
 def _strings(words: Sequence[bytes]) -> "ctypes.Array[ctypes.c_char_p]":
     array = (ctypes.c_char_p * (len(words) + 1))()
-    array[:-1] = words
+    array[:-1] = [*words]
     return array
 
 

@@ -20,7 +20,7 @@ import msgspec
 
 from taskyard.home import Home, account_name, is_still_at, private, take_lock
 from taskyard.model.errors import TaskyardError
-from taskyard.worker import spawning, tree
+from taskyard.worker import renaming, spawning, tree
 from taskyard.worker.keeper import Keeper
 from taskyard.worker.options import (
     BAD_INPUT,
@@ -202,13 +202,18 @@ def _shed_inheritance() -> None:
 
 def _claim_name(options: WorkerOptions) -> WorkerOptions:
     """A name is taken while its folder is locked."""
-    usual = f"{account_name()}@{options.host or socket.gethostname()}"
+    host, is_named_after_host = options.host or socket.gethostname(), not (options.name or options.host)
+    usual = f"{account_name()}@{host}"
     usual = "".join(c if c.isalnum() or c in "_@.:+-" else "_" for c in usual)
     names = [options.name] if options.name else (usual if n == 1 else f"{usual}-{n}" for n in count(1))
     for name in names:
         named = msgspec.structs.replace(options, name=name)
+        if is_named_after_host:
+            renaming.take_over_folder(named, host)
         os.makedirs(named.spool, exist_ok=True)
         if take_lock(named.file("supervisor.lock")) is not None:
+            if is_named_after_host:
+                renaming.mark_folder(named, host)
             return named
     raise TaskyardError(f"a worker named {options.name} is already running here. Choose another --name.")
 

@@ -83,8 +83,7 @@ class Workshop:
                 self._tell(order.key, order)
             case wire.SetTimeLimit():
                 self.holdings.set_time_limit(order)
-                if (held := self.holdings.running.get(order.key)) and held.assign.kind == "command":
-                    self.keepers.send(order.key, order)
+                self._tell(order.key, order)
             case wire.Resize():
                 self.keepers.send(order.key, order)
             case wire.Input():
@@ -127,7 +126,7 @@ class Workshop:
         now, keys = time.time(), [held.key for held in self.holdings.take_backlog(lane)]
         self.end_calls([wire.Ended(key, Cause.LAUNCH_FAILED, now, now, 126, detail=detail) for key in keys], [])
 
-    def _tell(self, key: wire.Key, message: Stop | wire.Signal) -> None:
+    def _tell(self, key: wire.Key, message: Stop | wire.Signal | wire.SetTimeLimit) -> None:
         if not self.calling.tell(key, message):
             self.keepers.send(key, message)
 
@@ -245,7 +244,7 @@ class Workshop:
             cpus=assign.cpus,
             mem_bytes=assign.mem_bytes,
             gpus=assign.gpus,
-            gpu_order=self._hardware.gpus.order,
+            device_variables=self._hardware.gpus.variables(assign.gpus),
             time_limit_seconds=held.time_limit_seconds if assign.kind == "command" else None,
             grace_seconds=self.limits.grace_seconds,
             min_free_disk_bytes=self.limits.min_free_disk_bytes,
