@@ -5,6 +5,7 @@ import logging
 import time
 from functools import partial
 
+from taskyard.model.errors import Unavailable
 from taskyard.model.text import plural
 from taskyard.server.loop import CommitLoop
 from taskyard.store import pruning
@@ -48,6 +49,13 @@ async def _sweep(loop: CommitLoop) -> None:
 
 
 async def tend_store(loop: CommitLoop) -> None:
+    try:
+        await loop.between_turns(loop.store.check_files)
+    except Unavailable as refusal:  # `server status` and the health check must not wait for a commit to show it
+        if loop.problem != str(refusal):
+            log.error("%s", refusal)
+        loop.problem = str(refusal)
+        return
     await loop.between_turns(loop.store.renew_spare)
     keep_seconds = loop.yard.settings.keep_finished
     await prune(loop, None if keep_seconds is None else time.time() - keep_seconds)

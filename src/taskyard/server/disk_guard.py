@@ -40,19 +40,19 @@ class DiskGuard:
         self._free = self._left = 0  # bytes before this turn, and after what it has accepted so far
         self._refused_values: dict[str, str] = {}  # by blob name, the reason
 
-    def screen(self, worker: Worker, report: wire.Report) -> None:
-        """Remove from the report what must not be stored, and fail the attempts that lose something by it.
+    def screen(self, worker: Worker, report: wire.Report) -> wire.Report:
+        """Return the report without what must not be stored, and with failures for the attempts that lose by that.
 
-        Call it in the loop's turn, before the core sees the report.
+        Call it in the loop's turn, before the core sees the report. The original is left whole, since a turn that
+        raises is taken again.
         """
         if self._yard is not self._loop.yard:
             self._reload()
-        if report.output:
-            report.output = [output for output in report.output if self._accepts(worker, output)]
-        if report.ended:
-            report.ended = [each for end in report.ended for each in self._judged(worker, end)]
+        output = [output for output in report.output if self._accepts(worker, output)]
+        ended = [each for end in report.ended for each in self._judged(worker, end)]
         if self._cuts:
             self._stop_cut_attempts(worker)
+        return replace(report, output=output, ended=ended)
 
     def check_value(self, name: str, size: int, unwritten: int) -> None:
         """Raise TooLarge if a blob would fill the disk. Of its `size` bytes so far, `unwritten` are still in memory."""

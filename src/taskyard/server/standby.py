@@ -4,6 +4,7 @@ It accepts no TCP connection, so that clients and workers go on to the next addr
 """
 
 import asyncio
+import errno
 import logging
 import os
 from collections.abc import Iterator
@@ -23,6 +24,7 @@ from taskyard.server.roster import Roster
 from taskyard.server.routing import json_response
 from taskyard.store.database import DatabaseError, Store, StoreFailure
 from taskyard.store.election import Candidate
+from taskyard.store.failures import diagnose
 
 log = logging.getLogger("taskyard")
 _POLL_SECONDS = 0.5
@@ -70,9 +72,11 @@ class Standby:
     def _explained(self, error: BaseException) -> str:
         if isinstance(error, DatabaseError):
             return self._candidate.database.explain(error)
-        return (
-            f"cannot keep files: {error}.\nCheck that the folder of --files is mounted, and that you may write there."
-        )
+        if isinstance(error, OSError) and error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            remedy = "Check that the folder of --files is mounted, and that you may write there."
+        else:
+            remedy = diagnose(error).remedy
+        return f"cannot keep files: {error}.\n{remedy}"
 
     @property
     def problem(self) -> str | None:

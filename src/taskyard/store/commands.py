@@ -31,6 +31,7 @@ def encode(spec: JobSpec) -> Command:
         spec,
         base_env={},
         env={},
+        process=None,
         each=spec.each and [],
         commands=spec.commands and [],
         table=spec.table and Table(spec.table.columns, []),

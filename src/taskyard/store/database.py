@@ -94,8 +94,11 @@ class Store(ABC):
             raise DatabaseLost(self.lost.result())
 
     @abstractmethod
-    def writing(self) -> AbstractContextManager[Connection]:
-        """One transaction, which is on disk when the block ends."""
+    def writing(self, *, is_routine: bool = False) -> AbstractContextManager[Connection]:
+        """One transaction, which is on disk when the block ends.
+
+        Of routine ones that follow each other closely, only some check the database's files for damage.
+        """
 
     @abstractmethod
     def reading(self) -> AbstractContextManager[Connection]:
@@ -110,6 +113,10 @@ class Store(ABC):
 
     def delete_file(self, path: Path) -> None:
         path.unlink(missing_ok=True)
+
+    def check_files(self) -> None:
+        """Raise StoreDamaged if someone has deleted, replaced or cut the database's files. Only the writer may ask."""
+        return
 
     def renew_spare(self) -> None:
         """Hold some disk back, where the database lies on this server's."""

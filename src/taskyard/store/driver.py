@@ -1,6 +1,7 @@
 """Connections to PostgreSQL that behave like SQLite's. Only this module knows psycopg."""
 
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from contextlib import ExitStack, closing
 from itertools import chain, count
 from typing import Any, TypeVar
 
@@ -89,22 +90,30 @@ class Database:
         verb = "reach" if isinstance(error, DatabaseLost) else "use"
         return f"cannot {verb} the database {self}: {error}.\n{diagnose(error).remedy}"
 
-    def connect(self, on_loss: Callable[[DatabaseLost], None] = lambda error: None) -> "PostgresConnection":
+    def connect(self) -> "PostgresConnection":
         try:
             raw = psycopg.connect(
                 autocommit=True, context=_ADAPTERS, cursor_factory=psycopg.RawCursor, **self._parameters
             )
         except psycopg.Error as error:
-            on_loss(lost := DatabaseLost(_cause(error)))
-            raise lost from None
-        connection = PostgresConnection(raw, on_loss)
-        connection.run_script(_SESSION)
+            raise DatabaseLost(_cause(error)) from None
+        with ExitStack() as unless_it_works:
+            connection = unless_it_works.enter_context(closing(PostgresConnection(raw)))
+            # A pooler makes up the process id of the handshake. Ask before setting anything on a shared session.
+            if connection.execute("SELECT pg_backend_pid()").fetchone()[0] != raw.info.backend_pid:
+                raise BadInput(
+                    f"{self} is behind a connection pooler such as PgBouncer, which would break the leader's lock.\n"
+                    "Give --store the address of PostgreSQL itself."
+                )
+            connection.run_script(_SESSION)
+            unless_it_works.pop_all()
         return connection
 
 
 class PostgresConnection:
-    def __init__(self, raw: psycopg.Connection[Any], on_loss: Callable[[DatabaseLost], None]) -> None:
-        self._raw, self.on_loss = raw, on_loss
+    def __init__(self, raw: psycopg.Connection[Any]) -> None:
+        self._raw = raw
+        self.on_loss: Callable[[DatabaseLost], None] = lambda error: None
         self._scans = count()
 
     def execute(self, query: str, values: Values = (), /) -> Cursor:

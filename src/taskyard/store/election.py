@@ -2,7 +2,7 @@
 
 import uuid
 from collections.abc import Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 from taskyard.model.errors import TaskyardError
@@ -10,6 +10,7 @@ from taskyard.store import copying, dialect, ownership
 from taskyard.store.database import check_format, fact, make_folder, migrations, set_fact
 from taskyard.store.driver import Database, PostgresConnection
 from taskyard.store.postgres import PostgresStore, end_earlier_terms, term_folder
+from taskyard.store.readers import Readers
 from taskyard.store.sqlite import SqliteStore
 
 FROZEN_SECONDS = 5.0
@@ -113,10 +114,13 @@ class Candidate:
         store_id, epoch = self._check_folders(), (fact(db, "epoch", int) or 0) + 1
         set_fact(db, "epoch", epoch)
         make_folder(term_folder(self._files, epoch))  # before the commit, so that any later leader finds it
-        db.commit()
-        ownership.mark_folders(self._home, self._files, store_id)
-        end_earlier_terms(self._files, epoch)
-        return PostgresStore(self.database, db, store_id, epoch, self._files)
+        with ExitStack() as unless_it_works:
+            readers = unless_it_works.enter_context(closing(Readers(self.database, db)))
+            db.commit()
+            ownership.mark_folders(self._home, self._files, store_id)
+            end_earlier_terms(self._files, epoch)
+            unless_it_works.pop_all()
+        return PostgresStore(readers, db, store_id, epoch, self._files)
 
     def _take_in_sqlite(self) -> None:
         with closing(SqliteStore(self._home, self._scripts)) as sqlite, sqlite.reading() as source:

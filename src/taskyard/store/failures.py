@@ -12,6 +12,7 @@ _FREE_DISK = "Free some disk, and try again. `taskyard prune` still works."
 _CHECK_ACCESS = "Check that the store's folder is mounted, and that the server may write there."
 _CHECK_DISK = "Check the health, the mount and the quota of the disk that holds the store."
 _CHECK_MEMORY = "Free some memory on the server's machine."
+_CHECK_CONNECTION = "Check that PostgreSQL runs and has a connection to spare, and check --store."
 _CHECK_POSTGRESQL = "PostgreSQL's log has the details."
 
 _BY_ERRNO = {
@@ -70,7 +71,7 @@ def diagnose(error: BaseException) -> Diagnosis:
     """Tell a condition of the disk or the database, which can pass, from a bug. It takes any exception."""
     match error:
         case DatabaseLost():
-            return Diagnosis(str(error), "Check that PostgreSQL runs, and check --store.", is_disconnected=True)
+            return Diagnosis(str(error), _CHECK_CONNECTION, is_disconnected=True)
         case StoreDamaged():
             return Diagnosis(str(error), error.remedy)
         case OSError():

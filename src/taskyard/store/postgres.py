@@ -1,5 +1,6 @@
 """The store during one server's term as leader of a PostgreSQL database. `election` begins a term."""
 
+import logging
 import os
 import shutil
 import tempfile
@@ -12,9 +13,12 @@ from pathlib import Path
 from taskyard.model.errors import TaskyardError
 from taskyard.store import copying
 from taskyard.store.database import Connection, DatabaseError, DatabaseLost, Store, StoreFailure, fact
-from taskyard.store.driver import Database, PostgresConnection
+from taskyard.store.driver import PostgresConnection
+from taskyard.store.failures import diagnose
+from taskyard.store.readers import Readers
 from taskyard.store.sqlite import SqliteStore, create_for_backup
 
+log = logging.getLogger("taskyard")
 PULSE_SECONDS = 1.0
 
 
@@ -23,11 +27,10 @@ class PostgresStore(Store):
 
     is_shared = True
 
-    def __init__(self, database: Database, writer: PostgresConnection, id: str, epoch: int, folder: Path) -> None:
+    def __init__(self, readers: Readers, writer: PostgresConnection, id: str, epoch: int, folder: Path) -> None:
         super().__init__()
         self.id, self.epoch, self.folder, self.scratch = id, epoch, folder, term_folder(folder, epoch)
-        self._database, self._writer, self._writers_turn = database, writer, threading.Lock()
-        self._idle_readers: list[PostgresConnection] = []
+        self._readers, self._writer, self._writers_turn = readers, writer, threading.Lock()
         self._closed = threading.Event()
         writer.on_loss = self._lose
         threading.Thread(target=self._pulse, name="pulse", daemon=True).start()
@@ -39,28 +42,28 @@ class PostgresStore(Store):
     def _pulse(self) -> None:
         """Shows a standby that this process is not frozen, and this process that it still holds the lock."""
         while not self._closed.wait(PULSE_SECONDS) and not self.lost.done():
-            with self._writers_turn, suppress(DatabaseError):
-                self._writer.execute("SELECT 1")
+            try:
+                with self._writers_turn:
+                    self._writer.execute("SELECT 1")
+            except DatabaseLost:  # which has ended the term
+                return
+            except DatabaseError as error:
+                log.warning("the database refused the leader's pulse: %s", error)
 
     @contextmanager
-    def writing(self) -> Iterator[Connection]:
+    def writing(self, *, is_routine: bool = False) -> Iterator[Connection]:
         with self._writers_turn, self._transaction(self._writer, "BEGIN"):
             yield self._writer
 
     @contextmanager
     def reading(self) -> Iterator[Connection]:
-        try:
-            db = self._idle_readers.pop()
-        except IndexError:
-            db = self._database.connect(self._lose)
-        try:
+        with self._readers.borrow() as db:
+            db.on_loss = self._lose
             with self._transaction(db, "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY"):
                 if fact(db, "epoch", int) != self.epoch:  # a frozen leader wakes with its readers still connected
                     self._lose(DatabaseLost("another server has taken over"))
                 self.check_leading()
                 yield db
-        finally:
-            db.close() if self._closed.is_set() else self._idle_readers.append(db)
 
     @contextmanager
     def _transaction(self, db: PostgresConnection, begin: str) -> Iterator[None]:
@@ -88,14 +91,13 @@ class PostgresStore(Store):
                     copying.copy_rows(copying.tables_of(target), source, target)
                 copy.backup(path)
         except StoreFailure as error:
-            raise TaskyardError(f"cannot copy the database: {error}. Check that {self.folder} has room.") from None
+            raise TaskyardError(f"cannot copy the database: {error}.\n{diagnose(error).remedy}") from None
 
     def close(self) -> None:
         self._closed.set()
         with self._writers_turn:
             self._writer.close()
-        while self._idle_readers:
-            self._idle_readers.pop().close()
+        self._readers.close()
 
 
 def term_folder(folder: Path, epoch: int) -> Path:

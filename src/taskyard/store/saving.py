@@ -42,7 +42,7 @@ class _Rehearsed(Exception):
 
 
 def commit(store: Store, batch: Batch, wall_time: float) -> None:
-    with output.Appender(store) as appender, store.writing() as db:
+    with output.Appender(store) as appender, store.writing(is_routine=not batch.new_jobs) as db:
         unneeded = _write(db, appender, batch, wall_time)
         appender.sync()
     values.delete_blobs(store, unneeded)
