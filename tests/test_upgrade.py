@@ -1,0 +1,116 @@
+"""Upgrade a busy installation of each release to the present code."""
+
+import io
+import sqlite3
+import subprocess
+import sys
+import tarfile
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+import taskyard
+from tests.rig import is_alive, needs, until
+from tests.store.test_kept import known_part
+
+ROOT = Path(__file__).parent.parent
+RELEASES = {"0.1.0": "256db06"}
+
+# Each task marks every start, prints before and after its gate, and reads its gate's name from its item.
+GATED = "echo $TASKYARD_JOB_ID.$TASKYARD_INDEX >> starts; echo before; until [ -e {} ]; do sleep 0.05; done; echo after"
+CALLS = """
+import os, time, taskyard
+
+def large(gate):
+    print("call", file=open("starts", "a"), flush=True)
+    while not os.path.exists(gate):
+        time.sleep(0.05)
+    return gate * 500_000
+
+with taskyard.Executor(detach=True, max_workers=1) as pool:
+    pool.submit(large, "go"), pool.submit(large, ".")
+    while not os.path.exists("submitted"):
+        time.sleep(0.05)
+    os._exit(0)
+"""
+
+
+def install(source, site):
+    pip = [sys.executable, "-m", "pip", "install", "--quiet", "--disable-pip-version-check", "--no-deps", "--upgrade"]
+    done = subprocess.run([*pip, "--target", site, source], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
+def check_out(commit, folder):
+    archive = subprocess.run(["git", "-C", ROOT, "archive", commit], capture_output=True)
+    needs(archive.returncode == 0, f"a clone with commit {commit} in its history")
+    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
+        files.extractall(folder, filter="data")
+    return folder
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("release", RELEASES)
+def test_no_task_is_lost_or_run_twice_and_the_store_opens_whole(rig, tmp_path, release):
+    def submit(*arguments):
+        return rig.cli("submit", *arguments).stdout.strip()
+
+    def state(job):
+        return rig.json("show", job)["state"]
+
+    def history():
+        return [[rig.json("show", job, "--env"), rig.cli("logs", job).stdout] for job in (succeeded, failed, held)]
+
+    site = tmp_path / "site"
+    install(check_out(RELEASES[release], tmp_path / "release"), site)
+    rig.env["PYTHONPATH"] = str(site)
+    rig.cli("server", "start", "--no-worker")
+    assert rig.json("server", "status")["version"] == release
+    for name, value in {"max_memory_percent": "100", "unreachable_after": "4s", "lost_after": "6s"}.items():
+        rig.cli("config", "set", name, value)
+    with open(tmp_path / "w.log", "ab") as log:
+        worker = rig.spawn("worker", "--name", "w", "--cpus", 4, "--gpus", "none", stdout=log, stderr=log)
+
+    succeeded, failed = submit("--array", "1-3", "--", "echo", "{}"), submit("--shell", "echo no; exit 3")
+    held = submit("--hold", "--", "echo", "released")
+    rig.cli("wait", succeeded, failed, status=None)
+    (rig.dir / "gates").write_text("early\ngo\n")
+    running = submit("--each", "gates", "--shell", GATED)
+    doomed = submit("--shell", "echo $$ > pid; exec sleep 900")
+    with subprocess.Popen([sys.executable, "-c", CALLS], cwd=rig.dir, env=rig.env):
+        until(lambda: len(rig.lines("starts")) == 3 and rig.lines("pid"), "all four slots to be busy")
+        until(lambda: sum(rig.json("ls")[-1]["counts"].values()) == 2, "both calls to be submitted")
+        (rig.dir / "submitted").touch()
+    calls = rig.json("ls")[-1]["id"]
+    (rig.dir / "gates").write_text(".\n" * 20)
+    waiting = submit("--each", "gates", "--shell", GATED)
+    dependent = submit("--after", running, "--", "echo", "dependent")
+    before = history()
+
+    install(ROOT, site)
+    rig.cli("server", "backup", "backup.db")
+    with closing(sqlite3.connect(rig.dir / "backup.db")) as backup:
+        assert backup.execute("SELECT count(*) FROM jobs").fetchone() == (int(dependent),)
+    rig.cli("server", "restart")
+    assert rig.json("server", "status")["version"] == taskyard.__version__
+    until(lambda: rig.json("workers")[0]["state"] == "upgrading", "the worker to show as upgrading", seconds=20)
+    assert known_part(history(), before) == before
+    assert rig.cli("config", "get", "lost_after").stdout == "6s\n"
+
+    rig.cli("cancel", doomed)
+    until(lambda: state(doomed) == "cancelled" and not is_alive(int(rig.lines("pid")[0])), "the cancel")
+    (rig.dir / "early").touch()
+    rig.cli("wait", f"{running}.0")
+    until(lambda: rig.json("why", waiting)["waited"] > 8, "lost_after to pass")
+    assert (state(running), state(waiting), rig.json("workers")[0]["state"]) == ("running", "waiting", "upgrading")
+
+    (rig.dir / "go").touch()
+    rig.cli("release", held)
+    rig.cli("wait", running, waiting, dependent, held, calls)
+    assert [(each["pid"], each["state"]) for each in rig.json("workers")] == [(worker.pid, "ready")]
+    expected = [f"{running}.0", f"{running}.1", "call", "call", *(f"{waiting}.{n}" for n in range(20))]
+    assert sorted(rig.lines("starts")) == sorted(expected)
+    assert rig.cli("logs", running).stdout == "before\nafter\n" * 2
+    assert rig.cli("logs", dependent).stdout == "dependent\n"
+    assert list(rig.client.job(calls).results()) == ["go" * 500_000, "." * 500_000]
