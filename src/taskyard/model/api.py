@@ -144,6 +144,7 @@ class Progress(msgspec.Struct, kw_only=True):
     jobs: list[int]
     counts: dict[State, int]
     finished: bool
+    remarked: list[tuple[int, int]] = []  # after a wait: job and index of a few that succeeded, but have a `detail`
 
 
 class OutputQuery(Request):

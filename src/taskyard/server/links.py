@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-from copy import copy
 from functools import partial
 
 import msgspec
@@ -209,8 +208,7 @@ class Link:
         yard = self._loop.yard
         if not worker.connected:  # it said in an earlier one that it has gone
             return
-        report = copy(report)  # the turn may be taken again, and then needs all of it
-        self._server.disk.screen(worker, report)
+        report = self._server.disk.screen(worker, report)
         for output in report.output:
             if assignment := attempts.find(yard, worker, output.key):
                 self._loop.batch.output.append(Arrival(assignment.lane.lot.job.id, assignment.number, output))
