@@ -92,7 +92,8 @@ def _may_refill(yard: Yard, lane: Lane, rivals: dict[Lot, list[Lot]]) -> bool:
     lot, worker, settings = lane.lot, lane.worker, yard.settings
     job, shape = lot.job, lot.shape
     if (
-        job.launch_failures.get(worker.name)
+        job.is_in_doubt_on(worker.name)
+        or admission.is_on_lost_gpu(yard.ledger, lane)
         or job.over_max_running
         or not lifetime.lasts(yard, worker, lot)
         or lane.unlent_cpus

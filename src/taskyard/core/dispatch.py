@@ -302,5 +302,5 @@ def place_on(yard: Yard, worker: Worker, shape: Shape) -> Place:
     """Where a task would go on a worker that admits it."""
     if not shape.gpu_count:
         return Place(worker, worker.room, ())
-    outside = admission.gpus_in_outside_use(worker, yard.settings)
+    outside = admission.unavailable_gpus(worker, yard.settings)
     return Place(worker, worker.room, admission.pick_gpus(worker, worker.room.use, shape, outside) or ())

@@ -144,7 +144,7 @@ def _start(yard: Yard, lot: Lot, worker: Worker, loan: Loan) -> Lane | None:
 
 def _room_for(yard: Yard, lot: Lot, worker: Worker, shape: Shape) -> Place | None:
     """Where the shape fits now. If it does not, ask the replicas and preemptible tasks in its way to leave."""
-    use, outside = worker.room.use, admission.gpus_in_outside_use(worker, yard.settings)
+    use, outside = worker.room.use, admission.unavailable_gpus(worker, yard.settings)
     if admission.fits(worker, use, shape, outside):
         place = Place(worker, worker.room, admission.pick_gpus(worker, use, shape, outside) or ())
         return place if _is_within_gpu_caps(yard, lot, place) else None

@@ -54,7 +54,7 @@ class Sketch:
         use, outside, has_gpus = self._use(worker.room), _NO_GPUS, shape.gpu_count
         if has_gpus:
             self._copy_gpus(gpu.uuid for gpu in worker.offer.gpus)
-            outside = admission.gpus_in_outside_use(worker, self._settings)
+            outside = admission.unavailable_gpus(worker, self._settings)
         if self._spare(worker) <= 0 or not admission.fits(worker, use, shape, outside):
             return None
         gpus: GpuShares | None = admission.pick_gpus(worker, use, shape, outside) if has_gpus else ()

@@ -11,6 +11,7 @@ from taskyard.core import (
     eviction,
     loans,
     membership,
+    rerouting,
     scaling,
     submission,
 )
@@ -35,6 +36,7 @@ def restore(snapshot: Snapshot, now: float, seed: int = 0) -> Yard:
         membership.watch_silence(yard, worker)
     for job in jobs:
         yard.requeue(job)
+    yard.rerouted = {job.id: job for job in jobs if job.has_detours}
     ageing.resume(yard, snapshot.waited_seconds)
     scaling.follow_settings(yard)
     return yard
@@ -77,6 +79,7 @@ def step(yard: Yard) -> Effects:
         contexts.settle(yard)
     dependencies.settle(yard)
     lent = loans.settle(yard)
+    rerouting.settle(yard)
     ageing.watch(yard)
     newcomers, openings = bool(yard.order.fresh), yard.pass_due or yard.openings_seen != yard.ledger.openings.version
     dispatch.place(yard)

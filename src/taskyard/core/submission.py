@@ -136,3 +136,4 @@ def close(yard: Yard, job: Job) -> None:
     contexts.unregister(yard, job)
     del yard.jobs[job.id]
     yard.waiting_since.pop(job.id, None)
+    yard.rerouted.pop(job.id, None)

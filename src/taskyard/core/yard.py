@@ -111,6 +111,7 @@ class Yard:
         self.guest_cpus: dict[str, int] = {}  # by queue: what its calls have borrowed from tasks of other queues
         self.deadlock_check_due = False
         self.deadlocked_since: dict[Lot, float] = {}  # as of the last check
+        self.rerouted: dict[int, Job] = {}  # jobs that avoid some worker, or may have to
         self.groups: dict[str, dict[int, Job]] = {}
         self.use_saved_at = self.lessons_saved_at = now
         self._turns: dict[object, dict[str, int]] = {}  # the cursors of round-robin, the latest asked for last
@@ -186,6 +187,8 @@ class Yard:
 
     def send(self, worker: Worker, message: wire.Order) -> None:
         """A worker that is away learns what it missed when it returns."""
+        if isinstance(message, wire.Recall) and (assignment := self.ledger.assignments.get(message.assignment)):
+            assignment.was_recalled = True
         if worker.connected:
             self.effects.messages.append((worker.name, message))
 

@@ -17,6 +17,7 @@ from taskyard.model.spans import positions
 from taskyard.model.spec import JobSpec
 from taskyard.model.states import State
 from taskyard.model.text import encode_json, quoted
+from taskyard.server import inheritance
 from taskyard.server.loop import CommitLoop
 from taskyard.store import commands, loading, queries, selection
 from taskyard.store.database import Connection, fact
@@ -70,7 +71,7 @@ def submit(loop: CommitLoop, prepared: Prepared, submitter: int | None = None) -
         if prepared.spec.python and prepared.spec.python.replicas:
             loop.batch.values.lasting.append((job.id, prepared.spec.python.replicas.load))
         loop.batch.new_jobs.append(prepared.new_job)
-        return Submitted(job.id, _notices(loop, db, job))
+        return Submitted(job.id, _notices(loop, db, job) + inheritance.notices(loop.yard, job, prepared.spec.process))
 
 
 def may_run_as_root(yard: Yard, caller: Caller) -> bool:
