@@ -125,5 +125,5 @@ def test_saving_output_and_an_end_scans_no_table(store, monkeypatch):
     write(store, *(arrival(position, b"x\n") for position in range(1000)))
     end(store, *range(1000))
     with store.writing() as db:
-        monkeypatch.setattr(store, "writing", lambda: nullcontext(db))
+        monkeypatch.setattr(store, "writing", lambda is_routine: nullcontext(db))
         assert steps(db, lambda: (write(store, arrival(5, b"y", offset=2)), end(store, 5))) < 900

@@ -1,5 +1,6 @@
 """Write one batch in one transaction."""
 
+import logging
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -12,6 +13,8 @@ from taskyard.store import commands, levels, output, usage, values
 from taskyard.store.database import Connection, Store, set_fact, to_json
 from taskyard.store.output import Arrival
 from taskyard.store.values import ValueChanges
+
+log = logging.getLogger("taskyard")
 
 # The ends of attempts that the server declares itself, without knowing how much output they had.
 _UNREPORTED = (Cause.DIED, Cause.SILENT, Cause.INTERNAL_ERROR)
@@ -45,7 +48,10 @@ def commit(store: Store, batch: Batch, wall_time: float) -> None:
     with output.Appender(store) as appender, store.writing(is_routine=not batch.new_jobs) as db:
         unneeded = _write(db, appender, batch, wall_time)
         appender.sync()
-    values.delete_blobs(store, unneeded)
+    try:
+        values.delete_blobs(store, unneeded)
+    except OSError as error:  # the batch is committed all the same, and `delete_orphans` tries again
+        log.warning("cannot delete a large value that is no longer needed: %s", error)
 
 
 def rehearse(store: Store, batch: Batch, wall_time: float) -> None:

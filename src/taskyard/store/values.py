@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Iterable
+from contextlib import suppress
 from itertools import accumulate
 from pathlib import Path
 
@@ -129,7 +130,11 @@ def delete_blobs(store: Store, names: Iterable[str]) -> None:
 
 def delete_orphans(store: Store) -> None:
     """Blobs whose sender went away before it named them."""
-    old = [path.name for path in store.folder.glob("blobs/*") if path.stat().st_mtime < time.time() - _ORPHAN_SECONDS]
+    old = []
+    for path in store.folder.glob("blobs/*"):
+        with suppress(FileNotFoundError):  # the temporary file of an upload that has just ended
+            if path.stat().st_mtime < time.time() - _ORPHAN_SECONDS:
+                old.append(path.name)
     with store.reading() as db:
         delete_blobs(store, unneeded(db, old))
 
