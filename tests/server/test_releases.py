@@ -8,7 +8,7 @@ import pytest
 
 import taskyard
 from taskyard.model.protocol import PROTOCOL
-from tests.rig import until
+from tests.rig import is_alive, until
 from tests.server.scripts import GATED
 
 OTHER = PROTOCOL + 100
@@ -54,3 +54,18 @@ def test_a_restart_crosses_an_upgrade_and_running_tasks_carry_on(rig, installed)
     assert rig.cli("logs", job).stdout == "done\n"
     assert len(rig.lines("started")) == 1
     assert rig.cli("run", "--", "echo", "new").stdout == "new\n"
+
+
+@pytest.mark.slow
+def test_a_worker_of_the_last_protocol_shows_as_upgrading_and_still_obeys_a_cancel(rig, installed):
+    rig.env |= installed
+    rig.start(max_memory_percent=100)
+    job = rig.submit(shell="echo $$ > pid; exec sleep 900")
+    until(lambda: rig.lines("pid"))
+    upgrade(installed)
+    rig.cli("server", "backup", "backup.db")
+    rig.cli("server", "restart")
+    assert [worker["state"] for worker in rig.json("workers")] == ["upgrading"]
+    rig.cli("cancel", job)
+    until(lambda: not is_alive(int(rig.lines("pid")[0])), "the task to be stopped")
+    until(lambda: [worker["state"] for worker in rig.json("workers")] == ["ready"], "the worker to be upgraded")
