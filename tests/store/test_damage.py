@@ -218,3 +218,17 @@ def test_files_that_shrink_through_pruning_are_no_damage(stopped):
                 pass
         add_jobs(store, [6], [State.HELD])
         assert (stopped / DATABASE).stat().st_size < 1_000_000
+
+
+def test_a_crash_between_a_vacuum_and_its_checkpoint_is_no_damage(stopped, tmp_path):
+    with closing(SqliteStore(stopped)) as store:
+        add_jobs(store, [4], [State.SUCCEEDED], each=["x" * 50_000] * 20)
+        store.forget_deleted()
+        with store.writing() as db:
+            db.execute("DELETE FROM items")
+        db.executescript("PRAGMA incremental_vacuum")
+        crashed = Path(shutil.copytree(stopped, tmp_path / "crashed"))
+    with closing(SqliteStore(crashed)) as store:
+        store.forget_deleted()
+        add_jobs(store, [5], [State.HELD])
+        assert (crashed / DATABASE).stat().st_size < 500_000

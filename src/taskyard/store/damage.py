@@ -114,7 +114,8 @@ class _WatchedFile:
         return os.path.exists(self._path) and os.path.samestat(os.stat(self._path), self._seen)
 
     def allow_shrinking(self, size: int) -> None:
-        self._most_kept_bytes = min(self._most_kept_bytes, size)
+        if size < self._seen.st_size or size < _size(Path(self._path)):
+            self._most_kept_bytes = min(self._most_kept_bytes, size)
 
     def accept_size(self) -> None:
         if self.is_in_place():
@@ -125,17 +126,26 @@ class Watch:
     """Watches the files of an open store. Close it only after the connections, or it would drop their lock."""
 
     def __init__(self, database: Path, db: Connection, store_id: str) -> None:
-        self.database = _WatchedFile(database, sys.maxsize)
-        self.log = _WatchedFile(log_path(database), LOG_LIMIT_BYTES)
+        self._database = _WatchedFile(database, sys.maxsize)
+        self._log = _WatchedFile(log_path(database), LOG_LIMIT_BYTES)
         self.damage: StoreDamaged | None = None  # once found, it stays until the store is opened again
         self._path, self._store_id = database, store_id
         self._commit = fact(db, COMMIT_FACT, int) or 0
         self._header = os.open(database, os.O_RDONLY)
         self._record: int | None = None
+        self.allow_for_vacuum(db)  # a crash may have come between a vacuum and its checkpoint
+
+    def allow_for_vacuum(self, db: Connection) -> None:
+        """Expect the file to shrink to the size of the database, which happens only at a later checkpoint."""
+        (size,) = db.execute("SELECT page_count * page_size FROM pragma_page_count, pragma_page_size").fetchone()
+        self._database.allow_shrinking(size)
+
+    def allow_for_emptied_log(self) -> None:
+        self._log.accept_size()
 
     def is_in_place(self) -> bool:
         """Whether a new connection would open the same files as the earlier ones. Any thread may ask."""
-        return self.database.is_in_place() and self.log.is_in_place()
+        return self._database.is_in_place() and self._log.is_in_place()
 
     def look(self) -> None:
         self.damage = self.damage or self._find_damage()
@@ -146,13 +156,13 @@ class Watch:
             raise StoreDamaged(str(self.damage), self.damage.remedy)
 
     def _find_damage(self) -> StoreDamaged | None:
-        fate = self.database.fate()
+        fate = self._database.fate()
         if not (fate or _uses_log(os.pread(self._header, _HEADER_BYTES, 0))):
             fate = "overwritten"
         if fate:
             remedy = _RESCUE if fate in ("deleted", "replaced") else RESTORE
             return StoreDamaged(f"its database {self._path} was {fate} while it was open", remedy)
-        if fate := self.log.fate():
+        if fate := self._log.fate():
             remedy = RESTORE if fate == "cut short" else "Run `taskyard server restart`, which saves what the log held."
             return StoreDamaged(f"its write-ahead log {log_path(self._path)} was {fate} while it was open", remedy)
         return None

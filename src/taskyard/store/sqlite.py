@@ -198,15 +198,14 @@ class SqliteStore(Store):
         (free_pages,) = self._writer.execute("PRAGMA freelist_count").fetchone()
         try:
             self._writer.executescript("PRAGMA incremental_vacuum(1000); PRAGMA wal_checkpoint(PASSIVE);")
-        finally:  # the file may shrink only at a later checkpoint
-            (size,) = self._writer.execute("SELECT page_count * page_size FROM pragma_page_count, pragma_page_size")
-            self._watch.database.allow_shrinking(*size)
+        finally:
+            self._watch.allow_for_vacuum(self._writer)
         return bool(free_pages)
 
     def forget_deleted(self) -> None:
         """The write-ahead log holds earlier versions of pages, and so what was deleted from them."""
         self._writer.executescript("PRAGMA wal_checkpoint(TRUNCATE);")
-        self._watch.log.accept_size()
+        self._watch.allow_for_emptied_log()
 
     def backup(self, path: str) -> None:
         """Only this process can: any other is locked out of the database."""
