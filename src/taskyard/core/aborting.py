@@ -110,3 +110,4 @@ def _tell_dependents(yard: Yard, parent: Job) -> None:
         for need in child.needs:
             if need.parent == parent.id:
                 dependencies.judge(yard, child, need, parent, [(0, parent.tasks.size)])
+                yard.touch(child)  # one that has finished was in memory only for the sake of its parent
