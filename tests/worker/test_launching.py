@@ -95,7 +95,7 @@ def test_the_program_is_the_first_that_can_run_on_the_tasks_own_path(shared):
     assert output_of(shared, ["tool"], env={"PATH": f"{shared.dir}/a:b:c"}) == b"c\n"
 
 
-def test_a_script_without_a_first_line_runs_under_sh(shared):
+def test_a_script_without_a_first_line_runs_under_a_shell(shared):
     script(shared, "plain", b'echo "$1|$2"')
     assert output_of(shared, ["./plain", "a b", "c"]) == b"a b|c\n"
 

@@ -1,4 +1,4 @@
-"""The agent keeps a worker's link to the server: `python -m taskyard.worker.agent OPTIONS SUPERVISOR_FD`.
+"""The agent keeps a worker's link to the server: `python -m taskyard.worker.agent OPTIONS SUPERVISOR_FD RELEASE`.
 
 Running tasks never depend on the link. On TERM it stops them and leaves, on INT it does so with no grace period, and
 on USR1 it lets them finish and leaves.
@@ -18,6 +18,7 @@ from functools import partial
 import msgspec
 import uvloop
 
+from taskyard import __version__
 from taskyard.channel import Channel
 from taskyard.dialling import cause_of, pass_over
 from taskyard.home import is_still_at
@@ -345,6 +346,8 @@ async def _run(options: WorkerOptions, supervisor: socket.socket) -> int:
 
 
 def main() -> None:
+    if sys.argv[3:] != [__version__]:  # Taskyard was upgraded under the supervisor, whose keepers are copies of it
+        sys.exit(RELOAD)
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
     logging.raiseExceptions = False
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)

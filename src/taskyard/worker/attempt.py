@@ -8,7 +8,7 @@ import signal
 import stat
 import termios
 import time
-from contextlib import nullcontext
+from functools import partial
 from typing import TYPE_CHECKING
 
 from taskyard.model.recipe import Window
@@ -316,7 +316,9 @@ class Attempt:
     def _write(self, stream: int, data: bytes) -> None:
         if not data:
             return
-        with self.shared_files[stream].turn() if stream in self.shared_files else nullcontext():
+        if file := self.shared_files.get(stream):
+            problem = file.append(data, partial(self.output.write, stream))
+        else:
             problem = self.output.write(stream, data)
         self.notify_at = min(self.notify_at, time.monotonic() + self.notify_seconds)
         if problem:

@@ -4,7 +4,6 @@ Most of these changes cannot be undone, so the agent reuses a keeper only for su
 """
 
 import os
-import sys
 from collections.abc import Callable
 from contextlib import suppress
 from typing import TypeVar
@@ -13,6 +12,7 @@ from msgspec.structs import replace
 
 from taskyard import process_state
 from taskyard.model.process_state import UNLIMITED, Limit, ProcessState, attainable
+from taskyard.worker.options import say
 
 T = TypeVar("T")
 
@@ -48,5 +48,4 @@ def _change(what: str, present: T, wanted: T, apply: Callable[[T], None]) -> Non
         try:
             apply(wanted)
         except (OSError, ValueError) as error:
-            with suppress(OSError):  # the worker's terminal may have gone
-                print(f"cannot give a task its submitter's {what}: {error}", file=sys.stderr)
+            say(f"cannot give a task its submitter's {what}: {error}")

@@ -48,6 +48,7 @@ class Journal:
         self._descriptor: int | None = None  # None while the file needs rewriting
         self._size = self._compacted_size = 0
         self._unwritten: list[bytes] = []
+        self.problem = ""  # why the last write failed, if one has
         self.starts: dict[Key, Start] = {}  # of the attempts whose result the server has not committed
         self.ends: dict[Key, Ended] = {}
         self.header = Header(os.urandom(16).hex(), boot_id, whole=True)
@@ -118,8 +119,9 @@ class Journal:
                 raise OSError("the disk is full")
             else:
                 self._size += len(data)
-        except OSError:
+        except OSError as error:
             self.close()
+            self.problem = error.strerror or str(error)
             return False
         return True
 

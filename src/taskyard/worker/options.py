@@ -1,9 +1,10 @@
-"""What a worker is told when it starts, and where it keeps its files."""
+"""What a worker is told when it starts, and where it keeps its files and its log."""
 
 import json
 import os
 import sys
 import time
+from contextlib import suppress
 
 import msgspec
 
@@ -58,6 +59,12 @@ class WorkerOptions(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=Tru
     @property
     def spool(self) -> str:
         return self.file("spool")
+
+
+def say(message: str) -> None:
+    """Write to the worker's log without `logging`, which every keeper would carry. Its terminal may have gone."""
+    with suppress(OSError):
+        print(message, file=sys.stderr)
 
 
 def supervisor_command(options: WorkerOptions) -> list[str]:

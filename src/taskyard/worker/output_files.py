@@ -5,11 +5,15 @@ import fcntl
 import math
 import os
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import TypeVar
+
+T = TypeVar("T")
 
 _LONGEST_LINE_BYTES = 16 * 2**20
-_HOLD_SECONDS = 0.5  # for which an unfinished line waits, in a file that nobody else is known to write
+# For how long an unfinished line waits, in a file that nobody else is known to write. A progress bar waits less.
+_HOLD_SECONDS, _PROGRESS_HOLD_SECONDS = 2.0, 0.2
 _LOCK_PATIENCE_SECONDS = 10.0
 _LOCKED_BYTE = 2**62  # far beyond the content, where it is in no other program's way
 _EMPTIED_BY = "user.taskyard.emptied-by"
@@ -25,7 +29,7 @@ class SharedFile:
     def __init__(self, descriptor: int, path: bytes, *, has_other_writers: bool) -> None:
         self._descriptor, self._path = descriptor, path
         self._has_other_writers = has_other_writers
-        self._expected_size = os.fstat(descriptor).st_size  # if nobody else writes
+        self._own_end = self._size()  # the size after its own last write, or else at its start
         self._unfinished = bytearray()
         self._can_lock = True
         self.release_at = math.inf  # when to call `release`, by the monotonic clock
@@ -38,7 +42,8 @@ class SharedFile:
         ready = self._take_unfinished(data[:end]) if end else b""
         self._unfinished += data[end:]
         if self._unfinished and not self._has_other_writers:
-            self.release_at = min(self.release_at, time.monotonic() + _HOLD_SECONDS)
+            seconds = _PROGRESS_HOLD_SECONDS if data.find(b"\r", end) >= 0 else _HOLD_SECONDS
+            self.release_at = min(self.release_at, time.monotonic() + seconds)
         return ready
 
     def release(self) -> bytes:
@@ -51,21 +56,36 @@ class SharedFile:
         return self._take_unfinished(b"\n" if self._unfinished and self._is_shared() else b"")
 
     def _is_shared(self) -> bool:
-        try:
-            self._has_other_writers |= os.fstat(self._descriptor).st_size > self._expected_size
-        except OSError:  # on NFS, after the file was deleted; the write that follows reports it
-            return False
+        self._has_other_writers |= self._size() > self._own_end
         return self._has_other_writers
+
+    def _size(self) -> int:
+        try:
+            return os.fstat(self._descriptor).st_size
+        except OSError:  # on NFS, after the file was deleted; the write that follows reports it
+            return 0
 
     def _take_unfinished(self, ending: bytes = b"") -> bytes:
         ready = b"".join([self._unfinished, ending])
         self._unfinished.clear()
-        self._expected_size += len(ready)
         self.release_at = math.inf
         return ready
 
+    def append(self, data: bytes, write: Callable[[bytes], T]) -> T:
+        """Call `write` in this attempt's turn. If another job has just left a line open, that line is ended first."""
+        with ExitStack() as readers, self._turn():  # closing any descriptor of the file would drop the lock
+            if (size := self._size()) > self._own_end:
+                self._has_other_writers = True
+                with suppress(OSError):  # the task may have the right to write the file, and not to read it
+                    reader = readers.enter_context(open(f"/proc/self/fd/{self._descriptor}", "rb", buffering=0))
+                    if self._can_lock and os.pread(reader.fileno(), 1, size - 1) not in (b"\n", b""):
+                        data = b"\n" + data
+            result = write(data)
+            self._own_end = self._size()
+        return result
+
     @contextmanager
-    def turn(self) -> Iterator[None]:
+    def _turn(self) -> Iterator[None]:
         """Hold the file's lock. Once that has proved impossible, go on without it."""
         self._can_lock = self._can_lock and self._lock()
         try:
@@ -89,7 +109,7 @@ class SharedFile:
 
     def empty_once(self, job: bytes) -> None:
         """Empty the file, unless another task of this job has done so."""
-        with self.turn():
+        with self._turn():
             jobs = self._read_record().split()
             if job not in jobs:
                 self._write_record(b" ".join([*jobs, job][-_JOBS_REMEMBERED:]))

@@ -4,13 +4,14 @@ A task writes to a pipe and not to the file itself, since `echo x > /dev/stderr`
 """
 
 import ctypes
+import errno
 import io
 import os
-import sys
 from contextlib import suppress
 
 from taskyard.model.units import format_size
 from taskyard.model.wire import STDERR, STDOUT, Key
+from taskyard.worker.options import say
 
 _CHECK_EVERY_BYTES = 1024 * 1024
 _HOLE_BYTES = 1024 * 1024
@@ -109,9 +110,13 @@ class SpoolReader:
     def extent(self, key: Key, stream: int) -> tuple[int, int]:
         """Where the part that `release` has not freed begins, and where it ends."""
         size = 0
-        with suppress(OSError), self._open(key, stream, "rb") as file:
-            size = file.seek(0, os.SEEK_END)
-            return file.seek(0, os.SEEK_DATA), size
+        try:
+            with self._open(key, stream, "rb") as file:
+                size = file.seek(0, os.SEEK_END)
+                return file.seek(0, os.SEEK_DATA), size
+        except OSError as error:
+            if error.errno not in (errno.ENOENT, errno.ENXIO):  # it has written nothing, or all of it is freed
+                say(f"cannot read {path_of(self.folder, key, stream)}: {error.strerror}")
         return size, size
 
     def sizes(self, key: Key) -> tuple[int, int]:
@@ -131,7 +136,7 @@ class SpoolReader:
             except FileNotFoundError:
                 pass
             except OSError as error:  # the next agent tries again
-                print(f"cannot delete {error.filename}: {error.strerror}", file=sys.stderr)
+                say(f"cannot delete {error.filename}: {error.strerror}")
 
     def delete_all_but(self, keys: set[Key]) -> None:
         kept = {path_of(self.folder, key, stream) for key in keys for stream in (STDOUT, STDERR)}

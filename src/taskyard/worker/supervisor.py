@@ -18,6 +18,7 @@ from itertools import count
 
 import msgspec
 
+from taskyard import __version__
 from taskyard.home import Home, account_name, is_still_at, private, take_lock
 from taskyard.model.errors import TaskyardError
 from taskyard.worker import renaming, spawning, tree
@@ -30,6 +31,7 @@ from taskyard.worker.options import (
     WorkerOptions,
     options_from,
     python_command,
+    say,
     supervisor_command,
 )
 
@@ -72,7 +74,7 @@ class Supervisor:
                 os.path.isdir(self._options.spool) and is_still_at(self._work_lock, self._options.file("work.lock"))
             ):
                 raise TaskyardError(f"this worker's folder {self._options.file()} was deleted. Start it again.")
-            _say(f"the agent died (status {status}); starting another")
+            say(f"the agent died (status {status}); starting another")
             self._wait(None, 1000 if time.monotonic() - began < 1 else 0)
             if self._leaving:
                 return DONE
@@ -81,7 +83,7 @@ class Supervisor:
         ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         with ours:
             with theirs:
-                command = [*python_command("taskyard.worker.agent", self._options), str(theirs.fileno())]
+                command = [*python_command("taskyard.worker.agent", self._options), str(theirs.fileno()), __version__]
                 # Blocked until it can handle them.
                 signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1])
                 agent = subprocess.Popen(
@@ -147,7 +149,7 @@ class Supervisor:
             self._leaving, self._stops = True, self._stops + 1
         else:
             if number == signal.SIGTSTP:  # the agent would go on taking tasks, for which nobody could fork a keeper
-                _say("a worker cannot be suspended. Ctrl-C stops it, and `taskyard drain` keeps new work from it.")
+                say("a worker cannot be suspended. Ctrl-C stops it, and `taskyard drain` keeps new work from it.")
             return
         tree.send([self._agent] if self._agent else [], order)
 
@@ -225,11 +227,6 @@ def _await_predecessors(options: WorkerOptions) -> int:
     return lock
 
 
-def _say(message: str) -> None:
-    with suppress(OSError):
-        print(message, file=sys.stderr)
-
-
 def main() -> None:
     options = options_from(sys.argv[1])
     survives_hangup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN  # as under nohup
@@ -246,7 +243,7 @@ def main() -> None:
         named = _claim_name(options)
         status = Supervisor(named, _await_predecessors(named), survives_hangup).run()
     except (TaskyardError, OSError) as error:
-        _say(f"error: {error}")
+        say(f"error: {error}")
         sys.exit(getattr(error, "exit_status", 1))
     if status == RELOAD:
         if survives_hangup:

@@ -1,5 +1,6 @@
 """The agent's work on its own machine: launch what is assigned, note it in the journal, and gather the news."""
 
+import logging
 import os
 import socket
 import time
@@ -24,6 +25,8 @@ from taskyard.worker.outbox import Outbox
 from taskyard.worker.round_trip import RoundTrip
 from taskyard.worker.spool import SpoolReader
 from taskyard.worker.transfers import Transfers
+
+log = logging.getLogger("taskyard")
 
 _GATHER_SECONDS = 0.01
 _QUICK_SECONDS = 0.005  # after a command this short, its keeper does not wait for the agent between two
@@ -186,8 +189,10 @@ class Workshop:
 
     def write_journal(self, starting: list[Held]) -> bool:
         """If the disk refuses, these are given back."""
-        self.can_write = self.journal.write()
+        could_write, self.can_write = self.can_write, self.journal.write()
         if not self.can_write:
+            if could_write:
+                log.error("taking no tasks until %s can be written: %s", self.options.journal, self.journal.problem)
             for held in starting:
                 if held.key in self.holdings.running:
                     self.holdings.finish(held.key)
