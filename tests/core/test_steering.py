@@ -94,7 +94,8 @@ def test_a_worker_that_alone_cannot_launch_is_quarantined_for_a_while(desk):
     desk.finish(job, worker="sound")
     while "broken" in desk.slots():
         desk.finish(job, worker="broken", cause=Cause.LAUNCH_FAILED, exit_code=127)
-    assert desk.counts(job)["failed"] == 3
+    assert desk.yard.ledger.workers["broken"].state == "quarantined"
+    assert "failed" not in desk.counts(job)
     desk.pass_time(60)
     assert "broken" in desk.slots()
 
@@ -107,7 +108,7 @@ def test_a_users_job_quarantines_anothers_worker_for_that_user_alone(desk):
     desk.finish(job, worker="sound")
     while "roots" in desk.slots():
         desk.finish(job, worker="roots", cause=Cause.LAUNCH_FAILED, exit_code=126)
-    assert desk.counts(job)["failed"] == 3
+    assert "failed" not in desk.counts(job)
     assert "a job of ann" in str(desk.why(job))
     other = desk.submit(user="bob")
     assert desk.slots(other) == {"roots": 1}

@@ -1,60 +1,14 @@
 """Real workers and the real pynvml, over a driver library that is made up."""
 
-import shutil
-import subprocess
 from collections import Counter
-from pathlib import Path
 
 import pytest
 
-from tests.rig import needs, until
+from tests.rig import until
+from tests.worker.fake_driver import GIB, SHOW_GPUS, offered, uuid
 from tests.worker.scenes import UNTIL_GO, output_of, reasons
 
-GIB = 2**30
 HOLD_GPU = f'echo "$CUDA_VISIBLE_DEVICES" >> seen; {UNTIL_GO}'
-SHOW_GPUS = 'echo "$CUDA_VISIBLE_DEVICES ${CUDA_DEVICE_ORDER-unset}"'
-
-
-def uuid(index, kind="GPU"):
-    return f"{kind}-{index:08x}-aaaa-bbbb-cccc-0123456789ab"
-
-
-class Driver:
-    def __init__(self, rig, library_folder):
-        self._folder = rig.dir / "nvml"
-        self._folder.mkdir()
-        rig.env |= {"LD_LIBRARY_PATH": str(library_folder), "FAKE_NVML": str(self._folder)}
-
-    def set(self, name, value):
-        (self._folder / "new").write_text(str(value))
-        (self._folder / "new").replace(self._folder / name)
-
-    def install(self, *sizes_gib):
-        self.set("count", len(sizes_gib))
-        for index, size_gib in enumerate(sizes_gib):
-            self.describe(index, uuid(index), size_gib)
-
-    def describe(self, device, name, size_gib):
-        self.set(f"{device}.uuid", name)
-        self.set(f"{device}.name", f"Model {size_gib}")
-        self.set(f"{device}.memory", f"{size_gib * GIB} 0 0")
-
-
-@pytest.fixture(scope="module")
-def library_folder(tmp_path_factory):
-    needs(shutil.which("cc"), "a C compiler")
-    folder, source = tmp_path_factory.mktemp("driver"), Path(__file__).with_name("fake_nvml.c")
-    subprocess.run(["cc", "-shared", "-fPIC", "-o", folder / "libnvidia-ml.so.1", source], check=True)
-    return folder
-
-
-@pytest.fixture
-def driver(server, library_folder):
-    return Driver(server, library_folder)
-
-
-def offered(rig, name=None):
-    return [(gpu.id, gpu.uuid) for gpu in rig.worker(name).gpus]
 
 
 def running_on(rig, count):

@@ -316,6 +316,3 @@ def unavailable_gpus(worker: Worker, settings: Settings) -> frozenset[str]:
     """The devices that no new task may be given."""
     outside, lost = gpus_used_outside(worker, settings), lost_gpus(worker)
     return outside.union(lost) if lost else outside
-
-
-gpus_in_outside_use = unavailable_gpus

@@ -8,14 +8,14 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from taskyard.core import lifetime, quarantine, time_limits
+from taskyard.core import lifetime, quarantine, rerouting, time_limits
 from taskyard.core.job import Job
 from taskyard.core.ledger import Assignment, Lane, Worker
 from taskyard.core.submission import back_off
 from taskyard.core.yard import Yard
 from taskyard.model.records import Attempt, Charge, Standing
 from taskyard.model.spans import Span, positions
-from taskyard.model.states import Cause, Rerun, State, attempt_state
+from taskyard.model.states import UNSTARTED, Cause, Rerun, State, attempt_state
 from taskyard.model.wire import Ended, Key, Recall, Started
 
 MAX_RERUNS = 3
@@ -77,26 +77,31 @@ def ended(yard: Yard, assignment: Assignment, end: Ended) -> None:
     _record(yard, assignment, end.key, end.started_at, end)
     if end.cause is Cause.LAUNCH_FAILED:
         quarantine.launch_failed(yard, job, lane.worker)
-    elif end.cause is not Cause.DIED:
+    elif end.cause not in (Cause.DIED, Cause.INTERNAL_ERROR):
         quarantine.launched(yard, job, lane.worker)
     if end.cause in (Cause.EXITED, Cause.TIME_LIMIT) and not job.plan.replicas:
         _learn(yard, job, end.seconds, end.count)
+    if job.handbacks:
+        job.handbacks.pop(position, None)
     outcomes, known = yard.effects.changes.outcomes, len(yard.effects.changes.outcomes)
     for start, stop, old in job.tasks.runs(position, position + end.count):
         if old.assignment == assignment.id:
             if ran_seconds is None:
-                new = _after(job, old, assignment.number, end)
+                new = _after(yard, lane, old, assignment.number, end)
             else:
                 deaths = int(lifetime.had_whole_life(lane.worker, ran_seconds))
-                new = _after(job, lifetime.needing_longer(lane, old, ran_seconds), assignment.number, end, deaths)
+                longer = lifetime.needing_longer(lane, old, ran_seconds)
+                new = _after(yard, lane, longer, assignment.number, end, deaths)
             yard.put(job, start, stop, old, new)
+            rerouting.note_result(yard, lane, old, end, attempt_state(end.cause, end.exit_code), stop - start)
             if new.backing_off:
                 back_off(yard, job, start, stop, new.failures)
     for outcome in outcomes[known:]:
         outcome.detail, outcome.blobs = end.detail, end.blobs
         outcome.values = end.values[outcome.start - position : outcome.stop - position]
     if job.plan.replicas and not was_running and attempt_state(end.cause, end.exit_code) is State.FAILED:
-        job.failed_load = end
+        is_tried_elsewhere = end.cause is Cause.LAUNCH_FAILED and job.tasks.at(position).state in UNSTARTED
+        job.failed_load = job.failed_load if is_tried_elsewhere else end
 
 
 def _learn(yard: Yard, job: Job, seconds: float, count: int) -> None:
@@ -110,24 +115,36 @@ def _learn(yard: Yard, job: Job, seconds: float, count: int) -> None:
     yard.has_learnt = True
 
 
-def _after(job: Job, old: Standing, number: int, end: Ended, deaths: int = 1) -> Standing:
-    """`deaths` is how many reruns it uses up, if it died."""
+def _after(yard: Yard, lane: Lane, old: Standing, number: int, end: Ended, deaths: int = 1) -> Standing:
+    """Return the task's standing after this attempt. `deaths` is how many reruns it uses up, if it died."""
+    job = lane.lot.job
     plan, outcome = job.plan, attempt_state(end.cause, end.exit_code)
     if old.cancel and outcome is not State.SUCCEEDED:
         outcome = State.CANCELLED
+    # After a failed launch nothing has run and no input was read, so another worker may try whatever --retries says.
+    is_unlaunched = end.cause is Cause.LAUNCH_FAILED and not (old.cancel or old.requeue)
+    if is_unlaunched and (terms := rerouting.terms_for_relaunch(yard, lane, old.terms)) is not None:
+        return _given_back(job, old, number, terms)
     if (outcome is not State.SUCCEEDED or old.requeue) and not plan.input_is_spent:
         again = replace(old, attempts=number, assignment=0, cancel_unstarted=False, requeue=False)
         if (old.requeue or end.cause in (Cause.EVICTED, Cause.PEER_ENDED)) and not old.cancel:
             return job.at_rest(again)
         if outcome is State.LOST and plan.rerun is not Rerun.NEVER and old.deaths + deaths <= MAX_RERUNS:
             return job.at_rest(replace(again, deaths=old.deaths + deaths))
-        if outcome in (State.FAILED, State.TIMED_OUT) and old.failures < plan.retries:
-            return job.at_rest(replace(again, failures=old.failures + 1, backing_off=True))
-    return Standing(outcome, old.terms, number)
+        may_retry = old.failures < plan.retries and end.cause is not Cause.INTERNAL_ERROR
+        if outcome in (State.FAILED, State.TIMED_OUT) and may_retry:
+            terms = rerouting.terms_for_retry(yard, lane, old.terms)
+            return job.at_rest(replace(again, terms=terms, failures=old.failures + 1, backing_off=True))
+    return Standing(outcome, rerouting.usual_terms(job, old.terms) if job.has_detours else old.terms, number)
 
 
 def died(yard: Yard, assignment: Assignment, position: int, detail: str) -> None:
     ended(yard, assignment, Ended((assignment.id, position), Cause.DIED, None, None, detail=detail))
+
+
+def give_up(yard: Yard, assignment: Assignment, position: int, detail: str) -> None:
+    """Fail a task that a bug keeps from starting."""
+    ended(yard, assignment, Ended((assignment.id, position), Cause.INTERNAL_ERROR, None, None, detail=detail))
 
 
 def returned(yard: Yard, assignment: Assignment, spans: list[Span]) -> None:
@@ -149,7 +166,7 @@ def returned(yard: Yard, assignment: Assignment, spans: list[Span]) -> None:
     for start, stop in spans:
         _release(yard, assignment, start, stop)
     assignment.given_back += tuple(spans)
-    yard.change(job, spans, partial(_given_back, job, assignment))
+    yard.change(job, spans, partial(_returned, job, assignment))
 
 
 def _return_rank(yard: Yard, assignment: Assignment, spans: list[Span]) -> None:
@@ -159,12 +176,15 @@ def _return_rank(yard: Yard, assignment: Assignment, spans: list[Span]) -> None:
             died(yard, assignment, position, "its worker could not start it with its peers")
 
 
-def _given_back(job: Job, assignment: Assignment, old: Standing) -> Standing:
-    if old.assignment != assignment.id:
-        return old
+def _returned(job: Job, assignment: Assignment, old: Standing) -> Standing:
+    return _given_back(job, old, assignment.number - 1, old.terms) if old.assignment == assignment.id else old
+
+
+def _given_back(job: Job, old: Standing, attempts: int, terms: int) -> Standing:
+    """Return the standing of a task whose latest attempt never ran."""
     if old.cancel or old.cancel_unstarted:
-        return Standing(State.CANCELLED, old.terms, assignment.number - 1)
-    return job.at_rest(replace(old, attempts=assignment.number - 1, assignment=0, requeue=False))
+        return Standing(State.CANCELLED, old.terms, attempts)
+    return job.at_rest(replace(old, terms=terms, attempts=attempts, assignment=0, requeue=False))
 
 
 def write_off(yard: Yard, lane: Lane, detail: str) -> None:

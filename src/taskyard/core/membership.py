@@ -10,9 +10,11 @@ from taskyard.core import (
     attempts,
     backlog,
     contexts,
+    handbacks,
     lifetime,
     quarantine,
     queues,
+    rerouting,
     time_limits,
 )
 from taskyard.core.ledger import Assignment, Worker
@@ -200,6 +202,8 @@ def report(yard: Yard, worker: Worker, news: Report) -> None:
             _drop_strays(yard, worker, end.key[0], [(end.key[1], end.key[1] + end.count)])
     for assignment_id, spans in news.returned:
         if (assignment := yard.ledger.assignments.get(assignment_id)) and assignment.lane.worker is worker:
+            for position in handbacks.count(yard, assignment, spans, news):
+                attempts.give_up(yard, assignment, position, handbacks.detail(worker))
             attempts.returned(yard, assignment, spans)
         if worker.strays:
             _drop_strays(yard, worker, assignment_id, spans)
@@ -330,6 +334,7 @@ def set_draining(yard: Yard, name: str, draining: bool) -> None:
             backlog.recall(yard, lane, lane.backlog)
     else:
         quarantine.lift(yard, worker)
+        rerouting.pardon(yard, worker)
 
 
 def forget(yard: Yard, name: str, detail: str = "its worker was declared dead") -> None:

@@ -125,6 +125,8 @@ class Candidates:
             return self._suited_kinds[worker.kind]
         suits = admission.passes(admission.SUITABILITY, worker, self.shape, self._settings)
         if worker.kind and worker.name not in self._named:
+            if len(self._suited_kinds) > 2 * len(self._ledger.workers):  # most of them are of workers that have left
+                self._suited_kinds.clear()
             self._suited_kinds[worker.kind] = suits
         return suits
 

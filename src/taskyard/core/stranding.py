@@ -53,15 +53,16 @@ class Mix:
         """In thousandths of a GPU, if the worker had this much free."""
         key = worker.kind, cpus, mem_bytes, gpus
         if (found := self._stranded.get(key)) is None:
+            if len(self._stranded) >= _MOST_REMEMBERED:
+                self._stranded.clear()
+                self._takers.clear()
+                self._asks.clear()
             asks, parts = self._takers_of(worker, cpus, mem_bytes)
             free, whole = sum(gpus), gpus.count(WHOLE) * WHOLE
             usable = whole * parts[bisect_right(asks, whole)]
             for left in gpus:
                 if 0 < left < WHOLE:
                     usable += left * parts[bisect_right(asks, left)]
-            if len(self._stranded) >= _MOST_REMEMBERED:
-                self._stranded.clear()
-                self._takers.clear()
             found = self._stranded[key] = free - usable + max(free - cpus * self._asks[worker.kind][1], 0)
         return found
 

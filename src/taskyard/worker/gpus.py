@@ -109,10 +109,6 @@ class Gpus:
         probes.run(readings.values(), time.monotonic() + _MEASURE_SECONDS)
         return readings
 
-    @property
-    def order(self) -> str | None:
-        return self._order
-
     def variables(self, ids: tuple[str, ...]) -> dict[bytes, bytes]:
         """Return the environment variables that show a task these devices, and hide the other managed ones.
 
