@@ -9,7 +9,7 @@ import pytest
 from taskyard.core import control
 from taskyard.core.steering import cancel
 from taskyard.model import api
-from taskyard.model.errors import BadInput, Unavailable
+from taskyard.model.errors import BadInput, InternalError
 from taskyard.model.spec import JobSpec
 from taskyard.server import steering, submitting
 from taskyard.server.loop import CommitLoop
@@ -51,11 +51,14 @@ def test_a_refusal_does_not_touch_its_neighbours(in_one_batch):
     assert (first.id, last.id, len(states)) == (1, 2, 2)
 
 
-def test_after_a_fault_nothing_of_the_batch_is_saved_or_acknowledged_and_the_loop_goes_on(in_one_batch):
-    outcomes, states = in_one_batch(submit(), lambda loop: 1 / 0)
-    assert ([type(each) for each in outcomes], states) == ([Unavailable, Unavailable], [])
-    (next_one,), states = in_one_batch(submit())
-    assert (next_one.id, states) == (1, ["waiting"])
+def test_a_request_that_meets_a_bug_is_refused_alone_and_nothing_of_it_is_saved(in_one_batch):
+    def submit_and_raise(loop):
+        submit()(loop)
+        raise ZeroDivisionError
+
+    (first, refusal, last), states = in_one_batch(submit(), submit_and_raise, submit())
+    assert isinstance(refusal, InternalError)
+    assert (first.id, last.id, states) == (1, 2, ["waiting", "waiting"])
 
 
 def test_a_retry_restores_a_dependent_that_is_not_yet_saved(in_one_batch):

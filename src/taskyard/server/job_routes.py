@@ -19,7 +19,7 @@ from taskyard.server import chores, steering, submitting, views, visibility
 from taskyard.server.news import Topic, deadline_in
 from taskyard.server.routing import LARGE_BODY_BYTES, Call, Operations
 from taskyard.server.rules import Rule
-from taskyard.store import commands, listing, loading, output, queries, selection
+from taskyard.store import commands, listing, loading, output, queries, remarks, selection
 from taskyard.store.database import Connection
 from taskyard.store.selection import Selection
 
@@ -56,7 +56,7 @@ async def submit(call: Call, body: JobSpec) -> api.Submitted:
             and not call.server.blobs.may_name(call.caller, [body.python.replicas.load])
         ):
             raise NotFound("the server does not have this context's code from you. Send it, and submit again.")
-        return submitting.submit(call.loop, prepared)
+        return submitting.submit(call.loop, prepared, call.caller.job)
 
     submitted = await call.loop.apply(take_in)
     if body.python and not body.python.replicas:
@@ -142,7 +142,14 @@ async def progress(call: Call, ids: str, query: api.ProgressQuery) -> api.Progre
                 break
         if unfinished != job:
             remaining = {each: spans for each, spans in remaining.items() if each >= unfinished}
-    return await loop.query(lambda db: queries.progress(db, chosen))
+    return await loop.query(partial(_progress, chosen=chosen, has_waited=query.wait > 0))
+
+
+def _progress(db: Connection, chosen: Selection, *, has_waited: bool) -> api.Progress:
+    progress = queries.progress(db, chosen)
+    if has_waited and progress.finished:
+        progress.remarked = remarks.remarked_tasks(db, chosen)
+    return progress
 
 
 @operations.add("GET", "/jobs/{id}/output", Rule.JOB_OWNER)
@@ -160,7 +167,7 @@ async def read_output(call: Call, id: str, query: api.OutputQuery) -> api.Output
         indexes = parse_indexes(loading.plan(db, job).indexes)
         reader = output.Reader(loop.store, db, job, span or (0, indexes.size), query)
         pieces, cursor, more = reader.page(indexes)
-        progress = queries.progress(db, {job: [span] if span else None})
+        progress = _progress(db, {job: [span] if span else None}, has_waited=query.wait > 0 and not more)
         page = api.OutputPage(pieces=pieces, cursor=cursor, more=more, progress=progress)
         page.unfinished = reader.unfinished(indexes, pieces)
         if query.wait and progress.finished and not more:
