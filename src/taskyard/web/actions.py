@@ -6,7 +6,7 @@ from starlette.responses import RedirectResponse, Response
 
 from taskyard.model import api
 from taskyard.model.errors import NotFound
-from taskyard.model.outcomes import headline
+from taskyard.model.outcomes import describe_pending, headline
 from taskyard.model.resources import check_name
 from taskyard.model.text import quoted
 from taskyard.web import guarding
@@ -42,7 +42,9 @@ async def steer_job(visit: Visit) -> Response:
         "retry": api.Retry(mem=given.get("mem"), time=given.get("time")),
     }.get(action)
     steered = await visit.post(f"/jobs/{name}/{action}", api.Steered, body)
-    visit.login.notices = [f"{headline(action, steered)}.", *steered.notices, *steered.problems]
+    on_the_page = set(map(describe_pending, steered.pending))
+    notices = [notice for notice in steered.notices if notice not in on_the_page]
+    visit.login.notices = [f"{headline(action, steered)}.", *notices, *steered.problems]
     return RedirectResponse(f"/jobs/{name}", 303)
 
 

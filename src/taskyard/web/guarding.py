@@ -9,7 +9,8 @@ from urllib.parse import parse_qsl
 from starlette.requests import Request
 from starlette.responses import Response
 
-from taskyard.model.errors import BadInput, Forbidden, TooLarge
+from taskyard.model.errors import BadInput, Forbidden, TooLarge, Unauthorized
+from taskyard.web.peers import Peer, identified_peer
 from taskyard.web.visiting import Login
 
 HEADERS = {
@@ -56,31 +57,43 @@ async def form(request: Request) -> dict[str, str]:
 class _Session:
     login: Login
     host: str
+    peer: Peer
     ends_at: float
 
 
 class Sessions:
-    """Kept in memory. A cookie is a random name for one, so it is good for these pages alone, and never for the API."""
+    """The logins of browsers, kept in memory.
+
+    A cookie is a random name for a session, so it is good for these pages alone, and never for the API. A browser
+    also sends it to every other port of the host. So it works only from the address and account that logged in.
+    """
 
     def __init__(self) -> None:
         self._by_secret: dict[str, _Session] = {}  # oldest first
 
     def open(self, request: Request, response: Response, login: Login) -> None:
-        own = [secret for secret, session in self._by_secret.items() if session.login.user == login.user]
+        session = _Session(
+            login, request.headers.get("host", ""), identified_peer(request), time.time() + _SESSION_SECONDS
+        )
+        own = [secret for secret, other in self._by_secret.items() if other.login.user == login.user]
         if len(own) >= _SESSIONS_OF_A_USER:
             del self._by_secret[own[0]]
         secret = secrets.token_urlsafe(32)
-        self._by_secret[secret] = _Session(login, request.headers.get("host", ""), time.time() + _SESSION_SECONDS)
+        self._by_secret[secret] = session
         response.set_cookie(_cookie(request), secret, secure=request.url.is_secure, httponly=True, samesite="lax")
 
     def find(self, request: Request) -> Login | None:
+        """The login that the request's cookie stands for, if it has not expired."""
         session = self._by_secret.get(request.cookies.get(_cookie(request), ""))
-        if session and session.host == request.headers.get("host") and time.time() < session.ends_at:
-            return session.login
-        return None
+        if session is None or session.host != request.headers.get("host") or time.time() >= session.ends_at:
+            return None
+        if session.peer != identified_peer(request):
+            raise Unauthorized("this login was made from another address or account. Log in again.")
+        return session.login
 
     def close(self, request: Request, response: Response) -> None:
-        self._by_secret.pop(request.cookies.get(_cookie(request), ""), None)
+        if self.find(request):
+            del self._by_secret[request.cookies[_cookie(request)]]
         response.delete_cookie(_cookie(request), secure=request.url.is_secure, httponly=True)
 
 

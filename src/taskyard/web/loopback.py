@@ -4,7 +4,6 @@ import os
 import re
 import secrets
 import socket
-import struct
 from contextlib import suppress
 
 import uvicorn
@@ -18,11 +17,8 @@ from taskyard.model.errors import Forbidden, NotFound, TaskyardError, Unauthoriz
 from taskyard.model.reports import METRICS_TYPE
 from taskyard.model.text import decode_json, to_bytes
 from taskyard.web.app import Site
+from taskyard.web.peers import identified_peer
 from taskyard.web.visiting import Login, Send, Visit
-
-# From linux/sock_diag.h and linux/inet_diag.h.
-_NETLINK_SOCK_DIAG, _SOCK_DIAG_BY_FAMILY, _REQUEST, _ESTABLISHED, _ALL = 4, 20, 1, 1, 0xFFFFFFFF
-_ANSWER = struct.Struct("=4xH10xxB62xI")  # type of message, state of the socket, its owner
 
 
 class LoopbackGate:
@@ -43,7 +39,7 @@ class LoopbackGate:
         if not re.fullmatch(r"(127\.0\.0\.1|localhost|\[::1\])(:[0-9]{1,5})?", request.headers.get("host", "")):
             raise Forbidden("this page answers only as 127.0.0.1 or localhost. Use one of those names.")
         # A browser sends its cookie to every port of a host, so another account may well have been sent it.
-        if owner_of_peer(request.scope["client"], request.scope["server"]) not in (0, os.geteuid()):
+        if identified_peer(request).account not in (0, os.geteuid()):
             raise Forbidden("this page is for the account that started it. Run `taskyard web` yourself.")
 
     async def log_in(self, request: Request, secret: str) -> Login:
@@ -55,16 +51,6 @@ class LoopbackGate:
 
     def sender(self, request: Request, login: Login) -> Send:
         return self.send
-
-
-def owner_of_peer(peer: tuple[str, int], own: tuple[str, int]) -> int | None:
-    """The account whose socket is the other end of a connection on loopback. None once that end has closed."""
-    ends = struct.pack("!HH16s16s", peer[1], own[1], socket.inet_aton(peer[0]), socket.inet_aton(own[0]))
-    query = struct.pack("=BBxxI36sIII", socket.AF_INET, socket.IPPROTO_TCP, _ALL, ends, 0, _ALL, _ALL)
-    with socket.socket(socket.AF_NETLINK, socket.SOCK_DGRAM, _NETLINK_SOCK_DIAG) as kernel:
-        kernel.send(struct.pack("=IHH8x", 16 + len(query), _SOCK_DIAG_BY_FAMILY, _REQUEST) + query)
-        kind, state, owner = _ANSWER.unpack_from(kernel.recv(4096).ljust(_ANSWER.size, b"\0"))
-    return int(owner) if (kind, state) == (_SOCK_DIAG_BY_FAMILY, _ESTABLISHED) else None
 
 
 def application(gate: LoopbackGate) -> Starlette:

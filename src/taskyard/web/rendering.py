@@ -41,6 +41,7 @@ _REASONS = {
     "context": "waits for its context",
     "python-version": "needs another Python",
     "dependency": "waits for another job",
+    "gpu-lost": "a GPU is withdrawn",
     "held": "until it is released",
     "max-running": "at its limit of running tasks",
     "back-off": "pausing before a retry",
