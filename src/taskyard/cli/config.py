@@ -2,11 +2,12 @@
 
 import json
 from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import click
 
-from taskyard.cli import itemfiles
+from taskyard.cli import config_notices, itemfiles
 from taskyard.cli.completion import setting_keys
 from taskyard.cli.options import json_option
 from taskyard.cli.terminal import notify, print_json, print_table, say
@@ -63,7 +64,7 @@ def _check_exists(key: str, values: Mapping[str, Value]) -> None:
 @click.argument("value")
 @json_option
 def set_(key: str, value: str, as_json: bool) -> None:
-    """Change one setting."""
+    """Change one setting. A setting of a queue or pool that does not exist makes it."""
     _change_one(key, value, as_json)
 
 
@@ -98,9 +99,26 @@ def apply(file: str, as_json: bool) -> None:
         ) from None
     if not changes:
         raise BadInput(f'{printable(file)} names no setting. Write lines like kill_grace = "30s".')
-    values = (client := Client()).config(changes)
-    print_json(values) if as_json else notify(f"applied {plural(len(changes), 'setting')}")
-    _warn_of_lent_rights(client, changes, values)
+    with _changing(changes) as values:
+        if as_json:
+            print_json(values)
+        else:
+            notify(f"applied {plural(len(changes), 'setting')}")
+
+
+@contextmanager
+def _changing(changes: Mapping[str, Value]) -> Iterator[dict[str, Value]]:
+    """Make the changes and give every setting. Once the caller has reported them, add what may be a surprise."""
+    settings.read_changes(changes)  # a mistake must not start a server
+    client = Client()
+    before = client.config()
+    yield (after := client.config(changes))
+    for notice in (
+        *config_notices.of_new_names(before, after),
+        *config_notices.of_unknown_names(client, changes, after),
+    ):
+        notify(notice)
+    _warn_of_lent_rights(client, changes, after)
 
 
 def _flattened(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Value]]:
@@ -118,10 +136,15 @@ def _flattened(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str
 
 
 def _change_one(key: str, value: Value, as_json: bool) -> None:
-    values = (client := Client()).config({key: value})
-    if as_json:
-        print_json(values)
-    elif key == f"queues.{settings.DEFAULT_QUEUE}":
+    with _changing({key: value}) as values:
+        if as_json:
+            print_json(values)
+        else:
+            _describe_change(key, values)
+
+
+def _describe_change(key: str, values: Mapping[str, Value]) -> None:
+    if key == f"queues.{settings.DEFAULT_QUEUE}":
         notify("the default queue stays, with its default settings")
     elif key.startswith("queues.") and key.count(".") == 1:
         notify(f"removed queue {key.split('.')[1]}; its unfinished jobs are in the default one")
@@ -132,7 +155,6 @@ def _change_one(key: str, value: Value, as_json: bool) -> None:
         for name, pool in settings.in_force(values).pools.items():
             if pool.missing and key.startswith(f"pools.{name}."):
                 notify(lacking(name, pool))
-    _warn_of_lent_rights(client, [key], values)
 
 
 def _warn_of_lent_rights(client: Client, changed: Collection[str], values: Mapping[str, Value]) -> None:
