@@ -9,7 +9,8 @@ import subprocess
 import sys
 import threading
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 from typing import NoReturn
@@ -18,6 +19,7 @@ from taskyard.client import Client
 from taskyard.model.errors import Unavailable
 from taskyard.model.states import State
 from taskyard.slurm import processes, relay, steps
+from taskyard.slurm.options import tell
 from taskyard.slurm.variables import FILES_TO_EMPTY
 from taskyard.worker.script import ScriptFile
 
@@ -107,7 +109,7 @@ def _taken(name: str) -> bytes:
 def _feed(process: "subprocess.Popen[bytes]", step: str, part: bytes) -> None:
     """The part on one line, and then the step's input if it has the first task."""
     assert process.stdin
-    with suppress(OSError), process.stdin as pipe:
+    with suppress(BrokenPipeError), process.stdin as pipe, _killing_on_error(process):
         data, has_input = part + b"\n", json.loads(part)["ranks"][0] == 0
         for number in count():
             pipe.write(data)
@@ -116,6 +118,17 @@ def _feed(process: "subprocess.Popen[bytes]", step: str, part: bytes) -> None:
                 time.sleep(relay.POLL_SECONDS)
             if not (has_input and (data := _taken(f"{step}.in.{number}"))):
                 return
+
+
+@contextmanager
+def _killing_on_error(process: "subprocess.Popen[bytes]") -> Iterator[None]:
+    """Kill a step whose input cannot be read, since it would take what it has got so far for all of it."""
+    try:
+        yield
+    except OSError as error:
+        if not isinstance(error, BrokenPipeError) and process.returncode is None:
+            tell("srun", f"error: cannot pass on the input, so the step is killed: {error.strerror}")
+            os.killpg(process.pid, signal.SIGKILL)
 
 
 def _run_part() -> int:

@@ -5,9 +5,12 @@ They meet in a private folder in the job's directory, which Slurm's scripts expe
 `3.status`. Files are found by listing and opened for each read, which is when NFS looks at them afresh.
 """
 
+import errno
 import json
 import os
 import re
+import select
+import signal
 import threading
 import time
 from contextlib import suppress
@@ -17,7 +20,7 @@ from pathlib import Path
 import msgspec
 
 from taskyard.model.errors import TaskyardError
-from taskyard.slurm.options import Given
+from taskyard.slurm.options import Given, tell
 
 FOLDERS_VARIABLE = "TASKYARD_SCRIPT_NODES"  # with a node's rank added, the path of its folder
 POLL_SECONDS = 0.1
@@ -84,13 +87,17 @@ class Remote:
 
     def _pass_input(self) -> None:
         """An empty piece is the end. The node deletes each piece as it takes it."""
-        with suppress(OSError):
+        try:
             for number in count():
                 while f"{self._step}.in.{number - _MOST_PIECES}" in os.listdir(self._folder):
                     time.sleep(POLL_SECONDS)
                 publish(self._file(f"in.{number}"), data := _read_input())
                 if not data or self.returncode is not None:
                     return
+        except OSError as error:
+            if self.returncode is None:  # or else the step would wait for ever, or take part of its input for all
+                tell("srun", f"error: cannot pass on the input, so the step is killed: {error.strerror}")
+                self.send(signal.SIGKILL)
 
     def send(self, number: int) -> None:
         with suppress(FileNotFoundError):
@@ -123,6 +130,11 @@ class Remote:
 
 
 def _read_input() -> bytes:
-    with suppress(OSError):  # it may be closed
+    """The next piece of standard input. One that is closed, or a terminal that has gone, counts as ended."""
+    try:
+        select.select([0], [], [])  # another program may have made it non-blocking
         return os.read(0, _READ_BYTES)
-    return b""
+    except OSError as error:
+        if error.errno in (errno.EBADF, errno.EIO):
+            return b""
+        raise
