@@ -39,7 +39,7 @@ def _is_ordinary(yard: Yard, assignment: Assignment, news: Report) -> bool:
     worker, load = lane.worker, news.load or lane.worker.load
     if assignment.was_recalled or news.leaving or worker.state is not WorkerState.READY:
         return True
-    if load and admission.is_short_of_disk(load, yard.settings):
+    if load and (admission.is_short_of_disk(load, yard.settings) or (lane.gpus and load.gpu_faults)):
         return True
     if lane.replica is None:
         return False

@@ -10,7 +10,7 @@ from math import inf
 
 from msgspec.structs import replace
 
-from taskyard.core import demand, lifetime, quarantine
+from taskyard.core import contexts, demand, lifetime, quarantine
 from taskyard.core.job import Job, Lot
 from taskyard.core.ledger import Lane, Worker
 from taskyard.core.track_record import TrackRecord
@@ -21,7 +21,7 @@ from taskyard.model.states import Cause, Rerun, State, WorkerState
 from taskyard.model.wire import Ended
 
 _PATIENCE_SECONDS = 10.0  # for which a retry waits for another worker
-_LONG_PATIENCE_SECONDS = 300.0  # if the job runs elsewhere, and has never succeeded where the task failed
+_LONG_PATIENCE_SECONDS = 30.0  # if the job runs or succeeds elsewhere, and has never succeeded where the task failed
 _FEW_WORKERS = 5  # a task that this many could not launch waits for no busy one, unless that has launched its job
 _MOST_WORKERS = 32  # that are tried for one task
 # A job's terms are never deleted, and a placement looks at each of its lots.
@@ -40,10 +40,13 @@ def note_result(yard: Yard, lane: Lane, old: Standing, end: Ended, outcome: Stat
     if outcome is State.SUCCEEDED:
         track.succeeded(name, count)
     elif end.cause in _MAY_BE_THE_WORKERS_FAULT and not old.cancel:
+        if job.context and contexts.rules(job.context).pinned:  # a deployed replica would not move for its calls
+            return
         if not old.failures:  # one task that fails again and again says nothing about the worker
             track.failed(name)
         elif old.failures == 1 and track.has_succeeded_on(name):
-            track.excuse(lane.lot.terms.failed_on)
+            for first in lane.lot.terms.failed_on:
+                track.excuse(first)
 
 
 def _track_of(job: Job) -> TrackRecord:
@@ -52,13 +55,19 @@ def _track_of(job: Job) -> TrackRecord:
 
 
 def terms_for_retry(yard: Yard, lane: Lane, number: int) -> int:
-    """Return the terms under which a failed task waits for its retry. They avoid its worker if there is another."""
+    """Return the terms under which a failed task waits for its retry.
+
+    They avoid all the workers on which it has failed or, if there are no others, the last of those.
+    """
     job, name = lane.lot.job, lane.worker.name
-    number = usual_terms(job, number)
-    if job.nodes or job.context or job.plan.replicas or not _others(yard, job.lot(number), {name}):
-        return number
-    detour = _number_of(job, replace(job.plan.terms[number], failed_on=name), _MOST_TERMS_FOR_RETRIES)
-    return number if detour is None else detour
+    earlier, lot = job.plan.terms[number].failed_on, job.lot(usual_terms(job, number))
+    if job.nodes or job.context or job.plan.replicas:
+        return lot.number
+    for names in ({*earlier, name}, {name}):
+        terms = replace(lot.terms, failed_on=tuple(sorted(names)))
+        if _others(yard, lot, names) and (detour := _number_of(job, terms, _MOST_TERMS_FOR_RETRIES)) is not None:
+            return detour
+    return lot.number
 
 
 def terms_for_relaunch(yard: Yard, lane: Lane, number: int) -> int | None:
@@ -66,6 +75,9 @@ def terms_for_relaunch(yard: Yard, lane: Lane, number: int) -> int | None:
     job, name = lane.lot.job, lane.worker.name
     if job.nodes or job.plan.replicas:
         return number if _bar_from_launching(yard, job, name) else None
+    if job.context and lane.replica:  # a call follows its replica, if that is to be loaded elsewhere
+        is_moving = name in _track_of(job.context).cannot_launch and lane.replica[0] not in yard.ledger.assignments
+        return number if is_moving else None
     tried = job.plan.terms[number].not_launched_on
     if name in tried or len(tried) >= _MOST_WORKERS:
         return None
@@ -101,7 +113,7 @@ def _bar_from_launching(yard: Yard, job: Job, name: str) -> bool:
 def usual_terms(job: Job, number: int) -> int:
     """Return these terms without their detour."""
     terms = job.plan.terms[number]
-    return job.number_of(replace(terms, failed_on="", not_launched_on=())) if terms.avoided else number
+    return job.number_of(replace(terms, failed_on=(), not_launched_on=())) if terms.avoided else number
 
 
 def _number_of(job: Job, terms: Terms, most: int) -> int | None:
@@ -152,6 +164,8 @@ def _review(yard: Yard, job: Job) -> None:
         barred, wake_at = {*track.barred, *track.cannot_launch}, min(track.barred.values(), default=inf)
     for lot in [lot for lot in job.lots.values() if lot.terms.avoided]:
         names = barred.union(lot.terms.avoided)
+        if lot.terms.not_launched_on and lot.ready and not _others(yard, lot, names):
+            names = set(lot.terms.avoided)  # a worker on which it may fail is better than one on which it cannot start
         if (ends_at := _detour_ends_at(yard, lot, names)) <= yard.now:
             _end_detour(yard, lot)
         else:
@@ -187,8 +201,8 @@ def _is_ready(yard: Yard, name: str) -> bool:
 def _detour_ends_at(yard: Yard, lot: Lot, names: set[str]) -> float:
     """Work out when the lot's tasks stop waiting for a worker that is not among these.
 
-    A retry waits a short while. A task that could not be launched waits as long as there is another worker, and then
-    a short while more, since the others may only be reconnecting.
+    A retry waits a short while, unless the job keeps failing where it did and does better elsewhere. A task that could
+    not be launched waits as long as there is another worker, and then a little more, in case that is reconnecting.
     """
     job, failed_on = lot.job, lot.terms.failed_on
     has_others = bool(lot.ready and _others(yard, lot, names))
@@ -202,8 +216,10 @@ def _detour_ends_at(yard: Yard, lot: Lot, names: set[str]) -> float:
     if not has_others:
         return yard.now
     runs_elsewhere = any(lane.attempts and lane.worker.name not in names for lane in job.lanes.values())
-    is_suspect = runs_elsewhere and not (job.track and job.track.has_succeeded_on(failed_on))
-    return lot.patient_since + (_LONG_PATIENCE_SECONDS if is_suspect else _PATIENCE_SECONDS)
+    track = _track_of(job)
+    if any(map(track.has_succeeded_on, failed_on)) or not (runs_elsewhere or State.SUCCEEDED in job.counts):
+        return lot.patient_since + _PATIENCE_SECONDS
+    return inf if all(map(track.is_suspect, failed_on)) else lot.patient_since + _LONG_PATIENCE_SECONDS
 
 
 def _end_detour(yard: Yard, lot: Lot) -> None:

@@ -45,6 +45,9 @@ class TrackRecord:
     def has_succeeded_on(self, name: str) -> bool:
         return name in self.workers and self.workers[name].has_succeeded
 
+    def is_suspect(self, name: str) -> bool:
+        return name in self._suspects
+
     def is_doubtful(self, name: str) -> bool:
         """Whether the worker should get no backlog, which it could fail before the server has seen a pattern."""
         if (results := self.workers.get(name)) is None:

@@ -112,8 +112,8 @@ def _why_barred(yard: Yard, lot: Lot, name: str) -> str:
     if track and (until := track.barred.get(name)):
         pause = "" if until == inf else f", so it gets none for {format_duration(max(until - yard.now, 1))}"
         return f"the job's tasks keep failing on {name} and not elsewhere{pause}"
-    if name == lot.terms.failed_on:
-        return f"the last attempt failed on {name}, so the retry prefers another worker"
+    if name in lot.terms.failed_on:
+        return f"an attempt failed on {name}, so the retry prefers another worker"
     return f"{name} could not launch it"
 
 

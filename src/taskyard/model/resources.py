@@ -68,13 +68,13 @@ class Terms(msgspec.Struct, frozen=True, omit_defaults=True):
     time_limit_seconds: float | None = None
     by_admin: bool = False  # an admin set the priority, so it also counts against other users' tasks
     outlasts_seconds: float = 0.0  # a worker's end of life has cut it short, so it needs this much of the next one's
-    failed_on: str = ""  # the worker of its last attempt, which its retry avoids for a while
+    failed_on: tuple[str, ...] = ()  # the workers of its latest attempts, which its retry avoids for a while
     not_launched_on: tuple[str, ...] = ()  # the workers that could not launch it
 
     @property
     def avoided(self) -> tuple[str, ...]:
         """The workers that a task with these terms is making a detour around."""
-        return (self.failed_on,) if self.failed_on else self.not_launched_on
+        return self.failed_on or self.not_launched_on
 
 
 class Gpu(msgspec.Struct, frozen=True):

@@ -109,6 +109,11 @@ class Gpus:
         probes.run(readings.values(), time.monotonic() + _MEASURE_SECONDS)
         return readings
 
+    def any_is_lost(self, ids: tuple[str, ...]) -> bool:
+        """Measure now, and say whether any of these devices is to be withdrawn."""
+        readings = self.measure()
+        return any(gpu.id in ids and gpu.uuid in readings and readings[gpu.uuid].fault for gpu in self.found.gpus)
+
     def variables(self, ids: tuple[str, ...]) -> dict[bytes, bytes]:
         """Return the environment variables that show a task these devices, and hide the other managed ones.
 
