@@ -1,7 +1,7 @@
 """What is to happen at a later time."""
 
 from collections.abc import Callable, Hashable
-from heapq import heappop, heappush
+from heapq import heapify, heappop, heappush
 from itertools import count
 
 
@@ -19,6 +19,13 @@ class Timers:
         serial = next(self._serials)
         self._actions[key] = serial, action
         heappush(self._heap, (at, serial, key))
+
+    def cancel(self, key: Hashable) -> None:
+        """Drop the timer with this key, if there is one."""
+        self._actions.pop(key, None)
+        if len(self._heap) > 2 * len(self._actions) + 16:
+            self._heap = [each for each in self._heap if self._actions.get(each[2], (None,))[0] == each[1]]
+            heapify(self._heap)
 
     def next_at(self) -> float | None:
         return self._heap[0][0] if self._heap else None
