@@ -99,7 +99,8 @@ def next_shape(yard: Yard, lot: Lot, context: Job) -> Shape | None:
     idle, can_grow = _usable(yard, lot, context)
     if idle:
         return replace(lot.shape, on=tuple(sorted({each.lane.worker.name for each in idle})))
-    return with_replica(lot, context) if can_grow else None
+    # A call that no worker suits is not waiting for a replica, and `why` has to name what is really wrong.
+    return with_replica(lot, context) if can_grow or not yard.candidates(lot.shape).suitable() else None
 
 
 def start_call(

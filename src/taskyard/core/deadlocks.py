@@ -77,7 +77,7 @@ def _suits_a_pool(yard: Yard, lot: Lot) -> bool:
 
 
 class _Held:
-    """The cluster as it would be if only these tasks, and the replicas that they run in, were left."""
+    """The cluster as it would be if only these tasks, the replicas that they run in and the deployed ones were left."""
 
     def __init__(self, yard: Yard, tasks: list[Ancestor]) -> None:
         self.yard, self.tasks, self.lent = yard, tasks, loans.Lent()
@@ -85,10 +85,16 @@ class _Held:
         self._uses: dict[Room, Use] = {}
         self._slots = Counter(each.lane.worker for each in tasks)
         self._firm: Counter[tuple[object, ...]] = Counter()  # what counts against each cap and split
+        self._served: set[Job] = set()  # the contexts that have a deployed replica to spare
+        occupied = {each.lane.replica for each in tasks}
+        for context in yard.contexts.values():
+            for replica in contexts.replicas(yard, context):
+                if replica.is_pinned or replica.key in occupied:
+                    self._charge(replica.lane)
+                if replica.is_pinned and replica.key not in occupied:
+                    self._served.add(context)
         for lane in (each.lane for each in tasks):
             self._charge(lane)
-            if lane.replica and (holder := yard.ledger.assignments.get(lane.replica[0])):
-                self._charge(holder.lane)
             if lane.borrowed:
                 shape = lane.lot.shape
                 loan = self.lent.offer(loans.lenders_on(yard, lane.lot.job, lane.worker), shape, shape.cpus)
@@ -109,7 +115,7 @@ class _Held:
 
     def lets_start(self, lot: Lot) -> bool:
         """Whether one of the lot's calls could start on some worker, present or to be added by a pool."""
-        yard, shape = self.yard, demand.shape_on_a_new_worker(lot)
+        yard, shape = self.yard, self._shape_of(lot)
         if queues.cap_never_met(yard, shape):
             return False
         for worker in dict.fromkeys(each.lane.worker for each in nesting.ancestors(yard, lot.job)):
@@ -125,10 +131,13 @@ class _Held:
         return pools.can_fit and all(reason.code is not Code.POOL_FULL for reason in pools.reasons)
 
     def lets_borrow(self, lot: Lot, worker: Worker, lenders: list[Ancestor]) -> bool:
-        shape = demand.shape_on_a_new_worker(lot)
+        shape = self._shape_of(lot)
         loan = self.lent.offer(lenders, shape, shape.cpus)
         capped_cpus = shape.cpus - loan.cpus + loan.guest_cpus
         return self._is_within_caps(lot, shape, capped_cpus) and self._fits(worker, shape, loan.cpus)
+
+    def _shape_of(self, lot: Lot) -> Shape:
+        return lot.shape if lot.job.context in self._served else demand.shape_on_a_new_worker(lot)
 
     def _fits(self, worker: Worker, shape: Shape, lent_cpus: int) -> bool:
         settings, cpus = self.yard.settings, shape.cpus - lent_cpus
@@ -141,7 +150,7 @@ class _Held:
 
     def _is_within_caps(self, lot: Lot, shape: Shape, cpus: int) -> bool:
         of_gpus = contexts.replica_shape(lot.job.context) if lot.job.context else shape
-        gpus = queues.least_gpus(self.yard, of_gpus) if of_gpus.gpu_count else 0
+        gpus = queues.least_gpus(self.yard, of_gpus) if shape.gpu_count else 0
         asked = (
             (shape, cpus, ("max_cpus", shape.queue)),
             (of_gpus, gpus, ("max_gpus", of_gpus.queue)),
