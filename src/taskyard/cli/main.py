@@ -140,6 +140,9 @@ def _reworded(error: click.UsageError) -> str:
     """Click's message, in the form that ours have."""
     if type(error) is click.BadParameter and isinstance(error.param, click.Option):
         return f"{max(error.param.opts, key=len)}: {error.message}"
+    if isinstance(error, click.NoSuchOption):  # each release of Click words this in its own way
+        guesses = " or ".join(map(repr, sorted(error.possibilities or ())))
+        return f"there is no option {error.option_name!r}." + (f" Did you mean {guesses}?" if guesses else "")
     message = error.format_message().replace("No such ", "there is no ", 1)
     return message[:1].lower() + message[1:]
 
