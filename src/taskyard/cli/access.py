@@ -190,3 +190,5 @@ def logout() -> None:
         notify("you were not logged in")
     else:
         notify("logged out")
+    if os.environ.get("TASKYARD_SERVER"):
+        notify("TASKYARD_SERVER is set, so commands still use that server; unset it")

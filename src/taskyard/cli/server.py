@@ -61,7 +61,7 @@ def _changes(given: dict[str, Any]) -> dict[str, Any]:
     if changes.get("tls_cert", "none") != "none":
         from taskyard.server import certificate
 
-        files = {name: given[name] and _full_path(given[name]) for name in ("tls_cert", "tls_key")}
+        files: dict[str, Any] = {name: given[name] and _full_path(given[name]) for name in ("tls_cert", "tls_key")}
         certificate.from_files(ServerOptions(**files))
         changes |= files
     if "files" in changes:

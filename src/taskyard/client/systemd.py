@@ -160,8 +160,10 @@ def logout_kills() -> bool:
 
 
 def _run(*command: str) -> str:
+    # systemctl finds the account's manager through this variable, which `sudo -u` and cron do not set.
+    env = {"XDG_RUNTIME_DIR": f"/run/user/{os.geteuid()}", **os.environ}
     try:
-        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=30)
+        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, env=env, timeout=30)
     except (OSError, subprocess.TimeoutExpired) as error:
         raise TaskyardError(f"`{' '.join(command)}` failed: {getattr(error, 'strerror', 'no answer')}.") from None
     if done.returncode:
