@@ -1,23 +1,33 @@
-# Each target sets up what it needs inside the checkout. Only `soak` needs root.
+# Each target sets up what it needs inside the checkout. Only `soak` and `vm-test` need root.
 PYTHON ?= python3
 export PYTHON
 
 INSTALL := sh scripts/install.sh
 SEEDS := 1 10000
+# These cover the CLI, TLS workers, calls, joblib, the pages, metrics, GPUs and PostgreSQL.
+LOWEST_TESTS := tests/cli/test_bad_input.py tests/cli/test_run.py tests/cli/test_terminal.py \
+	tests/access/test_joining.py tests/access/test_strangers.py \
+	tests/calls/test_executor.py tests/calls/test_failures.py tests/calls/test_values.py \
+	$(wildcard tests/*/test_*joblib*.py tests/internals) \
+	tests/web/test_browser.py tests/web/test_guards.py tests/server/test_monitoring.py \
+	tests/worker/test_gpus.py tests/failover/test_routes.py
 
-.PHONY: help demo test quick lint docs faults soak kept-stores bench-install bench costs
+.PHONY: help demo test quick test-lowest test-old-sqlite lint docs faults soak vm-test kept-stores bench-install bench costs
 .NOTPARALLEL:
 
 help:
-	@echo "make demo    install, and run a real job"
-	@echo "make test    run all the tests; ARGS go to pytest"
-	@echo "make quick   the same, without the slow ones"
-	@echo "make lint    ruff, mypy and import-linter"
-	@echo "make docs    regenerate the reference from the code"
-	@echo "make faults  run 10,000 seeds of the fault simulation; SEEDS=7 replays one"
-	@echo "make soak    as root: break real servers and workers for 30 minutes; ARGS=--help has more"
-	@echo "make bench   run the benchmarks; ARGS=--help lists them"
-	@echo "make costs   show where the time of a short task goes"
+	@echo "make demo             install, and run a real job"
+	@echo "make test             run all the tests; ARGS go to pytest"
+	@echo "make quick            the same, without the slow ones"
+	@echo "make test-lowest      some tests, on the lowest declared versions of the dependencies"
+	@echo "make test-old-sqlite  the store's tests, on SQLite 3.26"
+	@echo "make lint             ruff, mypy and import-linter"
+	@echo "make docs             regenerate the reference from the code"
+	@echo "make faults           run 10,000 seeds of the fault simulation; SEEDS=7 replays one"
+	@echo "make soak             as root: break real servers and workers for 30 minutes; ARGS=--help has more"
+	@echo "make vm-test          as root on Debian: test systemd units, a reboot and power cuts in a virtual machine"
+	@echo "make bench            run the benchmarks; ARGS=--help lists them"
+	@echo "make costs            show where the time of a short task goes"
 
 demo:
 	@$(INSTALL) .venv --editable .
@@ -30,6 +40,16 @@ test:
 quick:
 	@$(INSTALL) .venv --editable '.[test]'
 	.venv/bin/python -m pytest -n 3 --dist worksteal -m "not slow" $(ARGS)
+
+test-lowest:
+	@sh scripts/lowest.sh .venv-lowest
+	.venv-lowest/bin/python -m pytest -n 3 --dist worksteal -m "not slow" $(LOWEST_TESTS) $(ARGS)
+	.venv-lowest/bin/python -m pytest -k asked_for_once tests/engines/test_kubernetes.py tests/engines/test_ray.py
+
+test-old-sqlite:
+	@$(INSTALL) .venv --editable '.[test]'
+	.venv/bin/python -m tests.store.old_sqlite 3.26 -n 3 --dist worksteal -k "not postgresql" \
+		tests/store tests/server/test_history.py tests/calls/test_values.py $(ARGS)
 
 lint:
 	@$(INSTALL) .venv --editable '.[lint]'
@@ -49,6 +69,11 @@ faults:
 soak:
 	@$(INSTALL) .venv --editable '.[test]'
 	.venv/bin/python -m tests.soak $(ARGS)
+
+vm-test:
+	@sh scripts/debian.sh e2fsprogs mmdebstrap python3 qemu-system-x86
+	@$(INSTALL) .venv --editable .
+	.venv/bin/python -m tests.vm $(ARGS)
 
 kept-stores:
 	@$(INSTALL) .venv --editable '.[test]'

@@ -1,5 +1,6 @@
 #!/bin/sh
-# Installs what the tests of the ray and kubernetes pools start, in .venv-engines. It runs none of it.
+# Installs what the tests of the ray and kubernetes pools start, and old releases of SQLite, in .venv-engines.
+# It runs none of it.
 set -eu
 cd "$(dirname "$0")/.."
 folder=$PWD/.venv-engines
@@ -20,3 +21,5 @@ if [ ! -x "$folder/kubernetes/bin/kube-apiserver" ]; then
     micromamba create --quiet --yes --prefix "$folder/kubernetes" --override-channels --channel conda-forge \
         kubernetes-server=1.34.3 etcd=3.4.16
 fi
+
+"$folder/ray/bin/python" -m tests.store.old_sqlite install
