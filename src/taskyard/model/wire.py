@@ -94,6 +94,10 @@ class WantInput(msgspec.Struct, tag=True):
     typed: bool = False  # for a terminal
 
 
+class RunnersRetired(msgspec.Struct, tag=True):
+    group: str
+
+
 class Welcome(msgspec.Struct, tag=True):
     store_id: str
     epoch: int = 0  # a leader's is higher than that of all before it
@@ -171,6 +175,12 @@ class SetTimeLimit(msgspec.Struct, tag=True):
     seconds: float | None  # None removes the limit
 
 
+class RetireRunners(msgspec.Struct, tag=True):
+    """An executor has shut down, so its idle runners are to exit. The worker answers with `RunnersRetired`."""
+
+    group: str
+
+
 class Input(msgspec.Struct, tag=True):
     key: Key
     offset: int
@@ -197,5 +207,5 @@ class Dismissal(msgspec.Struct):
     protocol_differs: bool = False
 
 
-FromWorker = Hello | Report | WantInput
-Order = Welcome | Configure | Assign | Recall | Signal | SetTimeLimit | Input | Resize | Ack
+FromWorker = Hello | Report | WantInput | RunnersRetired
+Order = Welcome | Configure | Assign | Recall | Signal | SetTimeLimit | RetireRunners | Input | Resize | Ack

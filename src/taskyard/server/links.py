@@ -22,6 +22,7 @@ from taskyard.store.output import Arrival
 
 log = logging.getLogger("taskyard")
 _IDLE_ACK_SECONDS = 0.005
+_ANSWER_SECONDS = 2.0
 # Every release can read these, so they may go to a worker of another protocol.
 _STABLE_ORDERS = (
     wire.Welcome,
@@ -43,6 +44,7 @@ class Link:
         self._protocol = socket.headers.get(PROTOCOL_HEADER, "none")
         self._is_outdated = self._protocol != str(PROTOCOL)
         self._name = ""
+        self._retiring: dict[str, asyncio.Future[None]] = {}  # by executor
         self._unsent_ack: wire.Ack | None = None
         self._early: list[bytes] | None = None  # what has followed its Hello, while that waits for a turn
         self._reports: list[wire.Report] = []  # that wait for a turn
@@ -67,6 +69,16 @@ class Link:
         else:
             self._unsent_ack = None
             self._channel.put(message, may_wait=True)  # a refill of its backlog usually follows
+
+    async def retire_runners(self, group: str) -> None:
+        """Tell the worker to retire an executor's runners, and wait until they have exited or it is out of touch."""
+        if self._is_outdated:
+            return
+        retired = self._retiring.setdefault(group, asyncio.get_running_loop().create_future())
+        self._channel.put(wire.RetireRunners(group))
+        patience = self._loop.yard.settings.kill_grace + _ANSWER_SECONDS
+        await asyncio.wait([retired, self._channel.ended], timeout=patience, return_when=asyncio.FIRST_COMPLETED)
+        self._retiring.pop(group, None)
 
     def _acknowledge(self) -> None:
         if self._unsent_ack:
@@ -104,6 +116,9 @@ class Link:
             return
         if isinstance(message, wire.Report):
             self._queue(message)
+        elif isinstance(message, wire.RunnersRetired):
+            if retired := self._retiring.pop(message.group, None):
+                retired.set_result(None)
         elif isinstance(message, wire.WantInput):
             self._loop.post_from_worker(self, partial(self._want_input, message))
         elif self._is_outdated and not self._is_finishing(message):
