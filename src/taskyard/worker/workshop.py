@@ -326,6 +326,9 @@ class Workshop:
         return self.holdings.finish(key), successor
 
     def _finish_attempt(self, end: wire.Ended) -> None:
+        failed = self.holdings.running[end.key].assign if end.exit_code else None
+        if failed and failed.gpus and self._hardware.gpus.any_is_lost(failed.gpus):
+            self.give_up_backlog(failed.lane)  # or all of it would fail before the server hears of the loss
         held, successor = self._vacate(end.key)
         assign = held.assign
         self.journal.note_end(end)
