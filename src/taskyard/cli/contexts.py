@@ -6,6 +6,7 @@ from taskyard.cli.options import json_option
 from taskyard.cli.terminal import notify, print_json, print_table
 from taskyard.client import Client
 from taskyard.model.api import ContextView
+from taskyard.model.text import plural
 from taskyard.model.units import format_size
 
 
@@ -16,7 +17,12 @@ def contexts(undeploy: int | None, as_json: bool) -> None:
     """List the contexts of Python calls, and who holds each."""
     client = Client()
     if undeploy is not None:
+        deployed = sum(each.deployed for each in client.contexts() if each.id == undeploy)
         client.pin(undeploy, 0)
+        if deployed:
+            notify(f"undeployed {plural(deployed, 'replica')}; a replica stays loaded until it is no longer used")
+        else:
+            notify(f"nothing to undeploy: context {undeploy} was not deployed")
     found = client.contexts()
     if as_json:
         print_json(found)

@@ -20,7 +20,7 @@ from taskyard.model.records import JobRecord
 from taskyard.model.signals import Whom
 from taskyard.model.spans import Span
 from taskyard.model.spec import Ask, terms_of
-from taskyard.model.states import UNFINISHED, YET_TO_RUN, State
+from taskyard.model.states import UNFINISHED, UNSUCCESSFUL, YET_TO_RUN, State
 from taskyard.model.text import plural
 
 Selection = Mapping[int, list[Span] | None]  # positions by job id; None is the whole job
@@ -163,11 +163,12 @@ def retry(
     ask, result = Ask(mem=request.mem, time=request.time), Result()
     terms_of(ask)
     with _reopened(yard, selection, loader, user, token) as chosen:
-        revisions = {job: steering.revision(yard, job, ask, by_admin=False) for job, _ in chosen}
-        for job, spans in chosen:
+        failed = [(job, spans) for job, spans in chosen if steering.count(job, spans, UNSUCCESSFUL)]
+        for job, spans in failed:
             steering.check_retry(yard, job, spans, force=request.force)
+        revisions = {job: steering.revision(yard, job, ask, by_admin=False) for job, _ in failed}
         unfinished = [steering.count(job, spans, UNFINISHED) for job, spans in chosen]
-        for job, spans in chosen:
+        for job, spans in failed:
             steering.retry(yard, job, spans, revisions[job])
         dependencies.settle(yard)
     for (job, spans), before in zip(chosen, unfinished, strict=True):

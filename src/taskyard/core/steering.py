@@ -167,8 +167,6 @@ def check_retry(yard: Yard, job: Job, spans: list[Span], *, force: bool) -> None
 def retry(yard: Yard, job: Job, spans: list[Span], revise: Revise) -> None:
     """Let the tasks that did not succeed run again, with a fresh count of retries and reruns."""
     spans = extent(job, spans)
-    if not count(job, spans, UNSUCCESSFUL):
-        return
     revised = _reviser(yard, job, spans, revise)
 
     def rule(old: Standing) -> Standing:

@@ -29,7 +29,10 @@ async def _set_draining(call: Call, name: str, draining: bool) -> api.WorkerView
         if not draining and membership.named(call.loop.yard, name).leaving:
             raise TaskyardError(f"worker {name} was told to exit, and takes no more work. Start it again once it has.")
         membership.set_draining(call.loop.yard, name, draining)
-        return views.worker_view(call.loop.yard, call.loop.yard.ledger.workers[name])
+        view = views.worker_view(call.loop.yard, call.loop.yard.ledger.workers[name])
+        if not draining and name in call.loop.yard.settings.exclude_workers:
+            view.problem = "it takes no work while the setting exclude_workers names it"
+        return view
 
     return await call.loop.apply(change)
 

@@ -278,6 +278,8 @@ async def prune_jobs(call: Call, ids: str) -> api.Pruned:
 
 
 def _why_kept(job: Job | None, job_id: int) -> str:
+    if job and job.plan.accepting:
+        return f"job {job_id} is kept, since it is an executor or a context that is still open."
     if job is None or not job.finished:
         return f"job {job_id} had not finished, so it is kept. To end it, run `taskyard cancel {job_id}`."
     for lane in job.lanes.values():

@@ -59,5 +59,5 @@ async def ask_about_worker(visit: Visit) -> Response:
 async def steer_worker(visit: Visit) -> Response:
     action, name = _action(visit, *_ON_WORKERS), check_name(visit.request.path_params["name"], "worker")
     worker = await visit.post(f"/workers/{quote(name)}/{action}", api.WorkerView)
-    visit.login.notices = [f"Worker {name} is {worker.state}."]
+    visit.login.notices = [f"Worker {name} is {worker.state}.", *filter(None, [worker.problem])]
     return RedirectResponse("/", 303)
