@@ -55,7 +55,7 @@ def test_tokens_logins_and_the_server(site):
         ("token revoke nobody", 1, "no token named"),
         ("server backup copy.db", 0, "on the server's host"),
         ("server backup copy.db", 2, "File exists"),
-        ("server stop", 0, "is not affected"),
+        ("server stop", 0, "acts only on the local server"),
         ("logout", 0, "logged out"),
         ("logout", 0, "not logged in"),
     ]
