@@ -85,7 +85,10 @@ def drain(name: str, as_json: bool) -> None:
 def resume(name: str, as_json: bool) -> None:
     """Give a drained or quarantined worker work again."""
     view = Client().resume(name)
-    print_json(view) if as_json else notify(f"{name} is {view.state}")
+    if as_json:
+        print_json(view)
+    else:
+        notify(f"{name} is {view.state}" + (f"; {view.problem}" if view.problem else ""))
 
 
 @click.command()

@@ -348,6 +348,10 @@ def forget(yard: Yard, name: str, detail: str = "its worker was declared dead") 
 def _remove(yard: Yard, worker: Worker) -> None:
     _unlist(yard, worker)
     yard.effects.changes.workers[worker.name] = None
+    yard.timers.cancel(("silence", worker.name))
+    quarantine.cancel_timers(yard, worker)
+    if yard.claim:
+        yard.claim.outlook.pop(worker, None)
 
 
 def _unlist(yard: Yard, worker: Worker) -> None:

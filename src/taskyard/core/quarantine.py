@@ -62,6 +62,13 @@ def lift(yard: Yard, worker: Worker) -> None:
     _readmit(yard, worker, worker.shunned)
 
 
+def cancel_timers(yard: Yard, worker: Worker) -> None:
+    """Drop the timers that would end the quarantine of a worker that has left."""
+    yard.timers.cancel(("quarantine", worker.name))
+    for user in worker.shunned:
+        yard.timers.cancel(("shun", worker.name, user))
+
+
 def _readmit(yard: Yard, worker: Worker, users: Set[str]) -> None:
     if yard.ledger.workers.get(worker.name) is worker:
         yard.ledger.shun(worker, worker.shunned - users)
