@@ -43,7 +43,7 @@ def test_a_dry_run_prints_commands_that_a_shell_can_run(rig, command):
     ("command", "lines", "warning"),
     [
         (["gzip"], "a\n", "no placeholder"),
-        (["bash", "-c", "gzip {}"], "a\n", "With --shell"),
+        (["bash", "-c", "gzip {}"], "a\n", ""),
         (["--env", "IN={}", "cat", "{}"], "a\n", "stays as it is in --env"),
         (["gzip", "{}"], "a \n", "ends in white space"),
         (["sh", "-c", 'gzip "$1"', "sh", "{}"], "a\n", ""),

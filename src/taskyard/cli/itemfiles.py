@@ -1,17 +1,21 @@
 """Read the files of --each, --commands, --table and `config apply`, as people really save them."""
 
 import codecs
+import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 
+from taskyard.model.columns import COLUMN_LIKE, key_of, names_in
 from taskyard.model.errors import BadInput, TooLarge
 from taskyard.model.limits import MAX_BODY_BYTES, MAX_ITEM_BYTES, MAX_TASKS
 from taskyard.model.spec import Table
-from taskyard.model.text import from_bytes, plural, printable
+from taskyard.model.text import from_bytes, plural, printable, quoted, to_bytes
 from taskyard.model.units import format_size
 
 _DELIMITERS = ",;\t"
+_RAW = "raw"  # in place of an encoding: the bytes stay as they are
+_MOST_TITLE_ROWS = 20
 _COMMAND = rb"(?<![^\r\n])[^\S\r\n]*+[^\s#]"  # the start of a line that is no comment
 _ROW = r'(?=[^\s,;])(?:"[^"]*+"|[^\r\n])++'  # what follows its first cells that are empty
 
@@ -20,9 +24,14 @@ def _name(path: str) -> str:
     return "the standard input" if path == "-" else printable(path)
 
 
+def _expanded(path: str) -> str:
+    """A shell leaves the ~ alone in --each=~/list."""
+    return path if os.path.lexists(path) else os.path.expanduser(path)
+
+
 def _read(path: str) -> bytes:
     try:
-        with open(0 if path == "-" else path, "rb", closefd=path != "-") as file:
+        with open(0 if path == "-" else _expanded(path), "rb", closefd=path != "-") as file:
             data = file.read(MAX_BODY_BYTES + 1)
     except OSError as error:
         raise BadInput(f"cannot read {_name(path)}: {error.strerror}. Check the path.") from None
@@ -31,12 +40,48 @@ def _read(path: str) -> bytes:
     return data
 
 
-def read_text(path: str, nul_remedy: str = "") -> bytes:
+def read_text(path: str) -> bytes:
     """Bytes that are not UTF-8 stay as they are: they may be file names."""
     data = _read(path)
     if b"\0" in data:
-        raise BadInput(f"{_name(path)} holds NUL bytes: it is UTF-16, or not text. Save it as UTF-8 text{nul_remedy}.")
+        raise BadInput(f"{_name(path)} holds NUL bytes: it is UTF-16, or not text. Save it as UTF-8 text.")
     return data.removeprefix(codecs.BOM_UTF8)
+
+
+def _read_items(path: str, encoding: str | None, *, null: bool = False, nul_remedy: str = "") -> bytes:
+    """Return the file in UTF-8 if its encoding is given, and otherwise as it is."""
+    data = _read(path)
+    if encoding not in (None, _RAW):
+        try:
+            data = to_bytes(data.decode(encoding))
+        except UnicodeError:
+            raise BadInput(f"{_name(path)} is not {printable(encoding)} text. Give its real --encoding.") from None
+        except (LookupError, ValueError):
+            raise BadInput(f"--encoding: {quoted(encoding)} is not known. Give one like cp1252 or utf-16.") from None
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) and encoding != _RAW:
+        raise BadInput(f"{_name(path)} is UTF-16. Save it as UTF-8, or add --encoding utf-16.")
+    if null:
+        return data
+    if data.startswith((b"PK\3\4", b"\xd0\xcf\x11\xe0")):
+        raise BadInput(f"{_name(path)} is a workbook or an archive, and not text. Save it as CSV.")
+    if b"\0" in data:
+        raise BadInput(
+            f"{_name(path)} holds NUL bytes: it is UTF-16, or not text."
+            f" Save it as UTF-8 text, or add --encoding utf-16-le{nul_remedy}."
+        )
+    return data.removeprefix(codecs.BOM_UTF8)
+
+
+def _check_utf8(path: str, data: bytes, is_file_name: Callable[[bytes], bool] = lambda line: False) -> None:
+    try:
+        data.decode()
+    except UnicodeDecodeError:
+        for number, line in enumerate(data.splitlines(), 1):
+            if line.decode(errors="ignore").encode() != line and not is_file_name(line):
+                raise BadInput(
+                    f"{_name(path)}, line {number}, is not UTF-8: {quoted(from_bytes(line))}.\nName its encoding, such"
+                    f" as --encoding cp1252 for Windows-1252. To pass its bytes on as they are, add --encoding {_RAW}."
+                ) from None
 
 
 def read_script(path: str) -> str:
@@ -51,9 +96,12 @@ def _check_count(path: str, tasks: Iterable[object]) -> None:
         raise TooLarge(f"{_name(path)} is past the limit of {MAX_TASKS:,} tasks. Split it into several jobs.")
 
 
-def read_lines(path: str, *, null: bool = False, comments: bool = False) -> list[str]:
-    data = _read(path) if null else read_text(path, "" if comments else ", or add --null")
+def read_lines(path: str, *, null: bool = False, comments: bool = False, encoding: str | None = None) -> list[str]:
+    data = _read_items(path, encoding, null=null, nul_remedy="" if comments else ", or add --null")
     _check_count(path, re.finditer(rb"[^\0]+" if null else _COMMAND if comments else rb"\S[^\r\n]*", data))
+    # What another program pipes in is often file names, which need not be UTF-8. Those never end in CRLF.
+    if encoding is None and not null and (path != "-" or b"\r\n" in data):
+        _check_utf8(path, data, is_file_name=os.path.lexists)
     items = []
     for number, line in enumerate(data.split(b"\0") if null else data.splitlines(), 1):
         if len(line) > MAX_ITEM_BYTES:
@@ -65,14 +113,19 @@ def read_lines(path: str, *, null: bool = False, comments: bool = False) -> list
     return items
 
 
-def read_table(path: str) -> Table:
-    text = from_bytes(read_text(path))
-    delimiters = _DELIMITERS
+def read_table(path: str, command: Iterable[str] = (), *, encoding: str | None = None, checked: bool = True) -> Table:
+    """The placeholders in `command` show which row is the header, and which columns are worth checking."""
+    data = _read_items(path, encoding)
+    if encoding is None:
+        _check_utf8(path, data)
+    text, names, delimiters = from_bytes(data), names_in(command), _DELIMITERS
     if text.lower().startswith("sep=") and text[5:6] in "\r\n":  # Excel's own way of saying
         delimiters, text = text[4:5] or _DELIMITERS, text[5:]
     _check_count(path, islice(re.finditer(_ROW, text), 1, None))
-    delimiter = max(delimiters, key=lambda each: _plausibility(path, text, each))
-    numbered = list(_rows(path, _unpadded(text, delimiter), delimiter, strict=True))
+    starts = {each: list(islice(_rows(path, text, each, strict=False), 50 + _MOST_TITLE_ROWS)) for each in delimiters}
+    headers = {each: _header_position([row for _, row in rows], names) for each, rows in starts.items()}
+    delimiter = max(delimiters, key=lambda each: _plausibility(starts[each], headers[each]))
+    numbered = list(_rows(path, _unpadded(text, delimiter), delimiter, strict=True))[headers[delimiter] :]
     if len(numbered) < 2:
         raise BadInput(f"{_name(path)} has no rows. Name the columns in its first line, and put one task on each next.")
     columns = [name.strip() for name in numbered[0][1]]
@@ -85,13 +138,34 @@ def read_table(path: str) -> Table:
                 f" {plural(len(columns), 'column')}.\nBegin with the column names, and give each row a cell for each."
             )
     named = [at for at, name in enumerate(columns) if name]
-    return Table([columns[at] for at in named], [[row[at] for at in named] for _, row in numbered[1:]])
+    rows = [(line, [row[at] for at in named]) for line, row in numbered[1:]]
+    table = Table([columns[at] for at in named], [cells for _, cells in rows])
+    if checked:
+        from taskyard.cli.table_checks import doubts
+
+        keys = set(map(key_of, names))
+        used = [at for at, name in enumerate(table.columns) if key_of(name) in keys] or list(range(len(named)))
+        if doubt := next(doubts(table.columns, rows, used, delimiter), None):
+            raise BadInput(f"{_name(path)}, {doubt}, or add --unchecked-table if it is meant.")
+    return table
 
 
-def _plausibility(path: str, text: str, delimiter: str) -> tuple[bool, int]:
+def _header_position(rows: list[list[str]], names: set[str]) -> int | None:
+    """Return the position of the row that names the command's columns, if it is the first or follows a title."""
+    needed = {key_of(name) for name in names - {"index"} if re.fullmatch(COLUMN_LIKE, name)}
+    mentioned = set(map(key_of, names))
+    keys = [{key_of(cell) for cell in row if cell.strip()} for row in rows[: _MOST_TITLE_ROWS + 1]]
+    for at, found in enumerate(keys):
+        if needed <= found and mentioned & found:
+            # A full row above it would mean that these are values, as in a table that is on its side.
+            return at if all(len(above) < max(len(found), 2) for above in keys[:at]) else None
+    return None
+
+
+def _plausibility(rows: list[tuple[int, list[str]]], header: int | None) -> tuple[bool, bool, int]:
     """A column's name may hold a comma, so the delimiter that gives even rows wins over the one that gives more."""
-    widths = [len(row) for _, row in islice(_rows(path, text, delimiter, strict=False), 50)] or [0]
-    return widths[0] > 1 and len(set(widths)) == 1, widths[0]
+    widths = [len(row) for _, row in rows[header:][:50]] or [0]
+    return header is not None, widths[0] > 1 and len(set(widths)) == 1, widths[0]
 
 
 def _unpadded(text: str, delimiter: str) -> str:

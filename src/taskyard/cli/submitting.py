@@ -1,13 +1,11 @@
 """`run` and `submit`."""
 
 import os
-import re
-from collections.abc import Iterator
 from typing import Any
 
 import click
 
-from taskyard.cli import itemfiles
+from taskyard.cli import itemfiles, slips
 from taskyard.cli.completion import file_names, job_ids
 from taskyard.cli.options import ONCE, PAIRS, WHOM, Option, Sectioned, ask_options, json_option
 from taskyard.cli.terminal import notify, print_json, say
@@ -15,7 +13,7 @@ from taskyard.client import Client, Job
 from taskyard.client.specs import job_spec
 from taskyard.model.errors import BadInput
 from taskyard.model.spec import JobSpec, check
-from taskyard.model.text import printable, quoted
+from taskyard.model.text import printable
 
 _FILE = click.Path(allow_dash=True, readable=False)
 _PLACEHOLDERS = """\b
@@ -31,7 +29,7 @@ def _options() -> list[click.Parameter]:
     ids: dict[str, Any] = {"section": order, "metavar": "IDS", "multiple": True, "shell_complete": job_ids}
     counts: dict[str, Any] = {"section": "Advanced", "type": int}
     return [
-        Option("--shell", section=what, metavar="STRING", help="Run STRING with sh -c, in place of COMMAND.", **ONCE),
+        Option("--shell", section=what, metavar="STRING", help="Run STRING with bash -c, in place of COMMAND.", **ONCE),
         Option(
             "--script",
             section=what,
@@ -54,6 +52,18 @@ def _options() -> list[click.Parameter]:
             **ONCE,
         ),
         Option("--commands", section=what, type=_FILE, metavar="FILE", help="One shell command for each line.", **ONCE),
+        Option(
+            "--encoding",
+            section=what,
+            metavar="NAME",
+            help="Of the file of --each, --table or --commands, such as cp1252 or utf-16; raw keeps its bytes.",
+        ),
+        Option(
+            "--unchecked-table",
+            section=what,
+            is_flag=True,
+            help="Also pass on what looks like a total, a row of units or a decimal comma.",
+        ),
         Option("--placeholder", section=what, metavar="TEXT", help="Fill in TEXT, and leave {} alone."),
         Option("--verbatim", section=what, is_flag=True, help="Fill in no placeholder in the command."),
         Option("--name", section=what, metavar="NAME", help="The job's name; by default the program's."),
@@ -97,7 +107,12 @@ def _options() -> list[click.Parameter]:
             help="Append all output to this file, with {job} and {index} filled in; none discards it.",
         ),
         Option("--error", section=how, metavar="PATH", shell_complete=file_names, help="Likewise, for stderr alone."),
-        Option("--truncate", section=how, is_flag=True, help="Empty those files at the start of each attempt."),
+        Option(
+            "--truncate",
+            section=how,
+            is_flag=True,
+            help="Empty those files first: for each attempt, or once if tasks share them.",
+        ),
         Option(
             "--task-env", section=how, help="Set a variable, with {job} and {index} filled in. Repeatable.", **PAIRS
         ),
@@ -158,50 +173,30 @@ def submit(as_json: bool, dry_run: bool, **options: Any) -> int:
 
 
 def _spec(options: dict[str, Any]) -> JobSpec:
-    null = options.pop("null")
+    null, encoding, unchecked = options.pop("null"), options.pop("encoding"), options.pop("unchecked_table")
+    if encoding is not None and all(options[name] is None for name in ("each", "table", "commands")):
+        raise BadInput("--encoding says how to read the file of --each, --table or --commands. Add one of those.")
+    if unchecked and options["table"] is None:
+        raise BadInput("--unchecked-table says how to read the file of --table. Add that option.")
     if null and options["each"] is None:
         raise BadInput("--null says how to read the file of --each. Add that option.")
     if options["each"] is not None:
-        options["each"] = itemfiles.read_lines(options["each"], null=null)
+        options["each"] = itemfiles.read_lines(options["each"], null=null, encoding=encoding)
     if options["commands"] is not None:
-        options["commands"] = itemfiles.read_lines(options["commands"], comments=True)
+        options["commands"] = itemfiles.read_lines(options["commands"], comments=True, encoding=encoding)
     if (path := options["script"]) is not None:
         options["script"] = itemfiles.read_script(path)
         if options["name"] is None and path != "-":
             options["name"] = printable(os.path.basename(path))
     if options["table"] is not None:
-        options["table"] = itemfiles.read_table(options["table"])
+        command = [] if options["verbatim"] else [*options["command"], options["shell"] or ""]
+        options["table"] = itemfiles.read_table(options["table"], command, encoding=encoding, checked=not unchecked)
     spec = job_spec(options.pop("command"), options)
     check(spec)
-    for doubt in list(_doubts(spec)):
+    slips.check_items_are_given(spec)
+    for doubt in list(slips.doubts(spec)):
         notify(doubt)
     return spec
-
-
-def _doubts(spec: JobSpec) -> Iterator[str]:
-    """What is allowed, and is more often a slip. Wrong placeholders are refused here, before a server is started."""
-    program = spec.command if spec.script is None else []
-    if len(program) == 1 and " " in program[0] and not os.path.exists(os.path.join(spec.cwd, *program)):
-        yield f"{quoted(spec.command[0])} is taken as the name of one program. For a shell command, use --shell."
-    if {":::", "::::"} & set(program) and os.path.basename(program[0]) != "parallel":
-        yield "what follows ::: is passed on as it is. For one task an item, pipe the items to --each -."
-    if spec.each is None and spec.table is None and spec.array is None:
-        return
-    from taskyard.model.placeholders import compile_job, fills_in_a_script, mark_in, uses_placeholder
-
-    recipe, _ = compile_job(spec)
-    if spec.array is None and spec.script is None and not spec.verbatim and not uses_placeholder(recipe):
-        mark = f"{{{spec.table.columns[0]}}}" if spec.table else spec.placeholder
-        yield f"the command has no placeholder such as {mark}, so its tasks see their item only in $TASKYARD_ITEM"
-    if spec.array is None and program and fills_in_a_script(recipe):
-        yield f"{spec.command[0]} will read each item as part of its script. With --shell, items are never run as code."
-    if foreign := re.search(r"(?<!\$)\{(#|%|//)\}", spec.shell or " ".join(program)):
-        yield f"{foreign[0]} stays as it is. The placeholders are {{}}, {{.}}, {{/}}, {{/.}} and {{index}}."
-    for option, text in (("--cwd", spec.cwd), *(("--env", value) for value in spec.env.values())):
-        if unfilled := mark_in(text, spec):
-            yield f"{unfilled} is filled in only in the command, and stays as it is in {option}"
-    if padded := next((item for item in spec.each or () if item.endswith((" ", "\t"))), None):
-        yield f"the item {quoted(padded)} ends in white space, which the command gets too"
 
 
 def _submit(spec: JobSpec) -> Job:

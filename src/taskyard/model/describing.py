@@ -70,7 +70,7 @@ def spec_facts(job: JobView) -> Iterator[tuple[str, str]]:
         yield "each task", describe_asks(job.asks, None)
         yield "queue", job.queue
     if (spec := job.spec) and job.asks:
-        command = f"sh -c {quote(spec.shell)}" if spec.shell else " ".join(map(quote, spec.command))
+        command = f"bash -c {quote(spec.shell)}" if spec.shell else " ".join(map(quote, spec.command))
         if spec.python:
             yield "python", f"{spec.python.executable}, {'holding a context' if spec.python.replicas else 'for calls'}"
         elif spec.script is not None:

@@ -2,11 +2,11 @@
 
 import re
 from collections.abc import Iterator
-from itertools import pairwise
 
 from msgspec.structs import replace
 
 from taskyard.model import marks, shell
+from taskyard.model.columns import COLUMN_LIKE, IN_BRACES, key_of
 from taskyard.model.errors import BadInput, TooLarge
 from taskyard.model.indexes import parse_indexes
 from taskyard.model.limits import MAX_ITEM_BYTES
@@ -15,8 +15,10 @@ from taskyard.model.spec import JobSpec, Table, early_signal_of, indexes_of, nam
 from taskyard.model.text import from_bytes, plural, printable, quoted, to_bytes
 
 _SHELL: list[Word] = [[b"/bin/sh"], [b"-c"]]
-_SHELL_PATH = rb"(?:.*/)?(?:ba|da|k|z)?sh"
-_COLUMN_LIKE = r"[^\W\d][\w.-]*"
+# A command is searched once for each field. Past this much work it is searched once for all, which may refuse more.
+_MOST_SEARCHED_CHARACTERS = 50_000
+
+_Pieces = list[str | int]  # literal text, and the fields between
 
 
 def compile_job(spec: JobSpec) -> tuple[Recipe, list[bytes]]:
@@ -32,9 +34,12 @@ def compile_job(spec: JobSpec) -> tuple[Recipe, list[bytes]]:
         columns=[process_bytes(name) for name in spec.table.columns] if spec.table else [],
         cwd=to_bytes(spec.cwd),
         umask=spec.umask,
+        process=spec.process,
+        prefers_bash=spec.shell is not None or spec.commands is not None,
         output=_file(spec.output),
         error=_file(spec.error),
         truncate=spec.truncate,
+        has_many_tasks=not spec.python and parse_indexes(indexes_of(spec)).size > 1,
         script=None if spec.script is None else to_bytes(spec.script),
         task_variables={to_bytes(name): to_bytes(value) for name, value in spec.task_env.items()},
         early_signal=early_signal_of(spec),
@@ -47,12 +52,53 @@ def compile_job(spec: JobSpec) -> tuple[Recipe, list[bytes]]:
     if spec.commands is not None:
         recipe.words = [*_SHELL, [ITEM]]
     elif spec.shell is None:
-        recipe.words = [_word(_split(argument, spec)) for argument in spec.command]
+        _set_command(recipe, spec, items)
     else:
-        script = shell.with_variables(_split(spec.shell, spec))
-        recipe.words, recipe.shell_variables = [*_SHELL, [to_bytes(script.text)]], script.variables
-        _check_numbers(recipe, items, script.arithmetic_fields)
+        script = _split(spec.shell, spec)
+        text, recipe.shell_variables = shell.with_variables(script)
+        recipe.words = [*_SHELL, [to_bytes(text)]]
+        if problem := _unsafe_value(recipe, items, [["sh"], ["-c"], script], by_variable=2):
+            raise BadInput(problem)
     return recipe, items
+
+
+def _set_command(recipe: Recipe, spec: JobSpec, items: list[bytes]) -> None:
+    """Values are pasted into the arguments. If `sh -c` could then run one as code, its script gets variables."""
+    words = [_split(argument, spec) for argument in spec.command]
+    recipe.words = list(map(_word, words))
+    program: list[_Pieces] = [] if spec.script is None else [["script"]]
+    if not (problem := _unsafe_value(recipe, items, program + words)):
+        return
+    from taskyard.model.interpreters import script_of_shell
+
+    at = None if program else script_of_shell(spec.command)
+    if at is None or not any(isinstance(piece, str) and piece.strip() for piece in words[at]):
+        raise BadInput(problem)
+    text, recipe.shell_variables = shell.with_variables(words[at])
+    recipe.words[at] = [to_bytes(text)]
+    if problem := _unsafe_value(recipe, items, words, by_variable=at):
+        raise BadInput(problem)
+
+
+def _unsafe_value(
+    recipe: Recipe, items: list[bytes], words: list[_Pieces], by_variable: int | None = None
+) -> str | None:
+    """Describe the first value that could run as code in this command, if there is one."""
+    fields = sorted({piece for word in words for piece in word if isinstance(piece, int)} - {INDEX})
+    if not (items and fields):
+        return None
+    from taskyard.model.hazards import in_command
+    from taskyard.model.shell_syntax import ITEM as MARKER
+
+    length = sum(len(str(piece)) for word in words for piece in word)
+    for group in [{field} for field in fields] if len(fields) * length <= _MOST_SEARCHED_CHARACTERS else [set(fields)]:
+        marked = ["".join(p if isinstance(p, str) else MARKER if p in group else "0" for p in word) for word in words]
+        for hazard in in_command(marked, by_variable):
+            is_unsafe = re.compile(hazard.unsafe).search
+            for position, item, field in ((at, item, field) for at, item in enumerate(items) for field in group):
+                if is_unsafe(value := recipe.value(field, position, item)):
+                    return f"{quoted(from_bytes(value))} (item {position}) {hazard.complaint}"
+    return None
 
 
 def _file(path: str | None) -> bytes | None:
@@ -68,17 +114,6 @@ def uses_placeholder(recipe: Recipe) -> bool:
     return bool(recipe.shell_variables) or any(isinstance(part, int) for word in recipe.words for part in word)
 
 
-def fills_in_a_script(recipe: Recipe) -> bool:
-    """Whether the command is like `sh -c 'gzip {}'`, in which that shell parses the value."""
-    program, *arguments = recipe.words
-    if not (len(program) == 1 and isinstance(program[0], bytes) and re.fullmatch(_SHELL_PATH, program[0])):
-        return False
-    return any(
-        option in ([b"-c"], [b"-ec"], [b"-lc"]) and any(isinstance(part, int) and part != INDEX for part in script)
-        for option, script in pairwise(arguments)
-    )
-
-
 def command_lines(spec: JobSpec) -> Iterator[str]:
     """Each task's command, as one would type it into a shell."""
     recipe, items = compile_job(spec)
@@ -86,14 +121,15 @@ def command_lines(spec: JobSpec) -> Iterator[str]:
         item = items[position] if items else b"%d" % index
         if spec.commands is not None:
             line = from_bytes(item)
-            yield line if line.isprintable() else f"/bin/sh -c {shell.quote(line)}"
+            yield line if line.isprintable() else f"bash -c {shell.quote(line)}"
             continue
         values = [
             f"{name}={shell.quote(from_bytes(recipe.value(field, index, item)))}"
             for name, field in recipe.shell_variables.items()
         ]
         values += [] if spec.script is None else [shell.quote(name_of(spec))]
-        yield " ".join([*values, *(shell.quote(from_bytes(word)) for word in recipe.argv(index, item))])
+        words = [shell.quote(from_bytes(word)) for word in recipe.argv(index, item)]
+        yield " ".join([*values, *(["bash", *words[1:]] if recipe.prefers_bash else words)])
 
 
 def _items(spec: JobSpec) -> list[bytes]:
@@ -134,42 +170,47 @@ def _marks(spec: JobSpec) -> dict[str, int]:
     return {"{index}": INDEX, "{.}": STEM, "{/}": BASE, "{/.}": BASE_STEM, spec.placeholder: ITEM}
 
 
-def _split(text: str, spec: JobSpec) -> list[str | int]:
+def _split(text: str, spec: JobSpec) -> _Pieces:
     """`text` as literal pieces and the fields between them."""
-    fields = _marks(spec)
-    if not fields:
+    if not (fields := _marks(spec)):
         return [text]
     choices = [re.escape(mark) for mark in sorted(fields, key=len, reverse=True)]
     if spec.table is not None:
-        choices = [rf"\{{\{{{_COLUMN_LIKE}\}}\}}", *choices, rf"\{{{_COLUMN_LIKE}\}}"]
-    pieces: list[str | int] = []
+        choices = [rf"\{{\{{{COLUMN_LIKE}\}}\}}", *choices, IN_BRACES]
+    pieces: _Pieces = []
     for at, piece in enumerate(re.split(f"({'|'.join(choices)})", text)):
-        shell_variable = at % 2 and str(pieces[-1]).endswith("$") and re.fullmatch(r"\{\w+\}", piece)
-        if at % 2 == 0 or shell_variable:
+        is_after_dollar = at % 2 and str(pieces[-1]).endswith("$")
+        if at % 2 == 0 or (is_after_dollar and re.fullmatch(r"\{\w+\}", piece)):
             pieces.append(piece)
-        elif piece in fields:
+        elif piece in fields and (spec.table is None or fields[piece] != INDEX):
             pieces.append(fields[piece])
         elif piece.startswith("{{"):
             pieces.append(piece[1:-1])
-        else:
-            columns = printable(", ".join(spec.table.columns if spec.table else []))[:200]
-            raise BadInput(
-                f"the table has no column {quoted(piece[1:-1])}. Its columns are: {columns}.\n"
-                f"To pass the braces on as they are, double them: {{{piece[:60]}}}."
-            )
+        elif spec.table is not None:
+            pieces.append(_inexact_column(piece[1:-1], spec.table))
     return pieces
 
 
-def _word(pieces: list[str | int]) -> Word:
+def _inexact_column(name: str, table: Table) -> str | int:
+    """Return the field for text in braces that is not exactly a column's name, or else that text with its braces."""
+    key = key_of(name)
+    similar = [at for at, column in enumerate(table.columns) if key_of(column) == key]
+    if name == "index":
+        if similar and any(row[similar[0]] != str(position) for position, row in enumerate(table.rows)):
+            raise BadInput(
+                f"{{index}} could be the task's index or the column {quoted(table.columns[similar[0]])}."
+                " Spell it as the column is spelled, or rename the column."
+            )
+        return INDEX
+    if len(similar) == 1:
+        return similar[0]
+    if similar or re.fullmatch(COLUMN_LIKE, name):
+        raise BadInput(
+            f"the table has no column {quoted(name)}. Its columns are: {printable(', '.join(table.columns))[:200]}.\n"
+            f"To pass the braces on as they are, double them: {{{{{printable(name[:60])}}}}}."
+        )
+    return f"{{{name}}}"
+
+
+def _word(pieces: _Pieces) -> Word:
     return [to_bytes(piece) if isinstance(piece, str) else piece for piece in pieces if piece != ""]
-
-
-def _check_numbers(recipe: Recipe, items: list[bytes], fields: set[int]) -> None:
-    """A shell evaluates whatever stands in $(( )), even when it comes from a variable."""
-    for field in fields:
-        for position, item in enumerate(items):
-            if not re.fullmatch(rb"[-+]?[0-9]+", value := recipe.value(field, position, item)):
-                raise BadInput(
-                    f"{quoted(from_bytes(value))} (item {position}) is not an integer, and stands in $(( ))."
-                    " Mend the item, or move the placeholder."
-                )

@@ -1,0 +1,110 @@
+"""Refuse the rows and cells of a spreadsheet that are for people to read, and would make wrong tasks."""
+
+import math
+import re
+from collections.abc import Iterator
+
+from taskyard.model.text import quoted
+
+Row = tuple[int, list[str]]  # its line number and its cells
+
+_NUMBER = re.compile(r"[-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?")
+_DECIMAL_COMMA = re.compile(r"[-+]?[0-9]+(?:[. \xa0\u202f][0-9]{3})*,[0-9]+(?:[eE][-+]?[0-9]+)?")
+_GROUPED_DIGITS = re.compile(r"[-+]?[1-9][0-9]{0,2}(?:[,'\u2019 \xa0\u202f][0-9]{3})+(?:\.[0-9]+)?")
+_GROUPED_BY_POINTS = re.compile(r"[-+]?[1-9][0-9]{0,2}(?:\.[0-9]{3})+")
+_FRACTION_WITH_COMMA = re.compile(r"[-+]?[0-9]+,(?:0[0-9]|0[0-9]{3,}|[0-9]+[eE][-+]?[0-9]+)|[-+]?0,0[0-9]+")
+_FORMULA_ERROR = re.compile(r"#(?:DIV/0!|N/A|NAME\?|NULL!|NUM!|REF!|VALUE!|SPILL!)")
+_TOTAL = re.compile(r"(?i)(?:grand |sub-?)?(?:totals?|totale|totaal|totalt|summe|gesamt|合计|合計):?")
+_SUMMARY = re.compile(r"(?i)(?:sum|average|avg|mean|count):?")  # these are also values that a program may take
+_IN_PLACE_OF_A_NUMBER = re.compile(r"(?i)none|null|nil|na|n/a|nan|-?inf|auto|default|all|max|full|true|false|off|no")
+_BRACKETED = re.compile(r"\(\D.*\)|\[\D.*\]")
+_SAMPLE_ROWS = 1000  # how many rows show what a column holds
+
+
+def doubts(columns: list[str], rows: list[Row], used: list[int], delimiter: str) -> Iterator[str]:
+    """Yield what looks wrong and how to fix it, each beginning with its line. The command reads the `used` columns."""
+    (first_line, first), (last_line, last) = rows[0], rows[-1]
+    if _is_units(first, [cells for _, cells in rows[1 : _SAMPLE_ROWS + 1]]):
+        yield f"line {first_line}, looks like a row of units and not a task: {_shown(first)}.\nDelete that row"
+    if len(rows) > 1 and (kind := _kind_of_footer(last, [cells for _, cells in rows[:-1]], used)):
+        yield f"line {last_line}, looks like {kind} and not a task: {_shown(last)}.\nDelete that row"
+    names = [name.casefold() for name in columns]
+    sample = [cells for _, cells in rows[:_SAMPLE_ROWS]]
+    suspects = [(at, pattern, problem) for at in used for pattern, problem in _suspects(sample, at, delimiter)]
+    for line, cells in rows:
+        if len(columns) > 1 and all(cells[at].casefold() == names[at] for at in used):
+            yield f"line {line}, repeats the names of the columns.\nDelete that row"
+        for at, pattern, problem in suspects:
+            if pattern.fullmatch(cells[at]):
+                yield f"line {line}, has {quoted(cells[at])} for {quoted(columns[at])}, which looks like {problem}"
+
+
+def _suspects(rows: list[list[str]], at: int, delimiter: str) -> Iterator[tuple[re.Pattern[str], str]]:
+    """Yield the patterns that no cell of this column should match, each with what it means and the remedy."""
+    cells = [row[at] for row in rows if row[at]]
+    remedy = "Write numbers like 0.1 and 1000"
+    yield _FORMULA_ERROR, "a spreadsheet's error.\nFix its formula"
+    if delimiter != ",":
+        yield _DECIMAL_COMMA, f"a number with a decimal comma.\n{remedy}"
+    else:  # where "0,1" had to be quoted, and is more often a list
+        yield _FRACTION_WITH_COMMA, f"a number with a decimal comma.\n{remedy}"
+    if any(map(_NUMBER.fullmatch, cells)) and all(
+        _NUMBER.fullmatch(cell) or _GROUPED_DIGITS.fullmatch(cell) for cell in cells
+    ):
+        yield _GROUPED_DIGITS, f"a number with thousands separators.\n{remedy}"
+    others = [cell for cell in cells if not _GROUPED_BY_POINTS.fullmatch(cell)]
+    if delimiter == ";" and others and all(re.fullmatch("-?[0-9]{1,3}", cell) for cell in others):
+        yield _GROUPED_BY_POINTS, f"a number with thousands separators.\n{remedy}"
+
+
+def _shown(cells: list[str]) -> str:
+    return quoted(", ".join(cell for cell in cells if cell))
+
+
+def _numeric_columns(rows: list[list[str]]) -> set[int]:
+    """Return the columns that have a number, and in which any other cell is empty or has a decimal comma."""
+    return {
+        at
+        for at, cells in enumerate(zip(*rows, strict=True))
+        if any(map(_NUMBER.fullmatch, cells))
+        and all(not cell or _NUMBER.fullmatch(cell) or _DECIMAL_COMMA.fullmatch(cell) for cell in cells)
+    }
+
+
+def _is_units(first: list[str], others: list[list[str]]) -> bool:
+    """Whether the first row has words above all the numbers, and nothing of its own to make a task of."""
+    numeric = _numeric_columns(others)
+    above_numbers = [first[at] for at in numeric if first[at]]
+    if not above_numbers or any(re.match(r"[-+.]?[0-9](?!/)", cell) for cell in above_numbers):
+        return False
+    if all(map(_IN_PLACE_OF_A_NUMBER.fullmatch, above_numbers)):
+        return False
+    rest = [cell for at, cell in enumerate(first) if at not in numeric]
+    rest_is_blank = all(re.fullmatch(r"(?i)-?|units?:?", cell) for cell in rest)
+    return rest_is_blank or len(above_numbers) > 1 or any(map(_BRACKETED.fullmatch, above_numbers))
+
+
+def _kind_of_footer(last: list[str], others: list[list[str]], used: list[int]) -> str | None:
+    sample = others[:_SAMPLE_ROWS]
+    numeric = _numeric_columns(sample)
+    filled = [at for at, cell in enumerate(last) if cell]
+    gaps = [at for at, cell in enumerate(last) if not cell and all(cells[at] for cells in sample)]
+    if not filled:
+        return None
+    label = last[filled[0]]
+    if _TOTAL.fullmatch(label) and all(cells[filled[0]] != label for cells in sample):
+        return "a total"
+    is_out_of_place = bool(gaps) or (filled[0] in numeric and not _NUMBER.fullmatch(label))
+    if is_out_of_place and _SUMMARY.fullmatch(label):
+        return "a total"
+    sums = [_is_sum(last[at], [cells[at] for cells in others]) for at in numeric if _NUMBER.fullmatch(last[at])]
+    if is_out_of_place and len(others) > 2 and sums and all(sums):
+        return "a total"
+    if len(filled) == 1 and " " in label and set(gaps) & set(used) and (len(gaps) > 1 or is_out_of_place):
+        return "a note"
+    return None
+
+
+def _is_sum(total: str, cells: list[str]) -> bool:
+    numbers = [float(cell) for cell in cells if _NUMBER.fullmatch(cell)]
+    return float(total) not in numbers and math.isclose(float(total), sum(numbers), rel_tol=1e-6)
