@@ -9,7 +9,9 @@ import tty
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 
-from taskyard.cli.following import STILL_HERE_SECONDS, status_of_task
+from taskyard.cli.describing import describe_cancel
+from taskyard.cli.following import status_of_task
+from taskyard.cli.forwarding import STILL_HERE_SECONDS
 from taskyard.cli.progress import Display
 from taskyard.cli.terminal import notify
 from taskyard.client import BadInput, Job, TaskyardError
@@ -43,9 +45,9 @@ def submit_and_attach(spec: JobSpec, submit: Callable[[JobSpec], Job]) -> int:
         endings.append(signal.SIGHUP)
     if not endings:
         return 0 if job.state is State.SUCCEEDED else status_of_task(job)
-    job.cancel()
-    with suppress(OSError):
-        notify(f"cancelled job {job}")
+    steered = job.cancel()
+    with suppress(OSError):  # the terminal has gone
+        notify(describe_cancel(job.id, steered))
     return 128 + endings[0]
 
 

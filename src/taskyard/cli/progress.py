@@ -4,6 +4,7 @@ import os
 import select
 import sys
 import time
+from collections import Counter
 
 from taskyard.cli import terminal
 from taskyard.cli.describing import why_lines
@@ -30,6 +31,7 @@ class Display:
         self._counts: dict[State, int] = {}
         self._first_done: tuple[float, int] | None = None
         self._asked_at = 0.0
+        self.written_bytes: Counter[int] = Counter()  # of output and messages, by descriptor
         self.told: set[Code] | None = None  # the reasons that the user has been given
 
     def __enter__(self) -> "Display":
@@ -57,6 +59,15 @@ class Display:
                 self.clear()
                 self._mid_line = not piece.data.endswith(b"\n")
             _write(piece.data, stream.fileno())
+            self.written_bytes[stream.fileno()] += len(piece.data)
+
+    def tell(self, text: str) -> None:
+        """Write sentences to stderr, in place of the bar."""
+        self.clear()
+        lines = "".join(f"{terminal.folded(line, 2)}\n" for line in text.split("\n"))
+        data = lines.encode(sys.stderr.encoding, "backslashreplace")
+        _write(data, sys.stderr.fileno())
+        self.written_bytes[sys.stderr.fileno()] += len(data)
 
     def update(self, progress: Progress) -> None:
         now = time.monotonic()
@@ -78,8 +89,7 @@ class Display:
         codes = {reason.code for reason in why.reasons} - {Code.STARTING} if why else set()
         if why and codes and codes != self.told:
             self.told = codes
-            self.clear()
-            terminal.tell("\n".join(why_lines(why)))
+            self.tell("\n".join(why_lines(why)))
 
     def _line(self, now: float) -> str:
         done, total = describing.done(self._counts), sum(self._counts.values())

@@ -14,7 +14,7 @@ from taskyard.model.text import encode_json, printable
 _COLOURS = {
     **dict.fromkeys(("succeeded", "ready"), "green"),
     **dict.fromkeys(("failed", "timed-out", "lost", "unreachable", "quarantined"), "red"),
-    **dict.fromkeys(("waiting", "held", "draining"), "yellow"),
+    **dict.fromkeys(("waiting", "held", "draining", "upgrading"), "yellow"),
     "running": "cyan",
 }
 _NARROWEST = 8

@@ -2,22 +2,26 @@
 
 import time
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from taskyard.cli.completion import queue_names
-from taskyard.cli.describing import report_failures, task_title, why_lines
+from taskyard.cli.describing import report_failures, report_remarks, task_title, why_lines
 from taskyard.cli.options import json_option, many_ids, one_id
 from taskyard.cli.terminal import clock_time, notify, print_json, print_table, say, say_sentences
-from taskyard.client import BadInput, Client
+from taskyard.client import BadInput, Client, Job, TaskyardError
 from taskyard.model.api import AttemptView, JobSummary, JobView, OutputQuery, TaskView
 from taskyard.model.describing import describe_asks, describe_counts, done, elapsed, outcome, shown_state, spec_facts
+from taskyard.model.outcomes import describe_pending
 from taskyard.model.settings import DEFAULT_QUEUE
 from taskyard.model.spec import about
 from taskyard.model.states import UNFINISHED, UNSUCCESSFUL, Cause, State
 from taskyard.model.text import plural, quoted
 from taskyard.model.units import format_duration, format_size, parse_duration
+
+if TYPE_CHECKING:
+    from taskyard.cli.progress import Display
 
 _STATE = click.Choice([state.value for state in State])
 
@@ -113,8 +117,12 @@ def _print_job(job: JobView) -> None:
 
 def _facts(job: JobView) -> Iterator[tuple[str, str]]:
     yield "state", shown_state(job) + (f" ({describe_counts(job.counts)})" if sum(job.counts.values()) > 1 else "")
+    if job.internal_error:
+        yield "error", job.internal_error
     if job.reason:
         yield "waits for", f"{job.reason} (see `taskyard why {job.id}`)"
+    for each in job.pending[:10]:
+        yield "pending", describe_pending(each)
     if job.pruned:
         yield "pruned", "its tasks, environment and output have been deleted"
     yield from spec_facts(job)
@@ -195,6 +203,9 @@ def logs(id: str, follow: bool, stderr: bool, tail: str | None, failed: bool, at
     elif not failed and job.tasks and job.tasks[0].attempts and job.tasks[0].attempts[-1].cause is Cause.LAUNCH_FAILED:
         notify(task_title(job.id, job.tasks[0]))
     display = Display(client, bar=False)
+    if follow and query.attempt == "latest" and tail is None and not as_json:
+        _follow_latest(client.job(id), query, display, single=sum(job.counts.values()) == 1)
+        return
     for task in job.tasks if task_by_task and not job.pruned else [None]:
         if task and failed and not as_json:
             say(f"==> {task_title(job.id, task)} <==")
@@ -208,6 +219,16 @@ def logs(id: str, follow: bool, stderr: bool, tail: str | None, failed: bool, at
             last = next((p.data for p in reversed(page.pieces) if stderr or p.stream == "stdout"), last)
         if failed and not as_json and not last.endswith(b"\n"):
             say()
+
+
+def _follow_latest(job: Job, query: OutputQuery, display: "Display", *, single: bool) -> None:
+    from taskyard.cli.transcript import Transcript
+
+    transcript = Transcript(job, query, display, single=single or job.index is not None)
+    for _ in transcript.follow():
+        pass
+    if transcript.mixed:
+        raise TaskyardError(transcript.complaint())
 
 
 @click.command()
@@ -228,6 +249,7 @@ def wait_for(client: Client, ids: tuple[str, ...], seconds: float | None, as_jso
         progress = client.wait(ids, seconds, display.update)
     if as_json:
         print_json(progress)
+    report_remarks(client, progress)
     if not progress.finished:
         notify(f"gave up after {format_duration(seconds or 0)}: {describe_counts(progress.counts)}")
     elif UNSUCCESSFUL.isdisjoint(progress.counts):

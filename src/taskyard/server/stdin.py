@@ -1,17 +1,17 @@
-"""Carry a submitter's piped input to its task. The task's keeper asks for each piece once it has room for it."""
+"""Carry a submitter's piped input to its task. The keeper asks for each piece once the task has read the last."""
 
 import asyncio
 from functools import partial
 
-from taskyard.core import steering
+from taskyard.core import inputs
 from taskyard.model import api, wire
 from taskyard.model.errors import BadInput
 from taskyard.server.loop import CommitLoop, Peer
 from taskyard.server.news import Topic, deadline_in
+from taskyard.store import loading, space
 from taskyard.store.inputs import InputFiles
 
 SENDER_GONE_SECONDS = 30.0  # a sender with nothing to send says so more often than this
-_MOST_HELD_BYTES = 32 * 1024 * 1024
 
 
 class StdinRelay:
@@ -20,6 +20,7 @@ class StdinRelay:
         self._files = InputFiles(loop.store)
         self._heard_at: dict[int, float] = dict.fromkeys(self._files.jobs(), 0.0)
         self._wants: dict[int, tuple[wire.WantInput, Peer]] = {}
+        self._read_bytes: dict[int, int] = {}  # by the latest request; the plan has the final count
         self._answering: set[asyncio.Task[None]] = set()
 
     def expect(self, job: int) -> None:
@@ -27,8 +28,8 @@ class StdinRelay:
 
     async def receive(self, job: int, chunk: api.InputChunk) -> api.InputReceipt:
         loop = self._loop
-        if not self._loop.is_unfinished(job):
-            return api.InputReceipt(chunk.offset, wanted=False)
+        if not loop.is_unfinished(job):
+            return await self._last_receipt(job, chunk.offset)
         self.expect(job)
         if chunk.data and not loop.yard.jobs[job].plan.sent_input:
             await loop.apply(partial(self._note_input, job))
@@ -37,11 +38,21 @@ class StdinRelay:
             await self._answer(job)
             if offset < chunk.offset + len(chunk.data):
                 await loop.news.wait(taken, deadline_in(5))
-        return api.InputReceipt(offset, self._loop.is_unfinished(job))
+            deadline = deadline_in(5)
+            while chunk.read is not None and self._read_bytes.get(job, 0) <= chunk.read and loop.is_unfinished(job):
+                if not await loop.news.wait(taken, deadline):
+                    break
+        if not loop.is_unfinished(job):
+            return await self._last_receipt(job, offset)
+        return api.InputReceipt(offset, wanted=True, read=self._read_bytes.get(job, 0))
+
+    async def _last_receipt(self, job: int, offset: int) -> api.InputReceipt:
+        plan = await self._loop.query(partial(loading.plan, job=job))
+        return api.InputReceipt(offset, wanted=False, read=plan.input_read_bytes or 0)
 
     def _note_input(self, job_id: int) -> None:
         if job := self._loop.yard.jobs.get(job_id):
-            steering.note_input(self._loop.yard, job)
+            inputs.note_sent(self._loop.yard, job)
 
     def _save(self, job: int, chunk: api.InputChunk) -> int:
         first, last = self._files.extent(job)
@@ -49,15 +60,25 @@ class StdinRelay:
             if chunk.offset + len(chunk.data) > last:
                 raise BadInput(f"the input of job {job} ended after {last:,} bytes. Submit another job to send more.")
             return last
-        if chunk.data and chunk.offset == last and last - first < _MOST_HELD_BYTES:
+        if chunk.data and chunk.offset == last and self._has_space(job, first, last):
             self._files.add(job, last, chunk.data)
             last += len(chunk.data)
         if chunk.end and chunk.offset + len(chunk.data) == last:
             self._files.add(job, last, b"")
         return last
 
+    def _has_space(self, job: int, first: int, last: int) -> bool:
+        """On a low disk, input passes one piece at a time, as the task asks for it."""
+        asked = self._wants.get(job)
+        is_awaited = asked is not None and asked[0].offset == last
+        return is_awaited or space.may_hold_input(self._loop.store.folder, last - first)
+
     def want(self, job: int, want: wire.WantInput, link: Peer) -> None:
-        self._wants[job] = want, link
+        """Take a keeper's request for the next piece. This runs in the loop's turn."""
+        self._wants[job], self._read_bytes[job] = (want, link), want.offset
+        reader = self._loop.yard.jobs[job]
+        if not reader.plan.input_is_spent:  # saving every count would cost a commit for each piece
+            inputs.note_read(self._loop.yard, reader, want.offset)
         task = asyncio.create_task(self._answer(job))
         self._answering.add(task)
         task.add_done_callback(self._answering.discard)
@@ -80,4 +101,5 @@ class StdinRelay:
             else:
                 self._wants.pop(job, None)
                 self._heard_at.pop(job, None)
+                self._read_bytes.pop(job, None)
                 await self._loop.between_turns(partial(self._files.delete, job))

@@ -42,7 +42,7 @@ class InputFiles:
         return next((piece.read_bytes() for piece in pieces if int(piece.name) == offset), None)
 
     def delete(self, job: int) -> None:
-        with suppress(OSError):
-            for piece in self._pieces(job):
-                self._store.delete_file(piece)
+        for piece in self._pieces(job):
+            self._store.delete_file(piece)
+        with suppress(FileNotFoundError):  # the job was sent nothing
             (self._root / str(job)).rmdir()
