@@ -145,6 +145,7 @@ class Progress(msgspec.Struct, kw_only=True):
     counts: dict[State, int]
     finished: bool
     remarked: list[tuple[int, int]] = []  # after a wait: job and index of a few that succeeded, but have a `detail`
+    failing_workers: dict[str, int] = {}  # after a wait for one job: failed attempts, where none of its own succeeded
 
 
 class OutputQuery(Request):
