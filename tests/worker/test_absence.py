@@ -77,7 +77,7 @@ def test_after_an_upgrade_a_worker_finishes_its_task_and_comes_back_as_the_new_r
     (rig.dir / "go").touch()
     rig.cli("wait", job)
     assert rig.cli("logs", job).stdout == "result\n"
-    assert [(each["pid"], each["state"]) for each in rig.json("workers")] == [(worker.pid, "ready")]
+    until(lambda: [(each["pid"], each["state"]) for each in rig.json("workers")] == [(worker.pid, "ready")])
 
 
 @pytest.mark.slow
