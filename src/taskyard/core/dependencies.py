@@ -5,7 +5,7 @@ So a retry or a late success upstream restores it with no further bookkeeping. F
 succeeded stays in memory while any of its parents does.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 
 from msgspec.structs import replace
@@ -15,7 +15,9 @@ from taskyard.core.job import Job, Watchers, tally, task_verdict
 from taskyard.core.yard import Yard
 from taskyard.model.records import Need, Standing, Verdict
 from taskyard.model.spans import Span, Spans, positions
-from taskyard.model.states import UNSTARTED
+from taskyard.model.states import UNSTARTED, State
+
+_MET_BY_ANY_END = ("after-any", "after-start")
 
 
 def watch(parent: Job, need: Need) -> None:
@@ -50,6 +52,10 @@ def judge(yard: Yard, child: Job, need: Need, parent: Job, spans: Iterable[Span]
         verdict = Verdict.MET if begun else Verdict.PENDING
     elif verdict is not Verdict.PENDING:
         verdict = verdict_after_end(need.kind, succeeded=verdict is Verdict.MET)
+    _set_verdict(yard, child, need, verdict)
+
+
+def _set_verdict(yard: Yard, child: Job, need: Need, verdict: Verdict) -> None:
     if need.verdict is Verdict.BROKEN and not can_be_restored(yard, child):
         return
     if need.verdict not in (verdict, Verdict.MET):
@@ -58,6 +64,20 @@ def judge(yard: Yard, child: Job, need: Need, parent: Job, spans: Iterable[Span]
         need.verdict = verdict
         yard.effects.changes.needs.append(need)
         yard.touch(child)
+
+
+def catch_up(yard: Yard, job: Job, load: Callable[[int], Job | None]) -> None:
+    """Judge again the needs of a job that left memory before its parents, as one that an internal error fails does.
+
+    `load` reads a parent that is not in memory. It returns None for one that was pruned, whose outcome is unknown.
+    """
+    for need in job.needs:
+        if parent := yard.jobs.get(need.parent) or load(need.parent):
+            judge(yard, job, need, parent, [(0, parent.tasks.size)])
+        elif need.kind == "after-each":
+            yard.change(job, [(0, job.tasks.size)], partial(_gated, job, Standing(State.FAILED)))
+        elif need.verdict is Verdict.PENDING:
+            _set_verdict(yard, job, need, Verdict.MET if need.kind in _MET_BY_ANY_END else Verdict.BROKEN)
 
 
 def can_be_restored(yard: Yard, job: Job) -> bool:
@@ -71,7 +91,7 @@ def can_be_restored(yard: Yard, job: Job) -> bool:
 
 
 def verdict_after_end(kind: str, *, succeeded: bool) -> Verdict:
-    met = kind in ("after-any", "after-start") or succeeded != (kind == "after-fail")
+    met = kind in _MET_BY_ANY_END or succeeded != (kind == "after-fail")
     return Verdict.MET if met else Verdict.BROKEN
 
 
