@@ -1,4 +1,4 @@
-"""Find tasks that succeeded with something to tell, such as processes that they left running."""
+"""Find what is worth telling about a finished job: leftover processes, and workers on which it only failed."""
 
 from itertools import islice
 
@@ -25,3 +25,19 @@ def remarked_tasks(db: Connection, selection: Selection) -> list[tuple[int, int]
     )
     first = dict.fromkeys(islice(found, _MOST_TASKS))
     return [(job, parse_indexes(loading.plan(db, job).indexes).index(position)) for job, position in first]
+
+
+def failing_workers(db: Connection, selection: Selection) -> dict[str, int]:
+    """For one whole job that succeeded on some worker, count its failed attempts on each worker where it never did."""
+    if list(selection.values()) != [None]:
+        return {}
+    (job,) = selection
+    failed = db.execute(
+        "SELECT worker, count(*) FROM attempts WHERE job = ? AND cause IN (?, ?) AND exit_code != 0 GROUP BY worker",
+        (job, Cause.EXITED.value, Cause.LAUNCH_FAILED.value),
+    ).fetchall()
+    if not failed:
+        return {}
+    query = "SELECT DISTINCT worker FROM attempts WHERE job = ? AND cause = ? AND exit_code = 0"
+    good = {worker for (worker,) in db.execute(query, (job, Cause.EXITED.value))}
+    return {worker: count for worker, count in failed if good and worker not in good}
