@@ -31,7 +31,7 @@ def current() -> ProcessState:
         gid=os.getegid(),
         groups=tuple(sorted(os.getgroups())),
         nice=os.getpriority(os.PRIO_PROCESS, 0),
-        policy=os.sched_getscheduler(0) & ~os.SCHED_RESET_ON_FORK,
+        policy=_policy(),
         io_priority=_io_priority(),
         oom_score_adj=int(_read(_OOM_SCORE_ADJ) or 0),
         limits=tuple(map(_limit, _RESOURCES)),
@@ -73,6 +73,12 @@ def system_call(name: str, *arguments: int | bytes) -> int:
 def _limit(name: LimitName) -> Limit:
     soft, hard = (each if 0 <= each < UNLIMITED else UNLIMITED for each in resource.getrlimit(_RESOURCES[name]))
     return Limit(name, soft, hard)
+
+
+def _policy() -> int:
+    with suppress(OSError):  # musl does not implement this call
+        return os.sched_getscheduler(0) & ~os.SCHED_RESET_ON_FORK
+    return os.SCHED_OTHER
 
 
 def _io_priority() -> int:

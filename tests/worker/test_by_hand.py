@@ -232,6 +232,12 @@ def test_a_task_that_names_the_same_home_in_another_way_still_acts_as_a_task(sha
     assert output_of(shared, ["env", "TASKYARD_HOME=link/", sys.executable, "-c", code]) == b"True True\n"
 
 
+def test_a_task_that_is_given_its_submitters_whole_environment_keeps_its_credential(shared, monkeypatch):
+    monkeypatch.setenv("TASKYARD_HOME", elsewhere := str(shared.dir / "submitter's home"))
+    code = "import taskyard.home as home; print(home.acts_as_task())"
+    assert output_of(shared, [sys.executable, "-c", code], env={"TASKYARD_HOME": elsewhere}) == b"True\n"
+
+
 def test_a_job_is_submitted_where_proc_does_not_list_the_umask(shared, monkeypatch):
     """As under gVisor."""
     real_open = open

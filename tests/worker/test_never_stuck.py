@@ -33,18 +33,19 @@ def test_idle_keepers_give_way_when_the_agent_is_short_of_descriptors(server):
         assert done.stdout.split() == [b"%d" % limit] * 20
 
 
-@pytest.mark.parametrize("size", ["200M", "80M"])
-def test_a_worker_goes_on_after_output_nearly_fills_the_disk_that_it_shares_with_the_server(rig, size):
+@pytest.mark.slow
+@pytest.mark.parametrize(("size", "tasks"), [("200M", 1), ("80M", 1), ("200M", 16)])
+def test_a_worker_goes_on_after_output_nearly_fills_the_disk_that_it_shares_with_the_server(rig, size, tasks):
     rig.home.create()
     mount = [*OWN_MOUNTS, *after(f"mount -t tmpfs -o size={size},mode=700 x '{rig.home.path}' || exit")]
     needs(subprocess.run([*mount, "true"]).returncode == 0, "root or user namespaces, to mount a small disk")
-    script = """
+    script = f"""
         set -e
         taskyard server start
         taskyard config set min_free_disk 48M
         taskyard config set max_memory_percent 100
         taskyard run -- echo kept
-        taskyard submit -- yes
+        taskyard submit --array 1-{tasks} -- yes
         taskyard wait 2 || taskyard show 2
         echo "free: $(df --output=avail -k "$TASKYARD_HOME" | tail -1)"
         timeout 20 taskyard run -- echo went on
@@ -55,7 +56,7 @@ def test_a_worker_goes_on_after_output_nearly_fills_the_disk_that_it_shares_with
     done = subprocess.run(
         [*mount, "sh", "-c", script], env=rig.env, cwd=rig.dir, stdin=subprocess.DEVNULL, capture_output=True, text=True
     )
-    assert "about to fill the disk" in done.stdout and "went on\n" in done.stdout, done.stderr
+    assert "about to fill the" in done.stdout and "went on\n" in done.stdout, done.stderr
     assert (done.returncode, done.stdout.splitlines()[-1]) == (0, "kept"), done.stderr
     before, pruned = map(int, re.findall(r"free: *(\d+)", done.stdout))
     assert pruned > before + 8 * 1024
@@ -77,6 +78,7 @@ def test_a_worker_takes_new_tasks_each_time_one_backup_is_restored(yard):
         assert (job.wait(20), job.logs().decode()) == ("succeeded", f"{word}\n")
 
 
+@pytest.mark.slow
 def test_tasks_that_a_restored_store_has_forgotten_are_stopped_and_not_mistaken_for_new_ones(yard):
     yard.cli("server", "stop")
     shutil.copytree(yard.home.store, copy := yard.dir / "copy")

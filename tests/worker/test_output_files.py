@@ -1,5 +1,7 @@
 """The files of --output and --error: where they go, and what happens when tasks share one."""
 
+import errno
+import gzip
 import os
 
 import pytest
@@ -51,7 +53,7 @@ def test_workers_agree_on_who_empties_a_file_where_there_are_no_extended_attribu
     from taskyard.worker.output_files import SharedFile
 
     def unsupported(*arguments):
-        raise OSError(95, "Operation not supported")
+        raise OSError(errno.ENOTSUP, "Operation not supported")
 
     monkeypatch.setattr(os, "getxattr", unsupported)
     monkeypatch.setattr(os, "setxattr", unsupported)
@@ -84,3 +86,8 @@ def test_a_tilde_stands_for_the_home_folder(shared):
     shared.cli("run", *paths, "--shell", "echo out; echo err >&2", env={"HOME": str(home)})
     assert os.listdir(shared.dir) == [home.name]
     assert [(home / "logs" / name).read_text() for name in ("a.txt", "b.txt")] == ["out\n", "err\n"]
+
+
+def test_binary_output_that_tasks_append_in_turn_is_not_changed(shared):
+    output_of(shared, shell="echo {} | gzip", array="1-3", max_running=1, output="all.gz")
+    assert gzip.decompress((shared.dir / "all.gz").read_bytes()) == b"1\n2\n3\n"

@@ -9,6 +9,7 @@ import msgspec
 from taskyard import process_state
 from taskyard.client import surroundings
 from taskyard.client.surroundings import os_text
+from taskyard.home import TASK_HOME_VARIABLE
 from taskyard.model.errors import BadInput
 from taskyard.model.spec import JobSpec
 from taskyard.model.text import quoted
@@ -111,6 +112,8 @@ def job_spec(command: "Iterable[Text] | None", options: Mapping[str, Any]) -> Jo
         if not isinstance(fields["env"], Mapping):
             raise BadInput('env takes a dict. Write it like {"NAME": "value"}.')
         fields["env"] = {_text(name): _text(value) for name, value in fields["env"].items()}
+        if (home := fields["env"].get("TASKYARD_HOME")) and home == os.environ.get("TASKYARD_HOME"):
+            fields["base_env"][TASK_HOME_VARIABLE] = home  # as with env=os.environ: it is no home of the task's own
     if isinstance(array := fields.get("array"), range):
         array = array if array.step > 0 else array[::-1]
         fields["array"] = f"{array.start}-{array[-1]}:{array.step}" if array else "1-0"

@@ -90,7 +90,8 @@ class Launcher:
         """
         workers = os.fsencode(os.path.dirname(self._options.socket) or self._options.home)
         if b"TASKYARD_HOME" in self.recipe.given_variables:
-            return {TASK_HOME_VARIABLE.encode(): workers}
+            submitters = self._inherited.get(TASK_HOME_VARIABLE.encode()) if self._options.shared_files else None
+            return {TASK_HOME_VARIABLE.encode(): submitters or workers}
         if b"TASKYARD_HOME" in self._inherited or self.account:
             return {TASK_HOME_VARIABLE.encode(): self._inherited.get(b"TASKYARD_HOME", b"")}
         return {b"TASKYARD_HOME": workers, TASK_HOME_VARIABLE.encode(): workers}

@@ -32,10 +32,12 @@ class SharedFile:
         self._own_end = self._size()  # the size after its own last write, or else at its start
         self._unfinished = bytearray()
         self._can_lock = True
+        self._is_text = True  # output with a NUL in it never gets a newline added
         self.release_at = math.inf  # when to call `release`, by the monotonic clock
 
     def whole_lines(self, data: bytes) -> bytes:
         """Take in more output, and return what is ready to be written."""
+        self._is_text = self._is_text and b"\0" not in data
         end = data.rfind(b"\n") + 1
         if not end and len(self._unfinished) > _LONGEST_LINE_BYTES:
             end = len(data)
@@ -53,7 +55,7 @@ class SharedFile:
 
     def rest(self) -> bytes:
         """Return the last line. It gets a newline if another writer's line might follow it."""
-        return self._take_unfinished(b"\n" if self._unfinished and self._is_shared() else b"")
+        return self._take_unfinished(b"\n" if self._unfinished and self._is_text and self._is_shared() else b"")
 
     def _is_shared(self) -> bool:
         self._has_other_writers |= self._size() > self._own_end
@@ -78,7 +80,7 @@ class SharedFile:
                 self._has_other_writers = True
                 with suppress(OSError):  # the task may have the right to write the file, and not to read it
                     reader = readers.enter_context(open(f"/proc/self/fd/{self._descriptor}", "rb", buffering=0))
-                    if self._can_lock and os.pread(reader.fileno(), 1, size - 1) not in (b"\n", b""):
+                    if self._is_text and self._can_lock and os.pread(reader.fileno(), 1, size - 1) not in (b"\n", b""):
                         data = b"\n" + data
             result = write(data)
             self._own_end = self._size()
