@@ -88,7 +88,9 @@ def test_every_route_works_on_postgresql(pair):
     visit("POST", "/tokens", {"name": "bob"}, by=owner)
     visit("DELETE", "/tokens/{token}", token="bob", by=owner)
     visit("POST", "/server/backup", {"path": str(owner.dir / "copy.db")}, by=owner)
-    assert json.loads(visit("POST", "/prune", {"older_than": "0s"}, by=owner))["jobs"] >= 4
+    visit("POST", "/jobs/{ids}/prune", ids=RUNNING)
+    assert alice.client.job(RUNNING).show().pruned
+    assert json.loads(visit("POST", "/prune", {"older_than": "0s"}, by=owner))["jobs"] >= 3
     assert not list(pair.files.glob(f"output/0/{FINISHED}.*"))
     kill(worker.pid)
     until(lambda: ask(alice, "DELETE", f"{API}/workers/w")[0] in (200, 404))

@@ -42,7 +42,7 @@ _BY_SQLSTATE = {  # a whole state, or its class
     "53100": "Free some disk on PostgreSQL's machine.",
     "53300": "Raise the connection limit of the role, the database or PostgreSQL itself.",
     "25006": "The database is read-only. Make it writable, or name the primary in --store.",
-    "42501": "Name a role in --store that owns the database.",
+    "42501": "Give --store a role that owns it.",
     "XX001": "The database is damaged. Restore a backup.",
     "XX002": "An index of the database is damaged. Run REINDEX, or restore a backup.",
     **dict.fromkeys(("08", "40", "53", "55", "57", "58", "72", "F0", "XX"), _CHECK_POSTGRESQL),
