@@ -117,7 +117,10 @@ def update(ids: tuple[str, ...], as_json: bool, **changes: Any) -> int:
     A running task takes only a new --time, counted from its start, or a new --queue. An update that changes nothing
     fails.
     """
-    return _report("update", Client().update(ids, **changes), as_json)
+    steered = Client().update(ids, **changes)
+    if not steered.changed_jobs:
+        raise TaskyardError("\n".join(["nothing was updated: the job already has these values.", *steered.notices]))
+    return _report("update", steered, as_json)
 
 
 @click.command()

@@ -17,7 +17,6 @@ from taskyard.model.access import CreatedToken, Identity, NewToken, TokenView
 from taskyard.model.endpoint import Endpoint
 from taskyard.model.errors import TaskyardError, TooLarge
 from taskyard.model.limits import MAX_SELECTOR_BYTES
-from taskyard.model.outcomes import NothingChanged
 from taskyard.model.resources import check_name
 from taskyard.model.selectors import parse_selectors
 from taskyard.model.settings import Value, read_changes
@@ -233,12 +232,12 @@ class Client:
         return self._call("POST", _path(ids, "/requeue"), api.Steered, api.Requeue(hold=hold), repeatable=False)
 
     def update(self, ids: Ids, **changes: Unpack[Asks]) -> api.Steered:
-        """Change what tasks ask for. Raises NothingChanged if that changes no task and no job."""
+        """Change what tasks ask for. It is an error if none can take the change, but not if they have it already."""
         request = typed(changes, api.Update)
         request.check()
         steered = self._call("POST", _path(ids, "/update"), api.Steered, request)
-        if not steered.changed_jobs:
-            raise NothingChanged(steered)
+        if steered.problems and not steered.changed_jobs:
+            raise TaskyardError("nothing was updated: " + "\n".join(steered.problems))
         return steered
 
     def prune_jobs(self, ids: Ids) -> api.Pruned:

@@ -208,6 +208,8 @@ def _reopened(yard: Yard, selection: Selection, loader: Loader, user: str, token
     records = [loader.record(job) for job in family if job not in yard.jobs]
     for job in submission.reopen(yard, records, [job for job in family if job in yard.jobs]):
         yard.touch(job)  # so that it is saved as open, or closed again if it turns out that nothing changes
+        if job.plan.internal_error:
+            dependencies.catch_up(yard, job, partial(_load, loader))
     finished = [yard.jobs[job] for job in family if job in yard.jobs and yard.jobs[job].finished]
     yield [(job, steering.extent(job, spans)) for job, spans in open_jobs(yard, selection)]
     for job in finished:
@@ -216,6 +218,11 @@ def _reopened(yard: Yard, selection: Selection, loader: Loader, user: str, token
             job.plan.internal_error = ""
             job.plan.token = token if user == job.plan.user else job.plan.token
             yard.touch_plan(job)
+
+
+def _load(loader: Loader, job_id: int) -> Job | None:
+    """Read a finished job without taking it into memory. None if it was pruned."""
+    return Job(loader.record(job_id), saved=True) if job_id in loader.family([job_id]) else None
 
 
 def _misfits(yard: Yard, selection: Selection) -> list[str]:

@@ -1,7 +1,6 @@
 """Describe what a request to change jobs did, for the command line, Slurm's commands and the pages."""
 
 from taskyard.model.api import Pending, Steered
-from taskyard.model.errors import TaskyardError
 from taskyard.model.text import plural
 
 _MOST_SENTENCES = 5
@@ -15,18 +14,6 @@ _VERBS = {
     "signal": ("signalled", "signalled"),
     "update": ("updated", "updated"),
 }
-
-
-class NothingChanged(TaskyardError):
-    """An update changed nothing. If `steered` names no problem, the tasks already had what it asked for."""
-
-    def __init__(self, steered: Steered) -> None:
-        super().__init__(steered)
-        self.steered = steered
-
-    def __str__(self) -> str:
-        reasons = self.steered.problems or ["the job already has these values.", *self.steered.notices]
-        return "nothing was updated: " + "\n".join(reasons)
 
 
 def headline(action: str, steered: Steered) -> str:

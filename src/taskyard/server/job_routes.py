@@ -202,9 +202,16 @@ async def send_input(call: Call, id: str, body: api.InputChunk) -> api.InputRece
 
 
 async def _steer(
-    call: Call, ids: str, carry_out: Callable[[Selection], control.Result], *, of_running: bool = False
+    call: Call,
+    ids: str,
+    carry_out: Callable[[Selection], control.Result],
+    *,
+    of_running: bool = False,
+    reruns: bool = False,
 ) -> api.Steered:
     chosen = await _selection(call, ids)
+    if reruns and len(chosen) == 1:
+        await call.loop.query(lambda db: selection.check_not_pruned(db, *chosen))
     if of_running:
         await steering.await_starts(call.loop, chosen)
     result = await call.loop.apply(partial(carry_out, chosen))
@@ -254,14 +261,14 @@ async def update(call: Call, ids: str, body: api.Update) -> api.Steered:
 async def requeue(call: Call, ids: str, body: api.Requeue) -> api.Steered:
     """Let tasks wait again, whether they run or have ended. Running ones are stopped first."""
     carry_out = partial(control.requeue, loader=steering.loader(call.loop), user=call.user, token=call.caller.token)
-    return await _steer(call, ids, lambda chosen: carry_out(call.loop.yard, chosen, body), of_running=True)
+    return await _steer(call, ids, lambda chosen: carry_out(call.loop.yard, chosen, body), of_running=True, reruns=True)
 
 
 @operations.add("POST", "/jobs/{ids}/retry", Rule.JOB_OWNER)
 async def retry(call: Call, ids: str, body: api.Retry) -> api.Steered:
     """Run again the tasks that did not succeed, and what was skipped because of them."""
     carry_out = partial(control.retry, loader=steering.loader(call.loop), user=call.user, token=call.caller.token)
-    return await _steer(call, ids, lambda chosen: carry_out(call.loop.yard, chosen, body))
+    return await _steer(call, ids, lambda chosen: carry_out(call.loop.yard, chosen, body), reruns=True)
 
 
 @operations.add("POST", "/jobs/{ids}/prune", Rule.JOB_OWNER)

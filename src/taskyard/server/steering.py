@@ -13,7 +13,7 @@ from taskyard.model.text import plural
 from taskyard.server.loop import CommitLoop
 from taskyard.server.news import Topic, deadline_in
 from taskyard.store import loading, queries
-from taskyard.store.selection import Selection, check_not_pruned
+from taskyard.store.selection import Selection
 
 _RECALL_SECONDS = 30.0
 _LOOK_SECONDS = 0.5
@@ -26,8 +26,6 @@ def loader(loop: CommitLoop) -> control.Loader:
 
     def family(jobs: list[int]) -> list[int]:
         with loop.store.reading() as db:
-            if len(jobs) == 1:
-                check_not_pruned(db, jobs[0])
             saved = loading.with_dependents(db, [job for job in jobs if not queries.summary(db, job).pruned])
         return saved + [new.id for new in loop.batch.new_jobs]  # the store does not know yet what these depend on
 

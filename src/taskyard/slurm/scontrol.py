@@ -7,7 +7,6 @@ from typing import Any
 
 from taskyard.client import BadInput, Client, TaskyardError
 from taskyard.model.api import Steered
-from taskyard.model.outcomes import NothingChanged
 from taskyard.model.slurm_programs import NODE_PROGRAM
 from taskyard.model.states import UNFINISHED, Rerun, State
 from taskyard.model.text import quoted, to_bytes
@@ -109,10 +108,7 @@ def _update(client: Client, arguments: list[str]) -> int:
             raise unsupported(f"the update {quoted(f'{key}={value}')}", f"Set a {known}.")
     if not changes:
         raise BadInput("nothing to change was given. Add a setting such as TimeLimit=1:00:00.")
-    try:
-        steered = client.update(notation.selectors(job), **changes)
-    except NothingChanged as error:  # as in Slurm, it is no error to set the value that a job already has
-        steered = error.steered
+    steered = client.update(notation.selectors(job), **changes)
     for notice in steered.notices:
         tell("scontrol", notice)
     return int(tell_problems("scontrol", steered))
