@@ -221,3 +221,47 @@ def test_with_fifo_and_time_limits_it_is_easy_backfilling(desk, seed):
         for number in {job - 1 for job in desk.running()} - starts.keys():
             starts[number], ends[number] = now, now + jobs[number][3]
     assert starts == easy_backfilling(jobs, 16)
+
+
+def test_others_pass_only_while_an_older_task_with_no_limit_is_in_the_way(desk):
+    desk.add_worker("a", cpus=2)
+    endless, wide, passer = desk.submit(), desk.submit(cpus=2), desk.submit()
+    assert desk.running() == {endless, passer}
+    desk.finish(endless)
+    assert desk.codes(desk.submit()) == {"reserved"}
+    desk.finish(passer)
+    assert desk.running() == {wide}
+
+
+def test_a_task_with_no_limit_that_is_not_in_the_way_lets_nobody_pass(desk):
+    desk.add_worker("a", cpus=4)
+    desk.submit()
+    desk.start()
+    desk.pass_time(7200)
+    desk.submit(cpus=2, time="1h")
+    desk.submit(cpus=3)
+    assert desk.codes(desk.submit()) == {"reserved"}
+
+
+def test_a_task_with_no_limit_that_outranks_the_reservation_counts_as_older(desk):
+    desk.add_worker("a", cpus=3)
+    desk.submit(time="1h")
+    desk.submit(cpus=3)
+    job = desk.submit()
+    desk.submit(priority="high")
+    assert job in desk.running()
+
+
+def test_a_reservation_behind_an_endless_task_does_not_starve_the_next_wide_task(desk):
+    desk.add_worker("a", cpus=4)
+    desk.submit()
+    stream = desk.submit(1_000_000, priority="low", time="1h")
+    desk.submit(cpus=4)
+    job = desk.submit(cpus=3)
+    for _ in range(10):
+        desk.start()
+        desk.pass_time(10)
+        desk.finish(stream)
+        if job in desk.running():
+            return
+    pytest.fail("it starved")
