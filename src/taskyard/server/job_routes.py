@@ -149,6 +149,7 @@ def _progress(db: Connection, chosen: Selection, *, has_waited: bool) -> api.Pro
     progress = queries.progress(db, chosen)
     if has_waited and progress.finished:
         progress.remarked = remarks.remarked_tasks(db, chosen)
+        progress.failing_workers = remarks.failing_workers(db, chosen)
     return progress
 
 
