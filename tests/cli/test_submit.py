@@ -92,7 +92,7 @@ def test_dependencies_decide_what_runs(yard):
 
 def test_a_failed_task_is_retried_and_every_attempt_is_kept(yard):
     script = "echo try $TASKYARD_ATTEMPT; test $TASKYARD_ATTEMPT = 2"
-    assert yard.cli("run", "--retries", 3, "--shell", script).stdout == "try 1\ntry 2\n"
+    assert yard.cli("run", "--retries", 3, "--shell", script).stdout == "try 2\n"
     assert yard.cli("logs", 1).stdout == "try 2\n"
     assert yard.cli("logs", 1, "--attempt", 1).stdout == "try 1\n"
 

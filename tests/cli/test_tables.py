@@ -84,6 +84,7 @@ def test_a_tilde_in_the_path_is_the_home_folder(tmp_path, monkeypatch):
     [
         CLEAN.replace("batch_size", "Batch Size"),
         "# Exported: today\n# Source: the lab\n" + CLEAN,
+        "Sweep, second try, by Ann\n" + CLEAN,
         "Settings,Sizes,\n" + CLEAN,
         "Sweep, second try\n" + CLEAN.replace(",", ";"),
         CLEAN.replace(",", ";").replace("café", "0,1"),
@@ -98,6 +99,7 @@ def test_the_placeholders_find_the_header(tasks_of, text):
     [
         ("LR,Lr,batch_size\n1,2,3\n", "no column 'lr'"),
         ("name,value\nlr,batch_size\na,b\n", "no column 'lr'"),
+        (",first,second\nlr,batch_size,2\na,1,2\n", "Begin with the column names|no column 'lr'"),
         (CLEAN + CLEAN, "line 5, repeats the names"),
         (CLEAN + "0.7,224,\n", "looks like a total"),
         (CLEAN + "Mean,75,\n", "looks like a total"),

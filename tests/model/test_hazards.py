@@ -59,6 +59,8 @@ SCRIPTS = [
     "\"$BASH\" -c 'echo {}'",
     "eval echo {}",
     "eval {}",
+    "A=1 command eval {}",
+    "timeout 60 $BASH -c {}",
     "trap 'echo {}' EXIT",
     'v={}; w="echo $v"; eval "$w"',
     'f() { eval "echo $1"; }; f {}',
@@ -173,6 +175,7 @@ def test_other_programs_that_read_code_take_only_plain_items(command):
         ("sh -c 'printf %s \"$1\"' sh {}", True),
         ("V={} sh -c 'printf %s \"$V\"'", True),
         ('f() { local v={}; printf %s "$v"; }; f', True),
+        ('o=out; s=/dev/null; echo {} > "$o"; sh "$s"; printf %s {}', True),
         ("cat {} | sh; printf %s {}", True),
     ],
 )
@@ -200,7 +203,14 @@ def test_harmless_items_work_in_code(command, shell, item, printed, tmp_path):
 
 @pytest.mark.parametrize(
     "command",
-    ["python fit.py -c {}", "python -m fit -c {}", "awk '{ print }' {}", "sed -i s/a/b/ {}", "rsync -e ssh {} host:"],
+    [
+        "python fit.py -c {}",
+        "python -m fit -c {}",
+        "fit --mode eval --backend parallel {}",
+        "awk '{ print }' {}",
+        "sed -i s/a/b/ {}",
+        "rsync -e ssh {} host:",
+    ],
 )
 def test_an_argument_of_an_interpreter_is_not_taken_for_code(command):
     recipe, (item,) = compile_job(spec_of(command, ["a $(b)"], shell=False))

@@ -1,11 +1,10 @@
 """Jobs, attempts and reasons in words."""
 
 from collections import Counter
-from collections.abc import Iterator
 
 from taskyard.cli.terminal import clock_time, notify
 from taskyard.client import Client
-from taskyard.model.api import JobView, Progress, Steered, TaskView, Why
+from taskyard.model.api import Progress, Steered, TaskView, Why
 from taskyard.model.describing import describe_counts, outcome
 from taskyard.model.outcomes import headline
 from taskyard.model.states import UNFINISHED, UNSUCCESSFUL, Cause, State
@@ -33,7 +32,6 @@ def report_failures(client: Client, job: int) -> None:
         *(f"  {task_title(job, t)}" for t in tasks[:_FAILURES_NAMED]),
     ]
     lines += [f"  {view.internal_error}"] if view.internal_error else []
-    lines += _blamed_workers(client, view)
     if tasks:
         causes = {task.attempts[-1].cause for task in tasks}
         retry = f"taskyard retry {job}" + "".join(option for cause, option in _MORE.items() if cause in causes)
@@ -46,22 +44,10 @@ def report_failures(client: Client, job: int) -> None:
     notify("\n".join(lines))
 
 
-def _blamed_workers(client: Client, failures: JobView) -> Iterator[str]:
-    """Name each worker on which the job's tasks kept failing, if they succeeded elsewhere."""
-    failed = Counter(
-        attempt.worker for task in failures.tasks for attempt in task.attempts if attempt.state is State.FAILED
-    )
-    if State.SUCCEEDED not in failures.counts or not failed:
-        return
-    successes = client.show(failures.id, state=State.SUCCEEDED, tasks=1000)
-    good = {task.attempts[-1].worker for task in successes.tasks if task.attempts}
-    for worker, count in failed.most_common(_FAILURES_NAMED):
-        if good and worker not in good:
-            yield f"{plural(count, 'attempt')} failed on worker {worker}, and the tasks that succeeded ran elsewhere."
-
-
 def report_remarks(client: Client, progress: Progress) -> None:
-    """Tell what happened to tasks that succeeded all the same, such as leftover processes that were killed."""
+    """Tell what the states of finished tasks do not: a worker that only failed, and leftover processes."""
+    for worker, count in Counter(progress.failing_workers).most_common(_FAILURES_NAMED):
+        notify(f"{plural(count, 'attempt')} failed on worker {worker}, and the tasks that succeeded ran elsewhere")
     for job, index in progress.remarked[:_FAILURES_NAMED]:
         for task in client.show(f"{job}.{index}").tasks:
             if task.state is State.SUCCEEDED and task.attempts and task.attempts[-1].detail:

@@ -157,9 +157,22 @@ def _header_position(rows: list[list[str]], names: set[str]) -> int | None:
     keys = [{key_of(cell) for cell in row if cell.strip()} for row in rows[: _MOST_TITLE_ROWS + 1]]
     for at, found in enumerate(keys):
         if needed <= found and mentioned & found:
-            # A full row above it would mean that these are values, as in a table that is on its side.
-            return at if all(len(above) < max(len(found), 2) for above in keys[:at]) else None
+            return at if _is_below_titles(rows, at, mentioned) else None
     return None
+
+
+def _is_below_titles(rows: list[list[str]], at: int, mentioned: set[str]) -> bool:
+    """Whether the rows above are titles. They might be the real header, as in a table that lies on its side."""
+    from taskyard.cli.table_checks import is_number
+
+    header = rows[at]
+    widest = max((sum(map(bool, row)) for row in rows[:at]), default=0)
+    if widest <= 1:
+        return True
+    below = (
+        cell for row in rows[at + 1 :] for name, cell in zip(header, row, strict=False) if key_of(name) in mentioned
+    )
+    return not any(map(is_number, header)) and (widest <= len(header) - 2 or any(map(is_number, below)))
 
 
 def _plausibility(rows: list[tuple[int, list[str]]], header: int | None) -> tuple[bool, bool, int]:

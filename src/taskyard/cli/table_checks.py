@@ -57,6 +57,10 @@ def _suspects(rows: list[list[str]], at: int, delimiter: str) -> Iterator[tuple[
         yield _GROUPED_BY_POINTS, f"a number with thousands separators.\n{remedy}"
 
 
+def is_number(cell: str) -> bool:
+    return bool(_NUMBER.fullmatch(cell.strip()))
+
+
 def _shown(cells: list[str]) -> str:
     return quoted(", ".join(cell for cell in cells if cell))
 

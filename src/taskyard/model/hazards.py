@@ -13,7 +13,7 @@ import msgspec
 
 from taskyard.model import interpreters
 from taskyard.model.interpreters import Code, program_name
-from taskyard.model.shell_syntax import ARGUMENTS, DERIVED, ITEM, Command, Place, has_item, input_of, parse
+from taskyard.model.shell_syntax import ARGUMENTS, DERIVED, ITEM, UNKNOWN, Command, Place, has_item, input_of, parse
 from taskyard.model.text import printable
 
 
@@ -124,7 +124,7 @@ def _new_holders(command: Command, holders: set[str], functions: set[str]) -> It
     if reads_item and {"read", "mapfile", "readarray"} & set(words):
         yield from ("REPLY", "MAPFILE", *words[1:])
     if reads_item or any(map(has_item, words)):
-        yield from map(posixpath.normpath, command.output_files)
+        yield from (posixpath.normpath(path) for path in command.output_files if path != UNKNOWN)
     if not any(map(has_item, words)):
         return
     yield from (match[1] for word in words if has_item(word) and (match := re.match(_ASSIGNMENT, word)))

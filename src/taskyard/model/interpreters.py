@@ -54,7 +54,8 @@ _SHELL_OPTIONS = {
     "nix-shell": "--run$",
 }
 # These join their arguments, and hand the result to a shell.
-_JOINERS = frozenset(("eval", "trap", "alias", "watch", "parallel", "sem", "tmux", "pdsh", "clush", "hyperfine"))
+_JOINING_BUILTINS = frozenset(("eval", "trap", "alias"))
+_JOINERS = frozenset(("watch", "parallel", "sem", "tmux", "pdsh", "clush", "hyperfine"))
 _SSH_VALUE_OPTION = "-[46AaCfGgKkMNnqsTtVvXxYy]*[BbcDEeFIiJLlmOoPpQRSWw]"
 # These never run one of their arguments, even one that is named like an interpreter.
 _TAKE_ONLY_DATA = frozenset(("echo", "printf", "grep", "egrep", "rg", "cp", "mv", "ln", "ls", "cat", "wc", "rsync"))
@@ -94,7 +95,7 @@ def code_in(words: list[str], stdin: str, files: Container[str]) -> Iterator[Cod
             yield code
     # For any other program, the argument of an option like -c is taken for code if it looks like more than a name.
     for at, text in _option_values(words, 0, _LIKELY_CODE_OPTION):
-        if at not in known and has_item(text) and (re.search(r"[\s(;]", text) or words[0] == UNKNOWN):
+        if at not in known and has_item(text) and (re.search(r"[\s(;]", text) or UNKNOWN in words[at - 2 : at]):
             yield Code("the program that has it after an option like -c", text, is_shell=False)
 
 
@@ -108,8 +109,7 @@ def _in_program(name: str, words: list[str], at: int, stdin: str, files: Contain
         for position, text in _option_values(words, at, _SHELL_OPTIONS[name]):
             yield Code(name, text, is_shell=True, word=position)
     elif name in _SQL_CLIENTS:
-        yield Code(name, stdin, is_shell=False)
-        for position, text in _option_values(words, at, _SQL_CLIENTS[name]):
+        for position, text in list(_option_values(words, at, _SQL_CLIENTS[name])) or [(at, stdin)]:
             yield Code(name, text, is_shell=False, word=position)
     elif name in ("sqlite", "duckdb"):
         statements = words[_first_operand(words, at, "-cmd|-separator|-init") + 1 :]
@@ -119,12 +119,22 @@ def _in_program(name: str, words: list[str], at: int, stdin: str, files: Contain
         remote = _first_operand(words, host, _SSH_VALUE_OPTION)
         yield Code(name, " ".join(words[remote:]) or stdin, is_shell=True)
         yield Code(name, " ".join(word for word in words[at:remote] if "command" in word.lower()), is_shell=True)
-    elif name in _JOINERS or (name == "sudo" and words[at + 1 : at + 2] in (["-s"], ["-i"])):
+    elif _joins_arguments(name, words, at):
         yield Code(name, " ".join(words[at + 1 :]) or stdin, is_shell=True)
     elif name in ("at", "batch") and at == 0:
         yield Code(name, stdin, is_shell=True)
     elif name == "make":  # it expands the values of variables, and pastes them into its recipes
         yield Code(name, " ".join(word for word in words[at:] if "=" in word), is_shell=True)
+
+
+def _joins_arguments(name: str, words: list[str], at: int) -> bool:
+    """These names are also common values, as in `--mode eval`, so what comes before them counts."""
+    before = words[at - 1] if at else "command"
+    if name in _JOINING_BUILTINS:
+        return before in ("command", "builtin") or (at < _MOST_OPTIONS and all("=" in word for word in words[:at]))
+    if name == "sudo":
+        return words[at + 1 : at + 2] in (["-s"], ["-i"])
+    return name in _JOINERS and not re.fullmatch(r"--[\w-]+", before)
 
 
 def _in_shell(words: list[str], at: int, stdin: str, files: Container[str]) -> Iterator[Code]:

@@ -26,7 +26,7 @@ _KEYWORDS = frozenset(("if", "then", "elif", "else", "while", "until", "do", "{"
 _COMPOUND = _KEYWORDS - {"!", "time"} | {"for", "select", "case", "}", "fi", "done", "esac"}
 # These print what is in a file or on their input, and not the arguments that they were given.
 _FILTERS = frozenset(("cat", "zcat", "tar", "gzip", "gunzip", "zstd", "xz", "sort", "cut", "head", "tail", "cd"))
-_ORDINARY = re.compile(r"""[^\s'"`$\\;&|()<>\[\]\0\ud800]+""")
+_ORDINARY = re.compile(r"""[^\s'"`$\\;&|()<>\[\]}\0\ud800]+""")
 _OPERATOR = re.compile(r"\|\||\|&?|&&|;;?&?|&(?!>)|\n")
 _REDIRECTION = re.compile(r"[0-9]{0,4}(<<<|<<-?|&>>?|>>|[<>]&|<>|>\||[<>](?!\())")
 _VARIABLE = re.compile(r"\$(?:\{[#!]?(\w+|[@*])\}?|([^\W\d]\w*|[0-9@*]))")
@@ -189,12 +189,13 @@ class _Parser:
 
     def _word(self) -> str:
         parts: list[str] = []
+        open_braces = 0  # of ${name:-word}, in which a space or an operator is text
         while self._at < len(self._text):
             if self._take("<(") or self._take(">("):
                 parts.append(self._substitution(")", DERIVED_FILE))
             elif parts and parts[-1].endswith("=") and self._take("("):  # an array
                 parts.append(" ".join(word for command in self.commands(")") for word in command.words))
-            elif self._next_is(*" \t\n;&|()<>") or (self._closer == "`" and self._next_is("`")):
+            elif (self._next_is(*" \t\n;&|()<>") and not open_braces) or (self._closer == "`" and self._next_is("`")):
                 break
             elif self._take("'"):
                 parts.append(self._single_quoted(r"[^']*", Place.SINGLE_QUOTES))
@@ -203,7 +204,11 @@ class _Parser:
             elif self._take('"') or self._take('$"'):
                 parts.append(self._quoted('"'))
             else:
+                start = self._at
                 parts.append(self._piece(Place.UNQUOTED))
+                source = self._text[start : self._at]
+                open_braces += source.startswith("${") and not source.endswith("}")
+                open_braces -= source == "}" and open_braces > 0
         return "".join(parts)
 
     def _single_quoted(self, content: str, place: Place) -> str:
