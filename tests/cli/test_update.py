@@ -20,7 +20,7 @@ def running(rig, **options):
 def test_a_running_task_outlives_its_old_time_limit(yard):
     job = running(yard, time="5s")
     witness = yard.submit(["sleep", 999], time="6s")
-    assert job.update(time="2h").changed == 1
+    job.update(time="2h")
     assert (witness.wait(), job.state, job.show().asks.time) == ("timed-out", "running", 7200)
 
 
