@@ -37,7 +37,10 @@ class Sent:
 
 def with_workers(yard: Yard, job: Job, spans: list[Span]) -> Iterator[Sent]:
     """The tasks whose latest attempt a worker has, or may have."""
-    for start, stop, standing in job.tasks.runs_in(spans) if job.lanes else ():
+    if spans == [(0, job.tasks.size)]:  # a large job has far fewer attempts out than it has tasks
+        assignments = (each for lane in job.lanes.values() for each in lane.assignments.values())
+        spans = list(Spans(sorted(span for each in assignments for span in each.positions)))
+    for start, stop, standing in job.tasks.runs_in(spans):
         if standing.assignment:
             yield Sent(yard.ledger.assignments[standing.assignment], start, stop, standing)
 
