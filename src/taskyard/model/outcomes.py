@@ -41,11 +41,12 @@ def describe_pending(pending: Pending) -> str:
     tasks = f"{plural(pending.tasks, 'task')} of job {pending.job}"
     if pending.stopping:
         return f"worker {pending.worker} is still stopping {tasks}."
-    meanwhile = "the old limits apply" if pending.action == "update" else "the work may still be running"
-    return (
-        f"the {pending.action} of {tasks} is pending, because worker {pending.worker} does not answer. "
-        f"Until it does, {meanwhile}."
+    meanwhile = (
+        "The old values apply until it does"
+        if pending.action == "update"
+        else "The work may have started, and may still be running"
     )
+    return f"the {pending.action} of {tasks} is pending, because worker {pending.worker} does not answer. {meanwhile}."
 
 
 def first_few(sentences: list[str]) -> list[str]:
