@@ -229,6 +229,17 @@ def test_a_task_that_is_handed_back_again_and_again_fails_with_an_internal_error
     assert (desk.state(job), desk.running()) == ("failed", {other})
 
 
+def test_calls_fail_when_the_replicas_of_their_context_are_handed_back_again_and_again(desk):
+    desk.add_worker("w")
+    context = open_context(desk)
+    job = call(desk, context=context)
+    for _ in range(10):
+        with desk.together():
+            for attempt in desk.attempts():
+                hand_back(desk, *attempt)
+    assert desk.counts(job) == {"failed": 1}
+
+
 def by_hold(desk, job):
     desk.steer(steering.hold, job)
     desk.steer(steering.release, job)

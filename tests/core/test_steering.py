@@ -1,4 +1,4 @@
-from taskyard.core import membership, steering
+from taskyard.core import inputs, membership, steering
 from taskyard.model.records import Belonging
 from taskyard.model.states import Cause
 from taskyard.model.wire import Assign
@@ -44,10 +44,11 @@ def test_cancel_waiting_leaves_running_tasks_alone(desk):
     assert desk.counts(job) == {"succeeded": 2, "cancelled": 5}
 
 
-def test_a_task_that_was_sent_input_never_runs_again(desk):
+def test_a_task_that_has_read_input_never_runs_again(desk):
     desk.add_worker("a")
     job = desk.submit(retries=3)
-    desk.do(steering.note_input, desk.yard.jobs[job])
+    desk.do(inputs.note_sent, desk.yard.jobs[job])
+    desk.do(inputs.note_read, desk.yard.jobs[job], 1)
     desk.finish(job, cause=Cause.DIED, exit_code=None)
     assert desk.state(job) == "lost"
 

@@ -1,6 +1,7 @@
 """Real workers under limits that they inherit, and beside one another."""
 
 import os
+import resource
 
 import pytest
 
@@ -43,11 +44,11 @@ def test_5000_tasks_succeed_on_a_worker_of_200_cpus_that_may_open_256_files(serv
     assert job.logs().split() == [b"%d" % index for index in range(1, 5001)]
 
 
-def test_tasks_keep_the_limit_on_open_files_that_the_worker_was_given(server):
+def test_tasks_have_their_submitters_limit_on_open_files_and_not_the_workers(server):
     server.add_worker("w", prefix=after("ulimit -S -n 300"))
     job = server.submit(shell="ulimit -n")
     job.wait()
-    assert job.logs() == b"300\n"
+    assert int(job.logs()) == resource.getrlimit(resource.RLIMIT_NOFILE)[0] != 300
 
 
 def test_a_worker_that_cannot_launch_what_another_can_is_quarantined(server):

@@ -8,7 +8,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from taskyard.core import lifetime, quarantine, rerouting, time_limits
+from taskyard.core import handbacks, lifetime, quarantine, rerouting, time_limits
 from taskyard.core.job import Job
 from taskyard.core.ledger import Assignment, Lane, Worker
 from taskyard.core.submission import back_off
@@ -81,8 +81,7 @@ def ended(yard: Yard, assignment: Assignment, end: Ended) -> None:
         quarantine.launched(yard, job, lane.worker)
     if end.cause in (Cause.EXITED, Cause.TIME_LIMIT) and not job.plan.replicas:
         _learn(yard, job, end.seconds, end.count)
-    if job.handbacks:
-        job.handbacks.pop(position, None)
+    handbacks.forget(job, position)
     outcomes, known = yard.effects.changes.outcomes, len(yard.effects.changes.outcomes)
     for start, stop, old in job.tasks.runs(position, position + end.count):
         if old.assignment == assignment.id:

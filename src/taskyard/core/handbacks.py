@@ -4,6 +4,7 @@ Only a bug can cause that. Workers also hand tasks back in the ordinary course o
 """
 
 from taskyard.core import admission
+from taskyard.core.job import Job
 from taskyard.core.ledger import Assignment, Worker
 from taskyard.core.yard import Yard
 from taskyard.model.spans import Span, positions
@@ -22,8 +23,19 @@ def count(yard: Yard, assignment: Assignment, spans: list[Span], news: Report) -
     job = assignment.lane.lot.job
     counts = job.handbacks = job.handbacks or {}
     for position in positions(refused):
-        counts[position] = counts.get(position, 0) + 1
-    return [position for position in positions(refused) if counts[position] >= _MOST_HANDBACKS]
+        counts[_key(job, position)] = counts.get(_key(job, position), 0) + 1
+    return [position for position in positions(refused) if counts[_key(job, position)] >= _MOST_HANDBACKS]
+
+
+def forget(job: Job, position: int) -> None:
+    """Begin the count anew, since an attempt of this task has ended."""
+    if job.handbacks:
+        job.handbacks.pop(_key(job, position), None)
+
+
+def _key(job: Job, position: int) -> int:
+    """A replica that is handed back is replaced by a new task, so all those of a context share one count."""
+    return 0 if job.plan.replicas else position
 
 
 def detail(worker: Worker) -> str:
