@@ -133,7 +133,7 @@ def prune(ids: tuple[str, ...], older_than: str | None, as_json: bool) -> int:
     Give the IDS of your own jobs, or an age such as --older-than 30d.
     """
     if bool(ids) == (older_than is not None):
-        raise BadInput("prune takes either ids or an age. Give ids such as 12 or 12-20, or use --older-than 30d.")
+        raise click.UsageError("give either ids or an age: `prune 12 14-20`, or `prune --older-than 30d`.")
     pruned = Client().prune_jobs(ids) if older_than is None else Pruned(Client().prune(older_than))
     if as_json:
         print_json(pruned)
