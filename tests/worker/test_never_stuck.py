@@ -56,7 +56,8 @@ def test_a_worker_goes_on_after_output_nearly_fills_the_disk_that_it_shares_with
     done = subprocess.run(
         [*mount, "sh", "-c", script], env=rig.env, cwd=rig.dir, stdin=subprocess.DEVNULL, capture_output=True, text=True
     )
-    assert "about to fill the" in done.stdout and "went on\n" in done.stdout, done.stderr
+    stopped_at = re.search(r"about to fill the.* disk \(([\d.]+)M left", done.stdout)
+    assert float(stopped_at[1]) > 48 and "went on\n" in done.stdout, done.stderr
     assert (done.returncode, done.stdout.splitlines()[-1]) == (0, "kept"), done.stderr
     before, pruned = map(int, re.findall(r"free: *(\d+)", done.stdout))
     assert pruned > before + 8 * 1024
@@ -125,5 +126,5 @@ with subprocess.Popen([sys.executable, "-S", "-c", FAMILY], stdin=subprocess.PIP
 
 
 def test_an_agent_asks_a_supervisor_of_another_release_to_start_anew():
-    """Release 0.1.0 passes no release, and starts itself again on status 4."""
+    """Release 0.1.0 passes no protocol, and starts itself again on status 4."""
     assert subprocess.run([sys.executable, "-m", "taskyard.worker.agent", "{}", "0"]).returncode == 4

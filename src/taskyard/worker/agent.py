@@ -1,4 +1,4 @@
-"""The agent keeps a worker's link to the server: `python -m taskyard.worker.agent OPTIONS SUPERVISOR_FD RELEASE`.
+"""The agent keeps a worker's link to the server: `python -m taskyard.worker.agent OPTIONS SUPERVISOR_FD PROTOCOL`.
 
 Running tasks never depend on the link. On TERM it stops them and leaves, on INT it does so with no grace period, and
 on USR1 it lets them finish and leaves.
@@ -18,12 +18,12 @@ from functools import partial
 import msgspec
 import uvloop
 
-from taskyard import __version__
 from taskyard.channel import Channel
 from taskyard.dialling import cause_of, pass_over
 from taskyard.home import is_still_at
 from taskyard.model import wire
 from taskyard.model.errors import BadInput, Unauthorized
+from taskyard.model.protocol import PROTOCOL
 from taskyard.model.resources import Load
 from taskyard.model.text import plural
 from taskyard.model.units import amount, format_duration, format_size
@@ -346,7 +346,7 @@ async def _run(options: WorkerOptions, supervisor: socket.socket) -> int:
 
 
 def main() -> None:
-    if sys.argv[3:] != [__version__]:  # Taskyard was upgraded under the supervisor, whose keepers are copies of it
+    if sys.argv[3:] != [str(PROTOCOL)]:  # Taskyard was upgraded under the supervisor, whose keepers are copies of it
         sys.exit(RELOAD)
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
     logging.raiseExceptions = False

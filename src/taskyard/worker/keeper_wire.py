@@ -1,4 +1,7 @@
-"""The messages between the agent and a keeper: MessagePack, each after its length."""
+"""The messages between the agent and a keeper: MessagePack, each after its length.
+
+After an upgrade, a new agent may meet the keepers of an old supervisor. So a change here also needs a new `PROTOCOL`.
+"""
 
 import msgspec
 

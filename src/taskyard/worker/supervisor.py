@@ -18,9 +18,9 @@ from itertools import count
 
 import msgspec
 
-from taskyard import __version__
 from taskyard.home import Home, account_name, is_still_at, private, take_lock
 from taskyard.model.errors import TaskyardError
+from taskyard.model.protocol import PROTOCOL
 from taskyard.worker import renaming, spawning, tree
 from taskyard.worker.keeper import Keeper
 from taskyard.worker.options import (
@@ -83,7 +83,7 @@ class Supervisor:
         ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         with ours:
             with theirs:
-                command = [*python_command("taskyard.worker.agent", self._options), str(theirs.fileno()), __version__]
+                command = [*python_command("taskyard.worker.agent", self._options), str(theirs.fileno()), str(PROTOCOL)]
                 # Blocked until it can handle them.
                 signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1])
                 agent = subprocess.Popen(
