@@ -226,10 +226,3 @@ def _reviser(yard: Yard, job: Job, spans: list[Span], revise: Revise) -> Callabl
         plan.shown_terms = shown
         yard.touch_plan(job)
     return lambda standing: replace(standing, terms=number_after(standing.terms))
-
-
-def note_input(yard: Yard, job: Job) -> None:
-    """Input cannot be replayed, so from now on the task runs at most once."""
-    if not job.plan.sent_input:
-        job.plan.sent_input = True
-        yard.touch_plan(job)
