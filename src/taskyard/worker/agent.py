@@ -207,7 +207,7 @@ class Agent:
             await asyncio.sleep(0.01)
         shop.outbox.reset()
         shop.round_trip = RoundTrip()
-        shop.unsent_wants = list(shop.input_wanted.values())
+        shop.unsent_messages = list(shop.input_wanted.values())
         link.take = partial(self._greeted, link)
         link.put(self._hello())
         speaker = asyncio.create_task(self._report(link))
@@ -327,8 +327,8 @@ class Agent:
                 report.load = self._measure() if shop.load_is_stale else None
                 report.leaving, report.gone, said_gone = shop.leaving, gone, gone
                 link.put(report)
-            while shop.unsent_wants:
-                link.put(shop.unsent_wants.pop(0))
+            while shop.unsent_messages:
+                link.put(shop.unsent_messages.pop(0))
             await link.writable.wait()
             if not (shop.outbox.behind and shop.outbox.has_news):
                 await self._speak.wait()

@@ -63,7 +63,7 @@ class Workshop:
         self.load_is_stale = False
         self.can_write = True  # false while the disk refuses the journal
         self.input_wanted: dict[wire.Key, wire.WantInput] = {}
-        self.unsent_wants: list[wire.WantInput] = []
+        self.unsent_messages: list[wire.WantInput | wire.RunnersRetired] = []
         self._began: dict[wire.Key, float] = {}
 
     def running(self) -> list[wire.Started]:
@@ -87,6 +87,8 @@ class Workshop:
             case wire.SetTimeLimit():
                 self.holdings.set_time_limit(order)
                 self._tell(order.key, order)
+            case wire.RetireRunners():
+                self.calling.retire_group(order.group)
             case wire.Resize():
                 self.keepers.send(order.key, order)
             case wire.Input():
@@ -207,6 +209,11 @@ class Workshop:
         self.outbox.started.append(wire.Started(key, self.journal.starts[key].at, time.monotonic() - began))
         self.on_news(0)
 
+    def reply(self, message: wire.RunnersRetired) -> None:
+        """Send a message that need not survive a broken link."""
+        self.unsent_messages.append(message)
+        self.on_news(0)
+
     def is_announced(self, key: wire.Key) -> bool:
         return key in self._began
 
@@ -293,7 +300,7 @@ class Workshop:
                 self.outbox.wrote(key, message.output_bytes)
             case wire.WantInput():
                 self.input_wanted[key] = message
-                self.unsent_wants.append(message)
+                self.unsent_messages.append(message)
         self._on_news_of(self.holdings.running[key].assign.lane)
 
     def _on_news_of(self, lane: int) -> None:
