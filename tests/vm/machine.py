@@ -21,7 +21,7 @@ class Machine:
         self._link.settimeout(PATIENCE_SECONDS)
         self._messages = self._link.makefile("rb")
         command = [
-            *("nice", "setpriv", "--pdeathsig", "KILL", "qemu-system-x86_64", "-nodefaults", "-no-reboot"),
+            *("nice", "-n", "5", "setpriv", "--pdeathsig", "KILL", "qemu-system-x86_64", "-nodefaults", "-no-reboot"),
             *("-accel", "tcg", "-cpu", "Nehalem", "-smp", "2", "-m", "2048", "-nic", "none", "-display", "none"),
             *("-kernel", self._system / "kernel", "-initrd", self._system / "initrd"),
             *("-append", "root=/dev/vda rw console=ttyS0 quiet panic=-1 mitigations=off"),
