@@ -191,4 +191,4 @@ def logout() -> None:
     else:
         notify("logged out")
     if os.environ.get("TASKYARD_SERVER"):
-        notify("TASKYARD_SERVER is set, so commands still use that server; unset it")
+        notify("TASKYARD_SERVER is set, so commands still use the server that it names; unset it")

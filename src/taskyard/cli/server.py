@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import click
@@ -101,6 +102,13 @@ def _whereabouts(home: Home) -> str:
     return f"(pid {found.pid}{f', listening on {listen}' if listen else ''})"
 
 
+def _mention_other_server() -> None:
+    """Say so if other commands go to a server at an address, while this one acted on the local home's."""
+    with suppress(BadInput):  # a damaged login must not fail a command that has done its work without it
+        if (other := configured_server()) and other.addresses:
+            notify(f"this command acts only on the local server, and your other commands use {other}")
+
+
 @click.group()
 def server() -> None:
     """Start, stop and look after the local server."""
@@ -113,6 +121,7 @@ def start(**given: Any) -> None:
     home = Home()
     started = local.start(home, _changes(given))
     notify(f"the server {'is' if started else 'was already'} running {_whereabouts(home)}")
+    _mention_other_server()
 
 
 @server.command()
@@ -151,6 +160,7 @@ def restart(**given: Any) -> None:
     home = Home()
     local.restart(home, _changes(given))
     notify(f"the server is running {_whereabouts(home)}")
+    _mention_other_server()
 
 
 @server.command()
@@ -161,6 +171,7 @@ def stop(drain: bool, kill: bool) -> None:
     if drain and kill:
         raise BadInput("--drain waits for running tasks, and --kill stops them. Give only one.")
     notify("the server has stopped" if local.stop(Home(), drain=drain, kill=kill) else "the server was not running")
+    _mention_other_server()
 
 
 @server.command()
@@ -200,5 +211,5 @@ def backup(file: str) -> None:
     The copy is a SQLite file, also of a store in PostgreSQL. Output and the large values of Python calls are not in
     it. Copy those afterwards, from store/output and store/blobs, or from under --files.
     """
-    Client().backup(os.path.expanduser(file))
-    notify(f"wrote {file}")
+    (client := Client()).backup(os.path.expanduser(file))
+    notify(f"wrote {file}" + (" on the server's host" if client.endpoint.addresses else ""))
