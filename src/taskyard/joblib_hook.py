@@ -2,9 +2,10 @@
 
 import sys
 from importlib import import_module
-from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
+
+from taskyard.import_hooks import after_import
 
 _MODULE = "joblib.parallel"
 
@@ -13,7 +14,7 @@ def install() -> None:
     if _MODULE in sys.modules:
         _register(sys.modules[_MODULE])
     else:
-        sys.meta_path.insert(0, _Finder())
+        after_import({_MODULE}, _register)
 
 
 def _register(parallel: ModuleType) -> None:
@@ -23,17 +24,3 @@ def _register(parallel: ModuleType) -> None:
 
 def _backend(**options: Any) -> object:
     return import_module("taskyard.client.joblib_backend").Backend(**options)
-
-
-class _Finder:
-    def find_spec(self, name: str, path: Any = None, target: object = None) -> ModuleSpec | None:
-        spec = PathFinder.find_spec(name, path) if name == _MODULE else None
-        if spec and spec.loader:
-            execute = spec.loader.exec_module
-
-            def execute_and_register(module: ModuleType) -> None:
-                execute(module)
-                _register(module)
-
-            spec.loader.exec_module = execute_and_register  # type: ignore[method-assign]
-        return spec

@@ -19,11 +19,11 @@ from websockets.exceptions import InvalidStatus
 import taskyard
 from taskyard.client import contexts
 from taskyard.model import api, calls, wire
+from taskyard.model.blob_names import RESULT_PREFIX
 from taskyard.model.endpoint import parse_endpoint
 from taskyard.model.protocol import API, SESSION_PATH, WORKER_PATH
 from taskyard.model.spec import JobSpec
 from taskyard.model.states import Cause
-from taskyard.pickling import RESULT_PREFIX
 from taskyard.server.main import OPERATIONS, application
 from taskyard.web import app as web
 from tests.access.peers import ask, hello, orders_until, receive, send, websocket, with_token

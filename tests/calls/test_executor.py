@@ -61,7 +61,7 @@ def test_a_map_that_is_given_up_cancels_what_has_not_started(shared):
 
 
 def test_a_map_that_the_collector_closes_amid_a_submission_blocks_nothing(shared, monkeypatch):
-    monkeypatch.setattr("taskyard.client.executor._GIVE_UP_SECONDS", 0.01)
+    monkeypatch.setattr("taskyard.client.mapping._GIVE_UP_SECONDS", 0.01)
     with shared.executor(1) as pool:
         results = pool.map(work.square_or_wait, range(5), itertools.repeat(1))
         (job,) = pool.jobs

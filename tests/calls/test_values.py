@@ -1,6 +1,7 @@
 """Large values, and how long arguments and results are kept."""
 
 import asyncio
+import hashlib
 import itertools
 import os
 import signal
@@ -33,9 +34,11 @@ def test_200_megabytes_go_there_and_back_while_the_worker_stays_in_touch(own):
 
 def test_an_argument_of_many_calls_is_stored_once_and_reaches_the_worker_once(bare):
     pool, value = bare.executor(), os.urandom(MEGABYTE // 4)
+    assert pool.submit(work.blob_identity, b"").task
+    before = bare.stored()[2]  # the function, and the variables of this process's modules
     futures = [pool.submit(work.blob_identity, value) for _ in range(1000)]
     assert futures[-1].task
-    assert bare.stored()[2] == 2  # the function, and the argument
+    assert bare.stored()[2] == before + 1
     bare.rig.add_worker("w", "--cpus", 2, "--gpus", "none")
     ((_only_copy,),) = {result(future) for future in futures}
 
@@ -50,9 +53,10 @@ def test_thousands_of_values_just_too_small_for_a_blob_get_through(own):
 
 def test_a_worker_keeps_only_so_much_of_what_no_call_needs(bare, monkeypatch, tmp_path):
     monkeypatch.setattr("taskyard.worker.transfers._KEEP_BYTES", 150)
-    names = [letter * 64 for letter in "abcd"]
+    values = {hashlib.sha256(content).hexdigest(): content for content in (bytes([n]) * 100 for n in range(4))}
+    names = sorted(values)
     for name in names:
-        blobs.upload(bare.client.endpoint, name, bytes(100))
+        blobs.upload(bare.client.endpoint, name, values[name])
 
     async def fetch_and_tidy():
         cache = Transfers(

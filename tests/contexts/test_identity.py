@@ -1,12 +1,10 @@
 """Which clients mean the same context, and whose it is."""
 
-from types import SimpleNamespace
-
 import pytest
 
 import taskyard
 from taskyard.client import contexts
-from taskyard.core import submission
+from taskyard.core import intake
 from taskyard.model.errors import NotFound
 from taskyard.server import submitting
 from tests.contexts.programs import Program, replicas, run
@@ -72,10 +70,9 @@ def test_a_forked_child_that_submits_and_exits_leaves_its_parents_deployment(yar
 
 def test_a_context_is_never_shared_with_another_user():
     spec, _ = contexts.replica_spec([taskyard.context(int)()])
-    loop = SimpleNamespace(yard=Desk().yard)
-    job = submission.submit(loop.yard, submitting.prepare(spec, "ada", None).plan, hold=False, needs=[], closed={})
-    found = [submitting._same_context(loop, submitting.prepare(spec, user, None).plan) for user in ("ada", "bob")]
-    assert found == [job, None]
+    yard = Desk().yard
+    jobs = [intake.submit(yard, spec, submitting.prepare(spec, user, None).plan) for user in ("ada", "ada", "bob")]
+    assert jobs[0] is jobs[1] is not jobs[2]
 
 
 def test_equal_arguments_name_one_context_whether_or_not_they_are_one_string():

@@ -1,5 +1,5 @@
 import signal
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import psutil
@@ -12,6 +12,7 @@ ONE_CALL = """
     model = taskyard.context(mem="100M", max_replicas=1)(load)
     with taskyard.Executor() as pool:
         tell(pool.submit(field, model(sys.argv[1]), "pid").result())
+    pause()
 """
 
 
@@ -21,28 +22,36 @@ def test_a_context_is_loaded_once_in_each_runner_and_is_listed_with_its_holders(
         model = taskyard.context(mem="100M", max_replicas=2)(load)
         with taskyard.Executor() as pool:
             tell(*set(pool.map(field, [model("mini")] * 500, ["pid"] * 500)))
+        pause()
     """
-    assert sorted(map(str, run(yard, source))) == sorted(yard.lines("loads"))
-    await_replicas(yard, ("w", "idle"), ("x", "idle"))
-    held = [(each["replicas"], each["running"], each["cpus_used"], each["mem_used"]) for each in yard.json("workers")]
-    assert held == [(1, 0, 0, 100 * 2**20)] * 2
-    rows = [line.split() for line in yard.cli("contexts").stdout.splitlines()[1:]]
+    with Program(yard, source) as program:
+        assert sorted(map(str, program.told())) == sorted(yard.lines("loads"))
+        await_replicas(yard, ("w", "idle"), ("x", "idle"))
+        held = [(w["replicas"], w["running"], w["cpus_used"], w["mem_used"]) for w in yard.json("workers")]
+        assert held == [(1, 0, 0, 100 * 2**20)] * 2
+        rows = [line.split() for line in yard.cli("contexts").stdout.splitlines()[1:]]
     assert [(row[1], *row[-2:]) for row in rows] == [("load('mini')", name, "idle") for name in "wx"]
 
 
 @pytest.mark.slow
 def test_a_second_client_shares_a_context_unless_arguments_environment_or_code_differ(yard):
-    first = run(yard, ONE_CALL, "a")
-    assert run(yard, ONE_CALL, "a", env={"SHLVL": "9"}) == first
-    run(yard, ONE_CALL, "b")
-    run(yard, ONE_CALL, "a", env={"PRECISION": "half"})
-    run(yard, ONE_CALL.replace("(load)", "(lambda name: load(name))"), "a")
-    assert len(yard.lines("loads")) == len(yard.client.contexts()) == 4
+    with ExitStack() as clients:
+
+        def replica_of(source, argument, **options):
+            return clients.enter_context(Program(yard, source, argument, **options)).told()
+
+        first = replica_of(ONE_CALL, "a")
+        assert replica_of(ONE_CALL, "a", env={"SHLVL": "9"}) == first
+        replica_of(ONE_CALL, "b")
+        replica_of(ONE_CALL, "a", env={"PRECISION": "half"})
+        replica_of(ONE_CALL.replace("(load)", "(lambda name: load(name))"), "a")
+        assert len(yard.lines("loads")) == len(yard.client.contexts()) == 4
 
 
 def test_a_replica_ends_after_keep_and_its_context_reads_as_open(yard):
-    (pid,) = run(yard, ONE_CALL.replace("max_replicas=1", "keep='1s'"), "a")
-    until(lambda: not is_alive(pid) and yard.worker().mem_used == 0)
+    with Program(yard, ONE_CALL.replace("max_replicas=1", "keep='1s'"), "a") as program:
+        (pid,) = program.told()
+        until(lambda: not is_alive(pid) and yard.worker().mem_used == 0)
     assert yard.cli("ls").stdout.splitlines()[1].split()[1:3] == ["load", "open"]
     assert "holding a context" in yard.cli("show", 1).stdout
 
@@ -58,9 +67,10 @@ def test_an_unused_context_is_closed_and_its_values_are_freed(yard):
 
 
 def test_an_idle_replica_ends_before_a_task_that_needs_its_room_starts(yard):
-    (pid,) = run(yard, ONE_CALL, "a")
-    job = yard.submit(["sh", "-c", f"! kill -0 {pid}"], mem=f"{yard.worker().mem}B")
-    assert job.wait(60) == "succeeded"
+    with Program(yard, ONE_CALL, "a") as program:
+        (pid,) = program.told()
+        job = yard.submit(["sh", "-c", f"! kill -0 {pid}"], mem=f"{yard.worker().mem}B")
+        assert job.wait(60) == "succeeded"
 
 
 DEPLOY = """

@@ -8,27 +8,30 @@ import pytest
 from taskyard.model.calls import CLIENT_GONE_SECONDS, PythonSpec
 from taskyard.model.spec import JobSpec
 from taskyard.server import submitting
+from taskyard.server.leases import Leases
 from taskyard.server.loop import CommitLoop
-from taskyard.server.sessions import Leases
 from taskyard.store.sqlite import SqliteStore
 
 CALLS = JobSpec(python=PythonSpec(executable="/usr/bin/python3", version="3.11"))
 
 
-@pytest.mark.parametrize("moment", ["before the check", "during its commit"])
+@pytest.mark.parametrize("moment", ["before the check", "ahead of its turn"])
 def test_a_link_that_breaks_just_as_its_lease_is_checked_gets_the_whole_time(tmp_path, moment):
     async def scenario(loop):
         leases, now = Leases(loop), 0.0
         loop.clock.now = lambda: now
         job = (await loop.apply(lambda: submitting.submit(loop, submitting.prepare(CALLS, "ann", None)))).id
-        leases.expect(job)
-        leases.take(job)
+        leases.expect(job, client="")
+
+        def connect_and_break():
+            leases.take(job)
+            leases.give_up(job)
 
         now += CLIENT_GONE_SECONDS + 1
         if moment == "before the check":
-            loop.post(lambda: leases.give_up(job))
+            connect_and_break()
         else:
-            loop.ask(lambda: None).add_done_callback(lambda _: leases.give_up(job))
+            loop.ask(connect_and_break)
         await leases.tend()
         assert loop.is_unfinished(job)
 

@@ -6,13 +6,14 @@ from contextlib import closing
 import pytest
 
 from taskyard import pickling
+from taskyard.model.blob_names import RESULT_PREFIX
 from taskyard.pickling import RECORD
 from taskyard.worker import batches
 from taskyard.worker.lockers import Locker
 from taskyard.worker.options import WorkerOptions
 
 RUNNER = 0, 1
-NAME = (pickling.RESULT_PREFIX + "a" * 64)[:64]
+NAME = (RESULT_PREFIX + "a" * 64)[:64]
 
 
 @pytest.fixture

@@ -8,11 +8,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from queue import Empty, SimpleQueue
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from taskyard.client import packing
 from taskyard.client.packing import CallFailed, Needs
-from taskyard.client.session import Condition, Session, SessionThread, Stream
+from taskyard.client.session import Session, SessionThread, Stream
+from taskyard.inheritance import logs
+from taskyard.internals.futures import FutureWithDispatch, protect_lock
 from taskyard.model.api import Why
 from taskyard.model.calls import Results
 from taskyard.model.errors import NotFound
@@ -71,6 +73,7 @@ class Callbacks:
 class Owner(Protocol):
     session: Session
     callbacks: Callbacks
+    setup_needs: Needs
 
     def release_if_done(self) -> None: ...
 
@@ -81,6 +84,7 @@ class CallJob(ABC):
     def __init__(self, owner: Owner, create: Callable[[], int], *, detach: bool) -> None:
         self.owner, self.session, self.detach = owner, owner.session, detach
         self.stream = Stream(create, self._on_results, self._end)
+        self._setup_needs = (owner.setup_needs,) if owner.setup_needs.blobs else ()
         self._is_sealed = self._is_aborted = self.has_ended = False
 
     def add(self, items: list[bytes], *needs: Needs, wake: bool = True) -> int:
@@ -94,7 +98,7 @@ class CallJob(ABC):
         chunk = stream.chunk_with_room()
         first = chunk.start + len(chunk.items)
         chunk.size_bytes += sum(map(len, items))
-        for each in needs:
+        for each in needs + self._setup_needs:
             if each.blobs:
                 chunk.size_bytes += sum(
                     len(each.blobs[name]) for name in each.blobs.keys() - chunk.needs.blobs.keys() - each.lasting
@@ -157,12 +161,12 @@ class CallJob(ABC):
     def _on_end(self, error: BaseException | None) -> None: ...
 
 
-class Future(concurrent.futures.Future[T], Generic[T]):
+class Future(FutureWithDispatch[T]):
     """A call. `cancel` and `running` ask the server, since only it knows whether the call has started."""
 
     def __init__(self, job: "Futures") -> None:
         super().__init__()
-        self._condition.__class__ = Condition  # the session's thread needs this lock too
+        protect_lock(self)  # the session's thread needs this lock too
         self._job = job
         self._position = -1
 
@@ -186,14 +190,11 @@ class Future(concurrent.futures.Future[T], Generic[T]):
         self._job.resolve_as_cancelled(self._position)
         return super().cancel()
 
-    def _invoke_callbacks(self) -> None:
-        """The future is done by now, so the list is final: `add_done_callback` calls a later one itself."""
-        if self._done_callbacks:  # type: ignore[attr-defined]
-            invoke = super()._invoke_callbacks  # type: ignore[misc]
-            if isinstance(threading.current_thread(), SessionThread):
-                self._job.owner.callbacks.run(invoke)
-            else:
-                invoke()
+    def _dispatch_callbacks(self, run_all: Callable[[], None]) -> None:
+        if isinstance(threading.current_thread(), SessionThread):
+            self._job.owner.callbacks.run(run_all)
+        else:
+            run_all()
 
 
 class Unsendable(Future[T]):
@@ -255,6 +256,8 @@ class Futures(CallJob):
             if results.state is State.CANCELLED:
                 self.resolve_as_cancelled(position)
             elif future := self._pending.pop(position, None):
+                if results.values:
+                    logs.replay(results.values[at if len(results.values) > 1 else 0])
                 value, error = packing.unpack(results, at, self.stream.job, position)
                 future.set_result(value) if error is None else future.set_exception(error)
         self._close_if_done()
@@ -292,6 +295,7 @@ class Ordered(CallJob):
                     if len(results.values) > 1
                     else results.values
                 )
+                logs.replay_all(values)
                 self._results[start] = Results(results.id, start, stop - start, results.state, results.detail, values)
                 self._received.add(start, stop)
         if self._arrived.empty():

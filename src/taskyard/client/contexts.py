@@ -13,13 +13,16 @@ from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar, cast, overlo
 import msgspec
 
 from taskyard import blobs, pickling
-from taskyard.client import packing
+from taskyard.client import leases, packing
+from taskyard.client.session import session_of
 from taskyard.client.specs import job_spec
+from taskyard.inheritance.settings import interpreter_flags
 from taskyard.model.calls import PythonSpec, ReplicaSpec
 from taskyard.model.errors import BadInput, NotFound
 from taskyard.model.spec import Ask, JobSpec, about, check_count, terms_of
 from taskyard.model.text import encode_json
 from taskyard.model.units import parse_duration, parse_size
+from taskyard.pickling import Purpose, script
 
 if TYPE_CHECKING:
     from taskyard.client.client import Client
@@ -55,7 +58,7 @@ class ContextRef:
         self.name = str(getattr(load, "__name__", "context"))  # every user sees this, and only its owner the call
         self.call = f"{self.name}({text if len(text) <= 80 else text[:77] + '...'})"
         inner = packing.Needs()
-        self.content = packing.dumps((load, arguments, dict(sorted(keywords.items()))), inner)
+        self.content = packing.dumps((load, arguments, dict(sorted(keywords.items()))), inner, Purpose.COPY)
         if inner.contexts:
             raise BadInput("a context cannot take another as an argument. Pass both to the call.")
         self.key = _key_of(self.content)
@@ -127,20 +130,27 @@ def context(
 
 
 def python_spec(**fields: Any) -> PythonSpec:
-    if pickling.is_loading_call and fields.get("session") != "":  # with an empty session, it only checks options
+    if script.is_loading_call and fields.get("session") != "":  # with an empty session, it only checks options
         raise RuntimeError(
             "a module submits calls as it is imported, and so would again in each runner that imports it. "
             'Put that code in a function, or under `if __name__ == "__main__":`.'
         )
     path = [os.path.abspath(folder) for folder in sys.path]
-    return PythonSpec(executable=sys.executable, version=pickling.python_version(), path=path, **fields)
+    return PythonSpec(
+        executable=sys.executable, version=pickling.python_version(), path=path, flags=interpreter_flags(), **fields
+    )
 
 
-def replica_spec(contexts: Iterable[ContextRef], like: JobSpec | None = None) -> tuple[JobSpec, bytes]:
-    """The job whose runners hold all of these at once, with the surroundings of `like`, and what they load."""
+def replica_spec(
+    contexts: Iterable[ContextRef], like: JobSpec | None = None, setup: bytes = b""
+) -> tuple[JobSpec, bytes]:
+    """The job whose runners hold all of these at once, with the surroundings of `like`, and what they load.
+
+    They adopt `setup` first. It is not a part of the context's identity.
+    """
     held = sorted(contexts, key=lambda each: each.key)
     sizes, like = [each.size for each in held], like or job_spec(None, {"python": python_spec()})
-    content = pickling.dumps([(each.key, each.content) for each in held])
+    content = pickling.dumps([(pickling.SETUP_KEY, setup)] * bool(setup) + [(each.key, each.content) for each in held])
     mem, gpu_mem = (sum(parse_size(getattr(size, name) or "0B") for size in sizes) for name in ("mem", "gpu_mem"))
     gpus = sum(size.gpus or 0 for size in sizes)
     spec = JobSpec(
@@ -149,10 +159,11 @@ def replica_spec(contexts: Iterable[ContextRef], like: JobSpec | None = None) ->
         gpu_mem=f"{gpu_mem}B" if gpu_mem else None,
         gpus=gpus if gpus <= 1 else -(-gpus // 1),
         **{name: getattr(like, name) for name in ("cwd", "cwd_given", "base_env", "env", "umask", "queue", "labels")},
+        process=like.process,
     )
     assert like.python is not None
     lasting = {name: value for name, value in sorted((like.base_env | like.env).items()) if name not in _INCIDENTAL}
-    interpreter = like.python.executable, like.python.path
+    interpreter = like.python.executable, like.python.path, *like.python.flags
     identity = encode_json(
         [spec.mem, spec.gpu_mem, spec.gpus, spec.cwd, spec.queue, spec.labels, spec.umask, lasting, interpreter]
     )
@@ -164,7 +175,14 @@ def replica_spec(contexts: Iterable[ContextRef], like: JobSpec | None = None) ->
         call=" + ".join(each.call for each in held)[:200],
     )
     spec.python = msgspec.structs.replace(
-        like.python, session="", group="", detach=False, parent=None, replicas=replicas
+        like.python,
+        group="",
+        executor="",
+        detach=False,
+        parent=None,
+        setup=b"",
+        calls_per_runner=None,
+        replicas=replicas,
     )
     return spec, content
 
@@ -179,8 +197,10 @@ def open_context(client: "Client", spec: JobSpec, content: bytes, *, warn: bool 
     except NotFound:  # the server was restarted in between, and has forgotten who sent it
         blobs.upload(client.endpoint, spec.python.replicas.load, content)
         submitted = client.submit_spec(spec)
-    for notice in submitted.notices if warn else ():
-        print(f"taskyard: {notice}", file=sys.stderr)
+    leases.hold(session_of(client), submitted.id)
+    if warn:
+        for notice in submitted.notices:
+            print(f"taskyard: {notice}", file=sys.stderr)
     return submitted.id
 
 

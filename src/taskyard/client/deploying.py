@@ -1,14 +1,14 @@
 """Pin replicas of a context, and collect the results of detached calls."""
 
-import atexit
-import os
 import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from taskyard.client import contexts, packing
+from taskyard.client import contexts, leases, packing
 from taskyard.client.calljobs import values_of
-from taskyard.client.session import Session, Stream, session_of
+from taskyard.client.session import session_of
+from taskyard.client.specs import job_spec
+from taskyard.inheritance import setup
 from taskyard.model import api
 from taskyard.model.calls import Results
 from taskyard.model.errors import NotFound
@@ -19,18 +19,17 @@ if TYPE_CHECKING:
     from taskyard.client.client import Client
 
 _COMMIT_SECONDS = 5.0  # the list of contexts can be ahead of the disk, from which results are read
-_leases: dict[tuple[Session, int], Stream] = {}
 
 
 def deploy(client: "Client", context: object, replicas: int, detach: bool, timeout: float | None) -> api.ContextView:
     deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
-    job = contexts.open_context(client, *contexts.replica_spec([contexts.as_context(context)]), warn=True)
+    session = session_of(client)
+    like = job_spec(None, {"python": contexts.python_spec(session=session.name)})
+    spec, content = contexts.replica_spec([contexts.as_context(context)], like, setup.capture(session.name))
+    job = contexts.open_context(client, spec, content, warn=True)
     seen = max((results.id for results in _results(client, job, 0)), default=0)
     view = client.pin(job, replicas, detach=detach)
-    session = session_of(client)
-    if not detach and (session, job) not in _leases:
-        _leases[session, job] = stream = Stream(lambda: job, lambda results: None, lambda error: None)
-        session.open(stream)
+    leases.hold(session, job, pins=not detach)
     while sum(each.deployed and each.state != "loading" for each in view.replicas) < replicas:
         if not view.deployed:  # a load that fails takes the pins away
             for failure in (
@@ -51,8 +50,6 @@ def undeploy(client: "Client", context: object) -> None:
     if not isinstance(context, int):
         context = _deployed(client, contexts.as_context(context))
     client.pin(context, 0)
-    if stream := _leases.pop((session := session_of(client), context), None):
-        session.close(stream)
 
 
 def _deployed(client: "Client", context: contexts.ContextRef) -> int:
@@ -70,14 +67,6 @@ def _deployed(client: "Client", context: contexts.ContextRef) -> int:
 
 def _key(spec: JobSpec | None) -> str | None:
     return spec.python.replicas.key if spec and spec.python and spec.python.replicas else None
-
-
-@atexit.register
-def _let_go_at_exit() -> None:
-    for (session, _), stream in _leases.items():
-        if session.pid == os.getpid():
-            session.close(stream)
-            stream.ended.wait(2)
 
 
 def _results(client: "Client", job: int, after: int, wait: float = 0) -> Iterator[Results]:

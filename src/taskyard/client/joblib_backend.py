@@ -2,13 +2,24 @@
 
 from collections.abc import Callable
 from concurrent.futures import Future
-from queue import Queue
 from typing import Any
 
-from joblib._parallel_backends import AutoBatchingMixin, ParallelBackendBase, SequentialBackend
-
 from taskyard.client.client import Client
-from taskyard.client.executor import Executor
+from taskyard.client.executor import Executor, cluster_slots
+from taskyard.client.pool import Model
+from taskyard.internals.joblib import AutoBatchingMixin, ParallelBackendBase, SequentialBackend, drop_unsent_batches
+from taskyard.pickling import Purpose
+from taskyard.pickling.memmaps import reduce_writable_memmap
+
+
+class _JoblibExecutor(Executor):
+    """Treats calls as joblib's default backend does.
+
+    Each batch has its own copy of the script's globals, writable memory maps are shared, and runners are kept from one
+    `Parallel` to the next.
+    """
+
+    _model = Model(Purpose.COPY, reduce_writable_memmap, starts_afresh=False)
 
 
 class Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
@@ -30,13 +41,13 @@ class Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
             raise ValueError("n_jobs == 0 has no meaning. Give -1 for the whole cluster.")
         if n_jobs and n_jobs > 0:
             return n_jobs
-        cpus = sum(worker.cpus for worker in (self._options.get("client") or Client()).workers())
+        slots = cluster_slots(self._options.get("client") or Client(), self._options.get("cpus"))
         # With 1, joblib would run everything in this process.
-        return max(int(cpus / (self._options.get("cpus") or 1)) + 1 + (n_jobs or -1), 2)
+        return max(slots + 1 + (n_jobs or -1), 2)
 
     def configure(self, n_jobs: int | None = -1, parallel: Any = None, **ignored: object) -> int:
         self.parallel, count = parallel, self.effective_n_jobs(n_jobs)
-        self._executor = Executor(None if n_jobs in (None, -1) else count, **self._options)
+        self._executor = _JoblibExecutor(None if n_jobs in (None, -1) else count, **self._options)
         return count
 
     def submit(
@@ -47,6 +58,8 @@ class Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
         if callback:
             future.add_done_callback(callback)
         return future
+
+    apply_async = submit  # its name before joblib 1.5
 
     def retrieve_result_callback(self, out: Future[object]) -> object:
         return out.result()
@@ -64,8 +77,6 @@ class Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
     def abort_everything(self, ensure_ready: bool = True) -> None:
         if self._executor:
             self._executor.shutdown(wait=False, cancel_futures=True)
-        # joblib keeps the batches that it had cut but not sent, and would mix their results into its next run.
-        with self.parallel._lock:
-            self.parallel._ready_batches = Queue()
+        drop_unsent_batches(self.parallel)
         if ensure_ready:
             self.configure(self.parallel.n_jobs, self.parallel)

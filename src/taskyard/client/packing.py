@@ -13,16 +13,20 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from cloudpickle import list_registry_pickle_by_value
+
 from taskyard import blobs, pickling
+from taskyard.internals import numpy as numpy_internals
 from taskyard.model.calls import Results
 from taskyard.model.endpoint import Endpoint
 from taskyard.model.errors import TaskyardError
-from taskyard.pickling import LARGE_BYTES, SCALARS
+from taskyard.pickling import LARGE_BYTES, SCALARS, Purpose, Rebuilt, Reducer, pickler
 
 if TYPE_CHECKING:
     from taskyard.client.contexts import ContextRef
 
 _INLINE_FUNCTION_BYTES = 4096
+_INLINE_SETUP_BYTES = 8192  # it goes to a worker with each assignment
 _MOST_REMEMBERED = 256
 _QUICKEST_RELOAD_SECONDS = 50e-6  # so a tight loop of submissions pays nothing for the search
 _MISSING = object()
@@ -57,10 +61,10 @@ def notice(context: "ContextRef") -> None:
         needs.contexts[context.key] = context
 
 
-def dumps(value: object, needs: Needs) -> bytes:
+def dumps(value: object, needs: Needs, purpose: Purpose = Purpose.CALL, reducer: Reducer | None = None) -> bytes:
     outer, _noticing.needs = getattr(_noticing, "needs", None), needs
     try:
-        return pickling.dumps(value)
+        return pickling.dumps(value, purpose, reducer)
     finally:
         _noticing.needs = outer
 
@@ -75,16 +79,25 @@ class PackedFunction:
 class Functions:
     """Pickles a function again only if what it refers to may have changed."""
 
-    def __init__(self) -> None:
+    def __init__(self, purpose: Purpose, reducer: Reducer | None) -> None:
+        self._purpose, self._reducer = purpose, reducer
         self._known: dict[object, PackedFunction] = {}
+        self._by_value: set[str] = set()  # the modules that were registered with cloudpickle when those were pickled
 
     def pack(self, function: Callable[..., object]) -> PackedFunction:
+        if (by_value := list_registry_pickle_by_value()) != self._by_value:
+            self._known, self._by_value = {}, by_value
         plain = isinstance(function, types.FunctionType | types.BuiltinFunctionType)
         known = self._known.get(function) if plain else None
         if known and all(look() is seen for look, seen in known.watched or ()):
             return known
         needs, watched = Needs(), _watch(function, set()) if plain else None
-        content = dumps(function, needs)
+        content = dumps(
+            pickler.as_global(function) if self._purpose is Purpose.CALL else function,
+            needs,
+            self._purpose,
+            self._reducer,
+        )
         if watched is None and len(content) <= _INLINE_FUNCTION_BYTES:
             return PackedFunction(pickling.INLINE + len(content).to_bytes(4) + content, needs, None)
         name = needs.add_blob(content)
@@ -99,30 +112,23 @@ class Functions:
 
 def _watch(value: object, seen: set[int]) -> list[tuple[Callable[[], object], object]] | None:
     """What must stay the same for its pickle to. None if it could change in ways that cannot be seen."""
-    if type(value) in SCALARS or isinstance(value, types.ModuleType) or id(value) in seen or _is_importable(value):
+    if type(value) in SCALARS or id(value) in seen or pickler.is_importable(value):
         return []
+    if isinstance(value, types.ModuleType):
+        return None if pickler.is_sent_by_value(value.__name__) else []
     if not isinstance(value, types.FunctionType) or value.__closure__ or value.__dict__ or value.__kwdefaults__:
+        return None
+    if pickler.hidden_lookups(value.__code__):
         return None
     seen.add(id(value))
     looks: list[Callable[[], object]] = [partial(getattr, value, "__code__"), partial(getattr, value, "__defaults__")]
-    looks += [partial(value.__globals__.get, name, _MISSING) for name in _names(value.__code__)]
+    looks += [partial(value.__globals__.get, name, _MISSING) for name in pickler.names_in(value.__code__)]
     watched = [(look, look()) for look in looks]
     for part in (*(value.__defaults__ or ()), *(found for _, found in watched[2:] if found is not _MISSING)):
         if (more := _watch(part, seen)) is None:
             return None
         watched += more
     return watched
-
-
-def _names(code: types.CodeType) -> set[str]:
-    return set(code.co_names).union(*(_names(inner) for inner in code.co_consts if isinstance(inner, types.CodeType)))
-
-
-def _is_importable(value: object) -> bool:
-    module, name = getattr(value, "__module__", None), getattr(value, "__qualname__", None)
-    if not (isinstance(module, str) and isinstance(name, str)) or module == "__main__":
-        return False
-    return getattr(sys.modules.get(module), name, None) is value
 
 
 class Reloads:
@@ -149,12 +155,28 @@ def _spec_of(name: str) -> object:
     return getattr(sys.modules.get(name), "__spec__", None)
 
 
-class _Large:
-    def __init__(self, name: str) -> None:
-        self._name = name
+def _in_blob(content: bytes, needs: Needs) -> Rebuilt:
+    return Rebuilt(pickling.load_blob, needs.add_blob(content))
 
-    def __reduce__(self) -> tuple[object, ...]:
-        return pickling.load_blob, (self._name,)
+
+def pack_setup(content: bytes, needs: Needs) -> bytes:
+    """A large setup becomes a blob, which each call of the job must then name."""
+    if len(content) <= _INLINE_SETUP_BYTES:
+        return content
+    packed = pickle.dumps(_in_blob(content, needs))
+    needs.lasting.update(needs.blobs)
+    return packed
+
+
+def seed_prefix() -> bytes:
+    """What gives an executor's first call the state of numpy's global generator, if the script has seeded that.
+
+    Only the runner of that one call continues the seeded sequence, so no two runners draw the same numbers.
+    """
+    if not numpy_internals.was_seeded():
+        return b""
+    state = pickle.dumps(sys.modules["numpy.random"].get_state())
+    return pickling.SEEDED + len(state).to_bytes(4) + state
 
 
 def pack_arguments(arguments: tuple[object, ...], keywords: Mapping[str, object], needs: Needs) -> bytes:
@@ -170,10 +192,10 @@ def pack_arguments(arguments: tuple[object, ...], keywords: Mapping[str, object]
     for value in (*arguments, *keywords.values()):
         if id(value) not in apart:
             content = dumps(value, needs)
-            apart[id(value)] = _Large(needs.add_blob(content)) if len(content) >= LARGE_BYTES // 4 else value
+            apart[id(value)] = _in_blob(content, needs) if len(content) >= LARGE_BYTES // 4 else value
     rest = tuple(apart[id(value)] for value in arguments), {key: apart[id(value)] for key, value in keywords.items()}
     packed = dumps(rest, needs)
-    return packed if len(packed) < LARGE_BYTES else dumps(_Large(needs.add_blob(packed)), needs)
+    return packed if len(packed) < LARGE_BYTES else dumps(_in_blob(packed, needs), needs)
 
 
 def fetch_large(results: Results, server: Endpoint) -> None:

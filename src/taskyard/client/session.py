@@ -7,7 +7,6 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from operator import attrgetter
 from typing import TYPE_CHECKING, TypeVar
 
 from msgspec import msgpack
@@ -17,6 +16,7 @@ from taskyard import blobs, presence
 from taskyard.client import packing
 from taskyard.client.packing import Needs
 from taskyard.client.websocket import WebSocket
+from taskyard.internals.futures import Condition, new_event
 from taskyard.model import calls as wire
 from taskyard.model.endpoint import Endpoint
 from taskyard.model.errors import NotFound, TaskyardError, Unavailable
@@ -32,14 +32,6 @@ _SMALL_BYTES = 16 * 1024
 _ACKNOWLEDGE_SECONDS = 0.05
 _BROKEN = (OSError, WebSocketException, Unavailable)
 _decode = msgpack.Decoder(wire.ToClient).decode
-
-
-class Condition(threading.Condition):
-    """`with` takes the raw lock. The standard methods are Python code, in which Ctrl-C would leave it held."""
-
-    if not TYPE_CHECKING:
-        __enter__ = property(attrgetter("_lock.__enter__"))
-        __exit__ = property(attrgetter("_lock.__exit__"))
 
 
 class SessionThread(threading.Thread):
@@ -75,8 +67,8 @@ class Stream:
         self.is_attached = self.wants_close = self.close_sent = self.is_over = False
         self.error: BaseException | None = None
         self.refusal: BaseException | None = None  # the error, if it kept calls from the server's disk
-        self.ended = threading.Event()
-        self.ended._cond.__class__ = Condition  # type: ignore[attr-defined]  # the session's thread sets it
+        self.pins = False  # the job is a context, whose deployment ends with this process
+        self.ended = new_event()  # the session's thread sets it
 
     @property
     def size(self) -> int:
@@ -246,7 +238,7 @@ class Session:
             close = stream.wants_close and stream.is_saved and not stream.close_sent
             stream.close_sent |= close
         if attach:
-            link.send(msgpack.encode(wire.Attach(job)))
+            link.send(msgpack.encode(wire.Attach(job, self.name, stream.pins)))
         if delivered:
             link.send(msgpack.encode(wire.Delivered(job, delivered)))
         if chunk:

@@ -13,6 +13,8 @@ from taskyard.model.states import State
 from taskyard.model.text import quoted
 
 CLIENT_GONE_SECONDS = 15.0  # after this long without its client, a job's calls are cancelled unless it is detached
+UNSEEN_CLIENT_SECONDS = 3600.0  # the same after a restart of the server, for a client on another machine
+MOST_JOBS_TO_RETIRE = 1000
 MOST_CALLS_IN_A_BATCH = 256  # that a runner gets at once, and that share one record of an attempt
 MOST_APPENDED_CALLS = 4096
 
@@ -36,13 +38,20 @@ class PythonSpec(msgspec.Struct, kw_only=True, forbid_unknown_fields=True, omit_
     path: list[str] = []
     session: str = ""  # runners are shared only within one
     group: str = ""  # the jobs of one executor count together against `max_running`
+    executor: str = ""  # the one that has runners of its own, which end when it shuts down
     detach: bool = False
     context: int | None = None  # the job of the replicas that its calls need
     parent: str | None = None  # the task that submits it, and lends it its CPUs
     replicas: ReplicaSpec | None = None
     flags: list[InterpreterFlag] = []  # the interpreter's options, such as -O
-    setup: BlobName | None = None  # what a runner takes over from the client before it runs one of these calls
+    setup: bytes = b""  # a pickle of what a runner takes over from the client before it runs these calls
     calls_per_runner: Annotated[int, msgspec.Meta(ge=1, le=10**9)] | None = None
+
+
+class RunnersOf(msgspec.Struct, forbid_unknown_fields=True):
+    """The jobs of an executor. Its runners are on the workers that ran them."""
+
+    jobs: Annotated[list[Annotated[int, msgspec.Meta(ge=1, le=2**62)]], msgspec.Meta(max_length=MOST_JOBS_TO_RETIRE)]
 
 
 class Append(msgspec.Struct, tag=True):
@@ -59,6 +68,8 @@ class Attach(msgspec.Struct, tag=True):
     """This client is alive, and wants the job's results."""
 
     job: int
+    client: Annotated[str, msgspec.Meta(max_length=200)] = ""  # its name, from `presence`
+    pins: bool = False  # the job is a context, and this client's end undeploys it
 
 
 class Delivered(msgspec.Struct, tag=True):

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 
 from taskyard.core.yard import Yard
 from taskyard.model.access import Caller, Role
-from taskyard.pickling import RESULT_PREFIX
+from taskyard.model.blob_names import RESULT_PREFIX
 from taskyard.server.loop import CommitLoop
 from taskyard.store.database import Connection
 

@@ -1,5 +1,6 @@
 """The API for what Python calls need beside their WebSocket: large values, results and contexts."""
 
+import asyncio
 import hashlib
 import os
 import tempfile
@@ -10,18 +11,19 @@ from typing import IO
 
 from starlette.responses import FileResponse, Response
 
-from taskyard.core import contexts
+from taskyard.core import intake
 from taskyard.model import api
 from taskyard.model.access import Role
-from taskyard.model.calls import check_blob_name
-from taskyard.model.errors import BadInput, Forbidden, NotFound
+from taskyard.model.calls import RunnersOf, check_blob_name
+from taskyard.model.errors import BadInput, Forbidden, NotFound, TooLarge
 from taskyard.server import views
 from taskyard.server.blob_access import is_result
+from taskyard.server.links import Link
 from taskyard.server.loop import cannot_save
 from taskyard.server.news import Topic, deadline_in
 from taskyard.server.routing import Call, Operations, Upload
 from taskyard.server.rules import Rule
-from taskyard.store import loading, selection, values
+from taskyard.store import commands, loading, selection, values
 from taskyard.store.database import Connection, make_folder, sync_path
 
 operations = Operations()
@@ -46,17 +48,24 @@ async def put_blob(call: Call, blob: str, upload: Upload) -> None:
         if not path.parent.is_dir():
             await loop.in_thread(partial(make_folder, path.parent))
         with tempfile.NamedTemporaryFile(dir=path.parent) as file:
-            unwritten = bytearray()
+            unwritten, size = bytearray(), 0
             async for piece in upload.pieces:
                 unwritten += piece
+                size += len(piece)
                 if digest:
                     digest.update(piece)
                 if len(unwritten) > _HOP_BYTES:
+                    call.server.disk.check_value(blob, size, len(unwritten))
                     await loop.in_thread(partial(file.write, unwritten))
                     unwritten = bytearray()
             if digest and digest.hexdigest() != blob:
                 raise BadInput("the value's name is not the SHA-256 of its content. Name it so.")
+            call.server.disk.check_value(blob, size, len(unwritten))
             await loop.in_thread(partial(_publish, file, unwritten, path))
+    except TooLarge:
+        async for _ in upload.pieces:  # the sender reads the answer only once it has sent everything
+            pass
+        raise
     except OSError as error:
         raise cannot_save(error) from None
     if digest:
@@ -123,11 +132,28 @@ async def deploy(call: Call, id: str, body: api.Deploy) -> api.ContextView:
     def pin() -> api.ContextView:
         if (context := call.loop.yard.contexts.get(job)) is None:
             raise NotFound(f"job {job} is no open context. `taskyard contexts` lists them.")
-        if body.replicas > (most := contexts.rules(context).max_replicas or body.replicas):
-            raise BadInput(f"{body.replicas} replicas are past the context's max_replicas of {most}. Ask for fewer.")
-        contexts.deploy(call.loop.yard, context, body.replicas, detach=body.detach)
+        intake.deploy(call.loop.yard, context, body.replicas, detach=body.detach)
         return views.context_view(call.loop.yard, context, call.caller)
 
     view = await call.loop.apply(pin)
-    call.server.leases.expect(job)
+    call.server.leases.expect(job, pins=True)
+    if not body.replicas:
+        call.server.leases.expect(job)
     return view
+
+
+@operations.add("POST", "/jobs/{id}/retire-runners", Rule.JOB_OWNER)
+async def retire_runners(call: Call, id: str, body: RunnersOf) -> None:
+    """End the idle runners of the executor that submitted this job. The answer comes once they have exited."""
+
+    def find(db: Connection) -> tuple[str, set[str]]:
+        job, _ = selection.resolve_one(db, id, call.user)
+        selection.check_not_pruned(db, job)
+        if not ((python := commands.spec_of_job(db, job).python) and python.executor):
+            raise BadInput(f"job {job} does not belong to an executor with runners of its own.")
+        query = "SELECT DISTINCT worker FROM attempts WHERE job = ?"
+        return python.executor, {worker for each in body.jobs for (worker,) in db.execute(query, (each,)).fetchall()}
+
+    group, workers = await call.loop.query(find)
+    links = [link for name in workers if isinstance(link := call.loop.links.get(name), Link)]
+    await asyncio.gather(*(link.retire_runners(group) for link in links))

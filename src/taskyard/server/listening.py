@@ -12,12 +12,12 @@ from ipaddress import ip_address
 
 import uvicorn
 from starlette.websockets import WebSocket
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from websockets.protocol import Side
 
 from taskyard import tls
 from taskyard.channel import Channel
 from taskyard.home import ServerOptions
+from taskyard.internals.uvicorn import HookedProtocol
 from taskyard.model.endpoint import join_address, split_address
 from taskyard.model.errors import TaskyardError
 from taskyard.model.wire import MAX_REPORT_BYTES
@@ -115,43 +115,38 @@ class Visit:
         asyncio.get_running_loop().call_later(0.001, self.hang_up)
 
 
-class GuardedProtocol(HttpToolsProtocol):
+class GuardedProtocol(HookedProtocol):
     """uvicorn's would gather a head of any length, and read a refused body to its end."""
 
     _head_bytes: int | None = 0  # None while a body is read
     on_admission: Callable[[], None] = staticmethod(lambda: None)  # for TCP, these keep `Strangers` up to date
     on_stranger: Callable[[], None] = staticmethod(lambda: None)
 
-    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        super().connection_made(transport)
+    def request_state(self, transport: asyncio.Transport) -> dict[str, Visit]:
         self._visit = Visit(transport, self.on_admission)
-        self.app_state = {"visit": self._visit}
+        return {"visit": self._visit}
 
     def data_received(self, data: bytes) -> None:
         if self._head_bytes is not None:
             self._head_bytes += len(data)
         super().data_received(data)
         if (self._head_bytes or 0) > _HEAD_BYTES and not self._visit.is_local:
-            self.transport.abort()
+            self._visit.hang_up()
 
-    def on_headers_complete(self) -> None:
+    def after_head(self) -> None:
         self._head_bytes, self._visit.is_known = None, self._visit.is_local
-        super().on_headers_complete()
 
-    def handle_websocket_upgrade(self) -> None:
-        self.transport.pause_reading()  # until it has been let in
-        super().handle_websocket_upgrade()
+    def before_upgrade(self) -> None:
+        self._visit.transport.pause_reading()  # until it has been let in
 
-    def on_message_complete(self) -> None:
+    def after_request(self) -> None:
         self._head_bytes = 0
-        super().on_message_complete()
 
-    def on_response_complete(self) -> None:
+    def after_response(self) -> None:
         if not self._visit.is_known and self._head_bytes is None:
             self._visit.turn_away()
         elif not self._visit.is_known:
             self.on_stranger()
-        super().on_response_complete()
 
 
 async def accepted(socket: WebSocket, take: Callable[[bytes], None]) -> Channel:
@@ -171,7 +166,7 @@ async def serve_tls(http: uvicorn.Server, listener: Listener, context: ssl.SSLCo
     loop, strangers = asyncio.get_running_loop(), Strangers(min(_MOST_STRANGERS, most_files // 4))
 
     async def shake_hands(link: socket.socket) -> None:
-        protocol = GuardedProtocol(http.config, http.server_state, {})
+        protocol = GuardedProtocol.for_server(http)
         protocol.on_admission, protocol.on_stranger = partial(strangers.discard, link), partial(strangers.add, link)
         try:
             await loop.connect_accepted_socket(lambda: protocol, link, ssl=context)

@@ -11,6 +11,7 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from taskyard.home import Home, short_address
+from taskyard.internals import uvicorn as uvicorn_internals
 from taskyard.server.listening import GuardedProtocol
 
 _HANG_UP_SECONDS = 2  # how long requests in progress may hold up the end of the server
@@ -45,11 +46,7 @@ async def start(app: ASGIApp, listener: socket.socket) -> uvicorn.Server:
         date_header=False,
         timeout_graceful_shutdown=_CANCEL_SECONDS,
     )
-    config.load()
-    http = uvicorn.Server(config)
-    http.lifespan = config.lifespan_class(config)
-    await http.startup([listener.dup()])  # and not `serve`, which takes the signals and wakes ten times a second
-    return http
+    return await uvicorn_internals.start(config, listener.dup())
 
 
 async def stop(http: uvicorn.Server, *, at_once: bool = False) -> None:
@@ -62,6 +59,4 @@ async def stop(http: uvicorn.Server, *, at_once: bool = False) -> None:
 
 def hang_up(http: uvicorn.Server, *, on_requests: bool = True) -> None:
     """Clients and workers then try again, as after a crash. Left to uvicorn, they would get a 500."""
-    for connection in list(http.server_state.connections):
-        if on_requests or not isinstance(connection, GuardedProtocol):
-            connection.transport.abort()
+    uvicorn_internals.abort_connections(http, only_websockets=not on_requests)

@@ -7,17 +7,14 @@ from itertools import count
 from typing import TYPE_CHECKING
 
 import psutil
-from msgspec import msgpack
 from msgspec.structs import replace
 
 from taskyard import presence
 from taskyard.model import wire
-from taskyard.model.calls import MOST_CALLS_IN_A_BATCH
-from taskyard.model.recipe import Recipe
 from taskyard.model.states import Cause
 from taskyard.model.units import WHOLE
 from taskyard.model.wire import STDERR, Assign, Ended, Key
-from taskyard.worker import batches, runners, spool, tree
+from taskyard.worker import batches, runners, spool
 from taskyard.worker.holdings import Held
 from taskyard.worker.journal import Start
 from taskyard.worker.keeper_wire import Stop
@@ -35,6 +32,7 @@ _IDLE_SECONDS = 30.0
 _SHORT_IDLE_SECONDS = 1.0  # once its client has gone, or where its memory on a GPU would keep others out
 _MOST_IDLE_FOR_A_CPU = 2
 _PARTING_SECONDS = 5.0
+_KILLING_SECONDS = 1.0  # the last part of that time, for runners that have not exited by themselves
 
 
 class Calling:
@@ -45,6 +43,7 @@ class Calling:
         self._lanes: dict[int, None] = {}  # those that wait for a runner to come free, or to go
         self._fetching: set[int] = set()
         self._by_call: dict[Key, Runner] = {}
+        self._leaving_groups: set[str] = set()
 
     async def listen(self) -> asyncio.AbstractServer:
         return await runners.listen(self._shop.options.file(), self._on_hello, self._on_free)
@@ -63,7 +62,7 @@ class Calling:
                 self._lanes[lane] = None
                 return
             by_time = int(_BATCH_SECONDS / max(assign.estimate_seconds or _BATCH_SECONDS, 1e-9))
-            most = max(min(by_time, -(-backlog // assign.slots), MOST_CALLS_IN_A_BATCH), 1)
+            most = max(min(by_time, -(-backlog // assign.slots), runner.calls_left), 1)
             self._send(runner, shop.holdings.take_batch(lane, most))
 
     def _fetch(self, lane: int, call: Held) -> None:
@@ -87,11 +86,10 @@ class Calling:
             if runner.is_free and not has_hung_up(runner.transport):
                 return runner
         starting = sum(not each.is_ready for each in suited)
-        for _ in range(wanted - starting if self.make_room(assign) else 0):
+        affordable = max(self._shop.keepers.spare_runners(), 0 if self.runners else 1)
+        for _ in range(min(wanted - starting, affordable) if self.make_room(assign) else 0):
             key = 0, next(self._serials)
-            self.runners[key] = Runner(
-                key, assign, call.account, self._shop.lockers[call.uid], client_pid=_client_of(assign)
-            )
+            self.runners[key] = Runner(key, assign, call.account, self._shop.lockers[call.uid])
             self._shop.journal.note_start(Start(key, time.time(), uid=call.uid))
             self._shop.journal.write()
             self._shop.keepers.launch(self._shop.launch_for(Held(key, assign, 0, call.account)))
@@ -107,7 +105,7 @@ class Calling:
         if assign.mem_bytes and granted + sum(map(_memory_of, spare)) > self._shop.offer.mem_bytes:
             in_the_way = spare
         for runner in in_the_way:
-            self._end(runner, Cause.RETIRED, "", 0)
+            self._retire(runner)
             self._lanes[assign.lane] = None
         return not in_the_way
 
@@ -137,7 +135,9 @@ class Calling:
         elif runner.is_replica and not runner.is_ready:
             self._shop.announce(runner.key)
         if runner.is_stale:
-            self._end(runner, Cause.RETIRED, "a module that it had imported has changed", 0)
+            self._retire(runner, "a module that it had imported has changed")
+        elif runner.calls_left <= 0:
+            self._retire(runner)
         runner.is_ready, runner.idle_since = True, time.monotonic()
         self.pump_all()
 
@@ -148,7 +148,7 @@ class Calling:
 
     def _send(self, runner: Runner, calls: list[Held]) -> None:
         shop, head = self._shop, calls[0]
-        assign, batch = head.assign, Batch(calls, time.time(), time.monotonic(), head.assign.time_limit_seconds)
+        assign, batch = head.assign, Batch(calls, time.time(), time.monotonic())
         batch.offset = runner.results.end()
         shop.journal.note_start(Start(head.key, batch.started_at, count=len(calls), runner=runner.key))
         if not shop.write_journal(calls):
@@ -156,7 +156,9 @@ class Calling:
         runner.batch, self._by_call[head.key] = batch, runner
         items = assign.items[head.rank : head.rank + len(calls)]
         server = server_for_tasks(self._shop.transfers.server, assign.credential)
-        runner.send((assign.job, server, assign.number, *head.key, items, batch.began + _DEADLINE_SECONDS))
+        setup = b"" if runner.job == assign.job else runners.python_of(assign).setup
+        runner.job = assign.job
+        runner.send((assign.job, server, setup, assign.number, *head.key, items, batch.began + _DEADLINE_SECONDS))
         batch.timer = self._loop.call_later(_DEADLINE_SECONDS + 0.002, self._split, runner, batch)
 
     def _ends(self, runner: Runner, batch: Batch) -> list[Ended]:
@@ -172,6 +174,7 @@ class Calling:
         done = sum(end.count for end in ends)
         if done == len(batch.calls):
             return  # its dot is on the way
+        runner.calls_run += done
         shop, first, running = self._shop, batch.calls[0].key, batch.calls[done]
         shop.holdings.rename(first, running)
         del self._by_call[first]
@@ -192,7 +195,7 @@ class Calling:
         shop.on_news(0)
         if problem := spool.disk_problem(shop.spool.folder, sum(sizes), shop.limits.min_free_disk_bytes):
             self._end(runner, Cause.DISK_FULL, problem, 0)
-        if (limit := batch.time_limit_seconds) and time.monotonic() > batch.began + limit:
+        if (limit := held.time_limit_seconds) and time.monotonic() > batch.began + limit:
             self._end(runner, Cause.TIME_LIMIT, f"it reached its time limit of {limit:g}s", shop.limits.grace_seconds)
         batch.timer = self._loop.call_later(_FOLLOW_SECONDS, self._follow, runner, batch, True)
 
@@ -207,6 +210,7 @@ class Calling:
             ends.append(self._death_of(runner, batch.calls[done].key, batch, death))
             done += 1
         runner.batch = None
+        runner.calls_run += done
         del self._by_call[head.key]
         shop.holdings.finish(head.key)
         if not done:
@@ -233,13 +237,15 @@ class Calling:
     def tell(self, key: Key, message: Stop | wire.Signal | wire.SetTimeLimit) -> bool:
         """Pass an order for a call on to its runner. False if `key` is no call."""
         if (runner := self._by_call.get(key)) is None:
-            if isinstance(message, Stop) and key in self.runners:
-                self.runners[key].is_stopping = True
+            if isinstance(message, Stop) and (replica := self.runners.get(key)):
+                if replica.is_ready and replica.batch is None and message.grace_seconds:
+                    self._retire(replica, message.detail, message.cause)
+                    return True
+                replica.is_stopping = True
             return False
         if isinstance(message, wire.SetTimeLimit):
-            if runner.batch:
-                runner.batch.time_limit_seconds = message.seconds
-        elif isinstance(message, wire.Signal):
+            return True  # `_follow` finds the new limit in the holdings
+        if isinstance(message, wire.Signal):
             self._shop.keepers.send(runner.key, replace(message, key=runner.key))
         elif runner.batch and (len(runner.batch.calls) == 1 or message.cause is Cause.DIED):
             self._end(runner, message.cause, message.detail, message.grace_seconds)
@@ -250,10 +256,43 @@ class Calling:
             runner.is_stopping = True
             self._shop.keepers.send(runner.key, Stop(runner.key, cause, detail, grace_seconds))
 
+    def _retire(self, runner: Runner, detail: str = "", cause: Cause = Cause.RETIRED) -> None:
+        """Let an idle runner exit normally, so that it flushes its files. It is killed after the grace time."""
+        if runner.is_stopping:
+            return
+        if not (runner.is_ready and runner.transport):
+            self._end(runner, cause, detail, 0)
+            return
+        runner.is_stopping, runner.retirement = True, (cause, detail)
+        runner.transport.close()
+        self._loop.call_later(self._shop.limits.grace_seconds, self._kill_if_left, runner.key, cause, detail)
+
+    def _kill_if_left(self, key: Key, cause: Cause, detail: str) -> None:
+        if runner := self.runners.get(key):
+            self._end(runner, cause, detail, 0)
+
+    def retire_group(self, group: str) -> None:
+        """Retire the runners of an executor that has shut down. The server hears once they have exited."""
+        for runner in self.runners.values():
+            if runner.python.executor == group and runner.batch is None and not runner.is_replica:
+                self._retire(runner)
+        self._leaving_groups.add(group)
+        self._report_groups_gone()
+
+    def _report_groups_gone(self) -> None:
+        left = {runner.python.executor for runner in self.runners.values() if runner.retirement}
+        for group in self._leaving_groups - left:
+            self._leaving_groups.remove(group)
+            self._shop.reply(wire.RunnersRetired(group))
+
     def bury(self, runner: Runner, end: Ended) -> None:
         """Its process tree has ended."""
         shop = self._shop
         del self.runners[runner.key]
+        if runner.retirement and end.cause is Cause.EXITED:
+            end.cause, end.detail = runner.retirement
+        if self._leaving_groups:
+            self._report_groups_gone()
         if runner.batch:
             self._settle(runner, runner.batch, end)
         if not runner.is_ready and end.cause not in (Cause.RETIRED, Cause.DIED, Cause.CANCELLED):
@@ -285,7 +324,7 @@ class Calling:
         most = _MOST_IDLE_FOR_A_CPU * -(-self._shop.offer.cpus // WHOLE)
         due = [runner for rank, runner in enumerate(spare) if _has_idled_enough(runner, is_surplus=rank >= most)]
         for runner in idle if everyone else due:
-            self._end(runner, Cause.RETIRED, "its worker left" if everyone else "", 0)
+            self._retire(runner, "its worker left" if everyone else "")
         self._shop.transfers.tidy(self._shop.holdings.blobs(), everything=not self.runners)
 
     async def close(self) -> None:
@@ -293,6 +332,9 @@ class Calling:
         deadline = time.monotonic() + _PARTING_SECONDS
         self.retire_idle(everyone=True)
         while self.runners and time.monotonic() < deadline:
+            if time.monotonic() > deadline - _KILLING_SECONDS:
+                for key in self.runners:
+                    self._kill_if_left(key, Cause.RETIRED, "its worker left")
             await asyncio.sleep(0.005)
         self._shop.transfers.empty_cache()
         if not self._shop.journal.starts:
@@ -310,13 +352,8 @@ def _how(end: Ended) -> str:
     return f"by signal {end.signal}" if end.signal else f"with status {end.exit_code}"
 
 
-def _client_of(assign: Assign) -> int | None:
-    python = msgpack.decode(assign.recipe, type=Recipe).python
-    return presence.local_pid(python.session) if python else None
-
-
 def _has_idled_enough(runner: Runner, *, is_surplus: bool) -> bool:
-    is_orphan = runner.client_pid is not None and tree.start_ticks(runner.client_pid) is None
+    is_orphan = presence.is_alive(runner.python.session) is False
     patience = _SHORT_IDLE_SECONDS if is_surplus or is_orphan or runner.assign.gpus else _IDLE_SECONDS
     return time.monotonic() - runner.idle_since > patience
 

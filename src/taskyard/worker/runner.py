@@ -4,7 +4,9 @@ After each call it appends the result to a file, so whoever finds it dead knows 
 call of a batch after the batch's deadline, so from then on the agent may take the rest away without asking.
 """
 
+import atexit
 import ctypes
+import gc
 import io
 import marshal
 import os
@@ -16,13 +18,18 @@ import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from importlib import import_module
 from typing import Any, BinaryIO, TextIO
 
 from taskyard import pickling
-from taskyard.pickling import NAME_BYTES, RECORD
+from taskyard.inheritance.setup import Heir
+from taskyard.internals import interpreter
+from taskyard.model.blob_names import result_name
+from taskyard.pickling import NAME_BYTES, RECORD, Purpose, script
 
 FREE, STALE = b".", b"!"  # the second: it has imported a file that has changed since, and ran none of the batch
 _INDEX = b"TASKYARD_INDEX"
+_RESULT = Purpose.RESULT  # looking up a member of an enum takes as long as pickling a number
 _MOST_KEPT_FUNCTIONS = 256
 _OUTPUT_FLAGS = os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND
 
@@ -34,13 +41,15 @@ class Runner:
         self._results = os.open(
             os.path.join(self._spool, f"{name}.results"), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600
         )
-        self._functions: dict[bytes, Callable[..., Any]] = {}
+        self._heir = Heir()
+        self._setup = b""  # of the present job
+        self._adopted = b""  # the setup that is in force
         self._sources: list[str] = []
         self._seen_modules = 0
         self._job = 0
         self._must_enter = True
         self._pid, self._began_at = os.getpid(), time.time()
-        self._environ: dict[bytes, bytes] = os.environ._data  # type: ignore[attr-defined]  # to compare it quickly
+        self._environ = interpreter.RAW_ENVIRON
         # Rewritten in place for each call, since the C library never frees what `setenv` is given.
         self._index_entry = ctypes.create_string_buffer(_INDEX + b"=0", 64)
         self._put_index = partial(ctypes.CDLL(None).putenv, self._index_entry)
@@ -53,10 +62,7 @@ class Runner:
             link.sendall(self._name.encode() + b"\n")
             if context := _receive(orders):
                 self._load(context)
-            self._cwd, self._clean = os.getcwd(), dict(self._environ)
-            self._stdout, self._stderr = sys.stdout, sys.stderr
-            os.umask(umask := os.umask(0o077))
-            self._umask = umask
+            self._note_surroundings()
             self._put_index()
             for stream in (1, 2):
                 self._redirect(stream)
@@ -64,12 +70,24 @@ class Runner:
             while batch := _receive(orders):
                 link.sendall(self._run(*batch))
 
+    def _note_surroundings(self) -> None:
+        """What each call starts out with. It includes the changes of a context's load and of an initializer."""
+        self._cwd, self._clean = os.getcwd(), dict(self._environ)
+        self._stdout, self._stderr = sys.stdout, sys.stderr
+        os.umask(umask := os.umask(0o077))
+        self._umask = umask
+
     def _load(self, blob: str) -> None:
         try:
-            for key, content in pickling.load_blob(blob):
-                pickling.is_loading_call = True
-                load, arguments, keywords = pickle.loads(content)
-                pickling.is_loading_call = False
+            contents = dict(pickling.load_blob(blob))
+            script.is_loading_call = True
+            if setup := contents.pop(pickling.SETUP_KEY, b""):
+                self._heir.prepare(pickle.loads(setup))
+            loads = {key: pickle.loads(content) for key, content in contents.items()}
+            script.is_loading_call = False
+            if setup:
+                self._heir.complete()
+            for key, (load, arguments, keywords) in loads.items():
                 pickling.contexts[key] = load(*arguments, **keywords)
         except BaseException as error:
             value = self._failure(error)
@@ -77,12 +95,22 @@ class Runner:
             os._exit(1)
 
     def _run(
-        self, job: int, server: bytes, number: int, assignment: int, first: int, items: list[bytes], deadline: float
+        self,
+        job: int,
+        server: bytes,
+        setup: bytes,
+        number: int,
+        assignment: int,
+        first: int,
+        items: list[bytes],
+        deadline: float,
     ) -> bytes:
+        """Run a batch. `setup` is given only when the job differs from the last batch's."""
         if job != self._job and self._has_stale_code():
             return STALE
         if job != self._job:
             self._set(b"TASKYARD_SERVER", server)
+            self._setup = self._adopted if setup == self._adopted else setup
         self._job = job
         self._must_enter = True  # another directory may have taken the name since the last batch
         self._set(b"TASKYARD_JOB_ID", b"%d" % job)
@@ -111,23 +139,34 @@ class Runner:
         try:
             if self._must_enter:
                 self._enter()
-            pickling.is_loading_call = True
+            script.is_loading_call = True
+            if must_adopt := self._setup is not self._adopted and self._setup:
+                self._heir.prepare(pickle.loads(self._setup))
             kind, name = item[:1], item[1 : 1 + NAME_BYTES]
+            if kind == pickling.SEEDED:
+                item = _seed_numpy(item)
+                kind, name = item[:1], item[1 : 1 + NAME_BYTES]
             if kind == pickling.INLINE:
                 length = int.from_bytes(item[1:5])
                 function, packed = pickle.loads(item[5 : 5 + length]), item[5 + length :]
             else:
-                function, packed = self._functions.get(name) or self._function(kind, name), item[1 + NAME_BYTES :]
+                function, packed = script.kept_functions.get(name) or _function(kind, name), item[1 + NAME_BYTES :]
             arguments, keywords = pickle.loads(packed)
-            pickling.is_loading_call = False
-            value = pickling.dumps(function(*arguments, **keywords))
+            script.is_loading_call = False
+            if must_adopt:
+                self._heir.complete()
+                self._note_surroundings()
+                self._adopted = self._setup
+            value = pickling.dumps(function(*arguments, **keywords), _RESULT)
+            if (relay := self._heir.relay) and relay.records:
+                value = relay.attach_records(value)
             return (
                 pickling.RETURNED + value
                 if len(value) < pickling.LARGE_BYTES
                 else pickling.RETURNED_BLOB + self._blob(value)
             )
         except BaseException as error:
-            pickling.is_loading_call = False
+            script.is_loading_call = False
             return self._failure(error)
 
     def _enter(self) -> None:
@@ -137,29 +176,24 @@ class Runner:
             raise OSError(error.errno, f"cannot enter the call's directory: {error.strerror}", self._cwd) from None
         self._must_enter = False
 
-    def _function(self, kind: bytes, name: bytes) -> Callable[..., Any]:
-        function: Callable[..., Any] = pickling.load_blob(name.decode())
-        if kind == pickling.KEPT:
-            if len(self._functions) >= _MOST_KEPT_FUNCTIONS:
-                self._functions.clear()
-            self._functions[name] = function
-        return function
-
     def _failure(self, error: BaseException) -> bytes:
         """Its traceback also goes to stderr, and so to `logs`."""
         while error.__traceback__ and error.__traceback__.tb_frame.f_code.co_filename == __file__:
             error.__traceback__ = error.__traceback__.tb_next
+        self._heir.explain(error)
         text = "".join(traceback.format_exception(error))
         with suppress(OSError):
             os.write(2, text.encode(errors="backslashreplace"))
         summary = " ".join(pickling.describe(error).split())[:300].encode(errors="backslashreplace") + b"\n"
         value = pickling.dump_error(error, text)
+        if (relay := self._heir.relay) and relay.records:
+            value = relay.attach_records(value)
         if len(value) < pickling.LARGE_BYTES:
             return pickling.RAISED + summary + value
         return pickling.RAISED_BLOB + summary + self._blob(value)
 
     def _blob(self, value: bytes) -> bytes:
-        name = (pickling.RESULT_PREFIX + os.urandom(NAME_BYTES // 2).hex())[:NAME_BYTES]
+        name = result_name(value)
         with open(os.path.join(self._folder, "results", name), "wb") as file:
             file.write(value)
         return name.encode()
@@ -207,6 +241,32 @@ class Runner:
         return any(self._began_at < at <= time.time() for path in self._sources for at in _changed_at(path))
 
 
+def _function(kind: bytes, name: bytes) -> Callable[..., Any]:
+    function: Callable[..., Any] = pickling.load_blob(name.decode())
+    if kind == pickling.KEPT:
+        if len(script.kept_functions) >= _MOST_KEPT_FUNCTIONS:
+            script.kept_functions.clear()
+        script.kept_functions[name] = function
+    return function
+
+
+def _seed_numpy(item: bytes) -> bytes:
+    """Give numpy's global generator the state at the start of this item, and return the call that follows it."""
+    end = 5 + int.from_bytes(item[1:5])
+    with suppress(ModuleNotFoundError):  # a worker with its own packages may lack numpy, and then no call can use it
+        import_module("numpy.random").set_state(pickle.loads(item[5:end]))
+    return item[end:]
+
+
+def _before_exit() -> None:
+    """Flush the files that calls have left open. The interpreter may lose their data if they are in a cycle."""
+    for each in gc.get_objects():
+        if issubclass(type(each), io.TextIOWrapper | io.BufferedWriter | io.BufferedRandom):
+            with suppress(OSError, ValueError):  # it is closed, or nobody is left to tell
+                each.flush()
+    interpreter.stop_resource_tracker()
+
+
 def _unbuffered(stream: int) -> TextIO:
     return io.TextIOWrapper(io.FileIO(stream, "w", closefd=False), errors="backslashreplace", write_through=True)
 
@@ -220,11 +280,13 @@ def _changed_at(path: str) -> tuple[float, ...]:
 
 
 def _receive(orders: BinaryIO) -> Any:
+    """The next order. The agent retires a runner by closing the link, and the runner then exits as any program does."""
     header = orders.read(4)
-    return marshal.loads(orders.read(int.from_bytes(header))) if header else os._exit(0)
+    return marshal.loads(orders.read(int.from_bytes(header))) if header else sys.exit()
 
 
 def main(folder: str) -> None:
     _, assignment, position = os.environ["TASKYARD_ATTEMPT_ID"].split(".")
     sys.argv[1:] = []
+    atexit.register(_before_exit)  # the first to be registered runs last
     Runner(folder, f"{assignment}.{position}").serve()

@@ -10,7 +10,12 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 
+from msgspec import msgpack
+
 from taskyard.home import short_address
+from taskyard.model.calls import MOST_CALLS_IN_A_BATCH, PythonSpec
+from taskyard.model.recipe import Recipe
+from taskyard.model.states import Cause
 from taskyard.model.wire import Assign, Key
 from taskyard.worker.accounts import Account
 from taskyard.worker.batches import ResultsFile
@@ -19,12 +24,17 @@ from taskyard.worker.lockers import RUNNERS_SOCKET, Locker
 from taskyard.worker.runner import STALE
 
 
+def python_of(assign: Assign) -> PythonSpec:
+    python = msgpack.decode(assign.recipe, type=Recipe).python
+    assert python is not None
+    return python
+
+
 @dataclass(slots=True, eq=False)
 class Batch:
     calls: list[Held]  # neighbours of one assignment
     started_at: float
     began: float
-    time_limit_seconds: float | None  # of each call
     offset: int = 0  # at which its results begin in the runner's file
     timer: asyncio.TimerHandle | None = None
 
@@ -40,13 +50,23 @@ class Runner:
     is_stopping: bool = False
     is_stale: bool = False
     pid: int | None = None
-    client_pid: int | None = None  # where its client is a process of this machine
+    job: int = 0  # of its last batch
+    calls_run: int = 0
+    retirement: tuple[Cause, str] | None = None  # why it was told to exit by itself
     batch: Batch | None = None
     idle_since: float = field(default_factory=time.monotonic)
     results: ResultsFile = field(init=False)
+    python: PythonSpec = field(init=False)
 
     def __post_init__(self) -> None:
         self.results = ResultsFile(self.locker, self.key)
+        self.python = python_of(self.assign)
+
+    @property
+    def calls_left(self) -> int:
+        """How many more calls it may be given, at most in one batch."""
+        limit = self.python.calls_per_runner
+        return MOST_CALLS_IN_A_BATCH if limit is None else min(limit - self.calls_run, MOST_CALLS_IN_A_BATCH)
 
     @property
     def is_replica(self) -> bool:

@@ -1,6 +1,7 @@
 """A worker's large values: those that it fetches for calls, and results on their way to the server."""
 
 import asyncio
+import logging
 import os
 import shutil
 import time
@@ -13,6 +14,7 @@ from taskyard.model.endpoint import Endpoint
 from taskyard.model.errors import TaskyardError, Unauthorized, Unavailable
 from taskyard.worker.options import WorkerOptions
 
+log = logging.getLogger("taskyard")
 _KEEP_SECONDS = 600.0
 _KEEP_BYTES = 1024**3
 _PAUSE_SECONDS = 0.5
@@ -84,7 +86,10 @@ class Transfers:
                 blobs.upload(self.server, name, file)
 
         async def run() -> None:
-            await _until_the_server_answers(upload)
+            try:
+                await _until_the_server_answers(upload)
+            except (TaskyardError, OSError) as error:  # the call's end must still be reported, and then fails
+                log.warning("could not send the result of a call to the server: %s", error)
             then()
 
         self._keep(asyncio.create_task(run()))

@@ -1,0 +1,138 @@
+"""The process-wide settings of the interpreter and of common libraries, which a script may change before its calls."""
+
+import pickle
+import sys
+import warnings
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any, NamedTuple
+
+from taskyard.internals import interpreter
+from taskyard.pickling import dumps
+
+_Filter = tuple[str, object, tuple[str, str], object, int]  # an entry of `warnings.filters`, with its category's name
+
+
+class InterpreterSettings(NamedTuple):
+    recursion_limit: int
+    most_int_digits: int
+    locale: str | None  # None unless the script has set one
+    warning_filters: list[_Filter]
+
+
+def interpreter_flags() -> list[str]:
+    """The options of this interpreter that change what a program does."""
+    flags = sys.flags
+    wanted = {
+        "-" + "O" * min(flags.optimize, 2): flags.optimize,
+        "-" + "b" * min(flags.bytes_warning, 2): flags.bytes_warning,
+        "-B": sys.dont_write_bytecode,
+        "-Xdev": flags.dev_mode,
+        "-Xutf8": flags.utf8_mode,
+    }
+    return [flag for flag, is_set in wanted.items() if is_set]
+
+
+def capture_interpreter() -> InterpreterSettings:
+    import locale
+
+    categories = locale.LC_COLLATE, locale.LC_MONETARY, locale.LC_NUMERIC, locale.LC_TIME
+    has_locale = any(locale.setlocale(category) != "C" for category in categories)
+    filters: list[_Filter] = [
+        (action, message, (category.__module__, category.__name__), module, line)
+        for action, message, category, module, line in warnings.filters
+        if isinstance(category, type)
+    ]
+    return InterpreterSettings(
+        sys.getrecursionlimit(),
+        sys.get_int_max_str_digits(),
+        locale.setlocale(locale.LC_ALL) if has_locale else None,
+        filters,
+    )
+
+
+def adopt_limits(settings: InterpreterSettings) -> None:
+    sys.setrecursionlimit(settings.recursion_limit)
+    sys.set_int_max_str_digits(settings.most_int_digits)
+    if settings.locale:
+        import locale
+
+        try:
+            locale.setlocale(locale.LC_ALL, settings.locale)
+        except locale.Error as error:
+            error.add_note(f"The script has set the locale {settings.locale}, which this worker lacks.")
+            raise
+
+
+class _CategoryByName(type):
+    """Stands for a category of warnings in a filter, so that the runner need not import the category's module."""
+
+    def __subclasscheck__(cls, subclass: type) -> bool:
+        return any((base.__module__, base.__name__) == (cls.__module__, cls.__name__) for base in subclass.__mro__)
+
+
+def adopt_warning_filters(settings: InterpreterSettings) -> None:
+    interpreter.replace_warning_filters(
+        [
+            (action, message, _CategoryByName(name, (Warning,), {"__module__": home}), module, line)
+            for action, message, (home, name), module, line in settings.warning_filters
+        ]
+    )
+
+
+def _pandas_options(pandas: Any) -> dict[str, object]:
+    from taskyard.internals.pandas import changed_options
+
+    return changed_options()
+
+
+def _set_pandas_options(pandas: Any, options: dict[str, object]) -> None:
+    for name, value in options.items():
+        pandas.set_option(name, value)
+
+
+def _set_numpy_options(numpy: Any, options: tuple[dict[str, Any], dict[str, Any]]) -> None:
+    errors, printing = options
+    numpy.seterr(**errors)
+    numpy.set_printoptions(**printing)
+
+
+def _set_start_method(multiprocessing: Any, method: str | None) -> None:
+    multiprocessing.current_process().name = "TaskyardRunner"  # scripts tell a worker by its not being MainProcess
+    if method:
+        multiprocessing.set_start_method(method, force=True)
+
+
+def _set_manager_key(managers: Any, key: bytes) -> None:
+    sys.modules["multiprocessing"].current_process().authkey = key
+
+
+# By module: how to read its settings, and how to restore them.
+_LIBRARIES: dict[str, tuple[Callable[[Any], object], Callable[[Any, Any], object]]] = {
+    "csv": (lambda csv: csv.field_size_limit(), lambda csv, limit: csv.field_size_limit(limit)),
+    "decimal": (lambda decimal: decimal.getcontext(), lambda decimal, context: decimal.setcontext(context)),
+    "multiprocessing": (lambda module: module.get_start_method(allow_none=True), _set_start_method),
+    "multiprocessing.managers": (
+        lambda managers: bytes(sys.modules["multiprocessing"].current_process().authkey),
+        _set_manager_key,
+    ),
+    "numpy": (lambda numpy: (numpy.geterr(), numpy.get_printoptions()), _set_numpy_options),
+    "pandas": (_pandas_options, _set_pandas_options),
+    "sklearn": (lambda sklearn: sklearn.get_config(), lambda sklearn, config: sklearn.set_config(**config)),
+    "socket": (lambda socket: socket.getdefaulttimeout(), lambda socket, seconds: socket.setdefaulttimeout(seconds)),
+}
+
+
+def capture_libraries() -> dict[str, bytes]:
+    """The settings of those libraries that the client has imported."""
+    modules = {name: module for name in _LIBRARIES if (module := sys.modules.get(name)) and _is_imported(module)}
+    return {name: dumps(_LIBRARIES[name][0](module)) for name, module in modules.items()}
+
+
+def _is_imported(module: ModuleType) -> bool:
+    """False for a stand-in, such as a mock or a module that loads lazily."""
+    return type(module) is ModuleType and module.__spec__ is not None
+
+
+def adopt_library(module: ModuleType, content: bytes) -> None:
+    _LIBRARIES[module.__name__][1](module, pickle.loads(content))

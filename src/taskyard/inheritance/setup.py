@@ -1,0 +1,134 @@
+"""The state of a client that its calls may depend on: how the client captures it, and how a runner adopts it."""
+
+import pickle
+import sys
+from collections.abc import Callable
+from types import ModuleType
+from typing import TYPE_CHECKING, NamedTuple
+
+from taskyard.import_hooks import after_import
+from taskyard.inheritance import settings
+from taskyard.pickling import Purpose, classes, dumps, script
+
+if TYPE_CHECKING:
+    from taskyard.inheritance.logs import Relay
+    from taskyard.inheritance.variables import Updater
+
+Initializer = tuple[Callable[..., object], tuple[object, ...]]
+
+
+class Setup(NamedTuple):
+    """The parts that are pickles are opened only when needed, since that imports modules."""
+
+    client: str
+    executor: str
+    is_detached: bool
+    argv: list[str]
+    script_attributes: dict[str, object]
+    interpreter: settings.InterpreterSettings
+    libraries: dict[str, bytes]  # settings, by the module that they belong to
+    variables: bytes | None  # of the user's own modules
+    modules: frozenset[str]  # that `variables` has something for
+    logging: bytes | None
+    initializer: bytes | None
+
+
+def capture(client: str, executor: str = "", *, detach: bool = False, initializer: Initializer | None = None) -> bytes:
+    from taskyard.inheritance import logs, variables
+
+    main = vars(sys.modules["__main__"])
+    snapshot, log_config = variables.capture(), logs.capture()
+    setup = Setup(
+        client=client,
+        executor=executor,
+        is_detached=detach,
+        argv=[str(argument) for argument in sys.argv],
+        script_attributes={name: main[name] for name in ("__file__", "__doc__") if isinstance(main.get(name), str)},
+        interpreter=settings.capture_interpreter(),
+        libraries=settings.capture_libraries(),
+        variables=pickle.dumps(snapshot) if snapshot.modules else None,
+        modules=frozenset(snapshot.modules),
+        logging=pickle.dumps(log_config) if log_config else None,
+        initializer=_pickle_initializer(initializer) if initializer else None,
+    )
+    return pickle.dumps(setup, pickle.HIGHEST_PROTOCOL)
+
+
+def _pickle_initializer(initializer: Initializer) -> bytes:
+    try:
+        return dumps(initializer, Purpose.CALL)
+    except Exception as error:
+        error.add_note(
+            "The executor's initializer or its arguments cannot be sent to another process. "
+            "To share a lock, a queue or a value, use a multiprocessing.Manager."
+        )
+        raise
+
+
+class Heir:
+    """A runner's side. `prepare` comes before a call is unpickled, and `complete` between that and running it."""
+
+    def __init__(self) -> None:
+        self.relay: Relay | None = None
+        self._setup: Setup | None = None
+        self._updater: Updater | None = None
+        self._initializer: Initializer | None = None
+        self._initialized: set[str] = set()  # the executors whose initializer has run here
+        self._watched: set[str] = set()
+        after_import(self._watched, self._on_import)
+
+    def prepare(self, setup: Setup) -> None:
+        """Take over what modules may look at while they are imported."""
+        self._setup = setup
+        script.serve_client(setup.client)
+        script.globals_of("__main__", setup.script_attributes)
+        classes.known_to_client.clear()
+        classes.client_collects = not setup.is_detached
+        sys.argv[:] = setup.argv
+        settings.adopt_limits(setup.interpreter)
+        self._configure_logging(setup)
+        self._watched.clear()
+        self._watched.update(setup.libraries, setup.modules)
+        for name in self._watched & sys.modules.keys():
+            self._on_import(sys.modules[name])
+        is_due = setup.initializer and setup.executor not in self._initialized
+        self._initializer = pickle.loads(setup.initializer) if setup.initializer and is_due else None
+
+    def complete(self) -> None:
+        """Take over what the imports may have changed since `prepare`, and run the initializer."""
+        assert self._setup is not None
+        settings.adopt_warning_filters(self._setup.interpreter)
+        self._configure_logging(self._setup)
+        if self._initializer:
+            function, arguments = self._initializer
+            try:
+                with script.pinning_changes(getattr(getattr(function, "__code__", None), "co_names", ())):
+                    function(*arguments)
+            except BaseException as error:
+                error.add_note("The executor's initializer raised this, so the call did not run.")
+                raise
+            self._initialized.add(self._setup.executor)
+
+    def explain(self, error: BaseException) -> None:
+        """Add a note to a call's error if it may come from a variable that could not be sent."""
+        if self._updater:
+            self._updater.explain(error)
+
+    def _configure_logging(self, setup: Setup) -> None:
+        if setup.logging or self.relay:
+            from taskyard.inheritance.logs import Relay
+
+            self.relay = self.relay or Relay()
+            self.relay.configure(pickle.loads(setup.logging) if setup.logging else None, forwards=not setup.is_detached)
+
+    def _on_import(self, module: ModuleType) -> None:
+        assert self._setup is not None
+        name, setup = module.__name__, self._setup
+        if name in setup.libraries:
+            settings.adopt_library(module, setup.libraries[name])
+        if name in setup.modules and setup.variables:
+            from taskyard.inheritance.variables import Updater
+
+            self._updater = self._updater or Updater()
+            with script.only_adding():
+                self._updater.update(module, setup.variables)

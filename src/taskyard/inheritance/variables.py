@@ -1,0 +1,211 @@
+"""The variables of imported modules, which a script often sets before it makes a pool, as in `config.RATE = 0.5`.
+
+A runner imports a module anew, and then takes over each value in which the client's copy differs. It keeps its own
+where the module computes the value on import and the program never assigns to that name. Such a value, as the choice of
+a device, belongs to the process that computed it.
+"""
+
+import pickle
+import random
+import sys
+from collections.abc import Iterator
+from types import FunctionType, ModuleType, SimpleNamespace
+from typing import Any, NamedTuple
+
+from taskyard import pickling
+from taskyard.inheritance import sources
+from taskyard.pickling import SCALARS, Purpose, pickler
+from taskyard.pickling.pickler import is_importable
+
+_Path = tuple[str, ...]  # within a module: a variable, or a class and its attribute
+_ABSENT = object()
+_SHORT_BYTES = 256
+
+
+class Value(NamedTuple):
+    version: object
+    content: bytes | None  # None if the script has set it to something that cannot be pickled
+    is_certain: bool  # the script assigns to exactly this
+
+
+class Snapshot(NamedTuple):
+    modules: dict[str, dict[_Path, Value]]
+    files: list[str]  # of the user's own modules
+    changed_names: frozenset[str]  # by the script
+    is_dynamic: bool
+
+
+def capture() -> Snapshot:
+    """The data in the user's own modules, and whatever the script assigns to in installed ones."""
+    in_script = [sources.changes_in(source, is_script=True) for source in sources.script_source()]
+    own = {name: path for name, path in pickling.own_modules().items() if _is_users(name, path)}
+    names = frozenset[str]().union(*(changes.names for changes in in_script))
+    snapshot = Snapshot({}, list(own.values()), names, any(changes.is_dynamic for changes in in_script))
+    for name in own:
+        module = sys.modules[name]
+        values = {path: _capture_unless_computed(snapshot, module, path, value) for path, value in _data_in(module)}
+        if found := {path: value for path, value in values.items() if value}:
+            snapshot.modules[name] = found
+    for target in {path for changes in in_script for path in changes.paths}:
+        _capture_assigned(snapshot, target, own)
+    return snapshot
+
+
+def _is_users(name: str, path: str) -> bool:
+    module = sys.modules.get(name)
+    is_plain = type(module) is ModuleType and module.__name__ == name and path.endswith(".py")
+    return is_plain and name.partition(".")[0] != "taskyard" and not pickler.is_sent_by_value(name)
+
+
+def _data_in(module: ModuleType) -> Iterator[tuple[_Path, object]]:
+    for name, value in list(vars(module).items()):
+        if not name.isidentifier() or name.startswith("__") or issubclass(type(value), ModuleType):
+            continue
+        if not issubclass(type(value), type | FunctionType) or value.__name__ != name or not is_importable(value):
+            yield (name,), value
+        elif isinstance(value, type) and value.__module__ == module.__name__ and type(value).__module__ != "enum":
+            attributes = list(vars(value).items())
+            yield from (((name, key), each) for key, each in attributes if pickler.is_data(key, each))
+
+
+def _is_generator(value: object) -> bool:
+    """A copy of a random generator would make every runner draw the same numbers."""
+    return issubclass(type(value), random.Random) or type(value).__module__.startswith("numpy.random")
+
+
+def _version_of(value: object, *, small: bool = False) -> object:
+    if type(value) in SCALARS and sys.getsizeof(value) < _SHORT_BYTES:
+        return pickle.dumps(value)
+    return pickler.digest(value, small=small)
+
+
+def _capture_unless_computed(snapshot: Snapshot, module: ModuleType, path: _Path, value: object) -> Value | None:
+    """None for what the runner is left to make for itself, such as a connection or a model that is loaded on import."""
+    if _is_generator(value):
+        return None
+    try:
+        try:
+            version = _version_of(value, small=True)
+        except pickler.TooLarge:
+            if _is_left_as_computed(snapshot, module, path[-1]):
+                return None
+            version = _version_of(value)
+        return Value(version, pickling.dumps(value, Purpose.CALL), is_certain=False)
+    except Exception:  # pickling runs the user's code, which can raise anything
+        return None
+
+
+def _capture_assigned(snapshot: Snapshot, target: _Path, own: dict[str, str]) -> None:
+    """Add what an assignment of the script, such as `json.dumps = ...`, has put into a module or into its class."""
+    owner: Any = vars(sys.modules["__main__"]).get(target[0])
+    for part in target[1:-1]:
+        owner = vars(owner).get(part) if issubclass(type(owner), ModuleType | type) else None
+    if issubclass(type(owner), ModuleType):
+        module, path = owner.__name__, target[-1:]
+    elif issubclass(type(owner), type) and is_importable(owner):
+        module, path = owner.__module__, (*owner.__qualname__.split("."), target[-1])
+    else:
+        return
+    if module in ("sys", "os") or pickler.is_sent_by_value(module) or target[-1] not in vars(owner):
+        return
+    value = vars(owner)[target[-1]]
+    try:
+        found = Value(_version_of(value), pickling.dumps(value, Purpose.CALL), is_certain=True)
+    except Exception:  # as above
+        found = Value(None, None, is_certain=True)
+    if found.content is not None or module in own:
+        snapshot.modules.setdefault(module, {})[path] = found
+
+
+def _is_left_as_computed(snapshot: Snapshot, module: ModuleType, name: object) -> bool:
+    """Whether the module computes this name on import, and no code of the program changes it afterwards."""
+    if snapshot.is_dynamic or not isinstance(name, str) or name in snapshot.changed_names:
+        return False
+    if name not in sources.computed_names(sources.read(module.__file__ or "")):
+        return False
+    texts = (text for text in map(sources.read, snapshot.files) if name in text)
+    return not any(name in sources.changes_in(text, is_script=False).names for text in texts)
+
+
+class Updater:
+    """Brings a runner's modules into line with the client's."""
+
+    def __init__(self) -> None:
+        self._content, self._snapshot = b"", Snapshot({}, [], frozenset(), False)
+        self._applied: dict[tuple[str, _Path], object] = {}  # so a later executor does not undo what a context has set
+        self._missing: dict[str, str] = {}  # by their last name, the variables that could not be sent
+
+    def update(self, module: ModuleType, content: bytes) -> None:
+        if content is not self._content:
+            self._content, self._snapshot = content, pickle.loads(content)
+        for path, sent in self._snapshot.modules[module.__name__].items():
+            if self._applied.get((module.__name__, path), _ABSENT) != sent.version:
+                self._applied[module.__name__, path] = sent.version
+                self._update_one(module, path, sent)
+
+    def explain(self, error: BaseException) -> None:
+        if isinstance(error, NameError | AttributeError) and (variable := self._missing.get(error.name or "")):
+            error.add_note(
+                f"The script has set {variable} to a value that cannot be sent to another process. "
+                "Create it in the executor's initializer or in a context."
+            )
+
+    def _update_one(self, module: ModuleType, path: _Path, sent: Value) -> None:
+        owner: Any = module
+        for part in path[:-1]:
+            if (owner := getattr(owner, part, None)) is None:
+                return
+        name = path[-1]
+        own = vars(owner).get(name, _ABSENT)
+        if sent.content is None:  # a call that uses it must fail, and not carry on with the default
+            self._missing[name] = ".".join((module.__name__, *path))
+            if own is not _ABSENT:
+                delattr(owner, name)
+        elif own is _ABSENT or not _has_version(own, sent.version):
+            theirs = pickle.loads(sent.content)
+            merged = theirs if sent.is_certain else self._merged(module, name, own, theirs, set())
+            if merged is not own:
+                setattr(owner, name, merged)
+
+    def _merged(self, module: ModuleType, name: object, own: Any, theirs: Any, seen: set[int]) -> object:
+        """The value to use. Containers are changed in place, since other code may already refer to them."""
+        if own is _ABSENT:
+            return theirs
+        if id(own) in seen or _is_generator(own) or _has_version(own, _version_of(theirs)):
+            return own
+        is_alike = type(own) is type(theirs)
+        if is_alike and (isinstance(own, dict) or _is_plain_object(own)):
+            seen.add(id(own))
+            mine, sent = (own, theirs) if isinstance(own, dict) else (vars(own), vars(theirs))
+            merged = {key: self._merged(module, key, mine.get(key, _ABSENT), each, seen) for key, each in sent.items()}
+            if mine is own:
+                mine.clear()
+            mine.update(merged)
+            return own
+        if _is_left_as_computed(self._snapshot, module, name):
+            return own
+        if is_alike and type(own) is list:
+            own[:] = theirs
+        elif is_alike and type(own) is set:
+            own.clear()
+            own.update(theirs)
+        else:
+            return theirs
+        return own
+
+
+def _has_version(value: object, version: object) -> bool:
+    try:
+        return _version_of(value) == version
+    except Exception:  # the client's value could be pickled, so it is not this one
+        return False
+
+
+def _is_plain_object(value: object) -> bool:
+    """Whether all of its state is in its `__dict__`, and may change."""
+    kind = type(value)
+    if kind is SimpleNamespace:
+        return True
+    pickles_plainly = kind.__reduce_ex__ is object.__reduce_ex__ and kind.__reduce__ is object.__reduce__
+    is_python_class = kind.__new__ is object.__new__ and hasattr(value, "__dict__")
+    return pickles_plainly and is_python_class and kind.__hash__ in (None, object.__hash__)

@@ -1,0 +1,12 @@
+"""The private attribute from which Dask learns how many calls to give an executor at once."""
+
+from abc import ABC, abstractmethod
+
+
+class SizedForDask(ABC):
+    @abstractmethod
+    def _calls_at_once(self) -> int: ...
+
+    @property
+    def _max_workers(self) -> int:
+        return self._calls_at_once()

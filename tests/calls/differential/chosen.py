@@ -1,0 +1,16 @@
+"""The executor that the scripts in this folder use. The test chooses it with the variable POOL."""
+
+import os
+
+if os.environ["POOL"] == "taskyard":
+    from taskyard import Executor as Pool
+else:
+    from concurrent.futures import ProcessPoolExecutor as Pool
+
+__all__ = ["Pool", "call"]
+
+
+def call(function, *arguments, **options):
+    """Run one call on an executor of its own."""
+    with Pool(1, **options) as pool:
+        return pool.submit(function, *arguments).result()

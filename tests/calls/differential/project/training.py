@@ -1,0 +1,5 @@
+from project.config import settings
+
+
+def epochs():
+    return settings.epochs
