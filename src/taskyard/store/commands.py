@@ -32,6 +32,7 @@ def encode(spec: JobSpec) -> Command:
         base_env={},
         env={},
         process=None,
+        python=spec.python and msgspec.structs.replace(spec.python, setup=b""),  # it may hold secrets, as `env` may
         each=spec.each and [],
         commands=spec.commands and [],
         table=spec.table and Table(spec.table.columns, []),
