@@ -45,6 +45,7 @@ from taskyard.server.automatic import AutomaticWorker
 from taskyard.server.blob_access import BlobAccess
 from taskyard.server.disk_guard import DiskGuard
 from taskyard.server.keystrokes import KeystrokeRelay
+from taskyard.server.leases import Leases
 from taskyard.server.links import Link
 from taskyard.server.loop import CommitLoop
 from taskyard.server.monitor import Monitor
@@ -53,7 +54,7 @@ from taskyard.server.process import Process
 from taskyard.server.roster import Roster
 from taskyard.server.routing import Call, Operations, Server
 from taskyard.server.rules import Rule, let_in
-from taskyard.server.sessions import Leases, Session
+from taskyard.server.sessions import Session
 from taskyard.server.stdin import StdinRelay
 from taskyard.store import ownership, values
 from taskyard.store.database import NO_DRIVER, Store

@@ -29,10 +29,10 @@ from taskyard.server.access import Access
 from taskyard.server.blob_access import BlobAccess
 from taskyard.server.disk_guard import DiskGuard
 from taskyard.server.keystrokes import KeystrokeRelay
+from taskyard.server.leases import Leases
 from taskyard.server.loop import CommitLoop
 from taskyard.server.monitor import Monitor
 from taskyard.server.rules import Rule, check_role
-from taskyard.server.sessions import Leases
 from taskyard.server.stdin import StdinRelay
 from taskyard.store import selection
 from taskyard.store.database import Connection
