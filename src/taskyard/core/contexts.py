@@ -99,8 +99,9 @@ def next_shape(yard: Yard, lot: Lot, context: Job) -> Shape | None:
     idle, can_grow = _usable(yard, lot, context)
     if idle:
         return replace(lot.shape, on=tuple(sorted({each.lane.worker.name for each in idle})))
-    # A call that no worker suits is not waiting for a replica, and `why` has to name what is really wrong.
-    return with_replica(lot, context) if can_grow or not yard.candidates(lot.shape).suitable() else None
+    # A call that could not start anyway is not waiting for a replica, and `why` has to name what is really wrong.
+    is_misfit = not yard.candidates(lot.shape).suitable() or queues.cap_never_met(yard, lot.shape)
+    return with_replica(lot, context) if can_grow or is_misfit else None
 
 
 def start_call(

@@ -124,7 +124,9 @@ class _Held:
         if not self._is_within_caps(lot, shape, shape.cpus):
             return False
         for worker in yard.ledger.workers.values():
-            has_slot = self._slots[worker] < admission.max_tasks(worker, yard.settings)
+            # A worker that is draining or upgrading takes nothing until its tasks have ended.
+            is_draining = worker.record.draining or worker.leaving
+            has_slot = self._slots[worker] < (1 if is_draining else admission.max_tasks(worker, yard.settings))
             if has_slot and not admission.excluded(worker, shape, yard.settings) and self._fits(worker, shape, 0):
                 return True
         pools = pool_reasons.of_pools(yard, lot)
@@ -132,6 +134,8 @@ class _Held:
 
     def lets_borrow(self, lot: Lot, worker: Worker, lenders: list[Ancestor]) -> bool:
         shape = self._shape_of(lot)
+        if worker.leaving and lot.job.context:
+            return False
         loan = self.lent.offer(lenders, shape, shape.cpus)
         capped_cpus = shape.cpus - loan.cpus + loan.guest_cpus
         return self._is_within_caps(lot, shape, capped_cpus) and self._fits(worker, shape, loan.cpus)

@@ -24,10 +24,10 @@ class Clearing:
 class Planner:
     """Plans for one lot, on a sketch from which the tasks that are already leaving have been taken."""
 
-    def __init__(self, yard: Yard, shape: Shape, job: Job | None = None) -> None:
-        """With a `job`, the tasks that submitted it are spared."""
+    def __init__(self, yard: Yard, shape: Shape, job: Job | None = None, *, borrows: bool = False) -> None:
+        """With a `job`, the tasks that submitted it are spared. `borrows` is for a call that gets a loan."""
         self._yard, self._shape, self._job = yard, shape, job
-        self._sketch = Sketch(yard.ledger, yard.settings)
+        self._sketch = Sketch(yard.ledger, yard.settings, borrows=borrows)
         self._gone: set[Key] = set()
 
     def clear(self, worker: Worker) -> Clearing | None:

@@ -113,18 +113,20 @@ def _start(yard: Yard, lot: Lot, worker: Worker, loan: Loan) -> Lane | None:
     """Start the lot's next call, if all that the loan does not cover is free.
 
     The lender already counts against the task limit. No reservation keeps the call out, since the lender may be in
-    the way of that reservation until the call has ended.
+    the way of that reservation until the call has ended. A worker that is leaving takes the call, but no replica.
     """
     context, needed, replica = lot.job.context, lot.shape, None
     if context:
         live = contexts.replicas(yard, context)
         replica = next((each.key for each in live if each.is_idle and each.lane.worker is worker), None)
-        if replica is None and not contexts.may_grow(yard, lot, context, live):
+        if replica is None and (worker.leaving or not contexts.may_grow(yard, lot, context, live)):
             return None
         needed = lot.shape if replica else contexts.with_replica(lot, context)
     if not (worker.connected and worker.slots < worker.offer.max_tasks) or queues.cap_never_met(yard, needed):
         return None
     if not admission.passes(admission.PERMANENT, worker, needed, yard.settings):
+        return None
+    if admission.disk_pressure(worker, needed, yard.settings):  # the worker might hand the call straight back
         return None
     if lot.shape.preemptible and eviction.is_making_way(yard, worker):
         return None
@@ -148,9 +150,9 @@ def _room_for(yard: Yard, lot: Lot, worker: Worker, shape: Shape) -> Place | Non
     if admission.fits(worker, use, shape, outside):
         place = Place(worker, worker.room, admission.pick_gpus(worker, use, shape, outside) or ())
         return place if _is_within_gpu_caps(yard, lot, place) else None
-    retiring.make_room(yard, lot, replace(shape, on=(worker.name,)))
+    retiring.make_room(yard, lot, replace(shape, on=(worker.name,)), borrows=True)
     if yard.ledger.preemptible_slots and not shape.preemptible:
-        clearing = eviction.Planner(yard, shape, lot.job).clear(worker)
+        clearing = eviction.Planner(yard, shape, lot.job, borrows=True).clear(worker)
         if clearing and _is_within_gpu_caps(yard, lot, clearing.place):
             eviction.make_way(yard, lot, [clearing])
     return None

@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from taskyard.core import admission, contexts, queues
 from taskyard.core.contexts import Replica
 from taskyard.core.job import Lot
-from taskyard.core.ledger import Worker
+from taskyard.core.ledger import Place, Worker
 from taskyard.core.sketch import Sketch
 from taskyard.core.yard import Yard
 from taskyard.model.resources import Shape
@@ -26,7 +26,7 @@ def _spare(yard: Yard, lot: Lot) -> list[Replica]:
     return sorted(found, key=lambda each: (not each.is_idle, yard.idle_since.get(each.key, yard.now)))
 
 
-def make_room(yard: Yard, lot: Lot, shape: Shape) -> Worker | None:
+def make_room(yard: Yard, lot: Lot, shape: Shape, *, borrows: bool = False) -> Worker | None:
     """Retire idle replicas if that lets a blocked task fit. Returns the worker whose replicas it still waits for."""
     if not (shape.mem_bytes or shape.gpu_count):
         return None
@@ -34,12 +34,17 @@ def make_room(yard: Yard, lot: Lot, shape: Shape) -> Worker | None:
     leaving = [lane for context in yard.contexts.values() for lane in context.lanes.values() for _ in lane.stopping]
     if not (spare or leaving):
         return None
-    present, without_cpus = Sketch(yard.ledger, yard.settings), replace(shape, cpus=0)
+    present, without_cpus = Sketch(yard.ledger, yard.settings, borrows=borrows), replace(shape, cpus=0)
+    workers = _sharers(yard, shape, [each.lane.worker for each in spare] + [lane.worker for lane in leaving])
+    peers = _place_peers(present, workers, without_cpus)
     plans = []
-    for worker in _sharers(yard, shape, [each.lane.worker for each in spare] + [lane.worker for lane in leaving]):
-        if present.place(worker, without_cpus) or admission.disk_pressure(worker, shape, yard.settings):
-            continue  # something other than replicas keeps it out
-        sketch = Sketch(yard.ledger, yard.settings)
+    for worker in workers:
+        is_kept_out = worker not in peers and not present.place(worker, without_cpus)
+        if not is_kept_out or admission.disk_pressure(worker, shape, yard.settings):
+            continue  # replicas are not what it waits for there
+        sketch = Sketch(yard.ledger, yard.settings, borrows=borrows)
+        for place in peers.values():
+            sketch.charge(without_cpus, place, +1)
         for lane in leaving:
             sketch.charge(lane.shape, lane, -1)
         if (taken := _enough(yard, sketch, worker, shape, spare)) is not None:
@@ -50,6 +55,16 @@ def make_room(yard: Yard, lot: Lot, shape: Shape) -> Worker | None:
     for replica in () if any_busy else taken:
         contexts.retire(yard, replica, f"job {lot.job.id} needed its room")
     return worker
+
+
+def _place_peers(sketch: Sketch, workers: list[Worker], shape: Shape) -> dict[Worker, Place]:
+    """Charge the other tasks of a --nodes job where they fit, since workers may offer the same memory or devices."""
+    places: dict[Worker, Place] = {}
+    for worker in workers:
+        if len(places) < shape.nodes - 1 and (place := sketch.place(worker, shape)):
+            sketch.charge(shape, place, +1)
+            places[worker] = place
+    return places
 
 
 def _sharers(yard: Yard, shape: Shape, holders: list[Worker]) -> list[Worker]:

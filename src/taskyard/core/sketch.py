@@ -12,9 +12,9 @@ _NO_GPUS = frozenset[str]()
 
 
 class Sketch:
-    def __init__(self, ledger: Ledger, settings: Settings, *, firm: bool = False) -> None:
-        """With `firm`, preemptible tasks are left out."""
-        self._settings, self._firm = settings, firm
+    def __init__(self, ledger: Ledger, settings: Settings, *, firm: bool = False, borrows: bool = False) -> None:
+        """With `firm`, preemptible tasks are left out. `borrows` lifts the task limit, which a loan is not under."""
+        self._settings, self._firm, self._borrows = settings, firm, borrows
         self._real_gpus = ledger.firm_gpu_use if firm else ledger.gpu_use
         self._rooms: dict[Room, Use] = {}
         self._gpus: dict[str, int] = {}
@@ -55,7 +55,7 @@ class Sketch:
         if has_gpus:
             self._copy_gpus(gpu.uuid for gpu in worker.offer.gpus)
             outside = admission.unavailable_gpus(worker, self._settings)
-        if self._spare(worker) <= 0 or not admission.fits(worker, use, shape, outside):
+        if (self._spare(worker) <= 0 and not self._borrows) or not admission.fits(worker, use, shape, outside):
             return None
         gpus: GpuShares | None = admission.pick_gpus(worker, use, shape, outside) if has_gpus else ()
         return Place(worker, worker.room, gpus or ())
