@@ -99,6 +99,7 @@ def send_new(yard: Yard) -> None:
             peers=lane.peers,
             kind="call" if plan.calls else "replica" if plan.replicas else "command",
             replica=lane.replica,
+            borrowed=lane.borrowed,
             owner=Owner(plan.user, plan.by_admin, not belonging.serves_all) if belonging.switches else None,
             estimate_seconds=lane.lot.job.estimate_seconds,
         )

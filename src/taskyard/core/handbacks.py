@@ -49,7 +49,8 @@ def _is_ordinary(yard: Yard, assignment: Assignment, news: Report) -> bool:
     """Whether the server asked for tasks back, or the worker or the replica of a call is in no state to run them."""
     lane = assignment.lane
     worker, load = lane.worker, news.load or lane.worker.load
-    if assignment.was_recalled or news.leaving or worker.state is not WorkerState.READY:
+    is_unwilling = news.leaving or worker.state is not WorkerState.READY
+    if assignment.was_recalled or (is_unwilling and not lane.borrowed):  # a loan is taken in any state
         return True
     if load and (admission.is_short_of_disk(load, yard.settings) or (lane.gpus and load.gpu_faults)):
         return True

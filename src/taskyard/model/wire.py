@@ -142,6 +142,7 @@ class Assign(msgspec.Struct, tag=True, kw_only=True):
     peers: Peers | None = None
     kind: Literal["command", "call", "replica"] = "command"
     replica: Key | None = None  # that its calls go to
+    borrowed: bool = False  # a task on this worker waits for these calls, so it takes them even while it is leaving
     estimate_seconds: float | None = None
     owner: Owner | None = None  # None: they run under the worker's own account
     # The core knows nothing of commands. The server adds these from the store, one index and item for each position.

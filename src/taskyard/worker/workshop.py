@@ -123,8 +123,8 @@ class Workshop:
         self.holdings.assign(assign, account)
         if problem:
             self.fail_lane(assign.lane, f"{problem} (on worker {self.offer.name})")
-        elif self.leaving:
-            self.give_up_backlog()
+        elif self.leaving and not assign.borrowed:
+            self.give_up_backlog(assign.lane)
         self.start(assign.lane)
 
     def fail_lane(self, lane: int, detail: str) -> None:
