@@ -99,6 +99,9 @@ def step(yard: Yard) -> Effects:
     dependencies.settle(yard)
     scaling.step(yard, due=openings)
     yard.drop_departed()
+    if yard.early_recalls:
+        yard.effects.messages += yard.early_recalls
+        yard.early_recalls = []
 
     closing = submission.closable(yard)
     for job in (yard.changed_jobs | closing).values():

@@ -123,6 +123,7 @@ class Yard:
         self.changed_jobs: dict[int, Job] = {}
         self.unsettled_jobs: dict[int, Job] = {}  # whose change has yet to reach their lots and their dependents
         self.changed_lanes: dict[int, Lane] = {}
+        self.early_recalls: list[tuple[str, wire.Order]] = []  # of this step's assignments, which must be sent first
         self.closed_jobs: list[Job] = []  # they leave memory once the last step is saved
 
     def put(self, job: Job, start: int, stop: int, old: Standing, new: Standing) -> None:
@@ -189,6 +190,9 @@ class Yard:
         """A worker that is away learns what it missed when it returns."""
         if isinstance(message, wire.Recall) and (assignment := self.ledger.assignments.get(message.assignment)):
             assignment.was_recalled = True
+            if assignment.id > self.saved_counters.assignment:
+                self.early_recalls.append((worker.name, message))
+                return
         if worker.connected:
             self.effects.messages.append((worker.name, message))
 
