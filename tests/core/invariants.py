@@ -28,14 +28,14 @@ def charges_of(yard):
     return granted + [(hold.lot, place, 1) for hold in yard.ledger.holds for place in hold.places]
 
 
-def _cpus(lot, where):
+def cpus_charged(lot, where):
     return where.unlent_cpus if where.borrowed else lot.shape.cpus
 
 
 def _use(charges):
     use = Use({})
     for lot, where, slots in charges:
-        use.cpus += _cpus(lot, where) * slots
+        use.cpus += cpus_charged(lot, where) * slots
         use.mem_bytes += lot.shape.mem_bytes * slots
         for totals, amounts in ((use.resources, lot.shape.resources), (use.gpus, where.gpus)):
             for name, amount in amounts:
@@ -65,7 +65,7 @@ def _validate_ledger(yard):
             assert found == (use.cpus, use.mem_bytes, use.resources), "ledger: a room's use differs from its slots"
         by_queue = Counter()
         for lot, where, slots in firm:
-            by_queue[lot.shape.queue] += _cpus(lot, where) * slots * (where.room is room)
+            by_queue[lot.shape.queue] += cpus_charged(lot, where) * slots * (where.room is room)
         assert room.queue_cpus == +by_queue, "ledger: a queue's CPUs in a room"
     for (preemptible, queue, user), usage in ledger.shares.users.items():
         own = [

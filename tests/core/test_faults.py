@@ -1,8 +1,11 @@
+import re
+
 import pytest
 from msgspec.structs import replace
 
 from taskyard.model.spec import JobSpec
 from taskyard.store import commands, loading, saving
+from tests.core.faults.__main__ import failure
 from tests.core.faults.elastic import world_of
 from tests.core.faults.world import World
 from tests.core.memory_store import MemoryStore
@@ -14,6 +17,23 @@ def test_the_promises_hold_under_faults(first):
     for seed in range(first, first + 20):
         print(f"replay with: python -m tests.core.faults {seed}")
         world_of(seed).run()
+
+
+@pytest.mark.parametrize(
+    ("fault", "symptom"),
+    [
+        ("strict-sharing", "KeyError"),
+        ("evicted-ancestor", "is assigned for ever"),
+        ("revived-call", "whose arguments are gone"),
+        ("lost-timer", "pauses for ever"),
+        ("endless-reservation", "reserved behind a task with no limit"),
+        ("uncharged-loan", "on loan from nobody|given away twice"),
+    ],
+)
+def test_a_fault_is_found_when_its_fix_is_taken_out(fault, symptom):
+    seed = next((seed for seed in range(1, 2001) if re.search(symptom, failure(seed, fault) or "")), None)
+    assert seed, "no seed found it"
+    assert failure(seed) is None
 
 
 def test_a_seed_replays_exactly():

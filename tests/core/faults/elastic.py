@@ -5,7 +5,6 @@ from functools import partial
 from msgspec.structs import replace
 
 from taskyard.core import membership, scaling
-from taskyard.model import wire
 from taskyard.model.members import Engine, Stage
 from taskyard.model.resources import Load
 from tests.core.faults.machine import Machine
@@ -20,38 +19,34 @@ class Allocation(Machine):
     def __init__(self, world, member):
         super().__init__(world, offer_of(member, mem_bytes=4 * GIB))
         self.member, self.state, self.load = member, "pending", Load(30, 2**40)
-        world.time.after(world.random.choice([0.01, 0.5, 3]), self._begin)
+        self.belonging = belonging_of(member)
+        world.time.after(world.random.choice([0.01, 0.5, 3]), self._come_up)
 
-    def _begin(self):
+    def _come_up(self):
         if self.state == "pending":
             self.state, self.began = "running", self.world.time.now
-            self.end() if self.world.chance("bad node") else self.start()
+            self.terminate() if self.world.chance("bad node") else self.start()
             if self.alive and (seconds := self.member.settings.time):
                 self._later(seconds, self._expire)
 
-    def _expire(self):
-        for held in self.holdings.running.values():
-            self.world.promises.launches[held.assign.job, held.key[1]] -= 1  # it need not have used up a rerun
-        self.end()
+    def hello(self):
+        return replace(super().hello(), lifetime_seconds=self.member.settings.time)
 
-    def end(self):
+    def life_left_seconds(self):
+        seconds = self.member.settings.time
+        return self.began + seconds - self.world.time.now if seconds else 0.0
+
+    def _expire(self):
+        for process in self.processes.values():
+            self.world.promises.launches[process.task] -= 1  # it need not have used up a rerun
+        self.terminate()
+
+    def terminate(self):
         self.state = "ended"
         self.crash(reboot=False)
 
 
 class PoolServer(Server):
-    def _join(self, link, hello):
-        if not isinstance(machine := link.machine, Allocation):
-            super()._join(link, hello)
-        elif link.open_at["server"] and machine.link is link:
-            if seconds := machine.member.settings.time:
-                left = machine.began + seconds - self.world.time.now
-                hello = replace(hello, lifetime_seconds=seconds, life_left_seconds=left)
-            membership.join(self.yard, hello, wire.Welcome("store"), belonging_of(machine.member))
-            earlier, self.links[hello.offer.name] = self.links.get(hello.offer.name), link
-            if earlier:
-                earlier.close("server")
-
     def start(self):
         if not self.up:
             super().start()
@@ -63,7 +58,7 @@ class PoolServer(Server):
 
     def _round(self):
         """As the driver's: list, stop, start. It may die between any two."""
-        engine, yard = Engine("p", "local", None, None), self.yard
+        engine, yard = Engine("p", self.world.provider, None, None), self.yard
         if self.world.chance("no answer"):
             self.request(partial(scaling.failed, yard, engine, "no answer", unanswered=True), self._pause)
             return
@@ -75,7 +70,7 @@ class PoolServer(Server):
         for name, is_over in to_stop.items():
             if allocation := self.world.engine.get(name):
                 assert not (allocation.alive and allocation.holdings.running), "a pool stopped a task"
-                self.world.engine.pop(name) if allocation.state == "ended" else allocation.end()
+                self.world.engine.pop(name) if allocation.state == "ended" else allocation.terminate()
             if is_over:
                 self.request(partial(scaling.release, self.yard, name))
         self._ask_for_one()
@@ -107,13 +102,14 @@ class ElasticWorld(World):
     def __init__(self, seed, store=None):
         super().__init__(seed, store)
         self.server, self.machines = PoolServer(self, self.store), self.machines[:1]
-        self.engine, self.started = {}, set()
+        self.engine, self.started, self.lost = {}, set(), []
+        self.provider = self.random.choice(["local", "slurm"])
         self.rates |= {fault: self.random.choice([0, 0.05, 0.3]) for fault in ("bad node", "no answer", "refusal")}
 
     def _settings(self):
         pick = self.random.choice
         pool = {
-            "provider": "local",
+            "provider": self.provider,
             "owner": "ann",
             "min": pick([0, 0, 1]),
             "max": pick([1, 2, 5]),
@@ -135,26 +131,40 @@ class ElasticWorld(World):
             super()._fault()
             return
         allocation = random.choice(list(self.engine.values()))
-        match random.choice(["kill", "partition", "drain", "max"]):
+        match random.choice(["kill", "partition", "lose", "drain", "max"]):
             case "kill":
-                allocation.end()
+                allocation.terminate()
             case "partition" if allocation.alive and allocation.link:
                 allocation.link.swallowing, allocation.cut_off_until = True, self.time.now + random.choice([1, 7])
             case "drain":
-                self._ask(membership.set_draining, allocation.offer.name, random.random() < 0.6)
+                self.ask(membership.set_draining, allocation.offer.name, random.random() < 0.6)
+            case "lose" if allocation.alive and allocation.link and allocation.member.settings.provider != "local":
+                allocation.link.swallowing, allocation.cut_off_until = True, self.time.now + random.choice([7, 15])
+                self.lost.append(self.engine.pop(allocation.offer.name))
             case "max":
                 self._change_pool({"pools.p.max": random.choice([1, 3])})
 
     def _change_pool(self, changes):
-        self._ask(lambda yard: yard.settings.pools and membership.configure(yard, changes))
+        self.ask(lambda yard: yard.settings.pools and membership.configure(yard, changes))
 
     def _resume_all(self):
         super()._resume_all()
         self._change_pool({"pools.p.min": 0})
 
-    def _is_calm(self):
+    def _is_at_rest(self):
+        """Someone has to forget a lost node that has not come back, once it is known to be dead."""
+        for allocation in [each for each in self.lost if not each.processes]:
+            allocation.terminate()
+            self.lost.remove(allocation)
+        cut_off = {each.offer.name for each in self.lost}
+        for fleet in self.server.yard.pools.fleets.values():
+            for name in sorted(fleet.abandoned - cut_off):
+                self.ask(membership.forget, name)
+        return super()._is_at_rest()
+
+    def _is_empty(self):
         fleets = self.server.yard.pools.fleets.values()
-        return not any(each.members or each.target for each in fleets) and super()._is_calm()
+        return not any(each.members or each.target for each in fleets) and super()._is_empty()
 
     def run(self):
         history = super().run()

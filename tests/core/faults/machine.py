@@ -1,22 +1,50 @@
 """A worker on virtual time: the real `Holdings` and `Outbox`, with made-up processes and a journal in a dict."""
 
+from dataclasses import dataclass
 from types import SimpleNamespace
 
 from taskyard.model import wire
+from taskyard.model.records import ANYONES
 from taskyard.model.resources import Load
 from taskyard.model.states import Cause
-from taskyard.worker.holdings import Holdings
+from taskyard.worker.holdings import Held, Holdings, as_returned
 from taskyard.worker.outbox import Outbox
 from tests.core.faults.network import Link
 
 
+@dataclass(eq=False)
+class Process:
+    """A command, a call or a replica that is running."""
+
+    machine: "Machine"
+    held: Held
+    began: float
+    exit_code: int = 0
+    is_done: bool = False  # with its own work; a replica has then loaded
+    stopping: Cause | None = None
+    client: object = None  # the executor that it has made
+
+    @property
+    def task(self):
+        return self.held.assign.job, self.held.key[1]
+
+    @property
+    def is_at_rest(self):
+        """Whether it is a loaded replica, or a task that only waits for its calls."""
+        return self.is_done and not self.stopping
+
+
 class Machine:
+    belonging = ANYONES
+
     def __init__(self, world, offer):
         self.world, self.offer = world, offer
-        self.boots, self.journal_whole = 0, True
+        self.boots, self.journal_whole, self.journal_id, self.store_id = 0, True, offer.name, None
         self.journal = {}  # each attempt's end, or None while it has only a start
         self.load = Load(world.random.uniform(5, 60), 2**40)
-        self.alive = False
+        self.processes = {}
+        self.alive = self.is_outdated = self.is_leaving = False
+        self.defect = None  # "launch" or "exit": how it fails the tasks of some jobs
         self.cut_off_until = 0.0
         self.life = 0  # what was scheduled in an earlier life does nothing
 
@@ -30,7 +58,7 @@ class Machine:
         self.alive, self.link, self.attached, self.flush_due = True, None, False, False
         self.holdings, self.outbox = Holdings(), Outbox(SimpleNamespace(delete=lambda key: None))
         self.limits = wire.Configure(1.0, 1.0, 0)
-        self.stopping = {}
+        self.awaiting_replicas = {}  # lanes
         for key, end in self.journal.items():
             self.journal[key] = end or wire.Ended(key, Cause.DIED, 0.0, self.world.time.now)
             self.outbox.recovered(self.journal[key])
@@ -39,9 +67,10 @@ class Machine:
 
     def crash(self, reboot):
         if self.alive:
-            self.alive, self.life = False, self.life + 1
-            for held in self.holdings.running.values():
-                self.world.promises.process_ended(self, held, None)
+            self.alive = self.is_outdated = self.is_leaving = False
+            self.life += 1
+            while self.processes:
+                self.world.programs.ended(self.processes.popitem()[1], None)
             if self.link:
                 self.link.swallowing |= reboot
                 self.link.close("worker")
@@ -51,24 +80,36 @@ class Machine:
             for key in keys[self.world.random.randint(0, len(keys)) :]:
                 del self.journal[key]
 
+    def finish_upgrade(self):
+        if self.is_outdated:
+            self.crash(reboot=False)
+            self.start()
+
+    def life_left_seconds(self):
+        return 0.0
+
     def _connect(self):
         if not self.world.server.up or self.world.time.now < self.cut_off_until:
             self._later(0.5, self._connect)
             return
         self.link, self.attached = Link(self.world, self), False
         self.outbox.reset()
-        hello = wire.Hello(
+        self.link.send("server", self.hello())
+        self._later(5, lambda link=self.link: link is self.link and not self.attached and link.close("worker"))
+
+    def hello(self):
+        return wire.Hello(
             offer=self.offer,
             load=self.load,
-            journal_id=self.offer.name,
+            journal_id=self.journal_id,
             journal_whole=self.journal_whole,
             boot_id=f"{self.offer.host}-{self.boots}",
-            store_id=None,
-            running=[wire.Started(key, 0.0) for key in self.holdings.running],
+            store_id=self.store_id,
+            running=[wire.Started(key, 0.0) for key in self.processes],
             ended=list(self.outbox.ends),
+            leaving=self.is_leaving or self.is_outdated,
+            last_assignment=self.holdings.last_assignment,
         )
-        self.link.send("server", hello)
-        self._later(5, lambda link=self.link: link is self.link and not self.attached and link.close("worker"))
 
     def link_closed(self, link):
         if self.alive and link is self.link:
@@ -80,6 +121,7 @@ class Machine:
         match order:
             case wire.Welcome():
                 self.attached = self.journal_whole = True
+                self.store_id = order.store_id
             case wire.Configure():
                 self.limits = order
             case wire.Assign():
@@ -92,36 +134,111 @@ class Machine:
                 returned, started = self.holdings.recall(order)
                 self.outbox.returned += returned
                 for key in started if order.stop else ():
-                    if self.stopping.setdefault(key, order.cause) is order.cause:
-                        self._later(self.world.random.uniform(0, self.limits.grace_seconds), self._end, key, 0.0, 143)
+                    self._stop(
+                        self.processes[key], order.cause, self.world.random.uniform(0, self.limits.grace_seconds)
+                    )
+            case wire.SetTimeLimit() if not self.is_outdated:
+                self.holdings.set_time_limit(order)
+                if process := self.processes.get(order.key):
+                    self._watch_limit(process)
         self._flush_in(0)
 
     def _launch(self, lane):
-        for held in self.holdings.take_startable(lane):
-            self.journal[held.key] = None
-            self.world.promises.process_began(self, held)
-            seconds, exit_code = self.world.behaviour(held)
-            if seconds > (limit := held.assign.time_limit_seconds or seconds):
-                self._later(limit, self.stopping.setdefault, held.key, Cause.TIME_LIMIT)
-            self._later(min(seconds, limit + 1e-6), self._end, held.key, min(seconds, limit), exit_code)
-            if seconds > 0.01:
-                self._later(0.01, self._announce, held.key)
+        while waiting := self.holdings.waiting_for_a_start(lane):
+            assign = waiting[0].assign
+            if self._hands_back(assign):
+                self.outbox.returned += as_returned(self.holdings.take_backlog(lane))
+            elif assign.replica and (not self.processes[assign.replica].is_at_rest or self._call_in(assign.replica)):
+                self.awaiting_replicas[lane] = None
+                return
+            else:
+                for held in self.holdings.take_startable(lane):
+                    self._begin(held)
 
-    def _announce(self, key):
-        if key in self.holdings.running:
-            self.outbox.started.append(wire.Started(key, self.world.time.now, 0.01))
+    def _hands_back(self, assign):
+        if not self.load.free_disk_bytes or (self.is_leaving and not assign.borrowed):
+            return True
+        has_lost_replica = assign.replica and assign.replica not in self.processes
+        return has_lost_replica or self.world.programs.is_handed_back(assign.job)
+
+    def _call_in(self, replica):
+        return next((each for each in self.processes.values() if each.held.assign.replica == replica), None)
+
+    def _launch_calls(self):
+        lanes, self.awaiting_replicas = self.awaiting_replicas, {}
+        for lane in lanes:
+            self._launch(lane)
+        self._flush_in(0)
+
+    def _begin(self, held):
+        now, programs = self.world.time.now, self.world.programs
+        if not programs.can_launch(self, held.assign):
+            self._record(wire.Ended(self.holdings.finish(held.key).key, Cause.LAUNCH_FAILED, now, now, 126))
+            return
+        self.journal[held.key] = None
+        process = self.processes[held.key] = Process(self, held, now)
+        seconds = programs.began(process)
+        self._later(seconds, self._finish_work, process)
+        self._watch_limit(process)
+        if held.assign.kind != "replica" and (seconds > 0.01 or process.client):
+            self._later(0.01, self._announce, process)
+
+    def _is_running(self, process):
+        return self.processes.get(process.held.key) is process
+
+    def _announce(self, process):
+        if self._is_running(process):
+            now = self.world.time.now
+            self.outbox.started.append(wire.Started(process.held.key, now, now - process.began))
             self._flush_in(0)
 
-    def _end(self, key, seconds, exit_code):
-        if key not in self.holdings.running:
+    def _watch_limit(self, process):
+        if not (limit := process.held.time_limit_seconds) or not self._is_running(process):
             return
-        held, now = self.holdings.finish(key), self.world.time.now
-        end = wire.Ended(key, self.stopping.pop(key, Cause.EXITED), now - seconds, now, exit_code, seconds=seconds)
-        self.world.promises.process_ended(self, held, end)
-        self.journal[key] = end
+        if (left := process.began + limit - self.world.time.now) > 0:
+            self._later(left + 1e-6, self._watch_limit, process)
+        else:
+            self._stop(process, Cause.TIME_LIMIT, 0)
+
+    def _stop(self, process, cause, seconds):
+        """A call is stopped by stopping its runner, so its replica goes with it."""
+        process = self.processes.get(process.held.assign.replica, process)
+        if not process.stopping:
+            process.stopping, process.exit_code = cause, 143
+            self._later(seconds, self.end, process)
+
+    def _finish_work(self, process):
+        process.is_done = True
+        if process.held.assign.kind == "replica" and not process.exit_code:
+            self._announce(process)
+            self._launch_calls()
+        else:
+            self.exit_if_done(process)
+
+    def exit_if_done(self, process):
+        if process.is_done and not process.stopping and not (process.client and process.client.alive):
+            self.end(process)
+
+    def end(self, process):
+        if not self._is_running(process):
+            return
+        key, lane, now = process.held.key, process.held.assign.lane, self.world.time.now
+        cause = process.stopping or Cause.EXITED
+        del self.processes[key]
+        if call := self._call_in(key):
+            call.stopping, call.exit_code = Cause.DIED if cause is Cause.RETIRED else cause, process.exit_code
+            self.end(call)
+        end = wire.Ended(key, cause, process.began, now, process.exit_code, seconds=now - process.began)
+        self.holdings.finish(key)
+        self.world.programs.ended(process, end)
+        self._record(end)
+        self._launch(lane)
+        self._flush_in(min(self.holdings.stock_seconds(lane) / 2, 0.01))
+        self._launch_calls()
+
+    def _record(self, end):
+        self.journal[end.key] = end
         self.outbox.ended(end)
-        self._launch(held.assign.lane)
-        self._flush_in(min(self.holdings.stock_seconds(held.assign.lane) / 2, 0.01))
 
     def _flush_in(self, seconds):
         if self.attached and not self.flush_due and self.outbox.has_news:
@@ -133,9 +250,22 @@ class Machine:
         if self.attached and (beat or self.outbox.has_news):
             report = self.outbox.take_report()
             report.round_trip_seconds = 0.012
-            report.load = self.load if beat else None
+            report.load, report.leaving = self.load if beat or report.returned else None, self.is_leaving
             self.link.send("server", report)
 
     def _beat(self):
         self._flush(beat=True)
         self._later(self.limits.heartbeat_seconds, self._beat)
+        if self.is_leaving and all(each.held.assign.kind == "replica" for each in self.processes.values()):
+            self._leave()
+
+    def _leave(self):
+        """Retire the replicas. Once the server has every result, say goodbye, and be started again a little later."""
+        for process in self.processes.values():
+            self._stop(process, Cause.RETIRED, 0)
+        if self.attached and not (self.processes or self.outbox.ends):
+            report = self.outbox.take_report()
+            report.leaving = report.gone = True
+            self.link.send("server", report)
+            self.crash(reboot=False)
+            self.world.time.after(1, self.start)

@@ -2,10 +2,13 @@
 
 from functools import partial
 
-from taskyard.core import membership, stepping
+from msgspec.structs import replace
+
+from taskyard.core import aborting, membership, stepping
 from taskyard.model import wire
 from taskyard.model.errors import TaskyardError
 from taskyard.model.records import Changes
+from tests.core import driving
 
 
 class Server:
@@ -15,11 +18,13 @@ class Server:
         self.life = 0
         self.links = {}
         self.open_links = []
+        self.depths = {}  # by job: how many tasks there are above it
+        self._submitted, self._unsaved = {}, {}  # jobs, by the key of their request
 
     def start(self):
         if not self.up:
             self.up, self.inbox, self.busy, self.wake_at = True, [], False, None
-            self.began = self.world.time.now
+            self.began, self._unsaved, self._culprits = self.world.time.now, {}, None
             self.yard = stepping.restore(self.store.snapshot(), 0.0)
             self._wake(0)
 
@@ -28,11 +33,29 @@ class Server:
         while self.open_links:
             self.open_links.pop().close("server")
 
-    def request(self, handler, on_answer=None):
+    def meet_a_bug(self, culprits):
+        """Begin the next turn by rebuilding the core with these jobs failed, while the workers stay connected."""
+        if self.up:
+            self._culprits = culprits
+            self._wake(0)
+
+    def request(self, handler, on_answer=None, on_refusal=None):
         """`on_answer` hears the result once it is committed, and may never hear."""
         if self.up:
-            self.inbox.append((handler, on_answer))
+            self.inbox.append((handler, on_answer, on_refusal))
             self._wake(0)
+
+    def submit(self, key, options, submitter=None):
+        """Take a job in, during a turn. Requests with the same key make one job."""
+        if (job := self.job_of(key)) is None:
+            last = self.yard.last_job
+            job = self._unsaved[key] = driving.submit(self.yard, self.store, submitter=submitter, **options)
+            if job > last:
+                self.depths[job] = self.depths.get(submitter, 0) + 1 if submitter else 0
+        return job
+
+    def job_of(self, key):
+        return self._unsaved.get(key) or self._submitted.get(key)
 
     def receive(self, link, message):
         if not self.up:
@@ -52,9 +75,11 @@ class Server:
         return worker if worker and worker.connected and self.links.get(worker.name) is link else None
 
     def _join(self, link, hello):
-        name = hello.offer.name
-        if link.open_at["server"] and link.machine.link is link:  # a socket that was closed delivers nothing more
-            membership.join(self.yard, hello, wire.Welcome("store"))
+        name, machine = hello.offer.name, link.machine
+        if link.open_at["server"] and machine.link is link:  # a socket that was closed delivers nothing more
+            hello = replace(hello, life_left_seconds=machine.life_left_seconds())
+            worker = membership.join(self.yard, hello, wire.Welcome("store"), machine.belonging)
+            worker.outdated = machine.is_outdated
             earlier, self.links[name] = self.links.get(name), link
             if earlier:
                 earlier.close("server")
@@ -63,6 +88,8 @@ class Server:
         if worker := self._worker(link):
             self.yard.send(worker, wire.Ack(report.number))
             membership.report(self.yard, worker, report)
+            if worker.outdated and all(lane.lot.job.plan.replicas for lane in worker.lanes.values()):
+                self.world.time.after(0.1, link.machine.finish_upgrade)
 
     def _leave(self, link):
         if worker := self._worker(link):
@@ -78,21 +105,33 @@ class Server:
         if life != self.life or self.busy or at != self.wake_at:
             return
         self.busy, self.wake_at = True, None
-        events, self.inbox = self.inbox, []
-        stepping.advance(self.yard, self.world.time.now - self.began)
+        world, now, events = self.world, self.world.time.now - self.began, []
+        if self._culprits is None:
+            events, self.inbox = self.inbox, []
+        else:
+            self._rebuild(now)
+        world.progress.note_turn(events)
+        stepping.advance(self.yard, now)
         answers = []
-        for handler, on_answer in events:
+        for handler, on_answer, on_refusal in events:
             try:
                 answers.append((on_answer, handler()))
-            except TaskyardError:
-                continue
-        held = self.world.promises.held(self.yard)
+            except TaskyardError as refusal:
+                answers.append((on_refusal, refusal))
+        before = world.promises.before_step(self.yard)
         effects = stepping.step(self.yard)
         if effects.changes == Changes():
+            self._save_keys()
             self._speak(effects, answers)
             return
-        self.world.promises.after_step(self.yard, held, effects.changes)
-        self.world.time.after(self.world.random.uniform(0.0005, 0.005), self._commit, life, effects, answers)
+        world.promises.after_step(self.yard, before, effects)
+        world.time.after(world.random.uniform(0.0005, 0.005), self._commit, life, effects, answers)
+
+    def _rebuild(self, now):
+        errors, self._culprits = dict.fromkeys(self._culprits, "a made-up bug"), None
+        self.world.promises.aborted.update(errors)
+        connected = [worker for worker in self.yard.ledger.workers.values() if worker.connected]
+        self.yard = aborting.rebuild(self.store.snapshot(), now, errors, connected)
 
     def _commit(self, life, effects, answers):
         world = self.world
@@ -101,12 +140,17 @@ class Server:
         failed = world.chance("failed commit")
         if not failed or world.random.random() < 0.3:  # a commit that reports failure may be on disk all the same
             self.store.commit(effects.changes)
-            world.promises.committed(effects.changes)
+            self._save_keys()
+            world.committed(effects)
         if failed:
             self.crash()
             self.start()
         else:
             self._speak(effects, answers)
+
+    def _save_keys(self):
+        self._submitted.update(self._unsaved)
+        self._unsaved.clear()
 
     def _speak(self, effects, answers):
         for name, message in effects.messages:
@@ -121,5 +165,7 @@ class Server:
                 on_answer(result)
         self.busy = False
         due = self.yard.timers.next_at()
-        if self.inbox or due is not None:
-            self._wake(0 if self.inbox else max(due - (self.world.time.now - self.began), 0) + 1e-6)
+        if self.inbox or self._culprits is not None:
+            self._wake(0)
+        elif due is not None:
+            self._wake(max(due - (self.world.time.now - self.began), 0) + 1e-6)

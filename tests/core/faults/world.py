@@ -1,24 +1,45 @@
 """One seed picks the cluster, the settings, the work and the faults. Then all is healed, and the work must end."""
 
-import hashlib
-from functools import partial
 from random import Random
 
-from taskyard.core import membership, steering
+from msgspec.structs import replace
+
+from taskyard.core import intake, membership, steering
+from taskyard.core.explain import Explainer
 from taskyard.core.policies import POLICIES
-from taskyard.model.records import Verdict
 from taskyard.model.resources import Gpu, Load, Offer
-from taskyard.model.states import Rerun
+from taskyard.model.states import UNFINISHED
 from tests.core import driving
 from tests.core.faults.machine import Machine
 from tests.core.faults.network import Timeline
+from tests.core.faults.programs import Programs
+from tests.core.faults.progress import Progress
 from tests.core.faults.promises import Promises
 from tests.core.faults.server import Server
+from tests.core.faults.workload import Users
 from tests.core.memory_store import MemoryStore
 
 GIB = 2**30
 STORMY_SECONDS = 12
 HEALING_SECONDS = 3000
+_PATIENCE_SECONDS = 10
+
+# Each seed picks one rate for each. So any features can meet, and in some seeds a few of them dominate.
+_FEATURES = {
+    "calls": [0, 0.2, 0.5],
+    "contexts": [0, 0.3, 0.7],
+    "nesting": [0, 0.15, 0.4],
+    "preemptible": [0.1, 0.25, 0.5],
+    "retries": [0, 0, 0.6],
+    "failing": [0, 0.1, 0.5],
+    "services": [0, 0, 0.15],
+    "other queues": [0.1, 0.9],
+    "handing back": [0, 0, 0, 0.05],
+}
+_FAULTS = [
+    *("server", "server", "worker", "host", "cut", "partition", "drain", "forget", "load", "settings"),
+    *("client", "process", "defect", "gpu", "rename", "leave", "upgrade", "bug"),
+]
 
 
 class World:
@@ -30,15 +51,21 @@ class World:
             "delay": random.choice([0, 0.01, 0.1]),
             "repeat": random.choice([0, 0.02, 0.2]),
             "failed commit": random.choice([0, 0.01, 0.05]),
+            "restart in a pause": random.choice([0, 0.2]),
         }
+        self._features = {feature: random.choice(rates) for feature, rates in _FEATURES.items()}
         self.store = store or MemoryStore()
-        self.promises = Promises(self)
+        self.promises, self.progress = Promises(self), Progress(self)
+        self.users, self.programs, self.clients = Users(self), Programs(self), []
         self.server = Server(self, self.store)
         self.machines = [Machine(self, offer) for offer in self._offers()]
-        self.history = hashlib.sha256()
+        self.is_healed = False
 
     def chance(self, fault):
         return self.random.random() < self.rates.get(fault, 0)
+
+    def uses(self, feature, random=None):
+        return (random or self.random).random() < self._features[feature]
 
     def _offers(self):
         random = self.random
@@ -83,85 +110,27 @@ class World:
             "max_tasks_per_worker": pick([None, None, 1, 3]),
         }
 
-    def _job_options(self):
-        random = self.random
-        options = {"array": f"0-{random.choice([0, 0, 2, 7, 40])}", "rerun": random.choice(list(Rerun))}
-        choices = {
-            "cpus": [0.5, 2, 4, 64],
-            "mem": ["1G", "3G"],
-            "gpus": [0.3, 0.6, 1, 2],
-            "gpu_mem": ["6G"],
-            "resources": [{"licence": 1}],
-            "time": ["1s", "10s"],
-            "priority": ["low", "high"],
-            "labels": [{"kind": "a"}],
-            "avoid": [[self.machines[0].offer.name]],
-            "max_running": [1, 3],
-            "max_fails": [1, 2],
-            "retries": [1, 2],
-            "hold": [True],
-            "prefer_host": [["h1"]],
-        }
-        options |= {name: random.choice(values) for name, values in choices.items() if random.random() < 0.12}
-        options |= {"user": random.choice(["ann", "bob"]), "queue": random.choice(["default", "team"])}
-        options["preemptible"] = random.random() < 0.25
-        if spread := random.choice([None] * 8 + [{"nodes": random.randint(1, 3)}, {"total_cpus": 7, "parts": 3}]):
-            dropped = {"array", "max_running" if "nodes" in spread else "cpus"}
-            return {name: value for name, value in options.items() if name not in dropped} | spread
-        if self.promises.acknowledged and random.random() < 0.35:
-            parent = random.choice(self.promises.acknowledged)
-            kind = random.choice(["after", "after_any", "after_each"])
-            options[kind] = (parent, 0) if kind != "after_each" and random.random() < 0.3 else parent
-            if kind == "after_each":
-                options["array"] = random.choice(["0", self.store.plans[parent].indexes])
-        return options
-
-    def behaviour(self, held):
-        """Seconds and exit status. Some jobs are short enough for a backlog, and some only seem so."""
-        job = Random(self.seed * 1000 + held.assign.job)
-        usual, failing = job.choice([0.001, 0.002, 0.01, 0.3, 1.5]), job.choice([0, 0, 0.1, 0.9])
-        usual = min(usual, 5 / sum(self.store.counts.get(held.assign.job, {0: 1}).values()))
-        seconds = usual * self.random.uniform(0.5, 1.5)
-        if self.random.random() < 0.03:  # some of these outlast a write-off
-            seconds = self.random.uniform(0.5, self.random.choice([3, 9]))
-        self.history.update(repr((self.time.now, held.key, seconds)).encode())
-        return seconds, int(self.random.random() < failing)
-
-    def _ask(self, handler, *arguments, on_answer=None, **options):
+    def ask(self, handler, *arguments, on_answer=None, **options):
         self.server.request(lambda: handler(self.server.yard, *arguments, **options), on_answer)
 
-    def _submit(self):
-        self._ask(driving.submit, self.store, on_answer=self.promises.acknowledged.append, **self._job_options())
-
-    def _steer(self):
-        random, promises = self.random, self.promises
-        if not promises.acknowledged:
-            return
-        job, position = random.choice(promises.acknowledged), random.choice([None, None, 0])
-        match random.choice(["cancel", "cancel waiting", "hold", "release", "update", "retry", "retry", "requeue"]):
-            case "cancel" | "cancel waiting" as action:
-                self._ask(driving.steer, steering.cancel, job, position, only_waiting=action != "cancel")
-            case "hold" | "release" as action:
-                self._ask(driving.steer, getattr(steering, action), job, position)
-            case "update":
-                change = random.choice([{"priority": "high"}, {"cpus": 1}, {"queue": "team"}])
-                self._ask(driving.update, job, position, by_admin=random.random() < 0.5, **change)
-            case "requeue":
-                promises.retries_asked[job] += 1
-                self._ask(driving.requeue, self.store, job, position, held=random.random() < 0.3)
-            case "retry":
-                promises.retries_asked[job] += 1
-                if force := random.random() < 0.2:
-                    promises.forced.add(job)
-                self._ask(driving.retry, self.store, job, position, force=force)
+    def committed(self, effects):
+        self.promises.committed(effects)
+        self.progress.committed(effects)
+        self.clients = [each for each in self.clients if each.alive or each.requests_out]
+        is_pause = (standing and standing.backing_off for job in effects.changes.jobs for _, standing in job.runs)
+        if any(is_pause) and self.chance("restart in a pause"):
+            del self.rates["restart in a pause"]
+            self.time.after(self.random.uniform(0, 0.9), self._restart_server, 0.01)
+        for outcome in effects.changes.outcomes:
+            for client in self.clients:
+                client.hear(outcome)
 
     def _fault(self):
         random, machine = self.random, self.random.choice(self.machines)
         name, outage = machine.offer.name, random.choice([0.01, 1, 7])
-        match random.choice(["server", "worker", "host", "cut", "partition", "drain", "forget", "load", "settings"]):
+        match random.choice(_FAULTS):
             case "server":
-                self.server.crash()
-                self.time.after(outage / 2, self.server.start)
+                self._restart_server(outage / 2)
             case "worker" | "host" as what:
                 for each in self.machines:
                     if each is machine or (what == "host" and each.offer.host == machine.offer.host):
@@ -172,69 +141,132 @@ class World:
             case "partition" if machine.alive and machine.link:
                 machine.link.swallowing, machine.cut_off_until = True, self.time.now + outage
             case "drain":
-                self._ask(membership.set_draining, name, random.random() < 0.6)
+                self.ask(membership.set_draining, name, random.random() < 0.6)
             case "forget":  # only what is truly dead, as the command asks of its user
-                self._ask(lambda yard: machine.alive or membership.forget(yard, name))
+                self.ask(lambda yard: machine.alive or membership.forget(yard, name))
             case "load":
                 machine.load = Load(random.choice([30, 95]), random.choice([0, 2**40, 2**40]))
             case "settings":
-                self._ask(membership.configure, self._settings())
+                self.ask(membership.configure, self._settings())
+            case "client" if self.clients:
+                random.choice(self.clients).end(has_died=True)
+            case "process" if machine.processes:
+                process = random.choice(list(machine.processes.values()))
+                process.exit_code = 137
+                machine.end(process)
+            case "defect":
+                machine.defect = random.choice(["launch", "exit"])
+            case "gpu" if machine.offer.gpus:
+                machine.load = replace(machine.load, gpu_faults={random.choice(machine.offer.gpus).uuid: "lost"})
+            case "rename" if machine.store_id:
+                machine.crash(reboot=False)
+                self.time.after(outage, self._start_under_a_new_name, machine)
+            case "leave":
+                machine.is_leaving = machine.alive
+            case "upgrade":
+                for each in self.machines:
+                    each.is_outdated = each.alive
+                self._restart_server(0.01)
+            case "bug":
+                jobs = sorted(self.store.open)
+                self.server.meet_a_bug(random.sample(jobs, min(len(jobs), random.randint(0, 1))))
+
+    def _start_under_a_new_name(self, machine):
+        """The server follows a worker to its new name only if it has seen it go."""
+        workers = self.server.yard.ledger.workers.values()
+        if not (
+            machine.alive or any(each.connected and each.record.journal_id == machine.journal_id for each in workers)
+        ):
+            machine.offer, machine.link = replace(machine.offer, name=f"{machine.offer.name}x"), None
+        machine.start()
+
+    def _restart_server(self, seconds):
+        """People often give a task another go just after that."""
+        self.server.crash()
+        self.time.after(seconds, self.server.start)
+        self.time.after(seconds + self.random.uniform(0, 0.5), self.users.restart_a_task)
 
     def run(self):
         random = self.random
         self.server.start()
-        self._ask(membership.configure, self._settings())
+        self.ask(membership.configure, self._settings())
         for machine in self.machines:
             self.time.after(random.uniform(0, 1), machine.start)
-        for action, most in ((self._submit, 24), (self._steer, 10), (self._fault, 14)):
+            machine.defect = random.choice([None] * 12 + ["launch", "exit"])
+        for action, most in ((self.users.submit, 20), (self.users.steer, 12), (self._fault, 16)):
             for _ in range(random.randint(most // 4, most)):
                 self.time.after(random.uniform(0, STORMY_SECONDS), self._then_a_blow, action)
         self.time.run_until(STORMY_SECONDS + 1)
         self._heal()
-        self.time.run_until(HEALING_SECONDS, self._is_calm)
+        self.time.run_until(HEALING_SECONDS, self._has_ended)
         self.promises.at_the_end(self.server.yard)
-        return self.history.hexdigest()
+        return self.programs.history.hexdigest()
 
     def _then_a_blow(self, action):
         """Faults matter most in the moment after something has been set going."""
         action()
         if self.random.random() < 0.3:
-            self.time.after(self.random.expovariate(30), self.random.choice([self._fault, self._steer]))
+            self.time.after(self.random.expovariate(30), self.random.choice([self._fault, self.users.steer]))
 
     def _heal(self):
-        self.rates = {}
+        self.rates, self.is_healed = {}, True
         self.server.start()
         for machine in self.machines:
-            machine.load, machine.cut_off_until = Load(30, 2**40), 0
+            machine.load, machine.cut_off_until, machine.defect = Load(30, 2**40), 0, None
             machine.start()
-        self.calm_at = self.time.now + 8  # outages that were under way end by then
+        self._look_at = self.progress.moved_at = self.time.now + 8  # outages that were under way end by then
         self.time.after(7, self._resume_all)
 
     def _resume_all(self):
         for machine in self.machines:
-            self._ask(membership.set_draining, machine.offer.name, False)
+            self.ask(membership.set_draining, machine.offer.name, False)
         for job in self.store.open:
-            self._ask(partial(driving.steer, action=steering.release, job_id=job))
+            self.ask(driving.steer, steering.release, job)
 
-    def _is_calm(self):
+    def _has_ended(self):
+        """Called between any two events. Whenever all is at rest, the users give up on what can never finish."""
         server = self.server
-        if self.time.now < self.calm_at or server.busy or server.inbox:
+        if self.time.now < self._look_at or server.busy or server.inbox:
             return False
-        self.calm_at = self.time.now + 0.5
-        yard = server.yard
-        attached = sum(worker.connected for worker in yard.ledger.workers.values()) == len(self.machines)
-        attached &= all(each.link and not each.link.swallowing for each in self.machines)
-        attached &= all(yard.ledger.workers[each.offer.name].load == each.load for each in self.machines if attached)
-        backing_off = any(s.backing_off for job in yard.jobs.values() for *_, s in job.tasks.runs(0, job.tasks.size))
-        return attached and not (yard.ledger.assignments or backing_off or self.promises.processes)
+        self._look_at = self.time.now + 0.5
+        self.progress.check_pauses(server.yard)
+        self.progress.check_for_a_stall()
+        self.promises.check_time_limits(server.yard)
+        return self._is_at_rest() and not self._give_up_on_something() and self._is_empty()
 
-    def is_hopeless(self, explainer, job_id):
-        """Whether all that is left of the job fits no worker, or waits for something that does not."""
-        job = explainer.yard.jobs[job_id]
-        for start, stop, standing in job.tasks.runs(0, job.tasks.size):
-            waits_for = [need.parent for need in job.needs if need.verdict is Verdict.PENDING]
-            if standing.state == "waiting" and explainer.explain(job, [(start, stop)]).can_fit:
-                blocked = job.awaits_others or standing.gate is Verdict.PENDING
-                if not (blocked and any(p in self.store.open and self.is_hopeless(explainer, p) for p in waits_for)):
-                    return False
-        return "held" not in job.counts and "running" not in job.counts
+    def _is_at_rest(self):
+        workers = self.server.yard.ledger.workers
+        for each in self.machines:
+            worker = workers.get(each.offer.name)
+            if (
+                not (each.alive and worker and worker.connected and worker.load == each.load and each.link)
+                or each.link.swallowing
+            ):
+                return False
+        assigned = sum(each.positions.count for each in self.server.yard.ledger.assignments.values())
+        processes = self.promises.processes
+        is_asking = any(client.requests_out for client in self.clients)
+        return assigned == len(processes) and all(each.is_at_rest for each in processes) and not is_asking
+
+    def _give_up_on_something(self):
+        """End the programs whose calls fit nowhere. Once no program is left, let go of the contexts."""
+        yard, waiting = self.server.yard, [client for client in self.clients if client.alive]
+        explainer = Explainer(yard)
+        for client in waiting:
+            if (job := yard.jobs.get(client.job)) is None or UNFINISHED.isdisjoint(job.counts):
+                assert len(client.answered) == client.size, f"a call of job {client.job} never got its result"
+            elif self.progress.is_hopeless(explainer, client.job):
+                client.end(has_died=True)
+        if self.time.now > self.progress.moved_at + _PATIENCE_SECONDS:  # a deployed replica gives way to nothing
+            for context in [each for each in yard.contexts.values() if each.plan.replicas.pinned]:
+                self.ask(intake.deploy, context, 0, detach=False)
+        if waiting or any(not self.store.plans[job].replicas for job in self.progress.unfinished()):
+            return True
+        held = [context for context in yard.contexts.values() if context.slots or context.plan.replicas.pinned]
+        for context in held:
+            self.ask(intake.deploy, context, 0, detach=False)
+            self.ask(driving.steer, steering.cancel, context.id)
+        return bool(held)
+
+    def _is_empty(self):
+        return not self.progress.unfinished()

@@ -1,0 +1,32 @@
+"""Faults that release 0.1.0 had, each of which the simulation must find again when its fix is taken out."""
+
+import inspect
+from contextlib import contextmanager
+
+from taskyard.core import backlog, dependencies, loans, nesting, reservation, submission
+
+# Each is a function, with pieces of its source and what stood in their place.
+FAULTS = {
+    "strict-sharing": (backlog._may_refill, {"queue_cpus.get(shape.queue, 0)": "queue_cpus[shape.queue]"}),
+    "evicted-ancestor": (nesting.inherit, {"parent.plan.terms[0].shape.preemptible": "False"}),
+    "revived-call": (dependencies.can_be_restored, {"(job.plan.accepting or calls.detach)": "True"}),
+    "lost-timer": (submission.back_off, {'("back-off", *pause)': '("back-off", job.id, start)'}),
+    "endless-reservation": (reservation.forecast, {"_is_open(yard, claim, shape, slots)": "False"}),
+    "uncharged-loan": (loans._book, {"unlent_cpus != lane.unlent_cpus": "False"}),
+}
+
+
+@contextmanager
+def planted(fault):
+    """Take one fix out of the core for a while."""
+    function, replacements = FAULTS[fault]
+    source, compiled = inspect.getsource(function), dict(function.__globals__)
+    for fixed, faulty in replacements.items():
+        assert fixed in source, f"{function.__name__} has changed, so the fault {fault} must be planted in another way"
+        source = source.replace(fixed, faulty)
+    exec(source, compiled)
+    fixed_code, function.__code__ = function.__code__, compiled[function.__name__].__code__
+    try:
+        yield
+    finally:
+        function.__code__ = fixed_code
