@@ -40,7 +40,7 @@ class Planner:
                 if key in lane.stopping and key not in self._gone:
                     self._gone.add(key)
                     sketch.charge(lane.shape, lane, -1)
-                elif key not in self._gone and (self._job is None or nesting.may_evict(self._job, lane, key)):
+                elif key not in self._gone and self._may_evict(lane, key):
                     staying.append((lane.running.get(key, self._yard.now), key, lane))
         taken: list[Victim] = []
         for _, key, lane in sorted(staying, key=lambda each: each[:2], reverse=True):
@@ -59,6 +59,16 @@ class Planner:
         for lane, _ in victims:
             sketch.charge(lane.shape, lane, +1)
         return Clearing(place, victims) if place else None
+
+    def _may_evict(self, lane: Lane, key: Key) -> bool:
+        """Evicting a lender frees its CPUs only if the calls that run on them can be evicted too."""
+        job = self._job
+        if job and not nesting.may_evict(job, lane, key):
+            return False
+        return lane not in self._yard.lending or all(
+            other.lot.shape.preemptible and (job is None or nesting.may_evict(job, other, call))
+            for other, call in _borrowers_of(lane, key)
+        )
 
     def adopt(self, clearing: Clearing) -> None:
         for lane, key in clearing.victims:
@@ -106,19 +116,18 @@ def end_making_way(yard: Yard) -> None:
 
 def _ask_to_leave(yard: Yard, lot: Lot, clearings: list[Clearing]) -> None:
     victims = [victim for clearing in clearings for victim in clearing.victims]
-    for lane, key in dict.fromkeys([*victims, *_borrowers_of(yard, victims)]):
+    borrowers = [each for victim in victims for each in _borrowers_of(*victim) if each[0].lot.shape.preemptible]
+    for lane, key in dict.fromkeys([*victims, *borrowers]):
         lane.stopping.add(key)
         detail = f"it was evicted for job {lot.job.id}"
         yard.send(lane.worker, Recall(key[0], [(key[1], key[1] + 1)], True, Cause.EVICTED, detail))
 
 
-def _borrowers_of(yard: Yard, victims: list[Victim]) -> Iterator[Victim]:
-    """The preemptible calls that run on the victims' CPUs, and would go on holding them."""
-    for victim, (_, position) in victims:
-        for lane in victim.worker.lanes.values():
-            is_evictable = lane.borrowed and lane.lot.shape.preemptible
-            if is_evictable and (victim.lot.job.id, position) in nesting.lineage(lane.lot.job):
-                yield from ((lane, key) for key in lane.attempt_keys() if key not in lane.stopping)
+def _borrowers_of(lender: Lane, key: Key) -> Iterator[Victim]:
+    """The calls that may be running on the CPUs of this attempt, and are not stopping yet."""
+    for lane in lender.worker.lanes.values():
+        if lane.borrowed and (lender.lot.job.id, key[1]) in nesting.lineage(lane.lot.job):
+            yield from ((lane, call) for call in lane.attempt_keys() if call not in lane.stopping)
 
 
 def settle_holds(yard: Yard) -> None:

@@ -107,6 +107,8 @@ def _lend_on(yard: Yard, lent: Lent, lot: Lot, worker: Worker) -> None:
         if (loan.cpus < lot.shape.cpus and lent.by(lenders[0])) or not (lane := _start(yard, lot, worker, loan)):
             return
         _book(yard, lent, loan, lane, lot.shape.cpus - loan.cpus)
+        if yard.claim_refused:  # the call may put off the reserved start, which makes time for others
+            yard.timers.set("pass", yard.now, yard.ask_for_pass)
 
 
 def _start(yard: Yard, lot: Lot, worker: Worker, loan: Loan) -> Lane | None:

@@ -61,7 +61,7 @@ class Promises:
         self._check_caps(yard, held_before, effects)
         # What a reservation lets in also changes with time alone. A pool's own steps leave that to its review.
         awaits_review = yard.claim_refused and changes.members and not (changes.jobs or changes.lanes)
-        if not (yard.order.fresh or awaits_review):
+        if not ("pass" in yard.timers or awaits_review):
             self._check_idle_room(yard)
         self.steps += 1
         if self.steps % 8 == 0:
@@ -92,7 +92,7 @@ class Promises:
     def _check_idle_room(self, yard):
         """A call with a context needs more than room, and a preemptible task waits while others are evicted."""
         for lot, _ in plain_scan.startable(yard):
-            is_excused = lot.job.context or (lot.shape.preemptible and (yard.making_way or "pass" in yard.timers))
+            is_excused = lot.job.context or (lot.shape.preemptible and yard.making_way)
             assert is_excused, f"promise 6: room is idle while job {lot.job.id} fits"
 
     def _check_reservation(self, yard):
