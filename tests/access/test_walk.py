@@ -298,6 +298,7 @@ def test_a_link_takes_no_message_about_another_workers_attempt(scene, kind):
                 wire.Report(2, returned=[(key[0], [(0, 1)])]),
             ],
             wire.WantInput: [hello(name), wire.WantInput(key, 0), wire.WantInput(key, 0, typed=True)],
+            wire.RunnersRetired: [hello(name), wire.RunnersRetired("hers")],
         }[kind]
         with websocket(endpoint, WORKER_PATH) as link:
             for message in messages:

@@ -70,3 +70,30 @@ def test_joblib_calls_may_take_a_context(yard):
         tell(*set(Parallel(backend="taskyard")(delayed(field)(model("a"), "pid") for _ in range(20))))
     """
     assert list(map(str, run(yard, source))) == yard.lines("loads")
+
+
+def test_writes_to_a_memmap_arrive(yard):
+    source = """
+        import numpy
+        from joblib import Parallel, delayed
+
+        def put(array, index):
+            array[index] = 1 + index
+            if isinstance(array, numpy.memmap):
+                array.flush()
+
+        table = numpy.memmap("table", "int32", "w+", offset=8, shape=(3, 4), order="F")
+        views = [(table, 0), (table[1, ::-2], 1), (numpy.asarray(table)[2], 3), (table.copy(), 2)]
+        Parallel(backend="taskyard")(delayed(put)(*view) for view in views)
+        tell(*table.tolist())
+    """
+    assert run(yard, source) == [[1, 1, 1, 1], [0, 2, 0, 0], [0, 0, 0, 4]]
+
+
+def test_runners_are_kept_from_one_parallel_to_the_next(yard):
+    source = """
+        from joblib import Parallel, delayed, parallel_config
+        with parallel_config(backend="taskyard", cpus=2):
+            tell(*{Parallel()([delayed(os.getpid)()])[0] for _ in range(3)})
+    """
+    assert len(run(yard, source)) == 1

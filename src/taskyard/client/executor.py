@@ -3,7 +3,6 @@
 import concurrent.futures
 import copy
 import os
-import random
 import sys
 import threading
 import time
@@ -22,6 +21,7 @@ from taskyard.client.packing import Needs
 from taskyard.client.pool import Model, Pool
 from taskyard.client.specs import CallOptions, job_spec
 from taskyard.home import acts_as_task, configured_server
+from taskyard.inheritance.settings import HASH_SEED
 from taskyard.internals.dask import SizedForDask
 from taskyard.model.errors import BadInput
 from taskyard.model.spec import JobSpec, check, check_count
@@ -30,8 +30,6 @@ P = ParamSpec("P")
 T = TypeVar("T")
 J = TypeVar("J", bound=CallJob)
 
-# All runners of one client hash strings alike, as the forked workers of a process pool do.
-_HASH_SEED = str(random.SystemRandom().randrange(1, 2**32))
 _shown_notices: set[str] = set()
 
 
@@ -128,7 +126,7 @@ class Executor(concurrent.futures.Executor, SizedForDask):
         if needed:
             replicas = contexts.replica_spec(needed, spec, next(iter(pool.setup_needs.blobs.values()), pool.setup))
         elif "PYTHONHASHSEED" not in os.environ:
-            spec.base_env["PYTHONHASHSEED"] = _HASH_SEED
+            spec.base_env["PYTHONHASHSEED"] = HASH_SEED
         job = kind(pool, partial(_create, pool, self._client, spec, replicas), detach=self._detach)
         pool.jobs = [*(each for each in pool.jobs if each.detach or not each.stream.ended.is_set()), job]
         pool.session.open(job.stream)  # only once the pool knows of it, and so will close it

@@ -92,16 +92,13 @@ class Functions:
         if known and all(look() is seen for look, seen in known.watched or ()):
             return known
         needs, watched = Needs(), _watch(function, set()) if plain else None
-        content = dumps(
-            pickler.as_global(function) if self._purpose is Purpose.CALL else function,
-            needs,
-            self._purpose,
-            self._reducer,
-        )
+        sent = pickler.as_global(function) if self._purpose is Purpose.CALL else function
+        content = dumps(sent, needs, self._purpose, self._reducer)
         if watched is None and len(content) <= _INLINE_FUNCTION_BYTES:
             return PackedFunction(pickling.INLINE + len(content).to_bytes(4) + content, needs, None)
         name = needs.add_blob(content)
-        packed = PackedFunction((pickling.FRESH if watched is None else pickling.KEPT) + name.encode(), needs, watched)
+        unwatched = pickling.FRESH if sent is function else pickling.GLOBAL
+        packed = PackedFunction((unwatched if watched is None else pickling.KEPT) + name.encode(), needs, watched)
         if watched is not None:
             needs.lasting.add(name)
             if len(self._known) >= _MOST_REMEMBERED:

@@ -13,6 +13,7 @@ from taskyard.pickling import SCALARS, dumps
 _MOST_RECORDS = 100_000  # of one call, that wait in the runner's memory
 _MARK = b"L"  # ends a result that has records after its pickle, which itself ends in a full stop
 _LENGTH_BYTES = 8
+_PLAIN = logging.Formatter()
 
 _Sent = tuple[str, list[str], dict[str, object]]  # the logger, the files that the runner writes itself, and the record
 
@@ -98,14 +99,18 @@ class _Handler(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         try:
-            text = self.format(record)  # this also puts the traceback into `exc_text`
+            plain = _PLAIN.format(record)  # this also puts the traceback into `exc_text`
             others = self.logger.handlers
+            if self._relay.forwards:
+                self._keep(record, [each.baseFilename for each in others if isinstance(each, logging.FileHandler)])
             is_printed = any(getattr(each, "stream", None) in (sys.stdout, sys.stderr) for each in others)
             if not is_printed and record is not self._relay.last_printed:
                 self._relay.last_printed = record
+                try:
+                    text = self.format(record)
+                except ValueError:  # the format has a field that only a filter of the client adds
+                    text = plain
                 print(text, file=sys.stderr)
-            if self._relay.forwards:
-                self._keep(record, [each.baseFilename for each in others if isinstance(each, logging.FileHandler)])
         except Exception:
             self.handleError(record)  # as every handler does
 
@@ -137,6 +142,7 @@ def replay(result: bytes) -> None:
         for handler in list(logging.getLogger(logger).handlers):
             if record.levelno >= handler.level and getattr(handler, "baseFilename", None) not in written:
                 try:
-                    handler.handle(record)
+                    if logging.getLogger(record.name).filter(record):
+                        handler.handle(record)
                 except Exception:  # a faulty handler or filter must not cost the results
                     handler.handleError(record)

@@ -1,5 +1,6 @@
 """The process-wide settings of the interpreter and of common libraries, which a script may change before its calls."""
 
+import os
 import pickle
 import sys
 import warnings
@@ -12,8 +13,12 @@ from taskyard.pickling import dumps
 
 _Filter = tuple[str, object, tuple[str, str], object, int]  # an entry of `warnings.filters`, with its category's name
 
+# All runners of one client hash strings alike, as the forked workers of a process pool do.
+HASH_SEED = str(int.from_bytes(os.urandom(4)) or 1)
+
 
 class InterpreterSettings(NamedTuple):
+    hash_seed: str
     recursion_limit: int
     most_int_digits: int
     locale: str | None  # None unless the script has set one
@@ -44,6 +49,7 @@ def capture_interpreter() -> InterpreterSettings:
         if isinstance(category, type)
     ]
     return InterpreterSettings(
+        HASH_SEED,
         sys.getrecursionlimit(),
         sys.get_int_max_str_digits(),
         locale.setlocale(locale.LC_ALL) if has_locale else None,
@@ -51,7 +57,10 @@ def capture_interpreter() -> InterpreterSettings:
     )
 
 
-def adopt_limits(settings: InterpreterSettings) -> None:
+def adopt_interpreter(settings: InterpreterSettings) -> None:
+    """Take over all but the warning filters, which must wait until the call's modules have been imported."""
+    if os.environ.get("PYTHONHASHSEED") == settings.hash_seed:  # it has done its work, and the client does not have it
+        del os.environ["PYTHONHASHSEED"]
     sys.setrecursionlimit(settings.recursion_limit)
     sys.set_int_max_str_digits(settings.most_int_digits)
     if settings.locale:

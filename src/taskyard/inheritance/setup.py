@@ -66,14 +66,19 @@ def _pickle_initializer(initializer: Initializer) -> bytes:
 
 
 class Heir:
-    """A runner's side. `prepare` comes before a call is unpickled, and `complete` between that and running it."""
+    """A runner's side. `prepare` comes before a call is unpickled, and `complete` between that and running it.
+
+    A replica adopts one setup after another. It takes over only what differs, so that its context's settings last.
+    """
 
     def __init__(self) -> None:
         self.relay: Relay | None = None
         self._setup: Setup | None = None
+        self._earlier: Setup | None = None  # the last one to be completed
         self._updater: Updater | None = None
         self._initializer: Initializer | None = None
         self._initialized: set[str] = set()  # the executors whose initializer has run here
+        self._libraries: dict[str, bytes] = {}  # the settings that are in force
         self._watched: set[str] = set()
         after_import(self._watched, self._on_import)
 
@@ -84,8 +89,10 @@ class Heir:
         script.globals_of("__main__", setup.script_attributes)
         classes.known_to_client.clear()
         classes.client_collects = not setup.is_detached
-        sys.argv[:] = setup.argv
-        settings.adopt_limits(setup.interpreter)
+        if self._differs("argv"):
+            sys.argv[:] = setup.argv
+        if self._differs("interpreter"):
+            settings.adopt_interpreter(setup.interpreter)
         self._configure_logging(setup)
         self._watched.clear()
         self._watched.update(setup.libraries, setup.modules)
@@ -97,7 +104,8 @@ class Heir:
     def complete(self) -> None:
         """Take over what the imports may have changed since `prepare`, and run the initializer."""
         assert self._setup is not None
-        settings.adopt_warning_filters(self._setup.interpreter)
+        if self._differs("interpreter"):
+            settings.adopt_warning_filters(self._setup.interpreter)
         self._configure_logging(self._setup)
         if self._initializer:
             function, arguments = self._initializer
@@ -108,6 +116,10 @@ class Heir:
                 error.add_note("The executor's initializer raised this, so the call did not run.")
                 raise
             self._initialized.add(self._setup.executor)
+        self._earlier = self._setup
+
+    def _differs(self, part: str) -> bool:
+        return self._earlier is None or bool(getattr(self._earlier, part) != getattr(self._setup, part))
 
     def explain(self, error: BaseException) -> None:
         """Add a note to a call's error if it may come from a variable that could not be sent."""
@@ -115,7 +127,7 @@ class Heir:
             self._updater.explain(error)
 
     def _configure_logging(self, setup: Setup) -> None:
-        if setup.logging or self.relay:
+        if (setup.logging or self.relay) and (self._differs("logging") or self._differs("is_detached")):
             from taskyard.inheritance.logs import Relay
 
             self.relay = self.relay or Relay()
@@ -124,7 +136,8 @@ class Heir:
     def _on_import(self, module: ModuleType) -> None:
         assert self._setup is not None
         name, setup = module.__name__, self._setup
-        if name in setup.libraries:
+        if name in setup.libraries and self._libraries.get(name) != setup.libraries[name]:
+            self._libraries[name] = setup.libraries[name]
             settings.adopt_library(module, setup.libraries[name])
         if name in setup.modules and setup.variables:
             from taskyard.inheritance.variables import Updater

@@ -15,6 +15,7 @@ class Changes(NamedTuple):
 
     names: frozenset[str]  # of variables, attributes and dictionary keys
     paths: frozenset[tuple[str, ...]]  # the whole targets, such as ("config", "RATE")
+    updated: frozenset[str]  # the containers on which it calls `update`
     is_dynamic: bool  # it also sets attributes whose names are known only as it runs
 
 
@@ -53,6 +54,7 @@ def changes_in(source: str, *, is_script: bool) -> Changes:
     """The top level of a module counts only where it sets an attribute, since it runs again in each runner."""
     names: set[str] = set()
     paths: set[tuple[str, ...]] = set()
+    updated: set[str] = set()
     is_dynamic = False
     for node, function in _walk(_parse(source)):
         runs_later = is_script or function is not None
@@ -72,8 +74,10 @@ def changes_in(source: str, *, is_script: bool) -> Changes:
                 runs_later
             ):  # such as `X.append(1)`
                 names.update(_path(method.value)[-1:], (each.arg for each in call.keywords if each.arg))
-                is_dynamic |= method.attr == "update" and bool(call.args)
-    return Changes(frozenset(names), frozenset(paths), is_dynamic)
+                if method.attr == "update":
+                    updated.add(receiver := _path(method.value)[-1])
+                    is_dynamic |= receiver in ("", "__dict__")  # as in `vars(config).update(...)`
+    return Changes(frozenset(names), frozenset(paths), frozenset(updated), is_dynamic)
 
 
 @functools.lru_cache(maxsize=64)

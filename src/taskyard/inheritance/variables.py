@@ -32,6 +32,7 @@ class Snapshot(NamedTuple):
     modules: dict[str, dict[_Path, Value]]
     files: list[str]  # of the user's own modules
     changed_names: frozenset[str]  # by the script
+    updated_names: frozenset[str]  # of the containers in which the script may have changed any key
     is_dynamic: bool
 
 
@@ -40,7 +41,8 @@ def capture() -> Snapshot:
     in_script = [sources.changes_in(source, is_script=True) for source in sources.script_source()]
     own = {name: path for name, path in pickling.own_modules().items() if _is_users(name, path)}
     names = frozenset[str]().union(*(changes.names for changes in in_script))
-    snapshot = Snapshot({}, list(own.values()), names, any(changes.is_dynamic for changes in in_script))
+    updated = frozenset[str]().union(*(changes.updated for changes in in_script))
+    snapshot = Snapshot({}, list(own.values()), names, updated, any(changes.is_dynamic for changes in in_script))
     for name in own:
         module = sys.modules[name]
         values = {path: _capture_unless_computed(snapshot, module, path, value) for path, value in _data_in(module)}
@@ -131,7 +133,7 @@ class Updater:
     """Brings a runner's modules into line with the client's."""
 
     def __init__(self) -> None:
-        self._content, self._snapshot = b"", Snapshot({}, [], frozenset(), False)
+        self._content, self._snapshot = b"", Snapshot({}, [], frozenset(), frozenset(), False)
         self._applied: dict[tuple[str, _Path], object] = {}  # so a later executor does not undo what a context has set
         self._missing: dict[str, str] = {}  # by their last name, the variables that could not be sent
 
@@ -177,7 +179,11 @@ class Updater:
         if is_alike and (isinstance(own, dict) or _is_plain_object(own)):
             seen.add(id(own))
             mine, sent = (own, theirs) if isinstance(own, dict) else (vars(own), vars(theirs))
-            merged = {key: self._merged(module, key, mine.get(key, _ABSENT), each, seen) for key, each in sent.items()}
+            is_updated = name in self._snapshot.updated_names  # then no key counts as computed
+            merged = {
+                key: self._merged(module, None if is_updated else key, mine.get(key, _ABSENT), each, seen)
+                for key, each in sent.items()
+            }
             if mine is own:
                 mine.clear()
             mine.update(merged)

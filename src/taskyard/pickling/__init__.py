@@ -19,6 +19,7 @@ from taskyard.pickling.classes import find_or_make as _find_or_make  # noqa: F40
 
 LARGE_BYTES = 64 * 1024  # from this size on, a value is a blob and stays out of the database
 
+GLOBAL = b"g"  # a function of the script in a blob, which is unpickled again only after another function
 SEEDED = b"s"  # a state for numpy's generator, followed by a call of another kind
 KEPT, FRESH, INLINE = b"k", b"f", b"i"  # a function in a blob, unpickled once or for each call; or before the arguments
 RETURNED, RAISED, RETURNED_BLOB, RAISED_BLOB = b"v", b"e", b"V", b"E"

@@ -14,7 +14,7 @@ from taskyard.model.errors import TaskyardError, Unavailable
 from taskyard.model.protocol import PROTOCOL, PROTOCOL_HEADER
 from taskyard.server.blob_access import BlobAccess
 from taskyard.server.delivery import Delivery
-from taskyard.server.leases import Leases as Leases
+from taskyard.server.leases import Leases
 from taskyard.server.listening import accepted
 from taskyard.server.loop import CommitLoop
 from taskyard.server.visibility import not_yours

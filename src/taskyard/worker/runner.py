@@ -42,6 +42,7 @@ class Runner:
             os.path.join(self._spool, f"{name}.results"), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600
         )
         self._heir = Heir()
+        self._latest_global = b""  # the blob of the last function of the kind GLOBAL
         self._setup = b""  # of the present job
         self._adopted = b""  # the setup that is in force
         self._sources: list[str] = []
@@ -147,10 +148,11 @@ class Runner:
                 item = _seed_numpy(item)
                 kind, name = item[:1], item[1 : 1 + NAME_BYTES]
             if kind == pickling.INLINE:
+                self._forget_global()
                 length = int.from_bytes(item[1:5])
                 function, packed = pickle.loads(item[5 : 5 + length]), item[5 + length :]
             else:
-                function, packed = script.kept_functions.get(name) or _function(kind, name), item[1 + NAME_BYTES :]
+                function, packed = script.kept_functions.get(name) or self._function(kind, name), item[1 + NAME_BYTES :]
             arguments, keywords = pickle.loads(packed)
             script.is_loading_call = False
             if must_adopt:
@@ -175,6 +177,21 @@ class Runner:
         except OSError as error:
             raise OSError(error.errno, f"cannot enter the call's directory: {error.strerror}", self._cwd) from None
         self._must_enter = False
+
+    def _function(self, kind: bytes, name: bytes) -> Callable[..., Any]:
+        self._forget_global()
+        function: Callable[..., Any] = pickling.load_blob(name.decode())
+        if len(script.kept_functions) >= _MOST_KEPT_FUNCTIONS:
+            script.kept_functions.clear()
+        if kind != pickling.FRESH:
+            script.kept_functions[name] = function
+        if kind == pickling.GLOBAL:
+            self._latest_global = name
+        return function
+
+    def _forget_global(self) -> None:
+        """Loading another function may change the classes that the last one uses, so that one must be loaded again."""
+        script.kept_functions.pop(self._latest_global, None)
 
     def _failure(self, error: BaseException) -> bytes:
         """Its traceback also goes to stderr, and so to `logs`."""
@@ -239,15 +256,6 @@ class Runner:
             self._seen_modules = len(sys.modules)
             self._sources = list(pickling.own_modules().values())
         return any(self._began_at < at <= time.time() for path in self._sources for at in _changed_at(path))
-
-
-def _function(kind: bytes, name: bytes) -> Callable[..., Any]:
-    function: Callable[..., Any] = pickling.load_blob(name.decode())
-    if kind == pickling.KEPT:
-        if len(script.kept_functions) >= _MOST_KEPT_FUNCTIONS:
-            script.kept_functions.clear()
-        script.kept_functions[name] = function
-    return function
 
 
 def _seed_numpy(item: bytes) -> bytes:

@@ -6,6 +6,7 @@ DATA = None
 FOLDER = os.path.join("out", "default")
 PATHS = {"input": "default", "obsolete": 1}
 HANDLERS = []
+OUTPUTS = {"folder": os.path.join("out", "default")}
 
 
 @dataclasses.dataclass
@@ -28,6 +29,10 @@ def set_rate(rate):
 
 def scale(number):
     return number * RATE
+
+
+def outputs():
+    return OUTPUTS
 
 
 def describe():

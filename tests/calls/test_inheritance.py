@@ -1,0 +1,146 @@
+"""What a runner takes over from its client, where the standard pool offers nothing to compare with."""
+
+import os
+import time
+from pathlib import Path
+
+import pytest
+
+from tests.calls.bench import failure, result
+from tests.contexts.programs import run
+from tests.rig import PATIENCE_SECONDS, until
+
+MACHINE = """
+import os, random
+WORKER = os.environ.get("TASKYARD_WORKER")
+if WORKER:
+    PLACE = "cluster"
+else:
+    PLACE = "laptop"
+OPTIONS = {"worker": os.environ.get("TASKYARD_WORKER"), "rate": 1}
+GENERATOR = random.Random()
+connection = None
+def connect():
+    global connection
+    connection = connection or (number for number in range(3))
+    return next(connection)
+def look():
+    return WORKER, PLACE, OPTIONS, connect(), GENERATOR.random()
+"""
+
+
+def test_a_module_keeps_what_it_computes_for_itself_on_the_worker(shared):
+    Path("machine.py").write_text(MACHINE)
+    source = """
+        import machine
+        machine.OPTIONS["rate"] = 2
+        machine.connect()
+        *seen, drawn = taskyard.Executor().submit(machine.look).result()
+        tell(*seen, drawn == machine.GENERATOR.random())
+    """
+    assert run(shared.rig, source) == ["w", "cluster", {"worker": "w", "rate": 2}, 0, False]
+
+
+def test_no_two_runners_draw_the_same_numbers_after_numpy_was_seeded(shared):
+    source = """
+        import numpy
+        numpy.random.seed(1)
+        with taskyard.Executor(max_tasks_per_child=1) as pool:
+            tell(len(set(pool.map(lambda _: numpy.random.rand(), range(3)))))
+    """
+    assert run(shared.rig, source) == [3]
+
+
+def test_what_a_call_logs_is_in_its_logs_while_it_runs(shared):
+    program = shared.start("""
+        import logging, os, sys, time, taskyard
+        logging.basicConfig(level=logging.INFO, stream=sys.stdout, format="%(levelname)s: %(message)s")
+        def work():
+            logging.info("halfway")
+            while not os.path.exists("go"): time.sleep(0.01)
+        print(taskyard.Executor().submit(work).task)
+    """)
+    task = shared.client.job(program.stdout.readline().strip())
+    until(lambda: task.logs("stderr") == b"INFO: halfway\n", "the line", seconds=20)
+    shared.go()
+    assert program.communicate(timeout=PATIENCE_SECONDS)[0] == "INFO: halfway\n"
+
+
+def test_a_module_that_is_registered_by_value_after_a_failure_is_sent_by_value(shared):
+    Path("hidden").mkdir()
+    Path("hidden/helper.py").write_text("RATE = 1\ndef rate(): return RATE")
+    source = """
+        import cloudpickle
+        sys.path.append("hidden")
+        import helper
+        sys.path.pop()
+        def indirect(): return helper.rate()
+        with taskyard.Executor() as pool:
+            errors = [type(pool.submit(each).exception()).__name__ for each in (helper.rate, indirect)]
+            cloudpickle.register_pickle_by_value(helper)
+            tell(*errors, *[pool.submit(each).result() for helper.RATE in (1, 2) for each in (helper.rate, indirect)])
+    """
+    assert run(shared.rig, source) == ["ModuleNotFoundError"] * 2 + [1, 1, 2, 2]
+
+
+def test_an_initializer_that_raises_fails_the_calls_with_its_error(shared):
+    error = failure(shared.executor(initializer=int, initargs=["x"]).submit(os.mkdir, "ran"))
+    assert isinstance(error, ValueError) and "initializer" in error.__notes__[0] and not os.path.exists("ran")
+
+
+def test_what_an_initializer_assigns_outlasts_a_later_assignment_of_the_script(shared):
+    source = """
+        def start():
+            global model
+            model = "the runner's"
+        with taskyard.Executor(1, initializer=start) as pool:
+            seen = []
+            for model in ("first", "second"):
+                seen.append(pool.submit(lambda: model).result())
+            tell(*seen)
+    """
+    assert run(shared.rig, source) == ["the runner's"] * 2
+
+
+def test_a_map_gives_no_runner_more_than_max_tasks_per_child(shared):
+    pids = list(shared.executor(max_tasks_per_child=30).map(lambda _: os.getpid(), range(100)))
+    assert max(map(pids.count, set(pids))) == 30
+
+
+def test_a_runner_that_does_not_exit_by_itself_is_killed_after_the_grace_time(own):
+    own.client.config(kill_grace="1s")
+
+    def leave_a_thread():
+        import threading
+
+        threading.Thread(target=threading.Event().wait).start()
+        return os.getpid()
+
+    with own.executor() as pool:
+        runner = result(pool.submit(leave_a_thread))
+    assert not os.path.exists(f"/proc/{runner}")
+
+
+def test_a_running_call_obeys_a_new_time_limit(shared):
+    future = shared.executor(time="1h").submit(time.sleep, 600)
+    until(future.running)
+    shared.rig.cli("update", future.task, "--time", "1s")
+    assert "time limit of 1s" in str(failure(future))
+
+
+@pytest.mark.slow
+def test_dask_fills_a_cluster_that_is_larger_than_its_client(bare):
+    bare.rig.add_worker("w", "--cpus", 8, "--gpus", "none")
+    source = """
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
+        import dask
+        def meet(number):
+            note("arrived", number)
+            deadline = time.monotonic() + 40
+            while len(open("arrived").readlines()) < 8:
+                assert time.monotonic() < deadline, "fewer than 8 ran at once"
+                time.sleep(0.05)
+            return number
+        tell(*dask.compute(*map(dask.delayed(meet), range(8)), scheduler=taskyard.Executor()))
+    """
+    assert run(bare.rig, source) == list(range(8))
