@@ -1,5 +1,6 @@
 """Items stay text from the command line and from the client, and placeholders without items are noticed."""
 
+import subprocess
 import sys
 
 import pytest
@@ -40,3 +41,16 @@ def test_braces_that_may_be_meant_are_passed_on(rig, arguments, given, told):
     stderr = rig.cli("run", "--dry-run", *arguments, input=given).stderr
     assert told in stderr
     assert bool(stderr) == bool(told)
+
+
+@pytest.mark.parametrize("value", ["", "~", "~/x", "a=~/x"])
+def test_a_value_in_sh_c_stays_one_unchanged_word_whatever_the_other_rows_hold(shared, value):
+    job = shared.submit(["bash", "-c", "printf '<%s>' {a} {b}"], table=[{"a": value, "b": "last"}])
+    assert (job.wait(), job.logs()) == ("succeeded", f"<{value}><last>".encode())
+
+
+def test_process_substitution_outside_the_task_is_pointed_out(rig):
+    script = '"$@" run --dry-run -- cat <(echo a); "$@" run --dry-run -- cat /dev/fd/0'
+    command = ["bash", "-c", script, "bash", sys.executable, "-m", "taskyard"]
+    done = subprocess.run(command, cwd=rig.dir, env=rig.env, capture_output=True, text=True, check=True)
+    assert done.stderr.count("is open only in this shell") == 1

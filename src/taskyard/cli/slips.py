@@ -31,6 +31,11 @@ def doubts(spec: JobSpec) -> Iterator[str]:
         yield f"{quoted(spec.command[0])} is taken as the name of one program. For a shell command, use --shell."
     if {":::", "::::"} & set(program) and os.path.basename(program[0]) != "parallel":
         yield "what follows ::: is passed on as it is. For one task an item, pipe the items to --each -."
+    if descriptor := _own_descriptor(spec.command):
+        yield (
+            f"{descriptor} is open only in this shell, so the task cannot use it."
+            " For <(...), put the whole command in quotes after --shell."
+        )
     if mark := _unfilled_mark(spec, _ITEM_MARK):
         yield f"{mark} stays as it is. For one task for each item, add --each FILE, --each - or --array RANGE."
     elif mark := _unfilled_mark(spec, _NAMED_MARK):
@@ -51,6 +56,12 @@ def doubts(spec: JobSpec) -> Iterator[str]:
             yield f"{unfilled} is filled in only in the command, and stays as it is in {option}"
     if padded := next((item for item in spec.each or () if item.endswith((" ", "\t"))), None):
         yield f"the item {quoted(padded)} ends in white space, which the command gets too"
+
+
+def _own_descriptor(command: list[str]) -> str | None:
+    """Return an argument's path to a descriptor that this process has inherited, as from process substitution."""
+    matches = (re.search(r"(?:^|=)(/(?:dev|proc/self)/fd/(?![012]$)[0-9]+)$", word) for word in command)
+    return next((match[1] for match in matches if match and os.path.exists(match[1])), None)
 
 
 def _unfilled_mark(spec: JobSpec, pattern: str) -> str | None:

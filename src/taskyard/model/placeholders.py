@@ -63,21 +63,35 @@ def compile_job(spec: JobSpec) -> tuple[Recipe, list[bytes]]:
 
 
 def _set_command(recipe: Recipe, spec: JobSpec, items: list[bytes]) -> None:
-    """Values are pasted into the arguments. If `sh -c` could then run one as code, its script gets variables."""
+    """Values are pasted into the arguments. If `sh -c` could then run or change one, its script gets variables."""
     words = [_split(argument, spec) for argument in spec.command]
     recipe.words = list(map(_word, words))
     program: list[_Pieces] = [] if spec.script is None else [["script"]]
-    if not (problem := _unsafe_value(recipe, items, program + words)):
-        return
+    problem = _unsafe_value(recipe, items, program + words)
+    at = _script_with_fields(spec, words) if items and not program else None
+    if at is not None and (problem or _changes_when_pasted(recipe, items, words[at])):
+        text, recipe.shell_variables = shell.with_variables(words[at])
+        recipe.words[at] = [to_bytes(text)]
+        problem = _unsafe_value(recipe, items, words, by_variable=at)
+    if problem:
+        raise BadInput(problem)
+
+
+def _script_with_fields(spec: JobSpec, words: list[_Pieces]) -> int | None:
+    """Return the position of the script in `sh -c SCRIPT`, if it has both placeholders and code of its own."""
     from taskyard.model.interpreters import script_of_shell
 
-    at = None if program else script_of_shell(spec.command)
-    if at is None or not any(isinstance(piece, str) and piece.strip() for piece in words[at]):
-        raise BadInput(problem)
-    text, recipe.shell_variables = shell.with_variables(words[at])
-    recipe.words[at] = [to_bytes(text)]
-    if problem := _unsafe_value(recipe, items, words, by_variable=at):
-        raise BadInput(problem)
+    at = script_of_shell(spec.command)
+    if at is None or not any(isinstance(piece, int) for piece in words[at]):
+        return None
+    return at if any(isinstance(piece, str) and piece.strip() for piece in words[at]) else None
+
+
+def _changes_when_pasted(recipe: Recipe, items: list[bytes], script: _Pieces) -> bool:
+    """Whether a value stands outside quotes, where a shell would drop it for being empty or expand its `~`."""
+    fields = shell.unquoted_fields(script) - {INDEX}
+    values = (recipe.value(field, position, item) for field in fields for position, item in enumerate(items))
+    return any(not value or value.startswith(b"~") or b"=~" in value or b":~" in value for value in values)
 
 
 def _unsafe_value(

@@ -36,6 +36,15 @@ def with_variables(pieces: list[str | int]) -> tuple[str, dict[str, int]]:
     return "".join([*parts, last]), {name: field for field, name in names.items()}
 
 
+def unquoted_fields(pieces: list[str | int]) -> set[int]:
+    """Return the fields that stand outside any quotes somewhere in the script."""
+    from taskyard.model.shell_syntax import ITEM, Place, parse
+
+    fields = [piece for piece in pieces if isinstance(piece, int)]
+    places = parse("".join(piece if isinstance(piece, str) else ITEM for piece in pieces)).places
+    return {field for field, place in zip(fields, places, strict=True) if place is Place.UNQUOTED}
+
+
 def _defused(literal: str) -> str:
     """A backslash or a dollar sign just before a placeholder would otherwise change the reference."""
     stem = literal.removesuffix("$")

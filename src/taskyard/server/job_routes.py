@@ -12,6 +12,7 @@ from taskyard.model.indexes import parse_indexes
 from taskyard.model.limits import MAX_INPUT_BYTES
 from taskyard.model.listing import ListingPage, ListingQuery
 from taskyard.model.outcomes import first_few
+from taskyard.model.selectors import parse_selectors
 from taskyard.model.signals import signal_number
 from taskyard.model.spans import Span
 from taskyard.model.spec import JobSpec, check_title
@@ -275,6 +276,10 @@ async def retry(call: Call, ids: str, body: api.Retry) -> api.Steered:
 @operations.add("POST", "/jobs/{ids}/prune", Rule.JOB_OWNER)
 async def prune_jobs(call: Call, ids: str) -> api.Pruned:
     """Delete these jobs with their environment and output. Those that have not finished are kept."""
+    if any(selector.jobs == "all" for selector in parse_selectors(ids)):
+        raise BadInput(
+            "`all` names your unfinished jobs, which cannot be pruned. Give ids such as 12-20, or use --older-than 0s."
+        )
     chosen = await _selection(call, ids)
     if any(chosen.values()):
         raise BadInput("a job is pruned as a whole. Name the job, and not one of its tasks.")
