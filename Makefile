@@ -8,7 +8,7 @@ SEEDS := 1 10000
 LOWEST_TESTS := tests/cli/test_bad_input.py tests/cli/test_run.py tests/cli/test_terminal.py \
 	tests/access/test_joining.py tests/access/test_strangers.py \
 	tests/calls/test_executor.py tests/calls/test_failures.py tests/calls/test_values.py \
-	$(wildcard tests/*/test_*joblib*.py tests/internals) \
+	tests/contexts/test_joblib.py tests/internals \
 	tests/web/test_browser.py tests/web/test_guards.py tests/server/test_monitoring.py \
 	tests/worker/test_gpus.py tests/failover/test_routes.py
 
