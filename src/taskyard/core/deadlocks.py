@@ -14,7 +14,7 @@ from taskyard.core.job import Job, Lot
 from taskyard.core.ledger import Lane, Room, Use, Worker
 from taskyard.core.nesting import Ancestor, Task
 from taskyard.core.yard import Yard
-from taskyard.model.reasons import Code
+from taskyard.model.reasons import Code, Reason
 from taskyard.model.records import Standing
 from taskyard.model.resources import Shape
 from taskyard.model.states import State
@@ -43,11 +43,26 @@ def check(yard: Yard) -> None:
         _fail(yard, overdue[-1])
 
 
+def reasons(yard: Yard) -> dict[Lot, Reason]:
+    """Explain each lot of calls that cannot start before its task ends. Detached calls are left to wait for that."""
+    remedy = "If the task waits for these calls, it never ends: cancel them, and leave them more of what they need."
+    return {
+        lot: Reason(Code.BUSY, f"it needs what {_holders(yard, lot.job)}", 0, remedy)
+        for lot in _deadlocked(yard, with_detached=True)[1]
+    }
+
+
+def _holders(yard: Yard, job: Job) -> str:
+    parent, position = nesting.lineage(job)[0]
+    task = f"{parent}.{yard.jobs[parent].indexes.index(position)}"
+    return f"is held by task {task}, which submitted it, or by other tasks whose calls are waiting too"
+
+
 def _queued(job: Job) -> list[Lot]:
     return [lot for lot in job.lots.values() if lot.queued]
 
 
-def _deadlocked(yard: Yard) -> tuple["_Held", list[Lot]]:
+def _deadlocked(yard: Yard, *, with_detached: bool = False) -> tuple["_Held", list[Lot]]:
     """What the deadlocked tasks hold, and the lots of calls that this keeps from starting, oldest first.
 
     It begins with every task that waits for calls, and drops those whose calls could start once all others had ended.
@@ -55,7 +70,7 @@ def _deadlocked(yard: Yard) -> tuple["_Held", list[Lot]]:
     waiting: dict[Job, Ancestor] = {}
     for job in yard.borrowers.values():
         parent = next(nesting.ancestors(yard, job), None)
-        is_awaited = job.plan.calls and not job.plan.calls.detach
+        is_awaited = with_detached or (job.plan.calls and not job.plan.calls.detach)
         if is_awaited and parent and parent.task == nesting.lineage(job)[0] and parent.key not in parent.lane.stopping:
             waiting[job] = parent
     nothing = _Held(yard, [])
@@ -194,12 +209,10 @@ def _may_help(lot: Lot, worker: Worker, other: Ancestor) -> bool:
 
 def _fail(yard: Yard, lot: Lot) -> None:
     job, outcomes = lot.job, yard.effects.changes.outcomes
-    parent, position = nesting.lineage(job)[0]
-    task = f"{parent}.{yard.jobs[parent].indexes.index(position)}"
     detail = (
-        f"it can never start, because what it needs is held by task {task}, which submitted it, or by other tasks that"
-        " are waiting for their calls too. A task lends only its CPUs to its calls. Leave them enough memory, GPUs and"
-        " named resources, within the caps of the queue, or give the task as many CPUs as one of its calls needs."
+        f"it can never start, because what it needs {_holders(yard, job)}. A task lends only its CPUs to its calls."
+        " Leave them enough memory, GPUs and named resources, within the caps of the queue, or give the task as many"
+        " CPUs as one of its calls needs."
     )
     first = len(outcomes)
     yard.change(job, list(lot.ready), lambda old: Standing(State.FAILED, old.terms, old.attempts))
