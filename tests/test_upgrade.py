@@ -85,6 +85,7 @@ def test_no_task_is_lost_or_run_twice_and_the_store_opens_whole(rig, tmp_path, r
     calls = rig.json("ls")[-1]["id"]
     (rig.dir / "gates").write_text(".\n" * 20)
     waiting = submit("--each", "gates", "--shell", GATED)
+    sharing = submit("--array", "1-3", "--output", "shared", "--truncate", "--", "echo", "{}")
     dependent = submit("--after", running, "--", "echo", "dependent")
     before = history()
 
@@ -107,10 +108,11 @@ def test_no_task_is_lost_or_run_twice_and_the_store_opens_whole(rig, tmp_path, r
 
     (rig.dir / "go").touch()
     rig.cli("release", held)
-    rig.cli("wait", running, waiting, dependent, held, calls)
+    rig.cli("wait", running, waiting, sharing, dependent, held, calls)
     assert [(each["pid"], each["state"]) for each in rig.json("workers")] == [(worker.pid, "ready")]
     expected = [f"{running}.0", f"{running}.1", "call", "call", *(f"{waiting}.{n}" for n in range(20))]
     assert sorted(rig.lines("starts")) == sorted(expected)
     assert rig.cli("logs", running).stdout == "before\nafter\n" * 2
+    assert sorted(rig.lines("shared")) == ["1", "2", "3"]
     assert rig.cli("logs", dependent).stdout == "dependent\n"
     assert list(rig.client.job(calls).results()) == ["go" * 500_000, "." * 500_000]

@@ -39,7 +39,6 @@ def compile_job(spec: JobSpec) -> tuple[Recipe, list[bytes]]:
         output=_file(spec.output),
         error=_file(spec.error),
         truncate=spec.truncate,
-        has_many_tasks=not spec.python and parse_indexes(indexes_of(spec)).size > 1,
         script=None if spec.script is None else to_bytes(spec.script),
         task_variables={to_bytes(name): to_bytes(value) for name, value in spec.task_env.items()},
         early_signal=early_signal_of(spec),

@@ -53,7 +53,9 @@ class Filler:
 
     def _from_store(self, db: Connection, yard: Yard, assign: Assign) -> None:
         if assign.job not in self._recipes:
-            self._recipes[assign.job] = msgpack.encode(commands.recipe_of_job(db, assign.job))
+            recipe = commands.recipe_of_job(db, assign.job)
+            recipe.has_many_tasks = not recipe.python and yard.jobs[assign.job].indexes.size > 1
+            self._recipes[assign.job] = msgpack.encode(recipe)
         assign.recipe = self._recipes[assign.job]
         if assign.kind == "call":
             assign.items, assign.blobs = values.calls_at(db, assign.job, assign.spans)
