@@ -38,12 +38,14 @@ _PAGE = 5000
 
 
 class Client:
-    """Finds its server as the command line does, and starts the local one when a request needs it.
+    """Submit and manage jobs, as the command line does.
 
-    A wait never starts a server that somebody has stopped meanwhile. With `revive=False`, no later request does.
+    `server` is a join string or `"unix:/PATH"`, and overrides `TASKYARD_SERVER`. `home` overrides `TASKYARD_HOME`.
+    The client starts the local server when a request needs it, unless `start` is false. A wait never starts a server
+    that somebody has stopped meanwhile. With `revive=False`, no later request does either.
 
-    It holds no connection between requests, so threads and forked processes may share it. What is wrong with a
-    request by itself is refused before it is sent, so that a mistake starts no server.
+    It holds no connection between requests, so threads and forked processes may share it. It checks a request before
+    sending it, so that a mistake starts no server.
     """
 
     def __init__(
@@ -73,7 +75,7 @@ class Client:
         """There is nothing to close."""
 
     def submit(self, command: "Iterable[Text] | None" = None, **options: Unpack[Options]) -> "Job":
-        """Returns once the job is on disk."""
+        """Submit a job, and return once it is on disk. The options are those of `taskyard submit`."""
         return self.submit_spec(job_spec(command, options))
 
     def submit_spec(self, spec: JobSpec) -> "Job":
@@ -83,14 +85,14 @@ class Client:
         return Job(self, submitted.id, notices=submitted.notices)
 
     def job(self, id: "int | str | Job") -> "Job":
-        """One job, or one task of it: `12`, `"12.3"` or `"last"`."""
+        """Look up a job, or one task of it, by an id such as `12`, `"12.3"` or `"last"`."""
         found = self._call("GET", _path(id), api.JobView, api.ShowQuery(limit=0))
         return Job(self, found.id, parse_selectors(str(id))[0].index)
 
     def jobs(
         self, *, all: bool = False, state: str | None = None, user: str | None = None, queue: str | None = None
     ) -> list[api.JobSummary]:
-        """By default, the unfinished jobs and the 20 that finished last."""
+        """List jobs. By default these are the unfinished jobs and the 20 that finished last."""
         query = typed({"all": all, "state": state, "user": user, "queue": queue, "limit": _PAGE}, api.ListQuery)
         found: list[api.JobSummary] = []
         while True:
@@ -109,7 +111,10 @@ class Client:
         name: str | None = None,
         since: float | None = None,
     ) -> "list[JobTasks]":
-        """The unfinished tasks of all jobs that match. With `since`, all tasks of those that had not ended by then."""
+        """List the unfinished tasks of all matching jobs. Waiting tasks come as ranges.
+
+        With `since`, a Unix time, list all tasks of the matching jobs that had not ended by then.
+        """
         from taskyard.model.listing import ListingPage, ListingQuery
 
         ids = [] if jobs is None else list(map(str, sorted(jobs)))
@@ -135,7 +140,7 @@ class Client:
         env: bool = False,
         tasks: int | None = 1000,
     ) -> api.JobView:
-        """A job with its first `tasks` tasks that match, or with all of them for None."""
+        """Return a job with its first `tasks` matching tasks, or with all of them if `tasks` is None."""
         most = 2**62 if tasks is None else tasks
         query = typed({"state": state, "failed": failed, "env": env, "limit": min(most, _PAGE)}, api.ShowQuery)
         view = page = self._call("GET", _path(id), api.JobView, query)
@@ -148,12 +153,13 @@ class Client:
         return view
 
     def why(self, id: "int | str | Job") -> api.Why:
+        """Return every reason why a job or task is waiting."""
         return self._call("GET", _path(id, "/why"), api.Why, waiting=True)
 
     def wait(
         self, ids: Ids, timeout: float | None = None, on_progress: Callable[[api.Progress], None] | None = None
     ) -> api.Progress:
-        """Until all have finished, or for `timeout` seconds; `finished` in the result says which."""
+        """Wait until the jobs finish or `timeout` seconds pass. The result has `finished` and `counts` by state."""
         deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
         path = _path(self._pinned(ids), "/progress")
         while True:
@@ -179,10 +185,10 @@ class Client:
     def output(
         self, id: "int | str | Job", query: api.OutputQuery, *, follow: bool = False
     ) -> Iterator[api.OutputPage]:
-        """Pages of output, up to what there is now or, with `follow`, until the job has finished.
+        """Yield pages of output, up to its present end or, with `follow`, until the job has finished.
 
-        A follower of the latest attempts gets an error after the last page, if it was given an attempt's output and
-        that task then ran again. With `attempt="all"` there is no error, and each piece names its attempt.
+        With `follow`, it raises `TaskyardError` after the last page if a task ran again after some of its output had
+        been returned. A query with `attempt="all"` returns every attempt instead, and each piece names its attempt.
         """
         path, query = _path(self._pinned(id), "/output"), msgspec.structs.replace(query)
         if follow:
@@ -207,32 +213,36 @@ class Client:
         return self._call("POST", _path(id, "/input"), api.InputReceipt, chunk, waiting=True)
 
     def cancel(self, ids: Ids, *, waiting: bool = False) -> api.Steered:
-        """With `waiting`, only what has not started."""
+        """Cancel jobs or tasks. With `waiting`, cancel only those that have not started."""
         return self._call("POST", _path(ids, "/cancel"), api.Steered, api.Cancel(waiting=waiting))
 
     def hold(self, ids: Ids) -> api.Steered:
+        """Keep waiting tasks from starting until they are released."""
         return self._call("POST", _path(ids, "/hold"), api.Steered)
 
     def release(self, ids: Ids) -> api.Steered:
+        """Let held tasks start."""
         return self._call("POST", _path(ids, "/release"), api.Steered)
 
     def signal(self, ids: Ids, signal: int | str, *, to: str = "all") -> api.Steered:
+        """Send a signal to running tasks. `to` chooses their processes: `"all"`, `"first"` or `"marked"`."""
         request = typed({"signal": str(signal_number(str(signal))), "to": to}, api.SendSignal)
         return self._call("POST", _path(ids, "/signal"), api.Steered, request, repeatable=False)
 
     def retry(
         self, ids: Ids, *, mem: str | None = None, time: "str | timedelta | None" = None, force: bool = False
     ) -> api.Steered:
+        """Run the tasks that did not succeed again, optionally with a new memory or time limit."""
         request = typed({"mem": mem, "time": time, "force": force}, api.Retry)
         terms_of(api.Update(mem=request.mem, time=request.time))
         return self._call("POST", _path(ids, "/retry"), api.Steered, request, repeatable=False)
 
     def requeue(self, ids: Ids, *, hold: bool = False) -> api.Steered:
-        """Let tasks wait again, whether they run or have ended."""
+        """Put running or finished tasks back in the queue. Running ones are stopped first."""
         return self._call("POST", _path(ids, "/requeue"), api.Steered, api.Requeue(hold=hold), repeatable=False)
 
     def update(self, ids: Ids, **changes: Unpack[Asks]) -> api.Steered:
-        """Change what tasks ask for. It is an error if none can take the change, but not if they have it already."""
+        """Change what tasks ask for. Raise `TaskyardError` if no task can take the change."""
         request = typed(changes, api.Update)
         request.check()
         steered = self._call("POST", _path(ids, "/update"), api.Steered, request)
@@ -245,7 +255,7 @@ class Client:
         return self._call("POST", _path(ids, "/prune"), api.Pruned, repeatable=False, timeout=None)
 
     def prune(self, older_than: "str | timedelta") -> int:
-        """Returns how many jobs were deleted."""
+        """Delete the jobs that finished longer ago than `older_than`, and return how many there were."""
         request = typed({"older_than": older_than}, api.Prune)
         with about("--older-than"):
             parse_duration(request.older_than)
@@ -269,16 +279,19 @@ class Client:
         return self._call("GET", "/history/setup", Setup)
 
     def workers(self) -> list[api.WorkerView]:
+        """List the workers, their resources, and who holds each GPU."""
         return self._call("GET", "/workers", list[api.WorkerView])
 
     def pools(self) -> list[api.PoolView]:
+        """List the pools, their sizes, and the last error of each."""
         return self._call("GET", "/pools", list[api.PoolView])
 
     def queues(self) -> list[api.QueueView]:
+        """List the queues, and what each of their users holds."""
         return self._call("GET", "/queues", list[api.QueueView])
 
     def usage(self, since: "str | timedelta" = "7d") -> "Usage":
-        """CPU and GPU hours by user and queue."""
+        """Return CPU and GPU hours by user and queue."""
         from taskyard.model.reports import Usage, UsageQuery
 
         query = typed({"since": since}, UsageQuery)
@@ -287,6 +300,7 @@ class Client:
         return self._call("GET", "/usage", Usage, query)
 
     def contexts(self) -> list[api.ContextView]:
+        """List the contexts of Python calls, and their replicas."""
         return self._call("GET", "/contexts", list[api.ContextView], waiting=True)
 
     def deploy(
@@ -316,46 +330,59 @@ class Client:
         self._call("GET", "/server", api.ServerStatus, waiting=True)
 
     def drain(self, name: str) -> api.WorkerView:
+        """Let a worker finish its tasks, and give it no new ones."""
         return self._call("POST", _worker_path(name, "/drain"), api.WorkerView)
 
     def resume(self, name: str) -> api.WorkerView:
+        """Give work to a drained or quarantined worker again."""
         return self._call("POST", _worker_path(name, "/resume"), api.WorkerView)
 
     def forget(self, name: str) -> None:
+        """Declare an unreachable worker dead, so that its tasks can run again."""
         self._call("DELETE", _worker_path(name), type(None), repeatable=False)
 
     def config(self, changes: Mapping[str, Value] | None = None, /, **more: Value) -> dict[str, Value]:
-        """Make these changes, all or none, and return every setting. None restores a default."""
+        """Apply all of these changes or none, and return every setting.
+
+        None restores a default. A setting of a queue or pool that does not exist creates that queue or pool.
+        """
         if values := {**(changes or {}), **more}:
             read_changes(values)
             return self._call("PATCH", "/settings", dict[str, Value], api.SettingsChange(values=values))
         return self._call("GET", "/settings", dict[str, Value])
 
     def create_token(self, name: str, *, role: str = "user", user: str | None = None) -> CreatedToken:
-        """Its `join` is the join string, which the server does not keep."""
+        """Create a token. The result has its join string in `join`; the server does not keep that string."""
         request = typed({"name": check_name(name, "token"), "role": role, "user": user}, NewToken)
         return self._call("POST", "/tokens", CreatedToken, request, repeatable=False)
 
     def tokens(self) -> list[TokenView]:
+        """List the tokens, without their secrets."""
         return self._call("GET", "/tokens", list[TokenView])
 
     def revoke_token(self, name: str) -> None:
+        """Revoke a token, and close the connections that use it."""
         self._call("DELETE", f"/tokens/{escaped(check_name(name, 'token'))}", type(None), repeatable=False)
 
     def identity(self) -> Identity:
-        """Who the server takes this client for."""
+        """Return the user and role that the server knows this client as."""
         return self._call("GET", "/identity", Identity)
 
     def backup(self, path: "str | os.PathLike[str]") -> None:
+        """Copy the database to a new file on the server's host."""
         request = api.Backup(path=directory(path))
         self._call("POST", "/server/backup", type(None), request, repeatable=False, timeout=None)
 
     def status(self) -> api.ServerStatus:
+        """Return the server's process details and health."""
         return self._call("GET", "/server", api.ServerStatus)
 
 
 class Job:
-    """A job, or one task of it. Wherever ids are taken, it can stand for its own."""
+    """A job, or one task of it. Pass it wherever an id is expected.
+
+    `id` is the job's number. `notices` lists the warnings that `taskyard submit` would have printed.
+    """
 
     def __init__(self, client: Client, id: int, index: int | None = None, *, notices: Iterable[str] = ()) -> None:
         self.client, self.id, self.index = client, id, index
@@ -377,55 +404,66 @@ class Job:
         return str(self.client.named_endpoint), self.id, self.index
 
     def task(self, index: int) -> "Job":
+        """Return a `Job` that stands for the task with this index."""
         return Job(self.client, self.id, index)
 
     @property
     def state(self) -> State:
+        """The current state, such as `"running"`."""
         return job_state(self.client.wait(self, timeout=0).counts)
 
     def wait(self, timeout: float | None = None) -> State:
-        """Returns the final state, which equals its name. Raises TimeoutError after `timeout` seconds."""
+        """Wait, and return the final state, even a failure. Raise `TimeoutError` after `timeout` seconds."""
         progress = self.client.wait(self, timeout)
         if not progress.finished:
             raise TimeoutError(f"job {self} is still {job_state(progress.counts)} after {timeout} seconds")
         return job_state(progress.counts)
 
     def show(self, **options: Any) -> api.JobView:
+        """Return the job with its tasks and attempts. The options are those of `Client.show`."""
         return self.client.show(self, **options)
 
     def logs(self, stream: Literal["stdout", "stderr"] = "stdout") -> bytes:
-        """What the latest attempts have written so far, in index order. `Client.output` reads it in pages."""
+        """Return what the latest attempts have written, in index order. `Client.output` reads it in pages."""
         pages = self.client.output(self, api.OutputQuery(stream=stream))
         return b"".join(piece.data for page in pages for piece in page.pieces)
 
     def results(self, timeout: float | None = None) -> list[Any]:
-        """Wait for a job of detached calls, and return their values in order. The first that failed raises."""
+        """Wait for a job of detached calls, and return their values in order. Raise the first failure."""
         from taskyard.client import deploying
 
         return deploying.results(self.client, self.id, timeout)
 
     def why(self) -> api.Why:
+        """Return every reason why it is waiting."""
         return self.client.why(self)
 
     def cancel(self, *, waiting: bool = False) -> api.Steered:
+        """Cancel it. With `waiting`, cancel only the tasks that have not started."""
         return self.client.cancel(self, waiting=waiting)
 
     def hold(self) -> api.Steered:
+        """Keep its waiting tasks from starting until they are released."""
         return self.client.hold(self)
 
     def release(self) -> api.Steered:
+        """Let its held tasks start."""
         return self.client.release(self)
 
     def signal(self, signal: int | str, *, to: str = "all") -> api.Steered:
+        """Send a signal to its running tasks, as `Client.signal` does."""
         return self.client.signal(self, signal, to=to)
 
     def requeue(self, *, hold: bool = False) -> api.Steered:
+        """Put its running or finished tasks back in the queue."""
         return self.client.requeue(self, hold=hold)
 
     def retry(self, **options: Any) -> api.Steered:
+        """Run the tasks that did not succeed again. The options are those of `Client.retry`."""
         return self.client.retry(self, **options)
 
     def update(self, **changes: Unpack[Asks]) -> api.Steered:
+        """Change what its tasks ask for, as `Client.update` does."""
         return self.client.update(self, **changes)
 
 
