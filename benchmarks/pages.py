@@ -17,15 +17,15 @@ from msgspec.structs import replace
 
 from benchmarks.measuring import Plan, Result, expect, medians, ms
 from benchmarks.servers import TASKYARD, Server, running
-from taskyard.home import Home
-from taskyard.model.records import Attempt, Charge, Counters, JobChange, Standing
-from taskyard.model.spec import JobSpec
+from taskyard.model.command.spec import JobSpec
+from taskyard.model.records import Attempt, Charge, Counters, JobChange, TaskStatus
 from taskyard.model.states import UNFINISHED, Cause, State
 from taskyard.model.wire import STDOUT, Ended, Output
-from taskyard.server.submitting import prepare
+from taskyard.server.api.submitting import prepare
 from taskyard.store import saving
+from taskyard.store.backends.sqlite import SqliteStore
 from taskyard.store.output import Arrival
-from taskyard.store.sqlite import SqliteStore
+from taskyard.system.home import Home
 
 _PAGE_REPEATS = 6  # times the plan's, since one page is short and noisy
 _OPEN_PAGES = ["/", "/jobs", "/jobs?state=running", "/jobs/last", "/usage"]
@@ -96,7 +96,7 @@ def _store_jobs(server: Server, count: int) -> None:
                 owner = {"user": f"user{job % 10}", "queue": f"queue{job % 3}"}
                 is_held = job > count // 2
                 state = State.HELD if is_held else State.SUCCEEDED if job % 50 else State.FAILED
-                plan, runs = replace(model.plan, id=job, **owner), [(0, Standing(state, held=is_held))]
+                plan, runs = replace(model.plan, id=job, **owner), [(0, TaskStatus(state, held=is_held))]
                 batch.new_jobs.append(replace(model.new_job, id=job, name=f"fit-{job}", **owner))
                 batch.changes.jobs.append(JobChange(job, {state: 1}, is_held, plan, runs, finished=not is_held))
                 end = Ended((job, 0), Cause.EXITED, at - 9, at, int(job % 50 == 0), seconds=9, cpu_seconds=8)
@@ -135,7 +135,7 @@ def _store_mixed_job(store: SqliteStore, job: int, tasks: int) -> None:
     states = [State.FAILED if chance.random() < 0.1 else State.SUCCEEDED for _ in range(ended)]
     states += [State.HELD] * (tasks - ended)
     starts = [at for at, state in enumerate(states) if at == 0 or state is not states[at - 1]]
-    runs = [(at, Standing(states[at], held=states[at] in UNFINISHED)) for at in starts]
+    runs = [(at, TaskStatus(states[at], held=states[at] in UNFINISHED)) for at in starts]
     made, batch = prepare(JobSpec(command=["true"], array=f"1-{tasks}"), "user", None), saving.Batch()
     made.plan.id = made.new_job.id = job
     batch.new_jobs.append(made.new_job)

@@ -6,13 +6,14 @@ from itertools import count, product
 from random import Random
 
 from benchmarks.measuring import Plan, Result, expect, medians
-from taskyard.core import membership, stepping, submission
-from taskyard.core.policies import POLICIES
+from taskyard.core.lifecycle import membership, submission
+from taskyard.core.policy.scoring import POLICIES
+from taskyard.core.scheduling import stepping
 from taskyard.model import wire
+from taskyard.model.command.spec import JobSpec, job_config_of
 from taskyard.model.records import Snapshot
 from taskyard.model.resources import Gpu, Load, Offer
 from taskyard.model.spans import positions
-from taskyard.model.spec import JobSpec, plan_of
 from taskyard.model.states import Cause, State
 
 _ASKS = [
@@ -29,14 +30,14 @@ class _Cluster:
 
     def __init__(self, policy: str, workers: int, waiting: int) -> None:
         settings = {"placement": policy, "gpu_placement": policy, "unreachable_after": "1000d", "lost_after": "1000d"}
-        self._yard = stepping.restore(Snapshot(settings=dict(settings)), 0.0)
+        self._cluster = stepping.restore(Snapshot(settings=dict(settings)), 0.0)
         self._random, self._numbers = Random(1), count()
         self._asks = self._random.sample(_ASKS, len(_ASKS))
         self._out: list[tuple[str, wire.Key]] = []
         self._waiting, self._depth = 0, waiting
         for name in map("w{}".format, range(workers)):
             gpus = tuple(Gpu(str(n), f"GPU-{name}-{n}", 2**34) for n in range(4))
-            offer = Offer(name=name, host=name, room=name, cpus=16_000, mem_bytes=2**36, gpus=gpus, max_tasks=1000)
+            offer = Offer(name=name, host=name, capacity=name, cpus=16_000, mem_bytes=2**36, gpus=gpus, max_tasks=1000)
             load = Load(self._random.uniform(10, 60), 2**40)
             hello = wire.Hello(
                 offer=offer,
@@ -48,7 +49,7 @@ class _Cluster:
                 running=[],
                 ended=[],
             )
-            membership.join(self._yard, hello, wire.Welcome(""))
+            membership.join(self._cluster, hello, wire.Welcome(""))
         self._top_up()
         began, placed = time.process_time(), 0
         while more := self._step():
@@ -59,15 +60,15 @@ class _Cluster:
         while self._waiting < self._depth:
             number = next(self._numbers)
             spec = JobSpec(command=["true"], array=f"1-{_TASKS_IN_A_JOB}", **self._asks[number % len(_ASKS)])
-            submission.submit(self._yard, plan_of(spec, f"user{number % 3}"))
+            submission.submit(self._cluster, job_config_of(spec, f"user{number % 3}"))
             self._waiting += _TASKS_IN_A_JOB
 
     def _step(self) -> int:
         before = len(self._out)
-        for name, message in stepping.step(self._yard).messages:
+        for name, message in stepping.step(self._cluster).messages:
             if isinstance(message, wire.Assign):
                 self._out += [(name, (message.id, position)) for position in positions(message.spans)]
-        stepping.advance(self._yard, self._yard.now + 0.1)
+        stepping.advance(self._cluster, self._cluster.now + 0.1)
         self._waiting -= len(self._out) - before
         return len(self._out) - before
 
@@ -82,17 +83,17 @@ class _Cluster:
                 self._out[at], self._out[-1] = self._out[-1], self._out[at]
                 name, key = self._out.pop()
                 report = wire.Report(1, ended=[wire.Ended(key, Cause.EXITED, 0.0, 0.0, 0, seconds=600)])
-                membership.report(self._yard, self._yard.ledger.workers[name], report)
+                membership.report(self._cluster, self._cluster.ledger.workers[name], report)
             placed += self._step()
             seconds += time.process_time() - began
         self._check()
         return placed / seconds
 
     def _check(self) -> None:
-        workers = self._yard.ledger.workers.values()
+        workers = self._cluster.ledger.workers.values()
         expect(sum(worker.slots for worker in workers), len(self._out), "the slots")
-        expect(all(worker.room.use.cpus <= worker.offer.cpus for worker in workers), True, "no worker is overfull")
-        unfinished = sum(job.counts.get(State.WAITING, 0) for job in self._yard.jobs.values())
+        expect(all(worker.capacity.use.cpus <= worker.offer.cpus for worker in workers), True, "no worker is overfull")
+        unfinished = sum(job.counts.get(State.WAITING, 0) for job in self._cluster.jobs.values())
         expect(unfinished, self._waiting + len(self._out), "the tasks that have not ended")
 
 

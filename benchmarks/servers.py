@@ -11,7 +11,7 @@ import psutil
 
 import taskyard
 from benchmarks.measuring import expect, timed
-from taskyard.home import Home, lock_holder
+from taskyard.system.home import Home, lock_holder
 
 TASKYARD = str(Path(sys.executable).with_name("taskyard"))
 

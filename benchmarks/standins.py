@@ -25,8 +25,8 @@ from taskyard.model.resources import Load, Offer
 from taskyard.model.spans import positions
 from taskyard.model.states import Cause
 from taskyard.model.units import WHOLE
-from taskyard.worker.pauses import Pauses
-from taskyard.worker.round_trip import RoundTrip
+from taskyard.worker.agent.pauses import Pauses
+from taskyard.worker.agent.round_trip import RoundTrip
 
 CPUS, TASK_SECONDS = 8, 0.005
 _LOAD = Load(memory_percent=10, free_disk_bytes=2**40)
@@ -36,7 +36,7 @@ _decode = msgspec.msgpack.Decoder(wire.Order).decode
 
 class StandIn:
     def __init__(self, name: str) -> None:
-        self._offer = Offer(name=name, host=name, room=name, cpus=CPUS * WHOLE, mem_bytes=2**36, max_tasks=1000)
+        self._offer = Offer(name=name, host=name, capacity=name, cpus=CPUS * WHOLE, mem_bytes=2**36, max_tasks=1000)
         self._store_id: str | None = None
         self._heartbeat_seconds = 2.0
         self._unacknowledged: dict[int, list[wire.Ended]] = {}  # by report

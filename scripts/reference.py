@@ -12,11 +12,11 @@ import click
 
 from taskyard.cli.main import taskyard
 from taskyard.model import limits
-from taskyard.model.pool_settings import POOL_SETTINGS
-from taskyard.model.settings import QUEUE_SETTINGS, SETTINGS, setting_text
+from taskyard.model.configuration.pool_settings import POOL_SETTINGS
+from taskyard.model.configuration.settings import QUEUE_SETTINGS, SETTINGS, setting_text
 from taskyard.model.units import format_size
 from taskyard.server.main import OPERATIONS
-from taskyard.slurm import sacct, sbatch, scancel, scontrol, sinfo, squeue, srun
+from taskyard.slurm.commands import sacct, sbatch, scancel, scontrol, sinfo, squeue, srun
 from taskyard.slurm.options import Grammar
 
 DOCS = Path(__file__).parent.parent / "docs"

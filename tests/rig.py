@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 import taskyard
-from taskyard.home import Home, lock_holder
+from taskyard.system.home import Home, lock_holder
 
 TASKYARD = [sys.executable, "-m", "taskyard"]
 PATIENCE_SECONDS = 60

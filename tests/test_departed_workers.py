@@ -3,9 +3,10 @@
 import gc
 from types import FunctionType, ModuleType
 
-from taskyard.core import membership, stepping, submission
-from taskyard.model import spec as specs
+from taskyard.core.lifecycle import membership, submission
+from taskyard.core.scheduling import stepping
 from taskyard.model import wire
+from taskyard.model.command import spec as specs
 from taskyard.model.records import Snapshot
 from taskyard.model.resources import Gpu, Load, Offer
 from taskyard.model.states import Cause
@@ -23,7 +24,7 @@ def come_and_go(yard, number):
     offer = Offer(
         name=name,
         host=name,
-        room=name,
+        capacity=name,
         labels={"id": name},
         cpus=1000,
         mem_bytes=2**30 + number,
@@ -33,8 +34,8 @@ def come_and_go(yard, number):
     fields = {"journal_id": name, "journal_whole": True, "boot_id": name, "store_id": None, "running": [], "ended": []}
     worker = membership.join(yard, wire.Hello(offer=offer, load=Load(10, 2**40), **fields), wire.Welcome("store"))
     step(yard)
-    (lane,) = worker.lanes.values()
-    end = wire.Ended(next(lane.attempt_keys()), Cause.EXITED, 0.0, 60.0, 0, seconds=60.0)
+    (allocation,) = worker.allocations.values()
+    end = wire.Ended(next(allocation.attempt_keys()), Cause.EXITED, 0.0, 60.0, 0, seconds=60.0)
     membership.report(yard, worker, wire.Report(1, ended=[end], leaving=True, gone=True))
     step(yard)
 
@@ -54,7 +55,7 @@ def texts_in(root):
 
 def test_the_core_does_not_grow_with_the_workers_that_have_left():
     yard = stepping.restore(Snapshot(), 0.0)
-    submission.submit(yard, specs.plan_of(specs.JobSpec(command=["true"], array="1-9999", gpus=1), "ann"))
+    submission.submit(yard, specs.job_config_of(specs.JobSpec(command=["true"], array="1-9999", gpus=1), "ann"))
     for number in range(900):
         come_and_go(yard, number)
     texts = texts_in(yard)

@@ -10,19 +10,21 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from taskyard.cli.itemfiles import read_table
-from taskyard.model import settings, spec
+from taskyard.cli.items.itemfiles import read_table
+from taskyard.model.command import spec
+from taskyard.model.command.placeholders import command_lines
+from taskyard.model.command.spec import JobSpec, Table
+from taskyard.model.configuration import settings
 from taskyard.model.endpoint import parse_endpoint
-from taskyard.model.placeholders import command_lines
-from taskyard.model.spec import JobSpec, Table
 from taskyard.model.states import Cause
 from taskyard.model.wire import Ended
 from taskyard.simulate.report import page
-from taskyard.slurm import directives, job_options, notation, sacct, submitting
+from taskyard.slurm import directives, job_options, notation, submitting
+from taskyard.slurm.commands import sacct
+from taskyard.slurm.commands.sbatch import GRAMMAR
 from taskyard.slurm.options import Answered
-from taskyard.slurm.sbatch import GRAMMAR
 from taskyard.slurm.sizes import size_of
-from taskyard.worker.journal import Journal, Start
+from taskyard.worker.disk.journal import Journal, Start
 from tests.fuzzing import ODD, a_value_or_a_clear_refusal, examples, joined
 from tests.simulate.lab import NODES, PODS, Lab, history, swf
 from tests.simulate.test_reading import SACCT

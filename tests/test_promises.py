@@ -10,7 +10,7 @@ from itertools import accumulate, count
 
 import pytest
 
-from taskyard.client import local
+from taskyard.client.daemon import local
 from taskyard.model.errors import Unavailable
 from tests.rig import is_alive, kill, needs, until
 from tests.server.scripts import GATED, await_file

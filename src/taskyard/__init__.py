@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from taskyard import joblib_hook
+from taskyard.hooks import joblib_hook
 
 __version__ = "0.2.0"
 __all__ = [
@@ -19,13 +19,17 @@ __all__ = [
     "Unavailable",
     "context",
 ]
-_MODULES = {"CallFailed": "client.packing", "Executor": "client.executor", "context": "client.contexts"}
+_MODULES = {
+    "CallFailed": "client.calls.packing",
+    "Executor": "client.calls.executor",
+    "context": "client.calls.contexts",
+}
 
 if TYPE_CHECKING:
     from taskyard.client import BadInput, Client, Forbidden, Job, NotFound, TaskyardError, Unauthorized, Unavailable
-    from taskyard.client.contexts import context
-    from taskyard.client.executor import Executor
-    from taskyard.client.packing import CallFailed
+    from taskyard.client.calls.contexts import context
+    from taskyard.client.calls.executor import Executor
+    from taskyard.client.calls.packing import CallFailed
 else:
 
     def __getattr__(name: str) -> object:

@@ -8,10 +8,10 @@ import msgspec
 from msgspec.structs import replace
 from websockets.sync.client import unix_connect
 
-from taskyard.dialling import dial
 from taskyard.model import wire
 from taskyard.model.endpoint import parse_endpoint
 from taskyard.model.resources import Load, Offer
+from taskyard.transport.dialling import dial
 from tests.rig import PATIENCE_SECONDS
 
 
@@ -54,7 +54,7 @@ def orders_until(link, kind):
 
 def hello(name, **changes):
     said = wire.Hello(
-        offer=Offer(name=name, host="h", room=name, cpus=4000, mem_bytes=2**30, max_tasks=100),
+        offer=Offer(name=name, host="h", capacity=name, cpus=4000, mem_bytes=2**30, max_tasks=100),
         load=Load(memory_percent=1, free_disk_bytes=2**40),
         journal_id=name,
         journal_whole=True,

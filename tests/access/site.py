@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 import taskyard
-from taskyard.client import local
+from taskyard.client.daemon import local
 from taskyard.model.endpoint import parse_endpoint
 from tests.rig import Rig, until
 

@@ -13,7 +13,7 @@ import pytest
 
 import taskyard
 from taskyard.model.endpoint import parse_endpoint, split_address
-from taskyard.server.certificate import Certificate, context_for
+from taskyard.server.auth.certificate import Certificate, context_for
 from tests.access.peers import with_token
 from tests.access.site import Site
 from tests.rig import PATIENCE_SECONDS, needs, until

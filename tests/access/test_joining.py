@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 import taskyard
-from taskyard.client.session import Session, Stream
+from taskyard.client.calls.session import Session, Stream
 from taskyard.model.endpoint import parse_endpoint
 from tests.access.site import Site
 from tests.rig import PATIENCE_SECONDS, kill
@@ -135,8 +135,8 @@ def test_a_local_command_does_not_import_ssl(site):
     )
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert done.stdout == "1\n"
-    assert "taskyard.dialling" in imported
-    assert not imported & {"ssl", "_ssl", "taskyard.tls"}
+    assert "taskyard.transport.dialling" in imported
+    assert not imported & {"ssl", "_ssl", "taskyard.transport.tls"}
 
 
 def test_a_job_of_calls_that_is_made_just_as_the_server_dies_waits_for_its_return(site):

@@ -7,11 +7,11 @@ import pytest
 from websockets.exceptions import ConnectionClosed
 
 import taskyard
-from taskyard.dialling import dial
 from taskyard.model import wire
 from taskyard.model.endpoint import parse_endpoint
 from taskyard.model.protocol import API, SESSION_PATH, WORKER_PATH
 from taskyard.model.states import Cause
+from taskyard.transport.dialling import dial
 from tests.access.peers import hello, orders_until, send, websocket
 from tests.rig import PATIENCE_SECONDS, is_alive, until
 from tests.sharing.team import running, waits_for

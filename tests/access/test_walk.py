@@ -17,12 +17,12 @@ from starlette.routing import WebSocketRoute
 from websockets.exceptions import InvalidStatus
 
 import taskyard
-from taskyard.client import contexts
+from taskyard.client.calls import contexts
 from taskyard.model import api, calls, wire
 from taskyard.model.blob_names import RESULT_PREFIX
+from taskyard.model.command.spec import JobSpec
 from taskyard.model.endpoint import parse_endpoint
 from taskyard.model.protocol import API, SESSION_PATH, WORKER_PATH
-from taskyard.model.spec import JobSpec
 from taskyard.model.states import Cause
 from taskyard.server.main import OPERATIONS, application
 from taskyard.web import app as web

@@ -9,12 +9,12 @@ from contextlib import closing
 
 import pytest
 
-from taskyard import presence
 from taskyard.model import calls
-from taskyard.model.spec import JobSpec
-from taskyard.server import submitting
-from taskyard.server.loop import CommitLoop
-from taskyard.store.sqlite import SqliteStore
+from taskyard.model.command.spec import JobSpec
+from taskyard.server.api import submitting
+from taskyard.server.commit.loop import CommitLoop
+from taskyard.store.backends.sqlite import SqliteStore
+from taskyard.system import presence
 from tests.contexts.programs import Program
 from tests.rig import PATIENCE_SECONDS, kill
 
@@ -63,7 +63,7 @@ def test_a_name_tells_whether_its_process_lives():
 
 @pytest.mark.parametrize("server_restarted", [True, False])
 def test_a_client_on_another_machine_gets_longer_if_the_server_broke_the_link(tmp_path, server_restarted):
-    from taskyard.server.leases import Leases
+    from taskyard.server.streams.leases import Leases
 
     python = calls.PythonSpec(executable="/usr/bin/python3", version="3.11", session=_name(machine="x", boot="y"))
 

@@ -8,7 +8,7 @@ from collections import Counter
 import psutil
 import pytest
 
-from taskyard.client.packing import CallFailed
+from taskyard.client.calls.packing import CallFailed
 from tests.calls import work
 from tests.calls.bench import failure, result
 from tests.rig import PATIENCE_SECONDS, is_alive, kill, until

@@ -7,7 +7,7 @@ from concurrent.futures import CancelledError, wait
 import pytest
 
 import taskyard
-from taskyard.client.session import session_of
+from taskyard.client.calls.session import session_of
 from taskyard.model.errors import BadInput
 from tests.calls import work
 from tests.calls.bench import failure, reasons, result
@@ -61,7 +61,7 @@ def test_a_map_that_is_given_up_cancels_what_has_not_started(shared):
 
 
 def test_a_map_that_the_collector_closes_amid_a_submission_blocks_nothing(shared, monkeypatch):
-    monkeypatch.setattr("taskyard.client.mapping._GIVE_UP_SECONDS", 0.01)
+    monkeypatch.setattr("taskyard.client.calls.mapping._GIVE_UP_SECONDS", 0.01)
     with shared.executor(1) as pool:
         results = pool.map(work.square_or_wait, range(5), itertools.repeat(1))
         (job,) = pool.jobs

@@ -6,7 +6,7 @@ from concurrent.futures import wait
 import pytest
 
 import taskyard
-from taskyard.client.packing import CallFailed
+from taskyard.client.calls.packing import CallFailed
 from tests.calls import work
 from tests.calls.bench import failure, result
 from tests.rig import PATIENCE_SECONDS, is_alive, until

@@ -11,11 +11,11 @@ import psutil
 import pytest
 from msgspec import msgpack
 
-from taskyard import blobs
 from taskyard.model.states import Cause
 from taskyard.model.wire import MAX_REPORT_BYTES, Ended
-from taskyard.worker.outbox import Outbox
-from taskyard.worker.transfers import Transfers
+from taskyard.transport import blobs
+from taskyard.worker.agent.outbox import Outbox
+from taskyard.worker.agent.transfers import Transfers
 from tests.calls import work
 from tests.calls.bench import failure, result
 from tests.rig import PATIENCE_SECONDS, kill, until
@@ -52,7 +52,7 @@ def test_thousands_of_values_just_too_small_for_a_blob_get_through(own):
 
 
 def test_a_worker_keeps_only_so_much_of_what_no_call_needs(bare, monkeypatch, tmp_path):
-    monkeypatch.setattr("taskyard.worker.transfers._KEEP_BYTES", 150)
+    monkeypatch.setattr("taskyard.worker.agent.transfers._KEEP_BYTES", 150)
     values = {hashlib.sha256(content).hexdigest(): content for content in (bytes([n]) * 100 for n in range(4))}
     names = sorted(values)
     for name in names:

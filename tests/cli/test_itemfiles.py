@@ -2,9 +2,9 @@
 
 import pytest
 
-from taskyard.cli.itemfiles import read_lines, read_table
+from taskyard.cli.items.itemfiles import read_lines, read_table
+from taskyard.model.command.spec import Table
 from taskyard.model.errors import BadInput
-from taskyard.model.spec import Table
 
 SAVED_AS = {
     "clean": lambda text: text,

@@ -13,7 +13,7 @@ from subprocess import PIPE
 import psutil
 import pytest
 
-from taskyard.home import lock_holder
+from taskyard.system.home import lock_holder
 from tests.rig import Rig, is_alive, kill, until
 
 GATED = "echo up; until test -e go; do sleep 0.05; done; echo done"

@@ -2,10 +2,10 @@
 
 import pytest
 
-from taskyard.cli.itemfiles import read_lines, read_table
+from taskyard.cli.items.itemfiles import read_lines, read_table
+from taskyard.model.command.placeholders import command_lines
+from taskyard.model.command.spec import JobSpec
 from taskyard.model.errors import BadInput
-from taskyard.model.placeholders import command_lines
-from taskyard.model.spec import JobSpec
 
 COMMAND = ["fit", "{lr}", "{batch_size}"]
 CLEAN = "lr,batch_size,note\n0.1,32,café\n0.2,64,b\n0.4,128,c\n"

@@ -6,7 +6,7 @@ import threading
 import pytest
 
 import taskyard
-from taskyard.home import connect, short_address
+from taskyard.system.home import connect, short_address
 
 
 @pytest.fixture

@@ -3,10 +3,10 @@
 import pytest
 
 import taskyard
-from taskyard.client import contexts
-from taskyard.core import intake
+from taskyard.client.calls import contexts
+from taskyard.core.lifecycle import intake
 from taskyard.model.errors import NotFound
-from taskyard.server import submitting
+from taskyard.server.api import submitting
 from tests.contexts.programs import Program, replicas, run
 from tests.core.desk import Desk
 
@@ -70,7 +70,7 @@ def test_a_forked_child_that_submits_and_exits_leaves_its_parents_deployment(yar
 
 def test_a_context_is_never_shared_with_another_user():
     spec, _ = contexts.replica_spec([taskyard.context(int)()])
-    yard = Desk().yard
+    yard = Desk().cluster
     jobs = [intake.submit(yard, spec, submitting.prepare(spec, user, None).plan) for user in ("ada", "ada", "bob")]
     assert jobs[0] is jobs[1] is not jobs[2]
 

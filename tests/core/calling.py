@@ -2,45 +2,46 @@
 
 from hashlib import sha256
 
-from taskyard.core import calls, contexts, submission
-from taskyard.model import spec as specs
+from taskyard.core.kinds import calls, contexts
+from taskyard.core.lifecycle import submission
 from taskyard.model import wire
 from taskyard.model.calls import PythonSpec, ReplicaSpec
-from taskyard.model.spec import JobSpec
+from taskyard.model.command import spec as specs
+from taskyard.model.command.spec import JobSpec
 from taskyard.model.states import Cause
 
 
 def _plan(options, **python):
     spec = JobSpec(python=PythonSpec(executable="python", version="3.12", **python), **options)
     specs.check(spec)
-    return specs.plan_of(spec, "ann")
+    return specs.job_config_of(spec, "ann")
 
 
 def open_context(desk, max_replicas=None, keep="10m", **options):
-    key = sha256(str(desk.yard.last_job).encode()).hexdigest()
+    key = sha256(str(desk.cluster.last_job).encode()).hexdigest()
     replicas = ReplicaSpec(key=key, load=key, max_replicas=max_replicas, keep=keep)
     return desk.do(submission.submit, _plan(options, replicas=replicas)).id
 
 
 def call(desk, count=1, context=None, parent=None, detach=False, **options):
     """A new job of calls, which stays open. `parent` is the job whose first task submits it."""
-    plan = _plan(options, context=context, detach=detach)
-    plan.calls.parent = parent and (parent, 0)
-    job = desk.do(submission.submit, plan).id
+    config = _plan(options, context=context, detach=detach)
+    config.calls.parent = parent and (parent, 0)
+    job = desk.do(submission.submit, config).id
     call_again(desk, job, count)
     return job
 
 
 def call_again(desk, job, count=1):
-    desk.do(calls.grow, desk.yard.jobs[job], count)
+    desk.do(calls.grow, desk.cluster.jobs[job], count)
 
 
 def close(desk, job):
-    desk.do(calls.close, desk.yard.jobs[job])
+    desk.do(calls.close, desk.cluster.jobs[job])
 
 
 def deploy(desk, context, count, detach=False):
-    desk.do(contexts.deploy, desk.yard.jobs[context], count, detach=detach)
+    desk.do(contexts.deploy, desk.cluster.jobs[context], count, detach=detach)
     desk.start(context)
 
 
@@ -53,7 +54,7 @@ def warm(desk, context, count=1, **options):
 
 
 def holders(desk, context):
-    return sorted(each.lane.worker.name for each in contexts.replicas(desk.yard, desk.yard.jobs[context]))
+    return sorted(each.allocation.worker.name for each in contexts.replicas(desk.cluster, desk.cluster.jobs[context]))
 
 
 def obey(desk):

@@ -2,15 +2,16 @@
 
 from collections import Counter
 
-from taskyard.core import membership, stepping
-from taskyard.core.explain import Explainer
+from taskyard.core.explain.explainer import Explainer
+from taskyard.core.lifecycle import membership
+from taskyard.core.scheduling import stepping
 from taskyard.model import wire
 from taskyard.model.resources import Gpu, Load, Offer
 from taskyard.model.spans import positions
 from taskyard.model.states import Cause, job_state
 from taskyard.model.units import parse_size
 from tests.core import driving
-from tests.core.invariants import all_lanes, validate
+from tests.core.invariants import all_allocations, validate
 from tests.core.memory_store import MemoryStore
 
 PLENTY = 2**40
@@ -22,7 +23,7 @@ class Desk:
     def __init__(self):
         self.store = MemoryStore()
         self.now = 0.0
-        self.yard = stepping.restore(self.store.snapshot(), self.now)
+        self.cluster = stepping.restore(self.store.snapshot(), self.now)
         self.offers, self.loads = {}, {}
         self.sent = []
         self._gathering = False
@@ -31,16 +32,16 @@ class Desk:
     def step(self):
         if self._gathering:
             return
-        effects = stepping.step(self.yard)
-        validate(self.yard)
+        effects = stepping.step(self.cluster)
+        validate(self.cluster)
         self.store.commit(effects.changes)
         self.sent += effects.messages
-        stepping.advance(self.yard, self.now)
-        due = self.yard.timers.next_at()
+        stepping.advance(self.cluster, self.now)
+        due = self.cluster.timers.next_at()
         if (
-            self.yard.pass_due
-            or self.yard.changed_lanes
-            or self.yard.changed_jobs
+            self.cluster.pass_due
+            or self.cluster.changed_allocations
+            or self.cluster.changed_jobs
             or (due is not None and due <= self.now)
         ):
             self.step()
@@ -56,28 +57,28 @@ class Desk:
         self.step()
 
     def do(self, handler, *arguments, **options):
-        result = handler(self.yard, *arguments, **options)
+        result = handler(self.cluster, *arguments, **options)
         self.step()
         return result
 
     def pass_time(self, seconds):
         self.now += seconds
-        stepping.advance(self.yard, self.now)
+        stepping.advance(self.cluster, self.now)
         self.step()
 
     def restart(self):
-        self.yard = stepping.restore(self.store.snapshot(), self.now)
+        self.cluster = stepping.restore(self.store.snapshot(), self.now)
         self.step()
 
     def configure(self, changes=None, **more):
         self.do(membership.configure, (changes or {}) | more)
 
     def add_worker(self, name, cpus=1, mem="64G", gpus=0, gpu_mem="16G", memory_percent=10, resources=None, **more):
-        host, room = more.pop("host", name), more.pop("room", name)
+        host, capacity = more.pop("host", name), more.pop("capacity", name)
         self.offers[name] = Offer(
             name=name,
             host=host,
-            room=room,
+            capacity=capacity,
             cpus=int(cpus * 1000),
             mem_bytes=parse_size(mem),
             gpus=tuple(Gpu(str(n), f"GPU-{host}-{n}", parse_size(gpu_mem)) for n in range(gpus)),
@@ -95,10 +96,10 @@ class Desk:
         self.do(membership.join, hello, wire.Welcome("store"))
 
     def disconnect(self, name):
-        self.do(membership.disconnect, self.yard.ledger.workers[name])
+        self.do(membership.disconnect, self.cluster.ledger.workers[name])
 
     def report(self, name, **news):
-        self.do(membership.report, self.yard.ledger.workers[name], wire.Report(1, **news))
+        self.do(membership.report, self.cluster.ledger.workers[name], wire.Report(1, **news))
 
     def measure(self, name, memory_percent=10, free_disk=PLENTY, gpu_used=None):
         self.loads[name] = Load(memory_percent, free_disk, gpu_used or {})
@@ -119,18 +120,20 @@ class Desk:
     def attempts(self, job=None, worker=None):
         """The worker and key of each attempt that is out, oldest first."""
         return [
-            (assignment.lane.worker.name, (assignment.id, position))
-            for assignment in self.yard.ledger.assignments.values()
-            if job in (None, assignment.lane.lot.job.id) and worker in (None, assignment.lane.worker.name)
+            (assignment.allocation.worker.name, (assignment.id, position))
+            for assignment in self.cluster.ledger.assignments.values()
+            if job in (None, assignment.allocation.group.job.id) and worker in (None, assignment.allocation.worker.name)
             for position in positions(assignment.positions)
         ]
 
     def start(self, job=None):
         """Report as started as many of each lane's attempts as it has slots."""
-        for lane in [lane for lane in all_lanes(self.yard) if job in (None, lane.lot.job.id)]:
-            keys = [(each.id, at) for each in lane.assignments.values() for at in positions(each.positions)]
-            news = [wire.Started(key, self.now) for key in keys[: lane.slots] if key not in lane.running]
-            self.report(lane.worker.name, started=news)
+        for allocation in [
+            allocation for allocation in all_allocations(self.cluster) if job in (None, allocation.group.job.id)
+        ]:
+            keys = [(each.id, at) for each in allocation.assignments.values() for at in positions(each.positions)]
+            news = [wire.Started(key, self.now) for key in keys[: allocation.slots] if key not in allocation.running]
+            self.report(allocation.worker.name, started=news)
 
     def finish(self, job=None, position=None, *, worker=None, exit_code=0, seconds=60.0, cause=Cause.EXITED):
         """End the oldest attempt that matches."""
@@ -145,9 +148,9 @@ class Desk:
     def slots(self, job=None):
         """By worker."""
         found = Counter()
-        for lane in all_lanes(self.yard):
-            if job in (None, lane.lot.job.id):
-                found[lane.worker.name] += lane.slots
+        for allocation in all_allocations(self.cluster):
+            if job in (None, allocation.group.job.id):
+                found[allocation.worker.name] += allocation.slots
         return dict(found)
 
     def use_over_time(self, jobs, rounds):
@@ -161,10 +164,12 @@ class Desk:
 
     def running(self):
         """The jobs that hold a slot."""
-        return {lane.lot.job.id for lane in all_lanes(self.yard)}
+        return {allocation.group.job.id for allocation in all_allocations(self.cluster)}
 
     def backlog(self, job=None):
-        return sum(lane.backlog for lane in all_lanes(self.yard) if job in (None, lane.lot.job.id))
+        return sum(
+            allocation.backlog for allocation in all_allocations(self.cluster) if job in (None, allocation.group.job.id)
+        )
 
     def counts(self, job):
         return self.store.counts[job]
@@ -173,8 +178,8 @@ class Desk:
         return job_state(self.counts(job))
 
     def why(self, job):
-        found = self.yard.jobs[job]
-        return Explainer(self.yard).explain(found, [(0, found.tasks.size)])
+        found = self.cluster.jobs[job]
+        return Explainer(self.cluster).explain(found, [(0, found.tasks.size)])
 
     def codes(self, job):
         return {reason.code for reason in self.why(job).reasons} - {"starting"}
@@ -187,6 +192,10 @@ class Desk:
         """As workers would whose backlogs had not moved."""
         sent, self.sent = self.sent, []
         for name, recall in sent:
-            if isinstance(recall, wire.Recall) and (assignment := self.yard.ledger.assignments.get(recall.assignment)):
-                unstarted = [at for at in positions(recall.spans) if (assignment.id, at) not in assignment.lane.running]
+            if isinstance(recall, wire.Recall) and (
+                assignment := self.cluster.ledger.assignments.get(recall.assignment)
+            ):
+                unstarted = [
+                    at for at in positions(recall.spans) if (assignment.id, at) not in assignment.allocation.running
+                ]
                 self.report(name, returned=[(assignment.id, [(at, at + 1) for at in unstarted])])

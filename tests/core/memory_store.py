@@ -2,7 +2,7 @@
 
 import msgspec
 
-from taskyard.model.records import Counters, JobRecord, Lessons, Snapshot
+from taskyard.model.records import Counters, JobRecord, LearnedStats, Snapshot
 from taskyard.model.states import State, job_state
 
 
@@ -12,27 +12,29 @@ def _copy(record):
 
 class MemoryStore:
     def __init__(self):
-        self.plans, self.runs, self.needs, self.counts, self.open = {}, {}, {}, {}, set()
-        self.lanes, self.workers, self.settings, self.counters = {}, {}, {}, Counters()
-        self.recent_use, self.lessons = [], Lessons()
+        self.plans, self.runs, self.depends_on, self.counts, self.open = {}, {}, {}, {}, set()
+        self.allocations, self.workers, self.settings, self.counters = {}, {}, {}, Counters()
+        self.recent_use, self.learned_stats = [], LearnedStats()
         self.members = {}
 
     def commit(self, changes):
         for job in changes.jobs:
             self.counts[job.id] = job.counts
             (self.open.add if job.open else self.open.discard)(job.id)
-            if job.plan:
-                self.plans[job.id] = _copy(job.plan)
+            if job.config:
+                self.plans[job.id] = _copy(job.config)
             runs = self.runs.setdefault(job.id, {})
-            for position, standing in job.runs:
-                if standing:
-                    runs[position] = standing
+            for position, status in job.runs:
+                if status:
+                    runs[position] = status
                 else:
                     del runs[position]
-        for need in changes.needs:
-            self.needs.setdefault(need.job, {})[need.parent, need.kind, need.position] = _copy(need)
+        for dependency in changes.depends_on:
+            self.depends_on.setdefault(dependency.job, {})[dependency.parent, dependency.kind, dependency.position] = (
+                _copy(dependency)
+            )
         for table, records in (
-            (self.lanes, changes.lanes),
+            (self.allocations, changes.allocations),
             (self.workers, changes.workers),
             (self.members, changes.members),
         ):
@@ -43,31 +45,31 @@ class MemoryStore:
                     table.pop(name, None)
         self.settings = self.settings if changes.settings is None else changes.settings
         self.recent_use = self.recent_use if changes.recent_use is None else changes.recent_use
-        self.lessons = _copy(changes.lessons) if changes.lessons else self.lessons
+        self.learned_stats = _copy(changes.learned_stats) if changes.learned_stats else self.learned_stats
         self.counters = changes.counters or self.counters
 
     def job_record(self, job):
-        needs = [_copy(need) for _, need in sorted(self.needs.get(job, {}).items())]
-        return JobRecord(_copy(self.plans[job]), sorted(self.runs[job].items()), needs)
+        depends_on = [_copy(dependency) for _, dependency in sorted(self.depends_on.get(job, {}).items())]
+        return JobRecord(_copy(self.plans[job]), sorted(self.runs[job].items()), depends_on)
 
-    def standing(self, job, position):
+    def status(self, job, position):
         return self.runs[job][max(start for start in self.runs[job] if start <= position)]
 
     def with_dependents(self, job):
         family = {job}
-        for child, needs in sorted(self.needs.items()):
-            if job_state(self.counts[child]) is not State.SUCCEEDED and any(key[0] in family for key in needs):
+        for child, depends_on in sorted(self.depends_on.items()):
+            if job_state(self.counts[child]) is not State.SUCCEEDED and any(key[0] in family for key in depends_on):
                 family.add(child)
         return sorted(family)
 
     def snapshot(self):
         return Snapshot(
             jobs=[self.job_record(job) for job in sorted(self.open)],
-            lanes=[_copy(lane) for _, lane in sorted(self.lanes.items())],
+            allocations=[_copy(allocation) for _, allocation in sorted(self.allocations.items())],
             workers=[_copy(worker) for _, worker in sorted(self.workers.items())],
             members=[_copy(member) for _, member in sorted(self.members.items())],
             settings=self.settings,
             counters=self.counters,
             recent_use=self.recent_use,
-            lessons=self.lessons,
+            learned_stats=self.learned_stats,
         )

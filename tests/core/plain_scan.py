@@ -1,69 +1,83 @@
 """What the scheduler would decide if it had no indexes, and looked at every task and worker each time."""
 
-from taskyard.core import admission, dispatch, eviction, lifetime, queues, reservation
-from taskyard.core.job import is_ready
-from taskyard.core.policies import POLICIES, policy_for, spares_gpus
+from taskyard.core.lifecycle import lifetime
+from taskyard.core.policy import filters, queues
+from taskyard.core.policy.scoring import POLICIES, policy_for, spares_gpus
+from taskyard.core.scheduling import cycle, preemption, reservation
+from taskyard.core.state.job import is_ready
 
 
-def waiting_lots(yard):
+def waiting_groups(cluster):
     """Those with a task that waits for nothing but a worker."""
-    for job in yard.jobs.values():
-        numbers = {standing.terms for *_, standing in job.tasks.runs(0, job.tasks.size) if is_ready(standing)}
+    for job in cluster.jobs.values():
+        numbers = {status.task_config_index for *_, status in job.tasks.runs(0, job.tasks.size) if is_ready(status)}
         if not job.awaits_others and not job.at_max_running:
-            yield from (job.lots[number] for number in sorted(numbers) if not job.lots[number].holds)
+            yield from (job.groups[number] for number in sorted(numbers) if not job.groups[number].nominations)
 
 
-def refusals(yard, lot, worker):
+def refusals(cluster, group, worker):
     """The codes of all that keeps one task of the lot from this worker."""
-    shape, settings = lot.shape, yard.settings
-    found = admission.refusals(admission.SUITABILITY, worker, shape, settings)[:1]
-    unsuitable, found = bool(found), found or admission.refusals(admission.ROOM, worker, shape, settings)
+    request, settings = group.request, cluster.settings
+    found = filters.refusals(filters.SUITABILITY, worker, request, settings)[:1]
+    unsuitable, found = bool(found), found or filters.refusals(filters.CAPACITY, worker, request, settings)
     codes = {refusal.code for refusal in found}
-    if not codes and not lifetime.lasts(yard, worker, lot):
+    if not codes and not lifetime.lasts(cluster, worker, group):
         return {"end-of-life"}
-    place = None if codes else dispatch.place_on(yard, worker, shape)
-    if codes and not unsuitable and not shape.preemptible and yard.ledger.preemptible_slots:
-        if firm := admission.refusals(admission.ROOM_AFTER_EVICTION, worker, shape, settings):
-            codes &= {"gpu-in-use", "gpu-lost", *(refusal.code for refusal in firm)}
-        elif clearing := eviction.Planner(yard, shape).clear(worker):
+    place = None if codes else cycle.place_on(cluster, worker, request)
+    if codes and not unsuitable and not request.preemptible and cluster.ledger.preemptible_slots:
+        if guaranteed := filters.refusals(filters.CAPACITY_AFTER_EVICTION, worker, request, settings):
+            codes &= {"gpu-in-use", "gpu-lost", *(refusal.code for refusal in guaranteed)}
+        elif clearing := preemption.Planner(cluster, request).clear(worker):
             place = clearing.place
-    gpus = sum(share for _, share in place.gpus) if place else queues.least_gpus(yard, shape)
-    if queues.cap_passed(yard, shape, lot.job.plan.user, shape.cpus, gpus):
+    gpus = sum(share for _, share in place.gpus) if place else queues.least_gpus(cluster, request)
+    if queues.cap_passed(cluster, request, group.job.config.user, request.cpus, gpus):
         return codes | {"quota"}
-    reserved = place and yard.claim and reservation.forecast(yard, yard.claim)
-    if reserved and yard.binds(reserved.claim, lot) and not reservation.allows(yard, reserved, lot, shape, [place]):
+    reserved = place and cluster.claim and reservation.forecast(cluster, cluster.claim)
+    if (
+        reserved
+        and cluster.binds(reserved.claim, group)
+        and not reservation.allows(cluster, reserved, group, request, [place])
+    ):
         return codes | {"reserved"}
     return codes
 
 
-def startable(yard):
+def startable(cluster):
     """Each lot of plain tasks that could start now, with the workers that would take it."""
-    lots = (lot for lot in waiting_lots(yard) if not lot.shape.nodes and not lot.shape.undealt)
-    workers = yard.ledger.workers.values()
-    found = ((lot, [worker for worker in workers if not refusals(yard, lot, worker)]) for lot in lots)
-    return [(lot, takers) for lot, takers in found if takers]
+    groups = (group for group in waiting_groups(cluster) if not group.request.nodes and not group.request.undealt)
+    workers = cluster.ledger.workers.values()
+    found = ((group, [worker for worker in workers if not refusals(cluster, group, worker)]) for group in groups)
+    return [(group, takers) for group, takers in found if takers]
 
 
-def next_placement(yard, turns):
+def next_placement(cluster, turns):
     """The lot that goes next, and the workers among which its policy may choose."""
-    order = yard.order
+    order = cluster.order
 
     def turn(found):
-        lot = found[0]
-        return lot.shape.preemptible, order.queue_turn(lot), lot.shape.queue, order.user_turn(lot)[:3], lot.rank
+        group = found[0]
+        return (
+            group.request.preemptible,
+            order.queue_turn(group),
+            group.request.queue,
+            order.user_turn(group)[:3],
+            group.rank,
+        )
 
-    lot, takers = min(startable(yard), key=turn)
-    shape, settings = lot.shape, yard.settings
-    racks = {w.offer.rack for w in yard.ledger.workers.values() if w.offer.host in shape.prefer_hosts and w.offer.rack}
-    on_host = [worker for worker in takers if worker.offer.host in shape.prefer_hosts]
-    in_rack = [worker for worker in takers if worker.offer.rack in {*racks, *shape.prefer_racks}]
-    policy = "least-load" if in_rack and not on_host else policy_for(shape, settings)
-    mix = spares_gpus(shape, settings) and (on_host or not in_rack) and yard.gpu_shapes.mix
+    group, takers = min(startable(cluster), key=turn)
+    request, settings = group.request, cluster.settings
+    racks = {
+        w.offer.rack for w in cluster.ledger.workers.values() if w.offer.host in request.prefer_hosts and w.offer.rack
+    }
+    on_host = [worker for worker in takers if worker.offer.host in request.prefer_hosts]
+    in_rack = [worker for worker in takers if worker.offer.rack in {*racks, *request.prefer_racks}]
+    policy = "least-load" if in_rack and not on_host else policy_for(request, settings)
+    mix = spares_gpus(request, settings) and (on_host or not in_rack) and cluster.gpu_requests.mix
 
     def score(worker):
-        stranded = mix.added(worker, shape, settings) if mix else 0
-        sliced = admission.would_get_slices(worker, shape, settings)
-        return sliced, stranded, POLICIES[policy](worker, shape, settings, turns), worker.name
+        stranded = mix.added(worker, request, settings) if mix else 0
+        sliced = filters.would_get_slices(worker, request, settings)
+        return sliced, stranded, POLICIES[policy](worker, request, settings, turns), worker.name
 
     ranked = sorted(on_host or in_rack or takers, key=score)
-    return lot, ranked[: settings.backlog.top_k if policy == "shortest-backlog" else 1]
+    return group, ranked[: settings.backlog.top_k if policy == "shortest-backlog" else 1]

@@ -1,9 +1,10 @@
 """Pools on the desk: the test plays the driver and the engine."""
 
-from taskyard.core import membership, scaling
+from taskyard.core.autoscale import scaling
+from taskyard.core.lifecycle import membership
 from taskyard.model import wire
-from taskyard.model.members import Engine, Stage
-from taskyard.model.records import Belonging
+from taskyard.model.configuration.members import Engine, Stage
+from taskyard.model.records import WorkerOwnership
 from taskyard.model.resources import Gpu, Load, Offer
 from taskyard.model.states import Cause
 from tests.core.desk import PLENTY
@@ -16,7 +17,7 @@ def offer_of(member, mem_bytes=64 * GIB, python=""):
     return Offer(
         name=name,
         host=name,
-        room=name,
+        capacity=name,
         labels=dict(pool.labels),
         cpus=pool.cpus,
         mem_bytes=pool.mem or mem_bytes,
@@ -26,15 +27,15 @@ def offer_of(member, mem_bytes=64 * GIB, python=""):
     )
 
 
-def belonging_of(member):
-    return Belonging(user=member.settings.owner, pool=member.pool, serves_all=member.settings.shared)
+def ownership_of(member):
+    return WorkerOwnership(user=member.settings.owner, pool=member.pool, serves_all=member.settings.shared)
 
 
 class Pool:
     def __init__(self, desk, name="p", **settings):
         self.desk, self.name = desk, name
         self.set(**{"provider": "local", "owner": "ann", "max": 3} | settings)
-        self.engine = Engine.of(name, desk.yard.settings.pools[name])
+        self.engine = Engine.of(name, desk.cluster.settings.pools[name])
         self.alive = {}  # what the engine has, with its words on those that it has yet to start
         self.ends_at = {}
 
@@ -42,8 +43,8 @@ class Pool:
         self.desk.configure({f"pools.{self.name}.{field}": value for field, value in settings.items()})
 
     @property
-    def fleet(self):
-        return self.desk.yard.pools.fleets[self.name]
+    def pool_state(self):
+        return self.desk.cluster.pools.pool_states[self.name]
 
     def members(self, *stages):
         """As they are saved."""
@@ -76,7 +77,7 @@ class Pool:
             ended=[],
             **life,
         )
-        self.desk.do(membership.join, hello, wire.Welcome("store"), belonging_of(member))
+        self.desk.do(membership.join, hello, wire.Welcome("store"), ownership_of(member))
 
     def grow(self, **machine):
         """Start and attach all that are wanted."""
@@ -95,7 +96,7 @@ class Pool:
 
     def kill(self, name):
         self.alive.pop(name, None)
-        if name in self.desk.yard.ledger.workers:
+        if name in self.desk.cluster.ledger.workers:
             self.desk.disconnect(name)
 
     def settle(self):
@@ -106,7 +107,11 @@ class Pool:
     def end_life(self, name):
         """As the worker reports it."""
         desk, now = self.desk, self.desk.now
-        began = {key: at for lane in desk.yard.ledger.workers[name].lanes.values() for key, at in lane.running.items()}
+        began = {
+            key: at
+            for allocation in desk.cluster.ledger.workers[name].allocations.values()
+            for key, at in allocation.running.items()
+        }
         ends = [
             wire.Ended(k, Cause.DIED, at, now, detail=wire.END_OF_LIFE, seconds=now - at) for k, at in began.items()
         ]

@@ -2,9 +2,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from taskyard.core import membership, steering
-from taskyard.core.backlog_limit import BacklogLimit
-from taskyard.model.settings import in_force
+from taskyard.core.lifecycle import membership, task_control
+from taskyard.core.scheduling.backlog_limit import BacklogLimit
+from taskyard.model.configuration.settings import in_force
 from taskyard.model.wire import Recall
 
 
@@ -19,12 +19,12 @@ def short_job(desk, tasks=1000, seconds=0.001, **options):
 
 
 def backlogs(desk):
-    return {name: worker.backlog for name, worker in desk.yard.ledger.workers.items()}
+    return {name: worker.backlog for name, worker in desk.cluster.ledger.workers.items()}
 
 
 def ranking(desk):
-    lot = desk.yard.jobs[desk.submit(hold=True)].lot(0)
-    return [worker.name for worker in desk.yard.candidates(lot.shape).admitted().first(99, lambda worker: True)]
+    group = desk.cluster.jobs[desk.submit(hold=True)].group(0)
+    return [worker.name for worker in desk.cluster.candidates(group.request).admitted().first(99, lambda worker: True)]
 
 
 def test_workers_are_ranked_by_their_wait(desk):
@@ -97,7 +97,7 @@ def test_a_worker_over_the_limit_gives_back_its_newest(desk):
     by_length(desk, 2, 2)
     desk.answer_recalls()
     assert [key[1] for _, key in desk.attempts(job)] == [0, 1, 2]
-    assert desk.store.standing(job, 3) == desk.store.standing(job, 19)  # those given back have lost nothing
+    assert desk.store.status(job, 3) == desk.store.status(job, 19)  # those given back have lost nothing
 
 
 def test_a_backlog_shrinks_when_other_workers_bring_the_limit_down(desk):
@@ -205,7 +205,7 @@ def test_a_backlog_is_recalled_for_room_that_a_raised_limit_opens(desk, limit):
     if limit == "max_cpus":
         desk.configure({"queues.default.max_cpus": 2})
     else:
-        desk.do(steering.set_max_running, desk.yard.jobs[job], 2)
+        desk.do(task_control.set_max_running, desk.cluster.jobs[job], 2)
     desk.answer_recalls()
     assert desk.slots(job) == {"a": 2}
 
@@ -261,7 +261,7 @@ def test_an_attempt_moves_only_once_its_holder_has_given_it_up(desk):
     desk.add_worker("a")
     job = short_job(desk, 8)
     desk.start()
-    desk.steer(steering.hold, job)
+    desk.steer(task_control.hold, job)
     desk.add_worker("b")
     assert (desk.counts(job)["waiting"], desk.slots(job)) == (6, {"a": 1})
     desk.answer_recalls()

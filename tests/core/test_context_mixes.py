@@ -4,25 +4,29 @@ from random import Random
 
 import pytest
 
-from taskyard.core import contexts
+from taskyard.core.kinds import contexts
 from taskyard.model.states import State
 from tests.core.calling import call, close, obey, open_context
-from tests.core.invariants import all_lanes
+from tests.core.invariants import all_allocations
 
 
 def _work(desk, random, children):
     """As workers would. A task that has submitted calls ends only after them."""
     obey(desk)
     desk.start()
-    lanes = [lane for lane in all_lanes(desk.yard) if not lane.lot.shape.replica]
-    free = [lane for lane in lanes if all(_is_done(desk, each) for each in children.get(lane.lot.job.id, ()))]
+    allocations = [allocation for allocation in all_allocations(desk.cluster) if not allocation.group.request.replica]
+    free = [
+        allocation
+        for allocation in allocations
+        if all(_is_done(desk, each) for each in children.get(allocation.group.job.id, ()))
+    ]
     if free:
-        lane = random.choice(free)
-        desk.finish(lane.lot.job.id, next(lane.attempt_keys())[1])
-    for worker in desk.yard.ledger.workers.values():
-        assert worker.room.use.cpus <= worker.offer.cpus and worker.room.use.mem_bytes <= worker.offer.mem_bytes
-    for context in desk.yard.contexts.values():
-        assert len(contexts.replicas(desk.yard, context)) <= (contexts.rules(context).max_replicas or 100)
+        allocation = random.choice(free)
+        desk.finish(allocation.group.job.id, next(allocation.attempt_keys())[1])
+    for worker in desk.cluster.ledger.workers.values():
+        assert worker.capacity.use.cpus <= worker.offer.cpus and worker.capacity.use.mem_bytes <= worker.offer.mem_bytes
+    for context in desk.cluster.contexts.values():
+        assert len(contexts.replicas(desk.cluster, context)) <= (contexts.rules(context).max_replicas or 100)
 
 
 def _is_done(desk, job):
@@ -54,8 +58,8 @@ def test_all_work_runs_without_waiting_for_keep_and_nothing_is_left(desk, seed):
         if all(_is_done(desk, job) for job in jobs):
             break
     assert {job: desk.why(job).reasons for job in jobs if not _is_done(desk, job)} == {}
-    for job in [job for job in jobs if job in desk.yard.jobs]:
+    for job in [job for job in jobs if job in desk.cluster.jobs]:
         close(desk, job)
     desk.pass_time(600)
     obey(desk)
-    assert (desk.yard.jobs, desk.yard.borrowers, desk.yard.ledger.replica_slots) == ({}, {}, {})
+    assert (desk.cluster.jobs, desk.cluster.borrowers, desk.cluster.ledger.replica_slots) == ({}, {}, {})

@@ -1,6 +1,7 @@
 import pytest
 
-from taskyard.core import explain, membership, steering
+from taskyard.core.explain import explainer
+from taskyard.core.lifecycle import membership, task_control
 from taskyard.model.errors import TooLarge
 from taskyard.model.limits import MAX_TASKS
 from tests.core.calling import call, call_again, close, deploy, holders, obey, open_context, warm
@@ -9,7 +10,7 @@ from tests.core.calling import call, call_again, close, deploy, holders, obey, o
 def test_an_idle_replica_holds_memory_and_gpus_but_no_cpu(desk):
     desk.add_worker("a", gpus=1)
     warm(desk, open_context(desk, mem="2G", gpus=0.5))
-    use = desk.yard.ledger.workers["a"].room.use
+    use = desk.cluster.ledger.workers["a"].capacity.use
     assert (use.cpus, use.mem_bytes, use.gpus) == (0, 2 * 2**30, {"GPU-a-0": 500})
 
 
@@ -55,7 +56,7 @@ def test_the_shortest_keep_still_serves_the_calls_that_wait(desk):
     desk.add_worker("a")
     model = open_context(desk, keep="0s")
     job = warm(desk, model, 3)
-    assert (desk.counts(job), desk.yard.jobs[model].tasks.size, len(obey(desk))) == ({"succeeded": 3}, 1, 1)
+    assert (desk.counts(job), desk.cluster.jobs[model].tasks.size, len(obey(desk))) == ({"succeeded": 3}, 1, 1)
 
 
 def test_a_context_that_nobody_uses_leaves_memory_and_no_timer_is_left_running(desk):
@@ -63,8 +64,8 @@ def test_a_context_that_nobody_uses_leaves_memory_and_no_timer_is_left_running(d
     close(desk, warm(desk, open_context(desk)))
     desk.pass_time(600)
     obey(desk)
-    assert (desk.yard.jobs, desk.yard.contexts, desk.yard.idle_since) == ({}, {}, {})
-    assert desk.yard.timers.next_at() > desk.now + 86400
+    assert (desk.cluster.jobs, desk.cluster.contexts, desk.cluster.idle_since) == ({}, {}, {})
+    assert desk.cluster.timers.next_at() > desk.now + 86400
 
 
 def test_only_the_replica_that_is_in_the_way_gives_its_room(desk):
@@ -131,7 +132,7 @@ def test_deploy_needs_no_free_cpu_and_cancel_undeploys(desk):
     model = open_context(desk)
     deploy(desk, model, 1)
     assert holders(desk, model) == ["a"]
-    desk.steer(steering.cancel, model)
+    desk.steer(task_control.cancel, model)
     desk.finish(model, exit_code=1)
     assert holders(desk, model) == []
 
@@ -155,7 +156,7 @@ def test_replicas_count_against_a_cap_and_give_it_up_when_idle(desk, cap, preemp
 def test_a_queues_time_limit_is_for_calls_and_not_for_their_replica(desk):
     desk.configure({"queues.default.max_time": "1m"})
     model = open_context(desk)
-    limits = [desk.yard.jobs[job].plan.terms[0].time_limit_seconds for job in (model, call(desk, 1, model))]
+    limits = [desk.cluster.jobs[job].config.task_configs[0].time_limit_seconds for job in (model, call(desk, 1, model))]
     assert limits == [None, 60]
 
 
@@ -250,7 +251,7 @@ def test_a_context_that_can_never_fit_says_so_and_keeps_nobody_waiting(desk):
     desk.add_worker("a", mem="1G")
     job = call(desk, 1, open_context(desk, mem="2G"))
     assert (desk.codes(job), desk.why(job).can_fit) == ({"too-big"}, False)
-    assert "no worker can ever fit it" in explain.misfit(desk.yard, desk.yard.jobs[job])
+    assert "no worker can ever fit it" in explainer.misfit(desk.cluster, desk.cluster.jobs[job])
     assert desk.slots(desk.submit()) == {"a": 1}
 
 
@@ -276,4 +277,4 @@ def test_a_job_of_calls_cannot_grow_past_the_limit_on_tasks(desk):
     job = call(desk)
     with pytest.raises(TooLarge, match="10,000,000"):
         call_again(desk, job, MAX_TASKS)
-    assert desk.yard.jobs[job].tasks.size == 1
+    assert desk.cluster.jobs[job].tasks.size == 1

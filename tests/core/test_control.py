@@ -2,14 +2,14 @@
 
 import pytest
 
-from taskyard.core import control, pending
+from taskyard.core.lifecycle import control, pending
 from taskyard.model import api, wire
 from taskyard.model.errors import TaskyardError
 
 REQUESTS = {
     "hold": control.hold,
-    "cancel --waiting": lambda yard, chosen: control.cancel(yard, chosen, api.Cancel(waiting=True)),
-    "update": lambda yard, chosen: control.update(yard, chosen, api.Update(mem="1G")),
+    "cancel --waiting": lambda cluster, chosen: control.cancel(cluster, chosen, api.Cancel(waiting=True)),
+    "update": lambda cluster, chosen: control.update(cluster, chosen, api.Update(mem="1G")),
 }
 
 
@@ -86,10 +86,10 @@ def test_a_worker_of_the_last_release_cannot_take_a_new_limit(desk):
     desk.add_worker("w")
     job = desk.submit(time="1m")
     desk.start()
-    desk.yard.ledger.workers["w"].outdated = True
+    desk.cluster.ledger.workers["w"].outdated = True
     with pytest.raises(TaskyardError, match="cannot change a time limit"):
         set_limit(desk, job, "1h")
-    assert [terms.time_limit_seconds for terms in desk.yard.jobs[job].plan.terms] == [60]
+    assert [task_config.time_limit_seconds for task_config in desk.cluster.jobs[job].config.task_configs] == [60]
 
 
 def test_a_task_that_is_being_requeued_starts_over_with_the_update(desk):

@@ -1,6 +1,6 @@
 import pytest
 
-from taskyard.core import steering
+from taskyard.core.lifecycle import task_control
 from taskyard.model.errors import BadInput
 
 
@@ -41,7 +41,7 @@ def test_after_each_pairs_tasks_by_index(desk, child_array):
     child = desk.submit(array=child_array, after_each=parent)
     desk.finish(parent, 1)
     desk.finish(parent, 3, exit_code=1)
-    assert [desk.yard.jobs[child].indexes.index(key[1]) for _, key in desk.attempts(child)] == [3]
+    assert [desk.cluster.jobs[child].indexes.index(key[1]) for _, key in desk.attempts(child)] == [3]
     assert desk.counts(child)["skipped"] == 1
 
 
@@ -58,7 +58,7 @@ def test_a_retry_restores_a_whole_chain_also_after_a_restart(desk, option):
     for _ in range(5):
         chain.append(desk.submit(**{option: chain[-1]}))
     desk.finish(chain[0], exit_code=1)
-    assert (desk.state(chain[-1]), desk.yard.jobs) == ("skipped", {})
+    assert (desk.state(chain[-1]), desk.cluster.jobs) == ("skipped", {})
     desk.restart()
     desk.rejoin("a")
     desk.retry(chain[0])
@@ -86,7 +86,7 @@ def test_a_held_task_is_held_again_when_it_is_restored(desk):
 def test_a_cancelled_child_stays_cancelled_when_its_parent_is_retried(desk):
     parent = desk.submit()
     child = desk.submit(after=parent)
-    desk.steer(steering.cancel, child)
+    desk.steer(task_control.cancel, child)
     desk.finish(parent, exit_code=1)
     desk.retry(parent)
     desk.finish(parent)
@@ -108,7 +108,7 @@ def test_a_task_that_was_released_while_it_was_skipped_is_not_held_again(desk):
     parent = desk.submit(2)
     child = desk.submit(2, after_each=parent, hold=True)
     desk.finish(parent, 0, exit_code=1)
-    desk.steer(steering.release, child)
+    desk.steer(task_control.release, child)
     desk.retry(parent)
     desk.finish_all()
     assert desk.state(child) == "succeeded"

@@ -1,6 +1,6 @@
 import pytest
 
-from taskyard.core import steering
+from taskyard.core.lifecycle import task_control
 from taskyard.model.states import Cause
 from taskyard.model.wire import Recall
 
@@ -17,7 +17,7 @@ def preemptible(desk, *sizes, **options):
 
 def evicted(desk):
     recalls = [recall for recall in desk.take_sent(Recall) if recall.cause is Cause.EVICTED]
-    return sorted(desk.yard.ledger.assignments[recall.assignment].lane.lot.job.id for recall in recalls)
+    return sorted(desk.cluster.ledger.assignments[recall.assignment].allocation.group.job.id for recall in recalls)
 
 
 def leave(desk, *jobs):
@@ -85,7 +85,7 @@ def test_a_victim_that_finishes_first_keeps_its_result(desk):
 
 def test_held_room_is_let_go_when_its_task_is_cancelled(desk):
     (victim,) = preemptible(desk, "2048M")
-    desk.steer(steering.cancel, desk.submit(mem="1G"))
+    desk.steer(task_control.cancel, desk.submit(mem="1G"))
     leave(desk, victim)
     assert desk.running() == {victim}
 

@@ -3,7 +3,7 @@ import re
 import pytest
 from msgspec.structs import replace
 
-from taskyard.model.spec import JobSpec
+from taskyard.model.command.spec import JobSpec
 from taskyard.store import commands, loading, saving
 from tests.core.faults.__main__ import failure
 from tests.core.faults.elastic import world_of

@@ -44,8 +44,8 @@ def test_shares_fill_one_gpu_before_they_break_into_the_next(desk):
 
 
 def test_workers_that_share_a_room_share_its_cpus(desk):
-    desk.add_worker("a", cpus=4, room="box")
-    desk.add_worker("b", cpus=4, room="box")
+    desk.add_worker("a", cpus=4, capacity="box")
+    desk.add_worker("b", cpus=4, capacity="box")
     assert desk.slots(desk.submit(9)) == {"a": 2, "b": 2}
 
 
@@ -79,4 +79,4 @@ def test_finished_work_leaves_memory(desk):
     desk.add_worker("a", cpus=2)
     desk.submit(5, after=desk.submit(5))
     desk.finish_all()
-    assert (desk.yard.jobs, desk.store.open, desk.store.lanes) == ({}, set(), {})
+    assert (desk.cluster.jobs, desk.store.open, desk.store.allocations) == ({}, set(), {})

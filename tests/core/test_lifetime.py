@@ -84,7 +84,7 @@ def test_being_cut_short_uses_a_rerun_only_after_a_whole_life(desk, reported):
     desk.pass_time(40 * MINUTE)
     job, deaths = desk.submit(), []
     while desk.state(job) != "lost":
-        deaths.append(desk.store.standing(job, 0).deaths)
+        deaths.append(desk.store.status(job, 0).deaths)
         cut(desk, pool, job, reported=reported)
     assert deaths == [0, 0, 1, 2, 3]
 

@@ -15,7 +15,7 @@ def test_a_task_lends_its_cpus_to_its_own_calls_alone(desk, parent):
     stranger, inner = call(desk, priority="high"), call(desk, 5, parent=parent)
     assert (desk.slots(stranger), desk.slots(inner)) == ({}, {"a": 2})
     assert desk.slots(call(desk, parent=parent)) == {}
-    assert desk.yard.ledger.workers["a"].room.use.cpus == 2000
+    assert desk.cluster.ledger.workers["a"].capacity.use.cpus == 2000
 
 
 def test_a_borrower_lends_in_turn_and_loans_survive_a_restart(desk, parent):
@@ -79,4 +79,4 @@ def test_a_call_that_holds_the_only_replica_gets_one_more_for_its_own_calls_alon
     assert (desk.counts(inner), desk.slots(outer)) == ({"succeeded": 4}, {"a": 1})
     assert obey(desk) == []
     close(desk, inner)
-    assert (obey(desk), desk.yard.jobs[model].tasks.size) == (["it was one more than max_replicas"], 2)
+    assert (obey(desk), desk.cluster.jobs[model].tasks.size) == (["it was one more than max_replicas"], 2)

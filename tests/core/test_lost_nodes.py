@@ -2,7 +2,7 @@
 
 import pytest
 
-from taskyard.core import scaling
+from taskyard.core.autoscale import scaling
 from taskyard.model.states import Rerun
 from tests.core.pooling import Pool
 
@@ -21,7 +21,7 @@ def cut_off(desk, **job_options):
 def test_its_tasks_are_treated_like_those_of_any_silent_worker(desk, rerun, state):
     pool, job, _ = cut_off(desk, rerun=Rerun(rerun))
     assert desk.state(job) == "running"
-    desk.pass_time(desk.yard.settings.lost_after + 1)
+    desk.pass_time(desk.cluster.settings.lost_after + 1)
     pool.poll()
     assert desk.state(job) == state
 

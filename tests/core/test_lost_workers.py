@@ -1,7 +1,7 @@
 import pytest
 from msgspec.structs import replace
 
-from taskyard.core import membership, steering
+from taskyard.core.lifecycle import membership, task_control
 from taskyard.model.errors import TaskyardError
 from taskyard.model.states import Cause, Rerun
 from taskyard.model.wire import Ended, Recall
@@ -64,7 +64,7 @@ def test_the_rerun_table(desk, event, states, column, rerun):
 def test_a_dead_task_runs_again_three_times_at_most(desk):
     job = desk.submit()
     desk.finish_all(cause=Cause.DIED, exit_code=None)
-    assert (desk.state(job), desk.store.standing(job, 0).attempts) == ("lost", 4)
+    assert (desk.state(job), desk.store.status(job, 0).attempts) == ("lost", 4)
 
 
 def test_a_lost_task_keeps_its_room_and_needs_force(desk):
@@ -104,7 +104,7 @@ def test_a_cancel_reaches_a_worker_that_was_away(desk):
     job = desk.submit()
     ((_, key),) = desk.attempts(job)
     desk.disconnect("a")
-    desk.steer(steering.cancel, job)
+    desk.steer(task_control.cancel, job)
     desk.restart()
     desk.rejoin("a", running=[key])
     assert [each.stop for each in desk.take_sent(Recall)] == [True]
@@ -146,26 +146,26 @@ def test_another_worker_cannot_take_a_name_that_is_in_use(desk, attached):
         desk.rejoin("a", journal_id="other")
 
 
-def a_neighbour_holds_the_room(desk):
+def a_neighbour_holds_the_capacity(desk):
     desk.disconnect("a")
-    desk.add_worker("neighbour", host="box", room="box")
+    desk.add_worker("neighbour", host="box", capacity="box")
     job = desk.submit()
     desk.start()
-    desk.add_worker("witness", host="box", room="box")
+    desk.add_worker("witness", host="box", capacity="box")
     desk.disconnect("witness")
     return job
 
 
 def test_a_worker_that_returns_from_a_reboot_shows_that_its_neighbours_attempts_are_dead(desk):
-    job = a_neighbour_holds_the_room(desk)
+    job = a_neighbour_holds_the_capacity(desk)
     desk.restart()
     desk.rejoin("witness", boot_id="second", journal_whole=False)
-    assert (desk.slots(job), desk.store.standing(job, 0).deaths) == ({"witness": 1}, 1)
+    assert (desk.slots(job), desk.store.status(job, 0).deaths) == ({"witness": 1}, 1)
 
 
 @pytest.mark.parametrize("doubt", ["another journal", "another name", "the neighbour is attached"])
 def test_another_machine_with_the_same_host_name_shows_nothing(desk, doubt):
-    job = a_neighbour_holds_the_room(desk)
+    job = a_neighbour_holds_the_capacity(desk)
     if doubt != "the neighbour is attached":
         desk.disconnect("neighbour")
     if doubt == "another name":
@@ -176,7 +176,7 @@ def test_another_machine_with_the_same_host_name_shows_nothing(desk, doubt):
 
 
 def test_a_task_that_waits_for_a_silent_workers_room_is_told_to_forget_it(desk):
-    a_neighbour_holds_the_room(desk)
+    a_neighbour_holds_the_capacity(desk)
     desk.disconnect("neighbour")
     desk.rejoin("witness")
     assert "`taskyard forget neighbour`" in desk.why(desk.submit()).reasons[0].remedy

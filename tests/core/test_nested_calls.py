@@ -26,13 +26,13 @@ def running(desk, *tasks, **options):
 
 
 def cpus_used(desk, worker="a"):
-    return desk.yard.ledger.workers[worker].room.use.cpus / 1000
+    return desk.cluster.ledger.workers[worker].capacity.use.cpus / 1000
 
 
 def evictions(desk):
     """The jobs of the attempts that were told to make way."""
     recalls = [each for each in desk.take_sent(wire.Recall) if each.cause is Cause.EVICTED]
-    return sorted(desk.yard.ledger.assignments[each.assignment].lane.lot.job.id for each in recalls)
+    return sorted(desk.cluster.ledger.assignments[each.assignment].allocation.group.job.id for each in recalls)
 
 
 def test_a_call_that_is_larger_than_its_lender_is_charged_the_rest(desk):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from taskyard.core import steering
+from taskyard.core.lifecycle import task_control
 from taskyard.model.states import Cause
 
 
@@ -10,7 +10,7 @@ def test_priority_goes_first_and_then_submission(desk):
     sizes = (("low", 40), ("low", 40), ("normal", 20), ("high", 30))
     jobs = [desk.submit(priority=priority, cpus=cpus) for priority, cpus in sizes]
     desk.add_worker("a", cpus=100)
-    assert [assignment.lane.lot.job.id for assignment in desk.yard.ledger.assignments.values()] == [4, 3, 1]
+    assert [assignment.allocation.group.job.id for assignment in desk.cluster.ledger.assignments.values()] == [4, 3, 1]
     desk.add_worker("b", cpus=100)
     assert desk.slots(jobs[1]) == {"b": 1}
 
@@ -32,7 +32,7 @@ def test_of_two_that_each_need_it_all_only_one_runs(desk):
 
 def test_cancelling_a_job_drops_all_that_it_has_waiting(desk):
     job, other = desk.submit(50), desk.submit()
-    desk.steer(steering.cancel, job)
+    desk.steer(task_control.cancel, job)
     desk.add_worker("a", cpus=9)
     assert desk.running() == {other}
 

@@ -1,6 +1,6 @@
 """`pack`: where a task strands least of the GPUs, for the shapes that have been seen."""
 
-from taskyard.core import stranding
+from taskyard.core.policy import fragmentation
 
 
 def has_seen(desk, **ask):
@@ -56,9 +56,9 @@ def test_the_shapes_survive_a_restart(desk):
 
 
 def test_old_shapes_fade_and_only_so_many_are_kept(desk, monkeypatch):
-    monkeypatch.setattr(stranding, "_WINDOW", 200)
-    monkeypatch.setattr(stranding, "_MOST_SHAPES", 5)
+    monkeypatch.setattr(fragmentation, "_WINDOW", 200)
+    monkeypatch.setattr(fragmentation, "_MOST_REQUESTS", 5)
     for cpus in [*range(1, 20), *[32] * 10]:
         has_seen(desk, gpus=1, cpus=cpus)
-    parts = desk.yard.gpu_shapes.mix.parts
-    assert len(parts) == 5 and sum(part for shape, part in parts.items() if shape.cpus == 32_000) > 0.9
+    parts = desk.cluster.gpu_requests.mix.parts
+    assert len(parts) == 5 and sum(part for request, part in parts.items() if request.cpus == 32_000) > 0.9

@@ -2,8 +2,8 @@
 
 import pytest
 
-from taskyard.core import membership
-from taskyard.core.policies import POLICIES
+from taskyard.core.lifecycle import membership
+from taskyard.core.policy.scoring import POLICIES
 from taskyard.model.errors import BadInput
 
 BOTH = ["least-load", "round-robin"]
@@ -73,12 +73,12 @@ def test_round_robin_keeps_a_cursor_for_each_set_of_workers(desk):
 
 
 def test_round_robin_forgets_the_sets_of_workers_that_were_asked_for_longest_ago(desk, monkeypatch):
-    monkeypatch.setattr("taskyard.core.yard._MOST_CURSORS", 5)
+    monkeypatch.setattr("taskyard.core.state.cluster._MOST_CURSORS", 5)
     desk.configure(placement="round-robin")
     desk.add_worker("a")
     for number in range(20):
         desk.finish(desk.submit(avoid=[f"w{number}"]))
-    assert len(desk.yard._turns) == 5
+    assert len(desk.cluster._turns) == 5
 
 
 @pytest.mark.parametrize("policy", POLICIES)
@@ -117,7 +117,7 @@ def test_memory_that_a_task_of_ours_uses_does_not_keep_others_from_sharing_the_g
 
 def test_two_users_workers_take_turns_on_the_gpu_of_their_room(desk):
     for user in ("ann", "bob"):
-        desk.add_worker(user, cpus=8, gpus=1, host="box", room="box")
+        desk.add_worker(user, cpus=8, gpus=1, host="box", capacity="box")
     first, second = (desk.submit(gpus=1, user=user, on=[user]) for user in ("ann", "bob"))
     assert desk.running() == {first}
     desk.finish(first)
@@ -127,7 +127,7 @@ def test_two_users_workers_take_turns_on_the_gpu_of_their_room(desk):
 def test_a_mistyped_policy_is_refused_with_the_valid_ones(desk):
     with pytest.raises(BadInput, match="least-load, round-robin, most-free, shortest-backlog, pack"):
         desk.configure(kill_grace="1s", placement="least_lod")
-    assert (desk.yard.settings.placement, desk.yard.settings.kill_grace) == ("least-load", 10)
+    assert (desk.cluster.settings.placement, desk.cluster.settings.kill_grace) == ("least-load", 10)
 
 
 def test_the_policy_changes_while_work_runs(desk):

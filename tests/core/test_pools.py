@@ -6,9 +6,11 @@ from types import FunctionType, ModuleType
 
 import pytest
 
-from taskyard.core import explain, membership, scaling, steering
+from taskyard.core.autoscale import scaling
+from taskyard.core.explain import explainer
+from taskyard.core.lifecycle import membership, task_control
+from taskyard.model.configuration.members import Stage
 from taskyard.model.errors import TaskyardError
-from taskyard.model.members import Stage
 from taskyard.model.states import Rerun
 from tests.core import calling
 from tests.core.desk import Desk
@@ -28,7 +30,7 @@ def test_setting_max_again_at_max_requests_nothing(desk):
     pool, job = Pool(desk, max=3), desk.submit(4)
     names = pool.grow()
     pool.set(max=3)
-    assert (pool.members(Stage.ATTACHED), pool.members(), pool.fleet.error) == (names, names, "")
+    assert (pool.members(Stage.ATTACHED), pool.members(), pool.pool_state.error) == (names, names, "")
     assert desk.codes(job) == {"pool-full", "busy"}
 
 
@@ -43,7 +45,7 @@ def texts_held_by(root):
 
 @pytest.mark.parametrize("policy", ["least-load", "round-robin"])
 def test_the_names_of_workers_that_have_left_do_not_pile_up(desk, policy, monkeypatch):
-    monkeypatch.setattr("taskyard.core.yard._SPARE_NAMES", 4)
+    monkeypatch.setattr("taskyard.core.state.cluster._SPARE_NAMES", 4)
     pool, names = Pool(desk), []
     desk.configure({"placement": policy})
     for _ in range(20):
@@ -53,8 +55,8 @@ def test_the_names_of_workers_that_have_left_do_not_pile_up(desk, policy, monkey
         desk.finish_all(job)
         desk.pass_time(61)
         pool.settle()
-    desk.pass_time(desk.yard.settings.lost_after)
-    assert not texts_held_by(desk.yard) & set(names[:-9])
+    desk.pass_time(desk.cluster.settings.lost_after)
+    assert not texts_held_by(desk.cluster) & set(names[:-9])
 
 
 def test_when_the_queue_empties_min_workers_stay(desk):
@@ -66,7 +68,7 @@ def test_when_the_queue_empties_min_workers_stay(desk):
     desk.pass_time(2)
     pool.settle()
     desk.pass_time(3600)
-    assert pool.members() == pool.members(Stage.ATTACHED) == list(desk.yard.ledger.workers)
+    assert pool.members() == pool.members(Stage.ATTACHED) == list(desk.cluster.ledger.workers)
     assert len(pool.members()) == 1
 
 
@@ -116,14 +118,14 @@ def test_lowering_max_gives_up_workers_that_have_not_started_first(desk):
     pool.attach(first)
     pool.set(max=1)
     pool.settle()
-    assert pool.members() == [first] and not desk.yard.ledger.workers[first].record.draining
+    assert pool.members() == [first] and not desk.cluster.ledger.workers[first].record.draining
 
 
 def test_cancelling_what_waits_lets_the_two_that_run_finish(desk):
     pool, job = Pool(desk, max=2), desk.submit(7)
     pool.grow()
     desk.start()
-    desk.steer(steering.cancel, job, only_waiting=True)
+    desk.steer(task_control.cancel, job, only_waiting=True)
     desk.pass_time(600)
     assert pool.settle() == [] and len(pool.alive) == 2
     desk.finish_all(job)
@@ -181,11 +183,11 @@ def test_a_pool_with_room_to_grow_leaves_nothing_waiting_and_ends_empty(seed):
     jobs = [desk.submit(**{key: random.choice(each) for key, each in sizes.items()}) for _ in range(4)]
     while pool.grow():
         pass
-    assert not any(lot.ready for job in jobs for lot in desk.yard.jobs[job].lots.values())
+    assert not any(group.ready for job in jobs for group in desk.cluster.jobs[job].groups.values())
     desk.finish_all()
     desk.pass_time(61)
     pool.settle()
-    assert not (pool.members() or pool.alive or desk.yard.ledger.workers)
+    assert not (pool.members() or pool.alive or desk.cluster.ledger.workers)
 
 
 def test_sizing_looks_at_lines_and_not_at_jobs(desk):
@@ -194,7 +196,7 @@ def test_sizing_looks_at_lines_and_not_at_jobs(desk):
         for _ in range(20):
             desk.submit(1000)
             desk.submit(cpus=64)
-    assert [line.count for line in desk.yard.pools.waiting.lines.values()] == [20_000, 20]
+    assert [line.count for line in desk.cluster.pools.waiting.lines.values()] == [20_000, 20]
 
 
 def test_tasks_that_other_workers_take_ask_for_nothing(desk):
@@ -247,7 +249,7 @@ def refuse(desk, pool, words="sbatch: invalid partition specified: gpus"):
     desk.do(scaling.ask, name)
     desk.do(scaling.refused, name, words)
     pool.poll()
-    return pool.fleet.next_try - desk.now
+    return pool.pool_state.next_try - desk.now
 
 
 def test_refusals_back_off_with_jitter_and_show_in_why(desk):
@@ -263,7 +265,7 @@ def test_refusals_back_off_with_jitter_and_show_in_why(desk):
     assert all(min(2**n, 150) <= pause <= min(2 ** (n + 1), 300) for n, pause in enumerate(pauses))
     assert len(set(pauses[-4:])) == 4
     pool.grow()
-    assert (desk.codes(job), pool.fleet.failures) == (set(), 0)
+    assert (desk.codes(job), pool.pool_state.failures) == (set(), 0)
 
 
 def test_changing_a_setting_ends_the_back_off(desk):
@@ -271,7 +273,7 @@ def test_changing_a_setting_ends_the_back_off(desk):
     desk.submit()
     refuse(desk, pool)
     pool.set(cpus=2)
-    assert (pool.requested(), pool.fleet.error) == (1, "")
+    assert (pool.requested(), pool.pool_state.error) == (1, "")
 
 
 def test_a_failing_pool_passes_its_work_to_the_next(desk):
@@ -287,8 +289,8 @@ def test_workers_that_end_before_they_attach_are_one_failure(desk):
     names = pool.ask()
     pool.alive.clear()
     pool.poll(**dict.fromkeys(names, "No module named taskyard"))
-    assert (pool.members(), pool.fleet.failures) == ([], 1)
-    assert pool.fleet.error.endswith("ended before it attached: No module named taskyard")
+    assert (pool.members(), pool.pool_state.failures) == ([], 1)
+    assert pool.pool_state.error.endswith("ended before it attached: No module named taskyard")
 
 
 def test_why_gives_the_engines_words_for_a_wait_and_unneeded_requests_are_withdrawn(desk):
@@ -297,7 +299,7 @@ def test_why_gives_the_engines_words_for_a_wait_and_unneeded_requests_are_withdr
     pool.alive[name] = "QOSMaxJobsPerUserLimit"
     pool.poll()
     assert desk.why(job).reasons[0].message == "pool p is starting 1 worker: QOSMaxJobsPerUserLimit"
-    desk.steer(steering.cancel, job)
+    desk.steer(task_control.cancel, job)
     desk.pass_time(61)
     pool.settle()
     assert not (pool.members() or pool.alive)
@@ -356,7 +358,7 @@ def test_an_idle_worker_that_can_take_nothing_is_replaced(desk, cause):
     desk.pass_time(2)
     (new,) = pool.settle()
     assert desk.slots(job) == {new: 1}
-    assert pool.fleet.error == f"worker {unfit} was stopped, since it could take no waiting task: {cause}"
+    assert pool.pool_state.error == f"worker {unfit} was stopped, since it could take no waiting task: {cause}"
 
 
 def test_an_idle_worker_is_kept_for_nodes_whose_others_have_yet_to_come(desk):
@@ -381,10 +383,10 @@ def test_a_worker_that_runs_and_has_not_attached_shows_where_it_looks(desk):
     pool = Pool(desk, min=1)
     (name,) = pool.ask()
     desk.do(scaling.listed, pool.engine, {}, {name}, {}, ["login:7477"])
-    assert pool.fleet.delay == f"{name} has started, and has yet to reach the server at login:7477"
+    assert pool.pool_state.delay == f"{name} has started, and has yet to reach the server at login:7477"
     pool.attach(name)
     desk.do(scaling.listed, pool.engine, {}, {name}, {}, ["login:7477"])
-    assert not pool.fleet.delay
+    assert not pool.pool_state.delay
 
 
 def test_a_restart_requests_nothing_twice(desk):
@@ -416,7 +418,7 @@ def test_a_removed_pool_finishes_its_tasks_and_leaves_nothing_also_across_a_rest
         desk.do(membership.set_draining, busy, False)
     desk.finish(job)
     pool.settle()
-    assert not (pool.alive or pool.members() or desk.yard.pools.fleets or desk.store.workers)
+    assert not (pool.alive or pool.members() or desk.cluster.pools.pool_states or desk.store.workers)
     assert desk.codes(job) == {"no-workers"}
 
 
@@ -436,7 +438,7 @@ def test_an_engine_that_was_given_up_does_not_hold_up_the_new_one(desk):
     (stuck,) = pool.ask()
     pool.set(address="http://new:8265")
     desk.do(scaling.failed, pool.engine, "no route to host", unanswered=True)
-    assert (pool.members(Stage.STOPPING), pool.requested(), pool.fleet.error) == ([stuck], 1, "")
+    assert (pool.members(Stage.STOPPING), pool.requested(), pool.pool_state.error) == ([stuck], 1, "")
     desk.do(scaling.forget, stuck)
     assert stuck not in pool.members()
 
@@ -473,7 +475,7 @@ def test_the_automatic_worker_takes_nothing_while_a_pool_exists(desk):
 
 def test_a_submission_is_warned_only_if_no_pool_could_take_it(desk):
     Pool(desk, cpus=4)
-    assert explain.misfit(desk.yard, desk.yard.jobs[desk.submit(cpus=4)]) is None
+    assert explainer.misfit(desk.cluster, desk.cluster.jobs[desk.submit(cpus=4)]) is None
     job = desk.submit(cpus=5)
-    assert "pool p are too small: each has 4 CPUs" in explain.misfit(desk.yard, desk.yard.jobs[job])
+    assert "pool p are too small: each has 4 CPUs" in explainer.misfit(desk.cluster, desk.cluster.jobs[job])
     assert desk.codes(job) == {"too-big"} and not desk.why(job).can_fit

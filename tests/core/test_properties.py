@@ -5,8 +5,10 @@ from random import Random
 
 import pytest
 
-from taskyard.core import assigning, membership, placement, steering
-from taskyard.core.policies import POLICIES
+from taskyard.core.lifecycle import membership, task_control
+from taskyard.core.policy import placement
+from taskyard.core.policy.scoring import POLICIES
+from taskyard.core.scheduling import assigning
 from taskyard.model.errors import TaskyardError
 from tests.core import plain_scan
 
@@ -54,7 +56,7 @@ def a_day_at(desk, seed):
             desk.finish(worker=pick(out)[0], seconds=pick([30, 600]))
 
     def on_a_job(action):
-        return lambda: desk.yard.jobs and action(pick(list(desk.yard.jobs)))
+        return lambda: desk.cluster.jobs and action(pick(list(desk.cluster.jobs)))
 
     def on_a_worker(action):
         return lambda: desk.offers and action(pick(list(desk.offers)))
@@ -63,7 +65,7 @@ def a_day_at(desk, seed):
         *[submit, finish] * 5,
         configure,
         add_worker,
-        on_a_job(lambda job: desk.steer(pick([steering.hold, steering.release]), job)),
+        on_a_job(lambda job: desk.steer(pick([task_control.hold, task_control.release]), job)),
         on_a_job(lambda job: desk.update(job, priority=200, by_admin=True)),
         on_a_worker(lambda name: desk.do(membership.set_draining, name, random.random() < 0.3)),
         on_a_worker(lambda name: desk.measure(name, memory_percent=pick([10, 40]), free_disk=pick([0, 2**40, 2**40]))),
@@ -79,13 +81,13 @@ def a_day_at(desk, seed):
 def test_an_indexed_pass_places_what_a_plain_scan_places(desk, seed, monkeypatch):
     start, placed = assigning.start, []
 
-    def checked(yard, lot, places):
+    def checked(cluster, group, places):
         if not evicted:  # room that was held for a task goes to it out of turn
-            expected, workers = plain_scan.next_placement(yard, yard.candidates(lot.shape).turns)
-            assert (lot.job.id, lot.number) == (expected.job.id, expected.number)
+            expected, workers = plain_scan.next_placement(cluster, cluster.candidates(group.request).turns)
+            assert (group.job.id, group.number) == (expected.job.id, expected.number)
             assert places[0].worker.name in [worker.name for worker in workers]
-            placed.append(lot)
-        start(yard, lot, places)
+            placed.append(group)
+        start(cluster, group, places)
 
     monkeypatch.setattr(assigning, "start", checked)
     if seed % 2:  # so that small clusters take the short cuts of large ones
@@ -93,8 +95,8 @@ def test_an_indexed_pass_places_what_a_plain_scan_places(desk, seed, monkeypatch
         monkeypatch.setattr(placement, "_MOST_SKIMMED", 2)
     evicted = False
     for _ in a_day_at(desk, seed):
-        evicted = bool(desk.yard.ledger.holds)
-        assert plain_scan.startable(desk.yard) == []
+        evicted = bool(desk.cluster.ledger.nominations)
+        assert plain_scan.startable(desk.cluster) == []
     assert placed
 
 
@@ -102,17 +104,17 @@ def test_an_indexed_pass_places_what_a_plain_scan_places(desk, seed, monkeypatch
 def test_every_waiting_task_has_reasons_that_a_plain_scan_confirms(desk, seed):
     confirmed = 0
     for _ in a_day_at(desk, seed):
-        yard = desk.yard
-        for job in yard.jobs.values():
+        cluster = desk.cluster
+        for job in cluster.jobs.values():
             why = desk.why(job.id)
             assert why.reasons or not why.waiting
-        for lot in plain_scan.waiting_lots(yard):
-            if len(lot.job.plan.terms) > 1:
+        for group in plain_scan.waiting_groups(cluster):
+            if len(group.job.config.task_configs) > 1:
                 continue
-            answers = [plain_scan.refusals(yard, lot, worker) for worker in yard.ledger.workers.values()]
+            answers = [plain_scan.refusals(cluster, group, worker) for worker in cluster.ledger.workers.values()]
             assert all(answers)
             told = {}
-            for reason in desk.why(lot.job.id).reasons:
+            for reason in desk.why(group.job.id).reasons:
                 told[reason.code] = told.get(reason.code, 0) + reason.workers
             for code in told.keys() - {"starting", "held", "quota"}:
                 assert told[code] == sum(code in codes for codes in answers)

@@ -112,7 +112,7 @@ def test_an_unknown_queue_is_refused_with_the_known_names(desk):
     desk.configure({"queues.gpu.weight": 2})
     with pytest.raises(BadInput, match=r"no queue named 'gpus'\. The queues are: default, gpu\."):
         desk.submit(queue="gpus")
-    assert desk.yard.jobs == {}
+    assert desk.cluster.jobs == {}
 
 
 def test_the_jobs_of_a_removed_queue_move_to_default(desk):
@@ -162,8 +162,8 @@ def test_a_task_that_alone_breaks_a_cap_is_told_that_it_never_fits(desk):
 )
 def test_a_job_gets_its_queues_defaults(desk, queue, ask, mem_bytes, seconds):
     desk.configure({f"queues.b.{key}": value for key, value in queue.items()})
-    (terms,) = desk.store.plans[desk.submit(queue="b", **ask)].terms
-    assert (terms.shape.mem_bytes, terms.time_limit_seconds) == (mem_bytes, seconds)
+    (task_config,) = desk.store.plans[desk.submit(queue="b", **ask)].task_configs
+    assert (task_config.request.mem_bytes, task_config.time_limit_seconds) == (mem_bytes, seconds)
 
 
 def test_outsiders_and_overlong_limits_are_refused_also_by_update(desk):

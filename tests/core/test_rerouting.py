@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from taskyard.core import membership, steering
+from taskyard.core.lifecycle import membership, task_control
 from taskyard.model import wire
 from taskyard.model.resources import Load
 from taskyard.model.spans import positions
@@ -224,7 +224,7 @@ def test_a_task_that_is_handed_back_again_and_again_fails_with_an_internal_error
         hand_back(desk, *desk.attempts(job)[0])
     with desk.together():
         hand_back(desk, *desk.attempts(job)[0])
-        (attempt,) = desk.yard.effects.changes.attempts
+        (attempt,) = desk.cluster.effects.changes.attempts
     assert attempt.end.cause is Cause.INTERNAL_ERROR and "handed back" in attempt.end.detail
     assert (desk.state(job), desk.running()) == ("failed", {other})
 
@@ -241,13 +241,13 @@ def test_calls_fail_when_the_replicas_of_their_context_are_handed_back_again_and
 
 
 def by_hold(desk, job):
-    desk.steer(steering.hold, job)
-    desk.steer(steering.release, job)
+    desk.steer(task_control.hold, job)
+    desk.steer(task_control.release, job)
     desk.answer_recalls()
 
 
 def by_update(desk, job):
-    desk.update(job, priority=desk.yard.last_assignment)
+    desk.update(job, priority=desk.cluster.last_assignment)
     desk.answer_recalls()
 
 
@@ -278,7 +278,7 @@ def test_ordinary_recalls_never_count_against_a_task(desk, take_back):
     job = desk.submit(gpus=1)
     for _ in range(30):
         take_back(desk, job)
-    assert desk.yard.last_assignment == 31
+    assert desk.cluster.last_assignment == 31
     desk.finish(job)
     assert desk.state(job) == "succeeded"
 

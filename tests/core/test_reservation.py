@@ -4,7 +4,7 @@ from random import Random
 
 import pytest
 
-from taskyard.core import steering
+from taskyard.core.lifecycle import task_control
 from taskyard.model.states import Cause
 
 
@@ -158,7 +158,7 @@ def test_a_higher_priority_takes_the_reservation_over(desk):
     assert desk.running() == {urgent}
 
 
-@pytest.mark.parametrize("action", [steering.cancel, steering.hold])
+@pytest.mark.parametrize("action", [task_control.cancel, task_control.hold])
 def test_the_room_is_released_when_its_task_leaves(desk, action):
     _, wide = blocked_behind_an_hour(desk)
     job = desk.submit(cpus=4)
@@ -172,7 +172,7 @@ def test_tasks_that_a_quota_holds_back_or_that_never_fit_reserve_nothing(desk, h
     desk.add_worker("a", cpus=8)
     desk.submit(2, **{"cpus": 5} | held_back)
     desk.submit(99)
-    assert desk.yard.ledger.rooms["a"].use.cpus == 8000
+    assert desk.cluster.ledger.capacities["a"].use.cpus == 8000
 
 
 def easy_backfilling(jobs, processors):

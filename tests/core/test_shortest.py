@@ -3,7 +3,8 @@
 import pytest
 from msgspec.structs import replace
 
-from taskyard.core import run_times, stepping
+from taskyard.core.policy import run_times
+from taskyard.core.scheduling import stepping
 
 DAY = 86400
 
@@ -28,7 +29,7 @@ def turns(desk, *asks):
     while desk.running():
         (job,) = desk.running()
         order.append(jobs.index(job))
-        desk.finish(job, seconds=desk.yard.order.run_times.predict(desk.yard.jobs[job].lot(0)))
+        desk.finish(job, seconds=desk.cluster.order.run_times.predict(desk.cluster.jobs[job].group(0)))
     return order
 
 
@@ -73,9 +74,9 @@ def test_the_reservation_follows_the_order(desk):
     desk.submit(cpus=3, time="1h")
     long = desk.submit(cpus=4, time="9h")
     desk.submit(time="99h")
-    assert desk.yard.claim.lot.job.id == long
+    assert desk.cluster.claim.group.job.id == long
     short = desk.submit(cpus=4, time="1m", user="bob")
-    assert desk.yard.claim.lot.job.id == short
+    assert desk.cluster.claim.group.job.id == short
 
 
 def test_what_has_waited_a_day_goes_first_for_one_task(desk):
@@ -94,7 +95,7 @@ def test_a_restart_forgets_neither_run_times_nor_waiting(desk):
     desk.pass_time(10)
     desk.disconnect("a")
     jobs = [desk.submit(user=user, cpus=4) for user in ("ann", "bob", "ann")]
-    desk.yard = stepping.restore(replace(desk.store.snapshot(), waited_seconds={jobs[2]: DAY}), desk.now)
+    desk.cluster = stepping.restore(replace(desk.store.snapshot(), waited_seconds={jobs[2]: DAY}), desk.now)
     desk.rejoin("a")
     assert desk.running() == {jobs[2]}
     desk.finish(seconds=900)
@@ -105,4 +106,4 @@ def test_only_so_many_users_are_remembered(desk, monkeypatch):
     monkeypatch.setattr(run_times, "_MOST_USERS", 2)
     for user in ("ann", "bob", "ann", "cy"):
         has_run(desk, user, 1, 2, 3)
-    assert {user: len(jobs) for user, jobs in desk.yard.order.run_times.recent.items()} == {"ann": 2, "cy": 2}
+    assert {user: len(jobs) for user, jobs in desk.cluster.order.run_times.recent.items()} == {"ann": 2, "cy": 2}

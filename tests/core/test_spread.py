@@ -4,7 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from taskyard.core import membership, parts, steering
+from taskyard.core.kinds import total_cpus
+from taskyard.core.lifecycle import membership, task_control
 from taskyard.model.errors import BadInput
 from taskyard.model.resources import Load
 from taskyard.model.states import Cause, Rerun
@@ -68,7 +69,7 @@ def test_dealing_is_one_cpu_to_each_in_turn(free, cpus):
         for at in range(len(free)):
             if left and shares[at] < free[at]:
                 shares[at], left = shares[at] + 1, left - 1
-    assert parts.deal(cpus, free) == (None if left else shares)
+    assert total_cpus.deal(cpus, free) == (None if left else shares)
 
 
 @pytest.mark.parametrize(
@@ -105,7 +106,7 @@ def test_nodes_start_all_or_none_on_different_workers(desk):
 
 
 def test_nodes_on_workers_that_share_a_room_must_fit_it_together(desk):
-    workers(desk, 4, 4, room="box")
+    workers(desk, 4, 4, capacity="box")
     assert not desk.why(desk.submit(nodes=2, cpus=3)).can_fit
     assert desk.slots(desk.submit(nodes=2, cpus=2)) == {"w0": 1, "w1": 1}
 
@@ -113,7 +114,7 @@ def test_nodes_on_workers_that_share_a_room_must_fit_it_together(desk):
 def stop_peers(desk, job):
     assert {recall.cause for recall in desk.take_sent(Recall)} == {Cause.PEER_ENDED}
     for name, key in desk.attempts(job):
-        if desk.yard.ledger.workers[name].connected:
+        if desk.cluster.ledger.workers[name].connected:
             desk.finish(job, key[1], cause=Cause.PEER_ENDED, exit_code=143)
 
 
@@ -147,7 +148,7 @@ def test_when_one_node_is_lost_the_others_are_stopped(desk, rerun, slots):
     desk.configure(lost_after="1m")
     desk.now += 60
     for name in ("w1", "w2"):
-        desk.yard.ledger.workers[name].heard_at = desk.now
+        desk.cluster.ledger.workers[name].heard_at = desk.now
     desk.pass_time(0)
     stop_peers(desk, job)
     assert desk.counts(job) == {"lost": 1, "cancelled": 1}
@@ -158,7 +159,7 @@ def test_when_one_node_is_lost_the_others_are_stopped(desk, rerun, slots):
 def test_cancelling_one_node_cancels_the_job(desk):
     workers(desk, 1, 1)
     job = desk.submit(nodes=2)
-    desk.steer(steering.cancel, job, 0)
+    desk.steer(task_control.cancel, job, 0)
     desk.take_sent(Recall)
     desk.finish(job, 0, cause=Cause.CANCELLED, exit_code=143)
     stop_peers(desk, job)
@@ -209,10 +210,10 @@ def test_parts_that_never_fit_are_told_to_be_more(desk, settings, cpus, ending):
 
 def test_nodes_that_one_rooms_split_could_never_hold_reserve_nothing(desk):
     desk.configure({"queues.b.weight": 1}, sharing="strict")
-    workers(desk, 2, 2, room="box")
+    workers(desk, 2, 2, capacity="box")
     desk.submit(nodes=2)
     assert desk.slots(desk.submit(queue="b")) == {"w0": 1}
-    assert desk.yard.claim is None
+    assert desk.cluster.claim is None
 
 
 def test_nodes_get_a_port_that_their_first_worker_found_free(desk):

@@ -1,5 +1,5 @@
-from taskyard.core import inputs, membership, steering
-from taskyard.model.records import Belonging
+from taskyard.core.lifecycle import inputs, membership, task_control
+from taskyard.model.records import WorkerOwnership
 from taskyard.model.states import Cause
 from taskyard.model.wire import Assign
 
@@ -30,7 +30,7 @@ def test_a_pause_ends_also_after_a_restart(desk):
 def test_a_task_that_fails_as_it_is_cancelled_is_not_retried(desk):
     desk.add_worker("a")
     job = desk.submit(retries=5)
-    desk.steer(steering.cancel, job)
+    desk.steer(task_control.cancel, job)
     desk.finish(job, exit_code=1)
     assert desk.state(job) == "cancelled"
 
@@ -39,7 +39,7 @@ def test_cancel_waiting_leaves_running_tasks_alone(desk):
     desk.add_worker("a", cpus=2)
     job = desk.submit(7)
     desk.start()
-    assert desk.steer(steering.cancel, job, only_waiting=True) == 5
+    assert desk.steer(task_control.cancel, job, only_waiting=True) == 5
     desk.finish_all()
     assert desk.counts(job) == {"succeeded": 2, "cancelled": 5}
 
@@ -47,8 +47,8 @@ def test_cancel_waiting_leaves_running_tasks_alone(desk):
 def test_a_task_that_has_read_input_never_runs_again(desk):
     desk.add_worker("a")
     job = desk.submit(retries=3)
-    desk.do(inputs.note_sent, desk.yard.jobs[job])
-    desk.do(inputs.note_read, desk.yard.jobs[job], 1)
+    desk.do(inputs.note_sent, desk.cluster.jobs[job])
+    desk.do(inputs.note_read, desk.cluster.jobs[job], 1)
     desk.finish(job, cause=Cause.DIED, exit_code=None)
     assert desk.state(job) == "lost"
 
@@ -66,7 +66,7 @@ def test_a_retry_with_more_memory_changes_only_what_failed(desk):
     job = desk.submit(2, mem="1G")
     desk.finish(job, 0, cause=Cause.MEMORY_LIMIT, exit_code=137)
     desk.retry(job, mem="2G")
-    assert desk.yard.ledger.rooms["a"].use.mem_bytes == 3 * 2**30
+    assert desk.cluster.ledger.capacities["a"].use.mem_bytes == 3 * 2**30
 
 
 def test_max_running_counts_slots_across_workers(desk):
@@ -95,7 +95,7 @@ def test_a_worker_that_alone_cannot_launch_is_quarantined_for_a_while(desk):
     desk.finish(job, worker="sound")
     while "broken" in desk.slots():
         desk.finish(job, worker="broken", cause=Cause.LAUNCH_FAILED, exit_code=127)
-    assert desk.yard.ledger.workers["broken"].state == "quarantined"
+    assert desk.cluster.ledger.workers["broken"].state == "quarantined"
     assert "failed" not in desk.counts(job)
     desk.pass_time(60)
     assert "broken" in desk.slots()
@@ -104,7 +104,7 @@ def test_a_worker_that_alone_cannot_launch_is_quarantined_for_a_while(desk):
 def test_a_users_job_quarantines_anothers_worker_for_that_user_alone(desk):
     desk.add_worker("roots")
     desk.add_worker("sound")
-    desk.yard.ledger.workers["roots"].record.belonging = Belonging(user="root", serves_all=True)
+    desk.cluster.ledger.workers["roots"].record.ownership = WorkerOwnership(user="root", serves_all=True)
     job = desk.submit(100, user="ann")
     desk.finish(job, worker="sound")
     while "roots" in desk.slots():
@@ -124,4 +124,4 @@ def test_a_job_that_launches_nowhere_quarantines_nobody(desk):
     job = desk.submit(100)
     desk.finish_all(cause=Cause.LAUNCH_FAILED, exit_code=127)
     assert desk.counts(job) == {"failed": 100}
-    assert {worker.state for worker in desk.yard.ledger.workers.values()} == {"ready"}
+    assert {worker.state for worker in desk.cluster.ledger.workers.values()} == {"ready"}

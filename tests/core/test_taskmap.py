@@ -1,8 +1,8 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from taskyard.core.taskmap import TaskMap
-from taskyard.model.records import Standing
+from taskyard.core.state.task_map import TaskMap
+from taskyard.model.records import TaskStatus
 from taskyard.model.states import State
 
 SIZE = 12
@@ -11,16 +11,16 @@ edits = st.tuples(st.integers(0, SIZE - 1), st.integers(1, SIZE), st.integers(0,
 
 @given(st.lists(edits))
 def test_it_agrees_with_a_plain_list_and_so_do_its_saved_rows(edits):
-    first = Standing(State.WAITING)
+    first = TaskStatus(State.WAITING)
     tasks, plain, rows = TaskMap(SIZE, [(0, first)], saved=False), [first] * SIZE, {}
     for start, length, attempts, save in [*edits, (0, 1, 0, True)]:
-        stop, standing = min(start + length, SIZE), Standing(State.WAITING, attempts=attempts)
-        tasks.set(start, stop, standing)
-        plain[start:stop] = [standing] * (stop - start)
+        stop, status = min(start + length, SIZE), TaskStatus(State.WAITING, attempts=attempts)
+        tasks.set(start, stop, status)
+        plain[start:stop] = [status] * (stop - start)
         assert [tasks.at(position) for position in range(SIZE)] == plain
         for position, saved in tasks.take_changes() if save else ():
             rows.pop(position) if saved is None else rows.update({position: saved})
-    assert rows == {at: standing for at, standing in enumerate(plain) if at == 0 or plain[at - 1] != standing}
+    assert rows == {at: status for at, status in enumerate(plain) if at == 0 or plain[at - 1] != status}
 
 
 def test_a_million_tasks_are_one_run_until_they_start(desk):

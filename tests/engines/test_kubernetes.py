@@ -6,7 +6,7 @@ from datetime import timedelta
 import httpx
 import pytest
 
-from taskyard.model.pool_settings import Pool
+from taskyard.model.configuration.pool_settings import Pool
 from taskyard.pools import kubernetes
 from taskyard.pools.kubernetes import Kubernetes
 from taskyard.pools.provider import EngineRefusal

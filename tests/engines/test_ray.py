@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 import taskyard
-from taskyard.model.pool_settings import Pool
+from taskyard.model.configuration.pool_settings import Pool
 from taskyard.pools.provider import EngineRefusal
 from taskyard.pools.ray import Ray
 from tests.engines import guides, scenes

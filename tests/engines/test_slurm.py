@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from taskyard.model.pool_settings import Pool
+from taskyard.model.configuration.pool_settings import Pool
 from taskyard.pools import slurm as slurm_provider
 from taskyard.pools.onsite import seconds_left
 from taskyard.pools.provider import EngineRefusal

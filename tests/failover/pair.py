@@ -1,6 +1,6 @@
 """Two servers on one PostgreSQL database, each with a home of its own."""
 
-from taskyard.client import local
+from taskyard.client.daemon import local
 from tests.access.site import Site
 from tests.rig import until
 

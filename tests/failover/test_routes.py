@@ -8,9 +8,9 @@ from http.client import HTTPConnection
 import pytest
 
 import taskyard
-from taskyard.dialling import dial
 from taskyard.model.protocol import API
 from taskyard.server.main import OPERATIONS
+from taskyard.transport.dialling import dial
 from tests.rig import kill, until
 
 BLOB = b"\0\xff"

@@ -14,10 +14,10 @@ from websockets.exceptions import ConnectionClosed
 from websockets.sync.client import unix_connect
 
 import taskyard
-from taskyard.home import connect
 from taskyard.model import calls
 from taskyard.model.endpoint import Endpoint, parse_endpoint
 from taskyard.model.protocol import SESSION_PATH, WORKER_PATH
+from taskyard.system.home import connect
 from tests.failover.pair import status
 from tests.rig import kill, until
 from tests.server.standin import HELLO

@@ -2,7 +2,7 @@
 
 import joblib
 
-from taskyard.client.joblib_backend import Backend
+from taskyard.client.calls.joblib_backend import Backend
 from taskyard.internals.joblib import ParallelBackendBase, drop_unsent_batches
 
 

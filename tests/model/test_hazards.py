@@ -9,9 +9,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from taskyard.model.command.placeholders import compile_job
+from taskyard.model.command.spec import JobSpec, Table
 from taskyard.model.errors import BadInput
-from taskyard.model.placeholders import compile_job
-from taskyard.model.spec import JobSpec, Table
 
 # Each of these makes the file x, if some program takes it for code.
 CODE = [

@@ -1,8 +1,8 @@
 import pytest
 
+from taskyard.model.command.placeholders import compile_job
+from taskyard.model.command.spec import JobSpec, Table, name_of
 from taskyard.model.errors import BadInput
-from taskyard.model.placeholders import compile_job
-from taskyard.model.spec import JobSpec, Table, name_of
 
 TABLE = Table(["lr", "batch size"], [["0.1", "{lr}"]])
 

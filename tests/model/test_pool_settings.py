@@ -1,8 +1,8 @@
 import pytest
 
-from taskyard.model import settings
+from taskyard.model.configuration import settings
+from taskyard.model.configuration.pool_settings import Pool
 from taskyard.model.errors import BadInput
-from taskyard.model.pool_settings import Pool
 
 
 def pool_after(*changes):

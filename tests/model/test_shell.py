@@ -7,10 +7,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from taskyard.model.command.placeholders import compile_job
+from taskyard.model.command.shell import quote
+from taskyard.model.command.spec import JobSpec
 from taskyard.model.errors import BadInput
-from taskyard.model.placeholders import compile_job
-from taskyard.model.shell import quote
-from taskyard.model.spec import JobSpec
 from taskyard.model.text import from_bytes, to_bytes
 from tests.rig import needs
 

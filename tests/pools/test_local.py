@@ -10,9 +10,9 @@ import psutil
 import pytest
 
 import taskyard
-from taskyard.home import lock_holder
 from taskyard.model.endpoint import parse_endpoint
 from taskyard.model.errors import BadInput
+from taskyard.system.home import lock_holder
 from taskyard.worker.options import WorkerOptions, supervisor_command
 from tests.rig import Rig, is_alive, kill, until
 

@@ -4,8 +4,8 @@ import json
 from contextlib import closing
 from http.client import HTTPConnection
 
-from taskyard.home import connect
 from taskyard.model.protocol import API
+from taskyard.system.home import connect
 
 
 def ask(rig, method, path, body=None, headers=None):

@@ -6,8 +6,8 @@ from contextlib import suppress
 
 import msgspec
 
-from taskyard.home import connect, short_address
 from taskyard.model import wire
+from taskyard.system.home import connect, short_address
 from tests.rig import until
 
 _decode = msgspec.msgpack.Decoder(wire.FromWorker | wire.Order).decode

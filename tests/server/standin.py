@@ -3,15 +3,15 @@
 import msgspec
 from websockets.sync.client import unix_connect
 
-from taskyard.home import connect
 from taskyard.model import wire
 from taskyard.model.protocol import PROTOCOL, PROTOCOL_HEADER, WORKER_PATH
 from taskyard.model.resources import Load, Offer
 from taskyard.model.spans import positions
 from taskyard.model.states import Cause
+from taskyard.system.home import connect
 
 HELLO = wire.Hello(
-    offer=Offer(name="stand-in", host="h", room="r", cpus=16_000, mem_bytes=2**30, max_tasks=100),
+    offer=Offer(name="stand-in", host="h", capacity="r", cpus=16_000, mem_bytes=2**30, max_tasks=100),
     load=Load(memory_percent=1, free_disk_bytes=2**40),
     journal_id="j",
     journal_whole=True,

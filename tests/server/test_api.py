@@ -11,12 +11,12 @@ from openapi_schema_validator import OAS31Validator
 from openapi_spec_validator import validate
 from starlette.routing import Route
 
-from taskyard.home import connect
 from taskyard.model.api import Update
+from taskyard.model.command.spec import JobSpec
 from taskyard.model.limits import MAX_BODY_BYTES, MAX_ITEM_BYTES, MAX_TASKS
 from taskyard.model.protocol import API
-from taskyard.model.spec import JobSpec
 from taskyard.server.main import application
+from taskyard.system.home import connect
 from tests.rig import Rig
 from tests.server.plain_http import ask
 from tests.test_limits import CAP_BYTES

@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import taskyard
-from taskyard.home import connect
 from taskyard.model import wire
+from taskyard.system.home import connect
 from tests.rig import is_alive, kill, until
 from tests.server.scripts import GATED, await_file
 

@@ -23,7 +23,7 @@ if "server" in " ".join(sys.orig_argv):
     real = getattr(owner, name)
 
     def doomed(job):
-        return job.plan.terms[0].priority == {priority}
+        return job.config.task_configs[0].priority == {priority}
 
     def planted(*a, **keywords):
         if not os.path.exists({cure!r}) and ({condition}):
@@ -34,14 +34,20 @@ if "server" in " ".join(sys.orig_argv):
 """
 
 BUGS = {
-    "placing": ("core.assigning:start", "doomed(a[1].job)"),
-    "a start": ("core.attempts:started", "doomed(a[1].lane.lot.job)"),
-    "an end": ("core.attempts:ended", "doomed(a[1].lane.lot.job)"),
-    "any change once it runs": ("core.yard:Yard.put", "doomed(a[1]) and a[1].lanes and a[4].out"),
-    "no frame names it": ("core.stepping:step", "any(doomed(job) and job.lanes for job in a[0].jobs.values())"),
+    "placing": ("core.scheduling.assigning:start", "doomed(a[1].job)"),
+    "a start": ("core.lifecycle.attempts:started", "doomed(a[1].allocation.group.job)"),
+    "an end": ("core.lifecycle.attempts:ended", "doomed(a[1].allocation.group.job)"),
+    "any change once it runs": (
+        "core.state.cluster:ClusterState.put",
+        "doomed(a[1]) and a[1].allocations and a[4].out",
+    ),
+    "no frame names it": (
+        "core.scheduling.stepping:step",
+        "any(doomed(job) and job.allocations for job in a[0].jobs.values())",
+    ),
     "saving": ("store.saving:_attempt_row", "a[0].cpus == 1500 and (not a[0].end or a[0].end.cause == 'exited')"),
-    "filling in": ("server.filling:Filler._from_store", "doomed(a[2].jobs[a[3].job])"),
-    "sending": ("server.links:Link.send", "getattr(a[1], 'cpus', 0) == 1500"),
+    "filling in": ("server.commit.payloads:PayloadFiller._from_store", "doomed(a[2].jobs[a[3].job])"),
+    "sending": ("server.streams.links:Link.send", "getattr(a[1], 'cpus', 0) == 1500"),
 }
 
 
@@ -116,7 +122,7 @@ def test_the_calls_of_such_a_job_raise(buggy):
 
 
 def test_a_server_starts_although_a_stored_job_cannot_be_loaded(buggy):
-    rig = buggy("core.contexts:register", "doomed(a[1])")
+    rig = buggy("core.kinds.contexts:register", "doomed(a[1])")
     (rig.dir / "cure").touch()
     doomed, other = rig.submit(["true"], priority=DOOMED, hold=True), rig.submit(["true"], hold=True)
     kill(rig.server_pid)
@@ -126,14 +132,14 @@ def test_a_server_starts_although_a_stored_job_cannot_be_loaded(buggy):
 
 
 def test_a_bug_in_monitoring_does_not_fail_a_committed_request(buggy):
-    rig = buggy("server.decisions:Decisions.submitted", "True")
+    rig = buggy("server.monitoring.decisions:Decisions.submitted", "True")
     assert states_after([rig.submit(["true"])]) == ["succeeded"]
     assert "KeyError: 'planted'" in rig.logs()
     assert rig.logs().count("worker w attached") == 1
 
 
 def test_housekeeping_goes_on_after_a_bug(buggy):
-    rig = buggy("server.access:Access.tend", "True")
+    rig = buggy("server.auth.access:Access.tend", "True")
     until(lambda: rig.logs().count("KeyError: 'planted'") >= 2, "housekeeping to run again", seconds=15)
     rig.submit(["true"], on=["absent"])
     until(lambda: "job 1 waits" in rig.logs(), "the chores after the one that fails", seconds=15)

@@ -14,10 +14,10 @@ import schemathesis
 from hypothesis import given
 from hypothesis import strategies as st
 
-from taskyard.home import connect
-from taskyard.model.pool_settings import POOL_SETTINGS
+from taskyard.model.configuration.pool_settings import POOL_SETTINGS
+from taskyard.model.configuration.settings import QUEUE_SETTINGS, SETTINGS
 from taskyard.model.protocol import API
-from taskyard.model.settings import QUEUE_SETTINGS, SETTINGS
+from taskyard.system.home import connect
 from tests.fuzzing import examples
 from tests.server.plain_http import ask
 

@@ -6,11 +6,11 @@ from contextlib import closing
 import pytest
 
 from taskyard.model.calls import CLIENT_GONE_SECONDS, PythonSpec
-from taskyard.model.spec import JobSpec
-from taskyard.server import submitting
-from taskyard.server.leases import Leases
-from taskyard.server.loop import CommitLoop
-from taskyard.store.sqlite import SqliteStore
+from taskyard.model.command.spec import JobSpec
+from taskyard.server.api import submitting
+from taskyard.server.commit.loop import CommitLoop
+from taskyard.server.streams.leases import Leases
+from taskyard.store.backends.sqlite import SqliteStore
 
 CALLS = JobSpec(python=PythonSpec(executable="/usr/bin/python3", version="3.11"))
 

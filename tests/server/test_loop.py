@@ -6,15 +6,15 @@ from functools import partial
 
 import pytest
 
-from taskyard.core import control
-from taskyard.core.steering import cancel
+from taskyard.core.lifecycle import control
+from taskyard.core.lifecycle.task_control import cancel
 from taskyard.model import api
+from taskyard.model.command.spec import JobSpec
 from taskyard.model.errors import BadInput, InternalError
-from taskyard.model.spec import JobSpec
-from taskyard.server import steering, submitting
-from taskyard.server.loop import CommitLoop
-from taskyard.store import queries
-from taskyard.store.sqlite import SqliteStore
+from taskyard.server.api import job_control, submitting
+from taskyard.server.commit.loop import CommitLoop
+from taskyard.store.backends.sqlite import SqliteStore
+from taskyard.store.views import queries
 
 
 @pytest.fixture
@@ -63,10 +63,10 @@ def test_a_request_that_meets_a_bug_is_refused_alone_and_nothing_of_it_is_saved(
 
 def test_a_retry_restores_a_dependent_that_is_not_yet_saved(in_one_batch):
     in_one_batch(submit())
-    in_one_batch(lambda loop: control.on_each(loop.yard, {1: None}, cancel))
+    in_one_batch(lambda loop: control.on_each(loop.cluster, {1: None}, cancel))
 
     def retry(loop):
-        return control.retry(loop.yard, {1: None}, api.Retry(), steering.loader(loop))
+        return control.retry(loop.cluster, {1: None}, api.Retry(), job_control.loader(loop))
 
     _, states = in_one_batch(submit(after=["1"]), retry)
     assert states == ["waiting", "waiting"]

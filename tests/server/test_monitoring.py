@@ -17,12 +17,13 @@ from urllib.parse import urlencode
 import psutil
 import pytest
 
-from taskyard.model.reports import Level
-from taskyard.model.spec import JobSpec
-from taskyard.server import decisions, sampling, submitting
-from taskyard.server.loop import CommitLoop
-from taskyard.server.monitor import Monitor
-from taskyard.store.sqlite import SqliteStore
+from taskyard.model.command.spec import JobSpec
+from taskyard.model.reporting.reports import Level
+from taskyard.server.api import submitting
+from taskyard.server.commit.loop import CommitLoop
+from taskyard.server.monitoring import decisions, sampling
+from taskyard.server.monitoring.monitor import Monitor
+from taskyard.store.backends.sqlite import SqliteStore
 from tests.rig import kill, needs, until
 from tests.server.plain_http import get
 from tests.server.standin import finish_tasks
@@ -135,7 +136,7 @@ def test_each_minutes_level_is_saved_unless_nothing_went_on(tmp_path, monkeypatc
             await monitor.sampler.tend()
             await loop.apply(lambda: None)
             now[0] += sampling.SAMPLE_SECONDS
-        found = await sampling.over_last(loop, monitor.census, 1)
+        found = await sampling.over_last(loop, monitor.job_counts, 1)
         await loop.close(running)
         return found
 

@@ -9,7 +9,7 @@ import pytest
 
 from benchmarks.crowd import crowd
 from benchmarks.measuring import Plan
-from taskyard.server.inbox import Inbox
+from taskyard.server.commit.inbox import Inbox
 from tests.rig import until
 
 

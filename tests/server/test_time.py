@@ -7,8 +7,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from taskyard.client import local
-from taskyard.server.clock import UptimeClock
+from taskyard.client.daemon import local
+from taskyard.server.commit.clock import UptimeClock
 from tests.rig import kill, needs, until
 from tests.server.scripts import GATED
 

@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from taskyard.cli import simulating
+from taskyard.cli.commands import simulating
 from taskyard.simulate.report import page
 from tests.rig import needs
 from tests.simulate.lab import NODES, busy_log, history, swf

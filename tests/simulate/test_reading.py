@@ -27,7 +27,10 @@ def read(lab, text, **options):
 
 
 def sizes(workload):
-    return [(each.terms.shape.cpus / 1000, *each.seconds, each.terms.time_limit_seconds) for each in workload.arrivals]
+    return [
+        (each.task_config.request.cpus / 1000, *each.seconds, each.task_config.time_limit_seconds)
+        for each in workload.arrivals
+    ]
 
 
 def test_a_logs_gaps_are_filled_or_its_rows_skipped_and_counted(lab):
@@ -82,7 +85,7 @@ def test_sacct_gives_jobs_that_ended_and_not_their_steps(lab):
     assert sizes(workload) == [(8, 90_000, 172_800), (2048, 90, None)]
     first, second = workload.arrivals
     assert (first.user, first.queue, first.hosts, first.waits) == ("ann", "gpu", 2, (30,))
-    assert (first.terms.shape.gpus, first.terms.shape.mem_bytes) == (2000, 62.5 * 2**30)
+    assert (first.task_config.request.gpus, first.task_config.request.mem_bytes) == (2000, 62.5 * 2**30)
     assert second.at - first.at == 300
     assert workload.skipped == {"a step of a job": 1, "never ran": 2, "not ended": 1}
     found = lab.figures(SACCT)
@@ -93,7 +96,7 @@ def test_sacct_gives_jobs_that_ended_and_not_their_steps(lab):
 def test_sacct_with_other_columns(lab, asked, gigabytes):
     workload = read(lab, f"Submit|ElapsedRaw|TimelimitRaw|NCPUS|NNodes|ReqMem|\n1700000000|75|2|4|2|{asked}|\n")
     assert sizes(workload) == [(4, 75, 120)]
-    assert workload.arrivals[0].terms.shape.mem_bytes == gigabytes * 2**30
+    assert workload.arrivals[0].task_config.request.mem_bytes == gigabytes * 2**30
 
 
 def test_a_job_of_sacct_may_be_named_like_a_spreadsheets_last_row(lab):

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from taskyard.model.slurm_programs import COMMANDS, NODE_PROGRAM
+from taskyard.model.command.slurm_programs import COMMANDS, NODE_PROGRAM
 from tests import test_docs
 from tests.access.site import serve_after
 from tests.rig import until

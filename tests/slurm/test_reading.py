@@ -4,12 +4,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from taskyard.cli.itemfiles import read_script
-from taskyard.model import marks
+from taskyard.cli.items.itemfiles import read_script
 from taskyard.model.api import GpuView
+from taskyard.model.command import marks
 from taskyard.model.errors import BadInput
 from taskyard.slurm import directives, job_options, notation, places, variables
-from taskyard.slurm.sbatch import GRAMMAR
+from taskyard.slurm.commands.sbatch import GRAMMAR
 from taskyard.slurm.sizes import size_of
 
 CLEAN = "#!/bin/bash\n#SBATCH --job-name='a b'  # it's a name\n#SBATCH -t 5\necho hi\n"

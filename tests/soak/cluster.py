@@ -11,9 +11,9 @@ from pathlib import Path
 import psutil
 
 import taskyard
-from taskyard.client import local
-from taskyard.home import Home
+from taskyard.client.daemon import local
 from taskyard.model.errors import Unavailable
+from taskyard.system.home import Home
 from tests.machines import PORT, Cable, Machine
 from tests.postgresql import PostgreSQL
 from tests.rig import TASKYARD, is_alive, until

@@ -16,8 +16,8 @@ from contextlib import suppress
 import msgspec
 
 import taskyard
-from taskyard.home import account_name
 from taskyard.model.errors import Unavailable
+from taskyard.system.home import account_name
 from tests.soak import work
 
 _PAUSE_SECONDS = 3.0  # at most, between the orders of one thread

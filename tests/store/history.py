@@ -4,12 +4,12 @@ from collections import Counter
 from itertools import groupby
 
 from taskyard.model.api import OutputQuery
+from taskyard.model.command.spec import JobSpec
 from taskyard.model.indexes import parse_indexes
-from taskyard.model.records import Attempt, Changes, JobChange, Standing
-from taskyard.model.spec import JobSpec
+from taskyard.model.records import Attempt, Changes, JobChange, TaskStatus
 from taskyard.model.states import UNFINISHED, Cause
 from taskyard.model.wire import STDOUT, Ended, Output
-from taskyard.server.submitting import prepare
+from taskyard.server.api.submitting import prepare
 from taskyard.store import output, saving
 from taskyard.store.output import Arrival
 from taskyard.store.saving import Batch
@@ -18,14 +18,16 @@ from taskyard.store.saving import Batch
 def add_jobs(store, ids, states, *, user="ann", at=1.0, **spec):
     """Each job gets one task for each of `states`."""
     batch = Batch()
-    runs = [(next(group)[0], Standing(state)) for state, group in groupby(enumerate(states), key=lambda task: task[1])]
+    runs = [
+        (next(group)[0], TaskStatus(state)) for state, group in groupby(enumerate(states), key=lambda task: task[1])
+    ]
     spec = spec if "each" in spec else {"array": f"0-{len(states) - 1}"} | spec
     for job in ids:
         prepared = prepare(JobSpec(command=["echo", "{}"], **spec), user, None)
-        prepared.plan.id = prepared.new_job.id = job
+        prepared.config.id = prepared.new_job.id = job
         batch.new_jobs.append(prepared.new_job)
         is_open = not UNFINISHED.isdisjoint(states)
-        batch.changes.jobs.append(JobChange(job, dict(Counter(states)), is_open, prepared.plan, runs, not is_open))
+        batch.changes.jobs.append(JobChange(job, dict(Counter(states)), is_open, prepared.config, runs, not is_open))
     saving.commit(store, batch, at)
 
 

@@ -17,9 +17,9 @@ from pathlib import Path
 import msgspec
 
 import taskyard
-from taskyard.home import lock_holder
 from taskyard.model.endpoint import parse_endpoint
 from taskyard.model.states import State
+from taskyard.system.home import lock_holder
 from tests.machines import Machine, Served
 from tests.postgresql import PostgreSQL
 from tests.rig import kill, until
@@ -30,7 +30,7 @@ _SETTINGS = {"max_memory_percent": 100, "order": "fifo", "queues.night.weight": 
 _SETTINGS |= {"queues.long.weight": 1}
 _BOOT_ID = "/proc/sys/kernel/random/boot_id"
 _CALLS = """
-import sys, taskyard, taskyard.client.executor, cloudpickle, pkgutil
+import sys, taskyard, taskyard.client.calls.executor, cloudpickle, pkgutil
 pool = taskyard.Executor(detach=True, name="calls", clean_env=True)
 sys.executable, sys.path = "/usr/bin/python3", []
 futures = [pool.submit(pow, 2, 10), pool.submit(bytes, 100_000), pool.submit(len, b"x" * 100_000)]

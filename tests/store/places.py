@@ -2,8 +2,8 @@
 
 from contextlib import closing
 
-from taskyard.store.election import Candidate
-from taskyard.store.sqlite import SqliteStore
+from taskyard.store.backends.election import Candidate
+from taskyard.store.backends.sqlite import SqliteStore
 from tests.rig import until
 
 KINDS = ["sqlite", "postgresql"]

@@ -11,7 +11,7 @@ import pytest
 from taskyard.model.errors import TaskyardError, Unavailable
 from taskyard.model.states import State
 from taskyard.store import pruning
-from taskyard.store.sqlite import SqliteStore
+from taskyard.store.backends.sqlite import SqliteStore
 from tests.rig import kill, until
 from tests.store.history import add_jobs
 

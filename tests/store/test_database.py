@@ -11,9 +11,9 @@ import pytest
 from taskyard.model.api import ShowQuery
 from taskyard.model.errors import BadInput, TaskyardError
 from taskyard.model.states import State
-from taskyard.store import queries
+from taskyard.store.backends.sqlite import SqliteStore
 from taskyard.store.database import DatabaseError, fact, migrations, set_fact
-from taskyard.store.sqlite import SqliteStore
+from taskyard.store.views import queries
 from tests.store.history import add_jobs
 
 ADD = "CREATE TABLE notes (note TEXT); INSERT INTO notes SELECT name FROM jobs;"

@@ -7,9 +7,10 @@ import pytest
 
 from taskyard.model.errors import BadInput, TaskyardError
 from taskyard.model.states import State
-from taskyard.store import election, output, postgres, pruning, values
+from taskyard.store import output, pruning, values
+from taskyard.store.backends import election, postgres
+from taskyard.store.backends.driver import Database
 from taskyard.store.database import DatabaseError, DatabaseLost, StoreFailure, fact, migrations, set_fact
-from taskyard.store.driver import Database
 from taskyard.store.inputs import InputFiles
 from tests.postgresql import PASSWORD
 from tests.rig import until

@@ -7,7 +7,7 @@ from contextlib import closing
 import pytest
 
 import taskyard
-from taskyard.store.sqlite import SqliteStore
+from taskyard.store.backends.sqlite import SqliteStore
 from tests.store.keeping import KEPT, everything
 
 

@@ -1,8 +1,8 @@
 """The tasks of many jobs at once."""
 
-from taskyard.model.listing import ListingQuery
+from taskyard.model.reporting.listing import ListingQuery
 from taskyard.model.states import State
-from taskyard.store import listing
+from taskyard.store.views import listing
 from tests.store.history import add_jobs
 
 MIXED = [State.CANCELLED, State.HELD, State.HELD, State.HELD, State.WAITING]

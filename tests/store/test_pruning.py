@@ -4,8 +4,9 @@ import re
 from contextlib import closing
 
 from taskyard.model.states import State
-from taskyard.store import commands, output, pruning, queries
+from taskyard.store import commands, output, pruning
 from taskyard.store.database import migrations
+from taskyard.store.views import queries
 from tests.store.history import add_jobs, arrival, end, write
 
 

@@ -8,7 +8,8 @@ import pytest
 from taskyard.model.api import ListQuery, OutputQuery, ShowQuery
 from taskyard.model.indexes import parse_indexes
 from taskyard.model.states import State
-from taskyard.store import loading, output, pruning, queries, selection
+from taskyard.store import loading, output, pruning
+from taskyard.store.views import queries, selection
 from tests.store.history import add_jobs, arrival, end, write
 from tests.store.places import KINDS, new_place
 

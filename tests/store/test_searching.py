@@ -7,10 +7,11 @@ from itertools import product
 
 import pytest
 
-from taskyard.model.reports import FAILURES, Positions, SearchQuery, TasksQuery
+from taskyard.model.reporting.reports import FAILURES, Positions, SearchQuery, TasksQuery
 from taskyard.model.states import State
-from taskyard.store import browsing, pruning, searching
-from taskyard.store.sqlite import SqliteStore
+from taskyard.store import pruning
+from taskyard.store.backends.sqlite import SqliteStore
+from taskyard.store.views import browsing, searching
 from tests.store.history import add_jobs
 
 NAMES = ["Straße", "train-7", "TRAIN_100%", "7", "a"]

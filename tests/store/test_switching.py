@@ -8,7 +8,7 @@ import pytest
 
 from taskyard.model.errors import BadInput
 from taskyard.model.states import State
-from taskyard.store import ownership
+from taskyard.store.backends import ownership
 from tests.store.history import add_jobs, arrival, page, write
 from tests.store.places import Place
 

@@ -3,7 +3,7 @@
 import pytest
 
 from taskyard.model.records import Attempt, Changes, Charge
-from taskyard.model.reports import Level
+from taskyard.model.reporting.reports import Level
 from taskyard.model.states import Cause, State
 from taskyard.model.wire import Ended
 from taskyard.store import levels, pruning, saving, usage

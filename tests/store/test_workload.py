@@ -4,11 +4,12 @@ import time
 
 import pytest
 
-from taskyard.model.history import HistoryQuery
-from taskyard.model.spec import JobSpec
+from taskyard.model.command.spec import JobSpec
+from taskyard.model.reporting.history import HistoryQuery
 from taskyard.model.states import Cause
 from taskyard.model.wire import Ended
-from taskyard.store import commands, history, loading, saving
+from taskyard.store import commands, loading, saving
+from taskyard.store.views import history
 from tests.core.desk import Desk
 from tests.core.memory_store import MemoryStore
 

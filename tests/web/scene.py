@@ -16,12 +16,12 @@ from websockets.exceptions import ConnectionClosed
 
 from taskyard.model import wire
 from taskyard.model.protocol import WORKER_PATH
-from taskyard.model.reports import Level
+from taskyard.model.reporting.reports import Level
 from taskyard.model.resources import Gpu, Load, Offer
 from taskyard.model.spans import positions
 from taskyard.model.states import Cause
 from taskyard.store import saving
-from taskyard.store.sqlite import SqliteStore
+from taskyard.store.backends.sqlite import SqliteStore
 from tests.access.peers import hello, send, websocket
 from tests.access.site import Site
 from tests.rig import Rig, until
@@ -101,7 +101,9 @@ class Scene:
         room = {"cpus": cpus * 1000, "mem_bytes": mem_gib * GIB, "gpus": gpus, "max_tasks": 100}
         load = Load(40, 2**40, {gpu.uuid: 0 for gpu in gpus})
         link = self._links[name] = self._stack.enter_context(websocket(self.ada.client.endpoint, WORKER_PATH))
-        send(link, hello(name, offer=Offer(name=name, host=host, room=host, **room, **more), load=load, shared=True))
+        send(
+            link, hello(name, offer=Offer(name=name, host=host, capacity=host, **room, **more), load=load, shared=True)
+        )
         (thread := threading.Thread(target=_work, args=[link, gpus, load])).start()
         self._stack.callback(thread.join)
         self._stack.callback(link.close)

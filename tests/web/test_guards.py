@@ -164,7 +164,7 @@ def test_workers_that_share_a_room_are_one_machine_with_each_gpu_once(rig):
     web, gpus = Web(rig), [Gpu(str(n), f"GPU-{n}", 2**30, "A100") for n in range(3)]
     with ExitStack() as stack:
         for name, own in (("ann", gpus[:2]), ("bob", gpus[1:])):
-            offer = replace(hello(name).offer, room="box", gpus=tuple(own), resources={"disk.fast": 2000})
+            offer = replace(hello(name).offer, capacity="box", gpus=tuple(own), resources={"disk.fast": 2000})
             send(stack.enter_context(websocket(rig.client.endpoint, WORKER_PATH)), hello(name, offer=offer))
         until(lambda: len(rig.client.workers()) == 2)
         rig.client.drain("ann")

@@ -8,8 +8,8 @@ import pytest
 from taskyard import pickling
 from taskyard.model.blob_names import RESULT_PREFIX
 from taskyard.pickling import RECORD
-from taskyard.worker import batches
-from taskyard.worker.lockers import Locker
+from taskyard.worker.disk import batches
+from taskyard.worker.disk.account_dirs import AccountDir
 from taskyard.worker.options import WorkerOptions
 
 RUNNER = 0, 1
@@ -24,21 +24,21 @@ def options(tmp_path):
     return made
 
 
-def locker_with(options, *records, uid=None):
-    locker = Locker(options, os.getuid() if uid is None else uid)
+def account_dir_with(options, *records, uid=None):
+    account_dir = AccountDir(options, os.getuid() if uid is None else uid)
     for folder in ("spool", "results"):
-        os.makedirs(f"{locker.folder}/{folder}")
-    with open(f"{locker.spool}/0.1.results", "wb") as file:
+        os.makedirs(f"{account_dir.folder}/{folder}")
+    with open(f"{account_dir.spool}/0.1.results", "wb") as file:
         file.write(b"".join(records))
-    return locker
+    return account_dir
 
 
 def record(position, value=pickling.RETURNED + b"1", seconds=0.1, out=0):
     return RECORD.pack(7, position, seconds, out, 0, len(value)) + value
 
 
-def read(locker, count=2):
-    with closing(batches.ResultsFile(locker, RUNNER)) as results:
+def read(account_dir, count=2):
+    with closing(batches.ResultsFile(account_dir, RUNNER)) as results:
         return results.read_ends((7, 0), count, (1.0, 2.0))
 
 
@@ -55,22 +55,22 @@ def read(locker, count=2):
     ],
 )
 def test_reading_stops_at_a_record_that_no_runner_would_make(options, forged):
-    assert [end.count for end in read(locker_with(options, record(0), record(1, **forged)))] == [1]
+    assert [end.count for end in read(account_dir_with(options, record(0), record(1, **forged)))] == [1]
 
 
 def test_records_beyond_the_batch_are_not_believed(options):
-    assert [end.count for end in read(locker_with(options, *map(record, range(5))))] == [2]
+    assert [end.count for end in read(account_dir_with(options, *map(record, range(5))))] == [2]
 
 
 def test_a_file_that_is_not_the_accounts_own_is_not_read(options):
-    assert read(locker_with(options, record(0), uid=os.getuid() + 1)) == []
+    assert read(account_dir_with(options, record(0), uid=os.getuid() + 1)) == []
 
 
 @pytest.mark.parametrize("is_link", [False, True])
 def test_a_large_result_is_taken_under_another_name_and_never_through_a_link(options, tmp_path, is_link):
-    locker = locker_with(options, record(0, pickling.RETURNED_BLOB + NAME.encode()))
+    account_dir = account_dir_with(options, record(0, pickling.RETURNED_BLOB + NAME.encode()))
     (tmp_path / "file").write_text("content")
-    (os.symlink if is_link else os.link)(tmp_path / "file", f"{locker.folder}/results/{NAME}")
-    (end,) = read(locker)
+    (os.symlink if is_link else os.link)(tmp_path / "file", f"{account_dir.folder}/results/{NAME}")
+    (end,) = read(account_dir)
     assert end.blobs != [NAME] and end.values == [pickling.RETURNED_BLOB + end.blobs[0].encode()]
     assert os.listdir(options.file("results")) == ([] if is_link else end.blobs)

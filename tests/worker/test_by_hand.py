@@ -228,13 +228,13 @@ def test_a_task_with_a_home_of_its_own_starts_a_server_there(shared, tmp_path):
 
 def test_a_task_that_names_the_same_home_in_another_way_still_acts_as_a_task(shared):
     (shared.dir / "link").symlink_to(shared.home.path)
-    code = "import taskyard.home as home; print(home.acts_as_task(), home.configured_server().token != '')"
+    code = "import taskyard.system.home as home; print(home.acts_as_task(), home.configured_server().token != '')"
     assert output_of(shared, ["env", "TASKYARD_HOME=link/", sys.executable, "-c", code]) == b"True True\n"
 
 
 def test_a_task_that_is_given_its_submitters_whole_environment_keeps_its_credential(shared, monkeypatch):
     monkeypatch.setenv("TASKYARD_HOME", elsewhere := str(shared.dir / "submitter's home"))
-    code = "import taskyard.home as home; print(home.acts_as_task())"
+    code = "import taskyard.system.home as home; print(home.acts_as_task())"
     assert output_of(shared, [sys.executable, "-c", code], env={"TASKYARD_HOME": elsewhere}) == b"True\n"
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from taskyard.worker import tree
+from taskyard.worker.host import tree
 from tests.rig import is_alive, kill, until
 from tests.worker.scenes import (
     UNTIL_GO,

@@ -7,8 +7,8 @@ import socket
 import psutil
 import pytest
 
-from taskyard.worker.cgroups import Cgroups
-from taskyard.worker.hardware import Hardware
+from taskyard.worker.host.cgroups import Cgroups
+from taskyard.worker.host.hardware import Hardware
 from taskyard.worker.options import WorkerOptions
 
 GIB = 2**30
@@ -94,9 +94,9 @@ def test_file_cache_is_not_memory_in_use(machine, membership, files, percent):
 
 
 def test_only_workers_that_find_the_same_cpus_and_were_given_no_size_share_a_room(machine):
-    assert machine("", {}).offer.room == machine("", {}, labels={"a": "b"}).offer.room
+    assert machine("", {}).offer.capacity == machine("", {}, labels={"a": "b"}).offer.capacity
     others = [{}, {"cores": 4}, {"host": "elsewhere"}, {"cpus": 8000}]
-    assert len({machine("", {}, **options).offer.room for options in others}) == len(others)
+    assert len({machine("", {}, **options).offer.capacity for options in others}) == len(others)
 
 
 def test_a_port_in_use_is_not_reported_as_free(machine, monkeypatch):

@@ -5,7 +5,7 @@ import pytest
 
 from taskyard.model.states import Cause
 from taskyard.model.wire import Ended
-from taskyard.worker.journal import Annex, End, Journal, Start
+from taskyard.worker.disk.journal import Annex, End, Journal, Start
 
 
 def end_of(key, cause=Cause.EXITED):

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from taskyard.model.states import Cause
 from taskyard.model.wire import STDERR, STDOUT, Ended
-from taskyard.worker.outbox import Outbox
-from taskyard.worker.spool import SpoolReader, SpoolWriter, path_of
+from taskyard.worker.agent.outbox import Outbox
+from taskyard.worker.disk.spool import SpoolReader, SpoolWriter, path_of
 
 MIB = 2**20
 NOISE = random.Random(0).randbytes(3 * MIB)

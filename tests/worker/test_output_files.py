@@ -50,7 +50,7 @@ def has_extended_attributes(path):
 
 
 def test_workers_agree_on_who_empties_a_file_where_there_are_no_extended_attributes(tmp_path, monkeypatch):
-    from taskyard.worker.output_files import SharedFile
+    from taskyard.worker.keeper.output_files import SharedFile
 
     def unsupported(*arguments):
         raise OSError(errno.ENOTSUP, "Operation not supported")

@@ -5,8 +5,8 @@ from collections import Counter
 from taskyard.cli.terminal import clock_time, notify
 from taskyard.client import Client
 from taskyard.model.api import Progress, Steered, TaskView, Why
-from taskyard.model.describing import describe_counts, outcome
-from taskyard.model.outcomes import headline
+from taskyard.model.reporting.describing import describe_counts, outcome
+from taskyard.model.reporting.outcomes import headline
 from taskyard.model.states import UNFINISHED, UNSUCCESSFUL, Cause, State
 from taskyard.model.text import plural
 from taskyard.model.units import format_duration

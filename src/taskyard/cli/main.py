@@ -17,7 +17,7 @@ from taskyard.model.errors import TaskyardError
 SECTIONS: dict[str, dict[str, tuple[str, ...]]] = {
     "Submit": {"submitting": ("run", "submit")},
     "Watch": {"watching": ("ls", "show", "logs", "wait", "why"), "web": ("web",), "usage": ("usage",)},
-    "Steer": {"steering": ("cancel", "signal", "retry", "requeue", "hold", "release", "update", "prune")},
+    "Steer": {"control": ("cancel", "signal", "retry", "requeue", "hold", "release", "update", "prune")},
     "Manage": {
         "workers": ("workers", "drain", "resume", "forget"),
         "worker": ("worker",),
@@ -51,7 +51,7 @@ class _Commands(click.Group):
         if cmd_name not in _MODULES:
             return None
         command: click.Command = getattr(
-            import_module(f"taskyard.cli.{_MODULES[cmd_name]}"), cmd_name.replace("-", "_")
+            import_module(f"taskyard.cli.commands.{_MODULES[cmd_name]}"), cmd_name.replace("-", "_")
         )
         return command
 

@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 import click
 
-from taskyard.cli.completion import job_ids, queue_names, worker_names
+from taskyard.cli.commands.completion import job_ids, queue_names, worker_names
 from taskyard.model.errors import BadInput
 from taskyard.model.text import quoted
 

@@ -9,29 +9,29 @@ from typing import TYPE_CHECKING, Any, Literal, Unpack
 import msgspec
 
 from taskyard.client.connection import Connection
+from taskyard.client.http_client import escaped
 from taskyard.client.specs import Asks, Ids, Options, Text, job_spec, selector, typed
 from taskyard.client.surroundings import directory
-from taskyard.client.transport import escaped
 from taskyard.model import api
 from taskyard.model.access import CreatedToken, Identity, NewToken, TokenView
+from taskyard.model.command.spec import JobSpec, about, check, task_config_of
+from taskyard.model.configuration.settings import Value, read_changes
 from taskyard.model.endpoint import Endpoint
 from taskyard.model.errors import TaskyardError, TooLarge
 from taskyard.model.limits import MAX_SELECTOR_BYTES
 from taskyard.model.resources import check_name
 from taskyard.model.selectors import parse_selectors
-from taskyard.model.settings import Value, read_changes
 from taskyard.model.signals import signal_number
 from taskyard.model.spans import Spans
-from taskyard.model.spec import JobSpec, about, check, terms_of
 from taskyard.model.states import State, job_state
 from taskyard.model.units import parse_duration
 
 if TYPE_CHECKING:
     from datetime import timedelta
 
-    from taskyard.model.history import HistoryPage, Setup
-    from taskyard.model.listing import JobTasks
-    from taskyard.model.reports import Usage
+    from taskyard.model.reporting.history import HistoryPage, Setup
+    from taskyard.model.reporting.listing import JobTasks
+    from taskyard.model.reporting.reports import Usage
 
 _POLL_SECONDS = 30.0
 _PAGE = 5000
@@ -115,7 +115,7 @@ class Client:
 
         With `since`, a Unix time, list all tasks of the matching jobs that had not ended by then.
         """
-        from taskyard.model.listing import ListingPage, ListingQuery
+        from taskyard.model.reporting.listing import ListingPage, ListingQuery
 
         ids = [] if jobs is None else list(map(str, sorted(jobs)))
         matching = {"index": index, "mine": mine, "user": user, "name": name, "since": since}
@@ -234,7 +234,7 @@ class Client:
     ) -> api.Steered:
         """Run the tasks that did not succeed again, optionally with a new memory or time limit."""
         request = typed({"mem": mem, "time": time, "force": force}, api.Retry)
-        terms_of(api.Update(mem=request.mem, time=request.time))
+        task_config_of(api.Update(mem=request.mem, time=request.time))
         return self._call("POST", _path(ids, "/retry"), api.Steered, request, repeatable=False)
 
     def requeue(self, ids: Ids, *, hold: bool = False) -> api.Steered:
@@ -263,7 +263,7 @@ class Client:
 
     def history(self, since: "str | timedelta | None" = None) -> "Iterator[HistoryPage]":
         """The tasks that have run, of the jobs that were submitted no longer ago than `since`."""
-        from taskyard.model.history import HistoryPage, HistoryQuery
+        from taskyard.model.reporting.history import HistoryPage, HistoryQuery
 
         with about("--since"):
             age = inf if since is None else parse_duration(typed({"older_than": since}, api.Prune).older_than)
@@ -274,7 +274,7 @@ class Client:
 
     def setup(self) -> "Setup":
         """The workers and, for an admin, the settings, as a simulation takes them."""
-        from taskyard.model.history import Setup
+        from taskyard.model.reporting.history import Setup
 
         return self._call("GET", "/history/setup", Setup)
 
@@ -292,7 +292,7 @@ class Client:
 
     def usage(self, since: "str | timedelta" = "7d") -> "Usage":
         """Return CPU and GPU hours by user and queue."""
-        from taskyard.model.reports import Usage, UsageQuery
+        from taskyard.model.reporting.reports import Usage, UsageQuery
 
         query = typed({"since": since}, UsageQuery)
         with about("--since"):
@@ -307,13 +307,13 @@ class Client:
         self, context: object, replicas: int = 1, *, detach: bool = False, timeout: float | None = None
     ) -> api.ContextView:
         """Load replicas, and keep them until `undeploy` or, unless `detach`, until this process ends."""
-        from taskyard.client import deploying
+        from taskyard.client.calls import deploying
 
         return deploying.deploy(self, context, replicas, detach, timeout)
 
     def undeploy(self, context: object) -> None:
         """Let a context's replicas go once they have been idle for its `keep`. It may be named by its id."""
-        from taskyard.client import deploying
+        from taskyard.client.calls import deploying
 
         deploying.undeploy(self, context)
 
@@ -430,7 +430,7 @@ class Job:
 
     def results(self, timeout: float | None = None) -> list[Any]:
         """Wait for a job of detached calls, and return their values in order. Raise the first failure."""
-        from taskyard.client import deploying
+        from taskyard.client.calls import deploying
 
         return deploying.results(self.client, self.id, timeout)
 

@@ -7,14 +7,14 @@ from typing import TypeVar
 
 import msgspec
 
-from taskyard.client import transport
-from taskyard.client.transport import NoAnswer, escaped
-from taskyard.home import Home, acts_as_task, configured_server
-from taskyard.locating import Locator
+from taskyard.client import http_client
+from taskyard.client.http_client import NoAnswer, escaped
 from taskyard.model.api import ServerStatus
 from taskyard.model.endpoint import Endpoint, parse_endpoint
 from taskyard.model.errors import TaskyardError, Unavailable
 from taskyard.model.text import decode_json, encode_json
+from taskyard.system.home import Home, acts_as_task, configured_server
+from taskyard.transport.discovery import Locator
 
 T = TypeVar("T")
 
@@ -67,7 +67,7 @@ class Connection:
         while True:
             locator = self.locator
             try:
-                content = transport.request(locator.refresh(), method, path, body, headers, timeout, locator.learn)
+                content = http_client.request(locator.refresh(), method, path, body, headers, timeout, locator.learn)
             except NoAnswer as failure:
                 if failure.sent and not repeatable:
                     raise Unavailable(
@@ -84,7 +84,7 @@ class Connection:
         if failing_seconds >= self._patience(failure, in_touch):
             raise Unavailable(self._own_servers_problem() or self._no_answer(failure))
         if self._may_start:
-            from taskyard.client import local
+            from taskyard.client.daemon import local
 
             local.ensure_running(self.home, unless_stopped=in_touch)
         time.sleep(min(failing_seconds / 4, 0.25))
@@ -101,7 +101,9 @@ class Connection:
         if not (given := self.locator.given).socket:
             return None
         with suppress(NoAnswer, TaskyardError):
-            if not (status := decode_json(transport.request(given, "GET", "/server", timeout=2), ServerStatus)).leader:
+            if not (
+                status := decode_json(http_client.request(given, "GET", "/server", timeout=2), ServerStatus)
+            ).leader:
                 return f"the server stands by: {status.problem or 'its leader does not answer. Check --listen there.'}"
         return None
 

@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict, TypeVar
 
 import msgspec
 
-from taskyard import process_state
 from taskyard.client import surroundings
 from taskyard.client.surroundings import os_text
-from taskyard.home import TASK_HOME_VARIABLE
+from taskyard.model.command.spec import JobSpec
 from taskyard.model.errors import BadInput
-from taskyard.model.spec import JobSpec
 from taskyard.model.text import quoted
+from taskyard.system import process_state
+from taskyard.system.home import TASK_HOME_VARIABLE
 
 if TYPE_CHECKING:
     from datetime import timedelta

@@ -5,11 +5,11 @@ import sys
 from collections.abc import Iterable
 from contextlib import suppress
 
-from taskyard import process_state
-from taskyard.home import TASK_HOME_VARIABLE
-from taskyard.model import marks
+from taskyard.model.command import marks
 from taskyard.model.errors import BadInput
 from taskyard.model.text import from_bytes
+from taskyard.system import process_state
+from taskyard.system.home import TASK_HOME_VARIABLE
 
 # These describe where the submitter runs, and would mislead a task that runs elsewhere.
 _ALLOCATION_PREFIXES = ("SLURM_", "SLURMD_", "PMI_", "PMIX_", "OMPI_COMM_", "PBS_", "LSB_", "TASKYARD_VALUE_")

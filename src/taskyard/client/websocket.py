@@ -13,8 +13,8 @@ from websockets.frames import Frame, Opcode
 from websockets.protocol import State
 from websockets.uri import parse_uri
 
-from taskyard.dialling import dial
 from taskyard.model.endpoint import Endpoint
+from taskyard.transport.dialling import dial
 
 _READ_BYTES = 64 * 1024
 _OPENING_SECONDS = 10.0

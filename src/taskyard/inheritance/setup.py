@@ -6,7 +6,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import TYPE_CHECKING, NamedTuple
 
-from taskyard.import_hooks import after_import
+from taskyard.hooks.import_hooks import after_import
 from taskyard.inheritance import settings
 from taskyard.pickling import Purpose, classes, dumps, script
 

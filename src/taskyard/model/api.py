@@ -5,12 +5,12 @@ from typing import Annotated, Literal
 import msgspec
 
 from taskyard.model.calls import Results
+from taskyard.model.command.recipe import Window
+from taskyard.model.command.spec import Ask, JobSpec, check_count, task_config_of
+from taskyard.model.configuration.settings import Value
 from taskyard.model.errors import BadInput
 from taskyard.model.reasons import Reason
-from taskyard.model.recipe import Window
-from taskyard.model.settings import Value
 from taskyard.model.signals import Whom
-from taskyard.model.spec import Ask, JobSpec, check_count, terms_of
 from taskyard.model.states import Cause, State, WorkerState
 
 WaitSeconds = Annotated[float, msgspec.Meta(ge=0, le=60, description="How long to wait for news before answering.")]
@@ -230,7 +230,7 @@ class Update(Ask, kw_only=True):
         """Refuse whatever is wrong with it by itself."""
         if self == Update():
             raise BadInput("nothing to change was given. Add an option such as --priority high.")
-        terms_of(self)
+        task_config_of(self)
         check_count(self.max_running, "--max-running", 1)
 
 

@@ -4,15 +4,15 @@ from enum import StrEnum
 
 import msgspec
 
-from taskyard.model.members import Member
-from taskyard.model.resources import Offer, Shape, Terms
-from taskyard.model.settings import Value
+from taskyard.model.configuration.members import Member
+from taskyard.model.configuration.settings import Value
+from taskyard.model.resources import Offer, ResourceRequest, TaskConfig
 from taskyard.model.spans import Span
 from taskyard.model.states import Rerun, State
 from taskyard.model.wire import Ended, Key
 
 
-class Verdict(StrEnum):
+class DependencyState(StrEnum):
     """How a dependency stands."""
 
     MET = "met"
@@ -20,18 +20,18 @@ class Verdict(StrEnum):
     BROKEN = "broken"
 
 
-class Standing(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
+class TaskStatus(msgspec.Struct, frozen=True, omit_defaults=True, gc=False, rename={"task_config_index": "terms"}):
     """Where a task stands. Neighbouring tasks that stand alike share one record."""
 
     state: State
-    terms: int = 0  # which of its job's terms it has
+    task_config_index: int = 0  # which of its job's terms it has
     attempts: int = 0  # how many have begun
     failures: int = 0  # counted against --retries
     deaths: int = 0  # counted against the reruns of --rerun
     assignment: int = 0  # of its latest attempt, while that attempt's end is unknown
     out: bool = False  # that attempt is with a worker that has not been written off
     held: bool = False  # also while it is skipped, or being recalled
-    gate: Verdict = Verdict.MET  # its own task of --after-each
+    gate: DependencyState = DependencyState.MET  # its own task of --after-each
     backing_off: bool = False
     cancel_unstarted: bool = False  # being recalled by `cancel --waiting`
     cancel: bool = False  # being stopped
@@ -39,14 +39,16 @@ class Standing(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     with_peers: bool = False  # cancelled only because another task of its --nodes job did not succeed
 
 
-class Need(msgspec.Struct):
+class Dependency(msgspec.Struct):
     """One dependency of a job."""
 
     job: int
     parent: int
     kind: str  # after, after-any, after-fail, after-start or after-each
     position: int = -1  # of one task of the parent; -1 for all
-    verdict: Verdict = Verdict.PENDING  # after-each keeps one for each task instead, as its gate
+    dependency_state: DependencyState = (
+        DependencyState.PENDING
+    )  # after-each keeps one for each task instead, as its gate
 
 
 class Calls(msgspec.Struct, omit_defaults=True):
@@ -67,7 +69,12 @@ class Replicas(msgspec.Struct):
     pin_lasts: bool = False  # beyond the client that set it
 
 
-class Plan(msgspec.Struct, kw_only=True, omit_defaults=True):
+class JobConfig(
+    msgspec.Struct,
+    kw_only=True,
+    omit_defaults=True,
+    rename={"task_configs": "terms", "shown_config_index": "shown_terms"},
+):
     """All that the core knows of a job, apart from where its tasks stand."""
 
     id: int
@@ -77,8 +84,8 @@ class Plan(msgspec.Struct, kw_only=True, omit_defaults=True):
     revivals: int = 0  # how often it was made to run again after it had finished; each has a credential of its own
     queue: str = "default"
     indexes: str
-    terms: list[Terms]  # only ever appended to
-    shown_terms: int = 0  # the latest that were set for the whole job
+    task_configs: list[TaskConfig]  # only ever appended to
+    shown_config_index: int = 0  # the latest that were set for the whole job
     max_running: int | None = None
     max_fails: int | None = None
     retries: int = 0
@@ -100,17 +107,17 @@ class Plan(msgspec.Struct, kw_only=True, omit_defaults=True):
 
 
 class JobRecord(msgspec.Struct):
-    plan: Plan
-    runs: list[tuple[int, Standing]]  # each by its first position
-    needs: list[Need] = []
+    config: JobConfig
+    runs: list[tuple[int, TaskStatus]]  # each by its first position
+    depends_on: list[Dependency] = []
 
 
 class JobChange(msgspec.Struct):
     id: int
     counts: dict[State, int]
     open: bool  # still in the core's memory
-    plan: Plan | None  # if it changed
-    runs: list[tuple[int, Standing | None]]  # None: no run begins there any more
+    config: JobConfig | None  # if it changed
+    runs: list[tuple[int, TaskStatus | None]]  # None: no run begins there any more
     finished: bool = False
     discard_values: bool = False
 
@@ -127,12 +134,12 @@ class Outcome(msgspec.Struct):
     blobs: list[str] = []
 
 
-class LaneRecord(msgspec.Struct, kw_only=True):
+class AllocationRecord(msgspec.Struct, kw_only=True, rename={"task_config_index": "terms", "capacity": "room"}):
     id: int
     job: int
-    terms: int
+    task_config_index: int
     worker: str
-    room: str
+    capacity: str
     gpus: tuple[tuple[str, int], ...]  # UUID and share
     slots: int
     assignments: list[tuple[int, int, list[Span]]]  # id, attempt number, positions whose end is unknown
@@ -141,7 +148,7 @@ class LaneRecord(msgspec.Struct, kw_only=True):
     borrowed: bool = False
 
 
-class Belonging(msgspec.Struct, frozen=True, kw_only=True):
+class WorkerOwnership(msgspec.Struct, frozen=True, kw_only=True):
     """Whose a worker is. The server decides that from its token, and never from what the worker says."""
 
     user: str = ""
@@ -152,21 +159,21 @@ class Belonging(msgspec.Struct, frozen=True, kw_only=True):
     trusted: bool = False  # an admin answers for it, so its word counts for other users' workers too
 
 
-ANYONES = Belonging(serves_all=True)
+ANYONES = WorkerOwnership(serves_all=True)
 
 
-class Life(msgspec.Struct, frozen=True):
+class Lifetime(msgspec.Struct, frozen=True):
     whole_seconds: float  # as it was asked for
     usable_seconds: float  # what was left when the worker first attached
 
 
-class WorkerRecord(msgspec.Struct, kw_only=True):
+class WorkerRecord(msgspec.Struct, kw_only=True, rename={"ownership": "belonging"}):
     offer: Offer
     journal_id: str
     boot_id: str
-    belonging: Belonging = ANYONES
+    ownership: WorkerOwnership = ANYONES
     draining: bool = False
-    life: Life | None = None
+    life: Lifetime | None = None
 
 
 class Charge(msgspec.Struct, gc=False):
@@ -209,37 +216,37 @@ class RecentUse(msgspec.Struct, frozen=True, array_like=True):
     amounts: tuple[float, ...]  # CPUs, memory, GPUs
 
 
-class Lessons(msgspec.Struct, frozen=True):
+class LearnedStats(msgspec.Struct, frozen=True, rename={"gpu_requests": "gpu_shapes"}):
     """What the policies have learnt."""
 
     run_times: dict[str, dict[int, float]] = {}  # of each user's latest jobs
-    gpu_shapes: list[tuple[Shape, float]] = []  # and how many tasks lately had each
+    gpu_requests: list[tuple[ResourceRequest, float]] = []  # and how many tasks lately had each
 
 
 class Changes(msgspec.Struct):
     jobs: list[JobChange] = []
-    needs: list[Need] = []
+    depends_on: list[Dependency] = []
     attempts: list[Attempt] = []
     outcomes: list[Outcome] = []
     unstarted: list[tuple[int, Key]] = []  # by job: recorded as lost, and now known never to have begun
-    lanes: dict[int, LaneRecord | None] = {}
+    allocations: dict[int, AllocationRecord | None] = {}
     workers: dict[str, WorkerRecord | None] = {}
     members: dict[str, Member | None] = {}
     settings: dict[str, Value] | None = None
     counters: Counters | None = None
     recent_use: list[RecentUse] | None = None
-    lessons: Lessons | None = None
+    learned_stats: LearnedStats | None = None
 
 
 class Snapshot(msgspec.Struct):
     """The open work."""
 
     jobs: list[JobRecord] = []
-    lanes: list[LaneRecord] = []
+    allocations: list[AllocationRecord] = []
     workers: list[WorkerRecord] = []
     members: list[Member] = []
     settings: dict[str, Value] = {}
     counters: Counters = Counters()
     recent_use: list[RecentUse] = []
-    lessons: Lessons = msgspec.field(default_factory=Lessons)
+    learned_stats: LearnedStats = msgspec.field(default_factory=LearnedStats)
     waited_seconds: dict[int, float] = {}  # of the jobs that have yet to start

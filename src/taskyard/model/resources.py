@@ -15,7 +15,7 @@ Natural = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
 Finite = Annotated[float, msgspec.Meta(ge=-1e11, le=1e11)]
 
 
-class Shape(msgspec.Struct, frozen=True, omit_defaults=True, cache_hash=True):
+class ResourceRequest(msgspec.Struct, frozen=True, omit_defaults=True, cache_hash=True):
     """Everything about a task that decides where it can run. Equal shapes are scheduled as one."""
 
     cpus: int = WHOLE
@@ -60,10 +60,10 @@ class Shape(msgspec.Struct, frozen=True, omit_defaults=True, cache_hash=True):
         return ", ".join(parts[:-1]) + " and " + parts[-1] if len(parts) > 1 else parts[0]
 
 
-class Terms(msgspec.Struct, frozen=True, omit_defaults=True):
+class TaskConfig(msgspec.Struct, frozen=True, omit_defaults=True, rename={"request": "shape"}):
     """What `update` and `retry` can change for some of a job's tasks."""
 
-    shape: Shape
+    request: ResourceRequest
     priority: int = 0
     time_limit_seconds: float | None = None
     by_admin: bool = False  # an admin set the priority, so it also counts against other users' tasks
@@ -88,22 +88,22 @@ class Gpu(msgspec.Struct, frozen=True):
         """Whether it is a MIG slice, and not a whole GPU."""
         return self.uuid.startswith("MIG-")
 
-    def share_for(self, shape: Shape) -> int | None:
+    def share_for(self, request: ResourceRequest) -> int | None:
         """The thousandths of this device that a task of `shape` takes, or None if the device is too small."""
-        if shape.gpu_mem_bytes > self.mem_bytes:
+        if request.gpu_mem_bytes > self.mem_bytes:
             return None
-        for_memory = -(-shape.gpu_mem_bytes * WHOLE // self.mem_bytes) if shape.gpu_mem_bytes else 0
-        return min(max(shape.gpus, for_memory), WHOLE)
+        for_memory = -(-request.gpu_mem_bytes * WHOLE // self.mem_bytes) if request.gpu_mem_bytes else 0
+        return min(max(request.gpus, for_memory), WHOLE)
 
 
-class Offer(msgspec.Struct, frozen=True, kw_only=True):
+class Offer(msgspec.Struct, frozen=True, kw_only=True, rename={"capacity": "room"}):
     """A worker as it describes itself."""
 
     name: str
     host: str
     rack: str = ""
     labels: dict[str, str] = {}
-    room: str  # workers that name the same room share one account of CPUs, memory and named resources
+    capacity: str  # workers that name the same room share one account of CPUs, memory and named resources
     cpus: Annotated[int, msgspec.Meta(ge=1, le=2**62)]
     mem_bytes: Annotated[int, msgspec.Meta(ge=1, le=2**62)]
     gpus: tuple[Gpu, ...] = ()

@@ -126,14 +126,14 @@ class Owner(msgspec.Struct, frozen=True, array_like=True):
     owns_worker: bool = False  # and so may use its own account, for want of another
 
 
-class Assign(msgspec.Struct, tag=True, kw_only=True):
+class Assign(msgspec.Struct, tag=True, kw_only=True, rename={"allocation": "lane"}):
     """Attempts for a lane: the equal slots that one job has on this worker."""
 
     id: int
     job: int
     number: int  # which try this is for each of its tasks
     spans: list[Span]
-    lane: int
+    allocation: int
     slots: int  # how many of the lane's attempts may run at once
     cpus: int
     mem_bytes: int

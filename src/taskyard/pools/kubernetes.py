@@ -17,7 +17,7 @@ from lightkube import ApiError, Client, ConfigError, KubeConfig
 from lightkube.models.meta_v1 import ObjectMeta, OwnerReference
 from lightkube.resources.core_v1 import Pod, Secret
 
-from taskyard.model.pool_settings import Pool
+from taskyard.model.configuration.pool_settings import Pool
 from taskyard.pools.provider import EngineRefusal, Launch, Sighting, Site, one_line
 
 PAGE_SIZE = 500

@@ -18,9 +18,9 @@ from pathlib import Path
 import psutil
 from msgspec.structs import replace
 
-from taskyard.home import Home, lock_holder, private
-from taskyard.model.pool_settings import Pool
+from taskyard.model.configuration.pool_settings import Pool
 from taskyard.pools.provider import EngineRefusal, Launch, Sighting, Site, last_lines, one_line, refusing
+from taskyard.system.home import Home, lock_holder, private
 
 _PATIENCE_SECONDS = 30.0  # with a worker that was told to stop
 

@@ -13,7 +13,7 @@ from urllib.parse import quote
 import httpx
 import msgspec
 
-from taskyard.model.pool_settings import Pool
+from taskyard.model.configuration.pool_settings import Pool
 from taskyard.model.units import amount
 from taskyard.pools import onsite
 from taskyard.pools.provider import EngineRefusal, Launch, Sighting, Site, one_line

@@ -11,8 +11,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
-from taskyard.model import slurm_programs
-from taskyard.model.pool_settings import Pool
+from taskyard.model.command import slurm_programs
+from taskyard.model.configuration.pool_settings import Pool
 from taskyard.model.units import WHOLE
 from taskyard.pools import onsite
 from taskyard.pools.provider import EngineRefusal, Launch, Sighting, Site, last_lines, one_line, refusing

@@ -10,8 +10,8 @@ import sys
 
 import msgspec
 
-from taskyard.home import Home, ServerOptions
 from taskyard.model.errors import TaskyardError
+from taskyard.system.home import Home, ServerOptions
 
 
 def main() -> None:

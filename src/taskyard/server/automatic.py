@@ -7,8 +7,8 @@ import subprocess
 import time
 from contextlib import suppress
 
-from taskyard.core.yard import Yard
-from taskyard.home import Home, ServerOptions, lock_holder, private
+from taskyard.core.state.cluster import ClusterState
+from taskyard.system.home import Home, ServerOptions, lock_holder, private
 from taskyard.worker.options import WorkerOptions, supervisor_command
 
 log = logging.getLogger("taskyard")
@@ -25,10 +25,10 @@ class AutomaticWorker:
         self._sent_away: int | None = None
         self._was_barred = False  # and no worker has come since
 
-    def is_ready(self, yard: Yard) -> bool:
+    def is_ready(self, cluster: ClusterState) -> bool:
         pid = lock_holder(self._home.automatic_worker_lock)
-        attached = any(worker.connected and worker.offer.pid == pid for worker in yard.ledger.workers.values())
-        return attached or not self._options.worker or bool(yard.settings.pools)
+        attached = any(worker.connected and worker.offer.pid == pid for worker in cluster.ledger.workers.values())
+        return attached or not self._options.worker or bool(cluster.settings.pools)
 
     def tend(self) -> None:
         if self.is_barred:
@@ -55,7 +55,7 @@ class AutomaticWorker:
         log.info("starting the automatic worker")
         command = supervisor_command(WorkerOptions(home=self._home.path, socket=self._home.socket, automatic=True))
         if self._options.systemd:
-            from taskyard.client.systemd import unit_name  # not before, since it brings the whole client along
+            from taskyard.client.daemon.systemd import unit_name  # not before, since it brings the whole client along
 
             command = ["systemctl", "--user", "start", unit_name(self._home, "worker")]
         with open(self._home.automatic_worker_log, "ab", opener=private) as output:

@@ -21,47 +21,45 @@ from starlette.routing import WebSocketRoute
 from starlette.websockets import WebSocket
 
 from taskyard import __version__
-from taskyard.home import SERVERS_FILE, Home, ServerOptions, account_name, lock_holder, take_lock
 from taskyard.model.errors import TaskyardError
 from taskyard.model.protocol import SESSION_PATH, WORKER_PATH
-from taskyard.server import (
+from taskyard.server.api import (
     call_routes,
-    certificate,
-    chores,
     cluster_routes,
-    decisions,
     history_routes,
     job_routes,
-    listening,
-    pages,
     report_routes,
     routing,
-    sampling,
-    serving,
     token_routes,
 )
-from taskyard.server.access import Access
+from taskyard.server.api.routing import Call, Operations, Server
+from taskyard.server.auth import certificate
+from taskyard.server.auth.access import Access
+from taskyard.server.auth.blob_access import BlobAccess
+from taskyard.server.auth.rules import Rule, let_in
 from taskyard.server.automatic import AutomaticWorker
-from taskyard.server.blob_access import BlobAccess
-from taskyard.server.disk_guard import DiskGuard
-from taskyard.server.keystrokes import KeystrokeRelay
-from taskyard.server.leases import Leases
-from taskyard.server.links import Link
-from taskyard.server.loop import CommitLoop
-from taskyard.server.monitor import Monitor
+from taskyard.server.commit import housekeeping
+from taskyard.server.commit.disk_guard import DiskGuard
+from taskyard.server.commit.loop import CommitLoop
+from taskyard.server.failover.roster import Roster
+from taskyard.server.http import http_server, pages, tls_listener
+from taskyard.server.monitoring import decisions, sampling
+from taskyard.server.monitoring.monitor import Monitor
 from taskyard.server.pool_driver import PoolDriver
 from taskyard.server.process import Process
-from taskyard.server.roster import Roster
-from taskyard.server.routing import Call, Operations, Server
-from taskyard.server.rules import Rule, let_in
-from taskyard.server.sessions import Session
-from taskyard.server.stdin import StdinRelay
-from taskyard.store import ownership, values
+from taskyard.server.streams.keystrokes import KeystrokeRelay
+from taskyard.server.streams.leases import Leases
+from taskyard.server.streams.links import Link
+from taskyard.server.streams.sessions import Session
+from taskyard.server.streams.stdin import StdinRelay
+from taskyard.store import values
+from taskyard.store.backends import ownership
 from taskyard.store.database import NO_DRIVER, Store
 from taskyard.store.failures import diagnose
+from taskyard.system.home import SERVERS_FILE, Home, ServerOptions, account_name, lock_holder, take_lock
 
 if TYPE_CHECKING:
-    from taskyard.server.standby import Standby
+    from taskyard.server.failover.standby import Standby
 
 log = logging.getLogger("taskyard")
 _Chore = Callable[[], Awaitable[None] | None]
@@ -93,13 +91,13 @@ def serve(home: Home, options: ServerOptions, on_listening: Callable[[], None] =
     if (lock := take_lock(home.server_lock)) is None:
         pid = lock_holder(home.server_lock)
         raise TaskyardError(f"a server is already running in {home.path} (pid {pid}). See `taskyard server status`.")
-    with listening.bind(options) as tcp:  # to find out early that it can. Only a leader keeps listening
+    with tls_listener.bind(options) as tcp:  # to find out early that it can. Only a leader keeps listening
         options = replace(options, listen=tcp.bound if tcp else None)
     with ExitStack() as stack:
         store: Store | None
         if options.store:
             try:
-                from taskyard.server.standby import Standby
+                from taskyard.server.failover.standby import Standby
             except ImportError:
                 raise TaskyardError(NO_DRIVER) from None
             standby = stack.enter_context(closing(Standby(home, options, tcp)))
@@ -107,7 +105,7 @@ def serve(home: Home, options: ServerOptions, on_listening: Callable[[], None] =
         else:
             standby, store = None, ownership.open_sqlite(Path(home.store))
             Path(home.file(SERVERS_FILE)).unlink(missing_ok=True)
-        listener = stack.enter_context(serving.bind_socket(home))
+        listener = stack.enter_context(http_server.bind_socket(home))
         home.remember(options)
         Path(home.stopped_marker).unlink(missing_ok=True)
         process = Process(home, lock, options, listener, AutomaticWorker(home, options), on_listening)
@@ -146,10 +144,10 @@ async def _serve(process: Process, standby: "Standby | None", store: Store | Non
                 await _lead(process, store, standby.roster if standby else None)
             store = None
         elif standby:
-            http = await serving.start(standby, process.listener)
+            http = await http_server.start(standby, process.listener)
             process.on_listening()
             store = await standby.take_over(process)
-            await serving.stop(http, at_once=True)
+            await http_server.stop(http, at_once=True)
     process.end()
     log.info("stopped")
 
@@ -158,7 +156,7 @@ async def _lead(process: Process, store: Store, roster: Roster | None) -> None:
     """Nothing that a term starts outlives it."""
     earlier = asyncio.all_tasks()
     try:
-        with listening.bind(process.options) as tcp:
+        with tls_listener.bind(process.options) as tcp:
             await _take_term(process, store, roster, tcp)
     finally:
         for task in asyncio.all_tasks() - earlier:
@@ -166,10 +164,10 @@ async def _lead(process: Process, store: Store, roster: Roster | None) -> None:
         gc.unfreeze()
 
 
-async def _take_term(process: Process, store: Store, roster: Roster | None, tcp: listening.Listener | None) -> None:
+async def _take_term(process: Process, store: Store, roster: Roster | None, tcp: tls_listener.Listener | None) -> None:
     home, options, worker = process.home, process.options, process.worker
     loop = CommitLoop(store)
-    worker.is_barred = bool(loop.yard.settings.pools)
+    worker.is_barred = bool(loop.cluster.settings.pools)
     worker.tend()
     shown = certificate.settle(store, options, tcp.addresses) if tcp else None
     server = Server(
@@ -183,18 +181,18 @@ async def _take_term(process: Process, store: Store, roster: Roster | None, tcp:
         Monitor(loop),
         account_name(),
         home.socket,
-        lambda: worker.is_ready(loop.yard),
+        lambda: worker.is_ready(loop.cluster),
     )
     if roster:
         roster.begin_term(store)
         server.access.other_addresses = lambda: roster.others
-    http = await serving.start(application(server, with_pages=tcp is not None), process.listener)
+    http = await http_server.start(application(server, with_pages=tcp is not None), process.listener)
     if roster:
         gc.collect()  # or what is left of its last term would be kept for good
     gc.freeze()
 
     def keep_house() -> None:
-        worker.is_barred = bool(loop.yard.settings.pools)
+        worker.is_barred = bool(loop.cluster.settings.pools)
         # Each link keeps objects of its own in flight, which frequent collections would walk again and again.
         gc.set_threshold(700 + 200 * len(loop.links))
 
@@ -202,7 +200,7 @@ async def _take_term(process: Process, store: Store, roster: Roster | None, tcp:
         keep_house,
         process.tend,
         server.access.tend,
-        lambda: server.monitor.decisions.each_second(loop.yard),
+        lambda: server.monitor.decisions.each_second(loop.cluster),
         partial(decisions.rotate, home.server_log),
         server.stdin.tend,
         server.keystrokes.tend,
@@ -215,12 +213,12 @@ async def _take_term(process: Process, store: Store, roster: Roster | None, tcp:
         asyncio.create_task(_every(600.0, server.blobs.tend)),
         asyncio.create_task(_every(1.0, *each_second)),
         asyncio.create_task(_every(sampling.SAMPLE_SECONDS, server.monitor.sampler.tend)),
-        asyncio.create_task(_every(5.0, partial(chores.tend_store, loop))),
-        asyncio.create_task(_every(10.0, partial(chores.give_back_memory, loop))),
+        asyncio.create_task(_every(5.0, partial(housekeeping.tend_store, loop))),
+        asyncio.create_task(_every(10.0, partial(housekeeping.give_back_memory, loop))),
         asyncio.create_task(_every(600.0, partial(loop.between_turns, partial(values.delete_orphans, store)))),
     ]
     if tcp and shown:
-        background.append(asyncio.create_task(listening.serve_tls(http, tcp, certificate.context_for(shown))))
+        background.append(asyncio.create_task(tls_listener.serve_tls(http, tcp, certificate.context_for(shown))))
         log.info("listening on %s, with the certificate %s", tcp.bound, shown.fingerprint)
     if roster:
         background.append(asyncio.create_task(_every(0.5, partial(roster.tend, loop, http))))
@@ -236,10 +234,10 @@ async def _take_term(process: Process, store: Store, roster: Roster | None, tcp:
         await pools.wind_down()
     for task in background:
         task.cancel()
-    loop.news.close()
+    loop.notifier.close()
     if tcp:
         tcp.socket.close()
-    await serving.stop(http, at_once=lost.done())
+    await http_server.stop(http, at_once=lost.done())
     if running.done():
         running.result()
     await loop.close(running)

@@ -18,13 +18,13 @@ from importlib import import_module
 from math import inf
 from typing import TypeVar
 
-from taskyard.core import scaling
-from taskyard.home import Home
+from taskyard.core.autoscale import scaling
+from taskyard.model.configuration.members import Engine, Member, Stage
+from taskyard.model.configuration.pool_settings import LOCAL, NEEDS_LISTEN, Pool
 from taskyard.model.errors import TaskyardError
-from taskyard.model.members import Engine, Member, Stage
-from taskyard.model.pool_settings import LOCAL, NEEDS_LISTEN, Pool
 from taskyard.pools.provider import EngineRefusal, Launch, Provider, Site, one_line
-from taskyard.server.routing import Server
+from taskyard.server.api.routing import Server
+from taskyard.system.home import Home
 
 T = TypeVar("T")
 log = logging.getLogger("taskyard")
@@ -80,25 +80,27 @@ class PoolDriver:
 
     async def wind_down(self) -> None:
         """For `server stop`, while `run` still runs: workers with nothing to do need not wait for the server."""
-        if not self._loop.yard.pools.members:
+        if not self._loop.cluster.pools.members:
             return
         self._winding_down = True
         with suppress(TimeoutError, TaskyardError):
             async with asyncio.timeout(_WIND_DOWN_SECONDS):
-                await self._loop.apply(lambda: scaling.stop_unused(self._loop.yard))
-                while any(fleet.stopping for fleet in self._loop.yard.pools.fleets.values()):
+                await self._loop.apply(lambda: scaling.stop_unused(self._loop.cluster))
+                while any(pool_state.stopping for pool_state in self._loop.cluster.pools.pool_states.values()):
                     await asyncio.sleep(_LEAST_PAUSE_SECONDS)
 
     async def _tend(self) -> None:
-        yard, now = self._loop.yard, time.monotonic()
+        cluster, now = self._loop.cluster, time.monotonic()
         self._log_errors()
         settings: dict[Engine, Pool] = {}
         unsettled: dict[Engine, dict[str, Stage]] = {}
-        for name, member in yard.pools.members.items():
+        for name, member in cluster.pools.members.items():
             settings[member.engine] = member.settings
-            if not (member.stage is Stage.ATTACHED and (worker := yard.ledger.workers.get(name)) and worker.connected):
+            if not (
+                member.stage is Stage.ATTACHED and (worker := cluster.ledger.workers.get(name)) and worker.connected
+            ):
                 unsettled.setdefault(member.engine, {})[name] = member.stage
-        settings |= {Engine.of(name, pool): pool for name, pool in yard.settings.pools.items() if not pool.missing}
+        settings |= {Engine.of(name, pool): pool for name, pool in cluster.settings.pools.items() if not pool.missing}
         for engine, post in list(self._posts.items()):
             if engine not in settings and not _is_in_a_round(post):
                 del self._posts[engine]
@@ -116,17 +118,19 @@ class PoolDriver:
             is_wanting = Stage.WANTED in stages.values() and not self._winding_down
             if is_wanting or post.has_orders or now >= post.polled_at + _poll_seconds(post, now):
                 post.has_orders, post.round = False, asyncio.create_task(self._take_round(engine, post))
-        if orphans := [name for name in self._access.admitted() if name not in yard.pools.members]:
+        if orphans := [name for name in self._access.admitted() if name not in cluster.pools.members]:
             await self._loop.apply(lambda: None)  # so that their release is on disk
-            await self._access.dismiss_workers([name for name in orphans if name not in self._loop.yard.pools.members])
+            await self._access.dismiss_workers(
+                [name for name in orphans if name not in self._loop.cluster.pools.members]
+            )
 
     def _log_errors(self) -> None:
         """Those of workers. A round logs its own, also for an engine that the pool has left."""
-        failing = [each for each in self._loop.yard.pools.fleets.values() if each.error]
-        for fleet in failing:
-            if not fleet.unanswered and fleet.error_at != self._logged_at.get(fleet.name):
-                log.warning("pool %s: %s", fleet.name, fleet.error)
-        self._logged_at = {fleet.name: fleet.error_at for fleet in failing}
+        failing = [each for each in self._loop.cluster.pools.pool_states.values() if each.error]
+        for pool_state in failing:
+            if not pool_state.unanswered and pool_state.error_at != self._logged_at.get(pool_state.name):
+                log.warning("pool %s: %s", pool_state.name, pool_state.error)
+        self._logged_at = {pool_state.name: pool_state.error_at for pool_state in failing}
 
     async def _take_round(self, engine: Engine, post: _Post) -> None:
         loop = self._loop
@@ -138,7 +142,7 @@ class PoolDriver:
             except EngineRefusal as refusal:
                 words = str(refusal)
                 log.warning("pool %s: %s", engine.pool, words)
-                await loop.apply(lambda: scaling.failed(loop.yard, engine, words, unanswered=True))
+                await loop.apply(lambda: scaling.failed(loop.cluster, engine, words, unanswered=True))
         except TaskyardError as error:  # nothing can be saved just now
             log.warning("pool %s: %s", engine.pool, error)
         except Exception:
@@ -166,10 +170,10 @@ class PoolDriver:
         lost = {each.name: each.words for each in sightings if each.state == "lost"}
 
         def take_in() -> tuple[dict[str, bool], list[str]]:
-            strays = [each.name for each in sightings if each.name not in loop.yard.pools.members]
+            strays = [each.name for each in sightings if each.name not in loop.cluster.pools.members]
             unseen = {each.name for each in self._foreign(engine) if each.stage is not Stage.STOPPING} - ended.keys()
             addresses = [] if engine.provider == LOCAL else self._access.addresses()
-            return scaling.listed(loop.yard, engine, pending, running | unseen, ended, addresses, lost), strays
+            return scaling.listed(loop.cluster, engine, pending, running | unseen, ended, addresses, lost), strays
 
         to_stop, strays = await loop.apply(take_in)
         if foreign := [each.name for each in self._foreign(engine) if each.name in to_stop]:
@@ -188,7 +192,7 @@ class PoolDriver:
 
         def release() -> None:
             for name in over:
-                scaling.release(loop.yard, name)
+                scaling.release(loop.cluster, name)
 
         if over:
             await loop.apply(release)
@@ -197,25 +201,29 @@ class PoolDriver:
 
     def _foreign(self, engine: Engine) -> list[Member]:
         """Local workers of the leader before a failover. No listing here can tell whether they live."""
-        yard = self._loop.yard
-        members = yard.pools.members.values() if engine.provider == LOCAL else ()
-        attached = (each for each in members if each.engine == engine and each.name in yard.ledger.workers)
+        cluster = self._loop.cluster
+        members = cluster.pools.members.values() if engine.provider == LOCAL else ()
+        attached = (each for each in members if each.engine == engine and each.name in cluster.ledger.workers)
         return [each for each in attached if each.asked_by != self._here]
 
     async def _start(self, engine: Engine, post: _Post, provider: Provider) -> None:
         loop = self._loop
 
         def wanted() -> list[Member]:
-            fleet = loop.yard.pools.fleets.get(engine.pool)
-            members = (fleet.members[name] for name in fleet.starting) if fleet and not self._winding_down else ()
-            is_current = loop.yard.settings.pools.get(engine.pool) == post.settings  # or else `provider` is outdated
+            pool_state = loop.cluster.pools.pool_states.get(engine.pool)
+            members = (
+                (pool_state.members[name] for name in pool_state.starting)
+                if pool_state and not self._winding_down
+                else ()
+            )
+            is_current = loop.cluster.settings.pools.get(engine.pool) == post.settings  # or else `provider` is outdated
             return [each for each in members if is_current and each.stage is Stage.WANTED][:_MOST_STARTS]
 
         if not (members := await loop.apply(wanted)):
             return
         names, pool, is_local = [member.name for member in members], post.settings, engine.provider == LOCAL
         if not is_local and not self._access.addresses():
-            await loop.apply(lambda: scaling.failed(loop.yard, engine, one_line(NEEDS_LISTEN)))
+            await loop.apply(lambda: scaling.failed(loop.cluster, engine, one_line(NEEDS_LISTEN)))
             return
         joins = await self._access.admit_workers(
             names, pool=engine.pool, shared=pool.shared, user=pool.owner, at_socket=is_local
@@ -226,14 +234,17 @@ class PoolDriver:
 
     async def _start_one(self, provider: Provider, name: str, join: str) -> bool:
         loop = self._loop
-        if self._winding_down or (member := await loop.apply(lambda: scaling.ask(loop.yard, name, self._here))) is None:
+        if (
+            self._winding_down
+            or (member := await loop.apply(lambda: scaling.ask(loop.cluster, name, self._here))) is None
+        ):
             return False
         log.info("pool %s is starting worker %s", member.pool, name)
         try:
             await _in_thread(partial(provider.start, _launch(member, join)))
         except EngineRefusal as refusal:
             words = str(refusal)
-            await loop.apply(lambda: scaling.refused(loop.yard, name, words))
+            await loop.apply(lambda: scaling.refused(loop.cluster, name, words))
             return False
         return True
 

@@ -10,8 +10,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from taskyard.home import Home, ServerOptions, is_still_at
 from taskyard.server.automatic import AutomaticWorker
+from taskyard.system.home import Home, ServerOptions, is_still_at
 
 log = logging.getLogger("taskyard")
 

@@ -8,12 +8,12 @@ from itertools import islice
 import msgspec
 from msgspec.structs import replace
 
+from taskyard.model.command.spec import about, resource_amounts
 from taskyard.model.errors import BadInput, TooLarge
-from taskyard.model.history import WorkerKind
 from taskyard.model.limits import MAX_AMOUNT, MAX_SIMULATED_GPUS, MAX_SIMULATED_WORKERS, MAX_SIZE_BYTES
-from taskyard.model.records import ANYONES, Belonging
-from taskyard.model.resources import Gpu, Offer, Shape
-from taskyard.model.spec import about, resource_amounts
+from taskyard.model.records import ANYONES, WorkerOwnership
+from taskyard.model.reporting.history import WorkerKind
+from taskyard.model.resources import Gpu, Offer, ResourceRequest
 from taskyard.model.text import plural, printable, quoted
 from taskyard.model.units import WHOLE, amount, parse_size, thousandths
 from taskyard.simulate import lines, openb
@@ -30,15 +30,15 @@ class _ClusterFile(msgspec.Struct, forbid_unknown_fields=True):
 
 @dataclass(slots=True)
 class Cluster:
-    workers: list[tuple[Offer, Belonging]]
+    workers: list[tuple[Offer, WorkerOwnership]]
     notes: list[str] = field(default_factory=list)
 
     @property
     def cpus(self) -> int:
-        rooms: dict[str, int] = {}
+        capacities: dict[str, int] = {}
         for offer, _ in self.workers:
-            rooms[offer.room] = max(offer.cpus, rooms.get(offer.room, 0))
-        return sum(rooms.values())
+            capacities[offer.capacity] = max(offer.cpus, capacities.get(offer.capacity, 0))
+        return sum(capacities.values())
 
     @property
     def gpus(self) -> int:
@@ -80,10 +80,10 @@ def _peak(workload: Workload) -> WorkerKind:
         raise BadInput(f"{workload.name} has no column Start, by which to size the cluster. Add it, or give --cluster.")
     changes = []
     for each in workload.arrivals:
-        shape = each.terms.shape
-        cpus = -(-each.total_cpus // len(each.seconds)) * WHOLE if each.total_cpus else shape.cpus
+        request = each.task_config.request
+        cpus = -(-each.total_cpus // len(each.seconds)) * WHOLE if each.total_cpus else request.cpus
         for wait, seconds in zip(each.waits, each.seconds, strict=False):
-            changes += [(each.at + wait, cpus, shape.gpus), (each.at + wait + seconds, -cpus, -shape.gpus)]
+            changes += [(each.at + wait, cpus, request.gpus), (each.at + wait + seconds, -cpus, -request.gpus)]
     cpus = gpus = most_cpus = most_gpus = 0
     for _, more_cpus, more_gpus in sorted(changes):
         cpus, gpus = cpus + more_cpus, gpus + more_gpus
@@ -91,7 +91,7 @@ def _peak(workload: Workload) -> WorkerKind:
     return WorkerKind(name="pool", cpus=amount(most_cpus), gpus=-(-most_gpus // WHOLE))
 
 
-def _workers(kinds: list[WorkerKind], workload: Workload) -> list[tuple[Offer, Belonging]]:
+def _workers(kinds: list[WorkerKind], workload: Workload) -> list[tuple[Offer, WorkerOwnership]]:
     count, gpus = sum(each.count for each in kinds), sum(each.count * each.gpus for each in kinds)
     if not count:
         raise BadInput(f"there is no worker in it. {_EXAMPLE}")
@@ -105,7 +105,7 @@ def _workers(kinds: list[WorkerKind], workload: Workload) -> list[tuple[Offer, B
         for nth in range(1, kind.count + 1):
             with about(f"worker {quoted(stem)}"):
                 offer = _offer(kind, stem if kind.count == 1 else f"{stem}-{nth}", kind.labels | labels)
-            workers.append((offer, Belonging(user=kind.user) if kind.user else ANYONES))
+            workers.append((offer, WorkerOwnership(user=kind.user) if kind.user else ANYONES))
     name, times = Counter(offer.name for offer, _ in workers).most_common(1)[0]
     if times > 1:
         raise BadInput(f"{times} workers are named {quoted(name)}. Give each a name of its own.")
@@ -126,7 +126,7 @@ def _offer(kind: WorkerKind, name: str, labels: dict[str, str]) -> Offer:
         host=kind.host or name,
         rack=kind.rack,
         labels=labels,
-        room=kind.room or name,
+        capacity=kind.capacity or name,
         cpus=thousandths(kind.cpus),
         mem_bytes=parse_size(kind.mem) if kind.mem else MAX_SIZE_BYTES,
         gpus=tuple(
@@ -143,17 +143,17 @@ class Divider:
     def __init__(self, cluster: Cluster) -> None:
         self._sizes = Counter((each.cpus, each.mem_bytes, len(each.gpus) * WHOLE) for each, _ in cluster.workers)
         self._workers = len(cluster.workers)
-        self._known: dict[tuple[Shape, int], Shape | None] = {}
+        self._known: dict[tuple[ResourceRequest, int], ResourceRequest | None] = {}
 
-    def divide(self, total: Shape, hosts: int) -> Shape | None:
+    def divide(self, total: ResourceRequest, hosts: int) -> ResourceRequest | None:
         """Into equal parts: as many as it had, or more where those would be too large. None if no number fits."""
         if (total, hosts) not in self._known:
             first = min(hosts, self._workers)
-            shapes = (_part(total, count) for count in (*range(first, self._workers + 1), *range(first - 1, 0, -1)))
-            self._known[total, hosts] = next(filter(self._fits, shapes), None)
+            requests = (_part(total, count) for count in (*range(first, self._workers + 1), *range(first - 1, 0, -1)))
+            self._known[total, hosts] = next(filter(self._fits, requests), None)
         return self._known[total, hosts]
 
-    def _fits(self, part: Shape) -> bool:
+    def _fits(self, part: ResourceRequest) -> bool:
         return (part.nodes or 1) <= sum(
             count
             for (cpus, mem_bytes, gpus), count in self._sizes.items()
@@ -161,7 +161,7 @@ class Divider:
         )
 
 
-def _part(total: Shape, count: int) -> Shape:
+def _part(total: ResourceRequest, count: int) -> ResourceRequest:
     if count == 1:
         return total
     gpus = -(-total.gpus // (count * WHOLE)) * WHOLE

@@ -9,7 +9,7 @@ import msgspec
 
 from taskyard.model import wire
 from taskyard.model.states import Cause
-from taskyard.worker.holdings import Holdings
+from taskyard.worker.agent.local_queue import LocalQueue
 
 
 class Stint(msgspec.Struct, gc=False):
@@ -29,7 +29,7 @@ class Crew:
         self.seconds: dict[int, Sequence[float]] = {}  # by job, for each of its tasks
         self.stints: list[Stint] = []
         self.has_news = False  # that cannot wait for the next event
-        self._holdings = {name: Holdings() for name in names}
+        self._local_queue = {name: LocalQueue() for name in names}
         self._running: dict[wire.Key, Stint] = {}
         self._ends: list[tuple[float, int, str, wire.Key]] = []
         self._serials = count()
@@ -53,13 +53,13 @@ class Crew:
             yield name, report
 
     def assign(self, name: str, assign: wire.Assign, gpus: int, now: float) -> None:
-        self._gpus[assign.lane] = gpus
-        self._holdings[name].assign(assign)
-        self._start(name, assign.lane, now)
+        self._gpus[assign.allocation] = gpus
+        self._local_queue[name].assign(assign)
+        self._start(name, assign.allocation, now)
 
     def recall(self, name: str, recall: wire.Recall, now: float) -> None:
         """A task that is told to stop does so at once."""
-        returned, started = self._holdings[name].recall(recall)
+        returned, started = self._local_queue[name].recall(recall)
         if returned:
             self._report(name).returned += returned
             self.has_news = True
@@ -71,13 +71,15 @@ class Crew:
     def _report(self, name: str) -> wire.Report:
         return self._reports.get(name) or self._reports.setdefault(name, wire.Report(0))
 
-    def _start(self, name: str, lane: int, now: float) -> None:
-        for held in self._holdings[name].take_startable(lane):
+    def _start(self, name: str, allocation: int, now: float) -> None:
+        for held in self._local_queue[name].take_startable(allocation):
             assign, position = held.assign, held.key[1]
             seconds, cause = self.seconds[assign.job][position], Cause.EXITED
             if assign.time_limit_seconds and seconds > assign.time_limit_seconds:
                 seconds, cause = assign.time_limit_seconds, Cause.TIME_LIMIT
-            self._running[held.key] = Stint(assign.job, position, now, seconds, assign.cpus, self._gpus[lane], cause)
+            self._running[held.key] = Stint(
+                assign.job, position, now, seconds, assign.cpus, self._gpus[allocation], cause
+            )
             heappush(self._ends, (now + seconds, next(self._serials), name, held.key))
             self._report(name).started.append(wire.Started(held.key, now))
 
@@ -85,4 +87,4 @@ class Crew:
         stint = self._running.pop(key)
         self.stints.append(stint)
         self._report(name).ended.append(wire.Ended(key, stint.cause, stint.began, now, 0, seconds=stint.seconds))
-        self._start(name, self._holdings[name].finish(key).assign.lane, now)
+        self._start(name, self._local_queue[name].finish(key).assign.allocation, now)

@@ -6,11 +6,11 @@ from typing import TypeVar
 
 import msgspec
 
-from taskyard.model import settings
+from taskyard.model.command.spec import task_config_of
+from taskyard.model.configuration import settings
 from taskyard.model.errors import BadInput
-from taskyard.model.history import PastJob, Setup
-from taskyard.model.resources import Shape, Terms
-from taskyard.model.spec import terms_of
+from taskyard.model.reporting.history import PastJob, Setup
+from taskyard.model.resources import ResourceRequest, TaskConfig
 from taskyard.model.text import printable
 from taskyard.simulate.lines import Line, at_line, number_in
 from taskyard.simulate.workload import Arrival, Workload
@@ -55,14 +55,14 @@ def _decoded(line: str, kind: type[T]) -> T:
 
 
 def _arrival(job: PastJob) -> Arrival:
-    shape = Shape(preemptible=job.preemptible, nodes=job.nodes or 0, undealt=job.total_cpus is not None)
+    request = ResourceRequest(preemptible=job.preemptible, nodes=job.nodes or 0, undealt=job.total_cpus is not None)
     tasks = (job.tasks * job.nodes)[: job.nodes] if job.nodes else job.tasks  # some of its ranks may have no record
     if job.total_cpus is not None and (job.nodes or job.cpus or job.total_cpus < len(tasks)):
         raise BadInput("total_cpus takes neither cpus nor nodes, and must give each task one. Mend that line.")
     return Arrival(
         at=number_in(str(job.submitted_at), "submitted_at", most=1e12),
         user=job.user,
-        terms=terms_of(job, Terms(shape, by_admin=job.priority_by_admin)),
+        task_config=task_config_of(job, TaskConfig(request, by_admin=job.priority_by_admin)),
         seconds=[seconds for _, seconds in tasks],
         waits=[wait for wait, _ in tasks],
         queue=job.queue or settings.DEFAULT_QUEUE,

@@ -5,7 +5,7 @@ from math import ceil, fsum
 
 import msgspec
 
-from taskyard.model.settings import Value
+from taskyard.model.configuration.settings import Value
 from taskyard.model.units import amount, format_duration
 from taskyard.simulate.fill import Fill
 from taskyard.simulate.replay import Replay

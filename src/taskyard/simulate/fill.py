@@ -7,10 +7,11 @@ from random import Random
 
 from msgspec.structs import replace
 
-from taskyard.core import steering, stepping, submission
+from taskyard.core.lifecycle import submission, task_control
+from taskyard.core.scheduling import stepping
 from taskyard.model.errors import BadInput, TaskyardError, TooLarge
 from taskyard.model.limits import MAX_FILL_TASKS
-from taskyard.model.resources import Shape
+from taskyard.model.resources import ResourceRequest
 from taskyard.model.units import WHOLE
 from taskyard.simulate.cluster import Divider
 from taskyard.simulate.scenario import Progress, Scenario, plan_for, start
@@ -29,39 +30,39 @@ class Fill:
 
 
 def fill(workload: Workload, scenario: Scenario, ratio: float, progress: Progress) -> Fill:
-    yard, tasks = start(scenario), _draw(_tasks(workload, scenario), ratio * scenario.cluster.gpus, scenario.seed)
+    cluster, tasks = start(scenario), _draw(_tasks(workload, scenario), ratio * scenario.cluster.gpus, scenario.seed)
     found, asked, allocated = Fill([], Counter(), Counter(), 0, 0), 0, 0
     for number, task in enumerate(tasks, 1):
-        shape = task.terms.shape
+        request = task.task_config.request
         with suppress(TaskyardError):  # its queue refuses it
-            job = submission.submit(yard, plan_for(yard, task, task.terms, shape.nodes or 1))
-            stepping.step(yard)
-            stepping.advance(yard, 0.0)
-            if not job.lanes:
-                steering.cancel(yard, job, [(0, job.tasks.size)])
-            found.placed[_gpus(shape)] += bool(job.lanes)
-            allocated += sum(share for lane in job.lanes.values() for _, share in lane.gpus)
-        asked += _gpus(shape)
-        found.offered[_gpus(shape)] += 1
+            job = submission.submit(cluster, plan_for(cluster, task, task.task_config, request.nodes or 1))
+            stepping.step(cluster)
+            stepping.advance(cluster, 0.0)
+            if not job.allocations:
+                task_control.cancel(cluster, job, [(0, job.tasks.size)])
+            found.placed[_gpus(request)] += bool(job.allocations)
+            allocated += sum(share for allocation in job.allocations.values() for _, share in allocation.gpus)
+        asked += _gpus(request)
+        found.offered[_gpus(request)] += 1
         found.curve.append((asked, allocated))
         progress(number, len(tasks))
-    found.cpus = sum(room.use.cpus for room in yard.ledger.rooms.values())
-    found.idle_gpus = scenario.cluster.gpus // WHOLE - len(yard.ledger.gpu_use)
+    found.cpus = sum(capacity.use.cpus for capacity in cluster.ledger.capacities.values())
+    found.idle_gpus = scenario.cluster.gpus // WHOLE - len(cluster.ledger.gpu_use)
     return found
 
 
-def _gpus(shape: Shape) -> int:
-    return shape.gpus * (shape.nodes or 1)
+def _gpus(request: ResourceRequest) -> int:
+    return request.gpus * (request.nodes or 1)
 
 
 def _tasks(workload: Workload, scenario: Scenario) -> list[Arrival]:
     """Each task as a job of its own, which is never evicted."""
     divider, tasks = Divider(scenario.cluster), []
     for each in workload.arrivals:
-        shape = (each.hosts and divider.divide(each.terms.shape, each.hosts)) or each.terms.shape
-        terms = replace(each.terms, shape=replace(shape, preemptible=False, undealt=False))
-        tasks += [Arrival(0.0, each.user, terms, (), queue=each.queue)] * each.count
-    if not any(task.terms.shape.gpus for task in tasks):
+        request = (each.hosts and divider.divide(each.task_config.request, each.hosts)) or each.task_config.request
+        task_config = replace(each.task_config, request=replace(request, preemptible=False, undealt=False))
+        tasks += [Arrival(0.0, each.user, task_config, (), queue=each.queue)] * each.count
+    if not any(task.task_config.request.gpus for task in tasks):
         raise BadInput(f"--fill packs GPUs, and no task of {workload.name} asks for any. Drop --fill.")
     if not scenario.cluster.gpus:
         raise BadInput("--fill packs GPUs, and the cluster has none. Give a --cluster with some.")
@@ -74,7 +75,7 @@ def _draw(tasks: list[Arrival], wanted_gpus: float, seed: int) -> list[Arrival]:
     shuffled = random.sample(tasks, len(tasks))
     while len(drawn) < MAX_FILL_TASKS:
         task = shuffled[len(drawn)] if len(drawn) < len(tasks) else random.choice(tasks)
-        if (asked := asked + _gpus(task.terms.shape)) > wanted_gpus:
+        if (asked := asked + _gpus(task.task_config.request)) > wanted_gpus:
             return drawn
         drawn.append(task)
     raise TooLarge(f"filling this cluster takes more than {MAX_FILL_TASKS:,} tasks. Use a smaller one, or less --fill.")

@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 
 from taskyard.model.errors import BadInput
-from taskyard.model.history import WorkerKind
 from taskyard.model.limits import MAX_AMOUNT
-from taskyard.model.resources import Shape, Terms
+from taskyard.model.reporting.history import WorkerKind
+from taskyard.model.resources import ResourceRequest, TaskConfig
 from taskyard.model.units import WHOLE, amount
 from taskyard.simulate.lines import Line, Row, at_line, count_in, is_given, number_in, rows
 from taskyard.simulate.workload import UNKNOWN_USER, Arrival, Workload
@@ -18,22 +18,22 @@ _MIB = 1024 * 1024
 
 def read_tasks(name: str, head: list[Line], rest: Iterable[Line], *, timed: bool) -> Workload:
     """Without `timed`, those that never ran count too."""
-    workload, known = Workload(name), dict[Terms, Terms]()
+    workload, known = Workload(name), dict[TaskConfig, TaskConfig]()
     for number, row in rows(name, head, rest, TASK_COLUMNS):
         with at_line(name, number):
-            terms = Terms(_shape(row, workload))
-            terms = known.setdefault(terms, terms)
+            task_config = TaskConfig(_request(row, workload))
+            task_config = known.setdefault(task_config, task_config)
             if not (timed and "creation_time" in row and "deletion_time" in row):
                 workload.has_times = False
-                workload.arrivals.append(Arrival(0.0, UNKNOWN_USER, terms, (0.0,)))
-            elif arrival := _arrival(row, terms):
+                workload.arrivals.append(Arrival(0.0, UNKNOWN_USER, task_config, (0.0,)))
+            elif arrival := _arrival(row, task_config):
                 workload.arrivals.append(arrival)
             else:
                 workload.skipped["never ran"] += 1
     return workload
 
 
-def _shape(row: Row, workload: Workload) -> Shape:
+def _request(row: Row, workload: Workload) -> ResourceRequest:
     devices = count_in(row, "num_gpu", MAX_AMOUNT)
     gpus = count_in(row, "gpu_milli", WHOLE) if devices == 1 else devices * WHOLE
     labels = []
@@ -43,10 +43,10 @@ def _shape(row: Row, workload: Workload) -> Shape:
         workload.models[label] = models
         labels.append((label, "yes"))
     cpus = max(count_in(row, "cpu_milli", MAX_AMOUNT), 1)  # every task takes some
-    return Shape(cpus, count_in(row, "memory_mib", MAX_AMOUNT) * _MIB, gpus, labels=tuple(labels))
+    return ResourceRequest(cpus, count_in(row, "memory_mib", MAX_AMOUNT) * _MIB, gpus, labels=tuple(labels))
 
 
-def _arrival(row: Row, terms: Terms) -> Arrival | None:
+def _arrival(row: Row, task_config: TaskConfig) -> Arrival | None:
     columns = "creation_time", "scheduled_time" if "scheduled_time" in row else "creation_time", "deletion_time"
     if not all(is_given(row, column) for column in columns[1:]):
         return None
@@ -54,7 +54,7 @@ def _arrival(row: Row, terms: Terms) -> Arrival | None:
     if ended < began:
         raise BadInput("the task ends before it begins. Mend or remove that line.")
     waits = (max(began - created, 0),) if "scheduled_time" in row else ()
-    return Arrival(created, UNKNOWN_USER, terms, (ended - began,), waits)
+    return Arrival(created, UNKNOWN_USER, task_config, (ended - began,), waits)
 
 
 def read_nodes(name: str, head: list[Line], rest: Iterable[Line]) -> list[WorkerKind]:

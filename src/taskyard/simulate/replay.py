@@ -7,10 +7,11 @@ from math import inf
 import msgspec
 from msgspec.structs import replace
 
-from taskyard.core import stepping, submission
+from taskyard.core.lifecycle import submission
+from taskyard.core.scheduling import stepping
 from taskyard.model import wire
 from taskyard.model.errors import TaskyardError
-from taskyard.model.records import Need
+from taskyard.model.records import Dependency
 from taskyard.model.states import Cause
 from taskyard.simulate.cluster import Divider
 from taskyard.simulate.crew import Crew, Stint
@@ -45,8 +46,8 @@ def replay(workload: Workload, scenario: Scenario, progress: Progress) -> Replay
 class _Run:
     def __init__(self, workload: Workload, scenario: Scenario) -> None:
         self._arrivals, self._zero = workload.arrivals, workload.arrivals[0].at
-        self._yard = start(scenario)
-        self._crew = Crew(list(self._yard.ledger.workers))
+        self._cluster = start(scenario)
+        self._crew = Crew(list(self._cluster.ledger.workers))
         self._divider = Divider(scenario.cluster)
         self._skipped = Counter[str]()
         self._submitted: dict[int, Arrival] = {}  # by the core's id
@@ -54,20 +55,20 @@ class _Run:
 
     def run(self, progress: Progress) -> Replay:
         """Within one instant: the ends, then the arrivals, then one step."""
-        yard, crew, arrivals = self._yard, self._crew, self._arrivals
+        cluster, crew, arrivals = self._cluster, self._crew, self._arrivals
         times = [*(each.at - self._zero for each in arrivals), inf]
         total, arrived, now, stirred_at = sum(len(each.seconds) for each in arrivals), 0, 0.0, 0.0
         while now < inf:
-            stepping.advance(yard, now)
+            stepping.advance(cluster, now)
             for name, report in crew.run_until(now):
-                tell(yard, name, report)
+                tell(cluster, name, report)
                 stirred_at = now if report.ended else stirred_at
             while times[arrived] <= now:
                 self._submit(arrivals[arrived])
                 arrived, stirred_at = arrived + 1, now
-            for name, order in stepping.step(yard).messages:
+            for name, order in stepping.step(cluster).messages:
                 if isinstance(order, wire.Assign):
-                    shares = yard.ledger.assignments[order.id].lane.gpus
+                    shares = cluster.ledger.assignments[order.id].allocation.gpus
                     crew.assign(name, order, sum(share for _, share in shares), now)
                 elif isinstance(order, wire.Recall):
                     crew.recall(name, order, now)
@@ -76,39 +77,41 @@ class _Run:
         return self._outcome()
 
     def _next_step(self, next_event: float, quiet_seconds: float) -> float:
-        yard, timer = self._yard, self._yard.timers.next_at()
-        if timer is None or (next_event == inf and timer > yard.now):  # what waits on an idle cluster waits for ever
+        cluster, timer = self._cluster, self._cluster.timers.next_at()
+        if timer is None or (next_event == inf and timer > cluster.now):  # what waits on an idle cluster waits for ever
             return next_event
-        if timer > yard.now and ("review" in yard.timers or yard.backlogged):
+        if timer > cluster.now and ("review" in cluster.timers or cluster.backlogged):
             # These come every few seconds, which a month of history cannot afford while nothing happens.
-            timer = max(timer, yard.now + quiet_seconds / 2)
-        return min(max(timer, yard.now), next_event)
+            timer = max(timer, cluster.now + quiet_seconds / 2)
+        return min(max(timer, cluster.now), next_event)
 
     def _submit(self, arrival: Arrival) -> None:
-        yard, terms, seconds = self._yard, arrival.terms, arrival.seconds
+        cluster, task_config, seconds = self._cluster, arrival.task_config, arrival.seconds
         if arrival.hosts:
-            if (shape := self._divider.divide(terms.shape, arrival.hosts)) is None:
+            if (request := self._divider.divide(task_config.request, arrival.hosts)) is None:
                 self._skipped["too large for the cluster"] += 1
                 return
-            terms, seconds = replace(terms, shape=shape), [seconds[0]] * (shape.nodes or 1)
+            task_config, seconds = replace(task_config, request=request), [seconds[0]] * (request.nodes or 1)
         try:
-            job = submission.submit(yard, plan_for(yard, arrival, terms, len(seconds)), needs=self._needs(arrival))
+            job = submission.submit(
+                cluster, plan_for(cluster, arrival, task_config, len(seconds)), depends_on=self._needs(arrival)
+            )
         except TaskyardError:
             self._skipped["refused by its queue"] += arrival.count
             return
         self._submitted[job.id], self._crew.seconds[job.id], self._ids[arrival.id] = arrival, seconds, job.id
 
-    def _needs(self, arrival: Arrival) -> list[Need]:
+    def _needs(self, arrival: Arrival) -> list[Dependency]:
         """The trace has only tasks that ran, so whatever they waited for is known to have ended as they needed."""
         kinds = dict.fromkeys(arrival.after, "after-any")
         if arrival.after_each is not None:
             kinds.setdefault(arrival.after_each, "after-each")
-        needs = []
+        depends_on = []
         for parent, kind in kinds.items():
-            if (job := self._yard.jobs.get(self._ids.get(parent, 0))) and not job.finished:
-                is_paired = job.tasks.size == len(arrival.seconds) and not arrival.terms.shape.nodes
-                needs.append(Need(0, job.id, kind if is_paired else "after-any"))
-        return needs
+            if (job := self._cluster.jobs.get(self._ids.get(parent, 0))) and not job.finished:
+                is_paired = job.tasks.size == len(arrival.seconds) and not arrival.task_config.request.nodes
+                depends_on.append(Dependency(0, job.id, kind if is_paired else "after-any"))
+        return depends_on
 
     def _outcome(self) -> Replay:
         served: dict[tuple[int, int], Served] = {}

@@ -8,7 +8,7 @@ from statistics import fmean
 from typing import TypeVar
 
 from taskyard import __version__
-from taskyard.model.settings import setting_text
+from taskyard.model.configuration.settings import setting_text
 from taskyard.model.text import plural
 from taskyard.model.units import WHOLE, amount, format_duration
 from taskyard.simulate import plots

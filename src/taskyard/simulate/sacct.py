@@ -4,10 +4,10 @@ import re
 from collections.abc import Iterable
 from datetime import UTC, datetime
 
+from taskyard.model.configuration.settings import DEFAULT_QUEUE
 from taskyard.model.errors import BadInput
 from taskyard.model.limits import MAX_AMOUNT, MAX_DURATION_SECONDS
-from taskyard.model.resources import Shape, Terms
-from taskyard.model.settings import DEFAULT_QUEUE
+from taskyard.model.resources import ResourceRequest, TaskConfig
 from taskyard.model.text import quoted
 from taskyard.model.units import WHOLE, parse_size
 from taskyard.simulate.lines import Line, Row, at_line, columns_in, number_in, rows
@@ -59,13 +59,13 @@ def _arrival(row: Row, columns: Row) -> Arrival | str:
         return "no run time"
     if (at := submitted if eligible is None else eligible) is None:
         return "no submit time"
-    shape, hosts = _size(row)
-    if not shape.cpus:
+    request, hosts = _size(row)
+    if not request.cpus:
         return "no size"
-    terms = Terms(shape, time_limit_seconds=_duration(row, "timelimit", 60) or None)
+    task_config = TaskConfig(request, time_limit_seconds=_duration(row, "timelimit", 60) or None)
     user = row.get("user") or row.get("uid") or row.get("account") or UNKNOWN_USER
     waits = () if began is None else (max(began - at, 0),)
-    return Arrival(at, user, terms, (seconds,), waits, row.get("partition", DEFAULT_QUEUE), hosts)
+    return Arrival(at, user, task_config, (seconds,), waits, row.get("partition", DEFAULT_QUEUE), hosts)
 
 
 def _moment(row: Row, column: str) -> float | None:
@@ -94,7 +94,7 @@ def _duration(row: Row, column: str, raw_seconds: int) -> float | None:
     return sum(float(part or 0) * unit for part, unit in zip(match.groups(), (86400, 3600, 60, 1), strict=True))
 
 
-def _size(row: Row) -> tuple[Shape, int]:
+def _size(row: Row) -> tuple[ResourceRequest, int]:
     """Over all its nodes, and how many those were."""
     pairs = (each.partition("=") for each in row.get("alloctres", row.get("reqtres", "")).split(","))
     tres = {key.strip(): value for key, _, value in pairs}
@@ -105,7 +105,7 @@ def _size(row: Row) -> tuple[Shape, int]:
     mem = tres.get("mem") or row.get("reqmem", "0").rstrip("?")
     times = {"c": cpus, "n": hosts}.get(mem[-1:], 1)  # older releases say whether it is for each CPU or node
     mem = mem.rstrip("cn") or "0"
-    return Shape(cpus * WHOLE, times * parse_size(mem + "M" * mem[-1].isdecimal()), gpus * WHOLE), hosts
+    return ResourceRequest(cpus * WHOLE, times * parse_size(mem + "M" * mem[-1].isdecimal()), gpus * WHOLE), hosts
 
 
 def _count(text: str) -> int:

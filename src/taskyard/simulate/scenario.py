@@ -4,13 +4,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from math import inf
 
-from taskyard.core import membership, stepping
-from taskyard.core.yard import Yard
+from taskyard.core.lifecycle import membership
+from taskyard.core.scheduling import stepping
+from taskyard.core.state.cluster import ClusterState
 from taskyard.model import wire
+from taskyard.model.configuration.settings import DEFAULT_QUEUE, Value
 from taskyard.model.limits import MAX_SIZE_BYTES
-from taskyard.model.records import Plan, Snapshot
-from taskyard.model.resources import Load, Terms
-from taskyard.model.settings import DEFAULT_QUEUE, Value
+from taskyard.model.records import JobConfig, Snapshot
+from taskyard.model.resources import Load, TaskConfig
 from taskyard.simulate.cluster import Cluster
 from taskyard.simulate.workload import Arrival
 
@@ -26,11 +27,11 @@ class Scenario:
     seed: int
 
 
-def start(scenario: Scenario) -> Yard:
+def start(scenario: Scenario) -> ClusterState:
     """At time 0, with every worker attached."""
-    yard = stepping.restore(Snapshot(settings=scenario.settings), 0.0, scenario.seed)
-    yard.use_saved_at = yard.lessons_saved_at = inf  # there is no store, so spare the work of saving
-    for offer, belonging in scenario.cluster.workers:
+    cluster = stepping.restore(Snapshot(settings=scenario.settings), 0.0, scenario.seed)
+    cluster.use_saved_at = cluster.learned_stats_saved_at = inf  # there is no store, so spare the work of saving
+    for offer, ownership in scenario.cluster.workers:
         hello = wire.Hello(
             offer=offer,
             load=_AT_EASE,
@@ -41,26 +42,26 @@ def start(scenario: Scenario) -> Yard:
             running=[],
             ended=[],
         )
-        membership.join(yard, hello, wire.Welcome(""), belonging)
-        tell(yard, offer.name, wire.Report(0))
-    stepping.step(yard)
-    return yard
+        membership.join(cluster, hello, wire.Welcome(""), ownership)
+        tell(cluster, offer.name, wire.Report(0))
+    stepping.step(cluster)
+    return cluster
 
 
-def tell(yard: Yard, name: str, report: wire.Report) -> None:
-    worker = yard.ledger.workers[name]
-    membership.report(yard, worker, report)
+def tell(cluster: ClusterState, name: str, report: wire.Report) -> None:
+    worker = cluster.ledger.workers[name]
+    membership.report(cluster, worker, report)
     worker.heard_at = inf  # in place of a heartbeat every two seconds
 
 
-def plan_for(yard: Yard, arrival: Arrival, terms: Terms, tasks: int) -> Plan:
+def plan_for(cluster: ClusterState, arrival: Arrival, task_config: TaskConfig, tasks: int) -> JobConfig:
     """All that the core is told of a job. A queue that the settings lack is taken for the default one."""
-    return Plan(
+    return JobConfig(
         id=0,
         user=arrival.user,
-        queue=arrival.queue if arrival.queue in yard.settings.queues else DEFAULT_QUEUE,
+        queue=arrival.queue if arrival.queue in cluster.settings.queues else DEFAULT_QUEUE,
         indexes=f"0-{tasks - 1}",
-        terms=[terms],
+        task_configs=[task_config],
         max_running=arrival.max_running,
         total_cpus=arrival.total_cpus,
     )

@@ -8,7 +8,7 @@ from math import prod
 
 import msgspec
 
-from taskyard.model import settings
+from taskyard.model.configuration import settings
 from taskyard.model.errors import BadInput, TooLarge
 from taskyard.model.limits import MAX_COMPARED_RUNS
 from taskyard.model.text import quoted

@@ -6,9 +6,9 @@ from collections.abc import Iterable
 from functools import lru_cache
 
 from taskyard.model.errors import BadInput
-from taskyard.model.history import WorkerKind
 from taskyard.model.limits import MAX_AMOUNT, MAX_DURATION_SECONDS
-from taskyard.model.resources import Shape, Terms
+from taskyard.model.reporting.history import WorkerKind
+from taskyard.model.resources import ResourceRequest, TaskConfig
 from taskyard.model.text import plural
 from taskyard.model.units import WHOLE
 from taskyard.simulate.lines import Line, at_line, number_in
@@ -57,9 +57,12 @@ def read(name: str, lines: Iterable[Line]) -> Workload:
         else:
             whole.add(job)
         unestimated += limit <= 0
-        terms, owner = _terms(width, limit if limit > 0 else seconds), f"user{user:.0f}" if user >= 0 else UNKNOWN_USER
+        task_config, owner = (
+            _task_config(width, limit if limit > 0 else seconds),
+            f"user{user:.0f}" if user >= 0 else UNKNOWN_USER,
+        )
         workload.arrivals.append(
-            Arrival(at, owner, terms, (seconds,), (wait,) if wait >= 0 else (), hosts=1, id=int(job))
+            Arrival(at, owner, task_config, (seconds,), (wait,) if wait >= 0 else (), hosts=1, id=int(job))
         )
     if repeats := {at for at, job in parts.items() if job in whole}:
         workload.arrivals = [each for at, each in enumerate(workload.arrivals) if at not in repeats]
@@ -72,13 +75,13 @@ def read(name: str, lines: Iterable[Line]) -> Workload:
 
 
 @lru_cache(maxsize=4096)
-def _terms(width: int, limit_seconds: float) -> Terms:
-    return Terms(_shape(width), time_limit_seconds=limit_seconds)
+def _task_config(width: int, limit_seconds: float) -> TaskConfig:
+    return TaskConfig(_request(width), time_limit_seconds=limit_seconds)
 
 
 @lru_cache(maxsize=4096)
-def _shape(width: int) -> Shape:
-    return Shape(cpus=width * WHOLE)
+def _request(width: int) -> ResourceRequest:
+    return ResourceRequest(cpus=width * WHOLE)
 
 
 def _processors(workload: Workload, header: dict[str, str]) -> int:
@@ -88,7 +91,7 @@ def _processors(workload: Workload, header: dict[str, str]) -> int:
 
     if stated("maxprocs"):
         return stated("maxprocs")
-    widest = max((each.terms.shape.cpus // WHOLE for each in workload.arrivals), default=1)
+    widest = max((each.task_config.request.cpus // WHOLE for each in workload.arrivals), default=1)
     source = "MaxNodes" if stated("maxnodes") >= widest else "the widest job"
     workload.notes.append(f"The log states no MaxProcs, so {source} gives its machine's size.")
     return max(stated("maxnodes"), widest)

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from taskyard.model.history import WorkerKind
-from taskyard.model.resources import Terms
-from taskyard.model.settings import DEFAULT_QUEUE, Value
+from taskyard.model.configuration.settings import DEFAULT_QUEUE, Value
+from taskyard.model.reporting.history import WorkerKind
+from taskyard.model.resources import TaskConfig
 
 UNKNOWN_USER = "unknown"
 
@@ -18,7 +18,7 @@ class Arrival(msgspec.Struct, gc=False):
 
     at: float
     user: str
-    terms: Terms
+    task_config: TaskConfig
     seconds: Sequence[float]  # how long each task runs. Only the virtual workers may look.
     waits: Sequence[float] = ()  # as they really were, where the trace says
     queue: str = DEFAULT_QUEUE
@@ -32,7 +32,7 @@ class Arrival(msgspec.Struct, gc=False):
     @property
     def count(self) -> int:
         """How many jobs it counts as in the figures: one for each task, unless they start together."""
-        return 1 if self.terms.shape.nodes else len(self.seconds)
+        return 1 if self.task_config.request.nodes else len(self.seconds)
 
 
 @dataclass(slots=True)

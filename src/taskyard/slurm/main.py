@@ -6,8 +6,8 @@ import sys
 from importlib import import_module
 from typing import NoReturn
 
+from taskyard.model.command.slurm_programs import NODE_PROGRAM
 from taskyard.model.errors import TaskyardError
-from taskyard.model.slurm_programs import NODE_PROGRAM
 from taskyard.slurm.options import Answered, tell
 
 
@@ -35,8 +35,9 @@ def main(command: str) -> NoReturn:
 
 
 def _run(command: str) -> int:
+    names = {NODE_PROGRAM: "node", "sacctmgr": "commands.accounts", "sshare": "commands.accounts"}
+    module = import_module(f"taskyard.slurm.{names.get(command, f'commands.{command}')}")
     command = "node" if command == NODE_PROGRAM else command
-    module = import_module(f"taskyard.slurm.{'accounts' if command in ('sacctmgr', 'sshare') else command}")
     try:
         status: int = getattr(module, command)(sys.argv[1:])
     except Answered:

@@ -18,10 +18,10 @@ from typing import NoReturn
 from taskyard.client import Client
 from taskyard.model.errors import Unavailable
 from taskyard.model.states import State
-from taskyard.slurm import processes, relay, steps
+from taskyard.slurm.job_steps import processes, relay, steps
 from taskyard.slurm.options import tell
 from taskyard.slurm.variables import FILES_TO_EMPTY
-from taskyard.worker.script import ScriptFile
+from taskyard.worker.keeper.script import ScriptFile
 
 _OF_THIS_NODE = ("TASKYARD_", "CUDA_VISIBLE_DEVICES", "SLURM_JOB_GPUS", "SLURMD_NODENAME", "HOSTNAME", "PET_NODE_RANK")
 _ASK_SECONDS = 2.0

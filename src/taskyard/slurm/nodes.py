@@ -4,7 +4,7 @@ import msgspec
 
 from taskyard.client import Client
 from taskyard.model.api import QueueView, WorkerView
-from taskyard.model.settings import DEFAULT_QUEUE
+from taskyard.model.configuration.settings import DEFAULT_QUEUE
 from taskyard.model.states import WorkerState
 
 

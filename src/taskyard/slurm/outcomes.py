@@ -1,7 +1,7 @@
 """Report what `scancel` or `scontrol` could not do. Like Slurm's, they print nothing when all went well."""
 
 from taskyard.model.api import Steered
-from taskyard.model.outcomes import describe_pending, first_few
+from taskyard.model.reporting.outcomes import describe_pending, first_few
 from taskyard.slurm.options import tell
 
 

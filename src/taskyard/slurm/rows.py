@@ -9,7 +9,7 @@ import msgspec
 
 from taskyard.client import BadInput, Client
 from taskyard.model.api import AttemptView, TermsView
-from taskyard.model.listing import JobTasks, TaskGroup
+from taskyard.model.reporting.listing import JobTasks, TaskGroup
 from taskyard.model.states import UNFINISHED, Cause, State
 from taskyard.model.text import quoted
 from taskyard.slurm import notation

@@ -5,9 +5,9 @@ from typing import Any
 
 from taskyard.client import BadInput, Client, surroundings
 from taskyard.client.specs import job_spec
-from taskyard.model.settings import DEFAULT_QUEUE
+from taskyard.model.command.spec import JobSpec, about, check
+from taskyard.model.configuration.settings import DEFAULT_QUEUE
 from taskyard.model.signals import signal_number
-from taskyard.model.spec import JobSpec, about, check
 from taskyard.model.text import quoted
 from taskyard.slurm import notation, places, variables
 from taskyard.slurm.notation import DEPENDENCY_KINDS

@@ -8,13 +8,13 @@ from collections.abc import Mapping
 from itertools import groupby
 
 from taskyard.client import surroundings
-from taskyard.home import account_name
+from taskyard.model.command.marks import literal
 from taskyard.model.errors import BadInput
-from taskyard.model.marks import literal
 from taskyard.model.text import quoted
 from taskyard.slurm.notation import MEMBER_DIGITS, megabytes
 from taskyard.slurm.options import CLUSTER, Given
 from taskyard.slurm.sizes import Size
+from taskyard.system.home import account_name
 
 _OF_A_LOGIN = ("HOME", "USER", "LOGNAME", "SHELL")
 _LOGIN_PATH = "/usr/local/bin:/usr/bin:/bin"

@@ -6,9 +6,9 @@ from collections.abc import Iterable
 import msgspec
 from msgspec import msgpack
 
-from taskyard.model.placeholders import compile_job
-from taskyard.model.recipe import Recipe
-from taskyard.model.spec import JobSpec, Table
+from taskyard.model.command.placeholders import compile_job
+from taskyard.model.command.recipe import Recipe
+from taskyard.model.command.spec import JobSpec, Table
 from taskyard.model.text import decode_json, encode_json, to_bytes
 from taskyard.store.database import Connection
 

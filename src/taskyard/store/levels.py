@@ -2,7 +2,7 @@
 
 from msgspec.structs import astuple
 
-from taskyard.model.reports import HISTORY_HOURS, Level
+from taskyard.model.reporting.reports import HISTORY_HOURS, Level
 from taskyard.store.database import Connection
 
 

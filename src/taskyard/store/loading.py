@@ -4,21 +4,21 @@ import time
 
 from msgspec import json
 
-from taskyard.model.members import Member
+from taskyard.model.configuration.members import Member
+from taskyard.model.configuration.settings import Value
 from taskyard.model.records import (
+    AllocationRecord,
     Counters,
+    Dependency,
+    DependencyState,
+    JobConfig,
     JobRecord,
-    LaneRecord,
-    Lessons,
-    Need,
-    Plan,
+    LearnedStats,
     RecentUse,
     Snapshot,
-    Standing,
-    Verdict,
+    TaskStatus,
     WorkerRecord,
 )
-from taskyard.model.settings import Value
 from taskyard.store.database import Connection, fact
 
 
@@ -27,13 +27,15 @@ def snapshot(db: Connection) -> Snapshot:
     now = time.time()
     return Snapshot(
         jobs=_open_jobs(db),
-        lanes=[json.decode(row, type=LaneRecord) for (row,) in db.execute("SELECT record FROM lanes ORDER BY id")],
+        allocations=[
+            json.decode(row, type=AllocationRecord) for (row,) in db.execute("SELECT record FROM lanes ORDER BY id")
+        ],
         workers=[json.decode(row, type=WorkerRecord) for (row,) in db.execute("SELECT record FROM workers ORDER BY 1")],
         members=[json.decode(row, type=Member) for (row,) in db.execute("SELECT record FROM members ORDER BY name")],
         settings=fact(db, "settings", dict[str, Value]) or {},
         counters=fact(db, "counters", Counters) or Counters(),
         recent_use=fact(db, "recent use", list[RecentUse]) or [],
-        lessons=fact(db, "lessons", Lessons) or Lessons(),
+        learned_stats=fact(db, "lessons", LearnedStats) or LearnedStats(),
         waited_seconds={job: now - submitted_at for job, submitted_at in unstarted},
     )
 
@@ -42,29 +44,32 @@ def _open_jobs(db: Connection) -> list[JobRecord]:
     """In three queries and not three for each job, which over a network would hold up a takeover."""
     of_open = "WHERE job IN (SELECT id FROM jobs WHERE open = 1) ORDER BY job"
     plans = db.scan(f"SELECT job, plan FROM plans {of_open}")
-    jobs = {job: JobRecord(json.decode(text, type=Plan), [], []) for job, text in plans}
-    for job, position, standing in db.scan(f"SELECT job, position, standing FROM tasks {of_open}, position"):
-        jobs[job].runs.append((position, json.decode(standing, type=Standing)))
-    for job, parent, kind, position, verdict in db.scan(
+    jobs = {job: JobRecord(json.decode(text, type=JobConfig), [], []) for job, text in plans}
+    for job, position, status in db.scan(f"SELECT job, position, standing FROM tasks {of_open}, position"):
+        jobs[job].runs.append((position, json.decode(status, type=TaskStatus)))
+    for job, parent, kind, position, dependency_state in db.scan(
         f"SELECT job, parent, kind, position, verdict FROM needs {of_open}, parent, kind, position"
     ):
-        jobs[job].needs.append(Need(job, parent, kind, position, Verdict(verdict)))
+        jobs[job].depends_on.append(Dependency(job, parent, kind, position, DependencyState(dependency_state)))
     return list(jobs.values())
 
 
-def plan(db: Connection, job: int) -> Plan:
-    return json.decode(db.execute("SELECT plan FROM plans WHERE job = ?", (job,)).fetchone()[0], type=Plan)
+def config(db: Connection, job: int) -> JobConfig:
+    return json.decode(db.execute("SELECT plan FROM plans WHERE job = ?", (job,)).fetchone()[0], type=JobConfig)
 
 
-def needs(db: Connection, job: int) -> list[Need]:
+def depends_on(db: Connection, job: int) -> list[Dependency]:
     rows = db.execute("SELECT parent, kind, position, verdict FROM needs WHERE job = ? ORDER BY 1, 2, 3", (job,))
-    return [Need(job, parent, kind, position, Verdict(verdict)) for parent, kind, position, verdict in rows]
+    return [
+        Dependency(job, parent, kind, position, DependencyState(dependency_state))
+        for parent, kind, position, dependency_state in rows
+    ]
 
 
 def job_record(db: Connection, job: int) -> JobRecord:
     rows = db.execute("SELECT position, standing FROM tasks WHERE job = ? ORDER BY position", (job,))
-    runs = [(position, json.decode(standing, type=Standing)) for position, standing in rows]
-    return JobRecord(plan(db, job), runs, needs(db, job))
+    runs = [(position, json.decode(status, type=TaskStatus)) for position, status in rows]
+    return JobRecord(config(db, job), runs, depends_on(db, job))
 
 
 def with_dependents(db: Connection, jobs: list[int]) -> list[int]:

@@ -212,17 +212,17 @@ class Reader:
         return int(row[0]) if row else 2**62
 
     def _before_last_lines(self, lines: int) -> Cursor:
-        column, at_end, room = self._column, True, self._query.tail_bytes
+        column, at_end, capacity = self._column, True, self._query.tail_bytes
         for chunk in self._select(f"{column or 'id'} >= 0", [], f"{column} DESC, id DESC" if column else "id DESC"):
             if lines == 0:
                 return chunk.sort_value, chunk.id + 1, 0
             data = self._read(chunk)
             cut = len(data) - (at_end and data.endswith(b"\n"))
-            at_end, earliest = False, max(len(data) - room, 0)
+            at_end, earliest = False, max(len(data) - capacity, 0)
             while (cut := data.rfind(b"\n", earliest, cut)) >= 0:
                 if (lines := lines - 1) == 0:
                     return chunk.sort_value, chunk.id, cut + 1
-            if (room := room - len(data)) <= 0:
+            if (capacity := capacity - len(data)) <= 0:
                 return chunk.sort_value, chunk.id, earliest
         return 0, 0, 0
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 import msgspec
 
 from taskyard.model.records import Attempt, Changes, JobChange
-from taskyard.model.reports import Level
+from taskyard.model.reporting.reports import Level
 from taskyard.model.states import Cause, State, job_state
 from taskyard.store import commands, levels, output, usage, values
 from taskyard.store.database import Connection, Store, set_fact, to_json
@@ -77,7 +77,7 @@ def _write(db: Connection, appender: output.Appender, batch: Batch, wall_time: f
     usage.add(db, changes.attempts, wall_time)
     levels.save(db, batch.levels)
     for table, key, records in (
-        ("lanes", "id", changes.lanes),
+        ("lanes", "id", changes.allocations),
         ("workers", "name", changes.workers),
         ("members", "name", changes.members),
     ):
@@ -93,7 +93,7 @@ def _write(db: Connection, appender: output.Appender, batch: Batch, wall_time: f
         "settings": changes.settings,
         "counters": changes.counters,
         "recent use": changes.recent_use,
-        "lessons": changes.lessons,
+        "lessons": changes.learned_stats,
     }
     for fact, value in (facts | batch.facts).items():
         if value is not None:
@@ -127,7 +127,7 @@ def _save_jobs(db: Connection, changes: Changes, wall_time: float) -> None:
     _for_each(
         db,
         "INSERT INTO plans VALUES (?, ?) ON CONFLICT (job) DO UPDATE SET plan = excluded.plan",
-        [(j.id, to_json(j.plan)) for j in changes.jobs if j.plan],
+        [(j.id, to_json(j.config)) for j in changes.jobs if j.config],
     )
     runs = [(job.id, *run) for job in changes.jobs for run in job.runs]
     _for_each(db, "DELETE FROM tasks WHERE job = ? AND position = ?", [run[:2] for run in runs if run[2] is None])
@@ -135,19 +135,22 @@ def _save_jobs(db: Connection, changes: Changes, wall_time: float) -> None:
         db,
         "INSERT INTO tasks VALUES (?, ?, ?, ?)"
         " ON CONFLICT (job, position) DO UPDATE SET state = excluded.state, standing = excluded.standing",
-        [(job, position, standing.state.value, to_json(standing)) for job, position, standing in runs if standing],
+        [(job, position, status.state.value, to_json(status)) for job, position, status in runs if status],
     )
     _for_each(
         db,
         "INSERT INTO needs VALUES (?, ?, ?, ?, ?)"
         " ON CONFLICT (job, parent, kind, position) DO UPDATE SET verdict = excluded.verdict",
-        [(need.job, need.parent, need.kind, need.position, need.verdict.value) for need in changes.needs],
+        [
+            (dependency.job, dependency.parent, dependency.kind, dependency.position, dependency.dependency_state.value)
+            for dependency in changes.depends_on
+        ],
     )
 
 
 def _job_row(job: JobChange, started_at: float | None) -> tuple[object, ...]:
     state = job_state(job.counts) if job.counts or job.finished else State.WAITING
-    return state.value, to_json(job.counts), job.plan and job.plan.queue, started_at, job.id
+    return state.value, to_json(job.counts), job.config and job.config.queue, started_at, job.id
 
 
 def _save_attempts(db: Connection, changes: Changes, wall_time: float) -> None:

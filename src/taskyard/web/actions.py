@@ -6,7 +6,7 @@ from starlette.responses import RedirectResponse, Response
 
 from taskyard.model import api
 from taskyard.model.errors import NotFound
-from taskyard.model.outcomes import describe_pending, headline
+from taskyard.model.reporting.outcomes import describe_pending, headline
 from taskyard.model.resources import check_name
 from taskyard.model.text import quoted
 from taskyard.web import guarding

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from taskyard.model.api import AttemptView, TaskView
-from taskyard.model.reports import Cell
+from taskyard.model.reporting.reports import Cell
 from taskyard.model.states import UNFINISHED, State
 
 _DONE_FIRST = [*(state for state in reversed(State) if state not in UNFINISHED), State.RUNNING]

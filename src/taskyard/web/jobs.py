@@ -6,7 +6,8 @@ from typing import Literal
 import msgspec
 from starlette.responses import Response, StreamingResponse
 
-from taskyard.model import api, reports
+from taskyard.model import api
+from taskyard.model.reporting import reports
 from taskyard.model.states import State
 from taskyard.web import output
 from taskyard.web.addresses import job_or_task, wishes

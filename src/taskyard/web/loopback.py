@@ -14,7 +14,7 @@ from starlette.routing import Route
 
 from taskyard.model.api import ServerStatus
 from taskyard.model.errors import Forbidden, NotFound, TaskyardError, Unauthorized
-from taskyard.model.reports import METRICS_TYPE
+from taskyard.model.reporting.reports import METRICS_TYPE
 from taskyard.model.text import decode_json, to_bytes
 from taskyard.web.app import Site
 from taskyard.web.peers import identified_peer

@@ -5,7 +5,8 @@ from typing import Annotated
 import msgspec
 from starlette.responses import Response
 
-from taskyard.model import api, reports
+from taskyard.model import api
+from taskyard.model.reporting import reports
 from taskyard.model.states import State
 from taskyard.web.addresses import wishes
 from taskyard.web.rendering import render

@@ -9,9 +9,9 @@ from urllib.parse import quote, urlencode
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, Response
 
-from taskyard.model import describing
-from taskyard.model.outcomes import describe_pending
-from taskyard.model.reports import FAILURES
+from taskyard.model.reporting import describing
+from taskyard.model.reporting.outcomes import describe_pending
+from taskyard.model.reporting.reports import FAILURES
 from taskyard.model.states import STATES, UNFINISHED, UNSUCCESSFUL
 from taskyard.model.text import plural, printable
 from taskyard.model.units import format_duration, format_hours, format_size

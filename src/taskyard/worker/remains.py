@@ -4,8 +4,9 @@ import os
 import shutil
 import sys
 
-from taskyard.worker import recovery, tree
-from taskyard.worker.journal import Journal
+from taskyard.worker.disk import recovery
+from taskyard.worker.disk.journal import Journal
+from taskyard.worker.host import tree
 
 
 def clear(folder: str) -> None:

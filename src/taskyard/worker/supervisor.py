@@ -18,11 +18,13 @@ from itertools import count
 
 import msgspec
 
-from taskyard.home import Home, account_name, is_still_at, private, take_lock
 from taskyard.model.errors import TaskyardError
 from taskyard.model.protocol import PROTOCOL
-from taskyard.worker import renaming, spawning, tree
-from taskyard.worker.keeper import Keeper
+from taskyard.system.home import Home, account_name, is_still_at, private, take_lock
+from taskyard.worker.disk import renaming
+from taskyard.worker.host import tree
+from taskyard.worker.keeper import spawning
+from taskyard.worker.keeper.main import Keeper
 from taskyard.worker.options import (
     BAD_INPUT,
     DONE,

@@ -3,7 +3,8 @@
 A program is run by a user or by a task. It may die at any point, and the server then releases its jobs a little later.
 """
 
-from taskyard.core import abandonment, intake
+from taskyard.core.kinds import abandonment
+from taskyard.core.lifecycle import intake
 from taskyard.model.calls import Append, PythonSpec, ReplicaSpec
 from taskyard.model.errors import TaskyardError
 
@@ -58,7 +59,7 @@ class Client:
             if not (self.alive or even_if_dead):
                 settle()
             elif pending:
-                self.world.server.request(lambda: handler(self.world.server.yard), settle, settle)
+                self.world.server.request(lambda: handler(self.world.server.cluster), settle, settle)
                 self.world.time.after(_RESEND_SECONDS, send)
 
         self.requests_out += 1
@@ -67,7 +68,7 @@ class Client:
     def _submit(self, kind, options, then):
         """The server knows a repeated submission by its key."""
         submitter = self.process and self.process.task[0]
-        self._ask(lambda yard: self.world.server.submit((self, kind), options, submitter), then)
+        self._ask(lambda cluster: self.world.server.submit((self, kind), options, submitter), then)
 
     def _submit_context(self):
         size, most, keep = _CONTEXTS[self.model]
@@ -83,9 +84,9 @@ class Client:
             self._submit_job()
             return
 
-        def deploy(yard):
-            if context in yard.contexts:
-                intake.deploy(yard, yard.contexts[context], 1, detach=self.detach)
+        def deploy(cluster):
+            if context in cluster.contexts:
+                intake.deploy(cluster, cluster.contexts[context], 1, detach=self.detach)
 
         self._ask(deploy, lambda _: self._submit_job())
 
@@ -106,11 +107,11 @@ class Client:
             return
         start, count = self.size, self.chunks[0]
 
-        def add(yard):
+        def add(cluster):
             append = Append(self.job, start, [b"call"] * count)
-            if (job := intake.job_for(yard, append)) is None:
+            if (job := intake.job_for(cluster, append)) is None:
                 raise TaskyardError("the job was given up")
-            intake.add_calls(yard, job, append)
+            intake.add_calls(cluster, job, append)
 
         def added(_):
             self.size += self.chunks.pop(0)
@@ -140,14 +141,14 @@ class Client:
         """This stands for the end of the lease too, so it covers a job whose id never reached the program."""
         world, has_lease_ended = self.world, self.world.random.random() < 0.5
 
-        def release(yard):
-            intake.release(yard, world.server.job_of((self, "calls")) or 0)
-            context = yard.contexts.get(world.server.job_of((self, "context")))
+        def release(cluster):
+            intake.release(cluster, world.server.job_of((self, "calls")) or 0)
+            context = cluster.contexts.get(world.server.job_of((self, "context")))
             if context and not any(each.alive and each.context == context.id for each in world.clients):
-                yard.unattended.add(context.id)
-                intake.release(yard, context.id)
+                cluster.unattended.add(context.id)
+                intake.release(cluster, context.id)
                 if has_lease_ended and not abandonment.has_calls_to_come(context):
-                    abandonment.retire_replicas(yard, context)
+                    abandonment.retire_replicas(cluster, context)
 
         self.requests_out -= 1
         self._ask(release, lambda _: None, even_if_dead=True)

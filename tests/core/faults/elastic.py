@@ -4,13 +4,14 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from taskyard.core import membership, scaling
-from taskyard.model.members import Engine, Stage
+from taskyard.core.autoscale import scaling
+from taskyard.core.lifecycle import membership
+from taskyard.model.configuration.members import Engine, Stage
 from taskyard.model.resources import Load
 from tests.core.faults.machine import Machine
 from tests.core.faults.server import Server
 from tests.core.faults.world import GIB, World
-from tests.core.pooling import belonging_of, offer_of
+from tests.core.pooling import offer_of, ownership_of
 
 
 class Allocation(Machine):
@@ -19,7 +20,7 @@ class Allocation(Machine):
     def __init__(self, world, member):
         super().__init__(world, offer_of(member, mem_bytes=4 * GIB))
         self.member, self.state, self.load = member, "pending", Load(30, 2**40)
-        self.belonging = belonging_of(member)
+        self.ownership = ownership_of(member)
         world.time.after(world.random.choice([0.01, 0.5, 3]), self._come_up)
 
     def _come_up(self):
@@ -58,27 +59,27 @@ class PoolServer(Server):
 
     def _round(self):
         """As the driver's: list, stop, start. It may die between any two."""
-        engine, yard = Engine("p", self.world.provider, None, None), self.yard
+        engine, cluster = Engine("p", self.world.provider, None, None), self.cluster
         if self.world.chance("no answer"):
-            self.request(partial(scaling.failed, yard, engine, "no answer", unanswered=True), self._pause)
+            self.request(partial(scaling.failed, cluster, engine, "no answer", unanswered=True), self._pause)
             return
         states = {name: each.state for name, each in self.world.engine.items()}
         pending, running, ended = ({n: "" for n in states if states[n] == s} for s in ("pending", "running", "ended"))
-        self.request(partial(scaling.listed, yard, engine, pending, running, ended), self._stop)
+        self.request(partial(scaling.listed, cluster, engine, pending, running, ended), self._stop)
 
     def _stop(self, to_stop):
         for name, is_over in to_stop.items():
             if allocation := self.world.engine.get(name):
-                assert not (allocation.alive and allocation.holdings.running), "a pool stopped a task"
+                assert not (allocation.alive and allocation.local_queue.running), "a pool stopped a task"
                 self.world.engine.pop(name) if allocation.state == "ended" else allocation.terminate()
             if is_over:
-                self.request(partial(scaling.release, self.yard, name))
+                self.request(partial(scaling.release, self.cluster, name))
         self._ask_for_one()
 
     def _ask_for_one(self):
         def ask():
-            wanted = (name for name, each in self.yard.pools.members.items() if each.stage is Stage.WANTED)
-            return scaling.ask(self.yard, next(wanted, ""))
+            wanted = (name for name, each in self.cluster.pools.members.items() if each.stage is Stage.WANTED)
+            return scaling.ask(self.cluster, next(wanted, ""))
 
         self.request(ask, lambda member: self._then(0.02, self._start_one, member) if member else self._pause())
 
@@ -91,7 +92,7 @@ class PoolServer(Server):
         if not refused or world.random.random() < 0.5:  # it may be only the answer that was lost
             world.engine[member.name] = Allocation(world, member)
         self.request(
-            partial(scaling.refused, self.yard, member.name, "no"), self._pause
+            partial(scaling.refused, self.cluster, member.name, "no"), self._pause
         ) if refused else self._ask_for_one()
 
     def _pause(self, _=None):
@@ -145,7 +146,7 @@ class ElasticWorld(World):
                 self._change_pool({"pools.p.max": random.choice([1, 3])})
 
     def _change_pool(self, changes):
-        self.ask(lambda yard: yard.settings.pools and membership.configure(yard, changes))
+        self.ask(lambda cluster: cluster.settings.pools and membership.configure(cluster, changes))
 
     def _resume_all(self):
         super()._resume_all()
@@ -157,14 +158,14 @@ class ElasticWorld(World):
             allocation.terminate()
             self.lost.remove(allocation)
         cut_off = {each.offer.name for each in self.lost}
-        for fleet in self.server.yard.pools.fleets.values():
-            for name in sorted(fleet.abandoned - cut_off):
+        for pool_state in self.server.cluster.pools.pool_states.values():
+            for name in sorted(pool_state.abandoned - cut_off):
                 self.ask(membership.forget, name)
         return super()._is_at_rest()
 
     def _is_empty(self):
-        fleets = self.server.yard.pools.fleets.values()
-        return not any(each.members or each.target for each in fleets) and super()._is_empty()
+        pool_states = self.server.cluster.pools.pool_states.values()
+        return not any(each.members or each.target for each in pool_states) and super()._is_empty()
 
     def run(self):
         history = super().run()

@@ -7,8 +7,8 @@ from taskyard.model import wire
 from taskyard.model.records import ANYONES
 from taskyard.model.resources import Load
 from taskyard.model.states import Cause
-from taskyard.worker.holdings import Held, Holdings, as_returned
-from taskyard.worker.outbox import Outbox
+from taskyard.worker.agent.local_queue import Held, LocalQueue, as_returned
+from taskyard.worker.agent.outbox import Outbox
 from tests.core.faults.network import Link
 
 
@@ -35,7 +35,7 @@ class Process:
 
 
 class Machine:
-    belonging = ANYONES
+    ownership = ANYONES
 
     def __init__(self, world, offer):
         self.world, self.offer = world, offer
@@ -56,7 +56,7 @@ class Machine:
         if self.alive:
             return
         self.alive, self.link, self.attached, self.flush_due = True, None, False, False
-        self.holdings, self.outbox = Holdings(), Outbox(SimpleNamespace(delete=lambda key: None))
+        self.local_queue, self.outbox = LocalQueue(), Outbox(SimpleNamespace(delete=lambda key: None))
         self.limits = wire.Configure(1.0, 1.0, 0)
         self.awaiting_replicas = {}  # lanes
         for key, end in self.journal.items():
@@ -108,13 +108,13 @@ class Machine:
             running=[wire.Started(key, 0.0) for key in self.processes],
             ended=list(self.outbox.ends),
             leaving=self.is_leaving or self.is_outdated,
-            last_assignment=self.holdings.last_assignment,
+            last_assignment=self.local_queue.last_assignment,
         )
 
     def link_closed(self, link):
         if self.alive and link is self.link:
             self.link, self.attached = None, False
-            self.holdings.give_up_backlog()
+            self.local_queue.give_up_backlog()
             self._later(self.world.random.uniform(0.01, 0.5), self._connect)
 
     def receive(self, link, order):
@@ -125,34 +125,34 @@ class Machine:
             case wire.Configure():
                 self.limits = order
             case wire.Assign():
-                self.holdings.assign(order)
-                self._launch(order.lane)
+                self.local_queue.assign(order)
+                self._launch(order.allocation)
             case wire.Ack():
                 for key in self.outbox.acknowledge(order.number):
                     del self.journal[key]
             case wire.Recall():
-                returned, started = self.holdings.recall(order)
+                returned, started = self.local_queue.recall(order)
                 self.outbox.returned += returned
                 for key in started if order.stop else ():
                     self._stop(
                         self.processes[key], order.cause, self.world.random.uniform(0, self.limits.grace_seconds)
                     )
             case wire.SetTimeLimit() if not self.is_outdated:
-                self.holdings.set_time_limit(order)
+                self.local_queue.set_time_limit(order)
                 if process := self.processes.get(order.key):
                     self._watch_limit(process)
         self._flush_in(0)
 
-    def _launch(self, lane):
-        while waiting := self.holdings.waiting_for_a_start(lane):
+    def _launch(self, allocation):
+        while waiting := self.local_queue.waiting_for_a_start(allocation):
             assign = waiting[0].assign
             if self._hands_back(assign):
-                self.outbox.returned += as_returned(self.holdings.take_backlog(lane))
+                self.outbox.returned += as_returned(self.local_queue.take_backlog(allocation))
             elif assign.replica and (not self.processes[assign.replica].is_at_rest or self._call_in(assign.replica)):
-                self.awaiting_replicas[lane] = None
+                self.awaiting_replicas[allocation] = None
                 return
             else:
-                for held in self.holdings.take_startable(lane):
+                for held in self.local_queue.take_startable(allocation):
                     self._begin(held)
 
     def _hands_back(self, assign):
@@ -165,15 +165,15 @@ class Machine:
         return next((each for each in self.processes.values() if each.held.assign.replica == replica), None)
 
     def _launch_calls(self):
-        lanes, self.awaiting_replicas = self.awaiting_replicas, {}
-        for lane in lanes:
-            self._launch(lane)
+        allocations, self.awaiting_replicas = self.awaiting_replicas, {}
+        for allocation in allocations:
+            self._launch(allocation)
         self._flush_in(0)
 
     def _begin(self, held):
         now, programs = self.world.time.now, self.world.programs
         if not programs.can_launch(self, held.assign):
-            self._record(wire.Ended(self.holdings.finish(held.key).key, Cause.LAUNCH_FAILED, now, now, 126))
+            self._record(wire.Ended(self.local_queue.finish(held.key).key, Cause.LAUNCH_FAILED, now, now, 126))
             return
         self.journal[held.key] = None
         process = self.processes[held.key] = Process(self, held, now)
@@ -222,18 +222,18 @@ class Machine:
     def end(self, process):
         if not self._is_running(process):
             return
-        key, lane, now = process.held.key, process.held.assign.lane, self.world.time.now
+        key, allocation, now = process.held.key, process.held.assign.allocation, self.world.time.now
         cause = process.stopping or Cause.EXITED
         del self.processes[key]
         if call := self._call_in(key):
             call.stopping, call.exit_code = Cause.DIED if cause is Cause.RETIRED else cause, process.exit_code
             self.end(call)
         end = wire.Ended(key, cause, process.began, now, process.exit_code, seconds=now - process.began)
-        self.holdings.finish(key)
+        self.local_queue.finish(key)
         self.world.programs.ended(process, end)
         self._record(end)
-        self._launch(lane)
-        self._flush_in(min(self.holdings.stock_seconds(lane) / 2, 0.01))
+        self._launch(allocation)
+        self._flush_in(min(self.local_queue.stock_seconds(allocation) / 2, 0.01))
         self._launch_calls()
 
     def _record(self, end):

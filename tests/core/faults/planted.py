@@ -3,16 +3,18 @@
 import inspect
 from contextlib import contextmanager
 
-from taskyard.core import backlog, dependencies, loans, nesting, reservation, submission
+from taskyard.core.kinds import loans, nesting
+from taskyard.core.lifecycle import dependencies, submission
+from taskyard.core.scheduling import backlog, reservation
 
 # Each is a function, with pieces of its source and what stood in their place.
 FAULTS = {
-    "strict-sharing": (backlog._may_refill, {"queue_cpus.get(shape.queue, 0)": "queue_cpus[shape.queue]"}),
-    "evicted-ancestor": (nesting.inherit, {"parent.plan.terms[0].shape.preemptible": "False"}),
-    "revived-call": (dependencies.can_be_restored, {"(job.plan.accepting or calls.detach)": "True"}),
+    "strict-sharing": (backlog._may_refill, {"queue_cpus.get(request.queue, 0)": "queue_cpus[request.queue]"}),
+    "evicted-ancestor": (nesting.inherit, {"parent.config.task_configs[0].request.preemptible": "False"}),
+    "revived-call": (dependencies.can_be_restored, {"(job.config.accepting or calls.detach)": "True"}),
     "lost-timer": (submission.back_off, {'("back-off", *pause)': '("back-off", job.id, start)'}),
-    "endless-reservation": (reservation.forecast, {"_is_open(yard, claim, shape, slots)": "False"}),
-    "uncharged-loan": (loans._book, {"unlent_cpus != lane.unlent_cpus": "False"}),
+    "endless-reservation": (reservation.forecast, {"_is_open(cluster, claim, request, slots)": "False"}),
+    "uncharged-loan": (loans._book, {"unlent_cpus != allocation.unlent_cpus": "False"}),
 }
 
 

@@ -2,9 +2,9 @@
 
 from collections import Counter
 
-from taskyard.core.explain import Explainer
+from taskyard.core.explain.explainer import Explainer
 from taskyard.model import wire
-from taskyard.model.records import Verdict
+from taskyard.model.records import DependencyState
 from taskyard.model.spans import positions
 from taskyard.model.states import UNFINISHED
 
@@ -36,19 +36,21 @@ class Progress:
                     count = self._assignments[message.job, position]
                     assert count < _MOST_ASSIGNMENTS, f"livelock: task {message.job}.{position} is assigned for ever"
 
-    def check_pauses(self, yard):
+    def check_pauses(self, cluster):
         """A pause before a retry doubles from one second. It begins anew whenever the core is rebuilt."""
         earlier, self._pausing_since = self._pausing_since, {}
-        for job in yard.jobs.values():
-            for start, _, standing in job.tasks.runs(0, job.tasks.size) if job.plan.retries else ():
-                if standing.backing_off and standing.state in UNFINISHED:
-                    pause = yard, job, start, standing.attempts
-                    since = self._pausing_since[pause] = earlier.get(pause, yard.now)
-                    assert yard.now <= since + 2**standing.failures, f"promise 6: task {job.id}.{start} pauses for ever"
+        for job in cluster.jobs.values():
+            for start, _, status in job.tasks.runs(0, job.tasks.size) if job.config.retries else ():
+                if status.backing_off and status.state in UNFINISHED:
+                    pause = cluster, job, start, status.attempts
+                    since = self._pausing_since[pause] = earlier.get(pause, cluster.now)
+                    assert cluster.now <= since + 2**status.failures, (
+                        f"promise 6: task {job.id}.{start} pauses for ever"
+                    )
 
     def unfinished(self):
         """The jobs that still have tasks to run, less those of which nothing that is left could ever start."""
-        explainer = Explainer(self.world.server.yard)
+        explainer = Explainer(self.world.server.cluster)
         jobs = [job for job in sorted(self.store.open) if not UNFINISHED.isdisjoint(self.store.counts[job])]
         return [job for job in jobs if not self.is_hopeless(explainer, job)]
 
@@ -60,11 +62,15 @@ class Progress:
 
     def is_hopeless(self, explainer, job_id):
         """Whether all that is left of the job fits no worker, or waits for something that does not."""
-        job = explainer.yard.jobs[job_id]
-        for start, stop, standing in job.tasks.runs(0, job.tasks.size):
-            waits_for = [need.parent for need in job.needs if need.verdict is Verdict.PENDING]
-            if standing.state == "waiting" and explainer.explain(job, [(start, stop)]).can_fit:
-                blocked = job.awaits_others or standing.gate is Verdict.PENDING
+        job = explainer.cluster.jobs[job_id]
+        for start, stop, status in job.tasks.runs(0, job.tasks.size):
+            waits_for = [
+                dependency.parent
+                for dependency in job.depends_on
+                if dependency.dependency_state is DependencyState.PENDING
+            ]
+            if status.state == "waiting" and explainer.explain(job, [(start, stop)]).can_fit:
+                blocked = job.awaits_others or status.gate is DependencyState.PENDING
                 if not (blocked and any(p in self.store.open and self.is_hopeless(explainer, p) for p in waits_for)):
                     return False
         return "held" not in job.counts and "running" not in job.counts

@@ -4,7 +4,8 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from taskyard.core import aborting, membership, stepping
+from taskyard.core.lifecycle import internal_errors, membership
+from taskyard.core.scheduling import stepping
 from taskyard.model import wire
 from taskyard.model.errors import TaskyardError
 from taskyard.model.records import Changes
@@ -25,7 +26,7 @@ class Server:
         if not self.up:
             self.up, self.inbox, self.busy, self.wake_at = True, [], False, None
             self.began, self._unsaved, self._culprits = self.world.time.now, {}, None
-            self.yard = stepping.restore(self.store.snapshot(), 0.0)
+            self.cluster = stepping.restore(self.store.snapshot(), 0.0)
             self._wake(0)
 
     def crash(self):
@@ -48,8 +49,8 @@ class Server:
     def submit(self, key, options, submitter=None):
         """Take a job in, during a turn. Requests with the same key make one job."""
         if (job := self.job_of(key)) is None:
-            last = self.yard.last_job
-            job = self._unsaved[key] = driving.submit(self.yard, self.store, submitter=submitter, **options)
+            last = self.cluster.last_job
+            job = self._unsaved[key] = driving.submit(self.cluster, self.store, submitter=submitter, **options)
             if job > last:
                 self.depths[job] = self.depths.get(submitter, 0) + 1 if submitter else 0
         return job
@@ -71,14 +72,14 @@ class Server:
         self.request(partial(self._leave, link))
 
     def _worker(self, link):
-        worker = self.yard.ledger.workers.get(link.machine.offer.name)
+        worker = self.cluster.ledger.workers.get(link.machine.offer.name)
         return worker if worker and worker.connected and self.links.get(worker.name) is link else None
 
     def _join(self, link, hello):
         name, machine = hello.offer.name, link.machine
         if link.open_at["server"] and machine.link is link:  # a socket that was closed delivers nothing more
             hello = replace(hello, life_left_seconds=machine.life_left_seconds())
-            worker = membership.join(self.yard, hello, wire.Welcome("store"), machine.belonging)
+            worker = membership.join(self.cluster, hello, wire.Welcome("store"), machine.ownership)
             worker.outdated = machine.is_outdated
             earlier, self.links[name] = self.links.get(name), link
             if earlier:
@@ -86,14 +87,16 @@ class Server:
 
     def _report(self, link, report):
         if worker := self._worker(link):
-            self.yard.send(worker, wire.Ack(report.number))
-            membership.report(self.yard, worker, report)
-            if worker.outdated and all(lane.lot.job.plan.replicas for lane in worker.lanes.values()):
+            self.cluster.send(worker, wire.Ack(report.number))
+            membership.report(self.cluster, worker, report)
+            if worker.outdated and all(
+                allocation.group.job.config.replicas for allocation in worker.allocations.values()
+            ):
                 self.world.time.after(0.1, link.machine.finish_upgrade)
 
     def _leave(self, link):
         if worker := self._worker(link):
-            membership.disconnect(self.yard, worker)
+            membership.disconnect(self.cluster, worker)
 
     def _wake(self, seconds):
         at = self.world.time.now + seconds
@@ -111,27 +114,27 @@ class Server:
         else:
             self._rebuild(now)
         world.progress.note_turn(events)
-        stepping.advance(self.yard, now)
+        stepping.advance(self.cluster, now)
         answers = []
         for handler, on_answer, on_refusal in events:
             try:
                 answers.append((on_answer, handler()))
             except TaskyardError as refusal:
                 answers.append((on_refusal, refusal))
-        before = world.promises.before_step(self.yard)
-        effects = stepping.step(self.yard)
+        before = world.promises.before_step(self.cluster)
+        effects = stepping.step(self.cluster)
         if effects.changes == Changes():
             self._save_keys()
             self._speak(effects, answers)
             return
-        world.promises.after_step(self.yard, before, effects)
+        world.promises.after_step(self.cluster, before, effects)
         world.time.after(world.random.uniform(0.0005, 0.005), self._commit, life, effects, answers)
 
     def _rebuild(self, now):
         errors, self._culprits = dict.fromkeys(self._culprits, "a made-up bug"), None
         self.world.promises.aborted.update(errors)
-        connected = [worker for worker in self.yard.ledger.workers.values() if worker.connected]
-        self.yard = aborting.rebuild(self.store.snapshot(), now, errors, connected)
+        connected = [worker for worker in self.cluster.ledger.workers.values() if worker.connected]
+        self.cluster = internal_errors.rebuild(self.store.snapshot(), now, errors, connected)
 
     def _commit(self, life, effects, answers):
         world = self.world
@@ -157,14 +160,14 @@ class Server:
             if link := self.links.get(name):
                 link.send("worker", message)
         for name in effects.hang_ups:
-            worker = self.yard.ledger.workers.get(name)
+            worker = self.cluster.ledger.workers.get(name)
             if not (worker and worker.connected) and (link := self.links.pop(name, None)):
                 link.close("server")
         for on_answer, result in answers:
             if on_answer:
                 on_answer(result)
         self.busy = False
-        due = self.yard.timers.next_at()
+        due = self.cluster.timers.next_at()
         if self.inbox or self._culprits is not None:
             self._wake(0)
         elif due is not None:

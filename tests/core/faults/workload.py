@@ -1,6 +1,6 @@
 """What the users ask for: jobs with a random mix of options, and random changes to them."""
 
-from taskyard.core import steering
+from taskyard.core.lifecycle import task_control
 from taskyard.model.states import UNSUCCESSFUL, Rerun
 from tests.core import driving
 from tests.core.faults.clients import Client
@@ -80,9 +80,9 @@ class Users:
         position = random.choice([None, None, 0]) if self.store.counts[job] else None
         match random.choice(_ACTIONS):
             case "cancel" | "cancel waiting" as action:
-                world.ask(driving.steer, steering.cancel, job, position, only_waiting=action != "cancel")
+                world.ask(driving.steer, task_control.cancel, job, position, only_waiting=action != "cancel")
             case "hold" | "release" as action:
-                world.ask(driving.steer, getattr(steering, action), job, position)
+                world.ask(driving.steer, getattr(task_control, action), job, position)
             case "update":
                 world.ask(driving.update, job, position, by_admin=random.random() < 0.5, **random.choice(_UPDATES))
             case "requeue":
@@ -101,7 +101,7 @@ class Users:
         """Cancel the first task of a job, and retry it. Without a job, pick one that is pausing."""
         job = job or self.random.choice(self.pausing_jobs() or [None])
         if job and self.store.counts[job]:
-            self.world.ask(driving.steer, steering.cancel, job, 0, on_answer=lambda _: self._retry(job, 0))
+            self.world.ask(driving.steer, task_control.cancel, job, 0, on_answer=lambda _: self._retry(job, 0))
 
     def _retry(self, job, position):
         promises = self.world.promises

@@ -4,9 +4,9 @@ from random import Random
 
 from msgspec.structs import replace
 
-from taskyard.core import intake, membership, steering
-from taskyard.core.explain import Explainer
-from taskyard.core.policies import POLICIES
+from taskyard.core.explain.explainer import Explainer
+from taskyard.core.lifecycle import intake, membership, task_control
+from taskyard.core.policy.scoring import POLICIES
 from taskyard.model.resources import Gpu, Load, Offer
 from taskyard.model.states import UNFINISHED
 from tests.core import driving
@@ -80,7 +80,7 @@ class World:
                     host=host,
                     rack=random.choice(["r1", "r2"]),
                     labels={"kind": random.choice("ab")},
-                    room=host if shared else name,
+                    capacity=host if shared else name,
                     gpus=gpus,
                     resources=resources,
                     max_tasks=1000,
@@ -111,13 +111,13 @@ class World:
         }
 
     def ask(self, handler, *arguments, on_answer=None, **options):
-        self.server.request(lambda: handler(self.server.yard, *arguments, **options), on_answer)
+        self.server.request(lambda: handler(self.server.cluster, *arguments, **options), on_answer)
 
     def committed(self, effects):
         self.promises.committed(effects)
         self.progress.committed(effects)
         self.clients = [each for each in self.clients if each.alive or each.requests_out]
-        is_pause = (standing and standing.backing_off for job in effects.changes.jobs for _, standing in job.runs)
+        is_pause = (status and status.backing_off for job in effects.changes.jobs for _, status in job.runs)
         if any(is_pause) and self.chance("restart in a pause"):
             del self.rates["restart in a pause"]
             self.time.after(self.random.uniform(0, 0.9), self._restart_server, 0.01)
@@ -143,7 +143,7 @@ class World:
             case "drain":
                 self.ask(membership.set_draining, name, random.random() < 0.6)
             case "forget":  # only what is truly dead, as the command asks of its user
-                self.ask(lambda yard: machine.alive or membership.forget(yard, name))
+                self.ask(lambda cluster: machine.alive or membership.forget(cluster, name))
             case "load":
                 machine.load = Load(random.choice([30, 95]), random.choice([0, 2**40, 2**40]))
             case "settings":
@@ -173,7 +173,7 @@ class World:
 
     def _start_under_a_new_name(self, machine):
         """The server follows a worker to its new name only if it has seen it go."""
-        workers = self.server.yard.ledger.workers.values()
+        workers = self.server.cluster.ledger.workers.values()
         if not (
             machine.alive or any(each.connected and each.record.journal_id == machine.journal_id for each in workers)
         ):
@@ -199,7 +199,7 @@ class World:
         self.time.run_until(STORMY_SECONDS + 1)
         self._heal()
         self.time.run_until(HEALING_SECONDS, self._has_ended)
-        self.promises.at_the_end(self.server.yard)
+        self.promises.at_the_end(self.server.cluster)
         return self.programs.history.hexdigest()
 
     def _then_a_blow(self, action):
@@ -221,7 +221,7 @@ class World:
         for machine in self.machines:
             self.ask(membership.set_draining, machine.offer.name, False)
         for job in self.store.open:
-            self.ask(driving.steer, steering.release, job)
+            self.ask(driving.steer, task_control.release, job)
 
     def _has_ended(self):
         """Called between any two events. Whenever all is at rest, the users give up on what can never finish."""
@@ -229,13 +229,13 @@ class World:
         if self.time.now < self._look_at or server.busy or server.inbox:
             return False
         self._look_at = self.time.now + 0.5
-        self.progress.check_pauses(server.yard)
+        self.progress.check_pauses(server.cluster)
         self.progress.check_for_a_stall()
-        self.promises.check_time_limits(server.yard)
+        self.promises.check_time_limits(server.cluster)
         return self._is_at_rest() and not self._give_up_on_something() and self._is_empty()
 
     def _is_at_rest(self):
-        workers = self.server.yard.ledger.workers
+        workers = self.server.cluster.ledger.workers
         for each in self.machines:
             worker = workers.get(each.offer.name)
             if (
@@ -243,29 +243,29 @@ class World:
                 or each.link.swallowing
             ):
                 return False
-        assigned = sum(each.positions.count for each in self.server.yard.ledger.assignments.values())
+        assigned = sum(each.positions.count for each in self.server.cluster.ledger.assignments.values())
         processes = self.promises.processes
         is_asking = any(client.requests_out for client in self.clients)
         return assigned == len(processes) and all(each.is_at_rest for each in processes) and not is_asking
 
     def _give_up_on_something(self):
         """End the programs whose calls fit nowhere. Once no program is left, let go of the contexts."""
-        yard, waiting = self.server.yard, [client for client in self.clients if client.alive]
-        explainer = Explainer(yard)
+        cluster, waiting = self.server.cluster, [client for client in self.clients if client.alive]
+        explainer = Explainer(cluster)
         for client in waiting:
-            if (job := yard.jobs.get(client.job)) is None or UNFINISHED.isdisjoint(job.counts):
+            if (job := cluster.jobs.get(client.job)) is None or UNFINISHED.isdisjoint(job.counts):
                 assert len(client.answered) == client.size, f"a call of job {client.job} never got its result"
             elif self.progress.is_hopeless(explainer, client.job):
                 client.end(has_died=True)
         if self.time.now > self.progress.moved_at + _PATIENCE_SECONDS:  # a deployed replica gives way to nothing
-            for context in [each for each in yard.contexts.values() if each.plan.replicas.pinned]:
+            for context in [each for each in cluster.contexts.values() if each.config.replicas.pinned]:
                 self.ask(intake.deploy, context, 0, detach=False)
         if waiting or any(not self.store.plans[job].replicas for job in self.progress.unfinished()):
             return True
-        held = [context for context in yard.contexts.values() if context.slots or context.plan.replicas.pinned]
+        held = [context for context in cluster.contexts.values() if context.slots or context.config.replicas.pinned]
         for context in held:
             self.ask(intake.deploy, context, 0, detach=False)
-            self.ask(driving.steer, steering.cancel, context.id)
+            self.ask(driving.steer, task_control.cancel, context.id)
         return bool(held)
 
     def _is_empty(self):

@@ -1,0 +1,195 @@
+"""`token`, `login` and `logout`."""
+
+import os
+import select
+import socket
+import sys
+import time
+from getpass import getpass
+
+import click
+from msgspec.structs import replace
+
+from taskyard.cli.options import json_option
+from taskyard.cli.terminal import notify, print_json, print_table, say
+from taskyard.client import BadInput, Client, TaskyardError
+from taskyard.client.daemon import kept_worker
+from taskyard.model.access import Role
+from taskyard.model.endpoint import Endpoint, parse_endpoint
+from taskyard.model.errors import Unauthorized
+from taskyard.model.text import plural
+from taskyard.system.home import Home, lock_holder, login_path, read_login, replace_file
+
+_PIPE_SECONDS = 5.0  # under `ssh HOST COMMAND`, stdin is a pipe that stays open and silent
+
+
+@click.group()
+def token() -> None:
+    """Let people and machines in, and shut them out."""
+
+
+@token.command()
+@click.argument("name")
+@click.option("--role", type=click.Choice([role.value for role in Role]), default="user", help="By default, user.")
+@click.option("--user", metavar="USER", help="Whose it is. By default, NAME.")
+@json_option
+def create(name: str, role: str, user: str | None, as_json: bool) -> None:
+    """Make a token, and print its join string.
+
+    The string is a secret, and is shown only this once. A user's token can also attach that user's workers. A worker
+    token made without --user is a machine's: its workers may run everyone's tasks, as root or with --shared.
+    """
+    made = Client().create_token(name, role=role, user=user)
+    print_json(made) if as_json else say(made.join)
+
+
+@token.command("ls")
+@json_option
+def list_tokens(as_json: bool) -> None:
+    """List the tokens."""
+    found = Client().tokens()
+    if as_json:
+        print_json(found)
+    elif not found:
+        notify("there is no token; `taskyard token create NAME` makes one")
+    else:
+        rows: list[list[object]] = [
+            [each.name, each.user, each.role, "everyone's" if each.may_share else "own", _day(each.created_at)]
+            for each in found
+        ]
+        print_table(["NAME", "USER", "ROLE", "TASKS ITS WORKERS MAY RUN", "MADE"], rows, shrink=["NAME", "USER"])
+
+
+def _day(moment: float) -> str:
+    return time.strftime("%Y-%m-%d", time.localtime(moment))
+
+
+@token.command()
+@click.argument("name")
+def revoke(name: str) -> None:
+    """Revoke a token, and end its open connections.
+
+    Its workers stop their tasks and exit. Its jobs stay until someone cancels them, but cannot submit more.
+    """
+    client = Client()
+    remedies = _left_behind(client, name)  # first, since it may be this client's own token
+    client.revoke_token(name)
+    for line in (f"revoked {name}", *remedies):
+        notify(line)
+
+
+def _left_behind(client: Client, name: str) -> list[str]:
+    """What a user still holds once their last token has gone."""
+    users = {each.name: each.user for each in client.tokens()}
+    if (user := users.pop(name, None)) is None or user in (*users.values(), client.identity().user):
+        return []
+    jobs = [str(job.id) for job in client.jobs(user=user) if job.ended_at is None]
+    cancel = f"{user} has {plural(len(jobs), 'unfinished job')}; to end that, run `taskyard cancel {','.join(jobs)}`"
+    return [cancel] * bool(jobs) + [
+        f"worker {each.name} is shut out; to free what it holds, run `taskyard forget {each.name}`"
+        for each in client.workers()
+        if each.user == user and not each.pool
+    ]
+
+
+@click.command()
+@click.argument("string", envvar="TASKYARD_JOIN", required=False)
+@click.option("--worker", is_flag=True, help="Also keep a worker for your tasks on this host, until `logout`.")
+def login(string: str | None, worker: bool) -> None:
+    """Use the server of a join string from now on.
+
+    Without STRING, or with -, it is asked for or read from stdin, which keeps it out of process lists; so does
+    TASKYARD_JOIN. Once you are logged in, `login --worker` needs none, but still uses one that is piped to it.
+    """
+    path = login_path()
+    if worker and string is None and os.path.exists(path):
+        endpoint = _piped_or_saved(path)
+    else:
+        endpoint = parse_endpoint(_pasted() if string in (None, "-") else string or "")
+    identity = (client := Client(endpoint.text())).identity()
+    if identity.role is Role.WORKER:
+        raise BadInput("this join string can only attach workers. Give it to `taskyard worker --join`.")
+    if endpoint.addresses:  # a standby may have been added since the string was made
+        endpoint = replace(endpoint, addresses=tuple(dict.fromkeys([*endpoint.addresses, *identity.addresses])))
+    Home(os.path.dirname(path)).create()
+    home = Home()
+    worker = worker or kept_worker.is_kept(home)
+    if worker and _needs_new_worker(home, path, endpoint, client) and (pid := kept_worker.dismiss(home)):
+        raise TaskyardError(
+            f"the worker of your last login is finishing its tasks. Wait, or `kill {pid}`; then try again."
+        )
+    replace_file(path, os.fsencode(endpoint.text()))
+    notify(f"logged in to {endpoint} as {identity.user} ({identity.role})")
+    if os.environ.get("TASKYARD_SERVER"):
+        notify("TASKYARD_SERVER is set, and comes before this login; unset it")
+    if worker:
+        view, problem = kept_worker.keep(home, os.path.abspath(path), client)
+        notify(f"worker {view.name} offers {plural(view.cpus, 'CPU')} and {plural(len(view.gpus), 'GPU')}")
+        if problem:
+            notify(f"it will not come back after a reboot, and may end with your session: {problem}")
+            notify("`taskyard login --worker` starts it again")
+        if lock_holder(home.automatic_worker_lock) not in {None, *_pids_here(client)}:
+            notify("a server of your own also hands out this host's room; `taskyard server stop` ends that")
+
+
+def _pasted() -> str:
+    if sys.stdin is None:  # it was closed
+        return ""
+    return getpass("Join string (not shown): ") if sys.stdin.isatty() else sys.stdin.readline()
+
+
+def _piped_or_saved(path: str) -> Endpoint:
+    """Return the join string on stdin, or else the saved login. If the server refuses that, ask for a new string."""
+    is_piped = sys.stdin is not None and not sys.stdin.isatty()
+    has_arrived = is_piped and bool(select.select([sys.stdin], [], [], _PIPE_SECONDS)[0])
+    if has_arrived and (line := _pasted().strip()):
+        try:
+            return parse_endpoint(line)
+        except BadInput as error:
+            raise BadInput(f"stdin: {error}\nTo keep your saved login instead, add `< /dev/null`.") from None
+    if (saved := read_login(path)) is None:
+        return parse_endpoint(_pasted())
+    try:
+        Client(saved.text()).identity()
+    except Unauthorized:
+        if not has_arrived:
+            notify("the server refuses your saved login, so a new join string is needed")
+            if line := _pasted().strip():
+                return parse_endpoint(line)
+        raise
+    if is_piped and not has_arrived:
+        notify("no join string came on stdin, so your saved login is used; `login --worker -` waits for one")
+    return saved
+
+
+def _pids_here(client: Client) -> list[int]:
+    return [each.pid for each in client.workers() if each.host == socket.gethostname()]
+
+
+def _needs_new_worker(home: Home, path: str, endpoint: Endpoint, client: Client) -> bool:
+    """Say whether the worker of the saved login has another token, or old addresses that lead nowhere."""
+    try:
+        saved = read_login(path)
+    except BadInput:  # it is damaged, and about to be replaced
+        return True
+    if saved is None or saved.token != endpoint.token:
+        return True
+    return saved != endpoint and not kept_worker.attached(home, client)
+
+
+@click.command()
+def logout() -> None:
+    """Forget the login, and use the local server again.
+
+    The worker of `login --worker` ends once its tasks have. The token stays valid until an admin revokes it.
+    """
+    if pid := kept_worker.dismiss(Home()):
+        notify(f"your worker will end once its tasks have; `kill {pid}` stops them now")
+    try:
+        os.unlink(login_path())
+    except FileNotFoundError:
+        notify("you were not logged in")
+    else:
+        notify("logged out")
+    if os.environ.get("TASKYARD_SERVER"):
+        notify("TASKYARD_SERVER is set, so commands still use the server that it names; unset it")

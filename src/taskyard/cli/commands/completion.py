@@ -1,0 +1,68 @@
+"""Shell completion. It never starts a server."""
+
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING
+
+import click
+
+from taskyard.client import Client, TaskyardError
+from taskyard.model.configuration.pool_settings import POOL_SETTINGS
+from taskyard.model.configuration.settings import DEFAULT_QUEUE, QUEUE_SETTINGS, SETTINGS
+from taskyard.model.text import printable
+
+if TYPE_CHECKING:
+    from click.shell_completion import CompletionItem
+
+
+@click.command()
+@click.argument("shell", type=click.Choice(["bash", "zsh", "fish"]))
+@click.pass_context
+def completion(ctx: click.Context, shell: str) -> None:
+    """Print the script that completes commands in a shell.
+
+    \b
+      bash, in ~/.bashrc:   eval "$(taskyard completion bash)"
+      zsh, in ~/.zshrc:     eval "$(taskyard completion zsh)"
+      fish, in config.fish: taskyard completion fish | source
+    """
+    from click.shell_completion import BashComplete, FishComplete, ZshComplete
+
+    kind = {"bash": BashComplete, "zsh": ZshComplete, "fish": FishComplete}[shell]
+    click.echo(kind(ctx.find_root().command, {}, "taskyard", "_TASKYARD_COMPLETE").source())
+
+
+def _from_server(begun: str, fetch: Callable[[Client], Iterable[tuple[str, str]]]) -> "list[CompletionItem]":
+    from click.shell_completion import CompletionItem
+
+    try:
+        found = list(fetch(Client(start=False)))
+    except TaskyardError:
+        return []
+    return [CompletionItem(value, help=printable(about)) for value, about in found if value.startswith(begun)]
+
+
+def job_ids(ctx: click.Context, parameter: click.Parameter, begun: str) -> "list[CompletionItem]":
+    return _from_server(
+        begun, lambda client: ((str(job.id), f"{job.name}, {job.state}") for job in client.jobs()[-200:])
+    )
+
+
+def worker_names(ctx: click.Context, parameter: click.Parameter, begun: str) -> "list[CompletionItem]":
+    return _from_server(begun, lambda client: ((worker.name, worker.state) for worker in client.workers()))
+
+
+def file_names(ctx: click.Context, parameter: click.Parameter, begun: str) -> "list[CompletionItem]":
+    from click.shell_completion import CompletionItem
+
+    return [CompletionItem(begun, type="file")]
+
+
+def queue_names(ctx: click.Context, parameter: click.Parameter, begun: str) -> "list[CompletionItem]":
+    return _from_server(begun, lambda client: ((queue.name, f"weight {queue.weight:g}") for queue in client.queues()))
+
+
+def setting_keys(ctx: click.Context, parameter: click.Parameter, begun: str) -> list[str]:
+    name = begun.split(".")[1] if begun.count(".") > 1 else DEFAULT_QUEUE
+    if begun.startswith("pools.") and begun.count(".") > 1:
+        return [key for field in POOL_SETTINGS if (key := f"pools.{name}.{field}").startswith(begun)]
+    return [key for key in (*SETTINGS, *(f"queues.{name}.{key}" for key in QUEUE_SETTINGS)) if key.startswith(begun)]

@@ -1,0 +1,285 @@
+"""`ls`, `show`, `logs`, `wait` and `why`."""
+
+import time
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from taskyard.cli.commands.completion import queue_names
+from taskyard.cli.describing import report_failures, report_remarks, task_title, why_lines
+from taskyard.cli.options import json_option, many_ids, one_id
+from taskyard.cli.terminal import clock_time, notify, print_json, print_table, say, say_sentences
+from taskyard.client import BadInput, Client, Job, TaskyardError
+from taskyard.model.api import AttemptView, JobSummary, JobView, OutputQuery, TaskView
+from taskyard.model.command.spec import about
+from taskyard.model.configuration.settings import DEFAULT_QUEUE
+from taskyard.model.reporting.describing import (
+    describe_asks,
+    describe_counts,
+    done,
+    elapsed,
+    outcome,
+    shown_state,
+    spec_facts,
+)
+from taskyard.model.reporting.outcomes import describe_pending
+from taskyard.model.states import UNFINISHED, UNSUCCESSFUL, Cause, State
+from taskyard.model.text import plural, quoted
+from taskyard.model.units import format_duration, format_size, parse_duration
+
+if TYPE_CHECKING:
+    from taskyard.cli.foreground.progress import Display
+
+_STATE = click.Choice([state.value for state in State])
+
+
+@click.command()
+@click.option("--all", "-a", "everything", is_flag=True, help="Every job that has not been pruned.")
+@click.option("--state", type=_STATE, metavar="STATE", help="Every job in this state, such as failed.")
+@click.option("--user", metavar="NAME", help="Only this user's.")
+@click.option("--queue", metavar="NAME", shell_complete=queue_names, help="Only those in this queue.")
+@json_option
+def ls(everything: bool, state: str | None, user: str | None, queue: str | None, as_json: bool) -> None:
+    """List unfinished and recent jobs."""
+    jobs = Client().jobs(all=everything, state=state, user=user, queue=queue)
+    if as_json:
+        print_json(jobs)
+    elif not jobs:
+        notify(
+            "no job matches" if state or user or queue else "there are no jobs yet; try `taskyard run -- echo hello`"
+        )
+    else:
+        several_users = len({job.user for job in jobs}) > 1
+        any_queue = any(job.queue != DEFAULT_QUEUE for job in jobs)
+        rows = [
+            [
+                job.id,
+                job.name,
+                job.user * several_users,
+                job.queue * any_queue,
+                shown_state(job),
+                _done(job),
+                elapsed(job),
+                _remark(job),
+            ]
+            for job in jobs
+        ]
+        print_table(["ID", "NAME", "USER", "QUEUE", "STATE", "DONE", "TIME", "NOTE"], rows, shrink=["NAME", "NOTE"])
+
+
+def _done(job: JobSummary) -> str:
+    return f"{done(job.counts)}/{sum(job.counts.values())}"
+
+
+def _remark(job: JobSummary) -> str:
+    if sum(job.counts.values()) == 1:
+        return job.reason or ""
+    notable = {state: n for state, n in job.counts.items() if state is State.RUNNING or state in UNSUCCESSFUL}
+    unstarted = job.counts.get(State.WAITING, 0) + job.counts.get(State.HELD, 0)
+    reason = job.reason and (f"{unstarted:,} wait: {job.reason}" if notable else job.reason)
+    return ", ".join(filter(None, [describe_counts(notable), reason]))
+
+
+def _count_or(option: str, text: str, words: tuple[str, ...]) -> Any:
+    if text in words:
+        return text
+    if not (text.isascii() and text.isdecimal() and len(text) < 18):
+        raise BadInput(f"{option}: {quoted(text)} is not valid. Give {' or '.join(['a whole number', *words])}.")
+    return int(text)
+
+
+@click.command()
+@one_id
+@click.option("--state", type=_STATE, metavar="STATE", help="Only the tasks in this state.")
+@click.option("--failed", is_flag=True, help="Only the tasks that ended without success.")
+@click.option("--tasks", default="1000", metavar="N|all", help="How many tasks to list; 1000 by default.")
+@click.option("--env", is_flag=True, help="Also the environment, which may hold secrets.")
+@json_option
+def show(id: str, state: str | None, failed: bool, tasks: str, env: bool, as_json: bool) -> None:
+    """Show a job, its tasks and their attempts."""
+    most = _count_or("--tasks", tasks, ("all",))
+    job = Client().show(id, state=state, failed=failed, env=env, tasks=None if most == "all" else most)
+    print_json(job) if as_json else _print_job(job)
+    if job.more_tasks:
+        listed = len(job.tasks)
+        notify(f"these are the first {listed:,} of {listed + job.more_tasks:,} tasks; --tasks all lists them all")
+
+
+def _print_job(job: JobView) -> None:
+    say(f"Job {job.id}: {job.name}")
+    for label, text in _facts(job):
+        say(f"  {label:10} {text}")
+    if job.tasks:
+        say()
+        rows = [row for task in job.tasks for row in _task_rows(job, task)]
+        heads = ["TASK", "ITEM", "STATE", "ATTEMPT", "WORKER", "GPUS", "TIME", "CPU", "MEMORY", "EXIT"]
+        print_table(heads, rows, shrink=["ITEM", "WORKER"])
+    for line in list(dict.fromkeys(_remarks(job)))[:20]:
+        say_sentences(line)
+    if job.env is not None:
+        say()
+        for name, value in sorted(job.env.items()):
+            say(f"{name}={value}")
+
+
+def _facts(job: JobView) -> Iterator[tuple[str, str]]:
+    yield "state", shown_state(job) + (f" ({describe_counts(job.counts)})" if sum(job.counts.values()) > 1 else "")
+    if job.internal_error:
+        yield "error", job.internal_error
+    if job.reason:
+        yield "waits for", f"{job.reason} (see `taskyard why {job.id}`)"
+    for each in job.pending[:10]:
+        yield "pending", describe_pending(each)
+    if job.pruned:
+        yield "pruned", "its tasks, environment and output have been deleted"
+    yield from spec_facts(job)
+    for need in job.dependencies[:20]:
+        task = "" if need.index is None else f".{need.index}"
+        yield need.kind, f"job {need.job}{task} ({need.state}{', pruned' * need.pruned})"
+    yield "submitted", f"{clock_time(job.submitted_at)} by {job.user}"
+    if job.ended_at:
+        yield "ended", clock_time(job.ended_at)
+
+
+def _task_rows(job: JobView, task: TaskView) -> Iterator[list[object]]:
+    name, item = f"{job.id}.{task.index}", "" if task.item in (None, str(task.index)) else task.item
+    for attempt in task.attempts:
+        number = attempt.number if len(task.attempts) > 1 or attempt.state is not task.state else ""
+        state = attempt.cause if attempt.cause in (Cause.EVICTED, Cause.REQUEUED) else attempt.state
+        yield [name, item, state, number, *_attempt_cells(attempt)]
+    if not task.attempts or task.attempts[-1].state is not task.state:
+        yield [name, item, task.state, *[""] * 7]
+
+
+def _attempt_cells(attempt: AttemptView) -> list[object]:
+    seconds = (attempt.ended_at or time.time()) - attempt.started_at if attempt.started_at else None
+    return [
+        attempt.worker,
+        ",".join(attempt.gpus),
+        "" if seconds is None else format_duration(max(seconds, 0)),
+        "" if attempt.cpu_seconds is None else format_duration(attempt.cpu_seconds),
+        format_size(attempt.peak_memory) if attempt.peak_memory else "",
+        attempt.signal or ("" if attempt.exit_code is None else attempt.exit_code),
+    ]
+
+
+def _remarks(job: JobView) -> Iterator[str]:
+    for task in job.tasks:
+        for attempt in task.attempts:
+            if attempt.detail:
+                number = f", attempt {attempt.number}" if len(task.attempts) > 1 else ""
+                yield f"{job.id}.{task.index}{number}: {outcome(attempt)}"
+        if task.asks and (task.state in UNFINISHED or (job.spec and job.spec.parts)):
+            yield f"{job.id}.{task.index} asks for {describe_asks(task.asks)}"
+
+
+@click.command()
+@one_id
+@click.option("--follow", "-f", is_flag=True, help="Keep printing until the job has finished.")
+@click.option("--stderr", is_flag=True, help="Only what it wrote to stderr, on stdout.")
+@click.option("--tail", metavar="N", help="Only the last N lines of each task.")
+@click.option("--failed", is_flag=True, help="Only the tasks that ended without success, each under a heading.")
+@click.option("--attempt", default="latest", metavar="N|all", help="Which attempt; by default the latest.")
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object for each piece, with its data in base64.")
+def logs(id: str, follow: bool, stderr: bool, tail: str | None, failed: bool, attempt: str, as_json: bool) -> None:
+    """Print a job's output, byte for byte.
+
+    What it wrote to stdout goes to stdout, and what it wrote to stderr goes to stderr. Tasks come in index order, and
+    with --follow as they write.
+    """
+    from taskyard.cli.foreground.progress import Display
+
+    if follow and failed:
+        raise BadInput("--failed is for tasks that have ended. Drop --follow, or use `taskyard wait` first.")
+    query = OutputQuery(
+        order="written" if follow else "task",
+        stream="stderr" if stderr else "both",
+        attempt=_count_or("--attempt", attempt, ("all", "latest")),
+        tail=None if tail is None else _count_or("--tail", tail, ()),
+        wait=30 if follow else 0,
+    )
+    client = Client(revive=False)
+    task_by_task = failed or (tail is not None and not follow)
+    job = client.show(id, failed=failed, tasks=None if task_by_task else 1)
+    if job.spec and job.spec.output:
+        notify("its output was discarded" if job.spec.output == "none" else f"its output goes to {job.spec.output}")
+    if failed and not job.tasks and not job.pruned:
+        notify(f"no task of {id} has ended without success")
+    elif job.started_at is None and job.state in UNFINISHED:
+        notify(f"job {job.id} has not started; `taskyard why {job.id}` says why")
+    elif not failed and job.tasks and job.tasks[0].attempts and job.tasks[0].attempts[-1].cause is Cause.LAUNCH_FAILED:
+        notify(task_title(job.id, job.tasks[0]))
+    display = Display(client, bar=False)
+    if follow and query.attempt == "latest" and tail is None and not as_json:
+        _follow_latest(client.job(id), query, display, single=sum(job.counts.values()) == 1)
+        return
+    for task in job.tasks if task_by_task and not job.pruned else [None]:
+        if task and failed and not as_json:
+            say(f"==> {task_title(job.id, task)} <==")
+        if task and not task.attempts:
+            continue
+        last = b"\n"
+        for page in client.output(f"{job.id}.{task.index}" if task else id, query, follow=follow):
+            for piece in page.pieces if as_json else ():
+                print_json(piece)
+            display.write([] if as_json else page.pieces, all_to_stdout=stderr)
+            last = next((p.data for p in reversed(page.pieces) if stderr or p.stream == "stdout"), last)
+        if failed and not as_json and not last.endswith(b"\n"):
+            say()
+
+
+def _follow_latest(job: Job, query: OutputQuery, display: "Display", *, single: bool) -> None:
+    from taskyard.cli.foreground.transcript import Transcript
+
+    transcript = Transcript(job, query, display, single=single or job.index is not None)
+    for _ in transcript.follow():
+        pass
+    if transcript.mixed:
+        raise TaskyardError(transcript.complaint())
+
+
+@click.command()
+@many_ids
+@click.option("--timeout", metavar="DURATION", help="Give up after this long. The jobs go on.")
+@json_option
+def wait(ids: tuple[str, ...], timeout: str | None, as_json: bool) -> int:
+    """Wait for jobs to finish; exit 0 only if all succeeded."""
+    with about("--timeout"):
+        seconds = None if timeout is None else parse_duration(timeout)
+    return wait_for(Client(revive=False), ids, seconds, as_json)
+
+
+def wait_for(client: Client, ids: tuple[str, ...], seconds: float | None, as_json: bool) -> int:
+    from taskyard.cli.foreground.progress import Display
+
+    with Display(client, bar=True) as display:
+        progress = client.wait(ids, seconds, display.update)
+    if as_json:
+        print_json(progress)
+    report_remarks(client, progress)
+    if not progress.finished:
+        notify(f"gave up after {format_duration(seconds or 0)}: {describe_counts(progress.counts)}")
+    elif UNSUCCESSFUL.isdisjoint(progress.counts):
+        return 0
+    elif "." in "".join(ids):
+        notify(f"the tasks named: {describe_counts(progress.counts)}; see `taskyard show {progress.jobs[0]}`")
+    elif len(progress.jobs) == 1:
+        report_failures(client, progress.jobs[0])
+    else:
+        notify(
+            f"the tasks of {plural(len(progress.jobs), 'job')}: {describe_counts(progress.counts)}; see `taskyard ls`"
+        )
+    return 1
+
+
+@click.command()
+@one_id
+@json_option
+def why(id: str, as_json: bool) -> None:
+    """Say why a job waits, and what would unblock it."""
+    answer = Client().why(id)
+    if as_json:
+        print_json(answer)
+    for line in [] if as_json else why_lines(answer):
+        say_sentences(line)

@@ -1,0 +1,102 @@
+"""`workers`, `drain`, `resume` and `forget`."""
+
+import click
+
+from taskyard.cli.commands.completion import worker_names
+from taskyard.cli.options import json_option
+from taskyard.cli.terminal import notify, print_json, print_table, say, say_sentences
+from taskyard.client import Client
+from taskyard.model.api import GpuView, WorkerView
+from taskyard.model.text import plural
+from taskyard.model.units import format_size
+
+_name = click.argument("name", shell_complete=worker_names)
+
+
+@click.command()
+@json_option
+def workers(as_json: bool) -> None:
+    """List the workers, their room, and who holds each GPU.
+
+    CPUS and MEMORY are what tasks hold, of what the worker offers. HOST MEM is how much of its machine's memory is in
+    use. A number after + in RUNNING is its backlog, and FOR says whose tasks it takes.
+    """
+    found = Client().workers()
+    if as_json:
+        print_json(found)
+        return
+    if not found:
+        remedy = "pools start them as work comes" if Client().pools() else "`taskyard worker` starts one"
+        notify(f"no worker is attached; {remedy}")
+        return
+    heads = ["WORKER", "STATE", "FOR", "POOL", "RUNNING", "CPUS", "MEMORY", "HOST MEM", "OTHER"]
+    is_mixed = len(set(map(_whose_tasks, found))) > 1
+    print_table(heads, [_row(each, is_mixed) for each in found], shrink=["WORKER", "OTHER"])
+    if gpus := [[each.name, *_gpu_cells(gpu)] for each in found for gpu in each.gpus]:
+        say()
+        print_table(["WORKER", "GPU", "MODEL", "MEMORY", "HELD BY"], gpus, shrink=["WORKER", "GPU", "MODEL", "HELD BY"])
+    for each in found:
+        if each.problem:
+            say_sentences(f"{each.name}: {each.problem}")
+
+
+def _row(worker: WorkerView, says_whose: bool) -> list[object]:
+    other = [f"{name} {worker.resources_used[name]:g}/{count:g}" for name, count in worker.resources.items()]
+    return [
+        worker.name,
+        worker.state,
+        _whose_tasks(worker) * says_whose,
+        worker.pool or "",
+        f"{worker.running}+{worker.backlog}" if worker.backlog else worker.running,
+        f"{worker.cpus_used:g}/{worker.cpus:g}",
+        f"{format_size(worker.mem_used) if worker.mem_used else 0}/{format_size(worker.mem)}",
+        "" if worker.memory_percent is None else f"{worker.memory_percent:.0f}%",
+        ", ".join([*other, *(f"{key}={value}" for key, value in worker.labels.items())]),
+    ]
+
+
+def _whose_tasks(worker: WorkerView) -> str:
+    return {"own": worker.user, "accounts": "all", "shared": "all, shared"}[worker.takes]
+
+
+def _gpu_cells(gpu: GpuView) -> list[object]:
+    holders = [
+        f"job {holder.job} ({holder.user}{'' if holder.share == 1 else f', {holder.share:g}'})"
+        for holder in gpu.holders
+    ]
+    if gpu.fault:
+        return [gpu.id, gpu.model, "", ", ".join(["withdrawn", *holders])]
+    memory = f"{format_size(gpu.mem_used or 0)}/{format_size(gpu.mem)}" if gpu.mem else ""
+    return [gpu.id, gpu.model, memory, ", ".join(holders) or ("an outside program" if gpu.outside_use else "free")]
+
+
+@click.command()
+@_name
+@json_option
+def drain(name: str, as_json: bool) -> None:
+    """Let a worker finish its tasks, and give it no more."""
+    view = Client().drain(name)
+    print_json(view) if as_json else notify(f"{name} takes no new work; {plural(view.running, 'task')} to finish")
+
+
+@click.command()
+@_name
+@json_option
+def resume(name: str, as_json: bool) -> None:
+    """Give a drained or quarantined worker work again."""
+    view = Client().resume(name)
+    if as_json:
+        print_json(view)
+    else:
+        notify(f"{name} is {view.state}" + (f"; {view.problem}" if view.problem else ""))
+
+
+@click.command()
+@_name
+def forget(name: str) -> None:
+    """Declare an unreachable worker dead.
+
+    Its room is freed, and its tasks run again as their --rerun allows. Be sure that its processes have ended.
+    """
+    Client().forget(name)
+    notify(f"forgot {name}")

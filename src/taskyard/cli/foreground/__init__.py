@@ -1,0 +1,1 @@
+"""What `run` does while its job runs: forward input, and show output and progress."""

@@ -1,0 +1,120 @@
+"""What `run` does once its job is submitted: forward input, show output, and work out the exit status."""
+
+import signal
+from collections.abc import Callable
+
+from taskyard.cli.describing import describe_cancel, report_failures, report_remarks
+from taskyard.cli.foreground.forwarding import Forwarder
+from taskyard.cli.foreground.peeking import standard_input
+from taskyard.cli.foreground.progress import Display
+from taskyard.cli.foreground.transcript import Transcript
+from taskyard.cli.terminal import notify
+from taskyard.client import Job, TaskyardError
+from taskyard.model.api import OutputQuery, Progress
+from taskyard.model.command.spec import JobSpec, indexes_of
+from taskyard.model.indexes import parse_indexes
+from taskyard.model.reporting.describing import outcome
+from taskyard.model.states import Cause, State
+
+
+def _is_single(spec: JobSpec) -> bool:
+    return parse_indexes(indexes_of(spec)).size == 1
+
+
+def has_input_for(spec: JobSpec) -> bool:
+    """Not for a list of tasks, which must behave the same when it happens to have one entry."""
+    if any(tasks is not None for tasks in (spec.array, spec.each, spec.table, spec.commands)):
+        return False
+    return _is_single(spec) and standard_input() is not None
+
+
+class _Interrupts:
+    """The first Ctrl-C is only counted: in mid-request it would lose the job's id, or print some output twice."""
+
+    count = 0
+    passed_on = False  # the server has been asked to cancel
+
+    def handle(self, number: int, frame: object) -> None:
+        self.count += 1
+        if self.count > 1:
+            raise KeyboardInterrupt
+
+
+def submit_and_follow(spec: JobSpec, submit: Callable[[JobSpec], Job], *, keep_order: bool) -> int:
+    interrupts = _Interrupts()
+    signal.signal(signal.SIGINT, interrupts.handle)
+    job = submit(spec)
+    source = standard_input() if spec.stdin else None
+    forwarder = Forwarder(job, source) if source else None
+    try:
+        progress, transcript = _follow(job, spec, keep_order, interrupts, forwarder)
+    except BrokenPipeError:  # as in `run -- yes | head`, which must end
+        if (steered := job.cancel()).changed or steered.pending:
+            notify(f"nothing reads the output any more; {describe_cancel(job.id, steered)}")
+        raise
+    except OSError as error:
+        raise TaskyardError(
+            f"cannot pass on the output: {error.strerror}. Job {job} goes on; see `taskyard logs {job}`."
+        ) from None
+    except KeyboardInterrupt:
+        if not interrupts.passed_on:  # two came in quick succession
+            _cancel(job, interrupts)
+        raise
+    if forwarder:
+        forwarder.settle()
+    if interrupts.count:
+        notify(f"cancelled job {job}" if State.CANCELLED in progress.counts else f"job {job} had already finished")
+        raise KeyboardInterrupt
+    report_remarks(job.client, progress)
+    if transcript.mixed:
+        notify(transcript.complaint())
+    if progress.counts.keys() == {State.SUCCEEDED}:
+        return 1 if transcript.mixed else 0
+    if _is_single(spec):
+        return status_of_task(job)
+    report_failures(job.client, job.id)
+    return 1
+
+
+def _follow(
+    job: Job, spec: JobSpec, keep_order: bool, interrupts: _Interrupts, forwarder: Forwarder | None
+) -> tuple[Progress, Transcript]:
+    single = _is_single(spec)
+    if single:
+        query = OutputQuery(order="written", attempt="all", wait=0.25)
+    else:
+        query = OutputQuery(order="task" if keep_order else "ended", whole=True, wait=0.25)
+    expects_reruns = spec.retries > 0 and (single or spec.nodes is not None)
+    with Display(job.client, bar=not single) as display:
+        if any("can ever fit" in notice for notice in job.notices):
+            display.told = {reason.code for reason in job.why().reasons}
+            notify(f"waiting all the same; Ctrl-C cancels job {job}")
+        transcript = Transcript(job, query, display, single=single, expects_reruns=expects_reruns)
+        for page in transcript.follow():
+            display.update(page.progress)
+            if forwarder and forwarder.problem and not page.progress.finished:
+                notify(describe_cancel(job.id, job.cancel()))
+                raise TaskyardError(forwarder.problem)
+            if interrupts.count and not interrupts.passed_on:
+                display.pass_echo()
+                if not _cancel(job, interrupts):
+                    notify("waiting for its tasks to stop; a second Ctrl-C leaves them to it")
+    return page.progress, transcript
+
+
+def _cancel(job: Job, interrupts: _Interrupts) -> bool:
+    """Whether its tasks have stopped."""
+    steered = job.cancel()
+    interrupts.passed_on = True
+    if any(not pending.stopping for pending in steered.pending):
+        notify(describe_cancel(job.id, steered))
+    return steered.finished
+
+
+def status_of_task(job: Job) -> int:
+    task = (view := job.show()).tasks[0]
+    last = task.attempts[-1] if task.attempts else None
+    if last is None or last.cause is not Cause.EXITED or last.signal or last.detail or last.state is not task.state:
+        told = view.internal_error or (outcome(last) if last and last.state is task.state else "")
+        notify(f"job {job} {task.state}" + (f": {told}" if told else ""))
+    return task.exit_code or 1

@@ -1,0 +1,123 @@
+"""A line on the terminal that shows how far the work is, and gets out of the way of its output."""
+
+import os
+import select
+import sys
+import time
+from collections import Counter
+
+from taskyard.cli import terminal
+from taskyard.cli.describing import why_lines
+from taskyard.client import Client
+from taskyard.model.api import Piece, Progress
+from taskyard.model.reasons import Code
+from taskyard.model.reporting import describing
+from taskyard.model.states import State
+from taskyard.model.units import format_duration
+
+_FIRST_DRAW_SECONDS = 0.2
+_REDRAW_SECONDS = 0.1
+_EXPLAIN_AFTER_SECONDS = 1.0
+_EXPLAIN_EVERY_SECONDS = 2.0
+_IN_THE_BAR = frozenset({State.SUCCEEDED, State.WAITING})
+
+
+class Display:
+    def __init__(self, client: Client, *, bar: bool) -> None:
+        self._client = client
+        self._bar = bar and terminal.can_redraw()
+        self._began = self._moved_at = self._drawn_at = time.monotonic()
+        self._drawn = self._mid_line = False
+        self._counts: dict[State, int] = {}
+        self._first_done: tuple[float, int] | None = None
+        self._asked_at = 0.0
+        self.written_bytes: Counter[int] = Counter()  # of output and messages, by descriptor
+        self.told: set[Code] | None = None  # the reasons that the user has been given
+
+    def __enter__(self) -> "Display":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.clear()
+
+    def clear(self) -> None:
+        if self._drawn:
+            self._drawn = False
+            _write(b"\r\x1b[K")
+
+    def pass_echo(self) -> None:
+        """Get to a clean line, after the terminal has echoed ^C."""
+        if self._drawn:
+            self.clear()
+        elif os.isatty(2):
+            _write(b"\n")
+
+    def write(self, pieces: list[Piece], *, all_to_stdout: bool = False) -> None:
+        for piece in pieces:
+            stream = sys.stdout if piece.stream == "stdout" or all_to_stdout else sys.stderr
+            if piece.data and self._bar and stream.isatty():
+                self.clear()
+                self._mid_line = not piece.data.endswith(b"\n")
+            _write(piece.data, stream.fileno())
+            self.written_bytes[stream.fileno()] += len(piece.data)
+
+    def tell(self, text: str) -> None:
+        """Write sentences to stderr, in place of the bar."""
+        self.clear()
+        lines = "".join(f"{terminal.folded(line, 2)}\n" for line in text.split("\n"))
+        data = lines.encode(sys.stderr.encoding, "backslashreplace")
+        _write(data, sys.stderr.fileno())
+        self.written_bytes[sys.stderr.fileno()] += len(data)
+
+    def update(self, progress: Progress) -> None:
+        now = time.monotonic()
+        if progress.counts != self._counts or State.RUNNING in progress.counts:
+            self._counts, self._moved_at = progress.counts, now
+        if progress.finished:
+            return
+        if now - self._moved_at > _EXPLAIN_AFTER_SECONDS and now - self._asked_at > _EXPLAIN_EVERY_SECONDS:
+            self._asked_at = now
+            self._explain(progress.jobs)
+        due = not self._drawn or now - self._drawn_at > _REDRAW_SECONDS
+        if self._bar and due and now - self._began > _FIRST_DRAW_SECONDS and not _in_background():
+            line = terminal.fit(self._line(now), (terminal.columns_of(2) or 80) - 1)
+            _write(b"\n" * self._mid_line + b"\r" + line.encode(sys.stderr.encoding, "replace") + b"\x1b[K")
+            self._drawn, self._mid_line, self._drawn_at = True, False, now
+
+    def _explain(self, jobs: list[int]) -> None:
+        why = next((why for why in map(self._client.why, jobs[:20]) if why.waiting), None)
+        codes = {reason.code for reason in why.reasons} - {Code.STARTING} if why else set()
+        if why and codes and codes != self.told:
+            self.told = codes
+            self.tell("\n".join(why_lines(why)))
+
+    def _line(self, now: float) -> str:
+        done, total = describing.done(self._counts), sum(self._counts.values())
+        line = f"{terminal.bar(done, total)} {done:,}/{total:,}  {_whole(now - self._began)}"
+        self._first_done = self._first_done or ((now, done) if done or State.RUNNING in self._counts else None)
+        if self._first_done and done > self._first_done[1] and now - self._first_done[0] > 1:
+            seconds_each = (now - self._first_done[0]) / (done - self._first_done[1])
+            line += f", {_whole((total - done) * seconds_each)} left"
+        others = {state: n for state, n in self._counts.items() if state not in _IN_THE_BAR}
+        return f"{line}  {describing.describe_counts(others)}".rstrip()
+
+
+def _whole(seconds: float) -> str:
+    return format_duration(round(seconds))
+
+
+def _in_background() -> bool:
+    try:
+        return os.tcgetpgrp(2) != os.getpgrp()
+    except OSError:  # it is not this session's terminal
+        return False
+
+
+def _write(data: bytes, descriptor: int = 2) -> None:
+    """All of it. Ctrl-Z cuts a write short, and another program may have made the descriptor non-blocking."""
+    rest = memoryview(data)
+    while rest:
+        try:
+            rest = rest[os.write(descriptor, rest) :]
+        except BlockingIOError:
+            select.select([], [descriptor], [])

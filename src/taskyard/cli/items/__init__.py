@@ -1,0 +1,1 @@
+"""Read and check the lists and tables that a submission names."""

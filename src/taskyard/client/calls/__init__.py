@@ -1,0 +1,1 @@
+"""Python calls on the client's side: the executor, contexts and the joblib backend."""

@@ -1,0 +1,99 @@
+"""Pin replicas of a context, and collect the results of detached calls."""
+
+import time
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from taskyard.client.calls import contexts, leases, packing
+from taskyard.client.calls.call_jobs import values_of
+from taskyard.client.calls.session import session_of
+from taskyard.client.specs import job_spec
+from taskyard.inheritance import setup
+from taskyard.model import api
+from taskyard.model.calls import Results
+from taskyard.model.command.spec import JobSpec
+from taskyard.model.errors import NotFound
+from taskyard.model.states import State
+
+if TYPE_CHECKING:
+    from taskyard.client.client import Client
+
+_COMMIT_SECONDS = 5.0  # the list of contexts can be ahead of the disk, from which results are read
+
+
+def deploy(client: "Client", context: object, replicas: int, detach: bool, timeout: float | None) -> api.ContextView:
+    deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
+    session = session_of(client)
+    like = job_spec(None, {"python": contexts.python_spec(session=session.name)})
+    spec, content = contexts.replica_spec([contexts.as_context(context)], like, setup.capture(session.name))
+    job = contexts.open_context(client, spec, content, warn=True)
+    seen = max((results.id for results in _results(client, job, 0)), default=0)
+    view = client.pin(job, replicas, detach=detach)
+    leases.hold(session, job, pins=not detach)
+    while sum(each.deployed and each.state != "loading" for each in view.replicas) < replicas:
+        if not view.deployed:  # a load that fails takes the pins away
+            for failure in (
+                each for each in _results(client, job, seen, _COMMIT_SECONDS) if each.state is State.FAILED
+            ):
+                list(values_of(failure, job))
+            raise NotFound(f"context {view.name} was undeployed while it was loading. See `taskyard show {job}`.")
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"context {view.name} has not loaded in {timeout} seconds. See `taskyard why {job}`.")
+        time.sleep(0.02)
+        view = next((each for each in client.contexts() if each.id == job), None) or client.pin(
+            job, replicas, detach=detach
+        )
+    return view
+
+
+def undeploy(client: "Client", context: object) -> None:
+    if not isinstance(context, int):
+        context = _deployed(client, contexts.as_context(context))
+    client.pin(context, 0)
+
+
+def _deployed(client: "Client", context: contexts.ContextRef) -> int:
+    """The id of its job."""
+    wanted = _key(contexts.replica_spec([context])[0])
+    user = client.identity().user  # which starts the local server
+    for view in client.contexts():
+        if view.deployed and view.user == user and _key(client.show(view.id, tasks=0).spec) == wanted:
+            return view.id
+    raise NotFound(
+        f"context {context.call} is not deployed with this code, directory and environment. "
+        "`taskyard contexts` lists the ids, which undeploy also takes."
+    )
+
+
+def _key(spec: JobSpec | None) -> str | None:
+    return spec.python.replicas.key if spec and spec.python and spec.python.replicas else None
+
+
+def _results(client: "Client", job: int, after: int, wait: float = 0) -> Iterator[Results]:
+    while page := client.results(job, api.ResultsQuery(after=after, wait=wait)).results:
+        after = page[-1].id
+        yield from page
+
+
+def results(client: "Client", job: int, timeout: float | None) -> list[Any]:
+    """In the order of submission. A call that was run again counts with its latest result."""
+    deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
+    latest: dict[int, tuple[Results, int]] = {}
+    query = api.ResultsQuery()
+    while True:
+        query.wait = min(max(deadline - time.monotonic(), 0), 1)
+        finished = client.wait(job, timeout=0).finished
+        page = client.results(job, query if not finished else api.ResultsQuery(after=query.after))
+        for each in page.results:
+            query.after = each.id
+            latest.update((each.start + at, (each, at)) for at in range(each.count))
+        if finished and not page.results:
+            return [_value(client, job, *latest[position]) for position in sorted(latest)]
+        if not page.results and time.monotonic() >= deadline:
+            raise TimeoutError(f"job {job} has not finished after {timeout} seconds")
+
+
+def _value(client: "Client", job: int, results: Results, at: int) -> Any:
+    packing.fetch_large(results, client.endpoint)
+    values = results.values[at : at + 1] if len(results.values) > 1 else results.values
+    return next(values_of(Results(results.id, results.start + at, 1, results.state, results.detail, values), job))

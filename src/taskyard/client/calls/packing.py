@@ -1,0 +1,247 @@
+"""Turn calls into bytes, and results back into values."""
+
+import hashlib
+import io
+import pickle
+import sys
+import threading
+import time
+import types
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from cloudpickle import list_registry_pickle_by_value
+
+from taskyard import pickling
+from taskyard.internals import numpy as numpy_internals
+from taskyard.model.calls import Results
+from taskyard.model.endpoint import Endpoint
+from taskyard.model.errors import TaskyardError
+from taskyard.pickling import LARGE_BYTES, SCALARS, Purpose, Rebuilt, Reducer, pickler
+from taskyard.transport import blobs
+
+if TYPE_CHECKING:
+    from taskyard.client.calls.contexts import ContextRef
+
+_INLINE_FUNCTION_BYTES = 4096
+_INLINE_SETUP_BYTES = 8192  # it goes to a worker with each assignment
+_MOST_REMEMBERED = 256
+_QUICKEST_RELOAD_SECONDS = 50e-6  # so a tight loop of submissions pays nothing for the search
+_MISSING = object()
+_noticing = threading.local()
+
+
+class CallFailed(TaskyardError):
+    """A call ended without returning or raising: its process died, it passed a limit, or its worker was lost."""
+
+
+class RemoteTraceback(Exception):
+    """The cause of an exception that a call raised. Its text is the traceback from the worker."""
+
+
+@dataclass(slots=True)
+class Needs:
+    """What some pickles refer to."""
+
+    blobs: dict[str, bytes] = field(default_factory=dict)
+    lasting: set[str] = field(default_factory=set)
+    contexts: dict[str, "ContextRef"] = field(default_factory=dict)
+
+    def add_blob(self, content: bytes) -> str:
+        name = hashlib.sha256(content).hexdigest()
+        self.blobs.setdefault(name, content)
+        return name
+
+
+def notice(context: "ContextRef") -> None:
+    """A context calls this as it is pickled, wherever it lies in a call."""
+    if needs := getattr(_noticing, "needs", None):
+        needs.contexts[context.key] = context
+
+
+def dumps(value: object, needs: Needs, purpose: Purpose = Purpose.CALL, reducer: Reducer | None = None) -> bytes:
+    outer, _noticing.needs = getattr(_noticing, "needs", None), needs
+    try:
+        return pickling.dumps(value, purpose, reducer)
+    finally:
+        _noticing.needs = outer
+
+
+@dataclass(slots=True)
+class PackedFunction:
+    prefix: bytes  # of each call's item
+    needs: Needs
+    watched: list[tuple[Callable[[], object], object]] | None  # while these hold, it would be pickled the same
+
+
+class Functions:
+    """Pickles a function again only if what it refers to may have changed."""
+
+    def __init__(self, purpose: Purpose, reducer: Reducer | None) -> None:
+        self._purpose, self._reducer = purpose, reducer
+        self._known: dict[object, PackedFunction] = {}
+        self._by_value: set[str] = set()  # the modules that were registered with cloudpickle when those were pickled
+
+    def pack(self, function: Callable[..., object]) -> PackedFunction:
+        if (by_value := list_registry_pickle_by_value()) != self._by_value:
+            self._known, self._by_value = {}, by_value
+        plain = isinstance(function, types.FunctionType | types.BuiltinFunctionType)
+        known = self._known.get(function) if plain else None
+        if known and all(look() is seen for look, seen in known.watched or ()):
+            return known
+        needs, watched = Needs(), _watch(function, set()) if plain else None
+        sent = pickler.as_global(function) if self._purpose is Purpose.CALL else function
+        content = dumps(sent, needs, self._purpose, self._reducer)
+        if watched is None and len(content) <= _INLINE_FUNCTION_BYTES:
+            return PackedFunction(pickling.INLINE + len(content).to_bytes(4) + content, needs, None)
+        name = needs.add_blob(content)
+        unwatched = pickling.FRESH if sent is function else pickling.GLOBAL
+        packed = PackedFunction((unwatched if watched is None else pickling.KEPT) + name.encode(), needs, watched)
+        if watched is not None:
+            needs.lasting.add(name)
+            if len(self._known) >= _MOST_REMEMBERED:
+                self._known.clear()
+            self._known[function] = packed
+        return packed
+
+
+def _watch(value: object, seen: set[int]) -> list[tuple[Callable[[], object], object]] | None:
+    """What must stay the same for its pickle to. None if it could change in ways that cannot be seen."""
+    if type(value) in SCALARS or id(value) in seen or pickler.is_importable(value):
+        return []
+    if isinstance(value, types.ModuleType):
+        return None if pickler.is_sent_by_value(value.__name__) else []
+    if not isinstance(value, types.FunctionType) or value.__closure__ or value.__dict__ or value.__kwdefaults__:
+        return None
+    if pickler.hidden_lookups(value.__code__):
+        return None
+    seen.add(id(value))
+    looks: list[Callable[[], object]] = [partial(getattr, value, "__code__"), partial(getattr, value, "__defaults__")]
+    looks += [partial(value.__globals__.get, name, _MISSING) for name in pickler.names_in(value.__code__)]
+    watched = [(look, look()) for look in looks]
+    for part in (*(value.__defaults__ or ()), *(found for _, found in watched[2:] if found is not _MISSING)):
+        if (more := _watch(part, seen)) is None:
+            return None
+        watched += more
+    return watched
+
+
+class Reloads:
+    """Notices that one of the user's own modules has been loaded again, as a notebook's are when they are edited."""
+
+    def __init__(self) -> None:
+        self._specs: dict[str, object] = {}
+        self._modules = 0
+        self._asked_at = 0.0
+
+    def happened(self) -> bool:
+        """Since it was last asked."""
+        before, self._asked_at = self._asked_at, time.monotonic()
+        if self._asked_at - before < _QUICKEST_RELOAD_SECONDS:
+            return False
+        found = any(_spec_of(name) is not spec for name, spec in self._specs.items())
+        if found or self._modules != len(sys.modules):
+            self._modules = len(sys.modules)
+            self._specs = {name: _spec_of(name) for name in pickling.own_modules()}
+        return found
+
+
+def _spec_of(name: str) -> object:
+    return getattr(sys.modules.get(name), "__spec__", None)
+
+
+def _in_blob(content: bytes, needs: Needs) -> Rebuilt:
+    return Rebuilt(pickling.load_blob, needs.add_blob(content))
+
+
+def pack_setup(content: bytes, needs: Needs) -> bytes:
+    """A large setup becomes a blob, which each call of the job must then name."""
+    if len(content) <= _INLINE_SETUP_BYTES:
+        return content
+    packed = pickle.dumps(_in_blob(content, needs))
+    needs.lasting.update(needs.blobs)
+    return packed
+
+
+def seed_prefix() -> bytes:
+    """What gives an executor's first call the state of numpy's global generator, if the script has seeded that.
+
+    Only the runner of that one call continues the seeded sequence, so no two runners draw the same numbers.
+    """
+    if not numpy_internals.was_seeded():
+        return b""
+    state = pickle.dumps(sys.modules["numpy.random"].get_state())
+    return pickling.SEEDED + len(state).to_bytes(4) + state
+
+
+def pack_arguments(arguments: tuple[object, ...], keywords: Mapping[str, object], needs: Needs) -> bytes:
+    """Each large argument becomes a blob of its own, so that calls which share it share that."""
+    if not keywords and SCALARS.issuperset(map(type, arguments)):
+        packed = pickle.dumps((arguments, keywords), pickle.HIGHEST_PROTOCOL)
+    else:
+        packed = dumps((arguments, keywords), needs)
+    if len(packed) < LARGE_BYTES:
+        return packed
+    del packed
+    apart: dict[int, object] = {}
+    for value in (*arguments, *keywords.values()):
+        if id(value) not in apart:
+            content = dumps(value, needs)
+            apart[id(value)] = _in_blob(content, needs) if len(content) >= LARGE_BYTES // 4 else value
+    rest = tuple(apart[id(value)] for value in arguments), {key: apart[id(value)] for key, value in keywords.items()}
+    packed = dumps(rest, needs)
+    return packed if len(packed) < LARGE_BYTES else dumps(_in_blob(packed, needs), needs)
+
+
+def fetch_large(results: Results, server: Endpoint) -> None:
+    """Put each large value in the place of its name."""
+    for at, value in enumerate(results.values if results.count == 1 or len(results.values) == 1 else ()):
+        if value[:1] in (pickling.RETURNED_BLOB, pickling.RAISED_BLOB):
+            content = io.BytesIO()
+            content.write(value[:1].lower() + value[1 : -pickling.NAME_BYTES])
+            blobs.download(server, value[-pickling.NAME_BYTES :].decode(), content)
+            results.values[at] = content.getvalue()
+
+
+def unpack(results: Results, at: int, job: int | None, position: int) -> tuple[Any, BaseException | None]:
+    """The value or the exception of the `at`-th of these calls."""
+    if not results.values:
+        return None, CallFailed(
+            f"call {job}.{position} {results.state}" + (f": {results.detail}" if results.detail else "")
+        )
+    value = results.values[at if len(results.values) > 1 else 0]
+    try:
+        if value[:1] == pickling.RETURNED:
+            return pickle.loads(memoryview(value)[1:]), None
+        return None, _error(value.partition(b"\n")[2])
+    except (Exception, SystemExit) as error:
+        return None, error
+
+
+def _error(content: bytes) -> BaseException:
+    import tblib
+
+    forms, described, message, text, frames = pickle.loads(content)
+    rebuilt = [error for error in map(_rebuilt, forms) if error is not None]
+    faithful = (error for error in rebuilt if pickling.describe(error, named=False) == message)
+    error = next(faithful, rebuilt[0] if rebuilt else CallFailed(described))
+    error.__cause__ = RemoteTraceback(f"\n{text.rstrip()}")
+    with suppress(Exception):
+        error.__traceback__ = tblib.Traceback.from_dict(frames).as_traceback() if frames else None
+    return error
+
+
+def _rebuilt(form: bytes) -> BaseException | None:
+    """A constructor that takes other arguments than it passes on cannot be called again, and so is passed over."""
+    with suppress(Exception):
+        if isinstance(found := pickle.loads(form), BaseException):
+            return found
+        kind, arguments, attributes = found
+        error: BaseException = kind.__new__(kind)
+        error.args = arguments
+        vars(error).update(attributes)
+        return error
+    return None

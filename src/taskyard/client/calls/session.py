@@ -1,0 +1,334 @@
+"""One process's WebSocket to the server. It sends calls, takes in results, and comes back after a restart."""
+
+import os
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, TypeVar
+
+from msgspec import msgpack
+from websockets.exceptions import WebSocketException
+
+from taskyard.client.calls import packing
+from taskyard.client.calls.packing import Needs
+from taskyard.client.websocket import WebSocket
+from taskyard.internals.futures import Condition, new_event
+from taskyard.model import calls as wire
+from taskyard.model.endpoint import Endpoint
+from taskyard.model.errors import NotFound, TaskyardError, Unavailable
+from taskyard.model.protocol import SESSION_PATH
+from taskyard.system import presence
+from taskyard.transport import blobs
+
+if TYPE_CHECKING:
+    from taskyard.client.client import Client
+
+T = TypeVar("T")
+
+_APPEND_BYTES = 4 * 1024 * 1024
+_SMALL_BYTES = 16 * 1024
+_ACKNOWLEDGE_SECONDS = 0.05
+_BROKEN = (OSError, WebSocketException, Unavailable)
+_decode = msgpack.Decoder(wire.ToClient).decode
+
+
+class SessionThread(threading.Thread):
+    """Every executor of the process depends on it, so it runs no user's callback."""
+
+
+@dataclass(slots=True)
+class Chunk:
+    start: int
+    items: list[bytes] = field(default_factory=list)
+    needs: Needs = field(default_factory=Needs)
+    size_bytes: int = 0
+    was_sent: bool = False  # on a link that broke; the server may have it
+
+
+class Stream:
+    """A job as its client sees it. The session's lock guards all of it."""
+
+    def __init__(
+        self,
+        create: Callable[[], int],
+        on_results: Callable[[wire.Results], None],
+        on_end: Callable[[BaseException | None], None],
+    ) -> None:
+        self.create, self.on_results, self.on_end = create, on_results, on_end
+        self.job: int | None = None
+        self._taken = 0  # the size, whenever `unsent` is empty
+        self.unsent: deque[Chunk] = deque()
+        self.in_flight: Chunk | None = None
+        self.kept_by_server: set[str] = set()
+        self.delivered = 0  # the id of the last results that the server has yet to hear were taken
+        self.acknowledged_at = 0.0
+        self.is_attached = self.wants_close = self.close_sent = self.is_over = False
+        self.error: BaseException | None = None
+        self.refusal: BaseException | None = None  # the error, if it kept calls from the server's disk
+        self.pins = False  # the job is a context, whose deployment ends with this process
+        self.ended = new_event()  # the session's thread sets it
+
+    @property
+    def size(self) -> int:
+        """Counted from the calls themselves, so that no interrupt can put the two out of step. Needs no lock."""
+        try:
+            last = self.unsent[-1]
+        except IndexError:
+            return self._taken
+        return last.start + len(last.items)
+
+    def take_chunk(self) -> Chunk:
+        self._taken = self.size if len(self.unsent) == 1 else self._taken
+        return self.unsent.popleft()
+
+    def drop_unsent(self) -> None:
+        self._taken = self.size
+        self.unsent.clear()
+
+    def chunk_with_room(self) -> Chunk:
+        last = self.unsent[-1] if self.unsent else None
+        if (
+            last is None
+            or last.was_sent
+            or len(last.items) >= wire.MOST_APPENDED_CALLS
+            or last.size_bytes >= _APPEND_BYTES
+        ):
+            self.unsent.append(last := Chunk(self.size))
+        return last
+
+    @property
+    def is_saved(self) -> bool:
+        return not self.unsent and self.in_flight is None
+
+
+class Session:
+    def __init__(self, client: "Client") -> None:
+        self.client, self.pid = client, os.getpid()
+        self.name = presence.new_name()
+        self.changed = Condition(threading.Lock())
+        self._streams: dict[Stream, None] = {}
+        self._by_job: dict[int, Stream] = {}
+        self._link: WebSocket | None = None
+        self._is_running = False
+
+    def open(self, stream: Stream) -> None:
+        with self.changed:
+            if stream.is_over:
+                return
+            self._streams[stream] = None
+            if not self._is_running:
+                SessionThread(target=self._run, name="taskyard-send", daemon=True).start()
+            self.changed.notify_all()
+
+    def close(self, stream: Stream) -> None:
+        """It ends even if an interrupt kept it from being opened."""
+        stream.wants_close = True
+        self.open(stream)
+
+    def forget_in_child(self) -> None:
+        """A forked child must not keep the parent's link open, or the server would never see the parent die."""
+        if self._link:
+            with suppress(OSError), open(os.devnull, "rb") as nothing:
+                os.dup2(nothing.fileno(), self._link.socket.fileno(), inheritable=False)
+
+    def _run(self) -> None:
+        with self.changed:  # the thread claims the role itself, since whoever starts it may be interrupted
+            if self._is_running:
+                return
+            self._is_running = True
+        while True:
+            with self.changed:
+                if not self._streams:
+                    self._is_running = False
+                    return
+            try:
+                self.client.reach()
+                try:
+                    self._converse()
+                except _BROKEN:
+                    time.sleep(0.05)
+            except Exception as error:
+                for stream in list(self._streams):
+                    self._end(stream, error)
+
+    def _converse(self) -> None:
+        link = WebSocket(self.client.endpoint, SESSION_PATH)
+        receiver = SessionThread(target=self._receive, args=[link], name="taskyard-receive", daemon=True)
+        with link.socket:
+            with self.changed:
+                self._link = link
+                for stream in self._streams:
+                    stream.is_attached = stream.close_sent = False
+                    if stream.in_flight:
+                        stream.in_flight.was_sent = True
+                        stream.unsent.appendleft(stream.in_flight)
+                    stream.in_flight, stream.delivered = None, 0
+                    stream.kept_by_server = set()  # this may be a standby that lacks the leader's files
+            receiver.start()
+            try:
+                while streams := self._await_work(link):
+                    for stream in streams:
+                        self._on_behalf_of(stream, self._serve, link)
+            finally:
+                link.hang_up()
+                with self.changed:
+                    self._link = None
+                receiver.join()
+
+    def _on_behalf_of(self, stream: Stream, act: Callable[[Stream, T], None], argument: T) -> None:
+        try:
+            act(stream, argument)
+        except _BROKEN:
+            raise
+        except Exception as error:  # or its futures would wait for ever
+            self._end(stream, error)
+
+    def is_quiet(self, stream: Stream) -> bool:
+        """With the lock held. Whether nothing is on its way, so that a small message cannot block its sender."""
+        return self._link is not None and stream.is_attached and all(each.is_saved for each in self._streams)
+
+    def send_now(self, stream: Stream) -> None:
+        """With the lock held, for the one call that was added while all was quiet. It saves waking a thread."""
+        chunk, link = stream.unsent[0], self._link
+        is_simple = chunk.size_bytes < _SMALL_BYTES and chunk.needs.blobs.keys() <= stream.kept_by_server
+        if not (link and stream.job and is_simple):
+            self.changed.notify_all()
+            return
+        stream.in_flight = chunk  # before it leaves `unsent`: after an interrupt in between, it is merely sent twice
+        stream.take_chunk()
+        try:
+            link.send(_append(stream.job, chunk))
+        except OSError:
+            self.start_over()
+
+    def start_over(self) -> None:
+        """With the lock held. A new link resends all that was not acknowledged."""
+        if self._link:
+            self._link.hang_up()
+
+    def _await_work(self, link: WebSocket) -> list[Stream]:
+        """Empty once the link is of no more use. Acknowledgements wait a moment, to share a commit with more calls."""
+        with self.changed:
+            waited = False
+            while self._link is link and self._streams:
+                if due := [each for each in self._streams if _has_work(each) or (waited and each.delivered)]:
+                    return due
+                owing = any(each.delivered for each in self._streams)
+                waited = not self.changed.wait(_ACKNOWLEDGE_SECONDS if owing else None)
+        return []
+
+    def _serve(self, stream: Stream, link: WebSocket) -> None:
+        if stream.job is None:
+            try:
+                stream.job = self._created(stream)
+            except Exception as error:
+                self._end(stream, error)
+                return
+        job = stream.job
+        with self.changed:
+            self._by_job[job] = stream
+            attach, stream.is_attached = not stream.is_attached, True
+            delivered = stream.delivered if time.monotonic() > stream.acknowledged_at + _ACKNOWLEDGE_SECONDS else 0
+            if delivered:
+                stream.delivered, stream.acknowledged_at = 0, time.monotonic()
+            chunk = stream.take_chunk() if stream.unsent and stream.in_flight is None else None
+            stream.in_flight = stream.in_flight or chunk
+            close = stream.wants_close and stream.is_saved and not stream.close_sent
+            stream.close_sent |= close
+        if attach:
+            link.send(msgpack.encode(wire.Attach(job, self.name, stream.pins)))
+        if delivered:
+            link.send(msgpack.encode(wire.Delivered(job, delivered)))
+        if chunk:
+            for name in chunk.needs.blobs.keys() - stream.kept_by_server:
+                blobs.upload(self.client.endpoint, name, chunk.needs.blobs[name])
+            link.send(_append(job, chunk))
+        if close:
+            link.send(msgpack.encode(wire.Close(job)))
+
+    def _created(self, stream: Stream) -> int:
+        """The server may have gone just now, before the link could show it."""
+        with suppress(Unavailable):
+            return stream.create()
+        self.client.reach()
+        return stream.create()
+
+    def _receive(self, link: WebSocket) -> None:
+        try:
+            with suppress(*_BROKEN):
+                for message in map(_decode, link.messages()):
+                    if stream := self._by_job.get(message.job):
+                        self._on_behalf_of(stream, self._take, message)
+        finally:
+            link.hang_up()
+            with self.changed:
+                self._link = None
+                self.changed.notify_all()
+
+    def _take(self, stream: Stream, message: wire.ToClient) -> None:
+        if isinstance(message, wire.Closed):
+            is_loss = message.error and not (stream.wants_close and stream.is_saved)
+            self._end(stream, TaskyardError(message.error) if is_loss else None)
+            return
+        for results in message.results if isinstance(message, wire.Page) else ():
+            try:
+                packing.fetch_large(results, self.client.endpoint)
+            except NotFound as error:
+                results.values, results.detail = [], str(error)
+            except MemoryError:
+                results.values, results.detail = [], "its result does not fit in this process's memory"
+            stream.on_results(results)
+        with self.changed:
+            if isinstance(message, wire.Page):
+                is_news, stream.delivered = not stream.delivered, message.results[-1].id
+            elif is_news := bool((chunk := stream.in_flight) and message.size >= chunk.start + len(chunk.items)):
+                stream.kept_by_server |= chunk.needs.lasting if chunk else set()
+                stream.in_flight = None
+                is_news = _has_work(stream)
+            if is_news:
+                self.changed.notify_all()
+
+    def _end(self, stream: Stream, error: BaseException | None) -> None:
+        with self.changed:
+            self._streams.pop(stream, None)
+            self._by_job.pop(stream.job or 0, None)
+            stream.refusal = stream.refusal or (None if stream.is_saved else error)
+            stream.error, stream.in_flight, stream.is_over = error, None, True
+            stream.drop_unsent()
+            self.changed.notify_all()
+        stream.on_end(error)
+        stream.ended.set()
+
+
+def _append(job: int, chunk: Chunk) -> bytes:
+    return msgpack.encode(wire.Append(job, chunk.start, chunk.items, [*chunk.needs.blobs], [*chunk.needs.lasting]))
+
+
+def _has_work(stream: Stream) -> bool:
+    may_append = bool(stream.unsent) and stream.in_flight is None
+    return not stream.is_attached or may_append or (stream.wants_close and stream.is_saved and not stream.close_sent)
+
+
+_sessions: dict[Endpoint, Session] = {}
+_sessions_lock = threading.Lock()
+
+
+def session_of(client: "Client") -> Session:
+    """One for each server, in each process."""
+    with _sessions_lock:
+        if client.named_endpoint not in _sessions:
+            _sessions[client.named_endpoint] = Session(client)
+        return _sessions[client.named_endpoint]
+
+
+def _after_fork() -> None:
+    global _sessions_lock
+    _sessions_lock = threading.Lock()
+    while _sessions:
+        _sessions.popitem()[1].forget_in_child()
+
+
+os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,1 @@
+"""Start and stop the local server and worker, directly or through systemd."""

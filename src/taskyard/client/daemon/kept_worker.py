@@ -1,0 +1,78 @@
+"""The worker that `login --worker` keeps on this host: by a systemd user unit, or else in the background."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+from contextlib import suppress
+
+from taskyard.client.client import Client
+from taskyard.client.daemon import local, systemd
+from taskyard.model.api import WorkerView
+from taskyard.model.errors import TaskyardError
+from taskyard.system.home import Home, account_name, lock_holder, private
+
+_ROLE = "login-worker"
+_ATTACH_SECONDS, _EXIT_SECONDS = 30.0, 3.0
+
+
+def is_kept(home: Home) -> bool:
+    return bool(lock_holder(home.kept_worker_lock)) or systemd.is_installed(home, _ROLE)
+
+
+def attached(home: Home, client: Client) -> WorkerView | None:
+    """Return the worker as the client's server sees it, if it is attached there."""
+    return local.own_worker(client.workers(), lock_holder(home.kept_worker_lock))
+
+
+def keep(home: Home, login: str, client: Client) -> tuple[WorkerView, str]:
+    """Returns once it has attached. With it comes why it will not outlast a reboot, or nothing if it will."""
+    home.create()
+    arguments, problem, process = ["worker", "--kept", login, *_name_option(client)], "", None
+    try:
+        systemd.keep_running(home, _ROLE, arguments)
+    except TaskyardError as error:
+        problem = str(error).partition("\n")[0]
+        systemd.remove(home, _ROLE)
+        if not lock_holder(home.kept_worker_lock):
+            process = _start_in_the_background(home, arguments)
+
+    local.until(lambda: attached(home, client) or (process and process.poll()), _ATTACH_SECONDS)
+    if not (found := attached(home, client)):
+        log = home.kept_worker_log if problem else f"`journalctl --user -u {systemd.unit_name(home, _ROLE)}`"
+        raise TaskyardError(f"you are logged in, but your worker has not attached. See {log}.")
+    return found, problem
+
+
+def _name_option(client: Client) -> list[str]:
+    """Return `--name` if the default name belongs to another user, as it does after a login under a new user name.
+
+    A worker that has been given such a name keeps it, since its journal is stored under it.
+    """
+    user, default = client.identity().user, f"{account_name()}@{socket.gethostname()}"
+    owners, own = {each.name: each.user for each in client.workers()}, f"{default}-{user}"
+    return ["--name", own] if own in owners or owners.get(default, user) != user else []
+
+
+def _start_in_the_background(home: Home, arguments: list[str]) -> "subprocess.Popen[bytes]":
+    with open(home.kept_worker_log, "ab", opener=private) as log:
+        return subprocess.Popen(
+            [sys.executable, "-P", "-m", "taskyard", *arguments],
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            cwd="/",
+            env=os.environ | {"TASKYARD_HOME": home.path},
+            start_new_session=True,
+        )
+
+
+def dismiss(home: Home) -> int | None:
+    """It takes no more work. Returns its process id if it is still finishing tasks."""
+    systemd.remove(home, _ROLE)
+    if pid := lock_holder(home.kept_worker_lock):
+        with suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGUSR1)
+        local.until(lambda: not lock_holder(home.kept_worker_lock), _EXIT_SECONDS)
+    return lock_holder(home.kept_worker_lock)

@@ -1,0 +1,172 @@
+"""User units for the server and the worker. They are separate, since restarting a unit kills all that it started."""
+
+import os
+import re
+import socket
+import subprocess
+import sys
+import zlib
+from contextlib import suppress
+from pathlib import Path
+
+from taskyard.model.errors import TaskyardError
+from taskyard.system.home import Home, account_name, default_home, replace_file
+
+_UNIT = """\
+[Unit]
+Description=Taskyard {role}
+ConditionHost={host}
+
+[Service]
+Environment={home}
+ExecStart={python} -P -m taskyard {arguments}
+Restart=on-failure
+RestartSec=1
+KillMode=mixed
+OOMPolicy=continue
+
+[Install]
+WantedBy=default.target
+"""
+
+
+def _unit_path(home: Home, role: str) -> Path:
+    """One folder holds the units of every TASKYARD_HOME, and of every host that shares the home directory."""
+    name = re.sub(r"[^A-Za-z0-9.-]", "_", socket.gethostname())
+    if home.path != os.path.abspath(default_home()):
+        name += f"-{zlib.crc32(os.fsencode(home.path)):08x}"
+    folder = os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config"
+    return Path(folder, "systemd/user", f"taskyard-{role}-{name}.service")
+
+
+def _unit_names(home: Home, worker: bool) -> list[str]:
+    return [_unit_path(home, role).name for role in _roles(worker)]
+
+
+def _roles(worker: bool) -> list[str]:
+    return ["server", "worker"] if worker else ["server"]
+
+
+def unit_name(home: Home, role: str) -> str:
+    return _unit_path(home, role).name
+
+
+def is_installed(home: Home, role: str = "server") -> bool:
+    return _unit_path(home, role).exists()
+
+
+def write_units(home: Home, *, worker: bool) -> list[str]:
+    arguments = {"server": "server run --systemd", "worker": "worker --automatic"}
+    for role in _roles(worker):
+        _write_unit(home, role, arguments[role])
+    return [str(_unit_path(home, role)) for role in _roles(worker)]
+
+
+def _write_unit(home: Home, role: str, arguments: str) -> None:
+    text = _UNIT.format(
+        role=role,
+        host=socket.gethostname(),
+        home=_quoted(f"TASKYARD_HOME={home.path}"),
+        python=_quoted(sys.executable),
+        arguments=arguments,
+    )
+    path = _unit_path(home, role)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        replace_file(str(path), os.fsencode(text))  # systemd would take a file that a crash left empty for a mask
+    except OSError as error:
+        raise TaskyardError(f"cannot write {path}: {error.strerror}.") from None
+
+
+def keep_running(home: Home, role: str, arguments: list[str]) -> None:
+    """Have systemd run `taskyard` with these arguments from now on, and after every reboot."""
+    _write_unit(home, role, " ".join(_quoted(word).replace("$", "$$") for word in arguments))
+    _run("systemctl", "--user", "daemon-reload")
+    if refusal := enable_linger():
+        raise TaskyardError(refusal)
+    _run("systemctl", "--user", "enable", unit_name(home, role))
+    _start([unit_name(home, role)])
+
+
+def remove(home: Home, role: str) -> None:
+    """What the unit has started runs on."""
+    if is_installed(home, role):
+        with suppress(TaskyardError):  # without its file it cannot start anyway
+            _run("systemctl", "--user", "disable", "--no-reload", unit_name(home, role))
+        _unit_path(home, role).unlink()
+
+
+def _quoted(text: str) -> str:
+    return '"' + text.replace("\\", "\\\\").replace('"', '\\"').replace("%", "%%").replace("\n", "\\n") + '"'
+
+
+def check_available(paths: list[str]) -> None:
+    try:
+        _run("systemctl", "--user", "daemon-reload")
+    except TaskyardError as error:
+        raise TaskyardError(
+            f"{error}\nThe units are in {os.path.dirname(paths[0])}, and not enabled. Use `taskyard server start`."
+        ) from None
+
+
+def enable_linger() -> str | None:
+    """Turn linger on, so that units run while the account is logged out. Return the refusal if it stays off.
+
+    It is looked up first, because logind also refuses the request where an administrator has already turned it on.
+    """
+    with suppress(TaskyardError):  # logind knows nothing of an account that neither lingers nor is logged in
+        if _run("loginctl", "show-user", account_name(), "--property=Linger").split() == ["Linger=yes"]:
+            return None
+    try:
+        _run("loginctl", "enable-linger", account_name())
+    except TaskyardError as error:
+        return str(error)
+    return None
+
+
+def enable(home: Home, *, worker: bool) -> None:
+    _run("systemctl", "--user", "enable", *_unit_names(home, worker))
+    if not worker and (unwanted := _unit_path(home, "worker")).exists():
+        _run("systemctl", "--user", "disable", unwanted.name)
+        unwanted.unlink()
+
+
+def start(home: Home, *, worker: bool) -> None:
+    if _unit_path(home, "worker").exists() != worker:  # so that the next boot starts the same
+        check_available(write_units(home, worker=worker))
+        enable(home, worker=worker)
+    _start(_unit_names(home, worker))
+
+
+def _start(units: list[str]) -> None:
+    """Start the units, even if systemd has given up on them because they were started too often."""
+    with suppress(TaskyardError):  # a unit that is not loaded has nothing to reset, and `start` reports other causes
+        _run("systemctl", "--user", "reset-failed", *units)
+    _run("systemctl", "--user", "start", *units)
+
+
+def logout_kills() -> bool:
+    """Whether logind ends a session's processes. It spares root's unless told otherwise."""
+    if "XDG_SESSION_ID" not in os.environ or os.geteuid() == 0:
+        return False
+    logind = "org.freedesktop.login1"
+    try:
+        answer = _run(
+            "busctl", "get-property", logind, "/org/freedesktop/login1", f"{logind}.Manager", "KillUserProcesses"
+        )
+    except TaskyardError:
+        return False
+    return answer.split() == ["b", "true"]
+
+
+def _run(*command: str) -> str:
+    # systemctl finds the account's manager through this variable, which `sudo -u` and cron do not set.
+    env = {"XDG_RUNTIME_DIR": f"/run/user/{os.geteuid()}", **os.environ}
+    try:
+        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, env=env, timeout=30)
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise TaskyardError(f"`{' '.join(command)}` failed: {getattr(error, 'strerror', 'no answer')}.") from None
+    if done.returncode:
+        cause = done.stderr.strip().partition("\n")[0].rstrip(".")
+        raise TaskyardError(f"`{' '.join(command)}` failed: {cause}.")
+    return done.stdout

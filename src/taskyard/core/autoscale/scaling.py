@@ -1,0 +1,354 @@
+"""The size of each pool: which workers are wanted, drained and stopped.
+
+The core only changes the stages of members. The server's driver reads those once they are saved, calls the providers,
+and brings back what they say through the handlers at the end of this file.
+"""
+
+from collections.abc import Container, Mapping, Sequence
+
+from taskyard.core.autoscale import sizing
+from taskyard.core.autoscale.pool_state import PoolState, Waiting
+from taskyard.core.lifecycle import lifetime, membership
+from taskyard.core.policy import filters
+from taskyard.core.state.cluster import ClusterState
+from taskyard.model.configuration.members import Engine, Member, Stage, starts_alike
+from taskyard.model.configuration.pool_settings import LOCAL, Pool
+
+_FIRST_BACK_OFF_SECONDS = 2.0
+_LONGEST_BACK_OFF_SECONDS = 300.0
+_UNFIT_SECONDS = 60.0  # for which an idle worker may refuse all that waits, since a new one can be long in coming
+_KILL_SECONDS = 3.0  # after the grace period, for an agent that has lost its job to have ended its tasks
+
+
+def step(cluster: ClusterState, *, due: bool) -> None:
+    """After the pass, when what still waits has found no room."""
+    pools, log = cluster.pools, cluster.ledger.capacity_changes
+    if pools.settings_seen is not cluster.settings:
+        follow_settings(cluster)
+    if not pools.pool_states or not (due or pools.is_stale or pools.waiting.stale or pools.changes_seen != log.version):
+        return
+    for name in reversed(log.since(pools.changes_seen)):
+        if member := pools.members.get(name):
+            _file(cluster, member)
+    pools.waiting.catch_up()
+    for plan in sizing.fill(cluster):
+        _resize(cluster, plan)
+    for pool_state in list(pools.pool_states.values()):
+        _wake_for(cluster, pool_state)
+        if not (pool_state.settings or pool_state.members):
+            del pools.pool_states[pool_state.name]
+    pools.changes_seen, pools.is_stale = log.version, False
+
+
+def follow_settings(cluster: ClusterState) -> None:
+    pools = cluster.pools
+    pools.settings_seen, pools.is_stale, pools.waiting = cluster.settings, True, Waiting()
+    for name in cluster.settings.pools:
+        pools.pool_state(name)
+    if pools.pool_states:
+        pools.waiting.stale = dict(cluster.jobs)
+    for pool_state in pools.pool_states.values():
+        before, pool = pool_state.settings, cluster.settings.pools.get(pool_state.name)
+        pool_state.settings = pool
+        if pool != before:  # it may be the cure
+            pool_state.failures, pool_state.next_try, pool_state.error, pool_state.target = 0, 0.0, "", 0
+        if not (before and starts_alike(before, pool)):
+            pool_state.sample = None
+        engine = Engine.of(pool_state.name, pool) if pool else None
+        pool_state.abandoned = {name for name, member in pool_state.members.items() if member.engine != engine}
+        for member in list(pool_state.members.values()):
+            _file(cluster, member)
+            if not starts_alike(member.settings, pool):
+                _retire(cluster, member)
+            elif pool_state.sample is None and (worker := cluster.ledger.workers.get(member.name)):
+                pool_state.sample = worker.record
+
+
+def _file(cluster: ClusterState, member: Member) -> None:
+    """Bring its stage and its group into line with its worker."""
+    name, pool_state = member.name, cluster.pools.pool_states[member.pool]
+    worker = cluster.ledger.workers.get(name)
+    if worker and member.stage is Stage.ASKED:
+        _set_stage(cluster, member, Stage.ATTACHED)
+        pool_state.sample, pool_state.failures = worker.record, 0
+        cluster.pools.waiting.open = dict(cluster.pools.waiting.lines)
+    is_busy = bool(worker and (worker.allocations or worker.slots))
+    is_going = worker is None or worker.record.draining or worker.leaving
+    if member.stage is Stage.ATTACHED and is_going and not is_busy:
+        _stop(cluster, member)
+        return
+    if member.stage is Stage.ATTACHED:
+        pool_state.file(name, pool_state.busy if is_busy else pool_state.idle, cluster.now)
+    else:
+        pool_state.file(
+            name, pool_state.stopping if member.stage is Stage.STOPPING else pool_state.starting, cluster.now
+        )
+    (pool_state.draining.add if is_going and name in pool_state.busy else pool_state.draining.discard)(name)
+
+
+def _set_stage(cluster: ClusterState, member: Member, stage: Stage) -> None:
+    member.stage = stage
+    cluster.effects.changes.members[member.name] = member
+    cluster.pools.is_stale = True
+
+
+def _stop(cluster: ClusterState, member: Member) -> None:
+    if member.stage is Stage.WANTED:
+        release(cluster, member.name)
+        return
+    if (worker := cluster.ledger.workers.get(member.name)) and not worker.record.draining:
+        _drain(cluster, member)
+    _set_stage(cluster, member, Stage.STOPPING)
+    _file(cluster, member)
+
+
+def _drain(cluster: ClusterState, member: Member) -> None:
+    membership.set_draining(cluster, member.name, True)
+    cluster.timers.set(
+        "pass", cluster.now, cluster.ask_for_pass
+    )  # for its idle replicas, and any reservation that it had
+
+
+def _retire(cluster: ClusterState, member: Member) -> None:
+    """It stops once it runs nothing."""
+    if member.stage is Stage.ATTACHED:
+        _drain(cluster, member)
+        _file(cluster, member)
+    elif member.stage is not Stage.STOPPING:
+        _stop(cluster, member)
+
+
+def _resize(cluster: ClusterState, plan: sizing.PoolPlan) -> None:
+    pool_state, pool, workers = plan.pool_state, plan.pool, cluster.ledger.workers
+    if plan.longest and plan.life_seconds:
+        for name in [name for name in pool_state.idle if not lifetime.lasts(cluster, workers[name], plan.longest)]:
+            _stop(cluster, pool_state.members[name])
+    _replace_the_unfit(cluster, plan)
+
+    if (excess := len(pool_state.members) - len(pool_state.stopping) - len(pool_state.draining) - pool_state.most) > 0:
+        least_busy = sorted(pool_state.busy.keys() - pool_state.draining, key=lambda name: (workers[name].slots, name))
+        for name in [*reversed(pool_state.starting), *pool_state.idle, *least_busy][:excess]:
+            _retire(cluster, pool_state.members[name])
+
+    pool_state.target = min(max(len(pool_state.busy) + plan.workers, pool.min), pool_state.most)
+    while _surplus(pool_state) > 0 and (unused := _longest_unused(pool_state, cluster.now - pool.idle_timeout)):
+        _stop(cluster, pool_state.members[unused])
+    if cluster.now >= pool_state.next_try:
+        for _ in range(min(-_surplus(pool_state), pool_state.most - pool_state.size)):
+            _want(cluster, pool_state, pool)
+
+
+def _replace_the_unfit(cluster: ClusterState, plan: sizing.PoolPlan) -> None:
+    """An idle worker counts towards the target, so one that can take nothing would keep out one that can."""
+    pool_state, earlier, plan.pool_state.unfit = plan.pool_state, plan.pool_state.unfit, {}
+    for name in list(pool_state.idle) if plan.requests else ():
+        worker, member = cluster.ledger.workers[name], pool_state.members[name]
+        rules = (*filters.SUITABILITY, *filters.CAPACITY)
+        if not worker.connected or any(filters.passes(rules, worker, each, cluster.settings) for each in plan.requests):
+            continue
+        if cluster.now < (due := earlier.get(name, cluster.now + _UNFIT_SECONDS)):
+            pool_state.unfit[name] = due
+            continue
+        refusal, *_ = filters.refusals(rules, worker, plan.requests[0], cluster.settings)
+        pool_state.error = (
+            f"worker {name} was stopped, since it could take no waiting task: {refusal.cause or refusal.code}"
+        )
+        pool_state.error_at = cluster.now
+        _stop(cluster, member)
+
+
+def _surplus(pool_state: PoolState) -> int:
+    """Of workers that run nothing. Negative while some are missing."""
+    return (
+        len(pool_state.starting)
+        + len(pool_state.idle)
+        + min(len(pool_state.busy), pool_state.target)
+        - pool_state.target
+    )
+
+
+def _longest_unused(pool_state: PoolState, since: float) -> str | None:
+    """One that has yet to start goes before one that could take a task at once."""
+    firsts = (next(iter(siblings.items())) for siblings in (pool_state.starting, pool_state.idle) if siblings)
+    return next((name for name, at in firsts if at <= since), None)
+
+
+def _want(cluster: ClusterState, pool_state: PoolState, pool: Pool) -> None:
+    while True:
+        cluster.last_member += 1
+        if (name := f"{pool_state.name}-{cluster.last_member}") not in cluster.ledger.workers:
+            break
+    member = Member(name, pool_state.name, pool)
+    cluster.pools.add(member)
+    _set_stage(cluster, member, Stage.WANTED)
+    _file(cluster, member)
+
+
+def _wake_for(cluster: ClusterState, pool_state: PoolState) -> None:
+    times = [pool_state.next_try] if pool_state.next_try > cluster.now else []
+    times += pool_state.unfit.values() if pool_state.settings else ()
+    if pool_state.settings and _surplus(pool_state) > 0:
+        since = min(next(iter(siblings.values())) for siblings in (pool_state.starting, pool_state.idle) if siblings)
+        times.append(since + pool_state.settings.idle_timeout + 1e-6)  # whichever way the subtraction rounds
+    timer = "pool", pool_state.name
+    if times and (min(times) != pool_state.wake_at or timer not in cluster.timers):
+        pool_state.wake_at = min(times)
+        cluster.timers.set(timer, pool_state.wake_at, cluster.ask_for_pass)
+
+
+def ask(cluster: ClusterState, name: str, server: str = "") -> Member | None:
+    """The driver starts the worker once this is saved. None if it is no longer wanted."""
+    member = cluster.pools.members.get(name)
+    if member is None or member.stage is not Stage.WANTED:
+        return None
+    member.asked_by = server
+    _set_stage(cluster, member, Stage.ASKED)
+    return member
+
+
+def refused(cluster: ClusterState, name: str, words: str) -> None:
+    """The engine may have made the worker all the same, so it is stopped like any other."""
+    if (member := cluster.pools.members.get(name)) and member.stage is Stage.ASKED:
+        _stop(cluster, member)
+        failed(cluster, member.engine, words)
+
+
+def failed(cluster: ClusterState, engine: Engine, words: str, *, unanswered: bool = False) -> None:
+    pool_state = cluster.pools.pool_states.get(engine.pool)
+    if pool_state is None or (pool_state.settings and Engine.of(pool_state.name, pool_state.settings) != engine):
+        return
+    pool_state.error, pool_state.error_at, pool_state.unanswered, cluster.pools.is_stale = (
+        words,
+        cluster.now,
+        unanswered,
+        True,
+    )
+    if cluster.now >= pool_state.next_try:  # workers that were asked for together fail as one
+        seconds = min(_FIRST_BACK_OFF_SECONDS * 2 ** min(pool_state.failures, 20), _LONGEST_BACK_OFF_SECONDS)
+        pool_state.failures, pool_state.next_try = (
+            pool_state.failures + 1,
+            cluster.now + seconds * cluster.random.uniform(0.5, 1),
+        )
+    for name in [name for name in pool_state.starting if pool_state.members[name].stage is Stage.WANTED]:
+        release(cluster, name)
+
+
+def listed(
+    cluster: ClusterState,
+    engine: Engine,
+    pending: Mapping[str, str],
+    running: Container[str],
+    ended: Mapping[str, str],
+    addresses: Sequence[str] = (),
+    lost: Mapping[str, str] | None = None,
+) -> dict[str, bool]:
+    """Take in a listing that was made after every start so far, with the engine's words on each worker.
+
+    `addresses` are where its workers look for the server. A worker that is in no list counts as `lost`: the engine
+    has given it up without seeing it end.
+
+    Returns the members to stop, and for each whether it is over, so that it can be released after that.
+    """
+    if (pool_state := cluster.pools.pool_states.get(engine.pool)) is None:
+        return {}
+    members = [each for each in pool_state.members.values() if each.engine == engine and each.stage is not Stage.WANTED]
+    if pool_state.settings is None or Engine.of(pool_state.name, pool_state.settings) == engine:
+        pool_state.delay = next((pending[name] for name in pool_state.starting if pending.get(name)), "")
+        if addresses and (late := next((name for name in pool_state.starting if name in running), None)):
+            pool_state.delay = (
+                pool_state.delay or f"{late} has started, and has yet to reach the server at {' or '.join(addresses)}"
+            )
+        if pool_state.unanswered:
+            pool_state.failures, pool_state.next_try, pool_state.unanswered, cluster.pools.is_stale = (
+                0,
+                0.0,
+                False,
+                True,
+            )
+    to_stop = {}
+    for member in members:
+        name = member.name
+        if name in ended or (engine.provider == LOCAL and name not in pending and name not in running):
+            pool_state.ended_at.setdefault(name, cluster.now)
+        words = ended.get(name) or (lost or {}).get(name, "")
+        is_over = name not in pending and name not in running and _bury(cluster, pool_state, member, words)
+        if name in pool_state.idle and _is_given_up(cluster, name):
+            _stop(cluster, member)
+        if member.stage is Stage.STOPPING:
+            to_stop[name] = is_over
+            if name in pending and name not in pool_state.abandoned:  # Ray cannot withdraw a job that waits
+                pool_state.abandoned.add(name)
+                cluster.pools.is_stale = True
+    return to_stop
+
+
+def _is_given_up(cluster: ClusterState, name: str) -> bool:
+    worker = cluster.ledger.workers.get(name)
+    return worker is not None and not worker.connected and cluster.now >= worker.heard_at + cluster.settings.lost_after
+
+
+def _bury(cluster: ClusterState, pool_state: PoolState, member: Member, words: str) -> bool:
+    """Deal with a member that its engine no longer runs. Return False while its tasks may still be running."""
+    worker = cluster.ledger.workers.get(member.name)
+    if worker is None and member.stage is Stage.ASKED:
+        failed(cluster, member.engine, f"worker {member.name} ended before it attached{': ' if words else ''}{words}")
+    if member.stage is not Stage.STOPPING:
+        _stop(cluster, member)
+    if worker is None:
+        return True
+    if worker.connected:
+        return False
+    if worker.allocations and member.name not in pool_state.ended_at:
+        _replace_lost(cluster, pool_state, member.name, words)
+        return False
+    # Ray kills only a job's own process group. The agent, which is outside it, then ends the tasks.
+    is_winding_up = member.settings.provider == "ray" and bool(worker.allocations)
+    if is_winding_up and cluster.now < pool_state.ended_at[member.name] + cluster.settings.kill_grace + _KILL_SECONDS:
+        return False
+    membership.forget(cluster, member.name, f"its worker ended{': ' if words else ''}{words}")
+    return True
+
+
+def _replace_lost(cluster: ClusterState, pool_state: PoolState, name: str, words: str) -> None:
+    """Stop counting a worker whose node may only be cut off. Its tasks are treated like those of any silent worker."""
+    if name not in pool_state.abandoned:
+        pool_state.abandoned.add(name)
+        pool_state.error = (
+            f"the engine has lost worker {name}{f' ({words})' if words else ''}, whose tasks may still be running."
+            f" If its node is dead, run `taskyard forget {name}`."
+        )
+        pool_state.error_at, cluster.pools.is_stale = cluster.now, True
+
+
+def release(cluster: ClusterState, name: str) -> None:
+    """Its engine has nothing left of it."""
+    if name in cluster.ledger.workers or (member := cluster.pools.members.pop(name, None)) is None:
+        return
+    pool_state = cluster.pools.pool_states[member.pool]
+    del pool_state.members[name]
+    pool_state.file(name, None, cluster.now)
+    pool_state.abandoned.discard(name)
+    pool_state.ended_at.pop(name, None)
+    cluster.effects.changes.members[name], cluster.pools.is_stale = None, True
+
+
+def forget(cluster: ClusterState, name: str) -> None:
+    """`taskyard forget`. For a member that its engine will never account for, that is the only way out."""
+    member = cluster.pools.members.get(name)
+    if member is None or name in cluster.ledger.workers:
+        membership.forget(cluster, name)
+    elif member.stage is Stage.STOPPING:
+        release(cluster, name)
+    else:
+        _stop(cluster, member)
+
+
+def stop_unused(cluster: ClusterState) -> None:
+    """For a server that is stopping. Workers with tasks stay, since their results must reach its next start."""
+    for pool_state in cluster.pools.pool_states.values():
+        for name in [*pool_state.starting, *pool_state.idle, *pool_state.busy]:
+            worker = cluster.ledger.workers.get(name)
+            if worker is None or all(
+                allocation.group.job.config.replicas for allocation in worker.allocations.values()
+            ):
+                _stop(cluster, pool_state.members[name])

@@ -1,0 +1,195 @@
+"""How many new workers the waiting tasks would fill, by the admission rules."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from taskyard.core.autoscale.pool_state import PoolState, is_settled
+from taskyard.core.kinds import contexts, demand
+from taskyard.core.lifecycle import lifetime
+from taskyard.core.policy import filters
+from taskyard.core.policy.filters import FilterReason
+from taskyard.core.state.cluster import ClusterState
+from taskyard.core.state.fair_share import CPUS, GPUS
+from taskyard.core.state.job import TaskGroup, tally
+from taskyard.core.state.ledger import Capacity, Use, Worker
+from taskyard.model.configuration.pool_settings import Pool
+from taskyard.model.limits import MAX_AMOUNT, MAX_SIZE_BYTES
+from taskyard.model.reasons import Code
+from taskyard.model.records import WorkerOwnership, WorkerRecord
+from taskyard.model.resources import Gpu, Offer, ResourceRequest
+
+SHORT_LIVED = FilterReason(Code.TOO_BIG, "short-lived")
+TOO_FEW = FilterReason(Code.TOO_FEW_WORKERS, "")
+
+
+class PoolPlan:
+    """The workers that one pool would add."""
+
+    def __init__(self, pool_state: PoolState, pool: Pool) -> None:
+        self.pool_state, self.pool = pool_state, pool
+        self.model = _model_worker(pool_state, pool)
+        self.life_seconds = pool.time or (life.whole_seconds if (life := self.model.record.life) else None)
+        self.spare = max(pool_state.most - len(pool_state.busy), 0)
+        self.workers = 0
+        self.requests: list[ResourceRequest] = []  # of the tasks that it counts on
+        self.longest: TaskGroup | None = None  # of those
+        self._with_capacity: list[_Alike] = []
+
+    def refusal(self, cluster: ClusterState, group: TaskGroup, request: ResourceRequest) -> FilterReason | None:
+        """What would keep the task from a new worker of this pool."""
+        if found := filters.refusals(filters.PERMANENT, self.model, request, cluster.settings):
+            return found[0]
+        if self.life_seconds and lifetime.needed_seconds(group) > self.life_seconds:
+            return SHORT_LIVED
+        return TOO_FEW if request.nodes > self.pool_state.most > 0 else None
+
+    def take(self, cluster: ClusterState, group: TaskGroup, request: ResourceRequest, count: int) -> int:
+        """First fit, on whole groups of workers at once. Returns how many tasks found room."""
+        most = min(count // request.nodes if request.nodes else count, count if self.pool.retain else 1)
+        executor_jobs, left = self._with_capacity, count
+        self._with_capacity = []
+        for siblings in executor_jobs:
+            left -= self._fill(cluster, siblings, request, left, most)
+        if left and self.spare:
+            each = _charge(cluster, _copy(self.model), request, min(most, left))
+            added = min(-(-left // each), self.spare)
+            self.spare, self.workers = self.spare - added, self.workers + added
+            left -= self._fill(cluster, _Alike(self.model, added), request, left, most)
+        if left < count:
+            self.requests.append(request)
+            if lifetime.needed_seconds(group) > (lifetime.needed_seconds(self.longest) if self.longest else 0):
+                self.longest = group
+        return count - left
+
+    def _fill(self, cluster: ClusterState, siblings: "_Alike", request: ResourceRequest, count: int, most: int) -> int:
+        taken, untouched = 0, siblings.count
+        while taken < count and untouched:  # twice at most: those that are filled, and one with the remainder
+            worker = _copy(siblings.worker)
+            if not (each := _charge(cluster, worker, request, min(most, count - taken))):
+                break
+            alike = min(untouched, (count - taken) // each)
+            taken, untouched = taken + alike * each, untouched - alike
+            if self.pool.retain and worker.capacity.use.cpus < worker.offer.cpus:
+                self._with_capacity.append(_Alike(worker, alike))
+        if untouched:
+            self._with_capacity.append(_Alike(siblings.worker, untouched))
+        return taken
+
+
+@dataclass(slots=True)
+class _Alike:
+    worker: Worker
+    count: int
+
+
+def _model_worker(pool_state: PoolState, pool: Pool) -> Worker:
+    """What the settings leave open is taken to be plenty, until a worker has shown otherwise."""
+    if pool_state.sample:
+        record = replace(pool_state.sample, offer=replace(pool_state.sample.offer, name=""))
+    else:
+        offer = Offer(
+            name="",
+            host="",
+            capacity="",
+            labels=dict(pool.labels),
+            cpus=pool.cpus,
+            mem_bytes=pool.mem or MAX_SIZE_BYTES,
+            gpus=tuple(Gpu(str(number), str(number), MAX_SIZE_BYTES) for number in range(pool.gpus)),
+            max_tasks=MAX_AMOUNT,
+        )
+        ownership = WorkerOwnership(user=pool.owner or "", pool=pool_state.name, serves_all=pool.shared)
+        record = WorkerRecord(offer=offer, journal_id="", boot_id="", ownership=ownership)
+    return Worker("", record, record.offer, Capacity("", Use({}), Use({})), 0.0)
+
+
+def _copy(worker: Worker) -> Worker:
+    use = worker.capacity.use
+    copied = Use(dict(use.gpus), use.cpus, use.mem_bytes, dict(use.resources))
+    capacity = Capacity("", copied, copied, dict(worker.capacity.queue_cpus))
+    return Worker("", worker.record, worker.offer, capacity, 0.0, slots=worker.slots)
+
+
+def _charge(cluster: ClusterState, worker: Worker, request: ResourceRequest, most: int) -> int:
+    """As many tasks as it admits."""
+    capacity, count = worker.capacity, 0
+    while count < most and filters.passes(filters.CAPACITY, worker, request, cluster.settings):
+        gpus = filters.pick_gpus(worker, capacity.use, request) if request.gpu_count else ()
+        capacity.use.charge(request, gpus or (), +1)
+        tally(capacity.queue_cpus, request.queue, 0 if request.preemptible else request.cpus)
+        worker.slots += 1
+        count += 1
+    return count
+
+
+class _Allowance:
+    """What caps, --max-running and max_replicas leave, less what has been counted already."""
+
+    def __init__(self, cluster: ClusterState) -> None:
+        self._cluster = cluster
+        self._counted: Counter[object] = Counter()
+
+    def limits(self, group: TaskGroup, request: ResourceRequest, model: Worker) -> list[tuple[object, int, int]]:
+        """For each limit: its name, what is left of it, and what one task costs."""
+        cluster, job, user = self._cluster, group.job, group.job.config.user
+        found: list[tuple[object, int, int]] = []
+        if job.config.max_running:
+            found.append((job.config.calls.group if job.siblings and job.config.calls else job, job.free_slots, 1))
+        if context := job.context or (job if job.config.replicas else None):
+            live, most = contexts.replicas(cluster, context), contexts.rules(context).max_replicas
+            if job.context and not contexts.may_grow(cluster, group, context, live):
+                found.append((context, 0, 1))
+            elif most:
+                found.append((context, most - len(live), 1))
+        if not request.preemptible:
+            queue, shares = cluster.settings.queues[request.queue], cluster.ledger.shares
+            held, own = shares.of_queue(False, request.queue).held, shares.of_user(False, request.queue, user).held
+            gpus = sum(share for _, share in filters.pick_gpus(model, filters.NOTHING_USED, request) or ())
+            caps = (
+                ((request.queue, CPUS), queue.max_cpus, held[CPUS], request.cpus),
+                ((request.queue, GPUS), queue.max_gpus, held[GPUS], gpus),
+                ((request.queue, user), queue.max_gpus_per_user, own[GPUS], gpus),
+            )
+            found += [(name, cap - used, cost) for name, cap, used, cost in caps if cap is not None and cost]
+        return found
+
+    def place(self, plan: PoolPlan, group: TaskGroup, request: ResourceRequest, count: int) -> int:
+        limits = self.limits(group, request, plan.model)
+        count = min([count, *((left - self._counted[name]) // cost for name, left, cost in limits)])
+        count -= count % (request.nodes or 1)
+        taken = plan.take(self._cluster, group, request, count) if count > 0 else 0
+        for name, _, cost in limits:
+            self._counted[name] += taken * cost
+        return taken
+
+
+def plans(cluster: ClusterState) -> list[PoolPlan]:
+    """In the order in which they are offered a task: not failing, then with the fewest GPUs, then by name."""
+    found = [
+        PoolPlan(pool_state, pool_state.settings)
+        for pool_state in cluster.pools.pool_states.values()
+        if pool_state.settings
+    ]
+    return sorted(
+        found, key=lambda plan: (cluster.now < plan.pool_state.next_try, plan.pool.gpus, plan.pool_state.name)
+    )
+
+
+def fill(cluster: ClusterState) -> list[PoolPlan]:
+    """Each waiting task counts for one pool. It stops looking once every pool would be at its max."""
+    waiting, every, allowance = cluster.pools.waiting, plans(cluster), _Allowance(cluster)
+    unsuited = []
+    for key, line in waiting.open.items():
+        if not any(plan.spare for plan in every):
+            break
+        group, left = line.head, line.count
+        request = demand.request_on_a_new_worker(group)
+        suited = [plan for plan in every if plan.refusal(cluster, group, request) is None]
+        if not suited and is_settled(group):
+            unsuited.append(key)
+        for plan in suited:
+            left -= allowance.place(plan, group, request, left)
+    for key in unsuited:
+        del waiting.open[key]
+    return every

@@ -1,0 +1,117 @@
+"""What pools and ends of life have to do with a task's waiting, in words."""
+
+from typing import NamedTuple
+
+from taskyard.core.autoscale import sizing
+from taskyard.core.autoscale.sizing import PoolPlan
+from taskyard.core.kinds import demand
+from taskyard.core.lifecycle import lifetime
+from taskyard.core.policy import filters
+from taskyard.core.policy.filters import FilterReason
+from taskyard.core.state.cluster import ClusterState
+from taskyard.core.state.job import TaskGroup
+from taskyard.core.state.ledger import Worker
+from taskyard.model.configuration.pool_settings import lacking
+from taskyard.model.limits import MAX_SIZE_BYTES
+from taskyard.model.reasons import Code, Reason
+from taskyard.model.resources import ResourceRequest
+from taskyard.model.text import plural
+from taskyard.model.units import amount, format_duration, format_size
+
+_EXAMPLES = 3
+
+
+class Answer(NamedTuple):
+    can_fit: bool  # on a new worker of some pool
+    reasons: list[Reason]  # how those pools stand or, if there is none, what is wrong with each
+
+
+def of_pools(cluster: ClusterState, group: TaskGroup) -> Answer:
+    if not cluster.settings.pools:
+        return Answer(False, [])
+    request, suited, unsuited = demand.request_on_a_new_worker(group), [], []
+    for plan in sizing.plans(cluster):
+        if plan.pool.missing:
+            remedy = "Set that with `taskyard config set`."
+            unsuited.append(Reason(Code.NO_WORKERS, lacking(plan.pool_state.name, plan.pool), 0, remedy))
+        elif refusal := plan.refusal(cluster, group, request):
+            unsuited.append(_unsuited(cluster, plan, refusal, group, request))
+        else:
+            suited.append(_progress(cluster, plan))
+    progress = sorted((each for found in suited for each in found), key=lambda each: each.code is not Code.POOL_ERROR)
+    return Answer(True, progress) if suited else Answer(False, unsuited)
+
+
+def _progress(cluster: ClusterState, plan: PoolPlan) -> list[Reason]:
+    pool_state, found = plan.pool_state, []
+    if pool_state.failures:
+        wait = pool_state.next_try - cluster.now
+        when = f"It tries again in {format_duration(wait)}" if wait > 0 else "It is trying again"
+        remedy = f"{when}, and at once when a setting of pools.{pool_state.name} changes."
+        found.append(
+            Reason(Code.POOL_ERROR, f"pool {pool_state.name} cannot start a worker: {pool_state.error}", 0, remedy)
+        )
+    if count := len(pool_state.starting):
+        delay = f": {pool_state.delay}" if pool_state.delay else ""
+        message = f"pool {pool_state.name} is starting {plural(count, 'worker')}{delay}"
+        found.append(Reason(Code.POOL_STARTING, message, count, ""))
+    if pool_state.size >= pool_state.most and len(pool_state.starting) < max(pool_state.most, 1):
+        message = f"pool {pool_state.name} is at its max of {plural(pool_state.most, 'worker')}"
+        found.append(Reason(Code.POOL_FULL, message, pool_state.size, f"Wait, or raise pools.{pool_state.name}.max."))
+    return found
+
+
+def _unsuited(
+    cluster: ClusterState, plan: PoolPlan, refusal: FilterReason, group: TaskGroup, request: ResourceRequest
+) -> Reason:
+    name, offer, update = plan.pool_state.name, plan.model.offer, f"`taskyard update {group.job.id}`"
+    labels = ", ".join(f"{key}={value}" for key, value in filters.wanted_labels(request, cluster.settings))
+    memory = f", {format_size(offer.mem_bytes)} of memory" if offer.mem_bytes < MAX_SIZE_BYTES else ""
+    gpu_bytes = max((gpu.mem_bytes for gpu in offer.gpus), default=0)
+    gpus = plural(len(offer.gpus), "GPU") + (f" of {format_size(gpu_bytes)}" if 0 < gpu_bytes < MAX_SIZE_BYTES else "")
+    state, remedy = {
+        filters.TOO_BIG: (
+            f"are too small: each has {plural(amount(offer.cpus), 'CPU')}{memory} and {gpus}",
+            f"Ask for less with {update}, or raise the cpus, mem or gpus of pools.{name}.",
+        ),
+        filters.OVER_SPLIT: (
+            f"are too small in the part that strict sharing gives queue {request.queue}",
+            f"Raise pools.{name}.cpus or the queue's weight, or submit with --preemptible.",
+        ),
+        sizing.SHORT_LIVED: (
+            f"live for {format_duration(plan.life_seconds or 0)}, and {_needs(group)}",
+            f"Give it a shorter --time with {update}, or raise pools.{name}.time.",
+        ),
+        sizing.TOO_FEW: (
+            f"are {plan.pool_state.most} at most, and it needs {request.nodes} at once",
+            f"Raise pools.{name}.max.",
+        ),
+        filters.UNKNOWN_RESOURCE: ("have no named resources", "Start a worker with --resource NAME=N."),
+        filters.LABELS: (f"are not labelled {labels}", f"Set pools.{name}.labels, or use {update} --label."),
+        filters.NOT_NAMED: (f"would not be among --on {', '.join(request.on)}", f"Use {update} --on."),
+        filters.OTHER_PYTHON: (
+            f"have Python {offer.python}, and its calls need {request.python}",
+            "Give the pool that Python, or submit under the pool's.",
+        ),
+    }.get(
+        refusal,
+        (
+            f"take only the tasks of {plan.pool.owner}",
+            f"An admin who trusts you with its account can set pools.{name}.shared.",
+        ),
+    )
+    return Reason(refusal.code, f"the workers of pool {name} {state}", 0, remedy)
+
+
+def _needs(group: TaskGroup) -> str:
+    what = "its time limit is" if group.task_config.time_limit_seconds else "it is expected to take"
+    return f"{what} {format_duration(lifetime.needed_seconds(group))}"
+
+
+def too_old(cluster: ClusterState, group: TaskGroup, workers: list[Worker]) -> Reason:
+    examples = (
+        f"{each.name} has {format_duration((each.ends_at or 0) - cluster.now)} left" for each in workers[:_EXAMPLES]
+    )
+    message = f"{plural(len(workers), 'worker')} would end too soon, as {_needs(group)}: {'; '.join(examples)}"
+    remedy = f"Wait for a new worker, or give it a shorter --time with `taskyard update {group.job.id}`."
+    return Reason(Code.END_OF_LIFE, message, len(workers), remedy)

@@ -1,0 +1,241 @@
+"""Refusals in words: what holds for which workers, and what would lift it."""
+
+from math import inf
+
+from taskyard.core.policy import filters, queues
+from taskyard.core.policy.filters import FilterReason
+from taskyard.core.scheduling.reservation import Reservation
+from taskyard.core.state.cluster import ClusterState
+from taskyard.core.state.fair_share import CPUS, GPUS
+from taskyard.core.state.job import Job, TaskGroup
+from taskyard.core.state.ledger import Use, Worker
+from taskyard.model.configuration.settings import Settings
+from taskyard.model.reasons import Code, Reason
+from taskyard.model.resources import ResourceRequest
+from taskyard.model.text import plural
+from taskyard.model.units import WHOLE, amount, format_duration, format_size
+
+_EXAMPLES = 3
+
+
+def refusal_reason(
+    cluster: ClusterState,
+    refusal: FilterReason,
+    workers: list[Worker],
+    job: Job,
+    request: ResourceRequest,
+    reserved: Reservation | None,
+) -> Reason:
+    settings, first = cluster.settings, workers[0].name
+    update = f"`taskyard update {job.id}`"
+    reserver = reserved.claim.group.job if reserved else None
+    labels = ", ".join(f"{key}={value}" for key, value in filters.wanted_labels(request, settings))
+    missing = ", ".join(name for name, _ in request.resources if name not in workers[0].offer.resources)
+    state, remedy = {
+        filters.UNREACHABLE: ("unreachable", "Start the worker again, or attach another."),
+        filters.UPGRADING: ("upgrading", "A worker takes work again once its running tasks have ended."),
+        filters.DRAINING: ("draining", f"Run `taskyard resume {first}`."),
+        filters.QUARANTINED: ("quarantined", f"Wait, or mend the cause and run `taskyard resume {first}`."),
+        filters.SETTLING: ("still attaching", ""),
+        filters.EXCLUDED: ("in exclude_workers", "Change that setting with `taskyard config`."),
+        filters.LABELS: (f"not labelled {labels}", f"Start a worker with that --label, or change it with {update}."),
+        filters.OTHER_PYTHON: (
+            f"without Python {request.python}, which its calls need",
+            "Start a worker under that Python, or one that shares the submitter's files.",
+        ),
+        filters.NOT_NAMED: (f"not among --on {', '.join(request.on)}", f"Attach that worker, or use {update} --on."),
+        filters.NOT_THEIRS: (
+            "only for another user's tasks",
+            "Start one of your own with `taskyard worker`, or ask an admin for a --shared one.",
+        ),
+        filters.AVOIDED: ("in --avoid", f"Attach another worker, or use {update} --avoid."),
+        filters.UNKNOWN_RESOURCE: (f"without the resource {missing}", "Start a worker with --resource NAME=N."),
+        filters.TOO_BIG: (
+            "too small",
+            f"{_ask_for_less(job, cpus=request.cpus > workers[0].offer.cpus)}, or attach a larger worker.",
+        ),
+        filters.OVER_SPLIT: (
+            f"too small in the part that strict sharing gives queue {request.queue}",
+            f"{_ask_for_less(job, cpus=True)}, raise the queue's weight, or submit with --preemptible.",
+        ),
+        filters.SPLIT_IN_USE: (
+            f"at the quota of queue {request.queue}",
+            "Wait for the queue's tasks to end, or submit with --preemptible to use idle room.",
+        ),
+        filters.TASK_LIMIT: ("at the task limit", "Wait for a task to end, or raise max_tasks_per_worker."),
+        filters.MEMORY_PRESSURE: (
+            f"at or over {settings.max_memory_percent}% of memory in use",
+            "Free some memory there, or raise max_memory_percent.",
+        ),
+        filters.DISK_PRESSURE: (
+            f"under {format_size(settings.min_free_disk)} of free disk",
+            "Free some disk there (`taskyard prune` deletes old output), or lower min_free_disk.",
+        ),
+        filters.BUSY: ("busy", "Wait for running tasks to end."),
+        filters.GPU_IN_USE: (
+            "short of GPUs that no outside program is using",
+            "Stop that program (see `nvidia-smi`), or raise gpu_busy_above.",
+        ),
+        filters.GPU_LOST: (
+            "short of working GPUs",
+            "Check `nvidia-smi` there. A GPU is handed out again as soon as it answers.",
+        ),
+        filters.RESERVED: (
+            f"reserved for job {reserver.id if reserver else ''}, which is ahead",
+            "A --time short enough to end before that job starts would let it in, as would --preemptible."
+            if settings.backfill
+            else "Wait for that job to start, or submit with --preemptible.",
+        ),
+    }[refusal]
+    if refusal is filters.BUSY and (silent := _silent_holder(cluster, workers)):
+        remedy = f"{silent} is silent and holds room: start it again or, if it is dead, run `taskyard forget {silent}`."
+    if refusal is filters.NOT_THEIRS and any(_is_own(each, job) for each in cluster.ledger.workers.values()):
+        remedy = ""
+    examples = [_example(refusal, worker, request, settings) for worker in workers[:_EXAMPLES]]
+    if reserved and reserver is job and refusal is filters.BUSY:
+        names = [worker.name for worker in reserved.claim.workers[:_EXAMPLES]]
+        examples.append(f"{', '.join(names)} {'is' if len(names) == 1 else 'are'} reserved for this job")
+    more = "; ..." if len(workers) > _EXAMPLES else ""
+    message = f"{plural(len(workers), 'worker')} {'is' if len(workers) == 1 else 'are'} {state}"
+    return Reason(refusal.code, f"{message}: {'; '.join(examples)}{more}", len(workers), remedy)
+
+
+def barred_reason(cluster: ClusterState, group: TaskGroup, workers: list[Worker]) -> Reason:
+    """Say why these workers are avoided. The errors themselves are private to the job's owner, and so are left out."""
+    examples = "; ".join(_why_barred(cluster, group, each.name) for each in workers[:_EXAMPLES])
+    more = "; ..." if len(workers) > _EXAMPLES else ""
+    message = f"{plural(len(workers), 'worker')} {'is' if len(workers) == 1 else 'are'} avoided: {examples}{more}"
+    remedy = (
+        f"`taskyard show {group.job.id}` has the failures."
+        f" Wait for another worker, or fix the cause and run `taskyard resume {workers[0].name}`."
+    )
+    return Reason(filters.BARRED.code, message, len(workers), remedy)
+
+
+def _why_barred(cluster: ClusterState, group: TaskGroup, name: str) -> str:
+    track = group.job.track
+    if track and (until := track.barred.get(name)):
+        pause = "" if until == inf else f", so it gets none for {format_duration(max(until - cluster.now, 1))}"
+        return f"the job's tasks keep failing on {name} and not elsewhere{pause}"
+    if name in group.task_config.failed_on:
+        return f"an attempt failed on {name}, so the retry prefers another worker"
+    return f"{name} could not launch it"
+
+
+def _is_own(worker: Worker, job: Job) -> bool:
+    return worker.record.ownership.user == job.config.user
+
+
+def _silent_holder(cluster: ClusterState, workers: list[Worker]) -> str | None:
+    holders = (allocation.worker for worker in workers for allocation in cluster.ledger.allocations_in_the_way(worker))
+    return next((holder.name for holder in holders if not holder.connected), None)
+
+
+def _ask_for_less(job: Job, *, cpus: bool) -> str:
+    if cpus and job.config.total_cpus:
+        return "Submit it again with more --parts"
+    return f"Ask for less with `taskyard update {job.id}`"
+
+
+def cap_reason(cluster: ClusterState, cap: str, job: Job, request: ResourceRequest) -> Reason:
+    limit, shares = amount(getattr(cluster.settings.queues[request.queue], cap)), cluster.ledger.shares
+    setting = f"queues.{request.queue}.{cap}"
+    if queues.cap_never_met(cluster, request) == cap:
+        message = f"it needs more than the {limit} of {setting}"
+        return Reason(Code.QUOTA, message, 0, f"{_ask_for_less(job, cpus=cap == 'max_cpus')}, or use another queue.")
+    own = cap == "max_gpus_per_user"
+    usage = shares.of_user(False, request.queue, job.config.user) if own else shares.of_queue(False, request.queue)
+    held = plural(amount(usage.held[CPUS if cap == "max_cpus" else GPUS]), "CPU" if cap == "max_cpus" else "GPU")
+    message = f"{job.config.user if own else f'queue {request.queue}'} holds {held}, and {setting} is {limit}"
+    return Reason(Code.QUOTA, message, 0, "Wait for those tasks to end, or submit with --preemptible to use idle room.")
+
+
+def nodes_reason(job: Job, request: ResourceRequest, ever: int, free: int) -> Reason:
+    need = f"it needs {plural(request.nodes, 'worker')} at once"
+    if ever < request.nodes:
+        remedy = "Attach more workers, or submit it again with fewer --nodes."
+        return Reason(Code.TOO_FEW_WORKERS, f"{need}, and only {ever} could ever take a task of it", ever, remedy)
+    capacity = (
+        f"{free} could take a task now" if free < request.nodes else "those that could take a task share their room"
+    )
+    return Reason(Code.TOO_FEW_WORKERS, f"{need}, and {capacity}", free, "")
+
+
+def round_reason(cpus: int, parts: int, free: list[Worker]) -> Reason:
+    message = f"{plural(cpus, 'CPU')} are left for {plural(parts, 'part')}, and the free ones cannot cover a round"
+    return Reason(Code.BUSY, message, len(free), "Wait for running tasks to end.")
+
+
+def basis(reserved: Reservation) -> str:
+    """What the expected start rests on."""
+    if reserved.last is None:
+        return "since its room is free"
+    job = reserved.last.allocation.group.job.id
+    return {
+        "limit": f"when job {job} reaches its time limit",
+        "estimate": f"when a task of job {job} should end, going by its finished ones",
+        "guess": f"if job {job} takes as long again, which is a guess",
+    }[reserved.last.basis]
+
+
+def _example(refusal: FilterReason, worker: Worker, request: ResourceRequest, settings: Settings) -> str:
+    match refusal:
+        case filters.TOO_BIG:
+            problem = f" ({worker.offer.problem})" if request.gpu_count and worker.offer.problem else ""
+            return f"{worker.name} has {' and '.join(total for _, total in _short(worker, Use({}), request))}{problem}"
+        case filters.BUSY:
+            parts = (f"{free} of {total}" for free, total in _short(worker, worker.capacity.use, request))
+            return f"{worker.name} has {' and '.join(parts)} free"
+        case filters.OVER_SPLIT:
+            return (
+                f"that is {plural(amount(filters.split_cpus(worker, request, settings) or 0), 'CPU')} on {worker.name}"
+            )
+        case filters.SPLIT_IN_USE:
+            held, split = (
+                worker.capacity.queue_cpus.get(request.queue, 0),
+                filters.split_cpus(worker, request, settings),
+            )
+            return f"it holds {amount(held)} of its {plural(amount(split or 0), 'CPU')} on {worker.name}"
+        case filters.TASK_LIMIT:
+            return f"{worker.name} runs {worker.slots} of {filters.max_tasks(worker, settings)}"
+        case filters.MEMORY_PRESSURE if worker.load:
+            return f"{worker.name} uses {worker.load.memory_percent:.0f}%"
+        case filters.DISK_PRESSURE if worker.load:
+            return f"{worker.name} has {format_size(worker.load.free_disk_bytes)}"
+        case filters.GPU_IN_USE:
+            outside = filters.gpus_used_outside(worker, settings)
+            return f"{worker.name} has GPU {', '.join(g.id for g in worker.offer.gpus if g.uuid in outside)} in use"
+        case filters.GPU_LOST:
+            return f"on {worker.name}, {lost_gpus(worker)}"
+        case filters.OTHER_PYTHON:
+            return f"{worker.name} has Python {worker.offer.python}"
+        case filters.QUARANTINED:
+            return f"{worker.name}, as {worker.quarantine or f'it could not launch a job of {request.user}'}"
+    return worker.name
+
+
+def lost_gpus(worker: Worker) -> str:
+    """Say which of the worker's GPUs are withdrawn, and why. It is empty if none is."""
+    lost = filters.lost_gpus(worker)
+    return ", ".join(f"GPU {gpu.id} is withdrawn ({lost[gpu.uuid]})" for gpu in worker.offer.gpus if gpu.uuid in lost)
+
+
+def _short(worker: Worker, use: Use, request: ResourceRequest) -> list[tuple[str, str]]:
+    """What is free and what there is, for each thing of which too little is free."""
+    offer, short = worker.offer, []
+    if (cpus := offer.cpus - use.cpus) < request.cpus:
+        short.append((f"{amount(max(cpus, 0))}", plural(amount(offer.cpus), "CPU")))
+    if request.mem_bytes and (mem := offer.mem_bytes - use.mem_bytes) < request.mem_bytes:
+        short.append((format_size(max(mem, 0)), f"{format_size(offer.mem_bytes)} of memory"))
+    for name, count in request.resources:
+        if (left := offer.resources[name] - use.resources.get(name, 0)) < count:
+            short.append((f"{amount(max(left, 0))}", f"{amount(offer.resources[name])} {name}"))
+    if filters.pick_gpus(worker, use, request) is None:
+        usable = filters.usable_gpus(worker, request)
+        free = [WHOLE - use.gpus.get(gpu.uuid, 0) for gpu in usable]
+        total = plural(len(usable), "GPU" if len(usable) == len(offer.gpus) else "whole GPU")
+        if request.gpu_mem_bytes and offer.gpus:
+            largest = max(gpu.mem_bytes for gpu in offer.gpus)
+            total += f" of up to {format_size(largest)}" if largest else " of unknown size"
+        short.append((f"{free.count(WHOLE)}" if request.gpus >= WHOLE else f"{amount(max(free, default=0))}", total))
+    return short

@@ -1,0 +1,1 @@
+"""The kinds of job: arrays, gangs, total CPUs, Python calls and replicas."""

@@ -1,0 +1,233 @@
+"""Find tasks that wait for calls which cannot start until those same tasks end, and get them out of that.
+
+A task is taken to wait for its calls unless they are detached. Where only CPUs are lacking, the waiting tasks of one
+user lend them to each other's calls. Otherwise the calls of one job fail, with the cause.
+"""
+
+from collections import Counter
+from functools import partial
+
+from msgspec.structs import replace
+
+from taskyard.core.explain import pool_reasons
+from taskyard.core.kinds import contexts, demand, loans, nesting
+from taskyard.core.kinds.nesting import Ancestor, Task
+from taskyard.core.policy import filters, queues
+from taskyard.core.state.cluster import ClusterState
+from taskyard.core.state.job import Job, TaskGroup
+from taskyard.core.state.ledger import Allocation, Capacity, Use, Worker
+from taskyard.model.reasons import Code, Reason
+from taskyard.model.records import TaskStatus
+from taskyard.model.resources import ResourceRequest
+from taskyard.model.states import State
+
+_CHECK_SECONDS = 1.0
+_CHECK_SECONDS_FOR_EACH_JOB = 0.01
+_PATIENCE_SECONDS = 5.0  # for a worker that is just attaching, or a task that cancels its calls
+
+
+def watch(cluster: ClusterState) -> None:
+    """Have a check made soon, if any nested call is waiting."""
+    if "deadlocks" not in cluster.timers and any(map(_queued, cluster.borrowers.values())):
+        seconds = max(_CHECK_SECONDS, _CHECK_SECONDS_FOR_EACH_JOB * len(cluster.borrowers))
+        cluster.timers.set("deadlocks", cluster.now + seconds, cluster.ask_for_deadlock_check)
+
+
+def check(cluster: ClusterState) -> None:
+    """Get one job of calls out of its deadlock, if there is any. The others can usually go on once it has ended."""
+    cluster.deadlock_check_due = False
+    held, blocked = _deadlocked(cluster)
+    cluster.deadlocked_since = {group: cluster.deadlocked_since.get(group, cluster.now) for group in blocked}
+    if any(_borrow_from_others(cluster, held, group) for group in blocked):
+        return
+    overdue = [group for group in blocked if cluster.now >= cluster.deadlocked_since[group] + _PATIENCE_SECONDS]
+    if overdue:
+        _fail(cluster, overdue[-1])
+
+
+def reasons(cluster: ClusterState) -> dict[TaskGroup, Reason]:
+    """Explain each lot of calls that cannot start before its task ends. Detached calls are left to wait for that."""
+    remedy = "If the task waits for these calls, it never ends: cancel them, and leave them more of what they need."
+    return {
+        group: Reason(Code.BUSY, f"it needs what {_holders(cluster, group.job)}", 0, remedy)
+        for group in _deadlocked(cluster, with_detached=True)[1]
+    }
+
+
+def _holders(cluster: ClusterState, job: Job) -> str:
+    parent, position = nesting.lineage(job)[0]
+    task = f"{parent}.{cluster.jobs[parent].indexes.index(position)}"
+    return f"is held by task {task}, which submitted it, or by other tasks whose calls are waiting too"
+
+
+def _queued(job: Job) -> list[TaskGroup]:
+    return [group for group in job.groups.values() if group.queued]
+
+
+def _deadlocked(cluster: ClusterState, *, with_detached: bool = False) -> tuple["_Held", list[TaskGroup]]:
+    """What the deadlocked tasks hold, and the lots of calls that this keeps from starting, oldest first.
+
+    It begins with every task that waits for calls, and drops those whose calls could start once all others had ended.
+    """
+    waiting: dict[Job, Ancestor] = {}
+    for job in cluster.borrowers.values():
+        parent = next(nesting.ancestors(cluster, job), None)
+        is_awaited = with_detached or (job.config.calls and not job.config.calls.detach)
+        if (
+            is_awaited
+            and parent
+            and parent.task == nesting.lineage(job)[0]
+            and parent.key not in parent.allocation.stopping
+        ):
+            waiting[job] = parent
+    nothing = _Held(cluster, [])
+    queued = [
+        group for job in waiting for group in _queued(job) if nothing.lets_start(group) or _suits_a_pool(cluster, group)
+    ]
+    stuck = {each.task: each for each in waiting.values()}
+    while True:
+        held = _Held(cluster, list(stuck.values()))
+        queued = [group for group in queued if not held.lets_start(group)]
+        unable = {group.job.id for group in queued} | {task[0] for task in stuck}
+        still = {each.task: each for job, each in waiting.items() if job.id in unable and each.task in stuck}
+        if len(still) == len(stuck):
+            return held, queued
+        stuck = still
+
+
+def _suits_a_pool(cluster: ClusterState, group: TaskGroup) -> bool:
+    request = demand.request_on_a_new_worker(group)
+    return pool_reasons.of_pools(cluster, group).can_fit and not queues.cap_never_met(cluster, request)
+
+
+class _Held:
+    """The cluster as it would be if only these tasks, the replicas that they run in and the deployed ones were left."""
+
+    def __init__(self, cluster: ClusterState, tasks: list[Ancestor]) -> None:
+        self.cluster, self.tasks, self.lent = cluster, tasks, loans.Lent()
+        self._gpus: dict[str, int] = {}
+        self._uses: dict[Capacity, Use] = {}
+        self._slots = Counter(each.allocation.worker for each in tasks)
+        self._guaranteed: Counter[tuple[object, ...]] = Counter()  # what counts against each cap and split
+        self._served: set[Job] = set()  # the contexts that have a deployed replica to spare
+        occupied = {each.allocation.replica for each in tasks}
+        for context in cluster.contexts.values():
+            for replica in contexts.replicas(cluster, context):
+                if replica.is_pinned or replica.key in occupied:
+                    self._charge(replica.allocation)
+                if replica.is_pinned and replica.key not in occupied:
+                    self._served.add(context)
+        for allocation in (each.allocation for each in tasks):
+            self._charge(allocation)
+            if allocation.borrowed:
+                request = allocation.group.request
+                loan = self.lent.offer(
+                    loans.lenders_on(cluster, allocation.group.job, allocation.worker), request, request.cpus
+                )
+                self.lent.add(loan)
+                self._guaranteed["max_cpus", request.queue] += loan.guest_cpus
+
+    def _use(self, capacity: Capacity) -> Use:
+        return self._uses.setdefault(capacity, Use(self._gpus))
+
+    def _charge(self, allocation: Allocation) -> None:
+        request, gpus = allocation.request, sum(share for _, share in allocation.gpus)
+        self._use(allocation.capacity).charge(request, allocation.gpus, +1)
+        if not request.preemptible:
+            self._guaranteed[allocation.capacity, request.queue] += request.cpus
+            self._guaranteed["max_cpus", request.queue] += request.cpus
+            self._guaranteed["max_gpus", request.queue] += gpus
+            self._guaranteed["max_gpus_per_user", request.queue, allocation.group.job.config.user] += gpus
+
+    def lets_start(self, group: TaskGroup) -> bool:
+        """Whether one of the lot's calls could start on some worker, present or to be added by a pool."""
+        cluster, request = self.cluster, self._request_of(group)
+        if queues.cap_never_met(cluster, request):
+            return False
+        for worker in dict.fromkeys(each.allocation.worker for each in nesting.ancestors(cluster, group.job)):
+            if self.lets_borrow(group, worker, nesting.ancestors_on(cluster, group.job, worker)):
+                return True
+        if not self._is_within_caps(group, request, request.cpus):
+            return False
+        for worker in cluster.ledger.workers.values():
+            # A worker that is draining or upgrading takes nothing until its tasks have ended.
+            is_draining = worker.record.draining or worker.leaving
+            has_slot = self._slots[worker] < (1 if is_draining else filters.max_tasks(worker, cluster.settings))
+            if has_slot and not filters.excluded(worker, request, cluster.settings) and self._fits(worker, request, 0):
+                return True
+        pools = pool_reasons.of_pools(cluster, group)
+        return pools.can_fit and all(reason.code is not Code.POOL_FULL for reason in pools.reasons)
+
+    def lets_borrow(self, group: TaskGroup, worker: Worker, lenders: list[Ancestor]) -> bool:
+        request = self._request_of(group)
+        if worker.leaving and group.job.context:
+            return False
+        loan = self.lent.offer(lenders, request, request.cpus)
+        capped_cpus = request.cpus - loan.cpus + loan.guest_cpus
+        return self._is_within_caps(group, request, capped_cpus) and self._fits(worker, request, loan.cpus)
+
+    def _request_of(self, group: TaskGroup) -> ResourceRequest:
+        return group.request if group.job.context in self._served else demand.request_on_a_new_worker(group)
+
+    def _fits(self, worker: Worker, request: ResourceRequest, lent_cpus: int) -> bool:
+        settings, cpus = self.cluster.settings, request.cpus - lent_cpus
+        if not filters.passes(filters.PERMANENT, worker, request, settings):
+            return False
+        split = filters.split_cpus(worker, request, settings)
+        if cpus and split and self._guaranteed[worker.capacity, request.queue] + cpus > split:
+            return False
+        return filters.fits(worker, self._use(worker.capacity), replace(request, cpus=cpus))
+
+    def _is_within_caps(self, group: TaskGroup, request: ResourceRequest, cpus: int) -> bool:
+        of_gpus = contexts.replica_request(group.job.context) if group.job.context else request
+        gpus = queues.least_gpus(self.cluster, of_gpus) if request.gpu_count else 0
+        asked = (
+            (request, cpus, ("max_cpus", request.queue)),
+            (of_gpus, gpus, ("max_gpus", of_gpus.queue)),
+            (of_gpus, gpus, ("max_gpus_per_user", of_gpus.queue, group.job.config.user)),
+        )
+        for whose, amount, key in asked:
+            cap = getattr(self.cluster.settings.queues[whose.queue], key[0])
+            if amount and not whose.preemptible and cap is not None and self._guaranteed[key] + amount > cap:
+                return False
+        return True
+
+
+def _borrow_from_others(cluster: ClusterState, held: _Held, group: TaskGroup) -> bool:
+    """Make other deadlocked tasks of the same user lenders to the lot's job, if their CPUs let its calls start."""
+    job = group.job
+    assert job.config.calls is not None
+    worker, lineage = next(nesting.ancestors(cluster, job)).allocation.worker, nesting.lineage(job)
+    lenders = nesting.ancestors_on(cluster, job, worker)
+    added: list[Task] = []
+    for other in filter(partial(_may_help, group, worker), held.tasks):
+        if other.task not in lineage:
+            lenders.append(other)
+            added.append(other.task)
+            if held.lets_borrow(group, worker, lenders):
+                job.config.calls.elders += tuple(added)
+                cluster.touch_config(job)
+                return True
+    return False
+
+
+def _may_help(group: TaskGroup, worker: Worker, other: Ancestor) -> bool:
+    """A call must not be lost to the eviction of a stranger, and a loan is not passed on outside its own lineage."""
+    theirs = other.allocation.group
+    is_alike = (
+        theirs.job.config.user == group.job.config.user and theirs.request.preemptible == group.request.preemptible
+    )
+    return is_alike and other.allocation.worker is worker and not other.allocation.borrowed
+
+
+def _fail(cluster: ClusterState, group: TaskGroup) -> None:
+    job, outcomes = group.job, cluster.effects.changes.outcomes
+    detail = (
+        f"it can never start, because what it needs {_holders(cluster, job)}. A task lends only its CPUs to its calls."
+        " Leave them enough memory, GPUs and named resources, within the caps of the queue, or give the task as many"
+        " CPUs as one of its calls needs."
+    )
+    first = len(outcomes)
+    cluster.change(job, list(group.ready), lambda old: TaskStatus(State.FAILED, old.task_config_index, old.attempts))
+    for outcome in outcomes[first:]:
+        outcome.detail = detail

@@ -1,0 +1,158 @@
+"""Replicas that are not deployed give way to waiting work that needs their room, or their part of a cap."""
+
+from msgspec.structs import replace
+
+from taskyard.core.kinds import contexts
+from taskyard.core.kinds.contexts import Replica
+from taskyard.core.policy import filters, queues
+from taskyard.core.state.cluster import ClusterState
+from taskyard.core.state.job import TaskGroup
+from taskyard.core.state.ledger import Place, Worker
+from taskyard.core.state.overlay import LedgerOverlay
+from taskyard.model.resources import ResourceRequest
+
+
+def _spare(cluster: ClusterState, group: TaskGroup) -> list[Replica]:
+    """Longest idle first, and busy ones last. A context that has a replica takes none that is in demand."""
+    own = group.job.context
+    is_served = own is not None and any(each.allocation.worker.connected for each in contexts.replicas(cluster, own))
+    found = [
+        replica
+        for context in cluster.contexts.values()
+        if context is not own and context is not group.job
+        if not (is_served and any(each.queued for job in context.users.values() for each in job.groups.values()))
+        for replica in contexts.replicas(cluster, context)
+        if not replica.is_pinned and replica.allocation.worker.connected and (replica.is_idle or not is_served)
+    ]
+    return sorted(found, key=lambda each: (not each.is_idle, cluster.idle_since.get(each.key, cluster.now)))
+
+
+def make_space(
+    cluster: ClusterState, group: TaskGroup, request: ResourceRequest, *, borrows: bool = False
+) -> Worker | None:
+    """Retire idle replicas if that lets a blocked task fit. Returns the worker whose replicas it still waits for."""
+    if not (request.mem_bytes or request.gpu_count):
+        return None
+    spare = _spare(cluster, group)
+    leaving = [
+        allocation
+        for context in cluster.contexts.values()
+        for allocation in context.allocations.values()
+        for _ in allocation.stopping
+    ]
+    if not (spare or leaving):
+        return None
+    present, without_cpus = LedgerOverlay(cluster.ledger, cluster.settings, borrows=borrows), replace(request, cpus=0)
+    workers = _sharers(
+        cluster, request, [each.allocation.worker for each in spare] + [allocation.worker for allocation in leaving]
+    )
+    peers = _place_peers(present, workers, without_cpus)
+    plans = []
+    for worker in workers:
+        is_kept_out = worker not in peers and not present.place(worker, without_cpus)
+        if not is_kept_out or filters.disk_pressure(worker, request, cluster.settings):
+            continue  # replicas are not what it waits for there
+        overlay = LedgerOverlay(cluster.ledger, cluster.settings, borrows=borrows)
+        for place in peers.values():
+            overlay.charge(without_cpus, place, +1)
+        for allocation in leaving:
+            overlay.charge(allocation.request, allocation, -1)
+        if (taken := _enough(cluster, overlay, worker, request, spare)) is not None:
+            plans.append((not all(each.is_idle for each in taken), len(taken), worker.name, worker, taken))
+    if not plans:
+        return None
+    any_busy, _, _, worker, taken = min(plans)
+    for replica in () if any_busy else taken:
+        contexts.retire(cluster, replica, f"job {group.job.id} needed its room")
+    return worker
+
+
+def _place_peers(overlay: LedgerOverlay, workers: list[Worker], request: ResourceRequest) -> dict[Worker, Place]:
+    """Charge the other tasks of a --nodes job where they fit, since workers may offer the same memory or devices."""
+    places: dict[Worker, Place] = {}
+    for worker in workers:
+        if len(places) < request.nodes - 1 and (place := overlay.place(worker, request)):
+            overlay.charge(request, place, +1)
+            places[worker] = place
+    return places
+
+
+def _sharers(cluster: ClusterState, request: ResourceRequest, holders: list[Worker]) -> list[Worker]:
+    """The suitable workers that draw on the same memory or devices as these."""
+    suitable, found = cluster.candidates(request).suitable(), {}
+    for holder in dict.fromkeys(holders):
+        for worker in cluster.ledger.sharers(holder.capacity, (gpu.uuid for gpu in holder.offer.gpus)):
+            found[worker] = worker.name in suitable
+    return [worker for worker, suits in found.items() if suits]
+
+
+def _enough(
+    cluster: ClusterState, overlay: LedgerOverlay, worker: Worker, request: ResourceRequest, spare: list[Replica]
+) -> list[Replica] | None:
+    """Take replicas, with the calls that they are running, until the shape fits. Then spare any that is not needed."""
+    in_the_way = set(cluster.ledger.allocations_in_the_way(worker))
+
+    def charge(replica: Replica, sign: int) -> None:
+        overlay.charge(replica.allocation.request, replica.allocation, sign)
+        for allocation in replica.allocation.worker.allocations.values():
+            if allocation.replica == replica.key:
+                overlay.charge(allocation.request, allocation, sign * allocation.slots)
+
+    taken = []
+    for replica in (each for each in spare if each.allocation in in_the_way):
+        if overlay.place(worker, request):
+            break
+        charge(replica, -1)
+        taken.append(replica)
+    if not overlay.place(worker, request):
+        return None
+    needed = []
+    for replica in reversed(taken):
+        charge(replica, +1)
+        if not overlay.place(worker, request):
+            charge(replica, -1)
+            needed.append(replica)
+    return needed
+
+
+def free_cap(cluster: ClusterState, group: TaskGroup, request: ResourceRequest) -> None:
+    """Retire idle replicas if only their GPUs keep a task of this shape past a cap of its queue."""
+    user = group.job.config.user
+    cap = queues.cap_in_the_way(cluster, request, user)
+    if cap not in ("max_gpus", "max_gpus_per_user"):
+        return
+
+    def counts(held: TaskGroup) -> bool:
+        return held.request.queue == request.queue and (cap == "max_gpus" or held.job.config.user == user)
+
+    allocations = (
+        allocation
+        for context in cluster.contexts.values()
+        for allocation in context.allocations.values()
+        if counts(allocation.group)
+    )
+    wanted = queues.least_gpus(cluster, request) * (request.nodes or 1)
+    wanted -= sum(share * len(allocation.stopping) for allocation in allocations for _, share in allocation.gpus)
+    idle = [
+        each
+        for each in _spare(cluster, group)
+        if each.is_idle and each.allocation.gpus and counts(each.allocation.group)
+    ]
+    for count in range(len(idle) + 1):
+        freed = sum(share for each in idle[:count] for _, share in each.allocation.gpus)
+        if not queues.cap_passed(cluster, request, user, 0, wanted - freed):
+            for replica in idle[:count]:
+                contexts.retire(cluster, replica, f"job {group.job.id} needed its part of {cap}")
+            return
+
+
+def move_for(cluster: ClusterState, group: TaskGroup) -> None:
+    """Where a context is at max_replicas, and all are where the lot's calls may not run, one makes way."""
+    live = contexts.replicas(cluster, group.job.context) if group.job.context else []
+    suitable = cluster.candidates(group.request).suitable()
+    if not any(each.allocation.worker.name in suitable for each in live):
+        for replica in [
+            each for each in live if each.is_idle and not each.is_pinned and each.allocation.worker.connected
+        ][:1]:
+            contexts.retire(cluster, replica, f"job {group.job.id} needed it on another worker")
+            cluster.timers.set("pass", cluster.now, cluster.ask_for_pass)

@@ -1,0 +1,1 @@
+"""What happens to jobs, tasks and workers between their arrival and their end."""

@@ -1,0 +1,237 @@
+"""Carry out a user's request to change some jobs: cancel, hold, release, signal, update, retry or requeue.
+
+Each function here is the whole of one request, so the server and the fault simulation run the same code. A function
+that refuses its request does so before it changes any task. `steering.py` has the rules for the tasks of one job.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+
+from taskyard.core.explain import explainer
+from taskyard.core.lifecycle import dependencies, pending, submission, task_control
+from taskyard.core.lifecycle.update import JobUpdate
+from taskyard.core.state.cluster import ClusterState
+from taskyard.core.state.job import Job
+from taskyard.model import api
+from taskyard.model.command.spec import Ask, task_config_of
+from taskyard.model.errors import BadInput
+from taskyard.model.records import JobRecord
+from taskyard.model.signals import Whom
+from taskyard.model.spans import Span
+from taskyard.model.states import UNFINISHED, UNSUCCESSFUL, YET_TO_RUN, State
+from taskyard.model.text import plural
+
+Selection = Mapping[int, list[Span] | None]  # positions by job id; None is the whole job
+Chosen = list[tuple[Job, list[Span]]]
+Action = Callable[[ClusterState, Job, list[Span]], int]
+
+_MAY_BE_RUNNING = (State.RUNNING, State.LOST, State.CANCELLED)
+
+
+@dataclass
+class Result:
+    """What a request did."""
+
+    changed: int = 0  # how many tasks, if the workers carry out all of `requested`
+    changed_jobs: int = 0
+    requested: list[pending.Sent] = field(default_factory=list)  # the changed tasks that are with workers
+    notices: list[str] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)  # what it could not do
+
+    def count(self, tasks: int) -> None:
+        """Add the number of tasks that changed in one job."""
+        self.changed += tasks
+        self.changed_jobs += bool(tasks)
+
+
+@dataclass(frozen=True)
+class Loader:
+    """Reads the jobs that have finished and left the core's memory."""
+
+    family: Callable[[list[int]], Sequence[int]]  # those of the jobs that are not pruned, and their dependents
+    record: Callable[[int], JobRecord]
+
+
+def open_jobs(cluster: ClusterState, selection: Selection) -> Iterator[tuple[Job, list[Span]]]:
+    """The selected jobs that are in memory, each with its selected positions."""
+    for job_id, spans in selection.items():
+        if job := cluster.jobs.get(job_id):
+            yield job, spans or [(0, job.tasks.size)]
+
+
+def on_each(cluster: ClusterState, selection: Selection, action: Action) -> Result:
+    """Apply one of the actions of `steering.py` to each selected job."""
+    chosen, result = list(open_jobs(cluster, selection)), Result()
+    with _noting_requests(cluster, chosen, result):
+        for job, spans in chosen:
+            result.count(action(cluster, job, spans))
+    return result
+
+
+def cancel(cluster: ClusterState, selection: Selection, request: api.Cancel) -> Result:
+    """Cancel the selected tasks, or only those of them that have not started."""
+    result = on_each(cluster, selection, partial(task_control.cancel, only_waiting=request.waiting))
+    for job, _ in open_jobs(cluster, selection):
+        if job.nodes and selection[job.id] and result.changed:
+            result.notices.append(f"job {job.id} is a --nodes job, so its other tasks end too")
+        elif job.config.replicas and job.config.accepting:
+            result.notices.append(f"job {job.id} is a context, which is loaded again if a call needs it")
+        elif job.config.accepting and not selection[job.id]:
+            result.notices.append(f"job {job.id} stays open, since the program that submits its calls is still running")
+    return result
+
+
+def hold(cluster: ClusterState, selection: Selection) -> Result:
+    """Keep the selected tasks from starting. It is a problem if there are some, and none of them can be held."""
+    result = on_each(cluster, selection, task_control.hold)
+    runs = (run for job, spans in open_jobs(cluster, selection) for run in job.tasks.runs_in(spans))
+    if selection and not any(status.held and not status.cancel for *_, status in runs):
+        result.problems.append(
+            "only a waiting task can be held. `taskyard requeue --hold` holds one that runs or has ended."
+        )
+    return result
+
+
+def signal(cluster: ClusterState, selection: Selection, number: int, to: Whom = "all") -> Result:
+    """Signal the selected tasks that are running. A signal is not kept for a worker that is away."""
+    result = on_each(cluster, selection, partial(task_control.signal, number=number, to=to))
+    missed: Counter[str] = Counter()
+    for job, spans in open_jobs(cluster, selection):
+        for sent in pending.with_workers(cluster, job, spans):
+            if not (worker := sent.assignment.allocation.worker).connected and sent.status.state in _MAY_BE_RUNNING:
+                missed[worker.name] += sent.stop - sent.start
+    result.problems += [
+        f"no signal was sent to {plural(tasks, 'task')} on worker {name}, which does not answer"
+        for name, tasks in missed.items()
+    ]
+    return result
+
+
+def update(cluster: ClusterState, selection: Selection, request: api.Update, *, by_admin: bool = False) -> Result:
+    """Change what the selected tasks ask for."""
+    request.check()
+    if request.queue is not None and any(selection.values()):
+        raise BadInput("a job's tasks are all in one queue. Name the whole job.")
+    chosen, result = list(open_jobs(cluster, selection)), Result()
+    updates = [JobUpdate(cluster, job, spans, request, by_admin=by_admin) for job, spans in chosen]
+    with _noting_requests(cluster, chosen, result):
+        for outcome in (each.apply() for each in updates):
+            result.changed += outcome.changed
+            result.changed_jobs += outcome.has_effect
+            result.notices += outcome.notices
+            result.problems += outcome.problems
+    if not selection:
+        result.problems.append("you have no unfinished job.")
+    elif not (result.changed_jobs or result.problems or any(_has_future(*each) for each in chosen)):
+        result.problems.append(
+            "all of that has finished or is being cancelled. "
+            "To run it again with more memory or time, use `taskyard retry`."
+        )
+    result.notices += _misfits(cluster, selection)
+    return result
+
+
+def _has_future(job: Job, spans: list[Span]) -> bool:
+    """Whether any of the tasks is going to start or to go on running."""
+    statuses = (status for *_, status in job.tasks.runs_in(spans))
+    return job.config.accepting or any(each.state in UNFINISHED | YET_TO_RUN and not each.cancel for each in statuses)
+
+
+def requeue(
+    cluster: ClusterState,
+    selection: Selection,
+    request: api.Requeue,
+    loader: Loader,
+    *,
+    user: str = "",
+    token: str = "",
+) -> Result:
+    """Let the selected tasks wait again, whether they run or have ended. `user` and `token` are the caller's."""
+    result = Result()
+    with _reopened(cluster, selection, loader, user, token) as chosen:
+        for job, spans in chosen:
+            task_control.check_requeue(cluster, job, spans)
+        skipped = [task_control.count(job, spans, {State.SKIPPED}) for job, spans in chosen]
+        with _noting_requests(cluster, chosen, result):
+            changed = [task_control.requeue(cluster, job, spans, held=request.hold) for job, spans in chosen]
+    for (job, spans), tasks, before in zip(chosen, changed, skipped, strict=True):
+        result.count(max(tasks + before - task_control.count(job, spans, {State.SKIPPED}), 0))
+    _explain_left_out(cluster, selection, chosen, result)
+    return result
+
+
+def retry(
+    cluster: ClusterState, selection: Selection, request: api.Retry, loader: Loader, *, user: str = "", token: str = ""
+) -> Result:
+    """Run again the selected tasks that did not succeed. `user` and `token` are the caller's."""
+    ask, result = Ask(mem=request.mem, time=request.time), Result()
+    task_config_of(ask)
+    with _reopened(cluster, selection, loader, user, token) as chosen:
+        failed = [(job, spans) for job, spans in chosen if task_control.count(job, spans, UNSUCCESSFUL)]
+        for job, spans in failed:
+            task_control.check_retry(cluster, job, spans, force=request.force)
+        revisions = {job: task_control.revision(cluster, job, ask, by_admin=False) for job, _ in failed}
+        unfinished = [task_control.count(job, spans, UNFINISHED) for job, spans in chosen]
+        for job, spans in failed:
+            task_control.retry(cluster, job, spans, revisions[job])
+        dependencies.settle(cluster)
+    for (job, spans), before in zip(chosen, unfinished, strict=True):
+        result.count(max(task_control.count(job, spans, UNFINISHED) - before, 0))
+    _explain_left_out(cluster, selection, chosen, result)
+    result.notices += _misfits(cluster, selection)
+    return result
+
+
+def _explain_left_out(cluster: ClusterState, selection: Selection, chosen: Chosen, result: Result) -> None:
+    """Say which tasks will not run again after all. That is a problem if no other task will either."""
+    reasons = [f"job {job} was pruned, so it cannot run again" for job in selection if job not in cluster.jobs]
+    for job, spans in chosen:
+        if skipped := task_control.count(job, spans, {State.SKIPPED}):
+            reasons.append(
+                f"job {job.id} still has {plural(skipped, 'task')} skipped, for a failure before them. "
+                "Retry what failed."
+            )
+        if any(sent.status.cancel for sent in pending.with_workers(cluster, job, spans)):
+            reasons.append(f"tasks of job {job.id} are still being cancelled. Try again once they have ended.")
+    (result.notices if result.changed else result.problems).extend(reasons)
+
+
+@contextmanager
+def _noting_requests(cluster: ClusterState, chosen: Chosen, result: Result) -> Iterator[None]:
+    """Note which of the tasks that are with workers get changed, and then let the change reach their dependents."""
+    before = [sent for job, spans in chosen for sent in pending.with_workers(cluster, job, spans)]
+    yield
+    result.requested = pending.changed_since(before)
+    dependencies.settle(cluster)
+
+
+@contextmanager
+def _reopened(cluster: ClusterState, selection: Selection, loader: Loader, user: str, token: str) -> Iterator[Chosen]:
+    """Take the selected jobs and their dependents back into memory. Those that run again get a new credential."""
+    family = loader.family(list(selection))
+    records = [loader.record(job) for job in family if job not in cluster.jobs]
+    for job in submission.reopen(cluster, records, [job for job in family if job in cluster.jobs]):
+        cluster.touch(job)  # so that it is saved as open, or closed again if it turns out that nothing changes
+        if job.config.internal_error:
+            dependencies.catch_up(cluster, job, partial(_load, loader))
+    finished = [cluster.jobs[job] for job in family if job in cluster.jobs and cluster.jobs[job].finished]
+    yield [(job, task_control.extent(job, spans)) for job, spans in open_jobs(cluster, selection)]
+    for job in finished:
+        if not job.finished:
+            job.config.revivals += 1
+            job.config.internal_error = ""
+            job.config.token = token if user == job.config.user else job.config.token
+            cluster.touch_config(job)
+
+
+def _load(loader: Loader, job_id: int) -> Job | None:
+    """Read a finished job without taking it into memory. None if it was pruned."""
+    return Job(loader.record(job_id), saved=True) if job_id in loader.family([job_id]) else None
+
+
+def _misfits(cluster: ClusterState, selection: Selection) -> list[str]:
+    warnings = (explainer.misfit(cluster, job) for job, _ in open_jobs(cluster, selection) if not job.finished)
+    return list(filter(None, warnings))[:3]

@@ -1,0 +1,60 @@
+"""Notice a task that workers keep handing back for no reason, which would otherwise be assigned for ever.
+
+Only a bug can cause that. Workers also hand tasks back in the ordinary course of things, and none of those may count.
+"""
+
+from taskyard.core.policy import filters
+from taskyard.core.state.cluster import ClusterState
+from taskyard.core.state.job import Job
+from taskyard.core.state.ledger import Assignment, Worker
+from taskyard.model.spans import Span, positions
+from taskyard.model.states import WorkerState
+from taskyard.model.wire import Report
+
+_MOST_HANDBACKS = 10
+
+
+def count(cluster: ClusterState, assignment: Assignment, spans: list[Span], news: Report) -> list[int]:
+    """Count the tasks that this report hands back without cause. Returns those that have reached the limit."""
+    if _is_ordinary(cluster, assignment, news):
+        return []
+    # What a worker has no time for, such as the rest of a batch of calls, always follows an attempt that it did start.
+    refused = [part for span in spans if span[0] == assignment.first for part in assignment.positions.within(*span)]
+    job = assignment.allocation.group.job
+    counts = job.handbacks = job.handbacks or {}
+    for position in positions(refused):
+        counts[_key(job, position)] = counts.get(_key(job, position), 0) + 1
+    return [position for position in positions(refused) if counts[_key(job, position)] >= _MOST_HANDBACKS]
+
+
+def forget(job: Job, position: int) -> None:
+    """Begin the count anew, since an attempt of this task has ended."""
+    if job.handbacks:
+        job.handbacks.pop(_key(job, position), None)
+
+
+def _key(job: Job, position: int) -> int:
+    """A replica that is handed back is replaced by a new task, so all those of a context share one count."""
+    return 0 if job.config.replicas else position
+
+
+def detail(worker: Worker) -> str:
+    return (
+        f"internal error: it was handed back unstarted {_MOST_HANDBACKS} times in a row, last by worker {worker.name}."
+        " This is a bug in Taskyard, and that worker's log may say more"
+    )
+
+
+def _is_ordinary(cluster: ClusterState, assignment: Assignment, news: Report) -> bool:
+    """Whether the server asked for tasks back, or the worker or the replica of a call is in no state to run them."""
+    allocation = assignment.allocation
+    worker, load = allocation.worker, news.load or allocation.worker.load
+    is_unwilling = news.leaving or worker.state is not WorkerState.READY
+    if assignment.was_recalled or (is_unwilling and not allocation.borrowed):  # a loan is taken in any state
+        return True
+    if load and (filters.is_short_of_disk(load, cluster.settings) or (allocation.gpus and load.gpu_faults)):
+        return True
+    if allocation.replica is None:
+        return False
+    holder = cluster.ledger.assignments.get(allocation.replica[0])
+    return holder is None or holder.was_recalled or allocation.replica[1] not in holder.positions

@@ -1,0 +1,125 @@
+"""Find the requests that are saved but that a worker has yet to carry out, and those that came too late.
+
+A task that is with a worker does not change when the server says so, but when the worker reports that it has.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from msgspec.structs import replace
+
+from taskyard.core.state.cluster import ClusterState
+from taskyard.core.state.job import Job
+from taskyard.core.state.ledger import Assignment
+from taskyard.model.api import Pending
+from taskyard.model.records import TaskStatus
+from taskyard.model.spans import Span, Spans
+from taskyard.model.states import State
+
+Action = Literal["cancel", "hold", "requeue", "update"]
+
+
+@dataclass(frozen=True, slots=True)
+class Sent:
+    """Neighbouring tasks of one assignment, and how they stood at some moment."""
+
+    assignment: Assignment
+    start: int
+    stop: int
+    status: TaskStatus
+
+    @property
+    def job(self) -> Job:
+        return self.assignment.allocation.group.job
+
+
+def with_workers(cluster: ClusterState, job: Job, spans: list[Span]) -> Iterator[Sent]:
+    """The tasks whose latest attempt a worker has, or may have."""
+    if spans == [(0, job.tasks.size)]:  # a large job has far fewer attempts out than it has tasks
+        assignments = (each for allocation in job.allocations.values() for each in allocation.assignments.values())
+        spans = list(Spans(sorted(span for each in assignments for span in each.positions)))
+    for start, stop, status in job.tasks.runs_in(spans):
+        if status.assignment:
+            yield Sent(cluster.ledger.assignments[status.assignment], start, stop, status)
+
+
+def changed_since(before: Iterable[Sent]) -> list[Sent]:
+    """Those of the tasks that have changed and are still with the same worker, as they stand now."""
+    return [
+        Sent(sent.assignment, start, stop, status)
+        for sent in before
+        for start, stop, status in sent.job.tasks.runs(sent.start, sent.stop)
+        if status != sent.status and status.assignment == sent.assignment.id
+    ]
+
+
+def _awaited(sent: Sent) -> tuple[Action, int] | None:
+    """What the worker has been asked to do to the tasks, and to how many of them."""
+    status, allocation, count = sent.status, sent.assignment.allocation, sent.stop - sent.start
+    if status.cancel or status.cancel_unstarted:
+        return "cancel", count
+    if status.requeue:
+        return "requeue", count
+    if status.out and status.state is State.WAITING and not sent.job.nodes:
+        if status.held:
+            return "hold", count
+        if status.task_config_index != allocation.group.number:
+            return "update", count
+    unsent = allocation.worker.unsent_limits
+    if unsent and (count := sum((sent.assignment.id, each) in unsent for each in range(sent.start, sent.stop))):
+        return "update", count
+    return None
+
+
+def of_job(cluster: ClusterState, job: Job, spans: list[Span]) -> list[Pending]:
+    """What workers have yet to do to these tasks, by action and worker."""
+    counts: Counter[tuple[Action, str, bool]] = Counter()
+    for sent in with_workers(cluster, job, spans):
+        if awaited := _awaited(sent):
+            counts[awaited[0], sent.assignment.allocation.worker.name, _is_stopping(sent)] += awaited[1]
+    return [
+        Pending(action=action, job=job.id, tasks=tasks, worker=worker, stopping=stopping)
+        for (action, worker, stopping), tasks in counts.items()
+    ]
+
+
+def _is_stopping(sent: Sent) -> bool:
+    return sent.assignment.allocation.worker.connected and sent.status.state is State.RUNNING
+
+
+def is_answer_due(cluster: ClusterState, job: Job, spans: list[Span], *, stops_too: bool) -> bool:
+    """Whether a connected worker has yet to give back a task or, with `stops_too`, to end a cancelled one."""
+    return any(
+        sent.assignment.allocation.worker.connected
+        and _awaited(sent)
+        and (sent.status.state is State.WAITING or (stops_too and sent.status.cancel))
+        for sent in with_workers(cluster, job, spans)
+    )
+
+
+def count_unchanged(requested: Iterable[Sent]) -> tuple[int, int]:
+    """Count the tasks whose worker has not answered a request, and those for which the request came too late."""
+    unanswered = late = 0
+    for sent in requested:
+        if _awaited(sent) is None:
+            continue
+        for start, stop, status in sent.job.tasks.runs(sent.start, sent.stop):
+            now = Sent(sent.assignment, start, stop, status)
+            if status.assignment == sent.assignment.id and _awaited(now):
+                unanswered += 0 if _is_stopping(now) else stop - start
+            elif sent.status.cancel:
+                late += stop - start if status.state is State.SUCCEEDED else 0
+            elif _needed_recall(sent):
+                late += stop - start - sum(b - a for a, b in Spans(sent.assignment.given_back).within(start, stop))
+    return unanswered, late
+
+
+def _needed_recall(sent: Sent) -> bool:
+    """Whether the request works only on a task that has not started. A new time limit also works on one that has."""
+    status, old = sent.status, sent.assignment.allocation.group.task_config
+    if status.state is not State.WAITING or status.requeue:
+        return False
+    new = replace(sent.job.config.task_configs[status.task_config_index], time_limit_seconds=old.time_limit_seconds)
+    return status.held or status.cancel_unstarted or new != old

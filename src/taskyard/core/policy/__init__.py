@@ -1,0 +1,1 @@
+"""The rules that say which task goes next, and which workers may take it."""

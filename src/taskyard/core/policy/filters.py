@@ -1,0 +1,332 @@
+"""Which workers may take a shape, and which have room. The same rules place tasks and answer `why`.
+
+A rule's place in this file says what can change its answer: `SUITABILITY` only a change of the ledger's roster,
+`PRESSURE` and `ROOM` also a grant, a release or a report.
+"""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+import msgspec
+
+from taskyard.core.state.ledger import Allocation, Free, GpuShares, Ledger, Use, Worker
+from taskyard.model.configuration.settings import Settings
+from taskyard.model.reasons import Code
+from taskyard.model.resources import Gpu, Load, ResourceRequest
+from taskyard.model.units import WHOLE
+
+
+class FilterReason(msgspec.Struct, frozen=True):
+    code: Code
+    cause: str  # tells the refusals of one code apart
+
+
+UNREACHABLE = FilterReason(Code.NO_ELIGIBLE_WORKER, "unreachable")
+UPGRADING = FilterReason(Code.NO_ELIGIBLE_WORKER, "upgrading")
+DRAINING = FilterReason(Code.NO_ELIGIBLE_WORKER, "draining")
+QUARANTINED = FilterReason(Code.NO_ELIGIBLE_WORKER, "quarantined")
+SETTLING = FilterReason(Code.NO_ELIGIBLE_WORKER, "settling")
+EXCLUDED = FilterReason(Code.NO_ELIGIBLE_WORKER, "excluded")
+LABELS = FilterReason(Code.NO_ELIGIBLE_WORKER, "labels")
+OTHER_PYTHON = FilterReason(Code.PYTHON_VERSION, "")
+NOT_NAMED = FilterReason(Code.NO_ELIGIBLE_WORKER, "not named")
+AVOIDED = FilterReason(Code.NO_ELIGIBLE_WORKER, "avoided")
+BARRED = FilterReason(Code.NO_ELIGIBLE_WORKER, "the job failed there")
+NOT_THEIRS = FilterReason(Code.NO_ELIGIBLE_WORKER, "not theirs")
+UNKNOWN_RESOURCE = FilterReason(Code.UNKNOWN_RESOURCE, "")
+TOO_BIG = FilterReason(Code.TOO_BIG, "")
+TASK_LIMIT = FilterReason(Code.TASK_LIMIT, "")
+MEMORY_PRESSURE = FilterReason(Code.MEMORY_PRESSURE, "")
+DISK_PRESSURE = FilterReason(Code.DISK_PRESSURE, "")
+BUSY = FilterReason(Code.BUSY, "")
+GPU_IN_USE = FilterReason(Code.GPU_IN_USE, "")
+GPU_LOST = FilterReason(Code.GPU_LOST, "")
+OVER_SPLIT = FilterReason(Code.QUOTA, "over the split")
+SPLIT_IN_USE = FilterReason(Code.QUOTA, "split in use")
+RESERVED = FilterReason(Code.RESERVED, "")
+
+Rule = Callable[[Worker, ResourceRequest, Settings], FilterReason | None]
+NOTHING_USED = Use({})
+_ANY_REQUEST = ResourceRequest()
+
+
+def not_ready(worker: Worker, request: ResourceRequest, settings: Settings) -> FilterReason | None:
+    if not worker.connected:
+        return UNREACHABLE
+    if worker.outdated:
+        return UPGRADING
+    if worker.record.draining or worker.leaving:
+        return DRAINING
+    if worker.quarantine or request.user in worker.shunned:
+        return QUARANTINED
+    return SETTLING if worker.load is None or worker.strays else None
+
+
+def excluded(worker: Worker, request: ResourceRequest, settings: Settings) -> FilterReason | None:
+    if worker.offer.automatic and settings.pools:  # this may be a login node
+        return DRAINING
+    return EXCLUDED if worker.name in settings.exclude_workers else None
+
+
+def barred(worker: Worker, request: ResourceRequest, settings: Settings) -> FilterReason | None:
+    return BARRED if worker.name in request.barred else None
+
+
+def not_theirs(worker: Worker, request: ResourceRequest, settings: Settings) -> FilterReason | None:
+    ownership = worker.record.ownership
+    return None if ownership.serves_all or ownership.user == request.user else NOT_THEIRS
+
+
+def not_wanted(worker: Worker, request: ResourceRequest, settings: Settings) -> FilterReason | None:
+    if request.on and worker.name not in request.on:
+        return NOT_NAMED
+    if worker.name in request.avoid:
+        return AVOIDED
+    labels = worker.offer.labels
+    return LABELS if any(labels.get(key) != value for key, value in wanted_labels(request, settings)) else None
+
+
+def wanted_labels(request: ResourceRequest, settings: Settings) -> tuple[tuple[str, str], ...]:
+    return request.labels + settings.queues[request.queue].labels
+
+
+def other_python(worker: Worker, request: ResourceRequest, settings: Settings) -> FilterReason | None:
+    return OTHER_PYTHON if request.python and worker.offer.python not in ("", request.python) else None
+
+
+def too_small(worker: Worker, request: ResourceRequest, settings: Settings) -> FilterReason | None:
+    if any(name not in worker.offer.resources for name, _ in request.resources):
+        return UNKNOWN_RESOURCE
+    return None if fits(worker, NOTHING_USED, request) else TOO_BIG
+
+
+def over_split(worker: Worker, request: ResourceRequest, settings: Settings) -> FilterReason | None:
+    split = split_cpus(worker, request, settings)
+    return OVER_SPLIT if split is not None and request.cpus > split else None
+
+
+def split_in_use(worker: Worker, request: ResourceRequest, settings: Settings) -> FilterReason | None:
+    split = split_cpus(worker, request, settings)
+    return (
+        SPLIT_IN_USE
+        if split is not None and worker.capacity.queue_cpus.get(request.queue, 0) + request.cpus > split
+        else None
+    )
+
+
+def task_limit(worker: Worker, request: ResourceRequest, settings: Settings) -> FilterReason | None:
+    return TASK_LIMIT if worker.slots >= max_tasks(worker, settings) else None
+
+
+def guaranteed_task_limit(worker: Worker, request: ResourceRequest, settings: Settings) -> FilterReason | None:
+    limit = max_tasks(worker, settings)
+    return TASK_LIMIT if worker.slots >= limit and guaranteed_slots(worker) >= limit else None
+
+
+def memory_pressure(worker: Worker, request: ResourceRequest, settings: Settings) -> FilterReason | None:
+    return MEMORY_PRESSURE if worker.load and worker.load.memory_percent >= settings.max_memory_percent else None
+
+
+def disk_pressure(worker: Worker, request: ResourceRequest, settings: Settings) -> FilterReason | None:
+    return DISK_PRESSURE if worker.load and is_short_of_disk(worker.load, settings) else None
+
+
+def is_short_of_disk(load: Load, settings: Settings) -> bool:
+    return load.free_disk_bytes < settings.min_free_disk
+
+
+def busy(worker: Worker, request: ResourceRequest, settings: Settings) -> FilterReason | None:
+    return None if fits(worker, worker.capacity.use, request) else BUSY
+
+
+def busy_with_guaranteed_tasks(worker: Worker, request: ResourceRequest, settings: Settings) -> FilterReason | None:
+    return None if fits(worker, worker.capacity.guaranteed, request, unavailable_gpus(worker, settings)) else BUSY
+
+
+def gpu_in_use(worker: Worker, request: ResourceRequest, settings: Settings) -> FilterReason | None:
+    is_blocked = (
+        request.gpu_count and gpus_used_outside(worker, settings) and _lacks_only_those(worker, request, settings)
+    )
+    return GPU_IN_USE if is_blocked else None
+
+
+def gpu_lost(worker: Worker, request: ResourceRequest, settings: Settings) -> FilterReason | None:
+    return (
+        GPU_LOST if request.gpu_count and lost_gpus(worker) and _lacks_only_those(worker, request, settings) else None
+    )
+
+
+def _lacks_only_those(worker: Worker, request: ResourceRequest, settings: Settings) -> bool:
+    """Whether the shape would get its GPUs if the unavailable ones were available, and does not get them now."""
+    use, unavailable = worker.capacity.use, unavailable_gpus(worker, settings)
+    return pick_gpus(worker, use, request, unavailable) is None and pick_gpus(worker, use, request) is not None
+
+
+PERMANENT: tuple[Rule, ...] = (
+    not_theirs,
+    not_wanted,
+    other_python,
+    too_small,
+    over_split,
+)  # no amount of waiting lifts these
+SUITABILITY: tuple[Rule, ...] = (*PERMANENT, excluded, not_ready, barred)
+PRESSURE: tuple[Rule, ...] = (memory_pressure, disk_pressure)
+CAPACITY: tuple[Rule, ...] = (busy, split_in_use, task_limit, *PRESSURE, gpu_in_use, gpu_lost)
+_CAPACITY_BUT_MEMORY = tuple(rule for rule in CAPACITY if rule is not memory_pressure)
+CAPACITY_AFTER_EVICTION: tuple[Rule, ...] = (busy_with_guaranteed_tasks, split_in_use, guaranteed_task_limit, *PRESSURE)
+
+
+def passes(rules: Iterable[Rule], worker: Worker, request: ResourceRequest, settings: Settings) -> bool:
+    for rule in rules:  # noqa: SIM110 - a generator would double the cost of the hottest loop
+        if rule(worker, request, settings) is not None:
+            return False
+    return True
+
+
+def refusals(rules: Iterable[Rule], worker: Worker, request: ResourceRequest, settings: Settings) -> list[FilterReason]:
+    return [refusal for rule in rules if (refusal := rule(worker, request, settings))]
+
+
+def takes_one_while_idle(worker: Worker, request: ResourceRequest, settings: Settings) -> bool:
+    """Whether it runs nothing, and has room but for the pressure on its memory."""
+    return not worker.capacity.use.cpus and passes(_CAPACITY_BUT_MEMORY, worker, request, settings)
+
+
+def free_of(worker: Worker, settings: Settings) -> Free:
+    offer, use, outside = worker.offer, worker.capacity.use, unavailable_gpus(worker, settings)
+    cpus = offer.cpus - use.cpus if passes((task_limit, *PRESSURE), worker, _ANY_REQUEST, settings) else -1
+    gpus = tuple(0 if gpu.uuid in outside else WHOLE - use.gpus.get(gpu.uuid, 0) for gpu in offer.gpus)
+    # Memory and devices are charged past their size during an eviction, which must not refuse those that need none.
+    worker.free = Free(cpus, max(offer.mem_bytes - use.mem_bytes, 0), max((0, *gpus)), gpus.count(WHOLE), gpus)
+    return worker.free
+
+
+def has_capacity(request: ResourceRequest, settings: Settings) -> Callable[[Worker], bool]:
+    """`ROOM` for one shape, as a test that is quick enough to put to every worker that changes."""
+    cpus, mem_bytes, share, whole = request.cpus, request.mem_bytes, min(request.gpus, WHOLE), request.gpus // WHOLE
+    plain = not (request.resources or request.gpu_mem_bytes or settings.sharing == "strict")
+
+    def test(worker: Worker) -> bool:
+        free = worker.free or free_of(worker, settings)
+        if free[0] < cpus or free[1] < mem_bytes or free[2] < share or free[3] < whole:
+            return False
+        return (plain and not (whole > 1 and worker.has_slices)) or passes(CAPACITY, worker, request, settings)
+
+    return test
+
+
+def max_tasks(worker: Worker, settings: Settings) -> int:
+    return min(worker.offer.max_tasks, settings.max_tasks_per_worker or worker.offer.max_tasks)
+
+
+def guaranteed_slots(worker: Worker) -> int:
+    return worker.slots - sum(
+        allocation.slots for allocation in worker.allocations.values() if allocation.group.request.preemptible
+    )
+
+
+def split_cpus(worker: Worker, request: ResourceRequest, settings: Settings) -> int | None:
+    """Under strict sharing, the queue's part of this worker: whole CPUs, rounded half up, and at least one."""
+    if settings.sharing != "strict" or request.preemptible:
+        return None
+    total = settings.total_weight * WHOLE
+    return max((2 * worker.offer.cpus * settings.queues[request.queue].weight + total) // (2 * total), 1) * WHOLE
+
+
+def within_splits(workers: Iterable[Worker], request: ResourceRequest, settings: Settings) -> bool:
+    """Whether strict sharing lets each of these take one at once. Workers of one room draw on one split."""
+    taken: dict[object, int] = {}
+    for worker in workers if settings.sharing == "strict" else ():
+        taken[worker.capacity] = (
+            taken.get(worker.capacity, worker.capacity.queue_cpus.get(request.queue, 0)) + request.cpus
+        )
+        if taken[worker.capacity] > (split_cpus(worker, request, settings) or taken[worker.capacity]):
+            return False
+    return True
+
+
+def free_cpus(worker: Worker, request: ResourceRequest, settings: Settings) -> int:
+    """Those that the shape's queue may have."""
+    free, split = worker.offer.cpus - worker.capacity.use.cpus, split_cpus(worker, request, settings)
+    return free if split is None else min(free, split - worker.capacity.queue_cpus.get(request.queue, 0))
+
+
+def fits(worker: Worker, use: Use, request: ResourceRequest, skip_gpus: frozenset[str] = frozenset()) -> bool:
+    """Whether the worker has room for `shape` beside `use`. An exact fit fits."""
+    offer = worker.offer
+    if use.cpus + request.cpus > offer.cpus or (
+        request.mem_bytes and use.mem_bytes + request.mem_bytes > offer.mem_bytes
+    ):
+        return False
+    for name, count in request.resources:
+        if use.resources.get(name, 0) + count > offer.resources.get(name, 0):
+            return False
+    return not (request.gpus or request.gpu_mem_bytes) or pick_gpus(worker, use, request, skip_gpus) is not None
+
+
+def pick_gpus(
+    worker: Worker, use: Use, request: ResourceRequest, skip: frozenset[str] = frozenset()
+) -> GpuShares | None:
+    """The devices for one task: the fullest that have room, so that shares leave whole GPUs whole.
+
+    Whole GPUs go before MIG slices, unless the task says with --gpu-mem how large a device it needs.
+    """
+    choices = []
+    avoids_slices = worker.has_slices and not request.gpu_mem_bytes
+    for at, gpu in enumerate(usable_gpus(worker, request) if worker.has_slices else worker.offer.gpus):
+        share = gpu.share_for(request)
+        if share is not None and gpu.uuid not in skip and (left := WHOLE - use.gpus.get(gpu.uuid, 0) - share) >= 0:
+            choices.append((avoids_slices and gpu.is_slice, left, gpu.mem_bytes, at, gpu.uuid, share))
+    if len(choices) < request.gpu_count:
+        return None
+    return tuple((uuid, share) for *_, uuid, share in sorted(choices)[: request.gpu_count])
+
+
+def usable_gpus(worker: Worker, request: ResourceRequest) -> Sequence[Gpu]:
+    """The worker's devices, less the MIG slices if the task needs several and there are enough whole GPUs.
+
+    With most drivers a process can use only one slice, so the task would run on one device and not notice.
+    """
+    whole = [gpu for gpu in worker.offer.gpus if not gpu.is_slice and gpu.share_for(request) is not None]
+    return whole if len(whole) >= request.gpu_count > 1 else worker.offer.gpus
+
+
+def would_get_slices(worker: Worker, request: ResourceRequest, settings: Settings) -> bool:
+    """Whether a task that is better off with whole GPUs would get a MIG slice on this worker."""
+    if not request.gpus or (request.gpu_mem_bytes and request.gpu_count == 1):
+        return False
+    picked = dict(pick_gpus(worker, worker.capacity.use, request, unavailable_gpus(worker, settings)) or ())
+    return any(gpu.is_slice and gpu.uuid in picked for gpu in worker.offer.gpus)
+
+
+def gpus_used_outside(worker: Worker, settings: Settings) -> frozenset[str]:
+    """The devices that have nothing charged to them, and yet are in use.
+
+    Some devices show memory in use after their last process has ended, so that alone does not count.
+    """
+    if (load := worker.load) is None:
+        return frozenset()
+    charged, limit = worker.capacity.use.gpus, settings.gpu_busy_above
+    return frozenset(
+        uuid
+        for uuid, used in load.gpu_used_bytes.items()
+        if used > limit and uuid not in charged and uuid not in load.idle_gpus
+    )
+
+
+def lost_gpus(worker: Worker) -> Mapping[str, str]:
+    """The devices that are withdrawn until they answer again, each with its error."""
+    return worker.load.gpu_faults if worker.load else {}
+
+
+def is_on_lost_gpu(ledger: Ledger, allocation: Allocation) -> bool:
+    """Whether the lane's attempts use a withdrawn device, themselves or through the replica that they call."""
+    if not (lost := lost_gpus(allocation.worker)):
+        return False
+    holder = ledger.assignments.get(allocation.replica[0]) if allocation.replica else None
+    return any(uuid in lost for uuid, _ in (holder.allocation if holder else allocation).gpus)
+
+
+def unavailable_gpus(worker: Worker, settings: Settings) -> frozenset[str]:
+    """The devices that no new task may be given."""
+    outside, lost = gpus_used_outside(worker, settings), lost_gpus(worker)
+    return outside.union(lost) if lost else outside

@@ -1,0 +1,228 @@
+"""Who is next: the queue with the least share for its weight, its user with the least share, that user's first task.
+
+Under `fifo` and `shortest` the users of a queue are merged by their tasks' turns, and not by their shares.
+
+Lots that can run in the same places stand in one line, and only the head of each line is tried.
+"""
+
+from bisect import bisect_left, bisect_right, insort
+from collections.abc import Callable, Iterator
+from heapq import heapify, heappop, heapreplace
+from operator import attrgetter
+
+from sortedcontainers import SortedKeyList
+
+from taskyard.core.policy.run_times import RunTimes
+from taskyard.core.state.fair_share import Amounts
+from taskyard.core.state.job import Job, Rank, TaskGroup, Turn
+from taskyard.core.state.ledger import Ledger
+from taskyard.model.configuration.settings import Settings
+from taskyard.model.resources import ResourceRequest
+from taskyard.model.units import WHOLE
+
+AccountKey = tuple[bool, str, str]  # preemptible, queue, user
+LineKey = tuple[ResourceRequest, float | None, float, int, bool]  # how long it takes decides what may be backfilled
+_TURN = attrgetter("turn")
+
+
+class _Account:
+    __slots__ = ("heads", "lines")
+
+    def __init__(self) -> None:
+        self.lines: dict[LineKey, SortedKeyList[TaskGroup, Rank]] = {}
+        self.heads: list[TaskGroup] = []  # of the lines that are not parked, by their turns
+
+    def head_from(self, turn: Turn, *, inclusive: bool) -> TaskGroup | None:
+        at = (bisect_left if inclusive else bisect_right)(self.heads, turn, key=_TURN)
+        return self.heads[at] if at < len(self.heads) else None
+
+    def unseat(self, head: TaskGroup) -> None:
+        del self.heads[bisect_left(self.heads, head.turn, key=_TURN)]
+
+
+class Order:
+    def __init__(self, ledger: Ledger, settings: Settings, run_times: RunTimes) -> None:
+        self._ledger, self.settings, self.run_times = ledger, settings, run_times
+        self._turns_are_for: tuple[str, Amounts] | None = None  # the order and the cluster's size
+        self._outdated: set[str] = set()  # the users whose run times have changed since their turns were worked out
+        self.out_of_turn = 0  # queued lots that are preemptible, or have a priority from an admin
+        self._accounts: dict[AccountKey, _Account] = {}
+        self._parked: dict[tuple[AccountKey, LineKey], None] = {}  # no worker suits these
+        self.lines = 0
+        self.fresh: dict[TaskGroup, None] = {}  # became heads since the last pass
+
+    def set_queued(self, group: TaskGroup, queued: bool) -> None:
+        if group.queued == queued:
+            return
+        group.queued = queued
+        if group.request.preemptible or group.task_config.by_admin:
+            self.out_of_turn += 1 if queued else -1
+        owner, key = _keys(group)
+        account = self._accounts.get(owner) or self._accounts.setdefault(owner, _Account())
+        if key not in account.lines:
+            account.lines[key] = SortedKeyList(key=attrgetter("rank"))
+            self.lines += 1
+        line, parked = account.lines[key], (owner, key) in self._parked
+        before = line[0] if line else None
+        line.add(group) if queued else line.remove(group)
+        after = line[0] if line else None
+        if before is not after and not parked:
+            if before:
+                account.unseat(before)
+                self.fresh.pop(before, None)
+            if after:
+                self._seat(account, after)
+                self.fresh[after] = None
+        if not line:
+            del account.lines[key]
+            self._parked.pop((owner, key), None)
+            self.lines -= 1
+        if not account.lines:
+            del self._accounts[owner]
+
+    def _seat(self, account: _Account, head: TaskGroup) -> None:
+        head.turn = self.turn_of(head)
+        insort(account.heads, head, key=_TURN)
+
+    def turn_of(self, group: TaskGroup) -> Turn:
+        """Within a line it rises with the rank, since those lots are alike in size and in predicted time."""
+        if self.settings.order != "shortest":
+            return group.rank
+        cost = -1.0 if group.job.overdue else self.run_times.predict(group) * self._size(group.request)
+        priority, job, outlasts, number = group.rank
+        return priority, cost, job, outlasts, number
+
+    def _size(self, request: ResourceRequest) -> float:
+        """The largest part that it takes of the cluster's CPUs, memory or GPUs, counted in thousandths of CPUs."""
+        size: float = request.cpus
+        if request.mem_bytes or request.gpu_count:
+            cpus, mem_bytes, gpus = self._ledger.totals()
+            for_gpus = (request.gpus or WHOLE * request.gpu_count) * cpus / gpus if gpus else 0
+            size = max(size, request.mem_bytes * cpus / mem_bytes if mem_bytes else 0, for_gpus)
+        return size * (request.nodes or 1)
+
+    def learn(self, job: Job, seconds: float) -> None:
+        self.run_times.learn(job, seconds)
+        if self.settings.order == "shortest":
+            self._outdated.add(job.config.user)
+
+    def _refresh(self) -> None:
+        """Work out again the turns that have gone out of date."""
+        basis = self.settings.order, self._ledger.totals() if self.settings.order == "shortest" else (0, 0, 0)
+        everyone, self._turns_are_for = basis != self._turns_are_for, basis
+        for (_, _, user), account in self._accounts.items() if everyone or self._outdated else ():
+            if everyone or user in self._outdated:
+                for head in account.heads:
+                    head.turn = self.turn_of(head)
+                account.heads.sort(key=_TURN)
+        self._outdated.clear()
+
+    def head_of(self, group: TaskGroup) -> TaskGroup:
+        owner, key = _keys(group)
+        return self._accounts[owner].lines[key][0] if group.queued else group
+
+    def park(self, head: TaskGroup) -> None:
+        owner, key = _keys(head)
+        self._parked[owner, key] = None
+        self._accounts[owner].unseat(head)
+
+    def unpark_all(self) -> None:
+        for owner, key in self._parked:
+            self._seat(self._accounts[owner], self._accounts[owner].lines[key][0])
+        self._parked.clear()
+
+    def has_head_within(self, cpus: float) -> bool:
+        return any(head.request.cpus <= cpus for account in self._accounts.values() for head in account.heads)
+
+    def heads(self) -> Iterator[TaskGroup]:
+        """In order, firm work first. A head whose turn charged a slot keeps its place; any other is passed."""
+        self._refresh()
+        for preemptible in (False, True) if self.out_of_turn else (False,):
+            accounts = [(key, each) for key, each in self._accounts.items() if key[0] == preemptible and each.heads]
+            firsts = [(key, account.heads[0]) for key, account in accounts]
+            yield from self._alone(*firsts[0]) if len(firsts) == 1 else self._in_turns(firsts)
+
+    def _alone(self, owner: AccountKey, group: TaskGroup | None) -> Iterator[TaskGroup]:
+        while group:
+            slots, turn = group.job.slots, group.turn
+            yield group
+            group = self._next(owner, turn, started=group.job.slots > slots)
+
+    def _in_turns(self, firsts: list[tuple[AccountKey, TaskGroup]]) -> Iterator[TaskGroup]:
+        waiting: dict[str, list[tuple[Turn, AccountKey, TaskGroup]]] = {}
+        user_turn: Callable[[TaskGroup], Turn] = self.user_turn if self.settings.order == "fair" else _TURN
+        for owner, group in firsts:
+            waiting.setdefault(owner[1], []).append((user_turn(group), owner, group))
+        for users in waiting.values():
+            heapify(users)
+        queues = [(self.queue_turn(users[0][2]) if len(waiting) > 1 else (), name) for name, users in waiting.items()]
+        heapify(queues)
+        while queues:
+            users = waiting[queues[0][1]]
+            _, owner, group = users[0]
+            slots, turn = group.job.slots, group.turn
+            yield group
+            if following := self._next(owner, turn, started=group.job.slots > slots):
+                heapreplace(users, (user_turn(following), owner, following))
+            else:
+                heappop(users)
+            if not users:
+                heappop(queues)
+            elif group.job.slots > slots and len(queues) > 1:
+                heapreplace(queues, (self.queue_turn(group), owner[1]))
+
+    def _next(self, owner: AccountKey, turn: Turn, *, started: bool) -> TaskGroup | None:
+        return self._accounts[owner].head_from(turn, inclusive=started) if owner in self._accounts else None
+
+    def queue_turn(self, group: TaskGroup, less: Amounts = (0, 0, 0)) -> Turn:
+        shares, queue = self._ledger.shares, group.request.queue
+        usage = shares.of_queue(group.request.preemptible, queue)
+        return shares.share(usage, self._ledger.totals(), less) / self.settings.queues[queue].weight, usage.last_turn
+
+    def user_turn(self, group: TaskGroup, less: Amounts = (0, 0, 0)) -> Turn:
+        if self.settings.order != "fair":
+            return self.turn_of(group)
+        shares = self._ledger.shares
+        usage = shares.of_user(group.request.preemptible, group.request.queue, group.job.config.user)
+        return -_tier(group), shares.share(usage, self._ledger.totals(), less), usage.last_turn, *group.rank[1:]
+
+    def outranks(self, group: TaskGroup, other: TaskGroup) -> bool:
+        """Whether `lot` goes before `other` whatever the shares are, which is what may displace a reservation."""
+        if group.request.preemptible or group.request.queue != other.request.queue:
+            return False
+        if self.settings.order != "fair":
+            return self.turn_of(group) < self.turn_of(other)
+        same_user = group.job.config.user == other.job.config.user
+        return group.task_config.priority > other.task_config.priority if same_user else _tier(group) > _tier(other)
+
+    def rivals(self, group: TaskGroup, slot: Amounts) -> Iterator[TaskGroup]:
+        """The heads that would go before `lot` if it gave up a slot of this size."""
+        self._refresh()
+        ours, its_turn = _keys(group)[0], self.turn_of(group)
+        for owner, account in self._accounts.items():
+            if owner == ours:
+                yield from account.heads[: bisect_left(account.heads, its_turn, key=_TURN)]
+            elif owner[0] != ours[0]:
+                yield from account.heads if ours[0] else ()
+            else:
+                turn = self.user_turn if owner[1] == ours[1] else self.queue_turn
+                own_turn = turn(group, slot)
+                yield from (head for head in account.heads if turn(head) < own_turn)
+
+
+def _tier(group: TaskGroup) -> int:
+    return group.task_config.priority if group.task_config.by_admin else 0
+
+
+def _keys(group: TaskGroup) -> tuple[AccountKey, LineKey]:
+    request, job = group.request, group.job
+    # The size of a next round is a job's own, and so are an estimate and the tasks that it may not evict.
+    alone = request.undealt or job.estimate_seconds is not None or request.replica or job.config.never_evicts
+    line = (
+        request,
+        group.task_config.time_limit_seconds,
+        group.task_config.outlasts_seconds,
+        job.id if alone else 0,
+        job.overdue,
+    )
+    return (request.preemptible, request.queue, job.config.user), line

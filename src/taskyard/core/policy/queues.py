@@ -1,0 +1,108 @@
+"""A queue's rules: who may submit what, its defaults, and its caps."""
+
+from msgspec.structs import replace
+
+from taskyard.core.state.cluster import ClusterState
+from taskyard.core.state.fair_share import CPUS, GPUS
+from taskyard.core.state.job import in_queue
+from taskyard.model.configuration.settings import DEFAULT_QUEUE, Queue
+from taskyard.model.errors import BadInput, TaskyardError
+from taskyard.model.resources import ResourceRequest, TaskConfig
+from taskyard.model.text import quoted
+from taskyard.model.units import WHOLE, format_duration
+
+
+def admit(cluster: ClusterState, name: str, user: str) -> Queue:
+    queue = cluster.settings.queues.get(name)
+    if queue is None:
+        raise BadInput(f"no queue named {quoted(name)}. The queues are: {', '.join(cluster.settings.queues)}.")
+    if queue.users and user not in queue.users:
+        open_to_user = [each for each, other in cluster.settings.queues.items() if user in (other.users or [user])]
+        remedy = f"You may use: {', '.join(open_to_user)}." if open_to_user else "Ask to be added to its users."
+        raise TaskyardError(f"queue {name} is only for {', '.join(queue.users[:10])}. {remedy}")
+    return queue
+
+
+def under_rules(cluster: ClusterState, name: str, task_config: TaskConfig) -> TaskConfig:
+    """`terms` with the queue's defaults filled in."""
+    queue = cluster.settings.queues[name]
+    limit = task_config.time_limit_seconds or queue.default_time or queue.max_time
+    if limit and queue.max_time and limit > queue.max_time:
+        raise BadInput(
+            f"--time {format_duration(limit)} is past the max_time of queue {name}, {format_duration(queue.max_time)}."
+            " Ask for less, or use another --queue."
+        )
+    request = replace(task_config.request, mem_bytes=task_config.request.mem_bytes or queue.default_mem or 0)
+    return replace(task_config, request=request, time_limit_seconds=limit)
+
+
+def cap_passed(cluster: ClusterState, request: ResourceRequest, user: str, cpus: int, gpus: int) -> str | None:
+    """The setting that holding this much more would break."""
+    return cpu_cap_passed(cluster, request, cpus) or gpu_cap_passed(cluster, request, user, gpus)
+
+
+def cpu_cap_passed(cluster: ClusterState, request: ResourceRequest, cpus: int) -> str | None:
+    """CPUs that the queue's calls have borrowed from other queues count too, since it is charged when a lender ends."""
+    cap = cluster.settings.queues[request.queue].max_cpus
+    if cap is None or request.preemptible:
+        return None
+    held = cluster.ledger.shares.of_queue(False, request.queue).held[CPUS] + cluster.guest_cpus.get(request.queue, 0)
+    return "max_cpus" if held + cpus > cap else None
+
+
+def gpu_cap_passed(cluster: ClusterState, request: ResourceRequest, user: str, gpus: int) -> str | None:
+    if request.preemptible or not request.gpu_count:
+        return None
+    queue, shares = cluster.settings.queues[request.queue], cluster.ledger.shares
+    if queue.max_gpus is not None and shares.of_queue(False, request.queue).held[GPUS] + gpus > queue.max_gpus:
+        return "max_gpus"
+    per_user = queue.max_gpus_per_user
+    if per_user is not None and shares.of_user(False, request.queue, user).held[GPUS] + gpus > per_user:
+        return "max_gpus_per_user"
+    return None
+
+
+def cap_in_the_way(cluster: ClusterState, request: ResourceRequest, user: str) -> str | None:
+    """The cap that keeps a task of this shape, or a whole --nodes job, from starting anywhere."""
+    tasks = request.nodes or 1
+    return cap_passed(cluster, request, user, request.cpus * tasks, least_gpus(cluster, request) * tasks)
+
+
+def cap_never_met(cluster: ClusterState, request: ResourceRequest) -> str | None:
+    """The cap that the shape breaks all by itself."""
+    queue, tasks = cluster.settings.queues[request.queue], request.nodes or 1
+    gpus = least_gpus(cluster, request) * tasks
+    asked = {"max_cpus": request.cpus * tasks, "max_gpus": gpus, "max_gpus_per_user": gpus}
+    broken = (cap for cap, count in asked.items() if getattr(queue, cap) is not None and count > getattr(queue, cap))
+    return None if request.preemptible else next(broken, None)
+
+
+def least_gpus(cluster: ClusterState, request: ResourceRequest) -> int:
+    """What --gpu-mem costs depends on the device, and is least on the largest."""
+    if request.gpus >= WHOLE or not request.gpu_mem_bytes:
+        return request.gpus
+    return cluster.candidates(request).least_gpu_share()
+
+
+def move(cluster: ClusterState, job_id: int, name: str) -> None:
+    """Its running tasks are charged to the new queue as well."""
+    job, ledger = cluster.jobs[job_id], cluster.ledger
+    for hold in [hold for hold in ledger.nominations if hold.group.job is job]:
+        cluster.drop_nomination(hold)
+    slots = {allocation: allocation.slots for allocation in job.allocations.values()}
+    for allocation, count in slots.items():
+        ledger.charge(allocation, -count)
+    job.config.queue = name
+    for group in job.groups.values():
+        cluster.order.set_queued(group, False)
+        group.request = in_queue(group.task_config.request, name)
+    for allocation, count in slots.items():
+        ledger.charge(allocation, count)
+    cluster.touch_config(job)
+    cluster.requeue(job)
+
+
+def move_from_removed(cluster: ClusterState, job_ids: list[int]) -> None:
+    for job_id in job_ids:
+        if cluster.jobs[job_id].config.queue not in cluster.settings.queues:
+            move(cluster, job_id, DEFAULT_QUEUE)

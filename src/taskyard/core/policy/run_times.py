@@ -1,0 +1,30 @@
+"""How long a task is likely to run, going by what has ended. `order = shortest` ranks by it."""
+
+from taskyard.core.state.job import Job, TaskGroup
+
+_RECENT_JOBS = 2  # people repeat themselves, so older jobs only blur the picture
+_MOST_USERS = 4096
+_UNKNOWN_SECONDS = 1.0  # hopeful, or a newcomer would not get to show how long their tasks take
+
+
+class RunTimes:
+    def __init__(self, saved: dict[str, dict[int, float]]) -> None:
+        self.recent = {user: dict(jobs) for user, jobs in saved.items()}  # by user and job, both with the latest last
+
+    def learn(self, job: Job, seconds: float) -> None:
+        """A job counts once, however many tasks it has."""
+        jobs = self.recent[job.config.user] = self.recent.pop(job.config.user, {})
+        jobs.pop(job.id, None)
+        jobs[job.id] = seconds
+        if len(jobs) > _RECENT_JOBS:
+            del jobs[next(iter(jobs))]
+        if len(self.recent) > _MOST_USERS:
+            del self.recent[next(iter(self.recent))]
+
+    def predict(self, group: TaskGroup) -> float:
+        seconds, limit = group.job.estimate_seconds, group.task_config.time_limit_seconds
+        if seconds is None:
+            if not (jobs := self.recent.get(group.job.config.user)):
+                return limit or _UNKNOWN_SECONDS
+            seconds = sum(jobs.values()) / len(jobs)
+        return limit if limit and limit < seconds else seconds

@@ -1,0 +1,272 @@
+"""Attempts that a worker holds beyond its slots, so that no slot idles for a round trip to the server.
+
+Under the metric `wait` a backlog is sized in time, so only tasks that are known to be short enter one. Lanes drain
+apart, so each is held to the limit by itself, and a worker's wait is that of its slowest lane.
+"""
+
+from functools import partial
+from heapq import heapify, heappop, heapreplace
+
+from taskyard.core.kinds import demand, total_cpus
+from taskyard.core.lifecycle import lifetime
+from taskyard.core.policy import filters, queues
+from taskyard.core.scheduling import assigning, cycle
+from taskyard.core.state.cluster import ClusterState
+from taskyard.core.state.job import TaskGroup
+from taskyard.core.state.ledger import Allocation, Worker
+from taskyard.model.spans import Spans
+from taskyard.model.wire import Recall
+
+_MOST_ATTEMPTS = 2048  # in one lane
+_MOST_ATTEMPTS_IN_ALL = 100_000  # some seconds of the server's work; more would only queue up as results
+_CHECK_SECONDS = 0.25
+_SLACK = 2  # estimates jitter, so under `wait` a backlog is trimmed only once it is this many times the limit
+
+
+def measure(cluster: ClusterState, worker: Worker) -> int:
+    allocations = [allocation for allocation in worker.allocations.values() if allocation.backlog]
+    if cluster.settings.backlog.metric == "length":
+        return sum(allocation.backlog for allocation in allocations)
+    return max((round(allocation.backlog * _cost(cluster, allocation)) for allocation in allocations), default=0)
+
+
+def _cost(cluster: ClusterState, allocation: Allocation) -> float:
+    """What one more attempt adds to the metric."""
+    if cluster.settings.backlog.metric == "length":
+        return 1
+    # When nothing has ended for a while, the tasks in hand are longer than the estimate said.
+    return (
+        1000
+        * max(allocation.group.job.estimate_seconds or 0, cluster.now - allocation.active_at, 1e-6)
+        / allocation.slots
+    )
+
+
+def _capacity_left(cluster: ClusterState, allocation: Allocation) -> int:
+    """How many more attempts the limit lets the lane hold. Negative while it is over."""
+    settings, worker = cluster.settings.backlog, allocation.worker
+    limit = cluster.backlog_limit.value(settings)
+    if settings.metric == "length":
+        return limit - measure(cluster, worker)
+    if allocation.group.job.estimate_seconds is None:
+        return -allocation.backlog
+    allocations = max(len(cluster.backlogged), len(allocation.group.job.allocations))
+    most = min(_MOST_ATTEMPTS, max(_MOST_ATTEMPTS_IN_ALL // allocations, allocation.slots))
+    return (
+        min(int(max(limit, 2000 * worker.round_trip_seconds) / _cost(cluster, allocation)), most) - allocation.backlog
+    )
+
+
+def tend(cluster: ClusterState, *, newcomers: bool, openings: bool) -> None:
+    """After the pass: trim, recall and top up."""
+    rivals: dict[TaskGroup, list[TaskGroup]] = {}
+    for allocation in [*cluster.changed_allocations.values(), *(cluster.backlogged.values() if newcomers else ())]:
+        if allocation.attempts and _is_for_backlogs(allocation.group):
+            _trim(cluster, allocation, rivals)
+    for group in {
+        allocation.group: None
+        for allocation in cluster.changed_allocations.values()
+        if allocation.group in cluster.hungry
+    }:
+        if group.ready and (group.job.estimate_seconds is not None or cluster.settings.backlog.metric == "length"):
+            capacity = {
+                allocation: _capacity_left(cluster, allocation)
+                for allocation in cluster.hungry.pop(group).values()
+                if allocation.attempts
+            }
+            _top_up(
+                cluster,
+                group,
+                {
+                    allocation: n
+                    for allocation, n in capacity.items()
+                    if n > 0 and _may_refill(cluster, allocation, rivals)
+                },
+            )
+    for allocation in cluster.changed_allocations.values():
+        _account_for(cluster, allocation)
+    if (openings or newcomers) and cluster.ledger.open:  # what a recall brings back is a newcomer, and may leave room
+        _recall_for_idle_capacity(cluster)
+
+
+def _is_for_backlogs(group: TaskGroup) -> bool:
+    """An eviction must free a slot, and --max-fails must be able to stop the very next task."""
+    config, request = group.job.config, group.request
+    return not (
+        request.preemptible
+        or request.nodes
+        or config.total_cpus
+        or config.max_fails
+        or config.replicas
+        or group.job.tasks.size == 1
+    )
+
+
+def _trim(cluster: ClusterState, allocation: Allocation, rivals: dict[TaskGroup, list[TaskGroup]]) -> None:
+    excess = min(-_capacity_left(cluster, allocation), allocation.backlog)
+    if allocation.backlog and not _may_refill(cluster, allocation, rivals):
+        recall(cluster, allocation, allocation.backlog)
+    elif excess > 0 and (
+        cluster.settings.backlog.metric == "length" or allocation.backlog > _SLACK * (allocation.backlog - excess)
+    ):
+        recall(cluster, allocation, excess)
+    else:
+        cluster.hungry.setdefault(allocation.group, {})[allocation.id] = allocation
+
+
+def _may_refill(cluster: ClusterState, allocation: Allocation, rivals: dict[TaskGroup, list[TaskGroup]]) -> bool:
+    """Whether the lane would be granted its slots again."""
+    group, worker, settings = allocation.group, allocation.worker, cluster.settings
+    job, request = group.job, group.request
+    if (
+        job.is_in_doubt_on(worker.name)
+        or filters.is_on_lost_gpu(cluster.ledger, allocation)
+        or job.over_max_running
+        or not lifetime.lasts(cluster, worker, group)
+        or allocation.unlent_cpus
+        or allocation in cluster.lending
+    ):
+        return False
+    if worker.slots > filters.max_tasks(worker, settings) or queues.cap_passed(cluster, request, job.config.user, 0, 0):
+        return False
+    split = filters.split_cpus(worker, request, settings)
+    if split and allocation.capacity.queue_cpus.get(request.queue, 0) > split:
+        return False
+    if not filters.passes((*filters.SUITABILITY, *filters.PRESSURE), worker, request, settings):
+        return False
+    sharers = cluster.ledger.sharers(allocation.capacity, (uuid for uuid, _ in allocation.gpus))
+    if cluster.claim and cluster.binds(cluster.claim, group) and cluster.claim.touches(allocation):
+        return False
+    if group not in rivals:
+        rivals[group] = _rivals(cluster, allocation)
+    return not any(_could_use(cluster, rival, allocation, each) for rival in rivals[group] for each in sharers)
+
+
+def _rivals(cluster: ClusterState, allocation: Allocation) -> list[TaskGroup]:
+    """Higher-ranked work, less that which a cap holds back whatever this lane does."""
+    request = allocation.group.request
+    heads = cluster.order.rivals(
+        allocation.group, (request.cpus, request.mem_bytes, sum(share for _, share in allocation.gpus))
+    )
+    return [
+        head
+        for head in heads
+        if not queues.cap_in_the_way(cluster, head.request, head.job.config.user)
+        or _needs_its_cap(cluster, head, allocation)
+    ]
+
+
+def _needs_its_cap(cluster: ClusterState, rival: TaskGroup, allocation: Allocation) -> bool:
+    """Whether the rival waits for a cap that the lane's slots count against, wherever it would then run."""
+    request, user = total_cpus.next_request(rival), rival.job.config.user
+    cap = queues.cap_in_the_way(cluster, request, user)
+    if not cap or request.queue != allocation.group.request.queue or queues.cap_never_met(cluster, request):
+        return False
+    return cap == "max_cpus" or (
+        bool(allocation.gpus) and (cap == "max_gpus" or user == allocation.group.job.config.user)
+    )
+
+
+def _could_use(cluster: ClusterState, rival: TaskGroup, allocation: Allocation, worker: Worker) -> bool:
+    suitable = cluster.candidates(rival.request).suitable()
+    if worker.name not in suitable or not lifetime.lasts(cluster, worker, rival):
+        return bool(suitable) and _needs_its_cap(cluster, rival, allocation)
+    return rival.request.queue == allocation.group.request.queue or not filters.split_in_use(
+        worker, rival.request, cluster.settings
+    )
+
+
+def _top_up(cluster: ClusterState, group: TaskGroup, capacity: dict[Allocation, int]) -> None:
+    """Each task goes to the nearest lane with the shortest backlog that is not full."""
+    by_length = cluster.settings.backlog.metric == "length"
+    if sum(capacity.values()) > group.ready.count:
+        locality = cluster.candidates(group.request).locality
+        ranking = [
+            (
+                locality(allocation.worker),
+                float(measure(cluster, allocation.worker)),
+                -allocation.worker.report_number,
+                allocation.id,
+                allocation,
+            )
+            for allocation in capacity
+        ]
+        heapify(ranking)
+        dealt = dict.fromkeys(capacity, 0)
+        for _ in range(group.ready.count):
+            near, depth, report, _, allocation = ranking[0]
+            dealt[allocation] += 1
+            if dealt[allocation] < capacity[allocation]:
+                heapreplace(ranking, (near, depth + _cost(cluster, allocation), report, allocation.id, allocation))
+            else:
+                heappop(ranking)
+        cluster.hungry[group] = {
+            allocation.id: allocation for allocation in capacity if dealt[allocation] < capacity[allocation]
+        }
+        capacity = dealt
+    for allocation, count in capacity.items():
+        # Under `length`, the lanes of one worker share its limit.
+        if (count := min(count, _capacity_left(cluster, allocation)) if by_length else count) > 0:
+            assigning.fill(cluster, allocation, count)
+
+
+def _account_for(cluster: ClusterState, allocation: Allocation) -> None:
+    worker = allocation.worker
+    if allocation.backlog:
+        cluster.backlogged[allocation.id] = allocation
+    else:
+        cluster.backlogged.pop(allocation.id, None)
+    if not allocation.attempts and (hungry := cluster.hungry.get(allocation.group)) is not None:
+        hungry.pop(allocation.id, None)
+        if not hungry:
+            del cluster.hungry[allocation.group]
+    if (allocation.backlog or worker.backlog) and (depth := measure(cluster, worker)) != worker.backlog:
+        worker.backlog = depth
+        cluster.rerank(worker)
+    stale = cluster.settings.backlog.metric == "wait" or worker.backlog > cluster.settings.backlog.min
+    if allocation.backlog and stale and worker.connected and ("backlog", allocation.id) not in cluster.timers:
+        cluster.timers.set(
+            ("backlog", allocation.id), cluster.now + _CHECK_SECONDS, partial(_check, cluster, allocation)
+        )
+
+
+def _check(cluster: ClusterState, allocation: Allocation) -> None:
+    """The limit, or what its tasks seem to take, may have changed with no word from its worker."""
+    if allocation.backlog and allocation.worker.connected and allocation.worker.has_unread:  # the word may have come
+        cluster.timers.set(
+            ("backlog", allocation.id), cluster.now + 4 * _CHECK_SECONDS, partial(_check, cluster, allocation)
+        )
+    elif allocation.backlog:
+        cluster.changed_allocations[allocation.id] = allocation
+
+
+def _recall_for_idle_capacity(cluster: ClusterState) -> None:
+    deepest: dict[TaskGroup, Allocation] = {}
+    for allocation in cluster.backlogged.values():
+        if (
+            not allocation.group.ready
+            and allocation.worker.connected
+            and allocation.backlog > getattr(deepest.get(allocation.group), "backlog", 0)
+        ):
+            deepest[allocation.group] = allocation
+    for group, allocation in deepest.items():
+        if (
+            not group.job.at_max_running
+            and (request := demand.next_request(cluster, group))
+            and not queues.cap_in_the_way(cluster, request, group.job.config.user)
+        ):
+            idle = (
+                cluster.candidates(request).admitted().first(1, partial(cycle.SchedulingCycle(cluster).accepts, group))
+            )
+            recall(cluster, allocation, (allocation.backlog + 1) // 2 if idle else 0)
+
+
+def recall(cluster: ClusterState, allocation: Allocation, count: int) -> None:
+    """Ask for the newest attempts back. They stay the worker's until it confirms."""
+    for assignment in reversed(allocation.assignments.values()):
+        wanted = Spans()
+        for start, stop in reversed(list(assignment.positions)):
+            wanted.add(max(start, stop - (count - wanted.count)), stop)
+        if wanted:
+            cluster.send(allocation.worker, Recall(assignment.id, list(wanted)))
+            count -= wanted.count

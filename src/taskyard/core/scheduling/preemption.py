@@ -1,0 +1,174 @@
+"""Preemptible tasks make way for others. The room is held for the task that evicted until they have gone."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+
+from taskyard.core.kinds import nesting
+from taskyard.core.policy import filters
+from taskyard.core.scheduling import assigning
+from taskyard.core.state.cluster import ClusterState
+from taskyard.core.state.job import Job, TaskGroup
+from taskyard.core.state.ledger import Allocation, Nomination, Place, Worker
+from taskyard.core.state.overlay import LedgerOverlay
+from taskyard.model.resources import ResourceRequest
+from taskyard.model.states import Cause
+from taskyard.model.wire import Key, Recall
+
+Victim = tuple[Allocation, Key]
+
+
+@dataclass(slots=True)
+class Clearing:
+    place: Place
+    victims: list[Victim]
+
+
+class Planner:
+    """Plans for one lot, on a sketch from which the tasks that are already leaving have been taken."""
+
+    def __init__(
+        self, cluster: ClusterState, request: ResourceRequest, job: Job | None = None, *, borrows: bool = False
+    ) -> None:
+        """With a `job`, the tasks that submitted it are spared. `borrows` is for a call that gets a loan."""
+        self._cluster, self._request, self._job = cluster, request, job
+        self._overlay = LedgerOverlay(cluster.ledger, cluster.settings, borrows=borrows)
+        self._gone: set[Key] = set()
+
+    def clear(self, worker: Worker) -> Clearing | None:
+        """Take the most recently started until the shape fits, then spare any that is not needed."""
+        overlay, staying = self._overlay, []
+        for allocation in self._cluster.ledger.allocations_in_the_way(worker):
+            if not (allocation.group.request.preemptible and allocation.worker.connected):
+                continue
+            for key in allocation.attempt_keys():
+                if key in allocation.stopping and key not in self._gone:
+                    self._gone.add(key)
+                    overlay.charge(allocation.request, allocation, -1)
+                elif key not in self._gone and self._may_evict(allocation, key):
+                    staying.append((allocation.running.get(key, self._cluster.now), key, allocation))
+        taken: list[Victim] = []
+        for _, key, allocation in sorted(staying, key=lambda each: each[:2], reverse=True):
+            if overlay.place(worker, self._request):
+                break
+            overlay.charge(allocation.request, allocation, -1)
+            taken.append((allocation, key))
+        victims = []
+        for allocation, key in reversed(taken):
+            fitted = overlay.place(worker, self._request)
+            overlay.charge(allocation.request, allocation, +1)
+            if fitted and not overlay.place(worker, self._request):
+                overlay.charge(allocation.request, allocation, -1)
+                victims.append((allocation, key))
+        place = overlay.place(worker, self._request)
+        for allocation, _ in victims:
+            overlay.charge(allocation.request, allocation, +1)
+        return Clearing(place, victims) if place else None
+
+    def _may_evict(self, allocation: Allocation, key: Key) -> bool:
+        """Evicting a lender frees its CPUs only if the calls that run on them can be evicted too."""
+        job = self._job
+        if job and not nesting.may_evict(job, allocation, key):
+            return False
+        return allocation not in self._cluster.lending or all(
+            other.group.request.preemptible and (job is None or nesting.may_evict(job, other, call))
+            for other, call in _borrowers_of(allocation, key)
+        )
+
+    def adopt(self, clearing: Clearing) -> None:
+        for allocation, key in clearing.victims:
+            self._gone.add(key)
+            self._overlay.charge(allocation.request, allocation, -1)
+        self._overlay.charge(self._request, clearing.place, +1)
+
+
+def evict(cluster: ClusterState, group: TaskGroup, clearings: list[Clearing]) -> None:
+    hold = Nomination(group, [clearing.place for clearing in clearings])
+    cluster.ledger.nominations[hold] = None
+    cluster.ledger.charge_nomination(hold, +1)
+    cluster.requeue(group.job)
+    _ask_to_leave(cluster, group, clearings)
+
+
+def make_way(cluster: ClusterState, group: TaskGroup, clearings: list[Clearing]) -> None:
+    """Evict for a call whose room cannot be held, because it needs a replica or a loan.
+
+    No preemptible task starts there until all the victims have gone, or the first would return before the last left.
+    """
+    _ask_to_leave(cluster, group, clearings)
+    for clearing in clearings:
+        if _is_clearing(cluster, clearing.place.worker):
+            cluster.making_way[clearing.place.worker] = None
+
+
+def is_making_way(cluster: ClusterState, worker: Worker) -> bool:
+    """Whether preemptible tasks are being evicted from anything that this worker offers."""
+    cleared = [*cluster.making_way, *(place.worker for hold in cluster.ledger.nominations for place in hold.places)]
+    return shares_with_any(cluster, worker, cleared)
+
+
+def shares_with_any(cluster: ClusterState, worker: Worker, others: Collection[Worker]) -> bool:
+    """Whether the worker offers the same CPUs or GPUs as any of the others."""
+    return any(
+        each in others for each in cluster.ledger.sharers(worker.capacity, (gpu.uuid for gpu in worker.offer.gpus))
+    )
+
+
+def end_making_way(cluster: ClusterState) -> None:
+    """Let preemptible tasks start again where the victims have gone, now that the calls have had their turn."""
+    for worker in [each for each in cluster.making_way if not _is_clearing(cluster, each)]:
+        del cluster.making_way[worker]
+        cluster.timers.set("pass", cluster.now, cluster.ask_for_pass)
+
+
+def _ask_to_leave(cluster: ClusterState, group: TaskGroup, clearings: list[Clearing]) -> None:
+    victims = [victim for clearing in clearings for victim in clearing.victims]
+    borrowers = [each for victim in victims for each in _borrowers_of(*victim) if each[0].group.request.preemptible]
+    for allocation, key in dict.fromkeys([*victims, *borrowers]):
+        allocation.stopping.add(key)
+        detail = f"it was evicted for job {group.job.id}"
+        cluster.send(allocation.worker, Recall(key[0], [(key[1], key[1] + 1)], True, Cause.EVICTED, detail))
+
+
+def _borrowers_of(lender: Allocation, key: Key) -> Iterator[Victim]:
+    """The calls that may be running on the CPUs of this attempt, and are not stopping yet."""
+    for allocation in lender.worker.allocations.values():
+        if allocation.borrowed and (lender.group.job.id, key[1]) in nesting.lineage(allocation.group.job):
+            yield from ((allocation, call) for call in allocation.attempt_keys() if call not in allocation.stopping)
+
+
+def settle_nominations(cluster: ClusterState) -> None:
+    """Start the tasks whose room has come free, and let go of room that is no longer wanted or to be had."""
+    ledger = cluster.ledger
+    for hold in [hold for hold in ledger.nominations if not _is_wanted(cluster, hold)]:
+        cluster.drop_nomination(hold)
+    if not ledger.nominations:
+        return
+    real = LedgerOverlay(ledger, cluster.settings)
+    for hold in ledger.nominations:
+        for place in hold.places:
+            real.charge(hold.group.request, place, -1)
+    for hold in list(ledger.nominations):
+        if real.take_all(hold.places, hold.group.request):
+            cluster.drop_nomination(hold)
+            assigning.start(cluster, hold.group, hold.places)
+        elif not any(_is_clearing(cluster, place.worker) for place in hold.places):
+            cluster.drop_nomination(hold)
+
+
+def _is_wanted(cluster: ClusterState, hold: Nomination) -> bool:
+    group, job = hold.group, hold.group.job
+    if group.nominations > group.ready.count or job.awaits_others or job.over_max_running:
+        return False
+    return all(
+        cluster.ledger.workers.get(place.worker.name) is place.worker
+        and place.worker.capacity is place.capacity
+        and filters.passes(filters.SUITABILITY, place.worker, group.request, cluster.settings)
+        for place in hold.places
+    )
+
+
+def _is_clearing(cluster: ClusterState, worker: Worker) -> bool:
+    return any(
+        allocation.stopping and allocation.worker.connected
+        for allocation in cluster.ledger.allocations_in_the_way(worker)
+    )

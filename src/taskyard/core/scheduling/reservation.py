@@ -1,0 +1,360 @@
+"""The first blocked task reserves the room that frees soonest, so that smaller ones cannot starve it.
+
+Others start in that room only if they cannot delay it: they end in time, use what it does not need, or are preemptible.
+A task with no time limit may never end, though. While one that is older than the reservation is in its way, the
+reservation is open: it keeps nobody out. Only older tasks count, so those that pass can delay it just once.
+"""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import islice
+from math import inf
+from operator import attrgetter
+from typing import Literal
+
+import msgspec
+
+from taskyard.core.kinds import demand, nesting
+from taskyard.core.lifecycle import lifetime, time_limits
+from taskyard.core.policy import filters, queues
+from taskyard.core.state.cluster import Claim, ClusterState, Outlook, Reserver
+from taskyard.core.state.job import TaskGroup
+from taskyard.core.state.ledger import Allocation, Place, Worker
+from taskyard.core.state.overlay import LedgerOverlay
+from taskyard.model.resources import ResourceRequest
+from taskyard.model.wire import Key
+
+_REVIEW_SECONDS = 5.0  # estimates age, so the choice of workers is made again this often
+_REVIEW_SECONDS_FOR_EACH_WORKER = 0.01
+_CONTESTS_FOR_EACH_REVIEW = 5
+_FIRST_LOOK = 64  # a new claim looks at this many workers, and only one that lasts until its review at all
+
+
+class Slot(msgspec.Struct, gc=False):
+    allocation: Allocation
+    key: Key
+    end: float
+    basis: Literal["limit", "estimate", "guess"]
+    passer: bool  # it was let in under the reservation
+    is_doubtful: bool = False  # a passer that has only just begun would be guessed to end at once
+
+
+@dataclass(slots=True)
+class Reservation:
+    claim: Claim
+    request: ResourceRequest
+    start: float  # when the room is expected to be free
+    last: Slot | None  # the slot whose end frees it
+    deadline: float  # what ends by then cannot delay it
+    then: LedgerOverlay  # the firm use at `start`
+    is_certain: bool  # it rests on time limits alone and has nowhere to move to, so time by itself changes nothing
+    is_open: bool  # an older task with no time limit is in its way, so others may pass
+
+
+def review_seconds(cluster: ClusterState) -> float:
+    return max(_REVIEW_SECONDS, _REVIEW_SECONDS_FOR_EACH_WORKER * len(cluster.ledger.workers))
+
+
+def may_reserve(cluster: ClusterState, group: TaskGroup) -> bool:
+    if not group.queued or group.request.preemptible:
+        return False
+    if group.job.config.never_evicts and nesting.spares_any(cluster, group.job):
+        return False  # a forecast takes the room of every preemptible task to be free
+    request = demand.next_request(cluster, group)
+    return request is not None and not queues.cap_in_the_way(cluster, request, group.job.config.user)
+
+
+def current(cluster: ClusterState) -> Reservation | None:
+    """The reservation of the yard's claim, if that still holds."""
+    claim = cluster.claim
+    if claim is None or not may_reserve(cluster, claim.group) or cluster.order.head_of(claim.group) is not claim.group:
+        return None
+    kept = forecast(cluster, claim)
+    if kept and len(claim.workers) == len(cluster.candidates(kept.request).suitable()):
+        return kept
+    # A move gives up the room that it has gathered, on the word of estimates. So each one makes the next wait longer.
+    if kept and cluster.now < claim.chosen_at + review_seconds(cluster) * 4 ** min(claim.moves, 10):
+        return kept
+    best = make(cluster, claim.group, claim.passed_by, claim.outlook, thorough=kept is not None)
+    if kept and (best is None or best.start - cluster.now >= (kept.start - cluster.now) / 2):
+        best = forecast(cluster, Claim(claim.group, claim.workers, cluster.now, claim.passed_by))
+    if best:
+        best.claim.moves, best.claim.outlook = claim.moves + (best.claim.workers != claim.workers), claim.outlook
+    return best
+
+
+def renew(cluster: ClusterState) -> Reservation | None:
+    """`standing`, for the pass. A lot whose claim no longer holds begins anew when it next reserves."""
+    reserved = current(cluster)
+    if reserved is None and cluster.claim:
+        cluster.reservers.pop(cluster.claim.group, None)
+    return reserved
+
+
+def _age_limit(cluster: ClusterState, group: TaskGroup) -> int | None:
+    """The last assignment that is older than the lot's reservation. None if it has yet to make one."""
+    return cluster.reservers[group].last_assignment if group in cluster.reservers else None
+
+
+def displaces(cluster: ClusterState, group: TaskGroup, reserved: Reservation) -> bool:
+    """Whether a blocked lot is to be offered the reservation of another at once."""
+    return (reserved.is_open or _age_limit(cluster, group) is None) and cluster.order.outranks(
+        group, reserved.claim.group
+    )
+
+
+def may_contest(cluster: ClusterState, group: TaskGroup, reserved: Reservation) -> bool:
+    """Whether a blocked lot would get the reservation of another, if its own turned out not to be open."""
+    if group is reserved.claim.group or group.request.preemptible or cluster.now < cluster.next_contest_at:
+        return False
+    return reserved.is_open or (
+        _age_limit(cluster, group) is not None and cluster.order.outranks(group, reserved.claim.group)
+    )
+
+
+def contest(cluster: ClusterState, contenders: list[TaskGroup], reserved: Reservation) -> Reservation | None:
+    """Offer the reservation to the contender that has waited longest for a try. That is costly, and so is rare.
+
+    An open reservation may last for ever, and must not keep every other blocked task from getting one.
+    """
+    cluster.next_contest_at = cluster.now + review_seconds(cluster) / _CONTESTS_FOR_EACH_REVIEW
+    group = min(contenders, key=lambda each: cluster.reservers[each].tried_at if each in cluster.reservers else -inf)
+    return reserved if group is reserved.claim.group else offer(cluster, group, reserved)
+
+
+def offer(cluster: ClusterState, group: TaskGroup, reserved: Reservation | None) -> Reservation | None:
+    """The lot's own reservation if it can make one that is to replace the present one, or else the present one.
+
+    One that keeps others out goes before an open one. Between two of a kind, the lot that outranks the other wins.
+    """
+    if not group.queued:
+        return reserved
+    made, reserver = first_of(cluster, [group]), cluster.reservers.setdefault(group, Reserver(None, cluster.now))
+    reserver.tried_at = cluster.now
+    if made is None:
+        reserver.last_assignment = None
+        return reserved
+    if reserver.last_assignment is None:
+        reserver.last_assignment = cluster.last_assignment
+    if reserved is None:
+        return made
+    if made.is_open != reserved.is_open:
+        return reserved if made.is_open else made
+    if not cluster.order.outranks(group, reserved.claim.group):
+        return reserved
+    if not reserved.is_open:
+        cluster.reservers.pop(reserved.claim.group, None)
+    return made
+
+
+def after_start(cluster: ClusterState, reserved: Reservation, group: TaskGroup) -> Reservation | None:
+    """Update the reservation after a task has started in its room.
+
+    If the task's time limit ends before the reserved start, nothing changes. A task with no limit that outranks the
+    reservation counts as older than it.
+    """
+    limit, claim = group.task_config.time_limit_seconds, reserved.claim
+    if not (limit or cluster.binds(claim, group)):
+        cluster.reservers[claim.group] = Reserver(cluster.last_assignment, cluster.now)
+    if reserved.is_open and may_reserve(cluster, claim.group):
+        return reserved
+    is_gone_in_time = reserved.is_certain and limit and cluster.now + limit <= reserved.deadline
+    is_same = is_gone_in_time and cluster.settings.sharing != "strict" and may_reserve(cluster, reserved.claim.group)
+    return reserved if is_same and not cluster.contexts else renew(cluster)
+
+
+def first_of(cluster: ClusterState, blocked: Iterable[TaskGroup]) -> Reservation | None:
+    made = (make(cluster, group, set(), {}, thorough=False) for group in blocked if may_reserve(cluster, group))
+    return next(filter(None, made), None)
+
+
+def make(
+    cluster: ClusterState, group: TaskGroup, passed_by: set[Key], outlook: Outlook, *, thorough: bool
+) -> Reservation | None:
+    """None if waiting for slots to end would not let the lot start."""
+    request = demand.next_request(cluster, group) or group.request
+    suitable, count = cluster.candidates(request).suitable(), request.nodes or 1
+    if len(suitable) == count == 1:
+        return forecast(cluster, Claim(group, list(suitable.values()), cluster.now, passed_by))
+    workers: Iterable[Worker] = suitable.values()
+    if not thorough and len(suitable) > _FIRST_LOOK + count:
+        stirring = (suitable[name] for name in cluster.ledger.capacity_changes.latest_first() if name in suitable)
+        workers = islice(stirring, _FIRST_LOOK + count)
+    workers = (each for each in workers if lifetime.lasts(cluster, each, group))
+    choices = []
+    mates: dict[object, list[Worker]] = {}  # the choices that draw on each room and device
+    for worker in sorted(
+        (each for each in workers if _only_lacks_capacity(cluster, each, request)), key=lambda each: each.name
+    ):
+        shared = (
+            (worker.capacity, *(gpu.uuid for gpu in worker.offer.gpus if request.gpu_count)) if request.nodes else ()
+        )
+        together = [*dict.fromkeys(mate for key in shared for mate in mates.get(key, ())), worker]
+        if (start := _soonest(cluster, group, together, request, passed_by, outlook)) is not None:
+            choices.append((start, worker.name, worker))
+            mates |= dict.fromkeys(shared, together)
+    if len(choices) < count:
+        return None
+    return forecast(cluster, Claim(group, [worker for *_, worker in sorted(choices)[:count]], cluster.now, passed_by))
+
+
+def _soonest(
+    cluster: ClusterState,
+    group: TaskGroup,
+    workers: list[Worker],
+    request: ResourceRequest,
+    passed_by: set[Key],
+    outlook: Outlook,
+) -> float | None:
+    """Time limits do not age, so a review works out again only the workers that have changed."""
+    worker, is_alone = workers[-1], len(workers) == 1
+    free, known = worker.free or filters.free_of(worker, cluster.settings), outlook.get(worker)
+    if is_alone and known and known[0] is free and known[1] == request:
+        return max(known[2], cluster.now)
+    if (freed := _free(cluster, group, workers, request, passed_by)) is None:
+        return None
+    if is_alone and all(slot.basis == "limit" and not slot.allocation.backlog for slot in freed[2]):
+        outlook[worker] = free, request, freed[0]
+    return freed[0]
+
+
+def _only_lacks_capacity(cluster: ClusterState, worker: Worker, request: ResourceRequest) -> bool:
+    """A worker that refuses even with room is not worth keeping idle."""
+    settings = cluster.settings
+    if filters.split_in_use(worker, request, settings) or filters.disk_pressure(worker, request, settings):
+        return False
+    is_full = filters.busy(worker, request, settings) or filters.task_limit(worker, request, settings)
+    return bool(is_full) or filters.passes(filters.CAPACITY, worker, request, settings)
+
+
+def forecast(cluster: ClusterState, claim: Claim) -> Reservation | None:
+    request = demand.next_request(cluster, claim.group) or claim.group.request
+    suitable = cluster.candidates(request).suitable()
+    for each in claim.workers:
+        is_usable = suitable.get(each.name) is each and _only_lacks_capacity(cluster, each, request)
+        if not (is_usable and lifetime.lasts(cluster, each, claim.group)):
+            return None
+    if (freed := _free(cluster, claim.group, claim.workers, request, claim.passed_by)) is None:
+        return None
+    start, last, slots, then = freed
+    # A passer that may overrun opens no window for others, or each overrun would open the next, for ever.
+    window_end = max([slot.end for slot in slots if not slot.passer or slot.basis == "limit"], default=cluster.now)
+    is_certain = len(claim.workers) == len(suitable) and {slot.basis for slot in slots} <= {"limit"}
+    is_open = last is not None and cluster.settings.backfill and _is_open(cluster, claim, request, slots)
+    return Reservation(claim, request, start, last, min(start, window_end), then, is_certain, is_open)
+
+
+def _is_open(cluster: ClusterState, claim: Claim, request: ResourceRequest, slots: list[Slot]) -> bool:
+    """Whether the shape would still not fit if every task ended but the older ones that have no time limit.
+
+    An idle replica is retired when its room is needed, so a replica stays only as long as the call that it runs.
+    """
+    age_limit = _age_limit(cluster, claim.group)
+    if age_limit is None:
+        age_limit = cluster.last_assignment
+    endless = [
+        slot
+        for slot in slots
+        if slot.basis != "limit" and slot.key[0] <= age_limit and not slot.allocation.group.request.replica
+    ]
+    if not endless:
+        return False
+    staying = {slot.key for slot in endless} | {slot.allocation.replica for slot in endless}
+    rest, _ = _guaranteed_use(cluster, claim.group)
+    for slot in slots:
+        if slot.key not in staying:
+            rest.charge(slot.allocation.request, slot.allocation, -1)
+    return not rest.all_fit(claim.workers, request)
+
+
+def _guaranteed_use(cluster: ClusterState, group: TaskGroup) -> tuple[LedgerOverlay, set[Key]]:
+    """A sketch of what is not preemptible, and the attempts that the lot is not to wait for.
+
+    A call that is larger than the task that submitted it reserves only the rest, and borrows its ancestors' CPUs.
+    """
+    overlay = LedgerOverlay(cluster.ledger, cluster.settings, guaranteed=True)
+    lenders = [each for each in nesting.ancestors(cluster, group.job) if not each.allocation.group.request.preemptible]
+    if not lenders or group.request.cpus <= lenders[0].allocation.group.request.cpus:
+        return overlay, set()
+    for allocation in (each.allocation for each in lenders):
+        overlay.charge(
+            ResourceRequest(cpus=allocation.request.cpus), Place(allocation.worker, allocation.capacity, ()), -1
+        )
+    return overlay, {each.key for each in lenders}
+
+
+def _free(
+    cluster: ClusterState, group: TaskGroup, workers: list[Worker], request: ResourceRequest, passed_by: set[Key]
+) -> tuple[float, Slot | None, list[Slot], LedgerOverlay] | None:
+    """When all these workers have room, which slot ends last before that, all their slots, and their use by then."""
+    if not filters.within_splits(workers, request, cluster.settings):
+        return None
+    then, lenders = _guaranteed_use(cluster, group)
+    allocations = {
+        allocation: None for worker in workers for allocation in cluster.ledger.allocations_in_the_way(worker)
+    }
+    slots = [
+        slot for allocation in allocations for slot in _slots(cluster, allocation, passed_by) if slot.key not in lenders
+    ]
+    slots.sort(key=attrgetter("is_doubtful", "end"))
+    lacking = [worker for worker in workers if not then.place(worker, request)]
+    fits, last = not lacking and then.all_fit(workers, request), None
+    for slot in slots:
+        if fits and (last is None or slot.is_doubtful or slot.end > last.end):
+            break
+        then.charge(slot.allocation.request, slot.allocation, -1)
+        last = slot if last is None or slot.end > last.end else last
+        while lacking and then.free_cpus(lacking[-1]) >= request.cpus and then.place(lacking[-1], request):
+            lacking.pop()
+        fits = fits or (not lacking and (len(workers) == 1 or then.all_fit(workers, request)))
+    return (last.end if last else cluster.now, last, slots, then) if fits else None
+
+
+def _slots(cluster: ClusterState, allocation: Allocation, passed_by: set[Key]) -> Iterator[Slot]:
+    """Without a limit or an estimate, or past the estimate, a task is expected to take as long again."""
+    group, running, replicas = allocation.group, allocation.running, allocation.group.job.config.replicas
+    if allocation.written_off or group.request.preemptible or (replicas and replicas.pinned):
+        return
+    estimate, now = group.job.estimate_seconds, cluster.now
+    for key in (
+        running
+        if len(running) == allocation.attempts == allocation.slots
+        else islice(allocation.attempt_keys(), allocation.slots)
+    ):
+        began, passer = running.get(key, allocation.active_at), key in passed_by
+        if limit := time_limits.of_attempt(allocation, key):
+            yield Slot(allocation, key, began + limit if began + limit > now else now, "limit", passer)
+        elif estimate is not None and began + estimate >= now:
+            yield Slot(allocation, key, began + estimate, "estimate", passer)
+        else:
+            yield Slot(allocation, key, 2 * now - began, "guess", passer, is_doubtful=passer)
+
+
+def ends_in_time(cluster: ClusterState, reservation: Reservation, group: TaskGroup) -> bool:
+    return (seconds := group.expected_seconds) is not None and cluster.now + seconds <= reservation.deadline
+
+
+def spare_cpus(reservation: Reservation) -> int:
+    """The most that it leaves on any of its workers."""
+    return max(map(reservation.then.free_cpus, reservation.claim.workers)) - reservation.request.cpus
+
+
+def allows(
+    cluster: ClusterState, reservation: Reservation, group: TaskGroup, request: ResourceRequest, places: list[Place]
+) -> bool:
+    """Whether these tasks of a lot that it binds may start without delaying it."""
+    if reservation.is_open:
+        return True
+    touched = {worker: None for place in places for worker in reservation.claim.touches(place)}
+    if not touched:
+        return True
+    if not cluster.settings.backfill:
+        return False
+    if ends_in_time(cluster, reservation, group):
+        return True
+    for place in places:
+        reservation.then.charge(request, place, +1)
+    still_fits = reservation.then.all_fit(touched, reservation.request)
+    for place in places:
+        reservation.then.charge(request, place, -1)
+    return still_fits

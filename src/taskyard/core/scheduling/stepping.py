@@ -1,0 +1,139 @@
+"""The frame around the handlers: start-up, the passing of time, and the end of a step."""
+
+from taskyard.core.autoscale import scaling
+from taskyard.core.kinds import contexts, deadlocks, loans
+from taskyard.core.lifecycle import dependencies, membership, rerouting, submission
+from taskyard.core.policy import ageing
+from taskyard.core.scheduling import assigning, backlog, cycle, preemption
+from taskyard.core.state.cluster import ClusterState, Effects
+from taskyard.core.state.ledger import Allocation, Assignment
+from taskyard.model.records import AllocationRecord, Changes, Counters, JobChange, LearnedStats, Snapshot
+from taskyard.model.spans import Spans, positions
+
+_SAVE_USE_SECONDS = 60.0  # a crash forgets at most this much of the shares
+_SAVE_LEARNED_STATS_SECONDS = 5.0
+
+
+def restore(snapshot: Snapshot, now: float, seed: int = 0) -> ClusterState:
+    """The core as the last commit left it, with every worker away."""
+    cluster = ClusterState(now, snapshot, seed)
+    jobs = submission.reopen(cluster, snapshot.jobs)
+    for record in snapshot.workers:
+        cluster.ledger.add_worker(membership.enrol(cluster, record))
+    for allocation in snapshot.allocations:
+        _restore_allocation(cluster, allocation)
+    for worker in cluster.ledger.workers.values():
+        membership.watch_silence(cluster, worker)
+    for job in jobs:
+        cluster.requeue(job)
+    cluster.rerouted = {job.id: job for job in jobs if job.has_detours}
+    ageing.resume(cluster, snapshot.waited_seconds)
+    scaling.follow_settings(cluster)
+    return cluster
+
+
+def _restore_allocation(cluster: ClusterState, record: AllocationRecord) -> None:
+    ledger, job = cluster.ledger, cluster.jobs[record.job]
+    allocation = Allocation(
+        record.id,
+        job.group(record.task_config_index),
+        ledger.workers[record.worker],
+        ledger.capacity(record.capacity),
+        record.gpus,
+        cluster.now,
+    )
+    allocation.written_off, allocation.replica, allocation.borrowed = (
+        record.written_off,
+        record.replica,
+        record.borrowed,
+    )
+    ledger.add_allocation(allocation)
+    ledger.charge(allocation, record.slots)
+    for assignment_id, number, spans in record.assignments:
+        assignment = Assignment(assignment_id, allocation, number, Spans(spans))
+        allocation.assignments[assignment_id] = ledger.assignments[assignment_id] = assignment
+        allocation.attempts += assignment.positions.count
+        for position in positions(spans):
+            status = job.tasks.at(position)
+            if status.assignment == assignment_id and status.out and status.attempts == number:
+                allocation.running[assignment_id, position] = cluster.now
+    if allocation.backlog:
+        cluster.backlogged[allocation.id] = allocation
+
+
+def advance(cluster: ClusterState, now: float) -> None:
+    """Begin a step. The effects of the last one must be on disk."""
+    for job in cluster.closed_jobs:
+        submission.close(cluster, job)
+    cluster.closed_jobs = []
+    cluster.now = cluster.ledger.shares.now = now
+    cluster.timers.run_until(now)
+
+
+def step(cluster: ClusterState) -> Effects:
+    """Place what can be placed, and hand over all that has happened since the last step."""
+    if cluster.deadlock_check_due:
+        deadlocks.check(cluster)
+    if cluster.contexts:
+        contexts.settle(cluster)
+    dependencies.settle(cluster)
+    lent = loans.settle(cluster)
+    rerouting.settle(cluster)
+    ageing.watch(cluster)
+    newcomers, openings = (
+        bool(cluster.order.fresh),
+        cluster.pass_due or cluster.openings_seen != cluster.ledger.openings.version,
+    )
+    cycle.place(cluster)
+    loans.lend(cluster, lent)
+    deadlocks.watch(cluster)
+    preemption.end_making_way(cluster)
+    backlog.tend(cluster, newcomers=newcomers, openings=openings)
+    changes = cluster.effects.changes
+    for allocation in cluster.changed_allocations.values():
+        if allocation.attempts:
+            changes.allocations[allocation.id] = allocation.record()
+        else:
+            cluster.ledger.remove_allocation(allocation)
+            cluster.touch(allocation.group.job)
+            changes.allocations[allocation.id] = None
+    assigning.send_new(cluster)
+    dependencies.settle(cluster)
+    scaling.step(cluster, due=openings)
+    cluster.drop_departed()
+    if cluster.early_recalls:
+        cluster.effects.messages += cluster.early_recalls
+        cluster.early_recalls = []
+
+    closing = submission.closable(cluster)
+    for job in (cluster.changed_jobs | closing).values():
+        config = None if job.config_saved else job.config
+        change = JobChange(
+            job.id, dict(job.counts), job.id not in closing, config, job.tasks.take_changes(), job.finished
+        )
+        change.discard_values = job.id in closing and bool(
+            job.config.replicas or (job.config.calls and not job.config.calls.detach)
+        )
+        changes.jobs.append(change)
+        job.config_saved = True
+    if (counters := Counters(cluster.last_job, cluster.last_assignment, cluster.last_member)) != cluster.saved_counters:
+        cluster.saved_counters = changes.counters = counters
+    if changes.allocations and cluster.now >= cluster.use_saved_at + _SAVE_USE_SECONDS:
+        cluster.use_saved_at, changes.recent_use = cluster.now, cluster.ledger.shares.records()
+    if cluster.has_learnt and "lessons" not in cluster.timers:
+        _save_learned_stats(cluster)
+    if cluster.order.fresh:  # a backlog took the last tasks of a head, and the lot behind it has not been tried
+        cluster.timers.set("pass", cluster.now, cluster.ask_for_pass)
+    cluster.closed_jobs = list(closing.values())
+    cluster.changed_jobs, cluster.changed_allocations = {}, {}
+    effects, cluster.effects = cluster.effects, Effects(Changes(), [], [])
+    return effects
+
+
+def _save_learned_stats(cluster: ClusterState) -> None:
+    if cluster.now < (due := cluster.learned_stats_saved_at + _SAVE_LEARNED_STATS_SECONDS):
+        cluster.timers.set("lessons", due, lambda: None)  # it only brings on a step
+        return
+    run_times = {user: dict(jobs) for user, jobs in cluster.order.run_times.recent.items()}
+    cluster.effects.changes.learned_stats = LearnedStats(run_times, list(cluster.gpu_requests.counts.items()))
+    cluster.has_learnt, cluster.learned_stats_saved_at = False, cluster.now

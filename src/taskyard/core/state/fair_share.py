@@ -1,0 +1,80 @@
+"""How much of the cluster each queue, and each user in it, holds and has lately held.
+
+Preemptible work has accounts of its own: it counts against no cap, and never costs its owner a turn for firm work.
+"""
+
+from taskyard.model.records import RecentUse
+from taskyard.model.resources import ResourceRequest
+
+Amounts = tuple[int, int, int]  # thousandths of CPUs, bytes of memory, thousandths of GPUs
+CPUS, MEMORY, GPUS = range(3)
+_NEGLIGIBLE = 1e-3
+
+
+class Usage:
+    __slots__ = ("at", "held", "last_turn", "recent", "share", "slots")
+
+    def __init__(self, now: float) -> None:
+        self.held = [0, 0, 0]
+        self.slots = 0
+        self.recent = [0.0, 0.0, 0.0]  # `held`, averaged with the half-life up to the time `at`
+        self.at = now
+        self.share: tuple[object, float] = None, 0.0  # as last worked out, and from what
+        self.last_turn = 0  # breaks ties in favour of whoever was served longest ago
+
+
+class Shares:
+    def __init__(self, now: float, half_life_seconds: float, saved: list[RecentUse]) -> None:
+        self.now, self.half_life_seconds = now, half_life_seconds
+        self.queues: dict[tuple[bool, str], Usage] = {}
+        self.users: dict[tuple[bool, str, str], Usage] = {}
+        self._turns = 0
+        for each in saved:
+            for usage in (
+                self.of_queue(each.preemptible, each.queue),
+                self.of_user(each.preemptible, each.queue, each.user),
+            ):
+                usage.recent = [before + more for before, more in zip(usage.recent, each.amounts, strict=True)]
+
+    def of_queue(self, preemptible: bool, queue: str) -> Usage:
+        return self.queues.get((preemptible, queue)) or self.queues.setdefault((preemptible, queue), Usage(self.now))
+
+    def of_user(self, preemptible: bool, queue: str, user: str) -> Usage:
+        key = preemptible, queue, user
+        return self.users.get(key) or self.users.setdefault(key, Usage(self.now))
+
+    def charge(self, request: ResourceRequest, user: str, gpus: int, slots: int) -> None:
+        self._turns += 1
+        for usage in (
+            self.of_queue(request.preemptible, request.queue),
+            self.of_user(request.preemptible, request.queue, user),
+        ):
+            if usage.at != self.now:
+                usage.recent, usage.at = self._recent(usage), self.now
+            held = usage.held
+            held[CPUS] += request.cpus * slots
+            held[MEMORY] += request.mem_bytes * slots
+            held[GPUS] += gpus * slots
+            usage.slots += slots
+            if slots > 0:
+                usage.last_turn = self._turns
+
+    def _recent(self, usage: Usage) -> list[float]:
+        kept = 0.5 ** ((self.now - usage.at) / self.half_life_seconds)
+        (cpus, mem, gpus), (had_cpus, had_mem, had_gpus) = usage.held, usage.recent  # a loop takes thrice as long
+        return [cpus + (had_cpus - cpus) * kept, mem + (had_mem - mem) * kept, gpus + (had_gpus - gpus) * kept]
+
+    def share(self, usage: Usage, totals: Amounts, less: Amounts = (0, 0, 0)) -> float:
+        """The dominant share: the largest fraction of any one resource, with now and lately counting alike."""
+        basis = self.now, self.half_life_seconds, totals, less, *usage.held
+        if usage.share[0] != basis:
+            held, recent, largest = usage.held, self._recent(usage), 0.0
+            for kind in (CPUS, MEMORY, GPUS):
+                if totals[kind] and (part := (held[kind] - less[kind] + recent[kind]) / (2 * totals[kind])) > largest:
+                    largest = part
+            usage.share = basis, largest
+        return usage.share[1]
+
+    def records(self) -> list[RecentUse]:
+        found = (RecentUse(*key, tuple(self._recent(usage))) for key, usage in self.users.items())
+        return [record for record in found if max(record.amounts) > _NEGLIGIBLE]

@@ -1,0 +1,96 @@
+"""A scratch copy of the ledger, for asking what would fit. It copies only what it is asked about."""
+
+from collections.abc import Iterable
+
+from taskyard.core.policy import filters
+from taskyard.core.state.ledger import Allocation, Capacity, GpuShares, Ledger, Place, Use, Worker
+from taskyard.model.configuration.settings import Settings
+from taskyard.model.resources import ResourceRequest
+from taskyard.model.units import WHOLE
+
+_NO_GPUS = frozenset[str]()
+
+
+class LedgerOverlay:
+    def __init__(self, ledger: Ledger, settings: Settings, *, guaranteed: bool = False, borrows: bool = False) -> None:
+        """With `firm`, preemptible tasks are left out. `borrows` lifts the task limit, which a loan is not under."""
+        self._settings, self._guaranteed, self._borrows = settings, guaranteed, borrows
+        self._real_gpus = ledger.guaranteed_gpu_use if guaranteed else ledger.gpu_use
+        self._capacities: dict[Capacity, Use] = {}
+        self._gpus: dict[str, int] = {}
+        self._copied_gpus: set[str] = set()
+        self._spare_slots: dict[Worker, int] = {}
+
+    def _copy_gpus(self, uuids: Iterable[str]) -> None:
+        for uuid in uuids:
+            if uuid not in self._copied_gpus:
+                self._copied_gpus.add(uuid)
+                self._gpus[uuid] = self._real_gpus.get(uuid, 0)
+
+    def _use(self, capacity: Capacity) -> Use:
+        if capacity not in self._capacities:
+            real = capacity.guaranteed if self._guaranteed else capacity.use
+            self._capacities[capacity] = Use(self._gpus, real.cpus, real.mem_bytes, dict(real.resources))
+        return self._capacities[capacity]
+
+    def _spare(self, worker: Worker) -> int:
+        """How many more tasks its limit allows."""
+        if worker not in self._spare_slots:
+            slots = filters.guaranteed_slots(worker) if self._guaranteed else worker.slots
+            self._spare_slots[worker] = filters.max_tasks(worker, self._settings) - slots
+        return self._spare_slots[worker]
+
+    def charge(self, request: ResourceRequest, where: Allocation | Place, slots: int) -> None:
+        self._spare_slots[where.worker] = self._spare(where.worker) - (
+            0 if request.replica and not request.cpus else slots
+        )
+        if where.gpus:
+            self._copy_gpus(uuid for uuid, _ in where.gpus)
+        self._use(where.capacity).charge(request, where.gpus, slots)
+
+    def free_cpus(self, worker: Worker) -> int:
+        return worker.offer.cpus - self._use(worker.capacity).cpus
+
+    def place(self, worker: Worker, request: ResourceRequest) -> Place | None:
+        """Where on the worker the shape would go. Nothing is charged."""
+        use, outside, has_gpus = self._use(worker.capacity), _NO_GPUS, request.gpu_count
+        if has_gpus:
+            self._copy_gpus(gpu.uuid for gpu in worker.offer.gpus)
+            outside = filters.unavailable_gpus(worker, self._settings)
+        if (self._spare(worker) <= 0 and not self._borrows) or not filters.fits(worker, use, request, outside):
+            return None
+        gpus: GpuShares | None = filters.pick_gpus(worker, use, request, outside) if has_gpus else ()
+        return Place(worker, worker.capacity, gpus or ())
+
+    def all_fit(self, workers: Iterable[Worker], request: ResourceRequest) -> bool:
+        """Whether each of the workers could take one at the same time."""
+        places, fit = [], True
+        for worker in workers:
+            if (place := self.place(worker, request)) is None:
+                fit = False
+                break
+            self.charge(request, place, +1)
+            places.append(place)
+        for place in places:
+            self.charge(request, place, -1)
+        return fit
+
+    def take_all(self, places: list[Place], request: ResourceRequest) -> bool:
+        """Charge the shape to exactly these places, if they all have room for it."""
+        for place in places:
+            self.charge(request, place, +1)
+        if all(self._is_within_offer(place, request) for place in places):
+            return True
+        for place in places:
+            self.charge(request, place, -1)
+        return False
+
+    def _is_within_offer(self, place: Place, request: ResourceRequest) -> bool:
+        use, offer = self._capacities[place.capacity], place.worker.offer
+        return (
+            use.cpus <= offer.cpus
+            and self._spare(place.worker) >= 0
+            and (use.mem_bytes <= offer.mem_bytes or not request.mem_bytes)
+            and all(use.resources[name] <= offer.resources.get(name, 0) for name, _ in request.resources)
+            and all(use.gpus[uuid] <= WHOLE for uuid, _ in place.gpus)
+        )

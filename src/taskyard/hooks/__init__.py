@@ -1,0 +1,1 @@
+"""Act on other libraries when they are imported, without importing them."""

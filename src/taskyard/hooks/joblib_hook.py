@@ -1,0 +1,26 @@
+"""Make the backend `taskyard` known to joblib, whichever of the two is imported first, without importing joblib."""
+
+import sys
+from importlib import import_module
+from types import ModuleType
+from typing import Any
+
+from taskyard.hooks.import_hooks import after_import
+
+_MODULE = "joblib.parallel"
+
+
+def install() -> None:
+    if _MODULE in sys.modules:
+        _register(sys.modules[_MODULE])
+    else:
+        after_import({_MODULE}, _register)
+
+
+def _register(parallel: ModuleType) -> None:
+    """Not among joblib's lazy EXTERNAL_BACKENDS, since `Parallel(backend=...)` does not look there."""
+    parallel.register_parallel_backend("taskyard", _backend)
+
+
+def _backend(**options: Any) -> object:
+    return import_module("taskyard.client.calls.joblib_backend").Backend(**options)

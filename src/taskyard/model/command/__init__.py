@@ -1,0 +1,1 @@
+"""A submission, and how its placeholders turn into each task's command."""

@@ -1,0 +1,229 @@
+"""Turn a submission into a recipe and its items."""
+
+import re
+from collections.abc import Iterator
+
+from msgspec.structs import replace
+
+from taskyard.model.command import marks, shell
+from taskyard.model.command.columns import COLUMN_LIKE, IN_BRACES, key_of
+from taskyard.model.command.recipe import BASE, BASE_STEM, INDEX, ITEM, STEM, Recipe, Word
+from taskyard.model.command.spec import JobSpec, Table, early_signal_of, indexes_of, name_of, process_bytes
+from taskyard.model.errors import BadInput, TooLarge
+from taskyard.model.indexes import parse_indexes
+from taskyard.model.limits import MAX_ITEM_BYTES
+from taskyard.model.text import from_bytes, plural, printable, quoted, to_bytes
+
+_SHELL: list[Word] = [[b"/bin/sh"], [b"-c"]]
+# A command is searched once for each field. Past this much work it is searched once for all, which may refuse more.
+_MOST_SEARCHED_CHARACTERS = 50_000
+
+_Pieces = list[str | int]  # literal text, and the fields between
+
+
+def compile_job(spec: JobSpec) -> tuple[Recipe, list[bytes]]:
+    """The recipe, without the environment, and the items. A plain job and an array have no items."""
+    items = _items(spec)
+    columns = set(spec.table.columns if spec.table else ()) - {"job", "index"}
+    marked = [("--output", spec.output), ("--error", spec.error), *(("--task-env", v) for v in spec.task_env.values())]
+    for option, text in marked:
+        if mark := mark_in(marks.without(text or "", but=columns), spec):
+            raise BadInput(f"{option}: {quoted(mark)} is not filled in there. Use {{job}} and {{index}}.")
+    recipe = Recipe(
+        words=[],
+        columns=[process_bytes(name) for name in spec.table.columns] if spec.table else [],
+        cwd=to_bytes(spec.cwd),
+        umask=spec.umask,
+        process=spec.process,
+        prefers_bash=spec.shell is not None or spec.commands is not None,
+        output=_file(spec.output),
+        error=_file(spec.error),
+        truncate=spec.truncate,
+        script=None if spec.script is None else to_bytes(spec.script),
+        task_variables={to_bytes(name): to_bytes(value) for name, value in spec.task_env.items()},
+        early_signal=early_signal_of(spec),
+        stdin=spec.stdin,
+        pty=spec.pty,
+        python=spec.python and replace(spec.python, parent=None, group="", context=None, detach=False),
+        given_variables=list(map(to_bytes, spec.env)),
+        cwd_given=spec.cwd_given,
+    )
+    if spec.commands is not None:
+        recipe.words = [*_SHELL, [ITEM]]
+    elif spec.shell is None:
+        _set_command(recipe, spec, items)
+    else:
+        script = _split(spec.shell, spec)
+        text, recipe.shell_variables = shell.with_variables(script)
+        recipe.words = [*_SHELL, [to_bytes(text)]]
+        if problem := _unsafe_value(recipe, items, [["sh"], ["-c"], script], by_variable=2):
+            raise BadInput(problem)
+    return recipe, items
+
+
+def _set_command(recipe: Recipe, spec: JobSpec, items: list[bytes]) -> None:
+    """Values are pasted into the arguments. If `sh -c` could then run or change one, its script gets variables."""
+    words = [_split(argument, spec) for argument in spec.command]
+    recipe.words = list(map(_word, words))
+    program: list[_Pieces] = [] if spec.script is None else [["script"]]
+    problem = _unsafe_value(recipe, items, program + words)
+    at = _script_with_fields(spec, words) if items and not program else None
+    if at is not None and (problem or _changes_when_pasted(recipe, items, words[at])):
+        text, recipe.shell_variables = shell.with_variables(words[at])
+        recipe.words[at] = [to_bytes(text)]
+        problem = _unsafe_value(recipe, items, words, by_variable=at)
+    if problem:
+        raise BadInput(problem)
+
+
+def _script_with_fields(spec: JobSpec, words: list[_Pieces]) -> int | None:
+    """Return the position of the script in `sh -c SCRIPT`, if it has both placeholders and code of its own."""
+    from taskyard.model.command.interpreters import script_of_shell
+
+    at = script_of_shell(spec.command)
+    if at is None or not any(isinstance(piece, int) for piece in words[at]):
+        return None
+    return at if any(isinstance(piece, str) and piece.strip() for piece in words[at]) else None
+
+
+def _changes_when_pasted(recipe: Recipe, items: list[bytes], script: _Pieces) -> bool:
+    """Whether a value stands outside quotes, where a shell would drop it for being empty or expand its `~`."""
+    fields = shell.unquoted_fields(script) - {INDEX}
+    values = (recipe.value(field, position, item) for field in fields for position, item in enumerate(items))
+    return any(not value or value.startswith(b"~") or b"=~" in value or b":~" in value for value in values)
+
+
+def _unsafe_value(
+    recipe: Recipe, items: list[bytes], words: list[_Pieces], by_variable: int | None = None
+) -> str | None:
+    """Describe the first value that could run as code in this command, if there is one."""
+    fields = sorted({piece for word in words for piece in word if isinstance(piece, int)} - {INDEX})
+    if not (items and fields):
+        return None
+    from taskyard.model.command.hazards import in_command
+    from taskyard.model.command.shell_syntax import ITEM as MARKER
+
+    length = sum(len(str(piece)) for word in words for piece in word)
+    for group in [{field} for field in fields] if len(fields) * length <= _MOST_SEARCHED_CHARACTERS else [set(fields)]:
+        marked = ["".join(p if isinstance(p, str) else MARKER if p in group else "0" for p in word) for word in words]
+        for hazard in in_command(marked, by_variable):
+            is_unsafe = re.compile(hazard.unsafe).search
+            for position, item, field in ((at, item, field) for at, item in enumerate(items) for field in group):
+                if is_unsafe(value := recipe.value(field, position, item)):
+                    return f"{quoted(from_bytes(value))} (item {position}) {hazard.complaint}"
+    return None
+
+
+def _file(path: str | None) -> bytes | None:
+    return None if path is None else b"/dev/null" if path == "none" else to_bytes(path)
+
+
+def mark_in(text: str, spec: JobSpec) -> str | None:
+    """One of the job's placeholders that `text` holds."""
+    return next((mark for mark in _marks(spec) if mark in text), None)
+
+
+def uses_placeholder(recipe: Recipe) -> bool:
+    return bool(recipe.shell_variables) or any(isinstance(part, int) for word in recipe.words for part in word)
+
+
+def command_lines(spec: JobSpec) -> Iterator[str]:
+    """Each task's command, as one would type it into a shell."""
+    recipe, items = compile_job(spec)
+    for position, index in enumerate(parse_indexes(indexes_of(spec))):
+        item = items[position] if items else b"%d" % index
+        if spec.commands is not None:
+            line = from_bytes(item)
+            yield line if line.isprintable() else f"bash -c {shell.quote(line)}"
+            continue
+        values = [
+            f"{name}={shell.quote(from_bytes(recipe.value(field, index, item)))}"
+            for name, field in recipe.shell_variables.items()
+        ]
+        values += [] if spec.script is None else [shell.quote(name_of(spec))]
+        words = [shell.quote(from_bytes(word)) for word in recipe.argv(index, item)]
+        yield " ".join([*values, *(["bash", *words[1:]] if recipe.prefers_bash else words)])
+
+
+def _items(spec: JobSpec) -> list[bytes]:
+    if spec.table is not None:
+        _check_table(spec.table)
+        items = [b"\0".join(map(process_bytes, row)) for row in spec.table.rows]
+    else:
+        items = list(map(process_bytes, spec.each or spec.commands or []))
+    for position, item in enumerate(items):
+        if len(item) > MAX_ITEM_BYTES:
+            raise TooLarge(f"item {position} is past the limit of 64K for a line or row. Pass a file name instead.")
+    return items
+
+
+def _check_table(table: Table) -> None:
+    if not table.columns:
+        raise BadInput("the table has no columns. Name them in its first row.")
+    seen = set()
+    for name in table.columns:
+        if name in seen:
+            raise BadInput(f"the table has two columns named {quoted(name)}. Rename one.")
+        seen.add(name)
+    for position, row in enumerate(table.rows):
+        if len(row) != len(table.columns):
+            raise BadInput(
+                f"row {position} has {plural(len(row), 'cell')} for {plural(len(table.columns), 'column')}."
+                " Give every row one cell for each column."
+            )
+
+
+def _marks(spec: JobSpec) -> dict[str, int]:
+    if spec.verbatim:
+        return {}
+    if spec.table is not None:
+        return {"{index}": INDEX} | {f"{{{name}}}": at for at, name in enumerate(spec.table.columns) if name}
+    if spec.array is None and spec.each is None:
+        return {"{index}": INDEX} if spec.nodes or spec.parts else {}
+    return {"{index}": INDEX, "{.}": STEM, "{/}": BASE, "{/.}": BASE_STEM, spec.placeholder: ITEM}
+
+
+def _split(text: str, spec: JobSpec) -> _Pieces:
+    """`text` as literal pieces and the fields between them."""
+    if not (fields := _marks(spec)):
+        return [text]
+    choices = [re.escape(mark) for mark in sorted(fields, key=len, reverse=True)]
+    if spec.table is not None:
+        choices = [rf"\{{\{{{COLUMN_LIKE}\}}\}}", *choices, IN_BRACES]
+    pieces: _Pieces = []
+    for at, piece in enumerate(re.split(f"({'|'.join(choices)})", text)):
+        is_after_dollar = at % 2 and str(pieces[-1]).endswith("$")
+        if at % 2 == 0 or (is_after_dollar and re.fullmatch(r"\{\w+\}", piece)):
+            pieces.append(piece)
+        elif piece in fields and (spec.table is None or fields[piece] != INDEX):
+            pieces.append(fields[piece])
+        elif piece.startswith("{{"):
+            pieces.append(piece[1:-1])
+        elif spec.table is not None:
+            pieces.append(_inexact_column(piece[1:-1], spec.table))
+    return pieces
+
+
+def _inexact_column(name: str, table: Table) -> str | int:
+    """Return the field for text in braces that is not exactly a column's name, or else that text with its braces."""
+    key = key_of(name)
+    similar = [at for at, column in enumerate(table.columns) if key_of(column) == key]
+    if name == "index":
+        if similar and any(row[similar[0]] != str(position) for position, row in enumerate(table.rows)):
+            raise BadInput(
+                f"{{index}} could be the task's index or the column {quoted(table.columns[similar[0]])}."
+                " Spell it as the column is spelled, or rename the column."
+            )
+        return INDEX
+    if len(similar) == 1:
+        return similar[0]
+    if similar or re.fullmatch(COLUMN_LIKE, name):
+        raise BadInput(
+            f"the table has no column {quoted(name)}. Its columns are: {printable(', '.join(table.columns))[:200]}.\n"
+            f"To pass the braces on as they are, double them: {{{{{printable(name[:60])}}}}}."
+        )
+    return f"{{{name}}}"
+
+
+def _word(pieces: _Pieces) -> Word:
+    return [to_bytes(piece) if isinstance(piece, str) else piece for piece in pieces if piece != ""]

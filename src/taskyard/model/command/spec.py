@@ -1,0 +1,419 @@
+"""A submission, as the API takes it. Sizes and durations are written as on the command line."""
+
+import posixpath
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import msgspec
+
+from taskyard.model import limits
+from taskyard.model.calls import PythonSpec
+from taskyard.model.command.recipe import EarlySignal, Window
+from taskyard.model.configuration.settings import DEFAULT_QUEUE
+from taskyard.model.errors import BadInput, TooLarge
+from taskyard.model.indexes import NO_INDEXES, check_task_count, parse_indexes
+from taskyard.model.process_state import ProcessState
+from taskyard.model.records import Calls, JobConfig, Replicas
+from taskyard.model.resources import ResourceRequest, TaskConfig, check_name
+from taskyard.model.selectors import parse_selectors
+from taskyard.model.signals import Whom, signal_number
+from taskyard.model.states import Rerun
+from taskyard.model.text import quoted, to_bytes
+from taskyard.model.units import WHOLE, format_size, parse_duration, parse_priority, parse_size, thousandths
+
+_OWN_DESCRIPTORS = r"/+(dev/(stdin|stdout|stderr|tty|fd)|proc/(self|thread-self))(/|$)"
+
+
+class Table(msgspec.Struct, forbid_unknown_fields=True):
+    columns: list[str]
+    rows: list[list[str]]
+
+
+class Ask(msgspec.Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
+    """What each task needs. A field that is left out keeps its default, or its value so far."""
+
+    cpus: float | None = None
+    mem: str | None = None
+    gpus: float | None = None
+    gpu_mem: str | None = None
+    resources: dict[str, float] | None = None
+    time: str | None = None
+    priority: str | int | None = None
+    labels: dict[str, str] | None = None
+    on: list[str] | None = None
+    avoid: list[str] | None = None
+    prefer_host: list[str] | None = None
+    prefer_rack: list[str] | None = None
+    queue: str | None = None
+
+
+class JobSpec(Ask, kw_only=True):
+    """A job. Give one of `command`, `shell`, `commands` and `script`; at most one of `array`, `each` and `table`."""
+
+    command: list[str] = []
+    shell: str | None = None
+    commands: list[str] | None = None
+    script: str | None = None  # its text; `command` then has its arguments
+    array: str | None = None
+    each: list[str] | None = None
+    table: Table | None = None
+    nodes: int | None = None
+    total_cpus: int | None = None
+    parts: int | None = None
+    preemptible: bool = False
+    pty: Window | None = None  # the task gets a terminal of this size, and needs `stdin`
+    placeholder: str = "{}"
+    verbatim: bool = False  # the command has no placeholders
+    name: str | None = None
+    python: PythonSpec | None = None
+    cwd: str = "/"
+    cwd_given: bool = False  # chosen, and not merely where the submitter was
+    base_env: dict[str, str] = {}  # inherited from the submitter; not compared under `key`
+    env: dict[str, str] = {}
+    task_env: dict[str, str] = {}  # with the marks of `output` filled in; one that comes out empty is not set
+    umask: int = 0o022
+    process: ProcessState | None = None  # the submitter's priorities, limits and groups; not compared under `key`
+    output: str | None = None
+    error: str | None = None
+    truncate: bool = False
+    signal: str | None = None  # such as USR1@90s: that long before the time limit
+    signal_to: Whom = "all"
+    stdin: bool = False  # the submitter will send input
+    max_running: int | None = None
+    max_fails: int | None = None
+    retries: int = 0
+    rerun: Rerun = Rerun.IF_DEAD
+    after: list[str] = []
+    after_any: list[str] = []
+    after_fail: list[str] = []
+    after_start: list[str] = []
+    after_each: str | None = None
+    hold: bool = False
+    key: str | None = None
+
+
+def dependencies_of(spec: JobSpec) -> dict[str, list[str]]:
+    """The selectors of each kind."""
+    return {
+        "after": spec.after,
+        "after-any": spec.after_any,
+        "after-fail": spec.after_fail,
+        "after-start": spec.after_start,
+        "after-each": [] if spec.after_each is None else [spec.after_each],
+    }
+
+
+def early_signal_of(spec: JobSpec) -> EarlySignal | None:
+    if spec.signal is None:
+        if spec.signal_to != "all":
+            raise BadInput("--signal-to says who gets the signal of --signal. Add that option.")
+        return None
+    name, at, lead = spec.signal.partition("@")
+    with about("--signal"):
+        if not at:
+            raise BadInput(f"{quoted(spec.signal)} does not say how long before the limit. Write it like USR1@90s.")
+        return EarlySignal(signal_number(name), parse_duration(lead), spec.signal_to)
+
+
+@contextmanager
+def about(option: str) -> Iterator[None]:
+    """Name the option in whatever is wrong with its value."""
+    try:
+        yield
+    except BadInput as error:
+        raise type(error)(f"{option}: {error}") from None
+
+
+def task_config_of(ask: Ask, base: TaskConfig | None = None) -> TaskConfig:
+    """`base`, or the defaults, changed by what `ask` gives."""
+    task_config = base or TaskConfig(ResourceRequest())
+    request = task_config.request
+    replace = msgspec.structs.replace
+    if ask.queue is not None:
+        check_title(ask.queue, "--queue")
+    if ask.cpus is not None:
+        with about("--cpus"):
+            request = replace(request, cpus=thousandths(ask.cpus))
+    if ask.mem is not None:
+        with about("--mem"):
+            request = replace(request, mem_bytes=int(_above_zero(ask.mem, parse_size(ask.mem))))
+    if ask.gpus is not None:
+        with about("--gpus"):
+            request = replace(request, gpus=thousandths(ask.gpus) if ask.gpus else 0)
+            if request.gpus > WHOLE and request.gpus % WHOLE:
+                raise BadInput(f"{ask.gpus:g} mixes whole and shared GPUs. Give a whole number, or less than 1.")
+    if ask.gpu_mem is not None:
+        with about("--gpu-mem"):
+            request = replace(request, gpu_mem_bytes=int(_above_zero(ask.gpu_mem, parse_size(ask.gpu_mem))))
+    if ask.resources is not None:
+        request = replace(request, resources=tuple(sorted(resource_amounts(ask.resources).items())))
+    if ask.labels is not None:
+        request = replace(request, labels=tuple(sorted(check_labels(ask.labels).items())))
+    if ask.on is not None:
+        request = replace(request, on=tuple(sorted({check_name(name, "worker") for name in ask.on})))
+    if ask.avoid is not None:
+        request = replace(request, avoid=tuple(sorted({check_name(name, "worker") for name in ask.avoid})))
+    if ask.prefer_host is not None:
+        request = replace(request, prefer_hosts=_places(ask.prefer_host, "--prefer-host"))
+    if ask.prefer_rack is not None:
+        request = replace(request, prefer_racks=_places(ask.prefer_rack, "--prefer-rack"))
+    if request.undealt and (request.prefer_hosts or request.prefer_racks):
+        raise BadInput("--total-cpus goes to the freest workers, wherever they are. Use --label or --on to limit them.")
+    if request.on and set(request.on) <= set(request.avoid):
+        raise BadInput("every worker in --on is also in --avoid, so the job could never run. Drop one of the two.")
+    if ask.time is not None:
+        with about("--time"):
+            task_config = replace(task_config, time_limit_seconds=_above_zero(ask.time, parse_duration(ask.time)))
+    if ask.priority is not None:
+        with about("--priority"):
+            task_config = replace(task_config, priority=parse_priority(ask.priority))
+    return replace(task_config, request=request)
+
+
+def job_config_of(spec: JobSpec, user: str) -> JobConfig:
+    request = ResourceRequest(preemptible=spec.preemptible, nodes=spec.nodes or 0, undealt=spec.total_cpus is not None)
+    config = JobConfig(
+        id=0,
+        user=user,
+        queue=DEFAULT_QUEUE if spec.queue is None else spec.queue,
+        indexes=indexes_of(spec),
+        task_configs=[task_config_of(spec, TaskConfig(request))],
+        max_running=spec.max_running,
+        max_fails=spec.max_fails,
+        retries=spec.retries,
+        rerun=spec.rerun,
+        sent_input=spec.pty is not None,
+        total_cpus=spec.total_cpus,
+    )
+    if python := spec.python:
+        config.accepting, task_config = True, config.task_configs[0]
+        request = msgspec.structs.replace(task_config.request, python=python.version, context=python.context or 0)
+        if replicas := python.replicas:
+            keep_seconds = parse_duration(replicas.keep)
+            config.replicas = Replicas(replicas.key, name_of(spec), replicas.max_replicas, keep_seconds, replicas.call)
+            config.rerun, request = Rerun.NEVER, msgspec.structs.replace(request, cpus=0, replica=replicas.key)
+        else:
+            config.calls = Calls(python.detach, python.group, python.context)
+        config.task_configs = [msgspec.structs.replace(task_config, request=request)]
+    return config
+
+
+def _places(names: list[str], option: str) -> tuple[str, ...]:
+    for name in names:
+        check_title(name, option)
+    return tuple(sorted(set(names)))
+
+
+def _above_zero(text: str, value: float) -> float:
+    if not value:
+        raise BadInput(f"{quoted(text)} is nothing. Give more than zero, or leave the option out.")
+    return value
+
+
+def resource_amounts(resources: dict[str, float]) -> dict[str, int]:
+    with about("--resource"):
+        for name in resources.keys() & {"cpus", "mem", "gpus"}:
+            raise BadInput(f"{name} is not a named resource. Use --{name}.")
+        return {check_name(name, "resource"): thousandths(count) for name, count in resources.items()}
+
+
+def check_labels(labels: dict[str, str]) -> dict[str, str]:
+    for key, value in labels.items():
+        check_title(key, "--label")
+        check_title(value or key, "--label")
+    return labels
+
+
+def check_title(text: str, option: str) -> None:
+    if not 0 < len(text) <= limits.MAX_NAME_LENGTH:
+        raise BadInput(f"{option}: {quoted(text)} is empty or past the limit. Give 1 to 256 characters.")
+    if any(character == "\0" or "\ud800" <= character <= "\udfff" for character in text):
+        raise BadInput(f"{option}: {quoted(text)} is not UTF-8 text. Use another.")
+
+
+def check_count(count: int | None, option: str, least: int) -> None:
+    if count is not None and not least <= count <= limits.MAX_AMOUNT:
+        raise BadInput(f"{option}: {count} is out of range. Give a number from {least} to {limits.MAX_AMOUNT:,}.")
+
+
+def check(spec: JobSpec) -> None:
+    """Refuse whatever is wrong with `spec` by itself. Items and placeholders are checked as they are compiled."""
+    if spec.command and spec.shell is not None:
+        raise BadInput(f"--shell takes one string, and {quoted(spec.command[0])} follows it. Put all of it in quotes.")
+    if spec.python:
+        _check_python(spec, spec.python)
+    elif (bool(spec.command) or spec.script is not None) + (spec.shell is not None) + (spec.commands is not None) != 1:
+        raise BadInput(
+            "give exactly one thing to run: a command after --, --shell STRING, --script or --commands FILE."
+        )
+    if sum(source is not None for source in (spec.array, spec.each, spec.table, spec.commands)) > 1:
+        raise BadInput("--array, --each, --table and --commands each say what the tasks are. Give only one.")
+    if spec.script is not None:
+        _check_script(spec.script)
+    elif (
+        not spec.python
+        and spec.commands is None
+        and not (spec.command[0] if spec.command else spec.shell or "").strip()
+    ):
+        raise BadInput("the command is empty. Name a program to run.")
+    if not spec.placeholder:
+        raise BadInput("--placeholder is empty. Give the mark that stands for the item, such as @@.")
+    if spec.placeholder != "{}" and spec.array is None and spec.each is None:
+        raise BadInput("--placeholder stands for the index of --array or the line of --each. Add one of those.")
+    if not spec.cwd.startswith("/"):
+        raise BadInput(f"cwd: {quoted(spec.cwd)} is relative. Give the full path.")
+    _check_files(spec)
+    early_signal_of(spec)
+    if not 0 <= spec.umask <= 0o777:
+        raise BadInput(f"umask: {spec.umask} is out of range. Give 0 to 511 (octal 777).")
+    _check_spread(spec)
+    if spec.pty and not (spec.stdin and spec.output is None and not spec.retries and not spec.preemptible):
+        raise BadInput("--pty is for one try at a live terminal. Drop --output, --retries and --preemptible.")
+    if spec.stdin and parse_indexes(indexes_of(spec)).size > 1:
+        if spec.pty:
+            raise BadInput("--pty gives the terminal to one task, and this job has several. Run one, or drop --pty.")
+        raise BadInput("only a job of one task can be sent input. Have the tasks read a file.")
+    for option, title in (("--name", spec.name), ("--key", spec.key)):
+        if title is not None:
+            check_title(title, option)
+    check_count(spec.max_running, "--max-running", 1)
+    check_count(spec.max_fails, "--max-fails", 1)
+    check_count(spec.retries, "--retries", 0)
+    for kind, selectors in dependencies_of(spec).items():
+        with about(f"--{kind}"):
+            for selector in selectors:
+                parse_selectors(selector)
+    job_config_of(spec, user="")
+    _check_process_text(spec)
+
+
+def _check_script(script: str) -> None:
+    if len(process_bytes(script)) > limits.MAX_SCRIPT_BYTES:
+        raise TooLarge(f"the script is past the limit of {format_size(limits.MAX_SCRIPT_BYTES)}. Keep its data apart.")
+    if not script.strip():
+        raise BadInput("the script is empty. Put the commands to run in it.")
+
+
+def _check_files(spec: JobSpec) -> None:
+    for option, path in (("--output", spec.output), ("--error", spec.error)):
+        if path == "":
+            raise BadInput(f"{option} is empty. Give a path, or none.")
+        if path and path.startswith("~/"):
+            raise BadInput(f"{option}: the home folder of {quoted(path)} is not known here. Give the full path.")
+        if path and re.match(_OWN_DESCRIPTORS, posixpath.normpath(posixpath.join(spec.cwd, path))):
+            raise BadInput(
+                f"{option}: {quoted(path)} would be the worker's, not yours. Give a file, or drop {option} and use"
+                " `taskyard run` or `taskyard logs`."
+            )
+    if spec.truncate and spec.output is None and spec.error is None:
+        raise BadInput("--truncate empties the files of --output and --error. Add one of those.")
+    if spec.pty and spec.error is not None:
+        raise BadInput("--pty shows all output on the terminal. Drop --error.")
+
+
+def _check_python(spec: JobSpec, python: PythonSpec) -> None:
+    defaults = JobSpec()
+    for field in _FOR_COMMANDS_ONLY:
+        if getattr(spec, field) != getattr(defaults, field):
+            raise BadInput(f"{field} is for commands, and not for Python calls. Drop it.")
+    if python.context and (spec.gpus or spec.gpu_mem):
+        raise BadInput("a call with a context runs on the context's GPUs. Give gpus to the context alone.")
+    if python.replicas:
+        with about("keep"):
+            parse_duration(python.replicas.keep)
+    for text in (python.executable, *python.path, python.session, python.group, python.parent or ""):
+        process_bytes(text)
+        if not text.isprintable():
+            raise BadInput(f"{quoted(text)} is not printable UTF-8, as Python's own paths must be here. Rename it.")
+
+
+_FOR_COMMANDS_ONLY = (
+    *("command", "shell", "commands", "array", "each", "table", "nodes", "parts", "total_cpus"),
+    *("pty", "stdin", "output", "after_each", "key", "hold"),
+    *("script", "verbatim", "task_env", "error", "truncate", "signal"),
+)
+
+
+def _check_spread(spec: JobSpec) -> None:
+    for option, count in (("--nodes", spec.nodes), ("--total-cpus", spec.total_cpus), ("--parts", spec.parts)):
+        check_count(count, option, 1)
+    if (spec.total_cpus is None) != (spec.parts is None):
+        raise BadInput("--total-cpus R is dealt over --parts E. Give both.")
+    if spec.nodes is None and spec.parts is None:
+        return
+    option = "--nodes" if spec.nodes else "--parts"
+    if (spec.nodes or spec.parts or 0) > limits.MAX_SPREAD:
+        raise TooLarge(f"{option} is past the limit of {limits.MAX_SPREAD:,}. Use fewer, or an --array.")
+    others: dict[str, object]
+    others = {"--array": spec.array, "--each": spec.each, "--table": spec.table, "--commands": spec.commands}
+    if spec.nodes:
+        others |= {"--parts": spec.parts, "--max-running": spec.max_running, "--after-each": spec.after_each}
+    else:
+        others |= {"--cpus": spec.cpus}
+    for other, value in others.items():
+        if value is not None:
+            raise BadInput(f"{option} already says what the tasks are and how they start. Drop {other}.")
+    if (spec.parts or 0) > (spec.total_cpus or 0):
+        raise BadInput(f"{spec.total_cpus} CPUs cannot give {spec.parts} parts one each. Lower --parts.")
+
+
+def _check_process_text(spec: JobSpec) -> None:
+    if "CUDA_VISIBLE_DEVICES" in spec.env | spec.task_env:
+        raise BadInput("--env cannot set CUDA_VISIBLE_DEVICES, which names the task's own GPUs. Use --gpus N.")
+    variables = spec.base_env | spec.env | spec.task_env
+    for name in variables:
+        if not name or "=" in name:
+            raise BadInput(f"--env: {quoted(name)} cannot name a variable. Write it like NAME=VALUE.")
+    words = [*spec.command, spec.shell or "", spec.cwd, spec.output or "", spec.error or ""]
+    words += map("=".join, variables.items())
+    sizes = [len(process_bytes(word)) for word in words]
+    if max(sizes) > limits.MAX_ARGUMENT_BYTES or sum(sizes) > limits.MAX_COMMAND_BYTES:
+        raise TooLarge(
+            "the command is past the limit of 128K for one argument or variable, or of"
+            f" {format_size(limits.MAX_COMMAND_BYTES)} for all. Put the data in a file."
+        )
+
+
+def process_bytes(text: str) -> bytes:
+    """`text` as an argument, a path or a variable."""
+    try:
+        if "\0" not in text:
+            return to_bytes(text)
+    except UnicodeEncodeError:
+        pass
+    raise BadInput(f"{quoted(text)} holds a NUL or half a character, which no program can be given. Remove it.")
+
+
+def indexes_of(spec: JobSpec) -> str:
+    """The job's indexes, in the form of `--array`."""
+    if spec.python:
+        return NO_INDEXES
+    if count := spec.nodes or spec.parts:
+        return f"0-{count - 1}"
+    if spec.array is not None:
+        with about("--array"):
+            parse_indexes(spec.array.replace(NO_INDEXES, "?"))
+        return spec.array
+    items = spec.table.rows if spec.table else spec.each if spec.each is not None else spec.commands
+    if items is None:
+        return "0"
+    if not items:
+        raise BadInput("the list of items is empty, so there is nothing to run. Give at least one.")
+    check_task_count(len(items))
+    return f"0-{len(items) - 1}"
+
+
+def _program_of(shell: str) -> str:
+    """Everyone sees a job's name, so where in doubt it is `sh`, and never a piece of a variable or an argument."""
+    assignment = r"""\w+=(?:[^\s'"`({\\]|'[^']*'|"[^"`({\\]*")*+\s+"""
+    found = re.match(rf"""\s*(?:{assignment})*+([^\s='"`()\\<>;|&#]++)(?![='"`(\\])""", shell)
+    return found[1] if found else "sh"
+
+
+def name_of(spec: JobSpec) -> str:
+    if spec.name is not None or spec.python or spec.script is not None:
+        return spec.name or ("python" if spec.python else "script")
+    program = spec.command[0] if spec.command else _program_of(next(iter(spec.commands or [spec.shell or ""])))
+    name = to_bytes(program.rstrip("/").rpartition("/")[2] or program).decode(errors="backslashreplace")
+    return name[: limits.MAX_NAME_LENGTH]

@@ -1,0 +1,106 @@
+"""Jobs and attempts in words, for the command line and the pages alike."""
+
+import time
+from collections.abc import Container, Iterator, Mapping
+
+from taskyard.model.api import AttemptView, JobSummary, JobView, TermsView
+from taskyard.model.command.spec import JobSpec
+from taskyard.model.states import UNFINISHED, Cause, State
+from taskyard.model.text import plural
+from taskyard.model.units import format_duration, format_size
+
+
+def describe_counts(counts: Mapping[State, int]) -> str:
+    return ", ".join(f"{count:,} {state}" for state, count in counts.items())
+
+
+def count_in(counts: Mapping[State, int], states: Container[State]) -> int:
+    return sum(count for state, count in counts.items() if state in states)
+
+
+def done(counts: Mapping[State, int]) -> int:
+    return sum(counts.values()) - count_in(counts, UNFINISHED)
+
+
+def shown_state(job: JobSummary) -> str:
+    """The job of an executor or a context has not ended while more tasks may come, whatever became of those so far."""
+    is_between_tasks = job.ended_at is None and UNFINISHED.isdisjoint(job.counts)
+    return "open" if is_between_tasks else job.state
+
+
+def outcome(attempt: AttemptView) -> str:
+    if attempt.detail or attempt.cause is None:
+        return attempt.detail
+    if attempt.cause in (Cause.CANCELLED, Cause.REQUEUED):
+        return ""
+    if attempt.exit_code is None:  # and the detail is for its owner alone
+        return "" if attempt.cause is Cause.EXITED else attempt.cause.replace("-", " ")
+    return f"killed by {attempt.signal}" if attempt.signal else f"exit status {attempt.exit_code}"
+
+
+def elapsed(job: JobSummary) -> str:
+    """How long it has run or, until it starts, waited."""
+    if job.started_at is None and job.ended_at is not None:
+        return "-"
+    return format_duration(max((job.ended_at or time.time()) - (job.started_at or job.submitted_at), 0))
+
+
+def describe_asks(asks: TermsView, cpus: str | None = None) -> str:
+    parts = [
+        cpus or plural(asks.cpus, "CPU"),
+        asks.mem and f"{format_size(asks.mem)} of memory",
+        asks.gpus and plural(asks.gpus, "GPU"),
+        asks.gpu_mem and f"{format_size(asks.gpu_mem)} of GPU memory",
+        *(f"{count:g} {name}" for name, count in asks.resources.items()),
+        asks.time and f"at most {format_duration(asks.time)}",
+        asks.priority and f"priority {asks.priority}",
+        *(f"label {key}={value}" for key, value in asks.labels.items()),
+        asks.on and f"on {' or '.join(asks.on)}",
+        asks.avoid and f"not on {' or '.join(asks.avoid)}",
+        (near := [*asks.prefer_host, *asks.prefer_rack]) and f"near {' or '.join(near)}",
+        asks.preemptible and "preemptible",
+    ]
+    return ", ".join(part for part in parts if isinstance(part, str))
+
+
+def spec_facts(job: JobView) -> Iterator[tuple[str, str]]:
+    from taskyard.model.command.shell import quote
+
+    if job.asks and not job.spec:  # another user's
+        yield "each task", describe_asks(job.asks, None)
+        yield "queue", job.queue
+    if (spec := job.spec) and job.asks:
+        command = f"bash -c {quote(spec.shell)}" if spec.shell else " ".join(map(quote, spec.command))
+        if spec.python:
+            yield "python", f"{spec.python.executable}, {'holding a context' if spec.python.replicas else 'for calls'}"
+        elif spec.script is not None:
+            yield "command", f"its stored script {command}".rstrip()
+        else:
+            yield "command", command or "one for each task"
+        if spec.python and spec.python.context:
+            yield "context", f"job {spec.python.context}"
+        yield "directory", spec.cwd
+        dealt = spec.total_cpus and f"its part of {plural(spec.total_cpus, 'CPU')}"
+        yield "each task", describe_asks(job.asks, dealt or None)
+        yield "queue", job.queue
+        limits = {
+            "--nodes": spec.nodes,
+            "--max-running": job.max_running,
+            "--max-fails": spec.max_fails,
+            "--retries": spec.retries,
+        }
+        rules = {
+            **limits,
+            "--rerun": spec.rerun != "if-dead" and spec.rerun,
+            "--output": spec.output,
+            "--error": spec.error,
+            "--signal": spec.signal,
+            "--key": spec.key,
+        }
+        if any(rules.values()):
+            yield "options", " ".join(f"{option} {value}" for option, value in rules.items() if value)
+
+
+def is_kept_for_retries(spec: JobSpec) -> bool:
+    python = spec.python
+    return spec.pty is None and (python is None or (python.detach and not (python.context or python.replicas)))

@@ -1,0 +1,44 @@
+"""Usage: the stored sums of attempts that have ended, and what running ones have held so far."""
+
+import time
+
+from taskyard.core.lifecycle.attempts import charge_of
+from taskyard.core.state.cluster import ClusterState
+from taskyard.model.reporting.reports import Usage, UsageRow
+from taskyard.model.units import WHOLE
+from taskyard.server.commit.loop import CommitLoop
+from taskyard.store import usage
+from taskyard.store.usage import HOUR, Sums
+
+
+async def usage_in_last(loop: CommitLoop, seconds: float) -> Usage:
+    first_hour = max(int((time.time() - seconds) // HOUR), 0)
+    sums = await loop.query(lambda db: usage.since(db, first_hour))
+    _add_running(loop.cluster, sums, time.time() - first_hour * HOUR)
+    rows = [
+        UsageRow(
+            user=user,
+            queue=queue,
+            attempts=each.attempts,
+            cpu_hours=each.cpu_held / HOUR,
+            gpu_hours=each.gpu_held / HOUR,
+            cpu_used=each.cpu_used / each.cpu_asked if each.cpu_asked else None,
+            mem_used=each.mem_used / each.mem_asked if each.mem_asked else None,
+            time_used=each.time_used / each.time_asked if each.time_asked else None,
+        )
+        for (user, queue), each in sorted(sums.items())
+    ]
+    return Usage(first_hour * HOUR, rows)
+
+
+def _add_running(cluster: ClusterState, sums: dict[tuple[str, str], Sums], period_seconds: float) -> None:
+    for allocation in (
+        allocation for worker in cluster.ledger.workers.values() for allocation in worker.allocations.values()
+    ):
+        if allocation.running and not allocation.written_off:
+            charge = charge_of(allocation)
+            seconds = sum(min(cluster.now - since, period_seconds) for since in allocation.running.values())
+            each = sums.setdefault((charge.user, charge.queue), Sums())
+            each.attempts += len(allocation.running)
+            each.cpu_held += seconds * charge.cpus / WHOLE
+            each.gpu_held += seconds * charge.gpus / WHOLE

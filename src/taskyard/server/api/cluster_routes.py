@@ -1,0 +1,121 @@
+"""The API for workers, settings and the server itself."""
+
+import os
+import time
+from functools import partial
+
+from taskyard import __version__
+from taskyard.core.autoscale import scaling
+from taskyard.core.lifecycle import membership
+from taskyard.model import api
+from taskyard.model.command.spec import about, process_bytes
+from taskyard.model.configuration import pool_settings, settings
+from taskyard.model.errors import BadInput, TaskyardError
+from taskyard.model.text import quoted
+from taskyard.model.units import parse_duration
+from taskyard.server.api import pool_views, views
+from taskyard.server.api.routing import Call, Operations
+from taskyard.server.auth.rules import Rule
+from taskyard.server.commit import housekeeping
+
+operations = Operations()
+
+
+@operations.add("GET", "/workers", Rule.USER)
+async def list_workers(call: Call) -> list[api.WorkerView]:
+    """The workers, their room, and who holds each GPU."""
+    return views.workers(call.loop.cluster)
+
+
+async def _set_draining(call: Call, name: str, draining: bool) -> api.WorkerView:
+    def change() -> api.WorkerView:
+        if not draining and membership.named(call.loop.cluster, name).leaving:
+            raise TaskyardError(f"worker {name} was told to exit, and takes no more work. Start it again once it has.")
+        membership.set_draining(call.loop.cluster, name, draining)
+        view = views.worker_view(call.loop.cluster, call.loop.cluster.ledger.workers[name])
+        if not draining and name in call.loop.cluster.settings.exclude_workers:
+            view.problem = "it takes no work while the setting exclude_workers names it"
+        return view
+
+    return await call.loop.apply(change)
+
+
+@operations.add("POST", "/workers/{name}/drain", Rule.WORKER_OWNER)
+async def drain(call: Call, name: str) -> api.WorkerView:
+    """Let a worker finish what it runs, and give it nothing new."""
+    return await _set_draining(call, name, True)
+
+
+@operations.add("POST", "/workers/{name}/resume", Rule.WORKER_OWNER)
+async def resume(call: Call, name: str) -> api.WorkerView:
+    """Give a drained or quarantined worker work again."""
+    return await _set_draining(call, name, False)
+
+
+@operations.add("DELETE", "/workers/{name}", Rule.WORKER_OWNER)
+async def forget(call: Call, name: str) -> None:
+    """Declare an unreachable worker and its attempts dead, and free its room."""
+    await call.loop.apply(lambda: scaling.forget(call.loop.cluster, name))
+
+
+@operations.add("GET", "/pools", Rule.USER)
+async def list_pools(call: Call) -> list[api.PoolView]:
+    """The pools, their sizes, and the last error of each."""
+    return pool_views.pools(call.loop.cluster)
+
+
+@operations.add("GET", "/queues", Rule.USER)
+async def list_queues(call: Call) -> list[api.QueueView]:
+    """The queues, their shares, and what each of their users holds."""
+    return views.queues(call.server.monitor.job_counts)
+
+
+@operations.add("GET", "/settings", Rule.ADMIN)
+async def read_settings(call: Call) -> dict[str, settings.Value]:
+    """Every setting, with its value."""
+    return settings.with_defaults(call.loop.cluster.chosen_settings)
+
+
+@operations.add("PATCH", "/settings", Rule.ADMIN)
+async def change_settings(call: Call, body: api.SettingsChange) -> dict[str, settings.Value]:
+    """Change settings, all or none. A null restores the default."""
+    if not call.server.access.addresses():
+        pool_settings.refuse_remote(body.values)
+
+    def change() -> None:
+        cluster = call.loop.cluster
+        owners = settings.first_owners(cluster.chosen_settings, body.values, call.user)
+        membership.configure(cluster, body.values | owners)
+
+    await call.loop.apply(change)
+    return await read_settings(call)
+
+
+@operations.add("POST", "/prune", Rule.ADMIN)
+async def prune(call: Call, body: api.Prune) -> api.Pruned:
+    """Delete the jobs that finished longer ago than `older_than`, with their environment and output."""
+    with about("--older-than"):
+        age_seconds = parse_duration(body.older_than)
+    return api.Pruned(await housekeeping.prune(call.loop, time.time() - age_seconds))
+
+
+@operations.add("POST", "/server/backup", Rule.ADMIN)
+async def backup(call: Call, body: api.Backup) -> None:
+    """Copy the database to a new file on the server's host."""
+    if not process_bytes(body.path).startswith(b"/") or not body.path.isprintable():
+        raise BadInput(f"{quoted(body.path)} is not a full path in printable characters. Give one.")
+    await call.loop.in_thread(partial(call.loop.store.backup, body.path))
+
+
+@operations.add("GET", "/server", Rule.ANY_TOKEN)
+async def status(call: Call) -> api.ServerStatus:
+    """The server's process and health."""
+    return api.ServerStatus(
+        running=True,
+        pid=os.getpid(),
+        leader=True,
+        version=__version__,
+        socket=call.server.socket,
+        ready=call.server.is_ready(),
+        problem=call.loop.problem,
+    )

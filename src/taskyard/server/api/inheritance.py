@@ -1,0 +1,43 @@
+"""Tell a submitter which of their priorities, limits and groups the attached workers cannot give their tasks."""
+
+from functools import lru_cache
+
+from taskyard.core.policy import filters
+from taskyard.core.state.cluster import ClusterState
+from taskyard.core.state.job import Job
+from taskyard.model.process_state import ProcessState, shortfalls
+from taskyard.model.text import plural
+
+_MOST_NOTICES = 3
+
+
+def notices(cluster: ClusterState, job: Job, submitter: ProcessState | None) -> list[str]:
+    """Return one notice for each group of workers that could run the job and that fall short in the same way."""
+    if submitter is None:
+        return []
+    request = job.config.task_configs[0].request
+    names_by_difference: dict[str, list[str]] = {}
+    for worker in cluster.ledger.workers.values():
+        offer = worker.offer
+        if not (offer.process and (difference := _difference(submitter, offer.process, offer.automatic))):
+            continue
+        if worker.connected and not filters.refusals(filters.PERMANENT, worker, request, cluster.settings):
+            names_by_difference.setdefault(difference, []).append(worker.name)
+    return [_notice(job, names, text) for text, names in list(names_by_difference.items())[:_MOST_NOTICES]]
+
+
+@lru_cache(maxsize=4096)
+def _difference(submitter: ProcessState, worker: ProcessState, is_automatic: bool) -> str:
+    """The cores of a worker that someone started are a choice. Those of the automatic worker are an accident."""
+    found = shortfalls(submitter, worker)
+    if is_automatic and submitter.host == worker.host and submitter.cores != worker.cores:
+        found.append(f"the CPU affinity mask {worker.cores} (yours is {submitter.cores})")
+    return ", ".join(found)
+
+
+def _notice(job: Job, names: list[str], difference: str) -> str:
+    others = f" and {plural(len(names) - 1, 'other')}" if len(names) > 1 else ""
+    return (
+        f"on worker {names[0]}{others}, the tasks of job {job.id} get {difference}.\n"
+        "A worker keeps these from the command that started it. To change them, stop it and start it from this shell."
+    )

@@ -1,0 +1,87 @@
+"""The server's part in a request that changes jobs: read finished jobs, and wait for the workers' confirmation."""
+
+from collections.abc import Callable
+from functools import partial
+
+from taskyard.core.lifecycle import control, pending, task_control
+from taskyard.core.state.job import Job
+from taskyard.model import api
+from taskyard.model.records import JobRecord
+from taskyard.model.reporting.outcomes import describe_pending, first_few
+from taskyard.model.spans import Span
+from taskyard.model.text import plural
+from taskyard.server.commit.loop import CommitLoop
+from taskyard.server.commit.notifier import Topic, deadline_in
+from taskyard.store import loading
+from taskyard.store.views import queries
+from taskyard.store.views.selection import Selection
+
+_RECALL_SECONDS = 30.0
+_LOOK_SECONDS = 0.5
+_START_SECONDS = 2.0
+_STOP_SECONDS = 2.0  # a task may use its whole grace period; nobody wants to wait for that
+
+
+def loader(loop: CommitLoop) -> control.Loader:
+    """Reads finished jobs from the store, for a handler of the commit loop."""
+
+    def family(jobs: list[int]) -> list[int]:
+        with loop.store.reading() as db:
+            saved = loading.with_dependents(db, [job for job in jobs if not queries.summary(db, job).pruned])
+        return saved + [new.id for new in loop.batch.new_jobs]  # the store does not know yet what these depend on
+
+    def record(job: int) -> JobRecord:
+        with loop.store.reading() as db:
+            return loading.job_record(db, job)
+
+    return control.Loader(family, record)
+
+
+async def await_starts(loop: CommitLoop, selection: Selection) -> None:
+    """Before acting on running tasks. One may be running, and even be the one who asks, before the server has heard."""
+    deadline = deadline_in(_START_SECONDS)
+    for job_id in selection:
+        await _await_news(loop, job_id, task_control.is_starting, deadline)
+
+
+async def answer(loop: CommitLoop, selection: Selection, result: control.Result) -> api.Steered:
+    """Describe what the request did, once the connected workers have said what became of their tasks."""
+    has_cancelled = any(sent.status.cancel for sent in result.requested)
+    for stops_too, seconds in ((False, _RECALL_SECONDS), (has_cancelled, _STOP_SECONDS)):
+        deadline = deadline_in(seconds)
+        for job_id, spans in selection.items():
+            await _await_news(loop, job_id, partial(_is_answer_due, loop, spans, stops_too), deadline)
+
+    def take_stock() -> tuple[list[api.Pending], int, int]:
+        jobs = control.open_jobs(loop.cluster, selection)
+        awaited = [each for job, spans in jobs for each in pending.of_job(loop.cluster, job, spans)]
+        return awaited, *pending.count_unchanged(result.requested)
+
+    awaited, unanswered, late = await loop.apply(take_stock)
+    progress = await loop.query(lambda db: queries.progress(db, selection))
+    changed, notices, problems = max(result.changed - unanswered - late, 0), result.notices, result.problems
+    if late:
+        too_late = f"the request came too late for {plural(late, 'task')}, which a worker had just started or finished"
+        (notices if changed or unanswered else problems).append(too_late)
+    return api.Steered(
+        jobs=progress.jobs,
+        counts=progress.counts,
+        finished=progress.finished,
+        changed=changed,
+        changed_jobs=0 if late and not (changed or unanswered) else result.changed_jobs,
+        pending=awaited,
+        problems=first_few(problems),
+        notices=first_few([describe_pending(each) for each in awaited]) + first_few(notices),
+    )
+
+
+async def _await_news(loop: CommitLoop, job_id: int, is_due: Callable[[Job], bool], deadline: float) -> None:
+    """Wait until nothing is due. It also looks again now and then, since a worker that goes away changes no job."""
+    with loop.notifier.watching(job_id, Topic.CHANGED) as change:
+        while (job := loop.cluster.jobs.get(job_id)) and is_due(job):
+            if not await loop.notifier.wait(change, min(deadline, deadline_in(_LOOK_SECONDS)), interruptible=False):
+                return
+
+
+def _is_answer_due(loop: CommitLoop, spans: list[Span] | None, stops_too: bool, job: Job) -> bool:
+    return pending.is_answer_due(loop.cluster, job, spans or [(0, job.tasks.size)], stops_too=stops_too)

@@ -1,0 +1,308 @@
+"""The API for jobs."""
+
+from collections.abc import Callable
+from functools import partial
+
+from taskyard.core.lifecycle import control, pending
+from taskyard.core.lifecycle import task_control as core_steering
+from taskyard.core.state.job import Job
+from taskyard.model import api
+from taskyard.model.command.spec import JobSpec, check_title
+from taskyard.model.errors import BadInput, NotFound, TooLarge
+from taskyard.model.indexes import parse_indexes
+from taskyard.model.limits import MAX_INPUT_BYTES
+from taskyard.model.reporting.listing import ListingPage, ListingQuery
+from taskyard.model.reporting.outcomes import first_few
+from taskyard.model.selectors import parse_selectors
+from taskyard.model.signals import signal_number
+from taskyard.model.spans import Span
+from taskyard.server.api import job_control, submitting, views
+from taskyard.server.api.routing import LARGE_BODY_BYTES, Call, Operations
+from taskyard.server.auth import visibility
+from taskyard.server.auth.rules import Rule
+from taskyard.server.commit import housekeeping
+from taskyard.server.commit.notifier import Topic, deadline_in
+from taskyard.store import commands, loading, output
+from taskyard.store.database import Connection
+from taskyard.store.views import listing, queries, remarks, selection
+from taskyard.store.views.selection import Selection
+
+operations = Operations()
+
+
+async def _selection(call: Call, ids: str) -> Selection:
+    if call.jobs is not None:  # a range may by now take in someone else's new job
+        return call.jobs
+    return await call.loop.query(lambda db: selection.resolve(db, ids, call.user))
+
+
+async def _one(call: Call, id: str) -> tuple[int, Span | None]:
+    return await call.loop.query(lambda db: selection.resolve_one(db, id, call.user))
+
+
+@operations.add("POST", "/jobs", Rule.USER)
+async def submit(call: Call, body: JobSpec) -> api.Submitted:
+    """Submit a job.
+
+    The answer comes once the job is on disk. Requests with the same `Idempotency-Key` header make one job.
+    """
+    if (request := call.request.headers.get("idempotency-key")) is not None:
+        check_title(request, "Idempotency-Key")
+    prepare = partial(submitting.prepare, body, call.user, request)
+    prepared = await call.loop.in_thread(prepare) if call.body_bytes > LARGE_BODY_BYTES else prepare()
+
+    def take_in() -> api.Submitted:
+        prepared.config.by_admin = submitting.may_run_as_root(call.loop.cluster, call.caller)
+        prepared.config.token = call.caller.token
+        if (
+            body.python
+            and body.python.replicas
+            and not call.server.blobs.may_name(call.caller, [body.python.replicas.load])
+        ):
+            raise NotFound("the server does not have this context's code from you. Send it, and submit again.")
+        return submitting.submit(call.loop, prepared, call.caller.job)
+
+    submitted = await call.loop.apply(take_in)
+    if body.python and not body.python.replicas:
+        call.server.leases.expect(submitted.id)
+    if body.stdin:
+        call.server.relay(typed=body.pty is not None).expect(submitted.id)
+    return submitted
+
+
+@operations.add("GET", "/jobs", Rule.USER)
+async def list_jobs(call: Call, query: api.ListQuery) -> list[api.JobSummary]:
+    """List jobs by rising id.
+
+    By default: the unfinished ones and the 20 that finished last. For the next page, pass the last id as `after`.
+    """
+    summaries = await call.loop.query(lambda db: queries.jobs(db, query))
+    views.add_reasons(call.loop.cluster, summaries)
+    return summaries
+
+
+@operations.add("GET", "/tasks", Rule.USER)
+async def list_tasks(call: Call, query: ListingQuery) -> ListingPage:
+    """List the unfinished tasks of many jobs, each with its latest attempt.
+
+    With `since`, the finished ones too. Tasks that wait come as ranges. For the next page, pass `next` as `job` and
+    `position`.
+    """
+    if query.mine and query.user not in (None, call.user):
+        return ListingPage([], None)
+    query.user = call.user if query.mine else query.user
+    page = await call.loop.query(lambda db: listing.page(db, query))
+    views.add_reasons(call.loop.cluster, list(page.jobs))
+    for job in page.jobs:
+        visibility.job_tasks(call.caller, job)
+        for group in job.groups:
+            if group.attempt:  # of a worker that has left, only the name is known, which is USER@HOST by default
+                worker = call.loop.cluster.ledger.workers.get(name := group.attempt.worker)
+                group.host = worker.offer.host if worker else name.rpartition("@")[2]
+    return page
+
+
+@operations.add("GET", "/jobs/{id}", Rule.USER)
+async def show(call: Call, id: str, query: api.ShowQuery) -> api.JobView:
+    """A job with its tasks and their attempts.
+
+    For the next page of tasks, pass `next_position` as `start`.
+    """
+
+    def read(db: Connection) -> tuple[api.JobView, Span | None]:
+        job, span = selection.resolve_one(db, id, call.user)
+        return queries.job_view(db, job, span, query), span
+
+    view, span = await call.loop.query(read)
+    if query.env and not call.caller.owns(view.user):
+        raise visibility.not_yours(view.id, view.user)
+    views.add_reasons(call.loop.cluster, [view])
+    if job := call.loop.cluster.jobs.get(view.id):
+        view.pending = pending.of_job(call.loop.cluster, job, [span or (0, job.tasks.size)])
+    return visibility.job_view(call.caller, view)
+
+
+@operations.add("GET", "/jobs/{id}/why", Rule.USER)
+async def why(call: Call, id: str) -> api.Why:
+    """Every reason that a job or task waits."""
+    job, span = await _one(call, id)
+    summary = await call.loop.query(lambda db: queries.summary(db, job))
+    return views.why(call.loop.cluster, summary, span)
+
+
+@operations.add("GET", "/jobs/{ids}/progress", Rule.USER)
+async def progress(call: Call, ids: str, query: api.ProgressQuery) -> api.Progress:
+    """Count tasks by state.
+
+    With `wait`, the answer comes when all have finished, or after that many seconds.
+    """
+    loop, deadline = call.loop, deadline_in(query.wait)
+    remaining = chosen = await _selection(call, ids)
+    while remaining:
+        job = next(iter(remaining))
+        with loop.notifier.watching(job, Topic.CHANGED if chosen[job] else Topic.FINISHED) as change:
+            unfinished = await loop.query(partial(queries.first_unfinished, selection=remaining))
+            if unfinished is None or (unfinished == job and not await loop.notifier.wait(change, deadline)):
+                break
+        if unfinished != job:
+            remaining = {each: spans for each, spans in remaining.items() if each >= unfinished}
+    return await loop.query(partial(_progress, chosen=chosen, has_waited=query.wait > 0))
+
+
+def _progress(db: Connection, chosen: Selection, *, has_waited: bool) -> api.Progress:
+    progress = queries.progress(db, chosen)
+    if has_waited and progress.finished:
+        progress.remarked = remarks.remarked_tasks(db, chosen)
+        progress.failing_workers = remarks.failing_workers(db, chosen)
+    return progress
+
+
+@operations.add("GET", "/jobs/{id}/output", Rule.JOB_OWNER)
+async def read_output(call: Call, id: str, query: api.OutputQuery) -> api.OutputPage:
+    """A page of output.
+
+    Pass its `cursor` to get the next. `order` is by `task`, as it was `written`, or whole attempts as they `ended`.
+    With `wait`, an empty page comes only when the job has finished, or after that many seconds.
+    """
+    loop, deadline = call.loop, deadline_in(query.wait)
+    job, span = await _one(call, id)
+
+    def read(db: Connection) -> api.OutputPage:
+        selection.check_not_pruned(db, job)
+        indexes = parse_indexes(loading.config(db, job).indexes)
+        reader = output.Reader(loop.store, db, job, span or (0, indexes.size), query)
+        pieces, cursor, more = reader.page(indexes)
+        progress = _progress(db, {job: [span] if span else None}, has_waited=query.wait > 0 and not more)
+        page = api.OutputPage(pieces=pieces, cursor=cursor, more=more, progress=progress)
+        page.unfinished = reader.unfinished(indexes, pieces)
+        if query.wait and progress.finished and not more:
+            page.reruns = reader.reruns(indexes)
+        return page
+
+    with loop.notifier.watching(job, Topic.OUTPUT | (Topic.CHANGED if span else Topic.FINISHED)) as change:
+        while True:
+            page = await loop.query(read)
+            if page.pieces or page.progress.finished or not await loop.notifier.wait(change, deadline):
+                return page
+            query.cursor = page.cursor
+
+
+@operations.add("POST", "/jobs/{id}/input", Rule.JOB_OWNER)
+async def send_input(call: Call, id: str, body: api.InputChunk) -> api.InputReceipt:
+    """Send up to 1 MiB of input to a job that was submitted with `stdin`.
+
+    Until the end has been sent, call at least every 30 seconds, with no data if there is none.
+    """
+    job, _ = await _one(call, id)
+
+    def spec(db: Connection) -> JobSpec:
+        selection.check_not_pruned(db, job)
+        return commands.spec_of_job(db, job)
+
+    if len(body.data) > MAX_INPUT_BYTES:
+        raise TooLarge("the piece of input is past the limit of 1M. Send it in several.")
+    if not (found := await call.loop.query(spec)).stdin:
+        raise BadInput(f"job {job} takes no input. Submit it with `stdin` set to true.")
+    return await call.server.relay(typed=found.pty is not None).receive(job, body)
+
+
+async def _steer(
+    call: Call,
+    ids: str,
+    carry_out: Callable[[Selection], control.Result],
+    *,
+    of_running: bool = False,
+    reruns: bool = False,
+) -> api.Steered:
+    chosen = await _selection(call, ids)
+    if reruns and len(chosen) == 1:
+        await call.loop.query(lambda db: selection.check_not_pruned(db, *chosen))
+    if of_running:
+        await job_control.await_starts(call.loop, chosen)
+    result = await call.loop.apply(partial(carry_out, chosen))
+    call.server.monitor.decisions.steered(call.user, call.request.scope["path"].rpartition("/")[2], ids, result.changed)
+    return await job_control.answer(call.loop, chosen, result)
+
+
+@operations.add("POST", "/jobs/{ids}/cancel", Rule.JOB_OWNER)
+async def cancel(call: Call, ids: str, body: api.Cancel) -> api.Steered:
+    """Cancel tasks, running or not; with `waiting`, only those that have not started."""
+    return await _steer(call, ids, lambda chosen: control.cancel(call.loop.cluster, chosen, body))
+
+
+@operations.add("POST", "/jobs/{ids}/hold", Rule.JOB_OWNER)
+async def hold(call: Call, ids: str) -> api.Steered:
+    """Keep tasks that have not started from starting."""
+    return await _steer(call, ids, lambda chosen: control.hold(call.loop.cluster, chosen))
+
+
+@operations.add("POST", "/jobs/{ids}/release", Rule.JOB_OWNER)
+async def release(call: Call, ids: str) -> api.Steered:
+    """Let held tasks start."""
+    return await _steer(call, ids, lambda chosen: control.on_each(call.loop.cluster, chosen, core_steering.release))
+
+
+@operations.add("POST", "/jobs/{ids}/signal", Rule.JOB_OWNER)
+async def signal(call: Call, ids: str, body: api.SendSignal) -> api.Steered:
+    """Send a signal to the running tasks: `to` all their processes, the first, or the marked ones."""
+    number = signal_number(body.signal)
+    return await _steer(
+        call, ids, lambda chosen: control.signal(call.loop.cluster, chosen, number, body.to), of_running=True
+    )
+
+
+@operations.add("POST", "/jobs/{ids}/update", Rule.JOB_OWNER)
+async def update(call: Call, ids: str, body: api.Update) -> api.Steered:
+    """Change what tasks ask for. Running tasks take only a new time limit or queue.
+
+    If nothing changed, `changed_jobs` in the answer is 0.
+    """
+    return await _steer(
+        call, ids, lambda chosen: control.update(call.loop.cluster, chosen, body, by_admin=call.caller.is_admin)
+    )
+
+
+@operations.add("POST", "/jobs/{ids}/requeue", Rule.JOB_OWNER)
+async def requeue(call: Call, ids: str, body: api.Requeue) -> api.Steered:
+    """Let tasks wait again, whether they run or have ended. Running ones are stopped first."""
+    carry_out = partial(control.requeue, loader=job_control.loader(call.loop), user=call.user, token=call.caller.token)
+    return await _steer(
+        call, ids, lambda chosen: carry_out(call.loop.cluster, chosen, body), of_running=True, reruns=True
+    )
+
+
+@operations.add("POST", "/jobs/{ids}/retry", Rule.JOB_OWNER)
+async def retry(call: Call, ids: str, body: api.Retry) -> api.Steered:
+    """Run again the tasks that did not succeed, and what was skipped because of them."""
+    carry_out = partial(control.retry, loader=job_control.loader(call.loop), user=call.user, token=call.caller.token)
+    return await _steer(call, ids, lambda chosen: carry_out(call.loop.cluster, chosen, body), reruns=True)
+
+
+@operations.add("POST", "/jobs/{ids}/prune", Rule.JOB_OWNER)
+async def prune_jobs(call: Call, ids: str) -> api.Pruned:
+    """Delete these jobs with their environment and output. Those that have not finished are kept."""
+    if any(selector.jobs == "all" for selector in parse_selectors(ids)):
+        raise BadInput(
+            "`all` names your unfinished jobs, which cannot be pruned. Give ids such as 12-20, or use --older-than 0s."
+        )
+    chosen = await _selection(call, ids)
+    if any(chosen.values()):
+        raise BadInput("a job is pruned as a whole. Name the job, and not one of its tasks.")
+    deleted = set(await housekeeping.prune_jobs(call.loop, list(chosen)))
+    kept = await call.loop.query(
+        lambda db: [job for job in chosen if job not in deleted and not queries.summary(db, job).pruned]
+    )
+    return api.Pruned(len(deleted), first_few([_why_kept(call.loop.cluster.jobs.get(job), job) for job in kept]))
+
+
+def _why_kept(job: Job | None, job_id: int) -> str:
+    if job and job.config.accepting:
+        return f"job {job_id} is kept, since it is an executor or a context that is still open."
+    if job is None or not job.finished:
+        return f"job {job_id} had not finished, so it is kept. To end it, run `taskyard cancel {job_id}`."
+    for allocation in job.allocations.values():
+        return (
+            f"job {job_id} is kept, since worker {allocation.worker.name} may still be running it. "
+            f"If that worker is dead, run `taskyard forget {allocation.worker.name}`."
+        )
+    return f"job {job_id} is kept until the jobs that it depends on have finished."

@@ -1,0 +1,78 @@
+"""The API for what the pages show: searches, maps of tasks, levels of use, usage and metrics."""
+
+from starlette.responses import Response
+
+from taskyard.model.command.spec import about
+from taskyard.model.reporting import reports
+from taskyard.model.units import parse_duration
+from taskyard.server.api import accounting, machines, views
+from taskyard.server.api.routing import Call, Operations
+from taskyard.server.auth import visibility
+from taskyard.server.auth.rules import Rule
+from taskyard.server.monitoring import sampling
+from taskyard.store.database import Connection
+from taskyard.store.views import browsing, queries, searching, selection
+
+operations = Operations()
+
+
+@operations.add("GET", "/search", Rule.USER)
+async def search(call: Call, query: reports.SearchQuery) -> reports.JobPage:
+    """Find jobs by name, id, state, user and queue, the newest first."""
+    monitor = call.server.monitor
+    unfinished = monitor.job_counts.few(query.state, query.queue, searching.IDS_AT_ONCE)
+    page = await call.loop.query(lambda db: searching.search(db, monitor.names, query, unfinished))
+    views.add_reasons(call.loop.cluster, page.jobs)
+    return page
+
+
+def _unpruned_job(call: Call, db: Connection, id: str) -> int:
+    job, _ = selection.resolve_one(db, id, call.user)
+    selection.check_not_pruned(db, job)
+    return job
+
+
+@operations.add("GET", "/jobs/{id}/tasks", Rule.USER)
+async def task_page(call: Call, id: str, query: reports.TasksQuery) -> reports.TaskPage:
+    """A page of a job's tasks. It does not count the rest, and so is quick for a job of any size."""
+
+    def read(db: Connection) -> reports.TaskPage:
+        page = browsing.task_page(db, job := _unpruned_job(call, db, id), query)
+        visibility.hide_in_tasks(call.caller, queries.summary(db, job).user, page.tasks)
+        return page
+
+    return await call.loop.query(read)
+
+
+@operations.add("GET", "/jobs/{id}/map", Rule.USER)
+async def task_map(call: Call, id: str, query: reports.Positions) -> list[reports.Cell]:
+    """A job's tasks in up to 400 cells of neighbours, counted by state."""
+    return await call.loop.query(lambda db: browsing.task_map(db, _unpruned_job(call, db, id), query))
+
+
+@operations.add("GET", "/machines", Rule.USER)
+async def machine_page(call: Call, query: reports.MachinesQuery) -> reports.MachinePage:
+    """Workers by the room that they share, first those in trouble and then those with GPUs; how many GPUs are free."""
+    return machines.page(call.loop.cluster, query)
+
+
+@operations.add("GET", "/levels", Rule.USER)
+async def read_levels(call: Call, query: reports.LevelsQuery) -> reports.Levels:
+    """What tasks hold and how many wait, now and over the last hours."""
+    return await sampling.over_last(call.loop, call.server.monitor.job_counts, query.hours)
+
+
+@operations.add("GET", "/usage", Rule.USER)
+async def read_usage(call: Call, query: reports.UsageQuery) -> reports.Usage:
+    """CPU and GPU hours by user and queue, and how much of what was asked for was used."""
+    with about("--since"):
+        seconds = parse_duration(query.since)
+    return await accounting.usage_in_last(call.loop, seconds)
+
+
+@operations.add("GET", "/metrics", Rule.USER)
+async def read_metrics(call: Call) -> Response:
+    """Metrics in Prometheus's text format. They are also at `/metrics`."""
+    from taskyard.server.monitoring import metrics
+
+    return Response(metrics.exposition(call.loop, call.server.monitor), media_type=reports.METRICS_TYPE)

@@ -1,0 +1,231 @@
+"""One table of routes serves the API and describes it."""
+
+import asyncio
+import inspect
+import logging
+import re
+from collections.abc import AsyncIterator, Awaitable, Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeVar, get_type_hints
+
+import msgspec
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from taskyard import __version__
+from taskyard.model import api
+from taskyard.model.access import Caller
+from taskyard.model.api import Problem
+from taskyard.model.errors import InternalError, StandingBy, TaskyardError, TooLarge, Unavailable
+from taskyard.model.limits import MAX_BODY_BYTES
+from taskyard.model.protocol import API, PROTOCOL, PROTOCOL_HEADER, SERVERS_HEADER, STABLE_PATHS, mismatch
+from taskyard.model.text import convert, decode_json, encode_json, quoted
+from taskyard.model.units import format_size
+from taskyard.server.auth import visibility
+from taskyard.server.auth.access import Access
+from taskyard.server.auth.blob_access import BlobAccess
+from taskyard.server.auth.rules import Rule, check_role
+from taskyard.server.commit.disk_guard import DiskGuard
+from taskyard.server.commit.loop import CommitLoop
+from taskyard.server.monitoring.monitor import Monitor
+from taskyard.server.streams.keystrokes import KeystrokeRelay
+from taskyard.server.streams.leases import Leases
+from taskyard.server.streams.stdin import StdinRelay
+from taskyard.store.database import Connection
+from taskyard.store.views import selection
+from taskyard.store.views.selection import Selection
+
+log = logging.getLogger("taskyard")
+F = TypeVar("F", bound=Callable[..., Awaitable[Any]])
+
+LARGE_BODY_BYTES = 256 * 1024  # beyond this, the work on a body is done off the event loop
+_PATH_PARAMETERS = {
+    "ids": "Selectors joined by commas: `12`, `12.3`, `12-20`, `last`, or `all` for one's own unfinished jobs.",
+    "id": "One job or task: `12`, `12.3` or `last`.",
+    "blob": "The name of a large value: 64 hexadecimal digits.",
+    "name": "A worker's name.",
+    "token": "A token's name.",
+}
+
+
+@dataclass(slots=True)
+class Server:
+    loop: CommitLoop
+    stdin: StdinRelay
+    keystrokes: KeystrokeRelay
+    leases: Leases
+    access: Access
+    blobs: BlobAccess
+    disk: DiskGuard
+    monitor: Monitor
+    owner: str
+    socket: str
+    is_ready: Callable[[], bool]
+
+    def relay(self, *, typed: bool) -> StdinRelay | KeystrokeRelay:
+        return self.keystrokes if typed else self.stdin
+
+
+@dataclass(slots=True)
+class Call:
+    server: Server
+    caller: Caller
+    request: Request
+    body_bytes: int = 0
+    jobs: Selection | None = None  # that the path names, where the rule had to look
+
+    @property
+    def user(self) -> str:
+        return self.caller.user
+
+    @property
+    def loop(self) -> CommitLoop:
+        return self.server.loop
+
+
+@dataclass(slots=True)
+class Upload:
+    """A body of bytes, of any length."""
+
+    pieces: AsyncIterator[bytes]
+
+
+@dataclass(slots=True)
+class Operation:
+    method: str
+    path: str
+    rule: Rule | None
+    handler: Callable[..., Awaitable[Any]]
+    types: dict[str, Any]  # of the handler's `query` and `body`, where it takes them, and of what it returns
+
+
+class Operations(list[Operation]):
+    def add(self, method: str, path: str, rule: Rule | None = None) -> Callable[[F], F]:
+        def register(handler: F) -> F:
+            self.append(Operation(method, API + path, rule, handler, get_type_hints(handler)))
+            return handler
+
+        return register
+
+
+def route(server: Server, operation: Operation) -> Route:
+    async def endpoint(request: Request) -> Response:
+        try:
+            answer = await _serve(server, operation, request)
+            response = answer if isinstance(answer, Response) else json_response(answer)
+            if server.access.other_addresses():
+                response.headers[SERVERS_HEADER] = ",".join(server.access.addresses())
+            return response
+        except StandingBy:  # whether the request was carried out is unknown, as after a crash
+            request.state.visit.hang_up()
+            return Response(status_code=StandingBy.http_status)
+        except TaskyardError as error:
+            return json_response(Problem(str(error)), error.http_status)
+        except (ClientDisconnect, asyncio.CancelledError):  # the latter as the server ends, once it has hung up
+            return Response(status_code=400)
+        except Exception as error:
+            log.exception("%s %s failed", request.method, operation.path)
+            return json_response(Problem(str(InternalError.of(error))), InternalError.http_status)
+
+    return Route(operation.path, endpoint, methods=[operation.method])
+
+
+async def _serve(server: Server, operation: Operation, request: Request) -> object:
+    theirs = request.headers.get(PROTOCOL_HEADER, str(PROTOCOL))
+    if theirs != str(PROTOCOL) and operation.path.removeprefix(API) not in STABLE_PATHS:
+        raise Unavailable(mismatch(theirs, "client"))
+    call = Call(server, await server.access.identify(request), request)
+    await _check(call, operation.rule or Rule.ADMIN)
+    arguments: dict[str, object] = dict(request.path_params)
+    if "upload" in operation.types:
+        arguments["upload"] = Upload(request.stream())
+    body = b"" if "upload" in operation.types else await _body(request)
+    # A route that takes no query or no body refuses any field there: ignoring one would do what was not asked.
+    query = convert(dict(request.query_params), operation.types.get("query", api.Request), strict=False)
+    decode = partial(decode_json, body or b"{}", operation.types.get("body", api.Request))
+    given = {"query": query, "body": await server.loop.in_thread(decode) if len(body) > LARGE_BODY_BYTES else decode()}
+    arguments |= {part: value for part, value in given.items() if part in operation.types}
+    call.body_bytes = len(body)
+    return await operation.handler(call, **arguments)
+
+
+async def _check(call: Call, rule: Rule) -> None:
+    check_role(rule, call.caller)
+    path = call.request.path_params
+
+    def own_jobs(db: Connection) -> Selection:
+        visibility.check_jobs(db, call.caller, jobs := selection.resolve(db, path.get("ids") or path["id"], call.user))
+        return jobs
+
+    if rule is Rule.JOB_OWNER and not call.caller.is_admin:
+        call.jobs = await call.loop.query(own_jobs)
+    elif rule is Rule.WORKER_OWNER:
+        visibility.check_worker(call.loop.cluster, call.caller, path["name"])
+
+
+async def _body(request: Request) -> bytes:
+    too_large = TooLarge(f"the request is past the limit of {format_size(MAX_BODY_BYTES)}. Split it into several.")
+    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+        raise too_large
+    parts, size = [], 0
+    async for part in request.stream():
+        if (size := size + len(part)) > MAX_BODY_BYTES:
+            raise too_large
+        parts.append(part)
+    return b"".join(parts)
+
+
+def json_response(value: object, status: int = 200) -> Response:
+    return Response(encode_json(value), status, {PROTOCOL_HEADER: str(PROTOCOL)}, "application/json")
+
+
+async def no_such_route(request: Request, error: Exception) -> Response:
+    status = error.status_code if isinstance(error, HTTPException) else 404
+    message = f"there is no {request.method} {quoted(request.url.path)}. The routes are in {API}/openapi.json."
+    response = json_response(Problem(message), status)
+    response.headers.update(getattr(error, "headers", None) or {})
+    return response
+
+
+def openapi(operations: list[Operation]) -> dict[str, Any]:
+    kinds = [Problem, *(o.types[part] for o in operations for part in ("query", "body", "return") if part in o.types)]
+    kinds = [kind for kind in kinds if kind is not Response]
+    found, components = msgspec.json.schema_components(kinds, ref_template="#/components/schemas/{name}")
+    schemas = dict(zip(kinds, found, strict=True))
+
+    def content(kind: object) -> dict[str, Any]:
+        if kind in (Response, Upload):
+            return {"content": {"application/octet-stream": {}}}
+        return {"content": {"application/json": {"schema": schemas[kind]}}}
+
+    paths: dict[str, dict[str, Any]] = {}
+    for operation in operations:
+        types = operation.types
+        parameters: list[dict[str, Any]] = [
+            {"name": name, "in": "path", "required": True, "description": _PATH_PARAMETERS[name], "schema": _TEXT}
+            for name in re.findall(r"{(\w+)}", operation.path)
+        ]
+        if "query" in types:
+            fields = components[types["query"].__name__]["properties"]
+            parameters += [{"name": name, "in": "query", "schema": schema} for name, schema in fields.items()]
+        summary, _, description = (inspect.getdoc(operation.handler) or "").partition("\n\n")
+        paths.setdefault(operation.path, {})[operation.method.lower()] = {
+            "operationId": operation.handler.__name__,
+            "summary": summary,
+            "description": f"{description}\n\nFor: {operation.rule}.".lstrip(),
+            "parameters": parameters,
+            **({"requestBody": content(body)} if (body := types.get("body") or types.get("upload")) else {}),
+            "responses": {
+                "200": {"description": "Done.", **content(types["return"])},
+                "default": {"description": "Refused, with the cause and the remedy.", **content(Problem)},
+            },
+        }
+    info = {"title": "Taskyard", "version": __version__}
+    parts = {"schemas": components, "securitySchemes": {"token": {"type": "http", "scheme": "bearer"}}}
+    return {"openapi": "3.1.0", "info": info, "paths": paths, "components": parts, "security": [{"token": []}, {}]}
+
+
+_TEXT = {"type": "string"}

@@ -1,0 +1,1 @@
+"""Who is let in, and what each caller may see and do."""

@@ -1,0 +1,204 @@
+"""Who is let in: tokens, the credentials of tasks, and the connections that each has open."""
+
+import asyncio
+import hashlib
+import hmac
+import logging
+import re
+import secrets
+import time
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable
+from functools import partial
+from weakref import WeakSet
+
+from msgspec.structs import replace
+from starlette.requests import HTTPConnection
+
+from taskyard.model.access import Caller, NewToken, Role, Token
+from taskyard.model.endpoint import KEY_HEADER, Endpoint
+from taskyard.model.errors import NotFound, TaskyardError, Unauthorized
+from taskyard.model.resources import check_name
+from taskyard.model.text import quoted
+from taskyard.server.auth.certificate import Certificate
+from taskyard.server.commit.loop import CommitLoop
+from taskyard.server.http.tls_listener import Visit
+from taskyard.store import tokens
+from taskyard.store.backends import servers
+from taskyard.store.database import Store, fact, set_fact
+
+log = logging.getLogger("taskyard")
+_SECRET_BYTES = 24
+_NEW_TOKEN = "An admin can make a join string with `taskyard token create`."
+
+
+class Access:
+    def __init__(
+        self, loop: CommitLoop, owner: str, socket: str, certificate: Certificate | None, addresses: list[str]
+    ) -> None:
+        self._loop, self._owner, self._socket = loop, owner, socket
+        self._pin = certificate and Endpoint(fingerprint=certificate.fingerprint, authorities=not certificate.self_made)
+        self._as_owner = Caller(user=owner, role=Role.ADMIN, may_share=True)
+        self.own_addresses = addresses
+        self.other_addresses: Callable[[], list[str]] = list
+        self._task_key = _task_key(loop.store)
+        with loop.store.reading() as db:
+            self._by_name = {token.name: token for token in tokens.load(db)}
+        self._by_digest = {token.caller.token: token for token in self._by_name.values()}
+        self._visits: defaultdict[str | int, WeakSet[Visit]] = defaultdict(WeakSet)  # by a token's digest, or a job
+        self._changing = asyncio.Lock()
+
+    def addresses(self) -> list[str]:
+        """Of this server and its standbys."""
+        return list(dict.fromkeys([*self.own_addresses, *self.other_addresses()])) if self._pin else []
+
+    def join_string(self, secret: str, *, at_socket: bool = False) -> str:
+        if at_socket or not self._pin:
+            return Endpoint(socket=self._socket, token=secret).text()
+        return replace(self._pin, addresses=tuple(self.addresses()), token=secret).text()
+
+    async def identify(self, request: HTTPConnection, secret: str | None = None) -> Caller:
+        """Who sent the request. Its connection is cut when that token is revoked."""
+        visit: Visit = request.state.visit
+        if secret is None and (header := request.headers.get("authorization")) is not None:
+            scheme, _, secret = header.partition(" ")
+            secret = secret.strip() if scheme.lower() == "bearer" else ""
+        if secret is None:
+            if not visit.is_local:
+                raise Unauthorized(f"this request has no token. {_NEW_TOKEN}")
+            return self._as_owner
+        caller = self._task(secret) if "." in secret else await self._holder(secret, request)
+        visit.admit()
+        self._visits[caller.token].add(visit)
+        if caller.job:
+            self._visits[caller.job].add(visit)
+        return caller
+
+    async def _holder(self, secret: str, request: HTTPConnection) -> Caller:
+        digest, key = _digest(secret), request.headers.get(KEY_HEADER, "")
+        if (token := self._by_digest.get(digest)) and token.caller.pool and not token.key and key:
+            async with self._changing:
+                if (token := self._by_digest.get(digest)) and not token.key:
+                    await self._change([token.name], [replace(token, key=_digest(key))])
+            token = self._by_digest.get(digest)
+        if token is None and self._loop.store.is_shared and digest in await self._loop.query(servers.addresses):
+            return self._as_owner  # at the home of one of the database's servers
+        if token is None:
+            raise Unauthorized(f"the server does not know this token, or it was revoked. {_NEW_TOKEN}")
+        if token.caller.pool and token.key != _digest(key):
+            raise Unauthorized(f"this join string is for one worker of pool {token.caller.pool}, and no other use.")
+        return token.caller
+
+    def task_credential(self, job: int, revivals: int) -> str:
+        """It is signed and not stored, so a job pays nothing for it."""
+        signed = f"{job}.{revivals}"
+        return f"{signed}.{hmac.digest(self._task_key, signed.encode(), 'sha256')[:_SECRET_BYTES].hex()}"
+
+    def _task(self, secret: str) -> Caller:
+        found = re.fullmatch(r"([0-9]{1,18})\.([0-9]{1,18})\.[0-9a-f]+", secret)
+        if not (found and hmac.compare_digest(secret, self.task_credential(job := int(found[1]), int(found[2])))):
+            raise Unauthorized(f"the server does not know this token. {_NEW_TOKEN}")
+        if not self._loop.is_unfinished(job) or (config := self._loop.cluster.jobs[job].config).revivals != int(
+            found[2]
+        ):
+            raise Unauthorized(f"this credential ended with job {job}. Unset TASKYARD_SERVER to use your own.")
+        if config.token and config.token not in self._by_digest:
+            raise Unauthorized(f"job {job} was submitted with a token that has been revoked. Submit it again.")
+        return Caller(user=config.user, role=Role.USER, token=config.token, job=job)
+
+    def tend(self) -> None:
+        for job in [key for key in self._visits if isinstance(key, int) and not self._loop.is_unfinished(key)]:
+            self._cut(job)
+
+    def _cut(self, key: str | int, sparing: Visit | None = None) -> None:
+        for visit in list(self._visits.pop(key, ())):
+            if visit is not sparing:
+                visit.hang_up()
+
+    def tokens(self) -> list[Token]:
+        """Those that admins made."""
+        return [token for _, token in sorted(self._by_name.items()) if not token.caller.pool]
+
+    async def create(self, request: NewToken) -> tuple[Token, str]:
+        """With its join string, which can never be had again."""
+        name = check_name(request.name, "token")
+        user = name if request.user is None else check_name(request.user, "user")
+        if not self._pin:
+            raise TaskyardError(
+                "the server listens only on its owner's socket, so a token would be of no use.\n"
+                "Run `taskyard server restart --listen HOST:PORT` first."
+            )
+        for_a_machine = request.role is Role.WORKER and request.user in (None, self._owner)
+        caller = Caller(user=user, role=request.role, may_share=for_a_machine or request.role is Role.ADMIN)
+        token, secret = _new_token(name, caller)
+        async with self._changing:
+            if name in self._by_name:
+                raise TaskyardError(f"there is already a token named {name}. Revoke it, or choose another name.")
+            await self._change([], [token])
+        log.info("made token %s (%s, role %s)", name, user, request.role)
+        return token, self.join_string(secret)
+
+    async def revoke(self, name: str, sparing: Visit | None = None) -> None:
+        async with self._changing:
+            if name not in self._by_name:
+                raise NotFound(f"there is no token named {quoted(name)}. `taskyard token ls` lists them.")
+            await self._change([name], [], sparing)
+        log.info("revoked token %s", name)
+
+    async def admit_workers(
+        self, names: Iterable[str], *, pool: str, shared: bool, user: str | None = None, at_socket: bool = False
+    ) -> list[str]:
+        """A join string for each. It admits that name alone, and after its first use only the worker that used it."""
+        caller = Caller(user=user or self._owner, role=Role.WORKER, may_share=shared, pool=pool)
+        made = [_new_token(_pass_name(name), replace(caller, worker=name)) for name in names]
+        async with self._changing:
+            await self._change([token.name for token, _ in made], [token for token, _ in made])
+        return [self.join_string(secret, at_socket=at_socket) for _, secret in made]
+
+    async def dismiss_workers(self, names: Iterable[str]) -> None:
+        async with self._changing:
+            if known := self._by_name.keys() & map(_pass_name, names):
+                await self._change(known, [])
+
+    def admitted(self) -> dict[str, str]:
+        """The pool of each worker that has a join string."""
+        return {token.caller.worker: token.caller.pool for token in self._by_name.values() if token.caller.pool}
+
+    def is_kept_for_a_pool(self, worker: str) -> bool:
+        return _pass_name(worker) in self._by_name
+
+    async def _change(self, removed: Collection[str], added: list[Token], sparing: Visit | None = None) -> None:
+        """Under `_changing`. Memory follows the store even if whoever asked has gone meanwhile."""
+
+        async def carry_out() -> None:
+            await self._loop.between_turns(partial(tokens.change, self._loop.store, removed, added))
+            for old in [self._by_name.pop(name) for name in removed if name in self._by_name]:
+                del self._by_digest[old.caller.token]
+                self._cut(old.caller.token, sparing)
+            for token in added:
+                self._by_name[token.name] = self._by_digest[token.caller.token] = token
+
+        await asyncio.shield(carry_out())
+
+
+def _pass_name(worker: str) -> str:
+    return f"pool/{worker}"  # no name that an admin can give has a slash
+
+
+def _digest(secret: str) -> str:
+    """A secret is random and long, so it needs neither salt nor stretching."""
+    return hashlib.sha256(secret.encode(errors="replace")).hexdigest()
+
+
+def _new_token(name: str, caller: Caller) -> tuple[Token, str]:
+    secret = secrets.token_hex(_SECRET_BYTES)
+    return Token(name, replace(caller, token=_digest(secret)), time.time()), secret
+
+
+def _task_key(store: Store) -> bytes:
+    with store.reading() as db:
+        key = fact(db, "task key", bytes)
+    if key is None:
+        with store.writing() as db:
+            set_fact(db, "task key", key := secrets.token_bytes(32))
+    return key

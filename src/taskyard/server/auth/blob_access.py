@@ -1,0 +1,71 @@
+"""Whose large values are whose. Equal values share a file, so knowing a value's name must not be enough to get it.
+
+An argument is named by the SHA-256 of its content, which is checked, so nobody can plant other bytes under a name that
+someone will use. A result has a random name, of a form that no argument has.
+"""
+
+import time
+from collections.abc import Iterable
+
+from taskyard.core.state.cluster import ClusterState
+from taskyard.model.access import Caller, Role
+from taskyard.model.blob_names import RESULT_PREFIX
+from taskyard.server.commit.loop import CommitLoop
+from taskyard.store.database import Connection
+
+_REMEMBER_SECONDS = 3600.0
+
+
+def is_result(name: str) -> bool:
+    return name.startswith(RESULT_PREFIX)
+
+
+class BlobAccess:
+    def __init__(self, loop: CommitLoop) -> None:
+        self._loop = loop
+        self._had_at: dict[tuple[str, str], float] = {}  # by user and name. After a restart, clients send theirs again
+
+    def note(self, user: str, name: str) -> None:
+        """The user has shown that they have the content."""
+        self._had_at[user, name] = time.monotonic()
+
+    def may_name(self, caller: Caller, names: Iterable[str]) -> bool:
+        """In the loop's turn."""
+        for name in () if caller.is_admin else names:
+            if (caller.user, name) not in self._had_at:
+                with self._loop.store.reading() as db:
+                    if not _is_held_by(db, caller.user, name):
+                        return False
+                self.note(caller.user, name)
+        return True
+
+    async def may_read(self, caller: Caller, name: str) -> bool:
+        if caller.role is Role.WORKER:
+            jobs = await self._loop.query(lambda db: _jobs_that_need(db, name))
+            return any(_has_attempts(self._loop.cluster, caller, job) for job in jobs)
+        if caller.is_admin or (caller.user, name) in self._had_at:
+            return True
+        return await self._loop.query(lambda db: _is_held_by(db, caller.user, name))
+
+    async def tend(self) -> None:
+        oldest = time.monotonic() - _REMEMBER_SECONDS
+        self._had_at = {key: at for key, at in self._had_at.items() if at > oldest}
+
+
+def _is_held_by(db: Connection, user: str, name: str) -> bool:
+    query = "SELECT 1 FROM blob_holders JOIN jobs ON id = job WHERE blob_holders.name = ? AND user = ? LIMIT 1"
+    return db.execute(query, (name, user)).fetchone() is not None
+
+
+def _jobs_that_need(db: Connection, name: str) -> list[int]:
+    """Holders below -1 are results."""
+    return [
+        job for (job,) in db.execute("SELECT DISTINCT job FROM blob_holders WHERE name = ? AND holder >= -1", (name,))
+    ]
+
+
+def _has_attempts(cluster: ClusterState, caller: Caller, job_id: int) -> bool:
+    job = cluster.jobs.get(job_id)
+    return job is not None and any(
+        allocation.worker.record.ownership.token == caller.token for allocation in job.allocations.values()
+    )

@@ -1,0 +1,1 @@
+"""The commit loop, through which every change passes."""

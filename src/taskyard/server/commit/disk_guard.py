@@ -1,0 +1,152 @@
+"""Keep one job's output and results from filling the server's disk, and fail the attempts that would.
+
+Once some of an attempt's output has been dropped, the attempt is "cut": the rest is dropped too, its worker is told to
+stop it, and it cannot succeed. A cut is saved in the same commit that acknowledges the dropped output, so it outlasts
+a restart.
+"""
+
+import logging
+import time
+from collections import Counter
+
+from msgspec.structs import replace
+
+from taskyard.core.lifecycle import attempts
+from taskyard.core.state.cluster import ClusterState
+from taskyard.core.state.job import Job
+from taskyard.core.state.ledger import Assignment, Worker
+from taskyard.model import wire
+from taskyard.model.errors import TooLarge
+from taskyard.model.states import Cause
+from taskyard.server.commit.loop import CommitLoop, Peer
+from taskyard.store import space
+from taskyard.store.database import fact
+from taskyard.store.saving import Batch
+
+log = logging.getLogger("taskyard")
+_FACT = "cut output"
+_BLAME_SECONDS = 60.0  # for which a job that ran into a quota may write nothing
+_MOST_REFUSALS = 10_000
+
+
+class DiskGuard:
+    def __init__(self, loop: CommitLoop) -> None:
+        self._loop = loop
+        self._cluster: ClusterState | None = (
+            None  # the core that the fields below belong to. A failed commit replaces it
+        )
+        self._cuts: dict[wire.Key, str] = {}  # with the reason
+        self._told: dict[wire.Key, Peer | None] = {}  # the link on which each cut attempt was recalled
+        self._used: Counter[int] = Counter()  # by job, the bytes accepted since the disk became low
+        self._measured_for: Batch | None = None
+        self._free = self._left = 0  # bytes before this turn, and after what it has accepted so far
+        self._refused_values: dict[str, str] = {}  # by blob name, the reason
+
+    def screen(self, worker: Worker, report: wire.Report) -> wire.Report:
+        """Return the report without what must not be stored, and with failures for the attempts that lose by that.
+
+        Call it in the loop's turn, before the core sees the report. The original is left whole, since a turn that
+        raises is taken again.
+        """
+        if self._cluster is not self._loop.cluster:
+            self._reload()
+        output = [output for output in report.output if self._accepts(worker, output)]
+        ended = [each for end in report.ended for each in self._judged(worker, end)]
+        if self._cuts:
+            self._stop_cut_attempts(worker)
+        return replace(report, output=output, ended=ended)
+
+    def check_value(self, name: str, size: int, unwritten: int) -> None:
+        """Raise TooLarge if a blob would fill the disk. Of its `size` bytes so far, `unwritten` are still in memory."""
+        self._refused_values.pop(name, None)
+        free = space.free_bytes(self._loop.store.folder)
+        left = free - unwritten
+        if self._is_low(left) and not space.is_full(free) and space.is_too_much(size, left):
+            self._refused_values[name] = space.would_fill("its result", free)
+            if len(self._refused_values) > _MOST_REFUSALS:
+                del self._refused_values[next(iter(self._refused_values))]
+            raise TooLarge(f"{space.would_fill('a large value', free)}. Free some disk there, or pass a path instead.")
+
+    def _reload(self) -> None:
+        with self._loop.store.reading() as db:
+            self._cuts = dict(fact(db, _FACT, list[tuple[wire.Key, str]]) or [])
+        self._cluster, self._told, self._used = self._loop.cluster, {}, Counter()
+
+    def _accepts(self, worker: Worker, output: wire.Output) -> bool:
+        if output.key in self._cuts or not (assignment := attempts.find(self._loop.cluster, worker, output.key)):
+            return False
+        job = assignment.allocation.group.job
+        reason = self._past_a_limit(job) or self._charge(assignment, output.key, len(output.data), "its job's output")
+        if reason:
+            self._cuts[output.key] = f"{reason}, so the rest was not kept"
+            self._save_cuts()
+            log.warning("stopping a task of job %d: %s", job.id, reason)
+        return not reason
+
+    def _past_a_limit(self, job: Job) -> str | None:
+        """A quota does not show in the free space, and is known only from a write that has failed."""
+        overflow = self._loop.store.overflow
+        if overflow and overflow.job == job.id and time.monotonic() - overflow.at < _BLAME_SECONDS:
+            return f"the server could not store its output ({overflow.cause})"
+        return None
+
+    def _charge(self, assignment: Assignment, key: wire.Key, size: int, what: str) -> str | None:
+        """Count these bytes against the attempt's job, or return the reason why they cannot be stored."""
+        job = assignment.allocation.group.job
+        if self._measured_for is not self._loop.batch:
+            self._measure()
+        if space.is_full(self._free):  # the worker keeps the bytes until there is space, unless nobody wants them
+            return "the server's disk was full" if job.tasks.at(key[1]).cancel else None
+        if self._is_low(self._left - size):
+            if space.is_too_much(self._used[job.id] + size, self._left - size):
+                return space.would_fill(what, self._left)
+            self._used[job.id] += size
+        self._left -= size
+        return None
+
+    def _measure(self) -> None:
+        self._measured_for = self._loop.batch
+        self._free = self._left = space.free_bytes(self._loop.store.folder)
+        is_low, open_jobs = self._is_low(self._free), self._loop.cluster.jobs
+        for job in [job for job in self._used if not is_low or job not in open_jobs]:
+            del self._used[job]
+
+    def _is_low(self, free: int) -> bool:
+        return space.is_low(free, self._loop.cluster.settings.min_free_disk)
+
+    def _judged(self, worker: Worker, end: wire.Ended) -> list[wire.Ended]:
+        """The end as it is, or a failure for each attempt that it covers."""
+        if not (self._cuts or end.values) or not (reason := self._cuts.get(end.key) or self._lost_result(worker, end)):
+            return [end]
+        if end.cause not in (Cause.EXITED, Cause.DISK_FULL):
+            return [replace(end, detail=f"{end.detail}; {reason}" if end.detail else reason)]
+        failed = replace(end, cause=Cause.DISK_FULL, detail=reason, values=[], blobs=[], count=1)
+        failed.seconds /= end.count
+        return [replace(failed, key=(end.key[0], end.key[1] + n)) for n in range(max(len(end.values), 1))]
+
+    def _lost_result(self, worker: Worker, end: wire.Ended) -> str | None:
+        """The reason why a call's result cannot be kept. Only detached calls' small results stay, and so add up."""
+        for name in end.blobs:
+            if name in self._refused_values:
+                return self._refused_values[name]
+        assignment = attempts.find(self._loop.cluster, worker, end.key)
+        if not (assignment and (calls := assignment.allocation.group.job.config.calls) and calls.detach):
+            return None
+        if self._loop.store.is_shared:  # its database is on another disk
+            return None
+        return self._charge(assignment, end.key, sum(map(len, end.values)), "the sum of its job's results")
+
+    def _stop_cut_attempts(self, worker: Worker) -> None:
+        cluster, link = self._loop.cluster, self._loop.links.get(worker.name)
+        for key, reason in list(self._cuts.items()):
+            assignment = cluster.ledger.assignments.get(key[0])
+            if not (assignment and key[1] in assignment.positions):
+                del self._cuts[key]
+                self._told.pop(key, None)
+                self._save_cuts()
+            elif assignment.allocation.worker is worker and self._told.get(key) is not link:
+                self._told[key] = link
+                cluster.send(worker, wire.Recall(key[0], [(key[1], key[1] + 1)], True, Cause.DISK_FULL, reason))
+
+    def _save_cuts(self) -> None:
+        self._loop.batch.facts[_FACT] = list(self._cuts.items())

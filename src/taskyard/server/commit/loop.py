@@ -1,0 +1,391 @@
+"""The one loop that changes anything: gather events, apply them, place tasks, commit, and only then speak."""
+
+import asyncio
+import gc
+import logging
+import os
+import time
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import Protocol, TypeVar
+
+from taskyard.core.lifecycle import internal_errors
+from taskyard.core.scheduling import stepping
+from taskyard.core.state.cluster import ClusterState, Effects
+from taskyard.core.state.ledger import Worker
+from taskyard.model import wire
+from taskyard.model.errors import TaskyardError, Unavailable
+from taskyard.model.states import UNFINISHED
+from taskyard.server.commit.blame import Blame, Detective, Suspect
+from taskyard.server.commit.clock import TICK_SECONDS, UptimeClock
+from taskyard.server.commit.inbox import Event, Inbox
+from taskyard.server.commit.notifier import Notifier, Topic
+from taskyard.server.commit.payloads import PayloadFiller
+from taskyard.store import loading, saving
+from taskyard.store.database import Connection, Store, StoreFailure
+from taskyard.store.failures import diagnose
+from taskyard.store.saving import Batch
+
+T = TypeVar("T")
+log = logging.getLogger("taskyard")
+
+_PAUSE_AFTER_FAILURE_SECONDS = 0.2
+_QUICK_COMMIT_SECONDS = 0.002
+_FEW_CHANGES = 8
+_POLL_SECONDS = 0.001
+_NOTHING = Batch()
+_MOST_RECOVERIES = 3  # for one turn
+
+
+class Peer(Protocol):
+    def send(self, message: wire.Order) -> None: ...
+    def close(self) -> None: ...
+
+
+class CommitLoop:
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self.clock = UptimeClock()
+        self.notifier = Notifier()
+        self.pools_changed = asyncio.Event()
+        self.links: dict[str, Peer] = {}  # by worker; exactly those that the core takes to be connected
+        self.problem: str | None = None  # why the last commit failed
+        self.batch = Batch()  # what the handlers of this turn add to the core's changes
+        self.on_commit: Callable[[Batch, Effects, float], None] = lambda batch, effects, seconds: None
+        self._filler = PayloadFiller(store)
+        self._is_store_quick = False  # going by the last commit
+        self._may_poll = len(os.sched_getaffinity(0)) > 1  # on one core it would hold up whoever it waits for
+        self._inbox = Inbox()
+        self._woken = asyncio.Event()
+        self._alarm: tuple[float, asyncio.TimerHandle] | None = None
+        self._turn = asyncio.Lock()
+        self._writer = ThreadPoolExecutor(1, "commit")
+        self._readers = ThreadPoolExecutor(4, "query")
+        self._unsendable: dict[int, Exception] = {}  # jobs whose committed assignments a bug kept from their workers
+        self._detective = Detective()
+        try:
+            self._rebuild({}, [])
+        except Exception as error:
+            if not diagnose(error).is_bug:
+                raise
+            self._start_without_culprits(error)
+
+    def _rebuild(self, errors: Mapping[int, str], connected: list[Worker]) -> None:
+        """Replace the core by one that is made from the store, with the jobs in `errors` failed."""
+        self._is_core_stale = True  # it may hold changes that were never committed
+        with self.store.reading() as db:
+            self.cluster: ClusterState = internal_errors.rebuild(
+                loading.snapshot(db), self.clock.now(), errors, connected
+            )
+        self._is_core_stale = False
+
+    def _start_without_culprits(self, error: Exception) -> None:
+        """Start although a bug keeps some stored job from loading. The first turn saves that job's failure."""
+        log.error("the scheduler met an internal error while loading its jobs", exc_info=error)
+        if (blame := self._investigate([], error, [], {})) is None:
+            raise error
+        self._rebuild(blame.jobs, [])
+        self._woken.set()
+
+    def post_from_worker(self, link: Peer, handler: Callable[[], None], weigh: Callable[[], int] = lambda: 1) -> None:
+        """These keep their order, but others may pass them. `weigh` says about how many attempts it concerns."""
+        self._inbox.add_from_worker(Event(handler, hang_up=link.close), weigh)
+        self._woken.set()
+
+    def post_idly(self, handler: Callable[[], None]) -> None:
+        """It shares the next turn, whenever that is, and so holds up nothing with a commit of its own."""
+        self._inbox.add(Event(handler))
+
+    async def apply(self, handler: Callable[[], T]) -> T:
+        """Run `handler` in the next turn, and return once that is on disk.
+
+        It may refuse only before it changes anything. While it runs, all that is not in the core's memory or in
+        `batch` can be read from the store. If a bug spoils the turn, the handler runs again on a rebuilt core.
+        """
+        return await self.ask(handler)
+
+    def ask(self, handler: Callable[[], T], link: Peer | None = None) -> asyncio.Future[T]:
+        """Do as `apply`, for a caller that is no coroutine. A worker that asks gives its link."""
+        answer: asyncio.Future[T] = asyncio.get_running_loop().create_future()
+        self._inbox.add(Event(handler, answer, link.close if link else None))
+        self._woken.set()
+        return answer
+
+    def is_unfinished(self, job_id: int) -> bool:
+        if (job := self.cluster.jobs.get(job_id)) is None:
+            self.confirm_leading()
+        return job is not None and not job.finished
+
+    def confirm_leading(self) -> None:
+        """Before it says from memory that a job is over. The job may have begun under a later leader."""
+        try:
+            with self.store.reading():
+                pass
+        except StoreFailure as error:
+            raise _refusal(error, "use its store") from None
+
+    async def query(self, read: Callable[[Connection], T]) -> T:
+        def run() -> T:
+            with self.store.reading() as db:
+                return read(db)
+
+        return await self.in_thread(run)
+
+    async def in_thread(self, work: Callable[[], T]) -> T:
+        try:
+            return await asyncio.get_running_loop().run_in_executor(self._readers, work)
+        except StoreFailure as error:
+            raise _refusal(error, "use its store") from None
+
+    async def between_turns(self, write: Callable[[], T]) -> T:
+        """For writes that do not concern the core."""
+        async with self._turn:
+            try:
+                return await asyncio.get_running_loop().run_in_executor(self._writer, write)
+            except StoreFailure as error:
+                raise _refusal(error, "save anything") from None
+
+    async def run(self) -> None:
+        while True:
+            self._set_alarm()
+            if self._may_poll and _is_about_a_lone_call(self.batch):
+                await self._poll()
+            await self._woken.wait()
+            async with self._turn:
+                await self._take_turn()
+
+    async def _poll(self) -> None:
+        """Its result or its successor is due at once, and a core that has gone to sleep is slow to wake."""
+        deadline = time.monotonic() + _POLL_SECONDS
+        while not self._woken.is_set() and time.monotonic() < deadline:
+            await asyncio.sleep(0)
+
+    def _set_alarm(self) -> None:
+        """For the next timer or tick. One that is set already stays, unless it would be late."""
+        now, due = self.clock.now(), self.cluster.timers.next_at()
+        at = now + TICK_SECONDS if due is None else min(max(due, now + 0.001), now + TICK_SECONDS)
+        if self._alarm and self._alarm[0] <= at:
+            return
+        if self._alarm:
+            self._alarm[1].cancel()
+        self._alarm = at, asyncio.get_running_loop().call_later(at - now, self._ring)
+
+    def _ring(self) -> None:
+        self._alarm = None
+        self._woken.set()
+
+    async def _take_turn(self) -> None:
+        events = self._inbox.take()
+        if not self._inbox:
+            self._woken.clear()
+        try:
+            outcomes = await self._carry_out(events, Blame())
+        except Exception as error:
+            outcomes = await self._recover(events, error)
+        for event, outcome in zip(events, outcomes, strict=True):
+            if event.answer is None or event.answer.done():
+                continue
+            if isinstance(outcome, TaskyardError):
+                event.answer.set_exception(outcome)
+            else:
+                event.answer.set_result(outcome)
+        while self._unsendable:
+            await self._recover([], next(iter(self._unsendable.values())))
+        if self.problem and events:
+            await asyncio.sleep(_PAUSE_AFTER_FAILURE_SECONDS)
+
+    async def _carry_out(self, events: list[Event], blame: Blame) -> list[object]:
+        """Decide, commit and announce one turn, and return each event's outcome. It raises only before the commit."""
+        outcomes, effects = self._decide(events, blame)
+        batch, began = self.batch, time.monotonic()
+        if self.problem and not events:
+            batch.facts["probed_at"] = time.time()  # only a commit can show that the problem is over
+        unfilled: dict[int, Exception] = {}
+        if has_news := batch != _NOTHING:
+            unfilled = await self._save(batch, effects)
+            self.problem = None
+        seconds = time.monotonic() - began
+        self._send(effects, unfilled)
+        try:
+            self._speak(batch, effects)
+            if has_news:
+                self.on_commit(batch, effects, seconds)
+        except Exception:
+            log.exception("an internal error followed a commit, which stands")
+            self.notifier.lose_results()
+        return outcomes
+
+    def _decide(self, events: list[Event], blame: Blame) -> tuple[list[object], Effects]:
+        """Run the handlers and a step of the core, leaving out what is to blame for a bug."""
+        self.batch = Batch()
+        self.store.check_leading()
+        if self._is_core_stale:
+            self._rebuild({}, [])
+        stepping.advance(self.cluster, self.clock.now())
+        outcomes = [blame.events.get(event) or _outcome(event) for event in events]
+        for job_id, error in blame.jobs.items():
+            if job := self.cluster.jobs.get(job_id):
+                internal_errors.fail_unplaced(self.cluster, job, error)
+        effects = stepping.step(self.cluster)
+        self.batch.changes = effects.changes
+        return outcomes, effects
+
+    async def _save(self, batch: Batch, effects: Effects) -> dict[int, Exception]:
+        """Going to the writer's thread and back takes as long as a small commit on a quick disk, so that one stays."""
+        if self._is_store_quick and _is_small(batch, effects):
+            return self._commit(batch, effects)
+        return await asyncio.get_running_loop().run_in_executor(self._writer, self._commit, batch, effects)
+
+    def _commit(self, batch: Batch, effects: Effects) -> dict[int, Exception]:
+        """Save the batch and fill in its assignments, and return the errors of those that could not be filled in.
+
+        The core does not change meanwhile.
+        """
+        began = time.monotonic()
+        saving.commit(self.store, batch, time.time())
+        self._is_store_quick = not self.store.is_shared and time.monotonic() - began < _QUICK_COMMIT_SECONDS
+        assignments = [message for _, message in effects.messages if isinstance(message, wire.Assign)]
+        return self._filler.fill(self.cluster, assignments, batch.values.appended) if assignments else {}
+
+    def _send(self, effects: Effects, unfilled: Mapping[int, Exception]) -> None:
+        for name, message in effects.messages:
+            if (link := self.links.get(name)) is None:
+                continue
+            try:
+                if unfilled and isinstance(message, wire.Assign) and message.id in unfilled:
+                    raise unfilled[message.id]
+                link.send(message)
+            except Exception as error:
+                if isinstance(message, wire.Assign) and diagnose(error).is_bug:
+                    self._unsendable[message.job] = error
+                else:  # when it attaches again, the worker learns what it missed
+                    log.exception("a message for worker %s could not be sent", name)
+                    link.close()
+
+    def _speak(self, batch: Batch, effects: Effects) -> None:
+        for job_id, results in batch.values.results.items():
+            self.notifier.publish_results(job_id, results)
+        if batch.changes.members or batch.changes.settings is not None:
+            self.pools_changed.set()
+        for name in effects.hang_ups:
+            worker = self.cluster.ledger.workers.get(name)
+            if not (worker and worker.connected) and (link := self.links.pop(name, None)):
+                log.warning("worker %s has fallen silent", name)
+                link.close()
+        for job in batch.changes.jobs:
+            finished = UNFINISHED.isdisjoint(job.counts)
+            self.notifier.publish(job.id, Topic.CHANGED | Topic.FINISHED if finished else Topic.CHANGED)
+        ended_with_output = (a.job for a in batch.changes.attempts if a.end and a.end.output_bytes != (0, 0))
+        for job_id in {*ended_with_output, *(arrival.job for arrival in batch.output)}:
+            self.notifier.publish(job_id, Topic.OUTPUT)
+
+    async def _recover(self, events: list[Event], error: Exception) -> list[object]:
+        """Take the turn again without whatever made it raise. Workers stay connected, and other work goes on."""
+        known, self._unsendable = self._unsendable, {}
+        for _ in range(_MOST_RECOVERIES):
+            if not diagnose(error).is_bug:
+                break
+            log.error("the scheduler met an internal error", exc_info=error)
+            try:
+                connected = [
+                    each for each in map(self.cluster.ledger.workers.get, self.links) if each and each.connected
+                ]
+                if (blame := self._investigate(events, error, connected, known)) is None:
+                    break
+                self._rebuild(blame.jobs, connected)
+                if blame.jobs:  # first, since handlers may read those jobs from the store
+                    await self._carry_out([], Blame())
+                outcomes = await self._carry_out(events, blame)
+            except Exception as another:
+                error = another
+            else:
+                self._hang_up_after_recovery(blame)
+                return outcomes
+        return [self._start_again(error)] * len(events)
+
+    def _investigate(
+        self, events: list[Event], error: Exception, connected: list[Worker], known: Mapping[int, Exception]
+    ) -> Blame | None:
+        links = dict(self.links)
+
+        def rehearse(blame: Blame) -> None:
+            try:
+                self._rebuild(blame.jobs, connected)
+                self._decide(events, blame)
+                saving.rehearse(self.store, self.batch, time.time())
+            finally:
+                self.links = dict(links)  # a handler may have let a worker in or out
+
+        with self.store.reading() as db:
+            stored = loading.snapshot(db)
+        jobs = {record.config.id for record in stored.jobs} | {job.id for job in self.batch.new_jobs}
+        # Where failing either of two jobs would do, the earlier one here fails. So running jobs come last.
+        running = {allocation.job for allocation in stored.allocations}
+        everyone: list[Suspect] = [*sorted(jobs, key=lambda job: (job in running, -job)), *events]
+        return self._detective.investigate(error, rehearse, everyone, known)
+
+    def _hang_up_after_recovery(self, blame: Blame) -> None:
+        """Close the links whose news was left out, and those that the failed turn had given up."""
+        for event in blame.events:
+            if event.hang_up:
+                event.hang_up()
+        for name in list(self.links):
+            if not ((worker := self.cluster.ledger.workers.get(name)) and worker.connected):
+                self.links.pop(name).close()
+
+    def _start_again(self, error: Exception) -> TaskyardError:
+        """Forget the turn, of which nothing was said. Workers attach again, and resend."""
+        diagnosis = diagnose(error)
+        if self.problem != str(refusal := diagnosis.refusal()):
+            log.error("%s", refusal, exc_info=error if diagnosis.is_bug else None)
+        self.problem = str(refusal)
+        self._filler, self._is_store_quick = PayloadFiller(self.store), False
+        self.notifier.lose_results()
+        while self.links:
+            self.links.popitem()[1].close()
+        with suppress(*StoreFailure):  # then the next turn tries again
+            self._rebuild({}, [])
+        gc.collect()  # on a full disk, discarded cores would pile up at five a second
+        return refusal
+
+    async def close(self, running: asyncio.Task[None]) -> None:
+        async with self._turn:
+            running.cancel()
+        self._writer.shutdown()
+        self._readers.shutdown(cancel_futures=True)
+
+
+def _is_small(batch: Batch, effects: Effects) -> bool:
+    """It writes a few rows, and syncs no file but the database's."""
+    changes = batch.changes
+    if batch.new_jobs or batch.output or any(job.discard_values for job in changes.jobs):
+        return False
+    rows = len(effects.messages) + len(changes.attempts) + len(changes.depends_on) + len(changes.allocations)
+    rows += sum(len(job.runs) for job in changes.jobs) + sum(len(each.items) for each in batch.values.appended)
+    return rows <= _FEW_CHANGES
+
+
+def _is_about_a_lone_call(batch: Batch) -> bool:
+    jobs = batch.changes.jobs
+    if len(jobs) != 1 or not (batch.values.appended or batch.values.results):
+        return False
+    return sum(count for state, count in jobs[0].counts.items() if state in UNFINISHED) <= 1
+
+
+def _refusal(error: Exception, action: str) -> Unavailable:
+    """Word an error of the store for a client. If it is a bug, log its traceback."""
+    if (diagnosis := diagnose(error)).is_bug:
+        log.error("the store met an internal error", exc_info=error)
+    return diagnosis.refusal(action)
+
+
+def _outcome(event: Event) -> object:
+    try:
+        return event.handler()
+    except TaskyardError as refusal:
+        return refusal
+
+
+def cannot_save(error: BaseException) -> Unavailable:
+    return diagnose(error).refusal()

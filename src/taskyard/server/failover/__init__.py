@@ -1,0 +1,1 @@
+"""Standby servers, and what each server knows of the others."""

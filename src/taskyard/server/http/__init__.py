@@ -1,0 +1,1 @@
+"""The HTTP server, its TLS listener, and the routes outside the API."""

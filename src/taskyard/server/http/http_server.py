@@ -1,0 +1,62 @@
+"""uvicorn on the server's socket, started and stopped by hand."""
+
+import asyncio
+import os
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import uvicorn
+from starlette.types import ASGIApp
+
+from taskyard.internals import uvicorn as uvicorn_internals
+from taskyard.server.http.tls_listener import GuardedProtocol
+from taskyard.system.home import Home, short_address
+
+_HANG_UP_SECONDS = 2  # how long requests in progress may hold up the end of the server
+_CANCEL_SECONDS = 10  # for one that carries on although its client was hung up on
+
+
+@contextmanager
+def bind_socket(home: Home) -> Iterator[socket.socket]:
+    """Bound here and not by uvicorn, which would let anyone open the socket."""
+    Path(home.socket).unlink(missing_ok=True)
+    with socket.socket(socket.AF_UNIX) as listener:
+        with short_address(home.socket) as address:
+            listener.bind(address)
+        os.chmod(home.socket, 0o600)
+        listener.listen(4096)
+        yield listener
+
+
+async def start(app: ASGIApp, listener: socket.socket) -> uvicorn.Server:
+    config = uvicorn.Config(
+        app,
+        http=GuardedProtocol,
+        ws="websockets-sansio",  # for the handshake alone: see `Channel`
+        ws_ping_interval=None,  # workers send heartbeats of their own
+        ws_per_message_deflate=False,
+        lifespan="off",
+        log_config=None,
+        log_level="error",
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        date_header=False,
+        timeout_graceful_shutdown=_CANCEL_SECONDS,
+    )
+    return await uvicorn_internals.start(config, listener.dup())
+
+
+async def stop(http: uvicorn.Server, *, at_once: bool = False) -> None:
+    """The listener stays open, for whatever serves it next."""
+    timer = asyncio.get_running_loop().call_later(0 if at_once else _HANG_UP_SECONDS, hang_up, http)
+    await http.shutdown()
+    timer.cancel()
+    hang_up(http)
+
+
+def hang_up(http: uvicorn.Server, *, on_requests: bool = True) -> None:
+    """Clients and workers then try again, as after a crash. Left to uvicorn, they would get a 500."""
+    uvicorn_internals.abort_connections(http, only_websockets=not on_requests)

@@ -1,0 +1,93 @@
+"""`/metrics`. A label's values are states, queues or pools: never users, jobs or workers, which have no bound."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from itertools import accumulate
+
+from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.registry import Collector
+from prometheus_client.utils import floatToGoString
+
+from taskyard import __version__
+from taskyard.core.state.cluster import ClusterState
+from taskyard.model.states import STATES, UNFINISHED, State, WorkerState
+from taskyard.model.units import WHOLE
+from taskyard.server.commit.loop import CommitLoop
+from taskyard.server.monitoring.monitor import Histogram, Monitor
+
+_RESOURCES = (("cpus", "CPUs", WHOLE), ("memory_bytes", "Memory", 1), ("gpus", "GPUs", WHOLE))
+_OUTCOMES = [state for state in STATES if state not in (*UNFINISHED, State.SKIPPED)]
+Samples = Iterable[tuple[tuple[str, ...], float]]
+
+
+class _Cluster(Collector):
+    def __init__(self, loop: CommitLoop, monitor: Monitor) -> None:
+        self._loop, self._monitor = loop, monitor
+
+    def collect(self) -> Iterator[Metric]:
+        yield from _capacity(self._loop.cluster)
+        yield from _work(self._loop.cluster, self._monitor)
+        yield _histogram("commit_seconds", "Time that each commit took.", self._monitor.commit_seconds)
+        yield _gauge("store_failing", "1 while the server cannot save anything.", [], [((), bool(self._loop.problem))])
+        yield _gauge("build_info", "The server's release.", ["version"], [((__version__,), 1)])
+
+
+def exposition(loop: CommitLoop, monitor: Monitor) -> bytes:
+    registry = CollectorRegistry()
+    registry.register(_Cluster(loop, monitor))
+    ProcessCollector(registry=registry)
+    return generate_latest(registry)
+
+
+def _capacity(cluster: ClusterState) -> Iterator[Metric]:
+    ledger, queues = cluster.ledger, cluster.settings.queues
+    states = Counter(worker.state for worker in ledger.workers.values())
+    yield _gauge("workers", "Workers that are known.", ["state"], (((each,), states[each]) for each in WorkerState))
+    for at, (name, words, unit) in enumerate(_RESOURCES):
+        yield _gauge(f"offered_{name}", f"{words} that the workers offer.", [], [((), ledger.totals()[at] / unit)])
+        held = {queue: sum(ledger.shares.of_queue(each, queue).held[at] for each in (False, True)) for queue in queues}
+        yield _gauge(f"held_{name}", f"{words} that tasks hold.", ["queue"], (((q,), held[q] / unit) for q in queues))
+    members = Counter(worker.record.ownership.pool for worker in ledger.workers.values() if worker.connected)
+    pools = (((pool,), members[pool]) for pool in cluster.settings.pools)
+    yield _gauge("pool_workers", "A pool's workers that are attached.", ["pool"], pools)
+    shares = (((name,), queue.weight / cluster.settings.total_weight) for name, queue in queues.items())
+    yield _gauge("queue_share_ratio", "The part of the cluster that a queue's weight gives it.", ["queue"], shares)
+
+
+def _work(cluster: ClusterState, monitor: Monitor) -> Iterator[Metric]:
+    queues = cluster.settings.queues
+    jobs: Counter[str] = Counter()
+    tasks: Counter[tuple[str, State]] = Counter()
+    for (queue, _), count in monitor.job_counts.jobs.items():
+        jobs[queue] += count
+    for (queue, _, state), count in monitor.job_counts.tasks.items():
+        tasks[queue, state] += count
+    yield _gauge("jobs", "Jobs that have not finished.", ["queue"], (((queue,), jobs[queue]) for queue in queues))
+    unfinished = (((queue, state), tasks[queue, state]) for queue in queues for state in sorted(UNFINISHED))
+    yield _gauge("tasks", "Tasks that have not finished.", ["queue", "state"], unfinished)
+    submitted = (((queue,), monitor.submitted[queue]) for queue in queues)
+    yield _counter("jobs_submitted", "Jobs that were submitted.", ["queue"], submitted)
+    ended = (((queue, state), monitor.ended[queue, state]) for queue in queues for state in _OUTCOMES)
+    yield _counter("attempts_ended", "Attempts that ended.", ["queue", "state"], ended)
+    yield _histogram("job_wait_seconds", "Time from a job's submission to its first placement.", monitor.wait_seconds)
+
+
+def _gauge(name: str, meaning: str, labels: list[str], samples: Samples) -> Metric:
+    return _filled(GaugeMetricFamily(f"taskyard_{name}", meaning, labels=labels), samples)
+
+
+def _counter(name: str, meaning: str, labels: list[str], samples: Samples) -> Metric:
+    return _filled(CounterMetricFamily(f"taskyard_{name}", meaning, labels=labels), samples)
+
+
+def _filled(family: GaugeMetricFamily | CounterMetricFamily, samples: Samples) -> Metric:
+    for labels, value in samples:
+        family.add_metric(labels, value)
+    return family
+
+
+def _histogram(name: str, meaning: str, histogram: Histogram) -> Metric:
+    bounds = map(floatToGoString, [*histogram.bounds, float("inf")])
+    buckets = list(zip(bounds, accumulate(histogram.counts), strict=True))
+    return HistogramMetricFamily(f"taskyard_{name}", meaning, buckets, histogram.sum)

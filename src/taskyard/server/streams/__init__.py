@@ -1,0 +1,1 @@
+"""Long-lived connections: workers' links, executors' sessions, and tasks' input."""

@@ -1,0 +1,118 @@
+"""Which jobs of calls and which contexts still have a client, and what happens to those that have lost theirs."""
+
+import logging
+from collections import Counter
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+from taskyard.core.kinds import abandonment
+from taskyard.core.lifecycle import intake
+from taskyard.model.calls import CLIENT_GONE_SECONDS, UNSEEN_CLIENT_SECONDS
+from taskyard.model.errors import InternalError
+from taskyard.server.commit.loop import CommitLoop
+from taskyard.store import commands
+from taskyard.store.database import Connection
+from taskyard.system import presence
+
+log = logging.getLogger("taskyard")
+
+
+class Lease(NamedTuple):
+    job: int
+    pins: bool = False  # it is on a context's deployment, and not on the context itself
+
+
+@dataclass(slots=True)
+class _Absence:
+    since: float
+    client: str | None = None  # the last holder's name. None stands for the client that submitted the job
+    is_from_restart: bool = False  # the server broke the link, so nothing suggests that the client has ended
+
+
+class Leases:
+    """A client holds a lease for as long as it is connected. Time counts only while the server is up."""
+
+    def __init__(self, loop: CommitLoop) -> None:
+        self._loop = loop
+        self._holders: Counter[Lease] = Counter()
+        self._absences: dict[Lease, _Absence] = {}
+        for job in loop.cluster.jobs.values():
+            if job.config.accepting:
+                self._absences[Lease(job.id)] = _Absence(0.0, is_from_restart=True)
+            if job.config.accepting and job.config.replicas:
+                self._absences[Lease(job.id, pins=True)] = _Absence(0.0, is_from_restart=True)
+        loop.cluster.unattended.update(loop.cluster.contexts)
+
+    def expect(self, job: int, client: str | None = None, *, pins: bool = False) -> None:
+        """Start the time within which a client must connect."""
+        self._absences[Lease(job, pins)] = _Absence(self._loop.clock.now(), client)
+
+    def take(self, job: int, *, pins: bool = False) -> None:
+        self._holders[Lease(job, pins)] += 1
+        self._loop.cluster.unattended.discard(job)
+
+    def give_up(self, job: int, client: str | None = None, *, pins: bool = False) -> None:
+        lease = Lease(job, pins)
+        self._holders[lease] -= 1
+        if not self._holders[lease]:
+            del self._holders[lease]
+            self.expect(job, client, pins=pins)
+            if not pins and job in self._loop.cluster.contexts:
+                self._loop.cluster.unattended.add(job)
+
+    async def end(self, job: int) -> None:
+        """A client has given up its leases on this job for good, so nobody waits for it to come back."""
+        for lease in (Lease(job, pins=True), Lease(job)):
+            if lease not in self._holders and lease in self._absences:
+                self._absences[lease] = absence = _Absence(-CLIENT_GONE_SECONDS, client="")
+                await self._release(lease, absence)
+
+    async def tend(self) -> None:
+        cluster, now = self._loop.cluster, self._loop.clock.now()
+        cluster.unattended &= cluster.contexts.keys()
+        for lease, absence in list(self._absences.items()):
+            if lease in self._holders or lease.job not in self._loop.cluster.jobs:
+                self._forget(lease, absence)
+                continue
+            if not lease.pins and lease.job in cluster.contexts:
+                cluster.unattended.add(lease.job)  # a core that was rebuilt has forgotten it
+            if now - absence.since > CLIENT_GONE_SECONDS and not await self._may_return(lease.job, absence, now):
+                try:
+                    await self._release(lease, absence)
+                except InternalError:  # the loop has logged it, and the next round tries again
+                    log.warning("could not close job %d, whose client has gone", lease.job)
+
+    async def _may_return(self, job: int, absence: _Absence, now: float) -> bool:
+        """A client that is stopped, or whose interpreter is busy, cannot connect again and yet wants its results."""
+        if absence.client is None:
+            absence.client = await self._loop.query(partial(_submitter, job=job))
+        if (is_alive := presence.is_alive(absence.client)) is None:
+            return absence.is_from_restart and now - absence.since < UNSEEN_CLIENT_SECONDS
+        return is_alive
+
+    async def _release(self, lease: Lease, absence: _Absence) -> None:
+        context = self._loop.cluster.contexts.get(lease.job)
+        if context and not lease.pins and abandonment.has_calls_to_come(context):
+            return
+        await self._loop.apply(partial(self._release_in_turn, lease, absence))
+        self._forget(lease, absence)
+
+    def _release_in_turn(self, lease: Lease, absence: _Absence) -> None:
+        """A client may have connected meanwhile, or its link may have broken again and started the time anew."""
+        cluster = self._loop.cluster
+        if lease in self._holders or self._absences.get(lease) is not absence:
+            return
+        if lease.pins or lease.job not in cluster.contexts:
+            intake.release(cluster, lease.job)
+        else:
+            abandonment.retire_replicas(cluster, cluster.contexts[lease.job])
+
+    def _forget(self, lease: Lease, absence: _Absence) -> None:
+        if self._absences.get(lease) is absence:
+            del self._absences[lease]
+
+
+def _submitter(db: Connection, job: int) -> str:
+    python = commands.spec_of_job(db, job).python
+    return python.session if python else ""

@@ -1,0 +1,257 @@
+"""The server's end of a worker's WebSocket."""
+
+import asyncio
+import logging
+from functools import partial
+
+import msgspec
+from starlette.websockets import WebSocket
+
+from taskyard.core.lifecycle import attempts, inputs, membership
+from taskyard.core.state.ledger import Worker
+from taskyard.model import wire
+from taskyard.model.access import Caller, Role
+from taskyard.model.errors import Forbidden, TaskyardError
+from taskyard.model.protocol import PROTOCOL, PROTOCOL_HEADER, mismatch
+from taskyard.model.records import JobConfig, WorkerOwnership
+from taskyard.model.resources import check_name
+from taskyard.server.api.routing import Server
+from taskyard.server.auth.blob_access import is_result
+from taskyard.server.http.tls_listener import accepted
+from taskyard.store.output import Arrival
+
+log = logging.getLogger("taskyard")
+_IDLE_ACK_SECONDS = 0.005
+_ANSWER_SECONDS = 2.0
+# Every release can read these, so they may go to a worker of another protocol.
+_STABLE_ORDERS = (
+    wire.Welcome,
+    wire.Configure,
+    wire.Assign,
+    wire.Recall,
+    wire.Signal,
+    wire.Input,
+    wire.Resize,
+    wire.Ack,
+)
+_decode = msgspec.msgpack.Decoder(wire.FromWorker).decode
+
+
+class Link:
+    def __init__(self, server: Server, socket: WebSocket, caller: Caller) -> None:
+        self._caller = caller
+        self._server, self._loop, self._socket = server, server.loop, socket
+        self._protocol = socket.headers.get(PROTOCOL_HEADER, "none")
+        self._is_outdated = self._protocol != str(PROTOCOL)
+        self._name = ""
+        self._retiring: dict[str, asyncio.Future[None]] = {}  # by executor
+        self._unsent_ack: wire.Ack | None = None
+        self._early: list[bytes] | None = None  # what has followed its Hello, while that waits for a turn
+        self._reports: list[wire.Report] = []  # that wait for a turn
+        self._credential = (0, 0), ""  # of the job that was assigned last, by its id and revivals
+
+    def send(self, message: wire.Order) -> None:
+        if self._is_outdated and not isinstance(message, _STABLE_ORDERS):
+            return
+        if type(message) is wire.Assign and (job := self._loop.cluster.jobs.get(message.job)):
+            if self._credential[0] != (key := (job.id, job.config.revivals)):
+                self._credential = key, self._credential_for(job.config)
+            message.credential = self._credential[1]
+        if type(message) is not wire.Ack:
+            self._channel.put(message)
+        elif self._is_outdated and (worker := self._worker()) and not _has_tasks(worker):
+            self._channel.put(message)
+            self._channel.close()  # it is dismissed when it comes back, and then restarts as the installed release
+        elif (
+            worker := self._worker()
+        ) and not worker.allocations:  # it is in no hurry, and a later Ack covers this one
+            if self._unsent_ack is None:
+                asyncio.get_running_loop().call_later(_IDLE_ACK_SECONDS, self._acknowledge)
+            self._unsent_ack = message
+        else:
+            self._unsent_ack = None
+            self._channel.put(message, may_wait=True)  # a refill of its backlog usually follows
+
+    async def retire_runners(self, group: str) -> None:
+        """Tell the worker to retire an executor's runners, and wait until they have exited or it is out of touch."""
+        if self._is_outdated:
+            return
+        retired = self._retiring.setdefault(group, asyncio.get_running_loop().create_future())
+        self._channel.put(wire.RetireRunners(group))
+        patience = self._loop.cluster.settings.kill_grace + _ANSWER_SECONDS
+        await asyncio.wait([retired, self._channel.ended], timeout=patience, return_when=asyncio.FIRST_COMPLETED)
+        self._retiring.pop(group, None)
+
+    def _acknowledge(self) -> None:
+        if self._unsent_ack:
+            self._channel.put(self._unsent_ack)
+            self._unsent_ack = None
+
+    def _credential_for(self, config: JobConfig) -> str:
+        """Another user's task may not be able to open the socket, so it is told the other way in."""
+        secret = self._server.access.task_credential(config.id, config.revivals)
+        return secret if config.user == self._server.owner else self._server.access.join_string(secret)
+
+    def close(self) -> None:
+        self._acknowledge()
+        self._channel.close()
+
+    def _refuse(self, refusal: wire.Dismissal) -> None:
+        self._channel.close(msgspec.json.encode(refusal))
+
+    async def serve(self) -> None:
+        async with await accepted(self._socket, self._take) as self._channel:
+            try:
+                await self._channel.ended
+            finally:
+                self._loop.post_from_worker(self, self._leave)
+
+    def _take(self, data: bytes) -> None:
+        if self._early is not None:
+            self._early.append(data)
+            return
+        try:
+            message = _decode(data)
+        except msgspec.DecodeError as error:
+            unreadable = wire.Dismissal(f"the server cannot read this worker's message: {error}")
+            self._refuse(self._mismatch() if self._is_outdated else unreadable)
+            return
+        if isinstance(message, wire.Report):
+            self._queue(message)
+        elif isinstance(message, wire.RunnersRetired):
+            if retired := self._retiring.pop(message.group, None):
+                retired.set_result(None)
+        elif isinstance(message, wire.WantInput):
+            self._loop.post_from_worker(self, partial(self._want_input, message))
+        elif self._is_outdated and not self._is_finishing(message):
+            self._refuse(self._mismatch())
+        elif message.store_id not in (None, self._loop.store.id):
+            self.send(self._welcome())  # its attempts have ids that mean something else here, so it drops them
+        elif not self._name:
+            self._early = []
+            self._loop.ask(partial(self._join, message), self).add_done_callback(self._after_joining)
+
+    def _mismatch(self) -> wire.Dismissal:
+        return wire.Dismissal(mismatch(self._protocol, "worker"), protocol_differs=True)
+
+    def _is_finishing(self, hello: wire.Hello) -> bool:
+        """Whether a worker of another protocol holds tasks from before the upgrade, and so may attach to end them."""
+        worker = self._loop.cluster.ledger.workers.get(hello.offer.name)
+        return worker is not None and worker.record.journal_id == hello.journal_id and _has_tasks(worker)
+
+    def _welcome(self, notice: str = "") -> wire.Welcome:
+        store, access = self._loop.store, self._server.access
+        return wire.Welcome(store.id, store.epoch, access.addresses() if access.other_addresses() else [], notice)
+
+    def _join(self, hello: wire.Hello) -> str | None:
+        """Returns why it may not."""
+        if self._channel.ended.done():  # its leaving may have had its turn already
+            return None
+        try:
+            name = check_name(hello.offer.name, "worker")
+            ownership = self._ownership(hello)
+            hello.leaving |= self._is_outdated
+            worker = membership.join(self._loop.cluster, hello, self._welcome(self._notice(ownership)), ownership)
+        except TaskyardError as refusal:
+            return str(refusal)
+        worker.outdated = self._is_outdated
+        if (earlier := self._loop.links.get(name)) and earlier is not self:
+            earlier.close()
+        self._name, self._loop.links[name] = name, self
+        log.info("worker %s attached from %s", name, hello.offer.host)
+        return None
+
+    def _after_joining(self, outcome: asyncio.Future[str | None]) -> None:
+        if outcome.exception():  # the commit failed, which is no reason for the worker to give up
+            self.close()
+        elif refusal := outcome.result():
+            log.warning("refused a worker: %s", refusal)
+            self._refuse(wire.Dismissal(refusal))
+        elif self._name:
+            early, self._early = self._early or [], None
+            for data in early:
+                self._take(data)
+
+    def _ownership(self, hello: wire.Hello) -> WorkerOwnership:
+        caller, name = self._caller, hello.offer.name
+        if caller.worker and name != caller.worker:
+            raise Forbidden(f"this join string is for the worker {caller.worker}. Give that as --name.")
+        if not caller.worker and self._server.access.is_kept_for_a_pool(name):
+            raise Forbidden(f"the name {name} is kept for a pool's worker. Choose another --name.")
+        if hello.shared and not caller.may_share:
+            raise Forbidden(
+                f"only an admin can allow --shared, and this token is {caller.user}'s.\n"
+                "Leave it out, or ask for a join string from `taskyard token create NAME --role worker`."
+            )
+        return WorkerOwnership(
+            user=caller.user,
+            token=caller.token,
+            pool=caller.pool,
+            serves_all=caller.may_share and (hello.shared or hello.root or bool(caller.pool)),
+            switches=hello.root and not (hello.shared or caller.pool),
+            trusted=caller.may_share,
+        )
+
+    def _notice(self, ownership: WorkerOwnership) -> str:
+        """A machine's token names no person, so its worker could stand idle without a word."""
+        is_a_machines = self._caller.role is Role.WORKER and ownership.trusted and ownership.user != self._server.owner
+        if ownership.serves_all or not is_a_machines:
+            return ""
+        return f"it takes only the tasks of a user named {ownership.user}. For everyone's, add --shared or be root."
+
+    def _worker(self) -> Worker | None:
+        """None once another link has taken this one's place, or the core has given up on it."""
+        worker = self._loop.cluster.ledger.workers.get(self._name)
+        return worker if worker and worker.connected and self._loop.links.get(self._name) is self else None
+
+    def _queue(self, report: wire.Report) -> None:
+        """Those that pile up while the server is busy share a turn, and so one Ack and one refill."""
+        if worker := self._worker():
+            if not (reports := self._reports):
+                self._loop.post_from_worker(self, partial(self._take_in, reports), partial(_weight, reports))
+            reports.append(report)
+            worker.has_unread = True
+
+    def _take_in(self, reports: list[wire.Report]) -> None:
+        if reports is self._reports:
+            self._reports = []
+        if worker := self._worker():
+            worker.has_unread = bool(self._reports)
+            self._loop.cluster.send(worker, wire.Ack(reports[-1].number))
+            for report in reports:
+                self._report(worker, report)
+
+    def _report(self, worker: Worker, report: wire.Report) -> None:
+        cluster = self._loop.cluster
+        if not worker.connected:  # it said in an earlier one that it has gone
+            return
+        report = self._server.disk.screen(worker, report)
+        for output in report.output:
+            if assignment := attempts.find(cluster, worker, output.key):
+                self._loop.batch.output.append(Arrival(assignment.allocation.group.job.id, assignment.number, output))
+        for end in report.ended:
+            if end.blobs:  # or a worker could gain a value by naming it
+                end.blobs = list(filter(is_result, end.blobs))
+            if end.input_bytes and (assignment := attempts.find(cluster, worker, end.key)):
+                inputs.note_read(cluster, assignment.allocation.group.job, end.input_bytes)
+        membership.report(cluster, worker, report)
+
+    def _want_input(self, want: wire.WantInput) -> None:
+        if (worker := self._worker()) and (assignment := attempts.find(self._loop.cluster, worker, want.key)):
+            self._server.relay(typed=want.typed).want(assignment.allocation.group.job.id, want, self)
+
+    def _leave(self) -> None:
+        if worker := self._worker():
+            membership.disconnect(self._loop.cluster, worker)
+        if self._loop.links.get(self._name) is self:
+            del self._loop.links[self._name]
+            log.info("worker %s detached", self._name)
+
+
+def _weight(reports: list[wire.Report]) -> int:
+    return sum(1 + len(report.started) + len(report.ended) for report in reports)
+
+
+def _has_tasks(worker: Worker) -> bool:
+    """Whether it holds anything but replicas, which can be loaded again."""
+    return any(not allocation.group.job.config.replicas for allocation in worker.allocations.values())

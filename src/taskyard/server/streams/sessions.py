@@ -1,0 +1,133 @@
+"""The server's end of an executor's WebSocket."""
+
+import asyncio
+from functools import partial
+
+from msgspec import DecodeError, msgpack
+from starlette.websockets import WebSocket, WebSocketDisconnect
+
+from taskyard.core.lifecycle import intake
+from taskyard.core.state.job import Job
+from taskyard.model import calls as wire
+from taskyard.model.access import Caller
+from taskyard.model.errors import TaskyardError, Unavailable
+from taskyard.model.protocol import PROTOCOL, PROTOCOL_HEADER
+from taskyard.server.auth.blob_access import BlobAccess
+from taskyard.server.auth.visibility import not_yours
+from taskyard.server.commit.loop import CommitLoop
+from taskyard.server.http.tls_listener import accepted
+from taskyard.server.streams.delivery import Delivery
+from taskyard.server.streams.leases import Leases
+from taskyard.store import values
+
+_decode = msgpack.Decoder(wire.FromClient).decode
+
+
+class Session:
+    def __init__(self, loop: CommitLoop, leases: Leases, blobs: BlobAccess, socket: WebSocket, caller: Caller) -> None:
+        self._blobs, self._caller = blobs, caller
+        self._loop, self._leases, self._socket = loop, leases, socket
+        self._deliveries: dict[int, asyncio.Task[None] | None] = {}
+        self._pinned: set[int] = set()
+        self._client = ""
+
+    async def serve(self) -> None:
+        if self._socket.headers.get(PROTOCOL_HEADER) != str(PROTOCOL):
+            await self._socket.close()  # the client then asks over HTTP, and is told both versions
+            return
+        try:
+            async with (
+                await accepted(self._socket, lambda data: self._take(_decode(data))) as self._channel,
+                asyncio.TaskGroup() as self._tasks,
+            ):
+                await self._channel.ended
+                raise WebSocketDisconnect  # which ends the deliveries
+        except* (WebSocketDisconnect, OSError, Unavailable, DecodeError):
+            pass
+        finally:
+            for job in list(self._deliveries):
+                self._let_go(job)
+
+    def _take(self, message: wire.FromClient) -> None:
+        loop, job = self._loop, self._loop.cluster.jobs.get(message.job)
+        if not (self._caller.is_admin or (job and job.config.user == self._caller.user)):
+            self._turn_away(message, job)
+            return
+        match message:
+            case wire.Attach():
+                self._attach(message, job)
+            case wire.Append():
+                loop.ask(partial(self._add_calls, message)).add_done_callback(partial(self._answer, message))
+            case wire.Delivered() if job and job.config.calls and not job.config.calls.detach:
+                loop.post_idly(partial(self._note_delivered, message))
+            case wire.Close():
+                self._tasks.create_task(self._close(message.job))
+
+    def _attach(self, attach: wire.Attach, job: Job | None) -> None:
+        self._client = attach.client
+        if attach.pins and attach.job not in self._pinned:
+            self._pinned.add(attach.job)
+            self._leases.take(attach.job, pins=True)
+        if attach.job in self._deliveries:
+            return
+        self._leases.take(attach.job)
+        self._deliveries[attach.job] = None
+        if not (job and job.config.accepting):
+            self._channel.put(wire.Closed(attach.job, self._given_up(attach.job)))
+        elif job.config.calls:
+            self._deliveries[attach.job] = self._tasks.create_task(Delivery(self._loop, self._channel, job.id).run())
+
+    def _turn_away(self, message: wire.FromClient, job: Job | None) -> None:
+        """A job that is not in memory has ended, or may yet become someone else's."""
+        if job is None and isinstance(message, wire.Close):
+            self._let_go(message.job)
+            self._channel.put(wire.Closed(message.job))
+        elif job or not isinstance(message, wire.Delivered):
+            error = str(not_yours(job.id, job.config.user)) if job else self._given_up(message.job)
+            self._channel.put(wire.Closed(message.job, error))
+
+    def _answer(self, append: wire.Append, size: asyncio.Future[int]) -> None:
+        if isinstance(error := size.exception(), Unavailable):
+            self._channel.close()  # the client comes again, and resends
+        elif error:
+            self._channel.put(wire.Closed(append.job, str(error)))
+        else:
+            self._channel.put(wire.Appended(append.job, size.result()), may_wait=len(append.items) == 1)
+
+    def _add_calls(self, append: wire.Append) -> int:
+        loop = self._loop
+        if (job := intake.job_for(loop.cluster, append)) is None:
+            raise TaskyardError(self._given_up(append.job))
+        if not values.has_blobs(loop.store, append.blobs):
+            raise Unavailable("a value was freed just as it was named again")
+        if append.blobs and not self._blobs.may_name(self._caller, append.blobs):
+            raise Unavailable("a value is named that this user has not sent")
+        append.lasting = [name for name in append.lasting if name in append.blobs]
+        intake.add_calls(loop.cluster, job, append)
+        if append.items:
+            loop.batch.values.appended.append(append)
+        return job.tasks.size
+
+    def _note_delivered(self, delivered: wire.Delivered) -> None:
+        self._loop.batch.values.delivered[delivered.job] = delivered.up_to
+
+    def _let_go(self, job: int) -> None:
+        if job in self._pinned:
+            self._pinned.remove(job)
+            self._leases.give_up(job, self._client, pins=True)
+        if job in self._deliveries:
+            self._leases.give_up(job, self._client)
+            if delivery := self._deliveries.pop(job):
+                delivery.cancel()
+
+    async def _close(self, job: int) -> None:
+        self._let_go(job)
+        await self._leases.end(job)
+        self._channel.put(wire.Closed(job))
+
+    def _given_up(self, job: int) -> str:
+        self._loop.confirm_leading()
+        return (
+            f"job {job} has ended and takes no more calls. Either its client was out of touch for too long, "
+            f"or it failed, and `taskyard show {job}` says why."
+        )

@@ -1,0 +1,105 @@
+"""Carry a submitter's piped input to its task. The keeper asks for each piece once the task has read the last."""
+
+import asyncio
+from functools import partial
+
+from taskyard.core.lifecycle import inputs
+from taskyard.model import api, wire
+from taskyard.model.errors import BadInput
+from taskyard.server.commit.loop import CommitLoop, Peer
+from taskyard.server.commit.notifier import Topic, deadline_in
+from taskyard.store import loading, space
+from taskyard.store.inputs import InputFiles
+
+SENDER_GONE_SECONDS = 30.0  # a sender with nothing to send says so more often than this
+
+
+class StdinRelay:
+    def __init__(self, loop: CommitLoop) -> None:
+        self._loop = loop
+        self._files = InputFiles(loop.store)
+        self._heard_at: dict[int, float] = dict.fromkeys(self._files.jobs(), 0.0)
+        self._wants: dict[int, tuple[wire.WantInput, Peer]] = {}
+        self._read_bytes: dict[int, int] = {}  # by the latest request; the plan has the final count
+        self._answering: set[asyncio.Task[None]] = set()
+
+    def expect(self, job: int) -> None:
+        self._heard_at[job] = self._loop.clock.now()
+
+    async def receive(self, job: int, chunk: api.InputChunk) -> api.InputReceipt:
+        loop = self._loop
+        if not loop.is_unfinished(job):
+            return await self._last_receipt(job, chunk.offset)
+        self.expect(job)
+        if chunk.data and not loop.cluster.jobs[job].config.sent_input:
+            await loop.apply(partial(self._note_input, job))
+        with loop.notifier.watching(job, Topic.INPUT | Topic.FINISHED) as taken:
+            offset = await loop.between_turns(partial(self._save, job, chunk))
+            await self._answer(job)
+            if offset < chunk.offset + len(chunk.data):
+                await loop.notifier.wait(taken, deadline_in(5))
+            deadline = deadline_in(5)
+            while chunk.read is not None and self._read_bytes.get(job, 0) <= chunk.read and loop.is_unfinished(job):
+                if not await loop.notifier.wait(taken, deadline):
+                    break
+        if not loop.is_unfinished(job):
+            return await self._last_receipt(job, offset)
+        return api.InputReceipt(offset, wanted=True, read=self._read_bytes.get(job, 0))
+
+    async def _last_receipt(self, job: int, offset: int) -> api.InputReceipt:
+        config = await self._loop.query(partial(loading.config, job=job))
+        return api.InputReceipt(offset, wanted=False, read=config.input_read_bytes or 0)
+
+    def _note_input(self, job_id: int) -> None:
+        if job := self._loop.cluster.jobs.get(job_id):
+            inputs.note_sent(self._loop.cluster, job)
+
+    def _save(self, job: int, chunk: api.InputChunk) -> int:
+        first, last = self._files.extent(job)
+        if self._files.ends_at(job, last):
+            if chunk.offset + len(chunk.data) > last:
+                raise BadInput(f"the input of job {job} ended after {last:,} bytes. Submit another job to send more.")
+            return last
+        if chunk.data and chunk.offset == last and self._has_space(job, first, last):
+            self._files.add(job, last, chunk.data)
+            last += len(chunk.data)
+        if chunk.end and chunk.offset + len(chunk.data) == last:
+            self._files.add(job, last, b"")
+        return last
+
+    def _has_space(self, job: int, first: int, last: int) -> bool:
+        """On a low disk, input passes one piece at a time, as the task asks for it."""
+        asked = self._wants.get(job)
+        is_awaited = asked is not None and asked[0].offset == last
+        return is_awaited or space.may_hold_input(self._loop.store.folder, last - first)
+
+    def want(self, job: int, want: wire.WantInput, link: Peer) -> None:
+        """Take a keeper's request for the next piece. This runs in the loop's turn."""
+        self._wants[job], self._read_bytes[job] = (want, link), want.offset
+        reader = self._loop.cluster.jobs[job]
+        if not reader.config.input_is_spent:  # saving every count would cost a commit for each piece
+            inputs.note_read(self._loop.cluster, reader, want.offset)
+        task = asyncio.create_task(self._answer(job))
+        self._answering.add(task)
+        task.add_done_callback(self._answering.discard)
+
+    async def _answer(self, job: int) -> None:
+        if (asked := self._wants.get(job)) is None:
+            return
+        want, link = asked
+        data = await self._loop.between_turns(partial(self._files.take, job, want.offset))
+        self._loop.notifier.publish(job, Topic.INPUT)
+        sender_gone = self._loop.clock.now() - self._heard_at.get(job, 0.0) > SENDER_GONE_SECONDS
+        if self._wants.get(job) is asked and (data is not None or sender_gone):
+            del self._wants[job]
+            link.send(wire.Input(want.key, want.offset, data or b"", cut=data is None and want.offset > 0))
+
+    async def tend(self) -> None:
+        for job in list(self._wants.keys() | self._heard_at.keys()):
+            if self._loop.is_unfinished(job):
+                await self._answer(job)
+            else:
+                self._wants.pop(job, None)
+                self._heard_at.pop(job, None)
+                self._read_bytes.pop(job, None)
+                await self._loop.between_turns(partial(self._files.delete, job))

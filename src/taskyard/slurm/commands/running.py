@@ -1,0 +1,58 @@
+"""`srun` outside a job."""
+
+import os
+import signal
+
+from taskyard.cli.foreground import following, interactive
+from taskyard.client import Client, Job
+from taskyard.model.command.spec import JobSpec, check
+from taskyard.model.signals import MARK_VARIABLE
+from taskyard.model.states import Rerun
+from taskyard.model.text import printable
+from taskyard.slurm import submitting, variables
+from taskyard.slurm.options import Given, tell, unsupported
+from taskyard.slurm.sizes import size_of
+
+_FOR_THE_STEP = ("cpus-per-task", "gpus-per-task", "overcommit", "label", "kill-on-bad-exit", "wait", "output", "error")
+
+
+def run(given: Given, command: list[str]) -> int:
+    client, size = Client(revive=False), size_of(given)
+    if "relative" in given:
+        raise unsupported("--relative outside a job", "Use --nodelist.")
+    if size.nodes > 1 and ("pty" in given or given.get("input", "none") != "none"):
+        raise unsupported("--pty or --input on several nodes", "Ask for one node.")
+    name = given.get("job-name") or printable(os.path.basename(command[0].rstrip("/"))) or "srun"
+    spec = submitting.spec_of(client, given, size, name, command)
+    spec.rerun = Rerun.NEVER
+    if size.nodes > 1:
+        spec.task_env["SLURM_NODEID"] = "{index}"
+    if "pty" not in given and (size.tasks > 1 or given.keys() & {"label", "gpu-bind"}):
+        # A task of Taskyard's is one process, so on each node an `srun` starts the others.
+        options = [f"--{each}={given[each]}" if given[each] else f"--{each}" for each in _FOR_THE_STEP if each in given]
+        spec.command = ["srun", f"--ntasks={size.tasks * size.nodes}", "--export=ALL", *options, "--", *spec.command]
+    else:
+        spec.task_env |= variables.of_step(0, [size.tasks] * size.nodes, spec.task_env["SLURM_JOB_NODELIST"])
+        spec.task_env |= dict.fromkeys(("SLURM_PROCID", "SLURM_GTIDS"), spec.task_env["SLURM_NODEID"])
+        spec.task_env[MARK_VARIABLE] = "1"
+        submitting.send_to_files(spec, given, None)
+    if "test-only" in given:
+        return submitting.only_test(client, spec, "srun")
+
+    def submit(spec: JobSpec) -> Job:
+        job = client.submit_spec(spec)
+        for notice in job.notices if "quiet" not in given else ():
+            tell("srun", notice)
+        return job
+
+    if "pty" in given:
+        spec.pty, spec.stdin = interactive.window(), True
+        check(spec)
+        return interactive.submit_and_attach(spec, submit)
+    spec.stdin = following.has_input_for(spec)
+    if size.nodes > 1 and following.has_input_for(JobSpec(command=command)):
+        tell("srun", "its input reaches no task on several nodes. Have them read a file.")
+    for number in (signal.SIGTERM, signal.SIGHUP):  # the job of an `srun` does not outlive it
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, lambda *_: signal.raise_signal(signal.SIGINT))
+    return following.submit_and_follow(spec, submit, keep_order=False)

@@ -1,0 +1,1 @@
+"""Run the steps that `srun` starts inside a job."""

@@ -1,0 +1,165 @@
+"""`srun` inside a job: a step, which takes part of the job's room and asks the server nothing."""
+
+import os
+import resource
+
+from taskyard.model.command.recipe import SCRIPT_VARIABLE
+from taskyard.model.errors import BadInput
+from taskyard.model.signals import MARK_VARIABLE
+from taskyard.model.text import plural, quoted
+from taskyard.slurm import notation, variables
+from taskyard.slurm.job_steps import processes, relay, step_resources
+from taskyard.slurm.job_steps.relay import Part
+from taskyard.slurm.job_steps.step_resources import Amounts
+from taskyard.slurm.options import Given, tell, unsupported
+from taskyard.slurm.sizes import gpu_binding, size_of, typed_count
+
+_OF_THE_JOB = {"begin", "constraint", "hold", "nice", "partition", "priority", "mem", "mem-per-cpu", "mem-per-gpu"}
+_LIMITS = [
+    getattr(resource, f"RLIMIT_{name}")
+    for name in ["AS", "CORE", "CPU", "DATA", "FSIZE", "MEMLOCK", "NOFILE", "NPROC", "STACK"]
+]
+_ALWAYS_EXPORTED = ("SLURM", "TASKYARD_", "CUDA_", "OMP_NUM_THREADS")
+
+
+def run(given: Given, command: list[str]) -> int:
+    here = _job_variables()
+    hosts = notation.hosts(here["SLURM_JOB_NODELIST"])
+    _check(given, here, hosts)
+    candidates, counts = _layout(given, here, hosts)
+    of_a_node = Amounts(max(int(float(here.get("TASKYARD_CPUS", 1))), 1), len(_listed_gpus(here)))
+    wanted, gpus_each = _amounts(given, here, counts, of_a_node)
+    step, granted = 0, {node: list(range(wanted.gpus)) for node in candidates[: len(counts)]}
+    if SCRIPT_VARIABLE in here:
+        locks = step_resources.open_locks(here[SCRIPT_VARIABLE])
+        if "overlap" not in given and MARK_VARIABLE not in here:  # inside a step, it would wait for that step
+            granted = step_resources.take(locks, candidates, len(counts), wanted, of_a_node)
+        step = step_resources.next_step(locks)
+    if "chdir" in given:
+        os.chdir(given["chdir"])
+        here["PWD"] = os.getcwd()
+    sees_all_gpus = not wanted.gpus and given.get("gres", "").lower() != "none"
+    os.umask(umask := os.umask(0o077))
+    parts = {
+        node: Part(
+            command=command,
+            given=given,
+            variables=here | variables.of_step(step, counts, notation.host_list(hosts[at] for at in sorted(granted))),
+            directory=os.getcwd(),
+            position=position,
+            ranks=(sum(counts[:position]), sum(counts[: position + 1])),
+            threads=max(wanted.cpus // counts[0], 1),
+            gpus=None if sees_all_gpus else granted[node],
+            gpus_each=gpus_each,
+            umask=umask,
+            limits=[(kind, resource.getrlimit(kind)[0]) for kind in _LIMITS],
+        )
+        for position, node in enumerate(sorted(granted))
+    }
+    local = parts.pop(int(here["SLURM_NODEID"]), None)
+    # In the job of an `srun --nodes`, every node runs this same command, and so starts its own part.
+    folders = here.get(relay.FOLDERS_VARIABLE)
+    remotes = [relay.Remote(f"{folders}{node}", hosts[node], part) for node, part in parts.items() if folders]
+    return processes.run(command, environments(local) if local else [], given, remotes)
+
+
+def environments(part: Part) -> list[dict[str, str]]:
+    """Of the part's processes."""
+    given, here, ranks = part.given, part.variables, range(*part.ranks)
+    gpus = _listed_gpus(here)
+    gpus = gpus if part.gpus is None else [gpus[at] for at in part.gpus]
+    inherited, named = variables.exported(given.get("export", here.get("SLURM_EXPORT_ENV", "ALL")), here)
+    common = inherited | {name: here[name] for name in here if name.startswith(_ALWAYS_EXPORTED)} | named
+    common |= {MARK_VARIABLE: "1", "SLURM_GTIDS": ",".join(map(str, ranks)), "SLURM_NODEID": str(part.position)}
+    for option in given.keys() & {"job-name", "cpus-per-task"}:
+        common["SLURM_" + option.upper().replace("-", "_")] = given[option]
+    if gpus:
+        common["SLURM_STEP_GPUS"] = ",".join(gpus)
+    if "chdir" in given:
+        common["PWD"] = part.directory
+    if common.get("TASKYARD_THREADS") == common.get("OMP_NUM_THREADS", ""):  # not the user's own choice
+        common["OMP_NUM_THREADS"] = common["TASKYARD_THREADS"] = str(part.threads)
+    bound = gpu_binding(_binding(given, here, part.gpus_each))
+    found = []
+    for local, rank in enumerate(ranks[:1] if "pty" in given else ranks):
+        own = ",".join([gpus[at % len(gpus)] for at in bound(local)] if bound and gpus else gpus)
+        ids = {"SLURM_PROCID": str(rank), "SLURM_LOCALID": str(local)}
+        found.append(common | ids | ({"CUDA_VISIBLE_DEVICES": own} if own != _visible(here) else {}))
+    return found
+
+
+def _binding(given: Given, here: dict[str, str], gpus_each: int) -> str:
+    """As in Slurm, --gpus-per-task and --ntasks-per-gpu each imply a --gpu-bind."""
+    sharers = given.get("ntasks-per-gpu", here.get("SLURM_NTASKS_PER_GPU"))
+    implied = f"per_task:{gpus_each}" if gpus_each else f"single:{sharers}" if sharers else "none"
+    return given.get("gpu-bind", here.get("SLURM_GPU_BIND", implied))
+
+
+def _job_variables() -> dict[str, str]:
+    """A task that `sbatch` did not submit, or that has cleared its SLURM_ variables, is still a job."""
+    host = os.uname().nodename
+    known = {"SLURM_JOB_ID": os.environ["TASKYARD_JOB_ID"], "SLURM_JOB_NODELIST": host, "SLURMD_NODENAME": host}
+    return known | {"SLURM_NODEID": "0", "SLURM_JOB_NUM_NODES": "1"} | dict(os.environ)
+
+
+def _visible(here: dict[str, str]) -> str:
+    return here.get("CUDA_VISIBLE_DEVICES", "")
+
+
+def _listed_gpus(here: dict[str, str]) -> list[str]:
+    return [gpu for gpu in _visible(here).split(",") if gpu]
+
+
+def _check(given: Given, here: dict[str, str], hosts: list[str]) -> None:
+    if hosts[1:] and MARK_VARIABLE in here:
+        raise unsupported("a further `srun` in a step, in a job of several nodes", "Run the command without it.")
+    for name in sorted(given.keys() & {"test-only", "dependency", "signal"}):
+        raise unsupported(f"--{name} inside a job", "Drop it.")
+    if (ignored := [f"--{name}" for name in given if name in _OF_THE_JOB]) and "quiet" not in given:
+        tell("srun", f"ignoring {', '.join(ignored)}, since a step has those of its job")
+
+
+def _layout(given: Given, here: dict[str, str], hosts: list[str]) -> tuple[list[int], list[int]]:
+    """Which of the job's nodes the step may use, and how many tasks it has on each that it does use."""
+    named, excluded = (set(notation.hosts(given.get(option, ""))) for option in ("nodelist", "exclude"))
+    if others := named - set(hosts):
+        raise BadInput(f"--nodelist: {quoted(min(others))} is not a node of this job. Drop the option.")
+    first = notation.count(given.get("relative", "0"), "relative", 0)
+    candidates = [
+        at for at, host in enumerate(hosts) if at >= first and host in (named or hosts) and host not in excluded
+    ]
+    total, per_node = (
+        notation.count(given[name], name) if name in given else 0 for name in ("ntasks", "ntasks-per-node")
+    )
+    needed = -(-total // per_node) if per_node else 0
+    asked = notation.count(given["nodes"].partition("-")[0], "nodes") if "nodes" in given else 0
+    nodes = max(asked, needed) or len(candidates)
+    if not 0 < (nodes := min(nodes, total or nodes)) <= len(candidates):
+        raise BadInput(
+            f"the step asks for {plural(nodes or 1, 'node')}, and can have {len(candidates)}. Ask for fewer."
+        )
+    total = total or nodes * (per_node or max(int(here.get("SLURM_NTASKS", 1)) // len(hosts), 1))
+    counts = [total // nodes + (position < total % nodes) for position in range(nodes)]
+    return candidates[:nodes] if "relative" in given else candidates, counts
+
+
+def _amounts(given: Given, here: dict[str, str], counts: list[int], of_a_node: Amounts) -> tuple[Amounts, int]:
+    """What the step takes on each of its nodes, and the GPUs of each task if that is said."""
+    settled = {"nodes": str(len(counts)), "ntasks": str(counts[0] * len(counts))}
+    if any(name.endswith("-per-gpu") for name in given) and not any(
+        name.startswith(("gpus", "gres")) for name in given
+    ):
+        settled["gpus"] = str(of_a_node.gpus * len(counts))
+    size = size_of(given | settled)
+    if "overcommit" in given or "SLURM_OVERCOMMIT" in here:
+        size.cpus = min(notation.count(given.get("cpus-per-task", "1"), "cpus-per-task"), of_a_node.cpus)
+    elif "cpus-per-task" not in given:
+        inherited = notation.count(here.get("SLURM_CPUS_PER_TASK", "1"), "cpus-per-task") * size.tasks
+        size.cpus = max(size.cpus, of_a_node.cpus if "whole" in given else min(inherited, of_a_node.cpus))
+    per_task = given.get("gpus-per-task") or ("" if size.gpus else here.get("SLURM_GPUS_PER_TASK"))
+    gpus_each = typed_count(per_task, "gpus-per-task")[1] if per_task else 0
+    wanted = Amounts(size.cpus, max(size.gpus, gpus_each * size.tasks))
+    for noun, asked, held in zip(("CPU", "GPU"), wanted, of_a_node, strict=True):
+        if asked > held:
+            raise BadInput(f"the step asks for {plural(asked, noun)}, and its job has {held}. Ask for more in the job.")
+    return wanted, gpus_each

@@ -1,0 +1,1 @@
+"""Read-only queries that answer the API."""

@@ -1,0 +1,91 @@
+"""List the tasks of many jobs. An array's waiting tasks stay ranges, so its size costs nothing."""
+
+from collections.abc import Generator
+from contextlib import closing
+
+import msgspec
+
+from taskyard.model.indexes import parse_indexes
+from taskyard.model.records import JobConfig
+from taskyard.model.reporting.listing import JobTasks, ListingPage, ListingQuery, TaskGroup
+from taskyard.model.states import UNFINISHED, YET_TO_RUN, State
+from taskyard.store import commands, loading
+from taskyard.store.database import Connection
+from taskyard.store.views import queries
+
+
+def page(db: Connection, query: ListingQuery) -> ListingPage:
+    listed: list[JobTasks] = []
+    capacity = query.limit
+    for job_id in _ids(db, query):
+        start = query.position if job_id == query.job else 0
+        if capacity <= 0:
+            return ListingPage(listed, (job_id, start))
+        config = loading.config(db, job_id)
+        listed.append(job := _job(db, config))
+        with closing(_groups(db, config, start, query)) as groups:
+            for position, group in groups:
+                if len(job.groups) >= capacity:
+                    return ListingPage(listed, (job_id, position))
+                job.groups.append(group)
+        capacity -= max(len(job.groups), 1)
+    return ListingPage(listed, None)
+
+
+def _ids(db: Connection, query: ListingQuery) -> list[int]:
+    """One more than a page can hold."""
+    values = {"job": query.job, "user": query.user, "name": query.name, "since": query.since}
+    matching = "pruned = 0 AND +id >= :job"
+    matching += "".join(f" AND +{name} = :{name}" for name in ("user", "name") if values[name] is not None)
+    if query.jobs:
+        source = f"jobs WHERE id IN ({', '.join(str(int(job)) for job in query.jobs.split(','))}) AND"
+    else:
+        source = "jobs INDEXED BY jobs_by_end WHERE"
+    ends = ["ended_at IS NULL"] + ([] if query.since is None else ["ended_at >= :since"])
+    selects = (f"SELECT id FROM {source} {matching} AND {end} ORDER BY id LIMIT {query.limit + 1}" for end in ends)
+    return sorted(job for select in selects for (job,) in db.execute(select, values))[: query.limit + 1]
+
+
+def _job(db: Connection, config: JobConfig) -> JobTasks:
+    spec, indexes = commands.spec_of_job(db, config.id), parse_indexes(config.indexes)
+    return JobTasks(
+        **msgspec.structs.asdict(queries.summary(db, config.id)),
+        asks=queries.task_config_view(config.task_configs[config.shown_config_index]),
+        max_running=config.max_running,
+        nodes=spec.nodes,
+        indexed=any(tasks is not None for tasks in (spec.array, spec.each, spec.table, spec.commands, spec.parts)),
+        last_index=indexes.index(indexes.size - 1) if indexes.size else None,
+        cwd=spec.cwd,
+        groups=[],
+    )
+
+
+def _groups(
+    db: Connection, config: JobConfig, start: int, query: ListingQuery
+) -> Generator[tuple[int, TaskGroup], None, None]:
+    """Each with its first position."""
+    if config.calls or config.replicas:
+        return
+    indexes = parse_indexes(config.indexes)
+    span = start, indexes.size
+    if query.index is not None:
+        if (position := indexes.position(query.index)) is None:
+            return
+        span = position, position + 1
+    for first, stop, status in queries.task_runs(db, config.id, span):
+        if status.state not in UNFINISHED and query.since is None:
+            continue
+        has_attempt = status.attempts and status.state not in YET_TO_RUN
+        for begin, end in ((at, at + 1) for at in range(first, stop)) if has_attempt else [(first, stop)]:
+            attempts = queries.attempts_of_task(db, config, begin) if has_attempt else []
+            group = TaskGroup(
+                indexes=[(part[0], part[-1], part.step) for part in indexes.ranges(begin, end)],
+                state=status.state,
+                attempts=status.attempts,
+                stopping=status.state is State.RUNNING and (status.cancel or status.requeue),
+                attempt=attempts[-1] if attempts else None,
+                asks=None
+                if status.task_config_index == config.shown_config_index
+                else queries.task_config_view(config.task_configs[status.task_config_index]),
+            )
+            yield begin, group

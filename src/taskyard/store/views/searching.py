@@ -1,0 +1,111 @@
+"""Find jobs, newest first. A search reads no further than the jobs that match its rarest filter."""
+
+import threading
+from array import array
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Iterable
+from functools import partial
+
+from taskyard.model.api import JobSummary
+from taskyard.model.reporting.reports import JobPage, SearchQuery
+from taskyard.model.states import STATES, UNFINISHED
+from taskyard.model.text import to_bytes
+from taskyard.store.database import Connection
+from taskyard.store.views import queries
+
+_NAMES_AT_ONCE = 10_000
+IDS_AT_ONCE = 500
+_Source = Callable[[int, int], list[int]]  # the highest ids below one, at most so many, that may match
+
+
+class Names:
+    """Every job's name in one string, since no index that both databases have can find a part of a name.
+
+    It is filled by the first search. A job's name never changes, and ids are committed in rising order.
+    """
+
+    def __init__(self) -> None:
+        self._text = bytearray()
+        self._ids, self._starts = array("q"), array("q", [0])
+        self._lock = threading.Lock()
+
+    def catch_up(self, db: Connection) -> None:
+        query = f"SELECT id, name FROM jobs WHERE id > ? ORDER BY id LIMIT {_NAMES_AT_ONCE}"
+        with self._lock:
+            while rows := db.execute(query, (self._ids[-1] if self._ids else 0,)).fetchall():
+                for job, name in rows:
+                    self._text += to_bytes(name.casefold()) + b"\0"
+                    self._starts.append(len(self._text))
+                    self._ids.append(job)
+
+    def holding(self, text: str, before: int, most: int) -> list[int]:
+        """The ids of the jobs with `text` in their name, falling."""
+        wanted, at = to_bytes(text.casefold()), bisect_left(self._ids, before)
+        ids: list[int] = []
+        while len(ids) < most and b"\0" not in wanted and (found := self._text.rfind(wanted, 0, self._starts[at])) >= 0:
+            at = bisect_right(self._starts, found) - 1
+            ids.append(self._ids[at])
+        return ids
+
+
+def search(db: Connection, names: Names, query: SearchQuery, unfinished: list[int] | None = None) -> JobPage:
+    """`unfinished`, if given, holds every unfinished job in the query's state and queue."""
+    if query.text:
+        names.catch_up(db)
+    sources, before, most = _sources(db, names, query, unfinished), query.before, query.limit + 1
+    is_id = query.text.isdecimal() and len(query.text) < 19 and int(query.text) < before
+    found = {job.id: job for job in _among(db, query, [int(query.text)] if is_id else [])}
+    while sum(job >= before for job in found) <= query.limit and before:
+        # Each source holds every match, so the one that gets furthest back in as many ids is enough.
+        before, ids = min((ids[-1] if len(ids) == most else 0, ids) for ids in (each(before, most) for each in sources))
+        found |= {job.id: job for job in _among(db, query, ids) if query.text.casefold() in job.name.casefold()}
+        most = min(2 * most, IDS_AT_ONCE)
+    jobs = [found[job] for job in sorted(found, reverse=True)]
+    return JobPage(jobs[: query.limit], jobs[query.limit - 1].id if len(jobs) > query.limit else None)
+
+
+def _sources(db: Connection, names: Names, query: SearchQuery, unfinished: list[int] | None) -> list[_Source]:
+    """State and queue have an index only for finished jobs, so that it is written once for each."""
+
+    def stored(index: str, condition: str, wanted: dict[str, str], before: int, most: int) -> list[int]:
+        rows = db.execute(
+            f"SELECT id FROM jobs INDEXED BY {index} WHERE {condition}id < ?{_equal(wanted)}"
+            f" ORDER BY id DESC LIMIT {most}",
+            [before, *wanted.values()],
+        )
+        return [job for (job,) in rows]
+
+    def unpruned(column: str, values: list[str], before: int, most: int) -> list[int]:
+        if unfinished is None:
+            ids = set(stored("jobs_by_end", "pruned = 0 AND ended_at IS NULL AND ", _filters(query), before, most))
+        else:
+            ids = {job for job in unfinished if job < before}
+        for value in values:
+            finished = "pruned = 0 AND ended_at IS NOT NULL AND "
+            ids.update(stored(f"finished_by_{column}", finished, {column: value}, before, most))
+        return sorted(ids, reverse=True)[:most]
+
+    states = [query.state.value] if query.state else [state.value for state in STATES if state not in UNFINISHED]
+    sources: list[_Source] = [partial(unpruned, "state", states)]
+    if query.queue is not None:
+        sources.append(partial(unpruned, "queue", [query.queue]))
+    if query.user is not None:
+        sources.append(partial(stored, "jobs_by_user", "", {"user": query.user}))
+    if query.text:
+        sources.append(partial(names.holding, query.text))
+    return sources
+
+
+def _among(db: Connection, query: SearchQuery, ids: list[int]) -> list[JobSummary]:
+    filters = _filters(query)
+    clauses = f"WHERE id IN ({', '.join('?' * len(ids))}) AND +pruned = 0{_equal(filters, '+')}"
+    return queries.summaries(db, clauses, [*ids, *filters.values()]) if ids else []
+
+
+def _filters(query: SearchQuery) -> dict[str, str]:
+    given = {"state": query.state and query.state.value, "user": query.user, "queue": query.queue}
+    return {column: value for column, value in given.items() if value is not None}
+
+
+def _equal(columns: Iterable[str], hint: str = "") -> str:
+    return "".join(f" AND {hint}{column} = ?" for column in columns)

@@ -1,0 +1,1 @@
+"""What Taskyard keeps on this machine, and what it reads of this process."""

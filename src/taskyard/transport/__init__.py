@@ -1,0 +1,1 @@
+"""Connections between Taskyard's processes: sockets, TLS, WebSockets and large values."""

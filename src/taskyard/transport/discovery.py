@@ -1,0 +1,67 @@
+"""Keep up with where a server's standbys are, so that one which was added after joining is found too."""
+
+import os
+import zlib
+from collections.abc import Sequence
+from contextlib import suppress
+
+from msgspec.structs import replace
+
+from taskyard.model.endpoint import Endpoint, parse_endpoint, split_address
+from taskyard.model.errors import BadInput
+from taskyard.system.home import SERVERS_FILE
+
+
+class Locator:
+    """`given` is what the user named, and `now` is the way to whichever server leads.
+
+    A server that has a standby, or is one, keeps a join string beside its socket, which then replaces the socket.
+    Addresses that a leader has told of are kept in `home`.
+    """
+
+    def __init__(self, given: Endpoint, home: str) -> None:
+        self.given = self.now = given
+        self.has_standby = False
+        name = f"{given.fingerprint[:16]}-{zlib.crc32(str(given).encode(errors='replace')):08x}"
+        beside_socket = os.path.join(os.path.dirname(given.socket), SERVERS_FILE)
+        self._path = beside_socket if given.socket else os.path.join(home, "addresses", name)
+        self.refresh()
+
+    def refresh(self) -> Endpoint:
+        given = self.given
+        try:
+            with open(self._path, encoding="ascii") as file:
+                text = file.read()
+            if given.socket:
+                found = parse_endpoint(text)
+                self.now = replace(found, token=given.token or found.token, key=given.key)
+            elif not self.has_standby:  # or else this process has heard for itself
+                self._take(text.split(","))
+            self.has_standby = True
+        except (OSError, ValueError):
+            if given.socket:
+                self.now, self.has_standby = given, False
+        return self.now
+
+    def learn(self, addresses: Sequence[str]) -> None:
+        """From a leader that has just answered. The next command begins at the address where it did."""
+        if self.given.socket or not addresses:
+            return
+        from taskyard.transport import tls
+
+        before = self.now.addresses if self.has_standby else ()
+        with suppress(BadInput, OSError):
+            self._take([tls.first_address(self.now), *addresses])
+            self.has_standby = True
+            if self.now.addresses != before:
+                tls.Search(self.now).found(self.now.addresses[0])
+                os.makedirs(os.path.dirname(os.path.dirname(self._path)), mode=0o700, exist_ok=True)
+                os.makedirs(os.path.dirname(self._path), mode=0o700, exist_ok=True)
+                with open(new := f"{self._path}.{os.urandom(4).hex()}", "w") as file:
+                    file.write(",".join(self.now.addresses))
+                os.replace(new, self._path)
+
+    def _take(self, addresses: Sequence[str]) -> None:
+        for address in addresses:
+            split_address(address)
+        self.now = replace(self.given, addresses=tuple(dict.fromkeys([*addresses, *self.given.addresses])))

@@ -1,0 +1,1 @@
+"""The agent: the worker's process that talks to the server and starts tasks."""

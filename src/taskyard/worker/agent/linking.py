@@ -1,0 +1,117 @@
+"""Open a worker's WebSocket, at the server's socket or at the first of its addresses that answers."""
+
+import asyncio
+import os
+import ssl
+from collections.abc import Callable
+from contextlib import suppress
+from functools import lru_cache, partial
+from typing import Any
+
+from msgspec.structs import replace
+from websockets.asyncio.client import ClientConnection, connect, unix_connect
+from websockets.exceptions import InvalidStatus, WebSocketException
+from websockets.protocol import Side
+
+from taskyard.model import wire
+from taskyard.model.api import Problem
+from taskyard.model.endpoint import Endpoint, parse_endpoint
+from taskyard.model.errors import Forbidden, Unauthorized
+from taskyard.model.protocol import WORKER_PATH
+from taskyard.model.text import decode_json
+from taskyard.system import home
+from taskyard.transport import tls
+from taskyard.transport.channel import Channel
+from taskyard.worker.options import WorkerOptions
+
+_SETTINGS: dict[str, Any] = {"ping_interval": None, "compression": None, "proxy": None}
+
+
+def keyed_endpoint(options: WorkerOptions) -> Endpoint:
+    """The key outlives the agent, and is on disk before the server hears it."""
+    if not options.joined:
+        return options.endpoint()
+    if not os.path.exists(path := options.file("key")):
+        home.replace_file(path, os.urandom(24).hex().encode())
+    with open(path) as file:
+        return replace(options.endpoint(), key=file.read())
+
+
+@lru_cache(maxsize=256)
+def server_for_tasks(own: Endpoint, credential: str) -> bytes:
+    """Their TASKYARD_SERVER. The way by which their worker came is known to work from here."""
+    given = parse_endpoint(credential) if ":" in credential else replace(own, token=credential)
+    return os.fsencode((replace(own, token=given.token) if own.addresses else given).text())
+
+
+class _Pinned(ClientConnection):
+    def __init__(self, endpoint: Endpoint, *arguments: Any, **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords)
+        self._endpoint = endpoint
+
+    async def handshake(self, *arguments: Any, **keywords: Any) -> None:
+        tls.check_pin(self._endpoint, self.transport.get_extra_info("ssl_object").getpeercert(binary_form=True))
+        await super().handshake(*arguments, **keywords)
+
+
+async def open_link(endpoint: Endpoint, take: Callable[[bytes], None]) -> tuple[Channel, str]:
+    """Also returns the address that answered. Raises Unauthorized for a bad token, and else an OSError."""
+    for address, seconds in [("", 10.0)] if endpoint.socket else (search := tls.Search(endpoint)):
+        try:
+            link = await (_over_tls(endpoint, address, seconds) if address else _at_socket(endpoint))
+        except (OSError, WebSocketException) as error:
+            if not address:
+                raise _explained(error) from None
+            search.failures[address] = _explained(error)
+        else:
+            if address:
+                search.found(address)
+            return Channel(link.transport, Side.CLIENT, wire.MAX_ORDER_BYTES, take), address
+    raise search.failure()
+
+
+def _explained(error: OSError | WebSocketException) -> OSError:
+    if isinstance(error, InvalidStatus):
+        if error.response.status_code in (Unauthorized.http_status, Forbidden.http_status):
+            raise Unauthorized(decode_json(bytes(error.response.body), Problem).error)
+        return ConnectionError(f"it answered with status {error.response.status_code}")
+    if isinstance(error, ssl.SSLCertVerificationError):
+        return tls.WrongCertificate()
+    return error if isinstance(error, OSError) else ConnectionError("it hung up")
+
+
+async def _at_socket(endpoint: Endpoint) -> ClientConnection:
+    link, uri = home.connect(endpoint.socket), f"ws://taskyard{WORKER_PATH}"
+    return await unix_connect(sock=link, uri=uri, additional_headers=endpoint.headers(), **_SETTINGS)
+
+
+async def _over_tls(endpoint: Endpoint, address: str, seconds: float) -> ClientConnection:
+    uri = f"wss://{address}{WORKER_PATH}"
+    attempt = partial(connect, uri, additional_headers=endpoint.headers(), open_timeout=seconds, **_SETTINGS)
+    pinned: Any = partial(_Pinned, endpoint)
+    try:
+        link = await attempt(ssl=tls.context(pinned=True), create_connection=pinned)
+    except tls.WrongCertificate:
+        if not endpoint.authorities:
+            raise
+        link = await attempt(ssl=tls.context(pinned=False))
+    with suppress(OSError):
+        if opened := link.transport.get_extra_info("socket"):  # it may have closed already
+            tls.tune(opened)
+    return link
+
+
+async def watch(link: Channel, address: str, endpoint: Callable[[], Endpoint]) -> None:
+    """Break the link once its server is frozen and another answers."""
+    while address:
+        await asyncio.sleep(tls.QUIET_SECONDS)
+        if len(endpoint().addresses) == 1:
+            continue
+        answered = asyncio.ensure_future(link.ping())
+        try:
+            while not (await asyncio.wait([answered], timeout=tls.QUIET_SECONDS / 2))[0]:
+                if await asyncio.to_thread(tls.is_replaced, endpoint(), address) and not answered.done():
+                    link.transport.abort()
+                    return
+        finally:
+            answered.cancel()

@@ -1,0 +1,130 @@
+"""The agent's runners: which there are, which are idle, and the link to each."""
+
+import asyncio
+import marshal
+import os
+import socket
+import struct
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from msgspec import msgpack
+
+from taskyard.model.calls import MOST_CALLS_IN_A_BATCH, PythonSpec
+from taskyard.model.command.recipe import Recipe
+from taskyard.model.states import Cause
+from taskyard.model.wire import Assign, Key
+from taskyard.system.home import short_address
+from taskyard.worker.agent.local_queue import Held
+from taskyard.worker.disk.account_dirs import RUNNERS_SOCKET, AccountDir
+from taskyard.worker.disk.batches import ResultsFile
+from taskyard.worker.host.accounts import Account
+from taskyard.worker.runner import STALE
+
+
+def python_of(assign: Assign) -> PythonSpec:
+    python = msgpack.decode(assign.recipe, type=Recipe).python
+    assert python is not None
+    return python
+
+
+@dataclass(slots=True, eq=False)
+class Batch:
+    calls: list[Held]  # neighbours of one assignment
+    started_at: float
+    began: float
+    offset: int = 0  # at which its results begin in the runner's file
+    timer: asyncio.TimerHandle | None = None
+
+
+@dataclass(slots=True, eq=False)
+class Runner:
+    key: Key  # a replica's is its attempt's. Any other's has the assignment 0, which the server never gives out.
+    assign: Assign  # what it was started for
+    account: Account | None
+    account_dir: AccountDir
+    transport: asyncio.WriteTransport | None = None
+    is_ready: bool = False
+    is_stopping: bool = False
+    is_stale: bool = False
+    pid: int | None = None
+    job: int = 0  # of its last batch
+    calls_run: int = 0
+    retirement: tuple[Cause, str] | None = None  # why it was told to exit by itself
+    batch: Batch | None = None
+    idle_since: float = field(default_factory=time.monotonic)
+    results: ResultsFile = field(init=False)
+    python: PythonSpec = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.results = ResultsFile(self.account_dir, self.key)
+        self.python = python_of(self.assign)
+
+    @property
+    def calls_left(self) -> int:
+        """How many more calls it may be given, at most in one batch."""
+        limit = self.python.calls_per_runner
+        return MOST_CALLS_IN_A_BATCH if limit is None else min(limit - self.calls_run, MOST_CALLS_IN_A_BATCH)
+
+    @property
+    def is_replica(self) -> bool:
+        return self.key[0] != 0
+
+    @property
+    def is_free(self) -> bool:
+        link = self.transport  # one that says that it is free without reading its orders gets no more of them
+        is_linked = link is not None and not link.is_closing() and not link.get_write_buffer_size()
+        return self.is_ready and self.batch is None and not self.is_stopping and is_linked
+
+    def accepts(self, link: asyncio.WriteTransport) -> bool:
+        """Any account's runners can reach the socket, and say any name."""
+        peer = link.get_extra_info("socket").getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, struct.calcsize("iII"))
+        return self.transport is None and struct.unpack("iII", peer)[1] in (os.geteuid(), self.account_dir.uid)
+
+    def suits(self, call: Held) -> bool:
+        own, assign = self.assign, call.assign
+        same_capacity = (own.cpus, own.mem_bytes, own.gpus) == (assign.cpus, assign.mem_bytes, assign.gpus)
+        return same_capacity and not self.is_replica and self.account == call.account and own.recipe == assign.recipe
+
+    def send(self, message: object) -> None:
+        body = marshal.dumps(message)  # type: ignore[arg-type]
+        if self.transport and not self.transport.is_closing():
+            self.transport.write(len(body).to_bytes(4) + body)
+
+
+class _Link(asyncio.Protocol):
+    """A runner says its name, and from then on a dot whenever it is free."""
+
+    def __init__(
+        self, on_hello: Callable[[Key, asyncio.WriteTransport], Runner | None], on_free: Callable[[Runner], None]
+    ) -> None:
+        self._on_hello, self._on_free = on_hello, on_free
+        self._runner: Runner | None = None
+
+    def connection_made(self, transport: asyncio.WriteTransport) -> None:  # type: ignore[override]
+        self._transport = transport
+
+    def data_received(self, data: bytes) -> None:
+        if self._runner:
+            self._runner.is_stale = data == STALE
+            self._on_free(self._runner)
+            return
+        with suppress(ValueError):
+            assignment, position = map(int, data.split(b"."))
+            self._runner = self._on_hello((assignment, position), self._transport)
+        if self._runner is None:
+            self._transport.close()
+
+
+async def listen(
+    folder: str, on_hello: Callable[[Key, asyncio.WriteTransport], Runner | None], on_free: Callable[[Runner], None]
+) -> asyncio.AbstractServer:
+    path, listener = os.path.join(folder, RUNNERS_SOCKET), socket.socket(socket.AF_UNIX)
+    with suppress(FileNotFoundError):
+        os.unlink(path)
+    with short_address(path) as address:
+        listener.bind(address)
+    loop = asyncio.get_running_loop()
+    return await loop.create_server(lambda: _Link(on_hello, on_free), sock=listener, backlog=1024)

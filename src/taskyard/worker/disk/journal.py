@@ -1,0 +1,162 @@
+"""What a worker has started and what has ended, one JSON line each, for the agent that comes after a crash.
+
+A start is written before the launch, so an attempt that the journal lacks never began. Appends are not synced, so that
+holds only within one boot, and only while no line before the last is damaged: `whole` says whether it holds.
+"""
+
+import os
+from collections.abc import Callable
+from contextlib import suppress
+
+import msgspec
+
+from taskyard.model.wire import Ended, Key
+from taskyard.system.home import private, replace_file
+
+_COMPACT_AT_BYTES = 1024 * 1024
+_ANNEX = ".annex"  # unlike the journal it is never replaced, so a keeper can open it before it gives up root
+
+
+class Header(msgspec.Struct, tag="journal"):
+    id: str
+    boot_id: str
+    whole: bool
+    store_id: str | None = None
+
+
+class Start(msgspec.Struct, tag="start", omit_defaults=True):
+    key: Key
+    at: float
+    pid: int | None = None  # in a second line, once the task has run for a moment
+    start_ticks: int | None = None
+    count: int = 1  # of a batch of calls; 0 takes back a start of which none began
+    runner: Key | None = None  # whose file of results tells how far the batch came
+    uid: int | None = None  # of its keeper, if that is not the worker's own
+
+
+class End(msgspec.Struct, tag="end"):
+    end: Ended
+
+
+_encode = msgspec.json.Encoder().encode
+_decode = msgspec.json.Decoder(Header | Start | End).decode
+
+
+class Journal:
+    def __init__(self, path: str, boot_id: str) -> None:
+        self._path = path
+        self._descriptor: int | None = None  # None while the file needs rewriting
+        self._size = self._compacted_size = 0
+        self._unwritten: list[bytes] = []
+        self.problem = ""  # why the last write failed, if one has
+        self.starts: dict[Key, Start] = {}  # of the attempts whose result the server has not committed
+        self.ends: dict[Key, Ended] = {}
+        self.header = Header(os.urandom(16).hex(), boot_id, whole=True)
+        self._read()
+        self.same_boot = self.header.boot_id == boot_id
+        self.header.whole &= self.same_boot
+        self.header.boot_id = boot_id
+
+    def _read(self) -> None:
+        self._read_file(self._path, self._enter)
+        self._read_file(self._path + _ANNEX, self.expect)
+
+    def _read_file(self, path: str, enter: Callable[[Start], None]) -> None:
+        lines: list[bytes] = []
+        with suppress(FileNotFoundError), open(path, "rb") as file:
+            lines = file.read().split(b"\n")[:-1]  # less a torn end
+        damaged = False
+        for line in lines:
+            try:
+                record = _decode(line)
+            except (msgspec.DecodeError, UnicodeError, RecursionError):
+                damaged = True
+                continue
+            if isinstance(record, Header):
+                self.header = record
+            elif isinstance(record, Start):
+                enter(record)
+            elif record.end.key in self.starts:
+                self.ends.setdefault(record.end.key, record.end)
+        self.header.whole &= not damaged
+
+    def _enter(self, start: Start) -> None:
+        self.starts[start.key] = start
+        if not start.count:
+            del self.starts[start.key]
+
+    def expect(self, start: Start) -> None:
+        """A start that a keeper writes, if it comes to that. A rewrite empties the annex, and so must include it."""
+        self.starts.setdefault(start.key, start)
+
+    def note_start(self, start: Start) -> None:
+        self._enter(start)
+        self._unwritten.append(_encode(start))
+
+    def note_end(self, end: Ended) -> None:
+        self.ends[end.key] = end
+        self._unwritten.append(_encode(End(end)))
+
+    def drop(self, key: Key) -> None:
+        """Its lines stay until the next rewrite. The server ignores a result that it hears twice."""
+        self.starts.pop(key, None)
+        self.ends.pop(key, None)
+
+    def set_header(self, *, store_id: str, whole: bool) -> None:
+        if (store_id, whole) != (self.header.store_id, self.header.whole):
+            self.header.store_id, self.header.whole = store_id, whole
+            self.close()
+            self.write()
+
+    def write(self) -> bool:
+        """False if the disk refused. Then nothing may be launched, and the next call tries again."""
+        data = b"\n".join([*self._unwritten, b""])
+        self._unwritten.clear()
+        try:
+            if self._descriptor is None or self._size > _COMPACT_AT_BYTES + 2 * self._compacted_size:
+                self._rewrite()
+            elif data and os.write(self._descriptor, data) < len(data):
+                raise OSError("the disk is full")
+            else:
+                self._size += len(data)
+        except OSError as error:
+            self.close()
+            self.problem = error.strerror or str(error)
+            return False
+        return True
+
+    def _rewrite(self) -> None:
+        records = [self.header, *self.starts.values(), *map(End, self.ends.values())]
+        content = b"".join(_encode(record) + b"\n" for record in records)
+        self.close()
+        replace_file(self._path, content)
+        with suppress(FileNotFoundError):
+            os.truncate(self._path + _ANNEX, 0)
+        self._descriptor = private(self._path, os.O_WRONLY | os.O_APPEND)
+        self._size = self._compacted_size = len(content)
+
+    def close(self) -> None:
+        if self._descriptor is not None:
+            os.close(self._descriptor)
+            self._descriptor = None
+
+
+class Annex:
+    """Where keepers write: the start of each successor, and their last ends if they lose their agent."""
+
+    def __init__(self, journal_path: str) -> None:
+        self._path = journal_path + _ANNEX
+        self._descriptor: int | None = None
+
+    def open(self) -> int:
+        if self._descriptor is None:
+            self._descriptor = private(self._path, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+        return self._descriptor
+
+    def add(self, *records: Start | End) -> bool:
+        """False if the disk refused."""
+        data = b"".join([_encode(record) + b"\n" for record in records])
+        try:
+            return os.write(self.open(), data) == len(data)
+        except OSError:
+            return False

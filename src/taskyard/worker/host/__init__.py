@@ -1,0 +1,1 @@
+"""The worker's machine: its hardware, accounts and processes."""

@@ -1,0 +1,99 @@
+"""What this worker offers, and how loaded its machine is."""
+
+import os
+import random
+import resource
+import socket
+from contextlib import suppress
+
+import psutil
+from msgspec.structs import replace
+
+from taskyard.model.errors import BadInput
+from taskyard.model.resources import MASTER_PORTS, Load, Offer
+from taskyard.model.units import WHOLE
+from taskyard.pickling import python_version
+from taskyard.system import process_state
+from taskyard.worker.host.cgroups import Cgroups, memory_in_use
+from taskyard.worker.host.gpus import OTHER_VENDORS, Gpus
+from taskyard.worker.options import WorkerOptions
+
+_DESCRIPTORS_OF_THE_AGENT = 40  # beside one for each keeper
+_PORTS_TRIED = 8
+_NVML_SECONDS = 5.0  # after this the worker starts without the GPUs that have not answered, and adds them later
+_NVML_SECONDS_IN_A_POOL = 60.0  # a pool judges what its workers offer by those that have attached
+
+
+class Hardware:
+    def __init__(self, options: WorkerOptions, supervisor_pid: int, cgroups: Cgroups | None = None) -> None:
+        cgroups = cgroups or Cgroups()
+        self._spool = options.spool
+        name, host = options.name or "", options.host or socket.gethostname()
+        cores = sorted(os.sched_getaffinity(0))
+        cpus = max(min(len(cores) * WHOLE, cgroups.cpu_limit() or len(cores) * WHOLE), WHOLE)
+        mem_bytes = psutil.virtual_memory().total
+        self._memory_limit = limit if (limit := cgroups.memory_limit()) and limit[0] < mem_bytes else None
+        given_a_size = options.cpus is not None or options.mem_bytes is not None
+        capacity = (
+            f"worker {name}" if given_a_size else f"host {host} cores {sum(1 << core for core in cores):x}/{cpus}"
+        )
+        self.gpus = _find_gpus(options, capacity)
+        self._has_changed = False  # whether the GPUs of `offer` have changed since the worker started
+        self.offer = Offer(
+            name=name,
+            host=host,
+            rack=options.rack or "",
+            labels=options.labels,
+            capacity=capacity,
+            cpus=options.cpus or cpus,
+            mem_bytes=options.mem_bytes or (self._memory_limit[0] if self._memory_limit else mem_bytes),
+            gpus=self.gpus.found.gpus,
+            resources=options.resources,
+            max_tasks=max(resource.getrlimit(resource.RLIMIT_NOFILE)[0] - _DESCRIPTORS_OF_THE_AGENT, 1),
+            python="" if options.shared_files else python_version(),
+            pid=supervisor_pid,
+            automatic=options.automatic,
+            process=process_state.current() if options.shared_files else None,
+            problem=self.gpus.found.problem,
+        )
+
+    def measure(self) -> Load:
+        percent = psutil.virtual_memory().percent  # what is not available, so file cache is not counted
+        if self._memory_limit:
+            limit_bytes, group = self._memory_limit
+            percent = max(percent, round(100 * memory_in_use(group) / limit_bytes, 1))
+        disk = os.statvfs(self._spool)
+        probes, found = self.gpus.measure(), self.gpus.found
+        if (found.gpus, found.problem) != (self.offer.gpus, self.offer.problem):
+            self.offer, self._has_changed = replace(self.offer, gpus=found.gpus, problem=found.problem), True
+        faults = {uuid: fault for uuid, probe in probes.items() if (fault := probe.fault)}
+        readings = {uuid: probe.value for uuid, probe in probes.items() if probe.value and uuid not in faults}
+        return Load(
+            memory_percent=percent,
+            free_disk_bytes=disk.f_bavail * disk.f_frsize,
+            gpu_used_bytes={uuid: each.used_bytes for uuid, each in readings.items() if each.used_bytes is not None},
+            free_ports=_free_ports(),
+            idle_gpus=tuple(uuid for uuid, each in readings.items() if each.has_processes is False),
+            gpu_faults=faults,
+            found=found if self._has_changed else None,
+        )
+
+
+def _find_gpus(options: WorkerOptions, capacity: str) -> Gpus:
+    """The automatic worker has the environment of whichever command started the server, and nobody sees it fail."""
+    ignored = OTHER_VENDORS if options.automatic else ()
+    gpus = Gpus(options.gpus, {name: value for name, value in os.environ.items() if name not in ignored}, capacity)
+    gpus.search(_NVML_SECONDS_IN_A_POOL if options.pooled else _NVML_SECONDS)
+    if gpus.refusal and not options.automatic:
+        raise BadInput(gpus.refusal)
+    return gpus
+
+
+def _free_ports() -> tuple[int, ...]:
+    """Drawn anew each time, so that the trial does not get in the way of a task that was just given one."""
+    free = []
+    for port in random.sample(MASTER_PORTS, _PORTS_TRIED):
+        with suppress(OSError), socket.socket() as trial:
+            trial.bind(("", port))
+            free.append(port)
+    return tuple(free)

@@ -1,0 +1,1 @@
+"""A keeper: the process that launches one attempt at a time, and supervises its process tree."""

@@ -1,0 +1,370 @@
+"""One attempt inside its keeper: start it, catch its output, enforce its limits, and say how it ended."""
+
+import math
+import os
+import resource
+import select
+import signal
+import stat
+import termios
+import time
+from functools import partial
+from typing import TYPE_CHECKING
+
+from taskyard.model.command.recipe import Window
+from taskyard.model.signals import MARK_VARIABLE, Whom
+from taskyard.model.states import Cause
+from taskyard.model.text import from_bytes, printable
+from taskyard.model.units import format_duration, format_size
+from taskyard.model.wire import STDERR, STDOUT, Ended, Input, SetTimeLimit, Signal
+from taskyard.worker.disk.spool import SpoolWriter
+from taskyard.worker.host import tree
+from taskyard.worker.keeper.feeding import Feeder
+from taskyard.worker.keeper.keeper_wire import (
+    Launch,
+    Launched,
+    Retire,
+    Stop,
+    ToKeeper,
+    Wrote,
+)
+from taskyard.worker.keeper.launching import LaunchError
+from taskyard.worker.keeper.memory import MemoryWatch
+from taskyard.worker.keeper.output_files import SharedFile
+
+if TYPE_CHECKING:
+    from taskyard.worker.keeper.main import Keeper
+
+_ANNOUNCE_SECONDS = 0.01
+_NOTIFY_SECONDS = 0.02
+_ECHO_SECONDS = 0.001
+_LINGER_SECONDS = 0.5  # lets a `tee` or a `gzip` that the task left behind finish its output
+# A TERM for every process may reach the task first. After all but a short task, the keeper waits a little for its own.
+_SHORT_SECONDS, _TERM_WAIT_FRACTION, _MOST_TERM_WAIT_SECONDS = 0.5, 0.002, 0.05
+_KILL_AGAIN_SECONDS = 0.05
+_READ_BYTES = 64 * 1024
+_MOST_DRAINING_READS = 64  # a process outside the tree may hold the pipe too, and write for ever
+_MOST_NAMES = 5  # of the leftover processes, in an attempt's detail
+_IUTF8 = 0o40000  # Backspace erases a whole character; termios has no name for it before Python 3.13
+NEVER = math.inf
+
+
+class Attempt:
+    def __init__(self, keeper: "Keeper", launch: Launch) -> None:
+        self.keeper, self.launch = keeper, launch
+        self.started_at, self.began = time.time(), time.monotonic()
+        self.output = SpoolWriter(keeper.spool, launch.key, launch.min_free_disk_bytes)
+        self.memory = MemoryWatch(launch.mem_bytes)
+        self.poller = select.poll()
+        self.streams: dict[int, int] = {}  # by the reading end of each pipe
+        self.shared_files: dict[int, SharedFile] = {}  # by stream
+        self.descriptors: list[int] = []  # the writing ends stay open here too, so that only data wakes the keeper
+        self.pid = 0
+        self.status: int | None = None  # of the first process
+        self.cause, self.detail = Cause.EXITED, ""
+        self.cpu_seconds, self.largest_bytes = 0.0, 0
+        self.terminal: int | None = None
+        self.notify_seconds = _NOTIFY_SECONDS
+        self.feeder: Feeder | None = None
+
+        self.announce_at = self.began + _ANNOUNCE_SECONDS
+        self.sample_at = self.began + self.memory.first_sample_seconds
+        self.notify_at = self.linger_until = self.kill_at = self.limit_at = self.signal_at = NEVER
+        self.has_signalled = False  # whether the signal of --signal has been sent
+
+    def run(self) -> Ended:
+        try:
+            self._start()
+            self._supervise()
+            return self._end(self.status or 0)
+        finally:
+            if self.feeder:
+                self.feeder.close()
+            self.output.close()
+            self.keeper.launcher.script.delete()
+            for descriptor in self.descriptors:
+                os.close(descriptor)
+
+    def _start(self) -> None:
+        keeper, launcher = self.keeper, self.keeper.launcher
+        stdin = keeper.nothing
+        try:
+            launcher.prepare(self.launch)
+            stdout, stderr = self._open_terminal(launcher.recipe.pty) if launcher.recipe.pty else self._outputs()
+            if launcher.recipe.stdin:
+                stdin, feed = os.pipe() if self.terminal is None else (os.dup(stdout), os.dup(self.terminal))
+                self.feeder = Feeder(feed, self.launch.key, self.poller, keeper.send, typed=self.terminal is not None)
+            self.pid = launcher.spawn(self.launch, stdin, stdout, stderr)
+            self._schedule_time_limit()
+        except OSError as error:  # the machine is out of descriptors, terminals or memory
+            raise LaunchError("cannot open the streams of", b"the task", error.errno) from None
+        finally:
+            if stdin != keeper.nothing:
+                os.close(stdin)
+            os.chdir("/")
+            os.umask(0o077)
+
+    def _schedule_time_limit(self) -> None:
+        """Set when the time limit and its early signal are due. The signal is sent again only for a later limit."""
+        limit = self.launch.time_limit_seconds
+        self.limit_at, self.signal_at = self.began + (limit or NEVER), NEVER
+        if limit and (early := self.keeper.launcher.recipe.early_signal):
+            # Sent at the very start, it would kill a task that has yet to set its handler.
+            due = self.limit_at - (early.seconds if early.seconds < limit else limit / 2)
+            if not self.has_signalled or due > time.monotonic():
+                self.signal_at = due
+
+    def _change_time_limit(self, seconds: float | None) -> None:
+        """A task that has exited, or that is already being stopped, is not affected."""
+        if seconds != self.launch.time_limit_seconds and self.status is None and self.kill_at == NEVER:
+            self.launch.time_limit_seconds = seconds
+            self._schedule_time_limit()
+
+    def _outputs(self) -> tuple[int, int]:
+        recipe = self.keeper.launcher.recipe
+        stdout = self._output(recipe.output, STDOUT)
+        together = recipe.output is not None and recipe.error in (None, recipe.output)
+        return stdout, stdout if together else self._output(recipe.error, STDERR)
+
+    def _output(self, path: bytes | None, stream: int) -> int:
+        if path is not None:
+            file, shared = self.keeper.launcher.open_file(path, self.launch)
+            if not stat.S_ISREG(os.fstat(file).st_mode):
+                # A named pipe or a device, on which the task may block and the keeper must not.
+                self.descriptors.append(file)
+                os.set_blocking(file, True)
+                return file
+            self.output.divert(stream, file)
+            if shared:
+                self.shared_files[stream] = shared
+        return self._catch(os.pipe(), stream)
+
+    def _open_terminal(self, window: Window) -> tuple[int, int]:
+        self.terminal, theirs = os.openpty()
+        termios.tcsetwinsize(theirs, (window.rows, window.columns))
+        input_modes, *other_modes = termios.tcgetattr(theirs)
+        termios.tcsetattr(theirs, termios.TCSANOW, [input_modes | _IUTF8, *other_modes])
+        self.notify_seconds = _ECHO_SECONDS
+        return self._catch((self.terminal, theirs), STDOUT), theirs
+
+    def _catch(self, ends: tuple[int, int], stream: int) -> int:
+        reading, writing = ends
+        self.descriptors += reading, writing
+        self.streams[reading] = stream
+        self.poller.register(reading, select.POLLIN)
+        return writing
+
+    def _supervise(self) -> None:
+        keeper = self.keeper
+        self.poller.register(keeper.link, select.POLLIN)
+        self.poller.register(keeper.child_ended, select.POLLIN)
+        self._obey_pending()
+        has_children = True
+        while has_children:
+            due = min(self.announce_at, self.sample_at, self.limit_at, self.notify_at, self.linger_until, self.kill_at)
+            due = min(due, self.signal_at, self.feeder.check_at if self.feeder else NEVER)
+            for file in self.shared_files.values():
+                due = min(due, file.release_at)
+            for descriptor, _ in self.poller.poll(max(due - time.monotonic(), 0) * 1000):
+                if descriptor == keeper.child_ended:
+                    os.read(descriptor, _READ_BYTES)
+                    self._heed_term()
+                    has_children = self._reap()
+                elif descriptor in self.streams:
+                    self._catch_output(descriptor)
+                elif self.feeder and descriptor == self.feeder.descriptor:
+                    self.feeder.write()
+                else:
+                    self._listen()
+            self._obey_pending()
+            if has_children and (now := time.monotonic()) >= due:
+                self._on_time(now)
+        self._drain()
+
+    def _drain(self) -> None:
+        """Write out what the task left in its pipes, once all its processes have ended."""
+        for _ in range(_MOST_DRAINING_READS):
+            if not (readable := [descriptor for descriptor, _ in self.poller.poll(0) if descriptor in self.streams]):
+                break
+            for descriptor in readable:
+                self._catch_output(descriptor)
+        for stream, file in self.shared_files.items():
+            self._write(stream, file.rest())
+
+    def _reap(self) -> bool:
+        """Whether any child is left."""
+        try:
+            while (reaped := os.wait4(-1, os.WNOHANG))[0]:
+                pid, status, usage = reaped
+                self.cpu_seconds += usage.ru_utime + usage.ru_stime
+                self.largest_bytes = max(self.largest_bytes, usage.ru_maxrss * 1024)
+                if pid == self.pid and self.status is None:
+                    if (seconds := time.monotonic() - self.began) > _SHORT_SECONDS and self.cause is Cause.EXITED:
+                        select.select([], [], [], min(seconds * _TERM_WAIT_FRACTION, _MOST_TERM_WAIT_SECONDS))
+                    self._heed_term()
+                    self.status = status
+                    self.limit_at, self.linger_until = NEVER, time.monotonic() + _LINGER_SECONDS
+        except ChildProcessError:
+            return False
+        return True
+
+    def _heed_term(self) -> None:
+        """A shutdown or a logout sends TERM to every process. A task that exits with 0 on it has not succeeded."""
+        if self.keeper.got_term:
+            self._stop(Cause.DIED, "its worker was stopped", self.launch.grace_seconds)
+
+    def _listen(self) -> None:
+        self.keeper.receive()
+        if self.keeper.orphaned:
+            self.poller.unregister(self.keeper.link)
+            self._stop(Cause.DIED, "its worker's agent died", grace_seconds=0)
+
+    def _obey_pending(self) -> None:
+        while self.keeper.pending:
+            self._obey(self.keeper.pending.pop(0))
+
+    def _obey(self, message: ToKeeper) -> None:
+        keeper = self.keeper
+        if isinstance(message, Launch):
+            keeper.next_launch = message
+            if self.announce_at == NEVER or self.kill_at != NEVER:
+                keeper.decline_successor()
+        elif isinstance(message, Stop) and keeper.next_launch and message.key == keeper.next_launch.key:
+            keeper.decline_successor()
+        elif isinstance(message, SetTimeLimit) and keeper.next_launch and message.key == keeper.next_launch.key:
+            keeper.next_launch.time_limit_seconds = message.seconds
+        elif isinstance(message, Retire) or message.key != self.launch.key:
+            return
+        elif isinstance(message, Stop):
+            self._stop(message.cause, message.detail, message.grace_seconds)
+        elif isinstance(message, Signal):
+            tree.send(self._recipients(message.to), message.number)
+        elif isinstance(message, SetTimeLimit):
+            self._change_time_limit(message.seconds)
+        elif isinstance(message, Input):
+            self._take_input(message)
+        elif self.terminal is not None:
+            termios.tcsetwinsize(self.terminal, (message.rows, message.columns))
+
+    def _recipients(self, whom: Whom) -> list[int]:
+        if whom == "first":
+            return [self.pid] if self.status is None else []
+        mark = f"\0{MARK_VARIABLE}=".encode()
+        return [pid for pid in _processes() if whom == "all" or mark in b"\0" + tree.read(pid, "environ")]
+
+    def _on_time(self, now: float) -> None:
+        launch = self.launch
+        if now >= self.announce_at:
+            self.announce_at = NEVER
+            self.keeper.decline_successor()  # another slot may be free sooner
+            self.keeper.send(Launched(self.pid, tree.start_ticks(self.pid) if self.status is None else None))
+        if now >= self.notify_at:
+            self.notify_at = NEVER if self.keeper.offer(Wrote(self.output.sizes)) else now + _NOTIFY_SECONDS
+        if self.feeder and now >= self.feeder.check_at:
+            self.feeder.check(now)
+        for stream, file in self.shared_files.items():
+            if now >= file.release_at:
+                self._write(stream, file.release())
+        if now >= self.sample_at:
+            self.sample_at = self.memory.sample() + time.monotonic()
+            if self.memory.exceeded:
+                used, limit = format_size(self.memory.peak_bytes), format_size(launch.mem_bytes)
+                self._stop(Cause.MEMORY_LIMIT, f"it used {used} of memory, past its --mem limit of {limit}", 0)
+        if now >= self.signal_at and (early := self.keeper.launcher.recipe.early_signal):
+            self.signal_at, self.has_signalled = NEVER, True
+            if self.kill_at == NEVER:
+                tree.send(self._recipients(early.to), early.number)
+        if now >= self.limit_at:
+            self.limit_at = NEVER
+            limit = format_duration(launch.time_limit_seconds or 0)
+            self._stop(Cause.TIME_LIMIT, f"it reached its --time limit of {limit}", launch.grace_seconds)
+        if now >= self.linger_until:
+            self.linger_until = NEVER
+            self._note_leftovers()
+            self._stop(Cause.EXITED, "", launch.grace_seconds)
+        if now >= self.kill_at:
+            self.kill_at = now + _KILL_AGAIN_SECONDS
+            tree.send(_processes(), signal.SIGKILL)
+
+    def _note_leftovers(self) -> None:
+        """Record the processes that outlived a task that ended by itself, since they are about to be killed."""
+        if self.cause is not Cause.EXITED or self.kill_at != NEVER or self.keeper.launcher.recipe.python:
+            return
+        if alive := [pid for pid in _processes() if tree.start_ticks(pid) is not None]:
+            self.detail = _describe_leftovers(alive, os.waitstatus_to_exitcode(self.status or 0))
+
+    def _stop(self, cause: Cause, detail: str, grace_seconds: float) -> None:
+        """The first cause stands. A task whose first process had ended by itself keeps that outcome."""
+        self.keeper.decline_successor()
+        if self.cause is Cause.EXITED and self.status is None:
+            self.cause, self.detail = cause, detail
+        if self.kill_at == NEVER and grace_seconds:
+            processes = _processes()
+            tree.send(processes, signal.SIGTERM)
+            if self.terminal is not None:
+                tree.send(processes, signal.SIGHUP)  # a shell ignores TERM
+            tree.send(processes, signal.SIGCONT)
+        self.kill_at = min(self.kill_at, time.monotonic() + grace_seconds)
+
+    def _catch_output(self, descriptor: int) -> None:
+        try:
+            stream, data = self.streams[descriptor], os.read(descriptor, _READ_BYTES)
+        except BlockingIOError:  # Ctrl-C discards what a terminal had yet to show
+            return
+        self._write(stream, self.shared_files[stream].whole_lines(data) if stream in self.shared_files else data)
+
+    def _write(self, stream: int, data: bytes) -> None:
+        if not data:
+            return
+        if file := self.shared_files.get(stream):
+            problem = file.append(data, partial(self.output.write, stream))
+        else:
+            problem = self.output.write(stream, data)
+        self.notify_at = min(self.notify_at, time.monotonic() + self.notify_seconds)
+        if problem:
+            self._stop(Cause.DISK_FULL, problem, grace_seconds=0)
+            if self.cause in (Cause.EXITED, Cause.DISK_FULL):  # also if it has exited: output is never cut silently
+                self.cause, self.detail = Cause.DISK_FULL, problem
+
+    def _take_input(self, message: Input) -> None:
+        if not (self.feeder and self.feeder.expects(message)):
+            return
+        if message.cut:
+            self._stop(Cause.INPUT_CUT, "the sender of its input went away before the end", self.launch.grace_seconds)
+        else:
+            self.feeder.take(message.data)
+
+    def _end(self, status: int) -> Ended:
+        code = os.waitstatus_to_exitcode(status)
+        # The kernel's figure catches a peak between samples, but is never below the size of the keeper itself.
+        genuine = self.largest_bytes > resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 + 2**20
+        peak = max(self.memory.peak_bytes, self.largest_bytes - self.memory.mapped_file_bytes if genuine else 0)
+        return Ended(
+            key=self.launch.key,
+            cause=self.cause,
+            started_at=self.started_at,
+            ended_at=time.time(),
+            exit_code=code if code >= 0 else 128 - code,
+            signal=-code if code < 0 else None,
+            detail=self.detail,
+            seconds=time.monotonic() - self.began,
+            cpu_seconds=self.cpu_seconds,
+            peak_mem_bytes=peak or None,
+            output_bytes=self.output.sizes,
+            input_bytes=self.feeder.read_bytes if self.feeder else 0,
+        )
+
+
+def _processes() -> list[int]:
+    return tree.with_descendants(tree.children(os.getpid()))
+
+
+def _describe_leftovers(pids: list[int], exit_code: int) -> str:
+    """A detail is shown in place of the exit status, so after a failure it begins with that."""
+    names = {printable(from_bytes(tree.read(pid, "comm").rstrip(b"\n"))) for pid in pids} - {""}
+    listed = f" ({', '.join(sorted(names)[:_MOST_NAMES])})" if names else ""
+    count, verb = ("1 process", "was") if len(pids) == 1 else (f"{len(pids):,} processes", "were")
+    text = f"it left {count} running{listed}, which {verb} killed"
+    if exit_code < 0:
+        return f"killed by signal {-exit_code}; {text}"
+    return f"exit status {exit_code}; {text}" if exit_code else text

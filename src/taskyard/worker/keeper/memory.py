@@ -1,0 +1,92 @@
+"""A process tree's own memory: anonymous, shared and swapped pages, each counted once, and no file cache."""
+
+import os
+import re
+import time
+
+from taskyard.worker.host import tree
+
+_RECHECK_SECONDS = 0.02
+_MAPPING = rb"(?m)^[0-9a-f]+-[0-9a-f]+ \S+ \S+ \S+ \S+ *(.*)$"  # the line that begins one, with its path
+_SHARED_MEMORY = (b"/dev/zero", b"/dev/shm/", b"/SYSV", b"/memfd:", b"[anon_shmem:")
+
+
+class MemoryWatch:
+    """Samples the tree below this process."""
+
+    def __init__(self, limit_bytes: int) -> None:
+        self.limit_bytes = limit_bytes  # 0: none
+        self.peak_bytes = 0
+        self.mapped_file_bytes = 0  # the most that one process was seen to have
+        self._suspect: dict[int, int] = {}
+
+    @property
+    def exceeded(self) -> bool:
+        return 0 < self.limit_bytes < self.peak_bytes
+
+    @property
+    def first_sample_seconds(self) -> float:
+        """A sample costs as much as a launch. With no limit to enforce, the kernel's figure does for a short task."""
+        return 0.05 if self.limit_bytes else 0.25
+
+    def sample(self) -> float:
+        """Returns the seconds until the next sample is due."""
+        began = time.process_time()
+        sizes = self._sizes()
+        # Shared pages count more than once when a process forks or ends in mid-scan. So a new peak in a tree must last
+        # for two samples.
+        if self._suspect:
+            self.peak_bytes = max(self.peak_bytes, sum(min(self._suspect.get(pid, 0), n) for pid, n in sizes.items()))
+            self._suspect = {}
+        elif len(sizes) == 1:
+            self.peak_bytes = max(self.peak_bytes, *sizes.values())
+        elif sum(sizes.values()) > self.peak_bytes:
+            self._suspect = sizes
+            return _RECHECK_SECONDS
+        cost_seconds = time.process_time() - began
+        return max(0.1, 30 * cost_seconds) if self.limit_bytes else max(1.0, 200 * cost_seconds)
+
+    def _sizes(self) -> dict[int, int]:
+        sizes = {}
+        statuses: dict[int, dict[bytes, int]] = {}
+        for pid in tree.with_descendants(tree.children(os.getpid())):
+            text = tree.read(pid, "status")
+            status = statuses[pid] = _fields(text)
+            # Between vfork and exec a child lives in its parent's memory, and every figure of the two is the same.
+            # After a fork they differ, since mapped files start out unread.
+            if (parent := re.search(rb"^PPid:\s+(\d+)", text, re.MULTILINE)) and status == statuses.get(int(parent[1])):
+                continue
+            if b"RssAnon" in status or b"VmRSS" not in status:
+                sizes[pid] = sum(status.get(name, 0) for name in (b"RssAnon", b"RssShmem", b"VmSwap"))
+            else:  # gVisor gives only the sum with the file cache
+                sizes[pid] = _share_by_mappings(pid) or 0
+                status = status | {b"RssFile": max(status[b"VmRSS"] - sizes[pid], 0)}
+            self.mapped_file_bytes = max(self.mapped_file_bytes, status.get(b"RssFile", 0))
+        # Those sizes count a shared page once for each process. The exact ones cost a walk of every page.
+        if len(sizes) > 1 and sum(sizes.values()) > self.peak_bytes:
+            for pid in sizes:
+                if b"Pss_Anon" in (shares := _fields(tree.read(pid, "smaps_rollup"))):
+                    sizes[pid] = shares[b"Pss_Anon"] + shares[b"Pss_Shmem"] + shares[b"SwapPss"]
+                elif b"RssAnon" in statuses[pid] and (share := _share_by_mappings(pid)) is not None:
+                    sizes[pid] = share
+        return sizes
+
+
+def _share_by_mappings(pid: int) -> int | None:
+    """Add up a process's share of its pages, mapping by mapping, as Linux does by itself from 5.3 on.
+
+    Return None if its mappings cannot be read.
+    """
+    _, *pieces = re.split(_MAPPING, tree.read(pid, "smaps"))
+    total = 0
+    for path, text in zip(pieces[::2], pieces[1::2], strict=True):
+        sizes = _fields(text)
+        resident = sizes.get(b"Pss", 0)
+        if not path.startswith(_SHARED_MEMORY):  # of a file, only the pages that the process has changed count
+            resident = min(resident, sizes.get(b"Anonymous", 0))
+        total += resident + sizes.get(b"SwapPss", 0)
+    return total if pieces else None
+
+
+def _fields(text: bytes) -> dict[bytes, int]:
+    return {name: int(size) * 1024 for name, size in re.findall(rb"^(\w+):\s+(\d+) kB", text, re.MULTILINE)}
