@@ -38,6 +38,20 @@ class TaskStatus(msgspec.Struct, frozen=True, omit_defaults=True, gc=False, rena
     requeue: bool = False  # being stopped, to wait again however this attempt ends
     with_peers: bool = False  # cancelled only because another task of its --nodes job did not succeed
 
+    @property
+    def is_with_worker(self) -> bool:
+        return self.out
+
+    @property
+    def cancel_requested(self) -> bool:
+        return self.cancel
+
+    @property
+    def is_ready(self) -> bool:
+        return (
+            not self.out and self.state is State.WAITING and self.gate is DependencyState.MET and not self.backing_off
+        )
+
 
 class Dependency(msgspec.Struct):
     """One dependency of a job."""
