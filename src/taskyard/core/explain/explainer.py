@@ -1,9 +1,10 @@
 """Why a task waits: the admission rules asked again, with their answers put into words. Nothing here changes state."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from taskyard.core.explain import pool_reasons, wording
-from taskyard.core.kinds import demand, total_cpus
+from taskyard.core.kinds import deadlocks, demand, total_cpus
 from taskyard.core.lifecycle import lifetime
 from taskyard.core.policy import filters, queues
 from taskyard.core.policy.filters import FilterReason
@@ -57,11 +58,17 @@ class Explainer:
                     for cause in causes:
                         own[cause] = own.get(cause, 0) + stop - start
         for number, ready in groups.items():
+            if job.id in self.cluster.borrowers and (reason := self._deadlocks.get(job.group(number))):
+                found.reasons.append(reason)
             self._add_refusals(found, job.group(number), ready)
         for (code, message, remedy), count in own.items():
             subject = f"{plural(count, 'task')}: " if job.tasks.size > 1 and count < found.waiting else ""
             found.reasons.append(Reason(code, subject + message, 0, remedy))
         return found
+
+    @cached_property
+    def _deadlocks(self) -> dict[TaskGroup, Reason]:
+        return deadlocks.reasons(self.cluster)
 
     def _own_causes(self, job: Job, status: TaskStatus) -> list[tuple[Code, str, str]]:
         if status.out:
