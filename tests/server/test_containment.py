@@ -39,7 +39,7 @@ BUGS = {
     "an end": ("core.lifecycle.attempts:ended", "doomed(a[1].allocation.group.job)"),
     "any change once it runs": (
         "core.state.cluster:ClusterState.put",
-        "doomed(a[1]) and a[1].allocations and a[4].out",
+        "doomed(a[1]) and a[1].allocations and a[4].is_with_worker",
     ),
     "no frame names it": (
         "core.scheduling.stepping:step",

@@ -4,9 +4,9 @@ from collections import Counter
 
 from taskyard.core.explain.explainer import Explainer
 from taskyard.model import wire
-from taskyard.model.records import DependencyState
 from taskyard.model.spans import positions
 from taskyard.model.states import UNFINISHED
+from taskyard.model.task_status import DependencyState
 
 _MOST_ASSIGNMENTS = 60  # of one task, once the faults have stopped
 _MOST_IDLE_TURNS = 200

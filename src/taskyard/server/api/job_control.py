@@ -46,7 +46,7 @@ async def await_starts(loop: CommitLoop, selection: Selection) -> None:
 
 async def answer(loop: CommitLoop, selection: Selection, result: control.Result) -> api.Steered:
     """Describe what the request did, once the connected workers have said what became of their tasks."""
-    has_cancelled = any(sent.status.cancel for sent in result.requested)
+    has_cancelled = any(sent.status.cancel_requested for sent in result.requested)
     for stops_too, seconds in ((False, _RECALL_SECONDS), (has_cancelled, _STOP_SECONDS)):
         deadline = deadline_in(seconds)
         for job_id, spans in selection.items():

@@ -14,9 +14,10 @@ from taskyard.model.api import Submitted
 from taskyard.model.command import spec as specs
 from taskyard.model.command.spec import JobSpec
 from taskyard.model.errors import BadInput, NotFound
-from taskyard.model.records import Dependency, DependencyState, JobConfig
+from taskyard.model.records import Dependency, JobConfig
 from taskyard.model.spans import positions
 from taskyard.model.states import State
+from taskyard.model.task_status import DependencyState
 from taskyard.model.text import encode_json, quoted
 from taskyard.server.api import inheritance
 from taskyard.server.commit.loop import CommitLoop

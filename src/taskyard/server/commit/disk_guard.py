@@ -96,7 +96,7 @@ class DiskGuard:
         if self._measured_for is not self._loop.batch:
             self._measure()
         if space.is_full(self._free):  # the worker keeps the bytes until there is space, unless nobody wants them
-            return "the server's disk was full" if job.tasks.at(key[1]).cancel else None
+            return "the server's disk was full" if job.tasks.at(key[1]).cancel_requested else None
         if self._is_low(self._left - size):
             if space.is_too_much(self._used[job.id] + size, self._left - size):
                 return space.would_fill(what, self._left)
