@@ -4,13 +4,12 @@ from taskyard.core.lifecycle import lifetime
 from taskyard.core.policy import filters, queues
 from taskyard.core.policy.scoring import POLICIES, policy_for, spares_gpus
 from taskyard.core.scheduling import cycle, preemption, reservation
-from taskyard.core.state.job import is_ready
 
 
 def waiting_groups(cluster):
     """Those with a task that waits for nothing but a worker."""
     for job in cluster.jobs.values():
-        numbers = {status.task_config_index for *_, status in job.tasks.runs(0, job.tasks.size) if is_ready(status)}
+        numbers = {status.task_config_index for *_, status in job.tasks.runs(0, job.tasks.size) if status.is_ready}
         if not job.awaits_others and not job.at_max_running:
             yield from (job.groups[number] for number in sorted(numbers) if not job.groups[number].nominations)
 
@@ -32,7 +31,7 @@ def refusals(cluster, group, worker):
     gpus = sum(share for _, share in place.gpus) if place else queues.least_gpus(cluster, request)
     if queues.cap_passed(cluster, request, group.job.config.user, request.cpus, gpus):
         return codes | {"quota"}
-    reserved = place and cluster.claim and reservation.forecast(cluster, cluster.claim)
+    reserved = place and cluster.reservations.claim and reservation.forecast(cluster, cluster.reservations.claim)
     if (
         reserved
         and cluster.binds(reserved.claim, group)
@@ -72,7 +71,7 @@ def next_placement(cluster, turns):
     on_host = [worker for worker in takers if worker.offer.host in request.prefer_hosts]
     in_rack = [worker for worker in takers if worker.offer.rack in {*racks, *request.prefer_racks}]
     policy = "least-load" if in_rack and not on_host else policy_for(request, settings)
-    mix = spares_gpus(request, settings) and (on_host or not in_rack) and cluster.gpu_requests.mix
+    mix = spares_gpus(request, settings) and (on_host or not in_rack) and cluster.indexes.gpu_requests.mix
 
     def score(worker):
         stranded = mix.added(worker, request, settings) if mix else 0

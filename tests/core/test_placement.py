@@ -78,7 +78,7 @@ def test_round_robin_forgets_the_sets_of_workers_that_were_asked_for_longest_ago
     desk.add_worker("a")
     for number in range(20):
         desk.finish(desk.submit(avoid=[f"w{number}"]))
-    assert len(desk.cluster._turns) == 5
+    assert len(desk.cluster.indexes._turns) == 5
 
 
 @pytest.mark.parametrize("policy", POLICIES)

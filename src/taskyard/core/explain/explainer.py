@@ -14,10 +14,10 @@ from taskyard.core.state.cluster import ClusterState
 from taskyard.core.state.job import Job, TaskGroup
 from taskyard.core.state.ledger import Capacity, Use, Worker
 from taskyard.model.reasons import Code, Reason
-from taskyard.model.records import DependencyState, TaskStatus
 from taskyard.model.resources import ResourceRequest
 from taskyard.model.spans import Span
 from taskyard.model.states import UNSTARTED
+from taskyard.model.task_status import DependencyState, TaskStatus
 from taskyard.model.text import plural
 from taskyard.model.wire import Key
 
@@ -58,7 +58,7 @@ class Explainer:
                     for cause in causes:
                         own[cause] = own.get(cause, 0) + stop - start
         for number, ready in groups.items():
-            if job.id in self.cluster.borrowers and (reason := self._deadlocks.get(job.group(number))):
+            if job.id in self.cluster.loans.borrowers and (reason := self._deadlocks.get(job.group(number))):
                 found.reasons.append(reason)
             self._add_refusals(found, job.group(number), ready)
         for (code, message, remedy), count in own.items():
@@ -71,7 +71,7 @@ class Explainer:
         return deadlocks.reasons(self.cluster)
 
     def _own_causes(self, job: Job, status: TaskStatus) -> list[tuple[Code, str, str]]:
-        if status.out:
+        if status.is_with_worker:
             allocation = self.cluster.ledger.assignments[status.assignment].allocation
             worker = allocation.worker
             if worker.connected and allocation.replica and self._is_loading(allocation.replica):

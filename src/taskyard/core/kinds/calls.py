@@ -3,9 +3,8 @@
 from taskyard.core.lifecycle import task_control
 from taskyard.core.state.cluster import ClusterState
 from taskyard.core.state.job import Job
+from taskyard.model import task_status
 from taskyard.model.indexes import Indexes, check_task_count
-from taskyard.model.records import TaskStatus
-from taskyard.model.states import State
 
 
 def grow(cluster: ClusterState, job: Job, count: int) -> None:
@@ -13,7 +12,7 @@ def grow(cluster: ClusterState, job: Job, count: int) -> None:
     check_task_count(start + count)
     config.indexes = f"0-{start + count - 1}"
     job.indexes = Indexes([range(start + count)])
-    status = TaskStatus(State.WAITING, config.shown_config_index)
+    status = task_status.Queued(config.shown_config_index)
     job.tasks.grow(count, status)
     job.count(start, start + count, status, +1)
     if job.doomed:

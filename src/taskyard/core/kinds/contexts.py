@@ -17,7 +17,8 @@ from taskyard.core.state.cluster import ClusterState
 from taskyard.core.state.job import Job, TaskGroup
 from taskyard.core.state.ledger import Allocation, Place, Worker
 from taskyard.core.state.overlay import LedgerOverlay
-from taskyard.model.records import Replicas, TaskStatus
+from taskyard.model import task_status
+from taskyard.model.records import Replicas
 from taskyard.model.resources import ResourceRequest
 from taskyard.model.states import Cause, State, WorkerState
 from taskyard.model.wire import Key, Recall
@@ -47,7 +48,7 @@ def replicas(cluster: ClusterState, context: Job) -> list[Replica]:
     """Those that are not lost or on their way out, oldest first. The oldest are the ones that `deploy` pins."""
     live = [
         (key, allocation)
-        for allocation in context.allocations.values()
+        for allocation in cluster.ledger.allocations_of(context).values()
         for key in allocation.attempt_keys()
         if key not in allocation.stopping
         and not allocation.written_off
@@ -65,7 +66,7 @@ def _given_up_at(cluster: ClusterState, worker: Worker) -> float:
 
 def _most(cluster: ClusterState, context: Job) -> float:
     """max_replicas, unless that many run calls that wait for calls of their own: then one more than those."""
-    waiting = (job for job in cluster.borrowers.values() if not job.finished)
+    waiting = (job for job in cluster.loans.borrowers.values() if not job.finished)
     allocations = (each.allocation for job in waiting for each in nesting.ancestors(cluster, job))
     taken = {allocation.replica for allocation in allocations if allocation.group.job.context is context}
     return max(rules(context).max_replicas or inf, len(taken) + 1)
@@ -75,14 +76,14 @@ def may_grow(cluster: ClusterState, group: TaskGroup, context: Job, live: list[R
     is_paused = context.failed_load or (
         ("pause", context.id) in cluster.timers and any(each.is_loaded for each in live)
     )
-    most = _most(cluster, context) if group.job.id in cluster.borrowers else rules(context).max_replicas or inf
+    most = _most(cluster, context) if group.job.id in cluster.loans.borrowers else rules(context).max_replicas or inf
     return not is_paused and len(live) < most
 
 
 def _usable(cluster: ClusterState, group: TaskGroup, context: Job) -> tuple[list[Replica], bool]:
     """The idle replicas that the lot's calls may go to, and whether another may be loaded."""
     live, suitable = replicas(cluster, context), cluster.candidates(group.request).suitable()
-    own = live if group.job.id in cluster.borrowers else live[: rules(context).max_replicas]
+    own = live if group.job.id in cluster.loans.borrowers else live[: rules(context).max_replicas]
     idle = [each for each in own if each.is_idle and each.allocation.worker.name in suitable]
     return idle, may_grow(cluster, group, context, live)
 
@@ -141,7 +142,7 @@ def start_call(
 
 def start_on(cluster: ClusterState, group: TaskGroup, place: Place) -> None:
     if place.replica:
-        cluster.idle_since.pop(place.replica, None)
+        cluster.replicas.idle_since.pop(place.replica, None)
     assigning.start(cluster, group, [place])
 
 
@@ -202,8 +203,8 @@ def deploy(cluster: ClusterState, context: Job, count: int, *, detach: bool) -> 
 
 def settle(cluster: ClusterState) -> None:
     """Before the pass."""
-    idle_since, cluster.idle_since = cluster.idle_since, {}
-    for context in list(cluster.contexts.values()):
+    idle_since, cluster.replicas.idle_since = cluster.replicas.idle_since, {}
+    for context in list(cluster.replicas.contexts.values()):
         _fail_waiting_calls(cluster, context)
         live = replicas(cluster, context)
         _keep_pinned(cluster, context, sum(each.allocation.worker.state is not WorkerState.DRAINING for each in live))
@@ -213,12 +214,12 @@ def settle(cluster: ClusterState) -> None:
             elif replica.is_idle and rank >= (rules(context).max_replicas or inf) and rank >= _most(cluster, context):
                 retire(cluster, replica, "it was one more than max_replicas")
             elif replica.is_idle:
-                cluster.idle_since[replica.key] = idle_since.get(replica.key, cluster.now)
+                cluster.replicas.idle_since[replica.key] = idle_since.get(replica.key, cluster.now)
                 _retire_if_due(cluster, context, replica, was_idle=replica.key in idle_since)
         is_wanted = context.slots or rules(context).pinned or any(_users(context))
         if not (is_wanted or ("new", context.id) in cluster.timers):
             calls.close(cluster, context)
-            del cluster.contexts[context.id]
+            del cluster.replicas.contexts[context.id]
 
 
 def _wake_at(cluster: ClusterState, timer: tuple[str, Key], at: float) -> None:
@@ -237,7 +238,7 @@ def _fail_waiting_calls(cluster: ClusterState, context: Job) -> None:
         return
     if rules(context).pinned:
         deploy(cluster, context, 0, detach=False)
-    allocations = (allocation for job in _users(context) for allocation in job.allocations.values())
+    allocations = (allocation for job in _users(context) for allocation in cluster.ledger.allocations_of(job).values())
     if any(
         allocation.replica == failure.key and allocation.slots and allocation.worker.connected
         for allocation in allocations
@@ -251,9 +252,7 @@ def _fail_waiting_calls(cluster: ClusterState, context: Job) -> None:
     for job in _users(context):
         first = len(cluster.effects.changes.outcomes)
         for group in job.groups.values():
-            cluster.change(
-                job, list(group.ready), lambda old: TaskStatus(State.FAILED, old.task_config_index, old.attempts)
-            )
+            cluster.change(job, list(group.ready), lambda old: task_status.finished(old, State.FAILED))
         for outcome in cluster.effects.changes.outcomes[first:]:
             outcome.detail, outcome.values = f"its context did not load: {failure.detail}", failure.values
             outcome.blobs = failure.blobs
@@ -269,13 +268,13 @@ def _keep_pinned(cluster: ClusterState, context: Job, live: int) -> None:
         cluster.change(
             context,
             [(position, position + 1)],
-            lambda old: TaskStatus(State.SUCCEEDED, old.task_config_index, old.attempts),
+            lambda old: task_status.finished(old, State.SUCCEEDED),
         )
 
 
 def _retire_if_due(cluster: ClusterState, context: Job, replica: Replica, *, was_idle: bool) -> None:
     """However short `keep` is, waiting calls get one pass in which to take the replica."""
-    due = cluster.idle_since[replica.key] + rules(context).keep_seconds
+    due = cluster.replicas.idle_since[replica.key] + rules(context).keep_seconds
     if replica.allocation.worker.state is WorkerState.DRAINING:
         retire(cluster, replica, "its worker was drained")
     elif not replica.is_pinned and was_idle and cluster.now >= due:
@@ -292,7 +291,7 @@ def register(cluster: ClusterState, job: Job) -> None:
     """Of a job that has just entered memory. Its context's job has entered before it."""
     config = job.config
     if config.replicas and config.accepting:
-        cluster.contexts[job.id] = job
+        cluster.replicas.contexts[job.id] = job
         keep_open(cluster, job)
     if not config.calls:
         return
@@ -300,17 +299,17 @@ def register(cluster: ClusterState, job: Job) -> None:
         job.context = cluster.jobs[config.calls.context]
         job.context.users[job.id] = job
     if config.calls.parent:
-        cluster.borrowers[job.id] = job
+        cluster.loans.borrowers[job.id] = job
     if config.calls.group and config.max_running:
-        job.siblings = cluster.executor_jobs.setdefault(config.calls.group, {})
+        job.siblings = cluster.calls.executor_jobs.setdefault(config.calls.group, {})
         job.siblings[job.id] = job
 
 
 def unregister(cluster: ClusterState, job: Job) -> None:
-    cluster.borrowers.pop(job.id, None)
+    cluster.loans.borrowers.pop(job.id, None)
     if job.context:
         del job.context.users[job.id]
     if job.siblings and job.config.calls:
         del job.siblings[job.id]
         if not job.siblings:
-            del cluster.executor_jobs[job.config.calls.group]
+            del cluster.calls.executor_jobs[job.config.calls.group]

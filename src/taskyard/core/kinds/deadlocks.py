@@ -16,8 +16,8 @@ from taskyard.core.policy import filters, queues
 from taskyard.core.state.cluster import ClusterState
 from taskyard.core.state.job import Job, TaskGroup
 from taskyard.core.state.ledger import Allocation, Capacity, Use, Worker
+from taskyard.model import task_status
 from taskyard.model.reasons import Code, Reason
-from taskyard.model.records import TaskStatus
 from taskyard.model.resources import ResourceRequest
 from taskyard.model.states import State
 
@@ -28,19 +28,25 @@ _PATIENCE_SECONDS = 5.0  # for a worker that is just attaching, or a task that c
 
 def watch(cluster: ClusterState) -> None:
     """Have a check made soon, if any nested call is waiting."""
-    if "deadlocks" not in cluster.timers and any(map(_queued, cluster.borrowers.values())):
-        seconds = max(_CHECK_SECONDS, _CHECK_SECONDS_FOR_EACH_JOB * len(cluster.borrowers))
-        cluster.timers.set("deadlocks", cluster.now + seconds, cluster.ask_for_deadlock_check)
+    if "deadlocks" not in cluster.timers and any(map(_queued, cluster.loans.borrowers.values())):
+        seconds = max(_CHECK_SECONDS, _CHECK_SECONDS_FOR_EACH_JOB * len(cluster.loans.borrowers))
+        cluster.timers.set("deadlocks", cluster.now + seconds, partial(_ask_for_check, cluster))
+
+
+def _ask_for_check(cluster: ClusterState) -> None:
+    cluster.calls.deadlock_check_due = True
 
 
 def check(cluster: ClusterState) -> None:
     """Get one job of calls out of its deadlock, if there is any. The others can usually go on once it has ended."""
-    cluster.deadlock_check_due = False
+    cluster.calls.deadlock_check_due = False
     held, blocked = _deadlocked(cluster)
-    cluster.deadlocked_since = {group: cluster.deadlocked_since.get(group, cluster.now) for group in blocked}
+    cluster.calls.deadlocked_since = {
+        group: cluster.calls.deadlocked_since.get(group, cluster.now) for group in blocked
+    }
     if any(_borrow_from_others(cluster, held, group) for group in blocked):
         return
-    overdue = [group for group in blocked if cluster.now >= cluster.deadlocked_since[group] + _PATIENCE_SECONDS]
+    overdue = [group for group in blocked if cluster.now >= cluster.calls.deadlocked_since[group] + _PATIENCE_SECONDS]
     if overdue:
         _fail(cluster, overdue[-1])
 
@@ -70,7 +76,7 @@ def _deadlocked(cluster: ClusterState, *, with_detached: bool = False) -> tuple[
     It begins with every task that waits for calls, and drops those whose calls could start once all others had ended.
     """
     waiting: dict[Job, Ancestor] = {}
-    for job in cluster.borrowers.values():
+    for job in cluster.loans.borrowers.values():
         parent = next(nesting.ancestors(cluster, job), None)
         is_awaited = with_detached or (job.config.calls and not job.config.calls.detach)
         if (
@@ -111,7 +117,7 @@ class _Held:
         self._guaranteed: Counter[tuple[object, ...]] = Counter()  # what counts against each cap and split
         self._served: set[Job] = set()  # the contexts that have a deployed replica to spare
         occupied = {each.allocation.replica for each in tasks}
-        for context in cluster.contexts.values():
+        for context in cluster.replicas.contexts.values():
             for replica in contexts.replicas(cluster, context):
                 if replica.is_pinned or replica.key in occupied:
                     self._charge(replica.allocation)
@@ -228,6 +234,6 @@ def _fail(cluster: ClusterState, group: TaskGroup) -> None:
         " CPUs as one of its calls needs."
     )
     first = len(outcomes)
-    cluster.change(job, list(group.ready), lambda old: TaskStatus(State.FAILED, old.task_config_index, old.attempts))
+    cluster.change(job, list(group.ready), lambda old: task_status.finished(old, State.FAILED))
     for outcome in outcomes[first:]:
         outcome.detail = detail

@@ -62,11 +62,11 @@ def lenders_on(cluster: ClusterState, job: Job, worker: Worker) -> list[Ancestor
 
 def settle(cluster: ClusterState) -> Lent:
     """Charge each borrowed lane what its lenders no longer cover, before the pass can give their CPUs away."""
-    lent, cluster.guest_cpus = Lent(), {}
+    lent, cluster.loans.guest_cpus = Lent(), {}
     allocations = (
         allocation
-        for job in cluster.borrowers.values()
-        for allocation in job.allocations.values()
+        for job in cluster.loans.borrowers.values()
+        for allocation in cluster.ledger.allocations_of(job).values()
         if allocation.borrowed and allocation.slots
     )
     for allocation in sorted(allocations, key=lambda each: each.id):
@@ -80,7 +80,7 @@ def settle(cluster: ClusterState) -> Lent:
 
 def _book(cluster: ClusterState, lent: Lent, loan: Loan, allocation: Allocation, unlent_cpus: int) -> None:
     lent.add(loan)
-    tally(cluster.guest_cpus, allocation.group.request.queue, loan.guest_cpus)
+    tally(cluster.loans.guest_cpus, allocation.group.request.queue, loan.guest_cpus)
     if unlent_cpus != allocation.unlent_cpus:
         slots = allocation.slots
         cluster.ledger.charge(allocation, -slots)
@@ -91,13 +91,13 @@ def _book(cluster: ClusterState, lent: Lent, loan: Loan, allocation: Allocation,
 
 def lend(cluster: ClusterState, lent: Lent) -> None:
     """After the pass, start on borrowed CPUs the calls that found none of their own."""
-    was_lending, cluster.lending = cluster.lending, set()
-    for job in cluster.borrowers.values():
+    was_lending, cluster.loans.lending = cluster.loans.lending, set()
+    for job in cluster.loans.borrowers.values():
         queued = [group for group in job.groups.values() if group.queued]
-        if not (queued or any(allocation.borrowed for allocation in job.allocations.values())):
+        if not (queued or any(allocation.borrowed for allocation in cluster.ledger.allocations_of(job).values())):
             continue
         allocations = [each.allocation for each in nesting.ancestors(cluster, job)]
-        cluster.lending.update(allocations)
+        cluster.loans.lending.update(allocations)
         for allocation in allocations:
             if allocation.backlog and allocation not in was_lending:
                 cluster.changed_allocations[allocation.id] = allocation  # so that its backlog is recalled
@@ -118,7 +118,7 @@ def _lend_on(cluster: ClusterState, lent: Lent, group: TaskGroup, worker: Worker
         ):
             return
         _book(cluster, lent, loan, allocation, group.request.cpus - loan.cpus)
-        if cluster.claim_refused:  # the call may put off the reserved start, which makes time for others
+        if cluster.reservations.has_refused:  # the call may put off the reserved start, which makes time for others
             cluster.timers.set("pass", cluster.now, cluster.ask_for_pass)
 
 

@@ -117,6 +117,6 @@ def spares_any(cluster: ClusterState, job: Job) -> bool:
         assignment <= last
         for parent, last in parents
         if parent
-        for allocation in parent.allocations.values()
+        for allocation in cluster.ledger.allocations_of(parent).values()
         for assignment in allocation.assignments
     )

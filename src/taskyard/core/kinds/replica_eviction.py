@@ -18,13 +18,13 @@ def _spare(cluster: ClusterState, group: TaskGroup) -> list[Replica]:
     is_served = own is not None and any(each.allocation.worker.connected for each in contexts.replicas(cluster, own))
     found = [
         replica
-        for context in cluster.contexts.values()
+        for context in cluster.replicas.contexts.values()
         if context is not own and context is not group.job
         if not (is_served and any(each.queued for job in context.users.values() for each in job.groups.values()))
         for replica in contexts.replicas(cluster, context)
         if not replica.is_pinned and replica.allocation.worker.connected and (replica.is_idle or not is_served)
     ]
-    return sorted(found, key=lambda each: (not each.is_idle, cluster.idle_since.get(each.key, cluster.now)))
+    return sorted(found, key=lambda each: (not each.is_idle, cluster.replicas.idle_since.get(each.key, cluster.now)))
 
 
 def make_space(
@@ -36,8 +36,8 @@ def make_space(
     spare = _spare(cluster, group)
     leaving = [
         allocation
-        for context in cluster.contexts.values()
-        for allocation in context.allocations.values()
+        for context in cluster.replicas.contexts.values()
+        for allocation in cluster.ledger.allocations_of(context).values()
         for _ in allocation.stopping
     ]
     if not (spare or leaving):
@@ -127,8 +127,8 @@ def free_cap(cluster: ClusterState, group: TaskGroup, request: ResourceRequest) 
 
     allocations = (
         allocation
-        for context in cluster.contexts.values()
-        for allocation in context.allocations.values()
+        for context in cluster.replicas.contexts.values()
+        for allocation in cluster.ledger.allocations_of(context).values()
         if counts(allocation.group)
     )
     wanted = queues.least_gpus(cluster, request) * (request.nodes or 1)

@@ -11,26 +11,26 @@ OVERDUE_SECONDS = 86400.0
 
 def begin_day(cluster: ClusterState, job: Job) -> None:
     """As the job enters memory, and as a task of it starts. The caller requeues it."""
-    cluster.waiting_since[job.id] = cluster.now
-    cluster.waiting_since.move_to_end(job.id)
+    cluster.order.waiting_since[job.id] = cluster.now
+    cluster.order.waiting_since.move_to_end(job.id)
     if job.overdue:
         _set_overdue(cluster, job, False)
 
 
 def resume(cluster: ClusterState, waited_seconds: Mapping[int, float]) -> None:
     """After a restart, credit open jobs with the time that they had waited before it."""
-    since = {job: cluster.now - max(waited_seconds.get(job, 0.0), 0.0) for job in cluster.waiting_since}
-    cluster.waiting_since = OrderedDict(sorted(since.items(), key=lambda each: each[1]))
+    since = {job: cluster.now - max(waited_seconds.get(job, 0.0), 0.0) for job in cluster.order.waiting_since}
+    cluster.order.waiting_since = OrderedDict(sorted(since.items(), key=lambda each: each[1]))
 
 
 def watch(cluster: ClusterState) -> None:
     """Before the pass. No other order asks, so under those no job is marked."""
-    while cluster.settings.order == "shortest" and cluster.waiting_since and "overdue" not in cluster.timers:
-        job_id, since = next(iter(cluster.waiting_since.items()))
+    while cluster.settings.order == "shortest" and cluster.order.waiting_since and "overdue" not in cluster.timers:
+        job_id, since = next(iter(cluster.order.waiting_since.items()))
         if cluster.now < since + OVERDUE_SECONDS:
             cluster.timers.set("overdue", since + OVERDUE_SECONDS, lambda: None)  # it only brings on a step
         else:
-            del cluster.waiting_since[job_id]
+            del cluster.order.waiting_since[job_id]
             _set_overdue(cluster, cluster.jobs[job_id], True)
             cluster.requeue(cluster.jobs[job_id])
 

@@ -6,6 +6,7 @@ Lots that can run in the same places stand in one line, and only the head of eac
 """
 
 from bisect import bisect_left, bisect_right, insort
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from heapq import heapify, heappop, heapreplace
 from operator import attrgetter
@@ -49,6 +50,7 @@ class Order:
         self._accounts: dict[AccountKey, _Account] = {}
         self._parked: dict[tuple[AccountKey, LineKey], None] = {}  # no worker suits these
         self.lines = 0
+        self.waiting_since: OrderedDict[int, float] = OrderedDict()
         self.fresh: dict[TaskGroup, None] = {}  # became heads since the last pass
 
     def set_queued(self, group: TaskGroup, queued: bool) -> None:

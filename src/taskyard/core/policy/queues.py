@@ -46,7 +46,9 @@ def cpu_cap_passed(cluster: ClusterState, request: ResourceRequest, cpus: int) -
     cap = cluster.settings.queues[request.queue].max_cpus
     if cap is None or request.preemptible:
         return None
-    held = cluster.ledger.shares.of_queue(False, request.queue).held[CPUS] + cluster.guest_cpus.get(request.queue, 0)
+    held = cluster.ledger.shares.of_queue(False, request.queue).held[CPUS] + cluster.loans.guest_cpus.get(
+        request.queue, 0
+    )
     return "max_cpus" if held + cpus > cap else None
 
 
@@ -89,7 +91,7 @@ def move(cluster: ClusterState, job_id: int, name: str) -> None:
     job, ledger = cluster.jobs[job_id], cluster.ledger
     for hold in [hold for hold in ledger.nominations if hold.group.job is job]:
         cluster.drop_nomination(hold)
-    slots = {allocation: allocation.slots for allocation in job.allocations.values()}
+    slots = {allocation: allocation.slots for allocation in cluster.ledger.allocations_of(job).values()}
     for allocation, count in slots.items():
         ledger.charge(allocation, -count)
     job.config.queue = name

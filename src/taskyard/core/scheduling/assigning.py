@@ -6,6 +6,7 @@ from taskyard.core.policy import ageing
 from taskyard.core.state.cluster import ClusterState
 from taskyard.core.state.job import TaskGroup
 from taskyard.core.state.ledger import Allocation, Assignment, Place, Worker
+from taskyard.model import task_status
 from taskyard.model.resources import MASTER_PORTS
 from taskyard.model.spans import Spans
 from taskyard.model.units import WHOLE
@@ -29,7 +30,7 @@ def start(cluster: ClusterState, group: TaskGroup, places: list[Place]) -> None:
         cluster.candidates(group.request).took_turn(place.worker)
         position = group.ready.first()[0]
         fill(cluster, allocation, 1)
-        if (claim := cluster.claim) and cluster.binds(claim, group) and claim.touches(place):
+        if (claim := cluster.reservations.claim) and cluster.binds(claim, group) and claim.touches(place):
             claim.passed_by.add((group.job.tasks.at(position).assignment, position))
         if cluster.pools.members and not group.job.config.replicas:
             _spend(cluster, place.worker)
@@ -61,7 +62,7 @@ def fill(cluster: ClusterState, allocation: Allocation, count: int) -> None:
             assignment = _unsent(cluster, allocation, old.attempts + 1)
             assignment.positions.add(first, last)
             assignment.first = assignment.positions.first()[0]
-            cluster.put(group.job, first, last, old, replace(old, assignment=assignment.id, out=True))
+            cluster.put(group.job, first, last, old, task_status.assigned(old, assignment.id))
         allocation.attempts += stop - start
         count -= stop - start
     cluster.changed_allocations[allocation.id] = allocation

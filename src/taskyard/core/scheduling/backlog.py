@@ -45,12 +45,12 @@ def _cost(cluster: ClusterState, allocation: Allocation) -> float:
 def _capacity_left(cluster: ClusterState, allocation: Allocation) -> int:
     """How many more attempts the limit lets the lane hold. Negative while it is over."""
     settings, worker = cluster.settings.backlog, allocation.worker
-    limit = cluster.backlog_limit.value(settings)
+    limit = cluster.backlogs.limit.value(settings)
     if settings.metric == "length":
         return limit - measure(cluster, worker)
     if allocation.group.job.estimate_seconds is None:
         return -allocation.backlog
-    allocations = max(len(cluster.backlogged), len(allocation.group.job.allocations))
+    allocations = max(len(cluster.backlogs.allocations), len(cluster.ledger.allocations_of(allocation.group.job)))
     most = min(_MOST_ATTEMPTS, max(_MOST_ATTEMPTS_IN_ALL // allocations, allocation.slots))
     return (
         min(int(max(limit, 2000 * worker.round_trip_seconds) / _cost(cluster, allocation)), most) - allocation.backlog
@@ -60,18 +60,21 @@ def _capacity_left(cluster: ClusterState, allocation: Allocation) -> int:
 def tend(cluster: ClusterState, *, newcomers: bool, openings: bool) -> None:
     """After the pass: trim, recall and top up."""
     rivals: dict[TaskGroup, list[TaskGroup]] = {}
-    for allocation in [*cluster.changed_allocations.values(), *(cluster.backlogged.values() if newcomers else ())]:
+    for allocation in [
+        *cluster.changed_allocations.values(),
+        *(cluster.backlogs.allocations.values() if newcomers else ()),
+    ]:
         if allocation.attempts and _is_for_backlogs(allocation.group):
             _trim(cluster, allocation, rivals)
     for group in {
         allocation.group: None
         for allocation in cluster.changed_allocations.values()
-        if allocation.group in cluster.hungry
+        if allocation.group in cluster.backlogs.refillable
     }:
         if group.ready and (group.job.estimate_seconds is not None or cluster.settings.backlog.metric == "length"):
             capacity = {
                 allocation: _capacity_left(cluster, allocation)
-                for allocation in cluster.hungry.pop(group).values()
+                for allocation in cluster.backlogs.refillable.pop(group).values()
                 if allocation.attempts
             }
             _top_up(
@@ -111,7 +114,7 @@ def _trim(cluster: ClusterState, allocation: Allocation, rivals: dict[TaskGroup,
     ):
         recall(cluster, allocation, excess)
     else:
-        cluster.hungry.setdefault(allocation.group, {})[allocation.id] = allocation
+        cluster.backlogs.refillable.setdefault(allocation.group, {})[allocation.id] = allocation
 
 
 def _may_refill(cluster: ClusterState, allocation: Allocation, rivals: dict[TaskGroup, list[TaskGroup]]) -> bool:
@@ -124,7 +127,7 @@ def _may_refill(cluster: ClusterState, allocation: Allocation, rivals: dict[Task
         or job.over_max_running
         or not lifetime.lasts(cluster, worker, group)
         or allocation.unlent_cpus
-        or allocation in cluster.lending
+        or allocation in cluster.loans.lending
     ):
         return False
     if worker.slots > filters.max_tasks(worker, settings) or queues.cap_passed(cluster, request, job.config.user, 0, 0):
@@ -135,7 +138,11 @@ def _may_refill(cluster: ClusterState, allocation: Allocation, rivals: dict[Task
     if not filters.passes((*filters.SUITABILITY, *filters.PRESSURE), worker, request, settings):
         return False
     sharers = cluster.ledger.sharers(allocation.capacity, (uuid for uuid, _ in allocation.gpus))
-    if cluster.claim and cluster.binds(cluster.claim, group) and cluster.claim.touches(allocation):
+    if (
+        cluster.reservations.claim
+        and cluster.binds(cluster.reservations.claim, group)
+        and cluster.reservations.claim.touches(allocation)
+    ):
         return False
     if group not in rivals:
         rivals[group] = _rivals(cluster, allocation)
@@ -200,7 +207,7 @@ def _top_up(cluster: ClusterState, group: TaskGroup, capacity: dict[Allocation, 
                 heapreplace(ranking, (near, depth + _cost(cluster, allocation), report, allocation.id, allocation))
             else:
                 heappop(ranking)
-        cluster.hungry[group] = {
+        cluster.backlogs.refillable[group] = {
             allocation.id: allocation for allocation in capacity if dealt[allocation] < capacity[allocation]
         }
         capacity = dealt
@@ -213,16 +220,16 @@ def _top_up(cluster: ClusterState, group: TaskGroup, capacity: dict[Allocation, 
 def _account_for(cluster: ClusterState, allocation: Allocation) -> None:
     worker = allocation.worker
     if allocation.backlog:
-        cluster.backlogged[allocation.id] = allocation
+        cluster.backlogs.allocations[allocation.id] = allocation
     else:
-        cluster.backlogged.pop(allocation.id, None)
-    if not allocation.attempts and (hungry := cluster.hungry.get(allocation.group)) is not None:
+        cluster.backlogs.allocations.pop(allocation.id, None)
+    if not allocation.attempts and (hungry := cluster.backlogs.refillable.get(allocation.group)) is not None:
         hungry.pop(allocation.id, None)
         if not hungry:
-            del cluster.hungry[allocation.group]
+            del cluster.backlogs.refillable[allocation.group]
     if (allocation.backlog or worker.backlog) and (depth := measure(cluster, worker)) != worker.backlog:
         worker.backlog = depth
-        cluster.rerank(worker)
+        cluster.indexes.rerank(worker)
     stale = cluster.settings.backlog.metric == "wait" or worker.backlog > cluster.settings.backlog.min
     if allocation.backlog and stale and worker.connected and ("backlog", allocation.id) not in cluster.timers:
         cluster.timers.set(
@@ -242,7 +249,7 @@ def _check(cluster: ClusterState, allocation: Allocation) -> None:
 
 def _recall_for_idle_capacity(cluster: ClusterState) -> None:
     deepest: dict[TaskGroup, Allocation] = {}
-    for allocation in cluster.backlogged.values():
+    for allocation in cluster.backlogs.allocations.values():
         if (
             not allocation.group.ready
             and allocation.worker.connected

@@ -23,13 +23,16 @@ _FEW_WORKERS = 8
 
 def place(cluster: ClusterState) -> None:
     ledger, order = cluster.ledger, cluster.order
-    if cluster.roster_seen != ledger.roster.version:
+    if cluster.cycle.roster_seen != ledger.roster.version:
         order.unpark_all()
     preemption.settle_nominations(cluster)
-    if cluster.claim and not (cluster.claim.group.queued and order.head_of(cluster.claim.group) is cluster.claim.group):
-        cluster.reservers.pop(cluster.claim.group, None)
-        cluster.claim, cluster.pass_due = None, True
-    opened = cluster.pass_due or cluster.openings_seen != ledger.openings.version
+    if cluster.reservations.claim and not (
+        cluster.reservations.claim.group.queued
+        and order.head_of(cluster.reservations.claim.group) is cluster.reservations.claim.group
+    ):
+        cluster.reservations.reservers.pop(cluster.reservations.claim.group, None)
+        cluster.reservations.claim, cluster.cycle.is_due = None, True
+    opened = cluster.cycle.is_due or cluster.cycle.openings_seen != ledger.openings.version
     again = opened or _backfill_may_have_changed(cluster) or _any_newcomer_has_a_chance(cluster)
     budget = MOST_PLACEMENTS
     while again and budget > 0:
@@ -37,7 +40,11 @@ def place(cluster: ClusterState) -> None:
         budget = current.run(budget)
         again = current.must_repeat
     order.fresh.clear()
-    cluster.roster_seen, cluster.openings_seen, cluster.pass_due = ledger.roster.version, ledger.openings.version, False
+    cluster.cycle.roster_seen, cluster.cycle.openings_seen, cluster.cycle.is_due = (
+        ledger.roster.version,
+        ledger.openings.version,
+        False,
+    )
     if budget <= 0:
         cluster.timers.set("pass", cluster.now, cluster.ask_for_pass)
 
@@ -45,13 +52,13 @@ def place(cluster: ClusterState) -> None:
 def _has_any_capacity(cluster: ClusterState) -> bool:
     """A replica that is to be deployed needs no CPU."""
     is_open = bool(cluster.ledger.open or cluster.ledger.preemptible_slots)
-    return is_open or any(State.WAITING in context.counts for context in cluster.contexts.values())
+    return is_open or any(State.WAITING in context.counts for context in cluster.replicas.contexts.values())
 
 
 def _most_free_cpus(cluster: ClusterState) -> float:
     """No task that asks for more can start. Worked out only for a nearly full cluster, where it rules out most."""
     ledger = cluster.ledger
-    if len(ledger.open) > _FEW_WORKERS or ledger.preemptible_slots or cluster.contexts:
+    if len(ledger.open) > _FEW_WORKERS or ledger.preemptible_slots or cluster.replicas.contexts:
         return inf
     workers = map(ledger.workers.__getitem__, ledger.open)
     return max((worker.offer.cpus - worker.capacity.use.cpus for worker in workers), default=0)
@@ -60,17 +67,17 @@ def _most_free_cpus(cluster: ClusterState) -> float:
 def _backfill_may_have_changed(cluster: ClusterState) -> bool:
     """The reservation lately refused someone, going by starts and estimates that any news of a task can move."""
     return (
-        cluster.claim is not None
-        and cluster.claim_refused
+        cluster.reservations.claim is not None
+        and cluster.reservations.has_refused
         and bool(cluster.changed_jobs or cluster.changed_allocations)
     )
 
 
 def _any_newcomer_has_a_chance(cluster: ClusterState) -> bool:
     """Nothing has opened up, so the heads that were blocked still are."""
-    claim = cluster.claim
+    claim = cluster.reservations.claim
     return _has_any_capacity(cluster) and any(
-        cluster.contexts
+        cluster.replicas.contexts
         or cluster.candidates(group.request).has_any()
         or (claim and cluster.order.outranks(group, claim.group))
         for group in cluster.order.fresh
@@ -94,7 +101,7 @@ class SchedulingCycle:
 
     def run(self, budget: int) -> int:
         cluster, round_waits, round_changed = self._cluster, False, False
-        cluster.claim_refused = False
+        cluster.reservations.has_refused = False
         most_cpus = _most_free_cpus(cluster)
         if not _has_any_capacity(cluster) or not cluster.order.has_head_within(most_cpus):
             return budget
@@ -106,7 +113,7 @@ class SchedulingCycle:
             if not cluster.candidates(group.request).suitable():
                 cluster.order.park(group)
             elif queues.cap_in_the_way(cluster, group.request, group.job.config.user):
-                if cluster.contexts:
+                if cluster.replicas.contexts:
                     replica_eviction.free_cap(cluster, group, group.request)
             elif places := self._start(group):
                 budget -= len(places)
@@ -114,7 +121,7 @@ class SchedulingCycle:
                 round_changed, most_cpus, self._spare_cpus = round_waits, _most_free_cpus(cluster), inf
             else:
                 self._blocked.append(group)
-                if cluster.contexts:
+                if cluster.replicas.contexts:
                     self._retire_for(group)
                 round_waits |= group.request.undealt
                 if self._refused_any and (reserved := self._reserved) and self._has_all_free_capacity(reserved):
@@ -133,7 +140,7 @@ class SchedulingCycle:
 
     def _has_all_free_capacity(self, reserved: Reservation) -> bool:
         ledger, workers = self._cluster.ledger, reserved.claim.workers
-        if self._cluster.contexts or ledger.preemptible_slots or len(ledger.open) > len(workers):
+        if self._cluster.replicas.contexts or ledger.preemptible_slots or len(ledger.open) > len(workers):
             return False
         return ledger.open <= {each.name for each in workers}
 
@@ -255,20 +262,24 @@ class SchedulingCycle:
         if self._is_unhindered(request):
             return True
         if request.preemptible:
-            return not any(preemption.shares_with_any(cluster, place.worker, cluster.making_way) for place in places)
+            return not any(
+                preemption.shares_with_any(cluster, place.worker, cluster.cycle.making_way) for place in places
+            )
         reserved = self._reservation()
         if reserved is None or not cluster.binds(reserved.claim, group):
             return True
         if reservation.allows(cluster, reserved, group, request, places):
             return True
-        self._refused_any = cluster.claim_refused = True
+        self._refused_any = cluster.reservations.has_refused = True
         if not reserved.is_certain and "review" not in cluster.timers:
             cluster.timers.set("review", cluster.now + reservation.review_seconds(cluster), cluster.ask_for_pass)
         return False
 
     def _is_unhindered(self, request: ResourceRequest) -> bool:
         return (
-            not self._cluster.making_way if request.preemptible else self._cluster.claim is None and not self._blocked
+            not self._cluster.cycle.making_way
+            if request.preemptible
+            else self._cluster.reservations.claim is None and not self._blocked
         )
 
     def _reservation(self) -> Reservation | None:
@@ -288,15 +299,15 @@ class SchedulingCycle:
     def _set_reservation(self, reserved: Reservation | None) -> None:
         claim = reserved.claim if reserved else None
         has_opened = reserved is not None and reserved.is_open
-        self.must_repeat |= self._refused_any and (claim is not self._cluster.claim or has_opened)
+        self.must_repeat |= self._refused_any and (claim is not self._cluster.reservations.claim or has_opened)
         if reserved is not self._reserved:
             self._spare_cpus = inf
-        self._reserved, self._cluster.claim = reserved, claim
+        self._reserved, self._cluster.reservations.claim = reserved, claim
 
     def _after_start(self, group: TaskGroup, places: list[Place]) -> None:
         cluster = self._cluster
-        cluster.reservers.pop(group, None)
-        if cluster.claim and cluster.claim.group is group:
+        cluster.reservations.reservers.pop(group, None)
+        if cluster.reservations.claim and cluster.reservations.claim.group is group:
             self._set_reservation(None)
             self.must_repeat = True  # those that it kept from reserving get their turn
         elif self._reserved and not group.request.preemptible and any(map(self._reserved.claim.touches, places)):

@@ -69,7 +69,7 @@ class Planner:
         job = self._job
         if job and not nesting.may_evict(job, allocation, key):
             return False
-        return allocation not in self._cluster.lending or all(
+        return allocation not in self._cluster.loans.lending or all(
             other.group.request.preemptible and (job is None or nesting.may_evict(job, other, call))
             for other, call in _borrowers_of(allocation, key)
         )
@@ -97,12 +97,15 @@ def make_way(cluster: ClusterState, group: TaskGroup, clearings: list[Clearing])
     _ask_to_leave(cluster, group, clearings)
     for clearing in clearings:
         if _is_clearing(cluster, clearing.place.worker):
-            cluster.making_way[clearing.place.worker] = None
+            cluster.cycle.making_way[clearing.place.worker] = None
 
 
 def is_making_way(cluster: ClusterState, worker: Worker) -> bool:
     """Whether preemptible tasks are being evicted from anything that this worker offers."""
-    cleared = [*cluster.making_way, *(place.worker for hold in cluster.ledger.nominations for place in hold.places)]
+    cleared = [
+        *cluster.cycle.making_way,
+        *(place.worker for hold in cluster.ledger.nominations for place in hold.places),
+    ]
     return shares_with_any(cluster, worker, cleared)
 
 
@@ -115,8 +118,8 @@ def shares_with_any(cluster: ClusterState, worker: Worker, others: Collection[Wo
 
 def end_making_way(cluster: ClusterState) -> None:
     """Let preemptible tasks start again where the victims have gone, now that the calls have had their turn."""
-    for worker in [each for each in cluster.making_way if not _is_clearing(cluster, each)]:
-        del cluster.making_way[worker]
+    for worker in [each for each in cluster.cycle.making_way if not _is_clearing(cluster, each)]:
+        del cluster.cycle.making_way[worker]
         cluster.timers.set("pass", cluster.now, cluster.ask_for_pass)
 
 

@@ -17,7 +17,8 @@ import msgspec
 from taskyard.core.kinds import demand, nesting
 from taskyard.core.lifecycle import lifetime, time_limits
 from taskyard.core.policy import filters, queues
-from taskyard.core.state.cluster import Claim, ClusterState, Outlook, Reserver
+from taskyard.core.state.cluster import ClusterState
+from taskyard.core.state.components import Claim, Outlook, Reserver
 from taskyard.core.state.job import TaskGroup
 from taskyard.core.state.ledger import Allocation, Place, Worker
 from taskyard.core.state.overlay import LedgerOverlay
@@ -66,7 +67,7 @@ def may_reserve(cluster: ClusterState, group: TaskGroup) -> bool:
 
 def current(cluster: ClusterState) -> Reservation | None:
     """The reservation of the yard's claim, if that still holds."""
-    claim = cluster.claim
+    claim = cluster.reservations.claim
     if claim is None or not may_reserve(cluster, claim.group) or cluster.order.head_of(claim.group) is not claim.group:
         return None
     kept = forecast(cluster, claim)
@@ -86,14 +87,14 @@ def current(cluster: ClusterState) -> Reservation | None:
 def renew(cluster: ClusterState) -> Reservation | None:
     """`standing`, for the pass. A lot whose claim no longer holds begins anew when it next reserves."""
     reserved = current(cluster)
-    if reserved is None and cluster.claim:
-        cluster.reservers.pop(cluster.claim.group, None)
+    if reserved is None and cluster.reservations.claim:
+        cluster.reservations.reservers.pop(cluster.reservations.claim.group, None)
     return reserved
 
 
 def _age_limit(cluster: ClusterState, group: TaskGroup) -> int | None:
     """The last assignment that is older than the lot's reservation. None if it has yet to make one."""
-    return cluster.reservers[group].last_assignment if group in cluster.reservers else None
+    return cluster.reservations.reservers[group].last_assignment if group in cluster.reservations.reservers else None
 
 
 def displaces(cluster: ClusterState, group: TaskGroup, reserved: Reservation) -> bool:
@@ -105,7 +106,7 @@ def displaces(cluster: ClusterState, group: TaskGroup, reserved: Reservation) ->
 
 def may_contest(cluster: ClusterState, group: TaskGroup, reserved: Reservation) -> bool:
     """Whether a blocked lot would get the reservation of another, if its own turned out not to be open."""
-    if group is reserved.claim.group or group.request.preemptible or cluster.now < cluster.next_contest_at:
+    if group is reserved.claim.group or group.request.preemptible or cluster.now < cluster.reservations.next_contest_at:
         return False
     return reserved.is_open or (
         _age_limit(cluster, group) is not None and cluster.order.outranks(group, reserved.claim.group)
@@ -117,8 +118,13 @@ def contest(cluster: ClusterState, contenders: list[TaskGroup], reserved: Reserv
 
     An open reservation may last for ever, and must not keep every other blocked task from getting one.
     """
-    cluster.next_contest_at = cluster.now + review_seconds(cluster) / _CONTESTS_FOR_EACH_REVIEW
-    group = min(contenders, key=lambda each: cluster.reservers[each].tried_at if each in cluster.reservers else -inf)
+    cluster.reservations.next_contest_at = cluster.now + review_seconds(cluster) / _CONTESTS_FOR_EACH_REVIEW
+    group = min(
+        contenders,
+        key=lambda each: (
+            cluster.reservations.reservers[each].tried_at if each in cluster.reservations.reservers else -inf
+        ),
+    )
     return reserved if group is reserved.claim.group else offer(cluster, group, reserved)
 
 
@@ -129,7 +135,10 @@ def offer(cluster: ClusterState, group: TaskGroup, reserved: Reservation | None)
     """
     if not group.queued:
         return reserved
-    made, reserver = first_of(cluster, [group]), cluster.reservers.setdefault(group, Reserver(None, cluster.now))
+    made, reserver = (
+        first_of(cluster, [group]),
+        cluster.reservations.reservers.setdefault(group, Reserver(None, cluster.now)),
+    )
     reserver.tried_at = cluster.now
     if made is None:
         reserver.last_assignment = None
@@ -143,7 +152,7 @@ def offer(cluster: ClusterState, group: TaskGroup, reserved: Reservation | None)
     if not cluster.order.outranks(group, reserved.claim.group):
         return reserved
     if not reserved.is_open:
-        cluster.reservers.pop(reserved.claim.group, None)
+        cluster.reservations.reservers.pop(reserved.claim.group, None)
     return made
 
 
@@ -155,12 +164,12 @@ def after_start(cluster: ClusterState, reserved: Reservation, group: TaskGroup) 
     """
     limit, claim = group.task_config.time_limit_seconds, reserved.claim
     if not (limit or cluster.binds(claim, group)):
-        cluster.reservers[claim.group] = Reserver(cluster.last_assignment, cluster.now)
+        cluster.reservations.reservers[claim.group] = Reserver(cluster.last_assignment, cluster.now)
     if reserved.is_open and may_reserve(cluster, claim.group):
         return reserved
     is_gone_in_time = reserved.is_certain and limit and cluster.now + limit <= reserved.deadline
     is_same = is_gone_in_time and cluster.settings.sharing != "strict" and may_reserve(cluster, reserved.claim.group)
-    return reserved if is_same and not cluster.contexts else renew(cluster)
+    return reserved if is_same and not cluster.replicas.contexts else renew(cluster)
 
 
 def first_of(cluster: ClusterState, blocked: Iterable[TaskGroup]) -> Reservation | None:

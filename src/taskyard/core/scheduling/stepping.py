@@ -55,10 +55,10 @@ def _restore_allocation(cluster: ClusterState, record: AllocationRecord) -> None
         allocation.attempts += assignment.positions.count
         for position in positions(spans):
             status = job.tasks.at(position)
-            if status.assignment == assignment_id and status.out and status.attempts == number:
+            if status.assignment == assignment_id and status.is_with_worker and status.attempts == number:
                 allocation.running[assignment_id, position] = cluster.now
     if allocation.backlog:
-        cluster.backlogged[allocation.id] = allocation
+        cluster.backlogs.allocations[allocation.id] = allocation
 
 
 def advance(cluster: ClusterState, now: float) -> None:
@@ -72,9 +72,9 @@ def advance(cluster: ClusterState, now: float) -> None:
 
 def step(cluster: ClusterState) -> Effects:
     """Place what can be placed, and hand over all that has happened since the last step."""
-    if cluster.deadlock_check_due:
+    if cluster.calls.deadlock_check_due:
         deadlocks.check(cluster)
-    if cluster.contexts:
+    if cluster.replicas.contexts:
         contexts.settle(cluster)
     dependencies.settle(cluster)
     lent = loans.settle(cluster)
@@ -82,7 +82,7 @@ def step(cluster: ClusterState) -> Effects:
     ageing.watch(cluster)
     newcomers, openings = (
         bool(cluster.order.fresh),
-        cluster.pass_due or cluster.openings_seen != cluster.ledger.openings.version,
+        cluster.cycle.is_due or cluster.cycle.openings_seen != cluster.ledger.openings.version,
     )
     cycle.place(cluster)
     loans.lend(cluster, lent)
@@ -100,7 +100,7 @@ def step(cluster: ClusterState) -> Effects:
     assigning.send_new(cluster)
     dependencies.settle(cluster)
     scaling.step(cluster, due=openings)
-    cluster.drop_departed()
+    cluster.indexes.drop_departed()
     if cluster.early_recalls:
         cluster.effects.messages += cluster.early_recalls
         cluster.early_recalls = []
@@ -118,9 +118,9 @@ def step(cluster: ClusterState) -> Effects:
         job.config_saved = True
     if (counters := Counters(cluster.last_job, cluster.last_assignment, cluster.last_member)) != cluster.saved_counters:
         cluster.saved_counters = changes.counters = counters
-    if changes.allocations and cluster.now >= cluster.use_saved_at + _SAVE_USE_SECONDS:
-        cluster.use_saved_at, changes.recent_use = cluster.now, cluster.ledger.shares.records()
-    if cluster.has_learnt and "lessons" not in cluster.timers:
+    if changes.allocations and cluster.now >= cluster.stats.use_saved_at + _SAVE_USE_SECONDS:
+        cluster.stats.use_saved_at, changes.recent_use = cluster.now, cluster.ledger.shares.records()
+    if cluster.stats.has_learnt and "lessons" not in cluster.timers:
         _save_learned_stats(cluster)
     if cluster.order.fresh:  # a backlog took the last tasks of a head, and the lot behind it has not been tried
         cluster.timers.set("pass", cluster.now, cluster.ask_for_pass)
@@ -131,9 +131,9 @@ def step(cluster: ClusterState) -> Effects:
 
 
 def _save_learned_stats(cluster: ClusterState) -> None:
-    if cluster.now < (due := cluster.learned_stats_saved_at + _SAVE_LEARNED_STATS_SECONDS):
+    if cluster.now < (due := cluster.stats.learned_saved_at + _SAVE_LEARNED_STATS_SECONDS):
         cluster.timers.set("lessons", due, lambda: None)  # it only brings on a step
         return
     run_times = {user: dict(jobs) for user, jobs in cluster.order.run_times.recent.items()}
-    cluster.effects.changes.learned_stats = LearnedStats(run_times, list(cluster.gpu_requests.counts.items()))
-    cluster.has_learnt, cluster.learned_stats_saved_at = False, cluster.now
+    cluster.effects.changes.learned_stats = LearnedStats(run_times, list(cluster.indexes.gpu_requests.counts.items()))
+    cluster.stats.has_learnt, cluster.stats.learned_saved_at = False, cluster.now

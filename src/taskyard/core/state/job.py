@@ -1,21 +1,20 @@
 """A job in the core's memory."""
 
 from math import inf
-from typing import TYPE_CHECKING, TypeVar
+from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
 from taskyard.core.lifecycle.track_record import TrackRecord
 from taskyard.core.state.task_map import TaskMap
+from taskyard.model import task_status
 from taskyard.model.indexes import parse_indexes
-from taskyard.model.records import Dependency, DependencyState, JobRecord, TaskStatus
+from taskyard.model.records import Dependency, JobRecord
 from taskyard.model.resources import ResourceRequest, TaskConfig
 from taskyard.model.spans import Span, Spans
-from taskyard.model.states import UNFINISHED, YET_TO_RUN, State
+from taskyard.model.states import UNFINISHED, State
+from taskyard.model.task_status import DependencyState, TaskStatus
 from taskyard.model.wire import Ended
-
-if TYPE_CHECKING:
-    from taskyard.core.state.ledger import Allocation
 
 Rank = tuple[int, int, float, int]  # lower goes first
 Turn = tuple[float, ...]  # likewise
@@ -127,7 +126,7 @@ class Job:
         self.users: dict[int, Job] = {}  # of a context
         self.failed_load: Ended | None = None  # of a context, until its waiting calls have been told
         self.slots = 0  # granted or held
-        self.allocations: dict[int, Allocation] = {}
+        self.allocations: dict[int, Any] = {}
         self.estimate_seconds: float | None = None  # from its finished tasks
         self.estimate_weight = 0.0
         self.overdue = False  # none of its tasks has started for a day
@@ -167,7 +166,7 @@ class Job:
     def count(self, start: int, stop: int, status: TaskStatus, sign: int) -> None:
         """Enter a run into, or take it out of, all that is derived from the task map."""
         tally(self.counts, status.state, sign * (stop - start))
-        if is_ready(status):
+        if status.is_ready:
             ready = self.group(status.task_config_index).ready
             (ready.add if sign > 0 else ready.remove)(start, stop)
 
@@ -215,7 +214,7 @@ class Job:
         return replace(status, state=State.HELD if status.held else State.WAITING, out=False)
 
     def reconsidered(self, status: TaskStatus) -> TaskStatus:
-        return self.at_rest(status) if status.state in YET_TO_RUN and not status.out else status
+        return task_status.reconsidered(status, self.doomed)
 
 
 def is_ready(status: TaskStatus) -> bool:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from taskyard.core.state.fair_share import Amounts, Shares
-from taskyard.core.state.job import K, TaskGroup, tally
+from taskyard.core.state.job import Job, K, TaskGroup, tally
 from taskyard.model.records import AllocationRecord, WorkerRecord
 from taskyard.model.resources import Load, Offer, ResourceRequest
 from taskyard.model.spans import Span, Spans, positions
@@ -231,6 +231,7 @@ class Ledger:
         self.assignments: dict[int, Assignment] = {}
         self.nominations: dict[Nomination, None] = {}  # oldest first
         self.preemptible_slots = 0
+        self._job_allocations: dict[int, dict[int, Allocation]] = {}
         self.replica_slots: dict[Key, int] = {}  # of calls, by the replica that they go to
         self.gpu_use: dict[str, int] = {}
         self.guaranteed_gpu_use: dict[str, int] = {}
@@ -314,11 +315,15 @@ class Ledger:
         else:
             self.open.discard(worker.name)
 
+    def allocations_of(self, job: Job) -> dict[int, Allocation]:
+        return self._job_allocations.get(job.id, {})
+
     def add_allocation(self, allocation: Allocation) -> None:
         allocation.worker.allocations[allocation.group, allocation.place] = allocation.capacity.allocations[
             allocation.id
         ] = allocation
         allocation.group.job.allocations[allocation.id] = allocation
+        self._job_allocations.setdefault(allocation.group.job.id, {})[allocation.id] = allocation
         for uuid, _ in allocation.gpus:
             self.gpu_allocations.setdefault(uuid, {})[allocation.id] = allocation
 
@@ -328,6 +333,7 @@ class Ledger:
             allocation.capacity.allocations[allocation.id],
         )
         del allocation.group.job.allocations[allocation.id]
+        _discard(self._job_allocations, allocation.group.job.id, allocation.id)
         for uuid, _ in allocation.gpus:
             _discard(self.gpu_allocations, uuid, allocation.id)
         self._drop_if_unused(allocation.capacity)
@@ -396,7 +402,7 @@ class Ledger:
             del self.capacities[capacity.name]
 
 
-def _discard(by_device: dict[str, dict[K, Any]], uuid: str, key: K) -> None:
+def _discard(by_device: dict[K, dict[Any, Any]], uuid: K, key: object) -> None:
     """Remove one entry of a device, and the device with its last. An offer may list a device twice."""
     entries = by_device.get(uuid, {})
     entries.pop(key, None)

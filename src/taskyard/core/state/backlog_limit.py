@@ -1,0 +1,29 @@
+"""The limit on backlogs, which follows what the workers report."""
+
+import math
+
+from taskyard.core.state.ledger import Worker
+from taskyard.model.configuration.settings import Backlog
+
+
+class BacklogLimit:
+    def __init__(self) -> None:
+        self._count = self._sum = self._squares = 0
+
+    def note(self, worker: Worker, backlog: int | None) -> None:
+        """None for a worker that takes no work, and so should not count."""
+        for value, sign in ((worker.reported_backlog, -1), (backlog, +1)):
+            if value is not None:
+                self._count += sign
+                self._sum += sign * value
+                self._squares += sign * value * value
+        worker.reported_backlog = backlog
+
+    def value(self, settings: Backlog) -> int:
+        """The mean plus `sigma` standard deviations, within the bounds."""
+        if not self._count:
+            return settings.min
+        mean = self._sum // self._count
+        spread = self._squares - 2 * mean * self._sum + self._count * mean * mean
+        deviation = math.floor(math.sqrt(spread / self._count) + 0.5)
+        return max(settings.min, min(math.floor(mean + settings.sigma * deviation), settings.max))

@@ -1,0 +1,102 @@
+"""The interface through which the core asks a job about everything that depends on its kind.
+
+The kinds themselves are in `core/kinds`. The answers given here are those of a plain array of commands, so a kind
+overrides only what is different about it. Placing tasks needs the ledger, which is built on jobs, so the methods for
+that are declared in `scheduling.decision.Placer`.
+"""
+
+from collections.abc import Collection
+from typing import Literal
+
+from taskyard.model.command.spec import Ask
+from taskyard.model.resources import ResourceRequest
+from taskyard.model.wire import Ended, Key
+
+Task = tuple[int, int]  # a job's id, and a position in that job
+
+
+class Kind:
+    """The rules and the state that are particular to one job's kind. Each job in memory has its own instance."""
+
+    # How a worker runs its tasks.
+    runs_as: Literal["command", "call", "replica"] = "command"
+    # Its tasks start, stop and run again as one, so they count as started as soon as they are assigned.
+    starts_together = False
+    # How many tasks must be placed at once, each on another worker.
+    tasks_at_once = 1
+    # Its tasks are interchangeable, and run until they are stopped. Their run time therefore predicts nothing.
+    is_long_running = False
+    # A Python client adds its tasks and is sent their outcomes, so it has no fixed indexes.
+    reports_outcomes = False
+    # The arguments and results of its tasks are deleted when it leaves memory.
+    discards_values = False
+    # A worker may queue more of its tasks than it has slots for.
+    allows_backlog = True
+    # The job whose long-running tasks run the tasks of this one, as a context's replicas run calls.
+    served_by: int | None = None
+    # The jobs that this one serves in that way.
+    serves: Collection[int] = ()
+    # The task that submitted it, the task that submitted that one, and so on. They lend it their CPUs.
+    lineage: tuple[Task, ...] = ()
+
+    # What its tasks need.
+
+    def next_request(self, request: ResourceRequest) -> ResourceRequest | None:
+        """Return the resources that the next task of a group waits for, given the group's own request.
+
+        None means that it waits for something other than resources.
+        """
+        return request
+
+    def request_on_new_worker(self, request: ResourceRequest) -> ResourceRequest:
+        """Return what the next task of a group would need on a worker that runs nothing yet."""
+        return request
+
+    def is_kept_running(self) -> bool:
+        """Return whether its tasks stay where they are, however much other work needs their resources."""
+        return False
+
+    # What may be done to it. A check raises an error that tells the user what to do instead.
+
+    def check_update(self, ask: Ask) -> None:
+        """Refuse a change of resources that does not apply to this kind."""
+
+    def check_retry(self) -> None:
+        """Refuse `retry`, if its tasks cannot run again."""
+
+    def check_requeue(self) -> None:
+        """Refuse `requeue`, if its tasks cannot start over."""
+
+    def can_be_restored(self) -> bool:
+        """Return whether its skipped tasks could still run, if what they depend on succeeded after all."""
+        return True
+
+    def cancel_notice(self, *, has_cancelled: bool) -> str | None:
+        """Return what a user should know after `cancel`, if that did more or less than they may expect."""
+        return None
+
+    # What has happened to it.
+
+    def on_open(self) -> None:
+        """React to the job's entering memory, whether it is new or comes from the store."""
+
+    def on_close(self) -> None:
+        """React to the job's leaving memory."""
+
+    def on_change(self) -> None:
+        """Bring the job's tasks into line with each other, after any of them has changed."""
+
+    def on_attempt_end(self, end: Ended, *, was_running: bool) -> None:
+        """React to the end of an attempt, whose task already has its new status."""
+
+    def on_cancel(self) -> None:
+        """React to a user's cancelling some of its tasks."""
+
+    def on_client_gone(self) -> None:
+        """React to the end of the client that submitted it, or to that client's having finished with it."""
+
+    def on_gpu_lost(self, attempts: Collection[Key]) -> None:
+        """React to the withdrawal of a GPU that these attempts use."""
+
+    def on_abort(self) -> None:
+        """React to the job's being failed by an internal error."""
