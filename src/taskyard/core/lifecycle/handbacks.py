@@ -8,7 +8,6 @@ from taskyard.core.state.cluster import ClusterState
 from taskyard.core.state.job import Job
 from taskyard.core.state.ledger import Assignment, Worker
 from taskyard.model.spans import Span, positions
-from taskyard.model.states import WorkerState
 from taskyard.model.wire import Report
 
 _MOST_HANDBACKS = 10
@@ -49,7 +48,7 @@ def _is_ordinary(cluster: ClusterState, assignment: Assignment, news: Report) ->
     """Whether the server asked for tasks back, or the worker or the replica of a call is in no state to run them."""
     allocation = assignment.allocation
     worker, load = allocation.worker, news.load or allocation.worker.load
-    is_unwilling = news.leaving or worker.state is not WorkerState.READY
+    is_unwilling = news.leaving or worker.leaving or not worker.connected
     if assignment.was_recalled or (is_unwilling and not allocation.borrowed):  # a loan is taken in any state
         return True
     if load and (filters.is_short_of_disk(load, cluster.settings) or (allocation.gpus and load.gpu_faults)):

@@ -85,6 +85,7 @@ def step(cluster: ClusterState) -> Effects:
         cluster.cycle.is_due or cluster.cycle.openings_seen != cluster.ledger.openings.version,
     )
     cycle.place(cluster)
+    claim = cluster.claim
     loans.lend(cluster, lent)
     deadlocks.watch(cluster)
     preemption.end_making_way(cluster)
@@ -122,7 +123,8 @@ def step(cluster: ClusterState) -> Effects:
         cluster.stats.use_saved_at, changes.recent_use = cluster.now, cluster.ledger.shares.records()
     if cluster.stats.has_learnt and "lessons" not in cluster.timers:
         _save_learned_stats(cluster)
-    if cluster.order.fresh:  # a backlog took the last tasks of a head, and the lot behind it has not been tried
+    # A backlog or a loan may have taken the last tasks of a lot that stood before others, or that kept them out.
+    if cluster.order.fresh or (claim and not claim.group.queued):
         cluster.timers.set("pass", cluster.now, cluster.ask_for_pass)
     cluster.closed_jobs = list(closing.values())
     cluster.changed_jobs, cluster.changed_allocations = {}, {}
