@@ -10,7 +10,7 @@ LOWEST_TESTS := tests/cli/test_bad_input.py tests/cli/test_run.py tests/cli/test
 	tests/calls/test_executor.py tests/calls/test_failures.py tests/calls/test_values.py \
 	tests/contexts/test_joblib.py tests/internals \
 	tests/web/test_browser.py tests/web/test_guards.py tests/server/test_monitoring.py \
-	tests/worker/test_gpus.py tests/failover/test_routes.py
+	tests/worker/host/test_gpus.py tests/failover/test_routes.py
 
 .PHONY: help demo test quick test-lowest test-old-sqlite lint docs faults soak vm-test kept-stores bench-install bench costs
 .NOTPARALLEL:

@@ -25,7 +25,7 @@ from taskyard.model.resources import Load, Offer
 from taskyard.model.spans import positions
 from taskyard.model.states import Cause
 from taskyard.model.units import WHOLE
-from taskyard.worker.agent.pauses import Pauses
+from taskyard.worker.agent.reconnect import ReconnectDelay
 from taskyard.worker.agent.round_trip import RoundTrip
 
 CPUS, TASK_SECONDS = 8, 0.005
@@ -44,7 +44,7 @@ class StandIn:
         self._round_trip = RoundTrip()
 
     async def run(self, join: str, context: ssl.SSLContext) -> None:
-        endpoint, pauses = parse_endpoint(join), Pauses(remote=True)
+        endpoint, delay = parse_endpoint(join), ReconnectDelay(remote=True)
         while True:
             with suppress(OSError, WebSocketException):
                 async with connect(
@@ -58,9 +58,9 @@ class StandIn:
                     proxy=None,
                 ) as link:
                     await self._greet(link)
-                    pauses.reset()
+                    delay.reset()
                     await self._converse(link)
-            await asyncio.sleep(pauses.next())
+            await asyncio.sleep(delay.next_seconds())
 
     async def _greet(self, link: ClientConnection) -> None:
         ends = [end for each in self._unacknowledged.values() for end in each]

@@ -92,7 +92,7 @@ def _pids(rig, attempt):
     return [int(pid) for pid in until(lambda: rig.lines("pids")[attempt:], "an attempt", seconds=150)[0].split()]
 
 
-def whole_life(rig, in_the_engine):
+def whole_lifetime(rig, in_the_engine):
     """From no worker to none. `in_the_engine` counts all that the engine holds for the pool."""
     with _join_strings_on_command_lines() as shown:
         assert (rig.client.workers(), in_the_engine()) == ([], 0)

@@ -45,7 +45,7 @@ def set_quota(cluster, hard):
 
 def test_a_pool_grows_heals_outlasts_its_server_and_shrinks(cluster, rig):
     scenes.configure(rig, cluster, provider="kubernetes", image=IMAGE)
-    scenes.whole_life(rig, lambda: held(cluster))
+    scenes.whole_lifetime(rig, lambda: held(cluster))
 
 
 def test_a_quota_shows_in_kubernetes_words_until_it_is_lifted(cluster, rig):

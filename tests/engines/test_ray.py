@@ -46,7 +46,7 @@ def ray(_cluster, monkeypatch, tmp_path):
 
 def test_a_pool_grows_heals_outlasts_its_server_and_shrinks(ray, rig):
     scenes.configure(rig, ray, provider="ray", address=ray.address)
-    scenes.whole_life(rig, lambda: len(ray.jobs()))
+    scenes.whole_lifetime(rig, lambda: len(ray.jobs()))
 
 
 def test_the_guides_notebook_loads_its_model_once_for_each_replica(ray, rig, model_files):
@@ -123,7 +123,7 @@ def test_a_runtime_env_that_ray_refuses_shows_in_its_words(ray, rig):
     assert "File" not in rig.client.pools()[0].last_error
 
 
-def test_a_worker_is_asked_for_once_and_waits_for_room(ray, tmp_path):
+def test_a_worker_is_asked_for_once_and_waits_for_resources(ray, tmp_path):
     provider = Ray(new_site(tmp_path), Pool(address=f"{ray.address}/"))
     provider.start(launch("first", cpus=2000))
     seen(provider, "first", "running")

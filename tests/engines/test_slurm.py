@@ -40,7 +40,7 @@ def unfinished(slurm, fields="%i"):
 
 def test_a_pool_grows_heals_outlasts_its_server_and_shrinks(slurm, rig, tmp_path):
     scenes.configure(rig, slurm, provider="slurm")
-    scenes.whole_life(rig, lambda: len(unfinished(slurm)))
+    scenes.whole_lifetime(rig, lambda: len(unfinished(slurm)))
     assert not list((tmp_path / "node").iterdir())
 
 
@@ -48,7 +48,7 @@ def test_a_pool_grows_heals_outlasts_its_server_and_shrinks(slurm, rig, tmp_path
 def test_the_guide_takes_files_through_allocations_that_expire(slurm, rig, tmp_path):
     """With 200 files for 50,000, and one allocation at a time of a minute, which is the shortest that Slurm gives."""
     smaller = {"max = 20": "max = 1", "cpus = 16": "cpus = 2", 'time = "1h"': 'time = "1m"'}
-    make_pool, submit, mend, remove_pool = guides.fitted("slurm-files", "sh", smaller)
+    make_pool, submit, fix, remove_pool = guides.fitted("slurm-files", "sh", smaller)
     (rig.dir / "data").mkdir()
     files = [rig.dir / "data" / f"file {number}.txt" for number in range(200)]
     for path in files[1:]:
@@ -75,7 +75,7 @@ def test_the_guide_takes_files_through_allocations_that_expire(slurm, rig, tmp_p
 
     files[0].unlink()
     files[0].write_text(files[0].name)
-    guides.run(rig, mend)
+    guides.run(rig, fix)
     assert all(gzip.decompress(path.with_suffix(".txt.gz").read_bytes()) == path.name.encode() for path in files)
     guides.run(rig, remove_pool)
     slowly(lambda: not unfinished(slurm), "the allocation to end")

@@ -18,7 +18,7 @@ from lightkube.models.meta_v1 import ObjectMeta, OwnerReference
 from lightkube.resources.core_v1 import Pod, Secret
 
 from taskyard.model.configuration.pool_settings import Pool
-from taskyard.pools.provider import EngineRefusal, Launch, Sighting, Site, one_line
+from taskyard.pools.provider import EngineRefusal, Launch, ListedWorker, Site, one_line
 
 PAGE_SIZE = 500
 SECRET_PATIENCE = timedelta(minutes=2)  # for a Secret to follow its Pod, and for the kubelet to look again
@@ -67,10 +67,10 @@ class Kubernetes:
                 api.delete(Pod, name)
                 raise
 
-    def workers(self) -> list[Sighting]:
+    def workers(self) -> list[ListedWorker]:
         with self._api() as api:
             pods = [pod.to_dict() for pod in api.list(Pod, labels=self._labels, chunk_size=PAGE_SIZE)]
-        return [_sighting(pod) for pod in pods if _WORKER in pod["metadata"].get("annotations", {})]
+        return [_describe_worker(pod) for pod in pods if _WORKER in pod["metadata"].get("annotations", {})]
 
     def stop(self, name: str) -> None:
         with self._api() as api, _unless(HTTPStatus.NOT_FOUND):
@@ -193,7 +193,7 @@ def _dropped(given: Any, kept: Any, path: str = "") -> Iterator[str]:
             yield from _dropped(each, its, path)
 
 
-def _sighting(pod: _Object) -> Sighting:
+def _describe_worker(pod: _Object) -> ListedWorker:
     about, status = pod["metadata"], pod.get("status", {})
     states = {
         each["name"]: each.get("state", {})
@@ -217,6 +217,6 @@ def _sighting(pod: _Object) -> Sighting:
     # A second container can keep the Pod running after the worker has ended.
     if stranded or "terminated" in worker or status.get("phase") in ("Succeeded", "Failed"):
         # If the kubelet last saw the worker running, the control plane has failed the Pod for its silent node.
-        return Sighting(about["annotations"][_WORKER], "lost" if "running" in worker else "ended", words)
+        return ListedWorker(about["annotations"][_WORKER], "lost" if "running" in worker else "ended", words)
     waits = status.get("phase", "Pending") == "Pending" and "running" not in worker
-    return Sighting(about["annotations"][_WORKER], "pending" if waits else "running", words)
+    return ListedWorker(about["annotations"][_WORKER], "pending" if waits else "running", words)

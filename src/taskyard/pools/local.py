@@ -19,7 +19,7 @@ import psutil
 from msgspec.structs import replace
 
 from taskyard.model.configuration.pool_settings import Pool
-from taskyard.pools.provider import EngineRefusal, Launch, Sighting, Site, last_lines, one_line, refusing
+from taskyard.pools.provider import EngineRefusal, Launch, ListedWorker, Site, last_lines, one_line, refusing
 from taskyard.system.home import Home, lock_holder, private
 
 _PATIENCE_SECONDS = 30.0  # with a worker that was told to stop
@@ -39,7 +39,7 @@ class Local:
             mem_bytes = launch.mem_bytes or psutil.virtual_memory().total // (self._pool.max or 1)
             with open(self._log(launch.name), "xb", opener=private) as log:
                 fcntl.flock(log, fcntl.LOCK_EX)
-                gpus = self._book_gpus(launch)
+                gpus = self._allocate_gpus(launch)
                 arguments = replace(launch, mem_bytes=mem_bytes).worker_arguments()
                 environment = os.environ | {"TASKYARD_HOME": self._home.path, "TASKYARD_JOIN": launch.join}
                 if "CUDA_VISIBLE_DEVICES" in environment and gpus.replace(",", "").isdecimal():
@@ -57,7 +57,7 @@ class Local:
                 )
         threading.Thread(target=process.wait, daemon=True).start()
 
-    def _book_gpus(self, launch: Launch) -> str:
+    def _allocate_gpus(self, launch: Launch) -> str:
         """The first of the server's that no worker of a local pool has."""
         taken = {name for path in self._folder.parent.glob("*/*.gpus") for name in path.read_text().split(",")}
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
@@ -69,16 +69,16 @@ class Local:
             (self._folder / f"{launch.name}.gpus").write_text(",".join(chosen))
         return ",".join(chosen)
 
-    def workers(self) -> list[Sighting]:
+    def workers(self) -> list[ListedWorker]:
         with refusing():
-            return [self._sighting(log) for log in sorted(self._folder.glob("*.log"))]
+            return [self._describe_worker(log) for log in sorted(self._folder.glob("*.log"))]
 
-    def _sighting(self, log: Path) -> Sighting:
+    def _describe_worker(self, log: Path) -> ListedWorker:
         if _is_locked(log) or not self._clear_remains(log.stem):
-            return Sighting(log.stem, "running")
+            return ListedWorker(log.stem, "running")
         lines = last_lines(log)
         errors = [at for at, line in enumerate(lines) if line.startswith(("error: ", "Traceback"))]
-        return Sighting(log.stem, "ended", one_line(" ".join(lines[errors[-1] :])) if errors else "")
+        return ListedWorker(log.stem, "ended", one_line(" ".join(lines[errors[-1] :])) if errors else "")
 
     def _clear_remains(self, name: str) -> bool:
         """A worker that ends well deletes its folder. One that was killed outright may have left tasks running."""

@@ -51,7 +51,7 @@ class Launch(msgspec.Struct, frozen=True, kw_only=True):
         return [f"--name={self.name}", f"--cpus={amount(self.cpus)}", *memory, *self.arguments]
 
 
-class Sighting(msgspec.Struct, frozen=True):
+class ListedWorker(msgspec.Struct, frozen=True):
     """A worker as its engine reports it. A state that the provider does not know counts as `running`.
 
     `ended` means that the engine saw its processes end. `lost` means that the engine gave it up without seeing that, as
@@ -76,7 +76,7 @@ class Provider(Protocol):
         After a refusal the worker may exist all the same, since an answer can be lost. `workers` then shows it.
         """
 
-    def workers(self) -> list[Sighting]:
+    def workers(self) -> list[ListedWorker]:
         """List this site's workers. One that was started and is not listed counts as lost, or as ended if local."""
 
     def stop(self, name: str) -> None:

@@ -16,7 +16,7 @@ import msgspec
 from taskyard.model.configuration.pool_settings import Pool
 from taskyard.model.units import amount
 from taskyard.pools import onsite
-from taskyard.pools.provider import EngineRefusal, Launch, Sighting, Site, one_line
+from taskyard.pools.provider import EngineRefusal, Launch, ListedWorker, Site, one_line
 from taskyard.pools.wheel import own_wheel
 
 T = TypeVar("T")
@@ -89,13 +89,13 @@ class Ray:
         if f"{job['submission_id']} already exists" not in answer.text:
             _checked(answer)
 
-    def workers(self) -> list[Sighting]:
+    def workers(self) -> list[ListedWorker]:
         listed = ((job.submission_id or "", job) for job in _read(self._ask("GET", "jobs/"), list[_Job]))
         jobs = {name.removeprefix(self._prefix): job for name, job in listed if name.startswith(self._prefix)}
         now = time.monotonic()
         self._final_since = {name: self._final_since.get(name, now) for name in jobs if jobs[name].status in _FINAL}
         return [
-            Sighting(
+            ListedWorker(
                 name,
                 self._state(name, job),
                 one_line(_TRACEBACK.sub("", _PREAMBLE.sub(":", job.message or job.status))),

@@ -15,7 +15,7 @@ from taskyard.model.command import slurm_programs
 from taskyard.model.configuration.pool_settings import Pool
 from taskyard.model.units import WHOLE
 from taskyard.pools import onsite
-from taskyard.pools.provider import EngineRefusal, Launch, Sighting, Site, last_lines, one_line, refusing
+from taskyard.pools.provider import EngineRefusal, Launch, ListedWorker, Site, last_lines, one_line, refusing
 
 _PATIENCE_SECONDS = 30
 _SBATCH_PATIENCE_SECONDS = 150  # it retries by itself for 120 s while the controller is full
@@ -62,12 +62,12 @@ class Slurm:
                 log.unlink()
                 raise
 
-    def workers(self) -> list[Sighting]:
+    def workers(self) -> list[ListedWorker]:
         jobs = self._jobs()
         with refusing():
             logged = {log.stem for log in self._folder.glob("*.log")}
         # Slurm forgets a job some minutes after its end.
-        found = {name: Sighting(name, "lost", "Slurm no longer lists its job") for name in logged}
+        found = {name: ListedWorker(name, "lost", "Slurm no longer lists its job") for name in logged}
         found |= {name: job for name, (_, job) in jobs.items()}
         return [self._with_log(each) for name, each in found.items() if each.state in _ALIVE or name in logged]
 
@@ -108,7 +108,7 @@ class Slurm:
             *(f"--chdir={self._folder}", f"--output={str(self._log(launch.name)).replace('%', '%%')}"),
         ]
 
-    def _jobs(self, name: str | None = None) -> dict[str, tuple[str, Sighting]]:
+    def _jobs(self, name: str | None = None) -> dict[str, tuple[str, ListedWorker]]:
         """The pool's jobs that Slurm lists, or this worker's alone, each with its id and by its worker's name."""
         only = [f"--name={self._prefix}{name}"] if name else []
         listing = _run("squeue", "--me", "--all", "--states=all", "--noheader", "--format=%j|%i|%T|%r", *only)
@@ -117,10 +117,10 @@ class Slurm:
             if line.startswith(self._prefix) and line.count("|") >= 3:
                 worker, number, state, reason = line.removeprefix(self._prefix).split("|", 3)
                 words = f"Slurm job {number} is {state}" + ("" if reason == "None" else f" ({reason})")
-                found[worker] = number, Sighting(worker, _STATES.get(state, "running"), words)
+                found[worker] = number, ListedWorker(worker, _STATES.get(state, "running"), words)
         return found
 
-    def _with_log(self, job: Sighting) -> Sighting:
+    def _with_log(self, job: ListedWorker) -> ListedWorker:
         """Add the last lines of a job that is over. They also show whether a lost one ended in good order."""
         lines: list[str] = []
         if job.state not in _ALIVE:
@@ -128,7 +128,7 @@ class Slurm:
                 lines = last_lines(self._log(job.name))
         tail = one_line(" ".join([line for line in lines if line != onsite.EXITED][-3:]), 400)
         state = "ended" if onsite.EXITED in lines else job.state
-        return Sighting(job.name, state, f"{job.words}: {tail}" if tail else job.words)
+        return ListedWorker(job.name, state, f"{job.words}: {tail}" if tail else job.words)
 
     def _log(self, name: str) -> Path:
         return self._folder / f"{name}.log"

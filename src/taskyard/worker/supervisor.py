@@ -21,9 +21,9 @@ import msgspec
 from taskyard.model.errors import TaskyardError
 from taskyard.model.protocol import PROTOCOL
 from taskyard.system.home import Home, account_name, is_still_at, private, take_lock
-from taskyard.worker.disk import renaming
+from taskyard.worker.disk import host_rename
 from taskyard.worker.host import tree
-from taskyard.worker.keeper import spawning
+from taskyard.worker.keeper import posix_spawn
 from taskyard.worker.keeper.main import Keeper
 from taskyard.worker.options import (
     BAD_INPUT,
@@ -199,7 +199,7 @@ class Supervisor:
 def _shed_inheritance() -> None:
     """Whatever this process keeps of its starter's signals and descriptors, every task would get."""
     os.closerange(3, max(map(int, os.listdir("/proc/self/fd"))) + 1)  # some may lie above the limit on open files
-    spawning.reset_signals()
+    posix_spawn.reset_signals()
     os.umask(0o077)
     os.chdir("/")
 
@@ -213,11 +213,11 @@ def _claim_name(options: WorkerOptions) -> WorkerOptions:
     for name in names:
         named = msgspec.structs.replace(options, name=name)
         if is_named_after_host:
-            renaming.take_over_folder(named, host)
+            host_rename.take_over_folder(named, host)
         os.makedirs(named.spool, exist_ok=True)
         if take_lock(named.file("supervisor.lock")) is not None:
             if is_named_after_host:
-                renaming.mark_folder(named, host)
+                host_rename.record_host(named, host)
             return named
     raise TaskyardError(f"a worker named {options.name} is already running here. Choose another --name.")
 

@@ -28,8 +28,8 @@ from taskyard.system.home import is_still_at
 from taskyard.transport.channel import Channel
 from taskyard.transport.dialling import cause_of, pass_over
 from taskyard.transport.tls import WrongCertificate
-from taskyard.worker.agent import linking
-from taskyard.worker.agent.pauses import Pauses
+from taskyard.worker.agent import connection
+from taskyard.worker.agent.reconnect import ReconnectDelay
 from taskyard.worker.agent.round_trip import RoundTrip
 from taskyard.worker.agent.task_manager import TaskManager
 from taskyard.worker.host.hardware import Hardware
@@ -138,7 +138,7 @@ class Agent:
             if not manager.can_write:
                 manager.can_write = manager.journal.write()
             running = manager.local_queue.running.values()
-            if any(manager.leaving or held.assign.kind != "replica" for held in running):
+            if any(manager.leaving or attempt.assign.kind != "replica" for attempt in running):
                 self._progress_at = now
             elif manager.leaving and now - self._progress_at > _PATIENCE_SECONDS:
                 self._exit(DONE)
@@ -162,7 +162,9 @@ class Agent:
             self._terminate()
 
     async def _stay_attached(self) -> None:
-        manager, pauses, complained = self._manager, Pauses(remote=not self._options.socket), False
+        manager = self._manager
+        delay = ReconnectDelay(remote=not self._options.socket)
+        complained = False
         while True:
             self._check_folder()
             if self._displaced:  # the socket and the folder may be another server's and another worker's
@@ -174,7 +176,7 @@ class Agent:
             if self._status.done():
                 return
             if self._attached:
-                pauses.reset()
+                delay.reset()
                 complained = False
             if not complained:
                 log.info("waiting for the server at %s (%s)", manager.transfers.server, cause)
@@ -182,13 +184,13 @@ class Agent:
             manager.local_queue.give_up_backlog()  # it may be cancelled, or given to another, before the link is back
             if not manager.local_queue.running and (manager.leaving or self._outdated):
                 self._exit(DONE if manager.leaving else RELOAD)
-            await asyncio.sleep(pauses.next())
+            await asyncio.sleep(delay.next_seconds())
 
     async def _try_link(self) -> str:
         """Returns why it is not, or no longer, attached."""
         transfers = self._manager.transfers
         try:
-            link, address = await linking.open_link(transfers.locator.refresh(), self._obey)
+            link, address = await connection.open_link(transfers.locator.refresh(), self._obey)
         except Unauthorized as error:
             self._refused(wire.Dismissal(str(error)), "its worker's token was revoked")
             return "it refuses this worker's token"
@@ -196,7 +198,7 @@ class Agent:
             if isinstance(error, WrongCertificate) and not (self._ever_attached or self._manager.local_queue.running):
                 self._refused(wire.Dismissal(f"cannot trust {transfers.server}: {error}. Ask an admin for a new one."))
             return cause_of(error)
-        watcher = asyncio.create_task(linking.watch(link, address, lambda: transfers.server))
+        watcher = asyncio.create_task(connection.watch(link, address, lambda: transfers.server))
         try:
             async with link:
                 await self._converse(link)

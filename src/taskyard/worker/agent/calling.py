@@ -15,13 +15,13 @@ from taskyard.model.units import WHOLE
 from taskyard.model.wire import STDERR, Assign, Ended, Key
 from taskyard.system import presence
 from taskyard.worker.agent import runners
+from taskyard.worker.agent.connection import server_for_tasks
 from taskyard.worker.agent.keepers import has_hung_up
-from taskyard.worker.agent.linking import server_for_tasks
-from taskyard.worker.agent.local_queue import Held
+from taskyard.worker.agent.local_queue import LocalAttempt
 from taskyard.worker.agent.runners import Batch, Runner
 from taskyard.worker.disk import batches, spool
 from taskyard.worker.disk.journal import Start
-from taskyard.worker.keeper.keeper_wire import Stop
+from taskyard.worker.keeper.messages import Stop
 
 if TYPE_CHECKING:
     from taskyard.worker.agent.task_manager import TaskManager
@@ -66,7 +66,7 @@ class Calling:
             most = max(min(by_time, -(-backlog // assign.slots), runner.calls_left), 1)
             self._send(runner, manager.local_queue.take_batch(allocation, most))
 
-    def _fetch(self, allocation: int, call: Held) -> None:
+    def _fetch(self, allocation: int, call: LocalAttempt) -> None:
         def then(problem: str | None) -> None:
             self._fetching.remove(allocation)
             self._manager.fail_allocation(allocation, problem) if problem else self.pump(allocation)
@@ -75,7 +75,7 @@ class Calling:
             self._fetching.add(allocation)
             self._manager.transfers.fetch(self._manager.account_dirs[call.uid].blobs, call.assign.blobs, then)
 
-    def _free_runner(self, call: Held, wanted: int) -> Runner | None:
+    def _free_runner(self, call: LocalAttempt, wanted: int) -> Runner | None:
         assign = call.assign
         if assign.replica:
             runner = self.runners.get(assign.replica)
@@ -93,7 +93,7 @@ class Calling:
             self.runners[key] = Runner(key, assign, call.account, self._manager.account_dirs[call.uid])
             self._manager.journal.note_start(Start(key, time.time(), uid=call.uid))
             self._manager.journal.write()
-            self._manager.keepers.launch(self._manager.launch_for(Held(key, assign, 0, call.account)))
+            self._manager.keepers.launch(self._manager.launch_for(LocalAttempt(key, assign, 0, call.account)))
         return None
 
     def make_space(self, assign: Assign) -> bool:
@@ -102,7 +102,9 @@ class Calling:
             return True
         spare = [each for each in self.runners.values() if each.batch is None and each.is_ready and not each.is_replica]
         in_the_way = [each for each in spare if set(each.assign.gpus) & set(assign.gpus)]
-        granted = sum(held.assign.mem_bytes for held in self._manager.local_queue.running.values()) + assign.mem_bytes
+        granted = (
+            sum(attempt.assign.mem_bytes for attempt in self._manager.local_queue.running.values()) + assign.mem_bytes
+        )
         if assign.mem_bytes and granted + sum(map(_memory_of, spare)) > self._manager.offer.mem_bytes:
             in_the_way = spare
         for runner in in_the_way:
@@ -110,9 +112,11 @@ class Calling:
             self._allocations[assign.allocation] = None
         return not in_the_way
 
-    def adopt(self, held: Held) -> None:
+    def adopt(self, attempt: LocalAttempt) -> None:
         """A replica, which is an attempt like a command, has been launched."""
-        self.runners[held.key] = Runner(held.key, held.assign, held.account, self._manager.account_dirs[held.uid])
+        self.runners[attempt.key] = Runner(
+            attempt.key, attempt.assign, attempt.account, self._manager.account_dirs[attempt.uid]
+        )
 
     def _on_hello(self, key: Key, transport: asyncio.WriteTransport) -> Runner | None:
         if (runner := self.runners.get(key)) is None or not runner.accepts(transport):
@@ -147,7 +151,7 @@ class Calling:
             del self._allocations[allocation]
             self._manager.start(allocation)
 
-    def _send(self, runner: Runner, calls: list[Held]) -> None:
+    def _send(self, runner: Runner, calls: list[LocalAttempt]) -> None:
         manager, head = self._manager, calls[0]
         assign, batch = head.assign, Batch(calls, time.time(), time.monotonic())
         batch.offset = runner.results.end()
@@ -187,16 +191,16 @@ class Calling:
 
     def _follow(self, runner: Runner, batch: Batch, announced: bool) -> None:
         """A long call is announced, has its output shipped as it comes, and is held to its time limit."""
-        manager, (held,) = self._manager, batch.calls
+        manager, (attempt,) = self._manager, batch.calls
         if not announced:
-            manager.announce(held.key, batch.began)
-        batches.keep_output(runner.account_dir, runner.key, held.key)
-        sizes = manager.spool.sizes(held.key)
-        manager.outbox.wrote(held.key, sizes)
+            manager.announce(attempt.key, batch.began)
+        batches.keep_output(runner.account_dir, runner.key, attempt.key)
+        sizes = manager.spool.sizes(attempt.key)
+        manager.outbox.wrote(attempt.key, sizes)
         manager.on_news(0)
         if problem := spool.disk_problem(manager.spool.folder, sum(sizes), manager.limits.min_free_disk_bytes):
             self._end(runner, Cause.DISK_FULL, problem, 0)
-        if (limit := held.time_limit_seconds) and time.monotonic() > batch.began + limit:
+        if (limit := attempt.time_limit_seconds) and time.monotonic() > batch.began + limit:
             self._end(
                 runner, Cause.TIME_LIMIT, f"it reached its time limit of {limit:g}s", manager.limits.grace_seconds
             )

@@ -17,7 +17,7 @@ from taskyard.model.command.recipe import Recipe
 from taskyard.model.process_state import ProcessState
 from taskyard.model.wire import Key
 from taskyard.worker.host.accounts import Account
-from taskyard.worker.keeper.keeper_wire import (
+from taskyard.worker.keeper.messages import (
     Declined,
     Finished,
     FromKeeper,

@@ -13,7 +13,7 @@ Returned = list[tuple[int, list[Span]]]
 
 
 @dataclass(slots=True)
-class Held:
+class LocalAttempt:
     key: Key
     assign: Assign
     rank: int  # among the assignment's tasks
@@ -34,13 +34,13 @@ class Held:
 class _Allocation:
     slots: int = 0
     running: int = 0
-    backlog: deque[Held] = field(default_factory=deque)
+    backlog: deque[LocalAttempt] = field(default_factory=deque)
 
 
 class LocalQueue:
     def __init__(self) -> None:
-        self.running: dict[Key, Held] = {}
-        self._successors: dict[Key, Held] = {}  # by the attempt that each follows. They are among the running
+        self.running: dict[Key, LocalAttempt] = {}
+        self._successors: dict[Key, LocalAttempt] = {}  # by the attempt that each follows. They are among the running
         self._allocations: dict[int, _Allocation] = {}
         self.last_assignment = 0  # the server is told of it, and never goes below it
 
@@ -51,28 +51,31 @@ class LocalQueue:
         allocation = self._allocations.setdefault(assign.allocation, _Allocation())
         allocation.slots = assign.slots
         allocation.backlog += (
-            Held((assign.id, at), assign, rank, account) for rank, at in enumerate(positions(assign.spans))
+            LocalAttempt((assign.id, at), assign, rank, account) for rank, at in enumerate(positions(assign.spans))
         )
 
     def set_time_limit(self, order: SetTimeLimit) -> None:
         """Note an attempt's new limit. The attempt may still be waiting here for its slot or its runner."""
         waiting = (
-            held for allocation in self._allocations.values() for held in allocation.backlog if held.key == order.key
+            attempt
+            for allocation in self._allocations.values()
+            for attempt in allocation.backlog
+            if attempt.key == order.key
         )
-        if held := self.running.get(order.key) or next(waiting, None):
-            held.new_limit = order
+        if attempt := self.running.get(order.key) or next(waiting, None):
+            attempt.new_limit = order
 
-    def take_startable(self, allocation_id: int) -> list[Held]:
+    def take_startable(self, allocation_id: int) -> list[LocalAttempt]:
         """These now count as running."""
         allocation, taken = self._allocations.get(allocation_id), []
         while allocation and allocation.backlog and allocation.running < allocation.slots:
-            held = allocation.backlog.popleft()
-            self.running[held.key] = held
+            attempt = allocation.backlog.popleft()
+            self.running[attempt.key] = attempt
             allocation.running += 1
-            taken.append(held)
+            taken.append(attempt)
         return taken
 
-    def take_successor(self, key: Key) -> Held | None:
+    def take_successor(self, key: Key) -> LocalAttempt | None:
         """The attempt that is to have this one's slot next. Enough must be left for the lane's other slots."""
         before = self.running[key]
         allocation = self._allocations[before.assign.allocation]
@@ -83,32 +86,32 @@ class LocalQueue:
             before.assign.recipe,
         ):
             return None
-        held = self._successors[key] = allocation.backlog.popleft()
-        self.running[held.key] = held
-        return held
+        attempt = self._successors[key] = allocation.backlog.popleft()
+        self.running[attempt.key] = attempt
+        return attempt
 
     @property
     def has_successors(self) -> bool:
         return bool(self._successors)
 
-    def successor_of(self, key: Key) -> Held | None:
+    def successor_of(self, key: Key) -> LocalAttempt | None:
         return self._successors.get(key)
 
-    def put_back_successor(self, key: Key) -> Held:
+    def put_back_successor(self, key: Key) -> LocalAttempt:
         """It is the next in its backlog again, unless it was asked back meanwhile."""
-        held = self.running.pop(self._successors.pop(key).key)
-        if not held.is_asked_back:
-            self._allocations[held.assign.allocation].backlog.appendleft(held)
-        return held
+        attempt = self.running.pop(self._successors.pop(key).key)
+        if not attempt.is_asked_back:
+            self._allocations[attempt.assign.allocation].backlog.appendleft(attempt)
+        return attempt
 
-    def waiting_for_a_start(self, allocation_id: int) -> tuple[Held, int, int] | None:
+    def waiting_for_a_start(self, allocation_id: int) -> tuple[LocalAttempt, int, int] | None:
         """If the lane has both: its next attempt, how many slots are free, and how many attempts wait."""
         allocation = self._allocations.get(allocation_id)
         if allocation and allocation.backlog and allocation.running < allocation.slots:
             return allocation.backlog[0], allocation.slots - allocation.running, len(allocation.backlog)
         return None
 
-    def take_batch(self, allocation_id: int, most: int) -> list[Held]:
+    def take_batch(self, allocation_id: int, most: int) -> list[LocalAttempt]:
         """Neighbouring calls for one slot. The first stands for them all among the running."""
         allocation = self._allocations[allocation_id]
         batch = [allocation.backlog.popleft()]
@@ -123,31 +126,35 @@ class LocalQueue:
         allocation.running += 1
         return batch
 
-    def rename(self, key: Key, held: Held) -> None:
+    def rename(self, key: Key, attempt: LocalAttempt) -> None:
         del self.running[key]
-        self.running[held.key] = held
+        self.running[attempt.key] = attempt
 
-    def take_backlog(self, allocation_id: int) -> list[Held]:
+    def take_backlog(self, allocation_id: int) -> list[LocalAttempt]:
         if (allocation := self._allocations.get(allocation_id)) is None:
             return []
         taken, allocation.backlog = list(allocation.backlog), deque()
-        for held in self._successors.values():
-            held.is_asked_back |= held.assign.allocation == allocation_id
+        for attempt in self._successors.values():
+            attempt.is_asked_back |= attempt.assign.allocation == allocation_id
         self._tidy(allocation_id)
         return taken
 
     def blobs(self) -> set[str]:
         """That the attempts which run or wait here need."""
         everything = chain(self.running.values(), *(allocation.backlog for allocation in self._allocations.values()))
-        return {name for assign in {held.key[0]: held.assign for held in everything}.values() for name in assign.blobs}
+        return {
+            name
+            for assign in {attempt.key[0]: attempt.assign for attempt in everything}.values()
+            for name in assign.blobs
+        }
 
-    def finish(self, key: Key) -> Held:
+    def finish(self, key: Key) -> LocalAttempt:
         """Its successor, if it has one, has taken its slot."""
-        held = self.running.pop(key)
+        attempt = self.running.pop(key)
         if not self._successors.pop(key, None):
-            self._allocations[held.assign.allocation].running -= 1
-            self._tidy(held.assign.allocation)
-        return held
+            self._allocations[attempt.assign.allocation].running -= 1
+            self._tidy(attempt.assign.allocation)
+        return attempt
 
     def stock_seconds(self, allocation_id: int) -> float:
         """For how long the lane's backlog is expected to keep its slots busy. More than a round counts as for ever."""
@@ -161,14 +168,14 @@ class LocalQueue:
         wanted = Spans(recall.spans)
         given_up = []
         for allocation_id, allocation in list(self._allocations.items()):
-            named = [held.key[0] == recall.assignment and held.key[1] in wanted for held in allocation.backlog]
+            named = [attempt.key[0] == recall.assignment and attempt.key[1] in wanted for attempt in allocation.backlog]
             if not recall.stop and allocation.backlog and _starts_its_own_runner(allocation.backlog[0].assign):
                 starting = min(max(allocation.slots - allocation.running, 0), len(named))
                 named[:starting] = [False] * starting
             if any(named):
-                given_up += [held for held, gone in zip(allocation.backlog, named, strict=True) if gone]
+                given_up += [attempt for attempt, gone in zip(allocation.backlog, named, strict=True) if gone]
                 allocation.backlog = deque(
-                    held for held, gone in zip(allocation.backlog, named, strict=True) if not gone
+                    attempt for attempt, gone in zip(allocation.backlog, named, strict=True) if not gone
                 )
                 self._tidy(allocation_id)
         started = [key for key in self.running if key[0] == recall.assignment and key[1] in wanted]
@@ -178,7 +185,7 @@ class LocalQueue:
 
     def give_up_backlog(self) -> Returned:
         return as_returned(
-            [held for allocation_id in list(self._allocations) for held in self.take_backlog(allocation_id)]
+            [attempt for allocation_id in list(self._allocations) for attempt in self.take_backlog(allocation_id)]
         )
 
     def _tidy(self, allocation_id: int) -> None:
@@ -192,8 +199,11 @@ def _starts_its_own_runner(assign: Assign) -> bool:
     return assign.kind == "call" and assign.replica is None
 
 
-def as_returned(attempts: list[Held]) -> Returned:
+def as_returned(attempts: list[LocalAttempt]) -> Returned:
     spans: dict[int, Spans] = {}
-    for assignment, position in (held.key for held in attempts):
+    for assignment, position in (attempt.key for attempt in attempts):
         spans.setdefault(assignment, Spans()).add(position, position + 1)
     return [(assignment, list(each)) for assignment, each in spans.items()]
+
+
+Held = LocalAttempt  # until the fault simulation uses the new name

@@ -17,7 +17,7 @@ from taskyard.model.command.recipe import Recipe
 from taskyard.model.states import Cause
 from taskyard.model.wire import Assign, Key
 from taskyard.system.home import short_address
-from taskyard.worker.agent.local_queue import Held
+from taskyard.worker.agent.local_queue import LocalAttempt
 from taskyard.worker.disk.account_dirs import RUNNERS_SOCKET, AccountDir
 from taskyard.worker.disk.batches import ResultsFile
 from taskyard.worker.host.accounts import Account
@@ -32,7 +32,7 @@ def python_of(assign: Assign) -> PythonSpec:
 
 @dataclass(slots=True, eq=False)
 class Batch:
-    calls: list[Held]  # neighbours of one assignment
+    calls: list[LocalAttempt]  # neighbours of one assignment
     started_at: float
     began: float
     offset: int = 0  # at which its results begin in the runner's file
@@ -83,7 +83,7 @@ class Runner:
         peer = link.get_extra_info("socket").getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, struct.calcsize("iII"))
         return self.transport is None and struct.unpack("iII", peer)[1] in (os.geteuid(), self.account_dir.uid)
 
-    def suits(self, call: Held) -> bool:
+    def suits(self, call: LocalAttempt) -> bool:
         own, assign = self.assign, call.assign
         same_capacity = (own.cpus, own.mem_bytes, own.gpus) == (assign.cpus, assign.mem_bytes, assign.gpus)
         return same_capacity and not self.is_replica and self.account == call.account and own.recipe == assign.recipe

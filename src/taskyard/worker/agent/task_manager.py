@@ -11,10 +11,10 @@ from msgspec.structs import replace
 from taskyard.model import wire
 from taskyard.model.spans import Spans
 from taskyard.model.states import Cause
-from taskyard.worker.agent import linking
+from taskyard.worker.agent import connection
 from taskyard.worker.agent.calling import Calling
 from taskyard.worker.agent.keepers import Keepers
-from taskyard.worker.agent.local_queue import Held, LocalQueue, as_returned
+from taskyard.worker.agent.local_queue import LocalAttempt, LocalQueue, as_returned
 from taskyard.worker.agent.outbox import Outbox
 from taskyard.worker.agent.round_trip import RoundTrip
 from taskyard.worker.agent.transfers import Transfers
@@ -25,7 +25,7 @@ from taskyard.worker.disk.spool import SpoolReader
 from taskyard.worker.host import tree
 from taskyard.worker.host.accounts import Accounts, NoAccount
 from taskyard.worker.host.hardware import Hardware
-from taskyard.worker.keeper.keeper_wire import Declined, Finished, FromKeeper, Launch, Launched, Stop, Wrote
+from taskyard.worker.keeper.messages import Declined, Finished, FromKeeper, Launch, Launched, Stop, Wrote
 from taskyard.worker.options import WorkerOptions
 
 log = logging.getLogger("taskyard")
@@ -50,7 +50,9 @@ class TaskManager:
         for end in self.journal.ends.values():
             self.outbox.recovered(end)
         self.transfers = Transfers(
-            options, linking.keyed_endpoint(options), {name for end in self.journal.ends.values() for name in end.blobs}
+            options,
+            connection.keyed_endpoint(options),
+            {name for end in self.journal.ends.values() for name in end.blobs},
         )
         for end in self.journal.ends.values():
             self._send_value(end)
@@ -130,7 +132,7 @@ class TaskManager:
         self.start(assign.allocation)
 
     def fail_allocation(self, allocation: int, detail: str) -> None:
-        now, keys = time.time(), [held.key for held in self.local_queue.take_backlog(allocation)]
+        now, keys = time.time(), [attempt.key for attempt in self.local_queue.take_backlog(allocation)]
         self.end_calls([wire.Ended(key, Cause.LAUNCH_FAILED, now, now, 126, detail=detail) for key in keys], [])
 
     def _tell(self, key: wire.Key, message: Stop | wire.Signal | wire.SetTimeLimit) -> None:
@@ -158,7 +160,7 @@ class TaskManager:
         self.calling.retire_idle(everyone=True)
         self.outbox, self.local_queue = Outbox(self.spool), LocalQueue()
 
-    def start(self, allocation: int) -> list[Held]:
+    def start(self, allocation: int) -> list[LocalAttempt]:
         """Returns those that it has given a keeper. Also writes whatever else the journal has been told."""
         waiting = self.local_queue.waiting_for_a_start(allocation)
         if waiting and waiting[0].assign.kind == "call":
@@ -170,43 +172,43 @@ class TaskManager:
             else []
         )
         now = time.time()
-        for held in starting:
-            self.journal.note_start(Start(held.key, now, uid=held.uid))
+        for attempt in starting:
+            self.journal.note_start(Start(attempt.key, now, uid=attempt.uid))
         if not self.write_journal(starting):
             return []
-        for held in starting:
-            self._began[held.key] = time.monotonic()
-            self.keepers.launch(self.launch_for(held))
-            if held.assign.kind == "replica":
-                self.calling.adopt(held)
+        for attempt in starting:
+            self._began[attempt.key] = time.monotonic()
+            self.keepers.launch(self.launch_for(attempt))
+            if attempt.assign.kind == "replica":
+                self.calling.adopt(attempt)
         return starting
 
     def _line_up(self, after: wire.Key) -> None:
         """Give a running command a successor. To the server that has started, until it is given back."""
-        if self.keepers.can_reach(after) and (held := self.local_queue.take_successor(after)):
-            self.journal.expect(Start(held.key, time.time(), uid=held.uid))
-            self._began[held.key] = time.monotonic()
-            self.keepers.line_up(self.launch_for(held), after)
+        if self.keepers.can_reach(after) and (attempt := self.local_queue.take_successor(after)):
+            self.journal.expect(Start(attempt.key, time.time(), uid=attempt.uid))
+            self._began[attempt.key] = time.monotonic()
+            self.keepers.line_up(self.launch_for(attempt), after)
 
-    def _take_back(self, held: Held, *, give_up: bool) -> None:
+    def _take_back(self, attempt: LocalAttempt, *, give_up: bool) -> None:
         """A successor that never began."""
-        self.journal.note_start(Start(held.key, 0, count=0))
-        del self._began[held.key]
+        self.journal.note_start(Start(attempt.key, 0, count=0))
+        del self._began[attempt.key]
         if give_up:
-            self.outbox.returned += as_returned([held])
+            self.outbox.returned += as_returned([attempt])
             self.on_news(0)
-        self.start(held.assign.allocation)
+        self.start(attempt.assign.allocation)
 
-    def write_journal(self, starting: list[Held]) -> bool:
+    def write_journal(self, starting: list[LocalAttempt]) -> bool:
         """If the disk refuses, these are given back."""
         could_write, self.can_write = self.can_write, self.journal.write()
         if not self.can_write:
             if could_write:
                 log.error("taking no tasks until %s can be written: %s", self.options.journal, self.journal.problem)
-            for held in starting:
-                if held.key in self.local_queue.running:
-                    self.local_queue.finish(held.key)
-                self.journal.drop(held.key)
+            for attempt in starting:
+                if attempt.key in self.local_queue.running:
+                    self.local_queue.finish(attempt.key)
+                self.journal.drop(attempt.key)
             self.outbox.returned += as_returned(starting)
             self.load_is_stale = True
             self.give_up_backlog()
@@ -225,13 +227,13 @@ class TaskManager:
     def is_announced(self, key: wire.Key) -> bool:
         return key in self._began
 
-    def end_calls(self, ends: list[wire.Ended], unstarted: list[Held]) -> None:
+    def end_calls(self, ends: list[wire.Ended], unstarted: list[LocalAttempt]) -> None:
         for end in ends:
             self.journal.note_start(Start(end.key, end.started_at or 0, count=end.count))
             self.journal.note_end(end)
             self._pass_on(end)
-        for held in unstarted[:1]:  # it may have been announced just before its runner declined it
-            self._began.pop(held.key, None)
+        for attempt in unstarted[:1]:  # it may have been announced just before its runner declined it
+            self._began.pop(attempt.key, None)
         self.outbox.returned += as_returned(unstarted)
         self.write_journal([])
         self.on_news(0)
@@ -251,28 +253,28 @@ class TaskManager:
             self.outbox.held_back.add(end.key)
             self.transfers.send(name, then)
 
-    def launch_for(self, held: Held) -> Launch:
-        assign = held.assign
+    def launch_for(self, attempt: LocalAttempt) -> Launch:
+        assign = attempt.assign
         is_runner = assign.kind == "call"
-        index = 0 if is_runner else assign.indexes[held.rank]
+        index = 0 if is_runner else assign.indexes[attempt.rank]
         return Launch(
-            key=held.key,
+            key=attempt.key,
             job=assign.job,
             index=index,
-            item=assign.items[held.rank] if assign.items and not is_runner else b"%d" % index,
+            item=assign.items[attempt.rank] if assign.items and not is_runner else b"%d" % index,
             number=assign.number,
             cpus=assign.cpus,
             mem_bytes=assign.mem_bytes,
             gpus=assign.gpus,
             device_variables=self._hardware.gpus.variables(assign.gpus),
-            time_limit_seconds=held.time_limit_seconds if assign.kind == "command" else None,
+            time_limit_seconds=attempt.time_limit_seconds if assign.kind == "command" else None,
             grace_seconds=self.limits.grace_seconds,
             min_free_disk_bytes=self.limits.min_free_disk_bytes,
-            marker=recovery.marker(self.journal, held.key),
+            marker=recovery.marker(self.journal, attempt.key),
             peers=assign.peers,
-            account=held.account,
+            account=attempt.account,
             recipe=assign.recipe,
-            server=linking.server_for_tasks(self.transfers.server, assign.credential),
+            server=connection.server_for_tasks(self.transfers.server, assign.credential),
             host=self.offer.host,
             is_runner=assign.kind != "command",
             store_id=self.journal.header.store_id or "",
@@ -292,8 +294,8 @@ class TaskManager:
                 self._take_back(self._vacate(key)[0], give_up=True)
                 return
             case Declined():
-                held = self.local_queue.put_back_successor(key)
-                self._take_back(held, give_up=held.is_asked_back)
+                attempt = self.local_queue.put_back_successor(key)
+                self._take_back(attempt, give_up=attempt.is_asked_back)
                 return
             case Launched():
                 self.journal.note_start(replace(start, pid=message.pid, start_ticks=message.start_ticks))
@@ -334,7 +336,7 @@ class TaskManager:
         if runner:
             self.calling.pump_all()
 
-    def _vacate(self, key: wire.Key) -> tuple[Held, Held | None]:
+    def _vacate(self, key: wire.Key) -> tuple[LocalAttempt, LocalAttempt | None]:
         """The attempt, and the successor that now has its slot."""
         if successor := self.local_queue.successor_of(key):
             self.journal.note_start(Start(successor.key, time.time(), uid=successor.uid))
@@ -344,8 +346,8 @@ class TaskManager:
         failed = self.local_queue.running[end.key].assign if end.exit_code else None
         if failed and failed.gpus and self._hardware.gpus.any_is_lost(failed.gpus):
             self.give_up_backlog(failed.allocation)  # or all of it would fail before the server hears of the loss
-        held, successor = self._vacate(end.key)
-        assign = held.assign
+        attempt, successor = self._vacate(end.key)
+        assign = attempt.assign
         self.journal.note_end(end)
         next_ones = [successor] if successor and self.write_journal([]) else self.start(assign.allocation)
         if next_ones and assign.kind == "command" and end.cause is Cause.EXITED and end.seconds < _QUICK_SECONDS:

@@ -13,6 +13,7 @@ import msgspec
 from taskyard.model.wire import Ended, Key
 from taskyard.system.home import private, replace_file
 
+MARKER_VARIABLE = b"TASKYARD_ATTEMPT_ID"  # in a task's environment: its journal's id and its key
 _COMPACT_AT_BYTES = 1024 * 1024
 _ANNEX = ".annex"  # unlike the journal it is never replaced, so a keeper can open it before it gives up root
 

@@ -17,10 +17,9 @@ from taskyard.model.states import Cause
 from taskyard.model.wire import Ended, Key
 from taskyard.worker.disk import batches
 from taskyard.worker.disk.account_dirs import AccountDir, AccountDirs
-from taskyard.worker.disk.journal import Journal, Start
+from taskyard.worker.disk.journal import MARKER_VARIABLE, Journal, Start
 from taskyard.worker.disk.spool import SpoolReader
 from taskyard.worker.host import tree
-from taskyard.worker.keeper.keeper_wire import MARKER_VARIABLE
 
 log = logging.getLogger("taskyard")
 

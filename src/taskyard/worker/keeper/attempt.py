@@ -9,7 +9,6 @@ import stat
 import termios
 import time
 from functools import partial
-from typing import TYPE_CHECKING
 
 from taskyard.model.command.recipe import Window
 from taskyard.model.signals import MARK_VARIABLE, Whom
@@ -19,21 +18,13 @@ from taskyard.model.units import format_duration, format_size
 from taskyard.model.wire import STDERR, STDOUT, Ended, Input, SetTimeLimit, Signal
 from taskyard.worker.disk.spool import SpoolWriter
 from taskyard.worker.host import tree
-from taskyard.worker.keeper.feeding import Feeder
-from taskyard.worker.keeper.keeper_wire import (
-    Launch,
-    Launched,
-    Retire,
-    Stop,
-    ToKeeper,
-    Wrote,
-)
-from taskyard.worker.keeper.launching import LaunchError
+from taskyard.worker.keeper.agent_link import AgentLink
+from taskyard.worker.keeper.launcher import Launcher, LaunchError
 from taskyard.worker.keeper.memory import MemoryWatch
+from taskyard.worker.keeper.messages import Launch, Launched, Retire, Stop, ToKeeper, Wrote
 from taskyard.worker.keeper.output_files import SharedFile
-
-if TYPE_CHECKING:
-    from taskyard.worker.keeper.main import Keeper
+from taskyard.worker.keeper.signals import SignalWatch
+from taskyard.worker.keeper.stdin_feeder import StdinFeeder
 
 _ANNOUNCE_SECONDS = 0.01
 _NOTIFY_SECONDS = 0.02
@@ -50,10 +41,13 @@ NEVER = math.inf
 
 
 class Attempt:
-    def __init__(self, keeper: "Keeper", launch: Launch) -> None:
-        self.keeper, self.launch = keeper, launch
+    def __init__(self, launch: Launch, agent: AgentLink, launcher: Launcher, signals: SignalWatch, spool: str) -> None:
+        self.launch = launch
+        self.agent = agent
+        self.launcher = launcher
+        self.signals = signals
         self.started_at, self.began = time.time(), time.monotonic()
-        self.output = SpoolWriter(keeper.spool, launch.key, launch.min_free_disk_bytes)
+        self.output = SpoolWriter(spool, launch.key, launch.min_free_disk_bytes)
         self.memory = MemoryWatch(launch.mem_bytes)
         self.poller = select.poll()
         self.streams: dict[int, int] = {}  # by the reading end of each pipe
@@ -65,7 +59,7 @@ class Attempt:
         self.cpu_seconds, self.largest_bytes = 0.0, 0
         self.terminal: int | None = None
         self.notify_seconds = _NOTIFY_SECONDS
-        self.feeder: Feeder | None = None
+        self.feeder: StdinFeeder | None = None
 
         self.announce_at = self.began + _ANNOUNCE_SECONDS
         self.sample_at = self.began + self.memory.first_sample_seconds
@@ -81,25 +75,27 @@ class Attempt:
             if self.feeder:
                 self.feeder.close()
             self.output.close()
-            self.keeper.launcher.script.delete()
+            self.launcher.script.delete()
             for descriptor in self.descriptors:
                 os.close(descriptor)
 
     def _start(self) -> None:
-        keeper, launcher = self.keeper, self.keeper.launcher
-        stdin = keeper.nothing
+        launcher = self.launcher
+        stdin = launcher.no_input
         try:
             launcher.prepare(self.launch)
             stdout, stderr = self._open_terminal(launcher.recipe.pty) if launcher.recipe.pty else self._outputs()
             if launcher.recipe.stdin:
                 stdin, feed = os.pipe() if self.terminal is None else (os.dup(stdout), os.dup(self.terminal))
-                self.feeder = Feeder(feed, self.launch.key, self.poller, keeper.send, typed=self.terminal is not None)
+                self.feeder = StdinFeeder(
+                    feed, self.launch.key, self.poller, self.agent.send, typed=self.terminal is not None
+                )
             self.pid = launcher.spawn(self.launch, stdin, stdout, stderr)
             self._schedule_time_limit()
         except OSError as error:  # the machine is out of descriptors, terminals or memory
             raise LaunchError("cannot open the streams of", b"the task", error.errno) from None
         finally:
-            if stdin != keeper.nothing:
+            if stdin != launcher.no_input:
                 os.close(stdin)
             os.chdir("/")
             os.umask(0o077)
@@ -108,7 +104,7 @@ class Attempt:
         """Set when the time limit and its early signal are due. The signal is sent again only for a later limit."""
         limit = self.launch.time_limit_seconds
         self.limit_at, self.signal_at = self.began + (limit or NEVER), NEVER
-        if limit and (early := self.keeper.launcher.recipe.early_signal):
+        if limit and (early := self.launcher.recipe.early_signal):
             # Sent at the very start, it would kill a task that has yet to set its handler.
             due = self.limit_at - (early.seconds if early.seconds < limit else limit / 2)
             if not self.has_signalled or due > time.monotonic():
@@ -121,14 +117,14 @@ class Attempt:
             self._schedule_time_limit()
 
     def _outputs(self) -> tuple[int, int]:
-        recipe = self.keeper.launcher.recipe
+        recipe = self.launcher.recipe
         stdout = self._output(recipe.output, STDOUT)
         together = recipe.output is not None and recipe.error in (None, recipe.output)
         return stdout, stdout if together else self._output(recipe.error, STDERR)
 
     def _output(self, path: bytes | None, stream: int) -> int:
         if path is not None:
-            file, shared = self.keeper.launcher.open_file(path, self.launch)
+            file, shared = self.launcher.open_file(path, self.launch)
             if not stat.S_ISREG(os.fstat(file).st_mode):
                 # A named pipe or a device, on which the task may block and the keeper must not.
                 self.descriptors.append(file)
@@ -155,9 +151,8 @@ class Attempt:
         return writing
 
     def _supervise(self) -> None:
-        keeper = self.keeper
-        self.poller.register(keeper.link, select.POLLIN)
-        self.poller.register(keeper.child_ended, select.POLLIN)
+        self.poller.register(self.agent.socket, select.POLLIN)
+        self.poller.register(self.signals.descriptor, select.POLLIN)
         self._obey_pending()
         has_children = True
         while has_children:
@@ -166,7 +161,7 @@ class Attempt:
             for file in self.shared_files.values():
                 due = min(due, file.release_at)
             for descriptor, _ in self.poller.poll(max(due - time.monotonic(), 0) * 1000):
-                if descriptor == keeper.child_ended:
+                if descriptor == self.signals.descriptor:
                     os.read(descriptor, _READ_BYTES)
                     self._heed_term()
                     has_children = self._reap()
@@ -210,29 +205,29 @@ class Attempt:
 
     def _heed_term(self) -> None:
         """A shutdown or a logout sends TERM to every process. A task that exits with 0 on it has not succeeded."""
-        if self.keeper.got_term:
+        if self.signals.got_term:
             self._stop(Cause.DIED, "its worker was stopped", self.launch.grace_seconds)
 
     def _listen(self) -> None:
-        self.keeper.receive()
-        if self.keeper.orphaned:
-            self.poller.unregister(self.keeper.link)
+        self.agent.receive()
+        if self.agent.is_closed:
+            self.poller.unregister(self.agent.socket)
             self._stop(Cause.DIED, "its worker's agent died", grace_seconds=0)
 
     def _obey_pending(self) -> None:
-        while self.keeper.pending:
-            self._obey(self.keeper.pending.pop(0))
+        while self.agent.pending:
+            self._obey(self.agent.pending.pop(0))
 
     def _obey(self, message: ToKeeper) -> None:
-        keeper = self.keeper
+        agent = self.agent
         if isinstance(message, Launch):
-            keeper.next_launch = message
+            agent.next_launch = message
             if self.announce_at == NEVER or self.kill_at != NEVER:
-                keeper.decline_successor()
-        elif isinstance(message, Stop) and keeper.next_launch and message.key == keeper.next_launch.key:
-            keeper.decline_successor()
-        elif isinstance(message, SetTimeLimit) and keeper.next_launch and message.key == keeper.next_launch.key:
-            keeper.next_launch.time_limit_seconds = message.seconds
+                agent.decline_successor()
+        elif isinstance(message, Stop) and agent.next_launch and message.key == agent.next_launch.key:
+            agent.decline_successor()
+        elif isinstance(message, SetTimeLimit) and agent.next_launch and message.key == agent.next_launch.key:
+            agent.next_launch.time_limit_seconds = message.seconds
         elif isinstance(message, Retire) or message.key != self.launch.key:
             return
         elif isinstance(message, Stop):
@@ -256,10 +251,10 @@ class Attempt:
         launch = self.launch
         if now >= self.announce_at:
             self.announce_at = NEVER
-            self.keeper.decline_successor()  # another slot may be free sooner
-            self.keeper.send(Launched(self.pid, tree.start_ticks(self.pid) if self.status is None else None))
+            self.agent.decline_successor()  # another slot may be free sooner
+            self.agent.send(Launched(self.pid, tree.start_ticks(self.pid) if self.status is None else None))
         if now >= self.notify_at:
-            self.notify_at = NEVER if self.keeper.offer(Wrote(self.output.sizes)) else now + _NOTIFY_SECONDS
+            self.notify_at = NEVER if self.agent.try_send(Wrote(self.output.sizes)) else now + _NOTIFY_SECONDS
         if self.feeder and now >= self.feeder.check_at:
             self.feeder.check(now)
         for stream, file in self.shared_files.items():
@@ -270,7 +265,7 @@ class Attempt:
             if self.memory.exceeded:
                 used, limit = format_size(self.memory.peak_bytes), format_size(launch.mem_bytes)
                 self._stop(Cause.MEMORY_LIMIT, f"it used {used} of memory, past its --mem limit of {limit}", 0)
-        if now >= self.signal_at and (early := self.keeper.launcher.recipe.early_signal):
+        if now >= self.signal_at and (early := self.launcher.recipe.early_signal):
             self.signal_at, self.has_signalled = NEVER, True
             if self.kill_at == NEVER:
                 tree.send(self._recipients(early.to), early.number)
@@ -288,14 +283,14 @@ class Attempt:
 
     def _note_leftovers(self) -> None:
         """Record the processes that outlived a task that ended by itself, since they are about to be killed."""
-        if self.cause is not Cause.EXITED or self.kill_at != NEVER or self.keeper.launcher.recipe.python:
+        if self.cause is not Cause.EXITED or self.kill_at != NEVER or self.launcher.recipe.python:
             return
         if alive := [pid for pid in _processes() if tree.start_ticks(pid) is not None]:
             self.detail = _describe_leftovers(alive, os.waitstatus_to_exitcode(self.status or 0))
 
     def _stop(self, cause: Cause, detail: str, grace_seconds: float) -> None:
         """The first cause stands. A task whose first process had ended by itself keeps that outcome."""
-        self.keeper.decline_successor()
+        self.agent.decline_successor()
         if self.cause is Cause.EXITED and self.status is None:
             self.cause, self.detail = cause, detail
         if self.kill_at == NEVER and grace_seconds:

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.rig import until
-from tests.worker.fake_driver import GIB, SHOW_GPUS, offered, uuid
+from tests.worker.host.fake_driver import GIB, SHOW_GPUS, offered, uuid
 from tests.worker.scenes import output_of, reasons
 
 SHOW_ALL = 'echo "${CUDA_VISIBLE_DEVICES-unset} ${HIP_VISIBLE_DEVICES-unset} ${ROCR_VISIBLE_DEVICES-unset}"'

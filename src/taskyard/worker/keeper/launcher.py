@@ -17,9 +17,10 @@ from taskyard.model.units import WHOLE, amount
 from taskyard.model.wire import Peers
 from taskyard.system import process_state
 from taskyard.system.home import TASK_HOME_VARIABLE
+from taskyard.worker.disk.journal import MARKER_VARIABLE
 from taskyard.worker.host.accounts import Account
-from taskyard.worker.keeper import spawning
-from taskyard.worker.keeper.keeper_wire import MARKER_VARIABLE, Launch
+from taskyard.worker.keeper import posix_spawn
+from taskyard.worker.keeper.messages import Launch
 from taskyard.worker.keeper.output_files import SharedFile
 from taskyard.worker.keeper.script import PREFIX, ScriptFile
 from taskyard.worker.options import WorkerOptions
@@ -49,6 +50,7 @@ class Launcher:
         self.limits: list[Limit] = []  # the submitter's, where they are too low for the keeper itself
         self.recipe = Recipe(words=[], cwd=b"/", umask=0)
         self.script = ScriptFile()
+        self.no_input = os.open(os.devnull, os.O_RDONLY)  # the stdin of a task that is given none
         self._own = {name: value for name, value in os.environb.items() if name != b"TASKYARD_JOIN"}
         self.account: Account | None = None
         self._account_dir: int | None = None
@@ -228,7 +230,7 @@ class Launcher:
             self._environment[b"_"] = program
         kept = [self._account_dir] if self.recipe.python and self._account_dir is not None else []
         if not (self.recipe.pty or kept or self.limits):
-            return spawning.spawn(program, argv, self._environment, streams)
+            return posix_spawn.spawn(program, argv, self._environment, streams)
         stdin, stdout, stderr = streams
         process = subprocess.Popen(
             argv,

@@ -1,4 +1,4 @@
-"""The room that a worker finds for itself, on made-up trees of control groups."""
+"""The capacity that a worker finds for itself, on made-up trees of control groups."""
 
 import os
 import random
@@ -93,7 +93,7 @@ def test_file_cache_is_not_memory_in_use(machine, membership, files, percent):
     assert machine(membership, files).measure().memory_percent == percent
 
 
-def test_only_workers_that_find_the_same_cpus_and_were_given_no_size_share_a_room(machine):
+def test_only_workers_that_find_the_same_cpus_and_were_given_no_size_share_their_capacity(machine):
     assert machine("", {}).offer.capacity == machine("", {}, labels={"a": "b"}).offer.capacity
     others = [{}, {"cores": 4}, {"host": "elsewhere"}, {"cpus": 8000}]
     assert len({machine("", {}, **options).offer.capacity for options in others}) == len(others)

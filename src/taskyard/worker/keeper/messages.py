@@ -69,7 +69,6 @@ class Finished(msgspec.Struct, tag=True):
 ToKeeper = Launch | Stop | Signal | SetTimeLimit | Input | Resize | Retire
 FromKeeper = Launched | Wrote | WantInput | Declined | Finished
 
-MARKER_VARIABLE = b"TASKYARD_ATTEMPT_ID"
 _encode = msgspec.msgpack.Encoder().encode
 
 

@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 
 from tests.rig import until
-from tests.worker.fake_driver import GIB, SHOW_GPUS, offered, uuid
+from tests.worker.host.fake_driver import GIB, SHOW_GPUS, offered, uuid
 from tests.worker.scenes import UNTIL_GO, output_of, reasons
 
 HOLD_GPU = f'echo "$CUDA_VISIBLE_DEVICES" >> seen; {UNTIL_GO}'

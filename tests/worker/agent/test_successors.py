@@ -64,7 +64,7 @@ def test_no_task_begins_once_a_hold_has_been_answered(server, worker):
 
 def test_a_successor_whose_start_cannot_be_written_is_given_back(server, worker):
     keeper = int(output_of(server, shell="echo $PPID"))
-    resource.prlimit(keeper, resource.RLIMIT_FSIZE, (20, resource.RLIM_INFINITY))  # room for a part of one line
+    resource.prlimit(keeper, resource.RLIMIT_FSIZE, (20, resource.RLIM_INFINITY))  # space for a part of one line
     job = server.submit(shell="ulimit -S -f unlimited; echo {} >> began", array="1-100", rerun="never")
     assert job.wait() == "succeeded"
     assert sorted(began(server)) == list(range(1, 101))

@@ -16,7 +16,7 @@ _WRITE_BYTES = 64 * 1024
 _CHECK_FRACTION, _SHORTEST_CHECK_SECONDS, _LONGEST_CHECK_SECONDS = 0.125, 0.001, 0.25
 
 
-class Feeder:
+class StdinFeeder:
     """Feeds one attempt through the writing end of its stdin pipe, or through its terminal.
 
     For a pipe, it asks for the next piece only once the task has read the last one. So the offset of each request

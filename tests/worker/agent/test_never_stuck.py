@@ -104,7 +104,8 @@ def test_memory_is_measured_where_proc_has_fewer_fields(kind):
     hidden = {"before Linux 5.3": "Pss_[A-Z]", "gVisor": "Pss_[A-Z]|Rss[A-Z]|VmSwap|SwapPss"}[kind]
     code = f"""
 import os, re, subprocess, sys
-from taskyard.worker import memory, tree
+from taskyard.worker.host import tree
+from taskyard.worker.keeper import memory
 read = tree.read
 tree.read = lambda pid, name: re.sub(rb"(?m)^({hidden}).*\\n", b"", read(pid, name))
 FAMILY = '''

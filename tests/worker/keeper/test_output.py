@@ -91,14 +91,14 @@ def test_output_that_is_about_to_fill_the_spools_disk_stops_the_attempt_and_is_k
     [("yes", "about to fill the disk"), ("cat /dev/zero 2>&- > disk/filler; echo last words", "No space left")],
     ids=["the output fills it", "it is full already"],
 )
-def test_output_that_its_file_has_no_room_for_fails_the_task(server, script, said):
+def test_output_that_its_file_has_no_space_for_fails_the_task(server, script, said):
     add_worker_on_small_disk(server, server.dir / "disk", "16M")
     job = server.submit(shell=script, output="disk/out")
     assert job.wait() == "failed"
     assert last_attempt(job).cause == "disk-full" and said in last_attempt(job).detail
 
 
-def test_a_worker_whose_disk_is_full_takes_nothing_until_it_has_room_again(server):
+def test_a_worker_whose_disk_is_full_takes_nothing_until_it_has_space_again(server):
     folder = server.home.file("workers")
     worker = add_worker_on_small_disk(server, folder, "4M")
     server.submit(shell=f"cat /dev/zero 2>&- > '{folder}/filler'").wait()

@@ -13,7 +13,7 @@ from taskyard.system.home import private, take_lock
 from taskyard.worker.host import tree
 from taskyard.worker.options import WorkerOptions
 
-_MARK = "host"  # in the folder of a worker that is named after its host: the boot id, a space, and the host's name
+_HOST_FILE = "host"  # in the folder of a worker that is named after its host: the boot id, a space, and the host's name
 
 
 def take_over_folder(options: WorkerOptions, host: str) -> None:
@@ -27,16 +27,19 @@ def take_over_folder(options: WorkerOptions, host: str) -> None:
             return
 
 
-def mark_folder(options: WorkerOptions, host: str) -> None:
+def record_host(options: WorkerOptions, host: str) -> None:
     """Note that this worker is named after its host."""
-    with suppress(OSError), open(options.file(_MARK), "wb", opener=private) as file:  # a full disk must not stop it
+    with (
+        suppress(OSError),
+        open(options.file(_HOST_FILE), "wb", opener=private) as file,
+    ):  # a full disk must not stop it
         file.write(os.fsencode(f"{tree.boot_id()} {host}"))
 
 
 def _is_from_earlier_name(folder: str, host: str, *, is_local: bool) -> bool:
     """Workers that join a remote server may share one home between machines, so they need the same boot as proof."""
     try:
-        with open(os.path.join(folder, _MARK), "rb") as file:
+        with open(os.path.join(folder, _HOST_FILE), "rb") as file:
             boot_id, _, old_host = os.fsdecode(file.read()).partition(" ")
     except (FileNotFoundError, NotADirectoryError):
         return False

@@ -79,7 +79,7 @@ def test_a_successor_takes_over_its_slot_and_leaves_work_for_the_others():
 
 
 @given(st.lists(st.tuples(st.sampled_from(["assign", "finish", "recall", "give up"]), st.integers(0, 20)), max_size=40))
-def test_each_attempt_starts_or_is_returned_exactly_once_and_no_lane_overfills(steps):
+def test_each_attempt_starts_or_is_returned_exactly_once_and_no_allocation_overfills(steps):
     local_queue, assigned, settled, slots = LocalQueue(), [], [], {0: 1, 1: 2, 2: 3}
     for id, (step, number) in enumerate(steps, 1):
         if step == "assign":
