@@ -6,9 +6,7 @@ from itertools import count, product
 from random import Random
 
 from benchmarks.measuring import Plan, Result, expect, medians
-from taskyard.core.lifecycle import membership, submission
-from taskyard.core.policy.scoring import POLICIES
-from taskyard.core.scheduling import stepping
+from taskyard.core.scheduler import PLACEMENT_POLICIES, Scheduler, events
 from taskyard.model import wire
 from taskyard.model.command.spec import JobSpec, job_config_of
 from taskyard.model.records import Snapshot
@@ -26,11 +24,14 @@ _STEPS_IN_A_SAMPLE = 40
 
 
 class _Cluster:
-    """Full, with a queue that keeps its depth. Three users' jobs of 100 shapes stand in it in random order."""
+    """A full cluster whose queue keeps its depth.
+
+    Three users' jobs with 100 different requests wait in random order.
+    """
 
     def __init__(self, policy: str, workers: int, waiting: int) -> None:
         settings = {"placement": policy, "gpu_placement": policy, "unreachable_after": "1000d", "lost_after": "1000d"}
-        self._cluster = stepping.restore(Snapshot(settings=dict(settings)), 0.0)
+        self._scheduler = Scheduler(Snapshot(settings=dict(settings)), 0.0)
         self._random, self._numbers = Random(1), count()
         self._asks = self._random.sample(_ASKS, len(_ASKS))
         self._out: list[tuple[str, wire.Key]] = []
@@ -49,7 +50,7 @@ class _Cluster:
                 running=[],
                 ended=[],
             )
-            membership.join(self._cluster, hello, wire.Welcome(""))
+            self._scheduler.handle(events.WorkerHello(hello, wire.Welcome("")))
         self._top_up()
         began, placed = time.process_time(), 0
         while more := self._step():
@@ -60,20 +61,20 @@ class _Cluster:
         while self._waiting < self._depth:
             number = next(self._numbers)
             spec = JobSpec(command=["true"], array=f"1-{_TASKS_IN_A_JOB}", **self._asks[number % len(_ASKS)])
-            submission.submit(self._cluster, job_config_of(spec, f"user{number % 3}"))
+            self._scheduler.handle(events.Submit(spec, job_config_of(spec, f"user{number % 3}")))
             self._waiting += _TASKS_IN_A_JOB
 
     def _step(self) -> int:
         before = len(self._out)
-        for name, message in stepping.step(self._cluster).messages:
+        for name, message in self._scheduler.step().messages:
             if isinstance(message, wire.Assign):
                 self._out += [(name, (message.id, position)) for position in positions(message.spans)]
-        stepping.advance(self._cluster, self._cluster.now + 0.1)
+        self._scheduler.advance(self._scheduler.now + 0.1)
         self._waiting -= len(self._out) - before
         return len(self._out) - before
 
     def rate(self) -> float:
-        """Placements for each second of CPU, which includes taking in the results that free the room."""
+        """Placements for each second of CPU, which includes taking in the results that free the resources."""
         seconds, placed = 0.0, 0
         for _ in range(_STEPS_IN_A_SAMPLE):
             self._top_up()
@@ -83,24 +84,24 @@ class _Cluster:
                 self._out[at], self._out[-1] = self._out[-1], self._out[at]
                 name, key = self._out.pop()
                 report = wire.Report(1, ended=[wire.Ended(key, Cause.EXITED, 0.0, 0.0, 0, seconds=600)])
-                membership.report(self._cluster, self._cluster.ledger.workers[name], report)
+                self._scheduler.handle(events.WorkerReport(name, report))
             placed += self._step()
             seconds += time.process_time() - began
         self._check()
         return placed / seconds
 
     def _check(self) -> None:
-        workers = self._cluster.ledger.workers.values()
-        expect(sum(worker.slots for worker in workers), len(self._out), "the slots")
-        expect(all(worker.capacity.use.cpus <= worker.offer.cpus for worker in workers), True, "no worker is overfull")
-        unfinished = sum(job.counts.get(State.WAITING, 0) for job in self._cluster.jobs.values())
+        workers = self._scheduler.workers.views()
+        expect(sum(worker.running for worker in workers), len(self._out), "the slots")
+        expect(all(worker.cpus_used <= worker.cpus for worker in workers), True, "no worker is overfull")
+        unfinished = self._scheduler.usage.count_jobs().tasks_in(State.WAITING)
         expect(unfinished, self._waiting + len(self._out), "the tasks that have not ended")
 
 
 def placement(plan: Plan) -> Iterator[Result]:
     """The core alone on a huge cluster, against a small one, under every policy."""
     workers, tasks = max(plan.size(10_000), 100), max(plan.size(1_000_000), 10_000)
-    for policy in POLICIES:
+    for policy in PLACEMENT_POLICIES:
         small, large = _Cluster(policy, 100, 10_000), _Cluster(policy, workers, tasks)
         few, many = medians(plan.repeats, small.rate, large.rate)
         work = f"`{policy}`: placements a second with {workers:,} workers and {tasks:,} tasks, over 100 and 10,000"

@@ -11,7 +11,7 @@ from taskyard.model.command.spec import JobSpec
 from taskyard.model.states import Cause
 
 
-def _plan(options, **python):
+def _config(options, **python):
     spec = JobSpec(python=PythonSpec(executable="python", version="3.12", **python), **options)
     specs.check(spec)
     return specs.job_config_of(spec, "ann")
@@ -20,12 +20,12 @@ def _plan(options, **python):
 def open_context(desk, max_replicas=None, keep="10m", **options):
     key = sha256(str(desk.cluster.last_job).encode()).hexdigest()
     replicas = ReplicaSpec(key=key, load=key, max_replicas=max_replicas, keep=keep)
-    return desk.do(submission.submit, _plan(options, replicas=replicas)).id
+    return desk.do(submission.submit, _config(options, replicas=replicas)).id
 
 
 def call(desk, count=1, context=None, parent=None, detach=False, **options):
     """A new job of calls, which stays open. `parent` is the job whose first task submits it."""
-    config = _plan(options, context=context, detach=detach)
+    config = _config(options, context=context, detach=detach)
     config.calls.parent = parent and (parent, 0)
     job = desk.do(submission.submit, config).id
     call_again(desk, job, count)

@@ -1,11 +1,11 @@
-"""The core on a desk: the test plays the workers and the clock."""
+"""A scheduler for unit tests, in which the test plays the workers and the clock and may look inside the core."""
 
 from collections import Counter
 
 from taskyard.core.explain.explainer import Explainer
-from taskyard.core.lifecycle import membership
-from taskyard.core.scheduling import stepping
-from taskyard.model import wire
+from taskyard.core.lifecycle import control
+from taskyard.core.scheduler import Scheduler, events
+from taskyard.model import api, wire
 from taskyard.model.resources import Gpu, Load, Offer
 from taskyard.model.spans import positions
 from taskyard.model.states import Cause, job_state
@@ -23,21 +23,25 @@ class Desk:
     def __init__(self):
         self.store = MemoryStore()
         self.now = 0.0
-        self.cluster = stepping.restore(self.store.snapshot(), self.now)
+        self._restore()
         self.offers, self.loads = {}, {}
         self.sent = []
         self._gathering = False
         self.configure(unreachable_after="1000d", lost_after="1000d")
 
+    def _restore(self):
+        self.scheduler = Scheduler(self.store.snapshot(), self.now, loader=driving.loader(self.store))
+        self.cluster = self.scheduler._cluster
+
     def step(self):
         if self._gathering:
             return
-        effects = stepping.step(self.cluster)
+        effects = self.scheduler.step()
         validate(self.cluster)
         self.store.commit(effects.changes)
         self.sent += effects.messages
-        stepping.advance(self.cluster, self.now)
-        due = self.cluster.timers.next_at()
+        self.scheduler.advance(self.now)
+        due = self.scheduler.next_timer_at()
         if (
             self.cluster.pass_due
             or self.cluster.changed_allocations
@@ -56,22 +60,28 @@ class Desk:
         self._gathering = False
         self.step()
 
+    def handle(self, event):
+        result = self.scheduler.handle(event)
+        self.step()
+        return result
+
     def do(self, handler, *arguments, **options):
+        """Call a function from inside the core with the cluster's state, and then step."""
         result = handler(self.cluster, *arguments, **options)
         self.step()
         return result
 
     def pass_time(self, seconds):
         self.now += seconds
-        stepping.advance(self.cluster, self.now)
+        self.scheduler.advance(self.now)
         self.step()
 
     def restart(self):
-        self.cluster = stepping.restore(self.store.snapshot(), self.now)
+        self._restore()
         self.step()
 
     def configure(self, changes=None, **more):
-        self.do(membership.configure, (changes or {}) | more)
+        self.handle(events.ChangeSettings((changes or {}) | more))
 
     def add_worker(self, name, cpus=1, mem="64G", gpus=0, gpu_mem="16G", memory_percent=10, resources=None, **more):
         host, capacity = more.pop("host", name), more.pop("capacity", name)
@@ -93,13 +103,13 @@ class Desk:
         fields = {"journal_id": name, "journal_whole": True, "boot_id": "first", "store_id": None} | changed
         started = [wire.Started(key, 0.0) for key in running]
         hello = wire.Hello(offer=self.offers[name], load=self.loads[name], running=started, ended=list(ended), **fields)
-        self.do(membership.join, hello, wire.Welcome("store"))
+        self.handle(events.WorkerHello(hello, wire.Welcome("store")))
 
     def disconnect(self, name):
-        self.do(membership.disconnect, self.cluster.ledger.workers[name])
+        self.handle(events.WorkerDisconnected(name))
 
     def report(self, name, **news):
-        self.do(membership.report, self.cluster.ledger.workers[name], wire.Report(1, **news))
+        self.handle(events.WorkerReport(name, wire.Report(1, **news)))
 
     def measure(self, name, memory_percent=10, free_disk=PLENTY, gpu_used=None):
         self.loads[name] = Load(memory_percent, free_disk, gpu_used or {})
@@ -109,13 +119,14 @@ class Desk:
         return self.do(driving.submit, self.store, **({"array": f"0-{tasks - 1}"} if tasks > 1 else {}) | options)
 
     def steer(self, action, job, position=None, **options):
-        return self.do(driving.steer, action, job, position, **options)
+        """Apply a function of `task_control` to a job or task, and count the tasks that it changed."""
+        return self.do(control.on_each, driving.selection(job, position), lambda *at: action(*at, **options)).changed
 
-    def update(self, job, position=None, **ask):
-        return self.do(driving.update, job, position, **ask)
+    def update(self, job, position=None, by_admin=False, **ask):
+        self.handle(events.Update(driving.selection(job, position), api.Update(**ask), by_admin))
 
     def retry(self, job, position=None, **options):
-        self.do(driving.retry, self.store, job, position, **options)
+        self.handle(events.Retry(driving.selection(job, position), api.Retry(**options)))
 
     def attempts(self, job=None, worker=None):
         """The worker and key of each attempt that is out, oldest first."""
@@ -127,7 +138,7 @@ class Desk:
         ]
 
     def start(self, job=None):
-        """Report as started as many of each lane's attempts as it has slots."""
+        """Report as started as many of each allocation's attempts as it has slots."""
         for allocation in [
             allocation for allocation in all_allocations(self.cluster) if job in (None, allocation.group.job.id)
         ]:

@@ -1,7 +1,6 @@
 """Pools on the desk: the test plays the driver and the engine."""
 
-from taskyard.core.autoscale import scaling
-from taskyard.core.lifecycle import membership
+from taskyard.core.scheduler import events
 from taskyard.model import wire
 from taskyard.model.configuration.members import Engine, Stage
 from taskyard.model.records import WorkerOwnership
@@ -57,7 +56,7 @@ class Pool:
     def ask(self):
         names = self.members(Stage.WANTED)
         for name in names:
-            self.desk.do(scaling.ask, name)
+            self.desk.handle(events.StartMember(name))
             self.alive[name] = ""
         return names
 
@@ -77,7 +76,7 @@ class Pool:
             ended=[],
             **life,
         )
-        self.desk.do(membership.join, hello, wire.Welcome("store"), ownership_of(member))
+        self.desk.handle(events.WorkerHello(hello, wire.Welcome("store"), ownership_of(member)))
 
     def grow(self, **machine):
         """Start and attach all that are wanted."""
@@ -89,10 +88,12 @@ class Pool:
     def poll(self, **ended):
         """One round of the driver. A worker that is told to stop has gone by the next."""
         pending = {name: words for name, words in self.alive.items() if words}
-        for name, is_over in self.desk.do(
-            scaling.listed, self.engine, pending, self.alive.keys() - pending, ended
-        ).items():
-            self.desk.do(scaling.release, name) if is_over else self.kill(name)
+        listing = events.PoolListed(self.engine, pending, self.alive.keys() - pending, ended)
+        for name, is_over in self.desk.handle(listing).items():
+            if is_over:
+                self.desk.handle(events.MembersGone([name]))
+            else:
+                self.kill(name)
 
     def kill(self, name):
         self.alive.pop(name, None)

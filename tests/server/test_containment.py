@@ -46,7 +46,7 @@ BUGS = {
         "any(doomed(job) and job.allocations for job in a[0].jobs.values())",
     ),
     "saving": ("store.saving:_attempt_row", "a[0].cpus == 1500 and (not a[0].end or a[0].end.cause == 'exited')"),
-    "filling in": ("server.commit.payloads:PayloadFiller._from_store", "doomed(a[2].jobs[a[3].job])"),
+    "filling in": ("server.commit.payloads:PayloadFiller._from_store", "doomed(a[2]._cluster.jobs[a[3].job])"),
     "sending": ("server.streams.links:Link.send", "getattr(a[1], 'cpus', 0) == 1500"),
 }
 

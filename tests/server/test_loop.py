@@ -6,12 +6,11 @@ from functools import partial
 
 import pytest
 
-from taskyard.core.lifecycle import control
-from taskyard.core.lifecycle.task_control import cancel
+from taskyard.core.scheduler import events
 from taskyard.model import api
 from taskyard.model.command.spec import JobSpec
 from taskyard.model.errors import BadInput, InternalError
-from taskyard.server.api import job_control, submitting
+from taskyard.server.api import submitting
 from taskyard.server.commit.loop import CommitLoop
 from taskyard.store.backends.sqlite import SqliteStore
 from taskyard.store.views import queries
@@ -63,10 +62,10 @@ def test_a_request_that_meets_a_bug_is_refused_alone_and_nothing_of_it_is_saved(
 
 def test_a_retry_restores_a_dependent_that_is_not_yet_saved(in_one_batch):
     in_one_batch(submit())
-    in_one_batch(lambda loop: control.on_each(loop.cluster, {1: None}, cancel))
+    in_one_batch(lambda loop: loop.scheduler.handle(events.Cancel({1: None}, api.Cancel())))
 
     def retry(loop):
-        return control.retry(loop.cluster, {1: None}, api.Retry(), job_control.loader(loop))
+        return loop.scheduler.handle(events.Retry({1: None}, api.Retry()))
 
     _, states = in_one_batch(submit(after=["1"]), retry)
     assert states == ["waiting", "waiting"]

@@ -7,28 +7,29 @@ import subprocess
 import time
 from contextlib import suppress
 
-from taskyard.core.state.cluster import ClusterState
+from taskyard.core.scheduler import Scheduler
+from taskyard.model.back_off import BackOff
 from taskyard.system.home import Home, ServerOptions, lock_holder, private
 from taskyard.worker.options import WorkerOptions, supervisor_command
 
 log = logging.getLogger("taskyard")
-_LONGEST_PAUSE_SECONDS = 60.0
+_BACK_OFF = BackOff(first_seconds=1.0, longest_seconds=60.0)
 
 
 class AutomaticWorker:
     def __init__(self, home: Home, options: ServerOptions) -> None:
         self._home, self._options = home, options
         self._process: subprocess.Popen[bytes] | None = None
-        self._started_at = -_LONGEST_PAUSE_SECONDS
-        self._pause_seconds = 0.0  # grows while it keeps failing at once
+        self._next_start_at = 0.0  # on the monotonic clock
+        self._failures = 0  # how often in a row it has exited with an error
         self.is_barred = False  # while there is a pool, since this may be a login node
         self._sent_away: int | None = None
         self._was_barred = False  # and no worker has come since
 
-    def is_ready(self, cluster: ClusterState) -> bool:
+    def is_ready(self, scheduler: Scheduler) -> bool:
         pid = lock_holder(self._home.automatic_worker_lock)
-        attached = any(worker.connected and worker.offer.pid == pid for worker in cluster.ledger.workers.values())
-        return attached or not self._options.worker or bool(cluster.settings.pools)
+        attached = any(offer.pid == pid for offer in scheduler.workers.connected_offers())
+        return attached or not self._options.worker or bool(scheduler.settings.pools)
 
     def tend(self) -> None:
         if self.is_barred:
@@ -46,12 +47,13 @@ class AutomaticWorker:
         # A unit is systemd's to start, or its owner's to keep stopped, unless it has ended because of a pool.
         if pid or lock_holder(self._home.stop_lock) or (self._options.systemd and not self._was_barred):
             return
-        age_seconds = time.monotonic() - self._started_at
-        if age_seconds < self._pause_seconds:
+        if time.monotonic() < self._next_start_at:
             return
-        failing = self._process is not None and self._process.returncode > 0
-        self._pause_seconds = min(2 * self._pause_seconds + 1, _LONGEST_PAUSE_SECONDS) if failing else 0.0
-        self._started_at = time.monotonic()
+        if self._process is not None and self._process.returncode > 0:
+            self._next_start_at = time.monotonic() + _BACK_OFF.seconds(self._failures)
+            self._failures += 1
+        else:
+            self._failures = 0
         log.info("starting the automatic worker")
         command = supervisor_command(WorkerOptions(home=self._home.path, socket=self._home.socket, automatic=True))
         if self._options.systemd:

@@ -28,6 +28,7 @@ from taskyard.server.api import (
     cluster_routes,
     history_routes,
     job_routes,
+    pages,
     report_routes,
     routing,
     token_routes,
@@ -42,7 +43,7 @@ from taskyard.server.commit import housekeeping
 from taskyard.server.commit.disk_guard import DiskGuard
 from taskyard.server.commit.loop import CommitLoop
 from taskyard.server.failover.roster import Roster
-from taskyard.server.http import http_server, pages, tls_listener
+from taskyard.server.http import http_server, tls_listener
 from taskyard.server.monitoring import decisions, sampling
 from taskyard.server.monitoring.monitor import Monitor
 from taskyard.server.pool_driver import PoolDriver
@@ -115,7 +116,7 @@ def serve(home: Home, options: ServerOptions, on_listening: Callable[[], None] =
 def application(server: Server, *, with_pages: bool = True) -> Starlette:
     async def link(websocket: WebSocket) -> None:
         if caller := await let_in(server.access, Rule.ATTACHER, websocket):
-            await Link(server, websocket, caller).serve()
+            await Link(server.loop, server.access, server.disk, server.relay, websocket, caller).serve()
 
     async def session(websocket: WebSocket) -> None:
         if caller := await let_in(server.access, Rule.USER, websocket):
@@ -167,7 +168,7 @@ async def _lead(process: Process, store: Store, roster: Roster | None) -> None:
 async def _take_term(process: Process, store: Store, roster: Roster | None, tcp: tls_listener.Listener | None) -> None:
     home, options, worker = process.home, process.options, process.worker
     loop = CommitLoop(store)
-    worker.is_barred = bool(loop.cluster.settings.pools)
+    worker.is_barred = bool(loop.scheduler.settings.pools)
     worker.tend()
     shown = certificate.settle(store, options, tcp.addresses) if tcp else None
     server = Server(
@@ -179,9 +180,8 @@ async def _take_term(process: Process, store: Store, roster: Roster | None, tcp:
         BlobAccess(loop),
         DiskGuard(loop),
         Monitor(loop),
-        account_name(),
         home.socket,
-        lambda: worker.is_ready(loop.cluster),
+        lambda: worker.is_ready(loop.scheduler),
     )
     if roster:
         roster.begin_term(store)
@@ -192,7 +192,7 @@ async def _take_term(process: Process, store: Store, roster: Roster | None, tcp:
     gc.freeze()
 
     def keep_house() -> None:
-        worker.is_barred = bool(loop.cluster.settings.pools)
+        worker.is_barred = bool(loop.scheduler.settings.pools)
         # Each link keeps objects of its own in flight, which frequent collections would walk again and again.
         gc.set_threshold(700 + 200 * len(loop.links))
 
@@ -200,14 +200,14 @@ async def _take_term(process: Process, store: Store, roster: Roster | None, tcp:
         keep_house,
         process.tend,
         server.access.tend,
-        lambda: server.monitor.decisions.each_second(loop.cluster),
+        lambda: server.monitor.decisions.each_second(loop.scheduler),
         partial(decisions.rotate, home.server_log),
         server.stdin.tend,
         server.keystrokes.tend,
         server.leases.tend,
     ]
     running = asyncio.create_task(loop.run())
-    pools = PoolDriver(server, home)
+    pools = PoolDriver(loop, server.access, home)
     background = [
         asyncio.create_task(pools.run()),
         asyncio.create_task(_every(600.0, server.blobs.tend)),

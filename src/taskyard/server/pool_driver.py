@@ -18,12 +18,13 @@ from importlib import import_module
 from math import inf
 from typing import TypeVar
 
-from taskyard.core.autoscale import scaling
+from taskyard.core.scheduler import MemberInfo, events
 from taskyard.model.configuration.members import Engine, Member, Stage
 from taskyard.model.configuration.pool_settings import LOCAL, NEEDS_LISTEN, Pool
 from taskyard.model.errors import TaskyardError
 from taskyard.pools.provider import EngineRefusal, Launch, Provider, Site, one_line
-from taskyard.server.api.routing import Server
+from taskyard.server.auth.access import Access
+from taskyard.server.commit.loop import CommitLoop
 from taskyard.system.home import Home
 
 T = TypeVar("T")
@@ -38,25 +39,24 @@ _WIND_DOWN_SECONDS = 5.0
 
 
 @dataclass(slots=True)
-class _Post:
+class _EngineState:
     """The driver's dealings with one engine."""
 
     settings: Pool
     provider: Provider | None = None
     round: asyncio.Task[None] | None = None
     polled_at: float = -inf
-    stirred_at: float = 0.0  # when its members last changed
+    changed_at: float = 0.0  # when its members last changed
     unsettled: dict[str, Stage] = field(default_factory=dict)
-    has_orders: bool = False  # a member is newly wanted or stopping
-    tidied: set[str] = field(default_factory=set)  # ended, dealt with, and still listed
+    cleaned_up: set[str] = field(default_factory=set)  # ended, dealt with, and still listed
 
 
 class PoolDriver:
-    def __init__(self, server: Server, home: Home) -> None:
-        self._loop, self._access, self._home = server.loop, server.access, home
-        self._posts: dict[Engine, _Post] = {}
+    def __init__(self, loop: CommitLoop, access: Access, home: Home) -> None:
+        self._loop, self._access, self._home = loop, access, home
+        self._engines: dict[Engine, _EngineState] = {}
         self._winding_down = False
-        self._logged_at: dict[str, float] = {}  # the time of each pool's last error that is in the log
+        self._logged: dict[str, tuple[str, float]] = {}  # each pool's last error that is in the log, and its time
         self._here = f"{socket.gethostname()}:{home.path}"
 
     async def run(self) -> None:
@@ -65,92 +65,97 @@ class PoolDriver:
             while True:
                 self._loop.pools_changed.clear()
                 try:
-                    await self._tend()
+                    self._log_errors()
+                    self._begin_rounds()
+                    await self._revoke_unused_tokens()
                 except TaskyardError as error:  # nothing can be saved just now
                     log.warning("pools: %s", error)
                 except Exception:
                     log.exception("the driver of pools met an internal error")
                 with suppress(TimeoutError):
-                    await asyncio.wait_for(self._loop.pools_changed.wait(), _TICK_SECONDS if self._posts else None)
+                    await asyncio.wait_for(self._loop.pools_changed.wait(), _TICK_SECONDS if self._engines else None)
                 await asyncio.sleep(_LEAST_PAUSE_SECONDS)
         finally:
-            for post in self._posts.values():
-                if post.round:
-                    post.round.cancel()
+            for state in self._engines.values():
+                if state.round:
+                    state.round.cancel()
 
     async def wind_down(self) -> None:
         """For `server stop`, while `run` still runs: workers with nothing to do need not wait for the server."""
-        if not self._loop.cluster.pools.members:
+        if not self._loop.scheduler.pools.members():
             return
         self._winding_down = True
         with suppress(TimeoutError, TaskyardError):
             async with asyncio.timeout(_WIND_DOWN_SECONDS):
-                await self._loop.apply(lambda: scaling.stop_unused(self._loop.cluster))
-                while any(pool_state.stopping for pool_state in self._loop.cluster.pools.pool_states.values()):
+                await self._loop.handle(events.StopUnusedMembers())
+                while self._loop.scheduler.pools.is_any_stopping():
                     await asyncio.sleep(_LEAST_PAUSE_SECONDS)
 
-    async def _tend(self) -> None:
-        cluster, now = self._loop.cluster, time.monotonic()
-        self._log_errors()
+    def _begin_rounds(self) -> None:
+        scheduler = self._loop.scheduler
         settings: dict[Engine, Pool] = {}
         unsettled: dict[Engine, dict[str, Stage]] = {}
-        for name, member in cluster.pools.members.items():
+        for name, member in scheduler.pools.members().items():
             settings[member.engine] = member.settings
-            if not (
-                member.stage is Stage.ATTACHED and (worker := cluster.ledger.workers.get(name)) and worker.connected
-            ):
+            if not (member.stage is Stage.ATTACHED and scheduler.workers.is_connected(name)):
                 unsettled.setdefault(member.engine, {})[name] = member.stage
-        settings |= {Engine.of(name, pool): pool for name, pool in cluster.settings.pools.items() if not pool.missing}
-        for engine, post in list(self._posts.items()):
-            if engine not in settings and not _is_in_a_round(post):
-                del self._posts[engine]
+        settings |= {Engine.of(name, pool): pool for name, pool in scheduler.settings.pools.items() if not pool.missing}
+        for engine, state in list(self._engines.items()):
+            if engine not in settings and not _is_in_a_round(state):
+                del self._engines[engine]
         for engine, pool in settings.items():
-            post = self._posts.setdefault(engine, _Post(pool))
-            if _is_in_a_round(post):
-                continue
-            if post.settings != pool:
-                post.settings, post.provider, post.polled_at = pool, None, -inf
-            if (stages := unsettled.get(engine, {})) != post.unsettled:
-                post.has_orders |= any(
-                    s is Stage.STOPPING and post.unsettled.get(n) is not s for n, s in stages.items()
-                )
-                post.unsettled, post.stirred_at = stages, now
-            is_wanting = Stage.WANTED in stages.values() and not self._winding_down
-            if is_wanting or post.has_orders or now >= post.polled_at + _poll_seconds(post, now):
-                post.has_orders, post.round = False, asyncio.create_task(self._take_round(engine, post))
-        if orphans := [name for name in self._access.admitted() if name not in cluster.pools.members]:
+            state = self._engines.setdefault(engine, _EngineState(pool))
+            if not _is_in_a_round(state):
+                self._begin_round_if_due(engine, state, pool, unsettled.get(engine, {}))
+
+    def _begin_round_if_due(self, engine: Engine, state: _EngineState, pool: Pool, unsettled: dict[str, Stage]) -> None:
+        """Begin a round with an engine if there is something to start or stop, or if it is time to poll."""
+        now = time.monotonic()
+        if state.settings != pool:
+            state.settings = pool
+            state.provider = None
+            state.polled_at = -inf
+        stopping = (name for name, stage in unsettled.items() if stage is Stage.STOPPING)
+        must_stop = any(state.unsettled.get(name) is not Stage.STOPPING for name in stopping)
+        must_start = Stage.WANTED in unsettled.values() and not self._winding_down
+        if unsettled != state.unsettled:
+            state.unsettled = unsettled
+            state.changed_at = now
+        if must_start or must_stop or now >= state.polled_at + _poll_seconds(state, now):
+            state.round = asyncio.create_task(self._take_round(engine, state))
+
+    async def _revoke_unused_tokens(self) -> None:
+        """Revoke the tokens of the workers that are no longer members of a pool."""
+        if orphans := self._access.admitted().keys() - self._loop.scheduler.pools.members().keys():
             await self._loop.apply(lambda: None)  # so that their release is on disk
-            await self._access.dismiss_workers(
-                [name for name in orphans if name not in self._loop.cluster.pools.members]
-            )
+            await self._access.dismiss_workers(orphans - self._loop.scheduler.pools.members().keys())
 
     def _log_errors(self) -> None:
-        """Those of workers. A round logs its own, also for an engine that the pool has left."""
-        failing = [each for each in self._loop.cluster.pools.pool_states.values() if each.error]
-        for pool_state in failing:
-            if not pool_state.unanswered and pool_state.error_at != self._logged_at.get(pool_state.name):
-                log.warning("pool %s: %s", pool_state.name, pool_state.error)
-        self._logged_at = {pool_state.name: pool_state.error_at for pool_state in failing}
+        """Log the new errors of the pools' workers. A round logs its own, also for an engine that the pool has left."""
+        errors = self._loop.scheduler.pools.errors()
+        for pool, (error, at) in errors.items():
+            if (error, at) != self._logged.get(pool):
+                log.warning("pool %s: %s", pool, error)
+        self._logged = errors
 
-    async def _take_round(self, engine: Engine, post: _Post) -> None:
+    async def _take_round(self, engine: Engine, state: _EngineState) -> None:
         loop = self._loop
         try:
             try:
-                provider = post.provider = post.provider or await _in_thread(partial(self._provider, engine, post))
-                await self._list_and_stop(engine, post, provider)
-                await self._start(engine, post, provider)
+                provider = state.provider = state.provider or await _in_thread(partial(self._provider, engine, state))
+                await self._list_and_stop(engine, state, provider)
+                await self._start(engine, state, provider)
             except EngineRefusal as refusal:
-                words = str(refusal)
-                log.warning("pool %s: %s", engine.pool, words)
-                await loop.apply(lambda: scaling.failed(loop.cluster, engine, words, unanswered=True))
+                log.warning("pool %s: %s", engine.pool, refusal)
+                await loop.handle(events.PoolFailed(engine, str(refusal), unanswered=True))
         except TaskyardError as error:  # nothing can be saved just now
             log.warning("pool %s: %s", engine.pool, error)
         except Exception:
             log.exception("pool %s met an internal error", engine.pool)
         finally:
-            post.polled_at = time.monotonic()
+            state.polled_at = time.monotonic()
 
-    def _provider(self, engine: Engine, post: _Post) -> Provider:
+    def _provider(self, engine: Engine, state: _EngineState) -> Provider:
         site = Site(store=self._loop.store.id[:16], pool=engine.pool, folder=self._home.file("pools", engine.pool))
         name = engine.provider or ""
         try:
@@ -159,10 +164,10 @@ class PoolDriver:
             raise EngineRefusal(
                 f"{error}. Run `pip install 'taskyard[{name}]'` where the server is installed."
             ) from None
-        provider: Provider = kind(site, post.settings, self._home) if name == LOCAL else kind(site, post.settings)
+        provider: Provider = kind(site, state.settings, self._home) if name == LOCAL else kind(site, state.settings)
         return provider
 
-    async def _list_and_stop(self, engine: Engine, post: _Post, provider: Provider) -> None:
+    async def _list_and_stop(self, engine: Engine, state: _EngineState, provider: Provider) -> None:
         loop, sightings = self._loop, await _in_thread(provider.workers)
         pending = {each.name: each.words for each in sightings if each.state == "pending"}
         running = {each.name for each in sightings if each.state == "running"}
@@ -170,17 +175,20 @@ class PoolDriver:
         lost = {each.name: each.words for each in sightings if each.state == "lost"}
 
         def take_in() -> tuple[dict[str, bool], list[str]]:
-            strays = [each.name for each in sightings if each.name not in loop.cluster.pools.members]
-            unseen = {each.name for each in self._foreign(engine) if each.stage is not Stage.STOPPING} - ended.keys()
+            members = loop.scheduler.pools.members()
+            strays = [each.name for each in sightings if each.name not in members]
+            unseen = {name for name, each in self._foreign(engine).items() if each.stage is not Stage.STOPPING}
             addresses = [] if engine.provider == LOCAL else self._access.addresses()
-            return scaling.listed(loop.cluster, engine, pending, running | unseen, ended, addresses, lost), strays
+            event = events.PoolListed(engine, pending, running | (unseen - ended.keys()), ended, lost, addresses)
+            return loop.scheduler.handle(event), strays
 
         to_stop, strays = await loop.apply(take_in)
-        if foreign := [each.name for each in self._foreign(engine) if each.name in to_stop]:
+        if foreign := self._foreign(engine).keys() & to_stop.keys():
             await self._access.dismiss_workers(foreign)  # a worker whose token is refused exits
-        post.tidied &= (gone := ended.keys() | lost.keys())
+        gone = ended.keys() | lost.keys()
+        state.cleaned_up &= gone
         over, refusals = [], []
-        for name in [*to_stop, *(name for name in strays if name not in post.tidied)]:
+        for name in [*to_stop, *(name for name in strays if name not in state.cleaned_up)]:
             try:
                 await _in_thread(partial(provider.stop, name))
             except EngineRefusal as refusal:  # it must not keep the others running
@@ -188,42 +196,38 @@ class PoolDriver:
                 continue
             if to_stop.get(name, name in gone):
                 over.append(name)
-        post.tidied.update(over)
-
-        def release() -> None:
-            for name in over:
-                scaling.release(loop.cluster, name)
-
+        state.cleaned_up.update(over)
         if over:
-            await loop.apply(release)
+            await loop.handle(events.MembersGone(over))
         if refusals:
             raise refusals[0]
 
-    def _foreign(self, engine: Engine) -> list[Member]:
-        """Local workers of the leader before a failover. No listing here can tell whether they live."""
-        cluster = self._loop.cluster
-        members = cluster.pools.members.values() if engine.provider == LOCAL else ()
-        attached = (each for each in members if each.engine == engine and each.name in cluster.ledger.workers)
-        return [each for each in attached if each.asked_by != self._here]
+    def _foreign(self, engine: Engine) -> dict[str, MemberInfo]:
+        """Return the local workers that an earlier leader started. No listing here can tell whether they live."""
+        if engine.provider != LOCAL:
+            return {}
+        scheduler = self._loop.scheduler
+        return {
+            name: member
+            for name, member in scheduler.pools.members().items()
+            if member.engine == engine and name in scheduler.workers and member.asked_by != self._here
+        }
 
-    async def _start(self, engine: Engine, post: _Post, provider: Provider) -> None:
+    async def _start(self, engine: Engine, state: _EngineState, provider: Provider) -> None:
         loop = self._loop
 
-        def wanted() -> list[Member]:
-            pool_state = loop.cluster.pools.pool_states.get(engine.pool)
-            members = (
-                (pool_state.members[name] for name in pool_state.starting)
-                if pool_state and not self._winding_down
-                else ()
-            )
-            is_current = loop.cluster.settings.pools.get(engine.pool) == post.settings  # or else `provider` is outdated
-            return [each for each in members if is_current and each.stage is Stage.WANTED][:_MOST_STARTS]
+        def wanted() -> list[str]:
+            is_outdated = loop.scheduler.settings.pools.get(engine.pool) != state.settings  # and so is `provider`
+            if is_outdated or self._winding_down:
+                return []
+            return loop.scheduler.pools.wanted(engine.pool)[:_MOST_STARTS]
 
-        if not (members := await loop.apply(wanted)):
+        names = await loop.apply(wanted)
+        if not names:
             return
-        names, pool, is_local = [member.name for member in members], post.settings, engine.provider == LOCAL
+        pool, is_local = state.settings, engine.provider == LOCAL
         if not is_local and not self._access.addresses():
-            await loop.apply(lambda: scaling.failed(loop.cluster, engine, one_line(NEEDS_LISTEN)))
+            await loop.handle(events.PoolFailed(engine, one_line(NEEDS_LISTEN)))
             return
         joins = await self._access.admit_workers(
             names, pool=engine.pool, shared=pool.shared, user=pool.owner, at_socket=is_local
@@ -233,32 +237,28 @@ class PoolDriver:
                 break
 
     async def _start_one(self, provider: Provider, name: str, join: str) -> bool:
-        loop = self._loop
-        if (
-            self._winding_down
-            or (member := await loop.apply(lambda: scaling.ask(loop.cluster, name, self._here))) is None
-        ):
+        member = None if self._winding_down else await self._loop.handle(events.StartMember(name, self._here))
+        if member is None:
             return False
         log.info("pool %s is starting worker %s", member.pool, name)
         try:
             await _in_thread(partial(provider.start, _launch(member, join)))
         except EngineRefusal as refusal:
-            words = str(refusal)
-            await loop.apply(lambda: scaling.refused(loop.cluster, name, words))
+            await self._loop.handle(events.MemberRefused(name, str(refusal)))
             return False
         return True
 
 
-def _is_in_a_round(post: _Post) -> bool:
-    return post.round is not None and not post.round.done()
+def _is_in_a_round(state: _EngineState) -> bool:
+    return state.round is not None and not state.round.done()
 
 
-def _poll_seconds(post: _Post, now: float) -> float:
+def _poll_seconds(state: _EngineState, now: float) -> float:
     """Quick after a change, and ever slower while nothing comes of it, as in a long queue."""
-    if not post.unsettled:
+    if not state.unsettled:
         return _SLOWEST_POLL_SECONDS
-    quickest = _LOCAL_POLL_SECONDS if post.settings.provider == LOCAL else _REMOTE_POLL_SECONDS
-    return min(max(quickest, (now - post.stirred_at) / 10), _SLOWEST_POLL_SECONDS)
+    quickest = _LOCAL_POLL_SECONDS if state.settings.provider == LOCAL else _REMOTE_POLL_SECONDS
+    return min(max(quickest, (now - state.changed_at) / 10), _SLOWEST_POLL_SECONDS)
 
 
 def _launch(member: Member, join: str) -> Launch:

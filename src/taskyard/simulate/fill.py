@@ -7,14 +7,14 @@ from random import Random
 
 from msgspec.structs import replace
 
-from taskyard.core.lifecycle import submission, task_control
-from taskyard.core.scheduling import stepping
+from taskyard.core.scheduler import events
+from taskyard.model import api, wire
 from taskyard.model.errors import BadInput, TaskyardError, TooLarge
 from taskyard.model.limits import MAX_FILL_TASKS
 from taskyard.model.resources import ResourceRequest
 from taskyard.model.units import WHOLE
 from taskyard.simulate.cluster import Divider
-from taskyard.simulate.scenario import Progress, Scenario, plan_for, start
+from taskyard.simulate.scenario import Progress, Scenario, start, submit
 from taskyard.simulate.workload import Arrival, Workload
 
 
@@ -30,24 +30,25 @@ class Fill:
 
 
 def fill(workload: Workload, scenario: Scenario, ratio: float, progress: Progress) -> Fill:
-    cluster, tasks = start(scenario), _draw(_tasks(workload, scenario), ratio * scenario.cluster.gpus, scenario.seed)
+    scheduler = start(scenario)
+    tasks = _draw(_tasks(workload, scenario), ratio * scenario.cluster.gpus, scenario.seed)
     found, asked, allocated = Fill([], Counter(), Counter(), 0, 0), 0, 0
     for number, task in enumerate(tasks, 1):
         request = task.task_config.request
         with suppress(TaskyardError):  # its queue refuses it
-            job = submission.submit(cluster, plan_for(cluster, task, task.task_config, request.nodes or 1))
-            stepping.step(cluster)
-            stepping.advance(cluster, 0.0)
-            if not job.allocations:
-                task_control.cancel(cluster, job, [(0, job.tasks.size)])
-            found.placed[_gpus(request)] += bool(job.allocations)
-            allocated += sum(share for allocation in job.allocations.values() for _, share in allocation.gpus)
+            job = submit(scheduler, task, task.task_config, request.nodes or 1)
+            assignments = [each.id for _, each in scheduler.step().messages if isinstance(each, wire.Assign)]
+            scheduler.advance(0.0)
+            if not assignments:
+                scheduler.handle(events.Cancel({job: None}, api.Cancel()))
+            found.placed[_gpus(request)] += bool(assignments)
+            allocated += sum(map(scheduler.workers.gpu_share, assignments))
         asked += _gpus(request)
         found.offered[_gpus(request)] += 1
         found.curve.append((asked, allocated))
         progress(number, len(tasks))
-    found.cpus = sum(capacity.use.cpus for capacity in cluster.ledger.capacities.values())
-    found.idle_gpus = scenario.cluster.gpus // WHOLE - len(cluster.ledger.gpu_use)
+    found.cpus, _, _ = scheduler.usage.held()
+    found.idle_gpus = scenario.cluster.gpus // WHOLE - scheduler.usage.gpus_in_use()
     return found
 
 

@@ -7,15 +7,14 @@ from math import inf
 import msgspec
 from msgspec.structs import replace
 
-from taskyard.core.lifecycle import submission
-from taskyard.core.scheduling import stepping
+from taskyard.core.scheduler import events
 from taskyard.model import wire
 from taskyard.model.errors import TaskyardError
 from taskyard.model.records import Dependency
 from taskyard.model.states import Cause
 from taskyard.simulate.cluster import Divider
 from taskyard.simulate.crew import Crew, Stint
-from taskyard.simulate.scenario import Progress, Scenario, plan_for, start, tell
+from taskyard.simulate.scenario import Progress, Scenario, start, submit
 from taskyard.simulate.workload import Arrival, Workload
 
 
@@ -46,8 +45,8 @@ def replay(workload: Workload, scenario: Scenario, progress: Progress) -> Replay
 class _Run:
     def __init__(self, workload: Workload, scenario: Scenario) -> None:
         self._arrivals, self._zero = workload.arrivals, workload.arrivals[0].at
-        self._cluster = start(scenario)
-        self._crew = Crew(list(self._cluster.ledger.workers))
+        self._scheduler = start(scenario)
+        self._crew = Crew([offer.name for offer, _ in scenario.cluster.workers])
         self._divider = Divider(scenario.cluster)
         self._skipped = Counter[str]()
         self._submitted: dict[int, Arrival] = {}  # by the core's id
@@ -55,21 +54,20 @@ class _Run:
 
     def run(self, progress: Progress) -> Replay:
         """Within one instant: the ends, then the arrivals, then one step."""
-        cluster, crew, arrivals = self._cluster, self._crew, self._arrivals
+        scheduler, crew, arrivals = self._scheduler, self._crew, self._arrivals
         times = [*(each.at - self._zero for each in arrivals), inf]
         total, arrived, now, stirred_at = sum(len(each.seconds) for each in arrivals), 0, 0.0, 0.0
         while now < inf:
-            stepping.advance(cluster, now)
+            scheduler.advance(now)
             for name, report in crew.run_until(now):
-                tell(cluster, name, report)
+                scheduler.handle(events.WorkerReport(name, report, sends_heartbeats=False))
                 stirred_at = now if report.ended else stirred_at
             while times[arrived] <= now:
                 self._submit(arrivals[arrived])
                 arrived, stirred_at = arrived + 1, now
-            for name, order in stepping.step(cluster).messages:
+            for name, order in scheduler.step().messages:
                 if isinstance(order, wire.Assign):
-                    shares = cluster.ledger.assignments[order.id].allocation.gpus
-                    crew.assign(name, order, sum(share for _, share in shares), now)
+                    crew.assign(name, order, scheduler.workers.gpu_share(order.id), now)
                 elif isinstance(order, wire.Recall):
                     crew.recall(name, order, now)
             progress(len(crew.stints), total)
@@ -77,39 +75,40 @@ class _Run:
         return self._outcome()
 
     def _next_step(self, next_event: float, quiet_seconds: float) -> float:
-        cluster, timer = self._cluster, self._cluster.timers.next_at()
-        if timer is None or (next_event == inf and timer > cluster.now):  # what waits on an idle cluster waits for ever
+        now, timer = self._scheduler.now, self._scheduler.next_timer_at()
+        if timer is None or (next_event == inf and timer > now):  # what waits on an idle cluster waits for ever
             return next_event
-        if timer > cluster.now and ("review" in cluster.timers or cluster.backlogged):
+        if timer > now and self._scheduler.has_periodic_timers():
             # These come every few seconds, which a month of history cannot afford while nothing happens.
-            timer = max(timer, cluster.now + quiet_seconds / 2)
-        return min(max(timer, cluster.now), next_event)
+            timer = max(timer, now + quiet_seconds / 2)
+        return min(max(timer, now), next_event)
 
     def _submit(self, arrival: Arrival) -> None:
-        cluster, task_config, seconds = self._cluster, arrival.task_config, arrival.seconds
+        task_config, seconds = arrival.task_config, arrival.seconds
         if arrival.hosts:
             if (request := self._divider.divide(task_config.request, arrival.hosts)) is None:
                 self._skipped["too large for the cluster"] += 1
                 return
             task_config, seconds = replace(task_config, request=request), [seconds[0]] * (request.nodes or 1)
         try:
-            job = submission.submit(
-                cluster, plan_for(cluster, arrival, task_config, len(seconds)), depends_on=self._needs(arrival)
-            )
+            job = submit(self._scheduler, arrival, task_config, len(seconds), self._dependencies(arrival))
         except TaskyardError:
             self._skipped["refused by its queue"] += arrival.count
             return
-        self._submitted[job.id], self._crew.seconds[job.id], self._ids[arrival.id] = arrival, seconds, job.id
+        self._submitted[job] = arrival
+        self._crew.seconds[job] = seconds
+        self._ids[arrival.id] = job
 
-    def _needs(self, arrival: Arrival) -> list[Dependency]:
+    def _dependencies(self, arrival: Arrival) -> list[Dependency]:
         """The trace has only tasks that ran, so whatever they waited for is known to have ended as they needed."""
         kinds = dict.fromkeys(arrival.after, "after-any")
         if arrival.after_each is not None:
             kinds.setdefault(arrival.after_each, "after-each")
         depends_on = []
         for parent, kind in kinds.items():
-            if (job := self._cluster.jobs.get(self._ids.get(parent, 0))) and not job.finished:
-                is_paired = job.tasks.size == len(arrival.seconds) and not arrival.task_config.request.nodes
+            job = self._scheduler.jobs.info(self._ids.get(parent, 0))
+            if job and not job.is_finished:
+                is_paired = job.size == len(arrival.seconds) and not arrival.task_config.request.nodes
                 depends_on.append(Dependency(0, job.id, kind if is_paired else "after-any"))
         return depends_on
 

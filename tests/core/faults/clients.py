@@ -3,8 +3,7 @@
 A program is run by a user or by a task. It may die at any point, and the server then releases its jobs a little later.
 """
 
-from taskyard.core.kinds import abandonment
-from taskyard.core.lifecycle import intake
+from taskyard.core.scheduler import events
 from taskyard.model.calls import Append, PythonSpec, ReplicaSpec
 from taskyard.model.errors import TaskyardError
 
@@ -59,7 +58,7 @@ class Client:
             if not (self.alive or even_if_dead):
                 settle()
             elif pending:
-                self.world.server.request(lambda: handler(self.world.server.cluster), settle, settle)
+                self.world.server.request(lambda: handler(self.world.server.scheduler), settle, settle)
                 self.world.time.after(_RESEND_SECONDS, send)
 
         self.requests_out += 1
@@ -68,7 +67,7 @@ class Client:
     def _submit(self, kind, options, then):
         """The server knows a repeated submission by its key."""
         submitter = self.process and self.process.task[0]
-        self._ask(lambda cluster: self.world.server.submit((self, kind), options, submitter), then)
+        self._ask(lambda scheduler: self.world.server.submit((self, kind), options, submitter), then)
 
     def _submit_context(self):
         size, most, keep = _CONTEXTS[self.model]
@@ -84,9 +83,9 @@ class Client:
             self._submit_job()
             return
 
-        def deploy(cluster):
-            if context in cluster.contexts:
-                intake.deploy(cluster, cluster.contexts[context], 1, detach=self.detach)
+        def deploy(scheduler):
+            if context in scheduler.jobs and scheduler.jobs[context].is_context:
+                scheduler.handle(events.Deploy(context, 1, self.detach))
 
         self._ask(deploy, lambda _: self._submit_job())
 
@@ -107,11 +106,11 @@ class Client:
             return
         start, count = self.size, self.chunks[0]
 
-        def add(cluster):
+        def add(scheduler):
             append = Append(self.job, start, [b"call"] * count)
-            if (job := intake.job_for(cluster, append)) is None:
+            if not scheduler.jobs.accepts(append):
                 raise TaskyardError("the job was given up")
-            intake.add_calls(cluster, job, append)
+            scheduler.handle(events.AddCalls(append))
 
         def added(_):
             self.size += self.chunks.pop(0)
@@ -141,14 +140,15 @@ class Client:
         """This stands for the end of the lease too, so it covers a job whose id never reached the program."""
         world, has_lease_ended = self.world, self.world.random.random() < 0.5
 
-        def release(cluster):
-            intake.release(cluster, world.server.job_of((self, "calls")) or 0)
-            context = cluster.contexts.get(world.server.job_of((self, "context")))
-            if context and not any(each.alive and each.context == context.id for each in world.clients):
-                cluster.unattended.add(context.id)
-                intake.release(cluster, context.id)
-                if has_lease_ended and not abandonment.has_calls_to_come(context):
-                    abandonment.retire_replicas(cluster, context)
+        def release(scheduler):
+            scheduler.handle(events.CloseJob(world.server.job_of((self, "calls")) or 0))
+            context = scheduler.jobs.info(world.server.job_of((self, "context")))
+            is_in_use = context and any(each.alive and each.context == context.id for each in world.clients)
+            if context and context.is_context and not is_in_use:
+                scheduler.handle(events.ContextAttended(context.id, False))
+                scheduler.handle(events.CloseJob(context.id))
+                if has_lease_ended and not scheduler.jobs.has_calls_to_come(context.id):
+                    scheduler.handle(events.RetireReplicas(context.id))
 
         self.requests_out -= 1
         self._ask(release, lambda _: None, even_if_dead=True)

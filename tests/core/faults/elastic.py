@@ -4,8 +4,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from taskyard.core.autoscale import scaling
-from taskyard.core.lifecycle import membership
+from taskyard.core.scheduler import events
 from taskyard.model.configuration.members import Engine, Stage
 from taskyard.model.resources import Load
 from tests.core.faults.machine import Machine
@@ -14,7 +13,7 @@ from tests.core.faults.world import GIB, World
 from tests.core.pooling import offer_of, ownership_of
 
 
-class Allocation(Machine):
+class PoolMachine(Machine):
     """A worker in the engine. It is never started again."""
 
     def __init__(self, world, member):
@@ -26,7 +25,10 @@ class Allocation(Machine):
     def _come_up(self):
         if self.state == "pending":
             self.state, self.began = "running", self.world.time.now
-            self.terminate() if self.world.chance("bad node") else self.start()
+            if self.world.chance("bad node"):
+                self.terminate()
+            else:
+                self.start()
             if self.alive and (seconds := self.member.settings.time):
                 self._later(seconds, self._expire)
 
@@ -57,30 +59,37 @@ class PoolServer(Server):
         life = self.life
         self.world.time.after(seconds, lambda: life == self.life and action(*arguments))
 
+    def _tell(self, event, on_answer=None):
+        """Give an event to the present scheduler. If that is rebuilt before the next turn, the event is lost."""
+        self.request(partial(self.scheduler.handle, event), on_answer)
+
     def _round(self):
         """As the driver's: list, stop, start. It may die between any two."""
-        engine, cluster = Engine("p", self.world.provider, None, None), self.cluster
+        engine = Engine("p", self.world.provider, None, None)
         if self.world.chance("no answer"):
-            self.request(partial(scaling.failed, cluster, engine, "no answer", unanswered=True), self._pause)
+            self._tell(events.PoolFailed(engine, "no answer", unanswered=True), self._pause)
             return
         states = {name: each.state for name, each in self.world.engine.items()}
         pending, running, ended = ({n: "" for n in states if states[n] == s} for s in ("pending", "running", "ended"))
-        self.request(partial(scaling.listed, cluster, engine, pending, running, ended), self._stop)
+        self._tell(events.PoolListed(engine, pending, running, ended), self._stop)
 
     def _stop(self, to_stop):
         for name, is_over in to_stop.items():
-            if allocation := self.world.engine.get(name):
-                jobs = {process.task[0] for process in allocation.processes.values()}
+            if machine := self.world.engine.get(name):
+                jobs = {process.task[0] for process in machine.processes.values()}
                 assert all(map(self.world.promises.is_aborted, jobs)), "a pool stopped a task"
-                self.world.engine.pop(name) if allocation.state == "ended" else allocation.terminate()
+                if machine.state == "ended":
+                    del self.world.engine[name]
+                else:
+                    machine.terminate()
             if is_over:
-                self.request(partial(scaling.release, self.cluster, name))
+                self._tell(events.MembersGone([name]))
         self._ask_for_one()
 
     def _ask_for_one(self):
         def ask():
-            wanted = (name for name, each in self.cluster.pools.members.items() if each.stage is Stage.WANTED)
-            return scaling.ask(self.cluster, next(wanted, ""))
+            wanted = (name for name, each in self.scheduler.pools.members().items() if each.stage is Stage.WANTED)
+            return self.scheduler.handle(events.StartMember(next(wanted, "")))
 
         self.request(ask, lambda member: self._then(0.02, self._start_one, member) if member else self._pause())
 
@@ -91,10 +100,11 @@ class PoolServer(Server):
         world.started.add(member.name)
         refused = world.chance("refusal")
         if not refused or world.random.random() < 0.5:  # it may be only the answer that was lost
-            world.engine[member.name] = Allocation(world, member)
-        self.request(
-            partial(scaling.refused, self.cluster, member.name, "no"), self._pause
-        ) if refused else self._ask_for_one()
+            world.engine[member.name] = PoolMachine(world, member)
+        if refused:
+            self._tell(events.MemberRefused(member.name, "no"), self._pause)
+        else:
+            self._ask_for_one()
 
     def _pause(self, _=None):
         self._then(0.4, self._round)
@@ -132,22 +142,22 @@ class ElasticWorld(World):
         if not self.engine or random.random() < 0.5:
             super()._fault()
             return
-        allocation = random.choice(list(self.engine.values()))
+        machine = random.choice(list(self.engine.values()))
         match random.choice(["kill", "partition", "lose", "drain", "max"]):
             case "kill":
-                allocation.terminate()
-            case "partition" if allocation.alive and allocation.link:
-                allocation.link.swallowing, allocation.cut_off_until = True, self.time.now + random.choice([1, 7])
+                machine.terminate()
+            case "partition" if machine.alive and machine.link:
+                machine.link.swallowing, machine.cut_off_until = True, self.time.now + random.choice([1, 7])
             case "drain":
-                self.ask(membership.set_draining, allocation.offer.name, random.random() < 0.6)
-            case "lose" if allocation.alive and allocation.link and allocation.member.settings.provider != "local":
-                allocation.link.swallowing, allocation.cut_off_until = True, self.time.now + random.choice([7, 15])
-                self.lost.append(self.engine.pop(allocation.offer.name))
+                self.server.send(events.SetDraining(machine.offer.name, random.random() < 0.6))
+            case "lose" if machine.alive and machine.link and machine.member.settings.provider != "local":
+                machine.link.swallowing, machine.cut_off_until = True, self.time.now + random.choice([7, 15])
+                self.lost.append(self.engine.pop(machine.offer.name))
             case "max":
                 self._change_pool({"pools.p.max": random.choice([1, 3])})
 
     def _change_pool(self, changes):
-        self.ask(lambda cluster: cluster.settings.pools and membership.configure(cluster, changes))
+        self.send_if(lambda: self.server.scheduler.settings.pools, events.ChangeSettings(changes))
 
     def _resume_all(self):
         super()._resume_all()
@@ -155,13 +165,13 @@ class ElasticWorld(World):
 
     def _is_at_rest(self):
         """Someone has to forget a lost node that has not come back, once it is known to be dead."""
-        for allocation in [each for each in self.lost if not each.processes]:
-            allocation.terminate()
-            self.lost.remove(allocation)
+        for machine in [each for each in self.lost if not each.processes]:
+            machine.terminate()
+            self.lost.remove(machine)
         cut_off = {each.offer.name for each in self.lost}
         for pool_state in self.server.cluster.pools.pool_states.values():
             for name in sorted(pool_state.abandoned - cut_off):
-                self.ask(membership.forget, name)
+                self.send_if(lambda name=name: name in self.server.scheduler.workers, events.ForgetWorker(name))
         return super()._is_at_rest()
 
     def _is_empty(self):

@@ -7,7 +7,7 @@ from taskyard.model import wire
 from taskyard.model.records import ANYONES
 from taskyard.model.resources import Load
 from taskyard.model.states import Cause
-from taskyard.worker.agent.local_queue import Held, LocalQueue, as_returned
+from taskyard.worker.agent.local_queue import LocalAttempt, LocalQueue, as_returned
 from taskyard.worker.agent.outbox import Outbox
 from tests.core.faults.network import Link
 
@@ -17,7 +17,7 @@ class Process:
     """A command, a call or a replica that is running."""
 
     machine: "Machine"
-    held: Held
+    held: LocalAttempt
     began: float
     exit_code: int = 0
     is_done: bool = False  # with its own work; a replica has then loaded

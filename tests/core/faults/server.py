@@ -4,11 +4,11 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from taskyard.core.lifecycle import internal_errors, membership
-from taskyard.core.scheduling import stepping
+from taskyard.core.scheduler import Scheduler, events
 from taskyard.model import wire
 from taskyard.model.errors import TaskyardError
 from taskyard.model.records import Changes
+from taskyard.model.states import WorkerState
 from tests.core import driving
 
 
@@ -22,11 +22,16 @@ class Server:
         self.depths = {}  # by job: how many tasks there are above it
         self._submitted, self._unsaved = {}, {}  # jobs, by the key of their request
 
+    @property
+    def cluster(self):
+        """The scheduler's state, which the checks read. Only events may change it."""
+        return self.scheduler._cluster
+
     def start(self):
         if not self.up:
             self.up, self.inbox, self.busy, self.wake_at = True, [], False, None
             self.began, self._unsaved, self._culprits = self.world.time.now, {}, None
-            self.cluster = stepping.restore(self.store.snapshot(), 0.0)
+            self.scheduler = Scheduler(self.store.snapshot(), 0.0, loader=driving.loader(self.store))
             self._wake(0)
 
     def crash(self):
@@ -46,12 +51,17 @@ class Server:
             self.inbox.append((handler, on_answer, on_refusal))
             self._wake(0)
 
+    def send(self, event, on_answer=None):
+        """Give the scheduler an event in the next turn."""
+        self.request(lambda: self.scheduler.handle(event), on_answer)
+
     def submit(self, key, options, submitter=None):
         """Take a job in, during a turn. Requests with the same key make one job."""
         if (job := self.job_of(key)) is None:
-            last = self.cluster.last_job
-            job = self._unsaved[key] = driving.submit(self.cluster, self.store, submitter=submitter, **options)
-            if job > last:
+            event = driving.submission(self.scheduler.jobs, self.store, submitter=submitter, **options)
+            job, is_new = self.scheduler.handle(event)
+            self._unsaved[key] = job
+            if is_new:
                 self.depths[job] = self.depths.get(submitter, 0) + 1 if submitter else 0
         return job
 
@@ -71,32 +81,33 @@ class Server:
     def link_closed(self, link):
         self.request(partial(self._leave, link))
 
-    def _worker(self, link):
-        worker = self.cluster.ledger.workers.get(link.machine.offer.name)
-        return worker if worker and worker.connected and self.links.get(worker.name) is link else None
+    def _is_attached(self, link):
+        name = link.machine.offer.name
+        return self.scheduler.workers.is_connected(name) and self.links.get(name) is link
 
     def _join(self, link, hello):
         name, machine = hello.offer.name, link.machine
         if link.open_at["server"] and machine.link is link:  # a socket that was closed delivers nothing more
             hello = replace(hello, life_left_seconds=machine.life_left_seconds())
-            worker = membership.join(self.cluster, hello, wire.Welcome("store"), machine.ownership)
-            worker.outdated = machine.is_outdated
+            self.scheduler.handle(
+                events.WorkerHello(hello, wire.Welcome("store"), machine.ownership, machine.is_outdated)
+            )
             earlier, self.links[name] = self.links.get(name), link
             if earlier:
                 earlier.close("server")
 
     def _report(self, link, report):
-        if worker := self._worker(link):
-            self.cluster.send(worker, wire.Ack(report.number))
-            membership.report(self.cluster, worker, report)
-            if worker.outdated and all(
-                allocation.group.job.config.replicas for allocation in worker.allocations.values()
-            ):
+        name, workers = link.machine.offer.name, self.scheduler.workers
+        if self._is_attached(link):
+            is_outdated = workers[name].state is WorkerState.UPGRADING
+            self.scheduler.handle(events.AcknowledgeReports(name, report.number))
+            self.scheduler.handle(events.WorkerReport(name, report))
+            if is_outdated and not (name in workers and workers.has_tasks(name)):
                 self.world.time.after(0.1, link.machine.finish_upgrade)
 
     def _leave(self, link):
-        if worker := self._worker(link):
-            membership.disconnect(self.cluster, worker)
+        if self._is_attached(link):
+            self.scheduler.handle(events.WorkerDisconnected(link.machine.offer.name))
 
     def _wake(self, seconds):
         at = self.world.time.now + seconds
@@ -108,24 +119,24 @@ class Server:
         if life != self.life or self.busy or at != self.wake_at:
             return
         self.busy, self.wake_at = True, None
-        world, now, events = self.world, self.world.time.now - self.began, []
+        world, now, actions = self.world, self.world.time.now - self.began, []
         if self._culprits is None:
-            events, self.inbox = self.inbox, []
+            actions, self.inbox = self.inbox, []
         else:
             self._rebuild(now)
-        world.progress.note_turn(events)
-        stepping.advance(self.cluster, now)
+        world.progress.note_turn(actions)
+        self.scheduler.advance(now)
         answers = []
-        for handler, on_answer, on_refusal in events:
+        for handler, on_answer, on_refusal in actions:
             try:
                 answers.append((on_answer, handler()))
             except TaskyardError as refusal:
                 answers.append((on_refusal, refusal))
         before = world.promises.before_step(self.cluster)
-        effects = stepping.step(self.cluster)
+        effects = self.scheduler.step()
         if effects.changes == Changes():
             self._save_keys()
-            self._speak(effects, answers)
+            self._announce(effects, answers)
             return
         world.promises.after_step(self.cluster, before, effects)
         world.time.after(world.random.uniform(0.0005, 0.005), self._commit, life, effects, answers)
@@ -133,8 +144,14 @@ class Server:
     def _rebuild(self, now):
         errors, self._culprits = dict.fromkeys(self._culprits, "a made-up bug"), None
         self.world.promises.aborted.update(errors)
-        connected = [worker for worker in self.cluster.ledger.workers.values() if worker.connected]
-        self.cluster = internal_errors.rebuild(self.store.snapshot(), now, errors, connected)
+        self.scheduler = Scheduler(
+            self.store.snapshot(),
+            now,
+            loader=driving.loader(self.store),
+            failed_jobs=errors,
+            previous=self.scheduler,
+            connected=[offer.name for offer in self.scheduler.workers.connected_offers()],
+        )
 
     def _commit(self, life, effects, answers):
         world = self.world
@@ -149,25 +166,24 @@ class Server:
             self.crash()
             self.start()
         else:
-            self._speak(effects, answers)
+            self._announce(effects, answers)
 
     def _save_keys(self):
         self._submitted.update(self._unsaved)
         self._unsaved.clear()
 
-    def _speak(self, effects, answers):
+    def _announce(self, effects, answers):
         for name, message in effects.messages:
             if link := self.links.get(name):
                 link.send("worker", message)
         for name in effects.hang_ups:
-            worker = self.cluster.ledger.workers.get(name)
-            if not (worker and worker.connected) and (link := self.links.pop(name, None)):
+            if not self.scheduler.workers.is_connected(name) and (link := self.links.pop(name, None)):
                 link.close("server")
         for on_answer, result in answers:
             if on_answer:
                 on_answer(result)
         self.busy = False
-        due = self.cluster.timers.next_at()
+        due = self.scheduler.next_timer_at()
         if self.inbox or self._culprits is not None:
             self._wake(0)
         elif due is not None:

@@ -1,6 +1,7 @@
 """What the users ask for: jobs with a random mix of options, and random changes to them."""
 
-from taskyard.core.lifecycle import task_control
+from taskyard.core.scheduler import events
+from taskyard.model import api
 from taskyard.model.states import UNSUCCESSFUL, Rerun
 from tests.core import driving
 from tests.core.faults.clients import Client
@@ -72,22 +73,26 @@ class Users:
         ]
         return self.random.choice(troubled if troubled and self.random.random() < 0.5 else self.acknowledged)
 
-    def steer(self):
+    def control_a_job(self):
         world, random = self.world, self.random
         if not self.acknowledged:
             return
         job = self._pick_job()
         position = random.choice([None, None, 0]) if self.store.counts[job] else None
+        tasks, send = driving.selection(job, position), world.server.send
         match random.choice(_ACTIONS):
             case "cancel" | "cancel waiting" as action:
-                world.ask(driving.steer, task_control.cancel, job, position, only_waiting=action != "cancel")
-            case "hold" | "release" as action:
-                world.ask(driving.steer, getattr(task_control, action), job, position)
+                send(events.Cancel(tasks, api.Cancel(waiting=action != "cancel")))
+            case "hold":
+                send(events.Hold(tasks))
+            case "release":
+                send(events.Release(tasks))
             case "update":
-                world.ask(driving.update, job, position, by_admin=random.random() < 0.5, **random.choice(_UPDATES))
+                by_admin = random.random() < 0.5
+                send(events.Update(tasks, api.Update(**random.choice(_UPDATES)), by_admin))
             case "requeue":
                 world.promises.retries_asked[job] += 1
-                world.ask(driving.requeue, self.store, job, position, held=random.random() < 0.3)
+                send(events.Requeue(tasks, api.Requeue(hold=random.random() < 0.3)))
             case "retry":
                 self._retry(job, position)
             case "restart":
@@ -101,11 +106,12 @@ class Users:
         """Cancel the first task of a job, and retry it. Without a job, pick one that is pausing."""
         job = job or self.random.choice(self.pausing_jobs() or [None])
         if job and self.store.counts[job]:
-            self.world.ask(driving.steer, task_control.cancel, job, 0, on_answer=lambda _: self._retry(job, 0))
+            cancel = events.Cancel(driving.selection(job, 0), api.Cancel())
+            self.world.server.send(cancel, on_answer=lambda _: self._retry(job, 0))
 
     def _retry(self, job, position):
         promises = self.world.promises
         promises.retries_asked[job] += 1
         if force := self.random.random() < 0.2:
             promises.forced.add(job)
-        self.world.ask(driving.retry, self.store, job, position, force=force)
+        self.world.server.send(events.Retry(driving.selection(job, position), api.Retry(force=force)))

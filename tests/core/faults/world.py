@@ -5,11 +5,10 @@ from random import Random
 from msgspec.structs import replace
 
 from taskyard.core.explain.explainer import Explainer
-from taskyard.core.lifecycle import intake, membership, task_control
-from taskyard.core.policy.scoring import POLICIES
+from taskyard.core.scheduler import PLACEMENT_POLICIES, events
+from taskyard.model import api
 from taskyard.model.resources import Gpu, Load, Offer
 from taskyard.model.states import UNFINISHED
-from tests.core import driving
 from tests.core.faults.machine import Machine
 from tests.core.faults.network import Timeline
 from tests.core.faults.programs import Programs
@@ -98,8 +97,8 @@ class World:
         }
         queues = {f"queues.team.{key}": value for key, value in team.items()}
         return (queues if self.random.random() < 0.85 else {"queues.team": None}) | {
-            "placement": pick(list(POLICIES)),
-            "gpu_placement": pick(list(POLICIES)),
+            "placement": pick(PLACEMENT_POLICIES),
+            "gpu_placement": pick(PLACEMENT_POLICIES),
             "order": pick(["fair", "fifo", "shortest"]),
             "backfill": pick([True, True, False]),
             "sharing": pick(["borrow", "borrow", "strict"]),
@@ -110,8 +109,9 @@ class World:
             "max_tasks_per_worker": pick([None, None, 1, 3]),
         }
 
-    def ask(self, handler, *arguments, on_answer=None, **options):
-        self.server.request(lambda: handler(self.server.cluster, *arguments, **options), on_answer)
+    def send_if(self, condition, event):
+        """Give the scheduler an event in the next turn, if the condition holds then."""
+        self.server.request(lambda: condition() and self.server.scheduler.handle(event))
 
     def committed(self, effects):
         self.promises.committed(effects)
@@ -141,13 +141,13 @@ class World:
             case "partition" if machine.alive and machine.link:
                 machine.link.swallowing, machine.cut_off_until = True, self.time.now + outage
             case "drain":
-                self.ask(membership.set_draining, name, random.random() < 0.6)
+                self.server.send(events.SetDraining(name, random.random() < 0.6))
             case "forget":  # only what is truly dead, as the command asks of its user
-                self.ask(lambda cluster: machine.alive or membership.forget(cluster, name))
+                self.send_if(lambda: not machine.alive, events.ForgetWorker(name))
             case "load":
                 machine.load = Load(random.choice([30, 95]), random.choice([0, 2**40, 2**40]))
             case "settings":
-                self.ask(membership.configure, self._settings())
+                self.server.send(events.ChangeSettings(self._settings()))
             case "client" if self.clients:
                 random.choice(self.clients).end(has_died=True)
             case "process" if machine.processes:
@@ -189,11 +189,11 @@ class World:
     def run(self):
         random = self.random
         self.server.start()
-        self.ask(membership.configure, self._settings())
+        self.server.send(events.ChangeSettings(self._settings()))
         for machine in self.machines:
             self.time.after(random.uniform(0, 1), machine.start)
             machine.defect = random.choice([None] * 12 + ["launch", "exit"])
-        for action, most in ((self.users.submit, 20), (self.users.steer, 12), (self._fault, 16)):
+        for action, most in ((self.users.submit, 20), (self.users.control_a_job, 12), (self._fault, 16)):
             for _ in range(random.randint(most // 4, most)):
                 self.time.after(random.uniform(0, STORMY_SECONDS), self._then_a_blow, action)
         self.time.run_until(STORMY_SECONDS + 1)
@@ -206,7 +206,7 @@ class World:
         """Faults matter most in the moment after something has been set going."""
         action()
         if self.random.random() < 0.3:
-            self.time.after(self.random.expovariate(30), self.random.choice([self._fault, self.users.steer]))
+            self.time.after(self.random.expovariate(30), self.random.choice([self._fault, self.users.control_a_job]))
 
     def _heal(self):
         self.rates, self.is_healed = {}, True
@@ -219,9 +219,9 @@ class World:
 
     def _resume_all(self):
         for machine in self.machines:
-            self.ask(membership.set_draining, machine.offer.name, False)
+            self.server.send(events.SetDraining(machine.offer.name, False))
         for job in self.store.open:
-            self.ask(driving.steer, task_control.release, job)
+            self.server.send(events.Release({job: None}))
 
     def _has_ended(self):
         """Called between any two events. Whenever all is at rest, the users give up on what can never finish."""
@@ -259,13 +259,13 @@ class World:
                 client.end(has_died=True)
         if self.time.now > self.progress.moved_at + _PATIENCE_SECONDS:  # a deployed replica gives way to nothing
             for context in [each for each in cluster.contexts.values() if each.config.replicas.pinned]:
-                self.ask(intake.deploy, context, 0, detach=False)
+                self.server.send(events.Deploy(context.id, 0, detach=False))
         if waiting or any(not self.store.plans[job].replicas for job in self.progress.unfinished()):
             return True
         held = [context for context in cluster.contexts.values() if context.slots or context.config.replicas.pinned]
         for context in held:
-            self.ask(intake.deploy, context, 0, detach=False)
-            self.ask(driving.steer, task_control.cancel, context.id)
+            self.server.send(events.Deploy(context.id, 0, detach=False))
+            self.server.send(events.Cancel({context.id: None}, api.Cancel()))
         return bool(held)
 
     def _is_empty(self):

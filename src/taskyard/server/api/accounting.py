@@ -2,8 +2,6 @@
 
 import time
 
-from taskyard.core.lifecycle.attempts import charge_of
-from taskyard.core.state.cluster import ClusterState
 from taskyard.model.reporting.reports import Usage, UsageRow
 from taskyard.model.units import WHOLE
 from taskyard.server.commit.loop import CommitLoop
@@ -14,7 +12,11 @@ from taskyard.store.usage import HOUR, Sums
 async def usage_in_last(loop: CommitLoop, seconds: float) -> Usage:
     first_hour = max(int((time.time() - seconds) // HOUR), 0)
     sums = await loop.query(lambda db: usage.since(db, first_hour))
-    _add_running(loop.cluster, sums, time.time() - first_hour * HOUR)
+    for charge, attempts, run_seconds in loop.scheduler.usage.running(time.time() - first_hour * HOUR):
+        total = sums.setdefault((charge.user, charge.queue), Sums())
+        total.attempts += attempts
+        total.cpu_held += run_seconds * charge.cpus / WHOLE
+        total.gpu_held += run_seconds * charge.gpus / WHOLE
     rows = [
         UsageRow(
             user=user,
@@ -29,16 +31,3 @@ async def usage_in_last(loop: CommitLoop, seconds: float) -> Usage:
         for (user, queue), each in sorted(sums.items())
     ]
     return Usage(first_hour * HOUR, rows)
-
-
-def _add_running(cluster: ClusterState, sums: dict[tuple[str, str], Sums], period_seconds: float) -> None:
-    for allocation in (
-        allocation for worker in cluster.ledger.workers.values() for allocation in worker.allocations.values()
-    ):
-        if allocation.running and not allocation.written_off:
-            charge = charge_of(allocation)
-            seconds = sum(min(cluster.now - since, period_seconds) for since in allocation.running.values())
-            each = sums.setdefault((charge.user, charge.queue), Sums())
-            each.attempts += len(allocation.running)
-            each.cpu_held += seconds * charge.cpus / WHOLE
-            each.gpu_held += seconds * charge.gpus / WHOLE

@@ -11,12 +11,11 @@ from typing import IO
 
 from starlette.responses import FileResponse, Response
 
-from taskyard.core.lifecycle import intake
+from taskyard.core.scheduler import events
 from taskyard.model import api
 from taskyard.model.access import Role
 from taskyard.model.calls import RunnersOf, check_blob_name
 from taskyard.model.errors import BadInput, Forbidden, NotFound, TooLarge
-from taskyard.server.api import views
 from taskyard.server.api.routing import Call, Operations, Upload
 from taskyard.server.auth.blob_access import is_result
 from taskyard.server.auth.rules import Rule
@@ -122,9 +121,7 @@ async def read_results(call: Call, id: str, query: api.ResultsQuery) -> api.Resu
 @operations.add("GET", "/contexts", Rule.USER)
 async def list_contexts(call: Call) -> list[api.ContextView]:
     """The contexts, and which workers hold them."""
-    return [
-        views.context_view(call.loop.cluster, context, call.caller) for context in call.loop.cluster.contexts.values()
-    ]
+    return call.scheduler.jobs.context_views(call.caller)
 
 
 @operations.add("POST", "/contexts/{id}/deploy", Rule.JOB_OWNER)
@@ -133,10 +130,8 @@ async def deploy(call: Call, id: str, body: api.Deploy) -> api.ContextView:
     job, _ = await call.loop.query(lambda db: selection.resolve_one(db, id, call.user))
 
     def pin() -> api.ContextView:
-        if (context := call.loop.cluster.contexts.get(job)) is None:
-            raise NotFound(f"job {job} is no open context. `taskyard contexts` lists them.")
-        intake.deploy(call.loop.cluster, context, body.replicas, detach=body.detach)
-        return views.context_view(call.loop.cluster, context, call.caller)
+        call.scheduler.handle(events.Deploy(job, body.replicas, body.detach))
+        return call.scheduler.jobs.context_view(job, call.caller)
 
     view = await call.loop.apply(pin)
     call.server.leases.expect(job, pins=True)

@@ -5,15 +5,13 @@ import time
 from functools import partial
 
 from taskyard import __version__
-from taskyard.core.autoscale import scaling
-from taskyard.core.lifecycle import membership
+from taskyard.core.scheduler import events
 from taskyard.model import api
 from taskyard.model.command.spec import about, process_bytes
 from taskyard.model.configuration import pool_settings, settings
 from taskyard.model.errors import BadInput, TaskyardError
 from taskyard.model.text import quoted
 from taskyard.model.units import parse_duration
-from taskyard.server.api import pool_views, views
 from taskyard.server.api.routing import Call, Operations
 from taskyard.server.auth.rules import Rule
 from taskyard.server.commit import housekeeping
@@ -24,16 +22,16 @@ operations = Operations()
 @operations.add("GET", "/workers", Rule.USER)
 async def list_workers(call: Call) -> list[api.WorkerView]:
     """The workers, their room, and who holds each GPU."""
-    return views.workers(call.loop.cluster)
+    return call.scheduler.workers.views()
 
 
 async def _set_draining(call: Call, name: str, draining: bool) -> api.WorkerView:
     def change() -> api.WorkerView:
-        if not draining and membership.named(call.loop.cluster, name).leaving:
+        if not draining and call.scheduler.workers[name].is_leaving:
             raise TaskyardError(f"worker {name} was told to exit, and takes no more work. Start it again once it has.")
-        membership.set_draining(call.loop.cluster, name, draining)
-        view = views.worker_view(call.loop.cluster, call.loop.cluster.ledger.workers[name])
-        if not draining and name in call.loop.cluster.settings.exclude_workers:
+        call.scheduler.handle(events.SetDraining(name, draining))
+        view = call.scheduler.workers.view(name)
+        if not draining and name in call.scheduler.settings.exclude_workers:
             view.problem = "it takes no work while the setting exclude_workers names it"
         return view
 
@@ -55,25 +53,25 @@ async def resume(call: Call, name: str) -> api.WorkerView:
 @operations.add("DELETE", "/workers/{name}", Rule.WORKER_OWNER)
 async def forget(call: Call, name: str) -> None:
     """Declare an unreachable worker and its attempts dead, and free its room."""
-    await call.loop.apply(lambda: scaling.forget(call.loop.cluster, name))
+    await call.loop.handle(events.ForgetWorker(name))
 
 
 @operations.add("GET", "/pools", Rule.USER)
 async def list_pools(call: Call) -> list[api.PoolView]:
     """The pools, their sizes, and the last error of each."""
-    return pool_views.pools(call.loop.cluster)
+    return call.scheduler.pools.views(time.time())
 
 
 @operations.add("GET", "/queues", Rule.USER)
 async def list_queues(call: Call) -> list[api.QueueView]:
     """The queues, their shares, and what each of their users holds."""
-    return views.queues(call.server.monitor.job_counts)
+    return call.scheduler.usage.queue_views(call.server.monitor.job_counts)
 
 
 @operations.add("GET", "/settings", Rule.ADMIN)
 async def read_settings(call: Call) -> dict[str, settings.Value]:
     """Every setting, with its value."""
-    return settings.with_defaults(call.loop.cluster.chosen_settings)
+    return settings.with_defaults(call.scheduler.chosen_settings())
 
 
 @operations.add("PATCH", "/settings", Rule.ADMIN)
@@ -83,9 +81,8 @@ async def change_settings(call: Call, body: api.SettingsChange) -> dict[str, set
         pool_settings.refuse_remote(body.values)
 
     def change() -> None:
-        cluster = call.loop.cluster
-        owners = settings.first_owners(cluster.chosen_settings, body.values, call.user)
-        membership.configure(cluster, body.values | owners)
+        owners = settings.first_owners(call.scheduler.chosen_settings(), body.values, call.user)
+        call.scheduler.handle(events.ChangeSettings(body.values | owners))
 
     await call.loop.apply(change)
     return await read_settings(call)

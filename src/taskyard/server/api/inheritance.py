@@ -2,27 +2,23 @@
 
 from functools import lru_cache
 
-from taskyard.core.policy import filters
-from taskyard.core.state.cluster import ClusterState
-from taskyard.core.state.job import Job
+from taskyard.core.scheduler import JobInfo, Scheduler
 from taskyard.model.process_state import ProcessState, shortfalls
 from taskyard.model.text import plural
 
 _MOST_NOTICES = 3
 
 
-def notices(cluster: ClusterState, job: Job, submitter: ProcessState | None) -> list[str]:
+def notices(scheduler: Scheduler, job: JobInfo, submitter: ProcessState | None) -> list[str]:
     """Return one notice for each group of workers that could run the job and that fall short in the same way."""
     if submitter is None:
         return []
-    request = job.config.task_configs[0].request
     names_by_difference: dict[str, list[str]] = {}
-    for worker in cluster.ledger.workers.values():
-        offer = worker.offer
+    for offer in scheduler.workers.connected_offers():
         if not (offer.process and (difference := _difference(submitter, offer.process, offer.automatic))):
             continue
-        if worker.connected and not filters.refusals(filters.PERMANENT, worker, request, cluster.settings):
-            names_by_difference.setdefault(difference, []).append(worker.name)
+        if scheduler.workers.could_ever_run(offer.name, job.request):
+            names_by_difference.setdefault(difference, []).append(offer.name)
     return [_notice(job, names, text) for text, names in list(names_by_difference.items())[:_MOST_NOTICES]]
 
 
@@ -35,7 +31,7 @@ def _difference(submitter: ProcessState, worker: ProcessState, is_automatic: boo
     return ", ".join(found)
 
 
-def _notice(job: Job, names: list[str], difference: str) -> str:
+def _notice(job: JobInfo, names: list[str], difference: str) -> str:
     others = f" and {plural(len(names) - 1, 'other')}" if len(names) > 1 else ""
     return (
         f"on worker {names[0]}{others}, the tasks of job {job.id} get {difference}.\n"

@@ -3,16 +3,13 @@
 from collections.abc import Callable
 from functools import partial
 
-from taskyard.core.lifecycle import control, pending, task_control
-from taskyard.core.state.job import Job
+from taskyard.core.scheduler import ControlResult
 from taskyard.model import api
-from taskyard.model.records import JobRecord
 from taskyard.model.reporting.outcomes import describe_pending, first_few
 from taskyard.model.spans import Span
 from taskyard.model.text import plural
 from taskyard.server.commit.loop import CommitLoop
 from taskyard.server.commit.notifier import Topic, deadline_in
-from taskyard.store import loading
 from taskyard.store.views import queries
 from taskyard.store.views.selection import Selection
 
@@ -22,40 +19,22 @@ _START_SECONDS = 2.0
 _STOP_SECONDS = 2.0  # a task may use its whole grace period; nobody wants to wait for that
 
 
-def loader(loop: CommitLoop) -> control.Loader:
-    """Reads finished jobs from the store, for a handler of the commit loop."""
-
-    def family(jobs: list[int]) -> list[int]:
-        with loop.store.reading() as db:
-            saved = loading.with_dependents(db, [job for job in jobs if not queries.summary(db, job).pruned])
-        return saved + [new.id for new in loop.batch.new_jobs]  # the store does not know yet what these depend on
-
-    def record(job: int) -> JobRecord:
-        with loop.store.reading() as db:
-            return loading.job_record(db, job)
-
-    return control.Loader(family, record)
-
-
 async def await_starts(loop: CommitLoop, selection: Selection) -> None:
     """Before acting on running tasks. One may be running, and even be the one who asks, before the server has heard."""
     deadline = deadline_in(_START_SECONDS)
     for job_id in selection:
-        await _await_news(loop, job_id, task_control.is_starting, deadline)
+        await _wait_while(loop, job_id, lambda job: loop.scheduler.jobs.is_starting(job), deadline)
 
 
-async def answer(loop: CommitLoop, selection: Selection, result: control.Result) -> api.Steered:
+async def answer(loop: CommitLoop, selection: Selection, result: ControlResult) -> api.Steered:
     """Describe what the request did, once the connected workers have said what became of their tasks."""
-    has_cancelled = any(sent.status.cancel_requested for sent in result.requested)
-    for stops_too, seconds in ((False, _RECALL_SECONDS), (has_cancelled, _STOP_SECONDS)):
+    for stops_too, seconds in ((False, _RECALL_SECONDS), (result.cancels_attempts, _STOP_SECONDS)):
         deadline = deadline_in(seconds)
         for job_id, spans in selection.items():
-            await _await_news(loop, job_id, partial(_is_answer_due, loop, spans, stops_too), deadline)
+            await _wait_while(loop, job_id, partial(_is_answer_due, loop, spans, stops_too), deadline)
 
     def take_stock() -> tuple[list[api.Pending], int, int]:
-        jobs = control.open_jobs(loop.cluster, selection)
-        awaited = [each for job, spans in jobs for each in pending.of_job(loop.cluster, job, spans)]
-        return awaited, *pending.count_unchanged(result.requested)
+        return loop.scheduler.jobs.pending_requests(selection), *result.count_unchanged()
 
     awaited, unanswered, late = await loop.apply(take_stock)
     progress = await loop.query(lambda db: queries.progress(db, selection))
@@ -75,13 +54,13 @@ async def answer(loop: CommitLoop, selection: Selection, result: control.Result)
     )
 
 
-async def _await_news(loop: CommitLoop, job_id: int, is_due: Callable[[Job], bool], deadline: float) -> None:
+async def _wait_while(loop: CommitLoop, job_id: int, is_due: Callable[[int], bool], deadline: float) -> None:
     """Wait until nothing is due. It also looks again now and then, since a worker that goes away changes no job."""
     with loop.notifier.watching(job_id, Topic.CHANGED) as change:
-        while (job := loop.cluster.jobs.get(job_id)) and is_due(job):
+        while is_due(job_id):
             if not await loop.notifier.wait(change, min(deadline, deadline_in(_LOOK_SECONDS)), interruptible=False):
                 return
 
 
-def _is_answer_due(loop: CommitLoop, spans: list[Span] | None, stops_too: bool, job: Job) -> bool:
-    return pending.is_answer_due(loop.cluster, job, spans or [(0, job.tasks.size)], stops_too=stops_too)
+def _is_answer_due(loop: CommitLoop, spans: list[Span] | None, stops_too: bool, job_id: int) -> bool:
+    return loop.scheduler.jobs.is_answer_due({job_id: spans}, stops_too=stops_too)

@@ -1,11 +1,10 @@
 """The API for jobs."""
 
+import time
 from collections.abc import Callable
 from functools import partial
 
-from taskyard.core.lifecycle import control, pending
-from taskyard.core.lifecycle import task_control as core_steering
-from taskyard.core.state.job import Job
+from taskyard.core.scheduler import ControlResult, Event, Scheduler, events
 from taskyard.model import api
 from taskyard.model.command.spec import JobSpec, check_title
 from taskyard.model.errors import BadInput, NotFound, TooLarge
@@ -16,7 +15,7 @@ from taskyard.model.reporting.outcomes import first_few
 from taskyard.model.selectors import parse_selectors
 from taskyard.model.signals import signal_number
 from taskyard.model.spans import Span
-from taskyard.server.api import job_control, submitting, views
+from taskyard.server.api import job_control, submitting
 from taskyard.server.api.routing import LARGE_BODY_BYTES, Call, Operations
 from taskyard.server.auth import visibility
 from taskyard.server.auth.rules import Rule
@@ -52,7 +51,7 @@ async def submit(call: Call, body: JobSpec) -> api.Submitted:
     prepared = await call.loop.in_thread(prepare) if call.body_bytes > LARGE_BODY_BYTES else prepare()
 
     def take_in() -> api.Submitted:
-        prepared.config.by_admin = submitting.may_run_as_root(call.loop.cluster, call.caller)
+        prepared.config.by_admin = submitting.may_run_as_root(call.scheduler, call.caller)
         prepared.config.token = call.caller.token
         if (
             body.python
@@ -77,7 +76,7 @@ async def list_jobs(call: Call, query: api.ListQuery) -> list[api.JobSummary]:
     By default: the unfinished ones and the 20 that finished last. For the next page, pass the last id as `after`.
     """
     summaries = await call.loop.query(lambda db: queries.jobs(db, query))
-    views.add_reasons(call.loop.cluster, summaries)
+    call.scheduler.reasons.add_to(summaries)
     return summaries
 
 
@@ -92,13 +91,13 @@ async def list_tasks(call: Call, query: ListingQuery) -> ListingPage:
         return ListingPage([], None)
     query.user = call.user if query.mine else query.user
     page = await call.loop.query(lambda db: listing.page(db, query))
-    views.add_reasons(call.loop.cluster, list(page.jobs))
+    call.scheduler.reasons.add_to(list(page.jobs))
     for job in page.jobs:
         visibility.job_tasks(call.caller, job)
         for group in job.groups:
             if group.attempt:  # of a worker that has left, only the name is known, which is USER@HOST by default
-                worker = call.loop.cluster.ledger.workers.get(name := group.attempt.worker)
-                group.host = worker.offer.host if worker else name.rpartition("@")[2]
+                name, workers = group.attempt.worker, call.scheduler.workers
+                group.host = workers[name].offer.host if name in workers else name.rpartition("@")[2]
     return page
 
 
@@ -116,9 +115,8 @@ async def show(call: Call, id: str, query: api.ShowQuery) -> api.JobView:
     view, span = await call.loop.query(read)
     if query.env and not call.caller.owns(view.user):
         raise visibility.not_yours(view.id, view.user)
-    views.add_reasons(call.loop.cluster, [view])
-    if job := call.loop.cluster.jobs.get(view.id):
-        view.pending = pending.of_job(call.loop.cluster, job, [span or (0, job.tasks.size)])
+    call.scheduler.reasons.add_to([view])
+    view.pending = call.scheduler.jobs.pending_requests({view.id: [span] if span else None})
     return visibility.job_view(call.caller, view)
 
 
@@ -127,7 +125,7 @@ async def why(call: Call, id: str) -> api.Why:
     """Every reason that a job or task waits."""
     job, span = await _one(call, id)
     summary = await call.loop.query(lambda db: queries.summary(db, job))
-    return views.why(call.loop.cluster, summary, span)
+    return call.scheduler.reasons.why(summary, span, time.time())
 
 
 @operations.add("GET", "/jobs/{ids}/progress", Rule.USER)
@@ -206,10 +204,10 @@ async def send_input(call: Call, id: str, body: api.InputChunk) -> api.InputRece
     return await call.server.relay(typed=found.pty is not None).receive(job, body)
 
 
-async def _steer(
+async def _control(
     call: Call,
     ids: str,
-    carry_out: Callable[[Selection], control.Result],
+    event_for: Callable[[Selection], Event[ControlResult]],
     *,
     of_running: bool = False,
     reruns: bool = False,
@@ -219,36 +217,36 @@ async def _steer(
         await call.loop.query(lambda db: selection.check_not_pruned(db, *chosen))
     if of_running:
         await job_control.await_starts(call.loop, chosen)
-    result = await call.loop.apply(partial(carry_out, chosen))
-    call.server.monitor.decisions.steered(call.user, call.request.scope["path"].rpartition("/")[2], ids, result.changed)
+    result = await call.loop.handle(event_for(chosen))
+    call.server.monitor.decisions.requested(
+        call.user, call.request.scope["path"].rpartition("/")[2], ids, result.changed
+    )
     return await job_control.answer(call.loop, chosen, result)
 
 
 @operations.add("POST", "/jobs/{ids}/cancel", Rule.JOB_OWNER)
 async def cancel(call: Call, ids: str, body: api.Cancel) -> api.Steered:
     """Cancel tasks, running or not; with `waiting`, only those that have not started."""
-    return await _steer(call, ids, lambda chosen: control.cancel(call.loop.cluster, chosen, body))
+    return await _control(call, ids, lambda chosen: events.Cancel(chosen, body))
 
 
 @operations.add("POST", "/jobs/{ids}/hold", Rule.JOB_OWNER)
 async def hold(call: Call, ids: str) -> api.Steered:
     """Keep tasks that have not started from starting."""
-    return await _steer(call, ids, lambda chosen: control.hold(call.loop.cluster, chosen))
+    return await _control(call, ids, events.Hold)
 
 
 @operations.add("POST", "/jobs/{ids}/release", Rule.JOB_OWNER)
 async def release(call: Call, ids: str) -> api.Steered:
     """Let held tasks start."""
-    return await _steer(call, ids, lambda chosen: control.on_each(call.loop.cluster, chosen, core_steering.release))
+    return await _control(call, ids, events.Release)
 
 
 @operations.add("POST", "/jobs/{ids}/signal", Rule.JOB_OWNER)
 async def signal(call: Call, ids: str, body: api.SendSignal) -> api.Steered:
     """Send a signal to the running tasks: `to` all their processes, the first, or the marked ones."""
     number = signal_number(body.signal)
-    return await _steer(
-        call, ids, lambda chosen: control.signal(call.loop.cluster, chosen, number, body.to), of_running=True
-    )
+    return await _control(call, ids, lambda chosen: events.Signal(chosen, number, body.to), of_running=True)
 
 
 @operations.add("POST", "/jobs/{ids}/update", Rule.JOB_OWNER)
@@ -257,25 +255,21 @@ async def update(call: Call, ids: str, body: api.Update) -> api.Steered:
 
     If nothing changed, `changed_jobs` in the answer is 0.
     """
-    return await _steer(
-        call, ids, lambda chosen: control.update(call.loop.cluster, chosen, body, by_admin=call.caller.is_admin)
-    )
+    return await _control(call, ids, lambda chosen: events.Update(chosen, body, by_admin=call.caller.is_admin))
 
 
 @operations.add("POST", "/jobs/{ids}/requeue", Rule.JOB_OWNER)
 async def requeue(call: Call, ids: str, body: api.Requeue) -> api.Steered:
     """Let tasks wait again, whether they run or have ended. Running ones are stopped first."""
-    carry_out = partial(control.requeue, loader=job_control.loader(call.loop), user=call.user, token=call.caller.token)
-    return await _steer(
-        call, ids, lambda chosen: carry_out(call.loop.cluster, chosen, body), of_running=True, reruns=True
-    )
+    requeue_of = partial(events.Requeue, request=body, user=call.user, token=call.caller.token)
+    return await _control(call, ids, requeue_of, of_running=True, reruns=True)
 
 
 @operations.add("POST", "/jobs/{ids}/retry", Rule.JOB_OWNER)
 async def retry(call: Call, ids: str, body: api.Retry) -> api.Steered:
     """Run again the tasks that did not succeed, and what was skipped because of them."""
-    carry_out = partial(control.retry, loader=job_control.loader(call.loop), user=call.user, token=call.caller.token)
-    return await _steer(call, ids, lambda chosen: carry_out(call.loop.cluster, chosen, body), reruns=True)
+    retry_of = partial(events.Retry, request=body, user=call.user, token=call.caller.token)
+    return await _control(call, ids, retry_of, reruns=True)
 
 
 @operations.add("POST", "/jobs/{ids}/prune", Rule.JOB_OWNER)
@@ -292,17 +286,18 @@ async def prune_jobs(call: Call, ids: str) -> api.Pruned:
     kept = await call.loop.query(
         lambda db: [job for job in chosen if job not in deleted and not queries.summary(db, job).pruned]
     )
-    return api.Pruned(len(deleted), first_few([_why_kept(call.loop.cluster.jobs.get(job), job) for job in kept]))
+    return api.Pruned(len(deleted), first_few([_why_kept(call.scheduler, job) for job in kept]))
 
 
-def _why_kept(job: Job | None, job_id: int) -> str:
-    if job and job.config.accepting:
+def _why_kept(scheduler: Scheduler, job_id: int) -> str:
+    job = scheduler.jobs.info(job_id)
+    if job and job.is_accepting:
         return f"job {job_id} is kept, since it is an executor or a context that is still open."
-    if job is None or not job.finished:
+    if job is None or not job.is_finished:
         return f"job {job_id} had not finished, so it is kept. To end it, run `taskyard cancel {job_id}`."
-    for allocation in job.allocations.values():
+    if worker := next(iter(scheduler.jobs.workers(job_id)), None):
         return (
-            f"job {job_id} is kept, since worker {allocation.worker.name} may still be running it. "
-            f"If that worker is dead, run `taskyard forget {allocation.worker.name}`."
+            f"job {job_id} is kept, since worker {worker} may still be running it. "
+            f"If that worker is dead, run `taskyard forget {worker}`."
         )
     return f"job {job_id} is kept until the jobs that it depends on have finished."

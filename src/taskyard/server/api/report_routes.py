@@ -5,7 +5,7 @@ from starlette.responses import Response
 from taskyard.model.command.spec import about
 from taskyard.model.reporting import reports
 from taskyard.model.units import parse_duration
-from taskyard.server.api import accounting, machines, views
+from taskyard.server.api import accounting
 from taskyard.server.api.routing import Call, Operations
 from taskyard.server.auth import visibility
 from taskyard.server.auth.rules import Rule
@@ -20,9 +20,9 @@ operations = Operations()
 async def search(call: Call, query: reports.SearchQuery) -> reports.JobPage:
     """Find jobs by name, id, state, user and queue, the newest first."""
     monitor = call.server.monitor
-    unfinished = monitor.job_counts.few(query.state, query.queue, searching.IDS_AT_ONCE)
+    unfinished = monitor.job_counts.candidates(query.state, query.queue, searching.IDS_AT_ONCE)
     page = await call.loop.query(lambda db: searching.search(db, monitor.names, query, unfinished))
-    views.add_reasons(call.loop.cluster, page.jobs)
+    call.scheduler.reasons.add_to(page.jobs)
     return page
 
 
@@ -53,7 +53,7 @@ async def task_map(call: Call, id: str, query: reports.Positions) -> list[report
 @operations.add("GET", "/machines", Rule.USER)
 async def machine_page(call: Call, query: reports.MachinesQuery) -> reports.MachinePage:
     """Workers by the room that they share, first those in trouble and then those with GPUs; how many GPUs are free."""
-    return machines.page(call.loop.cluster, query)
+    return call.scheduler.workers.machine_page(query)
 
 
 @operations.add("GET", "/levels", Rule.USER)

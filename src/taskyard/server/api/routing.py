@@ -16,6 +16,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from taskyard import __version__
+from taskyard.core.scheduler import Scheduler
 from taskyard.model import api
 from taskyard.model.access import Caller
 from taskyard.model.api import Problem
@@ -61,11 +62,10 @@ class Server:
     blobs: BlobAccess
     disk: DiskGuard
     monitor: Monitor
-    owner: str
     socket: str
     is_ready: Callable[[], bool]
 
-    def relay(self, *, typed: bool) -> StdinRelay | KeystrokeRelay:
+    def relay(self, typed: bool) -> StdinRelay | KeystrokeRelay:
         return self.keystrokes if typed else self.stdin
 
 
@@ -84,6 +84,10 @@ class Call:
     @property
     def loop(self) -> CommitLoop:
         return self.server.loop
+
+    @property
+    def scheduler(self) -> Scheduler:
+        return self.server.loop.scheduler
 
 
 @dataclass(slots=True)
@@ -163,7 +167,7 @@ async def _check(call: Call, rule: Rule) -> None:
     if rule is Rule.JOB_OWNER and not call.caller.is_admin:
         call.jobs = await call.loop.query(own_jobs)
     elif rule is Rule.WORKER_OWNER:
-        visibility.check_worker(call.loop.cluster, call.caller, path["name"])
+        visibility.check_worker(call.scheduler, call.caller, path["name"])
 
 
 async def _body(request: Request) -> bytes:

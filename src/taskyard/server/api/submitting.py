@@ -5,19 +5,15 @@ from dataclasses import dataclass
 
 import msgspec
 
-from taskyard.core.explain import explainer
-from taskyard.core.lifecycle import dependencies, intake
-from taskyard.core.state.cluster import ClusterState
-from taskyard.core.state.job import Job
+from taskyard.core.scheduler import JobInfo, Scheduler, events
 from taskyard.model.access import Caller
 from taskyard.model.api import Submitted
 from taskyard.model.command import spec as specs
 from taskyard.model.command.spec import JobSpec
 from taskyard.model.errors import BadInput, NotFound
-from taskyard.model.records import Dependency, JobConfig
+from taskyard.model.records import Dependency, JobConfig, JobRecord
 from taskyard.model.spans import positions
 from taskyard.model.states import State
-from taskyard.model.task_status import DependencyState
 from taskyard.model.text import encode_json, quoted
 from taskyard.server.api import inheritance
 from taskyard.server.commit.loop import CommitLoop
@@ -66,27 +62,29 @@ def submit(loop: CommitLoop, prepared: Prepared, submitter: int | None = None) -
     with loop.store.reading() as db:
         if earlier := _earlier(loop, db, prepared.new_job):
             return earlier
-        depends_on, closed = _needs(loop, db, prepared.spec, prepared.config.user)
-        job = intake.submit(
-            loop.cluster, prepared.spec, prepared.config, depends_on=depends_on, closed=closed, submitter=submitter
-        )
-        if job.config is not prepared.config:  # an equal context is already open
-            return Submitted(job.id)
-        prepared.new_job.id, prepared.new_job.queue = job.id, job.config.queue
-        if prepared.spec.python and prepared.spec.python.replicas:
-            loop.batch.values.lasting.append((job.id, prepared.spec.python.replicas.load))
+        event = _submit_event(loop.scheduler, db, prepared, submitter)
+        job_id, is_new = loop.scheduler.handle(event)
+        if not is_new:  # an equal context is already open
+            return Submitted(job_id)
+        job, spec = loop.scheduler.jobs[job_id], prepared.spec
+        prepared.new_job.id, prepared.new_job.queue = job.id, job.queue
+        if spec.python and spec.python.replicas:
+            loop.batch.values.lasting.append((job.id, spec.python.replicas.load))
         loop.batch.new_jobs.append(prepared.new_job)
-        return Submitted(
-            job.id, _notices(loop, db, job) + inheritance.notices(loop.cluster, job, prepared.spec.process)
-        )
+        notices = _notices(loop, db, job, event) + inheritance.notices(loop.scheduler, job, spec.process)
+        return Submitted(job.id, notices)
 
 
-def may_run_as_root(cluster: ClusterState, caller: Caller) -> bool:
-    """A task passes that on, except from a shared worker, where other users' tasks can read its credential."""
-    if (parent := cluster.jobs.get(caller.job or 0)) is None:
+def may_run_as_root(scheduler: Scheduler, caller: Caller) -> bool:
+    """Whether the tasks of a job that this caller submits may run as root.
+
+    A task passes that right on, except from a shared worker, where other users' tasks can read its credential.
+    """
+    parent = scheduler.jobs.info(caller.job or 0)
+    if parent is None:
         return caller.is_admin
-    workers = (allocation.worker.record.ownership for allocation in parent.allocations.values())
-    return parent.config.by_admin and all(each.switches or not each.serves_all for each in workers)
+    owners = scheduler.jobs.workers(parent.id).values()
+    return parent.by_admin and all(each.switches or not each.serves_all for each in owners)
 
 
 def _earlier(loop: CommitLoop, db: Connection, new: NewJob) -> Submitted | None:
@@ -108,52 +106,48 @@ def _earlier(loop: CommitLoop, db: Connection, new: NewJob) -> Submitted | None:
     return None
 
 
-def _needs(loop: CommitLoop, db: Connection, spec: JobSpec, user: str) -> tuple[list[Dependency], dict[int, Job]]:
+def _submit_event(scheduler: Scheduler, db: Connection, prepared: Prepared, submitter: int | None) -> events.Submit:
+    """Make the event for a submission, with what the store knows of the jobs that it depends on."""
     depends_on: list[Dependency] = []
-    closed: dict[int, Job] = {}
-    for kind, selectors in specs.dependencies_of(spec).items():
+    finished: list[JobRecord] = []
+    pruned: dict[int, State] = {}
+    for kind, selectors in specs.dependencies_of(prepared.spec).items():
         if not (text := ",".join(filter(None, selectors))):
             continue
         try:
-            parents = selection.resolve(db, text, user)
+            parents = selection.resolve(db, text, prepared.config.user)
         except NotFound as error:
             raise BadInput(f"--{kind}: {error}") from None
         if kind == "after-each" and list(parents.values()) != [None]:
             raise BadInput("--after-each takes exactly one whole job. Name it like 12.")
         for parent, spans in parents.items():
-            dependency_state = DependencyState.PENDING
-            if parent not in loop.cluster.jobs:
-                if (summary := queries.summary(db, parent)).pruned:
-                    dependency_state = _dependency_state_of_pruned(parent, summary.state, kind)
-                else:
-                    closed[parent] = Job(loading.job_record(db, parent), saved=True)
-            depends_on += [
-                Dependency(0, parent, kind, position, dependency_state)
-                for position in (positions(spans) if spans else [-1])
-            ]
-    return depends_on, closed
+            depends_on += [Dependency(0, parent, kind, position) for position in (positions(spans) if spans else [-1])]
+            if parent in scheduler.jobs:
+                continue
+            summary = queries.summary(db, parent)
+            if not summary.pruned:
+                finished.append(loading.job_record(db, parent))
+            elif kind == "after-each" and summary.state is not State.SUCCEEDED:
+                raise BadInput(
+                    f"--after-each: job {parent} was pruned, so its tasks' outcomes are gone. Drop the option."
+                )
+            else:
+                pruned[parent] = summary.state
+    return events.Submit(prepared.spec, prepared.config, depends_on, finished, pruned, submitter)
 
 
-def _dependency_state_of_pruned(parent: int, state: State, kind: str) -> DependencyState:
-    if kind == "after-each" and state is not State.SUCCEEDED:
-        raise BadInput(f"--after-each: job {parent} was pruned, so its tasks' outcomes are gone. Drop the option.")
-    return dependencies.dependency_state_after_end(kind, succeeded=state is State.SUCCEEDED)
-
-
-def _notices(loop: CommitLoop, db: Connection, job: Job) -> list[str]:
-    notices = []
-    request, ledger = job.config.task_configs[0].request, loop.cluster.ledger
-    if job.finished:
-        wanted = (
-            "end as it needs" if any(dependency.kind == "after-fail" for dependency in job.depends_on) else "succeed"
-        )
+def _notices(loop: CommitLoop, db: Connection, job: JobInfo, event: events.Submit) -> list[str]:
+    """Return what the submitter should know of a new job: that it was skipped, fits nowhere, or will see no GPU."""
+    notices, request = [], job.request
+    if job.is_finished:
+        wanted = "end as it needs" if any(each.kind == "after-fail" for each in event.depends_on) else "succeed"
         notices.append(f"job {job.id} was skipped, since what it depends on did not {wanted}")
-    elif misfit := explainer.misfit(loop.cluster, job):
+    elif misfit := loop.scheduler.reasons.misfit(job.id):
         notices.append(misfit)
-    told = f"told of GPUs: {job.config.user}"
+    told = f"told of GPUs: {job.user}"
     if (
         not (request.gpu_count or request.context or request.replica)
-        and any(ledger.gpu_workers.values())
+        and loop.scheduler.workers.has_gpus()
         and not (loop.batch.facts.get(told) or fact(db, told, bool))
     ):
         loop.batch.facts[told] = True

@@ -36,7 +36,7 @@ class Access:
     def __init__(
         self, loop: CommitLoop, owner: str, socket: str, certificate: Certificate | None, addresses: list[str]
     ) -> None:
-        self._loop, self._owner, self._socket = loop, owner, socket
+        self._loop, self.owner, self._socket = loop, owner, socket
         self._pin = certificate and Endpoint(fingerprint=certificate.fingerprint, authorities=not certificate.self_made)
         self._as_owner = Caller(user=owner, role=Role.ADMIN, may_share=True)
         self.own_addresses = addresses
@@ -98,13 +98,12 @@ class Access:
         found = re.fullmatch(r"([0-9]{1,18})\.([0-9]{1,18})\.[0-9a-f]+", secret)
         if not (found and hmac.compare_digest(secret, self.task_credential(job := int(found[1]), int(found[2])))):
             raise Unauthorized(f"the server does not know this token. {_NEW_TOKEN}")
-        if not self._loop.is_unfinished(job) or (config := self._loop.cluster.jobs[job].config).revivals != int(
-            found[2]
-        ):
+        info = self._loop.scheduler.jobs[job] if self._loop.is_unfinished(job) else None
+        if info is None or info.revivals != int(found[2]):
             raise Unauthorized(f"this credential ended with job {job}. Unset TASKYARD_SERVER to use your own.")
-        if config.token and config.token not in self._by_digest:
+        if info.token and info.token not in self._by_digest:
             raise Unauthorized(f"job {job} was submitted with a token that has been revoked. Submit it again.")
-        return Caller(user=config.user, role=Role.USER, token=config.token, job=job)
+        return Caller(user=info.user, role=Role.USER, token=info.token, job=job)
 
     def tend(self) -> None:
         for job in [key for key in self._visits if isinstance(key, int) and not self._loop.is_unfinished(key)]:
@@ -128,7 +127,7 @@ class Access:
                 "the server listens only on its owner's socket, so a token would be of no use.\n"
                 "Run `taskyard server restart --listen HOST:PORT` first."
             )
-        for_a_machine = request.role is Role.WORKER and request.user in (None, self._owner)
+        for_a_machine = request.role is Role.WORKER and request.user in (None, self.owner)
         caller = Caller(user=user, role=request.role, may_share=for_a_machine or request.role is Role.ADMIN)
         token, secret = _new_token(name, caller)
         async with self._changing:
@@ -149,7 +148,7 @@ class Access:
         self, names: Iterable[str], *, pool: str, shared: bool, user: str | None = None, at_socket: bool = False
     ) -> list[str]:
         """A join string for each. It admits that name alone, and after its first use only the worker that used it."""
-        caller = Caller(user=user or self._owner, role=Role.WORKER, may_share=shared, pool=pool)
+        caller = Caller(user=user or self.owner, role=Role.WORKER, may_share=shared, pool=pool)
         made = [_new_token(_pass_name(name), replace(caller, worker=name)) for name in names]
         async with self._changing:
             await self._change([token.name for token, _ in made], [token for token, _ in made])

@@ -7,7 +7,6 @@ someone will use. A result has a random name, of a form that no argument has.
 import time
 from collections.abc import Iterable
 
-from taskyard.core.state.cluster import ClusterState
 from taskyard.model.access import Caller, Role
 from taskyard.model.blob_names import RESULT_PREFIX
 from taskyard.server.commit.loop import CommitLoop
@@ -42,7 +41,8 @@ class BlobAccess:
     async def may_read(self, caller: Caller, name: str) -> bool:
         if caller.role is Role.WORKER:
             jobs = await self._loop.query(lambda db: _jobs_that_need(db, name))
-            return any(_has_attempts(self._loop.cluster, caller, job) for job in jobs)
+            owners = (each for job in jobs for each in self._loop.scheduler.jobs.workers(job).values())
+            return any(owner.token == caller.token for owner in owners)
         if caller.is_admin or (caller.user, name) in self._had_at:
             return True
         return await self._loop.query(lambda db: _is_held_by(db, caller.user, name))
@@ -62,10 +62,3 @@ def _jobs_that_need(db: Connection, name: str) -> list[int]:
     return [
         job for (job,) in db.execute("SELECT DISTINCT job FROM blob_holders WHERE name = ? AND holder >= -1", (name,))
     ]
-
-
-def _has_attempts(cluster: ClusterState, caller: Caller, job_id: int) -> bool:
-    job = cluster.jobs.get(job_id)
-    return job is not None and any(
-        allocation.worker.record.ownership.token == caller.token for allocation in job.allocations.values()
-    )

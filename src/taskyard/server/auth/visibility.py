@@ -2,8 +2,7 @@
 
 from collections.abc import Collection
 
-from taskyard.core.lifecycle import membership
-from taskyard.core.state.cluster import ClusterState
+from taskyard.core.scheduler import Scheduler
 from taskyard.model import api
 from taskyard.model.access import Caller
 from taskyard.model.errors import Forbidden
@@ -22,8 +21,8 @@ def not_yours(job: int, user: str) -> Forbidden:
     return Forbidden(f"job {job} belongs to {user}. Ask them, or an admin.")
 
 
-def check_worker(cluster: ClusterState, caller: Caller, name: str) -> None:
-    ownership = membership.named(cluster, name).record.ownership
+def check_worker(scheduler: Scheduler, caller: Caller, name: str) -> None:
+    ownership = scheduler.workers[name].ownership
     if (ownership.serves_all or ownership.pool) and not caller.is_admin:
         raise Forbidden(f"worker {name} is {'everyone' if ownership.serves_all else 'a pool'}'s. Ask an admin.")
     if not caller.owns(ownership.user):

@@ -1,4 +1,4 @@
-"""Find the jobs or events that make a turn of the commit loop raise an exception.
+"""Find the jobs or actions that make a turn of the commit loop raise an exception.
 
 The traceback suggests suspects, and an experiment decides: the turn is rehearsed without them, on a core that is
 rebuilt from the store. A suspect is a culprit only if the turn cannot succeed with it.
@@ -10,18 +10,16 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from traceback import walk_tb
 
-from taskyard.core.state.job import Job, TaskGroup
-from taskyard.core.state.ledger import Allocation, Assignment
+from taskyard.core.scheduler import job_of
 from taskyard.model.errors import InternalError
-from taskyard.model.records import AllocationRecord, Attempt, JobChange, JobRecord, Outcome
-from taskyard.server.commit.inbox import Event
+from taskyard.server.commit.inbox import Action
 from taskyard.store.failures import diagnose
 from taskyard.store.output import Arrival
 from taskyard.store.saving import NewJob
 
 log = logging.getLogger("taskyard")
 
-Suspect = int | Event  # a job's id, or an event
+Suspect = int | Action  # a job's id, or an action
 _MOST_STRIKES = 3
 
 
@@ -30,13 +28,13 @@ class Blame:
     """What a turn must leave out."""
 
     jobs: dict[int, str] = field(default_factory=dict)  # these fail, with this reason
-    events: dict[Event, InternalError] = field(default_factory=dict)  # these are refused
+    actions: dict[Action, InternalError] = field(default_factory=dict)  # these are refused
 
     @classmethod
     def of(cls, errors: Mapping[Suspect, Exception]) -> "Blame":
         return cls(
             {each: str(InternalError.of(error)) for each, error in errors.items() if isinstance(each, int)},
-            {each: InternalError.of(error) for each, error in errors.items() if isinstance(each, Event)},
+            {each: InternalError.of(error) for each, error in errors.items() if isinstance(each, Action)},
         )
 
 
@@ -110,28 +108,22 @@ def _needed(cures: Callable[[list[Suspect]], bool], certain: list[Suspect], doub
 def _suspects(error: Exception) -> list[Suspect]:
     """List what the frames of the traceback were working on, the likeliest cause first.
 
-    A request that raises is refused, so it comes before any job that it names. A worker's event comes after the jobs,
+    A request that raises is refused, so it comes before any job that it names. A worker's action comes after the jobs,
     since the worker would only send it again.
     """
     frames = [frame for frame, _ in walk_tb(error.__traceback__)]
     values = [value for frame in reversed(frames) for value in frame.f_locals.values()]
-    events = [value for value in values if isinstance(value, Event)]
+    actions = [value for value in values if isinstance(value, Action)]
     jobs = [job for value in values if (job := _job_of(value)) is not None]
-    return [*(event for event in events if not event.hang_up), *jobs, *(event for event in events if event.hang_up)]
+    return [
+        *(action for action in actions if not action.hang_up),
+        *jobs,
+        *(action for action in actions if action.hang_up),
+    ]
 
 
 def _job_of(value: object) -> int | None:
-    match value:
-        case Job() | JobChange() | NewJob():
-            return value.id
-        case TaskGroup():
-            return value.job.id
-        case Allocation():
-            return value.group.job.id
-        case Assignment():
-            return value.allocation.group.job.id
-        case JobRecord():
-            return value.config.id
-        case Attempt() | Arrival() | Outcome() | AllocationRecord():
-            return value.job
-    return None
+    """Return the id of the job that a local variable belongs to, if it belongs to one."""
+    if isinstance(value, NewJob):
+        return value.id
+    return value.job if isinstance(value, Arrival) else job_of(value)

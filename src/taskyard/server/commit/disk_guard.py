@@ -11,14 +11,12 @@ from collections import Counter
 
 from msgspec.structs import replace
 
-from taskyard.core.lifecycle import attempts
-from taskyard.core.state.cluster import ClusterState
-from taskyard.core.state.job import Job
-from taskyard.core.state.ledger import Assignment, Worker
+from taskyard.core.scheduler import AttemptInfo, Scheduler, events
 from taskyard.model import wire
 from taskyard.model.errors import TooLarge
 from taskyard.model.states import Cause
-from taskyard.server.commit.loop import CommitLoop, Peer
+from taskyard.server.commit.inbox import Peer
+from taskyard.server.commit.loop import CommitLoop
 from taskyard.store import space
 from taskyard.store.database import fact
 from taskyard.store.saving import Batch
@@ -32,9 +30,7 @@ _MOST_REFUSALS = 10_000
 class DiskGuard:
     def __init__(self, loop: CommitLoop) -> None:
         self._loop = loop
-        self._cluster: ClusterState | None = (
-            None  # the core that the fields below belong to. A failed commit replaces it
-        )
+        self._scheduler: Scheduler | None = None  # that the fields below belong to; a failed commit replaces it
         self._cuts: dict[wire.Key, str] = {}  # with the reason
         self._told: dict[wire.Key, Peer | None] = {}  # the link on which each cut attempt was recalled
         self._used: Counter[int] = Counter()  # by job, the bytes accepted since the disk became low
@@ -42,13 +38,13 @@ class DiskGuard:
         self._free = self._left = 0  # bytes before this turn, and after what it has accepted so far
         self._refused_values: dict[str, str] = {}  # by blob name, the reason
 
-    def screen(self, worker: Worker, report: wire.Report) -> wire.Report:
+    def screen(self, worker: str, report: wire.Report) -> wire.Report:
         """Return the report without what must not be stored, and with failures for the attempts that lose by that.
 
         Call it in the loop's turn, before the core sees the report. The original is left whole, since a turn that
         raises is taken again.
         """
-        if self._cluster is not self._loop.cluster:
+        if self._scheduler is not self._loop.scheduler:
             self._reload()
         output = [output for output in report.output if self._accepts(worker, output)]
         ended = [each for end in report.ended for each in self._judged(worker, end)]
@@ -70,51 +66,57 @@ class DiskGuard:
     def _reload(self) -> None:
         with self._loop.store.reading() as db:
             self._cuts = dict(fact(db, _FACT, list[tuple[wire.Key, str]]) or [])
-        self._cluster, self._told, self._used = self._loop.cluster, {}, Counter()
+        self._scheduler = self._loop.scheduler
+        self._told.clear()
+        self._used.clear()
 
-    def _accepts(self, worker: Worker, output: wire.Output) -> bool:
-        if output.key in self._cuts or not (assignment := attempts.find(self._loop.cluster, worker, output.key)):
+    def _accepts(self, worker: str, output: wire.Output) -> bool:
+        attempt = self._loop.scheduler.workers.attempt(output.key, worker)
+        if attempt is None or output.key in self._cuts:
             return False
-        job = assignment.allocation.group.job
-        reason = self._past_a_limit(job) or self._charge(assignment, output.key, len(output.data), "its job's output")
+        reason = self._past_a_limit(attempt.job) or self._charge(
+            attempt, output.key, len(output.data), "its job's output"
+        )
         if reason:
             self._cuts[output.key] = f"{reason}, so the rest was not kept"
             self._save_cuts()
-            log.warning("stopping a task of job %d: %s", job.id, reason)
+            log.warning("stopping a task of job %d: %s", attempt.job, reason)
         return not reason
 
-    def _past_a_limit(self, job: Job) -> str | None:
+    def _past_a_limit(self, job: int) -> str | None:
         """A quota does not show in the free space, and is known only from a write that has failed."""
         overflow = self._loop.store.overflow
-        if overflow and overflow.job == job.id and time.monotonic() - overflow.at < _BLAME_SECONDS:
+        if overflow and overflow.job == job and time.monotonic() - overflow.at < _BLAME_SECONDS:
             return f"the server could not store its output ({overflow.cause})"
         return None
 
-    def _charge(self, assignment: Assignment, key: wire.Key, size: int, what: str) -> str | None:
+    def _charge(self, attempt: AttemptInfo, key: wire.Key, size: int, what: str) -> str | None:
         """Count these bytes against the attempt's job, or return the reason why they cannot be stored."""
-        job = assignment.allocation.group.job
+        job = attempt.job
         if self._measured_for is not self._loop.batch:
             self._measure()
         if space.is_full(self._free):  # the worker keeps the bytes until there is space, unless nobody wants them
-            return "the server's disk was full" if job.tasks.at(key[1]).cancel_requested else None
+            return (
+                "the server's disk was full" if self._loop.scheduler.jobs.status(job, key[1]).cancel_requested else None
+            )
         if self._is_low(self._left - size):
-            if space.is_too_much(self._used[job.id] + size, self._left - size):
+            if space.is_too_much(self._used[job] + size, self._left - size):
                 return space.would_fill(what, self._left)
-            self._used[job.id] += size
+            self._used[job] += size
         self._left -= size
         return None
 
     def _measure(self) -> None:
         self._measured_for = self._loop.batch
         self._free = self._left = space.free_bytes(self._loop.store.folder)
-        is_low, open_jobs = self._is_low(self._free), self._loop.cluster.jobs
+        is_low, open_jobs = self._is_low(self._free), self._loop.scheduler.jobs
         for job in [job for job in self._used if not is_low or job not in open_jobs]:
             del self._used[job]
 
     def _is_low(self, free: int) -> bool:
-        return space.is_low(free, self._loop.cluster.settings.min_free_disk)
+        return space.is_low(free, self._loop.scheduler.settings.min_free_disk)
 
-    def _judged(self, worker: Worker, end: wire.Ended) -> list[wire.Ended]:
+    def _judged(self, worker: str, end: wire.Ended) -> list[wire.Ended]:
         """The end as it is, or a failure for each attempt that it covers."""
         if not (self._cuts or end.values) or not (reason := self._cuts.get(end.key) or self._lost_result(worker, end)):
             return [end]
@@ -124,29 +126,30 @@ class DiskGuard:
         failed.seconds /= end.count
         return [replace(failed, key=(end.key[0], end.key[1] + n)) for n in range(max(len(end.values), 1))]
 
-    def _lost_result(self, worker: Worker, end: wire.Ended) -> str | None:
+    def _lost_result(self, worker: str, end: wire.Ended) -> str | None:
         """The reason why a call's result cannot be kept. Only detached calls' small results stay, and so add up."""
         for name in end.blobs:
             if name in self._refused_values:
                 return self._refused_values[name]
-        assignment = attempts.find(self._loop.cluster, worker, end.key)
-        if not (assignment and (calls := assignment.allocation.group.job.config.calls) and calls.detach):
+        attempt = self._loop.scheduler.workers.attempt(end.key, worker)
+        if not (attempt and attempt.is_detached):
             return None
         if self._loop.store.is_shared:  # its database is on another disk
             return None
-        return self._charge(assignment, end.key, sum(map(len, end.values)), "the sum of its job's results")
+        return self._charge(attempt, end.key, sum(map(len, end.values)), "the sum of its job's results")
 
-    def _stop_cut_attempts(self, worker: Worker) -> None:
-        cluster, link = self._loop.cluster, self._loop.links.get(worker.name)
+    def _stop_cut_attempts(self, worker: str) -> None:
+        scheduler, link = self._loop.scheduler, self._loop.links.get(worker)
         for key, reason in list(self._cuts.items()):
-            assignment = cluster.ledger.assignments.get(key[0])
-            if not (assignment and key[1] in assignment.positions):
+            attempt = scheduler.workers.attempt(key)
+            if attempt is None:
                 del self._cuts[key]
                 self._told.pop(key, None)
                 self._save_cuts()
-            elif assignment.allocation.worker is worker and self._told.get(key) is not link:
+            elif attempt.worker == worker and self._told.get(key) is not link:
                 self._told[key] = link
-                cluster.send(worker, wire.Recall(key[0], [(key[1], key[1] + 1)], True, Cause.DISK_FULL, reason))
+                recall = wire.Recall(key[0], [(key[1], key[1] + 1)], True, Cause.DISK_FULL, reason)
+                scheduler.handle(events.StopAttempt(worker, recall))
 
     def _save_cuts(self) -> None:
         self._loop.batch.facts[_FACT] = list(self._cuts.items())

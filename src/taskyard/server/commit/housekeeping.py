@@ -57,7 +57,7 @@ async def tend_store(loop: CommitLoop) -> None:
         loop.problem = str(refusal)
         return
     await loop.between_turns(loop.store.renew_spare)
-    keep_seconds = loop.cluster.settings.keep_finished
+    keep_seconds = loop.scheduler.settings.keep_finished
     await prune(loop, None if keep_seconds is None else time.time() - keep_seconds)
 
 

@@ -1,20 +1,29 @@
-"""The events that wait for a turn of the commit loop."""
+"""The actions that wait for a turn of the commit loop."""
 
 import asyncio
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
-_MOST_EVENTS = 2000  # of clients, in one turn
-_MOST_WEIGHT = 1500  # of workers' events in one turn, which then takes a few tenths of a second at most
+from taskyard.model import wire
+
+_MOST_ACTIONS = 2000  # of clients, in one turn
+_MOST_WEIGHT = 1500  # of workers' actions in one turn, which then takes a few tenths of a second at most
+
+
+class Peer(Protocol):
+    """The commit loop's view of a worker's link."""
+
+    def send(self, message: wire.Order) -> None: ...
+    def close(self) -> None: ...
 
 
 @dataclass(slots=True, eq=False)
-class Event:
+class Action:
     """A change to make in a turn. After a bug its handler runs again, on a core that was rebuilt from the store."""
 
-    handler: Callable[[], Any]
+    handler: Callable[[], Any]  # usually gives the scheduler an event, and may add to the turn's batch
     answer: asyncio.Future[Any] | None = None  # gets the outcome, once that is on disk
     hang_up: Callable[[], None] | None = None  # closes the link of the worker that it came from, if it came from one
 
@@ -23,25 +32,25 @@ class Inbox:
     """Thousands of workers can report more than the server can take in. That must not keep a user waiting."""
 
     def __init__(self) -> None:
-        self._others: list[Event] = []
-        self._from_workers: deque[tuple[Event, Callable[[], int]]] = deque()
+        self._others: list[Action] = []
+        self._from_workers: deque[tuple[Action, Callable[[], int]]] = deque()
 
     def __bool__(self) -> bool:
         return bool(self._others or self._from_workers)
 
-    def add(self, event: Event) -> None:
-        self._others.append(event)
+    def add(self, action: Action) -> None:
+        self._others.append(action)
 
-    def add_from_worker(self, event: Event, weigh: Callable[[], int]) -> None:
-        self._from_workers.append((event, weigh))
+    def add_from_worker(self, action: Action, weigh: Callable[[], int]) -> None:
+        self._from_workers.append((action, weigh))
 
-    def take(self) -> list[Event]:
-        """Remove and return the events of one turn."""
-        events, left = [], _MOST_WEIGHT
+    def take(self) -> list[Action]:
+        """Remove and return the actions of one turn."""
+        actions, left = [], _MOST_WEIGHT
         while self._from_workers and left > 0:
-            event, weigh = self._from_workers.popleft()
-            events.append(event)
+            action, weigh = self._from_workers.popleft()
+            actions.append(action)
             left -= weigh()
-        events += self._others[:_MOST_EVENTS]
-        del self._others[:_MOST_EVENTS]
-        return events
+        actions += self._others[:_MOST_ACTIONS]
+        del self._others[:_MOST_ACTIONS]
+        return actions

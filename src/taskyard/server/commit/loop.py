@@ -1,4 +1,4 @@
-"""The one loop that changes anything: gather events, apply them, place tasks, commit, and only then speak."""
+"""The one loop that changes anything: gather actions, apply them, place tasks, commit, and only then speak."""
 
 import asyncio
 import gc
@@ -8,24 +8,24 @@ import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from typing import Protocol, TypeVar
+from typing import TypeVar
 
-from taskyard.core.lifecycle import internal_errors
-from taskyard.core.scheduling import stepping
-from taskyard.core.state.cluster import ClusterState, Effects
-from taskyard.core.state.ledger import Worker
+from taskyard.core.scheduler import Effects, Event, Loader, Scheduler, events
 from taskyard.model import wire
 from taskyard.model.errors import TaskyardError, Unavailable
+from taskyard.model.records import JobRecord
 from taskyard.model.states import UNFINISHED
-from taskyard.server.commit.blame import Blame, Detective, Suspect
+from taskyard.server.commit.blame import Blame
 from taskyard.server.commit.clock import TICK_SECONDS, UptimeClock
-from taskyard.server.commit.inbox import Event, Inbox
+from taskyard.server.commit.inbox import Action, Inbox, Peer
 from taskyard.server.commit.notifier import Notifier, Topic
 from taskyard.server.commit.payloads import PayloadFiller
+from taskyard.server.commit.recovery import Recovery
 from taskyard.store import loading, saving
 from taskyard.store.database import Connection, Store, StoreFailure
 from taskyard.store.failures import diagnose
 from taskyard.store.saving import Batch
+from taskyard.store.views import queries
 
 T = TypeVar("T")
 log = logging.getLogger("taskyard")
@@ -35,67 +35,78 @@ _QUICK_COMMIT_SECONDS = 0.002
 _FEW_CHANGES = 8
 _POLL_SECONDS = 0.001
 _NOTHING = Batch()
-_MOST_RECOVERIES = 3  # for one turn
-
-
-class Peer(Protocol):
-    def send(self, message: wire.Order) -> None: ...
-    def close(self) -> None: ...
 
 
 class CommitLoop:
     def __init__(self, store: Store) -> None:
         self.store = store
+        self.scheduler: Scheduler  # replaced after a turn that fails, so do not keep it across an `await`
         self.clock = UptimeClock()
         self.notifier = Notifier()
-        self.pools_changed = asyncio.Event()
-        self.links: dict[str, Peer] = {}  # by worker; exactly those that the core takes to be connected
+        self.pools_changed = asyncio.Event()  # set by each commit that changes members or settings
+        self.links: dict[str, Peer] = {}  # by worker; exactly those that the scheduler takes to be connected
         self.problem: str | None = None  # why the last commit failed
-        self.batch = Batch()  # what the handlers of this turn add to the core's changes
-        self.on_commit: Callable[[Batch, Effects, float], None] = lambda batch, effects, seconds: None
+        self.batch = Batch()  # what this turn saves: the scheduler's changes, and what the actions add to them
+        self.on_commit: Callable[[Batch, Effects, float], None] = lambda batch, effects, seconds: None  # the monitor
         self._filler = PayloadFiller(store)
         self._is_store_quick = False  # going by the last commit
-        self._may_poll = len(os.sched_getaffinity(0)) > 1  # on one core it would hold up whoever it waits for
+        self._is_scheduler_stale = True  # it may hold changes that were never committed
+        self._may_poll = len(os.sched_getaffinity(0)) > 1  # on one core, polling would hold up whoever it waits for
         self._inbox = Inbox()
-        self._woken = asyncio.Event()
-        self._alarm: tuple[float, asyncio.TimerHandle] | None = None
-        self._turn = asyncio.Lock()
+        self._woken = asyncio.Event()  # set while a turn is due
+        self._alarm: tuple[float, asyncio.TimerHandle] | None = None  # when a timer next wakes the loop
+        self._turn = asyncio.Lock()  # held during a turn, and during a write between turns
         self._writer = ThreadPoolExecutor(1, "commit")
         self._readers = ThreadPoolExecutor(4, "query")
         self._unsendable: dict[int, Exception] = {}  # jobs whose committed assignments a bug kept from their workers
-        self._detective = Detective()
+        self._recovery = Recovery(self)
         try:
-            self._rebuild({}, [])
+            self.rebuild({}, None)
         except Exception as error:
             if not diagnose(error).is_bug:
                 raise
-            self._start_without_culprits(error)
+            self._recovery.start_without_culprits(error)
+            self._woken.set()
 
-    def _rebuild(self, errors: Mapping[int, str], connected: list[Worker]) -> None:
-        """Replace the core by one that is made from the store, with the jobs in `errors` failed."""
-        self._is_core_stale = True  # it may hold changes that were never committed
+    def rebuild(self, failed_jobs: Mapping[int, str], previous: Scheduler | None) -> None:
+        """Replace the scheduler by one that is made from the store, with `failed_jobs` failed for those reasons.
+
+        The workers that have a link stay connected if they were in `previous`.
+        """
+        self._is_scheduler_stale = True
         with self.store.reading() as db:
-            self.cluster: ClusterState = internal_errors.rebuild(
-                loading.snapshot(db), self.clock.now(), errors, connected
+            self.scheduler = Scheduler(
+                loading.snapshot(db),
+                self.clock.now(),
+                loader=Loader(self._load_family, self._load_record),
+                failed_jobs=failed_jobs,
+                previous=previous,
+                connected=self.links,
             )
-        self._is_core_stale = False
+        self._is_scheduler_stale = False
 
-    def _start_without_culprits(self, error: Exception) -> None:
-        """Start although a bug keeps some stored job from loading. The first turn saves that job's failure."""
-        log.error("the scheduler met an internal error while loading its jobs", exc_info=error)
-        if (blame := self._investigate([], error, [], {})) is None:
-            raise error
-        self._rebuild(blame.jobs, [])
-        self._woken.set()
+    def _load_family(self, jobs: list[int]) -> list[int]:
+        """Return those of these jobs that are not pruned, and the jobs that depend on them."""
+        with self.store.reading() as db:
+            saved = loading.with_dependents(db, [job for job in jobs if not queries.summary(db, job).pruned])
+        return saved + [new.id for new in self.batch.new_jobs]  # the store does not know yet what these depend on
+
+    def _load_record(self, job: int) -> JobRecord:
+        with self.store.reading() as db:
+            return loading.job_record(db, job)
 
     def post_from_worker(self, link: Peer, handler: Callable[[], None], weigh: Callable[[], int] = lambda: 1) -> None:
         """These keep their order, but others may pass them. `weigh` says about how many attempts it concerns."""
-        self._inbox.add_from_worker(Event(handler, hang_up=link.close), weigh)
+        self._inbox.add_from_worker(Action(handler, hang_up=link.close), weigh)
         self._woken.set()
 
-    def post_idly(self, handler: Callable[[], None]) -> None:
+    def post_without_waking(self, handler: Callable[[], None]) -> None:
         """It shares the next turn, whenever that is, and so holds up nothing with a commit of its own."""
-        self._inbox.add(Event(handler))
+        self._inbox.add(Action(handler))
+
+    async def handle(self, event: Event[T]) -> T:
+        """Give the scheduler an event in the next turn, and return its result once that turn is on disk."""
+        return await self.ask(lambda: self.scheduler.handle(event))
 
     async def apply(self, handler: Callable[[], T]) -> T:
         """Run `handler` in the next turn, and return once that is on disk.
@@ -108,14 +119,15 @@ class CommitLoop:
     def ask(self, handler: Callable[[], T], link: Peer | None = None) -> asyncio.Future[T]:
         """Do as `apply`, for a caller that is no coroutine. A worker that asks gives its link."""
         answer: asyncio.Future[T] = asyncio.get_running_loop().create_future()
-        self._inbox.add(Event(handler, answer, link.close if link else None))
+        self._inbox.add(Action(handler, answer, link.close if link else None))
         self._woken.set()
         return answer
 
     def is_unfinished(self, job_id: int) -> bool:
-        if (job := self.cluster.jobs.get(job_id)) is None:
+        job = self.scheduler.jobs.info(job_id)
+        if job is None:
             self.confirm_leading()
-        return job is not None and not job.finished
+        return job is not None and not job.is_finished
 
     def confirm_leading(self) -> None:
         """Before it says from memory that a job is over. The job may have begun under a later leader."""
@@ -163,43 +175,43 @@ class CommitLoop:
 
     def _set_alarm(self) -> None:
         """For the next timer or tick. One that is set already stays, unless it would be late."""
-        now, due = self.clock.now(), self.cluster.timers.next_at()
+        now, due = self.clock.now(), self.scheduler.next_timer_at()
         at = now + TICK_SECONDS if due is None else min(max(due, now + 0.001), now + TICK_SECONDS)
         if self._alarm and self._alarm[0] <= at:
             return
         if self._alarm:
             self._alarm[1].cancel()
-        self._alarm = at, asyncio.get_running_loop().call_later(at - now, self._ring)
+        self._alarm = at, asyncio.get_running_loop().call_later(at - now, self._on_alarm)
 
-    def _ring(self) -> None:
+    def _on_alarm(self) -> None:
         self._alarm = None
         self._woken.set()
 
     async def _take_turn(self) -> None:
-        events = self._inbox.take()
+        actions = self._inbox.take()
         if not self._inbox:
             self._woken.clear()
         try:
-            outcomes = await self._carry_out(events, Blame())
+            outcomes = await self.carry_out(actions, Blame())
         except Exception as error:
-            outcomes = await self._recover(events, error)
-        for event, outcome in zip(events, outcomes, strict=True):
-            if event.answer is None or event.answer.done():
+            outcomes = await self._recover(actions, error)
+        for action, outcome in zip(actions, outcomes, strict=True):
+            if action.answer is None or action.answer.done():
                 continue
             if isinstance(outcome, TaskyardError):
-                event.answer.set_exception(outcome)
+                action.answer.set_exception(outcome)
             else:
-                event.answer.set_result(outcome)
+                action.answer.set_result(outcome)
         while self._unsendable:
             await self._recover([], next(iter(self._unsendable.values())))
-        if self.problem and events:
+        if self.problem and actions:
             await asyncio.sleep(_PAUSE_AFTER_FAILURE_SECONDS)
 
-    async def _carry_out(self, events: list[Event], blame: Blame) -> list[object]:
-        """Decide, commit and announce one turn, and return each event's outcome. It raises only before the commit."""
-        outcomes, effects = self._decide(events, blame)
+    async def carry_out(self, actions: list[Action], blame: Blame) -> list[object]:
+        """Decide, commit and announce one turn, and return each action's outcome. It raises only before the commit."""
+        outcomes, effects = self.decide(actions, blame)
         batch, began = self.batch, time.monotonic()
-        if self.problem and not events:
+        if self.problem and not actions:
             batch.facts["probed_at"] = time.time()  # only a commit can show that the problem is over
         unfilled: dict[int, Exception] = {}
         if has_news := batch != _NOTHING:
@@ -208,7 +220,7 @@ class CommitLoop:
         seconds = time.monotonic() - began
         self._send(effects, unfilled)
         try:
-            self._speak(batch, effects)
+            self._announce(batch, effects)
             if has_news:
                 self.on_commit(batch, effects, seconds)
         except Exception:
@@ -216,18 +228,17 @@ class CommitLoop:
             self.notifier.lose_results()
         return outcomes
 
-    def _decide(self, events: list[Event], blame: Blame) -> tuple[list[object], Effects]:
+    def decide(self, actions: list[Action], blame: Blame) -> tuple[list[object], Effects]:
         """Run the handlers and a step of the core, leaving out what is to blame for a bug."""
         self.batch = Batch()
         self.store.check_leading()
-        if self._is_core_stale:
-            self._rebuild({}, [])
-        stepping.advance(self.cluster, self.clock.now())
-        outcomes = [blame.events.get(event) or _outcome(event) for event in events]
+        if self._is_scheduler_stale:
+            self.rebuild({}, None)
+        self.scheduler.advance(self.clock.now())
+        outcomes = [blame.actions.get(action) or _outcome(action) for action in actions]
         for job_id, error in blame.jobs.items():
-            if job := self.cluster.jobs.get(job_id):
-                internal_errors.fail_unplaced(self.cluster, job, error)
-        effects = stepping.step(self.cluster)
+            self.scheduler.handle(events.FailJob(job_id, error))
+        effects = self.scheduler.step()
         self.batch.changes = effects.changes
         return outcomes, effects
 
@@ -246,7 +257,7 @@ class CommitLoop:
         saving.commit(self.store, batch, time.time())
         self._is_store_quick = not self.store.is_shared and time.monotonic() - began < _QUICK_COMMIT_SECONDS
         assignments = [message for _, message in effects.messages if isinstance(message, wire.Assign)]
-        return self._filler.fill(self.cluster, assignments, batch.values.appended) if assignments else {}
+        return self._filler.fill(self.scheduler, assignments, batch.values.appended) if assignments else {}
 
     def _send(self, effects: Effects, unfilled: Mapping[int, Exception]) -> None:
         for name, message in effects.messages:
@@ -263,14 +274,13 @@ class CommitLoop:
                     log.exception("a message for worker %s could not be sent", name)
                     link.close()
 
-    def _speak(self, batch: Batch, effects: Effects) -> None:
+    def _announce(self, batch: Batch, effects: Effects) -> None:
         for job_id, results in batch.values.results.items():
             self.notifier.publish_results(job_id, results)
         if batch.changes.members or batch.changes.settings is not None:
             self.pools_changed.set()
         for name in effects.hang_ups:
-            worker = self.cluster.ledger.workers.get(name)
-            if not (worker and worker.connected) and (link := self.links.pop(name, None)):
+            if not self.scheduler.workers.is_connected(name) and (link := self.links.pop(name, None)):
                 log.warning("worker %s has fallen silent", name)
                 link.close()
         for job in batch.changes.jobs:
@@ -280,61 +290,15 @@ class CommitLoop:
         for job_id in {*ended_with_output, *(arrival.job for arrival in batch.output)}:
             self.notifier.publish(job_id, Topic.OUTPUT)
 
-    async def _recover(self, events: list[Event], error: Exception) -> list[object]:
-        """Take the turn again without whatever made it raise. Workers stay connected, and other work goes on."""
+    async def _recover(self, actions: list[Action], error: Exception) -> list[object]:
+        """Return the outcomes of a turn that has raised, by taking it again or else by refusing all of it."""
         known, self._unsendable = self._unsendable, {}
-        for _ in range(_MOST_RECOVERIES):
-            if not diagnose(error).is_bug:
-                break
-            log.error("the scheduler met an internal error", exc_info=error)
-            try:
-                connected = [
-                    each for each in map(self.cluster.ledger.workers.get, self.links) if each and each.connected
-                ]
-                if (blame := self._investigate(events, error, connected, known)) is None:
-                    break
-                self._rebuild(blame.jobs, connected)
-                if blame.jobs:  # first, since handlers may read those jobs from the store
-                    await self._carry_out([], Blame())
-                outcomes = await self._carry_out(events, blame)
-            except Exception as another:
-                error = another
-            else:
-                self._hang_up_after_recovery(blame)
-                return outcomes
-        return [self._start_again(error)] * len(events)
+        outcomes = await self._recovery.retake_turn(actions, error, known)
+        if isinstance(outcomes, Exception):
+            return [self._abandon_turn(outcomes)] * len(actions)
+        return outcomes
 
-    def _investigate(
-        self, events: list[Event], error: Exception, connected: list[Worker], known: Mapping[int, Exception]
-    ) -> Blame | None:
-        links = dict(self.links)
-
-        def rehearse(blame: Blame) -> None:
-            try:
-                self._rebuild(blame.jobs, connected)
-                self._decide(events, blame)
-                saving.rehearse(self.store, self.batch, time.time())
-            finally:
-                self.links = dict(links)  # a handler may have let a worker in or out
-
-        with self.store.reading() as db:
-            stored = loading.snapshot(db)
-        jobs = {record.config.id for record in stored.jobs} | {job.id for job in self.batch.new_jobs}
-        # Where failing either of two jobs would do, the earlier one here fails. So running jobs come last.
-        running = {allocation.job for allocation in stored.allocations}
-        everyone: list[Suspect] = [*sorted(jobs, key=lambda job: (job in running, -job)), *events]
-        return self._detective.investigate(error, rehearse, everyone, known)
-
-    def _hang_up_after_recovery(self, blame: Blame) -> None:
-        """Close the links whose news was left out, and those that the failed turn had given up."""
-        for event in blame.events:
-            if event.hang_up:
-                event.hang_up()
-        for name in list(self.links):
-            if not ((worker := self.cluster.ledger.workers.get(name)) and worker.connected):
-                self.links.pop(name).close()
-
-    def _start_again(self, error: Exception) -> TaskyardError:
+    def _abandon_turn(self, error: Exception) -> TaskyardError:
         """Forget the turn, of which nothing was said. Workers attach again, and resend."""
         diagnosis = diagnose(error)
         if self.problem != str(refusal := diagnosis.refusal()):
@@ -345,7 +309,7 @@ class CommitLoop:
         while self.links:
             self.links.popitem()[1].close()
         with suppress(*StoreFailure):  # then the next turn tries again
-            self._rebuild({}, [])
+            self.rebuild({}, None)
         gc.collect()  # on a full disk, discarded cores would pile up at five a second
         return refusal
 
@@ -380,9 +344,9 @@ def _refusal(error: Exception, action: str) -> Unavailable:
     return diagnosis.refusal(action)
 
 
-def _outcome(event: Event) -> object:
+def _outcome(action: Action) -> object:
     try:
-        return event.handler()
+        return action.handler()
     except TaskyardError as refusal:
         return refusal
 

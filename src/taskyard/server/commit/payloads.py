@@ -2,7 +2,7 @@
 
 from msgspec import msgpack
 
-from taskyard.core.state.cluster import ClusterState
+from taskyard.core.scheduler import Scheduler
 from taskyard.model.calls import Append
 from taskyard.model.spans import positions
 from taskyard.model.wire import Assign
@@ -15,27 +15,27 @@ class PayloadFiller:
         self._store = store
         self._recipes: dict[int, bytes] = {}  # of the jobs that were last assigned
 
-    def fill(self, cluster: ClusterState, assignments: list[Assign], appended: list[Append]) -> dict[int, Exception]:
+    def fill(self, scheduler: Scheduler, assignments: list[Assign], appended: list[Append]) -> dict[int, Exception]:
         """Fill in the assignments of a committed turn, and return the error of each that failed, by its id.
 
         `appended` holds the calls that came in that turn.
         """
         self._recipes = {each.job: self._recipes[each.job] for each in assignments if each.job in self._recipes}
         try:
-            self._fill_all(cluster, assignments, appended)
+            self._fill_all(scheduler, assignments, appended)
         except Exception:  # the turn is committed, so the others must still go out
-            return {each.id: error for each in assignments if (error := self._fill_alone(cluster, each, appended))}
+            return {each.id: error for each in assignments if (error := self._fill_alone(scheduler, each, appended))}
         return {}
 
-    def _fill_all(self, cluster: ClusterState, assignments: list[Assign], appended: list[Append]) -> None:
+    def _fill_all(self, scheduler: Scheduler, assignments: list[Assign], appended: list[Append]) -> None:
         if unfilled := [each for each in assignments if not self._from_memory(each, appended)]:
             with self._store.reading() as db:
                 for assign in unfilled:
-                    self._from_store(db, cluster, assign)
+                    self._from_store(db, scheduler, assign)
 
-    def _fill_alone(self, cluster: ClusterState, assign: Assign, appended: list[Append]) -> Exception | None:
+    def _fill_alone(self, scheduler: Scheduler, assign: Assign, appended: list[Append]) -> Exception | None:
         try:
-            self._fill_all(cluster, [assign], appended)
+            self._fill_all(scheduler, [assign], appended)
         except Exception as error:
             return error
         return None
@@ -51,16 +51,16 @@ class PayloadFiller:
                 return True
         return False
 
-    def _from_store(self, db: Connection, cluster: ClusterState, assign: Assign) -> None:
+    def _from_store(self, db: Connection, scheduler: Scheduler, assign: Assign) -> None:
         if assign.job not in self._recipes:
             recipe = commands.recipe_of_job(db, assign.job)
-            recipe.has_many_tasks = not recipe.python and cluster.jobs[assign.job].indexes.size > 1
+            recipe.has_many_tasks = not recipe.python and scheduler.jobs[assign.job].size > 1
             self._recipes[assign.job] = msgpack.encode(recipe)
         assign.recipe = self._recipes[assign.job]
         if assign.kind == "call":
             assign.items, assign.blobs = values.calls_at(db, assign.job, assign.spans)
             return
-        assign.indexes = list(map(cluster.jobs[assign.job].indexes.index, positions(assign.spans)))
+        assign.indexes = scheduler.jobs.indexes(assign.job, assign.spans)
         assign.items = commands.items_at(db, assign.job, positions(assign.spans))
         if assign.kind == "replica":
             assign.blobs = values.lasting(db, assign.job)

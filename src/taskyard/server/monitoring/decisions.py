@@ -6,10 +6,7 @@ from collections import Counter, deque
 from contextlib import suppress
 from typing import Literal
 
-from taskyard.core.explain.explainer import Explainer
-from taskyard.core.policy.scoring import policy_for
-from taskyard.core.state.cluster import ClusterState
-from taskyard.core.state.job import Job
+from taskyard.core.scheduler import Scheduler
 from taskyard.model.configuration.settings import Value
 from taskyard.model.records import Attempt, JobChange
 from taskyard.model.reporting.describing import describe_counts
@@ -31,15 +28,16 @@ _ROUTINE = (Cause.EXITED, Cause.CANCELLED, Cause.RETIRED)
 
 
 class Decisions:
-    def __init__(self, cluster: ClusterState) -> None:
+    def __init__(self, scheduler: Scheduler) -> None:
         self._spent: Counter[Subject] = Counter()
         self._left_out: Counter[Subject] = Counter()
         self._seconds = 0
         self._unexplained: deque[tuple[int, float]] = deque(maxlen=BURST_LINES)  # new jobs, and when they came
         self._ended: set[int] = set()  # and are still in memory, for what depends on them
-        self._settings = cluster.chosen_settings
+        self._settings = scheduler.chosen_settings()
         self._reserved_for: int | None = None
-        self._cluster, self._roster_seen = cluster, 0
+        self._scheduler = scheduler  # that `_workers_version` belongs to
+        self._workers_version = 0  # up to which the changes of workers have been logged
         self._out_of_service: dict[str, WorkerState] = {}
 
     def _has_capacity(self, subject: Subject) -> bool:
@@ -48,35 +46,35 @@ class Decisions:
         (self._spent if has_capacity else self._left_out)[subject] += 1
         return has_capacity
 
-    def steered(self, user: str, action: str, ids: str, tasks: int) -> None:
+    def requested(self, user: str, action: str, ids: str, tasks: int) -> None:
         if self._has_capacity("requests"):
             _write(f"{user} asked to {action} {ids[:200]}, which applied to {plural(tasks, 'task')}")
 
-    def submitted(self, job: Job, new: NewJob, now: float) -> None:
+    def submitted(self, scheduler: Scheduler, new: NewJob) -> None:
         if self._has_capacity("jobs"):
-            asks = job.config.task_configs[0].request.describe()
-            tasks = "takes calls" if job.config.accepting else f"has {plural(job.tasks.size, 'task')}"
+            job = scheduler.jobs[new.id]
+            asks = job.request.describe()
+            tasks = "takes calls" if job.is_accepting else f"has {plural(job.size, 'task')}"
             _write(f"job {job.id} {quoted(new.name)} of {new.user} joined queue {new.queue}; it {tasks} of {asks}")
-            self._unexplained.append((job.id, now))
+            self._unexplained.append((job.id, scheduler.now))
 
-    def placed(self, cluster: ClusterState, worker: str, assign: Assign, waited_seconds: float) -> None:
+    def placed(self, scheduler: Scheduler, worker: str, assign: Assign, waited_seconds: float) -> None:
         if self._has_capacity("jobs"):
-            job = cluster.jobs[assign.job]
-            policy = policy_for(job.group(job.config.shown_config_index).request, cluster.settings)
+            job, policy = assign.job, scheduler.jobs.placement_policy(assign.job)
             gpus = f" with GPU {', '.join(assign.gpus)}" if assign.gpus else ""
             waited = format_duration(waited_seconds)
-            _write(f"job {job.id} starts on {worker}{gpus} after {waited}: its turn came, and there is room ({policy})")
+            _write(f"job {job} starts on {worker}{gpus} after {waited}: its turn came, and there is room ({policy})")
 
-    def attempt_ended(self, cluster: ClusterState, attempt: Attempt) -> None:
-        job, position, end = cluster.jobs.get(attempt.job), attempt.key[1], attempt.end
-        if not (job and end):
+    def attempt_ended(self, scheduler: Scheduler, attempt: Attempt) -> None:
+        job, position, end = attempt.job, attempt.key[1], attempt.end
+        if not (end and job in scheduler.jobs):
             return
-        status = job.tasks.at(position)
+        status = scheduler.jobs.status(job, position)
         if (end.cause not in _ROUTINE or status.backing_off) and self._has_capacity("tasks"):
             cause = end.detail or (f"exit status {end.exit_code}" if end.cause is Cause.EXITED else end.cause)
             fate = "will run again" if status.state is State.WAITING else f"is now {status.state}"
-            task = f"{job.id}.{job.indexes.index(position)}"
-            _write(f"task {task} {fate}, as attempt {attempt.number} ended on {attempt.worker}: {cause}")
+            (index,) = scheduler.jobs.indexes(job, [(position, position + 1)])
+            _write(f"task {job}.{index} {fate}, as attempt {attempt.number} ended on {attempt.worker}: {cause}")
 
     def job_changed(self, change: JobChange) -> None:
         is_news = change.runs or change.config  # a retry that is refused opens a job and closes it unchanged
@@ -90,46 +88,49 @@ class Decisions:
         if changed and self._has_capacity("requests"):
             _write(f"settings changed: {', '.join(changed)}")  # not their values, which may hold secrets
 
-    def each_second(self, cluster: ClusterState) -> None:
+    def each_second(self, scheduler: Scheduler) -> None:
         self._spent -= Counter(dict.fromkeys(self._spent, LINES_A_SECOND))
         self._seconds += 1
         if self._left_out and self._seconds % 10 == 0:
             _write("left out " + ", ".join(f"{plural(n, 'line')} on {each}" for each, n in self._left_out.items()))
             self._left_out.clear()
-        self._explain_waits(cluster)
-        self._note_reservation(cluster)
-        self._note_workers(cluster)
+        self._explain_waits(scheduler)
+        self._note_reservation(scheduler)
+        self._note_workers(scheduler)
 
-    def _explain_waits(self, cluster: ClusterState) -> None:
-        due: list[Job] = []
-        while self._unexplained and self._unexplained[0][1] < cluster.now - 1 and len(due) < LINES_A_SECOND:
-            job = cluster.jobs.get(self._unexplained.popleft()[0])
-            if job and job.counts.keys() == {State.WAITING} and not job.allocations and self._has_capacity("jobs"):
+    def _explain_waits(self, scheduler: Scheduler) -> None:
+        due: list[int] = []
+        jobs = scheduler.jobs
+        while self._unexplained and self._unexplained[0][1] < scheduler.now - 1 and len(due) < LINES_A_SECOND:
+            job, _ = self._unexplained.popleft()
+            is_waiting = job in jobs and jobs.counts(job).keys() == {State.WAITING} and not jobs.workers(job)
+            if is_waiting and self._has_capacity("jobs"):
                 due.append(job)
-        if due:
-            explainer = Explainer(cluster)
-            for job in due:
-                reasons = explainer.explain(job, [(0, job.tasks.size)]).reasons
-                _write(f"job {job.id} waits: {'; '.join(reason.message for reason in reasons)}")
+        for job, reasons in scheduler.reasons.of_jobs(due).items():
+            _write(f"job {job} waits: {'; '.join(reason.message for reason in reasons)}")
 
-    def _note_reservation(self, cluster: ClusterState) -> None:
-        claim = cluster.claim
-        if claim and claim.group.job.id != self._reserved_for and self._has_capacity("jobs"):
-            names = ", ".join(worker.name for worker in claim.workers[:5])
-            _write(f"job {claim.group.job.id} has room reserved on {names}: it is first in line, and does not fit yet")
-        self._reserved_for = claim.group.job.id if claim else None
+    def _note_reservation(self, scheduler: Scheduler) -> None:
+        job, workers = scheduler.reasons.reservation() or (None, [])
+        if job and job != self._reserved_for and self._has_capacity("jobs"):
+            _write(
+                f"job {job} has room reserved on {', '.join(workers[:5])}: it is first in line, and does not fit yet"
+            )
+        self._reserved_for = job
 
-    def _note_workers(self, cluster: ClusterState) -> None:
-        """Links write their own lines as workers come and go."""
-        roster = cluster.ledger.roster
-        for name in roster.since(self._roster_seen if cluster is self._cluster else 0):
-            worker, before = cluster.ledger.workers.get(name), self._out_of_service.pop(name, WorkerState.READY)
-            if worker and worker.connected:
-                if worker.state is not WorkerState.READY:
-                    self._out_of_service[name] = worker.state
-                if worker.state is not before and self._has_capacity("workers"):
-                    _write(f"worker {name} is {worker.state}" + (f": {worker.quarantine}" if worker.quarantine else ""))
-        self._cluster, self._roster_seen = cluster, roster.version
+    def _note_workers(self, scheduler: Scheduler) -> None:
+        """Log the connected workers whose state has changed. Links write their own lines as workers come and go."""
+        if scheduler is not self._scheduler:
+            self._scheduler, self._workers_version = scheduler, 0
+        names, self._workers_version = scheduler.workers.changed_since(self._workers_version)
+        for name in names:
+            before = self._out_of_service.pop(name, WorkerState.READY)
+            if not scheduler.workers.is_connected(name):
+                continue
+            worker = scheduler.workers[name]
+            if worker.state is not WorkerState.READY:
+                self._out_of_service[name] = worker.state
+            if worker.state is not before and self._has_capacity("workers"):
+                _write(f"worker {name} is {worker.state}" + (f": {worker.quarantine}" if worker.quarantine else ""))
 
 
 def _write(line: str) -> None:

@@ -10,7 +10,7 @@ from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
 from taskyard import __version__
-from taskyard.core.state.cluster import ClusterState
+from taskyard.core.scheduler import Scheduler
 from taskyard.model.states import STATES, UNFINISHED, State, WorkerState
 from taskyard.model.units import WHOLE
 from taskyard.server.commit.loop import CommitLoop
@@ -26,8 +26,8 @@ class _Cluster(Collector):
         self._loop, self._monitor = loop, monitor
 
     def collect(self) -> Iterator[Metric]:
-        yield from _capacity(self._loop.cluster)
-        yield from _work(self._loop.cluster, self._monitor)
+        yield from _capacity(self._loop.scheduler)
+        yield from _work(self._loop.scheduler, self._monitor)
         yield _histogram("commit_seconds", "Time that each commit took.", self._monitor.commit_seconds)
         yield _gauge("store_failing", "1 while the server cannot save anything.", [], [((), bool(self._loop.problem))])
         yield _gauge("build_info", "The server's release.", ["version"], [((__version__,), 1)])
@@ -40,23 +40,23 @@ def exposition(loop: CommitLoop, monitor: Monitor) -> bytes:
     return generate_latest(registry)
 
 
-def _capacity(cluster: ClusterState) -> Iterator[Metric]:
-    ledger, queues = cluster.ledger, cluster.settings.queues
-    states = Counter(worker.state for worker in ledger.workers.values())
+def _capacity(scheduler: Scheduler) -> Iterator[Metric]:
+    usage, queues = scheduler.usage, scheduler.settings.queues
+    states = scheduler.workers.count_by_state()
     yield _gauge("workers", "Workers that are known.", ["state"], (((each,), states[each]) for each in WorkerState))
     for at, (name, words, unit) in enumerate(_RESOURCES):
-        yield _gauge(f"offered_{name}", f"{words} that the workers offer.", [], [((), ledger.totals()[at] / unit)])
-        held = {queue: sum(ledger.shares.of_queue(each, queue).held[at] for each in (False, True)) for queue in queues}
-        yield _gauge(f"held_{name}", f"{words} that tasks hold.", ["queue"], (((q,), held[q] / unit) for q in queues))
-    members = Counter(worker.record.ownership.pool for worker in ledger.workers.values() if worker.connected)
-    pools = (((pool,), members[pool]) for pool in cluster.settings.pools)
+        yield _gauge(f"offered_{name}", f"{words} that the workers offer.", [], [((), usage.offered()[at] / unit)])
+        held = (((queue,), usage.held(queue)[at] / unit) for queue in queues)
+        yield _gauge(f"held_{name}", f"{words} that tasks hold.", ["queue"], held)
+    members = scheduler.workers.count_by_pool()
+    pools = (((pool,), members[pool]) for pool in scheduler.settings.pools)
     yield _gauge("pool_workers", "A pool's workers that are attached.", ["pool"], pools)
-    shares = (((name,), queue.weight / cluster.settings.total_weight) for name, queue in queues.items())
+    shares = (((name,), queue.weight / scheduler.settings.total_weight) for name, queue in queues.items())
     yield _gauge("queue_share_ratio", "The part of the cluster that a queue's weight gives it.", ["queue"], shares)
 
 
-def _work(cluster: ClusterState, monitor: Monitor) -> Iterator[Metric]:
-    queues = cluster.settings.queues
+def _work(scheduler: Scheduler, monitor: Monitor) -> Iterator[Metric]:
+    queues = scheduler.settings.queues
     jobs: Counter[str] = Counter()
     tasks: Counter[tuple[str, State]] = Counter()
     for (queue, _), count in monitor.job_counts.jobs.items():

@@ -3,12 +3,11 @@
 from bisect import bisect_left
 from collections import Counter
 
-from taskyard.core.state.cluster import Effects
+from taskyard.core.scheduler import Effects, JobCounts
 from taskyard.model.states import State, attempt_state
 from taskyard.model.wire import Assign
 from taskyard.server.commit.loop import CommitLoop
 from taskyard.server.monitoring.decisions import Decisions
-from taskyard.server.monitoring.job_counts import JobCounts
 from taskyard.server.monitoring.sampling import Sampler
 from taskyard.store.saving import Batch
 from taskyard.store.views.searching import Names
@@ -28,12 +27,11 @@ class Histogram:
 class Monitor:
     def __init__(self, loop: CommitLoop) -> None:
         self._loop = loop
-        self._job_counts = JobCounts(loop.cluster)
-        self.decisions, self.sampler, self.names = (
-            Decisions(loop.cluster),
-            Sampler(loop, lambda: self.job_counts),
-            Names(),
-        )
+        self._counted = loop.scheduler  # the scheduler that `_job_counts` belongs to
+        self._job_counts = loop.scheduler.usage.count_jobs()
+        self.decisions = Decisions(loop.scheduler)
+        self.sampler = Sampler(loop, lambda: self.job_counts)
+        self.names = Names()  # of jobs, for searches
         self.submitted: Counter[str] = Counter()  # jobs, by queue
         self.ended: Counter[tuple[str, State]] = Counter()  # attempts, by queue and outcome
         self.wait_seconds = Histogram(0.1, 1, 10, 60, 600, 3600, 4 * 3600, 86400)
@@ -43,31 +41,38 @@ class Monitor:
 
     @property
     def job_counts(self) -> JobCounts:
-        if self._job_counts.cluster is not self._loop.cluster:
-            self._job_counts = JobCounts(self._loop.cluster)
+        if self._counted is not self._loop.scheduler:
+            self._counted = self._loop.scheduler
+            self._job_counts = self._counted.usage.count_jobs()
         return self._job_counts
 
     def _follow(self, batch: Batch, effects: Effects, commit_seconds: float) -> None:
-        cluster, decisions, changes = self._loop.cluster, self.decisions, batch.changes
+        scheduler, decisions, changes = self._loop.scheduler, self.decisions, batch.changes
         self.commit_seconds.add(commit_seconds)
         for new in batch.new_jobs:
             self.submitted[new.queue] += 1
-            self._unplaced[new.id] = cluster.now
-            decisions.submitted(cluster.jobs[new.id], new, cluster.now)
-        for worker, message in effects.messages if self._unplaced else ():
-            if isinstance(message, Assign) and (came_at := self._unplaced.pop(message.job, None)) is not None:
-                self.wait_seconds.add(cluster.now - came_at)
-                decisions.placed(cluster, worker, message, cluster.now - came_at)
+            self._unplaced[new.id] = scheduler.now
+            decisions.submitted(scheduler, new)
+        if self._unplaced:
+            self._note_first_placements(effects)
         for attempt in changes.attempts:
             if (end := attempt.end) and attempt.charge:
                 self.ended[attempt.charge.queue, attempt_state(end.cause, end.exit_code)] += end.count
                 if end.exit_code != 0:
-                    decisions.attempt_ended(cluster, attempt)
+                    decisions.attempt_ended(scheduler, attempt)
         for change in changes.jobs:
-            if job := cluster.jobs.get(change.id):  # one that a bug has failed is not in the core
-                self.job_counts.update(job)
+            self.job_counts.update(change.id)
             decisions.job_changed(change)
             if change.finished:
                 self._unplaced.pop(change.id, None)
         if changes.settings is not None:
             decisions.configured(changes.settings)
+
+    def _note_first_placements(self, effects: Effects) -> None:
+        """Record how long each new job has waited, if this commit gives a worker its first task."""
+        scheduler = self._loop.scheduler
+        for worker, message in effects.messages:
+            if isinstance(message, Assign) and message.job in self._unplaced:
+                waited_seconds = scheduler.now - self._unplaced.pop(message.job)
+                self.wait_seconds.add(waited_seconds)
+                self.decisions.placed(scheduler, worker, message, waited_seconds)

@@ -7,20 +7,19 @@ from statistics import fmean
 
 from msgspec.structs import astuple
 
+from taskyard.core.scheduler import JobCounts, Scheduler
 from taskyard.model.reporting.reports import Level, Levels
 from taskyard.model.states import State
 from taskyard.model.units import amount
 from taskyard.server.commit.loop import CommitLoop
-from taskyard.server.monitoring.job_counts import JobCounts
 from taskyard.store import levels
 
 SAMPLE_SECONDS = 10.0
 _MOST_STEPS = 120
 
 
-def level(job_counts: JobCounts) -> Level:
-    queues = job_counts.cluster.ledger.shares.queues.values()
-    cpus, mem, gpus = (sum(each.held[at] for each in queues) for at in range(3))
+def level(scheduler: Scheduler, job_counts: JobCounts) -> Level:
+    cpus, mem, gpus = scheduler.usage.held()
     return Level(
         amount(cpus), mem, amount(gpus), job_counts.tasks_in(State.RUNNING), job_counts.tasks_in(State.WAITING)
     )
@@ -36,9 +35,9 @@ class Sampler:
         if (minute := int(time.time() // 60)) != self._minute:
             if any(sample != Level() for sample in self._samples):  # so that an idle server writes nothing
                 mean = Level(*map(fmean, zip(*map(astuple, self._samples), strict=True)))
-                self._loop.post_idly(partial(self._save, self._minute, mean))
+                self._loop.post_without_waking(partial(self._save, self._minute, mean))
             self._minute, self._samples = minute, []
-        self._samples.append(level(self._job_counts()))
+        self._samples.append(level(self._loop.scheduler, self._job_counts()))
 
     def _save(self, minute: int, mean: Level) -> None:
         self._loop.batch.levels[minute] = mean
@@ -50,9 +49,9 @@ async def over_last(loop: CommitLoop, job_counts: JobCounts, hours: int) -> Leve
     whole_minutes = int((time.time() - 2 * SAMPLE_SECONDS) // 60)  # the one that has just ended may not be saved yet
     first_minute = (whole_minutes // minutes_each - steps) * minutes_each
     means = await loop.query(lambda db: levels.means(db, first_minute, steps, minutes_each))
-    cpus, mem, gpus = loop.cluster.ledger.totals()
+    cpus, mem, gpus = loop.scheduler.usage.offered()
     return Levels(
-        now=level(job_counts),
+        now=level(loop.scheduler, job_counts),
         cpus=amount(cpus),
         mem=mem,
         gpus=amount(gpus),

@@ -4,12 +4,12 @@ Keys may be passwords, so they are never written down: the sender keeps each pie
 """
 
 from dataclasses import dataclass
-from functools import partial
 
-from taskyard.core.lifecycle import task_control
+from taskyard.core.scheduler import events
 from taskyard.model import api, wire
 from taskyard.model.command.recipe import Window
-from taskyard.server.commit.loop import CommitLoop, Peer
+from taskyard.server.commit.inbox import Peer
+from taskyard.server.commit.loop import CommitLoop
 from taskyard.server.commit.notifier import Topic, deadline_in
 from taskyard.server.streams.stdin import SENDER_GONE_SECONDS
 
@@ -65,11 +65,7 @@ class KeystrokeRelay:
         """A task ends with its terminal, also when `run` was killed and could not say so."""
         for job, session in list(self._sessions.items()):
             if self._loop.clock.now() - session.heard_at > SENDER_GONE_SECONDS:
-                await self._loop.apply(partial(self._cancel, job))
+                await self._loop.handle(events.Cancel({job: None}, api.Cancel()))
             elif self._loop.is_unfinished(job):
                 continue
             del self._sessions[job]
-
-    def _cancel(self, job_id: int) -> None:
-        if job := self._loop.cluster.jobs.get(job_id):
-            task_control.cancel(self._loop.cluster, job, [(0, job.tasks.size)])

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
-from taskyard.core.kinds import abandonment
-from taskyard.core.lifecycle import intake
+from taskyard.core.scheduler import events
 from taskyard.model.calls import CLIENT_GONE_SECONDS, UNSEEN_CLIENT_SECONDS
 from taskyard.model.errors import InternalError
 from taskyard.server.commit.loop import CommitLoop
@@ -37,12 +36,15 @@ class Leases:
         self._loop = loop
         self._holders: Counter[Lease] = Counter()
         self._absences: dict[Lease, _Absence] = {}
-        for job in loop.cluster.jobs.values():
-            if job.config.accepting:
-                self._absences[Lease(job.id)] = _Absence(0.0, is_from_restart=True)
-            if job.config.accepting and job.config.replicas:
+        for job in loop.scheduler.jobs.accepting():
+            self._absences[Lease(job.id)] = _Absence(0.0, is_from_restart=True)
+            if job.is_context:
                 self._absences[Lease(job.id, pins=True)] = _Absence(0.0, is_from_restart=True)
-        loop.cluster.unattended.update(loop.cluster.contexts)
+                self._note_attended(job.id, False)
+
+    def _note_attended(self, job: int, is_attended: bool) -> None:
+        """Tell the scheduler whether a connected client holds this job. That matters only if it is a context."""
+        self._loop.scheduler.handle(events.ContextAttended(job, is_attended))
 
     def expect(self, job: int, client: str | None = None, *, pins: bool = False) -> None:
         """Start the time within which a client must connect."""
@@ -50,7 +52,7 @@ class Leases:
 
     def take(self, job: int, *, pins: bool = False) -> None:
         self._holders[Lease(job, pins)] += 1
-        self._loop.cluster.unattended.discard(job)
+        self._note_attended(job, True)
 
     def give_up(self, job: int, client: str | None = None, *, pins: bool = False) -> None:
         lease = Lease(job, pins)
@@ -58,8 +60,8 @@ class Leases:
         if not self._holders[lease]:
             del self._holders[lease]
             self.expect(job, client, pins=pins)
-            if not pins and job in self._loop.cluster.contexts:
-                self._loop.cluster.unattended.add(job)
+            if not pins:
+                self._note_attended(job, False)
 
     async def end(self, job: int) -> None:
         """A client has given up its leases on this job for good, so nobody waits for it to come back."""
@@ -69,14 +71,13 @@ class Leases:
                 await self._release(lease, absence)
 
     async def tend(self) -> None:
-        cluster, now = self._loop.cluster, self._loop.clock.now()
-        cluster.unattended &= cluster.contexts.keys()
+        now = self._loop.clock.now()
         for lease, absence in list(self._absences.items()):
-            if lease in self._holders or lease.job not in self._loop.cluster.jobs:
+            if lease in self._holders or lease.job not in self._loop.scheduler.jobs:
                 self._forget(lease, absence)
                 continue
-            if not lease.pins and lease.job in cluster.contexts:
-                cluster.unattended.add(lease.job)  # a core that was rebuilt has forgotten it
+            if not lease.pins:
+                self._note_attended(lease.job, False)  # a scheduler that was rebuilt has forgotten it
             if now - absence.since > CLIENT_GONE_SECONDS and not await self._may_return(lease.job, absence, now):
                 try:
                     await self._release(lease, absence)
@@ -92,21 +93,21 @@ class Leases:
         return is_alive
 
     async def _release(self, lease: Lease, absence: _Absence) -> None:
-        context = self._loop.cluster.contexts.get(lease.job)
-        if context and not lease.pins and abandonment.has_calls_to_come(context):
+        if not lease.pins and self._loop.scheduler.jobs.has_calls_to_come(lease.job):
             return
         await self._loop.apply(partial(self._release_in_turn, lease, absence))
         self._forget(lease, absence)
 
     def _release_in_turn(self, lease: Lease, absence: _Absence) -> None:
         """A client may have connected meanwhile, or its link may have broken again and started the time anew."""
-        cluster = self._loop.cluster
         if lease in self._holders or self._absences.get(lease) is not absence:
             return
-        if lease.pins or lease.job not in cluster.contexts:
-            intake.release(cluster, lease.job)
+        scheduler = self._loop.scheduler
+        job = scheduler.jobs.info(lease.job)
+        if job and job.is_context and not lease.pins:
+            scheduler.handle(events.RetireReplicas(lease.job))
         else:
-            abandonment.retire_replicas(cluster, cluster.contexts[lease.job])
+            scheduler.handle(events.CloseJob(lease.job))
 
     def _forget(self, lease: Lease, absence: _Absence) -> None:
         if self._absences.get(lease) is absence:

@@ -2,22 +2,26 @@
 
 import asyncio
 import logging
+from collections.abc import Callable
 from functools import partial
 
 import msgspec
 from starlette.websockets import WebSocket
 
-from taskyard.core.lifecycle import attempts, inputs, membership
-from taskyard.core.state.ledger import Worker
+from taskyard.core.scheduler import JobInfo, events
 from taskyard.model import wire
 from taskyard.model.access import Caller, Role
 from taskyard.model.errors import Forbidden, TaskyardError
 from taskyard.model.protocol import PROTOCOL, PROTOCOL_HEADER, mismatch
-from taskyard.model.records import JobConfig, WorkerOwnership
+from taskyard.model.records import WorkerOwnership
 from taskyard.model.resources import check_name
-from taskyard.server.api.routing import Server
+from taskyard.server.auth.access import Access
 from taskyard.server.auth.blob_access import is_result
+from taskyard.server.commit.disk_guard import DiskGuard
+from taskyard.server.commit.loop import CommitLoop
 from taskyard.server.http.tls_listener import accepted
+from taskyard.server.streams.keystrokes import KeystrokeRelay
+from taskyard.server.streams.stdin import StdinRelay
 from taskyard.store.output import Arrival
 
 log = logging.getLogger("taskyard")
@@ -38,9 +42,18 @@ _decode = msgspec.msgpack.Decoder(wire.FromWorker).decode
 
 
 class Link:
-    def __init__(self, server: Server, socket: WebSocket, caller: Caller) -> None:
-        self._caller = caller
-        self._server, self._loop, self._socket = server, server.loop, socket
+    def __init__(
+        self,
+        loop: CommitLoop,
+        access: Access,
+        disk: DiskGuard,
+        relay: Callable[[bool], StdinRelay | KeystrokeRelay],
+        socket: WebSocket,
+        caller: Caller,
+    ) -> None:
+        self._loop, self._access, self._disk = loop, access, disk
+        self._relay = relay  # returns the relay for typed input, or that for piped input
+        self._socket, self._caller = socket, caller
         self._protocol = socket.headers.get(PROTOCOL_HEADER, "none")
         self._is_outdated = self._protocol != str(PROTOCOL)
         self._name = ""
@@ -53,24 +66,26 @@ class Link:
     def send(self, message: wire.Order) -> None:
         if self._is_outdated and not isinstance(message, _STABLE_ORDERS):
             return
-        if type(message) is wire.Assign and (job := self._loop.cluster.jobs.get(message.job)):
-            if self._credential[0] != (key := (job.id, job.config.revivals)):
-                self._credential = key, self._credential_for(job.config)
-            message.credential = self._credential[1]
-        if type(message) is not wire.Ack:
-            self._channel.put(message)
-        elif self._is_outdated and (worker := self._worker()) and not _has_tasks(worker):
-            self._channel.put(message)
+        if type(message) is wire.Ack:
+            self._send_ack(message)
+            return
+        if type(message) is wire.Assign and (job := self._loop.scheduler.jobs.info(message.job)):
+            message.credential = self._credential_for(job)
+        self._channel.put(message)
+
+    def _send_ack(self, ack: wire.Ack) -> None:
+        """Send an acknowledgement, or delay it if the worker is idle."""
+        workers, is_attached = self._loop.scheduler.workers, self._is_attached()
+        if is_attached and self._is_outdated and not workers.has_tasks(self._name):
+            self._channel.put(ack)
             self._channel.close()  # it is dismissed when it comes back, and then restarts as the installed release
-        elif (
-            worker := self._worker()
-        ) and not worker.allocations:  # it is in no hurry, and a later Ack covers this one
+        elif is_attached and workers.is_idle(self._name):  # it is in no hurry, and a later Ack covers this one
             if self._unsent_ack is None:
-                asyncio.get_running_loop().call_later(_IDLE_ACK_SECONDS, self._acknowledge)
-            self._unsent_ack = message
+                asyncio.get_running_loop().call_later(_IDLE_ACK_SECONDS, self._send_delayed_ack)
+            self._unsent_ack = ack
         else:
             self._unsent_ack = None
-            self._channel.put(message, may_wait=True)  # a refill of its backlog usually follows
+            self._channel.put(ack, may_wait=True)  # a refill of its backlog usually follows
 
     async def retire_runners(self, group: str) -> None:
         """Tell the worker to retire an executor's runners, and wait until they have exited or it is out of touch."""
@@ -78,22 +93,26 @@ class Link:
             return
         retired = self._retiring.setdefault(group, asyncio.get_running_loop().create_future())
         self._channel.put(wire.RetireRunners(group))
-        patience = self._loop.cluster.settings.kill_grace + _ANSWER_SECONDS
+        patience = self._loop.scheduler.settings.kill_grace + _ANSWER_SECONDS
         await asyncio.wait([retired, self._channel.ended], timeout=patience, return_when=asyncio.FIRST_COMPLETED)
         self._retiring.pop(group, None)
 
-    def _acknowledge(self) -> None:
+    def _send_delayed_ack(self) -> None:
         if self._unsent_ack:
             self._channel.put(self._unsent_ack)
             self._unsent_ack = None
 
-    def _credential_for(self, config: JobConfig) -> str:
-        """Another user's task may not be able to open the socket, so it is told the other way in."""
-        secret = self._server.access.task_credential(config.id, config.revivals)
-        return secret if config.user == self._server.owner else self._server.access.join_string(secret)
+    def _credential_for(self, job: JobInfo) -> str:
+        """Return the credential with which a job's tasks can use the server."""
+        if self._credential[0] != (job.id, job.revivals):
+            credential = self._access.task_credential(job.id, job.revivals)
+            if job.user != self._access.owner:  # its tasks may not be able to open the socket, so they need an address
+                credential = self._access.join_string(credential)
+            self._credential = (job.id, job.revivals), credential
+        return self._credential[1]
 
     def close(self) -> None:
-        self._acknowledge()
+        self._send_delayed_ack()
         self._channel.close()
 
     def _refuse(self, refusal: wire.Dismissal) -> None:
@@ -136,11 +155,11 @@ class Link:
 
     def _is_finishing(self, hello: wire.Hello) -> bool:
         """Whether a worker of another protocol holds tasks from before the upgrade, and so may attach to end them."""
-        worker = self._loop.cluster.ledger.workers.get(hello.offer.name)
-        return worker is not None and worker.record.journal_id == hello.journal_id and _has_tasks(worker)
+        name, workers = hello.offer.name, self._loop.scheduler.workers
+        return name in workers and workers[name].journal_id == hello.journal_id and workers.has_tasks(name)
 
     def _welcome(self, notice: str = "") -> wire.Welcome:
-        store, access = self._loop.store, self._server.access
+        store, access = self._loop.store, self._access
         return wire.Welcome(store.id, store.epoch, access.addresses() if access.other_addresses() else [], notice)
 
     def _join(self, hello: wire.Hello) -> str | None:
@@ -151,10 +170,10 @@ class Link:
             name = check_name(hello.offer.name, "worker")
             ownership = self._ownership(hello)
             hello.leaving |= self._is_outdated
-            worker = membership.join(self._loop.cluster, hello, self._welcome(self._notice(ownership)), ownership)
+            welcome = self._welcome(self._notice(ownership))
+            self._loop.scheduler.handle(events.WorkerHello(hello, welcome, ownership, self._is_outdated))
         except TaskyardError as refusal:
             return str(refusal)
-        worker.outdated = self._is_outdated
         if (earlier := self._loop.links.get(name)) and earlier is not self:
             earlier.close()
         self._name, self._loop.links[name] = name, self
@@ -176,7 +195,7 @@ class Link:
         caller, name = self._caller, hello.offer.name
         if caller.worker and name != caller.worker:
             raise Forbidden(f"this join string is for the worker {caller.worker}. Give that as --name.")
-        if not caller.worker and self._server.access.is_kept_for_a_pool(name):
+        if not caller.worker and self._access.is_kept_for_a_pool(name):
             raise Forbidden(f"the name {name} is kept for a pool's worker. Choose another --name.")
         if hello.shared and not caller.may_share:
             raise Forbidden(
@@ -194,55 +213,57 @@ class Link:
 
     def _notice(self, ownership: WorkerOwnership) -> str:
         """A machine's token names no person, so its worker could stand idle without a word."""
-        is_a_machines = self._caller.role is Role.WORKER and ownership.trusted and ownership.user != self._server.owner
+        is_a_machines = self._caller.role is Role.WORKER and ownership.trusted and ownership.user != self._access.owner
         if ownership.serves_all or not is_a_machines:
             return ""
         return f"it takes only the tasks of a user named {ownership.user}. For everyone's, add --shared or be root."
 
-    def _worker(self) -> Worker | None:
-        """None once another link has taken this one's place, or the core has given up on it."""
-        worker = self._loop.cluster.ledger.workers.get(self._name)
-        return worker if worker and worker.connected and self._loop.links.get(self._name) is self else None
+    def _is_attached(self) -> bool:
+        """Whether this is still the worker's link: no other has taken its place, and the scheduler has not hung up."""
+        return self._loop.links.get(self._name) is self and self._loop.scheduler.workers.is_connected(self._name)
 
     def _queue(self, report: wire.Report) -> None:
-        """Those that pile up while the server is busy share a turn, and so one Ack and one refill."""
-        if worker := self._worker():
-            if not (reports := self._reports):
-                self._loop.post_from_worker(self, partial(self._take_in, reports), partial(_weight, reports))
-            reports.append(report)
-            worker.has_unread = True
+        """Queue a report for the next turn. Those that pile up share that turn, and so one Ack and one refill."""
+        if not self._is_attached():
+            return
+        reports = self._reports
+        if not reports:
+            self._loop.post_from_worker(self, partial(self._take_reports, reports), partial(_weight, reports))
+        reports.append(report)
+        self._loop.scheduler.handle(events.ReportsQueued(self._name))
 
-    def _take_in(self, reports: list[wire.Report]) -> None:
+    def _take_reports(self, reports: list[wire.Report]) -> None:
+        """Acknowledge the queued reports and take them in, during a turn."""
         if reports is self._reports:
             self._reports = []
-        if worker := self._worker():
-            worker.has_unread = bool(self._reports)
-            self._loop.cluster.send(worker, wire.Ack(reports[-1].number))
+        if self._is_attached():
+            self._loop.scheduler.handle(events.AcknowledgeReports(self._name, reports[-1].number, bool(self._reports)))
             for report in reports:
-                self._report(worker, report)
+                self._take_report(report)
 
-    def _report(self, worker: Worker, report: wire.Report) -> None:
-        cluster = self._loop.cluster
-        if not worker.connected:  # it said in an earlier one that it has gone
+    def _take_report(self, report: wire.Report) -> None:
+        """Add a report's output to the turn's batch, and give the rest to the scheduler."""
+        scheduler, name = self._loop.scheduler, self._name
+        if not scheduler.workers.is_connected(name):  # it said in an earlier report that it has gone
             return
-        report = self._server.disk.screen(worker, report)
+        report = self._disk.screen(name, report)
         for output in report.output:
-            if assignment := attempts.find(cluster, worker, output.key):
-                self._loop.batch.output.append(Arrival(assignment.allocation.group.job.id, assignment.number, output))
+            if attempt := scheduler.workers.attempt(output.key, name):
+                self._loop.batch.output.append(Arrival(attempt.job, attempt.number, output))
         for end in report.ended:
             if end.blobs:  # or a worker could gain a value by naming it
                 end.blobs = list(filter(is_result, end.blobs))
-            if end.input_bytes and (assignment := attempts.find(cluster, worker, end.key)):
-                inputs.note_read(cluster, assignment.allocation.group.job, end.input_bytes)
-        membership.report(cluster, worker, report)
+        scheduler.handle(events.WorkerReport(name, report))
 
     def _want_input(self, want: wire.WantInput) -> None:
-        if (worker := self._worker()) and (assignment := attempts.find(self._loop.cluster, worker, want.key)):
-            self._server.relay(typed=want.typed).want(assignment.allocation.group.job.id, want, self)
+        """Pass a task's request for more input on to its relay, during a turn."""
+        if self._is_attached() and (attempt := self._loop.scheduler.workers.attempt(want.key, self._name)):
+            self._relay(want.typed).want(attempt.job, want, self)
 
     def _leave(self) -> None:
-        if worker := self._worker():
-            membership.disconnect(self._loop.cluster, worker)
+        """Tell the scheduler that the connection has closed, during a turn."""
+        if self._is_attached():
+            self._loop.scheduler.handle(events.WorkerDisconnected(self._name))
         if self._loop.links.get(self._name) is self:
             del self._loop.links[self._name]
             log.info("worker %s detached", self._name)
@@ -250,8 +271,3 @@ class Link:
 
 def _weight(reports: list[wire.Report]) -> int:
     return sum(1 + len(report.started) + len(report.ended) for report in reports)
-
-
-def _has_tasks(worker: Worker) -> bool:
-    """Whether it holds anything but replicas, which can be loaded again."""
-    return any(not allocation.group.job.config.replicas for allocation in worker.allocations.values())

@@ -6,8 +6,7 @@ from functools import partial
 from msgspec import DecodeError, msgpack
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
-from taskyard.core.lifecycle import intake
-from taskyard.core.state.job import Job
+from taskyard.core.scheduler import JobInfo, events
 from taskyard.model import calls as wire
 from taskyard.model.access import Caller
 from taskyard.model.errors import TaskyardError, Unavailable
@@ -49,8 +48,8 @@ class Session:
                 self._let_go(job)
 
     def _take(self, message: wire.FromClient) -> None:
-        loop, job = self._loop, self._loop.cluster.jobs.get(message.job)
-        if not (self._caller.is_admin or (job and job.config.user == self._caller.user)):
+        loop, job = self._loop, self._loop.scheduler.jobs.info(message.job)
+        if not (self._caller.is_admin or (job and job.user == self._caller.user)):
             self._turn_away(message, job)
             return
         match message:
@@ -58,12 +57,12 @@ class Session:
                 self._attach(message, job)
             case wire.Append():
                 loop.ask(partial(self._add_calls, message)).add_done_callback(partial(self._answer, message))
-            case wire.Delivered() if job and job.config.calls and not job.config.calls.detach:
-                loop.post_idly(partial(self._note_delivered, message))
+            case wire.Delivered() if job and job.is_calls and not job.is_detached:
+                loop.post_without_waking(partial(self._note_delivered, message))
             case wire.Close():
                 self._tasks.create_task(self._close(message.job))
 
-    def _attach(self, attach: wire.Attach, job: Job | None) -> None:
+    def _attach(self, attach: wire.Attach, job: JobInfo | None) -> None:
         self._client = attach.client
         if attach.pins and attach.job not in self._pinned:
             self._pinned.add(attach.job)
@@ -72,18 +71,18 @@ class Session:
             return
         self._leases.take(attach.job)
         self._deliveries[attach.job] = None
-        if not (job and job.config.accepting):
+        if not (job and job.is_accepting):
             self._channel.put(wire.Closed(attach.job, self._given_up(attach.job)))
-        elif job.config.calls:
+        elif job.is_calls:
             self._deliveries[attach.job] = self._tasks.create_task(Delivery(self._loop, self._channel, job.id).run())
 
-    def _turn_away(self, message: wire.FromClient, job: Job | None) -> None:
+    def _turn_away(self, message: wire.FromClient, job: JobInfo | None) -> None:
         """A job that is not in memory has ended, or may yet become someone else's."""
         if job is None and isinstance(message, wire.Close):
             self._let_go(message.job)
             self._channel.put(wire.Closed(message.job))
         elif job or not isinstance(message, wire.Delivered):
-            error = str(not_yours(job.id, job.config.user)) if job else self._given_up(message.job)
+            error = str(not_yours(job.id, job.user)) if job else self._given_up(message.job)
             self._channel.put(wire.Closed(message.job, error))
 
     def _answer(self, append: wire.Append, size: asyncio.Future[int]) -> None:
@@ -96,17 +95,17 @@ class Session:
 
     def _add_calls(self, append: wire.Append) -> int:
         loop = self._loop
-        if (job := intake.job_for(loop.cluster, append)) is None:
+        if not loop.scheduler.jobs.accepts(append):
             raise TaskyardError(self._given_up(append.job))
         if not values.has_blobs(loop.store, append.blobs):
             raise Unavailable("a value was freed just as it was named again")
         if append.blobs and not self._blobs.may_name(self._caller, append.blobs):
             raise Unavailable("a value is named that this user has not sent")
         append.lasting = [name for name in append.lasting if name in append.blobs]
-        intake.add_calls(loop.cluster, job, append)
+        size = loop.scheduler.handle(events.AddCalls(append))
         if append.items:
             loop.batch.values.appended.append(append)
-        return job.tasks.size
+        return size
 
     def _note_delivered(self, delivered: wire.Delivered) -> None:
         self._loop.batch.values.delivered[delivered.job] = delivered.up_to

@@ -3,10 +3,11 @@
 import asyncio
 from functools import partial
 
-from taskyard.core.lifecycle import inputs
+from taskyard.core.scheduler import events
 from taskyard.model import api, wire
 from taskyard.model.errors import BadInput
-from taskyard.server.commit.loop import CommitLoop, Peer
+from taskyard.server.commit.inbox import Peer
+from taskyard.server.commit.loop import CommitLoop
 from taskyard.server.commit.notifier import Topic, deadline_in
 from taskyard.store import loading, space
 from taskyard.store.inputs import InputFiles
@@ -31,8 +32,8 @@ class StdinRelay:
         if not loop.is_unfinished(job):
             return await self._last_receipt(job, chunk.offset)
         self.expect(job)
-        if chunk.data and not loop.cluster.jobs[job].config.sent_input:
-            await loop.apply(partial(self._note_input, job))
+        if chunk.data and not loop.scheduler.jobs[job].sent_input:
+            await loop.handle(events.InputSent(job))
         with loop.notifier.watching(job, Topic.INPUT | Topic.FINISHED) as taken:
             offset = await loop.between_turns(partial(self._save, job, chunk))
             await self._answer(job)
@@ -49,10 +50,6 @@ class StdinRelay:
     async def _last_receipt(self, job: int, offset: int) -> api.InputReceipt:
         config = await self._loop.query(partial(loading.config, job=job))
         return api.InputReceipt(offset, wanted=False, read=config.input_read_bytes or 0)
-
-    def _note_input(self, job_id: int) -> None:
-        if job := self._loop.cluster.jobs.get(job_id):
-            inputs.note_sent(self._loop.cluster, job)
 
     def _save(self, job: int, chunk: api.InputChunk) -> int:
         first, last = self._files.extent(job)
@@ -76,9 +73,8 @@ class StdinRelay:
     def want(self, job: int, want: wire.WantInput, link: Peer) -> None:
         """Take a keeper's request for the next piece. This runs in the loop's turn."""
         self._wants[job], self._read_bytes[job] = (want, link), want.offset
-        reader = self._loop.cluster.jobs[job]
-        if not reader.config.input_is_spent:  # saving every count would cost a commit for each piece
-            inputs.note_read(self._loop.cluster, reader, want.offset)
+        if not self._loop.scheduler.jobs[job].input_is_spent:  # saving every count would cost a commit for each piece
+            self._loop.scheduler.handle(events.InputRead(job, want.offset))
         task = asyncio.create_task(self._answer(job))
         self._answering.add(task)
         task.add_done_callback(self._answering.discard)

@@ -1,0 +1,274 @@
+"""Everything that can happen to the scheduler, as small records for `Scheduler.handle`.
+
+The type in brackets is the result of handling the event. `handlers.py` leads from each event to its code.
+"""
+
+from collections.abc import Container, Mapping, Sequence
+from typing import Generic, NamedTuple, TypeVar
+
+import msgspec
+
+from taskyard.core.lifecycle.control import Selection
+from taskyard.core.views.jobs import ControlResult
+from taskyard.model import api, wire
+from taskyard.model.calls import Append
+from taskyard.model.command.spec import JobSpec
+from taskyard.model.configuration.members import Engine, Member
+from taskyard.model.configuration.settings import Value
+from taskyard.model.records import ANYONES, Dependency, JobConfig, JobRecord, WorkerOwnership
+from taskyard.model.signals import Whom
+from taskyard.model.states import State
+
+R = TypeVar("R")
+
+
+class Event(msgspec.Struct, Generic[R], frozen=True):
+    """Something that has happened or is asked for. Handling it gives a result of the type `R`."""
+
+
+# Jobs
+
+
+class Accepted(NamedTuple):
+    """The result of a submission."""
+
+    job: int
+    is_new: bool  # false if an equal context was already open, and is shared
+
+
+class Submit(Event[Accepted], frozen=True):
+    """A user submits a job. The scheduler takes `config` and `depends_on` over, and fills in the job's id."""
+
+    spec: JobSpec
+    config: JobConfig
+    depends_on: Sequence[Dependency] = ()
+    finished_parents: Sequence[JobRecord] = ()  # the jobs that it depends on and that have left memory
+    pruned_parents: Mapping[int, State] = {}  # likewise, for those of which only the final state is stored
+    submitter: int | None = None  # the job whose task made the request, if any
+
+
+class Cancel(Event[ControlResult], frozen=True):
+    """A user cancels tasks."""
+
+    selection: Selection
+    request: api.Cancel
+
+
+class Hold(Event[ControlResult], frozen=True):
+    """A user keeps tasks that have not started from starting."""
+
+    selection: Selection
+
+
+class Release(Event[ControlResult], frozen=True):
+    """A user lets held tasks start."""
+
+    selection: Selection
+
+
+class Signal(Event[ControlResult], frozen=True):
+    """A user sends a signal to running tasks."""
+
+    selection: Selection
+    number: int
+    to: Whom
+
+
+class Update(Event[ControlResult], frozen=True):
+    """A user changes what tasks ask for."""
+
+    selection: Selection
+    request: api.Update
+    by_admin: bool = False
+
+
+class Retry(Event[ControlResult], frozen=True):
+    """A user runs again the tasks that did not succeed."""
+
+    selection: Selection
+    request: api.Retry
+    user: str = ""
+    token: str = ""  # the digest of that user's token
+
+
+class Requeue(Event[ControlResult], frozen=True):
+    """A user lets tasks wait again, whether they run or have ended."""
+
+    selection: Selection
+    request: api.Requeue
+    user: str = ""
+    token: str = ""  # the digest of that user's token
+
+
+class InputSent(Event[None], frozen=True):
+    """The first piece of a job's piped input has reached the server."""
+
+    job: int
+
+
+class InputRead(Event[None], frozen=True):
+    """A job's task has read this much of its piped input in all."""
+
+    job: int
+    read_bytes: int
+
+
+class FailJob(Event[None], frozen=True):
+    """A job that was submitted or reopened in this turn triggers a bug in Taskyard, and must fail."""
+
+    job: int
+    error: str
+
+
+# Python calls and contexts
+
+
+class AddCalls(Event[int], frozen=True):
+    """A client adds calls to a job for which `jobs.accepts` holds. The result is the job's new size.
+
+    Afterwards `append` holds only the calls that the job did not have yet, for the driver to save.
+    """
+
+    append: Append
+
+
+class CloseJob(Event[None], frozen=True):
+    """A client has finished or gone, so its job of calls takes no more, or its context is no longer deployed."""
+
+    job: int
+
+
+class Deploy(Event[None], frozen=True):
+    """A user pins this many replicas of a context."""
+
+    context: int
+    replicas: int
+    detach: bool  # the replicas outlast the client
+
+
+class RetireReplicas(Event[None], frozen=True):
+    """All clients of a context have gone for good, so its replicas end unless they are deployed."""
+
+    context: int
+
+
+class ContextAttended(Event[None], frozen=True):
+    """A context has gained a connected client, or lost its last. This saves nothing, so it may come between turns."""
+
+    context: int
+    is_attended: bool
+
+
+# Workers
+
+
+class WorkerHello(Event[None], frozen=True):
+    """A worker has connected, and lists the attempts that it has."""
+
+    hello: wire.Hello
+    welcome: wire.Welcome  # the first message that it is to get
+    ownership: WorkerOwnership = ANYONES
+    is_outdated: bool = False  # it speaks another protocol, and may only finish what it holds
+
+
+class WorkerReport(Event[None], frozen=True):
+    """A connected worker reports its load, and the attempts that it has started, ended or given back."""
+
+    worker: str
+    report: wire.Report
+    sends_heartbeats: bool = True  # a simulated worker does not, and must never count as silent
+
+
+class ReportsQueued(Event[None], frozen=True):
+    """A worker's reports wait for a busy server, so it is not silent. It saves nothing, and may come between turns."""
+
+    worker: str
+
+
+class AcknowledgeReports(Event[None], frozen=True):
+    """This turn takes in a worker's reports, so the worker is told after the commit that it may forget them."""
+
+    worker: str
+    last_number: int
+    more_are_queued: bool = False
+
+
+class WorkerDisconnected(Event[None], frozen=True):
+    """A worker's connection has closed. Its attempts stay its own until it returns or is lost."""
+
+    worker: str
+
+
+class StopAttempt(Event[None], frozen=True):
+    """The server has a reason of its own to stop an attempt, such as output that would fill its disk."""
+
+    worker: str
+    recall: wire.Recall
+
+
+class SetDraining(Event[None], frozen=True):
+    """A user drains a worker, or resumes one that was drained or quarantined."""
+
+    worker: str
+    draining: bool
+
+
+class ForgetWorker(Event[None], frozen=True):
+    """A user declares an unreachable worker and its attempts dead."""
+
+    worker: str
+
+
+class ChangeSettings(Event[None], frozen=True):
+    """An admin changes settings, all or none. None restores a default."""
+
+    changes: Mapping[str, Value]
+
+
+# Pools
+
+
+class PoolListed(Event[dict[str, bool]], frozen=True):
+    """An engine has listed a pool's workers, after every start so far. Each name comes with the engine's remark.
+
+    The result has the members to stop, and for each whether it is over and can be released after that.
+    """
+
+    engine: Engine
+    pending: Mapping[str, str]
+    running: Container[str]
+    ended: Mapping[str, str]
+    lost: Mapping[str, str] = {}  # given up by the engine, which did not see them end
+    addresses: Sequence[str] = ()  # where the workers look for the server
+
+
+class PoolFailed(Event[None], frozen=True):
+    """A pool's engine cannot be used just now, so the pool backs off."""
+
+    engine: Engine
+    error: str
+    unanswered: bool = False  # the engine did not answer, so its next listing ends the back-off
+
+
+class StartMember(Event[Member | None], frozen=True):
+    """The driver will start a wanted member once this is saved. The result is None if it is no longer wanted."""
+
+    name: str
+    server: str = ""  # the host and folder of the server that starts it
+
+
+class MemberRefused(Event[None], frozen=True):
+    """An engine has refused to start a member."""
+
+    name: str
+    error: str
+
+
+class MembersGone(Event[None], frozen=True):
+    """An engine has nothing left of these members."""
+
+    names: Sequence[str]
+
+
+class StopUnusedMembers(Event[None], frozen=True):
+    """The server is stopping, so the pools' workers that have no task stop too."""

@@ -1,0 +1,167 @@
+"""Queries about the jobs and contexts that are in the scheduler's memory."""
+
+import msgspec
+
+from taskyard.core.kinds import abandonment, contexts
+from taskyard.core.lifecycle import control, intake, pending, task_control
+from taskyard.core.policy.scoring import policy_for
+from taskyard.core.state.cluster import ClusterState
+from taskyard.model import api
+from taskyard.model.access import Caller
+from taskyard.model.calls import Append
+from taskyard.model.records import WorkerOwnership
+from taskyard.model.resources import ResourceRequest
+from taskyard.model.spans import Span, positions
+from taskyard.model.states import State
+from taskyard.model.task_status import TaskStatus
+from taskyard.model.units import amount
+
+
+class JobInfo(msgspec.Struct, frozen=True, gc=False):
+    """The main facts about a job, as they were when it was asked for."""
+
+    id: int
+    user: str
+    queue: str
+    size: int  # how many tasks it has
+    request: ResourceRequest  # what each task asked for at the submission
+    is_finished: bool
+    is_accepting: bool  # more tasks may come, as they do to an executor's job or a context
+    is_calls: bool  # its tasks are Python calls
+    is_detached: bool  # those calls and their results outlast their client
+    is_context: bool
+    by_admin: bool  # so its tasks may run as root
+    token: str  # the digest of the token that submitted it
+    revivals: int  # how often it was made to run again after it had finished
+    sent_input: bool  # some piped input has arrived for it
+    input_is_spent: bool  # an attempt may have read input that another could not be given
+
+
+class ControlResult:
+    """What a cancel, hold, release, signal, update, retry or requeue did."""
+
+    def __init__(self, result: control.Result) -> None:
+        self.changed = result.changed  # how many tasks, if the workers do all that they were asked to
+        self.changed_jobs = result.changed_jobs
+        self.notices = result.notices
+        self.problems = result.problems  # what the request could not do
+        self.cancels_attempts = any(sent.status.cancel_requested for sent in result.requested)  # that workers have
+        self._requested = result.requested
+
+    def count_unchanged(self) -> tuple[int, int]:
+        """Count the tasks whose worker has not answered by now, and those for which the request came too late."""
+        return pending.count_unchanged(self._requested)
+
+
+class JobViews:
+    """Answers questions about jobs. A job leaves memory soon after it finishes, and only the store knows it then."""
+
+    def __init__(self, cluster: ClusterState) -> None:
+        self._cluster = cluster
+
+    def __contains__(self, job_id: int) -> bool:
+        """Whether the job is in memory."""
+        return job_id in self._cluster.jobs
+
+    def info(self, job_id: int) -> JobInfo | None:
+        """Return the main facts about a job, or None if it is not in memory."""
+        return self[job_id] if job_id in self._cluster.jobs else None
+
+    def __getitem__(self, job_id: int) -> JobInfo:
+        """Return the main facts about a job that is known to be in memory."""
+        job = self._cluster.jobs[job_id]
+        config = job.config
+        return JobInfo(
+            id=job.id,
+            user=config.user,
+            queue=config.queue,
+            size=job.tasks.size,
+            request=config.task_configs[0].request,
+            is_finished=job.finished,
+            is_accepting=config.accepting,
+            is_calls=config.calls is not None,
+            is_detached=config.calls is not None and config.calls.detach,
+            is_context=job_id in self._cluster.contexts,
+            by_admin=config.by_admin,
+            token=config.token,
+            revivals=config.revivals,
+            sent_input=config.sent_input,
+            input_is_spent=config.input_is_spent,
+        )
+
+    def accepting(self) -> list[JobInfo]:
+        """List the jobs that may still get more tasks: those of executors, and contexts."""
+        return [self[job.id] for job in self._cluster.jobs.values() if job.config.accepting]
+
+    def counts(self, job_id: int) -> dict[State, int]:
+        """Count a job's tasks by state."""
+        return dict(self._cluster.jobs[job_id].counts)
+
+    def status(self, job_id: int, position: int) -> TaskStatus:
+        """Return the status of one task."""
+        return self._cluster.jobs[job_id].tasks.at(position)
+
+    def indexes(self, job_id: int, spans: list[Span]) -> list[int]:
+        """Return the indexes by which users know the tasks at these positions."""
+        return list(map(self._cluster.jobs[job_id].indexes.index, positions(spans)))
+
+    def placement_policy(self, job_id: int) -> str:
+        """Return the name of the policy that chooses among the workers for a job's tasks."""
+        job = self._cluster.jobs[job_id]
+        return policy_for(job.group(job.config.shown_config_index).request, self._cluster.settings)
+
+    def workers(self, job_id: int) -> dict[str, WorkerOwnership]:
+        """Return the workers that have or may have attempts of a job, each with its owner."""
+        job = self._cluster.jobs.get(job_id)
+        return {each.worker.name: each.worker.record.ownership for each in job.allocations.values()} if job else {}
+
+    def is_starting(self, job_id: int) -> bool:
+        """Whether a connected worker was given a task of the job, and has yet to say that it has started."""
+        job = self._cluster.jobs.get(job_id)
+        return job is not None and task_control.is_starting(job)
+
+    def pending_requests(self, selection: control.Selection) -> list[api.Pending]:
+        """List what workers have been asked to do to the selected tasks, and have not done yet."""
+        chosen = control.open_jobs(self._cluster, selection)
+        return [each for job, spans in chosen for each in pending.of_job(self._cluster, job, spans)]
+
+    def is_answer_due(self, selection: control.Selection, *, stops_too: bool) -> bool:
+        """Whether a connected worker has yet to give back a selected task or, with `stops_too`, to stop one."""
+        chosen = control.open_jobs(self._cluster, selection)
+        return any(pending.is_answer_due(self._cluster, job, spans, stops_too=stops_too) for job, spans in chosen)
+
+    def accepts(self, append: Append) -> bool:
+        """Whether these calls can be added: their job is still open, and no earlier calls are missing."""
+        return intake.job_for(self._cluster, append) is not None
+
+    def has_calls_to_come(self, job_id: int) -> bool:
+        """Whether this is an open context that is needed by a job which may still start calls."""
+        context = self._cluster.contexts.get(job_id)
+        return context is not None and abandonment.has_calls_to_come(context)
+
+    def context_views(self, caller: Caller) -> list[api.ContextView]:
+        """Describe every open context for the API."""
+        return [self.context_view(job_id, caller) for job_id in self._cluster.contexts]
+
+    def context_view(self, job_id: int, caller: Caller) -> api.ContextView:
+        """Describe an open context and its replicas for the API. Only its owner and admins see its arguments."""
+        context = self._cluster.jobs[job_id]
+        rules, request = contexts.rules(context), context.config.task_configs[0].request
+        return api.ContextView(
+            id=context.id,
+            name=rules.call if rules.call and caller.owns(context.config.user) else rules.name,
+            user=context.config.user,
+            mem=request.mem_bytes or None,
+            gpus=amount(request.gpus),
+            max_replicas=rules.max_replicas,
+            deployed=rules.pinned,
+            replicas=[
+                api.ReplicaView(
+                    worker=each.allocation.worker.name,
+                    state="loading" if not each.is_loaded else "idle" if each.is_idle else "busy",
+                    gpus=list(each.allocation.gpu_ids),
+                    deployed=each.is_pinned,
+                )
+                for each in contexts.replicas(self._cluster, context)
+            ],
+        )

@@ -1,0 +1,209 @@
+"""Queries about workers, and the attempts that they have."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+import msgspec
+
+from taskyard.core.explain import wording
+from taskyard.core.lifecycle import attempts, membership
+from taskyard.core.policy import filters
+from taskyard.core.state.cluster import ClusterState
+from taskyard.core.state.ledger import Worker
+from taskyard.model import api
+from taskyard.model.records import WorkerOwnership
+from taskyard.model.reporting.history import WorkerKind
+from taskyard.model.reporting.reports import MachinePage, MachinesQuery
+from taskyard.model.resources import Gpu, Offer, ResourceRequest
+from taskyard.model.states import WorkerState
+from taskyard.model.units import amount, exact_size
+from taskyard.model.wire import Key
+
+
+class WorkerInfo(msgspec.Struct, frozen=True):
+    """The main facts about a worker, as they were when it was asked for."""
+
+    offer: Offer
+    ownership: WorkerOwnership
+    journal_id: str
+    state: WorkerState
+    is_leaving: bool  # it was told to exit
+    quarantine: str  # why it is quarantined, while it is
+
+
+class AttemptInfo(msgspec.Struct, frozen=True, gc=False):
+    """An attempt whose end the scheduler has not heard of."""
+
+    job: int
+    number: int  # which attempt of its task it is
+    worker: str
+    is_detached: bool  # it is a Python call whose result is kept
+
+
+class WorkerViews:
+    """Answers questions about workers, which it knows by their names."""
+
+    def __init__(self, cluster: ClusterState) -> None:
+        self._cluster = cluster
+        self._workers = cluster.ledger.workers
+
+    def __contains__(self, name: str) -> bool:
+        """Whether the worker is known, connected or not."""
+        return name in self._workers
+
+    def __getitem__(self, name: str) -> WorkerInfo:
+        """Return the main facts about a worker. Raise NotFound if there is none of that name."""
+        worker = membership.named(self._cluster, name)
+        record = worker.record
+        return WorkerInfo(
+            worker.offer, record.ownership, record.journal_id, worker.state, worker.leaving, worker.quarantine
+        )
+
+    def is_connected(self, name: str) -> bool:
+        """Whether the worker is known, and the scheduler takes it to be connected."""
+        worker = self._workers.get(name)
+        return worker is not None and worker.connected
+
+    def is_idle(self, name: str) -> bool:
+        """Whether the worker has no attempt at all."""
+        return not self._workers[name].allocations
+
+    def has_tasks(self, name: str) -> bool:
+        """Whether the worker has any attempt other than a replica, which could be loaded again elsewhere."""
+        return any(not each.group.job.config.replicas for each in self._workers[name].allocations.values())
+
+    def attempt(self, key: Key, worker: str | None = None) -> AttemptInfo | None:
+        """Look an attempt up. The result is None if it has ended, or if it is not on the `worker` that is named."""
+        assignment = self._cluster.ledger.assignments.get(key[0])
+        if assignment is None:
+            return None
+        holder, config = assignment.allocation.worker, assignment.allocation.group.job.config
+        if worker not in (None, holder.name) or not attempts.find(self._cluster, holder, key):
+            return None
+        return AttemptInfo(config.id, assignment.number, holder.name, bool(config.calls and config.calls.detach))
+
+    def gpu_share(self, assignment: int) -> int:
+        """Return how much GPU each attempt of an assignment has, in thousandths of a device."""
+        return sum(share for _, share in self._cluster.ledger.assignments[assignment].allocation.gpus)
+
+    def has_gpus(self) -> bool:
+        """Whether any worker offers a GPU."""
+        return any(self._cluster.ledger.gpu_workers.values())
+
+    def connected_offers(self) -> Iterator[Offer]:
+        """Yield what each connected worker offers."""
+        return (worker.offer for worker in self._workers.values() if worker.connected)
+
+    def could_ever_run(self, name: str, request: ResourceRequest) -> bool:
+        """Whether a worker passes the filters that do not change with time, such as those on size and labels."""
+        return not filters.refusals(filters.PERMANENT, self._workers[name], request, self._cluster.settings)
+
+    def count_by_state(self) -> Counter[WorkerState]:
+        """Count the known workers in each state."""
+        return Counter(worker.state for worker in self._workers.values())
+
+    def count_by_pool(self) -> Counter[str]:
+        """Count the connected workers of each pool."""
+        return Counter(worker.record.ownership.pool for worker in self._workers.values() if worker.connected)
+
+    def changed_since(self, version: int) -> tuple[list[str], int]:
+        """List the workers that have come, gone or changed state, and return the version to pass next. Begin with 0."""
+        roster = self._cluster.ledger.roster
+        return list(roster.since(version)), roster.version
+
+    def views(self) -> list[api.WorkerView]:
+        """Describe every worker for the API, in the order of their names."""
+        return [self.view(name) for name in sorted(self._workers)]
+
+    def view(self, name: str) -> api.WorkerView:
+        """Describe one worker for the API."""
+        worker = self._workers[name]
+        offer, use, ownership = worker.offer, worker.capacity.use, worker.record.ownership
+        outside = filters.gpus_used_outside(worker, self._cluster.settings)
+        quarantine = worker.quarantine and f"quarantined, as {worker.quarantine}"
+        allocations = worker.allocations.values()
+        return api.WorkerView(
+            name=worker.name,
+            user=ownership.user,
+            serves_all=ownership.serves_all,
+            state=worker.state,
+            host=offer.host,
+            rack=offer.rack or None,
+            pool=ownership.pool or None,
+            takes="own" if not ownership.serves_all else "accounts" if ownership.switches else "shared",
+            pid=offer.pid,
+            cpus=amount(offer.cpus),
+            cpus_used=amount(use.cpus),
+            mem=offer.mem_bytes,
+            mem_used=use.mem_bytes,
+            memory_percent=worker.load.memory_percent if worker.load else None,
+            gpus=[self._gpu_view(worker, gpu, gpu.uuid in outside) for gpu in offer.gpus],
+            resources={resource: amount(count) for resource, count in offer.resources.items()},
+            resources_used={resource: amount(use.resources.get(resource, 0)) for resource in offer.resources},
+            labels=offer.labels,
+            running=sum(each.slots for each in allocations if not each.group.request.replica),
+            replicas=sum(each.slots for each in allocations if each.group.request.replica),
+            backlog=sum(each.backlog for each in allocations),
+            problem="; ".join(filter(None, (quarantine, wording.lost_gpus(worker), offer.problem))) or None,
+        )
+
+    def _gpu_view(self, worker: Worker, gpu: Gpu, outside_use: bool) -> api.GpuView:
+        holders = [
+            api.GpuHolder(each.group.job.id, each.group.job.config.user, amount(dict(each.gpus)[gpu.uuid] * each.slots))
+            for each in self._cluster.ledger.gpu_allocations.get(gpu.uuid, {}).values()
+            if each.slots
+        ]
+        return api.GpuView(
+            id=gpu.id,
+            uuid=gpu.uuid,
+            model=gpu.model,
+            mem=gpu.mem_bytes or None,
+            mem_used=worker.load.gpu_used_bytes.get(gpu.uuid) if worker.load else None,
+            holders=holders,
+            outside_use=outside_use,
+            fault=filters.lost_gpus(worker).get(gpu.uuid),
+        )
+
+    def machine_page(self, query: MachinesQuery) -> MachinePage:
+        """Describe one page of machines for the overview. Workers that share their capacity count as one machine.
+
+        Only the machines on the page are described, so that it stays cheap with thousands.
+        """
+        workers = sorted(self._workers.values(), key=_overview_order)
+        capacities = list(dict.fromkeys(worker.capacity for worker in workers))
+        free_gpus: set[str] = set()
+        for worker in workers:
+            unused = {gpu.uuid for gpu in worker.offer.gpus if gpu.uuid not in self._cluster.ledger.gpu_use}
+            if unused and worker.state is WorkerState.READY:
+                free_gpus |= unused.difference(filters.unavailable_gpus(worker, self._cluster.settings))
+        shown = capacities[query.skip : query.skip + query.limit]
+        listed = [[self.view(name) for name in sorted(capacity.workers)] for capacity in shown]
+        return MachinePage(listed, len(capacities), len(free_gpus))
+
+    def for_simulation(self) -> list[WorkerKind]:
+        """Describe every worker in the form that the simulator reads."""
+        return [_for_simulation(worker) for _, worker in sorted(self._workers.items())]
+
+
+def _overview_order(worker: Worker) -> tuple[bool, bool, str]:
+    """Return a sort key that puts the workers in trouble first, and then those with GPUs."""
+    is_healthy = worker.state is WorkerState.READY and not worker.offer.problem and not filters.lost_gpus(worker)
+    return is_healthy, not worker.offer.gpus, worker.name
+
+
+def _for_simulation(worker: Worker) -> WorkerKind:
+    offer, ownership = worker.offer, worker.record.ownership
+    return WorkerKind(
+        name=offer.name,
+        cpus=amount(offer.cpus),
+        mem=exact_size(offer.mem_bytes),
+        gpus=len(offer.gpus),
+        gpu_mem=[exact_size(gpu.mem_bytes) for gpu in offer.gpus] or None,
+        gpu_ids=[gpu.uuid for gpu in offer.gpus],
+        resources={name: amount(count) for name, count in offer.resources.items()},
+        labels=offer.labels,
+        host=offer.host,
+        rack=offer.rack,
+        user="" if ownership.serves_all else ownership.user,
+        capacity=min(worker.capacity.workers) if len(worker.capacity.workers) > 1 else "",
+    )
