@@ -43,7 +43,7 @@ class Desk:
         self.scheduler.advance(self.now)
         due = self.scheduler.next_timer_at()
         if (
-            self.cluster.pass_due
+            self.cluster.cycle.is_due
             or self.cluster.changed_allocations
             or self.cluster.changed_jobs
             or (due is not None and due <= self.now)

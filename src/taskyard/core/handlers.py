@@ -132,15 +132,15 @@ def _submit(cluster: ClusterState, event: events.Submit) -> events.Accepted:
 
 def _context(cluster: ClusterState, job_id: int) -> Job:
     """Return the open context with this id, or refuse the event."""
-    if job_id not in cluster.contexts:
+    if job_id not in cluster.replicas.contexts:
         raise NotFound(f"job {job_id} is no open context. `taskyard contexts` lists them.")
-    return cluster.contexts[job_id]
+    return cluster.replicas.contexts[job_id]
 
 
 def _note_attendance(cluster: ClusterState, event: events.ContextAttended) -> None:
     """Record whether a connected client holds a context."""
     if event.is_attended:
-        cluster.unattended.discard(event.context)
-    elif event.context in cluster.contexts and event.context not in cluster.unattended:
-        cluster.unattended &= cluster.contexts.keys()  # or those that have closed would pile up
-        cluster.unattended.add(event.context)
+        cluster.replicas.unattended.discard(event.context)
+    elif event.context in cluster.replicas.contexts and event.context not in cluster.replicas.unattended:
+        cluster.replicas.unattended &= cluster.replicas.contexts.keys()  # or those that have closed would pile up
+        cluster.replicas.unattended.add(event.context)

@@ -80,7 +80,7 @@ class Scheduler:
         self._cluster: ClusterState = cluster
         self._loader = loader
         if not saves_statistics:
-            cluster.use_saved_at = cluster.learned_stats_saved_at = inf
+            cluster.stats.use_saved_at = cluster.stats.learned_saved_at = inf
         self.jobs = JobViews(cluster)
         self.workers = WorkerViews(cluster)
         self.pools = PoolViews(cluster)
@@ -109,7 +109,7 @@ class Scheduler:
 
     def has_periodic_timers(self) -> bool:
         """Whether a reservation or a backlog is being reviewed every few seconds."""
-        return "review" in self._cluster.timers or bool(self._cluster.backlogged)
+        return "review" in self._cluster.timers or bool(self._cluster.backlogs.allocations)
 
     @property
     def now(self) -> float:

@@ -45,7 +45,7 @@ class Promises:
                 if settings.sharing == "strict" and not where.borrowed:
                     part = int(where.worker.offer.cpus * queue.weight / settings.total_weight / 1000 + 0.5)
                     held["the split", request.queue, where.capacity.name, 1000 * max(part, 1)] += slots * request.cpus
-        for queue, cpus in cluster.guest_cpus.items():
+        for queue, cpus in cluster.loans.guest_cpus.items():
             if queue in settings.queues:
                 held["max_cpus", queue, settings.queues[queue].max_cpus] += cpus
         for allocation in all_allocations(cluster) if settings.max_tasks_per_worker else ():
@@ -62,7 +62,9 @@ class Promises:
             assert is_known or self.is_aborted(process.task[0]), "promise 5: the room of a live process was freed"
         self._check_caps(cluster, held_before, effects)
         # What a reservation lets in also changes with time alone. A pool's own steps leave that to its review.
-        awaits_review = cluster.claim_refused and changes.members and not (changes.jobs or changes.allocations)
+        awaits_review = (
+            cluster.reservations.has_refused and changes.members and not (changes.jobs or changes.allocations)
+        )
         if not ("pass" in cluster.timers or awaits_review):
             self._check_idle_capacity(cluster)
         self.steps += 1
@@ -94,13 +96,13 @@ class Promises:
     def _check_idle_capacity(self, cluster):
         """A call with a context needs more than room, and a preemptible task waits while others are evicted."""
         for group, _ in plain_scan.startable(cluster):
-            is_excused = group.job.context or (group.request.preemptible and cluster.making_way)
+            is_excused = group.job.context or (group.request.preemptible and cluster.cycle.making_way)
             assert is_excused, f"promise 6: room is idle while job {group.job.id} fits"
 
     def _check_reservation(self, cluster):
         """One that has to wait for tasks that have no time limit, and ran before its job came, keeps nobody out."""
-        reserved = cluster.claim and cluster.settings.backfill and reservation.current(cluster)
-        if not reserved or reserved.is_open or reserved.claim.group.job.id in cluster.borrowers:
+        reserved = cluster.reservations.claim and cluster.settings.backfill and reservation.current(cluster)
+        if not reserved or reserved.is_open or reserved.claim.group.job.id in cluster.loans.borrowers:
             return
         worker, use = reserved.claim.workers[0], Use({})
         last = self.assigned_before.get(reserved.claim.group.job.id, 0)
@@ -233,7 +235,7 @@ class Promises:
         )
         kept = [job for job in cluster.jobs.values() if job not in cluster.closed_jobs]
         assert {job.id for job in kept} == self.store.open, "a closed job was kept"
-        assert not (cluster.hungry or cluster.ledger.nominations), "a finished lane or hold was kept"
+        assert not (cluster.backlogs.refillable or cluster.ledger.nominations), "a finished lane or hold was kept"
         assert cluster.order.lines <= sum(
             group.queued for job in cluster.jobs.values() for group in job.groups.values()
         )
@@ -242,8 +244,10 @@ class Promises:
                 "a finished job was kept"
             )
         assert not (unfinished := self.world.progress.unfinished()), f"promise 6: jobs {unfinished} never ended"
-        assert not (cluster.lending or cluster.guest_cpus or cluster.making_way), "a finished loan or eviction was kept"
-        assert all(group.queued for group in cluster.reservers), "a reservation that is over was kept"
+        assert not (cluster.loans.lending or cluster.loans.guest_cpus or cluster.cycle.making_way), (
+            "a finished loan or eviction was kept"
+        )
+        assert all(group.queued for group in cluster.reservations.reservers), "a reservation that is over was kept"
         for job, counts in self.store.counts.items():
             really = sum(task[0] == job for task in self.succeeded)
             assert counts.get(State.SUCCEEDED, 0) <= really or self.store.plans[job].replicas, (

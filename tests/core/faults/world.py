@@ -258,11 +258,13 @@ class World:
             elif self.progress.is_hopeless(explainer, client.job):
                 client.end(has_died=True)
         if self.time.now > self.progress.moved_at + _PATIENCE_SECONDS:  # a deployed replica gives way to nothing
-            for context in [each for each in cluster.contexts.values() if each.config.replicas.pinned]:
+            for context in [each for each in cluster.replicas.contexts.values() if each.config.replicas.pinned]:
                 self.server.send(events.Deploy(context.id, 0, detach=False))
         if waiting or any(not self.store.plans[job].replicas for job in self.progress.unfinished()):
             return True
-        held = [context for context in cluster.contexts.values() if context.slots or context.config.replicas.pinned]
+        held = [
+            context for context in cluster.replicas.contexts.values() if context.slots or context.config.replicas.pinned
+        ]
         for context in held:
             self.server.send(events.Deploy(context.id, 0, detach=False))
             self.server.send(events.Cancel({context.id: None}, api.Cancel()))

@@ -81,7 +81,7 @@ class JobViews:
             is_accepting=config.accepting,
             is_calls=config.calls is not None,
             is_detached=config.calls is not None and config.calls.detach,
-            is_context=job_id in self._cluster.contexts,
+            is_context=job_id in self._cluster.replicas.contexts,
             by_admin=config.by_admin,
             token=config.token,
             revivals=config.revivals,
@@ -136,12 +136,12 @@ class JobViews:
 
     def has_calls_to_come(self, job_id: int) -> bool:
         """Whether this is an open context that is needed by a job which may still start calls."""
-        context = self._cluster.contexts.get(job_id)
+        context = self._cluster.replicas.contexts.get(job_id)
         return context is not None and abandonment.has_calls_to_come(context)
 
     def context_views(self, caller: Caller) -> list[api.ContextView]:
         """Describe every open context for the API."""
-        return [self.context_view(job_id, caller) for job_id in self._cluster.contexts]
+        return [self.context_view(job_id, caller) for job_id in self._cluster.replicas.contexts]
 
     def context_view(self, job_id: int, caller: Caller) -> api.ContextView:
         """Describe an open context and its replicas for the API. Only its owner and admins see its arguments."""

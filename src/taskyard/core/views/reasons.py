@@ -55,7 +55,7 @@ class ReasonViews:
 
     def reservation(self) -> tuple[int, list[str]] | None:
         """Return the job that has the reservation and the workers that are reserved for it, if there is one."""
-        claim = self._cluster.claim
+        claim = self._cluster.reservations.claim
         return (claim.group.job.id, [worker.name for worker in claim.workers]) if claim else None
 
 
