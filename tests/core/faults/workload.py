@@ -58,7 +58,7 @@ class Users:
 
     def _dependency(self, kinds):
         random = self.random
-        if not (self.acknowledged and random.random() < 0.35):
+        if not (self.acknowledged and self.world.uses("dependencies")):
             return {}
         parent, kind = self._pick_job(), random.choice(kinds)
         on_one_task = kind != "after_each" and self.store.counts[parent] and random.random() < 0.3
@@ -108,6 +108,10 @@ class Users:
         if job and self.store.counts[job]:
             cancel = events.Cancel(driving.selection(job, 0), api.Cancel())
             self.world.server.send(cancel, on_answer=lambda _: self._retry(job, 0))
+
+    def retry_parents(self, job):
+        for dependency in self.store.depends_on.get(job, {}).values():
+            self._retry(dependency.parent, None)
 
     def _retry(self, job, position):
         promises = self.world.promises

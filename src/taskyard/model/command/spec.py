@@ -192,6 +192,7 @@ def job_config_of(spec: JobSpec, user: str) -> JobConfig:
         if replicas := python.replicas:
             keep_seconds = parse_duration(replicas.keep)
             config.replicas = Replicas(replicas.key, name_of(spec), replicas.max_replicas, keep_seconds, replicas.call)
+            config.replicas.origin, config.replicas.client = replicas.origin, python.session
             config.rerun, request = Rerun.NEVER, msgspec.structs.replace(request, cpus=0, replica=replicas.key)
         else:
             config.calls = Calls(python.detach, python.group, python.context)
