@@ -18,8 +18,9 @@ from msgspec.structs import replace
 from benchmarks.measuring import Plan, Result, expect, medians, ms
 from benchmarks.servers import TASKYARD, Server, running
 from taskyard.model.command.spec import JobSpec
-from taskyard.model.records import Attempt, Charge, Counters, JobChange, TaskStatus
-from taskyard.model.states import UNFINISHED, Cause, State
+from taskyard.model.records import Attempt, Charge, Counters, JobChange
+from taskyard.model.states import Cause, State
+from taskyard.model.task_status import Finished, Queued, TaskStatus
 from taskyard.model.wire import STDOUT, Ended, Output
 from taskyard.server.api.submitting import prepare
 from taskyard.store import saving
@@ -96,9 +97,9 @@ def _store_jobs(server: Server, count: int) -> None:
                 owner = {"user": f"user{job % 10}", "queue": f"queue{job % 3}"}
                 is_held = job > count // 2
                 state = State.HELD if is_held else State.SUCCEEDED if job % 50 else State.FAILED
-                plan, runs = replace(model.plan, id=job, **owner), [(0, TaskStatus(state, held=is_held))]
+                config, runs = replace(model.config, id=job, **owner), [(0, _status(state))]
                 batch.new_jobs.append(replace(model.new_job, id=job, name=f"fit-{job}", **owner))
-                batch.changes.jobs.append(JobChange(job, {state: 1}, is_held, plan, runs, finished=not is_held))
+                batch.changes.jobs.append(JobChange(job, {state: 1}, is_held, config, runs, finished=not is_held))
                 end = Ended((job, 0), Cause.EXITED, at - 9, at, int(job % 50 == 0), seconds=9, cpu_seconds=8)
                 attempt = Attempt(job, end.key, 1, "w", 1000, (), end.started_at, end)
                 attempt.charge = Charge(*owner.values(), 1000, 0, 0, None)
@@ -129,17 +130,23 @@ def pages(plan: Plan) -> Iterator[Result]:
     yield Result(work, slow / quick, "at most", 3, "x", behind)
 
 
+def _status(state: State) -> TaskStatus:
+    if state is State.SUCCEEDED or state is State.FAILED:
+        return Finished(state=state)
+    return Queued(held=True)
+
+
 def _store_mixed_job(store: SqliteStore, job: int, tasks: int) -> None:
     """Nine tenths have ended, and a random tenth of those failed. The rest are held."""
     chance, ended = random.Random(job), tasks * 9 // 10
     states = [State.FAILED if chance.random() < 0.1 else State.SUCCEEDED for _ in range(ended)]
     states += [State.HELD] * (tasks - ended)
     starts = [at for at, state in enumerate(states) if at == 0 or state is not states[at - 1]]
-    runs = [(at, TaskStatus(states[at], held=states[at] in UNFINISHED)) for at in starts]
+    runs = [(at, _status(states[at])) for at in starts]
     made, batch = prepare(JobSpec(command=["true"], array=f"1-{tasks}"), "user", None), saving.Batch()
-    made.plan.id = made.new_job.id = job
+    made.config.id = made.new_job.id = job
     batch.new_jobs.append(made.new_job)
-    batch.changes.jobs.append(JobChange(job, dict(Counter(states)), True, made.plan, runs))
+    batch.changes.jobs.append(JobChange(job, dict(Counter(states)), True, made.config, runs))
     batch.changes.counters = Counters(job, 0)
     saving.commit(store, batch, time.time())
 

@@ -3,11 +3,11 @@
 from collections import Counter
 
 from taskyard.core.policy import filters
-from taskyard.core.state.job import is_ready
 from taskyard.core.state.ledger import Use
-from taskyard.model.records import DependencyState
 from taskyard.model.spans import Spans, positions
-from taskyard.model.states import UNFINISHED, State
+from taskyard.model.states import State
+from taskyard.model.task_status import DependencyState
+from taskyard.store import task_rows
 
 
 def validate(cluster):
@@ -23,9 +23,11 @@ def all_allocations(cluster):
 
 
 def charges_of(cluster):
-    """The lot, place and number of every slot, granted or held."""
+    """The group, place and number of every slot, granted or nominated."""
     granted = [(allocation.group, allocation, allocation.slots) for allocation in all_allocations(cluster)]
-    return granted + [(hold.group, place, 1) for hold in cluster.ledger.nominations for place in hold.places]
+    return granted + [
+        (nomination.group, place, 1) for nomination in cluster.ledger.nominations for place in nomination.places
+    ]
 
 
 def cpus_charged(group, where):
@@ -47,17 +49,19 @@ def _validate_ledger(cluster):
     ledger, allocations, charges = cluster.ledger, all_allocations(cluster), charges_of(cluster)
     guaranteed = [charge for charge in charges if not charge[0].request.preemptible]
     for allocation in allocations:
-        assert 0 < allocation.slots <= allocation.attempts, "ledger: a lane has a slot that no attempt can use, or none"
+        assert 0 < allocation.slots <= allocation.attempts, (
+            "ledger: an allocation has a slot that no attempt can use, or none"
+        )
         assert allocation.attempts == sum(each.positions.count for each in allocation.assignments.values()), (
             "ledger: attempts"
         )
         assert {*allocation.running, *allocation.stopping} <= set(allocation.attempt_keys()), (
-            "ledger: a lane remembers what has ended"
+            "ledger: an allocation remembers what has ended"
         )
         assert (
             allocation.capacity is ledger.capacities[allocation.capacity.name]
             and allocation.capacity.allocations[allocation.id] is allocation
-        ), "ledger: room of a lane"
+        ), "ledger: capacity of an allocation"
     assert (ledger.gpu_use, ledger.guaranteed_gpu_use) == (_use(charges).gpus, _use(guaranteed).gpus), (
         "ledger: GPUs charged"
     )
@@ -67,17 +71,21 @@ def _validate_ledger(cluster):
     )
     assert ledger.preemptible_slots == sum(slots for group, _, slots in charges if group.request.preemptible)
     assert ledger.assignments == {id: each for allocation in allocations for id, each in allocation.assignments.items()}
-    assert cluster.backlogged == {allocation.id: allocation for allocation in allocations if allocation.backlog}
-    assert all(allocation in allocations for hungry in cluster.hungry.values() for allocation in hungry.values())
+    assert cluster.backlogs.allocations == {
+        allocation.id: allocation for allocation in allocations if allocation.backlog
+    }
+    assert all(
+        allocation in allocations for hungry in cluster.backlogs.refillable.values() for allocation in hungry.values()
+    )
     for capacity in ledger.capacities.values():
         for kept, among in ((capacity.use, charges), (capacity.guaranteed, guaranteed)):
             use = _use(charge for charge in among if charge[1].capacity is capacity)
             found = kept.cpus, kept.mem_bytes, kept.resources
-            assert found == (use.cpus, use.mem_bytes, use.resources), "ledger: a room's use differs from its slots"
+            assert found == (use.cpus, use.mem_bytes, use.resources), "ledger: a capacity's use differs from its slots"
         by_queue = Counter()
         for group, where, slots in guaranteed:
             by_queue[group.request.queue] += cpus_charged(group, where) * slots * (where.capacity is capacity)
-        assert capacity.queue_cpus == +by_queue, "ledger: a queue's CPUs in a room"
+        assert capacity.queue_cpus == +by_queue, "ledger: a queue's CPUs in a capacity"
     for (preemptible, queue, user), usage in ledger.shares.users.items():
         own = [
             c
@@ -90,7 +98,7 @@ def _validate_ledger(cluster):
         tasks = sum(n for group, where, n in charges if where.worker is worker and not group.job.config.replicas)
         assert worker.slots == tasks, "ledger: slots of a worker"
         glance = worker.free
-        assert glance in (None, filters.free_of(worker, cluster.settings)), "ledger: a stale glance at free room"
+        assert glance in (None, filters.free_of(worker, cluster.settings)), "ledger: a stale glance at free capacity"
         assert worker.capacity.workers[worker.name] is worker
     assert ledger.open == {
         w.name for w in ledger.workers.values() if w.connected and w.capacity.use.cpus < w.offer.cpus
@@ -106,7 +114,7 @@ def _validate_calls(cluster):
     for allocation in allocations:
         job = allocation.group.job
         assert bool(allocation.replica) == bool(job.context), "contexts: a call without its replica"
-        assert not job.context or job.context.id in cluster.contexts, "contexts: closed under a call"
+        assert not job.context or job.context.id in cluster.replicas.contexts, "contexts: closed under a call"
         if allocation.replica and (holder := cluster.ledger.assignments.get(allocation.replica[0])):
             assert (holder.allocation.worker, holder.allocation.group.job) == (allocation.worker, job.context), (
                 "contexts: another's replica"
@@ -123,7 +131,7 @@ def _validate_calls(cluster):
                 or other.replica
             ]
             assert any(not each.backlog for each in lenders), "loans: CPUs are on loan from nobody"
-    assert all(cluster.jobs[id] is job for id, job in (cluster.contexts | cluster.borrowers).items()), (
+    assert all(cluster.jobs[id] is job for id, job in (cluster.replicas.contexts | cluster.loans.borrowers).items()), (
         "contexts: a leak"
     )
 
@@ -168,13 +176,14 @@ def _validate_job(cluster, job):
     for at, (start, stop, status) in enumerate(runs):
         assert at == 0 or runs[at - 1][2] != status, "tasks: equal neighbours were not merged"
         counts[status.state] += stop - start
-        if is_ready(status):
+        if status.is_ready:
             ready.setdefault(status.task_config_index, Spans()).add(start, stop)
         if status.assignment:
             assignment = cluster.ledger.assignments[status.assignment]
             assert all(each in assignment.positions for each in positions([(start, stop)])), "tasks: stale assignment"
-        assert status.out or status.state is not State.RUNNING, "tasks: running on no worker"
-        assert not status.out or status.state in UNFINISHED, "tasks: finished, and still out"
+        assert task_rows.decode(task_rows.encode(status)) == status, "tasks: a status that the store cannot hold"
+        delays = bool(status.assignment), status.backing_off, status.gate is not DependencyState.MET
+        assert sum(delays) <= 1, "tasks: waiting for two things that exclude each other"
         if status.state is State.SKIPPED:
             assert job.doomed or status.gate is DependencyState.BROKEN, "tasks: skipped for no reason"
     assert job.counts == counts, "tasks: counts"
@@ -185,12 +194,13 @@ def _validate_job(cluster, job):
     slots = sum(allocation.slots for allocation in allocations) + sum(
         group.nominations for group in job.groups.values()
     )
-    assert (job.slots, job.allocations) == (slots, {allocation.id: allocation for allocation in allocations}), (
-        "ledger: slots of a job"
-    )
+    assert (job.slots, cluster.ledger.allocations_of(job)) == (
+        slots,
+        {allocation.id: allocation for allocation in allocations},
+    ), "ledger: slots of a job"
     assert job.doomed == job.is_doomed()
     for group in job.groups.values():
-        assert group.queued == cluster.wants_slot(group), "order: a lot is missing from it, or should not be in it"
+        assert group.queued == cluster.wants_slot(group), "order: a group is missing from it, or should not be in it"
     for dependency in job.depends_on:
         if dependency.kind != "after-each" and dependency.dependency_state is DependencyState.PENDING:
             assert not cluster.jobs[dependency.parent].finished, "dependencies: waiting for what has ended"

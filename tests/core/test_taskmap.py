@@ -2,8 +2,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from taskyard.core.state.task_map import TaskMap
-from taskyard.model.records import TaskStatus
-from taskyard.model.states import State
+from taskyard.model.task_status import Queued
 
 SIZE = 12
 edits = st.tuples(st.integers(0, SIZE - 1), st.integers(1, SIZE), st.integers(0, 2), st.booleans())
@@ -11,10 +10,10 @@ edits = st.tuples(st.integers(0, SIZE - 1), st.integers(1, SIZE), st.integers(0,
 
 @given(st.lists(edits))
 def test_it_agrees_with_a_plain_list_and_so_do_its_saved_rows(edits):
-    first = TaskStatus(State.WAITING)
+    first = Queued()
     tasks, plain, rows = TaskMap(SIZE, [(0, first)], saved=False), [first] * SIZE, {}
     for start, length, attempts, save in [*edits, (0, 1, 0, True)]:
-        stop, status = min(start + length, SIZE), TaskStatus(State.WAITING, attempts=attempts)
+        stop, status = min(start + length, SIZE), Queued(attempts=attempts)
         tasks.set(start, stop, status)
         plain[start:stop] = [status] * (stop - start)
         assert [tasks.at(position) for position in range(SIZE)] == plain

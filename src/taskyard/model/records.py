@@ -1,6 +1,7 @@
-"""What the core hands to the store after each step, and gets back at start-up."""
+"""The records that the core hands to the store after each step, and gets back at start-up.
 
-from enum import StrEnum
+Many are stored as JSON, so their encoded field names must not change.
+"""
 
 import msgspec
 
@@ -9,78 +10,40 @@ from taskyard.model.configuration.settings import Value
 from taskyard.model.resources import Offer, ResourceRequest, TaskConfig
 from taskyard.model.spans import Span
 from taskyard.model.states import Rerun, State
+from taskyard.model.task_status import DependencyState, TaskStatus
 from taskyard.model.wire import Ended, Key
-
-
-class DependencyState(StrEnum):
-    """How a dependency stands."""
-
-    MET = "met"
-    PENDING = "pending"
-    BROKEN = "broken"
-
-
-class TaskStatus(msgspec.Struct, frozen=True, omit_defaults=True, gc=False, rename={"task_config_index": "terms"}):
-    """Where a task stands. Neighbouring tasks that stand alike share one record."""
-
-    state: State
-    task_config_index: int = 0  # which of its job's terms it has
-    attempts: int = 0  # how many have begun
-    failures: int = 0  # counted against --retries
-    deaths: int = 0  # counted against the reruns of --rerun
-    assignment: int = 0  # of its latest attempt, while that attempt's end is unknown
-    out: bool = False  # that attempt is with a worker that has not been written off
-    held: bool = False  # also while it is skipped, or being recalled
-    gate: DependencyState = DependencyState.MET  # its own task of --after-each
-    backing_off: bool = False
-    cancel_unstarted: bool = False  # being recalled by `cancel --waiting`
-    cancel: bool = False  # being stopped
-    requeue: bool = False  # being stopped, to wait again however this attempt ends
-    with_peers: bool = False  # cancelled only because another task of its --nodes job did not succeed
-
-    @property
-    def is_with_worker(self) -> bool:
-        return self.out
-
-    @property
-    def cancel_requested(self) -> bool:
-        return self.cancel
-
-    @property
-    def is_ready(self) -> bool:
-        return (
-            not self.out and self.state is State.WAITING and self.gate is DependencyState.MET and not self.backing_off
-        )
 
 
 class Dependency(msgspec.Struct):
     """One dependency of a job."""
 
-    job: int
-    parent: int
+    job: int  # the id of the job that waits
+    parent: int  # the id of the job that it waits for
     kind: str  # after, after-any, after-fail, after-start or after-each
     position: int = -1  # of one task of the parent; -1 for all
-    dependency_state: DependencyState = (
-        DependencyState.PENDING
-    )  # after-each keeps one for each task instead, as its gate
+    dependency_state: DependencyState = DependencyState.PENDING  # under after-each, each task has its own `gate`
 
 
 class Calls(msgspec.Struct, omit_defaults=True):
-    detach: bool = False
-    group: str = ""
-    context: int | None = None
-    parent: tuple[int, int] | None = None  # job and position
+    """The part of a job's config that only a job of Python calls has."""
+
+    detach: bool = False  # the calls go on, and their results are kept, after their client has gone
+    group: str = ""  # names the executor, whose jobs count together against `max_running`
+    context: int | None = None  # the id of the job whose replicas run these calls
+    parent: tuple[int, int] | None = None  # the job and position of the task that submitted them, if one did
     elders: tuple[tuple[int, int], ...] = ()  # if the parent is a nested call: the tasks above it, nearest first
 
 
 class Replicas(msgspec.Struct):
-    key: str
-    name: str
-    max_replicas: int | None
-    keep_seconds: float
+    """The part of a job's config that only a context has."""
+
+    key: str  # equal for contexts that one user's clients may share
+    name: str  # as shown to users
+    max_replicas: int | None  # how many may be loaded at once
+    keep_seconds: float  # for how long an idle replica stays loaded
     call: str = ""  # the name with its arguments, which are private
-    pinned: int = 0
-    pin_lasts: bool = False  # beyond the client that set it
+    pinned: int = 0  # how many replicas are kept loaded even with no calls
+    pin_lasts: bool = False  # the pin outlasts the client that set it
     origin: str = ""  # unless it is deployed, only clients with the same `ReplicaSpec.origin` share it
     client: str = ""  # the session of the process that submitted it
 
@@ -91,26 +54,26 @@ class JobConfig(
     omit_defaults=True,
     rename={"task_configs": "terms", "shown_config_index": "shown_terms"},
 ):
-    """All that the core knows of a job, apart from where its tasks stand."""
+    """All that the core knows of a job, apart from its tasks' statuses and its dependencies."""
 
     id: int
-    user: str
+    user: str  # its owner
     by_admin: bool = False  # so its tasks may run as root
     token: str = ""  # the digest of the one that submitted it, with which its tasks' credential is revoked
     revivals: int = 0  # how often it was made to run again after it had finished; each has a credential of its own
     queue: str = "default"
-    indexes: str
-    task_configs: list[TaskConfig]  # only ever appended to
-    shown_config_index: int = 0  # the latest that were set for the whole job
-    max_running: int | None = None
-    max_fails: int | None = None
-    retries: int = 0
-    rerun: Rerun = Rerun.IF_DEAD
-    sent_input: bool = False
+    indexes: str  # the numbers by which users know its tasks, such as 0-99
+    task_configs: list[TaskConfig]  # what its tasks ask for; only ever appended to, since statuses index it
+    shown_config_index: int = 0  # the latest of those that was set for the whole job
+    max_running: int | None = None  # how many of its tasks may run at once
+    max_fails: int | None = None  # after this many have failed, the rest are skipped
+    retries: int = 0  # how often each task is tried again after a failure
+    rerun: Rerun = Rerun.IF_DEAD  # whether a task runs again after its worker is lost
+    sent_input: bool = False  # a client has piped input to it
     input_read_bytes: int | None = None  # how much of that the task has read; None where it is not counted
-    total_cpus: int | None = None  # whole CPUs, to be dealt over its tasks
-    calls: Calls | None = None
-    replicas: Replicas | None = None
+    total_cpus: int | None = None  # whole CPUs, to be divided among its tasks
+    calls: Calls | None = None  # set if its tasks are Python calls
+    replicas: Replicas | None = None  # set if it is a context, whose tasks are replicas
     # The preemptible jobs whose tasks submitted it, however indirectly, each with the last assignment at that time.
     never_evicts: tuple[tuple[int, int], ...] = ()
     accepting: bool = False  # more tasks may come, so it has not finished
@@ -123,53 +86,59 @@ class JobConfig(
 
 
 class JobRecord(msgspec.Struct):
+    """A whole job as it is stored."""
+
     config: JobConfig
-    runs: list[tuple[int, TaskStatus]]  # each by its first position
+    runs: list[tuple[int, TaskStatus]]  # each run of equal statuses, by its first position
     depends_on: list[Dependency] = []
 
 
 class JobChange(msgspec.Struct):
+    """What one step has changed in a job."""
+
     id: int
-    counts: dict[State, int]
+    counts: dict[State, int]  # of all its tasks
     open: bool  # still in the core's memory
     config: JobConfig | None  # if it changed
-    runs: list[tuple[int, TaskStatus | None]]  # None: no run begins there any more
-    finished: bool = False
-    discard_values: bool = False
+    runs: list[tuple[int, TaskStatus | None]]  # the changed ones, by first position; None if no run begins there now
+    finished: bool = False  # all its tasks have ended, and no more can come
+    discard_values: bool = False  # the stored arguments and results of its calls are no longer needed
 
 
 class Outcome(msgspec.Struct):
-    """Calls that have reached a final state."""
+    """Neighbouring Python calls, or replicas, that have reached the same final state."""
 
     job: int
-    start: int
-    stop: int
+    start: int  # the first position
+    stop: int  # one past the last
     state: State
-    detail: str = ""
-    values: list[bytes] = []
-    blobs: list[str] = []
+    detail: str = ""  # why they failed, if Taskyard knows
+    values: list[bytes] = []  # the pickled result or exception of each
+    blobs: list[str] = []  # the names of the blobs that those refer to
 
 
 class AllocationRecord(msgspec.Struct, kw_only=True, rename={"task_config_index": "terms", "capacity": "room"}):
+    """The stored form of an allocation: the slots that one task group has on one worker, and their attempts."""
+
     id: int
     job: int
-    task_config_index: int
+    task_config_index: int  # which of the job's task groups it is for
     worker: str
-    capacity: str
-    gpus: tuple[tuple[str, int], ...]  # UUID and share
-    slots: int
+    capacity: str  # the name of the capacity that it is charged to
+    gpus: tuple[tuple[str, int], ...]  # the UUID of each, and the thousandths of it that a slot holds
+    slots: int  # how many of its attempts may run at once
     assignments: list[tuple[int, int, list[Span]]]  # id, attempt number, positions whose end is unknown
-    written_off: bool
-    replica: Key | None = None
-    borrowed: bool = False
+    written_off: bool  # its worker has been silent for `lost_after`
+    replica: Key | None = None  # the replica that runs its calls
+    borrowed: bool = False  # its CPUs are on loan from the task that submitted its calls
 
 
 class WorkerOwnership(msgspec.Struct, frozen=True, kw_only=True):
     """Whose a worker is. The server decides that from its token, and never from what the worker says."""
 
-    user: str = ""
+    user: str = ""  # who started it
     token: str = ""  # the digest of its secret
-    pool: str = ""
+    pool: str = ""  # the pool that started it, if any
     serves_all: bool = False  # or else only that user's tasks
     switches: bool = False  # it is root, and runs each task as its owner's account
     trusted: bool = False  # an admin answers for it, so its word counts for other users' workers too
@@ -179,17 +148,21 @@ ANYONES = WorkerOwnership(serves_all=True)
 
 
 class Lifetime(msgspec.Struct, frozen=True):
+    """How long a worker with a time limit lives."""
+
     whole_seconds: float  # as it was asked for
     usable_seconds: float  # what was left when the worker first attached
 
 
 class WorkerRecord(msgspec.Struct, kw_only=True, rename={"ownership": "belonging"}):
-    offer: Offer
-    journal_id: str
-    boot_id: str
+    """What is stored of a worker."""
+
+    offer: Offer  # its name, resources and labels
+    journal_id: str  # tells it from another worker with the same name
+    boot_id: str  # tells whether its host has restarted
     ownership: WorkerOwnership = ANYONES
-    draining: bool = False
-    life: Lifetime | None = None
+    draining: bool = False  # it takes no new tasks
+    life: Lifetime | None = None  # None if it has no time limit
 
 
 class Charge(msgspec.Struct, gc=False):
@@ -197,21 +170,23 @@ class Charge(msgspec.Struct, gc=False):
 
     user: str
     queue: str
-    cpus: int
+    cpus: int  # in thousandths
     mem_bytes: int
-    gpus: int
+    gpus: int  # in thousandths
     time_limit_seconds: float | None
 
 
 class Attempt(msgspec.Struct, gc=False):
+    """One try of a task on one worker, as the history records it."""
+
     job: int
-    key: Key
-    number: int
+    key: Key  # its assignment and its task's position
+    number: int  # 1 for a task's first attempt
     worker: str
-    cpus: int
-    gpus: tuple[str, ...]
-    started_at: float | None
-    end: Ended | None = None
+    cpus: int  # in thousandths
+    gpus: tuple[str, ...]  # their ids
+    started_at: float | None  # by the wall clock; None if unknown
+    end: Ended | None = None  # None while it runs
     charge: Charge | None = None  # comes with its end
 
 
@@ -233,35 +208,37 @@ class RecentUse(msgspec.Struct, frozen=True, array_like=True):
 
 
 class LearnedStats(msgspec.Struct, frozen=True, rename={"gpu_requests": "gpu_shapes"}):
-    """What the policies have learnt."""
+    """The statistics that the `shortest` order and the `pack` policy have gathered."""
 
-    run_times: dict[str, dict[int, float]] = {}  # of each user's latest jobs
-    gpu_requests: list[tuple[ResourceRequest, float]] = []  # and how many tasks lately had each
+    run_times: dict[str, dict[int, float]] = {}  # seconds per task of each user's latest jobs, by job id
+    gpu_requests: list[tuple[ResourceRequest, float]] = []  # each with how many tasks lately asked for it
 
 
 class Changes(msgspec.Struct):
+    """All that one step of the core needs to have saved."""
+
     jobs: list[JobChange] = []
-    depends_on: list[Dependency] = []
-    attempts: list[Attempt] = []
+    depends_on: list[Dependency] = []  # those that are new, or whose state has changed
+    attempts: list[Attempt] = []  # that have started or ended
     outcomes: list[Outcome] = []
     unstarted: list[tuple[int, Key]] = []  # by job: recorded as lost, and now known never to have begun
-    allocations: dict[int, AllocationRecord | None] = {}
+    allocations: dict[int, AllocationRecord | None] = {}  # by id; None deletes one, here and in the next two
     workers: dict[str, WorkerRecord | None] = {}
     members: dict[str, Member | None] = {}
-    settings: dict[str, Value] | None = None
+    settings: dict[str, Value] | None = None  # None if unchanged, here and below
     counters: Counters | None = None
     recent_use: list[RecentUse] | None = None
     learned_stats: LearnedStats | None = None
 
 
 class Snapshot(msgspec.Struct):
-    """The open work."""
+    """The stored state from which the core is built at start-up."""
 
-    jobs: list[JobRecord] = []
+    jobs: list[JobRecord] = []  # the open ones
     allocations: list[AllocationRecord] = []
     workers: list[WorkerRecord] = []
     members: list[Member] = []
-    settings: dict[str, Value] = {}
+    settings: dict[str, Value] = {}  # those that an admin has set
     counters: Counters = Counters()
     recent_use: list[RecentUse] = []
     learned_stats: LearnedStats = msgspec.field(default_factory=LearnedStats)

@@ -10,19 +10,20 @@ from taskyard.model.records import (
     AllocationRecord,
     Counters,
     Dependency,
-    DependencyState,
     JobConfig,
     JobRecord,
     LearnedStats,
     RecentUse,
     Snapshot,
-    TaskStatus,
     WorkerRecord,
 )
+from taskyard.model.task_status import DependencyState
+from taskyard.store import task_rows
 from taskyard.store.database import Connection, fact
 
 
 def snapshot(db: Connection) -> Snapshot:
+    """Read all that the core needs at start-up."""
     unstarted = db.execute("SELECT id, submitted_at FROM jobs WHERE open = 1 AND started_at IS NULL").fetchall()
     now = time.time()
     return Snapshot(
@@ -41,39 +42,39 @@ def snapshot(db: Connection) -> Snapshot:
 
 
 def _open_jobs(db: Connection) -> list[JobRecord]:
-    """In three queries and not three for each job, which over a network would hold up a takeover."""
+    """Read every open job in three queries. Three for each job would hold up a takeover over a network."""
     of_open = "WHERE job IN (SELECT id FROM jobs WHERE open = 1) ORDER BY job"
-    plans = db.scan(f"SELECT job, plan FROM plans {of_open}")
-    jobs = {job: JobRecord(json.decode(text, type=JobConfig), [], []) for job, text in plans}
+    configs = db.scan(f"SELECT job, plan FROM plans {of_open}")
+    jobs = {job: JobRecord(json.decode(text, type=JobConfig), [], []) for job, text in configs}
     for job, position, status in db.scan(f"SELECT job, position, standing FROM tasks {of_open}, position"):
-        jobs[job].runs.append((position, json.decode(status, type=TaskStatus)))
-    for job, parent, kind, position, dependency_state in db.scan(
+        jobs[job].runs.append((position, task_rows.decode(status)))
+    for job, parent, kind, position, state in db.scan(
         f"SELECT job, parent, kind, position, verdict FROM needs {of_open}, parent, kind, position"
     ):
-        jobs[job].depends_on.append(Dependency(job, parent, kind, position, DependencyState(dependency_state)))
+        jobs[job].depends_on.append(Dependency(job, parent, kind, position, DependencyState(state)))
     return list(jobs.values())
 
 
 def config(db: Connection, job: int) -> JobConfig:
+    """Read the config of a job that has not been pruned."""
     return json.decode(db.execute("SELECT plan FROM plans WHERE job = ?", (job,)).fetchone()[0], type=JobConfig)
 
 
 def depends_on(db: Connection, job: int) -> list[Dependency]:
+    """Read a job's dependencies."""
     rows = db.execute("SELECT parent, kind, position, verdict FROM needs WHERE job = ? ORDER BY 1, 2, 3", (job,))
-    return [
-        Dependency(job, parent, kind, position, DependencyState(dependency_state))
-        for parent, kind, position, dependency_state in rows
-    ]
+    return [Dependency(job, parent, kind, position, DependencyState(state)) for parent, kind, position, state in rows]
 
 
 def job_record(db: Connection, job: int) -> JobRecord:
+    """Read all that the core needs to take one job back into memory."""
     rows = db.execute("SELECT position, standing FROM tasks WHERE job = ? ORDER BY position", (job,))
-    runs = [(position, json.decode(status, type=TaskStatus)) for position, status in rows]
+    runs = [(position, task_rows.decode(status)) for position, status in rows]
     return JobRecord(config(db, job), runs, depends_on(db, job))
 
 
 def with_dependents(db: Connection, jobs: list[int]) -> list[int]:
-    """These jobs, and all that depend on them, however indirectly, and have not succeeded."""
+    """Return these jobs, and all that depend on them, however indirectly, and have not succeeded."""
     found, unvisited = set(jobs), list(jobs)
     while unvisited:
         rows = db.execute(

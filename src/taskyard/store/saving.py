@@ -1,4 +1,4 @@
-"""Write one batch in one transaction."""
+"""Write all that one turn of the server has changed, in one transaction."""
 
 import logging
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ import msgspec
 from taskyard.model.records import Attempt, Changes, JobChange
 from taskyard.model.reporting.reports import Level
 from taskyard.model.states import Cause, State, job_state
-from taskyard.store import commands, levels, output, usage, values
+from taskyard.store import commands, levels, output, task_rows, usage, values
 from taskyard.store.database import Connection, Store, set_fact, to_json
 from taskyard.store.output import Arrival
 from taskyard.store.values import ValueChanges
@@ -21,23 +21,27 @@ _UNREPORTED = (Cause.DIED, Cause.SILENT, Cause.INTERNAL_ERROR)
 
 
 class NewJob(msgspec.Struct, kw_only=True):
+    """What is stored once for a job when it is submitted, apart from what the core knows of it."""
+
     id: int
     user: str
     name: str
     queue: str
     command: commands.Command
-    key: str | None
-    fingerprint: bytes | None
-    request: str | None
+    key: str | None  # the user's --key, under which a second submission returns this job
+    fingerprint: bytes | None  # a hash of what was submitted, to notice a key that is reused for other work
+    request: str | None  # the id of the request, so that a client can safely send it again
 
 
 class Batch(msgspec.Struct):
-    changes: Changes = msgspec.field(default_factory=Changes)
+    """Everything that one transaction writes."""
+
+    changes: Changes = msgspec.field(default_factory=Changes)  # from the core
     new_jobs: list[NewJob] = []
-    output: list[Arrival] = []
-    facts: dict[str, object] = {}
-    levels: dict[int, Level] = {}  # by minute
-    values: ValueChanges = msgspec.field(default_factory=ValueChanges)
+    output: list[Arrival] = []  # pieces of tasks' output
+    facts: dict[str, object] = {}  # rows of the table `facts` to set
+    levels: dict[int, Level] = {}  # how busy the cluster was, by minute
+    values: ValueChanges = msgspec.field(default_factory=ValueChanges)  # arguments and results of Python calls
 
 
 class _Rehearsed(Exception):
@@ -45,6 +49,7 @@ class _Rehearsed(Exception):
 
 
 def commit(store: Store, batch: Batch, wall_time: float) -> None:
+    """Write the batch and sync it to disk, then delete the blobs that it has made unneeded."""
     with output.Appender(store) as appender, store.writing(is_routine=not batch.new_jobs) as db:
         unneeded = _write(db, appender, batch, wall_time)
         appender.sync()
@@ -102,12 +107,13 @@ def _write(db: Connection, appender: output.Appender, batch: Batch, wall_time: f
 
 
 def _for_each(db: Connection, statement: str, rows: Sequence[Sequence[object]]) -> None:
-    """Most batches leave most tables alone, and a statement costs time even with no rows."""
+    """Run a statement for each row. Skip it if there are none, as is usual, since it would still cost time."""
     if rows:
         db.executemany(statement, rows)
 
 
 def _save_jobs(db: Connection, changes: Changes, wall_time: float) -> None:
+    """Write the changed jobs' summaries, configs, task statuses and dependencies."""
     started: dict[int, float] = {}
     for attempt in reversed(changes.attempts):
         if attempt.started_at is not None:
@@ -127,7 +133,7 @@ def _save_jobs(db: Connection, changes: Changes, wall_time: float) -> None:
     _for_each(
         db,
         "INSERT INTO plans VALUES (?, ?) ON CONFLICT (job) DO UPDATE SET plan = excluded.plan",
-        [(j.id, to_json(j.config)) for j in changes.jobs if j.config],
+        [(job.id, to_json(job.config)) for job in changes.jobs if job.config],
     )
     runs = [(job.id, *run) for job in changes.jobs for run in job.runs]
     _for_each(db, "DELETE FROM tasks WHERE job = ? AND position = ?", [run[:2] for run in runs if run[2] is None])
@@ -135,7 +141,7 @@ def _save_jobs(db: Connection, changes: Changes, wall_time: float) -> None:
         db,
         "INSERT INTO tasks VALUES (?, ?, ?, ?)"
         " ON CONFLICT (job, position) DO UPDATE SET state = excluded.state, standing = excluded.standing",
-        [(job, position, status.state.value, to_json(status)) for job, position, status in runs if status],
+        [(job, position, status.state.value, task_rows.encode(status)) for job, position, status in runs if status],
     )
     _for_each(
         db,
@@ -149,11 +155,13 @@ def _save_jobs(db: Connection, changes: Changes, wall_time: float) -> None:
 
 
 def _job_row(job: JobChange, started_at: float | None) -> tuple[object, ...]:
+    """Return the parameters that update a job's summary."""
     state = job_state(job.counts) if job.counts or job.finished else State.WAITING
     return state.value, to_json(job.counts), job.config and job.config.queue, started_at, job.id
 
 
 def _save_attempts(db: Connection, changes: Changes, wall_time: float) -> None:
+    """Write the starts and ends of attempts to the history, and seal the output of those that have ended."""
     _for_each(
         db,
         "INSERT INTO attempts VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
@@ -180,6 +188,7 @@ def _save_attempts(db: Connection, changes: Changes, wall_time: float) -> None:
 
 
 def _attempt_row(attempt: Attempt, wall_time: float) -> tuple[object, ...]:
+    """Return an attempt's row of the table `attempts`."""
     assignment, position = attempt.key
     start = attempt.job, position, assignment, attempt.number, attempt.worker, attempt.cpus, ",".join(attempt.gpus)
     if (end := attempt.end) is None:

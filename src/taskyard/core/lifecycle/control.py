@@ -1,7 +1,7 @@
 """Carry out a user's request to change some jobs: cancel, hold, release, signal, update, retry or requeue.
 
 Each function here is the whole of one request, so the server and the fault simulation run the same code. A function
-that refuses its request does so before it changes any task. `steering.py` has the rules for the tasks of one job.
+that refuses its request does so before it changes any task. `task_control.py` has the rules for the tasks of one job.
 """
 
 from collections import Counter
@@ -25,7 +25,7 @@ from taskyard.model.states import UNFINISHED, UNSUCCESSFUL, YET_TO_RUN, State
 from taskyard.model.text import plural
 
 Selection = Mapping[int, list[Span] | None]  # positions by job id; None is the whole job
-Chosen = list[tuple[Job, list[Span]]]
+Chosen = list[tuple[Job, list[Span]]]  # the selected jobs that are in memory, with their positions
 Action = Callable[[ClusterState, Job, list[Span]], int]
 
 _MAY_BE_RUNNING = (State.RUNNING, State.LOST, State.CANCELLED)
@@ -36,9 +36,9 @@ class Result:
     """What a request did."""
 
     changed: int = 0  # how many tasks, if the workers carry out all of `requested`
-    changed_jobs: int = 0
+    changed_jobs: int = 0  # how many jobs
     requested: list[pending.Sent] = field(default_factory=list)  # the changed tasks that are with workers
-    notices: list[str] = field(default_factory=list)
+    notices: list[str] = field(default_factory=list)  # what the user may not expect
     problems: list[str] = field(default_factory=list)  # what it could not do
 
     def count(self, tasks: int) -> None:
@@ -52,19 +52,20 @@ class Loader:
     """Reads the jobs that have finished and left the core's memory."""
 
     family: Callable[[list[int]], Sequence[int]]  # those of the jobs that are not pruned, and their dependents
-    record: Callable[[int], JobRecord]
+    record: Callable[[int], JobRecord]  # the stored job with this id
 
 
 def open_jobs(cluster: ClusterState, selection: Selection) -> Iterator[tuple[Job, list[Span]]]:
-    """The selected jobs that are in memory, each with its selected positions."""
+    """Yield the selected jobs that are in memory, each with its selected positions."""
     for job_id, spans in selection.items():
         if job := cluster.jobs.get(job_id):
             yield job, spans or [(0, job.tasks.size)]
 
 
 def on_each(cluster: ClusterState, selection: Selection, action: Action) -> Result:
-    """Apply one of the actions of `steering.py` to each selected job."""
-    chosen, result = list(open_jobs(cluster, selection)), Result()
+    """Apply one of the actions of `task_control.py` to each selected job."""
+    chosen = list(open_jobs(cluster, selection))
+    result = Result()
     with _noting_requests(cluster, chosen, result):
         for job, spans in chosen:
             result.count(action(cluster, job, spans))
@@ -88,7 +89,7 @@ def hold(cluster: ClusterState, selection: Selection) -> Result:
     """Keep the selected tasks from starting. It is a problem if there are some, and none of them can be held."""
     result = on_each(cluster, selection, task_control.hold)
     runs = (run for job, spans in open_jobs(cluster, selection) for run in job.tasks.runs_in(spans))
-    if selection and not any(status.held and not status.cancel for *_, status in runs):
+    if selection and not any(status.held and not status.cancel_requested for *_, status in runs):
         result.problems.append(
             "only a waiting task can be held. `taskyard requeue --hold` holds one that runs or has ended."
         )
@@ -101,7 +102,8 @@ def signal(cluster: ClusterState, selection: Selection, number: int, to: Whom = 
     missed: Counter[str] = Counter()
     for job, spans in open_jobs(cluster, selection):
         for sent in pending.with_workers(cluster, job, spans):
-            if not (worker := sent.assignment.allocation.worker).connected and sent.status.state in _MAY_BE_RUNNING:
+            worker = sent.assignment.allocation.worker
+            if not worker.connected and sent.status.state in _MAY_BE_RUNNING:
                 missed[worker.name] += sent.stop - sent.start
     result.problems += [
         f"no signal was sent to {plural(tasks, 'task')} on worker {name}, which does not answer"
@@ -115,7 +117,8 @@ def update(cluster: ClusterState, selection: Selection, request: api.Update, *, 
     request.check()
     if request.queue is not None and any(selection.values()):
         raise BadInput("a job's tasks are all in one queue. Name the whole job.")
-    chosen, result = list(open_jobs(cluster, selection)), Result()
+    chosen = list(open_jobs(cluster, selection))
+    result = Result()
     updates = [JobUpdate(cluster, job, spans, request, by_admin=by_admin) for job, spans in chosen]
     with _noting_requests(cluster, chosen, result):
         for outcome in (each.apply() for each in updates):
@@ -130,14 +133,16 @@ def update(cluster: ClusterState, selection: Selection, request: api.Update, *, 
             "all of that has finished or is being cancelled. "
             "To run it again with more memory or time, use `taskyard retry`."
         )
-    result.notices += _misfits(cluster, selection)
+    result.notices += _misfit_warnings(cluster, selection)
     return result
 
 
 def _has_future(job: Job, spans: list[Span]) -> bool:
     """Whether any of the tasks is going to start or to go on running."""
-    statuses = (status for *_, status in job.tasks.runs_in(spans))
-    return job.config.accepting or any(each.state in UNFINISHED | YET_TO_RUN and not each.cancel for each in statuses)
+    return job.config.accepting or any(
+        status.state in UNFINISHED | YET_TO_RUN and not status.cancel_requested
+        for *_, status in job.tasks.runs_in(spans)
+    )
 
 
 def requeue(
@@ -167,8 +172,9 @@ def retry(
     cluster: ClusterState, selection: Selection, request: api.Retry, loader: Loader, *, user: str = "", token: str = ""
 ) -> Result:
     """Run again the selected tasks that did not succeed. `user` and `token` are the caller's."""
-    ask, result = Ask(mem=request.mem, time=request.time), Result()
-    task_config_of(ask)
+    ask = Ask(mem=request.mem, time=request.time)
+    task_config_of(ask)  # refuses bad values before any job is loaded
+    result = Result()
     with _reopened(cluster, selection, loader, user, token) as chosen:
         failed = [(job, spans) for job, spans in chosen if task_control.count(job, spans, UNSUCCESSFUL)]
         for job, spans in failed:
@@ -181,7 +187,7 @@ def retry(
     for (job, spans), before in zip(chosen, unfinished, strict=True):
         result.count(max(task_control.count(job, spans, UNFINISHED) - before, 0))
     _explain_left_out(cluster, selection, chosen, result)
-    result.notices += _misfits(cluster, selection)
+    result.notices += _misfit_warnings(cluster, selection)
     return result
 
 
@@ -194,9 +200,12 @@ def _explain_left_out(cluster: ClusterState, selection: Selection, chosen: Chose
                 f"job {job.id} still has {plural(skipped, 'task')} skipped, for a failure before them. "
                 "Retry what failed."
             )
-        if any(sent.status.cancel for sent in pending.with_workers(cluster, job, spans)):
+        if any(sent.status.cancel_requested for sent in pending.with_workers(cluster, job, spans)):
             reasons.append(f"tasks of job {job.id} are still being cancelled. Try again once they have ended.")
-    (result.notices if result.changed else result.problems).extend(reasons)
+    if result.changed:
+        result.notices += reasons
+    else:
+        result.problems += reasons
 
 
 @contextmanager
@@ -223,7 +232,8 @@ def _reopened(cluster: ClusterState, selection: Selection, loader: Loader, user:
         if not job.finished:
             job.config.revivals += 1
             job.config.internal_error = ""
-            job.config.token = token if user == job.config.user else job.config.token
+            if user == job.config.user:
+                job.config.token = token
             cluster.touch_config(job)
 
 
@@ -232,6 +242,7 @@ def _load(loader: Loader, job_id: int) -> Job | None:
     return Job(loader.record(job_id), saved=True) if job_id in loader.family([job_id]) else None
 
 
-def _misfits(cluster: ClusterState, selection: Selection) -> list[str]:
+def _misfit_warnings(cluster: ClusterState, selection: Selection) -> list[str]:
+    """Return warnings for up to three of the selected jobs whose tasks no worker could run."""
     warnings = (explainer.misfit(cluster, job) for job, _ in open_jobs(cluster, selection) if not job.finished)
     return list(filter(None, warnings))[:3]

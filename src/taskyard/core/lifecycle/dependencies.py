@@ -1,4 +1,4 @@
-"""Jobs that wait for other jobs.
+"""Keep track of the jobs that wait for other jobs, which are called children and parents here.
 
 Skipping is derived, not recorded: a task is skipped exactly while a dependency is broken or `--max-fails` is reached.
 So a retry or a late success upstream restores it with no further bookkeeping. For that to work, a job that has not
@@ -8,89 +8,88 @@ succeeded stays in memory while any of its parents does.
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 
-from msgspec.structs import replace
-
 from taskyard.core.kinds import gangs
 from taskyard.core.state.cluster import ClusterState
-from taskyard.core.state.job import Job, Watchers, dependency_state_of, tally
-from taskyard.model.records import Dependency, DependencyState, TaskStatus
+from taskyard.core.state.job import Job, Watchers, tally
+from taskyard.model import task_status
+from taskyard.model.records import Dependency
 from taskyard.model.spans import Span, Spans, positions
-from taskyard.model.states import UNSTARTED, State
+from taskyard.model.states import UNFINISHED, UNSTARTED, State
+from taskyard.model.task_status import DependencyState, TaskStatus
 
 _MET_BY_ANY_END = ("after-any", "after-start")
 
 
 def watch(parent: Job, dependency: Dependency) -> None:
+    """Register a dependency with its parent, so that it is evaluated again when the parent changes."""
     if parent.watchers is None:
         parent.watchers = Watchers(parent.dependency_state)
     parent.watchers.table_for(dependency)[dependency.job, dependency.kind] = dependency
 
 
 def unwatch(cluster: ClusterState, job: Job) -> None:
+    """Remove the job's dependencies from those of its parents that are in memory."""
     for dependency in job.depends_on:
         if (parent := cluster.jobs.get(dependency.parent)) and parent.watchers:
             parent.watchers.table_for(dependency).pop((dependency.job, dependency.kind), None)
 
 
 def children(job: Job) -> Iterator[int]:
+    """Yield the ids of the jobs in memory that depend on this one."""
     if watchers := job.watchers:
         for table in (watchers.of_job, watchers.of_start, watchers.each, *watchers.of_task.values()):
             yield from (child for child, _ in table)
 
 
-def judge(cluster: ClusterState, child: Job, dependency: Dependency, parent: Job, spans: Iterable[Span]) -> None:
-    """Bring one need up to date with these tasks of its parent. A need that was met stays met."""
+def evaluate(cluster: ClusterState, child: Job, dependency: Dependency, parent: Job, spans: Iterable[Span]) -> None:
+    """Bring one dependency of `child` up to date with these tasks of its parent. One that was met stays met."""
     if dependency.kind == "after-each":
-        for span in spans:
-            for start, stop, status in parent.tasks.runs(*span):
-                cluster.change(child, _same_indexes(parent, child, start, stop), partial(_gated, child, status))
+        for start, stop, status in parent.tasks.runs_in(spans):
+            _set_gates(cluster, child, _same_indexes(parent, child, start, stop), _outcome_of(status))
         return
-    dependency_state = (
-        parent.dependency_state
-        if dependency.position < 0
-        else dependency_state_of(parent.tasks.at(dependency.position))
-    )
+    task = parent.tasks.at(dependency.position) if dependency.position >= 0 else None
+    state = _outcome_of(task) if task else parent.dependency_state
     if dependency.kind == "after-start":
-        states = parent.counts if dependency.position < 0 else [parent.tasks.at(dependency.position).state]
-        begun = dependency_state is not DependencyState.PENDING or (states and UNSTARTED.isdisjoint(states))
-        dependency_state = DependencyState.MET if begun else DependencyState.PENDING
-    elif dependency_state is not DependencyState.PENDING:
-        dependency_state = dependency_state_after_end(
-            dependency.kind, succeeded=dependency_state is DependencyState.MET
-        )
-    _set_dependency_state(cluster, child, dependency, dependency_state)
+        task_states = [task.state] if task else parent.counts
+        has_begun = state is not DependencyState.PENDING or (task_states and UNSTARTED.isdisjoint(task_states))
+        state = DependencyState.MET if has_begun else DependencyState.PENDING
+    elif state is not DependencyState.PENDING:
+        state = dependency_state_after_end(dependency.kind, succeeded=state is DependencyState.MET)
+    _set_state(cluster, child, dependency, state)
 
 
-def _set_dependency_state(
-    cluster: ClusterState, child: Job, dependency: Dependency, dependency_state: DependencyState
-) -> None:
-    if dependency.dependency_state is DependencyState.BROKEN and not can_be_restored(cluster, child):
+def _outcome_of(parent_task: TaskStatus) -> DependencyState:
+    """Return the state of a dependency on this task's success."""
+    if parent_task.state in UNFINISHED:
+        return DependencyState.PENDING
+    return DependencyState.MET if parent_task.state is State.SUCCEEDED else DependencyState.BROKEN
+
+
+def _set_state(cluster: ClusterState, child: Job, dependency: Dependency, new: DependencyState) -> None:
+    """Change and save the state of a dependency, unless it is met, or is broken and its job cannot be restored."""
+    old = dependency.dependency_state
+    if old in (new, DependencyState.MET) or (old is DependencyState.BROKEN and not can_be_restored(cluster, child)):
         return
-    if dependency.dependency_state not in (dependency_state, DependencyState.MET):
-        tally(child.unmet, dependency.dependency_state, -1)
-        tally(child.unmet, dependency_state, +1)
-        dependency.dependency_state = dependency_state
-        cluster.effects.changes.depends_on.append(dependency)
-        cluster.touch(child)
+    tally(child.unmet, old, -1)
+    tally(child.unmet, new, +1)
+    dependency.dependency_state = new
+    cluster.effects.changes.depends_on.append(dependency)
+    cluster.touch(child)
 
 
 def catch_up(cluster: ClusterState, job: Job, load: Callable[[int], Job | None]) -> None:
-    """Judge again the needs of a job that left memory before its parents, as one that an internal error fails does.
+    """Evaluate again the dependencies of a job that left memory before its parents, as after an internal error.
 
     `load` reads a parent that is not in memory. It returns None for one that was pruned, whose outcome is unknown.
     """
     for dependency in job.depends_on:
         if parent := cluster.jobs.get(dependency.parent) or load(dependency.parent):
-            judge(cluster, job, dependency, parent, [(0, parent.tasks.size)])
+            evaluate(cluster, job, dependency, parent, [(0, parent.tasks.size)])
         elif dependency.kind == "after-each":
-            cluster.change(job, [(0, job.tasks.size)], partial(_gated, job, TaskStatus(State.FAILED)))
+            _set_gates(cluster, job, [(0, job.tasks.size)], DependencyState.BROKEN)
         elif dependency.dependency_state is DependencyState.PENDING:
-            _set_dependency_state(
-                cluster,
-                job,
-                dependency,
-                DependencyState.MET if dependency.kind in _MET_BY_ANY_END else DependencyState.BROKEN,
-            )
+            state = DependencyState.MET if dependency.kind in _MET_BY_ANY_END else DependencyState.BROKEN
+            _set_state(cluster, job, dependency, state)
 
 
 def can_be_restored(cluster: ClusterState, job: Job) -> bool:
@@ -100,21 +99,24 @@ def can_be_restored(cluster: ClusterState, job: Job) -> bool:
     """
     if (calls := job.config.calls) is None:
         return True
-    return (job.config.accepting or calls.detach) and (calls.context is None or calls.context in cluster.contexts)
+    return (job.config.accepting or calls.detach) and (
+        calls.context is None or calls.context in cluster.replicas.contexts
+    )
 
 
 def dependency_state_after_end(kind: str, *, succeeded: bool) -> DependencyState:
+    """Return the state of a dependency of this kind once its parent has ended."""
     met = kind in _MET_BY_ANY_END or succeeded != (kind == "after-fail")
     return DependencyState.MET if met else DependencyState.BROKEN
 
 
-def _gated(child: Job, parent_task: TaskStatus, status: TaskStatus) -> TaskStatus:
-    if status.gate is DependencyState.MET:
-        return status
-    return child.reconsidered(replace(status, gate=dependency_state_of(parent_task)))
+def _set_gates(cluster: ClusterState, child: Job, spans: list[Span], gate: DependencyState) -> None:
+    """Set the state of the --after-each dependency of these tasks."""
+    cluster.change(child, spans, partial(task_status.with_gate, doomed=child.doomed, gate=gate))
 
 
 def _same_indexes(parent: Job, child: Job, start: int, stop: int) -> list[Span]:
+    """Return the positions of the child's tasks that have the same indexes as these positions of the parent."""
     if parent.indexes.same_as(child.indexes):
         return [(start, stop)]
     if stop - start > child.indexes.size:
@@ -141,13 +143,16 @@ def settle(cluster: ClusterState) -> None:
 
 
 def _tell_dependents(cluster: ClusterState, job: Job, watchers: Watchers) -> None:
-    spans, watchers.changed = watchers.changed, []
+    """Evaluate again the dependencies on this job that its latest changes may affect."""
+    spans = watchers.changed
+    watchers.changed = []
     depends_on = [*(watchers.each.values() if spans else ()), *watchers.of_start.values()]
     if watchers.dependency_state is not job.dependency_state:
         watchers.dependency_state = job.dependency_state
         depends_on += watchers.of_job.values()
-    few = sum(stop - start for start, stop in spans) < len(watchers.of_task)
-    for position in positions(spans) if few else watchers.of_task:
+    changed = sum(stop - start for start, stop in spans)
+    to_check = positions(spans) if changed < len(watchers.of_task) else watchers.of_task  # whichever is shorter
+    for position in to_check:
         depends_on += watchers.of_task.get(position, {}).values()
     for dependency in depends_on:
-        judge(cluster, cluster.jobs[dependency.job], dependency, job, spans)
+        evaluate(cluster, cluster.jobs[dependency.job], dependency, job, spans)

@@ -13,9 +13,9 @@ from taskyard.model.wire import Report
 _MOST_HANDBACKS = 10
 
 
-def count(cluster: ClusterState, assignment: Assignment, spans: list[Span], news: Report) -> list[int]:
-    """Count the tasks that this report hands back without cause. Returns those that have reached the limit."""
-    if _is_ordinary(cluster, assignment, news):
+def count_refusals(cluster: ClusterState, assignment: Assignment, spans: list[Span], report: Report) -> list[int]:
+    """Count the tasks that this report hands back without cause, and return those that have reached the limit."""
+    if _is_ordinary(cluster, assignment, report):
         return []
     # What a worker has no time for, such as the rest of a batch of calls, always follows an attempt that it did start.
     refused = [part for span in spans if span[0] == assignment.first for part in assignment.positions.within(*span)]
@@ -27,28 +27,33 @@ def count(cluster: ClusterState, assignment: Assignment, spans: list[Span], news
 
 
 def forget(job: Job, position: int) -> None:
-    """Begin the count anew, since an attempt of this task has ended."""
+    """Reset a task's count of hand-backs, since one of its attempts has ended."""
     if job.handbacks:
         job.handbacks.pop(_key(job, position), None)
 
 
 def _key(job: Job, position: int) -> int:
-    """A replica that is handed back is replaced by a new task, so all those of a context share one count."""
+    """Return the key under which a task's hand-backs are counted.
+
+    A replica that is handed back is replaced by a new task, so all those of a context share one count.
+    """
     return 0 if job.config.replicas else position
 
 
-def detail(worker: Worker) -> str:
+def error_message(worker: Worker) -> str:
+    """Return the reason that is shown for a task that was handed back too often."""
     return (
         f"internal error: it was handed back unstarted {_MOST_HANDBACKS} times in a row, last by worker {worker.name}."
         " This is a bug in Taskyard, and that worker's log may say more"
     )
 
 
-def _is_ordinary(cluster: ClusterState, assignment: Assignment, news: Report) -> bool:
-    """Whether the server asked for tasks back, or the worker or the replica of a call is in no state to run them."""
+def _is_ordinary(cluster: ClusterState, assignment: Assignment, report: Report) -> bool:
+    """Whether a hand-back has a good cause: the server asked for it, or the worker or replica cannot run tasks."""
     allocation = assignment.allocation
-    worker, load = allocation.worker, news.load or allocation.worker.load
-    is_unwilling = news.leaving or worker.leaving or not worker.connected
+    worker = allocation.worker
+    load = report.load or worker.load
+    is_unwilling = report.leaving or worker.leaving or not worker.connected
     if assignment.was_recalled or (is_unwilling and not allocation.borrowed):  # a loan is taken in any state
         return True
     if load and (filters.is_short_of_disk(load, cluster.settings) or (allocation.gpus and load.gpu_faults)):

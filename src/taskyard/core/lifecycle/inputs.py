@@ -7,7 +7,8 @@ from taskyard.core.state.job import Job
 def note_sent(cluster: ClusterState, job: Job) -> None:
     """Record that the first input has arrived. The server holds it for any attempt, until one reads from it."""
     if not job.config.sent_input:
-        job.config.sent_input, job.config.input_read_bytes = True, 0
+        job.config.sent_input = True
+        job.config.input_read_bytes = 0
         cluster.touch_config(job)
 
 

@@ -24,7 +24,7 @@ def submit(
     closed: Mapping[int, Job] | None = None,
     submitter: int | None = None,
 ) -> Job:
-    """Make a job of the plan, or return the open context that equals it.
+    """Make a job of the config, or return the open context that equals it.
 
     `closed` has the dependencies that have left memory. `submitter` is the job whose task made the request, if any.
     """
@@ -37,17 +37,17 @@ def submit(
 
 
 def _same_context(cluster: ClusterState, config: JobConfig) -> Job | None:
-    """Find the open context that the plan's client may share.
+    """Find the open context that the submitting client may share.
 
     A deployed one serves every client. Any other serves only clients of the same origin, since its loader may have
     read their arguments or variables, and only while one of them is alive.
     """
     if not (wanted := config.replicas):
         return None
-    for job in cluster.contexts.values():
+    for job in cluster.replicas.contexts.values():
         rules = contexts.rules(job)
         # After a restart, its own client may submit calls before it has taken up its lease again.
-        has_client = job.id not in cluster.unattended or (bool(rules.client) and rules.client == wanted.client)
+        has_client = job.id not in cluster.replicas.unattended or (bool(rules.client) and rules.client == wanted.client)
         is_shared = rules.pin_lasts or (has_client and (rules.pinned or rules.origin == wanted.origin))
         if is_shared and (rules.key, job.config.user) == (wanted.key, config.user):
             return job
@@ -55,25 +55,26 @@ def _same_context(cluster: ClusterState, config: JobConfig) -> Job | None:
 
 
 def job_for(cluster: ClusterState, append: Append) -> Job | None:
-    """The job that these calls belong to. None if it has been closed, or if earlier calls are missing."""
+    """Return the job that these calls belong to, or None if it has been closed or earlier calls are missing."""
     job = cluster.jobs.get(append.job)
     return job if job and job.config.calls and job.config.accepting and append.start <= job.tasks.size else None
 
 
 def add_calls(cluster: ClusterState, job: Job, append: Append) -> None:
     """Add the calls that the job does not have yet. Afterwards `append` holds only those, for the caller to save."""
-    append.items, append.start = append.items[job.tasks.size - append.start :], job.tasks.size
+    append.items = append.items[job.tasks.size - append.start :]
+    append.start = job.tasks.size
     if append.items:
         calls.grow(cluster, job, len(append.items))
-    if b"" in append.items:
-        task_control.cancel(
-            cluster, job, [(at, at + 1) for at, item in enumerate(append.items, append.start) if not item]
-        )
+    if b"" in append.items:  # an empty item stands for a call that was cancelled before it was sent
+        cancelled = [(at, at + 1) for at, item in enumerate(append.items, append.start) if not item]
+        task_control.cancel(cluster, job, cancelled)
 
 
 def deploy(cluster: ClusterState, context: Job, count: int, *, detach: bool) -> None:
     """Pin this many replicas of a context, within its max_replicas."""
-    if count > (most := contexts.rules(context).max_replicas or count):
+    most = contexts.rules(context).max_replicas
+    if most and count > most:
         raise BadInput(f"{count} replicas are past the context's max_replicas of {most}. Ask for fewer.")
     contexts.deploy(cluster, context, count, detach=detach)
 

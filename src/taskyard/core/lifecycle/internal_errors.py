@@ -8,14 +8,16 @@ from collections.abc import Iterable, Mapping
 
 from msgspec.structs import replace
 
-from taskyard.core.lifecycle import dependencies, membership
+from taskyard.core.lifecycle import dependencies, worker_loss
 from taskyard.core.scheduling import stepping
 from taskyard.core.state.cluster import ClusterState
 from taskyard.core.state.job import Job
 from taskyard.core.state.ledger import Worker
-from taskyard.model.records import AllocationRecord, Attempt, JobChange, JobRecord, Outcome, Snapshot, TaskStatus
+from taskyard.model import task_status
+from taskyard.model.records import AllocationRecord, Attempt, JobChange, JobRecord, Outcome, Snapshot
 from taskyard.model.spans import positions
 from taskyard.model.states import UNFINISHED, Cause, State
+from taskyard.model.task_status import TaskStatus
 from taskyard.model.wire import Ended, Recall
 
 
@@ -50,9 +52,9 @@ def rebuild(
 
 def fail_unplaced(cluster: ClusterState, job: Job, error: str) -> None:
     """Fail a job that was submitted or reopened in this step, and so has nothing on any worker."""
-    cluster.change(job, [(0, job.tasks.size)], _failed)
+    cluster.change(job, [(0, job.tasks.size)], task_status.aborted)
     job.config.internal_error, job.config.accepting = error, False
-    cluster.contexts.pop(job.id, None)
+    cluster.replicas.contexts.pop(job.id, None)
     cluster.touch_config(job)
 
 
@@ -63,13 +65,14 @@ def _keep_connection(cluster: ClusterState, old: Worker) -> None:
         worker.connected, worker.leaving, worker.outdated = True, old.leaving, old.outdated
         worker.load, worker.ends_at, worker.strays = old.load, old.ends_at, set(old.strays)
         cluster.ledger.reconsider(worker)
-        membership.watch_silence(cluster, worker)
+        worker_loss.watch_silence(cluster, worker)
 
 
 def _stop_attempts(cluster: ClusterState, record: JobRecord, allocation: AllocationRecord, error: str) -> None:
-    """Tell the worker to stop the lane's attempts. It takes no other work until those that run have ended."""
+    """Tell the worker to stop the allocation's attempts. It takes no other work until those that run have ended."""
     worker, changes = cluster.ledger.workers[allocation.worker], cluster.effects.changes
-    tasks, cpus = Job(record, saved=True).tasks, record.config.task_configs[allocation.task_config_index].request.cpus
+    tasks = Job(record, saved=True).tasks
+    cpus = record.config.task_configs[allocation.task_config_index].request.cpus
     changes.allocations[allocation.id] = None
     for assignment, number, spans in allocation.assignments:
         cluster.send(worker, Recall(assignment, spans, stop=True))
@@ -92,23 +95,19 @@ def _save_as_failed(cluster: ClusterState, record: JobRecord, error: str) -> Job
     for start, stop, old in before.tasks.runs(0, before.tasks.size):
         if (config.calls or config.replicas) and old.state in UNFINISHED:
             changes.outcomes.append(Outcome(config.id, start, stop, State.FAILED, error))
-        if not kept or next(reversed(kept.values())) != _failed(old):
-            kept[start] = _failed(old)
+        new = task_status.aborted(old)
+        if not kept or next(reversed(kept.values())) != new:  # equal neighbours share one run
+            kept[start] = new
     job = Job(JobRecord(config, list(kept.items()), record.depends_on), saved=True)
     runs = [(start, kept.get(start)) for start, _ in record.runs]
     changes.jobs.append(JobChange(config.id, dict(job.counts), open=False, config=config, runs=runs, finished=True))
     return job
 
 
-def _failed(old: TaskStatus) -> TaskStatus:
-    if old.state in UNFINISHED:
-        return TaskStatus(State.FAILED, old.task_config_index, old.attempts, gate=old.gate)
-    return replace(old, assignment=0)  # its assignment is gone from the ledger
-
-
 def _tell_dependents(cluster: ClusterState, parent: Job) -> None:
+    """Evaluate again every dependency on a job that has just been failed in the store."""
     for child in cluster.jobs.values():
         for dependency in child.depends_on:
             if dependency.parent == parent.id:
-                dependencies.judge(cluster, child, dependency, parent, [(0, parent.tasks.size)])
+                dependencies.evaluate(cluster, child, dependency, parent, [(0, parent.tasks.size)])
                 cluster.touch(child)  # one that has finished was in memory only for the sake of its parent

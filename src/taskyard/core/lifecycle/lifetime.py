@@ -1,4 +1,4 @@
-"""Workers with an end of life, and the tasks that it cuts short."""
+"""Handle workers with a limited lifetime, such as Slurm allocations, and the tasks that its end cuts short."""
 
 from math import ceil, log2
 
@@ -7,46 +7,52 @@ from msgspec.structs import replace
 from taskyard.core.state.cluster import ClusterState
 from taskyard.core.state.job import TaskGroup
 from taskyard.core.state.ledger import Allocation, Worker
-from taskyard.model.records import Lifetime, TaskStatus
+from taskyard.model.records import Lifetime
+from taskyard.model.task_status import TaskStatus
 from taskyard.model.wire import END_OF_LIFE, Ended, Hello
 
 _LONGEST_YOUTH_SECONDS = 30.0
 
 
-def life_of(cluster: ClusterState, hello: Hello) -> Lifetime | None:
+def lifetime_of(cluster: ClusterState, hello: Hello) -> Lifetime | None:
+    """Return a joining worker's lifetime, or None if it has no limit. One that only reconnects keeps its own."""
     if hello.lifetime_seconds is None:
         return None
-    known, member = cluster.ledger.workers.get(hello.offer.name), cluster.pools.members.get(hello.offer.name)
+    known = cluster.ledger.workers.get(hello.offer.name)
+    member = cluster.pools.members.get(hello.offer.name)
     if known and known.record.life and known.offer.pid == hello.offer.pid:
         return known.record.life
     return Lifetime((member and member.settings.time) or hello.lifetime_seconds, hello.life_left_seconds)
 
 
-def _youth(life: Lifetime) -> float:
-    return min(life.usable_seconds / 10, _LONGEST_YOUTH_SECONDS)
+def _youth_seconds(lifetime: Lifetime) -> float:
+    """Return for how long after it attaches a worker counts as new."""
+    return min(lifetime.usable_seconds / 10, _LONGEST_YOUTH_SECONDS)
 
 
 def needed_seconds(group: TaskGroup) -> float:
-    """0 while nothing is known."""
+    """Return how long a task of the group is expected to need, or 0 while nothing is known."""
     return group.task_config.time_limit_seconds or max(
         group.job.estimate_seconds or 0, group.task_config.outlasts_seconds
     )
 
 
 def lasts(cluster: ClusterState, worker: Worker, group: TaskGroup) -> bool:
-    """Whether the worker lives long enough for a task of the lot that starts now.
+    """Whether the worker lives long enough for a task of the group that starts now.
 
-    Starting up takes part of every life, so a young worker counts as having all of it. Else a task that asks for a
-    whole life would be neither too big nor ever placed.
+    Starting up takes part of every lifetime, so a new worker counts as having all of it. Otherwise a task that asks for
+    a whole lifetime would be neither too big nor ever placed.
     """
-    if worker.ends_at is None or (life := worker.record.life) is None:
+    lifetime = worker.record.life
+    if worker.ends_at is None or lifetime is None:
         return True
-    left, needed = worker.ends_at - cluster.now, needed_seconds(group)
-    return left > 0 and needed <= (life.whole_seconds if left >= life.usable_seconds - _youth(life) else left)
+    left = worker.ends_at - cluster.now
+    is_young = left >= lifetime.usable_seconds - _youth_seconds(lifetime)
+    return left > 0 and needed_seconds(group) <= (lifetime.whole_seconds if is_young else left)
 
 
 def cut_short_after(cluster: ClusterState, allocation: Allocation, death: Ended) -> float | None:
-    """For how long the attempt had run, if it died of its worker's end of life."""
+    """Return for how long a dead attempt had run if its worker's lifetime ran out under it, or else None."""
     ends_at = allocation.worker.ends_at
     if death.detail == END_OF_LIFE:
         return death.seconds
@@ -55,18 +61,26 @@ def cut_short_after(cluster: ClusterState, allocation: Allocation, death: Ended)
     return None
 
 
-def had_whole_life(worker: Worker, seconds: float) -> bool:
-    life = worker.record.life
-    return life is None or seconds >= life.usable_seconds - 2 * _youth(life)
+def had_whole_lifetime(worker: Worker, seconds: float) -> bool:
+    """Whether an attempt that ran this long had nearly all of its worker's lifetime."""
+    lifetime = worker.record.life
+    return lifetime is None or seconds >= lifetime.usable_seconds - 2 * _youth_seconds(lifetime)
 
 
 def needing_longer(allocation: Allocation, old: TaskStatus, seconds: float) -> TaskStatus:
-    """Its next try waits for a worker with more time left, or old workers could pass it between them for ever."""
-    job, life = allocation.group.job, allocation.worker.record.life
+    """Return the status of a task that was cut short, with a config that asks for a worker with more time left.
+
+    Otherwise old workers could pass the task between them for ever.
+    """
+    job, lifetime = allocation.group.job, allocation.worker.record.life
     task_config = job.config.task_configs[old.task_config_index]
-    if life is None or task_config.time_limit_seconds or job.config.replicas or seconds <= (job.estimate_seconds or 0):
+    if (
+        lifetime is None
+        or task_config.time_limit_seconds
+        or job.config.replicas
+        or seconds <= (job.estimate_seconds or 0)
+    ):
         return old
-    rounded = 2.0 ** ceil(log2(max(seconds, 1)))  # so that a job has few terms
-    return replace(
-        old, task_config_index=job.number_of(replace(task_config, outlasts_seconds=min(rounded, life.whole_seconds)))
-    )
+    rounded = 2.0 ** ceil(log2(max(seconds, 1)))  # so that a job has few task configs
+    longer = replace(task_config, outlasts_seconds=min(rounded, lifetime.whole_seconds))
+    return replace(old, task_config_index=job.number_of(longer))

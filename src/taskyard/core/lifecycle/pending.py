@@ -14,20 +14,20 @@ from taskyard.core.state.cluster import ClusterState
 from taskyard.core.state.job import Job
 from taskyard.core.state.ledger import Assignment
 from taskyard.model.api import Pending
-from taskyard.model.records import TaskStatus
 from taskyard.model.spans import Span, Spans
 from taskyard.model.states import State
+from taskyard.model.task_status import Assigned, TaskStatus
 
 Action = Literal["cancel", "hold", "requeue", "update"]
 
 
 @dataclass(frozen=True, slots=True)
 class Sent:
-    """Neighbouring tasks of one assignment, and how they stood at some moment."""
+    """Neighbouring tasks of one assignment, and the status that they had at some moment."""
 
     assignment: Assignment
-    start: int
-    stop: int
+    start: int  # the first position
+    stop: int  # one past the last
     status: TaskStatus
 
     @property
@@ -36,9 +36,10 @@ class Sent:
 
 
 def with_workers(cluster: ClusterState, job: Job, spans: list[Span]) -> Iterator[Sent]:
-    """The tasks whose latest attempt a worker has, or may have."""
+    """Yield those of the tasks whose latest attempt a worker has, or may have."""
     if spans == [(0, job.tasks.size)]:  # a large job has far fewer attempts out than it has tasks
-        assignments = (each for allocation in job.allocations.values() for each in allocation.assignments.values())
+        allocations = cluster.ledger.allocations_of(job).values()
+        assignments = (each for allocation in allocations for each in allocation.assignments.values())
         spans = list(Spans(sorted(span for each in assignments for span in each.positions)))
     for start, stop, status in job.tasks.runs_in(spans):
         if status.assignment:
@@ -46,7 +47,7 @@ def with_workers(cluster: ClusterState, job: Job, spans: list[Span]) -> Iterator
 
 
 def changed_since(before: Iterable[Sent]) -> list[Sent]:
-    """Those of the tasks that have changed and are still with the same worker, as they stand now."""
+    """Return those of the tasks that have changed and are still with the same worker, with their new status."""
     return [
         Sent(sent.assignment, start, stop, status)
         for sent in before
@@ -55,14 +56,15 @@ def changed_since(before: Iterable[Sent]) -> list[Sent]:
     ]
 
 
-def _awaited(sent: Sent) -> tuple[Action, int] | None:
-    """What the worker has been asked to do to the tasks, and to how many of them."""
-    status, allocation, count = sent.status, sent.assignment.allocation, sent.stop - sent.start
-    if status.cancel or status.cancel_unstarted:
+def _awaited_action(sent: Sent) -> tuple[Action, int] | None:
+    """Return what the worker has been asked to do to the tasks and to how many of them, or None if nothing."""
+    status, allocation = sent.status, sent.assignment.allocation
+    count = sent.stop - sent.start
+    if status.is_being_cancelled:
         return "cancel", count
-    if status.requeue:
+    if status.pending.requeues:
         return "requeue", count
-    if status.out and status.state is State.WAITING and not sent.job.nodes:
+    if isinstance(status, Assigned) and not sent.job.nodes:
         if status.held:
             return "hold", count
         if status.task_config_index != allocation.group.number:
@@ -74,11 +76,12 @@ def _awaited(sent: Sent) -> tuple[Action, int] | None:
 
 
 def of_job(cluster: ClusterState, job: Job, spans: list[Span]) -> list[Pending]:
-    """What workers have yet to do to these tasks, by action and worker."""
+    """List what workers have yet to do to these tasks, by action and worker."""
     counts: Counter[tuple[Action, str, bool]] = Counter()
     for sent in with_workers(cluster, job, spans):
-        if awaited := _awaited(sent):
-            counts[awaited[0], sent.assignment.allocation.worker.name, _is_stopping(sent)] += awaited[1]
+        if awaited := _awaited_action(sent):
+            action, tasks = awaited
+            counts[action, sent.assignment.allocation.worker.name, _is_stopping(sent)] += tasks
     return [
         Pending(action=action, job=job.id, tasks=tasks, worker=worker, stopping=stopping)
         for (action, worker, stopping), tasks in counts.items()
@@ -86,6 +89,7 @@ def of_job(cluster: ClusterState, job: Job, spans: list[Span]) -> list[Pending]:
 
 
 def _is_stopping(sent: Sent) -> bool:
+    """Whether the tasks run on a connected worker, which is therefore already acting on the request."""
     return sent.assignment.allocation.worker.connected and sent.status.state is State.RUNNING
 
 
@@ -93,8 +97,8 @@ def is_answer_due(cluster: ClusterState, job: Job, spans: list[Span], *, stops_t
     """Whether a connected worker has yet to give back a task or, with `stops_too`, to end a cancelled one."""
     return any(
         sent.assignment.allocation.worker.connected
-        and _awaited(sent)
-        and (sent.status.state is State.WAITING or (stops_too and sent.status.cancel))
+        and _awaited_action(sent)
+        and (sent.status.state is State.WAITING or (stops_too and sent.status.cancel_requested))
         for sent in with_workers(cluster, job, spans)
     )
 
@@ -103,23 +107,27 @@ def count_unchanged(requested: Iterable[Sent]) -> tuple[int, int]:
     """Count the tasks whose worker has not answered a request, and those for which the request came too late."""
     unanswered = late = 0
     for sent in requested:
-        if _awaited(sent) is None:
+        if _awaited_action(sent) is None:
             continue
         for start, stop, status in sent.job.tasks.runs(sent.start, sent.stop):
             now = Sent(sent.assignment, start, stop, status)
-            if status.assignment == sent.assignment.id and _awaited(now):
-                unanswered += 0 if _is_stopping(now) else stop - start
-            elif sent.status.cancel:
-                late += stop - start if status.state is State.SUCCEEDED else 0
+            if status.assignment == sent.assignment.id and _awaited_action(now):
+                if not _is_stopping(now):
+                    unanswered += stop - start
+            elif sent.status.cancel_requested:
+                if status.state is State.SUCCEEDED:
+                    late += stop - start
             elif _needed_recall(sent):
-                late += stop - start - sum(b - a for a, b in Spans(sent.assignment.given_back).within(start, stop))
+                given_back = sum(b - a for a, b in Spans(sent.assignment.given_back).within(start, stop))
+                late += stop - start - given_back
     return unanswered, late
 
 
 def _needed_recall(sent: Sent) -> bool:
     """Whether the request works only on a task that has not started. A new time limit also works on one that has."""
-    status, old = sent.status, sent.assignment.allocation.group.task_config
-    if status.state is not State.WAITING or status.requeue:
+    status = sent.status
+    old = sent.assignment.allocation.group.task_config
+    if status.state is not State.WAITING or status.pending.requeues:
         return False
     new = replace(sent.job.config.task_configs[status.task_config_index], time_limit_seconds=old.time_limit_seconds)
-    return status.held or status.cancel_unstarted or new != old
+    return status.held or status.pending.cancels_unstarted or new != old

@@ -1,22 +1,18 @@
-"""How jobs enter the core's memory, and leave it."""
+"""Take jobs into the core's memory, when they are submitted or reloaded, and out of it when they are done."""
 
 from collections.abc import Iterable, Mapping
-from functools import partial
 
 from msgspec.structs import replace
 
 from taskyard.core.kinds import contexts
-from taskyard.core.lifecycle import dependencies
+from taskyard.core.lifecycle import dependencies, retries
 from taskyard.core.policy import ageing, queues
 from taskyard.core.state.cluster import ClusterState
 from taskyard.core.state.job import Job
 from taskyard.model.errors import BadInput, Forbidden
 from taskyard.model.indexes import parse_indexes
-from taskyard.model.records import Dependency, DependencyState, JobConfig, JobRecord, TaskStatus
-from taskyard.model.states import State
-
-_FIRST_BACK_OFF_SECONDS = 1.0
-_LONGEST_BACK_OFF_SECONDS = 300.0
+from taskyard.model.records import Dependency, JobConfig, JobRecord
+from taskyard.model.task_status import DependencyState, Queued, TaskStatus
 
 
 def submit(
@@ -27,9 +23,10 @@ def submit(
     depends_on: Iterable[Dependency] = (),
     closed: Mapping[int, Job] | None = None,
 ) -> Job:
-    """Give the plan the next id. `closed` has the parents that are no longer in memory.
+    """Check a job against its queue and dependencies, give it the next id, and add it to the cluster.
 
-    A need whose parent is in neither has been pruned, and comes with its verdict.
+    `closed` has the parents that are no longer in memory. A parent that is in neither place has been pruned, and the
+    dependency on it comes with its state already set.
     """
     queues.admit(cluster, config.queue, config.user)
     config.task_configs = [
@@ -42,7 +39,7 @@ def submit(
     if config.replicas:  # a queue's time limit is for each call, and not for the runner that they share
         config.task_configs = [replace(task_config, time_limit_seconds=None) for task_config in config.task_configs]
     if config.calls and config.calls.context is not None:
-        if (context := cluster.contexts.get(config.calls.context)) is None:
+        if (context := cluster.replicas.contexts.get(config.calls.context)) is None:
             raise BadInput(f"job {config.calls.context} is no open context. Submit the context again.")
         if context.config.user != config.user:
             raise Forbidden(f"context {context.id} belongs to {context.config.user}. Submit one of your own.")
@@ -57,10 +54,8 @@ def submit(
     config.id = cluster.last_job = cluster.last_job + 1
     for dependency in depends_on:
         dependency.job = config.id
-    first = TaskStatus(State.HELD if hold else State.WAITING, held=hold, gate=gate)
-    job = cluster.jobs[config.id] = Job(
-        JobRecord(config, [] if config.accepting else [(0, first)], depends_on), saved=False
-    )
+    runs: list[tuple[int, TaskStatus]] = [] if config.accepting else [(0, Queued(held=hold, gate=gate))]
+    job = cluster.jobs[config.id] = Job(JobRecord(config, runs, depends_on), saved=False)
     ageing.begin_day(cluster, job)
     if config.task_configs[0].request.gpu_count:
         cluster.learn_request(job.group(0).request, job.tasks.size)
@@ -68,7 +63,7 @@ def submit(
     cluster.effects.changes.depends_on += depends_on
     for dependency, parent in zip(depends_on, parents, strict=True):
         if parent:
-            dependencies.judge(cluster, job, dependency, parent, [(0, parent.tasks.size)])
+            dependencies.evaluate(cluster, job, dependency, parent, [(0, parent.tasks.size)])
         if parent and parent.id in cluster.jobs:
             dependencies.watch(parent, dependency)
     cluster.touch(job)
@@ -77,6 +72,7 @@ def submit(
 
 
 def _check_indexes(config: JobConfig, parent: Job) -> None:
+    """Refuse --after-each unless the parent has a task for every index of the new job."""
     if parent.config.calls or parent.config.replicas:
         raise BadInput(
             f"--after-each: job {parent.id} is one of Python calls, which have no fixed indexes. Use --after."
@@ -104,38 +100,19 @@ def reopen(cluster: ClusterState, records: Iterable[JobRecord], open_dependents:
         contexts.register(cluster, job)
         for start, stop, status in job.tasks.runs(0, job.tasks.size):
             if status.backing_off:
-                back_off(cluster, job, start, stop, status.failures)
+                retries.start_back_off(cluster, job, start, stop, status.failures)
         cluster.requeue(job)
     queues.move_from_removed(cluster, [job.id for job in jobs])
     return jobs
 
 
-def back_off(cluster: ClusterState, job: Job, start: int, stop: int, failures: int) -> None:
-    """Set a timer for the end of the pause that these tasks, which stand alike, have just begun.
-
-    The timer is for the pause after one attempt, so a later pause of some of the tasks neither replaces it nor is
-    ended by it.
-    """
-    seconds = min(_FIRST_BACK_OFF_SECONDS * 2 ** min(failures - 1, 20), _LONGEST_BACK_OFF_SECONDS)
-    pause = job.id, start, stop, job.tasks.at(start).attempts
-    cluster.timers.set(("back-off", *pause), cluster.now + seconds, partial(_end_back_off, cluster, *pause))
-
-
-def _end_back_off(cluster: ClusterState, job_id: int, start: int, stop: int, attempts: int) -> None:
-    def rule(old: TaskStatus) -> TaskStatus:
-        return replace(old, backing_off=False) if old.attempts == attempts else old
-
-    if job := cluster.jobs.get(job_id):
-        cluster.change(job, [(start, stop)], rule)
-
-
 def closable(cluster: ClusterState) -> dict[int, Job]:
-    """The jobs that nothing but a request can change any more."""
+    """Find the jobs that can leave memory after this step, because only a user's request can change them now."""
     closing: dict[int, Job] = {}
     candidates = list(cluster.changed_jobs.values())
     while candidates:
         job = candidates.pop()
-        if job.allocations or job.slots or not job.finished or job.id in closing:
+        if cluster.ledger.allocations_of(job) or job.slots or not job.finished or job.id in closing:
             continue
         restorable = job.dependency_state is not DependencyState.MET
         if restorable and any(
@@ -148,8 +125,9 @@ def closable(cluster: ClusterState) -> dict[int, Job]:
 
 
 def close(cluster: ClusterState, job: Job) -> None:
+    """Take a job out of memory. Its last change must have been saved."""
     dependencies.unwatch(cluster, job)
     contexts.unregister(cluster, job)
     del cluster.jobs[job.id]
-    cluster.waiting_since.pop(job.id, None)
+    cluster.order.waiting_since.pop(job.id, None)
     cluster.rerouted.pop(job.id, None)

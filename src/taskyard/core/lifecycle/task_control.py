@@ -1,42 +1,36 @@
-"""What an owner does to tasks after submitting them. A count that is returned is of the tasks affected."""
+"""Apply a user's request, such as cancel, hold or retry, to some tasks of one job.
+
+`spans` are ranges of positions in the job. A function that returns a number counts the tasks that it affected.
+"""
 
 from collections.abc import Callable, Container
-from functools import partial
+from functools import cache, partial
 
 from msgspec.structs import replace
 
 from taskyard.core.policy import queues
 from taskyard.core.state.cluster import ClusterState
 from taskyard.core.state.job import Job
+from taskyard.model import task_status
 from taskyard.model.command.spec import Ask, task_config_of
 from taskyard.model.errors import BadInput, TaskyardError
-from taskyard.model.records import TaskStatus
 from taskyard.model.resources import TaskConfig
 from taskyard.model.signals import Whom
 from taskyard.model.spans import Span
-from taskyard.model.states import UNFINISHED, UNSTARTED, UNSUCCESSFUL, YET_TO_RUN, Cause, State
+from taskyard.model.states import UNSTARTED, UNSUCCESSFUL, YET_TO_RUN, Cause, State
+from taskyard.model.task_status import Assigned, Running, TaskStatus
 from taskyard.model.wire import Recall, Signal
 
-Revise = Callable[[TaskConfig], TaskConfig]
+Revise = Callable[[TaskConfig], TaskConfig]  # what a request makes of a task config
 
 
 def cancel(cluster: ClusterState, job: Job, spans: list[Span], *, only_waiting: bool = False) -> int:
+    """Cancel these tasks, or only those that have not started, and ask workers to give up the ones they have."""
+
     def rule(old: TaskStatus) -> TaskStatus:
-        in_doubt = old.state is State.LOST and old.assignment  # it may yet be found running, or be run again
-        if old.state not in (UNSTARTED if only_waiting else UNFINISHED) and (only_waiting or not in_doubt):
-            return old
-        if old.out and only_waiting and job.nodes:
-            return old
-        if old.out:
-            return replace(old, cancel_unstarted=True) if only_waiting else replace(old, cancel=True)
-        return TaskStatus(
-            State.CANCELLED,
-            old.task_config_index,
-            old.attempts,
-            assignment=old.assignment,
-            gate=old.gate,
-            cancel=old.assignment > 0,
-        )
+        if not only_waiting:
+            return task_status.cancelled(old)
+        return task_status.cancelled_if_unstarted(old) if _is_unstarted(job, old) else old
 
     changed = cluster.change(job, spans, rule)
     if changed and job.config.replicas:  # or else a deployed replica would be loaded again at once
@@ -47,26 +41,25 @@ def cancel(cluster: ClusterState, job: Job, spans: list[Span], *, only_waiting: 
 
 
 def hold(cluster: ClusterState, job: Job, spans: list[Span]) -> int:
-    changed = cluster.change(job, spans, partial(_set_held, job, True))
+    """Keep these tasks from starting, and ask for those back that wait on a worker."""
+    changed = cluster.change(job, spans, partial(_with_hold, job, True))
     _recall(cluster, job, spans)
     return changed
 
 
 def release(cluster: ClusterState, job: Job, spans: list[Span]) -> int:
-    return cluster.change(job, spans, partial(_set_held, job, False))
+    """Lift the hold on these tasks."""
+    return cluster.change(job, spans, partial(_with_hold, job, False))
 
 
-def _set_held(job: Job, held: bool, old: TaskStatus) -> TaskStatus:
-    """A skipped task is released too, or it would be held again once it is restored."""
-    if old.cancel or old.cancel_unstarted:
-        return old
-    applies = _can_change(job, old) or old.requeue or (old.state is State.SKIPPED and not held)
-    return job.reconsidered(replace(old, held=held)) if applies else old
+def _with_hold(job: Job, held: bool, old: TaskStatus) -> TaskStatus:
+    """Return a task's status after `hold` or `release`, which come too late once a --nodes job has been sent out."""
+    return old if job.nodes and isinstance(old, Assigned) else task_status.with_hold(old, held)
 
 
-def _can_change(job: Job, status: TaskStatus) -> bool:
-    """A --nodes job counts as started once it has been sent out."""
-    return status.state in UNSTARTED and not (job.nodes and status.out)
+def _is_unstarted(job: Job, status: TaskStatus) -> bool:
+    """Whether a task waits or is held. One of a --nodes job counts as started once it has been sent out."""
+    return status.state in UNSTARTED and not (job.nodes and status.is_with_worker)
 
 
 def is_starting(job: Job) -> bool:
@@ -78,31 +71,36 @@ def is_starting(job: Job) -> bool:
 
 
 def _recall(cluster: ClusterState, job: Job, spans: list[Span], *, stop: bool = False) -> None:
+    """Ask workers to give back the unstarted ones of these tasks or, with `stop`, also to stop the running ones."""
     wanted: dict[int, list[Span]] = {}
     for start, end, status in job.tasks.runs_in(spans):
-        if status.out and (stop or _can_change(job, status)):
+        if status.is_with_worker and (stop or _is_unstarted(job, status)):
             wanted.setdefault(status.assignment, []).append((start, end))
     for assignment, parts in wanted.items():
         cluster.send(cluster.ledger.assignments[assignment].allocation.worker, Recall(assignment, parts, stop))
 
 
 def signal(cluster: ClusterState, job: Job, spans: list[Span], number: int, to: Whom = "all") -> int:
+    """Send the signal with this number to those of the tasks that are running on a connected worker."""
     sent = 0
     for start, stop, status in job.tasks.runs_in(spans):
-        if status.state is State.RUNNING:
+        if isinstance(status, Running):
             worker = cluster.ledger.assignments[status.assignment].allocation.worker
-            for position in range(start, stop) if worker.connected else ():
+            if not worker.connected:
+                continue
+            for position in range(start, stop):
                 cluster.send(worker, Signal((status.assignment, position), number, to))
                 sent += 1
     return sent
 
 
 def update(cluster: ClusterState, job: Job, spans: list[Span], revise: Revise) -> int:
-    """Give new terms to the tasks that have not started."""
-    spans, applies = extent(job, spans), takes_new_task_config(job)
+    """Revise the config of the tasks that have not started, and ask for those back that wait on a worker."""
+    spans = extent(job, spans)
+    applies = takes_new_task_config(job)
     if not (job.config.accepting or any(applies(status) for *_, status in job.tasks.runs_in(spans))):
         return 0
-    revised = _reviser(cluster, job, spans, revise)
+    revised = _apply_revision(cluster, job, spans, revise)
     changed = cluster.change(job, spans, lambda old: revised(old) if applies(old) else old)
     if changed:
         _recall(cluster, job, spans)
@@ -110,21 +108,26 @@ def update(cluster: ClusterState, job: Job, spans: list[Span], revise: Revise) -
 
 
 def takes_new_task_config(job: Job) -> Callable[[TaskStatus], bool]:
-    """A test of whether a task of the job is going to start, or start over, under the terms that it is given now."""
-    if job.nodes and any(each.out and not each.requeue for *_, each in job.tasks.runs(0, job.tasks.size)):
+    """Return a test of whether a task of the job will start, or start over, with the config that it is given now."""
+    if job.nodes and any(
+        each.is_with_worker and not each.pending.requeues for *_, each in job.tasks.runs(0, job.tasks.size)
+    ):
         return lambda status: False
-    return lambda each: (each.state in YET_TO_RUN or each.requeue) and not (each.cancel or each.cancel_unstarted)
+    return lambda each: (each.state in YET_TO_RUN or each.pending.requeues) and not each.is_being_cancelled
 
 
 def revision(cluster: ClusterState, job: Job, ask: Ask, *, by_admin: bool) -> Revise:
-    """What `ask` makes of the job's terms. Tried on them all here, so that a change is never refused halfway."""
+    """Return the function that applies `ask` to a task config of this job, or refuse the request.
+
+    The function is tried here on every config in use, so that a change is never refused halfway.
+    """
     queue = job.config.queue if ask.queue is None else ask.queue
     if queue != job.config.queue:
         queues.admit(cluster, queue, job.config.user)
     if job.config.replicas or (job.context and (ask.gpus or ask.gpu_mem)):
         raise BadInput(f"job {job.id} is or uses a context, whose size is set where it is defined. Change it there.")
     if ask.cpus is not None and job.config.total_cpus:
-        raise BadInput(f"the CPUs of job {job.id} are dealt from its --total-cpus. Submit it again to change them.")
+        raise BadInput(f"the CPUs of job {job.id} come from its --total-cpus. Submit it again to change them.")
 
     def revise(task_config: TaskConfig) -> TaskConfig:
         revised = task_config_of(ask, task_config)
@@ -132,27 +135,30 @@ def revision(cluster: ClusterState, job: Job, ask: Ask, *, by_admin: bool) -> Re
             revised = queues.under_rules(cluster, queue, revised)
         return revised if ask.priority is None else replace(revised, by_admin=by_admin)
 
-    for number in {
-        job.config.shown_config_index,
-        *(status.task_config_index for *_, status in job.tasks.runs(0, job.tasks.size)),
-    }:
-        revise(job.config.task_configs[number])
+    in_use = (status.task_config_index for *_, status in job.tasks.runs(0, job.tasks.size))
+    for index in {job.config.shown_config_index, *in_use}:
+        revise(job.config.task_configs[index])
     return revise
 
 
 def extent(job: Job, spans: list[Span]) -> list[Span]:
-    """The tasks of a --nodes job keep equal terms, and run again together."""
+    """Return the tasks that a change to `spans` must cover.
+
+    That is all of a --nodes job, whose tasks keep equal configs and run again together.
+    """
     return [(0, job.tasks.size)] if job.nodes else spans
 
 
 def set_max_running(cluster: ClusterState, job: Job, limit: int) -> int:
+    """Change how many tasks of the job may run at once."""
     job.config.max_running = limit
     cluster.touch_config(job)
-    cluster.ask_for_pass()  # its backlogs may be let into idle room
+    cluster.ask_for_pass()  # its backlogs may be let into idle capacity
     return sum(job.counts.get(state, 0) for state in UNSTARTED)
 
 
 def check_retry(cluster: ClusterState, job: Job, spans: list[Span], *, force: bool) -> None:
+    """Raise an error if any of these tasks that did not succeed cannot safely run again."""
     for start, _, status in job.tasks.runs_in(extent(job, spans)):
         if status.state not in UNSUCCESSFUL:
             continue
@@ -173,20 +179,19 @@ def check_retry(cluster: ClusterState, job: Job, spans: list[Span], *, force: bo
 def retry(cluster: ClusterState, job: Job, spans: list[Span], revise: Revise) -> None:
     """Let the tasks that did not succeed run again, with a fresh count of retries and reruns."""
     spans = extent(job, spans)
-    revised = _reviser(cluster, job, spans, revise)
+    revised = _apply_revision(cluster, job, spans, revise)
 
     def rule(old: TaskStatus) -> TaskStatus:
         if old.state not in UNSUCCESSFUL:
             return old
         held = old.held and old.state is State.SKIPPED
-        return job.at_rest(
-            revised(TaskStatus(State.WAITING, old.task_config_index, old.attempts, held=held, gate=old.gate))
-        )
+        return revised(task_status.revived(old, job.doomed, held=held))
 
     cluster.change(job, spans, rule)
 
 
 def check_requeue(cluster: ClusterState, job: Job, spans: list[Span]) -> None:
+    """Raise an error if any of these tasks cannot safely be requeued."""
     if job.config.calls or job.config.replicas:
         raise TaskyardError(f"job {job.id} is one of Python calls, which cannot be requeued. Submit them again.")
     if job.config.sent_input:
@@ -199,15 +204,15 @@ def requeue(cluster: ClusterState, job: Job, spans: list[Span], *, held: bool = 
     spans = extent(job, spans)
 
     def rule(old: TaskStatus) -> TaskStatus:
-        if old.state is State.RUNNING:
-            return old if old.cancel else replace(old, requeue=True, held=held)
+        if isinstance(old, Running):
+            return task_status.requeue_requested(old, held)
         if old.state in YET_TO_RUN:
-            return _set_held(job, True, old) if held else old
-        return job.at_rest(TaskStatus(State.WAITING, old.task_config_index, old.attempts, held=held, gate=old.gate))
+            return _with_hold(job, True, old) if held else old
+        return task_status.revived(old, job.doomed, held=held)
 
     changed = cluster.change(job, spans, rule)
     for start, stop, status in job.tasks.runs_in(spans):
-        if status.requeue and status.out:
+        if status.pending.requeues and status.is_with_worker:
             worker = cluster.ledger.assignments[status.assignment].allocation.worker
             cluster.send(worker, Recall(status.assignment, [(start, stop)], True, Cause.REQUEUED))
     if held:
@@ -216,24 +221,27 @@ def requeue(cluster: ClusterState, job: Job, spans: list[Span], *, held: bool = 
 
 
 def count(job: Job, spans: list[Span], states: Container[State]) -> int:
-    """How many of these tasks are in one of the states."""
+    """Count the tasks in these spans that are in one of the states."""
     return sum(stop - start for start, stop, status in job.tasks.runs_in(spans) if status.state in states)
 
 
-def _reviser(cluster: ClusterState, job: Job, spans: list[Span], revise: Revise) -> Callable[[TaskStatus], TaskStatus]:
+def _apply_revision(
+    cluster: ClusterState, job: Job, spans: list[Span], revise: Revise
+) -> Callable[[TaskStatus], TaskStatus]:
+    """Return a rule that moves a task to the revised form of its config.
+
+    If the spans are the whole job, this also revises the config that is shown for the job.
+    """
     config = job.config
-    numbers: dict[int, int] = {}
 
-    def number_after(number: int) -> int:
-        if number not in numbers:
-            numbers[number] = job.number_of(revise(config.task_configs[number]))
-            cluster.touch(job)
-        return numbers[number]
+    @cache
+    def index_after(index: int) -> int:
+        cluster.touch(job)
+        return job.number_of(revise(config.task_configs[index]))
 
-    if (
-        spans == [(0, job.tasks.size)]
-        and (shown := number_after(config.shown_config_index)) != config.shown_config_index
-    ):
-        config.shown_config_index = shown
-        cluster.touch_config(job)
-    return lambda status: replace(status, task_config_index=number_after(status.task_config_index))
+    if spans == [(0, job.tasks.size)]:
+        shown = index_after(config.shown_config_index)
+        if shown != config.shown_config_index:
+            config.shown_config_index = shown
+            cluster.touch_config(job)
+    return lambda status: replace(status, task_config_index=index_after(status.task_config_index))

@@ -1,7 +1,7 @@
-"""Keep the time limit of a running attempt equal to the one in its task's terms.
+"""Keep the time limit of a running attempt equal to the one in its task's config.
 
-An attempt starts with the limit of its lane. `update --time` changes the terms of the task, which are saved like any
-other change. The worker is told at once, and again whenever it may have missed the message.
+An attempt starts with the limit of its allocation. `update --time` changes the config of the task, which is saved like
+any other change. The worker is told at once, and again whenever it may have missed the message.
 """
 
 from taskyard.core.state.cluster import ClusterState
@@ -10,7 +10,7 @@ from taskyard.model.wire import Key, SetTimeLimit
 
 
 def of_attempt(allocation: Allocation, key: Key) -> float | None:
-    """The time limit of one of the lane's attempts, in seconds from its start."""
+    """Return the time limit of one of the allocation's attempts, in seconds from its start."""
     job = allocation.group.job
     if len(job.config.task_configs) > 1 and (status := job.tasks.at(key[1])).assignment == key[0]:
         return job.config.task_configs[status.task_config_index].time_limit_seconds
@@ -34,7 +34,7 @@ def send_if_changed(cluster: ClusterState, allocation: Allocation, key: Key) -> 
 def send_all(cluster: ClusterState, worker: Worker) -> None:
     """Repeat the limits that may have changed while the worker was away.
 
-    A limit may have been changed and then changed back, so this includes those that equal their lane's.
+    A limit may have been changed and then changed back, so this includes those that equal their allocation's.
     """
     worker.unsent_limits.clear()
     for allocation in worker.allocations.values():

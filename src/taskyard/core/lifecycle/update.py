@@ -1,4 +1,4 @@
-"""Carry out `update` on one job: new terms for its tasks that have not started, and a new time limit for the others."""
+"""Carry out `update` on one job: a new config for its unstarted tasks, and a new time limit for the others."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -16,6 +16,7 @@ from taskyard.model.command.spec import task_config_of
 from taskyard.model.errors import BadInput, TaskyardError
 from taskyard.model.spans import Span
 from taskyard.model.states import UNFINISHED, YET_TO_RUN, State
+from taskyard.model.task_status import TaskStatus
 from taskyard.model.text import plural
 from taskyard.model.units import format_duration
 from taskyard.model.wire import Key
@@ -27,8 +28,8 @@ class Outcome:
 
     changed: int = 0  # how many tasks
     has_effect: bool = False  # on a task, or on the job as a whole
-    notices: list[str] = field(default_factory=list)
-    problems: list[str] = field(default_factory=list)
+    notices: list[str] = field(default_factory=list)  # what the user may not expect
+    problems: list[str] = field(default_factory=list)  # what it could not do
 
 
 class JobUpdate:
@@ -39,23 +40,27 @@ class JobUpdate:
     ) -> None:
         if request.max_running is not None and job.nodes:
             raise BadInput("the tasks of a --nodes job all run at once. Drop --max-running.")
-        self._cluster, self._job, self._spans, self._request = cluster, job, task_control.extent(job, spans), request
+        self._cluster, self._job, self._request = cluster, job, request
+        self._spans = task_control.extent(job, spans)
         self._revise = task_control.revision(cluster, job, request, by_admin=by_admin)
         self._new_queue = request.queue if request.queue not in (None, job.config.queue) else None
         self._started = list(self._started_attempts())
+        # The new time limit of each started attempt whose limit changes.
         self._limits = {key: limit for allocation, key in self._started if (limit := self._new_limit(allocation, key))}
 
     def _started_attempts(self) -> Iterator[tuple[Allocation, Key]]:
-        """The attempts that keep their resources. This includes lost ones, which may still be running."""
+        """Yield the attempts that keep their resources. This includes lost ones, which may still be running."""
         takes_task_config = task_control.takes_new_task_config(self._job)
         for sent in pending.with_workers(self._cluster, self._job, self._spans):
-            if not (takes_task_config(sent.status) or sent.status.cancel or sent.status.cancel_unstarted):
-                yield from (
-                    (sent.assignment.allocation, (sent.assignment.id, each)) for each in range(sent.start, sent.stop)
-                )
+            if not (takes_task_config(sent.status) or sent.status.is_being_cancelled):
+                for position in range(sent.start, sent.stop):
+                    yield sent.assignment.allocation, (sent.assignment.id, position)
 
     def _limit_for(self, old_seconds: float | None) -> float | None:
-        """The limit of a started task. A queue's max_time binds it after a move, but that queue's default does not."""
+        """Return the time limit that a started task has after the update, given the one that it had.
+
+        A queue's max_time binds it after a move, but that queue's default does not.
+        """
         if self._request.time is not None:
             return task_config_of(self._request).time_limit_seconds
         if self._new_queue and old_seconds is None:
@@ -63,9 +68,10 @@ class JobUpdate:
         return old_seconds
 
     def _new_limit(self, allocation: Allocation, key: Key) -> float | None:
-        """The attempt's limit, if the update changes it."""
+        """Return the attempt's new time limit, or None if it stays. Refuse a change that cannot be made."""
         old = time_limits.of_attempt(allocation, key)
-        if (new := self._limit_for(old)) is None or new == old or self._has_run_out(allocation, key):
+        new = self._limit_for(old)
+        if new is None or new == old or self._has_run_out(allocation, key):
             return None
         task = f"task {self._job.id}.{self._job.indexes.index(key[1])}"
         if allocation.worker.outdated:
@@ -81,6 +87,7 @@ class JobUpdate:
         return new
 
     def _age_seconds(self, allocation: Allocation, key: Key) -> float:
+        """Return for how long the attempt has run, or 0 if its start is not known."""
         return self._cluster.now - allocation.running.get(key, self._cluster.now)
 
     def _has_run_out(self, allocation: Allocation, key: Key) -> bool:
@@ -89,42 +96,37 @@ class JobUpdate:
         return allocation.worker.connected and limit is not None and self._age_seconds(allocation, key) >= limit
 
     def apply(self) -> Outcome:
+        """Make the change, and say what it did."""
         cluster, job, request, config = self._cluster, self._job, self._request, self._job.config
         before = config.shown_config_index, config.max_running, config.queue
         outcome = Outcome()
         self._explain(outcome)
         outcome.changed = task_control.update(cluster, job, self._spans, self._revise) + self._set_limits()
         if not job.finished or State.SKIPPED in job.counts:
-            if request.max_running not in (None, config.max_running):
-                outcome.changed = max(
-                    outcome.changed, task_control.set_max_running(cluster, job, request.max_running or 0)
-                )
+            if request.max_running is not None and request.max_running != config.max_running:
+                outcome.changed = max(outcome.changed, task_control.set_max_running(cluster, job, request.max_running))
             if self._new_queue:
                 queues.move(cluster, job.id, self._new_queue)
                 outcome.changed = sum(job.counts.get(state, 0) for state in UNFINISHED | YET_TO_RUN)
-        outcome.has_effect = bool(outcome.changed) or before != (
-            config.shown_config_index,
-            config.max_running,
-            config.queue,
-        )
+        after = config.shown_config_index, config.max_running, config.queue
+        outcome.has_effect = bool(outcome.changed) or before != after
         return outcome
 
     def _set_limits(self) -> int:
+        """Give the started attempts their new time limits, tell their workers, and return how many changed."""
         cluster, job = self._cluster, self._job
 
-        def limited(number: int) -> int:
-            task_config = job.config.task_configs[number]
-            return job.number_of(
-                replace(task_config, time_limit_seconds=self._limit_for(task_config.time_limit_seconds))
-            )
+        def limited(index: int) -> int:
+            task_config = job.config.task_configs[index]
+            limit = self._limit_for(task_config.time_limit_seconds)
+            return job.number_of(replace(task_config, time_limit_seconds=limit))
+
+        def rule(old: TaskStatus) -> TaskStatus:
+            return replace(old, task_config_index=limited(old.task_config_index))
 
         for allocation, key in self._started:
             if key in self._limits:
-                cluster.change(
-                    job,
-                    [(key[1], key[1] + 1)],
-                    lambda old: replace(old, task_config_index=limited(old.task_config_index)),
-                )
+                cluster.change(job, [(key[1], key[1] + 1)], rule)
                 time_limits.send(cluster, allocation, key)
         if self._limits and self._spans == [(0, job.tasks.size)]:
             job.config.shown_config_index = limited(job.config.shown_config_index)
@@ -143,7 +145,8 @@ class JobUpdate:
             has_others = job.config.accepting or any(
                 takes_task_config(each) for *_, each in job.tasks.runs_in(self._spans)
             )
-            (outcome.notices if has_others else outcome.problems).append(
+            messages = outcome.notices if has_others else outcome.problems
+            messages.append(
                 f"{tasks(len(self._started))} had already started, and only --time and --queue change a running task."
                 f" To change the rest, first run `taskyard requeue --hold {job.id}`."
             )
@@ -158,8 +161,7 @@ class JobUpdate:
             outcome.notices.append(f"the new time limit has already passed for {tasks(overdue)}, which will be stopped")
         if request.time is None and changing:
             outcome.notices.append(f"the max_time of queue {self._new_queue} now limits {tasks(len(changing))}")
-        for worker in {
-            allocation.worker: None for allocation, left in changing if now + left > (allocation.worker.ends_at or inf)
-        }:
+        outlived = (each.worker for each, left in changing if now + left > (each.worker.ends_at or inf))
+        for worker in dict.fromkeys(outlived):
             ends_in = format_duration(max((worker.ends_at or now) - now, 0))
             outcome.notices.append(f"worker {worker.name} ends in {ends_in}, before the new time limit of job {job.id}")

@@ -1,4 +1,4 @@
-"""What is to happen at a later time."""
+"""Timers for the core, which has no clock of its own."""
 
 from collections.abc import Callable, Hashable
 from heapq import heapify, heappop, heappush
@@ -6,16 +6,18 @@ from itertools import count
 
 
 class Timers:
+    """Actions to run at later times, each under a key by which it can be replaced or cancelled."""
+
     def __init__(self) -> None:
-        self._heap: list[tuple[float, int, Hashable]] = []
-        self._actions: dict[Hashable, tuple[int, Callable[[], object]]] = {}
-        self._serials = count()
+        self._heap: list[tuple[float, int, Hashable]] = []  # time, serial and key; may have outdated entries
+        self._actions: dict[Hashable, tuple[int, Callable[[], object]]] = {}  # by key, with the current serial
+        self._serials = count()  # tell a key's current entry from older ones, and break ties
 
     def __contains__(self, key: Hashable) -> bool:
         return key in self._actions
 
     def set(self, key: Hashable, at: float, action: Callable[[], object]) -> None:
-        """Replaces the timer with this key."""
+        """Run `action` at this time, in place of any timer with the same key."""
         serial = next(self._serials)
         self._actions[key] = serial, action
         heappush(self._heap, (at, serial, key))
@@ -24,13 +26,16 @@ class Timers:
         """Drop the timer with this key, if there is one."""
         self._actions.pop(key, None)
         if len(self._heap) > 2 * len(self._actions) + 16:
-            self._heap = [each for each in self._heap if self._actions.get(each[2], (None,))[0] == each[1]]
+            current = {serial for serial, _ in self._actions.values()}
+            self._heap = [entry for entry in self._heap if entry[1] in current]
             heapify(self._heap)
 
     def next_at(self) -> float | None:
+        """Return the earliest time at which a timer may be due, or None if there is none."""
         return self._heap[0][0] if self._heap else None
 
     def run_until(self, now: float) -> None:
+        """Run the actions that are due by `now`, earliest first."""
         while self._heap and self._heap[0][0] <= now:
             _, serial, key = heappop(self._heap)
             if key in self._actions and self._actions[key][0] == serial:

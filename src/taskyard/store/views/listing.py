@@ -2,6 +2,7 @@
 
 from collections.abc import Generator
 from contextlib import closing
+from itertools import pairwise
 
 import msgspec
 
@@ -15,25 +16,27 @@ from taskyard.store.views import queries
 
 
 def page(db: Connection, query: ListingQuery) -> ListingPage:
+    """Read one page of jobs with their tasks, and say at which job and position the next page begins."""
     listed: list[JobTasks] = []
-    capacity = query.limit
+    rows_left = query.limit
     for job_id in _ids(db, query):
         start = query.position if job_id == query.job else 0
-        if capacity <= 0:
+        if rows_left <= 0:
             return ListingPage(listed, (job_id, start))
         config = loading.config(db, job_id)
-        listed.append(job := _job(db, config))
+        job = _job(db, config)
+        listed.append(job)
         with closing(_groups(db, config, start, query)) as groups:
             for position, group in groups:
-                if len(job.groups) >= capacity:
+                if len(job.groups) >= rows_left:
                     return ListingPage(listed, (job_id, position))
                 job.groups.append(group)
-        capacity -= max(len(job.groups), 1)
+        rows_left -= max(len(job.groups), 1)
     return ListingPage(listed, None)
 
 
 def _ids(db: Connection, query: ListingQuery) -> list[int]:
-    """One more than a page can hold."""
+    """Return the ids of the jobs that match, up to one more than a page can hold."""
     values = {"job": query.job, "user": query.user, "name": query.name, "since": query.since}
     matching = "pruned = 0 AND +id >= :job"
     matching += "".join(f" AND +{name} = :{name}" for name in ("user", "name") if values[name] is not None)
@@ -47,6 +50,7 @@ def _ids(db: Connection, query: ListingQuery) -> list[int]:
 
 
 def _job(db: Connection, config: JobConfig) -> JobTasks:
+    """Build a job's entry in the listing, as yet without its tasks."""
     spec, indexes = commands.spec_of_job(db, config.id), parse_indexes(config.indexes)
     return JobTasks(
         **msgspec.structs.asdict(queries.summary(db, config.id)),
@@ -63,7 +67,7 @@ def _job(db: Connection, config: JobConfig) -> JobTasks:
 def _groups(
     db: Connection, config: JobConfig, start: int, query: ListingQuery
 ) -> Generator[tuple[int, TaskGroup], None, None]:
-    """Each with its first position."""
+    """Yield a job's tasks from `start` on, with first positions: singly if they have run, or else as ranges."""
     if config.calls or config.replicas:
         return
     indexes = parse_indexes(config.indexes)
@@ -76,13 +80,14 @@ def _groups(
         if status.state not in UNFINISHED and query.since is None:
             continue
         has_attempt = status.attempts and status.state not in YET_TO_RUN
-        for begin, end in ((at, at + 1) for at in range(first, stop)) if has_attempt else [(first, stop)]:
+        parts = pairwise(range(first, stop + 1) if has_attempt else (first, stop))
+        for begin, end in parts:
             attempts = queries.attempts_of_task(db, config, begin) if has_attempt else []
             group = TaskGroup(
                 indexes=[(part[0], part[-1], part.step) for part in indexes.ranges(begin, end)],
                 state=status.state,
                 attempts=status.attempts,
-                stopping=status.state is State.RUNNING and (status.cancel or status.requeue),
+                stopping=status.state is State.RUNNING and (status.cancel_requested or status.pending.requeues),
                 attempt=attempts[-1] if attempts else None,
                 asks=None
                 if status.task_config_index == config.shown_config_index

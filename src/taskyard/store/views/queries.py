@@ -1,4 +1,4 @@
-"""Jobs, tasks and attempts as the API shows them."""
+"""Read jobs, tasks and attempts from the store, in the form in which the API shows them."""
 
 import signal
 from collections import Counter
@@ -12,22 +12,23 @@ import msgspec
 from taskyard.model import api
 from taskyard.model.calls import MOST_CALLS_IN_A_BATCH
 from taskyard.model.indexes import parse_indexes
-from taskyard.model.records import JobConfig, TaskStatus
+from taskyard.model.records import JobConfig
 from taskyard.model.resources import TaskConfig
 from taskyard.model.spans import Span
 from taskyard.model.states import STATES, UNFINISHED, UNSUCCESSFUL, Cause, State, attempt_state
+from taskyard.model.task_status import TaskStatus
 from taskyard.model.text import from_bytes
 from taskyard.model.units import amount
-from taskyard.store import commands, loading
+from taskyard.store import commands, loading, task_rows
 from taskyard.store.database import Connection
 from taskyard.store.views.selection import Selection
 
 _RECENT_JOBS = 20
-_decode_status = msgspec.json.Decoder(TaskStatus).decode
 _SUMMARY = "SELECT id, name, user, queue, state, counts, submitted_at, started_at, ended_at, pruned FROM jobs"
 
 
 def _summary(row: tuple[Any, ...]) -> api.JobSummary:
+    """Build a job's summary from a row of the `_SUMMARY` query."""
     job, name, user, queue, state, counts, submitted_at, started_at, ended_at, pruned = row
     return api.JobSummary(
         id=job,
@@ -44,18 +45,22 @@ def _summary(row: tuple[Any, ...]) -> api.JobSummary:
 
 
 def _in_order(counts: dict[State, int]) -> dict[State, int]:
+    """Return the counts in the order in which states are shown."""
     return {state: counts[state] for state in STATES if state in counts}
 
 
 def summary(db: Connection, job: int) -> api.JobSummary:
+    """Read the summary of one job."""
     return _summary(db.execute(f"{_SUMMARY} WHERE id = ?", (job,)).fetchone())
 
 
 def summaries(db: Connection, clauses: str, values: list[Any]) -> list[api.JobSummary]:
+    """Read the summaries of the jobs that these SQL clauses select."""
     return list(map(_summary, db.execute(f"{_SUMMARY} {clauses}", values)))
 
 
 def jobs(db: Connection, query: api.ListQuery) -> list[api.JobSummary]:
+    """List one page of the jobs that match. By default those are the unfinished ones and the latest to end."""
     values = {
         "after": query.after,
         "limit": query.limit,
@@ -81,6 +86,7 @@ def jobs(db: Connection, query: api.ListQuery) -> list[api.JobSummary]:
 
 
 def progress(db: Connection, selection: Selection) -> api.Progress:
+    """Count the selected tasks by state, and say whether all have finished."""
     counts: Counter[State] = Counter()
     for job, spans in selection.items():
         counts.update(_counts(db, job, spans))
@@ -89,6 +95,7 @@ def progress(db: Connection, selection: Selection) -> api.Progress:
 
 
 def first_unfinished(db: Connection, selection: Selection) -> int | None:
+    """Return the id of the first selected job whose selected tasks have not all finished, if any."""
     for job, spans in selection.items():
         if not UNFINISHED.isdisjoint(_counts(db, job, spans)) or _takes_more(db, job, spans):
             return job
@@ -96,12 +103,13 @@ def first_unfinished(db: Connection, selection: Selection) -> int | None:
 
 
 def _takes_more(db: Connection, job: int, spans: list[Span] | None) -> bool:
-    """An executor's job has not ended while more calls may come, even if all so far have."""
+    """Whether a job that is selected whole has yet to end, as an executor's has while more calls may come."""
     query = "SELECT 1 FROM jobs WHERE id = ? AND ended_at IS NULL"
     return spans is None and db.execute(query, (job,)).fetchone() is not None
 
 
 def _counts(db: Connection, job: int, spans: list[Span] | None) -> dict[State, int]:
+    """Count by state the tasks in these spans, or in the whole job if `spans` is None."""
     if spans is None:
         (counts,) = db.execute("SELECT counts FROM jobs WHERE id = ?", (job,)).fetchone()
         return msgspec.json.decode(counts, type=dict[State, int])
@@ -112,6 +120,7 @@ def _counts(db: Connection, job: int, spans: list[Span] | None) -> dict[State, i
 
 
 def task_runs(db: Connection, job: int, span: Span) -> Iterator[tuple[int, int, TaskStatus]]:
+    """Yield the stored runs of tasks that cover a span, each cut to fit it, with its status."""
     rows = db.scan(
         "SELECT position, standing FROM tasks WHERE job = ?1 AND position < ?3 AND position >="
         " (SELECT max(position) FROM tasks WHERE job = ?1 AND position <= ?2) ORDER BY position",
@@ -120,10 +129,11 @@ def task_runs(db: Connection, job: int, span: Span) -> Iterator[tuple[int, int, 
     with closing(rows):
         for (start, status), (stop, _) in pairwise(chain(rows, [(span[1], "")])):
             if (first := max(start, span[0])) < stop:
-                yield first, stop, _decode_status(status)
+                yield first, stop, task_rows.decode(status)
 
 
 def job_view(db: Connection, job: int, span: Span | None, query: api.ShowQuery) -> api.JobView:
+    """Read a job with one page of its tasks, as `taskyard show` prints it."""
     view = api.JobView(
         **msgspec.structs.asdict(summary(db, job)),
         spec=None,
@@ -140,10 +150,13 @@ def job_view(db: Connection, job: int, span: Span | None, query: api.ShowQuery) 
     config = loading.config(db, job)
     view.spec = commands.spec_of_job(db, job)
     view.internal_error = config.internal_error or None
-    view.asks, view.max_running = task_config_view(config.task_configs[config.shown_config_index]), config.max_running
+    view.asks = task_config_view(config.task_configs[config.shown_config_index])
+    view.max_running = config.max_running
     view.dependencies = list(_dependencies(db, job))
     start, stop = span or (0, parse_indexes(config.indexes).size)
-    wanted = (UNSUCCESSFUL if query.failed else frozenset(State)) & ({query.state} if query.state else set(State))
+    wanted = UNSUCCESSFUL if query.failed else frozenset(State)
+    if query.state:
+        wanted &= {query.state}
     rest = max(start, query.start), stop
     counts = _counts(db, job, [span] if span else None)
     matching = sum(count for state, count in counts.items() if state in wanted)
@@ -159,7 +172,7 @@ def job_view(db: Connection, job: int, span: Span | None, query: api.ShowQuery) 
 
 
 def task_views(db: Connection, config: JobConfig, listed: list[tuple[int, TaskStatus]]) -> list[api.TaskView]:
-    """Of the tasks at these positions."""
+    """Build the views of the tasks at these positions, each with its attempts and its item."""
     tasks = [_task_view(db, config, position, status) for position, status in listed]
     if items := commands.items_at(db, config.id, (position for position, _ in listed)):
         recipe = commands.recipe_of_job(db, config.id)
@@ -172,14 +185,16 @@ def task_views(db: Connection, config: JobConfig, listed: list[tuple[int, TaskSt
 
 
 def _dependencies(db: Connection, job: int) -> Iterator[api.DependencyView]:
-    for need in loading.depends_on(db, job):
-        parent = summary(db, need.parent)
-        named = need.position >= 0 and not parent.pruned
-        index = parse_indexes(loading.config(db, parent.id).indexes).index(need.position) if named else None
-        yield api.DependencyView(parent.id, index, need.kind, parent.state, parent.pruned)
+    """Yield a job's dependencies, each with the present state of its parent."""
+    for dependency in loading.depends_on(db, job):
+        parent = summary(db, dependency.parent)
+        named = dependency.position >= 0 and not parent.pruned
+        index = parse_indexes(loading.config(db, parent.id).indexes).index(dependency.position) if named else None
+        yield api.DependencyView(parent.id, index, dependency.kind, parent.state, parent.pruned)
 
 
 def task_config_view(task_config: TaskConfig) -> api.TermsView:
+    """Return what a task asks for, in the units and names of the API."""
     request = task_config.request
     return api.TermsView(
         cpus=amount(request.cpus),
@@ -199,6 +214,7 @@ def task_config_view(task_config: TaskConfig) -> api.TermsView:
 
 
 def attempts_of_task(db: Connection, config: JobConfig, position: int) -> list[api.AttemptView]:
+    """Read a task's attempts, oldest first. A call's attempt may be stored in one row with its batch."""
     rows = db.execute(
         "SELECT number, worker, cpus, gpus, started_at, ended_at, cause, exit_code, signal, detail, cpu_seconds,"
         " peak_mem_bytes FROM attempts WHERE job = ?1 AND position BETWEEN ?3 AND ?2 AND position + count > ?2"
@@ -209,6 +225,7 @@ def attempts_of_task(db: Connection, config: JobConfig, position: int) -> list[a
 
 
 def _task_view(db: Connection, config: JobConfig, position: int, status: TaskStatus) -> api.TaskView:
+    """Build the view of one task with its attempts, but without its item."""
     attempts = attempts_of_task(db, config, position)
     return api.TaskView(
         index=parse_indexes(config.indexes).index(position),
@@ -223,6 +240,7 @@ def _task_view(db: Connection, config: JobConfig, position: int, status: TaskSta
 
 
 def _attempt_view(row: tuple[Any, ...]) -> api.AttemptView:
+    """Build the view of an attempt from its stored row."""
     number, worker, cpus, gpus, started_at, ended_at, cause, exit_code, signalled, detail, cpu_seconds, peak = row
     return api.AttemptView(
         number=number,
@@ -245,6 +263,6 @@ _SIGNAL_NAMES = {each.value: each.name for each in signal.Signals}
 
 
 def earlier_submission(db: Connection, user: str, column: str, value: str) -> tuple[int, bytes | None] | None:
-    """The id and fingerprint of the user's job with this `key` or `request`."""
+    """Find the id and fingerprint of the user's job that has this value in the column `key` or `request`."""
     row = db.execute(f"SELECT id, fingerprint FROM jobs WHERE user = ? AND {column} = ?", (user, value)).fetchone()
     return (row[0], row[1]) if row else None
