@@ -40,16 +40,19 @@ logging.getLogger("httpx2").setLevel(logging.WARNING)  # lightkube's; or each po
 
 
 class Kubernetes:
+    """The provider that runs each worker as a Pod."""
+
     def __init__(self, site: Site, pool: Pool) -> None:
         self._site, self._pool = site, pool
         self._labels: _Object = {"taskyard/store": site.store, "taskyard/pool": f"pool-{_slug(site.pool)}"}
-        self._client: Client | None = None
+        self._client: Client | None = None  # created on first use, and again after an error
 
     def start(self, launch: Launch) -> None:
+        """Create the worker's Pod, and then the Secret with its join string. Either may exist already."""
         name = self._pod_name(launch.name)
         pod = self._pod(name, launch, restricted=False)
         with self._api() as api:
-            with _unless(HTTPStatus.CONFLICT):
+            with _ignoring(HTTPStatus.CONFLICT):
                 try:
                     api.create(pod)
                 except ApiError as error:
@@ -61,41 +64,45 @@ class Kubernetes:
             owner = OwnerReference(apiVersion="v1", kind="Pod", name=name, uid=made.to_dict()["metadata"]["uid"])
             about = ObjectMeta(name=name, labels=self._labels, ownerReferences=[owner])
             try:
-                with _unless(HTTPStatus.CONFLICT):
+                with _ignoring(HTTPStatus.CONFLICT):
                     api.create(Secret(metadata=about, immutable=True, stringData={"join": launch.join}))
             except ApiError:
                 api.delete(Pod, name)
                 raise
 
     def workers(self) -> list[ListedWorker]:
+        """List the Pods that have this pool's labels."""
         with self._api() as api:
             pods = [pod.to_dict() for pod in api.list(Pod, labels=self._labels, chunk_size=PAGE_SIZE)]
         return [_describe_worker(pod) for pod in pods if _WORKER in pod["metadata"].get("annotations", {})]
 
     def stop(self, name: str) -> None:
-        with self._api() as api, _unless(HTTPStatus.NOT_FOUND):
+        """Delete the worker's Pod, and with it the Secret."""
+        with self._api() as api, _ignoring(HTTPStatus.NOT_FOUND):
             api.delete(Pod, self._pod_name(name))
 
     def _pod_name(self, worker: str) -> str:
-        """At most 63 characters, since it is also the Pod's host name."""
+        """Return the name of a worker's Pod. It has at most 63 characters, since it is also the Pod's host name."""
         digest = hashlib.sha256((self._site.prefix + worker).encode()).hexdigest()
         return f"taskyard-{_slug(worker)}-{digest[:10]}"
 
     def _pod(self, name: str, launch: Launch, *, restricted: bool) -> Pod:
+        """Build a worker's Pod from the pool's template. With `restricted`, it meets that Pod Security level."""
         wanted = copy.deepcopy(self._pool.pod_template or {})
         try:
             self._fill_in(wanted, name, launch)
-            for container in wanted["spec"]["containers"] if restricted else ():
-                container["securityContext"] = _RESTRICTED | container.get("securityContext", {})
+            if restricted:
+                for container in wanted["spec"]["containers"]:
+                    container["securityContext"] = _RESTRICTED | container.get("securityContext", {})
             pod = msgspec.convert(wanted, Pod)
         except (msgspec.ValidationError, AttributeError, TypeError, KeyError) as error:
             raise EngineRefusal(f"the pool's pod_template is not a Pod: {error}") from None
-        if unknown := next(_dropped(wanted, pod.to_dict()), None):
+        if unknown := next(_unknown_fields(wanted, pod.to_dict()), None):
             raise EngineRefusal(f"the pool's pod_template has {unknown}, which a Pod has not. Check its spelling.")
         return pod
 
     def _fill_in(self, pod: _Object, name: str, launch: Launch) -> None:
-        """The template's first container is the worker."""
+        """Add a worker's name, command and resources to a copy of the template, whose first container is the worker."""
         about, spec = pod.setdefault("metadata", {}), pod.setdefault("spec", {})
         about["name"] = name
         about.setdefault("labels", {}).update(self._labels)
@@ -122,7 +129,8 @@ class Kubernetes:
         )
         _add_shared_memory(spec, worker)
         mem_bytes = launch.mem_bytes or 0
-        mem_bytes += mem_bytes and max(_LEAST_HEADROOM_BYTES, int(mem_bytes * _HEADROOM_FRACTION))
+        if mem_bytes:
+            mem_bytes += max(_LEAST_HEADROOM_BYTES, int(mem_bytes * _HEADROOM_FRACTION))
         limits = {key: str(n) for key, n in (("memory", mem_bytes), ("nvidia.com/gpu", launch.gpus)) if n}
         resources = worker.setdefault("resources", {})
         resources.setdefault("limits", {}).update(limits)
@@ -130,7 +138,10 @@ class Kubernetes:
 
     @contextmanager
     def _api(self) -> Iterator[Client]:
-        """After an error the kubeconfig is read again, so that mending it needs no restart."""
+        """Yield the API client, and turn any error into EngineRefusal.
+
+        After an error the kubeconfig is read again, so that fixing it needs no restart.
+        """
         began = time.monotonic()
         try:
             if self._client is None:
@@ -167,11 +178,13 @@ def _add_shared_memory(spec: _Object, worker: _Object) -> None:
 
 
 def _slug(name: str) -> str:
+    """Reduce a name to the characters and the length that Kubernetes allows in names and labels."""
     return re.sub("[^a-z0-9]+", "-", name.lower())[:40].strip("-") or "x"
 
 
 @contextmanager
-def _unless(harmless: HTTPStatus) -> Iterator[None]:
+def _ignoring(harmless: HTTPStatus) -> Iterator[None]:
+    """Suppress an API error that has this status."""
     try:
         yield
     except ApiError as error:
@@ -180,20 +193,21 @@ def _unless(harmless: HTTPStatus) -> Iterator[None]:
             raise
 
 
-def _dropped(given: Any, kept: Any, path: str = "") -> Iterator[str]:
-    """The fields that lightkube left out because it does not know them. Nobody would hear of a misspelt one."""
+def _unknown_fields(given: Any, kept: Any, path: str = "") -> Iterator[str]:
+    """Yield the path of each field that lightkube left out as unknown, so that a misspelt one can be reported."""
     if isinstance(given, dict) and isinstance(kept, dict):
         for key, value in given.items():
             if key in kept:
-                yield from _dropped(value, kept[key], f"{path}{key}.")
+                yield from _unknown_fields(value, kept[key], f"{path}{key}.")
             elif value is not None:
                 yield path + key
     elif isinstance(given, list) and isinstance(kept, list):
         for each, its in zip(given, kept, strict=True):
-            yield from _dropped(each, its, path)
+            yield from _unknown_fields(each, its, path)
 
 
 def _describe_worker(pod: _Object) -> ListedWorker:
+    """Work out a worker's state, and the reason for it, from its Pod."""
     about, status = pod["metadata"], pod.get("status", {})
     states = {
         each["name"]: each.get("state", {})

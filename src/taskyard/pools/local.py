@@ -26,16 +26,19 @@ _PATIENCE_SECONDS = 30.0  # with a worker that was told to stop
 
 
 class Local:
+    """The provider that runs workers as processes on the server's host."""
+
     def __init__(self, site: Site, pool: Pool, home: Home) -> None:
         self._folder, self._pool, self._home = Path(site.folder), pool, home
-        self._told_at: dict[str, float] = {}
+        self._told_at: dict[str, float] = {}  # when each worker was first told to stop, by name
 
     def start(self, launch: Launch) -> None:
+        """Start a worker's process with a locked log, unless a log of that name exists."""
         with refusing():
             self._folder.mkdir(parents=True, exist_ok=True)
             if self._log(launch.name).exists():
                 return
-            # Each has a room of its own, so together they must not offer more memory than there is.
+            # Each is counted as separate capacity, so together they must not offer more memory than there is.
             mem_bytes = launch.mem_bytes or psutil.virtual_memory().total // (self._pool.max or 1)
             with open(self._log(launch.name), "xb", opener=private) as log:
                 fcntl.flock(log, fcntl.LOCK_EX)
@@ -58,7 +61,10 @@ class Local:
         threading.Thread(target=process.wait, daemon=True).start()
 
     def _allocate_gpus(self, launch: Launch) -> str:
-        """The first of the server's that no worker of a local pool has."""
+        """Reserve the first of the server's GPUs that no local pool's worker has.
+
+        Return their ids, joined by commas.
+        """
         taken = {name for path in self._folder.parent.glob("*/*.gpus") for name in path.read_text().split(",")}
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         names = map(str, count()) if visible is None else filter(None, map(str.strip, visible.split(",")))
@@ -70,10 +76,12 @@ class Local:
         return ",".join(chosen)
 
     def workers(self) -> list[ListedWorker]:
+        """List the workers that have a log in the pool's folder."""
         with refusing():
             return [self._describe_worker(log) for log in sorted(self._folder.glob("*.log"))]
 
     def _describe_worker(self, log: Path) -> ListedWorker:
+        """Return the state of the worker with this log, and its last error if it has ended."""
         if _is_locked(log) or not self._clear_remains(log.stem):
             return ListedWorker(log.stem, "running")
         lines = last_lines(log)
@@ -81,7 +89,10 @@ class Local:
         return ListedWorker(log.stem, "ended", one_line(" ".join(lines[errors[-1] :])) if errors else "")
 
     def _clear_remains(self, name: str) -> bool:
-        """A worker that ends well deletes its folder. One that was killed outright may have left tasks running."""
+        """Kill the tasks that a dead worker left, and delete its folder. Return whether the folder is gone.
+
+        A worker that exits normally deletes the folder itself.
+        """
         if os.path.isdir(folder := self._home.file("workers", name)):
             with suppress(subprocess.TimeoutExpired):
                 command = [sys.executable, "-P", "-m", "taskyard.worker.remains", folder]
@@ -89,6 +100,7 @@ class Local:
         return not os.path.isdir(folder)
 
     def stop(self, name: str) -> None:
+        """Signal a worker that is running, or delete the files of one that has ended."""
         with refusing():
             if _is_locked(self._log(name)):
                 self._signal(name)
@@ -98,7 +110,11 @@ class Local:
                 self._told_at.pop(name, None)
 
     def _signal(self, name: str) -> None:
-        """Repeated INTs end with the agent killed. One that has yet to take its lock is told at the next call."""
+        """Send TERM to a worker's supervisor, or INT once it is overdue.
+
+        Repeated INTs end with the agent killed. A supervisor that has yet to take its lock is signalled at the next
+        call.
+        """
         if pid := lock_holder(self._home.file("workers", name, "supervisor.lock")):
             is_late = time.monotonic() > self._told_at.setdefault(name, time.monotonic()) + _PATIENCE_SECONDS
             with suppress(ProcessLookupError):
@@ -110,6 +126,7 @@ class Local:
 
 
 def _is_locked(log: Path) -> bool:
+    """Return whether any process of the worker that writes this log is still alive."""
     try:
         with open(log, "rb") as file:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)

@@ -19,19 +19,22 @@ _RAY_JOB = "RAY_JOB_CONFIG_JSON_ENV_VAR"
 
 
 def command(python: str, engine: str, gpu_count: int, worker_arguments: list[str]) -> str:
-    """For a shell."""
+    """Return the shell command that runs this module, and so a worker, on one of the engine's machines."""
     return shlex.join(["exec", python, "-P", "-m", "taskyard.pools.onsite", engine, str(gpu_count), *worker_arguments])
 
 
 def seconds_left(text: str) -> int | None:
-    """Reads squeue's [DAYS-][HOURS:]MINUTES:SECONDS. None for anything else, such as UNLIMITED."""
+    """Parse squeue's [DAYS-][HOURS:]MINUTES:SECONDS. Return None for anything else, such as UNLIMITED."""
     if not (match := re.fullmatch(r"(?:(\d+)-)?(?:(\d+):)?(\d+):(\d+)", text.strip())):
         return None
     return sum(int(count or 0) * unit for count, unit in zip(match.groups(), (86400, 3600, 60, 1), strict=True))
 
 
 def _gpu_arguments(count: int) -> list[str]:
-    """A worker that is told nothing takes every GPU of the machine, whoever it was given to."""
+    """Return the worker's GPU options, or exit if the engine has not said which GPUs are ours.
+
+    A worker that is told nothing would take every GPU of the machine, even those of other jobs.
+    """
     if not count:
         return ["--gpus=none"]
     if not os.environ.get("CUDA_VISIBLE_DEVICES"):
@@ -40,6 +43,7 @@ def _gpu_arguments(count: int) -> list[str]:
 
 
 def _run(arguments: list[str]) -> int:
+    """Run a worker in a temporary home, forward signals to it, and return its exit status."""
     with tempfile.TemporaryDirectory(prefix="taskyard-", ignore_cleanup_errors=True) as home:
         os.environ["TASKYARD_HOME"] = home
         # In this process group, so that whatever kills the group reaches the supervisor. Its agent has a session of
@@ -51,11 +55,13 @@ def _run(arguments: list[str]) -> int:
 
 
 def _under_slurm() -> list[str]:
+    """Return the worker's options under Slurm: its lifetime is the time that the allocation has left."""
     seconds = seconds_left(os.environ.pop(TIME_LEFT))
     return [] if seconds is None else [f"--lifetime={max(seconds, 1)}s"]
 
 
 def _under_ray() -> list[str]:
+    """Take the join string out of the Ray job's metadata, set up PATH, and return the worker's options."""
     job = json.loads(os.environ[_RAY_JOB])
     os.environ["TASKYARD_JOIN"] = job["metadata"].pop(JOIN_KEY)
     os.environ[_RAY_JOB] = json.dumps(job)  # tasks inherit it
@@ -66,6 +72,7 @@ def _under_ray() -> list[str]:
 
 
 def main() -> None:
+    """Run a worker under the engine that the arguments name, and exit with its status."""
     engine, gpu_count, *arguments = sys.argv[1:]
     of_the_engine = {"slurm": _under_slurm, "ray": _under_ray}[engine]()
     status = _run([*arguments, *_gpu_arguments(int(gpu_count)), *of_the_engine])

@@ -1,4 +1,4 @@
-"""What the server asks of whatever supplies a pool's workers."""
+"""The interface of a provider, which starts, lists and stops a pool's workers in an engine such as Ray or Slurm."""
 
 import os
 import re
@@ -16,37 +16,43 @@ _LOG_TAIL_BYTES = 4096
 
 
 class EngineRefusal(TaskyardError):
-    """The engine said no, or did not answer. The message is one line, in the engine's own words where it has any."""
+    """The engine refused or did not answer. The message is one line, in the engine's own words if it gave any."""
 
     def __init__(self, words: str) -> None:
         super().__init__(one_line(words))
 
 
 class Site(msgspec.Struct, frozen=True, kw_only=True):
-    """Whose workers these are. Both names outlast a restart, and mark all that a provider makes in its engine."""
+    """Identifies the cluster and the pool that a provider works for.
+
+    Both names survive a restart, and label everything that the provider creates in its engine.
+    """
 
     store: str  # up to 16 lower-case letters and digits, the same for every server of one store
-    pool: str
+    pool: str  # the pool's name
     folder: str  # for this pool's files on the server's host; the provider makes it if it needs it
 
     @property
     def prefix(self) -> str:
-        """Goes before a worker's name in an engine that others use too."""
+        """The text that goes before a worker's name in an engine that others use too."""
         return f"taskyard.{self.store}.{self.pool}."
 
 
 class Launch(msgspec.Struct, frozen=True, kw_only=True):
-    """One worker to start. Its name is never used for another."""
+    """A request to start one worker."""
 
-    name: str
+    name: str  # never used for another worker
     join: str  # a secret: it travels as TASKYARD_JOIN, and never as an argument
-    cpus: int  # thousandths
-    mem_bytes: int | None = None
+    cpus: int  # in thousandths of a CPU
+    mem_bytes: int | None = None  # None if the pool does not set it
     gpus: int = 0  # whole devices; only the machine that the engine picks knows which
     arguments: tuple[str, ...] = ()  # more options of `taskyard worker`, such as labels
 
     def worker_arguments(self) -> list[str]:
-        """For `taskyard worker`. The provider adds what depends on the engine: GPUs, end of life, shared files."""
+        """Return the options for `taskyard worker`.
+
+        The provider adds those that depend on the engine: GPUs, lifetime and shared files.
+        """
         memory = [f"--mem={self.mem_bytes}B"] if self.mem_bytes else []
         return [f"--name={self.name}", f"--cpus={amount(self.cpus)}", *memory, *self.arguments]
 
@@ -64,10 +70,11 @@ class ListedWorker(msgspec.Struct, frozen=True):
 
 
 class Provider(Protocol):
-    """One for each pool, made anew when the pool's settings change. Making one does no I/O.
+    """Starts, lists and stops the workers of one pool.
 
-    Its methods block, for a bounded time, and are called one at a time, off the event loop. Each raises
-    `EngineRefusal` and nothing else. A provider remembers nothing that it could not find in the engine again.
+    It is created again when the pool's settings change, and creating it does no I/O. Its methods block for a bounded
+    time, and are called one at a time, off the event loop. They raise only `EngineRefusal`. A provider remembers
+    nothing that it could not find in the engine again.
     """
 
     def start(self, launch: Launch) -> None:
@@ -87,13 +94,14 @@ class Provider(Protocol):
 
 
 def one_line(words: str, limit: int = 500) -> str:
-    """An engine's message, fit for a table. Its end is kept, since that is where a log or a traceback has the cause."""
+    """Shorten an engine's message to one printable line. The end is kept, since a log has the cause there."""
     words = re.sub(r"taskyard://[\w.-]+", "taskyard://...", words)  # it may quote a join string, and all users see it
     line = "".join(c for c in " ".join(words.split()) if c.isprintable())
     return line if len(line) <= limit else "..." + line[3 - limit :]
 
 
 def last_lines(log: Path) -> list[str]:
+    """Return the lines in the last few kilobytes of a log."""
     with log.open("rb") as file:
         file.seek(max(file.seek(0, os.SEEK_END) - _LOG_TAIL_BYTES, 0))
         return file.read().decode(errors="replace").splitlines()
@@ -101,7 +109,7 @@ def last_lines(log: Path) -> list[str]:
 
 @contextmanager
 def refusing() -> Iterator[None]:
-    """For work on the server's own host, since a provider raises nothing but `EngineRefusal`."""
+    """Turn an OSError on the server's own host into `EngineRefusal`, which is all that a provider may raise."""
     try:
         yield
     except OSError as error:

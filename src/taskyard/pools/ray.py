@@ -36,6 +36,8 @@ logging.getLogger("httpx").setLevel(logging.WARNING)  # or each poll would be in
 
 
 class _Job(msgspec.Struct):
+    """The fields that we read of a job in Ray's listing."""
+
     status: str
     submission_id: str | None = None
     message: str | None = None
@@ -44,10 +46,14 @@ class _Job(msgspec.Struct):
 
 
 class _Node(msgspec.Struct):
+    """The field that we read of a node in Ray's state API."""
+
     state: str
 
 
 class _Result(msgspec.Struct, Generic[T]):
+    """One level of the wrapping around an answer of Ray's state API."""
+
     result: T
 
 
@@ -58,18 +64,21 @@ class _Nodes(msgspec.Struct):
 
 
 class _RuntimeEnv(msgspec.Struct):
-    """The parts of the user's that we add to."""
+    """The parts of the user's `runtime_env` that the provider adds to."""
 
     py_modules: list[str] = []
     env_vars: dict[str, str] = {}
 
 
 class Ray:
+    """The provider that runs each worker as a Ray job."""
+
     def __init__(self, site: Site, pool: Pool) -> None:
         self._prefix, self._address, self._runtime_env = site.prefix, pool.address or "", pool.runtime_env or {}
-        self._final_since: dict[str, float] = {}
+        self._final_since: dict[str, float] = {}  # when each worker's job was first seen in a final state
 
     def start(self, launch: Launch) -> None:
+        """Upload Taskyard and submit the worker's job. It is no error if the job exists already."""
         try:
             theirs = msgspec.convert(self._runtime_env, _RuntimeEnv)
         except msgspec.ValidationError as error:
@@ -90,6 +99,7 @@ class Ray:
             _checked(answer)
 
     def workers(self) -> list[ListedWorker]:
+        """List the jobs whose submission id has this pool's prefix."""
         listed = ((job.submission_id or "", job) for job in _read(self._ask("GET", "jobs/"), list[_Job]))
         jobs = {name.removeprefix(self._prefix): job for name, job in listed if name.startswith(self._prefix)}
         now = time.monotonic()
@@ -104,6 +114,7 @@ class Ray:
         ]
 
     def _state(self, name: str, job: _Job) -> Literal["pending", "running", "ended", "lost"]:
+        """Translate a Ray job's status into a worker's state."""
         if not self._has_ended(name):
             return "pending" if job.status == "PENDING" else "running"
         if job.error_type in _SEEN_TO_END or not job.driver_node_id:
@@ -112,21 +123,27 @@ class Ray:
         return "ended" if self._is_alive(job.driver_node_id) else "lost"
 
     def _is_alive(self, node: str) -> bool:
+        """Ask Ray whether this node is alive."""
         query = {"filter_keys": "node_id", "filter_predicates": "=", "filter_values": node}
         nodes = _read(self._ask("GET", "v0/nodes", params=query), _Nodes).data.result.result
         return any(each.state == "ALIVE" for each in nodes)
 
     def stop(self, name: str) -> None:
+        """Stop the worker's job, or delete it once it has ended."""
         path = f"jobs/{quote(self._prefix + name, safe='')}"
         answer = self._ask("DELETE", path) if self._has_ended(name) else self._ask("POST", f"{path}/stop")
         if answer.status_code != httpx.codes.NOT_FOUND:
             _checked(answer)
 
     def _has_ended(self, name: str) -> bool:
+        """Return whether a worker's job has been in a final state for long enough to be deleted safely."""
         return name in self._final_since and time.monotonic() - self._final_since[name] > _SETTLING_SECONDS
 
     def _upload(self) -> str:
-        """Asking for a package also keeps Ray from dropping it in the next ten minutes."""
+        """Upload Taskyard's wheel unless Ray has it, and return its URI.
+
+        Asking for a package also keeps Ray from dropping it in the next ten minutes.
+        """
         try:
             name, content = _wheel()
         except (OSError, ImportError) as error:
@@ -138,6 +155,7 @@ class Ray:
         return f"gcs://{name}"
 
     def _ask(self, method: str, path: str, **body: Any) -> httpx.Response:
+        """Make a request to Ray's dashboard API. Raises EngineRefusal if it cannot be reached."""
         url = f"{self._address.rstrip('/')}/api/{path}"
         try:
             return httpx.request(method, url, auth=_Token(), timeout=_PATIENCE_SECONDS, **body)
@@ -146,9 +164,10 @@ class Ray:
 
 
 class _Token(httpx.Auth):
-    """Sent only when it is asked for, since a cluster that has no token refuses a request that has one."""
+    """Sends Ray's token only after a 401, since a cluster that has no token refuses a request that has one."""
 
     def auth_flow(self, request: httpx.Request) -> Generator[httpx.Request, httpx.Response, None]:
+        """Send the request, and repeat it with the token if Ray demands one."""
         if (answer := (yield request)).status_code != httpx.codes.UNAUTHORIZED:
             return
         path = Path(os.environ.get("RAY_AUTH_TOKEN_PATH") or "~/.ray/auth_token").expanduser()
@@ -165,12 +184,14 @@ class _Token(httpx.Auth):
 
 
 def _checked(answer: httpx.Response) -> bytes:
+    """Return the body of a successful response, or raise EngineRefusal with Ray's reason."""
     if not answer.is_success:  # the body is often a traceback, whose last line is the cause
         raise EngineRefusal(f"Ray answered {answer.status_code}: {answer.text.strip().rpartition(chr(10))[2]}")
     return answer.content
 
 
 def _read(answer: httpx.Response, kind: Any) -> Any:
+    """Decode a successful response as JSON of the type `kind`, or raise EngineRefusal."""
     try:
         return msgspec.json.decode(_checked(answer), type=kind)
     except msgspec.DecodeError:

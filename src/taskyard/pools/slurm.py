@@ -43,12 +43,16 @@ _NOT_PASSED_ON = re.compile(
 
 
 class Slurm:
-    """A worker's log lasts from `start` to the `stop` that follows its end, and so does its place in `workers`."""
+    """The provider that runs each worker as a Slurm batch job.
+
+    A worker's log exists from `start` until the `stop` that follows its end, and `workers` lists it for that long.
+    """
 
     def __init__(self, site: Site, pool: Pool) -> None:
         self._prefix, self._folder, self._pool = site.prefix, Path(site.folder), pool
 
     def start(self, launch: Launch) -> None:
+        """Submit the worker's job, unless Slurm already lists one of that name."""
         options = self._options(launch)
         if self._jobs(launch.name):
             return
@@ -63,6 +67,7 @@ class Slurm:
                 raise
 
     def workers(self) -> list[ListedWorker]:
+        """List the workers that have a live job or a log."""
         jobs = self._jobs()
         with refusing():
             logged = {log.stem for log in self._folder.glob("*.log")}
@@ -72,6 +77,7 @@ class Slurm:
         return [self._with_log(each) for name, each in found.items() if each.state in _ALIVE or name in logged]
 
     def stop(self, name: str) -> None:
+        """Cancel the worker's job if it is alive, and otherwise delete its log."""
         if numbers := [number for number, job in self._jobs(name).values() if job.state in _ALIVE]:
             _run("scancel", *numbers)
         else:
@@ -79,7 +85,11 @@ class Slurm:
                 self._log(name).unlink(missing_ok=True)
 
     def _options(self, launch: Launch) -> list[str]:
-        """Where an option is repeated, the last counts. So the user's come after ours, and before those we rely on."""
+        """Return the options of `sbatch` for one worker.
+
+        Where an option is repeated, the last counts. So the user's come after our defaults, and before those that we
+        rely on.
+        """
         pool = self._pool
         for word in pool.sbatch_args or ():
             if _UNUSABLE.fullmatch(word):
@@ -109,7 +119,7 @@ class Slurm:
         ]
 
     def _jobs(self, name: str | None = None) -> dict[str, tuple[str, ListedWorker]]:
-        """The pool's jobs that Slurm lists, or this worker's alone, each with its id and by its worker's name."""
+        """Return, by name, the job id and state of each worker that `squeue` lists, or only of the named one."""
         only = [f"--name={self._prefix}{name}"] if name else []
         listing = _run("squeue", "--me", "--all", "--states=all", "--noheader", "--format=%j|%i|%T|%r", *only)
         found = {}
@@ -121,7 +131,7 @@ class Slurm:
         return found
 
     def _with_log(self, job: ListedWorker) -> ListedWorker:
-        """Add the last lines of a job that is over. They also show whether a lost one ended in good order."""
+        """Add the end of its log to a worker whose job is over, which also shows if a lost one exited cleanly."""
         lines: list[str] = []
         if job.state not in _ALIVE:
             with suppress(OSError):  # without its log, Slurm's own words must do
@@ -151,6 +161,7 @@ export {onsite.TIME_LEFT}
 
 
 def _program(name: str) -> str:
+    """Return the path of one of Slurm's real commands, skipping Taskyard's own commands of the same name."""
     for folder in os.get_exec_path():
         found = shutil.which(name, path=folder) if os.path.isabs(folder) else None
         if found and not Path(found).resolve().with_name(slurm_programs.MARK).exists():
@@ -159,6 +170,7 @@ def _program(name: str) -> str:
 
 
 def _run(name: str, *arguments: str, script: str = "", seconds: float = _PATIENCE_SECONDS) -> str:
+    """Run a Slurm command with `script` as its input, and return its output. Raises EngineRefusal if it fails."""
     try:
         done = subprocess.run(
             [_program(name), *arguments],

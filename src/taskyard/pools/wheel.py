@@ -1,4 +1,4 @@
-"""This very copy of Taskyard as a wheel, for machines that have none."""
+"""Pack the running copy of Taskyard as a wheel, for machines that do not have it installed."""
 
 import base64
 import hashlib
@@ -12,7 +12,10 @@ _WHEEL = b"Wheel-Version: 1.0\nGenerator: taskyard\nRoot-Is-Purelib: true\nTag: 
 
 
 def own_wheel() -> tuple[str, bytes]:
-    """Its file name and its content. Ray caches by name, so the name's build tag is a hash of the content."""
+    """Build the wheel, and return its file name and its content.
+
+    Ray caches by name, so the name's build tag is a hash of the content.
+    """
     installed = distribution("taskyard")
     release = f"taskyard-{installed.version}"
     paths = [path for path in sorted(_PACKAGE.rglob("*")) if path.is_file() and "__pycache__" not in path.parts]
@@ -33,4 +36,5 @@ def own_wheel() -> tuple[str, bytes]:
 
 
 def _digest(content: bytes) -> str:
+    """Return a file's hash in the form that a wheel's RECORD uses."""
     return base64.urlsafe_b64encode(hashlib.sha256(content).digest()).rstrip(b"=").decode()

@@ -21,34 +21,37 @@ _FLOCK_LAYOUT = "hhqqi"  # struct flock: type, whence, start, length, pid
 
 
 class ServerOptions(msgspec.Struct, frozen=True):
-    """What the next start of the server remembers."""
+    """The options that the server is started with, which are remembered from one start to the next."""
 
-    worker: bool = True
+    worker: bool = True  # whether the server starts the automatic worker
     systemd: bool = False  # user units run the server and the worker
     listen: str | None = None  # HOST:PORT
     advertise: tuple[str, ...] = ()  # what join strings say, where that is not what it listens on
     tls_cert: str | None = None  # a path, or "none" for a self-made one. None: whichever the store has
-    tls_key: str | None = None
+    tls_key: str | None = None  # the path of the key for `tls_cert`
     store: str | None = None  # a PostgreSQL URL, which may hold a password
     files: str | None = None  # the folder for output and large values, if it is not in the home
 
 
 class Home:
+    """The paths in Taskyard's state folder, which is TASKYARD_HOME or a default for this host."""
+
     def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
         self.path = os.path.abspath(os.path.expanduser(path or os.environ.get("TASKYARD_HOME") or default_home()))
-        self.socket = self.file("server.sock")
-        self.server_lock = self.file("server.lock")
+        self.socket = self.file("server.sock")  # where the server listens
+        self.server_lock = self.file("server.lock")  # held by the running server
         self.server_log = self.file("server.log")
-        self.automatic_worker_lock = self.file("worker.lock")
+        self.automatic_worker_lock = self.file("worker.lock")  # held by the worker that the server starts
         self.automatic_worker_log = self.file("worker.log")
-        self.kept_worker_lock = self.file("login-worker.lock")
+        self.kept_worker_lock = self.file("login-worker.lock")  # held by the worker of `login --worker`
         self.kept_worker_log = self.file("login-worker.log")
         self.start_lock = self.file("start.lock")  # held by whoever is starting the server
         self.stop_lock = self.file("stop.lock")  # held by `server stop`, so that the worker is not started again
-        self.stopped_marker = self.file("stopped")
-        self.store = self.file("store")
+        self.stopped_marker = self.file("stopped")  # exists after `server stop`
+        self.store = self.file("store")  # the folder of the database and of output
 
     def file(self, *names: str) -> str:
+        """Return the path of a file in the home."""
         return os.path.join(self.path, *names)
 
     def create(self) -> None:
@@ -66,6 +69,7 @@ class Home:
             os.chmod(self.path, 0o700)
 
     def options(self) -> ServerOptions:
+        """Read the server's remembered options, or return the defaults if there are none."""
         path = self.file("server.json")
         try:
             with open(path, "rb") as file:
@@ -76,16 +80,19 @@ class Home:
             raise BadInput(f"cannot read {path}: {error}. Delete it to start with the default options.") from None
 
     def remember(self, options: ServerOptions) -> None:
+        """Save the options for the server's next start."""
         if options != self.options():
             replace_file(self.file("server.json"), msgspec.json.encode(options))
 
 
 def default_home() -> str:
+    """Return the home to use without TASKYARD_HOME. It names the host, since hosts may share a file system."""
     state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
     return os.path.join(state, "taskyard", socket.gethostname())
 
 
 def account_name() -> str:
+    """Return the name of this process's Unix account, or its user id if it has no name."""
     try:
         return pwd.getpwuid(os.geteuid()).pw_name
     except KeyError:  # containers often run under an id that has no name
@@ -93,12 +100,12 @@ def account_name() -> str:
 
 
 def private(path: str, flags: int) -> int:
-    """An `opener` for files that only their owner may read."""
+    """Open a file, creating it so that only its owner may read it. It can be the `opener` of `open`."""
     return os.open(path, flags, 0o600)
 
 
 def replace_file(path: str, content: bytes) -> None:
-    """After a crash the file has the old content or the new."""
+    """Write a file atomically, so that after a crash it has either the old content or the new."""
     with open(path + ".new", "wb", opener=private) as file:
         file.write(content)
         file.flush()
@@ -107,7 +114,10 @@ def replace_file(path: str, content: bytes) -> None:
 
 
 def take_lock(path: str, *, wait: bool = False) -> int | None:
-    """Lock `path` until the returned descriptor closes or this process ends. Children do not inherit the lock."""
+    """Lock `path` and return the descriptor, or None if another process holds the lock.
+
+    The lock lasts until the descriptor closes or this process ends. Children do not inherit it.
+    """
     descriptor = private(path, os.O_RDWR | os.O_CREAT)
     try:
         fcntl.lockf(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
@@ -118,7 +128,7 @@ def take_lock(path: str, *, wait: bool = False) -> int | None:
 
 
 def is_still_at(descriptor: int, path: str) -> bool:
-    """False once the open file has been moved or deleted, even if another has taken its name."""
+    """Return whether `path` still names this open file, which it does not after a move or a deletion."""
     try:
         return os.path.samestat(os.fstat(descriptor), os.stat(path))
     except (FileNotFoundError, NotADirectoryError):
@@ -126,7 +136,11 @@ def is_still_at(descriptor: int, path: str) -> bool:
 
 
 def lock_holder(path: str) -> int | None:
-    """The process that holds the lock. The kernel answers, so the id is never stale. The holder must not ask."""
+    """Return the id of the process that has locked `path`, or None if none has.
+
+    The kernel answers, so the id is never stale. The holder itself must not ask, since closing the file would drop its
+    lock.
+    """
     try:
         with open(path, "rb") as file:
             answer = fcntl.fcntl(file, fcntl.F_GETLK, struct.pack(_FLOCK_LAYOUT, fcntl.F_WRLCK, 0, 0, 0, 0))
@@ -138,7 +152,7 @@ def lock_holder(path: str) -> int | None:
 
 @contextmanager
 def short_address(path: str) -> Iterator[str]:
-    """A name for the socket at `path` that fits the 107 bytes of a socket address, however deep its folder lies."""
+    """Yield a name for the socket at `path` that fits the 107 bytes of a socket address, however long the path is."""
     folder = os.open(os.path.dirname(path), os.O_PATH | os.O_DIRECTORY)
     try:
         yield f"/proc/self/fd/{folder}/{os.path.basename(path)}"
@@ -147,6 +161,7 @@ def short_address(path: str) -> Iterator[str]:
 
 
 def connect(path: str) -> socket.socket:
+    """Connect to the Unix socket at `path`."""
     link = socket.socket(socket.AF_UNIX)
     try:
         with short_address(path) as address:
@@ -158,7 +173,10 @@ def connect(path: str) -> socket.socket:
 
 
 def login_path(home: str | os.PathLike[str] | None = None) -> str:
-    """In the config folder, and so for all hosts, unless a home was chosen."""
+    """Return the file in which `taskyard login` saves its join string.
+
+    It is in the config folder, and so applies to all hosts, unless a home was chosen.
+    """
     if home or os.environ.get("TASKYARD_HOME"):
         return Home(home).file("login")
     return os.path.join(os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config"), "taskyard", "login")
@@ -174,17 +192,19 @@ def acts_as_task(home: str | os.PathLike[str] | None = None) -> bool:
 
 
 def _has_task_credential() -> bool:
+    """Return whether TASKYARD_SERVER holds the credential that a worker gives a task, and not a user's token."""
     return re.search(_TASK_CREDENTIAL, os.environ.get("TASKYARD_SERVER", "")) is not None
 
 
 def _has_left_task_home(home: str | os.PathLike[str] | None) -> bool:
+    """Return whether this process is in a task, and uses another home than the one that the task was given."""
     if (given := os.environ.get(TASK_HOME_VARIABLE)) is None:
         return False
     return os.path.realpath(Home(home).path) != os.path.realpath(given or default_home())
 
 
 def configured_server(home: str | os.PathLike[str] | None = None) -> Endpoint | None:
-    """The one that TASKYARD_SERVER names, or else the one of `login`."""
+    """Return the server that TASKYARD_SERVER names, or else the one of `login`. None means the local server."""
     if (text := os.environ.get("TASKYARD_SERVER")) and not (_has_task_credential() and _has_left_task_home(home)):
         try:
             return parse_endpoint(text)
@@ -194,6 +214,7 @@ def configured_server(home: str | os.PathLike[str] | None = None) -> Endpoint | 
 
 
 def read_login(path: str) -> Endpoint | None:
+    """Return the server that is saved in this login file, or None if there is no file to read."""
     try:
         with open(path, "rb") as file:
             return parse_endpoint(os.fsdecode(file.read()))

@@ -1,4 +1,4 @@
-"""A client process's name, from which another process on the same machine can tell whether the client still lives."""
+"""Name a client process so that another process on the same machine can tell whether it is still alive."""
 
 import functools
 import os
@@ -8,21 +8,26 @@ from pathlib import Path
 
 
 def new_name() -> str:
+    """Return a unique name that holds this process's machine, boot, pid namespace, id and start time."""
     pid = os.getpid()
     return "/".join((*_place(), str(pid), _start_time(pid) or "", os.urandom(8).hex()))
 
 
 def is_alive(name: str) -> bool | None:
-    """Whether the process with this name exists, even if it is stopped. None if that cannot be seen from here."""
+    """Return whether the process with this name exists, even if stopped.
+
+    None means that it cannot be seen from here.
+    """
     parts = name.split("/")
     if len(parts) != 6 or not (parts[3].isascii() and parts[3].isdecimal() and 0 < int(parts[3][:10]) < 2**31):
         return False  # no process of this release has such a name
-    (machine, boot, namespace, pid, start_time, _), here = parts, _place()
-    if not (boot and here[1]):
+    machine, boot, namespace, pid, start_time, _ = parts
+    our_machine, our_boot, our_namespace = _place()
+    if not (boot and our_boot):
         return None
-    if boot != here[1]:
-        return False if machine == here[0] else None
-    if namespace != here[2]:
+    if boot != our_boot:
+        return False if machine == our_machine else None
+    if namespace != our_namespace:
         return None
     if (found := _start_time(int(pid[:10]))) is None:
         return _is_hidden(int(pid[:10]))
@@ -31,7 +36,7 @@ def is_alive(name: str) -> bool | None:
 
 @functools.cache
 def _place() -> tuple[str, str, str]:
-    """The machine, its present boot, and the namespace of process ids. Some sandboxes do not show the last two."""
+    """Return ids of this machine, its present boot, and the pid namespace. Some sandboxes do not show the last two."""
     identity, boot, namespace = os.fsencode(os.uname().nodename), "", ""
     with suppress(OSError):
         identity += Path("/etc/machine-id").read_bytes()
@@ -42,7 +47,7 @@ def _place() -> tuple[str, str, str]:
 
 
 def _start_time(pid: int) -> str | None:
-    """What tells a process from a later one with its id. None if /proc does not show the process."""
+    """Return a process's start time, which tells it from a later one with its id, or None if /proc lacks it."""
     try:
         state, *fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].decode().split()
     except (OSError, ValueError):

@@ -25,6 +25,7 @@ libc = ctypes.CDLL(None, use_errno=True)
 
 
 def current() -> ProcessState:
+    """Return this process's priorities, limits and groups, and its privileges to change them."""
     return ProcessState(
         host=os.fsencode(os.uname().nodename).decode(errors="replace"),
         uid=os.geteuid(),
@@ -47,20 +48,24 @@ def status_field(name: str) -> bytes | None:
 
 
 def set_limit(limit: Limit) -> None:
+    """Set one of this process's resource limits."""
     soft, hard = (resource.RLIM_INFINITY if each == UNLIMITED else each for each in (limit.soft, limit.hard))
     resource.setrlimit(_RESOURCES[limit.name], (soft, hard))
 
 
 def set_io_priority(priority: int) -> None:
+    """Set this process's I/O class and level, encoded as for ioprio_set(2)."""
     system_call("ioprio_set", _IOPRIO_WHO_PROCESS, 0, priority)
 
 
 def set_oom_score_adj(adjustment: int) -> None:
+    """Set how readily the kernel kills this process when memory runs out."""
     with open(_OOM_SCORE_ADJ, "wb", buffering=0) as file:
         file.write(b"%d" % adjustment)
 
 
 def system_call(name: str, *arguments: int | bytes) -> int:
+    """Make a system call for which the C library has no function. Raises OSError if it fails."""
     numbers = _SYSTEM_CALLS.get(os.uname().machine)
     if numbers is None or ctypes.sizeof(ctypes.c_long) != 8:  # a 32-bit Python has other numbers than its kernel
         raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
@@ -71,17 +76,20 @@ def system_call(name: str, *arguments: int | bytes) -> int:
 
 
 def _limit(name: LimitName) -> Limit:
+    """Read one of this process's resource limits."""
     soft, hard = (each if 0 <= each < UNLIMITED else UNLIMITED for each in resource.getrlimit(_RESOURCES[name]))
     return Limit(name, soft, hard)
 
 
 def _policy() -> int:
+    """Return this process's CPU scheduling policy."""
     with suppress(OSError):  # musl does not implement this call
         return os.sched_getscheduler(0) & ~os.SCHED_RESET_ON_FORK
     return os.SCHED_OTHER
 
 
 def _io_priority() -> int:
+    """Return this process's I/O priority, or 0 if it has none of its own."""
     with suppress(OSError):  # a sandbox may have no I/O priorities
         priority = system_call("ioprio_get", _IOPRIO_WHO_PROCESS, 0)
         return priority if priority >> 13 else 0  # older kernels report a level without a class, and refuse to set one
@@ -89,7 +97,10 @@ def _io_priority() -> int:
 
 
 def _privileges() -> tuple[Privilege, ...]:
-    """Capabilities within a user namespace give no power over priorities, limits or the host's groups."""
+    """Return what this process is privileged to change.
+
+    Capabilities within a user namespace give no power over priorities, limits or the host's groups.
+    """
     if os.geteuid() or _read("/proc/self/uid_map").split() not in ([], [b"0", b"0", b"4294967295"]):
         return ()
     capabilities = int(status_field("CapEff") or b"0", 16)
@@ -97,6 +108,7 @@ def _privileges() -> tuple[Privilege, ...]:
 
 
 def _read(path: str) -> bytes:
+    """Return a file's content, or nothing if it does not exist."""
     with suppress(FileNotFoundError), open(path, "rb", buffering=0) as file:
         return file.readall()
     return b""

@@ -1,4 +1,7 @@
-"""Move large values to and from the server in pieces. Clients and workers both do, each from a thread."""
+"""Upload large values (blobs) to the server and download them, in pieces.
+
+Clients and workers call this from threads.
+"""
 
 import errno
 import http.client
@@ -21,7 +24,7 @@ _NO_CAUSE = "the server refused a large value. `taskyard server status` may say 
 def _request(
     server: Endpoint, method: str, name: str, body: bytes | BinaryIO | None = None
 ) -> Iterator[http.client.HTTPResponse]:
-    """Raises Unavailable when trying again may help."""
+    """Make an HTTP request about a blob, and yield the successful response. Raises Unavailable if a retry may help."""
     try:
         with closing(http.client.HTTPConnection("taskyard", blocksize=_PIECE_BYTES)) as connection:
             connection.sock = dial(server)
@@ -40,7 +43,10 @@ def _request(
 
 
 def upload(server: Endpoint, name: str, content: bytes | BinaryIO) -> None:
-    """Unless it comes from memory and the server has it. A file holds a result, which is always new."""
+    """Send a blob to the server.
+
+    Bytes are sent only if the server lacks them. A file is always sent, since it holds a result, which is always new.
+    """
     if isinstance(content, bytes):
         with suppress(NotFound), _request(server, "HEAD", name):
             return

@@ -1,7 +1,7 @@
 """One end of a WebSocket, on an event loop.
 
-uvicorn or `websockets` shakes hands, and this then takes the connection over. They would hand each message from task to
-task, in both directions, and those hand-overs take as long as placing a task does.
+uvicorn or `websockets` does the handshake, and a `Channel` then takes over the connection. Those libraries pass each
+message from one asyncio task to another, in both directions, which takes as long as placing a task does.
 """
 
 import asyncio
@@ -19,18 +19,25 @@ _encode = msgpack.Encoder().encode
 
 
 class Channel(asyncio.Protocol):
+    """An open WebSocket that sends objects as MessagePack, and passes each message that arrives to a callback."""
+
     def __init__(
         self, transport: asyncio.Transport, side: Side, most_bytes: int, take: Callable[[bytes], None]
     ) -> None:
-        """The peer must have sent nothing since the handshake. `take` gets each message as it arrives."""
+        """Take over a connection on which the peer has sent nothing since the handshake.
+
+        `take` is called with each message as it arrives, and may be replaced. `most_bytes` limits a message's size.
+        """
         self.transport, self.take = transport, take
-        self._frames = Protocol(side, max_size=most_bytes)
-        self._parts: list[bytes] = []
-        self._flushing: asyncio.TimerHandle | None = None
+        self._frames = Protocol(side, max_size=most_bytes)  # encodes and decodes the WebSocket's frames
+        self._parts: list[bytes] = []  # the frames so far of a message that has not arrived whole
+        self._flushing: asyncio.TimerHandle | None = None  # set while a message waits for the next to join it
         self.ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()  # raises what `take` raised
-        self._peer_has_closed, self._ponged, self.writable = asyncio.Event(), asyncio.Event(), asyncio.Event()
+        self._peer_has_closed = asyncio.Event()
+        self._ponged = asyncio.Event()
+        self.writable = asyncio.Event()  # clear while the transport's buffer is full
         self.writable.set()
-        self._predecessor = transport.get_protocol()
+        self._predecessor = transport.get_protocol()  # the library's protocol, which must hear of the close
         if transport.is_closing():
             self._lose_peer()
         else:
@@ -40,18 +47,25 @@ class Channel(asyncio.Protocol):
         return self
 
     async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        """It lingers, since a peer that is still sending would lose the last messages to a reset."""
+        """Close the connection, after waiting a little for the peer to close its side.
+
+        A peer that is still sending would otherwise lose our last messages to a reset.
+        """
         self.close()
         try:
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._peer_has_closed.wait(), 0 if kind else _PARTING_SECONDS[self._frames.side])
         finally:
-            self.transport.close() if self._peer_has_closed.is_set() else self.transport.abort()
+            if self._peer_has_closed.is_set():
+                self.transport.close()
+            else:
+                self.transport.abort()
 
     def put(self, message: object, *, may_wait: bool = False) -> None:
-        """It never blocks, so a sender of much must heed `writable`. After the end it does nothing.
+        """Send a message without blocking, or drop it if the channel has closed.
 
-        A message that may wait gives the next one a moment to join it, which wakes the peer once for both.
+        Whoever sends much must wait for `writable`. With `may_wait`, the message waits a moment for the next one to
+        join it, which wakes the peer once for both.
         """
         if self._frames.state is OPEN:
             self._frames.send_binary(_encode(message))
@@ -61,7 +75,7 @@ class Channel(asyncio.Protocol):
                 self._flushing = asyncio.get_running_loop().call_later(_JOINING_SECONDS, self._flush)
 
     async def ping(self) -> None:
-        """Until it is answered."""
+        """Send a ping, and wait until it is answered."""
         self._ponged.clear()
         if self._frames.state is OPEN:
             self._frames.send_ping(b"")
@@ -69,7 +83,7 @@ class Channel(asyncio.Protocol):
         await self._ponged.wait()
 
     def close(self, last_words: bytes = b"") -> None:
-        """The last words go as text."""
+        """Begin to close the WebSocket, after sending `last_words` as a text message if there are any."""
         if self._frames.state is OPEN:
             if last_words:
                 self._frames.send_text(last_words)
@@ -78,6 +92,7 @@ class Channel(asyncio.Protocol):
         self._end()
 
     def _flush(self) -> None:
+        """Write the frames that are ready to the transport."""
         if self._flushing:
             self._flushing.cancel()
             self._flushing = None
@@ -85,14 +100,17 @@ class Channel(asyncio.Protocol):
             self.transport.write(data)
 
     def _end(self) -> None:
+        """Complete `ended`, after which no more messages are delivered."""
         if not self.ended.done():
             self.ended.set_result(None)
 
     def _lose_peer(self) -> None:
+        """Record that the peer has closed or vanished."""
         self._end()
         self._peer_has_closed.set()
 
     def data_received(self, data: bytes) -> None:
+        """Decode the frames that have arrived, answer control frames, and deliver each complete message."""
         self._frames.receive_data(data)
         for frame in self._frames.events_received():
             if not isinstance(frame, Frame) or frame.opcode not in DATA_OPCODES:

@@ -7,6 +7,7 @@ from taskyard.system.home import connect
 
 
 def dial(endpoint: Endpoint) -> socket.socket:
+    """Return a blocking socket that is connected to the server."""
     if endpoint.socket:
         return connect(endpoint.socket)
     from taskyard.transport import tls  # ssl would slow every local command
@@ -15,7 +16,7 @@ def dial(endpoint: Endpoint) -> socket.socket:
 
 
 def pass_over(endpoint: Endpoint) -> None:
-    """The server that answered last stands by, so begin with another next time."""
+    """Make the next connection begin at another address, because the server that answered last is a standby."""
     if endpoint.addresses:
         from taskyard.transport import tls
 
@@ -23,4 +24,5 @@ def pass_over(endpoint: Endpoint) -> None:
 
 
 def cause_of(error: BaseException) -> str:
+    """Return a few words that say why a connection failed."""
     return getattr(error, "strerror", None) or str(error) or "timed out"

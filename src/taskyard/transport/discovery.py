@@ -1,4 +1,4 @@
-"""Keep up with where a server's standbys are, so that one which was added after joining is found too."""
+"""Track the addresses of a server's standbys, so that even one that was added after joining can be found."""
 
 import os
 import zlib
@@ -13,21 +13,24 @@ from taskyard.system.home import SERVERS_FILE
 
 
 class Locator:
-    """`given` is what the user named, and `now` is the way to whichever server leads.
+    """Keeps an endpoint up to date with every address at which the leading server may be.
 
-    A server that has a standby, or is one, keeps a join string beside its socket, which then replaces the socket.
-    Addresses that a leader has told of are kept in `home`.
+    A server that has a standby, or is one, keeps a join string beside its socket, which is then used in place of the
+    socket. Addresses that a remote leader has announced are saved in `home`.
     """
 
     def __init__(self, given: Endpoint, home: str) -> None:
-        self.given = self.now = given
-        self.has_standby = False
+        self.given = given  # what the user named
+        self.now = given  # that, with the addresses learnt since
+        self.has_standby = False  # whether the cluster is known to have more than one server
         name = f"{given.fingerprint[:16]}-{zlib.crc32(str(given).encode(errors='replace')):08x}"
         beside_socket = os.path.join(os.path.dirname(given.socket), SERVERS_FILE)
+        # The file that lists the servers.
         self._path = beside_socket if given.socket else os.path.join(home, "addresses", name)
         self.refresh()
 
     def refresh(self) -> Endpoint:
+        """Read the saved addresses again, and return the endpoint to connect to."""
         given = self.given
         try:
             with open(self._path, encoding="ascii") as file:
@@ -44,7 +47,7 @@ class Locator:
         return self.now
 
     def learn(self, addresses: Sequence[str]) -> None:
-        """From a leader that has just answered. The next command begins at the address where it did."""
+        """Save the addresses that a leader has just announced. The next command tries that leader's address first."""
         if self.given.socket or not addresses:
             return
         from taskyard.transport import tls
@@ -62,6 +65,7 @@ class Locator:
                 os.replace(new, self._path)
 
     def _take(self, addresses: Sequence[str]) -> None:
+        """Check these addresses, and put them ahead of the given ones in `now`."""
         for address in addresses:
             split_address(address)
         self.now = replace(self.given, addresses=tuple(dict.fromkeys([*addresses, *self.given.addresses])))

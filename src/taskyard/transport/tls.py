@@ -26,18 +26,21 @@ _first: dict[tuple[str, ...], int] = {}  # by an endpoint's addresses, the one t
 
 
 class WrongCertificate(ConnectionError):
+    """The server's certificate is not the pinned one, and no trusted authority vouches for it."""
+
     def __init__(self, message: str = "its certificate is not the one in the join string") -> None:
         super().__init__(message)
 
 
 class Search:
-    """The addresses in turn. Each gets little time, unless it turns out that all are slow."""
+    """One pass over an endpoint's addresses, in search of a server that answers."""
 
     def __init__(self, endpoint: Endpoint) -> None:
         self._addresses = endpoint.addresses
         self.failures: dict[str, OSError] = {}  # the latest of each address
 
     def __iter__(self) -> Iterator[tuple[str, float]]:
+        """Yield each address with its timeout: first short ones, and then long ones if every address timed out."""
         first = _first.get(self._addresses, 0)
         in_turn = self._addresses[first:] + self._addresses[:first]
         if len(in_turn) > 1:
@@ -46,6 +49,7 @@ class Search:
             yield from ((address, _PATIENT_SECONDS) for address in in_turn)
 
     def found(self, address: str) -> None:
+        """Remember that this address answered, so that the next search begins with it."""
         _first[self._addresses] = self._addresses.index(address)
 
     def failure(self) -> OSError:
@@ -66,22 +70,24 @@ class Search:
 
 
 def first_address(endpoint: Endpoint) -> str:
+    """Return the address with which the next search begins."""
     return endpoint.addresses[_first.get(endpoint.addresses, 0)]
 
 
 def pass_over(endpoint: Endpoint) -> None:
+    """Make the next search begin one address further on."""
     _first[endpoint.addresses] = (_first.get(endpoint.addresses, 0) + 1) % len(endpoint.addresses)
 
 
 class Link(ssl.SSLSocket):
-    """One thread may read while another writes, which OpenSSL by itself does not allow.
+    """A TLS socket on which one thread may read while another writes, which OpenSSL by itself does not allow.
 
-    It never blocks inside OpenSSL. While it waits outside, it watches for its server being replaced.
+    It never blocks inside OpenSSL. While it waits outside, it checks whether a standby has replaced its server.
     """
 
-    turn: threading.Lock
-    is_replaced: Callable[[], bool]
-    _limit_seconds: float | None = None
+    turn: threading.Lock  # held during each call into OpenSSL
+    is_replaced: Callable[[], bool]  # asked whenever the server has been silent for QUIET_SECONDS
+    _limit_seconds: float | None = None  # the caller's timeout; the socket itself never blocks
 
     def settimeout(self, value: float | None) -> None:
         self._limit_seconds = value
@@ -100,6 +106,7 @@ class Link(ssl.SSLSocket):
         socket.socket.shutdown(self, how)  # SSLSocket's would let another thread go on in plain text
 
     def when_ready(self, operation: Callable[[], T]) -> T:
+        """Run a TLS operation, and retry it as the socket becomes ready, until it succeeds or times out."""
         deadline = time.monotonic() + (float("inf") if self._limit_seconds is None else self._limit_seconds)
         while (descriptor := self.fileno()) >= 0:
             poller = select.poll()
@@ -120,9 +127,10 @@ class Link(ssl.SSLSocket):
 
 @cache
 def context(*, pinned: bool) -> ssl.SSLContext:
-    """With `pinned`, the caller must check the certificate with `check_pin`."""
+    """Return the client's TLS context. With `pinned`, the caller must check the certificate with `check_pin`."""
     made = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    made.minimum_version, made.sslsocket_class = ssl.TLSVersion.TLSv1_3, Link
+    made.minimum_version = ssl.TLSVersion.TLSv1_3
+    made.sslsocket_class = Link
     if pinned:
         made.check_hostname, made.verify_mode = False, ssl.CERT_NONE
     else:
@@ -131,18 +139,22 @@ def context(*, pinned: bool) -> ssl.SSLContext:
 
 
 def check_pin(endpoint: Endpoint, certificate: bytes | None) -> None:
+    """Raise WrongCertificate unless the certificate has the fingerprint that is in the join string."""
     if hashlib.sha256(certificate or b"").hexdigest() != endpoint.fingerprint:
         raise WrongCertificate
 
 
 def tune(link: socket.socket, *, serving: bool = False) -> None:
+    """Set a TCP socket to send at once, and to notice a peer that has vanished."""
     link.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     for option, value in {socket.TCP_NODELAY: 1, **(_SERVERS_KEEP_ALIVE if serving else _KEEP_ALIVE)}.items():
         link.setsockopt(socket.IPPROTO_TCP, option, value)
 
 
 def connect(endpoint: Endpoint) -> socket.socket:
-    for address, seconds in (search := Search(endpoint)):
+    """Return a TLS connection to the first of the endpoint's addresses that answers with the right certificate."""
+    search = Search(endpoint)
+    for address, seconds in search:
         try:
             link = _connect_to(endpoint, address, seconds)
         except OSError as failure:
@@ -156,6 +168,7 @@ def connect(endpoint: Endpoint) -> socket.socket:
 
 
 def _connect_to(endpoint: Endpoint, address: str, seconds: float, *, pinned: bool = True) -> Link:
+    """Connect to one address. If the pin does not match, try the system's authorities where the endpoint allows."""
     host, port = split_address(address)
     with socket.create_connection((host, port), seconds) as plain:
         tune(plain)
@@ -170,12 +183,14 @@ def _connect_to(endpoint: Endpoint, address: str, seconds: float, *, pinned: boo
         link.close()
         if isinstance(error, WrongCertificate) and endpoint.authorities:
             return _connect_to(endpoint, address, seconds, pinned=False)
-        raise WrongCertificate if isinstance(error, ssl.SSLCertVerificationError) else error from None
+        if isinstance(error, ssl.SSLCertVerificationError):
+            raise WrongCertificate from None
+        raise error from None
     return link
 
 
 def is_replaced(endpoint: Endpoint, address: str) -> bool:
-    """Whether the server at `address` is frozen or cut off while another is not. One that is only busy is kept."""
+    """Return whether the server at `address` is frozen or cut off while another answers. A busy one is not."""
     others = [other for other in endpoint.addresses if other != address]
     if not others or _answers(endpoint, address):
         return False
@@ -185,6 +200,7 @@ def is_replaced(endpoint: Endpoint, address: str) -> bool:
 
 
 def _answers(endpoint: Endpoint, address: str) -> bool:
+    """Return whether the server at this address completes a TLS handshake promptly."""
     with suppress(OSError), _connect_to(endpoint, address, _QUICK_SECONDS):
         return True
     return False

@@ -35,28 +35,32 @@ _OUTPUT_FLAGS = os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND
 
 
 class Runner:
+    """Runs batches of calls from the agent, and restores the process's surroundings after each call."""
+
     def __init__(self, folder: str, name: str) -> None:
-        self._folder, self._name = folder, name
+        self._folder, self._name = folder, name  # its account's folder, and its own key as text
         self._spool = os.path.join(folder, "spool")
+        # A descriptor of the file to which it appends each result.
         self._results = os.open(
             os.path.join(self._spool, f"{name}.results"), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600
         )
-        self._heir = Heir()
+        self._heir = Heir()  # applies the submitter's setup
         self._latest_global = b""  # the blob of the last function of the kind GLOBAL
         self._setup = b""  # of the present job
         self._adopted = b""  # the setup that is in force
-        self._sources: list[str] = []
-        self._seen_modules = 0
-        self._job = 0
-        self._must_enter = True
+        self._sources: list[str] = []  # the files of the user's modules that it has imported
+        self._seen_modules = 0  # the size of `sys.modules` when `_sources` was made
+        self._job = 0  # of the last batch
+        self._must_enter = True  # whether to change to the working directory before the next call
         self._pid, self._began_at = os.getpid(), time.time()
-        self._environ = interpreter.RAW_ENVIRON
+        self._environ = interpreter.RAW_ENVIRON  # the dict behind `os.environ`
         # Rewritten in place for each call, since the C library never frees what `setenv` is given.
         self._index_entry = ctypes.create_string_buffer(_INDEX + b"=0", 64)
         self._put_index = partial(ctypes.CDLL(None).putenv, self._index_entry)
         pickling.blob_folder = os.path.join(folder, "blobs")
 
     def serve(self) -> None:
+        """Connect to the agent, load a context if told to, and run batches until the agent closes the link."""
         directory = os.open(self._folder, os.O_PATH)
         with socket.socket(socket.AF_UNIX) as link, link.makefile("rb") as orders:
             link.connect(f"/proc/self/fd/{directory}/runners.sock")
@@ -72,13 +76,17 @@ class Runner:
                 link.sendall(self._run(*batch))
 
     def _note_surroundings(self) -> None:
-        """What each call starts out with. It includes the changes of a context's load and of an initializer."""
+        """Save the directory, environment, streams and umask with which each call is to start.
+
+        They include the changes made by a context's load and by an initializer.
+        """
         self._cwd, self._clean = os.getcwd(), dict(self._environ)
         self._stdout, self._stderr = sys.stdout, sys.stderr
-        os.umask(umask := os.umask(0o077))
-        self._umask = umask
+        self._umask = os.umask(0o077)  # the only way to read it is to set it
+        os.umask(self._umask)
 
     def _load(self, blob: str) -> None:
+        """Load a replica's contexts from a blob. If that fails, record the error and exit."""
         try:
             contents = dict(pickling.load_blob(blob))
             script.is_loading_call = True
@@ -133,10 +141,12 @@ class Runner:
         return FREE
 
     def _set(self, name: bytes, value: bytes) -> None:
+        """Set an environment variable for this call and all later ones."""
         self._environ[name] = self._clean[name] = value
         os.putenv(name, value)
 
     def _call(self, item: bytes) -> bytes:
+        """Unpickle and run one call, and return its encoded result or exception."""
         try:
             if self._must_enter:
                 self._enter()
@@ -152,7 +162,8 @@ class Runner:
                 length = int.from_bytes(item[1:5])
                 function, packed = pickle.loads(item[5 : 5 + length]), item[5 + length :]
             else:
-                function, packed = script.kept_functions.get(name) or self._function(kind, name), item[1 + NAME_BYTES :]
+                function = script.kept_functions.get(name) or self._function(kind, name)
+                packed = item[1 + NAME_BYTES :]
             arguments, keywords = pickle.loads(packed)
             script.is_loading_call = False
             if must_adopt:
@@ -162,16 +173,15 @@ class Runner:
             value = pickling.dumps(function(*arguments, **keywords), _RESULT)
             if (relay := self._heir.relay) and relay.records:
                 value = relay.attach_records(value)
-            return (
-                pickling.RETURNED + value
-                if len(value) < pickling.LARGE_BYTES
-                else pickling.RETURNED_BLOB + self._blob(value)
-            )
+            if len(value) < pickling.LARGE_BYTES:
+                return pickling.RETURNED + value
+            return pickling.RETURNED_BLOB + self._blob(value)
         except BaseException as error:
             script.is_loading_call = False
             return self._failure(error)
 
     def _enter(self) -> None:
+        """Change to the directory in which calls run."""
         try:
             os.chdir(self._cwd)
         except OSError as error:
@@ -179,6 +189,7 @@ class Runner:
         self._must_enter = False
 
     def _function(self, kind: bytes, name: bytes) -> Callable[..., Any]:
+        """Load a function from its blob, and keep it for later calls unless its kind forbids that."""
         self._forget_global()
         function: Callable[..., Any] = pickling.load_blob(name.decode())
         if len(script.kept_functions) >= _MOST_KEPT_FUNCTIONS:
@@ -190,11 +201,11 @@ class Runner:
         return function
 
     def _forget_global(self) -> None:
-        """Loading another function may change the classes that the last one uses, so that one must be loaded again."""
+        """Drop the last GLOBAL function from the cache, since loading another may change the classes that it uses."""
         script.kept_functions.pop(self._latest_global, None)
 
     def _failure(self, error: BaseException) -> bytes:
-        """Its traceback also goes to stderr, and so to `logs`."""
+        """Encode an exception as a call's result, and write its traceback to stderr, where `logs` shows it."""
         while error.__traceback__ and error.__traceback__.tb_frame.f_code.co_filename == __file__:
             error.__traceback__ = error.__traceback__.tb_next
         self._heir.explain(error)
@@ -210,21 +221,26 @@ class Runner:
         return pickling.RAISED_BLOB + summary + self._blob(value)
 
     def _blob(self, value: bytes) -> bytes:
+        """Write a large result to a file for the agent to upload, and return its name."""
         name = result_name(value)
         with open(os.path.join(self._folder, "results", name), "wb") as file:
             file.write(value)
         return name.encode()
 
     def _redirect(self, stream: int) -> None:
+        """Point stdout or stderr at a new, empty file."""
         path = os.path.join(self._spool, f"{self._name}.live{stream}")
         with suppress(FileNotFoundError):
             os.unlink(path)
         descriptor = os.open(path, _OUTPUT_FLAGS, 0o600)
         os.dup2(descriptor, stream)
-        os.close(descriptor) if descriptor != stream else os.set_inheritable(stream, True)
+        if descriptor == stream:
+            os.set_inheritable(stream, True)
+        else:
+            os.close(descriptor)
 
     def _hand_over(self, stream: int, assignment: int, position: int) -> int:
-        """What the call wrote becomes its spool file. Returns its size."""
+        """Make what a call wrote to this stream its spool file, and return the size of that."""
         try:
             if not os.lseek(stream, 0, os.SEEK_END):
                 return 0
@@ -238,6 +254,7 @@ class Runner:
         return size
 
     def _tidy(self) -> None:
+        """Undo a call's changes to the environment, streams and umask, and note whether it changed directory."""
         if self._environ != self._clean:
             os.environb.clear()
             os.environb.update(self._clean)
@@ -251,7 +268,10 @@ class Runner:
             self._must_enter = True
 
     def _has_stale_code(self) -> bool:
-        """Asked only between jobs, so that an edit does not change a `map` midway."""
+        """Return whether one of the user's modules has changed on disk since this runner started.
+
+        It is asked only between jobs, so that an edit does not change a `map` midway.
+        """
         if self._seen_modules != len(sys.modules):
             self._seen_modules = len(sys.modules)
             self._sources = list(pickling.own_modules().values())
@@ -276,11 +296,12 @@ def _before_exit() -> None:
 
 
 def _unbuffered(stream: int) -> TextIO:
+    """Return a new text stream that writes straight to this descriptor."""
     return io.TextIOWrapper(io.FileIO(stream, "w", closefd=False), errors="backslashreplace", write_through=True)
 
 
 def _changed_at(path: str) -> tuple[float, ...]:
-    """`mv` and `cp -p` bring an old mtime along, and only the ctime tells of them."""
+    """Return a file's mtime and ctime, or nothing if it is gone. `mv` and `cp -p` change only the ctime."""
     with suppress(OSError):
         status = os.stat(path)
         return status.st_mtime, status.st_ctime
@@ -288,12 +309,15 @@ def _changed_at(path: str) -> tuple[float, ...]:
 
 
 def _receive(orders: BinaryIO) -> Any:
-    """The next order. The agent retires a runner by closing the link, and the runner then exits as any program does."""
+    """Return the agent's next message, or exit normally if it has closed the link to retire this runner."""
     header = orders.read(4)
-    return marshal.loads(orders.read(int.from_bytes(header))) if header else sys.exit()
+    if not header:
+        sys.exit()
+    return marshal.loads(orders.read(int.from_bytes(header)))
 
 
 def main(folder: str) -> None:
+    """Run as a runner that keeps its files in `folder`."""
     _, assignment, position = os.environ["TASKYARD_ATTEMPT_ID"].split(".")
     sys.argv[1:] = []
     atexit.register(_before_exit)  # the first to be registered runs last

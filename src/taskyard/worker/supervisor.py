@@ -1,7 +1,7 @@
 """The first process of a worker: `python -m taskyard.worker.supervisor OPTIONS`.
 
-It starts the agent, and starts it again when it dies. It is the bare template from which keepers are forked, and the
-subreaper of them all: what a dead keeper leaves becomes its child, and is killed.
+It starts the agent, and restarts it when it dies. Keepers are forked from it, so it imports little. It is also their
+subreaper: the processes that a dead keeper leaves become its children, and it kills them.
 """
 
 import fcntl
@@ -40,23 +40,23 @@ from taskyard.worker.options import (
 _KEEPERS_SECONDS = 2.0  # for keepers that have lost their agent to end their own trees, and save what they know
 _SWEEP_MILLISECONDS = 20
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
-_EACH_CTRL_C = (
-    signal.SIGTERM,
-    signal.SIGINT,
-    signal.SIGKILL,
-)  # what the agent is sent the first, second and third time
+# What the agent is sent for the first, second and third Ctrl-C.
+_EACH_CTRL_C = (signal.SIGTERM, signal.SIGINT, signal.SIGKILL)
 
 
 class Supervisor:
+    """Keeps an agent running, forks keepers for it, and kills orphaned processes."""
+
     def __init__(self, options: WorkerOptions, work_lock: int, survives_hangup: bool) -> None:
         self._options, self._work_lock = options, work_lock
-        self._keepers: dict[int, bytes] = {}  # the agent's name for each, by pid
+        self._keepers: dict[int, bytes] = {}  # the agent's serial number for each live keeper, by pid
         self._dead_keepers: list[bytes] = []  # the agent hears of these once nothing is left of them
-        self._agent: int | None = None
-        self._agent_status = 0
+        self._agent: int | None = None  # its pid, while it lives
+        self._agent_status = 0  # the exit status of the last agent
         self._inherited = set(tree.children(os.getpid()))  # such as the `tee` of `taskyard worker > >(tee log)`
         self._stops = 0  # how often it has been told to stop
-        self._leaving = False
+        self._leaving = False  # it was told to stop or drain, so it starts no new agent
+        # A pipe that carries the number of each signal received.
         self._signals, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
         for number in (signal.SIGCHLD, signal.SIGUSR1, signal.SIGTSTP, *_STOP_SIGNALS):
@@ -65,6 +65,7 @@ class Supervisor:
         tree.become_subreaper()
 
     def run(self) -> int:
+        """Run agents, one after another, until one exits on purpose. Return the status to exit with."""
         while True:
             began = time.monotonic()
             status = self._run_agent()
@@ -82,6 +83,7 @@ class Supervisor:
                 return DONE
 
     def _run_agent(self) -> int:
+        """Start an agent and serve it until it exits, then kill whatever is left. Return its exit status."""
         ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         with ours:
             with theirs:
@@ -95,14 +97,14 @@ class Supervisor:
                     start_new_session=True,
                 )
                 signal.pthread_sigmask(signal.SIG_SETMASK, [])
-            self._agent, agent.returncode = agent.pid, 0
+            self._agent = agent.pid
+            agent.returncode = 0  # `_wait` reaps it, so Popen must not try to
             link: socket.socket | None = ours
             while self._agent:
                 if self._dead_keepers and self._kill_strays():
-                    self._name_the_dead(ours)
-                if self._wait(link, _SWEEP_MILLISECONDS if self._dead_keepers else None) and not self._fork_keeper(
-                    ours
-                ):
+                    self._report_dead_keepers(ours)
+                has_request = self._wait(link, _SWEEP_MILLISECONDS if self._dead_keepers else None)
+                if has_request and not self._fork_keeper(ours):
                     link = None
         deadline = time.monotonic() + _KEEPERS_SECONDS
         while self._keepers and time.monotonic() < deadline:
@@ -113,22 +115,26 @@ class Supervisor:
         self._dead_keepers.clear()
         return self._agent_status
 
-    def _name_the_dead(self, agent: socket.socket) -> None:
-        """Never waits for the agent, which may itself be waiting to ask for a keeper."""
+    def _report_dead_keepers(self, agent: socket.socket) -> None:
+        """Tell the agent which keepers have died and been cleaned up after.
+
+        It never waits for the agent, which may itself be waiting to ask for a keeper.
+        """
         with suppress(ConnectionError, BlockingIOError):
             while self._dead_keepers:
                 agent.send(self._dead_keepers[-1], socket.MSG_DONTWAIT)
                 self._dead_keepers.pop()
 
     def _wait(self, link: socket.socket | None, milliseconds: int | None) -> bool:
-        """Handle signals and dead children. True if `link` can be read."""
+        """Wait for an event or the timeout, handle signals and reap children. Return whether `link` can be read."""
         poller = select.poll()
         poller.register(self._signals, select.POLLIN)
         if link:
             poller.register(link, select.POLLIN)
         ready = dict(poller.poll(milliseconds))
-        for number in os.read(self._signals, 4096) if self._signals in ready else b"":
-            self._on_signal(number)
+        if self._signals in ready:
+            for number in os.read(self._signals, 4096):
+                self._on_signal(number)
         with suppress(ChildProcessError):
             while stopped := os.waitid(os.P_ALL, 0, os.WSTOPPED | os.WNOHANG):
                 if stopped.si_uid != os.getuid():  # or its account could put off a time limit or a cancel for ever
@@ -144,19 +150,22 @@ class Supervisor:
         return link is not None and link.fileno() in ready
 
     def _on_signal(self, number: int) -> None:
+        """Pass a signal to stop or drain on to the agent. Each repeated Ctrl-C is passed on as a harder one."""
         if number == signal.SIGUSR1:
-            self._leaving, order = True, signal.SIGUSR1
+            order = signal.SIGUSR1
         elif number in self._stop_signals:
             order = _EACH_CTRL_C[min(self._stops, 2)] if number == signal.SIGINT else signal.SIGTERM
-            self._leaving, self._stops = True, self._stops + 1
+            self._stops += 1
         else:
             if number == signal.SIGTSTP:  # the agent would go on taking tasks, for which nobody could fork a keeper
                 say("a worker cannot be suspended. Ctrl-C stops it, and `taskyard drain` keeps new work from it.")
             return
-        tree.send([self._agent] if self._agent else [], order)
+        self._leaving = True
+        if self._agent:
+            tree.send([self._agent], order)
 
     def _kill_strays(self) -> bool:
-        """True if there were none."""
+        """Kill the processes that dead keepers have left. Return True if there were none."""
         # Each keeper starts a session, so a process in this one is no task's: its starter left it.
         spared, session = {self._agent, *self._keepers, *self._inherited}, os.getsid(0)
         strays = [pid for pid in tree.children(os.getpid()) if pid not in spared and os.getsid(pid) != session]
@@ -164,7 +173,7 @@ class Supervisor:
         return not strays
 
     def _fork_keeper(self, agent: socket.socket) -> bool:
-        """False if the agent has gone."""
+        """Read one request from the agent, and fork a keeper for it. Return False if the agent has gone."""
         try:
             name, descriptors, _, _ = socket.recv_fds(agent, 64, 1)
         except ConnectionError:
@@ -184,6 +193,7 @@ class Supervisor:
         return True
 
     def _become_keeper(self, link: socket.socket, agent: socket.socket) -> None:
+        """Run as a keeper in a newly forked child. It never returns."""
         status = 1
         try:
             signal.set_wakeup_fd(-1)
@@ -196,8 +206,8 @@ class Supervisor:
             os._exit(status)
 
 
-def _shed_inheritance() -> None:
-    """Whatever this process keeps of its starter's signals and descriptors, every task would get."""
+def _reset_inherited_state() -> None:
+    """Drop the descriptors, signal settings, umask and directory of whoever started us, so that no task gets them."""
     os.closerange(3, max(map(int, os.listdir("/proc/self/fd"))) + 1)  # some may lie above the limit on open files
     posix_spawn.reset_signals()
     os.umask(0o077)
@@ -205,8 +215,9 @@ def _shed_inheritance() -> None:
 
 
 def _claim_name(options: WorkerOptions) -> WorkerOptions:
-    """A name is taken while its folder is locked."""
-    host, is_named_after_host = options.host or socket.gethostname(), not (options.name or options.host)
+    """Choose the worker's name, and lock its folder to keep that name. Return the options with the name filled in."""
+    host = options.host or socket.gethostname()
+    is_named_after_host = not (options.name or options.host)
     usual = f"{account_name()}@{host}"
     usual = "".join(c if c.isalnum() or c in "_@.:+-" else "_" for c in usual)
     names = [options.name] if options.name else (usual if n == 1 else f"{usual}-{n}" for n in count(1))
@@ -223,16 +234,20 @@ def _claim_name(options: WorkerOptions) -> WorkerOptions:
 
 
 def _await_predecessors(options: WorkerOptions) -> int:
-    """The agent and the keepers share this lock, so it is free only when all of an earlier worker has gone."""
+    """Wait until every process of an earlier worker with this name has gone, and return the lock that shows it.
+
+    The agent and the keepers share this lock, so it is free only when all of them have exited.
+    """
     lock = private(options.file("work.lock"), os.O_RDWR | os.O_CREAT)
     fcntl.flock(lock, fcntl.LOCK_EX)
     return lock
 
 
 def main() -> None:
+    """Run a worker until it leaves. After an upgrade, execute the new release in this process."""
     options = options_from(sys.argv[1])
     survives_hangup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN  # as under nohup
-    _shed_inheritance()
+    _reset_inherited_state()
     try:
         if not os.path.exists("/proc/thread-self/children"):
             raise TaskyardError("this kernel does not list a process's children. Use one with CONFIG_PROC_CHILDREN.")

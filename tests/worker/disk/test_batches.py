@@ -1,6 +1,7 @@
 """A call can write anything into its runner's file of results, and the agent reads that file."""
 
 import os
+import resource
 from contextlib import closing
 
 import pytest
@@ -74,3 +75,20 @@ def test_a_large_result_is_taken_under_another_name_and_never_through_a_link(opt
     (end,) = read(account_dir)
     assert end.blobs != [NAME] and end.values == [pickling.RETURNED_BLOB + end.blobs[0].encode()]
     assert os.listdir(options.file("results")) == ([] if is_link else end.blobs)
+
+
+@pytest.mark.parametrize("use", [lambda file: file.read_ends((7, 0), 1, (1.0, 2.0)), batches.ResultsFile.end])
+def test_an_agent_that_is_out_of_descriptors_does_not_take_that_for_having_no_results(options, use):
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with closing(batches.ResultsFile(account_dir_with(options, record(0)), RUNNER)) as results:
+        with pytest.raises(batches.ResultsUnreadable, match="Too many open files"):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (0, limits[1]))
+            try:
+                use(results)
+            finally:
+                resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+        assert use(results)
+
+
+def test_a_runner_that_has_made_no_file_has_no_results(options):
+    assert read(AccountDir(options, None)) == []

@@ -28,7 +28,10 @@ _SETTINGS: dict[str, Any] = {"ping_interval": None, "compression": None, "proxy"
 
 
 def keyed_endpoint(options: WorkerOptions) -> Endpoint:
-    """The key outlives the agent, and is on disk before the server hears it."""
+    """Return the server's endpoint, with the random key that identifies this worker if it has a join string.
+
+    The key outlives the agent, and is on disk before the server hears it.
+    """
     if not options.joined:
         return options.endpoint()
     if not os.path.exists(path := options.file("key")):
@@ -39,12 +42,17 @@ def keyed_endpoint(options: WorkerOptions) -> Endpoint:
 
 @lru_cache(maxsize=256)
 def server_for_tasks(own: Endpoint, credential: str) -> bytes:
-    """Their TASKYARD_SERVER. The way by which their worker came is known to work from here."""
+    """Return the TASKYARD_SERVER for tasks with this credential.
+
+    It uses the worker's own addresses for the server, which are known to work from here.
+    """
     given = parse_endpoint(credential) if ":" in credential else replace(own, token=credential)
     return os.fsencode((replace(own, token=given.token) if own.addresses else given).text())
 
 
 class _Pinned(ClientConnection):
+    """A WebSocket connection that checks the server's certificate before it sends its token."""
+
     def __init__(self, endpoint: Endpoint, *arguments: Any, **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)
         self._endpoint = endpoint
@@ -55,22 +63,30 @@ class _Pinned(ClientConnection):
 
 
 async def open_link(endpoint: Endpoint, take: Callable[[bytes], None]) -> tuple[Channel, str]:
-    """Also returns the address that answered. Raises Unauthorized for a bad token, and else an OSError."""
-    for address, seconds in [("", 10.0)] if endpoint.socket else (search := tls.Search(endpoint)):
+    """Connect to the server, and return the channel with the address that answered, which is empty for a socket.
+
+    `take` gets each message. Raises Unauthorized for a bad token, and OSError for any other failure.
+    """
+    if endpoint.socket:
         try:
-            link = await (_over_tls(endpoint, address, seconds) if address else _at_socket(endpoint))
+            link = await _at_socket(endpoint)
         except (OSError, WebSocketException) as error:
-            if not address:
-                raise _explained(error) from None
+            raise _explained(error) from None
+        return Channel(link.transport, Side.CLIENT, wire.MAX_ORDER_BYTES, take), ""
+    search = tls.Search(endpoint)
+    for address, seconds in search:
+        try:
+            link = await _over_tls(endpoint, address, seconds)
+        except (OSError, WebSocketException) as error:
             search.failures[address] = _explained(error)
         else:
-            if address:
-                search.found(address)
+            search.found(address)
             return Channel(link.transport, Side.CLIENT, wire.MAX_ORDER_BYTES, take), address
     raise search.failure()
 
 
 def _explained(error: OSError | WebSocketException) -> OSError:
+    """Turn a failure to connect into an OSError with a short cause. Raises Unauthorized if the token was refused."""
     if isinstance(error, InvalidStatus):
         if error.response.status_code in (Unauthorized.http_status, Forbidden.http_status):
             raise Unauthorized(decode_json(bytes(error.response.body), Problem).error)
@@ -81,11 +97,13 @@ def _explained(error: OSError | WebSocketException) -> OSError:
 
 
 async def _at_socket(endpoint: Endpoint) -> ClientConnection:
+    """Open the WebSocket at the server's Unix socket."""
     link, uri = home.connect(endpoint.socket), f"ws://taskyard{WORKER_PATH}"
     return await unix_connect(sock=link, uri=uri, additional_headers=endpoint.headers(), **_SETTINGS)
 
 
 async def _over_tls(endpoint: Endpoint, address: str, seconds: float) -> ClientConnection:
+    """Open the WebSocket at one address. If the pin does not match, try the system's authorities where allowed."""
     uri = f"wss://{address}{WORKER_PATH}"
     attempt = partial(connect, uri, additional_headers=endpoint.headers(), open_timeout=seconds, **_SETTINGS)
     pinned: Any = partial(_Pinned, endpoint)
@@ -102,7 +120,7 @@ async def _over_tls(endpoint: Endpoint, address: str, seconds: float) -> ClientC
 
 
 async def watch(link: Channel, address: str, endpoint: Callable[[], Endpoint]) -> None:
-    """Break the link once its server is frozen and another answers."""
+    """Ping the server, and break the link if it is frozen while another server answers."""
     while address:
         await asyncio.sleep(tls.QUIET_SECONDS)
         if len(endpoint().addresses) == 1:

@@ -1,4 +1,4 @@
-"""The agent's end of its keepers. The supervisor forks them, and says when one that died has left nothing behind."""
+"""The agent's side of its keepers. The supervisor forks them, and says when a dead one's processes are all gone."""
 
 import asyncio
 import errno
@@ -33,16 +33,20 @@ _RETRY_SECONDS = 0.02
 _DESCRIPTORS_OF_A_RUNNER = 3  # the agent's links to it and to its keeper, and its file of results
 _decode = msgpack.Decoder(FromKeeper).decode
 
-_Kind = tuple[Account | None, ProcessState | None]  # what a keeper has taken on for good
+_Kind = tuple[Account | None, ProcessState | None]  # the account and state that a keeper has permanently
 
 
 @lru_cache(maxsize=8)
 def _process_of(recipe: bytes) -> ProcessState | None:
+    """Return the submitter's priorities, limits and groups from an encoded recipe."""
     return msgpack.decode(recipe, type=Recipe).process
 
 
 def has_hung_up(link: asyncio.BaseTransport | None) -> bool:
-    """The event loop may hear of that only after it has handed the dead process a task, which would be blamed."""
+    """Ask the kernel whether the process at the other end of a link has gone.
+
+    The event loop may hear of that only after it has handed the dead process a task, which would then be blamed.
+    """
     if link is None or link.is_closing():
         return link is not None
     poller = select.poll()
@@ -51,21 +55,25 @@ def has_hung_up(link: asyncio.BaseTransport | None) -> bool:
 
 
 class KeeperLink(asyncio.Protocol):
+    """The agent's connection to one keeper, and what it knows of that keeper."""
+
     def __init__(self, keepers: "Keepers", serial: int, kind: _Kind) -> None:
         self._keepers, self.serial, self.kind = keepers, serial, kind
-        self.has_runner = False
-        self.transport: asyncio.WriteTransport | None = None
-        self._unsent: list[bytes] = []
-        self._received = bytearray()
-        self.key: Key | None = None
-        self.successor: Key | None = None
-        self.recipe = b""
-        self.idle_since = 0.0
-        self.closed = self.swept = False
-        self.fork_errno = 0  # why it never lived, if it did not
-        self.connecting: asyncio.Task[object] | None = None
+        self.has_runner = False  # whether what it runs is a runner
+        self.transport: asyncio.WriteTransport | None = None  # None until it is connected
+        self._unsent: list[bytes] = []  # messages from before it was connected
+        self._received = bytearray()  # the start of a message that has not arrived whole
+        self.key: Key | None = None  # the attempt that it runs; None while it is idle
+        self.successor: Key | None = None  # the attempt that it was sent to run next
+        self.recipe = b""  # the last one that it was sent, which need not be sent again
+        self.idle_since = 0.0  # by the monotonic clock
+        self.closed = False  # its link has closed, so all of its messages have been read
+        self.swept = False  # it has died, and the supervisor has killed its processes
+        self.fork_errno = 0  # why it could not be forked, or 0
+        self.connecting: asyncio.Task[object] | None = None  # kept, since the event loop holds tasks only weakly
 
     def send(self, message: ToKeeper) -> None:
+        """Send the keeper a message, or queue it until the connection is made."""
         if self.transport is None:
             self._unsent.append(frame(message))
         elif not self.transport.is_closing():
@@ -87,6 +95,8 @@ class KeeperLink(asyncio.Protocol):
 
 
 class Keepers:
+    """The agent's pool of keepers: it reuses idle ones, has new ones forked, and reports their messages and deaths."""
+
     def __init__(
         self,
         supervisor: socket.socket,
@@ -96,42 +106,50 @@ class Keepers:
         descriptors: int,
         inherits: bool,
     ) -> None:
-        """The agent has `descriptors` for keepers and runners. With `inherits`, tasks get their submitter's state."""
+        """Use at most `descriptors` for keepers and runners. With `inherits`, tasks get their submitter's state."""
         self._supervisor, self._on_message, self._on_death = supervisor, on_message, on_death
         self._descriptors, self._inherits = descriptors, inherits
         self._loop = asyncio.get_running_loop()
         self.supervised = True  # once false, nobody ends what a dead keeper leaves before `on_death` is called
         self._serials = count(1)
         self._idle: defaultdict[_Kind, dict[int, KeeperLink]] = defaultdict(dict)  # longest idle first
-        self._busy: dict[Key, KeeperLink] = {}
+        self._busy: dict[Key, KeeperLink] = {}  # by attempt, successors included
         self._unrequested: deque[KeeperLink] = deque()  # those that the supervisor has yet to be asked to fork
         self._linked: set[KeeperLink] = set()  # those for which the agent holds a descriptor
         supervisor.setblocking(False)
 
     def launch(self, launch: Launch) -> None:
+        """Give an attempt to an idle keeper with the right account and state, or else to a new one."""
         process = _process_of(launch.recipe) if self._inherits else None
         keeper = self._take_idle((launch.account, process))
         if keeper is None:
-            keeper, launch.process = KeeperLink(self, next(self._serials), (launch.account, process)), process
+            keeper = KeeperLink(self, next(self._serials), (launch.account, process))
+            launch.process = process
             self._unrequested.append(keeper)
         if launch.recipe == keeper.recipe:
             launch.recipe = b""
         else:
             keeper.recipe = launch.recipe
-        keeper.key, keeper.has_runner, self._busy[launch.key] = launch.key, launch.is_runner, keeper
+        keeper.key = launch.key
+        keeper.has_runner = launch.is_runner
+        self._busy[launch.key] = keeper
         keeper.send(launch)
         if len(self._unrequested) == 1:  # any more are already waiting for the supervisor or for a descriptor
             self._request_forks()
 
     def line_up(self, launch: Launch, after: Key) -> None:
-        """As the successor of a running attempt with the same recipe and account."""
+        """Send an attempt to the keeper that runs `after`, as its successor. Both have the same recipe and account."""
         keeper = self._busy[launch.key] = self._busy[after]
-        keeper.successor, launch.recipe, launch.is_successor = launch.key, b"", True
+        keeper.successor = launch.key
+        launch.recipe = b""
+        launch.is_successor = True
         keeper.send(launch)
 
     def _take_idle(self, kind: _Kind) -> KeeperLink | None:
+        """Take the live keeper of this kind that was used last, if one is idle."""
         while idle := self._idle[kind]:
-            if not has_hung_up((keeper := idle.popitem()[1]).transport):
+            _, keeper = idle.popitem()
+            if not has_hung_up(keeper.transport):
                 return keeper
         return None
 
@@ -155,6 +173,7 @@ class Keepers:
             self._unrequested.popleft()
 
     def _retry_forks(self, reason: int | None) -> None:
+        """Arrange to ask for keepers again, once the supervisor's socket may take the request."""
         if reason == errno.EAGAIN:
             self._loop.add_writer(self._supervisor, self._request_forks)
         else:  # too many of this account's descriptors are in transit, and no event says when that is over
@@ -170,6 +189,7 @@ class Keepers:
         return any(keeper.key is None for keeper in self._linked)
 
     def _request_fork(self, keeper: KeeperLink) -> None:
+        """Send the supervisor one end of a new socket pair to fork a keeper with, and connect to the other end."""
         ours, theirs = socket.socketpair()
         with theirs, ExitStack() as on_failure:
             on_failure.enter_context(ours)
@@ -179,25 +199,28 @@ class Keepers:
         keeper.connecting = self._loop.create_task(self._loop.create_unix_connection(lambda: keeper, sock=ours))
 
     def _never_forked(self, keeper: KeeperLink, reason: int) -> None:
+        """Treat a keeper that could not be requested as one that has died. `reason` is an errno, or 0."""
         keeper.closed, keeper.swept, keeper.fork_errno = True, True, reason
-        self.mourn(keeper)
+        self.handle_death(keeper)
 
     def unlink(self, keeper: KeeperLink) -> None:
         """Note that a keeper's link has closed."""
         self._linked.discard(keeper)
-        self.mourn(keeper)
+        self.handle_death(keeper)
         if self._unrequested:
             self._loop.call_soon(self._request_forks)
 
     def send(self, key: Key, message: ToKeeper) -> None:
+        """Send a message to the keeper of this attempt, if it is alive."""
         if self.can_reach(key):
             self._busy[key].send(message)
 
     def can_reach(self, key: Key) -> bool:
-        """A write to a dead keeper would close its link with its last words unread."""
+        """Return whether this attempt has a live keeper. A write to a dead one would lose its unread messages."""
         return key in self._busy and not has_hung_up(self._busy[key].transport)
 
     def hear(self, keeper: KeeperLink, message: FromKeeper) -> None:
+        """Update a keeper's state from one of its messages, and pass that message on."""
         if (key := keeper.key) is None:
             return
         if isinstance(message, Declined) and keeper.successor:
@@ -205,25 +228,30 @@ class Keepers:
             keeper.successor = None
         elif isinstance(message, Finished):
             del self._busy[key]
-            keeper.key, keeper.successor, keeper.idle_since = keeper.successor, None, time.monotonic()
+            keeper.key, keeper.successor = keeper.successor, None
+            keeper.idle_since = time.monotonic()
             keeper.has_runner = False
             if not (keeper.key or keeper.swept):
                 self._idle[keeper.kind][keeper.serial] = keeper
         self._on_message(key, message)
 
     def swept(self, serial: int, fork_errno: int = 0) -> None:
+        """Note the supervisor's word that a keeper has died or was never forked, and that none of its processes is
+        left.
+        """
         for keeper in [*self._busy.values(), *self._all_idle()]:
             if keeper.serial == serial:
                 keeper.swept, keeper.fork_errno = True, fork_errno
-                self.mourn(keeper)
+                self.handle_death(keeper)
 
     def lose_supervisor(self) -> None:
+        """Note that the supervisor has died, and stop waiting for it to clean up after dead keepers."""
         self.supervised = False
         for keeper in list(self._busy.values()):
-            self.mourn(keeper)
+            self.handle_death(keeper)
 
-    def mourn(self, keeper: KeeperLink) -> None:
-        """An attempt is dead once its keeper's last word has been read, and its processes have been ended."""
+    def handle_death(self, keeper: KeeperLink) -> None:
+        """Drop a dead keeper, and report its attempt as dead once its link has closed and its processes are gone."""
         self._idle[keeper.kind].pop(keeper.serial, None)
         if keeper.key is not None and keeper.closed and (keeper.swept or not self.supervised):
             if keeper.successor:  # a keeper reports one attempt's end before it begins the next
@@ -236,6 +264,7 @@ class Keepers:
         return [keeper for idle in self._idle.values() for keeper in idle.values()]
 
     def retire_idle(self, *, everyone: bool = False) -> None:
+        """Tell the keepers that have been idle for a while to exit, or with `everyone` all idle ones."""
         for keeper in self._all_idle():
             if everyone or time.monotonic() - keeper.idle_since > _IDLE_SECONDS:
                 del self._idle[keeper.kind][keeper.serial]
@@ -245,4 +274,5 @@ class Keepers:
 
 
 def _descriptors_in_use(keepers: Iterable[KeeperLink]) -> int:
+    """Count the agent's descriptors that these keepers and their runners take."""
     return sum(_DESCRIPTORS_OF_A_RUNNER if keeper.has_runner else 1 for keeper in keepers)

@@ -1,4 +1,7 @@
-"""The attempts that a worker holds, and which of them may start. No I/O, so that tests can drive it with the core."""
+"""The attempts that are assigned to a worker, and which of them may start.
+
+It does no I/O, so simulations can use it.
+"""
 
 from collections import deque
 from dataclasses import dataclass, field
@@ -9,42 +12,54 @@ from taskyard.model.spans import Span, Spans, positions
 from taskyard.model.wire import Assign, Key, Recall, SetTimeLimit
 from taskyard.worker.host.accounts import Account
 
-Returned = list[tuple[int, list[Span]]]
+Returned = list[tuple[int, list[Span]]]  # attempts that are handed back: assignment ids, each with positions
 
 
 @dataclass(slots=True)
 class LocalAttempt:
-    key: Key
-    assign: Assign
-    rank: int  # among the assignment's tasks
-    account: Account | None = None  # None: the worker's own
-    is_asked_back: bool = False  # while it could not be given up
+    """An attempt that is assigned to this worker, and is waiting or running."""
+
+    key: Key  # its assignment's id, and its task's position in the job
+    assign: Assign  # the assignment that brought it
+    rank: int  # its place among the assignment's tasks, from 0
+    account: Account | None = None  # to run it as; None for the worker's own
+    is_asked_back: bool = False  # it was recalled at a time when it could not be given up
     new_limit: SetTimeLimit | None = None  # replaces the time limit of the assignment
 
     @property
     def time_limit_seconds(self) -> float | None:
+        """The time limit that is now in force."""
         return self.new_limit.seconds if self.new_limit else self.assign.time_limit_seconds
 
     @property
     def uid(self) -> int | None:
+        """The user id to run it as, or None for the worker's own."""
         return self.account.uid if self.account else None
 
 
 @dataclass(slots=True)
 class _Allocation:
-    slots: int = 0
-    running: int = 0
-    backlog: deque[LocalAttempt] = field(default_factory=deque)
+    """The equal slots that one group of tasks has on this worker."""
+
+    slots: int = 0  # how many attempts may run at once
+    running: int = 0  # how many slots are in use
+    backlog: deque[LocalAttempt] = field(default_factory=deque)  # the attempts that wait for a slot, in order
 
 
 class LocalQueue:
+    """A worker's running attempts, and the backlog of each of its allocations.
+
+    A successor is an attempt that was sent to a busy keeper, to start as soon as that keeper's attempt ends.
+    """
+
     def __init__(self) -> None:
-        self.running: dict[Key, LocalAttempt] = {}
+        self.running: dict[Key, LocalAttempt] = {}  # a batch of calls is listed under its first call
         self._successors: dict[Key, LocalAttempt] = {}  # by the attempt that each follows. They are among the running
-        self._allocations: dict[int, _Allocation] = {}
-        self.last_assignment = 0  # the server is told of it, and never goes below it
+        self._allocations: dict[int, _Allocation] = {}  # by id; only those with attempts
+        self.last_assignment = 0  # the highest id seen; the server is told of it, and never goes below it
 
     def assign(self, assign: Assign, account: Account | None = None) -> None:
+        """Add an assignment's attempts to the backlog of their allocation. A repeated assignment is ignored."""
         if assign.id <= self.last_assignment:
             return
         self.last_assignment = assign.id
@@ -66,8 +81,9 @@ class LocalQueue:
             attempt.new_limit = order
 
     def take_startable(self, allocation_id: int) -> list[LocalAttempt]:
-        """These now count as running."""
-        allocation, taken = self._allocations.get(allocation_id), []
+        """Move as many attempts as there are free slots from the backlog to `running`, and return them."""
+        allocation = self._allocations.get(allocation_id)
+        taken = []
         while allocation and allocation.backlog and allocation.running < allocation.slots:
             attempt = allocation.backlog.popleft()
             self.running[attempt.key] = attempt
@@ -76,15 +92,16 @@ class LocalQueue:
         return taken
 
     def take_successor(self, key: Key) -> LocalAttempt | None:
-        """The attempt that is to have this one's slot next. Enough must be left for the lane's other slots."""
+        """Take the next waiting attempt as the successor of this running one, and count it as running.
+
+        Return None if too few would be left for the allocation's other slots, or if its recipe or account differs.
+        """
         before = self.running[key]
         allocation = self._allocations[before.assign.allocation]
         if len(allocation.backlog) < allocation.slots:
             return None
-        if (allocation.backlog[0].account, allocation.backlog[0].assign.recipe) != (
-            before.account,
-            before.assign.recipe,
-        ):
+        first = allocation.backlog[0]
+        if first.account != before.account or first.assign.recipe != before.assign.recipe:
             return None
         attempt = self._successors[key] = allocation.backlog.popleft()
         self.running[attempt.key] = attempt
@@ -92,27 +109,32 @@ class LocalQueue:
 
     @property
     def has_successors(self) -> bool:
+        """Whether any running attempt has a successor."""
         return bool(self._successors)
 
     def successor_of(self, key: Key) -> LocalAttempt | None:
+        """Return the attempt that is to follow this one, if there is one."""
         return self._successors.get(key)
 
     def put_back_successor(self, key: Key) -> LocalAttempt:
-        """It is the next in its backlog again, unless it was asked back meanwhile."""
+        """Undo `take_successor`, and return the successor. It is first in its backlog again, unless it was recalled."""
         attempt = self.running.pop(self._successors.pop(key).key)
         if not attempt.is_asked_back:
             self._allocations[attempt.assign.allocation].backlog.appendleft(attempt)
         return attempt
 
     def waiting_for_a_start(self, allocation_id: int) -> tuple[LocalAttempt, int, int] | None:
-        """If the lane has both: its next attempt, how many slots are free, and how many attempts wait."""
+        """Return an allocation's next attempt, its number of free slots and the length of its backlog.
+
+        Return None if it has no free slot or no waiting attempt.
+        """
         allocation = self._allocations.get(allocation_id)
         if allocation and allocation.backlog and allocation.running < allocation.slots:
             return allocation.backlog[0], allocation.slots - allocation.running, len(allocation.backlog)
         return None
 
     def take_batch(self, allocation_id: int, most: int) -> list[LocalAttempt]:
-        """Neighbouring calls for one slot. The first stands for them all among the running."""
+        """Take up to `most` consecutive calls to run in one slot. Only the first is listed in `running`."""
         allocation = self._allocations[allocation_id]
         batch = [allocation.backlog.popleft()]
         assignment, position = batch[0].key
@@ -127,10 +149,12 @@ class LocalQueue:
         return batch
 
     def rename(self, key: Key, attempt: LocalAttempt) -> None:
+        """Let another call of a batch stand for that batch in `running`, in place of `key`."""
         del self.running[key]
         self.running[attempt.key] = attempt
 
     def take_backlog(self, allocation_id: int) -> list[LocalAttempt]:
+        """Remove and return all of an allocation's waiting attempts, and flag its successors as recalled."""
         if (allocation := self._allocations.get(allocation_id)) is None:
             return []
         taken, allocation.backlog = list(allocation.backlog), deque()
@@ -140,7 +164,7 @@ class LocalQueue:
         return taken
 
     def blobs(self) -> set[str]:
-        """That the attempts which run or wait here need."""
+        """Return the names of the blobs that the running and waiting attempts need."""
         everything = chain(self.running.values(), *(allocation.backlog for allocation in self._allocations.values()))
         return {
             name
@@ -149,7 +173,7 @@ class LocalQueue:
         }
 
     def finish(self, key: Key) -> LocalAttempt:
-        """Its successor, if it has one, has taken its slot."""
+        """Remove and return an attempt that has ended. Its slot goes to its successor, or else becomes free."""
         attempt = self.running.pop(key)
         if not self._successors.pop(key, None):
             self._allocations[attempt.assign.allocation].running -= 1
@@ -157,14 +181,17 @@ class LocalQueue:
         return attempt
 
     def stock_seconds(self, allocation_id: int) -> float:
-        """For how long the lane's backlog is expected to keep its slots busy. More than a round counts as for ever."""
+        """Estimate for how long an allocation's backlog will keep its slots busy.
+
+        More than one waiting attempt for each slot counts as for ever.
+        """
         if (allocation := self._allocations.get(allocation_id)) is None or not allocation.backlog:
             return 0.0
         rounds = len(allocation.backlog) / allocation.slots
         return inf if rounds > 1 else rounds * (allocation.backlog[-1].assign.estimate_seconds or 0.0)
 
     def recall(self, recall: Recall) -> tuple[Returned, list[Key]]:
-        """What is given up, and what had already started."""
+        """Give up the recalled attempts that still wait. Return those, and the keys of the ones that have started."""
         wanted = Spans(recall.spans)
         given_up = []
         for allocation_id, allocation in list(self._allocations.items()):
@@ -184,22 +211,28 @@ class LocalQueue:
         return as_returned(given_up), started
 
     def give_up_backlog(self) -> Returned:
+        """Remove every waiting attempt, and return them in the form in which they are handed back to the server."""
         return as_returned(
             [attempt for allocation_id in list(self._allocations) for attempt in self.take_backlog(allocation_id)]
         )
 
     def _tidy(self, allocation_id: int) -> None:
+        """Forget an allocation that has no attempts left."""
         allocation = self._allocations[allocation_id]
         if not allocation.running and not allocation.backlog:
             del self._allocations[allocation_id]
 
 
 def _starts_its_own_runner(assign: Assign) -> bool:
-    """Such a call counts as started once it has a slot, as a command does, while its runner may need a moment."""
+    """Return whether these are calls that need no replica.
+
+    Such a call counts as started once it has a slot, as a command does, although its runner may need a moment.
+    """
     return assign.kind == "call" and assign.replica is None
 
 
 def as_returned(attempts: list[LocalAttempt]) -> Returned:
+    """Group attempts into spans of positions for each assignment, the form in which a report hands them back."""
     spans: dict[int, Spans] = {}
     for assignment, position in (attempt.key for attempt in attempts):
         spans.setdefault(assignment, Spans()).add(position, position + 1)

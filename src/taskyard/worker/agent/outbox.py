@@ -15,6 +15,8 @@ _MOST_ENDS = 5000  # in one report
 
 
 class Spool(Protocol):
+    """What the outbox needs of a `SpoolReader`."""
+
     def read(self, key: Key, stream: int, offset: int, length: int) -> bytes: ...
     def extent(self, key: Key, stream: int) -> tuple[int, int]: ...
     def release(self, key: Key, stream: int, start: int, stop: int) -> None: ...
@@ -23,41 +25,53 @@ class Spool(Protocol):
 
 @dataclass(slots=True)
 class _Stream:
-    saved: int = 0  # saved <= sent <= size
-    sent: int = 0
-    size: int = 0
+    """How far one stream of an attempt's output has come, in bytes: saved <= sent <= size."""
+
+    saved: int = 0  # committed by the server
+    sent: int = 0  # put into reports on this link
+    size: int = 0  # written to the spool
 
 
 @dataclass(slots=True)
 class _Sent:
+    """A report that the server has not acknowledged."""
+
     number: int
-    ends: list[Key] = field(default_factory=list)
-    pieces: list[tuple[Key, int, int]] = field(default_factory=list)  # stream, and the offset after the piece
-    size: int = 0
+    ends: list[Key] = field(default_factory=list)  # the attempts whose ends it carries
+    pieces: list[tuple[Key, int, int]] = field(default_factory=list)  # of output: attempt, stream, and end offset
+    size: int = 0  # bytes of output and values
 
 
 class Outbox:
+    """Collects starts, output, ends and returned attempts, and makes reports of a bounded size from them."""
+
     def __init__(self, spool: Spool) -> None:
         self._spool = spool
-        self.ends: dict[Key, Ended] = {}  # not committed
+        self.ends: dict[Key, Ended] = {}  # those that the server has not committed
         self.held_back: set[Key] = set()  # of those, the ones whose large value the server does not have yet
         self._streams: dict[Key, dict[int, _Stream]] = {}  # only of attempts that have written
         self._skipped: set[Key] = set()  # the attempts of whose output the server wants no more
         self.reset()
 
     def reset(self) -> None:
-        """For a new link. Its Hello stands in for the starts and the returns."""
-        self.started: list[Started] = []
-        self.returned: Returned = []
+        """Prepare for a new link, on which all that is unacknowledged is sent again.
+
+        The link's Hello takes the place of the starts and the returned attempts.
+        """
+        self.started: list[Started] = []  # for the next report
+        self.returned: Returned = []  # the attempts to hand back unstarted, in the next report
         self.behind = False  # the last report could not carry all that there was
-        self._number = self._unacknowledged_bytes = 0
-        self._sent: deque[_Sent] = deque()
-        self._unsent: dict[Key, None] = dict.fromkeys([*self._streams, *self.ends])  # in turn
+        self._number = 0  # of the last report
+        self._unacknowledged_bytes = 0
+        self._sent: deque[_Sent] = deque()  # oldest first
+        # The attempts with output or an end to send, in the order of their turns.
+        self._unsent: dict[Key, None] = dict.fromkeys([*self._streams, *self.ends])
         for streams in self._streams.values():
             for stream in streams.values():
                 stream.sent = stream.saved
 
     def wrote(self, key: Key, sizes: tuple[int, int]) -> None:
+        """Note how many bytes of stdout and stderr an attempt now has in the spool."""
         if sizes != (0, 0) and key not in self._skipped:
             streams = self._streams.setdefault(key, {STDOUT: _Stream(), STDERR: _Stream()})
             streams[STDOUT].size, streams[STDERR].size = sizes
@@ -72,28 +86,33 @@ class Outbox:
                     stream.size = stream.sent
 
     def ended(self, end: Ended) -> None:
+        """Queue an attempt's end, which is reported after the last of its output."""
         self.wrote(end.key, end.output_bytes)
         self.ends[end.key] = end
         self._unsent[end.key] = None
 
     def let_go(self, key: Key) -> None:
+        """Allow an end to be reported, now that its large value has been uploaded."""
         self.held_back.discard(key)
         if key in self.ends:
             self._unsent[key] = None
 
     def recovered(self, end: Ended) -> None:
-        """An end from an earlier agent, which may have shipped some of the output and freed it."""
+        """Queue an end from an earlier agent, which may have sent some of the output and freed it."""
         self.ended(end)
         for number, stream in self._streams.get(end.key, {}).items():
             stream.saved = stream.sent = self._spool.extent(end.key, number)[0]
 
     @property
     def has_news(self) -> bool:
+        """Whether there is something to report that may be sent now."""
         return bool(self.started or self.returned or (self._unsent and self._unacknowledged_bytes < _WINDOW_BYTES))
 
     def take_report(self) -> Report:
+        """Build the next report, with as much as the limits on its size and on unacknowledged bytes allow."""
         self._number += 1
-        report, sent = Report(self._number, started=self.started, returned=self.returned), _Sent(self._number)
+        report = Report(self._number, started=self.started, returned=self.returned)
+        sent = _Sent(self._number)
         self.started, self.returned = [], []
         budget = min(_REPORT_BYTES, _WINDOW_BYTES - self._unacknowledged_bytes)
         value_bytes = 0
@@ -116,7 +135,7 @@ class Outbox:
         return report
 
     def _add_output(self, report: Report, sent: _Sent, key: Key) -> bool:
-        """Whether all that the attempt has written is now sent."""
+        """Add the next piece of each of an attempt's streams to a report. Return whether all its output is now sent."""
         streams = self._streams[key]
         for number, stream in streams.items():
             if stream.sent >= stream.size:
@@ -134,7 +153,7 @@ class Outbox:
         return all(stream.sent >= stream.size for stream in streams.values())
 
     def acknowledge(self, number: int) -> list[Key]:
-        """The attempts of which nothing need be kept any more."""
+        """Free what the reports up to this number carried. Return the attempts whose ends are now committed."""
         done = []
         while self._sent and self._sent[0].number <= number:
             sent = self._sent.popleft()
@@ -153,4 +172,5 @@ class Outbox:
 
     @property
     def all_acknowledged(self) -> bool:
+        """Whether the server has acknowledged every report on this link."""
         return not self._sent

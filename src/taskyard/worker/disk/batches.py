@@ -1,8 +1,9 @@
-"""A runner's file of results, read as the ends of attempts.
+"""Read a runner's file of results, and turn its records into the ends of attempts.
 
 A call can write anything there, so reading stops at the first record that no runner would have made.
 """
 
+import errno
 import os
 import re
 from contextlib import suppress
@@ -21,16 +22,24 @@ _BLOB_KINDS = (pickling.RETURNED_BLOB, pickling.RAISED_BLOB)
 LOAD: Key = (-1, -1)  # under this key a replica records why it could not load
 
 
+class ResultsUnreadable(Exception):
+    """The agent cannot tell which calls have run, so it must restart and recover rather than run them twice.
+
+    It is no OSError, since the event loop takes one of those for a broken connection, and only closes that.
+    """
+
+
 def _results_path(account_dir: AccountDir, runner: Key) -> str:
     return f"{account_dir.spool}/{runner[0]}.{runner[1]}.results"
 
 
 def _live_path(account_dir: AccountDir, runner: Key, stream: int) -> str:
+    """Return the file to which a runner's present call writes this stream."""
     return f"{account_dir.spool}/{runner[0]}.{runner[1]}.live{stream}"
 
 
 def keep_output(account_dir: AccountDir, runner: Key, call: Key) -> None:
-    """What the runner has written for its present call becomes that call's spool file."""
+    """Link what the runner has written for its present call into the spool, as that call's output."""
     for stream in (STDOUT, STDERR):
         with suppress(OSError):
             if os.lstat(live := _live_path(account_dir, runner, stream)).st_size:
@@ -38,6 +47,7 @@ def keep_output(account_dir: AccountDir, runner: Key, call: Key) -> None:
 
 
 def delete_files(account_dir: AccountDir, runner: Key) -> None:
+    """Delete the results and the live output of a runner that has exited."""
     for path in (
         _results_path(account_dir, runner),
         _live_path(account_dir, runner, STDOUT),
@@ -48,33 +58,54 @@ def delete_files(account_dir: AccountDir, runner: Key) -> None:
 
 
 class ResultsFile:
-    """It stays open, since opening it costs as much as a small call."""
+    """The agent's view of the file to which a runner appends results.
+
+    It stays open, since opening it costs as much as a small call.
+    """
 
     def __init__(self, account_dir: AccountDir, runner: Key) -> None:
         self._account_dir, self._path = account_dir, _results_path(account_dir, runner)
         self._descriptor: int | None = None
 
     def _opened(self) -> int:
+        """Return the file's descriptor, opening it on first use."""
         if self._descriptor is None:
             with self._account_dir.opened(self._path, os.O_RDWR) as descriptor:
                 self._descriptor = os.dup(descriptor)
         return self._descriptor
 
     def end(self) -> int:
-        """Of a free runner's. It is emptied only now and then, which is costly too."""
-        with suppress(OSError):
+        """Return the offset at which an idle runner's next result will be written.
+
+        A file that has grown large is emptied first. That is too costly to do for every batch.
+        """
+        try:
             if (size := os.lseek(self._opened(), 0, os.SEEK_END)) < _EMPTY_AT_BYTES:
                 return size
             os.ftruncate(self._opened(), 0)
+        except OSError as error:
+            self._raise_if_our_fault(error)
         return 0
 
     def read_ends(self, first: Key, count: int, times: tuple[float, float], offset: int = 0) -> list[Ended]:
-        """Of `count` calls, those that have finished."""
-        data, most_bytes = b"", _EMPTY_AT_BYTES + count * (RECORD.size + _MOST_VALUE_BYTES)
-        with suppress(OSError):
-            size = os.lseek(file := self._opened(), 0, os.SEEK_END)
+        """Return the ends of those calls that have finished, of the `count` that begin at `first`.
+
+        `times` are the start and end times to give them, and `offset` is where their records begin.
+        """
+        data = b""
+        most_bytes = _EMPTY_AT_BYTES + count * (RECORD.size + _MOST_VALUE_BYTES)
+        try:
+            file = self._opened()
+            size = os.lseek(file, 0, os.SEEK_END)
             data = os.pread(file, min(max(size - offset, 0), most_bytes), offset)
+        except OSError as error:
+            self._raise_if_our_fault(error)
         return _ends_in(data, self._account_dir, first, count, times)
+
+    def _raise_if_our_fault(self, error: OSError) -> None:
+        """Raise ResultsUnreadable if the agent or its disk has failed. A missing or untrusted file has no results."""
+        if error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EIO):
+            raise ResultsUnreadable(f"cannot read {self._path}: {error.strerror}") from error
 
     def close(self) -> None:
         if self._descriptor is not None:
@@ -83,9 +114,14 @@ class ResultsFile:
 
 
 def _ends_in(data: bytes, account_dir: AccountDir, first: Key, count: int, times: tuple[float, float]) -> list[Ended]:
-    """Neighbours that returned a small value in silence share one."""
+    """Parse records of results into ends.
+
+    Consecutive calls that returned a small value and printed nothing share one.
+    """
     ends: list[Ended] = []
-    at, position, stop, run = 0, first[1], first[1] + count, None
+    at = 0  # in `data`
+    position, stop = first[1], first[1] + count
+    run = None  # the last end, while further calls can be merged into it
     while at + RECORD.size <= len(data) and position < stop:
         assignment, recorded, seconds, out, err, length = RECORD.unpack_from(data, at)
         at += RECORD.size + length
@@ -111,7 +147,9 @@ def _ends_in(data: bytes, account_dir: AccountDir, first: Key, count: int, times
 def _end(
     account_dir: AccountDir, key: Key, value: bytes, output_bytes: tuple[int, int], times: tuple[float, float]
 ) -> Ended | None:
-    raised, blobs = value[:1] in (pickling.RAISED, pickling.RAISED_BLOB), []
+    """Make the end of one call and collect its files, or return None if its record is not valid."""
+    raised = value[:1] in (pickling.RAISED, pickling.RAISED_BLOB)
+    blobs = []
     if not all(0 <= size < _MOST_OUTPUT_BYTES for size in output_bytes):
         return None
     if value[:1] in _BLOB_KINDS:

@@ -28,7 +28,7 @@ def take_over_folder(options: WorkerOptions, host: str) -> None:
 
 
 def record_host(options: WorkerOptions, host: str) -> None:
-    """Note that this worker is named after its host."""
+    """Record the host's name and boot in the folder of a worker that is named after its host."""
     with (
         suppress(OSError),
         open(options.file(_HOST_FILE), "wb", opener=private) as file,
@@ -37,7 +37,10 @@ def record_host(options: WorkerOptions, host: str) -> None:
 
 
 def _is_from_earlier_name(folder: str, host: str, *, is_local: bool) -> bool:
-    """Workers that join a remote server may share one home between machines, so they need the same boot as proof."""
+    """Return whether this folder belongs to a worker of this machine under an earlier host name.
+
+    Workers that join a remote server may share one home between machines, so they need the same boot as proof.
+    """
     try:
         with open(os.path.join(folder, _HOST_FILE), "rb") as file:
             boot_id, _, old_host = os.fsdecode(file.read()).partition(" ")

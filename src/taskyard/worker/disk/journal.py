@@ -19,23 +19,29 @@ _ANNEX = ".annex"  # unlike the journal it is never replaced, so a keeper can op
 
 
 class Header(msgspec.Struct, tag="journal"):
-    id: str
-    boot_id: str
-    whole: bool
-    store_id: str | None = None
+    """The journal's first line."""
+
+    id: str  # random; the server knows the worker by it
+    boot_id: str  # of the boot in which it was written
+    whole: bool  # whether an attempt that the journal lacks certainly never began
+    store_id: str | None = None  # of the store that its attempts belong to
 
 
 class Start(msgspec.Struct, tag="start", omit_defaults=True):
+    """A line that says that an attempt, a batch of calls or a runner is about to start."""
+
     key: Key
-    at: float
+    at: float  # Unix seconds
     pid: int | None = None  # in a second line, once the task has run for a moment
-    start_ticks: int | None = None
+    start_ticks: int | None = None  # that process's start time, which tells it from a later one with its id
     count: int = 1  # of a batch of calls; 0 takes back a start of which none began
     runner: Key | None = None  # whose file of results tells how far the batch came
     uid: int | None = None  # of its keeper, if that is not the worker's own
 
 
 class End(msgspec.Struct, tag="end"):
+    """A line that says how an attempt ended."""
+
     end: Ended
 
 
@@ -44,25 +50,29 @@ _decode = msgspec.json.Decoder(Header | Start | End).decode
 
 
 class Journal:
+    """The journal's content in memory, and its file. Changes reach the file at the next `write`."""
+
     def __init__(self, path: str, boot_id: str) -> None:
         self._path = path
         self._descriptor: int | None = None  # None while the file needs rewriting
-        self._size = self._compacted_size = 0
-        self._unwritten: list[bytes] = []
+        self._size = self._compacted_size = 0  # of the file in bytes: now, and after the last rewrite
+        self._unwritten: list[bytes] = []  # lines for the next `write`
         self.problem = ""  # why the last write failed, if one has
         self.starts: dict[Key, Start] = {}  # of the attempts whose result the server has not committed
-        self.ends: dict[Key, Ended] = {}
+        self.ends: dict[Key, Ended] = {}  # of those among them that have ended
         self.header = Header(os.urandom(16).hex(), boot_id, whole=True)
         self._read()
-        self.same_boot = self.header.boot_id == boot_id
+        self.same_boot = self.header.boot_id == boot_id  # whether the earlier agent's processes may still exist
         self.header.whole &= self.same_boot
         self.header.boot_id = boot_id
 
     def _read(self) -> None:
+        """Load the journal, and then what keepers have added in the annex."""
         self._read_file(self._path, self._enter)
         self._read_file(self._path + _ANNEX, self.expect)
 
     def _read_file(self, path: str, enter: Callable[[Start], None]) -> None:
+        """Load one file's lines, passing each start to `enter`. A damaged line clears `whole`."""
         lines: list[bytes] = []
         with suppress(FileNotFoundError), open(path, "rb") as file:
             lines = file.read().split(b"\n")[:-1]  # less a torn end
@@ -82,35 +92,48 @@ class Journal:
         self.header.whole &= not damaged
 
     def _enter(self, start: Start) -> None:
+        """Apply a start in memory. One with a count of 0 removes the attempt."""
         self.starts[start.key] = start
         if not start.count:
             del self.starts[start.key]
 
     def expect(self, start: Start) -> None:
-        """A start that a keeper writes, if it comes to that. A rewrite empties the annex, and so must include it."""
+        """Remember a start that a keeper will write to the annex itself, if the attempt does begin.
+
+        A rewrite empties the annex, and so must include it.
+        """
         self.starts.setdefault(start.key, start)
 
     def note_start(self, start: Start) -> None:
+        """Record a start, to be written by the next `write`."""
         self._enter(start)
         self._unwritten.append(_encode(start))
 
     def note_end(self, end: Ended) -> None:
+        """Record an end, to be written by the next `write`."""
         self.ends[end.key] = end
         self._unwritten.append(_encode(End(end)))
 
     def drop(self, key: Key) -> None:
-        """Its lines stay until the next rewrite. The server ignores a result that it hears twice."""
+        """Forget an attempt.
+
+        Its lines stay until the next rewrite, which is safe since the server ignores a repeated result.
+        """
         self.starts.pop(key, None)
         self.ends.pop(key, None)
 
     def set_header(self, *, store_id: str, whole: bool) -> None:
+        """Change the header, and rewrite the file if it differs."""
         if (store_id, whole) != (self.header.store_id, self.header.whole):
             self.header.store_id, self.header.whole = store_id, whole
             self.close()
             self.write()
 
     def write(self) -> bool:
-        """False if the disk refused. Then nothing may be launched, and the next call tries again."""
+        """Append the new lines, or rewrite the file if that is due. Return False if the disk refused.
+
+        After a refusal nothing may be launched, and the next call tries again.
+        """
         data = b"\n".join([*self._unwritten, b""])
         self._unwritten.clear()
         try:
@@ -127,6 +150,7 @@ class Journal:
         return True
 
     def _rewrite(self) -> None:
+        """Replace the file with only what is still needed, and empty the annex."""
         records = [self.header, *self.starts.values(), *map(End, self.ends.values())]
         content = b"".join(_encode(record) + b"\n" for record in records)
         self.close()
@@ -137,25 +161,27 @@ class Journal:
         self._size = self._compacted_size = len(content)
 
     def close(self) -> None:
+        """Close the file, which makes the next `write` rewrite it."""
         if self._descriptor is not None:
             os.close(self._descriptor)
             self._descriptor = None
 
 
 class Annex:
-    """Where keepers write: the start of each successor, and their last ends if they lose their agent."""
+    """The file beside the journal to which keepers append: successors' starts, and ends after the agent has died."""
 
     def __init__(self, journal_path: str) -> None:
         self._path = journal_path + _ANNEX
         self._descriptor: int | None = None
 
     def open(self) -> int:
+        """Return the file's descriptor, opening it on first use."""
         if self._descriptor is None:
             self._descriptor = private(self._path, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
         return self._descriptor
 
     def add(self, *records: Start | End) -> bool:
-        """False if the disk refused."""
+        """Append these records. Return False if the disk refused."""
         data = b"".join([_encode(record) + b"\n" for record in records])
         try:
             return os.write(self.open(), data) == len(data)

@@ -1,7 +1,7 @@
-"""Account for the attempts that an earlier agent left unended.
+"""Work out what became of the attempts that an earlier agent left running.
 
-A keeper, or else the supervisor, has ended their processes, unless both were killed as well. Only for that case is the
-process table searched.
+Normally a keeper or the supervisor has killed their processes. The process table is searched in case both were killed
+as well.
 """
 
 import logging
@@ -27,10 +27,12 @@ _TRIES_BEFORE_COMPLAINT = 250
 
 
 def marker(journal: Journal, key: Key) -> str:
+    """Return the value of the environment variable by which an attempt's processes can be found after a crash."""
     return f"{journal.header.id}.{key[0]}.{key[1]}"
 
 
 def recover(journal: Journal, spool: SpoolReader, account_dirs: AccountDirs) -> None:
+    """Kill what an earlier agent left running, record an end for each such attempt, and delete stale files."""
     unended = [start for key, start in journal.starts.items() if key not in journal.ends]
     if journal.same_boot and unended:
         kill_processes(journal, unended)
@@ -40,9 +42,11 @@ def recover(journal: Journal, spool: SpoolReader, account_dirs: AccountDirs) -> 
     for key in [key for key in journal.starts if key[0] == 0]:  # runners, of which the server knows nothing
         journal.drop(key)
     for start in [start for start in unended if start.key in journal.starts]:
-        runner = start.runner
-        for dead in _calls_that_died(journal, account_dirs[uids.get(runner)], start, runner) if runner else [start]:
-            journal.note_end(died(dead, spool, "its worker died" if journal.same_boot else "its host was restarted"))
+        dead = [start]
+        if start.runner:
+            dead = _calls_that_died(journal, account_dirs[uids.get(start.runner)], start, start.runner)
+        for each in dead:
+            journal.note_end(died(each, spool, "its worker died" if journal.same_boot else "its host was restarted"))
     for key, end in journal.ends.items():
         if (sizes := spool.sizes(key)) < end.output_bytes or sizes[1] < end.output_bytes[1]:
             detail = "the end of its output was lost with its worker's disk cache"
@@ -52,7 +56,10 @@ def recover(journal: Journal, spool: SpoolReader, account_dirs: AccountDirs) -> 
 
 
 def _calls_that_died(journal: Journal, account_dir: AccountDir, batch: Start, runner: Key) -> list[Start]:
-    """Those that the runner recorded have ended. Within one boot, only the next can have begun."""
+    """Record the ends of the calls in a batch that had finished, and return the starts of those that died.
+
+    Within one boot, only the call after the last result can have begun. After a reboot, any of the rest may have.
+    """
     assignment, position = batch.key
     stop = position + batch.count
     with closing(batches.ResultsFile(account_dir, runner)) as results:
@@ -73,7 +80,10 @@ def _calls_that_died(journal: Journal, account_dir: AccountDir, batch: Start, ru
 
 
 def kill_processes(journal: Journal, starts: list[Start]) -> None:
-    """Returns only when none is left, since their room is given away next."""
+    """Kill every process of these attempts.
+
+    It returns only when none is left, since their resources are reused next.
+    """
     for tries in count():
         if not (left := _processes_of(journal, starts)):
             return
@@ -84,10 +94,12 @@ def kill_processes(journal: Journal, starts: list[Start]) -> None:
 
 
 def died(start: Start, spool: SpoolReader, detail: str) -> Ended:
+    """Return the end of an attempt that was lost with its keeper or its worker."""
     return Ended(start.key, Cause.DIED, start.at, time.time(), detail=detail, output_bytes=spool.sizes(start.key))
 
 
 def _processes_of(journal: Journal, starts: list[Start]) -> list[int]:
+    """Find these attempts' live processes by their marker or their recorded pid, with all their descendants."""
     markers = {b"%s=%s" % (MARKER_VARIABLE, marker(journal, start.key).encode()) for start in starts}
     pids = [int(name) for name in os.listdir("/proc") if name.isdecimal()]
     roots = {pid for pid in pids if not markers.isdisjoint(tree.read(pid, "environ").split(b"\0"))}

@@ -19,6 +19,7 @@ _PUNCH_HOLE_KEEP_SIZE = 3
 
 
 def path_of(folder: str, key: Key, stream: int) -> str:
+    """Return the path of the spool file for one stream of an attempt."""
     return f"{folder}/{key[0]}.{key[1]}.{stream}"
 
 
@@ -38,23 +39,23 @@ def disk_problem(where: int | str, written_bytes: int, min_free_bytes: int) -> s
 
 
 class SpoolWriter:
-    """The keeper's side. A file is made only once there is something to put in it."""
+    """Writes one attempt's output for its keeper. A file is created only once there is something to put in it."""
 
     def __init__(self, folder: str, key: Key, min_free_bytes: int) -> None:
         self._folder, self._key, self._min_free_bytes = folder, key, min_free_bytes
-        self._files: dict[int, int] = {}
-        self._diverted: set[int] = set()
-        self._total = self._checked_total = 0
-        self._broken = False
+        self._files: dict[int, int] = {}  # descriptors, by stream
+        self._diverted: set[int] = set()  # the streams that go to a file of the user's
+        self._total = self._checked_total = 0  # bytes written: so far, and when free space was last checked
+        self._broken = False  # a write has failed, so further output is dropped
         self.sizes = (0, 0)  # of the spool files
 
     def divert(self, stream: int, descriptor: int) -> None:
-        """The stream goes to this file of the user's, and none of it to the spool."""
+        """Send a stream to this file of the user's in place of the spool. The writer closes the descriptor."""
         self._files[stream] = descriptor
         self._diverted.add(stream)
 
     def write(self, stream: int, data: bytes) -> str | None:
-        """Returns why the attempt must stop, if it must."""
+        """Write a piece of output. Return why the attempt must stop, if the disk is full or nearly so."""
         if self._broken:
             return None
         try:
@@ -69,6 +70,7 @@ class SpoolWriter:
             return f"its output could not be written after {format_size(self._total)}: {error.strerror}"
 
     def _write_some(self, stream: int, data: bytes) -> int:
+        """Write once, update the sizes, and return how many bytes were written."""
         written = os.write(self._files[stream], data)
         self._total += written
         if stream not in self._diverted:
@@ -77,7 +79,10 @@ class SpoolWriter:
         return written
 
     def _disk_problem(self, descriptor: int) -> str | None:
-        """A task that logs a little is not blamed for a disk that others have filled."""
+        """Check the free space after each megabyte of output, and return why the attempt must stop, if it must.
+
+        A task that logs a little is not blamed for a disk that others have filled.
+        """
         if self._total - self._checked_total < _CHECK_EVERY_BYTES:
             return None
         self._checked_total = self._total
@@ -89,7 +94,10 @@ class SpoolWriter:
 
 
 class SpoolReader:
-    """The agent's side. It keeps no file open, so that any number of attempts fit its limit on open files."""
+    """Reads and frees spooled output for the agent.
+
+    It keeps no file open, so any number of attempts fit the limit on open files.
+    """
 
     def __init__(self, folder: str) -> None:
         self.folder = folder
@@ -97,18 +105,19 @@ class SpoolReader:
         self._fallocate.argtypes = [ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64]
 
     def _open(self, key: Key, stream: int, mode: str) -> io.FileIO:
-        """Without waiting, which the file's owner could make it do with a lease."""
+        """Open a spool file without blocking, which its owner could otherwise cause by holding a lease."""
         return io.FileIO(
             path_of(self.folder, key, stream), mode, opener=lambda path, flags: os.open(path, flags | os.O_NONBLOCK)
         )
 
     def read(self, key: Key, stream: int, offset: int, length: int) -> bytes:
+        """Return part of an attempt's output, or nothing if its file cannot be opened."""
         with suppress(FileNotFoundError, BlockingIOError), self._open(key, stream, "rb") as file:
             return os.pread(file.fileno(), length, offset)
         return b""
 
     def extent(self, key: Key, stream: int) -> tuple[int, int]:
-        """Where the part that `release` has not freed begins, and where it ends."""
+        """Return the offsets at which the part of a stream that `release` has not freed begins and ends."""
         size = 0
         try:
             with self._open(key, stream, "rb") as file:
@@ -120,16 +129,20 @@ class SpoolReader:
         return size, size
 
     def sizes(self, key: Key) -> tuple[int, int]:
+        """Return how many bytes an attempt has written to stdout and to stderr."""
         return self.extent(key, STDOUT)[1], self.extent(key, STDERR)[1]
 
     def release(self, key: Key, stream: int, start: int, stop: int) -> None:
-        """The server has all before `stop`. Free that disk, where the file system can."""
+        """Free the disk space of output that the server has committed, from `start` to `stop`, where holes are
+        supported.
+        """
         if stop // _HOLE_BYTES > start // _HOLE_BYTES:
             with suppress(OSError), self._open(key, stream, "r+b") as file:
                 first, last = start - start % _HOLE_BYTES, stop - stop % _HOLE_BYTES
                 self._fallocate(file.fileno(), _PUNCH_HOLE_KEEP_SIZE, first, last - first)
 
     def delete(self, key: Key) -> None:
+        """Delete an attempt's spool files."""
         for stream in (STDOUT, STDERR):
             try:
                 os.unlink(path_of(self.folder, key, stream))
@@ -139,6 +152,7 @@ class SpoolReader:
                 say(f"cannot delete {error.filename}: {error.strerror}")
 
     def delete_all_but(self, keys: set[Key]) -> None:
+        """Delete every file in the spool, except the output of these attempts."""
         kept = {path_of(self.folder, key, stream) for key in keys for stream in (STDOUT, STDERR)}
         for name in os.listdir(self.folder):
             if (path := f"{self.folder}/{name}") not in kept:

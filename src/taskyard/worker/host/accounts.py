@@ -14,23 +14,27 @@ _REMEMBER_SECONDS = 5.0  # the answers may come from a directory on the network
 
 
 class Account(msgspec.Struct, frozen=True, array_like=True):
+    """A Unix account, as the password and group databases describe it."""
+
     name: str
     uid: int
-    gid: int
-    groups: tuple[int, ...]
-    home: bytes
+    gid: int  # its primary group
+    groups: tuple[int, ...]  # all of its groups
+    home: bytes  # its home directory
 
 
 class NoAccount(Exception):
-    """Says why a user's tasks cannot run here."""
+    """A user's tasks cannot run on this worker. The message says why."""
 
 
 class Accounts:
+    """Finds the Unix account for a job's owner, with a short-lived cache."""
+
     def __init__(self) -> None:
-        self._known: dict[str, tuple[float, Account | None]] = {}
+        self._known: dict[str, tuple[float, Account | None]] = {}  # by name: when it was looked up, and the answer
 
     def of(self, owner: Owner | None) -> Account | None:
-        """None: the worker's own."""
+        """Return the account to run this owner's tasks as, or None for the worker's own. Raises NoAccount."""
         if owner is None:
             return None
         account = self._named(owner.user)
@@ -45,6 +49,7 @@ class Accounts:
         )
 
     def _named(self, name: str) -> Account | None:
+        """Return the account with this name, from the cache if that is recent."""
         now = time.monotonic()
         if name not in self._known or now > self._known[name][0] + _REMEMBER_SECONDS:
             self._known[name] = now, _look_up(name)
@@ -52,6 +57,7 @@ class Accounts:
 
 
 def _look_up(name: str) -> Account | None:
+    """Ask the system for the account with this name. Return None if there is none."""
     try:
         entry = pwd.getpwnam(name)
     except KeyError:
@@ -61,7 +67,10 @@ def _look_up(name: str) -> Account | None:
 
 
 def become(account: Account) -> None:
-    """For good. The account's other processes can then signal this one, but not read it or use its descriptors."""
+    """Switch this process to the account permanently.
+
+    The account's other processes can then signal this one, but cannot read its memory or use its descriptors.
+    """
     os.setgroups(account.groups)
     os.setresgid(account.gid, account.gid, account.gid)
     os.setresuid(account.uid, account.uid, account.uid)

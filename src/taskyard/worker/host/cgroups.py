@@ -7,12 +7,17 @@ from taskyard.model.units import WHOLE
 
 
 class Cgroups:
+    """The control groups that this process is in. Tests pass another `root`."""
+
     def __init__(self, root: Path = Path("/")) -> None:
         self._mount = root / "sys/fs/cgroup"
         self._memberships = [line.split(":", 2) for line in _text(root / "proc/self/cgroup").splitlines()]
 
     def _folders(self, controller: str) -> Iterator[Path]:
-        """Its own group and all above it. In a container, the deeper ones are not there and read as empty."""
+        """Yield the folders of this process's group and of all its ancestors, for one controller.
+
+        In a container, the deeper ones do not exist and read as empty.
+        """
         for _, controllers, path in self._memberships:
             if not controllers or controller in controllers.split(","):
                 own = PurePosixPath(path.lstrip("/"))
@@ -20,7 +25,7 @@ class Cgroups:
                     yield from (self._mount / mount / group for group in (own, *own.parents))
 
     def cpu_limit(self) -> int | None:
-        """In thousandths."""
+        """Return the lowest CPU quota in thousandths of a CPU, or None if there is none."""
         limits = []
         for folder in self._folders("cpu"):
             both = _text(folder / "cpu.max").split()
@@ -30,7 +35,7 @@ class Cgroups:
         return min(limits, default=None)
 
     def memory_limit(self) -> tuple[int, Path] | None:
-        """The least limit in bytes, and the group that has it."""
+        """Return the lowest memory limit in bytes with the group that sets it, or None if there is none."""
         limits = [
             (int(limit), folder)
             for folder in self._folders("memory")
@@ -40,13 +45,14 @@ class Cgroups:
 
 
 def memory_in_use(group: Path) -> int:
-    """Without the file cache, which the kernel gives up when it must."""
+    """Return the bytes that a group uses, without the file cache, which the kernel gives up when it must."""
     fields = dict(line.split() for line in _text(group / "memory.stat").splitlines())
     names = ("total_rss", "total_shmem") if "total_rss" in fields else ("anon", "shmem")
     return sum(int(fields.get(name, 0)) for name in names)
 
 
 def _text(path: Path) -> str:
+    """Return a file's text, or an empty string if it cannot be read."""
     try:
         return path.read_text().strip()
     except OSError:

@@ -18,19 +18,25 @@ _SEARCH_AGAIN_SECONDS = 2.0
 
 
 class Gpus:
+    """Finds and measures this worker's GPUs through NVML, without ever waiting long for the driver."""
+
     def __init__(self, chosen: list[str] | None, environment: Mapping[str, str], capacity: str) -> None:
-        """`chosen` is from --gpus. Without it an inherited CUDA_VISIBLE_DEVICES decides, and without that NVML."""
+        """Offer the ids of --gpus (`chosen`), or else those of CUDA_VISIBLE_DEVICES, or else all that NVML finds.
+
+        `capacity` names the resources that this worker shares with others on its machine.
+        """
         inherited = environment.get("CUDA_VISIBLE_DEVICES") if chosen is None else None
-        self._ids = chosen if inherited is None else _visible(inherited)
+        self._ids = chosen if inherited is None else _visible(inherited)  # the ids to offer; None for all
         self._is_inherited, self._capacity = inherited is not None, capacity
         # NVML counts in the order of the bus, and CUDA does so only when told. Inherited ids keep their own meaning.
         self._order = environment.get("CUDA_DEVICE_ORDER") if self._is_inherited else _BUS_ORDER
+        # The worker's own limits on other vendors' devices, which its tasks get too.
         self._limits = {name: environment[name] for name in OTHER_VENDORS if name in environment}
-        self._count = Probe(nvml.count_cards)
-        self._cards: dict[int, Probe[nvml.Card]] = {}
-        self._readings: dict[str, Probe[nvml.Reading]] = {}  # by UUID
+        self._count = Probe(nvml.count_cards)  # asks how many physical GPUs there are
+        self._cards: dict[int, Probe[nvml.Card]] = {}  # each describes one of them, by index
+        self._readings: dict[str, Probe[nvml.Reading]] = {}  # each measures one offered device, by UUID
         self._search_at: float | None = None  # when to ask again for what has not answered
-        self.found = FoundGpus()
+        self.found = FoundGpus()  # the devices to offer, and any problem in finding them
         self.refusal = ""  # why none of the given ids is offered, if they are wrong or ambiguous
 
     def search(self, seconds: float) -> None:
@@ -80,7 +86,7 @@ class Gpus:
                 ids = ", ".join(each.gpu.id for each in known)
                 raise BadInput(f"--gpus: there is no GPU {quoted(name)}. It takes ids, not a count; they are: {ids}.")
             elif is_final:
-                # Without NVML, a UUID still names one device everywhere. An index does so only within its room.
+                # Without NVML, a UUID still names one device everywhere. An index is tied to this capacity.
                 uuid = name if name.startswith(("GPU-", "MIG-")) else f"{self._capacity}/{name}"
                 chosen.setdefault(uuid, Gpu(name, uuid))
         return tuple(chosen.values())
@@ -129,7 +135,7 @@ class Gpus:
 
 
 def _visible(text: str) -> list[str]:
-    """As CUDA reads the variable: up to the first entry that names no device."""
+    """Parse CUDA_VISIBLE_DEVICES as CUDA does: up to the first entry that names no device."""
     ids = []
     for name in map(str.strip, text.split(",")):
         if not (name.isdecimal() or name.startswith(("GPU-", "MIG-"))):

@@ -25,6 +25,8 @@ _NVML_SECONDS_IN_A_POOL = 60.0  # a pool judges what its workers offer by those 
 
 
 class Hardware:
+    """Detects the resources that this worker offers to the server, and measures their load."""
+
     def __init__(self, options: WorkerOptions, supervisor_pid: int, cgroups: Cgroups | None = None) -> None:
         cgroups = cgroups or Cgroups()
         self._spool = options.spool
@@ -32,8 +34,11 @@ class Hardware:
         cores = sorted(os.sched_getaffinity(0))
         cpus = max(min(len(cores) * WHOLE, cgroups.cpu_limit() or len(cores) * WHOLE), WHOLE)
         mem_bytes = psutil.virtual_memory().total
-        self._memory_limit = limit if (limit := cgroups.memory_limit()) and limit[0] < mem_bytes else None
+        limit = cgroups.memory_limit()
+        # The bytes and the folder of a control group that allows less than the machine has.
+        self._memory_limit = limit if limit and limit[0] < mem_bytes else None
         given_a_size = options.cpus is not None or options.mem_bytes is not None
+        # Workers with the same name for their capacity share it, so that one machine is not counted twice.
         capacity = (
             f"worker {name}" if given_a_size else f"host {host} cores {sum(1 << core for core in cores):x}/{cpus}"
         )
@@ -58,6 +63,10 @@ class Hardware:
         )
 
     def measure(self) -> Load:
+        """Measure memory, disk, GPUs and free ports for a heartbeat.
+
+        It also updates `offer` if the GPUs have changed.
+        """
         percent = psutil.virtual_memory().percent  # what is not available, so file cache is not counted
         if self._memory_limit:
             limit_bytes, group = self._memory_limit
@@ -80,7 +89,11 @@ class Hardware:
 
 
 def _find_gpus(options: WorkerOptions, capacity: str) -> Gpus:
-    """The automatic worker has the environment of whichever command started the server, and nobody sees it fail."""
+    """Search for the GPUs to offer. Raises BadInput if the given ids are wrong.
+
+    The automatic worker is more lenient: it has the environment of whichever command started the server, and nobody
+    would see it fail.
+    """
     ignored = OTHER_VENDORS if options.automatic else ()
     gpus = Gpus(options.gpus, {name: value for name, value in os.environ.items() if name not in ignored}, capacity)
     gpus.search(_NVML_SECONDS_IN_A_POOL if options.pooled else _NVML_SECONDS)
@@ -90,7 +103,10 @@ def _find_gpus(options: WorkerOptions, capacity: str) -> Gpus:
 
 
 def _free_ports() -> tuple[int, ...]:
-    """Drawn anew each time, so that the trial does not get in the way of a task that was just given one."""
+    """Return a few free ports for the rendezvous of multi-node jobs.
+
+    They are drawn anew each time, so that trying them does not get in the way of a task that was just given one.
+    """
     free = []
     for port in random.sample(MASTER_PORTS, _PORTS_TRIED):
         with suppress(OSError), socket.socket() as trial:

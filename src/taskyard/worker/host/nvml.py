@@ -17,7 +17,7 @@ class Device(NamedTuple):
     """Something that a task can be given: a whole GPU, or a MIG slice of one."""
 
     gpu: Gpu
-    handle: Any
+    handle: Any  # NVML's, for `read`
 
 
 class Card(NamedTuple):
@@ -31,7 +31,7 @@ class Reading(NamedTuple):
     """How a device is being used. None stands for what NVML cannot tell."""
 
     used_bytes: int | None
-    has_processes: bool | None
+    has_processes: bool | None  # whether any program is computing on it
 
 
 def count_cards() -> int:
@@ -64,6 +64,7 @@ def read(handle: Any) -> Reading:
 
 
 def _if_available(call: Callable[[Any], T], handle: Any) -> T | None:
+    """Make an NVML call, and return None if the device or its driver does not support it."""
     try:
         return call(handle)
     except pynvml.NVMLError as error:
@@ -73,6 +74,7 @@ def _if_available(call: Callable[[Any], T], handle: Any) -> T | None:
 
 
 def _model(handle: Any) -> str:
+    """Return a device's product name."""
     try:
         return str(pynvml.nvmlDeviceGetName(handle))
     except UnicodeDecodeError as error:  # pynvml decodes strictly, and some drivers return arbitrary bytes
@@ -80,6 +82,7 @@ def _model(handle: Any) -> str:
 
 
 def _slices(card: Any) -> list[Any]:
+    """Return the handles of a GPU's MIG slices."""
     slices = []
     for index in range(pynvml.nvmlDeviceGetMaxMigDeviceCount(card)):
         with suppress(pynvml.NVMLError_NotFound):  # not every index is in use
@@ -88,7 +91,10 @@ def _slices(card: Any) -> list[Any]:
 
 
 def _used_bytes(handle: Any) -> int | None:
-    """The first version of this call counts what the driver reserves, which can be near a gigabyte, as used."""
+    """Return the memory that programs use on a device, or None if NVML cannot tell.
+
+    The first version of NVML's call counts what the driver reserves, which can be near a gigabyte, as used.
+    """
     try:
         memory = pynvml.nvmlDeviceGetMemoryInfo(handle, version=pynvml.nvmlMemory_v2)
     except pynvml.NVMLError:  # drivers before 510 have only the first, and a lost device fails that too
@@ -99,6 +105,7 @@ def _used_bytes(handle: Any) -> int | None:
 
 
 def _has_processes(handle: Any) -> bool | None:
+    """Return whether any program is computing on a device, or None if NVML cannot tell."""
     try:
         processes = _if_available(pynvml.nvmlDeviceGetComputeRunningProcesses, handle)
     except pynvml.NVMLError_InsufficientSize:  # processes started while they were being listed

@@ -31,12 +31,14 @@ class Probe(Generic[T]):
         return self._error
 
     def start(self) -> threading.Thread:
+        """Make the call in a new thread, and return that thread."""
         # An executor's thread would keep the process from exiting while its call is blocked.
         self._thread, self._started_at = threading.Thread(target=self._run, daemon=True), time.monotonic()
         self._thread.start()
         return self._thread
 
     def _run(self) -> None:
+        """Make the call, and keep its answer or its error."""
         try:
             self.value, self._error = self._call(), ""
         except Exception as error:  # whatever it is, `workers` shows it, and the device is not used

@@ -1,4 +1,4 @@
-"""Process trees, read from /proc."""
+"""Read process trees from /proc, and signal them."""
 
 import os
 from collections.abc import Iterable
@@ -8,15 +8,17 @@ _PR_SET_DUMPABLE, _PR_SET_CHILD_SUBREAPER = 4, 36
 
 
 def become_subreaper() -> None:
-    """Orphans below this process become its children, so it has none left only when its whole tree has ended."""
+    """Make orphaned descendants this process's children, so that it has no children only when its tree has ended."""
     _prctl(_PR_SET_CHILD_SUBREAPER, 1, "cannot become a subreaper")
 
 
 def refuse_tracing() -> None:
+    """Keep other processes of this account from tracing this one or reading its memory."""
     _prctl(_PR_SET_DUMPABLE, 0, "cannot refuse tracing")
 
 
 def _prctl(option: int, value: int, failure: str) -> None:
+    """Call prctl(2), and raise OSError with the text `failure` if it fails."""
     import ctypes
 
     if ctypes.CDLL(None, use_errno=True).prctl(option, value, 0, 0, 0):
@@ -24,7 +26,7 @@ def _prctl(option: int, value: int, failure: str) -> None:
 
 
 def read(pid: int, name: str) -> bytes:
-    """Empty if the process has gone, or is another user's."""
+    """Return the content of /proc/PID/NAME, or nothing if the process has gone or is another user's."""
     try:
         with open(f"/proc/{pid}/{name}", "rb", buffering=0) as file:
             return file.readall()
@@ -33,6 +35,7 @@ def read(pid: int, name: str) -> bytes:
 
 
 def children(pid: int) -> list[int]:
+    """Return the ids of a process's children, whichever of its threads started them."""
     try:
         threads = os.listdir(f"/proc/{pid}/task")
     except OSError:
@@ -41,6 +44,7 @@ def children(pid: int) -> list[int]:
 
 
 def with_descendants(pids: Iterable[int]) -> list[int]:
+    """Return these process ids, followed by those of all their descendants."""
     found = list(pids)
     for pid in found:
         found += children(pid)
@@ -48,17 +52,22 @@ def with_descendants(pids: Iterable[int]) -> list[int]:
 
 
 def send(pids: Iterable[int], number: int) -> None:
+    """Send a signal to each process, skipping those that have gone or may not be signalled."""
     for pid in pids:
         with suppress(ProcessLookupError, PermissionError):
             os.kill(pid, number)
 
 
 def start_ticks(pid: int) -> int | None:
-    """With the boot id, this tells a process from a later one with its id. None if it has ended."""
+    """Return when a process started, in clock ticks since boot, or None if it has ended.
+
+    With the boot id, this tells a process from a later one with its id.
+    """
     fields = read(pid, "stat").rpartition(b")")[2].split()
     return int(fields[19]) if fields and fields[0] != b"Z" else None
 
 
 def boot_id() -> str:
+    """Return the kernel's random id of the present boot."""
     with open("/proc/sys/kernel/random/boot_id") as file:
         return file.read().strip()

@@ -41,32 +41,41 @@ NEVER = math.inf
 
 
 class Attempt:
+    """Runs one attempt's process tree to its end, in a loop that polls its output, its signals and the agent."""
+
     def __init__(self, launch: Launch, agent: AgentLink, launcher: Launcher, signals: SignalWatch, spool: str) -> None:
         self.launch = launch
         self.agent = agent
         self.launcher = launcher
         self.signals = signals
-        self.started_at, self.began = time.time(), time.monotonic()
+        self.started_at, self.began = time.time(), time.monotonic()  # in Unix seconds, and by the monotonic clock
         self.output = SpoolWriter(spool, launch.key, launch.min_free_disk_bytes)
         self.memory = MemoryWatch(launch.mem_bytes)
         self.poller = select.poll()
-        self.streams: dict[int, int] = {}  # by the reading end of each pipe
+        self.streams: dict[int, int] = {}  # STDOUT or STDERR, by the reading end of each pipe
         self.shared_files: dict[int, SharedFile] = {}  # by stream
-        self.descriptors: list[int] = []  # the writing ends stay open here too, so that only data wakes the keeper
-        self.pid = 0
-        self.status: int | None = None  # of the first process
-        self.cause, self.detail = Cause.EXITED, ""
-        self.cpu_seconds, self.largest_bytes = 0.0, 0
-        self.terminal: int | None = None
-        self.notify_seconds = _NOTIFY_SECONDS
-        self.feeder: StdinFeeder | None = None
+        # To close at the end. Writing ends stay open too, so only data wakes the keeper.
+        self.descriptors: list[int] = []
+        self.pid = 0  # of the first process
+        self.status: int | None = None  # the first process's wait status, once it has ended
+        self.cause, self.detail = Cause.EXITED, ""  # why it was stopped, or EXITED if it was not
+        self.cpu_seconds, self.largest_bytes = 0.0, 0  # of the reaped processes: total time, and largest size
+        self.terminal: int | None = None  # our side of the pseudo-terminal, under --pty
+        self.notify_seconds = _NOTIFY_SECONDS  # how long output may wait before the agent is told
+        self.feeder: StdinFeeder | None = None  # if the submitter sends input
 
-        self.announce_at = self.began + _ANNOUNCE_SECONDS
-        self.sample_at = self.began + self.memory.first_sample_seconds
-        self.notify_at = self.linger_until = self.kill_at = self.limit_at = self.signal_at = NEVER
+        # The timers: when to do each of these next, by the monotonic clock.
+        self.announce_at = self.began + _ANNOUNCE_SECONDS  # tell the agent that it has started
+        self.sample_at = self.began + self.memory.first_sample_seconds  # measure its memory
+        self.notify_at = NEVER  # tell the agent of new output
+        self.linger_until = NEVER  # stop the processes that have outlived the first
+        self.kill_at = NEVER  # send KILL; set once the task is being stopped
+        self.limit_at = NEVER  # stop it for its time limit
+        self.signal_at = NEVER  # send the early signal of --signal
         self.has_signalled = False  # whether the signal of --signal has been sent
 
     def run(self) -> Ended:
+        """Start the task, supervise it until no process is left, and return its end. Raises LaunchError."""
         try:
             self._start()
             self._supervise()
@@ -80,6 +89,7 @@ class Attempt:
                 os.close(descriptor)
 
     def _start(self) -> None:
+        """Open the task's streams, and start its first process."""
         launcher = self.launcher
         stdin = launcher.no_input
         try:
@@ -103,7 +113,8 @@ class Attempt:
     def _schedule_time_limit(self) -> None:
         """Set when the time limit and its early signal are due. The signal is sent again only for a later limit."""
         limit = self.launch.time_limit_seconds
-        self.limit_at, self.signal_at = self.began + (limit or NEVER), NEVER
+        self.limit_at = self.began + (limit or NEVER)
+        self.signal_at = NEVER
         if limit and (early := self.launcher.recipe.early_signal):
             # Sent at the very start, it would kill a task that has yet to set its handler.
             due = self.limit_at - (early.seconds if early.seconds < limit else limit / 2)
@@ -111,18 +122,20 @@ class Attempt:
                 self.signal_at = due
 
     def _change_time_limit(self, seconds: float | None) -> None:
-        """A task that has exited, or that is already being stopped, is not affected."""
+        """Apply a new time limit, unless the task has exited or is already being stopped."""
         if seconds != self.launch.time_limit_seconds and self.status is None and self.kill_at == NEVER:
             self.launch.time_limit_seconds = seconds
             self._schedule_time_limit()
 
     def _outputs(self) -> tuple[int, int]:
+        """Return the descriptors for the task's stdout and stderr, which are the same if both go to one file."""
         recipe = self.launcher.recipe
         stdout = self._output(recipe.output, STDOUT)
         together = recipe.output is not None and recipe.error in (None, recipe.output)
         return stdout, stdout if together else self._output(recipe.error, STDERR)
 
     def _output(self, path: bytes | None, stream: int) -> int:
+        """Return the descriptor for a stream of the task that goes to `path`, or to the spool if that is None."""
         if path is not None:
             file, shared = self.launcher.open_file(path, self.launch)
             if not stat.S_ISREG(os.fstat(file).st_mode):
@@ -136,6 +149,7 @@ class Attempt:
         return self._catch(os.pipe(), stream)
 
     def _open_terminal(self, window: Window) -> tuple[int, int]:
+        """Open a pseudo-terminal of this size, and return the task's side as both its stdout and its stderr."""
         self.terminal, theirs = os.openpty()
         termios.tcsetwinsize(theirs, (window.rows, window.columns))
         input_modes, *other_modes = termios.tcgetattr(theirs)
@@ -144,6 +158,7 @@ class Attempt:
         return self._catch((self.terminal, theirs), STDOUT), theirs
 
     def _catch(self, ends: tuple[int, int], stream: int) -> int:
+        """Watch the reading end of a pipe or terminal for output of this stream, and return the writing end."""
         reading, writing = ends
         self.descriptors += reading, writing
         self.streams[reading] = stream
@@ -151,6 +166,7 @@ class Attempt:
         return writing
 
     def _supervise(self) -> None:
+        """Handle output, input, orders and timers until every process of the task has ended."""
         self.poller.register(self.agent.socket, select.POLLIN)
         self.poller.register(self.signals.descriptor, select.POLLIN)
         self._obey_pending()
@@ -163,7 +179,7 @@ class Attempt:
             for descriptor, _ in self.poller.poll(max(due - time.monotonic(), 0) * 1000):
                 if descriptor == self.signals.descriptor:
                     os.read(descriptor, _READ_BYTES)
-                    self._heed_term()
+                    self._stop_if_terminated()
                     has_children = self._reap()
                 elif descriptor in self.streams:
                     self._catch_output(descriptor)
@@ -173,7 +189,7 @@ class Attempt:
                     self._listen()
             self._obey_pending()
             if has_children and (now := time.monotonic()) >= due:
-                self._on_time(now)
+                self._run_timers(now)
         self._drain()
 
     def _drain(self) -> None:
@@ -187,7 +203,7 @@ class Attempt:
             self._write(stream, file.rest())
 
     def _reap(self) -> bool:
-        """Whether any child is left."""
+        """Collect the status and usage of the children that have ended. Return whether any child is left."""
         try:
             while (reaped := os.wait4(-1, os.WNOHANG))[0]:
                 pid, status, usage = reaped
@@ -196,29 +212,36 @@ class Attempt:
                 if pid == self.pid and self.status is None:
                     if (seconds := time.monotonic() - self.began) > _SHORT_SECONDS and self.cause is Cause.EXITED:
                         select.select([], [], [], min(seconds * _TERM_WAIT_FRACTION, _MOST_TERM_WAIT_SECONDS))
-                    self._heed_term()
+                    self._stop_if_terminated()
                     self.status = status
-                    self.limit_at, self.linger_until = NEVER, time.monotonic() + _LINGER_SECONDS
+                    self.limit_at = NEVER
+                    self.linger_until = time.monotonic() + _LINGER_SECONDS
         except ChildProcessError:
             return False
         return True
 
-    def _heed_term(self) -> None:
-        """A shutdown or a logout sends TERM to every process. A task that exits with 0 on it has not succeeded."""
+    def _stop_if_terminated(self) -> None:
+        """Stop the attempt as dead if the keeper has received TERM.
+
+        A shutdown or a logout sends TERM to every process. A task that exits with 0 on it has not succeeded.
+        """
         if self.signals.got_term:
             self._stop(Cause.DIED, "its worker was stopped", self.launch.grace_seconds)
 
     def _listen(self) -> None:
+        """Receive the agent's messages, and kill the task if the agent has died."""
         self.agent.receive()
         if self.agent.is_closed:
             self.poller.unregister(self.agent.socket)
             self._stop(Cause.DIED, "its worker's agent died", grace_seconds=0)
 
     def _obey_pending(self) -> None:
+        """Carry out the messages that have arrived from the agent."""
         while self.agent.pending:
             self._obey(self.agent.pending.pop(0))
 
     def _obey(self, message: ToKeeper) -> None:
+        """Carry out one message from the agent, which may concern this attempt or its successor."""
         agent = self.agent
         if isinstance(message, Launch):
             agent.next_launch = message
@@ -242,12 +265,14 @@ class Attempt:
             termios.tcsetwinsize(self.terminal, (message.rows, message.columns))
 
     def _recipients(self, whom: Whom) -> list[int]:
+        """Return the processes that a signal goes to: the first one, all, or those that set the variable for it."""
         if whom == "first":
             return [self.pid] if self.status is None else []
-        mark = f"\0{MARK_VARIABLE}=".encode()
-        return [pid for pid in _processes() if whom == "all" or mark in b"\0" + tree.read(pid, "environ")]
+        variable = f"\0{MARK_VARIABLE}=".encode()
+        return [pid for pid in _processes() if whom == "all" or variable in b"\0" + tree.read(pid, "environ")]
 
-    def _on_time(self, now: float) -> None:
+    def _run_timers(self, now: float) -> None:
+        """Do the work of each timer that is due."""
         launch = self.launch
         if now >= self.announce_at:
             self.announce_at = NEVER
@@ -289,7 +314,10 @@ class Attempt:
             self.detail = _describe_leftovers(alive, os.waitstatus_to_exitcode(self.status or 0))
 
     def _stop(self, cause: Cause, detail: str, grace_seconds: float) -> None:
-        """The first cause stands. A task whose first process had ended by itself keeps that outcome."""
+        """Send the task TERM, and set the time for KILL.
+
+        The first cause is the one that is reported. A task whose first process had ended by itself keeps that outcome.
+        """
         self.agent.decline_successor()
         if self.cause is Cause.EXITED and self.status is None:
             self.cause, self.detail = cause, detail
@@ -302,6 +330,7 @@ class Attempt:
         self.kill_at = min(self.kill_at, time.monotonic() + grace_seconds)
 
     def _catch_output(self, descriptor: int) -> None:
+        """Read once from a pipe or terminal of the task, and write what came."""
         try:
             stream, data = self.streams[descriptor], os.read(descriptor, _READ_BYTES)
         except BlockingIOError:  # Ctrl-C discards what a terminal had yet to show
@@ -309,6 +338,7 @@ class Attempt:
         self._write(stream, self.shared_files[stream].whole_lines(data) if stream in self.shared_files else data)
 
     def _write(self, stream: int, data: bytes) -> None:
+        """Write output to the spool or the user's file, and stop the task if the disk cannot take it."""
         if not data:
             return
         if file := self.shared_files.get(stream):
@@ -322,6 +352,7 @@ class Attempt:
                 self.cause, self.detail = Cause.DISK_FULL, problem
 
     def _take_input(self, message: Input) -> None:
+        """Pass the next piece of input to the task, or stop the task if its input was cut off."""
         if not (self.feeder and self.feeder.expects(message)):
             return
         if message.cut:
@@ -330,6 +361,7 @@ class Attempt:
             self.feeder.take(message.data)
 
     def _end(self, status: int) -> Ended:
+        """Describe how the attempt ended, from the wait status of its first process and what was measured."""
         code = os.waitstatus_to_exitcode(status)
         # The kernel's figure catches a peak between samples, but is never below the size of the keeper itself.
         genuine = self.largest_bytes > resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 + 2**20
@@ -351,11 +383,15 @@ class Attempt:
 
 
 def _processes() -> list[int]:
+    """Return the ids of all of this keeper's descendants."""
     return tree.with_descendants(tree.children(os.getpid()))
 
 
 def _describe_leftovers(pids: list[int], exit_code: int) -> str:
-    """A detail is shown in place of the exit status, so after a failure it begins with that."""
+    """Say which processes the task left running.
+
+    After a failure, the text begins with the exit status that it replaces.
+    """
     names = {printable(from_bytes(tree.read(pid, "comm").rstrip(b"\n"))) for pid in pids} - {""}
     listed = f" ({', '.join(sorted(names)[:_MOST_NAMES])})" if names else ""
     count, verb = ("1 process", "was") if len(pids) == 1 else (f"{len(pids):,} processes", "were")

@@ -32,41 +32,47 @@ _PUBLIC_VARIABLES = (b"PATH", b"LANG", b"LC_ALL", b"LC_CTYPE", b"TZ", b"LD_LIBRA
 
 
 class LaunchError(Exception):
+    """A task could not be started. As in a shell, its exit code is 127 if something was not found, and else 126."""
+
     def __init__(self, problem: str, path: bytes, number: int | None, hint: str = "") -> None:
         self.exit_code = 127 if number in (errno.ENOENT, errno.ENOTDIR) else 126
         self.detail = f"{problem} {printable(from_bytes(path))[:500]}: {hint or os.strerror(number or 0)}"
 
 
 class Launcher:
+    """Builds a task's environment and command line, and starts it. It keeps the last recipe for the next attempt."""
+
     def __init__(self, options: WorkerOptions) -> None:
         self._options = options
         self._decode = msgpack.Decoder(Recipe).decode
-        self._inherited: dict[bytes, bytes] = {}
-        self._environment: dict[bytes, bytes] = {}
-        self._home_variables: dict[bytes, bytes] = {}
-        self._folders: list[bytes] = []
+        self._inherited: dict[bytes, bytes] = {}  # the recipe's environment
+        self._environment: dict[bytes, bytes] = {}  # that, with the present attempt's own variables
+        self._home_variables: dict[bytes, bytes] = {}  # from `_choose_home`
+        self._folders: list[bytes] = []  # the recipe's PATH
         self._supplied: list[bytes] = []  # folders that go before those, for this attempt
-        self._found_shell: bytes | None = None
+        self._found_shell: bytes | None = None  # the cached answer of `_shell`
         self.limits: list[Limit] = []  # the submitter's, where they are too low for the keeper itself
-        self.recipe = Recipe(words=[], cwd=b"/", umask=0)
-        self.script = ScriptFile()
+        self.recipe = Recipe(words=[], cwd=b"/", umask=0)  # the job's command, directory and environment
+        self.script = ScriptFile()  # the present attempt's copy of a stored script
         self.no_input = os.open(os.devnull, os.O_RDONLY)  # the stdin of a task that is given none
+        # The worker's environment, for tasks without shared files.
         self._own = {name: value for name, value in os.environb.items() if name != b"TASKYARD_JOIN"}
-        self.account: Account | None = None
-        self._account_dir: int | None = None
+        self.account: Account | None = None  # that the keeper has switched to, if any
+        self._account_dir: int | None = None  # a descriptor of that account's folder
 
     def serve(self, account: Account, account_dir: int) -> None:
-        """The keeper has become this account. Its runners reach their files through the descriptor `locker`."""
+        """Note that the keeper has become this account, whose runners reach their files through `account_dir`."""
         self.account, self._account_dir = account, account_dir
         self._own = {name: self._own[name] for name in _PUBLIC_VARIABLES if name in self._own}
 
     def prepare(self, launch: Launch) -> None:
-        """Also enters the task's directory, and takes on its umask."""
+        """Build an attempt's environment, write its script, take on its umask and enter its directory."""
         if launch.recipe:
             self.recipe = self._decode(launch.recipe)
             self._adapt(self.recipe)
             self._inherited = dict(self.recipe.env)
-            self._home_variables, self._found_shell = self._choose_home(), None
+            self._home_variables = self._choose_home()
+            self._found_shell = None
             self._folders = self._inherited.get(b"PATH", _DEFAULT_PATH).split(b":")
         try:
             if self.recipe.script is not None:
@@ -99,7 +105,10 @@ class Launcher:
         return {b"TASKYARD_HOME": workers, TASK_HOME_VARIABLE.encode(): workers}
 
     def _lacks_sbatch(self) -> bool:
-        """The submitter's folder of Slurm's commands may be out of reach, or be another attempt's and soon gone."""
+        """Return whether a batch script needs its own copy of Taskyard's Slurm commands.
+
+        The submitter's folder of Slurm's commands may be out of reach, or be another attempt's and soon gone.
+        """
         if slurm_programs.JOB_VARIABLE.encode() not in self.recipe.task_variables:
             return False
         folder = self._folders[0]
@@ -121,6 +130,7 @@ class Launcher:
             recipe.words = [[os.fsencode(word)] for word in words]
 
     def _variables(self, launch: Launch) -> dict[bytes, bytes]:
+        """Return the environment variables that Taskyard sets for this attempt."""
         recipe = self.recipe
         variables = {
             b"TASKYARD_JOB_ID": b"%d" % launch.job,
@@ -150,6 +160,7 @@ class Launcher:
         return variables
 
     def _filled(self, text: bytes, launch: Launch) -> bytes:
+        """Replace the placeholders in a file name or a variable, such as {job}, with this attempt's values."""
         values = {
             b"job": b"%d" % launch.job,
             b"index": b"%d" % launch.index,
@@ -167,7 +178,9 @@ class Launcher:
         """Open the file of `--output` or `--error`. Also return the means to share it, if others may write it too."""
         recipe, path = self.recipe, self._filled(pattern, launch)
         in_job = recipe.has_many_tasks and not marks.has(pattern, "index")  # whether the job's tasks share it
-        flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NOCTTY | os.O_TRUNC * (recipe.truncate and not in_job)
+        flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NOCTTY
+        if recipe.truncate and not in_job:
+            flags |= os.O_TRUNC
         try:
             os.makedirs(os.path.dirname(path) or b".", exist_ok=True)
             # Without O_NONBLOCK, a named pipe that nobody reads would hang the keeper.
@@ -182,6 +195,7 @@ class Launcher:
         return descriptor, shared
 
     def _share(self, descriptor: int, path: bytes, launch: Launch, *, in_job: bool) -> SharedFile:
+        """Prepare an output file for several writers, and empty it if this is the job's first task to open it."""
         is_batch_script = slurm_programs.JOB_VARIABLE.encode() in self.recipe.task_variables
         has_one_writer = is_batch_script and launch.peers is not None  # the first node relays the others' output
         shared = SharedFile(descriptor, path, has_other_writers=in_job and not has_one_writer)
@@ -191,6 +205,7 @@ class Launcher:
         return shared
 
     def spawn(self, launch: Launch, stdin: int, stdout: int, stderr: int) -> int:
+        """Start the prepared attempt with these streams, and return its pid. Raises LaunchError."""
         argv = self._argv(launch)
         program = self._find(argv[0])
         try:
@@ -207,6 +222,7 @@ class Launcher:
             raise LaunchError("cannot run", program, error.errno, hint) from None
 
     def _argv(self, launch: Launch) -> list[bytes]:
+        """Return the attempt's command line, with a shell or an interpreter in front where it needs one."""
         recipe = self.recipe
         argv = recipe.argv(launch.index, launch.item)
         if recipe.script is not None:
@@ -225,7 +241,10 @@ class Launcher:
         return self._found_shell
 
     def _start(self, program: bytes, argv: list[bytes], *streams: int) -> int:
-        """`posix_spawn` is the quicker, but it cannot set limits, take a terminal or pass a descriptor as it is."""
+        """Start a program with these three streams, and return its pid.
+
+        `posix_spawn` is quicker than a fork, but it cannot set limits, take a terminal or pass on another descriptor.
+        """
         if b"_" in self._inherited:  # a shell sets it to the program that it starts, which was `taskyard`
             self._environment[b"_"] = program
         kept = [self._account_dir] if self.recipe.python and self._account_dir is not None else []
@@ -247,13 +266,14 @@ class Launcher:
         return process.pid
 
     def _prepare_child(self) -> None:
-        """Run in the task's first process, between fork and exec."""
+        """Take the terminal and set the limits, in the task's first process between fork and exec."""
         if self.recipe.pty:
             os.login_tty(0)
         for limit in self.limits:
             process_state.set_limit(limit)
 
     def _find(self, name: bytes) -> bytes:
+        """Return the path of the program with this name, as a shell would find it. Raises LaunchError."""
         if b"/" in name:
             return name
         # One that cannot be run is named in the error.
@@ -262,10 +282,12 @@ class Launcher:
         raise LaunchError("cannot run", name, errno.ENOENT, "it is not on the task's PATH")
 
     def _search(self, name: bytes, mode: int) -> bytes | None:
+        """Look for a file on the task's PATH."""
         return _search(name, self._supplied + self._folders, mode)
 
 
 def _search(name: bytes, folders: list[bytes], mode: int) -> bytes | None:
+    """Return the first file of this name in `folders` that can be accessed in this mode, or None."""
     for folder in folders:
         if os.access(path := (folder or b".") + b"/" + name, mode) and not os.path.isdir(path):
             return path
@@ -273,8 +295,12 @@ def _search(name: bytes, folders: list[bytes], mode: int) -> bytes | None:
 
 
 def _peer_variables(launch: Launch, peers: Peers) -> dict[bytes, bytes]:
-    """torchrun reads each of its options from a PET_ variable, so it needs none on its command line."""
-    rank, nodes, master = launch.index, len(peers.hosts), {"MASTER_ADDR": peers.hosts[0], "MASTER_PORT": peers.port}
+    """Return the variables that tell a task of a --nodes job its rank and its peers.
+
+    torchrun reads each of its options from a PET_ variable, so it needs none on its command line.
+    """
+    rank, nodes = launch.index, len(peers.hosts)
+    master = {"MASTER_ADDR": peers.hosts[0], "MASTER_PORT": peers.port}
     ours = {"TASKYARD_RANK": rank, "TASKYARD_NODES": nodes, "TASKYARD_HOSTS": ",".join(peers.hosts)}
     torchrun = {"NODE_RANK": rank, "NNODES": nodes, "NPROC_PER_NODE": max(len(launch.gpus), 1), **master}
     variables = ours | master | {f"PET_{name}": value for name, value in torchrun.items()}

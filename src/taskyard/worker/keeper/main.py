@@ -1,8 +1,8 @@
-"""A keeper runs one attempt at a time, and answers for its whole process tree.
+"""A keeper runs one attempt at a time, and is responsible for its whole process tree.
 
 It is a subreaper, so the attempt has ended exactly when the keeper has no children. If its link to the agent closes, it
-kills the tree, writes the end into the journal's annex, and exits. On a root worker it becomes the task's account
-before it opens anything for the task, and stays that.
+kills the tree, writes the end into the journal's annex, and exits. On a root worker it switches permanently to the
+task's account before it opens anything for the task.
 """
 
 import os
@@ -29,6 +29,8 @@ from taskyard.worker.options import WorkerOptions
 
 
 class Keeper:
+    """The main loop of a keeper process. Creating it gives the process its own session and signal handlers."""
+
     def __init__(self, link: socket.socket, options: WorkerOptions) -> None:
         self._options = options
         self._agent = AgentLink(link)
@@ -40,6 +42,7 @@ class Keeper:
         self._signals = SignalWatch()
 
     def run(self) -> None:
+        """Run the attempts that the agent sends, until it retires this keeper or dies."""
         agent = self._agent
         ends: deque[Ended] = deque(maxlen=2)  # the agent may die before it has noted these
         while not agent.is_closed:
@@ -60,10 +63,15 @@ class Keeper:
         self._annex.add(*map(End, ends))
 
     def _journal_start(self, launch: Launch) -> bool:
+        """Make sure that an attempt's start is in the journal. Return False if the disk refused.
+
+        The agent has already written it, unless the attempt is a successor.
+        """
         uid = launch.account.uid if launch.account else None
         return not launch.is_successor or self._annex.add(Start(launch.key, time.time(), uid=uid))
 
     def _run_attempt(self, launch: Launch) -> Ended:
+        """Take on the submitter's state and account if need be, run one attempt, and return how it ended."""
         started_at = time.time()
         try:
             if launch.process:
@@ -78,7 +86,10 @@ class Keeper:
             return Ended(launch.key, Cause.LAUNCH_FAILED, started_at, time.time(), error.exit_code, None, detail)
 
     def _become(self, account: Account) -> None:
-        """The worker's folder is closed to the account, so what the keeper needs of it is opened first."""
+        """Switch this keeper to the task's account.
+
+        The worker's folder is closed to the account, so what the keeper needs of it is opened first.
+        """
         import tempfile  # noqa: F401 - for scripts; this Python's own files may be closed to the account too
 
         try:
@@ -94,7 +105,7 @@ class Keeper:
 
 
 def _with_chosen_group(account: Account, submitter: ProcessState | None) -> Account:
-    """After `newgrp`, a submitter's primary group is another of their account's groups."""
+    """Return the account with the submitter's primary group, which `newgrp` may have changed."""
     if submitter and submitter.uid == account.uid and submitter.gid in account.groups:
         return replace(account, gid=submitter.gid)
     return account

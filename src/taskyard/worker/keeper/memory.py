@@ -1,4 +1,4 @@
-"""A process tree's own memory: anonymous, shared and swapped pages, each counted once, and no file cache."""
+"""Measure a process tree's own memory: anonymous, shared and swapped pages, each counted once, and no file cache."""
 
 import os
 import re
@@ -12,25 +12,29 @@ _SHARED_MEMORY = (b"/dev/zero", b"/dev/shm/", b"/SYSV", b"/memfd:", b"[anon_shme
 
 
 class MemoryWatch:
-    """Samples the tree below this process."""
+    """Samples the memory of this process's descendants, and keeps the peak."""
 
     def __init__(self, limit_bytes: int) -> None:
-        self.limit_bytes = limit_bytes  # 0: none
-        self.peak_bytes = 0
+        self.limit_bytes = limit_bytes  # 0 for no limit
+        self.peak_bytes = 0  # the most that the tree was seen to use
         self.mapped_file_bytes = 0  # the most that one process was seen to have
-        self._suspect: dict[int, int] = {}
+        self._suspect: dict[int, int] = {}  # sizes by pid that make a new peak, if the next sample confirms them
 
     @property
     def exceeded(self) -> bool:
+        """Whether the peak is above the limit."""
         return 0 < self.limit_bytes < self.peak_bytes
 
     @property
     def first_sample_seconds(self) -> float:
-        """A sample costs as much as a launch. With no limit to enforce, the kernel's figure does for a short task."""
+        """How long after the start to take the first sample.
+
+        A sample costs as much as a launch. With no limit to enforce, the kernel's figure is enough for a short task.
+        """
         return 0.05 if self.limit_bytes else 0.25
 
     def sample(self) -> float:
-        """Returns the seconds until the next sample is due."""
+        """Measure the tree, update the peak, and return the seconds until the next sample is due."""
         began = time.process_time()
         sizes = self._sizes()
         # Shared pages count more than once when a process forks or ends in mid-scan. So a new peak in a tree must last
@@ -47,6 +51,7 @@ class MemoryWatch:
         return max(0.1, 30 * cost_seconds) if self.limit_bytes else max(1.0, 200 * cost_seconds)
 
     def _sizes(self) -> dict[int, int]:
+        """Return the bytes that each process of the tree uses, by pid."""
         sizes = {}
         statuses: dict[int, dict[bytes, int]] = {}
         for pid in tree.with_descendants(tree.children(os.getpid())):
@@ -89,4 +94,5 @@ def _share_by_mappings(pid: int) -> int | None:
 
 
 def _fields(text: bytes) -> dict[bytes, int]:
+    """Parse the lines of a /proc file that give a size in kB, into bytes by name."""
     return {name: int(size) * 1024 for name, size in re.findall(rb"^(\w+):\s+(\d+) kB", text, re.MULTILINE)}

@@ -12,31 +12,35 @@ from taskyard.worker.host.accounts import Account
 
 
 class Launch(msgspec.Struct, tag=True):
+    """Tells a keeper to run an attempt, or a runner."""
+
     key: Key
-    job: int
-    index: int
-    item: bytes
-    number: int
-    cpus: int
-    mem_bytes: int
-    gpus: tuple[str, ...]
-    device_variables: dict[bytes, bytes]  # which show the task its own GPUs
+    job: int  # the job's id
+    index: int  # the task's index, as users see it
+    item: bytes  # the task's item, or else its index as text
+    number: int  # which attempt of the task this is, from 1
+    cpus: int  # in thousandths
+    mem_bytes: int  # the limit; 0 for none
+    gpus: tuple[str, ...]  # device ids
+    device_variables: dict[bytes, bytes]  # environment variables that show the task its own GPUs
     time_limit_seconds: float | None
-    grace_seconds: float
-    min_free_disk_bytes: int
+    grace_seconds: float  # between TERM and KILL
+    min_free_disk_bytes: int  # that its output must leave free
     marker: str  # goes into the environment, by which `recovery` knows the attempt's processes
-    peers: Peers | None
+    peers: Peers | None  # the other nodes of a --nodes job
     account: Account | None  # the same for every launch of one keeper
-    recipe: bytes  # empty: the same as last time
+    recipe: bytes  # the encoded command, directory and environment; empty if the same as last time
     process: ProcessState | None = None  # only in a keeper's first launch, since it keeps that state
-    store_id: str = ""
-    host: str = ""
+    store_id: str = ""  # with the job's id, it identifies the job in a shared output file
+    host: str = ""  # the worker's host, for placeholders
     server: bytes = b""  # for TASKYARD_SERVER
-    is_runner: bool = False
+    is_runner: bool = False  # whether the process runs Python calls
     is_successor: bool = False  # it may come while the keeper is busy, and the keeper must journal its start
 
 
 class Stop(msgspec.Struct, tag=True):
+    """Tells a keeper to stop an attempt, with KILL after `grace_seconds`. `cause` and `detail` go into its end."""
+
     key: Key
     cause: Cause
     detail: str
@@ -44,25 +48,29 @@ class Stop(msgspec.Struct, tag=True):
 
 
 class Retire(msgspec.Struct, tag=True):
-    pass
+    """Tells an idle keeper to exit."""
 
 
 class Launched(msgspec.Struct, tag=True):
-    """Not sent for a task that ends at once."""
+    """Tells the agent the task's first process. It is not sent for a task that ends at once."""
 
     pid: int
-    start_ticks: int | None
+    start_ticks: int | None  # that process's start time; None if it has already ended
 
 
 class Wrote(msgspec.Struct, tag=True):
+    """Tells the agent how many bytes of stdout and of stderr are in the spool."""
+
     output_bytes: tuple[int, int]
 
 
 class Declined(msgspec.Struct, tag=True):
-    """The successor will not start. This never comes after the end of the attempt that it was to follow."""
+    """Tells the agent that the successor will not start. It never comes after the end of the attempt before it."""
 
 
 class Finished(msgspec.Struct, tag=True):
+    """Tells the agent that an attempt's whole process tree has ended."""
+
     end: Ended | None  # None: a successor has not begun, since the disk refused its start
 
 
@@ -73,12 +81,13 @@ _encode = msgspec.msgpack.Encoder().encode
 
 
 def frame(message: ToKeeper | FromKeeper) -> bytes:
+    """Encode a message, with its length in front."""
     body = _encode(message)
     return len(body).to_bytes(4) + body
 
 
 def take_frames(buffer: bytearray) -> list[bytearray]:
-    """Remove the complete messages from the front of `buffer`."""
+    """Remove the complete messages from the front of `buffer`, and return them still encoded."""
     frames = []
     while len(buffer) >= (end := 4 + int.from_bytes(buffer[:4])):
         frames.append(buffer[4:end])

@@ -28,10 +28,10 @@ class SharedFile:
 
     def __init__(self, descriptor: int, path: bytes, *, has_other_writers: bool) -> None:
         self._descriptor, self._path = descriptor, path
-        self._has_other_writers = has_other_writers
+        self._has_other_writers = has_other_writers  # known from the start, or noticed since
         self._own_end = self._size()  # the size after its own last write, or else at its start
-        self._unfinished = bytearray()
-        self._can_lock = True
+        self._unfinished = bytearray()  # the start of a line that is not written yet
+        self._can_lock = True  # false once locking has failed
         self._is_text = True  # output with a NUL in it never gets a newline added
         self.release_at = math.inf  # when to call `release`, by the monotonic clock
 
@@ -58,6 +58,7 @@ class SharedFile:
         return self._take_unfinished(b"\n" if self._unfinished and self._is_text and self._is_shared() else b"")
 
     def _is_shared(self) -> bool:
+        """Return whether anyone else writes the file, judging also by whether it has grown since our last write."""
         self._has_other_writers |= self._size() > self._own_end
         return self._has_other_writers
 
@@ -68,6 +69,7 @@ class SharedFile:
             return 0
 
     def _take_unfinished(self, ending: bytes = b"") -> bytes:
+        """Remove the unfinished line from the buffer, and return it with `ending` added."""
         ready = b"".join([self._unfinished, ending])
         self._unfinished.clear()
         self.release_at = math.inf
@@ -97,7 +99,10 @@ class SharedFile:
                 fcntl.lockf(self._descriptor, fcntl.LOCK_UN, 1, _LOCKED_BYTE)
 
     def _lock(self) -> bool:
-        """It does not wait for ever, since the task itself may hold a lock on the whole file."""
+        """Try to lock the file, and return whether that worked.
+
+        It does not wait for ever, since the task itself may hold a lock on the whole file.
+        """
         began = time.monotonic()
         while (waited := time.monotonic() - began) < _LOCK_PATIENCE_SECONDS:
             try:
@@ -131,6 +136,7 @@ class SharedFile:
             return b""
 
     def _write_record(self, jobs: bytes) -> None:
+        """Save the list of jobs that have emptied the file."""
         try:
             os.setxattr(self._descriptor, _EMPTIED_BY, jobs)
         except OSError as error:
@@ -140,5 +146,6 @@ class SharedFile:
                 record.write(jobs)
 
     def _record_path(self) -> bytes:
+        """Return the hidden file that holds that list where there are no extended attributes."""
         folder, name = os.path.split(self._path)
         return os.path.join(folder, b".%s.taskyard" % name[:240])

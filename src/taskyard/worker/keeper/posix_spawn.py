@@ -40,12 +40,14 @@ def spawn(program: bytes, argv: Sequence[bytes], environment: Mapping[bytes, byt
 
 
 def _strings(words: Sequence[bytes]) -> "ctypes.Array[ctypes.c_char_p]":
+    """Return the words as a C array that ends in NULL."""
     array = (ctypes.c_char_p * (len(words) + 1))()
     array[:-1] = [*words]
     return array
 
 
 def _check(number: int) -> None:
+    """Raise OSError if a C function has returned an error number."""
     if number:
         raise OSError(number, os.strerror(number))
 

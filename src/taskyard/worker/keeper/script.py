@@ -11,20 +11,22 @@ PREFIX = b"/tmp/taskyard-"
 
 
 class ScriptFile:
-    """In a folder of its own, since Python imports from wherever its script lies."""
+    """A temporary copy of a script. It has a folder of its own, since Python imports from wherever its script lies."""
 
     def __init__(self) -> None:
         self.path = self._folder = b""
 
     def write(self, text: bytes) -> None:
+        """Write the script, and set `path`."""
         self.path = self._add(b"script", text)
 
     def add_programs(self, files: dict[str, bytes]) -> bytes:
-        """Returns their folder."""
+        """Write these executables beside the script, and return their folder."""
         paths = [self._add(b"bin/" + name.encode(), text) for name, text in files.items()]
         return os.path.dirname(paths[0])
 
     def _add(self, name: bytes, text: bytes) -> bytes:
+        """Write one executable file, creating the temporary folder if need be, and return its path."""
         if not self._folder:
             os.mkdir(folder := PREFIX + os.urandom(8).hex().encode(), 0o700)
             self._folder = folder
@@ -42,7 +44,7 @@ class ScriptFile:
         return [*(named or [shell]), self.path]
 
     def delete(self) -> None:
-        """With whatever the task has put beside it."""
+        """Delete the script's folder, with whatever the task has put there."""
         if not self._folder:
             return
         folder, self._folder, self.path = self._folder, b"", b""

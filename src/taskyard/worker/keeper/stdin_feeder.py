@@ -30,8 +30,8 @@ class StdinFeeder:
         self.check_at = math.inf  # when to call `check`, by the monotonic clock
         self._key, self._poller, self._send, self._typed = key, poller, send, typed
         self._written_bytes = 0
-        self._written_at = 0.0
-        self._unwritten = memoryview(b"")
+        self._written_at = 0.0  # when the last piece was completely written
+        self._unwritten = memoryview(b"")  # the rest of the present piece
         os.set_blocking(descriptor, False)
         self._ask()
 
@@ -81,15 +81,18 @@ class StdinFeeder:
         return self._written_bytes - self._unread_bytes()
 
     def close(self) -> None:
+        """End the task's input, and fix the count of what it has read."""
         if self.descriptor is not None:
             self._written_bytes = self.read_bytes
             os.close(self.descriptor)
             self.descriptor, self.check_at = None, math.inf
 
     def _unread_bytes(self) -> int:
+        """Return how much is in the pipe that the task has not read."""
         if self.descriptor is None or self._typed:
             return 0
         return int.from_bytes(fcntl.ioctl(self.descriptor, termios.FIONREAD, bytes(4)), sys.byteorder)
 
     def _ask(self) -> None:
+        """Ask the submitter for the next piece."""
         self._send(WantInput(self._key, self._written_bytes, typed=self._typed))

@@ -21,7 +21,7 @@ _LEAST_FOR_A_KEEPER = dict.fromkeys(("as", "cpu", "data", "fsize", "nproc"), UNL
 
 
 def adopt(wanted: ProcessState, *, switches_account: bool) -> list[Limit]:
-    """Change this process as far as it may. Return the limits that are left to set in each task's process."""
+    """Give this process as much of the wanted state as it may have. Return the limits left to set in each task."""
     own = process_state.current()
     target = attainable(wanted, replace(own, privileges=()) if switches_account else own)
     for_tasks = []
@@ -43,7 +43,10 @@ def adopt(wanted: ProcessState, *, switches_account: bool) -> list[Limit]:
 
 
 def _change(what: str, present: T, wanted: T, apply: Callable[[T], None]) -> None:
-    """A sandbox may refuse what Linux allows. The task runs all the same, and the worker's log says so."""
+    """Apply one setting if it differs, and log a refusal.
+
+    A sandbox may refuse what Linux allows. The task runs all the same.
+    """
     if wanted != present:
         try:
             apply(wanted)
