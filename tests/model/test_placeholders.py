@@ -27,7 +27,7 @@ def filled(argument, **options):
         ("{print $1} {x} ${index}", "a", "{print $1} {x} ${index}"),
     ],
 )
-def test_marks_stand_for_parts_of_the_line(argument, item, result):
+def test_placeholders_stand_for_parts_of_the_line(argument, item, result):
     assert filled(argument, each=[item]) == result
 
 
@@ -41,7 +41,7 @@ def test_marks_stand_for_parts_of_the_line(argument, item, result):
         ('{{other}} ${HOME} {"a": 1} {}', {"table": TABLE}, '{other} ${HOME} {"a": 1} {}'),
     ],
 )
-def test_the_kind_of_job_decides_which_marks_count(argument, options, result):
+def test_the_kind_of_job_decides_which_placeholders_count(argument, options, result):
     assert filled(argument, **options) == result
 
 

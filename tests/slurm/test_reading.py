@@ -37,7 +37,7 @@ def test_a_script_reads_alike_however_it_was_saved(tmp_path, saved):
         ("-J \u201ca\u201d", r"U\+201C"),
         ("-J\u00a0a", r"U\+00A0"),
         ("-J 'a", "never closed"),
-        ("-J two words", "'words' is no option"),
+        ("-J two words", "'words' is an unexpected argument"),
         ("--begin=now+1hour", "does not support --begin"),
         ("--me=1", "short for --mem and"),
         ("--tiem=5", "no option '--tiem'"),
@@ -118,8 +118,10 @@ def test_an_array_keeps_its_indexes(parts):
 @given(st.lists(st.sampled_from(["{", "}", "{job}", "{brace}", "job", "%j", "%x", "%4j", "%%", "%", "%{", "$x", "."])))
 def test_a_file_is_named_alike_by_the_worker_and_by_srun(pieces):
     pattern, name = "".join(pieces), "{job}%j"
-    marked = variables.file_name(pattern, {"SLURM_JOB_ID": "{job}", "SLURM_JOB_NAME": marks.literal(name)}, marks=True)
-    direct = variables.file_name(pattern, {"SLURM_JOB_ID": "12", "SLURM_JOB_NAME": name}, marks=False)
+    marked = variables.file_name(
+        pattern, {"SLURM_JOB_ID": "{job}", "SLURM_JOB_NAME": marks.literal(name)}, placeholders=True
+    )
+    direct = variables.file_name(pattern, {"SLURM_JOB_ID": "12", "SLURM_JOB_NAME": name}, placeholders=False)
     assert marks.filled(marked.encode(), {b"job": b"12", b"brace": b"{"}).decode() == direct
 
 

@@ -1,4 +1,4 @@
-"""Tokens, and who a request comes from."""
+"""Access control: roles, tokens, and the identity of the caller behind a request."""
 
 from enum import StrEnum
 
@@ -8,18 +8,23 @@ from taskyard.model.api import Request
 
 
 class Role(StrEnum):
-    ADMIN = "admin"
-    USER = "user"
-    WORKER = "worker"
+    """What a token allows."""
+
+    ADMIN = "admin"  # may read and manage everything
+    USER = "user"  # may submit jobs, and manage the user's own
+    WORKER = "worker"  # may attach workers
 
 
 class Caller(msgspec.Struct, frozen=True, kw_only=True):
+    """The authenticated sender of a request."""
+
     user: str
     role: Role
-    token: str = ""  # the digest of its secret; empty on the socket. A task has the one behind its job
-    job: int | None = None  # whose task it is
-    may_share: bool = False  # an admin has allowed its workers to run other users' tasks
-    pool: str = ""
+    # The digest of the token's secret; empty on the Unix socket. A task has that of its job's submitter.
+    token: str = ""
+    job: int | None = None  # the id of the job, if the caller is one of its tasks
+    may_share: bool = False  # an admin has allowed the caller's workers to run other users' tasks
+    pool: str = ""  # the name of the pool, if the caller is one of its workers
     worker: str = ""  # the only name that a pool's worker may take
 
     @property
@@ -27,26 +32,30 @@ class Caller(msgspec.Struct, frozen=True, kw_only=True):
         return self.role is Role.ADMIN
 
     def owns(self, user: str) -> bool:
-        """Whether it may read and steer what is that user's."""
+        """Return whether the caller may read and manage that user's jobs and workers."""
         return self.is_admin or (self.role is Role.USER and self.user == user)
 
 
 class Token(msgspec.Struct, frozen=True, omit_defaults=True):
-    """As it is stored, with no secret in it."""
+    """A token as it is stored, without its secret."""
 
     name: str
-    caller: Caller
-    created_at: float
-    key: str = ""  # the digest of the key of the pool's worker that used it first
+    caller: Caller  # the identity that it grants
+    created_at: float  # Unix seconds
+    key: str = ""  # for a pool's token: the digest of the key of the worker that used it first, to which it is bound
 
 
 class NewToken(Request):
+    """A request to create a token."""
+
     name: str
     role: Role = Role.USER
-    user: str | None = None  # by default, the name
+    user: str | None = None  # the user that it acts for; by default the same as `name`
 
 
 class TokenView(msgspec.Struct, kw_only=True):
+    """A token as the API lists it."""
+
     name: str
     user: str
     role: Role
@@ -55,11 +64,15 @@ class TokenView(msgspec.Struct, kw_only=True):
 
 
 class CreatedToken(TokenView, kw_only=True):
-    join: str
+    """A token that has just been created. This is the only time that its secret is shown."""
+
+    join: str  # the join string: the secret, the server's addresses and its certificate's fingerprint
 
 
 class Identity(msgspec.Struct, kw_only=True):
+    """Who the server takes the caller for."""
+
     user: str
     role: Role
-    job: int | None  # for a task's credential
-    addresses: list[str]
+    job: int | None  # the id of the job, if the caller used a task's credential
+    addresses: list[str]  # HOST:PORT at which the server can be reached

@@ -1,4 +1,8 @@
-"""The bodies of the HTTP API, which are also what `--json` prints. Times are Unix seconds."""
+"""The bodies of the HTTP API, which are also what `--json` prints.
+
+Points in time are Unix seconds, durations are seconds, and memory is in bytes. CPUs and GPUs are plain numbers here,
+and not the thousandths that the core uses.
+"""
 
 from typing import Annotated, Literal
 
@@ -19,80 +23,92 @@ PageSize = Annotated[int, msgspec.Meta(ge=1, le=10_000)]
 
 
 class Problem(msgspec.Struct):
+    """The body of every error response."""
+
     error: str
 
 
 class Request(msgspec.Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
-    """No fields."""
+    """The base of all request bodies and query strings, which reject unknown fields. It has no fields itself."""
 
 
 class Submitted(msgspec.Struct):
-    id: int
-    notices: list[str] = []
+    """The response to a submission."""
+
+    id: int  # of the job
+    notices: list[str] = []  # warnings to show to the submitter
 
 
 class TermsView(msgspec.Struct, kw_only=True):
-    """What each task asks for. Sizes are in bytes, and the time limit in seconds."""
+    """The resources, constraints and priority that a task asks for. Sizes are in bytes, and times in seconds."""
 
     cpus: float
     mem: int | None
     gpus: float
     gpu_mem: int | None
-    resources: dict[str, float]
-    time: float | None
+    resources: dict[str, float]  # the amount of each named resource
+    time: float | None  # the time limit
     priority: int
-    labels: dict[str, str]
-    on: list[str]
-    avoid: list[str]
+    labels: dict[str, str]  # that its worker must have
+    on: list[str]  # it runs only on these workers; empty allows any
+    avoid: list[str]  # it never runs on these workers
     prefer_host: list[str]
     prefer_rack: list[str]
     preemptible: bool
 
 
 class AttemptView(msgspec.Struct, kw_only=True):
-    number: int
+    """One try of a task on one worker."""
+
+    number: int  # counted from 1
     worker: str
     state: State
     cpus: float
-    gpus: list[str]
+    gpus: list[str]  # the ids of its devices
     started_at: float | None
     ended_at: float | None
-    cause: Cause | None
+    cause: Cause | None  # why it ended; None while it runs
     exit_code: int | None
-    signal: str | None
-    detail: str
+    signal: str | None  # the name of the signal that killed it
+    detail: str  # more about its end, in words
     cpu_seconds: float | None
-    peak_memory: int | None
+    peak_memory: int | None  # bytes
 
 
 class TaskView(msgspec.Struct, kw_only=True):
+    """One task with all of its attempts."""
+
     index: int
-    item: str | None
+    item: str | None  # the line, table row or array index that it works on
     state: State
-    exit_code: int | None
+    exit_code: int | None  # of its last attempt, once the task has finished
     attempts: list[AttemptView]
-    asks: TermsView | None  # where they differ from the job's
+    asks: TermsView | None  # set only if the task's request differs from its job's
 
 
 class JobSummary(msgspec.Struct, kw_only=True):
+    """A job as it appears in a list."""
+
     id: int
     name: str
     user: str
     queue: str
     state: State
-    counts: dict[State, int]  # only the states that some task has
+    counts: dict[State, int]  # the number of tasks in each state that some task has
     submitted_at: float
     started_at: float | None
     ended_at: float | None
-    pruned: bool
-    reason: str | None = None  # the code of the first reason that some of it waits
+    pruned: bool  # its tasks and output have been deleted, and only this summary is left
+    reason: str | None = None  # the code of the first reason for which some of its tasks wait
 
 
 class DependencyView(msgspec.Struct):
+    """A job that another job waits for."""
+
     job: int
-    index: int | None
-    kind: str
-    state: State
+    index: int | None  # of the one task that is waited for; None for the whole job
+    kind: str  # after, after-any, after-fail, after-start or after-each
+    state: State  # of the job that is waited for
     pruned: bool
 
 
@@ -107,20 +123,24 @@ class Pending(msgspec.Struct, kw_only=True):
 
 
 class JobView(JobSummary, kw_only=True):
-    spec: JobSpec | None  # as submitted, less its items and environment; none once pruned
-    asks: TermsView | None  # as they are now
+    """A job in detail, with one page of its tasks."""
+
+    spec: JobSpec | None  # as submitted, without its items and environment; None once pruned, and for other users
+    asks: TermsView | None  # what its tasks ask for now, after any update
     max_running: int | None
     dependencies: list[DependencyView]
-    env: dict[str, str] | None
+    env: dict[str, str] | None  # its environment, only if the query asked for it
     tasks: list[TaskView]
-    more_tasks: int  # how many that match are not listed
-    next_position: int | None  # pass as `start` for those
-    pending: list[Pending] = []
+    more_tasks: int  # how many tasks match the query and are not listed
+    next_position: int | None  # pass it as `start` to get the next page
+    pending: list[Pending] = []  # requests that workers have yet to carry out
     internal_error: str | None = None  # set if a bug in Taskyard has failed the job
 
 
 class ListQuery(Request):
-    all: bool = False  # by default: the unfinished jobs and the 20 that finished last
+    """The filters for a list of jobs."""
+
+    all: bool = False  # false lists only the unfinished jobs and the 20 that finished last
     state: State | None = None
     user: str | None = None
     queue: str | None = None
@@ -129,105 +149,136 @@ class ListQuery(Request):
 
 
 class ShowQuery(Request):
+    """Which of a job's tasks to show, and whether to show its environment."""
+
     state: State | None = None
-    failed: bool = False
+    failed: bool = False  # only tasks that finished without succeeding
     env: bool = False
-    start: Count = 0
+    start: Count = 0  # the position of the first task to consider
     limit: Annotated[int, msgspec.Meta(ge=0, le=10_000)] = 1000
 
 
 class ProgressQuery(Request):
+    """How long to wait for jobs to finish before reporting their progress."""
+
     wait: WaitSeconds = 0
 
 
 class Progress(msgspec.Struct, kw_only=True):
-    jobs: list[int]
-    counts: dict[State, int]
+    """How far the selected jobs or tasks have got."""
+
+    jobs: list[int]  # their ids
+    counts: dict[State, int]  # the number of tasks in each state
     finished: bool
-    remarked: list[tuple[int, int]] = []  # after a wait: job and index of a few that succeeded, but have a `detail`
-    failing_workers: dict[str, int] = {}  # after a wait for one job: failed attempts, where none of its own succeeded
+    # After a wait: the job and index of a few tasks that succeeded but whose attempt has a `detail`.
+    remarked: list[tuple[int, int]] = []
+    # After a wait for one job: the number of its failed attempts on each worker where none succeeded.
+    failing_workers: dict[str, int] = {}
 
 
 class OutputQuery(Request):
-    order: Literal["task", "written", "ended"] = "task"
+    """Which of a job's output to read, in what order, and from where."""
+
+    order: Literal["task", "written", "ended"] = "task"  # by task, by when it was written, or by when attempts ended
     stream: Literal["both", "stdout", "stderr"] = "both"
     attempt: Literal["latest", "all"] | Count = "latest"
-    finished_first: bool = False  # under order=task: do not pass a task that may still write
-    whole: bool = False  # under order=task, also do not begin such a task; in any order, fill in `unfinished`
+    finished_first: bool = False  # under order=task: do not move past a task that may still write
+    # Under order=task, also do not begin a task that may still write. In any order, fill in `unfinished`.
+    whole: bool = False
     tail: Count | None = None  # begin this many lines before the end; ignored with a cursor
     tail_bytes: Count = 2**62  # but no more than this many bytes before it
+    # From the previous page; empty for the first.
     cursor: Annotated[str, msgspec.Meta(pattern=r"^([0-9]{1,18}\.[0-9]{1,18}\.[0-9]{1,18})?$")] = ""
     wait: WaitSeconds = 0
 
 
 class Piece(msgspec.Struct):
-    index: int
-    attempt: int
+    """Some bytes that one attempt wrote to one stream."""
+
+    index: int  # of the task
+    attempt: int  # the attempt's number
     stream: Literal["stdout", "stderr"]
     data: bytes
 
 
 class OutputPage(msgspec.Struct, kw_only=True):
+    """One page of a job's output."""
+
     pieces: list[Piece]
-    cursor: str
+    cursor: str  # pass it to get the next page
     more: bool  # another page is ready now
     progress: Progress
     unfinished: list[int] = []  # the indexes of these pieces whose tasks have not finished, and so may run again
-    reruns: list[tuple[int, int]] = []  # with `wait`, on the very last page: each index that ran again, and its attempt
+    # With `wait`, on the very last page: the index and latest attempt of each task that ran more than once.
+    reruns: list[tuple[int, int]] = []
 
 
 class InputChunk(Request):
-    offset: Count
+    """A piece of standard input for a task."""
+
+    offset: Count  # how many bytes come before `data`
     data: bytes = b""
-    end: bool = False
-    window: Window | None = None  # for a job with `pty`
+    end: bool = False  # the input ends after `data`
+    window: Window | None = None  # the terminal's size, for a job with `pty`
     read: Count | None = None  # wait up to 5 seconds for the task to have read more bytes than this
 
 
 class InputReceipt(msgspec.Struct):
-    offset: int  # how much the server has; send the rest again
+    """The response to a piece of input."""
+
+    offset: int  # how many bytes the server has; send the rest again
     wanted: bool  # false once the task has ended
     read: int = 0  # how many bytes the task is known to have read; exact once it has ended
 
 
 class Why(msgspec.Struct, kw_only=True):
+    """The explanation of why a job waits."""
+
     id: int
     state: State
-    waiting: int  # tasks that wait or are held
+    waiting: int  # the number of tasks that wait or are held
     waited: float  # seconds since the submission
-    needs: str
+    needs: str  # what a task asks for, in words
     reasons: list[Reason]
-    expected_start: float | None  # known for the task that holds the reservation
-    expected_because: str
-    can_fit: bool  # false if no worker that is known could ever take it
+    expected_start: float | None  # known only for the task that has the reservation
+    expected_because: str  # what the estimate of its start rests on, in words
+    can_fit: bool  # false if no known worker could ever take it
 
 
 class Cancel(Request):
-    waiting: bool = False
+    """A request to cancel tasks."""
+
+    waiting: bool = False  # only those that have not started
 
 
 class SendSignal(Request):
+    """A request to send a signal to running tasks."""
+
     signal: str
-    to: Whom = "all"
+    to: Whom = "all"  # which of each task's processes get it
 
 
 class Requeue(Request):
-    hold: bool = False
+    """A request to put tasks back in the queue, stopping those that run."""
+
+    hold: bool = False  # leave them held
 
 
 class Retry(Request):
+    """A request to run finished tasks again, optionally with a new memory request or time limit."""
+
     mem: str | None = None
     time: str | None = None
-    force: bool = False
+    force: bool = False  # even if a silent worker may still be running them
 
 
 class Update(Ask, kw_only=True):
-    """What to change. Running tasks take only a new time limit or queue."""
+    """A request to change what tasks ask for. Running tasks take only a new time limit or queue."""
 
     max_running: int | None = None
 
     def check(self) -> None:
-        """Refuse whatever is wrong with it by itself."""
+        """Raise BadInput if the request is invalid whichever job it is applied to."""
         if self == Update():
             raise BadInput("nothing to change was given. Add an option such as --priority high.")
         task_config_of(self)
@@ -235,104 +286,125 @@ class Update(Ask, kw_only=True):
 
 
 class Steered(Progress, kw_only=True):
+    """The result of a request that manages jobs, such as cancel, hold, release, requeue, retry or update."""
+
     changed: int  # how many tasks the request changed, not counting those whose worker has not answered
     changed_jobs: int = 0  # in how many jobs it changed anything, which includes the settings of a whole job
-    pending: list[Pending] = []
+    pending: list[Pending] = []  # what workers have yet to carry out
     problems: list[str] = []  # what the request could not do; the command line then exits with 1
-    notices: list[str]
+    notices: list[str]  # warnings to show to the caller
 
 
 class Prune(Request):
-    older_than: str
+    """A request to delete the tasks and output of finished jobs."""
+
+    older_than: str  # a duration such as 7d, counted from each job's end
 
 
 class Pruned(msgspec.Struct, omit_defaults=True):
-    jobs: int
+    """The result of pruning."""
+
+    jobs: int  # how many were pruned
     problems: list[str] = []  # why some of the jobs that were named are kept
 
 
 class GpuHolder(msgspec.Struct):
+    """A job that has been allocated all or part of a GPU."""
+
     job: int
     user: str
-    share: float
+    share: float  # the fraction of the device
 
 
 class GpuView(msgspec.Struct, kw_only=True):
-    id: str
+    """One GPU of a worker."""
+
+    id: str  # as it appears in CUDA_VISIBLE_DEVICES
     uuid: str
     model: str
     mem: int | None
-    mem_used: int | None
+    mem_used: int | None  # as measured on the device
     holders: list[GpuHolder]
-    outside_use: bool
+    outside_use: bool  # a program that Taskyard did not start is using it
     fault: str | None = None  # why it is withdrawn, while it is
 
 
 class WorkerView(msgspec.Struct, kw_only=True):
+    """A worker with its capacity and its current allocations."""
+
     name: str
-    user: str
-    serves_all: bool  # or else only that user's tasks
+    user: str  # its owner
+    serves_all: bool  # it runs everyone's tasks, and not only its owner's
     state: WorkerState
     host: str
     rack: str | None
     pool: str | None
-    takes: Literal["own", "accounts", "shared"]  # that user's tasks; everyone's, each as its owner; all as one account
+    # Own: only its owner's tasks. accounts: everyone's, each under its user's account. shared: everyone's, under one
+    # account.
+    takes: Literal["own", "accounts", "shared"]
     pid: int
     cpus: float
-    cpus_used: float
+    cpus_used: float  # allocated to tasks
     mem: int
-    mem_used: int  # granted to tasks
-    memory_percent: float | None  # measured
+    mem_used: int  # allocated to tasks
+    memory_percent: float | None  # of the machine's memory in use, as measured
     gpus: list[GpuView]
     resources: dict[str, float]
     resources_used: dict[str, float]
     labels: dict[str, str]
-    running: int
-    backlog: int
-    replicas: int  # beside those that run
-    problem: str | None
+    running: int  # the number of running tasks, not counting replicas
+    backlog: int  # the number of tasks that are queued on it
+    replicas: int  # the number of context replicas that it holds
+    problem: str | None  # what is wrong with it, in words
 
 
 class PoolView(msgspec.Struct, kw_only=True):
+    """A pool with its settings and the number of its workers at each stage."""
+
     name: str
     provider: str | None
     owner: str | None
-    shared: bool
-    cpus: float  # of each worker, like the next two
+    shared: bool  # its workers run everyone's tasks
+    cpus: float  # of each worker, as are `mem` and `gpus`
     mem: int | None
     gpus: int
     min: int
     max: int | None
-    target: int
+    target: int  # how many workers it should have now
     starting: int
     busy: int
     idle: int
     stopping: int
-    workers: list[str]  # the names of all those
+    workers: list[str]  # the names of its starting, busy, idle and stopping workers
     waiting_for: str | None  # the engine's words on why a worker has not started yet
     last_error: str | None
     last_error_at: float | None
-    next_try: float | None  # while it backs off
+    next_try: float | None  # when it will next try to start a worker, while it backs off
     missing: list[str]  # the settings without which it starts nothing
-    removed: bool  # it is listed until its last worker has gone
+    removed: bool  # it was deleted from the settings, and is listed until its last worker has gone
 
 
 class UseView(msgspec.Struct, kw_only=True):
-    """What a queue or one of its users holds, preemptible tasks aside, and how many tasks it has."""
+    """The resources allocated to a queue or to one of its users, and the number of its tasks.
+
+    The resources leave out those of preemptible tasks.
+    """
 
     name: str
     cpus: float
     mem: int
     gpus: float
-    running: int
-    preemptible: int  # running, beside those
+    running: int  # tasks that are not preemptible
+    preemptible: int  # running tasks that are
     waiting: int
 
 
 class QueueView(UseView, kw_only=True):
+    """A queue with its settings and its current use."""
+
     weight: float
-    share: float  # its weight, as a fraction of all
-    used: float  # the largest fraction of any one resource of the cluster that it holds
+    share: float  # its weight, as a fraction of the sum of all weights
+    used: float  # its dominant share: the largest fraction that it holds of any one resource
     max_cpus: float | None
     max_gpus: float | None
     max_gpus_per_user: float | None
@@ -344,50 +416,66 @@ class QueueView(UseView, kw_only=True):
 
 
 class ReplicaView(msgspec.Struct, kw_only=True):
+    """One loaded copy of a context."""
+
     worker: str
     state: Literal["loading", "idle", "busy"]
     gpus: list[str]
-    deployed: bool
+    deployed: bool  # it is kept loaded even while no call needs it
 
 
 class ContextView(msgspec.Struct, kw_only=True):
+    """A context, which is costly state that Python calls share, with its replicas."""
+
     id: int  # of its job, whose tasks are the replicas
     name: str
     user: str
     mem: int | None
     gpus: float
     max_replicas: int | None
-    deployed: int
+    deployed: int  # how many replicas are kept loaded
     replicas: list[ReplicaView]
 
 
 class Deploy(Request):
+    """A request to keep a number of a context's replicas loaded."""
+
     replicas: Annotated[int, msgspec.Meta(ge=0, le=10_000)]
-    detach: bool = False
+    detach: bool = False  # keep them after the client has gone
 
 
 class ResultsQuery(Request):
-    after: Count = 0
+    """Which results of a job of Python calls to fetch."""
+
+    after: Count = 0  # only results with a higher id
     wait: WaitSeconds = 0
 
 
 class ResultsPage(msgspec.Struct):
+    """One page of the results of a job of Python calls."""
+
     results: list[Results]
     finished: bool
 
 
 class SettingsChange(Request):
+    """A request to change settings."""
+
     values: dict[str, Value]  # null restores a default
 
 
 class Backup(Request):
-    path: str
+    """A request to copy the database to a new SQLite file."""
+
+    path: str  # on the server's machine
 
 
 class ServerStatus(msgspec.Struct, kw_only=True):
+    """Whether the server runs, and if so where and in what condition."""
+
     running: bool
     pid: int | None = None
-    leader: bool = False
+    leader: bool = False  # false for a standby
     version: str | None = None
     socket: str | None = None
     ready: bool = False  # its automatic worker, if it keeps one, has attached

@@ -1,7 +1,7 @@
-"""The names of large values, each of which holds a checksum of its content.
+"""The names of blobs, which are the large arguments and results of calls. Each name holds a checksum.
 
-An argument is named by its SHA-256. A result is named by `RESULT_PREFIX`, a marker, a unique part and its CRC-32. The
-results of release 0.1.0 have only the prefix and a unique part, and cannot be checked.
+An argument is named by its SHA-256. A result is named by `RESULT_PREFIX`, a fixed tag, a unique part and its CRC-32.
+The results of release 0.1.0 have only the prefix and a unique part, and cannot be checked.
 """
 
 import os
@@ -29,7 +29,7 @@ def name_for_account(name: str, uid: int) -> str:
 
 
 class Checksum:
-    """Compares content, piece by piece, with the checksum in its name."""
+    """Verifies a blob against the checksum in its name, as its content arrives piece by piece."""
 
     def __init__(self, name: str) -> None:
         import hashlib
@@ -38,12 +38,14 @@ class Checksum:
         self._sha256 = None if name.startswith(RESULT_PREFIX) else hashlib.sha256()
 
     def update(self, piece: bytes) -> None:
+        """Add the next piece of content."""
         if self._sha256:
             self._sha256.update(piece)
         else:
             self._crc = zlib.crc32(piece, self._crc)
 
     def matches(self) -> bool:
+        """Return whether the content so far fits the name. A name that has no checksum fits anything."""
         if self._sha256:
             return self._sha256.hexdigest() == self._name
         return not self._name.startswith(_CHECKED_PREFIX) or self._name.endswith(f"{self._crc:0{_CRC_DIGITS}x}")

@@ -1,4 +1,4 @@
-"""Python calls: what a job of them is submitted with, and the messages between an executor and the server.
+"""The specification of a job of Python calls, and the messages between an executor and the server.
 
 To the server a call and its result are opaque bytes. It never unpickles anything.
 """
@@ -14,98 +14,116 @@ from taskyard.model.text import quoted
 
 CLIENT_GONE_SECONDS = 15.0  # after this long without its client, a job's calls are cancelled unless it is detached
 UNSEEN_CLIENT_SECONDS = 3600.0  # the same after a restart of the server, for a client on another machine
-MOST_JOBS_TO_RETIRE = 1000
+MOST_JOBS_TO_RETIRE = 1000  # in one `RunnersOf`
 MOST_CALLS_IN_A_BATCH = 256  # that a runner gets at once, and that share one record of an attempt
-MOST_APPENDED_CALLS = 4096
+MOST_APPENDED_CALLS = 4096  # in one `Append`
 
 BlobName = Annotated[str, msgspec.Meta(pattern="^[0-9a-f]{64}$")]
 InterpreterFlag = Annotated[str, msgspec.Meta(pattern=r"^-(OO?|bb?|B|Xdev|Xutf8)$")]
 
 
 class ReplicaSpec(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
-    key: BlobName  # equal for the same code, arguments and environment
-    load: BlobName
+    """How to load a context, and how many copies (replicas) of it to keep for how long."""
+
+    key: BlobName  # identifies the context; equal for the same code, arguments and environment
+    load: BlobName  # the blob that holds the pickled call which loads it
     max_replicas: Annotated[int, msgspec.Meta(ge=1, le=10**9)] | None = None
-    keep: str = "10m"
-    call: Annotated[str, msgspec.Meta(max_length=200)] = ""  # for `contexts` to show its owner, as in model('mini')
+    keep: str = "10m"  # how long an idle replica stays loaded
+    # The loading call as `contexts` shows it to its owner, such as model('mini').
+    call: Annotated[str, msgspec.Meta(max_length=200)] = ""
     origin: Annotated[str, msgspec.Meta(max_length=64)] = ""  # a digest of the client's arguments and module variables
 
 
 class PythonSpec(msgspec.Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
-    """Makes a job of calls or, with `replicas`, of the runners that hold a context. It starts out with no tasks."""
+    """The part of a submission that makes it a job of Python calls or, with `replicas`, of a context's replicas.
 
-    executable: str
-    version: Annotated[str, msgspec.Meta(pattern=r"^[0-9]{1,3}\.[0-9]{1,3}$")]
-    path: list[str] = []
-    session: str = ""  # runners are shared only within one
-    group: str = ""  # the jobs of one executor count together against `max_running`
-    executor: str = ""  # the one that has runners of its own, which end when it shuts down
-    detach: bool = False
-    context: int | None = None  # the job of the replicas that its calls need
-    parent: str | None = None  # the task that submits it, and lends it its CPUs
+    Such a job starts out with no tasks. A runner is the Python process on a worker that runs them.
+    """
+
+    executable: str  # the path of the client's interpreter
+    version: Annotated[str, msgspec.Meta(pattern=r"^[0-9]{1,3}\.[0-9]{1,3}$")]  # of that interpreter, such as 3.12
+    path: list[str] = []  # the client's sys.path
+    session: str = ""  # identifies the client; runners are reused only within one session
+    group: str = ""  # jobs with the same group, those of one executor, count together against `max_running`
+    executor: str = ""  # identifies an executor that has runners of its own, which end when it shuts down
+    detach: bool = False  # the calls go on after their client has gone
+    context: int | None = None  # the id of the job whose replicas its calls need
+    parent: str | None = None  # the task that submits this job, and lends it its CPUs
     replicas: ReplicaSpec | None = None
     flags: list[InterpreterFlag] = []  # the interpreter's options, such as -O
     setup: bytes = b""  # a pickle of what a runner takes over from the client before it runs these calls
+    # A runner is replaced after this many calls.
     calls_per_runner: Annotated[int, msgspec.Meta(ge=1, le=10**9)] | None = None
 
 
 class RunnersOf(msgspec.Struct, forbid_unknown_fields=True):
-    """The jobs of an executor. Its runners are on the workers that ran them."""
+    """A request to stop an executor's runners. They are on the workers that ran the executor's jobs."""
 
     jobs: Annotated[list[Annotated[int, msgspec.Meta(ge=1, le=2**62)]], msgspec.Meta(max_length=MOST_JOBS_TO_RETIRE)]
 
 
 class Append(msgspec.Struct, tag=True):
-    """Calls from position `start` on. A repeat changes nothing, and an empty item is a call that was cancelled."""
+    """From the client: add calls to a job. Sending the same calls again changes nothing."""
 
     job: int
-    start: int
-    items: list[bytes]
-    blobs: list[BlobName] = []  # that these calls need
-    lasting: list[BlobName] = []  # of those, the ones to keep for later calls too
+    start: int  # the position of the first
+    items: list[bytes]  # one pickle for each call; an empty one is a call that was cancelled
+    blobs: list[BlobName] = []  # the blobs that these calls need
+    lasting: list[BlobName] = []  # those of `blobs` to keep for later calls too
 
 
 class Attach(msgspec.Struct, tag=True):
-    """This client is alive, and wants the job's results."""
+    """From the client: it is alive, and wants the job's results."""
 
     job: int
-    client: Annotated[str, msgspec.Meta(max_length=200)] = ""  # its name, from `presence`
-    pins: bool = False  # the job is a context, and this client's end undeploys it
+    # Its name, by which `presence` can tell whether it still lives.
+    client: Annotated[str, msgspec.Meta(max_length=200)] = ""
+    pins: bool = False  # the job is a context, which is undeployed when this client goes away
 
 
 class Delivered(msgspec.Struct, tag=True):
+    """From the client: it has received results, so the server may delete them."""
+
     job: int
-    up_to: int  # the id of the last `Results`
+    up_to: int  # the id of the last `Results` that it has
 
 
 class Close(msgspec.Struct, tag=True):
+    """From the client: it will add no more calls to the job."""
+
     job: int
 
 
 class Appended(msgspec.Struct, tag=True):
+    """From the server: the calls of an `Append` are saved."""
+
     job: int
-    size: int
+    size: int  # how many calls the job now has
 
 
 class Results(msgspec.Struct):
-    """The outcome of some neighbouring calls."""
+    """The outcome of one or more consecutive calls."""
 
-    id: int
-    start: int
-    count: int
+    id: int  # rises with each outcome that is saved
+    start: int  # the position of the first call
+    count: int  # how many calls
     state: State
-    detail: str
-    values: list[bytes]  # one for each call, one for all, or none
+    detail: str  # more about their end, in words
+    values: list[bytes]  # pickles: one for each call, one for all, or none
 
 
 class Page(msgspec.Struct, tag=True):
+    """From the server: new results of a job."""
+
     job: int
     results: list[Results]
 
 
 class Closed(msgspec.Struct, tag=True):
+    """From the server: the job takes no more calls."""
+
     job: int
-    error: str = ""  # when the client did not ask for that
+    error: str = ""  # the reason, if the client did not ask for that
 
 
 FromClient = Append | Attach | Delivered | Close
@@ -113,6 +131,7 @@ ToClient = Appended | Page | Closed
 
 
 def check_blob_name(name: str) -> str:
+    """Return the name, or raise BadInput if it does not have the form of a blob's name."""
     if not re.fullmatch("[0-9a-f]{64}", name):
         raise BadInput(f"{quoted(name)} cannot name a value. Give 64 hexadecimal digits.")
     return name

@@ -63,5 +63,6 @@ class StandingBy(Unavailable):
 
 
 def error_for(http_status: int, message: str) -> TaskyardError:
+    """Rebuild, on the client, the exception that the server answered with this HTTP status."""
     kinds = BadInput, TooLarge, Unauthorized, Forbidden, NotFound, InternalError, Unavailable, StandingBy
     return next((kind for kind in kinds if kind.http_status == http_status), TaskyardError)(message)

@@ -18,28 +18,33 @@ NO_INDEXES = "()"  # of a job that starts out with no tasks
 
 
 class Indexes:
+    """A job's indexes, kept as ranges. It converts between a task's index and its position."""
+
     __slots__ = ("_offsets", "_ranges", "size")
 
     def __init__(self, ranges: list[range]) -> None:
         self._ranges = ranges  # rising, and not interleaved
-        *self._offsets, self.size = accumulate(map(len, ranges), initial=0)
+        *self._offsets, self.size = accumulate(map(len, ranges), initial=0)  # each range's first position
 
     def __iter__(self) -> Iterator[int]:
         return chain.from_iterable(self._ranges)
 
     def same_as(self, other: "Indexes") -> bool:
+        """Return whether both consist of the same ranges."""
         return self._ranges == other._ranges
 
     def index(self, position: int) -> int:
+        """Return the index of the task at this position."""
         at = bisect_right(self._offsets, position) - 1
         return self._ranges[at][position - self._offsets[at]]
 
     def ranges(self, start: int, stop: int) -> Iterator[range]:
-        """The indexes at these positions."""
+        """Yield the indexes of the positions from `start` up to but not including `stop`, as ranges."""
         for at in range(bisect_right(self._offsets, start) - 1, bisect_right(self._offsets, stop - 1)):
             yield self._ranges[at][max(start - self._offsets[at], 0) : stop - self._offsets[at]]
 
     def position(self, index: int) -> int | None:
+        """Return the position of the task with this index, or None if the job has no such task."""
         at = bisect_right(self._ranges, index, key=lambda part: part.start) - 1
         if at < 0 or index not in self._ranges[at]:
             return None
@@ -71,5 +76,6 @@ def _parse_range(text: str) -> range:
 
 
 def check_task_count(count: int) -> None:
+    """Raise TooLarge if one job may not have this many tasks."""
     if count > MAX_TASKS:
         raise TooLarge(f"{count:,} tasks are past the limit of {MAX_TASKS:,} in one job. Split them over several jobs.")

@@ -30,19 +30,23 @@ _POLICY_NAMES = {_NORMAL: "normal", _BATCH: "batch", _IDLE: "idle"}
 
 
 class Limit(msgspec.Struct, frozen=True, array_like=True):
+    """One resource limit of a process (an rlimit), in the kernel's unit for it."""
+
     name: LimitName  # as `prlimit` spells it
     soft: _Amount
     hard: _Amount
 
 
 class ProcessState(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, cache_hash=True):
-    host: str
+    """The identity, priorities and limits of a process, which its children inherit."""
+
+    host: str  # the machine on which they were read
     uid: _Id
     gid: _Id
-    groups: tuple[_Id, ...] = ()  # the supplementary ones, sorted
+    groups: tuple[_Id, ...] = ()  # the supplementary groups, sorted
     nice: Annotated[int, msgspec.Meta(ge=-20, le=19)] = 0
-    policy: Annotated[int, msgspec.Meta(ge=0, le=255)] = _NORMAL
-    io_priority: Annotated[int, msgspec.Meta(ge=0, lt=4 << 13)] = 0
+    policy: Annotated[int, msgspec.Meta(ge=0, le=255)] = _NORMAL  # Linux's number for the scheduling policy
+    io_priority: Annotated[int, msgspec.Meta(ge=0, lt=4 << 13)] = 0  # as ioprio_get returns it
     oom_score_adj: Annotated[int, msgspec.Meta(ge=-1000, le=1000)] = 0
     limits: tuple[Limit, ...] = ()
     cores: Annotated[str, msgspec.Meta(max_length=4096)] = ""  # its CPU affinity, as a hexadecimal mask
@@ -77,6 +81,7 @@ def attainable(wanted: ProcessState, worker: ProcessState) -> ProcessState:
 
 
 def _attainable_limits(wanted: ProcessState, worker: ProcessState, *, may_raise: bool) -> tuple[Limit, ...]:
+    """Return the wanted limits, lowered to the worker's hard limits unless it may raise those."""
     asked, limits = _portable_limits(wanted, worker), []
     for own in worker.limits:
         limit = asked.get(own.name, own)
@@ -86,6 +91,7 @@ def _attainable_limits(wanted: ProcessState, worker: ProcessState, *, may_raise:
 
 
 def _portable_limits(wanted: ProcessState, worker: ProcessState) -> dict[str, Limit]:
+    """Return the wanted limits by name, without those that mean nothing on the worker's host."""
     same_host = wanted.host == worker.host
     return {limit.name: limit for limit in wanted.limits if same_host or limit.name not in _LIMITS_OF_ONE_HOST}
 

@@ -1,4 +1,7 @@
-"""The version that every connection starts with. A background server outlives an upgrade of the package."""
+"""The protocol version, which every connection states, and the paths and headers that all sides share.
+
+Versions can differ because a background server outlives an upgrade of the package.
+"""
 
 PROTOCOL = 2
 PROTOCOL_HEADER = "taskyard-protocol"
@@ -13,6 +16,7 @@ STABLE_PATHS = (BACKUP_PATH, "/blobs/{blob}")
 
 
 def mismatch(theirs: str, peer: str) -> str:
+    """Return the error message for a peer, such as "worker", that speaks another protocol than the server."""
     return (
         f"the server speaks protocol {PROTOCOL} and this {peer} speaks protocol {theirs}.\n"
         "Install the same release for both, then run `taskyard server restart`; running tasks carry on."

@@ -1,4 +1,4 @@
-"""Why a task waits."""
+"""The reasons for which a task waits, as `why` reports them."""
 
 from enum import StrEnum
 
@@ -6,6 +6,8 @@ import msgspec
 
 
 class Code(StrEnum):
+    """The kind of a reason. Scripts rely on these codes, and the page on scheduling explains each."""
+
     NO_WORKERS = "no-workers"
     NO_ELIGIBLE_WORKER = "no-eligible-worker"
     TOO_BIG = "too-big"
@@ -34,7 +36,9 @@ class Code(StrEnum):
 
 
 class Reason(msgspec.Struct, frozen=True):
+    """One reason for which a task waits."""
+
     code: Code
     message: str
-    workers: int  # how many workers it holds for; 0 when it lies with the job
+    workers: int  # how many workers it applies to; 0 if the cause lies with the job
     remedy: str  # what would unblock the task

@@ -16,34 +16,35 @@ Finite = Annotated[float, msgspec.Meta(ge=-1e11, le=1e11)]
 
 
 class ResourceRequest(msgspec.Struct, frozen=True, omit_defaults=True, cache_hash=True):
-    """Everything about a task that decides where it can run. Equal shapes are scheduled as one."""
+    """Everything about a task that decides where it can run. Tasks with equal requests are scheduled together."""
 
-    cpus: int = WHOLE
-    mem_bytes: int = 0  # 0: none is charged, and there is no limit
-    gpus: int = 0  # under one whole: a share of one GPU
-    gpu_mem_bytes: int = 0
-    resources: tuple[tuple[str, int], ...] = ()
-    labels: tuple[tuple[str, str], ...] = ()
-    on: tuple[str, ...] = ()
-    avoid: tuple[str, ...] = ()
+    cpus: int = WHOLE  # thousandths
+    mem_bytes: int = 0  # 0: none is allocated, and there is no limit
+    gpus: int = 0  # thousandths; less than a whole is a share of one GPU
+    gpu_mem_bytes: int = 0  # on each of its GPUs
+    resources: tuple[tuple[str, int], ...] = ()  # the name and thousandths of each named resource
+    labels: tuple[tuple[str, str], ...] = ()  # the keys and values that its worker must have
+    on: tuple[str, ...] = ()  # it runs only on these workers; empty allows any
+    avoid: tuple[str, ...] = ()  # it never runs on these workers
     prefer_hosts: tuple[str, ...] = ()
     prefer_racks: tuple[str, ...] = ()
     preemptible: bool = False
-    nodes: int = 0  # --nodes: this many tasks start together, each on another worker
-    undealt: bool = False  # a part of --total-cpus that has yet to be dealt its CPUs
-    python: str = ""  # the minor version that a call's pickles need
-    context: int = 0  # the job of the replicas that a call needs
-    replica: str = ""  # the key of the context that the task loads
-    queue: str = "default"  # the core fills it in from the job's plan
-    user: str = ""  # likewise
+    nodes: int = 0  # --nodes: this many tasks start together, each on a different worker
+    undealt: bool = False  # it is a part of a --total-cpus job whose number of CPUs is not decided yet
+    python: str = ""  # the version of Python that a call's pickles need, such as 3.12
+    context: int = 0  # the id of the job whose replicas a call needs
+    replica: str = ""  # for a replica: the key of the context that it loads
+    queue: str = "default"  # the core fills in this and `user` from the job's configuration
+    user: str = ""
     barred: tuple[str, ...] = ()  # workers on which the task or its job has failed; the core keeps it up to date
 
     @property
     def gpu_count(self) -> int:
-        """How many devices the task touches."""
+        """The number of devices that the task uses, wholly or in part."""
         return max(self.gpus // WHOLE, 1) if self.gpus or self.gpu_mem_bytes else 0
 
     def describe_gpus(self) -> str:
+        """Describe the GPUs that are asked for, as in "2 GPUs with 16G"."""
         size = format_size(self.gpu_mem_bytes)
         if not self.gpus:
             return f"{size} of GPU memory"
@@ -51,6 +52,7 @@ class ResourceRequest(msgspec.Struct, frozen=True, omit_defaults=True, cache_has
         return f"{count} with {size}" if self.gpu_mem_bytes else count
 
     def describe(self) -> str:
+        """Describe the amounts that are asked for, as in "4 CPUs and 8G of memory"."""
         parts = [plural(amount(self.cpus), "CPU")]
         if self.mem_bytes:
             parts.append(f"{format_size(self.mem_bytes)} of memory")
@@ -61,25 +63,28 @@ class ResourceRequest(msgspec.Struct, frozen=True, omit_defaults=True, cache_has
 
 
 class TaskConfig(msgspec.Struct, frozen=True, omit_defaults=True, rename={"request": "shape"}):
-    """What `update` and `retry` can change for some of a job's tasks."""
+    """A task's request, priority and time limit. `update` and `retry` can change them for some of a job's tasks."""
 
     request: ResourceRequest
-    priority: int = 0
+    priority: int = 0  # higher goes first
     time_limit_seconds: float | None = None
     by_admin: bool = False  # an admin set the priority, so it also counts against other users' tasks
-    outlasts_seconds: float = 0.0  # a worker's end of life has cut it short, so it needs this much of the next one's
+    # The end of a worker's lifetime has cut the task short, so its next worker must have this much time left.
+    outlasts_seconds: float = 0.0
     failed_on: tuple[str, ...] = ()  # the workers of its latest attempts, which its retry avoids for a while
     not_launched_on: tuple[str, ...] = ()  # the workers that could not launch it
 
     @property
     def avoided(self) -> tuple[str, ...]:
-        """The workers that a task with these terms is making a detour around."""
+        """The workers that the task avoids for now, because it failed or could not be launched there."""
         return self.failed_on or self.not_launched_on
 
 
 class Gpu(msgspec.Struct, frozen=True):
+    """One GPU or MIG slice of a worker."""
+
     id: str  # what a task finds in CUDA_VISIBLE_DEVICES
-    uuid: str  # what the ledger charges; the same for every worker that sees this device
+    uuid: str  # identifies it in the ledger; the same for every worker that sees this device
     mem_bytes: Natural = 0  # 0: unknown
     model: str = ""
 
@@ -89,7 +94,7 @@ class Gpu(msgspec.Struct, frozen=True):
         return self.uuid.startswith("MIG-")
 
     def share_for(self, request: ResourceRequest) -> int | None:
-        """The thousandths of this device that a task of `shape` takes, or None if the device is too small."""
+        """Return how many thousandths of this device the request takes, or None if the device is too small."""
         if request.gpu_mem_bytes > self.mem_bytes:
             return None
         for_memory = -(-request.gpu_mem_bytes * WHOLE // self.mem_bytes) if request.gpu_mem_bytes else 0
@@ -97,49 +102,53 @@ class Gpu(msgspec.Struct, frozen=True):
 
 
 class Offer(msgspec.Struct, frozen=True, kw_only=True, rename={"capacity": "room"}):
-    """A worker as it describes itself."""
+    """A worker's identity and resources, as it reports them."""
 
     name: str
     host: str
     rack: str = ""
     labels: dict[str, str] = {}
-    capacity: str  # workers that name the same room share one account of CPUs, memory and named resources
-    cpus: Annotated[int, msgspec.Meta(ge=1, le=2**62)]
+    capacity: str  # workers that give the same name here share their CPUs, memory and named resources
+    cpus: Annotated[int, msgspec.Meta(ge=1, le=2**62)]  # thousandths
     mem_bytes: Annotated[int, msgspec.Meta(ge=1, le=2**62)]
     gpus: tuple[Gpu, ...] = ()
-    resources: dict[str, Natural] = {}
-    max_tasks: int  # as many as its limit on open files allows
-    python: str = ""  # set if it runs calls under its own interpreter, and not the submitter's
+    resources: dict[str, Natural] = {}  # thousandths of each named resource
+    max_tasks: int  # how many tasks its limit on open files allows at once
+    python: str = ""  # its own version, if it runs calls under its own interpreter and not the submitter's
     pid: int = 0
-    automatic: bool = False  # the one that a local server keeps beside it
-    process: ProcessState | None = None  # its own, from which it gives tasks their submitter's
-    problem: str = ""  # something that went wrong while it looked at its hardware
+    automatic: bool = False  # it is the worker that a local server starts by itself
+    process: ProcessState | None = None  # its own priorities and limits, which bound those that it can give tasks
+    problem: str = ""  # what went wrong while it detected its hardware
 
 
-MASTER_PORTS = range(20_000, 30_000)  # below those that Linux hands out to outgoing connections
+MASTER_PORTS = range(20_000, 30_000)  # for --nodes jobs; below those that Linux uses for outgoing connections
 
 
 class FoundGpus(msgspec.Struct, frozen=True):
-    """The `gpus` and the `problem` of an offer."""
+    """The result of detecting GPUs, which replaces `gpus` and `problem` in a worker's offer."""
 
     gpus: tuple[Gpu, ...] = ()
     problem: str = ""
 
 
 class Load(msgspec.Struct, frozen=True):
-    """What a worker measures on its machine, whoever causes it."""
+    """What a worker measures on its machine, including use by other programs."""
 
-    memory_percent: Finite
+    memory_percent: Finite  # of the machine's memory in use
     free_disk_bytes: int
-    gpu_used_bytes: dict[str, int] = {}  # by UUID
+    gpu_used_bytes: dict[str, int] = {}  # memory in use, by UUID
+    # Candidates for the MASTER_PORT of a --nodes job.
     free_ports: tuple[Annotated[int, msgspec.Meta(ge=MASTER_PORTS.start, lt=MASTER_PORTS.stop)], ...] = ()
-    idle_gpus: tuple[str, ...] = ()  # the UUIDs of those that are known to have no compute process
+    idle_gpus: tuple[str, ...] = ()  # the UUIDs of the GPUs that are known to have no compute process
     gpu_faults: dict[str, str] = {}  # by UUID: the error of each device that is lost or does not answer
     found: FoundGpus | None = None  # set once a GPU or NVML has answered that did not when the worker started
 
 
 def check_name(name: str, kind: str) -> str:
-    """For the names of workers and resources, which also name folders and stand in lists."""
+    """Return the name of a worker, user or resource, or raise BadInput if it is not valid.
+
+    These names are restricted because they also name folders, and appear in lists.
+    """
     if not re.fullmatch(r"\w[\w@.:+-]*", name) or len(name.encode()) > 200:
         raise BadInput(f"{quoted(name)} cannot name a {kind}. Use up to 200 letters, digits and _ @ . : + -")
     return name

@@ -1,4 +1,4 @@
-"""The one syntax that names jobs and tasks."""
+"""Selectors, the syntax by which users name jobs and tasks: `12`, `12.3`, `12-20`, `last` or `all`."""
 
 import re
 from typing import Literal
@@ -10,8 +10,10 @@ from taskyard.model.text import quoted
 
 
 class Selector(msgspec.Struct, frozen=True):
-    jobs: int | range | Literal["last", "all"]  # `all` is every unfinished job of one's own
-    index: int | None = None
+    """One parsed selector."""
+
+    jobs: int | range | Literal["last", "all"]  # `all` is every unfinished job of the caller's
+    index: int | None = None  # of one task; None for whole jobs
 
 
 def parse_selectors(text: str) -> list[Selector]:

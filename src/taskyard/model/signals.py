@@ -1,4 +1,4 @@
-"""Signals, as people name them."""
+"""Parse the names of signals, and say which of a task's processes get one."""
 
 import signal
 from typing import Literal
@@ -6,7 +6,8 @@ from typing import Literal
 from taskyard.model.errors import BadInput
 from taskyard.model.text import quoted
 
-# Which of a task's processes get a signal. The marked ones are those that were started with MARK_VARIABLE set.
+# Which of a task's processes get a signal: all, the one that was launched, or those that were started with
+# MARK_VARIABLE set, as the steps of `srun` are.
 Whom = Literal["all", "first", "marked"]
 MARK_VARIABLE = "TASKYARD_MARKED"
 

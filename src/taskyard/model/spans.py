@@ -7,11 +7,13 @@ Span = tuple[int, int]  # start, and the position after the last
 
 
 class Spans:
+    """A mutable set of task positions, kept as ranges. Each range excludes its `stop`."""
+
     __slots__ = ("_edges", "count")
 
     def __init__(self, spans: Iterable[Span] = ()) -> None:
         self._edges: list[int] = []  # start, stop, start, stop, strictly rising
-        self.count = 0
+        self.count = 0  # how many positions are in the set
         for start, stop in spans:
             self.add(start, stop)
 
@@ -22,10 +24,11 @@ class Spans:
         return bisect_right(self._edges, position) % 2 == 1
 
     def __iter__(self) -> Iterator[Span]:
-        """Over a copy, so the set may change meanwhile."""
+        """Iterate over a copy of the ranges, so that the set may change meanwhile."""
         return zip(self._edges[::2], self._edges[1::2], strict=True)
 
     def first(self) -> Span:
+        """Return the lowest range. The set must not be empty."""
         return self._edges[0], self._edges[1]
 
     def add(self, start: int, stop: int) -> None:
@@ -35,11 +38,13 @@ class Spans:
         self._paint(start, stop, 0)
 
     def within(self, start: int, stop: int) -> list[Span]:
+        """Return the parts of the set that lie between `start` and `stop`."""
         low, high = bisect_right(self._edges, start), bisect_left(self._edges, stop)
         edges = [start] * (low % 2) + self._edges[low:high] + [stop] * (high % 2)
         return list(zip(edges[::2], edges[1::2], strict=True)) if start < stop else []
 
     def _paint(self, start: int, stop: int, inside: int) -> None:
+        """Add the range to the set if `inside` is 1, or remove it if `inside` is 0."""
         if start >= stop:
             return
         edges = self._edges
@@ -52,5 +57,6 @@ class Spans:
 
 
 def positions(spans: Iterable[Span]) -> Iterator[int]:
+    """Yield every position in these ranges."""
     for start, stop in spans:
         yield from range(start, stop)

@@ -5,16 +5,16 @@ from enum import StrEnum
 
 
 class State(StrEnum):
-    """A job has the first of these that any of its tasks has."""
+    """The state of a task or a job. A job has the first of these that any of its tasks has."""
 
     RUNNING = "running"
     WAITING = "waiting"
-    HELD = "held"
+    HELD = "held"  # it does not start until it is released
     FAILED = "failed"
     TIMED_OUT = "timed-out"
-    LOST = "lost"
+    LOST = "lost"  # its worker went away, and it is not run again
     CANCELLED = "cancelled"
-    SKIPPED = "skipped"
+    SKIPPED = "skipped"  # not run, because of a dependency or --max-fails
     SUCCEEDED = "succeeded"
 
 
@@ -26,6 +26,7 @@ UNSUCCESSFUL = frozenset(State) - UNFINISHED - {State.SUCCEEDED}
 
 
 def job_state(counts: Mapping[State, int]) -> State:
+    """Return a job's state, given how many of its tasks are in each state."""
     return next((state for state in STATES if counts.get(state)), State.SUCCEEDED)
 
 
@@ -37,18 +38,19 @@ class Cause(StrEnum):
     TIME_LIMIT = "time-limit"
     MEMORY_LIMIT = "memory-limit"
     DISK_FULL = "disk-full"
-    INPUT_CUT = "input-cut"
+    INPUT_CUT = "input-cut"  # the sender of its piped input went away before the end
     INTERNAL_ERROR = "internal-error"  # a bug in Taskyard, and no fault of the task
     CANCELLED = "cancelled"
     RETIRED = "retired"  # a replica that was no longer needed
-    EVICTED = "evicted"
+    EVICTED = "evicted"  # it was preempted
     REQUEUED = "requeued"
-    PEER_ENDED = "peer-ended"  # another task of its --nodes job did not last
+    PEER_ENDED = "peer-ended"  # stopped because another task of its --nodes job ended early
     DIED = "died"  # its worker went away, and its processes are known to have ended
     SILENT = "silent"  # its worker went away, and nothing is known of it
 
 
 def attempt_state(cause: Cause, exit_code: int | None) -> State:
+    """Return the state of an attempt that ended with this cause and exit code."""
     if cause is Cause.EXITED and exit_code == 0:
         return State.SUCCEEDED
     return _STATE_BY_CAUSE.get(cause, State.FAILED)
@@ -67,14 +69,18 @@ _STATE_BY_CAUSE = {
 
 
 class Rerun(StrEnum):
+    """The policy of `--rerun`: whether a task runs again after its worker has gone away."""
+
     NEVER = "never"
-    IF_DEAD = "if-dead"
-    ALWAYS = "always"
+    IF_DEAD = "if-dead"  # only if its processes are known to have ended
+    ALWAYS = "always"  # even if they may still be running
 
 
 class WorkerState(StrEnum):
+    """The state of a worker. Only a ready one gets new tasks."""
+
     READY = "ready"
-    DRAINING = "draining"
-    QUARANTINED = "quarantined"
+    DRAINING = "draining"  # it finishes the tasks that it has
+    QUARANTINED = "quarantined"  # it keeps failing to launch tasks that other workers can launch
     UPGRADING = "upgrading"  # it runs another release, and restarts as the installed one once its tasks have ended
-    UNREACHABLE = "unreachable"
+    UNREACHABLE = "unreachable"  # it has been silent for too long

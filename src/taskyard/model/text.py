@@ -1,4 +1,4 @@
-"""Text that came from the operating system, which need not be UTF-8.
+"""Encode, quote and print text that came from the operating system, and so need not be UTF-8.
 
 Such text is a `str` in which each stray byte is a lone surrogate (Python's `surrogateescape`). JSON carries those as
 `\\udcXX`, which the standard `json` module reads and writes and msgspec does not.
@@ -15,39 +15,45 @@ T = TypeVar("T")
 
 
 def to_bytes(text: str) -> bytes:
+    """Encode text as UTF-8, restoring any stray bytes."""
     return text.encode("utf-8", "surrogateescape")
 
 
 def from_bytes(data: bytes) -> str:
+    """Decode UTF-8, keeping any stray bytes as lone surrogates."""
     return data.decode("utf-8", "surrogateescape")
 
 
 def printable(text: str) -> str:
-    """`text` with stray bytes and control characters spelled out, so that a terminal shows it and does not obey it."""
+    """Escape stray bytes and control characters, so that a terminal shows them and does not act on them."""
     return text if text.isprintable() else "".join(c if c.isprintable() else _spell(c) for c in text)
 
 
 def _spell(character: str) -> str:
+    """Return the backslash escape for one unprintable character or stray byte."""
     if "\udc80" <= character <= "\udcff":
         return f"\\x{ord(character) - 0xDC00:02x}"
     return character.encode("unicode_escape").decode()
 
 
 def quoted(text: str) -> str:
-    """A user's text as an error message cites it: short, and on one line."""
+    """Quote a user's text for an error message, shortened and on one line."""
     return f"'{printable(text[:60])}{'...' if len(text) > 60 else ''}'"
 
 
 def plural(count: float, noun: str) -> str:
+    """Format a count with its noun, as in "1 task" or "2,000 tasks"."""
     number = f"{count:,.3f}".rstrip("0").rstrip(".")
     return f"{number} {noun}{'' if count == 1 else 's'}"
 
 
 def encode_json(value: object, indent: int | None = None) -> bytes:
+    """Encode a value as JSON in a way that keeps stray bytes."""
     return json.dumps(msgspec.to_builtins(value), indent=indent).encode()
 
 
 def decode_json(data: bytes | str, kind: type[T]) -> T:
+    """Decode JSON into the given type, keeping stray bytes. Raise BadInput if it does not fit."""
     try:
         value = json.loads(data)
     except (ValueError, RecursionError) as error:
@@ -56,6 +62,7 @@ def decode_json(data: bytes | str, kind: type[T]) -> T:
 
 
 def convert(value: Any, kind: type[T], *, strict: bool = True) -> T:
+    """Convert plain dicts and lists into the given type. Raise BadInput if they do not fit."""
     try:
         return msgspec.convert(value, kind, strict=strict)
     except (msgspec.ValidationError, UnicodeError) as error:

@@ -1,4 +1,4 @@
-"""Sizes, durations, amounts and priorities, as people write and read them."""
+"""Parse and format sizes, durations, amounts and priorities."""
 
 import math
 import re
@@ -16,7 +16,7 @@ _SECONDS = {"w": 604800, "d": 86400, "h": 3600, "m": 60, "s": 1, "ms": 0.001}
 
 
 def parse_size(text: str) -> int:
-    """Bytes. Every unit is a power of 1024."""
+    """Parse a size such as `512M` into bytes. Every unit is a power of 1024."""
     match = re.fullmatch(rf"{_NUMBER} ?(?:([kmgtp])(?:i?b|i)?|b)", text.strip().lower())
     if match is None:
         raise _unreadable(text, "size", "512M or 4G")
@@ -27,7 +27,7 @@ def parse_size(text: str) -> int:
 
 
 def parse_duration(text: str) -> float:
-    """Seconds."""
+    """Parse a duration such as `1h30m` or `01:30:00` into seconds."""
     plain = text.strip().lower()
     part = rf"{_NUMBER}(ms|[wdhms]) ?"
     if clock := re.fullmatch(r"([0-9]{1,9}):([0-5][0-9]):([0-5][0-9])", plain):
@@ -42,18 +42,20 @@ def parse_duration(text: str) -> float:
 
 
 def _unreadable(text: str, kind: str, examples: str) -> BadInput:
+    """Make the error for text that is not a valid size or duration."""
     cause = "has no unit" if re.fullmatch(_NUMBER, text.strip()) else f"is not a {kind}"
     return BadInput(f"{quoted(text)} {cause}. Write it like {examples}.")
 
 
 def thousandths(amount: float) -> int:
+    """Convert a number of CPUs, GPUs or a named resource to thousandths. Raise BadInput if it is out of range."""
     if not 1 / WHOLE <= amount <= MAX_AMOUNT:
         raise BadInput(f"{amount:g} is out of range. Give a number from 0.001 to {MAX_AMOUNT:,}.")
     return round(amount * WHOLE)
 
 
 def amount(count: int) -> float:
-    """Thousandths as a number, which prints without a decimal point when it is whole."""
+    """Convert thousandths to a plain number, which prints without a decimal point if it is whole."""
     return count // WHOLE if count % WHOLE == 0 else count / WHOLE
 
 
@@ -67,6 +69,7 @@ def parse_priority(value: str | int) -> int:
 
 
 def format_size(size: int) -> str:
+    """Format bytes for people, rounded to one decimal, as in `1.5G`."""
     power = min(max(size.bit_length() - 1, 0) // 10, len(_SIZE_UNITS) - 1)
     return f"{size / 1024**power:.1f}".removesuffix(".0") + _SIZE_UNITS[power].upper()
 
@@ -76,13 +79,13 @@ def format_hours(hours: float) -> str:
 
 
 def exact_size(size: int) -> str:
-    """In the largest unit that loses nothing."""
+    """Format bytes in the largest unit that needs no rounding."""
     power = max(power for power in range(len(_SIZE_UNITS)) if size % 1024**power == 0) if size else 0
     return f"{size // 1024**power}{_SIZE_UNITS[power].upper()}"
 
 
 def format_duration(seconds: float) -> str:
-    """The two largest units."""
+    """Format seconds for people, in at most the two largest units, as in `1h30m`."""
     if seconds < 0.9995:
         return f"{math.ceil(seconds * 1000)}ms" if seconds > 0 else "0s"
     if seconds < 10:

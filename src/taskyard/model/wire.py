@@ -17,97 +17,119 @@ from taskyard.model.states import Cause
 Key = tuple[int, int]  # assignment, position
 
 STDOUT, STDERR = 1, 2
-END_OF_LIFE = "its worker reached the end of its life"  # the detail of such a death
+END_OF_LIFE = "its worker reached the end of its life"  # the `detail` of an attempt that was cut short by that
 MAX_REPORT_BYTES = 32 * 1024 * 1024
-MAX_ORDER_BYTES = 2 * MAX_BODY_BYTES  # an assignment carries its items
+MAX_ORDER_BYTES = 2 * MAX_BODY_BYTES  # of a message to a worker; an assignment carries its items
 
 
 class Started(msgspec.Struct, array_like=True):
+    """The start of an attempt."""
+
     key: Key
     at: Finite  # Unix seconds, by the worker's clock
-    age_seconds: Finite = 0.0
+    age_seconds: Finite = 0.0  # how long it had run when this was sent
 
 
 class Ended(msgspec.Struct, array_like=True):
+    """The end of an attempt, with its result and what it used.
+
+    Points in time are Unix seconds by the worker's clock.
+    """
+
     key: Key
     cause: Cause
     started_at: Finite | None
     ended_at: Finite | None
     exit_code: Natural | None = None  # 128 + n after signal n
     signal: Annotated[int, msgspec.Meta(ge=1, le=255)] | None = None
-    detail: str = ""
-    seconds: Finite = 0.0  # by a clock that does not jump; of all its calls together
+    detail: str = ""  # more about its end, in words
+    seconds: Finite = 0.0  # its run time, by a monotonic clock; for several calls, their total
     cpu_seconds: Finite | None = None
     peak_mem_bytes: Natural | None = None
-    output_bytes: tuple[Natural, Natural] = (0, 0)  # stdout, stderr
-    count: Annotated[int, msgspec.Meta(ge=1)] = 1  # more only for neighbouring calls that succeeded
-    values: list[bytes] = []  # of calls, one each
-    blobs: list[str] = []  # that those name; the server has them before it hears this
+    output_bytes: tuple[Natural, Natural] = (0, 0)  # how much it wrote to stdout and stderr
+    # Attempts from `key` on; over 1 only for consecutive calls that succeeded.
+    count: Annotated[int, msgspec.Meta(ge=1)] = 1
+    values: list[bytes] = []  # the pickled result of each call
+    blobs: list[str] = []  # the blobs that those results name; they are uploaded before this is sent
     input_bytes: Natural = 0  # how much of its piped input it read
 
 
 class Output(msgspec.Struct, array_like=True):
+    """Some bytes that an attempt wrote to one stream."""
+
     key: Key
     stream: Annotated[int, msgspec.Meta(ge=STDOUT, le=STDERR)]
-    offset: Natural
+    offset: Natural  # how many bytes of that stream come before `data`
     data: bytes
 
 
 class Hello(msgspec.Struct, tag=True, kw_only=True):
-    """Opens every link. An attempt that it does not list never started, provided that the journal is whole."""
+    """From a worker: the first message of every connection, with its resources and its attempts.
+
+    An attempt that it does not list never started, provided that the journal is whole.
+    """
 
     offer: Offer
     load: Load | None
-    journal_id: str
+    journal_id: str  # identifies the worker's journal, and so the worker across restarts
     journal_whole: bool  # false after damage, or while its records are from an earlier boot
-    boot_id: str
+    boot_id: str  # changes when the machine reboots
     store_id: str | None  # of the server that it last worked for
     running: list[Started]
     ended: list[Key]  # their results follow in reports
-    lifetime_seconds: Finite | None = None
-    life_left_seconds: Finite = 0.0  # until it stops its tasks
+    lifetime_seconds: Finite | None = None  # its whole lifetime; None if that is unlimited
+    life_left_seconds: Finite = 0.0  # how long until it stops its tasks, if it has a lifetime
     shared: bool = False  # it offers to run everyone's tasks under its own account
-    root: bool = False
-    last_assignment: Annotated[int, msgspec.Meta(ge=0, le=2**50)] = 0  # the highest id that it has seen
-    leaving: bool = False
+    root: bool = False  # it runs as root, and so can run each task under its owner's account
+    last_assignment: Annotated[int, msgspec.Meta(ge=0, le=2**50)] = 0  # the highest assignment id that it has seen
+    leaving: bool = False  # it is shutting down, and takes no new tasks
 
 
 class Report(msgspec.Struct, tag=True, omit_defaults=True):
-    """An attempt's end comes after all of its output."""
+    """From a worker: what has happened since its last report. An attempt's end comes after all of its output."""
 
-    number: int
+    number: int  # rises with each report; `Ack` refers to it
     started: list[Started] = []
     output: list[Output] = []
     ended: list[Ended] = []
-    returned: list[tuple[int, list[Span]]] = []  # by assignment: given up without having started
+    returned: list[tuple[int, list[Span]]] = []  # by assignment: attempts that it gave up without starting
     load: Load | None = None
-    round_trip_seconds: Finite = 0.0  # lately, from an attempt's end until the Ack of its result
-    leaving: bool = False  # takes nothing new
-    gone: bool = False  # holds nothing, and is about to exit
+    round_trip_seconds: Finite = 0.0  # the recent time from an attempt's end until the Ack of its result
+    leaving: bool = False  # it is shutting down, and takes no new tasks
+    gone: bool = False  # it has no tasks left, and is about to exit
 
 
 class WantInput(msgspec.Struct, tag=True):
-    """Asks for the input from `offset` on. Unless it is typed, the task has read all that comes before."""
+    """From a worker: send an attempt's input from byte `offset` on.
+
+    Unless the input is typed, the task has read all that comes before.
+    """
 
     key: Key
     offset: Natural
-    typed: bool = False  # for a terminal
+    typed: bool = False  # the input is keystrokes for a terminal
 
 
 class RunnersRetired(msgspec.Struct, tag=True):
+    """From a worker: the runners that `RetireRunners` named have exited."""
+
     group: str
 
 
 class Welcome(msgspec.Struct, tag=True):
-    store_id: str
-    epoch: int = 0  # a leader's is higher than that of all before it
+    """To a worker: the answer to its Hello."""
+
+    store_id: str  # identifies the server's database
+    epoch: int = 0  # higher for each new leader, so that a worker can ignore a replaced one
     addresses: list[str] = []  # of all the servers, if there is a standby
-    notice: str = ""  # for whoever started the worker
+    notice: str = ""  # a message for whoever started the worker
 
 
 class Configure(msgspec.Struct, tag=True):
-    heartbeat_seconds: float
-    grace_seconds: float
+    """To a worker: the settings that it needs."""
+
+    heartbeat_seconds: float  # the longest pause between its reports
+    grace_seconds: float  # between SIGTERM and SIGKILL
     min_free_disk_bytes: int
 
 
@@ -115,94 +137,100 @@ class Peers(msgspec.Struct, frozen=True):
     """What the tasks of a --nodes job need to find each other."""
 
     hosts: tuple[str, ...]  # by rank
-    port: int
+    port: int  # MASTER_PORT, on the first host
 
 
 class Owner(msgspec.Struct, frozen=True, array_like=True):
-    """Whose tasks they are, for a worker that switches accounts."""
+    """The user whose tasks an assignment holds, for a worker that runs each task under its owner's account."""
 
     user: str
     is_admin: bool = False  # an admin submitted them
-    owns_worker: bool = False  # and so may use its own account, for want of another
+    owns_worker: bool = False  # so the tasks may use the worker's own account if the user has none
 
 
 class Assign(msgspec.Struct, tag=True, kw_only=True, rename={"allocation": "lane"}):
-    """Attempts for a lane: the equal slots that one job has on this worker."""
+    """To a worker: run these attempts in an allocation, which is a number of equal slots that one job has there."""
 
-    id: int
+    id: int  # of the assignment
     job: int
-    number: int  # which try this is for each of its tasks
-    spans: list[Span]
-    allocation: int
-    slots: int  # how many of the lane's attempts may run at once
-    cpus: int
+    number: int  # which attempt this is for each of its tasks
+    spans: list[Span]  # the positions of the tasks
+    allocation: int  # its id
+    slots: int  # how many of the allocation's attempts may run at once; the others are its backlog
+    cpus: int  # thousandths, for each attempt
     mem_bytes: int
-    gpus: tuple[str, ...]
+    gpus: tuple[str, ...]  # the devices that its attempts may use
     time_limit_seconds: float | None
-    peers: Peers | None = None
+    peers: Peers | None = None  # for a --nodes job
     kind: Literal["command", "call", "replica"] = "command"
-    replica: Key | None = None  # that its calls go to
+    replica: Key | None = None  # the attempt of the replica that its calls go to
     borrowed: bool = False  # a task on this worker waits for these calls, so it takes them even while it is leaving
-    estimate_seconds: float | None = None
+    estimate_seconds: float | None = None  # how long one attempt is expected to run
     owner: Owner | None = None  # None: they run under the worker's own account
     # The core knows nothing of commands. The server adds these from the store, one index and item for each position.
-    recipe: bytes = b""
+    recipe: bytes = b""  # a `Recipe` in MessagePack
     credential: str = ""  # with which its tasks act for their owner: a token, or a whole join string
     indexes: list[int] = []
     items: list[bytes] = []
-    blobs: list[str] = []
+    blobs: list[str] = []  # the blobs that its calls need
 
 
 class Recall(msgspec.Struct, tag=True):
-    """Give up those of these attempts that have not started. With `stop`, also end those that have."""
+    """To a worker: give up those of these attempts that have not started. With `stop`, also end those that have."""
 
     assignment: int
     spans: list[Span]
     stop: bool = False
-    cause: Cause = Cause.CANCELLED
+    cause: Cause = Cause.CANCELLED  # to report for the attempts that are stopped, as is `detail`
     detail: str = ""
 
 
 class Signal(msgspec.Struct, tag=True):
+    """To a worker: send a signal to a running attempt."""
+
     key: Key
-    number: int
+    number: int  # of the signal
     to: Whom = "all"
 
 
 class SetTimeLimit(msgspec.Struct, tag=True):
-    """Give a running attempt a new time limit, counted from its start. A repeat changes nothing."""
+    """To a worker: give a running attempt a new time limit, counted from its start. A repeat changes nothing."""
 
     key: Key
     seconds: float | None  # None removes the limit
 
 
 class RetireRunners(msgspec.Struct, tag=True):
-    """An executor has shut down, so its idle runners are to exit. The worker answers with `RunnersRetired`."""
+    """To a worker: an executor has shut down, so its idle runners are to exit. It answers with `RunnersRetired`."""
 
-    group: str
+    group: str  # identifies the executor
 
 
 class Input(msgspec.Struct, tag=True):
+    """To a worker: a piece of an attempt's standard input."""
+
     key: Key
-    offset: int
+    offset: int  # how many bytes come before `data`
     data: bytes  # empty at the end
     cut: bool = False  # the sender went away before the end
 
 
 class Resize(msgspec.Struct, tag=True):
+    """To a worker: an attempt's terminal has a new size."""
+
     key: Key
     rows: int
     columns: int
 
 
 class Ack(msgspec.Struct, tag=True):
-    """Every report of this link up to `number` is on the server's disk."""
+    """To a worker: every report on this connection up to `number` is on the server's disk."""
 
     number: int
 
 
 class Dismissal(msgspec.Struct):
-    """Sent as JSON text before the server hangs up. Its form is the same in every release."""
+    """To a worker: why the server is about to close the connection. It is JSON text, the same in every release."""
 
     error: str
     protocol_differs: bool = False

@@ -1,1 +1,1 @@
-"""Slurm's commands, as a thin layer over the client."""
+"""Slurm's commands, such as `sbatch` and `squeue`, implemented as a thin layer over the client."""

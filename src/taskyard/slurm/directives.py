@@ -1,4 +1,4 @@
-"""The #SBATCH lines of a script."""
+"""Parse the #SBATCH directives of a script."""
 
 import re
 
@@ -11,7 +11,7 @@ _TYPOGRAPHY = r"(?:^|[ \t=])([\u2010-\u2015\u2212\u2018\u201c\u201e])|([\u00a0\u
 
 
 def read(script: str, name: str, grammar: Grammar) -> tuple[list[tuple[str, str]], list[str]]:
-    """The options, and a notice for the lines that look like directives and are none."""
+    """Return the options in a script's directives, and notices about #SBATCH lines that Slurm takes for comments."""
     if not script.startswith("#!"):
         cause = "is empty" if not script.strip() else "does not begin with #!"
         raise BadInput(f"{name} {cause}. Make #!/bin/bash its very first line, or use --wrap.")
@@ -40,22 +40,26 @@ def read(script: str, name: str, grammar: Grammar) -> tuple[list[tuple[str, str]
 
 
 def check_not_foreign(script: str, name: str) -> None:
-    """Slurm would translate these."""
+    """Refuse a script with #PBS, #BSUB or #SLURM directives, which Slurm would translate and Taskyard cannot."""
     for line in script.split("\n"):
-        if mark := re.match(r"#(PBS|BSUB|SLURM)\s+-", line):
-            raise unsupported(f"the #{mark[1]} lines of {name}", "Write them as #SBATCH, or add --ignore-pbs.")
+        if found := re.match(r"#(PBS|BSUB|SLURM)\s+-", line):
+            raise unsupported(f"the #{found[1]} lines of {name}", "Write them as #SBATCH, or add --ignore-pbs.")
         if line.strip() and not line.lstrip().startswith("#"):
             return
 
 
 def _words(line: str) -> list[str]:
-    """Quotes group, a backslash escapes, and any other # begins a comment. Nothing is expanded."""
+    """Split a directive into words.
+
+    Quotes group, a backslash escapes, any other # begins a comment, and nothing expands.
+    """
     words: list[str] = []
     word: list[str] | None = None
     quote, escaped, end = "", False, len(line)
     for at, character in enumerate(line):
         if character in " \t\r" and not quote:
-            words += [] if word is None else ["".join(word)]
+            if word is not None:
+                words.append("".join(word))
             word, escaped = None, False
             continue
         if character == "#" and not quote and not escaped:

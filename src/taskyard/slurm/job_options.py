@@ -1,4 +1,4 @@
-"""The options that `sbatch` and `srun` share, and how those from several places add up."""
+"""The options that `sbatch` and `srun` share, and how options from several sources are merged."""
 
 import os
 from collections.abc import Iterable
@@ -35,7 +35,7 @@ _ODD_VARIABLES = {"array": "ARRAY_INX", "mem": "MEM_PER_NODE", "time": "TIMELIMI
 
 
 def from_environment(grammar: Grammar, prefix: str, names: str) -> list[tuple[str, str]]:
-    """The options that variables such as SBATCH_PARTITION stand for."""
+    """Return the options, among `names`, that are set by variables such as SBATCH_PARTITION."""
     found = []
     for name in names.split():
         variable = prefix + _ODD_VARIABLES.get(name, name.upper().replace("-", "_"))
@@ -49,7 +49,7 @@ def from_environment(grammar: Grammar, prefix: str, names: str) -> list[tuple[st
 
 
 def merged(*layers: Iterable[tuple[str, str]]) -> Given:
-    """A later layer overrides an earlier one, also where it asks for memory in another way."""
+    """Merge layers of options. A later layer overrides an earlier one, even if it asks for memory by another option."""
     given: Given = {}
     for layer in layers:
         options: Given = {}

@@ -1,4 +1,4 @@
-"""What the programs in the folder of `taskyard slurm-path` run."""
+"""The entry point of the launchers in the folder of `taskyard slurm-path`."""
 
 import os
 import signal
@@ -12,6 +12,7 @@ from taskyard.slurm.options import Answered, tell
 
 
 def main(command: str) -> NoReturn:
+    """Run the named Slurm command with this process's arguments, report any error, and exit with its status."""
     for name in ("stdout", "stderr"):
         stream = getattr(sys, name) or open(os.devnull, "w")  # noqa: SIM115 - it was closed, as by >&-
         stream.reconfigure(errors="backslashreplace")
@@ -25,7 +26,7 @@ def main(command: str) -> NoReturn:
         tell(command, f"error: {error}")
         status = 1
     except OSError as error:
-        tell(command, f"error: {error.filename or 'cannot go on'}: {error.strerror}. Mend that, and try again.")
+        tell(command, f"error: {error.filename or 'cannot go on'}: {error.strerror}. Fix that, and try again.")
         status = 1
     except KeyboardInterrupt:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
@@ -35,6 +36,7 @@ def main(command: str) -> NoReturn:
 
 
 def _run(command: str) -> int:
+    """Import the command's module, and call the function of the same name."""
     names = {NODE_PROGRAM: "node", "sacctmgr": "commands.accounts", "sshare": "commands.accounts"}
     module = import_module(f"taskyard.slurm.{names.get(command, f'commands.{command}')}")
     command = "node" if command == NODE_PROGRAM else command

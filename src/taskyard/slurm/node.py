@@ -1,4 +1,7 @@
-"""What each task of a script on several nodes begins as. The first becomes the script; the others run its steps."""
+"""The program that each task of a multi-node script starts as.
+
+The task on the first node becomes the script. The others wait for the script's steps, and run their parts of them.
+"""
 
 import json
 import os
@@ -28,6 +31,7 @@ _ASK_SECONDS = 2.0
 
 
 def node(words: list[str]) -> int:
+    """Run as one node of a job, given the script and its arguments. With no arguments, run one part of a step."""
     if not words:
         return _run_part()
     files = [os.environ.pop(name) for name in FILES_TO_EMPTY.values() if name in os.environ]
@@ -40,13 +44,14 @@ def node(words: list[str]) -> int:
     (folder := Path(folders + rank)).mkdir(0o700)
     try:
         os.chdir(folder)  # so that it stays this folder, whatever others may do to the directory around it
-        _serve(_ending_of(f"{job}.0"))
+        _serve(_watch_for_end(f"{job}.0"))
     finally:
         shutil.rmtree(folder, ignore_errors=True)
     return 0
 
 
 def _become_script(path: str, arguments: list[str], folders: str) -> NoReturn:
+    """Remove the line that `sbatch` put in front of the script, and replace this process with the script."""
     text = Path(path).read_bytes().partition(b"\n")[2]
     Path(path).write_bytes(text)
     script = ScriptFile()
@@ -56,8 +61,11 @@ def _become_script(path: str, arguments: list[str], folders: str) -> NoReturn:
     os.execvpe(command[0], command, os.environ | {relay.FOLDERS_VARIABLE: folders})
 
 
-def _ending_of(script_task: str) -> threading.Event:
-    """Signals are meant for the script and its steps, so this process outlasts them all."""
+def _watch_for_end(script_task: str) -> threading.Event:
+    """Return an event that is set once the script's task has ended.
+
+    Signals are meant for the script and its steps, so from here on this process survives them.
+    """
     caught: set[int] = set()
     for number in processes.PASSED_ON:
         signal.signal(number, lambda number, _: caught.add(number))
@@ -82,6 +90,7 @@ def _ending_of(script_task: str) -> threading.Event:
 
 
 def _serve(ended: threading.Event) -> None:
+    """Until the script ends, start the parts that appear in this folder, pass on signals, and report exits."""
     running: dict[str, subprocess.Popen[bytes]] = {}
     while not ended.wait(relay.POLL_SECONDS):
         for name in sorted(os.listdir()):
@@ -91,7 +100,9 @@ def _serve(ended: threading.Event) -> None:
                         running[step] = subprocess.Popen(
                             [sys.argv[0]], stdin=subprocess.PIPE, stdout=out, stderr=err, process_group=0
                         )
-                    threading.Thread(target=_feed, args=(running[step], step, _taken(name)), daemon=True).start()
+                    threading.Thread(
+                        target=_feed, args=(running[step], step, _read_and_delete(name)), daemon=True
+                    ).start()
                 case [step, "signal", number] if step in running:
                     with suppress(ProcessLookupError, PermissionError):
                         os.killpg(running[step].pid, int(number))
@@ -100,14 +111,14 @@ def _serve(ended: threading.Event) -> None:
             relay.publish(Path(f"{step}.status"), b"%d" % running.pop(step).returncode)
 
 
-def _taken(name: str) -> bytes:
+def _read_and_delete(name: str) -> bytes:
     content = Path(name).read_bytes()
     os.unlink(name)
     return content
 
 
 def _feed(process: "subprocess.Popen[bytes]", step: str, part: bytes) -> None:
-    """The part on one line, and then the step's input if it has the first task."""
+    """Write the part to its process as one line, followed by the step's input if the part has the first task."""
     assert process.stdin
     with suppress(BrokenPipeError), process.stdin as pipe, _killing_on_error(process):
         data, has_input = part + b"\n", json.loads(part)["ranks"][0] == 0
@@ -116,7 +127,7 @@ def _feed(process: "subprocess.Popen[bytes]", step: str, part: bytes) -> None:
             pipe.flush()
             while has_input and process.returncode is None and f"{step}.in.{number}" not in os.listdir():
                 time.sleep(relay.POLL_SECONDS)
-            if not (has_input and (data := _taken(f"{step}.in.{number}"))):
+            if not (has_input and (data := _read_and_delete(f"{step}.in.{number}"))):
                 return
 
 
@@ -132,6 +143,7 @@ def _killing_on_error(process: "subprocess.Popen[bytes]") -> Iterator[None]:
 
 
 def _run_part() -> int:
+    """Read a part from standard input, take on the directory and limits of its `srun`, and run its processes."""
     with open(0, "rb", buffering=0, closefd=False) as unbuffered:  # what follows the line is the task's to read
         part = relay.Part(**json.loads(unbuffered.readline()))
     os.chdir(part.directory)

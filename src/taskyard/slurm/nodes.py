@@ -1,4 +1,4 @@
-"""Workers as Slurm's nodes, and queues as its partitions."""
+"""Present workers as Slurm's nodes, and queues as its partitions."""
 
 import msgspec
 
@@ -9,6 +9,8 @@ from taskyard.model.states import WorkerState
 
 
 class Partition(msgspec.Struct):
+    """A queue, with the nodes whose labels suit it."""
+
     name: str
     queue: QueueView
     nodes: list[WorkerView]
@@ -19,7 +21,10 @@ class Partition(msgspec.Struct):
 
 
 def partitions(client: Client) -> list[Partition]:
-    """A host is one node. Where it has several workers, which may share its CPUs, the largest stands for it."""
+    """Return a partition for each queue.
+
+    A host is one node. Where it has several workers, which may share its CPUs, the largest stands for it.
+    """
     workers = sorted(client.workers(), key=lambda each: (each.state is WorkerState.READY, each.cpus, each.cpus_used))
     found = []
     for queue in client.queues():
@@ -29,7 +34,7 @@ def partitions(client: Client) -> list[Partition]:
 
 
 def state(node: WorkerView) -> tuple[str, str]:
-    """In full, and in short."""
+    """Return Slurm's long and short names for the node's state."""
     if node.state is WorkerState.UNREACHABLE:
         return "down*", "down*"
     if node.state is not WorkerState.READY:
@@ -40,9 +45,11 @@ def state(node: WorkerView) -> tuple[str, str]:
 
 
 def gres(node: WorkerView) -> str:
+    """Format the node's GPUs and named resources as Slurm's generic resources."""
     amounts = {"gpu": len(node.gpus), **node.resources}
     return ",".join(f"{name}:{amount:g}" for name, amount in amounts.items() if amount) or "(null)"
 
 
 def features(node: WorkerView) -> str:
+    """Format the node's labels as Slurm's features."""
     return ",".join(map("=".join, node.labels.items())) or "(null)"

@@ -1,4 +1,7 @@
-"""Times, sizes, arrays, ids, dependencies and host lists, as Slurm writes them."""
+"""Parse and format times, sizes, arrays, ids, dependencies and host lists as Slurm writes them.
+
+A member is one task of an array.
+"""
 
 import re
 import time
@@ -22,13 +25,14 @@ DEPENDENCY_KINDS = {  # each with the option that it becomes
 
 
 def count(text: str, option: str, least: int = 1) -> int:
+    """Parse an option's value as a whole number of at least `least`."""
     if not re.fullmatch(r"\s*[-+]?[0-9]{1,9}", text) or int(text) < least:
         raise BadInput(f"--{option}: {quoted(text)} is not a whole number of at least {least}. Give one.")
     return int(text)
 
 
 def minutes(text: str, option: str = "time") -> int | None:
-    """Rounded up, as Slurm does. None is no limit."""
+    """Parse a time limit into minutes, rounded up as Slurm does. Return None for no limit."""
     if text.lower() in ("infinite", "unlimited", "-1"):
         return None
     match = re.fullmatch(r"(?:([0-9]{1,9})-)?([0-9]{1,9}(?::[0-9]{1,9}){0,2})", text)
@@ -41,6 +45,7 @@ def minutes(text: str, option: str = "time") -> int | None:
 
 
 def megabytes(text: str, option: str) -> int:
+    """Parse a size such as `4G` into megabytes, rounded up. A number without a unit is megabytes."""
     match = re.fullmatch(r"([0-9]{1,15})(?:([KMGT])B?)?", text.upper())
     if match is None:
         raise BadInput(f"--{option}: {quoted(text)} is not a size. Give a whole number, like 1500M or 4G.")
@@ -48,7 +53,7 @@ def megabytes(text: str, option: str) -> int:
 
 
 def duration(seconds: float | None, *, hours: bool = False) -> str:
-    """With `hours`, those are there even if they are 0."""
+    """Format seconds as [DAYS-][HOURS:]MM:SS, or None as UNLIMITED. With `hours`, those appear even if they are 0."""
     if seconds is None:
         return "UNLIMITED"
     days, left = divmod(max(int(seconds), 0), 86400)
@@ -59,6 +64,7 @@ def duration(seconds: float | None, *, hours: bool = False) -> str:
 
 
 def size(mem_bytes: int | None) -> str:
+    """Format bytes, rounded up to megabytes, in the largest unit that keeps the number whole."""
     number, units = -(-(mem_bytes or 0) // MIB), "MGTP"
     while number and number % 1024 == 0 and units[1:]:
         number, units = number // 1024, units[1:]
@@ -66,11 +72,12 @@ def size(mem_bytes: int | None) -> str:
 
 
 def moment(at: float | None, otherwise: str) -> str:
+    """Format Unix seconds as local time, or return `otherwise` for None."""
     return otherwise if at is None else time.strftime("%Y-%m-%dT%H:%M:%S", time.localtime(at))
 
 
 def array(text: str) -> tuple[list[range], int | None]:
-    """Rising ranges that lie apart, and how many of their tasks may run at once."""
+    """Parse --array into rising ranges that do not overlap, and the limit after % on how many tasks run at once."""
     parts, _, throttle = text.replace("[", "").replace("]", "").partition("%")
     ranges = []
     for part in parts.split(","):
@@ -89,7 +96,7 @@ def array(text: str) -> tuple[list[range], int | None]:
 
 
 def joined(ranges: Iterable[range]) -> list[range]:
-    """Rising ranges, with each that goes straight on from the one before added to it."""
+    """Merge each of these rising ranges into the one before it, where it follows on without a gap."""
     found: list[range] = []
     for part in ranges:
         if found and found[-1][-1] + 1 == part.start and all(_dense(each) for each in (found[-1], part)):
@@ -100,10 +107,12 @@ def joined(ranges: Iterable[range]) -> list[range]:
 
 
 def _dense(part: range) -> bool:
+    """Return whether the range skips no number."""
     return part.step == 1 or len(part) == 1
 
 
 def array_text(ranges: Iterable[range]) -> str:
+    """Format ranges as for --array."""
     return ",".join(
         f"{part[0]}" if len(part) == 1 else f"{part[0]}-{part[-1]}" + ("" if _dense(part) else f":{part.step}")
         for part in ranges
@@ -111,7 +120,7 @@ def array_text(ranges: Iterable[range]) -> str:
 
 
 def job_id(text: str) -> tuple[int, list[range] | None]:
-    """The job, and the indexes if only some are named: `12`, `12_3`, `12_[1-5]`, or a member's own id."""
+    """Parse `12`, `12_3`, `12_[1-5]` or a member's own id into the job and its indexes, or None for all of them."""
     match = re.fullmatch(r"([0-9]{1,18})(?:_(\*|[0-9]{1,18}|\[.*\]))?", text)
     if match is None:
         raise BadInput(f"Invalid job id {quoted(text)}. Write it like 12, 12_3 or 12_[1-5].")
@@ -122,7 +131,7 @@ def job_id(text: str) -> tuple[int, list[range] | None]:
 
 
 def selectors(text: str) -> list[str]:
-    """What Taskyard calls the job or its tasks."""
+    """Convert a Slurm job id into Taskyard's selectors for that job or its tasks."""
     job, ranges = job_id(text)
     if ranges is None:
         return [str(job)]
@@ -132,12 +141,12 @@ def selectors(text: str) -> list[str]:
 
 
 def split(text: str) -> list[str]:
-    """At the commas and spaces that are outside brackets."""
+    """Split a list at the commas and spaces that are outside brackets."""
     return re.findall(r"(?:\[[^\[\]]*\]|[^,\s])+", text)
 
 
 def hosts(text: str) -> list[str]:
-    """Read `a[01-03,7],b`."""
+    """Expand a host list such as `a[01-03,7],b` into names."""
     found: list[str] = []
     for name in split(text):
         names = [""]
@@ -151,6 +160,7 @@ def hosts(text: str) -> list[str]:
 
 
 def _numbers(text: str) -> list[str]:
+    """Expand the inside of a host list's brackets, such as `01-03,7`, keeping the leading zeros."""
     numbers: list[str] = []
     for part in text.split(","):
         match = re.fullmatch(r"([0-9]{1,9})(?:-([0-9]{1,9}))?", part)
@@ -161,7 +171,7 @@ def _numbers(text: str) -> list[str]:
 
 
 def host_list(names: Iterable[str]) -> str:
-    """The reverse of `hosts`."""
+    """Compress names into a host list such as `a[01-03],b`."""
     parts = []
     for (stem, width), alike in groupby(names, key=_stem):
         numbers = [name[len(stem) :] for name in alike]
@@ -176,5 +186,6 @@ def host_list(names: Iterable[str]) -> str:
 
 
 def _stem(name: str) -> tuple[str, int]:
+    """Return a host's name without its final digits, and how many digits there were."""
     digits = len(name) - len(name.rstrip("0123456789"))
     return (name[:-digits], digits) if 0 < digits < 10 else (name, 0)

@@ -16,22 +16,29 @@ Given = dict[str, str]  # by long name; a flag has the empty string
 
 
 class Answered(Exception):
-    """--help or --version was all that was asked."""
+    """Raised once --help or --version has been printed, so that the command does nothing else."""
 
 
 class Grammar:
-    """An option is written `o,output=`: its letter if any, its name, and `=` for a value or `?` for an optional one."""
+    """The options of one command, from which come its parser, its help and its row in the docs.
 
-    def __init__(self, command: str, usage: str, supported: str, ignored: str, refused: Mapping[str, str]) -> None:
-        """`refused` gives the remedy for each group of options."""
-        self.command, self.usage = command, usage
-        self.takes: dict[str, str] = {}
-        self.names: dict[str, str] = {}  # by letter
-        self._learn("help usage V,version")
-        self.supported, self.ignored = self._learn(supported), self._learn(ignored)
-        self.refused = {name: remedy for options, remedy in refused.items() for name in self._learn(options)}
+    An option is declared like `o,output=`: its letter if any, its name, and `=` if it takes a value or `?` if the value
+    is optional.
+    """
 
-    def _learn(self, options: str) -> list[str]:
+    def __init__(
+        self, command: str, usage: str, supported: str, ignored: str, refused: Mapping[str, str], *, summary: str
+    ) -> None:
+        """Declare the options. `refused` maps each group of refused options to what the user can do instead."""
+        self.command, self.usage, self.summary = command, usage, summary
+        self.takes: dict[str, str] = {}  # by name: "=", "?", or "" for a flag
+        self.names: dict[str, str] = {}  # the long name for each letter
+        self._declare("help usage V,version")
+        self.supported, self.ignored = self._declare(supported), self._declare(ignored)
+        self.refused = {name: remedy for options, remedy in refused.items() for name in self._declare(options)}
+
+    def _declare(self, options: str) -> list[str]:
+        """Register these declarations of options, and return the long names."""
         names = []
         for option in options.split():
             letter, _, name = option.rstrip("=?").rpartition(",")
@@ -42,11 +49,16 @@ class Grammar:
         return names
 
     def spelled(self, names: Iterable[str]) -> list[str]:
+        """Return the options as they are typed, such as `-o --output`, sorted by name."""
         letters = {name: f"-{letter} " for letter, name in self.names.items()}
         return [f"{letters.get(name, '')}--{name}" for name in sorted(names, key=str.lower)]
 
     def parse(self, words: list[str], *, mixed: bool = False) -> tuple[list[tuple[str, str]], list[str]]:
-        """The options in order, and the other words. Unless `mixed`, the first of those ends the options."""
+        """Return the options in order, each as its long name and value, and the other words.
+
+        Unless `mixed` is set, the first other word ends the options. This also answers --help, and raises BadInput for
+        a refused option.
+        """
         found: list[tuple[str, str]] = []
         others: list[str] = []
         rest = iter(words)
@@ -70,6 +82,7 @@ class Grammar:
         return found, [*others, *rest]
 
     def _long(self, word: str, rest: Iterator[str]) -> tuple[str, str]:
+        """Parse a long option, which may be abbreviated. Its value may be the next word of `rest`."""
         start, equals, value = word[2:].partition("=")
         names = [start] if start in self.takes else [name for name in self.takes if name.startswith(start)]
         if len(names) > 1:
@@ -79,14 +92,15 @@ class Grammar:
         (name,) = names
         if equals and not self.takes[name]:
             raise BadInput(f"--{name} takes no value. Drop {quoted('=' + value)}.")
-        return name, _next(name, rest) if self.takes[name] == "=" and not equals else value
+        return name, _take_value(name, rest) if self.takes[name] == "=" and not equals else value
 
     def _letters(self, word: str, rest: Iterator[str]) -> Iterator[tuple[str, str]]:
+        """Parse a word of short options, such as `-hj12`. The last one's value may be the next word of `rest`."""
         for at, letter in enumerate(word[1:], 2):
             if (name := self.names.get(letter)) is None:
                 raise self._unknown("-" + letter)
             if self.takes[name]:
-                yield name, word[at:] or (_next(name, rest) if self.takes[name] == "=" else "")
+                yield name, word[at:] or (_take_value(name, rest) if self.takes[name] == "=" else "")
                 return
             yield name, ""
 
@@ -102,45 +116,55 @@ class Grammar:
             for title, names in parts.items()
             if names
         )
-        return "\n\n".join([f"Usage: {self.command} {self.usage}", f"This is Taskyard's {self.command}.", *lists])
+        about = f"{self.summary}\nThis is Taskyard's {self.command}. Its supported options follow Slurm's."
+        return "\n\n".join([f"Usage: {self.command} {self.usage}", about, *lists])
 
     def note_ignored(self, given: Given) -> None:
+        """Print a notice that names the given options which have no effect, unless --quiet is given."""
         if (ignored := [f"--{name}" for name in given if name in self.ignored]) and "quiet" not in given:
             tell(self.command, f"ignoring {', '.join(ignored)}, for which Taskyard has no use")
 
     def read(self, words: list[str], *, lists: Iterable[str] = ()) -> tuple[Given, list[str]]:
-        """For the commands that only look or steer. The options in `lists` add up when they are repeated."""
+        """Parse the arguments of a command that lists or manages jobs, where options and other words may be mixed.
+
+        A repeated option overrides the earlier one, except that the values of those in `lists` add up.
+        """
         found, others = self.parse(words, mixed=True)
         given: Given = {}
         for name, value in found:
             given[name] = f"{given[name]},{value}" if name in given and name in lists else value
         self.note_ignored(given)
-        if others_clusters := set(listed(given.get("clusters"))) - {"all", CLUSTER}:
-            raise BadInput(f"--clusters: there is no cluster {quoted(min(others_clusters))}. Drop the option.")
+        if other_clusters := set(listed(given.get("clusters"))) - {"all", CLUSTER}:
+            raise BadInput(f"--clusters: there is no cluster {quoted(min(other_clusters))}. Drop the option.")
         return given, others
 
 
 _INDENTED: dict[str, Any] = {"initial_indent": "  ", "subsequent_indent": "  ", "break_on_hyphens": False}
 
 
-def _next(name: str, rest: Iterator[str]) -> str:
+def _take_value(name: str, rest: Iterator[str]) -> str:
+    """Return the next word as the value of this option, or raise BadInput if there is none."""
     if (value := next(rest, None)) is None:
         raise BadInput(f"--{name} needs a value. Write it like --{name}=VALUE.")
     return value
 
 
 def listed(text: str | None) -> list[str]:
+    """Split a comma-separated list, leaving out empty entries."""
     return [part for part in re.split(r"\s*,\s*", (text or "").strip()) if part]
 
 
 def unsupported(what: str, remedy: str) -> BadInput:
+    """Make the error for a feature of Slurm that Taskyard does not have."""
     return BadInput(f"Taskyard does not support {what}. {remedy}")
 
 
 def no_more(words: list[str]) -> None:
+    """Raise BadInput if any arguments are left over."""
     if words:
-        raise BadInput(f"{quoted(words[0])} is no option and no option's value. Drop it, or put quotes around a value.")
+        raise BadInput(f"{quoted(words[0])} is an unexpected argument. Drop it, or put quotes around a value.")
 
 
 def tell(command: str, text: str) -> None:
+    """Print a message to stderr, with the command's name in front of each line."""
     print("\n".join(f"{command}: {printable(line)}" for line in text.split("\n")), file=sys.stderr, flush=True)

@@ -5,14 +5,14 @@ from taskyard.model.reporting.outcomes import describe_pending, first_few
 from taskyard.slurm.options import tell
 
 
-def tell_pending(command: str, steered: Steered) -> None:
+def tell_pending(command: str, result: Steered) -> None:
     """Name the requests that wait for a worker that does not answer."""
-    for sentence in first_few([describe_pending(each) for each in steered.pending if not each.stopping]):
+    for sentence in first_few([describe_pending(each) for each in result.pending if not each.stopping]):
         tell(command, sentence)
 
 
-def tell_problems(command: str, steered: Steered) -> bool:
+def tell_problems(command: str, result: Steered) -> bool:
     """Print the request's problems as errors, and return whether it had any."""
-    for problem in steered.problems:
+    for problem in result.problems:
         tell(command, f"error: {problem}")
-    return bool(steered.problems)
+    return bool(result.problems)

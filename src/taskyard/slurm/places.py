@@ -12,7 +12,10 @@ from taskyard.slurm.sizes import Size
 
 
 def choose(client: Client, given: Given, size: Size) -> dict[str, Any]:
-    """The options that say where. For a whole node, `size` is raised to that of the largest that suits."""
+    """Convert --constraint, --nodelist, --exclude and a GPU type into Taskyard's `labels`, `on` and `avoid`.
+
+    Under --exclusive, this also raises `size.cpus` to that of the largest worker that suits.
+    """
     whole = given.get("exclusive") == ""
     if given.get("exclusive"):
         raise unsupported(f"--exclusive={quoted(given['exclusive'])}", "Give --exclusive alone.")
@@ -39,17 +42,20 @@ def choose(client: Client, given: Given, size: Size) -> dict[str, Any]:
 
 
 def _features(text: str) -> list[str]:
+    """Split --constraint into features, all of which are required. Refuse alternatives and counts."""
     if re.search(r"[|*\[(!]", text):
         raise unsupported(f"--constraint={quoted(text)}", "Give one feature, or several joined by &.")
     return [feature for feature in re.split("[&,]", text) if feature]
 
 
 def _find_label(workers: list[WorkerView], feature: str) -> tuple[str, str] | None:
+    """Return a label of some worker whose key or value is the feature, or None."""
     labels = sorted({label for worker in workers for label in worker.labels.items()})
     return next((label for label in labels if feature in label), None)
 
 
 def _label(workers: list[WorkerView], feature: str) -> tuple[str, str]:
+    """Convert a feature, which is KEY=VALUE or a bare word, into a label. Raise BadInput if no worker has that word."""
     key, equals, value = feature.partition("=")
     if label := (key, value) if equals else _find_label(workers, feature):
         return label
@@ -60,6 +66,7 @@ def _label(workers: list[WorkerView], feature: str) -> tuple[str, str]:
 
 
 def _named(workers: list[WorkerView], text: str, option: str) -> list[str]:
+    """Return the names of the workers that a host list refers to, by their own name or their host's."""
     by_name: dict[str, list[str]] = {}
     for worker in workers:
         for name in {worker.name, worker.host, worker.host.partition(".")[0]}:
@@ -71,7 +78,10 @@ def _named(workers: list[WorkerView], text: str, option: str) -> list[str]:
 
 
 def with_gpus(workers: list[WorkerView], kind: str) -> list[str]:
-    """`a100` and `rtx3090` are found in a model's name, and `a10` is not found in that of an A100."""
+    """Return the names of the workers whose GPUs are all of this type, or raise BadInput if there is none.
+
+    The type is looked for in the model's name, so `a100` and `rtx3090` are found, but `a10` does not match an A100.
+    """
     letters = r"[\W_]*".join(re.findall(r"[^\W_]", kind))
     pattern = re.compile(rf"(?<![a-z0-9]){letters}(?![0-9])", re.IGNORECASE)
     names = [each.name for each in workers if each.gpus and all(pattern.search(gpu.model) for gpu in each.gpus)]

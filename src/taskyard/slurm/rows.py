@@ -1,4 +1,4 @@
-"""Taskyard's jobs as Slurm would list them: a row for each job or member, and one for the members that wait."""
+"""Present jobs as Slurm lists them: a row for each job or array member, and one for all the members that wait."""
 
 import pwd
 import time
@@ -56,7 +56,7 @@ _REASONS = {
     State.LOST: "NodeDown",
     State.SKIPPED: "DependencyNeverSatisfied",
 }
-_WAITS = {
+_WAITING_REASONS = {
     "dependency": "Dependency",
     "max-running": "JobArrayTaskLimit",
     "quota": "QOSResourceLimit",
@@ -69,10 +69,12 @@ _WAITS = {
 
 
 class Row(msgspec.Struct):
+    """One line of `squeue` or `sacct`: a job, a member of an array, or several members that have not started."""
+
     job: JobTasks
-    group: TaskGroup
-    indexes: list[range] | None  # of an array
-    hosts: list[str]
+    group: TaskGroup  # the status and latest attempt of the row's tasks
+    indexes: list[range] | None  # of its members; None if the job is not an array
+    hosts: list[str]  # on which it runs or ran
 
     @property
     def attempt(self) -> AttemptView | None:
@@ -80,45 +82,52 @@ class Row(msgspec.Struct):
 
     @property
     def asks(self) -> TermsView:
+        """What each of the row's tasks asks for."""
         return self.group.asks or self.job.asks
 
     @property
     def index(self) -> int | None:
-        """If the row is one member of an array."""
+        """The array index if the row is exactly one member, or else None."""
         return self.indexes[0][0] if self.indexes and len(self.indexes) == len(self.indexes[0]) == 1 else None
 
     @property
     def members(self) -> str:
+        """The row's array indexes as Slurm writes them, such as `3-9%2`."""
         several = self.index is None and self.group.state in UNFINISHED
         throttle = f"%{self.job.max_running}" if several and self.job.max_running else ""
         return notation.array_text(self.indexes or []) + throttle
 
     @property
     def id(self) -> str:
+        """The id as Slurm shows it: `12`, `12_3` or `12_[3-9]`."""
         if self.indexes is None:
             return str(self.job.id)
         return f"{self.job.id}_[{self.members}]" if self.index is None else f"{self.job.id}_{self.index}"
 
     @property
     def raw_id(self) -> int:
+        """The numeric id. A member's is the job's id followed by its padded index."""
         return self.job.id if self.index is None else self.job.id * notation.MAX_ARRAY_SIZE + self.index
 
     @property
     def state(self) -> str:
+        """Slurm's name for the row's state."""
         if self.group.state is State.FAILED and self.attempt and self.attempt.cause is Cause.MEMORY_LIMIT:
             return "OUT_OF_MEMORY"
         return "COMPLETING" if self.group.stopping else _STATES[self.group.state]
 
     @property
     def reason(self) -> str:
+        """Slurm's name for why the row waits or has failed, or "None"."""
         if self.group.state is State.WAITING:
-            return _WAITS.get(self.job.reason or "starting", "Resources")
+            return _WAITING_REASONS.get(self.job.reason or "starting", "Resources")
         if self.group.state is State.FAILED and self.attempt and self.attempt.cause is Cause.LAUNCH_FAILED:
             return "JobLaunchFailure"
         return "OutOfMemory" if self.state == "OUT_OF_MEMORY" else _REASONS.get(self.group.state, "None")
 
     @property
     def restarts(self) -> int:
+        """The number of attempts before the present or next one."""
         return max(self.group.attempts - (self.attempt is not None), 0)
 
     @property
@@ -127,7 +136,7 @@ class Row(msgspec.Struct):
 
     @property
     def cpus(self) -> float:
-        """On all its nodes."""
+        """The CPUs on all of its nodes together."""
         return self.asks.cpus * self.nodes
 
     @property
@@ -144,22 +153,24 @@ class Row(msgspec.Struct):
 
     @property
     def ends_at(self) -> float | None:
-        """Until it has ended, when it reaches its time limit."""
+        """When it ended or, while it runs, when it will reach its time limit."""
         return self.ended_at or (self.started_at + self.asks.time if self.started_at and self.asks.time else None)
 
     @property
     def seconds(self) -> int:
+        """How long it has run."""
         return 0 if self.started_at is None else max(int((self.ended_at or time.time()) - self.started_at), 0)
 
     @property
     def exit_code(self) -> tuple[int, int]:
-        """The status, and the signal."""
+        """The exit status, and the number of the signal that killed it or else 0."""
         if self.attempt is None or self.attempt.exit_code is None:
             return int(self.group.state is State.LOST), 0
         return (0, self.attempt.exit_code - 128) if self.attempt.signal else (self.attempt.exit_code, 0)
 
     @property
     def tres(self) -> str:
+        """Its CPUs, GPUs, memory and nodes, written as Slurm's trackable resources (TRES)."""
         amounts = {
             "cpu": f"{self.cpus:g}",
             "gres/gpu": self.asks.gpus and f"{self.asks.gpus * self.nodes:g}",
@@ -169,6 +180,7 @@ class Row(msgspec.Struct):
         return ",".join(f"{name}={amount}" for name, amount in amounts.items() if amount)
 
     def one_by_one(self) -> Iterator["Row"]:
+        """Yield a separate row for each member, or this row if the job is not an array."""
         if self.indexes is None:
             yield self
         for index in (index for part in self.indexes or () for index in part):
@@ -176,10 +188,10 @@ class Row(msgspec.Struct):
 
 
 class Filter(msgspec.Struct, kw_only=True):
-    """The values of Slurm's options, which are lists joined by commas."""
+    """Which jobs to list. Each text is the value of one of Slurm's options: a list separated by commas."""
 
     ids: str | None = None
-    mine: bool = False
+    mine: bool = False  # only the caller's jobs
     users: str | None = None
     names: str | None = None
     partitions: str | None = None
@@ -188,7 +200,10 @@ class Filter(msgspec.Struct, kw_only=True):
 
 
 def find(client: Client, wanted: Filter, *, since: float | None) -> list[Row]:
-    """By rising id. Without `since`, only what has not ended."""
+    """Fetch the rows that match the filter, by rising id.
+
+    Rows that ended before `since`, in Unix seconds, are left out. If it is None, so are all that have ended.
+    """
     users, names, queues = list(map(_user, listed(wanted.users))), listed(wanted.names), listed(wanted.partitions)
     states, hosts = state_names(wanted.states), set(notation.hosts(wanted.nodes or ""))
     chosen: dict[int, list[range] | None] = {}
@@ -218,7 +233,7 @@ def find(client: Client, wanted: Filter, *, since: float | None) -> list[Row]:
 
 
 def state_names(text: str | None) -> set[str]:
-    """Empty for any."""
+    """Parse a list of long or short state names into long ones. An empty set means any state."""
     names = {short: name for name, short in SHORT_STATES.items()} | {name: name for name in SHORT_STATES}
     words = listed((text or "").upper())
     for word in set(words) - names.keys() - {"ALL"}:
@@ -227,12 +242,14 @@ def state_names(text: str | None) -> set[str]:
 
 
 def _user(name: str) -> str:
+    """Convert a numeric user id to its name. Anything else is returned as it is."""
     with suppress(KeyError, ValueError, OverflowError):
         return pwd.getpwuid(int(name)).pw_name
     return name
 
 
 def _rows(job: JobTasks) -> list[Row]:
+    """Convert a job into rows, merging the members without an attempt that have the same state and request."""
     if not job.indexed:  # one task, the tasks of --nodes, or Python calls
         alike = (group for group in job.groups if group.state is job.state)
         whole = next(alike, None) or TaskGroup(indexes=[], state=job.state)
@@ -252,7 +269,7 @@ def _rows(job: JobTasks) -> list[Row]:
 
 
 def _narrowed(rows: Iterable[Row], ranges: list[range] | None) -> Iterator[Row]:
-    """Only the members that were named."""
+    """Yield the rows cut down to the members in `ranges`, or unchanged if that is None."""
     for row in rows:
         if ranges is None:
             yield row

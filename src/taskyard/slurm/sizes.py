@@ -1,4 +1,4 @@
-"""How many processes, CPUs, GPUs and megabytes Slurm's options come to, on each node."""
+"""Work out how many processes, CPUs, GPUs and megabytes Slurm's options ask for on each node."""
 
 import re
 from collections.abc import Callable, Iterable
@@ -12,16 +12,20 @@ from taskyard.slurm.options import Given, listed, unsupported
 
 
 class Size(msgspec.Struct, kw_only=True):
+    """A number of nodes, and what is asked for on each of them."""
+
     nodes: int
-    tasks: int  # Slurm's: processes that `srun` starts
+    tasks: int  # in Slurm's sense: the processes that `srun` starts
     cpus: int
     gpus: int
-    gpu_type: str
-    resources: dict[str, int]
+    gpu_type: str  # such as a100; empty for any
+    resources: dict[str, int]  # the other generic resources of --gres
     mem_megabytes: int  # 0: no limit
 
 
 def size_of(given: Given) -> Size:
+    """Combine the options for nodes, tasks, CPUs, GPUs and memory into one `Size`."""
+
     def number(name: str, least: int = 1) -> int:
         return count(given[name], name, least) if name in given else 0
 
@@ -31,11 +35,11 @@ def size_of(given: Given) -> Size:
     if total and per_node:
         nodes = max(nodes, -(-total // per_node))
     nodes = min(nodes, total or nodes)
-    tasks = _shared_out(total, nodes, "ntasks") or per_node
+    tasks = _divide_evenly(total, nodes, "ntasks") or per_node
     resources, gpus, gpu_type = _gres(given.get("gres", ""))
     for name in filter(given.__contains__, ["gpus-per-node", "gpus"]):
         its_type, gpus = typed_count(given[name], name)
-        gpu_type, gpus = its_type or gpu_type, _shared_out(gpus, nodes if name == "gpus" else 1, name)
+        gpu_type, gpus = its_type or gpu_type, _divide_evenly(gpus, nodes if name == "gpus" else 1, name)
     if "gpus-per-task" in given:
         its_type, each = typed_count(given["gpus-per-task"], "gpus-per-task")
         tasks = tasks or (each and gpus // each)
@@ -43,10 +47,11 @@ def size_of(given: Given) -> Size:
     if per_gpu := number("ntasks-per-gpu"):
         gpus = gpus or -(-tasks // per_gpu)
         tasks = tasks or gpus * per_gpu
-    for name in sorted(given.keys() & {"cpus-per-gpu", "mem-per-gpu", "ntasks-per-gpu"}) if not gpus else ():
-        raise BadInput(f"--{name} is for a job with GPUs. Add --gpus.")
+    need_gpus = given.keys() & {"cpus-per-gpu", "mem-per-gpu", "ntasks-per-gpu"}
+    if need_gpus and not gpus:
+        raise BadInput(f"--{min(need_gpus)} is for a job with GPUs. Add --gpus.")
     tasks = tasks or 1
-    gpu_binding(given.get("gpu-bind", "none"))
+    gpu_binding(given.get("gpu-bind", "none"))  # only to refuse a bad value early
     if min(nodes, tasks) > 1 and not given.get("distribution", "block").startswith(("block", "*")):
         raise unsupported(f"--distribution={quoted(given['distribution'])} over several nodes", "Use block.")
     cpus = (number("cpus-per-task") or 1) * (1 if "overcommit" in given else tasks)
@@ -58,14 +63,15 @@ def size_of(given: Given) -> Size:
     )
 
 
-def _shared_out(total: int, nodes: int, option: str) -> int:
+def _divide_evenly(total: int, nodes: int, option: str) -> int:
+    """Return each node's part of a total, and refuse a total that does not divide evenly."""
     if total % nodes:
         raise unsupported(f"--{option}={total} on {nodes} nodes", "Give each node the same number.")
     return total // nodes
 
 
 def typed_count(text: str, option: str) -> tuple[str, int]:
-    """Read `2` or `a100:2`."""
+    """Parse `2` or `a100:2` into a GPU type, which may be empty, and a count."""
     if "," in text:
         raise unsupported(f"several types of GPU in --{option}", "Ask for one type.")
     kind, _, number = text.rpartition(":")
@@ -73,7 +79,10 @@ def typed_count(text: str, option: str) -> tuple[str, int]:
 
 
 def gpu_binding(text: str) -> Callable[[int], Iterable[int]] | None:
-    """From a task's number on its node to the positions of the GPUs that it sees. None if each sees all."""
+    """Parse --gpu-bind into a function from a task's number on its node to the positions of the GPUs that it sees.
+
+    Return None if every task sees all of them.
+    """
     kind, _, value = text.removeprefix("verbose,").partition(":")
     if kind in ("none", "closest", "verbose"):
         return None
@@ -87,9 +96,11 @@ def gpu_binding(text: str) -> Callable[[int], Iterable[int]] | None:
 
 
 def _gres(text: str) -> tuple[dict[str, int], int, str]:
-    """The named resources, the GPUs and their type."""
+    """Parse --gres into the named resources, the number of GPUs and their type."""
+    if text.lower() == "none":
+        return {}, 0, ""
     found: dict[str, tuple[str, int]] = {}
-    for part in listed(text) if text.lower() != "none" else ():
+    for part in listed(text):
         match = re.fullmatch(r"(?:gres[:/])?([\w.+-]+)(?::(?![0-9]+$)([\w.+-]+))??(?::([0-9]{1,9}))?", part)
         if match is None:
             raise BadInput(f"--gres: {quoted(part)} is not a resource. Write it like gpu:2 or gpu:a100:2.")

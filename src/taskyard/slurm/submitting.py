@@ -1,4 +1,4 @@
-"""From the options of `sbatch` or `srun` to a Taskyard job."""
+"""Convert the options of `sbatch` or `srun` into a Taskyard job."""
 
 import re
 from typing import Any
@@ -19,7 +19,7 @@ _DEFAULT_LEAD_SECONDS = 60
 
 
 def spec_of(client: Client, given: Given, size: Size, name: str, command: list[str]) -> JobSpec:
-    """All but its files, and what only one of the two commands has."""
+    """Build a job's specification from the options that `sbatch` and `srun` share, except its output files."""
     minutes = notation.minutes(given.get("time", "0"))
     options: dict[str, Any] = {
         "name": name,
@@ -48,16 +48,22 @@ def spec_of(client: Client, given: Given, size: Size, name: str, command: list[s
 
 
 def send_to_files(spec: JobSpec, given: Given, default: str | None) -> None:
-    """Once the job's variables are complete, since the names are made from them."""
+    """Set the job's output files from --output, --error and --open-mode.
+
+    Call it once the job's variables are complete, since the names are made from them.
+    """
     for option, pattern in (("output", given.get("output", default)), ("error", given.get("error"))):
         if pattern is not None:
-            path = "none" if pattern.lower() == "none" else variables.file_name(pattern, spec.task_env, marks=True)
+            path = (
+                "none" if pattern.lower() == "none" else variables.file_name(pattern, spec.task_env, placeholders=True)
+            )
             setattr(spec, option, surroundings.output_path(path))
     appends = variables.appends(given.get("open-mode"))
     spec.truncate = not appends and (spec.output or spec.error) is not None
 
 
 def only_test(client: Client, spec: JobSpec, command: str) -> int:
+    """Carry out --test-only: validate the job and say what it would ask for, without submitting it."""
     check(spec)
     if spec.queue not in (queues := [queue.name for queue in client.queues()]):
         raise BadInput(f"no queue named {quoted(spec.queue or '')}. The queues are: {', '.join(queues)}.")
@@ -66,12 +72,13 @@ def only_test(client: Client, spec: JobSpec, command: str) -> int:
 
 
 def _queue(client: Client, names: list[str]) -> str:
-    """Of several, the first that exists."""
+    """Choose the queue from --partition. Of several, it is the first that exists."""
     known = {queue.name for queue in client.queues()} if len(names) > 1 else set()
     return next((name for name in names if name in known), names[0] if names else DEFAULT_QUEUE)
 
 
 def _priority(given: Given) -> int | None:
+    """Convert --priority or --nice into a priority. Return None if neither is given."""
     if "priority" in given:
         return notation.count(given["priority"], "priority")
     if "nice" in given:
@@ -80,6 +87,7 @@ def _priority(given: Given) -> int | None:
 
 
 def _signal(text: str | None) -> dict[str, Any]:
+    """Convert Slurm's --signal, such as `B:USR1@90`, into the options `signal` and `signal_to`."""
     if text is None:
         return {}
     match = re.fullmatch(r"(?:([RB]{1,2}):)?(\w+)(?:@([0-9]{1,9}))?", text, re.IGNORECASE)
@@ -92,9 +100,10 @@ def _signal(text: str | None) -> dict[str, Any]:
 
 
 def _dependencies(client: Client, text: str, name: str) -> dict[str, list[str]]:
-    for mark, what in (("?", "any one of several dependencies"), ("+", "a delay after a dependency")):
-        if mark in text:
-            raise unsupported(f"{what} (the {mark} in --dependency)", "Drop it.")
+    """Convert --dependency into options such as `after`, each with its selectors. `name` is for `singleton`."""
+    for symbol, what in (("?", "any one of several dependencies"), ("+", "a delay after a dependency")):
+        if symbol in text:
+            raise unsupported(f"{what} (the {symbol} in --dependency)", "Drop it.")
     found: dict[str, list[str]] = {}
     kind = "afterany"
     for part in notation.split(text):

@@ -1,4 +1,4 @@
-"""What a job finds around it: the variables of --export, the SLURM_ ones, and the names of its files."""
+"""Build a job's environment and file names: the variables of --export, the SLURM_ ones, and patterns such as %j."""
 
 import os
 import re
@@ -37,31 +37,36 @@ MEMBER_ID = f"{{job}}{{index:{MEMBER_DIGITS}}}"
 
 
 def own_folder() -> str:
+    """Return the folder of the launcher that started this process."""
     return os.path.dirname(os.path.realpath(sys.argv[0]))
 
 
-def exported(export: str, here: Mapping[str, str]) -> tuple[dict[str, str], dict[str, str]]:
-    """What is inherited from `here`, and what is named. Our folder leads the PATH, so that `srun` is never Slurm's."""
+def exported(export: str, environment: Mapping[str, str]) -> tuple[dict[str, str], dict[str, str]]:
+    """Apply --export to an environment. Return the variables that are inherited, and those that the option names.
+
+    The launchers' folder is put first on the PATH, so that `srun` in the job is never the real Slurm's.
+    """
     parts = re.findall(r"""(?:"[^"]*"|'[^']*'|[^,])+""", export or "ALL")
     named = {}
     for part in parts:
         name, equals, value = part.partition("=")
         if not name:
             raise BadInput(f"--export: {quoted(part)} names no variable. Write it like ALL,NAME=VALUE.")
-        if equals or (name in here and name.upper() not in ("ALL", "NONE", "NIL")):
-            named[name] = value if equals else here[name]
+        if equals or (name in environment and name.upper() not in ("ALL", "NONE", "NIL")):
+            named[name] = value if equals else environment[name]
     if "ALL" in map(str.upper, parts):
-        inherited = dict(here)
+        inherited = dict(environment)
     else:
-        inherited = {name: here[name] for name in _OF_A_LOGIN if name in here}
-    holder, folder = named if "PATH" in named else inherited, own_folder()
+        inherited = {name: environment[name] for name in _OF_A_LOGIN if name in environment}
+    holder = named if "PATH" in named else inherited
+    folder = own_folder()
     if (path := holder.get("PATH", _LOGIN_PATH)).partition(":")[0] != folder:
         holder["PATH"] = f"{folder}:{path}"
     return inherited, named
 
 
 def of_job(given: Given, size: Size, name: str, queue: str) -> dict[str, str]:
-    """With marks, for `task_env`."""
+    """Return the SLURM_ variables of a job, for `task_env`. Values that only the worker knows are placeholders."""
     plain: dict[str, object] = {
         "CLUSTER_NAME": CLUSTER,
         "JOB_NAME": name,
@@ -87,22 +92,24 @@ def of_job(given: Given, size: Size, name: str, queue: str) -> dict[str, str]:
         plain["TASKS_PER_NODE"] = size.cpus // int(given.get("cpus-per-task", 1))
     for option, variable in (("mem", "MEM_PER_NODE"), ("mem-per-cpu", "MEM_PER_CPU"), ("mem-per-gpu", "MEM_PER_GPU")):
         plain[variable] = megabytes(given.get(option, "0"), option) or ""
-    marked = {
+    at_launch = {
         **dict.fromkeys(("JOB_ID", "JOBID"), "{job}"),
         **dict.fromkeys(("JOB_NODELIST", "NODELIST"), "{hosts}"),
         "CPUS_ON_NODE": "{cpus}",
         "JOB_GPUS": "{gpus}",
         "RESTART_COUNT": "{restarts}",
     }
-    every = {key: literal(str(value)) for key, value in plain.items() if value != ""} | marked
+    every = {key: literal(str(value)) for key, value in plain.items() if value != ""} | at_launch
     return {f"SLURM_{key}": value for key, value in every.items()} | {"SLURMD_NODENAME": "{host}"}
 
 
 def on_each_node(number: int, nodes: int) -> str:
+    """Format a number that is the same on several nodes as Slurm does, such as `4(x2)`."""
     return f"{number}(x{nodes})" if nodes > 1 else str(number)
 
 
 def of_array(ranges: list[range]) -> dict[str, str]:
+    """Return the further variables of an array's members, with placeholders for the job and the index."""
     return {
         "SLURM_JOB_ID": MEMBER_ID,
         "SLURM_JOBID": MEMBER_ID,
@@ -116,7 +123,7 @@ def of_array(ranges: list[range]) -> dict[str, str]:
 
 
 def of_step(step: int, counts: list[int], node_list: str) -> dict[str, str]:
-    """`counts` has the number of tasks on each node."""
+    """Return the SLURM_ variables of a step. `counts` has the number of tasks on each node."""
     on_each = ",".join(on_each_node(count, len(list(alike))) for count, alike in groupby(counts))
     values = {
         **dict.fromkeys(("STEP_ID", "STEPID"), step),
@@ -128,9 +135,12 @@ def of_step(step: int, counts: list[int], node_list: str) -> dict[str, str]:
     return {f"SLURM_{name}": str(value) for name, value in values.items()}
 
 
-def file_name(pattern: str, variables: Mapping[str, str], *, marks: bool) -> str:
-    """Fill in %j and its like from a job's variables. With `marks` those have marks, and the result keeps them."""
-    text = literal if marks else str
+def file_name(pattern: str, variables: Mapping[str, str], *, placeholders: bool) -> str:
+    """Fill in a file name's patterns, such as %j, from a job's variables.
+
+    With `placeholders`, the variables may hold launch-time placeholders, and the result keeps them.
+    """
+    text = literal if placeholders else str
     if "\\" in pattern:
         return text(pattern.replace("\\", ""))
     job, step = variables.get("SLURM_JOB_ID", ""), variables.get("SLURM_STEP_ID")
@@ -164,6 +174,7 @@ def file_name(pattern: str, variables: Mapping[str, str], *, marks: bool) -> str
 
 
 def appends(mode: str | None) -> bool:
+    """Return whether --open-mode asks to append to the output files. The default is to truncate them."""
     if mode is not None and mode[:1].lower() not in ("a", "t"):
-        raise BadInput(f"--open-mode: {quoted(mode)} is no mode. Give append or truncate.")
+        raise BadInput(f"--open-mode: {quoted(mode)} is not a mode. Give append or truncate.")
     return mode is not None and mode[:1].lower() == "a"

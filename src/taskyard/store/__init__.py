@@ -1,1 +1,1 @@
-"""Everything that is kept: a SQLite database, and one file of output for each job that printed anything."""
+"""Everything that the server keeps on disk: a SQLite or PostgreSQL database, and files for output, input and blobs."""

@@ -1,4 +1,4 @@
-"""What a job runs: its spec, recipe, environment and items. The core never sees these."""
+"""Store what a job runs: its specification, recipe, environment and items. The core never sees these."""
 
 import hashlib
 from collections.abc import Iterable
@@ -18,13 +18,14 @@ _PAGE_ITEMS = 256
 class Command(msgspec.Struct):
     """A submission, encoded for the store."""
 
-    spec: str
-    recipe: bytes
-    environment: bytes
-    item_pages: list[bytes]
+    spec: str  # JSON, without the environment and the items
+    recipe: bytes  # MessagePack, as are the next two
+    environment: bytes  # stored once for all jobs that have the same
+    item_pages: list[bytes]  # each holds `_PAGE_ITEMS` items
 
 
 def encode(spec: JobSpec) -> Command:
+    """Compile a submission, and encode it for `save`."""
     recipe, items = compile_job(spec)
     variables = [(to_bytes(name), to_bytes(value)) for name, value in (spec.base_env | spec.env).items()]
     bare = msgspec.structs.replace(
@@ -42,6 +43,7 @@ def encode(spec: JobSpec) -> Command:
 
 
 def save(db: Connection, job: int, command: Command) -> None:
+    """Insert the rows that hold a new job's command."""
     digest = hashlib.sha256(command.environment).digest()
     db.execute("INSERT INTO environments VALUES (?, ?) ON CONFLICT DO NOTHING", (digest, command.environment))
     db.execute("INSERT INTO commands VALUES (?, ?, ?, ?)", (job, digest, command.spec, command.recipe))
@@ -49,10 +51,12 @@ def save(db: Connection, job: int, command: Command) -> None:
 
 
 def spec_of_job(db: Connection, job: int) -> JobSpec:
+    """Load a job's specification, which lacks its environment and items."""
     return decode_json(db.execute("SELECT spec FROM commands WHERE job = ?", (job,)).fetchone()[0], JobSpec)
 
 
 def recipe_of_job(db: Connection, job: int) -> Recipe:
+    """Load a job's recipe, with its environment."""
     recipe, variables = db.execute(
         "SELECT recipe, variables FROM commands JOIN environments ON digest = environment WHERE job = ?", (job,)
     ).fetchone()
@@ -62,7 +66,7 @@ def recipe_of_job(db: Connection, job: int) -> Recipe:
 
 
 def items_at(db: Connection, job: int, positions: Iterable[int]) -> list[bytes]:
-    """Empty for a job that has no items."""
+    """Load the items of the tasks at these positions. The result is empty for a job that has no items."""
     found, loaded, items = [], -1, []
     for position in positions:
         page, at = divmod(position, _PAGE_ITEMS)

@@ -1,4 +1,7 @@
-"""What a store is, whichever database holds it. Queries are in SQLite's spelling, and must suit PostgreSQL too."""
+"""The interface of a store, whichever database holds it, and the helpers that both databases share.
+
+Queries are written in SQLite's spelling, and must suit PostgreSQL too.
+"""
 
 import os
 import sqlite3
@@ -28,7 +31,7 @@ class DatabaseError(Exception):
 
 
 class DatabaseLost(DatabaseError):
-    """The connection is gone, and with the writer's the right to lead."""
+    """The connection to PostgreSQL is gone. If it was the writer's, this server no longer leads."""
 
 
 class StoreDamaged(Exception):
@@ -39,15 +42,20 @@ class StoreDamaged(Exception):
         self.remedy = remedy
 
 
+# Everything that the disk or the database can raise.
 StoreFailure = (sqlite3.Error, DatabaseError, StoreDamaged, OSError)
 
 
 class Scan(Protocol):
+    """The rows of a query, to be iterated over once."""
+
     def __iter__(self) -> Iterator[Any]: ...
     def close(self) -> None: ...
 
 
 class Cursor(Scan, Protocol):
+    """The result of a statement."""
+
     @property
     def rowcount(self) -> int: ...
     def fetchone(self) -> Any: ...
@@ -55,10 +63,12 @@ class Cursor(Scan, Protocol):
 
 
 class Connection(Protocol):
+    """The part of `sqlite3.Connection` that Taskyard uses, with a few additions that both databases provide."""
+
     def execute(self, query: str, values: Values = (), /) -> Cursor: ...
     def executemany(self, query: str, rows: Iterable[Sequence[Any]], /) -> object: ...
     def scan(self, query: str, values: Values = (), /) -> Scan:
-        """For a result that may be too large to hold: rows are fetched as they are asked for."""
+        """Run a query whose result may be too large to hold. Rows are fetched as they are asked for."""
 
     # These two stand in for RETURNING, which SQLite has only from 3.35 on.
     def insert(self, statement: str, values: Values, /) -> int:
@@ -72,37 +82,41 @@ class Overflow(NamedTuple):
     """A job whose output ran into a quota, or into the limit on the size of a file."""
 
     job: int
-    cause: str
+    cause: str  # the operating system's message
     at: float  # by the monotonic clock
 
 
 class Store(ABC):
-    """One thread at a time writes. Any thread may read, on a connection of its own."""
+    """A database, and a folder of files beside it.
 
-    id: str
-    folder: Path  # of output, large values and piped input
+    One thread at a time writes. Any thread may read, on a connection of its own.
+    """
+
+    id: str  # random; workers use it to tell this store from any other
+    folder: Path  # holds output, blobs and piped input
     scratch: Path  # where a file is written before it is moved into `folder`
-    is_shared = False  # by several servers, over a network
-    epoch = 0  # higher for each leader of a shared one
-    overflow: Overflow | None = None  # the latest
+    is_shared = False  # true if several servers share it, over a network
+    epoch = 0  # higher for each new leader of a shared store
+    overflow: Overflow | None = None  # the latest job whose output could not be written
 
     def __init__(self) -> None:
         self.lost: Future[str] = Future()  # done, with the cause, once this server no longer leads
 
     def check_leading(self) -> None:
+        """Raise DatabaseLost if this server is known to have lost the lead."""
         if self.is_shared and self.lost.done():
             raise DatabaseLost(self.lost.result())
 
     @abstractmethod
     def writing(self, *, is_routine: bool = False) -> AbstractContextManager[Connection]:
-        """One transaction, which is on disk when the block ends.
+        """Open a transaction, which is on disk when the block ends.
 
-        Of routine ones that follow each other closely, only some check the database's files for damage.
+        Of routine transactions that follow each other closely, only some check the database's files for damage.
         """
 
     @abstractmethod
     def reading(self) -> AbstractContextManager[Connection]:
-        """One consistent view of what has been committed."""
+        """Open a read-only transaction, which sees one consistent state of what has been committed."""
 
     @abstractmethod
     def backup(self, path: str) -> None:
@@ -112,6 +126,7 @@ class Store(ABC):
     def close(self) -> None: ...
 
     def delete_file(self, path: Path) -> None:
+        """Delete one of the store's files, if it exists."""
         path.unlink(missing_ok=True)
 
     def check_files(self) -> None:
@@ -119,28 +134,30 @@ class Store(ABC):
         return
 
     def renew_spare(self) -> None:
-        """Hold some disk back, where the database lies on this server's."""
+        """Reserve some disk space for pruning, if the database is on this server's disk."""
         return
 
     def with_spare(self, write: Callable[[], T]) -> T:
+        """Run a write that may use the reserved disk space, and return its result."""
         return write()
 
     def shrink(self) -> bool:
-        """Give some deleted pages back to the disk. False if there were none."""
+        """Give some of the database's free pages back to the file system. Return whether there were any."""
         return False
 
     def forget_deleted(self) -> None:
-        """Leave no trace of deleted rows, as far as the database lets one."""
+        """Erase the remains of deleted rows, as far as the database allows."""
         return
 
 
 def migrations() -> list[str]:
-    """Running the first n of these gives format n."""
+    """Return the migration scripts in order. Running the first n of them gives format n."""
     scripts = sorted(files(__package__).joinpath("migrations").iterdir(), key=lambda script: script.name)
     return [script.read_text() for script in scripts]
 
 
 def check_format(place: str, version: int, scripts: Sequence[str]) -> None:
+    """Refuse a store that a newer release has written. `place` names it in the message."""
     if version > len(scripts):
         raise TaskyardError(
             f"the store {place} has format {version}, and this release reads up to format {len(scripts)}.\n"
@@ -153,11 +170,13 @@ def to_json(record: object) -> str:
 
 
 def fact(db: Connection, name: str, kind: type[T]) -> T | None:
+    """Read a value from `facts`, the table of named JSON values. Return None if it is not set."""
     row = db.execute("SELECT record FROM facts WHERE name = ?", (name,)).fetchone()
     return msgspec.json.decode(row[0], type=kind) if row else None
 
 
 def set_fact(db: Connection, name: str, record: object) -> None:
+    """Write a value to `facts`, the table of named JSON values."""
     db.execute(
         "INSERT INTO facts VALUES (?, ?) ON CONFLICT (name) DO UPDATE SET record = excluded.record",
         (name, to_json(record)),
@@ -165,6 +184,7 @@ def set_fact(db: Connection, name: str, record: object) -> None:
 
 
 def sync_path(path: Path) -> None:
+    """Flush a file or a folder to disk with fsync."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -173,7 +193,7 @@ def sync_path(path: Path) -> None:
 
 
 def make_folder(path: Path) -> None:
-    """Make it and its parents so that they survive a power cut."""
+    """Create a folder and its parents in such a way that they survive a power cut."""
     if not path.is_dir():
         make_folder(path.parent)
         path.mkdir(mode=0o700, exist_ok=True)

@@ -55,11 +55,12 @@ class Diagnosis:
 
     cause: str
     remedy: str
-    is_bug: bool = False  # the same work would fail again. Otherwise the disk or the database is at fault, and no job
-    is_disconnected: bool = False  # from PostgreSQL, so this server no longer leads
+    # The same work would fail again. Otherwise the disk or the database is at fault, and no job is.
+    is_bug: bool = False
+    is_disconnected: bool = False  # the connection to PostgreSQL is lost, so this server no longer leads
 
     def refusal(self, action: str = "save anything") -> Unavailable:
-        """The error for a client. `action` completes "the server cannot"."""
+        """Return the error to give a client. `action` completes the sentence "the server cannot ..."."""
         if self.is_disconnected:
             return StandingBy(f"the server has lost its connection to the database: {self.cause}.")
         if self.is_bug:
@@ -68,7 +69,7 @@ class Diagnosis:
 
 
 def diagnose(error: BaseException) -> Diagnosis:
-    """Tell a condition of the disk or the database, which can pass, from a bug. It takes any exception."""
+    """Classify any exception as a fault of the disk or the database, which can pass, or as a bug."""
     match error:
         case DatabaseLost():
             return Diagnosis(str(error), _CHECK_CONNECTION, is_disconnected=True)

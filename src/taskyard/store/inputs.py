@@ -1,4 +1,4 @@
-"""Piped input on its way to a task: one file for each piece, named by its offset. An empty one marks the end."""
+"""Store piped input until its task has read it."""
 
 import errno
 from pathlib import Path
@@ -7,25 +7,30 @@ from taskyard.store.database import Store, make_folder, sync_path
 
 
 class InputFiles:
+    """The pending input of all jobs. Each piece is a file that is named by its offset; an empty one is the end."""
+
     def __init__(self, store: Store) -> None:
         self._store, self._root = store, store.folder / "input"
 
     def jobs(self) -> list[int]:
+        """Return the ids of the jobs that have stored input."""
         return [int(folder.name) for folder in self._root.glob("[0-9]*")]
 
     def _pieces(self, job: int) -> list[Path]:
+        """Return the files of a job's input, in order."""
         return sorted((self._root / str(job)).glob("[0-9]*"), key=lambda piece: int(piece.name))
 
     def extent(self, job: int) -> tuple[int, int]:
-        """The offsets between which input is held."""
+        """Return the byte offsets at which a job's stored input begins and ends."""
         pieces = self._pieces(job)
         return (int(pieces[0].name), int(pieces[-1].name) + pieces[-1].stat().st_size) if pieces else (0, 0)
 
     def ends_at(self, job: int, last: int) -> bool:
-        """`last` is the end of the extent, where only the empty piece can lie."""
+        """Return whether the input is complete. `last` is the end of its extent, where only the empty piece can lie."""
         return (self._root / str(job) / str(last)).exists()
 
     def add(self, job: int, offset: int, data: bytes) -> None:
+        """Write a piece of input, and flush it to disk."""
         folder, new = self._root / str(job), self._store.scratch / "input.new"
         make_folder(folder)
         new.write_bytes(data)
@@ -34,7 +39,7 @@ class InputFiles:
         sync_path(folder)
 
     def take(self, job: int, offset: int) -> bytes | None:
-        """The piece at `offset`, if it has come. The task has read all before it, so those are deleted."""
+        """Return the piece at `offset`, or None if it has not come. Delete earlier pieces, which the task has read."""
         pieces = self._pieces(job)
         for piece in pieces[:-1]:
             if int(piece.name) < offset:
@@ -42,6 +47,7 @@ class InputFiles:
         return next((piece.read_bytes() for piece in pieces if int(piece.name) == offset), None)
 
     def delete(self, job: int) -> None:
+        """Delete all of a job's input."""
         for piece in self._pieces(job):
             self._store.delete_file(piece)
         try:

@@ -1,4 +1,4 @@
-"""How busy the cluster was in each minute of the last day. An idle minute has no row."""
+"""Store the cluster's load for each minute of the last day. An idle minute has no row."""
 
 from msgspec.structs import astuple
 
@@ -7,6 +7,7 @@ from taskyard.store.database import Connection
 
 
 def save(db: Connection, levels: dict[int, Level]) -> None:
+    """Add the load of these minutes, and delete those that are over a day old."""
     if levels:
         rows = [(minute, *astuple(level)) for minute, level in levels.items()]
         db.executemany("INSERT INTO levels VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING", rows)
@@ -14,6 +15,7 @@ def save(db: Connection, levels: dict[int, Level]) -> None:
 
 
 def means(db: Connection, first_minute: int, steps: int, minutes_each: int) -> list[Level]:
+    """Return the mean load in each of `steps` consecutive periods, of `minutes_each` minutes."""
     rows = db.execute(
         "SELECT step, sum(cpus), sum(mem), sum(gpus), sum(running), sum(waiting) FROM"
         " (SELECT (minute - ?1) / ?2 AS step, cpus, mem, gpus, running, waiting FROM levels WHERE minute >= ?1) AS l"

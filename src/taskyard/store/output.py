@@ -1,4 +1,4 @@
-"""Output: appended to one file for each job, and indexed by the `chunks` table.
+"""Store and read tasks' output. It is appended to one file for each job, and indexed by the `chunks` table.
 
 Each leader has files of its own, so one that has been replaced cannot write into its successor's.
 """
@@ -32,31 +32,41 @@ Cursor = tuple[int, int, int]  # the value of the sort column, the next chunk's 
 
 
 class Arrival(msgspec.Struct):
+    """Output that a worker has sent, with the job and the attempt that it belongs to."""
+
     job: int
-    number: int
+    number: int  # of the attempt
     output: Output
 
 
 def path_of(store: Store, job: int, epoch: int | None = None) -> Path:
+    """Return the path of a job's output file under the leader of this epoch, by default the present one."""
     epoch = store.epoch if epoch is None else epoch
     return store.folder / "output" / str(job // 1000) / (f"{job}.{epoch}" if epoch else str(job))
 
 
 def delete(store: Store, jobs: set[int]) -> None:
+    """Delete the output files of these jobs, from every epoch."""
     names = set(map(str, jobs))
     for folder in {path_of(store, job).parent for job in jobs}:
-        for name in os.listdir(folder) if folder.exists() else ():
+        if not folder.exists():
+            continue
+        for name in os.listdir(folder):
             if name.partition(".")[0] in names:
                 store.delete_file(folder / name)
 
 
 class Appender:
-    """Bytes reach the disk before the commit that names them, and are taken back if they cannot."""
+    """Writes the output of one commit. Use it as a context manager around the transaction.
+
+    `sync` puts the bytes on disk before the commit that refers to them. If the block ends before that, the files are
+    cut back to what they were.
+    """
 
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._unsynced: dict[Path, int] = {}  # and how long each was
-        self._bytes_by_job: dict[int, int] = {}
+        self._unsynced: dict[Path, int] = {}  # the files written to, each with its earlier length
+        self._bytes_by_job: dict[int, int] = {}  # to find the job to blame if a quota runs out
 
     def __enter__(self) -> "Appender":
         return self
@@ -71,6 +81,7 @@ class Appender:
                 os.truncate(path, size)
 
     def append(self, db: Connection, arrivals: list[Arrival]) -> None:
+        """Append the output to its jobs' files, and index it. Bytes that are already stored are skipped."""
         by_job, epoch = attrgetter("job"), self._store.epoch
         for arrival in arrivals:
             self._bytes_by_job[arrival.job] = self._bytes_by_job.get(arrival.job, 0) + len(arrival.output.data)
@@ -79,7 +90,7 @@ class Appender:
             make_folder(path.parent)
             with open(path, "ab") as file:
                 self._unsynced[path] = file.tell()
-                _note_loss(db, job, epoch, file.tell())
+                _invalidate_lost_chunks(db, job, epoch, file.tell())
                 for arrival in group:
                     (assignment, position), stream = arrival.output.key, arrival.output.stream
                     have = _stream_length(db, job, arrival.output.key, stream)
@@ -93,13 +104,17 @@ class Appender:
                         file.write(data)
 
     def sync(self) -> None:
+        """Flush the appended bytes, and the names of any new files, to disk."""
         for path in [*self._unsynced, *{path.parent for path, size in self._unsynced.items() if size == 0}]:
             sync_path(path)
         self._unsynced = {}  # a commit that fails may yet have reached the disk, so from here the bytes stay
 
 
-def _note_loss(db: Connection, job: int, epoch: int, file_bytes: int) -> None:
-    """A file that was lost or cut is about to grow again, and its new bytes must not pass for the old ones."""
+def _invalidate_lost_chunks(db: Connection, job: int, epoch: int, file_bytes: int) -> None:
+    """Invalidate the chunks that lie past the end of a job's file, if the file was lost or cut short.
+
+    The file is about to grow again, and its new bytes must not be taken for the old ones.
+    """
     last = db.execute(
         "SELECT epoch, file_offset + length FROM chunks WHERE job = ? ORDER BY id DESC LIMIT 1", (job,)
     ).fetchone()
@@ -111,6 +126,7 @@ def _note_loss(db: Connection, job: int, epoch: int, file_bytes: int) -> None:
 
 
 def _stream_length(db: Connection, job: int, key: Key, stream: int) -> int:
+    """Return how many bytes of one stream of an attempt have been received."""
     row = db.execute(
         "SELECT stream_offset + length FROM chunks INDEXED BY chunks_by_task"
         " WHERE job = ? AND assignment = ? AND position = ? AND stream = ? ORDER BY id DESC LIMIT 1",
@@ -120,6 +136,7 @@ def _stream_length(db: Connection, job: int, key: Key, stream: int) -> int:
 
 
 def seal(db: Connection, job: int, key: Key) -> None:
+    """Record the order in which attempts end on their chunks, so that output can be read in that order."""
     (last,) = db.execute("SELECT max(sealed) FROM chunks WHERE job = ? AND sealed IS NOT NULL", (job,)).fetchone()
     db.execute(
         "UPDATE chunks INDEXED BY chunks_by_task SET sealed = ?"
@@ -129,27 +146,30 @@ def seal(db: Connection, job: int, key: Key) -> None:
 
 
 class _Chunk(msgspec.Struct):
-    sort_value: int
+    """A row of `chunks`: where one piece of output lies in its job's file."""
+
+    sort_value: int  # of the column that the query is ordered by
     id: int
-    position: int
-    number: int
+    position: int  # of the task
+    number: int  # of the attempt
     stream: int
-    epoch: int
+    epoch: int  # of the leader that wrote it, which selects the file
     file_offset: int
     length: int
 
 
 class Reader:
-    """The output of some of a job's tasks, a page at a time, from a cursor that stays good across restarts."""
+    """Reads the output of a range of a job's tasks, a page at a time. Its cursors stay valid across restarts."""
 
     def __init__(self, store: Store, db: Connection, job: int, span: Span, query: OutputQuery) -> None:
         self._db, self._job, self._span, self._query = db, job, span, query
         self._path_in = cache(partial(path_of, store, job))
         self._one_task = span[1] - span[0] == 1
+        # What chunks are sorted by before their id, if anything.
         self._column = None if self._one_task and query.order == "task" else _SORT_COLUMN.get(query.order)
 
     def page(self, indexes: Indexes) -> tuple[list[Piece], str, bool]:
-        """The pieces, the next cursor, and whether more is ready."""
+        """Return the next pieces of output, the cursor after them, and whether more is ready."""
         query = self._query
         if query.cursor:
             sort_value, least_id, skip = map(int, query.cursor.split("."))
@@ -157,8 +177,9 @@ class Reader:
         else:
             cursor = (0, 0, 0) if query.tail is None else self._before_last_lines(query.tail)
         pieces: list[Piece] = []
-        size, more = 0, False
-        for chunk in self._from(cursor):
+        size = 0
+        more = False
+        for chunk in self._chunks_from(cursor):
             if more := size >= _PAGE_BYTES or len(pieces) >= _PAGE_CHUNKS:
                 break
             data = self._read(chunk)[cursor[2] if chunk.id == cursor[1] else 0 :]
@@ -169,7 +190,7 @@ class Reader:
         return pieces, "{}.{}.{}".format(*cursor), more
 
     def unfinished(self, indexes: Indexes, pieces: list[Piece]) -> list[int]:
-        """The indexes of those pieces whose tasks have not finished."""
+        """Return the indexes of those of these pieces' tasks that have not finished, if the query asks for that."""
         if not (self._query.whole and pieces):
             return []
         positions = ", ".join({str(indexes.position(piece.index)) for piece in pieces})
@@ -182,7 +203,7 @@ class Reader:
         return [indexes.index(position) for (position,) in rows]
 
     def reruns(self, indexes: Indexes) -> list[tuple[int, int]]:
-        """The index and latest attempt of each task that has run more than once, and has written anything."""
+        """Return the index and latest attempt of each task that has run more than once, and has written anything."""
         rows = self._db.execute(
             "SELECT position, max(number) FROM attempts a WHERE job = ? AND position >= ? AND position < ?"
             " AND number > 1 AND EXISTS (SELECT 1 FROM chunks c WHERE c.job = a.job AND c.position = a.position)"
@@ -191,11 +212,13 @@ class Reader:
         )
         return [(indexes.index(position), number) for position, number in rows]
 
-    def _from(self, cursor: Cursor) -> Iterator[_Chunk]:
+    def _chunks_from(self, cursor: Cursor) -> Iterator[_Chunk]:
+        """Yield the chunks from the cursor on, in the query's order. Stop at an unfinished task if it asks for that."""
         if (column := self._column) is None:
             yield from self._select("id >= ?", [cursor[1]], "id")
             return
-        stop, query = 2**62, self._query
+        query = self._query
+        stop = 2**62
         if column == "position" and (query.finished_first or query.whole):
             stop = self._first_unfinished(cursor[0]) - query.whole
             if query.whole and stop < cursor[0]:
@@ -204,6 +227,7 @@ class Reader:
         yield from self._select(f"{column} > ? AND {column} <= ?", [cursor[0], stop], f"{column}, id")
 
     def _first_unfinished(self, position: int) -> int:
+        """Return where the first run of unfinished tasks at or after `position` begins, or 2**62 if none does."""
         row = self._db.execute(
             "SELECT position FROM tasks WHERE job = ?1 AND state IN ('running', 'waiting', 'held') AND position >="
             " (SELECT max(position) FROM tasks WHERE job = ?1 AND position <= ?2) ORDER BY position LIMIT 1",
@@ -212,21 +236,28 @@ class Reader:
         return int(row[0]) if row else 2**62
 
     def _before_last_lines(self, lines: int) -> Cursor:
-        column, at_end, capacity = self._column, True, self._query.tail_bytes
+        """Return the cursor from which only this many lines remain, or at most the query's `tail_bytes`."""
+        column = self._column
+        bytes_left = self._query.tail_bytes
+        at_end = True
         for chunk in self._select(f"{column or 'id'} >= 0", [], f"{column} DESC, id DESC" if column else "id DESC"):
             if lines == 0:
                 return chunk.sort_value, chunk.id + 1, 0
             data = self._read(chunk)
             cut = len(data) - (at_end and data.endswith(b"\n"))
-            at_end, earliest = False, max(len(data) - capacity, 0)
+            at_end = False
+            earliest = max(len(data) - bytes_left, 0)
             while (cut := data.rfind(b"\n", earliest, cut)) >= 0:
-                if (lines := lines - 1) == 0:
+                lines -= 1
+                if lines == 0:
                     return chunk.sort_value, chunk.id, cut + 1
-            if (capacity := capacity - len(data)) <= 0:
+            bytes_left -= len(data)
+            if bytes_left <= 0:
                 return chunk.sort_value, chunk.id, earliest
         return 0, 0, 0
 
     def _select(self, condition: str, values: list[int], order: str) -> Iterator[_Chunk]:
+        """Yield the job's chunks that meet this SQL condition and the query's filters."""
         query, table = self._query, "chunks"
         if self._one_task:
             table += " INDEXED BY chunks_by_task"
@@ -249,6 +280,7 @@ class Reader:
             yield from (_Chunk(*row) for row in rows)
 
     def _read(self, chunk: _Chunk) -> bytes:
+        """Read a chunk's bytes, or raise TaskyardError if its file is missing or too short."""
         path = self._path_in(chunk.epoch)
         with suppress(FileNotFoundError), open(path, "rb", buffering=0) as file:
             if len(data := os.pread(file.fileno(), chunk.length, chunk.file_offset)) == chunk.length:

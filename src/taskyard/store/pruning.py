@@ -1,4 +1,8 @@
-"""Delete finished jobs, in steps so small that they fit a full disk and never hold the scheduler up."""
+"""Delete finished jobs, in steps so small that they fit on a full disk and never hold the scheduler up.
+
+Pruning has two phases. `mark` sets a job's `pruned` column to 1. `sweep` then deletes its rows and files, and sets it
+to 2. The job's summary is kept.
+"""
 
 from collections.abc import Sequence
 
@@ -7,6 +11,7 @@ from taskyard.store.database import Connection, Store
 
 JOBS_IN_A_STEP = 500
 _ROWS_IN_A_STEP = 1000
+# Each table, with the column to delete by and the most rows in one step.
 # Items come first and a few at a time: a row of them can be large.
 _TABLES = (
     ("items", "page", 16),
@@ -22,26 +27,30 @@ _DUE = "SELECT id FROM jobs INDEXED BY jobs_by_end WHERE pruned = 0 AND ended_at
 
 
 def has_work(db: Connection, ended_before: float | None) -> bool:
+    """Return whether any job is due for pruning, or is still being deleted."""
     found = db.execute(f"{_DUE} UNION ALL SELECT id FROM jobs WHERE pruned = 1 LIMIT 1", (ended_before,))
     return found.fetchone() is not None
 
 
 def mark(store: Store, ended_before: float) -> int:
-    """From this commit on, some more jobs count as pruned. `sweep` then deletes what they had."""
+    """Flag a batch of the jobs that ended before this time as pruned, and return how many.
+
+    `sweep` deletes their data.
+    """
     with store.writing() as db:
         query = f"{_MARK} WHERE id IN ({_DUE} LIMIT {JOBS_IN_A_STEP})"
         return db.execute(query, (ended_before,)).rowcount
 
 
 def mark_jobs(store: Store, jobs: Sequence[int]) -> list[int]:
-    """Mark those of these jobs that can be pruned, as `mark` does, and return them."""
+    """Flag those of these jobs that can be pruned, as `mark` does, and return them."""
     query = f"{_MARK} WHERE id = ? AND pruned = 0 AND ended_at IS NOT NULL AND open = 0"
     with store.writing() as db:
         return [job for job in jobs if db.execute(query, (job,)).rowcount]
 
 
 def sweep(store: Store) -> bool:
-    """One step. True if there may be more to do."""
+    """Delete some of the rows and files of pruned jobs. Return whether there may be more to do."""
     with store.writing() as db:
         jobs = [job for (job,) in db.execute("SELECT id FROM jobs WHERE pruned = 1")]
         output.delete(store, set(jobs))
@@ -58,6 +67,7 @@ def sweep(store: Store) -> bool:
 
 
 def _delete_rows(db: Connection, job: int, budget: float) -> float:
+    """Delete some of a job's rows, and return what is left of the step's budget, which is counted in small rows."""
     for table, column, most in _TABLES:
         deleted = db.execute(
             f"DELETE FROM {table} WHERE job = ?1 AND {column} IN"

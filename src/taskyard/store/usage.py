@@ -1,4 +1,7 @@
-"""What attempts held and used, summed by hour, user and queue. The sums outlast pruning."""
+"""Usage accounting: what attempts were allocated and what they used, summed by hour, user and queue.
+
+The sums are kept when jobs are pruned.
+"""
 
 from collections.abc import Iterable
 
@@ -14,17 +17,20 @@ _MOST_HOURS = 24 * 366  # that one attempt is spread over, whatever its worker s
 
 
 class Sums(msgspec.Struct):
-    """Amounts times seconds. Each `asked` counts only the attempts for which its `used` is known."""
+    """The usage totals of one user in one queue.
+
+    Each `asked` field counts only the attempts for which the matching `used` field is known.
+    """
 
     attempts: int = 0
-    cpu_held: float = 0
-    gpu_held: float = 0
-    cpu_asked: float = 0
-    cpu_used: float = 0
-    mem_asked: float = 0
-    mem_used: float = 0
-    time_asked: float = 0
-    time_used: float = 0
+    cpu_held: float = 0  # CPU-seconds allocated
+    gpu_held: float = 0  # GPU-seconds allocated
+    cpu_asked: float = 0  # CPU-seconds allocated
+    cpu_used: float = 0  # CPU-seconds measured
+    mem_asked: float = 0  # bytes requested, times seconds run
+    mem_used: float = 0  # peak bytes, times seconds run
+    time_asked: float = 0  # seconds of time limit
+    time_used: float = 0  # seconds run
 
 
 _COLUMNS = Sums.__struct_fields__
@@ -36,13 +42,16 @@ _ADD = (
 
 
 def add(db: Connection, attempts: Iterable[Attempt], wall_time: float) -> None:
-    """In the commit that records their ends, so that each counts exactly once."""
+    """Add the attempts that have ended to the sums.
+
+    Call it in the commit that records their ends, so each counts once.
+    """
     rows: dict[tuple[int, str, str], Sums] = {}
     for attempt in attempts:
         if not ((end := attempt.end) and (charge := attempt.charge) and end.seconds > 0):
             continue
         ended_at = min(end.ended_at or wall_time, wall_time)
-        for hour, part in _parts(ended_at - end.seconds, ended_at):
+        for hour, part in _split_by_hour(ended_at - end.seconds, ended_at):
             key, seconds = (hour, charge.user, charge.queue), end.seconds * part
             sums = rows.get(key) or rows.setdefault(key, Sums())
             sums.cpu_held += seconds * charge.cpus / WHOLE
@@ -61,8 +70,8 @@ def add(db: Connection, attempts: Iterable[Attempt], wall_time: float) -> None:
         db.executemany(_ADD, [(*key, *astuple(sums)) for key, sums in rows.items()])
 
 
-def _parts(start: float, stop: float) -> list[tuple[int, float]]:
-    """The hours that a spell touches, each with its fraction of the spell."""
+def _split_by_hour(start: float, stop: float) -> list[tuple[int, float]]:
+    """Return the hours that a period touches, each with its fraction of the period."""
     first, last = int(start // HOUR), int(stop // HOUR)
     if not 0 < last - first <= _MOST_HOURS:
         return [(last, 1.0)]
@@ -73,7 +82,7 @@ def _parts(start: float, stop: float) -> list[tuple[int, float]]:
 
 
 def since(db: Connection, hour: int) -> dict[tuple[str, str], Sums]:
-    """By user and queue."""
+    """Return the totals from this hour on, by user and queue. Hours are counted from the Unix epoch."""
     totals = ", ".join(f"sum({column})" for column in _COLUMNS)
     rows = db.execute(f"SELECT user, queue, {totals} FROM usage WHERE hour >= ? GROUP BY user, queue", (hour,))
     return {(user, queue): Sums(*sums) for user, queue, *sums in rows}

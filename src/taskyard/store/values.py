@@ -1,4 +1,7 @@
-"""The arguments and results of Python calls: small ones in the database, large ones in files named by content."""
+"""Store the arguments and results of Python calls: small ones in the database, large ones in files called blobs.
+
+The table `blob_holders` records what needs each blob, and a blob is deleted once nothing does.
+"""
 
 import os
 import time
@@ -20,16 +23,18 @@ _PAGE_BYTES = 2 * 1024 * 1024
 _ROW_BYTES = 64 * 1024  # of calls, so that an assignment reads little more than it needs
 _ROW_CALLS = 512
 _ORPHAN_SECONDS = 3600
-_LASTING = (
-    -1
-)  # the holder of a blob that its job keeps to the end. Else: a row of calls, or minus a result's id, less 1
+# A blob's holder is a number: the first position of a row of calls, or -id - 1 for a result, or else this one for
+# a blob that its job keeps to the end.
+_LASTING = -1
 _decode_items = msgpack.Decoder(list[bytes]).decode
 
 
 class ValueChanges(msgspec.Struct):
-    appended: list[Append] = []
-    lasting: list[tuple[int, str]] = []  # by job
-    delivered: dict[int, int] = {}  # by job, the id of the last result
+    """The changes to calls' arguments and results that go into one commit."""
+
+    appended: list[Append] = []  # new calls
+    lasting: list[tuple[int, str]] = []  # a job, and a blob that it keeps to its end
+    delivered: dict[int, int] = {}  # by job, the id of the last result that its client has received
     results: dict[int, list[Results]] = {}  # by job; `save` fills in those that it wrote
 
 
@@ -38,11 +43,15 @@ def blob_path(store: Store, name: str) -> Path:
 
 
 def has_blobs(store: Store, names: Iterable[str]) -> bool:
+    """Return whether all of these blobs exist."""
     return all(os.path.exists(f"{store.folder}/blobs/{name}") for name in names)  # for each call, so no pathlib
 
 
 def save(db: Connection, changes: ValueChanges, core: Changes) -> list[str]:
-    """Returns the blobs that nothing needs any more, to be deleted once this is committed."""
+    """Write new calls and results, and delete the delivered ones.
+
+    Return the blobs that nothing needs any more, which the caller deletes once this is committed.
+    """
     for append in changes.appended:
         for start, items in _rows(append):
             row = append.job, start, len(items), msgpack.encode(items), ",".join(append.blobs)
@@ -72,6 +81,7 @@ def save(db: Connection, changes: ValueChanges, core: Changes) -> list[str]:
 
 
 def _rows(append: Append) -> Iterable[tuple[int, list[bytes]]]:
+    """Split new calls into rows of bounded size. Yield each row's first position and its calls."""
     first = base = 0
     for at, size in enumerate(accumulate(map(len, append.items)), 1):
         if size - base >= _ROW_BYTES or at - first == _ROW_CALLS or at == len(append.items):
@@ -80,17 +90,22 @@ def _rows(append: Append) -> Iterable[tuple[int, list[bytes]]]:
 
 
 def _hold(db: Connection, job: int, holder: int, names: Iterable[str]) -> None:
+    """Record that this holder needs these blobs."""
     for name in names:
         db.execute("INSERT INTO blob_holders VALUES (?, ?, ?) ON CONFLICT DO NOTHING", (job, holder, name))
 
 
 def _release(db: Connection, job: int, first: int, last: int) -> list[str]:
+    """Drop the job's holders from `first` to `last` inclusive, and return the names of their blobs."""
     rows = db.delete("name", "blob_holders WHERE job = ? AND holder BETWEEN ? AND ?", (job, first, last))
     return [name for (name,) in rows]
 
 
 def _free_delivered(db: Connection, job: int, up_to: int) -> list[str]:
-    """The results, and each row of calls among theirs in which nothing is left to run."""
+    """Delete the delivered results, and each row of their calls in which nothing is left to run.
+
+    Return the names of the blobs that they held.
+    """
     if not (delivered := db.delete("start, start + count", "results WHERE job = ? AND id <= ?", (job, up_to))):
         return []
     released = _release(db, job, -up_to - 1, -2)
@@ -108,16 +123,19 @@ def _free_delivered(db: Connection, job: int, up_to: int) -> list[str]:
 
 
 def discard(db: Connection, job: int) -> list[str]:
+    """Delete all of a job's calls and results, and return the names of the blobs that they held."""
     db.execute("DELETE FROM calls WHERE job = ?", (job,))
     db.execute("DELETE FROM results WHERE job = ?", (job,))
     return release_all(db, job)
 
 
 def release_all(db: Connection, job: int) -> list[str]:
+    """Drop all of a job's holds on blobs, and return the blobs' names."""
     return _release(db, job, -(2**62), 2**62)
 
 
 def unneeded(db: Connection, names: Iterable[str]) -> list[str]:
+    """Return those of these blobs that nothing holds."""
     return [
         name for name in set(names) if not db.execute("SELECT 1 FROM blob_holders WHERE name = ?", (name,)).fetchone()
     ]
@@ -129,7 +147,7 @@ def delete_blobs(store: Store, names: Iterable[str]) -> None:
 
 
 def delete_orphans(store: Store) -> None:
-    """Blobs whose sender went away before it named them."""
+    """Delete old blobs that nothing holds, such as those whose sender went away before it used them."""
     old = []
     for path in store.folder.glob("blobs/*"):
         with suppress(FileNotFoundError):  # the temporary file of an upload that has just ended
@@ -140,7 +158,7 @@ def delete_orphans(store: Store) -> None:
 
 
 def calls_at(db: Connection, job: int, spans: list[Span]) -> tuple[list[bytes], list[str]]:
-    """The calls at these positions, and the blobs that they need."""
+    """Return the pickled calls at these positions, and the names of the blobs that they need."""
     items: list[bytes] = []
     blobs: dict[str, None] = {}
     for first, last in spans:
@@ -156,12 +174,14 @@ def calls_at(db: Connection, job: int, spans: list[Span]) -> tuple[list[bytes], 
 
 
 def lasting(db: Connection, job: int) -> list[str]:
+    """Return the names of the blobs that a job keeps to its end."""
     return [
         name for (name,) in db.execute("SELECT name FROM blob_holders WHERE job = ? AND holder = ?", (job, _LASTING))
     ]
 
 
 def results_after(db: Connection, job: int, after: int) -> list[Results]:
+    """Return one page of a job's results whose ids are above `after`."""
     page, size = [], 0
     rows = db.scan(
         "SELECT id, start, count, state, detail, value FROM results WHERE job = ? AND id > ? ORDER BY id", (job, after)
@@ -175,9 +195,10 @@ def results_after(db: Connection, job: int, after: int) -> list[Results]:
 
 
 def is_full(page: list[Results]) -> bool:
-    """If not, it held all that there was."""
+    """Return whether a page of results reached the size limit. If it did not, it held all that there were."""
     return sum(map(_size, page)) >= _PAGE_BYTES
 
 
 def _size(results: Results) -> int:
+    """Estimate the bytes that these results add to a page."""
     return sum(map(len, results.values)) + 100

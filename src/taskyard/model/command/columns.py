@@ -10,11 +10,11 @@ IN_BRACES = r"\{[^\s{}][^{}]{0,255}\}"
 
 
 def key_of(name: str) -> str:
-    """Return a form of the name that is the same for `learning_rate` and `Learning Rate`."""
+    """Normalize a column's name, so that `learning_rate` and `Learning Rate` give the same key."""
     return re.sub(r"[\s_-]+", "_", normalize("NFKC", name).casefold().strip())
 
 
 def names_in(command: Iterable[str]) -> set[str]:
     """Return the text in braces that may name a column, leaving out `${NAME}` and `{{name}}`."""
     pattern = rf"\$\{{\w+\}}|\{{\{{{COLUMN_LIKE}\}}\}}|({IN_BRACES})"
-    return {mark[1:-1] for word in command for mark in re.findall(pattern, word) if mark}
+    return {found[1:-1] for word in command for found in re.findall(pattern, word) if found}

@@ -28,21 +28,23 @@ from taskyard.model.text import printable
 
 
 class Hazard(msgspec.Struct, frozen=True):
+    """A place where a command evaluates the item, described by which values would be dangerous there."""
+
     unsafe: bytes  # a pattern that is found in any value that could run as code there
     complaint: str  # the rest of a sentence whose subject is such a value, and then the remedy
 
 
 _PLAIN = r"\w@%+=:,./~^\x80-\xff-"
 _NOT_PLAIN, _NOT_PLAIN_WORDS = f"[^{_PLAIN}]".encode(), f"[^ {_PLAIN}]".encode()
-_MEND = "Change the item, or move the placeholder."
+_REMEDY = "Change the item, or move the placeholder."
 
-_ARITHMETIC = Hazard(rb"\A(?![-+]?[0-9]+\Z)", f"is not an integer, and stands in the shell's arithmetic. {_MEND}")
+_ARITHMETIC = Hazard(rb"\A(?![-+]?[0-9]+\Z)", f"is not an integer, and stands in the shell's arithmetic. {_REMEDY}")
 # Wherever bash takes a number or a variable's name, it runs any command substitution in a subscript: a[$(command)].
 _SUBSCRIPT = Hazard(
-    rb"(?s)\A[^\[]*+\[.*(?:[$`]|[<>]\()", f"is not an integer, and bash would run what it has in brackets. {_MEND}"
+    rb"(?s)\A[^\[]*+\[.*(?:[$`]|[<>]\()", f"is not an integer, and bash would run what it has in brackets. {_REMEDY}"
 )
-_EXPANDED_TWICE = Hazard(rb"[$`]|[<>]\(", f"is not an integer or a name, and bash would expand it again. {_MEND}")
-_ARRAY = Hazard(rb"(?s)\A\(.*(?:[$`]|[<>]\()", f"looks like an array, which bash would expand again. {_MEND}")
+_EXPANDED_TWICE = Hazard(rb"[$`]|[<>]\(", f"is not an integer or a name, and bash would expand it again. {_REMEDY}")
+_ARRAY = Hazard(rb"(?s)\A\(.*(?:[$`]|[<>]\()", f"looks like an array, which bash would expand again. {_REMEDY}")
 _TOO_INTRICATE = Hazard(_NOT_PLAIN, "might run as code in so intricate a command. Put the command in a script file.")
 
 _TAKES_NUMBERS_OR_NAMES = (
@@ -67,12 +69,17 @@ def in_command(words: list[str], by_variable: int | None = None) -> list[Hazard]
 
 
 class _Search:
-    """`holders` has the names of the variables and files that may contain the item."""
+    """One search through a command and its nested scripts, with a bound on the work that it may take.
+
+    In its methods, `holders` has the names of the variables and files that may contain the item, and `depth` counts the
+    shells around the code.
+    """
 
     def __init__(self) -> None:
         self._work = 0  # about how many characters have been read; the server must not be kept busy
 
     def script(self, script: str, holders: set[str], depth: int) -> Iterator[Hazard]:
+        """Yield the hazards in a shell script, after following the item through its variables and files."""
         if depth > _MOST_DEPTH:
             yield _TOO_INTRICATE
             return
@@ -101,6 +108,7 @@ class _Search:
     def command(
         self, words: list[str], stdin: str, holders: set[str], depth: int, by_variable: int | None = None
     ) -> Iterator[Hazard]:
+        """Yield the hazards in one simple command, including those in any code that it passes to an interpreter."""
         if not (holders or has_item(stdin) or any(map(has_item, words))):
             return
         words = _with_found_names(words, stdin)
@@ -123,6 +131,7 @@ class _Search:
 
 
 def _stdin(command: Command, holders: set[str]) -> str:
+    """Return what the command may read on its standard input, including input inherited from a compound command."""
     return input_of(command) or DERIVED * (_STDIN in holders)
 
 
@@ -149,6 +158,7 @@ def _new_holders(command: Command, holders: set[str], functions: set[str]) -> It
 
 
 def _in_arithmetic(expression: str) -> Iterator[Hazard]:
+    """Yield a hazard if the item appears in this arithmetic expression of the shell."""
     if ITEM in expression:
         yield _ARITHMETIC
     elif has_item(expression):
@@ -187,8 +197,10 @@ def _with_found_names(words: list[str], stdin: str) -> list[str]:
         name, head, rest = program_name(word), words[: at + 1], words[at + 1 :]
         if name == "xargs" and has_item(stdin):
             option = re.search(r"(?:^| )(?:-[0rt]*I ?|-i|--replace=?)(\S*)", " ".join(rest))
-            mark = option and (option[1] or "{}")
-            return [*head, *(each.replace(mark, DERIVED) for each in rest)] if mark else [*words, DERIVED]
+            replaced = option and (option[1] or "{}")
+            if replaced:
+                return [*head, *(each.replace(replaced, DERIVED) for each in rest)]
+            return [*words, DERIVED]
         if name == "find":
             return [*head, *(each.replace("{}", DERIVED) for each in rest)] if has_item("".join(rest)) else words
     return words

@@ -1,4 +1,4 @@
-"""Which of a command's arguments are code: what shells, interpreters and remote commands are known to evaluate."""
+"""Find which of a command's arguments are code, from a table of shells, interpreters and remote commands."""
 
 import posixpath
 import re
@@ -10,20 +10,22 @@ from taskyard.model.command.shell_syntax import DERIVED, DERIVED_FILE, UNKNOWN, 
 
 
 class Code(msgspec.Struct):
-    program: str
+    """Text that a program will evaluate as code."""
+
+    program: str  # the name of that program
     text: str
-    is_shell: bool
+    is_shell: bool  # the text is a shell script, which can be searched in turn
     word: int | None = None  # its position in the command, if it is exactly one word
-    arguments: list[str] = []  # which a shell's script has as $0, $1 and so on
+    arguments: list[str] = []  # what a shell script gets as $0, $1 and so on
 
 
 class _Language(msgspec.Struct):
     """How an interpreter is given code. Each pattern matches the start of an option."""
 
-    code_option: str
+    code_option: str  # its value is code, as for python -c
     value_option: str = "(?!)"  # takes the next word, which is not code
     file_option: str = "(?!)"  # names the code to run, so that no operand is code
-    operand_is_code: bool = False
+    operand_is_code: bool = False  # the first operand is code, as for awk, and not a file name
 
 
 _BOURNE_SHELLS = frozenset(("sh", "bash", "dash", "ash", "rbash"))
@@ -100,6 +102,7 @@ def code_in(words: list[str], stdin: str, files: Container[str]) -> Iterator[Cod
 
 
 def _in_program(name: str, words: list[str], at: int, stdin: str, files: Container[str]) -> Iterator[Code]:
+    """Yield the code that the program at `words[at]` would evaluate, if it is a known one."""
     if name in _SHELLS:
         yield from _in_shell(words, at, stdin, files)
     elif name in _LANGUAGES:
@@ -128,7 +131,10 @@ def _in_program(name: str, words: list[str], at: int, stdin: str, files: Contain
 
 
 def _joins_arguments(name: str, words: list[str], at: int) -> bool:
-    """These names are also common values, as in `--mode eval`, so what comes before them counts."""
+    """Return whether the program at `words[at]` joins its arguments and runs them as a shell command.
+
+    These names are also common values, as in `--mode eval`, so what comes before them counts.
+    """
     before = words[at - 1] if at else "command"
     if name in _JOINING_BUILTINS:
         return before in ("command", "builtin") or (at < _MOST_OPTIONS and all("=" in word for word in words[:at]))
@@ -138,6 +144,7 @@ def _joins_arguments(name: str, words: list[str], at: int) -> bool:
 
 
 def _in_shell(words: list[str], at: int, stdin: str, files: Container[str]) -> Iterator[Code]:
+    """Yield the script that the shell at `words[at]` would run: from -c, its input or a file."""
     name, operand = program_name(words[at]), _first_operand(words, at, _SHELL_VALUE_OPTION, signs="-+")
     letters = "".join(word for word in words[at + 1 : operand] if re.fullmatch(r"-[A-Za-z]+", word))
     if "c" in letters and operand < len(words):
@@ -149,6 +156,7 @@ def _in_shell(words: list[str], at: int, stdin: str, files: Container[str]) -> I
 
 
 def _in_language(name: str, words: list[str], at: int, stdin: str, files: Container[str]) -> Iterator[Code]:
+    """Yield the code that the interpreter at `words[at]` would run: from an option, its input or a file."""
     language, has_code, position = _LANGUAGES[name], False, at + 1
     while position < min(len(words), at + _MOST_OPTIONS):
         word = words[position]
@@ -187,6 +195,7 @@ def _first_operand(words: list[str], at: int, value_option: str, signs: str = "-
 
 
 def _option_values(words: list[str], at: int, option: str) -> Iterator[tuple[int, str]]:
+    """Yield the position and text of the value of each option after `at` that matches the pattern."""
     return filter(None, (_value_of(words, position, option) for position in range(at + 1, len(words))))
 
 

@@ -1,25 +1,30 @@
-"""The marks in `--output`, `--error` and `--task-env`, which the worker fills in as it launches an attempt."""
+"""Launch-time placeholders, such as `{host}`, in `--output`, `--error` and `--task-env`.
+
+The worker fills them in as it launches an attempt. The placeholders in the command itself are in `placeholders.py`.
+"""
 
 import re
 from collections.abc import Collection, Mapping
 
 NAMES = ("job", "index", "restarts", "host", "hosts", "worker", "cpus", "gpus", "brace")
-_MARK = rf"\{{({'|'.join(NAMES)})(?::([0-9]{{1,2}}))?\}}"
+_PLACEHOLDER = rf"\{{({'|'.join(NAMES)})(?::([0-9]{{1,2}}))?\}}"
 
 
 def filled(text: bytes, values: Mapping[bytes, bytes]) -> bytes:
-    """`{index:4}` is padded with zeros to four digits."""
-    return re.sub(_MARK.encode(), lambda mark: values[mark[1]].zfill(int(mark[2] or 0)), text)
+    """Return the text with its placeholders replaced by their values. `{index:4}` is padded with zeros to 4 digits."""
+    return re.sub(_PLACEHOLDER.encode(), lambda found: values[found[1]].zfill(int(found[2] or 0)), text)
 
 
 def has(text: bytes, name: str) -> bool:
-    return any(mark[1] == name.encode() for mark in re.finditer(_MARK.encode(), text))
+    """Return whether the text has the placeholder of this name."""
+    return any(found[1] == name.encode() for found in re.finditer(_PLACEHOLDER.encode(), text))
 
 
 def without(text: str, but: Collection[str] = ()) -> str:
-    return re.sub(_MARK, lambda mark: mark[0] if mark[1] in but else "", text)
+    """Return the text with its placeholders removed, except those named in `but`."""
+    return re.sub(_PLACEHOLDER, lambda found: found[0] if found[1] in but else "", text)
 
 
 def literal(text: str) -> str:
-    """`text`, such that filling it in changes nothing."""
+    """Escape the text, so that filling in placeholders gives it back unchanged."""
     return text.replace("{", "{brace}")

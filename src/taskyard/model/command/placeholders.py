@@ -1,4 +1,8 @@
-"""Turn a submission into a recipe and its items."""
+"""Compile a submission into a recipe, which is its command with the placeholders found, and its items.
+
+An item is what one task works on: a line of `--each` or `--commands`, or a row of `--table`. A field is the number that
+stands for a placeholder in a recipe.
+"""
 
 import re
 from collections.abc import Iterator
@@ -22,13 +26,17 @@ _Pieces = list[str | int]  # literal text, and the fields between
 
 
 def compile_job(spec: JobSpec) -> tuple[Recipe, list[bytes]]:
-    """The recipe, without the environment, and the items. A plain job and an array have no items."""
+    """Return the job's recipe, without its environment, and its items. A plain job and an array have no items.
+
+    Raise BadInput if a placeholder is misplaced, or if an item could run as code.
+    """
     items = _items(spec)
     columns = set(spec.table.columns if spec.table else ()) - {"job", "index"}
-    marked = [("--output", spec.output), ("--error", spec.error), *(("--task-env", v) for v in spec.task_env.values())]
-    for option, text in marked:
-        if mark := mark_in(marks.without(text or "", but=columns), spec):
-            raise BadInput(f"{option}: {quoted(mark)} is not filled in there. Use {{job}} and {{index}}.")
+    templates = [("--output", spec.output), ("--error", spec.error)]
+    templates += [("--task-env", value) for value in spec.task_env.values()]
+    for option, text in templates:
+        if placeholder := mark_in(marks.without(text or "", but=columns), spec):
+            raise BadInput(f"{option}: {quoted(placeholder)} is not filled in there. Use {{job}} and {{index}}.")
     recipe = Recipe(
         words=[],
         columns=[process_bytes(name) for name in spec.table.columns] if spec.table else [],
@@ -62,7 +70,10 @@ def compile_job(spec: JobSpec) -> tuple[Recipe, list[bytes]]:
 
 
 def _set_command(recipe: Recipe, spec: JobSpec, items: list[bytes]) -> None:
-    """Values are pasted into the arguments. If `sh -c` could then run or change one, its script gets variables."""
+    """Put the program and its arguments into the recipe.
+
+    Values are pasted into the arguments. If `sh -c` could then run or change one, its script gets variables instead.
+    """
     words = [_split(argument, spec) for argument in spec.command]
     recipe.words = list(map(_word, words))
     program: list[_Pieces] = [] if spec.script is None else [["script"]]
@@ -87,7 +98,7 @@ def _script_with_fields(spec: JobSpec, words: list[_Pieces]) -> int | None:
 
 
 def _changes_when_pasted(recipe: Recipe, items: list[bytes], script: _Pieces) -> bool:
-    """Whether a value stands outside quotes, where a shell would drop it for being empty or expand its `~`."""
+    """Return whether some value is unquoted in the script, and is empty or has a `~` that a shell would expand."""
     fields = shell.unquoted_fields(script) - {INDEX}
     values = (recipe.value(field, position, item) for field in fields for position, item in enumerate(items))
     return any(not value or value.startswith(b"~") or b"=~" in value or b":~" in value for value in values)
@@ -105,8 +116,8 @@ def _unsafe_value(
 
     length = sum(len(str(piece)) for word in words for piece in word)
     for group in [{field} for field in fields] if len(fields) * length <= _MOST_SEARCHED_CHARACTERS else [set(fields)]:
-        marked = ["".join(p if isinstance(p, str) else MARKER if p in group else "0" for p in word) for word in words]
-        for hazard in in_command(marked, by_variable):
+        probe = ["".join(p if isinstance(p, str) else MARKER if p in group else "0" for p in word) for word in words]
+        for hazard in in_command(probe, by_variable):
             is_unsafe = re.compile(hazard.unsafe).search
             for position, item, field in ((at, item, field) for at, item in enumerate(items) for field in group):
                 if is_unsafe(value := recipe.value(field, position, item)):
@@ -115,12 +126,15 @@ def _unsafe_value(
 
 
 def _file(path: str | None) -> bytes | None:
-    return None if path is None else b"/dev/null" if path == "none" else to_bytes(path)
+    """Return the path of an output file as the worker needs it, with `none` turned into /dev/null."""
+    if path is None:
+        return None
+    return b"/dev/null" if path == "none" else to_bytes(path)
 
 
 def mark_in(text: str, spec: JobSpec) -> str | None:
-    """One of the job's placeholders that `text` holds."""
-    return next((mark for mark in _marks(spec) if mark in text), None)
+    """Return one of the job's command placeholders that occurs in the text, or None."""
+    return next((placeholder for placeholder in _fields_by_placeholder(spec) if placeholder in text), None)
 
 
 def uses_placeholder(recipe: Recipe) -> bool:
@@ -128,7 +142,7 @@ def uses_placeholder(recipe: Recipe) -> bool:
 
 
 def command_lines(spec: JobSpec) -> Iterator[str]:
-    """Each task's command, as one would type it into a shell."""
+    """Yield each task's command, as one would type it into a shell."""
     recipe, items = compile_job(spec)
     for position, index in enumerate(parse_indexes(indexes_of(spec))):
         item = items[position] if items else b"%d" % index
@@ -146,6 +160,7 @@ def command_lines(spec: JobSpec) -> Iterator[str]:
 
 
 def _items(spec: JobSpec) -> list[bytes]:
+    """Return the job's items as bytes, after checking their size. A row's cells are joined by NUL."""
     if spec.table is not None:
         _check_table(spec.table)
         items = [b"\0".join(map(process_bytes, row)) for row in spec.table.rows]
@@ -173,7 +188,8 @@ def _check_table(table: Table) -> None:
             )
 
 
-def _marks(spec: JobSpec) -> dict[str, int]:
+def _fields_by_placeholder(spec: JobSpec) -> dict[str, int]:
+    """Return the placeholders that this job's command may use, each with its field."""
     if spec.verbatim:
         return {}
     if spec.table is not None:
@@ -184,10 +200,10 @@ def _marks(spec: JobSpec) -> dict[str, int]:
 
 
 def _split(text: str, spec: JobSpec) -> _Pieces:
-    """`text` as literal pieces and the fields between them."""
-    if not (fields := _marks(spec)):
+    """Split the text into literal pieces and the fields between them."""
+    if not (fields := _fields_by_placeholder(spec)):
         return [text]
-    choices = [re.escape(mark) for mark in sorted(fields, key=len, reverse=True)]
+    choices = [re.escape(placeholder) for placeholder in sorted(fields, key=len, reverse=True)]
     if spec.table is not None:
         choices = [rf"\{{\{{{COLUMN_LIKE}\}}\}}", *choices, IN_BRACES]
     pieces: _Pieces = []
@@ -226,4 +242,5 @@ def _inexact_column(name: str, table: Table) -> str | int:
 
 
 def _word(pieces: _Pieces) -> Word:
+    """Convert the pieces of one argument into the form that a recipe holds."""
     return [to_bytes(piece) if isinstance(piece, str) else piece for piece in pieces if piece != ""]

@@ -1,4 +1,4 @@
-"""A job's command with its placeholders found, and how one task's values go into it."""
+"""The recipe: a job's command with its placeholders found, from which a worker builds each task's command."""
 
 import posixpath
 from typing import Annotated
@@ -10,7 +10,7 @@ from taskyard.model.process_state import ProcessState
 from taskyard.model.signals import Whom
 from taskyard.model.text import from_bytes
 
-# What a placeholder stands for. From 0 up: that column of the table's row.
+# Fields, which say what a placeholder stands for: {}, {index}, {.}, {/} and {/.}. From 0 up, a field is a column.
 ITEM, INDEX, STEM, BASE, BASE_STEM = -1, -2, -3, -4, -5
 
 SCRIPT_VARIABLE = "TASKYARD_SCRIPT"  # the path of the attempt's copy of its script
@@ -19,49 +19,55 @@ Word = list[bytes | int]  # literal text and placeholders
 
 
 class Window(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """The size of a terminal, in characters."""
+
     rows: Annotated[int, msgspec.Meta(ge=0, le=65535)]
     columns: Annotated[int, msgspec.Meta(ge=0, le=65535)]
 
 
 class EarlySignal(msgspec.Struct, frozen=True):
-    number: int
+    """A signal that warns a task some time before its time limit."""
+
+    number: int  # of the signal
     seconds: float  # before the time limit
-    to: Whom
+    to: Whom  # which of the task's processes get it
 
 
 class Recipe(msgspec.Struct, kw_only=True, omit_defaults=True):
-    """All that a worker needs to launch any task of one job."""
+    """Everything that a worker needs to launch any task of one job."""
 
-    words: list[Word]
+    words: list[Word]  # the program and its arguments
     prefers_bash: bool = False  # the first word is /bin/sh, which a worker that has bash replaces with that
-    shell_variables: dict[str, int] = {}  # a script reads its values from these, so they are never parsed as code
-    columns: list[bytes] = []  # a table's item is its cells, joined by NUL
+    # The field that each variable holds. A script reads its values from these, so they are never parsed as code.
+    shell_variables: dict[str, int] = {}
+    columns: list[bytes] = []  # the names of a table's columns; an item is then a row's cells, joined by NUL
     cwd: bytes
-    env: list[tuple[bytes, bytes]] = []
+    env: list[tuple[bytes, bytes]] = []  # names and values
     umask: int
     process: ProcessState | None = None  # the submitter's; None leaves the task with its worker's
-    output: bytes | None = None  # None: kept by Taskyard
-    error: bytes | None = None  # None: wherever the output goes
-    truncate: bool = False
-    has_many_tasks: bool = False  # then they share any output file that is not named after {index}
-    script: bytes | None = None  # then `words` are its arguments
-    task_variables: dict[bytes, bytes] = {}  # with marks to fill in
+    output: bytes | None = None  # the file for stdout; None: Taskyard keeps the output
+    error: bytes | None = None  # the file for stderr; None: wherever stdout goes
+    truncate: bool = False  # empty those files first, and do not append
+    has_many_tasks: bool = False  # if so, the tasks share any output file whose name has no {index}
+    script: bytes | None = None  # the text of a stored script; `words` are then its arguments
+    task_variables: dict[bytes, bytes] = {}  # their values have launch-time placeholders
     early_signal: EarlySignal | None = None
-    stdin: bool = False
-    pty: Window | None = None
+    stdin: bool = False  # the submitter will send input
+    pty: Window | None = None  # the task gets a terminal of this size
     python: PythonSpec | None = None  # then `words` is empty, and the task is a runner or a call
-    given_variables: list[
-        bytes
-    ] = []  # those of `env` that were set by hand; they alone reach a worker with other files
-    cwd_given: bool = False
+    # The names in `env` that the user set explicitly. Only these reach a worker that does not share the user's files.
+    given_variables: list[bytes] = []
+    cwd_given: bool = False  # the user chose `cwd` explicitly
 
     def argv(self, index: int, item: bytes) -> list[bytes]:
+        """Return the program and arguments of the task with this index and item."""
         return [
             b"".join([part if isinstance(part, bytes) else self.value(part, index, item) for part in word])
             for word in self.words
         ]
 
     def value(self, field: int, index: int, item: bytes) -> bytes:
+        """Return what one placeholder stands for in the task with this index and item."""
         if field >= 0:
             return item.split(b"\0")[field]
         if field == INDEX:
@@ -72,8 +78,10 @@ class Recipe(msgspec.Struct, kw_only=True, omit_defaults=True):
         return posixpath.splitext(path)[0] if field in (STEM, BASE_STEM) else path
 
     def item_text(self, index: int, item: bytes) -> str:
+        """Return a task's item as users see it."""
         return from_bytes(self.value(ITEM, index, item))
 
 
 def describe_row(columns: list[bytes], item: bytes) -> bytes:
+    """Format a table's row as `column=value` pairs."""
     return b" ".join(b"%s=%s" % pair for pair in zip(columns, item.split(b"\0"), strict=True))

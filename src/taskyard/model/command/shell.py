@@ -46,7 +46,7 @@ def unquoted_fields(pieces: list[str | int]) -> set[int]:
 
 
 def _defused(literal: str) -> str:
-    """A backslash or a dollar sign just before a placeholder would otherwise change the reference."""
+    """Escape a backslash or dollar sign at the end of literal text, which would change the reference that follows."""
     stem = literal.removesuffix("$")
     escaped = (len(stem) - len(stem.rstrip("\\"))) % 2
     if literal.endswith("$"):
@@ -55,7 +55,7 @@ def _defused(literal: str) -> str:
 
 
 def quote(word: str) -> str:
-    """`word` as a shell reads it back, in printable characters."""
+    """Quote a word for a shell, using only printable characters."""
     if re.fullmatch(r"[\w@%+=:,./-]+|\{(?:\w*|\.|/\.?)\}", word):
         return word
     if word.isprintable():

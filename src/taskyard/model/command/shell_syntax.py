@@ -47,21 +47,24 @@ class Command(msgspec.Struct):
     """A simple command, or the start or end of a compound one."""
 
     words: list[str] = []  # without the keywords before them
-    is_compound: bool = False
-    text_input: str = ""  # of here-documents, here-strings and process substitutions
+    is_compound: bool = False  # it begins or ends a loop, a condition, a group or a subshell
+    text_input: str = ""  # what it reads from here-documents, here-strings and process substitutions
     is_piped_item: bool = False  # the command before it in a pipeline may print the item
-    piped_to: "Command | None" = None
-    output_files: list[str] = []
+    piped_to: "Command | None" = None  # the next command in its pipeline
+    output_files: list[str] = []  # the targets of its redirections
     duplicated: str = ""  # the word after >&, which bash expands a second time
 
 
 class Syntax(msgspec.Struct):
-    commands: list[Command] = []  # nested ones too
+    """What the parser found in a script."""
+
+    commands: list[Command] = []  # including nested ones
     places: list[Place] = []  # of each ITEM and DERIVED in the script's own text, in order
-    arithmetic: list[str] = []  # the expressions
+    arithmetic: list[str] = []  # the text of each arithmetic expression
 
 
 def has_item(text: str) -> bool:
+    """Return whether the text has a stand-in for the item, or for anything derived from it."""
     return ITEM in text or DERIVED in text or DERIVED_FILE in text
 
 
@@ -75,13 +78,15 @@ def _may_print_item(command: Command) -> bool:
 
 
 def parse(script: str, holders: Container[str] = ()) -> Syntax:
-    """`holders` are the names of the variables that may contain the item."""
+    """Parse a shell script. `holders` are the names of the variables that may contain the item."""
     parser = _Parser(script, holders)
     parser.commands(closer="")
     return parser.syntax
 
 
 class _Parser:
+    """A recursive-descent parser, whose methods consume text from the current position and add to `syntax`."""
+
     def __init__(self, text: str, holders: Container[str]) -> None:
         self.syntax = Syntax()
         self._text, self._holders = text, holders
@@ -90,14 +95,17 @@ class _Parser:
         self._documents: list[tuple[Command, str, bool]] = []  # that begin after this line: end word, and if quoted
 
     def _next_is(self, *prefixes: str) -> bool:
+        """Return whether one of the prefixes comes next, without consuming it."""
         return self._text.startswith(prefixes, self._at)
 
     def _take(self, prefix: str) -> bool:
+        """Consume the prefix if it comes next, and return whether it did."""
         if found := self._next_is(prefix):
             self._at += len(prefix)
         return found
 
     def _match(self, pattern: re.Pattern[str]) -> re.Match[str] | None:
+        """Consume and return a match of the pattern at the current position, if there is one."""
         if match := pattern.match(self._text, self._at):
             self._at = match.end()
         return match
@@ -107,18 +115,20 @@ class _Parser:
         return self._text[self._at : end if end >= 0 else None]
 
     def _literal(self, length: int, place: Place) -> str:
+        """Consume this many characters as plain text, and record how any placeholders among them are quoted."""
         text = self._text[self._at : self._at + length]
         self._at += len(text)
         self.syntax.places += [place] * (text.count(ITEM) + text.count(DERIVED))
         return text
 
     def _descend(self) -> None:
+        """Count one more level of nesting, and refuse a script that has too many."""
         self._depth += 1
         if self._depth > _MOST_NESTING:
             raise BadInput(f"the shell command is nested more than {_MOST_NESTING} deep. Put it in a script file.")
 
     def commands(self, closer: str) -> list[Command]:
-        """Read up to and including `closer`, or else to the end."""
+        """Parse and return a list of commands, up to and including `closer`, or else to the end."""
         self._descend()
         outer_closer, self._closer = self._closer, closer
         found, open_cases = [command := Command()], 0
@@ -160,9 +170,11 @@ class _Parser:
         return found
 
     def _substitution(self, closer: str, marker: str) -> str:
+        """Parse a command or process substitution. Return `marker` if it may print the item, or else UNKNOWN."""
         return marker if any(map(_may_print_item, self.commands(closer))) else UNKNOWN
 
     def _redirect(self, command: Command, operator: str) -> None:
+        """Parse the target of a redirection, and record it on the command."""
         while self._take(" ") or self._take("\t"):
             pass
         start, target = self._at, self._word()
@@ -176,6 +188,7 @@ class _Parser:
             command.output_files.append(target)
 
     def _read_documents(self) -> None:
+        """Consume the here-documents that the last line announced, and add each to its command's input."""
         documents, self._documents = self._documents, []
         for command, end_word, is_quoted in documents:
             lines = []
@@ -188,6 +201,7 @@ class _Parser:
                 command.is_piped_item = True
 
     def _word(self) -> str:
+        """Consume one word, and return it with its quotes removed and its expansions replaced by stand-ins."""
         parts: list[str] = []
         open_braces = 0  # of ${name:-word}, in which a space or an operator is text
         while self._at < len(self._text):
@@ -212,18 +226,21 @@ class _Parser:
         return "".join(parts)
 
     def _single_quoted(self, content: str, place: Place) -> str:
+        """Consume the rest of a single-quoted string, whose inside matches `content`, and return that inside."""
         match = re.compile(content).match(self._text, self._at)
         text = self._literal(len(match[0]) if match else 0, place)
         self._take("'")
         return text
 
     def _quoted(self, closer: str) -> str:
+        """Consume text in which expansions work but spaces do not split, up to and including `closer`."""
         parts = []
         while self._at < len(self._text) and not self._take(closer):
             parts.append(self._piece(Place.DOUBLE_QUOTES))
         return "".join(parts)
 
     def _arithmetic(self, opener: str, closer: str, depth: int) -> str:
+        """Consume and record an arithmetic expression, of which `depth` brackets are already open."""
         self._descend()
         parts = []
         while self._at < len(self._text) and depth:

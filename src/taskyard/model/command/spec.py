@@ -1,4 +1,7 @@
-"""A submission, as the API takes it. Sizes and durations are written as on the command line."""
+"""A job's specification as the API takes it, its validation, and its conversion into what the core needs.
+
+Sizes and durations are written as on the command line.
+"""
 
 import posixpath
 import re
@@ -26,75 +29,83 @@ _OWN_DESCRIPTORS = r"/+(dev/(stdin|stdout|stderr|tty|fd)|proc/(self|thread-self)
 
 
 class Table(msgspec.Struct, forbid_unknown_fields=True):
+    """The data of `--table`. Each row is one task, and each column is a placeholder."""
+
     columns: list[str]
     rows: list[list[str]]
 
 
 class Ask(msgspec.Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
-    """What each task needs. A field that is left out keeps its default, or its value so far."""
+    """The resources, constraints and priority that each task asks for.
+
+    A field that is left out keeps its default or, in an update, its present value.
+    """
 
     cpus: float | None = None
-    mem: str | None = None
-    gpus: float | None = None
+    mem: str | None = None  # a size such as 4G, as is `gpu_mem`
+    gpus: float | None = None  # a whole number, or a fraction of one GPU
     gpu_mem: str | None = None
-    resources: dict[str, float] | None = None
-    time: str | None = None
-    priority: str | int | None = None
-    labels: dict[str, str] | None = None
-    on: list[str] | None = None
-    avoid: list[str] | None = None
+    resources: dict[str, float] | None = None  # the amount of each named resource
+    time: str | None = None  # the time limit, such as 1h30m
+    priority: str | int | None = None  # low, normal, high or an integer
+    labels: dict[str, str] | None = None  # that the worker must have
+    on: list[str] | None = None  # run only on these workers
+    avoid: list[str] | None = None  # never run on these workers
     prefer_host: list[str] | None = None
     prefer_rack: list[str] | None = None
     queue: str | None = None
 
 
 class JobSpec(Ask, kw_only=True):
-    """A job. Give one of `command`, `shell`, `commands` and `script`; at most one of `array`, `each` and `table`."""
+    """A job to submit. Most fields are the options of `taskyard submit` with the same name.
 
-    command: list[str] = []
-    shell: str | None = None
-    commands: list[str] | None = None
-    script: str | None = None  # its text; `command` then has its arguments
-    array: str | None = None
-    each: list[str] | None = None
+    Give one of `command`, `shell`, `commands` and `script`, and at most one of `array`, `each` and `table`.
+    """
+
+    command: list[str] = []  # a program and its arguments
+    shell: str | None = None  # one shell command
+    commands: list[str] | None = None  # one shell command for each task
+    script: str | None = None  # the text of a script; `command` then has its arguments
+    array: str | None = None  # the tasks' indexes, such as 1-100
+    each: list[str] | None = None  # one item for each task
     table: Table | None = None
-    nodes: int | None = None
-    total_cpus: int | None = None
+    nodes: int | None = None  # this many tasks start together, each on a different worker
+    total_cpus: int | None = None  # divided among `parts` tasks as capacity becomes free
     parts: int | None = None
     preemptible: bool = False
     pty: Window | None = None  # the task gets a terminal of this size, and needs `stdin`
-    placeholder: str = "{}"
+    placeholder: str = "{}"  # the text in the command that stands for the item
     verbatim: bool = False  # the command has no placeholders
     name: str | None = None
-    python: PythonSpec | None = None
+    python: PythonSpec | None = None  # makes it a job of Python calls or of replicas
     cwd: str = "/"
-    cwd_given: bool = False  # chosen, and not merely where the submitter was
+    cwd_given: bool = False  # the user chose `cwd`, which is otherwise where the submitter was
     base_env: dict[str, str] = {}  # inherited from the submitter; not compared under `key`
-    env: dict[str, str] = {}
-    task_env: dict[str, str] = {}  # with the marks of `output` filled in; one that comes out empty is not set
+    env: dict[str, str] = {}  # variables that the user set explicitly
+    task_env: dict[str, str] = {}  # variables with placeholders, as in `output`. One that comes out empty is not set
     umask: int = 0o022
     process: ProcessState | None = None  # the submitter's priorities, limits and groups; not compared under `key`
-    output: str | None = None
-    error: str | None = None
-    truncate: bool = False
+    output: str | None = None  # the file for stdout, or "none"; by default Taskyard keeps the output
+    error: str | None = None  # the file for stderr; by default it goes with stdout
+    truncate: bool = False  # empty those files first, and do not append
     signal: str | None = None  # such as USR1@90s: that long before the time limit
-    signal_to: Whom = "all"
+    signal_to: Whom = "all"  # which of a task's processes get that signal
     stdin: bool = False  # the submitter will send input
-    max_running: int | None = None
-    max_fails: int | None = None
-    retries: int = 0
-    rerun: Rerun = Rerun.IF_DEAD
-    after: list[str] = []
-    after_any: list[str] = []
-    after_fail: list[str] = []
-    after_start: list[str] = []
-    after_each: str | None = None
-    hold: bool = False
-    key: str | None = None
+    max_running: int | None = None  # the most tasks that may run at once
+    max_fails: int | None = None  # after this many tasks have failed, the rest are skipped
+    retries: int = 0  # how often a failed task is tried again
+    rerun: Rerun = Rerun.IF_DEAD  # whether a task runs again after its worker is lost
+    after: list[str] = []  # the jobs or tasks that must have succeeded first
+    after_any: list[str] = []  # those that must have finished, in any way
+    after_fail: list[str] = []  # those that must have finished without success
+    after_start: list[str] = []  # those that must have started
+    after_each: str | None = None  # a job; each task waits until the task with the same index in that job has succeeded
+    hold: bool = False  # nothing starts until the job is released
+    key: str | None = None  # an idempotency key: submitting it again returns the same job
 
 
 def dependencies_of(spec: JobSpec) -> dict[str, list[str]]:
-    """The selectors of each kind."""
+    """Return the selectors of the jobs and tasks that this job waits for, by kind of dependency."""
     return {
         "after": spec.after,
         "after-any": spec.after_any,
@@ -105,6 +116,7 @@ def dependencies_of(spec: JobSpec) -> dict[str, list[str]]:
 
 
 def early_signal_of(spec: JobSpec) -> EarlySignal | None:
+    """Parse `--signal` and `--signal-to`. Return None if the job asks for no warning."""
     if spec.signal is None:
         if spec.signal_to != "all":
             raise BadInput("--signal-to says who gets the signal of --signal. Add that option.")
@@ -118,7 +130,7 @@ def early_signal_of(spec: JobSpec) -> EarlySignal | None:
 
 @contextmanager
 def about(option: str) -> Iterator[None]:
-    """Name the option in whatever is wrong with its value."""
+    """Put the option's name in front of the message of any BadInput that the block raises."""
     try:
         yield
     except BadInput as error:
@@ -126,7 +138,7 @@ def about(option: str) -> Iterator[None]:
 
 
 def task_config_of(ask: Ask, base: TaskConfig | None = None) -> TaskConfig:
-    """`base`, or the defaults, changed by what `ask` gives."""
+    """Validate `ask`, and return `base`, or else the defaults, with the fields that `ask` gives replaced."""
     task_config = base or TaskConfig(ResourceRequest())
     request = task_config.request
     replace = msgspec.structs.replace
@@ -172,6 +184,7 @@ def task_config_of(ask: Ask, base: TaskConfig | None = None) -> TaskConfig:
 
 
 def job_config_of(spec: JobSpec, user: str) -> JobConfig:
+    """Convert a specification into the configuration that the core schedules by. The id is still 0."""
     request = ResourceRequest(preemptible=spec.preemptible, nodes=spec.nodes or 0, undealt=spec.total_cpus is not None)
     config = JobConfig(
         id=0,
@@ -187,13 +200,15 @@ def job_config_of(spec: JobSpec, user: str) -> JobConfig:
         total_cpus=spec.total_cpus,
     )
     if python := spec.python:
-        config.accepting, task_config = True, config.task_configs[0]
+        config.accepting = True
+        task_config = config.task_configs[0]
         request = msgspec.structs.replace(task_config.request, python=python.version, context=python.context or 0)
         if replicas := python.replicas:
             keep_seconds = parse_duration(replicas.keep)
             config.replicas = Replicas(replicas.key, name_of(spec), replicas.max_replicas, keep_seconds, replicas.call)
             config.replicas.origin, config.replicas.client = replicas.origin, python.session
-            config.rerun, request = Rerun.NEVER, msgspec.structs.replace(request, cpus=0, replica=replicas.key)
+            config.rerun = Rerun.NEVER
+            request = msgspec.structs.replace(request, cpus=0, replica=replicas.key)
         else:
             config.calls = Calls(python.detach, python.group, python.context)
         config.task_configs = [msgspec.structs.replace(task_config, request=request)]
@@ -201,18 +216,21 @@ def job_config_of(spec: JobSpec, user: str) -> JobConfig:
 
 
 def _places(names: list[str], option: str) -> tuple[str, ...]:
+    """Validate the names of preferred hosts or racks, and return them sorted and without repeats."""
     for name in names:
         check_title(name, option)
     return tuple(sorted(set(names)))
 
 
 def _above_zero(text: str, value: float) -> float:
+    """Return the value that was parsed from `text`, or raise BadInput if it is zero."""
     if not value:
-        raise BadInput(f"{quoted(text)} is nothing. Give more than zero, or leave the option out.")
+        raise BadInput(f"{quoted(text)} is too small. Give more than zero, or leave the option out.")
     return value
 
 
 def resource_amounts(resources: dict[str, float]) -> dict[str, int]:
+    """Validate a request for named resources, and convert its amounts to thousandths."""
     with about("--resource"):
         for name in resources.keys() & {"cpus", "mem", "gpus"}:
             raise BadInput(f"{name} is not a named resource. Use --{name}.")
@@ -220,6 +238,7 @@ def resource_amounts(resources: dict[str, float]) -> dict[str, int]:
 
 
 def check_labels(labels: dict[str, str]) -> dict[str, str]:
+    """Return the labels, or raise BadInput if a key or a value is too long or is not text."""
     for key, value in labels.items():
         check_title(key, "--label")
         check_title(value or key, "--label")
@@ -227,6 +246,7 @@ def check_labels(labels: dict[str, str]) -> dict[str, str]:
 
 
 def check_title(text: str, option: str) -> None:
+    """Raise BadInput unless the text can serve as a name, key or label: 1 to 256 characters of UTF-8."""
     if not 0 < len(text) <= limits.MAX_NAME_LENGTH:
         raise BadInput(f"{option}: {quoted(text)} is empty or past the limit. Give 1 to 256 characters.")
     if any(character == "\0" or "\ud800" <= character <= "\udfff" for character in text):
@@ -234,12 +254,16 @@ def check_title(text: str, option: str) -> None:
 
 
 def check_count(count: int | None, option: str, least: int) -> None:
+    """Raise BadInput if a count is given and lies outside `least` to MAX_AMOUNT."""
     if count is not None and not least <= count <= limits.MAX_AMOUNT:
         raise BadInput(f"{option}: {count} is out of range. Give a number from {least} to {limits.MAX_AMOUNT:,}.")
 
 
 def check(spec: JobSpec) -> None:
-    """Refuse whatever is wrong with `spec` by itself. Items and placeholders are checked as they are compiled."""
+    """Raise BadInput for anything that is wrong with the specification regardless of the cluster.
+
+    Items and placeholders are checked later, as they are compiled.
+    """
     if spec.command and spec.shell is not None:
         raise BadInput(f"--shell takes one string, and {quoted(spec.command[0])} follows it. Put all of it in quotes.")
     if spec.python:
@@ -259,7 +283,7 @@ def check(spec: JobSpec) -> None:
     ):
         raise BadInput("the command is empty. Name a program to run.")
     if not spec.placeholder:
-        raise BadInput("--placeholder is empty. Give the mark that stands for the item, such as @@.")
+        raise BadInput("--placeholder is empty. Give the text that stands for the item, such as @@.")
     if spec.placeholder != "{}" and spec.array is None and spec.each is None:
         raise BadInput("--placeholder stands for the index of --array or the line of --each. Add one of those.")
     if not spec.cwd.startswith("/"):
@@ -297,6 +321,7 @@ def _check_script(script: str) -> None:
 
 
 def _check_files(spec: JobSpec) -> None:
+    """Validate `--output`, `--error` and `--truncate`."""
     for option, path in (("--output", spec.output), ("--error", spec.error)):
         if path == "":
             raise BadInput(f"{option} is empty. Give a path, or none.")
@@ -314,6 +339,7 @@ def _check_files(spec: JobSpec) -> None:
 
 
 def _check_python(spec: JobSpec, python: PythonSpec) -> None:
+    """Validate a job of Python calls or replicas, which may use none of the options for commands."""
     defaults = JobSpec()
     for field in _FOR_COMMANDS_ONLY:
         if getattr(spec, field) != getattr(defaults, field):
@@ -337,10 +363,11 @@ _FOR_COMMANDS_ONLY = (
 
 
 def _check_spread(spec: JobSpec) -> None:
+    """Validate `--nodes`, `--total-cpus` and `--parts`, and refuse the options that conflict with them."""
     for option, count in (("--nodes", spec.nodes), ("--total-cpus", spec.total_cpus), ("--parts", spec.parts)):
         check_count(count, option, 1)
     if (spec.total_cpus is None) != (spec.parts is None):
-        raise BadInput("--total-cpus R is dealt over --parts E. Give both.")
+        raise BadInput("--total-cpus is divided among the tasks of --parts. Give both options.")
     if spec.nodes is None and spec.parts is None:
         return
     option = "--nodes" if spec.nodes else "--parts"
@@ -360,6 +387,7 @@ def _check_spread(spec: JobSpec) -> None:
 
 
 def _check_process_text(spec: JobSpec) -> None:
+    """Check that the arguments, paths and variables can be passed to a process on Linux."""
     if "CUDA_VISIBLE_DEVICES" in spec.env | spec.task_env:
         raise BadInput("--env cannot set CUDA_VISIBLE_DEVICES, which names the task's own GPUs. Use --gpus N.")
     variables = spec.base_env | spec.env | spec.task_env
@@ -377,7 +405,7 @@ def _check_process_text(spec: JobSpec) -> None:
 
 
 def process_bytes(text: str) -> bytes:
-    """`text` as an argument, a path or a variable."""
+    """Encode text for use as an argument, a path or a variable. Raise BadInput if no process could take it."""
     try:
         if "\0" not in text:
             return to_bytes(text)
@@ -387,7 +415,7 @@ def process_bytes(text: str) -> bytes:
 
 
 def indexes_of(spec: JobSpec) -> str:
-    """The job's indexes, in the form of `--array`."""
+    """Return the indexes of the job's tasks, written as for `--array`."""
     if spec.python:
         return NO_INDEXES
     if count := spec.nodes or spec.parts:
@@ -406,13 +434,17 @@ def indexes_of(spec: JobSpec) -> str:
 
 
 def _program_of(shell: str) -> str:
-    """Everyone sees a job's name, so where in doubt it is `sh`, and never a piece of a variable or an argument."""
+    """Return the program that a shell command starts with, to name its job after.
+
+    Everyone sees a job's name, so where in doubt this is `sh`, and never a piece of a variable or an argument.
+    """
     assignment = r"""\w+=(?:[^\s'"`({\\]|'[^']*'|"[^"`({\\]*")*+\s+"""
     found = re.match(rf"""\s*(?:{assignment})*+([^\s='"`()\\<>;|&#]++)(?![='"`(\\])""", shell)
     return found[1] if found else "sh"
 
 
 def name_of(spec: JobSpec) -> str:
+    """Return the job's name: the one that was given, or else one made from what it runs."""
     if spec.name is not None or spec.python or spec.script is not None:
         return spec.name or ("python" if spec.python else "script")
     program = spec.command[0] if spec.command else _program_of(next(iter(spec.commands or [spec.shell or ""])))

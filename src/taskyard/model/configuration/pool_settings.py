@@ -26,11 +26,14 @@ TABLE_FIELDS = ("runtime_env", "pod_template")  # tables in a TOML file, and JSO
 NEEDS_LISTEN = (
     "its workers could not reach this server.\nGive it an address: `taskyard server restart --listen HOST:PORT`."
 )
-_SHORTEST_LIFE_SECONDS = 1.0
+_SHORTEST_LIFETIME_SECONDS = 1.0
 
 
 class Pool(msgspec.Struct, frozen=True, kw_only=True):
-    """CPUs are in thousandths, GPUs are whole, memory is in bytes and durations are in seconds."""
+    """The parsed settings of one pool. `POOL_SETTINGS` describes each field.
+
+    CPUs are in thousandths, GPUs are whole, memory is in bytes and durations are in seconds.
+    """
 
     provider: str | None = None
     min: int = 0
@@ -55,7 +58,10 @@ class Pool(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def missing(self) -> list[str]:
-        """The settings without which it starts nothing. They can be set one at a time, in any order."""
+        """The names of the required settings that are not set. Until there are none, the pool starts nothing.
+
+        An incomplete pool is allowed so that its settings can be set one at a time, in any order.
+        """
         lacks = {
             "provider": self.provider is None,
             "max": self.max is None,
@@ -66,6 +72,8 @@ class Pool(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def _matching(pattern: str, remedy: str) -> Callable[[str], str]:
+    """Make a reader that accepts only text that matches the pattern."""
+
     def read(text: str) -> str:
         if not (text.isprintable() and re.fullmatch(pattern, text)):
             raise BadInput(f"{quoted(text)} is not valid. {remedy}")
@@ -75,6 +83,7 @@ def _matching(pattern: str, remedy: str) -> Callable[[str], str]:
 
 
 def _table(text: str) -> dict[str, Any]:
+    """Parse a JSON object."""
     try:
         return msgspec.json.decode(text, type=dict[str, Any])
     except (msgspec.DecodeError, RecursionError, UnicodeError):
@@ -83,6 +92,7 @@ def _table(text: str) -> dict[str, Any]:
 
 
 def _arguments(text: str) -> tuple[str, ...]:
+    """Split a list of command-line options as a shell would."""
     try:
         words = tuple(shlex.split(text))
     except ValueError:
@@ -92,8 +102,9 @@ def _arguments(text: str) -> tuple[str, ...]:
     return words
 
 
-def _life(text: str) -> float:
-    if (seconds := parse_duration(text)) < _SHORTEST_LIFE_SECONDS:
+def _lifetime(text: str) -> float:
+    """Parse a worker's lifetime into seconds, refusing one that is too short to start in."""
+    if (seconds := parse_duration(text)) < _SHORTEST_LIFETIME_SECONDS:
         raise BadInput(f"{quoted(text)} is too short for a worker to start in. Give more, such as 4h.")
     return seconds
 
@@ -102,35 +113,57 @@ _SLURM_NAME = _matching(r"\w[\w@.,+-]{0,199}", "Give a name as Slurm lists it.")
 
 POOL_SETTINGS = {
     "provider": Setting(
-        None, readers.choice(*PROVIDER_FIELDS), "What starts its workers: local, ray, slurm or kubernetes. Required."
+        None,
+        readers.choice(*PROVIDER_FIELDS),
+        "What starts the pool's workers: local, ray, slurm or kubernetes. Required.",
     ),
-    "min": Setting(0, readers.integer(MAX_POOL_WORKERS, lowest=0), "It keeps this many workers, even with no work."),
+    "min": Setting(
+        0,
+        readers.integer(MAX_POOL_WORKERS, lowest=0),
+        "The number of workers that the pool keeps even when there is no work.",
+    ),
     "max": Setting(
-        None, readers.integer(MAX_POOL_WORKERS, lowest=0), "The most workers that it has at once. Required."
+        None, readers.integer(MAX_POOL_WORKERS, lowest=0), "The most workers that the pool may have at once. Required."
     ),
-    "cpus": Setting(1, lambda text: thousandths(readers.number(text)), "The CPUs of each worker.", readers.as_amount),
+    "cpus": Setting(
+        1, lambda text: thousandths(readers.number(text)), "The number of CPUs of each worker.", readers.as_amount
+    ),
     "mem": Setting(
-        None, readers.positive(parse_size), "The memory of each worker; none means what it finds.", readers.as_written
+        None,
+        readers.positive(parse_size),
+        "The memory of each worker; none means that the worker detects it.",
+        readers.as_written,
     ),
-    "gpus": Setting(0, readers.integer(MAX_POOL_WORKER_GPUS, lowest=0), "How many GPUs each worker has."),
-    "labels": Setting([], readers.labels, "The labels of each worker, as K=V joined by commas.", readers.as_labels),
-    "idle_timeout": Setting("60s", parse_duration, "A worker that is idle for this long stops.", readers.as_written),
-    "retain": Setting(True, readers.switch, "Whether a worker is reused; false gives each task a fresh one."),
-    "shared": Setting(False, readers.switch, "Whether its workers run everyone's tasks, and not only its owner's."),
+    "gpus": Setting(0, readers.integer(MAX_POOL_WORKER_GPUS, lowest=0), "The number of GPUs of each worker."),
+    "labels": Setting(
+        [], readers.labels, "The labels of each worker, as KEY=VALUE pairs separated by commas.", readers.as_labels
+    ),
+    "idle_timeout": Setting(
+        "60s", parse_duration, "A worker is stopped after it has been idle for this long.", readers.as_written
+    ),
+    "retain": Setting(True, readers.switch, "Whether workers are reused. If false, each task gets a new worker."),
+    "shared": Setting(False, readers.switch, "Whether the workers run all users' tasks, and not only the owner's."),
     "owner": Setting(
-        None, lambda text: check_name(text, "user"), "The user whom its workers belong to; at first, whoever made it."
+        None,
+        lambda text: check_name(text, "user"),
+        "The user who owns the pool's workers; by default, whoever created the pool.",
     ),
-    "time": Setting(None, _life, "How long each worker lives; for slurm, the allocation's limit.", readers.as_written),
+    "time": Setting(
+        None,
+        _lifetime,
+        "The lifetime of each worker. For slurm, this is the allocation's time limit.",
+        readers.as_written,
+    ),
     "address": Setting(
         None,
         _matching(r"https?://[^\s/?#@]{1,300}(/[^\s?#]{0,300})?", "Give the dashboard's URL, like http://head:8265."),
         "For ray: the URL of the dashboard. Required.",
     ),
     "runtime_env": Setting(None, _table, "For ray: the runtime environment of each job, as JSON.", readers.as_written),
-    "partition": Setting(None, _SLURM_NAME, "For slurm: the partition."),
+    "partition": Setting(None, _SLURM_NAME, "For slurm: the partition to submit workers to."),
     "account": Setting(None, _SLURM_NAME, "For slurm: the account that is charged."),
     "sbatch_args": Setting(
-        None, _arguments, "For slurm: more options for sbatch, as in a shell.", readers.as_written, shlex.join
+        None, _arguments, "For slurm: extra options for sbatch, quoted as in a shell.", readers.as_written, shlex.join
     ),
     "namespace": Setting(
         None,
@@ -142,12 +175,14 @@ POOL_SETTINGS = {
         _matching(r"\w\S{0,499}", "Name an image, such as registry.example/taskyard:1."),
         "For kubernetes: an image that has Taskyard. Required, unless pod_template names one.",
     ),
-    "pod_template": Setting(None, _table, "For kubernetes: what each Pod starts from, as JSON.", readers.as_written),
+    "pod_template": Setting(
+        None, _table, "For kubernetes: the template for each worker's Pod, as JSON.", readers.as_written
+    ),
 }
 
 
 def check_pool(name: str, pool: Pool) -> None:
-    """What no one setting can tell."""
+    """Raise BadInput if the pool's settings contradict each other."""
     if pool.max is not None and pool.min > pool.max:
         raise BadInput(f"the min of pool {name} ({pool.min}) would be above its max ({pool.max}). Change the other.")
     for provider, fields in PROVIDER_FIELDS.items():
@@ -159,7 +194,7 @@ def check_pool(name: str, pool: Pool) -> None:
 
 
 def refuse_remote(changes: Mapping[str, Value]) -> None:
-    """For a server that listens only on its socket."""
+    """Raise BadInput if a change chooses a remote provider. Call it when the server listens only on its socket."""
     for key, value in changes.items():
         found, provider = re.fullmatch(r"pools\.([a-z0-9-]+)\.provider", key), str(value).strip()
         if found and provider in PROVIDER_FIELDS and provider != LOCAL:
@@ -167,4 +202,5 @@ def refuse_remote(changes: Mapping[str, Value]) -> None:
 
 
 def lacking(name: str, pool: Pool) -> str:
+    """Return a message that names the required settings which the pool does not have."""
     return f"pool {name} starts nothing until it has {' and '.join(f'pools.{name}.{each}' for each in pool.missing)}"

@@ -1,4 +1,7 @@
-"""The settings that `taskyard config` changes. Each is declared once, with its reader, default and meaning."""
+"""The settings that `taskyard config` changes. Each is declared once, with its reader, default and meaning.
+
+Throughout, `chosen` holds the values that users have set, by key, in the form in which they are saved.
+"""
 
 import re
 from collections.abc import Mapping
@@ -19,7 +22,10 @@ DEFAULT_QUEUE = "default"
 
 
 class Queue(msgspec.Struct, frozen=True, kw_only=True):
-    """Amounts and the weight are in thousandths."""
+    """The parsed settings of one queue. `QUEUE_SETTINGS` describes each field.
+
+    CPUs, GPUs and the weight are in thousandths, memory is in bytes and durations are in seconds.
+    """
 
     weight: int
     labels: tuple[tuple[str, str], ...]
@@ -34,15 +40,20 @@ class Queue(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Backlog(msgspec.Struct, frozen=True, kw_only=True):
-    metric: str
-    sigma: float
-    min: int  # milliseconds under `wait`, attempts under `length`
+    """The parsed `backlog.*` settings, which limit how many tasks are queued on a worker ahead of time."""
+
+    metric: str  # wait or length
+    sigma: float  # the limit is the mean of all workers plus this many standard deviations
+    min: int  # bounds the limit, as does `max`: milliseconds under `wait`, attempts under `length`
     max: int
-    top_k: int
+    top_k: int  # shortest-backlog picks at random among this many workers
 
 
 class Settings(msgspec.Struct, frozen=True, kw_only=True):
-    """Sizes are in bytes and durations in seconds."""
+    """All settings, parsed and with defaults filled in. `SETTINGS` describes each field.
+
+    Sizes are in bytes and durations in seconds.
+    """
 
     placement: str
     gpu_placement: str
@@ -61,22 +72,27 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     share_half_life: float
     backlog: Backlog
     queues: dict[str, Queue]
-    total_weight: int
+    total_weight: int  # the sum of the queues' weights, in thousandths
     pools: dict[str, Pool]
 
 
 def _cap(text: str) -> int:
+    """Parse a queue's cap into thousandths. Unlike a request, it may be zero."""
     return thousandths(number) if (number := readers.number(text)) else 0
 
 
 def _timeout(text: str) -> float:
+    """Parse how long a worker may be silent, in seconds."""
     if (seconds := parse_duration(text)) < 0.5:
         raise BadInput(f"{quoted(text)} is too short for a worker to answer in. Give 500ms or more.")
     return seconds
 
 
 def _depth(text: str) -> int:
-    """Which of the two forms is right depends on the metric, so `in_force` checks that."""
+    """Parse a bound on backlogs: a count, or a duration in milliseconds.
+
+    Which of the two forms is right depends on the metric, so `in_force` checks that.
+    """
     return int(readers.number(text)) if text.isdecimal() else round(parse_duration(text) * 1000)
 
 
@@ -88,43 +104,45 @@ SETTINGS = {
     "placement": Setting(
         "least-load",
         _PLACEMENT,
-        "How a worker is chosen among those with room: least-load, round-robin, most-free, shortest-backlog or pack.",
+        "How to choose among the workers on which a task fits:"
+        " least-load, round-robin, most-free, shortest-backlog or pack.",
     ),
-    "gpu_placement": Setting("pack", _PLACEMENT, "The same, for tasks that ask for GPUs."),
+    "gpu_placement": Setting("pack", _PLACEMENT, "Like placement, but for tasks that ask for GPUs."),
     "order": Setting(
         "fair",
         readers.choice("fair", "fifo", "shortest"),
-        "Who is next inside a queue: fair between users, fifo, or shortest by predicted run time and size.",
+        "The order within a queue: fair (fair share between users), fifo,"
+        " or shortest (by predicted run time and size).",
     ),
     "backfill": Setting(
-        True, readers.switch, "Whether tasks may start in reserved room when they cannot delay its task."
+        True, readers.switch, "Whether a task may use reserved resources if it cannot delay the reserved task."
     ),
     "max_tasks_per_worker": Setting(
-        None, readers.integer(MAX_AMOUNT), "A worker with this many tasks takes nothing new."
+        None, readers.integer(MAX_AMOUNT), "A worker that has this many tasks gets no new ones."
     ),
     "max_memory_percent": Setting(
-        85, readers.integer(100), "A worker whose machine uses this much of its memory takes nothing new."
+        85, readers.integer(100), "A worker whose machine uses this percentage of its memory gets no new tasks."
     ),
     "min_free_disk": Setting(
-        "256M", parse_size, "A worker with less free disk than this takes nothing new.", readers.as_written
+        "256M", parse_size, "A worker with less free disk space than this gets no new tasks.", readers.as_written
     ),
     "gpu_busy_above": Setting(
         "1G",
         parse_size,
-        "A GPU on which other programs use more memory than this is not handed out.",
+        "A GPU on which other programs use more memory than this is not allocated.",
         readers.as_written,
     ),
     "exclude_workers": Setting(
-        [], readers.names("worker"), "Names of workers that take nothing new, joined by commas."
+        [], readers.names("worker"), "The names of workers that get no new tasks, separated by commas."
     ),
     "unreachable_after": Setting(
-        "15s", _timeout, "A worker that is silent for this long gets no new work.", readers.as_written
+        "15s", _timeout, "A worker that is silent for this long gets no new tasks.", readers.as_written
     ),
     "lost_after": Setting(
-        "5m", _timeout, "The attempts of a worker that is silent for this long are lost.", readers.as_written
+        "5m", _timeout, "When a worker is silent for this long, its attempts count as lost.", readers.as_written
     ),
     "kill_grace": Setting(
-        "10s", parse_duration, "The time between TERM and KILL when a task is stopped.", readers.as_written
+        "10s", parse_duration, "The time between SIGTERM and SIGKILL when a task is stopped.", readers.as_written
     ),
     "keep_finished": Setting(
         None, parse_duration, "Finished jobs are pruned after this long; none keeps them.", readers.as_written
@@ -132,23 +150,35 @@ SETTINGS = {
     "sharing": Setting(
         "borrow",
         readers.choice("borrow", "strict"),
-        "borrow lends idle room between queues; strict splits every worker's CPUs by weight.",
+        "How queues share: borrow lets one use another's idle capacity; strict splits each worker's CPUs by weight.",
     ),
     "share_half_life": Setting(
-        "1h", _DURATION, "After this long, past use counts half in a share.", readers.as_written
+        "1h", _DURATION, "The half-life of past usage in fair share: usage this old counts half.", readers.as_written
     ),
     "backlog.metric": Setting(
-        "wait", readers.choice("wait", "length"), "What measures a backlog: its expected wait, or its length."
+        "wait",
+        readers.choice("wait", "length"),
+        "How a worker's backlog is measured: wait (expected time) or length (number of tasks).",
     ),
-    "backlog.sigma": Setting(1.0, readers.number, "The limit is the workers' mean plus this many standard deviations."),
+    "backlog.sigma": Setting(
+        1.0,
+        readers.number,
+        "The backlog limit is the mean of all workers' backlogs plus this many standard deviations.",
+    ),
     "backlog.min": Setting(
-        "10ms", _depth, "The lowest that the limit falls; by default 5 under length.", readers.as_written
+        "10ms",
+        _depth,
+        "The lower bound of the backlog limit. With the metric length, the default is 5.",
+        readers.as_written,
     ),
     "backlog.max": Setting(
-        "100ms", _depth, "The highest that it rises; by default 15 under length.", readers.as_written
+        "100ms",
+        _depth,
+        "The upper bound of the backlog limit. With the metric length, the default is 15.",
+        readers.as_written,
     ),
     "backlog.top_k": Setting(
-        10, readers.integer(1000), "shortest-backlog picks at random among this many of the best."
+        10, readers.integer(1000), "The placement shortest-backlog picks at random among this many of the best workers."
     ),
 }
 
@@ -156,29 +186,37 @@ QUEUE_SETTINGS = {
     "weight": Setting(
         1,
         lambda text: thousandths(readers.number(text)),
-        "Its share of the cluster, against the other queues'.",
+        "The queue's share of the cluster, relative to the weights of the other queues.",
         readers.as_amount,
     ),
     "labels": Setting(
         [],
         readers.labels,
-        "Its jobs run only on workers with these labels, as K=V joined by commas.",
+        "The queue's jobs run only on workers with these labels, as KEY=VALUE pairs separated by commas.",
         readers.as_labels,
     ),
-    "users": Setting([], readers.names("user"), "Only these may submit to it; none means everyone."),
-    "placement": Setting(None, _PLACEMENT, "In place of both placement and gpu_placement."),
-    "max_cpus": Setting(None, _cap, "The most CPUs that it holds at once.", readers.as_amount),
-    "max_gpus": Setting(None, _cap, "The most GPUs that it holds at once.", readers.as_amount),
-    "max_gpus_per_user": Setting(None, _cap, "The most GPUs that one user holds in it at once.", readers.as_amount),
-    "default_mem": Setting(None, readers.positive(parse_size), "For a job that gives no --mem.", readers.as_written),
-    "default_time": Setting(
-        None, _DURATION, "For a job that gives no --time; else max_time stands in.", readers.as_written
+    "users": Setting([], readers.names("user"), "The users who may submit to the queue; none means everyone."),
+    "placement": Setting(None, _PLACEMENT, "Overrides both placement and gpu_placement for the queue's tasks."),
+    "max_cpus": Setting(None, _cap, "The most CPUs that the queue may use at once.", readers.as_amount),
+    "max_gpus": Setting(None, _cap, "The most GPUs that the queue may use at once.", readers.as_amount),
+    "max_gpus_per_user": Setting(
+        None, _cap, "The most GPUs that one user may use in the queue at once.", readers.as_amount
     ),
-    "max_time": Setting(None, _DURATION, "A longer --time is refused.", readers.as_written),
+    "default_mem": Setting(
+        None, readers.positive(parse_size), "The memory request of a job that gives no --mem.", readers.as_written
+    ),
+    "default_time": Setting(
+        None,
+        _DURATION,
+        "The time limit of a job that gives no --time. If it is not set, max_time is used.",
+        readers.as_written,
+    ),
+    "max_time": Setting(None, _DURATION, "The longest time limit that a job may ask for.", readers.as_written),
 }
 
 
 def check_key(key: str) -> Setting:
+    """Return the declaration of the setting with this key, or raise BadInput if there is none."""
     if key in SETTINGS:
         return SETTINGS[key]
     family, _, rest = key.partition(".")
@@ -208,7 +246,10 @@ def check_key(key: str) -> Setting:
 
 
 def read_changes(changes: Mapping[str, Value]) -> dict[str, Value]:
-    """Each change by itself, in the form that is saved. None restores a default, or removes a queue or pool."""
+    """Validate each change by itself, and return them all in the form that is saved.
+
+    None restores a default, or removes a queue or pool.
+    """
     result: dict[str, Value] = {}
     for key, value in changes.items():
         setting = check_key(f"{key}.labels" if value is None and is_whole(key) else key)
@@ -224,12 +265,15 @@ def read_changes(changes: Mapping[str, Value]) -> dict[str, Value]:
 
 
 def is_whole(key: str) -> bool:
-    """Whether it names a queue or a pool, and not one setting."""
+    """Return whether the key names a whole queue or pool, and not one of its settings."""
     return key.startswith(("queues.", "pools.")) and key.count(".") == 1
 
 
 def changed(chosen: Mapping[str, Value], changes: Mapping[str, Value]) -> dict[str, Value]:
-    """The chosen values after `changes`. One bad change refuses them all. A queue lasts until it is removed."""
+    """Return the chosen values with the changes applied. One bad change refuses them all.
+
+    A queue lasts until it is removed, even if all of its settings are unset.
+    """
     result = dict(chosen)
     for key, value in read_changes(changes).items():
         if value is None:
@@ -254,18 +298,19 @@ def pool_names(chosen: Mapping[str, Value]) -> list[str]:
 
 
 def first_owners(chosen: Mapping[str, Value], changes: Mapping[str, Value], user: str) -> dict[str, Value]:
-    """The further changes that give `user` each pool which would have no owner."""
+    """Return the further changes that make `user` the owner of each pool that would have none."""
     pools = in_force(changed(chosen, changes)).pools
     return {f"pools.{name}.owner": user for name, pool in pools.items() if pool.owner is None}
 
 
 def default_of(key: str, chosen: Mapping[str, Value]) -> Value:
+    """Return a setting's default. Those of backlog.min and backlog.max depend on the chosen metric."""
     by_length = chosen.get("backlog.metric") == "length"
     return _LENGTH_DEFAULTS[key] if by_length and key in _LENGTH_DEFAULTS else check_key(key).default
 
 
 def with_defaults(chosen: Mapping[str, Value]) -> dict[str, Value]:
-    """Every general setting, each queue's weight, and whatever else was set."""
+    """Return the chosen values, plus the defaults of every general setting and of each queue's weight."""
     values = {key: default_of(key, chosen) for key in SETTINGS}
     for name in _queue_names(chosen):
         keys = (f"queues.{name}.{field}" for field in QUEUE_SETTINGS)
@@ -274,6 +319,7 @@ def with_defaults(chosen: Mapping[str, Value]) -> dict[str, Value]:
 
 
 def in_force(chosen: Mapping[str, Value]) -> Settings:
+    """Parse the chosen values and the defaults into `Settings`. Raise BadInput if they contradict each other."""
     values = with_defaults(chosen)
 
     def read(prefix: str, names: Mapping[str, Setting]) -> dict[str, Any]:
@@ -300,11 +346,14 @@ def in_force(chosen: Mapping[str, Value]) -> Settings:
 
 
 def setting_text(value: Value) -> str:
-    """As it is typed."""
+    """Format a value as a user would type it."""
     if isinstance(value, list):
         return ",".join(value) or "none"
-    return "none" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+    if value is None:
+        return "none"
+    return str(value).lower() if isinstance(value, bool) else str(value)
 
 
 def _text(value: Value) -> str:
+    """Convert a saved value into the text that its reader takes."""
     return ",".join(value) if isinstance(value, list) else str(value).strip()

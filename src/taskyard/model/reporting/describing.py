@@ -1,4 +1,4 @@
-"""Jobs and attempts in words, for the command line and the pages alike."""
+"""Describe jobs and attempts in words, for the command line and the web pages."""
 
 import time
 from collections.abc import Container, Iterator, Mapping
@@ -11,24 +11,31 @@ from taskyard.model.units import format_duration, format_size
 
 
 def describe_counts(counts: Mapping[State, int]) -> str:
+    """Format the number of tasks in each state, as in "3 running, 5 waiting"."""
     return ", ".join(f"{count:,} {state}" for state, count in counts.items())
 
 
 def count_in(counts: Mapping[State, int], states: Container[State]) -> int:
+    """Return how many tasks are in any of these states."""
     return sum(count for state, count in counts.items() if state in states)
 
 
 def done(counts: Mapping[State, int]) -> int:
+    """Return how many tasks have finished, in any way."""
     return sum(counts.values()) - count_in(counts, UNFINISHED)
 
 
 def shown_state(job: JobSummary) -> str:
-    """The job of an executor or a context has not ended while more tasks may come, whatever became of those so far."""
+    """Return the state to display for a job, which is "open" if it is only waiting to be given more tasks.
+
+    The job of an executor or a context has not ended while more tasks may come, whatever became of those so far.
+    """
     is_between_tasks = job.ended_at is None and UNFINISHED.isdisjoint(job.counts)
     return "open" if is_between_tasks else job.state
 
 
 def outcome(attempt: AttemptView) -> str:
+    """Say how an attempt ended, as in "exit status 1". It is empty if the attempt's state says it all."""
     if attempt.detail or attempt.cause is None:
         return attempt.detail
     if attempt.cause in (Cause.CANCELLED, Cause.REQUEUED):
@@ -39,13 +46,14 @@ def outcome(attempt: AttemptView) -> str:
 
 
 def elapsed(job: JobSummary) -> str:
-    """How long it has run or, until it starts, waited."""
+    """Format how long the job has run or, until it starts, how long it has waited."""
     if job.started_at is None and job.ended_at is not None:
         return "-"
     return format_duration(max((job.ended_at or time.time()) - (job.started_at or job.submitted_at), 0))
 
 
 def describe_asks(asks: TermsView, cpus: str | None = None) -> str:
+    """Describe what a task asks for in one line. `cpus` replaces the words for its CPUs."""
     parts = [
         cpus or plural(asks.cpus, "CPU"),
         asks.mem and f"{format_size(asks.mem)} of memory",
@@ -64,6 +72,7 @@ def describe_asks(asks: TermsView, cpus: str | None = None) -> str:
 
 
 def spec_facts(job: JobView) -> Iterator[tuple[str, str]]:
+    """Yield the labelled lines that describe a job's submission: its command, directory, request and options."""
     from taskyard.model.command.shell import quote
 
     if job.asks and not job.spec:  # another user's
@@ -80,8 +89,8 @@ def spec_facts(job: JobView) -> Iterator[tuple[str, str]]:
         if spec.python and spec.python.context:
             yield "context", f"job {spec.python.context}"
         yield "directory", spec.cwd
-        dealt = spec.total_cpus and f"its part of {plural(spec.total_cpus, 'CPU')}"
-        yield "each task", describe_asks(job.asks, dealt or None)
+        cpus = spec.total_cpus and f"its part of {plural(spec.total_cpus, 'CPU')}"
+        yield "each task", describe_asks(job.asks, cpus or None)
         yield "queue", job.queue
         limits = {
             "--nodes": spec.nodes,
@@ -102,5 +111,9 @@ def spec_facts(job: JobView) -> Iterator[tuple[str, str]]:
 
 
 def is_kept_for_retries(spec: JobSpec) -> bool:
+    """Return whether `retry` can run this job's tasks again.
+
+    It cannot for an interactive job, a context, or calls that need their client or a context.
+    """
     python = spec.python
     return spec.pty is None and (python is None or (python.detach and not (python.context or python.replicas)))

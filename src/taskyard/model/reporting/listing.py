@@ -9,39 +9,45 @@ from taskyard.model.states import State
 
 
 class ListingQuery(Request):
+    """The filters for a listing of tasks, and the page to begin at."""
+
     jobs: Annotated[str, msgspec.Meta(pattern=r"^([0-9]{1,18}(,[0-9]{1,18}){0,999})?$")] = ""  # only these ids
     index: Count | None = None  # only the task with this index
     user: str | None = None
-    mine: bool = False
+    mine: bool = False  # only the caller's jobs
     name: Annotated[str, msgspec.Meta(max_length=256)] | None = None
-    since: float | None = None  # also finished tasks, of the jobs that had not ended by then
-    job: Count = 0  # where to begin
-    position: Count = 0
-    limit: PageSize = 2000
+    since: float | None = None  # Unix seconds: also list finished tasks, of the jobs that had not ended by then
+    job: Count = 0  # begin at this job id
+    position: Count = 0  # and at this task of that job
+    limit: PageSize = 2000  # the most groups on a page
 
 
 class TaskGroup(msgspec.Struct, kw_only=True, omit_defaults=True):
-    """One task with its latest attempt, or neighbouring tasks that stand alike and have none to show."""
+    """One task with its latest attempt, or consecutive tasks with the same status and no attempt to show."""
 
-    indexes: list[tuple[int, int, int]]  # first, last and step
+    indexes: list[tuple[int, int, int]]  # ranges, each as first, last and step
     state: State
-    attempts: int = 0
-    stopping: bool = False
-    attempt: AttemptView | None = None
-    host: str = ""
-    asks: TermsView | None = None  # where they differ from the job's
+    attempts: int = 0  # how many have begun
+    stopping: bool = False  # it is running, and is being cancelled or requeued
+    attempt: AttemptView | None = None  # the latest
+    host: str = ""  # on which that attempt ran
+    asks: TermsView | None = None  # set only if the tasks' request differs from their job's
 
 
 class JobTasks(JobSummary, kw_only=True):
+    """A job with those of its tasks that match a listing's filters."""
+
     asks: TermsView
     max_running: int | None
     nodes: int | None
     indexed: bool  # it is an array or a list, even if of one task
     last_index: int | None
-    cwd: str | None  # for its owner
-    groups: list[TaskGroup]  # none for Python calls
+    cwd: str | None  # shown only to its owner
+    groups: list[TaskGroup]  # empty for a job of Python calls
 
 
 class ListingPage(msgspec.Struct):
+    """One page of a listing of tasks."""
+
     jobs: list[JobTasks]  # the last may go on in the next page
-    next: tuple[int, int] | None  # pass as `job` and `position`
+    next: tuple[int, int] | None  # pass it as `job` and `position` to get the next page

@@ -16,24 +16,24 @@ _VERBS = {
 }
 
 
-def headline(action: str, steered: Steered) -> str:
-    """The outcome in a few words, such as "cancelled 3 tasks"."""
+def headline(action: str, result: Steered) -> str:
+    """Summarize the result of an action in a few words, such as "cancelled 3 tasks"."""
     done, under_way = _VERBS[action]
-    awaited = [each for each in steered.pending if each.action == action]
+    awaited = [each for each in result.pending if each.action == action]
     stopping = sum(each.tasks for each in awaited if each.stopping)
     unanswered = sum(each.tasks for each in awaited if not each.stopping)
     parts = []
-    if steered.changed:
-        parts.append(f"{under_way if stopping else done} {plural(steered.changed, 'task')}")
+    if result.changed:
+        parts.append(f"{under_way if stopping else done} {plural(result.changed, 'task')}")
     elif stopping:
         parts.append(f"already {under_way} {plural(stopping, 'task')}")
     if unanswered:
         parts.append(f"the {action} of {plural(unanswered, 'task')} is pending")
     if parts:
         return "; ".join(parts)
-    if not steered.changed_jobs:
+    if not result.changed_jobs:
         return f"nothing to {action}"
-    return f"the {action} is pending" if steered.pending else f"{done} {plural(steered.changed_jobs, 'job')}"
+    return f"the {action} is pending" if result.pending else f"{done} {plural(result.changed_jobs, 'job')}"
 
 
 def describe_pending(pending: Pending) -> str:

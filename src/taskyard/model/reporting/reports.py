@@ -1,4 +1,4 @@
-"""The bodies of the routes that the pages and `usage` are made from. Times are Unix seconds."""
+"""The bodies of the routes behind the web pages and `usage`. Times are Unix seconds, and memory is in bytes."""
 
 from typing import Annotated
 
@@ -14,6 +14,8 @@ Rows = Annotated[int, msgspec.Meta(ge=1, le=1000)]
 
 
 class SearchQuery(Request):
+    """The filters for a search of jobs, newest first."""
+
     text: Annotated[str, msgspec.Meta(max_length=1000)] = ""  # part of the name, in any letter case; or the id
     state: State | None = None
     user: str | None = None
@@ -23,74 +25,91 @@ class SearchQuery(Request):
 
 
 class JobPage(msgspec.Struct):
+    """One page of the jobs that a search found."""
+
     jobs: list[JobSummary]
     before: int | None  # pass it for the next page
 
 
 class Positions(Request):
-    """Some of a job's tasks, by their rank among its indexes."""
+    """A range of a job's tasks by position, from `start` up to but not including `stop`."""
 
     start: Count = 0
     stop: Count = 2**62
 
 
 class TasksQuery(Positions):
+    """The filters for a page of one job's tasks."""
+
     state: State | None = None
     failed: bool = False  # only those that failed, timed out or were lost
     limit: Rows = 50
 
 
 class TaskPage(msgspec.Struct):
+    """One page of a job's tasks."""
+
     tasks: list[TaskView]
     next_position: int | None  # pass as `start` for the next page
 
 
 class Cell(msgspec.Struct):
-    """Neighbouring tasks."""
+    """One square of a job's task map: a range of consecutive tasks, counted by state."""
 
-    start: int
-    stop: int
+    start: int  # the first position
+    stop: int  # the position after the last
     first_index: int
     last_index: int
     counts: dict[State, int]
-    sampled: bool  # they are so mixed that only the first ones were counted
+    sampled: bool  # the states are so mixed that only the first tasks were counted
 
 
 class MachinesQuery(Request):
+    """Which page of machines to list."""
+
     skip: Count = 0
     limit: Rows = 24
 
 
 class MachinePage(msgspec.Struct):
-    machines: list[list[WorkerView]]  # the workers that share each room
-    total: int
+    """One page of machines. A machine is a list of the workers that share the same capacity."""
+
+    machines: list[list[WorkerView]]
+    total: int  # the number of machines on all pages
     free_gpus: int  # of all workers that are ready
 
 
 class UsageQuery(Request):
-    since: str = "7d"
+    """The period of a usage report."""
+
+    since: str = "7d"  # how far back it reaches
 
 
 class UsageRow(msgspec.Struct, kw_only=True):
-    """Hours are those that tasks held. Each fraction is of the attempts that have ended and had such a request."""
+    """One user's usage of one queue.
+
+    Hours count what was allocated. Each fraction is over the attempts that have ended and made such a request.
+    """
 
     user: str
     queue: str
     attempts: int
     cpu_hours: float
     gpu_hours: float
-    cpu_used: float | None  # CPU time, over the CPUs held
-    mem_used: float | None  # peak memory, over --mem
-    time_used: float | None  # time run, over --time
+    cpu_used: float | None  # CPU time, as a fraction of what was allocated
+    mem_used: float | None  # peak memory, as a fraction of --mem
+    time_used: float | None  # run time, as a fraction of --time
 
 
 class Usage(msgspec.Struct):
+    """A usage report."""
+
     since: float  # the start of the hour in which the period begins
     rows: list[UsageRow]
 
 
 class Level(msgspec.Struct, frozen=True):
-    """What tasks hold, and how many there are, at one time."""
+    """The cluster's load at one time: the resources allocated to tasks, and how many tasks run and wait."""
 
     cpus: float = 0
     mem: float = 0
@@ -100,14 +119,18 @@ class Level(msgspec.Struct, frozen=True):
 
 
 class LevelsQuery(Request):
+    """How many hours of the cluster's load to report."""
+
     hours: Annotated[int, msgspec.Meta(ge=1, le=HISTORY_HOURS)] = 6
 
 
 class Levels(msgspec.Struct, kw_only=True):
+    """The cluster's load over time, for charts."""
+
     now: Level
-    cpus: float  # these three are all that the workers offer
+    cpus: float  # the total that the workers offer, as are `mem` and `gpus`
     mem: int
     gpus: float
-    start: float
+    start: float  # when the first step begins
     step_seconds: int
     levels: list[Level]  # the mean of each step

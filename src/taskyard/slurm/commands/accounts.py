@@ -6,6 +6,7 @@ _NO_ACCOUNTS = "Taskyard has no accounts. `taskyard queues` shows its shares and
 
 
 def sacctmgr(words: list[str]) -> int:
+    """Answer a query with an empty list and a notice, and refuse any change."""
     if not {"list", "show"} & {word.lower() for word in words}:
         raise unsupported("changes with sacctmgr", "Set queues and their limits with `taskyard config`.")
     tell("sacctmgr", _NO_ACCOUNTS)
@@ -13,5 +14,6 @@ def sacctmgr(words: list[str]) -> int:
 
 
 def sshare(words: list[str]) -> int:
+    """Print a notice that there are no accounts, and succeed."""
     tell("sshare", _NO_ACCOUNTS)
     return 0

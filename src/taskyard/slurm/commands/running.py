@@ -1,4 +1,4 @@
-"""`srun` outside a job."""
+"""`srun` outside a job, where it submits one and follows it."""
 
 import os
 import signal
@@ -17,7 +17,9 @@ _FOR_THE_STEP = ("cpus-per-task", "gpus-per-task", "overcommit", "label", "kill-
 
 
 def run(given: Given, command: list[str]) -> int:
-    client, size = Client(revive=False), size_of(given)
+    """Submit the command as a job, show its output until it ends, and return its exit status."""
+    client = Client(revive=False)
+    size = size_of(given)
     if "relative" in given:
         raise unsupported("--relative outside a job", "Use --nodelist.")
     if size.nodes > 1 and ("pty" in given or given.get("input", "none") != "none"):
@@ -41,8 +43,9 @@ def run(given: Given, command: list[str]) -> int:
 
     def submit(spec: JobSpec) -> Job:
         job = client.submit_spec(spec)
-        for notice in job.notices if "quiet" not in given else ():
-            tell("srun", notice)
+        if "quiet" not in given:
+            for notice in job.notices:
+                tell("srun", notice)
         return job
 
     if "pty" in given:

@@ -1,4 +1,4 @@
-"""`sacct`: list jobs, finished ones too."""
+"""`sacct`: list jobs, including finished ones."""
 
 import os
 import re
@@ -17,6 +17,7 @@ from taskyard.slurm.rows import Row
 GRAMMAR = Grammar(
     "sacct",
     "[OPTIONS]",
+    summary="List jobs, including finished ones. By default, these are your jobs since midnight.",
     supported="""L,allclusters X,allocations a,allusers b,brief M,clusters= delimiter= E,endtime= o,format= fields=
         e,helpformat j,jobs= local l,long name= noconvert N,nodelist= n,noheader p,parsable P,parsable2 r,partition=
         S,starttime= s,state= u,user= uid= units=""",
@@ -30,7 +31,8 @@ GRAMMAR = Grammar(
 )
 _DEFAULT = "JobID,JobName,Partition,Account,AllocCPUS,State,ExitCode"
 _LONG = "JobID,JobIDRaw,JobName,Partition,MaxRSS,AllocCPUS,Elapsed,TotalCPU,State,ExitCode,ReqMem,ReqTRES,AllocTRES"
-_SPELLINGS = (
+_PRESETS = {"brief": "JobID,State,ExitCode", "long": _LONG}
+_TIME_FORMATS = (
     "%Y-%m-%dT%H:%M:%S",
     "%Y-%m-%dT%H:%M",
     "%Y-%m-%d",
@@ -51,10 +53,12 @@ def _cpus(row: Row) -> str:
 
 
 def _cpu_time(row: Row) -> int:
+    """Return the CPU-seconds that were allocated: the run time times the number of CPUs."""
     return int(row.seconds * row.cpus)
 
 
 def _total_cpu(row: Row) -> str:
+    """Format the CPU time that was used, with milliseconds if it is under an hour."""
     seconds = (row.attempt and row.attempt.cpu_seconds) or 0
     return (
         f"{int(seconds // 60):02}:{int(seconds % 60):02}.{int(seconds % 1 * 1000):03}"
@@ -64,11 +68,15 @@ def _total_cpu(row: Row) -> str:
 
 
 def _clock(seconds: float | None) -> str:
+    """Format a duration as [DAYS-]HH:MM:SS."""
     return duration(seconds, hours=True)
 
 
 def _raw_id(row: Row) -> int:
-    """In Slurm an array's last member has the id of the whole. Snakemake finds its arrays only by that."""
+    """Return the row's JobIDRaw.
+
+    In Slurm an array's last member has the id of the whole. Snakemake finds its arrays only by that.
+    """
     return row.job.id if row.indexes and row.index == row.job.last_index else row.raw_id
 
 
@@ -76,7 +84,8 @@ def _exit_code(row: Row) -> str:
     return ":".join(map(str, row.exit_code))
 
 
-# Each with its width, which is negative if it is aligned to the left. A prefix stands for the first that has it.
+# Each field's default width, which is negative for left alignment, and how to get its value. An abbreviated name
+# means the first field that begins with it.
 FIELDS: dict[str, tuple[int, Callable[[Row], object]]] = {
     "Account": (10, lambda row: ""),
     "AllocCPUS": (10, _cpus),
@@ -120,6 +129,7 @@ FIELDS: dict[str, tuple[int, Callable[[Row], object]]] = {
 
 
 def sacct(words: list[str]) -> int:
+    """Run `sacct` with these arguments, and return its exit status."""
     if "|" in words:  # Snakemake passes a pipeline that no shell has seen
         tell("sacct", "ignoring the | and what follows it, which is for a shell")
         words = words[: words.index("|")]
@@ -128,18 +138,18 @@ def sacct(words: list[str]) -> int:
     if "helpformat" in given:
         print("\n".join(FIELDS))
         return 0
-    preset = "JobID,State,ExitCode" if "brief" in given else _LONG if "long" in given else None
+    preset = next((fields for flag, fields in _PRESETS.items() if flag in given), None)
     chosen = given.get("format") or given.get("fields") or preset or os.environ.get("SACCT_FORMAT") or _DEFAULT
     columns = [column for part in listed(chosen) for column in _columns(part)]
     if (unit := given.get("units", "").upper()) not in ("", *"KMGTP"):
-        raise BadInput(f"--units: {quoted(unit)} is no unit. Give K, M, G, T or P.")
+        raise BadInput(f"--units: {quoted(unit)} is not a unit. Give K, M, G, T or P.")
     found = _rows(given)
     parsable = given.keys() & {"parsable", "parsable2"}
 
     def line(cells: list[str]) -> str:
         if parsable:
             return given.get("delimiter", "|").join([*cells, *[""] * ("parsable2" not in given)])
-        return "".join(_fitted(cell, width) + " " for cell, (_, width) in zip(cells, columns, strict=True))
+        return "".join(_fit_to_width(cell, width) + " " for cell, (_, width) in zip(cells, columns, strict=True))
 
     if "noheader" not in given:
         print(line([name if parsable else name[: abs(width)] for name, width in columns]))
@@ -151,6 +161,7 @@ def sacct(words: list[str]) -> int:
 
 
 def _columns(part: str) -> list[tuple[str, int]]:
+    """Parse one entry of --format, such as `JobName%20` or `all`, into the names and widths of its fields."""
     start, _, width = part.partition("%")
     names = list(FIELDS) if start.lower() == "all" else [n for n in FIELDS if n.lower().startswith(start.lower())][:1]
     if not start or not names or not re.fullmatch(r"(-?[1-9][0-9]{0,3})?", width):
@@ -159,6 +170,7 @@ def _columns(part: str) -> list[tuple[str, int]]:
 
 
 def _text(value: object, unit: str) -> str:
+    """Format a field's value, converting a size to the unit of --units."""
     if not isinstance(value, _Bytes):
         return printable(str(value))
     if unit:
@@ -166,13 +178,15 @@ def _text(value: object, unit: str) -> str:
     return f"{value // 1024}K" if value % notation.MIB else notation.size(value)
 
 
-def _fitted(text: str, width: int) -> str:
+def _fit_to_width(text: str, width: int) -> str:
+    """Pad the text to the width, or cut it and end it with +. A negative width aligns it to the left."""
     if len(text) > abs(width):
         return text[: abs(width) - 1] + "+"
     return text.rjust(width).ljust(-width)
 
 
 def _rows(given: Given) -> list[Row]:
+    """Fetch the rows that the options select. By default those are the caller's jobs since midnight."""
     ids = None
     if "jobs" in given:  # of steps there is no record, and a job's own row has the figures of its `batch` step
         named = (each.removesuffix(".batch") for each in notation.split(given["jobs"]))
@@ -187,14 +201,18 @@ def _rows(given: Given) -> list[Row]:
         states=given.get("state"),
         nodes=given.get("nodelist"),
     )
-    since = _instant(given["starttime"], "starttime") if "starttime" in given else 0 if ids else _instant("today", "")
-    until = _instant(given["endtime"], "endtime") if "endtime" in given else float("inf")
+    if "starttime" in given:
+        since = _parse_time(given["starttime"], "starttime")
+    else:
+        since = 0 if ids else _parse_time("today", "")
+    until = _parse_time(given["endtime"], "endtime") if "endtime" in given else float("inf")
     found = rows.find(Client(), wanted, since=since)
     # The server's clock may be ahead of this one.
     return found if given.get("endtime") == "now" else [row for row in found if row.job.submitted_at <= until]
 
 
-def _instant(text: str, option: str) -> float:
+def _parse_time(text: str, option: str) -> float:
+    """Parse a point in time as Slurm writes it, such as `14:00` or `now-2days`, into Unix seconds."""
     today = datetime.combine(datetime.now(), datetime.min.time())
     days = {"today": 0, "midnight": 0, "yesterday": -1, "tomorrow": 1}
     if text.lower() in days:
@@ -205,7 +223,7 @@ def _instant(text: str, option: str) -> float:
                 return time.time() + int(match[1] or 0) * seconds
     # A time alone is today's, and a day alone is this year's.
     for written in (text, f"{today:%Y-%m-%d}T{text}", f"{text}/{today:%y}", f"{text}{today:%y}"):
-        for spelling in _SPELLINGS:
+        for spelling in _TIME_FORMATS:
             with suppress(ValueError):
                 if len(written) == 6 or spelling != "%m%d%y":
                     return datetime.strptime(written, spelling).timestamp()

@@ -17,6 +17,7 @@ from taskyard.slurm.sizes import size_of
 GRAMMAR = Grammar(
     "sbatch",
     "[OPTIONS] [SCRIPT [ARGUMENTS]]",
+    summary="Submit a batch script. Without SCRIPT or --wrap, the script is read from standard input.",
     supported=job_options.SUPPORTED + "a,array= ignore-pbs no-requeue parsable requeue W,wait wrap=",
     ignored=job_options.IGNORED + "kill-on-invalid-dep= wait-all-nodes=",
     refused={
@@ -37,6 +38,7 @@ _IN_THE_ENVIRONMENT = """
 
 
 def sbatch(words: list[str]) -> int:
+    """Run `sbatch` with these arguments, and return its exit status."""
     typed, others = GRAMMAR.parse(words)
     script, path = _script(dict(typed).get("wrap"), others)
     source = path or "the script"
@@ -72,23 +74,25 @@ def sbatch(words: list[str]) -> int:
 
     # Notices come first, since some callers join the two streams and read the last word as the id.
     GRAMMAR.note_ignored(given)
-    for notice in [*notices, *job.notices] if "quiet" not in given else ():
-        tell("sbatch", notice)
+    if "quiet" not in given:
+        for notice in [*notices, *job.notices]:
+            tell("sbatch", notice)
     if "parsable" in given or "quiet" not in given:
         print(job.id if "parsable" in given else f"Submitted batch job {job.id}", flush=True)
     return _final_status(job) if "wait" in given else 0
 
 
 def _run_on_the_first_node(spec: JobSpec) -> None:
+    """Change a multi-node job so that only its first node runs the script and empties the output files."""
     spec.script = f"#!{NODE_PROGRAM}\n{spec.script}"
-    for option, variable in variables.FILES_TO_EMPTY.items() if spec.truncate else ():
-        if getattr(spec, option) not in (None, "none"):
+    for option, variable in variables.FILES_TO_EMPTY.items():
+        if spec.truncate and getattr(spec, option) not in (None, "none"):
             spec.task_env[variable] = getattr(spec, option)
     spec.truncate = False
 
 
 def _script(wrapped: str | None, others: list[str]) -> tuple[str, str | None]:
-    """Its text, and its file."""
+    """Return the text of the script to submit, and its path. The path is None for --wrap and standard input."""
     if others[:1] == [":"]:
         raise unsupported("jobs of several components", "Submit each by itself.")
     if wrapped is not None:
@@ -106,7 +110,7 @@ def _script(wrapped: str | None, others: list[str]) -> tuple[str, str | None]:
 
 
 def _final_status(job: Job) -> int:
-    """The highest of its tasks', with 1 for any that was stopped or never ran."""
+    """Wait for the job, and return the highest exit status of its tasks, with 1 if they were stopped or never ran."""
     if job.wait() is State.SUCCEEDED:
         return 0
     listed = job.client.tasks([job.id], since=0)

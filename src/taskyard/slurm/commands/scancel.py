@@ -13,6 +13,7 @@ from taskyard.slurm.outcomes import tell_pending, tell_problems
 GRAMMAR = Grammar(
     "scancel",
     "[OPTIONS] [ID...]",
+    summary="Cancel jobs, or send them a signal.",
     supported="""b,batch M,clusters= f,full n,name= jobname= me w,nodelist= p,partition= Q,quiet s,signal= t,state=
         u,user=""",
     ignored="ctld H,hurry v,verbose",
@@ -26,6 +27,7 @@ _IDS_AT_ONCE = 2000
 
 
 def scancel(words: list[str]) -> int:
+    """Run `scancel` with these arguments, and return its exit status."""
     given, others = GRAMMAR.read(words)
     ids = [each for word in others for each in notation.split(word) or [word]]
     if any("." in each for each in ids):
@@ -47,26 +49,29 @@ def scancel(words: list[str]) -> int:
         nonlocal status
         if number not in (None, signal.SIGKILL):
             whom = "all" if "full" in given else "first" if "batch" in given else "marked"
-            steered = client.signal(tasks, number or 0, to=whom)
-            status |= tell_problems("scancel", steered)
-            if not (steered.changed or steered.problems or "quiet" in given):
+            result = client.signal(tasks, number or 0, to=whom)
+            status |= tell_problems("scancel", result)
+            if not (result.changed or result.problems or "quiet" in given):
                 tell("scancel", f"nothing of {', '.join(tasks[:3])} is running, so no signal was sent")
-            return steered
-        steered = client.cancel(tasks, waiting=waiting)
-        tell_pending("scancel", steered)
-        if number and not steered.finished and not waiting:
+            return result
+        result = client.cancel(tasks, waiting=waiting)
+        tell_pending("scancel", result)
+        if number and not result.finished and not waiting:
             client.signal(tasks, number)
-        return steered
+        return result
 
-    for problem in on_all(groups, act):
+    for problem in _act_in_batches(groups, act):
         status |= not isinstance(problem, NotFound)  # as in Slurm, a job that is not there has no need to be cancelled
         if "quiet" not in given or not isinstance(problem, NotFound):
             tell("scancel", f"error: {problem}")
     return status
 
 
-def on_all(groups: list[list[str]], act: Callable[[list[str]], Steered]) -> Iterator[TaskyardError]:
-    """In few requests. One that is refused changes nothing, and is made again in halves to spare the good ids."""
+def _act_in_batches(groups: list[list[str]], act: Callable[[list[str]], Steered]) -> Iterator[TaskyardError]:
+    """Apply an action to many tasks in few requests, and yield the error for each that is refused.
+
+    A refused request changes nothing, so it is made again in halves, and one bad id does not block the good ones.
+    """
     tasks = [task for group in groups for task in group]
     pending = [tasks[at : at + _IDS_AT_ONCE] for at in range(0, len(tasks), _IDS_AT_ONCE)]
     while pending:
@@ -82,7 +87,10 @@ def on_all(groups: list[list[str]], act: Callable[[list[str]], Steered]) -> Iter
 
 
 def _filtered(client: Client, given: Given, ids: list[str], waiting: bool) -> list[list[str]]:
-    """Others' jobs only if they are named, or their user is."""
+    """Return the selectors of the jobs or tasks that match the filters.
+
+    Other users' jobs are included only if they are named by id, or their user is named.
+    """
     wanted = rows.Filter(
         ids=",".join(ids) or None,
         mine="me" in given or not (ids or "user" in given),

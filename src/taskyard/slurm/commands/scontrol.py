@@ -1,4 +1,4 @@
-"""`scontrol`: steer jobs. What it shows is in `showing.py`."""
+"""`scontrol`: hold, release, requeue and update jobs. `scontrol show` is in `showing.py`."""
 
 import os
 import signal
@@ -18,14 +18,16 @@ from taskyard.slurm.outcomes import tell_pending, tell_problems
 GRAMMAR = Grammar(
     "scontrol",
     "[OPTIONS] show|hold|release|requeue|requeuehold|update|write batch_script|ping ...",
+    summary="Show jobs, nodes and partitions, or change a job.",
     supported="a,all M,clusters= local o,oneliner Q,quiet",
     ignored="d,details federation F,future hide sibling v,verbose",
     refused={"u,uid=": "Run it as that user.", "json yaml": "Use `taskyard show --json`."},
 )
-_STEERING = ("hold", "uhold", "release", "requeue", "requeuehold")
+_JOB_ACTIONS = ("hold", "uhold", "release", "requeue", "requeuehold")
 
 
 def scontrol(words: list[str]) -> int:
+    """Run `scontrol` with these arguments, and return its exit status."""
     given, others = GRAMMAR.read(words)
     command, arguments = (others or [""])[0].lower(), others[1:]
     client = Client(revive=False)
@@ -33,8 +35,8 @@ def scontrol(words: list[str]) -> int:
         raise BadInput("no command was given, and there is no prompt. `scontrol --help` lists the commands.")
     if command == "show" and arguments:
         showing.show(client, arguments, one_line="oneliner" in given)
-    elif command in _STEERING:
-        return _steer(client, command, arguments)
+    elif command in _JOB_ACTIONS:
+        return _act_on_jobs(client, command, arguments)
     elif command == "update":
         return _update(client, arguments)
     elif command == "write" and arguments[:1] == ["batch_script"] and arguments[1:]:
@@ -47,7 +49,8 @@ def scontrol(words: list[str]) -> int:
     return 0
 
 
-def _steer(client: Client, command: str, arguments: list[str]) -> int:
+def _act_on_jobs(client: Client, command: str, arguments: list[str]) -> int:
+    """Hold, release or requeue each of the named jobs. Return 1 if that failed for any, or else 0."""
     ids = [each.lower().removeprefix("jobid=").removeprefix("job=") for each in notation.split(",".join(arguments))]
     if not ids:
         raise BadInput(f"{command} needs a job. Give its id.")
@@ -66,12 +69,13 @@ def _steer(client: Client, command: str, arguments: list[str]) -> int:
     return status
 
 
-def _report(steered: Steered, job: str, command: str) -> None:
-    if steered.finished and not steered.changed:  # a short job may end between its release and the answer
+def _report(result: Steered, job: str, command: str) -> None:
+    """Tell the user if a hold or a release has not taken full effect. Raise an error if the job had finished."""
+    if result.finished and not result.changed:  # a short job may end between its release and the answer
         raise TaskyardError("Job has already finished")
-    if command != "release" and not steered.changed and State.RUNNING in steered.counts:
+    if command != "release" and not result.changed and State.RUNNING in result.counts:
         tell("scontrol", f"{job} goes on running. `scontrol requeuehold` stops and holds it.")
-    tell_pending("scontrol", steered)
+    tell_pending("scontrol", result)
 
 
 def _requeue(client: Client, tasks: list[str], *, hold: bool) -> bool:
@@ -79,14 +83,15 @@ def _requeue(client: Client, tasks: list[str], *, hold: bool) -> bool:
     view = client.show(tasks[0], tasks=0)
     if view.spec and view.spec.rerun is Rerun.NEVER:
         raise TaskyardError("it was submitted with --no-requeue, or by srun. Submit it again.")
-    steered = client.requeue(tasks, hold=hold)
-    if not (steered.changed or steered.pending) and steered.counts.keys() <= UNFINISHED - {State.RUNNING}:
+    result = client.requeue(tasks, hold=hold)
+    if not (result.changed or result.pending) and result.counts.keys() <= UNFINISHED - {State.RUNNING}:
         raise TaskyardError("Job is pending execution")
-    tell_pending("scontrol", steered)
-    return tell_problems("scontrol", steered)
+    tell_pending("scontrol", result)
+    return tell_problems("scontrol", result)
 
 
 def _update(client: Client, arguments: list[str]) -> int:
+    """Run `scontrol update JobId=ID KEY=VALUE...`, and return its exit status."""
     if arguments[:1] == ["job"] and arguments[1:]:
         arguments = [f"job={arguments[1]}", *arguments[2:]]
     pairs = {key.lower(): value for key, _, value in (each.partition("=") for each in arguments)}
@@ -109,13 +114,14 @@ def _update(client: Client, arguments: list[str]) -> int:
             raise unsupported(f"the update {quoted(f'{key}={value}')}", f"Set a {known}.")
     if not changes:
         raise BadInput("nothing to change was given. Add a setting such as TimeLimit=1:00:00.")
-    steered = client.update(notation.selectors(job), **changes)
-    for notice in steered.notices:
+    result = client.update(notation.selectors(job), **changes)
+    for notice in result.notices:
         tell("scontrol", notice)
-    return int(tell_problems("scontrol", steered))
+    return int(tell_problems("scontrol", result))
 
 
 def _write_script(client: Client, job: str, more: list[str]) -> None:
+    """Run `scontrol write batch_script`, which saves a job's script to a file, or prints it for `-`."""
     no_more(more[1:])
     view = client.show(notation.job_id(job)[0], tasks=0)
     if view.spec is None or view.spec.script is None:

@@ -1,4 +1,4 @@
-"""`scontrol show`."""
+"""`scontrol show`: describe jobs, nodes, partitions, host lists and the configuration."""
 
 import os
 import time
@@ -27,8 +27,10 @@ _CONFIGURATION = {
 
 
 def show(client: Client, arguments: list[str], *, one_line: bool) -> None:
+    """Print what the arguments of `scontrol show` ask for."""
     first, equals, value = arguments[0].partition("=")
-    what, (name, *more) = first.lower(), ([value] if equals else []) + arguments[1:] or [""]
+    what = first.lower()
+    name, *more = ([value] if equals else []) + arguments[1:] or [""]
     no_more(more)
     if what in ("hostname", "hostnames"):
         if not (text := name or os.environ.get("SLURM_JOB_NODELIST")):
@@ -52,12 +54,14 @@ def show(client: Client, arguments: list[str], *, one_line: bool) -> None:
 
 
 def _print(records: Iterable[Iterable[str]], one_line: bool) -> None:
+    """Print records as indented blocks, or each on one line."""
     for record in records:
         lines = map(printable, record)
         print(" ".join(lines) if one_line else "\n   ".join(lines) + "\n")
 
 
 def _jobs(client: Client, ids: str) -> Iterator[Iterator[str]]:
+    """Return a record for each of these jobs or, without ids, for each unfinished or recent job."""
     since = 0 if ids else time.time() - rows.MIN_JOB_AGE_SECONDS
     found = rows.find(client, rows.Filter(ids=ids or None), since=since)
     if not found and ids:
@@ -69,15 +73,16 @@ def _jobs(client: Client, ids: str) -> Iterator[Iterator[str]]:
 
 
 def _job(row: Row, view: JobView) -> Iterator[str]:
+    """Yield the lines of one job's record."""
     job, spec, asks = row.job, view.spec, row.asks
     array = f" ArrayJobId={job.id} ArrayTaskId={row.members}" if row.indexes else ""
-    needs = (
-        f"{_KINDS[need.kind]}:{need.job}" + ("" if need.index is None else f"_{need.index}")
-        for need in view.dependencies
+    dependencies = (
+        f"{_KINDS[each.kind]}:{each.job}" + ("" if each.index is None else f"_{each.index}")
+        for each in view.dependencies
     )
     yield f"JobId={row.raw_id}{array} JobName={job.name}"
     yield f"UserId={job.user} Priority={asks.priority} Partition={job.queue}"
-    yield f"JobState={row.state} Reason={row.reason} Dependency={','.join(needs) or '(null)'}"
+    yield f"JobState={row.state} Reason={row.reason} Dependency={','.join(dependencies) or '(null)'}"
     yield f"Restarts={row.restarts} ExitCode={row.exit_code[0]}:{row.exit_code[1]}"
     yield f"RunTime={duration(row.seconds, hours=True)} TimeLimit={duration(asks.time, hours=True)}"
     yield f"SubmitTime={moment(job.submitted_at, '')}"
@@ -102,7 +107,7 @@ def _job(row: Row, view: JobView) -> Iterator[str]:
 
 
 def _filled(text: str, row: Row) -> str:
-    """What is not known yet is shown as its mark."""
+    """Fill in a text's launch-time placeholders. Those whose values are not known yet are left as they are."""
     values = {name: f"{{{name}}}" for name in marks.NAMES} | {"job": str(row.job.id), "brace": "{"}
     if row.index is not None:
         values["index"] = str(row.index)
@@ -112,6 +117,7 @@ def _filled(text: str, row: Row) -> str:
 
 
 def _nodes(partitions: list[Partition], names: list[str]) -> Iterator[Iterator[str]]:
+    """Yield a record for each of the named nodes, or for all if none is named."""
     by_host = {node.host: node for partition in reversed(partitions) for node in partition.nodes}
     for name in set(names) - by_host.keys():
         raise NotFound(f"Node {quoted(name)} not found. `sinfo -N` lists them.")
@@ -120,6 +126,7 @@ def _nodes(partitions: list[Partition], names: list[str]) -> Iterator[Iterator[s
 
 
 def _node(node: WorkerView, partitions: list[str]) -> Iterator[str]:
+    """Yield the lines of one node's record."""
     yield f"NodeName={node.host}"
     yield f"CPUAlloc={node.cpus_used:g} CPUTot={node.cpus:g}"
     yield f"AvailableFeatures={nodes.features(node)}"
@@ -130,6 +137,7 @@ def _node(node: WorkerView, partitions: list[str]) -> Iterator[str]:
 
 
 def _partition(partition: Partition) -> Iterator[str]:
+    """Yield the lines of one partition's record."""
     queue, members = partition.queue, partition.nodes
     cpus, gpus = sum(node.cpus for node in members), sum(len(node.gpus) for node in members)
     default_time = duration(queue.default_time, hours=True) if queue.default_time else "NONE"

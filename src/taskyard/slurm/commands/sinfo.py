@@ -15,6 +15,7 @@ from taskyard.slurm.options import Given, Grammar, listed, no_more
 GRAMMAR = Grammar(
     "sinfo",
     "[OPTIONS]",
+    summary="List partitions and nodes, which are Taskyard's queues and its workers' hosts.",
     supported="""a,all M,clusters= d,dead e,exact o,format= O,Format= local l,long N,Node n,nodes= h,noheader
         p,partition= r,responding S,sort= t,states= s,summarize""",
     ignored="federation hide noconvert v,verbose",
@@ -33,20 +34,22 @@ _PRESETS = {
 }
 
 
-def _of_node(names: str, head: str, value: Callable[[WorkerView], object]) -> Field[Partition]:
-    """Nodes share a line only if they agree in all such fields."""
+def _node_field(names: str, head: str, value: Callable[[WorkerView], object]) -> Field[Partition]:
+    """Declare a field that describes one node. Nodes share a line only if they agree in all such fields shown."""
     field: Field[Partition] = Field(names, head, lambda line: value(line.nodes[0]) if line.nodes else "n/a")
-    _APART[field] = value
+    _NODE_FIELDS[field] = value
     return field
 
 
 def _tally(line: Partition, size: Callable[[WorkerView], float], used: Callable[[WorkerView], float]) -> str:
+    """Format a resource of the line's nodes as allocated/idle/other/total."""
     total, busy = sum(map(size, line.nodes)), sum(map(used, line.nodes))
     idle = sum(size(each) - used(each) for each in line.nodes if each.state is WorkerState.READY)
     return "/".join(f"{number:g}" for number in (busy, idle, total - busy - idle, total))
 
 
 def _node_tally(line: Partition) -> str:
+    """Format the number of the line's nodes as allocated/idle/other/total."""
     return _tally(line, lambda node: 1, lambda node: node.cpus_used > 0)
 
 
@@ -54,7 +57,7 @@ def _free_megabytes(node: WorkerView) -> int:
     return int(node.mem * (1 - (node.memory_percent or 0) / 100)) // notation.MIB
 
 
-_APART: dict[Field[Partition], Callable[[WorkerView], object]] = {}
+_NODE_FIELDS: dict[Field[Partition], Callable[[WorkerView], object]] = {}
 FIELDS: list[Field[Partition]] = [
     Field("P partition", "PARTITION", lambda line: line.name + "*" * line.is_default),
     Field("R partitionname", "PARTITION", lambda line: line.name),
@@ -70,35 +73,38 @@ FIELDS: list[Field[Partition]] = [
     Field("F nodeaiot", "NODES(A/I/O/T)", _node_tally),
     Field("A nodeai", "NODES(A/I)", lambda line: _node_tally(line).rsplit("/", 2)[0]),
     Field("C cpusstate", "CPUS(A/I/O/T)", lambda line: _tally(line, lambda n: n.cpus, lambda n: n.cpus_used)),
-    _of_node("n nodehost", "HOSTNAMES", lambda node: node.host),
-    _of_node("T statelong", "STATE", lambda node: nodes.state(node)[0]),
-    _of_node("t statecompact", "STATE", lambda node: nodes.state(node)[1]),
-    _of_node("c cpus", "CPUS", lambda node: f"{node.cpus:g}"),
-    _of_node("m memory", "MEMORY", lambda node: node.mem // notation.MIB),
-    _of_node("e freemem", "FREE_MEM", _free_megabytes),
-    _of_node("allocmem", "ALLOCMEM", lambda node: node.mem_used // notation.MIB),
-    _of_node("G gres", "GRES", nodes.gres),
-    _of_node("gresused", "GRES_USED", lambda node: f"gpu:{sum(bool(gpu.holders) for gpu in node.gpus)}"),
-    _of_node("f features", "AVAIL_FEATURES", nodes.features),
-    _of_node("b features_act", "ACTIVE_FEATURES", nodes.features),
-    _of_node("E reason", "REASON", lambda node: node.problem or "none"),
+    _node_field("n nodehost", "HOSTNAMES", lambda node: node.host),
+    _node_field("T statelong", "STATE", lambda node: nodes.state(node)[0]),
+    _node_field("t statecompact", "STATE", lambda node: nodes.state(node)[1]),
+    _node_field("c cpus", "CPUS", lambda node: f"{node.cpus:g}"),
+    _node_field("m memory", "MEMORY", lambda node: node.mem // notation.MIB),
+    _node_field("e freemem", "FREE_MEM", _free_megabytes),
+    _node_field("allocmem", "ALLOCMEM", lambda node: node.mem_used // notation.MIB),
+    _node_field("G gres", "GRES", nodes.gres),
+    _node_field("gresused", "GRES_USED", lambda node: f"gpu:{sum(bool(gpu.holders) for gpu in node.gpus)}"),
+    _node_field("f features", "AVAIL_FEATURES", nodes.features),
+    _node_field("b features_act", "ACTIVE_FEATURES", nodes.features),
+    _node_field("E reason", "REASON", lambda node: node.problem or "none"),
 ]
 
 
 def sinfo(words: list[str]) -> int:
+    """Run `sinfo` with these arguments, and return its exit status."""
     given, others = GRAMMAR.read(words)
     no_more(others)
     flags = next(flags for flags in _PRESETS if given.keys() >= set(flags.split()))
     text = given.get("format") or (not flags and os.environ.get("SINFO_FORMAT")) or _PRESETS[flags]
     layout = Layout(FIELDS, given.get("Format") or text, long=bool(given.get("Format")))
-    apart = [_APART[column.field] for column in layout.columns if column.field in _APART]
+    node_fields = [_NODE_FIELDS[column.field] for column in layout.columns if column.field in _NODE_FIELDS]
     lines = []
     for partition in nodes.partitions(Client()):
         if partition.name not in (listed(given.get("partition")) or [partition.name]):
             continue
         alike: dict[object, list[WorkerView]] = {}
         for node in filter(lambda node: _is_wanted(node, given), partition.nodes):
-            alike.setdefault(node.host if "Node" in given else tuple(value(node) for value in apart), []).append(node)
+            alike.setdefault(node.host if "Node" in given else tuple(value(node) for value in node_fields), []).append(
+                node
+            )
         groups = list(alike.values()) or ([] if "Node" in given else [[]])
         lines += [Partition(partition.name, partition.queue, group) for group in groups]
     layout.sort(lines, given.get("sort", "N" if "Node" in given else ""))
@@ -109,6 +115,7 @@ def sinfo(words: list[str]) -> int:
 
 
 def _is_wanted(node: WorkerView, given: Given) -> bool:
+    """Return whether the node passes --responding, --dead, --states and --nodes."""
     silent, states = node.state is WorkerState.UNREACHABLE, listed(given.get("states", "").lower())
     names = {name.rstrip("*") for name in nodes.state(node)} | {"all"}
     return (

@@ -13,6 +13,7 @@ from taskyard.slurm.rows import Row
 GRAMMAR = Grammar(
     "squeue",
     "[OPTIONS]",
+    summary="List the jobs that are pending or running.",
     supported="""a,all r,array M,clusters= o,format= O,Format= i,iterate= j,jobs? local l,long me n,name= w,nodelist=
         h,noheader p,partition= S,sort= start t,states= u,user= users=""",
     ignored="array-unique federation hide noconvert P,priority sibling v,verbose",
@@ -25,14 +26,17 @@ GRAMMAR = Grammar(
 _DEFAULT = "%.18i %.9P %.8j %.8u %.2t %.10M %.6D %R"
 _LONG = "%.18i %.9P %.8j %.8u %.8T %.10M %.9l %.6D %R"
 _START = "%.18i %.9P %.8j %.8u %.2t %.19S %.6D %20Y %R"
+_PRESETS = {"start": _START, "long": _LONG}
 _NONE = "(null)"
 
 
 def _where_or_why(row: Row) -> str:
+    """Return the NODELIST(REASON) column: the job's hosts, or why it waits or has failed."""
     return f"({row.reason})" if row.state == "PENDING" or row.reason != "None" else host_list(row.hosts)
 
 
 def _gres(row: Row) -> str:
+    """Format the GPUs and named resources that the job asks for on each node."""
     amounts = {"gpu": row.asks.gpus, **row.asks.resources}
     return ",".join(f"gres:{name}:{amount:g}" for name, amount in amounts.items() if amount) or "N/A"
 
@@ -81,11 +85,13 @@ FIELDS: list[Field[Row]] = [
 
 
 def squeue(words: list[str]) -> int:
+    """Run `squeue` with these arguments, and return its exit status."""
     given, others = GRAMMAR.read(words)
     if given.get("jobs") == "" and others:  # the value of -j is optional, so it may stand apart
         given["jobs"] = others.pop(0)
     no_more(others)
-    client, layout = Client(revive=False), _layout(given)
+    client = Client(revive=False)
+    layout = _layout(given)
     pause_seconds = notation.count(given.get("iterate", "0"), "iterate", 0)
     while True:
         found = _rows(client, given)
@@ -101,13 +107,15 @@ def squeue(words: list[str]) -> int:
 
 
 def _layout(given: Given) -> Layout[Row]:
-    preset = _START if "start" in given else _LONG if "long" in given else None
+    """Choose the columns from the options, the environment or the defaults."""
+    preset = next((text for flag, text in _PRESETS.items() if flag in given), None)
     if text := given.get("Format") or (not (given.get("format") or preset) and os.environ.get("SQUEUE_FORMAT2")):
         return Layout(FIELDS, text, long=True)
     return Layout(FIELDS, given.get("format") or preset or os.environ.get("SQUEUE_FORMAT") or _DEFAULT, long=False)
 
 
 def _rows(client: Client, given: Given) -> list[Row]:
+    """Fetch the rows that the options and the SQUEUE_ variables select."""
     states = given.get("states") or os.environ.get("SQUEUE_STATES") or ("PENDING" if "start" in given else None)
     wanted = rows.Filter(
         ids=given.get("jobs") or None,
@@ -118,7 +126,9 @@ def _rows(client: Client, given: Given) -> list[Row]:
         states=states,
         nodes=given.get("nodelist"),
     )
-    since = None if states is None else 0 if wanted.ids else time.time() - rows.MIN_JOB_AGE_SECONDS
+    since: float | None = None
+    if states is not None:
+        since = 0 if wanted.ids else time.time() - rows.MIN_JOB_AGE_SECONDS
     found = rows.find(client, wanted, since=since)
     ids = notation.split(wanted.ids or "")
     if not found and len(ids) == 1 and not client.tasks([notation.job_id(ids[0])[0]], index=0, since=0):

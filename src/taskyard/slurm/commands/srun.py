@@ -1,4 +1,4 @@
-"""`srun`: inside a job, start processes in its room; outside, `taskyard run`."""
+"""`srun`: inside a job, start a step on the job's resources. Outside one, act like `taskyard run`."""
 
 import os
 
@@ -10,6 +10,7 @@ from taskyard.slurm.options import Given, Grammar, unsupported
 GRAMMAR = Grammar(
     "srun",
     "[OPTIONS] COMMAND [ARGUMENTS]",
+    summary="Run a command and wait for it: as a step inside a job, or else as a new job.",
     supported=job_options.SUPPORTED
     + "exact i,input= K,kill-on-bad-exit? l,label mpi= overlap pty r,relative= u,unbuffered W,wait= whole",
     ignored=job_options.IGNORED
@@ -27,6 +28,7 @@ _IN_THE_ENVIRONMENT = "account constraint gpus gres partition qos time"
 
 
 def srun(words: list[str]) -> int:
+    """Run `srun` with these arguments, and return its exit status."""
     typed, command = GRAMMAR.parse(words)
     if not command:
         raise BadInput("no command was given. Name one, as in `srun hostname`.")
@@ -52,6 +54,7 @@ def srun(words: list[str]) -> int:
 
 
 def _read_from(name: str) -> None:
+    """Replace this process's standard input with the file that --input names."""
     if name == "all" or name.isdecimal() or "%" in name:
         raise unsupported(f"--input={quoted(name)}", "Give one file, or none.")
     os.dup2(os.open(os.devnull if name == "none" else name, os.O_RDONLY), 0)

@@ -16,6 +16,7 @@ from taskyard.slurm import notation, variables
 from taskyard.slurm.job_steps.relay import Remote
 from taskyard.slurm.options import Given, tell
 
+# The signals that `srun` forwards to a step's processes.
 PASSED_ON = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
 _GRACE_SECONDS = 10.0
 _POLL_SECONDS = 0.02
@@ -23,7 +24,11 @@ Streams = tuple[int, int]  # stdout, stderr
 
 
 def run(command: list[str], environments: list[dict[str, str]], given: Given, remotes: list[Remote]) -> int:
-    """One process for each environment, beside the parts on other nodes. Only the first reads the input."""
+    """Run a step to its end, and return its exit status.
+
+    It has one local process for each environment, and the `remotes` on other nodes. Only the first process reads the
+    input. Where one process is all that is needed, it replaces this one, and this function does not return.
+    """
     minutes = notation.minutes(given.get("time", "0"))
     appends = variables.appends(given.get("open-mode", os.environ.get("SLURM_OPEN_MODE")))
     files: dict[str, int] = {}
@@ -47,16 +52,21 @@ def run(command: list[str], environments: list[dict[str, str]], given: Given, re
 
 
 def _program(name: str, environment: dict[str, str]) -> str:
-    """Slurm also looks in the current directory, last."""
+    """Return the path of a program on the PATH or, as in Slurm, last of all in the current directory."""
     paths = (os.path.join(folder, name) for folder in [*os.get_exec_path(environment), "."] if "/" not in name)
     return next((path for path in paths if os.path.isfile(path) and os.access(path, os.X_OK)), name)
 
 
 def _streams(given: Given, environment: dict[str, str], files: dict[str, int], appends: bool) -> Streams:
-    """Processes whose files have the same name share one descriptor."""
+    """Open the files of --output and --error for one process, and return the descriptors for its stdout and stderr.
+
+    `files` caches descriptors by path, so that processes whose files have the same name share one.
+    """
 
     def opened(pattern: str) -> int:
-        path = os.devnull if pattern.lower() == "none" else variables.file_name(pattern, environment, marks=False)
+        path = (
+            os.devnull if pattern.lower() == "none" else variables.file_name(pattern, environment, placeholders=False)
+        )
         path = os.path.expanduser(path)
         if path not in files:
             try:
@@ -71,13 +81,13 @@ def _streams(given: Given, environment: dict[str, str], files: dict[str, int], a
 
 
 def restore_signals() -> None:
-    """Python ignores these, and a program that takes its place would inherit that."""
+    """Reset the signals that Python ignores, since a program that replaces it would inherit that."""
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
 
 
 def _become(program: str, command: list[str], environment: dict[str, str], streams: Streams) -> NoReturn:
-    """With nothing in between, signals and the exit status need no passing on."""
+    """Replace this process with the program, so that signals and the exit status need no forwarding."""
     restore_signals()
     os.dup2(streams[0], 1)
     os.dup2(streams[1], 2)
@@ -85,19 +95,22 @@ def _become(program: str, command: list[str], environment: dict[str, str], strea
 
 
 def _status(code: int) -> int:
+    """Convert a return code to an exit status as a shell does: 128 + n after signal n."""
     return code if code >= 0 else 128 - code
 
 
 class _Step:
+    """Supervises the processes of a step: it forwards signals, labels output, and enforces the time limit."""
+
     def __init__(self, given: Given, minutes: int | None) -> None:
         self._labels = "label" in given
-        self._strict = given.get("kill-on-bad-exit", "0") != "0"
-        self._patience_seconds = notation.count(given.get("wait", "0"), "wait", 0) or math.inf
-        self._stop_at = time.monotonic() + 60 * (minutes or math.inf)
+        self._kills_on_failure = given.get("kill-on-bad-exit", "0") != "0"  # stop the others as soon as one fails
+        self._wait_seconds = notation.count(given.get("wait", "0"), "wait", 0) or math.inf
+        self._stop_at = time.monotonic() + 60 * (minutes or math.inf)  # when to signal the processes that are left
         self._live: list[subprocess.Popen[bytes] | Remote] = []  # not yet reaped, so their ids are still theirs
         self._ranks: dict[subprocess.Popen[bytes], str] = {}
-        self._caught: list[int] = []
-        self._copiers: list[threading.Thread] = []
+        self._caught: list[int] = []  # signals that are yet to be forwarded
+        self._copiers: list[threading.Thread] = []  # the threads that label output
         self._writing = threading.Lock()
 
     def start(
@@ -107,6 +120,7 @@ class _Step:
         tasks: Iterable[tuple[dict[str, str], Streams]],
         remotes: dict[Remote, Streams],
     ) -> None:
+        """Start the local processes and the parts on other nodes. If one cannot start, kill the rest."""
         for number in PASSED_ON:
             signal.signal(number, lambda number, _: self._caught.append(number))
         try:
@@ -123,6 +137,10 @@ class _Step:
         self._signal(signal.SIGKILL)
 
     def finish(self) -> int:
+        """Wait for all processes, and return the highest exit status.
+
+        They are stopped at the time limit, or after another has ended if --wait or --kill-on-bad-exit says so.
+        """
         started, ending = list(self._live), signal.SIGTERM
         while self._live:
             time.sleep(_POLL_SECONDS)
@@ -132,8 +150,8 @@ class _Step:
             for process in [process for process in self._live if process.poll() is not None]:
                 self._live.remove(process)
                 if ending == signal.SIGTERM:
-                    patience = 0 if process.returncode and self._strict else self._patience_seconds
-                    self._stop_at = min(self._stop_at, now + patience)
+                    wait_seconds = 0 if process.returncode and self._kills_on_failure else self._wait_seconds
+                    self._stop_at = min(self._stop_at, now + wait_seconds)
             if self._live and now >= self._stop_at:
                 self._signal(ending)
                 ending, self._stop_at = signal.SIGKILL, now + _GRACE_SECONDS
@@ -145,6 +163,7 @@ class _Step:
         return max(_status(process.returncode or 0) for process in started)
 
     def _start(self, program: str, command: list[str], environment: dict[str, str], targets: Streams) -> None:
+        """Start one local process in a session of its own, with threads that label its output under --label."""
         stdout, stderr = (subprocess.PIPE, subprocess.PIPE) if self._labels else targets
         process = subprocess.Popen(
             command,
@@ -164,6 +183,7 @@ class _Step:
                 self._copiers[-1].start()
 
     def _copy(self, pipe: IO[bytes], target: int, label: bytes) -> None:
+        """Copy lines from a process's pipe to the target, each with the label in front."""
         with pipe, open(target, "wb", closefd=False) as file, suppress(BrokenPipeError):
             for line in pipe:
                 with self._writing:
@@ -171,6 +191,10 @@ class _Step:
                     file.flush()
 
     def _signal(self, number: int) -> None:
+        """Send a signal to the process group of every live process, and to every part on another node."""
         for process in self._live:
             with suppress(ProcessLookupError, PermissionError):
-                process.send(number) if isinstance(process, Remote) else os.killpg(process.pid, number)
+                if isinstance(process, Remote):
+                    process.send(number)
+                else:
+                    os.killpg(process.pid, number)

@@ -30,28 +30,30 @@ _MOST_PIECES = 32  # of input that the node has yet to take
 
 
 class Part(msgspec.Struct, kw_only=True):
-    """The processes of a step on one node."""
+    """Everything that a node needs to start its share of a step's processes."""
 
     command: list[str]
-    given: Given
-    variables: dict[str, str]  # those of `srun`, and of the step
+    given: Given  # the options of `srun`
+    variables: dict[str, str]  # the environment of `srun`, with the step's SLURM_ variables
     directory: str
-    position: int  # among the step's nodes
-    ranks: tuple[int, int]  # the first, and the one after the last
-    threads: int
-    gpus: list[int] | None  # which of those that the job has there; None for all
-    gpus_each: int
+    position: int  # of this node among the step's nodes
+    ranks: tuple[int, int]  # its first rank, and the one after its last
+    threads: int  # for OMP_NUM_THREADS
+    gpus: list[int] | None  # positions among the GPUs that the job has on the node; None for all
+    gpus_each: int  # for each process; 0 if --gpus-per-task is not given
     umask: int
     limits: list[tuple[int, int]]  # each resource's number, and its soft limit
 
 
 def publish(path: Path, content: bytes) -> None:
-    """Whole, or not at all. Unlike `home.replace_file` it does not sync: no file here outlasts its step."""
+    """Write a file atomically. Unlike `home.replace_file` it does not sync, since no file here outlasts its step."""
     (new := path.with_name(path.name + ".new")).write_bytes(content)
     new.replace(path)
 
 
 class Remote:
+    """A handle on a step's part on another node. Like `subprocess.Popen`, it has `poll` and `returncode`."""
+
     def __init__(self, folder: str, host: str, part: Part) -> None:
         self._folder, self._host, self._part = Path(folder), host, part
         self._step = part.variables["SLURM_STEP_ID"]
@@ -62,11 +64,13 @@ class Remote:
             for option in ("output", "error")
             if (pattern := part.given.get(option)) is not None and not re.search(r"%[0-9]*[tnN]", pattern)
         }
-        self._targets, self._copied = (1, 2), [0, 0]
-        self._looked_at = 0.0
+        self._targets = (1, 2)  # the descriptors that its stdout and stderr are copied to
+        self._copied = [0, 0]  # how many bytes of each have been
+        self._looked_at = 0.0  # the last poll, by the monotonic clock
         self.returncode: int | None = None
 
     def await_node(self) -> None:
+        """Wait until the node has made its folder, and check that this account owns the folder."""
         deadline = time.monotonic() + _PATIENCE_SECONDS
         while self._folder.name not in os.listdir(self._folder.parent):
             if time.monotonic() > deadline:
@@ -76,6 +80,7 @@ class Remote:
             raise TaskyardError(f"node {self._host} runs this job under another account. Keep it to workers of one.")
 
     def start(self, targets: tuple[int, int]) -> None:
+        """Ask the node to start the part, whose stdout and stderr will be copied to these descriptors."""
         self._targets = targets
         given = {name: value for name, value in self._part.given.items() if name not in self.shared_files}
         if "error" in self.shared_files and "output" in given:
@@ -86,7 +91,7 @@ class Remote:
             threading.Thread(target=self._pass_input, daemon=True).start()
 
     def _pass_input(self) -> None:
-        """An empty piece is the end. The node deletes each piece as it takes it."""
+        """Relay standard input to the node, in numbered files. An empty one is the end, and the node deletes each."""
         try:
             for number in count():
                 while f"{self._step}.in.{number - _MOST_PIECES}" in os.listdir(self._folder):
@@ -100,10 +105,12 @@ class Remote:
                 self.send(signal.SIGKILL)
 
     def send(self, number: int) -> None:
+        """Ask the node to send this signal to the part."""
         with suppress(FileNotFoundError):
             self._file(f"signal.{number}").touch()
 
     def poll(self) -> int | None:
+        """Copy any new output, and return the part's exit status, or None while it runs."""
         if time.monotonic() < self._looked_at + POLL_SECONDS:
             return None
         self._looked_at = time.monotonic()
@@ -119,6 +126,7 @@ class Remote:
         return self.returncode
 
     def _copy(self, path: Path, stream: int) -> None:
+        """Copy what has been added to an output file since the last call."""
         with path.open("rb") as source, open(self._targets[stream], "wb", closefd=False) as target:
             source.seek(self._copied[stream])
             while data := source.read(_READ_BYTES):
@@ -130,7 +138,7 @@ class Remote:
 
 
 def _read_input() -> bytes:
-    """The next piece of standard input. One that is closed, or a terminal that has gone, counts as ended."""
+    """Read the next piece of standard input. One that is closed, or a terminal that has gone, counts as ended."""
     try:
         select.select([0], [], [])  # another program may have made it non-blocking
         return os.read(0, _READ_BYTES)

@@ -1,6 +1,7 @@
-"""How a job's steps share out its CPUs and GPUs.
+"""Share a job's CPUs and GPUs among its steps.
 
-Each is a locked byte of a file beside the job's script. The locks last through exec, and until the process ends.
+Each CPU and GPU is one byte of a file beside the job's script, which a step locks to use it. The locks last through
+exec, and until the process ends.
 """
 
 import fcntl
@@ -9,35 +10,42 @@ import time
 from contextlib import suppress
 from typing import NamedTuple
 
-_GATE, _FIRST_GPU, _FIRST_CPU, _BYTES_OF_A_NODE = 0, 1, 1024, 2**32
+_GATE, _FIRST_GPU, _FIRST_CPU, _BYTES_OF_A_NODE = 0, 1, 1024, 2**32  # byte offsets in the lock file
 _POLL_SECONDS = 0.05
 
 
 class Amounts(NamedTuple):
+    """A number of whole CPUs and GPUs on one node."""
+
     cpus: int
     gpus: int
 
 
 def open_locks(script: str) -> int:
+    """Open the lock file beside the job's script, and return a descriptor that survives exec."""
     file = os.open(os.path.join(os.path.dirname(script), "steps"), os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o600)
     os.set_inheritable(file, True)
     return file
 
 
 def next_step(file: int) -> int:
+    """Return a new step id, counted from 0, by appending a byte to the lock file."""
     os.write(file, b".")
     return os.lseek(file, 0, os.SEEK_CUR) - 1
 
 
-def take(file: int, nodes: list[int], count: int, wanted: Amounts, of_a_node: Amounts) -> dict[int, list[int]]:
-    """Wait for room on `count` of these nodes. For each, which of its GPUs the step gets."""
+def take(file: int, nodes: list[int], count: int, wanted: Amounts, per_node: Amounts) -> dict[int, list[int]]:
+    """Wait until `count` of these nodes have the wanted resources free, and lock them.
+
+    Return the positions of the GPUs that the step gets, by node.
+    """
     granted: dict[int, list[int]] = {}
     fcntl.lockf(file, fcntl.LOCK_EX, 1, _GATE)  # one at a time, or two could each get half of what they need
     while True:
         for node in (node for node in nodes if node not in granted):
             start = node * _BYTES_OF_A_NODE
-            cpus = _lock(file, start + _FIRST_CPU, of_a_node.cpus, wanted.cpus)
-            gpus = _lock(file, start + _FIRST_GPU, of_a_node.gpus, wanted.gpus)
+            cpus = _lock(file, start + _FIRST_CPU, per_node.cpus, wanted.cpus)
+            gpus = _lock(file, start + _FIRST_GPU, per_node.gpus, wanted.gpus)
             if (len(cpus), len(gpus)) == wanted:
                 granted[node] = gpus
             else:
@@ -49,6 +57,7 @@ def take(file: int, nodes: list[int], count: int, wanted: Amounts, of_a_node: Am
 
 
 def _lock(file: int, first: int, size: int, wanted: int) -> list[int]:
+    """Lock up to `wanted` of the `size` bytes from `first` on, without waiting. Return their offsets from `first`."""
     held: list[int] = []
     for at in range(size):
         if len(held) < wanted:

@@ -1,4 +1,4 @@
-"""`srun` inside a job: a step, which takes part of the job's room and asks the server nothing."""
+"""`srun` inside a job. It starts a step, which uses part of the job's resources and asks the server nothing."""
 
 import os
 import resource
@@ -23,28 +23,31 @@ _ALWAYS_EXPORTED = ("SLURM", "TASKYARD_", "CUDA_", "OMP_NUM_THREADS")
 
 
 def run(given: Given, command: list[str]) -> int:
-    here = _job_variables()
-    hosts = notation.hosts(here["SLURM_JOB_NODELIST"])
-    _check(given, here, hosts)
-    candidates, counts = _layout(given, here, hosts)
-    of_a_node = Amounts(max(int(float(here.get("TASKYARD_CPUS", 1))), 1), len(_listed_gpus(here)))
-    wanted, gpus_each = _amounts(given, here, counts, of_a_node)
-    step, granted = 0, {node: list(range(wanted.gpus)) for node in candidates[: len(counts)]}
-    if SCRIPT_VARIABLE in here:
-        locks = step_resources.open_locks(here[SCRIPT_VARIABLE])
-        if "overlap" not in given and MARK_VARIABLE not in here:  # inside a step, it would wait for that step
-            granted = step_resources.take(locks, candidates, len(counts), wanted, of_a_node)
+    """Wait for the step's share of the job's resources, run the command on its nodes, and return its exit status."""
+    job_env = _job_variables()
+    hosts = notation.hosts(job_env["SLURM_JOB_NODELIST"])
+    _check(given, job_env, hosts)
+    candidates, counts = _layout(given, job_env, hosts)
+    node_capacity = Amounts(max(int(float(job_env.get("TASKYARD_CPUS", 1))), 1), len(_listed_gpus(job_env)))
+    wanted, gpus_each = _amounts(given, job_env, counts, node_capacity)
+    step = 0
+    granted = {node: list(range(wanted.gpus)) for node in candidates[: len(counts)]}
+    if SCRIPT_VARIABLE in job_env:
+        locks = step_resources.open_locks(job_env[SCRIPT_VARIABLE])
+        if "overlap" not in given and MARK_VARIABLE not in job_env:  # inside a step, it would wait for that step
+            granted = step_resources.take(locks, candidates, len(counts), wanted, node_capacity)
         step = step_resources.next_step(locks)
     if "chdir" in given:
         os.chdir(given["chdir"])
-        here["PWD"] = os.getcwd()
+        job_env["PWD"] = os.getcwd()
     sees_all_gpus = not wanted.gpus and given.get("gres", "").lower() != "none"
     os.umask(umask := os.umask(0o077))
     parts = {
         node: Part(
             command=command,
             given=given,
-            variables=here | variables.of_step(step, counts, notation.host_list(hosts[at] for at in sorted(granted))),
+            variables=job_env
+            | variables.of_step(step, counts, notation.host_list(hosts[at] for at in sorted(granted))),
             directory=os.getcwd(),
             position=position,
             ranks=(sum(counts[:position]), sum(counts[: position + 1])),
@@ -56,20 +59,20 @@ def run(given: Given, command: list[str]) -> int:
         )
         for position, node in enumerate(sorted(granted))
     }
-    local = parts.pop(int(here["SLURM_NODEID"]), None)
+    local = parts.pop(int(job_env["SLURM_NODEID"]), None)
     # In the job of an `srun --nodes`, every node runs this same command, and so starts its own part.
-    folders = here.get(relay.FOLDERS_VARIABLE)
+    folders = job_env.get(relay.FOLDERS_VARIABLE)
     remotes = [relay.Remote(f"{folders}{node}", hosts[node], part) for node, part in parts.items() if folders]
     return processes.run(command, environments(local) if local else [], given, remotes)
 
 
 def environments(part: Part) -> list[dict[str, str]]:
-    """Of the part's processes."""
-    given, here, ranks = part.given, part.variables, range(*part.ranks)
-    gpus = _listed_gpus(here)
+    """Return the environment of each process in a node's part of a step."""
+    given, job_env, ranks = part.given, part.variables, range(*part.ranks)
+    gpus = _listed_gpus(job_env)
     gpus = gpus if part.gpus is None else [gpus[at] for at in part.gpus]
-    inherited, named = variables.exported(given.get("export", here.get("SLURM_EXPORT_ENV", "ALL")), here)
-    common = inherited | {name: here[name] for name in here if name.startswith(_ALWAYS_EXPORTED)} | named
+    inherited, named = variables.exported(given.get("export", job_env.get("SLURM_EXPORT_ENV", "ALL")), job_env)
+    common = inherited | {name: job_env[name] for name in job_env if name.startswith(_ALWAYS_EXPORTED)} | named
     common |= {MARK_VARIABLE: "1", "SLURM_GTIDS": ",".join(map(str, ranks)), "SLURM_NODEID": str(part.position)}
     for option in given.keys() & {"job-name", "cpus-per-task"}:
         common["SLURM_" + option.upper().replace("-", "_")] = given[option]
@@ -79,39 +82,43 @@ def environments(part: Part) -> list[dict[str, str]]:
         common["PWD"] = part.directory
     if common.get("TASKYARD_THREADS") == common.get("OMP_NUM_THREADS", ""):  # not the user's own choice
         common["OMP_NUM_THREADS"] = common["TASKYARD_THREADS"] = str(part.threads)
-    bound = gpu_binding(_binding(given, here, part.gpus_each))
+    bound = gpu_binding(_binding(given, job_env, part.gpus_each))
     found = []
     for local, rank in enumerate(ranks[:1] if "pty" in given else ranks):
         own = ",".join([gpus[at % len(gpus)] for at in bound(local)] if bound and gpus else gpus)
         ids = {"SLURM_PROCID": str(rank), "SLURM_LOCALID": str(local)}
-        found.append(common | ids | ({"CUDA_VISIBLE_DEVICES": own} if own != _visible(here) else {}))
+        found.append(common | ids | ({"CUDA_VISIBLE_DEVICES": own} if own != _visible(job_env) else {}))
     return found
 
 
-def _binding(given: Given, here: dict[str, str], gpus_each: int) -> str:
-    """As in Slurm, --gpus-per-task and --ntasks-per-gpu each imply a --gpu-bind."""
-    sharers = given.get("ntasks-per-gpu", here.get("SLURM_NTASKS_PER_GPU"))
+def _binding(given: Given, job_env: dict[str, str], gpus_each: int) -> str:
+    """Return the value of --gpu-bind that applies. As in Slurm, --gpus-per-task and --ntasks-per-gpu each imply one."""
+    sharers = given.get("ntasks-per-gpu", job_env.get("SLURM_NTASKS_PER_GPU"))
     implied = f"per_task:{gpus_each}" if gpus_each else f"single:{sharers}" if sharers else "none"
-    return given.get("gpu-bind", here.get("SLURM_GPU_BIND", implied))
+    return given.get("gpu-bind", job_env.get("SLURM_GPU_BIND", implied))
 
 
 def _job_variables() -> dict[str, str]:
-    """A task that `sbatch` did not submit, or that has cleared its SLURM_ variables, is still a job."""
+    """Return this process's environment, with defaults for the SLURM_ variables that a step needs.
+
+    A task that `sbatch` did not submit, or that has cleared those variables, is still in a job.
+    """
     host = os.uname().nodename
     known = {"SLURM_JOB_ID": os.environ["TASKYARD_JOB_ID"], "SLURM_JOB_NODELIST": host, "SLURMD_NODENAME": host}
     return known | {"SLURM_NODEID": "0", "SLURM_JOB_NUM_NODES": "1"} | dict(os.environ)
 
 
-def _visible(here: dict[str, str]) -> str:
-    return here.get("CUDA_VISIBLE_DEVICES", "")
+def _visible(job_env: dict[str, str]) -> str:
+    return job_env.get("CUDA_VISIBLE_DEVICES", "")
 
 
-def _listed_gpus(here: dict[str, str]) -> list[str]:
-    return [gpu for gpu in _visible(here).split(",") if gpu]
+def _listed_gpus(job_env: dict[str, str]) -> list[str]:
+    return [gpu for gpu in _visible(job_env).split(",") if gpu]
 
 
-def _check(given: Given, here: dict[str, str], hosts: list[str]) -> None:
-    if hosts[1:] and MARK_VARIABLE in here:
+def _check(given: Given, job_env: dict[str, str], hosts: list[str]) -> None:
+    """Refuse the options that a step cannot have, and give notice of those that it ignores."""
+    if hosts[1:] and MARK_VARIABLE in job_env:
         raise unsupported("a further `srun` in a step, in a job of several nodes", "Run the command without it.")
     for name in sorted(given.keys() & {"test-only", "dependency", "signal"}):
         raise unsupported(f"--{name} inside a job", "Drop it.")
@@ -119,8 +126,8 @@ def _check(given: Given, here: dict[str, str], hosts: list[str]) -> None:
         tell("srun", f"ignoring {', '.join(ignored)}, since a step has those of its job")
 
 
-def _layout(given: Given, here: dict[str, str], hosts: list[str]) -> tuple[list[int], list[int]]:
-    """Which of the job's nodes the step may use, and how many tasks it has on each that it does use."""
+def _layout(given: Given, job_env: dict[str, str], hosts: list[str]) -> tuple[list[int], list[int]]:
+    """Return the positions of the job's nodes that the step may use, and its number of tasks on each that it uses."""
     named, excluded = (set(notation.hosts(given.get(option, ""))) for option in ("nodelist", "exclude"))
     if others := named - set(hosts):
         raise BadInput(f"--nodelist: {quoted(min(others))} is not a node of this job. Drop the option.")
@@ -138,28 +145,28 @@ def _layout(given: Given, here: dict[str, str], hosts: list[str]) -> tuple[list[
         raise BadInput(
             f"the step asks for {plural(nodes or 1, 'node')}, and can have {len(candidates)}. Ask for fewer."
         )
-    total = total or nodes * (per_node or max(int(here.get("SLURM_NTASKS", 1)) // len(hosts), 1))
+    total = total or nodes * (per_node or max(int(job_env.get("SLURM_NTASKS", 1)) // len(hosts), 1))
     counts = [total // nodes + (position < total % nodes) for position in range(nodes)]
     return candidates[:nodes] if "relative" in given else candidates, counts
 
 
-def _amounts(given: Given, here: dict[str, str], counts: list[int], of_a_node: Amounts) -> tuple[Amounts, int]:
-    """What the step takes on each of its nodes, and the GPUs of each task if that is said."""
+def _amounts(given: Given, job_env: dict[str, str], counts: list[int], node_capacity: Amounts) -> tuple[Amounts, int]:
+    """Return the CPUs and GPUs that the step needs on each node, and the GPUs of each task (0 if not given)."""
     settled = {"nodes": str(len(counts)), "ntasks": str(counts[0] * len(counts))}
     if any(name.endswith("-per-gpu") for name in given) and not any(
         name.startswith(("gpus", "gres")) for name in given
     ):
-        settled["gpus"] = str(of_a_node.gpus * len(counts))
+        settled["gpus"] = str(node_capacity.gpus * len(counts))
     size = size_of(given | settled)
-    if "overcommit" in given or "SLURM_OVERCOMMIT" in here:
-        size.cpus = min(notation.count(given.get("cpus-per-task", "1"), "cpus-per-task"), of_a_node.cpus)
+    if "overcommit" in given or "SLURM_OVERCOMMIT" in job_env:
+        size.cpus = min(notation.count(given.get("cpus-per-task", "1"), "cpus-per-task"), node_capacity.cpus)
     elif "cpus-per-task" not in given:
-        inherited = notation.count(here.get("SLURM_CPUS_PER_TASK", "1"), "cpus-per-task") * size.tasks
-        size.cpus = max(size.cpus, of_a_node.cpus if "whole" in given else min(inherited, of_a_node.cpus))
-    per_task = given.get("gpus-per-task") or ("" if size.gpus else here.get("SLURM_GPUS_PER_TASK"))
+        inherited = notation.count(job_env.get("SLURM_CPUS_PER_TASK", "1"), "cpus-per-task") * size.tasks
+        size.cpus = max(size.cpus, node_capacity.cpus if "whole" in given else min(inherited, node_capacity.cpus))
+    per_task = given.get("gpus-per-task") or ("" if size.gpus else job_env.get("SLURM_GPUS_PER_TASK"))
     gpus_each = typed_count(per_task, "gpus-per-task")[1] if per_task else 0
     wanted = Amounts(size.cpus, max(size.gpus, gpus_each * size.tasks))
-    for noun, asked, held in zip(("CPU", "GPU"), wanted, of_a_node, strict=True):
+    for noun, asked, held in zip(("CPU", "GPU"), wanted, node_capacity, strict=True):
         if asked > held:
             raise BadInput(f"the step asks for {plural(asked, noun)}, and its job has {held}. Ask for more in the job.")
     return wanted, gpus_each

@@ -29,11 +29,12 @@ _RESCUE = "Run `taskyard server backup FILE` before you stop the server, and the
 
 
 def log_path(database: Path) -> Path:
+    """Return the path of the database's write-ahead log."""
     return database.with_name(f"{database.name}-wal")
 
 
 def _uses_log(header: bytes) -> bool:
-    """Whether the database is in WAL mode, which a backup is not."""
+    """Return whether the header is that of a database in WAL mode, which a backup is not."""
     return header.startswith(_MAGIC) and header[18:20] == b"\2\2"
 
 
@@ -92,13 +93,15 @@ def forget_commits(database: Path) -> None:
 
 
 class _WatchedFile:
+    """A file whose identity and size are remembered, to notice when another program tampers with it."""
+
     def __init__(self, path: Path, most_kept_bytes: int) -> None:
         self._path = str(path)
-        self._seen = os.stat(path)
+        self._seen = os.stat(path)  # its status at the last check
         self._most_kept_bytes = most_kept_bytes  # SQLite itself may cut the file down to this size
 
     def fate(self) -> str | None:
-        """What someone else has done to the file since the last look, if anything."""
+        """Return "deleted", "replaced" or "cut short" if that has happened since the last check, or else None."""
         try:
             now = os.stat(self._path)
         except FileNotFoundError:
@@ -111,19 +114,25 @@ class _WatchedFile:
         return None
 
     def is_in_place(self) -> bool:
+        """Return whether the path still leads to the same file."""
         return os.path.exists(self._path) and os.path.samestat(os.stat(self._path), self._seen)
 
     def allow_shrinking(self, size: int) -> None:
+        """Stop counting it as damage if the file shrinks to this size."""
         if size < self._seen.st_size or size < _size(Path(self._path)):
             self._most_kept_bytes = min(self._most_kept_bytes, size)
 
     def accept_size(self) -> None:
+        """Take the file's present size as correct, unless the file has been replaced."""
         if self.is_in_place():
             self._seen = os.stat(self._path)
 
 
 class Watch:
-    """Watches the files of an open store. Close it only after the connections, or it would drop their lock."""
+    """Detects damage to the files of an open store, and numbers its commits.
+
+    Close it only after the connections, since closing its descriptor would drop their lock.
+    """
 
     def __init__(self, database: Path, db: Connection, store_id: str) -> None:
         self._database = _WatchedFile(database, sys.maxsize)
@@ -131,8 +140,8 @@ class Watch:
         self.damage: StoreDamaged | None = None  # once found, it stays until the store is opened again
         self._path, self._store_id = database, store_id
         self._commit = fact(db, COMMIT_FACT, int) or 0
-        self._header = os.open(database, os.O_RDONLY)
-        self._record: int | None = None
+        self._header = os.open(database, os.O_RDONLY)  # a descriptor for reading the database's header
+        self._record: int | None = None  # the descriptor of `last-commit`, once that is open
         self.allow_for_vacuum(db)  # a crash may have come between a vacuum and its checkpoint
 
     def allow_for_vacuum(self, db: Connection) -> None:
@@ -141,21 +150,25 @@ class Watch:
         self._database.allow_shrinking(size)
 
     def allow_for_emptied_log(self) -> None:
+        """Accept the size of the write-ahead log, after the store itself has truncated it."""
         self._log.accept_size()
 
     def is_in_place(self) -> bool:
-        """Whether a new connection would open the same files as the earlier ones. Any thread may ask."""
+        """Return whether a new connection would open the same files as the earlier ones. Any thread may ask."""
         return self._database.is_in_place() and self._log.is_in_place()
 
     def look(self) -> None:
+        """Check the files, and record any damage in `damage` without raising."""
         self.damage = self.damage or self._find_damage()
 
     def check(self) -> None:
+        """Check the files, and raise StoreDamaged if they are damaged."""
         self.look()
         if self.damage:
             raise StoreDamaged(str(self.damage), self.damage.remedy)
 
     def _find_damage(self) -> StoreDamaged | None:
+        """Return an error that describes the damage to the database or its log, or None if there is none."""
         fate = self._database.fate()
         if not (fate or _uses_log(os.pread(self._header, _HEADER_BYTES, 0))):
             fate = "overwritten"
@@ -168,11 +181,12 @@ class Watch:
         return None
 
     def number_commit(self, db: Connection) -> None:
+        """Write the next commit number into the open transaction."""
         self._commit += 1
         set_fact(db, COMMIT_FACT, self._commit)
 
     def record_commit(self) -> None:
-        """Call it once the commit that was numbered last is on disk."""
+        """Write the latest commit number to `last-commit`. Call it only once that commit is on disk."""
         try:
             if self._record is None:
                 self._record = os.open(self._path.with_name(_RECORD_NAME), os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
@@ -181,7 +195,10 @@ class Watch:
             log.debug("cannot record the last commit: %s", error)
 
     def close(self) -> None:
-        """After a clean end there is no log left to lose, and an older copy of the database may be restored."""
+        """Close the descriptors, and delete `last-commit` after a clean shutdown.
+
+        There is then no log left to lose, and an older copy of the database may be restored.
+        """
         os.close(self._header)
         if self._record is not None:
             os.close(self._record)

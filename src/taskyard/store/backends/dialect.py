@@ -1,4 +1,4 @@
-"""Respell SQLite's SQL for PostgreSQL. Only spellings change: each query must mean the same to both."""
+"""Translate SQLite's SQL for PostgreSQL. Only spellings change, so each query must mean the same to both."""
 
 import re
 from functools import lru_cache
@@ -26,7 +26,7 @@ _TYPES = (
 
 @lru_cache(maxsize=1024)
 def statement(query: str) -> tuple[str, tuple[str, ...]]:
-    """The query with numbered parameters, and their names in that order if it named them."""
+    """Translate a query. Return it with numbered parameters, and their names in that order if it named them."""
     names: list[str] = []
     numbers = count(1)
 
@@ -48,15 +48,17 @@ def statement(query: str) -> tuple[str, tuple[str, ...]]:
 
 
 def migration(script: str) -> str:
+    """Translate a migration script, including its column types."""
     for theirs, ours in _TYPES:
         script = re.sub(rf"\b{theirs}\b", ours, script)
     return statement(script)[0]
 
 
 def escape_nuls(text: str) -> str:
-    """PostgreSQL's text cannot hold a NUL. This keeps texts distinct, and in their order."""
+    """Escape NULs, which PostgreSQL's text cannot hold, in a way that keeps texts distinct and in their order."""
     return text.replace("\1", "\1\2").replace("\0", "\1\1")
 
 
 def restore_nuls(text: str) -> str:
+    """Undo `escape_nuls`."""
     return re.sub("\1(.)", lambda pair: chr(ord(pair[1]) - 1), text) if "\1" in text else text

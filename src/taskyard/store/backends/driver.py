@@ -41,6 +41,8 @@ _FIRST_FETCH_ROWS, _MOST_FETCH_ROWS = 4, 256
 
 
 class _TextDumper(Dumper):
+    """Sends text with its NULs escaped."""
+
     oid = psycopg.adapters.types["text"].oid
 
     def dump(self, obj: str) -> bytes:
@@ -48,11 +50,15 @@ class _TextDumper(Dumper):
 
 
 class _TextLoader(Loader):
+    """Reads text, and restores its NULs."""
+
     def load(self, data: Buffer) -> str:
         return dialect.restore_nuls(str(data, "utf-8"))
 
 
 class _SumLoader(Loader):
+    """Reads a NUMERIC, such as the result of sum(), as an int or a float, which is what SQLite gives."""
+
     def load(self, data: Buffer) -> int | float:
         return float(data) if b"." in bytes(data) else int(data)
 
@@ -66,7 +72,7 @@ _ADAPTERS.register_loader("numeric", _SumLoader)
 
 
 class Database:
-    """Where one is. It prints without its password."""
+    """The address of a PostgreSQL database, parsed from its URL. It prints without its password."""
 
     def __init__(self, url: str) -> None:
         try:
@@ -87,10 +93,12 @@ class Database:
         return self._shown
 
     def explain(self, error: DatabaseError) -> str:
+        """Return a message for users that names this database, the error and the remedy."""
         verb = "reach" if isinstance(error, DatabaseLost) else "use"
         return f"cannot {verb} the database {self}: {error}.\n{diagnose(error).remedy}"
 
     def connect(self) -> "PostgresConnection":
+        """Open and configure a connection. Refuse one that goes through a connection pooler."""
         try:
             raw = psycopg.connect(
                 autocommit=True, context=_ADAPTERS, cursor_factory=psycopg.RawCursor, **self._parameters
@@ -111,10 +119,12 @@ class Database:
 
 
 class PostgresConnection:
+    """A `Connection` to PostgreSQL. It translates each query, and raises only Taskyard's own errors."""
+
     def __init__(self, raw: psycopg.Connection[Any]) -> None:
         self._raw = raw
-        self.on_loss: Callable[[DatabaseLost], None] = lambda error: None
-        self._scans = count()
+        self.on_loss: Callable[[DatabaseLost], None] = lambda error: None  # called when the connection breaks
+        self._scans = count()  # numbers the cursors
 
     def execute(self, query: str, values: Values = (), /) -> Cursor:
         return self._attempt(self._raw.execute, *_bound(query, values))
@@ -129,7 +139,7 @@ class PostgresConnection:
             self._attempt(self._raw.cursor().executemany, dialect.statement(query)[0], chain([first, second], rest))
 
     def scan(self, query: str, values: Values = (), /) -> Scan:
-        """Its cursor goes with the transaction."""
+        """Run a query through a server-side cursor, which fetches rows as needed and ends with the transaction."""
         text, values = _bound(query, values)
         name = f"scan_{next(self._scans)}"
         self._attempt(self._raw.execute, f"DECLARE {name} NO SCROLL CURSOR FOR {text}", values, prepare=False)
@@ -152,7 +162,7 @@ class PostgresConnection:
         return self.execute(f"DELETE FROM {rows} RETURNING {columns}", values).fetchall()
 
     def run_script(self, script: str) -> None:
-        """In PostgreSQL's own spelling."""
+        """Run statements that are written for PostgreSQL, without translating them."""
         self._attempt(self._raw.execute, script, prepare=False)
 
     def commit(self) -> None:
@@ -168,6 +178,7 @@ class PostgresConnection:
         self._raw.close()
 
     def _attempt(self, action: Callable[..., T], *arguments: object, **options: object) -> T:
+        """Call the driver, and turn its errors into DatabaseError, or DatabaseLost if the connection has closed."""
         try:
             return action(*arguments, **options)
         except psycopg.Error as error:
@@ -178,9 +189,11 @@ class PostgresConnection:
 
 
 def _bound(query: str, values: Values) -> tuple[str, Sequence[Any]]:
+    """Translate a query, and return it with its values in the order of its numbered parameters."""
     text, names = dialect.statement(query)
     return text, [values[name] for name in names] if isinstance(values, Mapping) else values
 
 
 def _cause(error: psycopg.Error) -> str:
+    """Return the gist of a driver's error, on one line."""
     return printable(" ".join(str(error).partition("\n")[0].rpartition(" failed: ")[2].split()).rstrip("."))

@@ -1,4 +1,4 @@
-"""Become the leader of a PostgreSQL database: whoever holds its advisory lock is."""
+"""Leader election among the servers that share a PostgreSQL database. The leader is whoever holds an advisory lock."""
 
 import uuid
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from taskyard.store.backends.readers import Readers
 from taskyard.store.backends.sqlite import SqliteStore
 from taskyard.store.database import check_format, fact, make_folder, migrations, set_fact
 
-FROZEN_SECONDS = 5.0
+FROZEN_SECONDS = 5.0  # a leader that is silent for this long loses its connection, and so the lock
 _LOCK = 0x54597264
 _HOLDER = f"""
     FROM pg_locks JOIN pg_stat_activity USING (pid)
@@ -22,11 +22,14 @@ _HOLDER = f"""
 
 
 class Candidate:
-    """A server that does not lead yet. `home` is its own store folder, and `files` the one for output and values."""
+    """A server that does not lead yet. It stands by, and tries to take the leader's lock.
+
+    `home` is its own store folder, and `files` is the folder for output and blobs.
+    """
 
     def __init__(self, url: str, home: Path, files: Path, scripts: Sequence[str] | None = None) -> None:
         self.database = Database(url)
-        self.handicap: str | None = None  # what would go wrong if it had to take over
+        self.handicap: str | None = None  # a warning about what would go wrong if it had to take over
         self._home, self._files = home, files
         self._scripts = migrations() if scripts is None else scripts
         self._db: PostgresConnection | None = None
@@ -34,11 +37,15 @@ class Candidate:
 
     @property
     def db(self) -> PostgresConnection:
+        """The candidate's connection, which is opened on first use."""
         self._db = self._db or self.database.connect()
         return self._db
 
     def try_to_lead(self) -> PostgresStore | None:
-        """None while another server leads. After a DatabaseError or OSError it may be tried again."""
+        """Try once to take the lock. Return the store if that worked, or None while another server leads.
+
+        After a DatabaseError or OSError it may be tried again.
+        """
         try:
             if not self.db.execute(f"SELECT pg_try_advisory_lock({_LOCK})").fetchone()[0]:
                 self._stand_by()
@@ -51,11 +58,13 @@ class Candidate:
         return store
 
     def close(self) -> None:
+        """Close the connection, which releases the lock if it holds that."""
         if self._db:
             self._db.close()
         self._db, self.has_joined = None, False
 
     def _format(self) -> int:
+        """Return the database's format, or 0 if it is empty. Refuse one that is too new."""
         if not self.db.execute("SELECT 1 FROM pg_tables WHERE schemaname = 'taskyard'").fetchone():
             return 0
         (version,) = self.db.execute("SELECT version FROM format").fetchone()
@@ -63,12 +72,14 @@ class Candidate:
         return int(version)
 
     def _check_folders(self) -> str:
+        """Check that this server's folders belong to this store, and return the store's id."""
         store_id = fact(self.db, "store_id", str) or ""
         ids = store_id, fact(self.db, "copied from", str)
         ownership.check_folders(self._home, self._files, ids, str(self.database))
         return store_id
 
     def _stand_by(self) -> None:
+        """Do a standby's checks: disconnect a frozen leader, and find out whether this server could take over."""
         # PostgreSQL never takes the lock from a frozen process, whose connection stays open. A leader that is busy
         # with a long statement is not waiting for its client.
         self.db.execute(
@@ -95,6 +106,7 @@ class Candidate:
             )
 
     def _begin_term(self) -> PostgresStore:
+        """With the lock held, create or migrate the schema, raise the epoch, and return the store."""
         db = self.db
         (encoding,) = db.execute("SHOW server_encoding").fetchone()
         if encoding != "UTF8":
@@ -108,7 +120,7 @@ class Candidate:
             db.run_script(dialect.migration(script))
         db.execute("UPDATE format SET version = ?", (len(self._scripts),))
         if not version and ownership.has_sqlite(self._home):
-            self._take_in_sqlite()
+            self._import_sqlite()
         elif not version:
             set_fact(db, "store_id", uuid.uuid4().hex)
         store_id, epoch = self._check_folders(), (fact(db, "epoch", int) or 0) + 1
@@ -122,7 +134,8 @@ class Candidate:
             unless_it_works.pop_all()
         return PostgresStore(readers, db, store_id, epoch, self._files)
 
-    def _take_in_sqlite(self) -> None:
+    def _import_sqlite(self) -> None:
+        """Copy this home's SQLite store into the new database, and advance the id sequences past its rows."""
         with closing(SqliteStore(self._home, self._scripts)) as sqlite, sqlite.reading() as source:
             copying.copy_rows(copying.tables_of(source), source, self.db)
         for table, column in self.db.execute(

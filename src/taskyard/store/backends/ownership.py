@@ -1,6 +1,7 @@
-"""Which store a folder's files belong to, so that changing --store or --files neither hides nor mixes data.
+"""Track which store a folder's files belong to, so that changing --store or --files neither hides nor mixes data.
 
-A folder that a PostgreSQL store has used holds a file with that store's id.
+A folder that a PostgreSQL store has used holds a file with that store's id. Throughout, `home` is the store folder in a
+server's home, and `files` is the folder of --files.
 """
 
 import shlex
@@ -13,19 +14,19 @@ from taskyard.model.errors import BadInput
 from taskyard.store.backends.sqlite import DATABASE_NAME, SqliteStore
 from taskyard.store.database import make_folder, sync_path
 
-_MARK = "postgresql"
+_ID_FILE = "postgresql"
 _FILES = ("output", "blobs", "input")
 
 
 def open_sqlite(home: Path) -> SqliteStore:
-    """`home` is the store folder in a server's home, here and below."""
-    if (home / _MARK).exists() and not (home / DATABASE_NAME).exists():
+    """Open the home's SQLite store. Refuse to start an empty one if its jobs are in PostgreSQL."""
+    if (home / _ID_FILE).exists() and not (home / DATABASE_NAME).exists():
         raise BadInput(
             "this home's jobs are in PostgreSQL, and SQLite would start with none. Give --store its URL.\n"
             f"To bring them here, first run `taskyard server backup {shlex.quote(str(home / DATABASE_NAME))}`."
         )
     store = SqliteStore(home)
-    (home / _MARK).unlink(missing_ok=True)
+    (home / _ID_FILE).unlink(missing_ok=True)
     return store
 
 
@@ -34,6 +35,7 @@ def has_sqlite(home: Path) -> bool:
 
 
 def check_no_jobs_in_sqlite(home: Path, database: str) -> None:
+    """Refuse to use an existing PostgreSQL store if that would hide jobs in the home's SQLite store."""
     if not has_sqlite(home):
         return
     with closing(SqliteStore(home)) as store, store.reading() as db:
@@ -45,8 +47,9 @@ def check_no_jobs_in_sqlite(home: Path, database: str) -> None:
 
 
 def check_folders(home: Path, files: Path, ids: Collection[str | None], database: str) -> None:
+    """Refuse folders that belong to a store with none of these ids, or a --files that would hide the home's files."""
     for folder, remedy in ((home, "set TASKYARD_HOME to a new folder"), (files, "give --files another folder")):
-        if (folder / _MARK).exists() and (folder / _MARK).read_text() not in ids:
+        if (folder / _ID_FILE).exists() and (folder / _ID_FILE).read_text() not in ids:
             raise BadInput(
                 f"{folder} belongs to another store than the one in {database}.\nCheck --store, or {remedy}."
             )
@@ -58,13 +61,14 @@ def check_folders(home: Path, files: Path, ids: Collection[str | None], database
 
 
 def mark_folders(home: Path, files: Path, store_id: str) -> None:
+    """Record the store's id in both folders, and set aside the home's SQLite database if there is one."""
     for folder in (home, files):
         make_folder(folder)
-        if not (folder / _MARK).exists() or (folder / _MARK).read_text() != store_id:
-            new = folder / f"{_MARK}.{uuid.uuid4().hex}"  # another server may be doing the same
+        if not (folder / _ID_FILE).exists() or (folder / _ID_FILE).read_text() != store_id:
+            new = folder / f"{_ID_FILE}.{uuid.uuid4().hex}"  # another server may be doing the same
             new.write_text(store_id)
             sync_path(new)
-            new.replace(folder / _MARK)
+            new.replace(folder / _ID_FILE)
     if has_sqlite(home):
         (home / DATABASE_NAME).replace(home / f"{DATABASE_NAME}.old")
         (home / "spare").unlink(missing_ok=True)

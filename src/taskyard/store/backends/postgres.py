@@ -23,7 +23,10 @@ PULSE_SECONDS = 1.0
 
 
 class PostgresStore(Store):
-    """It writes only on the connection that holds the leader's lock, so it cannot commit once it has lost that."""
+    """The store in PostgreSQL, for as long as this server leads.
+
+    It writes only on the connection that holds the leader's lock, so it cannot commit once it has lost that.
+    """
 
     is_shared = True
 
@@ -32,15 +35,19 @@ class PostgresStore(Store):
         self.id, self.epoch, self.folder, self.scratch = id, epoch, folder, term_folder(folder, epoch)
         self._readers, self._writer, self._writers_turn = readers, writer, threading.Lock()
         self._closed = threading.Event()
-        writer.on_loss = self._lose
-        threading.Thread(target=self._pulse, name="pulse", daemon=True).start()
+        writer.on_loss = self._end_term
+        threading.Thread(target=self._send_heartbeats, name="pulse", daemon=True).start()
 
-    def _lose(self, error: DatabaseLost) -> None:
+    def _end_term(self, error: DatabaseLost) -> None:
+        """Record that this server no longer leads, and why. Only the first cause is kept."""
         with suppress(InvalidStateError):
             self.lost.set_result(str(error))
 
-    def _pulse(self) -> None:
-        """Shows a standby that this process is not frozen, and this process that it still holds the lock."""
+    def _send_heartbeats(self) -> None:
+        """Use the lock's connection every second, until the term ends.
+
+        That shows a standby that this process is not frozen, and shows this process that it still holds the lock.
+        """
         while not self._closed.wait(PULSE_SECONDS) and not self.lost.done():
             try:
                 with self._writers_turn:
@@ -58,10 +65,10 @@ class PostgresStore(Store):
     @contextmanager
     def reading(self) -> Iterator[Connection]:
         with self._readers.borrow() as db:
-            db.on_loss = self._lose
+            db.on_loss = self._end_term
             with self._transaction(db, "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY"):
                 if fact(db, "epoch", int) != self.epoch:  # a frozen leader wakes with its readers still connected
-                    self._lose(DatabaseLost("another server has taken over"))
+                    self._end_term(DatabaseLost("another server has taken over"))
                 self.check_leading()
                 yield db
 
@@ -77,7 +84,11 @@ class PostgresStore(Store):
             raise
 
     def delete_file(self, path: Path) -> None:
-        """By way of `scratch`, which the next leader removes. From then on, this one can delete nothing."""
+        """Delete a file, unless another server has taken over.
+
+        The file is first moved into `scratch`, which the next leader removes. From then on, this one can delete
+        nothing.
+        """
         with suppress(FileNotFoundError):
             os.rename(path, self.scratch / "deleted")
             os.unlink(self.scratch / "deleted")
@@ -101,10 +112,12 @@ class PostgresStore(Store):
 
 
 def term_folder(folder: Path, epoch: int) -> Path:
+    """Return the scratch folder of the leader with this epoch."""
     return folder / "terms" / str(epoch)
 
 
 def end_earlier_terms(folder: Path, epoch: int) -> None:
+    """Remove the scratch folders of earlier leaders, so that they can no longer delete or replace files."""
     for term in (folder / "terms").glob("[0-9]*"):
         if int(term.name) < epoch:
             shutil.rmtree(term.rename(term_folder(folder, epoch) / f"term-{term.name}"), ignore_errors=True)

@@ -22,19 +22,23 @@ _LIMIT = """
 
 
 class Readers:
-    """It always has one connection, so a reader who cannot get another waits for a turn and never fails for that."""
+    """A pool of connections for reading, which grows on demand.
+
+    It always has one connection, so a reader that cannot get another waits for its turn and never fails for that.
+    """
 
     def __init__(self, database: Database, writer: PostgresConnection) -> None:
         self._database = database
-        self._most = writer.execute(_LIMIT).fetchone()[0] - _NOT_FOR_READERS
+        self._most = writer.execute(_LIMIT).fetchone()[0] - _NOT_FOR_READERS  # the most connections to open
         self._idle = [database.connect()]
         self._count = 1  # idle, in use or being opened
-        self._may_grow_at = 0.0
+        self._may_grow_at = 0.0  # by the monotonic clock
         self._is_closed = False
         self._changed = threading.Condition()
 
     @contextmanager
     def borrow(self) -> Iterator[PostgresConnection]:
+        """Lend a connection for the block, waiting for one if need be."""
         db = None
         while db is None:
             db = self._take_idle() or self._open()
@@ -61,6 +65,7 @@ class Readers:
             return self._idle.pop()
 
     def _open(self) -> PostgresConnection | None:
+        """Open another connection. If that fails, return None and stop growing for a while."""
         try:
             return self._database.connect()
         except DatabaseLost as error:  # if the database is gone, the other connections will show it

@@ -40,6 +40,8 @@ _SPARE_STEP_BYTES = 128 * 1024
 
 
 class _Connection(sqlite3.Connection):
+    """A SQLite connection with the extra methods of `Connection`."""
+
     scan = sqlite3.Connection.execute  # its cursors are lazy as they are
 
     def insert(self, statement: str, values: Values, /) -> int:
@@ -52,14 +54,16 @@ class _Connection(sqlite3.Connection):
 
 
 class SqliteStore(Store):
+    """The store in a SQLite file, which is created or migrated as it is opened."""
+
     def __init__(self, folder: str | Path, scripts: Sequence[str] | None = None) -> None:
         super().__init__()
         self.folder = self.scratch = Path(folder)
         self.path = self.folder / DATABASE_NAME
-        self._threads = threading.local()
+        self._threads = threading.local()  # holds each thread's connection for reading
         self._connections: list[_Connection] = []
-        self._copiers_turn = threading.Lock()
-        self._next_check_at = 0.0
+        self._copiers_turn = threading.Lock()  # guards `_copier`, the connection that backups read from
+        self._next_check_at = 0.0  # when a routine commit next checks the files, by the monotonic clock
         try:
             self._open(migrations() if scripts is None else scripts)
         except BaseException as error:
@@ -72,6 +76,7 @@ class SqliteStore(Store):
         self.renew_spare()
 
     def _open(self, scripts: Sequence[str]) -> None:
+        """Check or create the database, apply the migrations that it lacks, and begin to watch its files."""
         self.folder.mkdir(mode=0o700, exist_ok=True)
         if self.path.exists():
             damage.check_files(self.path)
@@ -116,6 +121,7 @@ class SqliteStore(Store):
         return int(version)
 
     def _name_store(self) -> str:
+        """Give a new store its random id, and make its folder survive a power cut."""
         name = uuid.uuid4().hex
         set_fact(self._writer, "store_id", name)
         for folder in (self.folder, self.folder.parent, self.folder.parent.parent):
@@ -124,7 +130,10 @@ class SqliteStore(Store):
         return name
 
     def _begin_numbering(self) -> None:
-        """Put a number into the database file itself, which without its log would otherwise pass for a backup."""
+        """Write the first commit number into the database file itself.
+
+        Without its write-ahead log, the file would otherwise be taken for a backup.
+        """
         damage.forget_commits(self.path)
         try:
             set_fact(self._writer, damage.COMMIT_FACT, 0)
@@ -162,6 +171,10 @@ class SqliteStore(Store):
                 db.rollback()
 
     def _reader(self) -> AbstractContextManager[_Connection]:
+        """Return this thread's connection for reading.
+
+        If the files have been deleted or replaced, a new connection would not see the store, so it lends an old one.
+        """
         if not hasattr(self._threads, "connection"):
             if not self._watch.is_in_place():
                 return self._borrow_copier()
@@ -175,17 +188,18 @@ class SqliteStore(Store):
             yield self._copier
 
     def renew_spare(self) -> None:
-        """Hold some disk back, so that pruning can commit when the disk is full. Never be the one to fill it."""
+        """Reserve disk space in a spare file, so that pruning can commit on a full disk. Skip it if space is low."""
         if shutil.disk_usage(self.folder).free > 2 * _SPARE_BYTES:
             self._grow_spare()
 
     def _grow_spare(self) -> None:
+        """Extend the spare file to its full size, or as far as the disk allows."""
         with suppress(OSError), open(self.folder / "spare", "ab") as file:
             for offset in range(file.tell(), _SPARE_BYTES, _SPARE_STEP_BYTES):  # in steps, to get what there is
                 os.posix_fallocate(file.fileno(), offset, _SPARE_STEP_BYTES)
 
     def with_spare(self, write: Callable[[], T]) -> T:
-        """Lend the spare room to a write that fails without it, and take it back before other writes can use it."""
+        """Run a write. If it fails, free the spare space, run it again, and reserve the space anew."""
         with suppress(*StoreFailure):
             return write()
         (self.folder / "spare").unlink(missing_ok=True)
@@ -203,12 +217,15 @@ class SqliteStore(Store):
         return bool(free_pages)
 
     def forget_deleted(self) -> None:
-        """The write-ahead log holds earlier versions of pages, and so what was deleted from them."""
+        """Empty the write-ahead log, which holds earlier versions of pages and so what was deleted from them."""
         self._writer.executescript("PRAGMA wal_checkpoint(TRUNCATE);")
         self._watch.allow_for_emptied_log()
 
     def backup(self, path: str) -> None:
-        """Only this process can: any other is locked out of the database."""
+        """Copy the database to a new file, with an id of its own.
+
+        Only this process can, since it locks out all others.
+        """
         create_for_backup(path)
         try:
             with self._borrow_copier() as source, closing(_connect(Path(path))) as copy:
@@ -255,6 +272,7 @@ def _configure(db: _Connection) -> None:
 
 
 def create_for_backup(path: str) -> None:
+    """Create an empty file that only its owner can read. Raise BadInput if it exists or cannot be made."""
     try:
         os.close(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600))
     except OSError as error:

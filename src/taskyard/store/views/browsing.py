@@ -1,4 +1,4 @@
-"""A job's tasks as a map and as pages, at a cost that does not grow with their number."""
+"""Query a job's tasks for the web pages, as a map and as pages, at a cost that does not grow with their number."""
 
 from collections import Counter
 from itertools import islice, pairwise
@@ -15,12 +15,13 @@ from taskyard.store.database import Connection
 from taskyard.store.views import queries
 
 MOST_CELLS = 400
-_RUNS_READ = 3000  # a map of no more than these is exact
-_RUNS_READ_IN_A_CELL = 16  # otherwise
+_RUNS_READ = 3000  # a run is consecutive tasks with one status; a map of no more runs than this is exact
+_RUNS_READ_IN_A_CELL = 16  # the sample that each cell gets otherwise
 _FROM_START = "position >= (SELECT max(position) FROM tasks WHERE job = ?1 AND position <= ?2)"
 
 
 def task_map(db: Connection, job: int, query: Positions) -> list[Cell]:
+    """Divide a range of a job's tasks into at most MOST_CELLS equal cells, and count the states in each."""
     indexes = parse_indexes(loading.config(db, job).indexes)
     first, last = query.start, min(query.stop, indexes.size)
     if first >= last:
@@ -48,12 +49,13 @@ def task_map(db: Connection, job: int, query: Positions) -> list[Cell]:
 
 
 def _cell_size(tasks: int) -> int:
-    """A round number, so that people can count in cells."""
+    """Return how many tasks go into one cell. It is a round number, so that people can count in cells."""
     sizes = (digits * int(10**power) for power in range(18) for digits in (1, 2, 5))
     return next(size for size in sizes if size * MOST_CELLS >= tasks)
 
 
 def _first_runs(db: Connection, job: int, span: Span, most: int) -> list[tuple[int, int, str]]:
+    """Return the start, stop and state of the first `most` runs of tasks in the span."""
     rows = db.execute(
         f"SELECT position, state FROM tasks WHERE job = ?1 AND {_FROM_START} AND position < ?3"
         f" ORDER BY position LIMIT {most + 1}",
@@ -64,6 +66,7 @@ def _first_runs(db: Connection, job: int, span: Span, most: int) -> list[tuple[i
 
 
 def task_page(db: Connection, job: int, query: TasksQuery) -> TaskPage:
+    """Return one page of the job's tasks that match the query."""
     config, present = loading.config(db, job), queries.summary(db, job).counts
     stop = min(query.stop, parse_indexes(config.indexes).size)
     wanted = [s for s in STATES if s in present and query.state in (None, s) and (s in FAILURES or not query.failed)]

@@ -1,4 +1,4 @@
-"""The tasks that have run, as a workload. It holds nothing that is private to a job's owner."""
+"""Query the tasks that have run, for `export`. The result holds nothing that is private to a job's owner."""
 
 from taskyard.model.records import Dependency, JobConfig
 from taskyard.model.reporting.history import HistoryPage, HistoryQuery, PastJob
@@ -11,20 +11,22 @@ _MOST_TASKS = 10_000
 
 
 def page(db: Connection, query: HistoryQuery) -> HistoryPage:
+    """Return one page of past jobs, from the job and position that the query names."""
     jobs = db.execute(
         "SELECT id, submitted_at FROM jobs WHERE id >= ? AND submitted_at >= ? AND pruned = 0 ORDER BY id LIMIT ?",
         (query.job, query.since, _MOST_JOBS + 1),
     ).fetchall()
     found: list[PastJob] = []
     workers: set[str] = set()
-    capacity = _MOST_TASKS
+    tasks_left = _MOST_TASKS
     for number, (job, submitted_at) in enumerate(jobs):
         position: int | None = query.position if job == query.job else 0
-        if number < _MOST_JOBS and capacity > 0:
+        if number < _MOST_JOBS and tasks_left > 0:
             config = loading.config(db, job)
             tasks, position = ([], None) if config.replicas else _tasks(db, job, position or 0, submitted_at, workers)
-            found += [_past_job(config, loading.depends_on(db, job), submitted_at, tasks)] if tasks else []
-            capacity -= len(tasks)
+            if tasks:
+                found.append(_past_job(config, loading.depends_on(db, job), submitted_at, tasks))
+            tasks_left -= len(tasks)
         if position is not None:
             return HistoryPage(found, sorted(workers), HistoryQuery(since=query.since, job=job, position=position))
     return HistoryPage(found, sorted(workers), None)
@@ -33,7 +35,10 @@ def page(db: Connection, query: HistoryQuery) -> HistoryPage:
 def _tasks(
     db: Connection, job: int, first: int, submitted_at: float, workers: set[str]
 ) -> tuple[list[tuple[float, float]], int | None]:
-    """The last attempt to have ended of each task from `first` on, and where to go on from, if there are more."""
+    """Return the wait and run time of each task from `first` on, and the position to go on from if there are more.
+
+    The times are those of the task's last attempt to have ended. Its worker is added to `workers`.
+    """
     rows = db.execute(
         "SELECT position, count, started_at, ended_at, worker FROM attempts AS a"
         " WHERE job = ? AND position >= ? AND started_at IS NOT NULL AND ended_at IS NOT NULL AND NOT EXISTS"
@@ -55,8 +60,11 @@ def _tasks(
 def _past_job(
     config: JobConfig, depends_on: list[Dependency], submitted_at: float, tasks: list[tuple[float, float]]
 ) -> PastJob:
+    """Build the exported record of a job from its configuration and its tasks' times."""
     task_config = config.task_configs[config.shown_config_index]
     request = task_config.request
+    limit = task_config.time_limit_seconds
+    after = {each.parent for each in depends_on if each.kind not in ("after-each", "after-start")}
     return PastJob(
         id=config.id,
         user=config.user,
@@ -67,9 +75,7 @@ def _past_job(
         gpus=amount(request.gpus) or None,
         gpu_mem=exact_size(request.gpu_mem_bytes) if request.gpu_mem_bytes else None,
         resources={name: amount(count) for name, count in request.resources} or None,
-        time=f"{task_config.time_limit_seconds:f}".rstrip("0").rstrip(".") + "s"
-        if task_config.time_limit_seconds
-        else None,
+        time=f"{limit:f}".rstrip("0").rstrip(".") + "s" if limit else None,
         priority=task_config.priority or None,
         priority_by_admin=task_config.by_admin,
         labels=dict(request.labels) or None,
@@ -81,11 +87,7 @@ def _past_job(
         total_cpus=config.total_cpus,
         preemptible=request.preemptible,
         max_running=config.max_running,
-        after=tuple(
-            sorted(
-                {dependency.parent for dependency in depends_on if dependency.kind not in ("after-each", "after-start")}
-            )
-        ),
+        after=tuple(sorted(after)),
         after_each=next((dependency.parent for dependency in depends_on if dependency.kind == "after-each"), None),
         tasks=tasks,
     )

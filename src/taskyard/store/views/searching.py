@@ -19,17 +19,19 @@ _Source = Callable[[int, int], list[int]]  # the highest ids below one, at most 
 
 
 class Names:
-    """Every job's name in one string, since no index that both databases have can find a part of a name.
+    """An in-memory index that finds jobs by a part of their name, which no index that both databases have can do.
 
-    It is filled by the first search. A job's name never changes, and ids are committed in rising order.
+    It holds every name in one string, and is filled by the first search. A job's name never changes, and ids are
+    committed in rising order.
     """
 
     def __init__(self) -> None:
-        self._text = bytearray()
+        self._text = bytearray()  # the names in order of id, case-folded, each ended by NUL
         self._ids, self._starts = array("q"), array("q", [0])
         self._lock = threading.Lock()
 
     def catch_up(self, db: Connection) -> None:
+        """Add the jobs that have been submitted since the last call."""
         query = f"SELECT id, name FROM jobs WHERE id > ? ORDER BY id LIMIT {_NAMES_AT_ONCE}"
         with self._lock:
             while rows := db.execute(query, (self._ids[-1] if self._ids else 0,)).fetchall():
@@ -38,8 +40,8 @@ class Names:
                     self._starts.append(len(self._text))
                     self._ids.append(job)
 
-    def holding(self, text: str, before: int, most: int) -> list[int]:
-        """The ids of the jobs with `text` in their name, falling."""
+    def containing(self, text: str, before: int, most: int) -> list[int]:
+        """Return the highest `most` ids below `before` of the jobs whose name contains the text, in falling order."""
         wanted, at = to_bytes(text.casefold()), bisect_left(self._ids, before)
         ids: list[int] = []
         while len(ids) < most and b"\0" not in wanted and (found := self._text.rfind(wanted, 0, self._starts[at])) >= 0:
@@ -49,23 +51,30 @@ class Names:
 
 
 def search(db: Connection, names: Names, query: SearchQuery, unfinished: list[int] | None = None) -> JobPage:
-    """`unfinished`, if given, holds every unfinished job in the query's state and queue."""
+    """Return one page of the jobs that match the query, newest first.
+
+    `unfinished`, if given, holds every unfinished job in the query's state and queue.
+    """
     if query.text:
         names.catch_up(db)
-    sources, before, most = _sources(db, names, query, unfinished), query.before, query.limit + 1
+    sources = _sources(db, names, query, unfinished)
+    before, most = query.before, query.limit + 1
     is_id = query.text.isdecimal() and len(query.text) < 19 and int(query.text) < before
-    found = {job.id: job for job in _among(db, query, [int(query.text)] if is_id else [])}
+    found = {job.id: job for job in _matching(db, query, [int(query.text)] if is_id else [])}
     while sum(job >= before for job in found) <= query.limit and before:
         # Each source holds every match, so the one that gets furthest back in as many ids is enough.
         before, ids = min((ids[-1] if len(ids) == most else 0, ids) for ids in (each(before, most) for each in sources))
-        found |= {job.id: job for job in _among(db, query, ids) if query.text.casefold() in job.name.casefold()}
+        found |= {job.id: job for job in _matching(db, query, ids) if query.text.casefold() in job.name.casefold()}
         most = min(2 * most, IDS_AT_ONCE)
     jobs = [found[job] for job in sorted(found, reverse=True)]
     return JobPage(jobs[: query.limit], jobs[query.limit - 1].id if len(jobs) > query.limit else None)
 
 
 def _sources(db: Connection, names: Names, query: SearchQuery, unfinished: list[int] | None) -> list[_Source]:
-    """State and queue have an index only for finished jobs, so that it is written once for each."""
+    """Return a source of candidate ids for each of the query's filters.
+
+    State and queue have an index only for finished jobs, so that it is written once for each job.
+    """
 
     def stored(index: str, condition: str, wanted: dict[str, str], before: int, most: int) -> list[int]:
         rows = db.execute(
@@ -92,20 +101,23 @@ def _sources(db: Connection, names: Names, query: SearchQuery, unfinished: list[
     if query.user is not None:
         sources.append(partial(stored, "jobs_by_user", "", {"user": query.user}))
     if query.text:
-        sources.append(partial(names.holding, query.text))
+        sources.append(partial(names.containing, query.text))
     return sources
 
 
-def _among(db: Connection, query: SearchQuery, ids: list[int]) -> list[JobSummary]:
+def _matching(db: Connection, query: SearchQuery, ids: list[int]) -> list[JobSummary]:
+    """Return the summaries of those of these jobs that are not pruned, and match the query's state, user and queue."""
     filters = _filters(query)
     clauses = f"WHERE id IN ({', '.join('?' * len(ids))}) AND +pruned = 0{_equal(filters, '+')}"
     return queries.summaries(db, clauses, [*ids, *filters.values()]) if ids else []
 
 
 def _filters(query: SearchQuery) -> dict[str, str]:
+    """Return the value that the query requires of each column."""
     given = {"state": query.state and query.state.value, "user": query.user, "queue": query.queue}
     return {column: value for column, value in given.items() if value is not None}
 
 
 def _equal(columns: Iterable[str], hint: str = "") -> str:
+    """Return SQL that requires each column to equal a parameter. A `hint` of + keeps SQLite from using its index."""
     return "".join(f" AND {hint}{column} = ?" for column in columns)

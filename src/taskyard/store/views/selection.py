@@ -1,4 +1,4 @@
-"""Which jobs and tasks some selectors name."""
+"""Resolve selectors, such as `12.3` or `last`, to the jobs and tasks that they name."""
 
 from taskyard.model.errors import BadInput, NotFound
 from taskyard.model.indexes import parse_indexes
@@ -11,6 +11,7 @@ Selection = dict[int, list[Span] | None]  # by rising job id; None is the whole 
 
 
 def resolve(db: Connection, text: str, user: str) -> Selection:
+    """Return the jobs and tasks that the selectors name. `user` is whose jobs `all` and `last` mean."""
     whole: set[int] = set()
     parts: dict[int, Spans] = {}
     for selector in parse_selectors(text):
@@ -24,7 +25,7 @@ def resolve(db: Connection, text: str, user: str) -> Selection:
 
 
 def resolve_one(db: Connection, text: str, user: str) -> tuple[int, Span | None]:
-    """One job, or one task of it."""
+    """Resolve a selector that must name exactly one job or one task. The span is None for a whole job."""
     selection = resolve(db, text, user)
     job, spans = next(iter(selection.items()), (0, None))
     if len(selection) != 1 or (spans and (len(spans) > 1 or spans[0][1] - spans[0][0] > 1)):
@@ -33,6 +34,7 @@ def resolve_one(db: Connection, text: str, user: str) -> tuple[int, Span | None]
 
 
 def _jobs(db: Connection, selector: Selector, user: str) -> list[int]:
+    """Return the ids of the jobs that one selector names. Except for `all`, raise NotFound if there is none."""
     match selector.jobs:
         case "all":
             rows = db.execute("SELECT id FROM jobs WHERE pruned = 0 AND ended_at IS NULL AND +user = ?", (user,))
@@ -57,6 +59,7 @@ def check_not_pruned(db: Connection, job: int) -> None:
 
 
 def _position(db: Connection, job: int, index: int) -> int:
+    """Return the position of the task with this index, or raise NotFound."""
     check_not_pruned(db, job)
     indexes = loading.config(db, job).indexes
     if (position := parse_indexes(indexes).position(index)) is None:
