@@ -87,14 +87,14 @@ def test_a_member_of_an_array_requeues_itself_by_its_own_id(lab):
 
 _ANSWER_AFTER_THE_END = """
 import asyncio
-from taskyard.server import steering
+from taskyard.server.api import job_control
 
-async def late(loop, selection, outcome, answer=steering.answer):
+async def late(loop, selection, outcome, answer=job_control.answer):
     while any(map(loop.is_unfinished, selection)):
         await asyncio.sleep(0.01)
     return await answer(loop, selection, outcome)
 
-steering.answer = late"""
+job_control.answer = late"""
 
 
 def test_a_release_is_too_late_only_if_its_job_had_ended_before(rig):

@@ -1,26 +1,29 @@
 """Write history into a store, through the same batches as the server."""
 
+import json
 from collections import Counter
 from itertools import groupby
 
 from taskyard.model.api import OutputQuery
 from taskyard.model.command.spec import JobSpec
 from taskyard.model.indexes import parse_indexes
-from taskyard.model.records import Attempt, Changes, JobChange, TaskStatus
+from taskyard.model.records import Attempt, Changes, JobChange
 from taskyard.model.states import UNFINISHED, Cause
 from taskyard.model.wire import STDOUT, Ended, Output
 from taskyard.server.api.submitting import prepare
-from taskyard.store import output, saving
+from taskyard.store import output, saving, task_rows
 from taskyard.store.output import Arrival
 from taskyard.store.saving import Batch
+
+
+def _status(state):
+    return task_rows.decode(json.dumps({"state": state, "held": state == "held"}))
 
 
 def add_jobs(store, ids, states, *, user="ann", at=1.0, **spec):
     """Each job gets one task for each of `states`."""
     batch = Batch()
-    runs = [
-        (next(group)[0], TaskStatus(state)) for state, group in groupby(enumerate(states), key=lambda task: task[1])
-    ]
+    runs = [(next(group)[0], _status(state)) for state, group in groupby(enumerate(states), key=lambda task: task[1])]
     spec = spec if "each" in spec else {"array": f"0-{len(states) - 1}"} | spec
     for job in ids:
         prepared = prepare(JobSpec(command=["echo", "{}"], **spec), user, None)

@@ -5,8 +5,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from taskyard.model.errors import TaskyardError
-from taskyard.model.records import Changes, JobChange, TaskStatus
+from taskyard.model.records import Changes, JobChange
 from taskyard.model.states import State
+from taskyard.model.task_status import Finished, Queued
 from taskyard.model.wire import STDERR
 from taskyard.store import output, saving
 from taskyard.store.database import StoreFailure
@@ -49,7 +50,7 @@ def test_output_is_chosen_and_ordered_as_asked(mixed, query, expected):
 def test_a_cursor_passes_a_task_only_once_that_has_finished(mixed):
     _, cursor, _ = page(mixed, finished_first=True)
     write(mixed, arrival(1, b"b\n", offset=4))
-    finished = JobChange(1, {State.SUCCEEDED: 3}, False, None, [(1, TaskStatus(State.SUCCEEDED))], finished=True)
+    finished = JobChange(1, {State.SUCCEEDED: 3}, False, None, [(1, Finished(state=State.SUCCEEDED))], finished=True)
     saving.commit(mixed, saving.Batch(Changes(jobs=[finished])), 1.0)
     assert page(mixed, finished_first=True, cursor=cursor)[0] == b"b\nc\nC\n"
 
@@ -90,7 +91,7 @@ def test_however_output_is_cut_and_repeated_it_reads_back_once_and_tail_counts_i
 
 def test_the_bytes_of_a_failed_commit_are_taken_back(store):
     write(store, arrival(0, b"kept"))
-    unsavable = JobChange(1, {State.HELD: 1}, True, None, [(None, TaskStatus(State.HELD))])
+    unsavable = JobChange(1, {State.HELD: 1}, True, None, [(None, Queued(held=True))])
     with pytest.raises(StoreFailure, match=r"(?i)not.null"):
         saving.commit(store, saving.Batch(Changes(jobs=[unsavable]), output=[arrival(0, b" again", offset=4)]), 1.0)
     assert output.path_of(store, 1).read_bytes() == page(store)[0] == b"kept"

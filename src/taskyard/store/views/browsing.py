@@ -3,14 +3,11 @@
 from collections import Counter
 from itertools import islice, pairwise
 
-import msgspec
-
 from taskyard.model.indexes import parse_indexes
-from taskyard.model.records import TaskStatus
 from taskyard.model.reporting.reports import FAILURES, Cell, Positions, TaskPage, TasksQuery
 from taskyard.model.spans import Span
 from taskyard.model.states import STATES, State
-from taskyard.store import loading
+from taskyard.store import loading, task_rows
 from taskyard.store.database import Connection
 from taskyard.store.views import queries
 
@@ -78,7 +75,7 @@ def task_page(db: Connection, job: int, query: TasksQuery) -> TaskPage:
         f" AND state IN ({', '.join(repr(state.value) for state in wanted)}) ORDER BY position LIMIT {query.limit + 1}",
         (job, query.start, stop),
     ).fetchall()
-    runs = ((start, min(end or stop, stop), msgspec.json.decode(text, type=TaskStatus)) for start, end, text in rows)
+    runs = ((start, min(end or stop, stop), task_rows.decode(text)) for start, end, text in rows)
     tasks = ((position, status) for start, end, status in runs for position in range(max(start, query.start), end))
     listed = list(islice(tasks, query.limit))
     return TaskPage(queries.task_views(db, config, listed), next((position for position, _ in tasks), None))
