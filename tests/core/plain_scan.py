@@ -3,7 +3,7 @@
 from taskyard.core.lifecycle import lifetime
 from taskyard.core.policy import filters, queues
 from taskyard.core.policy.scoring import POLICIES, policy_for, spares_gpus
-from taskyard.core.scheduling import cycle, preemption, reservation
+from taskyard.core.scheduling import decision, preemption, reservation
 
 
 def waiting_groups(cluster):
@@ -22,7 +22,7 @@ def refusals(cluster, group, worker):
     codes = {refusal.code for refusal in found}
     if not codes and not lifetime.lasts(cluster, worker, group):
         return {"end-of-life"}
-    place = None if codes else cycle.place_on(cluster, worker, request)
+    place = None if codes else decision.place_on(cluster, worker, request)
     if codes and not unsuitable and not request.preemptible and cluster.ledger.preemptible_slots:
         if guaranteed := filters.refusals(filters.CAPACITY_AFTER_EVICTION, worker, request, settings):
             codes &= {"gpu-in-use", "gpu-lost", *(refusal.code for refusal in guaranteed)}

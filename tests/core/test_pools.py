@@ -45,7 +45,7 @@ def texts_held_by(root):
 
 @pytest.mark.parametrize("policy", ["least-load", "round-robin"])
 def test_the_names_of_workers_that_have_left_do_not_pile_up(desk, policy, monkeypatch):
-    monkeypatch.setattr("taskyard.core.state.cluster._SPARE_NAMES", 4)
+    monkeypatch.setattr("taskyard.core.policy.indexes._SPARE_NAMES", 4)
     pool, names = Pool(desk), []
     desk.configure({"placement": policy})
     for _ in range(20):

@@ -99,7 +99,13 @@ def is_settled(group: TaskGroup) -> bool:
     """Whether its shape and terms say all about what it needs, and how many of its tasks may run."""
     job = group.job
     has_estimate = group.task_config.time_limit_seconds is None and job.estimate_seconds is not None
-    return not (job.context or job.config.replicas or job.config.max_running or group.request.undealt or has_estimate)
+    return not (
+        job.kind.served_by
+        or job.kind.is_long_running
+        or job.config.max_running
+        or group.request.undealt
+        or has_estimate
+    )
 
 
 def _key(group: TaskGroup) -> Hashable:

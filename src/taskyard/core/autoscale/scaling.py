@@ -104,9 +104,7 @@ def _stop(cluster: ClusterState, member: Member) -> None:
 
 def _drain(cluster: ClusterState, member: Member) -> None:
     membership.set_draining(cluster, member.name, True)
-    cluster.timers.set(
-        "pass", cluster.now, cluster.ask_for_pass
-    )  # for its idle replicas, and any reservation that it had
+    cluster.ask_for_next_pass()  # for its idle replicas, and any reservation that it had
 
 
 def _retire(cluster: ClusterState, member: Member) -> None:
@@ -349,6 +347,6 @@ def stop_unused(cluster: ClusterState) -> None:
         for name in [*pool_state.starting, *pool_state.idle, *pool_state.busy]:
             worker = cluster.ledger.workers.get(name)
             if worker is None or all(
-                allocation.group.job.config.replicas for allocation in worker.allocations.values()
+                allocation.group.job.kind.is_long_running for allocation in worker.allocations.values()
             ):
                 _stop(cluster, pool_state.members[name])

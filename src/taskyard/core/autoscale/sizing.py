@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from taskyard.core.autoscale.pool_state import PoolState, is_settled
-from taskyard.core.kinds import contexts, demand
 from taskyard.core.lifecycle import lifetime
 from taskyard.core.policy import filters
 from taskyard.core.policy.filters import FilterReason
@@ -135,13 +134,9 @@ class _Allowance:
         cluster, job, user = self._cluster, group.job, group.job.config.user
         found: list[tuple[object, int, int]] = []
         if job.config.max_running:
-            found.append((job.config.calls.group if job.siblings and job.config.calls else job, job.free_slots, 1))
-        if context := job.context or (job if job.config.replicas else None):
-            live, most = contexts.replicas(cluster, context), contexts.rules(context).max_replicas
-            if job.context and not contexts.may_grow(cluster, group, context, live):
-                found.append((context, 0, 1))
-            elif most:
-                found.append((context, most - len(live), 1))
+            found.append((id(job.siblings or job), job.free_slots, 1))
+        if limit := job.kind.growth_limit():
+            found.append((("kind", limit[0]), limit[1], 1))
         if not request.preemptible:
             queue, shares = cluster.settings.queues[request.queue], cluster.ledger.shares
             held, own = shares.of_queue(False, request.queue).held, shares.of_user(False, request.queue, user).held
@@ -184,7 +179,7 @@ def fill(cluster: ClusterState) -> list[PoolPlan]:
         if not any(plan.spare for plan in every):
             break
         group, left = line.head, line.count
-        request = demand.request_on_a_new_worker(group)
+        request = group.job.kind.request_on_new_worker(group.request)
         suited = [plan for plan in every if plan.refusal(cluster, group, request) is None]
         if not suited and is_settled(group):
             unsuited.append(key)

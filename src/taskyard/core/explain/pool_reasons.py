@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 from taskyard.core.autoscale import sizing
 from taskyard.core.autoscale.sizing import PoolPlan
-from taskyard.core.kinds import demand
 from taskyard.core.lifecycle import lifetime
 from taskyard.core.policy import filters
 from taskyard.core.policy.filters import FilterReason
@@ -29,7 +28,7 @@ class Answer(NamedTuple):
 def of_pools(cluster: ClusterState, group: TaskGroup) -> Answer:
     if not cluster.settings.pools:
         return Answer(False, [])
-    request, suited, unsuited = demand.request_on_a_new_worker(group), [], []
+    request, suited, unsuited = group.job.kind.request_on_new_worker(group.request), [], []
     for plan in sizing.plans(cluster):
         if plan.pool.missing:
             remedy = "Set that with `taskyard config set`."

@@ -132,8 +132,8 @@ def _silent_holder(cluster: ClusterState, workers: list[Worker]) -> str | None:
 
 
 def _ask_for_less(job: Job, *, cpus: bool) -> str:
-    if cpus and job.config.total_cpus:
-        return "Submit it again with more --parts"
+    if cpus and job.kind.advice_for_fewer_cpus:
+        return job.kind.advice_for_fewer_cpus
     return f"Ask for less with `taskyard update {job.id}`"
 
 
@@ -150,20 +150,23 @@ def cap_reason(cluster: ClusterState, cap: str, job: Job, request: ResourceReque
     return Reason(Code.QUOTA, message, 0, "Wait for those tasks to end, or submit with --preemptible to use idle room.")
 
 
-def nodes_reason(job: Job, request: ResourceRequest, ever: int, free: int) -> Reason:
-    need = f"it needs {plural(request.nodes, 'worker')} at once"
-    if ever < request.nodes:
-        remedy = "Attach more workers, or submit it again with fewer --nodes."
-        return Reason(Code.TOO_FEW_WORKERS, f"{need}, and only {ever} could ever take a task of it", ever, remedy)
-    capacity = (
-        f"{free} could take a task now" if free < request.nodes else "those that could take a task share their room"
-    )
-    return Reason(Code.TOO_FEW_WORKERS, f"{need}, and {capacity}", free, "")
+def nomination_reason(cluster: ClusterState, group: TaskGroup) -> Reason:
+    """Say that the group waits for the tasks that it has preempted to stop."""
+    names = {place.worker.name for each in cluster.ledger.nominations if each.group is group for place in each.places}
+    message = f"resources are held for it on {', '.join(sorted(names)[:3])}, while preemptible tasks stop"
+    return Reason(Code.EVICTING, message, len(names), "That takes kill_grace at most.")
 
 
-def round_reason(cpus: int, parts: int, free: list[Worker]) -> Reason:
-    message = f"{plural(cpus, 'CPU')} are left for {plural(parts, 'part')}, and the free ones cannot cover a round"
-    return Reason(Code.BUSY, message, len(free), "Wait for running tasks to end.")
+def no_free_replica(group: TaskGroup) -> Reason:
+    """Say that the group's calls wait for a replica, and that no more may be loaded."""
+    message = f"every replica of its context (job {group.request.context}) is busy, or is where it may not run"
+    return Reason(Code.CONTEXT, message, 0, "Wait, or raise the context's max_replicas.")
+
+
+def replica_elsewhere(request: ResourceRequest, others: list[Worker]) -> Reason:
+    """Say that a call waits for the workers with an idle replica, and so does not use the `others`."""
+    message = f"its context (job {request.context}) is idle only on {', '.join(request.on[:3])}"
+    return Reason(Code.CONTEXT, message, len(others), "")
 
 
 def basis(reserved: Reservation) -> str:

@@ -1,13 +1,13 @@
 """End the replicas of a context whose clients have all gone, unless it is deployed."""
 
-from taskyard.core.kinds import contexts
+from taskyard.core.kinds import contexts, replicas
 from taskyard.core.state.cluster import ClusterState
 from taskyard.core.state.job import Job
 
 
 def has_calls_to_come(context: Job) -> bool:
-    """Whether a job that may still start calls needs this context, as a detached one does after its client's end."""
-    users = context.users.values()
+    """Return whether a job that may still start calls needs this context, as a detached one does without a client."""
+    users = contexts.kind_of(context).users.values()
     return any(
         job.config.accepting or (job.config.calls and job.config.calls.detach and not job.finished) for job in users
     )
@@ -15,6 +15,6 @@ def has_calls_to_come(context: Job) -> bool:
 
 def retire_replicas(cluster: ClusterState, context: Job) -> None:
     """Retire the replicas that are not pinned. One on a worker that is out of touch ends after its keep time."""
-    for replica in contexts.replicas(cluster, context):
+    for replica in replicas.live(cluster, context):
         if not replica.is_pinned and replica.allocation.worker.connected:
-            contexts.retire(cluster, replica, "its client had ended")
+            replicas.retire(cluster, replica, "its client had ended")

@@ -1,13 +1,24 @@
-"""Jobs that stay open to more tasks, as an executor's do."""
+"""Jobs of Python calls. Such a job stays open to more tasks for as long as its client keeps submitting them."""
 
+from msgspec.structs import replace
+
+from taskyard.core.kinds import replica_eviction
+from taskyard.core.kinds.array import ArrayKind
 from taskyard.core.lifecycle import task_control
+from taskyard.core.scheduling import assigning
 from taskyard.core.state.cluster import ClusterState
-from taskyard.core.state.job import Job
+from taskyard.core.state.job import Job, TaskGroup
+from taskyard.core.state.ledger import Allocation, Place, Worker
 from taskyard.model import task_status
+from taskyard.model.errors import TaskyardError
 from taskyard.model.indexes import Indexes, check_task_count
+from taskyard.model.records import Calls, Outcome
+from taskyard.model.resources import ResourceRequest
+from taskyard.model.states import State
 
 
 def grow(cluster: ClusterState, job: Job, count: int) -> None:
+    """Add this many waiting tasks to the end of an open job."""
     start, config = job.tasks.size, job.config
     check_task_count(start + count)
     config.indexes = f"0-{start + count - 1}"
@@ -21,10 +32,95 @@ def grow(cluster: ClusterState, job: Job, count: int) -> None:
 
 
 def close(cluster: ClusterState, job: Job) -> None:
-    """Its client has finished with it, or has gone."""
+    """Take no more tasks into the job, and cancel its calls unless they are detached."""
     if not job.config.accepting:
         return
     job.config.accepting = False
     cluster.touch_config(job)
     if job.config.calls and not job.config.calls.detach:
         task_control.cancel(cluster, job, [(0, job.tasks.size)])
+
+
+def fail_waiting(cluster: ClusterState, group: TaskGroup, detail: str) -> list[Outcome]:
+    """Fail the group's ready calls without running them, and return the outcomes that their client will be sent."""
+    outcomes = cluster.effects.changes.outcomes
+    first = len(outcomes)
+    cluster.change(group.job, list(group.ready), lambda old: task_status.finished(old, State.FAILED))
+    for outcome in outcomes[first:]:
+        outcome.detail = detail
+    return outcomes[first:]
+
+
+class PythonKind(ArrayKind):
+    """What jobs of calls and contexts have in common: a Python client owns them, and only it can run them again."""
+
+    reports_outcomes = True
+
+    def check_retry(self) -> None:
+        job_id = self.job.id
+        raise TaskyardError(f"job {job_id} is one of Python calls, whose arguments are not kept. Submit them again.")
+
+    def check_requeue(self) -> None:
+        raise TaskyardError(f"job {self.job.id} is one of Python calls, which cannot be requeued. Submit them again.")
+
+
+class CallKind(PythonKind):
+    """A job whose tasks are Python calls. If a task submitted it, it borrows CPUs as a `loans.Borrower`."""
+
+    runs_as = "call"
+
+    def __init__(self, cluster: ClusterState, job: Job) -> None:
+        super().__init__(cluster, job)
+        assert job.config.calls is not None
+        self.rules: Calls = job.config.calls  # the part of the job's configuration that is about calls
+        self.discards_values = not self.rules.detach
+        self.lineage = (self.rules.parent, *self.rules.elders) if self.rules.parent else ()
+
+    def on_open(self) -> None:
+        """Register the job as a borrower, and with the other jobs of its executor, which share its `max_running`."""
+        cluster, job = self.cluster, self.job
+        if self.lineage:
+            cluster.loans.borrowers[job.id] = job
+        if self.rules.group and job.config.max_running:
+            job.siblings = cluster.calls.executor_jobs.setdefault(self.rules.group, {})
+            job.siblings[job.id] = job
+
+    def on_close(self) -> None:
+        cluster, job = self.cluster, self.job
+        cluster.loans.borrowers.pop(job.id, None)
+        if job.siblings:
+            del job.siblings[job.id]
+            if not job.siblings:
+                del cluster.calls.executor_jobs[self.rules.group]
+
+    def on_client_gone(self) -> None:
+        close(self.cluster, self.job)
+
+    def add_lenders(self, tasks: list[tuple[int, int]]) -> None:
+        """Let the job borrow from these tasks too, as if they had submitted it."""
+        self.rules.elders += tuple(tasks)
+        self.lineage += tuple(tasks)
+        self.cluster.touch_config(self.job)
+
+    def check_retry(self) -> None:
+        if self.rules.context or not self.rules.detach:
+            super().check_retry()
+
+    def can_be_restored(self) -> bool:
+        """Return False once the calls' context has been closed or, unless they are detached, their client has gone."""
+        has_context = self.rules.context is None or self.rules.context in self.cluster.replicas.contexts
+        return (self.job.config.accepting or self.rules.detach) and has_context
+
+    def request_on(self, group: TaskGroup, worker: Worker) -> ResourceRequest | None:
+        return group.request
+
+    def gpu_request(self, group: TaskGroup) -> ResourceRequest:
+        return group.request
+
+    def make_space_on(self, group: TaskGroup, worker: Worker, request: ResourceRequest) -> None:
+        replica_eviction.make_space(self.cluster, group, replace(request, on=(worker.name,)), borrows=True)
+
+    def start_borrowed(self, group: TaskGroup, place: Place) -> Allocation:
+        place = place._replace(borrowed=True)
+        assigning.start(self.cluster, group, [place])
+        return place.worker.allocations[group, place]

@@ -1,315 +1,280 @@
-"""Replicas: runners that hold a context.
+"""Contexts: costly state, such as a model, that is loaded once and then serves many calls.
 
-A context is a job, and each replica is a task of it that takes memory and GPUs but no CPU, and runs until retired.
-So replicas are charged, saved and lost like any task. A call that needs the context gets a slot that names a replica.
+A context is a job, and each replica is a task of it that takes memory and GPUs but no CPU, and runs until it is
+retired. So replicas are charged, saved and lost like any task. `context_calls` places the calls that need one.
 """
 
-from collections.abc import Callable, Container, Iterator
-from dataclasses import dataclass
+from collections.abc import Collection
 from math import inf
 
 from msgspec.structs import replace
 
-from taskyard.core.kinds import calls, nesting
-from taskyard.core.policy import filters, queues
-from taskyard.core.scheduling import assigning
+from taskyard.core.kinds import calls, replicas
+from taskyard.core.kinds.replicas import Replica
+from taskyard.core.scheduling import ancestry, assigning
 from taskyard.core.state.cluster import ClusterState
 from taskyard.core.state.job import Job, TaskGroup
-from taskyard.core.state.ledger import Allocation, Place, Worker
-from taskyard.core.state.overlay import LedgerOverlay
+from taskyard.core.state.ledger import Place
 from taskyard.model import task_status
-from taskyard.model.records import Replicas
-from taskyard.model.resources import ResourceRequest
-from taskyard.model.states import Cause, State, WorkerState
-from taskyard.model.wire import Key, Recall
+from taskyard.model.command.spec import Ask
+from taskyard.model.errors import BadInput
+from taskyard.model.records import JobConfig
+from taskyard.model.states import UNSTARTED, Cause, State, WorkerState, attempt_state
+from taskyard.model.wire import Ended, Key
 
 _UNUSED_SECONDS = 30.0  # a new context stays open for this long, for the job that is about to name it
 _PAUSE_SECONDS = 60.0  # after a load has failed beside a replica that works, before another is tried
 
 
-@dataclass(slots=True)
-class Replica:
-    allocation: Allocation
-    key: Key
-    is_pinned: bool
-    is_idle: bool
+def fixed_size_error(job: Job) -> BadInput:
+    """Return the error for an `update` of resources that belong to a context."""
+    return BadInput(f"job {job.id} is or uses a context, whose size is set where it is defined. Change it there.")
+
+
+class ContextKind(calls.PythonKind):
+    """A job whose tasks are the replicas of one context."""
+
+    runs_as = "replica"
+    is_long_running = True
+    discards_values = True
+    allows_backlog = False
+
+    def __init__(self, cluster: ClusterState, job: Job) -> None:
+        super().__init__(cluster, job)
+        self.rules = replicas.rules(job)  # the part of the job's configuration that is about replicas
+        self.users: dict[int, Job] = {}  # the jobs in memory whose calls use it, by id
+        self.serves = self.users.keys()
+        self._failed_load: Ended | None = None  # the end of a replica that did not load, until its calls are told
+
+    @staticmethod
+    def prepare(cluster: ClusterState, config: JobConfig) -> None:
+        """Drop any time limit. A queue's limit is for each call, and not for the runner that they share."""
+        config.task_configs = [replace(task_config, time_limit_seconds=None) for task_config in config.task_configs]
 
     @property
-    def is_loaded(self) -> bool:
-        return self.key in self.allocation.running
+    def group(self) -> TaskGroup:
+        """The task group of new replicas."""
+        return self.job.group(self.job.config.shown_config_index)
+
+    def on_open(self) -> None:
+        if self.job.config.accepting:
+            self.cluster.replicas.contexts[self.job.id] = self.job
+            self.keep_open()
+
+    def on_abort(self) -> None:
+        self.cluster.replicas.contexts.pop(self.job.id, None)
+
+    def on_cancel(self) -> None:
+        """Unpin the replicas, or else a deployed one would be loaded again at once."""
+        self.rules.pinned = 0
+        self.cluster.touch_config(self.job)
+
+    def on_client_gone(self) -> None:
+        if self.rules.pinned and not self.rules.pin_lasts:
+            self.deploy(0, detach=False)
+
+    def on_attempt_end(self, end: Ended, *, was_running: bool) -> None:
+        """Remember a replica that failed before it had loaded, unless another worker is going to try."""
+        if was_running or attempt_state(end.cause, end.exit_code) is not State.FAILED:
+            return
+        if not (end.cause is Cause.LAUNCH_FAILED and self.job.tasks.at(end.key[1]).state in UNSTARTED):
+            self._failed_load = end
+
+    def on_gpu_lost(self, attempts: Collection[Key]) -> None:
+        for replica in replicas.live(self.cluster, self.job):
+            if replica.key in attempts and replica.is_idle:
+                replicas.retire(self.cluster, replica, "its GPU was withdrawn")
+
+    def is_kept_running(self) -> bool:
+        return self.rules.pinned > 0
+
+    def check_update(self, ask: Ask) -> None:
+        raise fixed_size_error(self.job)
+
+    def cancel_notice(self, *, has_cancelled: bool) -> str | None:
+        if not self.job.config.accepting:
+            return None
+        return f"job {self.job.id} is a context, which is loaded again if a call needs it"
+
+    def growth_limit(self) -> tuple[int, int] | None:
+        most = self.rules.max_replicas
+        return (self.job.id, most - len(replicas.live(self.cluster, self.job))) if most else None
+
+    def keep_open(self) -> None:
+        """Keep the context open for a while, although no job uses it yet."""
+        cluster = self.cluster
+        cluster.timers.set(("new", self.job.id), cluster.now + _UNUSED_SECONDS, cluster.ask_for_pass)
+
+    def deploy(self, count: int, *, detach: bool) -> None:
+        """Pin this many replicas. A client that deploys what is already detached does not unpin it by ending."""
+        rules = self.rules
+        rules.pin_lasts = count > 0 and (detach or (rules.pin_lasts and rules.pinned > 0))
+        rules.pinned = count
+        self.cluster.touch_config(self.job)
+        self.cluster.ask_for_pass()
+
+    def load(self, place: Place) -> Key:
+        """Start a new replica in this place, and return the key of its attempt."""
+        group = self.group
+        if not group.ready:
+            calls.grow(self.cluster, self.job, 1)
+        position = group.ready.first()[0]
+        assigning.start(self.cluster, group, [place])
+        return self.job.tasks.at(position).assignment, position
+
+    def may_grow(self, user: Job, live: list[Replica]) -> bool:
+        """Return whether another replica may be loaded for a call of this job, beside the live ones."""
+        is_paused = ("pause", self.job.id) in self.cluster.timers and any(each.is_loaded for each in live)
+        if is_paused or self._failed_load:
+            return False
+        return len(live) < (self._most_for_nested_calls() if user.kind.lineage else self.rules.max_replicas or inf)
+
+    def _most_for_nested_calls(self) -> float:
+        """Return max_replicas or, if that many run calls that wait for calls of their own, one more than those."""
+        cluster = self.cluster
+        waiting = (job for job in cluster.loans.borrowers.values() if not job.finished)
+        allocations = (each.allocation for job in waiting for each in ancestry.ancestors(cluster, job))
+        taken = {each.replica for each in allocations if each.group.job.kind.served_by == self.job.id}
+        return max(self.rules.max_replicas or inf, len(taken) + 1)
+
+    def _active_users(self) -> list[Job]:
+        """Return the jobs that may still need it. A lost call has finished, but runs again if its worker is dead."""
+        return [job for job in self.users.values() if job.slots or not job.finished]
+
+    def settle(self, was_idle_since: dict[Key, float]) -> None:
+        """Start and retire replicas as the context's rules ask, and close the context once nothing wants it."""
+        cluster, job = self.cluster, self.job
+        if self._failed_load:
+            self._report_failed_load(self._failed_load)
+        live = replicas.live(cluster, job)
+        self._match_pinned(sum(each.allocation.worker.state is not WorkerState.DRAINING for each in live))
+        for rank, replica in enumerate(live):
+            worker = replica.allocation.worker
+            is_extra = rank >= (self.rules.max_replicas or inf)
+            if not worker.connected:
+                self._wake_at(("holder", replica.key), replicas.given_up_at(cluster, worker))
+            elif replica.is_idle and is_extra and rank >= self._most_for_nested_calls():
+                replicas.retire(cluster, replica, "it was one more than max_replicas")
+            elif replica.is_idle:
+                cluster.replicas.idle_since[replica.key] = was_idle_since.get(replica.key, cluster.now)
+                self._retire_if_due(replica, was_idle=replica.key in was_idle_since)
+        if not (job.slots or self.rules.pinned or self._active_users() or ("new", job.id) in cluster.timers):
+            calls.close(cluster, job)
+            del cluster.replicas.contexts[job.id]
+
+    def _wake_at(self, timer: tuple[str, Key], at: float) -> None:
+        """Have a cycle run at this time, unless this timer is already set."""
+        if timer not in self.cluster.timers:
+            self.cluster.timers.set(timer, at, self.cluster.ask_for_pass)
+
+    def _report_failed_load(self, failure: Ended) -> None:
+        """Fail the waiting calls with the load's error, unless another replica works and can take them.
+
+        That happens once for each failure. A call that comes later tries the load again.
+        """
+        cluster = self.cluster
+        if self.rules.pinned:
+            self.deploy(0, detach=False)
+        allocations = (each for job in self._active_users() for each in cluster.ledger.allocations_of(job).values())
+        if any(each.replica == failure.key and each.slots and each.worker.connected for each in allocations):
+            return  # its worker is about to give that call back
+        self._failed_load = None
+        cluster.ask_for_pass()
+        if any(each.is_loaded for each in replicas.live(cluster, self.job)):
+            cluster.timers.set(("pause", self.job.id), cluster.now + _PAUSE_SECONDS, cluster.ask_for_pass)
+            return
+        for job in self._active_users():
+            for group in job.groups.values():
+                for outcome in calls.fail_waiting(cluster, group, f"its context did not load: {failure.detail}"):
+                    outcome.values, outcome.blobs = failure.values, failure.blobs
+
+    def _match_pinned(self, live: int) -> None:
+        """Add or remove waiting replicas, so that with the live ones there are as many as are pinned."""
+        cluster, job, group = self.cluster, self.job, self.group
+        missing = max(self.rules.pinned - live, 0) - group.ready.count - job.counts.get(State.HELD, 0)
+        if missing > 0:
+            calls.grow(cluster, job, missing)
+        for _ in range(min(-missing, group.ready.count)):
+            position = group.ready.first()[0]
+            cluster.change(job, [(position, position + 1)], lambda old: task_status.finished(old, State.SUCCEEDED))
+
+    def _retire_if_due(self, replica: Replica, *, was_idle: bool) -> None:
+        """Retire an idle replica whose worker is draining, or whose keep time has run out.
+
+        However short that time is, waiting calls get one cycle in which to take the replica.
+        """
+        cluster = self.cluster
+        due = cluster.replicas.idle_since[replica.key] + self.rules.keep_seconds
+        if replica.allocation.worker.state is WorkerState.DRAINING:
+            replicas.retire(cluster, replica, "its worker was drained")
+        elif not replica.is_pinned and was_idle and cluster.now >= due:
+            replicas.retire(cluster, replica, "it was idle for its keep time")
+        elif not replica.is_pinned:
+            self._wake_at(("keep", replica.key), due)
 
 
-def rules(context: Job) -> Replicas:
-    assert context.config.replicas is not None
-    return context.config.replicas
-
-
-def replicas(cluster: ClusterState, context: Job) -> list[Replica]:
-    """Those that are not lost or on their way out, oldest first. The oldest are the ones that `deploy` pins."""
-    live = [
-        (key, allocation)
-        for allocation in cluster.ledger.allocations_of(context).values()
-        for key in allocation.attempt_keys()
-        if key not in allocation.stopping
-        and not allocation.written_off
-        and cluster.now < _given_up_at(cluster, allocation.worker)
-    ]
-    live.sort(key=lambda each: (each[1].worker.state is not WorkerState.READY, each[0]))
-    in_use, pinned = cluster.ledger.replica_slots, rules(context).pinned
-    return [Replica(allocation, key, rank < pinned, key not in in_use) for rank, (key, allocation) in enumerate(live)]
-
-
-def _given_up_at(cluster: ClusterState, worker: Worker) -> float:
-    """A context is loaded elsewhere once its holder is unreachable, which is long before that counts as lost."""
-    return inf if worker.connected else worker.heard_at + cluster.settings.unreachable_after
-
-
-def _most(cluster: ClusterState, context: Job) -> float:
-    """max_replicas, unless that many run calls that wait for calls of their own: then one more than those."""
-    waiting = (job for job in cluster.loans.borrowers.values() if not job.finished)
-    allocations = (each.allocation for job in waiting for each in nesting.ancestors(cluster, job))
-    taken = {allocation.replica for allocation in allocations if allocation.group.job.context is context}
-    return max(rules(context).max_replicas or inf, len(taken) + 1)
-
-
-def may_grow(cluster: ClusterState, group: TaskGroup, context: Job, live: list[Replica]) -> bool:
-    is_paused = context.failed_load or (
-        ("pause", context.id) in cluster.timers and any(each.is_loaded for each in live)
-    )
-    most = _most(cluster, context) if group.job.id in cluster.loans.borrowers else rules(context).max_replicas or inf
-    return not is_paused and len(live) < most
-
-
-def _usable(cluster: ClusterState, group: TaskGroup, context: Job) -> tuple[list[Replica], bool]:
-    """The idle replicas that the lot's calls may go to, and whether another may be loaded."""
-    live, suitable = replicas(cluster, context), cluster.candidates(group.request).suitable()
-    own = live if group.job.id in cluster.loans.borrowers else live[: rules(context).max_replicas]
-    idle = [each for each in own if each.is_idle and each.allocation.worker.name in suitable]
-    return idle, may_grow(cluster, group, context, live)
-
-
-def replica_request(context: Job) -> ResourceRequest:
-    return context.group(context.config.shown_config_index).request
-
-
-def with_replica(group: TaskGroup, context: Job) -> ResourceRequest:
-    """What a call needs where the context has yet to be loaded."""
-    held = replica_request(context)
-    mem_bytes = group.request.mem_bytes + held.mem_bytes
-    return replace(
-        group.request, mem_bytes=mem_bytes, gpus=held.gpus, gpu_mem_bytes=held.gpu_mem_bytes, replica=held.replica
-    )
-
-
-def next_request(cluster: ClusterState, group: TaskGroup, context: Job) -> ResourceRequest | None:
-    """What the lot's next call waits for. None: for a replica to come free, and for nothing else."""
-    idle, can_grow = _usable(cluster, group, context)
-    if idle:
-        return replace(group.request, on=tuple(sorted({each.allocation.worker.name for each in idle})))
-    # A call that could not start anyway is not waiting for a replica, and `why` has to name what is really wrong.
-    is_misfit = not cluster.candidates(group.request).suitable() or queues.cap_never_met(cluster, group.request)
-    return with_replica(group, context) if can_grow or is_misfit else None
-
-
-def start_call(
-    cluster: ClusterState,
-    group: TaskGroup,
-    context: Job,
-    allows: Callable[[ResourceRequest, Place], bool],
-    cleared: Container[Worker],
-) -> list[Place]:
-    """On a worker that holds an idle replica, by the usual policy. Else where there is room for a new one.
-
-    Earlier work waits for the replicas on the `cleared` workers to go, so there only deployed ones take calls.
-    """
-    idle, can_grow = _usable(cluster, group, context)
-    idle = [each for each in idle if each.is_pinned or each.allocation.worker not in cleared]
-    holders = {each.allocation.worker: each for each in sorted(idle, key=lambda each: (each.is_loaded, -each.key[0]))}
-    willing = (
-        each
-        for each in holders
-        if _takes_a_call(cluster, group, each) and allows(group.request, Place(each, each.capacity, ()))
-    )
-    if worker := cluster.candidates(group.request).best_of(willing):
-        place = Place(worker, worker.capacity, (), holders[worker].key)
-    elif can_grow and (found := _capacity_for_replica(cluster, group, context, allows, cleared)):
-        place = Place(found.worker, found.capacity, (), load(cluster, context, found))
-    else:
-        return []
-    start_on(cluster, group, place)
-    return [place]
-
-
-def start_on(cluster: ClusterState, group: TaskGroup, place: Place) -> None:
-    if place.replica:
-        cluster.replicas.idle_since.pop(place.replica, None)
-    assigning.start(cluster, group, [place])
-
-
-def _takes_a_call(cluster: ClusterState, group: TaskGroup, holder: Worker) -> bool:
-    """The context itself may be what fills the memory, so an idle holder takes a call whatever the pressure."""
-    return cluster.candidates(group.request).admits(holder) or filters.takes_one_while_idle(
-        holder, group.request, cluster.settings
-    )
-
-
-def cap_on_replica(cluster: ClusterState, context: Job) -> str | None:
-    """A replica counts against the caps even where its calls are preemptible, and do not."""
-    return queues.cap_in_the_way(cluster, replica_request(context), context.config.user)
-
-
-def _capacity_for_replica(
-    cluster: ClusterState,
-    group: TaskGroup,
-    context: Job,
-    allows: Callable[[ResourceRequest, Place], bool],
-    cleared: Container[Worker],
-) -> Place | None:
-    request, overlay = with_replica(group, context), LedgerOverlay(cluster.ledger, cluster.settings)
-    if cap_on_replica(cluster, context):
-        return None
-
-    def accept(worker: Worker) -> bool:
-        return (
-            worker not in cleared and (place := overlay.place(worker, request)) is not None and allows(request, place)
-        )
-
-    worker = cluster.candidates(request).best(accept, cluster.random)
-    return overlay.place(worker, request) if worker else None
-
-
-def load(cluster: ClusterState, context: Job, place: Place) -> Key:
-    group = context.group(context.config.shown_config_index)
-    if not group.ready:
-        calls.grow(cluster, context, 1)
-    position = group.ready.first()[0]
-    assigning.start(cluster, group, [place])
-    return context.tasks.at(position).assignment, position
-
-
-def retire(cluster: ClusterState, replica: Replica, detail: str) -> None:
-    assignment, position = replica.key
-    replica.allocation.stopping.add(replica.key)
-    cluster.send(replica.allocation.worker, Recall(assignment, [(position, position + 1)], True, Cause.RETIRED, detail))
-
-
-def deploy(cluster: ClusterState, context: Job, count: int, *, detach: bool) -> None:
-    """A client that deploys what is already detached does not take it along when it ends."""
-    own = rules(context)
-    own.pinned, own.pin_lasts = count, count > 0 and (detach or (own.pin_lasts and own.pinned > 0))
-    cluster.touch_config(context)
-    cluster.ask_for_pass()
+def kind_of(context: Job) -> ContextKind:
+    """Return the kind of a job that is known to be a context."""
+    assert isinstance(context.kind, ContextKind)
+    return context.kind
 
 
 def settle(cluster: ClusterState) -> None:
-    """Before the pass."""
-    idle_since, cluster.replicas.idle_since = cluster.replicas.idle_since, {}
-    for context in list(cluster.replicas.contexts.values()):
-        _fail_waiting_calls(cluster, context)
-        live = replicas(cluster, context)
-        _keep_pinned(cluster, context, sum(each.allocation.worker.state is not WorkerState.DRAINING for each in live))
-        for rank, replica in enumerate(live):
-            if not replica.allocation.worker.connected:
-                _wake_at(cluster, ("holder", replica.key), _given_up_at(cluster, replica.allocation.worker))
-            elif replica.is_idle and rank >= (rules(context).max_replicas or inf) and rank >= _most(cluster, context):
-                retire(cluster, replica, "it was one more than max_replicas")
-            elif replica.is_idle:
-                cluster.replicas.idle_since[replica.key] = idle_since.get(replica.key, cluster.now)
-                _retire_if_due(cluster, context, replica, was_idle=replica.key in idle_since)
-        is_wanted = context.slots or rules(context).pinned or any(_users(context))
-        if not (is_wanted or ("new", context.id) in cluster.timers):
-            calls.close(cluster, context)
-            del cluster.replicas.contexts[context.id]
+    """Bring the replicas of every open context into line with its rules, before tasks are placed."""
+    state = cluster.replicas
+    was_idle_since, state.idle_since = state.idle_since, {}
+    for context in list(state.contexts.values()):
+        kind_of(context).settle(was_idle_since)
 
 
-def _wake_at(cluster: ClusterState, timer: tuple[str, Key], at: float) -> None:
-    if timer not in cluster.timers:
-        cluster.timers.set(timer, at, cluster.ask_for_pass)
+def deploy(cluster: ClusterState, context: Job, count: int, *, detach: bool) -> None:
+    """Keep this many replicas of the context loaded. With `detach`, they outlast the client that asks."""
+    kind_of(context).deploy(count, detach=detach)
 
 
-def _users(context: Job) -> Iterator[Job]:
-    """A lost call has finished, but is run again if its worker turns out to be dead."""
-    return (job for job in context.users.values() if job.slots or not job.finished)
+def reuse(cluster: ClusterState, config: JobConfig) -> Job | None:
+    """Return the open context that equals one that is being submitted, if there is one, and keep it open.
+
+    What a client that has gone loaded is shared only if it was deployed.
+    """
+    if not config.replicas:
+        return None
+    for context in cluster.replicas.contexts.values():
+        kind = kind_of(context)
+        is_shared = kind.rules.pin_lasts or context.id not in cluster.replicas.unattended
+        if is_shared and (kind.rules.key, context.config.user) == (config.replicas.key, config.user):
+            kind.keep_open()
+            _spare_submitters(cluster, context, config)
+            return context
+    return None
 
 
-def _fail_waiting_calls(cluster: ClusterState, context: Job) -> None:
-    """Once. A call that comes later tries the load again. While another replica works, calls go to that instead."""
-    if (failure := context.failed_load) is None:
-        return
-    if rules(context).pinned:
-        deploy(cluster, context, 0, detach=False)
-    allocations = (allocation for job in _users(context) for allocation in cluster.ledger.allocations_of(job).values())
-    if any(
-        allocation.replica == failure.key and allocation.slots and allocation.worker.connected
-        for allocation in allocations
-    ):
-        return  # its worker is about to give that call back
-    context.failed_load = None
-    cluster.ask_for_pass()
-    if any(each.is_loaded for each in replicas(cluster, context)):
-        cluster.timers.set(("pause", context.id), cluster.now + _PAUSE_SECONDS, cluster.ask_for_pass)
-        return
-    for job in _users(context):
-        first = len(cluster.effects.changes.outcomes)
-        for group in job.groups.values():
-            cluster.change(job, list(group.ready), lambda old: task_status.finished(old, State.FAILED))
-        for outcome in cluster.effects.changes.outcomes[first:]:
-            outcome.detail, outcome.values = f"its context did not load: {failure.detail}", failure.values
-            outcome.blobs = failure.blobs
+def _spare_submitters(cluster: ClusterState, context: Job, config: JobConfig) -> None:
+    """Keep an open context from preempting one more task that has asked for it."""
+    if config.never_evicts:
+        spared = dict(sorted(context.config.never_evicts + config.never_evicts))
+        context.config.never_evicts = tuple(each for each in spared.items() if each[0] in cluster.jobs)
+        cluster.touch_config(context)
 
 
-def _keep_pinned(cluster: ClusterState, context: Job, live: int) -> None:
-    group = context.group(context.config.shown_config_index)
-    missing = max(rules(context).pinned - live, 0) - group.ready.count - context.counts.get(State.HELD, 0)
-    if missing > 0:
-        calls.grow(cluster, context, missing)
-    for _ in range(min(-missing, group.ready.count)):
-        position = group.ready.first()[0]
-        cluster.change(
-            context,
-            [(position, position + 1)],
-            lambda old: task_status.finished(old, State.SUCCEEDED),
-        )
-
-
-def _retire_if_due(cluster: ClusterState, context: Job, replica: Replica, *, was_idle: bool) -> None:
-    """However short `keep` is, waiting calls get one pass in which to take the replica."""
-    due = cluster.replicas.idle_since[replica.key] + rules(context).keep_seconds
-    if replica.allocation.worker.state is WorkerState.DRAINING:
-        retire(cluster, replica, "its worker was drained")
-    elif not replica.is_pinned and was_idle and cluster.now >= due:
-        retire(cluster, replica, "it was idle for its keep time")
-    elif not replica.is_pinned:
-        _wake_at(cluster, ("keep", replica.key), due)
-
-
-def keep_open(cluster: ClusterState, context: Job) -> None:
-    cluster.timers.set(("new", context.id), cluster.now + _UNUSED_SECONDS, cluster.ask_for_pass)
+# OLD NAMES, until their callers have moved on.
+rules, retire = replicas.rules, replicas.retire
+replicas.__class__ = type("Module", (type(replicas),), {"__call__": staticmethod(replicas.live)})
+Job.context = property(lambda job: job.kind.context.job if job.kind.served_by else None)
+Job.users = property(lambda job: getattr(job.kind, "users", {}))
+Job.failed_load = property(lambda job: job.kind._failed_load, lambda job, end: setattr(job.kind, "_failed_load", end))
 
 
 def register(cluster: ClusterState, job: Job) -> None:
-    """Of a job that has just entered memory. Its context's job has entered before it."""
-    config = job.config
-    if config.replicas and config.accepting:
-        cluster.replicas.contexts[job.id] = job
-        keep_open(cluster, job)
-    if not config.calls:
-        return
-    if config.calls.context in cluster.jobs:
-        job.context = cluster.jobs[config.calls.context]
-        job.context.users[job.id] = job
-    if config.calls.parent:
-        cluster.loans.borrowers[job.id] = job
-    if config.calls.group and config.max_running:
-        job.siblings = cluster.calls.executor_jobs.setdefault(config.calls.group, {})
-        job.siblings[job.id] = job
+    from taskyard.core.kinds import catalog
+
+    job.kind = catalog.kind_for(job.config)(cluster, job)
+    job.kind.on_open()
 
 
 def unregister(cluster: ClusterState, job: Job) -> None:
-    cluster.loans.borrowers.pop(job.id, None)
-    if job.context:
-        del job.context.users[job.id]
-    if job.siblings and job.config.calls:
-        del job.siblings[job.id]
-        if not job.siblings:
-            del cluster.calls.executor_jobs[job.config.calls.group]
+    job.kind.on_close()
+
+
+def keep_open(cluster: ClusterState, job: Job) -> None:
+    kind_of(job).keep_open()

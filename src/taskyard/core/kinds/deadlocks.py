@@ -10,16 +10,16 @@ from functools import partial
 from msgspec.structs import replace
 
 from taskyard.core.explain import pool_reasons
-from taskyard.core.kinds import contexts, demand, loans, nesting
-from taskyard.core.kinds.nesting import Ancestor, Task
+from taskyard.core.kinds import calls, replicas
 from taskyard.core.policy import filters, queues
+from taskyard.core.scheduling import ancestry, loans
+from taskyard.core.scheduling.ancestry import Ancestor
 from taskyard.core.state.cluster import ClusterState
 from taskyard.core.state.job import Job, TaskGroup
+from taskyard.core.state.kind import Task
 from taskyard.core.state.ledger import Allocation, Capacity, Use, Worker
-from taskyard.model import task_status
 from taskyard.model.reasons import Code, Reason
 from taskyard.model.resources import ResourceRequest
-from taskyard.model.states import State
 
 _CHECK_SECONDS = 1.0
 _CHECK_SECONDS_FOR_EACH_JOB = 0.01
@@ -61,9 +61,14 @@ def reasons(cluster: ClusterState) -> dict[TaskGroup, Reason]:
 
 
 def _holders(cluster: ClusterState, job: Job) -> str:
-    parent, position = nesting.lineage(job)[0]
+    parent, position = job.kind.lineage[0]
     task = f"{parent}.{cluster.jobs[parent].indexes.index(position)}"
     return f"is held by task {task}, which submitted it, or by other tasks whose calls are waiting too"
+
+
+def _kind_of(job: Job) -> calls.CallKind:
+    assert isinstance(job.kind, calls.CallKind)
+    return job.kind
 
 
 def _queued(job: Job) -> list[TaskGroup]:
@@ -77,12 +82,12 @@ def _deadlocked(cluster: ClusterState, *, with_detached: bool = False) -> tuple[
     """
     waiting: dict[Job, Ancestor] = {}
     for job in cluster.loans.borrowers.values():
-        parent = next(nesting.ancestors(cluster, job), None)
-        is_awaited = with_detached or (job.config.calls and not job.config.calls.detach)
+        parent = next(ancestry.ancestors(cluster, job), None)
+        is_awaited = with_detached or not _kind_of(job).rules.detach
         if (
             is_awaited
             and parent
-            and parent.task == nesting.lineage(job)[0]
+            and parent.task == job.kind.lineage[0]
             and parent.key not in parent.allocation.stopping
         ):
             waiting[job] = parent
@@ -102,7 +107,7 @@ def _deadlocked(cluster: ClusterState, *, with_detached: bool = False) -> tuple[
 
 
 def _suits_a_pool(cluster: ClusterState, group: TaskGroup) -> bool:
-    request = demand.request_on_a_new_worker(group)
+    request = group.job.kind.request_on_new_worker(group.request)
     return pool_reasons.of_pools(cluster, group).can_fit and not queues.cap_never_met(cluster, request)
 
 
@@ -115,14 +120,14 @@ class _Held:
         self._uses: dict[Capacity, Use] = {}
         self._slots = Counter(each.allocation.worker for each in tasks)
         self._guaranteed: Counter[tuple[object, ...]] = Counter()  # what counts against each cap and split
-        self._served: set[Job] = set()  # the contexts that have a deployed replica to spare
+        self._served: set[int] = set()  # the contexts that have a deployed replica to spare
         occupied = {each.allocation.replica for each in tasks}
         for context in cluster.replicas.contexts.values():
-            for replica in contexts.replicas(cluster, context):
+            for replica in replicas.live(cluster, context):
                 if replica.is_pinned or replica.key in occupied:
                     self._charge(replica.allocation)
                 if replica.is_pinned and replica.key not in occupied:
-                    self._served.add(context)
+                    self._served.add(context.id)
         for allocation in (each.allocation for each in tasks):
             self._charge(allocation)
             if allocation.borrowed:
@@ -150,8 +155,8 @@ class _Held:
         cluster, request = self.cluster, self._request_of(group)
         if queues.cap_never_met(cluster, request):
             return False
-        for worker in dict.fromkeys(each.allocation.worker for each in nesting.ancestors(cluster, group.job)):
-            if self.lets_borrow(group, worker, nesting.ancestors_on(cluster, group.job, worker)):
+        for worker in dict.fromkeys(each.allocation.worker for each in ancestry.ancestors(cluster, group.job)):
+            if self.lets_borrow(group, worker, ancestry.ancestors_on(cluster, group.job, worker)):
                 return True
         if not self._is_within_caps(group, request, request.cpus):
             return False
@@ -166,14 +171,18 @@ class _Held:
 
     def lets_borrow(self, group: TaskGroup, worker: Worker, lenders: list[Ancestor]) -> bool:
         request = self._request_of(group)
-        if worker.leaving and group.job.context:
+        if worker.leaving and group.job.kind.served_by:
             return False
         loan = self.lent.offer(lenders, request, request.cpus)
         capped_cpus = request.cpus - loan.cpus + loan.guest_cpus
         return self._is_within_caps(group, request, capped_cpus) and self._fits(worker, request, loan.cpus)
 
     def _request_of(self, group: TaskGroup) -> ResourceRequest:
-        return group.request if group.job.context in self._served else demand.request_on_a_new_worker(group)
+        return (
+            group.request
+            if group.job.kind.served_by in self._served
+            else group.job.kind.request_on_new_worker(group.request)
+        )
 
     def _fits(self, worker: Worker, request: ResourceRequest, lent_cpus: int) -> bool:
         settings, cpus = self.cluster.settings, request.cpus - lent_cpus
@@ -185,7 +194,7 @@ class _Held:
         return filters.fits(worker, self._use(worker.capacity), replace(request, cpus=cpus))
 
     def _is_within_caps(self, group: TaskGroup, request: ResourceRequest, cpus: int) -> bool:
-        of_gpus = contexts.replica_request(group.job.context) if group.job.context else request
+        of_gpus = _kind_of(group.job).gpu_request(group)
         gpus = queues.least_gpus(self.cluster, of_gpus) if request.gpu_count else 0
         asked = (
             (request, cpus, ("max_cpus", request.queue)),
@@ -202,17 +211,15 @@ class _Held:
 def _borrow_from_others(cluster: ClusterState, held: _Held, group: TaskGroup) -> bool:
     """Make other deadlocked tasks of the same user lenders to the lot's job, if their CPUs let its calls start."""
     job = group.job
-    assert job.config.calls is not None
-    worker, lineage = next(nesting.ancestors(cluster, job)).allocation.worker, nesting.lineage(job)
-    lenders = nesting.ancestors_on(cluster, job, worker)
+    worker, lineage = next(ancestry.ancestors(cluster, job)).allocation.worker, job.kind.lineage
+    lenders = ancestry.ancestors_on(cluster, job, worker)
     added: list[Task] = []
     for other in filter(partial(_may_help, group, worker), held.tasks):
         if other.task not in lineage:
             lenders.append(other)
             added.append(other.task)
             if held.lets_borrow(group, worker, lenders):
-                job.config.calls.elders += tuple(added)
-                cluster.touch_config(job)
+                _kind_of(job).add_lenders(added)
                 return True
     return False
 
@@ -227,13 +234,9 @@ def _may_help(group: TaskGroup, worker: Worker, other: Ancestor) -> bool:
 
 
 def _fail(cluster: ClusterState, group: TaskGroup) -> None:
-    job, outcomes = group.job, cluster.effects.changes.outcomes
     detail = (
-        f"it can never start, because what it needs {_holders(cluster, job)}. A task lends only its CPUs to its calls."
-        " Leave them enough memory, GPUs and named resources, within the caps of the queue, or give the task as many"
-        " CPUs as one of its calls needs."
+        f"it can never start, because what it needs {_holders(cluster, group.job)}."
+        " A task lends only its CPUs to its calls. Leave them enough memory, GPUs and named resources, within the caps"
+        " of the queue, or give the task as many CPUs as one of its calls needs."
     )
-    first = len(outcomes)
-    cluster.change(job, list(group.ready), lambda old: task_status.finished(old, State.FAILED))
-    for outcome in outcomes[first:]:
-        outcome.detail = detail
+    calls.fail_waiting(cluster, group, detail)

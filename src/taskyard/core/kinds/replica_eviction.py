@@ -2,8 +2,8 @@
 
 from msgspec.structs import replace
 
-from taskyard.core.kinds import contexts
-from taskyard.core.kinds.contexts import Replica
+from taskyard.core.kinds import replicas
+from taskyard.core.kinds.replicas import Replica
 from taskyard.core.policy import filters, queues
 from taskyard.core.state.cluster import ClusterState
 from taskyard.core.state.job import TaskGroup
@@ -14,14 +14,17 @@ from taskyard.model.resources import ResourceRequest
 
 def _spare(cluster: ClusterState, group: TaskGroup) -> list[Replica]:
     """Longest idle first, and busy ones last. A context that has a replica takes none that is in demand."""
-    own = group.job.context
-    is_served = own is not None and any(each.allocation.worker.connected for each in contexts.replicas(cluster, own))
+    own = cluster.jobs.get(group.job.kind.served_by or 0)
+    is_served = own is not None and any(each.allocation.worker.connected for each in replicas.live(cluster, own))
     found = [
         replica
         for context in cluster.replicas.contexts.values()
         if context is not own and context is not group.job
-        if not (is_served and any(each.queued for job in context.users.values() for each in job.groups.values()))
-        for replica in contexts.replicas(cluster, context)
+        if not (
+            is_served
+            and any(each.queued for job in replicas.served_jobs(cluster, context) for each in job.groups.values())
+        )
+        for replica in replicas.live(cluster, context)
         if not replica.is_pinned and replica.allocation.worker.connected and (replica.is_idle or not is_served)
     ]
     return sorted(found, key=lambda each: (not each.is_idle, cluster.replicas.idle_since.get(each.key, cluster.now)))
@@ -63,7 +66,7 @@ def make_space(
         return None
     any_busy, _, _, worker, taken = min(plans)
     for replica in () if any_busy else taken:
-        contexts.retire(cluster, replica, f"job {group.job.id} needed its room")
+        replicas.retire(cluster, replica, f"job {group.job.id} needed its room")
     return worker
 
 
@@ -81,7 +84,7 @@ def _sharers(cluster: ClusterState, request: ResourceRequest, holders: list[Work
     """The suitable workers that draw on the same memory or devices as these."""
     suitable, found = cluster.candidates(request).suitable(), {}
     for holder in dict.fromkeys(holders):
-        for worker in cluster.ledger.sharers(holder.capacity, (gpu.uuid for gpu in holder.offer.gpus)):
+        for worker in cluster.ledger.sharers_of(holder):
             found[worker] = worker.name in suitable
     return [worker for worker, suits in found.items() if suits]
 
@@ -142,17 +145,5 @@ def free_cap(cluster: ClusterState, group: TaskGroup, request: ResourceRequest) 
         freed = sum(share for each in idle[:count] for _, share in each.allocation.gpus)
         if not queues.cap_passed(cluster, request, user, 0, wanted - freed):
             for replica in idle[:count]:
-                contexts.retire(cluster, replica, f"job {group.job.id} needed its part of {cap}")
+                replicas.retire(cluster, replica, f"job {group.job.id} needed its part of {cap}")
             return
-
-
-def move_for(cluster: ClusterState, group: TaskGroup) -> None:
-    """Where a context is at max_replicas, and all are where the lot's calls may not run, one makes way."""
-    live = contexts.replicas(cluster, group.job.context) if group.job.context else []
-    suitable = cluster.candidates(group.request).suitable()
-    if not any(each.allocation.worker.name in suitable for each in live):
-        for replica in [
-            each for each in live if each.is_idle and not each.is_pinned and each.allocation.worker.connected
-        ][:1]:
-            contexts.retire(cluster, replica, f"job {group.job.id} needed it on another worker")
-            cluster.timers.set("pass", cluster.now, cluster.ask_for_pass)

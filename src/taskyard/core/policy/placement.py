@@ -152,7 +152,10 @@ class Candidates:
     def has_any(self) -> bool:
         """False only if no placement of this shape can succeed."""
         return bool(
-            self._skim(1, lambda _: True) or self.admitted().entries or self._evictable.entries or self._all_crowded()
+            self._skim(1, lambda _: True)
+            or self.admitted().entries
+            or self._evictable.entries
+            or self._all_under_pressure()
         )
 
     def _skim(self, count: int, accept: Accept) -> list[Worker]:
@@ -173,12 +176,12 @@ class Candidates:
         found = self._skim(count, accept) or self.admitted().first(count, accept)
         if len(found) > 1 and (nearest := self.locality(found[0])) != IN_RACK:
             return random.choice([worker for worker in found if self.locality(worker) == nearest])
-        self._is_full = not (found or self._admitted.entries or self._evictable.entries or self._all_crowded())
-        return found[0] if found else next(filter(accept, self.idle_in_a_crowd()), None)
+        self._is_full = not (found or self._admitted.entries or self._evictable.entries or self._all_under_pressure())
+        return found[0] if found else next(filter(accept, self.idle_under_pressure()), None)
 
     def first(self, count: int, accept: Accept) -> list[Worker]:
         """For a job that is spread over several workers."""
-        return self.admitted().first(count, accept) or list(islice(filter(accept, self.idle_in_a_crowd()), count))
+        return self.admitted().first(count, accept) or list(islice(filter(accept, self.idle_under_pressure()), count))
 
     def admits(self, worker: Worker) -> bool:
         return worker.name in self.suitable() and self._has_capacity(worker)
@@ -202,15 +205,15 @@ class Candidates:
         sliced = worker.has_slices and filters.would_get_slices(worker, self.request, self._settings)
         return locality, sliced, stranded, *policy(worker, self.request, self._settings, self.turns)
 
-    def _all_crowded(self) -> bool:
+    def _all_under_pressure(self) -> bool:
         workers = self._suitable.values()
         return bool(workers) and all(filters.memory_pressure(each, self.request, self._settings) for each in workers)
 
-    def idle_in_a_crowd(self) -> list[Worker]:
+    def idle_under_pressure(self) -> list[Worker]:
         """When every suitable worker is over the memory limit, an idle one takes one task: a laptop stays usable."""
         idle = [
             worker
-            for worker in (self._suitable.values() if self._all_crowded() else ())
+            for worker in (self._suitable.values() if self._all_under_pressure() else ())
             if filters.takes_one_while_idle(worker, self.request, self._settings)
         ]
         return sorted(idle, key=lambda worker: (self._score(worker), worker.name))

@@ -16,7 +16,7 @@ from taskyard.model.wire import Assign, Owner, Peers
 def start(cluster: ClusterState, group: TaskGroup, places: list[Place]) -> None:
     """Charge a slot in each place, and give them the lot's next tasks in that order."""
     peers = None
-    if group.request.nodes:
+    if group.job.kind.starts_together:
         peers = Peers(tuple(place.worker.offer.host for place in places), _take_port(cluster, places[0].worker))
     for place in places:
         allocation = place.worker.allocations.get((group, place))
@@ -32,7 +32,7 @@ def start(cluster: ClusterState, group: TaskGroup, places: list[Place]) -> None:
         fill(cluster, allocation, 1)
         if (claim := cluster.reservations.claim) and cluster.binds(claim, group) and claim.touches(place):
             claim.passed_by.add((group.job.tasks.at(position).assignment, position))
-        if cluster.pools.members and not group.job.config.replicas:
+        if cluster.pools.members and not group.job.kind.is_long_running:
             _spend(cluster, place.worker)
 
 
@@ -104,7 +104,7 @@ def send_new(cluster: ClusterState) -> None:
             gpus=allocation.gpu_ids,
             time_limit_seconds=task_config.time_limit_seconds,
             peers=allocation.peers,
-            kind="call" if config.calls else "replica" if config.replicas else "command",
+            kind=allocation.group.job.kind.runs_as,
             replica=allocation.replica,
             borrowed=allocation.borrowed,
             owner=Owner(config.user, config.by_admin, not ownership.serves_all) if ownership.switches else None,

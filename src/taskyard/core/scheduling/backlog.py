@@ -7,7 +7,6 @@ apart, so each is held to the limit by itself, and a worker's wait is that of it
 from functools import partial
 from heapq import heapify, heappop, heapreplace
 
-from taskyard.core.kinds import demand, total_cpus
 from taskyard.core.lifecycle import lifetime
 from taskyard.core.policy import filters, queues
 from taskyard.core.scheduling import assigning, cycle
@@ -94,15 +93,8 @@ def tend(cluster: ClusterState, *, newcomers: bool, openings: bool) -> None:
 
 def _is_for_backlogs(group: TaskGroup) -> bool:
     """An eviction must free a slot, and --max-fails must be able to stop the very next task."""
-    config, request = group.job.config, group.request
-    return not (
-        request.preemptible
-        or request.nodes
-        or config.total_cpus
-        or config.max_fails
-        or config.replicas
-        or group.job.tasks.size == 1
-    )
+    job = group.job
+    return job.kind.allows_backlog and not (group.request.preemptible or job.config.max_fails or job.tasks.size == 1)
 
 
 def _trim(cluster: ClusterState, allocation: Allocation, rivals: dict[TaskGroup, list[TaskGroup]]) -> None:
@@ -165,7 +157,7 @@ def _rivals(cluster: ClusterState, allocation: Allocation) -> list[TaskGroup]:
 
 def _needs_its_cap(cluster: ClusterState, rival: TaskGroup, allocation: Allocation) -> bool:
     """Whether the rival waits for a cap that the lane's slots count against, wherever it would then run."""
-    request, user = total_cpus.next_request(rival), rival.job.config.user
+    request, user = rival.job.kind.task_request(rival.request), rival.job.config.user
     cap = queues.cap_in_the_way(cluster, request, user)
     if not cap or request.queue != allocation.group.request.queue or queues.cap_never_met(cluster, request):
         return False
@@ -259,7 +251,7 @@ def _recall_for_idle_capacity(cluster: ClusterState) -> None:
     for group, allocation in deepest.items():
         if (
             not group.job.at_max_running
-            and (request := demand.next_request(cluster, group))
+            and (request := group.job.kind.next_request(group.request))
             and not queues.cap_in_the_way(cluster, request, group.job.config.user)
         ):
             idle = (

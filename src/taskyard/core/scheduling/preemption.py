@@ -3,16 +3,15 @@
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
-from taskyard.core.kinds import nesting
 from taskyard.core.policy import filters
-from taskyard.core.scheduling import assigning
+from taskyard.core.scheduling import ancestry, assigning
 from taskyard.core.state.cluster import ClusterState
 from taskyard.core.state.job import Job, TaskGroup
 from taskyard.core.state.ledger import Allocation, Nomination, Place, Worker
 from taskyard.core.state.overlay import LedgerOverlay
 from taskyard.model.resources import ResourceRequest
 from taskyard.model.states import Cause
-from taskyard.model.wire import Key, Recall
+from taskyard.model.wire import Key
 
 Victim = tuple[Allocation, Key]
 
@@ -67,10 +66,10 @@ class Planner:
     def _may_evict(self, allocation: Allocation, key: Key) -> bool:
         """Evicting a lender frees its CPUs only if the calls that run on them can be evicted too."""
         job = self._job
-        if job and not nesting.may_evict(job, allocation, key):
+        if job and not ancestry.may_evict(job, allocation, key):
             return False
         return allocation not in self._cluster.loans.lending or all(
-            other.group.request.preemptible and (job is None or nesting.may_evict(job, other, call))
+            other.group.request.preemptible and (job is None or ancestry.may_evict(job, other, call))
             for other, call in _borrowers_of(allocation, key)
         )
 
@@ -81,7 +80,18 @@ class Planner:
         self._overlay.charge(self._request, clearing.place, +1)
 
 
-def evict(cluster: ClusterState, group: TaskGroup, clearings: list[Clearing]) -> None:
+def start_or_evict(cluster: ClusterState, group: TaskGroup, clearings: list[Clearing]) -> list[Place]:
+    """Start the group's next tasks in these places if all are free, or else preempt for them. Return the places."""
+    places = [clearing.place for clearing in clearings]
+    if places and LedgerOverlay(cluster.ledger, cluster.settings).take_all(places, group.request):
+        assigning.start(cluster, group, places)
+    elif places:
+        _evict(cluster, group, clearings)
+    return places
+
+
+def _evict(cluster: ClusterState, group: TaskGroup, clearings: list[Clearing]) -> None:
+    """Stop the victims, and nominate the group for their resources so that nothing else takes those meanwhile."""
     hold = Nomination(group, [clearing.place for clearing in clearings])
     cluster.ledger.nominations[hold] = None
     cluster.ledger.charge_nomination(hold, +1)
@@ -111,31 +121,27 @@ def is_making_way(cluster: ClusterState, worker: Worker) -> bool:
 
 def shares_with_any(cluster: ClusterState, worker: Worker, others: Collection[Worker]) -> bool:
     """Whether the worker offers the same CPUs or GPUs as any of the others."""
-    return any(
-        each in others for each in cluster.ledger.sharers(worker.capacity, (gpu.uuid for gpu in worker.offer.gpus))
-    )
+    return any(each in others for each in cluster.ledger.sharers_of(worker))
 
 
 def end_making_way(cluster: ClusterState) -> None:
     """Let preemptible tasks start again where the victims have gone, now that the calls have had their turn."""
     for worker in [each for each in cluster.cycle.making_way if not _is_clearing(cluster, each)]:
         del cluster.cycle.making_way[worker]
-        cluster.timers.set("pass", cluster.now, cluster.ask_for_pass)
+        cluster.ask_for_next_pass()
 
 
 def _ask_to_leave(cluster: ClusterState, group: TaskGroup, clearings: list[Clearing]) -> None:
     victims = [victim for clearing in clearings for victim in clearing.victims]
     borrowers = [each for victim in victims for each in _borrowers_of(*victim) if each[0].group.request.preemptible]
     for allocation, key in dict.fromkeys([*victims, *borrowers]):
-        allocation.stopping.add(key)
-        detail = f"it was evicted for job {group.job.id}"
-        cluster.send(allocation.worker, Recall(key[0], [(key[1], key[1] + 1)], True, Cause.EVICTED, detail))
+        cluster.stop_attempt(allocation, key, Cause.EVICTED, f"it was evicted for job {group.job.id}")
 
 
 def _borrowers_of(lender: Allocation, key: Key) -> Iterator[Victim]:
     """The calls that may be running on the CPUs of this attempt, and are not stopping yet."""
     for allocation in lender.worker.allocations.values():
-        if allocation.borrowed and (lender.group.job.id, key[1]) in nesting.lineage(allocation.group.job):
+        if allocation.borrowed and (lender.group.job.id, key[1]) in allocation.group.job.kind.lineage:
             yield from ((allocation, call) for call in allocation.attempt_keys() if call not in allocation.stopping)
 
 

@@ -14,9 +14,9 @@ from typing import Literal
 
 import msgspec
 
-from taskyard.core.kinds import demand, nesting
 from taskyard.core.lifecycle import lifetime, time_limits
 from taskyard.core.policy import filters, queues
+from taskyard.core.scheduling import ancestry
 from taskyard.core.state.cluster import ClusterState
 from taskyard.core.state.components import Claim, Outlook, Reserver
 from taskyard.core.state.job import TaskGroup
@@ -59,9 +59,9 @@ def review_seconds(cluster: ClusterState) -> float:
 def may_reserve(cluster: ClusterState, group: TaskGroup) -> bool:
     if not group.queued or group.request.preemptible:
         return False
-    if group.job.config.never_evicts and nesting.spares_any(cluster, group.job):
+    if group.job.config.never_evicts and ancestry.spares_any(cluster, group.job):
         return False  # a forecast takes the room of every preemptible task to be free
-    request = demand.next_request(cluster, group)
+    request = group.job.kind.next_request(group.request)
     return request is not None and not queues.cap_in_the_way(cluster, request, group.job.config.user)
 
 
@@ -181,7 +181,7 @@ def make(
     cluster: ClusterState, group: TaskGroup, passed_by: set[Key], outlook: Outlook, *, thorough: bool
 ) -> Reservation | None:
     """None if waiting for slots to end would not let the lot start."""
-    request = demand.next_request(cluster, group) or group.request
+    request = group.job.kind.next_request(group.request) or group.request
     suitable, count = cluster.candidates(request).suitable(), request.nodes or 1
     if len(suitable) == count == 1:
         return forecast(cluster, Claim(group, list(suitable.values()), cluster.now, passed_by))
@@ -237,7 +237,7 @@ def _only_lacks_capacity(cluster: ClusterState, worker: Worker, request: Resourc
 
 
 def forecast(cluster: ClusterState, claim: Claim) -> Reservation | None:
-    request = demand.next_request(cluster, claim.group) or claim.group.request
+    request = claim.group.job.kind.next_request(claim.group.request) or claim.group.request
     suitable = cluster.candidates(request).suitable()
     for each in claim.workers:
         is_usable = suitable.get(each.name) is each and _only_lacks_capacity(cluster, each, request)
@@ -264,7 +264,7 @@ def _is_open(cluster: ClusterState, claim: Claim, request: ResourceRequest, slot
     endless = [
         slot
         for slot in slots
-        if slot.basis != "limit" and slot.key[0] <= age_limit and not slot.allocation.group.request.replica
+        if slot.basis != "limit" and slot.key[0] <= age_limit and not slot.allocation.group.job.kind.is_long_running
     ]
     if not endless:
         return False
@@ -282,7 +282,7 @@ def _guaranteed_use(cluster: ClusterState, group: TaskGroup) -> tuple[LedgerOver
     A call that is larger than the task that submitted it reserves only the rest, and borrows its ancestors' CPUs.
     """
     overlay = LedgerOverlay(cluster.ledger, cluster.settings, guaranteed=True)
-    lenders = [each for each in nesting.ancestors(cluster, group.job) if not each.allocation.group.request.preemptible]
+    lenders = [each for each in ancestry.ancestors(cluster, group.job) if not each.allocation.group.request.preemptible]
     if not lenders or group.request.cpus <= lenders[0].allocation.group.request.cpus:
         return overlay, set()
     for allocation in (each.allocation for each in lenders):
@@ -321,8 +321,9 @@ def _free(
 
 def _slots(cluster: ClusterState, allocation: Allocation, passed_by: set[Key]) -> Iterator[Slot]:
     """Without a limit or an estimate, or past the estimate, a task is expected to take as long again."""
-    group, running, replicas = allocation.group, allocation.running, allocation.group.job.config.replicas
-    if allocation.written_off or group.request.preemptible or (replicas and replicas.pinned):
+    group, running = allocation.group, allocation.running
+    kind = group.job.kind
+    if allocation.written_off or group.request.preemptible or (kind.is_long_running and kind.is_kept_running()):
         return
     estimate, now = group.job.estimate_seconds, cluster.now
     for key in (

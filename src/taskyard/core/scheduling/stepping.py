@@ -1,10 +1,10 @@
 """The frame around the handlers: start-up, the passing of time, and the end of a step."""
 
 from taskyard.core.autoscale import scaling
-from taskyard.core.kinds import contexts, deadlocks, loans
+from taskyard.core.kinds import catalog
 from taskyard.core.lifecycle import dependencies, membership, rerouting, submission
 from taskyard.core.policy import ageing
-from taskyard.core.scheduling import assigning, backlog, cycle, preemption
+from taskyard.core.scheduling import assigning, backlog, cycle, loans, preemption
 from taskyard.core.state.cluster import ClusterState, Effects
 from taskyard.core.state.ledger import Allocation, Assignment
 from taskyard.model.records import AllocationRecord, Changes, Counters, JobChange, LearnedStats, Snapshot
@@ -72,22 +72,15 @@ def advance(cluster: ClusterState, now: float) -> None:
 
 def step(cluster: ClusterState) -> Effects:
     """Place what can be placed, and hand over all that has happened since the last step."""
-    if cluster.calls.deadlock_check_due:
-        deadlocks.check(cluster)
-    if cluster.replicas.contexts:
-        contexts.settle(cluster)
+    catalog.before_cycle(cluster)
     dependencies.settle(cluster)
     lent = loans.settle(cluster)
     rerouting.settle(cluster)
     ageing.watch(cluster)
-    newcomers, openings = (
-        bool(cluster.order.fresh),
-        cluster.cycle.is_due or cluster.cycle.openings_seen != cluster.ledger.openings.version,
-    )
-    cycle.place(cluster)
-    claim = cluster.claim
-    loans.lend(cluster, lent)
-    deadlocks.watch(cluster)
+    newcomers, openings = bool(cluster.order.fresh), cycle.has_openings(cluster)
+    cycle.place(cluster, lent)
+    claim = cluster.reservations.claim
+    catalog.after_cycle(cluster)
     preemption.end_making_way(cluster)
     backlog.tend(cluster, newcomers=newcomers, openings=openings)
     changes = cluster.effects.changes
@@ -112,9 +105,7 @@ def step(cluster: ClusterState) -> Effects:
         change = JobChange(
             job.id, dict(job.counts), job.id not in closing, config, job.tasks.take_changes(), job.finished
         )
-        change.discard_values = job.id in closing and bool(
-            job.config.replicas or (job.config.calls and not job.config.calls.detach)
-        )
+        change.discard_values = job.id in closing and job.kind.discards_values
         changes.jobs.append(change)
         job.config_saved = True
     if (counters := Counters(cluster.last_job, cluster.last_assignment, cluster.last_member)) != cluster.saved_counters:
@@ -125,7 +116,7 @@ def step(cluster: ClusterState) -> Effects:
         _save_learned_stats(cluster)
     # A backlog or a loan may have taken the last tasks of a lot that stood before others, or that kept them out.
     if cluster.order.fresh or (claim and not claim.group.queued):
-        cluster.timers.set("pass", cluster.now, cluster.ask_for_pass)
+        cluster.ask_for_next_pass()
     cluster.closed_jobs = list(closing.values())
     cluster.changed_jobs, cluster.changed_allocations = {}, {}
     effects, cluster.effects = cluster.effects, Effects(Changes(), [], [])

@@ -28,7 +28,7 @@ from taskyard.model.configuration.settings import Value, in_force
 from taskyard.model.records import Changes, Outcome, Snapshot
 from taskyard.model.resources import ResourceRequest
 from taskyard.model.spans import Span
-from taskyard.model.states import UNFINISHED
+from taskyard.model.states import UNFINISHED, Cause
 from taskyard.model.task_status import TaskStatus
 
 
@@ -88,7 +88,7 @@ class ClusterState:
         job.tasks.set(start, stop, new)
         job.count(start, stop, old, -1)
         job.count(start, stop, new, +1)
-        if (job.config.calls or job.config.replicas) and old.state in UNFINISHED and new.state not in UNFINISHED:
+        if job.kind.reports_outcomes and old.state in UNFINISHED and new.state not in UNFINISHED:
             self.effects.changes.outcomes.append(Outcome(job.id, start, stop, new.state))
         if job.watchers and old.state is not new.state:
             job.watchers.changed.append((start, stop))
@@ -116,7 +116,7 @@ class ClusterState:
     def wants_slot(self, group: TaskGroup) -> bool:
         """Return whether the group has a task that waits for nothing but a worker."""
         job = group.job
-        enough_ready = group.ready.count - group.nominations >= (group.request.nodes or 1)
+        enough_ready = group.ready.count - group.nominations >= job.kind.tasks_at_once
         return enough_ready and not (job.awaits_others or job.at_max_running)
 
     def requeue(self, job: Job) -> None:
@@ -159,6 +159,11 @@ class ClusterState:
                 return
         if worker.connected:
             self.effects.messages.append((worker.name, message))
+
+    def stop_attempt(self, allocation: Allocation, key: wire.Key, cause: Cause, detail: str) -> None:
+        """Tell a worker to stop one attempt, and note that it is stopping."""
+        allocation.stopping.add(key)
+        self.send(allocation.worker, wire.Recall(key[0], [(key[1], key[1] + 1)], True, cause, detail))
 
     def learn_request(self, request: ResourceRequest, tasks: int) -> None:
         """Count a new job's GPU request among those that `pack` expects more of."""

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 from msgspec.structs import replace
 
 from taskyard.core.lifecycle.track_record import TrackRecord
+from taskyard.core.state.kind import Kind
 from taskyard.core.state.task_map import TaskMap
 from taskyard.model import task_status
 from taskyard.model.indexes import parse_indexes
@@ -14,7 +15,6 @@ from taskyard.model.resources import ResourceRequest, TaskConfig
 from taskyard.model.spans import Span, Spans
 from taskyard.model.states import UNFINISHED, State
 from taskyard.model.task_status import DependencyState, TaskStatus
-from taskyard.model.wire import Ended
 
 Rank = tuple[int, int, float, int]  # lower goes first
 Turn = tuple[float, ...]  # likewise
@@ -86,18 +86,17 @@ class Job:
         "allocations",
         "config",
         "config_saved",
-        "context",
         "counts",
         "depends_on",
         "doomed",
         "estimate_seconds",
         "estimate_weight",
-        "failed_load",
         "groups",
         "handbacks",
         "has_detours",
         "id",
         "indexes",
+        "kind",
         "launch_failures",
         "overdue",
         "review_at",
@@ -106,7 +105,6 @@ class Job:
         "tasks",
         "track",
         "unmet",
-        "users",
         "watchers",
     )
 
@@ -121,10 +119,8 @@ class Job:
         self.depends_on = record.depends_on
         self.unmet: dict[DependencyState, int] = {}  # how many needs of the whole job are pending, and how many broken
         self.watchers: Watchers | None = None
-        self.context: Job | None = None  # of a job of calls
+        self.kind: Kind
         self.siblings: dict[int, Job] | None = None  # the jobs that count together against max_running
-        self.users: dict[int, Job] = {}  # of a context
-        self.failed_load: Ended | None = None  # of a context, until its waiting calls have been told
         self.slots = 0  # granted or held
         self.allocations: dict[int, Any] = {}
         self.estimate_seconds: float | None = None  # from its finished tasks

@@ -9,6 +9,7 @@ from collections.abc import Collection
 from typing import Literal
 
 from taskyard.model.command.spec import Ask
+from taskyard.model.reasons import Code, Reason
 from taskyard.model.resources import ResourceRequest
 from taskyard.model.wire import Ended, Key
 
@@ -32,6 +33,8 @@ class Kind:
     discards_values = False
     # A worker may queue more of its tasks than it has slots for.
     allows_backlog = True
+    # What to tell a user whose tasks ask for too many CPUs, if `update` cannot lower them.
+    advice_for_fewer_cpus: str | None = None
     # The job whose long-running tasks run the tasks of this one, as a context's replicas run calls.
     served_by: int | None = None
     # The jobs that this one serves in that way.
@@ -41,20 +44,32 @@ class Kind:
 
     # What its tasks need.
 
-    def next_request(self, request: ResourceRequest) -> ResourceRequest | None:
-        """Return the resources that the next task of a group waits for, given the group's own request.
-
-        None means that it waits for something other than resources.
-        """
+    def task_request(self, request: ResourceRequest) -> ResourceRequest:
+        """Return the least that the next task of a group needs for itself, given the group's own request."""
         return request
+
+    def next_request(self, request: ResourceRequest) -> ResourceRequest | None:
+        """Return the resources that the next task of a group waits for, with all that must start beside it.
+
+        None means that it waits for a task of the job that serves it to come free.
+        """
+        return self.task_request(request)
 
     def request_on_new_worker(self, request: ResourceRequest) -> ResourceRequest:
         """Return what the next task of a group would need on a worker that runs nothing yet."""
-        return request
+        return self.task_request(request)
+
+    def growth_limit(self) -> tuple[int, int] | None:
+        """Return any limit of its own on the tasks that new workers could run: whose limit it is, and what is left."""
+        return None
 
     def is_kept_running(self) -> bool:
         """Return whether its tasks stay where they are, however much other work needs their resources."""
         return False
+
+    def explain_free_workers(self, request: ResourceRequest, free: int, ever: int) -> Reason:
+        """Say why a group with this request waits, although `free` workers have space now and `ever` could have."""
+        return Reason(Code.STARTING, "next in line for resources that are free", 0, "")
 
     # What may be done to it. A check raises an error that tells the user what to do instead.
 

@@ -390,6 +390,10 @@ class Ledger:
             workers = workers | self.gpu_workers.get(uuid, {})
         return workers.values()
 
+    def sharers_of(self, worker: Worker) -> Iterable[Worker]:
+        """Return the workers that offer the same capacity or any of the same GPUs as this one, itself included."""
+        return self.sharers(worker.capacity, (gpu.uuid for gpu in worker.offer.gpus))
+
     def allocations_in_the_way(self, worker: Worker) -> Iterable[Allocation]:
         """The lanes that hold anything that this worker offers."""
         allocations = worker.capacity.allocations
