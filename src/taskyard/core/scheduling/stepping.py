@@ -2,7 +2,7 @@
 
 from taskyard.core.autoscale import scaling
 from taskyard.core.kinds import catalog
-from taskyard.core.lifecycle import dependencies, membership, rerouting, submission
+from taskyard.core.lifecycle import dependencies, membership, rerouting, submission, worker_loss
 from taskyard.core.policy import ageing
 from taskyard.core.scheduling import assigning, backlog, cycle, loans, preemption
 from taskyard.core.state.cluster import ClusterState, Effects
@@ -23,7 +23,7 @@ def restore(snapshot: Snapshot, now: float, seed: int = 0) -> ClusterState:
     for allocation in snapshot.allocations:
         _restore_allocation(cluster, allocation)
     for worker in cluster.ledger.workers.values():
-        membership.watch_silence(cluster, worker)
+        worker_loss.watch_silence(cluster, worker)
     for job in jobs:
         cluster.requeue(job)
     cluster.rerouted = {job.id: job for job in jobs if job.has_detours}

@@ -5,9 +5,9 @@ from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
-from taskyard.core.lifecycle.track_record import TrackRecord
 from taskyard.core.state.kind import Kind
 from taskyard.core.state.task_map import TaskMap
+from taskyard.core.state.track_record import TrackRecord
 from taskyard.model import task_status
 from taskyard.model.indexes import parse_indexes
 from taskyard.model.records import Dependency, JobRecord
@@ -203,27 +203,8 @@ class Job:
         limit = self.config.max_fails
         return limit is not None and self.counts.get(State.FAILED, 0) + self.counts.get(State.TIMED_OUT, 0) >= limit
 
-    def at_rest(self, status: TaskStatus) -> TaskStatus:
-        """`standing` for a task that is yet to run and is with no worker: waiting, held or skipped."""
-        if self.doomed or status.gate is DependencyState.BROKEN:
-            return replace(status, state=State.SKIPPED, out=False)
-        return replace(status, state=State.HELD if status.held else State.WAITING, out=False)
-
     def reconsidered(self, status: TaskStatus) -> TaskStatus:
         return task_status.reconsidered(status, self.doomed)
-
-
-def is_ready(status: TaskStatus) -> bool:
-    """Whether nothing about the task itself keeps it from being placed."""
-    return (
-        not status.out and status.state is State.WAITING and status.gate is DependencyState.MET
-    ) and not status.backing_off
-
-
-def dependency_state_of(status: TaskStatus) -> DependencyState:
-    if status.state in UNFINISHED:
-        return DependencyState.PENDING
-    return DependencyState.MET if status.state is State.SUCCEEDED else DependencyState.BROKEN
 
 
 K = TypeVar("K")
