@@ -148,7 +148,7 @@ _PIECES = [*ODD, *"0159.,:-_[]%#@/= \n", "a", "now", "hour", "2024-01-31", "T", 
         notation.hosts,
         notation.selectors,
         sacct._columns,
-        lambda text: sacct._instant(text, "--starttime"),
+        lambda text: sacct._parse_time(text, "--starttime"),
     ],
 )
 @examples(200)

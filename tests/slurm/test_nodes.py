@@ -102,7 +102,7 @@ def test_a_node_outlasts_its_clients_patience_with_the_server(rig):
         from taskyard.client import Client, connection
         from taskyard.slurm import node
         connection._OUTAGE_SECONDS = connection._TASK_OUTAGE_SECONDS = 0.01
-        ended = node._ending_of("1.0")
+        ended = node._watch_for_end("1.0")
         print(flush=True)
         ended.wait()
         print(Client().show(1).state)

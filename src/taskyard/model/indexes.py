@@ -62,6 +62,7 @@ def parse_indexes(text: str) -> Indexes:
 
 
 def _parse_range(text: str) -> range:
+    """Parse one part of --array, such as `0-98:2`."""
     match = re.fullmatch(r"([0-9]{1,30})(?:-([0-9]{1,30})(?::([0-9]{1,30}))?)?", text.strip())
     if match is None:
         remedy = "Use --max-running in place of %N" if "%" in text else "Write it like 1-1000, 0-98:2 or 1,5,9"

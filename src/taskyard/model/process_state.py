@@ -122,8 +122,10 @@ def shortfalls(wanted: ProcessState, worker: ProcessState) -> list[str]:
 
 
 def _amount(limit: int) -> str:
+    """Format a resource limit for a message."""
     return "unlimited" if limit == UNLIMITED else str(limit)
 
 
 def _group_ids(state: ProcessState) -> str:
+    """Format a process's primary and supplementary group ids for a message."""
     return ",".join(map(str, dict.fromkeys([state.gid, *state.groups])))

@@ -22,6 +22,7 @@ def parse_selectors(text: str) -> list[Selector]:
 
 
 def _parse(text: str) -> Selector:
+    """Parse one selector."""
     if text == "all":
         return Selector("all")
     if match := re.fullmatch(r"([0-9]{1,18}|last)(?:\.([0-9]{1,18}))?", text):

@@ -60,6 +60,7 @@ def amount(count: int) -> float:
 
 
 def parse_priority(value: str | int) -> int:
+    """Parse `low`, `normal`, `high` or an integer into a priority."""
     text = str(value).strip().lower()
     if text in PRIORITIES:
         return PRIORITIES[text]

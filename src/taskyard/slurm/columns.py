@@ -88,6 +88,7 @@ class Layout(Generic[T]):
             self._line(line)
 
     def _line(self, values: list[object]) -> None:
+        """Print one line of the table."""
         cells = (column.cell(value) for column, value in zip(self.columns, values, strict=True))
         sys.stdout.write(self.prefix + "".join(cells) + "\n")
 

@@ -105,9 +105,11 @@ class Grammar:
             yield name, ""
 
     def _unknown(self, option: str) -> BadInput:
+        """Make the error for an option that the command does not have."""
         return BadInput(f"there is no option {quoted(option)}. `{self.command} --help` lists them.")
 
     def _help(self) -> str:
+        """Return the text of --help."""
         from textwrap import fill
 
         parts = {"Supported": self.supported, "Ignored, with a notice": self.ignored, "Refused": list(self.refused)}

@@ -78,6 +78,7 @@ class Row(msgspec.Struct):
 
     @property
     def attempt(self) -> AttemptView | None:
+        """The latest attempt of the row's task, if it has one to show."""
         return self.group.attempt
 
     @property
@@ -132,6 +133,7 @@ class Row(msgspec.Struct):
 
     @property
     def nodes(self) -> int:
+        """The number of nodes."""
         return self.job.nodes or 1
 
     @property

@@ -138,6 +138,7 @@ def mark_in(text: str, spec: JobSpec) -> str | None:
 
 
 def uses_placeholder(recipe: Recipe) -> bool:
+    """Return whether the recipe's command has any placeholder."""
     return bool(recipe.shell_variables) or any(isinstance(part, int) for word in recipe.words for part in word)
 
 
@@ -173,6 +174,7 @@ def _items(spec: JobSpec) -> list[bytes]:
 
 
 def _check_table(table: Table) -> None:
+    """Raise BadInput unless the table has distinct columns, and every row has one cell for each."""
     if not table.columns:
         raise BadInput("the table has no columns. Name them in its first row.")
     seen = set()

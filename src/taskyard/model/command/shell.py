@@ -65,4 +65,5 @@ def quote(word: str) -> str:
 
 
 def _escape(byte: int) -> str:
+    """Return the escape for one byte inside bash's $'...' quotes."""
     return {10: "\\n", 9: "\\t"}.get(byte, f"\\x{byte:02x}")

@@ -74,6 +74,7 @@ def input_of(command: Command) -> str:
 
 
 def _may_print_item(command: Command) -> bool:
+    """Return whether the command's output may contain the item, from its input or its arguments."""
     return has_item(input_of(command)) or (any(map(has_item, command.words)) and command.words[0] not in _FILTERS)
 
 

@@ -314,6 +314,7 @@ def check(spec: JobSpec) -> None:
 
 
 def _check_script(script: str) -> None:
+    """Raise BadInput if a script is empty or too large to store."""
     if len(process_bytes(script)) > limits.MAX_SCRIPT_BYTES:
         raise TooLarge(f"the script is past the limit of {format_size(limits.MAX_SCRIPT_BYTES)}. Keep its data apart.")
     if not script.strip():

@@ -49,6 +49,7 @@ class _Bytes(int):
 
 
 def _cpus(row: Row) -> str:
+    """Format the row's number of CPUs."""
     return f"{row.cpus:g}"
 
 
@@ -81,6 +82,7 @@ def _raw_id(row: Row) -> int:
 
 
 def _exit_code(row: Row) -> str:
+    """Format the row's exit as STATUS:SIGNAL."""
     return ":".join(map(str, row.exit_code))
 
 

@@ -134,6 +134,7 @@ class Remote:
             self._copied[stream] = source.tell()
 
     def _file(self, kind: str) -> Path:
+        """Return the path of this step's file of one kind, such as `out`, in the node's folder."""
         return self._folder / f"{self._step}.{kind}"
 
 

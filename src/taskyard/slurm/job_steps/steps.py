@@ -109,10 +109,12 @@ def _job_variables() -> dict[str, str]:
 
 
 def _visible(job_env: dict[str, str]) -> str:
+    """Return the value of CUDA_VISIBLE_DEVICES."""
     return job_env.get("CUDA_VISIBLE_DEVICES", "")
 
 
 def _listed_gpus(job_env: dict[str, str]) -> list[str]:
+    """Return the ids of the GPUs in CUDA_VISIBLE_DEVICES."""
     return [gpu for gpu in _visible(job_env).split(",") if gpu]
 
 

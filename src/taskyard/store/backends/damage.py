@@ -39,6 +39,7 @@ def _uses_log(header: bytes) -> bool:
 
 
 def _size(path: Path) -> int:
+    """Return a file's size, or 0 if it does not exist."""
     return path.stat().st_size if path.exists() else 0
 
 

@@ -74,6 +74,7 @@ class PostgresStore(Store):
 
     @contextmanager
     def _transaction(self, db: PostgresConnection, begin: str) -> Iterator[None]:
+        """Run the block in a transaction that starts with `begin`. Commit it, or roll it back on an error."""
         self.check_leading()
         try:
             db.run_script(begin)
@@ -94,6 +95,7 @@ class PostgresStore(Store):
             os.unlink(self.scratch / "deleted")
 
     def backup(self, path: str) -> None:
+        """Copy every row into a temporary SQLite store, and write a backup of that to the path."""
         create_for_backup(path)  # to refuse a bad path before the long part
         os.unlink(path)
         try:

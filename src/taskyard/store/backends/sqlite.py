@@ -97,6 +97,7 @@ class SqliteStore(Store):
         self._watch = damage.Watch(self.path, db, self.id)
 
     def _connect(self) -> _Connection:
+        """Open a connection that is closed with the store."""
         self._connections.append(connection := _connect(self.path))
         return connection
 
@@ -184,6 +185,7 @@ class SqliteStore(Store):
 
     @contextmanager
     def _borrow_copier(self) -> Iterator[_Connection]:
+        """Lend the connection that was opened at the start, to one thread at a time."""
         with self._copiers_turn:
             yield self._copier
 
@@ -249,6 +251,7 @@ class SqliteStore(Store):
 
 
 def _connect(path: Path) -> _Connection:
+    """Open an existing SQLite file, with a lock that keeps other processes out."""
     # unix-excl keeps the write-ahead log's index in this process, so that the folder may be on NFS.
     address = f"{path.absolute().as_uri()}?vfs=unix-excl&mode=rw"
     return sqlite3.connect(address, uri=True, isolation_level=None, check_same_thread=False, factory=_Connection)
@@ -265,6 +268,7 @@ def _create(path: Path) -> None:
 
 
 def _configure(db: _Connection) -> None:
+    """Set the writer's connection to use the write-ahead log, sync each commit, and overwrite deleted data."""
     db.executescript(
         "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA secure_delete = ON;"
         f"PRAGMA journal_size_limit = {damage.LOG_LIMIT_BYTES};"
