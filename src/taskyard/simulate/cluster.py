@@ -24,17 +24,22 @@ _EXAMPLE = "Write a line [[workers]], and under it lines like cpus = 16 and gpus
 
 
 class _ClusterFile(msgspec.Struct, forbid_unknown_fields=True):
+    """The content of a --cluster file."""
+
     workers: list[WorkerKind]
     keep: bool = False  # the trace's own workers as well
 
 
 @dataclass(slots=True)
 class Cluster:
-    workers: list[tuple[Offer, WorkerOwnership]]
-    notes: list[str] = field(default_factory=list)
+    """The workers of one run, with notes on what had to be assumed about them."""
+
+    workers: list[tuple[Offer, WorkerOwnership]]  # what each offers, and whose it is
+    notes: list[str] = field(default_factory=list)  # shown under the table
 
     @property
     def cpus(self) -> int:
+        """All its CPUs, in thousandths. Workers that share their capacity count once."""
         capacities: dict[str, int] = {}
         for offer, _ in self.workers:
             capacities[offer.capacity] = max(offer.cpus, capacities.get(offer.capacity, 0))
@@ -42,15 +47,21 @@ class Cluster:
 
     @property
     def gpus(self) -> int:
+        """All its GPUs, in thousandths. A device that several workers offer counts once."""
         return WHOLE * len({gpu.uuid for offer, _ in self.workers for gpu in offer.gpus})
 
     def describe(self) -> str:
+        """Say how many workers, CPUs and GPUs it has."""
         gpus = f" and {plural(amount(self.gpus), 'GPU')}" if self.gpus else ""
         return f"{plural(len(self.workers), 'worker')} with {plural(amount(self.cpus), 'CPU')}{gpus}"
 
 
 def read(path: str | None, workload: Workload) -> Cluster:
-    name, given = (workload.name, _ClusterFile([], keep=True)) if path is None else (lines.name_of(path), _file(path))
+    """Return the cluster that a --cluster file describes, or without a file the trace's own."""
+    if path is None:
+        name, given = workload.name, _ClusterFile([], keep=True)
+    else:
+        name, given = lines.name_of(path), _file(path)
     kinds, notes = given.workers, []
     if given.keep:
         kinds = [*(workload.workers or [_peak(workload)]), *kinds]
@@ -61,6 +72,7 @@ def read(path: str | None, workload: Workload) -> Cluster:
 
 
 def _file(path: str) -> _ClusterFile:
+    """Read a --cluster file, which is either TOML or Alibaba's list of nodes."""
     name, rest = lines.name_of(path), lines.read(path)
     head = list(islice(rest, HEAD_LINES))
     if (at := lines.find_table(head, {"cpu_milli"})) is not None:
@@ -74,6 +86,7 @@ def _file(path: str) -> _ClusterFile:
 
 
 def _peak(workload: Workload) -> WorkerKind:
+    """Describe one worker with the most CPUs and GPUs that the trace's jobs ever used at once."""
     if not any(each.hosts or each.id for each in workload.arrivals):
         raise BadInput(f"{workload.name} names no workers. Give the list of nodes as --cluster.")
     if not any(each.waits for each in workload.arrivals):
@@ -92,6 +105,7 @@ def _peak(workload: Workload) -> WorkerKind:
 
 
 def _workers(kinds: list[WorkerKind], workload: Workload) -> list[tuple[Offer, WorkerOwnership]]:
+    """Expand each kind of worker into as many offers as its count says, and check the limits and names."""
     count, gpus = sum(each.count for each in kinds), sum(each.count * each.gpus for each in kinds)
     if not count:
         raise BadInput(f"there is no worker in it. {_EXAMPLE}")
@@ -113,10 +127,12 @@ def _workers(kinds: list[WorkerKind], workload: Workload) -> list[tuple[Offer, W
 
 
 def _model(kind: WorkerKind) -> str:
+    """Return the GPU model of a kind of worker, or an empty string if it names none."""
     return kind.labels.get(openb.MODEL_LABEL, "")
 
 
 def _offer(kind: WorkerKind, name: str, labels: dict[str, str]) -> Offer:
+    """Return what one worker of this kind offers to the scheduler."""
     sizes = kind.gpu_mem if isinstance(kind.gpu_mem, list) else [kind.gpu_mem or "0B"] * kind.gpus
     ids = kind.gpu_ids or [f"{name}/{number}" for number in range(kind.gpus)]
     if not len(sizes) == len(set(ids)) == len(ids) == kind.gpus:
@@ -138,7 +154,7 @@ def _offer(kind: WorkerKind, name: str, labels: dict[str, str]) -> Offer:
 
 
 class Divider:
-    """Turns what another scheduler gave a job over several hosts into a shape that this cluster can hold."""
+    """Turns what another scheduler gave a job over several hosts into a request that fits this cluster."""
 
     def __init__(self, cluster: Cluster) -> None:
         self._sizes = Counter((each.cpus, each.mem_bytes, len(each.gpus) * WHOLE) for each, _ in cluster.workers)
@@ -146,7 +162,10 @@ class Divider:
         self._known: dict[tuple[ResourceRequest, int], ResourceRequest | None] = {}
 
     def divide(self, total: ResourceRequest, hosts: int) -> ResourceRequest | None:
-        """Into equal parts: as many as it had, or more where those would be too large. None if no number fits."""
+        """Return the request for one of the equal parts of a job, or None if no number of parts fits.
+
+        The job keeps as many parts as it had hosts, or gets more where those would be too large.
+        """
         if (total, hosts) not in self._known:
             first = min(hosts, self._workers)
             requests = (_part(total, count) for count in (*range(first, self._workers + 1), *range(first - 1, 0, -1)))
@@ -154,6 +173,7 @@ class Divider:
         return self._known[total, hosts]
 
     def _fits(self, part: ResourceRequest) -> bool:
+        """Whether the cluster has enough workers that are large enough for one part each."""
         return (part.nodes or 1) <= sum(
             count
             for (cpus, mem_bytes, gpus), count in self._sizes.items()
@@ -162,6 +182,7 @@ class Divider:
 
 
 def _part(total: ResourceRequest, count: int) -> ResourceRequest:
+    """Return the request for each of `count` equal parts that start together. CPUs and GPUs are rounded up."""
     if count == 1:
         return total
     gpus = -(-total.gpus // (count * WHOLE)) * WHOLE

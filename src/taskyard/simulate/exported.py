@@ -1,4 +1,4 @@
-"""Taskyard's own history, as `taskyard export` writes it."""
+"""Read Taskyard's own history, as `taskyard export` writes it."""
 
 import re
 from collections.abc import Iterator
@@ -19,10 +19,12 @@ T = TypeVar("T")
 
 
 def looks_like(head: list[Line]) -> bool:
+    """Whether a file that begins with these lines is an export."""
     return re.match(r'\s*\{\s*("|$)', head[0][1]) is not None
 
 
 def read(name: str, lines: Iterator[Line]) -> Workload:
+    """Read an export: a line with the workers and settings, and then one or more lines for each job."""
     number, line = next(lines)
     with at_line(name, number):
         setup = _decoded(line, Setup)
@@ -48,17 +50,19 @@ def read(name: str, lines: Iterator[Line]) -> Workload:
 
 
 def _decoded(line: str, kind: type[T]) -> T:
+    """Decode one line of JSON as this type, or raise BadInput."""
     try:
         return msgspec.json.decode(line, type=kind)
     except (msgspec.DecodeError, RecursionError) as error:
-        raise BadInput(f"{printable(str(error)[:200])}. Mend that line, or run `taskyard export` again.") from None
+        raise BadInput(f"{printable(str(error)[:200])}. Fix that line, or run `taskyard export` again.") from None
 
 
 def _arrival(job: PastJob) -> Arrival:
+    """Convert an exported job into a job of the workload."""
     request = ResourceRequest(preemptible=job.preemptible, nodes=job.nodes or 0, undealt=job.total_cpus is not None)
     tasks = (job.tasks * job.nodes)[: job.nodes] if job.nodes else job.tasks  # some of its ranks may have no record
     if job.total_cpus is not None and (job.nodes or job.cpus or job.total_cpus < len(tasks)):
-        raise BadInput("total_cpus takes neither cpus nor nodes, and must give each task one. Mend that line.")
+        raise BadInput("total_cpus takes neither cpus nor nodes, and must give each task one. Fix that line.")
     return Arrival(
         at=number_in(str(job.submitted_at), "submitted_at", most=1e12),
         user=job.user,

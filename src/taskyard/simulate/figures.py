@@ -12,11 +12,11 @@ from taskyard.simulate.replay import Replay
 from taskyard.simulate.scenario import Scenario
 from taskyard.simulate.workload import Workload
 
-_SHORTEST_SECONDS = 10.0  # in a bounded slowdown, so that the briefest jobs do not rule the mean
+_SHORTEST_SECONDS = 10.0  # in a bounded slowdown, so that the briefest jobs do not dominate the mean
 
 
 class Times(msgspec.Struct, kw_only=True):
-    """In seconds."""
+    """How long the jobs of a run waited and took, in seconds."""
 
     jobs: int
     mean_wait: float
@@ -41,30 +41,35 @@ class Conditions(msgspec.Struct, kw_only=True):
 
 
 class ReplayFigures(Times, kw_only=True):
+    """The results of a replay."""
+
     utilization: float  # of the CPUs, from 0 to 1
-    gpu_utilization: float | None
+    gpu_utilization: float | None  # None for a cluster without GPUs
     timed_out: int
     evictions: int
-    recorded: Times | None  # what the trace says really happened
+    recorded: Times | None  # what the trace says as_recorded happened
 
 
 class FillFigures(msgspec.Struct, kw_only=True):
+    """The results of a packing experiment."""
+
     gpu_allocation: float  # in percent
-    cpu_allocation: float
-    jobs: int
+    cpu_allocation: float  # likewise
+    jobs: int  # how many tasks were offered
     placed: int
-    idle_gpus: int
+    idle_gpus: int  # devices that have no task
 
 
 Figures = ReplayFigures | FillFigures
 
 
 def quantile(rising: Sequence[float], part: float) -> float:
+    """Return the value below or at which this part of a sorted sequence lies, or 0 if it is empty."""
     return rising[max(ceil(part * len(rising)) - 1, 0)] if rising else 0.0
 
 
 def _times(jobs: Sequence[tuple[float, float, float]]) -> Times:
-    """From each job's time of submission, wait and run time."""
+    """Summarize jobs, each given as its time of submission, its wait and its run time."""
     waits, count = sorted(wait for _, wait, _ in jobs), max(len(jobs), 1)
     slowdowns = (max((wait + seconds) / max(seconds, _SHORTEST_SECONDS), 1.0) for _, wait, seconds in jobs)
     return Times(
@@ -79,6 +84,7 @@ def _times(jobs: Sequence[tuple[float, float, float]]) -> Times:
 
 
 def recorded(workload: Workload) -> Times | None:
+    """Summarize the waits that the trace itself records, or return None if it has none."""
     jobs = [
         (each.at - workload.arrivals[0].at, wait, seconds)
         for each in workload.arrivals
@@ -87,7 +93,8 @@ def recorded(workload: Workload) -> Times | None:
     return _times(jobs) if jobs else None
 
 
-def of_replay(replay: Replay, scenario: Scenario, really: Times | None) -> ReplayFigures:
+def of_replay(replay: Replay, scenario: Scenario, as_recorded: Times | None) -> ReplayFigures:
+    """Work out the figures of a replay. `as_recorded` has those of the trace itself, for comparison."""
     times, cluster = _times([(each.at, each.wait, each.seconds) for each in replay.served]), scenario.cluster
     span = times.makespan or 1.0
     gpu_seconds = fsum(each.gpus * each.seconds for each in replay.stints)
@@ -97,11 +104,12 @@ def of_replay(replay: Replay, scenario: Scenario, really: Times | None) -> Repla
         gpu_utilization=gpu_seconds / (cluster.gpus * span) if cluster.gpus else None,
         timed_out=replay.timed_out,
         evictions=replay.evictions,
-        recorded=really,
+        recorded=as_recorded,
     )
 
 
 def of_fill(fill: Fill, scenario: Scenario) -> FillFigures:
+    """Work out the figures of a packing experiment."""
     return FillFigures(
         gpu_allocation=100 * fill.curve[-1][1] / scenario.cluster.gpus if fill.curve else 0.0,
         cpu_allocation=100 * fill.cpus / scenario.cluster.cpus,
@@ -112,6 +120,7 @@ def of_fill(fill: Fill, scenario: Scenario) -> FillFigures:
 
 
 def conditions_of(scenario: Scenario, skipped: dict[str, int]) -> Conditions:
+    """Describe what a run was given, for `--json`."""
     return Conditions(
         label=scenario.label,
         settings=dict(sorted(scenario.settings.items())),
@@ -125,10 +134,10 @@ def conditions_of(scenario: Scenario, skipped: dict[str, int]) -> Conditions:
 
 
 def cells(figures: Figures | Times) -> dict[str, str]:
-    """As people read them, by title."""
+    """Format the figures for a column of the table, by the titles of its rows."""
     if isinstance(figures, FillFigures):
         return {
-            "GPU room allocated": f"{figures.gpu_allocation:.2f}%",
+            "GPU capacity allocated": f"{figures.gpu_allocation:.2f}%",
             "CPUs allocated": f"{figures.cpu_allocation:.1f}%",
             "Tasks offered": f"{figures.jobs:,}",
             "Tasks placed": f"{figures.placed:,}",

@@ -20,19 +20,21 @@ from taskyard.simulate.workload import Arrival, Workload
 
 @dataclass(slots=True)
 class Fill:
-    """GPUs and CPUs are in thousandths."""
+    """What happened in one packing experiment. GPUs and CPUs are in thousandths."""
 
     curve: list[tuple[int, int]]  # the GPUs asked for and those allocated, after each task
     offered: Counter[int]  # tasks, by their GPUs
-    placed: Counter[int]
-    cpus: int
+    placed: Counter[int]  # likewise
+    cpus: int  # allocated at the end
     idle_gpus: int  # devices that have no task
 
 
 def fill(workload: Workload, scenario: Scenario, ratio: float, progress: Progress) -> Fill:
+    """Offer tasks until they have asked for `ratio` times the cluster's GPUs. One that does not fit is dropped."""
     scheduler = start(scenario)
     tasks = _draw(_tasks(workload, scenario), ratio * scenario.cluster.gpus, scenario.seed)
-    found, asked, allocated = Fill([], Counter(), Counter(), 0, 0), 0, 0
+    found = Fill([], Counter(), Counter(), 0, 0)
+    asked = allocated = 0
     for number, task in enumerate(tasks, 1):
         request = task.task_config.request
         with suppress(TaskyardError):  # its queue refuses it
@@ -53,11 +55,12 @@ def fill(workload: Workload, scenario: Scenario, ratio: float, progress: Progres
 
 
 def _gpus(request: ResourceRequest) -> int:
+    """Return the GPUs that a request takes over all its nodes."""
     return request.gpus * (request.nodes or 1)
 
 
 def _tasks(workload: Workload, scenario: Scenario) -> list[Arrival]:
-    """Each task as a job of its own, which is never evicted."""
+    """Return each task of the workload as a job of its own, which is never evicted."""
     divider, tasks = Divider(scenario.cluster), []
     for each in workload.arrivals:
         request = (each.hosts and divider.divide(each.task_config.request, each.hosts)) or each.task_config.request
@@ -71,12 +74,18 @@ def _tasks(workload: Workload, scenario: Scenario) -> list[Arrival]:
 
 
 def _draw(tasks: list[Arrival], wanted_gpus: float, seed: int) -> list[Arrival]:
-    """All of them in random order and then random ones again, for as long as they ask for no more than is wanted."""
-    random, drawn, asked = Random(seed), list[Arrival](), 0
+    """Draw tasks for as long as they ask for no more GPUs than are wanted.
+
+    All of them come once in random order, and then random ones come again.
+    """
+    random = Random(seed)
+    drawn: list[Arrival] = []
+    asked = 0
     shuffled = random.sample(tasks, len(tasks))
     while len(drawn) < MAX_FILL_TASKS:
         task = shuffled[len(drawn)] if len(drawn) < len(tasks) else random.choice(tasks)
-        if (asked := asked + _gpus(task.task_config.request)) > wanted_gpus:
+        asked += _gpus(task.task_config.request)
+        if asked > wanted_gpus:
             return drawn
         drawn.append(task)
     raise TooLarge(f"filling this cluster takes more than {MAX_FILL_TASKS:,} tasks. Use a smaller one, or less --fill.")

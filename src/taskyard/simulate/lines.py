@@ -1,4 +1,4 @@
-"""The lines of a file that may be compressed, the rows of a table in them, and errors that name a line."""
+"""Read the lines of a file that may be compressed and the rows of a table in it, with errors that name a line."""
 
 import csv
 import gzip
@@ -24,11 +24,12 @@ _NO_VALUE = frozenset({"", "nan", "na", "n/a", "null", "none"})
 
 
 def name_of(path: str) -> str:
+    """Return what messages call the file at this path."""
     return "the standard input" if path == "-" else printable(os.path.basename(path) or path)
 
 
 def read(path: str) -> Iterator[Line]:
-    """Those that are not blank."""
+    """Yield the lines that are not blank from a text file, which may be compressed with gzip. `-` is stdin."""
     name, number = name_of(path), 0
     try:
         with open(0 if path == "-" else path, "rb", closefd=path != "-") as file:
@@ -51,6 +52,7 @@ def read(path: str) -> Iterator[Line]:
 
 @contextmanager
 def at_line(name: str, number: int) -> Iterator[None]:
+    """Put the file's name and the line's number before any BadInput that is raised in the block."""
     try:
         yield
     except BadInput as error:
@@ -58,17 +60,19 @@ def at_line(name: str, number: int) -> Iterator[None]:
 
 
 def number_in(text: str, what: str, least: float = 0, most: float = 1e15) -> float:
+    """Parse a number within these bounds, or raise BadInput with `what` as its name."""
     try:
         number = float(text)
     except ValueError:
         number = math.nan
     if not least <= number <= most:
         cause = "is not a number" if math.isnan(number) else f"is outside {least:,.0f} to {most:,.0f}"
-        raise BadInput(f"{what} is {quoted(text)}, which {cause}. Mend or remove that line.")
+        raise BadInput(f"{what} is {quoted(text)}, which {cause}. Fix or remove that line.")
     return number
 
 
 def count_in(row: Row, column: str, most: int) -> int:
+    """Parse the whole number in one cell of a row, or raise BadInput."""
     text = row[column]
     number = number_in(text, column, most=most)
     if number % 1 or re.fullmatch(r"[0-9]{1,3}\.[0-9]{3}", text):  # a spreadsheet may write 12000 as 12.000
@@ -77,11 +81,12 @@ def count_in(row: Row, column: str, most: int) -> int:
 
 
 def is_given(row: Row, column: str) -> bool:
+    """Whether a row has a value in this column, as opposed to nothing or a word such as `NA`."""
     return row.get(column, "").lower() not in _NO_VALUE
 
 
 def columns_in(line: str) -> tuple[list[str], str]:
-    """The names in a table's first line, and the delimiter between them."""
+    """Return the column names in a table's first line, in lower case, and the delimiter between them."""
     delimiter = max(_DELIMITERS, key=line.count)
     return [
         re.sub(r"[\s-]+", "_", name.strip().strip('"').strip().lower()) for name in line.split(delimiter)
@@ -89,13 +94,13 @@ def columns_in(line: str) -> tuple[list[str], str]:
 
 
 def find_table(head: list[Line], names: set[str]) -> int | None:
-    """Which of these lines names any of these columns. A title may stand above it."""
+    """Return the index of the first line that names any of these columns. A title may stand above it."""
     tables = (at for at, (_, line) in enumerate(head) if len(columns := columns_in(line)[0]) > 1 and names & {*columns})
     return next(tables, None)
 
 
 def rows(name: str, head: list[Line], rest: Iterable[Line], needed: Iterable[str] = ()) -> Iterator[tuple[int, Row]]:
-    """The table whose columns the first line of `head` names."""
+    """Yield the rows of a table with their line numbers. The first line of `head` names the columns."""
     columns, delimiter = columns_in(head[0][1])
     while not columns[-1]:
         columns.pop()
@@ -105,7 +110,7 @@ def rows(name: str, head: list[Line], rest: Iterable[Line], needed: Iterable[str
         try:
             cells = _cells(line, delimiter, columns)
         except csv.Error as error:
-            raise BadInput(f"{name}, line {number}: {error}. Mend or remove that line.") from None
+            raise BadInput(f"{name}, line {number}: {error}. Fix or remove that line.") from None
         is_head = [cell.lower() for cell in cells[: len(columns)]] == columns  # joined files repeat it
         is_sum = delimiter != "|" and cells[0].lower().rstrip(":") in _SUMS  # from sacct, that is a job's name
         if is_head or is_sum or not any(cells):
@@ -113,12 +118,13 @@ def rows(name: str, head: list[Line], rest: Iterable[Line], needed: Iterable[str
         if len(cells) < len(columns) or any(cells[len(columns) :]):
             raise BadInput(
                 f"{name}, line {number}, has {plural(len(cells), 'cell')}, and line {head[0][0]} names"
-                f" {plural(len(columns), 'column')}. Mend or remove that line."
+                f" {plural(len(columns), 'column')}. Fix or remove that line."
             )
         yield number, dict(zip(columns, cells, strict=False))
 
 
 def _cells(line: str, delimiter: str, columns: list[str]) -> list[str]:
+    """Split one line of a table into its cells."""
     if delimiter != "|":
         return [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))]
     cells = [cell.strip().strip('"') for cell in line.split("|")]  # sacct quotes nothing, not even a | in a job's name

@@ -1,4 +1,4 @@
-"""The lists of tasks and nodes in Alibaba's cluster-trace-gpu-v2023."""
+"""Read the lists of tasks and nodes in Alibaba's cluster-trace-gpu-v2023."""
 
 from collections.abc import Iterable
 
@@ -17,7 +17,7 @@ _MIB = 1024 * 1024
 
 
 def read_tasks(name: str, head: list[Line], rest: Iterable[Line], *, timed: bool) -> Workload:
-    """Without `timed`, those that never ran count too."""
+    """Read a list of tasks. Without `timed`, their times are ignored, and those that never ran count too."""
     workload, known = Workload(name), dict[TaskConfig, TaskConfig]()
     for number, row in rows(name, head, rest, TASK_COLUMNS):
         with at_line(name, number):
@@ -34,6 +34,7 @@ def read_tasks(name: str, head: list[Line], rest: Iterable[Line], *, timed: bool
 
 
 def _request(row: Row, workload: Workload) -> ResourceRequest:
+    """Return the resources that a row asks for, and add any GPU models that it insists on to the workload."""
     devices = count_in(row, "num_gpu", MAX_AMOUNT)
     gpus = count_in(row, "gpu_milli", WHOLE) if devices == 1 else devices * WHOLE
     labels = []
@@ -47,23 +48,25 @@ def _request(row: Row, workload: Workload) -> ResourceRequest:
 
 
 def _arrival(row: Row, task_config: TaskConfig) -> Arrival | None:
+    """Convert a row into a job with its times, or return None if it never ran."""
     columns = "creation_time", "scheduled_time" if "scheduled_time" in row else "creation_time", "deletion_time"
     if not all(is_given(row, column) for column in columns[1:]):
         return None
     created, began, ended = (number_in(row[column], column, most=1e12) for column in columns)
     if ended < began:
-        raise BadInput("the task ends before it begins. Mend or remove that line.")
+        raise BadInput("the task ends before it begins. Fix or remove that line.")
     waits = (max(began - created, 0),) if "scheduled_time" in row else ()
     return Arrival(created, UNKNOWN_USER, task_config, (ended - began,), waits)
 
 
 def read_nodes(name: str, head: list[Line], rest: Iterable[Line]) -> list[WorkerKind]:
+    """Read a list of nodes, as one kind of worker for each."""
     kinds = []
     for number, row in rows(name, head, rest, NODE_COLUMNS):
         with at_line(name, number):
             cpus, mem, gpus = (count_in(row, column, MAX_AMOUNT) for column in NODE_COLUMNS)
             if not cpus:
-                raise BadInput("the node has no CPUs. Mend or remove that line.")
+                raise BadInput("the node has no CPUs. Fix or remove that line.")
         labels = {MODEL_LABEL: row["model"]} if is_given(row, "model") else {}
         kinds.append(WorkerKind(name=row.get("sn", ""), cpus=amount(cpus), mem=f"{mem}M", gpus=gpus, labels=labels))
     return kinds

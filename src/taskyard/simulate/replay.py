@@ -31,50 +31,62 @@ class Served(msgspec.Struct, gc=False):
 
 @dataclass(slots=True)
 class Replay:
+    """What happened in one replay."""
+
     served: list[Served]
     stints: list[Stint]  # also those that were evicted
-    skipped: Counter[str]
-    timed_out: int
+    skipped: Counter[str]  # jobs, by reason
+    timed_out: int  # how many of `served` were stopped at their time limit
     evictions: int
 
 
 def replay(workload: Workload, scenario: Scenario, progress: Progress) -> Replay:
+    """Run a workload to its end on a scenario's cluster."""
     return _Run(workload, scenario).run(progress)
 
 
 class _Run:
+    """The state of one replay while it runs."""
+
     def __init__(self, workload: Workload, scenario: Scenario) -> None:
-        self._arrivals, self._zero = workload.arrivals, workload.arrivals[0].at
+        self._arrivals = workload.arrivals
+        self._zero = workload.arrivals[0].at  # the trace's time at which the scheduler's clock begins
         self._scheduler = start(scenario)
         self._crew = Crew([offer.name for offer, _ in scenario.cluster.workers])
         self._divider = Divider(scenario.cluster)
-        self._skipped = Counter[str]()
-        self._submitted: dict[int, Arrival] = {}  # by the core's id
-        self._ids: dict[int, int] = {}  # the core's, by the trace's
+        self._skipped = Counter[str]()  # jobs, by reason
+        self._submitted: dict[int, Arrival] = {}  # by the scheduler's id
+        self._ids: dict[int, int] = {}  # the scheduler's id of each job, by the trace's
 
     def run(self, progress: Progress) -> Replay:
-        """Within one instant: the ends, then the arrivals, then one step."""
+        """Move the clock from event to event. At each instant come the ends, then the arrivals, and then one step."""
         scheduler, crew, arrivals = self._scheduler, self._crew, self._arrivals
         times = [*(each.at - self._zero for each in arrivals), inf]
-        total, arrived, now, stirred_at = sum(len(each.seconds) for each in arrivals), 0, 0.0, 0.0
+        total = sum(len(each.seconds) for each in arrivals)
+        arrived = 0
+        now = active_at = 0.0  # the latter is when a job last arrived or a task last ended
         while now < inf:
             scheduler.advance(now)
             for name, report in crew.run_until(now):
                 scheduler.handle(events.WorkerReport(name, report, sends_heartbeats=False))
-                stirred_at = now if report.ended else stirred_at
+                if report.ended:
+                    active_at = now
             while times[arrived] <= now:
                 self._submit(arrivals[arrived])
-                arrived, stirred_at = arrived + 1, now
+                arrived += 1
+                active_at = now
             for name, order in scheduler.step().messages:
                 if isinstance(order, wire.Assign):
                     crew.assign(name, order, scheduler.workers.gpu_share(order.id), now)
                 elif isinstance(order, wire.Recall):
                     crew.recall(name, order, now)
             progress(len(crew.stints), total)
-            now = now if crew.has_news else self._next_step(min(times[arrived], crew.next_end()), now - stirred_at)
+            if not crew.has_urgent_report:
+                now = self._next_step(min(times[arrived], crew.next_end()), now - active_at)
         return self._outcome()
 
     def _next_step(self, next_event: float, quiet_seconds: float) -> float:
+        """Return the time of the next step: that of the next arrival or end, or of a timer before it."""
         now, timer = self._scheduler.now, self._scheduler.next_timer_at()
         if timer is None or (next_event == inf and timer > now):  # what waits on an idle cluster waits for ever
             return next_event
@@ -84,6 +96,7 @@ class _Run:
         return min(max(timer, now), next_event)
 
     def _submit(self, arrival: Arrival) -> None:
+        """Submit a job of the trace, and tell the virtual workers how long its tasks run. Count it if it is refused."""
         task_config, seconds = arrival.task_config, arrival.seconds
         if arrival.hosts:
             if (request := self._divider.divide(task_config.request, arrival.hosts)) is None:
@@ -100,7 +113,10 @@ class _Run:
         self._ids[arrival.id] = job
 
     def _dependencies(self, arrival: Arrival) -> list[Dependency]:
-        """The trace has only tasks that ran, so whatever they waited for is known to have ended as they needed."""
+        """Return a job's dependencies on those of its parents that have not finished.
+
+        The trace has only tasks that ran, so whatever they waited for is known to have ended as they needed.
+        """
         kinds = dict.fromkeys(arrival.after, "after-any")
         if arrival.after_each is not None:
             kinds.setdefault(arrival.after_each, "after-each")
@@ -113,6 +129,7 @@ class _Run:
         return depends_on
 
     def _outcome(self) -> Replay:
+        """Gather the attempts into the jobs that the figures count."""
         served: dict[tuple[int, int], Served] = {}
         timed_out: set[tuple[int, int]] = set()
         for stint in self._crew.stints:

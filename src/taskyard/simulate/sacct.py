@@ -1,4 +1,4 @@
-"""What Slurm's `sacct --parsable2` prints, with any choice of columns that says when, how long and how large."""
+"""Read what Slurm's `sacct --parsable2` prints, with any choice of columns that says when, how long and how large."""
 
 import re
 from collections.abc import Iterable
@@ -21,6 +21,7 @@ _UNFINISHED = ("RUNNING", "SUSPENDED", "COMPLETING")
 
 
 def read(name: str, head: list[Line], rest: Iterable[Line]) -> Workload:
+    """Read the jobs in sacct's output, and count the rows that have to be skipped."""
     _check_columns(name, set(columns_in(head[0][1])[0]))
     workload = Workload(name)
     for number, row in rows(name, head, rest):
@@ -34,6 +35,7 @@ def read(name: str, head: list[Line], rest: Iterable[Line]) -> Workload:
 
 
 def _check_columns(name: str, columns: set[str]) -> None:
+    """Raise BadInput unless the columns give each job's submit time, run time and size."""
     has = {
         "Submit": columns & {"submit", "eligible"},
         "Elapsed": columns & {"elapsed", "elapsedraw"} or {"start", "end"} <= columns,
@@ -44,7 +46,10 @@ def _check_columns(name: str, columns: set[str]) -> None:
 
 
 def _arrival(row: Row, columns: Row) -> Arrival | str:
-    """Or why the row is skipped. `row` has only the cells that say something."""
+    """Convert a row into a job, or return why it is skipped.
+
+    `row` has only the cells with a value, and `columns` has all.
+    """
     if "." in row.get("jobid", row.get("jobidraw", "")):
         return "a step of a job"
     submitted, eligible, began, ended = (_moment(row, column) for column in ("submit", "eligible", "start", "end"))
@@ -69,7 +74,7 @@ def _arrival(row: Row, columns: Row) -> Arrival | str:
 
 
 def _moment(row: Row, column: str) -> float | None:
-    """Only differences matter, so local time is taken as it stands."""
+    """Parse a cell's date and time as seconds. Only differences matter, so local time is taken as UTC."""
     if (text := row.get(column)) is None:
         return None
     if text.isdecimal():
@@ -84,18 +89,19 @@ def _moment(row: Row, column: str) -> float | None:
 
 
 def _duration(row: Row, column: str, raw_seconds: int) -> float | None:
+    """Parse a column such as Elapsed as seconds, or its raw form, whose unit is `raw_seconds`."""
     if f"{column}raw" in row:
         return raw_seconds * number_in(row[f"{column}raw"], f"{column}raw", most=MAX_DURATION_SECONDS)
     if column not in row:
         return None
     match = re.fullmatch(r"(?:(?:([0-9]{1,4})-)?([0-9]{1,5}):)?([0-9]{1,2}):([0-9]{2}(?:\.[0-9]+)?)", row[column])
     if match is None:
-        raise BadInput(f"{column} is {quoted(row[column])}, and not like 1-02:30:00. Mend or remove that line.")
+        raise BadInput(f"{column} is {quoted(row[column])}, and not like 1-02:30:00. Fix or remove that line.")
     return sum(float(part or 0) * unit for part, unit in zip(match.groups(), (86400, 3600, 60, 1), strict=True))
 
 
 def _size(row: Row) -> tuple[ResourceRequest, int]:
-    """Over all its nodes, and how many those were."""
+    """Return what a job had over all its nodes together, and how many nodes those were."""
     pairs = (each.partition("=") for each in row.get("alloctres", row.get("reqtres", "")).split(","))
     tres = {key.strip(): value for key, _, value in pairs}
     cpus = _count(tres.get("cpu") or next((row[each] for each in _CPU_COLUMNS if row.get(each, "0") != "0"), "0"))
@@ -109,7 +115,7 @@ def _size(row: Row) -> tuple[ResourceRequest, int]:
 
 
 def _count(text: str) -> int:
-    """sacct shortens 2048 to 2K."""
+    """Parse a count of CPUs, GPUs or nodes. sacct shortens 2048 to 2K."""
     factor = {"K": 1024, "M": 1024**2}.get(text[-1:], 1)
     return round(
         factor * number_in(text[:-1] if factor > 1 else text, "a count of CPUs, GPUs or nodes", most=MAX_AMOUNT)

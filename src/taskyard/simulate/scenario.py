@@ -1,4 +1,4 @@
-"""One run's cluster, settings and seed, and the core that starts from them."""
+"""One run's cluster, settings and seed, and the scheduler that starts from them."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -20,6 +20,8 @@ _PLAIN_SPEC = JobSpec()  # no simulated job is held, or is a Python call
 
 @dataclass(frozen=True, slots=True)
 class Scenario:
+    """The conditions of one run."""
+
     label: str  # what sets it apart from the others that it is compared with
     cluster: Cluster
     settings: dict[str, Value]

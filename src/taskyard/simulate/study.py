@@ -23,35 +23,42 @@ OWN_CLUSTER = "own"
 
 @dataclass(frozen=True, slots=True)
 class Question:
-    trace: str
-    cluster: str | None
-    settings: Mapping[str, str]
+    """What one `taskyard simulate` command asks for."""
+
+    trace: str  # a path
+    cluster: str | None  # the path of a --cluster file
+    settings: Mapping[str, str]  # for all runs
     compared: Mapping[str, Sequence[str]]  # settings, `cluster` and `seed`, each with its values
     seed: int
-    fill: float | None
+    fill: float | None  # for a packing experiment: the demand, as a multiple of the cluster's GPUs
 
 
 @dataclass(frozen=True, slots=True)
 class Run:
+    """One simulation of a study, with its results."""
+
     scenario: Scenario
     outcome: Replay | Fill
     figures: figures.Figures
-    skipped: dict[str, int]
+    skipped: dict[str, int]  # jobs, by reason
 
     def as_json(self) -> dict[str, object]:
+        """Return the run's figures and conditions, as `--json` prints them."""
         conditions = figures.conditions_of(self.scenario, self.skipped)
         return {**msgspec.to_builtins(self.figures), **msgspec.to_builtins(conditions)}
 
 
 @dataclass(frozen=True, slots=True)
 class Study:
+    """All the runs of one command on one workload."""
+
     workload: Workload
     runs: list[Run]
-    recorded: figures.Times | None
-    fill: float | None
+    recorded: figures.Times | None  # what the trace says really happened
+    fill: float | None  # as in the question
 
     def table(self) -> tuple[list[str], list[list[str]]]:
-        """The heads of the columns, and the rows, each of which begins with its title."""
+        """Return the heads of the table's columns, and its rows, each of which begins with its title."""
         heads = [run.scenario.label or "simulated" for run in self.runs]
         columns = [figures.cells(run.figures) for run in self.runs]
         if self.recorded:
@@ -60,11 +67,12 @@ class Study:
         return heads, [row for row in rows if any(row[1:])]
 
     def clusters(self) -> str:
+        """Describe the clusters that the runs used."""
         described = {run.scenario.cluster.describe(): run.scenario.label for run in self.runs}
         return "; ".join(f"{text} ({label})" if len(described) > 1 else text for text, label in described.items())
 
     def notes(self) -> list[str]:
-        """What was skipped, and what was assumed."""
+        """List what was skipped and what was assumed, as sentences."""
         skips = [", ".join(f"{count:,} ({why})" for why, count in sorted(run.skipped.items())) for run in self.runs]
         labels = [f" under {run.scenario.label}" if len(set(skips)) > 1 else "" for run in self.runs]
         notes = [f"Skipped{label}: {skip}." for label, skip in zip(labels, skips, strict=True) if skip]
@@ -73,7 +81,7 @@ class Study:
 
 
 def conduct(question: Question, progress: Callable[[str, int, int], None]) -> Study:
-    """All that can be wrong with the question is found before the first run."""
+    """Make all the runs that a question asks for. Any mistake in it is found before the first run."""
     choices = _choices(question)
     workload = traces.read(question.trace, timed=question.fill is None)
     cluster_in = cache(lambda path: cluster.read(path, workload))
@@ -83,19 +91,23 @@ def conduct(question: Question, progress: Callable[[str, int, int], None]) -> St
         path, seed = choice.pop("cluster", question.cluster), int(choice.pop("seed", question.seed))
         chosen = settings.changed(workload.settings, {**question.settings, **choice})
         scenarios.append(Scenario(label, cluster_in(None if path == OWN_CLUSTER else path), chosen, seed))
-    really, runs = None if question.fill else figures.recorded(workload), []
+    as_recorded = None if question.fill else figures.recorded(workload)
+    runs = []
     for scenario in scenarios:
-        told = partial(progress, scenario.label)
+        report_progress = partial(progress, scenario.label)
         if question.fill:
-            filled = fill(workload, scenario, question.fill, told)
+            filled = fill(workload, scenario, question.fill, report_progress)
             runs.append(Run(scenario, filled, figures.of_fill(filled, scenario), dict(workload.skipped)))
         else:
-            done = replay(workload, scenario, told)
-            runs.append(Run(scenario, done, figures.of_replay(done, scenario, really), workload.skipped + done.skipped))
-    return Study(workload, runs, really, question.fill)
+            done = replay(workload, scenario, report_progress)
+            runs.append(
+                Run(scenario, done, figures.of_replay(done, scenario, as_recorded), workload.skipped + done.skipped)
+            )
+    return Study(workload, runs, as_recorded, question.fill)
 
 
 def _choices(question: Question) -> list[dict[str, str]]:
+    """Check the settings, and return every combination of the compared values."""
     compared = question.compared
     if (count := prod(map(len, compared.values()))) > MAX_COMPARED_RUNS:
         raise TooLarge(f"--compare asks for {count:,} runs, past the limit of {MAX_COMPARED_RUNS}. Give fewer values.")

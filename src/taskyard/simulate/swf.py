@@ -1,4 +1,4 @@
-"""The Standard Workload Format of the Parallel Workloads Archive."""
+"""Read the Standard Workload Format of the Parallel Workloads Archive."""
 
 import math
 import re
@@ -30,12 +30,16 @@ _PARTS = (2, 3, 4)  # the statuses of rows for one stretch of a job that was swa
 
 
 def looks_like(head: list[Line]) -> bool:
+    """Whether a file that begins with these lines is in this format."""
     return any(re.match(r"\s*(;\s*\w+:|-?[0-9.]+\s+-?[0-9.]+\s+\S+\s)", line) for _, line in head)
 
 
 def read(name: str, lines: Iterable[Line]) -> Workload:
+    """Read a log as jobs for one worker that has all the machine's processors."""
     workload, header = Workload(name), dict[str, str]()
-    whole, parts, unestimated = set[float](), dict[int, float](), 0
+    whole: set[float] = set()  # the jobs that have a row as a whole
+    parts: dict[int, float] = {}  # the jobs of the rows for one stretch, by their index among the arrivals
+    unestimated = 0  # how many jobs have no time limit
     for number, line in lines:
         data, _, comment = line.partition(";")
         if not (fields := data.split()):
@@ -44,7 +48,7 @@ def read(name: str, lines: Iterable[Line]) -> Workload:
             continue
         with at_line(name, number):
             if len(fields) < _FIELDS:
-                raise BadInput(f"it has {plural(len(fields), 'field')}, not {_FIELDS}. Mend or remove that line.")
+                raise BadInput(f"it has {plural(len(fields), 'field')}, not {_FIELDS}. Fix or remove that line.")
             job, at, wait, seconds, allocated, requested, limit, status, user = (
                 number_in(fields[place], what, -1e15, most) for place, (what, most) in _USED.items()
             )
@@ -57,10 +61,8 @@ def read(name: str, lines: Iterable[Line]) -> Workload:
         else:
             whole.add(job)
         unestimated += limit <= 0
-        task_config, owner = (
-            _task_config(width, limit if limit > 0 else seconds),
-            f"user{user:.0f}" if user >= 0 else UNKNOWN_USER,
-        )
+        task_config = _task_config(width, limit if limit > 0 else seconds)
+        owner = f"user{user:.0f}" if user >= 0 else UNKNOWN_USER
         workload.arrivals.append(
             Arrival(at, owner, task_config, (seconds,), (wait,) if wait >= 0 else (), hosts=1, id=int(job))
         )
@@ -76,15 +78,19 @@ def read(name: str, lines: Iterable[Line]) -> Workload:
 
 @lru_cache(maxsize=4096)
 def _task_config(width: int, limit_seconds: float) -> TaskConfig:
+    """Return the config of a job with this many processors. It is cached, so that equal jobs share one object."""
     return TaskConfig(_request(width), time_limit_seconds=limit_seconds)
 
 
 @lru_cache(maxsize=4096)
 def _request(width: int) -> ResourceRequest:
+    """Return the request for this many processors, which is cached likewise."""
     return ResourceRequest(cpus=width * WHOLE)
 
 
 def _processors(workload: Workload, header: dict[str, str]) -> int:
+    """Return the size of the log's machine, from its header or else from its widest job."""
+
     def stated(key: str) -> int:
         match = re.match(r"[0-9]{1,9}\b", header.get(key, ""))  # the sizes of partitions may follow
         return int(match[0]) if match else 0

@@ -10,7 +10,7 @@ HEAD_LINES = 50
 
 
 def read(path: str, *, timed: bool = True) -> Workload:
-    """With the jobs in order of arrival. Without `timed`, only their sizes are wanted."""
+    """Read a trace in any known format, with its jobs in order of arrival. Without `timed`, only sizes are needed."""
     name, rest = lines.name_of(path), lines.read(path)
     if not (head := list(islice(rest, HEAD_LINES))):
         raise BadInput(f"{name} is empty. Give a trace, such as the output of `taskyard export`.")

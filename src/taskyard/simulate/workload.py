@@ -14,20 +14,20 @@ UNKNOWN_USER = "unknown"
 
 
 class Arrival(msgspec.Struct, gc=False):
-    """One job."""
+    """One job of a trace."""
 
-    at: float
+    at: float  # when it was submitted, in seconds on the trace's clock
     user: str
     task_config: TaskConfig
     seconds: Sequence[float]  # how long each task runs. Only the virtual workers may look.
     waits: Sequence[float] = ()  # as they really were, where the trace says
     queue: str = DEFAULT_QUEUE
-    hosts: int = 0  # if above 0, its terms are the sum over this many hosts, and may be divided over any number
+    hosts: int = 0  # if above 0, its request is the sum over this many hosts, and may be divided over any number
     max_running: int | None = None
     total_cpus: int | None = None
     id: int = 0  # the trace's own, which breaks ties and by which others wait for it
-    after: Sequence[int] = ()
-    after_each: int | None = None
+    after: Sequence[int] = ()  # the ids of the jobs that it waits for
+    after_each: int | None = None  # the id of the job for whose tasks its own wait, one by one
 
     @property
     def count(self) -> int:
@@ -37,12 +37,14 @@ class Arrival(msgspec.Struct, gc=False):
 
 @dataclass(slots=True)
 class Workload:
-    name: str
+    """The jobs of a trace, and what it says of the cluster that they ran on."""
+
+    name: str  # of its file
     arrivals: list[Arrival] = field(default_factory=list)
     workers: list[WorkerKind] = field(default_factory=list)  # if the trace names them
     settings: dict[str, Value] = field(default_factory=dict)
     skipped: Counter[str] = field(default_factory=Counter)  # rows, by reason
     notes: list[str] = field(default_factory=list)  # what had to be assumed
     models: dict[str, frozenset[str]] = field(default_factory=dict)  # labels that stand for any of these GPU models
-    has_times: bool = True
-    credit: str = ""
+    has_times: bool = True  # or else it can be used only with --fill
+    credit: str = ""  # where the trace comes from, for the report
