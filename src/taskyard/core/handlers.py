@@ -17,6 +17,7 @@ from taskyard.core.lifecycle import (
     internal_errors,
     membership,
     task_control,
+    worker_loss,
 )
 from taskyard.core.state.cluster import ClusterState
 from taskyard.core.state.job import Job
@@ -78,7 +79,7 @@ def handle(cluster: ClusterState, event: events.Event[Any], loader: control.Load
         case events.WorkerHello():
             membership.join(cluster, event.hello, event.welcome, event.ownership).outdated = event.is_outdated
         case events.WorkerDisconnected():
-            membership.disconnect(cluster, workers[event.worker])
+            worker_loss.disconnect(cluster, workers[event.worker])
         case events.StopAttempt():
             cluster.send(workers[event.worker], event.recall)
         case events.SetDraining():

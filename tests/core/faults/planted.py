@@ -4,7 +4,7 @@ import inspect
 from contextlib import contextmanager
 
 from taskyard.core.kinds import loans, nesting
-from taskyard.core.lifecycle import dependencies, submission
+from taskyard.core.lifecycle import dependencies, retries
 from taskyard.core.scheduling import backlog, reservation
 
 # Each is a function, with pieces of its source and what stood in their place.
@@ -12,7 +12,7 @@ FAULTS = {
     "strict-sharing": (backlog._may_refill, {"queue_cpus.get(request.queue, 0)": "queue_cpus[request.queue]"}),
     "evicted-ancestor": (nesting.inherit, {"parent.config.task_configs[0].request.preemptible": "False"}),
     "revived-call": (dependencies.can_be_restored, {"(job.config.accepting or calls.detach)": "True"}),
-    "lost-timer": (submission.back_off, {'("back-off", *pause)': '("back-off", job.id, start)'}),
+    "lost-timer": (retries.start_back_off, {'("back-off", *pause)': '("back-off", job.id, start)'}),
     "endless-reservation": (reservation.forecast, {"_is_open(cluster, claim, request, slots)": "False"}),
     "uncharged-loan": (loans._book, {"unlent_cpus != allocation.unlent_cpus": "False"}),
 }

@@ -4,7 +4,7 @@ from collections import Counter
 from math import inf
 
 from taskyard.core.explain.explainer import Explainer
-from taskyard.core.lifecycle import attempts, time_limits
+from taskyard.core.lifecycle import retries, time_limits
 from taskyard.core.policy import filters
 from taskyard.core.scheduling import reservation
 from taskyard.core.state.ledger import Use
@@ -178,7 +178,7 @@ class Promises:
             self.launches[task] += not (
                 config.task_configs[0].request.preemptible or config.task_configs[0].request.nodes or config.replicas
             )
-            tries = 1 + config.retries + (0 if config.rerun is Rerun.NEVER else attempts.MAX_RERUNS)
+            tries = 1 + config.retries + (0 if config.rerun is Rerun.NEVER else retries.MAX_RERUNS)
             assert self.launches[task] <= tries * (1 + self.retries_asked[job]), "promise 3: a task ran too often"
             self._check_dependencies(job, position)
         assert bool(assign.peers) == bool(config.task_configs[0].request.nodes)

@@ -3,7 +3,7 @@
 import msgspec
 
 from taskyard.core.kinds import abandonment, contexts
-from taskyard.core.lifecycle import control, intake, pending, task_control
+from taskyard.core.lifecycle import control, intake, pending
 from taskyard.core.policy.scoring import policy_for
 from taskyard.core.state.cluster import ClusterState
 from taskyard.model import api
@@ -118,7 +118,10 @@ class JobViews:
     def is_starting(self, job_id: int) -> bool:
         """Whether a connected worker was given a task of the job, and has yet to say that it has started."""
         job = self._cluster.jobs.get(job_id)
-        return job is not None and task_control.is_starting(job)
+        return job is not None and any(
+            each.worker.connected and len(each.running) < each.attempts <= each.slots
+            for each in self._cluster.ledger.allocations_of(job).values()
+        )
 
     def pending_requests(self, selection: control.Selection) -> list[api.Pending]:
         """List what workers have been asked to do to the selected tasks, and have not done yet."""
