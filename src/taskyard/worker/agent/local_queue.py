@@ -237,6 +237,3 @@ def as_returned(attempts: list[LocalAttempt]) -> Returned:
     for assignment, position in (attempt.key for attempt in attempts):
         spans.setdefault(assignment, Spans()).add(position, position + 1)
     return [(assignment, list(each)) for assignment, each in spans.items()]
-
-
-Held = LocalAttempt  # until the fault simulation uses the new name
