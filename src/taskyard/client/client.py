@@ -1,43 +1,16 @@
-"""`taskyard.Client`: all that the command line does."""
+"""`taskyard.Client` and `taskyard.Job`, which can do all that the command line does."""
 
-import os
-import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from math import inf
-from typing import TYPE_CHECKING, Any, Literal, Unpack
+from collections.abc import Iterable
+from typing import Any, Literal, Unpack
 
-import msgspec
-
-from taskyard.client.connection import Connection
-from taskyard.client.http_client import escaped
-from taskyard.client.specs import Asks, Ids, Options, Text, job_spec, selector, typed
-from taskyard.client.surroundings import directory
+from taskyard.client.base_client import BaseClient
+from taskyard.client.specs import Asks, Id, JobId, Options, Text, job_spec
 from taskyard.model import api
-from taskyard.model.access import CreatedToken, Identity, NewToken, TokenView
-from taskyard.model.command.spec import JobSpec, about, check, task_config_of
-from taskyard.model.configuration.settings import Value, read_changes
-from taskyard.model.endpoint import Endpoint
-from taskyard.model.errors import TaskyardError, TooLarge
-from taskyard.model.limits import MAX_SELECTOR_BYTES
-from taskyard.model.resources import check_name
-from taskyard.model.selectors import parse_selectors
-from taskyard.model.signals import signal_number
-from taskyard.model.spans import Spans
+from taskyard.model.command.spec import JobSpec
 from taskyard.model.states import State, job_state
-from taskyard.model.units import parse_duration
-
-if TYPE_CHECKING:
-    from datetime import timedelta
-
-    from taskyard.model.reporting.history import HistoryPage, Setup
-    from taskyard.model.reporting.listing import JobTasks
-    from taskyard.model.reporting.reports import Usage
-
-_POLL_SECONDS = 30.0
-_PAGE = 5000
 
 
-class Client:
+class Client(BaseClient):
     """Submit and manage jobs, as the command line does.
 
     `server` is a join string or `"unix:/PATH"`, and overrides `TASKYARD_SERVER`. `home` overrides `TASKYARD_HOME`.
@@ -47,26 +20,6 @@ class Client:
     It holds no connection between requests, so threads and forked processes may share it. It checks a request before
     sending it, so that a mistake starts no server.
     """
-
-    def __init__(
-        self,
-        server: str | None = None,
-        *,
-        home: "str | os.PathLike[str] | None" = None,
-        start: bool = True,
-        revive: bool = True,
-    ) -> None:
-        self._connection = Connection(server, home, start=start, revive=revive)
-        self._call = self._connection.call
-
-    @property
-    def endpoint(self) -> Endpoint:
-        return self._connection.endpoint
-
-    @property
-    def named_endpoint(self) -> Endpoint:
-        """Unlike `endpoint`, it stays the same when a standby is added or takes over."""
-        return self._connection.locator.given
 
     def __enter__(self) -> "Client":
         return self
@@ -79,229 +32,14 @@ class Client:
         return self.submit_spec(job_spec(command, options))
 
     def submit_spec(self, spec: JobSpec) -> "Job":
-        check(spec)
-        once = f"Idempotency-Key: {time.time_ns():x}{os.urandom(12).hex()}\r\n"
-        submitted = self._call("POST", "/jobs", api.Submitted, spec, headers=once)
+        """Submit a job that is already described by a `JobSpec`. Most programs use `submit` instead."""
+        submitted = self.create_job(spec)
         return Job(self, submitted.id, notices=submitted.notices)
 
-    def job(self, id: "int | str | Job") -> "Job":
+    def job(self, id: Id) -> "Job":
         """Look up a job, or one task of it, by an id such as `12`, `"12.3"` or `"last"`."""
-        found = self._call("GET", _path(id), api.JobView, api.ShowQuery(limit=0))
-        return Job(self, found.id, parse_selectors(str(id))[0].index)
-
-    def jobs(
-        self, *, all: bool = False, state: str | None = None, user: str | None = None, queue: str | None = None
-    ) -> list[api.JobSummary]:
-        """List jobs. By default these are the unfinished jobs and the 20 that finished last."""
-        query = typed({"all": all, "state": state, "user": user, "queue": queue, "limit": _PAGE}, api.ListQuery)
-        found: list[api.JobSummary] = []
-        while True:
-            found += (page := self._call("GET", "/jobs", list[api.JobSummary], query))
-            if len(page) < _PAGE:
-                return found
-            query.after = page[-1].id
-
-    def tasks(
-        self,
-        jobs: Iterable[int] | None = None,
-        *,
-        index: int | None = None,
-        mine: bool = False,
-        user: str | None = None,
-        name: str | None = None,
-        since: float | None = None,
-    ) -> "list[JobTasks]":
-        """List the unfinished tasks of all matching jobs. Waiting tasks come as ranges.
-
-        With `since`, a Unix time, list all tasks of the matching jobs that had not ended by then.
-        """
-        from taskyard.model.reporting.listing import ListingPage, ListingQuery
-
-        ids = [] if jobs is None else list(map(str, sorted(jobs)))
-        matching = {"index": index, "mine": mine, "user": user, "name": name, "since": since}
-        found: dict[int, JobTasks] = {}
-        for some in [[]] if jobs is None else (ids[at : at + 1000] for at in range(0, len(ids), 1000)):
-            query = typed({"jobs": ",".join(some)} | matching, ListingQuery)
-            while True:
-                for job in (page := self._call("GET", "/tasks", ListingPage, query)).jobs:
-                    if found.setdefault(job.id, job) is not job:
-                        found[job.id].groups += job.groups
-                if page.next is None:
-                    break
-                query.job, query.position = page.next
-        return list(found.values())
-
-    def show(
-        self,
-        id: "int | str | Job",
-        *,
-        state: str | None = None,
-        failed: bool = False,
-        env: bool = False,
-        tasks: int | None = 1000,
-    ) -> api.JobView:
-        """Return a job with its first `tasks` matching tasks, or with all of them if `tasks` is None."""
-        most = 2**62 if tasks is None else tasks
-        query = typed({"state": state, "failed": failed, "env": env, "limit": min(most, _PAGE)}, api.ShowQuery)
-        view = page = self._call("GET", _path(id), api.JobView, query)
-        while page.next_position is not None and len(view.tasks) < most:
-            query.start, query.limit = page.next_position, min(most - len(view.tasks), _PAGE)
-            page = self._call("GET", _path(view.id), api.JobView, query)
-            view.tasks += page.tasks
-            view.next_position = page.next_position
-            view.more_tasks = max(page.more_tasks + len(page.tasks) - len(view.tasks), 1) if page.next_position else 0
-        return view
-
-    def why(self, id: "int | str | Job") -> api.Why:
-        """Return every reason why a job or task is waiting."""
-        return self._call("GET", _path(id, "/why"), api.Why, waiting=True)
-
-    def wait(
-        self, ids: Ids, timeout: float | None = None, on_progress: Callable[[api.Progress], None] | None = None
-    ) -> api.Progress:
-        """Wait until the jobs finish or `timeout` seconds pass. The result has `finished` and `counts` by state."""
-        deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
-        path = _path(self._pinned(ids), "/progress")
-        while True:
-            left = max(deadline - time.monotonic(), 0)
-            query = api.ProgressQuery(wait=round(min(left, 0.25 if on_progress else _POLL_SECONDS), 3))
-            progress = self._call("GET", path, api.Progress, query, waiting=True)
-            if on_progress:
-                on_progress(progress)
-            if progress.finished or not left:
-                return progress
-
-    def _pinned(self, ids: Ids) -> str:
-        """`last` and `all` as the jobs that they name now."""
-        parts = []
-        for part in selector(ids).replace(",", " ").split():
-            if part == "all":
-                jobs = self._call("GET", _path(part, "/progress"), api.Progress).jobs
-                parts += [f"{start}-{stop - 1}" for start, stop in Spans((job, job + 1) for job in jobs)] or [part]
-            else:
-                parts.append(str(self.job(part)) if part.startswith("last") else part)
-        return ",".join(parts)
-
-    def output(
-        self, id: "int | str | Job", query: api.OutputQuery, *, follow: bool = False
-    ) -> Iterator[api.OutputPage]:
-        """Yield pages of output, up to its present end or, with `follow`, until the job has finished.
-
-        With `follow`, it raises `TaskyardError` after the last page if a task ran again after some of its output had
-        been returned. A query with `attempt="all"` returns every attempt instead, and each piece names its attempt.
-        """
-        path, query = _path(self._pinned(id), "/output"), msgspec.structs.replace(query)
-        if follow:
-            query.finished_first, query.wait = True, query.wait or _POLL_SECONDS
-        first_attempts: dict[int, int] = {}
-        while True:
-            yield (page := self._call("GET", path, api.OutputPage, query, waiting=True))
-            if follow and query.attempt == "latest":
-                for piece in page.pieces:
-                    first_attempts.setdefault(piece.index, piece.attempt)
-            if not page.more and (page.progress.finished or not follow):
-                break
-            query.cursor = page.cursor
-        for index, latest in page.reruns:
-            if first_attempts.get(index, latest) < latest:
-                raise TaskyardError(
-                    f"task {page.progress.jobs[0]}.{index} ran again, so these pages hold an earlier attempt's output."
-                    " `Job.logs()` returns only the latest."
-                )
-
-    def send_input(self, id: "int | Job", chunk: api.InputChunk) -> api.InputReceipt:
-        return self._call("POST", _path(id, "/input"), api.InputReceipt, chunk, waiting=True)
-
-    def cancel(self, ids: Ids, *, waiting: bool = False) -> api.Steered:
-        """Cancel jobs or tasks. With `waiting`, cancel only those that have not started."""
-        return self._call("POST", _path(ids, "/cancel"), api.Steered, api.Cancel(waiting=waiting))
-
-    def hold(self, ids: Ids) -> api.Steered:
-        """Keep waiting tasks from starting until they are released."""
-        return self._call("POST", _path(ids, "/hold"), api.Steered)
-
-    def release(self, ids: Ids) -> api.Steered:
-        """Let held tasks start."""
-        return self._call("POST", _path(ids, "/release"), api.Steered)
-
-    def signal(self, ids: Ids, signal: int | str, *, to: str = "all") -> api.Steered:
-        """Send a signal to running tasks. `to` chooses their processes: `"all"`, `"first"` or `"marked"`."""
-        request = typed({"signal": str(signal_number(str(signal))), "to": to}, api.SendSignal)
-        return self._call("POST", _path(ids, "/signal"), api.Steered, request, repeatable=False)
-
-    def retry(
-        self, ids: Ids, *, mem: str | None = None, time: "str | timedelta | None" = None, force: bool = False
-    ) -> api.Steered:
-        """Run the tasks that did not succeed again, optionally with a new memory or time limit."""
-        request = typed({"mem": mem, "time": time, "force": force}, api.Retry)
-        task_config_of(api.Update(mem=request.mem, time=request.time))
-        return self._call("POST", _path(ids, "/retry"), api.Steered, request, repeatable=False)
-
-    def requeue(self, ids: Ids, *, hold: bool = False) -> api.Steered:
-        """Put running or finished tasks back in the queue. Running ones are stopped first."""
-        return self._call("POST", _path(ids, "/requeue"), api.Steered, api.Requeue(hold=hold), repeatable=False)
-
-    def update(self, ids: Ids, **changes: Unpack[Asks]) -> api.Steered:
-        """Change what tasks ask for. Raise `TaskyardError` if no task can take the change."""
-        request = typed(changes, api.Update)
-        request.check()
-        steered = self._call("POST", _path(ids, "/update"), api.Steered, request)
-        if steered.problems and not steered.changed_jobs:
-            raise TaskyardError("nothing was updated: " + "\n".join(steered.problems))
-        return steered
-
-    def prune_jobs(self, ids: Ids) -> api.Pruned:
-        """Delete these jobs, if they have finished. `problems` in the result says why any were kept."""
-        return self._call("POST", _path(ids, "/prune"), api.Pruned, repeatable=False, timeout=None)
-
-    def prune(self, older_than: "str | timedelta") -> int:
-        """Delete the jobs that finished longer ago than `older_than`, and return how many there were."""
-        request = typed({"older_than": older_than}, api.Prune)
-        with about("--older-than"):
-            parse_duration(request.older_than)
-        return self._call("POST", "/prune", api.Pruned, request, timeout=None).jobs
-
-    def history(self, since: "str | timedelta | None" = None) -> "Iterator[HistoryPage]":
-        """The tasks that have run, of the jobs that were submitted no longer ago than `since`."""
-        from taskyard.model.reporting.history import HistoryPage, HistoryQuery
-
-        with about("--since"):
-            age = inf if since is None else parse_duration(typed({"older_than": since}, api.Prune).older_than)
-        query: HistoryQuery | None = HistoryQuery(since=max(time.time() - age, 0))
-        while query:
-            yield (page := self._call("GET", "/history", HistoryPage, query))
-            query = page.next
-
-    def setup(self) -> "Setup":
-        """The workers and, for an admin, the settings, as a simulation takes them."""
-        from taskyard.model.reporting.history import Setup
-
-        return self._call("GET", "/history/setup", Setup)
-
-    def workers(self) -> list[api.WorkerView]:
-        """List the workers, their resources, and who holds each GPU."""
-        return self._call("GET", "/workers", list[api.WorkerView])
-
-    def pools(self) -> list[api.PoolView]:
-        """List the pools, their sizes, and the last error of each."""
-        return self._call("GET", "/pools", list[api.PoolView])
-
-    def queues(self) -> list[api.QueueView]:
-        """List the queues, and what each of their users holds."""
-        return self._call("GET", "/queues", list[api.QueueView])
-
-    def usage(self, since: "str | timedelta" = "7d") -> "Usage":
-        """Return CPU and GPU hours by user and queue."""
-        from taskyard.model.reporting.reports import Usage, UsageQuery
-
-        query = typed({"since": since}, UsageQuery)
-        with about("--since"):
-            parse_duration(query.since)
-        return self._call("GET", "/usage", Usage, query)
-
-    def contexts(self) -> list[api.ContextView]:
-        """List the contexts of Python calls, and their replicas."""
-        return self._call("GET", "/contexts", list[api.ContextView], waiting=True)
+        found = self._look_up(id)
+        return Job(self, found.id, found.index)
 
     def deploy(
         self, context: object, replicas: int = 1, *, detach: bool = False, timeout: float | None = None
@@ -317,79 +55,17 @@ class Client:
 
         deploying.undeploy(self, context)
 
-    def pin(self, context_id: int, replicas: int, *, detach: bool = False) -> api.ContextView:
-        request = typed({"replicas": replicas, "detach": detach}, api.Deploy)
-        return self._call("POST", f"/contexts/{int(context_id)}/deploy", api.ContextView, request)
 
-    def results(self, id: int, query: api.ResultsQuery) -> api.ResultsPage:
-        """A page of packed results. `Job.results` unpacks them all."""
-        return self._call("GET", _path(id, "/results"), api.ResultsPage, query, waiting=True)
-
-    def reach(self) -> None:
-        """Return once the server answers, as a wait would."""
-        self._call("GET", "/server", api.ServerStatus, waiting=True)
-
-    def drain(self, name: str) -> api.WorkerView:
-        """Let a worker finish its tasks, and give it no new ones."""
-        return self._call("POST", _worker_path(name, "/drain"), api.WorkerView)
-
-    def resume(self, name: str) -> api.WorkerView:
-        """Give work to a drained or quarantined worker again."""
-        return self._call("POST", _worker_path(name, "/resume"), api.WorkerView)
-
-    def forget(self, name: str) -> None:
-        """Declare an unreachable worker dead, so that its tasks can run again."""
-        self._call("DELETE", _worker_path(name), type(None), repeatable=False)
-
-    def config(self, changes: Mapping[str, Value] | None = None, /, **more: Value) -> dict[str, Value]:
-        """Apply all of these changes or none, and return every setting.
-
-        None restores a default. A setting of a queue or pool that does not exist creates that queue or pool.
-        """
-        if values := {**(changes or {}), **more}:
-            read_changes(values)
-            return self._call("PATCH", "/settings", dict[str, Value], api.SettingsChange(values=values))
-        return self._call("GET", "/settings", dict[str, Value])
-
-    def create_token(self, name: str, *, role: str = "user", user: str | None = None) -> CreatedToken:
-        """Create a token. The result has its join string in `join`; the server does not keep that string."""
-        request = typed({"name": check_name(name, "token"), "role": role, "user": user}, NewToken)
-        return self._call("POST", "/tokens", CreatedToken, request, repeatable=False)
-
-    def tokens(self) -> list[TokenView]:
-        """List the tokens, without their secrets."""
-        return self._call("GET", "/tokens", list[TokenView])
-
-    def revoke_token(self, name: str) -> None:
-        """Revoke a token, and close the connections that use it."""
-        self._call("DELETE", f"/tokens/{escaped(check_name(name, 'token'))}", type(None), repeatable=False)
-
-    def identity(self) -> Identity:
-        """Return the user and role that the server knows this client as."""
-        return self._call("GET", "/identity", Identity)
-
-    def backup(self, path: "str | os.PathLike[str]") -> None:
-        """Copy the database to a new file on the server's host."""
-        request = api.Backup(path=directory(path))
-        self._call("POST", "/server/backup", type(None), request, repeatable=False, timeout=None)
-
-    def status(self) -> api.ServerStatus:
-        """Return the server's process details and health."""
-        return self._call("GET", "/server", api.ServerStatus)
-
-
-class Job:
+class Job(JobId):
     """A job, or one task of it. Pass it wherever an id is expected.
 
     `id` is the job's number. `notices` lists the warnings that `taskyard submit` would have printed.
     """
 
     def __init__(self, client: Client, id: int, index: int | None = None, *, notices: Iterable[str] = ()) -> None:
-        self.client, self.id, self.index = client, id, index
+        super().__init__(id, index)
+        self.client = client
         self.notices = list(notices)  # what `taskyard submit` would have warned of
-
-    def __str__(self) -> str:
-        return str(self.id) if self.index is None else f"{self.id}.{self.index}"
 
     def __repr__(self) -> str:
         return f"<taskyard.Job {self}>"
@@ -465,15 +141,3 @@ class Job:
     def update(self, **changes: Unpack[Asks]) -> api.Steered:
         """Change what its tasks ask for, as `Client.update` does."""
         return self.client.update(self, **changes)
-
-
-def _path(ids: Ids, action: str = "") -> str:
-    text = ",".join(selector(ids).replace(",", " ").split())
-    if len(text) > MAX_SELECTOR_BYTES:
-        raise TooLarge(f"the ids are past the limit of {MAX_SELECTOR_BYTES:,} characters. Use ranges, such as 12-900.")
-    parse_selectors(text)
-    return f"/jobs/{text}{action}"
-
-
-def _worker_path(name: str, action: str = "") -> str:
-    return f"/workers/{escaped(check_name(name, 'worker'))}{action}"

@@ -17,11 +17,23 @@ from taskyard.system.home import TASK_HOME_VARIABLE
 if TYPE_CHECKING:
     from datetime import timedelta
 
-    from taskyard.client.client import Job
-
 T = TypeVar("T")
 Text: TypeAlias = "str | bytes | os.PathLike[str] | int | float"
-Ids: TypeAlias = "int | str | Job | Iterable[int | str | Job]"
+
+
+class JobId:
+    """The id of a job, or of one of its tasks. A `Job` is one."""
+
+    def __init__(self, id: int, index: int | None = None) -> None:
+        self.id = id
+        self.index = index  # None for the whole job
+
+    def __str__(self) -> str:
+        return str(self.id) if self.index is None else f"{self.id}.{self.index}"
+
+
+Id: TypeAlias = int | str | JobId
+Ids: TypeAlias = "Id | Iterable[Id]"
 
 
 class Asks(TypedDict, total=False):

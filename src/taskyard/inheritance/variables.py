@@ -40,7 +40,7 @@ class Snapshot(NamedTuple):
 def capture() -> Snapshot:
     """The data in the user's own modules, and whatever the script assigns to in installed ones."""
     in_script = [sources.changes_in(source, is_script=True) for source in sources.script_source()]
-    own = pickling.users_modules()
+    own = pickler.users_modules()
     names = frozenset[str]().union(*(changes.names for changes in in_script))
     updated = frozenset[str]().union(*(changes.updated for changes in in_script))
     passed = frozenset[str]().union(*(changes.passed for changes in in_script))

@@ -11,10 +11,14 @@ import pickle
 import struct
 import sys
 from collections.abc import Callable
-from enum import Enum
-from types import ModuleType
 from typing import Any
 
+from taskyard.pickling.basics import SCALARS as SCALARS
+from taskyard.pickling.basics import Purpose as Purpose
+from taskyard.pickling.basics import Rebuilt as Rebuilt
+from taskyard.pickling.basics import Reducer as Reducer
+from taskyard.pickling.basics import StandIn as StandIn
+from taskyard.pickling.basics import own_modules as own_modules
 from taskyard.pickling.classes import fill_class as _fill_class  # noqa: F401 - stored pickles of 0.1.0 use this name
 from taskyard.pickling.classes import find_or_make as _find_or_make  # noqa: F401 - and this one
 
@@ -30,36 +34,9 @@ SETUP_KEY = ""  # among the contexts that a replica loads, this entry holds its 
 # In a runner's file of results, each record: assignment, position, seconds, and bytes of stdout, stderr and value.
 RECORD = struct.Struct("<qqdqqq")
 
-SCALARS = frozenset({int, float, str, bytes, bool, type(None), complex})
 
 blob_folder = ""  # set in a runner
 contexts: dict[str, object] = {}
-
-Reducer = Callable[[object], tuple[Any, ...] | None]
-
-
-class Purpose(Enum):
-    """What a pickle is for. That decides how it holds the script's functions and classes."""
-
-    CALL = "call"  # they share the runner's copy of the script's globals
-    RESULT = "result"  # a class that the client has sent goes back as its name alone
-    COPY = "copy"  # they are complete, and have globals of their own
-    NAME = "name"  # as COPY, but it is only hashed, to name a class
-    DIGEST = "digest"  # it is only hashed, to tell whether a value has changed
-
-
-class StandIn:
-    """An object whose mere presence in a call changes where the call runs, as a context's does."""
-
-
-class Rebuilt:
-    """Is unpickled as the result of `make(*arguments)`."""
-
-    def __init__(self, make: Callable[..., object], *arguments: object) -> None:
-        self._reduction = make, arguments
-
-    def __reduce__(self) -> tuple[object, ...]:
-        return self._reduction
 
 
 def dumps(value: object, purpose: Purpose = Purpose.COPY, reducer: Reducer | None = None) -> bytes:
@@ -116,29 +93,6 @@ def describe(error: BaseException, *, named: bool = True) -> str:
 def error_summary(value: bytes) -> str:
     """Of a RAISED result: the line before its pickle, which anyone may read."""
     return value[1:].partition(b"\n")[0].decode(errors="replace")
-
-
-def own_modules() -> dict[str, str]:
-    """The files of the user's own modules, by name. Installed packages are left out, since nobody edits them."""
-    files = {name: getattr(module, "__dict__", {}).get("__file__") for name, module in list(sys.modules.items())}
-    return {name: path for name, path in files.items() if isinstance(path, str) and not _is_installed(path)}
-
-
-def users_modules() -> dict[str, str]:
-    """Those of `own_modules` that are plain Python source, and that a runner gets by importing them."""
-    from taskyard.pickling.pickler import is_sent_by_value
-
-    def is_users(name: str, path: str) -> bool:
-        module = sys.modules.get(name)
-        is_plain = type(module) is ModuleType and module.__name__ == name and path.endswith(".py")
-        return is_plain and name.partition(".")[0] != "taskyard" and not is_sent_by_value(name)
-
-    return {name: path for name, path in own_modules().items() if is_users(name, path)}
-
-
-def _is_installed(path: str) -> bool:
-    in_prefix = path.startswith((sys.prefix + "/lib", sys.base_prefix + "/lib"))
-    return in_prefix or "/site-packages/" in path or "/dist-packages/" in path
 
 
 def python_version() -> str:

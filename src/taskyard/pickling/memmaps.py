@@ -5,7 +5,7 @@ import os
 import sys
 from typing import Any
 
-from taskyard.pickling import Rebuilt
+from taskyard.pickling.basics import Rebuilt
 
 
 def as_inherited(value: Any) -> object:

@@ -18,10 +18,10 @@ from typing import Any
 
 import cloudpickle
 
-from taskyard import pickling
 from taskyard.internals import cloudpickle as layout
 from taskyard.internals import interpreter, numpy
-from taskyard.pickling import SCALARS, Purpose, Rebuilt, Reducer, classes, script
+from taskyard.pickling import classes, script
+from taskyard.pickling.basics import SCALARS, Purpose, Rebuilt, Reducer, StandIn, own_modules
 from taskyard.pickling.memmaps import as_inherited
 
 _SMALL_BYTES = 256 * 1024
@@ -83,6 +83,17 @@ def is_sent_by_value(module: str) -> bool:
     """Whether the functions and classes of this module are pickled whole, and not imported by the runner."""
     registered = cloudpickle.list_registry_pickle_by_value()
     return module == "__main__" or any(f"{module}.".startswith(f"{package}.") for package in registered)
+
+
+def users_modules() -> dict[str, str]:
+    """Those of `own_modules` that are plain Python source, and that a runner gets by importing them."""
+
+    def is_users(name: str, path: str) -> bool:
+        module = sys.modules.get(name)
+        is_plain = type(module) is types.ModuleType and module.__name__ == name and path.endswith(".py")
+        return is_plain and name.partition(".")[0] != "taskyard" and not is_sent_by_value(name)
+
+    return {name: path for name, path in own_modules().items() if is_users(name, path)}
 
 
 def is_importable(value: object) -> bool:
@@ -185,7 +196,7 @@ def _home_of(identity: int, name: str, module_count: int) -> tuple[str, str] | N
 
 @functools.lru_cache(maxsize=1)
 def _users_modules(module_count: int) -> list[str]:
-    return list(pickling.users_modules())
+    return list(users_modules())
 
 
 def _small_globals(kind: type) -> dict[str, Any]:
@@ -194,7 +205,7 @@ def _small_globals(kind: type) -> dict[str, Any]:
 
 
 def _refuse_stand_in(value: object) -> None:
-    if issubclass(type(value), pickling.StandIn):
+    if issubclass(type(value), StandIn):
         raise pickle.PicklingError("a call must name the contexts that it needs")
 
 

@@ -2,18 +2,17 @@
 
 import functools
 import hashlib
-import itertools
-import marshal
 import os
 import sys
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar, cast, overload
+from typing import Any, Generic, ParamSpec, TypeVar, cast, overload
 
 import msgspec
 
 from taskyard import pickling
-from taskyard.client.calls import leases, packing
+from taskyard.client.base_client import BaseClient
+from taskyard.client.calls import leases
+from taskyard.client.calls.packing import ContextRef, ReplicaOptions
 from taskyard.client.calls.session import session_of
 from taskyard.client.specs import job_spec
 from taskyard.inheritance.settings import interpreter_flags
@@ -23,11 +22,8 @@ from taskyard.model.command.spec import Ask, JobSpec, about, check_count, task_c
 from taskyard.model.errors import BadInput, NotFound
 from taskyard.model.text import encode_json
 from taskyard.model.units import parse_duration, parse_size
-from taskyard.pickling import Purpose, script
+from taskyard.pickling import script
 from taskyard.transport import blobs
-
-if TYPE_CHECKING:
-    from taskyard.client.client import Client
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -39,60 +35,8 @@ _INCIDENTAL = frozenset(
 )
 
 
-@dataclass(frozen=True)
-class _Size:
-    mem: str | None
-    gpus: float | None
-    gpu_mem: str | None
-    max_replicas: int | None
-    keep: str
-
-
-class ContextRef(pickling.StandIn):
-    """A context with its arguments. In a call it arrives as the loaded value."""
-
-    def __init__(
-        self, load: Callable[..., object], size: _Size, arguments: tuple[Any, ...], keywords: dict[str, Any]
-    ) -> None:
-        self.size = size
-        shown = [*map(repr, arguments), *(f"{name}={value!r}" for name, value in keywords.items())]
-        text = ", ".join(shown)
-        self.name = str(getattr(load, "__name__", "context"))  # every user sees this, and only its owner the call
-        self.call = f"{self.name}({text if len(text) <= 80 else text[:77] + '...'})"
-        inner = packing.Needs()
-        self.content = packing.dumps((load, arguments, dict(sorted(keywords.items()))), inner, Purpose.COPY)
-        if inner.contexts:
-            raise BadInput("a context cannot take another as an argument. Pass both to the call.")
-        self.key = _key_of(self.content)
-
-    def __repr__(self) -> str:
-        return f"<taskyard context {self.call}>"
-
-    def __reduce__(self) -> tuple[object, ...]:
-        packing.notice(self)
-        return pickling.context_value, (self.key,)
-
-
-@functools.lru_cache(maxsize=4)
-def _key_of(content: bytes) -> str:
-    """A pickle refers back to a string that it has met, but not to an equal one. That must not tell two apart."""
-    import pickletools
-
-    digest, last, others = hashlib.sha256(), None, itertools.count()
-    memo: list[Any] = []
-    for operation, argument, _ in pickletools.genops(content):
-        if operation.name == "MEMOIZE":
-            memo.append(last if last else next(others))
-        elif operation.name != "FRAME":
-            is_reference = operation.name in ("BINGET", "LONG_BINGET")
-            meaning = memo[cast(int, argument)] if is_reference else (operation.name, argument)
-            last = meaning if isinstance(argument, str) else None
-            digest.update(marshal.dumps(meaning, 2))  # that version has no references
-    return digest.hexdigest()
-
-
 class Context(Generic[P, T]):
-    def __init__(self, load: Callable[P, T], size: _Size) -> None:
+    def __init__(self, load: Callable[P, T], size: ReplicaOptions) -> None:
         functools.update_wrapper(self, load)
         self._load, self._size = load, size
 
@@ -123,7 +67,7 @@ def context(
     keep: str = "10m",
 ) -> object:
     """Mark a function that loads something costly. It runs once in each runner that needs its result."""
-    size = _Size(mem and str(mem), gpus, gpu_mem and str(gpu_mem), max_replicas, str(keep))
+    size = ReplicaOptions(mem and str(mem), gpus, gpu_mem and str(gpu_mem), max_replicas, str(keep))
     task_config_of(Ask(mem=size.mem, gpus=gpus, gpu_mem=size.gpu_mem))
     check_count(max_replicas, "max_replicas", 1)
     with about("keep"):
@@ -190,16 +134,16 @@ def replica_spec(
     return spec, content
 
 
-def open_context(client: "Client", spec: JobSpec, content: bytes, *, warn: bool = False) -> int:
+def open_context(client: BaseClient, spec: JobSpec, content: bytes, *, warn: bool = False) -> int:
     """The id of its job, which may be there already."""
     assert spec.python is not None and spec.python.replicas is not None
     client.status()  # which starts the local server
     blobs.upload(client.endpoint, spec.python.replicas.load, content)
     try:
-        submitted = client.submit_spec(spec)
+        submitted = client.create_job(spec)
     except NotFound:  # the server was restarted in between, and has forgotten who sent it
         blobs.upload(client.endpoint, spec.python.replicas.load, content)
-        submitted = client.submit_spec(spec)
+        submitted = client.create_job(spec)
     leases.hold(session_of(client), submitted.id)
     if warn:
         for notice in submitted.notices:

@@ -2,8 +2,9 @@
 
 import time
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from taskyard.client.base_client import BaseClient
 from taskyard.client.calls import contexts, leases, packing
 from taskyard.client.calls.call_jobs import values_of
 from taskyard.client.calls.session import session_of
@@ -15,13 +16,10 @@ from taskyard.model.command.spec import JobSpec
 from taskyard.model.errors import NotFound
 from taskyard.model.states import State
 
-if TYPE_CHECKING:
-    from taskyard.client.client import Client
-
 _COMMIT_SECONDS = 5.0  # the list of contexts can be ahead of the disk, from which results are read
 
 
-def deploy(client: "Client", context: object, replicas: int, detach: bool, timeout: float | None) -> api.ContextView:
+def deploy(client: BaseClient, context: object, replicas: int, detach: bool, timeout: float | None) -> api.ContextView:
     deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
     session = session_of(client)
     like = job_spec(None, {"python": contexts.python_spec(session=session.name)})
@@ -46,13 +44,13 @@ def deploy(client: "Client", context: object, replicas: int, detach: bool, timeo
     return view
 
 
-def undeploy(client: "Client", context: object) -> None:
+def undeploy(client: BaseClient, context: object) -> None:
     if not isinstance(context, int):
         context = _deployed(client, contexts.as_context(context))
     client.pin(context, 0)
 
 
-def _deployed(client: "Client", context: contexts.ContextRef) -> int:
+def _deployed(client: BaseClient, context: packing.ContextRef) -> int:
     """The id of its job."""
     wanted = _key(contexts.replica_spec([context])[0])
     user = client.identity().user  # which starts the local server
@@ -69,13 +67,13 @@ def _key(spec: JobSpec | None) -> str | None:
     return spec.python.replicas.key if spec and spec.python and spec.python.replicas else None
 
 
-def _results(client: "Client", job: int, after: int, wait: float = 0) -> Iterator[Results]:
+def _results(client: BaseClient, job: int, after: int, wait: float = 0) -> Iterator[Results]:
     while page := client.results(job, api.ResultsQuery(after=after, wait=wait)).results:
         after = page[-1].id
         yield from page
 
 
-def results(client: "Client", job: int, timeout: float | None) -> list[Any]:
+def results(client: BaseClient, job: int, timeout: float | None) -> list[Any]:
     """In the order of submission. A call that was run again counts with its latest result."""
     deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
     latest: dict[int, tuple[Results, int]] = {}
@@ -93,7 +91,7 @@ def results(client: "Client", job: int, timeout: float | None) -> list[Any]:
             raise TimeoutError(f"job {job} has not finished after {timeout} seconds")
 
 
-def _value(client: "Client", job: int, results: Results, at: int) -> Any:
+def _value(client: BaseClient, job: int, results: Results, at: int) -> Any:
     packing.fetch_large(results, client.endpoint)
     values = results.values[at : at + 1] if len(results.values) > 1 else results.values
     return next(values_of(Results(results.id, results.start + at, 1, results.state, results.detail, values), job))

@@ -116,7 +116,7 @@ class Executor(concurrent.futures.Executor, SizedForDask):
         )
         return job_spec(None, {"name": name[:200], "max_running": self._max_running, "python": python} | self._options)
 
-    def _new_job(self, pool: Pool, kind: type[J], function: object, needed: Iterable[contexts.ContextRef]) -> J:
+    def _new_job(self, pool: Pool, kind: type[J], function: object, needed: Iterable[packing.ContextRef]) -> J:
         if pool.is_shut_down:
             raise RuntimeError("cannot schedule new futures after shutdown")
         spec = self._spec(

@@ -11,8 +11,7 @@ from typing import Any
 
 from taskyard.client.calls import packing
 from taskyard.client.calls.call_jobs import Ordered
-from taskyard.client.calls.contexts import ContextRef
-from taskyard.client.calls.packing import Needs
+from taskyard.client.calls.packing import ContextRef, Needs
 from taskyard.client.calls.pool import Pool
 from taskyard.model.errors import TaskyardError
 

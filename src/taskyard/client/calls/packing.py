@@ -2,6 +2,8 @@
 
 import hashlib
 import io
+import itertools
+import marshal
 import pickle
 import sys
 import threading
@@ -10,8 +12,8 @@ import types
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import partial
-from typing import TYPE_CHECKING, Any
+from functools import lru_cache, partial
+from typing import Any, cast
 
 from cloudpickle import list_registry_pickle_by_value
 
@@ -19,12 +21,9 @@ from taskyard import pickling
 from taskyard.internals import numpy as numpy_internals
 from taskyard.model.calls import Results
 from taskyard.model.endpoint import Endpoint
-from taskyard.model.errors import TaskyardError
+from taskyard.model.errors import BadInput, TaskyardError
 from taskyard.pickling import LARGE_BYTES, SCALARS, Purpose, Rebuilt, Reducer, pickler
 from taskyard.transport import blobs
-
-if TYPE_CHECKING:
-    from taskyard.client.calls.contexts import ContextRef
 
 _INLINE_FUNCTION_BYTES = 4096
 _INLINE_SETUP_BYTES = 8192  # it goes to a worker with each assignment
@@ -56,18 +55,65 @@ class Needs:
         return name
 
 
-def notice(context: "ContextRef") -> None:
-    """A context calls this as it is pickled, wherever it lies in a call."""
-    if needs := getattr(_noticing, "needs", None):
-        needs.contexts[context.key] = context
-
-
 def dumps(value: object, needs: Needs, purpose: Purpose = Purpose.CALL, reducer: Reducer | None = None) -> bytes:
     outer, _noticing.needs = getattr(_noticing, "needs", None), needs
     try:
         return pickling.dumps(value, purpose, reducer)
     finally:
         _noticing.needs = outer
+
+
+@dataclass(frozen=True)
+class ReplicaOptions:
+    mem: str | None
+    gpus: float | None
+    gpu_mem: str | None
+    max_replicas: int | None
+    keep: str
+
+
+class ContextRef(pickling.StandIn):
+    """A context with its arguments. In a call it arrives as the loaded value."""
+
+    def __init__(
+        self, load: Callable[..., object], size: ReplicaOptions, arguments: tuple[Any, ...], keywords: dict[str, Any]
+    ) -> None:
+        self.size = size
+        shown = [*map(repr, arguments), *(f"{name}={value!r}" for name, value in keywords.items())]
+        text = ", ".join(shown)
+        self.name = str(getattr(load, "__name__", "context"))  # every user sees this, and only its owner the call
+        self.call = f"{self.name}({text if len(text) <= 80 else text[:77] + '...'})"
+        inner = Needs()
+        self.content = dumps((load, arguments, dict(sorted(keywords.items()))), inner, Purpose.COPY)
+        if inner.contexts:
+            raise BadInput("a context cannot take another as an argument. Pass both to the call.")
+        self.key = _key_of(self.content)
+
+    def __repr__(self) -> str:
+        return f"<taskyard context {self.call}>"
+
+    def __reduce__(self) -> tuple[object, ...]:
+        if needs := getattr(_noticing, "needs", None):
+            needs.contexts[self.key] = self
+        return pickling.context_value, (self.key,)
+
+
+@lru_cache(maxsize=4)
+def _key_of(content: bytes) -> str:
+    """A pickle refers back to a string that it has met, but not to an equal one. That must not tell two apart."""
+    import pickletools
+
+    digest, last, others = hashlib.sha256(), None, itertools.count()
+    memo: list[Any] = []
+    for operation, argument, _ in pickletools.genops(content):
+        if operation.name == "MEMOIZE":
+            memo.append(last if last else next(others))
+        elif operation.name != "FRAME":
+            is_reference = operation.name in ("BINGET", "LONG_BINGET")
+            meaning = memo[cast(int, argument)] if is_reference else (operation.name, argument)
+            last = meaning if isinstance(argument, str) else None
+            digest.update(marshal.dumps(meaning, 2))  # that version has no references
+    return digest.hexdigest()
 
 
 @dataclass(slots=True)

@@ -7,11 +7,12 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 from msgspec import msgpack
 from websockets.exceptions import WebSocketException
 
+from taskyard.client.base_client import BaseClient
 from taskyard.client.calls import packing
 from taskyard.client.calls.packing import Needs
 from taskyard.client.websocket import WebSocket
@@ -22,9 +23,6 @@ from taskyard.model.errors import NotFound, TaskyardError, Unavailable
 from taskyard.model.protocol import SESSION_PATH
 from taskyard.system import presence
 from taskyard.transport import blobs
-
-if TYPE_CHECKING:
-    from taskyard.client.client import Client
 
 T = TypeVar("T")
 
@@ -105,7 +103,7 @@ class Stream:
 
 
 class Session:
-    def __init__(self, client: "Client") -> None:
+    def __init__(self, client: BaseClient) -> None:
         self.client, self.pid = client, os.getpid()
         self.name = presence.new_name()
         self.changed = Condition(threading.Lock())
@@ -316,7 +314,7 @@ _sessions: dict[Endpoint, Session] = {}
 _sessions_lock = threading.Lock()
 
 
-def session_of(client: "Client") -> Session:
+def session_of(client: BaseClient) -> Session:
     """One for each server, in each process."""
     with _sessions_lock:
         if client.named_endpoint not in _sessions:
