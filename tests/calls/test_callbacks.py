@@ -60,7 +60,7 @@ def test_an_executor_that_was_shut_down_without_waiting_is_freed(shared, calls):
     executor = taskyard.Executor(client=shared.client)
     for _ in range(calls):
         executor.submit(work.wait_for_go).add_done_callback(id)
-    pool = weakref.ref(executor._pool())
+    pool = weakref.ref(executor._state())
     executor.shutdown(wait=False)
     del executor
     shared.go()

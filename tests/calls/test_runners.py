@@ -3,7 +3,7 @@
 import os
 
 import taskyard
-from taskyard.worker.agent.calling import _IDLE_SECONDS
+from taskyard.worker.agent.runner_pool import _IDLE_SECONDS
 from tests.calls import work
 from tests.calls.bench import result
 from tests.rig import PATIENCE_SECONDS, is_alive, kill, until

@@ -70,8 +70,8 @@ def test_a_forked_child_that_submits_and_exits_leaves_its_parents_deployment(yar
 
 def test_a_context_is_never_shared_with_another_user():
     spec, _ = contexts.replica_spec([taskyard.context(int)()])
-    yard = Desk().cluster
-    jobs = [intake.submit(yard, spec, submitting.prepare(spec, user, None).plan) for user in ("ada", "ada", "bob")]
+    cluster = Desk().cluster
+    jobs = [intake.submit(cluster, spec, submitting.prepare(spec, user, None).config) for user in ("ada", "ada", "bob")]
     assert jobs[0] is jobs[1] is not jobs[2]
 
 

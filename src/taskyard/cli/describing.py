@@ -1,4 +1,4 @@
-"""Jobs, attempts and reasons in words."""
+"""Describe jobs, tasks and the reasons why they wait, for a terminal."""
 
 from collections import Counter
 
@@ -12,16 +12,18 @@ from taskyard.model.text import plural
 from taskyard.model.units import format_duration
 
 _FAILURES_NAMED = 5
-_MORE = {Cause.MEMORY_LIMIT: " --mem SIZE", Cause.TIME_LIMIT: " --time DURATION"}
+_RETRY_OPTIONS = {Cause.MEMORY_LIMIT: " --mem SIZE", Cause.TIME_LIMIT: " --time DURATION"}
 
 
 def task_title(job: int, task: TaskView) -> str:
+    """Return one line with a task's id, item and state, and how its last attempt ended."""
     item = f" ({task.item[:200]})" if task.item not in (None, str(task.index)) and task.item else ""
     told = outcome(task.attempts[-1]) if task.attempts and task.attempts[-1].state is task.state else ""
     return f"{job}.{task.index}{item} {task.state}" + (f": {told}" if told else "")
 
 
 def report_failures(client: Client, job: int) -> None:
+    """Print a job's first failed tasks to stderr, with the commands that show their logs and retry them."""
     view = client.show(job, failed=True, tasks=1000)
     if view.pruned:
         notify(f"job {job} {view.state}, and has been pruned")
@@ -31,21 +33,23 @@ def report_failures(client: Client, job: int) -> None:
         f"job {job}: {describe_counts(view.counts)}",
         *(f"  {task_title(job, t)}" for t in tasks[:_FAILURES_NAMED]),
     ]
-    lines += [f"  {view.internal_error}"] if view.internal_error else []
+    if view.internal_error:
+        lines.append(f"  {view.internal_error}")
     if tasks:
         causes = {task.attempts[-1].cause for task in tasks}
-        retry = f"taskyard retry {job}" + "".join(option for cause, option in _MORE.items() if cause in causes)
+        retry = f"taskyard retry {job}" + "".join(option for cause, option in _RETRY_OPTIONS.items() if cause in causes)
         lines.append(f"`taskyard logs {job} --failed` shows what went wrong, and `{retry}` tries again.")
-    for need in view.dependencies if State.SKIPPED in view.counts else ():
-        if need.kind in ("after", "after-each") and need.state in UNSUCCESSFUL:
-            cause = f"Tasks were skipped for job {need.job}, which ended as {need.state}"
-            lines.append(f"{cause}. `taskyard retry {need.job}` tries it again.")
+    has_skipped = State.SKIPPED in view.counts
+    for dependency in view.dependencies:
+        if has_skipped and dependency.kind in ("after", "after-each") and dependency.state in UNSUCCESSFUL:
+            cause = f"Tasks were skipped because of job {dependency.job}, which ended as {dependency.state}"
+            lines.append(f"{cause}. `taskyard retry {dependency.job}` tries it again.")
             break
     notify("\n".join(lines))
 
 
 def report_remarks(client: Client, progress: Progress) -> None:
-    """Tell what the states of finished tasks do not: a worker that only failed, and leftover processes."""
+    """Print warnings that task states do not show: workers where every attempt failed, and leftover processes."""
     for worker, count in Counter(progress.failing_workers).most_common(_FAILURES_NAMED):
         notify(f"{plural(count, 'attempt')} failed on worker {worker}, and the tasks that succeeded ran elsewhere")
     for job, index in progress.remarked[:_FAILURES_NAMED]:
@@ -57,13 +61,14 @@ def report_remarks(client: Client, progress: Progress) -> None:
 
 
 def describe_cancel(job: int, steered: Steered) -> str:
-    """Say how far the cancel of a job has come, in words that are also true when its worker does not answer."""
+    """Return a message on how far a job's cancellation has got. It also holds if the worker does not answer."""
     if any(not pending.stopping for pending in steered.pending):
         return "\n".join([headline("cancel", steered), *steered.notices])
     return f"cancelled job {job}" if steered.changed or steered.pending else f"job {job} had already finished"
 
 
 def why_lines(why: Why) -> list[str]:
+    """Format the answer of `taskyard why` as lines of text."""
     if not why.waiting:
         return [f"Job {why.id} is not waiting: it {'is' if why.state in UNFINISHED else 'ended as'} {why.state}."]
     if why.waiting == 1 and why.state is not State.RUNNING:

@@ -17,7 +17,7 @@ from taskyard.model.errors import TaskyardError
 SECTIONS: dict[str, dict[str, tuple[str, ...]]] = {
     "Submit": {"submitting": ("run", "submit")},
     "Watch": {"watching": ("ls", "show", "logs", "wait", "why"), "web": ("web",), "usage": ("usage",)},
-    "Steer": {"control": ("cancel", "signal", "retry", "requeue", "hold", "release", "update", "prune")},
+    "Control": {"control": ("cancel", "signal", "retry", "requeue", "hold", "release", "update", "prune")},
     "Manage": {
         "workers": ("workers", "drain", "resume", "forget"),
         "worker": ("worker",),
@@ -34,8 +34,8 @@ SECTIONS: dict[str, dict[str, tuple[str, ...]]] = {
 }
 _MODULES = {name: module for modules in SECTIONS.values() for module, names in modules.items() for name in names}
 
-# What other tools call our commands.
-_ELSEWHERE = {
+# Names that other tools give to our commands, so that an unknown command can suggest the right one.
+_FOREIGN_NAMES = {
     **dict.fromkeys(("list", "ps", "queue", "jobs", "status"), "ls"),
     **dict.fromkeys(("kill", "rm", "delete"), "cancel"),
     **{name: f"server {name}" for name in ("start", "stop", "restart")},
@@ -44,6 +44,8 @@ _ELSEWHERE = {
 
 
 class _Commands(click.Group):
+    """The top-level group. It imports a command's module only when that command is needed."""
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(_MODULES)
 
@@ -66,15 +68,19 @@ class _Commands(click.Group):
     def resolve_command(
         self, ctx: click.Context, args: list[str]
     ) -> tuple[str | None, click.Command | None, list[str]]:
+        """Find the command, and suggest a similar one if there is none of that name."""
         if args[0] not in _MODULES and not args[0].startswith("-") and not ctx.resilient_parsing:
             from difflib import get_close_matches
 
-            close = [_ELSEWHERE[args[0]]] if args[0] in _ELSEWHERE else get_close_matches(args[0], _MODULES, n=1)
+            close = (
+                [_FOREIGN_NAMES[args[0]]] if args[0] in _FOREIGN_NAMES else get_close_matches(args[0], _MODULES, n=1)
+            )
             guess = "".join(f" Did you mean {name}?" for name in close)
             raise click.UsageError(f"there is no command {args[0]!r}.{guess}", ctx)
         return super().resolve_command(ctx, args)
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        """List the commands in `--help` under the headings of `SECTIONS`."""
         for title, modules in SECTIONS.items():
             commands = (self.get_command(ctx, name) for names in modules.values() for name in names)
             with formatter.section(title):
@@ -91,11 +97,13 @@ def taskyard() -> None:
       taskyard run --each files.txt -- gzip -k {}
       taskyard submit --gpus 1 --time 2h -- python train.py
 
-    The first command starts a local server in the background. Ids are 12, 12.3 (one task), 12-20, last or all.
+    The first command that you run starts a local server in the background. Name jobs by id: 12 is a job, 12.3 is one
+    of its tasks, and 12-20 is a range of jobs. `last` and `all` also work.
     """
 
 
 def main() -> None:
+    """Run the command in `sys.argv`, and exit the process with its status."""
     for name in ("stdout", "stderr"):
         stream = getattr(sys, name) or open(os.devnull, "w")  # noqa: SIM115 - it was closed, as by >&-
         stream.reconfigure(errors="backslashreplace")
@@ -106,13 +114,16 @@ def main() -> None:
     except BrokenPipeError:
         status = 128 + signal.SIGPIPE
     except OSError as error:
-        place = error.filename or ("cannot write" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "cannot go on")
-        status = _complain(f"{place}: {error.strerror}. Mend that, and try again.", 1)
+        place = error.filename or ("cannot write" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "cannot continue")
+        status = _print_error(f"{place}: {error.strerror}. Fix that, and try again.", 1)
     os._exit(status)  # tearing the interpreter down would take a tenth of the whole command
 
 
 def _exit_interrupted() -> NoReturn:
-    """A shell leaves a loop or a script on Ctrl-C only if the command died of the signal. It reports 130 for that."""
+    """Exit after Ctrl-C, by dying of SIGINT when in the foreground of a terminal.
+
+    A shell leaves a loop or a script on Ctrl-C only if the command died of the signal. It reports 130 for that.
+    """
     with suppress(OSError):
         if os.getsid(0) != os.getpid() and os.tcgetpgrp(2) == os.getpgrp():
             signal.signal(signal.SIGINT, signal.SIG_DFL)
@@ -121,6 +132,7 @@ def _exit_interrupted() -> NoReturn:
 
 
 def _run() -> int:
+    """Run the command, print any error, and return the exit status."""
     try:
         status = taskyard.main(prog_name="taskyard", standalone_mode=False)
     except click.exceptions.NoArgsIsHelpError as error:
@@ -128,16 +140,16 @@ def _run() -> int:
         return 2
     except click.UsageError as error:
         path = error.ctx.command_path if error.ctx else "taskyard"
-        return _complain(f"{' '.join(_reworded(error)[:300].split())}\nSee `{path} --help`.", 2)
+        return _print_error(f"{' '.join(_reworded(error)[:300].split())}\nSee `{path} --help`.", 2)
     except TaskyardError as error:
-        return _complain(str(error), error.exit_status)
+        return _print_error(str(error), error.exit_status)
     except (click.Abort, KeyboardInterrupt):
         return 128 + signal.SIGINT
     return status if isinstance(status, int) else 0
 
 
 def _reworded(error: click.UsageError) -> str:
-    """Click's message, in the form that ours have."""
+    """Return Click's error message in the style of Taskyard's own messages."""
     if type(error) is click.BadParameter and isinstance(error.param, click.Option):
         return f"{max(error.param.opts, key=len)}: {error.message}"
     if isinstance(error, click.NoSuchOption):  # each release of Click words this in its own way
@@ -147,7 +159,8 @@ def _reworded(error: click.UsageError) -> str:
     return message[:1].lower() + message[1:]
 
 
-def _complain(message: str, status: int) -> int:
+def _print_error(message: str, status: int) -> int:
+    """Print an error to stderr, and return `status` for the caller to exit with."""
     with suppress(OSError):
         tell(f"error: {message}")
     return status

@@ -1,4 +1,4 @@
-"""Tables, JSON and notices. All text from users is made printable here."""
+"""Print tables, JSON and messages. Control characters in users' text are escaped here."""
 
 import os
 import re
@@ -26,33 +26,35 @@ def print_json(value: object) -> None:
 
 
 def say(text: str = "") -> None:
-    """A line of a result."""
+    """Print a line of a command's result to stdout."""
     click.echo(printable(text))
 
 
 def notify(text: str) -> None:
+    """Print a message to stderr, after the prefix `taskyard:`."""
     tell(f"taskyard: {text}")
 
 
 def tell(text: str) -> None:
-    """Sentences for stderr."""
+    """Print text to stderr, wrapped to the terminal's width."""
     click.echo("\n".join(folded(line, 2) for line in text.split("\n")), err=True)
 
 
 def say_sentences(text: str) -> None:
+    """Print text to stdout, wrapped to the terminal's width."""
     click.echo(folded(text, 1))
 
 
 def folded(line: str, descriptor: int) -> str:
-    """On a terminal, broken between words. A `command` stays whole, so that it can be copied."""
-    line, room = printable(line), columns_of(descriptor)
-    if room is None or _width(line) <= room:
+    """Wrap a line between words if `descriptor` is a terminal. A `command` stays whole, so that it can be copied."""
+    line, columns = printable(line), columns_of(descriptor)
+    if columns is None or _width(line) <= columns:
         return line
     indent = " " * (len(line) - len(line.lstrip()))
     first, *words = re.findall(r"(?:`[^`]*`|\S)+", line) or [""]
     lines = [indent + first]
     for word in words:
-        if _width(f"{lines[-1]} {word}") <= room:
+        if _width(f"{lines[-1]} {word}") <= columns:
             lines[-1] += f" {word}"
         else:
             lines.append(f"{indent}  {word}")
@@ -60,26 +62,31 @@ def folded(line: str, descriptor: int) -> str:
 
 
 def columns_of(descriptor: int) -> int | None:
-    """None where the output is not a terminal, and so is never cut."""
-    return os.get_terminal_size(descriptor).columns or 80 if os.isatty(descriptor) else None
+    """Return the terminal's width, or None if `descriptor` is not a terminal and so its output is never cut."""
+    if not os.isatty(descriptor):
+        return None
+    return os.get_terminal_size(descriptor).columns or 80
 
 
 def can_redraw() -> bool:
-    """Whether a line on stderr can be written over."""
+    """Return whether stderr is a terminal on which a line can be overwritten."""
     return os.isatty(2) and os.environ.get("TERM") != "dumb"
 
 
 def bar(done: int, total: int) -> str:
+    """Return the characters of a progress bar."""
     return ("█" * (done * _BAR_CELLS // total)).ljust(_BAR_CELLS, "░")
 
 
 def _width(text: str) -> int:
+    """Return how many terminal columns the text takes up."""
     if text.isascii():
         return len(text)
     return sum(0 if combining(c) else 2 if east_asian_width(c) in "WF" else 1 for c in text)
 
 
 def fit(text: str, width: int) -> str:
+    """Shorten text to `width` columns, ending it with an ellipsis if it was cut."""
     if _width(text) <= width:
         return text
     text = text[: max(width - 1, 0)]
@@ -89,22 +96,25 @@ def fit(text: str, width: int) -> str:
 
 
 def _fit_cell(text: str, width: int, head: str) -> str:
-    """Items are mostly paths, which differ at their ends."""
+    """Shorten a table's cell. A path in the ITEM column loses its start, since paths differ at their ends."""
     return fit(text[::-1], width)[::-1] if head == "ITEM" and "/" in text else fit(text, width)
 
 
 def print_table(heads: Sequence[str], rows: Sequence[Sequence[object]], *, shrink: Sequence[str] = ()) -> None:
-    """Empty columns are left out. On a terminal, the widest of those in `shrink` give way until the table fits."""
+    """Print a table to stdout, leaving out empty columns.
+
+    On a terminal, the widest of the columns named in `shrink` are shortened until the table fits.
+    """
     cells = [[printable(str(cell)) for cell in row] for row in rows]
     kept = [at for at in range(len(heads)) if any(row[at] for row in cells)]
     widths = {at: max(_width(row[at]) for row in [heads, *cells]) for at in kept}
-    room = columns_of(1)
-    while room and sum(widths.values()) + 2 * (len(kept) - 1) > room:
+    columns = columns_of(1)
+    while columns and sum(widths.values()) + 2 * (len(kept) - 1) > columns:
         widest = max((at for at in kept if heads[at] in shrink), key=widths.__getitem__, default=None)
         if widest is None or widths[widest] <= _NARROWEST:
             break
-        widths[widest] = min(widths[widest] - 1, room)
-    coloured = room and not os.environ.get("NO_COLOR")
+        widths[widest] = min(widths[widest] - 1, columns)
+    coloured = columns and not os.environ.get("NO_COLOR")
     lines = []
     for row in [heads, *cells]:
         parts = []
@@ -119,5 +129,6 @@ def print_table(heads: Sequence[str], rows: Sequence[Sequence[object]], *, shrin
 
 
 def clock_time(at: float) -> str:
+    """Format a Unix time as a local time of day, with the date unless it is today."""
     today = time.localtime(at)[:3] == time.localtime()[:3]
     return time.strftime("%H:%M:%S" if today else "%Y-%m-%d %H:%M", time.localtime(at))

@@ -10,7 +10,7 @@ import msgspec
 
 from taskyard.client.connection import Connection
 from taskyard.client.http_client import escaped
-from taskyard.client.specs import Asks, Id, Ids, JobId, selector, typed
+from taskyard.client.specs import Id, Ids, JobId, TaskOptions, selector, to_struct
 from taskyard.client.surroundings import directory
 from taskyard.model import api
 from taskyard.model.access import CreatedToken, Identity, NewToken, TokenView
@@ -52,14 +52,16 @@ class BaseClient:
 
     @property
     def endpoint(self) -> Endpoint:
+        """The address of the server that requests go to now."""
         return self._connection.endpoint
 
     @property
     def named_endpoint(self) -> Endpoint:
-        """Unlike `endpoint`, it stays the same when a standby is added or takes over."""
+        """The address that this client was given. Unlike `endpoint`, it stays the same after a failover."""
         return self._connection.locator.given
 
     def create_job(self, spec: JobSpec) -> api.Submitted:
+        """Send a `JobSpec`, and return the server's answer. A resent request does not create a second job."""
         check(spec)
         once = f"Idempotency-Key: {time.time_ns():x}{os.urandom(12).hex()}\r\n"
         return self._call("POST", "/jobs", api.Submitted, spec, headers=once)
@@ -72,11 +74,15 @@ class BaseClient:
     def jobs(
         self, *, all: bool = False, state: str | None = None, user: str | None = None, queue: str | None = None
     ) -> list[api.JobSummary]:
-        """List jobs. By default these are the unfinished jobs and the 20 that finished last."""
-        query = typed({"all": all, "state": state, "user": user, "queue": queue, "limit": _PAGE}, api.ListQuery)
+        """List jobs. By default these are the unfinished jobs and the 20 that finished last.
+
+        With `all`, list every job that has not been pruned. `state`, `user` and `queue` filter the list.
+        """
+        query = to_struct({"all": all, "state": state, "user": user, "queue": queue, "limit": _PAGE}, api.ListQuery)
         found: list[api.JobSummary] = []
         while True:
-            found += (page := self._call("GET", "/jobs", list[api.JobSummary], query))
+            page = self._call("GET", "/jobs", list[api.JobSummary], query)
+            found += page
             if len(page) < _PAGE:
                 return found
             query.after = page[-1].id
@@ -100,8 +106,9 @@ class BaseClient:
         ids = [] if jobs is None else list(map(str, sorted(jobs)))
         matching = {"index": index, "mine": mine, "user": user, "name": name, "since": since}
         found: dict[int, JobTasks] = {}
-        for some in [[]] if jobs is None else (ids[at : at + 1000] for at in range(0, len(ids), 1000)):
-            query = typed({"jobs": ",".join(some)} | matching, ListingQuery)
+        batches = [[]] if jobs is None else [ids[at : at + 1000] for at in range(0, len(ids), 1000)]
+        for some in batches:
+            query = to_struct({"jobs": ",".join(some)} | matching, ListingQuery)
             while True:
                 for job in (page := self._call("GET", "/tasks", ListingPage, query)).jobs:
                     if found.setdefault(job.id, job) is not job:
@@ -120,9 +127,13 @@ class BaseClient:
         env: bool = False,
         tasks: int | None = 1000,
     ) -> api.JobView:
-        """Return a job with its first `tasks` matching tasks, or with all of them if `tasks` is None."""
+        """Return a job with its tasks and their attempts.
+
+        `state` and `failed` filter the tasks. `tasks` is the most to return, or None for all. With `env`, the result
+        also has the job's environment, which may hold secrets.
+        """
         most = 2**62 if tasks is None else tasks
-        query = typed({"state": state, "failed": failed, "env": env, "limit": min(most, _PAGE)}, api.ShowQuery)
+        query = to_struct({"state": state, "failed": failed, "env": env, "limit": min(most, _PAGE)}, api.ShowQuery)
         view = page = self._call("GET", _path(id), api.JobView, query)
         while page.next_position is not None and len(view.tasks) < most:
             query.start, query.limit = page.next_position, min(most - len(view.tasks), _PAGE)
@@ -139,7 +150,11 @@ class BaseClient:
     def wait(
         self, ids: Ids, timeout: float | None = None, on_progress: Callable[[api.Progress], None] | None = None
     ) -> api.Progress:
-        """Wait until the jobs finish or `timeout` seconds pass. The result has `finished` and `counts` by state."""
+        """Wait until the jobs or tasks finish, or until `timeout` seconds pass.
+
+        Neither a failed task nor a timeout raises an error: check `finished` in the result, and its `counts` of tasks
+        by state. `on_progress` is called with such a result a few times a second.
+        """
         deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
         path = _path(self._resolve_ids(ids), "/progress")
         while True:
@@ -152,7 +167,7 @@ class BaseClient:
                 return progress
 
     def _resolve_ids(self, ids: Ids) -> str:
-        """`last` and `all` as the jobs that they name now."""
+        """Replace `last` and `all` by the jobs that they name now, so that later requests mean the same jobs."""
         parts = []
         for part in selector(ids).replace(",", " ").split():
             if part == "all":
@@ -188,6 +203,7 @@ class BaseClient:
                 )
 
     def send_input(self, id: Id, chunk: api.InputChunk) -> api.InputReceipt:
+        """Send a chunk of standard input to a job's task, as `taskyard run` does. The receipt says how much it read."""
         return self._call("POST", _path(id, "/input"), api.InputReceipt, chunk, waiting=True)
 
     def cancel(self, ids: Ids, *, waiting: bool = False) -> api.Steered:
@@ -204,29 +220,38 @@ class BaseClient:
 
     def signal(self, ids: Ids, signal: int | str, *, to: str = "all") -> api.Steered:
         """Send a signal to running tasks. `to` chooses their processes: `"all"`, `"first"` or `"marked"`."""
-        request = typed({"signal": str(signal_number(str(signal))), "to": to}, api.SendSignal)
+        request = to_struct({"signal": str(signal_number(str(signal))), "to": to}, api.SendSignal)
         return self._call("POST", _path(ids, "/signal"), api.Steered, request, repeatable=False)
 
     def retry(
         self, ids: Ids, *, mem: str | None = None, time: "str | timedelta | None" = None, force: bool = False
     ) -> api.Steered:
-        """Run the tasks that did not succeed again, optionally with a new memory or time limit."""
-        request = typed({"mem": mem, "time": time, "force": force}, api.Retry)
+        """Run the tasks that did not succeed again, optionally with a new memory or time limit.
+
+        With `force`, also retry tasks that an unreachable worker may still be running.
+        """
+        request = to_struct({"mem": mem, "time": time, "force": force}, api.Retry)
         task_config_of(api.Update(mem=request.mem, time=request.time))
         return self._call("POST", _path(ids, "/retry"), api.Steered, request, repeatable=False)
 
     def requeue(self, ids: Ids, *, hold: bool = False) -> api.Steered:
-        """Put running or finished tasks back in the queue. Running ones are stopped first."""
+        """Put running or finished tasks back in the queue.
+
+        Running tasks are stopped first. With `hold`, the tasks wait until they are released.
+        """
         return self._call("POST", _path(ids, "/requeue"), api.Steered, api.Requeue(hold=hold), repeatable=False)
 
-    def update(self, ids: Ids, **changes: Unpack[Asks]) -> api.Steered:
-        """Change what tasks ask for. Raise `TaskyardError` if no task can take the change."""
-        request = typed(changes, api.Update)
+    def update(self, ids: Ids, **changes: Unpack[TaskOptions]) -> api.Steered:
+        """Change the resources, limits, priority or queue of tasks, as in `update(12, mem="8G")`.
+
+        The keywords are the options of `taskyard update`. Raise `TaskyardError` if no task can take the change.
+        """
+        request = to_struct(changes, api.Update)
         request.check()
-        steered = self._call("POST", _path(ids, "/update"), api.Steered, request)
-        if steered.problems and not steered.changed_jobs:
-            raise TaskyardError("nothing was updated: " + "\n".join(steered.problems))
-        return steered
+        result = self._call("POST", _path(ids, "/update"), api.Steered, request)
+        if result.problems and not result.changed_jobs:
+            raise TaskyardError("nothing was updated: " + "\n".join(result.problems))
+        return result
 
     def prune_jobs(self, ids: Ids) -> api.Pruned:
         """Delete these jobs, if they have finished. `problems` in the result says why any were kept."""
@@ -234,24 +259,27 @@ class BaseClient:
 
     def prune(self, older_than: "str | timedelta") -> int:
         """Delete the jobs that finished longer ago than `older_than`, and return how many there were."""
-        request = typed({"older_than": older_than}, api.Prune)
+        request = to_struct({"older_than": older_than}, api.Prune)
         with about("--older-than"):
             parse_duration(request.older_than)
         return self._call("POST", "/prune", api.Pruned, request, timeout=None).jobs
 
     def history(self, since: "str | timedelta | None" = None) -> "Iterator[HistoryPage]":
-        """The tasks that have run, of the jobs that were submitted no longer ago than `since`."""
+        """Yield pages of the tasks that have run, as `taskyard export` prints them.
+
+        With `since`, such as `"30d"`, include only the jobs that were submitted within that time.
+        """
         from taskyard.model.reporting.history import HistoryPage, HistoryQuery
 
         with about("--since"):
-            age = inf if since is None else parse_duration(typed({"older_than": since}, api.Prune).older_than)
+            age = inf if since is None else parse_duration(to_struct({"older_than": since}, api.Prune).older_than)
         query: HistoryQuery | None = HistoryQuery(since=max(time.time() - age, 0))
         while query:
             yield (page := self._call("GET", "/history", HistoryPage, query))
             query = page.next
 
     def setup(self) -> "Setup":
-        """The workers and, for an admin, the settings, as a simulation takes them."""
+        """Return the cluster's workers and, for an admin, its settings, in the form that a simulation reads."""
         from taskyard.model.reporting.history import Setup
 
         return self._call("GET", "/history/setup", Setup)
@@ -269,10 +297,10 @@ class BaseClient:
         return self._call("GET", "/queues", list[api.QueueView])
 
     def usage(self, since: "str | timedelta" = "7d") -> "Usage":
-        """Return CPU and GPU hours by user and queue."""
+        """Return CPU and GPU hours by user and queue, over the last `since`."""
         from taskyard.model.reporting.reports import Usage, UsageQuery
 
-        query = typed({"since": since}, UsageQuery)
+        query = to_struct({"since": since}, UsageQuery)
         with about("--since"):
             parse_duration(query.since)
         return self._call("GET", "/usage", Usage, query)
@@ -282,15 +310,19 @@ class BaseClient:
         return self._call("GET", "/contexts", list[api.ContextView], waiting=True)
 
     def pin(self, context_id: int, replicas: int, *, detach: bool = False) -> api.ContextView:
-        request = typed({"replicas": replicas, "detach": detach}, api.Deploy)
+        """Set how many replicas of the context with this id stay deployed, without waiting for them to load.
+
+        Zero undeploys the context. Most programs use `deploy` and `undeploy` instead.
+        """
+        request = to_struct({"replicas": replicas, "detach": detach}, api.Deploy)
         return self._call("POST", f"/contexts/{int(context_id)}/deploy", api.ContextView, request)
 
     def results(self, id: int, query: api.ResultsQuery) -> api.ResultsPage:
-        """A page of packed results. `Job.results` unpacks them all."""
+        """Return one page of a job's pickled results. `Job.results` fetches and unpickles them all."""
         return self._call("GET", _path(id, "/results"), api.ResultsPage, query, waiting=True)
 
     def reach(self) -> None:
-        """Return once the server answers, as a wait would."""
+        """Return once the server answers. Like a wait, this does not restart a server that was stopped."""
         self._call("GET", "/server", api.ServerStatus, waiting=True)
 
     def drain(self, name: str) -> api.WorkerView:
@@ -317,7 +349,7 @@ class BaseClient:
 
     def create_token(self, name: str, *, role: str = "user", user: str | None = None) -> CreatedToken:
         """Create a token. The result has its join string in `join`; the server does not keep that string."""
-        request = typed({"name": check_name(name, "token"), "role": role, "user": user}, NewToken)
+        request = to_struct({"name": check_name(name, "token"), "role": role, "user": user}, NewToken)
         return self._call("POST", "/tokens", CreatedToken, request, repeatable=False)
 
     def tokens(self) -> list[TokenView]:
@@ -343,6 +375,7 @@ class BaseClient:
 
 
 def _path(ids: Ids, action: str = "") -> str:
+    """Return the API path for an action on these ids, after checking them."""
     text = ",".join(selector(ids).replace(",", " ").split())
     if len(text) > MAX_SELECTOR_BYTES:
         raise TooLarge(f"the ids are past the limit of {MAX_SELECTOR_BYTES:,} characters. Use ranges, such as 12-900.")

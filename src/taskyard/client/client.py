@@ -4,18 +4,29 @@ from collections.abc import Iterable
 from typing import Any, Literal, Unpack
 
 from taskyard.client.base_client import BaseClient
-from taskyard.client.specs import Asks, Id, JobId, Options, Text, job_spec
+from taskyard.client.specs import Id, JobId, Options, TaskOptions, Text, job_spec
 from taskyard.model import api
 from taskyard.model.command.spec import JobSpec
 from taskyard.model.states import State, job_state
 
 
 class Client(BaseClient):
-    """Submit and manage jobs, as the command line does.
+    """Submits and manages jobs, as the command line does.
 
-    `server` is a join string or `"unix:/PATH"`, and overrides `TASKYARD_SERVER`. `home` overrides `TASKYARD_HOME`.
+    ```python
+    client = taskyard.Client()
+    job = client.submit(["gzip", "-k", "{}"], each=["a.txt", "b.txt"], mem="1G")
+    print(job.wait())
+    ```
+
+    With no arguments, it uses the same server as the `taskyard` command. `server` is a join string or `"unix:/PATH"`,
+    and overrides `TASKYARD_SERVER`. `home` overrides `TASKYARD_HOME`.
+
     The client starts the local server when a request needs it, unless `start` is false. A wait never starts a server
     that somebody has stopped meanwhile. With `revive=False`, no later request does either.
+
+    Methods that take `ids` accept a number, a `Job`, a string such as `"12.3"`, `"12-20"`, `"last"` or `"all"`, or a
+    list of those.
 
     It holds no connection between requests, so threads and forked processes may share it. It checks a request before
     sending it, so that a mistake starts no server.
@@ -28,7 +39,13 @@ class Client(BaseClient):
         """There is nothing to close."""
 
     def submit(self, command: "Iterable[Text] | None" = None, **options: Unpack[Options]) -> "Job":
-        """Submit a job, and return once it is on disk. The options are those of `taskyard submit`."""
+        """Submit a command, and return its `Job` as soon as the server has saved it.
+
+        `command` is a list of arguments; for a shell command, give `shell="..."` instead. The options are those of
+        `taskyard submit`, with `_` for `-`, as in `gpus=1, max_running=4`. `each`, `commands` and `table` take lists
+        instead of file names, and `script` takes the script's text. The job inherits this process's directory and
+        environment.
+        """
         return self.submit_spec(job_spec(command, options))
 
     def submit_spec(self, spec: JobSpec) -> "Job":
@@ -44,22 +61,31 @@ class Client(BaseClient):
     def deploy(
         self, context: object, replicas: int = 1, *, detach: bool = False, timeout: float | None = None
     ) -> api.ContextView:
-        """Load replicas, and keep them until `undeploy` or, unless `detach`, until this process ends."""
+        """Load replicas of a context ahead of its calls, and return once they are ready.
+
+        They stay loaded until `undeploy`, or until this process ends. With `detach`, they outlive this process. If
+        loading fails, its exception is raised here. Raise `TimeoutError` after `timeout` seconds.
+        """
         from taskyard.client.calls import deploying
 
         return deploying.deploy(self, context, replicas, detach, timeout)
 
     def undeploy(self, context: object) -> None:
-        """Let a context's replicas go once they have been idle for its `keep`. It may be named by its id."""
+        """End a context's deployment. Each replica then exits once it has been idle for the context's `keep`.
+
+        Give the context as it was given to `deploy`, or its id.
+        """
         from taskyard.client.calls import deploying
 
         deploying.undeploy(self, context)
 
 
 class Job(JobId):
-    """A job, or one task of it. Pass it wherever an id is expected.
+    """A handle on a job, or on one task of it.
 
-    `id` is the job's number. `notices` lists the warnings that `taskyard submit` would have printed.
+    `Client.submit` and `Client.job` return one. Pass it wherever an id is expected. `id` is the job's number, and
+    `index` is the task's index, or None for the whole job. `notices` lists the warnings that `taskyard submit` would
+    have printed.
     """
 
     def __init__(self, client: Client, id: int, index: int | None = None, *, notices: Iterable[str] = ()) -> None:
@@ -89,7 +115,11 @@ class Job(JobId):
         return job_state(self.client.wait(self, timeout=0).counts)
 
     def wait(self, timeout: float | None = None) -> State:
-        """Wait, and return the final state, even a failure. Raise `TimeoutError` after `timeout` seconds."""
+        """Wait for it to finish, and return its final state.
+
+        A job that fails raises no error, so compare the state with `"succeeded"`. Raise `TimeoutError` after `timeout`
+        seconds.
+        """
         progress = self.client.wait(self, timeout)
         if not progress.finished:
             raise TimeoutError(f"job {self} is still {job_state(progress.counts)} after {timeout} seconds")
@@ -100,12 +130,18 @@ class Job(JobId):
         return self.client.show(self, **options)
 
     def logs(self, stream: Literal["stdout", "stderr"] = "stdout") -> bytes:
-        """Return what the latest attempts have written, in index order. `Client.output` reads it in pages."""
+        """Return what the latest attempt of each task has written to `stream` so far, in index order.
+
+        To read a large output in pages, or to follow it, use `Client.output`.
+        """
         pages = self.client.output(self, api.OutputQuery(stream=stream))
         return b"".join(piece.data for page in pages for piece in page.pieces)
 
     def results(self, timeout: float | None = None) -> list[Any]:
-        """Wait for a job of detached calls, and return their values in order. Raise the first failure."""
+        """Wait for the calls of an `Executor(detach=True)`, and return their values in the order of submission.
+
+        If a call failed, its exception is raised. Raise `TimeoutError` after `timeout` seconds.
+        """
         from taskyard.client.calls import deploying
 
         return deploying.results(self.client, self.id, timeout)
@@ -138,6 +174,6 @@ class Job(JobId):
         """Run the tasks that did not succeed again. The options are those of `Client.retry`."""
         return self.client.retry(self, **options)
 
-    def update(self, **changes: Unpack[Asks]) -> api.Steered:
+    def update(self, **changes: Unpack[TaskOptions]) -> api.Steered:
         """Change what its tasks ask for, as `Client.update` does."""
         return self.client.update(self, **changes)

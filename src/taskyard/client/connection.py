@@ -1,4 +1,4 @@
-"""Requests that get through: start the local server if there is none, and ride out its restarts."""
+"""Send requests reliably: start the local server if there is none, and retry while a server restarts."""
 
 import os
 import time
@@ -26,18 +26,24 @@ _TASK_OUTAGE_SECONDS = 5.0
 
 
 class Connection:
+    """Finds a client's server, and retries requests until it answers. It keeps no socket open."""
+
     def __init__(self, server: str | None, home: "str | os.PathLike[str] | None", *, start: bool, revive: bool) -> None:
         configured = parse_endpoint(server) if server else configured_server(home)
         self.home = Home(home)
         self._locator = Locator(configured or Endpoint(socket=self.home.socket), self.home.path)
-        self._in_task = acts_as_task(home) and not server
+        self._in_task = acts_as_task(home) and not server  # this process is a task, and uses the server that runs it
         self._may_start = start and not configured and not self._in_task
-        self._revive = revive
+        self._revive = revive  # a server that was stopped after it had answered may be started again
         self._was_reached = False
 
     @property
     def locator(self) -> Locator:
-        """A runner outlives its jobs, and has the credential of the one that it is working for."""
+        """The `Locator` that tracks the server's addresses.
+
+        Inside a task it follows TASKYARD_SERVER, since a runner outlives its jobs and has the credential of the present
+        one.
+        """
         if self._in_task and (text := os.environ.get("TASKYARD_SERVER")):
             given = parse_endpoint(text)
             self._locator = self._locator if given == self._locator.given else Locator(given, self.home.path)
@@ -59,11 +65,16 @@ class Connection:
         headers: str = "",
         timeout: float | None = _ANSWER_SECONDS,
     ) -> T:
-        """`data` is the query of a GET and else the body. A `waiting` call never revives a stopped server."""
+        """Send a request, retrying while the server is away, and decode the answer as `kind`.
+
+        `data` is the query of a GET, and otherwise the body. A request that is not `repeatable` is never sent twice. A
+        `waiting` request never restarts a server that was stopped.
+        """
         body = b"" if data is None or method == "GET" else encode_json(data)
         if data is not None and method == "GET":
             path += "?" + "&".join(f"{name}={escaped(str(v))}" for name, v in msgspec.to_builtins(data).items())
-        in_touch, failed_at = (waiting or not self._revive) and self._was_reached, None
+        in_touch = (waiting or not self._revive) and self._was_reached  # the server was there, and has gone away
+        failed_at = None
         while True:
             locator = self.locator
             try:
@@ -81,33 +92,35 @@ class Connection:
                 return decode_json(content, kind)
 
     def _recover(self, failure: NoAnswer, in_touch: bool, failing_seconds: float) -> None:
-        if failing_seconds >= self._patience(failure, in_touch):
-            raise Unavailable(self._own_servers_problem() or self._no_answer(failure))
+        """Prepare for the next try, starting the local server if allowed. Raise `Unavailable` once time is up."""
+        if failing_seconds >= self._patience_seconds(failure, in_touch):
+            raise Unavailable(self._standby_problem() or self._no_answer(failure))
         if self._may_start:
             from taskyard.client.daemon import local
 
             local.ensure_running(self.home, unless_stopped=in_touch)
         time.sleep(min(failing_seconds / 4, 0.25))
 
-    def _patience(self, failure: NoAnswer, in_touch: bool) -> float:
+    def _patience_seconds(self, failure: NoAnswer, in_touch: bool) -> float:
+        """Return how long to keep retrying after this failure."""
         if not in_touch and (failure.may_pass or self.locator.has_standby):
             return _TAKEOVER_SECONDS
         if in_touch or self._may_start:
             return _OUTAGE_SECONDS
         return _TASK_OUTAGE_SECONDS if self._in_task else _QUICK_TAKEOVER_SECONDS * (len(self.endpoint.addresses) > 1)
 
-    def _own_servers_problem(self) -> str | None:
-        """Of one that stands by."""
+    def _standby_problem(self) -> str | None:
+        """Return why the local server cannot serve, if it is a standby, and otherwise None."""
         if not (given := self.locator.given).socket:
             return None
         with suppress(NoAnswer, TaskyardError):
-            if not (
-                status := decode_json(http_client.request(given, "GET", "/server", timeout=2), ServerStatus)
-            ).leader:
+            status = decode_json(http_client.request(given, "GET", "/server", timeout=2), ServerStatus)
+            if not status.leader:
                 return f"the server stands by: {status.problem or 'its leader does not answer. Check --listen there.'}"
         return None
 
     def _no_answer(self, failure: NoAnswer) -> str:
+        """Return the error message for a server that cannot be reached."""
         is_local = self.locator.given.socket == self.home.socket
         remedy = "Start it." if is_local else "Start it, or check TASKYARD_SERVER and your `taskyard login`."
         return f"no server answers at {self.endpoint} ({failure}). {remedy}"

@@ -15,6 +15,8 @@ _UNRESERVED = frozenset(b"abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ01
 
 
 class NoAnswer(Exception):
+    """The request got no usable answer, because the server is down, hung up or is a standby."""
+
     def __init__(self, cause: str, *, sent: bool, may_pass: bool = False) -> None:
         super().__init__(cause)
         self.sent = sent  # the server may have carried the request out
@@ -22,6 +24,7 @@ class NoAnswer(Exception):
 
 
 def escaped(text: str) -> str:
+    """Percent-encode text for a path or a query."""
     return "".join(chr(byte) if byte in _UNRESERVED else f"%{byte:02X}" for byte in to_bytes(text))
 
 
@@ -34,7 +37,11 @@ def request(
     timeout: float | None = None,
     on_addresses: Callable[[list[str]], None] | None = None,
 ) -> bytes:
-    """The body of a successful answer. A refusal is raised as the error that it stands for."""
+    """Send one request, and return the body of a successful answer.
+
+    An error status is raised as the matching `TaskyardError`. `on_addresses` gets the servers' addresses, if the answer
+    lists them.
+    """
     if len(body) > MAX_BODY_BYTES:
         raise TooLarge(f"the request is past the limit of {format_size(MAX_BODY_BYTES)}. Split it into several jobs.")
     try:
@@ -61,8 +68,10 @@ def request(
             status, length, addresses = answer.readline().split()[1:2], -1, b""
             while line := answer.readline().strip():
                 name, _, value = line.partition(b":")
-                length = int(value) if name.lower() == b"content-length" else length
-                addresses = value.strip() if name.lower() == _SERVERS_HEADER else addresses
+                if name.lower() == b"content-length":
+                    length = int(value)
+                elif name.lower() == _SERVERS_HEADER:
+                    addresses = value.strip()
             content = answer.read(max(length, 0))
         except OSError as error:
             if isinstance(error, TimeoutError) and not error.errno:  # with one, the kernel has given up on the link

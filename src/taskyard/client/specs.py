@@ -36,7 +36,7 @@ Id: TypeAlias = int | str | JobId
 Ids: TypeAlias = "Id | Iterable[Id]"
 
 
-class Asks(TypedDict, total=False):
+class TaskOptions(TypedDict, total=False):
     """What each task needs. The names and values are those of the command line's options."""
 
     cpus: float
@@ -55,7 +55,9 @@ class Asks(TypedDict, total=False):
     max_running: int
 
 
-class CallOptions(Asks, total=False):
+class CallOptions(TaskOptions, total=False):
+    """The options of an `Executor`. `Client.submit` takes them too."""
+
     preemptible: bool
     max_fails: int
     after: Ids
@@ -72,6 +74,8 @@ class CallOptions(Asks, total=False):
 
 
 class Options(CallOptions, total=False):
+    """The options of `Client.submit`."""
+
     shell: str
     script: str  # its text
     verbatim: bool
@@ -95,6 +99,7 @@ class Options(CallOptions, total=False):
 
 
 def job_spec(command: "Iterable[Text] | None", options: Mapping[str, Any]) -> JobSpec:
+    """Build a `JobSpec` from a command and options, adding this process's directory, environment and limits."""
     fields = {name: value for name, value in options.items() if value is not None}
     unset, clean = fields.pop("unset_env", ()), fields.pop("clean_env", False)
     unset = [unset] if isinstance(unset, str) else list(unset)
@@ -133,10 +138,11 @@ def job_spec(command: "Iterable[Text] | None", options: Mapping[str, Any]) -> Jo
         fields["array"] = ",".join(map(str, array))
     if "table" in fields and not isinstance(fields["table"], msgspec.Struct):
         fields["table"] = _table(fields["table"])
-    return typed(fields, JobSpec)
+    return to_struct(fields, JobSpec)
 
 
-def typed(options: Mapping[str, Any], kind: type[T]) -> T:
+def to_struct(options: Mapping[str, Any], kind: type[T]) -> T:
+    """Convert keyword options to the API struct `kind`, leaving out None. Raise `BadInput` if one is wrong."""
     fields = {name: value for name, value in options.items() if value is not None}
     for name in fields.keys() & {"on", "avoid", "prefer_host", "prefer_rack"}:
         fields[name] = [fields[name]] if isinstance(fields[name], str) else list(fields[name])
@@ -156,6 +162,7 @@ def _text(value: object) -> str:
 
 
 def _table(rows: Iterable[Mapping[str, object]]) -> dict[str, object]:
+    """Convert a list of dicts, one for each task, to columns and rows."""
     rows = list(rows)
     if not all(isinstance(row, Mapping) and row.keys() == rows[0].keys() for row in rows):
         raise BadInput("table takes a list of dicts that all have the same keys, one dict for each task.")
@@ -164,10 +171,12 @@ def _table(rows: Iterable[Mapping[str, object]]) -> dict[str, object]:
 
 
 def selector(ids: object) -> str:
+    """Join ids into the comma-separated text that the API takes."""
     return ",".join(_ids(ids))
 
 
 def _ids(ids: object) -> list[str]:
+    """Flatten an id, or nested lists of ids, into a list of strings."""
     if isinstance(ids, Iterable) and not isinstance(ids, str):
         return [text for each in ids for text in _ids(each)]
     return [str(ids)]

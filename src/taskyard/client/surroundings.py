@@ -32,7 +32,7 @@ _COERCED_LOCALES = ("C.UTF-8", "C.utf8", "UTF-8")
 
 
 def os_text(value: "str | bytes | os.PathLike[str]") -> str:
-    """The same bytes whatever this process's locale, in the form that the API takes."""
+    """Convert a path or argument to the API's text form, which stands for the same bytes in any locale."""
     try:
         return from_bytes(os.fsencode(value))
     except UnicodeEncodeError:
@@ -40,6 +40,10 @@ def os_text(value: "str | bytes | os.PathLike[str]") -> str:
 
 
 def environment(unset: Iterable[str] = ()) -> dict[str, str]:
+    """Return the variables that a job inherits from this process.
+
+    It leaves out `unset`, credentials, and variables that describe where this process runs.
+    """
     variables = {from_bytes(name): from_bytes(value) for name, value in os.environb.items()}
     if variables.get("LC_CTYPE") in _COERCED_LOCALES and sys.flags.utf8_mode:
         _undo_locale_coercion(variables)
@@ -92,6 +96,7 @@ def directory(chosen: "str | os.PathLike[str] | None" = None) -> str:
 
 
 def _current_directory() -> str:
+    """Return the current directory, by the name in PWD if that is still right."""
     try:
         here = os.getcwd()
     except FileNotFoundError:

@@ -21,8 +21,10 @@ _OPENING_SECONDS = 10.0
 
 
 class WebSocket:
+    """A client's WebSocket connection to the server."""
+
     def __init__(self, endpoint: Endpoint, path: str) -> None:
-        """Raises OSError or WebSocketException, as do its methods."""
+        """Connect. This and the other methods raise OSError or WebSocketException on failure."""
         self._protocol = ClientProtocol(parse_uri(f"ws://taskyard{path}"), max_size=None)
         self._sending = threading.Lock()
         self.socket = dial(endpoint)
@@ -59,7 +61,7 @@ class WebSocket:
         self._write(Frame(Opcode.BINARY, message).serialize(mask=True))
 
     def messages(self) -> Iterator[bytes]:
-        """Until the server closes the link."""
+        """Yield each binary message, until the server closes the connection."""
         parts = []
         while True:
             for event in self._protocol.events_received():
@@ -73,6 +75,6 @@ class WebSocket:
             self._exchange()
 
     def hang_up(self) -> None:
-        """Wakes whoever reads or sends."""
+        """Shut the socket down, which wakes any thread that is reading or sending."""
         with suppress(OSError):
             self.socket.shutdown(socket.SHUT_RDWR)

@@ -16,6 +16,8 @@ def after_import(names: Container[str], act: Callable[[ModuleType], None]) -> No
 
 
 class _Finder:
+    """An entry of `sys.meta_path` that wraps the loaders of the watched modules."""
+
     def __init__(self, names: Container[str], act: Callable[[ModuleType], None]) -> None:
         self._names, self._act = names, act
         self._depth = 0
@@ -32,6 +34,7 @@ class _Finder:
         return None
 
     def execute(self, loader: Any, module: ModuleType) -> None:
+        """Run a module's code. Once the outermost watched import has finished, act on all that were loaded."""
         self._depth += 1
         try:
             loader.exec_module(module)

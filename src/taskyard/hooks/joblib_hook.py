@@ -11,6 +11,7 @@ _MODULE = "joblib.parallel"
 
 
 def install() -> None:
+    """Register the backend now if joblib has been imported, and otherwise as soon as it is."""
     if _MODULE in sys.modules:
         _register(sys.modules[_MODULE])
     else:
@@ -18,7 +19,7 @@ def install() -> None:
 
 
 def _register(parallel: ModuleType) -> None:
-    """Not among joblib's lazy EXTERNAL_BACKENDS, since `Parallel(backend=...)` does not look there."""
+    """Register the backend directly. `Parallel(backend=...)` does not look among joblib's lazy EXTERNAL_BACKENDS."""
     parallel.register_parallel_backend("taskyard", _backend)
 
 

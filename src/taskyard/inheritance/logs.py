@@ -19,6 +19,8 @@ _Sent = tuple[str, list[str], dict[str, object]]  # the logger, the files that t
 
 
 class LoggerConfig(NamedTuple):
+    """The configuration of one of the client's loggers."""
+
     name: str  # empty for the root
     level: int
     propagates: bool
@@ -28,13 +30,15 @@ class LoggerConfig(NamedTuple):
 
 
 class Config(NamedTuple):
+    """The client's logging configuration. `disabled_level` is what it passed to `logging.disable`."""
+
     disabled_level: int
     level_names: dict[str, int]
     loggers: list[LoggerConfig]
 
 
 def capture() -> Config | None:
-    """The client's loggers that differ from the defaults. None if logging is as it is in a new process."""
+    """Return the client's loggers that differ from the defaults, or None if logging is as in a new process."""
     found = [each for each in list(logging.root.manager.loggerDict.values()) if isinstance(each, logging.Logger)]
     loggers = [config for logger in (logging.root, *found) if (config := _config_of(logger))]
     if not loggers and not logging.root.manager.disable:
@@ -43,6 +47,7 @@ def capture() -> Config | None:
 
 
 def _config_of(logger: logging.Logger) -> LoggerConfig | None:
+    """Return a logger's configuration, or None if it has the defaults."""
     is_root = logger is logging.root
     handlers = [handler for handler in logger.handlers if not isinstance(handler, logging.NullHandler)]
     has_default_level = logger.level == (logging.WARNING if is_root else logging.NOTSET)
@@ -93,6 +98,8 @@ class Relay:
 
 
 class _Handler(logging.Handler):
+    """Prints a record to the runner's stderr, and keeps it for the client's handlers."""
+
     def __init__(self, relay: Relay, logger: logging.Logger, level: int) -> None:
         super().__init__(level)
         self._relay, self.logger = relay, logger
@@ -115,6 +122,7 @@ class _Handler(logging.Handler):
             self.handleError(record)  # as every handler does
 
     def _keep(self, record: logging.LogRecord, files: list[str]) -> None:
+        """Add a record to those that go to the client. `files` are the log files that the runner has written it to."""
         records = self._relay.records
         if len(records) > _MOST_RECORDS:
             return
@@ -126,6 +134,7 @@ class _Handler(logging.Handler):
 
 
 def replay_all(results: list[bytes]) -> None:
+    """Replay the log records of each of these results."""
     for result in results:
         if result[-1:] == _MARK:  # checked here too, since a `map` of tiny calls would notice a call for each
             replay(result)

@@ -18,6 +18,8 @@ HASH_SEED = str(int.from_bytes(os.urandom(4)) or 1)
 
 
 class InterpreterSettings(NamedTuple):
+    """The settings of the client's interpreter that a runner takes over."""
+
     hash_seed: str
     recursion_limit: int
     most_int_digits: int
@@ -26,7 +28,7 @@ class InterpreterSettings(NamedTuple):
 
 
 def interpreter_flags() -> list[str]:
-    """The options of this interpreter that change what a program does."""
+    """Return the options of this interpreter that change what a program does."""
     flags = sys.flags
     wanted = {
         "-" + "O" * min(flags.optimize, 2): flags.optimize,
@@ -39,6 +41,7 @@ def interpreter_flags() -> list[str]:
 
 
 def capture_interpreter() -> InterpreterSettings:
+    """Read this interpreter's settings, in the client."""
     import locale
 
     categories = locale.LC_COLLATE, locale.LC_MONETARY, locale.LC_NUMERIC, locale.LC_TIME
@@ -81,6 +84,7 @@ class _CategoryByName(type):
 
 
 def adopt_warning_filters(settings: InterpreterSettings) -> None:
+    """Replace the runner's warning filters by the client's."""
     interpreter.replace_warning_filters(
         [
             (action, message, _CategoryByName(name, (Warning,), {"__module__": home}), module, line)
@@ -133,15 +137,16 @@ _LIBRARIES: dict[str, tuple[Callable[[Any], object], Callable[[Any, Any], object
 
 
 def capture_libraries() -> dict[str, bytes]:
-    """The settings of those libraries that the client has imported."""
+    """Return the pickled settings of those libraries that the client has imported."""
     modules = {name: module for name in _LIBRARIES if (module := sys.modules.get(name)) and _is_imported(module)}
     return {name: dumps(_LIBRARIES[name][0](module)) for name, module in modules.items()}
 
 
 def _is_imported(module: ModuleType) -> bool:
-    """False for a stand-in, such as a mock or a module that loads lazily."""
+    """Return whether this is a real module, and not a mock or one that loads lazily."""
     return type(module) is ModuleType and module.__spec__ is not None
 
 
 def adopt_library(module: ModuleType, content: bytes) -> None:
+    """Apply the client's pickled settings to a library that the runner has imported."""
     _LIBRARIES[module.__name__][1](module, pickle.loads(content))

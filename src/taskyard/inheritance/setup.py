@@ -19,13 +19,16 @@ Initializer = tuple[Callable[..., object], tuple[object, ...]]
 
 
 class Setup(NamedTuple):
-    """The parts that are pickles are opened only when needed, since that imports modules."""
+    """The state that a client passes on to its runners.
 
-    client: str
-    executor: str
-    is_detached: bool
+    Some fields are pickles, which are opened only when needed, since that imports modules.
+    """
+
+    client: str  # the name of its session
+    executor: str  # empty if the runner is shared among executors
+    is_detached: bool  # its calls outlive the client, so results and logs do not go straight back to it
     argv: list[str]
-    script_attributes: dict[str, object]
+    script_attributes: dict[str, object]  # `__file__` and `__doc__`
     interpreter: settings.InterpreterSettings
     libraries: dict[str, bytes]  # settings, by the module that they belong to
     variables: bytes | None  # of the user's own modules
@@ -42,6 +45,7 @@ def capture(
     initializer: Initializer | None = None,
     with_variables: bool = True,
 ) -> bytes:
+    """Return the pickled `Setup` of this process. `with_variables` includes the variables of its modules."""
     from taskyard.inheritance import logs, variables
 
     main = vars(sys.modules["__main__"])
@@ -83,9 +87,10 @@ def _pickle_initializer(initializer: Initializer) -> bytes:
 
 
 class Heir:
-    """A runner's side. `prepare` comes before a call is unpickled, and `complete` between that and running it.
+    """Applies a client's `Setup` in a runner.
 
-    A replica adopts one setup after another. It takes over only what differs, so that its context's settings last.
+    Call `prepare` before a call is unpickled, and `complete` between that and running it. A replica adopts one setup
+    after another. It takes over only what differs, so that its context's settings last.
     """
 
     def __init__(self) -> None:
@@ -136,6 +141,7 @@ class Heir:
         self._earlier = self._setup
 
     def _differs(self, part: str) -> bool:
+        """Return whether this field of the setup differs from that of the last completed one."""
         return self._earlier is None or bool(getattr(self._earlier, part) != getattr(self._setup, part))
 
     def explain(self, error: BaseException) -> None:
@@ -151,6 +157,7 @@ class Heir:
             self.relay.configure(pickle.loads(setup.logging) if setup.logging else None, forwards=not setup.is_detached)
 
     def _on_import(self, module: ModuleType) -> None:
+        """Give a module that has been imported the client's settings and variables."""
         assert self._setup is not None
         name, setup = module.__name__, self._setup
         if name in setup.libraries and self._libraries.get(name) != setup.libraries[name]:

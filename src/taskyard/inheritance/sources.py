@@ -21,7 +21,7 @@ class Changes(NamedTuple):
 
 
 def script_source() -> list[str]:
-    """The text of the script, or of each cell that a notebook has run."""
+    """Return the text of the script, or of each cell that a notebook has run."""
     main = vars(sys.modules["__main__"])
     if isinstance(path := main.get("__file__"), str):
         return [read(path)]
@@ -32,7 +32,7 @@ def script_source() -> list[str]:
 
 
 def read(path: str) -> str:
-    """Empty for a file that cannot be read here."""
+    """Return the text of a source file, or an empty string if it cannot be read here."""
     import tokenize
 
     try:
@@ -52,7 +52,10 @@ def _parse(source: str) -> ast.Module:
 
 @functools.lru_cache(maxsize=1024)
 def changes_in(source: str, *, is_script: bool) -> Changes:
-    """The top level of a module counts only where it sets an attribute, since it runs again in each runner."""
+    """Find what this source code may change in modules after they have been imported.
+
+    The top level of a module counts only where it sets an attribute, since it runs again in each runner.
+    """
     names: set[str] = set()
     paths: set[tuple[str, ...]] = set()
     updated: set[str] = set()
@@ -84,7 +87,7 @@ def changes_in(source: str, *, is_script: bool) -> Changes:
 
 
 def _changed_in_place(node: ast.AST) -> list[ast.expr]:
-    """The target of an augmented assignment, or the arguments of a call whose result is not used."""
+    """Return the target of an augmented assignment, or the arguments of a call whose result is not used."""
     match node:
         case ast.AugAssign(target=target):
             return [target]
@@ -95,7 +98,7 @@ def _changed_in_place(node: ast.AST) -> list[ast.expr]:
 
 @functools.lru_cache(maxsize=64)
 def computed_names(source: str) -> frozenset[str]:
-    """The variables, attributes and dictionary keys to which a module gives something other than a plain constant."""
+    """Return the variables, attributes and dictionary keys that a module sets to more than a plain constant."""
     tree = _parse(source)
     bodies = [tree.body, *(node.body for node in ast.walk(tree) if isinstance(node, ast.ClassDef))]
     unconditional = {statement for body in bodies for statement in body}
@@ -119,7 +122,7 @@ def computed_names(source: str) -> frozenset[str]:
 
 
 def _walk(tree: ast.AST) -> Iterator[tuple[ast.AST, str | None]]:
-    """Each node, with the name of the function that it is in."""
+    """Yield each node, with the name of the function that it is in."""
     waiting: list[tuple[ast.AST, str | None]] = [(tree, None)]
     while waiting:
         yield (entry := waiting.pop())
@@ -135,13 +138,14 @@ def _assigned_by(statement: ast.AST) -> Iterator[str]:
 
 
 def _path(node: ast.AST) -> tuple[str, ...]:
-    """The names in `a.b.c`. It begins with an empty one if the innermost part is not a name."""
+    """Return the names in `a.b.c`. The first is empty if the innermost part is not a name."""
     if isinstance(node, ast.Attribute):
         return *_path(node.value), node.attr
     return (node.id if isinstance(node, ast.Name) else "",)
 
 
 def _texts(nodes: list[ast.expr | None]) -> list[str]:
+    """Return the values of those nodes that are string literals."""
     return [node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str)]
 
 

@@ -23,22 +23,26 @@ _SHORT_BYTES = 256
 
 
 class Value(NamedTuple):
+    """One variable as the client sends it. `version` changes whenever its value does."""
+
     version: object
     content: bytes | None  # None if the script has set it to something that cannot be pickled
     is_certain: bool  # the script assigns to exactly this
 
 
 class Snapshot(NamedTuple):
+    """The client's module variables, and what its script's source says about how it changes them."""
+
     modules: dict[str, dict[_Path, Value]]
     files: list[str]  # of the user's own modules
     changed_names: frozenset[str]  # by the script
     updated_names: frozenset[str]  # of the containers in which the script may have changed any key
     passed_names: frozenset[str]  # of what the script may have changed in place
-    is_dynamic: bool
+    is_dynamic: bool  # the script also sets attributes whose names are known only as it runs
 
 
 def capture() -> Snapshot:
-    """The data in the user's own modules, and whatever the script assigns to in installed ones."""
+    """Capture the data in the user's own modules, and whatever the script assigns to in installed ones."""
     in_script = [sources.changes_in(source, is_script=True) for source in sources.script_source()]
     own = pickler.users_modules()
     names = frozenset[str]().union(*(changes.names for changes in in_script))
@@ -57,6 +61,7 @@ def capture() -> Snapshot:
 
 
 def _data_in(module: ModuleType) -> Iterator[tuple[_Path, object]]:
+    """Yield a module's variables and the data attributes of its classes, leaving out what is only code."""
     for name, value in list(vars(module).items()):
         if not name.isidentifier() or name.startswith("__") or issubclass(type(value), ModuleType):
             continue
@@ -68,7 +73,7 @@ def _data_in(module: ModuleType) -> Iterator[tuple[_Path, object]]:
 
 
 def _is_generator(value: object) -> bool:
-    """A copy of a random generator would make every runner draw the same numbers."""
+    """Return whether this is a random generator. A copy would make every runner draw the same numbers."""
     return issubclass(type(value), random.Random) or type(value).__module__.startswith("numpy.random")
 
 
@@ -79,7 +84,10 @@ def _version_of(value: object, *, small: bool = False) -> object:
 
 
 def _capture_unless_computed(snapshot: Snapshot, module: ModuleType, path: _Path, value: object) -> Value | None:
-    """None for what the runner is left to make for itself, such as a connection or a model that is loaded on import."""
+    """Capture a variable, or return None if the runner is left to make it for itself.
+
+    That is so for a connection, for example, or for a model that is loaded on import.
+    """
     if _is_generator(value):
         return None
     if _is_patch(value):
@@ -97,12 +105,13 @@ def _capture_unless_computed(snapshot: Snapshot, module: ModuleType, path: _Path
 
 
 def _is_patch(value: object) -> bool:
-    """Whether it comes from the script or is a mock, so that importing the module cannot have put it there."""
+    """Return whether a value comes from the script or is a mock, so that an import cannot have put it there."""
     origin = value if issubclass(type(value), type | FunctionType) else type(value)
     return origin.__module__ in ("__main__", "unittest.mock")
 
 
 def _capture_certain(value: object) -> Value:
+    """Capture a value that the script has certainly set, even if only to record that it cannot be pickled."""
     try:
         return Value(_version_of(value), pickling.dumps(value, Purpose.CALL), is_certain=True)
     except Exception:  # as above
@@ -128,7 +137,7 @@ def _capture_assigned(snapshot: Snapshot, target: _Path, own: dict[str, str]) ->
 
 
 def _is_left_as_computed(snapshot: Snapshot, module: ModuleType, name: object, value: object) -> bool:
-    """Whether the module computes this name on import, and no code of the program changes it afterwards."""
+    """Return whether the module computes this name on import, and no code of the program changes it afterwards."""
     if snapshot.is_dynamic or not isinstance(name, str) or name in snapshot.changed_names:
         return False
     if name in snapshot.passed_names and type(value).__hash__ is None:  # it is mutable, as a list or an array is
@@ -149,6 +158,7 @@ class Updater:
         self._kept_a_part = False  # of the variable that is being updated, although the client's differs
 
     def update(self, module: ModuleType, content: bytes) -> None:
+        """Apply the pickled `Snapshot` in `content` to one module, skipping the variables that are up to date."""
         if content is not self._content:
             self._content, self._snapshot = content, pickle.loads(content)
         for path, sent in self._snapshot.modules[module.__name__].items():
@@ -160,6 +170,7 @@ class Updater:
                 script.module_versions[module.__name__, ".".join(path)] = None if self._kept_a_part else sent.version
 
     def explain(self, error: BaseException) -> None:
+        """Add a note to an error that comes from using a variable which the client could not send."""
         if isinstance(error, NameError | AttributeError) and (variable := self._missing.get(error.name or "")):
             error.add_note(
                 f"The script has set {variable} to a value that cannot be sent to another process. "
@@ -167,6 +178,7 @@ class Updater:
             )
 
     def _update_one(self, module: ModuleType, path: _Path, sent: Value, earlier: Value | None) -> None:
+        """Set, merge or delete one variable. `earlier` is what was last applied to it."""
         owner: Any = module
         for part in path[:-1]:
             if (owner := getattr(owner, part, None)) is None:
@@ -185,7 +197,9 @@ class Updater:
                 setattr(owner, name, merged)
 
     def _merged(self, module: ModuleType, name: object, own: Any, theirs: Any, before: Any, seen: set[int]) -> object:
-        """The value to use. Containers are changed in place, since other code may already refer to them.
+        """Merge the client's value `theirs` into the runner's `own`, and return the value to use.
+
+        Containers are changed in place, since other code may already refer to them.
 
         `before` is what the last client sent to this replica. A computed value in which two clients differ depends on
         the client, as a parsed option does, so the replica does not keep its own.
@@ -201,7 +215,9 @@ class Updater:
         if is_alike and (isinstance(own, dict) or _is_plain_object(own)):
             seen.add(id(own))
             mine, sent = (own, theirs) if isinstance(own, dict) else (vars(own), vars(theirs))
-            old = {} if type(before) is not type(own) else before if isinstance(own, dict) else vars(before)
+            old = {}
+            if type(before) is type(own):
+                old = before if isinstance(own, dict) else vars(before)
             is_updated = name in self._snapshot.updated_names  # then no key counts as computed
             merged = {
                 key: self._merged(
@@ -235,7 +251,7 @@ def _has_version(value: object, version: object) -> bool:
 
 
 def _is_plain_object(value: object) -> bool:
-    """Whether all of its state is in its `__dict__`, and may change."""
+    """Return whether all of an object's state is in its `__dict__`, and may change."""
     kind = type(value)
     if kind is SimpleNamespace:
         return True

@@ -35,25 +35,25 @@ def take_globals(function: ByValue) -> dict[str, Any]:
 
 
 def parts_with_namespace(function: ByValue, namespace: object) -> tuple[Any, ...]:
-    """The parts that make the function with `namespace` as its `__globals__`."""
+    """Return the parts that make the function with `namespace` as its `__globals__`."""
     code, _, *rest = function.parts
     return code, namespace, *rest
 
 
 def class_parts(kind: ByValue, members: dict[str, object] | None, body: dict[str, object]) -> tuple[Any, ...]:
-    """The parts that make the class without cloudpickle's random id, with these enum members or this class body."""
+    """Return the parts that make the class without cloudpickle's random id, with these enum members or this body."""
     *parts, _random_id, extra = kind.parts
     parts[3] = parts[3] | body if members is None else members
     return *parts, None, extra
 
 
 def class_attributes(state: tuple[dict[str, Any], dict[str, Any]]) -> dict[str, Any]:
-    """The attributes that `fill` sets on a class. Changing the dictionary changes the state."""
+    """Return the attributes that `fill` sets on a class. Changing the dictionary changes the state."""
     return state[0]
 
 
 def type_variable(pickler: Any, variable: object) -> tuple[Callable[..., Any], tuple[Any, ...]] | None:
-    """What makes a type variable without cloudpickle's random id. None if it is pickled by its name."""
+    """Return the reduction of a type variable without cloudpickle's random id. None if it is pickled by name."""
     make, parts = pickler.dispatch_table[type(variable)](variable)
     return None if make is getattr else (make, (*parts[:-1], None))
 

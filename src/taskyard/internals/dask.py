@@ -4,6 +4,8 @@ from abc import ABC, abstractmethod
 
 
 class SizedForDask(ABC):
+    """A base class that gives an executor the `_max_workers` attribute that Dask reads."""
+
     @abstractmethod
     def _calls_at_once(self) -> int: ...
 

@@ -31,7 +31,7 @@ def stop_resource_tracker() -> None:
 
 
 def is_pipe_end(value: object) -> bool:
-    """Whether this is a `multiprocessing` connection, whose pickle holds only the number of its descriptor."""
+    """Return whether this is a `multiprocessing` connection, whose pickle holds only the number of its descriptor."""
     module = sys.modules.get("multiprocessing.connection")
     return module is not None and isinstance(value, module._ConnectionBase)
 

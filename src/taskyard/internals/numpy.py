@@ -7,6 +7,6 @@ GLOBAL_GENERATOR = "numpy.random.mtrand", "_rand"
 
 
 def was_seeded() -> bool:
-    """Whether this process has called `numpy.random.seed` with a seed."""
+    """Return whether this process has called `numpy.random.seed` with a seed."""
     module = sys.modules.get(GLOBAL_GENERATOR[0])
     return module is not None and module._rand._bit_generator._seed_seq is None

@@ -6,7 +6,7 @@ from operator import getitem
 
 
 def changed_options() -> dict[str, object]:
-    """The options that differ from their defaults. `get_option` would warn of each one that is deprecated."""
+    """Return the options that differ from their defaults. `get_option` would warn of each one that is deprecated."""
     config = sys.modules["pandas._config.config"]
     values = {name: reduce(getitem, name.split("."), config._global_config) for name in config._registered_options}
     return {name: value for name, value in values.items() if value != config._registered_options[name].defval}

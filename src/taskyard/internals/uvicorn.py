@@ -17,7 +17,7 @@ class HookedProtocol(HttpToolsProtocol):
         return cls(http.config, http.server_state, {})
 
     def request_state(self, transport: asyncio.Transport) -> dict[str, Any]:
-        """What each request of this new connection finds in its `state`."""
+        """Return what each request of this new connection finds in its `state`."""
         return {}
 
     def after_head(self) -> None: ...
@@ -59,6 +59,7 @@ async def start(config: uvicorn.Config, listener: socket.socket) -> uvicorn.Serv
 
 
 def abort_connections(http: uvicorn.Server, *, only_websockets: bool = False) -> None:
+    """Drop the server's open connections at once, or only its WebSockets."""
     for connection in list(http.server_state.connections):
         if not (only_websockets and isinstance(connection, HttpToolsProtocol)):
             connection.transport.abort()

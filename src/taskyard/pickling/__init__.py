@@ -56,19 +56,23 @@ def _pickler() -> Callable[..., pickle.Pickler]:
 
 
 def load_blob(name: str) -> Any:
-    """Anew for each call, so that no call sees what another did to it."""
+    """Unpickle a blob in a runner. Each call loads it anew, so that no call sees what another did to it."""
     with open(os.path.join(blob_folder, name), "rb") as file:
         return pickle.load(file)
 
 
 def context_value(key: str) -> object:
+    """Return the loaded value of a context in a runner. A context's placeholder unpickles as a call of this."""
     if key not in contexts:
         raise RuntimeError("a context is loaded only for the call that it is passed to; pass model(...) to that call")
     return contexts[key]
 
 
 def dump_error(error: BaseException, text: str) -> bytes:
-    """Always readable: the exception may not survive the trip, and then its name, message and traceback do."""
+    """Pickle an exception with its traceback `text`, in a form that the client can always read.
+
+    It holds several forms of the exception. If none can be unpickled, its name, message and traceback still can.
+    """
     import tblib
 
     kind = type(error)
@@ -83,6 +87,7 @@ def dump_error(error: BaseException, text: str) -> bytes:
 
 
 def describe(error: BaseException, *, named: bool = True) -> str:
+    """Return an exception's message, after its type's name if `named`. This works even if its `__str__` fails."""
     try:
         message = str(error)
     except Exception:
@@ -91,9 +96,10 @@ def describe(error: BaseException, *, named: bool = True) -> str:
 
 
 def error_summary(value: bytes) -> str:
-    """Of a RAISED result: the line before its pickle, which anyone may read."""
+    """Return the line that comes before the pickle in a RAISED result. It can be read without unpickling."""
     return value[1:].partition(b"\n")[0].decode(errors="replace")
 
 
 def python_version() -> str:
+    """Return this interpreter's version, such as `3.12`."""
     return f"{sys.version_info.major}.{sys.version_info.minor}"

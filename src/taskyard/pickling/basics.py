@@ -24,7 +24,7 @@ class StandIn:
 
 
 class Rebuilt:
-    """Is unpickled as the result of `make(*arguments)`."""
+    """An object that is unpickled as the result of `make(*arguments)`."""
 
     def __init__(self, make: Callable[..., object], *arguments: object) -> None:
         self._reduction = make, arguments
@@ -34,7 +34,7 @@ class Rebuilt:
 
 
 def own_modules() -> dict[str, str]:
-    """The files of the user's own modules, by name. Installed packages are left out, since nobody edits them."""
+    """Return the files of the user's own modules, by name. Installed packages are left out, as nobody edits them."""
     files = {name: getattr(module, "__dict__", {}).get("__file__") for name, module in list(sys.modules.items())}
     return {name: path for name, path in files.items() if isinstance(path, str) and not _is_installed(path)}
 

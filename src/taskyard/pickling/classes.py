@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 from taskyard.internals.cloudpickle import class_attributes
 from taskyard.pickling import script
 
+# Each class that travels by value, by its name.
 named: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
-names: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
-defined_here: weakref.WeakSet[Any] = weakref.WeakSet()
+names: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()  # the reverse of `named`
+defined_here: weakref.WeakSet[Any] = weakref.WeakSet()  # those that this process defined, and did not unpickle
 _versions: weakref.WeakKeyDictionary[type, script.Versions] = weakref.WeakKeyDictionary()
 
 sent_from_script: set[type] = set()  # a client keeps these alive, since a result may refer to one by its name alone
@@ -31,12 +32,14 @@ class Details(NamedTuple):
 
 
 def find(name: str) -> object:
+    """Return the class that this process knows by this name. Raise `UnpicklingError` if it has none."""
     if (found := named.get(name)) is None:
         raise pickle.UnpicklingError("the result is of a class that only the process which submitted the call has")
     return found
 
 
 def find_or_make(name: str, make: Callable[..., object], parts: tuple[object, ...]) -> object:
+    """Return the class with this name, creating it with `make(*parts)` if this process does not have it yet."""
     if (found := named.get(name)) is None:
         with _without_hooks(parts):
             found = named.setdefault(name, make(*parts))
@@ -78,7 +81,7 @@ def fill_class(kind: Any, filling: tuple[Any, ...]) -> None:
     if details.versions:
         known, attributes = _versions.setdefault(kind, script.Versions()), class_attributes(state)
         for name, version in details.versions.items():
-            if not known.is_news(name, version):
+            if not known.accept(name, version):
                 del attributes[name]
     fill(kind, state)
     kind.__qualname__ = details.qualified_name

@@ -9,7 +9,7 @@ from taskyard.pickling.basics import Rebuilt
 
 
 def as_inherited(value: Any) -> object:
-    """What to pickle for a value that the workers of a process pool would inherit, such as a global.
+    """Return what to pickle for a value that the workers of a process pool would inherit, such as a global.
 
     They would share the memory of a mapped array. A runner maps the same file, and where there is no file that it can
     open, its copy is read-only.
@@ -30,7 +30,7 @@ def as_inherited(value: Any) -> object:
 
 
 def _whole_of(array: Any, numpy: Any) -> Any:
-    """The array of which this one is a view, or else this one."""
+    """Return the array of which this one is a view, or else this one."""
     while isinstance(array.base, numpy.ndarray):
         array = array.base
     return array
@@ -43,7 +43,10 @@ def _read_only(array: Any) -> object:
 
 
 def reduce_writable_memmap(value: Any) -> tuple[Any, ...] | None:
-    """None unless the value is such an array, or a view of one."""
+    """Reduce a writable `numpy.memmap`, or a view of one, so that the runner maps the same file.
+
+    Return None for any other value.
+    """
     numpy = sys.modules.get("numpy")
     if numpy is None or type(value) not in (numpy.ndarray, numpy.memmap) or not (value.flags.writeable and value.size):
         return None
@@ -58,6 +61,7 @@ def reduce_writable_memmap(value: Any) -> tuple[Any, ...] | None:
 
 
 def _open_view(path: str, inode: int, offset: int, size: int, kind: type, view: tuple[Any, ...]) -> object:
+    """Map the same part of the file in a runner. Refuse if the path leads to another file there."""
     import numpy
 
     if not os.path.exists(path) or os.stat(path).st_ino != inode:

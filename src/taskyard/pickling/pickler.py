@@ -59,6 +59,8 @@ class TooLarge(Exception):
 
 
 class _Hasher:
+    """A file-like object that hashes what is written to it, and raises `TooLarge` past `most_bytes`."""
+
     def __init__(self, most_bytes: float) -> None:
         self.hash, self._bytes_left = hashlib.sha256(), most_bytes
 
@@ -80,13 +82,13 @@ def digest(
 
 
 def is_sent_by_value(module: str) -> bool:
-    """Whether the functions and classes of this module are pickled whole, and not imported by the runner."""
+    """Return whether the functions and classes of this module are pickled whole, and not imported by the runner."""
     registered = cloudpickle.list_registry_pickle_by_value()
     return module == "__main__" or any(f"{module}.".startswith(f"{package}.") for package in registered)
 
 
 def users_modules() -> dict[str, str]:
-    """Those of `own_modules` that are plain Python source, and that a runner gets by importing them."""
+    """Return those of `own_modules` that are plain Python source, and that a runner gets by importing them."""
 
     def is_users(name: str, path: str) -> bool:
         module = sys.modules.get(name)
@@ -97,7 +99,7 @@ def users_modules() -> dict[str, str]:
 
 
 def is_importable(value: object) -> bool:
-    """Whether a runner gets this function or class by importing its name."""
+    """Return whether a runner gets this function or class by importing its name."""
     module, name = getattr(value, "__module__", None), getattr(value, "__qualname__", None)
     if not (isinstance(module, str) and isinstance(name, str)) or is_sent_by_value(module):
         return False
@@ -108,13 +110,16 @@ def is_importable(value: object) -> bool:
 
 
 def names_in(code: types.CodeType) -> set[str]:
-    """The global and attribute names that this code and the code nested in it mention."""
+    """Return the global and attribute names that this code and the code nested in it mention."""
     return set(code.co_names).union(*(names_in(inner) for inner in code.co_consts if isinstance(inner, types.CodeType)))
 
 
 @functools.lru_cache(maxsize=1024)
 def hidden_lookups(code: types.CodeType) -> type | None:
-    """The type of the script's globals that this code may look up without naming them. None if there are none."""
+    """Return the type of the script's globals that this code may look up without naming them, as with `eval`.
+
+    That is `object` for any global, `type` for classes only, and None if it looks up none.
+    """
     names = names_in(code)
     if {"sys", "modules"} <= names or (names & _FINDS_GLOBALS and _loads_global(code, _FINDS_GLOBALS)):
         return object
@@ -124,7 +129,10 @@ def hidden_lookups(code: types.CodeType) -> type | None:
 
 
 def _loads_global(code: types.CodeType, names: frozenset[str]) -> bool:
-    """As opposed to an attribute with such a name, as in `model.eval()`."""
+    """Return whether the code reads a global with one of these names.
+
+    An attribute, as in `model.eval()`, is not one.
+    """
     if any(each.opname == "LOAD_GLOBAL" and each.argval in names for each in dis.get_instructions(code)):
         return True
     return any(_loads_global(inner, names) for inner in code.co_consts if isinstance(inner, types.CodeType))
@@ -143,7 +151,7 @@ def _script_globals() -> dict[str, Any]:
 
 
 def _version(value: Any) -> object:
-    """Something that is equal for two states of a value only if they are alike. Most kinds need no second pickle."""
+    """Return a token that changes whenever the value does. Most kinds of value need no second pickle for it."""
     kind = type(value)
     if kind in SCALARS:
         return repr(value) if kind in (float, complex) else (value,), kind.__name__
@@ -159,6 +167,7 @@ def _version(value: Any) -> object:
 
 
 def _versioned(values: dict[str, Any], owner: str) -> script.Versioned:
+    """Pair each value with its version. If one cannot be pickled, the error says that `owner` uses it."""
     sent: script.Versioned = {}
     for name, value in values.items():
         if make := _MADE_ANEW.get(type(value)):
@@ -186,7 +195,7 @@ def _mark_imported(sent: script.Versioned) -> None:
 
 @functools.lru_cache(maxsize=1024)
 def _home_of(identity: int, name: str, module_count: int) -> tuple[str, str] | None:
-    """The module and variable that hold the object with this id. The other arguments only renew the cache."""
+    """Return the module and variable that hold the object with this id. The other arguments only renew the cache."""
     for module in _users_modules(module_count):
         for variable, value in list(getattr(sys.modules.get(module), "__dict__", {}).items()):
             if id(value) == identity and not variable.startswith("__"):
@@ -200,11 +209,13 @@ def _users_modules(module_count: int) -> list[str]:
 
 
 def _small_globals(kind: type) -> dict[str, Any]:
+    """Return the script's public globals of this type that have small pickles."""
     found = {name: value for name, value in list(_script_globals().items()) if not name.startswith("_")}
     return {name: value for name, value in found.items() if issubclass(type(value), kind) and _is_small(value)}
 
 
 def _refuse_stand_in(value: object) -> None:
+    """Raise an error for a context, so that one is never sent along as a global that a call did not name."""
     if issubclass(type(value), StandIn):
         raise pickle.PicklingError("a call must name the contexts that it needs")
 
@@ -240,6 +251,8 @@ _DISPATCH_CODE = functools.singledispatch(len).__code__  # type: ignore[attr-def
 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Pickles values for one `Purpose`. It sends the script's functions and classes by value, with versions."""
+
     def __init__(self, file: io.BytesIO | _Hasher, purpose: Purpose, reducer: Reducer | None = None) -> None:
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
         self._purpose, self._reducer = purpose, reducer
@@ -258,6 +271,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return self._reduce_special(value) if kind.__name__ in _SPECIAL_NAMES else NotImplemented
 
     def _reduce_special(self, value: Any) -> object:
+        """Reduce the objects that cloudpickle refuses, or would copy where a process pool does not."""
         kind = type(value)
         if (place := _PER_PROCESS.get(kind.__name__)) and value is getattr(sys.modules.get(place[0]), place[1], None):
             return pkgutil.resolve_name, (":".join(place),)
@@ -284,6 +298,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return "" if self._purpose is Purpose.NAME else _name_of(kind)
 
     def _reduce_function(self, function: Any) -> object:
+        """Reduce a function. One from the script is sent with the globals that it uses, each with a version."""
         if self._purpose is Purpose.RESULT and classes.client_collects and script.is_clients_function(function):
             return pkgutil.resolve_name, (f"__main__:{function.__name__}",)
         reduction = super().reducer_override(function)
@@ -308,6 +323,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return whole.make, parts, (whole.fill, whole.state, module, sent), None, None, script.fill_function
 
     def _reduce_class(self, kind: Any) -> object:
+        """Reduce a class. One from the script is sent under a stable name, so that each process makes it once."""
         if self._purpose is Purpose.RESULT and classes.client_collects and kind in classes.known_to_client:
             return classes.find, (classes.names[kind],)
         reduction = super().reducer_override(kind)
@@ -356,7 +372,7 @@ def _own_attributes(member: enum.Enum) -> dict[str, object]:
 
 
 def is_data(name: str, value: object) -> bool:
-    """Whether a call might change this attribute of a class."""
+    """Return whether a call might change this attribute of a class."""
     return not (_is_reserved(name) or isinstance(value, _METHODS))
 
 

@@ -50,7 +50,7 @@ class Versions:
     def __contains__(self, name: str) -> bool:
         return name in self._known
 
-    def is_news(self, name: str, version: object) -> bool:
+    def accept(self, name: str, version: object) -> bool:
         """Record this version, and return whether its value is to replace the runner's."""
         if name in self.pinned:
             return False
@@ -63,6 +63,8 @@ class Versions:
 
 
 class _Namespace:
+    """A runner's copy of one module that a client sends by value, with the versions of its globals."""
+
     def __init__(self, name: str) -> None:
         self.module, self.versions = types.ModuleType(name), Versions()
 
@@ -88,16 +90,17 @@ def _namespace(module: str) -> _Namespace:
 
 
 def globals_of(module: str, attributes: dict[str, object]) -> dict[str, Any]:
-    """The globals for a function of this module. `attributes` holds `__file__` and the like."""
+    """Return the globals for a function of this module. `attributes` holds `__file__` and the like."""
     found = vars(_namespace(module).module)
     found.update(attributes)
     return found
 
 
 def merge(module: str, sent: Versioned) -> None:
+    """Set the globals that the client has changed since it last sent them, in the runner's copy of a module."""
     namespace = _namespace(module)
     for name, (value, version) in sent.items():
-        if namespace.versions.is_news(name, version):
+        if namespace.versions.accept(name, version):
             setattr(namespace.module, name, version.resolve(value) if type(version) is Imported else value)
 
 
@@ -108,7 +111,7 @@ def define(module: str, name: str, value: object, version: object) -> object:
 
 
 def is_clients_function(function: types.FunctionType) -> bool:
-    """Whether the client's script has this function under its name."""
+    """Return whether the client's script has this function under its name."""
     namespace, name = _namespace("__main__"), function.__name__
     if name not in namespace.versions or function.__qualname__ != name:
         return False
@@ -132,7 +135,7 @@ def fill_function(function: types.FunctionType, filling: tuple[Callable[..., obj
 
 @contextmanager
 def only_adding() -> Iterator[None]:
-    """Meanwhile, what is unpickled replaces no global. It is for a pickle that may be older than the present call."""
+    """Within the block, let unpickling add globals but replace none. It is for pickles older than the present call."""
     global _only_adds, is_loading_call
     before, _only_adds, is_loading_call = (_only_adds, is_loading_call), True, True
     try:

@@ -1,4 +1,4 @@
-"""Cancel, retry, hold, release, drain and resume. A GET asks, and a POST to the same address does it."""
+"""The pages that cancel, retry, hold, release, drain and resume. A GET asks for confirmation, and a POST acts."""
 
 from urllib.parse import quote
 
@@ -19,6 +19,7 @@ _ON_WORKERS = ("drain", "resume")
 
 
 def _action(visit: Visit, *known: str) -> str:
+    """Return the action that the address names. Raise `NotFound` unless it is one of `known`."""
     action: str = visit.request.path_params["action"]
     if action not in known:
         raise NotFound(f"there is no action {quoted(action)}. The actions are: {', '.join(known)}.")
@@ -26,6 +27,7 @@ def _action(visit: Visit, *known: str) -> str:
 
 
 async def ask_about_job(visit: Visit) -> Response:
+    """Render the page that asks for confirmation of an action on a job or task."""
     action, name = _action(visit, *_ON_JOBS), job_or_task(visit.request)
     job = await visit.get(f"/jobs/{name}", api.JobView, api.ShowQuery(limit=1))
     task = job.tasks[0] if "." in name else None
@@ -34,21 +36,23 @@ async def ask_about_job(visit: Visit) -> Response:
     return render(visit.request, "ask_job.html", action=action, name=name, job=job, task=task, counts=counts)
 
 
-async def steer_job(visit: Visit) -> Response:
+async def act_on_job(visit: Visit) -> Response:
+    """Carry out an action on a job or task, and redirect to its page, which shows the result."""
     action, name = _action(visit, *_ON_JOBS), job_or_task(visit.request)
     given = await guarding.form(visit.request)
     body = {
         "cancel": api.Cancel(waiting="waiting" in given),
         "retry": api.Retry(mem=given.get("mem"), time=given.get("time")),
     }.get(action)
-    steered = await visit.post(f"/jobs/{name}/{action}", api.Steered, body)
-    on_the_page = set(map(describe_pending, steered.pending))
-    notices = [notice for notice in steered.notices if notice not in on_the_page]
-    visit.login.notices = [f"{headline(action, steered)}.", *notices, *steered.problems]
+    result = await visit.post(f"/jobs/{name}/{action}", api.Steered, body)
+    on_the_page = set(map(describe_pending, result.pending))
+    notices = [notice for notice in result.notices if notice not in on_the_page]
+    visit.login.notices = [f"{headline(action, result)}.", *notices, *result.problems]
     return RedirectResponse(f"/jobs/{name}", 303)
 
 
 async def ask_about_worker(visit: Visit) -> Response:
+    """Render the page that asks for confirmation to drain or resume a worker."""
     action, name = _action(visit, *_ON_WORKERS), visit.request.path_params["name"]
     for worker in await visit.get("/workers", list[api.WorkerView]):
         if worker.name == name:
@@ -56,7 +60,8 @@ async def ask_about_worker(visit: Visit) -> Response:
     raise NotFound(f"there is no worker named {quoted(name)}. The overview lists the workers.")
 
 
-async def steer_worker(visit: Visit) -> Response:
+async def act_on_worker(visit: Visit) -> Response:
+    """Drain or resume a worker, and redirect to the overview."""
     action, name = _action(visit, *_ON_WORKERS), check_name(visit.request.path_params["name"], "worker")
     worker = await visit.post(f"/workers/{quote(name)}/{action}", api.WorkerView)
     visit.login.notices = [f"Worker {name} is {worker.state}.", *filter(None, [worker.problem])]

@@ -12,8 +12,11 @@ from taskyard.model.text import quoted
 T = TypeVar("T")
 
 
-def wishes(request: Request, kind: type[T]) -> T:
-    """A form sends its empty fields too, and chat programs add fields of their own. Both are passed over."""
+def parse_query(request: Request, kind: type[T]) -> T:
+    """Convert the address's query to the struct `kind`.
+
+    Empty fields, which forms send, and unknown fields, which chat programs add, are ignored.
+    """
     try:
         return msgspec.convert({name: text for name, text in request.query_params.items() if text}, kind, strict=False)
     except msgspec.ValidationError as error:
@@ -23,7 +26,7 @@ def wishes(request: Request, kind: type[T]) -> T:
 
 
 def job_or_task(request: Request) -> str:
-    """Checked, since it becomes part of a path of the API."""
+    """Return the job or task id in the address. It is checked, since it becomes part of an API path."""
     first, *others = parse_selectors(request.path_params["id"])
     if others or not (isinstance(first.jobs, int) or first.jobs == "last"):
         raise NotFound("a page is about one job or one task. Name it like 12 or 12.3.")

@@ -1,4 +1,4 @@
-"""Put the pages behind a gate."""
+"""Route requests to the pages, with login and error handling around each."""
 
 import logging
 from collections.abc import Awaitable, Callable
@@ -26,25 +26,31 @@ PAGES: list[tuple[str, str, Page]] = [
     ("GET", "/jobs/{id}", jobs.one),
     ("GET", "/jobs/{id}/output", jobs.whole_output),
     ("GET", "/jobs/{id}/{action}", actions.ask_about_job),
-    ("POST", "/jobs/{id}/{action}", actions.steer_job),
+    ("POST", "/jobs/{id}/{action}", actions.act_on_job),
     ("GET", "/workers/{name}/{action}", actions.ask_about_worker),
-    ("POST", "/workers/{name}/{action}", actions.steer_worker),
+    ("POST", "/workers/{name}/{action}", actions.act_on_worker),
 ]
 _STATIC = Path(__file__).with_name("static")
 
 
 class Gate(Protocol):
+    """Authenticates visitors and gives them access to the API. The server has one, and `taskyard web` another."""
+
     takes_tokens: bool  # on a form; otherwise a link logs in
 
     def check(self, request: Request) -> None:
         """Refuse what must not reach even the login page."""
 
-    async def log_in(self, request: Request, secret: str) -> Login: ...
+    async def log_in(self, request: Request, secret: str) -> Login:
+        """Return the login that a token or a link's secret stands for, or raise `Unauthorized`."""
 
-    def sender(self, request: Request, login: Login) -> Send: ...
+    def sender(self, request: Request, login: Login) -> Send:
+        """Return the function that sends API requests with this visitor's rights."""
 
 
 class Site:
+    """All the pages, behind one gate."""
+
     def __init__(self, gate: Gate) -> None:
         self._gate, self._sessions = gate, guarding.Sessions()
         self._files = {path.name: path for path in _STATIC.rglob("*") if path.is_file()}
@@ -58,6 +64,8 @@ class Site:
         ]
 
     def page(self, method: str, path: str, page: Page) -> Route:
+        """Return a route that serves `page` to visitors who are logged in."""
+
         async def endpoint(request: Request) -> Response:
             login = request.state.login = await self._login_of(request)
             return await page(Visit(request, login, self._gate.sender(request, login)))
@@ -65,6 +73,8 @@ class Site:
         return Route(path, self.guarded(endpoint), methods=[method])
 
     def guarded(self, endpoint: Handler) -> Handler:
+        """Wrap a handler so that it checks the request's origin, shows errors as pages, and sets security headers."""
+
         async def answer(request: Request) -> Response:
             try:
                 self._gate.check(request)
@@ -87,6 +97,7 @@ class Site:
         return answer
 
     async def _login_of(self, request: Request) -> Login:
+        """Return the login of the request's bearer token or session cookie, or raise `Unauthorized`."""
         scheme, _, secret = request.headers.get("authorization", "").partition(" ")
         if scheme.lower() == "bearer":
             return await self._gate.log_in(request, secret)

@@ -1,4 +1,4 @@
-"""What keeps other sites out: checks of a request's origin, cookies, and the headers of every answer."""
+"""Protect the pages from other sites, with origin checks, session cookies and security headers."""
 
 import asyncio
 import secrets
@@ -30,7 +30,10 @@ _FORM_SECONDS = 30
 
 
 def check_origin(request: Request) -> None:
-    """Another site may link to a page, and no more. SameSite cannot see to that: it takes all ports for one site."""
+    """Refuse a request from another site, unless it merely follows a link.
+
+    SameSite cookies are not enough, since they treat all ports of a host as one site.
+    """
     headers = request.headers
     own = f"{request.scope['scheme']}://{headers.get('host')}"
     reads = request.method in ("GET", "HEAD")
@@ -41,7 +44,7 @@ def check_origin(request: Request) -> None:
 
 
 async def form(request: Request) -> dict[str, str]:
-    """The fields that are not empty."""
+    """Read a posted form, and return the fields that are not empty."""
     body = b""
     try:
         async with asyncio.timeout(_FORM_SECONDS):  # anyone can send the login form
@@ -55,6 +58,8 @@ async def form(request: Request) -> dict[str, str]:
 
 @dataclass(slots=True)
 class _Session:
+    """One browser's login. It is valid only for the same Host header and peer, until the Unix time `ends_at`."""
+
     login: Login
     host: str
     peer: Peer
@@ -72,6 +77,7 @@ class Sessions:
         self._by_secret: dict[str, _Session] = {}  # oldest first
 
     def open(self, request: Request, response: Response, login: Login) -> None:
+        """Start a session, and set its cookie. A user with too many sessions loses the oldest."""
         session = _Session(
             login, request.headers.get("host", ""), identified_peer(request), time.time() + _SESSION_SECONDS
         )
@@ -83,7 +89,7 @@ class Sessions:
         response.set_cookie(_cookie(request), secret, secure=request.url.is_secure, httponly=True, samesite="lax")
 
     def find(self, request: Request) -> Login | None:
-        """The login that the request's cookie stands for, if it has not expired."""
+        """Return the login that the request's cookie stands for, if it has not expired."""
         session = self._by_secret.get(request.cookies.get(_cookie(request), ""))
         if session is None or session.host != request.headers.get("host") or time.time() >= session.ends_at:
             return None
@@ -92,13 +98,14 @@ class Sessions:
         return session.login
 
     def close(self, request: Request, response: Response) -> None:
+        """End the request's session, and delete its cookie."""
         if self.find(request):
             del self._by_secret[request.cookies[_cookie(request)]]
         response.delete_cookie(_cookie(request), secure=request.url.is_secure, httponly=True)
 
 
 def _cookie(request: Request) -> str:
-    """Named for the port that the browser sees, or two servers on one host would log each other out."""
+    """Return the cookie's name. It includes the port, or two servers on one host would log each other out."""
     port = request.headers.get("host", "").rpartition(":")[2]
     name = f"taskyard-{port}" if port.isascii() and port.isdecimal() else "taskyard"
     return f"__Host-{name}" if request.url.is_secure else name

@@ -10,7 +10,7 @@ from taskyard.model import api
 from taskyard.model.reporting import reports
 from taskyard.model.states import State
 from taskyard.web import output
-from taskyard.web.addresses import job_or_task, wishes
+from taskyard.web.addresses import job_or_task, parse_query
 from taskyard.web.rendering import render
 from taskyard.web.visiting import Visit
 
@@ -21,6 +21,8 @@ _OUTPUT_BYTES = 64 * 1024
 
 
 class _Filters(msgspec.Struct):
+    """The query of the list of jobs. `q` is the search text, and `before` is the job id at which the page starts."""
+
     q: str = ""
     state: State | None = None
     user: str | None = None
@@ -29,7 +31,8 @@ class _Filters(msgspec.Struct):
 
 
 async def listing(visit: Visit) -> Response:
-    wanted = wishes(visit.request, _Filters)
+    """Render the list of jobs."""
+    wanted = parse_query(visit.request, _Filters)
     query = reports.SearchQuery(
         text=wanted.q.strip(), state=wanted.state, user=wanted.user, queue=wanted.queue, before=wanted.before
     )
@@ -38,6 +41,8 @@ async def listing(visit: Visit) -> Response:
 
 
 class _View(msgspec.Struct):
+    """The query of a job's page."""
+
     start: api.Count = 0  # these two choose the part of the job that is mapped and listed
     stop: api.Count = 2**62
     at: api.Count = 0  # where the list begins
@@ -46,7 +51,8 @@ class _View(msgspec.Struct):
 
 
 async def one(visit: Visit) -> Response:
-    named, wanted = job_or_task(visit.request), wishes(visit.request, _View)
+    """Render the page of one job or task."""
+    named, wanted = job_or_task(visit.request), parse_query(visit.request, _View)
     is_task = "." in named
     job = await visit.get(f"/jobs/{named}", api.JobView, api.ShowQuery(limit=int(is_task)))
     task = job.tasks[0] if is_task else None
@@ -90,7 +96,8 @@ async def one(visit: Visit) -> Response:
 
 
 async def whole_output(visit: Visit) -> Response:
-    job, query = job_or_task(visit.request), api.OutputQuery(stream=wishes(visit.request, _View).stream)
+    """Stream all the output of a job or task as a download."""
+    job, query = job_or_task(visit.request), api.OutputQuery(stream=parse_query(visit.request, _View).stream)
     path = f"/jobs/{job}/output"
 
     async def pieces(page: api.OutputPage) -> AsyncIterator[bytes]:

@@ -22,6 +22,8 @@ from taskyard.web.visiting import Login, Send, Visit
 
 
 class LoopbackGate:
+    """The `Gate` of `taskyard web`. It admits only this account's browser, by a secret in a link."""
+
     takes_tokens = False
 
     def __init__(self, send: Send, user: str, is_admin: bool) -> None:
@@ -30,11 +32,12 @@ class LoopbackGate:
         self._single_secret = ""
 
     def single_secret(self) -> str:
-        """Good for one login, since a browser's arguments stand in the process list."""
+        """Make a secret that works for one login. It is for a browser's arguments, which anyone can read."""
         self._single_secret = secrets.token_urlsafe(32)
         return self._single_secret
 
     def check(self, request: Request) -> None:
+        """Refuse a request for another host name, or from another account."""
         # Any port, as a tunnel's may differ. Any other name is a site that has pointed its DNS at loopback.
         if not re.fullmatch(r"(127\.0\.0\.1|localhost|\[::1\])(:[0-9]{1,5})?", request.headers.get("host", "")):
             raise Forbidden("this page answers only as 127.0.0.1 or localhost. Use one of those names.")
@@ -54,6 +57,8 @@ class LoopbackGate:
 
 
 def application(gate: LoopbackGate) -> Starlette:
+    """Build the application: the pages, `/metrics` and `/healthz`."""
+
     async def health(request: Request) -> Response:
         with suppress(TaskyardError):
             if not decode_json(await gate.send("GET", "/server", b""), ServerStatus).problem:
@@ -78,6 +83,7 @@ def application(gate: LoopbackGate) -> Starlette:
 
 
 def serve(gate: LoopbackGate, listener: socket.socket) -> None:
+    """Serve the pages on `listener` until the process is interrupted."""
     config = uvicorn.Config(
         application(gate),
         http="httptools",

@@ -8,20 +8,23 @@ from starlette.responses import Response
 from taskyard.model import api
 from taskyard.model.reporting import reports
 from taskyard.model.states import State
-from taskyard.web.addresses import wishes
+from taskyard.web.addresses import parse_query
 from taskyard.web.rendering import render
 from taskyard.web.visiting import Visit
 
 _WAITING_JOBS = 5
 
 
-class _Wishes(msgspec.Struct):
+class _OverviewQuery(msgspec.Struct):
+    """The query of the overview: how many hours its charts cover, and how many machines its list skips."""
+
     hours: Annotated[int, msgspec.Meta(ge=1, le=reports.HISTORY_HOURS)] = 6
     skip: api.Count = 0  # machines
 
 
 async def overview(visit: Visit) -> Response:
-    wanted = wishes(visit.request, _Wishes)
+    """Render the front page, with the cluster's load, queues, pools, machines and waiting jobs."""
+    wanted = parse_query(visit.request, _OverviewQuery)
     part = reports.MachinesQuery(skip=wanted.skip)
     waiting = reports.SearchQuery(state=State.WAITING, limit=_WAITING_JOBS)
     return render(
@@ -43,6 +46,7 @@ class _Period(msgspec.Struct):
 
 
 async def usage(visit: Visit) -> Response:
-    since = wishes(visit.request, _Period).since
+    """Render the page of CPU and GPU hours by user and queue."""
+    since = parse_query(visit.request, _Period).since
     found = await visit.get("/usage", reports.Usage, reports.UsageQuery(since=since))
     return render(visit.request, "usage.html", since=since, usage=found)

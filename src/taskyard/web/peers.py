@@ -25,7 +25,10 @@ class Peer:
 
 
 def identified_peer(request: Request) -> Peer:
-    """Refuses a peer on this host whose account is unknown, since any other account here could pass for it."""
+    """Return the address and account that a request comes from.
+
+    A peer on this host whose account is unknown is refused, since any other account here could pass for it.
+    """
     theirs, ours = request.scope["client"], request.scope["server"]
     if not theirs:
         return Peer(None)
@@ -40,13 +43,19 @@ def identified_peer(request: Request) -> Peer:
 
 
 def _address(text: str) -> Address:
-    """A listener on [::] sees IPv4 peers as mapped addresses, which the kernel knows by their IPv4 form."""
+    """Parse an IP address.
+
+    An IPv4 address that a listener on [::] sees as mapped gets the IPv4 form, as in the kernel.
+    """
     address = ip_address(text)
     return (address.ipv4_mapped or address) if isinstance(address, IPv6Address) else address
 
 
 def _owner_of_socket(address: Address, port: int, to_address: Address, to_port: int) -> int | None:
-    """The account that owns this end of a TCP connection. None if it is elsewhere, has closed or cannot be seen."""
+    """Ask the kernel for the user id that owns one end of a TCP connection.
+
+    Return None if that end is on another host, has closed or cannot be seen.
+    """
     family = socket.AF_INET if address.version == 4 else socket.AF_INET6
     ends = struct.pack("!HH16s16s", port, to_port, address.packed, to_address.packed)
     query = struct.pack("=BBxxI36sIII", family, socket.IPPROTO_TCP, _ALL, ends, 0, _ALL, _ALL)

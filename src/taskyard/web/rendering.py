@@ -21,18 +21,18 @@ if TYPE_CHECKING:
     from jinja2 import Environment
 
 _REASONS = {
-    "no-workers": "no worker is there for it",
+    "no-workers": "no worker is attached for it",
     "no-eligible-worker": "no worker may take it",
     "too-big": "too big for any worker",
     "unknown-resource": "no worker has that resource",
     "busy": "the workers are busy",
-    "gpu-in-use": "a GPU is in outside use",
+    "gpu-in-use": "another program is using a GPU",
     "memory-pressure": "memory is short",
     "disk-pressure": "disk is short",
     "task-limit": "the workers are at their task limit",
     "quota": "at its queue's limit",
-    "reserved": "room is reserved for another job",
-    "evicting": "room is being cleared",
+    "reserved": "resources are reserved for another job",
+    "evicting": "tasks are being evicted for it",
     "too-few-workers": "too few workers",
     "end-of-life": "the workers end too soon",
     "pool-starting": "a pool is starting a worker",
@@ -50,13 +50,14 @@ _REASONS = {
 
 
 def render(request: Request, template: str, status: int = 200, **context: object) -> Response:
+    """Render a template as a response. A full page load also shows and clears the login's pending notices."""
     login = getattr(request.state, "login", None)
     notices: list[str] = []
     if login and "hx-request" not in request.headers:
         notices, login.notices = login.notices, []
 
     def link(**changes: object) -> str:
-        """This page, with other values in its query. None takes one out."""
+        """Return this page's address with other values in its query. None removes a value."""
         values = {name: value for name, value in {**request.query_params, **changes}.items() if value not in (None, "")}
         return f"{quote(request.scope['path'])}?{urlencode(values)}".rstrip("?")
 
@@ -66,11 +67,12 @@ def render(request: Request, template: str, status: int = 200, **context: object
 
 @cache
 def _environment() -> "Environment":
+    """Build the Jinja2 environment, with the filters and globals that the templates use."""
     from jinja2 import Environment, PackageLoader, StrictUndefined
     from markupsafe import Markup
 
     def sentences(text: str) -> Markup:
-        """A message as the command line words it, with its commands and options as code."""
+        """Format a command-line message as HTML, with its commands and options as code."""
         parts = re.split(r"(`[^`]*`|(?<!\S)--[a-z-]+)", printable(" ".join((text[:1].upper() + text[1:]).split())))
         code = Markup("<code>{}</code>").format
         return Markup().join(code(part.strip("`")) if at % 2 else part for at, part in enumerate(parts))
@@ -110,5 +112,6 @@ def _environment() -> "Environment":
 
 
 def _roughly(seconds: float) -> str:
+    """Format a duration in its largest whole unit, such as `3h`."""
     unit, size = next((each for each in (("d", 86400), ("h", 3600), ("m", 60)) if seconds >= each[1]), ("s", 1))
     return f"{max(seconds, 0) // size:.0f}{unit}"

@@ -1,4 +1,4 @@
-"""`token`, `login` and `logout`."""
+"""The commands `token`, `login` and `logout`."""
 
 import os
 import select
@@ -25,22 +25,32 @@ _PIPE_SECONDS = 5.0  # under `ssh HOST COMMAND`, stdin is a pipe that stays open
 
 @click.group()
 def token() -> None:
-    """Let people and machines in, and shut them out."""
+    """Create, list and revoke access tokens."""
 
 
 @token.command()
 @click.argument("name")
-@click.option("--role", type=click.Choice([role.value for role in Role]), default="user", help="By default, user.")
-@click.option("--user", metavar="USER", help="Whose it is. By default, NAME.")
+@click.option(
+    "--role",
+    type=click.Choice([role.value for role in Role]),
+    default="user",
+    help="What the token may do; user by default.",
+)
+@click.option("--user", metavar="USER", help="The user who owns the token; NAME by default.")
 @json_option
 def create(name: str, role: str, user: str | None, as_json: bool) -> None:
-    """Make a token, and print its join string.
+    """Create a token, and print its join string.
 
-    The string is a secret, and is shown only this once. A user's token can also attach that user's workers. A worker
-    token made without --user is a machine's: its workers may run everyone's tasks, as root or with --shared.
+    The join string is a secret, and is shown only once. Give it to `taskyard login` or `taskyard worker --join`.
+
+    A user's token can also attach that user's workers. A worker token made without --user belongs to a machine: its
+    workers may run everyone's tasks, when started as root or with --shared.
     """
     made = Client().create_token(name, role=role, user=user)
-    print_json(made) if as_json else say(made.join)
+    if as_json:
+        print_json(made)
+    else:
+        say(made.join)
 
 
 @token.command("ls")
@@ -67,26 +77,26 @@ def _day(moment: float) -> str:
 @token.command()
 @click.argument("name")
 def revoke(name: str) -> None:
-    """Revoke a token, and end its open connections.
+    """Revoke a token, and close its connections.
 
     Its workers stop their tasks and exit. Its jobs stay until someone cancels them, but cannot submit more.
     """
     client = Client()
-    remedies = _left_behind(client, name)  # first, since it may be this client's own token
+    remedies = _clean_up_advice(client, name)  # first, since it may be this client's own token
     client.revoke_token(name)
     for line in (f"revoked {name}", *remedies):
         notify(line)
 
 
-def _left_behind(client: Client, name: str) -> list[str]:
-    """What a user still holds once their last token has gone."""
+def _clean_up_advice(client: Client, name: str) -> list[str]:
+    """Return advice on the jobs and workers that a user still has, if this is that user's last token."""
     users = {each.name: each.user for each in client.tokens()}
     if (user := users.pop(name, None)) is None or user in (*users.values(), client.identity().user):
         return []
     jobs = [str(job.id) for job in client.jobs(user=user) if job.ended_at is None]
     cancel = f"{user} has {plural(len(jobs), 'unfinished job')}; to end that, run `taskyard cancel {','.join(jobs)}`"
     return [cancel] * bool(jobs) + [
-        f"worker {each.name} is shut out; to free what it holds, run `taskyard forget {each.name}`"
+        f"worker {each.name} can no longer connect; to free its resources, run `taskyard forget {each.name}`"
         for each in client.workers()
         if each.user == user and not each.pool
     ]
@@ -94,18 +104,22 @@ def _left_behind(client: Client, name: str) -> list[str]:
 
 @click.command()
 @click.argument("string", envvar="TASKYARD_JOIN", required=False)
-@click.option("--worker", is_flag=True, help="Also keep a worker for your tasks on this host, until `logout`.")
+@click.option(
+    "--worker", is_flag=True, help="Also run a worker for your own tasks on this host, until `taskyard logout`."
+)
 def login(string: str | None, worker: bool) -> None:
-    """Use the server of a join string from now on.
+    """Log in to a server, so that later commands use it.
 
-    Without STRING, or with -, it is asked for or read from stdin, which keeps it out of process lists; so does
-    TASKYARD_JOIN. Once you are logged in, `login --worker` needs none, but still uses one that is piped to it.
+    STRING is a join string from `taskyard token create`. To keep it out of process lists, set TASKYARD_JOIN, or leave
+    it out or give -, and it is asked for or read from stdin.
+
+    Once you are logged in, `login --worker` needs no join string, but it uses one that is piped to it.
     """
     path = login_path()
     if worker and string is None and os.path.exists(path):
         endpoint = _piped_or_saved(path)
     else:
-        endpoint = parse_endpoint(_pasted() if string in (None, "-") else string or "")
+        endpoint = parse_endpoint(_read_join_string() if string in (None, "-") else string or "")
     identity = (client := Client(endpoint.text())).identity()
     if identity.role is Role.WORKER:
         raise BadInput("this join string can only attach workers. Give it to `taskyard worker --join`.")
@@ -129,10 +143,11 @@ def login(string: str | None, worker: bool) -> None:
             notify(f"it will not come back after a reboot, and may end with your session: {problem}")
             notify("`taskyard login --worker` starts it again")
         if lock_holder(home.automatic_worker_lock) not in {None, *_pids_here(client)}:
-            notify("a server of your own also hands out this host's room; `taskyard server stop` ends that")
+            notify("a server of your own also schedules tasks on this host; `taskyard server stop` ends that")
 
 
-def _pasted() -> str:
+def _read_join_string() -> str:
+    """Read a join string from stdin, without showing it on a terminal."""
     if sys.stdin is None:  # it was closed
         return ""
     return getpass("Join string (not shown): ") if sys.stdin.isatty() else sys.stdin.readline()
@@ -142,19 +157,19 @@ def _piped_or_saved(path: str) -> Endpoint:
     """Return the join string on stdin, or else the saved login. If the server refuses that, ask for a new string."""
     is_piped = sys.stdin is not None and not sys.stdin.isatty()
     has_arrived = is_piped and bool(select.select([sys.stdin], [], [], _PIPE_SECONDS)[0])
-    if has_arrived and (line := _pasted().strip()):
+    if has_arrived and (line := _read_join_string().strip()):
         try:
             return parse_endpoint(line)
         except BadInput as error:
             raise BadInput(f"stdin: {error}\nTo keep your saved login instead, add `< /dev/null`.") from None
     if (saved := read_login(path)) is None:
-        return parse_endpoint(_pasted())
+        return parse_endpoint(_read_join_string())
     try:
         Client(saved.text()).identity()
     except Unauthorized:
         if not has_arrived:
             notify("the server refuses your saved login, so a new join string is needed")
-            if line := _pasted().strip():
+            if line := _read_join_string().strip():
                 return parse_endpoint(line)
         raise
     if is_piped and not has_arrived:
@@ -163,6 +178,7 @@ def _piped_or_saved(path: str) -> Endpoint:
 
 
 def _pids_here(client: Client) -> list[int]:
+    """Return the process ids of the server's workers on this host."""
     return [each.pid for each in client.workers() if each.host == socket.gethostname()]
 
 
@@ -179,9 +195,10 @@ def _needs_new_worker(home: Home, path: str, endpoint: Endpoint, client: Client)
 
 @click.command()
 def logout() -> None:
-    """Forget the login, and use the local server again.
+    """Log out, and use the local server again.
 
-    The worker of `login --worker` ends once its tasks have. The token stays valid until an admin revokes it.
+    A worker that `login --worker` started exits once its tasks have finished. The token stays valid until an admin
+    revokes it.
     """
     if pid := kept_worker.dismiss(Home()):
         notify(f"your worker will end once its tasks have; `kill {pid}` stops them now")

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 @click.argument("shell", type=click.Choice(["bash", "zsh", "fish"]))
 @click.pass_context
 def completion(ctx: click.Context, shell: str) -> None:
-    """Print the script that completes commands in a shell.
+    """Print a script that sets up tab completion in a shell.
 
     \b
       bash, in ~/.bashrc:   eval "$(taskyard completion bash)"
@@ -31,38 +31,44 @@ def completion(ctx: click.Context, shell: str) -> None:
     click.echo(kind(ctx.find_root().command, {}, "taskyard", "_TASKYARD_COMPLETE").source())
 
 
-def _from_server(begun: str, fetch: Callable[[Client], Iterable[tuple[str, str]]]) -> "list[CompletionItem]":
+def _from_server(prefix: str, fetch: Callable[[Client], Iterable[tuple[str, str]]]) -> "list[CompletionItem]":
+    """Return the (value, description) pairs from `fetch` that start with `prefix`. Errors give no completions."""
     from click.shell_completion import CompletionItem
 
     try:
         found = list(fetch(Client(start=False)))
     except TaskyardError:
         return []
-    return [CompletionItem(value, help=printable(about)) for value, about in found if value.startswith(begun)]
+    return [CompletionItem(value, help=printable(about)) for value, about in found if value.startswith(prefix)]
 
 
-def job_ids(ctx: click.Context, parameter: click.Parameter, begun: str) -> "list[CompletionItem]":
+def job_ids(ctx: click.Context, parameter: click.Parameter, prefix: str) -> "list[CompletionItem]":
+    """Complete the id of an unfinished or recent job."""
     return _from_server(
-        begun, lambda client: ((str(job.id), f"{job.name}, {job.state}") for job in client.jobs()[-200:])
+        prefix, lambda client: ((str(job.id), f"{job.name}, {job.state}") for job in client.jobs()[-200:])
     )
 
 
-def worker_names(ctx: click.Context, parameter: click.Parameter, begun: str) -> "list[CompletionItem]":
-    return _from_server(begun, lambda client: ((worker.name, worker.state) for worker in client.workers()))
+def worker_names(ctx: click.Context, parameter: click.Parameter, prefix: str) -> "list[CompletionItem]":
+    """Complete a worker's name."""
+    return _from_server(prefix, lambda client: ((worker.name, worker.state) for worker in client.workers()))
 
 
-def file_names(ctx: click.Context, parameter: click.Parameter, begun: str) -> "list[CompletionItem]":
+def file_names(ctx: click.Context, parameter: click.Parameter, prefix: str) -> "list[CompletionItem]":
+    """Let the shell complete a file name."""
     from click.shell_completion import CompletionItem
 
-    return [CompletionItem(begun, type="file")]
+    return [CompletionItem(prefix, type="file")]
 
 
-def queue_names(ctx: click.Context, parameter: click.Parameter, begun: str) -> "list[CompletionItem]":
-    return _from_server(begun, lambda client: ((queue.name, f"weight {queue.weight:g}") for queue in client.queues()))
+def queue_names(ctx: click.Context, parameter: click.Parameter, prefix: str) -> "list[CompletionItem]":
+    """Complete a queue's name."""
+    return _from_server(prefix, lambda client: ((queue.name, f"weight {queue.weight:g}") for queue in client.queues()))
 
 
-def setting_keys(ctx: click.Context, parameter: click.Parameter, begun: str) -> list[str]:
-    name = begun.split(".")[1] if begun.count(".") > 1 else DEFAULT_QUEUE
-    if begun.startswith("pools.") and begun.count(".") > 1:
-        return [key for field in POOL_SETTINGS if (key := f"pools.{name}.{field}").startswith(begun)]
-    return [key for key in (*SETTINGS, *(f"queues.{name}.{key}" for key in QUEUE_SETTINGS)) if key.startswith(begun)]
+def setting_keys(ctx: click.Context, parameter: click.Parameter, prefix: str) -> list[str]:
+    """Complete the key of a setting, without asking the server."""
+    name = prefix.split(".")[1] if prefix.count(".") > 1 else DEFAULT_QUEUE
+    if prefix.startswith("pools.") and prefix.count(".") > 1:
+        return [key for field in POOL_SETTINGS if (key := f"pools.{name}.{field}").startswith(prefix)]
+    return [key for key in (*SETTINGS, *(f"queues.{name}.{key}" for key in QUEUE_SETTINGS)) if key.startswith(prefix)]

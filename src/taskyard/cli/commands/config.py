@@ -1,4 +1,4 @@
-"""`config`."""
+"""The command `config` and its subcommands."""
 
 import json
 from collections.abc import Collection, Iterator, Mapping
@@ -25,7 +25,10 @@ _key = click.argument("key", shell_complete=setting_keys)
 @json_option
 @click.pass_context
 def config(ctx: click.Context, as_json: bool) -> None:
-    """List or change settings. Changes are saved, and hold at once."""
+    """List or change the server's settings.
+
+    With no subcommand, list them all. Changes are saved, and take effect at once.
+    """
     if ctx.invoked_subcommand:
         ctx.default_map = {ctx.invoked_subcommand: {"as_json": as_json}}
         return
@@ -50,10 +53,14 @@ def get(key: str, as_json: bool) -> None:
     values = Client().config()
     _check_exists(key, values)
     value = values.get(key, settings.default_of(key, values))
-    print_json(value) if as_json else say(setting_text(value))
+    if as_json:
+        print_json(value)
+    else:
+        say(setting_text(value))
 
 
 def _check_exists(key: str, values: Mapping[str, Value]) -> None:
+    """Raise `NotFound` if the key belongs to a queue or pool that does not exist."""
     if key.startswith("queues.") and f"queues.{(name := key.split('.')[1])}.weight" not in values:
         raise NotFound(f"there is no queue named {quoted(name)}. `taskyard queues` lists them.")
     if key.startswith("pools.") and (name := key.split(".")[1]) not in settings.pool_names(values):
@@ -65,7 +72,10 @@ def _check_exists(key: str, values: Mapping[str, Value]) -> None:
 @click.argument("value")
 @json_option
 def set_(key: str, value: str, as_json: bool) -> None:
-    """Change one setting. A setting of a queue or pool that does not exist makes it."""
+    """Change one setting.
+
+    If the key names a queue or pool that does not exist, that queue or pool is created.
+    """
     _change_one(key, value, as_json)
 
 
@@ -73,7 +83,7 @@ def set_(key: str, value: str, as_json: bool) -> None:
 @_key
 @json_option
 def unset(key: str, as_json: bool) -> None:
-    """Give one setting its default again.
+    """Reset one setting to its default.
 
     `unset queues.NAME` removes that queue, and moves its jobs to the default one. `unset pools.NAME` removes that
     pool, whose workers finish their tasks and stop.
@@ -87,7 +97,10 @@ def unset(key: str, as_json: bool) -> None:
 @click.argument("file", type=click.Path(allow_dash=True, readable=False))
 @json_option
 def apply(file: str, as_json: bool) -> None:
-    """Change all the settings that a TOML file names, or none."""
+    """Change the settings that a TOML file lists.
+
+    If any of them is wrong, none is changed.
+    """
     import tomllib
 
     try:
@@ -109,7 +122,7 @@ def apply(file: str, as_json: bool) -> None:
 
 @contextmanager
 def _changing(changes: Mapping[str, Value]) -> Iterator[dict[str, Value]]:
-    """Make the changes and give every setting. Once the caller has reported them, add what may be a surprise."""
+    """Apply the changes and yield all settings. After the caller has reported them, print any warnings."""
     settings.read_changes(changes)  # a mistake must not start a server
     client = Client()
     before = client.config()
@@ -119,10 +132,11 @@ def _changing(changes: Mapping[str, Value]) -> Iterator[dict[str, Value]]:
         *config_notices.of_unknown_names(client, changes, after),
     ):
         notify(notice)
-    _warn_of_lent_rights(client, changes, after)
+    _warn_of_admin_rights(client, changes, after)
 
 
 def _flattened(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Value]]:
+    """Turn nested TOML tables into pairs of a dotted key and its value."""
     for key, value in table.items():
         if isinstance(value, dict) and key == "labels" and prefix.count(".") == 2:
             yield prefix + key, [f"{name}={label}" for name, label in value.items()]
@@ -158,13 +172,16 @@ def _describe_change(key: str, values: Mapping[str, Value]) -> None:
                 notify(lacking(name, pool))
 
 
-def _warn_of_lent_rights(client: Client, changed: Collection[str], values: Mapping[str, Value]) -> None:
-    """These providers start their workers under the server's account, to which its socket is open."""
+def _warn_of_admin_rights(client: Client, changed: Collection[str], values: Mapping[str, Value]) -> None:
+    """Warn if a changed pool gives other users' tasks the rights of an admin.
+
+    The local and slurm providers start workers under the server's account, which can open the server's socket.
+    """
     for name, pool in settings.in_force(values).pools.items():
         is_touched = any(f"pools.{name}.{key}" in changed for key in ("provider", "shared", "owner"))
         if is_touched and pool.provider in ("local", "slurm") and (pool.shared or pool.owner != client.identity().user):
             whose = "everyone's" if pool.shared else f"{pool.owner}'s"
             notify(
                 f"pool {name} runs {whose} tasks under the server's account, so they can do all that an admin can.\n"
-                "Where that is too much trust, use workers of one's own, or a root worker."
+                "If that is too much trust, let each user run their own workers, or run a worker as root."
             )

@@ -21,6 +21,7 @@ def of_new_names(before: Mapping[str, Value], after: Mapping[str, Value]) -> Ite
 
 
 def _of_similar(kind: str, name: str, known: Collection[str]) -> Iterator[str]:
+    """Yield a warning if an existing queue or pool has a name like the new one's."""
     if similar := _closest(name, known):
         yield (
             f"there is also a {kind} named {similar}. "
@@ -47,6 +48,7 @@ def of_unknown_names(client: Client, changed: Collection[str], values: Mapping[s
 
 
 def _of_unknown(kind: str, names: Collection[str], known: Collection[str]) -> Iterator[str]:
+    """Yield a warning for each name that is not known, with the closest one that is."""
     for name in names:
         if name not in known:
             similar = _closest(name, known)
@@ -54,6 +56,6 @@ def _of_unknown(kind: str, names: Collection[str], known: Collection[str]) -> It
 
 
 def _closest(name: str, known: Collection[str]) -> str | None:
-    """The known name that is most like this one, ignoring case."""
+    """Return the known name that is most like this one, ignoring case."""
     by_folded = {each.casefold(): each for each in known}
     return next((by_folded[each] for each in get_close_matches(name.casefold(), by_folded, n=1)), None)

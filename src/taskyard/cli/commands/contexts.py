@@ -1,4 +1,4 @@
-"""`contexts`."""
+"""The command `contexts`."""
 
 import click
 
@@ -11,10 +11,13 @@ from taskyard.model.units import format_size
 
 
 @click.command()
-@click.option("--undeploy", type=int, metavar="ID", help="First let go of this context's deployed replicas.")
+@click.option("--undeploy", type=int, metavar="ID", help="Undeploy this context's replicas before listing.")
 @json_option
 def contexts(undeploy: int | None, as_json: bool) -> None:
-    """List the contexts of Python calls, and who holds each."""
+    """List the contexts of Python calls, and where each is loaded.
+
+    A context is costly state, such as a model, that a function marked with @taskyard.context loads once for many calls.
+    """
     client = Client()
     if undeploy is not None:
         deployed = sum(each.deployed for each in client.contexts() if each.id == undeploy)
@@ -34,6 +37,7 @@ def contexts(undeploy: int | None, as_json: bool) -> None:
 
 
 def _rows(context: ContextView) -> list[list[object]]:
+    """Return a table row for each replica of a context, or one row if it has none."""
     cells = [context.id, context.name, context.user, format_size(context.mem) if context.mem else ""]
     held = [[each.worker, ",".join(each.gpus), each.state, "yes" * each.deployed] for each in context.replicas]
     return [[*cells, *replica] for replica in held or [["", "", "not loaded", ""]]]

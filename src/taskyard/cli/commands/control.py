@@ -1,4 +1,4 @@
-"""`cancel`, `signal`, `retry`, `requeue`, `hold`, `release`, `update` and `prune`."""
+"""The commands `cancel`, `signal`, `retry`, `requeue`, `hold`, `release`, `update` and `prune`."""
 
 import os
 import signal as signals
@@ -8,7 +8,7 @@ import click
 
 from taskyard.cli.commands.completion import job_ids
 from taskyard.cli.commands.watching import wait_for
-from taskyard.cli.options import WHOM, Sectioned, ask_options, json_option, many_ids, one_id
+from taskyard.cli.options import WHOM, Sectioned, json_option, many_ids, one_id, request_options
 from taskyard.cli.terminal import notify, print_json
 from taskyard.client import BadInput, Client, TaskyardError
 from taskyard.model.api import Pruned, Steered
@@ -17,29 +17,33 @@ from taskyard.model.reporting.outcomes import headline
 from taskyard.model.text import plural
 
 
-def _report(action: str, steered: Steered, as_json: bool) -> int:
+def _report(action: str, result: Steered, as_json: bool) -> int:
     """Say what the request did, and return the exit status."""
     if as_json:
-        print_json(steered)
-    elif not steered.jobs:
-        notify(headline(action, steered))
+        print_json(result)
+    elif not result.jobs:
+        notify(headline(action, result))
     else:
-        subject = f"job {steered.jobs[0]}" if len(steered.jobs) == 1 else plural(len(steered.jobs), "job")
-        notify(f"{headline(action, steered)} ({subject}: {describe_counts(steered.counts) or 'no tasks'})")
-    for line in (*steered.notices, *steered.problems):
+        subject = f"job {result.jobs[0]}" if len(result.jobs) == 1 else plural(len(result.jobs), "job")
+        notify(f"{headline(action, result)} ({subject}: {describe_counts(result.counts) or 'no tasks'})")
+    for line in (*result.notices, *result.problems):
         notify(line)
-    return int(bool(steered.problems))
+    return int(bool(result.problems))
 
 
 @click.command()
 @click.argument("ids", nargs=-1, shell_complete=job_ids)
-@click.option("--waiting", is_flag=True, help="Only what has not started; without IDS, all of your own.")
+@click.option(
+    "--waiting",
+    is_flag=True,
+    help="Cancel only tasks that have not started. Without IDS, cancel all of yours that wait.",
+)
 @json_option
 def cancel(ids: tuple[str, ...], waiting: bool, as_json: bool) -> int:
     """Cancel jobs or tasks, running or not.
 
-    A running task gets TERM, and KILL after kill_grace. `all` names all your unfinished jobs. If a
-    task's worker does not answer, the cancel is pending until it does.
+    A running task gets TERM, and then KILL after the kill_grace setting. `all` names all your unfinished jobs. If a
+    task's worker does not answer, the cancellation stays pending until it does.
     """
     if not ids and not waiting:
         raise BadInput("nothing to cancel was named. Give ids such as 12, 12-20, last or all; or use --waiting.")
@@ -53,39 +57,39 @@ def cancel(ids: tuple[str, ...], waiting: bool, as_json: bool) -> int:
 @json_option
 def signal(id: str, name: str, to: str, as_json: bool) -> int:
     """Send a signal, such as USR1, to running tasks."""
-    steered = Client().signal(id, name, to=to)
-    if not (steered.changed or steered.problems):
+    result = Client().signal(id, name, to=to)
+    if not (result.changed or result.problems):
         raise TaskyardError(f"no task of {id} is running. See `taskyard show {id}`.")
-    return _report("signal", steered, as_json)
+    return _report("signal", result, as_json)
 
 
 @click.command()
 @many_ids
-@click.option("--mem", metavar="SIZE", help="With this memory limit.")
-@click.option("--time", metavar="DURATION", help="With this time limit.")
-@click.option("--force", is_flag=True, help="Even if a silent worker may still be running them.")
-@click.option("--wait", is_flag=True, help="Then wait, as `taskyard wait` does.")
+@click.option("--mem", metavar="SIZE", help="Set a new memory limit for the retried tasks.")
+@click.option("--time", metavar="DURATION", help="Set a new time limit for the retried tasks.")
+@click.option("--force", is_flag=True, help="Retry even if an unreachable worker may still be running the tasks.")
+@click.option("--wait", is_flag=True, help="Wait for the tasks to finish, as `taskyard wait` does.")
 @json_option
 def retry(ids: tuple[str, ...], mem: str | None, time: str | None, force: bool, wait: bool, as_json: bool) -> int:
-    """Run again the tasks that did not succeed.
+    """Retry the tasks that did not succeed.
 
-    What was skipped because of them waits again too.
+    Tasks that were skipped because of them go back in the queue too.
     """
     client = Client(revive=False)
-    steered = client.retry(ids, mem=mem, time=time, force=force)
-    status = _report("retry", steered, as_json and not wait)
+    result = client.retry(ids, mem=mem, time=time, force=force)
+    status = _report("retry", result, as_json and not wait)
     return wait_for(client, ids, None, as_json) if wait else status
 
 
 @click.command()
 @many_ids
-@click.option("--hold", "held", is_flag=True, help="Then keep them until `taskyard release`.")
+@click.option("--hold", "held", is_flag=True, help="Hold the requeued tasks until `taskyard release`.")
 @json_option
 def requeue(ids: tuple[str, ...], held: bool, as_json: bool) -> int:
-    """Stop tasks, and let them start over.
+    """Put running or finished tasks back in the queue.
 
-    A running task gets TERM, and KILL after kill_grace, and then waits again however it exits. One that has ended,
-    even in success, waits again at once. A task may requeue itself.
+    A running task gets TERM, and then KILL after the kill_grace setting. It is requeued whatever its exit status. A
+    finished task is requeued at once, even if it succeeded. A task may requeue itself.
     """
     if "TASKYARD_JOB_ID" in os.environ:  # the TERM is for the task, which would take this command's death for a failure
         signals.signal(signals.SIGTERM, signals.SIG_IGN)
@@ -96,7 +100,7 @@ def requeue(ids: tuple[str, ...], held: bool, as_json: bool) -> int:
 @many_ids
 @json_option
 def hold(ids: tuple[str, ...], as_json: bool) -> int:
-    """Keep tasks that have not started from starting."""
+    """Keep waiting tasks from starting until they are released."""
     return _report("hold", Client().hold(ids), as_json)
 
 
@@ -108,24 +112,28 @@ def release(ids: tuple[str, ...], as_json: bool) -> int:
     return _report("release", Client().release(ids), as_json)
 
 
-@click.command(cls=Sectioned, params=ask_options())
+@click.command(cls=Sectioned, params=request_options())
 @many_ids
 @json_option
 def update(ids: tuple[str, ...], as_json: bool, **changes: Any) -> int:
-    """Change what tasks ask for.
+    """Change the resources, limits, priority or queue of tasks.
 
-    A running task takes only a new --time, counted from its start, or a new --queue. An update that changes nothing
-    fails.
+    For a running task, only --time and --queue can change, and the new time limit counts from the task's start. An
+    update that changes nothing fails.
     """
-    steered = Client().update(ids, **changes)
-    if not steered.changed_jobs:
-        raise TaskyardError("\n".join(["nothing was updated: the job already has these values.", *steered.notices]))
-    return _report("update", steered, as_json)
+    result = Client().update(ids, **changes)
+    if not result.changed_jobs:
+        raise TaskyardError("\n".join(["nothing was updated: the job already has these values.", *result.notices]))
+    return _report("update", result, as_json)
 
 
 @click.command()
 @click.argument("ids", nargs=-1, shell_complete=job_ids)
-@click.option("--older-than", metavar="DURATION", help="In place of IDS, for admins. 0s is every finished job.")
+@click.option(
+    "--older-than",
+    metavar="DURATION",
+    help="Delete all jobs that finished longer ago than this; 0s means every finished job. Admins only.",
+)
 @json_option
 def prune(ids: tuple[str, ...], older_than: str | None, as_json: bool) -> int:
     """Delete finished jobs, their environment and their output.

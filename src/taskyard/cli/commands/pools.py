@@ -1,4 +1,4 @@
-"""`pools`."""
+"""The command `pools`."""
 
 import time
 
@@ -15,16 +15,17 @@ from taskyard.model.units import format_duration, format_size
 @click.command()
 @json_option
 def pools(as_json: bool) -> None:
-    """List the pools: their sizes, last error and next try.
+    """List the pools that start and stop workers on demand.
 
-    TARGET is how many workers a pool should have for the work that there is. The settings pools.NAME.* make a pool.
+    EACH is the size of one worker. TARGET is how many workers the pool needs for the current work. A pool's last error
+    and next try are shown below the table. To create a pool, set pools.NAME.* with `taskyard config`.
     """
     found = Client().pools()
     if as_json:
         print_json(found)
         return
     if not found:
-        notify("there is no pool; `taskyard config set pools.NAME.provider local` begins one")
+        notify("there is no pool; `taskyard config set pools.NAME.provider local` creates one")
         return
     heads = ["POOL", "PROVIDER", "EACH", "MIN", "MAX", "TARGET", "STARTING", "BUSY", "IDLE", "STOPPING"]
     print_table(heads, list(map(_row, found)), shrink=["POOL", "EACH"])
@@ -41,6 +42,7 @@ def _row(pool: PoolView) -> list[object]:
 
 
 def _notes(pool: PoolView) -> list[str]:
+    """Return the lines to print below the table for a pool: what it lacks or waits for, and its last error."""
     notes, now = [], time.time()
     if pool.removed:
         notes.append(f"removed, and waiting for the end of {', '.join(pool.workers[:10])}")

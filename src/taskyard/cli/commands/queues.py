@@ -1,4 +1,4 @@
-"""`queues`."""
+"""The command `queues`."""
 
 import click
 
@@ -12,10 +12,10 @@ from taskyard.model.units import format_size
 @click.command()
 @json_option
 def queues(as_json: bool) -> None:
-    """List the queues: their shares, and who uses them.
+    """List the queues, their fair shares and their use.
 
-    SHARE is the part of the cluster that a queue's weight gives it when all are busy. USED is the largest part of any
-    one resource that it holds. Preemptible tasks count in neither USED nor RUNNING.
+    SHARE is the fraction of the cluster that a queue gets when all queues are busy. USED is the largest fraction of any
+    one resource that its tasks hold now. Preemptible tasks count in neither USED nor RUNNING.
     """
     found = Client().queues()
     if as_json:
@@ -36,15 +36,17 @@ def _user_rows(queue: QueueView) -> list[list[object]]:
 
 
 def _cells(use: UseView, max_cpus: float | None, max_gpus: float | None) -> list[object]:
+    """Return the cells from CPUS to WAITING, for a queue or for one of its users."""
     return [
-        _against(use.cpus, max_cpus),
+        _used_of_limit(use.cpus, max_cpus),
         format_size(use.mem) if use.mem else "",
-        _against(use.gpus, max_gpus) if use.gpus or max_gpus is not None else "",
+        _used_of_limit(use.gpus, max_gpus) if use.gpus or max_gpus is not None else "",
         use.running,
         use.preemptible or "",
         use.waiting,
     ]
 
 
-def _against(held: float, cap: float | None) -> str:
+def _used_of_limit(held: float, cap: float | None) -> str:
+    """Format an amount as `3/8`, or as `3` if it has no limit."""
     return f"{held:g}" if cap is None else f"{held:g}/{cap:g}"

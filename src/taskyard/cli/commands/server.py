@@ -1,4 +1,4 @@
-"""`server`."""
+"""The command `server` and its subcommands."""
 
 import os
 import sys
@@ -22,34 +22,50 @@ _OPTIONS = [
     click.option(
         "--worker/--no-worker",
         default=None,
-        help="Keep a worker on this machine, or do not. Like the options below, it is remembered for the next start.",
+        help="Whether to run a worker on this machine. This and the options below are remembered for the next start.",
     ),
-    click.option("--listen", metavar="HOST:PORT", help="Also serve other machines and users, over TLS. Or none."),
+    click.option(
+        "--listen",
+        metavar="HOST:PORT",
+        help="Accept other machines and users at this address, over TLS. `none` turns that off.",
+    ),
     click.option(
         "--advertise",
         metavar="HOST:PORT",
         multiple=True,
-        help="The address for join strings, if others reach it at another. Repeatable. Or none.",
+        help="The address to put in join strings, if it differs from --listen. Repeatable. `none` clears it.",
     ),
     click.option(
-        "--tls-cert", metavar="FILE", help="Your own certificate chain, as PEM. Or none, for a self-made one."
+        "--tls-cert",
+        metavar="FILE",
+        help="Use this certificate chain, in PEM format. `none` goes back to a self-signed one.",
     ),
-    click.option("--tls-key", metavar="FILE", help="Its key, unless that is in the same file."),
-    click.option("--store", metavar="URL", help="Keep jobs in PostgreSQL, where a second server stands by. Or sqlite."),
+    click.option("--tls-key", metavar="FILE", help="The certificate's private key, unless it is in the same file."),
     click.option(
-        "--files", metavar="DIR", help="A folder for output and large values that such servers share. Or none."
+        "--store",
+        metavar="URL",
+        help="Keep jobs in this PostgreSQL database, which allows a standby server. `sqlite` is the default.",
+    ),
+    click.option(
+        "--files",
+        metavar="DIR",
+        help="Keep output and large values in this folder, shared by the servers of one --store. `none` clears it.",
     ),
 ]
 
 
 def _server_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Add the options that all commands which start a server share."""
     for option in reversed(_OPTIONS):
         command = option(command)
     return command
 
 
 def _changes(given: dict[str, Any]) -> dict[str, Any]:
-    """Checked here, before a running server is ended for them."""
+    """Check the given options, and return them as changes to the remembered `ServerOptions`.
+
+    They are checked here so that a mistake is found before a running server is stopped.
+    """
     changes = {name: value for name, value in given.items() if value not in (None, ())}
     for name, nothing in (("listen", None), ("advertise", ())):
         if changes.get(name) in ("none", ("none",)):
@@ -76,11 +92,12 @@ def _changes(given: dict[str, Any]) -> dict[str, Any]:
 
 
 def _full_path(path: str) -> str:
-    """Expand `~` too, which the shell leaves alone in `--files=~/x`."""
+    """Return the absolute path. This expands `~` too, which the shell leaves alone in `--files=~/x`."""
     return os.path.abspath(os.path.expanduser(path))
 
 
 def _check_store(url: str) -> None:
+    """Raise `BadInput` unless the URL names a PostgreSQL database that accepts a connection."""
     from taskyard.store.database import NO_DRIVER, DatabaseError
 
     if not url.startswith(("postgresql://", "postgres://")):
@@ -96,7 +113,8 @@ def _check_store(url: str) -> None:
         raise BadInput(database.explain(error)) from None
 
 
-def _whereabouts(home: Home) -> str:
+def _describe_running(home: Home) -> str:
+    """Return the words that follow "the server is running": its pid, and its address or standby role."""
     listen, found = home.options().listen, local.status(home)
     if found.running and home.options().store and not found.leader:
         return f"as a standby (pid {found.pid}){f', but {found.problem}' if found.problem else ''}"
@@ -104,7 +122,7 @@ def _whereabouts(home: Home) -> str:
 
 
 def _mention_other_server() -> None:
-    """Say so if other commands go to a server at an address, while this one acted on the local home's."""
+    """Warn if other commands use a remote server, since this command acted on the local one."""
     with suppress(BadInput):  # a damaged login must not fail a command that has done its work without it
         if (other := configured_server()) and other.addresses:
             notify(f"this command acts only on the local server, and your other commands use {other}")
@@ -112,16 +130,16 @@ def _mention_other_server() -> None:
 
 @click.group()
 def server() -> None:
-    """Start, stop and look after the local server."""
+    """Start, stop and manage the local server."""
 
 
 @server.command()
 @_server_options
 def start(**given: Any) -> None:
-    """Start it in the background, and return once it is ready."""
+    """Start the server in the background, and wait until it is ready."""
     home = Home()
     started = local.start(home, _changes(given))
-    notify(f"the server {'is' if started else 'was already'} running {_whereabouts(home)}")
+    notify(f"the server {'is' if started else 'was already'} running {_describe_running(home)}")
     _mention_other_server()
 
 
@@ -130,7 +148,7 @@ def start(**given: Any) -> None:
 @click.option("--systemd", "by_systemd", is_flag=True, hidden=True)
 @click.option("--options-from", type=int, hidden=True)
 def run(by_systemd: bool, options_from: int | None, **given: Any) -> None:
-    """Run it in the foreground."""
+    """Run the server in the foreground."""
     home = Home()
     options = msgspec.structs.replace(local.chosen_options(home, _changes(given)), systemd=by_systemd)
     if options_from is not None:
@@ -144,7 +162,10 @@ def run(by_systemd: bool, options_from: int | None, **given: Any) -> None:
 
 
 def _run_without_arguments(options: ServerOptions) -> None:
-    """Start again in this process, since anyone can read its arguments and the URL may hold a password."""
+    """Re-execute `server run` with the options in a hidden file instead of on the command line.
+
+    Anyone can read a process's arguments, and the store's URL may hold a password.
+    """
     import tempfile
 
     with tempfile.TemporaryFile() as nameless:
@@ -157,18 +178,18 @@ def _run_without_arguments(options: ServerOptions) -> None:
 @server.command()
 @_server_options
 def restart(**given: Any) -> None:
-    """Start it again, as after an upgrade. Tasks keep running."""
+    """Restart the server, as after an upgrade. Tasks keep running."""
     home = Home()
     local.restart(home, _changes(given))
-    notify(f"the server is running {_whereabouts(home)}")
+    notify(f"the server is running {_describe_running(home)}")
     _mention_other_server()
 
 
 @server.command()
-@click.option("--drain", is_flag=True, help="First let the running tasks finish.")
+@click.option("--drain", is_flag=True, help="Wait for running tasks to finish first.")
 @click.option("--kill", is_flag=True, help="Stop the running tasks. They run again later, as their --rerun allows.")
 def stop(drain: bool, kill: bool) -> None:
-    """Stop it, and its worker. Jobs are kept."""
+    """Stop the server and its worker. Jobs are kept."""
     if drain and kill:
         raise BadInput("--drain waits for running tasks, and --kill stops them. Give only one.")
     notify("the server has stopped" if local.stop(Home(), drain=drain, kill=kill) else "the server was not running")
@@ -178,7 +199,10 @@ def stop(drain: bool, kill: bool) -> None:
 @server.command()
 @json_option
 def status(as_json: bool) -> int:
-    """Say whether it runs and leads; exit 1 if it does not run."""
+    """Show whether the server is running.
+
+    It also says whether the server is the leader or a standby. The exit status is 1 if it is not running.
+    """
     try:
         found = Client().status() if configured_server() else local.status(Home())
     except Unavailable as error:
@@ -196,7 +220,10 @@ def status(as_json: bool) -> int:
 @server.command()
 @_server_options
 def install(**given: Any) -> None:
-    """Run it as systemd user units, across logouts and reboots."""
+    """Install the server as a systemd user service.
+
+    The server and its worker then keep running after you log out, and start again after a reboot.
+    """
     for path in local.install(Home(), _changes(given)):
         notify(f"installed and started {path}")
     if refusal := systemd.enable_linger():
@@ -209,8 +236,8 @@ def install(**given: Any) -> None:
 def backup(file: str) -> None:
     """Copy the database to a new FILE, while the server runs.
 
-    The copy is a SQLite file, also of a store in PostgreSQL. Output and the large values of Python calls are not in
-    it. Copy those afterwards, from store/output and store/blobs, or from under --files.
+    The copy is a SQLite file, even if the store is PostgreSQL. It leaves out task output and the large values of Python
+    calls. Copy those afterwards, from store/output and store/blobs, or from the folder given to --files.
     """
     (client := Client()).backup(os.path.expanduser(file))
     notify(f"wrote {file}" + (" on the server's host" if client.endpoint.addresses else ""))

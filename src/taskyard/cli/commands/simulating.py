@@ -1,4 +1,4 @@
-"""`simulate` and `export`."""
+"""The commands `simulate` and `export`."""
 
 import gc
 import os
@@ -21,6 +21,8 @@ _NEW_LINE_SECONDS = 5.0  # where stderr is no terminal
 
 
 class _Meter:
+    """Shows a simulation's progress on stderr: as a bar on a terminal, and otherwise as a line now and then."""
+
     def __init__(self) -> None:
         self._columns = columns_of(2) if can_redraw() else None
         self._due = time.monotonic() + (_FIRST_DRAW_SECONDS if self._columns else _NEW_LINE_SECONDS)
@@ -50,22 +52,24 @@ class _Meter:
     "--cluster",
     type=click.Path(readable=False),
     metavar="FILE",
-    help="The workers, in TOML or as Alibaba's list of nodes. By default, those of the trace.",
+    help="Read the workers from this TOML file or Alibaba node list, instead of from the trace.",
 )
-@click.option("--set", "changes", multiple=True, metavar="KEY=VALUE", help="Change a setting. Repeatable.")
+@click.option(
+    "--set", "changes", multiple=True, metavar="KEY=VALUE", help="Change a setting for the simulation. Repeatable."
+)
 @click.option(
     "--compare",
     multiple=True,
     metavar="KEY=A,B",
-    help="One run for each value of a setting, of seed, or of cluster (own is the trace's). Repeatable.",
+    help="Run once for each value, and compare. KEY is a setting, seed or cluster (`own` is the trace's). Repeatable.",
 )
 @click.option(
     "--fill",
     type=float,
     metavar="RATIO",
-    help="Test packing: offer tasks once each until they ask for this many times the GPUs. None ends.",
+    help="Test packing: offer each task once, until they have asked for RATIO times all GPUs. No task ends.",
 )
-@click.option("--seed", type=Bounded(2**63), default=0, metavar="N", help="For all that is random.")
+@click.option("--seed", type=Bounded(2**63), default=0, metavar="N", help="The seed for random choices; 0 by default.")
 @click.option("--report", type=click.Path(readable=False), metavar="FILE", help="Also write an HTML page with plots.")
 @json_option
 def simulate(
@@ -81,7 +85,7 @@ def simulate(
     """Replay a workload on the scheduler, in virtual time.
 
     TRACE is the output of `taskyard export` or of `sacct --parsable2`, a log in Standard Workload Format, or Alibaba's
-    list of tasks. It may be compressed with gzip, and - is stdin. No server is needed, and none is touched.
+    list of tasks. It may be compressed with gzip, and - is stdin. It does not use a server.
 
     \b
       taskyard export --since 30d > month.jsonl
@@ -117,6 +121,7 @@ def simulate(
 
 
 def _compared(texts: tuple[str, ...]) -> dict[str, list[str]]:
+    """Parse the `--compare` options into the list of values for each key."""
     compared = {key: [each.strip() for each in text.split(",")] for key, text in pairs("--compare", texts).items()}
     for key, values in compared.items():
         if not all(values) or len(set(values)) < len(values):
@@ -125,7 +130,7 @@ def _compared(texts: tuple[str, ...]) -> dict[str, list[str]]:
 
 
 def _check_report(path: str, inputs: list[str]) -> None:
-    """Before the runs, which may be long."""
+    """Check that the report's path is usable and is not an input. This is done first, as the runs may be long."""
     if not path or os.path.isdir(path) or not os.path.isdir(os.path.dirname(path) or "."):
         raise BadInput(f"--report: {quoted(path)} is no file in a folder that exists. Give one, such as report.html.")
     if os.path.realpath(path) in map(os.path.realpath, inputs):
@@ -133,13 +138,14 @@ def _check_report(path: str, inputs: list[str]) -> None:
 
 
 @click.command()
-@click.option("--since", metavar="DURATION", help="Only the jobs that were submitted this long ago or later.")
+@click.option("--since", metavar="DURATION", help="Export only the jobs submitted within this time, such as 30d.")
 @click.option("--json", is_flag=True, expose_value=False, hidden=True)  # it is JSON anyway
 def export(since: str | None) -> None:
-    """Print the history, as a workload for `simulate`.
+    """Print the job history as a workload for `simulate`.
 
-    It has the workers, and what each task that has run asked for, how long it waited and how long it ran: one JSON
-    object on each line. An admin's also has the settings. Commands, items and environments are never in it.
+    The output has one JSON object on each line. It lists the workers and, for each task that has run, what it asked
+    for, how long it waited and how long it ran. An admin's export also has the settings. Commands, items and
+    environments are never included.
     """
     client = Client()
     pages = client.history(since)

@@ -12,7 +12,9 @@ from taskyard.system.home import Home
 
 @click.command("slurm-path")
 def slurm_path() -> None:
-    """Print the folder of sbatch, squeue and their siblings.
+    """Print the folder of Taskyard's sbatch, squeue and the like.
+
+    Put it on your PATH to run Slurm scripts on Taskyard:
 
     \b
       export PATH="$(taskyard slurm-path):$PATH"
@@ -28,7 +30,7 @@ def slurm_path() -> None:
 
 
 def _write(path: str, content: bytes, mode: int) -> None:
-    """Another shell may be writing the same file, or running it."""
+    """Replace a file atomically if its content differs. Another shell may be writing or running the same file."""
     if os.path.exists(path):
         with open(path, "rb") as file:
             if file.read() == content:

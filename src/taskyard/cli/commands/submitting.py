@@ -1,4 +1,4 @@
-"""`run` and `submit`."""
+"""The commands `run` and `submit`."""
 
 import os
 from typing import Any
@@ -6,8 +6,8 @@ from typing import Any
 import click
 
 from taskyard.cli.commands.completion import file_names, job_ids
-from taskyard.cli.items import itemfiles, slips
-from taskyard.cli.options import ONCE, PAIRS, WHOM, Option, Sectioned, ask_options, json_option
+from taskyard.cli.items import itemfiles, mistakes
+from taskyard.cli.options import ONCE, PAIRS, WHOM, Option, Sectioned, json_option, request_options
 from taskyard.cli.terminal import notify, print_json, say
 from taskyard.client import Client, Job
 from taskyard.client.specs import job_spec
@@ -24,7 +24,8 @@ With --array or --each, these stand for each task's own value:
 
 
 def _options() -> list[click.Parameter]:
-    what, order, failing, how = "What to run", "When and where it runs", "After a failure", "Its surroundings"
+    """Return the options that `run` and `submit` share."""
+    what, order, failing, how = "What to run", "When and where it runs", "After a failure", "Environment and output"
     each = "What each task gets"
     ids: dict[str, Any] = {"section": order, "metavar": "IDS", "multiple": True, "shell_complete": job_ids}
     counts: dict[str, Any] = {"section": "Advanced", "type": int}
@@ -39,66 +40,123 @@ def _options() -> list[click.Parameter]:
             **ONCE,
         ),
         Option(
-            "--array", section=what, metavar="RANGE", help="One task for each index: 1-1000, 0-98:2 or 1,5,9.", **ONCE
+            "--array",
+            section=what,
+            metavar="RANGE",
+            help="Run one task for each index: 1-1000, 0-98:2 or 1,5,9.",
+            **ONCE,
         ),
-        Option("--each", section=what, type=_FILE, metavar="FILE", help="One task for each line; - is stdin.", **ONCE),
-        Option("--null", "-0", section=what, is_flag=True, help="The items of --each end in NUL."),
+        Option(
+            "--each",
+            section=what,
+            type=_FILE,
+            metavar="FILE",
+            help="Run one task for each line of FILE; - is stdin.",
+            **ONCE,
+        ),
+        Option(
+            "--null",
+            "-0",
+            section=what,
+            is_flag=True,
+            help="Split the input of --each at NUL bytes, as from find -print0.",
+        ),
         Option(
             "--table",
             section=what,
             type=_FILE,
             metavar="FILE",
-            help="One task for each CSV row; {lr} is its lr cell.",
+            help="Run one task for each row of a CSV file. {lr} in the command is the row's value in column lr.",
             **ONCE,
         ),
-        Option("--commands", section=what, type=_FILE, metavar="FILE", help="One shell command for each line.", **ONCE),
+        Option(
+            "--commands",
+            section=what,
+            type=_FILE,
+            metavar="FILE",
+            help="Run each line of FILE as a shell command.",
+            **ONCE,
+        ),
         Option(
             "--encoding",
             section=what,
             metavar="NAME",
-            help="Of the file of --each, --table or --commands, such as cp1252 or utf-16; raw keeps its bytes.",
+            help="The encoding of the --each, --table or --commands file, such as cp1252; raw keeps its bytes.",
         ),
         Option(
             "--unchecked-table",
             section=what,
             is_flag=True,
-            help="Also pass on what looks like a total, a row of units or a decimal comma.",
+            help="Accept --table rows that look like a total or a row of units, or that have a decimal comma.",
         ),
-        Option("--placeholder", section=what, metavar="TEXT", help="Fill in TEXT, and leave {} alone."),
-        Option("--verbatim", section=what, is_flag=True, help="Fill in no placeholder in the command."),
+        Option("--placeholder", section=what, metavar="TEXT", help="Use TEXT as the placeholder instead of {}."),
+        Option(
+            "--verbatim",
+            section=what,
+            is_flag=True,
+            help="Pass the command on as it is, without filling in placeholders.",
+        ),
         Option("--name", section=what, metavar="NAME", help="The job's name; by default the program's."),
         Option("--dry-run", section=what, is_flag=True, help="Print the commands, and submit nothing."),
-        *ask_options(),
-        Option("--after", help="Once these have succeeded; skipped if they do not.", **ids),
-        Option("--after-any", help="Once these have ended, in any way.", **ids),
-        Option("--after-fail", help="Once these have ended without success; skipped if they succeed.", **ids),
-        Option("--after-start", help="Once these have started.", **ids),
+        *request_options(),
+        Option("--after", help="Start after these jobs succeed. If they do not, skip this job.", **ids),
+        Option("--after-any", help="Start after these jobs end, whether or not they succeed.", **ids),
+        Option(
+            "--after-fail", help="Start after these jobs end without success. If they succeed, skip this job.", **ids
+        ),
+        Option("--after-start", help="Start after these jobs have started.", **ids),
         Option(
             "--after-each",
             section=order,
             metavar="ID",
-            help="Each task once that job's same index has succeeded.",
+            help="Start each task after the task with the same index in job ID succeeds.",
             **ONCE,
         ),
-        Option("--preemptible", section=order, is_flag=True, help="May use any idle room, and may be evicted from it."),
-        Option("--hold", section=order, is_flag=True, help="Not until `taskyard release`."),
         Option(
-            "--retries", section=failing, type=int, metavar="N", help="Try a failed task N more times, with pauses."
+            "--preemptible",
+            section=order,
+            is_flag=True,
+            help="Run on any idle resources, but be evicted when other jobs need them.",
         ),
-        Option("--max-fails", section=failing, type=int, metavar="N", help="Skip the rest once N tasks have failed."),
+        Option("--hold", section=order, is_flag=True, help="Hold the job until `taskyard release`."),
+        Option(
+            "--retries",
+            section=failing,
+            type=int,
+            metavar="N",
+            help="Retry a failed task up to N times, with a pause before each.",
+        ),
+        Option(
+            "--max-fails",
+            section=failing,
+            type=int,
+            metavar="N",
+            help="Skip the remaining tasks once N tasks have failed.",
+        ),
         Option(
             "--rerun",
             section=failing,
             type=click.Choice(["never", "if-dead", "always"]),
             metavar="WHEN",
-            help="When its worker is lost: never, if-dead (the default) or always.",
+            help="Whether to rerun a task whose worker is lost: never, if-dead (the default) or always.",
         ),
         Option(
-            "--cwd", section=how, type=click.Path(readable=False), metavar="DIR", help="By default, this directory."
+            "--cwd",
+            section=how,
+            type=click.Path(readable=False),
+            metavar="DIR",
+            help="The working directory; the current one by default.",
         ),
-        Option("--env", section=how, help="Set a variable; the rest are inherited. Repeatable.", **PAIRS),
-        Option("--unset-env", section=how, multiple=True, metavar="K", help="Do not inherit this one. Repeatable."),
-        Option("--clean-env", section=how, is_flag=True, help="Inherit no variable."),
+        Option(
+            "--env",
+            section=how,
+            help="Set an environment variable. The others are inherited from this shell. Repeatable.",
+            **PAIRS,
+        ),
+        Option(
+            "--unset-env", section=how, multiple=True, metavar="K", help="Do not inherit this variable. Repeatable."
+        ),
+        Option("--clean-env", section=how, is_flag=True, help="Do not inherit any environment variables."),
         Option(
             "--output",
             section=how,
@@ -106,25 +164,44 @@ def _options() -> list[click.Parameter]:
             shell_complete=file_names,
             help="Append all output to this file, with {job} and {index} filled in; none discards it.",
         ),
-        Option("--error", section=how, metavar="PATH", shell_complete=file_names, help="Likewise, for stderr alone."),
+        Option(
+            "--error",
+            section=how,
+            metavar="PATH",
+            shell_complete=file_names,
+            help="Like --output, but for stderr only.",
+        ),
         Option(
             "--truncate",
             section=how,
             is_flag=True,
-            help="Empty those files first: for each attempt, or once if tasks share them.",
+            help="Empty the --output and --error files before each attempt, or only once if tasks share them.",
         ),
         Option(
             "--task-env", section=how, help="Set a variable, with {job} and {index} filled in. Repeatable.", **PAIRS
         ),
         Option(
-            "--signal", section=each, metavar="SIG@DURATION", help="Send SIG that long before the time limit: USR1@90s."
+            "--signal",
+            section=each,
+            metavar="SIG@DURATION",
+            help="Send SIG this long before the time limit, as in USR1@90s.",
         ),
         Option("--signal-to", section=each, **WHOM),
-        Option("--nodes", help="N tasks on N different workers, all at once or not at all.", metavar="N", **counts),
-        Option("--total-cpus", help="R CPUs, dealt over the tasks of --parts as room appears.", metavar="R", **counts),
-        Option("--parts", help="How many tasks --total-cpus is dealt over.", metavar="E", **counts),
         Option(
-            "--key", section="Advanced", metavar="TEXT", help="A second submission with this key returns the first job."
+            "--nodes",
+            help="Run N tasks on N different workers, and start them all at the same time.",
+            metavar="N",
+            **counts,
+        ),
+        Option(
+            "--total-cpus", help="Divide R CPUs among the tasks of --parts, as CPUs become free.", metavar="R", **counts
+        ),
+        Option("--parts", help="The number of tasks that share --total-cpus.", metavar="E", **counts),
+        Option(
+            "--key",
+            section="Advanced",
+            metavar="TEXT",
+            help="Submit only once: if a job with this key exists, return that job.",
         ),
         click.Argument(["command"], nargs=-1, metavar="-- COMMAND...", shell_complete=file_names),
     ]
@@ -138,13 +215,19 @@ _COMMAND: dict[str, Any] = {
 
 
 @click.command(params=_options(), **_COMMAND)
-@click.option("-k", "--keep-order", is_flag=True, help="Print the tasks' output in index order, not as they end.")
-@click.option("--pty", is_flag=True, help="Give the task this terminal, as for a shell. It ends with the terminal.")
+@click.option(
+    "-k", "--keep-order", is_flag=True, help="Print the tasks' output in index order, instead of as they finish."
+)
+@click.option(
+    "--pty",
+    is_flag=True,
+    help="Run interactively in this terminal, as for a shell. The task ends if the terminal closes.",
+)
 def run(keep_order: bool, pty: bool, dry_run: bool, **options: Any) -> int:
     """Run a command, show its output, and exit with its status.
 
-    With many tasks, each one's output comes in one piece, and the status is 1 unless all succeed. Ctrl-C cancels the
-    job. If the terminal closes, the job goes on.
+    If the job has many tasks, each task's output is printed in one piece, and the exit status is 1 unless all succeed.
+    Ctrl-C cancels the job. If the terminal closes, the job keeps running.
     """
     from taskyard.cli.foreground import following
 
@@ -163,16 +246,20 @@ def run(keep_order: bool, pty: bool, dry_run: bool, **options: Any) -> int:
 @click.command(params=_options(), **_COMMAND)
 @json_option
 def submit(as_json: bool, dry_run: bool, **options: Any) -> int:
-    """Queue a command, print the job's id, and return."""
+    """Queue a command and print the job's id, without waiting."""
     spec = _spec(options)
     if dry_run:
         return _print_commands(spec, as_json)
     job = _submit(spec)
-    print_json({"id": job.id, "notices": job.notices}) if as_json else say(str(job.id))
+    if as_json:
+        print_json({"id": job.id, "notices": job.notices})
+    else:
+        say(str(job.id))
     return 0
 
 
 def _spec(options: dict[str, Any]) -> JobSpec:
+    """Build and check a `JobSpec` from the options, reading the files that they name. Warn of likely mistakes."""
     null, encoding, unchecked = options.pop("null"), options.pop("encoding"), options.pop("unchecked_table")
     if encoding is not None and all(options[name] is None for name in ("each", "table", "commands")):
         raise BadInput("--encoding says how to read the file of --each, --table or --commands. Add one of those.")
@@ -193,13 +280,14 @@ def _spec(options: dict[str, Any]) -> JobSpec:
         options["table"] = itemfiles.read_table(options["table"], command, encoding=encoding, checked=not unchecked)
     spec = job_spec(options.pop("command"), options)
     check(spec)
-    slips.check_items_are_given(spec)
-    for doubt in list(slips.doubts(spec)):
+    mistakes.check_items_are_given(spec)
+    for doubt in list(mistakes.doubts(spec)):
         notify(doubt)
     return spec
 
 
 def _submit(spec: JobSpec) -> Job:
+    """Submit the job, and print the server's warnings."""
     job = Client(revive=False).submit_spec(spec)
     for notice in job.notices:
         notify(notice)
@@ -207,6 +295,7 @@ def _submit(spec: JobSpec) -> Job:
 
 
 def _print_commands(spec: JobSpec, as_json: bool = False) -> int:
+    """Print each task's command line, for `--dry-run`."""
     from taskyard.model.command.placeholders import command_lines
 
     if as_json:

@@ -1,4 +1,4 @@
-"""`usage`."""
+"""The command `usage`."""
 
 import time
 
@@ -12,13 +12,15 @@ from taskyard.model.units import format_hours
 
 
 @click.command()
-@click.option("--since", default="7d", metavar="DURATION", help="How far back, to the whole hour; 7d by default.")
+@click.option(
+    "--since", default="7d", metavar="DURATION", help="How far back to count, rounded to a whole hour; 7d by default."
+)
 @json_option
 def usage(since: str, as_json: bool) -> None:
     """Show CPU and GPU hours by user and queue.
 
-    Hours are those that tasks held, running ones included. The last three columns say how much of what finished tasks
-    asked for was used: CPU time over --cpus, peak memory over --mem, and time run over --time.
+    The hours are those allocated to tasks, including running ones. The last three columns show how much of their
+    request finished tasks really used: CPU time against --cpus, peak memory against --mem, and run time against --time.
     """
     found = Client().usage(since)
     if as_json:
@@ -27,16 +29,18 @@ def usage(since: str, as_json: bool) -> None:
     start = time.strftime("%Y-%m-%d %H:%M", time.localtime(found.since))
     notify(f"since {start}" if found.rows else f"nothing has run since {start}")
     if found.rows:
-        rows = [[*_held([row], row.user, row.queue), *_used(row)] for row in found.rows]
-        total = [[*_held(found.rows, "total", ""), "", "", ""]] if len(rows) > 1 else []
+        rows = [[*_allocated_cells([row], row.user, row.queue), *_efficiency_cells(row)] for row in found.rows]
+        total = [[*_allocated_cells(found.rows, "total", ""), "", "", ""]] if len(rows) > 1 else []
         heads = ["USER", "QUEUE", "ATTEMPTS", "CPU HOURS", "GPU HOURS", "CPU USED", "MEMORY USED", "TIME USED"]
         print_table(heads, rows + total, shrink=["USER", "QUEUE"])
 
 
-def _held(rows: list[UsageRow], user: str, queue: str) -> list[str]:
+def _allocated_cells(rows: list[UsageRow], user: str, queue: str) -> list[str]:
+    """Return the cells from USER to GPU HOURS, summed over these rows."""
     cpu_hours, gpu_hours = sum(row.cpu_hours for row in rows), sum(row.gpu_hours for row in rows)
     return [user, queue, f"{sum(row.attempts for row in rows):,}", format_hours(cpu_hours), format_hours(gpu_hours)]
 
 
-def _used(row: UsageRow) -> list[str]:
+def _efficiency_cells(row: UsageRow) -> list[str]:
+    """Return the percentages of the requested CPU, memory and time that were used."""
     return ["" if part is None else f"{part:.0%}" for part in (row.cpu_used, row.mem_used, row.time_used)]

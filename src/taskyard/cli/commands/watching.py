@@ -1,4 +1,4 @@
-"""`ls`, `show`, `logs`, `wait` and `why`."""
+"""The commands `ls`, `show`, `logs`, `wait` and `why`."""
 
 import time
 from collections.abc import Iterator
@@ -35,10 +35,10 @@ _STATE = click.Choice([state.value for state in State])
 
 
 @click.command()
-@click.option("--all", "-a", "everything", is_flag=True, help="Every job that has not been pruned.")
-@click.option("--state", type=_STATE, metavar="STATE", help="Every job in this state, such as failed.")
-@click.option("--user", metavar="NAME", help="Only this user's.")
-@click.option("--queue", metavar="NAME", shell_complete=queue_names, help="Only those in this queue.")
+@click.option("--all", "-a", "everything", is_flag=True, help="List every job that has not been pruned.")
+@click.option("--state", type=_STATE, metavar="STATE", help="List every job in this state, such as failed.")
+@click.option("--user", metavar="NAME", help="List only this user's jobs.")
+@click.option("--queue", metavar="NAME", shell_complete=queue_names, help="List only the jobs in this queue.")
 @json_option
 def ls(everything: bool, state: str | None, user: str | None, queue: str | None, as_json: bool) -> None:
     """List unfinished and recent jobs."""
@@ -69,10 +69,12 @@ def ls(everything: bool, state: str | None, user: str | None, queue: str | None,
 
 
 def _done(job: JobSummary) -> str:
+    """Return the DONE cell of `ls`: finished tasks out of all tasks."""
     return f"{done(job.counts)}/{sum(job.counts.values())}"
 
 
 def _remark(job: JobSummary) -> str:
+    """Return the NOTE cell of `ls`: how many tasks run or have failed, and why the others wait."""
     if sum(job.counts.values()) == 1:
         return job.reason or ""
     notable = {state: n for state, n in job.counts.items() if state is State.RUNNING or state in UNSUCCESSFUL}
@@ -82,6 +84,7 @@ def _remark(job: JobSummary) -> str:
 
 
 def _count_or(option: str, text: str, words: tuple[str, ...]) -> Any:
+    """Parse an option's value, which is a whole number or one of `words`."""
     if text in words:
         return text
     if not (text.isascii() and text.isdecimal() and len(text) < 18):
@@ -91,16 +94,19 @@ def _count_or(option: str, text: str, words: tuple[str, ...]) -> Any:
 
 @click.command()
 @one_id
-@click.option("--state", type=_STATE, metavar="STATE", help="Only the tasks in this state.")
-@click.option("--failed", is_flag=True, help="Only the tasks that ended without success.")
+@click.option("--state", type=_STATE, metavar="STATE", help="List only the tasks in this state.")
+@click.option("--failed", is_flag=True, help="List only the tasks that ended without success.")
 @click.option("--tasks", default="1000", metavar="N|all", help="How many tasks to list; 1000 by default.")
-@click.option("--env", is_flag=True, help="Also the environment, which may hold secrets.")
+@click.option("--env", is_flag=True, help="Also show the environment, which may hold secrets.")
 @json_option
 def show(id: str, state: str | None, failed: bool, tasks: str, env: bool, as_json: bool) -> None:
     """Show a job, its tasks and their attempts."""
     most = _count_or("--tasks", tasks, ("all",))
     job = Client().show(id, state=state, failed=failed, env=env, tasks=None if most == "all" else most)
-    print_json(job) if as_json else _print_job(job)
+    if as_json:
+        print_json(job)
+    else:
+        _print_job(job)
     if job.more_tasks:
         listed = len(job.tasks)
         notify(f"these are the first {listed:,} of {listed + job.more_tasks:,} tasks; --tasks all lists them all")
@@ -124,6 +130,7 @@ def _print_job(job: JobView) -> None:
 
 
 def _facts(job: JobView) -> Iterator[tuple[str, str]]:
+    """Yield the labelled lines at the top of `show`."""
     yield "state", shown_state(job) + (f" ({describe_counts(job.counts)})" if sum(job.counts.values()) > 1 else "")
     if job.internal_error:
         yield "error", job.internal_error
@@ -134,15 +141,16 @@ def _facts(job: JobView) -> Iterator[tuple[str, str]]:
     if job.pruned:
         yield "pruned", "its tasks, environment and output have been deleted"
     yield from spec_facts(job)
-    for need in job.dependencies[:20]:
-        task = "" if need.index is None else f".{need.index}"
-        yield need.kind, f"job {need.job}{task} ({need.state}{', pruned' * need.pruned})"
+    for dependency in job.dependencies[:20]:
+        task = "" if dependency.index is None else f".{dependency.index}"
+        yield dependency.kind, f"job {dependency.job}{task} ({dependency.state}{', pruned' * dependency.pruned})"
     yield "submitted", f"{clock_time(job.submitted_at)} by {job.user}"
     if job.ended_at:
         yield "ended", clock_time(job.ended_at)
 
 
 def _task_rows(job: JobView, task: TaskView) -> Iterator[list[object]]:
+    """Yield a table row for each attempt of a task, and one more if the task's state differs from the last's."""
     name, item = f"{job.id}.{task.index}", "" if task.item in (None, str(task.index)) else task.item
     for attempt in task.attempts:
         number = attempt.number if len(task.attempts) > 1 or attempt.state is not task.state else ""
@@ -165,6 +173,7 @@ def _attempt_cells(attempt: AttemptView) -> list[object]:
 
 
 def _remarks(job: JobView) -> Iterator[str]:
+    """Yield the lines below the table of `show`: details of attempts, and tasks with a request of their own."""
     for task in job.tasks:
         for attempt in task.attempts:
             if attempt.detail:
@@ -177,16 +186,16 @@ def _remarks(job: JobView) -> Iterator[str]:
 @click.command()
 @one_id
 @click.option("--follow", "-f", is_flag=True, help="Keep printing until the job has finished.")
-@click.option("--stderr", is_flag=True, help="Only what it wrote to stderr, on stdout.")
-@click.option("--tail", metavar="N", help="Only the last N lines of each task.")
-@click.option("--failed", is_flag=True, help="Only the tasks that ended without success, each under a heading.")
-@click.option("--attempt", default="latest", metavar="N|all", help="Which attempt; by default the latest.")
+@click.option("--stderr", is_flag=True, help="Print only the job's stderr, and print it to stdout.")
+@click.option("--tail", metavar="N", help="Print only the last N lines of each task.")
+@click.option("--failed", is_flag=True, help="Print only the tasks that ended without success, each under a heading.")
+@click.option("--attempt", default="latest", metavar="N|all", help="Which attempt to print; the latest by default.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object for each piece, with its data in base64.")
 def logs(id: str, follow: bool, stderr: bool, tail: str | None, failed: bool, attempt: str, as_json: bool) -> None:
-    """Print a job's output, byte for byte.
+    """Print a job's output.
 
-    What it wrote to stdout goes to stdout, and what it wrote to stderr goes to stderr. Tasks come in index order, and
-    with --follow as they write.
+    The job's stdout goes to stdout and its stderr to stderr, byte for byte. Tasks are printed in index order. With
+    --follow, output is printed as it is written.
     """
     from taskyard.cli.foreground.progress import Display
 
@@ -221,15 +230,18 @@ def logs(id: str, follow: bool, stderr: bool, tail: str | None, failed: bool, at
             continue
         last = b"\n"
         for page in client.output(f"{job.id}.{task.index}" if task else id, query, follow=follow):
-            for piece in page.pieces if as_json else ():
-                print_json(piece)
-            display.write([] if as_json else page.pieces, all_to_stdout=stderr)
+            if as_json:
+                for piece in page.pieces:
+                    print_json(piece)
+            else:
+                display.write(page.pieces, all_to_stdout=stderr)
             last = next((p.data for p in reversed(page.pieces) if stderr or p.stream == "stdout"), last)
         if failed and not as_json and not last.endswith(b"\n"):
             say()
 
 
 def _follow_latest(job: Job, query: OutputQuery, display: "Display", *, single: bool) -> None:
+    """Print output as it comes. Raise an error at the end if stdout also holds an earlier attempt's output."""
     from taskyard.cli.foreground.transcript import Transcript
 
     transcript = Transcript(job, query, display, single=single or job.index is not None)
@@ -241,7 +253,7 @@ def _follow_latest(job: Job, query: OutputQuery, display: "Display", *, single: 
 
 @click.command()
 @many_ids
-@click.option("--timeout", metavar="DURATION", help="Give up after this long. The jobs go on.")
+@click.option("--timeout", metavar="DURATION", help="Stop waiting after this long. The jobs keep running.")
 @json_option
 def wait(ids: tuple[str, ...], timeout: str | None, as_json: bool) -> int:
     """Wait for jobs to finish; exit 0 only if all succeeded."""
@@ -251,6 +263,7 @@ def wait(ids: tuple[str, ...], timeout: str | None, as_json: bool) -> int:
 
 
 def wait_for(client: Client, ids: tuple[str, ...], seconds: float | None, as_json: bool) -> int:
+    """Wait for jobs with a progress bar, report their failures, and return the exit status."""
     from taskyard.cli.foreground.progress import Display
 
     with Display(client, bar=True) as display:
@@ -277,9 +290,10 @@ def wait_for(client: Client, ids: tuple[str, ...], seconds: float | None, as_jso
 @one_id
 @json_option
 def why(id: str, as_json: bool) -> None:
-    """Say why a job waits, and what would unblock it."""
+    """Explain why a job is waiting, and what would let it start."""
     answer = Client().why(id)
     if as_json:
         print_json(answer)
-    for line in [] if as_json else why_lines(answer):
+        return
+    for line in why_lines(answer):
         say_sentences(line)

@@ -1,4 +1,4 @@
-"""`web`."""
+"""The command `web`."""
 
 import os
 import socket
@@ -19,13 +19,15 @@ _ANSWER_SECONDS = 60.0
 
 @click.command()
 @click.argument("id", required=False, shell_complete=job_ids)
-@click.option("--port", type=Bounded(65535), default=0, metavar="N", help="By default, any that is free.")
-@click.option("--no-browser", is_flag=True, help="Only print the link.")
+@click.option(
+    "--port", type=Bounded(65535), default=0, metavar="N", help="The port to serve on; any free one by default."
+)
+@click.option("--no-browser", is_flag=True, help="Print the link without opening a browser.")
 def web(id: str | None, port: int, no_browser: bool) -> None:
     """Show the cluster in a browser, until Ctrl-C.
 
-    The first line is a link that logs the browser in, and leads to job ID if one is given. The pages are served on
-    127.0.0.1, to your account alone, wherever the server is. They also work through `ssh -L`, on any local port.
+    This prints a link that logs the browser in, and that opens job ID if you give one. The pages are served on
+    127.0.0.1 to your account only, even if the server is remote. They also work through `ssh -L`, on any local port.
     """
     import threading
     import webbrowser
@@ -63,7 +65,10 @@ def _listener(port: int) -> socket.socket:
 
 
 def _send(server: Endpoint, method: str, target: str, body: bytes) -> bytes:
-    """Once only: a page asks again by itself, and must not start a server that has been stopped."""
+    """Send one request to the server, without retrying.
+
+    A page reloads by itself, and must not start a server that has been stopped.
+    """
     try:
         return http_client.request(server, method, target, body, timeout=_ANSWER_SECONDS)
     except http_client.NoAnswer as failure:

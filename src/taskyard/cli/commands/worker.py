@@ -1,4 +1,4 @@
-"""`worker`."""
+"""The command `worker`."""
 
 import os
 import sys
@@ -18,21 +18,34 @@ from taskyard.system.home import Home, configured_server, read_login
 
 
 @click.command()
-@click.option("--join", metavar="STRING", envvar="TASKYARD_JOIN", help="A join string. Or set TASKYARD_JOIN.")
-@click.option("--name", metavar="NAME", help="By default USER@HOST, numbered if that is taken.")
-@click.option("--cpus", type=NUMBER, metavar="N", help="By default, those that it may use here.")
-@click.option("--mem", metavar="SIZE", help="By default, all that it may use here.")
-@click.option("--gpus", metavar="IDS", help="Such as 0,1, or none. By default CUDA_VISIBLE_DEVICES, or all.")
+@click.option(
+    "--join",
+    metavar="STRING",
+    envvar="TASKYARD_JOIN",
+    help="Attach to the server of this join string. TASKYARD_JOIN also sets it.",
+)
+@click.option("--name", metavar="NAME", help="The worker's name; USER@HOST by default, with a number if that is taken.")
+@click.option(
+    "--cpus", type=NUMBER, metavar="N", help="How many CPUs to offer; by default all that this process may use."
+)
+@click.option("--mem", metavar="SIZE", help="How much memory to offer; by default all that this process may use.")
+@click.option(
+    "--gpus",
+    metavar="IDS",
+    help="Which GPUs to offer, such as 0,1 or none; by default CUDA_VISIBLE_DEVICES, or else all.",
+)
 @click.option("--resource", "resources", help="Offer a named resource, such as licence=2. Repeatable.", **AMOUNTS)
-@click.option("--label", "labels", help="A label that jobs can ask for. Repeatable.", **PAIRS)
-@click.option("--host", metavar="NAME", help="By default, this machine's name.")
-@click.option("--rack", metavar="NAME", help="The rack that it stands in.")
+@click.option("--label", "labels", help="Add a label that jobs can ask for. Repeatable.", **PAIRS)
+@click.option("--host", metavar="NAME", help="The host name to report; this machine's by default.")
+@click.option("--rack", metavar="NAME", help="The rack that this machine is in, for --prefer-rack.")
 @click.option("--lifetime", metavar="DURATION", help="Exit within this time, and take no task that would outlast it.")
-@click.option("--shared", is_flag=True, help="Run everyone's tasks under its own account. An admin must allow that.")
+@click.option(
+    "--shared", is_flag=True, help="Run everyone's tasks under the worker's account. An admin must allow that."
+)
 @click.option(
     "--no-shared-files",
     is_flag=True,
-    help="Run tasks in its own directory, environment and Python, not the submitter's.",
+    help="Run tasks with the worker's directory, environment and Python, instead of the submitter's.",
 )
 @click.option("--automatic", is_flag=True, hidden=True)
 @click.option("--pooled", is_flag=True, hidden=True)
@@ -56,11 +69,13 @@ def worker(
 ) -> None:
     """Run a worker in the foreground.
 
-    Without --join it attaches to the server that other commands would use. It waits for a server that is not up.
-    Workers of one host that are given neither --cpus nor --mem share that host's room. Ctrl-C or TERM stops its tasks;
-    USR1 lets them finish.
+    Without --join, it attaches to the server that other commands use. If the server is down, it waits. Workers on one
+    host that are given neither --cpus nor --mem share that host's resources.
 
-    It takes only your tasks. Started by root, with an admin's consent, it takes everyone's and runs each as its owner.
+    Ctrl-C or TERM stops the worker and its tasks. USR1 lets the tasks finish first.
+
+    A worker runs only your tasks. If root starts it and an admin allows it, it runs everyone's tasks, each under its
+    owner's account.
     """
     from taskyard.worker.options import WorkerOptions, supervisor_command
 
@@ -76,7 +91,9 @@ def worker(
         if (lifetime_seconds := None if lifetime is None else parse_duration(lifetime)) == 0:
             raise BadInput("a worker with no time could run nothing. Give more than zero.")
     home = Home()
-    server = None if automatic else parse_endpoint(join) if join else configured_server()
+    server = None
+    if not automatic:
+        server = parse_endpoint(join) if join else configured_server()
     if login and not (server := read_login(login)):  # after a `logout` on another host with the same home directory
         notify("you are logged out, so no worker is kept")
         return
@@ -110,6 +127,7 @@ def worker(
 
 
 def _gpu_ids(text: str) -> list[str]:
+    """Parse the value of `--gpus` into a list of GPU indexes or UUIDs."""
     ids = [] if text.strip() in ("", "none") else [name.strip() for name in text.split(",")]
     for name in ids:
         if not (name.isascii() and (name.isdecimal() or name.startswith(("GPU-", "MIG-")))) or ids.count(name) > 1:

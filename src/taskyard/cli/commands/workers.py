@@ -1,4 +1,4 @@
-"""`workers`, `drain`, `resume` and `forget`."""
+"""The commands `workers`, `drain`, `resume` and `forget`."""
 
 import click
 
@@ -16,10 +16,11 @@ _name = click.argument("name", shell_complete=worker_names)
 @click.command()
 @json_option
 def workers(as_json: bool) -> None:
-    """List the workers, their room, and who holds each GPU.
+    """List the workers, their resources, and who holds each GPU.
 
-    CPUS and MEMORY are what tasks hold, of what the worker offers. HOST MEM is how much of its machine's memory is in
-    use. A number after + in RUNNING is its backlog, and FOR says whose tasks it takes.
+    CPUS and MEMORY show what is allocated to tasks, out of what the worker offers. HOST MEM is how much of the
+    machine's memory is in use. In RUNNING, a number after + counts the tasks queued on the worker. FOR says whose tasks
+    it runs.
     """
     found = Client().workers()
     if as_json:
@@ -74,16 +75,19 @@ def _gpu_cells(gpu: GpuView) -> list[object]:
 @_name
 @json_option
 def drain(name: str, as_json: bool) -> None:
-    """Let a worker finish its tasks, and give it no more."""
+    """Let a worker finish its tasks, and give it no new ones."""
     view = Client().drain(name)
-    print_json(view) if as_json else notify(f"{name} takes no new work; {plural(view.running, 'task')} to finish")
+    if as_json:
+        print_json(view)
+    else:
+        notify(f"{name} takes no new work; {plural(view.running, 'task')} to finish")
 
 
 @click.command()
 @_name
 @json_option
 def resume(name: str, as_json: bool) -> None:
-    """Give a drained or quarantined worker work again."""
+    """Let a drained or quarantined worker take tasks again."""
     view = Client().resume(name)
     if as_json:
         print_json(view)
@@ -96,7 +100,8 @@ def resume(name: str, as_json: bool) -> None:
 def forget(name: str) -> None:
     """Declare an unreachable worker dead.
 
-    Its room is freed, and its tasks run again as their --rerun allows. Be sure that its processes have ended.
+    Its resources are freed, and its tasks run again as their --rerun allows. Make sure first that its processes have
+    ended.
     """
     Client().forget(name)
     notify(f"forgot {name}")

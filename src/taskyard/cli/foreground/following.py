@@ -19,18 +19,25 @@ from taskyard.model.states import Cause, State
 
 
 def _is_single(spec: JobSpec) -> bool:
+    """Return whether the job has exactly one task."""
     return parse_indexes(indexes_of(spec)).size == 1
 
 
 def has_input_for(spec: JobSpec) -> bool:
-    """Not for a list of tasks, which must behave the same when it happens to have one entry."""
+    """Return whether `run` should forward its standard input to the job.
+
+    It never does for a list of tasks, which must behave the same when it happens to have one entry.
+    """
     if any(tasks is not None for tasks in (spec.array, spec.each, spec.table, spec.commands)):
         return False
     return _is_single(spec) and standard_input() is not None
 
 
 class _Interrupts:
-    """The first Ctrl-C is only counted: in mid-request it would lose the job's id, or print some output twice."""
+    """Counts presses of Ctrl-C, and raises `KeyboardInterrupt` from the second on.
+
+    Raising at the first, in the middle of a request, could lose the job's id or print some output twice.
+    """
 
     count = 0
     passed_on = False  # the server has been asked to cancel
@@ -42,6 +49,7 @@ class _Interrupts:
 
 
 def submit_and_follow(spec: JobSpec, submit: Callable[[JobSpec], Job], *, keep_order: bool) -> int:
+    """Submit a job, print its output until it ends, and return the exit status. Ctrl-C cancels the job."""
     interrupts = _Interrupts()
     signal.signal(signal.SIGINT, interrupts.handle)
     job = submit(spec)
@@ -80,6 +88,7 @@ def submit_and_follow(spec: JobSpec, submit: Callable[[JobSpec], Job], *, keep_o
 def _follow(
     job: Job, spec: JobSpec, keep_order: bool, interrupts: _Interrupts, forwarder: Forwarder | None
 ) -> tuple[Progress, Transcript]:
+    """Print the job's output and progress until it has finished. Return its final progress and the transcript."""
     single = _is_single(spec)
     if single:
         query = OutputQuery(order="written", attempt="all", wait=0.25)
@@ -90,7 +99,7 @@ def _follow(
     with Display(job.client, bar=not single) as display:
         if any("can ever fit" in notice for notice in job.notices):
             display.told = {reason.code for reason in job.why().reasons}
-            notify(f"waiting all the same; Ctrl-C cancels job {job}")
+            notify(f"waiting anyway; Ctrl-C cancels job {job}")
         transcript = Transcript(job, query, display, single=single, expects_reruns=expects_reruns)
         for page in transcript.follow():
             display.update(page.progress)
@@ -100,12 +109,12 @@ def _follow(
             if interrupts.count and not interrupts.passed_on:
                 display.pass_echo()
                 if not _cancel(job, interrupts):
-                    notify("waiting for its tasks to stop; a second Ctrl-C leaves them to it")
+                    notify("waiting for its tasks to stop; press Ctrl-C again to stop waiting")
     return page.progress, transcript
 
 
 def _cancel(job: Job, interrupts: _Interrupts) -> bool:
-    """Whether its tasks have stopped."""
+    """Cancel the job after Ctrl-C, and return whether its tasks have already stopped."""
     steered = job.cancel()
     interrupts.passed_on = True
     if any(not pending.stopping for pending in steered.pending):
@@ -114,6 +123,7 @@ def _cancel(job: Job, interrupts: _Interrupts) -> bool:
 
 
 def status_of_task(job: Job) -> int:
+    """Return the exit status for a single task that did not succeed. Say why, unless it simply exited."""
     task = (view := job.show()).tasks[0]
     last = task.attempts[-1] if task.attempts else None
     if last is None or last.cause is not Cause.EXITED or last.signal or last.detail or last.state is not task.state:

@@ -11,7 +11,10 @@ STILL_HERE_SECONDS = 5.0  # between requests with no input, or the server would 
 
 
 class Forwarder:
-    """Sends copies of the input from a thread of its own. The server's receipts say how much the task has read."""
+    """Sends the standard input to a task, from a thread of its own.
+
+    It sends copies, and consumes the input only when the server's receipts say that the task has read it.
+    """
 
     def __init__(self, job: Job, source: Source) -> None:
         self._job, self._source = job, source
@@ -34,6 +37,7 @@ class Forwarder:
             self.problem = f"cannot pass on the standard input: {error}"
 
     def _forward(self) -> None:
+        """Send input until it ends or the task wants no more."""
         sent = 0
         while True:
             with self._lock:

@@ -1,4 +1,4 @@
-"""`run --pty`: this terminal becomes the task's, and the task ends with it."""
+"""Connect this terminal to a task, for `run --pty`. The task ends when the terminal closes."""
 
 import os
 import select
@@ -25,6 +25,7 @@ _ENDING_SIGNALS = (signal.SIGHUP, signal.SIGTERM, signal.SIGINT)
 
 
 def window() -> Window:
+    """Return the size of the terminal on stdin. Raise `BadInput` if it is not a terminal."""
     if not os.isatty(0):
         raise BadInput("--pty needs a terminal, and the standard input is not one. Drop --pty to pipe input in.")
     size = os.get_terminal_size(0)
@@ -32,6 +33,7 @@ def window() -> Window:
 
 
 def submit_and_attach(spec: JobSpec, submit: Callable[[JobSpec], Job]) -> int:
+    """Submit a job, connect this terminal to it until either ends, and return the exit status."""
     endings: list[int] = []
     for number in _ENDING_SIGNALS:
         signal.signal(number, lambda caught, _: endings.append(caught))
@@ -52,7 +54,10 @@ def submit_and_attach(spec: JobSpec, submit: Callable[[JobSpec], Job]) -> int:
 
 
 def _show(job: Job, keyboard: "_Keyboard", endings: list[int]) -> None:
-    """Until the task starts the terminal stays as it is, so that Ctrl-C gives up the wait."""
+    """Print the task's output until it ends or a signal arrives in `endings`.
+
+    The terminal goes into raw mode only once the task starts, so that Ctrl-C can still end the wait.
+    """
     display = Display(job.client, bar=False)
     with ExitStack() as restoring:
         for page in job.client.output(job, OutputQuery(order="written", wait=0.1), follow=True):
@@ -74,16 +79,21 @@ def _show(job: Job, keyboard: "_Keyboard", endings: list[int]) -> None:
 
 
 class _Keyboard:
+    """Forwards key presses and the window's size to the task."""
+
     def __init__(self, job: Job, endings: list[int]) -> None:
         self._job, self._endings = job, endings
         self._woken, self._waking = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-        self.is_live = self.has_interrupted = False
+        self.is_live = False  # the task has started, and the terminal is in raw mode
+        self.has_interrupted = False  # Ctrl-C was typed since the output last caught up
 
     def wake(self) -> None:
+        """Make `forward` send the window's size now, and notice a change of `is_live`."""
         with suppress(BlockingIOError):
             os.write(self._waking, b".")
 
     def forward(self) -> None:
+        """Send input to the task until it wants no more or the terminal closes. This runs in its own thread."""
         offset, data = 0, b""
         try:
             while True:
@@ -98,7 +108,7 @@ class _Keyboard:
             return
 
     def _read(self) -> bytes:
-        """Nothing, when there is only the window's size or a sign of life to send."""
+        """Wait for typed bytes. Return none when only the window's size or a heartbeat is due."""
         ready = select.select([self._woken, *[0] * self.is_live], [], [], STILL_HERE_SECONDS)[0]
         if self._woken in ready:
             os.read(self._woken, 4096)

@@ -33,7 +33,10 @@ class Source(ABC):
 
 
 def standard_input() -> Source | None:
-    """Return None for a terminal, for /dev/null and similar devices, and for a descriptor that is closed."""
+    """Return a `Source` for the standard input.
+
+    Return None for a terminal, for /dev/null and similar devices, and for a descriptor that is closed.
+    """
     try:
         status = os.fstat(_STDIN)
     except OSError:
@@ -45,6 +48,8 @@ def standard_input() -> Source | None:
 
 
 class _File(Source):
+    """Standard input that can seek, such as a regular file."""
+
     def peek(self, skip: int) -> tuple[bytes, bool]:
         start = os.lseek(_STDIN, 0, os.SEEK_CUR) + skip
         data = os.pread(_STDIN, MAX_INPUT_BYTES, start)
@@ -55,7 +60,10 @@ class _File(Source):
 
 
 class _Stream(Source):
-    """Only what is in the kernel's buffer can be seen, so more comes into view as the start is consumed."""
+    """Standard input that cannot seek.
+
+    Only what is in the kernel's buffer can be seen, so more comes into view as the start is consumed.
+    """
 
     @abstractmethod
     def _copy(self, count: int) -> bytes:
@@ -80,6 +88,8 @@ class _Stream(Source):
 
 
 class _Pipe(_Stream):
+    """Standard input that is a pipe. The system call tee(2) copies from it without consuming."""
+
     def _copy(self, count: int) -> bytes:
         import ctypes
 
@@ -103,6 +113,8 @@ class _Pipe(_Stream):
 
 
 class _Socket(_Stream):
+    """Standard input that is a socket."""
+
     def _copy(self, count: int) -> bytes:
         import socket
 
@@ -114,10 +126,12 @@ class _Socket(_Stream):
 
 
 def _buffered_bytes() -> int:
+    """Return how many bytes of standard input wait in the kernel's buffer."""
     return int.from_bytes(fcntl.ioctl(_STDIN, termios.FIONREAD, bytes(4)), sys.byteorder)
 
 
 def _enlarge(pipe: int, size: int) -> None:
+    """Grow a pipe's buffer to at least `size` bytes, if that is allowed."""
     if fcntl.fcntl(pipe, fcntl.F_GETPIPE_SZ) < size:
         with suppress(PermissionError):  # the account is at its limit for pipes, so the pieces stay small
             fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, size)

@@ -1,4 +1,4 @@
-"""A line on the terminal that shows how far the work is, and gets out of the way of its output."""
+"""Show a progress bar on the terminal, and keep it out of the way of the job's output."""
 
 import os
 import select
@@ -23,14 +23,17 @@ _IN_THE_BAR = frozenset({State.SUCCEEDED, State.WAITING})
 
 
 class Display:
+    """Writes a job's output, a progress bar, and the reasons why the job waits."""
+
     def __init__(self, client: Client, *, bar: bool) -> None:
         self._client = client
         self._bar = bar and terminal.can_redraw()
         self._began = self._moved_at = self._drawn_at = time.monotonic()
-        self._drawn = self._mid_line = False
+        self._drawn = False  # the bar is on the screen
+        self._mid_line = False  # the output so far does not end in a newline
         self._counts: dict[State, int] = {}
-        self._first_done: tuple[float, int] | None = None
-        self._asked_at = 0.0
+        self._first_done: tuple[float, int] | None = None  # when work was first seen, and how many tasks were done then
+        self._asked_at = 0.0  # when the server was last asked why the job waits
         self.written_bytes: Counter[int] = Counter()  # of output and messages, by descriptor
         self.told: set[Code] | None = None  # the reasons that the user has been given
 
@@ -41,18 +44,20 @@ class Display:
         self.clear()
 
     def clear(self) -> None:
+        """Erase the progress bar."""
         if self._drawn:
             self._drawn = False
             _write(b"\r\x1b[K")
 
     def pass_echo(self) -> None:
-        """Get to a clean line, after the terminal has echoed ^C."""
+        """Move to a clean line, after the terminal has echoed ^C."""
         if self._drawn:
             self.clear()
         elif os.isatty(2):
             _write(b"\n")
 
     def write(self, pieces: list[Piece], *, all_to_stdout: bool = False) -> None:
+        """Write pieces of output, each to the stream that the task wrote it to."""
         for piece in pieces:
             stream = sys.stdout if piece.stream == "stdout" or all_to_stdout else sys.stderr
             if piece.data and self._bar and stream.isatty():
@@ -70,6 +75,7 @@ class Display:
         self.written_bytes[sys.stderr.fileno()] += len(data)
 
     def update(self, progress: Progress) -> None:
+        """Redraw the bar if that is due, and explain the wait if nothing has run for a while."""
         now = time.monotonic()
         if progress.counts != self._counts or State.RUNNING in progress.counts:
             self._counts, self._moved_at = progress.counts, now
@@ -85,6 +91,7 @@ class Display:
             self._drawn, self._mid_line, self._drawn_at = True, False, now
 
     def _explain(self, jobs: list[int]) -> None:
+        """Print why the first waiting job waits, unless the user has been given the same reasons."""
         why = next((why for why in map(self._client.why, jobs[:20]) if why.waiting), None)
         codes = {reason.code for reason in why.reasons} - {Code.STARTING} if why else set()
         if why and codes and codes != self.told:
@@ -92,17 +99,18 @@ class Display:
             self.tell("\n".join(why_lines(why)))
 
     def _line(self, now: float) -> str:
+        """Return the bar with its counts, the elapsed time and an estimate of the time left."""
         done, total = describing.done(self._counts), sum(self._counts.values())
-        line = f"{terminal.bar(done, total)} {done:,}/{total:,}  {_whole(now - self._began)}"
+        line = f"{terminal.bar(done, total)} {done:,}/{total:,}  {_whole_seconds(now - self._began)}"
         self._first_done = self._first_done or ((now, done) if done or State.RUNNING in self._counts else None)
         if self._first_done and done > self._first_done[1] and now - self._first_done[0] > 1:
             seconds_each = (now - self._first_done[0]) / (done - self._first_done[1])
-            line += f", {_whole((total - done) * seconds_each)} left"
+            line += f", {_whole_seconds((total - done) * seconds_each)} left"
         others = {state: n for state, n in self._counts.items() if state not in _IN_THE_BAR}
         return f"{line}  {describing.describe_counts(others)}".rstrip()
 
 
-def _whole(seconds: float) -> str:
+def _whole_seconds(seconds: float) -> str:
     return format_duration(round(seconds))
 
 
@@ -114,7 +122,7 @@ def _in_background() -> bool:
 
 
 def _write(data: bytes, descriptor: int = 2) -> None:
-    """All of it. Ctrl-Z cuts a write short, and another program may have made the descriptor non-blocking."""
+    """Write all of the data. Ctrl-Z cuts a write short, and another program may have made the file non-blocking."""
     rest = memoryview(data)
     while rest:
         try:

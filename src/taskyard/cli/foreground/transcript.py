@@ -24,7 +24,7 @@ Stream = Literal["both", "stdout", "stderr"]
 
 
 class Transcript:
-    """Follows `job` with `query`. For a query of stderr alone, that stream is printed on stdout.
+    """Prints the output of `job` that `query` selects. For a query of stderr alone, that stream is printed on stdout.
 
     With `expects_reruns`, output for a pipe is held back until the job has finished, since it cannot be taken back.
     """
@@ -74,6 +74,7 @@ class Transcript:
         )
 
     def _take(self, piece: Piece, is_unfinished: bool) -> None:
+        """Print a piece, or withhold it if its attempt might not be the task's last."""
         index, seen = piece.index, self._reruns_seen.get(piece.index, 1)
         if piece.attempt < seen:  # it comes late, from a worker that was taken for lost
             return
@@ -98,9 +99,9 @@ class Transcript:
 
     def _start_over(self, piece: Piece) -> None:
         """Prepare for the output of a single task's next attempt."""
-        if self._has_begun and (self._stdout.is_for_eyes or not self._stdout.has_stderr):
+        if self._has_begun and (self._stdout.is_terminal_or_null or not self._stdout.has_stderr):
             self._display.tell(f"taskyard: job {self._job} runs again, as attempt {piece.attempt}")
-        if self._printed and not self._stdout.is_for_eyes and not self._rewind():
+        if self._printed and not self._stdout.is_terminal_or_null and not self._rewind():
             earlier = OutputQuery(stream=self._stream, attempt=self._printed[piece.index])
             self._repeat = _Repeat(self._pieces(self._job, earlier), self._length)
 
@@ -117,6 +118,7 @@ class Transcript:
         return replace(piece, data=rest)
 
     def _rewind(self) -> bool:
+        """Take back all that was printed to stdout, and return whether that was possible."""
         if not self._stdout.rewind():
             return False
         self._printed.clear()
@@ -124,12 +126,16 @@ class Transcript:
         return True
 
     def _finish(self, reruns: dict[int, int]) -> None:
+        """Correct stdout once the job has ended, or record in `mixed` where it cannot be corrected.
+
+        `reruns` has the number of the last attempt of each task that ran more than once.
+        """
         mixed = sorted(index for index, latest in reruns.items() if self._printed.get(index, latest) < latest)
         if self._is_holding or (mixed and self._rewind()):
             for piece in self._pieces(self._job, OutputQuery(stream=self._stream)):
                 self._print(piece)
             return
-        self.mixed = [] if self._stdout.is_for_eyes else mixed
+        self.mixed = [] if self._stdout.is_terminal_or_null else mixed
         if self._query.whole:
             # A task may be cancelled while it waits to run again, or be retried by hand after its turn in the order.
             missing = {index for index, attempt in self._withheld.items() if attempt == reruns.get(index, 1)}
@@ -139,6 +145,7 @@ class Transcript:
                     self._display.write([piece])
 
     def _explain_holding(self) -> None:
+        """Tell the user, once, why no output has reached the pipe yet."""
         if self._is_holding and self._withheld and time.monotonic() > (self._explain_holding_at or float("inf")):
             self._explain_holding_at = None
             self._display.tell(
@@ -181,7 +188,7 @@ class _Stdout:
         self._display = display
         status = _status(_STDOUT)
         kind = stat.S_IFMT(status.st_mode) if status else stat.S_IFCHR
-        self.is_for_eyes = kind == stat.S_IFCHR  # a terminal or /dev/null, where nothing takes the output for a result
+        self.is_terminal_or_null = kind == stat.S_IFCHR  # so no program takes the output for a result
         self.is_pipe = kind in (stat.S_IFIFO, stat.S_IFSOCK)
         self.has_stderr = bool(status and (other := _status(_STDERR)) and os.path.samestat(status, other))
         self._start = status.st_size if status and kind == stat.S_IFREG else None

@@ -21,15 +21,17 @@ _ROW = r'(?=[^\s,;])(?:"[^"]*+"|[^\r\n])++'  # what follows its first cells that
 
 
 def _name(path: str) -> str:
+    """Return what error messages call this file."""
     return "the standard input" if path == "-" else printable(path)
 
 
 def _expanded(path: str) -> str:
-    """A shell leaves the ~ alone in --each=~/list."""
+    """Expand a leading ~, which a shell leaves alone in --each=~/list."""
     return path if os.path.lexists(path) else os.path.expanduser(path)
 
 
 def _read(path: str) -> bytes:
+    """Return the bytes of a file, or of stdin for `-`. Refuse more than a request can carry."""
     try:
         with open(0 if path == "-" else _expanded(path), "rb", closefd=path != "-") as file:
             data = file.read(MAX_BODY_BYTES + 1)
@@ -41,7 +43,7 @@ def _read(path: str) -> bytes:
 
 
 def read_text(path: str) -> bytes:
-    """Bytes that are not UTF-8 stay as they are: they may be file names."""
+    """Read a text file, without its byte order mark. Bytes that are not UTF-8 stay, as they may be file names."""
     data = _read(path)
     if b"\0" in data:
         raise BadInput(f"{_name(path)} holds NUL bytes: it is UTF-16, or not text. Save it as UTF-8 text.")
@@ -73,6 +75,7 @@ def _read_items(path: str, encoding: str | None, *, null: bool = False, nul_reme
 
 
 def _check_utf8(path: str, data: bytes, is_file_name: Callable[[bytes], bool] = lambda line: False) -> None:
+    """Raise `BadInput` for the first line that is neither UTF-8 nor a file name."""
     try:
         data.decode()
     except UnicodeDecodeError:
@@ -85,18 +88,22 @@ def _check_utf8(path: str, data: bytes, is_file_name: Callable[[bytes], bool] = 
 
 
 def read_script(path: str) -> str:
-    """With Unix line ends, whichever it was saved with."""
+    """Read a script, and give it Unix line ends."""
     text = read_text(path)
     return from_bytes(text.replace(b"\r\n" if b"\n" in text else b"\r", b"\n"))
 
 
 def _check_count(path: str, tasks: Iterable[object]) -> None:
-    """Before they are kept, which for so many would take gigabytes."""
+    """Refuse too many tasks before they are put in a list, which for so many would take gigabytes."""
     if next(islice(tasks, MAX_TASKS, None), None):
         raise TooLarge(f"{_name(path)} is past the limit of {MAX_TASKS:,} tasks. Split it into several jobs.")
 
 
 def read_lines(path: str, *, null: bool = False, comments: bool = False, encoding: str | None = None) -> list[str]:
+    """Return a file's items: its lines that are not blank or, with `null`, its parts between NUL bytes.
+
+    With `comments`, lines that begin with # are left out.
+    """
     data = _read_items(path, encoding, null=null, nul_remedy="" if comments else ", or add --null")
     _check_count(path, re.finditer(rb"[^\0]+" if null else _COMMAND if comments else rb"\S[^\r\n]*", data))
     # What another program pipes in is often file names, which need not be UTF-8. Those never end in CRLF.
@@ -114,7 +121,12 @@ def read_lines(path: str, *, null: bool = False, comments: bool = False, encodin
 
 
 def read_table(path: str, command: Iterable[str] = (), *, encoding: str | None = None, checked: bool = True) -> Table:
-    """The placeholders in `command` show which row is the header, and which columns are worth checking."""
+    """Read a CSV file, detecting its delimiter and its header.
+
+    With `checked`, refuse rows that look like totals or units.
+
+    The placeholders in `command` show which row is the header, and which columns are worth checking.
+    """
     data = _read_items(path, encoding)
     if encoding is None:
         _check_utf8(path, data)
@@ -162,7 +174,7 @@ def _header_position(rows: list[list[str]], names: set[str]) -> int | None:
 
 
 def _is_below_titles(rows: list[list[str]], at: int, mentioned: set[str]) -> bool:
-    """Whether the rows above are titles. They might be the real header, as in a table that lies on its side."""
+    """Return whether the rows above row `at` are titles, and not the real header of a table on its side."""
     from taskyard.cli.items.table_checks import is_number
 
     header = rows[at]
@@ -176,19 +188,22 @@ def _is_below_titles(rows: list[list[str]], at: int, mentioned: set[str]) -> boo
 
 
 def _plausibility(rows: list[tuple[int, list[str]]], header: int | None) -> tuple[bool, bool, int]:
-    """A column's name may hold a comma, so the delimiter that gives even rows wins over the one that gives more."""
+    """Score the rows that one delimiter gives. The delimiter with the highest score is used.
+
+    A column's name may hold a comma, so rows of equal length count for more than a larger number of columns.
+    """
     widths = [len(row) for _, row in rows[header:][:50]] or [0]
     return header is not None, widths[0] > 1 and len(set(widths)) == 1, widths[0]
 
 
 def _unpadded(text: str, delimiter: str) -> str:
-    """Without spaces at the ends of cells, except within quotes. `csv` skips only those at their starts."""
+    """Remove spaces at the ends of cells, except within quotes. `csv` skips only those at their starts."""
     edge = f"[^{re.escape(delimiter)}\r\n]"
     return re.sub(rf'(?<!{edge})( *+"(?:[^"]++|"")*+")|(?<! ) ++(?!{edge})', r"\1", text)
 
 
 def _rows(path: str, text: str, delimiter: str, *, strict: bool) -> Iterator[tuple[int, list[str]]]:
-    """Each row that has anything in it, with its line number."""
+    """Yield each row that is not blank, with its line number."""
     import csv
     import io
 

@@ -67,6 +67,7 @@ def is_number(cell: str) -> bool:
 
 
 def _shown(cells: list[str]) -> str:
+    """Quote a row for an error message."""
     return quoted(", ".join(cell for cell in cells if cell))
 
 
@@ -81,7 +82,7 @@ def _numeric_columns(rows: list[list[str]]) -> set[int]:
 
 
 def _is_units(first: list[str], others: list[list[str]]) -> bool:
-    """Whether the first row has words above all the numbers, and nothing of its own to make a task of."""
+    """Return whether the first row looks like a row of units: it has words above the columns of numbers."""
     numeric = _numeric_columns(others)
     above_numbers = [first[at] for at in numeric if first[at]]
     if not above_numbers or any(re.match(r"[-+.]?[0-9](?!/)", cell) for cell in above_numbers):
@@ -95,6 +96,7 @@ def _is_units(first: list[str], others: list[list[str]]) -> bool:
 
 
 def _kind_of_footer(last: list[str], others: list[list[str]], used: list[int]) -> str | None:
+    """Return "a total" or "a note" if the last row looks like one, and None if it looks like a task."""
     sample = others[:_SAMPLE_ROWS]
     numeric = _numeric_columns(sample)
     filled = [at for at, cell in enumerate(last) if cell]
@@ -121,6 +123,7 @@ def _kind_of_footer(last: list[str], others: list[list[str]], used: list[int]) -
 
 
 def _numbers(rows: list[list[str]], at: int) -> list[float]:
+    """Return the numbers in the column at position `at`."""
     return [float(cells[at]) for cells in rows if _NUMBER.fullmatch(cells[at])]
 
 

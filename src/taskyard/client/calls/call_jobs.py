@@ -36,6 +36,7 @@ class Callbacks:
         self.thread: threading.Thread | None = None
 
     def run(self, callback: Callable[[], object]) -> None:
+        """Queue a callback for the thread, or run it here if no thread can be started."""
         with self._lock, suppress(RuntimeError):  # no thread can start late in the program's exit
             if self.thread is None:
                 thread = threading.Thread(target=self._serve, name="taskyard-callbacks", daemon=True)
@@ -46,6 +47,7 @@ class Callbacks:
         callback()
 
     def after_all(self, action: Callable[[], object]) -> None:
+        """Run `action` after the callbacks that are queued, or at once if there are none."""
         with self._lock:
             if self.thread:
                 self._queue.put(action)
@@ -53,6 +55,7 @@ class Callbacks:
         action()
 
     def wait(self) -> None:
+        """Block until the callbacks that are queued have run."""
         done: SimpleQueue[None] = SimpleQueue()
         self.after_all(lambda: done.put(None))
         done.get()
@@ -71,6 +74,8 @@ class Callbacks:
 
 
 class Owner(Protocol):
+    """What a job of calls needs from the executor's state that owns it."""
+
     session: Session
     callbacks: Callbacks
     setup_needs: Needs
@@ -79,7 +84,10 @@ class Owner(Protocol):
 
 
 class CallJob(ABC):
-    """Counts its calls, so that it can end its job once none is left and no more will come."""
+    """A job whose tasks are Python calls.
+
+    It closes itself once it is sealed and no call is outstanding.
+    """
 
     def __init__(self, owner: Owner, create: Callable[[], int], *, detach: bool) -> None:
         self.owner, self.session, self.detach = owner, owner.session, detach
@@ -88,14 +96,14 @@ class CallJob(ABC):
         self._is_sealed = self._is_aborted = self.has_ended = False
 
     def add(self, items: list[bytes], *needs: Needs, wake: bool = True) -> int:
-        """With the session's lock held. Returns the first one's position.
+        """Queue pickled calls for sending, and return the first one's position. Hold the session's lock.
 
         The calls go in last and in one step, so an interrupt leaves them either whole or absent.
         """
         stream = self.stream
         if stream.error:
             raise stream.error
-        chunk = stream.chunk_with_room()
+        chunk = stream.open_chunk()
         first = chunk.start + len(chunk.items)
         chunk.size_bytes += sum(map(len, items))
         for each in needs + self._setup_needs:
@@ -111,11 +119,12 @@ class CallJob(ABC):
         return first
 
     def seal(self) -> None:
+        """Declare that no more calls will be added, so that the job closes after its last result."""
         self._is_sealed = True
         self._close_if_done()
 
     def abort(self) -> None:
-        """The server cancels what is left of a job that is closed, running or not."""
+        """Drop the unsent calls and close the job. The server then cancels the rest, running or not."""
         with self.session.changed:
             self._is_aborted = True
             self.stream.drop_unsent()
@@ -126,7 +135,10 @@ class CallJob(ABC):
             self.session.close(self.stream)
 
     def cancel_waiting(self, at_once: int = 0) -> None:
-        """The first `at_once` calls start if there is room for them now, even if they are yet to be sent."""
+        """Cancel the calls that have not started.
+
+        The first `at_once` calls are still sent, so that they start if resources are free for them now.
+        """
         with self.session.changed:
             fresh = [chunk for chunk in self.stream.unsent if not chunk.was_sent]
             for chunk in fresh:
@@ -137,7 +149,10 @@ class CallJob(ABC):
             self.session.client.cancel(self.stream.job or 0, waiting=True)
 
     def await_saved(self, position: int) -> bool:
-        """Asks the server itself, since this may be the thread that would hear its answer."""
+        """Wait until the server has saved the call at `position`. Return False if the job ends first.
+
+        It polls the server, since this may be the very thread that would receive the acknowledgement.
+        """
         stream = self.stream
         while not stream.ended.is_set():
             with suppress(NotFound):
@@ -152,17 +167,20 @@ class CallJob(ABC):
         self.owner.release_if_done()
 
     @abstractmethod
-    def _outstanding(self) -> bool: ...
+    def _outstanding(self) -> bool:
+        """Return whether any call still lacks its result."""
 
     @abstractmethod
-    def _on_results(self, results: Results) -> None: ...
+    def _on_results(self, results: Results) -> None:
+        """Take in results from the server. This runs on the session's thread."""
 
     @abstractmethod
-    def _on_end(self, error: BaseException | None) -> None: ...
+    def _on_end(self, error: BaseException | None) -> None:
+        """Settle whatever still waits for results, once the job has closed or failed with `error`."""
 
 
 class Future(FutureWithDispatch[T]):
-    """A call. `cancel` and `running` ask the server, since only it knows whether the call has started."""
+    """The future of one call. `cancel` and `running` ask the server, since only it knows whether the call started."""
 
     def __init__(self, job: "Futures") -> None:
         super().__init__()
@@ -172,19 +190,28 @@ class Future(FutureWithDispatch[T]):
 
     @property
     def task(self) -> str:
-        """Its id, as the command line takes it. Waits until the call is on the server's disk."""
+        """The call's task id, such as `"12.3"`, for the command line.
+
+        This waits until the server has saved the call.
+        """
         self._job.await_saved(self._position)
         return f"{self._job.stream.job}.{self._position}"
 
     def why(self) -> Why:
+        """Return every reason why the call is waiting."""
         task = self.task
         return self._job.session.client.why(task)
 
     def running(self) -> bool:
+        """Return whether the call is running now."""
         return not self.done() and State.RUNNING in self._job.session.client.wait(self.task, timeout=0).counts
 
     def cancel(self, *, force: bool = False) -> bool:
-        """False if the call has started. With `force` it is stopped all the same, along with its runner."""
+        """Cancel the call, and return whether it is now cancelled.
+
+        A call that has started is left alone, unless `force` is true. That stops it by killing the process that runs
+        it.
+        """
         if self.done() or not self._job.withdraw(self._position, force=force):
             return self.cancelled()
         self._job.resolve_as_cancelled(self._position)
@@ -198,7 +225,7 @@ class Future(FutureWithDispatch[T]):
 
 
 class Unsendable(Future[T]):
-    """A call that could not be pickled."""
+    """The future of a call that could not be pickled. It has already failed."""
 
     def __init__(self, error: Exception) -> None:
         concurrent.futures.Future.__init__(self)
@@ -210,11 +237,14 @@ class Unsendable(Future[T]):
 
 
 class Futures(CallJob):
+    """A job for the calls of `Executor.submit`, with one future for each."""
+
     def __init__(self, owner: Owner, create: Callable[[], int], *, detach: bool) -> None:
         self._pending: dict[int, Future[Any]] = {}
         super().__init__(owner, create, detach=detach)
 
     def submit(self, item: bytes, *needs: Needs) -> Future[Any]:
+        """Add a pickled call, and return its future."""
         future: Future[Any] = Future(self)
         with self.session.changed:
             is_alone = not self._pending and self.session.is_quiet(self.stream)
@@ -230,6 +260,7 @@ class Futures(CallJob):
         return future
 
     def withdraw(self, position: int, *, force: bool) -> bool:
+        """Cancel the call at `position`, here if it is unsent and else on the server. Return whether that worked."""
         with self.session.changed:
             for chunk in self.stream.unsent:
                 if 0 <= position - chunk.start < len(chunk.items) and not chunk.was_sent:
@@ -241,6 +272,7 @@ class Futures(CallJob):
         return State.CANCELLED in steered.counts or (force and not steered.finished)
 
     def resolve_as_cancelled(self, position: int) -> None:
+        """Mark the future at `position` as cancelled, and wake those who wait for it."""
         with self.session.changed:
             future = self._pending.pop(position, None)
         if future:
@@ -259,18 +291,22 @@ class Futures(CallJob):
                 if results.values:
                     logs.replay(results.values[at if len(results.values) > 1 else 0])
                 value, error = packing.unpack(results, at, self.stream.job, position)
-                future.set_result(value) if error is None else future.set_exception(error)
+                if error is None:
+                    future.set_result(value)
+                else:
+                    future.set_exception(error)
         self._close_if_done()
 
     def _on_end(self, error: BaseException | None) -> None:
-        for position in list(self._pending) if self._is_aborted else ():
-            self.resolve_as_cancelled(position)
+        if self._is_aborted:
+            for position in list(self._pending):
+                self.resolve_as_cancelled(position)
         while self._pending and not (self.detach and error is None):
             self._pending.popitem()[1].set_exception(error or CallFailed("its executor was shut down"))
 
 
 class Ordered(CallJob):
-    """A `map`. Results stay packed, and are unpacked only as they are asked for."""
+    """A job for the calls of `Executor.map`. Results stay pickled until they are asked for."""
 
     def __init__(self, owner: Owner, create: Callable[[], int], *, detach: bool) -> None:
         self._lock = threading.Lock()
@@ -307,6 +343,7 @@ class Ordered(CallJob):
         self._arrived.put(None)
 
     def values(self, deadline: float | None) -> Iterator[Any]:
+        """Yield the calls' values in order, waiting for each. Raise `TimeoutError` at the monotonic `deadline`."""
         position = 0
         while True:
             results = self._take(position, deadline)
@@ -314,6 +351,7 @@ class Ordered(CallJob):
             yield from values_of(results, self.stream.job)
 
     def _take(self, position: int, deadline: float | None) -> Results:
+        """Wait for the results that begin at `position`, and remove and return them."""
         while not self._has_ended and position not in self._results:
             try:
                 self._arrived.get(timeout=None if deadline is None else max(deadline - time.monotonic(), 0))
@@ -325,6 +363,7 @@ class Ordered(CallJob):
 
 
 def values_of(results: Results, job: int | None) -> Iterator[Any]:
+    """Yield the values of these results. Raise the exception of the first call that failed."""
     if results.state is State.CANCELLED:
         raise concurrent.futures.CancelledError
     for at in range(results.count):
@@ -338,7 +377,11 @@ def _value(value: T, error: BaseException | None) -> T:
 
 
 def _gaps(received: Spans, start: int, stop: int) -> list[Span]:
-    """Results come again after a restart, and a lost call's may come late. The first word on each call stands."""
+    """Return the ranges between `start` and `stop` that have no result yet.
+
+    Results come again after a restart, and a lost call's may come late. The first result of each call is the one that
+    counts.
+    """
     missing = Spans([(start, stop)])
     for known in received.within(start, stop):
         missing.remove(*known)

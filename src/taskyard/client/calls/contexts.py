@@ -36,12 +36,14 @@ _INCIDENTAL = frozenset(
 
 
 class Context(Generic[P, T]):
+    """A function that `@taskyard.context` has decorated."""
+
     def __init__(self, load: Callable[P, T], size: ReplicaOptions) -> None:
         functools.update_wrapper(self, load)
         self._load, self._size = load, size
 
     def __call__(self, *arguments: P.args, **keywords: P.kwargs) -> T:
-        """Nothing is loaded here. The result stands for the value, and has its type, in a call's arguments."""
+        """Return a placeholder to pass to calls, which receive the loaded value instead. Nothing is loaded here."""
         return cast(T, ContextRef(self._load, self._size, arguments, keywords))
 
 
@@ -66,7 +68,23 @@ def context(
     max_replicas: int | None = None,
     keep: str = "10m",
 ) -> object:
-    """Mark a function that loads something costly. It runs once in each runner that needs its result."""
+    """Mark a function that loads something costly, such as a model, so that many calls share one loaded copy.
+
+    ```python
+    @taskyard.context(gpus=1)
+    def model(name):
+        return load_model(name)
+
+    with taskyard.Executor() as pool:
+        future = pool.submit(predict, model("mini"), "some text")
+    ```
+
+    Calling the decorated function loads nothing, and returns a placeholder. A call that gets the placeholder as an
+    argument runs in a replica, which is a process that has run the function once, and receives the loaded value.
+
+    `mem`, `gpus` and `gpu_mem` are the resources that each replica holds. `max_replicas` limits how many replicas there
+    are at once. `keep` is how long an idle replica stays loaded.
+    """
     size = ReplicaOptions(mem and str(mem), gpus, gpu_mem and str(gpu_mem), max_replicas, str(keep))
     task_config_of(Ask(mem=size.mem, gpus=gpus, gpu_mem=size.gpu_mem))
     check_count(max_replicas, "max_replicas", 1)
@@ -76,6 +94,7 @@ def context(
 
 
 def python_spec(**fields: Any) -> PythonSpec:
+    """Describe this interpreter for a job of calls. Refuse if a runner is importing the module that submits them."""
     if script.is_loading_call and fields.get("session") != "":  # with an empty session, it only checks options
         raise RuntimeError(
             "a module submits calls as it is imported, and so would again in each runner that imports it. "
@@ -90,9 +109,10 @@ def python_spec(**fields: Any) -> PythonSpec:
 def replica_spec(
     contexts: Iterable[ContextRef], like: JobSpec | None = None, setup: bytes = b""
 ) -> tuple[JobSpec, bytes]:
-    """The job whose runners hold all of these at once, with the surroundings of `like`, and what they load.
+    """Return the spec of a job whose replicas hold all of these contexts, and the pickle that they load.
 
-    They adopt `setup` first. It is not a part of the identity of a deployed context.
+    The job takes its directory, environment and queue from `like`. Replicas adopt `setup` before they load. It is not a
+    part of the identity of a deployed context.
     """
     held = sorted(contexts, key=lambda each: each.key)
     sizes, like = [each.size for each in held], like or job_spec(None, {"python": python_spec()})
@@ -135,7 +155,7 @@ def replica_spec(
 
 
 def open_context(client: BaseClient, spec: JobSpec, content: bytes, *, warn: bool = False) -> int:
-    """The id of its job, which may be there already."""
+    """Submit a context's job, or find the existing one, and return its id. This process then has a lease on it."""
     assert spec.python is not None and spec.python.replicas is not None
     client.status()  # which starts the local server
     blobs.upload(client.endpoint, spec.python.replicas.load, content)
@@ -152,6 +172,7 @@ def open_context(client: BaseClient, spec: JobSpec, content: bytes, *, warn: boo
 
 
 def as_context(value: object) -> ContextRef:
+    """Return the value if it is a context's placeholder, and otherwise raise `BadInput`."""
     if not isinstance(value, ContextRef):
         raise BadInput('that is no context. Call a function that has @taskyard.context, as in model("mini").')
     return value

@@ -1,4 +1,4 @@
-"""Pin replicas of a context, and collect the results of detached calls."""
+"""Deploy the replicas of a context, and collect the results of detached calls."""
 
 import time
 from collections.abc import Iterator
@@ -20,6 +20,7 @@ _COMMIT_SECONDS = 5.0  # the list of contexts can be ahead of the disk, from whi
 
 
 def deploy(client: BaseClient, context: object, replicas: int, detach: bool, timeout: float | None) -> api.ContextView:
+    """Deploy replicas of a context, and wait until they have loaded. See `Client.deploy`."""
     deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
     session = session_of(client)
     like = job_spec(None, {"python": contexts.python_spec(session=session.name)})
@@ -30,28 +31,27 @@ def deploy(client: BaseClient, context: object, replicas: int, detach: bool, tim
     leases.hold(session, job, pins=not detach)
     while sum(each.deployed and each.state != "loading" for each in view.replicas) < replicas:
         if not view.deployed:  # a load that fails takes the pins away
-            for failure in (
-                each for each in _results(client, job, seen, _COMMIT_SECONDS) if each.state is State.FAILED
-            ):
-                list(values_of(failure, job))
+            for loaded in _results(client, job, seen, _COMMIT_SECONDS):
+                if loaded.state is State.FAILED:
+                    list(values_of(loaded, job))  # raises the loader's exception
             raise NotFound(f"context {view.name} was undeployed while it was loading. See `taskyard show {job}`.")
         if time.monotonic() > deadline:
             raise TimeoutError(f"context {view.name} has not loaded in {timeout} seconds. See `taskyard why {job}`.")
         time.sleep(0.02)
-        view = next((each for each in client.contexts() if each.id == job), None) or client.pin(
-            job, replicas, detach=detach
-        )
+        listed = next((each for each in client.contexts() if each.id == job), None)
+        view = listed or client.pin(job, replicas, detach=detach)
     return view
 
 
 def undeploy(client: BaseClient, context: object) -> None:
+    """End the deployment of a context, given as a placeholder or by its id."""
     if not isinstance(context, int):
         context = _deployed(client, contexts.as_context(context))
     client.pin(context, 0)
 
 
 def _deployed(client: BaseClient, context: packing.ContextRef) -> int:
-    """The id of its job."""
+    """Return the job id of this user's deployment of the context, or raise `NotFound`."""
     wanted = _key(contexts.replica_spec([context])[0])
     user = client.identity().user  # which starts the local server
     for view in client.contexts():
@@ -64,17 +64,19 @@ def _deployed(client: BaseClient, context: packing.ContextRef) -> int:
 
 
 def _key(spec: JobSpec | None) -> str | None:
+    """Return the key that identifies a context's job, or None for any other job."""
     return spec.python.replicas.key if spec and spec.python and spec.python.replicas else None
 
 
 def _results(client: BaseClient, job: int, after: int, wait: float = 0) -> Iterator[Results]:
+    """Yield a job's results whose ids are above `after`, waiting up to `wait` seconds for each page."""
     while page := client.results(job, api.ResultsQuery(after=after, wait=wait)).results:
         after = page[-1].id
         yield from page
 
 
 def results(client: BaseClient, job: int, timeout: float | None) -> list[Any]:
-    """In the order of submission. A call that was run again counts with its latest result."""
+    """Wait for a job of calls, and return their values in order. A call that ran again gives its latest result."""
     deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
     latest: dict[int, tuple[Results, int]] = {}
     query = api.ResultsQuery()
@@ -92,6 +94,7 @@ def results(client: BaseClient, job: int, timeout: float | None) -> list[Any]:
 
 
 def _value(client: BaseClient, job: int, results: Results, at: int) -> Any:
+    """Return the value of the `at`-th call in `results`, or raise its exception."""
     packing.fetch_large(results, client.endpoint)
     values = results.values[at : at + 1] if len(results.values) > 1 else results.values
     return next(values_of(Results(results.id, results.start + at, 1, results.state, results.detail, values), job))

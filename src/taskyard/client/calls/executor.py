@@ -15,9 +15,9 @@ from typing import Any, ParamSpec, TypeVar, Unpack
 
 from taskyard.client.calls import contexts, packing
 from taskyard.client.calls.call_jobs import CallJob, Future, Futures, Ordered, Unsendable
+from taskyard.client.calls.executor_state import CallStyle, ExecutorState
 from taskyard.client.calls.mapping import Mapping
 from taskyard.client.calls.packing import Needs
-from taskyard.client.calls.pool import Model, Pool
 from taskyard.client.client import Client
 from taskyard.client.specs import CallOptions, job_spec
 from taskyard.inheritance.settings import HASH_SEED
@@ -34,14 +34,22 @@ _shown_notices: set[str] = set()
 
 
 class Executor(concurrent.futures.Executor, SizedForDask):
-    """Runs Python calls on the cluster. The options are those of `Client.submit`, and hold for each call.
+    """Runs Python calls on the cluster. It can replace `concurrent.futures.ProcessPoolExecutor`.
 
-    `max_workers` bounds how many of its calls run at once. With `detach`, calls outlive this process, and
-    `Client.job(ID).results()` collects them. `initializer`, `initargs` and `max_tasks_per_child` work as in
-    `ProcessPoolExecutor`. `mp_context` is accepted and changes nothing.
+    ```python
+    with taskyard.Executor(mem="2G") as pool:
+        results = list(pool.map(analyse, paths))
+    ```
+
+    `max_workers` limits how many of its calls run at once; by default they may use the whole cluster. `initializer`,
+    `initargs` and `max_tasks_per_child` work as in `ProcessPoolExecutor`. `mp_context` is accepted and changes nothing.
+
+    `client` chooses the server. With `detach`, calls outlive this process, and `Client.job(ID).results()` collects
+    them. The other options, such as `cpus`, `mem`, `gpus`, `time` and `retries`, are those of `Client.submit`, and
+    apply to each call.
     """
 
-    _model = Model()
+    _style = CallStyle()
 
     def __init__(
         self,
@@ -66,8 +74,8 @@ class Executor(concurrent.futures.Executor, SizedForDask):
         self._calls_per_runner = max_tasks_per_child
         self._set_options(dict(options))
         start = None if initializer is None else (initializer, tuple(initargs))
-        self._new_pool = partial(Pool, self._client, detach=detach, initializer=start, model=self._model)
-        self._holder = [self._new_pool()]  # shared with `options`, and replaced after a fork
+        self._new_state = partial(ExecutorState, self._client, detach=detach, initializer=start, style=self._style)
+        self._holder = [self._new_state()]  # shared with `options`, and replaced after a fork
         self._origin: Executor | None = None
         weakref.finalize(self, _abandon, self._holder).atexit = False
 
@@ -78,7 +86,10 @@ class Executor(concurrent.futures.Executor, SizedForDask):
         check(self._spec("call", session=""))
 
     def options(self, **options: Unpack[CallOptions]) -> "Executor":
-        """The same executor, with these options changed for the calls that go through it."""
+        """Return a view of this executor that submits with other options, as in `pool.options(gpus=1).submit(f)`.
+
+        Shutting down either one shuts down both.
+        """
         other = copy.copy(self)
         other._origin = self._origin or self
         other._set_options(self._options | dict(options))
@@ -86,28 +97,34 @@ class Executor(concurrent.futures.Executor, SizedForDask):
 
     @property
     def jobs(self) -> list[int]:
-        """The ids of its jobs that are open, or detached. Waits until all its calls so far are on disk.
+        """The ids of this executor's open or detached jobs.
 
-        If the server has refused detached calls, it raises why.
+        Reading it waits until the server has saved all the calls so far. If the server refused detached calls, it
+        raises that error.
         """
-        jobs = [job for job in self._pool().jobs if job.stream.size]
+        jobs = [job for job in self._state().jobs if job.stream.size]
         saved = [job.stream for job in jobs if job.await_saved(job.stream.size - 1) or job.detach]
         if refusal := next(filter(None, (stream.refusal for stream in saved)), None):
             raise refusal
         return [stream.job for stream in saved if stream.job]
 
     def _calls_at_once(self) -> int:
-        """Without a bound, the whole cluster. A cluster that is yet to grow counts as large as this machine."""
+        """Return how many calls can run at once: the limit if there is one, and else the cluster's size.
+
+        A cluster that has yet to grow counts as at least as large as this machine.
+        """
         if bound := self._options.get("max_running") or self._max_running:
             return int(bound)
         return max(cluster_slots(self._client, self._options.get("cpus")), len(os.sched_getaffinity(0)))
 
-    def _pool(self) -> Pool:
+    def _state(self) -> ExecutorState:
+        """Return the executor's state in this process. A forked child gets a new one."""
         if self._holder[0].pid != os.getpid():
-            self._holder[0] = self._new_pool()
+            self._holder[0] = self._new_state()
         return self._holder[0]
 
     def _spec(self, name: str, **fields: Any) -> JobSpec:
+        """Build the spec for a new job of calls. Inside a task, that task becomes the job's parent."""
         parent = None
         if _is_its_tasks_server(self._client):
             parent = f"{os.environ['TASKYARD_JOB_ID']}.{os.environ.get('TASKYARD_INDEX', 0)}"
@@ -116,41 +133,52 @@ class Executor(concurrent.futures.Executor, SizedForDask):
         )
         return job_spec(None, {"name": name[:200], "max_running": self._max_running, "python": python} | self._options)
 
-    def _new_job(self, pool: Pool, kind: type[J], function: object, needed: Iterable[packing.ContextRef]) -> J:
-        if pool.is_shut_down:
+    def _new_job(
+        self, state: ExecutorState, kind: type[J], function: object, needed: Iterable[packing.ContextRef]
+    ) -> J:
+        """Open a job of this `kind` for calls of `function` that need these contexts."""
+        if state.is_shut_down:
             raise RuntimeError("cannot schedule new futures after shutdown")
         spec = self._spec(
-            _name_of(function), group=pool.name, executor=pool.runner_owner, session=pool.session.name, setup=pool.setup
+            _name_of(function),
+            group=state.name,
+            executor=state.runner_owner,
+            session=state.session.name,
+            setup=state.setup,
         )
         replicas = None
         if needed:
-            replicas = contexts.replica_spec(needed, spec, next(iter(pool.setup_needs.blobs.values()), pool.setup))
+            replicas = contexts.replica_spec(needed, spec, next(iter(state.setup_needs.blobs.values()), state.setup))
         elif "PYTHONHASHSEED" not in os.environ:
             spec.base_env["PYTHONHASHSEED"] = HASH_SEED
-        job = kind(pool, partial(_create, pool, self._client, spec, replicas), detach=self._detach)
-        pool.jobs = [*(each for each in pool.jobs if each.detach or not each.stream.ended.is_set()), job]
-        pool.session.open(job.stream)  # only once the pool knows of it, and so will close it
+        job = kind(state, partial(_create, state, self._client, spec, replicas), detach=self._detach)
+        state.jobs = [*(each for each in state.jobs if each.detach or not each.stream.ended.is_set()), job]
+        state.session.open(job.stream)  # only once the executor knows of it, and so will close it
         return job
 
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
-        """Returns at once, before the call is on disk. The arguments are pickled now."""
-        pool, needs = self._pool(), Needs()
-        if pool.is_shut_down:
+        """Schedule `fn(*args, **kwargs)`, and return its future.
+
+        The arguments are pickled now, so later changes to them do not reach the call. This returns at once, before the
+        server has saved the call.
+        """
+        state, needs = self._state(), Needs()
+        if state.is_shut_down:
             raise RuntimeError("cannot schedule new futures after shutdown")
         try:
-            function = pool.functions.pack(fn)
+            function = state.functions.pack(fn)
             item = function.prefix + packing.pack_arguments(args, kwargs, needs)
         except Exception as error:
             return Unsendable(error)
         needed = function.needs.contexts | needs.contexts
         key = (self._options_key, *sorted(needed)) if needed else self._options_key
-        with pool.lock:
-            pool.check_surroundings()
-            job = pool.current.get(key)
+        with state.lock:
+            state.check_surroundings()
+            job = state.current.get(key)
             if job is None or job.stream.error:
-                job = pool.current[key] = self._new_job(pool, Futures, fn, needed.values())
-            if pool.first_call_prefix:
-                item = pool.take_first_call_prefix() + item
+                job = state.current[key] = self._new_job(state, Futures, fn, needed.values())
+            if state.first_call_prefix:
+                item = state.take_first_call_prefix() + item
             return job.submit(item, function.needs, needs)
 
     def map(
@@ -161,17 +189,19 @@ class Executor(concurrent.futures.Executor, SizedForDask):
         chunksize: int = 1,
         buffersize: int | None = None,
     ) -> Iterator[T]:
-        """One job, with a task for each item. It batches by itself, so `chunksize` changes nothing.
+        """Call `fn` on each item, and return an iterator over the results in order.
 
-        All the inputs are taken at once, unless `buffersize` bounds how far they may run ahead of the results.
+        Each item becomes one task of a single job. Calls are batched automatically, so `chunksize` changes nothing. All
+        inputs are read at once, unless `buffersize` limits how far they may run ahead of the results. The iterator
+        raises `TimeoutError` if a result is not there `timeout` seconds after the call of `map`.
         """
         if chunksize < 1 or (buffersize is not None and buffersize < 1):
             raise ValueError("chunksize and buffersize must be 1 or more")
-        if self._pool().is_shut_down:
+        if self._state().is_shut_down:
             raise RuntimeError("cannot schedule new futures after shutdown")
         deadline = None if timeout is None else time.monotonic() + timeout
-        pool = self._pool()
-        mapping = Mapping(pool, partial(self._new_job, pool, Ordered, fn), fn, zip(*iterables, strict=False))
+        state = self._state()
+        mapping = Mapping(state, partial(self._new_job, state, Ordered, fn), fn, zip(*iterables, strict=False))
         try:
             mapping.feed(buffersize)
         except BaseException:
@@ -180,35 +210,41 @@ class Executor(concurrent.futures.Executor, SizedForDask):
         return mapping.results(deadline, buffersize)
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
-        self._pool().finish(wait=wait, cancel=cancel_futures, at_once=self._max_running or 1)
+        """Stop accepting calls.
+
+        With `wait`, return only when all calls have finished. With `cancel_futures`, first cancel those that have not
+        started. Leaving a `with` block calls `shutdown()`, except that Ctrl-C cancels the calls instead.
+        """
+        self._state().finish(wait=wait, cancel=cancel_futures, at_once=self._max_running or 1)
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         if isinstance(error, KeyboardInterrupt):
-            self._pool().abort()
+            self._state().abort()
         else:
             self.shutdown()
 
 
 def cluster_slots(client: Client, cpus_per_call: float | None) -> int:
-    """How many calls of this size the workers' CPUs can run at once."""
+    """Return how many calls of this size the workers' CPUs can run at once."""
     return sum(int(worker.cpus / (cpus_per_call or 1)) for worker in client.workers())
 
 
 def _is_its_tasks_server(client: Client) -> bool:
-    """Whether this process is a task, and the client is not one for a local server in some other home."""
+    """Return whether this process is a task, and the client does not talk to a local server of another home."""
     if not acts_as_task():
         return False
     own, socket = configured_server(), client.named_endpoint.socket
     return not (socket and own) or socket == own.socket
 
 
-def _create(pool: Pool, client: Client, spec: JobSpec, replicas: tuple[JobSpec, bytes] | None) -> int:
+def _create(state: ExecutorState, client: Client, spec: JobSpec, replicas: tuple[JobSpec, bytes] | None) -> int:
+    """Submit a job of calls, after its context if it has one, and return its id. Each warning is printed only once."""
     if replicas and spec.python:
         spec.python.context = contexts.open_context(client, *replicas)
     submitted = client.submit_spec(spec)
-    pool.job_ids.append(submitted.id)
+    state.job_ids.append(submitted.id)
     for notice in submitted.notices:
         if notice not in _shown_notices:
             _shown_notices.add(notice)
@@ -221,8 +257,8 @@ def _name_of(function: object) -> str:
     return str(getattr(function, "__name__", type(function).__name__))
 
 
-def _abandon(holder: list[Pool]) -> None:
-    """An executor that nobody can reach ends its jobs as their calls end. Its collector may hold any lock."""
+def _abandon(holder: list[ExecutorState]) -> None:
+    """Shut down an executor that was garbage collected. A thread does it, since the collector may hold any lock."""
     if not holder[0].is_shut_down and not sys.is_finalizing():
         with suppress(RuntimeError):
             threading.Thread(target=partial(holder[0].finish, wait=True), daemon=True).start()

@@ -5,7 +5,7 @@ from concurrent.futures import Future
 from typing import Any
 
 from taskyard.client.calls.executor import Executor, cluster_slots
-from taskyard.client.calls.pool import Model
+from taskyard.client.calls.executor_state import CallStyle
 from taskyard.client.client import Client
 from taskyard.internals.joblib import AutoBatchingMixin, ParallelBackendBase, SequentialBackend, drop_unsent_batches
 from taskyard.pickling import Purpose
@@ -19,11 +19,14 @@ class _JoblibExecutor(Executor):
     `Parallel` to the next.
     """
 
-    _model = Model(Purpose.COPY, reduce_writable_memmap, starts_afresh=False)
+    _style = CallStyle(Purpose.COPY, reduce_writable_memmap, starts_afresh=False)
 
 
 class Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
-    """Other arguments of `joblib.parallel_config` are the options of an `Executor`."""
+    """Runs joblib's batches through an `Executor`.
+
+    Other arguments of `joblib.parallel_config` are the options of an `Executor`.
+    """
 
     supports_retrieve_callback = True
     supports_timeout = True
@@ -37,6 +40,7 @@ class Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
         self._executor: Executor | None = None
 
     def effective_n_jobs(self, n_jobs: int | None) -> int:
+        """Return how many batches to run at once. A negative `n_jobs` counts back from the cluster's size."""
         if n_jobs == 0:
             raise ValueError("n_jobs == 0 has no meaning. Give -1 for the whole cluster.")
         if n_jobs and n_jobs > 0:
@@ -65,7 +69,7 @@ class Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
         return out.result()
 
     def get_nested_backend(self) -> tuple[object, None]:
-        """A call has the CPUs that it asked for, and no more."""
+        """Run a nested `Parallel` sequentially, since a call has only the CPUs that it asked for."""
         return SequentialBackend(nesting_level=(self.nesting_level or 0) + 1), None
 
     def terminate(self) -> None:

@@ -12,7 +12,7 @@ _held: dict[tuple[Session, int], Stream] = {}
 
 
 def hold(session: Session, context: int, *, pins: bool = False) -> None:
-    """Hold the context with this job id. With `pins`, its deployment also ends with this process."""
+    """Take a lease on the context with this job id. With `pins`, its deployment also ends with this process."""
     new = Stream(lambda: context, lambda results: None, partial(_forget, session, context))
     stream = _held.setdefault((session, context), new)
     with session.changed:
@@ -27,6 +27,7 @@ def _forget(session: Session, context: int, error: BaseException | None) -> None
 
 @atexit.register
 def _let_go_at_exit() -> None:
+    """Give up this process's leases, and wait briefly for the server to confirm it."""
     own = [(session, stream) for (session, _), stream in list(_held.items()) if session.pid == os.getpid()]
     for session, stream in own:
         session.close(stream)

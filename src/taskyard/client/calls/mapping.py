@@ -11,8 +11,8 @@ from typing import Any
 
 from taskyard.client.calls import packing
 from taskyard.client.calls.call_jobs import Ordered
+from taskyard.client.calls.executor_state import ExecutorState
 from taskyard.client.calls.packing import ContextRef, Needs
-from taskyard.client.calls.pool import Pool
 from taskyard.model.errors import TaskyardError
 
 _FIRST_CHUNK, _LARGEST_CHUNK = 16, 1024  # a `map` sends its first calls while it packs the rest
@@ -21,23 +21,24 @@ _GIVE_UP_SECONDS = 5.0
 
 
 class Mapping:
-    """One job, unless the items need different contexts: then one for each stretch that needs the same."""
+    """One call of `Executor.map`. It uses one job, or one for each set of contexts if the items need different ones."""
 
     def __init__(
         self,
-        pool: Pool,
+        state: ExecutorState,
         new_job: Callable[[Iterable[ContextRef]], Ordered],
         fn: Callable[..., Any],
         inputs: Iterator[tuple[Any, ...]],
     ) -> None:
-        self._pool, self._new_job, self._inputs = pool, new_job, inputs
-        self._function = self._pool.functions.pack(fn)
+        self._state, self._new_job, self._inputs = state, new_job, inputs
+        self._function = self._state.functions.pack(fn)
         self._jobs: dict[frozenset[str], Ordered] = {}
         self._stretches: deque[tuple[Ordered, int]] = deque()  # a job, and how many calls in a row went to it
-        self._is_exhausted = False
-        self._ahead = 0
+        self._is_exhausted = False  # every input has been read
+        self._ahead = 0  # how many calls have been sent and not yet yielded
 
     def feed(self, most: int | None) -> None:
+        """Pickle and send up to `most` more inputs, or all if it is None. Seal the jobs after the last input."""
         prefix, limit = self._function.prefix, _FIRST_CHUNK
         items: list[bytes] = []
         needs, probe, size = Needs(), Needs(), 0
@@ -58,24 +59,27 @@ class Mapping:
         if items:
             self._send(items, needs)
         self._is_exhausted = most is None or taken < most
-        for job in self._jobs.values() if self._is_exhausted else ():
-            job.seal()
+        if self._is_exhausted:
+            for job in self._jobs.values():
+                job.seal()
 
     def _send(self, items: list[bytes], needs: Needs) -> None:
+        """Add a chunk of pickled calls to the job for its contexts, opening that job if needed."""
         needed = self._function.needs.contexts | needs.contexts
         key = frozenset(needed)
-        if key not in self._jobs or self._pool.is_shut_down:
-            with self._pool.lock:
-                self._pool.check_surroundings()
+        if key not in self._jobs or self._state.is_shut_down:
+            with self._state.lock:
+                self._state.check_surroundings()
                 self._jobs[key] = self._new_job(needed.values())
         job = self._jobs[key]
-        if self._pool.first_call_prefix:
-            items[0] = self._pool.take_first_call_prefix() + items[0]
+        if self._state.first_call_prefix:
+            items[0] = self._state.take_first_call_prefix() + items[0]
         job.extend(items, self._function.needs, needs)
         self._stretches.append((job, len(items)))
         self._ahead += len(items)
 
     def results(self, deadline: float | None, buffersize: int | None) -> Iterator[Any]:
+        """Yield the results in order. With `buffersize`, send more inputs as results are taken."""
         streams: dict[Ordered, Iterator[Any]] = {}
         try:
             while self._stretches:
@@ -96,8 +100,12 @@ class Mapping:
             raise
 
     def give_up(self) -> None:
-        """The collector may close the iterator in a thread that holds any lock, so another thread does the work."""
-        if self._pool.pid != os.getpid() or sys.is_finalizing():
+        """Cancel the calls that have not started, once nobody will read their results.
+
+        Another thread does the work, since the garbage collector may close the iterator in a thread that holds any
+        lock.
+        """
+        if self._state.pid != os.getpid() or sys.is_finalizing():
             return
         with suppress(RuntimeError):
             thread = threading.Thread(target=self._cancel_the_rest, daemon=True)

@@ -43,19 +43,21 @@ class RemoteTraceback(Exception):
 
 @dataclass(slots=True)
 class Needs:
-    """What some pickles refer to."""
+    """The blobs and contexts that some pickles refer to, and that must be sent with them."""
 
-    blobs: dict[str, bytes] = field(default_factory=dict)
-    lasting: set[str] = field(default_factory=set)
-    contexts: dict[str, "ContextRef"] = field(default_factory=dict)
+    blobs: dict[str, bytes] = field(default_factory=dict)  # by their SHA-256
+    lasting: set[str] = field(default_factory=set)  # the blobs that later calls use too, so the server keeps them
+    contexts: dict[str, "ContextRef"] = field(default_factory=dict)  # by their key
 
     def add_blob(self, content: bytes) -> str:
+        """Add a blob, and return its name."""
         name = hashlib.sha256(content).hexdigest()
         self.blobs.setdefault(name, content)
         return name
 
 
 def dumps(value: object, needs: Needs, purpose: Purpose = Purpose.CALL, reducer: Reducer | None = None) -> bytes:
+    """Pickle a value, and record in `needs` every context that occurs in it."""
     outer, _noticing.needs = getattr(_noticing, "needs", None), needs
     try:
         return pickling.dumps(value, purpose, reducer)
@@ -65,6 +67,8 @@ def dumps(value: object, needs: Needs, purpose: Purpose = Purpose.CALL, reducer:
 
 @dataclass(frozen=True)
 class ReplicaOptions:
+    """The options that were given to `@taskyard.context`."""
+
     mem: str | None
     gpus: float | None
     gpu_mem: str | None
@@ -73,7 +77,7 @@ class ReplicaOptions:
 
 
 class ContextRef(pickling.StandIn):
-    """A context with its arguments. In a call it arrives as the loaded value."""
+    """A placeholder for a context with particular arguments. A call receives the loaded value in its place."""
 
     def __init__(
         self, load: Callable[..., object], size: ReplicaOptions, arguments: tuple[Any, ...], keywords: dict[str, Any]
@@ -100,7 +104,10 @@ class ContextRef(pickling.StandIn):
 
 @lru_cache(maxsize=4)
 def _key_of(content: bytes) -> str:
-    """A pickle refers back to a string that it has met, but not to an equal one. That must not tell two apart."""
+    """Hash a context's pickle into the key that identifies it.
+
+    A pickle refers back to a string that it has met, but not to an equal one. The hash ignores that difference.
+    """
     import pickletools
 
     digest, last, others = hashlib.sha256(), None, itertools.count()
@@ -118,13 +125,15 @@ def _key_of(content: bytes) -> str:
 
 @dataclass(slots=True)
 class PackedFunction:
+    """A pickled function, ready to be put before the arguments of each call."""
+
     prefix: bytes  # of each call's item
     needs: Needs
     watched: list[tuple[Callable[[], object], object]] | None  # while these hold, it would be pickled the same
 
 
 class Functions:
-    """Pickles a function again only if what it refers to may have changed."""
+    """A cache of pickled functions. It pickles a function again only if what it refers to may have changed."""
 
     def __init__(self, purpose: Purpose, reducer: Reducer | None) -> None:
         self._purpose, self._reducer = purpose, reducer
@@ -155,7 +164,10 @@ class Functions:
 
 
 def _watch(value: object, seen: set[int]) -> list[tuple[Callable[[], object], object]] | None:
-    """What must stay the same for its pickle to. None if it could change in ways that cannot be seen."""
+    """Return pairs of a getter and its present value. While all stay the same, so does the pickle of `value`.
+
+    Return None if the pickle could change in a way that no getter would show.
+    """
     if type(value) in SCALARS or id(value) in seen or pickler.is_importable(value):
         return []
     if isinstance(value, types.ModuleType):
@@ -184,7 +196,7 @@ class Reloads:
         self._asked_at = 0.0
 
     def happened(self) -> bool:
-        """Since it was last asked."""
+        """Return whether a module has been reloaded since the last call."""
         before, self._asked_at = self._asked_at, time.monotonic()
         if self._asked_at - before < _QUICKEST_RELOAD_SECONDS:
             return False
@@ -200,11 +212,12 @@ def _spec_of(name: str) -> object:
 
 
 def _in_blob(content: bytes, needs: Needs) -> Rebuilt:
+    """Move a pickle into a blob, and return a small object that unpickles to the same value."""
     return Rebuilt(pickling.load_blob, needs.add_blob(content))
 
 
 def pack_setup(content: bytes, needs: Needs) -> bytes:
-    """A large setup becomes a blob, which each call of the job must then name."""
+    """Return a pickled setup as it goes into a job's spec. A large one becomes a blob, which each call must name."""
     if len(content) <= _INLINE_SETUP_BYTES:
         return content
     packed = pickle.dumps(_in_blob(content, needs))
@@ -213,7 +226,7 @@ def pack_setup(content: bytes, needs: Needs) -> bytes:
 
 
 def seed_prefix() -> bytes:
-    """What gives an executor's first call the state of numpy's global generator, if the script has seeded that.
+    """Return the bytes that give an executor's first call the state of numpy's generator, if the script seeded it.
 
     Only the runner of that one call continues the seeded sequence, so no two runners draw the same numbers.
     """
@@ -224,7 +237,7 @@ def seed_prefix() -> bytes:
 
 
 def pack_arguments(arguments: tuple[object, ...], keywords: Mapping[str, object], needs: Needs) -> bytes:
-    """Each large argument becomes a blob of its own, so that calls which share it share that."""
+    """Pickle a call's arguments. Each large one becomes a blob of its own, so that calls can share it."""
     if not keywords and SCALARS.issuperset(map(type, arguments)):
         packed = pickle.dumps((arguments, keywords), pickle.HIGHEST_PROTOCOL)
     else:
@@ -243,7 +256,7 @@ def pack_arguments(arguments: tuple[object, ...], keywords: Mapping[str, object]
 
 
 def fetch_large(results: Results, server: Endpoint) -> None:
-    """Put each large value in the place of its name."""
+    """Download the results that are stored as blobs, and put them in place of their names."""
     for at, value in enumerate(results.values if results.count == 1 or len(results.values) == 1 else ()):
         if value[:1] in (pickling.RETURNED_BLOB, pickling.RAISED_BLOB):
             content = io.BytesIO()
@@ -253,7 +266,7 @@ def fetch_large(results: Results, server: Endpoint) -> None:
 
 
 def unpack(results: Results, at: int, job: int | None, position: int) -> tuple[Any, BaseException | None]:
-    """The value or the exception of the `at`-th of these calls."""
+    """Unpickle the `at`-th of these results, and return (value, None) or (None, exception)."""
     if not results.values:
         return None, CallFailed(
             f"call {job}.{position} {results.state}" + (f": {results.detail}" if results.detail else "")
@@ -268,6 +281,7 @@ def unpack(results: Results, at: int, job: int | None, position: int) -> tuple[A
 
 
 def _error(content: bytes) -> BaseException:
+    """Rebuild a call's exception from `pickling.dump_error`, with the worker's traceback as its cause."""
     import tblib
 
     forms, described, message, text, frames = pickle.loads(content)
@@ -281,7 +295,10 @@ def _error(content: bytes) -> BaseException:
 
 
 def _rebuilt(form: bytes) -> BaseException | None:
-    """A constructor that takes other arguments than it passes on cannot be called again, and so is passed over."""
+    """Unpickle one form of an exception, or return None if that fails.
+
+    The later forms skip the constructor, which cannot be called again if it takes other arguments than it passes on.
+    """
     with suppress(Exception):
         if isinstance(found := pickle.loads(form), BaseException):
             return found

@@ -34,11 +34,13 @@ _decode = msgpack.Decoder(wire.ToClient).decode
 
 
 class SessionThread(threading.Thread):
-    """Every executor of the process depends on it, so it runs no user's callback."""
+    """A thread that sends or receives for a session. All executors depend on it, so it runs no user's callback."""
 
 
 @dataclass(slots=True)
 class Chunk:
+    """Consecutive pickled calls that are sent in one message. `start` is the first one's position in the job."""
+
     start: int
     items: list[bytes] = field(default_factory=list)
     needs: Needs = field(default_factory=Needs)
@@ -47,7 +49,10 @@ class Chunk:
 
 
 class Stream:
-    """A job as its client sees it. The session's lock guards all of it."""
+    """The state of sending one job's calls and receiving its results. The session's lock guards all of it.
+
+    `create` submits the job and returns its id. The session's threads call it, `on_results` and `on_end`.
+    """
 
     def __init__(
         self,
@@ -56,22 +61,27 @@ class Stream:
         on_end: Callable[[BaseException | None], None],
     ) -> None:
         self.create, self.on_results, self.on_end = create, on_results, on_end
-        self.job: int | None = None
+        self.job: int | None = None  # None until the job has been submitted
         self._taken = 0  # the size, whenever `unsent` is empty
         self.unsent: deque[Chunk] = deque()
-        self.in_flight: Chunk | None = None
-        self.kept_by_server: set[str] = set()
+        self.in_flight: Chunk | None = None  # sent, and not yet acknowledged
+        self.kept_by_server: set[str] = set()  # blobs that need no second upload
         self.delivered = 0  # the id of the last results that the server has yet to hear were taken
-        self.acknowledged_at = 0.0
-        self.is_attached = self.wants_close = self.close_sent = self.is_over = False
-        self.error: BaseException | None = None
+        self.acknowledged_at = 0.0  # when the server was last told of `delivered`
+        self.is_attached = False  # the server has been asked for its results on the present link
+        self.wants_close = self.close_sent = False  # closing was asked for here, and has been passed on
+        self.is_over = False  # it has left the session, and cannot be opened again
+        self.error: BaseException | None = None  # why it ended, unless it was closed normally
         self.refusal: BaseException | None = None  # the error, if it kept calls from the server's disk
         self.pins = False  # the job is a context, whose deployment ends with this process
         self.ended = new_event()  # the session's thread sets it
 
     @property
     def size(self) -> int:
-        """Counted from the calls themselves, so that no interrupt can put the two out of step. Needs no lock."""
+        """The number of calls so far. Reading it needs no lock.
+
+        It is counted from the calls themselves, so that no interrupt can put the two out of step.
+        """
         try:
             last = self.unsent[-1]
         except IndexError:
@@ -79,14 +89,17 @@ class Stream:
         return last.start + len(last.items)
 
     def take_chunk(self) -> Chunk:
-        self._taken = self.size if len(self.unsent) == 1 else self._taken
+        """Remove and return the oldest unsent chunk."""
+        if len(self.unsent) == 1:
+            self._taken = self.size
         return self.unsent.popleft()
 
     def drop_unsent(self) -> None:
         self._taken = self.size
         self.unsent.clear()
 
-    def chunk_with_room(self) -> Chunk:
+    def open_chunk(self) -> Chunk:
+        """Return the chunk to add calls to, starting a new one if the last is full or has been sent."""
         last = self.unsent[-1] if self.unsent else None
         if (
             last is None
@@ -99,10 +112,16 @@ class Stream:
 
     @property
     def is_saved(self) -> bool:
+        """Whether the server has acknowledged every call."""
         return not self.unsent and self.in_flight is None
 
 
 class Session:
+    """Carries all of a process's streams over one WebSocket, the link, and reconnects when that breaks.
+
+    One thread sends and another receives. `changed` is the lock for all its state, and wakes the sending thread.
+    """
+
     def __init__(self, client: BaseClient) -> None:
         self.client, self.pid = client, os.getpid()
         self.name = presence.new_name()
@@ -113,6 +132,7 @@ class Session:
         self._is_running = False
 
     def open(self, stream: Stream) -> None:
+        """Add a stream, and start the sending thread if it is not running."""
         with self.changed:
             if stream.is_over:
                 return
@@ -122,17 +142,18 @@ class Session:
             self.changed.notify_all()
 
     def close(self, stream: Stream) -> None:
-        """It ends even if an interrupt kept it from being opened."""
+        """Close a stream once its calls are saved. It ends even if an interrupt kept it from being opened."""
         stream.wants_close = True
         self.open(stream)
 
     def forget_in_child(self) -> None:
-        """A forked child must not keep the parent's link open, or the server would never see the parent die."""
+        """Drop the parent's link in a forked child, or the server would never see the parent die."""
         if self._link:
             with suppress(OSError), open(os.devnull, "rb") as nothing:
                 os.dup2(nothing.fileno(), self._link.socket.fileno(), inheritable=False)
 
     def _run(self) -> None:
+        """Keep a link to the server for as long as there are streams. This is the sending thread."""
         with self.changed:  # the thread claims the role itself, since whoever starts it may be interrupted
             if self._is_running:
                 return
@@ -153,6 +174,7 @@ class Session:
                     self._end(stream, error)
 
     def _converse(self) -> None:
+        """Open a link, resend what was not acknowledged, and serve the streams until it breaks or none is left."""
         link = WebSocket(self.client.endpoint, SESSION_PATH)
         receiver = SessionThread(target=self._receive, args=[link], name="taskyard-receive", daemon=True)
         with link.socket:
@@ -177,6 +199,7 @@ class Session:
                 receiver.join()
 
     def _on_behalf_of(self, stream: Stream, act: Callable[[Stream, T], None], argument: T) -> None:
+        """Call `act` for a stream. An error ends only that stream, unless it means that the link is broken."""
         try:
             act(stream, argument)
         except _BROKEN:
@@ -185,11 +208,11 @@ class Session:
             self._end(stream, error)
 
     def is_quiet(self, stream: Stream) -> bool:
-        """With the lock held. Whether nothing is on its way, so that a small message cannot block its sender."""
+        """Return whether nothing is being sent, so that a small message cannot block its sender. Hold the lock."""
         return self._link is not None and stream.is_attached and all(each.is_saved for each in self._streams)
 
     def send_now(self, stream: Stream) -> None:
-        """With the lock held, for the one call that was added while all was quiet. It saves waking a thread."""
+        """Send the one call that was added while all was quiet, without waking a thread. Hold the lock."""
         chunk, link = stream.unsent[0], self._link
         is_simple = chunk.size_bytes < _SMALL_BYTES and chunk.needs.blobs.keys() <= stream.kept_by_server
         if not (link and stream.job and is_simple):
@@ -203,12 +226,15 @@ class Session:
             self.start_over()
 
     def start_over(self) -> None:
-        """With the lock held. A new link resends all that was not acknowledged."""
+        """Break the link, so that a new one resends all that was not acknowledged. Hold the lock."""
         if self._link:
             self._link.hang_up()
 
     def _await_work(self, link: WebSocket) -> list[Stream]:
-        """Empty once the link is of no more use. Acknowledgements wait a moment, to share a commit with more calls."""
+        """Wait for streams that have something to send, and return them. Return none once the link is done with.
+
+        Acknowledgements wait a moment, so that they share a commit with more calls.
+        """
         with self.changed:
             waited = False
             while self._link is link and self._streams:
@@ -219,6 +245,7 @@ class Session:
         return []
 
     def _serve(self, stream: Stream, link: WebSocket) -> None:
+        """Submit the stream's job if that is still to do, and send its pending messages."""
         if stream.job is None:
             try:
                 stream.job = self._created(stream)
@@ -248,13 +275,14 @@ class Session:
             link.send(msgpack.encode(wire.Close(job)))
 
     def _created(self, stream: Stream) -> int:
-        """The server may have gone just now, before the link could show it."""
+        """Submit a stream's job, and return its id. Try twice, as the server may have gone before the link shows it."""
         with suppress(Unavailable):
             return stream.create()
         self.client.reach()
         return stream.create()
 
     def _receive(self, link: WebSocket) -> None:
+        """Pass each message to its stream, until the link breaks. This is the receiving thread."""
         try:
             with suppress(*_BROKEN):
                 for message in map(_decode, link.messages()):
@@ -267,11 +295,25 @@ class Session:
                 self.changed.notify_all()
 
     def _take(self, stream: Stream, message: wire.ToClient) -> None:
+        """Handle one message for a stream: its closing, a page of results, or an acknowledgement of calls."""
         if isinstance(message, wire.Closed):
             is_loss = message.error and not (stream.wants_close and stream.is_saved)
             self._end(stream, TaskyardError(message.error) if is_loss else None)
             return
-        for results in message.results if isinstance(message, wire.Page) else ():
+        if isinstance(message, wire.Page):
+            self._deliver(stream, message)
+            return
+        with self.changed:
+            chunk = stream.in_flight
+            if chunk and message.size >= chunk.start + len(chunk.items):
+                stream.kept_by_server |= chunk.needs.lasting
+                stream.in_flight = None
+                if _has_work(stream):
+                    self.changed.notify_all()
+
+    def _deliver(self, stream: Stream, page: wire.Page) -> None:
+        """Hand a page of results to its stream, and note that the server is owed an acknowledgement."""
+        for results in page.results:
             try:
                 packing.fetch_large(results, self.client.endpoint)
             except NotFound as error:
@@ -280,16 +322,12 @@ class Session:
                 results.values, results.detail = [], "its result does not fit in this process's memory"
             stream.on_results(results)
         with self.changed:
-            if isinstance(message, wire.Page):
-                is_news, stream.delivered = not stream.delivered, message.results[-1].id
-            elif is_news := bool((chunk := stream.in_flight) and message.size >= chunk.start + len(chunk.items)):
-                stream.kept_by_server |= chunk.needs.lasting if chunk else set()
-                stream.in_flight = None
-                is_news = _has_work(stream)
-            if is_news:
+            if not stream.delivered:
                 self.changed.notify_all()
+            stream.delivered = page.results[-1].id
 
     def _end(self, stream: Stream, error: BaseException | None) -> None:
+        """Remove a stream from the session, and tell its owner that it has ended."""
         with self.changed:
             self._streams.pop(stream, None)
             self._by_job.pop(stream.job or 0, None)
@@ -302,10 +340,12 @@ class Session:
 
 
 def _append(job: int, chunk: Chunk) -> bytes:
+    """Encode the message that adds a chunk of calls to a job."""
     return msgpack.encode(wire.Append(job, chunk.start, chunk.items, [*chunk.needs.blobs], [*chunk.needs.lasting]))
 
 
 def _has_work(stream: Stream) -> bool:
+    """Return whether a stream has anything to send, other than an acknowledgement."""
     may_append = bool(stream.unsent) and stream.in_flight is None
     return not stream.is_attached or may_append or (stream.wants_close and stream.is_saved and not stream.close_sent)
 
@@ -315,7 +355,7 @@ _sessions_lock = threading.Lock()
 
 
 def session_of(client: BaseClient) -> Session:
-    """One for each server, in each process."""
+    """Return this process's session with the client's server, creating it on first use."""
     with _sessions_lock:
         if client.named_endpoint not in _sessions:
             _sessions[client.named_endpoint] = Session(client)

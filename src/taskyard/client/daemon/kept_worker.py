@@ -18,6 +18,7 @@ _ATTACH_SECONDS, _EXIT_SECONDS = 30.0, 3.0
 
 
 def is_kept(home: Home) -> bool:
+    """Return whether this host has a login worker, either running or installed as a unit."""
     return bool(lock_holder(home.kept_worker_lock)) or systemd.is_installed(home, _ROLE)
 
 
@@ -27,7 +28,10 @@ def attached(home: Home, client: Client) -> WorkerView | None:
 
 
 def keep(home: Home, login: str, client: Client) -> tuple[WorkerView, str]:
-    """Returns once it has attached. With it comes why it will not outlast a reboot, or nothing if it will."""
+    """Start the login worker, and wait until it has attached.
+
+    Return the worker, and the reason why it will not survive a reboot. The reason is empty if it will.
+    """
     home.create()
     arguments, problem, process = ["worker", "--kept", login, *_name_option(client)], "", None
     try:
@@ -69,7 +73,7 @@ def _start_in_the_background(home: Home, arguments: list[str]) -> "subprocess.Po
 
 
 def dismiss(home: Home) -> int | None:
-    """It takes no more work. Returns its process id if it is still finishing tasks."""
+    """Tell the login worker to finish its tasks and exit. Return its process id if it is still running."""
     systemd.remove(home, _ROLE)
     if not (pid := lock_holder(home.kept_worker_lock)):
         return None
@@ -86,6 +90,7 @@ def dismiss(home: Home) -> int | None:
 
 
 def _has_tasks(supervisor: int) -> bool:
+    """Return whether the worker with this supervisor has any task processes."""
     import psutil
 
     with suppress(psutil.NoSuchProcess):

@@ -31,6 +31,7 @@ _COMEBACK_SECONDS = 2.0  # whoever stopped the server may be about to start it a
 
 
 def status(home: Home) -> ServerStatus:
+    """Return the local server's status, also when it does not answer."""
     try:
         return decode_json(
             http_client.request(Endpoint(socket=home.socket), "GET", "/server", timeout=10), ServerStatus
@@ -43,7 +44,10 @@ def status(home: Home) -> ServerStatus:
 
 
 def ensure_running(home: Home, *, unless_stopped: bool) -> None:
-    """For a client that found nobody at the socket."""
+    """Start the local server, for a client that got no answer at its socket.
+
+    With `unless_stopped`, only a server that has died is started. One that was stopped on purpose raises `Unavailable`.
+    """
     first_start = not os.path.exists(home.server_lock)
     if unless_stopped and (first_start or os.path.exists(home.stopped_marker)):
         if until(lambda: status(home).running, _COMEBACK_SECONDS):
@@ -53,13 +57,13 @@ def ensure_running(home: Home, *, unless_stopped: bool) -> None:
         if not _is_up(home):
             options = home.options()
             _launch(home, options)
-            news = f"started a local server{_room_of_worker(home)} (to end: `taskyard server stop`)"
+            news = f"started a local server{_describe_worker_resources(home)} (to end: `taskyard server stop`)"
             _say("the server had died, and is running again" if unless_stopped else news)
             _mention_surroundings(home, first_start)
 
 
 def start(home: Home, changes: Changes) -> bool:
-    """False if it was already running."""
+    """Start the local server with these changes to its options. Return False if it was already running."""
     first_start = not os.path.exists(home.server_lock)
     with _starting(home):
         options = chosen_options(home, changes)
@@ -74,6 +78,7 @@ def start(home: Home, changes: Changes) -> bool:
 
 
 def restart(home: Home, changes: Changes) -> None:
+    """Stop the local server and start it with these changes to its options. Its worker keeps running."""
     with _starting(home):
         options = chosen_options(home, changes)
         _end(home.server_lock, signal.SIGUSR1, _EXIT_SECONDS)
@@ -89,7 +94,10 @@ def _answers(server: Endpoint) -> bool:
 
 
 def stop(home: Home, *, drain: bool = False, kill: bool = False) -> bool:
-    """False if nothing was running."""
+    """Stop the local server and its worker. Return False if neither was running.
+
+    If tasks are running, `drain` waits for them and `kill` stops them. With neither, that is an error.
+    """
     worker = lock_holder(home.automatic_worker_lock)
     if worker is None and lock_holder(home.server_lock) is None:
         return False
@@ -114,7 +122,7 @@ def stop(home: Home, *, drain: bool = False, kill: bool = False) -> bool:
 
 
 def install(home: Home, changes: Changes) -> list[str]:
-    """Hand the server and its worker over to systemd. Returns the unit files."""
+    """Hand the server and its worker over to systemd, and return the paths of the unit files."""
     home.create()
     options = msgspec.structs.replace(chosen_options(home, changes), systemd=True)
     taking_over = not chosen_options(home, {}).systemd
@@ -134,6 +142,7 @@ def install(home: Home, changes: Changes) -> list[str]:
 
 
 def chosen_options(home: Home, changes: Changes) -> ServerOptions:
+    """Return the remembered server options with these changes applied."""
     remembered = home.options()
     by_systemd = remembered.systemd and systemd.is_installed(home)
     options = msgspec.structs.replace(remembered, **{**changes, "systemd": by_systemd})
@@ -152,7 +161,7 @@ def chosen_options(home: Home, changes: Changes) -> ServerOptions:
 
 @contextmanager
 def _starting(home: Home) -> Iterator[None]:
-    """One at a time, also among the threads of one process."""
+    """Hold the lock that lets only one process or thread at a time start or stop the server."""
     home.create()
     with open(home.start_lock, "ab", opener=private) as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
@@ -160,13 +169,14 @@ def _starting(home: Home) -> Iterator[None]:
 
 
 def _is_up(home: Home) -> bool:
-    """Waits for a server that is on its way up or down."""
+    """Return whether the server is running, after waiting for one that is starting or stopping."""
     if not until(lambda: lock_holder(home.server_lock) is None or status(home).running, _START_SECONDS):
         raise Unavailable(f"the server in {home.path} does not answer. Try `taskyard server restart`.")
     return lock_holder(home.server_lock) is not None
 
 
 def _launch(home: Home, options: ServerOptions) -> None:
+    """Start the server, through systemd or as a daemon, and wait until it and its worker are ready."""
     if options.systemd and systemd.is_installed(home):
         home.remember(options)
         systemd.start(home, worker=options.worker)
@@ -202,6 +212,7 @@ def _end(lock: str, number: int, seconds: float | None) -> None:
 
 
 def until(holds: Callable[[], object], seconds: float | None) -> bool:
+    """Poll until `holds()` is true, and return False if `seconds` pass first. None waits without a limit."""
     began = time.monotonic()
     while not holds():
         waited = time.monotonic() - began
@@ -212,12 +223,13 @@ def until(holds: Callable[[], object], seconds: float | None) -> bool:
 
 
 def own_worker(workers: list[WorkerView], supervisor: int | None) -> WorkerView | None:
-    """The one that is attached, and whose supervisor is that process of this host."""
+    """Return the attached worker whose supervisor has this process id on this host, if there is one."""
     own = (each for each in workers if (each.host, each.pid) == (socket.gethostname(), supervisor))
     return next((each for each in own if each.state != "unreachable"), None)
 
 
 def _attached(home: Home, supervisor: int | None) -> WorkerView | None:
+    """Ask the leading server for the worker with this supervisor. Return None if it has none or does not answer."""
     leader = Locator(Endpoint(socket=home.socket), home.path).now
     try:
         workers = decode_json(http_client.request(leader, "GET", "/workers", timeout=5), list[WorkerView])
@@ -227,7 +239,10 @@ def _attached(home: Home, supervisor: int | None) -> WorkerView | None:
 
 
 def _running_tasks(home: Home, supervisor: int) -> int:
-    """If the server cannot say, they are counted in the process table, where an idle runner looks like one."""
+    """Return how many tasks the local worker is running.
+
+    If the server cannot say, they are counted in the process table, where an idle runner looks like a task.
+    """
     if view := _attached(home, supervisor):
         return view.running
     import psutil
@@ -241,8 +256,11 @@ def _running_tasks(home: Home, supervisor: int) -> int:
     return busy
 
 
-def _room_of_worker(home: Home) -> str:
-    """It is said because the worker keeps the affinity and the limits of whichever command started it."""
+def _describe_worker_resources(home: Home) -> str:
+    """Return text such as " with 8 CPUs and 1 GPU", or nothing if the worker has not attached.
+
+    Users are told this because the worker keeps the CPU affinity and the limits of whichever command started it.
+    """
     if (worker := _attached(home, lock_holder(home.automatic_worker_lock))) is None:
         return ""
     gpus = f" and {plural(len(worker.gpus), 'GPU')}" if worker.gpus else ""
@@ -250,6 +268,7 @@ def _room_of_worker(home: Home) -> str:
 
 
 def _mention_surroundings(home: Home, first_start: bool) -> None:
+    """Warn if other hosts keep their jobs in the same folder, or if logging out will kill the server."""
     if first_start and home.path == os.path.abspath(default_home()):
         folder = os.path.dirname(home.path)
         if others := sorted(set(os.listdir(folder)) - {socket.gethostname()}):

@@ -31,7 +31,11 @@ WantedBy=default.target
 
 
 def _unit_path(home: Home, role: str) -> Path:
-    """One folder holds the units of every TASKYARD_HOME, and of every host that shares the home directory."""
+    """Return the path of the unit file for this role.
+
+    Its name includes the host and the home, since one folder holds the units of every TASKYARD_HOME, and of every host
+    that shares the home directory.
+    """
     name = re.sub(r"[^A-Za-z0-9.-]", "_", socket.gethostname())
     if home.path != os.path.abspath(default_home()):
         name += f"-{zlib.crc32(os.fsencode(home.path)):08x}"
@@ -56,6 +60,7 @@ def is_installed(home: Home, role: str = "server") -> bool:
 
 
 def write_units(home: Home, *, worker: bool) -> list[str]:
+    """Write the unit file of the server and, with `worker`, of its worker. Return their paths."""
     arguments = {"server": "server run --systemd", "worker": "worker --automatic"}
     for role in _roles(worker):
         _write_unit(home, role, arguments[role])
@@ -89,7 +94,7 @@ def keep_running(home: Home, role: str, arguments: list[str]) -> None:
 
 
 def remove(home: Home, role: str) -> None:
-    """What the unit has started runs on."""
+    """Disable and delete a unit. The processes that it has started keep running."""
     if is_installed(home, role):
         with suppress(TaskyardError):  # without its file it cannot start anyway
             _run("systemctl", "--user", "disable", "--no-reload", unit_name(home, role))
@@ -97,10 +102,12 @@ def remove(home: Home, role: str) -> None:
 
 
 def _quoted(text: str) -> str:
+    """Quote text as one word of a unit file."""
     return '"' + text.replace("\\", "\\\\").replace('"', '\\"').replace("%", "%%").replace("\n", "\\n") + '"'
 
 
 def check_available(paths: list[str]) -> None:
+    """Make systemd reload its units. Raise `TaskyardError` if this account has no systemd to talk to."""
     try:
         _run("systemctl", "--user", "daemon-reload")
     except TaskyardError as error:
@@ -125,6 +132,7 @@ def enable_linger() -> str | None:
 
 
 def enable(home: Home, *, worker: bool) -> None:
+    """Enable the units. Without `worker`, also remove the worker's unit."""
     _run("systemctl", "--user", "enable", *_unit_names(home, worker))
     if not worker and (unwanted := _unit_path(home, "worker")).exists():
         _run("systemctl", "--user", "disable", unwanted.name)
@@ -132,6 +140,7 @@ def enable(home: Home, *, worker: bool) -> None:
 
 
 def start(home: Home, *, worker: bool) -> None:
+    """Start the server's unit and, with `worker`, the worker's."""
     if _unit_path(home, "worker").exists() != worker:  # so that the next boot starts the same
         check_available(write_units(home, worker=worker))
         enable(home, worker=worker)
@@ -146,7 +155,7 @@ def _start(units: list[str]) -> None:
 
 
 def logout_kills() -> bool:
-    """Whether logind ends a session's processes. It spares root's unless told otherwise."""
+    """Return whether logind kills a user's processes at logout. It spares root's unless told otherwise."""
     if "XDG_SESSION_ID" not in os.environ or os.geteuid() == 0:
         return False
     logind = "org.freedesktop.login1"
@@ -160,6 +169,7 @@ def logout_kills() -> bool:
 
 
 def _run(*command: str) -> str:
+    """Run a command and return its stdout. Raise `TaskyardError` if it fails."""
     # systemctl finds the account's manager through this variable, which `sudo -u` and cron do not set.
     env = {"XDG_RUNTIME_DIR": f"/run/user/{os.geteuid()}", **os.environ}
     try:

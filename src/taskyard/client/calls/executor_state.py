@@ -26,7 +26,7 @@ _ABORT_SECONDS = 2.0  # for the server to hear of it. Failing that, it cancels t
 _RETIRING_SECONDS = 60.0
 
 
-class Model(NamedTuple):
+class CallStyle(NamedTuple):
     """How an executor treats its calls. The defaults are those of `ProcessPoolExecutor`."""
 
     purpose: Purpose = Purpose.CALL  # with which the submitted callables are pickled
@@ -34,27 +34,33 @@ class Model(NamedTuple):
     starts_afresh: bool = True  # it has runners of its own, which begin with the state of the client
 
 
-class Pool:
-    """What an executor shares with those that `options` makes of it. It belongs to one process."""
+class ExecutorState:
+    """The jobs and pickling caches of one executor, in one process. The views from `options` share it."""
 
-    def __init__(self, client: Client, *, detach: bool, initializer: setup.Initializer | None, model: Model) -> None:
+    def __init__(
+        self, client: Client, *, detach: bool, initializer: setup.Initializer | None, style: CallStyle
+    ) -> None:
         self.pid, self.name = os.getpid(), os.urandom(8).hex()
         self.session, self.callbacks = session_of(client), Callbacks()
-        self.functions, self._reloads = packing.Functions(model.purpose, model.reducer), packing.Reloads()
+        self.functions, self._reloads = packing.Functions(style.purpose, style.reducer), packing.Reloads()
         self.lock = threading.RLock()
-        self.is_shut_down = self.is_aborted = False
-        self.jobs: list[CallJob] = []
+        self.is_shut_down = self.is_aborted = False  # an abort is a shutdown after Ctrl-C
+        self.jobs: list[CallJob] = []  # those that are open or detached
         self.current: dict[object, Futures] = {}  # by options and contexts, for the surroundings below
         self._surroundings: tuple[str, dict[bytes, bytes], list[str]] | None = None
-        self.runner_owner = self.name if model.starts_afresh else ""
+        # Empty if its runners are shared with other executors.
+        self.runner_owner = self.name if style.starts_afresh else ""
         self._detach, self._initializer = detach, initializer
         self.setup, self.setup_needs = b"", packing.Needs()  # what runners take over, as of the present surroundings
-        self.job_ids: deque[int] = deque(maxlen=MOST_JOBS_TO_RETIRE)
+        self.job_ids: deque[int] = deque(maxlen=MOST_JOBS_TO_RETIRE)  # of the jobs whose runners must exit at shutdown
         self.first_call_prefix: bytes | None = None  # None until the first call, and then empty
-        _pools.add(self)
+        _states.add(self)
 
     def check_surroundings(self) -> None:
-        """A call has the directory, environment and code of its submission, and a job has only one of each."""
+        """Seal the open jobs and capture a new setup if the directory, environment or code has changed.
+
+        A call runs with those of its submission, and a job has only one of each.
+        """
         if self._reloads.happened() or (os.getcwd(), RAW_ENVIRON, sys.path) != self._surroundings:
             self._surroundings = None  # an interrupt must not leave the old jobs under the new surroundings
             self.seal_current()
@@ -72,14 +78,17 @@ class Pool:
             self._surroundings = os.getcwd(), dict(RAW_ENVIRON), list(sys.path)
 
     def take_first_call_prefix(self) -> bytes:
+        """Return the random seed that goes with the executor's first call, and nothing after that."""
         prefix, self.first_call_prefix = self.first_call_prefix, b""
         return prefix or b""
 
     def seal_current(self) -> None:
+        """Seal the jobs that take `submit` calls, so that the next call opens a new one."""
         while self.current:
             self.current.popitem()[1].seal()
 
     def finish(self, *, wait: bool, cancel: bool = False, at_once: int = 0) -> None:
+        """Shut the executor down. With `cancel`, cancel waiting calls, but still send the first `at_once`."""
         if self.pid != os.getpid():
             return
         try:
@@ -89,12 +98,16 @@ class Pool:
             raise
 
     def abort(self) -> None:
-        """After Ctrl-C: cancels all that is not detached, and waits for nothing."""
+        """Cancel all calls that are not detached, without waiting. This is the shutdown after Ctrl-C."""
         self.is_aborted = True
         for job in self._shut_down():
-            job.seal() if job.detach else job.abort()
+            if job.detach:
+                job.seal()
+            else:
+                job.abort()
 
     def _shut_down(self) -> list[CallJob]:
+        """Refuse further calls, and return the jobs."""
         with self.lock:
             self.is_shut_down = True
             self.seal_current()
@@ -102,9 +115,9 @@ class Pool:
         return self.jobs
 
     def release_if_done(self) -> None:
-        """The program's exit has nothing more to wait for once the last job has ended and its callbacks have run."""
+        """Stop holding up the program's exit, once the last job has ended and its callbacks have run."""
         if self.is_shut_down and all(job.has_ended for job in self.jobs):
-            self.callbacks.after_all(partial(_pools.discard, self))
+            self.callbacks.after_all(partial(_states.discard, self))
 
     def _finish(self, wait: bool, cancel: bool, at_once: int) -> None:
         jobs = self._shut_down()
@@ -132,38 +145,38 @@ class Pool:
                 http_client.request(self.session.client.endpoint, "POST", path, body, timeout=_RETIRING_SECONDS)
 
 
-_pools: set[Pool] = set()
+_states: set[ExecutorState] = set()
 
 
 @atexit.register
 def _finish_at_exit() -> None:
-    """As with the standard executors, the program waits for its calls. Detached ones need only be on disk."""
-    pools = [pool for pool in list(_pools) if pool.pid == os.getpid()]
+    """Wait for all calls at exit, as the standard executors do. Detached calls only need to be saved."""
+    states = [state for state in list(_states) if state.pid == os.getpid()]
     # At a prompt, the last exception did not end the program.
     was_interrupted = isinstance(getattr(sys, "last_value", None), KeyboardInterrupt) and not hasattr(sys, "ps1")
     try:
         if was_interrupted:
-            for pool in pools:
-                pool.abort()
-        for pool in pools:
-            for job in pool.jobs:
+            for state in states:
+                state.abort()
+        for state in states:
+            for job in state.jobs:
                 if job.detach:
-                    pool.session.close(job.stream)
+                    state.session.close(job.stream)
                     job.stream.ended.wait()
                     if job.stream.refusal:
                         print(
                             f"taskyard: some detached calls were not submitted: {job.stream.refusal}", file=sys.stderr
                         )
-            if not pool.is_aborted:
-                pool.finish(wait=True)
+            if not state.is_aborted:
+                state.finish(wait=True)
     except KeyboardInterrupt:
-        for pool in pools:
-            pool.abort()
+        for state in states:
+            state.abort()
         raise
     finally:
-        _pools.difference_update(pools)
+        _states.difference_update(states)
         deadline = time.monotonic() + _ABORT_SECONDS
-        for job in (job for pool in pools for job in pool.jobs):
+        for job in (job for state in states for job in state.jobs):
             job.stream.ended.wait(deadline - time.monotonic())
 
 

@@ -10,45 +10,48 @@ from taskyard.model.command.spec import JobSpec
 from taskyard.model.errors import BadInput
 from taskyard.model.text import quoted
 
-_ITEM_MARK = r"(?<![$^@{])\{(?:\.|/|/\.)?\}"
-_NAMED_MARK = r"(?:^|(?<==))\{[^\W\d]\w*\}$"
+_ITEM_PLACEHOLDER = r"(?<![$^@{])\{(?:\.|/|/\.)?\}"
+_NAMED_PLACEHOLDER = r"(?:^|(?<==))\{[^\W\d]\w*\}$"
 _USE_BRACES_THEMSELVES = r"\b(?:find|fd|xargs|parallel|sem|rush|fzf|jq|yq|taskyard)\b"
 
 
 def check_items_are_given(spec: JobSpec) -> None:
     """Refuse `cat list | taskyard run -- echo {}`, which would run once with the braces as they are."""
-    if (mark := _unfilled_mark(spec, _ITEM_MARK)) and _has_piped_input():
+    if (placeholder := _unfilled_placeholder(spec, _ITEM_PLACEHOLDER)) and _has_piped_input():
         raise BadInput(
-            f"the command has {mark}, and nothing says what the items are.\n"
+            f"the command has {placeholder}, and nothing says what the items are.\n"
             "For one task for each line of the input, add --each -. To pass the braces on, add --verbatim."
         )
 
 
 def doubts(spec: JobSpec) -> Iterator[str]:
-    """Yield what is allowed, and is more often a slip. Wrong placeholders are refused before a server is started."""
+    """Yield a warning for each thing in a submission that is allowed, but is probably a mistake.
+
+    Wrong placeholders raise an error here, before a server is started.
+    """
     program = spec.command if spec.script is None else []
     if len(program) == 1 and " " in program[0] and not os.path.exists(os.path.join(spec.cwd, *program)):
         yield f"{quoted(spec.command[0])} is taken as the name of one program. For a shell command, use --shell."
     if {":::", "::::"} & set(program) and os.path.basename(program[0]) != "parallel":
-        yield "what follows ::: is passed on as it is. For one task an item, pipe the items to --each -."
+        yield "what follows ::: is passed on as it is. For one task per item, pipe the items to --each -."
     if descriptor := _own_descriptor(spec.command):
         yield (
             f"{descriptor} is open only in this shell, so the task cannot use it."
             " For <(...), put the whole command in quotes after --shell."
         )
-    if mark := _unfilled_mark(spec, _ITEM_MARK):
-        yield f"{mark} stays as it is. For one task for each item, add --each FILE, --each - or --array RANGE."
-    elif mark := _unfilled_mark(spec, _NAMED_MARK):
-        source = "--array RANGE or --each FILE" if mark == "{index}" else "--table FILE or --table -"
-        yield f"{quoted(mark)} stays as it is. To fill it in for each task, add {source}."
+    if placeholder := _unfilled_placeholder(spec, _ITEM_PLACEHOLDER):
+        yield f"{placeholder} stays as it is. For one task for each item, add --each FILE, --each - or --array RANGE."
+    elif placeholder := _unfilled_placeholder(spec, _NAMED_PLACEHOLDER):
+        source = "--array RANGE or --each FILE" if placeholder == "{index}" else "--table FILE or --table -"
+        yield f"{quoted(placeholder)} stays as it is. To fill it in for each task, add {source}."
     if spec.each is None and spec.table is None and spec.array is None:
         return
     from taskyard.model.command.placeholders import compile_job, mark_in, uses_placeholder
 
     recipe, _ = compile_job(spec)
     if spec.array is None and spec.script is None and not spec.verbatim and not uses_placeholder(recipe):
-        mark = f"{{{spec.table.columns[0]}}}" if spec.table else spec.placeholder
-        yield f"the command has no placeholder such as {mark}, so its tasks see their item only in $TASKYARD_ITEM"
+        example = f"{{{spec.table.columns[0]}}}" if spec.table else spec.placeholder
+        yield f"the command has no placeholder such as {example}, so its tasks see their item only in $TASKYARD_ITEM"
     if foreign := re.search(r"(?<!\$)\{(#|%|//)\}", spec.shell or " ".join(program)):
         yield f"{foreign[0]} stays as it is. The placeholders are {{}}, {{.}}, {{/}}, {{/.}} and {{index}}."
     for option, text in (("--cwd", spec.cwd), *(("--env", value) for value in spec.env.values())):
@@ -64,7 +67,7 @@ def _own_descriptor(command: list[str]) -> str | None:
     return next((match[1] for match in matches if match and os.path.exists(match[1])), None)
 
 
-def _unfilled_mark(spec: JobSpec, pattern: str) -> str | None:
+def _unfilled_placeholder(spec: JobSpec, pattern: str) -> str | None:
     """Return text that looks like a placeholder in a job that has none, unless the program may well want it."""
     sources = (spec.array, spec.each, spec.table, spec.commands, spec.nodes, spec.parts)
     words = spec.command if spec.shell is None else [spec.shell]
@@ -84,7 +87,7 @@ def _unfilled_mark(spec: JobSpec, pattern: str) -> str | None:
 
 
 def _has_piped_input() -> bool:
-    """Whether stdin is a file with content, or a pipe that has input or may yet get some."""
+    """Return whether stdin is a file with content, or a pipe that has input or may yet get some."""
     try:
         status = os.fstat(0)
     except OSError:  # it is closed
