@@ -1,4 +1,4 @@
-"""Contexts and jobs of calls on the desk."""
+"""Open contexts and jobs of calls on a `Desk`."""
 
 from hashlib import sha256
 

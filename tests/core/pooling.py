@@ -1,4 +1,4 @@
-"""Pools on the desk: the test plays the driver and the engine."""
+"""Pools for unit tests, in which the test plays the driver and the engine."""
 
 from taskyard.core.scheduler import events
 from taskyard.model import wire

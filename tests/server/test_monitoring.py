@@ -150,7 +150,7 @@ def test_each_minutes_level_is_saved_unless_nothing_went_on(tmp_path, monkeypatc
     assert (found.now, found.start + 60 * found.step_seconds) == (Level(waiting=8), 6e8 + 180)
 
 
-def test_the_census_agrees_with_the_store_through_moves_retries_and_a_restart(yard):
+def test_the_job_counts_agree_with_the_store_through_moves_retries_and_a_restart(yard):
     def check():
         jobs = yard.client.jobs(all=True)
         for queue in yard.client.queues():
@@ -176,17 +176,17 @@ def test_the_log_says_what_was_decided_and_why(yard):
     yard.wait_for(yard.submit(["sleep", "600"], time="1h"), "running")
     yard.submit(["true"], cpus=2)
     yard.submit(["true"])
-    until(lambda: "job 4 waits" in log_of(yard) and "has room reserved" in log_of(yard))
+    until(lambda: "job 4 waits" in log_of(yard) and "has resources reserved" in log_of(yard))
     yard.client.drain("w")
     yard.client.cancel("1-4")
     yard.client.config(kill_grace="3s")
     until(lambda: "is draining" in log_of(yard))
     for line in [
         r"job 1 'filler' of \S+ joined queue default; it has 1 task of 2 CPUs",
-        r"job 1 starts on w after \S+: its turn came, and there is room \(least-load\)",
+        r"job 1 starts on w after \S+: its turn came, and it fits there \(least-load\)",
         r"task 1\.0 will run again, as attempt 1 ended on w: it was evicted for job 2",
         r"job 3 waits: 1 worker is busy: .*",
-        r"job 3 has room reserved on w: it is first in line, and does not fit yet",
+        r"job 3 has resources reserved on w: it is first in line, and does not fit yet",
         r"\S+ asked to cancel 1-4, which applied to 4 tasks",
         r"job 3 ended: 1 cancelled",
         r"settings changed: kill_grace",

@@ -15,6 +15,7 @@ from taskyard.system.home import Home, ServerOptions
 
 
 def main() -> None:
+    """Detach from the parent process and serve, writing to stdout the reason if the server cannot start."""
     options = msgspec.json.decode(sys.stdin.buffer.read(), type=ServerOptions)
     if os.fork():
         os._exit(0)
@@ -29,6 +30,7 @@ def main() -> None:
 
 
 def _close_stdout() -> None:
+    """Tell whoever started the server that it listens, by pointing stdout away from their pipe."""
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
 
 

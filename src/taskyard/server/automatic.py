@@ -17,32 +17,36 @@ _BACK_OFF = BackOff(first_seconds=1.0, longest_seconds=60.0)
 
 
 class AutomaticWorker:
+    """Starts the automatic worker, starts it again when it exits, and drains it while there is a pool."""
+
     def __init__(self, home: Home, options: ServerOptions) -> None:
         self._home, self._options = home, options
-        self._process: subprocess.Popen[bytes] | None = None
+        self._process: subprocess.Popen[bytes] | None = None  # the last that this server started
         self._next_start_at = 0.0  # on the monotonic clock
         self._failures = 0  # how often in a row it has exited with an error
         self.is_barred = False  # while there is a pool, since this may be a login node
-        self._sent_away: int | None = None
+        self._dismissed_pid: int | None = None  # the pid of the worker that was last told to drain
         self._was_barred = False  # and no worker has come since
 
     def is_ready(self, scheduler: Scheduler) -> bool:
+        """Whether the automatic worker is attached, or none is wanted."""
         pid = lock_holder(self._home.automatic_worker_lock)
         attached = any(offer.pid == pid for offer in scheduler.workers.connected_offers())
         return attached or not self._options.worker or bool(scheduler.settings.pools)
 
     def tend(self) -> None:
+        """Start the worker if it is wanted and not running, or drain it if it is barred. This runs every second."""
         if self.is_barred:
             self._was_barred = True
-            if (pid := lock_holder(self._home.automatic_worker_lock)) and pid != self._sent_away:
+            if (pid := lock_holder(self._home.automatic_worker_lock)) and pid != self._dismissed_pid:
                 log.info("draining the automatic worker, since there is a pool")
-                self._sent_away = pid
+                self._dismissed_pid = pid
                 self.dismiss()
             return
         if not self._options.worker or (self._process and self._process.poll() is None):
             return
         pid = lock_holder(self._home.automatic_worker_lock)
-        if pid and pid != self._sent_away:
+        if pid and pid != self._dismissed_pid:
             self._was_barred = False
         # A unit is systemd's to start, or its owner's to keep stopped, unless it has ended because of a pool.
         if pid or lock_holder(self._home.stop_lock) or (self._options.systemd and not self._was_barred):
@@ -66,7 +70,7 @@ class AutomaticWorker:
             )
 
     def dismiss(self) -> None:
-        """It finishes what it runs, and exits."""
+        """Tell the worker to finish what it runs, and then to exit."""
         if pid := lock_holder(self._home.automatic_worker_lock):
             with suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGUSR1)

@@ -83,6 +83,7 @@ async def describe(call: Call) -> dict[str, Any]:
 
 
 def serve(home: Home, options: ServerOptions, on_listening: Callable[[], None] = lambda: None) -> None:
+    """Run the server in this process until a signal ends it. Raise TaskyardError if it cannot start."""
     os.umask(0o077)
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
@@ -110,10 +111,12 @@ def serve(home: Home, options: ServerOptions, on_listening: Callable[[], None] =
         home.remember(options)
         Path(home.stopped_marker).unlink(missing_ok=True)
         process = Process(home, lock, options, listener, AutomaticWorker(home, options), on_listening)
-        uvloop.run(_serve(process, standby, store))
+        uvloop.run(_lead_or_stand_by(process, standby, store))
 
 
 def application(server: Server, *, with_pages: bool = True) -> Starlette:
+    """Return the ASGI application with all routes: the API, the two WebSockets, and the pages."""
+
     async def link(websocket: WebSocket) -> None:
         if caller := await let_in(server.access, Rule.ATTACHER, websocket):
             await Link(server.loop, server.access, server.disk, server.relay, websocket, caller).serve()
@@ -136,12 +139,13 @@ def application(server: Server, *, with_pages: bool = True) -> Starlette:
     return app
 
 
-async def _serve(process: Process, standby: "Standby | None", store: Store | None) -> None:
-    """Lead and stand by, in turn. With SQLite there is one term, which lasts as long as the process."""
+async def _lead_or_stand_by(process: Process, standby: "Standby | None", store: Store | None) -> None:
+    """Lead and stand by, in turn. With SQLite there is one term as leader, which lasts as long as the process."""
     process.begin()
     while not process.ending.done():
         if store:
-            with closing(store), standby.stepping_down() if standby else nullcontext():
+            stepping_down = standby.stepping_down() if standby else nullcontext()
+            with closing(store), stepping_down:
                 await _lead(process, store, standby.roster if standby else None)
             store = None
         elif standby:
@@ -154,29 +158,30 @@ async def _serve(process: Process, standby: "Standby | None", store: Store | Non
 
 
 async def _lead(process: Process, store: Store, roster: Roster | None) -> None:
-    """Nothing that a term starts outlives it."""
+    """Serve one term as leader, and cancel every task that the term has started when it ends."""
     earlier = asyncio.all_tasks()
     try:
         with tls_listener.bind(process.options) as tcp:
-            await _take_term(process, store, roster, tcp)
+            await _serve_term(process, store, roster, tcp)
     finally:
         for task in asyncio.all_tasks() - earlier:
             task.cancel()
         gc.unfreeze()
 
 
-async def _take_term(process: Process, store: Store, roster: Roster | None, tcp: tls_listener.Listener | None) -> None:
+async def _serve_term(process: Process, store: Store, roster: Roster | None, tcp: tls_listener.Listener | None) -> None:
+    """Start the commit loop, the routes and the periodic chores, and stop them on a signal or on losing the lead."""
     home, options, worker = process.home, process.options, process.worker
     loop = CommitLoop(store)
     worker.is_barred = bool(loop.scheduler.settings.pools)
     worker.tend()
-    shown = certificate.settle(store, options, tcp.addresses) if tcp else None
+    own_certificate = certificate.settle(store, options, tcp.addresses) if tcp else None
     server = Server(
         loop,
         StdinRelay(loop),
         KeystrokeRelay(loop),
         Leases(loop),
-        Access(loop, account_name(), home.socket, shown, tcp.addresses if tcp else []),
+        Access(loop, account_name(), home.socket, own_certificate, tcp.addresses if tcp else []),
         BlobAccess(loop),
         DiskGuard(loop),
         Monitor(loop),
@@ -191,13 +196,14 @@ async def _take_term(process: Process, store: Store, roster: Roster | None, tcp:
         gc.collect()  # or what is left of its last term would be kept for good
     gc.freeze()
 
-    def keep_house() -> None:
+    def follow_cluster() -> None:
+        """Adjust the automatic worker to the pools, and garbage collection to the number of workers."""
         worker.is_barred = bool(loop.scheduler.settings.pools)
         # Each link keeps objects of its own in flight, which frequent collections would walk again and again.
         gc.set_threshold(700 + 200 * len(loop.links))
 
     each_second: list[_Chore] = [
-        keep_house,
+        follow_cluster,
         process.tend,
         server.access.tend,
         lambda: server.monitor.decisions.each_second(loop.scheduler),
@@ -217,9 +223,11 @@ async def _take_term(process: Process, store: Store, roster: Roster | None, tcp:
         asyncio.create_task(_every(10.0, partial(housekeeping.give_back_memory, loop))),
         asyncio.create_task(_every(600.0, partial(loop.between_turns, partial(values.delete_orphans, store)))),
     ]
-    if tcp and shown:
-        background.append(asyncio.create_task(tls_listener.serve_tls(http, tcp, certificate.context_for(shown))))
-        log.info("listening on %s, with the certificate %s", tcp.bound, shown.fingerprint)
+    if tcp and own_certificate:
+        background.append(
+            asyncio.create_task(tls_listener.serve_tls(http, tcp, certificate.context_for(own_certificate)))
+        )
+        log.info("listening on %s, with the certificate %s", tcp.bound, own_certificate.fingerprint)
     if roster:
         background.append(asyncio.create_task(_every(0.5, partial(roster.tend, loop, http))))
         log.info("leading, with epoch %d", store.epoch)
@@ -250,8 +258,8 @@ async def _every(seconds: float, *chores: _Chore) -> None:
         await asyncio.sleep(seconds)
         for chore in chores:
             try:
-                if unfinished := chore():
-                    await unfinished
+                if awaitable := chore():
+                    await awaitable
             except TaskyardError as error:
                 log.warning("%s", error)
             except Exception as error:

@@ -40,27 +40,29 @@ _WIND_DOWN_SECONDS = 5.0
 
 @dataclass(slots=True)
 class _EngineState:
-    """The driver's dealings with one engine."""
+    """What the driver remembers of one engine between rounds."""
 
-    settings: Pool
-    provider: Provider | None = None
-    round: asyncio.Task[None] | None = None
-    polled_at: float = -inf
+    settings: Pool  # of the pool, as `provider` was given them
+    provider: Provider | None = None  # made by the first round with these settings
+    round: asyncio.Task[None] | None = None  # the latest
+    polled_at: float = -inf  # when the last round ended
     changed_at: float = 0.0  # when its members last changed
-    unsettled: dict[str, Stage] = field(default_factory=dict)
-    cleaned_up: set[str] = field(default_factory=set)  # ended, dealt with, and still listed
+    unsettled: dict[str, Stage] = field(default_factory=dict)  # its members that are not attached and connected
+    cleaned_up: set[str] = field(default_factory=set)  # workers that have ended and were stopped, but are still listed
 
 
 class PoolDriver:
+    """Starts and stops the pools' workers through their providers, as the scheduler has decided."""
+
     def __init__(self, loop: CommitLoop, access: Access, home: Home) -> None:
         self._loop, self._access, self._home = loop, access, home
         self._engines: dict[Engine, _EngineState] = {}
-        self._winding_down = False
+        self._winding_down = False  # the server is stopping, so no worker may start
         self._logged: dict[str, tuple[str, float]] = {}  # each pool's last error that is in the log, and its time
-        self._here = f"{socket.gethostname()}:{home.path}"
+        self._here = f"{socket.gethostname()}:{home.path}"  # names this server in the members that it starts
 
     async def run(self) -> None:
-        """Cancelling it leaves the workers as they are, for the next server to find."""
+        """Drive the pools until cancelled. That leaves the workers as they are, for the next server to find."""
         try:
             while True:
                 self._loop.pools_changed.clear()
@@ -81,7 +83,7 @@ class PoolDriver:
                     state.round.cancel()
 
     async def wind_down(self) -> None:
-        """For `server stop`, while `run` still runs: workers with nothing to do need not wait for the server."""
+        """Stop the pools' idle workers for `server stop`, and wait a few seconds for that. `run` must be running."""
         if not self._loop.scheduler.pools.members():
             return
         self._winding_down = True
@@ -92,6 +94,7 @@ class PoolDriver:
                     await asyncio.sleep(_LEAST_PAUSE_SECONDS)
 
     def _begin_rounds(self) -> None:
+        """Begin a round with each engine that needs one, and forget the engines that have no pool or member left."""
         scheduler = self._loop.scheduler
         settings: dict[Engine, Pool] = {}
         unsettled: dict[Engine, dict[str, Stage]] = {}
@@ -139,6 +142,7 @@ class PoolDriver:
         self._logged = errors
 
     async def _take_round(self, engine: Engine, state: _EngineState) -> None:
+        """Take one round with an engine: list its workers, stop some, and start others. Errors are logged."""
         loop = self._loop
         try:
             try:
@@ -156,6 +160,7 @@ class PoolDriver:
             state.polled_at = time.monotonic()
 
     def _provider(self, engine: Engine, state: _EngineState) -> Provider:
+        """Import and construct the provider that talks to an engine."""
         site = Site(store=self._loop.store.id[:16], pool=engine.pool, folder=self._home.file("pools", engine.pool))
         name = engine.provider or ""
         try:
@@ -168,7 +173,9 @@ class PoolDriver:
         return provider
 
     async def _list_and_stop(self, engine: Engine, state: _EngineState, provider: Provider) -> None:
-        loop, sightings = self._loop, await _in_thread(provider.workers)
+        """Give the scheduler an engine's listing, and stop the workers that it no longer wants or does not know."""
+        loop = self._loop
+        sightings = await _in_thread(provider.workers)
         pending = {each.name: each.words for each in sightings if each.state == "pending"}
         running = {each.name for each in sightings if each.state == "running"}
         ended = {each.name: each.words for each in sightings if each.state == "ended"}
@@ -214,6 +221,7 @@ class PoolDriver:
         }
 
     async def _start(self, engine: Engine, state: _EngineState, provider: Provider) -> None:
+        """Make a token for each member that the scheduler wants, and start them until one fails."""
         loop = self._loop
 
         def wanted() -> list[str]:
@@ -237,6 +245,7 @@ class PoolDriver:
                 break
 
     async def _start_one(self, provider: Provider, name: str, join: str) -> bool:
+        """Save that a member is being started, and then ask its engine for it. Return whether that worked."""
         member = None if self._winding_down else await self._loop.handle(events.StartMember(name, self._here))
         if member is None:
             return False
@@ -250,11 +259,15 @@ class PoolDriver:
 
 
 def _is_in_a_round(state: _EngineState) -> bool:
+    """Whether a round with this engine is still running."""
     return state.round is not None and not state.round.done()
 
 
 def _poll_seconds(state: _EngineState, now: float) -> float:
-    """Quick after a change, and ever slower while nothing comes of it, as in a long queue."""
+    """Return how long to wait between an engine's listings.
+
+    That is short after a change, and ever longer while nothing comes of it, as in a long queue.
+    """
     if not state.unsettled:
         return _SLOWEST_POLL_SECONDS
     quickest = _LOCAL_POLL_SECONDS if state.settings.provider == LOCAL else _REMOTE_POLL_SECONDS
@@ -262,6 +275,7 @@ def _poll_seconds(state: _EngineState, now: float) -> float:
 
 
 def _launch(member: Member, join: str) -> Launch:
+    """Describe the worker that a provider is to start for a member."""
     pool = member.settings
     arguments = ["--pooled", *(f"--label={key}={value}" for key, value in pool.labels)]
     if pool.time and pool.provider != "slurm":  # there only the allocation knows how much of it is left
@@ -272,7 +286,10 @@ def _launch(member: Member, join: str) -> Launch:
 
 
 async def _in_thread(call: Callable[[], T]) -> T:
-    """On a daemon thread, since an engine that hangs must hold up neither a query nor the server's exit."""
+    """Call a provider on a daemon thread, and turn any error into an EngineRefusal.
+
+    An engine that hangs must hold up neither a query nor the server's exit.
+    """
     result: Future[T] = Future()
     result.set_running_or_notify_cancel()
 

@@ -56,8 +56,8 @@ class PoolServer(Server):
             self._round()
 
     def _then(self, seconds, action, *arguments):
-        life = self.life
-        self.world.time.after(seconds, lambda: life == self.life and action(*arguments))
+        incarnation = self.incarnation
+        self.world.time.after(seconds, lambda: incarnation == self.incarnation and action(*arguments))
 
     def _tell(self, event, on_answer=None):
         """Give an event to the present scheduler. If that is rebuilt before the next turn, the event is lost."""

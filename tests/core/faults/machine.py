@@ -46,11 +46,11 @@ class Machine:
         self.alive = self.is_outdated = self.is_leaving = False
         self.defect = None  # "launch" or "exit": how it fails the tasks of some jobs
         self.cut_off_until = 0.0
-        self.life = 0  # what was scheduled in an earlier life does nothing
+        self.incarnation = 0  # what was scheduled before a restart does nothing
 
     def _later(self, seconds, action, *arguments):
-        life = self.life
-        self.world.time.after(seconds, lambda: self.life == life and action(*arguments))
+        incarnation = self.incarnation
+        self.world.time.after(seconds, lambda: self.incarnation == incarnation and action(*arguments))
 
     def start(self):
         if self.alive:
@@ -58,7 +58,7 @@ class Machine:
         self.alive, self.link, self.attached, self.flush_due = True, None, False, False
         self.local_queue, self.outbox = LocalQueue(), Outbox(SimpleNamespace(delete=lambda key: None))
         self.limits = wire.Configure(1.0, 1.0, 0)
-        self.awaiting_replicas = {}  # lanes
+        self.awaiting_replicas = {}  # allocations
         for key, end in self.journal.items():
             self.journal[key] = end or wire.Ended(key, Cause.DIED, 0.0, self.world.time.now)
             self.outbox.recovered(self.journal[key])
@@ -68,7 +68,7 @@ class Machine:
     def crash(self, reboot):
         if self.alive:
             self.alive = self.is_outdated = self.is_leaving = False
-            self.life += 1
+            self.incarnation += 1
             while self.processes:
                 self.world.programs.ended(self.processes.popitem()[1], None)
             if self.link:

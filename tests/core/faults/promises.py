@@ -59,7 +59,7 @@ class Promises:
         for process in self.processes:
             assignment, position = cluster.ledger.assignments.get(process.held.key[0]), process.held.key[1]
             is_known = assignment and position in assignment.positions
-            assert is_known or self.is_aborted(process.task[0]), "promise 5: the room of a live process was freed"
+            assert is_known or self.is_aborted(process.task[0]), "promise 5: the resources of a live process were freed"
         self._check_caps(cluster, held_before, effects)
         # What a reservation lets in also changes with time alone. A pool's own steps leave that to its review.
         awaits_review = (
@@ -94,10 +94,10 @@ class Promises:
                 assert not any(uuid in faulty for uuid, _ in allocation.gpus), "a GPU that is withdrawn was handed out"
 
     def _check_idle_capacity(self, cluster):
-        """A call with a context needs more than room, and a preemptible task waits while others are evicted."""
+        """A call with a context needs more than resources, and a preemptible task waits while others are evicted."""
         for group, _ in plain_scan.startable(cluster):
             is_excused = group.job.context or (group.request.preemptible and cluster.cycle.making_way)
-            assert is_excused, f"promise 6: room is idle while job {group.job.id} fits"
+            assert is_excused, f"promise 6: capacity is idle while job {group.job.id} fits"
 
     def _check_reservation(self, cluster):
         """One that has to wait for tasks that have no time limit, and ran before its job came, keeps nobody out."""
@@ -111,7 +111,9 @@ class Promises:
                 is_guaranteed = not (allocation.group.request.preemptible or allocation.group.request.replica)
                 if is_guaranteed and key[0] <= last and not time_limits.of_attempt(allocation, key):
                     use.charge(allocation.request, allocation.gpus, +1)
-        assert filters.fits(worker, use, reserved.request), "promise 6: room is reserved behind a task with no limit"
+        assert filters.fits(worker, use, reserved.request), (
+            "promise 6: capacity is reserved behind a task with no limit"
+        )
 
     def check_time_limits(self, cluster):
         """Long after the last update, every worker that can take a new limit has it."""
@@ -236,7 +238,9 @@ class Promises:
         )
         kept = [job for job in cluster.jobs.values() if job not in cluster.closed_jobs]
         assert {job.id for job in kept} == self.store.open, "a closed job was kept"
-        assert not (cluster.backlogs.refillable or cluster.ledger.nominations), "a finished lane or hold was kept"
+        assert not (cluster.backlogs.refillable or cluster.ledger.nominations), (
+            "a finished allocation or nomination was kept"
+        )
         assert cluster.order.lines <= sum(
             group.queued for job in cluster.jobs.values() for group in job.groups.values()
         )

@@ -1,4 +1,4 @@
-"""The commit loop on virtual time, around the real core."""
+"""The commit loop on virtual time, around the real scheduler."""
 
 from functools import partial
 
@@ -13,10 +13,12 @@ from tests.core import driving
 
 
 class Server:
+    """Plays the server: it turns messages and requests into events, commits each turn, and can crash."""
+
     def __init__(self, world, store):
         self.world, self.store = world, store
         self.up = False
-        self.life = 0
+        self.incarnation = 0
         self.links = {}
         self.open_links = []
         self.depths = {}  # by job: how many tasks there are above it
@@ -35,7 +37,7 @@ class Server:
             self._wake(0)
 
     def crash(self):
-        self.up, self.life, self.links = False, self.life + 1, {}
+        self.up, self.incarnation, self.links = False, self.incarnation + 1, {}
         while self.open_links:
             self.open_links.pop().close("server")
 
@@ -113,10 +115,10 @@ class Server:
         at = self.world.time.now + seconds
         if not self.busy and (self.wake_at is None or at < self.wake_at):
             self.wake_at = at
-            self.world.time.after(seconds, self._turn, self.life, at)
+            self.world.time.after(seconds, self._turn, self.incarnation, at)
 
-    def _turn(self, life, at):
-        if life != self.life or self.busy or at != self.wake_at:
+    def _turn(self, incarnation, at):
+        if incarnation != self.incarnation or self.busy or at != self.wake_at:
             return
         self.busy, self.wake_at = True, None
         world, now, actions = self.world, self.world.time.now - self.began, []
@@ -139,7 +141,7 @@ class Server:
             self._announce(effects, answers)
             return
         world.promises.after_step(self.cluster, before, effects)
-        world.time.after(world.random.uniform(0.0005, 0.005), self._commit, life, effects, answers)
+        world.time.after(world.random.uniform(0.0005, 0.005), self._commit, incarnation, effects, answers)
 
     def _rebuild(self, now):
         errors, self._culprits = dict.fromkeys(self._culprits, "a made-up bug"), None
@@ -153,9 +155,9 @@ class Server:
             connected=[offer.name for offer in self.scheduler.workers.connected_offers()],
         )
 
-    def _commit(self, life, effects, answers):
+    def _commit(self, incarnation, effects, answers):
         world = self.world
-        if life != self.life:
+        if incarnation != self.incarnation:
             return
         failed = world.chance("failed commit")
         if not failed or world.random.random() < 0.3:  # a commit that reports failure may be on disk all the same

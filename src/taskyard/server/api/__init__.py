@@ -1,1 +1,1 @@
-"""The routes of the HTTP API."""
+"""The routes of the HTTP API, and the few beside it."""

@@ -1,4 +1,4 @@
-"""Usage: the stored sums of attempts that have ended, and what running ones have held so far."""
+"""Report usage: the stored sums of attempts that have ended, and what running ones have held so far."""
 
 import time
 
@@ -10,6 +10,7 @@ from taskyard.store.usage import HOUR, Sums
 
 
 async def usage_in_last(loop: CommitLoop, seconds: float) -> Usage:
+    """Return each user's usage of each queue in the last so many seconds, from the start of that hour."""
     first_hour = max(int((time.time() - seconds) // HOUR), 0)
     sums = await loop.query(lambda db: usage.since(db, first_hour))
     for charge, attempts, run_seconds in loop.scheduler.usage.running(time.time() - first_hour * HOUR):

@@ -31,6 +31,8 @@ _HOP_BYTES = 1024 * 1024  # read or written for each trip to a thread, which cos
 
 
 class _InLargePieces(FileResponse):
+    """A response that reads its file in large pieces, to save trips to a thread."""
+
     chunk_size = _HOP_BYTES
 
 
@@ -73,6 +75,7 @@ async def put_blob(call: Call, blob: str, upload: Upload) -> None:
 
 
 def _publish(file: IO[bytes], rest: bytearray, path: Path) -> None:
+    """Write the rest of an uploaded value, sync it, and give it its name unless an equal value has that already."""
     file.write(rest)
     file.flush()
     os.fsync(file.fileno())
@@ -86,7 +89,9 @@ async def get_blob(call: Call, blob: str) -> Response:
     """A large value: for a user, one of their own; for a worker, one that its attempts need."""
     path = values.blob_path(call.loop.store, check_blob_name(blob))
     if not (await call.server.blobs.may_read(call.caller, blob) and path.exists()):
-        unshared = " Or an earlier leader has it: give all servers the same --files." * call.loop.store.is_shared
+        unshared = ""
+        if call.loop.store.is_shared:
+            unshared = " Or an earlier leader has it: give all servers the same --files."
         raise NotFound(f"there is no value {blob}. It was delivered or pruned, and so is not kept.{unshared}")
     if path.stat().st_size <= _HOP_BYTES:
         return Response(await call.loop.in_thread(path.read_bytes), media_type="application/octet-stream")
@@ -147,7 +152,8 @@ async def retire_runners(call: Call, id: str, body: RunnersOf) -> None:
     def find(db: Connection) -> tuple[str, set[str]]:
         job, _ = selection.resolve_one(db, id, call.user)
         selection.check_not_pruned(db, job)
-        if not ((python := commands.spec_of_job(db, job).python) and python.executor):
+        python = commands.spec_of_job(db, job).python
+        if not (python and python.executor):
             raise BadInput(f"job {job} does not belong to an executor with runners of its own.")
         query = "SELECT DISTINCT worker FROM attempts WHERE job = ?"
         return python.executor, {worker for each in body.jobs for (worker,) in db.execute(query, (each,)).fetchall()}

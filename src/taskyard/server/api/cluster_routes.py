@@ -21,11 +21,13 @@ operations = Operations()
 
 @operations.add("GET", "/workers", Rule.USER)
 async def list_workers(call: Call) -> list[api.WorkerView]:
-    """The workers, their room, and who holds each GPU."""
+    """The workers, their resources, and who holds each GPU."""
     return call.scheduler.workers.views()
 
 
 async def _set_draining(call: Call, name: str, draining: bool) -> api.WorkerView:
+    """Drain or resume a worker, and describe it as it is afterwards."""
+
     def change() -> api.WorkerView:
         if not draining and call.scheduler.workers[name].is_leaving:
             raise TaskyardError(f"worker {name} was told to exit, and takes no more work. Start it again once it has.")
@@ -52,7 +54,7 @@ async def resume(call: Call, name: str) -> api.WorkerView:
 
 @operations.add("DELETE", "/workers/{name}", Rule.WORKER_OWNER)
 async def forget(call: Call, name: str) -> None:
-    """Declare an unreachable worker and its attempts dead, and free its room."""
+    """Declare an unreachable worker and its attempts dead, and free its resources."""
     await call.loop.handle(events.ForgetWorker(name))
 
 

@@ -15,16 +15,18 @@ def notices(scheduler: Scheduler, job: JobInfo, submitter: ProcessState | None) 
         return []
     names_by_difference: dict[str, list[str]] = {}
     for offer in scheduler.workers.connected_offers():
-        if not (offer.process and (difference := _difference(submitter, offer.process, offer.automatic))):
-            continue
-        if scheduler.workers.could_ever_run(offer.name, job.request):
+        difference = _difference(submitter, offer.process, offer.automatic) if offer.process else ""
+        if difference and scheduler.workers.could_ever_run(offer.name, job.request):
             names_by_difference.setdefault(difference, []).append(offer.name)
     return [_notice(job, names, text) for text, names in list(names_by_difference.items())[:_MOST_NOTICES]]
 
 
 @lru_cache(maxsize=4096)
 def _difference(submitter: ProcessState, worker: ProcessState, is_automatic: bool) -> str:
-    """The cores of a worker that someone started are a choice. Those of the automatic worker are an accident."""
+    """Say what a worker cannot give a submitter's tasks, or return an empty string.
+
+    CPU affinity counts only for the automatic worker, since that of a worker which someone started is a choice.
+    """
     found = shortfalls(submitter, worker)
     if is_automatic and submitter.host == worker.host and submitter.cores != worker.cores:
         found.append(f"the CPU affinity mask {worker.cores} (yours is {submitter.cores})")
@@ -32,6 +34,7 @@ def _difference(submitter: ProcessState, worker: ProcessState, is_automatic: boo
 
 
 def _notice(job: JobInfo, names: list[str], difference: str) -> str:
+    """Word the notice for workers that fall short in the same way."""
     others = f" and {plural(len(names) - 1, 'other')}" if len(names) > 1 else ""
     return (
         f"on worker {names[0]}{others}, the tasks of job {job.id} get {difference}.\n"

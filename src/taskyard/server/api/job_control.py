@@ -1,4 +1,4 @@
-"""The server's part in a request that changes jobs: read finished jobs, and wait for the workers' confirmation."""
+"""The server's part in a request that changes jobs: waiting for the workers to confirm it, and wording the answer."""
 
 from collections.abc import Callable
 from functools import partial
@@ -20,7 +20,10 @@ _STOP_SECONDS = 2.0  # a task may use its whole grace period; nobody wants to wa
 
 
 async def await_starts(loop: CommitLoop, selection: Selection) -> None:
-    """Before acting on running tasks. One may be running, and even be the one who asks, before the server has heard."""
+    """Wait briefly for workers to report the selected tasks that are starting, before acting on running tasks.
+
+    A task may be running, and may even be the one who asks, before the server has heard of its start.
+    """
     deadline = deadline_in(_START_SECONDS)
     for job_id in selection:
         await _wait_while(loop, job_id, lambda job: loop.scheduler.jobs.is_starting(job), deadline)
@@ -34,14 +37,19 @@ async def answer(loop: CommitLoop, selection: Selection, result: ControlResult) 
             await _wait_while(loop, job_id, partial(_is_answer_due, loop, spans, stops_too), deadline)
 
     def take_stock() -> tuple[list[api.Pending], int, int]:
+        """Return what workers have yet to do, how many tasks have no answer, and for how many it came too late."""
         return loop.scheduler.jobs.pending_requests(selection), *result.count_unchanged()
 
     awaited, unanswered, late = await loop.apply(take_stock)
     progress = await loop.query(lambda db: queries.progress(db, selection))
-    changed, notices, problems = max(result.changed - unanswered - late, 0), result.notices, result.problems
+    changed = max(result.changed - unanswered - late, 0)
+    notices, problems = result.notices, result.problems
     if late:
         too_late = f"the request came too late for {plural(late, 'task')}, which a worker had just started or finished"
-        (notices if changed or unanswered else problems).append(too_late)
+        if changed or unanswered:
+            notices.append(too_late)
+        else:
+            problems.append(too_late)
     return api.Steered(
         jobs=progress.jobs,
         counts=progress.counts,
@@ -55,7 +63,10 @@ async def answer(loop: CommitLoop, selection: Selection, result: ControlResult) 
 
 
 async def _wait_while(loop: CommitLoop, job_id: int, is_due: Callable[[int], bool], deadline: float) -> None:
-    """Wait until nothing is due. It also looks again now and then, since a worker that goes away changes no job."""
+    """Wait while `is_due` holds for a job, until the deadline at the latest.
+
+    It also looks again now and then, since a worker that goes away changes no job.
+    """
     with loop.notifier.watching(job_id, Topic.CHANGED) as change:
         while is_due(job_id):
             if not await loop.notifier.wait(change, min(deadline, deadline_in(_LOOK_SECONDS)), interruptible=False):
@@ -63,4 +74,5 @@ async def _wait_while(loop: CommitLoop, job_id: int, is_due: Callable[[int], boo
 
 
 def _is_answer_due(loop: CommitLoop, spans: list[Span] | None, stops_too: bool, job_id: int) -> bool:
+    """Whether a connected worker has yet to answer a request about these tasks of a job."""
     return loop.scheduler.jobs.is_answer_due({job_id: spans}, stops_too=stops_too)

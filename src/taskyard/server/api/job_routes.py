@@ -30,12 +30,14 @@ operations = Operations()
 
 
 async def _selection(call: Call, ids: str) -> Selection:
+    """Return the jobs and tasks that a path's selectors name."""
     if call.jobs is not None:  # a range may by now take in someone else's new job
         return call.jobs
     return await call.loop.query(lambda db: selection.resolve(db, ids, call.user))
 
 
-async def _one(call: Call, id: str) -> tuple[int, Span | None]:
+async def _one_job(call: Call, id: str) -> tuple[int, Span | None]:
+    """Return the one job that a selector names, and the span of its task if it names one."""
     return await call.loop.query(lambda db: selection.resolve_one(db, id, call.user))
 
 
@@ -93,7 +95,7 @@ async def list_tasks(call: Call, query: ListingQuery) -> ListingPage:
     page = await call.loop.query(lambda db: listing.page(db, query))
     call.scheduler.reasons.add_to(list(page.jobs))
     for job in page.jobs:
-        visibility.job_tasks(call.caller, job)
+        visibility.hide_in_listing(call.caller, job)
         for group in job.groups:
             if group.attempt:  # of a worker that has left, only the name is known, which is USER@HOST by default
                 name, workers = group.attempt.worker, call.scheduler.workers
@@ -117,13 +119,13 @@ async def show(call: Call, id: str, query: api.ShowQuery) -> api.JobView:
         raise visibility.not_yours(view.id, view.user)
     call.scheduler.reasons.add_to([view])
     view.pending = call.scheduler.jobs.pending_requests({view.id: [span] if span else None})
-    return visibility.job_view(call.caller, view)
+    return visibility.hide_in_job(call.caller, view)
 
 
 @operations.add("GET", "/jobs/{id}/why", Rule.USER)
 async def why(call: Call, id: str) -> api.Why:
     """Every reason that a job or task waits."""
-    job, span = await _one(call, id)
+    job, span = await _one_job(call, id)
     summary = await call.loop.query(lambda db: queries.summary(db, job))
     return call.scheduler.reasons.why(summary, span, time.time())
 
@@ -148,6 +150,7 @@ async def progress(call: Call, ids: str, query: api.ProgressQuery) -> api.Progre
 
 
 def _progress(db: Connection, chosen: Selection, *, has_waited: bool) -> api.Progress:
+    """Count the selected tasks by state. After a wait that has seen them finish, add what is worth telling of them."""
     progress = queries.progress(db, chosen)
     if has_waited and progress.finished:
         progress.remarked = remarks.remarked_tasks(db, chosen)
@@ -163,7 +166,7 @@ async def read_output(call: Call, id: str, query: api.OutputQuery) -> api.Output
     With `wait`, an empty page comes only when the job has finished, or after that many seconds.
     """
     loop, deadline = call.loop, deadline_in(query.wait)
-    job, span = await _one(call, id)
+    job, span = await _one_job(call, id)
 
     def read(db: Connection) -> api.OutputPage:
         selection.check_not_pruned(db, job)
@@ -191,7 +194,7 @@ async def send_input(call: Call, id: str, body: api.InputChunk) -> api.InputRece
 
     Until the end has been sent, call at least every 30 seconds, with no data if there is none.
     """
-    job, _ = await _one(call, id)
+    job, _ = await _one_job(call, id)
 
     def spec(db: Connection) -> JobSpec:
         selection.check_not_pruned(db, job)
@@ -212,6 +215,11 @@ async def _control(
     of_running: bool = False,
     reruns: bool = False,
 ) -> api.Steered:
+    """Carry out a request that changes the selected jobs, and answer once the workers have confirmed it.
+
+    `event_for` makes the scheduler's event. `of_running` says that the request acts on running tasks, and `reruns` that
+    it may run finished ones again.
+    """
     chosen = await _selection(call, ids)
     if reruns and len(chosen) == 1:
         await call.loop.query(lambda db: selection.check_not_pruned(db, *chosen))
@@ -290,6 +298,7 @@ async def prune_jobs(call: Call, ids: str) -> api.Pruned:
 
 
 def _why_kept(scheduler: Scheduler, job_id: int) -> str:
+    """Say why a job could not be pruned."""
     job = scheduler.jobs.info(job_id)
     if job and job.is_accepting:
         return f"job {job_id} is kept, since it is an executor or a context that is still open."

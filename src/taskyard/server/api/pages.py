@@ -19,8 +19,10 @@ from taskyard.web.visiting import Login, Send
 
 
 def routes(server: Server, api_routes: list[Route], with_pages: bool) -> list[Route]:
+    """Return the routes outside the API."""
+
     async def health(request: Request) -> Response:
-        """For anyone, so it says no more than this."""
+        """Say whether the server can save anything. Anyone may ask, so it says no more than that."""
         return PlainTextResponse("failing\n", 503) if server.loop.problem else PlainTextResponse("ok\n")
 
     (metrics,) = (route for route in api_routes if route.path == f"{API}/metrics")
@@ -33,7 +35,7 @@ def routes(server: Server, api_routes: list[Route], with_pages: bool) -> list[Ro
 
 
 class TokenGate:
-    """A page asks the API's own routes, in this process, with its visitor's token."""
+    """Lets the pages call the API's own routes, in this process, with their visitor's token."""
 
     takes_tokens = True
 
@@ -41,9 +43,10 @@ class TokenGate:
         self._server, self._api = server, api
 
     def check(self, request: Request) -> None:
-        """Any name may be the server's. A session is good only under the one by which it logged in."""
+        """Accept any host name. A session is good only under the name by which it logged in."""
 
     async def log_in(self, request: Request, secret: str) -> Login:
+        """Check a visitor's token or join string, and return who they are."""
         try:
             token = parse_endpoint(secret).token if secret.startswith("taskyard:") else secret
             check_role(Rule.USER, caller := await self._server.access.identify(request, token))
@@ -52,9 +55,11 @@ class TokenGate:
         return Login(caller.user, caller.is_admin, token)
 
     def sender(self, request: Request, login: Login) -> Send:
+        """Return the function through which a page calls the API as this visitor."""
         return partial(self._send, request, login.token)
 
     async def _send(self, request: Request, token: str, method: str, target: str, body: bytes) -> bytes:
+        """Call one of the API's routes without a connection, and return its body or raise its error."""
         path, _, query = target.partition("?")
         scope = {
             "type": "http",

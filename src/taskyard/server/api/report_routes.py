@@ -27,6 +27,7 @@ async def search(call: Call, query: reports.SearchQuery) -> reports.JobPage:
 
 
 def _unpruned_job(call: Call, db: Connection, id: str) -> int:
+    """Return the id of the one job that a selector names, and refuse one that was pruned."""
     job, _ = selection.resolve_one(db, id, call.user)
     selection.check_not_pruned(db, job)
     return job
@@ -37,7 +38,8 @@ async def task_page(call: Call, id: str, query: reports.TasksQuery) -> reports.T
     """A page of a job's tasks. It does not count the rest, and so is quick for a job of any size."""
 
     def read(db: Connection) -> reports.TaskPage:
-        page = browsing.task_page(db, job := _unpruned_job(call, db, id), query)
+        job = _unpruned_job(call, db, id)
+        page = browsing.task_page(db, job, query)
         visibility.hide_in_tasks(call.caller, queries.summary(db, job).user, page.tasks)
         return page
 
@@ -52,7 +54,7 @@ async def task_map(call: Call, id: str, query: reports.Positions) -> list[report
 
 @operations.add("GET", "/machines", Rule.USER)
 async def machine_page(call: Call, query: reports.MachinesQuery) -> reports.MachinePage:
-    """Workers by the room that they share, first those in trouble and then those with GPUs; how many GPUs are free."""
+    """Workers grouped by machine, first those in trouble and then those with GPUs, and how many GPUs are free."""
     return call.scheduler.workers.machine_page(query)
 
 

@@ -54,27 +54,32 @@ _PATH_PARAMETERS = {
 
 @dataclass(slots=True)
 class Server:
+    """The parts of a leading server that its routes use."""
+
     loop: CommitLoop
-    stdin: StdinRelay
-    keystrokes: KeystrokeRelay
-    leases: Leases
-    access: Access
-    blobs: BlobAccess
+    stdin: StdinRelay  # for piped input
+    keystrokes: KeystrokeRelay  # for input that is typed under --pty
+    leases: Leases  # which jobs of calls still have a client
+    access: Access  # tokens
+    blobs: BlobAccess  # who may read which large value
     disk: DiskGuard
-    monitor: Monitor
-    socket: str
-    is_ready: Callable[[], bool]
+    monitor: Monitor  # metrics and the log of decisions
+    socket: str  # the path of the Unix socket
+    is_ready: Callable[[], bool]  # whether the automatic worker is attached, if one is wanted
 
     def relay(self, typed: bool) -> StdinRelay | KeystrokeRelay:
+        """Return the relay for input that is typed at a terminal, or that for piped input."""
         return self.keystrokes if typed else self.stdin
 
 
 @dataclass(slots=True)
 class Call:
+    """One request to the API, as its route's handler gets it."""
+
     server: Server
     caller: Caller
     request: Request
-    body_bytes: int = 0
+    body_bytes: int = 0  # the size of its body
     jobs: Selection | None = None  # that the path names, where the rule had to look
 
     @property
@@ -99,15 +104,21 @@ class Upload:
 
 @dataclass(slots=True)
 class Operation:
+    """One route of the API."""
+
     method: str
     path: str
-    rule: Rule | None
+    rule: Rule | None  # who may use it
     handler: Callable[..., Awaitable[Any]]
     types: dict[str, Any]  # of the handler's `query` and `body`, where it takes them, and of what it returns
 
 
 class Operations(list[Operation]):
+    """A table of routes. A handler's docstring is its text in the API's reference."""
+
     def add(self, method: str, path: str, rule: Rule | None = None) -> Callable[[F], F]:
+        """Return a decorator that adds a handler to the table. A route without a rule is for admins."""
+
         def register(handler: F) -> F:
             self.append(Operation(method, API + path, rule, handler, get_type_hints(handler)))
             return handler
@@ -116,6 +127,8 @@ class Operations(list[Operation]):
 
 
 def route(server: Server, operation: Operation) -> Route:
+    """Return the Starlette route for an operation, which turns its results and errors into responses."""
+
     async def endpoint(request: Request) -> Response:
         try:
             answer = await _serve(server, operation, request)
@@ -138,15 +151,16 @@ def route(server: Server, operation: Operation) -> Route:
 
 
 async def _serve(server: Server, operation: Operation, request: Request) -> object:
+    """Identify the caller, check the route's rule, decode the query and the body, and call the handler."""
     theirs = request.headers.get(PROTOCOL_HEADER, str(PROTOCOL))
     if theirs != str(PROTOCOL) and operation.path.removeprefix(API) not in STABLE_PATHS:
         raise Unavailable(mismatch(theirs, "client"))
     call = Call(server, await server.access.identify(request), request)
-    await _check(call, operation.rule or Rule.ADMIN)
+    await _check_rule(call, operation.rule or Rule.ADMIN)
     arguments: dict[str, object] = dict(request.path_params)
     if "upload" in operation.types:
         arguments["upload"] = Upload(request.stream())
-    body = b"" if "upload" in operation.types else await _body(request)
+    body = b"" if "upload" in operation.types else await _read_body(request)
     # A route that takes no query or no body refuses any field there: ignoring one would do what was not asked.
     query = convert(dict(request.query_params), operation.types.get("query", api.Request), strict=False)
     decode = partial(decode_json, body or b"{}", operation.types.get("body", api.Request))
@@ -156,12 +170,14 @@ async def _serve(server: Server, operation: Operation, request: Request) -> obje
     return await operation.handler(call, **arguments)
 
 
-async def _check(call: Call, rule: Rule) -> None:
+async def _check_rule(call: Call, rule: Rule) -> None:
+    """Raise Forbidden unless the caller has the role, and owns the jobs or the worker, that the rule asks for."""
     check_role(rule, call.caller)
     path = call.request.path_params
 
     def own_jobs(db: Connection) -> Selection:
-        visibility.check_jobs(db, call.caller, jobs := selection.resolve(db, path.get("ids") or path["id"], call.user))
+        jobs = selection.resolve(db, path.get("ids") or path["id"], call.user)
+        visibility.check_jobs(db, call.caller, jobs)
         return jobs
 
     if rule is Rule.JOB_OWNER and not call.caller.is_admin:
@@ -170,23 +186,27 @@ async def _check(call: Call, rule: Rule) -> None:
         visibility.check_worker(call.scheduler, call.caller, path["name"])
 
 
-async def _body(request: Request) -> bytes:
+async def _read_body(request: Request) -> bytes:
+    """Read the whole body of a request, or raise TooLarge."""
     too_large = TooLarge(f"the request is past the limit of {format_size(MAX_BODY_BYTES)}. Split it into several.")
     if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
         raise too_large
     parts, size = [], 0
     async for part in request.stream():
-        if (size := size + len(part)) > MAX_BODY_BYTES:
+        size += len(part)
+        if size > MAX_BODY_BYTES:
             raise too_large
         parts.append(part)
     return b"".join(parts)
 
 
 def json_response(value: object, status: int = 200) -> Response:
+    """Return a value as a JSON response that names this server's protocol."""
     return Response(encode_json(value), status, {PROTOCOL_HEADER: str(PROTOCOL)}, "application/json")
 
 
 async def no_such_route(request: Request, error: Exception) -> Response:
+    """Answer a request for an unknown path or method with an error in the API's form."""
     status = error.status_code if isinstance(error, HTTPException) else 404
     message = f"there is no {request.method} {quoted(request.url.path)}. The routes are in {API}/openapi.json."
     response = json_response(Problem(message), status)
@@ -195,6 +215,7 @@ async def no_such_route(request: Request, error: Exception) -> Response:
 
 
 def openapi(operations: list[Operation]) -> dict[str, Any]:
+    """Describe these routes as an OpenAPI document."""
     kinds = [Problem, *(o.types[part] for o in operations for part in ("query", "body", "return") if part in o.types)]
     kinds = [kind for kind in kinds if kind is not Response]
     found, components = msgspec.json.schema_components(kinds, ref_template="#/components/schemas/{name}")

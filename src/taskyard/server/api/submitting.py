@@ -1,4 +1,4 @@
-"""Take a submission in."""
+"""Take a submission in: check it, recognise a repeat, give it to the scheduler, and word the notices."""
 
 import hashlib
 from dataclasses import dataclass
@@ -25,14 +25,15 @@ from taskyard.store.views import queries, selection
 
 @dataclass(slots=True)
 class Prepared:
-    """A submission with all the work done that needs nothing of the core."""
+    """A submission that is checked and encoded, which is all the work that needs nothing of the scheduler."""
 
     spec: JobSpec
-    config: JobConfig
-    new_job: NewJob
+    config: JobConfig  # for the scheduler
+    new_job: NewJob  # for the store
 
 
 def prepare(spec: JobSpec, user: str, request: str | None) -> Prepared:
+    """Check and encode a submission, outside the loop's turn. `request` is its Idempotency-Key, if it has one."""
     specs.check(spec)
     command = commands.encode(spec)  # checks the items, from which the name may come
     config = specs.job_config_of(spec, user)
@@ -50,8 +51,8 @@ def prepare(spec: JobSpec, user: str, request: str | None) -> Prepared:
 
 
 def _fingerprint(spec: JobSpec, config: JobConfig) -> bytes:
-    """Leaves out what merely differs from one shell to the next."""
-    asked = dict.fromkeys(specs.Ask.__struct_fields__)  # these count as the terms that they stand for
+    """Hash a spec, to tell whether a repeated --key is for the same job. What differs between shells is left out."""
+    asked = dict.fromkeys(specs.Ask.__struct_fields__)  # these count as the task configs that they stand for
     env = dict(sorted(spec.env.items()))
     essence = msgspec.structs.replace(spec, base_env={}, env=env, stdin=False, process=None, **asked)
     return hashlib.sha256(encode_json([essence, config.task_configs, config.queue])).digest()
@@ -88,6 +89,7 @@ def may_run_as_root(scheduler: Scheduler, caller: Caller) -> bool:
 
 
 def _earlier(loop: CommitLoop, db: Connection, new: NewJob) -> Submitted | None:
+    """Return the answer for a submission that repeats an earlier one, by its Idempotency-Key or its --key."""
     for column, value in (("request", new.request), ("key", new.key)):
         if value is None:
             continue
@@ -112,7 +114,8 @@ def _submit_event(scheduler: Scheduler, db: Connection, prepared: Prepared, subm
     finished: list[JobRecord] = []
     pruned: dict[int, State] = {}
     for kind, selectors in specs.dependencies_of(prepared.spec).items():
-        if not (text := ",".join(filter(None, selectors))):
+        text = ",".join(filter(None, selectors))
+        if not text:
             continue
         try:
             parents = selection.resolve(db, text, prepared.config.user)

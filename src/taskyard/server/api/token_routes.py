@@ -38,6 +38,7 @@ async def revoke_token(call: Call, token: str) -> None:
 
 
 def _view(token: Token) -> TokenView:
+    """Describe a token for the API, without its secret."""
     caller = token.caller
     return TokenView(
         name=token.name, user=caller.user, role=caller.role, may_share=caller.may_share, created_at=token.created_at

@@ -33,32 +33,36 @@ _NEW_TOKEN = "An admin can make a join string with `taskyard token create`."
 
 
 class Access:
+    """Keeps the tokens, tells who a request comes from, and cuts the connections of a token that is revoked."""
+
     def __init__(
         self, loop: CommitLoop, owner: str, socket: str, certificate: Certificate | None, addresses: list[str]
     ) -> None:
         self._loop, self.owner, self._socket = loop, owner, socket
+        # What a join string says of the certificate; None if the server has no TCP listener.
         self._pin = certificate and Endpoint(fingerprint=certificate.fingerprint, authorities=not certificate.self_made)
-        self._as_owner = Caller(user=owner, role=Role.ADMIN, may_share=True)
+        self._as_owner = Caller(user=owner, role=Role.ADMIN, may_share=True)  # whoever uses the socket
         self.own_addresses = addresses
-        self.other_addresses: Callable[[], list[str]] = list
+        self.other_addresses: Callable[[], list[str]] = list  # of the standbys
         self._task_key = _task_key(loop.store)
         with loop.store.reading() as db:
             self._by_name = {token.name: token for token in tokens.load(db)}
         self._by_digest = {token.caller.token: token for token in self._by_name.values()}
         self._visits: defaultdict[str | int, WeakSet[Visit]] = defaultdict(WeakSet)  # by a token's digest, or a job
-        self._changing = asyncio.Lock()
+        self._changing = asyncio.Lock()  # held while tokens are added or removed
 
     def addresses(self) -> list[str]:
-        """Of this server and its standbys."""
+        """List the TCP addresses of this server and its standbys."""
         return list(dict.fromkeys([*self.own_addresses, *self.other_addresses()])) if self._pin else []
 
     def join_string(self, secret: str, *, at_socket: bool = False) -> str:
+        """Return the string that tells a client or worker where the server is, with this secret as its token."""
         if at_socket or not self._pin:
             return Endpoint(socket=self._socket, token=secret).text()
         return replace(self._pin, addresses=tuple(self.addresses()), token=secret).text()
 
     async def identify(self, request: HTTPConnection, secret: str | None = None) -> Caller:
-        """Who sent the request. Its connection is cut when that token is revoked."""
+        """Return who sent a request, or raise Unauthorized. Its connection is cut when its token is revoked."""
         visit: Visit = request.state.visit
         if secret is None and (header := request.headers.get("authorization")) is not None:
             scheme, _, secret = header.partition(" ")
@@ -67,16 +71,18 @@ class Access:
             if not visit.is_local:
                 raise Unauthorized(f"this request has no token. {_NEW_TOKEN}")
             return self._as_owner
-        caller = self._task(secret) if "." in secret else await self._holder(secret, request)
+        caller = self._identify_task(secret) if "." in secret else await self._identify_token(secret, request)
         visit.admit()
         self._visits[caller.token].add(visit)
         if caller.job:
             self._visits[caller.job].add(visit)
         return caller
 
-    async def _holder(self, secret: str, request: HTTPConnection) -> Caller:
+    async def _identify_token(self, secret: str, request: HTTPConnection) -> Caller:
+        """Return the holder of a token. A pool worker's token is bound to the first key that it is used with."""
         digest, key = _digest(secret), request.headers.get(KEY_HEADER, "")
-        if (token := self._by_digest.get(digest)) and token.caller.pool and not token.key and key:
+        token = self._by_digest.get(digest)
+        if token and token.caller.pool and not token.key and key:
             async with self._changing:
                 if (token := self._by_digest.get(digest)) and not token.key:
                     await self._change([token.name], [replace(token, key=_digest(key))])
@@ -90,36 +96,40 @@ class Access:
         return token.caller
 
     def task_credential(self, job: int, revivals: int) -> str:
-        """It is signed and not stored, so a job pays nothing for it."""
+        """Return the credential for a job's tasks. It is signed and not stored, so a job pays nothing for it."""
         signed = f"{job}.{revivals}"
         return f"{signed}.{hmac.digest(self._task_key, signed.encode(), 'sha256')[:_SECRET_BYTES].hex()}"
 
-    def _task(self, secret: str) -> Caller:
+    def _identify_task(self, secret: str) -> Caller:
+        """Return the job that a task's credential belongs to as a caller, if that job has not finished."""
         found = re.fullmatch(r"([0-9]{1,18})\.([0-9]{1,18})\.[0-9a-f]+", secret)
-        if not (found and hmac.compare_digest(secret, self.task_credential(job := int(found[1]), int(found[2])))):
+        job, revivals = map(int, found.groups()) if found else (0, 0)
+        if not (found and hmac.compare_digest(secret, self.task_credential(job, revivals))):
             raise Unauthorized(f"the server does not know this token. {_NEW_TOKEN}")
         info = self._loop.scheduler.jobs[job] if self._loop.is_unfinished(job) else None
-        if info is None or info.revivals != int(found[2]):
+        if info is None or info.revivals != revivals:
             raise Unauthorized(f"this credential ended with job {job}. Unset TASKYARD_SERVER to use your own.")
         if info.token and info.token not in self._by_digest:
             raise Unauthorized(f"job {job} was submitted with a token that has been revoked. Submit it again.")
         return Caller(user=info.user, role=Role.USER, token=info.token, job=job)
 
     def tend(self) -> None:
+        """Cut the connections of the tasks whose job has finished."""
         for job in [key for key in self._visits if isinstance(key, int) and not self._loop.is_unfinished(key)]:
-            self._cut(job)
+            self._hang_up(job)
 
-    def _cut(self, key: str | int, sparing: Visit | None = None) -> None:
+    def _hang_up(self, key: str | int, sparing: Visit | None = None) -> None:
+        """Cut the connections that were let in by this token's digest or as this job, except `sparing`."""
         for visit in list(self._visits.pop(key, ())):
             if visit is not sparing:
                 visit.hang_up()
 
     def tokens(self) -> list[Token]:
-        """Those that admins made."""
+        """List the tokens that admins made, which leaves out those of pools' workers."""
         return [token for _, token in sorted(self._by_name.items()) if not token.caller.pool]
 
     async def create(self, request: NewToken) -> tuple[Token, str]:
-        """With its join string, which can never be had again."""
+        """Make and save a token, and return it with its join string, which can never be had again."""
         name = check_name(request.name, "token")
         user = name if request.user is None else check_name(request.user, "user")
         if not self._pin:
@@ -138,6 +148,7 @@ class Access:
         return token, self.join_string(secret)
 
     async def revoke(self, name: str, sparing: Visit | None = None) -> None:
+        """Delete a token and cut its connections, except `sparing`, on which the answer is to go."""
         async with self._changing:
             if name not in self._by_name:
                 raise NotFound(f"there is no token named {quoted(name)}. `taskyard token ls` lists them.")
@@ -147,57 +158,69 @@ class Access:
     async def admit_workers(
         self, names: Iterable[str], *, pool: str, shared: bool, user: str | None = None, at_socket: bool = False
     ) -> list[str]:
-        """A join string for each. It admits that name alone, and after its first use only the worker that used it."""
+        """Make a token for each of a pool's new workers, and return their join strings.
+
+        Each admits that name alone, and after its first use only the worker that used it.
+        """
         caller = Caller(user=user or self.owner, role=Role.WORKER, may_share=shared, pool=pool)
-        made = [_new_token(_pass_name(name), replace(caller, worker=name)) for name in names]
+        made = [_new_token(_pool_token_name(name), replace(caller, worker=name)) for name in names]
         async with self._changing:
             await self._change([token.name for token, _ in made], [token for token, _ in made])
         return [self.join_string(secret, at_socket=at_socket) for _, secret in made]
 
     async def dismiss_workers(self, names: Iterable[str]) -> None:
+        """Revoke the tokens of these pool workers."""
         async with self._changing:
-            if known := self._by_name.keys() & map(_pass_name, names):
+            if known := self._by_name.keys() & map(_pool_token_name, names):
                 await self._change(known, [])
 
     def admitted(self) -> dict[str, str]:
-        """The pool of each worker that has a join string."""
+        """Return the pool of each worker that has a token of its own."""
         return {token.caller.worker: token.caller.pool for token in self._by_name.values() if token.caller.pool}
 
     def is_kept_for_a_pool(self, worker: str) -> bool:
-        return _pass_name(worker) in self._by_name
+        """Whether this name belongs to a pool's worker, so that no other may take it."""
+        return _pool_token_name(worker) in self._by_name
 
     async def _change(self, removed: Collection[str], added: list[Token], sparing: Visit | None = None) -> None:
-        """Under `_changing`. Memory follows the store even if whoever asked has gone meanwhile."""
+        """Remove and add tokens, in the store and then in memory. The caller must hold `_changing`.
+
+        Memory follows the store even if whoever asked has gone meanwhile.
+        """
 
         async def carry_out() -> None:
             await self._loop.between_turns(partial(tokens.change, self._loop.store, removed, added))
             for old in [self._by_name.pop(name) for name in removed if name in self._by_name]:
                 del self._by_digest[old.caller.token]
-                self._cut(old.caller.token, sparing)
+                self._hang_up(old.caller.token, sparing)
             for token in added:
                 self._by_name[token.name] = self._by_digest[token.caller.token] = token
 
         await asyncio.shield(carry_out())
 
 
-def _pass_name(worker: str) -> str:
+def _pool_token_name(worker: str) -> str:
+    """Return the name of a pool worker's token."""
     return f"pool/{worker}"  # no name that an admin can give has a slash
 
 
 def _digest(secret: str) -> str:
-    """A secret is random and long, so it needs neither salt nor stretching."""
+    """Hash a secret for storing. It is random and long, so it needs neither salt nor stretching."""
     return hashlib.sha256(secret.encode(errors="replace")).hexdigest()
 
 
 def _new_token(name: str, caller: Caller) -> tuple[Token, str]:
+    """Return a new token for this caller, and its secret."""
     secret = secrets.token_hex(_SECRET_BYTES)
     return Token(name, replace(caller, token=_digest(secret)), time.time()), secret
 
 
 def _task_key(store: Store) -> bytes:
+    """Return the key that signs tasks' credentials, making and saving it on first use."""
     with store.reading() as db:
         key = fact(db, "task key", bytes)
     if key is None:
+        key = secrets.token_bytes(32)
         with store.writing() as db:
-            set_fact(db, "task key", key := secrets.token_bytes(32))
+            set_fact(db, "task key", key)
     return key

@@ -16,21 +16,26 @@ _REMEMBER_SECONDS = 3600.0
 
 
 def is_result(name: str) -> bool:
+    """Whether a blob's name is that of a call's result, and not of an argument."""
     return name.startswith(RESULT_PREFIX)
 
 
 class BlobAccess:
+    """Decides who may read a large value, or name it in a call."""
+
     def __init__(self, loop: CommitLoop) -> None:
         self._loop = loop
         self._had_at: dict[tuple[str, str], float] = {}  # by user and name. After a restart, clients send theirs again
 
     def note(self, user: str, name: str) -> None:
-        """The user has shown that they have the content."""
+        """Remember that a user has shown that they have a value's content."""
         self._had_at[user, name] = time.monotonic()
 
     def may_name(self, caller: Caller, names: Iterable[str]) -> bool:
-        """In the loop's turn."""
-        for name in () if caller.is_admin else names:
+        """Whether the caller may use these values in calls, having sent or used each. Call it in the loop's turn."""
+        if caller.is_admin:
+            return True
+        for name in names:
             if (caller.user, name) not in self._had_at:
                 with self._loop.store.reading() as db:
                     if not _is_held_by(db, caller.user, name):
@@ -39,6 +44,7 @@ class BlobAccess:
         return True
 
     async def may_read(self, caller: Caller, name: str) -> bool:
+        """Whether the caller may download a value: a user their own, and a worker one that its attempts need."""
         if caller.role is Role.WORKER:
             jobs = await self._loop.query(lambda db: _jobs_that_need(db, name))
             owners = (each for job in jobs for each in self._loop.scheduler.jobs.workers(job).values())
@@ -48,17 +54,19 @@ class BlobAccess:
         return await self._loop.query(lambda db: _is_held_by(db, caller.user, name))
 
     async def tend(self) -> None:
+        """Forget the uploads that are more than an hour old."""
         oldest = time.monotonic() - _REMEMBER_SECONDS
         self._had_at = {key: at for key, at in self._had_at.items() if at > oldest}
 
 
 def _is_held_by(db: Connection, user: str, name: str) -> bool:
+    """Whether any job of this user refers to the value."""
     query = "SELECT 1 FROM blob_holders JOIN jobs ON id = job WHERE blob_holders.name = ? AND user = ? LIMIT 1"
     return db.execute(query, (name, user)).fetchone() is not None
 
 
 def _jobs_that_need(db: Connection, name: str) -> list[int]:
-    """Holders below -1 are results."""
+    """List the jobs that need a value to run. Holders below -1 are results, and do not count."""
     return [
         job for (job,) in db.execute("SELECT DISTINCT job FROM blob_holders WHERE name = ? AND holder >= -1", (name,))
     ]

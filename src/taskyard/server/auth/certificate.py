@@ -21,27 +21,33 @@ _PEM = r"-----BEGIN {0}-----([^-]+)-----END {0}-----"
 
 
 class Certificate(msgspec.Struct, frozen=True):
+    """A certificate chain with its private key."""
+
     chain: str  # PEM
-    key: str
-    self_made: bool
+    key: str  # likewise
+    self_made: bool  # by the server, and not given by its operator
 
     @property
     def fingerprint(self) -> str:
+        """The SHA-256 of the first certificate, by which clients and workers pin it."""
         return hashlib.sha256(base64.b64decode(re.findall(_PEM.format("CERTIFICATE"), self.chain)[0])).hexdigest()
 
 
 def stored(db: Connection) -> Certificate | None:
+    """Return the certificate that the server last used, if any."""
     return fact(db, _FACT, Certificate)
 
 
 def settle(store: Store, options: ServerOptions, addresses: list[str]) -> Certificate:
-    """The operator's if its files are named, or else the one that was shown last, or else a new one."""
+    """Choose and save the certificate to use: the operator's if it is named, or the last one, or a new one."""
     with store.reading() as db:
         known = stored(db)
     if options.tls_cert not in (None, "none"):
         chosen = from_files(options)
+    elif known and (known.self_made or options.tls_cert is None):
+        chosen = known
     else:
-        chosen = known if known and (known.self_made or options.tls_cert is None) else _make(addresses)
+        chosen = _make(addresses)
     if chosen != known:
         with store.writing() as db:
             set_fact(db, _FACT, chosen)
@@ -49,10 +55,12 @@ def settle(store: Store, options: ServerOptions, addresses: list[str]) -> Certif
 
 
 def from_files(options: ServerOptions) -> Certificate:
+    """Read the certificate that --tls-cert and --tls-key name, and check that the two belong together."""
     chain = _read(options.tls_cert or "", "CERTIFICATE", "--tls-cert", "certificate")
     key = _read(options.tls_key or options.tls_cert or "", "(?:RSA |EC )?PRIVATE KEY", "--tls-key", "unencrypted key")
+    certificate = Certificate(chain, key, self_made=False)
     try:
-        context_for(certificate := Certificate(chain, key, self_made=False))
+        context_for(certificate)
     except ssl.SSLError as error:
         cause = (error.reason or "it is damaged").replace("_", " ").lower()
         raise BadInput(f"cannot use {options.tls_cert} ({cause}). Give a certificate and its own key.") from None
@@ -60,16 +68,19 @@ def from_files(options: ServerOptions) -> Certificate:
 
 
 def _read(path: str, label: str, option: str, what: str) -> str:
+    """Return the PEM blocks with this label from a file. `option` and `what` are for the error message."""
     try:
         text = Path(path).read_text("ascii", errors="ignore")
     except OSError as error:
         raise BadInput(f"{option}: cannot read {path}: {error.strerror}. Name a PEM file.") from None
-    if not (blocks := [found[0] for found in re.finditer(_PEM.format(label), text)]):
+    blocks = [found[0] for found in re.finditer(_PEM.format(label), text)]
+    if not blocks:
         raise BadInput(f"{option}: {path} holds no {what}. Name a PEM file that does.")
     return "\n".join(blocks) + "\n"
 
 
 def context_for(certificate: Certificate) -> ssl.SSLContext:
+    """Return a server's TLS 1.3 context that shows this certificate."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.minimum_version, context.num_tickets = ssl.TLSVersion.TLSv1_3, 0
     with tempfile.TemporaryFile("w") as file:  # ssl reads only files; this one has no name
@@ -80,7 +91,7 @@ def context_for(certificate: Certificate) -> ssl.SSLContext:
 
 
 def _make(addresses: list[str]) -> Certificate:
-    """Only browsers and curl look at its names and dates."""
+    """Make a self-signed certificate for these addresses. Only browsers and curl look at its names and dates."""
     from cryptography import x509
     from cryptography.hazmat.primitives import hashes
     from cryptography.hazmat.primitives.asymmetric import ec

@@ -13,6 +13,8 @@ from taskyard.server.auth.access import Access
 
 
 class Rule(StrEnum):
+    """Who may use a route. Each value is its text in the API's reference."""
+
     ANY_TOKEN = "any token"
     USER = "users"  # and so admins and tasks
     JOB_OWNER = "the job's owner"  # of each job in the path
@@ -22,6 +24,10 @@ class Rule(StrEnum):
 
 
 def check_role(rule: Rule, caller: Caller) -> None:
+    """Raise Forbidden unless the caller's role suits the rule.
+
+    Whether they own a job or worker is checked elsewhere.
+    """
     if caller.is_admin or rule is Rule.ANY_TOKEN:
         return
     if caller.role is Role.WORKER and rule is not Rule.ATTACHER:
@@ -33,9 +39,13 @@ def check_role(rule: Rule, caller: Caller) -> None:
 
 
 async def let_in(access: Access, rule: Rule, socket: WebSocket) -> Caller | None:
-    """A refusal comes in place of the upgrade, so a stranger's messages are never read."""
+    """Identify who opens a WebSocket, or refuse them and return None.
+
+    The refusal comes in place of the upgrade, so a stranger's messages are never read.
+    """
     try:
-        check_role(rule, caller := await access.identify(socket))
+        caller = await access.identify(socket)
+        check_role(rule, caller)
     except TaskyardError as error:
         body = encode_json(Problem(str(error)))
         await socket.send_denial_response(Response(body, error.http_status, media_type="application/json"))

@@ -11,17 +11,22 @@ from taskyard.store.database import Connection
 
 
 def check_jobs(db: Connection, caller: Caller, jobs: Collection[int]) -> None:
-    for job in () if caller.is_admin else jobs:
+    """Raise Forbidden unless the caller owns all these jobs or is an admin."""
+    if caller.is_admin:
+        return
+    for job in jobs:
         (user,) = db.execute("SELECT user FROM jobs WHERE id = ?", (job,)).fetchone()
         if not caller.owns(user):
             raise not_yours(job, user)
 
 
 def not_yours(job: int, user: str) -> Forbidden:
+    """Return the refusal for a job that belongs to another user."""
     return Forbidden(f"job {job} belongs to {user}. Ask them, or an admin.")
 
 
 def check_worker(scheduler: Scheduler, caller: Caller, name: str) -> None:
+    """Raise Forbidden unless the caller may manage this worker. A shared or pool worker needs an admin."""
     ownership = scheduler.workers[name].ownership
     if (ownership.serves_all or ownership.pool) and not caller.is_admin:
         raise Forbidden(f"worker {name} is {'everyone' if ownership.serves_all else 'a pool'}'s. Ask an admin.")
@@ -29,14 +34,16 @@ def check_worker(scheduler: Scheduler, caller: Caller, name: str) -> None:
         raise Forbidden(f"worker {name} belongs to {ownership.user}. Ask them, or an admin.")
 
 
-def job_tasks(caller: Caller, job: JobTasks) -> None:
+def hide_in_listing(caller: Caller, job: JobTasks) -> None:
+    """Remove the directory and the attempts' details from another user's job in a listing of tasks."""
     if not caller.owns(job.user):
         job.cwd = None
         for attempt in filter(None, (group.attempt for group in job.groups)):
             attempt.detail = ""
 
 
-def job_view(caller: Caller, view: api.JobView) -> api.JobView:
+def hide_in_job(caller: Caller, view: api.JobView) -> api.JobView:
+    """Remove the spec, the environment and the tasks' private parts from another user's job, and return it."""
     if not caller.owns(view.user):
         view.spec = view.env = None
     hide_in_tasks(caller, view.user, view.tasks)
@@ -44,8 +51,10 @@ def job_view(caller: Caller, view: api.JobView) -> api.JobView:
 
 
 def hide_in_tasks(caller: Caller, user: str, tasks: list[api.TaskView]) -> None:
-    """An attempt's detail goes too, since it quotes paths and exceptions."""
-    for task in () if caller.owns(user) else tasks:
+    """Remove the items from another user's tasks, and the attempts' details, which quote paths and exceptions."""
+    if caller.owns(user):
+        return
+    for task in tasks:
         task.item = None
         for attempt in task.attempts:
             attempt.detail = ""

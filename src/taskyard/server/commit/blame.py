@@ -1,6 +1,6 @@
 """Find the jobs or actions that make a turn of the commit loop raise an exception.
 
-The traceback suggests suspects, and an experiment decides: the turn is rehearsed without them, on a core that is
+The traceback suggests suspects, and an experiment decides: the turn is rehearsed without them, on a scheduler that is
 rebuilt from the store. A suspect is a culprit only if the turn cannot succeed with it.
 """
 
@@ -32,6 +32,7 @@ class Blame:
 
     @classmethod
     def of(cls, errors: Mapping[Suspect, Exception]) -> "Blame":
+        """Blame these suspects, each for its error."""
         return cls(
             {each: str(InternalError.of(error)) for each, error in errors.items() if isinstance(each, int)},
             {each: InternalError.of(error) for each, error in errors.items() if isinstance(each, Action)},
@@ -42,7 +43,7 @@ class Detective:
     """Investigates the exceptions of one commit loop, and remembers which jobs were involved in earlier ones."""
 
     def __init__(self) -> None:
-        self._strikes: Counter[int] = Counter()
+        self._strikes: Counter[int] = Counter()  # by job: how often it was the first suspect
 
     def investigate(
         self,
@@ -59,6 +60,7 @@ class Detective:
         certain = list(errors)
 
         def error_without(left_out: list[Suspect]) -> Exception | None:
+            """Rehearse the turn without these suspects, and return the bug that it still meets, if any."""
             try:
                 rehearse(Blame.of({each: errors[each] for each in left_out}))
             except Exception as raised:
@@ -69,12 +71,12 @@ class Detective:
 
         while raised := error_without(list(errors)):
             named = [each for each in _suspects(raised) if each not in errors]
-            if not (more := named[:1] or [each for each in everyone if each not in errors]):
+            more = named[:1] or [each for each in everyone if each not in errors]
+            if not more:
                 return None
             errors |= dict.fromkeys(more, raised)
-        culprits = certain + _needed(
-            lambda left_out: not error_without(left_out), certain, list(errors)[len(certain) :]
-        )
+        doubtful = list(errors)[len(certain) :]
+        culprits = certain + _needed(lambda left_out: not error_without(left_out), certain, doubtful)
         for job in (each for each in culprits if isinstance(each, int)):
             del self._strikes[job]
             log.error("job %d is failed, since it triggers this internal error", job, exc_info=errors[job])
@@ -83,7 +85,7 @@ class Detective:
     def _repeat_offender(self, error: Exception) -> dict[int, Exception]:
         """Count the exception against its first suspect, and return that job if it has been one too often.
 
-        A rebuilt core may get past a bug that depends on what the old one had learnt, and then meet it again later.
+        A rebuilt scheduler may get past a bug that depends on what the old one had learnt, and then meet it again later.
         """
         if isinstance(job := next(iter(_suspects(error)), None), int):
             self._strikes[job] += 1

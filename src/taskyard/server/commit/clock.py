@@ -1,4 +1,4 @@
-"""The core's time."""
+"""The clock that the server gives the scheduler."""
 
 import time
 from collections.abc import Callable
@@ -19,6 +19,7 @@ class UptimeClock:
         self._now = 0.0
 
     def now(self) -> float:
+        """Return the seconds for which the server has run since this clock was made."""
         reading = self._source()
         self._now += min(reading - self._last_read, 1.5 * TICK_SECONDS)
         self._last_read = reading

@@ -28,26 +28,28 @@ _MOST_REFUSALS = 10_000
 
 
 class DiskGuard:
+    """Decides which output and results the server's disk can take, and stops the attempts that it cuts off."""
+
     def __init__(self, loop: CommitLoop) -> None:
         self._loop = loop
         self._scheduler: Scheduler | None = None  # that the fields below belong to; a failed commit replaces it
         self._cuts: dict[wire.Key, str] = {}  # with the reason
-        self._told: dict[wire.Key, Peer | None] = {}  # the link on which each cut attempt was recalled
+        self._recalled_on: dict[wire.Key, Peer | None] = {}  # the link on which each cut attempt was recalled
         self._used: Counter[int] = Counter()  # by job, the bytes accepted since the disk became low
-        self._measured_for: Batch | None = None
+        self._measured_for: Batch | None = None  # the turn in which the free space was last measured
         self._free = self._left = 0  # bytes before this turn, and after what it has accepted so far
         self._refused_values: dict[str, str] = {}  # by blob name, the reason
 
     def screen(self, worker: str, report: wire.Report) -> wire.Report:
         """Return the report without what must not be stored, and with failures for the attempts that lose by that.
 
-        Call it in the loop's turn, before the core sees the report. The original is left whole, since a turn that
+        Call it in the loop's turn, before the scheduler sees the report. The original is left whole, since a turn that
         raises is taken again.
         """
         if self._scheduler is not self._loop.scheduler:
             self._reload()
         output = [output for output in report.output if self._accepts(worker, output)]
-        ended = [each for end in report.ended for each in self._judged(worker, end)]
+        ended = [each for end in report.ended for each in self._screen_end(worker, end)]
         if self._cuts:
             self._stop_cut_attempts(worker)
         return replace(report, output=output, ended=ended)
@@ -64,17 +66,19 @@ class DiskGuard:
             raise TooLarge(f"{space.would_fill('a large value', free)}. Free some disk there, or pass a path instead.")
 
     def _reload(self) -> None:
+        """Start again from the saved cuts, after the scheduler has been replaced."""
         with self._loop.store.reading() as db:
             self._cuts = dict(fact(db, _FACT, list[tuple[wire.Key, str]]) or [])
         self._scheduler = self._loop.scheduler
-        self._told.clear()
+        self._recalled_on.clear()
         self._used.clear()
 
     def _accepts(self, worker: str, output: wire.Output) -> bool:
+        """Whether a piece of output may be stored. If it would fill the disk, its attempt is cut from here on."""
         attempt = self._loop.scheduler.workers.attempt(output.key, worker)
         if attempt is None or output.key in self._cuts:
             return False
-        reason = self._past_a_limit(attempt.job) or self._charge(
+        reason = self._quota_reason(attempt.job) or self._charge(
             attempt, output.key, len(output.data), "its job's output"
         )
         if reason:
@@ -83,8 +87,11 @@ class DiskGuard:
             log.warning("stopping a task of job %d: %s", attempt.job, reason)
         return not reason
 
-    def _past_a_limit(self, job: int) -> str | None:
-        """A quota does not show in the free space, and is known only from a write that has failed."""
+    def _quota_reason(self, job: int) -> str | None:
+        """Return the reason if this job's output has lately run into a quota.
+
+        A quota does not show in the free space, and is known only from a write that has failed.
+        """
         overflow = self._loop.store.overflow
         if overflow and overflow.job == job and time.monotonic() - overflow.at < _BLAME_SECONDS:
             return f"the server could not store its output ({overflow.cause})"
@@ -107,6 +114,7 @@ class DiskGuard:
         return None
 
     def _measure(self) -> None:
+        """Measure the free space for this turn, and forget what jobs have used unless the disk is still low."""
         self._measured_for = self._loop.batch
         self._free = self._left = space.free_bytes(self._loop.store.folder)
         is_low, open_jobs = self._is_low(self._free), self._loop.scheduler.jobs
@@ -116,9 +124,12 @@ class DiskGuard:
     def _is_low(self, free: int) -> bool:
         return space.is_low(free, self._loop.scheduler.settings.min_free_disk)
 
-    def _judged(self, worker: str, end: wire.Ended) -> list[wire.Ended]:
-        """The end as it is, or a failure for each attempt that it covers."""
-        if not (self._cuts or end.values) or not (reason := self._cuts.get(end.key) or self._lost_result(worker, end)):
+    def _screen_end(self, worker: str, end: wire.Ended) -> list[wire.Ended]:
+        """Return an attempt's end as it is or, if its output or result was dropped, a failure for each attempt in it."""
+        if not (self._cuts or end.values):
+            return [end]
+        reason = self._cuts.get(end.key) or self._lost_result(worker, end)
+        if not reason:
             return [end]
         if end.cause not in (Cause.EXITED, Cause.DISK_FULL):
             return [replace(end, detail=f"{end.detail}; {reason}" if end.detail else reason)]
@@ -127,7 +138,10 @@ class DiskGuard:
         return [replace(failed, key=(end.key[0], end.key[1] + n)) for n in range(max(len(end.values), 1))]
 
     def _lost_result(self, worker: str, end: wire.Ended) -> str | None:
-        """The reason why a call's result cannot be kept. Only detached calls' small results stay, and so add up."""
+        """Return the reason why a call's result cannot be kept, if there is one.
+
+        Of the small results, only those of detached calls stay on the disk and so add up.
+        """
         for name in end.blobs:
             if name in self._refused_values:
                 return self._refused_values[name]
@@ -139,17 +153,19 @@ class DiskGuard:
         return self._charge(attempt, end.key, sum(map(len, end.values)), "the sum of its job's results")
 
     def _stop_cut_attempts(self, worker: str) -> None:
+        """Tell a worker to stop its cut attempts, once on each link, and forget the cuts of attempts that have ended."""
         scheduler, link = self._loop.scheduler, self._loop.links.get(worker)
         for key, reason in list(self._cuts.items()):
             attempt = scheduler.workers.attempt(key)
             if attempt is None:
                 del self._cuts[key]
-                self._told.pop(key, None)
+                self._recalled_on.pop(key, None)
                 self._save_cuts()
-            elif attempt.worker == worker and self._told.get(key) is not link:
-                self._told[key] = link
+            elif attempt.worker == worker and self._recalled_on.get(key) is not link:
+                self._recalled_on[key] = link
                 recall = wire.Recall(key[0], [(key[1], key[1] + 1)], True, Cause.DISK_FULL, reason)
                 scheduler.handle(events.StopAttempt(worker, recall))
 
     def _save_cuts(self) -> None:
+        """Add the cuts to what this turn commits."""
         self._loop.batch.facts[_FACT] = list(self._cuts.items())

@@ -1,4 +1,4 @@
-"""Work that the server does of its own accord, outside the core."""
+"""Work that the server does of its own accord, outside the scheduler."""
 
 import ctypes
 import logging
@@ -15,7 +15,7 @@ _malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)  # only glibc has
 
 
 async def prune(loop: CommitLoop, ended_before: float | None) -> int:
-    """With None, only finish what an earlier prune began."""
+    """Delete the jobs that ended before this time, and count them. With None, only finish an earlier prune."""
     store, pruned = loop.store, 0
     if not await loop.query(lambda db: pruning.has_work(db, ended_before)):
         return 0
@@ -24,7 +24,8 @@ async def prune(loop: CommitLoop, ended_before: float | None) -> int:
         if ended_before is None:
             break
         mark = partial(store.with_spare, partial(pruning.mark, store, ended_before))
-        if not (marked := await loop.between_turns(mark)):
+        marked = await loop.between_turns(mark)
+        if not marked:
             break
         pruned += marked
     log.info("pruned %s", plural(pruned, "job"))
@@ -43,12 +44,14 @@ async def prune_jobs(loop: CommitLoop, jobs: list[int]) -> list[int]:
 
 
 async def _sweep(loop: CommitLoop) -> None:
+    """Delete the data of the jobs that are marked as pruned, in small steps between turns."""
     step = partial(loop.store.with_spare, partial(pruning.sweep, loop.store))
     while await loop.between_turns(step):
         pass
 
 
 async def tend_store(loop: CommitLoop) -> None:
+    """Check that the store's files are in place, renew its spare disk space, and prune jobs past `keep_finished`."""
     try:
         await loop.between_turns(loop.store.check_files)
     except Unavailable as refusal:  # `server status` and the health check must not wait for a commit to show it
@@ -62,6 +65,9 @@ async def tend_store(loop: CommitLoop) -> None:
 
 
 async def give_back_memory(loop: CommitLoop) -> None:
-    """glibc keeps the pages that were freed in the middle of its heaps, so a server would stay at its largest."""
+    """Return freed memory to the system.
+
+    glibc keeps the pages that were freed in the middle of its heaps, so a server would stay at its largest.
+    """
     if _malloc_trim:
         await loop.in_thread(partial(_malloc_trim, 0))

@@ -21,7 +21,7 @@ class Peer(Protocol):
 
 @dataclass(slots=True, eq=False)
 class Action:
-    """A change to make in a turn. After a bug its handler runs again, on a core that was rebuilt from the store."""
+    """A change to make in a turn. After a bug its handler runs again, on a scheduler rebuilt from the store."""
 
     handler: Callable[[], Any]  # usually gives the scheduler an event, and may add to the turn's batch
     answer: asyncio.Future[Any] | None = None  # gets the outcome, once that is on disk
@@ -29,7 +29,10 @@ class Action:
 
 
 class Inbox:
-    """Thousands of workers can report more than the server can take in. That must not keep a user waiting."""
+    """Holds the waiting actions, and gives each turn a bounded amount of them.
+
+    Thousands of workers can report more than the server can take in, and that must not keep a user waiting.
+    """
 
     def __init__(self) -> None:
         self._others: list[Action] = []
@@ -39,9 +42,11 @@ class Inbox:
         return bool(self._others or self._from_workers)
 
     def add(self, action: Action) -> None:
+        """Queue an action that may pass those of workers."""
         self._others.append(action)
 
     def add_from_worker(self, action: Action, weigh: Callable[[], int]) -> None:
+        """Queue a worker's action. `weigh` is asked for its cost only when it is taken, since it may grow."""
         self._from_workers.append((action, weigh))
 
     def take(self) -> list[Action]:

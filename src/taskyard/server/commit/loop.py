@@ -1,4 +1,8 @@
-"""The one loop that changes anything: gather actions, apply them, place tasks, commit, and only then speak."""
+"""The commit loop, through which every change passes.
+
+Each turn takes the actions that have gathered, runs them and a step of the scheduler, and commits all changes in one
+transaction. Only then does it send messages and answer requests. `recovery.py` deals with a turn that meets a bug.
+"""
 
 import asyncio
 import gc
@@ -38,6 +42,8 @@ _NOTHING = Batch()
 
 
 class CommitLoop:
+    """Joins the scheduler to the store, so that nobody hears of a change before it is on disk."""
+
     def __init__(self, store: Store) -> None:
         self.store = store
         self.scheduler: Scheduler  # replaced after a turn that fails, so do not keep it across an `await`
@@ -96,12 +102,15 @@ class CommitLoop:
             return loading.job_record(db, job)
 
     def post_from_worker(self, link: Peer, handler: Callable[[], None], weigh: Callable[[], int] = lambda: 1) -> None:
-        """These keep their order, but others may pass them. `weigh` says about how many attempts it concerns."""
+        """Queue a handler for a worker's message. These keep their order, but users' requests may pass them.
+
+        `weigh` says about how many attempts the message concerns.
+        """
         self._inbox.add_from_worker(Action(handler, hang_up=link.close), weigh)
         self._woken.set()
 
     def post_without_waking(self, handler: Callable[[], None]) -> None:
-        """It shares the next turn, whenever that is, and so holds up nothing with a commit of its own."""
+        """Queue a handler for the next turn, whenever that is, so that it causes no commit of its own."""
         self._inbox.add(Action(handler))
 
     async def handle(self, event: Event[T]) -> T:
@@ -109,10 +118,10 @@ class CommitLoop:
         return await self.ask(lambda: self.scheduler.handle(event))
 
     async def apply(self, handler: Callable[[], T]) -> T:
-        """Run `handler` in the next turn, and return once that is on disk.
+        """Run `handler` in the next turn, and return its result once that turn is on disk.
 
-        It may refuse only before it changes anything. While it runs, all that is not in the core's memory or in
-        `batch` can be read from the store. If a bug spoils the turn, the handler runs again on a rebuilt core.
+        It may refuse only before it changes anything. While it runs, all that is not in the scheduler's memory or in
+        `batch` can be read from the store. If a bug spoils the turn, the handler runs again on a rebuilt scheduler.
         """
         return await self.ask(handler)
 
@@ -124,13 +133,17 @@ class CommitLoop:
         return answer
 
     def is_unfinished(self, job_id: int) -> bool:
+        """Whether the job exists and has not finished."""
         job = self.scheduler.jobs.info(job_id)
         if job is None:
             self.confirm_leading()
         return job is not None and not job.is_finished
 
     def confirm_leading(self) -> None:
-        """Before it says from memory that a job is over. The job may have begun under a later leader."""
+        """Raise Unavailable unless this server still leads.
+
+        Call it before saying from memory that a job is over, since the job may have begun under a later leader.
+        """
         try:
             with self.store.reading():
                 pass
@@ -138,6 +151,8 @@ class CommitLoop:
             raise _refusal(error, "use its store") from None
 
     async def query(self, read: Callable[[Connection], T]) -> T:
+        """Read from the store on another thread, with a connection of its own."""
+
         def run() -> T:
             with self.store.reading() as db:
                 return read(db)
@@ -145,13 +160,14 @@ class CommitLoop:
         return await self.in_thread(run)
 
     async def in_thread(self, work: Callable[[], T]) -> T:
+        """Run blocking work on a reader's thread, and turn an error of the store into a refusal."""
         try:
             return await asyncio.get_running_loop().run_in_executor(self._readers, work)
         except StoreFailure as error:
             raise _refusal(error, "use its store") from None
 
     async def between_turns(self, write: Callable[[], T]) -> T:
-        """For writes that do not concern the core."""
+        """Run a write that does not concern the scheduler, on the writer's thread and while no turn runs."""
         async with self._turn:
             try:
                 return await asyncio.get_running_loop().run_in_executor(self._writer, write)
@@ -159,6 +175,7 @@ class CommitLoop:
                 raise _refusal(error, "save anything") from None
 
     async def run(self) -> None:
+        """Take a turn whenever an action waits or a timer is due, until cancelled."""
         while True:
             self._set_alarm()
             if self._may_poll and _is_about_a_lone_call(self.batch):
@@ -168,13 +185,16 @@ class CommitLoop:
                 await self._take_turn()
 
     async def _poll(self) -> None:
-        """Its result or its successor is due at once, and a core that has gone to sleep is slow to wake."""
+        """Wait briefly for the next action without sleeping.
+
+        After a lone call, its result or the next call is due at once, and a CPU that has gone to sleep is slow to wake.
+        """
         deadline = time.monotonic() + _POLL_SECONDS
         while not self._woken.is_set() and time.monotonic() < deadline:
             await asyncio.sleep(0)
 
     def _set_alarm(self) -> None:
-        """For the next timer or tick. One that is set already stays, unless it would be late."""
+        """Arrange to wake for the scheduler's next timer or the clock's next tick, unless an earlier alarm is set."""
         now, due = self.clock.now(), self.scheduler.next_timer_at()
         at = now + TICK_SECONDS if due is None else min(max(due, now + 0.001), now + TICK_SECONDS)
         if self._alarm and self._alarm[0] <= at:
@@ -188,6 +208,7 @@ class CommitLoop:
         self._woken.set()
 
     async def _take_turn(self) -> None:
+        """Take one turn with the actions that wait, recovering if it raises, and answer whoever waits for them."""
         actions = self._inbox.take()
         if not self._inbox:
             self._woken.clear()
@@ -214,14 +235,15 @@ class CommitLoop:
         if self.problem and not actions:
             batch.facts["probed_at"] = time.time()  # only a commit can show that the problem is over
         unfilled: dict[int, Exception] = {}
-        if has_news := batch != _NOTHING:
+        has_changes = batch != _NOTHING
+        if has_changes:
             unfilled = await self._save(batch, effects)
             self.problem = None
         seconds = time.monotonic() - began
         self._send(effects, unfilled)
         try:
             self._announce(batch, effects)
-            if has_news:
+            if has_changes:
                 self.on_commit(batch, effects, seconds)
         except Exception:
             log.exception("an internal error followed a commit, which stands")
@@ -229,7 +251,7 @@ class CommitLoop:
         return outcomes
 
     def decide(self, actions: list[Action], blame: Blame) -> tuple[list[object], Effects]:
-        """Run the handlers and a step of the core, leaving out what is to blame for a bug."""
+        """Run the actions and a step of the scheduler, leaving out what is to blame for a bug. Nothing is saved."""
         self.batch = Batch()
         self.store.check_leading()
         if self._is_scheduler_stale:
@@ -243,7 +265,10 @@ class CommitLoop:
         return outcomes, effects
 
     async def _save(self, batch: Batch, effects: Effects) -> dict[int, Exception]:
-        """Going to the writer's thread and back takes as long as a small commit on a quick disk, so that one stays."""
+        """Run `_commit`, on the writer's thread unless the commit is small and the disk is quick.
+
+        Going to that thread and back takes as long as such a commit.
+        """
         if self._is_store_quick and _is_small(batch, effects):
             return self._commit(batch, effects)
         return await asyncio.get_running_loop().run_in_executor(self._writer, self._commit, batch, effects)
@@ -251,7 +276,7 @@ class CommitLoop:
     def _commit(self, batch: Batch, effects: Effects) -> dict[int, Exception]:
         """Save the batch and fill in its assignments, and return the errors of those that could not be filled in.
 
-        The core does not change meanwhile.
+        The scheduler does not change meanwhile.
         """
         began = time.monotonic()
         saving.commit(self.store, batch, time.time())
@@ -260,6 +285,7 @@ class CommitLoop:
         return self._filler.fill(self.scheduler, assignments, batch.values.appended) if assignments else {}
 
     def _send(self, effects: Effects, unfilled: Mapping[int, Exception]) -> None:
+        """Send a committed turn's messages to the workers, and note the jobs whose assignments a bug held back."""
         for name, message in effects.messages:
             if (link := self.links.get(name)) is None:
                 continue
@@ -275,6 +301,7 @@ class CommitLoop:
                     link.close()
 
     def _announce(self, batch: Batch, effects: Effects) -> None:
+        """Wake whoever waits for what a turn has committed, and hang up on the workers that have fallen silent."""
         for job_id, results in batch.values.results.items():
             self.notifier.publish_results(job_id, results)
         if batch.changes.members or batch.changes.settings is not None:
@@ -299,21 +326,27 @@ class CommitLoop:
         return outcomes
 
     def _abandon_turn(self, error: Exception) -> TaskyardError:
-        """Forget the turn, of which nothing was said. Workers attach again, and resend."""
+        """Give up a turn that could not be committed, and return the refusal for its requests.
+
+        Nobody has heard anything of it. All links are closed, so the workers attach again and resend.
+        """
         diagnosis = diagnose(error)
-        if self.problem != str(refusal := diagnosis.refusal()):
+        refusal = diagnosis.refusal()
+        if self.problem != str(refusal):
             log.error("%s", refusal, exc_info=error if diagnosis.is_bug else None)
         self.problem = str(refusal)
-        self._filler, self._is_store_quick = PayloadFiller(self.store), False
+        self._filler = PayloadFiller(self.store)
+        self._is_store_quick = False
         self.notifier.lose_results()
         while self.links:
             self.links.popitem()[1].close()
         with suppress(*StoreFailure):  # then the next turn tries again
             self.rebuild({}, None)
-        gc.collect()  # on a full disk, discarded cores would pile up at five a second
+        gc.collect()  # on a full disk, discarded schedulers would pile up at five a second
         return refusal
 
     async def close(self, running: asyncio.Task[None]) -> None:
+        """Cancel the task that runs the loop once its turn is over, and stop the threads."""
         async with self._turn:
             running.cancel()
         self._writer.shutdown()
@@ -321,7 +354,7 @@ class CommitLoop:
 
 
 def _is_small(batch: Batch, effects: Effects) -> bool:
-    """It writes a few rows, and syncs no file but the database's."""
+    """Whether a commit writes only a few rows, and syncs no file but the database's."""
     changes = batch.changes
     if batch.new_jobs or batch.output or any(job.discard_values for job in changes.jobs):
         return False
@@ -331,6 +364,7 @@ def _is_small(batch: Batch, effects: Effects) -> bool:
 
 
 def _is_about_a_lone_call(batch: Batch) -> bool:
+    """Whether a turn concerned only one job of calls, of which at most one call is unfinished."""
     jobs = batch.changes.jobs
     if len(jobs) != 1 or not (batch.values.appended or batch.values.results):
         return False
@@ -345,6 +379,7 @@ def _refusal(error: Exception, action: str) -> Unavailable:
 
 
 def _outcome(action: Action) -> object:
+    """Run an action, and return its result or its refusal."""
     try:
         return action.handler()
     except TaskyardError as refusal:
@@ -352,4 +387,5 @@ def _outcome(action: Action) -> object:
 
 
 def cannot_save(error: BaseException) -> Unavailable:
+    """Return the refusal that tells a client why the server could not write to its disk."""
     return diagnose(error).refusal()

@@ -1,4 +1,4 @@
-"""Add to each assignment what its tasks are to run, which the core never sees."""
+"""Add to each assignment what its tasks are to run, which the scheduler never sees."""
 
 from msgspec import msgpack
 
@@ -11,6 +11,8 @@ from taskyard.store.database import Connection, Store
 
 
 class PayloadFiller:
+    """Fills assignments with their commands, items and calls' arguments."""
+
     def __init__(self, store: Store) -> None:
         self._store = store
         self._recipes: dict[int, bytes] = {}  # of the jobs that were last assigned
@@ -28,12 +30,14 @@ class PayloadFiller:
         return {}
 
     def _fill_all(self, scheduler: Scheduler, assignments: list[Assign], appended: list[Append]) -> None:
+        """Fill in the assignments from memory where that is possible, and the rest from the store."""
         if unfilled := [each for each in assignments if not self._from_memory(each, appended)]:
             with self._store.reading() as db:
                 for assign in unfilled:
                     self._from_store(db, scheduler, assign)
 
     def _fill_alone(self, scheduler: Scheduler, assign: Assign, appended: list[Append]) -> Exception | None:
+        """Fill in one assignment, and return the error if that fails."""
         try:
             self._fill_all(scheduler, [assign], appended)
         except Exception as error:
@@ -41,6 +45,7 @@ class PayloadFiller:
         return None
 
     def _from_memory(self, assign: Assign, appended: list[Append]) -> bool:
+        """Fill in an assignment from the calls that came in this turn. Return False if they do not cover it."""
         if assign.job not in self._recipes or len(assign.spans) > 1:
             return False
         first, last = assign.spans[0]
@@ -52,6 +57,7 @@ class PayloadFiller:
         return False
 
     def _from_store(self, db: Connection, scheduler: Scheduler, assign: Assign) -> None:
+        """Fill in an assignment by reading its job's recipe and its items from the store."""
         if assign.job not in self._recipes:
             recipe = commands.recipe_of_job(db, assign.job)
             recipe.has_many_tasks = not recipe.python and scheduler.jobs[assign.job].size > 1

@@ -26,28 +26,35 @@ _LOOPBACK = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
 class Roster:
-    """Each server has a token, which lets its home's owner in at the others as the socket does at this one."""
+    """Lists this server in the database, and keeps the addresses of the others.
+
+    Each server has a token, which lets its home's owner in at the others as the socket does at this one.
+    """
 
     def __init__(self, home: Home, listener: Listener | None) -> None:
         self.others: list[str] = []  # their addresses
         self._file = Path(home.file(SERVERS_FILE))
-        if not os.path.exists(path := home.file("server.token")):
+        path = home.file("server.token")
+        if not os.path.exists(path):
             replace_file(path, secrets.token_hex(24).encode())
         self._token = Path(path).read_text()
         self._digest = hashlib.sha256(self._token.encode()).hexdigest()
-        self._own = listener.addresses if listener else []
-        self._nearest = _from_this_host(listener) if listener else None
+        self._own = listener.addresses if listener else []  # this server's addresses
+        self._nearest = _from_this_host(listener) if listener else None  # the one for local clients
         self._enrolled_at = -math.inf
 
     @property
     def is_due(self) -> bool:
+        """Whether it is time to renew this server's entry in the database."""
         return time.monotonic() > self._enrolled_at + _ENROL_SECONDS
 
     def enrol(self, db: Connection) -> None:
+        """Write this server's addresses and its token's digest into the database."""
         servers.enrol(db, self._digest, self._own)
         self._enrolled_at = time.monotonic()
 
     def begin_term(self, store: Store) -> None:
+        """Renew this server's entry and read the others', on becoming the leader."""
         self._enrol_as_leader(store)
         with store.reading() as db:
             self.refresh(db)
@@ -57,7 +64,10 @@ class Roster:
             self.enrol(db)
 
     async def tend(self, loop: CommitLoop, http: uvicorn.Server) -> None:
-        """As leader. Addresses come with each answer and each welcome, so it makes everyone ask again."""
+        """Keep the roster up to date while leading.
+
+        Addresses come with each answer and each welcome, so when there is a new one, everyone is made to ask again.
+        """
         if self.is_due:
             await loop.between_turns(partial(self._enrol_as_leader, loop.store))
         if await loop.query(self.refresh):
@@ -66,9 +76,13 @@ class Roster:
             http_server.hang_up(http, on_requests=False)
 
     def refresh(self, db: Connection) -> bool:
-        """True if there is an address that clients and workers have yet to hear of."""
+        """Read the other servers' addresses, and write them to the file that local clients and the worker use.
+
+        Return whether there is an address that clients and workers have yet to hear of.
+        """
         listed = [each for digest, found in servers.addresses(db).items() if digest != self._digest for each in found]
-        before, self.others = self.others, [each for each in listed if each not in self._own]
+        before = self.others
+        self.others = [each for each in listed if each not in self._own]
         if self.others and self._nearest and (shown := certificate.stored(db)):
             join = Endpoint(
                 addresses=(self._nearest, *self.others),
@@ -84,5 +98,6 @@ class Roster:
 
 
 def _from_this_host(listener: Listener) -> str:
+    """Return the address at which a process on this host reaches the listener."""
     host, port = split_address(listener.bound)
     return join_address(_LOOPBACK.get(host, host), port)

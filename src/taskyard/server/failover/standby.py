@@ -32,6 +32,8 @@ _UNREACHABLE = "clients and workers could not reach this server if it took over.
 
 
 class Standby:
+    """Tries to become the leader, and meanwhile answers requests on the socket as an ASGI application."""
+
     def __init__(self, home: Home, options: ServerOptions, listener: Listener | None) -> None:
         self.roster = Roster(home, listener)
         self._home, self._listens = home, listener is not None
@@ -39,13 +41,17 @@ class Standby:
         self._failure: str | None = None  # why it cannot even stand by
 
     def first_try(self, *, patient: bool) -> Store | None:
-        """What goes wrong now is most likely a mistake in the options, so it ends the server."""
+        """Try to lead at start-up, and return the store if that works.
+
+        A failure now is most likely a mistake in the options, so it ends the server unless it is `patient`.
+        """
         store = self._try_to_lead()
         if self._failure and not patient:
             raise TaskyardError(self._failure)
         return store
 
     def _try_to_lead(self) -> Store | None:
+        """Return the store if this server can take the lead. Otherwise keep its roster up to date, and return None."""
         candidate = self._candidate
         try:
             store = candidate.try_to_lead()
@@ -62,7 +68,7 @@ class Standby:
 
     @contextmanager
     def stepping_down(self) -> Iterator[None]:
-        """Around a term."""
+        """Wrap a term as leader, so that a failure of the database ends only the term and not the server."""
         try:
             yield
         except DatabaseError as error:
@@ -70,6 +76,7 @@ class Standby:
             self._failure = self._explained(error)
 
     def _explained(self, error: BaseException) -> str:
+        """Word a failure of the database or of the files' folder, with its remedy."""
         if isinstance(error, DatabaseError):
             return self._candidate.database.explain(error)
         if isinstance(error, OSError) and error.errno not in (errno.ENOSPC, errno.EDQUOT):
@@ -80,20 +87,24 @@ class Standby:
 
     @property
     def problem(self) -> str | None:
+        """Why this server could not take over, if there is a reason."""
         return self._failure or (self._candidate.handicap if self._listens else _UNREACHABLE)
 
     async def take_over(self, process: Process) -> Store | None:
-        """None if the server is to end first."""
+        """Wait until this server leads, and return the store. Return None if it is told to end first."""
         said = ""
         while not (await asyncio.wait([process.ending], timeout=_POLL_SECONDS))[0]:
             process.tend()
             if store := await asyncio.to_thread(self._try_to_lead):
                 return store
-            if said != (notifier := f"standing by{f'; {self.problem}' if self.problem else ''}"):
-                log.log(logging.WARNING if self.problem else logging.INFO, "%s", said := notifier)
+            line = f"standing by; {self.problem}" if self.problem else "standing by"
+            if line != said:
+                log.log(logging.WARNING if self.problem else logging.INFO, "%s", line)
+                said = line
         return None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Answer a request for the server's status, and refuse any other."""
         if scope["path"] == f"{API}/server":
             status = ServerStatus(
                 running=True,

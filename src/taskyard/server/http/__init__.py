@@ -1,1 +1,1 @@
-"""The HTTP server, its TLS listener, and the routes outside the API."""
+"""The HTTP server and its TLS listener."""

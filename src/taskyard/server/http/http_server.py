@@ -1,4 +1,4 @@
-"""uvicorn on the server's socket, started and stopped by hand."""
+"""Start and stop uvicorn on the server's Unix socket."""
 
 import asyncio
 import os
@@ -20,7 +20,7 @@ _CANCEL_SECONDS = 10  # for one that carries on although its client was hung up 
 
 @contextmanager
 def bind_socket(home: Home) -> Iterator[socket.socket]:
-    """Bound here and not by uvicorn, which would let anyone open the socket."""
+    """Listen on the Unix socket, for its owner alone. If uvicorn bound it, anyone could open it."""
     Path(home.socket).unlink(missing_ok=True)
     with socket.socket(socket.AF_UNIX) as listener:
         with short_address(home.socket) as address:
@@ -31,6 +31,7 @@ def bind_socket(home: Home) -> Iterator[socket.socket]:
 
 
 async def start(app: ASGIApp, listener: socket.socket) -> uvicorn.Server:
+    """Begin to serve an application on the socket, and return the running HTTP server."""
     config = uvicorn.Config(
         app,
         http=GuardedProtocol,
@@ -50,7 +51,7 @@ async def start(app: ASGIApp, listener: socket.socket) -> uvicorn.Server:
 
 
 async def stop(http: uvicorn.Server, *, at_once: bool = False) -> None:
-    """The listener stays open, for whatever serves it next."""
+    """Stop serving, after a moment for the requests in progress. The socket stays open for whatever serves it next."""
     timer = asyncio.get_running_loop().call_later(0 if at_once else _HANG_UP_SECONDS, hang_up, http)
     await http.shutdown()
     timer.cancel()
@@ -58,5 +59,8 @@ async def stop(http: uvicorn.Server, *, at_once: bool = False) -> None:
 
 
 def hang_up(http: uvicorn.Server, *, on_requests: bool = True) -> None:
-    """Clients and workers then try again, as after a crash. Left to uvicorn, they would get a 500."""
+    """Cut all connections, or only the WebSockets.
+
+    Clients and workers then try again, as after a crash. Left to uvicorn, they would get a 500.
+    """
     uvicorn_internals.abort_connections(http, only_websockets=not on_requests)

@@ -23,7 +23,7 @@ from taskyard.transport import tls
 from taskyard.transport.channel import Channel
 
 _BACKLOG = 4096
-_HEAD_BYTES = 128 * 1024  # room for the longest selector
+_HEAD_BYTES = 128 * 1024  # enough for the longest selector
 _ACCEPTED_AT_ONCE = 16
 _MOST_STRANGERS = 4096
 GREETING_SECONDS = 30.0  # for a stranger to shake hands and make a request, and again after each answer
@@ -31,6 +31,8 @@ GREETING_SECONDS = 30.0  # for a stranger to shake hands and make a request, and
 
 @dataclass(slots=True)
 class Listener:
+    """The server's TCP socket, and its addresses."""
+
     socket: socket.socket
     bound: str  # as --listen was given, with the port that 0 turned into
     addresses: list[str]  # at which others can reach it
@@ -38,6 +40,7 @@ class Listener:
 
 @contextmanager
 def bind(options: ServerOptions) -> Iterator[Listener | None]:
+    """Listen on the address of --listen while the block runs. Yield None if there is no such option."""
     if not options.listen:
         yield None
         return
@@ -59,7 +62,7 @@ def bind(options: ServerOptions) -> Iterator[Listener | None]:
 
 
 def _own_hosts(family: socket.AddressFamily) -> list[str]:
-    """Numbers first, since they need no lookup; the name last, since it outlasts them."""
+    """List this machine's outward IP addresses, which need no lookup, and then its name, which outlasts them."""
     import psutil
 
     is_up = {name for name, status in psutil.net_if_stats().items() if status.isup}
@@ -80,53 +83,64 @@ class Strangers:
         self._deadlines: dict[socket.socket, asyncio.TimerHandle] = {}  # oldest first
 
     def add(self, link: socket.socket) -> None:
+        """Start a connection's time for showing a token, and cut the oldest if there are too many."""
         self.discard(link)
         if len(self._deadlines) >= self._most:
             self._cut(next(iter(self._deadlines)))
         self._deadlines[link] = asyncio.get_running_loop().call_later(GREETING_SECONDS, self._cut, link)
 
     def discard(self, link: socket.socket) -> None:
+        """Stop a connection's clock, because it was let in or has closed."""
         if deadline := self._deadlines.pop(link, None):
             deadline.cancel()
 
     def _cut(self, link: socket.socket) -> None:
-        """Its transport closes it, as if the peer had gone."""
+        """Shut a connection down. Its transport then closes it, as if the peer had gone."""
         self.discard(link)
         with suppress(OSError):  # it may have closed by itself
             link.shutdown(socket.SHUT_RDWR)
 
 
 class Visit:
-    """One connection. Each of its requests finds this in `state["visit"]`."""
+    """One connection to the server. Each of its requests finds this in `state["visit"]`."""
 
     def __init__(self, transport: asyncio.Transport, on_admission: Callable[[], None]) -> None:
         self.transport = transport
         self.hang_up, self.read_on = transport.abort, transport.resume_reading
-        self.is_local = transport.get_extra_info("socket").family == socket.AF_UNIX
+        self.is_local = transport.get_extra_info("socket").family == socket.AF_UNIX  # so it needs no token
         self.is_known = self.is_local  # its latest request has been let in
         self._on_admission = on_admission
 
     def admit(self) -> None:
+        """Record that the connection's latest request has shown a valid token."""
         self.is_known = True
         self._on_admission()
 
     def turn_away(self) -> None:
-        """As soon as the refusal is on its way. A polite close of TLS would read all that the peer cares to send."""
+        """Cut the connection as soon as its refusal is on its way.
+
+        A polite close of TLS would read all that the peer cares to send.
+        """
         asyncio.get_running_loop().call_later(0.001, self.hang_up)
 
 
 class GuardedProtocol(HookedProtocol):
-    """uvicorn's would gather a head of any length, and read a refused body to its end."""
+    """An HTTP protocol that bounds what a connection may send before it has shown a token.
+
+    uvicorn's own would gather a head of any length, and read a refused body to its end.
+    """
 
     _head_bytes: int | None = 0  # None while a body is read
     on_admission: Callable[[], None] = staticmethod(lambda: None)  # for TCP, these keep `Strangers` up to date
     on_stranger: Callable[[], None] = staticmethod(lambda: None)
 
     def request_state(self, transport: asyncio.Transport) -> dict[str, Visit]:
+        """Give each request of a new connection its `Visit`."""
         self._visit = Visit(transport, self.on_admission)
         return {"visit": self._visit}
 
     def data_received(self, data: bytes) -> None:
+        """Parse what has arrived, and cut a TCP connection whose request head is too long."""
         if self._head_bytes is not None:
             self._head_bytes += len(data)
         super().data_received(data)
@@ -134,15 +148,20 @@ class GuardedProtocol(HookedProtocol):
             self._visit.hang_up()
 
     def after_head(self) -> None:
-        self._head_bytes, self._visit.is_known = None, self._visit.is_local
+        """Treat a new request on TCP as a stranger's until it has shown a token."""
+        self._head_bytes = None
+        self._visit.is_known = self._visit.is_local
 
     def before_upgrade(self) -> None:
+        """Read nothing from a WebSocket until it has been let in."""
         self._visit.transport.pause_reading()  # until it has been let in
 
     def after_request(self) -> None:
+        """Begin to count the bytes of the next request's head."""
         self._head_bytes = 0
 
     def after_response(self) -> None:
+        """After answering a stranger, cut the connection if a body is still coming, or else restart its clock."""
         if not self._visit.is_known and self._head_bytes is None:
             self._visit.turn_away()
         elif not self._visit.is_known:
@@ -150,6 +169,7 @@ class GuardedProtocol(HookedProtocol):
 
 
 async def accepted(socket: WebSocket, take: Callable[[bytes], None]) -> Channel:
+    """Accept a WebSocket, and return a channel that calls `take` with each message."""
     await socket.accept()
     if (transport := socket.state.visit.transport).is_closing():
         await socket.receive()  # until uvicorn knows too, or it would try to answer with an error
@@ -157,39 +177,43 @@ async def accepted(socket: WebSocket, take: Callable[[bytes], None]) -> Channel:
 
 
 async def serve_tls(http: uvicorn.Server, listener: Listener, context: ssl.SSLContext) -> None:
-    """Beside the socket that `http` already serves, until it is cancelled. The connections then remain `http`'s.
+    """Accept TLS connections for `http` until cancelled. Those that are open then remain with `http`.
 
     It accepts by itself, since the event loop's own server shows no connection before its handshake.
     """
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # each worker takes one, and 1,024 is usual
-    loop, strangers = asyncio.get_running_loop(), Strangers(min(_MOST_STRANGERS, most_files // 4))
+    loop = asyncio.get_running_loop()
+    strangers = Strangers(min(_MOST_STRANGERS, most_files // 4))
 
     async def shake_hands(link: socket.socket) -> None:
         protocol = GuardedProtocol.for_server(http)
         protocol.on_admission, protocol.on_stranger = partial(strangers.discard, link), partial(strangers.add, link)
         try:
             await loop.connect_accepted_socket(lambda: protocol, link, ssl=context)
-        except Exception:  # whatever becomes of one peer must not close the door
+        except Exception:  # whatever becomes of one peer must not stop the listener
             strangers.discard(link)
 
-    with listener.socket.dup() as door:
-        door.setblocking(False)
+    with listener.socket.dup() as listening:
+        listening.setblocking(False)
         async with asyncio.TaskGroup() as handshakes:
             while True:
-                for link in await _arrivals(door):
+                for link in await _accept_some(listening):
                     strangers.add(link)
                     handshakes.create_task(shake_hands(link))
 
 
-async def _arrivals(door: socket.socket) -> list[socket.socket]:
-    """Several at once, since a busy loop turns slowly, and after a restart all workers come together."""
+async def _accept_some(listening: socket.socket) -> list[socket.socket]:
+    """Wait for a connection, and accept it with some more that wait.
+
+    A busy loop turns slowly, and after a restart all workers come together.
+    """
     try:
-        links = [(await asyncio.get_running_loop().sock_accept(door))[0]]
+        links = [(await asyncio.get_running_loop().sock_accept(listening))[0]]
     except OSError:  # out of descriptors, for now
         await asyncio.sleep(0.1)
         return []
     with suppress(OSError):
         while len(links) < _ACCEPTED_AT_ONCE:
-            links.append(door.accept()[0])
+            links.append(listening.accept()[0])
     return links

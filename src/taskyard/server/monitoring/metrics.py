@@ -1,4 +1,7 @@
-"""`/metrics`. A label's values are states, queues or pools: never users, jobs or workers, which have no bound."""
+"""The metrics for Prometheus. A label's values are states, queues or pools.
+
+They are never users, jobs or workers, since those have no bound.
+"""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -22,6 +25,8 @@ Samples = Iterable[tuple[tuple[str, ...], float]]
 
 
 class _Cluster(Collector):
+    """Collects Taskyard's own metrics for one scrape."""
+
     def __init__(self, loop: CommitLoop, monitor: Monitor) -> None:
         self._loop, self._monitor = loop, monitor
 
@@ -34,6 +39,7 @@ class _Cluster(Collector):
 
 
 def exposition(loop: CommitLoop, monitor: Monitor) -> bytes:
+    """Return all metrics in Prometheus's text format."""
     registry = CollectorRegistry()
     registry.register(_Cluster(loop, monitor))
     ProcessCollector(registry=registry)
@@ -41,6 +47,7 @@ def exposition(loop: CommitLoop, monitor: Monitor) -> bytes:
 
 
 def _capacity(scheduler: Scheduler) -> Iterator[Metric]:
+    """Yield the metrics on workers, on what they offer, and on what each queue holds."""
     usage, queues = scheduler.usage, scheduler.settings.queues
     states = scheduler.workers.count_by_state()
     yield _gauge("workers", "Workers that are known.", ["state"], (((each,), states[each]) for each in WorkerState))
@@ -56,6 +63,7 @@ def _capacity(scheduler: Scheduler) -> Iterator[Metric]:
 
 
 def _work(scheduler: Scheduler, monitor: Monitor) -> Iterator[Metric]:
+    """Yield the metrics on jobs, tasks and attempts."""
     queues = scheduler.settings.queues
     jobs: Counter[str] = Counter()
     tasks: Counter[tuple[str, State]] = Counter()
@@ -82,12 +90,14 @@ def _counter(name: str, meaning: str, labels: list[str], samples: Samples) -> Me
 
 
 def _filled(family: GaugeMetricFamily | CounterMetricFamily, samples: Samples) -> Metric:
+    """Add the samples to a metric, and return it."""
     for labels, value in samples:
         family.add_metric(labels, value)
     return family
 
 
 def _histogram(name: str, meaning: str, histogram: Histogram) -> Metric:
+    """Convert one of the monitor's histograms into Prometheus's cumulative form."""
     bounds = map(floatToGoString, [*histogram.bounds, float("inf")])
     buckets = list(zip(bounds, accumulate(histogram.counts), strict=True))
     return HistogramMetricFamily(f"taskyard_{name}", meaning, buckets, histogram.sum)

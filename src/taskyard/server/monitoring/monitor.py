@@ -1,4 +1,4 @@
-"""Follows every commit, to keep the census, the counters of the metrics and the log of decisions."""
+"""Follow every commit, to keep the counts of jobs, the counters of the metrics and the log of decisions."""
 
 from bisect import bisect_left
 from collections import Counter
@@ -14,7 +14,11 @@ from taskyard.store.views.searching import Names
 
 
 class Histogram:
-    """Plain counts, so that prometheus-client is loaded by the first scrape and takes no lock for each commit."""
+    """Counts values in buckets with these upper bounds.
+
+    These are plain counts, so that prometheus-client is loaded only by the first scrape and takes no lock for each
+    commit.
+    """
 
     def __init__(self, *bounds: float) -> None:
         self.bounds, self.counts, self.sum = bounds, [0] * (len(bounds) + 1), 0.0
@@ -25,6 +29,8 @@ class Histogram:
 
 
 class Monitor:
+    """Holds what the metrics, the charts and the log need, and updates it after each commit."""
+
     def __init__(self, loop: CommitLoop) -> None:
         self._loop = loop
         self._counted = loop.scheduler  # the scheduler that `_job_counts` belongs to
@@ -41,12 +47,14 @@ class Monitor:
 
     @property
     def job_counts(self) -> JobCounts:
+        """The counts of unfinished jobs and tasks. They are made anew if the scheduler has been replaced."""
         if self._counted is not self._loop.scheduler:
             self._counted = self._loop.scheduler
             self._job_counts = self._counted.usage.count_jobs()
         return self._job_counts
 
     def _follow(self, batch: Batch, effects: Effects, commit_seconds: float) -> None:
+        """Update the counters and write the log's lines for one commit."""
         scheduler, decisions, changes = self._loop.scheduler, self.decisions, batch.changes
         self.commit_seconds.add(commit_seconds)
         for new in batch.new_jobs:

@@ -15,57 +15,72 @@ from taskyard.server.streams.stdin import SENDER_GONE_SECONDS
 
 
 @dataclass(slots=True)
-class _Session:
-    heard_at: float
+class _Terminal:
+    """The state of the input between one `run --pty` and its task."""
+
+    heard_at: float  # when the sender last called
     taken: int = 0  # the offset up to which the keeper has the input
-    chunk: api.InputChunk | None = None
-    key: wire.Key | None = None
-    link: Peer | None = None
-    is_asking: bool = False
-    window_sent: Window | None = None
+    chunk: api.InputChunk | None = None  # the sender's latest
+    key: wire.Key | None = None  # of the attempt that last asked for input
+    link: Peer | None = None  # to that attempt's worker
+    is_asking: bool = False  # its request has not been answered
+    window_sent: Window | None = None  # the size that was last sent on that link
 
 
 class KeystrokeRelay:
+    """Passes keys and window sizes from clients to the workers of their tasks."""
+
     def __init__(self, loop: CommitLoop) -> None:
         self._loop = loop
-        self._sessions: dict[int, _Session] = {}
+        self._terminals: dict[int, _Terminal] = {}  # by job
 
-    def expect(self, job: int) -> _Session:
-        return self._sessions.setdefault(job, _Session(self._loop.clock.now()))
+    def expect(self, job: int) -> _Terminal:
+        """Return a job's terminal, and start the time within which its sender must be heard if it is new."""
+        return self._terminals.setdefault(job, _Terminal(self._loop.clock.now()))
 
     async def receive(self, job: int, chunk: api.InputChunk) -> api.InputReceipt:
-        loop, session, deadline = self._loop, self.expect(job), deadline_in(5)
-        session.heard_at, session.chunk = loop.clock.now(), chunk
+        """Pass on a piece of input, and wait a few seconds for the task's keeper to take it."""
+        loop, terminal = self._loop, self.expect(job)
+        terminal.heard_at = loop.clock.now()
+        terminal.chunk = chunk
+        deadline = deadline_in(5)
         with loop.notifier.watching(job, Topic.INPUT | Topic.FINISHED) as taken:
-            self._pass_on(session)
-            while chunk.data and session.taken < chunk.offset + len(chunk.data) and loop.is_unfinished(job):
+            self._pass_on(terminal)
+            while chunk.data and terminal.taken < chunk.offset + len(chunk.data) and loop.is_unfinished(job):
                 if not await loop.notifier.wait(taken, deadline):
                     break
-        return api.InputReceipt(max(session.taken, chunk.offset), loop.is_unfinished(job))
+        return api.InputReceipt(max(terminal.taken, chunk.offset), loop.is_unfinished(job))
 
     def want(self, job: int, want: wire.WantInput, link: Peer) -> None:
-        session = self.expect(job)
-        if link is not session.link:
-            session.window_sent = None
-        session.key, session.link, session.taken, session.is_asking = want.key, link, want.offset, True
-        self._pass_on(session)
+        """Take a keeper's request for more input, which also confirms what it has taken so far."""
+        terminal = self.expect(job)
+        if link is not terminal.link:
+            terminal.window_sent = None
+        terminal.key, terminal.link = want.key, link
+        terminal.taken = want.offset
+        terminal.is_asking = True
+        self._pass_on(terminal)
         self._loop.notifier.publish(job, Topic.INPUT)
 
-    def _pass_on(self, session: _Session) -> None:
-        if not (session.chunk and session.key and session.link):
+    def _pass_on(self, terminal: _Terminal) -> None:
+        """Send the worker the window's size if that has changed, and the waiting input if its keeper has asked."""
+        if not (terminal.chunk and terminal.key and terminal.link):
             return
-        if (window := session.chunk.window) and window != session.window_sent:
-            session.window_sent = window
-            session.link.send(wire.Resize(session.key, window.rows, window.columns))
-        if session.is_asking and session.chunk.data and session.chunk.offset == session.taken:
-            session.is_asking = False
-            session.link.send(wire.Input(session.key, session.taken, session.chunk.data))
+        if (window := terminal.chunk.window) and window != terminal.window_sent:
+            terminal.window_sent = window
+            terminal.link.send(wire.Resize(terminal.key, window.rows, window.columns))
+        if terminal.is_asking and terminal.chunk.data and terminal.chunk.offset == terminal.taken:
+            terminal.is_asking = False
+            terminal.link.send(wire.Input(terminal.key, terminal.taken, terminal.chunk.data))
 
     async def tend(self) -> None:
-        """A task ends with its terminal, also when `run` was killed and could not say so."""
-        for job, session in list(self._sessions.items()):
-            if self._loop.clock.now() - session.heard_at > SENDER_GONE_SECONDS:
+        """Forget the terminals of finished jobs, and cancel the jobs whose sender has gone.
+
+        A task ends with its terminal, also when `run` was killed and could not say so.
+        """
+        for job, terminal in list(self._terminals.items()):
+            if self._loop.clock.now() - terminal.heard_at > SENDER_GONE_SECONDS:
                 await self._loop.handle(events.Cancel({job: None}, api.Cancel()))
             elif self._loop.is_unfinished(job):
                 continue
-            del self._sessions[job]
+            del self._terminals[job]

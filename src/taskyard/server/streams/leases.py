@@ -18,23 +18,30 @@ log = logging.getLogger("taskyard")
 
 
 class Lease(NamedTuple):
+    """A client's interest in a job of calls or a context, which keeps that job open."""
+
     job: int
     pins: bool = False  # it is on a context's deployment, and not on the context itself
 
 
 @dataclass(slots=True)
 class _Absence:
-    since: float
+    """A lease that no connected client holds."""
+
+    since: float  # on the loop's clock
     client: str | None = None  # the last holder's name. None stands for the client that submitted the job
     is_from_restart: bool = False  # the server broke the link, so nothing suggests that the client has ended
 
 
 class Leases:
-    """A client holds a lease for as long as it is connected. Time counts only while the server is up."""
+    """Closes the jobs of calls and the contexts whose clients have gone.
+
+    A client holds a lease for as long as it is connected. Time counts only while the server is up.
+    """
 
     def __init__(self, loop: CommitLoop) -> None:
         self._loop = loop
-        self._holders: Counter[Lease] = Counter()
+        self._holders: Counter[Lease] = Counter()  # how many connected clients hold each
         self._absences: dict[Lease, _Absence] = {}
         for job in loop.scheduler.jobs.accepting():
             self._absences[Lease(job.id)] = _Absence(0.0, is_from_restart=True)
@@ -51,10 +58,12 @@ class Leases:
         self._absences[Lease(job, pins)] = _Absence(self._loop.clock.now(), client)
 
     def take(self, job: int, *, pins: bool = False) -> None:
+        """Record that a connected client holds this lease."""
         self._holders[Lease(job, pins)] += 1
         self._note_attended(job, True)
 
     def give_up(self, job: int, client: str | None = None, *, pins: bool = False) -> None:
+        """Record that a client no longer holds this lease. If it was the last, the time for a return begins."""
         lease = Lease(job, pins)
         self._holders[lease] -= 1
         if not self._holders[lease]:
@@ -64,13 +73,14 @@ class Leases:
                 self._note_attended(job, False)
 
     async def end(self, job: int) -> None:
-        """A client has given up its leases on this job for good, so nobody waits for it to come back."""
+        """Release a job at once, because its client has finished with it and nobody else holds it."""
         for lease in (Lease(job, pins=True), Lease(job)):
             if lease not in self._holders and lease in self._absences:
                 self._absences[lease] = absence = _Absence(-CLIENT_GONE_SECONDS, client="")
                 await self._release(lease, absence)
 
     async def tend(self) -> None:
+        """Release the jobs whose clients have been away for too long, and will not return."""
         now = self._loop.clock.now()
         for lease, absence in list(self._absences.items()):
             if lease in self._holders or lease.job not in self._loop.scheduler.jobs:
@@ -85,7 +95,10 @@ class Leases:
                     log.warning("could not close job %d, whose client has gone", lease.job)
 
     async def _may_return(self, job: int, absence: _Absence, now: float) -> bool:
-        """A client that is stopped, or whose interpreter is busy, cannot connect again and yet wants its results."""
+        """Whether an absent client may still be alive.
+
+        One that is stopped, or whose interpreter is busy, cannot connect again and yet wants its results.
+        """
         if absence.client is None:
             absence.client = await self._loop.query(partial(_submitter, job=job))
         if (is_alive := presence.is_alive(absence.client)) is None:
@@ -93,13 +106,17 @@ class Leases:
         return is_alive
 
     async def _release(self, lease: Lease, absence: _Absence) -> None:
+        """End a lease in the next turn, unless it is on a context that detached calls still need."""
         if not lease.pins and self._loop.scheduler.jobs.has_calls_to_come(lease.job):
             return
         await self._loop.apply(partial(self._release_in_turn, lease, absence))
         self._forget(lease, absence)
 
     def _release_in_turn(self, lease: Lease, absence: _Absence) -> None:
-        """A client may have connected meanwhile, or its link may have broken again and started the time anew."""
+        """Close the job of a lease, or retire its context's replicas, unless the absence has ended.
+
+        A client may have connected meanwhile, or its link may have broken again and started the time anew.
+        """
         if lease in self._holders or self._absences.get(lease) is not absence:
             return
         scheduler = self._loop.scheduler
@@ -110,10 +127,12 @@ class Leases:
             scheduler.handle(events.CloseJob(lease.job))
 
     def _forget(self, lease: Lease, absence: _Absence) -> None:
+        """Drop the record of an absence, unless a newer one has replaced it."""
         if self._absences.get(lease) is absence:
             del self._absences[lease]
 
 
 def _submitter(db: Connection, job: int) -> str:
+    """Return the name of the client that submitted a job."""
     python = commands.spec_of_job(db, job).python
     return python.session if python else ""

@@ -42,6 +42,8 @@ _decode = msgspec.msgpack.Decoder(wire.FromWorker).decode
 
 
 class Link:
+    """One worker's connection. It turns the worker's messages into events, and sends it the scheduler's orders."""
+
     def __init__(
         self,
         loop: CommitLoop,
@@ -56,14 +58,15 @@ class Link:
         self._socket, self._caller = socket, caller
         self._protocol = socket.headers.get(PROTOCOL_HEADER, "none")
         self._is_outdated = self._protocol != str(PROTOCOL)
-        self._name = ""
+        self._name = ""  # of the worker, once it has attached
         self._retiring: dict[str, asyncio.Future[None]] = {}  # by executor
-        self._unsent_ack: wire.Ack | None = None
+        self._unsent_ack: wire.Ack | None = None  # held back for a moment, while the worker is idle
         self._early: list[bytes] | None = None  # what has followed its Hello, while that waits for a turn
         self._reports: list[wire.Report] = []  # that wait for a turn
         self._credential = (0, 0), ""  # of the job that was assigned last, by its id and revivals
 
     def send(self, message: wire.Order) -> None:
+        """Send an order, unless the worker's release could not read it. An assignment gets its credential here."""
         if self._is_outdated and not isinstance(message, _STABLE_ORDERS):
             return
         if type(message) is wire.Ack:
@@ -98,6 +101,7 @@ class Link:
         self._retiring.pop(group, None)
 
     def _send_delayed_ack(self) -> None:
+        """Send the acknowledgement that was held back, if there is one."""
         if self._unsent_ack:
             self._channel.put(self._unsent_ack)
             self._unsent_ack = None
@@ -112,20 +116,24 @@ class Link:
         return self._credential[1]
 
     def close(self) -> None:
+        """Close the connection, after acknowledging all that has been committed."""
         self._send_delayed_ack()
         self._channel.close()
 
     def _refuse(self, refusal: wire.Dismissal) -> None:
+        """Close the connection, and tell the worker why it may not attach."""
         self._channel.close(msgspec.json.encode(refusal))
 
     async def serve(self) -> None:
-        async with await accepted(self._socket, self._take) as self._channel:
+        """Serve the connection until it closes, and then tell the scheduler so."""
+        async with await accepted(self._socket, self._on_message) as self._channel:
             try:
                 await self._channel.ended
             finally:
                 self._loop.post_from_worker(self, self._leave)
 
-    def _take(self, data: bytes) -> None:
+    def _on_message(self, data: bytes) -> None:
+        """Decode one message from the worker, and act on it or queue it for a turn."""
         if self._early is not None:
             self._early.append(data)
             return
@@ -151,6 +159,7 @@ class Link:
             self._loop.ask(partial(self._join, message), self).add_done_callback(self._after_joining)
 
     def _mismatch(self) -> wire.Dismissal:
+        """Return the refusal for a worker that speaks another protocol."""
         return wire.Dismissal(mismatch(self._protocol, "worker"), protocol_differs=True)
 
     def _is_finishing(self, hello: wire.Hello) -> bool:
@@ -159,11 +168,12 @@ class Link:
         return name in workers and workers[name].journal_id == hello.journal_id and workers.has_tasks(name)
 
     def _welcome(self, notice: str = "") -> wire.Welcome:
+        """Return the first message for a worker, which names the store, the epoch and any other servers."""
         store, access = self._loop.store, self._access
         return wire.Welcome(store.id, store.epoch, access.addresses() if access.other_addresses() else [], notice)
 
     def _join(self, hello: wire.Hello) -> str | None:
-        """Returns why it may not."""
+        """Attach the worker during a turn, in place of any earlier link. Return the reason if it is refused."""
         if self._channel.ended.done():  # its leaving may have had its turn already
             return None
         try:
@@ -181,6 +191,7 @@ class Link:
         return None
 
     def _after_joining(self, outcome: asyncio.Future[str | None]) -> None:
+        """Once the Hello's turn is committed, refuse the worker or take in the messages that it has sent since."""
         if outcome.exception():  # the commit failed, which is no reason for the worker to give up
             self.close()
         elif refusal := outcome.result():
@@ -189,9 +200,10 @@ class Link:
         elif self._name:
             early, self._early = self._early or [], None
             for data in early:
-                self._take(data)
+                self._on_message(data)
 
     def _ownership(self, hello: wire.Hello) -> WorkerOwnership:
+        """Decide whose the worker is and whose tasks it takes, from its token. Raise Forbidden if it asks for more."""
         caller, name = self._caller, hello.offer.name
         if caller.worker and name != caller.worker:
             raise Forbidden(f"this join string is for the worker {caller.worker}. Give that as --name.")
@@ -212,7 +224,10 @@ class Link:
         )
 
     def _notice(self, ownership: WorkerOwnership) -> str:
-        """A machine's token names no person, so its worker could stand idle without a word."""
+        """Return a warning for a worker with a machine's token that takes only one user's tasks.
+
+        Such a token names no person, so its worker could stand idle without a word.
+        """
         is_a_machines = self._caller.role is Role.WORKER and ownership.trusted and ownership.user != self._access.owner
         if ownership.serves_all or not is_a_machines:
             return ""
@@ -270,4 +285,5 @@ class Link:
 
 
 def _weight(reports: list[wire.Report]) -> int:
+    """Estimate the work of taking these reports in, by the number of attempts that they concern."""
     return sum(1 + len(report.started) + len(report.ended) for report in reports)

@@ -23,20 +23,23 @@ _decode = msgpack.Decoder(wire.FromClient).decode
 
 
 class Session:
+    """Takes one client's calls, delivers their results, and holds its leases while it is connected."""
+
     def __init__(self, loop: CommitLoop, leases: Leases, blobs: BlobAccess, socket: WebSocket, caller: Caller) -> None:
         self._blobs, self._caller = blobs, caller
         self._loop, self._leases, self._socket = loop, leases, socket
-        self._deliveries: dict[int, asyncio.Task[None] | None] = {}
-        self._pinned: set[int] = set()
-        self._client = ""
+        self._deliveries: dict[int, asyncio.Task[None] | None] = {}  # by attached job; None if it has no results
+        self._pinned: set[int] = set()  # the contexts whose deployment this client holds
+        self._client = ""  # its name, by which the server can tell whether it is alive
 
     async def serve(self) -> None:
+        """Serve the connection until it closes, and then give up its leases."""
         if self._socket.headers.get(PROTOCOL_HEADER) != str(PROTOCOL):
             await self._socket.close()  # the client then asks over HTTP, and is told both versions
             return
         try:
             async with (
-                await accepted(self._socket, lambda data: self._take(_decode(data))) as self._channel,
+                await accepted(self._socket, lambda data: self._on_message(_decode(data))) as self._channel,
                 asyncio.TaskGroup() as self._tasks,
             ):
                 await self._channel.ended
@@ -47,7 +50,8 @@ class Session:
             for job in list(self._deliveries):
                 self._let_go(job)
 
-    def _take(self, message: wire.FromClient) -> None:
+    def _on_message(self, message: wire.FromClient) -> None:
+        """Act on one message from the client, if the job that it names is the client's own."""
         loop, job = self._loop, self._loop.scheduler.jobs.info(message.job)
         if not (self._caller.is_admin or (job and job.user == self._caller.user)):
             self._turn_away(message, job)
@@ -63,6 +67,7 @@ class Session:
                 self._tasks.create_task(self._close(message.job))
 
     def _attach(self, attach: wire.Attach, job: JobInfo | None) -> None:
+        """Take the leases on a job for this client, and begin to deliver its results."""
         self._client = attach.client
         if attach.pins and attach.job not in self._pinned:
             self._pinned.add(attach.job)
@@ -72,20 +77,24 @@ class Session:
         self._leases.take(attach.job)
         self._deliveries[attach.job] = None
         if not (job and job.is_accepting):
-            self._channel.put(wire.Closed(attach.job, self._given_up(attach.job)))
+            self._channel.put(wire.Closed(attach.job, self._ended_message(attach.job)))
         elif job.is_calls:
             self._deliveries[attach.job] = self._tasks.create_task(Delivery(self._loop, self._channel, job.id).run())
 
     def _turn_away(self, message: wire.FromClient, job: JobInfo | None) -> None:
-        """A job that is not in memory has ended, or may yet become someone else's."""
+        """Refuse a message about another user's job, or about one that is not in memory.
+
+        The latter has ended, or its id may yet become someone else's.
+        """
         if job is None and isinstance(message, wire.Close):
             self._let_go(message.job)
             self._channel.put(wire.Closed(message.job))
         elif job or not isinstance(message, wire.Delivered):
-            error = str(not_yours(job.id, job.user)) if job else self._given_up(message.job)
+            error = str(not_yours(job.id, job.user)) if job else self._ended_message(message.job)
             self._channel.put(wire.Closed(message.job, error))
 
     def _answer(self, append: wire.Append, size: asyncio.Future[int]) -> None:
+        """Tell the client that its calls are saved, or why they are not."""
         if isinstance(error := size.exception(), Unavailable):
             self._channel.close()  # the client comes again, and resends
         elif error:
@@ -94,9 +103,10 @@ class Session:
             self._channel.put(wire.Appended(append.job, size.result()), may_wait=len(append.items) == 1)
 
     def _add_calls(self, append: wire.Append) -> int:
+        """Add calls to their job during a turn, and return the job's new size."""
         loop = self._loop
         if not loop.scheduler.jobs.accepts(append):
-            raise TaskyardError(self._given_up(append.job))
+            raise TaskyardError(self._ended_message(append.job))
         if not values.has_blobs(loop.store, append.blobs):
             raise Unavailable("a value was freed just as it was named again")
         if append.blobs and not self._blobs.may_name(self._caller, append.blobs):
@@ -108,9 +118,11 @@ class Session:
         return size
 
     def _note_delivered(self, delivered: wire.Delivered) -> None:
+        """Record during a turn that the client has these results, so that the store can delete them."""
         self._loop.batch.values.delivered[delivered.job] = delivered.up_to
 
     def _let_go(self, job: int) -> None:
+        """Give up this client's leases on a job, and stop delivering its results."""
         if job in self._pinned:
             self._pinned.remove(job)
             self._leases.give_up(job, self._client, pins=True)
@@ -120,11 +132,13 @@ class Session:
                 delivery.cancel()
 
     async def _close(self, job: int) -> None:
+        """Close a job that the client has finished with, and confirm that."""
         self._let_go(job)
         await self._leases.end(job)
         self._channel.put(wire.Closed(job))
 
-    def _given_up(self, job: int) -> str:
+    def _ended_message(self, job: int) -> str:
+        """Word the error for a job that takes no more calls, after checking that this server still leads."""
         self._loop.confirm_leading()
         return (
             f"job {job} has ended and takes no more calls. Either its client was out of touch for too long, "

@@ -16,18 +16,25 @@ SENDER_GONE_SECONDS = 30.0  # a sender with nothing to send says so more often t
 
 
 class StdinRelay:
+    """Keeps piped input in files until the task's keeper asks for it."""
+
     def __init__(self, loop: CommitLoop) -> None:
         self._loop = loop
         self._files = InputFiles(loop.store)
-        self._heard_at: dict[int, float] = dict.fromkeys(self._files.jobs(), 0.0)
-        self._wants: dict[int, tuple[wire.WantInput, Peer]] = {}
-        self._read_bytes: dict[int, int] = {}  # by the latest request; the plan has the final count
-        self._answering: set[asyncio.Task[None]] = set()
+        self._heard_at: dict[int, float] = dict.fromkeys(self._files.jobs(), 0.0)  # from each job's sender
+        self._wants: dict[int, tuple[wire.WantInput, Peer]] = {}  # each job's unanswered request, and its link
+        self._read_bytes: dict[int, int] = {}  # by the latest request; the job's config has the final count
+        self._answering: set[asyncio.Task[None]] = set()  # kept so that they are not collected
 
     def expect(self, job: int) -> None:
+        """Record that a job's sender is there, so that its input does not count as cut off."""
         self._heard_at[job] = self._loop.clock.now()
 
     async def receive(self, job: int, chunk: api.InputChunk) -> api.InputReceipt:
+        """Save a piece of input, and tell the sender how much the server has and how much the task has read.
+
+        It waits a few seconds if there is no space for the piece, or if the sender asks to hear of more reading.
+        """
         loop = self._loop
         if not loop.is_unfinished(job):
             return await self._last_receipt(job, chunk.offset)
@@ -48,10 +55,12 @@ class StdinRelay:
         return api.InputReceipt(offset, wanted=True, read=self._read_bytes.get(job, 0))
 
     async def _last_receipt(self, job: int, offset: int) -> api.InputReceipt:
+        """Return the receipt for a job that has finished, with the final count of what its task read."""
         config = await self._loop.query(partial(loading.config, job=job))
         return api.InputReceipt(offset, wanted=False, read=config.input_read_bytes or 0)
 
     def _save(self, job: int, chunk: api.InputChunk) -> int:
+        """Write a piece of input if it comes next and there is space, and return the offset at which the input ends."""
         first, last = self._files.extent(job)
         if self._files.ends_at(job, last):
             if chunk.offset + len(chunk.data) > last:
@@ -65,7 +74,7 @@ class StdinRelay:
         return last
 
     def _has_space(self, job: int, first: int, last: int) -> bool:
-        """On a low disk, input passes one piece at a time, as the task asks for it."""
+        """Whether more input may be saved. On a low disk it passes one piece at a time, as the task asks for it."""
         asked = self._wants.get(job)
         is_awaited = asked is not None and asked[0].offset == last
         return is_awaited or space.may_hold_input(self._loop.store.folder, last - first)
@@ -80,7 +89,9 @@ class StdinRelay:
         task.add_done_callback(self._answering.discard)
 
     async def _answer(self, job: int) -> None:
-        if (asked := self._wants.get(job)) is None:
+        """Answer a keeper's open request with the next piece, or with the end of the input if the sender has gone."""
+        asked = self._wants.get(job)
+        if asked is None:
             return
         want, link = asked
         data = await self._loop.between_turns(partial(self._files.take, job, want.offset))
@@ -91,6 +102,7 @@ class StdinRelay:
             link.send(wire.Input(want.key, want.offset, data or b"", cut=data is None and want.offset > 0))
 
     async def tend(self) -> None:
+        """Answer the open requests that can be answered by now, and delete the input of finished jobs."""
         for job in list(self._wants.keys() | self._heard_at.keys()):
             if self._loop.is_unfinished(job):
                 await self._answer(job)
