@@ -47,7 +47,7 @@ def test_a_stranger_is_cut_off_long_before_the_end_of_what_it_sends(site):
 
 def test_a_stranger_that_dawdles_is_cut_off_and_a_user_is_not(rig):
     """The test's own handshakes must fit in that time too, on a busy machine."""
-    endpoint = serve_after(rig, "from taskyard.server import listening; listening.GREETING_SECONDS = 4")
+    endpoint = serve_after(rig, "from taskyard.server.http import tls_listener as t; t.GREETING_SECONDS = 4")
     with ExitStack() as stack:
         session = stack.enter_context(websocket(endpoint, SESSION_PATH))
         links = [stack.enter_context(socket.create_connection(split_address(endpoint.addresses[0])))]

@@ -2,7 +2,7 @@
 
 from hashlib import sha256
 
-from taskyard.core.kinds import calls, contexts
+from taskyard.core.kinds import calls, contexts, replicas
 from taskyard.core.lifecycle import submission
 from taskyard.model import wire
 from taskyard.model.calls import PythonSpec, ReplicaSpec
@@ -54,7 +54,7 @@ def warm(desk, context, count=1, **options):
 
 
 def holders(desk, context):
-    return sorted(each.allocation.worker.name for each in contexts.replicas(desk.cluster, desk.cluster.jobs[context]))
+    return sorted(each.allocation.worker.name for each in replicas.live(desk.cluster, desk.cluster.jobs[context]))
 
 
 def obey(desk):

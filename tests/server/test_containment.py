@@ -39,11 +39,11 @@ BUGS = {
     "an end": ("core.lifecycle.attempts:ended", "doomed(a[1].allocation.group.job)"),
     "any change once it runs": (
         "core.state.cluster:ClusterState.put",
-        "doomed(a[1]) and a[1].allocations and a[4].is_with_worker",
+        "doomed(a[1]) and a[0].ledger.allocations_of(a[1]) and a[4].is_with_worker",
     ),
     "no frame names it": (
         "core.scheduling.stepping:step",
-        "any(doomed(job) and job.allocations for job in a[0].jobs.values())",
+        "any(doomed(job) and a[0].ledger.allocations_of(job) for job in a[0].jobs.values())",
     ),
     "saving": ("store.saving:_attempt_row", "a[0].cpus == 1500 and (not a[0].end or a[0].end.cause == 'exited')"),
     "filling in": ("server.commit.payloads:PayloadFiller._from_store", "doomed(a[2]._cluster.jobs[a[3].job])"),
@@ -122,7 +122,7 @@ def test_the_calls_of_such_a_job_raise(buggy):
 
 
 def test_a_server_starts_although_a_stored_job_cannot_be_loaded(buggy):
-    rig = buggy("core.kinds.contexts:register", "doomed(a[1])")
+    rig = buggy("core.policy.ageing:begin_day", "doomed(a[1])")
     (rig.dir / "cure").touch()
     doomed, other = rig.submit(["true"], priority=DOOMED, hold=True), rig.submit(["true"], hold=True)
     kill(rig.server_pid)

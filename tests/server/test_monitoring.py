@@ -28,7 +28,7 @@ from tests.rig import kill, needs, until
 from tests.server.plain_http import get
 from tests.server.standin import finish_tasks
 
-PAGE = Path(__file__).parents[2] / "docs/administration/monitoring.md"
+PAGE = Path(__file__).parents[3] / "docs/administration/monitoring.md"
 
 
 def samples(rig):

@@ -1,4 +1,4 @@
-"""More workers, and more news from them, than the server can take in at once."""
+"""More workers, and more reports from them, than the server can take in at once."""
 
 import resource
 import subprocess
@@ -32,7 +32,7 @@ def test_a_server_takes_more_workers_than_its_soft_limit_on_open_files(rig):
     assert start.wait(60) == 0
     env = rig.env | {"TASKYARD_JOIN": rig.client.create_token("crowd", role="worker").join}
     command = [sys.executable, "-m", "benchmarks.standins", "100"]
-    with subprocess.Popen(command, env=env, cwd=Path(__file__).parents[2]) as standins:
+    with subprocess.Popen(command, env=env, cwd=Path(__file__).parents[3]) as standins:
         try:
             until(lambda: len(rig.client.workers()) == 100, "all the workers")
         finally:

@@ -1,20 +1,21 @@
 """Faults that release 0.1.0 had, each of which the simulation must find again when its fix is taken out."""
 
 import inspect
+import textwrap
 from contextlib import contextmanager
 
-from taskyard.core.kinds import loans, nesting
-from taskyard.core.lifecycle import dependencies, retries
-from taskyard.core.scheduling import backlog, reservation
+from taskyard.core.kinds import calls, nesting
+from taskyard.core.lifecycle import retries
+from taskyard.core.scheduling import backlog, loans, reservation
 
 # Each is a function, with pieces of its source and what stood in their place.
 FAULTS = {
     "strict-sharing": (backlog._may_refill, {"queue_cpus.get(request.queue, 0)": "queue_cpus[request.queue]"}),
     "evicted-ancestor": (nesting.inherit, {"parent.config.task_configs[0].request.preemptible": "False"}),
-    "revived-call": (dependencies.can_be_restored, {"(job.config.accepting or calls.detach)": "True"}),
+    "revived-call": (calls.CallKind.can_be_restored, {"(self.job.config.accepting or self.rules.detach)": "True"}),
     "lost-timer": (retries.start_back_off, {'("back-off", *pause)': '("back-off", job.id, start)'}),
     "endless-reservation": (reservation.forecast, {"_is_open(cluster, claim, request, slots)": "False"}),
-    "uncharged-loan": (loans._book, {"unlent_cpus != allocation.unlent_cpus": "False"}),
+    "uncharged-loan": (loans._record, {"unlent_cpus != allocation.unlent_cpus": "False"}),
 }
 
 
@@ -22,7 +23,7 @@ FAULTS = {
 def planted(fault):
     """Take one fix out of the core for a while."""
     function, replacements = FAULTS[fault]
-    source, compiled = inspect.getsource(function), dict(function.__globals__)
+    source, compiled = textwrap.dedent(inspect.getsource(function)), dict(function.__globals__)
     for fixed, faulty in replacements.items():
         assert fixed in source, f"{function.__name__} has changed, so the fault {fault} must be planted in another way"
         source = source.replace(fixed, faulty)

@@ -96,7 +96,7 @@ class Promises:
     def _check_idle_capacity(self, cluster):
         """A call with a context needs more than resources, and a preemptible task waits while others are evicted."""
         for group, _ in plain_scan.startable(cluster):
-            is_excused = group.job.context or (group.request.preemptible and cluster.cycle.making_way)
+            is_excused = group.job.kind.served_by or (group.request.preemptible and cluster.cycle.making_way)
             assert is_excused, f"promise 6: capacity is idle while job {group.job.id} fits"
 
     def _check_reservation(self, cluster):

@@ -2,7 +2,7 @@
 
 import msgspec
 
-from taskyard.core.kinds import abandonment, contexts
+from taskyard.core.kinds import abandonment, replicas
 from taskyard.core.lifecycle import control, intake, pending
 from taskyard.core.policy.scoring import policy_for
 from taskyard.core.state.cluster import ClusterState
@@ -113,7 +113,8 @@ class JobViews:
     def workers(self, job_id: int) -> dict[str, WorkerOwnership]:
         """Return the workers that have or may have attempts of a job, each with its owner."""
         job = self._cluster.jobs.get(job_id)
-        return {each.worker.name: each.worker.record.ownership for each in job.allocations.values()} if job else {}
+        allocations = self._cluster.ledger.allocations_of(job).values() if job else ()
+        return {each.worker.name: each.worker.record.ownership for each in allocations}
 
     def is_starting(self, job_id: int) -> bool:
         """Whether a connected worker was given a task of the job, and has yet to say that it has started."""
@@ -149,7 +150,7 @@ class JobViews:
     def context_view(self, job_id: int, caller: Caller) -> api.ContextView:
         """Describe an open context and its replicas for the API. Only its owner and admins see its arguments."""
         context = self._cluster.jobs[job_id]
-        rules, request = contexts.rules(context), context.config.task_configs[0].request
+        rules, request = replicas.rules(context), context.config.task_configs[0].request
         return api.ContextView(
             id=context.id,
             name=rules.call if rules.call and caller.owns(context.config.user) else rules.name,
@@ -165,6 +166,6 @@ class JobViews:
                     gpus=list(each.allocation.gpu_ids),
                     deployed=each.is_pinned,
                 )
-                for each in contexts.replicas(self._cluster, context)
+                for each in replicas.live(self._cluster, context)
             ],
         )

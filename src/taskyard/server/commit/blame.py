@@ -85,7 +85,7 @@ class Detective:
     def _repeat_offender(self, error: Exception) -> dict[int, Exception]:
         """Count the exception against its first suspect, and return that job if it has been one too often.
 
-        A rebuilt scheduler may get past a bug that depends on what the old one had learnt, and then meet it again later.
+        A rebuilt scheduler may get past a bug that depends on what the old one had learnt, and meet it again later.
         """
         if isinstance(job := next(iter(_suspects(error)), None), int):
             self._strikes[job] += 1

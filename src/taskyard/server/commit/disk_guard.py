@@ -125,7 +125,7 @@ class DiskGuard:
         return space.is_low(free, self._loop.scheduler.settings.min_free_disk)
 
     def _screen_end(self, worker: str, end: wire.Ended) -> list[wire.Ended]:
-        """Return an attempt's end as it is or, if its output or result was dropped, a failure for each attempt in it."""
+        """Return an end as it is or, if its output or result was dropped, a failure for each attempt that it covers."""
         if not (self._cuts or end.values):
             return [end]
         reason = self._cuts.get(end.key) or self._lost_result(worker, end)
@@ -153,7 +153,7 @@ class DiskGuard:
         return self._charge(attempt, end.key, sum(map(len, end.values)), "the sum of its job's results")
 
     def _stop_cut_attempts(self, worker: str) -> None:
-        """Tell a worker to stop its cut attempts, once on each link, and forget the cuts of attempts that have ended."""
+        """Tell a worker to stop its cut attempts, once on each link, and forget the cuts of those that have ended."""
         scheduler, link = self._loop.scheduler, self._loop.links.get(worker)
         for key, reason in list(self._cuts.items()):
             attempt = scheduler.workers.attempt(key)

@@ -131,9 +131,8 @@ class Decisions:
         """Log the job that has the reservation, if it has just got it."""
         job, workers = scheduler.reasons.reservation() or (None, [])
         if job and job != self._reserved_for and self._may_write("jobs"):
-            _write(
-                f"job {job} has resources reserved on {', '.join(workers[:5])}: it is first in line, and does not fit yet"
-            )
+            names = ", ".join(workers[:5])
+            _write(f"job {job} has resources reserved on {names}: it is first in line, and does not fit yet")
         self._reserved_for = job
 
     def _note_workers(self, scheduler: Scheduler) -> None:
