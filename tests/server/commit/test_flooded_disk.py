@@ -14,8 +14,8 @@ from taskyard.model.protocol import WORKER_PATH
 from taskyard.model.states import Cause
 from tests.access.peers import hello, orders_until, send, websocket
 from tests.rig import kill, until
+from tests.server.commit.test_full_disk import disk  # noqa: F401
 from tests.server.scripts import await_file
-from tests.server.test_full_disk import disk  # noqa: F401
 
 pytestmark = pytest.mark.slow
 on_a_small_disk = pytest.mark.usefixtures("disk")
