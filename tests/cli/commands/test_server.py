@@ -1,4 +1,4 @@
-"""The life of the local server, as the command line steers it."""
+"""The life of the local server, as the command line manages it."""
 
 import json
 import os
