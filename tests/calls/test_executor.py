@@ -146,7 +146,7 @@ def test_shutdown_with_cancel_futures_spares_what_runs(shared):
         pool.submit(abs, 1)
 
 
-def test_shutdown_with_cancel_futures_spares_the_calls_that_had_room_at_once(shared):
+def test_shutdown_with_cancel_futures_spares_the_calls_that_could_start_at_once(shared):
     pool = shared.executor(2)
     futures = [pool.submit(work.wait_for_go) for _ in range(20)]
     pool.shutdown(wait=False, cancel_futures=True)

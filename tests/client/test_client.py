@@ -32,7 +32,7 @@ def test_python_values_stand_for_the_options(yard):
     assert (job.wait(), job.logs()) == ("succeeded", b"0.1 1\n0.2 2\n")
 
 
-def test_a_job_can_be_steered_and_stands_for_its_id(yard):
+def test_a_job_can_be_controlled_and_stands_for_its_id(yard):
     job = yard.submit(shell="echo {} >&2; exit {}", array="0-1", hold=True)
     follower = yard.submit(["true"], after=job.task(0))
     assert {yard.client.job(job.id), yard.client.job("1")} == {job}

@@ -66,7 +66,7 @@ def test_an_unused_context_is_closed_and_its_values_are_freed(yard):
     assert yard.client.job(1).state == "succeeded"
 
 
-def test_an_idle_replica_ends_before_a_task_that_needs_its_room_starts(yard):
+def test_an_idle_replica_ends_before_a_task_that_needs_its_resources_starts(yard):
     with Program(yard, ONE_CALL, "a") as program:
         (pid,) = program.told()
         job = yard.submit(["sh", "-c", f"! kill -0 {pid}"], mem=f"{yard.worker().mem}B")

@@ -125,7 +125,7 @@ def test_3_a_retry_begins_only_when_all_of_the_last_attempt_has_ended(yard):
 
 
 @pytest.mark.parametrize("end", ["exit", "cancel", "time limit"])
-def test_4_room_is_given_away_only_when_the_whole_tree_has_ended(yard, end):
+def test_4_resources_are_given_away_only_when_the_whole_tree_has_ended(yard, end):
     yard.client.config(kill_grace="500ms")
     daemon = "(setsid sh -c 'trap \"\" TERM; echo $$ > daemon; exec sleep 999' &)"
     limit = "2s" if end == "time limit" else None
@@ -142,7 +142,7 @@ def test_4_room_is_given_away_only_when_the_whole_tree_has_ended(yard, end):
 
 
 @pytest.mark.slow
-def test_5_no_room_is_given_away_twice_even_across_kills_of_the_server(rig):
+def test_5_no_resource_is_given_away_twice_even_across_kills_of_the_server(rig):
     rig.start(worker=False, max_memory_percent=100)
     rig.add_worker("w", "--cpus", 4, "--mem", "1G", "--gpus", "none", "--resource", "licence=2")
     room = {"cpus": 4, "mem": 1024, "licence": 2}

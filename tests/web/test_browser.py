@@ -140,7 +140,7 @@ def test_drain_hold_and_release_work_without_script(browser, shared):
         assert job.wait() == "succeeded"
 
 
-def test_jobs_are_searched_paged_and_steered_by_keyboard_at_addresses_that_can_be_shared(tab, shared):
+def test_jobs_are_searched_paged_and_controlled_by_keyboard_at_addresses_that_can_be_shared(tab, shared):
     jobs = [shared.submit(["true"], name=f"Needle-{n}", hold=True) for n in range(52)]
     shared.submit(["true"], name="hay", hold=True)
     open_page(tab, shared, "/jobs")

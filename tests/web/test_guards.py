@@ -159,7 +159,7 @@ def test_many_workers_are_paged_with_those_in_trouble_first(rig):
     assert re.findall(r'id="worker-w(\d+)', first + second) == ["17", *(f"{n:02}" for n in range(30) if n != 17)]
 
 
-def test_workers_that_share_a_room_are_one_machine_with_each_gpu_once(rig):
+def test_workers_that_share_capacity_are_one_machine_with_each_gpu_once(rig):
     rig.start(worker=False, unreachable_after="1h", lost_after="2h")
     web, gpus = Web(rig), [Gpu(str(n), f"GPU-{n}", 2**30, "A100") for n in range(3)]
     with ExitStack() as stack:

@@ -60,11 +60,11 @@ def report_remarks(client: Client, progress: Progress) -> None:
         notify(f"there are more such tasks; see `taskyard show {job}`")
 
 
-def describe_cancel(job: int, steered: Steered) -> str:
+def describe_cancel(job: int, result: Steered) -> str:
     """Return a message on how far a job's cancellation has got. It also holds if the worker does not answer."""
-    if any(not pending.stopping for pending in steered.pending):
-        return "\n".join([headline("cancel", steered), *steered.notices])
-    return f"cancelled job {job}" if steered.changed or steered.pending else f"job {job} had already finished"
+    if any(not pending.stopping for pending in result.pending):
+        return "\n".join([headline("cancel", result), *result.notices])
+    return f"cancelled job {job}" if result.changed or result.pending else f"job {job} had already finished"
 
 
 def why_lines(why: Why) -> list[str]:

@@ -43,6 +43,7 @@ def read(path: str) -> str:
 
 
 def _parse(source: str) -> ast.Module:
+    """Parse source code. Code that does not parse counts as empty."""
     try:
         with warnings.catch_warnings(action="ignore"):  # the program's own compilation has shown them
             return ast.parse(source)
@@ -132,6 +133,7 @@ def _walk(tree: ast.AST) -> Iterator[tuple[ast.AST, str | None]]:
 
 
 def _assigned_by(statement: ast.AST) -> Iterator[str]:
+    """Yield the names of the variables and attributes that a statement assigns to."""
     for node in ast.walk(statement):
         if isinstance(node, ast.Name | ast.Attribute) and isinstance(node.ctx, ast.Store):
             yield node.id if isinstance(node, ast.Name) else node.attr
@@ -150,4 +152,5 @@ def _texts(nodes: list[ast.expr | None]) -> list[str]:
 
 
 def _is_literal(node: ast.expr) -> bool:
+    """Return whether an expression is made of constants only."""
     return not any(isinstance(each, ast.Name | ast.Call | ast.Attribute) for each in ast.walk(node))

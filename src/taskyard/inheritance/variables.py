@@ -78,6 +78,7 @@ def _is_generator(value: object) -> bool:
 
 
 def _version_of(value: object, *, small: bool = False) -> object:
+    """Return a token that is equal for equal values: the pickle of a short scalar, or else a digest."""
     if type(value) in SCALARS and sys.getsizeof(value) < _SHORT_BYTES:
         return pickle.dumps(value)
     return pickler.digest(value, small=small)

@@ -20,13 +20,17 @@ class HookedProtocol(HttpToolsProtocol):
         """Return what each request of this new connection finds in its `state`."""
         return {}
 
-    def after_head(self) -> None: ...
+    def after_head(self) -> None:
+        """Called when a request's headers have arrived."""
 
-    def after_request(self) -> None: ...
+    def after_request(self) -> None:
+        """Called when a request's body has arrived."""
 
-    def after_response(self) -> None: ...
+    def after_response(self) -> None:
+        """Called when a response has been sent."""
 
-    def before_upgrade(self) -> None: ...
+    def before_upgrade(self) -> None:
+        """Called before the connection becomes a WebSocket."""
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)

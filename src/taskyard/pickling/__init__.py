@@ -50,6 +50,7 @@ def dumps(value: object, purpose: Purpose = Purpose.COPY, reducer: Reducer | Non
 
 @functools.cache
 def _pickler() -> Callable[..., pickle.Pickler]:
+    """Import and return the `Pickler` class, on first use."""
     from taskyard.pickling.pickler import Pickler  # it imports cloudpickle, which a scalar does not need
 
     return Pickler

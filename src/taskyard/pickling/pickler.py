@@ -221,6 +221,7 @@ def _refuse_stand_in(value: object) -> None:
 
 
 def _is_small(value: object) -> bool:
+    """Return whether a value can be pickled, holds no context, and is small enough to send in case it is needed."""
     try:
         return type(value) in SCALARS or bool(digest(value, Purpose.COPY, small=True, reducer=_refuse_stand_in))
     except Exception:  # it is too large, or cannot be pickled: a call that does look it up gets a KeyError
@@ -239,10 +240,12 @@ def _name_of(kind: object) -> str:
 
 
 def _cached(function: Callable[..., object], parameters: dict[str, Any]) -> object:
+    """Wrap a function in `lru_cache` again, when a cached function is unpickled."""
     return functools.lru_cache(**parameters)(function)
 
 
 def _register_all(function: Any, registry: dict[type, Callable[..., object]]) -> None:
+    """Restore the implementations of a `singledispatch` function, when it is unpickled."""
     for kind, implementation in registry.items():
         function.register(kind, implementation)
 
@@ -259,6 +262,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._added_kinds: set[type | None] = {None}  # of the globals that were added for hidden lookups
 
     def reducer_override(self, value: Any) -> object:
+        """Choose how to pickle an object. `pickle` calls this for all but the simplest built-in types."""
         kind = type(value)
         if kind is types.FunctionType:
             return self._reduce_function(value)
@@ -368,6 +372,7 @@ _SPECIAL_NAMES = frozenset(
 
 
 def _own_attributes(member: enum.Enum) -> dict[str, object]:
+    """Return the attributes that an enum's `__init__` has set on this member."""
     return {name: value for name, value in vars(member).items() if not _is_reserved(name)}
 
 
@@ -377,4 +382,5 @@ def is_data(name: str, value: object) -> bool:
 
 
 def _is_reserved(name: str) -> bool:
+    """Return whether an attribute's name belongs to Python, `abc` or `enum`, and not to the user."""
     return name.startswith("_abc_") or (name.startswith("_") and name.endswith("_"))

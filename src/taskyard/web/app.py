@@ -106,6 +106,7 @@ class Site:
         raise Unauthorized("")
 
     def _login_page(self, request: Request, refusal: Unauthorized) -> Response:
+        """Render the login page with the reason for the refusal, remembering which page was asked for."""
         request.state.login = None
         asked_for = f"{request.scope['path']}?{request.url.query}".rstrip("?") if request.method == "GET" else "/"
         destination = request.query_params.get("next", asked_for)
@@ -113,6 +114,7 @@ class Site:
         return render(request, "login.html", 401, **context)
 
     async def _log_in(self, request: Request) -> Response:
+        """Check the secret, start a session, and redirect to the page that was asked for."""
         given = await guarding.form(request) if self._gate.takes_tokens else request.query_params
         login = await self._gate.log_in(request, given.get("secret", ""))
         path, mark, query = request.query_params.get("next", "").partition("?")
@@ -126,6 +128,7 @@ class Site:
         return response
 
     async def _static(self, request: Request) -> Response:
+        """Serve one of the files in `static`."""
         if (path := self._files.get(request.path_params["file"])) is None:
             raise NotFound("there is no such file. Load the page again.")
         return FileResponse(path, headers={"Cache-Control": "max-age=300"})

@@ -42,6 +42,8 @@ async def overview(visit: Visit) -> Response:
 
 
 class _Period(msgspec.Struct):
+    """The query of the usage page: how far back it counts."""
+
     since: str = reports.UsageQuery().since
 
 

@@ -168,7 +168,7 @@ def test_a_backup_is_a_whole_database_and_overwrites_nothing(rig):
     assert rig.lines("precious") == ["mine"]
 
 
-def test_the_first_command_names_the_room_that_the_worker_inherits_from_it(rig):
+def test_the_first_command_names_the_resources_that_the_worker_inherits_from_it(rig):
     one_core = ["taskset", "-c", str(min(os.sched_getaffinity(0)))]
     first = rig.spawn("ls", prefix=one_core, env={"CUDA_VISIBLE_DEVICES": ""}, stderr=PIPE, text=True)
     assert "started a local server with 1 CPU (" in first.communicate()[1]

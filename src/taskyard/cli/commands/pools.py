@@ -35,6 +35,7 @@ def pools(as_json: bool) -> None:
 
 
 def _row(pool: PoolView) -> list[object]:
+    """Return a pool's table row."""
     each = [plural(pool.cpus, "CPU"), pool.mem and format_size(pool.mem), pool.gpus and plural(pool.gpus, "GPU")]
     size = ", ".join(part for part in each if isinstance(part, str))
     counts = [pool.min, "" if pool.max is None else pool.max, pool.target, pool.starting, pool.busy, pool.idle]

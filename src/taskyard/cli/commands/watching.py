@@ -161,6 +161,7 @@ def _task_rows(job: JobView, task: TaskView) -> Iterator[list[object]]:
 
 
 def _attempt_cells(attempt: AttemptView) -> list[object]:
+    """Return the cells from WORKER to EXIT for one attempt."""
     seconds = (attempt.ended_at or time.time()) - attempt.started_at if attempt.started_at else None
     return [
         attempt.worker,

@@ -58,6 +58,7 @@ def web(id: str | None, port: int, no_browser: bool) -> None:
 
 
 def _listener(port: int) -> socket.socket:
+    """Open a listening socket on loopback. Port 0 takes any free port."""
     try:
         return socket.create_server(("127.0.0.1", port))
     except OSError as error:

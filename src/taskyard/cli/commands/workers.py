@@ -42,6 +42,7 @@ def workers(as_json: bool) -> None:
 
 
 def _row(worker: WorkerView, says_whose: bool) -> list[object]:
+    """Return a worker's table row. Its FOR cell is empty unless `says_whose`."""
     other = [f"{name} {worker.resources_used[name]:g}/{count:g}" for name, count in worker.resources.items()]
     return [
         worker.name,
@@ -61,6 +62,7 @@ def _whose_tasks(worker: WorkerView) -> str:
 
 
 def _gpu_cells(gpu: GpuView) -> list[object]:
+    """Return the cells from GPU to HELD BY for one GPU."""
     holders = [
         f"job {holder.job} ({holder.user}{'' if holder.share == 1 else f', {holder.share:g}'})"
         for holder in gpu.holders

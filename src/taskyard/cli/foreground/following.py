@@ -58,8 +58,8 @@ def submit_and_follow(spec: JobSpec, submit: Callable[[JobSpec], Job], *, keep_o
     try:
         progress, transcript = _follow(job, spec, keep_order, interrupts, forwarder)
     except BrokenPipeError:  # as in `run -- yes | head`, which must end
-        if (steered := job.cancel()).changed or steered.pending:
-            notify(f"nothing reads the output any more; {describe_cancel(job.id, steered)}")
+        if (result := job.cancel()).changed or result.pending:
+            notify(f"nothing reads the output any more; {describe_cancel(job.id, result)}")
         raise
     except OSError as error:
         raise TaskyardError(
@@ -115,11 +115,11 @@ def _follow(
 
 def _cancel(job: Job, interrupts: _Interrupts) -> bool:
     """Cancel the job after Ctrl-C, and return whether its tasks have already stopped."""
-    steered = job.cancel()
+    result = job.cancel()
     interrupts.passed_on = True
-    if any(not pending.stopping for pending in steered.pending):
-        notify(describe_cancel(job.id, steered))
-    return steered.finished
+    if any(not pending.stopping for pending in result.pending):
+        notify(describe_cancel(job.id, result))
+    return result.finished
 
 
 def status_of_task(job: Job) -> int:

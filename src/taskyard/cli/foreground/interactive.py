@@ -47,9 +47,9 @@ def submit_and_attach(spec: JobSpec, submit: Callable[[JobSpec], Job]) -> int:
         endings.append(signal.SIGHUP)
     if not endings:
         return 0 if job.state is State.SUCCEEDED else status_of_task(job)
-    steered = job.cancel()
+    result = job.cancel()
     with suppress(OSError):  # the terminal has gone
-        notify(describe_cancel(job.id, steered))
+        notify(describe_cancel(job.id, result))
     return 128 + endings[0]
 
 

@@ -115,6 +115,7 @@ def _whole_seconds(seconds: float) -> str:
 
 
 def _in_background() -> bool:
+    """Return whether the shell is running this command as a background job."""
     try:
         return os.tcgetpgrp(2) != os.getpgrp()
     except OSError:  # it is not this session's terminal

@@ -93,6 +93,7 @@ class Transcript:
             self._display.write([piece])
 
     def _print(self, piece: Piece) -> None:
+        """Write a piece to stdout, and record which attempt it came from."""
         self._printed.setdefault(piece.index, piece.attempt)
         self._length += len(piece.data)
         self._display.write([piece], all_to_stdout=self._stream == "stderr")
@@ -216,6 +217,7 @@ class _Stdout:
 
 
 def _status(descriptor: int) -> os.stat_result | None:
+    """Return the descriptor's `fstat`, or None if it is closed."""
     try:
         return os.fstat(descriptor)
     except OSError:  # it is closed

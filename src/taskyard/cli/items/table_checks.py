@@ -128,8 +128,10 @@ def _numbers(rows: list[list[str]], at: int) -> list[float]:
 
 
 def _is_sum(total: float, numbers: list[float]) -> bool:
+    """Return whether `total` is the sum of the numbers, and is not itself one of them."""
     return total not in numbers and math.isclose(total, sum(numbers), rel_tol=1e-6)
 
 
 def _is_mean(mean: float, numbers: list[float]) -> bool:
+    """Return whether `mean` is about the average of numbers that are not all equal."""
     return len(set(numbers)) > 1 and math.isclose(mean, sum(numbers) / len(numbers), rel_tol=1e-3)

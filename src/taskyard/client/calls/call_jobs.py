@@ -61,6 +61,7 @@ class Callbacks:
         done.get()
 
     def _serve(self) -> None:
+        """Run queued callbacks, until none has come for a second."""
         while True:
             try:
                 self._queue.get(timeout=_LINGER_SECONDS)()
@@ -131,6 +132,7 @@ class CallJob(ABC):
         self.session.close(self.stream)
 
     def _close_if_done(self) -> None:
+        """Close the job if it is sealed and every call has its result."""
         if self._is_sealed and not self._outstanding():
             self.session.close(self.stream)
 
@@ -162,6 +164,7 @@ class CallJob(ABC):
         return False
 
     def _end(self, error: BaseException | None) -> None:
+        """Settle the remaining calls and tell the owner, once the job's stream has ended."""
         self._on_end(error)
         self.has_ended = True
         self.owner.release_if_done()
@@ -218,6 +221,7 @@ class Future(FutureWithDispatch[T]):
         return super().cancel()
 
     def _dispatch_callbacks(self, run_all: Callable[[], None]) -> None:
+        """Run the done-callbacks, but never on a session's thread, which they could block."""
         if isinstance(threading.current_thread(), SessionThread):
             self._job.owner.callbacks.run(run_all)
         else:
@@ -268,8 +272,8 @@ class Futures(CallJob):
                     return True
         if not self.await_saved(position):
             return False
-        steered = self.session.client.cancel(f"{self.stream.job}.{position}", waiting=not force)
-        return State.CANCELLED in steered.counts or (force and not steered.finished)
+        result = self.session.client.cancel(f"{self.stream.job}.{position}", waiting=not force)
+        return State.CANCELLED in result.counts or (force and not result.finished)
 
     def resolve_as_cancelled(self, position: int) -> None:
         """Mark the future at `position` as cancelled, and wake those who wait for it."""
@@ -317,6 +321,7 @@ class Ordered(CallJob):
         super().__init__(owner, create, detach=detach)
 
     def extend(self, items: list[bytes], *needs: Needs) -> None:
+        """Add pickled calls to the job."""
         with self.session.changed:
             self.add(items, *needs)
 
@@ -371,6 +376,7 @@ def values_of(results: Results, job: int | None) -> Iterator[Any]:
 
 
 def _value(value: T, error: BaseException | None) -> T:
+    """Return the value, or raise the error if there is one."""
     if error is not None:
         raise error
     return value

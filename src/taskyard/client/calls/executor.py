@@ -80,6 +80,7 @@ class Executor(concurrent.futures.Executor, SizedForDask):
         weakref.finalize(self, _abandon, self._holder).atexit = False
 
     def _set_options(self, options: dict[str, Any]) -> None:
+        """Check and store the options that apply to each call."""
         if unknown := sorted(options.keys() - CallOptions.__annotations__.keys()):
             raise BadInput(f"{unknown[0]} is no option of a call. They are: {', '.join(CallOptions.__annotations__)}.")
         self._options, self._options_key = options, repr(sorted(options.items()))
@@ -253,6 +254,7 @@ def _create(state: ExecutorState, client: Client, spec: JobSpec, replicas: tuple
 
 
 def _name_of(function: object) -> str:
+    """Return the job name for calls of this function, looking inside a `functools.partial`."""
     function = getattr(function, "func", function)
     return str(getattr(function, "__name__", type(function).__name__))
 

@@ -50,6 +50,7 @@ class Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
         return max(slots + 1 + (n_jobs or -1), 2)
 
     def configure(self, n_jobs: int | None = -1, parallel: Any = None, **ignored: object) -> int:
+        """Create the executor for one `Parallel`, and return how many batches to run at once."""
         self.parallel, count = parallel, self.effective_n_jobs(n_jobs)
         self._executor = _JoblibExecutor(None if n_jobs in (None, -1) else count, **self._options)
         return count
@@ -73,12 +74,14 @@ class Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
         return SequentialBackend(nesting_level=(self.nesting_level or 0) + 1), None
 
     def terminate(self) -> None:
+        """Shut the executor down without waiting, at the end of a `Parallel`."""
         if self._executor:
             self._executor.shutdown(wait=False)
         self._executor = None
         self.reset_batch_stats()
 
     def abort_everything(self, ensure_ready: bool = True) -> None:
+        """Cancel the batches that have not started. With `ensure_ready`, create a new executor."""
         if self._executor:
             self._executor.shutdown(wait=False, cancel_futures=True)
         drop_unsent_batches(self.parallel)

@@ -141,6 +141,7 @@ class Functions:
         self._by_value: set[str] = set()  # the modules that were registered with cloudpickle when those were pickled
 
     def pack(self, function: Callable[..., object]) -> PackedFunction:
+        """Return the pickled function, from the cache if nothing that it refers to has changed."""
         if (by_value := list_registry_pickle_by_value()) != self._by_value:
             self._known, self._by_value = {}, by_value
         plain = isinstance(function, types.FunctionType | types.BuiltinFunctionType)

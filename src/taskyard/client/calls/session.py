@@ -363,6 +363,7 @@ def session_of(client: BaseClient) -> Session:
 
 
 def _after_fork() -> None:
+    """Give a forked child a fresh lock and no sessions."""
     global _sessions_lock
     _sessions_lock = threading.Lock()
     while _sessions:

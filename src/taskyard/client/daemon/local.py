@@ -88,6 +88,7 @@ def restart(home: Home, changes: Changes) -> None:
 
 
 def _answers(server: Endpoint) -> bool:
+    """Return whether a server at this endpoint answers a request successfully."""
     with suppress(http_client.NoAnswer, TaskyardError):
         return bool(http_client.request(server, "GET", "/server", timeout=_HANDOVER_SECONDS))
     return False
