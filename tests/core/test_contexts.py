@@ -75,7 +75,7 @@ def test_only_the_replica_that_is_in_the_way_gives_its_room(desk):
     desk.pass_time(1)
     warm(desk, on_gpu)
     job = desk.submit(gpus=1)
-    assert obey(desk) == [f"job {job} needed its room"]
+    assert obey(desk) == [f"job {job} needed its resources"]
     assert (desk.slots(job), holders(desk, small)) == ({"a": 1}, ["a"])
 
 

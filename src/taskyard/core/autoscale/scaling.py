@@ -1,4 +1,4 @@
-"""The size of each pool: which workers are wanted, drained and stopped.
+"""Autoscaling: decide which workers each pool wants, drains and stops.
 
 The core only changes the stages of members. The server's driver reads those once they are saved, calls the providers,
 and brings back what they say through the handlers at the end of this file.
@@ -11,17 +11,17 @@ from taskyard.core.autoscale.pool_state import PoolState, Waiting
 from taskyard.core.lifecycle import lifetime, membership
 from taskyard.core.policy import filters
 from taskyard.core.state.cluster import ClusterState
+from taskyard.model.back_off import BackOff
 from taskyard.model.configuration.members import Engine, Member, Stage, starts_alike
 from taskyard.model.configuration.pool_settings import LOCAL, Pool
 
-_FIRST_BACK_OFF_SECONDS = 2.0
-_LONGEST_BACK_OFF_SECONDS = 300.0
+_BACK_OFF = BackOff(2.0, 300.0)
 _UNFIT_SECONDS = 60.0  # for which an idle worker may refuse all that waits, since a new one can be long in coming
 _KILL_SECONDS = 3.0  # after the grace period, for an agent that has lost its job to have ended its tasks
 
 
 def step(cluster: ClusterState, *, due: bool) -> None:
-    """After the pass, when what still waits has found no room."""
+    """Size each pool for the tasks that the scheduling cycle could not place, if anything has changed."""
     pools, log = cluster.pools, cluster.ledger.capacity_changes
     if pools.settings_seen is not cluster.settings:
         follow_settings(cluster)
@@ -29,7 +29,7 @@ def step(cluster: ClusterState, *, due: bool) -> None:
         return
     for name in reversed(log.since(pools.changes_seen)):
         if member := pools.members.get(name):
-            _file(cluster, member)
+            _classify(cluster, member)
     pools.waiting.catch_up()
     for plan in sizing.fill(cluster):
         _resize(cluster, plan)
@@ -37,12 +37,16 @@ def step(cluster: ClusterState, *, due: bool) -> None:
         _wake_for(cluster, pool_state)
         if not (pool_state.settings or pool_state.members):
             del pools.pool_states[pool_state.name]
-    pools.changes_seen, pools.is_stale = log.version, False
+    pools.changes_seen = log.version
+    pools.is_stale = False
 
 
 def follow_settings(cluster: ClusterState) -> None:
+    """Bring the pools into line with new settings, and retire the members that were started differently."""
     pools = cluster.pools
-    pools.settings_seen, pools.is_stale, pools.waiting = cluster.settings, True, Waiting()
+    pools.settings_seen = cluster.settings
+    pools.waiting = Waiting()
+    pools.is_stale = True
     for name in cluster.settings.pools:
         pools.pool_state(name)
     if pools.pool_states:
@@ -50,27 +54,29 @@ def follow_settings(cluster: ClusterState) -> None:
     for pool_state in pools.pool_states.values():
         before, pool = pool_state.settings, cluster.settings.pools.get(pool_state.name)
         pool_state.settings = pool
-        if pool != before:  # it may be the cure
-            pool_state.failures, pool_state.next_try, pool_state.error, pool_state.target = 0, 0.0, "", 0
+        if pool != before:  # the change may have fixed what was failing
+            pool_state.failures, pool_state.next_try, pool_state.error = 0, 0.0, ""
+            pool_state.target = 0
         if not (before and starts_alike(before, pool)):
             pool_state.sample = None
         engine = Engine.of(pool_state.name, pool) if pool else None
         pool_state.abandoned = {name for name, member in pool_state.members.items() if member.engine != engine}
         for member in list(pool_state.members.values()):
-            _file(cluster, member)
+            _classify(cluster, member)
             if not starts_alike(member.settings, pool):
                 _retire(cluster, member)
             elif pool_state.sample is None and (worker := cluster.ledger.workers.get(member.name)):
                 pool_state.sample = worker.record
 
 
-def _file(cluster: ClusterState, member: Member) -> None:
-    """Bring its stage and its group into line with its worker."""
+def _classify(cluster: ClusterState, member: Member) -> None:
+    """Bring a member's stage into line with its worker, and count it as starting, idle, busy or stopping."""
     name, pool_state = member.name, cluster.pools.pool_states[member.pool]
     worker = cluster.ledger.workers.get(name)
     if worker and member.stage is Stage.ASKED:
         _set_stage(cluster, member, Stage.ATTACHED)
-        pool_state.sample, pool_state.failures = worker.record, 0
+        pool_state.sample = worker.record
+        pool_state.failures = 0
         cluster.pools.waiting.open = dict(cluster.pools.waiting.lines)
     is_busy = bool(worker and (worker.allocations or worker.slots))
     is_going = worker is None or worker.record.draining or worker.leaving
@@ -78,47 +84,53 @@ def _file(cluster: ClusterState, member: Member) -> None:
         _stop(cluster, member)
         return
     if member.stage is Stage.ATTACHED:
-        pool_state.file(name, pool_state.busy if is_busy else pool_state.idle, cluster.now)
+        table = pool_state.busy if is_busy else pool_state.idle
     else:
-        pool_state.file(
-            name, pool_state.stopping if member.stage is Stage.STOPPING else pool_state.starting, cluster.now
-        )
-    (pool_state.draining.add if is_going and name in pool_state.busy else pool_state.draining.discard)(name)
+        table = pool_state.stopping if member.stage is Stage.STOPPING else pool_state.starting
+    pool_state.classify(name, table, cluster.now)
+    if is_going and name in pool_state.busy:
+        pool_state.draining.add(name)
+    else:
+        pool_state.draining.discard(name)
 
 
 def _set_stage(cluster: ClusterState, member: Member, stage: Stage) -> None:
+    """Change a member's stage, and have that saved."""
     member.stage = stage
     cluster.effects.changes.members[member.name] = member
     cluster.pools.is_stale = True
 
 
 def _stop(cluster: ClusterState, member: Member) -> None:
+    """Have the driver stop a member. One that was never asked for is simply dropped."""
     if member.stage is Stage.WANTED:
         release(cluster, member.name)
         return
     if (worker := cluster.ledger.workers.get(member.name)) and not worker.record.draining:
         _drain(cluster, member)
     _set_stage(cluster, member, Stage.STOPPING)
-    _file(cluster, member)
+    _classify(cluster, member)
 
 
 def _drain(cluster: ClusterState, member: Member) -> None:
+    """Keep new tasks from a member's worker."""
     membership.set_draining(cluster, member.name, True)
     cluster.ask_for_next_pass()  # for its idle replicas, and any reservation that it had
 
 
 def _retire(cluster: ClusterState, member: Member) -> None:
-    """It stops once it runs nothing."""
+    """Have a member stop as soon as it runs nothing."""
     if member.stage is Stage.ATTACHED:
         _drain(cluster, member)
-        _file(cluster, member)
+        _classify(cluster, member)
     elif member.stage is not Stage.STOPPING:
         _stop(cluster, member)
 
 
 def _resize(cluster: ClusterState, plan: sizing.PoolPlan) -> None:
+    """Set the pool's target from its plan, and then stop or add members to reach that."""
     pool_state, pool, workers = plan.pool_state, plan.pool, cluster.ledger.workers
-    if plan.longest and plan.life_seconds:
+    if plan.longest and plan.lifetime_seconds:
         for name in [name for name in pool_state.idle if not lifetime.lasts(cluster, workers[name], plan.longest)]:
             _stop(cluster, pool_state.members[name])
     _replace_the_unfit(cluster, plan)
@@ -133,13 +145,19 @@ def _resize(cluster: ClusterState, plan: sizing.PoolPlan) -> None:
         _stop(cluster, pool_state.members[unused])
     if cluster.now >= pool_state.next_try:
         for _ in range(min(-_surplus(pool_state), pool_state.most - pool_state.size)):
-            _want(cluster, pool_state, pool)
+            _add_member(cluster, pool_state, pool)
 
 
 def _replace_the_unfit(cluster: ClusterState, plan: sizing.PoolPlan) -> None:
-    """An idle worker counts towards the target, so one that can take nothing would keep out one that can."""
-    pool_state, earlier, plan.pool_state.unfit = plan.pool_state, plan.pool_state.unfit, {}
-    for name in list(pool_state.idle) if plan.requests else ():
+    """Stop idle workers that have refused every waiting task for a while.
+
+    An idle worker counts towards the target, so one that can take nothing would keep out one that can.
+    """
+    pool_state = plan.pool_state
+    earlier, pool_state.unfit = pool_state.unfit, {}
+    if not plan.requests:
+        return
+    for name in list(pool_state.idle):
         worker, member = cluster.ledger.workers[name], pool_state.members[name]
         rules = (*filters.SUITABILITY, *filters.CAPACITY)
         if not worker.connected or any(filters.passes(rules, worker, each, cluster.settings) for each in plan.requests):
@@ -156,22 +174,19 @@ def _replace_the_unfit(cluster: ClusterState, plan: sizing.PoolPlan) -> None:
 
 
 def _surplus(pool_state: PoolState) -> int:
-    """Of workers that run nothing. Negative while some are missing."""
-    return (
-        len(pool_state.starting)
-        + len(pool_state.idle)
-        + min(len(pool_state.busy), pool_state.target)
-        - pool_state.target
-    )
+    """Return how many of the members that run nothing are beyond the target. It is negative while some are missing."""
+    missing = max(pool_state.target - len(pool_state.busy), 0)
+    return len(pool_state.starting) + len(pool_state.idle) - missing
 
 
 def _longest_unused(pool_state: PoolState, since: float) -> str | None:
-    """One that has yet to start goes before one that could take a task at once."""
-    firsts = (next(iter(siblings.items())) for siblings in (pool_state.starting, pool_state.idle) if siblings)
+    """Return a member that has been unused since this time. One that has yet to start goes before an idle one."""
+    firsts = (next(iter(table.items())) for table in (pool_state.starting, pool_state.idle) if table)
     return next((name for name, at in firsts if at <= since), None)
 
 
-def _want(cluster: ClusterState, pool_state: PoolState, pool: Pool) -> None:
+def _add_member(cluster: ClusterState, pool_state: PoolState, pool: Pool) -> None:
+    """Add a new member to the pool, for the driver to start."""
     while True:
         cluster.last_member += 1
         if (name := f"{pool_state.name}-{cluster.last_member}") not in cluster.ledger.workers:
@@ -179,14 +194,16 @@ def _want(cluster: ClusterState, pool_state: PoolState, pool: Pool) -> None:
     member = Member(name, pool_state.name, pool)
     cluster.pools.add(member)
     _set_stage(cluster, member, Stage.WANTED)
-    _file(cluster, member)
+    _classify(cluster, member)
 
 
 def _wake_for(cluster: ClusterState, pool_state: PoolState) -> None:
+    """Set the pool's timer for its next try after a failure, or for when an idle member is next to be stopped."""
     times = [pool_state.next_try] if pool_state.next_try > cluster.now else []
-    times += pool_state.unfit.values() if pool_state.settings else ()
+    if pool_state.settings:
+        times += pool_state.unfit.values()
     if pool_state.settings and _surplus(pool_state) > 0:
-        since = min(next(iter(siblings.values())) for siblings in (pool_state.starting, pool_state.idle) if siblings)
+        since = min(next(iter(table.values())) for table in (pool_state.starting, pool_state.idle) if table)
         times.append(since + pool_state.settings.idle_timeout + 1e-6)  # whichever way the subtraction rounds
     timer = "pool", pool_state.name
     if times and (min(times) != pool_state.wake_at or timer not in cluster.timers):
@@ -195,7 +212,10 @@ def _wake_for(cluster: ClusterState, pool_state: PoolState) -> None:
 
 
 def ask(cluster: ClusterState, name: str, server: str = "") -> Member | None:
-    """The driver starts the worker once this is saved. None if it is no longer wanted."""
+    """Mark a member as asked for and return it, or None if it is no longer wanted.
+
+    The driver starts it once that is saved.
+    """
     member = cluster.pools.members.get(name)
     if member is None or member.stage is not Stage.WANTED:
         return None
@@ -205,28 +225,23 @@ def ask(cluster: ClusterState, name: str, server: str = "") -> Member | None:
 
 
 def refused(cluster: ClusterState, name: str, words: str) -> None:
-    """The engine may have made the worker all the same, so it is stopped like any other."""
+    """Handle an engine's refusal to start a member. It may exist all the same, so it is stopped like any other."""
     if (member := cluster.pools.members.get(name)) and member.stage is Stage.ASKED:
         _stop(cluster, member)
         failed(cluster, member.engine, words)
 
 
 def failed(cluster: ClusterState, engine: Engine, words: str, *, unanswered: bool = False) -> None:
+    """Record an engine's error, and have its pool back off. `unanswered` says that it was a listing that failed."""
     pool_state = cluster.pools.pool_states.get(engine.pool)
     if pool_state is None or (pool_state.settings and Engine.of(pool_state.name, pool_state.settings) != engine):
         return
-    pool_state.error, pool_state.error_at, pool_state.unanswered, cluster.pools.is_stale = (
-        words,
-        cluster.now,
-        unanswered,
-        True,
-    )
+    pool_state.error, pool_state.error_at = words, cluster.now
+    pool_state.unanswered = unanswered
+    cluster.pools.is_stale = True
     if cluster.now >= pool_state.next_try:  # workers that were asked for together fail as one
-        seconds = min(_FIRST_BACK_OFF_SECONDS * 2 ** min(pool_state.failures, 20), _LONGEST_BACK_OFF_SECONDS)
-        pool_state.failures, pool_state.next_try = (
-            pool_state.failures + 1,
-            cluster.now + seconds * cluster.random.uniform(0.5, 1),
-        )
+        pool_state.next_try = cluster.now + _BACK_OFF.seconds(pool_state.failures) * cluster.random.uniform(0.5, 1)
+        pool_state.failures += 1
     for name in [name for name in pool_state.starting if pool_state.members[name].stage is Stage.WANTED]:
         release(cluster, name)
 
@@ -240,12 +255,12 @@ def listed(
     addresses: Sequence[str] = (),
     lost: Mapping[str, str] | None = None,
 ) -> dict[str, bool]:
-    """Take in a listing that was made after every start so far, with the engine's words on each worker.
+    """Take in an engine's listing of its workers, which was made after every start so far.
 
-    `addresses` are where its workers look for the server. A worker that is in no list counts as `lost`: the engine
-    has given it up without seeing it end.
+    `pending`, `ended` and `lost` hold the engine's words on each worker. One that is in no list counts as lost: the
+    engine has given it up without seeing it end. `addresses` are where its workers look for the server.
 
-    Returns the members to stop, and for each whether it is over, so that it can be released after that.
+    Return the members to stop, and for each whether it is over, so that it can be released after that.
     """
     if (pool_state := cluster.pools.pool_states.get(engine.pool)) is None:
         return {}
@@ -257,19 +272,16 @@ def listed(
                 pool_state.delay or f"{late} has started, and has yet to reach the server at {' or '.join(addresses)}"
             )
         if pool_state.unanswered:
-            pool_state.failures, pool_state.next_try, pool_state.unanswered, cluster.pools.is_stale = (
-                0,
-                0.0,
-                False,
-                True,
-            )
+            pool_state.failures, pool_state.next_try = 0, 0.0
+            pool_state.unanswered = False
+            cluster.pools.is_stale = True
     to_stop = {}
     for member in members:
         name = member.name
         if name in ended or (engine.provider == LOCAL and name not in pending and name not in running):
             pool_state.ended_at.setdefault(name, cluster.now)
         words = ended.get(name) or (lost or {}).get(name, "")
-        is_over = name not in pending and name not in running and _bury(cluster, pool_state, member, words)
+        is_over = name not in pending and name not in running and _handle_ended(cluster, pool_state, member, words)
         if name in pool_state.idle and _is_given_up(cluster, name):
             _stop(cluster, member)
         if member.stage is Stage.STOPPING:
@@ -281,11 +293,12 @@ def listed(
 
 
 def _is_given_up(cluster: ClusterState, name: str) -> bool:
+    """Return whether this worker has been silent for `lost_after`."""
     worker = cluster.ledger.workers.get(name)
     return worker is not None and not worker.connected and cluster.now >= worker.heard_at + cluster.settings.lost_after
 
 
-def _bury(cluster: ClusterState, pool_state: PoolState, member: Member, words: str) -> bool:
+def _handle_ended(cluster: ClusterState, pool_state: PoolState, member: Member, words: str) -> bool:
     """Deal with a member that its engine no longer runs. Return False while its tasks may still be running."""
     worker = cluster.ledger.workers.get(member.name)
     if worker is None and member.stage is Stage.ASKED:
@@ -315,23 +328,25 @@ def _replace_lost(cluster: ClusterState, pool_state: PoolState, name: str, words
             f"the engine has lost worker {name}{f' ({words})' if words else ''}, whose tasks may still be running."
             f" If its node is dead, run `taskyard forget {name}`."
         )
-        pool_state.error_at, cluster.pools.is_stale = cluster.now, True
+        pool_state.error_at = cluster.now
+        cluster.pools.is_stale = True
 
 
 def release(cluster: ClusterState, name: str) -> None:
-    """Its engine has nothing left of it."""
+    """Drop a member of which its engine has nothing left."""
     if name in cluster.ledger.workers or (member := cluster.pools.members.pop(name, None)) is None:
         return
     pool_state = cluster.pools.pool_states[member.pool]
     del pool_state.members[name]
-    pool_state.file(name, None, cluster.now)
+    pool_state.classify(name, None, cluster.now)
     pool_state.abandoned.discard(name)
     pool_state.ended_at.pop(name, None)
-    cluster.effects.changes.members[name], cluster.pools.is_stale = None, True
+    cluster.effects.changes.members[name] = None
+    cluster.pools.is_stale = True
 
 
 def forget(cluster: ClusterState, name: str) -> None:
-    """`taskyard forget`. For a member that its engine will never account for, that is the only way out."""
+    """Carry out `taskyard forget`. For a member that its engine will never account for, that is the only way out."""
     member = cluster.pools.members.get(name)
     if member is None or name in cluster.ledger.workers:
         membership.forget(cluster, name)
@@ -342,7 +357,10 @@ def forget(cluster: ClusterState, name: str) -> None:
 
 
 def stop_unused(cluster: ClusterState) -> None:
-    """For a server that is stopping. Workers with tasks stay, since their results must reach its next start."""
+    """Stop the members that run no tasks, because the server is stopping.
+
+    Workers with tasks stay, since their results must reach the server's next start.
+    """
     for pool_state in cluster.pools.pool_states.values():
         for name in [*pool_state.starting, *pool_state.idle, *pool_state.busy]:
             worker = cluster.ledger.workers.get(name)

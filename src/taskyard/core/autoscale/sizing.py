@@ -1,4 +1,4 @@
-"""How many new workers the waiting tasks would fill, by the admission rules."""
+"""Work out how many new workers the waiting tasks would fill, by placing them on imagined workers with the filters."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -24,37 +24,42 @@ TOO_FEW = FilterReason(Code.TOO_FEW_WORKERS, "")
 
 
 class PoolPlan:
-    """The workers that one pool would add."""
+    """The workers that one pool would add, as waiting tasks are placed on them."""
 
     def __init__(self, pool_state: PoolState, pool: Pool) -> None:
         self.pool_state, self.pool = pool_state, pool
-        self.model = _model_worker(pool_state, pool)
-        self.life_seconds = pool.time or (life.whole_seconds if (life := self.model.record.life) else None)
-        self.spare = max(pool_state.most - len(pool_state.busy), 0)
-        self.workers = 0
-        self.requests: list[ResourceRequest] = []  # of the tasks that it counts on
-        self.longest: TaskGroup | None = None  # of those
-        self._with_capacity: list[_Alike] = []
+        self.model = _model_worker(pool_state, pool)  # what a new worker of the pool looks like
+        reported = self.model.record.life
+        self.lifetime_seconds = pool.time or (reported.whole_seconds if reported else None)  # of each worker
+        self.spare = max(pool_state.most - len(pool_state.busy), 0)  # how many more workers it may add
+        self.workers = 0  # how many it has added
+        self.requests: list[ResourceRequest] = []  # those of the tasks that were placed
+        self.longest: TaskGroup | None = None  # the placed group that needs a worker for longest
+        self._with_capacity: list[_Alike] = []  # the added workers that could take more
 
     def refusal(self, cluster: ClusterState, group: TaskGroup, request: ResourceRequest) -> FilterReason | None:
-        """What would keep the task from a new worker of this pool."""
+        """Return what would keep the task from a new worker of this pool, if anything."""
         if found := filters.refusals(filters.PERMANENT, self.model, request, cluster.settings):
             return found[0]
-        if self.life_seconds and lifetime.needed_seconds(group) > self.life_seconds:
+        if self.lifetime_seconds and lifetime.needed_seconds(group) > self.lifetime_seconds:
             return SHORT_LIVED
         return TOO_FEW if request.nodes > self.pool_state.most > 0 else None
 
     def take(self, cluster: ClusterState, group: TaskGroup, request: ResourceRequest, count: int) -> int:
-        """First fit, on whole groups of workers at once. Returns how many tasks found room."""
+        """Place up to `count` tasks, adding workers as needed, and return how many were placed.
+
+        It is first fit, done on whole batches of equal workers at once.
+        """
         most = min(count // request.nodes if request.nodes else count, count if self.pool.retain else 1)
-        executor_jobs, left = self._with_capacity, count
-        self._with_capacity = []
-        for siblings in executor_jobs:
-            left -= self._fill(cluster, siblings, request, left, most)
+        left = count
+        batches, self._with_capacity = self._with_capacity, []
+        for batch in batches:
+            left -= self._fill(cluster, batch, request, left, most)
         if left and self.spare:
             each = _charge(cluster, _copy(self.model), request, min(most, left))
             added = min(-(-left // each), self.spare)
-            self.spare, self.workers = self.spare - added, self.workers + added
+            self.spare -= added
+            self.workers += added
             left -= self._fill(cluster, _Alike(self.model, added), request, left, most)
         if left < count:
             self.requests.append(request)
@@ -62,29 +67,36 @@ class PoolPlan:
                 self.longest = group
         return count - left
 
-    def _fill(self, cluster: ClusterState, siblings: "_Alike", request: ResourceRequest, count: int, most: int) -> int:
-        taken, untouched = 0, siblings.count
+    def _fill(self, cluster: ClusterState, batch: "_Alike", request: ResourceRequest, count: int, most: int) -> int:
+        """Place up to `count` tasks on a batch, at most `most` on each worker, and return how many were placed."""
+        taken, untouched = 0, batch.count
         while taken < count and untouched:  # twice at most: those that are filled, and one with the remainder
-            worker = _copy(siblings.worker)
+            worker = _copy(batch.worker)
             if not (each := _charge(cluster, worker, request, min(most, count - taken))):
                 break
             alike = min(untouched, (count - taken) // each)
-            taken, untouched = taken + alike * each, untouched - alike
+            taken += alike * each
+            untouched -= alike
             if self.pool.retain and worker.capacity.use.cpus < worker.offer.cpus:
                 self._with_capacity.append(_Alike(worker, alike))
         if untouched:
-            self._with_capacity.append(_Alike(siblings.worker, untouched))
+            self._with_capacity.append(_Alike(batch.worker, untouched))
         return taken
 
 
 @dataclass(slots=True)
 class _Alike:
-    worker: Worker
+    """A batch of imagined workers that all have the same tasks."""
+
+    worker: Worker  # stands for each of them
     count: int
 
 
 def _model_worker(pool_state: PoolState, pool: Pool) -> Worker:
-    """What the settings leave open is taken to be plenty, until a worker has shown otherwise."""
+    """Return an imagined idle worker of the pool.
+
+    What the settings leave open is taken to be plenty, until a real worker has shown otherwise.
+    """
     if pool_state.sample:
         record = replace(pool_state.sample, offer=replace(pool_state.sample.offer, name=""))
     else:
@@ -104,6 +116,7 @@ def _model_worker(pool_state: PoolState, pool: Pool) -> Worker:
 
 
 def _copy(worker: Worker) -> Worker:
+    """Return a copy of an imagined worker that can be charged separately."""
     use = worker.capacity.use
     copied = Use(dict(use.gpus), use.cpus, use.mem_bytes, dict(use.resources))
     capacity = Capacity("", copied, copied, dict(worker.capacity.queue_cpus))
@@ -111,7 +124,7 @@ def _copy(worker: Worker) -> Worker:
 
 
 def _charge(cluster: ClusterState, worker: Worker, request: ResourceRequest, most: int) -> int:
-    """As many tasks as it admits."""
+    """Charge an imagined worker with as many tasks as fit, up to `most`, and return how many that is."""
     capacity, count = worker.capacity, 0
     while count < most and filters.passes(filters.CAPACITY, worker, request, cluster.settings):
         gpus = filters.pick_gpus(worker, capacity.use, request) if request.gpu_count else ()
@@ -127,10 +140,10 @@ class _Allowance:
 
     def __init__(self, cluster: ClusterState) -> None:
         self._cluster = cluster
-        self._counted: Counter[object] = Counter()
+        self._counted: Counter[object] = Counter()  # by the key of each limit
 
     def limits(self, group: TaskGroup, request: ResourceRequest, model: Worker) -> list[tuple[object, int, int]]:
-        """For each limit: its name, what is left of it, and what one task costs."""
+        """Return each limit on the group's tasks: a key for it, what is left of it, and what one task costs."""
         cluster, job, user = self._cluster, group.job, group.job.config.user
         found: list[tuple[object, int, int]] = []
         if job.config.max_running:
@@ -150,6 +163,7 @@ class _Allowance:
         return found
 
     def place(self, plan: PoolPlan, group: TaskGroup, request: ResourceRequest, count: int) -> int:
+        """Place as many of `count` tasks in the plan as the limits allow, and return how many were placed."""
         limits = self.limits(group, request, plan.model)
         count = min([count, *((left - self._counted[name]) // cost for name, left, cost in limits)])
         count -= count % (request.nodes or 1)
@@ -160,7 +174,10 @@ class _Allowance:
 
 
 def plans(cluster: ClusterState) -> list[PoolPlan]:
-    """In the order in which they are offered a task: not failing, then with the fewest GPUs, then by name."""
+    """Return an empty plan for each pool, in the order in which pools are offered a task.
+
+    Those that are not failing come first, then those with the fewest GPUs, and then it goes by name.
+    """
     found = [
         PoolPlan(pool_state, pool_state.settings)
         for pool_state in cluster.pools.pool_states.values()
@@ -172,7 +189,10 @@ def plans(cluster: ClusterState) -> list[PoolPlan]:
 
 
 def fill(cluster: ClusterState) -> list[PoolPlan]:
-    """Each waiting task counts for one pool. It stops looking once every pool would be at its max."""
+    """Return each pool's plan, with the waiting tasks placed in them.
+
+    Each task counts for one pool. It stops looking once every pool would be at its max.
+    """
     waiting, every, allowance = cluster.pools.waiting, plans(cluster), _Allowance(cluster)
     unsuited = []
     for key, line in waiting.open.items():

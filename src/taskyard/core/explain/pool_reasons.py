@@ -1,4 +1,4 @@
-"""What pools and ends of life have to do with a task's waiting, in words."""
+"""Say what pools, and the lifetimes of workers, have to do with a task's waiting."""
 
 from typing import NamedTuple
 
@@ -21,14 +21,18 @@ _EXAMPLES = 3
 
 
 class Answer(NamedTuple):
+    """What the pools can do for one task group."""
+
     can_fit: bool  # on a new worker of some pool
     reasons: list[Reason]  # how those pools stand or, if there is none, what is wrong with each
 
 
 def of_pools(cluster: ClusterState, group: TaskGroup) -> Answer:
+    """Return whether a new worker of any pool could run the group's next task, and what to tell the user."""
     if not cluster.settings.pools:
         return Answer(False, [])
-    request, suited, unsuited = group.job.kind.request_on_new_worker(group.request), [], []
+    request = group.job.kind.request_on_new_worker(group.request)
+    suited, unsuited = [], []
     for plan in sizing.plans(cluster):
         if plan.pool.missing:
             remedy = "Set that with `taskyard config set`."
@@ -42,6 +46,7 @@ def of_pools(cluster: ClusterState, group: TaskGroup) -> Answer:
 
 
 def _progress(cluster: ClusterState, plan: PoolPlan) -> list[Reason]:
+    """Say whether a pool that suits the task is failing, is starting workers, or is at its max."""
     pool_state, found = plan.pool_state, []
     if pool_state.failures:
         wait = pool_state.next_try - cluster.now
@@ -63,6 +68,7 @@ def _progress(cluster: ClusterState, plan: PoolPlan) -> list[Reason]:
 def _unsuited(
     cluster: ClusterState, plan: PoolPlan, refusal: FilterReason, group: TaskGroup, request: ResourceRequest
 ) -> Reason:
+    """Say why a pool's workers could never run the task, and what would change that."""
     name, offer, update = plan.pool_state.name, plan.model.offer, f"`taskyard update {group.job.id}`"
     labels = ", ".join(f"{key}={value}" for key, value in filters.wanted_labels(request, cluster.settings))
     memory = f", {format_size(offer.mem_bytes)} of memory" if offer.mem_bytes < MAX_SIZE_BYTES else ""
@@ -78,7 +84,7 @@ def _unsuited(
             f"Raise pools.{name}.cpus or the queue's weight, or submit with --preemptible.",
         ),
         sizing.SHORT_LIVED: (
-            f"live for {format_duration(plan.life_seconds or 0)}, and {_needs(group)}",
+            f"live for {format_duration(plan.lifetime_seconds or 0)}, and {_needs(group)}",
             f"Give it a shorter --time with {update}, or raise pools.{name}.time.",
         ),
         sizing.TOO_FEW: (
@@ -103,11 +109,13 @@ def _unsuited(
 
 
 def _needs(group: TaskGroup) -> str:
+    """Say how long a task of the group needs a worker to last."""
     what = "its time limit is" if group.task_config.time_limit_seconds else "it is expected to take"
     return f"{what} {format_duration(lifetime.needed_seconds(group))}"
 
 
 def too_old(cluster: ClusterState, group: TaskGroup, workers: list[Worker]) -> Reason:
+    """Say that these workers will reach the end of their lifetime before a task of the group could finish."""
     examples = (
         f"{each.name} has {format_duration((each.ends_at or 0) - cluster.now)} left" for each in workers[:_EXAMPLES]
     )

@@ -1,4 +1,4 @@
-"""Refusals in words: what holds for which workers, and what would lift it."""
+"""Put the reasons why a task waits into words: what holds for which workers, and what would lift it."""
 
 from math import inf
 
@@ -26,6 +26,7 @@ def refusal_reason(
     request: ResourceRequest,
     reserved: Reservation | None,
 ) -> Reason:
+    """Say that these workers were refused for this reason, with a few examples and a remedy."""
     settings, first = cluster.settings, workers[0].name
     update = f"`taskyard update {job.id}`"
     reserver = reserved.claim.group.job if reserved else None
@@ -35,7 +36,7 @@ def refusal_reason(
         filters.UNREACHABLE: ("unreachable", "Start the worker again, or attach another."),
         filters.UPGRADING: ("upgrading", "A worker takes work again once its running tasks have ended."),
         filters.DRAINING: ("draining", f"Run `taskyard resume {first}`."),
-        filters.QUARANTINED: ("quarantined", f"Wait, or mend the cause and run `taskyard resume {first}`."),
+        filters.QUARANTINED: ("quarantined", f"Wait, or fix the cause and run `taskyard resume {first}`."),
         filters.SETTLING: ("still attaching", ""),
         filters.EXCLUDED: ("in exclude_workers", "Change that setting with `taskyard config`."),
         filters.LABELS: (f"not labelled {labels}", f"Start a worker with that --label, or change it with {update}."),
@@ -60,7 +61,7 @@ def refusal_reason(
         ),
         filters.SPLIT_IN_USE: (
             f"at the quota of queue {request.queue}",
-            "Wait for the queue's tasks to end, or submit with --preemptible to use idle room.",
+            "Wait for the queue's tasks to end, or submit with --preemptible to use idle capacity.",
         ),
         filters.TASK_LIMIT: ("at the task limit", "Wait for a task to end, or raise max_tasks_per_worker."),
         filters.MEMORY_PRESSURE: (
@@ -88,7 +89,8 @@ def refusal_reason(
         ),
     }[refusal]
     if refusal is filters.BUSY and (silent := _silent_holder(cluster, workers)):
-        remedy = f"{silent} is silent and holds room: start it again or, if it is dead, run `taskyard forget {silent}`."
+        advice = f"start it again or, if it is dead, run `taskyard forget {silent}`"
+        remedy = f"{silent} is silent and holds resources: {advice}."
     if refusal is filters.NOT_THEIRS and any(_is_own(each, job) for each in cluster.ledger.workers.values()):
         remedy = ""
     examples = [_example(refusal, worker, request, settings) for worker in workers[:_EXAMPLES]]
@@ -113,6 +115,7 @@ def barred_reason(cluster: ClusterState, group: TaskGroup, workers: list[Worker]
 
 
 def _why_barred(cluster: ClusterState, group: TaskGroup, name: str) -> str:
+    """Say why the group's tasks avoid the worker with this name."""
     track = group.job.track
     if track and (until := track.barred.get(name)):
         pause = "" if until == inf else f", so it gets none for {format_duration(max(until - cluster.now, 1))}"
@@ -123,21 +126,25 @@ def _why_barred(cluster: ClusterState, group: TaskGroup, name: str) -> str:
 
 
 def _is_own(worker: Worker, job: Job) -> bool:
+    """Return whether the worker belongs to the job's user."""
     return worker.record.ownership.user == job.config.user
 
 
 def _silent_holder(cluster: ClusterState, workers: list[Worker]) -> str | None:
+    """Return the name of a disconnected worker whose tasks hold resources of these workers, if there is one."""
     holders = (allocation.worker for worker in workers for allocation in cluster.ledger.allocations_in_the_way(worker))
     return next((holder.name for holder in holders if not holder.connected), None)
 
 
 def _ask_for_less(job: Job, *, cpus: bool) -> str:
+    """Say how to make the job ask for less. `cpus` says that CPUs are what it has too many of."""
     if cpus and job.kind.advice_for_fewer_cpus:
         return job.kind.advice_for_fewer_cpus
     return f"Ask for less with `taskyard update {job.id}`"
 
 
 def cap_reason(cluster: ClusterState, cap: str, job: Job, request: ResourceRequest) -> Reason:
+    """Say that a cap of the job's queue is in the way, either for now or for good."""
     limit, shares = amount(getattr(cluster.settings.queues[request.queue], cap)), cluster.ledger.shares
     setting = f"queues.{request.queue}.{cap}"
     if queues.cap_never_met(cluster, request) == cap:
@@ -147,7 +154,9 @@ def cap_reason(cluster: ClusterState, cap: str, job: Job, request: ResourceReque
     usage = shares.of_user(False, request.queue, job.config.user) if own else shares.of_queue(False, request.queue)
     held = plural(amount(usage.held[CPUS if cap == "max_cpus" else GPUS]), "CPU" if cap == "max_cpus" else "GPU")
     message = f"{job.config.user if own else f'queue {request.queue}'} holds {held}, and {setting} is {limit}"
-    return Reason(Code.QUOTA, message, 0, "Wait for those tasks to end, or submit with --preemptible to use idle room.")
+    return Reason(
+        Code.QUOTA, message, 0, "Wait for those tasks to end, or submit with --preemptible to use idle capacity."
+    )
 
 
 def nomination_reason(cluster: ClusterState, group: TaskGroup) -> Reason:
@@ -170,9 +179,9 @@ def replica_elsewhere(request: ResourceRequest, others: list[Worker]) -> Reason:
 
 
 def basis(reserved: Reservation) -> str:
-    """What the expected start rests on."""
+    """Say what the expected start of a reservation rests on."""
     if reserved.last is None:
-        return "since its room is free"
+        return "since its resources are free"
     job = reserved.last.allocation.group.job.id
     return {
         "limit": f"when job {job} reaches its time limit",
@@ -182,6 +191,7 @@ def basis(reserved: Reservation) -> str:
 
 
 def _example(refusal: FilterReason, worker: Worker, request: ResourceRequest, settings: Settings) -> str:
+    """Name one refused worker, with the figures that show why."""
     match refusal:
         case filters.TOO_BIG:
             problem = f" ({worker.offer.problem})" if request.gpu_count and worker.offer.problem else ""
@@ -194,10 +204,8 @@ def _example(refusal: FilterReason, worker: Worker, request: ResourceRequest, se
                 f"that is {plural(amount(filters.split_cpus(worker, request, settings) or 0), 'CPU')} on {worker.name}"
             )
         case filters.SPLIT_IN_USE:
-            held, split = (
-                worker.capacity.queue_cpus.get(request.queue, 0),
-                filters.split_cpus(worker, request, settings),
-            )
+            held = worker.capacity.queue_cpus.get(request.queue, 0)
+            split = filters.split_cpus(worker, request, settings)
             return f"it holds {amount(held)} of its {plural(amount(split or 0), 'CPU')} on {worker.name}"
         case filters.TASK_LIMIT:
             return f"{worker.name} runs {worker.slots} of {filters.max_tasks(worker, settings)}"
@@ -224,7 +232,7 @@ def lost_gpus(worker: Worker) -> str:
 
 
 def _short(worker: Worker, use: Use, request: ResourceRequest) -> list[tuple[str, str]]:
-    """What is free and what there is, for each thing of which too little is free."""
+    """Return what is free and what there is in all, as text, for each resource of which too little is free."""
     offer, short = worker.offer, []
     if (cpus := offer.cpus - use.cpus) < request.cpus:
         short.append((f"{amount(max(cpus, 0))}", plural(amount(offer.cpus), "CPU")))

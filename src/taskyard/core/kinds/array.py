@@ -45,6 +45,7 @@ class ArrayKind(Kind):
         return preemption.start_or_evict(cluster, group, decision.cheapest_preemption(group, request))
 
     def on_blocked(self, decision: Decision, group: TaskGroup) -> None:
+        """Retire idle replicas whose memory or GPUs the group's next task needs."""
         self._make_space(decision, group, self.task_request(group.request))
 
     def _make_space(self, decision: Decision, group: TaskGroup, request: ResourceRequest) -> None:
@@ -56,4 +57,5 @@ class ArrayKind(Kind):
                 cluster.timers.set("cleared", cluster.now + reservation.review_seconds(cluster), cluster.ask_for_pass)
 
     def on_capped(self, group: TaskGroup, request: ResourceRequest) -> None:
+        """Retire idle replicas whose GPUs keep this request past a cap of its queue."""
         replica_eviction.free_cap(self.cluster, group, request)

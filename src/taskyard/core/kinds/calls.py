@@ -86,6 +86,7 @@ class CallKind(PythonKind):
             job.siblings[job.id] = job
 
     def on_close(self) -> None:
+        """Undo what `on_open` registered."""
         cluster, job = self.cluster, self.job
         cluster.loans.borrowers.pop(job.id, None)
         if job.siblings:
@@ -94,6 +95,7 @@ class CallKind(PythonKind):
                 del cluster.calls.executor_jobs[self.rules.group]
 
     def on_client_gone(self) -> None:
+        """Close the job to further calls."""
         close(self.cluster, self.job)
 
     def add_lenders(self, tasks: list[tuple[int, int]]) -> None:
@@ -103,6 +105,7 @@ class CallKind(PythonKind):
         self.cluster.touch_config(self.job)
 
     def check_retry(self) -> None:
+        """Refuse `retry` unless the calls are detached and need no context, since only those keep their arguments."""
         if self.rules.context or not self.rules.detach:
             super().check_retry()
 
@@ -112,15 +115,19 @@ class CallKind(PythonKind):
         return (self.job.config.accepting or self.rules.detach) and has_context
 
     def request_on(self, group: TaskGroup, worker: Worker) -> ResourceRequest | None:
+        """Return what a call needs on its lender's worker, which is just its own request."""
         return group.request
 
     def gpu_request(self, group: TaskGroup) -> ResourceRequest:
+        """Return the request under which a call's GPUs count against the caps, which is its own."""
         return group.request
 
     def make_space_on(self, group: TaskGroup, worker: Worker, request: ResourceRequest) -> None:
+        """Retire idle replicas on the lender's worker, if that lets a call with a loan fit."""
         replica_eviction.make_space(self.cluster, group, replace(request, on=(worker.name,)), borrows=True)
 
     def start_borrowed(self, group: TaskGroup, place: Place) -> Allocation:
+        """Start the group's next call here on borrowed CPUs, and return the allocation that it is in."""
         place = place._replace(borrowed=True)
         assigning.start(self.cluster, group, [place])
         return place.worker.allocations[group, place]

@@ -26,6 +26,7 @@ class ContextCallKind(CallKind):
 
     @staticmethod
     def server_of(config: JobConfig) -> int | None:
+        """Return the id of the context that a job with this configuration uses."""
         return config.calls.context if config.calls else None
 
     @staticmethod
@@ -54,13 +55,16 @@ class ContextCallKind(CallKind):
         super().on_close()
 
     def check_update(self, ask: Ask) -> None:
+        """Refuse a change of GPUs, since those belong to the context."""
         if ask.gpus or ask.gpu_mem:
             raise contexts.fixed_size_error(self.job)
 
     def _live(self) -> list[Replica]:
+        """Return the live replicas of the job's context."""
         return replicas.live(self.cluster, self.context.job)
 
     def growth_limit(self) -> tuple[int, int] | None:
+        """Return the context's limit, since each call on a new worker needs a new replica."""
         may_grow = self.context.may_grow(self.job, self._live())
         return self.context.growth_limit() if may_grow else (self.context.job.id, 0)
 
@@ -142,6 +146,7 @@ class ContextCallKind(CallKind):
         return overlay.place(worker, request) if worker else None
 
     def on_blocked(self, decision: Decision, group: TaskGroup) -> None:
+        """Retire whichever replicas keep the next call from getting one: of its own context, or of others."""
         request = self.next_request(group.request)
         if request is None:
             self._move_a_replica(group)
@@ -172,9 +177,11 @@ class ContextCallKind(CallKind):
         return self.request_on_new_worker(group.request)
 
     def gpu_request(self, group: TaskGroup) -> ResourceRequest:
+        """Return the replica's request, since the GPUs that a call uses are its replica's."""
         return self.context.group.request
 
     def start_borrowed(self, group: TaskGroup, place: Place) -> Allocation:
+        """Start a call on borrowed CPUs, in the worker's idle replica or else in a new one."""
         replica = _idle_on(place.worker, self._live()) or self.context.load(place)
         self.cluster.replicas.idle_since.pop(replica, None)
         return super().start_borrowed(group, Place(place.worker, place.capacity, (), replica))

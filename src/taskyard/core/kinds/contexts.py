@@ -57,11 +57,13 @@ class ContextKind(calls.PythonKind):
         return self.job.group(self.job.config.shown_config_index)
 
     def on_open(self) -> None:
+        """List the context as open, unless it was closed before it was stored."""
         if self.job.config.accepting:
             self.cluster.replicas.contexts[self.job.id] = self.job
             self.keep_open()
 
     def on_abort(self) -> None:
+        """Stop listing the context as open."""
         self.cluster.replicas.contexts.pop(self.job.id, None)
 
     def on_cancel(self) -> None:
@@ -70,6 +72,7 @@ class ContextKind(calls.PythonKind):
         self.cluster.touch_config(self.job)
 
     def on_client_gone(self) -> None:
+        """Unpin the replicas, unless they were deployed to outlast their client."""
         if self.rules.pinned and not self.rules.pin_lasts:
             self.deploy(0, detach=False)
 
@@ -81,11 +84,13 @@ class ContextKind(calls.PythonKind):
             self._failed_load = end
 
     def on_gpu_lost(self, attempts: Collection[Key]) -> None:
+        """Retire the idle replicas among these attempts."""
         for replica in replicas.live(self.cluster, self.job):
             if replica.key in attempts and replica.is_idle:
                 replicas.retire(self.cluster, replica, "its GPU was withdrawn")
 
     def is_kept_running(self) -> bool:
+        """Return whether any replicas are deployed."""
         return self.rules.pinned > 0
 
     def check_update(self, ask: Ask) -> None:
@@ -97,6 +102,7 @@ class ContextKind(calls.PythonKind):
         return f"job {self.job.id} is a context, which is loaded again if a call needs it"
 
     def growth_limit(self) -> tuple[int, int] | None:
+        """Return the context's id, and how many more replicas its max_replicas allows."""
         most = self.rules.max_replicas
         return (self.job.id, most - len(replicas.live(self.cluster, self.job))) if most else None
 
@@ -235,14 +241,19 @@ def deploy(cluster: ClusterState, context: Job, count: int, *, detach: bool) -> 
 def reuse(cluster: ClusterState, config: JobConfig) -> Job | None:
     """Return the open context that equals one that is being submitted, if there is one, and keep it open.
 
-    What a client that has gone loaded is shared only if it was deployed.
+    A deployed one serves every client. Any other serves only clients of the same origin, since its loader may have
+    read their arguments or variables, and only while one of them is alive.
     """
-    if not config.replicas:
+    if not (wanted := config.replicas):
         return None
     for context in cluster.replicas.contexts.values():
         kind = kind_of(context)
-        is_shared = kind.rules.pin_lasts or context.id not in cluster.replicas.unattended
-        if is_shared and (kind.rules.key, context.config.user) == (config.replicas.key, config.user):
+        rules = kind.rules
+        # After a restart, its own client may submit calls before it has taken up its lease again.
+        is_own = bool(rules.client) and rules.client == wanted.client
+        has_client = is_own or context.id not in cluster.replicas.unattended
+        is_shared = rules.pin_lasts or (has_client and (rules.pinned or rules.origin == wanted.origin))
+        if is_shared and (rules.key, context.config.user) == (wanted.key, config.user):
             kind.keep_open()
             _spare_submitters(cluster, context, config)
             return context

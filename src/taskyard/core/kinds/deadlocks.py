@@ -27,7 +27,7 @@ _PATIENCE_SECONDS = 5.0  # for a worker that is just attaching, or a task that c
 
 
 def watch(cluster: ClusterState) -> None:
-    """Have a check made soon, if any nested call is waiting."""
+    """Set a timer for a check, if any nested call is waiting."""
     if "deadlocks" not in cluster.timers and any(map(_queued, cluster.loans.borrowers.values())):
         seconds = max(_CHECK_SECONDS, _CHECK_SECONDS_FOR_EACH_JOB * len(cluster.loans.borrowers))
         cluster.timers.set("deadlocks", cluster.now + seconds, partial(_ask_for_check, cluster))
@@ -52,7 +52,7 @@ def check(cluster: ClusterState) -> None:
 
 
 def reasons(cluster: ClusterState) -> dict[TaskGroup, Reason]:
-    """Explain each lot of calls that cannot start before its task ends. Detached calls are left to wait for that."""
+    """Explain each group of calls that cannot start before its task ends. Detached calls are left to wait for that."""
     remedy = "If the task waits for these calls, it never ends: cancel them, and leave them more of what they need."
     return {
         group: Reason(Code.BUSY, f"it needs what {_holders(cluster, group.job)}", 0, remedy)
@@ -61,6 +61,7 @@ def reasons(cluster: ClusterState) -> dict[TaskGroup, Reason]:
 
 
 def _holders(cluster: ClusterState, job: Job) -> str:
+    """Return the end of a sentence that says which tasks hold what the job's calls need."""
     parent, position = job.kind.lineage[0]
     task = f"{parent}.{cluster.jobs[parent].indexes.index(position)}"
     return f"is held by task {task}, which submitted it, or by other tasks whose calls are waiting too"
@@ -72,11 +73,12 @@ def _kind_of(job: Job) -> calls.CallKind:
 
 
 def _queued(job: Job) -> list[TaskGroup]:
+    """Return the job's groups that want a slot."""
     return [group for group in job.groups.values() if group.queued]
 
 
 def _deadlocked(cluster: ClusterState, *, with_detached: bool = False) -> tuple["_Held", list[TaskGroup]]:
-    """What the deadlocked tasks hold, and the lots of calls that this keeps from starting, oldest first.
+    """Return what the deadlocked tasks hold, and the groups of calls that this keeps from starting, oldest first.
 
     It begins with every task that waits for calls, and drops those whose calls could start once all others had ended.
     """
@@ -107,6 +109,7 @@ def _deadlocked(cluster: ClusterState, *, with_detached: bool = False) -> tuple[
 
 
 def _suits_a_pool(cluster: ClusterState, group: TaskGroup) -> bool:
+    """Return whether a new worker of some pool could run one of the group's calls."""
     request = group.job.kind.request_on_new_worker(group.request)
     return pool_reasons.of_pools(cluster, group).can_fit and not queues.cap_never_met(cluster, request)
 
@@ -115,10 +118,11 @@ class _Held:
     """The cluster as it would be if only these tasks, the replicas that they run in and the deployed ones were left."""
 
     def __init__(self, cluster: ClusterState, tasks: list[Ancestor]) -> None:
-        self.cluster, self.tasks, self.lent = cluster, tasks, loans.Lent()
-        self._gpus: dict[str, int] = {}
-        self._uses: dict[Capacity, Use] = {}
-        self._slots = Counter(each.allocation.worker for each in tasks)
+        self.cluster, self.tasks = cluster, tasks
+        self.lent = loans.Lent()  # what those tasks have lent to each other
+        self._gpus: dict[str, int] = {}  # what is in use of each GPU
+        self._uses: dict[Capacity, Use] = {}  # and of each capacity
+        self._slots = Counter(each.allocation.worker for each in tasks)  # how many of the tasks each worker has
         self._guaranteed: Counter[tuple[object, ...]] = Counter()  # what counts against each cap and split
         self._served: set[int] = set()  # the contexts that have a deployed replica to spare
         occupied = {each.allocation.replica for each in tasks}
@@ -142,6 +146,7 @@ class _Held:
         return self._uses.setdefault(capacity, Use(self._gpus))
 
     def _charge(self, allocation: Allocation) -> None:
+        """Charge one slot of the allocation to its capacity, and to the caps and splits that it counts against."""
         request, gpus = allocation.request, sum(share for _, share in allocation.gpus)
         self._use(allocation.capacity).charge(request, allocation.gpus, +1)
         if not request.preemptible:
@@ -151,7 +156,7 @@ class _Held:
             self._guaranteed["max_gpus_per_user", request.queue, allocation.group.job.config.user] += gpus
 
     def lets_start(self, group: TaskGroup) -> bool:
-        """Whether one of the lot's calls could start on some worker, present or to be added by a pool."""
+        """Return whether one of the group's calls could start on some worker, present or to be added by a pool."""
         cluster, request = self.cluster, self._request_of(group)
         if queues.cap_never_met(cluster, request):
             return False
@@ -170,6 +175,7 @@ class _Held:
         return pools.can_fit and all(reason.code is not Code.POOL_FULL for reason in pools.reasons)
 
     def lets_borrow(self, group: TaskGroup, worker: Worker, lenders: list[Ancestor]) -> bool:
+        """Return whether one of the group's calls could start on this worker with CPUs from these lenders."""
         request = self._request_of(group)
         if worker.leaving and group.job.kind.served_by:
             return False
@@ -178,6 +184,7 @@ class _Held:
         return self._is_within_caps(group, request, capped_cpus) and self._fits(worker, request, loan.cpus)
 
     def _request_of(self, group: TaskGroup) -> ResourceRequest:
+        """Return what one of the group's calls needs, with a new replica unless a deployed one is to spare."""
         return (
             group.request
             if group.job.kind.served_by in self._served
@@ -185,6 +192,7 @@ class _Held:
         )
 
     def _fits(self, worker: Worker, request: ResourceRequest, lent_cpus: int) -> bool:
+        """Return whether the request could ever run on the worker beside the held tasks, given this many lent CPUs."""
         settings, cpus = self.cluster.settings, request.cpus - lent_cpus
         if not filters.passes(filters.PERMANENT, worker, request, settings):
             return False
@@ -194,6 +202,7 @@ class _Held:
         return filters.fits(worker, self._use(worker.capacity), replace(request, cpus=cpus))
 
     def _is_within_caps(self, group: TaskGroup, request: ResourceRequest, cpus: int) -> bool:
+        """Return whether the queue's caps leave these CPUs, and the request's GPUs, beside the held tasks."""
         of_gpus = _kind_of(group.job).gpu_request(group)
         gpus = queues.least_gpus(self.cluster, of_gpus) if request.gpu_count else 0
         asked = (
@@ -209,7 +218,7 @@ class _Held:
 
 
 def _borrow_from_others(cluster: ClusterState, held: _Held, group: TaskGroup) -> bool:
-    """Make other deadlocked tasks of the same user lenders to the lot's job, if their CPUs let its calls start."""
+    """Make other deadlocked tasks lenders to the group's job, if that lets its calls start. Return whether it did."""
     job = group.job
     worker, lineage = next(ancestry.ancestors(cluster, job)).allocation.worker, job.kind.lineage
     lenders = ancestry.ancestors_on(cluster, job, worker)
@@ -225,7 +234,10 @@ def _borrow_from_others(cluster: ClusterState, held: _Held, group: TaskGroup) ->
 
 
 def _may_help(group: TaskGroup, worker: Worker, other: Ancestor) -> bool:
-    """A call must not be lost to the eviction of a stranger, and a loan is not passed on outside its own lineage."""
+    """Return whether another deadlocked task may lend its CPUs to the group's calls on this worker.
+
+    A call must not be lost to the preemption of a stranger, and a loan is not passed on outside its own lineage.
+    """
     theirs = other.allocation.group
     is_alike = (
         theirs.job.config.user == group.job.config.user and theirs.request.preemptible == group.request.preemptible
@@ -234,6 +246,7 @@ def _may_help(group: TaskGroup, worker: Worker, other: Ancestor) -> bool:
 
 
 def _fail(cluster: ClusterState, group: TaskGroup) -> None:
+    """Fail the group's waiting calls, with an error that explains the deadlock."""
     detail = (
         f"it can never start, because what it needs {_holders(cluster, group.job)}."
         " A task lends only its CPUs to its calls. Leave them enough memory, GPUs and named resources, within the caps"

@@ -86,6 +86,7 @@ class GangKind(ArrayKind):
         return f"job {self.job.id} is a --nodes job, so its other tasks end too" if has_cancelled else None
 
     def explain_free_workers(self, request: ResourceRequest, free: int, ever: int) -> Reason:
+        """Say how many workers the gang needs at once, and how many it has now or could ever have."""
         need = f"it needs {plural(request.nodes, 'worker')} at once"
         if ever < request.nodes:
             remedy = "Attach more workers, or submit it again with fewer --nodes."

@@ -1,4 +1,4 @@
-"""Replicas that are not deployed give way to waiting work that needs their room, or their part of a cap."""
+"""Retire replicas that are not deployed, when waiting work needs their memory, their GPUs or their part of a cap."""
 
 from msgspec.structs import replace
 
@@ -13,7 +13,10 @@ from taskyard.model.resources import ResourceRequest
 
 
 def _spare(cluster: ClusterState, group: TaskGroup) -> list[Replica]:
-    """Longest idle first, and busy ones last. A context that has a replica takes none that is in demand."""
+    """Return the replicas that may be retired for this group: the longest idle first, and busy ones last.
+
+    A call whose own context has a replica takes none that is in demand.
+    """
     own = cluster.jobs.get(group.job.kind.served_by or 0)
     is_served = own is not None and any(each.allocation.worker.connected for each in replicas.live(cluster, own))
     found = [
@@ -33,7 +36,10 @@ def _spare(cluster: ClusterState, group: TaskGroup) -> list[Replica]:
 def make_space(
     cluster: ClusterState, group: TaskGroup, request: ResourceRequest, *, borrows: bool = False
 ) -> Worker | None:
-    """Retire idle replicas if that lets a blocked task fit. Returns the worker whose replicas it still waits for."""
+    """Retire idle replicas if that lets a blocked task fit, and return the worker whose replicas it waits for.
+
+    If some of those that it needs are busy, none is retired yet. `borrows` is for a call that gets a loan.
+    """
     if not (request.mem_bytes or request.gpu_count):
         return None
     spare = _spare(cluster, group)
@@ -45,7 +51,8 @@ def make_space(
     ]
     if not (spare or leaving):
         return None
-    present, without_cpus = LedgerOverlay(cluster.ledger, cluster.settings, borrows=borrows), replace(request, cpus=0)
+    present = LedgerOverlay(cluster.ledger, cluster.settings, borrows=borrows)
+    without_cpus = replace(request, cpus=0)
     workers = _sharers(
         cluster, request, [each.allocation.worker for each in spare] + [allocation.worker for allocation in leaving]
     )
@@ -65,8 +72,9 @@ def make_space(
     if not plans:
         return None
     any_busy, _, _, worker, taken = min(plans)
-    for replica in () if any_busy else taken:
-        replicas.retire(cluster, replica, f"job {group.job.id} needed its room")
+    if not any_busy:
+        for replica in taken:
+            replicas.retire(cluster, replica, f"job {group.job.id} needed its resources")
     return worker
 
 
@@ -81,7 +89,7 @@ def _place_peers(overlay: LedgerOverlay, workers: list[Worker], request: Resourc
 
 
 def _sharers(cluster: ClusterState, request: ResourceRequest, holders: list[Worker]) -> list[Worker]:
-    """The suitable workers that draw on the same memory or devices as these."""
+    """Return the suitable workers that draw on the same memory or GPUs as these holders of replicas."""
     suitable, found = cluster.candidates(request).suitable(), {}
     for holder in dict.fromkeys(holders):
         for worker in cluster.ledger.sharers_of(holder):
@@ -92,7 +100,11 @@ def _sharers(cluster: ClusterState, request: ResourceRequest, holders: list[Work
 def _enough(
     cluster: ClusterState, overlay: LedgerOverlay, worker: Worker, request: ResourceRequest, spare: list[Replica]
 ) -> list[Replica] | None:
-    """Take replicas, with the calls that they are running, until the shape fits. Then spare any that is not needed."""
+    """Return the replicas that must go for the request to fit on the worker, or None if all are not enough.
+
+    It takes replicas, with the calls that they are running, until the request fits. Then it spares any that is not
+    needed.
+    """
     in_the_way = set(cluster.ledger.allocations_in_the_way(worker))
 
     def charge(replica: Replica, sign: int) -> None:
@@ -119,7 +131,7 @@ def _enough(
 
 
 def free_cap(cluster: ClusterState, group: TaskGroup, request: ResourceRequest) -> None:
-    """Retire idle replicas if only their GPUs keep a task of this shape past a cap of its queue."""
+    """Retire idle replicas, if only their GPUs keep a task with this request past a cap of its queue."""
     user = group.job.config.user
     cap = queues.cap_in_the_way(cluster, request, user)
     if cap not in ("max_gpus", "max_gpus_per_user"):

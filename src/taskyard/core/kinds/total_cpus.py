@@ -137,11 +137,13 @@ class TotalCpusKind(ArrayKind):
         return job.group(number)
 
     def check_update(self, ask: Ask) -> None:
+        """Refuse a change of CPUs, since those come from the total."""
         if ask.cpus is not None:
             job_id = self.job.id
-            raise BadInput(f"the CPUs of job {job_id} are dealt from its --total-cpus. Submit it again to change them.")
+            raise BadInput(f"the CPUs of job {job_id} come from its --total-cpus. Submit it again to change them.")
 
     def explain_free_workers(self, request: ResourceRequest, free: int, ever: int) -> Reason:
+        """Say that the free CPUs are too few for a round, if the group's parts are undealt."""
         if not request.undealt:
             return super().explain_free_workers(request, free, ever)
         cpus, parts = self._left()

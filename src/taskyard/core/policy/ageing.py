@@ -10,7 +10,7 @@ OVERDUE_SECONDS = 86400.0
 
 
 def begin_day(cluster: ClusterState, job: Job) -> None:
-    """As the job enters memory, and as a task of it starts. The caller requeues it."""
+    """Start the job's wait anew, as it enters memory or a task of it starts. The caller must requeue it."""
     cluster.order.waiting_since[job.id] = cluster.now
     cluster.order.waiting_since.move_to_end(job.id)
     if job.overdue:
@@ -24,7 +24,7 @@ def resume(cluster: ClusterState, waited_seconds: Mapping[int, float]) -> None:
 
 
 def watch(cluster: ClusterState) -> None:
-    """Before the pass. No other order asks, so under those no job is marked."""
+    """Mark the jobs that have become overdue, and set a timer for the next. Only `shortest` needs that."""
     while cluster.settings.order == "shortest" and cluster.order.waiting_since and "overdue" not in cluster.timers:
         job_id, since = next(iter(cluster.order.waiting_since.items()))
         if cluster.now < since + OVERDUE_SECONDS:
@@ -36,6 +36,7 @@ def watch(cluster: ClusterState) -> None:
 
 
 def _set_overdue(cluster: ClusterState, job: Job, overdue: bool) -> None:
+    """Set whether the job is overdue, and take its groups out of the order, since they change lines."""
     for group in job.groups.values():
         cluster.order.set_queued(group, False)  # it moves to another line
     job.overdue = overdue

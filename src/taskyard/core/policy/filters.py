@@ -1,7 +1,8 @@
-"""Which workers may take a shape, and which have room. The same rules place tasks and answer `why`.
+"""The filters, which say whether a worker can take a resource request. They both place tasks and answer `why`.
 
-A rule's place in this file says what can change its answer: `SUITABILITY` only a change of the ledger's roster,
-`PRESSURE` and `ROOM` also a grant, a release or a report.
+A filter returns a `FilterReason` to refuse the worker, or None to let it pass. The tuple that lists it says what can
+change its answer: for `SUITABILITY` only a change of the ledger's roster, and for `PRESSURE` and `CAPACITY` also a
+grant, a release or a report.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -16,7 +17,9 @@ from taskyard.model.units import WHOLE
 
 
 class FilterReason(msgspec.Struct, frozen=True):
-    code: Code
+    """Why a worker was refused. `explain.wording` puts it into words."""
+
+    code: Code  # as users see it
     cause: str  # tells the refusals of one code apart
 
 
@@ -50,6 +53,7 @@ _ANY_REQUEST = ResourceRequest()
 
 
 def not_ready(worker: Worker, request: ResourceRequest, settings: Settings) -> FilterReason | None:
+    """Refuse a worker that is unreachable, upgrading, draining, quarantined or still attaching."""
     if not worker.connected:
         return UNREACHABLE
     if worker.outdated:
@@ -62,21 +66,25 @@ def not_ready(worker: Worker, request: ResourceRequest, settings: Settings) -> F
 
 
 def excluded(worker: Worker, request: ResourceRequest, settings: Settings) -> FilterReason | None:
+    """Refuse a worker in `exclude_workers`, and the automatic local worker once there are pools."""
     if worker.offer.automatic and settings.pools:  # this may be a login node
         return DRAINING
     return EXCLUDED if worker.name in settings.exclude_workers else None
 
 
 def barred(worker: Worker, request: ResourceRequest, settings: Settings) -> FilterReason | None:
+    """Refuse a worker that the task avoids because it, or its job, has failed there."""
     return BARRED if worker.name in request.barred else None
 
 
 def not_theirs(worker: Worker, request: ResourceRequest, settings: Settings) -> FilterReason | None:
+    """Refuse a worker that serves only another user."""
     ownership = worker.record.ownership
     return None if ownership.serves_all or ownership.user == request.user else NOT_THEIRS
 
 
 def not_wanted(worker: Worker, request: ResourceRequest, settings: Settings) -> FilterReason | None:
+    """Refuse a worker that `--on`, `--avoid` or the wanted labels rule out."""
     if request.on and worker.name not in request.on:
         return NOT_NAMED
     if worker.name in request.avoid:
@@ -86,47 +94,54 @@ def not_wanted(worker: Worker, request: ResourceRequest, settings: Settings) -> 
 
 
 def wanted_labels(request: ResourceRequest, settings: Settings) -> tuple[tuple[str, str], ...]:
+    """Return the labels that a worker must have, for the request itself and for its queue."""
     return request.labels + settings.queues[request.queue].labels
 
 
 def other_python(worker: Worker, request: ResourceRequest, settings: Settings) -> FilterReason | None:
+    """Refuse a worker whose Python version cannot load a call's pickles."""
     return OTHER_PYTHON if request.python and worker.offer.python not in ("", request.python) else None
 
 
 def too_small(worker: Worker, request: ResourceRequest, settings: Settings) -> FilterReason | None:
+    """Refuse a worker that could not fit the request even if it were idle."""
     if any(name not in worker.offer.resources for name, _ in request.resources):
         return UNKNOWN_RESOURCE
     return None if fits(worker, NOTHING_USED, request) else TOO_BIG
 
 
 def over_split(worker: Worker, request: ResourceRequest, settings: Settings) -> FilterReason | None:
+    """Under strict sharing, refuse a worker whose part for the queue is smaller than the request."""
     split = split_cpus(worker, request, settings)
     return OVER_SPLIT if split is not None and request.cpus > split else None
 
 
 def split_in_use(worker: Worker, request: ResourceRequest, settings: Settings) -> FilterReason | None:
+    """Under strict sharing, refuse a worker whose part for the queue has too few CPUs free."""
     split = split_cpus(worker, request, settings)
-    return (
-        SPLIT_IN_USE
-        if split is not None and worker.capacity.queue_cpus.get(request.queue, 0) + request.cpus > split
-        else None
-    )
+    if split is not None and worker.capacity.queue_cpus.get(request.queue, 0) + request.cpus > split:
+        return SPLIT_IN_USE
+    return None
 
 
 def task_limit(worker: Worker, request: ResourceRequest, settings: Settings) -> FilterReason | None:
+    """Refuse a worker that runs as many tasks as it may."""
     return TASK_LIMIT if worker.slots >= max_tasks(worker, settings) else None
 
 
 def guaranteed_task_limit(worker: Worker, request: ResourceRequest, settings: Settings) -> FilterReason | None:
+    """Refuse a worker that would be at its task limit even without its preemptible tasks."""
     limit = max_tasks(worker, settings)
     return TASK_LIMIT if worker.slots >= limit and guaranteed_slots(worker) >= limit else None
 
 
 def memory_pressure(worker: Worker, request: ResourceRequest, settings: Settings) -> FilterReason | None:
+    """Refuse a worker whose measured use of memory is at or over `max_memory_percent`."""
     return MEMORY_PRESSURE if worker.load and worker.load.memory_percent >= settings.max_memory_percent else None
 
 
 def disk_pressure(worker: Worker, request: ResourceRequest, settings: Settings) -> FilterReason | None:
+    """Refuse a worker that has less free disk than `min_free_disk`."""
     return DISK_PRESSURE if worker.load and is_short_of_disk(worker.load, settings) else None
 
 
@@ -135,47 +150,49 @@ def is_short_of_disk(load: Load, settings: Settings) -> bool:
 
 
 def busy(worker: Worker, request: ResourceRequest, settings: Settings) -> FilterReason | None:
+    """Refuse a worker that has too few resources free now."""
     return None if fits(worker, worker.capacity.use, request) else BUSY
 
 
 def busy_with_guaranteed_tasks(worker: Worker, request: ResourceRequest, settings: Settings) -> FilterReason | None:
+    """Refuse a worker that would have too few resources free even without its preemptible tasks."""
     return None if fits(worker, worker.capacity.guaranteed, request, unavailable_gpus(worker, settings)) else BUSY
 
 
 def gpu_in_use(worker: Worker, request: ResourceRequest, settings: Settings) -> FilterReason | None:
-    is_blocked = (
-        request.gpu_count and gpus_used_outside(worker, settings) and _lacks_only_those(worker, request, settings)
-    )
-    return GPU_IN_USE if is_blocked else None
+    """Refuse a worker that lacks GPUs because programs outside Taskyard are using them."""
+    if request.gpu_count and gpus_used_outside(worker, settings) and _lacks_only_those(worker, request, settings):
+        return GPU_IN_USE
+    return None
 
 
 def gpu_lost(worker: Worker, request: ResourceRequest, settings: Settings) -> FilterReason | None:
-    return (
-        GPU_LOST if request.gpu_count and lost_gpus(worker) and _lacks_only_those(worker, request, settings) else None
-    )
+    """Refuse a worker that lacks GPUs because some have stopped answering."""
+    if request.gpu_count and lost_gpus(worker) and _lacks_only_those(worker, request, settings):
+        return GPU_LOST
+    return None
 
 
 def _lacks_only_those(worker: Worker, request: ResourceRequest, settings: Settings) -> bool:
-    """Whether the shape would get its GPUs if the unavailable ones were available, and does not get them now."""
+    """Return whether the request gets no GPUs now, and would get them if the unavailable ones were available."""
     use, unavailable = worker.capacity.use, unavailable_gpus(worker, settings)
     return pick_gpus(worker, use, request, unavailable) is None and pick_gpus(worker, use, request) is not None
 
 
-PERMANENT: tuple[Rule, ...] = (
-    not_theirs,
-    not_wanted,
-    other_python,
-    too_small,
-    over_split,
-)  # no amount of waiting lifts these
+# No amount of waiting lifts these.
+PERMANENT: tuple[Rule, ...] = (not_theirs, not_wanted, other_python, too_small, over_split)
+# A worker that passes these would take the request if it were idle.
 SUITABILITY: tuple[Rule, ...] = (*PERMANENT, excluded, not_ready, barred)
 PRESSURE: tuple[Rule, ...] = (memory_pressure, disk_pressure)
+# A suitable worker that passes these can take the request now.
 CAPACITY: tuple[Rule, ...] = (busy, split_in_use, task_limit, *PRESSURE, gpu_in_use, gpu_lost)
 _CAPACITY_BUT_MEMORY = tuple(rule for rule in CAPACITY if rule is not memory_pressure)
+# A suitable worker that passes these could take it after a preemption.
 CAPACITY_AFTER_EVICTION: tuple[Rule, ...] = (busy_with_guaranteed_tasks, split_in_use, guaranteed_task_limit, *PRESSURE)
 
 
 def passes(rules: Iterable[Rule], worker: Worker, request: ResourceRequest, settings: Settings) -> bool:
+    """Return whether none of these filters refuses the worker."""
     for rule in rules:  # noqa: SIM110 - a generator would double the cost of the hottest loop
         if rule(worker, request, settings) is not None:
             return False
@@ -183,15 +200,17 @@ def passes(rules: Iterable[Rule], worker: Worker, request: ResourceRequest, sett
 
 
 def refusals(rules: Iterable[Rule], worker: Worker, request: ResourceRequest, settings: Settings) -> list[FilterReason]:
+    """Return the reasons of all of these filters that refuse the worker."""
     return [refusal for rule in rules if (refusal := rule(worker, request, settings))]
 
 
 def takes_one_while_idle(worker: Worker, request: ResourceRequest, settings: Settings) -> bool:
-    """Whether it runs nothing, and has room but for the pressure on its memory."""
+    """Return whether the worker runs nothing, and is refused only for the pressure on its memory."""
     return not worker.capacity.use.cpus and passes(_CAPACITY_BUT_MEMORY, worker, request, settings)
 
 
 def free_of(worker: Worker, settings: Settings) -> Free:
+    """Work out what the worker has free, and cache that in `worker.free`."""
     offer, use, outside = worker.offer, worker.capacity.use, unavailable_gpus(worker, settings)
     cpus = offer.cpus - use.cpus if passes((task_limit, *PRESSURE), worker, _ANY_REQUEST, settings) else -1
     gpus = tuple(0 if gpu.uuid in outside else WHOLE - use.gpus.get(gpu.uuid, 0) for gpu in offer.gpus)
@@ -201,13 +220,14 @@ def free_of(worker: Worker, settings: Settings) -> Free:
 
 
 def has_capacity(request: ResourceRequest, settings: Settings) -> Callable[[Worker], bool]:
-    """`ROOM` for one shape, as a test that is quick enough to put to every worker that changes."""
-    cpus, mem_bytes, share, whole = request.cpus, request.mem_bytes, min(request.gpus, WHOLE), request.gpus // WHOLE
+    """Return a test that equals `CAPACITY` for one request, and is quick enough for every worker that changes."""
+    cpus, mem_bytes = request.cpus, request.mem_bytes
+    share, whole = min(request.gpus, WHOLE), request.gpus // WHOLE
     plain = not (request.resources or request.gpu_mem_bytes or settings.sharing == "strict")
 
     def test(worker: Worker) -> bool:
         free = worker.free or free_of(worker, settings)
-        if free[0] < cpus or free[1] < mem_bytes or free[2] < share or free[3] < whole:
+        if free[0] < cpus or free[1] < mem_bytes or free[2] < share or free[3] < whole:  # indexes beat names here
             return False
         return (plain and not (whole > 1 and worker.has_slices)) or passes(CAPACITY, worker, request, settings)
 
@@ -215,17 +235,22 @@ def has_capacity(request: ResourceRequest, settings: Settings) -> Callable[[Work
 
 
 def max_tasks(worker: Worker, settings: Settings) -> int:
+    """Return the worker's task limit: the lower of its own and `max_tasks_per_worker`."""
     return min(worker.offer.max_tasks, settings.max_tasks_per_worker or worker.offer.max_tasks)
 
 
 def guaranteed_slots(worker: Worker) -> int:
+    """Return how many of the worker's slots are not preemptible."""
     return worker.slots - sum(
         allocation.slots for allocation in worker.allocations.values() if allocation.group.request.preemptible
     )
 
 
 def split_cpus(worker: Worker, request: ResourceRequest, settings: Settings) -> int | None:
-    """Under strict sharing, the queue's part of this worker: whole CPUs, rounded half up, and at least one."""
+    """Return the queue's part of this worker under strict sharing, or None if no split applies.
+
+    The part is whole CPUs, rounded half up, and at least one.
+    """
     if settings.sharing != "strict" or request.preemptible:
         return None
     total = settings.total_weight * WHOLE
@@ -233,25 +258,33 @@ def split_cpus(worker: Worker, request: ResourceRequest, settings: Settings) -> 
 
 
 def within_splits(workers: Iterable[Worker], request: ResourceRequest, settings: Settings) -> bool:
-    """Whether strict sharing lets each of these take one at once. Workers of one room draw on one split."""
+    """Return whether strict sharing lets each worker take one task at once.
+
+    Workers that share a capacity draw on one split.
+    """
+    if settings.sharing != "strict":
+        return True
     taken: dict[object, int] = {}
-    for worker in workers if settings.sharing == "strict" else ():
-        taken[worker.capacity] = (
-            taken.get(worker.capacity, worker.capacity.queue_cpus.get(request.queue, 0)) + request.cpus
-        )
-        if taken[worker.capacity] > (split_cpus(worker, request, settings) or taken[worker.capacity]):
+    for worker in workers:
+        before = taken.get(worker.capacity, worker.capacity.queue_cpus.get(request.queue, 0))
+        taken[worker.capacity] = before + request.cpus
+        split = split_cpus(worker, request, settings)
+        if split and taken[worker.capacity] > split:
             return False
     return True
 
 
 def free_cpus(worker: Worker, request: ResourceRequest, settings: Settings) -> int:
-    """Those that the shape's queue may have."""
+    """Return how many of the worker's free CPUs the request's queue may have."""
     free, split = worker.offer.cpus - worker.capacity.use.cpus, split_cpus(worker, request, settings)
     return free if split is None else min(free, split - worker.capacity.queue_cpus.get(request.queue, 0))
 
 
 def fits(worker: Worker, use: Use, request: ResourceRequest, skip_gpus: frozenset[str] = frozenset()) -> bool:
-    """Whether the worker has room for `shape` beside `use`. An exact fit fits."""
+    """Return whether the request fits on the worker beside `use`, without the GPUs in `skip_gpus`.
+
+    An exact fit fits.
+    """
     offer = worker.offer
     if use.cpus + request.cpus > offer.cpus or (
         request.mem_bytes and use.mem_bytes + request.mem_bytes > offer.mem_bytes
@@ -266,9 +299,10 @@ def fits(worker: Worker, use: Use, request: ResourceRequest, skip_gpus: frozense
 def pick_gpus(
     worker: Worker, use: Use, request: ResourceRequest, skip: frozenset[str] = frozenset()
 ) -> GpuShares | None:
-    """The devices for one task: the fullest that have room, so that shares leave whole GPUs whole.
+    """Choose the GPUs for one task, or return None if too few are free.
 
-    Whole GPUs go before MIG slices, unless the task says with --gpu-mem how large a device it needs.
+    The fullest that still fit it go first, so that shares leave whole GPUs whole. Whole GPUs go before MIG slices,
+    unless the task says with --gpu-mem how large a device it needs.
     """
     choices = []
     avoids_slices = worker.has_slices and not request.gpu_mem_bytes
@@ -282,7 +316,7 @@ def pick_gpus(
 
 
 def usable_gpus(worker: Worker, request: ResourceRequest) -> Sequence[Gpu]:
-    """The worker's devices, less the MIG slices if the task needs several and there are enough whole GPUs.
+    """Return the worker's GPUs, less the MIG slices if the task needs several and there are enough whole ones.
 
     With most drivers a process can use only one slice, so the task would run on one device and not notice.
     """
@@ -291,7 +325,7 @@ def usable_gpus(worker: Worker, request: ResourceRequest) -> Sequence[Gpu]:
 
 
 def would_get_slices(worker: Worker, request: ResourceRequest, settings: Settings) -> bool:
-    """Whether a task that is better off with whole GPUs would get a MIG slice on this worker."""
+    """Return whether a task that is better off with whole GPUs would get a MIG slice on this worker."""
     if not request.gpus or (request.gpu_mem_bytes and request.gpu_count == 1):
         return False
     picked = dict(pick_gpus(worker, worker.capacity.use, request, unavailable_gpus(worker, settings)) or ())
@@ -299,7 +333,7 @@ def would_get_slices(worker: Worker, request: ResourceRequest, settings: Setting
 
 
 def gpus_used_outside(worker: Worker, settings: Settings) -> frozenset[str]:
-    """The devices that have nothing charged to them, and yet are in use.
+    """Return the GPUs that have nothing charged to them, and yet are in use.
 
     Some devices show memory in use after their last process has ended, so that alone does not count.
     """
@@ -314,12 +348,12 @@ def gpus_used_outside(worker: Worker, settings: Settings) -> frozenset[str]:
 
 
 def lost_gpus(worker: Worker) -> Mapping[str, str]:
-    """The devices that are withdrawn until they answer again, each with its error."""
+    """Return the GPUs that are withdrawn until they answer again, each with its error."""
     return worker.load.gpu_faults if worker.load else {}
 
 
 def is_on_lost_gpu(ledger: Ledger, allocation: Allocation) -> bool:
-    """Whether the lane's attempts use a withdrawn device, themselves or through the replica that they call."""
+    """Return whether the allocation's attempts use a withdrawn GPU, themselves or through their replica."""
     if not (lost := lost_gpus(allocation.worker)):
         return False
     holder = ledger.assignments.get(allocation.replica[0]) if allocation.replica else None
@@ -327,6 +361,6 @@ def is_on_lost_gpu(ledger: Ledger, allocation: Allocation) -> bool:
 
 
 def unavailable_gpus(worker: Worker, settings: Settings) -> frozenset[str]:
-    """The devices that no new task may be given."""
+    """Return the GPUs that no new task may be given, because they are lost or used outside Taskyard."""
     outside, lost = gpus_used_outside(worker, settings), lost_gpus(worker)
     return outside.union(lost) if lost else outside

@@ -1,7 +1,8 @@
-"""GPU room that is free, and yet of no use to the tasks that tend to come. `pack` adds as little to it as it can.
+"""Measure GPU fragmentation: GPU capacity that is free, and yet of no use to the tasks that tend to come.
 
-The measure is that of fragmentation gradient descent (Weng et al., USENIX ATC 2023), with shapes that are learnt as
-jobs arrive, and with one more term: the room for which the worker lacks the CPUs that usually go with it.
+`pack` strands as little more as it can. The measure is that of fragmentation gradient descent (Weng et al., USENIX ATC
+2023), with requests that are learnt as jobs arrive, and with one more term: the GPU capacity for which the worker lacks
+the CPUs that usually go with it.
 """
 
 from bisect import bisect_right
@@ -17,24 +18,24 @@ from taskyard.model.units import WHOLE
 _WINDOW = 4096  # tasks; when this many are counted, all counts are halved
 _MOST_OF_A_JOB = 64  # so that one sweep does not wipe out all that is known
 _MOST_REQUESTS = 256
-_DRIFT = 0.05  # the part of the tasks that must have changed shape before workers are ranked anew
+_DRIFT = 0.05  # the part of the tasks that must have changed their request before workers are ranked anew
 _MOST_REMEMBERED = 50_000
 
 
 class Mix:
-    """GPU shapes, each with its part of the tasks. It never changes, so scores from it can be kept and compared."""
+    """GPU requests, each with its fraction of the tasks. It never changes, so its scores can be kept and compared."""
 
     def __init__(self, counts: dict[ResourceRequest, float]) -> None:
         total = sum(counts.values())
-        self.parts = {request: count / total for request, count in counts.items()}
-        self._cpus = sorted({request.cpus for request in counts})
-        self._sizes = sorted({request.mem_bytes for request in counts})
-        self._asks: dict[int, tuple[list[tuple[int, int, int, float]], float]] = {}  # by kind of worker
-        self._takers: dict[tuple[int, int, int], tuple[list[int], list[float]]] = {}
-        self._stranded: dict[tuple[int, int, int, tuple[int, ...]], float] = {}
+        self.parts = {request: count / total for request, count in counts.items()}  # each request's fraction
+        self._cpus = sorted({request.cpus for request in counts})  # the amounts of CPUs that occur
+        self._sizes = sorted({request.mem_bytes for request in counts})  # and of memory
+        self._asks: dict[int, tuple[list[tuple[int, int, int, float]], float]] = {}  # caches `_asks_of`, by profile
+        self._takers: dict[tuple[int, int, int], tuple[list[int], list[float]]] = {}  # caches `_takers_of`
+        self._stranded: dict[tuple[int, int, int, tuple[int, ...]], float] = {}  # caches `stranded`
 
     def added(self, worker: Worker, request: ResourceRequest, settings: Settings) -> int:
-        """How much more would be stranded with a task of this shape on the worker, in millionths of a GPU."""
+        """Return how much more would be stranded if the worker took this request, in millionths of a GPU."""
         cpus, mem_bytes, largest, _, gpus = worker.free or filters.free_of(worker, settings)
         if not largest:
             return 0
@@ -42,7 +43,7 @@ class Mix:
         after = before.copy()
         if asked := _gpus_on(worker, request):
             share = min(asked, WHOLE)
-            first = bisect_right(after, share - 1)  # the fullest that have room, as admission picks them
+            first = bisect_right(after, share - 1)  # the fullest that fit it, as `pick_gpus` picks them
             for at in range(first, min(first + request.gpu_count, len(after))):
                 after[at] -= share
             after.sort()
@@ -50,8 +51,8 @@ class Mix:
         return round(1000 * (then - self.stranded(worker, cpus, mem_bytes, tuple(before))))
 
     def stranded(self, worker: Worker, cpus: int, mem_bytes: int, gpus: tuple[int, ...]) -> float:
-        """In thousandths of a GPU, if the worker had this much free."""
-        key = worker.kind, cpus, mem_bytes, gpus
+        """Return how much would be stranded if the worker had this much free, in thousandths of a GPU."""
+        key = worker.profile, cpus, mem_bytes, gpus
         if (found := self._stranded.get(key)) is None:
             if len(self._stranded) >= _MOST_REMEMBERED:
                 self._stranded.clear()
@@ -63,24 +64,30 @@ class Mix:
             for left in gpus:
                 if 0 < left < WHOLE:
                     usable += left * parts[bisect_right(asks, left)]
-            found = self._stranded[key] = free - usable + max(free - cpus * self._asks[worker.kind][1], 0)
+            found = self._stranded[key] = free - usable + max(free - cpus * self._asks[worker.profile][1], 0)
         return found
 
     def _takers_of(self, worker: Worker, cpus: int, mem_bytes: int) -> tuple[list[int], list[float]]:
-        """The GPU asks of the shapes that fit in all else, rising, and the part of tasks that ask less than each."""
-        key = worker.kind, bisect_right(self._cpus, cpus), bisect_right(self._sizes, mem_bytes)
+        """Return the GPU amounts of the requests that fit these CPUs and this memory, in rising order.
+
+        With them comes a running total: the fraction of all tasks that fit and ask for less than each amount.
+        """
+        key = worker.profile, bisect_right(self._cpus, cpus), bisect_right(self._sizes, mem_bytes)
         if key not in self._takers:
-            if worker.kind not in self._asks:
-                self._asks[worker.kind] = self._asks_of(worker)
+            if worker.profile not in self._asks:
+                self._asks[worker.profile] = self._asks_of(worker)
             parts: dict[int, float] = {}
-            for gpus, their_cpus, their_mem_bytes, part in self._asks[worker.kind][0]:
+            for gpus, their_cpus, their_mem_bytes, part in self._asks[worker.profile][0]:
                 if their_cpus <= cpus and their_mem_bytes <= mem_bytes:
                     parts[gpus] = parts.get(gpus, 0.0) + part
             self._takers[key] = list(parts), list(accumulate(parts.values(), initial=0.0))
         return self._takers[key]
 
     def _asks_of(self, worker: Worker) -> tuple[list[tuple[int, int, int, float]], float]:
-        """The shapes that may run on it, and how much GPU goes with a CPU among them."""
+        """Return the requests that may run on the worker, and how much GPU goes with one CPU among them.
+
+        Each request is given as its GPUs, its CPUs, its memory and its fraction of the tasks.
+        """
         asks = sorted(
             (gpus, request.cpus, request.mem_bytes, part)
             for request, part in self.parts.items()
@@ -91,22 +98,25 @@ class Mix:
 
 
 def _gpus_on(worker: Worker, request: ResourceRequest) -> int:
-    """The thousandths that a task would take there. 0 if it needs none, or if the devices are too small."""
+    """Return the thousandths of GPUs that a task would take there: 0 if it needs none, or if they are too small."""
     if not request.gpu_mem_bytes:
         return request.gpus
     return request.gpu_count * min(filter(None, (gpu.share_for(request) for gpu in worker.offer.gpus)), default=0)
 
 
 class GpuRequestMix:
-    """The shapes of the GPU tasks that were submitted lately."""
+    """A count of the GPU requests that were submitted lately."""
 
     def __init__(self, saved: Iterable[tuple[ResourceRequest, float]]) -> None:
-        self.counts = dict(saved)
-        self.mix = Mix(self.counts) if self.counts else None
-        self._jobs = self._jobs_at_last_look = 0
+        self.counts = dict(saved)  # how many tasks lately had each request
+        self.mix = Mix(self.counts) if self.counts else None  # the counts as they were when workers were last ranked
+        self._jobs = self._jobs_at_last_look = 0  # how many it has counted, now and at the last check for drift
 
     def learn(self, request: ResourceRequest, tasks: int, settings: Settings, workers: int) -> bool:
-        """Whether `mix` is a new one. That costs in proportion to the workers, and so happens as much more rarely."""
+        """Count a new job's request, and return whether `mix` was replaced because the counts have drifted.
+
+        A new mix means ranking all workers again, so the more workers there are, the more rarely that is considered.
+        """
         labels = filters.wanted_labels(request, settings)
         plain = ResourceRequest(
             max(request.cpus, 1), request.mem_bytes, request.gpus, request.gpu_mem_bytes, labels=labels
@@ -115,11 +125,13 @@ class GpuRequestMix:
             del self.counts[min(self.counts, key=self.counts.__getitem__)]
         self.counts[plain] = self.counts.get(plain, 0.0) + min(max(tasks, 1), _MOST_OF_A_JOB)
         if (total := sum(self.counts.values())) > _WINDOW:
-            self.counts, total = {each: count / 2 for each, count in self.counts.items()}, total / 2
+            self.counts = {each: count / 2 for each, count in self.counts.items()}
+            total /= 2
         self._jobs += 1
         if self._jobs - self._jobs_at_last_look < min(self._jobs_at_last_look, workers):
             return False
-        self._jobs_at_last_look, known = self._jobs, self.mix.parts if self.mix else {}
+        self._jobs_at_last_look = self._jobs
+        known = self.mix.parts if self.mix else {}
         if sum(max(count / total - known.get(each, 0.0), 0.0) for each, count in self.counts.items()) < _DRIFT:
             return False
         self.mix = Mix(self.counts)

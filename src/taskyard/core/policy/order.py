@@ -1,8 +1,9 @@
-"""Who is next: the queue with the least share for its weight, its user with the least share, that user's first task.
+"""The order in which waiting tasks are tried: fair share, `fifo` or `shortest`.
 
-Under `fifo` and `shortest` the users of a queue are merged by their tasks' turns, and not by their shares.
+Next is the queue with the least share for its weight, its user with the least share, and that user's first task. Under
+`fifo` and `shortest` the users of a queue are merged by their tasks' turns, and not by their shares.
 
-Lots that can run in the same places stand in one line, and only the head of each line is tried.
+One user's task groups that can run in the same places stand in one line, and only the head of each line is tried.
 """
 
 from bisect import bisect_left, bisect_right, insort
@@ -22,38 +23,49 @@ from taskyard.model.resources import ResourceRequest
 from taskyard.model.units import WHOLE
 
 AccountKey = tuple[bool, str, str]  # preemptible, queue, user
-LineKey = tuple[ResourceRequest, float | None, float, int, bool]  # how long it takes decides what may be backfilled
+# The request; the time limit and the least run time, which decide what may be backfilled; the job, if it must have a
+# line of its own; and whether it is overdue.
+LineKey = tuple[ResourceRequest, float | None, float, int, bool]
 _TURN = attrgetter("turn")
 
 
 class _Account:
+    """The lines of one user in one queue. Their preemptible work has an account of its own."""
+
     __slots__ = ("heads", "lines")
 
     def __init__(self) -> None:
-        self.lines: dict[LineKey, SortedKeyList[TaskGroup, Rank]] = {}
+        self.lines: dict[LineKey, SortedKeyList[TaskGroup, Rank]] = {}  # each in order of rank
         self.heads: list[TaskGroup] = []  # of the lines that are not parked, by their turns
 
     def head_from(self, turn: Turn, *, inclusive: bool) -> TaskGroup | None:
+        """Return the first head after this turn or, with `inclusive`, at it."""
         at = (bisect_left if inclusive else bisect_right)(self.heads, turn, key=_TURN)
         return self.heads[at] if at < len(self.heads) else None
 
     def unseat(self, head: TaskGroup) -> None:
+        """Remove a group from the heads."""
         del self.heads[bisect_left(self.heads, head.turn, key=_TURN)]
 
 
 class Order:
+    """All the task groups that want a slot, kept so that they can be gone through in order."""
+
     def __init__(self, ledger: Ledger, settings: Settings, run_times: RunTimes) -> None:
-        self._ledger, self.settings, self.run_times = ledger, settings, run_times
-        self._turns_are_for: tuple[str, Amounts] | None = None  # the order and the cluster's size
+        self._ledger, self.settings = ledger, settings
+        self.run_times = run_times  # what `shortest` predicts from
+        self._turns_are_for: tuple[str, Amounts] | None = None  # the order and the cluster's size that turns rest on
         self._outdated: set[str] = set()  # the users whose run times have changed since their turns were worked out
-        self.out_of_turn = 0  # queued lots that are preemptible, or have a priority from an admin
-        self._accounts: dict[AccountKey, _Account] = {}
-        self._parked: dict[tuple[AccountKey, LineKey], None] = {}  # no worker suits these
-        self.lines = 0
+        self.out_of_turn = 0  # how many queued groups are preemptible, or have a priority from an admin
+        self._accounts: dict[AccountKey, _Account] = {}  # only those with a queued group
+        self._parked: dict[tuple[AccountKey, LineKey], None] = {}  # the lines that no worker suits
+        self.lines = 0  # how many there are
+        # By job that is not overdue, earliest first; see `ageing`.
         self.waiting_since: OrderedDict[int, float] = OrderedDict()
-        self.fresh: dict[TaskGroup, None] = {}  # became heads since the last pass
+        self.fresh: dict[TaskGroup, None] = {}  # the groups that have become heads since the last cycle
 
     def set_queued(self, group: TaskGroup, queued: bool) -> None:
+        """Put the group into its line, or take it out."""
         if group.queued == queued:
             return
         group.queued = queued
@@ -66,7 +78,10 @@ class Order:
             self.lines += 1
         line, parked = account.lines[key], (owner, key) in self._parked
         before = line[0] if line else None
-        line.add(group) if queued else line.remove(group)
+        if queued:
+            line.add(group)
+        else:
+            line.remove(group)
         after = line[0] if line else None
         if before is not after and not parked:
             if before:
@@ -83,11 +98,15 @@ class Order:
             del self._accounts[owner]
 
     def _seat(self, account: _Account, head: TaskGroup) -> None:
+        """Add a group to the account's heads, at its turn."""
         head.turn = self.turn_of(head)
         insort(account.heads, head, key=_TURN)
 
     def turn_of(self, group: TaskGroup) -> Turn:
-        """Within a line it rises with the rank, since those lots are alike in size and in predicted time."""
+        """Return the group's place among its user's groups. Lower goes first.
+
+        Within a line it rises with the rank, since those groups are alike in size and in predicted time.
+        """
         if self.settings.order != "shortest":
             return group.rank
         cost = -1.0 if group.job.overdue else self.run_times.predict(group) * self._size(group.request)
@@ -95,7 +114,7 @@ class Order:
         return priority, cost, job, outlasts, number
 
     def _size(self, request: ResourceRequest) -> float:
-        """The largest part that it takes of the cluster's CPUs, memory or GPUs, counted in thousandths of CPUs."""
+        """Return the request's largest fraction of the cluster's CPUs, memory or GPUs, in thousandths of CPUs."""
         size: float = request.cpus
         if request.mem_bytes or request.gpu_count:
             cpus, mem_bytes, gpus = self._ledger.totals()
@@ -104,6 +123,7 @@ class Order:
         return size * (request.nodes or 1)
 
     def learn(self, job: Job, seconds: float) -> None:
+        """Record how long the job's tasks take, which under `shortest` moves its user's other jobs too."""
         self.run_times.learn(job, seconds)
         if self.settings.order == "shortest":
             self._outdated.add(job.config.user)
@@ -111,8 +131,11 @@ class Order:
     def _refresh(self) -> None:
         """Work out again the turns that have gone out of date."""
         basis = self.settings.order, self._ledger.totals() if self.settings.order == "shortest" else (0, 0, 0)
-        everyone, self._turns_are_for = basis != self._turns_are_for, basis
-        for (_, _, user), account in self._accounts.items() if everyone or self._outdated else ():
+        everyone = basis != self._turns_are_for
+        if not (everyone or self._outdated):
+            return
+        self._turns_are_for = basis
+        for (_, _, user), account in self._accounts.items():
             if everyone or user in self._outdated:
                 for head in account.heads:
                     head.turn = self.turn_of(head)
@@ -120,37 +143,49 @@ class Order:
         self._outdated.clear()
 
     def head_of(self, group: TaskGroup) -> TaskGroup:
+        """Return the first group of this group's line, or the group itself if it is not queued."""
         owner, key = _keys(group)
         return self._accounts[owner].lines[key][0] if group.queued else group
 
     def park(self, head: TaskGroup) -> None:
+        """Stop trying a line that no worker suits, until `unpark_all`."""
         owner, key = _keys(head)
         self._parked[owner, key] = None
         self._accounts[owner].unseat(head)
 
     def unpark_all(self) -> None:
+        """Try the parked lines again, since the workers or the settings have changed."""
         for owner, key in self._parked:
             self._seat(self._accounts[owner], self._accounts[owner].lines[key][0])
         self._parked.clear()
 
     def has_head_within(self, cpus: float) -> bool:
+        """Return whether the head of any line asks for at most this many CPUs."""
         return any(head.request.cpus <= cpus for account in self._accounts.values() for head in account.heads)
 
     def heads(self) -> Iterator[TaskGroup]:
-        """In order, firm work first. A head whose turn charged a slot keeps its place; any other is passed."""
+        """Yield the heads of lines in order, guaranteed work first.
+
+        The caller may start tasks meanwhile. A head that was given a slot keeps its place, and any other is passed.
+        """
         self._refresh()
         for preemptible in (False, True) if self.out_of_turn else (False,):
             accounts = [(key, each) for key, each in self._accounts.items() if key[0] == preemptible and each.heads]
             firsts = [(key, account.heads[0]) for key, account in accounts]
-            yield from self._alone(*firsts[0]) if len(firsts) == 1 else self._in_turns(firsts)
+            if len(firsts) == 1:
+                yield from self._alone(*firsts[0])
+            else:
+                yield from self._in_turns(firsts)
 
     def _alone(self, owner: AccountKey, group: TaskGroup | None) -> Iterator[TaskGroup]:
+        """Yield the heads of the only account that has any, beginning with this group."""
         while group:
             slots, turn = group.job.slots, group.turn
             yield group
             group = self._next(owner, turn, started=group.job.slots > slots)
 
     def _in_turns(self, firsts: list[tuple[AccountKey, TaskGroup]]) -> Iterator[TaskGroup]:
+        """Yield the heads of several accounts, choosing the queue and the user anew after each start."""
         waiting: dict[str, list[tuple[Turn, AccountKey, TaskGroup]]] = {}
         user_turn: Callable[[TaskGroup], Turn] = self.user_turn if self.settings.order == "fair" else _TURN
         for owner, group in firsts:
@@ -174,14 +209,17 @@ class Order:
                 heapreplace(queues, (self.queue_turn(group), owner[1]))
 
     def _next(self, owner: AccountKey, turn: Turn, *, started: bool) -> TaskGroup | None:
+        """Return the account's head that follows this turn. After a start, that may be the same one again."""
         return self._accounts[owner].head_from(turn, inclusive=started) if owner in self._accounts else None
 
     def queue_turn(self, group: TaskGroup, less: Amounts = (0, 0, 0)) -> Turn:
+        """Return the place of the group's queue among the queues, if it held `less` fewer resources."""
         shares, queue = self._ledger.shares, group.request.queue
         usage = shares.of_queue(group.request.preemptible, queue)
         return shares.share(usage, self._ledger.totals(), less) / self.settings.queues[queue].weight, usage.last_turn
 
     def user_turn(self, group: TaskGroup, less: Amounts = (0, 0, 0)) -> Turn:
+        """Return the place of the group among the users of its queue, if its user held `less` fewer resources."""
         if self.settings.order != "fair":
             return self.turn_of(group)
         shares = self._ledger.shares
@@ -189,7 +227,7 @@ class Order:
         return -_tier(group), shares.share(usage, self._ledger.totals(), less), usage.last_turn, *group.rank[1:]
 
     def outranks(self, group: TaskGroup, other: TaskGroup) -> bool:
-        """Whether `lot` goes before `other` whatever the shares are, which is what may displace a reservation."""
+        """Return whether `group` goes before `other` whatever the shares are. Only that displaces a reservation."""
         if group.request.preemptible or group.request.queue != other.request.queue:
             return False
         if self.settings.order != "fair":
@@ -198,27 +236,29 @@ class Order:
         return group.task_config.priority > other.task_config.priority if same_user else _tier(group) > _tier(other)
 
     def rivals(self, group: TaskGroup, slot: Amounts) -> Iterator[TaskGroup]:
-        """The heads that would go before `lot` if it gave up a slot of this size."""
+        """Yield the heads that would go before the group if it gave up a slot of this size."""
         self._refresh()
         ours, its_turn = _keys(group)[0], self.turn_of(group)
         for owner, account in self._accounts.items():
             if owner == ours:
                 yield from account.heads[: bisect_left(account.heads, its_turn, key=_TURN)]
-            elif owner[0] != ours[0]:
-                yield from account.heads if ours[0] else ()
-            else:
+            elif ours[0] and not owner[0]:  # all guaranteed work goes before preemptible work
+                yield from account.heads
+            elif owner[0] == ours[0]:
                 turn = self.user_turn if owner[1] == ours[1] else self.queue_turn
                 own_turn = turn(group, slot)
                 yield from (head for head in account.heads if turn(head) < own_turn)
 
 
 def _tier(group: TaskGroup) -> int:
+    """Return the priority that counts between users, which only an admin can give."""
     return group.task_config.priority if group.task_config.by_admin else 0
 
 
 def _keys(group: TaskGroup) -> tuple[AccountKey, LineKey]:
+    """Return the keys of the group's account and of its line."""
     request, job = group.request, group.job
-    # The size of a next round is a job's own, and so are an estimate and the tasks that it may not evict.
+    # The size of a next round is a job's own, and so are an estimate and the tasks that it may not preempt.
     alone = request.undealt or job.estimate_seconds is not None or request.replica or job.config.never_evicts
     line = (
         request,

@@ -1,4 +1,4 @@
-"""A queue's rules: who may submit what, its defaults, and its caps."""
+"""A queue's rules: who may submit what, its defaults, and its caps, which are the quotas on CPUs and GPUs."""
 
 from msgspec.structs import replace
 
@@ -13,6 +13,7 @@ from taskyard.model.units import WHOLE, format_duration
 
 
 def admit(cluster: ClusterState, name: str, user: str) -> Queue:
+    """Return the queue with this name, or raise an error if there is none or the user may not use it."""
     queue = cluster.settings.queues.get(name)
     if queue is None:
         raise BadInput(f"no queue named {quoted(name)}. The queues are: {', '.join(cluster.settings.queues)}.")
@@ -24,7 +25,7 @@ def admit(cluster: ClusterState, name: str, user: str) -> Queue:
 
 
 def under_rules(cluster: ClusterState, name: str, task_config: TaskConfig) -> TaskConfig:
-    """`terms` with the queue's defaults filled in."""
+    """Return the task configuration with the queue's defaults filled in. Raise an error if it is past `max_time`."""
     queue = cluster.settings.queues[name]
     limit = task_config.time_limit_seconds or queue.default_time or queue.max_time
     if limit and queue.max_time and limit > queue.max_time:
@@ -37,12 +38,15 @@ def under_rules(cluster: ClusterState, name: str, task_config: TaskConfig) -> Ta
 
 
 def cap_passed(cluster: ClusterState, request: ResourceRequest, user: str, cpus: int, gpus: int) -> str | None:
-    """The setting that holding this much more would break."""
+    """Return the name of the cap that holding this many more CPUs and GPUs would break, if any."""
     return cpu_cap_passed(cluster, request, cpus) or gpu_cap_passed(cluster, request, user, gpus)
 
 
 def cpu_cap_passed(cluster: ClusterState, request: ResourceRequest, cpus: int) -> str | None:
-    """CPUs that the queue's calls have borrowed from other queues count too, since it is charged when a lender ends."""
+    """Return "max_cpus" if holding this many more CPUs would break that cap.
+
+    CPUs that the queue's calls have borrowed from other queues count too, since it is charged when a lender ends.
+    """
     cap = cluster.settings.queues[request.queue].max_cpus
     if cap is None or request.preemptible:
         return None
@@ -53,6 +57,7 @@ def cpu_cap_passed(cluster: ClusterState, request: ResourceRequest, cpus: int) -
 
 
 def gpu_cap_passed(cluster: ClusterState, request: ResourceRequest, user: str, gpus: int) -> str | None:
+    """Return the name of the cap that holding this many more GPUs would break, if any."""
     if request.preemptible or not request.gpu_count:
         return None
     queue, shares = cluster.settings.queues[request.queue], cluster.ledger.shares
@@ -65,13 +70,13 @@ def gpu_cap_passed(cluster: ClusterState, request: ResourceRequest, user: str, g
 
 
 def cap_in_the_way(cluster: ClusterState, request: ResourceRequest, user: str) -> str | None:
-    """The cap that keeps a task of this shape, or a whole --nodes job, from starting anywhere."""
+    """Return the cap that now keeps a task with this request, or its whole gang, from starting anywhere."""
     tasks = request.nodes or 1
     return cap_passed(cluster, request, user, request.cpus * tasks, least_gpus(cluster, request) * tasks)
 
 
 def cap_never_met(cluster: ClusterState, request: ResourceRequest) -> str | None:
-    """The cap that the shape breaks all by itself."""
+    """Return the cap that the request would break even if its queue held nothing."""
     queue, tasks = cluster.settings.queues[request.queue], request.nodes or 1
     gpus = least_gpus(cluster, request) * tasks
     asked = {"max_cpus": request.cpus * tasks, "max_gpus": gpus, "max_gpus_per_user": gpus}
@@ -80,17 +85,17 @@ def cap_never_met(cluster: ClusterState, request: ResourceRequest) -> str | None
 
 
 def least_gpus(cluster: ClusterState, request: ResourceRequest) -> int:
-    """What --gpu-mem costs depends on the device, and is least on the largest."""
+    """Return the least GPU share that the request could be charged. For --gpu-mem, that is on the largest GPU."""
     if request.gpus >= WHOLE or not request.gpu_mem_bytes:
         return request.gpus
     return cluster.candidates(request).least_gpu_share()
 
 
 def move(cluster: ClusterState, job_id: int, name: str) -> None:
-    """Its running tasks are charged to the new queue as well."""
+    """Move a job to another queue, which is charged for its running tasks as well."""
     job, ledger = cluster.jobs[job_id], cluster.ledger
-    for hold in [hold for hold in ledger.nominations if hold.group.job is job]:
-        cluster.drop_nomination(hold)
+    for nomination in [nomination for nomination in ledger.nominations if nomination.group.job is job]:
+        cluster.drop_nomination(nomination)
     slots = {allocation: allocation.slots for allocation in cluster.ledger.allocations_of(job).values()}
     for allocation, count in slots.items():
         ledger.charge(allocation, -count)
@@ -105,6 +110,7 @@ def move(cluster: ClusterState, job_id: int, name: str) -> None:
 
 
 def move_from_removed(cluster: ClusterState, job_ids: list[int]) -> None:
+    """Move those of these jobs whose queue no longer exists to the default queue."""
     for job_id in job_ids:
         if cluster.jobs[job_id].config.queue not in cluster.settings.queues:
             move(cluster, job_id, DEFAULT_QUEUE)

@@ -8,11 +8,13 @@ _UNKNOWN_SECONDS = 1.0  # hopeful, or a newcomer would not get to show how long 
 
 
 class RunTimes:
+    """The run times of each user's latest jobs."""
+
     def __init__(self, saved: dict[str, dict[int, float]]) -> None:
         self.recent = {user: dict(jobs) for user, jobs in saved.items()}  # by user and job, both with the latest last
 
     def learn(self, job: Job, seconds: float) -> None:
-        """A job counts once, however many tasks it has."""
+        """Record how long the job's tasks take. A job counts once, however many tasks it has."""
         jobs = self.recent[job.config.user] = self.recent.pop(job.config.user, {})
         jobs.pop(job.id, None)
         jobs[job.id] = seconds
@@ -22,6 +24,7 @@ class RunTimes:
             del self.recent[next(iter(self.recent))]
 
     def predict(self, group: TaskGroup) -> float:
+        """Return how long a task of the group is likely to run, by its job's estimate or else its user's jobs."""
         seconds, limit = group.job.estimate_seconds, group.task_config.time_limit_seconds
         if seconds is None:
             if not (jobs := self.recent.get(group.job.config.user)):

@@ -1,4 +1,4 @@
-"""How each placement policy ranks the workers that admit a shape. Lower is better, and ties go by name."""
+"""The placement policies, which score the workers that pass the filters. Lower is better, and ties go by name."""
 
 from collections.abc import Callable, Mapping
 
@@ -14,23 +14,27 @@ Policy = Callable[[Worker, ResourceRequest, Settings, Turns], Score]
 
 
 def least_load(worker: Worker, request: ResourceRequest, settings: Settings, turns: Turns) -> Score:
+    """Prefer the worker with the fewest tasks, and then the least memory in use."""
     return worker.slots, round(worker.load.memory_percent) if worker.load else 0
 
 
 def round_robin(worker: Worker, request: ResourceRequest, settings: Settings, turns: Turns) -> Score:
+    """Prefer the worker that was chosen longest ago."""
     return (turns.get(worker.name, 0),)
 
 
 def most_free(worker: Worker, request: ResourceRequest, settings: Settings, turns: Turns) -> Score:
+    """Prefer the worker with the most free CPUs."""
     return (-filters.free_cpus(worker, request, settings),)
 
 
 def shortest_backlog(worker: Worker, request: ResourceRequest, settings: Settings, turns: Turns) -> Score:
+    """Prefer the worker with the shortest backlog, and then the one that reported last."""
     return worker.backlog, -worker.report_number
 
 
 def pack(worker: Worker, request: ResourceRequest, settings: Settings, turns: Turns) -> Score:
-    """Among workers where it strands alike, the tightest fit, which leaves whole ones for tasks that need them."""
+    """Prefer the tightest fit, which leaves whole GPUs and workers for the tasks that need them."""
     free = worker.free or filters.free_of(worker, settings)
     share = request.gpus if request.gpus < WHOLE else 0
     if request.gpu_mem_bytes and request.gpus < WHOLE:
@@ -40,12 +44,10 @@ def pack(worker: Worker, request: ResourceRequest, settings: Settings, turns: Tu
 
 
 def spread(worker: Worker, request: ResourceRequest, settings: Settings, turns: Turns) -> Score:
-    """For replicas, whatever the settings say: the fewest of the same context."""
-    return sum(
-        allocation.slots
-        for allocation in worker.allocations.values()
-        if allocation.group.request.replica == request.replica
-    ), len(worker.allocations)
+    """Prefer the worker with the fewest replicas of the same context. Replicas use this whatever the settings say."""
+    allocations = worker.allocations.values()
+    same = sum(each.slots for each in allocations if each.group.request.replica == request.replica)
+    return same, len(allocations)
 
 
 POLICIES: dict[str, Policy] = {
@@ -58,7 +60,7 @@ POLICIES: dict[str, Policy] = {
 
 
 def spares_gpus(request: ResourceRequest, settings: Settings) -> bool:
-    """Whether what would be stranded counts before the policy's own score.
+    """Return whether GPU fragmentation counts before the policy's own score.
 
     A task without GPUs strands them too, by taking their CPUs, so `least-load` gives way to `pack` in that.
     """
@@ -68,6 +70,7 @@ def spares_gpus(request: ResourceRequest, settings: Settings) -> bool:
 
 
 def policy_for(request: ResourceRequest, settings: Settings) -> str:
+    """Return the name of the policy that places this request."""
     if request.replica:
         return "spread"
     if request.undealt:

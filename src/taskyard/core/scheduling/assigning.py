@@ -1,4 +1,4 @@
-"""Hand ready tasks to a lane."""
+"""Assign ready tasks to workers: charge their slots, and send the messages that start them."""
 
 from msgspec.structs import replace
 
@@ -14,17 +14,17 @@ from taskyard.model.wire import Assign, Owner, Peers
 
 
 def start(cluster: ClusterState, group: TaskGroup, places: list[Place]) -> None:
-    """Charge a slot in each place, and give them the lot's next tasks in that order."""
+    """Charge a slot in each place, and assign the group's next tasks to those slots in that order."""
     peers = None
     if group.job.kind.starts_together:
         peers = Peers(tuple(place.worker.offer.host for place in places), _take_port(cluster, places[0].worker))
     for place in places:
         allocation = place.worker.allocations.get((group, place))
         if allocation is None:
-            allocation = Allocation(
-                cluster.last_assignment + 1, group, place.worker, place.capacity, place.gpus, cluster.now, *place[3:]
-            )
-            cluster.ledger.add_allocation(allocation)  # it has the id of its first assignment
+            worker, capacity, gpus, replica, borrowed = place
+            first_assignment = cluster.last_assignment + 1
+            allocation = Allocation(first_assignment, group, worker, capacity, gpus, cluster.now, replica, borrowed)
+            cluster.ledger.add_allocation(allocation)
         allocation.active_at, allocation.peers = cluster.now, peers
         cluster.ledger.charge(allocation, +1)
         cluster.candidates(group.request).took_turn(place.worker)
@@ -33,19 +33,19 @@ def start(cluster: ClusterState, group: TaskGroup, places: list[Place]) -> None:
         if (claim := cluster.reservations.claim) and cluster.binds(claim, group) and claim.touches(place):
             claim.passed_by.add((group.job.tasks.at(position).assignment, position))
         if cluster.pools.members and not group.job.kind.is_long_running:
-            _spend(cluster, place.worker)
+            _drain_if_single_use(cluster, place.worker)
 
 
 def _take_port(cluster: ClusterState, worker: Worker) -> int:
-    """One that the worker has lately found free, while those last."""
+    """Return a port for a gang's first task. It is one that the worker has lately found free, while those last."""
     if worker.load is None or not (free := worker.load.free_ports):
         return MASTER_PORTS[cluster.last_assignment % len(MASTER_PORTS)]
     worker.load = replace(worker.load, free_ports=free[1:])
     return free[0]
 
 
-def _spend(cluster: ClusterState, worker: Worker) -> None:
-    """In a pool that does not retain its workers, one task is all that each gets."""
+def _drain_if_single_use(cluster: ClusterState, worker: Worker) -> None:
+    """Drain a pool's worker that has just been given a task, if its pool does not retain workers."""
     if (member := cluster.pools.members.get(worker.name)) and not member.settings.retain:
         worker.record.draining = True
         cluster.effects.changes.workers[worker.name] = worker.record
@@ -53,7 +53,7 @@ def _spend(cluster: ClusterState, worker: Worker) -> None:
 
 
 def fill(cluster: ClusterState, allocation: Allocation, count: int) -> None:
-    """Assign up to `count` of the lot's ready tasks, lowest index first."""
+    """Assign up to `count` of the group's ready tasks to the allocation, lowest index first. No slot is charged."""
     group = allocation.group
     while count > 0 and group.ready:
         start, stop = group.ready.first()
@@ -71,7 +71,7 @@ def fill(cluster: ClusterState, allocation: Allocation, count: int) -> None:
 
 
 def _unsent(cluster: ClusterState, allocation: Allocation, number: int) -> Assignment:
-    """This step's assignment for the lane and attempt number."""
+    """Return this step's assignment for the allocation and the attempt number, and make it if there is none."""
     for assignment in reversed(allocation.assignments.values()):
         if assignment.id <= cluster.saved_counters.assignment:
             break
@@ -84,17 +84,15 @@ def _unsent(cluster: ClusterState, allocation: Allocation, number: int) -> Assig
 
 
 def send_new(cluster: ClusterState) -> None:
+    """Send each assignment that was made in this step to its worker."""
     for assignment_id in range(cluster.saved_counters.assignment + 1, cluster.last_assignment + 1):
         assignment = cluster.ledger.assignments[assignment_id]
         allocation = assignment.allocation
-        task_config, config, ownership = (
-            allocation.group.task_config,
-            allocation.group.job.config,
-            allocation.worker.record.ownership,
-        )
+        job, task_config = allocation.group.job, allocation.group.task_config
+        config, ownership = job.config, allocation.worker.record.ownership
         message = Assign(
             id=assignment.id,
-            job=allocation.group.job.id,
+            job=job.id,
             number=assignment.number,
             spans=list(assignment.positions),
             allocation=allocation.id,
@@ -104,10 +102,10 @@ def send_new(cluster: ClusterState) -> None:
             gpus=allocation.gpu_ids,
             time_limit_seconds=task_config.time_limit_seconds,
             peers=allocation.peers,
-            kind=allocation.group.job.kind.runs_as,
+            kind=job.kind.runs_as,
             replica=allocation.replica,
             borrowed=allocation.borrowed,
             owner=Owner(config.user, config.by_admin, not ownership.serves_all) if ownership.switches else None,
-            estimate_seconds=allocation.group.job.estimate_seconds,
+            estimate_seconds=job.estimate_seconds,
         )
         cluster.send(allocation.worker, message)

@@ -1,7 +1,7 @@
-"""Attempts that a worker holds beyond its slots, so that no slot idles for a round trip to the server.
+"""Backlogs: attempts that a worker holds beyond its slots, so that no slot idles for a round trip to the server.
 
-Under the metric `wait` a backlog is sized in time, so only tasks that are known to be short enter one. Lanes drain
-apart, so each is held to the limit by itself, and a worker's wait is that of its slowest lane.
+Under the metric `wait` a backlog is sized in time, so only tasks that are known to be short enter one. Allocations
+drain separately, so each is held to the limit by itself, and a worker's wait is that of its slowest allocation.
 """
 
 from functools import partial
@@ -16,13 +16,14 @@ from taskyard.core.state.ledger import Allocation, Worker
 from taskyard.model.spans import Spans
 from taskyard.model.wire import Recall
 
-_MOST_ATTEMPTS = 2048  # in one lane
+_MOST_ATTEMPTS = 2048  # in one allocation
 _MOST_ATTEMPTS_IN_ALL = 100_000  # some seconds of the server's work; more would only queue up as results
 _CHECK_SECONDS = 0.25
 _SLACK = 2  # estimates jitter, so under `wait` a backlog is trimmed only once it is this many times the limit
 
 
 def measure(cluster: ClusterState, worker: Worker) -> int:
+    """Return the worker's backlog in the unit of `backlog.metric`: a number of attempts, or milliseconds of waiting."""
     allocations = [allocation for allocation in worker.allocations.values() if allocation.backlog]
     if cluster.settings.backlog.metric == "length":
         return sum(allocation.backlog for allocation in allocations)
@@ -30,19 +31,16 @@ def measure(cluster: ClusterState, worker: Worker) -> int:
 
 
 def _cost(cluster: ClusterState, allocation: Allocation) -> float:
-    """What one more attempt adds to the metric."""
+    """Return what one more attempt in this allocation adds to the metric."""
     if cluster.settings.backlog.metric == "length":
         return 1
     # When nothing has ended for a while, the tasks in hand are longer than the estimate said.
-    return (
-        1000
-        * max(allocation.group.job.estimate_seconds or 0, cluster.now - allocation.active_at, 1e-6)
-        / allocation.slots
-    )
+    seconds = max(allocation.group.job.estimate_seconds or 0, cluster.now - allocation.active_at, 1e-6)
+    return 1000 * seconds / allocation.slots
 
 
 def _capacity_left(cluster: ClusterState, allocation: Allocation) -> int:
-    """How many more attempts the limit lets the lane hold. Negative while it is over."""
+    """Return how many more attempts the limit lets the allocation hold. It is negative while that is over."""
     settings, worker = cluster.settings.backlog, allocation.worker
     limit = cluster.backlogs.limit.value(settings)
     if settings.metric == "length":
@@ -51,53 +49,45 @@ def _capacity_left(cluster: ClusterState, allocation: Allocation) -> int:
         return -allocation.backlog
     allocations = max(len(cluster.backlogs.allocations), len(cluster.ledger.allocations_of(allocation.group.job)))
     most = min(_MOST_ATTEMPTS, max(_MOST_ATTEMPTS_IN_ALL // allocations, allocation.slots))
-    return (
-        min(int(max(limit, 2000 * worker.round_trip_seconds) / _cost(cluster, allocation)), most) - allocation.backlog
-    )
+    milliseconds = max(limit, 2000 * worker.round_trip_seconds)  # at least two round trips
+    return min(int(milliseconds / _cost(cluster, allocation)), most) - allocation.backlog
 
 
-def tend(cluster: ClusterState, *, newcomers: bool, openings: bool) -> None:
-    """After the pass: trim, recall and top up."""
+def adjust(cluster: ClusterState, *, newcomers: bool, openings: bool) -> None:
+    """Trim, top up and recall backlogs, after the scheduling cycle.
+
+    `newcomers` says that groups have come to the head of a line in this step, and `openings` that resources came free.
+    """
     rivals: dict[TaskGroup, list[TaskGroup]] = {}
-    for allocation in [
-        *cluster.changed_allocations.values(),
-        *(cluster.backlogs.allocations.values() if newcomers else ()),
-    ]:
+    state, to_trim = cluster.backlogs, list(cluster.changed_allocations.values())
+    if newcomers:  # they may outrank any backlog
+        to_trim += state.allocations.values()
+    for allocation in to_trim:
         if allocation.attempts and _is_for_backlogs(allocation.group):
             _trim(cluster, allocation, rivals)
-    for group in {
-        allocation.group: None
-        for allocation in cluster.changed_allocations.values()
-        if allocation.group in cluster.backlogs.refillable
-    }:
+    for group in {each.group: None for each in cluster.changed_allocations.values() if each.group in state.refillable}:
         if group.ready and (group.job.estimate_seconds is not None or cluster.settings.backlog.metric == "length"):
-            capacity = {
-                allocation: _capacity_left(cluster, allocation)
-                for allocation in cluster.backlogs.refillable.pop(group).values()
-                if allocation.attempts
-            }
-            _top_up(
-                cluster,
-                group,
-                {
-                    allocation: n
-                    for allocation, n in capacity.items()
-                    if n > 0 and _may_refill(cluster, allocation, rivals)
-                },
-            )
+            allocations = state.refillable.pop(group).values()
+            left = {each: _capacity_left(cluster, each) for each in allocations if each.attempts}
+            space = {each: count for each, count in left.items() if count > 0 and _may_refill(cluster, each, rivals)}
+            _top_up(cluster, group, space)
     for allocation in cluster.changed_allocations.values():
         _account_for(cluster, allocation)
-    if (openings or newcomers) and cluster.ledger.open:  # what a recall brings back is a newcomer, and may leave room
+    if (openings or newcomers) and cluster.ledger.open:  # what a recall brings back counts as a newcomer
         _recall_for_idle_capacity(cluster)
 
 
 def _is_for_backlogs(group: TaskGroup) -> bool:
-    """An eviction must free a slot, and --max-fails must be able to stop the very next task."""
+    """Return whether the group's tasks may wait in a backlog at all.
+
+    A preemption must free a slot, and --max-fails must be able to stop the very next task.
+    """
     job = group.job
     return job.kind.allows_backlog and not (group.request.preemptible or job.config.max_fails or job.tasks.size == 1)
 
 
 def _trim(cluster: ClusterState, allocation: Allocation, rivals: dict[TaskGroup, list[TaskGroup]]) -> None:
+    """Recall what the allocation should no longer hold in its backlog, or else mark it as one that may take more."""
     excess = min(-_capacity_left(cluster, allocation), allocation.backlog)
     if allocation.backlog and not _may_refill(cluster, allocation, rivals):
         recall(cluster, allocation, allocation.backlog)
@@ -110,7 +100,10 @@ def _trim(cluster: ClusterState, allocation: Allocation, rivals: dict[TaskGroup,
 
 
 def _may_refill(cluster: ClusterState, allocation: Allocation, rivals: dict[TaskGroup, list[TaskGroup]]) -> bool:
-    """Whether the lane would be granted its slots again."""
+    """Return whether the allocation would be granted its slots again, which a backlog takes for granted.
+
+    `rivals` caches `_rivals` for the present step.
+    """
     group, worker, settings = allocation.group, allocation.worker, cluster.settings
     job, request = group.job, group.request
     if (
@@ -142,7 +135,7 @@ def _may_refill(cluster: ClusterState, allocation: Allocation, rivals: dict[Task
 
 
 def _rivals(cluster: ClusterState, allocation: Allocation) -> list[TaskGroup]:
-    """Higher-ranked work, less that which a cap holds back whatever this lane does."""
+    """Return the waiting groups that rank above this allocation's, less those that a cap holds back regardless."""
     request = allocation.group.request
     heads = cluster.order.rivals(
         allocation.group, (request.cpus, request.mem_bytes, sum(share for _, share in allocation.gpus))
@@ -156,7 +149,7 @@ def _rivals(cluster: ClusterState, allocation: Allocation) -> list[TaskGroup]:
 
 
 def _needs_its_cap(cluster: ClusterState, rival: TaskGroup, allocation: Allocation) -> bool:
-    """Whether the rival waits for a cap that the lane's slots count against, wherever it would then run."""
+    """Return whether the rival waits for a cap that this allocation counts against, wherever it would run."""
     request, user = rival.job.kind.task_request(rival.request), rival.job.config.user
     cap = queues.cap_in_the_way(cluster, request, user)
     if not cap or request.queue != allocation.group.request.queue or queues.cap_never_met(cluster, request):
@@ -167,6 +160,7 @@ def _needs_its_cap(cluster: ClusterState, rival: TaskGroup, allocation: Allocati
 
 
 def _could_use(cluster: ClusterState, rival: TaskGroup, allocation: Allocation, worker: Worker) -> bool:
+    """Return whether the rival would gain if the allocation gave up a slot on this worker."""
     suitable = cluster.candidates(rival.request).suitable()
     if worker.name not in suitable or not lifetime.lasts(cluster, worker, rival):
         return bool(suitable) and _needs_its_cap(cluster, rival, allocation)
@@ -175,10 +169,13 @@ def _could_use(cluster: ClusterState, rival: TaskGroup, allocation: Allocation, 
     )
 
 
-def _top_up(cluster: ClusterState, group: TaskGroup, capacity: dict[Allocation, int]) -> None:
-    """Each task goes to the nearest lane with the shortest backlog that is not full."""
+def _top_up(cluster: ClusterState, group: TaskGroup, space: dict[Allocation, int]) -> None:
+    """Add the group's ready tasks to the backlogs of these allocations, each of which has space for so many.
+
+    If there are too few tasks for all, each goes to the nearest allocation with the shortest backlog.
+    """
     by_length = cluster.settings.backlog.metric == "length"
-    if sum(capacity.values()) > group.ready.count:
+    if sum(space.values()) > group.ready.count:
         locality = cluster.candidates(group.request).locality
         ranking = [
             (
@@ -188,36 +185,38 @@ def _top_up(cluster: ClusterState, group: TaskGroup, capacity: dict[Allocation, 
                 allocation.id,
                 allocation,
             )
-            for allocation in capacity
+            for allocation in space
         ]
         heapify(ranking)
-        dealt = dict.fromkeys(capacity, 0)
+        dealt = dict.fromkeys(space, 0)
         for _ in range(group.ready.count):
             near, depth, report, _, allocation = ranking[0]
             dealt[allocation] += 1
-            if dealt[allocation] < capacity[allocation]:
+            if dealt[allocation] < space[allocation]:
                 heapreplace(ranking, (near, depth + _cost(cluster, allocation), report, allocation.id, allocation))
             else:
                 heappop(ranking)
         cluster.backlogs.refillable[group] = {
-            allocation.id: allocation for allocation in capacity if dealt[allocation] < capacity[allocation]
+            allocation.id: allocation for allocation in space if dealt[allocation] < space[allocation]
         }
-        capacity = dealt
-    for allocation, count in capacity.items():
-        # Under `length`, the lanes of one worker share its limit.
-        if (count := min(count, _capacity_left(cluster, allocation)) if by_length else count) > 0:
-            assigning.fill(cluster, allocation, count)
+        space = dealt
+    for allocation, count in space.items():
+        # Under `length`, the allocations of one worker share its limit.
+        allowed = min(count, _capacity_left(cluster, allocation)) if by_length else count
+        if allowed > 0:
+            assigning.fill(cluster, allocation, allowed)
 
 
 def _account_for(cluster: ClusterState, allocation: Allocation) -> None:
+    """Update the records of an allocation's backlog after it has changed, and set a timer to check it again."""
     worker = allocation.worker
     if allocation.backlog:
         cluster.backlogs.allocations[allocation.id] = allocation
     else:
         cluster.backlogs.allocations.pop(allocation.id, None)
-    if not allocation.attempts and (hungry := cluster.backlogs.refillable.get(allocation.group)) is not None:
-        hungry.pop(allocation.id, None)
-        if not hungry:
+    if not allocation.attempts and (refillable := cluster.backlogs.refillable.get(allocation.group)) is not None:
+        refillable.pop(allocation.id, None)
+        if not refillable:
             del cluster.backlogs.refillable[allocation.group]
     if (allocation.backlog or worker.backlog) and (depth := measure(cluster, worker)) != worker.backlog:
         worker.backlog = depth
@@ -230,7 +229,7 @@ def _account_for(cluster: ClusterState, allocation: Allocation) -> None:
 
 
 def _check(cluster: ClusterState, allocation: Allocation) -> None:
-    """The limit, or what its tasks seem to take, may have changed with no word from its worker."""
+    """Have a backlog looked at again. The limit, or what its tasks take, may change with no word from its worker."""
     if allocation.backlog and allocation.worker.connected and allocation.worker.has_unread:  # the word may have come
         cluster.timers.set(
             ("backlog", allocation.id), cluster.now + 4 * _CHECK_SECONDS, partial(_check, cluster, allocation)
@@ -240,28 +239,23 @@ def _check(cluster: ClusterState, allocation: Allocation) -> None:
 
 
 def _recall_for_idle_capacity(cluster: ClusterState) -> None:
+    """Recall half of a group's longest backlog, if a worker is free and no other task of it waits."""
     deepest: dict[TaskGroup, Allocation] = {}
     for allocation in cluster.backlogs.allocations.values():
-        if (
-            not allocation.group.ready
-            and allocation.worker.connected
-            and allocation.backlog > getattr(deepest.get(allocation.group), "backlog", 0)
-        ):
-            deepest[allocation.group] = allocation
+        group = allocation.group
+        most = deepest[group].backlog if group in deepest else 0
+        if not group.ready and allocation.worker.connected and allocation.backlog > most:
+            deepest[group] = allocation
     for group, allocation in deepest.items():
-        if (
-            not group.job.at_max_running
-            and (request := group.job.kind.next_request(group.request))
-            and not queues.cap_in_the_way(cluster, request, group.job.config.user)
-        ):
-            idle = (
-                cluster.candidates(request).admitted().first(1, partial(cycle.SchedulingCycle(cluster).accepts, group))
-            )
-            recall(cluster, allocation, (allocation.backlog + 1) // 2 if idle else 0)
+        request = None if group.job.at_max_running else group.job.kind.next_request(group.request)
+        if request is None or queues.cap_in_the_way(cluster, request, group.job.config.user):
+            continue
+        if cluster.candidates(request).admitted().first(1, partial(cycle.SchedulingCycle(cluster).accepts, group)):
+            recall(cluster, allocation, (allocation.backlog + 1) // 2)
 
 
 def recall(cluster: ClusterState, allocation: Allocation, count: int) -> None:
-    """Ask for the newest attempts back. They stay the worker's until it confirms."""
+    """Ask the worker to give back its newest `count` attempts. They stay the worker's until it confirms."""
     for assignment in reversed(allocation.assignments.values()):
         wanted = Spans()
         for start, stop in reversed(list(assignment.positions)):

@@ -166,6 +166,7 @@ class SchedulingCycle(Decision):
         return not reservation.ends_in_time(cluster, reserved, group) and cluster.binds(reserved.claim, group)
 
     def _may_be_reserved(self, worker: Worker) -> bool:
+        """Return whether there is a reservation, or a blocked group that is about to be offered one."""
         return self.cluster.reservations.claim is not None or bool(self._blocked)
 
     def allows(self, group: TaskGroup, request: ResourceRequest, places: list[Place]) -> bool:

@@ -112,6 +112,7 @@ class Decision:
         return bool(self.cluster.cycle.making_way) if request.preemptible else self._may_be_reserved(worker)
 
     def _may_be_reserved(self, worker: Worker) -> bool:
+        """Return False if a task on this worker could not affect the reservation."""
         return worker in self._near_the_reservation
 
     @cached_property

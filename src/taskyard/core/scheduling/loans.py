@@ -25,20 +25,23 @@ from taskyard.model.resources import ResourceRequest
 
 
 def _unreachable(worker: Worker, request: ResourceRequest, settings: Settings) -> FilterReason | None:
+    """Refuse a worker only if it is not connected."""
     return None if worker.connected else filters.UNREACHABLE
 
 
 def _workers_own_limit(worker: Worker, request: ResourceRequest, settings: Settings) -> FilterReason | None:
+    """Refuse a worker only at the task limit that it set itself."""
     return filters.TASK_LIMIT if worker.slots >= worker.offer.max_tasks else None
 
 
 def _split_for_the_rest(worker: Worker, request: ResourceRequest, settings: Settings) -> FilterReason | None:
+    """Apply strict sharing only to a call that needs CPUs beyond its loan."""
     return filters.split_in_use(worker, request, settings) if request.cpus else None
 
 
 # The filters that do not apply to a loan, each with the milder one that takes its place, if any. The lender already
-# runs on the worker, and cannot end before its calls. For the same reason a loan is subject neither to the worker's end
-# of life nor to the reservation: the lender may be in the way of that reservation until the call has ended.
+# runs on the worker, and cannot end before its calls. For the same reason a loan is subject neither to the worker's
+# lifetime nor to the reservation: the lender may be in the way of that reservation until the call has ended.
 _EXEMPTIONS: dict[Rule, Rule | None] = {
     filters.not_ready: _unreachable,  # a worker that is draining, upgrading or quarantined still takes the call
     filters.excluded: None,

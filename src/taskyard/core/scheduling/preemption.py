@@ -1,4 +1,7 @@
-"""Preemptible tasks make way for others. The room is held for the task that evicted until they have gone."""
+"""Preemption: stop preemptible tasks so that a guaranteed one can start.
+
+The task's group is nominated for their resources, which keeps others from taking those while the victims stop.
+"""
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
@@ -18,23 +21,28 @@ Victim = tuple[Allocation, Key]
 
 @dataclass(slots=True)
 class Clearing:
+    """A place for one task, and the attempts that must stop before it is free."""
+
     place: Place
     victims: list[Victim]
 
 
 class Planner:
-    """Plans for one lot, on a sketch from which the tasks that are already leaving have been taken."""
+    """Chooses victims for one resource request, on an overlay that leaves out the tasks that are already stopping."""
 
     def __init__(
         self, cluster: ClusterState, request: ResourceRequest, job: Job | None = None, *, borrows: bool = False
     ) -> None:
         """With a `job`, the tasks that submitted it are spared. `borrows` is for a call that gets a loan."""
         self._cluster, self._request, self._job = cluster, request, job
-        self._overlay = LedgerOverlay(cluster.ledger, cluster.settings, borrows=borrows)
-        self._gone: set[Key] = set()
+        self._overlay = LedgerOverlay(cluster.ledger, cluster.settings, borrows=borrows)  # the ledger as it would be
+        self._gone: set[Key] = set()  # the attempts that the overlay already leaves out
 
     def clear(self, worker: Worker) -> Clearing | None:
-        """Take the most recently started until the shape fits, then spare any that is not needed."""
+        """Return a place on the worker and the victims that it needs, or None if preemption cannot make one.
+
+        It takes the most recently started tasks until the request fits, and then spares any that is not needed.
+        """
         overlay, staying = self._overlay, []
         for allocation in self._cluster.ledger.allocations_in_the_way(worker):
             if not (allocation.group.request.preemptible and allocation.worker.connected):
@@ -64,7 +72,10 @@ class Planner:
         return Clearing(place, victims) if place else None
 
     def _may_evict(self, allocation: Allocation, key: Key) -> bool:
-        """Evicting a lender frees its CPUs only if the calls that run on them can be evicted too."""
+        """Return whether this attempt may be a victim.
+
+        Preempting a lender frees its CPUs only if the calls that run on them can be preempted too.
+        """
         job = self._job
         if job and not ancestry.may_evict(job, allocation, key):
             return False
@@ -74,6 +85,7 @@ class Planner:
         )
 
     def adopt(self, clearing: Clearing) -> None:
+        """Count a clearing as carried out, so that the next one for the same gang does not use its resources."""
         for allocation, key in clearing.victims:
             self._gone.add(key)
             self._overlay.charge(allocation.request, allocation, -1)
@@ -92,15 +104,15 @@ def start_or_evict(cluster: ClusterState, group: TaskGroup, clearings: list[Clea
 
 def _evict(cluster: ClusterState, group: TaskGroup, clearings: list[Clearing]) -> None:
     """Stop the victims, and nominate the group for their resources so that nothing else takes those meanwhile."""
-    hold = Nomination(group, [clearing.place for clearing in clearings])
-    cluster.ledger.nominations[hold] = None
-    cluster.ledger.charge_nomination(hold, +1)
+    nomination = Nomination(group, [clearing.place for clearing in clearings])
+    cluster.ledger.nominations[nomination] = None
+    cluster.ledger.charge_nomination(nomination, +1)
     cluster.requeue(group.job)
     _ask_to_leave(cluster, group, clearings)
 
 
 def make_way(cluster: ClusterState, group: TaskGroup, clearings: list[Clearing]) -> None:
-    """Evict for a call whose room cannot be held, because it needs a replica or a loan.
+    """Preempt for a call that cannot be nominated, because it needs a replica or a loan.
 
     No preemptible task starts there until all the victims have gone, or the first would return before the last left.
     """
@@ -111,16 +123,16 @@ def make_way(cluster: ClusterState, group: TaskGroup, clearings: list[Clearing])
 
 
 def is_making_way(cluster: ClusterState, worker: Worker) -> bool:
-    """Whether preemptible tasks are being evicted from anything that this worker offers."""
+    """Return whether preemptible tasks are being stopped on anything that this worker offers."""
     cleared = [
         *cluster.cycle.making_way,
-        *(place.worker for hold in cluster.ledger.nominations for place in hold.places),
+        *(place.worker for nomination in cluster.ledger.nominations for place in nomination.places),
     ]
     return shares_with_any(cluster, worker, cleared)
 
 
 def shares_with_any(cluster: ClusterState, worker: Worker, others: Collection[Worker]) -> bool:
-    """Whether the worker offers the same CPUs or GPUs as any of the others."""
+    """Return whether the worker offers the same CPUs or GPUs as any of the others."""
     return any(each in others for each in cluster.ledger.sharers_of(worker))
 
 
@@ -132,6 +144,7 @@ def end_making_way(cluster: ClusterState) -> None:
 
 
 def _ask_to_leave(cluster: ClusterState, group: TaskGroup, clearings: list[Clearing]) -> None:
+    """Tell the workers to stop the victims, and the preemptible calls that run on the victims' CPUs."""
     victims = [victim for clearing in clearings for victim in clearing.victims]
     borrowers = [each for victim in victims for each in _borrowers_of(*victim) if each[0].group.request.preemptible]
     for allocation, key in dict.fromkeys([*victims, *borrowers]):
@@ -139,44 +152,46 @@ def _ask_to_leave(cluster: ClusterState, group: TaskGroup, clearings: list[Clear
 
 
 def _borrowers_of(lender: Allocation, key: Key) -> Iterator[Victim]:
-    """The calls that may be running on the CPUs of this attempt, and are not stopping yet."""
+    """Yield the calls that may be running on the CPUs of this attempt, and are not stopping yet."""
     for allocation in lender.worker.allocations.values():
         if allocation.borrowed and (lender.group.job.id, key[1]) in allocation.group.job.kind.lineage:
             yield from ((allocation, call) for call in allocation.attempt_keys() if call not in allocation.stopping)
 
 
 def settle_nominations(cluster: ClusterState) -> None:
-    """Start the tasks whose room has come free, and let go of room that is no longer wanted or to be had."""
+    """Start the nominated tasks whose victims have gone, and drop nominations that are of no more use."""
     ledger = cluster.ledger
-    for hold in [hold for hold in ledger.nominations if not _is_wanted(cluster, hold)]:
-        cluster.drop_nomination(hold)
+    for nomination in [nomination for nomination in ledger.nominations if not _is_wanted(cluster, nomination)]:
+        cluster.drop_nomination(nomination)
     if not ledger.nominations:
         return
     real = LedgerOverlay(ledger, cluster.settings)
-    for hold in ledger.nominations:
-        for place in hold.places:
-            real.charge(hold.group.request, place, -1)
-    for hold in list(ledger.nominations):
-        if real.take_all(hold.places, hold.group.request):
-            cluster.drop_nomination(hold)
-            assigning.start(cluster, hold.group, hold.places)
-        elif not any(_is_clearing(cluster, place.worker) for place in hold.places):
-            cluster.drop_nomination(hold)
+    for nomination in ledger.nominations:
+        for place in nomination.places:
+            real.charge(nomination.group.request, place, -1)
+    for nomination in list(ledger.nominations):
+        if real.take_all(nomination.places, nomination.group.request):
+            cluster.drop_nomination(nomination)
+            assigning.start(cluster, nomination.group, nomination.places)
+        elif not any(_is_clearing(cluster, place.worker) for place in nomination.places):
+            cluster.drop_nomination(nomination)
 
 
-def _is_wanted(cluster: ClusterState, hold: Nomination) -> bool:
-    group, job = hold.group, hold.group.job
+def _is_wanted(cluster: ClusterState, nomination: Nomination) -> bool:
+    """Return whether the nominated group still wants to start, and its workers still suit it."""
+    group, job = nomination.group, nomination.group.job
     if group.nominations > group.ready.count or job.awaits_others or job.over_max_running:
         return False
     return all(
         cluster.ledger.workers.get(place.worker.name) is place.worker
         and place.worker.capacity is place.capacity
         and filters.passes(filters.SUITABILITY, place.worker, group.request, cluster.settings)
-        for place in hold.places
+        for place in nomination.places
     )
 
 
 def _is_clearing(cluster: ClusterState, worker: Worker) -> bool:
+    """Return whether an attempt that holds anything of this worker is stopping on a connected worker."""
     return any(
         allocation.stopping and allocation.worker.connected
         for allocation in cluster.ledger.allocations_in_the_way(worker)

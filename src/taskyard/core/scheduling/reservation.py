@@ -1,8 +1,9 @@
-"""The first blocked task reserves the room that frees soonest, so that smaller ones cannot starve it.
+"""Reservation and backfill: the first blocked task reserves workers, so that smaller tasks cannot starve it.
 
-Others start in that room only if they cannot delay it: they end in time, use what it does not need, or are preemptible.
-A task with no time limit may never end, though. While one that is older than the reservation is in its way, the
-reservation is open: it keeps nobody out. Only older tasks count, so those that pass can delay it just once.
+It takes the workers that should be free soonest. Others start there only if they cannot delay it: they end in time, use
+what it does not need, or are preemptible. A task with no time limit may never end, though. While one that is older than
+the reservation is in its way, the reservation is open: it keeps nobody out. Only older tasks count, so those that pass
+can delay it just once.
 """
 
 from collections.abc import Iterable, Iterator
@@ -32,48 +33,57 @@ _FIRST_LOOK = 64  # a new claim looks at this many workers, and only one that la
 
 
 class Slot(msgspec.Struct, gc=False):
+    """A guaranteed attempt that holds resources of a reserved worker, and when it is expected to end."""
+
     allocation: Allocation
-    key: Key
-    end: float
-    basis: Literal["limit", "estimate", "guess"]
-    passer: bool  # it was let in under the reservation
+    key: Key  # of the attempt
+    end: float  # when it is expected to end
+    basis: Literal["limit", "estimate", "guess"]  # what that expectation rests on
+    passer: bool  # it was backfilled under this reservation
     is_doubtful: bool = False  # a passer that has only just begun would be guessed to end at once
 
 
 @dataclass(slots=True)
 class Reservation:
-    claim: Claim
-    request: ResourceRequest
-    start: float  # when the room is expected to be free
-    last: Slot | None  # the slot whose end frees it
+    """A claim, with the forecast of when its task can start."""
+
+    claim: Claim  # the group, and its workers
+    request: ResourceRequest  # what its next task needs on each of them
+    start: float  # when that is expected to be free
+    last: Slot | None  # the slot whose end frees it; None if it is free now
     deadline: float  # what ends by then cannot delay it
-    then: LedgerOverlay  # the firm use at `start`
+    then: LedgerOverlay  # the guaranteed use at `start`
     is_certain: bool  # it rests on time limits alone and has nowhere to move to, so time by itself changes nothing
     is_open: bool  # an older task with no time limit is in its way, so others may pass
 
 
 def review_seconds(cluster: ClusterState) -> float:
+    """Return how often the choice of reserved workers is made again. It is rarer in a large cluster."""
     return max(_REVIEW_SECONDS, _REVIEW_SECONDS_FOR_EACH_WORKER * len(cluster.ledger.workers))
 
 
 def may_reserve(cluster: ClusterState, group: TaskGroup) -> bool:
+    """Return whether the group is guaranteed work that waits for nothing but free resources."""
     if not group.queued or group.request.preemptible:
         return False
     if group.job.config.never_evicts and ancestry.spares_any(cluster, group.job):
-        return False  # a forecast takes the room of every preemptible task to be free
+        return False  # a forecast takes the resources of every preemptible task to be free
     request = group.job.kind.next_request(group.request)
     return request is not None and not queues.cap_in_the_way(cluster, request, group.job.config.user)
 
 
 def current(cluster: ClusterState) -> Reservation | None:
-    """The reservation of the yard's claim, if that still holds."""
+    """Return the reservation for the cluster's claim, or None if that no longer holds. Nothing is changed.
+
+    When a review is due, it moves to other workers if those would at least halve the wait.
+    """
     claim = cluster.reservations.claim
     if claim is None or not may_reserve(cluster, claim.group) or cluster.order.head_of(claim.group) is not claim.group:
         return None
     kept = forecast(cluster, claim)
     if kept and len(claim.workers) == len(cluster.candidates(kept.request).suitable()):
         return kept
-    # A move gives up the room that it has gathered, on the word of estimates. So each one makes the next wait longer.
+    # A move gives up what has been gathered, on the word of estimates. So each move makes the next wait longer.
     if kept and cluster.now < claim.chosen_at + review_seconds(cluster) * 4 ** min(claim.moves, 10):
         return kept
     best = make(cluster, claim.group, claim.passed_by, claim.outlook, thorough=kept is not None)
@@ -85,7 +95,7 @@ def current(cluster: ClusterState) -> Reservation | None:
 
 
 def renew(cluster: ClusterState) -> Reservation | None:
-    """`standing`, for the pass. A lot whose claim no longer holds begins anew when it next reserves."""
+    """Return the `current` reservation for a cycle. A group whose claim no longer holds loses its seniority."""
     reserved = current(cluster)
     if reserved is None and cluster.reservations.claim:
         cluster.reservations.reservers.pop(cluster.reservations.claim.group, None)
@@ -93,19 +103,19 @@ def renew(cluster: ClusterState) -> Reservation | None:
 
 
 def _age_limit(cluster: ClusterState, group: TaskGroup) -> int | None:
-    """The last assignment that is older than the lot's reservation. None if it has yet to make one."""
+    """Return the last assignment that is older than the group's reservation, or None if it has yet to make one."""
     return cluster.reservations.reservers[group].last_assignment if group in cluster.reservations.reservers else None
 
 
 def displaces(cluster: ClusterState, group: TaskGroup, reserved: Reservation) -> bool:
-    """Whether a blocked lot is to be offered the reservation of another at once."""
+    """Return whether a blocked group is to be offered the reservation of another at once."""
     return (reserved.is_open or _age_limit(cluster, group) is None) and cluster.order.outranks(
         group, reserved.claim.group
     )
 
 
 def may_contest(cluster: ClusterState, group: TaskGroup, reserved: Reservation) -> bool:
-    """Whether a blocked lot would get the reservation of another, if its own turned out not to be open."""
+    """Return whether a blocked group would get the reservation of another, if its own turned out not to be open."""
     if group is reserved.claim.group or group.request.preemptible or cluster.now < cluster.reservations.next_contest_at:
         return False
     return reserved.is_open or (
@@ -129,16 +139,15 @@ def contest(cluster: ClusterState, contenders: list[TaskGroup], reserved: Reserv
 
 
 def offer(cluster: ClusterState, group: TaskGroup, reserved: Reservation | None) -> Reservation | None:
-    """The lot's own reservation if it can make one that is to replace the present one, or else the present one.
+    """Let the group try to reserve. Return its reservation if that replaces the present one, or else the present one.
 
-    One that keeps others out goes before an open one. Between two of a kind, the lot that outranks the other wins.
+    One that keeps others out goes before an open one. Between two that are alike, the group that outranks the other
+    wins.
     """
     if not group.queued:
         return reserved
-    made, reserver = (
-        first_of(cluster, [group]),
-        cluster.reservations.reservers.setdefault(group, Reserver(None, cluster.now)),
-    )
+    made = first_of(cluster, [group])
+    reserver = cluster.reservations.reservers.setdefault(group, Reserver(None, cluster.now))
     reserver.tried_at = cluster.now
     if made is None:
         reserver.last_assignment = None
@@ -157,7 +166,7 @@ def offer(cluster: ClusterState, group: TaskGroup, reserved: Reservation | None)
 
 
 def after_start(cluster: ClusterState, reserved: Reservation, group: TaskGroup) -> Reservation | None:
-    """Update the reservation after a task has started in its room.
+    """Update the reservation after a task has started on a reserved worker.
 
     If the task's time limit ends before the reserved start, nothing changes. A task with no limit that outranks the
     reservation counts as older than it.
@@ -173,6 +182,7 @@ def after_start(cluster: ClusterState, reserved: Reservation, group: TaskGroup) 
 
 
 def first_of(cluster: ClusterState, blocked: Iterable[TaskGroup]) -> Reservation | None:
+    """Return a new reservation for the first of these groups that can make one."""
     made = (make(cluster, group, set(), {}, thorough=False) for group in blocked if may_reserve(cluster, group))
     return next(filter(None, made), None)
 
@@ -180,24 +190,27 @@ def first_of(cluster: ClusterState, blocked: Iterable[TaskGroup]) -> Reservation
 def make(
     cluster: ClusterState, group: TaskGroup, passed_by: set[Key], outlook: Outlook, *, thorough: bool
 ) -> Reservation | None:
-    """None if waiting for slots to end would not let the lot start."""
+    """Reserve the workers on which the group could start soonest. Return None if no end of a task would let it start.
+
+    Unless it is `thorough`, it looks only at the workers that changed most recently.
+    """
     request = group.job.kind.next_request(group.request) or group.request
     suitable, count = cluster.candidates(request).suitable(), request.nodes or 1
     if len(suitable) == count == 1:
         return forecast(cluster, Claim(group, list(suitable.values()), cluster.now, passed_by))
     workers: Iterable[Worker] = suitable.values()
     if not thorough and len(suitable) > _FIRST_LOOK + count:
-        stirring = (suitable[name] for name in cluster.ledger.capacity_changes.latest_first() if name in suitable)
-        workers = islice(stirring, _FIRST_LOOK + count)
+        changed = (suitable[name] for name in cluster.ledger.capacity_changes.latest_first() if name in suitable)
+        workers = islice(changed, _FIRST_LOOK + count)
     workers = (each for each in workers if lifetime.lasts(cluster, each, group))
     choices = []
-    mates: dict[object, list[Worker]] = {}  # the choices that draw on each room and device
+    mates: dict[object, list[Worker]] = {}  # the choices that draw on each capacity and GPU
     for worker in sorted(
         (each for each in workers if _only_lacks_capacity(cluster, each, request)), key=lambda each: each.name
     ):
-        shared = (
-            (worker.capacity, *(gpu.uuid for gpu in worker.offer.gpus if request.gpu_count)) if request.nodes else ()
-        )
+        shared: list[object] = []  # what this worker's task would compete for with the rest of its gang
+        if request.nodes:
+            shared = [worker.capacity, *(gpu.uuid for gpu in worker.offer.gpus if request.gpu_count)]
         together = [*dict.fromkeys(mate for key in shared for mate in mates.get(key, ())), worker]
         if (start := _soonest(cluster, group, together, request, passed_by, outlook)) is not None:
             choices.append((start, worker.name, worker))
@@ -215,12 +228,15 @@ def _soonest(
     passed_by: set[Key],
     outlook: Outlook,
 ) -> float | None:
-    """Time limits do not age, so a review works out again only the workers that have changed."""
+    """Return when each of these workers could take one task with the request, or None if they never could.
+
+    Time limits do not age, so a review works out again only the workers that have changed.
+    """
     worker, is_alone = workers[-1], len(workers) == 1
     free, known = worker.free or filters.free_of(worker, cluster.settings), outlook.get(worker)
     if is_alone and known and known[0] is free and known[1] == request:
         return max(known[2], cluster.now)
-    if (freed := _free(cluster, group, workers, request, passed_by)) is None:
+    if (freed := _play_forward(cluster, group, workers, request, passed_by)) is None:
         return None
     if is_alone and all(slot.basis == "limit" and not slot.allocation.backlog for slot in freed[2]):
         outlook[worker] = free, request, freed[0]
@@ -228,7 +244,7 @@ def _soonest(
 
 
 def _only_lacks_capacity(cluster: ClusterState, worker: Worker, request: ResourceRequest) -> bool:
-    """A worker that refuses even with room is not worth keeping idle."""
+    """Return whether running tasks are all that is in the way. Otherwise the worker is not worth reserving."""
     settings = cluster.settings
     if filters.split_in_use(worker, request, settings) or filters.disk_pressure(worker, request, settings):
         return False
@@ -237,13 +253,14 @@ def _only_lacks_capacity(cluster: ClusterState, worker: Worker, request: Resourc
 
 
 def forecast(cluster: ClusterState, claim: Claim) -> Reservation | None:
+    """Work out when the claim's task can start on its workers. Return None if it no longer can."""
     request = claim.group.job.kind.next_request(claim.group.request) or claim.group.request
     suitable = cluster.candidates(request).suitable()
     for each in claim.workers:
         is_usable = suitable.get(each.name) is each and _only_lacks_capacity(cluster, each, request)
         if not (is_usable and lifetime.lasts(cluster, each, claim.group)):
             return None
-    if (freed := _free(cluster, claim.group, claim.workers, request, claim.passed_by)) is None:
+    if (freed := _play_forward(cluster, claim.group, claim.workers, request, claim.passed_by)) is None:
         return None
     start, last, slots, then = freed
     # A passer that may overrun opens no window for others, or each overrun would open the next, for ever.
@@ -254,9 +271,9 @@ def forecast(cluster: ClusterState, claim: Claim) -> Reservation | None:
 
 
 def _is_open(cluster: ClusterState, claim: Claim, request: ResourceRequest, slots: list[Slot]) -> bool:
-    """Whether the shape would still not fit if every task ended but the older ones that have no time limit.
+    """Return whether the request would still not fit if every task ended but the older ones with no time limit.
 
-    An idle replica is retired when its room is needed, so a replica stays only as long as the call that it runs.
+    An idle replica is retired when its resources are needed, so a replica stays only as long as the call that it runs.
     """
     age_limit = _age_limit(cluster, claim.group)
     if age_limit is None:
@@ -277,7 +294,7 @@ def _is_open(cluster: ClusterState, claim: Claim, request: ResourceRequest, slot
 
 
 def _guaranteed_use(cluster: ClusterState, group: TaskGroup) -> tuple[LedgerOverlay, set[Key]]:
-    """A sketch of what is not preemptible, and the attempts that the lot is not to wait for.
+    """Return an overlay of what is not preemptible, and the attempts that the group is not to wait for.
 
     A call that is larger than the task that submitted it reserves only the rest, and borrows its ancestors' CPUs.
     """
@@ -292,10 +309,14 @@ def _guaranteed_use(cluster: ClusterState, group: TaskGroup) -> tuple[LedgerOver
     return overlay, {each.key for each in lenders}
 
 
-def _free(
+def _play_forward(
     cluster: ClusterState, group: TaskGroup, workers: list[Worker], request: ResourceRequest, passed_by: set[Key]
 ) -> tuple[float, Slot | None, list[Slot], LedgerOverlay] | None:
-    """When all these workers have room, which slot ends last before that, all their slots, and their use by then."""
+    """Play the ends of tasks forward until each of these workers could take one task with the request.
+
+    Return None if that never happens. Otherwise return the time, the slot that ends last before it, all the workers'
+    slots, and what is in use by then.
+    """
     if not filters.within_splits(workers, request, cluster.settings):
         return None
     then, lenders = _guaranteed_use(cluster, group)
@@ -307,7 +328,8 @@ def _free(
     ]
     slots.sort(key=attrgetter("is_doubtful", "end"))
     lacking = [worker for worker in workers if not then.place(worker, request)]
-    fits, last = not lacking and then.all_fit(workers, request), None
+    fits = not lacking and then.all_fit(workers, request)
+    last: Slot | None = None
     for slot in slots:
         if fits and (last is None or slot.is_doubtful or slot.end > last.end):
             break
@@ -320,17 +342,18 @@ def _free(
 
 
 def _slots(cluster: ClusterState, allocation: Allocation, passed_by: set[Key]) -> Iterator[Slot]:
-    """Without a limit or an estimate, or past the estimate, a task is expected to take as long again."""
+    """Yield the allocation's guaranteed slots, each with its expected end.
+
+    Without a limit or an estimate, or past the estimate, a task is expected to take as long again as it has run.
+    """
     group, running = allocation.group, allocation.running
     kind = group.job.kind
     if allocation.written_off or group.request.preemptible or (kind.is_long_running and kind.is_kept_running()):
         return
     estimate, now = group.job.estimate_seconds, cluster.now
-    for key in (
-        running
-        if len(running) == allocation.attempts == allocation.slots
-        else islice(allocation.attempt_keys(), allocation.slots)
-    ):
+    all_run = len(running) == allocation.attempts == allocation.slots
+    keys = running if all_run else islice(allocation.attempt_keys(), allocation.slots)
+    for key in keys:
         began, passer = running.get(key, allocation.active_at), key in passed_by
         if limit := time_limits.of_attempt(allocation, key):
             yield Slot(allocation, key, began + limit if began + limit > now else now, "limit", passer)
@@ -341,18 +364,19 @@ def _slots(cluster: ClusterState, allocation: Allocation, passed_by: set[Key]) -
 
 
 def ends_in_time(cluster: ClusterState, reservation: Reservation, group: TaskGroup) -> bool:
+    """Return whether a task of the group that started now would be expected to end before the reserved start."""
     return (seconds := group.expected_seconds) is not None and cluster.now + seconds <= reservation.deadline
 
 
 def spare_cpus(reservation: Reservation) -> int:
-    """The most that it leaves on any of its workers."""
+    """Return the most CPUs that the reservation leaves over on any of its workers."""
     return max(map(reservation.then.free_cpus, reservation.claim.workers)) - reservation.request.cpus
 
 
 def allows(
     cluster: ClusterState, reservation: Reservation, group: TaskGroup, request: ResourceRequest, places: list[Place]
 ) -> bool:
-    """Whether these tasks of a lot that it binds may start without delaying it."""
+    """Return whether these tasks may be backfilled: whether they can start without delaying the reserved start."""
     if reservation.is_open:
         return True
     touched = {worker: None for place in places for worker in reservation.claim.touches(place)}

@@ -1,4 +1,4 @@
-"""The frame around the handlers: start-up, the passing of time, and the end of a step."""
+"""The frame around the handlers of events: start-up, the passing of time, and the work at the end of each step."""
 
 from taskyard.core.autoscale import scaling
 from taskyard.core.kinds import catalog
@@ -15,7 +15,7 @@ _SAVE_LEARNED_STATS_SECONDS = 5.0
 
 
 def restore(snapshot: Snapshot, now: float, seed: int = 0) -> ClusterState:
-    """The core as the last commit left it, with every worker away."""
+    """Return the cluster's state as the last commit left it, with no worker connected."""
     cluster = ClusterState(now, snapshot, seed)
     jobs = submission.reopen(cluster, snapshot.jobs)
     for record in snapshot.workers:
@@ -33,6 +33,7 @@ def restore(snapshot: Snapshot, now: float, seed: int = 0) -> ClusterState:
 
 
 def _restore_allocation(cluster: ClusterState, record: AllocationRecord) -> None:
+    """Put a stored allocation back into the ledger, with its slots and its assignments."""
     ledger, job = cluster.ledger, cluster.jobs[record.job]
     allocation = Allocation(
         record.id,
@@ -41,11 +42,9 @@ def _restore_allocation(cluster: ClusterState, record: AllocationRecord) -> None
         ledger.capacity(record.capacity),
         record.gpus,
         cluster.now,
-    )
-    allocation.written_off, allocation.replica, allocation.borrowed = (
-        record.written_off,
-        record.replica,
-        record.borrowed,
+        replica=record.replica,
+        borrowed=record.borrowed,
+        written_off=record.written_off,
     )
     ledger.add_allocation(allocation)
     ledger.charge(allocation, record.slots)
@@ -62,7 +61,10 @@ def _restore_allocation(cluster: ClusterState, record: AllocationRecord) -> None
 
 
 def advance(cluster: ClusterState, now: float) -> None:
-    """Begin a step. The effects of the last one must be on disk."""
+    """Begin a step: drop the jobs that have closed, set the clock, and run the timers that are due.
+
+    The effects of the last step must be on disk.
+    """
     for job in cluster.closed_jobs:
         submission.close(cluster, job)
     cluster.closed_jobs = []
@@ -71,7 +73,7 @@ def advance(cluster: ClusterState, now: float) -> None:
 
 
 def step(cluster: ClusterState) -> Effects:
-    """Place what can be placed, and hand over all that has happened since the last step."""
+    """End a step: place what can be placed, and return all that has happened since the last one."""
     catalog.before_cycle(cluster)
     dependencies.settle(cluster)
     lent = loans.settle(cluster)
@@ -82,15 +84,8 @@ def step(cluster: ClusterState) -> Effects:
     claim = cluster.reservations.claim
     catalog.after_cycle(cluster)
     preemption.end_making_way(cluster)
-    backlog.tend(cluster, newcomers=newcomers, openings=openings)
-    changes = cluster.effects.changes
-    for allocation in cluster.changed_allocations.values():
-        if allocation.attempts:
-            changes.allocations[allocation.id] = allocation.record()
-        else:
-            cluster.ledger.remove_allocation(allocation)
-            cluster.touch(allocation.group.job)
-            changes.allocations[allocation.id] = None
+    backlog.adjust(cluster, newcomers=newcomers, openings=openings)
+    _save_allocations(cluster)
     assigning.send_new(cluster)
     dependencies.settle(cluster)
     scaling.step(cluster, due=openings)
@@ -99,6 +94,30 @@ def step(cluster: ClusterState) -> Effects:
         cluster.effects.messages += cluster.early_recalls
         cluster.early_recalls = []
 
+    _save_jobs(cluster)
+    _save_counters_and_stats(cluster)
+    # A backlog or a loan may have taken the last tasks of a group that stood before others, or that kept them out.
+    if cluster.order.fresh or (claim and not claim.group.queued):
+        cluster.ask_for_next_pass()
+    cluster.changed_jobs, cluster.changed_allocations = {}, {}
+    effects, cluster.effects = cluster.effects, Effects(Changes(), [], [])
+    return effects
+
+
+def _save_allocations(cluster: ClusterState) -> None:
+    """Add the allocations that have changed to this step's changes, and remove those that have no attempts left."""
+    changes = cluster.effects.changes
+    for allocation in cluster.changed_allocations.values():
+        if allocation.attempts:
+            changes.allocations[allocation.id] = allocation.record()
+        else:
+            cluster.ledger.remove_allocation(allocation)
+            cluster.touch(allocation.group.job)
+            changes.allocations[allocation.id] = None
+
+
+def _save_jobs(cluster: ClusterState) -> None:
+    """Add the jobs that have changed to this step's changes, and note those that can now leave memory."""
     closing = submission.closable(cluster)
     for job in (cluster.changed_jobs | closing).values():
         config = None if job.config_saved else job.config
@@ -106,27 +125,29 @@ def step(cluster: ClusterState) -> Effects:
             job.id, dict(job.counts), job.id not in closing, config, job.tasks.take_changes(), job.finished
         )
         change.discard_values = job.id in closing and job.kind.discards_values
-        changes.jobs.append(change)
+        cluster.effects.changes.jobs.append(change)
         job.config_saved = True
+    cluster.closed_jobs = list(closing.values())
+
+
+def _save_counters_and_stats(cluster: ClusterState) -> None:
+    """Add the last ids to this step's changes if they have moved, and the statistics if they are due."""
+    changes = cluster.effects.changes
     if (counters := Counters(cluster.last_job, cluster.last_assignment, cluster.last_member)) != cluster.saved_counters:
         cluster.saved_counters = changes.counters = counters
     if changes.allocations and cluster.now >= cluster.stats.use_saved_at + _SAVE_USE_SECONDS:
-        cluster.stats.use_saved_at, changes.recent_use = cluster.now, cluster.ledger.shares.records()
-    if cluster.stats.has_learnt and "lessons" not in cluster.timers:
+        cluster.stats.use_saved_at = cluster.now
+        changes.recent_use = cluster.ledger.shares.records()
+    if cluster.stats.has_learnt and "learned stats" not in cluster.timers:
         _save_learned_stats(cluster)
-    # A backlog or a loan may have taken the last tasks of a lot that stood before others, or that kept them out.
-    if cluster.order.fresh or (claim and not claim.group.queued):
-        cluster.ask_for_next_pass()
-    cluster.closed_jobs = list(closing.values())
-    cluster.changed_jobs, cluster.changed_allocations = {}, {}
-    effects, cluster.effects = cluster.effects, Effects(Changes(), [], [])
-    return effects
 
 
 def _save_learned_stats(cluster: ClusterState) -> None:
+    """Add what the policies have learnt to this step's changes or, if it is too soon, set a timer."""
     if cluster.now < (due := cluster.stats.learned_saved_at + _SAVE_LEARNED_STATS_SECONDS):
-        cluster.timers.set("lessons", due, lambda: None)  # it only brings on a step
+        cluster.timers.set("learned stats", due, lambda: None)  # it only brings on a step
         return
     run_times = {user: dict(jobs) for user, jobs in cluster.order.run_times.recent.items()}
     cluster.effects.changes.learned_stats = LearnedStats(run_times, list(cluster.indexes.gpu_requests.counts.items()))
-    cluster.stats.has_learnt, cluster.stats.learned_saved_at = False, cluster.now
+    cluster.stats.has_learnt = False
+    cluster.stats.learned_saved_at = cluster.now

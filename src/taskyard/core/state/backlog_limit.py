@@ -7,11 +7,13 @@ from taskyard.model.configuration.settings import Backlog
 
 
 class BacklogLimit:
+    """Running sums of the workers' reported backlogs, from which the limit is worked out."""
+
     def __init__(self) -> None:
-        self._count = self._sum = self._squares = 0
+        self._count = self._sum = self._squares = 0  # of the backlogs that count
 
     def note(self, worker: Worker, backlog: int | None) -> None:
-        """None for a worker that takes no work, and so should not count."""
+        """Replace the worker's backlog in the sums. Pass None for one that takes no work, and should not count."""
         for value, sign in ((worker.reported_backlog, -1), (backlog, +1)):
             if value is not None:
                 self._count += sign
@@ -20,7 +22,7 @@ class BacklogLimit:
         worker.reported_backlog = backlog
 
     def value(self, settings: Backlog) -> int:
-        """The mean plus `sigma` standard deviations, within the bounds."""
+        """Return the limit: the mean backlog plus `sigma` standard deviations, within the settings' bounds."""
         if not self._count:
             return settings.min
         mean = self._sum // self._count

@@ -1,12 +1,15 @@
-"""The one account of who holds what. Only grants and releases change it, never a worker's report."""
+"""The ledger: the workers, and the one account of which task groups hold their resources.
 
-from collections import OrderedDict
-from collections.abc import Collection, Container, Iterable, Iterator
+Only grants and releases change that account, never a worker's report.
+"""
+
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
+from taskyard.core.state.change_log import ChangeLog
 from taskyard.core.state.fair_share import Amounts, Shares
 from taskyard.core.state.job import Job, K, TaskGroup, tally
 from taskyard.model.records import AllocationRecord, WorkerRecord
@@ -16,20 +19,21 @@ from taskyard.model.states import WorkerState
 from taskyard.model.units import WHOLE
 from taskyard.model.wire import Key, Peers
 
-GpuShares = tuple[tuple[str, int], ...]  # UUID and thousandths
+GpuShares = tuple[tuple[str, int], ...]  # each GPU's UUID, and the thousandths of it that one slot has
 _SPARE_NAMES = 16
 
 
 @dataclass(slots=True, eq=False)
 class Use:
-    """What is charged."""
+    """An amount of resources that is in use. CPUs, GPUs and named resources are in thousandths."""
 
     gpus: dict[str, int]  # by UUID
     cpus: int = 0
     mem_bytes: int = 0
-    resources: dict[str, int] = field(default_factory=dict)
+    resources: dict[str, int] = field(default_factory=dict)  # the named ones
 
     def charge(self, request: ResourceRequest, gpus: GpuShares, slots: int) -> None:
+        """Add the resources of this many slots or, with a negative number, take them away."""
         self.cpus += request.cpus * slots
         self.mem_bytes += request.mem_bytes * slots
         for name, count in request.resources:
@@ -40,54 +44,60 @@ class Use:
 
 @dataclass(slots=True, eq=False)
 class Capacity:
-    name: str
-    use: Use  # every room's `use.gpus` is the same dict: a device is charged across all rooms
+    """The CPUs, memory and named resources of one machine, which several workers may offer at once."""
+
+    name: str  # workers that give the same name share it
+    use: Use  # `use.gpus` is one dict for all capacities, since a GPU is charged across all of them
     guaranteed: Use  # the part of that which is not preemptible
-    queue_cpus: dict[str, int] = field(default_factory=dict)  # the firm CPUs, by queue
-    workers: dict[str, "Worker"] = field(default_factory=dict)
-    allocations: dict[int, "Allocation"] = field(default_factory=dict)
+    queue_cpus: dict[str, int] = field(default_factory=dict)  # the guaranteed CPUs, by queue
+    workers: dict[str, "Worker"] = field(default_factory=dict)  # those that offer it, by name
+    allocations: dict[int, "Allocation"] = field(default_factory=dict)  # those that are charged to it, by id
 
 
 class Free(NamedTuple):
-    """A worker's room at a glance, worked out once after each change and not once for each shape."""
+    """A summary of what a worker has free, worked out once after each change and not once for each request."""
 
-    cpus: int  # negative while a rule refuses whatever the shape
+    cpus: int  # negative while a filter refuses every request
     mem_bytes: int
-    largest_gpu_share: int
-    whole_gpus: int
-    gpus: tuple[int, ...]  # what is free of each
+    largest_gpu_share: int  # the most that is free of any one GPU
+    whole_gpus: int  # how many are wholly free
+    gpus: tuple[int, ...]  # what is free of each GPU
 
 
 @dataclass(slots=True, eq=False)
 class Worker:
+    """A worker that the server knows, whether or not it is connected."""
+
     name: str
-    record: WorkerRecord
-    offer: Offer
-    capacity: Capacity
-    heard_at: float
-    connected: bool = False
-    has_unread: bool = False  # reports of it wait for a busy server to take them in
-    leaving: bool = False
+    record: WorkerRecord  # the part that is saved
+    offer: Offer  # the resources and labels that it has
+    capacity: Capacity  # where its tasks are charged
+    heard_at: float  # when its last message came
+    connected: bool = False  # whether it has a link to the server now
+    has_unread: bool = False  # reports from it are waiting for a busy server to take them in
+    leaving: bool = False  # it has said that it is shutting down
     has_slices: bool = False  # some of the GPUs that it offers are MIG slices
     outdated: bool = False  # it speaks another protocol, and is attached only to finish what it holds
-    ends_at: float | None = None  # known once it has attached
-    load: Load | None = None
+    ends_at: float | None = None  # the end of its lifetime, if it has one; known once it has attached
+    load: Load | None = None  # the memory, disk and GPU use that it last reported
+    # Its own, by group and place.
     allocations: dict[tuple[TaskGroup, "Place"], "Allocation"] = field(default_factory=dict)
-    slots: int = 0  # the sum over its lanes and the holds on it
-    free: Free | None = None  # None until it is asked for
-    kind: int = 0  # ready workers of one kind differ, for suitability, only in their names; 0 while not ready
-    backlog: int = 0  # by `backlog.metric`, as the last step left it
-    reported_backlog: int | None = None  # as its last report left it; None while it does not count towards the limit
-    report_number: int = 0  # among the reports of all workers
-    round_trip_seconds: float = 0.0
-    strays: set[Key] = field(default_factory=set)  # it runs these, and the ledger does not know them
+    slots: int = 0  # the sum over its allocations and the nominations on it
+    free: Free | None = None  # a cache, which is None until `filters.free_of` fills it
+    profile: int = 0  # ready workers with one number suit the same requests, but for their names; 0 while not ready
+    backlog: int = 0  # its backlog in the unit of `backlog.metric`, as the last step left it
+    reported_backlog: int | None = None  # the same as of its last report; None while it does not count
+    report_number: int = 0  # the number of its last report, among the reports of all workers
+    round_trip_seconds: float = 0.0  # to the server and back, as it measures that
+    strays: set[Key] = field(default_factory=set)  # attempts that it runs, and that the ledger does not know
     unsent_limits: set[Key] = field(default_factory=set)  # attempts whose time limit changed while it was away
     quarantine: str = ""  # why it is quarantined, while it is
-    quarantines: int = 0
+    quarantines: int = 0  # how often it has been quarantined, which lengthens the next time
     shunned: frozenset[str] = frozenset()  # the users for whom alone it is quarantined
 
     @property
     def state(self) -> WorkerState:
+        """The state that users see, which says whether it takes new tasks."""
         if not self.connected:
             return WorkerState.UNREACHABLE
         if self.outdated:
@@ -99,54 +109,60 @@ class Worker:
 
 @dataclass(slots=True, eq=False)
 class Allocation:
-    """The equal slots that one lot has on one worker, and the attempts that may use them.
+    """The equal slots that one task group has on one worker, and the attempts that may use them.
 
-    The slots are interchangeable, so the worker only needs their number, and the server never needs to know which
-    attempt has which: it keeps `slots <= attempts`, and the worker never runs more than either.
+    A slot is the resources for one attempt at a time. The slots are interchangeable, so the worker only needs their
+    number, and the server never needs to know which attempt has which: it keeps `slots <= attempts`, and the worker
+    never runs more than either.
     """
 
-    id: int
+    id: int  # that of its first assignment
     group: TaskGroup
     worker: Worker
     capacity: Capacity  # what it was charged to, even if the worker returns with another
-    gpus: GpuShares
+    gpus: GpuShares  # the GPUs that all its slots use
     active_at: float  # when a slot was last granted, or an attempt last ended
-    replica: Key | None = None  # that its calls go to
+    replica: Key | None = None  # the replica that its calls go to, if they need a context
     borrowed: bool = False  # its CPUs are on loan from the task that submitted it, and so are not charged
-    unlent_cpus: int = 0  # the part of each borrowed slot that no loan covers, which is charged; loans.py keeps it
-    slots: int = 0
-    assignments: dict[int, "Assignment"] = field(default_factory=dict)  # oldest first
-    attempts: int = 0  # the sum over its assignments: sent, held or running
-    running: dict[Key, float] = field(default_factory=dict)  # since when
-    stopping: set[Key] = field(default_factory=set)  # asked, on this link, to make way or to follow a peer
-    peers: Peers | None = None  # for its next assignment
-    written_off: bool = False  # its worker was silent for `lost_after`
+    unlent_cpus: int = 0  # the part of each borrowed slot that no loan covers, which is charged
+    slots: int = 0  # how many attempts may run at once
+    assignments: dict[int, "Assignment"] = field(default_factory=dict)  # by id, oldest first
+    attempts: int = 0  # the sum over its assignments: on their way, in the backlog or running
+    running: dict[Key, float] = field(default_factory=dict)  # the attempts that have started, and when
+    # The attempts that its worker was told, on the present link, to stop.
+    stopping: set[Key] = field(default_factory=set)
+    peers: Peers | None = None  # the other workers of a gang, for its next assignment
+    written_off: bool = False  # its worker was silent for `lost_after`, so its attempts count as lost
 
     @property
     def backlog(self) -> int:
+        """How many of its attempts wait on the worker for one of its slots."""
         return self.attempts - self.slots
 
     @property
     def place(self) -> "Place":
+        """Where its slots are."""
         return Place(self.worker, self.capacity, self.gpus, self.replica, self.borrowed)
 
     @property
     def request(self) -> ResourceRequest:
-        """What each slot is charged."""
+        """What each slot is charged, which leaves out borrowed CPUs."""
         return replace(self.group.request, cpus=self.unlent_cpus) if self.borrowed else self.group.request
 
     def attempt_keys(self) -> Iterator[Key]:
-        """In the order in which they start."""
+        """Yield the keys of its attempts, in the order in which they start."""
         return ((each.id, position) for each in self.assignments.values() for position in positions(each.positions))
 
     @property
     def gpu_ids(self) -> tuple[str, ...]:
+        """Its GPUs, by the ids that its worker uses for them."""
         if not self.gpus:
             return ()
         ids = {gpu.uuid: gpu.id for gpu in self.worker.offer.gpus}
         return tuple(ids.get(uuid, uuid) for uuid, _ in self.gpus)
 
     def record(self) -> AllocationRecord:
+        """Return the allocation in the form in which it is stored."""
         return AllocationRecord(
             id=self.id,
             job=self.group.job.id,
@@ -164,17 +180,19 @@ class Allocation:
 
 @dataclass(slots=True, eq=False)
 class Assignment:
-    id: int
+    """Some attempts that were sent to an allocation in one message. Its id and a position name one attempt."""
+
+    id: int  # never reused, so that late and repeated messages are harmless
     allocation: Allocation
-    number: int  # which try this is for each of its tasks
-    positions: Spans  # those whose end is unknown
+    number: int  # which attempt this is for each of its tasks, from 1
+    positions: Spans  # the tasks whose attempt has not been accounted for
     first: int = -1  # the position that it began with; not saved
     was_recalled: bool = False  # the server has asked for some of it back; not saved
     given_back: tuple[Span, ...] = ()  # those that its worker returned without starting them; not saved
 
 
 class Place(NamedTuple):
-    """Where one task goes."""
+    """Where one task goes. The fields mean the same as those of `Allocation`."""
 
     worker: Worker
     capacity: Capacity
@@ -185,74 +203,50 @@ class Place(NamedTuple):
 
 @dataclass(slots=True, eq=False)
 class Nomination:
-    """Room that is charged to a lot while preemptible tasks leave it. It is not saved: a pass makes it anew."""
+    """Resources that are charged to a task group while the tasks that it preempted stop.
 
-    group: TaskGroup
-    places: list[Place]
+    It is not saved: after a restart, the first cycle makes it anew.
+    """
 
-
-class ChangeLog:
-    """Which workers changed, so that a reader's work is in proportion to the changes and not to the workers."""
-
-    def __init__(self) -> None:
-        self.version = 0
-        self._versions: OrderedDict[str, int] = OrderedDict()
-
-    def note(self, name: str) -> None:
-        self.version += 1
-        self._versions[name] = self.version
-        self._versions.move_to_end(name)
-
-    def __len__(self) -> int:
-        return len(self._versions)
-
-    def keep_only(self, names: Container[str]) -> None:
-        """A reader that is behind will never hear of the others."""
-        self._versions = OrderedDict(each for each in self._versions.items() if each[0] in names)
-
-    def latest_first(self) -> Iterator[str]:
-        return reversed(self._versions)
-
-    def since(self, version: int) -> list[str]:
-        names = []
-        for name, changed in reversed(self._versions.items()):
-            if changed <= version:
-                break
-            names.append(name)
-        return names
+    group: TaskGroup  # whose next tasks will start there
+    places: list[Place]  # one for each task
 
 
 class Ledger:
+    """The workers and what is allocated on them, with the indexes and change logs that scheduling needs."""
+
     def __init__(self, shares: Shares) -> None:
-        self.shares = shares
-        self.workers: dict[str, Worker] = {}
-        self.owners: dict[str, int] = {}  # how many workers serve only this user, or shun them
-        self.capacities: dict[str, Capacity] = {}
-        self.assignments: dict[int, Assignment] = {}
-        self.nominations: dict[Nomination, None] = {}  # oldest first
-        self.preemptible_slots = 0
-        self._job_allocations: dict[int, dict[int, Allocation]] = {}
-        self.replica_slots: dict[Key, int] = {}  # of calls, by the replica that they go to
-        self.gpu_use: dict[str, int] = {}
-        self.guaranteed_gpu_use: dict[str, int] = {}
-        self.gpu_workers: dict[str, dict[str, Worker]] = {}  # who offers each device
-        self.gpu_allocations: dict[str, dict[int, Allocation]] = {}  # who holds each device
-        self.open: set[str] = set()  # the connected workers with any CPU free
+        self.shares = shares  # the same charges, by queue and user
+        self.workers: dict[str, Worker] = {}  # by name
+        self.owners: dict[str, int] = {}  # for each user, how many workers serve only them or are quarantined for them
+        self.capacities: dict[str, Capacity] = {}  # by name
+        self.assignments: dict[int, Assignment] = {}  # by id
+        self.nominations: dict[Nomination, None] = {}  # used as a set, oldest first
+        self.preemptible_slots = 0  # how many there are in the whole cluster
+        self._job_allocations: dict[int, dict[int, Allocation]] = {}  # by the id of the job, and then their own
+        self.replica_slots: dict[Key, int] = {}  # how many slots of calls go to each replica
+        self.gpu_use: dict[str, int] = {}  # the thousandths that are charged of each GPU, by UUID
+        self.guaranteed_gpu_use: dict[str, int] = {}  # the part of that which is not preemptible
+        self.gpu_workers: dict[str, dict[str, Worker]] = {}  # the workers that offer each GPU
+        self.gpu_allocations: dict[str, dict[int, Allocation]] = {}  # the allocations that hold each GPU
+        self.open: set[str] = set()  # the names of the connected workers with any CPU free
         self.roster = ChangeLog()  # changes to what a worker could ever take
         self.capacity_changes = ChangeLog()  # those, and changes to what it can take now
         self.openings = ChangeLog()  # of those, the ones that could let a blocked task start
-        self._kinds: dict[object, int] = {}  # the number of each kind that some worker has
-        self._kind_keys: dict[int, object] = {}  # the reverse
-        self._kind_sizes: dict[int, int] = {}  # how many workers have each
-        self._last_kind = 0  # numbers are never reused, since caches remember them
-        self._totals = (0, (0, 0, 0))  # and the version of the roster that they are of
+        self._profiles: dict[object, int] = {}  # the number of each profile that some worker has
+        self._profile_keys: dict[int, object] = {}  # the reverse
+        self._profile_sizes: dict[int, int] = {}  # how many workers have each
+        self._last_profile = 0  # numbers are never reused, since caches remember them
+        self._totals = (0, (0, 0, 0))  # the version of the roster, and the answer of `totals` for it
 
     def capacity(self, name: str) -> Capacity:
+        """Return the capacity with this name, and make it if there is none."""
         if name not in self.capacities:
             self.capacities[name] = Capacity(name, Use(self.gpu_use), Use(self.guaranteed_gpu_use))
         return self.capacities[name]
 
     def add_worker(self, worker: Worker) -> None:
+        """List a worker, with the capacity and the GPUs that it offers."""
         worker.capacity = self.capacity(worker.offer.capacity)
         self.workers[worker.name] = worker.capacity.workers[worker.name] = worker
         worker.has_slices = any(gpu.is_slice for gpu in worker.offer.gpus)
@@ -262,6 +256,7 @@ class Ledger:
         self.reconsider(worker)
 
     def remove_worker(self, worker: Worker) -> None:
+        """Stop listing a worker. Its allocations are not touched."""
         del self.workers[worker.name], worker.capacity.workers[worker.name]
         self._count_owners(worker, -1)
         for gpu in worker.offer.gpus:
@@ -270,42 +265,48 @@ class Ledger:
         self.reconsider(worker)
 
     def _count_owners(self, worker: Worker, sign: int) -> None:
+        """Add the worker to `owners` or, with a negative sign, take it out."""
         ownership = worker.record.ownership
         for user in worker.shunned if ownership.serves_all else (ownership.user,):
             tally(self.owners, user, sign)
 
     def shun(self, worker: Worker, users: frozenset[str]) -> None:
+        """Set the users for whom the worker is quarantined."""
         self._count_owners(worker, -1)
         worker.shunned = users
         self._count_owners(worker, +1)
         self.reconsider(worker)
 
     def reconsider(self, worker: Worker) -> None:
+        """Record that the tasks which this worker could ever take may have changed."""
         self.roster.note(worker.name)
-        offer, is_ready = worker.offer, worker.state is WorkerState.READY and worker.load and not worker.strays
-        sizes = offer.cpus, offer.mem_bytes, *((gpu.mem_bytes, gpu.is_slice) for gpu in offer.gpus)
-        kind = sizes, frozenset(offer.labels.items()), frozenset(offer.resources.items()), offer.python, offer.automatic
-        users = None if worker.record.ownership.serves_all else worker.record.ownership.user
+        offer, ownership = worker.offer, worker.record.ownership
         is_listed = self.workers.get(worker.name) is worker
-        self._set_kind(worker, (users, worker.shunned, kind) if is_ready and is_listed else None)
+        is_ready = worker.state is WorkerState.READY and worker.load and not worker.strays
+        sizes = offer.cpus, offer.mem_bytes, *((gpu.mem_bytes, gpu.is_slice) for gpu in offer.gpus)
+        traits = frozenset(offer.labels.items()), frozenset(offer.resources.items()), offer.python, offer.automatic
+        users = None if ownership.serves_all else ownership.user, worker.shunned
+        self._set_profile(worker, (users, sizes, traits) if is_ready and is_listed else None)
         self.touch(worker, opening=True)
         if not is_listed:
             self.open.discard(worker.name)
 
-    def _set_kind(self, worker: Worker, key: object) -> None:
-        """Give the worker the number of this kind, or 0 for None. A kind is forgotten once no worker has it."""
-        if key is not None and key not in self._kinds:
-            self._last_kind += 1
-            self._kinds[key], self._kind_keys[self._last_kind] = self._last_kind, key
-        old, worker.kind = worker.kind, self._kinds.get(key, 0)
-        if worker.kind:
-            tally(self._kind_sizes, worker.kind, +1)
+    def _set_profile(self, worker: Worker, key: object) -> None:
+        """Give the worker the number of this profile, or 0 for None. A profile that no worker has is forgotten."""
+        if key is not None and key not in self._profiles:
+            self._last_profile += 1
+            self._profiles[key], self._profile_keys[self._last_profile] = self._last_profile, key
+        old = worker.profile
+        worker.profile = self._profiles.get(key, 0)
+        if worker.profile:
+            tally(self._profile_sizes, worker.profile, +1)
         if old:
-            tally(self._kind_sizes, old, -1)
-            if old not in self._kind_sizes:
-                del self._kinds[self._kind_keys.pop(old)]
+            tally(self._profile_sizes, old, -1)
+            if old not in self._profile_sizes:
+                del self._profiles[self._profile_keys.pop(old)]
 
     def touch(self, worker: Worker, *, opening: bool) -> None:
+        """Record that what this worker can take now has changed. `opening` says that it may take more than before."""
         self.capacity_changes.note(worker.name)
         if opening:
             self.openings.note(worker.name)
@@ -316,22 +317,22 @@ class Ledger:
             self.open.discard(worker.name)
 
     def allocations_of(self, job: Job) -> dict[int, Allocation]:
+        """Return the job's allocations, by id."""
         return self._job_allocations.get(job.id, {})
 
     def add_allocation(self, allocation: Allocation) -> None:
-        allocation.worker.allocations[allocation.group, allocation.place] = allocation.capacity.allocations[
-            allocation.id
-        ] = allocation
+        """Enter a new allocation into every index. Nothing is charged yet."""
+        allocation.worker.allocations[allocation.group, allocation.place] = allocation
+        allocation.capacity.allocations[allocation.id] = allocation
         allocation.group.job.allocations[allocation.id] = allocation
         self._job_allocations.setdefault(allocation.group.job.id, {})[allocation.id] = allocation
         for uuid, _ in allocation.gpus:
             self.gpu_allocations.setdefault(uuid, {})[allocation.id] = allocation
 
     def remove_allocation(self, allocation: Allocation) -> None:
-        del (
-            allocation.worker.allocations[allocation.group, allocation.place],
-            allocation.capacity.allocations[allocation.id],
-        )
+        """Take an allocation that has no slots left out of every index."""
+        del allocation.worker.allocations[allocation.group, allocation.place]
+        del allocation.capacity.allocations[allocation.id]
         del allocation.group.job.allocations[allocation.id]
         _discard(self._job_allocations, allocation.group.job.id, allocation.id)
         for uuid, _ in allocation.gpus:
@@ -339,18 +340,20 @@ class Ledger:
         self._drop_if_unused(allocation.capacity)
 
     def charge(self, allocation: Allocation, slots: int) -> None:
-        """Grant slots to the lane or, with a negative number, release them."""
+        """Grant slots to the allocation or, with a negative number, release them."""
         allocation.slots += slots
-        self._book(allocation.group, allocation.request, allocation, slots)
+        self._charge_slots(allocation.group, allocation.request, allocation, slots)
         if allocation.replica:
             tally(self.replica_slots, allocation.replica, slots)
 
-    def charge_nomination(self, hold: Nomination, sign: int) -> None:
-        hold.group.nominations += sign * len(hold.places)
-        for place in hold.places:
-            self._book(hold.group, hold.group.request, place, sign)
+    def charge_nomination(self, nomination: Nomination, sign: int) -> None:
+        """Charge a nomination's places to its group or, with a negative sign, release them."""
+        nomination.group.nominations += sign * len(nomination.places)
+        for place in nomination.places:
+            self._charge_slots(nomination.group, nomination.group.request, place, sign)
 
-    def _book(self, group: TaskGroup, request: ResourceRequest, where: Allocation | Place, slots: int) -> None:
+    def _charge_slots(self, group: TaskGroup, request: ResourceRequest, where: Allocation | Place, slots: int) -> None:
+        """Enter slots into every account: the worker's, the job's, the capacity's and the fair shares."""
         capacity, gpus = where.capacity, where.gpus
         where.worker.slots += 0 if request.replica else slots  # a replica and its call are one task
         group.job.slots += slots
@@ -371,7 +374,7 @@ class Ledger:
         return [name for name in names if name not in self.workers]
 
     def totals(self) -> Amounts:
-        """The CPUs, memory and GPUs of the whole cluster."""
+        """Return the CPUs, memory and GPUs of the whole cluster."""
         if self._totals[0] != self.roster.version:
             capacities = [
                 [worker.offer for worker in capacity.workers.values()]
@@ -384,7 +387,7 @@ class Ledger:
         return self._totals[1]
 
     def sharers(self, capacity: Capacity, uuids: Iterable[str]) -> Iterable[Worker]:
-        """The workers that offer this room or any of these devices."""
+        """Return the workers that offer this capacity or any of these GPUs."""
         workers = capacity.workers
         for uuid in uuids:
             workers = workers | self.gpu_workers.get(uuid, {})
@@ -395,7 +398,7 @@ class Ledger:
         return self.sharers(worker.capacity, (gpu.uuid for gpu in worker.offer.gpus))
 
     def allocations_in_the_way(self, worker: Worker) -> Iterable[Allocation]:
-        """The lanes that hold anything that this worker offers."""
+        """Return the allocations that hold anything that this worker offers."""
         allocations = worker.capacity.allocations
         for gpu in worker.offer.gpus:
             allocations = allocations | self.gpu_allocations.get(gpu.uuid, {})
@@ -406,9 +409,9 @@ class Ledger:
             del self.capacities[capacity.name]
 
 
-def _discard(by_device: dict[K, dict[Any, Any]], uuid: K, key: object) -> None:
-    """Remove one entry of a device, and the device with its last. An offer may list a device twice."""
-    entries = by_device.get(uuid, {})
+def _discard(tables: dict[K, dict[Any, Any]], name: K, key: object) -> None:
+    """Remove one entry from a table of tables, and the inner table with its last. An offer may list a GPU twice."""
+    entries = tables.get(name, {})
     entries.pop(key, None)
     if not entries:
-        by_device.pop(uuid, None)
+        tables.pop(name, None)

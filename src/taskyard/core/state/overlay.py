@@ -1,4 +1,4 @@
-"""A scratch copy of the ledger, for asking what would fit. It copies only what it is asked about."""
+"""A scratch copy of the ledger, for asking what would fit if some tasks started or ended."""
 
 from collections.abc import Iterable
 
@@ -12,14 +12,16 @@ _NO_GPUS = frozenset[str]()
 
 
 class LedgerOverlay:
+    """Charges that lie on top of the ledger's and leave it unchanged. It copies only what it is asked about."""
+
     def __init__(self, ledger: Ledger, settings: Settings, *, guaranteed: bool = False, borrows: bool = False) -> None:
-        """With `firm`, preemptible tasks are left out. `borrows` lifts the task limit, which a loan is not under."""
+        """With `guaranteed`, leave preemptible tasks out. With `borrows`, lift the task limit, as a loan does."""
         self._settings, self._guaranteed, self._borrows = settings, guaranteed, borrows
-        self._real_gpus = ledger.guaranteed_gpu_use if guaranteed else ledger.gpu_use
-        self._capacities: dict[Capacity, Use] = {}
-        self._gpus: dict[str, int] = {}
-        self._copied_gpus: set[str] = set()
-        self._spare_slots: dict[Worker, int] = {}
+        self._real_gpus = ledger.guaranteed_gpu_use if guaranteed else ledger.gpu_use  # the ledger's use of each GPU
+        self._capacities: dict[Capacity, Use] = {}  # what is in use of each capacity that was asked about
+        self._gpus: dict[str, int] = {}  # likewise for GPUs, by UUID
+        self._copied_gpus: set[str] = set()  # the GPUs that were asked about, since `_gpus` drops a zero
+        self._spare_slots: dict[Worker, int] = {}  # what each worker's task limit leaves
 
     def _copy_gpus(self, uuids: Iterable[str]) -> None:
         for uuid in uuids:
@@ -28,22 +30,23 @@ class LedgerOverlay:
                 self._gpus[uuid] = self._real_gpus.get(uuid, 0)
 
     def _use(self, capacity: Capacity) -> Use:
+        """Return the overlay's own copy of what is in use of this capacity."""
         if capacity not in self._capacities:
             real = capacity.guaranteed if self._guaranteed else capacity.use
             self._capacities[capacity] = Use(self._gpus, real.cpus, real.mem_bytes, dict(real.resources))
         return self._capacities[capacity]
 
     def _spare(self, worker: Worker) -> int:
-        """How many more tasks its limit allows."""
+        """Return how many more tasks the worker's task limit allows."""
         if worker not in self._spare_slots:
             slots = filters.guaranteed_slots(worker) if self._guaranteed else worker.slots
             self._spare_slots[worker] = filters.max_tasks(worker, self._settings) - slots
         return self._spare_slots[worker]
 
     def charge(self, request: ResourceRequest, where: Allocation | Place, slots: int) -> None:
-        self._spare_slots[where.worker] = self._spare(where.worker) - (
-            0 if request.replica and not request.cpus else slots
-        )
+        """Add slots in this place or, with a negative number, take them away."""
+        tasks = 0 if request.replica and not request.cpus else slots  # a replica and its call are one task
+        self._spare_slots[where.worker] = self._spare(where.worker) - tasks
         if where.gpus:
             self._copy_gpus(uuid for uuid, _ in where.gpus)
         self._use(where.capacity).charge(request, where.gpus, slots)
@@ -52,8 +55,9 @@ class LedgerOverlay:
         return worker.offer.cpus - self._use(worker.capacity).cpus
 
     def place(self, worker: Worker, request: ResourceRequest) -> Place | None:
-        """Where on the worker the shape would go. Nothing is charged."""
-        use, outside, has_gpus = self._use(worker.capacity), _NO_GPUS, request.gpu_count
+        """Return where on the worker the request would go, or None if it does not fit. Nothing is charged."""
+        use, has_gpus = self._use(worker.capacity), request.gpu_count
+        outside = _NO_GPUS
         if has_gpus:
             self._copy_gpus(gpu.uuid for gpu in worker.offer.gpus)
             outside = filters.unavailable_gpus(worker, self._settings)
@@ -63,7 +67,7 @@ class LedgerOverlay:
         return Place(worker, worker.capacity, gpus or ())
 
     def all_fit(self, workers: Iterable[Worker], request: ResourceRequest) -> bool:
-        """Whether each of the workers could take one at the same time."""
+        """Return whether each of the workers could take one task with this request at the same time."""
         places, fit = [], True
         for worker in workers:
             if (place := self.place(worker, request)) is None:
@@ -76,7 +80,7 @@ class LedgerOverlay:
         return fit
 
     def take_all(self, places: list[Place], request: ResourceRequest) -> bool:
-        """Charge the shape to exactly these places, if they all have room for it."""
+        """Charge the request to exactly these places if it fits in all of them, and return whether it did."""
         for place in places:
             self.charge(request, place, +1)
         if all(self._is_within_offer(place, request) for place in places):
@@ -86,6 +90,7 @@ class LedgerOverlay:
         return False
 
     def _is_within_offer(self, place: Place, request: ResourceRequest) -> bool:
+        """Return whether the worker offers all that is charged to it, of what the request uses."""
         use, offer = self._capacities[place.capacity], place.worker.offer
         return (
             use.cpus <= offer.cpus
