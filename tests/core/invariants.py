@@ -113,12 +113,12 @@ def _validate_calls(cluster):
     assert cluster.ledger.replica_slots == calls and set(calls.values()) <= {1}, "contexts: a replica runs one call"
     for allocation in allocations:
         job = allocation.group.job
-        assert bool(allocation.replica) == bool(job.context), "contexts: a call without its replica"
-        assert not job.context or job.context.id in cluster.replicas.contexts, "contexts: closed under a call"
+        assert bool(allocation.replica) == bool(job.kind.served_by), "contexts: a call without its replica"
+        context = job.kind.served_by
+        assert not context or context in cluster.replicas.contexts, "contexts: closed under a call"
         if allocation.replica and (holder := cluster.ledger.assignments.get(allocation.replica[0])):
-            assert (holder.allocation.worker, holder.allocation.group.job) == (allocation.worker, job.context), (
-                "contexts: another's replica"
-            )
+            found = holder.allocation.worker, holder.allocation.group.job.id
+            assert found == (allocation.worker, context), "contexts: another's replica"
         assert 0 <= allocation.unlent_cpus <= allocation.group.request.cpus * allocation.borrowed, (
             "loans: a charge past what a call needs"
         )

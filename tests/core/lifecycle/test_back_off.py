@@ -1,3 +1,5 @@
+"""The growing pause that retries, quarantine and pools share."""
+
 from taskyard.model.back_off import BackOff
 
 

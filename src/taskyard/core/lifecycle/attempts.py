@@ -13,11 +13,10 @@ from taskyard.core.state.ledger import Allocation, Assignment, Worker
 from taskyard.model import task_status
 from taskyard.model.records import Attempt, Charge
 from taskyard.model.spans import Span, positions
-from taskyard.model.states import UNSTARTED, Cause, Rerun, State, attempt_state
+from taskyard.model.states import Cause, Rerun, attempt_state
 from taskyard.model.task_status import TaskStatus
 from taskyard.model.wire import Ended, Key, Recall, Started
 
-MAX_RERUNS = retries.MAX_RERUNS
 _ESTIMATE_DECAY = 0.8  # the share of their weight that earlier run times keep, each time that another comes
 
 
@@ -42,7 +41,7 @@ def started(cluster: ClusterState, assignment: Assignment, report: Started) -> N
         cluster.send(allocation.worker, Recall(assignment.id, [(position, position + 1)], stop=True))
     elif old.pending.requeues:
         cluster.send(allocation.worker, Recall(assignment.id, [(position, position + 1)], True, Cause.REQUEUED))
-    elif job.nodes and not old.is_with_worker:
+    elif job.kind.starts_together and not old.is_with_worker:
         allocation.stopping.add(report.key)
         detail = "its peers were stopped while its worker was silent"
         cluster.send(allocation.worker, Recall(assignment.id, [(position, position + 1)], True, Cause.DIED, detail))
@@ -78,7 +77,7 @@ def ended(cluster: ClusterState, assignment: Assignment, end: Ended) -> None:
         quarantine.launch_failed(cluster, job, allocation.worker)
     elif end.cause not in (Cause.DIED, Cause.INTERNAL_ERROR):
         quarantine.launched(cluster, job, allocation.worker)
-    if end.cause in (Cause.EXITED, Cause.TIME_LIMIT) and not job.config.replicas:
+    if end.cause in (Cause.EXITED, Cause.TIME_LIMIT) and not job.kind.is_long_running:
         _update_run_time_estimate(cluster, job, end.seconds, end.count)
     handbacks.forget(job, position)
     state = attempt_state(end.cause, end.exit_code)
@@ -101,10 +100,7 @@ def ended(cluster: ClusterState, assignment: Assignment, end: Ended) -> None:
     for outcome in outcomes[known:]:
         outcome.detail, outcome.blobs = end.detail, end.blobs
         outcome.values = end.values[outcome.start - position : outcome.stop - position]
-    if job.config.replicas and not was_running and state is State.FAILED:
-        is_tried_elsewhere = end.cause is Cause.LAUNCH_FAILED and job.tasks.at(position).state in UNSTARTED
-        if not is_tried_elsewhere:
-            job.failed_load = end
+    job.kind.on_attempt_end(end, was_running=was_running)
 
 
 def _update_run_time_estimate(cluster: ClusterState, job: Job, seconds: float, count: int) -> None:
@@ -134,7 +130,7 @@ def returned(cluster: ClusterState, assignment: Assignment, spans: list[Span]) -
     allocation = assignment.allocation
     job = allocation.group.job
     spans = [part for span in spans for part in assignment.positions.within(*span)]
-    if job.nodes:
+    if job.kind.starts_together:
         _end_refused_gang_tasks(cluster, assignment, spans)
         spans = [part for span in spans for part in assignment.positions.within(*span)]
     if allocation.stopping:

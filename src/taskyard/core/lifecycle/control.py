@@ -76,10 +76,8 @@ def cancel(cluster: ClusterState, selection: Selection, request: api.Cancel) -> 
     """Cancel the selected tasks, or only those of them that have not started."""
     result = on_each(cluster, selection, partial(task_control.cancel, only_waiting=request.waiting))
     for job, _ in open_jobs(cluster, selection):
-        if job.nodes and selection[job.id] and result.changed:
-            result.notices.append(f"job {job.id} is a --nodes job, so its other tasks end too")
-        elif job.config.replicas and job.config.accepting:
-            result.notices.append(f"job {job.id} is a context, which is loaded again if a call needs it")
+        if notice := job.kind.cancel_notice(has_cancelled=bool(selection[job.id] and result.changed)):
+            result.notices.append(notice)
         elif job.config.accepting and not selection[job.id]:
             result.notices.append(f"job {job.id} stays open, since the program that submits its calls is still running")
     return result

@@ -8,7 +8,6 @@ succeeded stays in memory while any of its parents does.
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 
-from taskyard.core.kinds import gangs
 from taskyard.core.state.cluster import ClusterState
 from taskyard.core.state.job import Job, Watchers, tally
 from taskyard.model import task_status
@@ -68,7 +67,7 @@ def _outcome_of(parent_task: TaskStatus) -> DependencyState:
 def _set_state(cluster: ClusterState, child: Job, dependency: Dependency, new: DependencyState) -> None:
     """Change and save the state of a dependency, unless it is met, or is broken and its job cannot be restored."""
     old = dependency.dependency_state
-    if old in (new, DependencyState.MET) or (old is DependencyState.BROKEN and not can_be_restored(cluster, child)):
+    if old in (new, DependencyState.MET) or (old is DependencyState.BROKEN and not child.kind.can_be_restored()):
         return
     tally(child.unmet, old, -1)
     tally(child.unmet, new, +1)
@@ -90,18 +89,6 @@ def catch_up(cluster: ClusterState, job: Job, load: Callable[[int], Job | None])
         elif dependency.dependency_state is DependencyState.PENDING:
             state = DependencyState.MET if dependency.kind in _MET_BY_ANY_END else DependencyState.BROKEN
             _set_state(cluster, job, dependency, state)
-
-
-def can_be_restored(cluster: ClusterState, job: Job) -> bool:
-    """Whether the job's skipped tasks could still run.
-
-    Calls cannot once their context has been closed or, unless they are detached, once their client has gone.
-    """
-    if (calls := job.config.calls) is None:
-        return True
-    return (job.config.accepting or calls.detach) and (
-        calls.context is None or calls.context in cluster.replicas.contexts
-    )
 
 
 def dependency_state_after_end(kind: str, *, succeeded: bool) -> DependencyState:
@@ -135,8 +122,7 @@ def settle(cluster: ClusterState) -> None:
         if job.doomed != job.is_doomed():
             job.doomed = not job.doomed
             cluster.change(job, [(0, job.tasks.size)], job.reconsidered)
-        if job.nodes:
-            gangs.settle(cluster, job)
+        job.kind.on_change()
         if job.watchers:
             _tell_dependents(cluster, job, job.watchers)
         cluster.requeue(job)

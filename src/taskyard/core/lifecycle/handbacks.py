@@ -37,7 +37,7 @@ def _key(job: Job, position: int) -> int:
 
     A replica that is handed back is replaced by a new task, so all those of a context share one count.
     """
-    return 0 if job.config.replicas else position
+    return 0 if job.kind.is_long_running else position
 
 
 def error_message(worker: Worker) -> str:

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping
 
 from msgspec.structs import replace
 
+from taskyard.core.kinds import catalog
 from taskyard.core.lifecycle import dependencies, worker_loss
 from taskyard.core.scheduling import stepping
 from taskyard.core.state.cluster import ClusterState
@@ -31,8 +32,9 @@ def rebuild(
     """
     errors = dict(errors)
     for config in (record.config for record in snapshot.jobs):
-        if config.calls and config.calls.context in errors:  # its calls cannot run without their context
-            errors.setdefault(config.id, errors[config.calls.context])
+        server = catalog.kind_for(config).server_of(config)
+        if server is not None and server in errors:  # calls cannot run without their context
+            errors.setdefault(config.id, errors[server])
     healthy = replace(
         snapshot,
         jobs=[record for record in snapshot.jobs if record.config.id not in errors],
@@ -54,7 +56,7 @@ def fail_unplaced(cluster: ClusterState, job: Job, error: str) -> None:
     """Fail a job that was submitted or reopened in this step, and so has nothing on any worker."""
     cluster.change(job, [(0, job.tasks.size)], task_status.aborted)
     job.config.internal_error, job.config.accepting = error, False
-    cluster.replicas.contexts.pop(job.id, None)
+    job.kind.on_abort()
     cluster.touch_config(job)
 
 
@@ -93,7 +95,7 @@ def _save_as_failed(cluster: ClusterState, record: JobRecord, error: str) -> Job
         config.internal_error, config.accepting = error, False
     kept: dict[int, TaskStatus] = {}
     for start, stop, old in before.tasks.runs(0, before.tasks.size):
-        if (config.calls or config.replicas) and old.state in UNFINISHED:
+        if catalog.kind_for(config).reports_outcomes and old.state in UNFINISHED:
             changes.outcomes.append(Outcome(config.id, start, stop, State.FAILED, error))
         new = task_status.aborted(old)
         if not kept or next(reversed(kept.values())) != new:  # equal neighbours share one run

@@ -77,7 +77,7 @@ def needing_longer(allocation: Allocation, old: TaskStatus, seconds: float) -> T
     if (
         lifetime is None
         or task_config.time_limit_seconds
-        or job.config.replicas
+        or job.kind.is_long_running
         or seconds <= (job.estimate_seconds or 0)
     ):
         return old

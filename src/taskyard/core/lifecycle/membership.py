@@ -4,9 +4,7 @@ from collections.abc import Mapping
 
 from msgspec.structs import replace
 
-from taskyard.core.kinds import contexts
 from taskyard.core.lifecycle import attempts, handbacks, lifetime, quarantine, rerouting, time_limits, worker_loss
-from taskyard.core.lifecycle.worker_loss import disconnect, watch_silence
 from taskyard.core.policy import filters, queues
 from taskyard.core.scheduling import backlog
 from taskyard.core.state.cluster import ClusterState
@@ -62,7 +60,7 @@ def join(cluster: ClusterState, hello: Hello, welcome: Welcome, ownership: Worke
     cluster.effects.changes.workers[name] = record
     cluster.send(worker, welcome)
     cluster.send(worker, _configure_message(cluster))
-    watch_silence(cluster, worker)
+    worker_loss.watch_silence(cluster, worker)
     _skip_used_ids(cluster, hello)
     _reconcile_attempts(cluster, worker, hello, rebooted)
     return worker
@@ -193,7 +191,7 @@ def report(cluster: ClusterState, worker: Worker, message: Report) -> None:
         cluster.ledger.reconsider(worker)
     if message.gone:
         worker_loss.settle_attempts(cluster, worker, "its worker left", knows_all_starts=True)
-        disconnect(cluster, worker)
+        worker_loss.disconnect(cluster, worker)
         # A worker that was drained stays drained when it comes back, which a pool's never does.
         if not worker.record.draining or worker.record.ownership.pool:
             _remove(cluster, worker)
@@ -246,10 +244,7 @@ def _clear_lost_gpus(cluster: ClusterState, worker: Worker) -> None:
             continue
         if allocation.backlog:
             cluster.changed_allocations[allocation.id] = allocation
-        if allocation.group.job.config.replicas:
-            for replica in contexts.replicas(cluster, allocation.group.job):
-                if replica.allocation is allocation and replica.is_idle:
-                    contexts.retire(cluster, replica, "its GPU was withdrawn")
+        allocation.group.job.kind.on_gpu_lost(set(allocation.attempt_keys()))
 
 
 def _load_seen_by_placement(cluster: ClusterState, worker: Worker) -> object:
@@ -328,7 +323,7 @@ def configure(cluster: ClusterState, changes: Mapping[str, settings.Value]) -> N
         # It has been beating at the old pace, so the new limits count from now.
         if worker.connected:
             worker.heard_at = cluster.now
-        watch_silence(cluster, worker)
+        worker_loss.watch_silence(cluster, worker)
 
 
 def _configure_message(cluster: ClusterState) -> Configure:

@@ -64,7 +64,7 @@ def _awaited_action(sent: Sent) -> tuple[Action, int] | None:
         return "cancel", count
     if status.pending.requeues:
         return "requeue", count
-    if isinstance(status, Assigned) and not sent.job.nodes:
+    if isinstance(status, Assigned) and not sent.job.kind.starts_together:
         if status.held:
             return "hold", count
         if status.task_config_index != allocation.group.number:

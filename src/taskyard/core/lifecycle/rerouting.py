@@ -11,12 +11,11 @@ from math import inf
 
 from msgspec.structs import replace
 
-from taskyard.core.kinds import contexts, demand
 from taskyard.core.lifecycle import lifetime, quarantine
-from taskyard.core.lifecycle.track_record import TrackRecord
 from taskyard.core.state.cluster import ClusterState
 from taskyard.core.state.job import Job, TaskGroup
 from taskyard.core.state.ledger import Allocation, Worker
+from taskyard.core.state.track_record import TrackRecord
 from taskyard.model.resources import TaskConfig
 from taskyard.model.states import Cause, Rerun, State, WorkerState
 from taskyard.model.task_status import TaskStatus
@@ -37,7 +36,7 @@ def note_result(
 ) -> None:
     """Enter the end of `count` attempts into their job's track record."""
     job, name = allocation.group.job, allocation.worker.name
-    if job.nodes or job.config.replicas or (job.tasks.size == 1 and not job.config.accepting):
+    if job.kind.starts_together or job.kind.is_long_running or (job.tasks.size == 1 and not job.config.accepting):
         return
     track = _track_of(job)
     if name not in track.workers:
@@ -45,13 +44,18 @@ def note_result(
     if outcome is State.SUCCEEDED:
         track.succeeded(name, count)
     elif end.cause in _MAY_BE_THE_WORKERS_FAULT and not old.cancel_requested:
-        if job.context and contexts.rules(job.context).pinned:  # a deployed replica would not move for its calls
-            return
+        if job.kind.served_by and cluster.jobs[job.kind.served_by].kind.is_kept_running():
+            return  # a deployed replica would not move for its calls
         if not old.failures:  # one task that fails again and again says nothing about the worker
             track.failed(name)
         elif old.failures == 1 and track.has_succeeded_on(name):
             for first in allocation.group.task_config.failed_on:
                 track.excuse(first)
+
+
+def _moves_as_one(job: Job) -> bool:
+    """Whether the job's tasks all share one config, as in a gang or a context, so that none can take a detour."""
+    return job.kind.starts_together or job.kind.is_long_running
 
 
 def _track_of(job: Job) -> TrackRecord:
@@ -68,7 +72,7 @@ def task_config_for_retry(cluster: ClusterState, allocation: Allocation, index: 
     job, name = allocation.group.job, allocation.worker.name
     earlier = job.config.task_configs[index].failed_on
     group = job.group(usual_task_config(job, index))
-    if job.nodes or job.context or job.config.replicas:
+    if _moves_as_one(job) or job.kind.served_by:
         return group.number
     for names in ({*earlier, name}, {name}):
         if _other_workers(cluster, group, names):
@@ -82,12 +86,11 @@ def task_config_for_retry(cluster: ClusterState, allocation: Allocation, index: 
 def task_config_for_relaunch(cluster: ClusterState, allocation: Allocation, index: int) -> int | None:
     """Return the index of the config with which an unlaunched task tries another worker, or None if it must fail."""
     job, name = allocation.group.job, allocation.worker.name
-    if job.nodes or job.config.replicas:
+    if _moves_as_one(job):
         return index if _bar_from_launching(cluster, job, name) else None
-    if job.context and allocation.replica:  # a call follows its replica, if that is to be loaded elsewhere
-        is_moving = (
-            name in _track_of(job.context).cannot_launch and allocation.replica[0] not in cluster.ledger.assignments
-        )
+    if job.kind.served_by and allocation.replica:  # a call follows its replica, if that is to be loaded elsewhere
+        cannot_load = name in _track_of(cluster.jobs[job.kind.served_by]).cannot_launch
+        is_moving = cannot_load and allocation.replica[0] not in cluster.ledger.assignments
         return index if is_moving else None
     tried = job.config.task_configs[index].not_launched_on
     if name in tried or len(tried) >= _MOST_WORKERS:
@@ -110,13 +113,14 @@ def _bar_from_launching(cluster: ClusterState, job: Job, name: str) -> bool:
     A replica is loaded where a call needs it, so the worker is barred from the jobs of those calls too.
     """
     known = _track_of(job).cannot_launch
-    if name in known or len(known) >= _MOST_WORKERS or (job.nodes and job.config.rerun is Rerun.NEVER):
+    may_start_over = not (job.kind.starts_together and job.config.rerun is Rerun.NEVER)
+    if name in known or len(known) >= _MOST_WORKERS or not may_start_over:
         known.clear()
         return False
     names = {*known, name}
-    jobs = [job, *(each for each in job.users.values() if not each.finished)]
+    jobs = [job, *(cluster.jobs[each] for each in job.kind.serves if not cluster.jobs[each].finished)]
     groups = (each.group(each.config.shown_config_index) for each in jobs)
-    if any(len(_other_workers(cluster, group, names)) < (job.nodes or 1) for group in groups):
+    if any(len(_other_workers(cluster, group, names)) < job.kind.tasks_at_once for group in groups):
         known.clear()
         return False
     for each in jobs:
@@ -139,7 +143,7 @@ def _index_within_limit(job: Job, task_config: TaskConfig, most: int) -> int | N
 
 def _other_workers(cluster: ClusterState, group: TaskGroup, names: set[str]) -> list[Worker]:
     """List some workers, other than those named, that would take a task of the group if they were idle."""
-    request = replace(demand.request_on_a_new_worker(group), barred=())
+    request = replace(group.job.kind.request_on_new_worker(group.request), barred=())
     others = []
     for name, worker in cluster.candidates(request).suitable().items():
         if name not in names and lifetime.lasts(cluster, worker, group):
@@ -201,7 +205,7 @@ def _update_bars(cluster: ClusterState, job: Job) -> None:
             _set_barred(cluster, group, names)
     for group in job.groups.values():
         if not group.task_config.avoided:
-            leaves_enough = barred and len(_other_workers(cluster, group, barred)) >= (job.nodes or 1)
+            leaves_enough = barred and len(_other_workers(cluster, group, barred)) >= job.kind.tasks_at_once
             _set_barred(cluster, group, barred if leaves_enough else set())
     cluster.requeue(job)
     is_watched = (job.track and job.track.needs_review) or any(

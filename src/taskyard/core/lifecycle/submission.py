@@ -4,12 +4,12 @@ from collections.abc import Iterable, Mapping
 
 from msgspec.structs import replace
 
-from taskyard.core.kinds import contexts
+from taskyard.core.kinds import catalog
 from taskyard.core.lifecycle import dependencies, retries
 from taskyard.core.policy import ageing, queues
 from taskyard.core.state.cluster import ClusterState
 from taskyard.core.state.job import Job
-from taskyard.model.errors import BadInput, Forbidden
+from taskyard.model.errors import BadInput
 from taskyard.model.indexes import parse_indexes
 from taskyard.model.records import Dependency, JobConfig, JobRecord
 from taskyard.model.task_status import DependencyState, Queued, TaskStatus
@@ -36,13 +36,7 @@ def submit(
         replace(task_config, request=replace(task_config.request, user=config.user))
         for task_config in config.task_configs
     ]
-    if config.replicas:  # a queue's time limit is for each call, and not for the runner that they share
-        config.task_configs = [replace(task_config, time_limit_seconds=None) for task_config in config.task_configs]
-    if config.calls and config.calls.context is not None:
-        if (context := cluster.replicas.contexts.get(config.calls.context)) is None:
-            raise BadInput(f"job {config.calls.context} is no open context. Submit the context again.")
-        if context.config.user != config.user:
-            raise Forbidden(f"context {context.id} belongs to {context.config.user}. Submit one of your own.")
+    catalog.kind_for(config).prepare(cluster, config)
     closed = closed or {}
     depends_on = list(depends_on)
     parents = [cluster.jobs.get(dependency.parent) or closed.get(dependency.parent) for dependency in depends_on]
@@ -55,11 +49,11 @@ def submit(
     for dependency in depends_on:
         dependency.job = config.id
     runs: list[tuple[int, TaskStatus]] = [] if config.accepting else [(0, Queued(held=hold, gate=gate))]
-    job = cluster.jobs[config.id] = Job(JobRecord(config, runs, depends_on), saved=False)
+    job = cluster.jobs[config.id] = catalog.new_job(cluster, JobRecord(config, runs, depends_on), saved=False)
     ageing.begin_day(cluster, job)
     if config.task_configs[0].request.gpu_count:
         cluster.learn_request(job.group(0).request, job.tasks.size)
-    contexts.register(cluster, job)
+    job.kind.on_open()
     cluster.effects.changes.depends_on += depends_on
     for dependency, parent in zip(depends_on, parents, strict=True):
         if parent:
@@ -73,7 +67,7 @@ def submit(
 
 def _check_indexes(config: JobConfig, parent: Job) -> None:
     """Refuse --after-each unless the parent has a task for every index of the new job."""
-    if parent.config.calls or parent.config.replicas:
+    if catalog.kind_for(parent.config).reports_outcomes:
         raise BadInput(
             f"--after-each: job {parent.id} is one of Python calls, which have no fixed indexes. Use --after."
         )
@@ -89,7 +83,7 @@ def reopen(cluster: ClusterState, records: Iterable[JobRecord], open_dependents:
 
     With a job must come those of its dependents that have not succeeded: as records, or by id if they are open.
     """
-    jobs = [Job(record, saved=True) for record in records]
+    jobs = [catalog.new_job(cluster, record, saved=True) for record in records]
     cluster.jobs.update((job.id, job) for job in jobs)
     for job in [*jobs, *(cluster.jobs[each] for each in open_dependents)]:
         for dependency in job.depends_on:
@@ -97,7 +91,7 @@ def reopen(cluster: ClusterState, records: Iterable[JobRecord], open_dependents:
                 dependencies.watch(parent, dependency)
     for job in jobs:
         ageing.begin_day(cluster, job)
-        contexts.register(cluster, job)
+        job.kind.on_open()
         for start, stop, status in job.tasks.runs(0, job.tasks.size):
             if status.backing_off:
                 retries.start_back_off(cluster, job, start, stop, status.failures)
@@ -127,7 +121,7 @@ def closable(cluster: ClusterState) -> dict[int, Job]:
 def close(cluster: ClusterState, job: Job) -> None:
     """Take a job out of memory. Its last change must have been saved."""
     dependencies.unwatch(cluster, job)
-    contexts.unregister(cluster, job)
+    job.kind.on_close()
     del cluster.jobs[job.id]
     cluster.order.waiting_since.pop(job.id, None)
     cluster.rerouted.pop(job.id, None)

@@ -13,7 +13,7 @@ from taskyard.core.state.cluster import ClusterState
 from taskyard.core.state.job import Job
 from taskyard.model import task_status
 from taskyard.model.command.spec import Ask, task_config_of
-from taskyard.model.errors import BadInput, TaskyardError
+from taskyard.model.errors import TaskyardError
 from taskyard.model.resources import TaskConfig
 from taskyard.model.signals import Whom
 from taskyard.model.spans import Span
@@ -33,9 +33,8 @@ def cancel(cluster: ClusterState, job: Job, spans: list[Span], *, only_waiting: 
         return task_status.cancelled_if_unstarted(old) if _is_unstarted(job, old) else old
 
     changed = cluster.change(job, spans, rule)
-    if changed and job.config.replicas:  # or else a deployed replica would be loaded again at once
-        job.config.replicas.pinned = 0
-        cluster.touch_config(job)
+    if changed:
+        job.kind.on_cancel()
     _recall(cluster, job, spans, stop=not only_waiting)
     return changed
 
@@ -54,20 +53,12 @@ def release(cluster: ClusterState, job: Job, spans: list[Span]) -> int:
 
 def _with_hold(job: Job, held: bool, old: TaskStatus) -> TaskStatus:
     """Return a task's status after `hold` or `release`, which come too late once a --nodes job has been sent out."""
-    return old if job.nodes and isinstance(old, Assigned) else task_status.with_hold(old, held)
+    return old if job.kind.starts_together and isinstance(old, Assigned) else task_status.with_hold(old, held)
 
 
 def _is_unstarted(job: Job, status: TaskStatus) -> bool:
     """Whether a task waits or is held. One of a --nodes job counts as started once it has been sent out."""
-    return status.state in UNSTARTED and not (job.nodes and status.is_with_worker)
-
-
-def is_starting(job: Job) -> bool:
-    """Whether a task has a slot on a connected worker, which has yet to say that it has started."""
-    return any(
-        allocation.worker.connected and len(allocation.running) < allocation.attempts <= allocation.slots
-        for allocation in job.allocations.values()
-    )
+    return status.state in UNSTARTED and not (job.kind.starts_together and status.is_with_worker)
 
 
 def _recall(cluster: ClusterState, job: Job, spans: list[Span], *, stop: bool = False) -> None:
@@ -109,7 +100,7 @@ def update(cluster: ClusterState, job: Job, spans: list[Span], revise: Revise) -
 
 def takes_new_task_config(job: Job) -> Callable[[TaskStatus], bool]:
     """Return a test of whether a task of the job will start, or start over, with the config that it is given now."""
-    if job.nodes and any(
+    if job.kind.starts_together and any(
         each.is_with_worker and not each.pending.requeues for *_, each in job.tasks.runs(0, job.tasks.size)
     ):
         return lambda status: False
@@ -124,10 +115,7 @@ def revision(cluster: ClusterState, job: Job, ask: Ask, *, by_admin: bool) -> Re
     queue = job.config.queue if ask.queue is None else ask.queue
     if queue != job.config.queue:
         queues.admit(cluster, queue, job.config.user)
-    if job.config.replicas or (job.context and (ask.gpus or ask.gpu_mem)):
-        raise BadInput(f"job {job.id} is or uses a context, whose size is set where it is defined. Change it there.")
-    if ask.cpus is not None and job.config.total_cpus:
-        raise BadInput(f"the CPUs of job {job.id} come from its --total-cpus. Submit it again to change them.")
+    job.kind.check_update(ask)
 
     def revise(task_config: TaskConfig) -> TaskConfig:
         revised = task_config_of(ask, task_config)
@@ -146,7 +134,7 @@ def extent(job: Job, spans: list[Span]) -> list[Span]:
 
     That is all of a --nodes job, whose tasks keep equal configs and run again together.
     """
-    return [(0, job.tasks.size)] if job.nodes else spans
+    return [(0, job.tasks.size)] if job.kind.starts_together else spans
 
 
 def set_max_running(cluster: ClusterState, job: Job, limit: int) -> int:
@@ -162,10 +150,7 @@ def check_retry(cluster: ClusterState, job: Job, spans: list[Span], *, force: bo
     for start, _, status in job.tasks.runs_in(extent(job, spans)):
         if status.state not in UNSUCCESSFUL:
             continue
-        if job.config.replicas or (job.config.calls and (job.config.calls.context or not job.config.calls.detach)):
-            raise TaskyardError(
-                f"job {job.id} is one of Python calls, whose arguments are not kept. Submit them again."
-            )
+        job.kind.check_retry()
         if job.config.sent_input:
             raise TaskyardError(f"job {job.id} was sent input, which is not kept. Run the command again.")
         if status.assignment and not force:
@@ -192,8 +177,7 @@ def retry(cluster: ClusterState, job: Job, spans: list[Span], revise: Revise) ->
 
 def check_requeue(cluster: ClusterState, job: Job, spans: list[Span]) -> None:
     """Raise an error if any of these tasks cannot safely be requeued."""
-    if job.config.calls or job.config.replicas:
-        raise TaskyardError(f"job {job.id} is one of Python calls, which cannot be requeued. Submit them again.")
+    job.kind.check_requeue()
     if job.config.sent_input:
         raise TaskyardError(f"job {job.id} was sent input, which is not kept. Run the command again.")
     check_retry(cluster, job, spans, force=False)

@@ -38,7 +38,7 @@ class JobUpdate:
     def __init__(
         self, cluster: ClusterState, job: Job, spans: list[Span], request: api.Update, *, by_admin: bool
     ) -> None:
-        if request.max_running is not None and job.nodes:
+        if request.max_running is not None and job.kind.starts_together:
             raise BadInput("the tasks of a --nodes job all run at once. Drop --max-running.")
         self._cluster, self._job, self._request = cluster, job, request
         self._spans = task_control.extent(job, spans)

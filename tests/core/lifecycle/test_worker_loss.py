@@ -1,3 +1,5 @@
+"""What becomes of the tasks of a worker that dies, falls silent or comes back."""
+
 import pytest
 from msgspec.structs import replace
 
@@ -67,7 +69,7 @@ def test_a_dead_task_runs_again_three_times_at_most(desk):
     assert (desk.state(job), desk.store.status(job, 0).attempts) == ("lost", 4)
 
 
-def test_a_lost_task_keeps_its_room_and_needs_force(desk):
+def test_a_lost_task_keeps_its_resources_and_needs_force(desk):
     job = desk.submit()
     fall_silent(desk)
     assert desk.slots() == {"a": 1}
@@ -175,7 +177,7 @@ def test_another_machine_with_the_same_host_name_shows_nothing(desk, doubt):
     assert (desk.slots(job), desk.state(job)) == ({"neighbour": 1}, "running")
 
 
-def test_a_task_that_waits_for_a_silent_workers_room_is_told_to_forget_it(desk):
+def test_a_task_that_waits_for_a_silent_workers_resources_is_told_to_forget_it(desk):
     a_neighbour_holds_the_capacity(desk)
     desk.disconnect("neighbour")
     desk.rejoin("witness")

@@ -1,4 +1,4 @@
-"""Workers with an end of life."""
+"""Workers with a limited lifetime."""
 
 import pytest
 
@@ -31,7 +31,7 @@ def test_a_worker_takes_no_task_whose_limit_ends_after_it(desk):
     mortal(desk, "w", 60, cpus=2)
     desk.pass_time(30 * MINUTE)
     long, exact = desk.submit(time="31m", cpus=2), desk.submit(time="30m", cpus=2)
-    assert desk.running() == {exact}  # nor does it keep its room for that one
+    assert desk.running() == {exact}  # nor does it keep its resources for that one
     desk.finish(exact)
     (reason,) = desk.why(long).reasons
     assert reason.code == "end-of-life" and "w has 30m left" in reason.message
@@ -50,7 +50,7 @@ def test_a_backlog_is_not_refilled_past_the_end(desk):
     assert desk.backlog(job) == 0
 
 
-def test_a_limit_longer_than_a_whole_life_is_too_big_and_one_of_a_whole_life_runs(desk):
+def test_a_limit_longer_than_a_whole_lifetime_is_too_big_and_one_of_a_whole_lifetime_runs(desk):
     pool = Pool(desk, time="1h")
     longer, whole = desk.submit(time="61m"), desk.submit(time="1h")
     assert len(pool.grow()) == 1 and desk.running() == {whole}
@@ -78,7 +78,7 @@ def cut(desk, pool, job, *, reported=True):
 
 
 @pytest.mark.parametrize("reported", [True, False])
-def test_being_cut_short_uses_a_rerun_only_after_a_whole_life(desk, reported):
+def test_being_cut_short_uses_a_rerun_only_after_a_whole_lifetime(desk, reported):
     pool = Pool(desk, min=1, max=1, time="1h")
     pool.grow()
     desk.pass_time(40 * MINUTE)

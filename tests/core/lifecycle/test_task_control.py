@@ -1,3 +1,5 @@
+"""What cancel, hold, release and the other requests do to the tasks of one job."""
+
 from taskyard.core.lifecycle import inputs, membership, task_control
 from taskyard.model.records import WorkerOwnership
 from taskyard.model.states import Cause

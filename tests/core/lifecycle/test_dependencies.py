@@ -1,3 +1,5 @@
+"""Jobs that wait for other jobs, are skipped when those fail, and are restored when they succeed after all."""
+
 import pytest
 
 from taskyard.core.lifecycle import task_control
