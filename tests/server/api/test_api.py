@@ -17,9 +17,9 @@ from taskyard.model.limits import MAX_BODY_BYTES, MAX_ITEM_BYTES, MAX_TASKS
 from taskyard.model.protocol import API
 from taskyard.server.main import application
 from taskyard.system.home import connect
+from tests.end_to_end.test_limits import CAP_BYTES
 from tests.rig import Rig
 from tests.server.plain_http import ask
-from tests.test_limits import CAP_BYTES
 
 TRUE = {"command": ["true"]}
 
