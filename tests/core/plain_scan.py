@@ -15,7 +15,7 @@ def waiting_groups(cluster):
 
 
 def refusals(cluster, group, worker):
-    """The codes of all that keeps one task of the lot from this worker."""
+    """The codes of all that keeps one task of the group from this worker."""
     request, settings = group.request, cluster.settings
     found = filters.refusals(filters.SUITABILITY, worker, request, settings)[:1]
     unsuitable, found = bool(found), found or filters.refusals(filters.CAPACITY, worker, request, settings)
@@ -42,7 +42,7 @@ def refusals(cluster, group, worker):
 
 
 def startable(cluster):
-    """Each lot of plain tasks that could start now, with the workers that would take it."""
+    """Each group of plain tasks that could start now, with the workers that would take it."""
     groups = (group for group in waiting_groups(cluster) if not group.request.nodes and not group.request.undealt)
     workers = cluster.ledger.workers.values()
     found = ((group, [worker for worker in workers if not refusals(cluster, group, worker)]) for group in groups)
@@ -50,7 +50,7 @@ def startable(cluster):
 
 
 def next_placement(cluster, turns):
-    """The lot that goes next, and the workers among which its policy may choose."""
+    """The group that goes next, and the workers among which its policy may choose."""
     order = cluster.order
 
     def turn(found):

@@ -1,4 +1,4 @@
-"""`pack`: where a task strands least of the GPUs, for the shapes that have been seen."""
+"""`pack`: where a task strands least of the GPUs, for the requests that have been seen."""
 
 from taskyard.core.policy import fragmentation
 
@@ -46,7 +46,7 @@ def test_without_pack_they_spread_by_load_alone(desk):
     assert desk.slots(desk.submit(8)) == {"gpu": 4, "plain": 4}
 
 
-def test_the_shapes_survive_a_restart(desk):
+def test_the_requests_survive_a_restart(desk):
     has_seen(desk, gpus=1, cpus=4)
     desk.pass_time(10)
     desk.restart()
@@ -55,10 +55,10 @@ def test_the_shapes_survive_a_restart(desk):
     assert desk.slots(desk.submit(gpus=1, cpus=8)) == {"b": 1}
 
 
-def test_old_shapes_fade_and_only_so_many_are_kept(desk, monkeypatch):
+def test_old_requests_fade_and_only_so_many_are_kept(desk, monkeypatch):
     monkeypatch.setattr(fragmentation, "_WINDOW", 200)
     monkeypatch.setattr(fragmentation, "_MOST_REQUESTS", 5)
     for cpus in [*range(1, 20), *[32] * 10]:
         has_seen(desk, gpus=1, cpus=cpus)
-    parts = desk.cluster.gpu_requests.mix.parts
+    parts = desk.cluster.indexes.gpu_requests.mix.parts
     assert len(parts) == 5 and sum(part for request, part in parts.items() if request.cpus == 32_000) > 0.9

@@ -74,9 +74,9 @@ def test_the_reservation_follows_the_order(desk):
     desk.submit(cpus=3, time="1h")
     long = desk.submit(cpus=4, time="9h")
     desk.submit(time="99h")
-    assert desk.cluster.claim.group.job.id == long
+    assert desk.cluster.reservations.claim.group.job.id == long
     short = desk.submit(cpus=4, time="1m", user="bob")
-    assert desk.cluster.claim.group.job.id == short
+    assert desk.cluster.reservations.claim.group.job.id == short
 
 
 def test_what_has_waited_a_day_goes_first_for_one_task(desk):

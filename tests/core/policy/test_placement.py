@@ -115,7 +115,7 @@ def test_memory_that_a_task_of_ours_uses_does_not_keep_others_from_sharing_the_g
     assert desk.slots(desk.submit(gpus=0.5)) == {"a": 1}
 
 
-def test_two_users_workers_take_turns_on_the_gpu_of_their_room(desk):
+def test_two_users_workers_take_turns_on_the_gpu_of_their_machine(desk):
     for user in ("ann", "bob"):
         desk.add_worker(user, cpus=8, gpus=1, host="box", capacity="box")
     first, second = (desk.submit(gpus=1, user=user, on=[user]) for user in ("ann", "bob"))

@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import pytest
 
 from taskyard.core.lifecycle import membership, task_control
-from taskyard.core.scheduling.backlog_limit import BacklogLimit
+from taskyard.core.state.backlog_limit import BacklogLimit
 from taskyard.model.configuration.settings import in_force
 from taskyard.model.wire import Recall
 
@@ -167,7 +167,7 @@ def test_a_backlog_is_recalled_for_higher_ranked_work(desk, newcomer):
     assert desk.running() == {other}
 
 
-def test_a_backlog_stays_when_the_newcomer_could_not_use_its_room(desk):
+def test_a_backlog_stays_when_the_newcomer_could_not_use_its_capacity(desk):
     desk.add_worker("a")
     short_job(desk)
     desk.submit(priority="high", gpus=1)
@@ -185,7 +185,7 @@ def test_a_backlog_is_recalled_for_an_idle_worker(desk):
     assert desk.slots(job) == {"a": 1, "idle": 1}
 
 
-def test_recalls_go_on_until_the_idle_room_is_used(desk):
+def test_recalls_go_on_until_the_idle_capacity_is_used(desk):
     by_length(desk)
     desk.add_worker("a")
     job = desk.submit(6)
@@ -197,7 +197,7 @@ def test_recalls_go_on_until_the_idle_room_is_used(desk):
 
 
 @pytest.mark.parametrize("limit", ["max_running", "max_cpus"])
-def test_a_backlog_is_recalled_for_room_that_a_raised_limit_opens(desk, limit):
+def test_a_backlog_is_recalled_for_capacity_that_a_raised_limit_opens(desk, limit):
     by_length(desk, **{"queues.default.max_cpus": 1 if limit == "max_cpus" else None})
     desk.add_worker("a", cpus=2)
     job = desk.submit(3, max_running=1 if limit == "max_running" else None)

@@ -77,7 +77,7 @@ def test_without_limits_finished_siblings_and_time_already_run_stand_in(desk):
     assert desk.why(job).expected_in_seconds == 200
 
 
-def test_it_reserves_the_room_that_frees_soonest(desk):
+def test_it_reserves_the_capacity_that_frees_soonest(desk):
     for name, time in (("late", "2h"), ("soon", "1h")):
         desk.add_worker(name, cpus=4)
         desk.submit(cpus=2, time=time, on=[name])
@@ -159,7 +159,7 @@ def test_a_higher_priority_takes_the_reservation_over(desk):
 
 
 @pytest.mark.parametrize("action", [task_control.cancel, task_control.hold])
-def test_the_room_is_released_when_its_task_leaves(desk, action):
+def test_the_capacity_is_released_when_its_task_leaves(desk, action):
     _, wide = blocked_behind_an_hour(desk)
     job = desk.submit(cpus=4)
     desk.steer(action, wide)

@@ -55,7 +55,7 @@ def test_nothing_is_evicted_if_that_would_not_free_enough(desk):
     assert (evicted(desk), desk.codes(job)) == ([], {"busy"})
 
 
-def test_the_room_is_held_for_the_task_that_evicted(desk):
+def test_the_capacity_is_held_for_the_task_that_evicted(desk):
     first, second = preemptible(desk, "1024M", "1024M")
     job = desk.submit(mem="2048M")
     assert desk.codes(job) == {"evicting"}
@@ -83,7 +83,7 @@ def test_a_victim_that_finishes_first_keeps_its_result(desk):
     assert (desk.state(victim), desk.running()) == ("succeeded", {job})
 
 
-def test_held_room_is_let_go_when_its_task_is_cancelled(desk):
+def test_held_capacity_is_let_go_when_its_task_is_cancelled(desk):
     (victim,) = preemptible(desk, "2048M")
     desk.steer(task_control.cancel, desk.submit(mem="1G"))
     leave(desk, victim)
@@ -100,7 +100,7 @@ def test_an_eviction_is_asked_for_again_after_a_restart(desk):
     assert evicted(desk) == [victim]
 
 
-def test_free_room_elsewhere_is_used_before_anyone_is_evicted(desk):
+def test_free_capacity_elsewhere_is_used_before_anyone_is_evicted(desk):
     preemptible(desk, "2048M")
     desk.add_worker("b")
     assert (desk.slots(desk.submit(mem="1G")), evicted(desk)) == ({"b": 1}, [])
@@ -112,7 +112,7 @@ def test_preemptible_work_evicts_nothing_whatever_its_priority(desk):
     assert evicted(desk) == []
 
 
-def test_a_gpu_is_taken_back_from_another_room(desk):
+def test_a_gpu_is_taken_back_from_another_machine(desk):
     desk.add_worker("b", host="a", gpus=1)
     (victim,) = preemptible(desk, "1M", gpus=0.5, on=["b"])
     job = desk.submit(gpus=1, on=["a"])
@@ -160,7 +160,7 @@ def test_tasks_that_it_could_evict_are_not_given_as_a_reason_beside_the_quota(de
     assert desk.codes(job) == {"quota"}
 
 
-def test_a_task_that_may_not_evict_in_reserved_room_is_told_so(desk):
+def test_a_task_that_may_not_evict_in_reserved_capacity_is_told_so(desk):
     desk.submit(cpus=8, time="1h")
     desk.submit(cpus=8, preemptible=True)
     desk.submit(cpus=16)

@@ -64,11 +64,11 @@ def test_a_context_that_nobody_uses_leaves_memory_and_no_timer_is_left_running(d
     close(desk, warm(desk, open_context(desk)))
     desk.pass_time(600)
     obey(desk)
-    assert (desk.cluster.jobs, desk.cluster.contexts, desk.cluster.idle_since) == ({}, {}, {})
+    assert (desk.cluster.jobs, desk.cluster.replicas.contexts, desk.cluster.replicas.idle_since) == ({}, {}, {})
     assert desk.cluster.timers.next_at() > desk.now + 86400
 
 
-def test_only_the_replica_that_is_in_the_way_gives_its_room(desk):
+def test_only_the_replica_that_is_in_the_way_is_retired(desk):
     desk.add_worker("a", mem="10G", gpus=1)
     small, on_gpu = open_context(desk, mem="1G"), open_context(desk, gpus=1)
     warm(desk, small)
@@ -88,7 +88,7 @@ def test_a_replica_gives_way_to_a_task_for_another_worker_of_its_host(desk):
     assert desk.slots(job) == {"b": 1}
 
 
-def test_a_stream_of_later_calls_does_not_starve_a_task_that_needs_the_room_of_two_replicas(desk):
+def test_a_stream_of_later_calls_does_not_starve_a_task_that_needs_the_capacity_of_two_replicas(desk):
     desk.add_worker("a", cpus=8, mem="10G")
     model = open_context(desk, mem="4G")
     stream = warm(desk, model, 2)

@@ -154,7 +154,7 @@ def test_cancelling_what_waits_lets_the_two_that_run_finish(desk):
         pytest.param({}, [{"on": ["box"]}, {"resources": {"licence": 1}}], 0, id="pinned, or with a resource"),
         pytest.param({}, [{"user": "bob"}], 0, id="another user's"),
         pytest.param({"shared": True}, [{"user": "bob"}, {}], 2, id="shared"),
-        pytest.param({"time": "1h"}, [{"time": "1h"}, {"time": "61m"}], 1, id="longer than a life"),
+        pytest.param({"time": "1h"}, [{"time": "1h"}, {"time": "61m"}], 1, id="longer than a lifetime"),
     ],
 )
 def test_a_pool_requests_what_the_waiting_tasks_would_fill_and_uses_it_all(desk, settings, jobs, workers):
@@ -176,7 +176,7 @@ def test_limits_on_each_worker_count(desk, limit):
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_a_pool_with_room_to_grow_leaves_nothing_waiting_and_ends_empty(seed):
+def test_a_pool_that_may_grow_leaves_nothing_waiting_and_ends_empty(seed):
     desk, random = Desk(), Random(seed)
     pool = Pool(desk, max=1000, cpus=random.choice([2, 8]), gpus=2, mem="16G", retain=random.random() < 0.8)
     sizes = {"cpus": [0.5, 1, 2], "mem": [None, "5G"], "gpus": [None, None, 0.3, 1], "tasks": [1, 3, 7]}

@@ -105,7 +105,7 @@ def test_nodes_start_all_or_none_on_different_workers(desk):
     assert {assign.peers.hosts for assign in assigns} == {("w0", "w1", "w2")}
 
 
-def test_nodes_on_workers_that_share_a_room_must_fit_it_together(desk):
+def test_nodes_on_workers_that_share_a_capacity_must_fit_it_together(desk):
     workers(desk, 4, 4, capacity="box")
     assert not desk.why(desk.submit(nodes=2, cpus=3)).can_fit
     assert desk.slots(desk.submit(nodes=2, cpus=2)) == {"w0": 1, "w1": 1}
@@ -208,12 +208,12 @@ def test_parts_that_never_fit_are_told_to_be_more(desk, settings, cpus, ending):
     assert reason.remedy.startswith("Submit it again with more --parts")
 
 
-def test_nodes_that_one_rooms_split_could_never_hold_reserve_nothing(desk):
+def test_nodes_that_one_machines_split_could_never_hold_reserve_nothing(desk):
     desk.configure({"queues.b.weight": 1}, sharing="strict")
     workers(desk, 2, 2, capacity="box")
     desk.submit(nodes=2)
     assert desk.slots(desk.submit(queue="b")) == {"w0": 1}
-    assert desk.cluster.claim is None
+    assert desk.cluster.reservations.claim is None
 
 
 def test_nodes_get_a_port_that_their_first_worker_found_free(desk):

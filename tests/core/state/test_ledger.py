@@ -43,13 +43,13 @@ def test_shares_fill_one_gpu_before_they_break_into_the_next(desk):
     assert desk.slots(desk.submit(gpus=1)) == {"a": 1}
 
 
-def test_workers_that_share_a_room_share_its_cpus(desk):
+def test_workers_that_share_a_capacity_share_its_cpus(desk):
     desk.add_worker("a", cpus=4, capacity="box")
     desk.add_worker("b", cpus=4, capacity="box")
     assert desk.slots(desk.submit(9)) == {"a": 2, "b": 2}
 
 
-def test_a_gpu_is_charged_across_rooms(desk):
+def test_a_gpu_is_charged_across_capacities(desk):
     desk.add_worker("a", gpus=1, host="box")
     desk.add_worker("b", gpus=1, host="box")
     first, second = desk.submit(gpus=1, on=["a"]), desk.submit(gpus=1, on=["b"])

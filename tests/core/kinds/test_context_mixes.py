@@ -4,7 +4,7 @@ from random import Random
 
 import pytest
 
-from taskyard.core.kinds import contexts
+from taskyard.core.kinds import replicas
 from taskyard.model.states import State
 from tests.core.calling import call, close, obey, open_context
 from tests.core.invariants import all_allocations
@@ -25,8 +25,8 @@ def _work(desk, random, children):
         desk.finish(allocation.group.job.id, next(allocation.attempt_keys())[1])
     for worker in desk.cluster.ledger.workers.values():
         assert worker.capacity.use.cpus <= worker.offer.cpus and worker.capacity.use.mem_bytes <= worker.offer.mem_bytes
-    for context in desk.cluster.contexts.values():
-        assert len(contexts.replicas(desk.cluster, context)) <= (contexts.rules(context).max_replicas or 100)
+    for context in desk.cluster.replicas.contexts.values():
+        assert len(replicas.live(desk.cluster, context)) <= (replicas.rules(context).max_replicas or 100)
 
 
 def _is_done(desk, job):
@@ -62,4 +62,4 @@ def test_all_work_runs_without_waiting_for_keep_and_nothing_is_left(desk, seed):
         close(desk, job)
     desk.pass_time(600)
     obey(desk)
-    assert (desk.cluster.jobs, desk.cluster.borrowers, desk.cluster.ledger.replica_slots) == ({}, {}, {})
+    assert (desk.cluster.jobs, desk.cluster.loans.borrowers, desk.cluster.ledger.replica_slots) == ({}, {}, {})
