@@ -28,7 +28,10 @@ def remarked_tasks(db: Connection, selection: Selection) -> list[tuple[int, int]
 
 
 def failing_workers(db: Connection, selection: Selection) -> dict[str, int]:
-    """For one whole job that succeeded on some worker, count its failed attempts on each worker where it never did."""
+    """For one whole job that succeeded on some worker, count its failed attempts on each worker where it never did.
+
+    A single failure says nothing about a worker, and so is left out.
+    """
     if list(selection.values()) != [None]:
         return {}
     (job,) = selection
@@ -40,4 +43,4 @@ def failing_workers(db: Connection, selection: Selection) -> dict[str, int]:
         return {}
     query = "SELECT DISTINCT worker FROM attempts WHERE job = ? AND cause = ? AND exit_code = 0"
     good = {worker for (worker,) in db.execute(query, (job, Cause.EXITED.value))}
-    return {worker: count for worker, count in failed if good and worker not in good}
+    return {worker: count for worker, count in failed if count > 1 and good and worker not in good}
