@@ -17,7 +17,8 @@ from taskyard.server.commit.loop import CommitLoop
 from taskyard.server.http.tls_listener import accepted
 from taskyard.server.streams.delivery import Delivery
 from taskyard.server.streams.leases import Leases
-from taskyard.store import values
+from taskyard.store import loading, values
+from taskyard.store.views import queries
 
 _decode = msgpack.Decoder(wire.FromClient).decode
 
@@ -106,7 +107,7 @@ class Session:
         """Add calls to their job during a turn, and return the job's new size."""
         loop = self._loop
         if not loop.scheduler.jobs.accepts(append):
-            raise TaskyardError(self._ended_message(append.job))
+            raise TaskyardError(self._internal_error(append.job) or self._ended_message(append.job))
         if not values.has_blobs(loop.store, append.blobs):
             raise Unavailable("a value was freed just as it was named again")
         if append.blobs and not self._blobs.may_name(self._caller, append.blobs):
@@ -116,6 +117,12 @@ class Session:
         if append.items:
             loop.batch.values.appended.append(append)
         return size
+
+    def _internal_error(self, job: int) -> str:
+        """Return the error if a bug has failed this job, as the very calls that are being added may have caused."""
+        with self._loop.store.reading() as db:
+            is_stored = any(not each.pruned for each in queries.summaries(db, "WHERE id = ?", [job]))
+            return loading.config(db, job).internal_error if is_stored else ""
 
     def _note_delivered(self, delivered: wire.Delivered) -> None:
         """Record during a turn that the client has these results, so that the store can delete them."""
