@@ -120,6 +120,7 @@ def _take_report(cluster: ClusterState, event: events.WorkerReport) -> None:
 
 
 def _submit(cluster: ClusterState, event: events.Submit) -> events.Accepted:
+    """Make a job of a submission, with its dependencies on the jobs that have left memory."""
     for dependency in event.depends_on:
         if state := event.pruned_parents.get(dependency.parent):
             succeeded = state is State.SUCCEEDED

@@ -49,6 +49,7 @@ class PoolViews:
         return [self._view(state, wall_now) for _, state in sorted(self._cluster.pools.pool_states.items())]
 
     def _view(self, state: PoolState, wall_now: float) -> api.PoolView:
+        """Describe one pool, with its times converted from the scheduler's clock to Unix times."""
         pool = state.settings or next(iter(state.members.values())).settings  # a removed pool lasts as long as they do
         to_wall = wall_now - self._cluster.now
         return api.PoolView(

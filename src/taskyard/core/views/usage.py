@@ -57,6 +57,7 @@ class UsageViews:
         return [self._queue_view(name, by_user) for name, by_user in waiting.items()]
 
     def _queue_view(self, name: str, waiting: Counter[str]) -> api.QueueView:
+        """Describe one queue. `waiting` counts the waiting tasks of each of its users."""
         settings, shares = self._cluster.settings, self._cluster.ledger.shares
         queue, guaranteed = settings.queues[name], shares.of_queue(False, name)
         parts = (held / total for held, total in zip(guaranteed.held, self.offered(), strict=True) if total)

@@ -148,6 +148,7 @@ class WorkerViews:
         )
 
     def _gpu_view(self, worker: Worker, gpu: Gpu, outside_use: bool) -> api.GpuView:
+        """Describe one of a worker's GPUs, and the jobs that hold a share of it."""
         holders = [
             api.GpuHolder(each.group.job.id, each.group.job.config.user, amount(dict(each.gpus)[gpu.uuid] * each.slots))
             for each in self._cluster.ledger.gpu_allocations.get(gpu.uuid, {}).values()
@@ -192,6 +193,7 @@ def _overview_order(worker: Worker) -> tuple[bool, bool, str]:
 
 
 def _for_simulation(worker: Worker) -> WorkerKind:
+    """Describe one worker in the form that the simulator reads."""
     offer, ownership = worker.offer, worker.record.ownership
     return WorkerKind(
         name=offer.name,

@@ -122,6 +122,7 @@ class DiskGuard:
             del self._used[job]
 
     def _is_low(self, free: int) -> bool:
+        """Whether this many free bytes count as a low disk, given the setting `min_free_disk`."""
         return space.is_low(free, self._loop.scheduler.settings.min_free_disk)
 
     def _screen_end(self, worker: str, end: wire.Ended) -> list[wire.Ended]:

@@ -98,6 +98,7 @@ class CommitLoop:
         return saved + [new.id for new in self.batch.new_jobs]  # the store does not know yet what these depend on
 
     def _load_record(self, job: int) -> JobRecord:
+        """Read a finished job from the store, for a retry or a requeue."""
         with self.store.reading() as db:
             return loading.job_record(db, job)
 
@@ -204,6 +205,7 @@ class CommitLoop:
         self._alarm = at, asyncio.get_running_loop().call_later(at - now, self._on_alarm)
 
     def _on_alarm(self) -> None:
+        """Wake the loop for a timer or a tick."""
         self._alarm = None
         self._woken.set()
 

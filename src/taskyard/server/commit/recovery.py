@@ -84,6 +84,7 @@ class Recovery:
         loop, links = self._loop, dict(self._loop.links)
 
         def rehearse(blame: Blame) -> None:
+            """Take the turn without what is blamed, and roll it back. Raise whatever it raises."""
             try:
                 loop.rebuild(blame.jobs, previous)
                 loop.decide(actions, blame)

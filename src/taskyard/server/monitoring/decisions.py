@@ -152,6 +152,7 @@ class Decisions:
 
 
 def _write(line: str) -> None:
+    """Log one line, cut to a bounded length and with unprintable characters escaped."""
     log.info("%s", printable(line[:_LONGEST_LINE]))
 
 

@@ -39,6 +39,7 @@ class Delivery:
             self._send([each for each in results if each.id > self._last_sent])
 
     def _send(self, page: list[Results]) -> None:
+        """Send a page of results unless it is empty, and remember where it ends."""
         if page:
             self._last_sent = page[-1].id
             self._channel.put(Page(self._job, page))
