@@ -21,8 +21,12 @@ RELEASES = {"0.1.0": "256db06"}
 GATED = "echo $TASKYARD_JOB_ID.$TASKYARD_INDEX >> starts; echo before; until [ -e {} ]; do sleep 0.05; done; echo after"
 CALLS = """
 import os, time, taskyard
+from taskyard import CallFailed, Client, Executor, context
+
+model = context(dict)
 
 def large(gate):
+    assert CallFailed and Client and Executor and context and model  # the stored pickle names their modules
     print("call", file=open("starts", "a"), flush=True)
     while not os.path.exists(gate):
         time.sleep(0.05)
