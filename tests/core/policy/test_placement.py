@@ -73,7 +73,7 @@ def test_round_robin_keeps_a_cursor_for_each_set_of_workers(desk):
 
 
 def test_round_robin_forgets_the_sets_of_workers_that_were_asked_for_longest_ago(desk, monkeypatch):
-    monkeypatch.setattr("taskyard.core.state.cluster._MOST_CURSORS", 5)
+    monkeypatch.setattr("taskyard.core.policy.indexes._MOST_CURSORS", 5)
     desk.configure(placement="round-robin")
     desk.add_worker("a")
     for number in range(20):

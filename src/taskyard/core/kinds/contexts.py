@@ -266,26 +266,3 @@ def _spare_submitters(cluster: ClusterState, context: Job, config: JobConfig) ->
         spared = dict(sorted(context.config.never_evicts + config.never_evicts))
         context.config.never_evicts = tuple(each for each in spared.items() if each[0] in cluster.jobs)
         cluster.touch_config(context)
-
-
-# OLD NAMES, until their callers have moved on.
-rules, retire = replicas.rules, replicas.retire
-replicas.__class__ = type("Module", (type(replicas),), {"__call__": staticmethod(replicas.live)})
-Job.context = property(lambda job: job.kind.context.job if job.kind.served_by else None)
-Job.users = property(lambda job: getattr(job.kind, "users", {}))
-Job.failed_load = property(lambda job: job.kind._failed_load, lambda job, end: setattr(job.kind, "_failed_load", end))
-
-
-def register(cluster: ClusterState, job: Job) -> None:
-    from taskyard.core.kinds import catalog
-
-    job.kind = catalog.kind_for(job.config)(cluster, job)
-    job.kind.on_open()
-
-
-def unregister(cluster: ClusterState, job: Job) -> None:
-    job.kind.on_close()
-
-
-def keep_open(cluster: ClusterState, job: Job) -> None:
-    kind_of(job).keep_open()

@@ -94,8 +94,3 @@ class GangKind(ArrayKind):
         if free < request.nodes:
             return Reason(Code.TOO_FEW_WORKERS, f"{need}, and {free} could take a task now", free, "")
         return Reason(Code.TOO_FEW_WORKERS, f"{need}, and those that could take a task share their resources", free, "")
-
-
-# OLD NAMES
-def settle(cluster: ClusterState, job: Job) -> None:
-    job.kind.on_change()

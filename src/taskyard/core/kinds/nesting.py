@@ -41,10 +41,3 @@ def _named_task(cluster: ClusterState, name: str | None, user: str) -> Task | No
         if job and job.config.user == user and (position := job.indexes.position(selector.index or 0)) is not None:
             return job.id, position
     return None
-
-
-# OLD NAMES
-def share(cluster: ClusterState, context: "object", config: JobConfig) -> None:
-    from taskyard.core.kinds import contexts
-
-    contexts._spare_submitters(cluster, context, config)

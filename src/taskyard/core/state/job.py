@@ -1,7 +1,7 @@
 """A job in the core's memory, and the groups into which its tasks fall for scheduling."""
 
 from math import inf
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from msgspec.structs import replace
 
@@ -97,7 +97,6 @@ class Job:
     """
 
     __slots__ = (
-        "allocations",
         "config",
         "config_saved",
         "counts",
@@ -137,7 +136,6 @@ class Job:
         self.kind: Kind  # the rules and state that are particular to its kind
         self.siblings: dict[int, Job] | None = None  # the jobs that count together against max_running, itself included
         self.slots = 0  # how many it has been granted or is nominated for
-        self.allocations: dict[int, Any] = {}
         self.estimate_seconds: float | None = None  # how long a task takes, going by those that have finished
         self.estimate_weight = 0.0  # how many results that rests on, with older ones counting less
         self.overdue = False  # whether none of its tasks has started for a day
@@ -167,10 +165,6 @@ class Job:
             self.config.task_configs.append(task_config)
             self.config_saved = False
         return self.config.task_configs.index(task_config)
-
-    @property
-    def nodes(self) -> int:
-        return self.config.task_configs[0].request.nodes
 
     def is_in_doubt_on(self, name: str) -> bool:
         """Return whether its tasks have lately failed on this worker, so that it should have no backlog there."""

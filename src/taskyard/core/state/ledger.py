@@ -324,7 +324,6 @@ class Ledger:
         """Enter a new allocation into every index. Nothing is charged yet."""
         allocation.worker.allocations[allocation.group, allocation.place] = allocation
         allocation.capacity.allocations[allocation.id] = allocation
-        allocation.group.job.allocations[allocation.id] = allocation
         self._job_allocations.setdefault(allocation.group.job.id, {})[allocation.id] = allocation
         for uuid, _ in allocation.gpus:
             self.gpu_allocations.setdefault(uuid, {})[allocation.id] = allocation
@@ -333,7 +332,6 @@ class Ledger:
         """Take an allocation that has no slots left out of every index."""
         del allocation.worker.allocations[allocation.group, allocation.place]
         del allocation.capacity.allocations[allocation.id]
-        del allocation.group.job.allocations[allocation.id]
         _discard(self._job_allocations, allocation.group.job.id, allocation.id)
         for uuid, _ in allocation.gpus:
             _discard(self.gpu_allocations, uuid, allocation.id)

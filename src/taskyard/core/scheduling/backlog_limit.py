@@ -1,1 +1,0 @@
-from taskyard.core.state.backlog_limit import BacklogLimit  # noqa: F401
