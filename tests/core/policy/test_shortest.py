@@ -4,7 +4,6 @@ import pytest
 from msgspec.structs import replace
 
 from taskyard.core.policy import run_times
-from taskyard.core.scheduling import stepping
 
 DAY = 86400
 
@@ -89,13 +88,16 @@ def test_what_has_waited_a_day_goes_first_for_one_task(desk):
     assert holders == [stream, stream, stream, long] * 2
 
 
-def test_a_restart_forgets_neither_run_times_nor_waiting(desk):
+def test_a_restart_forgets_neither_run_times_nor_waiting(desk, monkeypatch):
     has_run(desk, "ann", 900)
     has_run(desk, "bob", 9)
     desk.pass_time(10)
     desk.disconnect("a")
     jobs = [desk.submit(user=user, cpus=4) for user in ("ann", "bob", "ann")]
-    desk.cluster = stepping.restore(replace(desk.store.snapshot(), waited_seconds={jobs[2]: DAY}), desk.now)
+    snapshot = replace(desk.store.snapshot(), waited_seconds={jobs[2]: DAY})
+    with monkeypatch.context() as patch:
+        patch.setattr(desk.store, "snapshot", lambda: snapshot)
+        desk.restart()
     desk.rejoin("a")
     assert desk.running() == {jobs[2]}
     desk.finish(seconds=900)
