@@ -5,11 +5,11 @@ export PYTHON
 INSTALL := sh scripts/install.sh
 SEEDS := 1 10000
 # These cover the CLI, TLS workers, calls, joblib, the pages, metrics, GPUs and PostgreSQL.
-LOWEST_TESTS := tests/cli/test_bad_input.py tests/cli/test_run.py tests/cli/test_terminal.py \
+LOWEST_TESTS := tests/cli/test_bad_input.py tests/cli/foreground/test_run.py tests/cli/test_terminal.py \
 	tests/access/test_joining.py tests/access/test_strangers.py \
 	tests/calls/test_executor.py tests/calls/test_failures.py tests/calls/test_values.py \
 	tests/contexts/test_joblib.py tests/internals \
-	tests/web/test_browser.py tests/web/test_guards.py tests/server/test_monitoring.py \
+	tests/web/test_browser.py tests/web/test_guards.py tests/server/monitoring/test_monitoring.py \
 	tests/worker/host/test_gpus.py tests/failover/test_routes.py
 
 .PHONY: help demo test quick test-lowest test-old-sqlite lint docs site faults soak vm-test kept-stores bench-install bench costs
@@ -50,7 +50,7 @@ test-lowest:
 test-old-sqlite:
 	@$(INSTALL) .venv --editable '.[test]'
 	.venv/bin/python -m tests.store.old_sqlite 3.26 -n 3 --dist worksteal -k "not postgresql" \
-		tests/store tests/server/test_history.py tests/calls/test_values.py $(ARGS)
+		tests/store tests/server/api/test_history.py tests/calls/test_values.py $(ARGS)
 
 lint:
 	@$(INSTALL) .venv --editable '.[lint]'

@@ -32,6 +32,18 @@ def test_a_shorter_limit_stops_only_the_task_that_was_named(yard):
 
 
 @pytest.mark.slow
+def test_a_limit_or_signal_that_a_frozen_worker_has_not_confirmed_is_not_reported_as_done(yard):
+    yard.client.config({"unreachable_after": "5m"})
+    job = running(yard, time="1h")
+    agent = psutil.Process(yard.agent_pid(yard.worker().pid))
+    agent.suspend()
+    for command in (["signal", job, "CONT"], ["update", job, "--time", "1s"]):
+        assert "worker w has not confirmed" in yard.cli(*command, status=1).stderr
+    agent.resume()
+    assert job.wait(30) == "timed-out"
+
+
+@pytest.mark.slow
 def test_a_limit_reaches_a_worker_that_was_away_while_the_server_restarted(yard):
     job = running(yard, time="1h")
     agent = psutil.Process(yard.agent_pid(yard.worker().pid))

@@ -1,6 +1,8 @@
 """The server's part in a request that changes jobs: waiting for the workers to confirm it, and wording the answer."""
 
-from collections.abc import Callable
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
 from functools import partial
 
 from taskyard.core.scheduler import ControlResult
@@ -14,6 +16,7 @@ from taskyard.store.views import queries
 from taskyard.store.views.selection import Selection
 
 _RECALL_SECONDS = 30.0
+_CONFIRM_SECONDS = 5.0
 _LOOK_SECONDS = 0.5
 _START_SECONDS = 2.0
 _STOP_SECONDS = 2.0  # a task may use its whole grace period; nobody wants to wait for that
@@ -27,6 +30,26 @@ async def await_starts(loop: CommitLoop, selection: Selection) -> None:
     deadline = deadline_in(_START_SECONDS)
     for job_id in selection:
         await _wait_while(loop, job_id, lambda job: loop.scheduler.jobs.is_starting(job), deadline)
+
+
+@asynccontextmanager
+async def confirming_delivery(loop: CommitLoop) -> AsyncIterator[list[str]]:
+    """Wait for workers to confirm the signals and time limits that the block sends them.
+
+    Afterwards the list names each worker that has not. It may have frozen too recently to count as unreachable.
+    """
+    sent_before = {link: link.urgent_orders for link in loop.links.values()}
+    silent: list[str] = []
+    yield silent
+    pings = {
+        asyncio.ensure_future(link.confirm()): name
+        for name, link in loop.links.items()
+        if link.urgent_orders != sent_before.get(link, 0)
+    }
+    if pings:
+        for ping in (await asyncio.wait(pings, timeout=_CONFIRM_SECONDS))[1]:
+            ping.cancel()
+            silent.append(pings[ping])
 
 
 async def answer(loop: CommitLoop, selection: Selection, result: ControlResult) -> api.Steered:

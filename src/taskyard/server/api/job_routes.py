@@ -225,7 +225,13 @@ async def _control(
         await call.loop.query(lambda db: selection.check_not_pruned(db, *chosen))
     if of_running:
         await job_control.await_starts(call.loop, chosen)
-    result = await call.loop.handle(event_for(chosen))
+    event = event_for(chosen)
+    if isinstance(event, events.Signal | events.Update):
+        async with job_control.confirming_delivery(call.loop) as silent:
+            result = await call.loop.handle(event)
+        result.problems += [f"worker {name} has not confirmed the request, so it may come too late" for name in silent]
+    else:
+        result = await call.loop.handle(event)
     call.server.monitor.decisions.requested(
         call.user, call.request.scope["path"].rpartition("/")[2], ids, result.changed
     )

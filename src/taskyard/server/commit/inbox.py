@@ -15,7 +15,10 @@ _MOST_WEIGHT = 1500  # of workers' actions in one turn, which then takes a few t
 class Peer(Protocol):
     """The commit loop's view of a worker's link."""
 
+    urgent_orders: int
+
     def send(self, message: wire.Order) -> None: ...
+    async def confirm(self) -> None: ...
     def close(self) -> None: ...
 
 

@@ -63,6 +63,7 @@ class Link:
         self._unsent_ack: wire.Ack | None = None  # held back for a moment, while the worker is idle
         self._early: list[bytes] | None = None  # what has followed its Hello, while that waits for a turn
         self._reports: list[wire.Report] = []  # that wait for a turn
+        self.urgent_orders = 0  # how many signals and time limits it has been sent, which no report acknowledges
         self._credential = (0, 0), ""  # of the job that was assigned last, by its id and revivals
 
     def send(self, message: wire.Order) -> None:
@@ -74,7 +75,13 @@ class Link:
             return
         if type(message) is wire.Assign and (job := self._loop.scheduler.jobs.info(message.job)):
             message.credential = self._credential_for(job)
+        elif isinstance(message, wire.Signal | wire.SetTimeLimit):
+            self.urgent_orders += 1
         self._channel.put(message)
+
+    async def confirm(self) -> None:
+        """Return once the worker has received all that was sent to it, which its answer to a ping shows."""
+        await self._channel.ping()
 
     def _send_ack(self, ack: wire.Ack) -> None:
         """Send an acknowledgement, or delay it if the worker is idle."""
