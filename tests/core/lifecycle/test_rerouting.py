@@ -251,10 +251,10 @@ def by_update(desk, job):
     desk.answer_recalls()
 
 
-def by_drain(desk, job):
-    desk.do(membership.set_draining, "w", True)
-    hand_back(desk, *desk.attempts(job)[0])
-    desk.do(membership.set_draining, "w", False)
+def by_leaving(desk, job):
+    hand_back(desk, *desk.attempts(job)[0], leaving=True)
+    desk.disconnect("w")
+    desk.rejoin("w")
 
 
 def by_full_disk(desk, job):
@@ -272,7 +272,7 @@ def by_reconnecting(desk, job):
     desk.rejoin("w")
 
 
-@pytest.mark.parametrize("take_back", [by_hold, by_update, by_drain, by_full_disk, by_lost_gpu, by_reconnecting])
+@pytest.mark.parametrize("take_back", [by_hold, by_update, by_leaving, by_full_disk, by_lost_gpu, by_reconnecting])
 def test_ordinary_recalls_never_count_against_a_task(desk, take_back):
     desk.add_worker("w", gpus=1)
     job = desk.submit(gpus=1)
