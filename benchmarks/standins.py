@@ -19,10 +19,10 @@ from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import WebSocketException
 
 from taskyard.model import wire
+from taskyard.model.addressing.spans import positions
 from taskyard.model.endpoint import parse_endpoint
 from taskyard.model.protocol import WORKER_PATH
 from taskyard.model.resources import Load, Offer
-from taskyard.model.spans import positions
 from taskyard.model.states import Cause
 from taskyard.model.units import WHOLE
 from taskyard.worker.agent.reconnect import ReconnectDelay

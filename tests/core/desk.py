@@ -6,8 +6,8 @@ from taskyard.core.explain.explainer import Explainer
 from taskyard.core.lifecycle import control
 from taskyard.core.scheduler import Scheduler, events
 from taskyard.model import api, wire
+from taskyard.model.addressing.spans import positions
 from taskyard.model.resources import Gpu, Load, Offer
-from taskyard.model.spans import positions
 from taskyard.model.states import Cause, job_state
 from taskyard.model.units import parse_size
 from tests.core import driving

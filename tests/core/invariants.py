@@ -4,7 +4,7 @@ from collections import Counter
 
 from taskyard.core.policy import filters
 from taskyard.core.state.ledger import Use
-from taskyard.model.spans import Spans, positions
+from taskyard.model.addressing.spans import Spans, positions
 from taskyard.model.states import State
 from taskyard.model.task_status import DependencyState
 from taskyard.store import task_rows

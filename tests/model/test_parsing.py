@@ -5,9 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from taskyard.model import limits
+from taskyard.model.addressing.indexes import parse_indexes
+from taskyard.model.addressing.selectors import Selector, parse_selectors
 from taskyard.model.errors import BadInput
-from taskyard.model.indexes import parse_indexes
-from taskyard.model.selectors import Selector, parse_selectors
 from taskyard.model.signals import signal_number
 from taskyard.model.text import decode_json, encode_json, from_bytes, printable, to_bytes
 from taskyard.model.units import format_duration, format_size, parse_duration, parse_priority, parse_size, thousandths

@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from taskyard.model.addressing.indexes import parse_indexes
+from taskyard.model.addressing.spans import Spans, positions
 from taskyard.model.errors import BadInput, TooLarge
-from taskyard.model.indexes import parse_indexes
-from taskyard.model.spans import Spans, positions
 
 SMALL = st.integers(0, 30)
 

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from taskyard.cli.items.itemfiles import read_script
 from taskyard.model.api import GpuView
-from taskyard.model.command import marks
+from taskyard.model.command import launch_placeholders
 from taskyard.model.errors import BadInput
 from taskyard.slurm import directives, job_options, notation, places, variables
 from taskyard.slurm.commands.sbatch import GRAMMAR
@@ -119,10 +119,10 @@ def test_an_array_keeps_its_indexes(parts):
 def test_a_file_is_named_alike_by_the_worker_and_by_srun(pieces):
     pattern, name = "".join(pieces), "{job}%j"
     marked = variables.file_name(
-        pattern, {"SLURM_JOB_ID": "{job}", "SLURM_JOB_NAME": marks.literal(name)}, placeholders=True
+        pattern, {"SLURM_JOB_ID": "{job}", "SLURM_JOB_NAME": launch_placeholders.literal(name)}, placeholders=True
     )
     direct = variables.file_name(pattern, {"SLURM_JOB_ID": "12", "SLURM_JOB_NAME": name}, placeholders=False)
-    assert marks.filled(marked.encode(), {b"job": b"12", b"brace": b"{"}).decode() == direct
+    assert launch_placeholders.filled(marked.encode(), {b"job": b"12", b"brace": b"{"}).decode() == direct
 
 
 @pytest.mark.parametrize(

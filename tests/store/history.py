@@ -4,9 +4,9 @@ import json
 from collections import Counter
 from itertools import groupby
 
+from taskyard.model.addressing.indexes import parse_indexes
 from taskyard.model.api import OutputQuery
 from taskyard.model.command.spec import JobSpec
-from taskyard.model.indexes import parse_indexes
 from taskyard.model.records import Attempt, Changes, JobChange
 from taskyard.model.states import UNFINISHED, Cause
 from taskyard.model.wire import STDOUT, Ended, Output

@@ -15,10 +15,10 @@ import msgspec
 from websockets.exceptions import ConnectionClosed
 
 from taskyard.model import wire
+from taskyard.model.addressing.spans import positions
 from taskyard.model.protocol import WORKER_PATH
 from taskyard.model.reporting.reports import Level
 from taskyard.model.resources import Gpu, Load, Offer
-from taskyard.model.spans import positions
 from taskyard.model.states import Cause
 from taskyard.store import saving
 from taskyard.store.backends.sqlite import SqliteStore

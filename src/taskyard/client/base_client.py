@@ -14,15 +14,15 @@ from taskyard.client.specs import Id, Ids, JobId, TaskOptions, selector, to_stru
 from taskyard.client.surroundings import directory
 from taskyard.model import api
 from taskyard.model.access import CreatedToken, Identity, NewToken, TokenView
+from taskyard.model.addressing.selectors import parse_selectors
+from taskyard.model.addressing.spans import Spans
 from taskyard.model.command.spec import JobSpec, about, check, task_config_of
 from taskyard.model.configuration.settings import Value, read_changes
 from taskyard.model.endpoint import Endpoint
 from taskyard.model.errors import TaskyardError, TooLarge
 from taskyard.model.limits import MAX_SELECTOR_BYTES
 from taskyard.model.resources import check_name
-from taskyard.model.selectors import parse_selectors
 from taskyard.model.signals import signal_number
-from taskyard.model.spans import Spans
 from taskyard.model.units import parse_duration
 
 if TYPE_CHECKING:

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterable
 from contextlib import suppress
 
-from taskyard.model.command import marks
+from taskyard.model.command import launch_placeholders
 from taskyard.model.errors import BadInput
 from taskyard.model.text import from_bytes
 from taskyard.system import process_state
@@ -79,7 +79,7 @@ def output_path(pattern: str) -> str:
     """Expand a leading ~ or ~USER in the path of `--output` or `--error`."""
     first, slash, rest = pattern.partition("/")
     if first.startswith("~") and "\0" not in first and (home := os.path.expanduser(first)) != first:
-        return marks.literal(os_text(home)) + slash + rest
+        return launch_placeholders.literal(os_text(home)) + slash + rest
     return pattern
 
 

@@ -5,10 +5,10 @@ Many are stored as JSON, so their encoded field names must not change.
 
 import msgspec
 
+from taskyard.model.addressing.spans import Span
 from taskyard.model.configuration.members import Member
 from taskyard.model.configuration.settings import Value
 from taskyard.model.resources import Offer, ResourceRequest, TaskConfig
-from taskyard.model.spans import Span
 from taskyard.model.states import Rerun, State
 from taskyard.model.task_status import DependencyState, TaskStatus
 from taskyard.model.wire import Ended, Key

@@ -8,10 +8,10 @@ from typing import Annotated, Literal
 
 import msgspec
 
+from taskyard.model.addressing.spans import Span
 from taskyard.model.limits import MAX_BODY_BYTES
 from taskyard.model.resources import Finite, Load, Natural, Offer
 from taskyard.model.signals import Whom
-from taskyard.model.spans import Span
 from taskyard.model.states import Cause
 
 Key = tuple[int, int]  # assignment, position

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from itertools import groupby
 
 from taskyard.client import surroundings
-from taskyard.model.command.marks import literal
+from taskyard.model.command.launch_placeholders import literal
 from taskyard.model.errors import BadInput
 from taskyard.model.text import quoted
 from taskyard.slurm.notation import MEMBER_DIGITS, megabytes

@@ -15,10 +15,10 @@ from pathlib import Path
 
 import msgspec
 
+from taskyard.model.addressing.indexes import Indexes
+from taskyard.model.addressing.spans import Span
 from taskyard.model.api import OutputQuery, Piece
 from taskyard.model.errors import TaskyardError
-from taskyard.model.indexes import Indexes
-from taskyard.model.spans import Span
 from taskyard.model.wire import STDERR, STDOUT, Key, Output
 from taskyard.store.database import Connection, Overflow, Store, make_folder, sync_path
 

@@ -13,9 +13,9 @@ from pathlib import Path
 import msgspec
 from msgspec import msgpack
 
+from taskyard.model.addressing.spans import Span
 from taskyard.model.calls import Append, Results
 from taskyard.model.records import Changes
-from taskyard.model.spans import Span
 from taskyard.model.states import State
 from taskyard.store.database import Connection, Store
 

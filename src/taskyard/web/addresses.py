@@ -5,8 +5,8 @@ from typing import TypeVar
 import msgspec
 from starlette.requests import Request
 
+from taskyard.model.addressing.selectors import parse_selectors
 from taskyard.model.errors import BadInput, NotFound
-from taskyard.model.selectors import parse_selectors
 from taskyard.model.text import quoted
 
 T = TypeVar("T")

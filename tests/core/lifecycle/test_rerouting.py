@@ -6,8 +6,8 @@ import pytest
 
 from taskyard.core.lifecycle import membership, task_control
 from taskyard.model import wire
+from taskyard.model.addressing.spans import positions
 from taskyard.model.resources import Load
-from taskyard.model.spans import positions
 from taskyard.model.states import Cause
 from tests.core.calling import call, holders, open_context
 from tests.core.desk import PLENTY

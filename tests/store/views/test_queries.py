@@ -5,8 +5,8 @@ from contextlib import nullcontext
 
 import pytest
 
+from taskyard.model.addressing.indexes import parse_indexes
 from taskyard.model.api import ListQuery, OutputQuery, ShowQuery
-from taskyard.model.indexes import parse_indexes
 from taskyard.model.states import State
 from taskyard.store import loading, output, pruning
 from taskyard.store.views import queries, selection

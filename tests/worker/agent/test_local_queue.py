@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from taskyard.model.spans import positions
+from taskyard.model.addressing.spans import positions
 from taskyard.model.wire import Assign, Recall
 from taskyard.worker.agent.local_queue import LocalQueue
 

@@ -11,9 +11,9 @@ from taskyard.cli.foreground.progress import Display
 from taskyard.cli.foreground.transcript import Transcript
 from taskyard.cli.terminal import notify
 from taskyard.client import Job, TaskyardError
+from taskyard.model.addressing.indexes import parse_indexes
 from taskyard.model.api import OutputQuery, Progress
 from taskyard.model.command.spec import JobSpec, indexes_of
-from taskyard.model.indexes import parse_indexes
 from taskyard.model.reporting.describing import outcome
 from taskyard.model.states import Cause, State
 

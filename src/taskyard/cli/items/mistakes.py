@@ -46,7 +46,7 @@ def doubts(spec: JobSpec) -> Iterator[str]:
         yield f"{quoted(placeholder)} stays as it is. To fill it in for each task, add {source}."
     if spec.each is None and spec.table is None and spec.array is None:
         return
-    from taskyard.model.command.placeholders import compile_job, mark_in, uses_placeholder
+    from taskyard.model.command.placeholders import compile_job, placeholder_in, uses_placeholder
 
     recipe, _ = compile_job(spec)
     if spec.array is None and spec.script is None and not spec.verbatim and not uses_placeholder(recipe):
@@ -55,7 +55,7 @@ def doubts(spec: JobSpec) -> Iterator[str]:
     if foreign := re.search(r"(?<!\$)\{(#|%|//)\}", spec.shell or " ".join(program)):
         yield f"{foreign[0]} stays as it is. The placeholders are {{}}, {{.}}, {{/}}, {{/.}} and {{index}}."
     for option, text in (("--cwd", spec.cwd), *(("--env", value) for value in spec.env.values())):
-        if unfilled := mark_in(text, spec):
+        if unfilled := placeholder_in(text, spec):
             yield f"{unfilled} is filled in only in the command, and stays as it is in {option}"
     if padded := next((item for item in spec.each or () if item.endswith((" ", "\t"))), None):
         yield f"the item {quoted(padded)} ends in white space, which the command gets too"

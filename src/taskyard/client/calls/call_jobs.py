@@ -15,10 +15,10 @@ from taskyard.client.calls.packing import CallFailed, Needs
 from taskyard.client.calls.session import Session, SessionThread, Stream
 from taskyard.inheritance import logs
 from taskyard.internals.futures import FutureWithDispatch, protect_lock
+from taskyard.model.addressing.spans import Span, Spans
 from taskyard.model.api import Why
 from taskyard.model.calls import Results
 from taskyard.model.errors import NotFound
-from taskyard.model.spans import Span, Spans
 from taskyard.model.states import State
 
 T = TypeVar("T")

@@ -16,9 +16,9 @@ from taskyard.core.scheduling.decision import Decision, Survey
 from taskyard.core.state.cluster import ClusterState
 from taskyard.core.state.job import Job, TaskGroup
 from taskyard.core.state.ledger import Allocation, Capacity, Use, Worker
+from taskyard.model.addressing.spans import Span
 from taskyard.model.reasons import Code, Reason
 from taskyard.model.resources import ResourceRequest
-from taskyard.model.spans import Span
 from taskyard.model.states import UNSTARTED
 from taskyard.model.task_status import DependencyState, TaskStatus
 from taskyard.model.text import plural

@@ -10,8 +10,8 @@ from taskyard.core.state.cluster import ClusterState
 from taskyard.core.state.job import Job, TaskGroup
 from taskyard.core.state.ledger import Allocation, Place, Worker
 from taskyard.model import task_status
+from taskyard.model.addressing.indexes import Indexes, check_task_count
 from taskyard.model.errors import TaskyardError
-from taskyard.model.indexes import Indexes, check_task_count
 from taskyard.model.records import Calls, Outcome
 from taskyard.model.resources import ResourceRequest
 from taskyard.model.states import State

@@ -4,9 +4,9 @@ from msgspec.structs import replace
 
 from taskyard.core.state.cluster import ClusterState
 from taskyard.core.state.kind import Task
+from taskyard.model.addressing.selectors import parse_selectors
 from taskyard.model.command.spec import JobSpec
 from taskyard.model.records import JobConfig
-from taskyard.model.selectors import parse_selectors
 
 
 def inherit(cluster: ClusterState, spec: JobSpec, config: JobConfig, submitter: int | None) -> None:

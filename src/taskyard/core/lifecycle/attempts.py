@@ -11,8 +11,8 @@ from taskyard.core.state.cluster import ClusterState
 from taskyard.core.state.job import Job
 from taskyard.core.state.ledger import Allocation, Assignment, Worker
 from taskyard.model import task_status
+from taskyard.model.addressing.spans import Span, positions
 from taskyard.model.records import Attempt, Charge
-from taskyard.model.spans import Span, positions
 from taskyard.model.states import Cause, Rerun, attempt_state
 from taskyard.model.task_status import TaskStatus
 from taskyard.model.wire import Ended, Key, Recall, Started

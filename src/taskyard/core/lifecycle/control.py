@@ -16,11 +16,11 @@ from taskyard.core.lifecycle.update import JobUpdate
 from taskyard.core.state.cluster import ClusterState
 from taskyard.core.state.job import Job
 from taskyard.model import api
+from taskyard.model.addressing.spans import Span
 from taskyard.model.command.spec import Ask, task_config_of
 from taskyard.model.errors import BadInput
 from taskyard.model.records import JobRecord
 from taskyard.model.signals import Whom
-from taskyard.model.spans import Span
 from taskyard.model.states import UNFINISHED, UNSUCCESSFUL, YET_TO_RUN, State
 from taskyard.model.text import plural
 

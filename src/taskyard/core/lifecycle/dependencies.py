@@ -11,8 +11,8 @@ from functools import partial
 from taskyard.core.state.cluster import ClusterState
 from taskyard.core.state.job import Job, Watchers, tally
 from taskyard.model import task_status
+from taskyard.model.addressing.spans import Span, Spans, positions
 from taskyard.model.records import Dependency
-from taskyard.model.spans import Span, Spans, positions
 from taskyard.model.states import UNFINISHED, UNSTARTED, State
 from taskyard.model.task_status import DependencyState, TaskStatus
 

@@ -7,7 +7,7 @@ from taskyard.core.policy import filters
 from taskyard.core.state.cluster import ClusterState
 from taskyard.core.state.job import Job
 from taskyard.core.state.ledger import Assignment, Worker
-from taskyard.model.spans import Span, positions
+from taskyard.model.addressing.spans import Span, positions
 from taskyard.model.wire import Report
 
 _MOST_HANDBACKS = 10

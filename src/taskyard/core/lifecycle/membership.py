@@ -9,12 +9,12 @@ from taskyard.core.policy import filters, queues
 from taskyard.core.scheduling import backlog
 from taskyard.core.state.cluster import ClusterState
 from taskyard.core.state.ledger import Assignment, Worker
+from taskyard.model.addressing.spans import Span
 from taskyard.model.configuration import settings
 from taskyard.model.configuration.members import Stage, starts_alike
 from taskyard.model.errors import NotFound, TaskyardError
 from taskyard.model.records import ANYONES, WorkerOwnership, WorkerRecord
 from taskyard.model.resources import Load, Offer
-from taskyard.model.spans import Span
 from taskyard.model.states import WorkerState
 from taskyard.model.text import quoted
 from taskyard.model.wire import Configure, Hello, Recall, Report, Welcome

@@ -9,8 +9,8 @@ from taskyard.core.lifecycle import dependencies, retries
 from taskyard.core.policy import ageing, queues
 from taskyard.core.state.cluster import ClusterState
 from taskyard.core.state.job import Job
+from taskyard.model.addressing.indexes import parse_indexes
 from taskyard.model.errors import BadInput
-from taskyard.model.indexes import parse_indexes
 from taskyard.model.records import Dependency, JobConfig, JobRecord
 from taskyard.model.task_status import DependencyState, Queued, TaskStatus
 

@@ -12,9 +12,9 @@ from taskyard.core.state.cluster import ClusterState
 from taskyard.core.state.job import Job
 from taskyard.core.state.ledger import Allocation
 from taskyard.model import api
+from taskyard.model.addressing.spans import Span
 from taskyard.model.command.spec import task_config_of
 from taskyard.model.errors import BadInput, TaskyardError
-from taskyard.model.spans import Span
 from taskyard.model.states import UNFINISHED, YET_TO_RUN, State
 from taskyard.model.task_status import TaskStatus
 from taskyard.model.text import plural

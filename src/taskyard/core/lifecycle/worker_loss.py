@@ -15,7 +15,7 @@ from functools import partial
 from taskyard.core.lifecycle import attempts
 from taskyard.core.state.cluster import ClusterState
 from taskyard.core.state.ledger import Worker
-from taskyard.model.spans import positions
+from taskyard.model.addressing.spans import positions
 from taskyard.model.units import format_duration
 from taskyard.model.wire import Key
 

@@ -7,8 +7,8 @@ from taskyard.core.state.cluster import ClusterState
 from taskyard.core.state.job import TaskGroup
 from taskyard.core.state.ledger import Allocation, Assignment, Place, Worker
 from taskyard.model import task_status
+from taskyard.model.addressing.spans import Spans
 from taskyard.model.resources import MASTER_PORTS
-from taskyard.model.spans import Spans
 from taskyard.model.units import WHOLE
 from taskyard.model.wire import Assign, Owner, Peers
 

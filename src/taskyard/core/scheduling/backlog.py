@@ -13,7 +13,7 @@ from taskyard.core.scheduling import assigning, cycle
 from taskyard.core.state.cluster import ClusterState
 from taskyard.core.state.job import TaskGroup
 from taskyard.core.state.ledger import Allocation, Worker
-from taskyard.model.spans import Spans
+from taskyard.model.addressing.spans import Spans
 from taskyard.model.wire import Recall
 
 _MOST_ATTEMPTS = 2048  # in one allocation

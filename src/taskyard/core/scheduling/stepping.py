@@ -7,8 +7,8 @@ from taskyard.core.policy import ageing
 from taskyard.core.scheduling import assigning, backlog, cycle, loans, preemption
 from taskyard.core.state.cluster import ClusterState, Effects
 from taskyard.core.state.ledger import Allocation, Assignment
+from taskyard.model.addressing.spans import Spans, positions
 from taskyard.model.records import AllocationRecord, Changes, Counters, JobChange, LearnedStats, Snapshot
-from taskyard.model.spans import Spans, positions
 
 _SAVE_USE_SECONDS = 60.0  # a crash forgets at most this much of the shares
 _SAVE_LEARNED_STATS_SECONDS = 5.0

@@ -24,10 +24,10 @@ from taskyard.core.state.job import Job, TaskGroup
 from taskyard.core.state.ledger import Allocation, Ledger, Nomination, Worker
 from taskyard.core.state.timers import Timers
 from taskyard.model import wire
+from taskyard.model.addressing.spans import Span
 from taskyard.model.configuration.settings import Value, in_force
 from taskyard.model.records import Changes, Outcome, Snapshot
 from taskyard.model.resources import ResourceRequest
-from taskyard.model.spans import Span
 from taskyard.model.states import UNFINISHED, Cause
 from taskyard.model.task_status import TaskStatus
 

@@ -9,10 +9,10 @@ from taskyard.core.state.kind import Kind
 from taskyard.core.state.task_map import TaskMap
 from taskyard.core.state.track_record import TrackRecord
 from taskyard.model import task_status
-from taskyard.model.indexes import parse_indexes
+from taskyard.model.addressing.indexes import parse_indexes
+from taskyard.model.addressing.spans import Span, Spans
 from taskyard.model.records import Dependency, JobRecord
 from taskyard.model.resources import ResourceRequest, TaskConfig
-from taskyard.model.spans import Span, Spans
 from taskyard.model.states import UNFINISHED, State
 from taskyard.model.task_status import DependencyState, TaskStatus
 

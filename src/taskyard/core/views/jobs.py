@@ -8,10 +8,10 @@ from taskyard.core.policy.scoring import policy_for
 from taskyard.core.state.cluster import ClusterState
 from taskyard.model import api
 from taskyard.model.access import Caller
+from taskyard.model.addressing.spans import Span, positions
 from taskyard.model.calls import Append
 from taskyard.model.records import WorkerOwnership
 from taskyard.model.resources import ResourceRequest
-from taskyard.model.spans import Span, positions
 from taskyard.model.states import State
 from taskyard.model.task_status import TaskStatus
 from taskyard.model.units import amount

@@ -7,8 +7,8 @@ from taskyard.core.explain.explainer import Explainer, Explanation
 from taskyard.core.state.cluster import ClusterState
 from taskyard.core.state.job import Job
 from taskyard.model import api
+from taskyard.model.addressing.spans import Span
 from taskyard.model.reasons import Reason
-from taskyard.model.spans import Span
 from taskyard.model.states import UNSTARTED
 
 

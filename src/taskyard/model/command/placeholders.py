@@ -9,12 +9,12 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from taskyard.model.command import marks, shell
+from taskyard.model.addressing.indexes import parse_indexes
+from taskyard.model.command import launch_placeholders, shell
 from taskyard.model.command.columns import COLUMN_LIKE, IN_BRACES, key_of
 from taskyard.model.command.recipe import BASE, BASE_STEM, INDEX, ITEM, STEM, Recipe, Word
 from taskyard.model.command.spec import JobSpec, Table, early_signal_of, indexes_of, name_of, process_bytes
 from taskyard.model.errors import BadInput, TooLarge
-from taskyard.model.indexes import parse_indexes
 from taskyard.model.limits import MAX_ITEM_BYTES
 from taskyard.model.text import from_bytes, plural, printable, quoted, to_bytes
 
@@ -35,7 +35,7 @@ def compile_job(spec: JobSpec) -> tuple[Recipe, list[bytes]]:
     templates = [("--output", spec.output), ("--error", spec.error)]
     templates += [("--task-env", value) for value in spec.task_env.values()]
     for option, text in templates:
-        if placeholder := mark_in(marks.without(text or "", but=columns), spec):
+        if placeholder := placeholder_in(launch_placeholders.without(text or "", but=columns), spec):
             raise BadInput(f"{option}: {quoted(placeholder)} is not filled in there. Use {{job}} and {{index}}.")
     recipe = Recipe(
         words=[],
@@ -132,7 +132,7 @@ def _file(path: str | None) -> bytes | None:
     return b"/dev/null" if path == "none" else to_bytes(path)
 
 
-def mark_in(text: str, spec: JobSpec) -> str | None:
+def placeholder_in(text: str, spec: JobSpec) -> str | None:
     """Return one of the job's command placeholders that occurs in the text, or None."""
     return next((placeholder for placeholder in _fields_by_placeholder(spec) if placeholder in text), None)
 

@@ -11,15 +11,15 @@ from contextlib import contextmanager
 import msgspec
 
 from taskyard.model import limits
+from taskyard.model.addressing.indexes import NO_INDEXES, check_task_count, parse_indexes
+from taskyard.model.addressing.selectors import parse_selectors
 from taskyard.model.calls import PythonSpec
 from taskyard.model.command.recipe import EarlySignal, Window
 from taskyard.model.configuration.settings import DEFAULT_QUEUE
 from taskyard.model.errors import BadInput, TooLarge
-from taskyard.model.indexes import NO_INDEXES, check_task_count, parse_indexes
 from taskyard.model.process_state import ProcessState
 from taskyard.model.records import Calls, JobConfig, Replicas
 from taskyard.model.resources import ResourceRequest, TaskConfig, check_name
-from taskyard.model.selectors import parse_selectors
 from taskyard.model.signals import Whom, signal_number
 from taskyard.model.states import Rerun
 from taskyard.model.text import quoted, to_bytes

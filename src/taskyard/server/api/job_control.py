@@ -7,8 +7,8 @@ from functools import partial
 
 from taskyard.core.scheduler import ControlResult
 from taskyard.model import api
+from taskyard.model.addressing.spans import Span
 from taskyard.model.reporting.outcomes import describe_pending, first_few
-from taskyard.model.spans import Span
 from taskyard.model.text import plural
 from taskyard.server.commit.loop import CommitLoop
 from taskyard.server.commit.notifier import Topic, deadline_in

@@ -6,15 +6,15 @@ from functools import partial
 
 from taskyard.core.scheduler import ControlResult, Event, Scheduler, events
 from taskyard.model import api
+from taskyard.model.addressing.indexes import parse_indexes
+from taskyard.model.addressing.selectors import parse_selectors
+from taskyard.model.addressing.spans import Span
 from taskyard.model.command.spec import JobSpec, check_title
 from taskyard.model.errors import BadInput, NotFound, TooLarge
-from taskyard.model.indexes import parse_indexes
 from taskyard.model.limits import MAX_INPUT_BYTES
 from taskyard.model.reporting.listing import ListingPage, ListingQuery
 from taskyard.model.reporting.outcomes import first_few
-from taskyard.model.selectors import parse_selectors
 from taskyard.model.signals import signal_number
-from taskyard.model.spans import Span
 from taskyard.server.api import job_control, submitting
 from taskyard.server.api.routing import LARGE_BODY_BYTES, Call, Operations
 from taskyard.server.auth import visibility

@@ -7,12 +7,12 @@ import msgspec
 
 from taskyard.core.scheduler import JobInfo, Scheduler, events
 from taskyard.model.access import Caller
+from taskyard.model.addressing.spans import positions
 from taskyard.model.api import Submitted
 from taskyard.model.command import spec as specs
 from taskyard.model.command.spec import JobSpec
 from taskyard.model.errors import BadInput, NotFound
 from taskyard.model.records import Dependency, JobConfig, JobRecord
-from taskyard.model.spans import positions
 from taskyard.model.states import State
 from taskyard.model.text import encode_json, quoted
 from taskyard.server.api import inheritance

@@ -3,8 +3,8 @@
 from msgspec import msgpack
 
 from taskyard.core.scheduler import Scheduler
+from taskyard.model.addressing.spans import positions
 from taskyard.model.calls import Append
-from taskyard.model.spans import positions
 from taskyard.model.wire import Assign
 from taskyard.store import commands, values
 from taskyard.store.database import Connection, Store

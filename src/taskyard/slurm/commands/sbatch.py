@@ -5,7 +5,7 @@ import os
 from taskyard.cli.items.itemfiles import read_script
 from taskyard.client import BadInput, Client, Job
 from taskyard.client.surroundings import directory
-from taskyard.model.command.marks import literal
+from taskyard.model.command.launch_placeholders import literal
 from taskyard.model.command.slurm_programs import NODE_PROGRAM
 from taskyard.model.command.spec import JobSpec
 from taskyard.model.states import Rerun, State

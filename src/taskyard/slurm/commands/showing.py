@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 
 from taskyard.client import BadInput, Client, NotFound
 from taskyard.model.api import JobView, WorkerView
-from taskyard.model.command import marks
+from taskyard.model.command import launch_placeholders
 from taskyard.model.states import Rerun
 from taskyard.model.text import from_bytes, printable, quoted, to_bytes
 from taskyard.slurm import nodes, notation, rows
@@ -108,12 +108,14 @@ def _job(row: Row, view: JobView) -> Iterator[str]:
 
 def _filled(text: str, row: Row) -> str:
     """Fill in a text's launch-time placeholders. Those whose values are not known yet are left as they are."""
-    values = {name: f"{{{name}}}" for name in marks.NAMES} | {"job": str(row.job.id), "brace": "{"}
+    values = {name: f"{{{name}}}" for name in launch_placeholders.NAMES} | {"job": str(row.job.id), "brace": "{"}
     if row.index is not None:
         values["index"] = str(row.index)
     if row.hosts:
         values["host"] = row.hosts[0]
-    return from_bytes(marks.filled(to_bytes(text), {key.encode(): to_bytes(value) for key, value in values.items()}))
+    return from_bytes(
+        launch_placeholders.filled(to_bytes(text), {key.encode(): to_bytes(value) for key, value in values.items()})
+    )
 
 
 def _nodes(partitions: list[Partition], names: list[str]) -> Iterator[Iterator[str]]:

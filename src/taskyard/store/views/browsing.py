@@ -3,9 +3,9 @@
 from collections import Counter
 from itertools import islice, pairwise
 
-from taskyard.model.indexes import parse_indexes
+from taskyard.model.addressing.indexes import parse_indexes
+from taskyard.model.addressing.spans import Span
 from taskyard.model.reporting.reports import FAILURES, Cell, Positions, TaskPage, TasksQuery
-from taskyard.model.spans import Span
 from taskyard.model.states import STATES, State
 from taskyard.store import loading, task_rows
 from taskyard.store.database import Connection

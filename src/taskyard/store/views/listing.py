@@ -6,7 +6,7 @@ from itertools import pairwise
 
 import msgspec
 
-from taskyard.model.indexes import parse_indexes
+from taskyard.model.addressing.indexes import parse_indexes
 from taskyard.model.records import JobConfig
 from taskyard.model.reporting.listing import JobTasks, ListingPage, ListingQuery, TaskGroup
 from taskyard.model.states import UNFINISHED, YET_TO_RUN, State

@@ -10,11 +10,11 @@ from typing import Any
 import msgspec
 
 from taskyard.model import api
+from taskyard.model.addressing.indexes import parse_indexes
+from taskyard.model.addressing.spans import Span
 from taskyard.model.calls import MOST_CALLS_IN_A_BATCH
-from taskyard.model.indexes import parse_indexes
 from taskyard.model.records import JobConfig
 from taskyard.model.resources import TaskConfig
-from taskyard.model.spans import Span
 from taskyard.model.states import STATES, UNFINISHED, UNSUCCESSFUL, Cause, State, attempt_state
 from taskyard.model.task_status import TaskStatus
 from taskyard.model.text import from_bytes

@@ -2,7 +2,7 @@
 
 from itertools import islice
 
-from taskyard.model.indexes import parse_indexes
+from taskyard.model.addressing.indexes import parse_indexes
 from taskyard.model.states import Cause
 from taskyard.store import loading
 from taskyard.store.database import Connection

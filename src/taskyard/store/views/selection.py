@@ -1,9 +1,9 @@
 """Resolve selectors, such as `12.3` or `last`, to the jobs and tasks that they name."""
 
+from taskyard.model.addressing.indexes import parse_indexes
+from taskyard.model.addressing.selectors import Selector, parse_selectors
+from taskyard.model.addressing.spans import Span, Spans
 from taskyard.model.errors import BadInput, NotFound
-from taskyard.model.indexes import parse_indexes
-from taskyard.model.selectors import Selector, parse_selectors
-from taskyard.model.spans import Span, Spans
 from taskyard.store import loading
 from taskyard.store.database import Connection
 

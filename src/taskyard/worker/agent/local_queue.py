@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from itertools import chain
 from math import inf
 
-from taskyard.model.spans import Span, Spans, positions
+from taskyard.model.addressing.spans import Span, Spans, positions
 from taskyard.model.wire import Assign, Key, Recall, SetTimeLimit
 from taskyard.worker.host.accounts import Account
 

@@ -7,7 +7,7 @@ import time
 from msgspec.structs import replace
 
 from taskyard.model import wire
-from taskyard.model.spans import Spans
+from taskyard.model.addressing.spans import Spans
 from taskyard.model.states import Cause
 from taskyard.worker.agent.call_dispatcher import CallDispatcher
 from taskyard.worker.agent.keepers import Keepers

@@ -9,7 +9,7 @@ from contextlib import ExitStack
 
 from msgspec import msgpack
 
-from taskyard.model.command import marks, slurm_programs
+from taskyard.model.command import launch_placeholders, slurm_programs
 from taskyard.model.command.recipe import ITEM, SCRIPT_VARIABLE, Recipe
 from taskyard.model.process_state import Limit
 from taskyard.model.text import from_bytes, printable
@@ -172,12 +172,14 @@ class Launcher:
             b"gpus": ",".join(launch.gpus).encode(),
             b"brace": b"{",
         }
-        return marks.filled(text, values)
+        return launch_placeholders.filled(text, values)
 
     def open_file(self, pattern: bytes, launch: Launch) -> tuple[int, SharedFile | None]:
         """Open the file of `--output` or `--error`. Also return the means to share it, if others may write it too."""
         recipe, path = self.recipe, self._filled(pattern, launch)
-        in_job = recipe.has_many_tasks and not marks.has(pattern, "index")  # whether the job's tasks share it
+        in_job = recipe.has_many_tasks and not launch_placeholders.has(
+            pattern, "index"
+        )  # whether the job's tasks share it
         flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NOCTTY
         if recipe.truncate and not in_job:
             flags |= os.O_TRUNC
@@ -187,7 +189,9 @@ class Launcher:
             descriptor = os.open(path, flags | os.O_NONBLOCK, 0o666)
             with ExitStack() as on_failure:
                 on_failure.callback(os.close, descriptor)
-                may_be_shared = (in_job or not marks.has(pattern, "job")) and stat.S_ISREG(os.fstat(descriptor).st_mode)
+                may_be_shared = (in_job or not launch_placeholders.has(pattern, "job")) and stat.S_ISREG(
+                    os.fstat(descriptor).st_mode
+                )
                 shared = self._share(descriptor, path, launch, in_job=in_job) if may_be_shared else None
                 on_failure.pop_all()
         except OSError as error:
