@@ -39,6 +39,11 @@ def test_a_socket_is_treated_like_a_pipe(shared):
         assert shell(shared, line, stdin=theirs) == b"first a\nb\nc\n"
 
 
+@pytest.mark.parametrize("device", ["/dev/zero", "/dev/urandom"])
+def test_an_endless_device_is_not_taken_for_an_empty_input(shared, device):
+    assert len(shell(shared, f"taskyard run -- head -c 5 < {device}")) == 5
+
+
 def test_a_task_is_retried_until_it_has_read_some_input(shared):
     script = "echo $TASKYARD_ATTEMPT >> tries; test $TASKYARD_ATTEMPT = 1 || cat; exit 3"
     assert shared.cli("run", "--retries", 5, "--shell", script, input="whole\n", status=3).stdout == "whole\n"

@@ -107,3 +107,11 @@ def test_a_follower_in_python_is_told(shared):
     kill_attempt(shared)
     with pytest.raises(TaskyardError, match="ran again"):
         list(pages)
+
+
+def test_keep_order_shows_a_terminal_the_running_task(yard, terminal):
+    script = "echo begun{}; until test -e go; do sleep 0.05; done; echo ended{}"
+    terminal.begin(f"taskyard run --array 1-2 --keep-order --shell '{script}'")
+    terminal.read_until("begun1")
+    (yard.dir / "go").touch()
+    assert [line for line in terminal.finish() if line.startswith(("begun", "ended"))] == ["ended1", "begun2", "ended2"]

@@ -103,6 +103,12 @@ def test_the_placeholders_find_the_header(tasks_of, text):
         (CLEAN + CLEAN, "line 5, repeats the names"),
         (CLEAN + "0.7,224,\n", "looks like a total"),
         (CLEAN + "Mean,75,\n", "looks like a total"),
+        ("lr,batch_size\na,1\nb,2\nc,4\nSum,7\n", "looks like a total"),
+        ("lr,batch_size\na,1\nb,2\nc,6\nAverage,3\n", "looks like a total"),
+        ("lr,batch_size\na,1\nb,2\nTotal (2 runs),3\n", "looks like a total"),
+        ("lr,batch_size\na,1\nb,2\nSubtotal,3\nc,4\n", "line 4, looks like a total"),
+        ("lr,batch_size\nname,kg\na,1\nb,2\n", "row of units"),
+        ("lr;batch_size\n2,5%;1\n", "decimal comma"),
         (CLEAN + "Source: the lab,,\n", "looks like a note"),
         (CLEAN.replace("\n", "\n-,-,\n", 1), "row of units"),
         (CLEAN.replace("\n", "\n[1/s],(n),text\n", 1), "row of units"),
@@ -127,10 +133,17 @@ def test_a_doubtful_table_is_refused(tasks_of, text, cause):
         "mean,1\nmax,2\nsum,3\n",
         'a,0\nb,"0,1"\n',
         "a,small\nb,3\nc,5\n",
+        "none,8\nmax,8\nsum,8\nmean,8\n",
     ],
 )
 def test_ordinary_sweeps_are_not_doubted(tasks_of, rows):
     assert len(tasks_of("lr,batch_size\n" + rows)) == rows.count("\n")
+
+
+def test_a_single_column_may_begin_with_a_word(tasks_of):
+    assert tasks_of("step\nbest\n100\n200\n", ["p", "{step}"]) == ["p best", "p 100", "p 200"]
+    with pytest.raises(BadInput, match="row of units"):
+        tasks_of("step\nms\n100\n200\n", ["p", "{step}"])
 
 
 def test_index_is_refused_where_it_could_also_be_a_column(tasks_of):

@@ -1,5 +1,6 @@
 """What `run` does once its job is submitted: forward input, show output, and work out the exit status."""
 
+import os
 import signal
 from collections.abc import Callable
 
@@ -83,7 +84,8 @@ def _follow(
     if single:
         query = OutputQuery(order="written", attempt="all", wait=0.25)
     else:
-        query = OutputQuery(order="task" if keep_order else "ended", whole=True, wait=0.25)
+        is_live = keep_order and os.isatty(1)  # only a terminal can be shown an attempt that may yet be replaced
+        query = OutputQuery(order="task" if keep_order else "ended", whole=not is_live, wait=0.25)
     expects_reruns = spec.retries > 0 and (single or spec.nodes is not None)
     with Display(job.client, bar=not single) as display:
         if any("can ever fit" in notice for notice in job.notices):

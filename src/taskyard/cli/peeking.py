@@ -17,6 +17,7 @@ _STDIN = 0
 _PAGE_BYTES = 4096
 _BULK_BYTES = 32 * 1024  # a task that reads this much at once is given a larger pipe
 _GATHER_SECONDS = 0.001
+_ENDLESS_DEVICES = [os.makedev(1, minor) for minor in (5, 8, 9)]  # /dev/zero, /dev/random and /dev/urandom
 
 
 class Source(ABC):
@@ -32,12 +33,15 @@ class Source(ABC):
 
 
 def standard_input() -> Source | None:
-    """Return None for a terminal or another device, and for a descriptor that is closed."""
+    """Return None for a terminal, for /dev/null and similar devices, and for a descriptor that is closed."""
     try:
-        mode = os.fstat(_STDIN).st_mode
+        status = os.fstat(_STDIN)
     except OSError:
         return None
-    return {stat.S_IFREG: _File(), stat.S_IFIFO: _Pipe(), stat.S_IFSOCK: _Socket()}.get(stat.S_IFMT(mode))
+    kind = stat.S_IFMT(status.st_mode)
+    if kind in (stat.S_IFREG, stat.S_IFBLK) or (kind == stat.S_IFCHR and status.st_rdev in _ENDLESS_DEVICES):
+        return _File()
+    return {stat.S_IFIFO: _Pipe(), stat.S_IFSOCK: _Socket()}.get(kind)
 
 
 class _File(Source):

@@ -9,15 +9,18 @@ from taskyard.model.text import quoted
 Row = tuple[int, list[str]]  # its line number and its cells
 
 _NUMBER = re.compile(r"[-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?")
-_DECIMAL_COMMA = re.compile(r"[-+]?[0-9]+(?:[. \xa0\u202f][0-9]{3})*,[0-9]+(?:[eE][-+]?[0-9]+)?")
+_DECIMAL_COMMA = re.compile(r"[-+]?[0-9]+(?:[. \xa0\u202f][0-9]{3})*,[0-9]+(?:[eE][-+]?[0-9]+|\s?[%€£$])?")
 _GROUPED_DIGITS = re.compile(r"[-+]?[1-9][0-9]{0,2}(?:[,'\u2019 \xa0\u202f][0-9]{3})+(?:\.[0-9]+)?")
 _GROUPED_BY_POINTS = re.compile(r"[-+]?[1-9][0-9]{0,2}(?:\.[0-9]{3})+")
 _FRACTION_WITH_COMMA = re.compile(r"[-+]?[0-9]+,(?:0[0-9]|0[0-9]{3,}|[0-9]+[eE][-+]?[0-9]+)|[-+]?0,0[0-9]+")
 _FORMULA_ERROR = re.compile(r"#(?:DIV/0!|N/A|NAME\?|NULL!|NUM!|REF!|VALUE!|SPILL!)")
 _TOTAL = re.compile(r"(?i)(?:grand |sub-?)?(?:totals?|totale|totaal|totalt|summe|gesamt|合计|合計):?")
+_SUBTOTAL = re.compile(r"(?i)sub-?totals?:?")
 _SUMMARY = re.compile(r"(?i)(?:sum|average|avg|mean|count):?")  # these are also values that a program may take
 _IN_PLACE_OF_A_NUMBER = re.compile(r"(?i)none|null|nil|na|n/a|nan|-?inf|auto|default|all|max|full|true|false|off|no")
 _BRACKETED = re.compile(r"\(\D.*\)|\[\D.*\]")
+_SYMBOL = r"(?:[nµμumckKMGT]?(?:[smglLMVAWJ]|Hz|Pa|i?B|bp|mol)|min|h|sec|seconds|minutes|hours|days|years|%|°[CF]?|K)"
+_UNIT = re.compile(rf"{_SYMBOL}(?:/{_SYMBOL})?")
 _SAMPLE_ROWS = 1000  # how many rows show what a column holds
 
 
@@ -34,6 +37,8 @@ def doubts(columns: list[str], rows: list[Row], used: list[int], delimiter: str)
     for line, cells in rows:
         if len(columns) > 1 and all(cells[at].casefold() == names[at] for at in used):
             yield f"line {line}, repeats the names of the columns.\nDelete that row"
+        if _SUBTOTAL.fullmatch(cells[0]):
+            yield f"line {line}, looks like a total and not a task: {_shown(cells)}.\nDelete that row"
         for at, pattern, problem in suspects:
             if pattern.fullmatch(cells[at]):
                 yield f"line {line}, has {quoted(cells[at])} for {quoted(columns[at])}, which looks like {problem}"
@@ -84,8 +89,9 @@ def _is_units(first: list[str], others: list[list[str]]) -> bool:
     if all(map(_IN_PLACE_OF_A_NUMBER.fullmatch, above_numbers)):
         return False
     rest = [cell for at, cell in enumerate(first) if at not in numeric]
-    rest_is_blank = all(re.fullmatch(r"(?i)-?|units?:?", cell) for cell in rest)
-    return rest_is_blank or len(above_numbers) > 1 or any(map(_BRACKETED.fullmatch, above_numbers))
+    if len(above_numbers) > 1 or _BRACKETED.fullmatch(above_numbers[0]) or _UNIT.fullmatch(above_numbers[0]):
+        return True
+    return len(first) > 1 and all(re.fullmatch(r"(?i)-?|units?:?", cell) for cell in rest)
 
 
 def _kind_of_footer(last: list[str], others: list[list[str]], used: list[int]) -> str | None:
@@ -101,14 +107,26 @@ def _kind_of_footer(last: list[str], others: list[list[str]], used: list[int]) -
     is_out_of_place = bool(gaps) or (filled[0] in numeric and not _NUMBER.fullmatch(label))
     if is_out_of_place and _SUMMARY.fullmatch(label):
         return "a total"
-    sums = [_is_sum(last[at], [cells[at] for cells in others]) for at in numeric if _NUMBER.fullmatch(last[at])]
-    if is_out_of_place and len(others) > 2 and sums and all(sums):
+    figures = [(float(last[at]), _numbers(others, at)) for at in numeric if _NUMBER.fullmatch(last[at])]
+    if figures and is_out_of_place and len(others) > 2 and all(_is_sum(*each) for each in figures):
+        return "a total"
+    first_word = label.partition(" ")[0]
+    is_labelled = _TOTAL.fullmatch(first_word) or _SUMMARY.fullmatch(first_word)
+    by_chance = len(others) < 3 and not _TOTAL.fullmatch(first_word)  # as with the values 1, 2 and 3
+    if figures and is_labelled and not by_chance and all(_is_sum(*each) or _is_mean(*each) for each in figures):
         return "a total"
     if len(filled) == 1 and " " in label and set(gaps) & set(used) and (len(gaps) > 1 or is_out_of_place):
         return "a note"
     return None
 
 
-def _is_sum(total: str, cells: list[str]) -> bool:
-    numbers = [float(cell) for cell in cells if _NUMBER.fullmatch(cell)]
-    return float(total) not in numbers and math.isclose(float(total), sum(numbers), rel_tol=1e-6)
+def _numbers(rows: list[list[str]], at: int) -> list[float]:
+    return [float(cells[at]) for cells in rows if _NUMBER.fullmatch(cells[at])]
+
+
+def _is_sum(total: float, numbers: list[float]) -> bool:
+    return total not in numbers and math.isclose(total, sum(numbers), rel_tol=1e-6)
+
+
+def _is_mean(mean: float, numbers: list[float]) -> bool:
+    return len(set(numbers)) > 1 and math.isclose(mean, sum(numbers) / len(numbers), rel_tol=1e-3)
