@@ -27,3 +27,10 @@ def test_a_request_for_a_silent_worker_is_pending_or_fails(lab):
     lab.client.config(unreachable_after=None)
     agent.resume()
     assert job.wait() == "cancelled"
+
+
+def test_a_tilde_in_the_path_of_a_file_is_the_home_folder(lab):
+    lab.env["HOME"] = str(home := lab.rig.dir / "someone")
+    job = lab.submit("--output=~/job.out", "--wrap", "echo job; srun --output=~/step.out echo step")
+    assert job.wait() == "succeeded"
+    assert [(home / name).read_text() for name in ("job.out", "step.out")] == ["job\n", "step\n"]

@@ -57,6 +57,7 @@ def _streams(given: Given, environment: dict[str, str], files: dict[str, int], a
 
     def opened(pattern: str) -> int:
         path = os.devnull if pattern.lower() == "none" else variables.file_name(pattern, environment, marks=False)
+        path = os.path.expanduser(path)
         if path not in files:
             try:
                 os.makedirs(os.path.dirname(path) or ".", exist_ok=True)

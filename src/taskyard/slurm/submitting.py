@@ -52,7 +52,7 @@ def send_to_files(spec: JobSpec, given: Given, default: str | None) -> None:
     for option, pattern in (("output", given.get("output", default)), ("error", given.get("error"))):
         if pattern is not None:
             path = "none" if pattern.lower() == "none" else variables.file_name(pattern, spec.task_env, marks=True)
-            setattr(spec, option, path)
+            setattr(spec, option, surroundings.output_path(path))
     appends = variables.appends(given.get("open-mode"))
     spec.truncate = not appends and (spec.output or spec.error) is not None
 
