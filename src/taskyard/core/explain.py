@@ -1,9 +1,11 @@
 """Why a task waits: the admission rules asked again, with their answers put into words. Nothing here changes state."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from taskyard.core import (
     admission,
+    deadlocks,
     demand,
     dispatch,
     eviction,
@@ -64,11 +66,17 @@ class Explainer:
                     for cause in causes:
                         own[cause] = own.get(cause, 0) + stop - start
         for number, ready in lots.items():
+            if job.id in self.yard.borrowers and (reason := self._deadlocks.get(job.lot(number))):
+                found.reasons.append(reason)
             self._add_refusals(found, job.lot(number), ready)
         for (code, message, remedy), count in own.items():
             subject = f"{plural(count, 'task')}: " if job.tasks.size > 1 and count < found.waiting else ""
             found.reasons.append(Reason(code, subject + message, 0, remedy))
         return found
+
+    @cached_property
+    def _deadlocks(self) -> dict[Lot, Reason]:
+        return deadlocks.reasons(self.yard)
 
     def _own_causes(self, job: Job, standing: Standing) -> list[tuple[Code, str, str]]:
         if standing.out:
