@@ -8,6 +8,7 @@ from contextlib import closing
 
 import pytest
 
+from taskyard.client import kept_worker
 from taskyard.home import Home, lock_holder
 from taskyard.model.endpoint import parse_endpoint
 from tests.rig import PATIENCE_SECONDS, Rig, is_alive, needs, until
@@ -223,3 +224,11 @@ def test_the_worker_follows_a_login_to_the_new_address_of_its_server(site, alice
     (before,), (after,) = (parse_endpoint(join).addresses for join in (alice.join, site.token("other")))
     alice.cli("login", alice.join.replace(before, after))
     assert [worker.state for worker in site.client.workers()] == ["ready"]
+
+
+def test_an_idle_worker_that_is_slow_to_exit_is_not_taken_for_a_busy_one(alice, monkeypatch):
+    provide(alice, loginctl=REFUSAL)
+    alice.cli("login", "--worker", alice.join)
+    monkeypatch.setattr(kept_worker, "_EXIT_SECONDS", 0)
+    assert lock_holder(alice.home.kept_worker_lock)
+    assert kept_worker.dismiss(alice.home) is None

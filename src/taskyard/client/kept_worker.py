@@ -71,8 +71,23 @@ def _start_in_the_background(home: Home, arguments: list[str]) -> "subprocess.Po
 def dismiss(home: Home) -> int | None:
     """It takes no more work. Returns its process id if it is still finishing tasks."""
     systemd.remove(home, _ROLE)
-    if pid := lock_holder(home.kept_worker_lock):
-        with suppress(ProcessLookupError):
-            os.kill(pid, signal.SIGUSR1)
-        local.until(lambda: not lock_holder(home.kept_worker_lock), _EXIT_SECONDS)
-    return lock_holder(home.kept_worker_lock)
+    if not (pid := lock_holder(home.kept_worker_lock)):
+        return None
+
+    def has_ended() -> bool:
+        return lock_holder(home.kept_worker_lock) != pid
+
+    with suppress(ProcessLookupError):
+        os.kill(pid, signal.SIGUSR1)
+    if not local.until(has_ended, _EXIT_SECONDS):
+        # An idle worker can be slow too, as when systemd has just started it again on a busy machine.
+        local.until(lambda: has_ended() or _has_tasks(pid), _ATTACH_SECONDS)
+    return None if has_ended() else pid
+
+
+def _has_tasks(supervisor: int) -> bool:
+    import psutil
+
+    with suppress(psutil.NoSuchProcess):
+        return any(keeper.children() for keeper in psutil.Process(supervisor).children())
+    return False
