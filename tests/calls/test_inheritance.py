@@ -1,6 +1,8 @@
 """What a runner takes over from its client, where the standard pool offers nothing to compare with."""
 
+import atexit
 import os
+import sys
 import time
 from pathlib import Path
 
@@ -144,3 +146,14 @@ def test_dask_fills_a_cluster_that_is_larger_than_its_client(bare):
         tell(*dask.compute(*map(dask.delayed(meet), range(8)), scheduler=taskyard.Executor()))
     """
     assert run(bare.rig, source) == list(range(8))
+
+
+def test_a_runner_flushes_its_files_and_runs_its_exit_handlers(shared):
+    def leave_open():
+        sys.kept_open = open("log", "w")  # noqa: SIM115
+        sys.kept_open.write("entry")
+        atexit.register(os.mkdir, "at-exit")
+
+    with shared.executor() as pool:
+        result(pool.submit(leave_open))
+    assert (Path("log").read_text(), Path("at-exit").exists()) == ("entry", True)
