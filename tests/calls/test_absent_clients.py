@@ -1,20 +1,13 @@
 """A client that cannot connect again keeps its calls for as long as it may be alive."""
 
-import asyncio
 import os
 import signal
 import subprocess
 import sys
-from contextlib import closing
 
 import pytest
 
 from taskyard import presence
-from taskyard.model import calls
-from taskyard.model.spec import JobSpec
-from taskyard.server import submitting
-from taskyard.server.loop import CommitLoop
-from taskyard.store.sqlite import SqliteStore
 from tests.contexts.programs import Program
 from tests.rig import PATIENCE_SECONDS, kill
 
@@ -59,37 +52,3 @@ def test_a_name_tells_whether_its_process_lives():
     assert presence.is_alive(_name()) is True
     assert presence.is_alive(_name(machine="other", boot="other")) is None
     assert [presence.is_alive(name) for name in (ended, with_a_reused_id, _name(boot="earlier"), "")] == [False] * 4
-
-
-@pytest.mark.parametrize("server_restarted", [True, False])
-def test_a_client_on_another_machine_gets_longer_if_the_server_broke_the_link(tmp_path, server_restarted):
-    from taskyard.server.leases import Leases
-
-    python = calls.PythonSpec(executable="/usr/bin/python3", version="3.11", session=_name(machine="x", boot="y"))
-
-    async def scenario(loop):
-        now = 0.0
-        loop.clock.now = lambda: now
-        prepared = submitting.prepare(JobSpec(python=python), "ann", None)
-        job = (await loop.apply(lambda: submitting.submit(loop, prepared))).id
-        leases = Leases(loop)
-        if not server_restarted:
-            leases.take(job)
-            leases.give_up(job, python.session)
-        now = calls.CLIENT_GONE_SECONDS + 1
-        await leases.tend()
-        assert loop.is_unfinished(job) is server_restarted
-        now = calls.UNSEEN_CLIENT_SECONDS + 1
-        await leases.tend()
-        assert not loop.is_unfinished(job)
-
-    async def with_loop(store):
-        loop = CommitLoop(store)
-        running = asyncio.create_task(loop.run())
-        try:
-            await scenario(loop)
-        finally:
-            await loop.close(running)
-
-    with closing(SqliteStore(tmp_path / "store")) as store:
-        asyncio.run(with_loop(store))

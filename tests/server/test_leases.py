@@ -5,7 +5,7 @@ from contextlib import closing
 
 import pytest
 
-from taskyard.model.calls import CLIENT_GONE_SECONDS, PythonSpec
+from taskyard.model.calls import CLIENT_GONE_SECONDS, UNSEEN_CLIENT_SECONDS, PythonSpec
 from taskyard.model.spec import JobSpec
 from taskyard.server import submitting
 from taskyard.server.leases import Leases
@@ -39,6 +39,33 @@ def test_a_link_that_breaks_just_as_its_lease_is_checked_gets_the_whole_time(tmp
         await leases.tend()
         assert not loop.is_unfinished(job)
 
+    _run(scenario, tmp_path)
+
+
+@pytest.mark.parametrize("server_restarted", [True, False])
+def test_a_client_on_another_machine_gets_longer_if_the_server_broke_the_link(tmp_path, server_restarted):
+    python = PythonSpec(executable="/usr/bin/python3", version="3.11", session="machine/boot/1/2/3/name")
+
+    async def scenario(loop):
+        now = 0.0
+        loop.clock.now = lambda: now
+        prepared = submitting.prepare(JobSpec(python=python), "ann", None)
+        job = (await loop.apply(lambda: submitting.submit(loop, prepared))).id
+        leases = Leases(loop)
+        if not server_restarted:
+            leases.take(job)
+            leases.give_up(job, python.session)
+        now = CLIENT_GONE_SECONDS + 1
+        await leases.tend()
+        assert loop.is_unfinished(job) is server_restarted
+        now = UNSEEN_CLIENT_SECONDS + 1
+        await leases.tend()
+        assert not loop.is_unfinished(job)
+
+    _run(scenario, tmp_path)
+
+
+def _run(scenario, tmp_path):
     async def with_loop(store):
         loop = CommitLoop(store)
         running = asyncio.create_task(loop.run())
