@@ -170,7 +170,7 @@ def test_the_census_agrees_with_the_store_through_moves_retries_and_a_restart(ya
 
 def test_the_log_says_what_was_decided_and_why(yard):
     yard.wait_for(yard.submit(["sleep", "600"], cpus=2, preemptible=True, name="filler"), "running")
-    yard.wait_for(yard.submit(["sleep", "600"]), "running")
+    yard.wait_for(yard.submit(["sleep", "600"], time="1h"), "running")
     yard.submit(["true"], cpus=2)
     yard.submit(["true"])
     until(lambda: "job 4 waits" in log_of(yard) and "has room reserved" in log_of(yard))
