@@ -25,6 +25,7 @@ REFUSALS = {
     "refused_pipe": "multiprocessing.Pipe cannot be sent",
     "refused_shared_array": "initializer or its arguments cannot be sent",
     "refused_shared_counter": "work() uses `counter`, which cannot be sent",
+    "refused_write_to_shared_memory": "destination is read-only",
 }
 
 

@@ -157,3 +157,52 @@ def test_a_runner_flushes_its_files_and_runs_its_exit_handlers(shared):
     with shared.executor() as pool:
         result(pool.submit(leave_open))
     assert (Path("log").read_text(), Path("at-exit").exists()) == ("entry", True)
+
+
+def test_a_call_that_uses_eval_loads_no_context_that_it_was_not_given(shared):
+    source = """
+        @taskyard.context()
+        def model():
+            raise ValueError("this was not needed")
+        unrelated, offset = model(), 2
+        def evaluate(text):
+            return eval(text)
+        tell(taskyard.Executor().submit(evaluate, "1 + offset").result())
+    """
+    assert run(shared.rig, source) == [3]
+
+
+def test_joblib_sends_no_variables_of_modules_as_its_default_backend_does_not(shared):
+    Path("cached.py").write_text("DATA = None\ndef look():\n    return DATA\n")
+    source = """
+        import cached, joblib
+        cached.DATA = "loaded in the client"
+        tell(*joblib.Parallel(n_jobs=2, backend="taskyard")([joblib.delayed(cached.look)()]))
+    """
+    assert run(shared.rig, source) == [None]
+
+
+def test_a_deployed_replica_gives_each_client_the_options_that_its_module_has_parsed(shared):
+    Path("parsed.py").write_text(
+        "import os, sys\n"
+        "OPTIONS = {'rate': sys.argv[-1], 'worker': os.environ.get('TASKYARD_WORKER')}\n"
+        "def look(model):\n"
+        "    return model, OPTIONS\n"
+    )
+    source = """
+        import os, sys
+        sys.argv.append(rate := open("rate").read())
+        import parsed
+        model = taskyard.context(os.getpid)()
+        if rate == "first":
+            taskyard.Client().deploy(model, detach=True)
+        seen = taskyard.Executor().submit(parsed.look, model).result()
+        if rate == "second":
+            taskyard.Client().undeploy(model)
+        tell(*seen)
+    """
+    Path("rate").write_text("first")
+    replica, options = run(shared.rig, source)
+    assert options == {"rate": "first", "worker": "w"}
+    Path("rate").write_text("second")
+    assert run(shared.rig, source) == [replica, {"rate": "second", "worker": "w"}]

@@ -46,7 +46,7 @@ class _Size:
     keep: str
 
 
-class ContextRef:
+class ContextRef(pickling.StandIn):
     """A context with its arguments. In a call it arrives as the loaded value."""
 
     def __init__(

@@ -58,7 +58,11 @@ class Pool:
             self._surroundings = None  # an interrupt must not leave the old jobs under the new surroundings
             self.seal_current()
             captured = setup.capture(
-                self.session.name, self.runner_owner, detach=self._detach, initializer=self._initializer
+                self.session.name,
+                self.runner_owner,
+                detach=self._detach,
+                initializer=self._initializer,
+                with_variables=bool(self.runner_owner),  # joblib's workers import modules anew, and inherit none
             )
             self.setup_needs = packing.Needs()
             self.setup = packing.pack_setup(captured, self.setup_needs)

@@ -33,11 +33,18 @@ class Setup(NamedTuple):
     initializer: bytes | None
 
 
-def capture(client: str, executor: str = "", *, detach: bool = False, initializer: Initializer | None = None) -> bytes:
+def capture(
+    client: str,
+    executor: str = "",
+    *,
+    detach: bool = False,
+    initializer: Initializer | None = None,
+    with_variables: bool = True,
+) -> bytes:
     from taskyard.inheritance import logs, variables
 
     main = vars(sys.modules["__main__"])
-    snapshot, log_config = variables.capture(), logs.capture()
+    snapshot, log_config = variables.capture() if with_variables else None, logs.capture()
     setup = Setup(
         client=client,
         executor=executor,
@@ -46,8 +53,8 @@ def capture(client: str, executor: str = "", *, detach: bool = False, initialize
         script_attributes={name: main[name] for name in ("__file__", "__doc__") if isinstance(main.get(name), str)},
         interpreter=settings.capture_interpreter(),
         libraries=settings.capture_libraries(),
-        variables=pickle.dumps(snapshot) if snapshot.modules else None,
-        modules=frozenset(snapshot.modules),
+        variables=pickle.dumps(snapshot) if snapshot and snapshot.modules else None,
+        modules=frozenset(snapshot.modules if snapshot else ()),
         logging=pickle.dumps(log_config) if log_config else None,
         initializer=_pickle_initializer(initializer) if initializer else None,
     )
@@ -55,8 +62,11 @@ def capture(client: str, executor: str = "", *, detach: bool = False, initialize
 
 
 def _pickle_initializer(initializer: Initializer) -> bytes:
+    from taskyard.pickling.memmaps import as_inherited
+
+    function, arguments = initializer
     try:
-        return dumps(initializer, Purpose.CALL)
+        return dumps((function, tuple(map(as_inherited, arguments))), Purpose.CALL)
     except Exception as error:
         error.add_note(
             "The executor's initializer or its arguments cannot be sent to another process. "

@@ -16,6 +16,7 @@ class Changes(NamedTuple):
     names: frozenset[str]  # of variables, attributes and dictionary keys
     paths: frozenset[tuple[str, ...]]  # the whole targets, such as ("config", "RATE")
     updated: frozenset[str]  # the containers on which it calls `update`
+    passed: frozenset[str]  # what it may change in place, as in `shuffle(DATA)` or `DATA *= 2`
     is_dynamic: bool  # it also sets attributes whose names are known only as it runs
 
 
@@ -55,9 +56,11 @@ def changes_in(source: str, *, is_script: bool) -> Changes:
     names: set[str] = set()
     paths: set[tuple[str, ...]] = set()
     updated: set[str] = set()
+    passed: set[str] = set()
     is_dynamic = False
     for node, function in _walk(_parse(source)):
         runs_later = is_script or function is not None
+        passed.update(_path(each)[-1] for each in _changed_in_place(node))
         match node:
             case ast.Global():
                 names.update(node.names)
@@ -77,7 +80,17 @@ def changes_in(source: str, *, is_script: bool) -> Changes:
                 if method.attr == "update":
                     updated.add(receiver := _path(method.value)[-1])
                     is_dynamic |= receiver in ("", "__dict__")  # as in `vars(config).update(...)`
-    return Changes(frozenset(names), frozenset(paths), frozenset(updated), is_dynamic)
+    return Changes(frozenset(names), frozenset(paths), frozenset(updated), frozenset(passed), is_dynamic)
+
+
+def _changed_in_place(node: ast.AST) -> list[ast.expr]:
+    """The target of an augmented assignment, or the arguments of a call whose result is not used."""
+    match node:
+        case ast.AugAssign(target=target):
+            return [target]
+        case ast.Expr(value=ast.Call() as call) if _path(call.func) != ("print",):
+            return [*call.args, *(each.value for each in call.keywords)]
+    return []
 
 
 @functools.lru_cache(maxsize=64)

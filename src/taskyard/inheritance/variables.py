@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from taskyard import pickling
 from taskyard.inheritance import sources
-from taskyard.pickling import SCALARS, Purpose, pickler
+from taskyard.pickling import SCALARS, Purpose, pickler, script
 from taskyard.pickling.pickler import is_importable
 
 _Path = tuple[str, ...]  # within a module: a variable, or a class and its attribute
@@ -33,16 +33,19 @@ class Snapshot(NamedTuple):
     files: list[str]  # of the user's own modules
     changed_names: frozenset[str]  # by the script
     updated_names: frozenset[str]  # of the containers in which the script may have changed any key
+    passed_names: frozenset[str]  # of what the script may have changed in place
     is_dynamic: bool
 
 
 def capture() -> Snapshot:
     """The data in the user's own modules, and whatever the script assigns to in installed ones."""
     in_script = [sources.changes_in(source, is_script=True) for source in sources.script_source()]
-    own = {name: path for name, path in pickling.own_modules().items() if _is_users(name, path)}
+    own = pickling.users_modules()
     names = frozenset[str]().union(*(changes.names for changes in in_script))
     updated = frozenset[str]().union(*(changes.updated for changes in in_script))
-    snapshot = Snapshot({}, list(own.values()), names, updated, any(changes.is_dynamic for changes in in_script))
+    passed = frozenset[str]().union(*(changes.passed for changes in in_script))
+    is_dynamic = any(changes.is_dynamic for changes in in_script)
+    snapshot = Snapshot({}, list(own.values()), names, updated, passed, is_dynamic)
     for name in own:
         module = sys.modules[name]
         values = {path: _capture_unless_computed(snapshot, module, path, value) for path, value in _data_in(module)}
@@ -51,12 +54,6 @@ def capture() -> Snapshot:
     for target in {path for changes in in_script for path in changes.paths}:
         _capture_assigned(snapshot, target, own)
     return snapshot
-
-
-def _is_users(name: str, path: str) -> bool:
-    module = sys.modules.get(name)
-    is_plain = type(module) is ModuleType and module.__name__ == name and path.endswith(".py")
-    return is_plain and name.partition(".")[0] != "taskyard" and not pickler.is_sent_by_value(name)
 
 
 def _data_in(module: ModuleType) -> Iterator[tuple[_Path, object]]:
@@ -85,16 +82,31 @@ def _capture_unless_computed(snapshot: Snapshot, module: ModuleType, path: _Path
     """None for what the runner is left to make for itself, such as a connection or a model that is loaded on import."""
     if _is_generator(value):
         return None
+    if _is_patch(value):
+        return _capture_certain(value)
     try:
         try:
             version = _version_of(value, small=True)
         except pickler.TooLarge:
-            if _is_left_as_computed(snapshot, module, path[-1]):
+            if _is_left_as_computed(snapshot, module, path[-1], value):
                 return None
             version = _version_of(value)
         return Value(version, pickling.dumps(value, Purpose.CALL), is_certain=False)
     except Exception:  # pickling runs the user's code, which can raise anything
         return None
+
+
+def _is_patch(value: object) -> bool:
+    """Whether it comes from the script or is a mock, so that importing the module cannot have put it there."""
+    origin = value if issubclass(type(value), type | FunctionType) else type(value)
+    return origin.__module__ in ("__main__", "unittest.mock")
+
+
+def _capture_certain(value: object) -> Value:
+    try:
+        return Value(_version_of(value), pickling.dumps(value, Purpose.CALL), is_certain=True)
+    except Exception:  # as above
+        return Value(None, None, is_certain=True)
 
 
 def _capture_assigned(snapshot: Snapshot, target: _Path, own: dict[str, str]) -> None:
@@ -110,18 +122,16 @@ def _capture_assigned(snapshot: Snapshot, target: _Path, own: dict[str, str]) ->
         return
     if module in ("sys", "os") or pickler.is_sent_by_value(module) or target[-1] not in vars(owner):
         return
-    value = vars(owner)[target[-1]]
-    try:
-        found = Value(_version_of(value), pickling.dumps(value, Purpose.CALL), is_certain=True)
-    except Exception:  # as above
-        found = Value(None, None, is_certain=True)
+    found = _capture_certain(vars(owner)[target[-1]])
     if found.content is not None or module in own:
         snapshot.modules.setdefault(module, {})[path] = found
 
 
-def _is_left_as_computed(snapshot: Snapshot, module: ModuleType, name: object) -> bool:
+def _is_left_as_computed(snapshot: Snapshot, module: ModuleType, name: object, value: object) -> bool:
     """Whether the module computes this name on import, and no code of the program changes it afterwards."""
     if snapshot.is_dynamic or not isinstance(name, str) or name in snapshot.changed_names:
+        return False
+    if name in snapshot.passed_names and type(value).__hash__ is None:  # it is mutable, as a list or an array is
         return False
     if name not in sources.computed_names(sources.read(module.__file__ or "")):
         return False
@@ -133,17 +143,21 @@ class Updater:
     """Brings a runner's modules into line with the client's."""
 
     def __init__(self) -> None:
-        self._content, self._snapshot = b"", Snapshot({}, [], frozenset(), frozenset(), False)
-        self._applied: dict[tuple[str, _Path], object] = {}  # so a later executor does not undo what a context has set
+        self._content, self._snapshot = b"", Snapshot({}, [], frozenset(), frozenset(), frozenset(), False)
+        self._applied: dict[tuple[str, _Path], Value] = {}  # so a later executor does not undo what a context has set
         self._missing: dict[str, str] = {}  # by their last name, the variables that could not be sent
+        self._kept_a_part = False  # of the variable that is being updated, although the client's differs
 
     def update(self, module: ModuleType, content: bytes) -> None:
         if content is not self._content:
             self._content, self._snapshot = content, pickle.loads(content)
         for path, sent in self._snapshot.modules[module.__name__].items():
-            if self._applied.get((module.__name__, path), _ABSENT) != sent.version:
-                self._applied[module.__name__, path] = sent.version
-                self._update_one(module, path, sent)
+            earlier = self._applied.get((module.__name__, path))
+            if earlier is None or earlier.version != sent.version:
+                self._applied[module.__name__, path] = sent
+                self._kept_a_part = False
+                self._update_one(module, path, sent, earlier)
+                script.module_versions[module.__name__, ".".join(path)] = None if self._kept_a_part else sent.version
 
     def explain(self, error: BaseException) -> None:
         if isinstance(error, NameError | AttributeError) and (variable := self._missing.get(error.name or "")):
@@ -152,7 +166,7 @@ class Updater:
                 "Create it in the executor's initializer or in a context."
             )
 
-    def _update_one(self, module: ModuleType, path: _Path, sent: Value) -> None:
+    def _update_one(self, module: ModuleType, path: _Path, sent: Value, earlier: Value | None) -> None:
         owner: Any = module
         for part in path[:-1]:
             if (owner := getattr(owner, part, None)) is None:
@@ -165,30 +179,43 @@ class Updater:
                 delattr(owner, name)
         elif own is _ABSENT or not _has_version(own, sent.version):
             theirs = pickle.loads(sent.content)
-            merged = theirs if sent.is_certain else self._merged(module, name, own, theirs, set())
+            before = pickle.loads(earlier.content) if earlier and earlier.content else _ABSENT
+            merged = theirs if sent.is_certain else self._merged(module, name, own, theirs, before, set())
             if merged is not own:
                 setattr(owner, name, merged)
 
-    def _merged(self, module: ModuleType, name: object, own: Any, theirs: Any, seen: set[int]) -> object:
-        """The value to use. Containers are changed in place, since other code may already refer to them."""
+    def _merged(self, module: ModuleType, name: object, own: Any, theirs: Any, before: Any, seen: set[int]) -> object:
+        """The value to use. Containers are changed in place, since other code may already refer to them.
+
+        `before` is what the last client sent to this replica. A computed value in which two clients differ depends on
+        the client, as a parsed option does, so the replica does not keep its own.
+        """
         if own is _ABSENT:
             return theirs
-        if id(own) in seen or _is_generator(own) or _has_version(own, _version_of(theirs)):
+        if id(own) in seen or _has_version(own, _version_of(theirs)):
+            return own
+        if _is_generator(own):
+            self._kept_a_part = True
             return own
         is_alike = type(own) is type(theirs)
         if is_alike and (isinstance(own, dict) or _is_plain_object(own)):
             seen.add(id(own))
             mine, sent = (own, theirs) if isinstance(own, dict) else (vars(own), vars(theirs))
+            old = {} if type(before) is not type(own) else before if isinstance(own, dict) else vars(before)
             is_updated = name in self._snapshot.updated_names  # then no key counts as computed
             merged = {
-                key: self._merged(module, None if is_updated else key, mine.get(key, _ABSENT), each, seen)
+                key: self._merged(
+                    module, None if is_updated else key, mine.get(key, _ABSENT), each, old.get(key, _ABSENT), seen
+                )
                 for key, each in sent.items()
             }
             if mine is own:
                 mine.clear()
             mine.update(merged)
             return own
-        if _is_left_as_computed(self._snapshot, module, name):
+        clients_agree = before is _ABSENT or _has_version(before, _version_of(theirs))
+        if clients_agree and _is_left_as_computed(self._snapshot, module, name, own):
+            self._kept_a_part = True
             return own
         if is_alike and type(own) is list:
             own[:] = theirs

@@ -12,6 +12,7 @@ import struct
 import sys
 from collections.abc import Callable
 from enum import Enum
+from types import ModuleType
 from typing import Any
 
 from taskyard.pickling.classes import fill_class as _fill_class  # noqa: F401 - stored pickles of 0.1.0 use this name
@@ -45,6 +46,10 @@ class Purpose(Enum):
     COPY = "copy"  # they are complete, and have globals of their own
     NAME = "name"  # as COPY, but it is only hashed, to name a class
     DIGEST = "digest"  # it is only hashed, to tell whether a value has changed
+
+
+class StandIn:
+    """An object whose mere presence in a call changes where the call runs, as a context's does."""
 
 
 class Rebuilt:
@@ -117,6 +122,18 @@ def own_modules() -> dict[str, str]:
     """The files of the user's own modules, by name. Installed packages are left out, since nobody edits them."""
     files = {name: getattr(module, "__dict__", {}).get("__file__") for name, module in list(sys.modules.items())}
     return {name: path for name, path in files.items() if isinstance(path, str) and not _is_installed(path)}
+
+
+def users_modules() -> dict[str, str]:
+    """Those of `own_modules` that are plain Python source, and that a runner gets by importing them."""
+    from taskyard.pickling.pickler import is_sent_by_value
+
+    def is_users(name: str, path: str) -> bool:
+        module = sys.modules.get(name)
+        is_plain = type(module) is ModuleType and module.__name__ == name and path.endswith(".py")
+        return is_plain and name.partition(".")[0] != "taskyard" and not is_sent_by_value(name)
+
+    return {name: path for name, path in own_modules().items() if is_users(name, path)}
 
 
 def _is_installed(path: str) -> bool:

@@ -1,8 +1,45 @@
-"""Send an array that lies in a writable `numpy.memmap` as a reference to its file, so that writes to it arrive."""
+"""Send arrays that lie in a file or in shared memory so that a write to one is never silently lost."""
 
+import mmap
 import os
 import sys
 from typing import Any
+
+from taskyard.pickling import Rebuilt
+
+
+def as_inherited(value: Any) -> object:
+    """What to pickle for a value that the workers of a process pool would inherit, such as a global.
+
+    They would share the memory of a mapped array. A runner maps the same file, and where there is no file that it can
+    open, its copy is read-only.
+    """
+    numpy = sys.modules.get("numpy")
+    if numpy is None or type(value) not in (numpy.ndarray, numpy.memmap) or not value.flags.writeable:
+        return value
+    whole = _whole_of(value, numpy)
+    if isinstance(whole, numpy.memmap):
+        if whole.base is None or whole.mode == "c":  # a copy, or a mapping whose writes are private
+            return value
+        if whole.filename and os.path.exists(whole.filename) and (reduction := reduce_writable_memmap(value)):
+            return Rebuilt(reduction[0], *reduction[1])
+    import ctypes
+
+    memory = whole.base.obj if isinstance(whole.base, memoryview) else whole.base
+    return Rebuilt(_read_only, value) if isinstance(memory, mmap.mmap | ctypes.Array) else value
+
+
+def _whole_of(array: Any, numpy: Any) -> Any:
+    """The array of which this one is a view, or else this one."""
+    while isinstance(array.base, numpy.ndarray):
+        array = array.base
+    return array
+
+
+def _read_only(array: Any) -> object:
+    view = array.view()
+    view.flags.writeable = False
+    return view
 
 
 def reduce_writable_memmap(value: Any) -> tuple[Any, ...] | None:
@@ -10,9 +47,7 @@ def reduce_writable_memmap(value: Any) -> tuple[Any, ...] | None:
     numpy = sys.modules.get("numpy")
     if numpy is None or type(value) not in (numpy.ndarray, numpy.memmap) or not (value.flags.writeable and value.size):
         return None
-    whole = value
-    while isinstance(base := getattr(whole, "base", None), numpy.ndarray):
-        whole = base
+    whole = _whole_of(value, numpy)
     if not isinstance(whole, numpy.memmap) or whole.base is None or whole.mode not in ("r+", "w+"):
         return None
     if whole.filename is None:

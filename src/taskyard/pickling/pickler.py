@@ -18,9 +18,11 @@ from typing import Any
 
 import cloudpickle
 
+from taskyard import pickling
 from taskyard.internals import cloudpickle as layout
 from taskyard.internals import interpreter, numpy
 from taskyard.pickling import SCALARS, Purpose, Rebuilt, Reducer, classes, script
+from taskyard.pickling.memmaps import as_inherited
 
 _SMALL_BYTES = 256 * 1024
 # By the names of their types, what must be the runner's own and not a copy. `from random import random` names a method
@@ -39,6 +41,7 @@ _MADE_ANEW: dict[type, Callable[[], object]] = {
 # Code that uses one of these can reach globals, or at least classes, that it does not mention.
 _FINDS_GLOBALS = frozenset({"globals", "eval", "exec", "__main__"})
 _FINDS_CLASSES = frozenset({"__subclasses__", "get_type_hints", "pickle", "joblib", "shelve"})
+_EVALUATES_TEXT = frozenset({"query", "eval"})  # methods of pandas, in whose text `@name` is a variable
 _METHODS = (
     types.FunctionType,
     classmethod,
@@ -67,10 +70,12 @@ class _Hasher:
         self.hash.update(raw)
 
 
-def digest(value: object, purpose: Purpose = Purpose.DIGEST, *, small: bool = False) -> bytes:
+def digest(
+    value: object, purpose: Purpose = Purpose.DIGEST, *, small: bool = False, reducer: Reducer | None = None
+) -> bytes:
     """Hash a value's pickle. With `small`, raise TooLarge as soon as it proves not to be."""
     hasher = _Hasher(_SMALL_BYTES if small else float("inf"))
-    Pickler(hasher, purpose).dump(value)
+    Pickler(hasher, purpose, reducer).dump(value)
     return hasher.hash.digest()[:16]
 
 
@@ -101,6 +106,8 @@ def hidden_lookups(code: types.CodeType) -> type | None:
     """The type of the script's globals that this code may look up without naming them. None if there are none."""
     names = names_in(code)
     if {"sys", "modules"} <= names or (names & _FINDS_GLOBALS and _loads_global(code, _FINDS_GLOBALS)):
+        return object
+    if names & _EVALUATES_TEXT and any(isinstance(each, str) and "@" in each for each in code.co_consts):
         return object
     return type if names & _FINDS_CLASSES else None
 
@@ -147,7 +154,8 @@ def _versioned(values: dict[str, Any], owner: str) -> script.Versioned:
             sent[name] = Rebuilt(make), None
             continue
         try:
-            sent[name] = value, _version(value)
+            inherited = as_inherited(value)
+            sent[name] = inherited, _version(inherited)
         except Exception as error:
             error.add_note(
                 f"{owner} uses `{name}`, which cannot be sent to another process. "
@@ -157,14 +165,42 @@ def _versioned(values: dict[str, Any], owner: str) -> script.Versioned:
     return sent
 
 
+def _mark_imported(sent: script.Versioned) -> None:
+    """Tell the runner which of these globals are the very objects that a module of the user holds."""
+    for name, (value, version) in sent.items():
+        home = _home_of(id(value), name, len(sys.modules)) if type(version) is bytes else None
+        if home and getattr(sys.modules.get(home[0]), "__dict__", {}).get(home[1]) is value:
+            sent[name] = value, script.Imported(*home, version)
+
+
+@functools.lru_cache(maxsize=1024)
+def _home_of(identity: int, name: str, module_count: int) -> tuple[str, str] | None:
+    """The module and variable that hold the object with this id. The other arguments only renew the cache."""
+    for module in _users_modules(module_count):
+        for variable, value in list(getattr(sys.modules.get(module), "__dict__", {}).items()):
+            if id(value) == identity and not variable.startswith("__"):
+                return module, variable
+    return None
+
+
+@functools.lru_cache(maxsize=1)
+def _users_modules(module_count: int) -> list[str]:
+    return list(pickling.users_modules())
+
+
 def _small_globals(kind: type) -> dict[str, Any]:
     found = {name: value for name, value in list(_script_globals().items()) if not name.startswith("_")}
     return {name: value for name, value in found.items() if issubclass(type(value), kind) and _is_small(value)}
 
 
+def _refuse_stand_in(value: object) -> None:
+    if issubclass(type(value), pickling.StandIn):
+        raise pickle.PicklingError("a call must name the contexts that it needs")
+
+
 def _is_small(value: object) -> bool:
     try:
-        return type(value) in SCALARS or bool(digest(value, Purpose.COPY, small=True))
+        return type(value) in SCALARS or bool(digest(value, Purpose.COPY, small=True, reducer=_refuse_stand_in))
     except Exception:  # it is too large, or cannot be pickled: a call that does look it up gets a KeyError
         return False
 
@@ -255,6 +291,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if module == "__main__" and (kind := hidden_lookups(function.__code__)) not in self._added_kinds:
             self._added_kinds.add(kind)
             sent |= _versioned(_small_globals(kind or object), "the script")
+        _mark_imported(sent)
         attributes = {name: namespace[name] for name in _MODULE_ATTRIBUTES if name in namespace}
         parts = layout.parts_with_namespace(whole, Rebuilt(script.globals_of, module, attributes))
         return whole.make, parts, (whole.fill, whole.state, module, sent), None, None, script.fill_function

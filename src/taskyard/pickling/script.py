@@ -9,7 +9,8 @@ import sys
 import types
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from importlib import import_module
+from typing import Any, NamedTuple
 
 Versioned = dict[str, tuple[object, object]]  # by name, a value and its version
 
@@ -18,6 +19,25 @@ _MOST_CLIENTS = 16  # whose scripts a shared replica remembers
 is_loading_call = False  # true while a runner unpickles a call or a context, and so imports their modules
 kept_functions: dict[bytes, Callable[..., Any]] = {}  # by blob. Calling one needs no unpickling while no global changes
 _only_adds = False
+# By module and name, the variables to which this runner has given exactly the client's value, and its version.
+module_versions: dict[tuple[str, str], object] = {}
+
+
+class Imported(NamedTuple):
+    """The version of a global that is also a module's variable, as after `from config import SETTINGS`."""
+
+    module: str
+    name: str
+    version: object
+
+    def resolve(self, copy: object) -> object:
+        """Return the module's own object, so that both names stay one, unless it differs from the client's copy."""
+        try:
+            module = import_module(self.module)
+        except Exception:  # the copy is enough for this call, and one that needs the module reports the error
+            return copy
+        is_same = module_versions.get((self.module, self.name)) == self.version
+        return vars(module).get(self.name, copy) if is_same else copy
 
 
 class Versions:
@@ -78,7 +98,7 @@ def merge(module: str, sent: Versioned) -> None:
     namespace = _namespace(module)
     for name, (value, version) in sent.items():
         if namespace.versions.is_news(name, version):
-            setattr(namespace.module, name, value)
+            setattr(namespace.module, name, version.resolve(value) if type(version) is Imported else value)
 
 
 def define(module: str, name: str, value: object, version: object) -> object:
