@@ -1,6 +1,6 @@
 """Piped input on its way to a task: one file for each piece, named by its offset. An empty one marks the end."""
 
-from contextlib import suppress
+import errno
 from pathlib import Path
 
 from taskyard.store.database import Store, make_folder, sync_path
@@ -44,5 +44,9 @@ class InputFiles:
     def delete(self, job: int) -> None:
         for piece in self._pieces(job):
             self._store.delete_file(piece)
-        with suppress(FileNotFoundError):  # the job was sent nothing
+        try:
             (self._root / str(job)).rmdir()
+        except OSError as error:
+            # The job was sent nothing, or this leader has been replaced and so could delete nothing.
+            if error.errno not in (errno.ENOENT, errno.ENOTEMPTY):
+                raise
