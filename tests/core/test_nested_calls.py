@@ -159,6 +159,7 @@ def test_a_call_that_needs_what_its_waiting_task_holds_fails_unless_it_is_detach
     for _ in range(7):
         desk.pass_time(1)
     assert (desk.state(attached), desk.state(detached)) == ("failed", "waiting")
+    assert f"held by task {parent}.0, which submitted it" in desk.why(detached).reasons[0].message
     desk.finish(parent)
     assert desk.running() == {detached}
 

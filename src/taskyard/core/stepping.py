@@ -83,6 +83,7 @@ def step(yard: Yard) -> Effects:
     ageing.watch(yard)
     newcomers, openings = bool(yard.order.fresh), yard.pass_due or yard.openings_seen != yard.ledger.openings.version
     dispatch.place(yard)
+    claim = yard.claim
     loans.lend(yard, lent)
     deadlocks.watch(yard)
     eviction.end_making_way(yard)
@@ -120,7 +121,8 @@ def step(yard: Yard) -> Effects:
         yard.use_saved_at, changes.recent_use = yard.now, yard.ledger.shares.records()
     if yard.has_learnt and "lessons" not in yard.timers:
         _save_lessons(yard)
-    if yard.order.fresh:  # a backlog took the last tasks of a head, and the lot behind it has not been tried
+    # A backlog or a loan may have taken the last tasks of a lot that stood before others, or that kept them out.
+    if yard.order.fresh or (claim and not claim.lot.queued):
         yard.timers.set("pass", yard.now, yard.ask_for_pass)
     yard.closed_jobs = list(closing.values())
     yard.changed_jobs, yard.changed_lanes = {}, {}

@@ -69,7 +69,8 @@ class PoolServer(Server):
     def _stop(self, to_stop):
         for name, is_over in to_stop.items():
             if allocation := self.world.engine.get(name):
-                assert not (allocation.alive and allocation.holdings.running), "a pool stopped a task"
+                jobs = {process.task[0] for process in allocation.processes.values()}
+                assert all(map(self.world.promises.is_aborted, jobs)), "a pool stopped a task"
                 self.world.engine.pop(name) if allocation.state == "ended" else allocation.terminate()
             if is_over:
                 self.request(partial(scaling.release, self.yard, name))

@@ -57,7 +57,7 @@ class Promises:
         for process in self.processes:
             assignment, position = yard.ledger.assignments.get(process.held.key[0]), process.held.key[1]
             is_known = assignment and position in assignment.positions
-            assert is_known or self._is_aborted(process.task[0]), "promise 5: the room of a live process was freed"
+            assert is_known or self.is_aborted(process.task[0]), "promise 5: the room of a live process was freed"
         self._check_caps(yard, held_before, effects)
         # What a reservation lets in also changes with time alone. A pool's own steps leave that to its review.
         awaits_review = yard.claim_refused and changes.members and not (changes.jobs or changes.lanes)
@@ -72,7 +72,7 @@ class Promises:
                 found = explainer.explain(job, [(0, job.tasks.size)])
                 assert found.reasons or not found.waiting, "promise 6: a task waits without a reason"
 
-    def _is_aborted(self, job):
+    def is_aborted(self, job):
         calls = self.store.plans[job].calls
         return job in self.aborted or (calls and calls.context in self.aborted)
 
@@ -137,7 +137,7 @@ class Promises:
         self.last_assignment = self.store.counters.assignment
         for attempt in changes.attempts:
             if attempt.end and attempt.end.cause is Cause.INTERNAL_ERROR:
-                has_bug = self._is_aborted(attempt.job) or self.world.programs.is_handed_back(attempt.job)
+                has_bug = self.is_aborted(attempt.job) or self.world.programs.is_handed_back(attempt.job)
                 assert has_bug, "a task failed for an internal error, and there was none"
             if attempt.end and attempt.end.cause is Cause.EXITED and attempt.end.exit_code == 0:
                 assert (attempt.job, attempt.key[1]) in self.succeeded, "a success was recorded that never happened"
@@ -154,7 +154,7 @@ class Promises:
         held, assign, store = process.held, process.held.assign, self.store
         job, position = task = process.task
         self.processes[process] = None
-        if self._is_aborted(job):
+        if self.is_aborted(job):
             return
         assert job in store.plans and assign.id <= store.counters.assignment, "promise 1: work began before its commit"
         assert held.key not in self.begun, "promise 3: one attempt began twice"
@@ -185,7 +185,7 @@ class Promises:
 
     def _check_room(self, machine, plan):
         offer = machine.offer
-        known = [each for each in self.processes if not self._is_aborted(each.task[0])]
+        known = [each for each in self.processes if not self.is_aborted(each.task[0])]
         here = [each for each in known if each.machine.offer.room == offer.room]
         plans = [self.store.plans[each.task[0]] for each in here]
         lenders = {task for each in plans if each.calls for task in (each.calls.parent, *each.calls.elders)}
