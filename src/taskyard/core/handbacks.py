@@ -8,7 +8,6 @@ from taskyard.core.job import Job
 from taskyard.core.ledger import Assignment, Worker
 from taskyard.core.yard import Yard
 from taskyard.model.spans import Span, positions
-from taskyard.model.states import WorkerState
 from taskyard.model.wire import Report
 
 _MOST_HANDBACKS = 10
@@ -49,7 +48,7 @@ def _is_ordinary(yard: Yard, assignment: Assignment, news: Report) -> bool:
     """Whether the server asked for tasks back, or the worker or the replica of a call is in no state to run them."""
     lane = assignment.lane
     worker, load = lane.worker, news.load or lane.worker.load
-    is_unwilling = news.leaving or worker.state is not WorkerState.READY
+    is_unwilling = news.leaving or worker.leaving or not worker.connected
     if assignment.was_recalled or (is_unwilling and not lane.borrowed):  # a loan is taken in any state
         return True
     if load and (admission.is_short_of_disk(load, yard.settings) or (lane.gpus and load.gpu_faults)):
