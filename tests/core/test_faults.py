@@ -20,19 +20,21 @@ def test_the_promises_hold_under_faults(first):
 
 
 @pytest.mark.parametrize(
-    ("fault", "symptom"),
+    ("fault", "symptom", "first"),
     [
-        ("strict-sharing", "KeyError"),
-        ("evicted-ancestor", "is assigned for ever"),
-        ("revived-call", "whose arguments are gone"),
-        ("lost-timer", "pauses for ever"),
-        ("endless-reservation", "reserved behind a task with no limit"),
-        ("uncharged-loan", "on loan from nobody|given away twice"),
+        ("strict-sharing", "KeyError", 51),
+        ("evicted-ancestor", "is assigned for ever", 29),
+        ("revived-call", "whose arguments are gone", 2),
+        ("lost-timer", "pauses for ever", 14),
+        ("endless-reservation", "reserved behind a task with no limit", 94),
+        ("uncharged-loan", "on loan from nobody|given away twice", 3),
     ],
 )
-def test_a_fault_is_found_when_its_fix_is_taken_out(fault, symptom):
-    seed = next((seed for seed in range(1, 2001) if re.search(symptom, failure(seed, fault) or "")), None)
+def test_a_fault_is_found_when_its_fix_is_taken_out(fault, symptom, first):
+    """The search begins at a seed that is known to find it, and goes on if a change to the core has moved that."""
+    seed = next((seed for seed in range(first, first + 1000) if re.search(symptom, failure(seed, fault) or "")), None)
     assert seed, "no seed found it"
+    print(f"replay with: python -m tests.core.faults {seed} --plant {fault}")
     assert failure(seed) is None
 
 

@@ -28,6 +28,8 @@ class Client:
         self.world, self.process = world, process
         self.options = dict(options)
         self.chunks = [random.choice([1, 1, 3] if process else [1, 3, 12]) for _ in range(random.choice([1, 1, 2]))]
+        if world.uses("long maps", random):
+            self.chunks = [8]
         self.detach = random.random() < 0.25
         self.waits = not self.detach and random.random() < 0.9
         self.model = random.randrange(len(_CONTEXTS)) if world.uses("contexts", random) else None

@@ -8,7 +8,7 @@ from taskyard.core.explain import Explainer
 from taskyard.core.ledger import Use
 from taskyard.model import wire
 from taskyard.model.records import Verdict
-from taskyard.model.states import Cause, Rerun, State
+from taskyard.model.states import UNFINISHED, Cause, Rerun, State
 from tests.core import plain_scan
 from tests.core.invariants import all_lanes, charges_of, cpus_charged, validate
 
@@ -127,6 +127,8 @@ class Promises:
             self.assigned_before.setdefault(job.id, self.last_assignment)
             if job.plan:  # a lower limit stops nothing that is out already
                 self.most_running[job.id] = max(self.most_running[job.id], job.plan.max_running or inf)
+            if job.id in self.discarded:
+                assert UNFINISHED.isdisjoint(job.counts), "a call is to run whose arguments are gone"
             if job.discard_values:
                 self.discarded.add(job.id)
             if nodes := self.store.plans[job.id].terms[0].shape.nodes:
@@ -143,7 +145,6 @@ class Promises:
                 assert (attempt.job, attempt.key[1]) in self.succeeded, "a success was recorded that never happened"
         for _, message in effects.messages:
             if isinstance(message, wire.Assign) and message.kind == "call":
-                assert message.job not in self.discarded, "a call was assigned whose arguments are gone"
                 needs_replica = self.store.plans[message.job].calls.context is not None
                 assert needs_replica == bool(message.replica), "a call was assigned without its context"
 

@@ -57,7 +57,7 @@ class Users:
 
     def _dependency(self, kinds):
         random = self.random
-        if not (self.acknowledged and random.random() < 0.35):
+        if not (self.acknowledged and self.world.uses("dependencies")):
             return {}
         parent, kind = self._pick_job(), random.choice(kinds)
         on_one_task = kind != "after_each" and self.store.counts[parent] and random.random() < 0.3
@@ -102,6 +102,10 @@ class Users:
         job = job or self.random.choice(self.pausing_jobs() or [None])
         if job and self.store.counts[job]:
             self.world.ask(driving.steer, steering.cancel, job, 0, on_answer=lambda _: self._retry(job, 0))
+
+    def retry_parents(self, job):
+        for need in self.store.needs.get(job, {}).values():
+            self._retry(need.parent, None)
 
     def _retry(self, job, position):
         promises = self.world.promises

@@ -8,7 +8,7 @@ from taskyard.core import intake, membership, steering
 from taskyard.core.explain import Explainer
 from taskyard.core.policies import POLICIES
 from taskyard.model.resources import Gpu, Load, Offer
-from taskyard.model.states import UNFINISHED
+from taskyard.model.states import UNFINISHED, State
 from tests.core import driving
 from tests.core.faults.machine import Machine
 from tests.core.faults.network import Timeline
@@ -36,6 +36,12 @@ _FEATURES = {
     "other queues": [0.1, 0.9],
     "handing back": [0, 0, 0, 0.05],
 }
+# Some features matter only together. These are the rates for the seeds that end in a certain digit.
+_THEMES = {
+    1: {"nesting": 0.3, "other queues": 0.9, "contexts": 0, "strict": 1, "tiny workers": 0.9, "long maps": 0.8},
+    2: {"calls": 0.5, "contexts": 0.1, "failing": 0.5, "retries": 0, "dependencies": 0.8, "retrying parents": 0.7},
+}
+_USUAL_RATES = {"dependencies": 0.35}
 _FAULTS = [
     *("server", "server", "worker", "host", "cut", "partition", "drain", "forget", "load", "settings"),
     *("client", "process", "defect", "gpu", "rename", "leave", "upgrade", "bug"),
@@ -54,6 +60,7 @@ class World:
             "restart in a pause": random.choice([0, 0.2]),
         }
         self._features = {feature: random.choice(rates) for feature, rates in _FEATURES.items()}
+        self._features |= _USUAL_RATES | _THEMES.get(seed % 10, {})
         self.store = store or MemoryStore()
         self.promises, self.progress = Promises(self), Progress(self)
         self.users, self.programs, self.clients = Users(self), Programs(self), []
@@ -65,13 +72,14 @@ class World:
         return self.random.random() < self.rates.get(fault, 0)
 
     def uses(self, feature, random=None):
-        return (random or self.random).random() < self._features[feature]
+        return feature in self._features and (random or self.random).random() < self._features[feature]
 
     def _offers(self):
         random = self.random
         for host in map("h{}".format, range(random.randint(1, 4))):
             gpus = tuple(Gpu(str(n), f"GPU-{host}-{n}", 16 * GIB) for n in range(random.choice([0, 0, 1, 2])))
             size = {"cpus": random.choice([1, 2, 4, 8]) * 1000, "mem_bytes": random.choice([4, 16]) * GIB}
+            size |= {"cpus": 1000} if self.uses("tiny workers") else {}
             resources = {"licence": 2000} if random.random() < 0.3 else {}
             shared = random.random() < 0.5
             for name in [f"{host}-w{n}" for n in range(random.choice([1, 1, 2]))]:
@@ -102,7 +110,7 @@ class World:
             "gpu_placement": pick(list(POLICIES)),
             "order": pick(["fair", "fifo", "shortest"]),
             "backfill": pick([True, True, False]),
-            "sharing": pick(["borrow", "borrow", "strict"]),
+            "sharing": "strict" if self.uses("strict") else pick(["borrow", "borrow", "strict"]),
             "backlog.metric": pick(["wait", "wait", "length"]),
             "unreachable_after": pick(["2s", "4s"]),
             "lost_after": pick(["2s", "5s", "1m"]),
@@ -124,6 +132,8 @@ class World:
         for outcome in effects.changes.outcomes:
             for client in self.clients:
                 client.hear(outcome)
+            if outcome.state is State.SKIPPED and not self.is_healed and self.uses("retrying parents"):
+                self.time.after(self.random.uniform(0, 0.5), self.users.retry_parents, outcome.job)
 
     def _fault(self):
         random, machine = self.random, self.random.choice(self.machines)
