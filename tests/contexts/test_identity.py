@@ -80,3 +80,25 @@ def test_equal_arguments_name_one_context_whether_or_not_they_are_one_string():
     assert load([word], word, key=1).key == load([word], other, key=1).key
     different = [load(word, "b"), load("b", word), load(word.encode(), "b"), load([word], "b"), load(word, "b", "b")]
     assert len({each.key for each in different}) == len(different)
+
+
+BY_CONFIGURATION = """
+    import config
+
+    @taskyard.context
+    def model():
+        note("loads", config.MODEL)
+        return config.MODEL
+
+    answers = []
+    for config.MODEL in ("small", "small", "large"):
+        with taskyard.Executor() as pool:
+            answers.append(pool.submit(str, model()).result())
+    tell(*answers)
+"""
+
+
+def test_a_loader_that_reads_a_variable_of_a_module_loads_again_when_that_changes(yard):
+    (yard.dir / "config.py").write_text("MODEL = None")
+    assert run(yard, BY_CONFIGURATION) == ["small", "small", "large"]
+    assert yard.lines("loads") == ["small", "large"]

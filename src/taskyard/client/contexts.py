@@ -17,6 +17,7 @@ from taskyard.client import leases, packing
 from taskyard.client.session import session_of
 from taskyard.client.specs import job_spec
 from taskyard.inheritance.settings import interpreter_flags
+from taskyard.inheritance.setup import origin_of
 from taskyard.model.calls import PythonSpec, ReplicaSpec
 from taskyard.model.errors import BadInput, NotFound
 from taskyard.model.spec import Ask, JobSpec, about, check_count, terms_of
@@ -146,7 +147,7 @@ def replica_spec(
 ) -> tuple[JobSpec, bytes]:
     """The job whose runners hold all of these at once, with the surroundings of `like`, and what they load.
 
-    They adopt `setup` first. It is not a part of the context's identity.
+    They adopt `setup` first. It is not a part of the identity of a deployed context.
     """
     held = sorted(contexts, key=lambda each: each.key)
     sizes, like = [each.size for each in held], like or job_spec(None, {"python": python_spec()})
@@ -173,6 +174,7 @@ def replica_spec(
         max_replicas=min(filter(None, (size.max_replicas for size in sizes)), default=None),
         keep=max((size.keep for size in sizes), key=parse_duration),
         call=" + ".join(each.call for each in held)[:200],
+        origin=origin_of(setup) if setup else "",
     )
     spec.python = msgspec.structs.replace(
         like.python,

@@ -36,13 +36,19 @@ def submit(
 
 
 def _same_context(yard: Yard, plan: Plan) -> Job | None:
-    """The open context with this plan's key. What a client that has gone loaded is shared only if it was deployed."""
-    if not plan.replicas:
+    """Find the open context that the plan's client may share.
+
+    A deployed one serves every client. Any other serves only clients of the same origin, since its loader may have
+    read their arguments or variables, and only while one of them is alive.
+    """
+    if not (wanted := plan.replicas):
         return None
     for job in yard.contexts.values():
         rules = contexts.rules(job)
-        is_shared = rules.pin_lasts or job.id not in yard.unattended
-        if is_shared and (rules.key, job.plan.user) == (plan.replicas.key, plan.user):
+        # After a restart, its own client may submit calls before it has taken up its lease again.
+        has_client = job.id not in yard.unattended or (bool(rules.client) and rules.client == wanted.client)
+        is_shared = rules.pin_lasts or (has_client and (rules.pinned or rules.origin == wanted.origin))
+        if is_shared and (rules.key, job.plan.user) == (wanted.key, plan.user):
             return job
     return None
 

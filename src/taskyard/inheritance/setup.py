@@ -1,5 +1,6 @@
 """The state of a client that its calls may depend on: how the client captures it, and how a runner adopts it."""
 
+import hashlib
 import pickle
 import sys
 from collections.abc import Callable
@@ -59,6 +60,12 @@ def capture(
         initializer=_pickle_initializer(initializer) if initializer else None,
     )
     return pickle.dumps(setup, pickle.HIGHEST_PROTOCOL)
+
+
+def origin_of(captured: bytes) -> str:
+    """Digest the parts of a captured setup by which a context's loader might choose what to load."""
+    setup: Setup = pickle.loads(captured)
+    return hashlib.sha256(ascii(setup.argv[1:]).encode() + (setup.variables or b"")).hexdigest()
 
 
 def _pickle_initializer(initializer: Initializer) -> bytes:

@@ -28,6 +28,7 @@ class ReplicaSpec(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     max_replicas: Annotated[int, msgspec.Meta(ge=1, le=10**9)] | None = None
     keep: str = "10m"
     call: Annotated[str, msgspec.Meta(max_length=200)] = ""  # for `contexts` to show its owner, as in model('mini')
+    origin: Annotated[str, msgspec.Meta(max_length=64)] = ""  # a digest of the client's arguments and module variables
 
 
 class PythonSpec(msgspec.Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):

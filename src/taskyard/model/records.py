@@ -65,6 +65,8 @@ class Replicas(msgspec.Struct):
     call: str = ""  # the name with its arguments, which are private
     pinned: int = 0
     pin_lasts: bool = False  # beyond the client that set it
+    origin: str = ""  # unless it is deployed, only clients with the same `ReplicaSpec.origin` share it
+    client: str = ""  # the session of the process that submitted it
 
 
 class Plan(msgspec.Struct, kw_only=True, omit_defaults=True):

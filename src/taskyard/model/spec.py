@@ -192,6 +192,7 @@ def plan_of(spec: JobSpec, user: str) -> Plan:
         if replicas := python.replicas:
             keep_seconds = parse_duration(replicas.keep)
             plan.replicas = Replicas(replicas.key, name_of(spec), replicas.max_replicas, keep_seconds, replicas.call)
+            plan.replicas.origin, plan.replicas.client = replicas.origin, python.session
             plan.rerun, shape = Rerun.NEVER, msgspec.structs.replace(shape, cpus=0, replica=replicas.key)
         else:
             plan.calls = Calls(python.detach, python.group, python.context)
