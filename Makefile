@@ -12,7 +12,7 @@ LOWEST_TESTS := tests/cli/test_bad_input.py tests/cli/test_run.py tests/cli/test
 	tests/web/test_browser.py tests/web/test_guards.py tests/server/test_monitoring.py \
 	tests/worker/test_gpus.py tests/failover/test_routes.py
 
-.PHONY: help demo test quick test-lowest test-old-sqlite lint docs faults soak vm-test kept-stores bench-install bench costs
+.PHONY: help demo test quick test-lowest test-old-sqlite lint docs site faults soak vm-test kept-stores bench-install bench costs
 .NOTPARALLEL:
 
 help:
@@ -23,6 +23,7 @@ help:
 	@echo "make test-old-sqlite  the store's tests, on SQLite 3.26"
 	@echo "make lint             ruff, mypy and import-linter"
 	@echo "make docs             regenerate the reference from the code"
+	@echo "make site             build the manual into build/site, and check its links"
 	@echo "make faults           run 10,000 seeds of the fault simulation; SEEDS=7 replays one"
 	@echo "make soak             as root: break real servers and workers for 30 minutes; ARGS=--help has more"
 	@echo "make vm-test          as root on Debian: test systemd units, a reboot and power cuts in a virtual machine"
@@ -61,6 +62,10 @@ lint:
 docs:
 	@$(INSTALL) .venv --editable .
 	.venv/bin/python scripts/reference.py
+
+site:
+	@$(INSTALL) .venv-site --editable '.[site]'
+	@sh scripts/site.sh .venv-site
 
 faults:
 	@$(INSTALL) .venv --editable '.[test]'

@@ -1,1 +1,1 @@
-"""Taskyard against its targets: `make bench`, or `python -m benchmarks`. docs/performance.md has the method."""
+"""Taskyard against its targets: `make bench`, or `python -m benchmarks`. See docs/development/benchmarks.md."""

@@ -1,4 +1,4 @@
-"""`taskyard simulate` on public traces, which are not in the project. docs/simulation.md says where to get them."""
+"""`taskyard simulate` on public traces, which are not in the project. See docs/development/benchmarks.md."""
 
 import gzip
 import json

@@ -44,4 +44,4 @@ if ! tr '\n' '\0' <files.txt | xargs -0 sha256sum | cmp -s - sums.txt; then
     exit 1
 fi
 printf '\nAll %s sums equal those that sha256sum gives by itself.\n' "$(wc -l <sums.txt)"
-echo "To go on: . $1/bin/activate, and follow docs/quickstart.md"
+echo "To go on: . $1/bin/activate, and follow docs/getting-started/quickstart.md"

@@ -149,5 +149,5 @@ def regenerated(page: str) -> str:
 
 
 if __name__ == "__main__":
-    for path in DOCS.glob("*.md"):
+    for path in DOCS.glob("reference/*.md"):
         path.write_text(regenerated(path.read_text("utf-8")), "utf-8")

@@ -4,18 +4,23 @@ import re
 import shutil
 import subprocess
 import sys
-from pathlib import Path
+import tomllib
+from contextlib import ExitStack, closing
 
 import pytest
 
 from scripts import reference
 from taskyard.model.reasons import Code
 from taskyard.model.states import State
+from tests.machines import Cable, Machine
 from tests.rig import needs
+from tests.slurm.lab import Lab
+from tests.transcripts import RECORDING, ROOT, Session, Shell, matches
 
-ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
-every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+FIRST_USE = ("docs/getting-started/installation.md", "docs/getting-started/quickstart.md")  # no server runs yet
+TESTED_ELSEWHERE = ("docs/guides/gpu-box.md", "docs/guides/ray-notebook.md", "docs/guides/slurm-files.md")
+every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 
 
 def read(page):
@@ -39,64 +44,59 @@ def prose(page):
     return re.sub(r"^```.*?^```", "", read(page), flags=re.DOTALL | re.MULTILINE)
 
 
-def run_examples(rig, page, language):
-    program = {"sh": ["sh", "-exc"], "python": [sys.executable, "-c"]}[language]
-    done = subprocess.run(
-        [*program, examples(page, language)],
-        cwd=rig.dir,
-        env=rig.env,
-        stdin=subprocess.DEVNULL,
-        capture_output=True,
-        text=True,
-        timeout=150,
-    )
-    assert done.returncode == 0, done.stderr
-    return done.stdout
+def pages_with(*languages):
+    names = (str(page.relative_to(ROOT)) for page in PAGES)
+    return [name for name in names if name not in TESTED_ELSEWHERE and any(blocks(name, each) for each in languages)]
+
+
+@pytest.fixture
+def shell(rig):
+    """A new user's shell. Output is recorded on a made-up machine, so that the docs name no real one."""
+    with ExitStack() as stack:
+        if RECORDING:
+            box = stack.enter_context(closing(Machine("box")))
+            Cable(box, stack.enter_context(closing(Machine("box2"))), 2)  # gives it an address for join strings
+            del box.alice.env["TASKYARD_HOME"]
+            yield Shell.of(box.alice)
+        else:
+            env = Lab(rig).env | {"CUDA_VISIBLE_DEVICES": ""}  # no example can reach a real Slurm
+
+            def start(command, **pipes):
+                process = stack.enter_context(subprocess.Popen(command, cwd=rig.dir, env=env, **pipes))
+                stack.callback(process.kill)
+                return process
+
+            yield Shell(start)
 
 
 @pytest.mark.slow
-def test_the_quickstart_does_what_it_says(rig):
-    lines = run_examples(rig, "docs/quickstart.md", "sh").splitlines()
-    assert lines[0] == "hello"
-    assert sorted(path.name for path in rig.dir.glob("*.gz")) == ["a.txt.gz", "b.txt.gz", "c.txt.gz"]
-    assert "  waiting for job 3 to succeed" in lines
-    assert "300000" in lines
-    assert any("5.3 (d.txt) failed" in line for line in lines)
-    assert rig.server_pid is None
-    assert [job["state"] for job in rig.json("ls")] == ["succeeded"] * 5
+@pytest.mark.parametrize("page", pages_with("console", "sh"))
+def test_a_pages_commands_print_what_it_shows(shell, page):
+    needs("curl " not in examples(page, "sh") or shutil.which("curl"), "curl")
+    session = Session(page)
+    if page not in FIRST_USE:
+        shell.run("taskyard server start; until taskyard workers | grep -q ready; do sleep 0.05; done")
+    for step in session.steps:
+        on_loopback = step.command.replace("0.0.0.0:7477", "127.0.0.1:0")  # unless on the made-up machine
+        session.perform(step, shell, None if RECORDING else on_loopback)
+    session.save()
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("page", "language", "printed"),
-    [
-        ("README.md", "python", "succeeded b'a\\nb\\n'\n[1, 2]\n"),
-        ("docs/many-tasks.md", "sh", "python fit.py --lr 0.01 --seed 2\n10\n"),
-        ("docs/machines.md", "sh", "hello from alice\n"),
-        ("docs/workers.md", "sh", "hello\n"),
-        ("docs/pools.md", "sh", "task 1\ntask 2\ntask 3\ntask 4\n"),
-        ("docs/server.md", "sh", "precious\nprecious\n"),
-        ("docs/promises.md", "sh", "1000\n"),
-        ("docs/monitoring.md", "sh", "TIME USED"),
-        ("docs/settings.md", "sh", "30s\n"),
-        ("docs/simulation.md", "sh", "cluster=own  cluster=more.toml"),
-        ("docs/python.md", "python", "seed=1 1\n"),
-        ("docs/calls.md", "python", "[2]\n"),
-        ("docs/http-api.md", "sh", '"counts": {"succeeded": 3}'),
-    ],
-)
-def test_a_pages_examples_run(rig, page, language, printed):
-    needs("curl " not in examples(page, language) or shutil.which("curl"), "curl")
-    assert printed in run_examples(rig, page, language)
+@pytest.mark.parametrize("page", pages_with("python"))
+def test_a_pages_python_prints_what_it_shows(rig, page):
+    options = {"stdin": subprocess.DEVNULL, "capture_output": True, "text": True, "timeout": 150}
+    done = subprocess.run([sys.executable, "-c", examples(page, "python")], cwd=rig.dir, env=rig.env, **options)
+    assert (done.returncode, done.stdout) == (0, examples(page, "text")), done.stderr
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("page", ["docs/queues.md", "docs/spread.md"])
-def test_a_pages_examples_print_what_it_shows(rig, page):
-    shown = examples(page, "text").splitlines()
-    printed = run_examples(rig, page, "sh").splitlines()
-    assert shown
-    assert [line for line in printed if line in shown] == shown, "\n".join(printed)
+def test_only_values_that_vary_may_differ_from_what_is_shown():
+    shown = "1  running  alice  3s  1.5G\n...\nExpected start: 18:58:45\n"
+    printed = "1 running alice 1m20s 900M\nany text\nExpected start: 07:00:01\n"
+    assert matches(shown, printed)
+    assert not matches(shown, printed.replace("running", "waiting"))
+    assert not matches(shown, printed.replace("1 running", "2 running"))
+    assert not matches(shown, printed + "more\n")
 
 
 @pytest.mark.parametrize(
@@ -110,10 +110,10 @@ def test_a_pages_examples_print_what_it_shows(rig, page):
     ],
 )
 def test_the_reference_is_current(page, part):
-    assert f"\n\n{reference.PARTS[part]()}\n\n<!-- end -->" in read(f"docs/{page}.md"), "run `make docs`"
+    assert f"\n\n{reference.PARTS[part]()}\n\n<!-- end -->" in read(f"docs/reference/{page}.md"), "run `make docs`"
 
 
-@pytest.mark.parametrize(("page", "names"), [("docs/scheduling.md", Code), ("docs/many-tasks.md", State)])
+@pytest.mark.parametrize(("page", "names"), [("docs/reference/reasons.md", Code), ("docs/concepts/jobs.md", State)])
 def test_every_reason_and_state_is_explained(page, names):
     assert [name for name in names if f"\n| `{name}` |" not in read(page)] == []
 
@@ -136,7 +136,7 @@ def test_links_lead_somewhere(page):
 def test_the_source_files_that_a_page_names_exist(page):
     files = [
         path.as_posix()
-        for folder in ("src", "tests", "benchmarks", "scripts")
+        for folder in ("src", "tests", "benchmarks", "scripts", "examples")
         for path in (ROOT / folder).rglob("*.py")
     ]
     named = re.findall(r"`([\w/]+\.py)`", prose(page))
@@ -145,3 +145,9 @@ def test_the_source_files_that_a_page_names_exist(page):
 
 def test_the_readme_lists_every_page():
     assert [page.name for page in PAGES[1:] if f"({page.relative_to(ROOT)})" not in read("README.md")] == []
+
+
+def test_the_sites_menu_lists_every_page():
+    sections = tomllib.loads(read("zensical.toml"))["project"]["nav"]
+    listed = [page for section in sections for pages in section.values() for page in pages]
+    assert sorted(listed) == sorted(["changelog.md", *(str(page.relative_to(ROOT / "docs")) for page in PAGES[2:])])

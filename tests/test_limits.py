@@ -1,4 +1,4 @@
-"""Input just past each limit of docs/limits.md is refused by name, in little memory and time."""
+"""Input just past each limit of docs/reference/limits.md is refused by name, in little memory and time."""
 
 import subprocess
 import sys

@@ -1,13 +1,12 @@
-"""The guides for one machine, run as they are written."""
+"""What the guides for one machine say beyond their examples' output, which tests/test_docs.py checks."""
 
-import re
 import shutil
 import subprocess
 
 import pytest
 
 from tests.rig import until
-from tests.test_docs import blocks, examples
+from tests.transcripts import steps
 
 pytestmark = pytest.mark.slow
 
@@ -15,41 +14,29 @@ pytestmark = pytest.mark.slow
 def printed_by(rig, script):
     """Both streams, as on a terminal."""
     streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-    done = subprocess.run(["sh", "-ec", script], cwd=rig.dir, env=rig.env, text=True, timeout=150, **streams)
+    done = subprocess.run(["sh", "-c", script], cwd=rig.dir, env=rig.env, text=True, timeout=150, **streams)
     assert done.returncode == 0, done.stdout
     return done.stdout
 
 
-def test_a_sweep_is_retried_with_more_memory(rig):
-    page = "docs/guides/sweep.md"
-    printed, shown = printed_by(rig, examples(page, "sh")), examples(page, "text").splitlines()
-    assert [line for line in printed.splitlines() if line in shown] == shown, printed
-    assert re.findall(r"^(1\.\d): it used .* past its --mem limit of 100M", printed, re.MULTILINE) == ["1.1", "1.2"]
-    causes = [[attempt.cause for attempt in task.attempts] for task in rig.client.show(1).tasks]
-    assert causes == [["exited"], ["memory-limit", "exited"], ["memory-limit", "exited"]]
-
-
 def test_a_laptop_user_closes_the_terminal_and_comes_back(rig, terminal):
-    page = "docs/guides/laptop.md"
-    first, *later = blocks(page, "sh")
-    *preparations, run = first.splitlines()
+    prepare, run, *later = steps("docs/getting-started/from-gnu-parallel.md")
     # The guide's `sleep` stands for work that outlasts the terminal, so here it lasts exactly that long.
     (sleep := rig.dir / "bin" / "sleep").parent.mkdir()
     sleep.write_text(f"#!/bin/sh\nuntil [ -e closed ]; do {shutil.which('sleep')} 0.05; done\n")
     sleep.chmod(0o755)
-    for line in ["PATH=$PWD/bin:$PATH", *preparations]:
+    for line in ["PATH=$PWD/bin:$PATH", prepare.command]:
         terminal.run(line)
-    terminal.begin(run)
+    terminal.begin(run.command)
     terminal.read_until("started a local server")
     until(rig.client.jobs)
     terminal.close()
     assert rig.client.show(1).ended_at is None
     (rig.dir / "closed").touch()
-    printed = printed_by(rig, "".join(later))
+    printed = printed_by(rig, "\n".join(step.command for step in later))
     assert "1.3 (e.gz) failed" in printed
     assert "not in gzip format" in printed
-    shown = examples(page, "text").splitlines()
-    assert [line for line in printed.splitlines() if line.endswith("is whole")] == shown
+    assert printed.endswith(later[-1].shown)
 
 
 def test_habits_from_gnu_parallel_are_pointed_out(rig):

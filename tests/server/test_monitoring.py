@@ -27,6 +27,8 @@ from tests.rig import kill, needs, until
 from tests.server.plain_http import get
 from tests.server.standin import finish_tasks
 
+PAGE = Path(__file__).parents[2] / "docs/administration/monitoring.md"
+
 
 def samples(rig):
     return {name: float(value) for name, value in re.findall(r"^(taskyard\S+) (\S+)$", get(rig, "/metrics")[1], re.M)}
@@ -57,7 +59,7 @@ def test_metrics_count_what_happened_in_series_that_work_never_adds_to(yard):
         "job_wait_seconds_count": 2,
     }
     assert {name: after[f"taskyard_{name}"] for name in expected} == expected
-    page = (Path(__file__).parents[2] / "docs/monitoring.md").read_text()
+    page = PAGE.read_text()
     names = re.findall(r"^# TYPE (taskyard\S+)", get(yard, "/metrics")[1], re.M)
     assert sorted(names) == sorted(re.findall(r"`(taskyard_\w+)`", page))
 
@@ -74,7 +76,7 @@ def test_prometheus_scrapes_a_listening_server_as_the_docs_say(site):
     host, port = address.split(":")
     (rig.dir / "taskyard.pem").write_text(ssl.get_server_certificate((host, int(port))))
     (rig.dir / "taskyard.token").write_text(scraper.token)
-    (config,) = re.findall(r"```yaml\n(.*?)```", (Path(__file__).parents[2] / "docs/monitoring.md").read_text(), re.S)
+    (config,) = re.findall(r"```yaml\n(.*?)```", PAGE.read_text(), re.S)
     (rig.dir / "config.yml").write_text("global: {scrape_interval: 500ms}\n" + config.replace("box:7477", address))
 
     def listening():

@@ -162,7 +162,7 @@ ALIKE = {
     },
 }
 
-# By the words under which docs/slurm.md lists it: the case, and whether Slurm and Taskyard accept it.
+# By the words under which docs/reference/slurm.md lists it: the case, and whether Slurm and Taskyard accept it.
 UNLIKE = {
     "CRLF": (("\ufeff#!/bin/sh\r\n#SBATCH -H\r\ntrue\r\n", "sbatch job.sh"), False, True),
     "an array on several nodes": ("sbatch -H -p gpu -N 2 -a 1-2 --wrap true", True, False),

@@ -4,10 +4,7 @@ import signal
 import subprocess
 import sys
 
-import pytest
-
 from taskyard.model.slurm_programs import COMMANDS, NODE_PROGRAM
-from tests import test_docs
 from tests.access.site import serve_after
 from tests.rig import until
 from tests.slurm.lab import Lab
@@ -200,9 +197,3 @@ def test_others_jobs_are_listed_and_no_more(site):
     bob.run("scancel", "-n", "hers")
     assert (job.state, bob.client.job(2).state) == ("running", "cancelled")
     assert bob.lines("sinfo", "-ho", "%P %D") == ["default* 1"]
-
-
-@pytest.mark.parametrize("page", ["docs/slurm.md", "docs/batch.md"])
-def test_a_pages_example_prints_what_it_shows(rig, page):
-    rig.env = Lab(rig).env  # even if the example failed to set its PATH, it would not reach a real Slurm
-    assert test_docs.run_examples(rig, page, "sh") == test_docs.examples(page, "text")

@@ -13,7 +13,7 @@ from tests.rig import until
 from tests.slurm.cases import ALIKE, UNLIKE
 from tests.slurm.lab import Lab
 
-PAGE = Path(__file__).parents[2] / "docs/slurm.md"
+PAGE = Path(__file__).parents[2] / "docs/reference/slurm.md"
 HOST = socket.gethostname().partition(".")[0]
 FIRST_ID = 301  # on both, so that an id is told from any other number
 CPUS = 48
