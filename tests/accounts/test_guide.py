@@ -40,7 +40,7 @@ def test_three_people_share_two_gpus_and_add_a_machine(box, box2):
     for login in (box.alice, box.bob, box.cleo):
         login.env["CUDA_VISIBLE_DEVICES"] = "0,1"
         login.write("train.py", TRAIN)
-    logins = {f"{login.name}@{login.machine.host}": login for login in (box.alice, box.bob, box.cleo, box2.bob)}
+    logins = {f"{login.name}@{login.machine.host}": login for login in (box.alice, box.bob, box.cleo, box2.alice, box2.bob)}
     shells = {name: Shell.of(login) for name, login in logins.items()}
     session = Session("docs/guides/gpu-box.md")
     steps = iter(session.steps)
@@ -70,6 +70,9 @@ def test_three_people_share_two_gpus_and_add_a_machine(box, box2):
 
     follow("login")
     assert follow("hostname").splitlines()[-1] == "box2"
+    joins["alice"] = follow("token create alice").strip()
+    follow("login")
+    assert box.alice.cli("run", "--on", "alice@box2", "--", "hostname").stdout == "box2\n"
     assert "taskyard forget cleo@box" in follow("revoke")
     assert next(steps, None) is None
     session.save()
