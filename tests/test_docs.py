@@ -18,7 +18,7 @@ from tests.slurm.lab import Lab
 from tests.transcripts import RECORDING, ROOT, Session, Shell, matches
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
-FIRST_USE = ("docs/getting-started/installation.md", "docs/getting-started/quickstart.md")  # no server runs yet
+QUICKSTART = "docs/getting-started/quickstart.md"  # the only page that begins with no server
 TESTED_ELSEWHERE = ("docs/guides/gpu-box.md", "docs/guides/ray-notebook.md", "docs/guides/slurm-files.md")
 every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 
@@ -74,7 +74,7 @@ def shell(rig):
 def test_a_pages_commands_print_what_it_shows(shell, page):
     needs("curl " not in examples(page, "sh") or shutil.which("curl"), "curl")
     session = Session(page)
-    if page not in FIRST_USE:
+    if page != QUICKSTART:
         shell.run("taskyard server start; until taskyard workers | grep -q ready; do sleep 0.05; done")
     for step in session.steps:
         on_loopback = step.command.replace("0.0.0.0:7477", "127.0.0.1:0")  # unless on the made-up machine
