@@ -22,6 +22,8 @@ _BLOCK = re.compile(r"^```(sh|console)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 _PROMPT = r"(?:\w+@\w+)?\$ "
 _COMMAND_AND_OUTPUT = re.compile(rf"^({_PROMPT})((?:.*\\\n)*.*)\n((?:(?!{_PROMPT}).*\n)*)", re.MULTILINE)
 _ONLY_LOOKS = re.compile(r"taskyard (ls|why|queues|workers|pools|logs|show|usage)\b|squeue")
+# `run` and `wait` explain a wait that lasts a few seconds, as any may on a busy machine.
+_UNASKED_WHY = re.compile(r"^Job \d+ has .*\n(  .*\n)*(Expected start: .*\n)?", re.MULTILINE)
 _VARYING = {
     r"taskyard://\S+": "JOIN",
     r"\((job \d+|\d+ jobs): .*\)": "(COUNTS)",  # the scheduler may act before a command reports
@@ -115,6 +117,8 @@ class Session:
         while True:
             status, printed = shell.run(command)
             assert status == 0 or printed, f"{step.command} failed without a word"
+            if " why " not in step.command:
+                printed = _UNASKED_WHY.sub("", printed)
             if matches(step.shown, printed):
                 return printed
             if time.monotonic() >= deadline:

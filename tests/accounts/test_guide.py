@@ -40,7 +40,9 @@ def test_three_people_share_two_gpus_and_add_a_machine(box, box2):
     for login in (box.alice, box.bob, box.cleo):
         login.env["CUDA_VISIBLE_DEVICES"] = "0,1"
         login.write("train.py", TRAIN)
-    logins = {f"{login.name}@{login.machine.host}": login for login in (box.alice, box.bob, box.cleo, box2.alice, box2.bob)}
+    logins = {
+        f"{login.name}@{login.machine.host}": login for login in (box.alice, box.bob, box.cleo, box2.alice, box2.bob)
+    }
     shells = {name: Shell.of(login) for name, login in logins.items()}
     session = Session("docs/guides/gpu-box.md")
     steps = iter(session.steps)
