@@ -143,6 +143,15 @@ def test_the_source_files_that_a_page_names_exist(page):
     assert [name for name in named if not any(path.endswith(f"/{name}") for path in files)] == []
 
 
+@pytest.mark.parametrize("page", sorted(ROOT.glob("docs/development/*.md")), ids=lambda page: page.name)
+def test_the_paths_in_the_pages_for_developers_exist(page):
+    """A path starts at the package or at the repository's root, and may also stand in a sketch's comment."""
+    roots = (ROOT / "src/taskyard", ROOT)
+    files = re.findall(r"(?<![\w/.-])\w+/[\w/]+\.py\b", read(page))
+    folders = re.findall(r"`(?!build/|terms/)(\w+/(?:\w+/)*)`", read(page))  # those two are made at run time
+    assert [path for path in files + folders if not any((root / path).exists() for root in roots)] == []
+
+
 def test_the_readme_lists_every_page():
     assert [page.name for page in PAGES[1:] if f"({page.relative_to(ROOT)})" not in read("README.md")] == []
 
