@@ -41,7 +41,7 @@ def close(desk, job):
 
 
 def deploy(desk, context, count, detach=False):
-    desk.do(contexts.deploy, desk.cluster.jobs[context], count, detach=detach)
+    desk.do(lambda cluster: contexts.kind_of(cluster.jobs[context]).deploy(count, detach=detach))
     desk.start(context)
 
 

@@ -8,8 +8,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 import msgspec
 
-from taskyard.core.lifecycle.control import Selection
-from taskyard.core.views.jobs import ControlResult
+from taskyard.core.lifecycle.control import ControlResult, Selection
 from taskyard.model import api, wire
 from taskyard.model.calls import Append
 from taskyard.model.command.spec import JobSpec

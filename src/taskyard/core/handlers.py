@@ -8,20 +8,11 @@ from msgspec.structs import replace
 from taskyard.core import events
 from taskyard.core.autoscale import scaling
 from taskyard.core.kinds import abandonment
-from taskyard.core.lifecycle import (
-    attempts,
-    control,
-    dependencies,
-    inputs,
-    intake,
-    internal_errors,
-    membership,
-    task_control,
-    worker_loss,
-)
+from taskyard.core.lifecycle import attempts, control, dependencies, inputs, intake, internal_errors, membership
+from taskyard.core.lifecycle.task_control import release
+from taskyard.core.lifecycle.worker_loss import disconnect
 from taskyard.core.state.cluster import ClusterState
 from taskyard.core.state.job import Job
-from taskyard.core.views.jobs import ControlResult
 from taskyard.model import wire
 from taskyard.model.errors import NotFound
 from taskyard.model.states import State
@@ -45,19 +36,19 @@ def handle(cluster: ClusterState, event: events.Event[Any], loader: control.Load
             return _submit(cluster, event)
 
         case events.Cancel():
-            return ControlResult(control.cancel(cluster, event.selection, event.request))
+            return control.cancel(cluster, event.selection, event.request)
         case events.Hold():
-            return ControlResult(control.hold(cluster, event.selection))
+            return control.hold(cluster, event.selection)
         case events.Release():
-            return ControlResult(control.on_each(cluster, event.selection, task_control.release))
+            return control.on_each(cluster, event.selection, release)
         case events.Signal():
-            return ControlResult(control.signal(cluster, event.selection, event.number, event.to))
+            return control.signal(cluster, event.selection, event.number, event.to)
         case events.Update():
-            return ControlResult(control.update(cluster, event.selection, event.request, by_admin=event.by_admin))
+            return control.update(cluster, event.selection, event.request, by_admin=event.by_admin)
         case events.Retry(selection, request, user, token) if loader:
-            return ControlResult(control.retry(cluster, selection, request, loader, user=user, token=token))
+            return control.retry(cluster, selection, request, loader, user=user, token=token)
         case events.Requeue(selection, request, user, token) if loader:
-            return ControlResult(control.requeue(cluster, selection, request, loader, user=user, token=token))
+            return control.requeue(cluster, selection, request, loader, user=user, token=token)
         case events.InputSent():
             if job := cluster.jobs.get(event.job):
                 inputs.note_sent(cluster, job)
@@ -79,7 +70,7 @@ def handle(cluster: ClusterState, event: events.Event[Any], loader: control.Load
         case events.WorkerHello():
             membership.join(cluster, event.hello, event.welcome, event.ownership).outdated = event.is_outdated
         case events.WorkerDisconnected():
-            worker_loss.disconnect(cluster, workers[event.worker])
+            disconnect(cluster, workers[event.worker])
         case events.StopAttempt():
             cluster.send(workers[event.worker], event.recall)
         case events.SetDraining():
@@ -113,7 +104,7 @@ def _take_report(cluster: ClusterState, event: events.WorkerReport) -> None:
     worker = cluster.ledger.workers[event.worker]
     for end in event.report.ended:
         if end.input_bytes and (assignment := attempts.find(cluster, worker, end.key)):
-            inputs.note_read(cluster, assignment.allocation.group.job, end.input_bytes)
+            inputs.note_read(cluster, assignment.allocation.job, end.input_bytes)
     membership.report(cluster, worker, event.report)
     if not event.sends_heartbeats:
         worker.heard_at = inf
@@ -126,9 +117,7 @@ def _submit(cluster: ClusterState, event: events.Submit) -> events.Accepted:
             succeeded = state is State.SUCCEEDED
             dependency.dependency_state = dependencies.dependency_state_after_end(dependency.kind, succeeded=succeeded)
     closed = {record.config.id: Job(record, saved=True) for record in event.finished_parents}
-    job = intake.submit(
-        cluster, event.spec, event.config, depends_on=event.depends_on, closed=closed, submitter=event.submitter
-    )
+    job = intake.submit(cluster, event.spec, event.config, event.depends_on, closed, event.submitter)
     return events.Accepted(job.id, is_new=job.config is event.config)
 
 

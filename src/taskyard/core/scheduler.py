@@ -11,12 +11,12 @@ from typing import TypeVar
 from taskyard.core import events, handlers
 from taskyard.core.events import Event
 from taskyard.core.lifecycle import internal_errors
-from taskyard.core.lifecycle.control import Loader
+from taskyard.core.lifecycle.control import ControlResult, Loader
 from taskyard.core.policy.scoring import POLICIES
 from taskyard.core.scheduling import stepping
 from taskyard.core.state.cluster import ClusterState, Effects
 from taskyard.core.views.job_counts import JobCounts
-from taskyard.core.views.jobs import ControlResult, JobInfo, JobViews
+from taskyard.core.views.jobs import JobInfo, JobViews
 from taskyard.core.views.pools import MemberInfo, PoolViews
 from taskyard.core.views.reasons import ReasonViews
 from taskyard.core.views.suspects import job_of

@@ -112,13 +112,8 @@ def is_settled(group: TaskGroup) -> bool:
     """Return whether the group's task configuration says all about what it needs, and how many tasks may run."""
     job = group.job
     has_estimate = group.task_config.time_limit_seconds is None and job.estimate_seconds is not None
-    return not (
-        job.kind.served_by
-        or job.kind.is_long_running
-        or job.config.max_running
-        or group.request.undealt
-        or has_estimate
-    )
+    needs_replica = job.kind.served_by or job.kind.is_long_running
+    return not (needs_replica or job.config.max_running or group.request.undealt or has_estimate)
 
 
 def _key(group: TaskGroup) -> Hashable:
@@ -126,7 +121,7 @@ def _key(group: TaskGroup) -> Hashable:
     if not is_settled(group):
         return group
     task_config = group.task_config
-    return group.request, task_config.time_limit_seconds, task_config.outlasts_seconds, group.job.config.user
+    return group.request, task_config.time_limit_seconds, task_config.outlasts_seconds, group.job.user
 
 
 class Pools:

@@ -33,10 +33,10 @@ def step(cluster: ClusterState, *, due: bool) -> None:
     pools.waiting.catch_up()
     for plan in sizing.fill(cluster):
         _resize(cluster, plan)
-    for pool_state in list(pools.pool_states.values()):
-        _wake_for(cluster, pool_state)
-        if not (pool_state.settings or pool_state.members):
-            del pools.pool_states[pool_state.name]
+    for state in list(pools.pool_states.values()):
+        _wake_for(cluster, state)
+        if not (state.settings or state.members):
+            del pools.pool_states[state.name]
     pools.changes_seen = log.version
     pools.is_stale = False
 
@@ -51,32 +51,32 @@ def follow_settings(cluster: ClusterState) -> None:
         pools.pool_state(name)
     if pools.pool_states:
         pools.waiting.stale = dict(cluster.jobs)
-    for pool_state in pools.pool_states.values():
-        before, pool = pool_state.settings, cluster.settings.pools.get(pool_state.name)
-        pool_state.settings = pool
+    for state in pools.pool_states.values():
+        before, pool = state.settings, cluster.settings.pools.get(state.name)
+        state.settings = pool
         if pool != before:  # the change may have fixed what was failing
-            pool_state.failures, pool_state.next_try, pool_state.error = 0, 0.0, ""
-            pool_state.target = 0
+            state.failures, state.next_try, state.error = 0, 0.0, ""
+            state.target = 0
         if not (before and starts_alike(before, pool)):
-            pool_state.sample = None
-        engine = Engine.of(pool_state.name, pool) if pool else None
-        pool_state.abandoned = {name for name, member in pool_state.members.items() if member.engine != engine}
-        for member in list(pool_state.members.values()):
+            state.sample = None
+        engine = Engine.of(state.name, pool) if pool else None
+        state.abandoned = {name for name, member in state.members.items() if member.engine != engine}
+        for member in list(state.members.values()):
             _classify(cluster, member)
             if not starts_alike(member.settings, pool):
                 _retire(cluster, member)
-            elif pool_state.sample is None and (worker := cluster.ledger.workers.get(member.name)):
-                pool_state.sample = worker.record
+            elif state.sample is None and (worker := cluster.ledger.workers.get(member.name)):
+                state.sample = worker.record
 
 
 def _classify(cluster: ClusterState, member: Member) -> None:
     """Bring a member's stage into line with its worker, and count it as starting, idle, busy or stopping."""
-    name, pool_state = member.name, cluster.pools.pool_states[member.pool]
+    name, state = member.name, cluster.pools.pool_states[member.pool]
     worker = cluster.ledger.workers.get(name)
     if worker and member.stage is Stage.ASKED:
         _set_stage(cluster, member, Stage.ATTACHED)
-        pool_state.sample = worker.record
-        pool_state.failures = 0
+        state.sample = worker.record
+        state.failures = 0
         cluster.pools.waiting.open = dict(cluster.pools.waiting.lines)
     is_busy = bool(worker and (worker.allocations or worker.slots))
     is_going = worker is None or worker.record.draining or worker.leaving
@@ -84,14 +84,14 @@ def _classify(cluster: ClusterState, member: Member) -> None:
         _stop(cluster, member)
         return
     if member.stage is Stage.ATTACHED:
-        table = pool_state.busy if is_busy else pool_state.idle
+        table = state.busy if is_busy else state.idle
     else:
-        table = pool_state.stopping if member.stage is Stage.STOPPING else pool_state.starting
-    pool_state.classify(name, table, cluster.now)
-    if is_going and name in pool_state.busy:
-        pool_state.draining.add(name)
+        table = state.stopping if member.stage is Stage.STOPPING else state.starting
+    state.classify(name, table, cluster.now)
+    if is_going and name in state.busy:
+        state.draining.add(name)
     else:
-        pool_state.draining.discard(name)
+        state.draining.discard(name)
 
 
 def _set_stage(cluster: ClusterState, member: Member, stage: Stage) -> None:
@@ -129,23 +129,23 @@ def _retire(cluster: ClusterState, member: Member) -> None:
 
 def _resize(cluster: ClusterState, plan: sizing.PoolPlan) -> None:
     """Set the pool's target from its plan, and then stop or add members to reach that."""
-    pool_state, pool, workers = plan.pool_state, plan.pool, cluster.ledger.workers
+    state, pool, workers = plan.state, plan.pool, cluster.ledger.workers
     if plan.longest and plan.lifetime_seconds:
-        for name in [name for name in pool_state.idle if not lifetime.lasts(cluster, workers[name], plan.longest)]:
-            _stop(cluster, pool_state.members[name])
+        for name in [name for name in state.idle if not lifetime.lasts(cluster, workers[name], plan.longest)]:
+            _stop(cluster, state.members[name])
     _replace_the_unfit(cluster, plan)
 
-    if (excess := len(pool_state.members) - len(pool_state.stopping) - len(pool_state.draining) - pool_state.most) > 0:
-        least_busy = sorted(pool_state.busy.keys() - pool_state.draining, key=lambda name: (workers[name].slots, name))
-        for name in [*reversed(pool_state.starting), *pool_state.idle, *least_busy][:excess]:
-            _retire(cluster, pool_state.members[name])
+    if (excess := len(state.members) - len(state.stopping) - len(state.draining) - state.most) > 0:
+        least_busy = sorted(state.busy.keys() - state.draining, key=lambda name: (workers[name].slots, name))
+        for name in [*reversed(state.starting), *state.idle, *least_busy][:excess]:
+            _retire(cluster, state.members[name])
 
-    pool_state.target = min(max(len(pool_state.busy) + plan.workers, pool.min), pool_state.most)
-    while _surplus(pool_state) > 0 and (unused := _longest_unused(pool_state, cluster.now - pool.idle_timeout)):
-        _stop(cluster, pool_state.members[unused])
-    if cluster.now >= pool_state.next_try:
-        for _ in range(min(-_surplus(pool_state), pool_state.most - pool_state.size)):
-            _add_member(cluster, pool_state, pool)
+    state.target = min(max(len(state.busy) + plan.workers, pool.min), state.most)
+    while _surplus(state) > 0 and (unused := _longest_unused(state, cluster.now - pool.idle_timeout)):
+        _stop(cluster, state.members[unused])
+    if cluster.now >= state.next_try:
+        for _ in range(min(-_surplus(state), state.most - state.size)):
+            _add_member(cluster, state, pool)
 
 
 def _replace_the_unfit(cluster: ClusterState, plan: sizing.PoolPlan) -> None:
@@ -153,62 +153,61 @@ def _replace_the_unfit(cluster: ClusterState, plan: sizing.PoolPlan) -> None:
 
     An idle worker counts towards the target, so one that can take nothing would keep out one that can.
     """
-    pool_state = plan.pool_state
-    earlier, pool_state.unfit = pool_state.unfit, {}
+    state = plan.state
+    earlier, state.unfit = state.unfit, {}
     if not plan.requests:
         return
-    for name in list(pool_state.idle):
-        worker, member = cluster.ledger.workers[name], pool_state.members[name]
+    for name in list(state.idle):
+        worker, member = cluster.ledger.workers[name], state.members[name]
         rules = (*filters.SUITABILITY, *filters.CAPACITY)
         if not worker.connected or any(filters.passes(rules, worker, each, cluster.settings) for each in plan.requests):
             continue
         if cluster.now < (due := earlier.get(name, cluster.now + _UNFIT_SECONDS)):
-            pool_state.unfit[name] = due
+            state.unfit[name] = due
             continue
         refusal, *_ = filters.refusals(rules, worker, plan.requests[0], cluster.settings)
-        pool_state.error = (
-            f"worker {name} was stopped, since it could take no waiting task: {refusal.cause or refusal.code}"
-        )
-        pool_state.error_at = cluster.now
+        cause = refusal.cause or refusal.code
+        state.error = f"worker {name} was stopped, since it could take no waiting task: {cause}"
+        state.error_at = cluster.now
         _stop(cluster, member)
 
 
-def _surplus(pool_state: PoolState) -> int:
+def _surplus(state: PoolState) -> int:
     """Return how many of the members that run nothing are beyond the target. It is negative while some are missing."""
-    missing = max(pool_state.target - len(pool_state.busy), 0)
-    return len(pool_state.starting) + len(pool_state.idle) - missing
+    missing = max(state.target - len(state.busy), 0)
+    return len(state.starting) + len(state.idle) - missing
 
 
-def _longest_unused(pool_state: PoolState, since: float) -> str | None:
+def _longest_unused(state: PoolState, since: float) -> str | None:
     """Return a member that has been unused since this time. One that has yet to start goes before an idle one."""
-    firsts = (next(iter(table.items())) for table in (pool_state.starting, pool_state.idle) if table)
+    firsts = (next(iter(table.items())) for table in (state.starting, state.idle) if table)
     return next((name for name, at in firsts if at <= since), None)
 
 
-def _add_member(cluster: ClusterState, pool_state: PoolState, pool: Pool) -> None:
+def _add_member(cluster: ClusterState, state: PoolState, pool: Pool) -> None:
     """Add a new member to the pool, for the driver to start."""
     while True:
         cluster.last_member += 1
-        if (name := f"{pool_state.name}-{cluster.last_member}") not in cluster.ledger.workers:
+        if (name := f"{state.name}-{cluster.last_member}") not in cluster.ledger.workers:
             break
-    member = Member(name, pool_state.name, pool)
+    member = Member(name, state.name, pool)
     cluster.pools.add(member)
     _set_stage(cluster, member, Stage.WANTED)
     _classify(cluster, member)
 
 
-def _wake_for(cluster: ClusterState, pool_state: PoolState) -> None:
+def _wake_for(cluster: ClusterState, state: PoolState) -> None:
     """Set the pool's timer for its next try after a failure, or for when an idle member is next to be stopped."""
-    times = [pool_state.next_try] if pool_state.next_try > cluster.now else []
-    if pool_state.settings:
-        times += pool_state.unfit.values()
-    if pool_state.settings and _surplus(pool_state) > 0:
-        since = min(next(iter(table.values())) for table in (pool_state.starting, pool_state.idle) if table)
-        times.append(since + pool_state.settings.idle_timeout + 1e-6)  # whichever way the subtraction rounds
-    timer = "pool", pool_state.name
-    if times and (min(times) != pool_state.wake_at or timer not in cluster.timers):
-        pool_state.wake_at = min(times)
-        cluster.timers.set(timer, pool_state.wake_at, cluster.ask_for_pass)
+    times = [state.next_try] if state.next_try > cluster.now else []
+    if state.settings:
+        times += state.unfit.values()
+    if state.settings and _surplus(state) > 0:
+        since = min(next(iter(table.values())) for table in (state.starting, state.idle) if table)
+        times.append(since + state.settings.idle_timeout + 1e-6)  # whichever way the subtraction rounds
+    timer = "pool", state.name
+    if times and (min(times) != state.wake_at or timer not in cluster.timers):
+        state.wake_at = min(times)
+        cluster.timers.set(timer, state.wake_at, cluster.ask_for_pass)
 
 
 def ask(cluster: ClusterState, name: str, server: str = "") -> Member | None:
@@ -233,16 +232,16 @@ def refused(cluster: ClusterState, name: str, words: str) -> None:
 
 def failed(cluster: ClusterState, engine: Engine, words: str, *, unanswered: bool = False) -> None:
     """Record an engine's error, and have its pool back off. `unanswered` says that it was a listing that failed."""
-    pool_state = cluster.pools.pool_states.get(engine.pool)
-    if pool_state is None or (pool_state.settings and Engine.of(pool_state.name, pool_state.settings) != engine):
+    state = cluster.pools.pool_states.get(engine.pool)
+    if state is None or (state.settings and Engine.of(state.name, state.settings) != engine):
         return
-    pool_state.error, pool_state.error_at = words, cluster.now
-    pool_state.unanswered = unanswered
+    state.error, state.error_at = words, cluster.now
+    state.unanswered = unanswered
     cluster.pools.is_stale = True
-    if cluster.now >= pool_state.next_try:  # workers that were asked for together fail as one
-        pool_state.next_try = cluster.now + _BACK_OFF.seconds(pool_state.failures) * cluster.random.uniform(0.5, 1)
-        pool_state.failures += 1
-    for name in [name for name in pool_state.starting if pool_state.members[name].stage is Stage.WANTED]:
+    if cluster.now >= state.next_try:  # workers that were asked for together fail as one
+        state.next_try = cluster.now + _BACK_OFF.seconds(state.failures) * cluster.random.uniform(0.5, 1)
+        state.failures += 1
+    for name in [name for name in state.starting if state.members[name].stage is Stage.WANTED]:
         release(cluster, name)
 
 
@@ -262,32 +261,31 @@ def listed(
 
     Return the members to stop, and for each whether it is over, so that it can be released after that.
     """
-    if (pool_state := cluster.pools.pool_states.get(engine.pool)) is None:
+    if (state := cluster.pools.pool_states.get(engine.pool)) is None:
         return {}
-    members = [each for each in pool_state.members.values() if each.engine == engine and each.stage is not Stage.WANTED]
-    if pool_state.settings is None or Engine.of(pool_state.name, pool_state.settings) == engine:
-        pool_state.delay = next((pending[name] for name in pool_state.starting if pending.get(name)), "")
-        if addresses and (late := next((name for name in pool_state.starting if name in running), None)):
-            pool_state.delay = (
-                pool_state.delay or f"{late} has started, and has yet to reach the server at {' or '.join(addresses)}"
-            )
-        if pool_state.unanswered:
-            pool_state.failures, pool_state.next_try = 0, 0.0
-            pool_state.unanswered = False
+    members = [each for each in state.members.values() if each.engine == engine and each.stage is not Stage.WANTED]
+    if state.settings is None or Engine.of(state.name, state.settings) == engine:
+        state.delay = next((pending[name] for name in state.starting if pending.get(name)), "")
+        if addresses and (late := next((name for name in state.starting if name in running), None)):
+            unreached = f"{late} has started, and has yet to reach the server at {' or '.join(addresses)}"
+            state.delay = state.delay or unreached
+        if state.unanswered:
+            state.failures, state.next_try = 0, 0.0
+            state.unanswered = False
             cluster.pools.is_stale = True
     to_stop = {}
     for member in members:
         name = member.name
         if name in ended or (engine.provider == LOCAL and name not in pending and name not in running):
-            pool_state.ended_at.setdefault(name, cluster.now)
+            state.ended_at.setdefault(name, cluster.now)
         words = ended.get(name) or (lost or {}).get(name, "")
-        is_over = name not in pending and name not in running and _handle_ended(cluster, pool_state, member, words)
-        if name in pool_state.idle and _is_given_up(cluster, name):
+        is_over = name not in pending and name not in running and _handle_ended(cluster, state, member, words)
+        if name in state.idle and _is_given_up(cluster, name):
             _stop(cluster, member)
         if member.stage is Stage.STOPPING:
             to_stop[name] = is_over
-            if name in pending and name not in pool_state.abandoned:  # Ray cannot withdraw a job that waits
-                pool_state.abandoned.add(name)
+            if name in pending and name not in state.abandoned:  # Ray cannot withdraw a job that waits
+                state.abandoned.add(name)
                 cluster.pools.is_stale = True
     return to_stop
 
@@ -298,7 +296,7 @@ def _is_given_up(cluster: ClusterState, name: str) -> bool:
     return worker is not None and not worker.connected and cluster.now >= worker.heard_at + cluster.settings.lost_after
 
 
-def _handle_ended(cluster: ClusterState, pool_state: PoolState, member: Member, words: str) -> bool:
+def _handle_ended(cluster: ClusterState, state: PoolState, member: Member, words: str) -> bool:
     """Deal with a member that its engine no longer runs. Return False while its tasks may still be running."""
     worker = cluster.ledger.workers.get(member.name)
     if worker is None and member.stage is Stage.ASKED:
@@ -309,26 +307,26 @@ def _handle_ended(cluster: ClusterState, pool_state: PoolState, member: Member, 
         return True
     if worker.connected:
         return False
-    if worker.allocations and member.name not in pool_state.ended_at:
-        _replace_lost(cluster, pool_state, member.name, words)
+    if worker.allocations and member.name not in state.ended_at:
+        _replace_lost(cluster, state, member.name, words)
         return False
     # Ray kills only a job's own process group. The agent, which is outside it, then ends the tasks.
     is_winding_up = member.settings.provider == "ray" and bool(worker.allocations)
-    if is_winding_up and cluster.now < pool_state.ended_at[member.name] + cluster.settings.kill_grace + _KILL_SECONDS:
+    if is_winding_up and cluster.now < state.ended_at[member.name] + cluster.settings.kill_grace + _KILL_SECONDS:
         return False
     membership.forget(cluster, member.name, f"its worker ended{': ' if words else ''}{words}")
     return True
 
 
-def _replace_lost(cluster: ClusterState, pool_state: PoolState, name: str, words: str) -> None:
+def _replace_lost(cluster: ClusterState, state: PoolState, name: str, words: str) -> None:
     """Stop counting a worker whose node may only be cut off. Its tasks are treated like those of any silent worker."""
-    if name not in pool_state.abandoned:
-        pool_state.abandoned.add(name)
-        pool_state.error = (
+    if name not in state.abandoned:
+        state.abandoned.add(name)
+        state.error = (
             f"the engine has lost worker {name}{f' ({words})' if words else ''}, whose tasks may still be running."
             f" If its node is dead, run `taskyard forget {name}`."
         )
-        pool_state.error_at = cluster.now
+        state.error_at = cluster.now
         cluster.pools.is_stale = True
 
 
@@ -336,11 +334,11 @@ def release(cluster: ClusterState, name: str) -> None:
     """Drop a member of which its engine has nothing left."""
     if name in cluster.ledger.workers or (member := cluster.pools.members.pop(name, None)) is None:
         return
-    pool_state = cluster.pools.pool_states[member.pool]
-    del pool_state.members[name]
-    pool_state.classify(name, None, cluster.now)
-    pool_state.abandoned.discard(name)
-    pool_state.ended_at.pop(name, None)
+    state = cluster.pools.pool_states[member.pool]
+    del state.members[name]
+    state.classify(name, None, cluster.now)
+    state.abandoned.discard(name)
+    state.ended_at.pop(name, None)
     cluster.effects.changes.members[name] = None
     cluster.pools.is_stale = True
 
@@ -361,10 +359,8 @@ def stop_unused(cluster: ClusterState) -> None:
 
     Workers with tasks stay, since their results must reach the server's next start.
     """
-    for pool_state in cluster.pools.pool_states.values():
-        for name in [*pool_state.starting, *pool_state.idle, *pool_state.busy]:
+    for state in cluster.pools.pool_states.values():
+        for name in [*state.starting, *state.idle, *state.busy]:
             worker = cluster.ledger.workers.get(name)
-            if worker is None or all(
-                allocation.group.job.kind.is_long_running for allocation in worker.allocations.values()
-            ):
-                _stop(cluster, pool_state.members[name])
+            if worker is None or all(each.job.kind.is_long_running for each in worker.allocations.values()):
+                _stop(cluster, state.members[name])

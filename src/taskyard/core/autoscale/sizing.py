@@ -26,12 +26,12 @@ TOO_FEW = FilterReason(Code.TOO_FEW_WORKERS, "")
 class PoolPlan:
     """The workers that one pool would add, as waiting tasks are placed on them."""
 
-    def __init__(self, pool_state: PoolState, pool: Pool) -> None:
-        self.pool_state, self.pool = pool_state, pool
-        self.model = _model_worker(pool_state, pool)  # what a new worker of the pool looks like
+    def __init__(self, state: PoolState, pool: Pool) -> None:
+        self.state, self.pool = state, pool
+        self.model = _model_worker(state, pool)  # what a new worker of the pool looks like
         reported = self.model.record.life
         self.lifetime_seconds = pool.time or (reported.whole_seconds if reported else None)  # of each worker
-        self.spare = max(pool_state.most - len(pool_state.busy), 0)  # how many more workers it may add
+        self.spare = max(state.most - len(state.busy), 0)  # how many more workers it may add
         self.workers = 0  # how many it has added
         self.requests: list[ResourceRequest] = []  # those of the tasks that were placed
         self.longest: TaskGroup | None = None  # the placed group that needs a worker for longest
@@ -43,7 +43,7 @@ class PoolPlan:
             return found[0]
         if self.lifetime_seconds and lifetime.needed_seconds(group) > self.lifetime_seconds:
             return SHORT_LIVED
-        return TOO_FEW if request.nodes > self.pool_state.most > 0 else None
+        return TOO_FEW if request.nodes > self.state.most > 0 else None
 
     def take(self, cluster: ClusterState, group: TaskGroup, request: ResourceRequest, count: int) -> int:
         """Place up to `count` tasks, adding workers as needed, and return how many were placed.
@@ -92,13 +92,13 @@ class _Alike:
     count: int
 
 
-def _model_worker(pool_state: PoolState, pool: Pool) -> Worker:
+def _model_worker(state: PoolState, pool: Pool) -> Worker:
     """Return an imagined idle worker of the pool.
 
     What the settings leave open is taken to be plenty, until a real worker has shown otherwise.
     """
-    if pool_state.sample:
-        record = replace(pool_state.sample, offer=replace(pool_state.sample.offer, name=""))
+    if state.sample:
+        record = replace(state.sample, offer=replace(state.sample.offer, name=""))
     else:
         offer = Offer(
             name="",
@@ -110,7 +110,7 @@ def _model_worker(pool_state: PoolState, pool: Pool) -> Worker:
             gpus=tuple(Gpu(str(number), str(number), MAX_SIZE_BYTES) for number in range(pool.gpus)),
             max_tasks=MAX_AMOUNT,
         )
-        ownership = WorkerOwnership(user=pool.owner or "", pool=pool_state.name, serves_all=pool.shared)
+        ownership = WorkerOwnership(user=pool.owner or "", pool=state.name, serves_all=pool.shared)
         record = WorkerRecord(offer=offer, journal_id="", boot_id="", ownership=ownership)
     return Worker("", record, record.offer, Capacity("", Use({}), Use({})), 0.0)
 
@@ -144,7 +144,7 @@ class _Allowance:
 
     def limits(self, group: TaskGroup, request: ResourceRequest, model: Worker) -> list[tuple[object, int, int]]:
         """Return each limit on the group's tasks: a key for it, what is left of it, and what one task costs."""
-        cluster, job, user = self._cluster, group.job, group.job.config.user
+        cluster, job, user = self._cluster, group.job, group.job.user
         found: list[tuple[object, int, int]] = []
         if job.config.max_running:
             found.append((id(job.siblings or job), job.free_slots, 1))
@@ -178,14 +178,8 @@ def plans(cluster: ClusterState) -> list[PoolPlan]:
 
     Those that are not failing come first, then those with the fewest GPUs, and then it goes by name.
     """
-    found = [
-        PoolPlan(pool_state, pool_state.settings)
-        for pool_state in cluster.pools.pool_states.values()
-        if pool_state.settings
-    ]
-    return sorted(
-        found, key=lambda plan: (cluster.now < plan.pool_state.next_try, plan.pool.gpus, plan.pool_state.name)
-    )
+    found = [PoolPlan(state, state.settings) for state in cluster.pools.pool_states.values() if state.settings]
+    return sorted(found, key=lambda plan: (cluster.now < plan.state.next_try, plan.pool.gpus, plan.state.name))
 
 
 def fill(cluster: ClusterState) -> list[PoolPlan]:

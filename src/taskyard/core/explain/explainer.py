@@ -176,7 +176,7 @@ class Explainer:
         found.can_fit &= can_fit
         if can_fit and not is_ready:
             return
-        cap = queues.cap_in_the_way(cluster, request, job.config.user)
+        cap = queues.cap_in_the_way(cluster, request, job.user)
         refused = dict(survey.refused)
         # Pools matter if they would add a worker for it, or if nothing else could ever run it.
         if pools.reasons and (not cap if pools.can_fit else not workers_can_fit):
@@ -241,9 +241,8 @@ def _could_ever_take(cluster: ClusterState, request: ResourceRequest) -> int:
     gpus: dict[str, int] = {}
     count, settings = 0, cluster.settings
     for worker in cluster.ledger.workers.values():
-        if _is_left_to_pools(cluster, worker, request) or not filters.passes(
-            filters.PERMANENT, worker, request, settings
-        ):
+        is_left_to_pools = _is_left_to_pools(cluster, worker, request)
+        if is_left_to_pools or not filters.passes(filters.PERMANENT, worker, request, settings):
             continue
         use = uses.setdefault(worker.capacity, Use(gpus))
         split = filters.split_cpus(worker, request, settings)

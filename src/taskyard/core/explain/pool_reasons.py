@@ -36,7 +36,7 @@ def of_pools(cluster: ClusterState, group: TaskGroup) -> Answer:
     for plan in sizing.plans(cluster):
         if plan.pool.missing:
             remedy = "Set that with `taskyard config set`."
-            unsuited.append(Reason(Code.NO_WORKERS, lacking(plan.pool_state.name, plan.pool), 0, remedy))
+            unsuited.append(Reason(Code.NO_WORKERS, lacking(plan.state.name, plan.pool), 0, remedy))
         elif refusal := plan.refusal(cluster, group, request):
             unsuited.append(_unsuited(cluster, plan, refusal, group, request))
         else:
@@ -47,21 +47,19 @@ def of_pools(cluster: ClusterState, group: TaskGroup) -> Answer:
 
 def _progress(cluster: ClusterState, plan: PoolPlan) -> list[Reason]:
     """Say whether a pool that suits the task is failing, is starting workers, or is at its max."""
-    pool_state, found = plan.pool_state, []
-    if pool_state.failures:
-        wait = pool_state.next_try - cluster.now
+    state, found = plan.state, []
+    if state.failures:
+        wait = state.next_try - cluster.now
         when = f"It tries again in {format_duration(wait)}" if wait > 0 else "It is trying again"
-        remedy = f"{when}, and at once when a setting of pools.{pool_state.name} changes."
-        found.append(
-            Reason(Code.POOL_ERROR, f"pool {pool_state.name} cannot start a worker: {pool_state.error}", 0, remedy)
-        )
-    if count := len(pool_state.starting):
-        delay = f": {pool_state.delay}" if pool_state.delay else ""
-        message = f"pool {pool_state.name} is starting {plural(count, 'worker')}{delay}"
+        remedy = f"{when}, and at once when a setting of pools.{state.name} changes."
+        found.append(Reason(Code.POOL_ERROR, f"pool {state.name} cannot start a worker: {state.error}", 0, remedy))
+    if count := len(state.starting):
+        delay = f": {state.delay}" if state.delay else ""
+        message = f"pool {state.name} is starting {plural(count, 'worker')}{delay}"
         found.append(Reason(Code.POOL_STARTING, message, count, ""))
-    if pool_state.size >= pool_state.most and len(pool_state.starting) < max(pool_state.most, 1):
-        message = f"pool {pool_state.name} is at its max of {plural(pool_state.most, 'worker')}"
-        found.append(Reason(Code.POOL_FULL, message, pool_state.size, f"Wait, or raise pools.{pool_state.name}.max."))
+    if state.size >= state.most and len(state.starting) < max(state.most, 1):
+        message = f"pool {state.name} is at its max of {plural(state.most, 'worker')}"
+        found.append(Reason(Code.POOL_FULL, message, state.size, f"Wait, or raise pools.{state.name}.max."))
     return found
 
 
@@ -69,11 +67,15 @@ def _unsuited(
     cluster: ClusterState, plan: PoolPlan, refusal: FilterReason, group: TaskGroup, request: ResourceRequest
 ) -> Reason:
     """Say why a pool's workers could never run the task, and what would change that."""
-    name, offer, update = plan.pool_state.name, plan.model.offer, f"`taskyard update {group.job.id}`"
+    name, offer, update = plan.state.name, plan.model.offer, f"`taskyard update {group.job.id}`"
     labels = ", ".join(f"{key}={value}" for key, value in filters.wanted_labels(request, cluster.settings))
     memory = f", {format_size(offer.mem_bytes)} of memory" if offer.mem_bytes < MAX_SIZE_BYTES else ""
     gpu_bytes = max((gpu.mem_bytes for gpu in offer.gpus), default=0)
     gpus = plural(len(offer.gpus), "GPU") + (f" of {format_size(gpu_bytes)}" if 0 < gpu_bytes < MAX_SIZE_BYTES else "")
+    not_theirs = (
+        f"take only the tasks of {plan.pool.owner}",
+        f"An admin who trusts you with its account can set pools.{name}.shared.",
+    )
     state, remedy = {
         filters.TOO_BIG: (
             f"are too small: each has {plural(amount(offer.cpus), 'CPU')}{memory} and {gpus}",
@@ -88,7 +90,7 @@ def _unsuited(
             f"Give it a shorter --time with {update}, or raise pools.{name}.time.",
         ),
         sizing.TOO_FEW: (
-            f"are {plan.pool_state.most} at most, and it needs {request.nodes} at once",
+            f"are {plan.state.most} at most, and it needs {request.nodes} at once",
             f"Raise pools.{name}.max.",
         ),
         filters.UNKNOWN_RESOURCE: ("have no named resources", "Start a worker with --resource NAME=N."),
@@ -98,13 +100,7 @@ def _unsuited(
             f"have Python {offer.python}, and its calls need {request.python}",
             "Give the pool that Python, or submit under the pool's.",
         ),
-    }.get(
-        refusal,
-        (
-            f"take only the tasks of {plan.pool.owner}",
-            f"An admin who trusts you with its account can set pools.{name}.shared.",
-        ),
-    )
+    }.get(refusal, not_theirs)
     return Reason(refusal.code, f"the workers of pool {name} {state}", 0, remedy)
 
 
@@ -116,9 +112,8 @@ def _needs(group: TaskGroup) -> str:
 
 def too_old(cluster: ClusterState, group: TaskGroup, workers: list[Worker]) -> Reason:
     """Say that these workers will reach the end of their lifetime before a task of the group could finish."""
-    examples = (
-        f"{each.name} has {format_duration((each.ends_at or 0) - cluster.now)} left" for each in workers[:_EXAMPLES]
-    )
+    shown = workers[:_EXAMPLES]
+    examples = (f"{each.name} has {format_duration((each.ends_at or 0) - cluster.now)} left" for each in shown)
     message = f"{plural(len(workers), 'worker')} would end too soon, as {_needs(group)}: {'; '.join(examples)}"
     remedy = f"Wait for a new worker, or give it a shorter --time with `taskyard update {group.job.id}`."
     return Reason(Code.END_OF_LIFE, message, len(workers), remedy)

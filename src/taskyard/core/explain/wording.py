@@ -127,7 +127,7 @@ def _why_barred(cluster: ClusterState, group: TaskGroup, name: str) -> str:
 
 def _is_own(worker: Worker, job: Job) -> bool:
     """Return whether the worker belongs to the job's user."""
-    return worker.record.ownership.user == job.config.user
+    return worker.record.ownership.user == job.user
 
 
 def _silent_holder(cluster: ClusterState, workers: list[Worker]) -> str | None:
@@ -151,12 +151,11 @@ def cap_reason(cluster: ClusterState, cap: str, job: Job, request: ResourceReque
         message = f"it needs more than the {limit} of {setting}"
         return Reason(Code.QUOTA, message, 0, f"{_ask_for_less(job, cpus=cap == 'max_cpus')}, or use another queue.")
     own = cap == "max_gpus_per_user"
-    usage = shares.of_user(False, request.queue, job.config.user) if own else shares.of_queue(False, request.queue)
+    usage = shares.of_user(False, request.queue, job.user) if own else shares.of_queue(False, request.queue)
     held = plural(amount(usage.held[CPUS if cap == "max_cpus" else GPUS]), "CPU" if cap == "max_cpus" else "GPU")
-    message = f"{job.config.user if own else f'queue {request.queue}'} holds {held}, and {setting} is {limit}"
-    return Reason(
-        Code.QUOTA, message, 0, "Wait for those tasks to end, or submit with --preemptible to use idle capacity."
-    )
+    message = f"{job.user if own else f'queue {request.queue}'} holds {held}, and {setting} is {limit}"
+    remedy = "Wait for those tasks to end, or submit with --preemptible to use idle capacity."
+    return Reason(Code.QUOTA, message, 0, remedy)
 
 
 def nomination_reason(cluster: ClusterState, group: TaskGroup) -> Reason:
@@ -182,7 +181,7 @@ def basis(reserved: Reservation) -> str:
     """Say what the expected start of a reservation rests on."""
     if reserved.last is None:
         return "since its resources are free"
-    job = reserved.last.allocation.group.job.id
+    job = reserved.last.allocation.job.id
     return {
         "limit": f"when job {job} reaches its time limit",
         "estimate": f"when a task of job {job} should end, going by its finished ones",
@@ -200,9 +199,8 @@ def _example(refusal: FilterReason, worker: Worker, request: ResourceRequest, se
             parts = (f"{free} of {total}" for free, total in _short(worker, worker.capacity.use, request))
             return f"{worker.name} has {' and '.join(parts)} free"
         case filters.OVER_SPLIT:
-            return (
-                f"that is {plural(amount(filters.split_cpus(worker, request, settings) or 0), 'CPU')} on {worker.name}"
-            )
+            split = filters.split_cpus(worker, request, settings)
+            return f"that is {plural(amount(split or 0), 'CPU')} on {worker.name}"
         case filters.SPLIT_IN_USE:
             held = worker.capacity.queue_cpus.get(request.queue, 0)
             split = filters.split_cpus(worker, request, settings)

@@ -8,9 +8,8 @@ from taskyard.core.state.job import Job
 def has_calls_to_come(context: Job) -> bool:
     """Return whether a job that may still start calls needs this context, as a detached one does without a client."""
     users = contexts.kind_of(context).users.values()
-    return any(
-        job.config.accepting or (job.config.calls and job.config.calls.detach and not job.finished) for job in users
-    )
+    detached = (job for job in users if job.config.calls and job.config.calls.detach)
+    return any(job.config.accepting for job in users) or any(not job.finished for job in detached)
 
 
 def retire_replicas(cluster: ClusterState, context: Job) -> None:

@@ -53,8 +53,8 @@ class ArrayKind(Kind):
         cluster = self.cluster
         if worker := replica_eviction.make_space(cluster, group, request):
             decision.cleared.add(worker)
-            if "cleared" not in cluster.timers:  # if the group is cancelled, nothing opens for those that it kept out
-                cluster.timers.set("cleared", cluster.now + reservation.review_seconds(cluster), cluster.ask_for_pass)
+            # If the group is cancelled, nothing opens for those that it kept out.
+            cluster.wake_at("cleared", cluster.now + reservation.review_seconds(cluster))
 
     def on_capped(self, group: TaskGroup, request: ResourceRequest) -> None:
         """Retire idle replicas whose GPUs keep this request past a cap of its queue."""

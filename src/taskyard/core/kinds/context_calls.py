@@ -35,8 +35,8 @@ class ContextCallKind(CallKind):
         context_id = ContextCallKind.server_of(config) or 0
         if (context := cluster.replicas.contexts.get(context_id)) is None:
             raise BadInput(f"job {context_id} is no open context. Submit the context again.")
-        if context.config.user != config.user:
-            raise Forbidden(f"context {context.id} belongs to {context.config.user}. Submit one of your own.")
+        if context.user != config.user:
+            raise Forbidden(f"context {context.id} belongs to {context.user}. Submit one of your own.")
 
     def on_open(self) -> None:
         """Register the job with its context. A finished job can outlast that, and is then like any job of calls."""
@@ -77,15 +77,13 @@ class ContextCallKind(CallKind):
 
     def _cap_on_replica(self) -> str | None:
         """Return the cap that a new replica would break. It counts even if its calls are preemptible, and do not."""
-        return queues.cap_in_the_way(self.cluster, self.context.group.request, self.context.job.config.user)
+        return queues.cap_in_the_way(self.cluster, self.context.group.request, self.context.job.user)
 
     def request_on_new_worker(self, request: ResourceRequest) -> ResourceRequest:
         """Return what a call and a new replica need together."""
         held = self.context.group.request
-        mem_bytes = request.mem_bytes + held.mem_bytes
-        return replace(
-            request, mem_bytes=mem_bytes, gpus=held.gpus, gpu_mem_bytes=held.gpu_mem_bytes, replica=held.replica
-        )
+        with_gpus = replace(request, gpus=held.gpus, gpu_mem_bytes=held.gpu_mem_bytes)
+        return replace(with_gpus, mem_bytes=request.mem_bytes + held.mem_bytes, replica=held.replica)
 
     def next_request(self, request: ResourceRequest) -> ResourceRequest | None:
         """Return what the next call waits for, or None if it waits only for a replica to come free."""

@@ -140,7 +140,7 @@ class ContextKind(calls.PythonKind):
         cluster = self.cluster
         waiting = (job for job in cluster.loans.borrowers.values() if not job.finished)
         allocations = (each.allocation for job in waiting for each in ancestry.ancestors(cluster, job))
-        taken = {each.replica for each in allocations if each.group.job.kind.served_by == self.job.id}
+        taken = {each.replica for each in allocations if each.job.kind.served_by == self.job.id}
         return max(self.rules.max_replicas or inf, len(taken) + 1)
 
     def _active_users(self) -> list[Job]:
@@ -158,7 +158,7 @@ class ContextKind(calls.PythonKind):
             worker = replica.allocation.worker
             is_extra = rank >= (self.rules.max_replicas or inf)
             if not worker.connected:
-                self._wake_at(("holder", replica.key), replicas.given_up_at(cluster, worker))
+                cluster.wake_at(("holder", replica.key), replicas.given_up_at(cluster, worker))
             elif replica.is_idle and is_extra and rank >= self._most_for_nested_calls():
                 replicas.retire(cluster, replica, "it was one more than max_replicas")
             elif replica.is_idle:
@@ -168,11 +168,6 @@ class ContextKind(calls.PythonKind):
             calls.close(cluster, job)
             del cluster.replicas.contexts[job.id]
 
-    def _wake_at(self, timer: tuple[str, Key], at: float) -> None:
-        """Have a cycle run at this time, unless this timer is already set."""
-        if timer not in self.cluster.timers:
-            self.cluster.timers.set(timer, at, self.cluster.ask_for_pass)
-
     def _report_failed_load(self, failure: Ended) -> None:
         """Fail the waiting calls with the load's error, unless another replica works and can take them.
 
@@ -181,7 +176,7 @@ class ContextKind(calls.PythonKind):
         cluster = self.cluster
         if self.rules.pinned:
             self.deploy(0, detach=False)
-        allocations = (each for job in self._active_users() for each in cluster.ledger.allocations_of(job).values())
+        allocations = cluster.ledger.allocations_of_all(self._active_users())
         if any(each.replica == failure.key and each.slots and each.worker.connected for each in allocations):
             return  # its worker is about to give that call back
         self._failed_load = None
@@ -216,7 +211,7 @@ class ContextKind(calls.PythonKind):
         elif not replica.is_pinned and was_idle and cluster.now >= due:
             replicas.retire(cluster, replica, "it was idle for its keep time")
         elif not replica.is_pinned:
-            self._wake_at(("keep", replica.key), due)
+            cluster.wake_at(("keep", replica.key), due)
 
 
 def kind_of(context: Job) -> ContextKind:
@@ -231,11 +226,6 @@ def settle(cluster: ClusterState) -> None:
     was_idle_since, state.idle_since = state.idle_since, {}
     for context in list(state.contexts.values()):
         kind_of(context).settle(was_idle_since)
-
-
-def deploy(cluster: ClusterState, context: Job, count: int, *, detach: bool) -> None:
-    """Keep this many replicas of the context loaded. With `detach`, they outlast the client that asks."""
-    kind_of(context).deploy(count, detach=detach)
 
 
 def reuse(cluster: ClusterState, config: JobConfig) -> Job | None:
@@ -253,7 +243,7 @@ def reuse(cluster: ClusterState, config: JobConfig) -> Job | None:
         is_own = bool(rules.client) and rules.client == wanted.client
         has_client = is_own or context.id not in cluster.replicas.unattended
         is_shared = rules.pin_lasts or (has_client and (rules.pinned or rules.origin == wanted.origin))
-        if is_shared and (rules.key, context.config.user) == (wanted.key, config.user):
+        if is_shared and (rules.key, context.user) == (wanted.key, config.user):
             kind.keep_open()
             _spare_submitters(cluster, context, config)
             return context

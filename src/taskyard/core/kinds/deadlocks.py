@@ -41,13 +41,11 @@ def check(cluster: ClusterState) -> None:
     """Get one job of calls out of its deadlock, if there is any. The others can usually go on once it has ended."""
     cluster.calls.deadlock_check_due = False
     held, blocked = _deadlocked(cluster)
-    cluster.calls.deadlocked_since = {
-        group: cluster.calls.deadlocked_since.get(group, cluster.now) for group in blocked
-    }
+    since = {group: cluster.calls.deadlocked_since.get(group, cluster.now) for group in blocked}
+    cluster.calls.deadlocked_since = since
     if any(_borrow_from_others(cluster, held, group) for group in blocked):
         return
-    overdue = [group for group in blocked if cluster.now >= cluster.calls.deadlocked_since[group] + _PATIENCE_SECONDS]
-    if overdue:
+    if overdue := [group for group in blocked if cluster.now >= since[group] + _PATIENCE_SECONDS]:
         _fail(cluster, overdue[-1])
 
 
@@ -86,17 +84,12 @@ def _deadlocked(cluster: ClusterState, *, with_detached: bool = False) -> tuple[
     for job in cluster.loans.borrowers.values():
         parent = next(ancestry.ancestors(cluster, job), None)
         is_awaited = with_detached or not _kind_of(job).rules.detach
-        if (
-            is_awaited
-            and parent
-            and parent.task == job.kind.lineage[0]
-            and parent.key not in parent.allocation.stopping
-        ):
+        is_running = parent is not None and parent.key not in parent.allocation.stopping
+        if is_awaited and parent and is_running and parent.task == job.kind.lineage[0]:
             waiting[job] = parent
     nothing = _Held(cluster, [])
-    queued = [
-        group for job in waiting for group in _queued(job) if nothing.lets_start(group) or _suits_a_pool(cluster, group)
-    ]
+    queued = [group for job in waiting for group in _queued(job)]
+    queued = [group for group in queued if nothing.lets_start(group) or _suits_a_pool(cluster, group)]
     stuck = {each.task: each for each in waiting.values()}
     while True:
         held = _Held(cluster, list(stuck.values()))
@@ -136,9 +129,8 @@ class _Held:
             self._charge(allocation)
             if allocation.borrowed:
                 request = allocation.group.request
-                loan = self.lent.offer(
-                    loans.lenders_on(cluster, allocation.group.job, allocation.worker), request, request.cpus
-                )
+                lenders = loans.lenders_on(cluster, allocation.job, allocation.worker)
+                loan = self.lent.offer(lenders, request, request.cpus)
                 self.lent.add(loan)
                 self._guaranteed["max_cpus", request.queue] += loan.guest_cpus
 
@@ -153,7 +145,7 @@ class _Held:
             self._guaranteed[allocation.capacity, request.queue] += request.cpus
             self._guaranteed["max_cpus", request.queue] += request.cpus
             self._guaranteed["max_gpus", request.queue] += gpus
-            self._guaranteed["max_gpus_per_user", request.queue, allocation.group.job.config.user] += gpus
+            self._guaranteed["max_gpus_per_user", request.queue, allocation.job.user] += gpus
 
     def lets_start(self, group: TaskGroup) -> bool:
         """Return whether one of the group's calls could start on some worker, present or to be added by a pool."""
@@ -185,11 +177,8 @@ class _Held:
 
     def _request_of(self, group: TaskGroup) -> ResourceRequest:
         """Return what one of the group's calls needs, with a new replica unless a deployed one is to spare."""
-        return (
-            group.request
-            if group.job.kind.served_by in self._served
-            else group.job.kind.request_on_new_worker(group.request)
-        )
+        kind = group.job.kind
+        return group.request if kind.served_by in self._served else kind.request_on_new_worker(group.request)
 
     def _fits(self, worker: Worker, request: ResourceRequest, lent_cpus: int) -> bool:
         """Return whether the request could ever run on the worker beside the held tasks, given this many lent CPUs."""
@@ -208,7 +197,7 @@ class _Held:
         asked = (
             (request, cpus, ("max_cpus", request.queue)),
             (of_gpus, gpus, ("max_gpus", of_gpus.queue)),
-            (of_gpus, gpus, ("max_gpus_per_user", of_gpus.queue, group.job.config.user)),
+            (of_gpus, gpus, ("max_gpus_per_user", of_gpus.queue, group.job.user)),
         )
         for whose, amount, key in asked:
             cap = getattr(self.cluster.settings.queues[whose.queue], key[0])
@@ -239,9 +228,7 @@ def _may_help(group: TaskGroup, worker: Worker, other: Ancestor) -> bool:
     A call must not be lost to the preemption of a stranger, and a loan is not passed on outside its own lineage.
     """
     theirs = other.allocation.group
-    is_alike = (
-        theirs.job.config.user == group.job.config.user and theirs.request.preemptible == group.request.preemptible
-    )
+    is_alike = theirs.job.user == group.job.user and theirs.request.preemptible == group.request.preemptible
     return is_alike and other.allocation.worker is worker and not other.allocation.borrowed
 
 

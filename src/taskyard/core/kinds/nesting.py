@@ -17,7 +17,7 @@ def inherit(cluster: ClusterState, spec: JobSpec, config: JobConfig, submitter: 
     """
     task = _named_task(cluster, spec.python.parent, config.user) if spec.python and config.calls else None
     parent = cluster.jobs.get(task[0] if task else submitter or 0)
-    if parent is None or parent.config.user != config.user:
+    if parent is None or parent.user != config.user:
         return
     is_preemptible = parent.config.task_configs[0].request.preemptible
     config.never_evicts = tuple(each for each in parent.config.never_evicts if each[0] in cluster.jobs)
@@ -28,16 +28,14 @@ def inherit(cluster: ClusterState, spec: JobSpec, config: JobConfig, submitter: 
     if config.calls:
         config.calls.parent, config.calls.elders = task, parent.kind.lineage if task else ()
         if is_preemptible:
-            config.task_configs = [
-                replace(task_config, request=replace(task_config.request, preemptible=True))
-                for task_config in config.task_configs
-            ]
+            configs = config.task_configs
+            config.task_configs = [replace(each, request=replace(each.request, preemptible=True)) for each in configs]
 
 
 def _named_task(cluster: ClusterState, name: str | None, user: str) -> Task | None:
     """Return the task with this id, provided that its job is in memory and belongs to the user."""
     for selector in parse_selectors(name) if name else ():
         job = cluster.jobs.get(selector.jobs) if isinstance(selector.jobs, int) else None
-        if job and job.config.user == user and (position := job.indexes.position(selector.index or 0)) is not None:
+        if job and job.user == user and (position := job.indexes.position(selector.index or 0)) is not None:
             return job.id, position
     return None

@@ -6,7 +6,7 @@ from taskyard.core.kinds import replicas
 from taskyard.core.kinds.replicas import Replica
 from taskyard.core.policy import filters, queues
 from taskyard.core.state.cluster import ClusterState
-from taskyard.core.state.job import TaskGroup
+from taskyard.core.state.job import Job, TaskGroup
 from taskyard.core.state.ledger import Place, Worker
 from taskyard.core.state.overlay import LedgerOverlay
 from taskyard.model.resources import ResourceRequest
@@ -23,14 +23,16 @@ def _spare(cluster: ClusterState, group: TaskGroup) -> list[Replica]:
         replica
         for context in cluster.replicas.contexts.values()
         if context is not own and context is not group.job
-        if not (
-            is_served
-            and any(each.queued for job in replicas.served_jobs(cluster, context) for each in job.groups.values())
-        )
+        if not (is_served and _is_in_demand(cluster, context))
         for replica in replicas.live(cluster, context)
         if not replica.is_pinned and replica.allocation.worker.connected and (replica.is_idle or not is_served)
     ]
     return sorted(found, key=lambda each: (not each.is_idle, cluster.replicas.idle_since.get(each.key, cluster.now)))
+
+
+def _is_in_demand(cluster: ClusterState, context: Job) -> bool:
+    """Return whether any call waits for a replica of this context."""
+    return any(group.queued for job_id in context.kind.serves for group in cluster.jobs[job_id].groups.values())
 
 
 def make_space(
@@ -43,19 +45,13 @@ def make_space(
     if not (request.mem_bytes or request.gpu_count):
         return None
     spare = _spare(cluster, group)
-    leaving = [
-        allocation
-        for context in cluster.replicas.contexts.values()
-        for allocation in cluster.ledger.allocations_of(context).values()
-        for _ in allocation.stopping
-    ]
+    allocations = cluster.ledger.allocations_of_all(cluster.replicas.contexts.values())
+    leaving = [allocation for allocation in allocations for _ in allocation.stopping]
     if not (spare or leaving):
         return None
     present = LedgerOverlay(cluster.ledger, cluster.settings, borrows=borrows)
     without_cpus = replace(request, cpus=0)
-    workers = _sharers(
-        cluster, request, [each.allocation.worker for each in spare] + [allocation.worker for allocation in leaving]
-    )
+    workers = _sharers(cluster, request, [each.allocation.worker for each in spare] + [each.worker for each in leaving])
     peers = _place_peers(present, workers, without_cpus)
     plans = []
     for worker in workers:
@@ -90,11 +86,9 @@ def _place_peers(overlay: LedgerOverlay, workers: list[Worker], request: Resourc
 
 def _sharers(cluster: ClusterState, request: ResourceRequest, holders: list[Worker]) -> list[Worker]:
     """Return the suitable workers that draw on the same memory or GPUs as these holders of replicas."""
-    suitable, found = cluster.candidates(request).suitable(), {}
-    for holder in dict.fromkeys(holders):
-        for worker in cluster.ledger.sharers_of(holder):
-            found[worker] = worker.name in suitable
-    return [worker for worker, suits in found.items() if suits]
+    suitable = cluster.candidates(request).suitable()
+    sharers = (worker for holder in dict.fromkeys(holders) for worker in cluster.ledger.sharers_of(holder))
+    return [worker for worker in dict.fromkeys(sharers) if worker.name in suitable]
 
 
 def _enough(
@@ -132,27 +126,20 @@ def _enough(
 
 def free_cap(cluster: ClusterState, group: TaskGroup, request: ResourceRequest) -> None:
     """Retire idle replicas, if only their GPUs keep a task with this request past a cap of its queue."""
-    user = group.job.config.user
+    user = group.job.user
     cap = queues.cap_in_the_way(cluster, request, user)
     if cap not in ("max_gpus", "max_gpus_per_user"):
         return
 
     def counts(held: TaskGroup) -> bool:
-        return held.request.queue == request.queue and (cap == "max_gpus" or held.job.config.user == user)
+        return held.request.queue == request.queue and (cap == "max_gpus" or held.job.user == user)
 
-    allocations = (
-        allocation
-        for context in cluster.replicas.contexts.values()
-        for allocation in cluster.ledger.allocations_of(context).values()
-        if counts(allocation.group)
-    )
+    of_replicas = cluster.ledger.allocations_of_all(cluster.replicas.contexts.values())
+    allocations = (each for each in of_replicas if counts(each.group))
     wanted = queues.least_gpus(cluster, request) * (request.nodes or 1)
     wanted -= sum(share * len(allocation.stopping) for allocation in allocations for _, share in allocation.gpus)
-    idle = [
-        each
-        for each in _spare(cluster, group)
-        if each.is_idle and each.allocation.gpus and counts(each.allocation.group)
-    ]
+    with_gpus = (each for each in _spare(cluster, group) if each.allocation.gpus)
+    idle = [each for each in with_gpus if each.is_idle and counts(each.allocation.group)]
     for count in range(len(idle) + 1):
         freed = sum(share for each in idle[:count] for _, share in each.allocation.gpus)
         if not queues.cap_passed(cluster, request, user, 0, wanted - freed):

@@ -55,8 +55,3 @@ def given_up_at(cluster: ClusterState, worker: Worker) -> float:
 def retire(cluster: ClusterState, replica: Replica, detail: str) -> None:
     """Ask the replica's worker to stop it. `detail` is the reason that the history will show."""
     cluster.stop_attempt(replica.allocation, replica.key, Cause.RETIRED, detail)
-
-
-def served_jobs(cluster: ClusterState, context: Job) -> list[Job]:
-    """Return the jobs in memory whose calls use this context."""
-    return [cluster.jobs[job_id] for job_id in context.kind.serves]

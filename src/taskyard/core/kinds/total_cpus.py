@@ -79,7 +79,7 @@ class TotalCpusKind(ArrayKind):
                 assigning.start(cluster, self._size_next(group, request), [place])
             return [place for _, place in dealt]
         request = self.task_request(group.request)
-        if not cluster.ledger.preemptible_slots or queues.cap_in_the_way(cluster, request, self.job.config.user):
+        if not cluster.ledger.preemptible_slots or queues.cap_in_the_way(cluster, request, self.job.user):
             return []
         clearings = decision.cheapest_preemption(group, request)
         return preemption.start_or_evict(cluster, self._size_next(group, request), clearings) if clearings else []
@@ -96,7 +96,7 @@ class TotalCpusKind(ArrayKind):
             shares = deal(round_cpus, free)
             gpus = sum(share for place in places for _, share in place.gpus)
             never_fits = shares is None and round_cpus > sum(self._size_of(place.worker, request) for place in places)
-            if never_fits or queues.cap_passed(cluster, request, job.config.user, round_cpus * WHOLE, gpus):
+            if never_fits or queues.cap_passed(cluster, request, job.user, round_cpus * WHOLE, gpus):
                 most = len(places) - 1  # waiting would not help this round, and a smaller one may go
                 continue
             if shares is None:

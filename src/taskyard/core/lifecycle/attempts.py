@@ -31,7 +31,7 @@ def find(cluster: ClusterState, worker: Worker, key: Key) -> Assignment | None:
 def started(cluster: ClusterState, assignment: Assignment, report: Started) -> None:
     """Record that an attempt has started, and tell its worker to stop it if it is no longer wanted."""
     allocation, position = assignment.allocation, report.key[1]
-    job = allocation.group.job
+    job = allocation.job
     allocation.running[report.key] = cluster.now - report.age_seconds
     _add_to_history(cluster, assignment, report.key, report.at, None)
     old = job.tasks.at(position)
@@ -42,16 +42,14 @@ def started(cluster: ClusterState, assignment: Assignment, report: Started) -> N
     elif old.pending.requeues:
         cluster.send(allocation.worker, Recall(assignment.id, [(position, position + 1)], True, Cause.REQUEUED))
     elif job.kind.starts_together and not old.is_with_worker:
-        allocation.stopping.add(report.key)
-        detail = "its peers were stopped while its worker was silent"
-        cluster.send(allocation.worker, Recall(assignment.id, [(position, position + 1)], True, Cause.DIED, detail))
+        cluster.stop_attempt(allocation, report.key, Cause.DIED, "its peers were stopped while its worker was silent")
     else:
         time_limits.send_if_changed(cluster, allocation, report.key)
 
 
 def result_awaited(cluster: ClusterState, assignment: Assignment, key: Key) -> None:
     """Count an attempt as running while its result is on its way, so that its task is not placed again meanwhile."""
-    job, position = assignment.allocation.group.job, key[1]
+    job, position = assignment.allocation.job, key[1]
     assignment.allocation.running.setdefault(key, cluster.now)
     old = job.tasks.at(position)
     if old.assignment == assignment.id:
@@ -61,7 +59,7 @@ def result_awaited(cluster: ClusterState, assignment: Assignment, key: Key) -> N
 def ended(cluster: ClusterState, assignment: Assignment, end: Ended) -> None:
     """Record the end of an attempt, or of a batch of calls: free its slot, learn from it, and apply the retry rule."""
     allocation, position = assignment.allocation, end.key[1]
-    job = allocation.group.job
+    job = allocation.job
     _release(cluster, assignment, position, position + end.count)
     ran_seconds = lifetime.cut_short_after(cluster, allocation, end) if end.cause is Cause.DIED else None
     was_running = allocation.running.pop(end.key, None) is not None
@@ -127,23 +125,19 @@ def give_up(cluster: ClusterState, assignment: Assignment, position: int, detail
 
 def returned(cluster: ClusterState, assignment: Assignment, spans: list[Span]) -> None:
     """Take back attempts that never started, and now never will. Their tasks use up no retry and no rerun."""
-    allocation = assignment.allocation
-    job = allocation.group.job
+    allocation, job = assignment.allocation, assignment.allocation.job
     spans = [part for span in spans for part in assignment.positions.within(*span)]
     if job.kind.starts_together:
         _end_refused_gang_tasks(cluster, assignment, spans)
         spans = [part for span in spans for part in assignment.positions.within(*span)]
     if allocation.stopping:
         allocation.stopping.difference_update((assignment.id, position) for position in positions(spans))
-    announced = [
-        key for key in allocation.running if key[0] == assignment.id and any(a <= key[1] < b for a, b in spans)
-    ]
+    running = (key for key in allocation.running if key[0] == assignment.id)
+    announced = [key for key in running if any(start <= key[1] < stop for start, stop in spans)]
     for key in announced:  # a call can be taken for started just before its runner turns it down
         del allocation.running[key]
-    if not allocation.written_off:
-        cluster.effects.changes.unstarted += [(job.id, key) for key in announced]
-    else:
-        cluster.effects.changes.unstarted += [(job.id, (assignment.id, position)) for position in positions(spans)]
+    unstarted = [(assignment.id, position) for position in positions(spans)] if allocation.written_off else announced
+    cluster.effects.changes.unstarted += [(job.id, key) for key in unstarted]
     for start, stop in spans:
         _release(cluster, assignment, start, stop)
     assignment.given_back += tuple(spans)
@@ -171,7 +165,7 @@ def write_off(cluster: ClusterState, allocation: Allocation, detail: str) -> Non
 
     Its slots stay charged, since they may be in use.
     """
-    job = allocation.group.job
+    job = allocation.job
     allocation.written_off = True
     cluster.changed_allocations[allocation.id] = allocation
     for assignment in allocation.assignments.values():
@@ -199,7 +193,7 @@ def _release(cluster: ClusterState, assignment: Assignment, start: int, stop: in
     if allocation.slots > allocation.attempts:
         cluster.ledger.charge(allocation, allocation.attempts - allocation.slots)
     cluster.changed_allocations[allocation.id] = allocation
-    cluster.touch(allocation.group.job)
+    cluster.touch(allocation.job)
 
 
 def _add_to_history(
@@ -207,17 +201,8 @@ def _add_to_history(
 ) -> None:
     """Add the start or the end of an attempt to the changes that this step saves."""
     allocation = assignment.allocation
-    cpus = allocation.group.task_config.request.cpus
-    attempt = Attempt(
-        allocation.group.job.id,
-        key,
-        assignment.number,
-        allocation.worker.name,
-        cpus,
-        allocation.gpu_ids,
-        started_at,
-        end,
-    )
+    worker, cpus = allocation.worker.name, allocation.group.task_config.request.cpus
+    attempt = Attempt(allocation.job.id, key, assignment.number, worker, cpus, allocation.gpu_ids, started_at, end)
     if end:
         attempt.charge = charge_of(allocation)
         attempt.charge.time_limit_seconds = time_limits.of_attempt(allocation, key)
@@ -226,7 +211,7 @@ def _add_to_history(
 
 def charge_of(allocation: Allocation) -> Charge:
     """Return what one attempt of the allocation holds, and whose usage that counts as."""
-    group, config = allocation.group, allocation.group.job.config
+    group, config = allocation.group, allocation.job.config
     cpus = allocation.request.cpus
     gpus = sum(share for _, share in allocation.gpus) if allocation.gpus else 0
     return Charge(config.user, config.queue, cpus, group.request.mem_bytes, gpus, group.task_config.time_limit_seconds)

@@ -32,14 +32,23 @@ _MAY_BE_RUNNING = (State.RUNNING, State.LOST, State.CANCELLED)
 
 
 @dataclass
-class Result:
-    """What a request did."""
+class ControlResult:
+    """What a cancel, hold, release, signal, update, retry or requeue did."""
 
     changed: int = 0  # how many tasks, if the workers carry out all of `requested`
     changed_jobs: int = 0  # how many jobs
     requested: list[pending.Sent] = field(default_factory=list)  # the changed tasks that are with workers
     notices: list[str] = field(default_factory=list)  # what the user may not expect
     problems: list[str] = field(default_factory=list)  # what it could not do
+
+    @property
+    def cancels_attempts(self) -> bool:
+        """Whether it has cancelled any attempt that a worker has."""
+        return any(sent.status.cancel_requested for sent in self.requested)
+
+    def count_unchanged(self) -> tuple[int, int]:
+        """Count the tasks whose worker has not answered by now, and those for which the request came too late."""
+        return pending.count_unchanged(self.requested)
 
     def count(self, tasks: int) -> None:
         """Add the number of tasks that changed in one job."""
@@ -62,17 +71,17 @@ def open_jobs(cluster: ClusterState, selection: Selection) -> Iterator[tuple[Job
             yield job, spans or [(0, job.tasks.size)]
 
 
-def on_each(cluster: ClusterState, selection: Selection, action: Action) -> Result:
+def on_each(cluster: ClusterState, selection: Selection, action: Action) -> ControlResult:
     """Apply one of the actions of `task_control.py` to each selected job."""
     chosen = list(open_jobs(cluster, selection))
-    result = Result()
+    result = ControlResult()
     with _noting_requests(cluster, chosen, result):
         for job, spans in chosen:
             result.count(action(cluster, job, spans))
     return result
 
 
-def cancel(cluster: ClusterState, selection: Selection, request: api.Cancel) -> Result:
+def cancel(cluster: ClusterState, selection: Selection, request: api.Cancel) -> ControlResult:
     """Cancel the selected tasks, or only those of them that have not started."""
     result = on_each(cluster, selection, partial(task_control.cancel, only_waiting=request.waiting))
     for job, _ in open_jobs(cluster, selection):
@@ -83,18 +92,17 @@ def cancel(cluster: ClusterState, selection: Selection, request: api.Cancel) -> 
     return result
 
 
-def hold(cluster: ClusterState, selection: Selection) -> Result:
+def hold(cluster: ClusterState, selection: Selection) -> ControlResult:
     """Keep the selected tasks from starting. It is a problem if there are some, and none of them can be held."""
     result = on_each(cluster, selection, task_control.hold)
     runs = (run for job, spans in open_jobs(cluster, selection) for run in job.tasks.runs_in(spans))
     if selection and not any(status.held and not status.cancel_requested for *_, status in runs):
-        result.problems.append(
-            "only a waiting task can be held. `taskyard requeue --hold` holds one that runs or has ended."
-        )
+        advice = "`taskyard requeue --hold` holds one that runs or has ended."
+        result.problems.append(f"only a waiting task can be held. {advice}")
     return result
 
 
-def signal(cluster: ClusterState, selection: Selection, number: int, to: Whom = "all") -> Result:
+def signal(cluster: ClusterState, selection: Selection, number: int, to: Whom = "all") -> ControlResult:
     """Signal the selected tasks that are running. A signal is not kept for a worker that is away."""
     result = on_each(cluster, selection, partial(task_control.signal, number=number, to=to))
     missed: Counter[str] = Counter()
@@ -103,57 +111,46 @@ def signal(cluster: ClusterState, selection: Selection, number: int, to: Whom = 
             worker = sent.assignment.allocation.worker
             if not worker.connected and sent.status.state in _MAY_BE_RUNNING:
                 missed[worker.name] += sent.stop - sent.start
-    result.problems += [
-        f"no signal was sent to {plural(tasks, 'task')} on worker {name}, which does not answer"
-        for name, tasks in missed.items()
-    ]
+    for name, tasks in missed.items():
+        result.problems.append(f"no signal was sent to {plural(tasks, 'task')} on worker {name}, which does not answer")
     return result
 
 
-def update(cluster: ClusterState, selection: Selection, request: api.Update, *, by_admin: bool = False) -> Result:
+def update(
+    cluster: ClusterState, selection: Selection, request: api.Update, *, by_admin: bool = False
+) -> ControlResult:
     """Change what the selected tasks ask for."""
     request.check()
     if request.queue is not None and any(selection.values()):
         raise BadInput("a job's tasks are all in one queue. Name the whole job.")
     chosen = list(open_jobs(cluster, selection))
-    result = Result()
+    result = ControlResult()
     updates = [JobUpdate(cluster, job, spans, request, by_admin=by_admin) for job, spans in chosen]
     with _noting_requests(cluster, chosen, result):
-        for outcome in (each.apply() for each in updates):
-            result.changed += outcome.changed
-            result.changed_jobs += outcome.has_effect
-            result.notices += outcome.notices
-            result.problems += outcome.problems
+        for each in updates:
+            tasks, has_effect = each.apply(result.notices, result.problems)
+            result.changed += tasks
+            result.changed_jobs += has_effect
     if not selection:
         result.problems.append("you have no unfinished job.")
     elif not (result.changed_jobs or result.problems or any(_has_future(*each) for each in chosen)):
-        result.problems.append(
-            "all of that has finished or is being cancelled. "
-            "To run it again with more memory or time, use `taskyard retry`."
-        )
+        advice = "To run it again with more memory or time, use `taskyard retry`."
+        result.problems.append(f"all of that has finished or is being cancelled. {advice}")
     result.notices += _misfit_warnings(cluster, selection)
     return result
 
 
 def _has_future(job: Job, spans: list[Span]) -> bool:
     """Whether any of the tasks is going to start or to go on running."""
-    return job.config.accepting or any(
-        status.state in UNFINISHED | YET_TO_RUN and not status.cancel_requested
-        for *_, status in job.tasks.runs_in(spans)
-    )
+    states = (status.state for *_, status in job.tasks.runs_in(spans) if not status.cancel_requested)
+    return job.config.accepting or not (UNFINISHED | YET_TO_RUN).isdisjoint(states)
 
 
 def requeue(
-    cluster: ClusterState,
-    selection: Selection,
-    request: api.Requeue,
-    loader: Loader,
-    *,
-    user: str = "",
-    token: str = "",
-) -> Result:
+    cluster: ClusterState, selection: Selection, request: api.Requeue, loader: Loader, user: str = "", token: str = ""
+) -> ControlResult:
     """Let the selected tasks wait again, whether they run or have ended. `user` and `token` are the caller's."""
-    result = Result()
+    result = ControlResult()
     with _reopened(cluster, selection, loader, user, token) as chosen:
         for job, spans in chosen:
             task_control.check_requeue(cluster, job, spans)
@@ -168,11 +165,11 @@ def requeue(
 
 def retry(
     cluster: ClusterState, selection: Selection, request: api.Retry, loader: Loader, *, user: str = "", token: str = ""
-) -> Result:
+) -> ControlResult:
     """Run again the selected tasks that did not succeed. `user` and `token` are the caller's."""
     ask = Ask(mem=request.mem, time=request.time)
     task_config_of(ask)  # refuses bad values before any job is loaded
-    result = Result()
+    result = ControlResult()
     with _reopened(cluster, selection, loader, user, token) as chosen:
         failed = [(job, spans) for job, spans in chosen if task_control.count(job, spans, UNSUCCESSFUL)]
         for job, spans in failed:
@@ -189,15 +186,13 @@ def retry(
     return result
 
 
-def _explain_left_out(cluster: ClusterState, selection: Selection, chosen: Chosen, result: Result) -> None:
+def _explain_left_out(cluster: ClusterState, selection: Selection, chosen: Chosen, result: ControlResult) -> None:
     """Say which tasks will not run again after all. That is a problem if no other task will either."""
     reasons = [f"job {job} was pruned, so it cannot run again" for job in selection if job not in cluster.jobs]
     for job, spans in chosen:
         if skipped := task_control.count(job, spans, {State.SKIPPED}):
-            reasons.append(
-                f"job {job.id} still has {plural(skipped, 'task')} skipped, for a failure before them. "
-                "Retry what failed."
-            )
+            tasks = plural(skipped, "task")
+            reasons.append(f"job {job.id} still has {tasks} skipped, for a failure before them. Retry what failed.")
         if any(sent.status.cancel_requested for sent in pending.with_workers(cluster, job, spans)):
             reasons.append(f"tasks of job {job.id} are still being cancelled. Try again once they have ended.")
     if result.changed:
@@ -207,7 +202,7 @@ def _explain_left_out(cluster: ClusterState, selection: Selection, chosen: Chose
 
 
 @contextmanager
-def _noting_requests(cluster: ClusterState, chosen: Chosen, result: Result) -> Iterator[None]:
+def _noting_requests(cluster: ClusterState, chosen: Chosen, result: ControlResult) -> Iterator[None]:
     """Note which of the tasks that are with workers get changed, and then let the change reach their dependents."""
     before = [sent for job, spans in chosen for sent in pending.with_workers(cluster, job, spans)]
     yield
@@ -230,7 +225,7 @@ def _reopened(cluster: ClusterState, selection: Selection, loader: Loader, user:
         if not job.finished:
             job.config.revivals += 1
             job.config.internal_error = ""
-            if user == job.config.user:
+            if user == job.user:
                 job.config.token = token
             cluster.touch_config(job)
 

@@ -19,7 +19,7 @@ def count_refusals(cluster: ClusterState, assignment: Assignment, spans: list[Sp
         return []
     # What a worker has no time for, such as the rest of a batch of calls, always follows an attempt that it did start.
     refused = [part for span in spans if span[0] == assignment.first for part in assignment.positions.within(*span)]
-    job = assignment.allocation.group.job
+    job = assignment.allocation.job
     counts = job.handbacks = job.handbacks or {}
     for position in positions(refused):
         counts[_key(job, position)] = counts.get(_key(job, position), 0) + 1

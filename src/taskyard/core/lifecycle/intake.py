@@ -19,7 +19,6 @@ def submit(
     cluster: ClusterState,
     spec: JobSpec,
     config: JobConfig,
-    *,
     depends_on: Iterable[Dependency] = (),
     closed: Mapping[int, Job] | None = None,
     submitter: int | None = None,
@@ -58,7 +57,7 @@ def deploy(cluster: ClusterState, context: Job, count: int, *, detach: bool) -> 
     most = replicas.rules(context).max_replicas
     if most and count > most:
         raise BadInput(f"{count} replicas are past the context's max_replicas of {most}. Ask for fewer.")
-    contexts.deploy(cluster, context, count, detach=detach)
+    contexts.kind_of(context).deploy(count, detach=detach)
 
 
 def release(cluster: ClusterState, job_id: int) -> None:

@@ -35,12 +35,9 @@ def rebuild(
         server = catalog.kind_for(config).server_of(config)
         if server is not None and server in errors:  # calls cannot run without their context
             errors.setdefault(config.id, errors[server])
-    healthy = replace(
-        snapshot,
-        jobs=[record for record in snapshot.jobs if record.config.id not in errors],
-        allocations=[allocation for allocation in snapshot.allocations if allocation.job not in errors],
-    )
-    cluster = stepping.restore(healthy, now, seed)
+    jobs = [record for record in snapshot.jobs if record.config.id not in errors]
+    allocations = [allocation for allocation in snapshot.allocations if allocation.job not in errors]
+    cluster = stepping.restore(replace(snapshot, jobs=jobs, allocations=allocations), now, seed)
     for worker in connected:
         _keep_connection(cluster, worker)
     for record in snapshot.jobs:

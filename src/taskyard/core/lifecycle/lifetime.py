@@ -32,9 +32,8 @@ def _youth_seconds(lifetime: Lifetime) -> float:
 
 def needed_seconds(group: TaskGroup) -> float:
     """Return how long a task of the group is expected to need, or 0 while nothing is known."""
-    return group.task_config.time_limit_seconds or max(
-        group.job.estimate_seconds or 0, group.task_config.outlasts_seconds
-    )
+    config = group.task_config
+    return config.time_limit_seconds or max(group.job.estimate_seconds or 0, config.outlasts_seconds)
 
 
 def lasts(cluster: ClusterState, worker: Worker, group: TaskGroup) -> bool:
@@ -72,14 +71,10 @@ def needing_longer(allocation: Allocation, old: TaskStatus, seconds: float) -> T
 
     Otherwise old workers could pass the task between them for ever.
     """
-    job, lifetime = allocation.group.job, allocation.worker.record.life
+    job, lifetime = allocation.job, allocation.worker.record.life
     task_config = job.config.task_configs[old.task_config_index]
-    if (
-        lifetime is None
-        or task_config.time_limit_seconds
-        or job.kind.is_long_running
-        or seconds <= (job.estimate_seconds or 0)
-    ):
+    is_news = seconds > (job.estimate_seconds or 0) and not (task_config.time_limit_seconds or job.kind.is_long_running)
+    if lifetime is None or not is_news:
         return old
     rounded = 2.0 ** ceil(log2(max(seconds, 1)))  # so that a job has few task configs
     longer = replace(task_config, outlasts_seconds=min(rounded, lifetime.whole_seconds))

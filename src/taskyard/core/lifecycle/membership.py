@@ -31,7 +31,7 @@ def join(cluster: ClusterState, hello: Hello, welcome: Welcome, ownership: Worke
         raise TaskyardError(f"the name {name} is kept for a worker of pool {member.pool}. Choose another --name.")
     if ownership.pool and not member:
         raise TaskyardError(f"pool {ownership.pool} no longer wants the worker {name}. It starts others as it needs.")
-    record.draining = _pool_is_stopping(cluster, name)
+    record.draining = member is not None and member.stage is Stage.STOPPING
     record.life = lifetime.lifetime_of(cluster, hello)
     worker = cluster.ledger.workers.get(name) or _find_under_earlier_name(cluster, hello, ownership)
     rebooted = False
@@ -111,11 +111,6 @@ def _skip_used_ids(cluster: ClusterState, hello: Hello) -> None:
         cluster.saved_counters = replace(cluster.saved_counters, assignment=hello.last_assignment)  # these are not new
 
 
-def _pool_is_stopping(cluster: ClusterState, name: str) -> bool:
-    """Whether this worker belongs to a pool that is stopping it."""
-    return name in cluster.pools.members and cluster.pools.members[name].stage is Stage.STOPPING
-
-
 def _is_retired_by_pool(cluster: ClusterState, name: str) -> bool:
     """Whether this worker belongs to a pool that has no further use for it, whatever the demand."""
     if (member := cluster.pools.members.get(name)) is None:
@@ -137,9 +132,7 @@ def _check_same_owner(worker: Worker, ownership: WorkerOwnership) -> None:
             f"the name {worker.name} belongs to a worker of {known.user}.\n"
             f"Choose another --name or, if that worker is gone, have its owner run `taskyard forget {worker.name}`."
         )
-    if not ownership.serves_all and any(
-        allocation.group.job.config.user != ownership.user for allocation in worker.allocations.values()
-    ):
+    if not ownership.serves_all and any(each.job.user != ownership.user for each in worker.allocations.values()):
         raise TaskyardError(f"worker {worker.name} still holds other users' tasks. Start it as it was started before.")
 
 
@@ -162,7 +155,7 @@ def report(cluster: ClusterState, worker: Worker, message: Report) -> None:
     for start in message.started:
         if assignment := attempts.find(cluster, worker, start.key):
             attempts.started(cluster, assignment, start)
-            quarantine.launched(cluster, assignment.allocation.group.job, worker)
+            quarantine.launched(cluster, assignment.allocation.job, worker)
     for end in message.ended:
         assignment = attempts.find(cluster, worker, end.key)
         if assignment and (end.count == 1 or _has_all(assignment, end.key[1], end.count)):
@@ -240,11 +233,10 @@ def _clear_lost_gpus(cluster: ClusterState, worker: Worker) -> None:
         if any(uuid in lost for place in nomination.places for uuid, _ in place.gpus):
             cluster.drop_nomination(nomination)
     for allocation in worker.allocations.values():
-        if not filters.is_on_lost_gpu(cluster.ledger, allocation):
-            continue
-        if allocation.backlog:
-            cluster.changed_allocations[allocation.id] = allocation
-        allocation.group.job.kind.on_gpu_lost(set(allocation.attempt_keys()))
+        if filters.is_on_lost_gpu(cluster.ledger, allocation):
+            if allocation.backlog:
+                cluster.changed_allocations[allocation.id] = allocation
+            allocation.job.kind.on_gpu_lost(set(allocation.attempt_keys()))
 
 
 def _load_seen_by_placement(cluster: ClusterState, worker: Worker) -> object:
@@ -252,12 +244,8 @@ def _load_seen_by_placement(cluster: ClusterState, worker: Worker) -> object:
     if (load := worker.load) is None:
         return None
     limits = cluster.settings
-    return (
-        round(load.memory_percent),
-        load.memory_percent >= limits.max_memory_percent,
-        filters.is_short_of_disk(load, limits),
-        filters.unavailable_gpus(worker, limits),
-    )
+    memory = round(load.memory_percent), load.memory_percent >= limits.max_memory_percent
+    return memory, filters.is_short_of_disk(load, limits), filters.unavailable_gpus(worker, limits)
 
 
 def named(cluster: ClusterState, name: str) -> Worker:

@@ -32,7 +32,7 @@ class Sent:
 
     @property
     def job(self) -> Job:
-        return self.assignment.allocation.group.job
+        return self.assignment.allocation.job
 
 
 def with_workers(cluster: ClusterState, job: Job, spans: list[Span]) -> Iterator[Sent]:

@@ -53,9 +53,9 @@ def _quarantine_failing_workers(cluster: ClusterState, job: Job) -> None:
         worker = cluster.ledger.workers.get(name)
         if worker is None or worker.quarantine:
             continue
-        if not job.config.by_admin and worker.record.ownership.user not in ("", job.config.user):
+        if not job.config.by_admin and worker.record.ownership.user not in ("", job.user):
             # The cause may be that user's own, such as a missing account, and must not cost the others their worker.
-            user = job.config.user
+            user = job.user
             cluster.ledger.shun(worker, worker.shunned | {user})
             ends_at = cluster.now + _BACK_OFF.first_seconds
             cluster.timers.set(("shun", name, user), ends_at, partial(_readmit, cluster, worker, {user}))

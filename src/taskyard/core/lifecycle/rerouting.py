@@ -7,6 +7,7 @@ that could take it.
 """
 
 from functools import partial
+from itertools import islice
 from math import inf
 
 from msgspec.structs import replace
@@ -35,7 +36,7 @@ def note_result(
     cluster: ClusterState, allocation: Allocation, old: TaskStatus, end: Ended, outcome: State, count: int
 ) -> None:
     """Enter the end of `count` attempts into their job's track record."""
-    job, name = allocation.group.job, allocation.worker.name
+    job, name = allocation.job, allocation.worker.name
     if job.kind.starts_together or job.kind.is_long_running or (job.tasks.size == 1 and not job.config.accepting):
         return
     track = _track_of(job)
@@ -69,7 +70,7 @@ def task_config_for_retry(cluster: ClusterState, allocation: Allocation, index: 
 
     That config avoids all the workers on which it has failed or, if there are no others, the last of those.
     """
-    job, name = allocation.group.job, allocation.worker.name
+    job, name = allocation.job, allocation.worker.name
     earlier = job.config.task_configs[index].failed_on
     group = job.group(usual_task_config(job, index))
     if _moves_as_one(job) or job.kind.served_by:
@@ -85,7 +86,7 @@ def task_config_for_retry(cluster: ClusterState, allocation: Allocation, index: 
 
 def task_config_for_relaunch(cluster: ClusterState, allocation: Allocation, index: int) -> int | None:
     """Return the index of the config with which an unlaunched task tries another worker, or None if it must fail."""
-    job, name = allocation.group.job, allocation.worker.name
+    job, name = allocation.job, allocation.worker.name
     if _moves_as_one(job):
         return index if _bar_from_launching(cluster, job, name) else None
     if job.kind.served_by and allocation.replica:  # a call follows its replica, if that is to be loaded elsewhere
@@ -144,13 +145,9 @@ def _index_within_limit(job: Job, task_config: TaskConfig, most: int) -> int | N
 def _other_workers(cluster: ClusterState, group: TaskGroup, names: set[str]) -> list[Worker]:
     """List some workers, other than those named, that would take a task of the group if they were idle."""
     request = replace(group.job.kind.request_on_new_worker(group.request), barred=())
-    others = []
-    for name, worker in cluster.candidates(request).suitable().items():
-        if name not in names and lifetime.lasts(cluster, worker, group):
-            others.append(worker)
-            if len(others) >= max(_MOST_WORKERS, request.nodes):
-                break
-    return others
+    suitable = cluster.candidates(request).suitable().items()
+    others = (worker for name, worker in suitable if name not in names and lifetime.lasts(cluster, worker, group))
+    return list(islice(others, max(_MOST_WORKERS, request.nodes)))
 
 
 def pardon(cluster: ClusterState, worker: Worker) -> None:
@@ -166,16 +163,12 @@ def pardon(cluster: ClusterState, worker: Worker) -> None:
 
 def settle(cluster: ClusterState) -> None:
     """Before a scheduling cycle, bring the bars of each job up to date if it has changed, or if the workers have."""
-    due = {
-        job.id: job
-        for job in cluster.changed_jobs.values()
-        if job.has_detours or (job.track and job.track.needs_review)
-    }
-    if cluster.rerouted:
-        if cluster.cycle.roster_seen != cluster.ledger.roster.version:
-            due |= cluster.rerouted
-        else:
-            due |= {job.id: job for job in cluster.changed_jobs.values() if job.id in cluster.rerouted}
+    changed = cluster.changed_jobs.values()
+    due = {job.id: job for job in changed if job.has_detours or (job.track and job.track.needs_review)}
+    if cluster.rerouted and cluster.cycle.roster_seen != cluster.ledger.roster.version:
+        due |= cluster.rerouted
+    elif cluster.rerouted:
+        due |= {job.id: job for job in changed if job.id in cluster.rerouted}
     for job in due.values():
         _update_bars(cluster, job)
 
@@ -185,11 +178,8 @@ def _update_bars(cluster: ClusterState, job: Job) -> None:
     barred: set[str] = set()
     wake_at = inf
     if track := job.track:
-        track.review(
-            cluster.now,
-            partial(_is_worker_ready, cluster),
-            lambda: [allocation.worker.name for allocation in cluster.ledger.allocations_of(job).values()],
-        )
+        allocations = cluster.ledger.allocations_of(job).values()
+        track.review(cluster.now, partial(_is_worker_ready, cluster), (each.worker.name for each in allocations))
         barred = {*track.barred, *track.cannot_launch}
         wake_at = min(track.barred.values(), default=inf)
     for group in [group for group in job.groups.values() if group.task_config.avoided]:
@@ -208,10 +198,8 @@ def _update_bars(cluster: ClusterState, job: Job) -> None:
             leaves_enough = barred and len(_other_workers(cluster, group, barred)) >= job.kind.tasks_at_once
             _set_barred(cluster, group, barred if leaves_enough else set())
     cluster.requeue(job)
-    is_watched = (job.track and job.track.needs_review) or any(
-        group.ready and group.task_config.avoided for group in job.groups.values()
-    )
-    if is_watched and not job.finished:
+    is_avoiding = any(group.ready and group.task_config.avoided for group in job.groups.values())
+    if (is_avoiding or (job.track and job.track.needs_review)) and not job.finished:
         cluster.rerouted[job.id] = job
     else:
         cluster.rerouted.pop(job.id, None)

@@ -26,7 +26,7 @@ def retry_or_finish(
 ) -> TaskStatus:
     """Return a task's status after this end of its attempt. `deaths` is how many reruns it uses up, if it died."""
     allocation, attempts, index = assignment.allocation, assignment.number, old.task_config_index
-    job = allocation.group.job
+    job = allocation.job
     outcome = attempt_state(end.cause, end.exit_code)
     if old.cancel_requested:
         if outcome is not State.SUCCEEDED:

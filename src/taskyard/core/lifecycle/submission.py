@@ -29,13 +29,8 @@ def submit(
     dependency on it comes with its state already set.
     """
     queues.admit(cluster, config.queue, config.user)
-    config.task_configs = [
-        queues.under_rules(cluster, config.queue, task_config) for task_config in config.task_configs
-    ]
-    config.task_configs = [
-        replace(task_config, request=replace(task_config.request, user=config.user))
-        for task_config in config.task_configs
-    ]
+    ruled = (queues.under_rules(cluster, config.queue, each) for each in config.task_configs)
+    config.task_configs = [replace(each, request=replace(each.request, user=config.user)) for each in ruled]
     catalog.kind_for(config).prepare(cluster, config)
     closed = closed or {}
     depends_on = list(depends_on)
@@ -52,7 +47,8 @@ def submit(
     job = cluster.jobs[config.id] = catalog.new_job(cluster, JobRecord(config, runs, depends_on), saved=False)
     ageing.begin_day(cluster, job)
     if config.task_configs[0].request.gpu_count:
-        cluster.learn_request(job.group(0).request, job.tasks.size)
+        cluster.indexes.learn(job.group(0).request, job.tasks.size)  # `pack` expects more such requests
+        cluster.stats.has_learnt = True
     job.kind.on_open()
     cluster.effects.changes.depends_on += depends_on
     for dependency, parent in zip(depends_on, parents, strict=True):
@@ -68,9 +64,8 @@ def submit(
 def _check_indexes(config: JobConfig, parent: Job) -> None:
     """Refuse --after-each unless the parent has a task for every index of the new job."""
     if catalog.kind_for(parent.config).reports_outcomes:
-        raise BadInput(
-            f"--after-each: job {parent.id} is one of Python calls, which have no fixed indexes. Use --after."
-        )
+        problem = f"job {parent.id} is one of Python calls, which have no fixed indexes"
+        raise BadInput(f"--after-each: {problem}. Use --after.")
     indexes = parse_indexes(config.indexes)
     if not indexes.same_as(parent.indexes):
         for index in indexes:
@@ -109,9 +104,7 @@ def closable(cluster: ClusterState) -> dict[int, Job]:
         if cluster.ledger.allocations_of(job) or job.slots or not job.finished or job.id in closing:
             continue
         restorable = job.dependency_state is not DependencyState.MET
-        if restorable and any(
-            dependency.parent in cluster.jobs and dependency.parent not in closing for dependency in job.depends_on
-        ):
+        if restorable and any(each.parent in cluster.jobs and each.parent not in closing for each in job.depends_on):
             continue
         closing[job.id] = job
         candidates += (cluster.jobs[child] for child in dependencies.children(job))

@@ -77,11 +77,10 @@ def signal(cluster: ClusterState, job: Job, spans: list[Span], number: int, to: 
     for start, stop, status in job.tasks.runs_in(spans):
         if isinstance(status, Running):
             worker = cluster.ledger.assignments[status.assignment].allocation.worker
-            if not worker.connected:
-                continue
-            for position in range(start, stop):
-                cluster.send(worker, Signal((status.assignment, position), number, to))
-                sent += 1
+            if worker.connected:
+                for position in range(start, stop):
+                    cluster.send(worker, Signal((status.assignment, position), number, to))
+                sent += stop - start
     return sent
 
 
@@ -100,9 +99,8 @@ def update(cluster: ClusterState, job: Job, spans: list[Span], revise: Revise) -
 
 def takes_new_task_config(job: Job) -> Callable[[TaskStatus], bool]:
     """Return a test of whether a task of the job will start, or start over, with the config that it is given now."""
-    if job.kind.starts_together and any(
-        each.is_with_worker and not each.pending.requeues for *_, each in job.tasks.runs(0, job.tasks.size)
-    ):
+    statuses = (each for *_, each in job.tasks.runs_in([(0, job.tasks.size)]))
+    if job.kind.starts_together and any(each.is_with_worker and not each.pending.requeues for each in statuses):
         return lambda status: False
     return lambda each: (each.state in YET_TO_RUN or each.pending.requeues) and not each.is_being_cancelled
 
@@ -114,7 +112,7 @@ def revision(cluster: ClusterState, job: Job, ask: Ask, *, by_admin: bool) -> Re
     """
     queue = job.config.queue if ask.queue is None else ask.queue
     if queue != job.config.queue:
-        queues.admit(cluster, queue, job.config.user)
+        queues.admit(cluster, queue, job.user)
     job.kind.check_update(ask)
 
     def revise(task_config: TaskConfig) -> TaskConfig:

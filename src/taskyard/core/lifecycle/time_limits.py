@@ -11,7 +11,7 @@ from taskyard.model.wire import Key, SetTimeLimit
 
 def of_attempt(allocation: Allocation, key: Key) -> float | None:
     """Return the time limit of one of the allocation's attempts, in seconds from its start."""
-    job = allocation.group.job
+    job = allocation.job
     if len(job.config.task_configs) > 1 and (status := job.tasks.at(key[1])).assignment == key[0]:
         return job.config.task_configs[status.task_config_index].time_limit_seconds
     return allocation.group.task_config.time_limit_seconds
@@ -38,6 +38,6 @@ def send_all(cluster: ClusterState, worker: Worker) -> None:
     """
     worker.unsent_limits.clear()
     for allocation in worker.allocations.values():
-        if len({task_config.time_limit_seconds for task_config in allocation.group.job.config.task_configs}) > 1:
+        if len({task_config.time_limit_seconds for task_config in allocation.job.config.task_configs}) > 1:
             for key in allocation.running:
                 send(cluster, allocation, key)

@@ -1,7 +1,6 @@
 """Carry out `update` on one job: a new config for its unstarted tasks, and a new time limit for the others."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from math import inf
 
 from msgspec.structs import replace
@@ -20,16 +19,6 @@ from taskyard.model.task_status import TaskStatus
 from taskyard.model.text import plural
 from taskyard.model.units import format_duration
 from taskyard.model.wire import Key
-
-
-@dataclass
-class Outcome:
-    """What an update did to one job."""
-
-    changed: int = 0  # how many tasks
-    has_effect: bool = False  # on a task, or on the job as a whole
-    notices: list[str] = field(default_factory=list)  # what the user may not expect
-    problems: list[str] = field(default_factory=list)  # what it could not do
 
 
 class JobUpdate:
@@ -95,22 +84,22 @@ class JobUpdate:
         limit = time_limits.of_attempt(allocation, key)
         return allocation.worker.connected and limit is not None and self._age_seconds(allocation, key) >= limit
 
-    def apply(self) -> Outcome:
-        """Make the change, and say what it did."""
+    def apply(self, notices: list[str], problems: list[str]) -> tuple[int, bool]:
+        """Make the change, and return how many tasks changed and whether anything did.
+
+        What the user may not expect is added to `notices`, and what could not be done to `problems`.
+        """
         cluster, job, request, config = self._cluster, self._job, self._request, self._job.config
         before = config.shown_config_index, config.max_running, config.queue
-        outcome = Outcome()
-        self._explain(outcome)
-        outcome.changed = task_control.update(cluster, job, self._spans, self._revise) + self._set_limits()
+        self._explain(notices, problems)
+        changed = task_control.update(cluster, job, self._spans, self._revise) + self._set_limits()
         if not job.finished or State.SKIPPED in job.counts:
             if request.max_running is not None and request.max_running != config.max_running:
-                outcome.changed = max(outcome.changed, task_control.set_max_running(cluster, job, request.max_running))
+                changed = max(changed, task_control.set_max_running(cluster, job, request.max_running))
             if self._new_queue:
                 queues.move(cluster, job.id, self._new_queue)
-                outcome.changed = sum(job.counts.get(state, 0) for state in UNFINISHED | YET_TO_RUN)
-        after = config.shown_config_index, config.max_running, config.queue
-        outcome.has_effect = bool(outcome.changed) or before != after
-        return outcome
+                changed = sum(job.counts.get(state, 0) for state in UNFINISHED | YET_TO_RUN)
+        return changed, bool(changed) or before != (config.shown_config_index, config.max_running, config.queue)
 
     def _set_limits(self) -> int:
         """Give the started attempts their new time limits, tell their workers, and return how many changed."""
@@ -133,7 +122,7 @@ class JobUpdate:
             cluster.touch_config(job)
         return len(self._limits)
 
-    def _explain(self, outcome: Outcome) -> None:
+    def _explain(self, notices: list[str], problems: list[str]) -> None:
         """Say what the update means for the started tasks, where that may not be what the user expects."""
         job, request, now = self._job, self._request, self._cluster.now
 
@@ -141,27 +130,22 @@ class JobUpdate:
             return f"{plural(count, 'task')} of job {job.id}"
 
         if replace(request, time=None, queue=None, max_running=None) != api.Update() and self._started:
-            takes_task_config = task_control.takes_new_task_config(job)
-            has_others = job.config.accepting or any(
-                takes_task_config(each) for *_, each in job.tasks.runs_in(self._spans)
-            )
-            messages = outcome.notices if has_others else outcome.problems
+            applies = task_control.takes_new_task_config(job)
+            has_others = job.config.accepting or any(applies(each) for *_, each in job.tasks.runs_in(self._spans))
+            messages = notices if has_others else problems
             messages.append(
                 f"{tasks(len(self._started))} had already started, and only --time and --queue change a running task."
                 f" To change the rest, first run `taskyard requeue --hold {job.id}`."
             )
         if request.time is not None and (late := sum(self._has_run_out(*each) for each in self._started)):
-            outcome.problems.append(f"{tasks(late)} had already reached the old time limit, and will be stopped")
-        changing = [
-            (allocation, self._limits[key] - self._age_seconds(allocation, key))
-            for allocation, key in self._started
-            if key in self._limits
-        ]
+            problems.append(f"{tasks(late)} had already reached the old time limit, and will be stopped")
+        limited = (each for each in self._started if each[1] in self._limits)
+        changing = [(allocation, self._limits[key] - self._age_seconds(allocation, key)) for allocation, key in limited]
         if overdue := sum(left <= 0 for _, left in changing):
-            outcome.notices.append(f"the new time limit has already passed for {tasks(overdue)}, which will be stopped")
+            notices.append(f"the new time limit has already passed for {tasks(overdue)}, which will be stopped")
         if request.time is None and changing:
-            outcome.notices.append(f"the max_time of queue {self._new_queue} now limits {tasks(len(changing))}")
+            notices.append(f"the max_time of queue {self._new_queue} now limits {tasks(len(changing))}")
         outlived = (each.worker for each, left in changing if now + left > (each.worker.ends_at or inf))
         for worker in dict.fromkeys(outlived):
             ends_in = format_duration(max((worker.ends_at or now) - now, 0))
-            outcome.notices.append(f"worker {worker.name} ends in {ends_in}, before the new time limit of job {job.id}")
+            notices.append(f"worker {worker.name} ends in {ends_in}, before the new time limit of job {job.id}")

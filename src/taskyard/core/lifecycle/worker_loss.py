@@ -73,11 +73,8 @@ def settle_after_reboot(cluster: ClusterState, witness: Worker) -> None:
     Another boot id alone proves nothing, since different machines can have the same host name.
     """
     boot = witness.offer.host, witness.record.boot_id
-    neighbours = [
-        each
-        for each in cluster.ledger.workers.values()
-        if each is not witness and (each.offer.host, each.record.boot_id) == boot
-    ]
+    others = (each for each in cluster.ledger.workers.values() if each is not witness)
+    neighbours = [each for each in others if (each.offer.host, each.record.boot_id) == boot]
     if any(each.connected for each in neighbours):  # it may be the journal that has moved
         return
     ownership = witness.record.ownership

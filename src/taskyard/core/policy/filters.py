@@ -241,9 +241,7 @@ def max_tasks(worker: Worker, settings: Settings) -> int:
 
 def guaranteed_slots(worker: Worker) -> int:
     """Return how many of the worker's slots are not preemptible."""
-    return worker.slots - sum(
-        allocation.slots for allocation in worker.allocations.values() if allocation.group.request.preemptible
-    )
+    return worker.slots - sum(each.slots for each in worker.allocations.values() if each.group.request.preemptible)
 
 
 def split_cpus(worker: Worker, request: ResourceRequest, settings: Settings) -> int | None:
@@ -286,9 +284,8 @@ def fits(worker: Worker, use: Use, request: ResourceRequest, skip_gpus: frozense
     An exact fit fits.
     """
     offer = worker.offer
-    if use.cpus + request.cpus > offer.cpus or (
-        request.mem_bytes and use.mem_bytes + request.mem_bytes > offer.mem_bytes
-    ):
+    lacks_memory = request.mem_bytes and use.mem_bytes + request.mem_bytes > offer.mem_bytes
+    if use.cpus + request.cpus > offer.cpus or lacks_memory:
         return False
     for name, count in request.resources:
         if use.resources.get(name, 0) + count > offer.resources.get(name, 0):
@@ -340,11 +337,8 @@ def gpus_used_outside(worker: Worker, settings: Settings) -> frozenset[str]:
     if (load := worker.load) is None:
         return frozenset()
     charged, limit = worker.capacity.use.gpus, settings.gpu_busy_above
-    return frozenset(
-        uuid
-        for uuid, used in load.gpu_used_bytes.items()
-        if used > limit and uuid not in charged and uuid not in load.idle_gpus
-    )
+    filled = (uuid for uuid, used in load.gpu_used_bytes.items() if used > limit)
+    return frozenset(uuid for uuid in filled if uuid not in charged and uuid not in load.idle_gpus)
 
 
 def lost_gpus(worker: Worker) -> Mapping[str, str]:

@@ -126,7 +126,7 @@ class Order:
         """Record how long the job's tasks take, which under `shortest` moves its user's other jobs too."""
         self.run_times.learn(job, seconds)
         if self.settings.order == "shortest":
-            self._outdated.add(job.config.user)
+            self._outdated.add(job.user)
 
     def _refresh(self) -> None:
         """Work out again the turns that have gone out of date."""
@@ -223,7 +223,7 @@ class Order:
         if self.settings.order != "fair":
             return self.turn_of(group)
         shares = self._ledger.shares
-        usage = shares.of_user(group.request.preemptible, group.request.queue, group.job.config.user)
+        usage = shares.of_user(group.request.preemptible, group.request.queue, group.job.user)
         return -_tier(group), shares.share(usage, self._ledger.totals(), less), usage.last_turn, *group.rank[1:]
 
     def outranks(self, group: TaskGroup, other: TaskGroup) -> bool:
@@ -232,7 +232,7 @@ class Order:
             return False
         if self.settings.order != "fair":
             return self.turn_of(group) < self.turn_of(other)
-        same_user = group.job.config.user == other.job.config.user
+        same_user = group.job.user == other.job.user
         return group.task_config.priority > other.task_config.priority if same_user else _tier(group) > _tier(other)
 
     def rivals(self, group: TaskGroup, slot: Amounts) -> Iterator[TaskGroup]:
@@ -260,11 +260,6 @@ def _keys(group: TaskGroup) -> tuple[AccountKey, LineKey]:
     request, job = group.request, group.job
     # The size of a next round is a job's own, and so are an estimate and the tasks that it may not preempt.
     alone = request.undealt or job.estimate_seconds is not None or request.replica or job.config.never_evicts
-    line = (
-        request,
-        group.task_config.time_limit_seconds,
-        group.task_config.outlasts_seconds,
-        job.id if alone else 0,
-        job.overdue,
-    )
-    return (request.preemptible, request.queue, job.config.user), line
+    config = group.task_config
+    line = request, config.time_limit_seconds, config.outlasts_seconds, job.id if alone else 0, job.overdue
+    return (request.preemptible, request.queue, job.user), line

@@ -161,12 +161,8 @@ class Candidates:
 
     def has_any(self) -> bool:
         """Return False only if no placement of this request can succeed."""
-        return bool(
-            self._skim(1, lambda _: True)
-            or self.admitted().entries
-            or self._evictable.entries
-            or self._all_under_pressure()
-        )
+        has_taker = self._skim(1, lambda _: True) or self.admitted().entries
+        return bool(has_taker or self._evictable.entries or self._all_under_pressure())
 
     def _skim(self, count: int, accept: Accept) -> list[Worker]:
         """Return the best workers without catching up, or none if they are not near the top of `smallest`."""
@@ -278,12 +274,8 @@ class Candidates:
     def _rank_evictable(self, names: list[str], may_evict: bool) -> None:
         """Work out again whether preemption would help on these workers, none of which can take the request now."""
         for name in names:
-            worker = self._suitable.get(name)
-            if (
-                worker
-                and may_evict
-                and filters.passes(filters.CAPACITY_AFTER_EVICTION, worker, self.request, self._settings)
-            ):
+            worker = self._suitable.get(name) if may_evict else None
+            if worker and filters.passes(filters.CAPACITY_AFTER_EVICTION, worker, self.request, self._settings):
                 self._evictable.set(name, (self.locality(worker), worker.capacity.guaranteed.cpus - worker.offer.cpus))
             else:
                 self._evictable.entries.pop(name, None)

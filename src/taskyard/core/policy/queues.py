@@ -50,9 +50,8 @@ def cpu_cap_passed(cluster: ClusterState, request: ResourceRequest, cpus: int) -
     cap = cluster.settings.queues[request.queue].max_cpus
     if cap is None or request.preemptible:
         return None
-    held = cluster.ledger.shares.of_queue(False, request.queue).held[CPUS] + cluster.loans.guest_cpus.get(
-        request.queue, 0
-    )
+    borrowed = cluster.loans.guest_cpus.get(request.queue, 0)
+    held = cluster.ledger.shares.of_queue(False, request.queue).held[CPUS] + borrowed
     return "max_cpus" if held + cpus > cap else None
 
 

@@ -15,7 +15,7 @@ class RunTimes:
 
     def learn(self, job: Job, seconds: float) -> None:
         """Record how long the job's tasks take. A job counts once, however many tasks it has."""
-        jobs = self.recent[job.config.user] = self.recent.pop(job.config.user, {})
+        jobs = self.recent[job.user] = self.recent.pop(job.user, {})
         jobs.pop(job.id, None)
         jobs[job.id] = seconds
         if len(jobs) > _RECENT_JOBS:
@@ -27,7 +27,7 @@ class RunTimes:
         """Return how long a task of the group is likely to run, by its job's estimate or else its user's jobs."""
         seconds, limit = group.job.estimate_seconds, group.task_config.time_limit_seconds
         if seconds is None:
-            if not (jobs := self.recent.get(group.job.config.user)):
+            if not (jobs := self.recent.get(group.job.user)):
                 return limit or _UNKNOWN_SECONDS
             seconds = sum(jobs.values()) / len(jobs)
         return limit if limit and limit < seconds else seconds

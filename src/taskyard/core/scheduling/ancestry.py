@@ -34,7 +34,7 @@ def ancestors(cluster: ClusterState, job: Job) -> Iterator[Ancestor]:
         served = [each for each in allocation.worker.allocations.values() if each.replica == key and each.slots]
         for calling in served:
             call = next(calling.attempt_keys())
-            yield Ancestor((calling.group.job.id, call[1]), calling, call)
+            yield Ancestor((calling.job.id, call[1]), calling, call)
 
 
 def ancestors_on(cluster: ClusterState, job: Job, worker: Worker) -> list[Ancestor]:
@@ -42,7 +42,7 @@ def ancestors_on(cluster: ClusterState, job: Job, worker: Worker) -> list[Ancest
     found = {each.task: each for each in ancestors(cluster, job) if each.allocation.worker is worker}
     for task in job.kind.lineage:
         if task not in found and (parent := cluster.jobs.get(task[0])) and not parent.kind.is_long_running:
-            allocations = (allocation for allocation in worker.allocations.values() if allocation.group.job is parent)
+            allocations = (allocation for allocation in worker.allocations.values() if allocation.job is parent)
             for assignment in (each for allocation in allocations for each in allocation.assignments.values()):
                 if task[1] in assignment.positions:
                     found[task] = Ancestor(task, assignment.allocation, (assignment.id, task[1]))
@@ -54,7 +54,7 @@ def may_evict(job: Job, allocation: Allocation, key: Key) -> bool:
 
     A command does not say which task submits it, so this spares all that their job had assigned at the time.
     """
-    return not any(allocation.group.job.id == parent and key[0] <= last for parent, last in job.config.never_evicts)
+    return not any(allocation.job.id == parent and key[0] <= last for parent, last in job.config.never_evicts)
 
 
 def spares_any(cluster: ClusterState, job: Job) -> bool:

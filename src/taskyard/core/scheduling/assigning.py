@@ -22,8 +22,8 @@ def start(cluster: ClusterState, group: TaskGroup, places: list[Place]) -> None:
         allocation = place.worker.allocations.get((group, place))
         if allocation is None:
             worker, capacity, gpus, replica, borrowed = place
-            first_assignment = cluster.last_assignment + 1
-            allocation = Allocation(first_assignment, group, worker, capacity, gpus, cluster.now, replica, borrowed)
+            new_id = cluster.last_assignment + 1  # that of its first assignment
+            allocation = Allocation(new_id, group.job, group, worker, capacity, gpus, cluster.now, replica, borrowed)
             cluster.ledger.add_allocation(allocation)
         allocation.active_at, allocation.peers = cluster.now, peers
         cluster.ledger.charge(allocation, +1)
@@ -88,7 +88,7 @@ def send_new(cluster: ClusterState) -> None:
     for assignment_id in range(cluster.saved_counters.assignment + 1, cluster.last_assignment + 1):
         assignment = cluster.ledger.assignments[assignment_id]
         allocation = assignment.allocation
-        job, task_config = allocation.group.job, allocation.group.task_config
+        job, task_config = allocation.job, allocation.group.task_config
         config, ownership = job.config, allocation.worker.record.ownership
         message = Assign(
             id=assignment.id,

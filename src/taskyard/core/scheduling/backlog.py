@@ -35,7 +35,7 @@ def _cost(cluster: ClusterState, allocation: Allocation) -> float:
     if cluster.settings.backlog.metric == "length":
         return 1
     # When nothing has ended for a while, the tasks in hand are longer than the estimate said.
-    seconds = max(allocation.group.job.estimate_seconds or 0, cluster.now - allocation.active_at, 1e-6)
+    seconds = max(allocation.job.estimate_seconds or 0, cluster.now - allocation.active_at, 1e-6)
     return 1000 * seconds / allocation.slots
 
 
@@ -45,9 +45,9 @@ def _capacity_left(cluster: ClusterState, allocation: Allocation) -> int:
     limit = cluster.backlogs.limit.value(settings)
     if settings.metric == "length":
         return limit - measure(cluster, worker)
-    if allocation.group.job.estimate_seconds is None:
+    if allocation.job.estimate_seconds is None:
         return -allocation.backlog
-    allocations = max(len(cluster.backlogs.allocations), len(cluster.ledger.allocations_of(allocation.group.job)))
+    allocations = max(len(cluster.backlogs.allocations), len(cluster.ledger.allocations_of(allocation.job)))
     most = min(_MOST_ATTEMPTS, max(_MOST_ATTEMPTS_IN_ALL // allocations, allocation.slots))
     milliseconds = max(limit, 2000 * worker.round_trip_seconds)  # at least two round trips
     return min(int(milliseconds / _cost(cluster, allocation)), most) - allocation.backlog
@@ -73,7 +73,9 @@ def adjust(cluster: ClusterState, *, newcomers: bool, openings: bool) -> None:
             _top_up(cluster, group, space)
     for allocation in cluster.changed_allocations.values():
         _account_for(cluster, allocation)
-    if (openings or newcomers) and cluster.ledger.open:  # what a recall brings back counts as a newcomer
+    if (
+        (openings or newcomers) and cluster.ledger.open and state.allocations
+    ):  # what a recall brings back counts as a newcomer
         _recall_for_idle_capacity(cluster)
 
 
@@ -88,12 +90,12 @@ def _is_for_backlogs(group: TaskGroup) -> bool:
 
 def _trim(cluster: ClusterState, allocation: Allocation, rivals: dict[TaskGroup, list[TaskGroup]]) -> None:
     """Recall what the allocation should no longer hold in its backlog, or else mark it as one that may take more."""
-    excess = min(-_capacity_left(cluster, allocation), allocation.backlog)
-    if allocation.backlog and not _may_refill(cluster, allocation, rivals):
-        recall(cluster, allocation, allocation.backlog)
-    elif excess > 0 and (
-        cluster.settings.backlog.metric == "length" or allocation.backlog > _SLACK * (allocation.backlog - excess)
-    ):
+    backlog = allocation.backlog
+    excess = min(-_capacity_left(cluster, allocation), backlog)
+    is_worth_trimming = cluster.settings.backlog.metric == "length" or backlog > _SLACK * (backlog - excess)
+    if backlog and not _may_refill(cluster, allocation, rivals):
+        recall(cluster, allocation, backlog)
+    elif excess > 0 and is_worth_trimming:
         recall(cluster, allocation, excess)
     else:
         cluster.backlogs.refillable.setdefault(allocation.group, {})[allocation.id] = allocation
@@ -106,16 +108,11 @@ def _may_refill(cluster: ClusterState, allocation: Allocation, rivals: dict[Task
     """
     group, worker, settings = allocation.group, allocation.worker, cluster.settings
     job, request = group.job, group.request
-    if (
-        job.is_in_doubt_on(worker.name)
-        or filters.is_on_lost_gpu(cluster.ledger, allocation)
-        or job.over_max_running
-        or not lifetime.lasts(cluster, worker, group)
-        or allocation.unlent_cpus
-        or allocation in cluster.loans.lending
-    ):
+    if job.is_in_doubt_on(worker.name) or filters.is_on_lost_gpu(cluster.ledger, allocation) or job.over_max_running:
         return False
-    if worker.slots > filters.max_tasks(worker, settings) or queues.cap_passed(cluster, request, job.config.user, 0, 0):
+    if not lifetime.lasts(cluster, worker, group) or allocation.unlent_cpus or allocation in cluster.loans.lending:
+        return False
+    if worker.slots > filters.max_tasks(worker, settings) or queues.cap_passed(cluster, request, job.user, 0, 0):
         return False
     split = filters.split_cpus(worker, request, settings)
     if split and allocation.capacity.queue_cpus.get(request.queue, 0) > split:
@@ -123,11 +120,7 @@ def _may_refill(cluster: ClusterState, allocation: Allocation, rivals: dict[Task
     if not filters.passes((*filters.SUITABILITY, *filters.PRESSURE), worker, request, settings):
         return False
     sharers = cluster.ledger.sharers(allocation.capacity, (uuid for uuid, _ in allocation.gpus))
-    if (
-        cluster.reservations.claim
-        and cluster.binds(cluster.reservations.claim, group)
-        and cluster.reservations.claim.touches(allocation)
-    ):
+    if (claim := cluster.reservations.claim) and cluster.binds(claim, group) and claim.touches(allocation):
         return False
     if group not in rivals:
         rivals[group] = _rivals(cluster, allocation)
@@ -137,26 +130,21 @@ def _may_refill(cluster: ClusterState, allocation: Allocation, rivals: dict[Task
 def _rivals(cluster: ClusterState, allocation: Allocation) -> list[TaskGroup]:
     """Return the waiting groups that rank above this allocation's, less those that a cap holds back regardless."""
     request = allocation.group.request
-    heads = cluster.order.rivals(
-        allocation.group, (request.cpus, request.mem_bytes, sum(share for _, share in allocation.gpus))
-    )
+    one_slot = request.cpus, request.mem_bytes, sum(share for _, share in allocation.gpus)
     return [
         head
-        for head in heads
-        if not queues.cap_in_the_way(cluster, head.request, head.job.config.user)
-        or _needs_its_cap(cluster, head, allocation)
+        for head in cluster.order.rivals(allocation.group, one_slot)
+        if not queues.cap_in_the_way(cluster, head.request, head.job.user) or _needs_its_cap(cluster, head, allocation)
     ]
 
 
 def _needs_its_cap(cluster: ClusterState, rival: TaskGroup, allocation: Allocation) -> bool:
     """Return whether the rival waits for a cap that this allocation counts against, wherever it would run."""
-    request, user = rival.job.kind.task_request(rival.request), rival.job.config.user
+    request, user = rival.job.kind.task_request(rival.request), rival.job.user
     cap = queues.cap_in_the_way(cluster, request, user)
     if not cap or request.queue != allocation.group.request.queue or queues.cap_never_met(cluster, request):
         return False
-    return cap == "max_cpus" or (
-        bool(allocation.gpus) and (cap == "max_gpus" or user == allocation.group.job.config.user)
-    )
+    return cap == "max_cpus" or (bool(allocation.gpus) and (cap == "max_gpus" or user == allocation.job.user))
 
 
 def _could_use(cluster: ClusterState, rival: TaskGroup, allocation: Allocation, worker: Worker) -> bool:
@@ -164,9 +152,8 @@ def _could_use(cluster: ClusterState, rival: TaskGroup, allocation: Allocation, 
     suitable = cluster.candidates(rival.request).suitable()
     if worker.name not in suitable or not lifetime.lasts(cluster, worker, rival):
         return bool(suitable) and _needs_its_cap(cluster, rival, allocation)
-    return rival.request.queue == allocation.group.request.queue or not filters.split_in_use(
-        worker, rival.request, cluster.settings
-    )
+    is_same_queue = rival.request.queue == allocation.group.request.queue
+    return is_same_queue or not filters.split_in_use(worker, rival.request, cluster.settings)
 
 
 def _top_up(cluster: ClusterState, group: TaskGroup, space: dict[Allocation, int]) -> None:
@@ -178,14 +165,8 @@ def _top_up(cluster: ClusterState, group: TaskGroup, space: dict[Allocation, int
     if sum(space.values()) > group.ready.count:
         locality = cluster.candidates(group.request).locality
         ranking = [
-            (
-                locality(allocation.worker),
-                float(measure(cluster, allocation.worker)),
-                -allocation.worker.report_number,
-                allocation.id,
-                allocation,
-            )
-            for allocation in space
+            (locality(each.worker), float(measure(cluster, each.worker)), -each.worker.report_number, each.id, each)
+            for each in space
         ]
         heapify(ranking)
         dealt = dict.fromkeys(space, 0)
@@ -196,9 +177,7 @@ def _top_up(cluster: ClusterState, group: TaskGroup, space: dict[Allocation, int
                 heapreplace(ranking, (near, depth + _cost(cluster, allocation), report, allocation.id, allocation))
             else:
                 heappop(ranking)
-        cluster.backlogs.refillable[group] = {
-            allocation.id: allocation for allocation in space if dealt[allocation] < space[allocation]
-        }
+        cluster.backlogs.refillable[group] = {each.id: each for each in space if dealt[each] < space[each]}
         space = dealt
     for allocation, count in space.items():
         # Under `length`, the allocations of one worker share its limit.
@@ -222,18 +201,16 @@ def _account_for(cluster: ClusterState, allocation: Allocation) -> None:
         worker.backlog = depth
         cluster.indexes.rerank(worker)
     stale = cluster.settings.backlog.metric == "wait" or worker.backlog > cluster.settings.backlog.min
-    if allocation.backlog and stale and worker.connected and ("backlog", allocation.id) not in cluster.timers:
-        cluster.timers.set(
-            ("backlog", allocation.id), cluster.now + _CHECK_SECONDS, partial(_check, cluster, allocation)
-        )
+    timer = "backlog", allocation.id
+    if allocation.backlog and stale and worker.connected and timer not in cluster.timers:
+        cluster.timers.set(timer, cluster.now + _CHECK_SECONDS, partial(_check, cluster, allocation))
 
 
 def _check(cluster: ClusterState, allocation: Allocation) -> None:
     """Have a backlog looked at again. The limit, or what its tasks take, may change with no word from its worker."""
     if allocation.backlog and allocation.worker.connected and allocation.worker.has_unread:  # the word may have come
-        cluster.timers.set(
-            ("backlog", allocation.id), cluster.now + 4 * _CHECK_SECONDS, partial(_check, cluster, allocation)
-        )
+        due = cluster.now + 4 * _CHECK_SECONDS
+        cluster.timers.set(("backlog", allocation.id), due, partial(_check, cluster, allocation))
     elif allocation.backlog:
         cluster.changed_allocations[allocation.id] = allocation
 
@@ -248,7 +225,7 @@ def _recall_for_idle_capacity(cluster: ClusterState) -> None:
             deepest[group] = allocation
     for group, allocation in deepest.items():
         request = None if group.job.at_max_running else group.job.kind.next_request(group.request)
-        if request is None or queues.cap_in_the_way(cluster, request, group.job.config.user):
+        if request is None or queues.cap_in_the_way(cluster, request, group.job.user):
             continue
         if cluster.candidates(request).admitted().first(1, partial(cycle.SchedulingCycle(cluster).accepts, group)):
             recall(cluster, allocation, (allocation.backlog + 1) // 2)

@@ -25,7 +25,8 @@ def place(cluster: ClusterState, lent: loans.Lent) -> None:
     ledger, order, state = cluster.ledger, cluster.order, cluster.cycle
     if state.roster_seen != ledger.roster.version:
         order.unpark_all()
-    preemption.settle_nominations(cluster)
+    if ledger.nominations:
+        preemption.settle_nominations(cluster)
     claim = cluster.reservations.claim
     if claim and not (claim.group.queued and order.head_of(claim.group) is claim.group):
         cluster.reservations.reservers.pop(claim.group, None)
@@ -42,7 +43,8 @@ def place(cluster: ClusterState, lent: loans.Lent) -> None:
     state.is_due = False
     if budget <= 0:
         cluster.ask_for_next_pass()
-    loans.lend(cluster, lent)
+    if cluster.loans.borrowers or cluster.loans.lending:
+        loans.lend(cluster, lent)
 
 
 def has_openings(cluster: ClusterState) -> bool:
@@ -54,7 +56,8 @@ def _has_any_capacity(cluster: ClusterState) -> bool:
     """Return False if no task at all could start. A replica that is to be deployed needs no free CPU."""
     if cluster.ledger.open or cluster.ledger.preemptible_slots:
         return True
-    return any(State.WAITING in context.counts for context in cluster.replicas.contexts.values())
+    contexts = cluster.replicas.contexts
+    return bool(contexts) and any(State.WAITING in context.counts for context in contexts.values())
 
 
 def _most_free_cpus(cluster: ClusterState) -> float:
@@ -122,7 +125,7 @@ class SchedulingCycle(Decision):
                 continue
             if not cluster.candidates(request).suitable():
                 cluster.order.park(group)
-            elif queues.cap_in_the_way(cluster, request, group.job.config.user):
+            elif queues.cap_in_the_way(cluster, request, group.job.user):
                 if cluster.replicas.contexts:
                     placer_of(group).on_capped(group, request)
             elif places := placer_of(group).place(self, group):
@@ -176,7 +179,7 @@ class SchedulingCycle(Decision):
             cluster = self.cluster
             self._refused_any = cluster.reservations.has_refused = True
             if self._reserved and not self._reserved.is_certain and "review" not in cluster.timers:
-                cluster.timers.set("review", cluster.now + reservation.review_seconds(cluster), cluster.ask_for_pass)
+                cluster.wake_at("review", cluster.now + reservation.review_seconds(cluster))
         return veto is None
 
     def reservation(self) -> Reservation | None:

@@ -92,7 +92,7 @@ class Decision:
                 yield ENDS_TOO_SOON
         if request.gpu_mem_bytes:  # what it costs is known only with the devices
             gpus = sum(share for place in places for _, share in place.gpus)
-            if cap := queues.cap_passed(cluster, request, group.job.config.user, request.cpus * len(places), gpus):
+            if cap := queues.cap_passed(cluster, request, group.job.user, request.cpus * len(places), gpus):
                 yield _GPU_CAPS[cap]
         if request.preemptible:
             clearing = cluster.cycle.making_way
@@ -100,9 +100,8 @@ class Decision:
                 yield MAKING_WAY
             return
         reserved = self.reservation()
-        if reserved is None or not cluster.binds(reserved.claim, group):
-            return
-        if not reservation.allows(cluster, reserved, group, request, places):
+        is_bound = reserved is not None and cluster.binds(reserved.claim, group)
+        if reserved and is_bound and not reservation.allows(cluster, reserved, group, request, places):
             yield filters.RESERVED
 
     def may_veto(self, request: ResourceRequest, worker: Worker) -> bool:
@@ -127,10 +126,9 @@ class Decision:
 
     def accepts(self, group: TaskGroup, worker: Worker) -> bool:
         """Return whether a task of the group may start on this worker, which has passed the filters."""
-        request = group.request
-        return not self.may_veto(request, worker) or self.allows(
-            group, request, [place_on(self.cluster, worker, request)]
-        )
+        if not self.may_veto(group.request, worker):
+            return True
+        return self.allows(group, group.request, [place_on(self.cluster, worker, group.request)])
 
     def cheapest_preemption(self, group: TaskGroup, request: ResourceRequest) -> list[Clearing]:
         """Return the nearest place that preemption could clear with the fewest victims, as a list of one or none."""
@@ -162,7 +160,7 @@ class Decision:
         ending = [worker for worker, found in vetoed.items() if ENDS_TOO_SOON in found]
         reserved = [worker for worker, found in vetoed.items() if filters.RESERVED in found]
         free = [worker for worker in survey.admitting if ENDS_TOO_SOON not in vetoed.get(worker, ())]
-        cap = queues.cap_in_the_way(cluster, request, group.job.config.user) or _cap_on_all(free, vetoed)
+        cap = queues.cap_in_the_way(cluster, request, group.job.user) or _cap_on_all(free, vetoed)
         if cap:
             return Verdict(cap, free, ending, [])
         return Verdict(None, [each for each in free if filters.RESERVED not in vetoed.get(each, ())], ending, reserved)

@@ -120,16 +120,14 @@ def settle(cluster: ClusterState) -> Lent:
     """Charge each borrowed allocation what its lenders no longer cover, before a cycle can give their CPUs away."""
     lent = Lent()
     cluster.loans.guest_cpus = {}
-    allocations = (
-        allocation
-        for job in cluster.loans.borrowers.values()
-        for allocation in cluster.ledger.allocations_of(job).values()
-        if allocation.borrowed and allocation.slots
-    )
+    if not cluster.loans.borrowers:
+        return lent
+    of_borrowers = cluster.ledger.allocations_of_all(cluster.loans.borrowers.values())
+    allocations = (each for each in of_borrowers if each.borrowed and each.slots)
     for allocation in sorted(allocations, key=lambda each: each.id):
         request = allocation.group.request
         wanted_cpus = request.cpus * allocation.slots
-        loan = lent.offer(lenders_on(cluster, allocation.group.job, allocation.worker), request, wanted_cpus)
+        loan = lent.offer(lenders_on(cluster, allocation.job, allocation.worker), request, wanted_cpus)
         _record(cluster, lent, loan, allocation, (wanted_cpus - loan.cpus) // allocation.slots)
     return lent
 
@@ -212,7 +210,7 @@ def _find_place(cluster: ClusterState, kind: Borrower, group: TaskGroup, worker:
 def _claim_gpu_quota(cluster: ClusterState, kind: Borrower, group: TaskGroup, place: Place) -> bool:
     """Return whether the place's GPUs are within the caps. If they are not, ask idle replicas to give up theirs."""
     request, gpus = kind.gpu_request(group), sum(share for _, share in place.gpus)
-    if place.gpus and queues.gpu_cap_passed(cluster, request, group.job.config.user, gpus):
+    if place.gpus and queues.gpu_cap_passed(cluster, request, group.job.user, gpus):
         kind.on_capped(group, request)
         return False
     return True

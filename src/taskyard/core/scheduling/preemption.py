@@ -124,11 +124,8 @@ def make_way(cluster: ClusterState, group: TaskGroup, clearings: list[Clearing])
 
 def is_making_way(cluster: ClusterState, worker: Worker) -> bool:
     """Return whether preemptible tasks are being stopped on anything that this worker offers."""
-    cleared = [
-        *cluster.cycle.making_way,
-        *(place.worker for nomination in cluster.ledger.nominations for place in nomination.places),
-    ]
-    return shares_with_any(cluster, worker, cleared)
+    nominated = (place.worker for nomination in cluster.ledger.nominations for place in nomination.places)
+    return shares_with_any(cluster, worker, [*cluster.cycle.making_way, *nominated])
 
 
 def shares_with_any(cluster: ClusterState, worker: Worker, others: Collection[Worker]) -> bool:
@@ -154,7 +151,7 @@ def _ask_to_leave(cluster: ClusterState, group: TaskGroup, clearings: list[Clear
 def _borrowers_of(lender: Allocation, key: Key) -> Iterator[Victim]:
     """Yield the calls that may be running on the CPUs of this attempt, and are not stopping yet."""
     for allocation in lender.worker.allocations.values():
-        if allocation.borrowed and (lender.group.job.id, key[1]) in allocation.group.job.kind.lineage:
+        if allocation.borrowed and (lender.job.id, key[1]) in allocation.job.kind.lineage:
             yield from ((allocation, call) for call in allocation.attempt_keys() if call not in allocation.stopping)
 
 
@@ -163,8 +160,6 @@ def settle_nominations(cluster: ClusterState) -> None:
     ledger = cluster.ledger
     for nomination in [nomination for nomination in ledger.nominations if not _is_wanted(cluster, nomination)]:
         cluster.drop_nomination(nomination)
-    if not ledger.nominations:
-        return
     real = LedgerOverlay(ledger, cluster.settings)
     for nomination in ledger.nominations:
         for place in nomination.places:
@@ -192,7 +187,4 @@ def _is_wanted(cluster: ClusterState, nomination: Nomination) -> bool:
 
 def _is_clearing(cluster: ClusterState, worker: Worker) -> bool:
     """Return whether an attempt that holds anything of this worker is stopping on a connected worker."""
-    return any(
-        allocation.stopping and allocation.worker.connected
-        for allocation in cluster.ledger.allocations_in_the_way(worker)
-    )
+    return any(each.stopping and each.worker.connected for each in cluster.ledger.allocations_in_the_way(worker))

@@ -69,7 +69,7 @@ def may_reserve(cluster: ClusterState, group: TaskGroup) -> bool:
     if group.job.config.never_evicts and ancestry.spares_any(cluster, group.job):
         return False  # a forecast takes the resources of every preemptible task to be free
     request = group.job.kind.next_request(group.request)
-    return request is not None and not queues.cap_in_the_way(cluster, request, group.job.config.user)
+    return request is not None and not queues.cap_in_the_way(cluster, request, group.job.user)
 
 
 def current(cluster: ClusterState) -> Reservation | None:
@@ -109,18 +109,16 @@ def _age_limit(cluster: ClusterState, group: TaskGroup) -> int | None:
 
 def displaces(cluster: ClusterState, group: TaskGroup, reserved: Reservation) -> bool:
     """Return whether a blocked group is to be offered the reservation of another at once."""
-    return (reserved.is_open or _age_limit(cluster, group) is None) and cluster.order.outranks(
-        group, reserved.claim.group
-    )
+    may_displace = reserved.is_open or _age_limit(cluster, group) is None
+    return may_displace and cluster.order.outranks(group, reserved.claim.group)
 
 
 def may_contest(cluster: ClusterState, group: TaskGroup, reserved: Reservation) -> bool:
     """Return whether a blocked group would get the reservation of another, if its own turned out not to be open."""
     if group is reserved.claim.group or group.request.preemptible or cluster.now < cluster.reservations.next_contest_at:
         return False
-    return reserved.is_open or (
-        _age_limit(cluster, group) is not None and cluster.order.outranks(group, reserved.claim.group)
-    )
+    has_reserved = _age_limit(cluster, group) is not None
+    return reserved.is_open or (has_reserved and cluster.order.outranks(group, reserved.claim.group))
 
 
 def contest(cluster: ClusterState, contenders: list[TaskGroup], reserved: Reservation) -> Reservation | None:
@@ -129,12 +127,8 @@ def contest(cluster: ClusterState, contenders: list[TaskGroup], reserved: Reserv
     An open reservation may last for ever, and must not keep every other blocked task from getting one.
     """
     cluster.reservations.next_contest_at = cluster.now + review_seconds(cluster) / _CONTESTS_FOR_EACH_REVIEW
-    group = min(
-        contenders,
-        key=lambda each: (
-            cluster.reservations.reservers[each].tried_at if each in cluster.reservations.reservers else -inf
-        ),
-    )
+    reservers = cluster.reservations.reservers
+    group = min(contenders, key=lambda each: reservers[each].tried_at if each in reservers else -inf)
     return reserved if group is reserved.claim.group else offer(cluster, group, reserved)
 
 
@@ -202,12 +196,11 @@ def make(
     if not thorough and len(suitable) > _FIRST_LOOK + count:
         changed = (suitable[name] for name in cluster.ledger.capacity_changes.latest_first() if name in suitable)
         workers = islice(changed, _FIRST_LOOK + count)
-    workers = (each for each in workers if lifetime.lasts(cluster, each, group))
+    lasting = (each for each in workers if lifetime.lasts(cluster, each, group))
+    workers = (each for each in lasting if _only_lacks_capacity(cluster, each, request))
     choices = []
     mates: dict[object, list[Worker]] = {}  # the choices that draw on each capacity and GPU
-    for worker in sorted(
-        (each for each in workers if _only_lacks_capacity(cluster, each, request)), key=lambda each: each.name
-    ):
+    for worker in sorted(workers, key=attrgetter("name")):
         shared: list[object] = []  # what this worker's task would compete for with the rest of its gang
         if request.nodes:
             shared = [worker.capacity, *(gpu.uuid for gpu in worker.offer.gpus if request.gpu_count)]
@@ -278,11 +271,8 @@ def _is_open(cluster: ClusterState, claim: Claim, request: ResourceRequest, slot
     age_limit = _age_limit(cluster, claim.group)
     if age_limit is None:
         age_limit = cluster.last_assignment
-    endless = [
-        slot
-        for slot in slots
-        if slot.basis != "limit" and slot.key[0] <= age_limit and not slot.allocation.group.job.kind.is_long_running
-    ]
+    older = (slot for slot in slots if slot.key[0] <= age_limit)
+    endless = [slot for slot in older if slot.basis != "limit" and not slot.allocation.job.kind.is_long_running]
     if not endless:
         return False
     staying = {slot.key for slot in endless} | {slot.allocation.replica for slot in endless}
@@ -299,13 +289,14 @@ def _guaranteed_use(cluster: ClusterState, group: TaskGroup) -> tuple[LedgerOver
     A call that is larger than the task that submitted it reserves only the rest, and borrows its ancestors' CPUs.
     """
     overlay = LedgerOverlay(cluster.ledger, cluster.settings, guaranteed=True)
+    if not group.job.kind.lineage:
+        return overlay, set()
     lenders = [each for each in ancestry.ancestors(cluster, group.job) if not each.allocation.group.request.preemptible]
     if not lenders or group.request.cpus <= lenders[0].allocation.group.request.cpus:
         return overlay, set()
     for allocation in (each.allocation for each in lenders):
-        overlay.charge(
-            ResourceRequest(cpus=allocation.request.cpus), Place(allocation.worker, allocation.capacity, ()), -1
-        )
+        place = Place(allocation.worker, allocation.capacity, ())
+        overlay.charge(ResourceRequest(cpus=allocation.request.cpus), place, -1)
     return overlay, {each.key for each in lenders}
 
 
@@ -320,12 +311,8 @@ def _play_forward(
     if not filters.within_splits(workers, request, cluster.settings):
         return None
     then, lenders = _guaranteed_use(cluster, group)
-    allocations = {
-        allocation: None for worker in workers for allocation in cluster.ledger.allocations_in_the_way(worker)
-    }
-    slots = [
-        slot for allocation in allocations for slot in _slots(cluster, allocation, passed_by) if slot.key not in lenders
-    ]
+    allocations = {each: None for worker in workers for each in cluster.ledger.allocations_in_the_way(worker)}
+    slots = [slot for each in allocations for slot in _slots(cluster, each, passed_by) if slot.key not in lenders]
     slots.sort(key=attrgetter("is_doubtful", "end"))
     lacking = [worker for worker in workers if not then.place(worker, request)]
     fits = not lacking and then.all_fit(workers, request)
@@ -379,8 +366,7 @@ def allows(
     """Return whether these tasks may be backfilled: whether they can start without delaying the reserved start."""
     if reservation.is_open:
         return True
-    touched = {worker: None for place in places for worker in reservation.claim.touches(place)}
-    if not touched:
+    if not (touched := {worker: None for place in places for worker in reservation.claim.touches(place)}):
         return True
     if not cluster.settings.backfill:
         return False

@@ -35,17 +35,10 @@ def restore(snapshot: Snapshot, now: float, seed: int = 0) -> ClusterState:
 def _restore_allocation(cluster: ClusterState, record: AllocationRecord) -> None:
     """Put a stored allocation back into the ledger, with its slots and its assignments."""
     ledger, job = cluster.ledger, cluster.jobs[record.job]
-    allocation = Allocation(
-        record.id,
-        job.group(record.task_config_index),
-        ledger.workers[record.worker],
-        ledger.capacity(record.capacity),
-        record.gpus,
-        cluster.now,
-        replica=record.replica,
-        borrowed=record.borrowed,
-        written_off=record.written_off,
-    )
+    group, worker = job.group(record.task_config_index), ledger.workers[record.worker]
+    allocation = Allocation(record.id, job, group, worker, ledger.capacity(record.capacity), record.gpus, cluster.now)
+    allocation.replica, allocation.borrowed = record.replica, record.borrowed
+    allocation.written_off = record.written_off
     ledger.add_allocation(allocation)
     ledger.charge(allocation, record.slots)
     for assignment_id, number, spans in record.assignments:
@@ -83,16 +76,16 @@ def step(cluster: ClusterState) -> Effects:
     cycle.place(cluster, lent)
     claim = cluster.reservations.claim
     catalog.after_cycle(cluster)
-    preemption.end_making_way(cluster)
+    if cluster.cycle.making_way:
+        preemption.end_making_way(cluster)
     backlog.adjust(cluster, newcomers=newcomers, openings=openings)
     _save_allocations(cluster)
     assigning.send_new(cluster)
     dependencies.settle(cluster)
     scaling.step(cluster, due=openings)
     cluster.indexes.drop_departed()
-    if cluster.early_recalls:
-        cluster.effects.messages += cluster.early_recalls
-        cluster.early_recalls = []
+    cluster.effects.messages += cluster.early_recalls
+    cluster.early_recalls = []
 
     _save_jobs(cluster)
     _save_counters_and_stats(cluster)
@@ -112,7 +105,7 @@ def _save_allocations(cluster: ClusterState) -> None:
             changes.allocations[allocation.id] = allocation.record()
         else:
             cluster.ledger.remove_allocation(allocation)
-            cluster.touch(allocation.group.job)
+            cluster.touch(allocation.job)
             changes.allocations[allocation.id] = None
 
 
@@ -121,10 +114,9 @@ def _save_jobs(cluster: ClusterState) -> None:
     closing = submission.closable(cluster)
     for job in (cluster.changed_jobs | closing).values():
         config = None if job.config_saved else job.config
-        change = JobChange(
-            job.id, dict(job.counts), job.id not in closing, config, job.tasks.take_changes(), job.finished
-        )
-        change.discard_values = job.id in closing and job.kind.discards_values
+        is_open = job.id not in closing
+        change = JobChange(job.id, dict(job.counts), is_open, config, job.tasks.take_changes(), job.finished)
+        change.discard_values = not is_open and job.kind.discards_values
         cluster.effects.changes.jobs.append(change)
         job.config_saved = True
     cluster.closed_jobs = list(closing.values())

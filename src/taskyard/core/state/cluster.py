@@ -1,6 +1,6 @@
 """The whole state of the scheduler, and the few ways in which the rest of the core changes it."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from random import Random
 
@@ -9,16 +9,7 @@ from taskyard.core.policy.fragmentation import GpuRequestMix
 from taskyard.core.policy.indexes import WorkerIndexes
 from taskyard.core.policy.order import Order
 from taskyard.core.policy.run_times import RunTimes
-from taskyard.core.state.components import (
-    BacklogState,
-    CallState,
-    Claim,
-    CycleState,
-    LoanState,
-    ReplicaState,
-    ReservationState,
-    StatsSaving,
-)
+from taskyard.core.state import components
 from taskyard.core.state.fair_share import Shares
 from taskyard.core.state.job import Job, TaskGroup
 from taskyard.core.state.ledger import Allocation, Ledger, Nomination, Worker
@@ -27,7 +18,6 @@ from taskyard.model import wire
 from taskyard.model.addressing.spans import Span
 from taskyard.model.configuration.settings import Value, in_force
 from taskyard.model.records import Changes, Outcome, Snapshot
-from taskyard.model.resources import ResourceRequest
 from taskyard.model.states import UNFINISHED, Cause
 from taskyard.model.task_status import TaskStatus
 
@@ -66,14 +56,14 @@ class ClusterState:
         self.candidates = self.indexes.candidates
 
         # Each of these belongs to one mechanism, and is explained by its class.
-        self.cycle = CycleState()
-        self.reservations = ReservationState(next_contest_at=now)
-        self.backlogs = BacklogState()
-        self.loans = LoanState()
-        self.calls = CallState()
-        self.replicas = ReplicaState()
+        self.cycle = components.CycleState()
+        self.reservations = components.ReservationState(next_contest_at=now)
+        self.backlogs = components.BacklogState()
+        self.loans = components.LoanState()
+        self.calls = components.CallState()
+        self.replicas = components.ReplicaState()
         self.pools = Pools(snapshot.members)
-        self.stats = StatsSaving(use_saved_at=now, learned_saved_at=now)
+        self.stats = components.StatsSaving(use_saved_at=now, learned_saved_at=now)
 
         # These are gathered during one step.
         self.effects = Effects(Changes(), [], [])  # what the step will return
@@ -130,17 +120,20 @@ class ClusterState:
             if self.pools.pool_states:
                 self.pools.waiting.stale[each.id] = each
 
-    def binds(self, claim: Claim, group: TaskGroup) -> bool:
+    def binds(self, claim: components.Claim, group: TaskGroup) -> bool:
         """Return whether the group has to respect this reservation."""
-        return (
-            group is not claim.group and not group.request.preemptible and not self.order.outranks(group, claim.group)
-        )
+        return not (group is claim.group or group.request.preemptible or self.order.outranks(group, claim.group))
 
     def drop_nomination(self, nomination: Nomination) -> None:
         """Release the resources that were kept for a group during a preemption, and let its tasks queue again."""
         del self.ledger.nominations[nomination]
         self.ledger.charge_nomination(nomination, -1)
         self.requeue(nomination.group.job)
+
+    def wake_at(self, timer: Hashable, at: float) -> None:
+        """Have a scheduling cycle run at this time, unless this timer is already set."""
+        if timer not in self.timers:
+            self.timers.set(timer, at, self.ask_for_pass)
 
     def ask_for_pass(self) -> None:
         """Have this step run a scheduling cycle, even if no resources have come free."""
@@ -164,11 +157,6 @@ class ClusterState:
         """Tell a worker to stop one attempt, and note that it is stopping."""
         allocation.stopping.add(key)
         self.send(allocation.worker, wire.Recall(key[0], [(key[1], key[1] + 1)], True, cause, detail))
-
-    def learn_request(self, request: ResourceRequest, tasks: int) -> None:
-        """Count a new job's GPU request among those that `pack` expects more of."""
-        self.stats.has_learnt = True
-        self.indexes.learn(request, tasks)
 
     def apply_settings(self, chosen: dict[str, Value]) -> None:
         """Put new settings into force, and drop all that was worked out from the old ones."""

@@ -35,10 +35,8 @@ class Shares:
         self.users: dict[tuple[bool, str, str], Usage] = {}  # by whether it is preemptible, queue and user
         self._turns = 0  # counts the charges, which gives each a number
         for each in saved:
-            for usage in (
-                self.of_queue(each.preemptible, each.queue),
-                self.of_user(each.preemptible, each.queue, each.user),
-            ):
+            of_queue = self.of_queue(each.preemptible, each.queue)
+            for usage in (of_queue, self.of_user(each.preemptible, each.queue, each.user)):
                 usage.recent = [before + more for before, more in zip(usage.recent, each.amounts, strict=True)]
 
     def of_queue(self, preemptible: bool, queue: str) -> Usage:
@@ -53,10 +51,8 @@ class Shares:
     def charge(self, request: ResourceRequest, user: str, gpus: int, slots: int) -> None:
         """Charge slots to a user and their queue or, with a negative number, release them."""
         self._turns += 1
-        for usage in (
-            self.of_queue(request.preemptible, request.queue),
-            self.of_user(request.preemptible, request.queue, user),
-        ):
+        of_queue = self.of_queue(request.preemptible, request.queue)
+        for usage in (of_queue, self.of_user(request.preemptible, request.queue, user)):
             if usage.at != self.now:
                 usage.recent, usage.at = self._recent(usage), self.now
             held = usage.held

@@ -118,6 +118,7 @@ class Job:
         "tasks",
         "track",
         "unmet",
+        "user",
         "watchers",
     )
 
@@ -125,6 +126,7 @@ class Job:
         self.config = record.config  # what was submitted, with later updates
         self.config_saved = saved  # whether the store has `config` as it is now
         self.id = record.config.id
+        self.user = record.config.user  # who submitted it
         # The numbers by which users know its tasks; the core uses positions.
         self.indexes = parse_indexes(record.config.indexes)
         self.tasks = TaskMap(self.indexes.size, record.runs, saved=saved)  # the status of each task

@@ -117,7 +117,8 @@ class Allocation:
     """
 
     id: int  # that of its first assignment
-    group: TaskGroup
+    job: Job
+    group: TaskGroup  # the job's tasks that it is for
     worker: Worker
     capacity: Capacity  # what it was charged to, even if the worker returns with another
     gpus: GpuShares  # the GPUs that all its slots use
@@ -165,7 +166,7 @@ class Allocation:
         """Return the allocation in the form in which it is stored."""
         return AllocationRecord(
             id=self.id,
-            job=self.group.job.id,
+            job=self.job.id,
             task_config_index=self.group.number,
             worker=self.worker.name,
             capacity=self.capacity.name,
@@ -320,11 +321,15 @@ class Ledger:
         """Return the job's allocations, by id."""
         return self._job_allocations.get(job.id, {})
 
+    def allocations_of_all(self, jobs: Iterable[Job]) -> Iterator[Allocation]:
+        """Yield the allocations of each of these jobs in turn."""
+        return (allocation for job in jobs for allocation in self.allocations_of(job).values())
+
     def add_allocation(self, allocation: Allocation) -> None:
         """Enter a new allocation into every index. Nothing is charged yet."""
         allocation.worker.allocations[allocation.group, allocation.place] = allocation
         allocation.capacity.allocations[allocation.id] = allocation
-        self._job_allocations.setdefault(allocation.group.job.id, {})[allocation.id] = allocation
+        self._job_allocations.setdefault(allocation.job.id, {})[allocation.id] = allocation
         for uuid, _ in allocation.gpus:
             self.gpu_allocations.setdefault(uuid, {})[allocation.id] = allocation
 
@@ -332,7 +337,7 @@ class Ledger:
         """Take an allocation that has no slots left out of every index."""
         del allocation.worker.allocations[allocation.group, allocation.place]
         del allocation.capacity.allocations[allocation.id]
-        _discard(self._job_allocations, allocation.group.job.id, allocation.id)
+        _discard(self._job_allocations, allocation.job.id, allocation.id)
         for uuid, _ in allocation.gpus:
             _discard(self.gpu_allocations, uuid, allocation.id)
         self._drop_if_unused(allocation.capacity)
@@ -361,8 +366,9 @@ class Ledger:
         else:
             capacity.guaranteed.charge(request, gpus, slots)
             tally(capacity.queue_cpus, request.queue, request.cpus * slots)
-        self.shares.charge(request, group.job.config.user, sum(share for _, share in gpus), slots)
-        for worker in self.sharers(capacity, (uuid for uuid, _ in gpus)):
+        self.shares.charge(request, group.job.user, sum(share for _, share in gpus) if gpus else 0, slots)
+        sharers = self.sharers(capacity, (uuid for uuid, _ in gpus)) if gpus else capacity.workers.values()
+        for worker in sharers:
             self.touch(worker, opening=slots < 0)
 
     def departed(self, names: Collection[str]) -> list[str]:
@@ -374,13 +380,9 @@ class Ledger:
     def totals(self) -> Amounts:
         """Return the CPUs, memory and GPUs of the whole cluster."""
         if self._totals[0] != self.roster.version:
-            capacities = [
-                [worker.offer for worker in capacity.workers.values()]
-                for capacity in self.capacities.values()
-                if capacity.workers
-            ]
-            cpus = sum(max(offer.cpus for offer in offers) for offers in capacities)
-            mem_bytes = sum(max(offer.mem_bytes for offer in offers) for offers in capacities)
+            offered = [capacity.workers.values() for capacity in self.capacities.values() if capacity.workers]
+            cpus = sum(max(worker.offer.cpus for worker in workers) for workers in offered)
+            mem_bytes = sum(max(worker.offer.mem_bytes for worker in workers) for workers in offered)
             self._totals = self.roster.version, (cpus, mem_bytes, WHOLE * len(self.gpu_workers))
         return self._totals[1]
 

@@ -1,6 +1,6 @@
 """A scratch copy of the ledger, for asking what would fit if some tasks started or ended."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from taskyard.core.policy import filters
 from taskyard.core.state.ledger import Allocation, Capacity, GpuShares, Ledger, Place, Use, Worker
@@ -66,18 +66,17 @@ class LedgerOverlay:
         gpus: GpuShares | None = filters.pick_gpus(worker, use, request, outside) if has_gpus else ()
         return Place(worker, worker.capacity, gpus or ())
 
-    def all_fit(self, workers: Iterable[Worker], request: ResourceRequest) -> bool:
+    def all_fit(self, workers: Collection[Worker], request: ResourceRequest) -> bool:
         """Return whether each of the workers could take one task with this request at the same time."""
-        places, fit = [], True
+        places = []
         for worker in workers:
             if (place := self.place(worker, request)) is None:
-                fit = False
                 break
             self.charge(request, place, +1)
             places.append(place)
         for place in places:
             self.charge(request, place, -1)
-        return fit
+        return len(places) == len(workers)
 
     def take_all(self, places: list[Place], request: ResourceRequest) -> bool:
         """Charge the request to exactly these places if it fits in all of them, and return whether it did."""

@@ -5,7 +5,7 @@ up a whole job. But tasks also fail for reasons of their own. So a worker is bar
 does better, and only if its run of failures is unlikely to be chance. None of this is saved.
 """
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from math import inf
 
@@ -91,7 +91,7 @@ class TrackRecord:
             self._suspects.pop(name, None)
             self.cannot_launch.discard(name)
 
-    def review(self, now: float, is_ready: Callable[[str], bool], running_on: Callable[[], Collection[str]]) -> None:
+    def review(self, now: float, is_ready: Callable[[str], bool], running_on: Iterable[str]) -> None:
         """Work out again which of the suspected workers are barred, and until when.
 
         A worker stays barred if the job has never succeeded on it and does elsewhere. The case is less clear if it has
@@ -100,10 +100,9 @@ class TrackRecord:
         self.barred = {}
         if not self._suspects:
             return
-        succeeds = any(
-            each.has_succeeded and name not in self._suspects and is_ready(name) for name, each in self.workers.items()
-        )
-        if not (succeeds or any(self._has_no_failure(name) and is_ready(name) for name in running_on())):
+        trusted = (name for name, each in self.workers.items() if each.has_succeeded and name not in self._suspects)
+        succeeds = any(map(is_ready, trusted))
+        if not (succeeds or any(self._has_no_failure(name) and is_ready(name) for name in running_on)):
             return
         rate = self._by_chance / max(self._by_chance + self._successes, 1)
         for name, results in self._suspects.items():

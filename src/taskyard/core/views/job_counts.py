@@ -39,7 +39,7 @@ class JobCounts:
         job = self._cluster.jobs.get(job_id)  # one that a bug has failed is not in memory
         if job and not job.finished:
             state = job_state(job.counts) if job.counts else State.WAITING
-            new = self._entries[job_id] = _Entry(job.config.queue, job.config.user, tuple(job.counts.items()), state)
+            new = self._entries[job_id] = _Entry(job.config.queue, job.user, tuple(job.counts.items()), state)
             self._count(new, +1)
             self._by_state[state].add(job_id)
             self._by_queue[new.queue].add(job_id)
@@ -56,9 +56,7 @@ class JobCounts:
 
     def candidates(self, state: State | None, queue: str | None, most: int) -> list[int] | None:
         """Return ids that include all unfinished jobs in that state and queue, or None if that takes over `most`."""
-        sets = []
-        if state:
-            sets.append(self._by_state.get(state, set()))
+        sets = [self._by_state[state]] if state else []
         if queue is not None:
             sets.append(self._by_queue.get(queue, set()))
         return next((list(ids) for ids in sets if len(ids) <= most), None)

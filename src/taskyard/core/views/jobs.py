@@ -37,22 +37,6 @@ class JobInfo(msgspec.Struct, frozen=True, gc=False):
     input_is_spent: bool  # an attempt may have read input that another could not be given
 
 
-class ControlResult:
-    """What a cancel, hold, release, signal, update, retry or requeue did."""
-
-    def __init__(self, result: control.Result) -> None:
-        self.changed = result.changed  # how many tasks, if the workers do all that they were asked to
-        self.changed_jobs = result.changed_jobs
-        self.notices = result.notices
-        self.problems = result.problems  # what the request could not do
-        self.cancels_attempts = any(sent.status.cancel_requested for sent in result.requested)  # that workers have
-        self._requested = result.requested
-
-    def count_unchanged(self) -> tuple[int, int]:
-        """Count the tasks whose worker has not answered by now, and those for which the request came too late."""
-        return pending.count_unchanged(self._requested)
-
-
 class JobViews:
     """Answers questions about jobs. A job leaves memory soon after it finishes, and only the store knows it then."""
 
@@ -153,8 +137,8 @@ class JobViews:
         rules, request = replicas.rules(context), context.config.task_configs[0].request
         return api.ContextView(
             id=context.id,
-            name=rules.call if rules.call and caller.owns(context.config.user) else rules.name,
-            user=context.config.user,
+            name=rules.call if rules.call and caller.owns(context.user) else rules.name,
+            user=context.user,
             mem=request.mem_bytes or None,
             gpus=amount(request.gpus),
             max_replicas=rules.max_replicas,

@@ -12,12 +12,10 @@ def job_of(value: object) -> int | None:
     match value:
         case Job() | JobChange() | JobInfo():
             return value.id
-        case TaskGroup():
+        case TaskGroup() | Allocation():
             return value.job.id
-        case Allocation():
-            return value.group.job.id
         case Assignment():
-            return value.allocation.group.job.id
+            return value.allocation.job.id
         case JobRecord():
             return value.config.id
         case Attempt() | AttemptInfo() | Outcome() | AllocationRecord():

@@ -54,10 +54,8 @@ class WorkerViews:
     def __getitem__(self, name: str) -> WorkerInfo:
         """Return the main facts about a worker. Raise NotFound if there is none of that name."""
         worker = membership.named(self._cluster, name)
-        record = worker.record
-        return WorkerInfo(
-            worker.offer, record.ownership, record.journal_id, worker.state, worker.leaving, worker.quarantine
-        )
+        ownership, journal_id = worker.record.ownership, worker.record.journal_id
+        return WorkerInfo(worker.offer, ownership, journal_id, worker.state, worker.leaving, worker.quarantine)
 
     def is_connected(self, name: str) -> bool:
         """Whether the worker is known, and the scheduler takes it to be connected."""
@@ -70,14 +68,14 @@ class WorkerViews:
 
     def has_tasks(self, name: str) -> bool:
         """Whether the worker has any attempt other than a replica, which could be loaded again elsewhere."""
-        return any(not each.group.job.config.replicas for each in self._workers[name].allocations.values())
+        return any(not each.job.kind.is_long_running for each in self._workers[name].allocations.values())
 
     def attempt(self, key: Key, worker: str | None = None) -> AttemptInfo | None:
         """Look an attempt up. The result is None if it has ended, or if it is not on the `worker` that is named."""
         assignment = self._cluster.ledger.assignments.get(key[0])
         if assignment is None:
             return None
-        holder, config = assignment.allocation.worker, assignment.allocation.group.job.config
+        holder, config = assignment.allocation.worker, assignment.allocation.job.config
         if worker not in (None, holder.name) or not attempts.find(self._cluster, holder, key):
             return None
         return AttemptInfo(config.id, assignment.number, holder.name, bool(config.calls and config.calls.detach))
@@ -149,10 +147,10 @@ class WorkerViews:
 
     def _gpu_view(self, worker: Worker, gpu: Gpu, outside_use: bool) -> api.GpuView:
         """Describe one of a worker's GPUs, and the jobs that hold a share of it."""
+        allocations = (each for each in self._cluster.ledger.gpu_allocations.get(gpu.uuid, {}).values() if each.slots)
         holders = [
-            api.GpuHolder(each.group.job.id, each.group.job.config.user, amount(dict(each.gpus)[gpu.uuid] * each.slots))
-            for each in self._cluster.ledger.gpu_allocations.get(gpu.uuid, {}).values()
-            if each.slots
+            api.GpuHolder(each.job.id, each.job.user, amount(dict(each.gpus)[gpu.uuid] * each.slots))
+            for each in allocations
         ]
         return api.GpuView(
             id=gpu.id,
