@@ -46,6 +46,7 @@ class LoopbackGate:
             raise Forbidden("this page is for the account that started it. Run `taskyard web` yourself.")
 
     async def log_in(self, request: Request, secret: str) -> Login:
+        """Accept the single-use secret, which this spends, or the lasting one. Raise `Unauthorized` for any other."""
         if self._single_secret and secrets.compare_digest(to_bytes(secret), self._single_secret.encode()):
             self._single_secret = ""
         elif not secrets.compare_digest(to_bytes(secret), self.secret.encode()):
