@@ -59,7 +59,8 @@ def handle(cluster: ClusterState, event: events.Event[Any], loader: control.Load
                 internal_errors.fail_unplaced(cluster, job, event.error)
 
         case events.CloseJob():
-            intake.release(cluster, event.job)
+            if job := cluster.jobs.get(event.job):
+                job.kind.on_client_gone()
         case events.Deploy():
             intake.deploy(cluster, _context(cluster, event.context), event.replicas, detach=event.detach)
         case events.RetireReplicas():

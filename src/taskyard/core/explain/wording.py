@@ -91,7 +91,8 @@ def refusal_reason(
     if refusal is filters.BUSY and (silent := _silent_holder(cluster, workers)):
         advice = f"start it again or, if it is dead, run `taskyard forget {silent}`"
         remedy = f"{silent} is silent and holds resources: {advice}."
-    if refusal is filters.NOT_THEIRS and any(_is_own(each, job) for each in cluster.ledger.workers.values()):
+    owners = (each.record.ownership.user for each in cluster.ledger.workers.values())
+    if refusal is filters.NOT_THEIRS and job.user in owners:
         remedy = ""
     examples = [_example(refusal, worker, request, settings) for worker in workers[:_EXAMPLES]]
     if reserved and reserver is job and refusal is filters.BUSY:
@@ -123,11 +124,6 @@ def _why_barred(cluster: ClusterState, group: TaskGroup, name: str) -> str:
     if name in group.task_config.failed_on:
         return f"an attempt failed on {name}, so the retry prefers another worker"
     return f"{name} could not launch it"
-
-
-def _is_own(worker: Worker, job: Job) -> bool:
-    """Return whether the worker belongs to the job's user."""
-    return worker.record.ownership.user == job.user
 
 
 def _silent_holder(cluster: ClusterState, workers: list[Worker]) -> str | None:

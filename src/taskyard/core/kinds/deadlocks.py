@@ -52,10 +52,8 @@ def check(cluster: ClusterState) -> None:
 def reasons(cluster: ClusterState) -> dict[TaskGroup, Reason]:
     """Explain each group of calls that cannot start before its task ends. Detached calls are left to wait for that."""
     remedy = "If the task waits for these calls, it never ends: cancel them, and leave them more of what they need."
-    return {
-        group: Reason(Code.BUSY, f"it needs what {_holders(cluster, group.job)}", 0, remedy)
-        for group in _deadlocked(cluster, with_detached=True)[1]
-    }
+    _, blocked = _deadlocked(cluster, with_detached=True)
+    return {group: Reason(Code.BUSY, f"it needs what {_holders(cluster, group.job)}", 0, remedy) for group in blocked}
 
 
 def _holders(cluster: ClusterState, job: Job) -> str:
@@ -212,8 +210,8 @@ def _borrow_from_others(cluster: ClusterState, held: _Held, group: TaskGroup) ->
     worker, lineage = next(ancestry.ancestors(cluster, job)).allocation.worker, job.kind.lineage
     lenders = ancestry.ancestors_on(cluster, job, worker)
     added: list[Task] = []
-    for other in filter(partial(_may_help, group, worker), held.tasks):
-        if other.task not in lineage:
+    for other in held.tasks:
+        if other.task not in lineage and _may_help(group, worker, other):
             lenders.append(other)
             added.append(other.task)
             if held.lets_borrow(group, worker, lenders):

@@ -34,14 +34,9 @@ def rules(context: Job) -> Replicas:
 
 def live(cluster: ClusterState, context: Job) -> list[Replica]:
     """Return the replicas that are not lost or stopping, oldest first. The oldest are the ones that `deploy` pins."""
-    found = [
-        (key, allocation)
-        for allocation in cluster.ledger.allocations_of(context).values()
-        for key in allocation.attempt_keys()
-        if key not in allocation.stopping
-        and not allocation.written_off
-        and cluster.now < given_up_at(cluster, allocation.worker)
-    ]
+    held = (each for each in cluster.ledger.allocations_of(context).values() if not each.written_off)
+    counted = (each for each in held if cluster.now < given_up_at(cluster, each.worker))
+    found = [(key, each) for each in counted for key in each.attempt_keys() if key not in each.stopping]
     found.sort(key=lambda each: (each[1].worker.state is not WorkerState.READY, each[0]))
     in_use, pinned = cluster.ledger.replica_slots, rules(context).pinned
     return [Replica(allocation, key, rank < pinned, key not in in_use) for rank, (key, allocation) in enumerate(found)]

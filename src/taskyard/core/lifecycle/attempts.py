@@ -30,8 +30,7 @@ def find(cluster: ClusterState, worker: Worker, key: Key) -> Assignment | None:
 
 def started(cluster: ClusterState, assignment: Assignment, report: Started) -> None:
     """Record that an attempt has started, and tell its worker to stop it if it is no longer wanted."""
-    allocation, position = assignment.allocation, report.key[1]
-    job = allocation.job
+    allocation, job, position = assignment.allocation, assignment.allocation.job, report.key[1]
     allocation.running[report.key] = cluster.now - report.age_seconds
     _add_to_history(cluster, assignment, report.key, report.at, None)
     old = job.tasks.at(position)
@@ -58,8 +57,7 @@ def result_awaited(cluster: ClusterState, assignment: Assignment, key: Key) -> N
 
 def ended(cluster: ClusterState, assignment: Assignment, end: Ended) -> None:
     """Record the end of an attempt, or of a batch of calls: free its slot, learn from it, and apply the retry rule."""
-    allocation, position = assignment.allocation, end.key[1]
-    job = allocation.job
+    allocation, job, position = assignment.allocation, assignment.allocation.job, end.key[1]
     _release(cluster, assignment, position, position + end.count)
     ran_seconds = lifetime.cut_short_after(cluster, allocation, end) if end.cause is Cause.DIED else None
     was_running = allocation.running.pop(end.key, None) is not None
@@ -113,14 +111,9 @@ def _update_run_time_estimate(cluster: ClusterState, job: Job, seconds: float, c
     cluster.stats.has_learnt = True
 
 
-def died(cluster: ClusterState, assignment: Assignment, position: int, detail: str) -> None:
-    """End an attempt whose processes are known to be gone, though its worker reported no result."""
-    ended(cluster, assignment, Ended((assignment.id, position), Cause.DIED, None, None, detail=detail))
-
-
-def give_up(cluster: ClusterState, assignment: Assignment, position: int, detail: str) -> None:
-    """Fail a task that a bug keeps from starting."""
-    ended(cluster, assignment, Ended((assignment.id, position), Cause.INTERNAL_ERROR, None, None, detail=detail))
+def died(cluster: ClusterState, assignment: Assignment, position: int, detail: str, cause: Cause = Cause.DIED) -> None:
+    """End an attempt that has no result: its processes are known to be gone, or a bug keeps it from starting."""
+    ended(cluster, assignment, Ended((assignment.id, position), cause, None, None, detail=detail))
 
 
 def returned(cluster: ClusterState, assignment: Assignment, spans: list[Span]) -> None:

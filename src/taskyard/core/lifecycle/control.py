@@ -116,9 +116,7 @@ def signal(cluster: ClusterState, selection: Selection, number: int, to: Whom = 
     return result
 
 
-def update(
-    cluster: ClusterState, selection: Selection, request: api.Update, *, by_admin: bool = False
-) -> ControlResult:
+def update(cluster: ClusterState, selection: Selection, request: api.Update, by_admin: bool = False) -> ControlResult:
     """Change what the selected tasks ask for."""
     request.check()
     if request.queue is not None and any(selection.values()):

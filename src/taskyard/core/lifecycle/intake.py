@@ -36,9 +36,8 @@ def submit(
 def job_for(cluster: ClusterState, append: Append) -> Job | None:
     """Return the job that these calls belong to, or None if it has been closed or earlier calls are missing."""
     job = cluster.jobs.get(append.job)
-    if job and job.kind.runs_as == "call" and job.config.accepting and append.start <= job.tasks.size:
-        return job
-    return None
+    is_open = job and job.kind.runs_as == "call" and job.config.accepting and append.start <= job.tasks.size
+    return job if is_open else None
 
 
 def add_calls(cluster: ClusterState, job: Job, append: Append) -> None:
@@ -58,9 +57,3 @@ def deploy(cluster: ClusterState, context: Job, count: int, *, detach: bool) -> 
     if most and count > most:
         raise BadInput(f"{count} replicas are past the context's max_replicas of {most}. Ask for fewer.")
     contexts.kind_of(context).deploy(count, detach=detach)
-
-
-def release(cluster: ClusterState, job_id: int) -> None:
-    """Close a job of calls, or unpin a context, because its client has finished with it or has gone."""
-    if job := cluster.jobs.get(job_id):
-        job.kind.on_client_gone()

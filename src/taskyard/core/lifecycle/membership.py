@@ -15,7 +15,7 @@ from taskyard.model.configuration.members import Stage, starts_alike
 from taskyard.model.errors import NotFound, TaskyardError
 from taskyard.model.records import ANYONES, WorkerOwnership, WorkerRecord
 from taskyard.model.resources import Load, Offer
-from taskyard.model.states import WorkerState
+from taskyard.model.states import Cause, WorkerState
 from taskyard.model.text import quoted
 from taskyard.model.wire import Configure, Hello, Recall, Report, Welcome
 
@@ -166,7 +166,7 @@ def report(cluster: ClusterState, worker: Worker, message: Report) -> None:
         assignment = cluster.ledger.assignments.get(assignment_id)
         if assignment and assignment.allocation.worker is worker:
             for position in handbacks.count_refusals(cluster, assignment, spans, message):
-                attempts.give_up(cluster, assignment, position, handbacks.error_message(worker))
+                attempts.died(cluster, assignment, position, handbacks.error_message(worker), Cause.INTERNAL_ERROR)
             attempts.returned(cluster, assignment, spans)
         if worker.strays:
             _drop_strays(cluster, worker, assignment_id, spans)
@@ -229,9 +229,7 @@ def _clear_lost_gpus(cluster: ClusterState, worker: Worker) -> None:
     Running tasks are left alone, since a GPU that does not answer NVML may still be computing.
     """
     lost = filters.lost_gpus(worker).keys()
-    for nomination in list(cluster.ledger.nominations):
-        if any(uuid in lost for place in nomination.places for uuid, _ in place.gpus):
-            cluster.drop_nomination(nomination)
+    cluster.drop_nominations_at(lambda place: any(uuid in lost for uuid, _ in place.gpus))
     for allocation in worker.allocations.values():
         if filters.is_on_lost_gpu(cluster.ledger, allocation):
             if allocation.backlog:
@@ -293,9 +291,7 @@ def _remove(cluster: ClusterState, worker: Worker) -> None:
 
 def _unlist(cluster: ClusterState, worker: Worker) -> None:
     """Take a worker out of the ledger, and drop the nominations that count on it."""
-    for nomination in list(cluster.ledger.nominations):
-        if any(place.worker is worker for place in nomination.places):
-            cluster.drop_nomination(nomination)
+    cluster.drop_nominations_at(lambda place: place.worker is worker)
     cluster.ledger.remove_worker(worker)
 
 

@@ -95,12 +95,9 @@ def _is_stopping(sent: Sent) -> bool:
 
 def is_answer_due(cluster: ClusterState, job: Job, spans: list[Span], *, stops_too: bool) -> bool:
     """Whether a connected worker has yet to give back a task or, with `stops_too`, to end a cancelled one."""
-    return any(
-        sent.assignment.allocation.worker.connected
-        and _awaited_action(sent)
-        and (sent.status.state is State.WAITING or (stops_too and sent.status.cancel_requested))
-        for sent in with_workers(cluster, job, spans)
-    )
+    reachable = (sent for sent in with_workers(cluster, job, spans) if sent.assignment.allocation.worker.connected)
+    asked = (sent.status for sent in reachable if _awaited_action(sent))
+    return any(status.state is State.WAITING or (stops_too and status.cancel_requested) for status in asked)
 
 
 def count_unchanged(requested: Iterable[Sent]) -> tuple[int, int]:

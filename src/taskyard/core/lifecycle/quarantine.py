@@ -20,12 +20,8 @@ def launched(cluster: ClusterState, job: Job, worker: Worker) -> None:
     """Note that the worker has launched a task of the job, which shows that the job can be launched."""
     if job.launch_failures.get(worker.name) != 0:
         job.launch_failures[worker.name] = 0
-        _quarantine_failing_workers(cluster, job)
-
-
-def has_launched(job: Job, worker: Worker) -> bool:
-    """Whether the worker has ever launched a task of the job."""
-    return job.launch_failures.get(worker.name) == 0
+        if len(job.launch_failures) > 1:
+            _quarantine_failing_workers(cluster, job)
 
 
 def failing_to_launch(job: Job) -> list[str]:

@@ -78,8 +78,7 @@ def task_config_for_retry(cluster: ClusterState, allocation: Allocation, index: 
     for names in ({*earlier, name}, {name}):
         if _other_workers(cluster, group, names):
             task_config = replace(group.task_config, failed_on=tuple(sorted(names)))
-            detour = _index_within_limit(job, task_config, _MOST_CONFIGS_FOR_RETRIES)
-            if detour is not None:
+            if (detour := _index_within_limit(job, task_config, _MOST_CONFIGS_FOR_RETRIES)) is not None:
                 return detour
     return group.number
 
@@ -103,7 +102,8 @@ def task_config_for_relaunch(cluster: ClusterState, allocation: Allocation, inde
         return None
     if len(names) >= _FEW_WORKERS:
         admits = cluster.candidates(replace(group.request, barred=())).admits
-        if not any(admits(each) or quarantine.has_launched(job, each) for each in others):
+        launchers = {name for name, failures in job.launch_failures.items() if not failures}
+        if not any(admits(each) or each.name in launchers for each in others):
             return None
     return _index_within_limit(job, replace(group.task_config, not_launched_on=tuple(sorted(names))), _MOST_CONFIGS)
 
@@ -115,13 +115,12 @@ def _bar_from_launching(cluster: ClusterState, job: Job, name: str) -> bool:
     """
     known = _track_of(job).cannot_launch
     may_start_over = not (job.kind.starts_together and job.config.rerun is Rerun.NEVER)
-    if name in known or len(known) >= _MOST_WORKERS or not may_start_over:
-        known.clear()
-        return False
+    may_try_another = may_start_over and name not in known and len(known) < _MOST_WORKERS
     names = {*known, name}
     jobs = [job, *(cluster.jobs[each] for each in job.kind.serves if not cluster.jobs[each].finished)]
     groups = (each.group(each.config.shown_config_index) for each in jobs)
-    if any(len(_other_workers(cluster, group, names)) < job.kind.tasks_at_once for group in groups):
+    leaves_enough = (len(_other_workers(cluster, group, names)) >= job.kind.tasks_at_once for group in groups)
+    if not (may_try_another and all(leaves_enough)):
         known.clear()
         return False
     for each in jobs:

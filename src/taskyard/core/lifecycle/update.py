@@ -24,9 +24,7 @@ from taskyard.model.wire import Key
 class JobUpdate:
     """An update of one job. Making it checks the request and may refuse it; `apply` then cannot fail."""
 
-    def __init__(
-        self, cluster: ClusterState, job: Job, spans: list[Span], request: api.Update, *, by_admin: bool
-    ) -> None:
+    def __init__(self, cluster: ClusterState, job: Job, spans: list[Span], request: api.Update, by_admin: bool) -> None:
         if request.max_running is not None and job.kind.starts_together:
             raise BadInput("the tasks of a --nodes job all run at once. Drop --max-running.")
         self._cluster, self._job, self._request = cluster, job, request

@@ -161,16 +161,14 @@ def busy_with_guaranteed_tasks(worker: Worker, request: ResourceRequest, setting
 
 def gpu_in_use(worker: Worker, request: ResourceRequest, settings: Settings) -> FilterReason | None:
     """Refuse a worker that lacks GPUs because programs outside Taskyard are using them."""
-    if request.gpu_count and gpus_used_outside(worker, settings) and _lacks_only_those(worker, request, settings):
-        return GPU_IN_USE
-    return None
+    has_any = request.gpu_count and gpus_used_outside(worker, settings)
+    return GPU_IN_USE if has_any and _lacks_only_those(worker, request, settings) else None
 
 
 def gpu_lost(worker: Worker, request: ResourceRequest, settings: Settings) -> FilterReason | None:
     """Refuse a worker that lacks GPUs because some have stopped answering."""
-    if request.gpu_count and lost_gpus(worker) and _lacks_only_those(worker, request, settings):
-        return GPU_LOST
-    return None
+    has_any = request.gpu_count and lost_gpus(worker)
+    return GPU_LOST if has_any and _lacks_only_those(worker, request, settings) else None
 
 
 def _lacks_only_those(worker: Worker, request: ResourceRequest, settings: Settings) -> bool:

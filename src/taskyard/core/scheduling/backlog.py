@@ -24,7 +24,7 @@ _SLACK = 2  # estimates jitter, so under `wait` a backlog is trimmed only once i
 
 def measure(cluster: ClusterState, worker: Worker) -> int:
     """Return the worker's backlog in the unit of `backlog.metric`: a number of attempts, or milliseconds of waiting."""
-    allocations = [allocation for allocation in worker.allocations.values() if allocation.backlog]
+    allocations = [each for each in worker.allocations.values() if each.attempts != each.slots]  # with a backlog
     if cluster.settings.backlog.metric == "length":
         return sum(allocation.backlog for allocation in allocations)
     return max((round(allocation.backlog * _cost(cluster, allocation)) for allocation in allocations), default=0)

@@ -8,7 +8,7 @@ an index, best first, and stops at the first without a veto. `why` calls `Decisi
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Protocol, cast
+from typing import Protocol
 
 from taskyard.core.lifecycle import lifetime
 from taskyard.core.policy import filters, queues
@@ -191,4 +191,4 @@ class Placer(Protocol):
 
 def placer_of(group: TaskGroup) -> Placer:
     """Return the kind of the group's job, as a `Placer`."""
-    return cast("Placer", group.job.kind)
+    return group.job.kind  # type: ignore[return-value]  # `cast` would be a call for each placement

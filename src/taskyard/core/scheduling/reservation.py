@@ -268,8 +268,7 @@ def _is_open(cluster: ClusterState, claim: Claim, request: ResourceRequest, slot
 
     An idle replica is retired when its resources are needed, so a replica stays only as long as the call that it runs.
     """
-    age_limit = _age_limit(cluster, claim.group)
-    if age_limit is None:
+    if (age_limit := _age_limit(cluster, claim.group)) is None:
         age_limit = cluster.last_assignment
     older = (slot for slot in slots if slot.key[0] <= age_limit)
     endless = [slot for slot in older if slot.basis != "limit" and not slot.allocation.job.kind.is_long_running]

@@ -12,7 +12,7 @@ from taskyard.core.policy.run_times import RunTimes
 from taskyard.core.state import components
 from taskyard.core.state.fair_share import Shares
 from taskyard.core.state.job import Job, TaskGroup
-from taskyard.core.state.ledger import Allocation, Ledger, Nomination, Worker
+from taskyard.core.state.ledger import Allocation, Ledger, Nomination, Place, Worker
 from taskyard.core.state.timers import Timers
 from taskyard.model import wire
 from taskyard.model.addressing.spans import Span
@@ -129,6 +129,11 @@ class ClusterState:
         del self.ledger.nominations[nomination]
         self.ledger.charge_nomination(nomination, -1)
         self.requeue(nomination.group.job)
+
+    def drop_nominations_at(self, is_gone: Callable[[Place], bool]) -> None:
+        """Drop each nomination that counts on a place which passes this test."""
+        for nomination in [each for each in self.ledger.nominations if any(map(is_gone, each.places))]:
+            self.drop_nomination(nomination)
 
     def wake_at(self, timer: Hashable, at: float) -> None:
         """Have a scheduling cycle run at this time, unless this timer is already set."""
