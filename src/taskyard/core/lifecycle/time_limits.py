@@ -18,7 +18,7 @@ def of_attempt(allocation: Allocation, key: Key) -> float | None:
 
 
 def send(cluster: ClusterState, allocation: Allocation, key: Key) -> None:
-    """Tell the worker the attempt's limit, and have the forecasts for that worker made again."""
+    """Tell the worker the attempt's time limit, and mark the worker as changed, since limits decide backfill."""
     cluster.send(allocation.worker, SetTimeLimit(key, of_attempt(allocation, key)))
     if not allocation.worker.connected:
         allocation.worker.unsent_limits.add(key)

@@ -1,8 +1,8 @@
 """The filters, which say whether a worker can take a resource request. They both place tasks and answer `why`.
 
 A filter returns a `FilterReason` to refuse the worker, or None to let it pass. The tuple that lists it says what can
-change its answer: for `SUITABILITY` only a change of the ledger's roster, and for `PRESSURE` and `CAPACITY` also a
-grant, a release or a report.
+change its answer: for `SUITABILITY` only a change to the worker itself (`Ledger.reconsider`) or to the settings, and
+for `PRESSURE` and `CAPACITY` also a task that starts or ends, or a report of load.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence

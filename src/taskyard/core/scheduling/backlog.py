@@ -31,7 +31,7 @@ def measure(cluster: ClusterState, worker: Worker) -> int:
 
 
 def _cost(cluster: ClusterState, allocation: Allocation) -> float:
-    """Return what one more attempt in this allocation adds to the metric."""
+    """Return what one more attempt adds to this allocation's backlog: 1 under `length`, or else milliseconds."""
     if cluster.settings.backlog.metric == "length":
         return 1
     # When nothing has ended for a while, the tasks in hand are longer than the estimate said.

@@ -54,7 +54,7 @@ def _restore_allocation(cluster: ClusterState, record: AllocationRecord) -> None
 
 
 def advance(cluster: ClusterState, now: float) -> None:
-    """Begin a step: drop the jobs that have closed, set the clock, and run the timers that are due.
+    """Begin a turn: drop the jobs that have closed, set the clock, and run the timers that are due.
 
     The effects of the last step must be on disk.
     """

@@ -55,7 +55,7 @@ class JobCounts:
         return sum(count for key, count in self.tasks.items() if key[2] is state)
 
     def candidates(self, state: State | None, queue: str | None, most: int) -> list[int] | None:
-        """Return ids that include all unfinished jobs in that state and queue, or None if that takes over `most`."""
+        """Return a superset of the unfinished jobs in that state and queue, or None if no index has at most `most`."""
         sets = [self._by_state[state]] if state else []
         if queue is not None:
             sets.append(self._by_queue.get(queue, set()))
