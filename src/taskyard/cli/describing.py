@@ -29,10 +29,8 @@ def report_failures(client: Client, job: int) -> None:
         notify(f"job {job} {view.state}, and has been pruned")
         return
     tasks = [task for task in view.tasks if task.attempts and task.state is not State.CANCELLED]
-    lines = [
-        f"job {job}: {describe_counts(view.counts)}",
-        *(f"  {task_title(job, t)}" for t in tasks[:_FAILURES_NAMED]),
-    ]
+    lines = [f"job {job}: {describe_counts(view.counts)}"]
+    lines += [f"  {task_title(job, task)}" for task in tasks[:_FAILURES_NAMED]]
     if view.internal_error:
         lines.append(f"  {view.internal_error}")
     if tasks:

@@ -1,6 +1,7 @@
 """Options that several commands share."""
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any, TypeVar
 
 import click
@@ -17,10 +18,16 @@ many_ids = click.argument("ids", nargs=-1, required=True, shell_complete=job_ids
 
 
 class Option(click.Option):
-    """An option that `--help` lists under the heading `section`."""
+    """An option that `--help` lists under the heading `section`.
 
-    def __init__(self, *declarations: str, section: str, **settings: Any) -> None:
-        super().__init__(declarations, **settings)
+    `usage` gives its spellings and the name of its value, as in `--max-running, -j N`. The command receives it as the
+    argument `name`, which by default follows from the long spelling.
+    """
+
+    def __init__(self, section: str, usage: str, help: str, *, name: str | None = None, **settings: Any) -> None:
+        spellings, _, metavar = usage.replace(", ", ",").partition(" ")
+        declarations = spellings.split(",") + ([name] if name else [])
+        super().__init__(declarations, help=help, **{"metavar": metavar or None, **settings})
         self.section = section
 
 
@@ -100,64 +107,37 @@ WHOM: dict[str, Any] = {
     "metavar": "WHOM",
     "help": "Which processes get the signal: all (the default), first, or marked (those with TASKYARD_MARKED set).",
 }
-_PLACES: dict[str, Any] = {"multiple": True, "callback": _listed, "section": "Advanced"}
+_PLACES: dict[str, Any] = {"multiple": True, "callback": _listed}
 _WORKERS: dict[str, Any] = {"multiple": True, "callback": _listed, "metavar": "WORKER", "shell_complete": worker_names}
+
+# Each of these makes an option under one heading of `--help`.
+each = partial(Option, "What each task gets")
+where = partial(Option, "When and where it runs")
+advanced = partial(Option, "Advanced")
 
 
 def request_options() -> list[click.Parameter]:
     """Return the options for resources and placement, which `run`, `submit` and `update` share."""
-    each, where = "What each task gets", "When and where it runs"
     return [
-        Option(
-            "--cpus",
-            section=each,
-            type=NUMBER,
-            metavar="N",
-            help="Number of CPUs; 1 by default. Fractions such as 0.5 are allowed.",
+        each("--cpus N", "Number of CPUs; 1 by default. Fractions such as 0.5 are allowed.", type=NUMBER),
+        each("--mem SIZE", "Memory limit, such as 4G. A task that uses more is stopped."),
+        each("--gpus N", "Number of GPUs, or a fraction of one, such as 0.25.", type=NUMBER),
+        each(
+            "--gpu-mem SIZE",
+            "GPU memory to allocate on one GPU. With --gpus, the least memory that each GPU must have.",
         ),
-        Option(
-            "--mem", section=each, metavar="SIZE", help="Memory limit, such as 4G. A task that uses more is stopped."
+        each(
+            "--resource", "Allocate N of a named resource, such as licence=1. Repeatable.", name="resources", **AMOUNTS
         ),
-        Option(
-            "--gpus", section=each, type=NUMBER, metavar="N", help="Number of GPUs, or a fraction of one, such as 0.25."
+        each(
+            "--time DURATION", "Time limit, such as 2h. The task then gets TERM, and KILL after the kill_grace setting."
         ),
-        Option(
-            "--gpu-mem",
-            section=each,
-            metavar="SIZE",
-            help="GPU memory to allocate on one GPU. With --gpus, the least memory that each GPU must have.",
-        ),
-        Option(
-            "--resource",
-            "resources",
-            section=each,
-            help="Allocate N of a named resource, such as licence=1. Repeatable.",
-            **AMOUNTS,
-        ),
-        Option(
-            "--time",
-            section=each,
-            metavar="DURATION",
-            help="Time limit, such as 2h. The task then gets TERM, and KILL after the kill_grace setting.",
-        ),
-        Option(
-            "--priority",
-            section=where,
-            metavar="P",
-            help="Priority: low (-100), normal (0), high (100) or any integer.",
-        ),
-        Option("--queue", section=where, metavar="NAME", shell_complete=queue_names, help="The queue to submit to."),
-        Option(
-            "--max-running",
-            "-j",
-            section=where,
-            type=int,
-            metavar="N",
-            help="Run at most N of the job's tasks at once.",
-        ),
-        Option("--label", "labels", section=where, help="Run only on workers with this label. Repeatable.", **PAIRS),
-        Option("--on", section=where, help="Run only on this worker. Repeatable.", **_WORKERS),
-        Option("--avoid", section=where, help="Do not run on this worker. Repeatable.", **_WORKERS),
-        Option("--prefer-host", metavar="HOST", help="Prefer this host, and then its rack. Repeatable.", **_PLACES),
-        Option("--prefer-rack", metavar="RACK", help="Prefer workers in this rack. Repeatable.", **_PLACES),
+        where("--priority P", "Priority: low (-100), normal (0), high (100) or any integer."),
+        where("--queue NAME", "The queue to submit to.", shell_complete=queue_names),
+        where("--max-running, -j N", "Run at most N of the job's tasks at once.", type=int),
+        where("--label", "Run only on workers with this label. Repeatable.", name="labels", **PAIRS),
+        where("--on", "Run only on this worker. Repeatable.", **_WORKERS),
+        where("--avoid", "Do not run on this worker. Repeatable.", **_WORKERS),
+        advanced("--prefer-host HOST", "Prefer this host, and then its rack. Repeatable.", **_PLACES),
+        advanced("--prefer-rack RACK", "Prefer workers in this rack. Repeatable.", **_PLACES),
     ]

@@ -119,13 +119,7 @@ class BaseClient:
         return list(found.values())
 
     def show(
-        self,
-        id: Id,
-        *,
-        state: str | None = None,
-        failed: bool = False,
-        env: bool = False,
-        tasks: int | None = 1000,
+        self, id: Id, *, state: str | None = None, failed: bool = False, env: bool = False, tasks: int | None = 1000
     ) -> api.JobView:
         """Return a job with its tasks and their attempts.
 

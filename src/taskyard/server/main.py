@@ -224,9 +224,8 @@ async def _serve_term(process: Process, store: Store, roster: Roster | None, tcp
         asyncio.create_task(_every(600.0, partial(loop.between_turns, partial(values.delete_orphans, store)))),
     ]
     if tcp and own_certificate:
-        background.append(
-            asyncio.create_task(tls_listener.serve_tls(http, tcp, certificate.context_for(own_certificate)))
-        )
+        tls_context = certificate.context_for(own_certificate)
+        background.append(asyncio.create_task(tls_listener.serve_tls(http, tcp, tls_context)))
         log.info("listening on %s, with the certificate %s", tcp.bound, own_certificate.fingerprint)
     if roster:
         background.append(asyncio.create_task(_every(0.5, partial(roster.tend, loop, http))))

@@ -100,9 +100,8 @@ def _serve(ended: threading.Event) -> None:
                         running[step] = subprocess.Popen(
                             [sys.argv[0]], stdin=subprocess.PIPE, stdout=out, stderr=err, process_group=0
                         )
-                    threading.Thread(
-                        target=_feed, args=(running[step], step, _read_and_delete(name)), daemon=True
-                    ).start()
+                    arguments = running[step], step, _read_and_delete(name)
+                    threading.Thread(target=_feed, args=arguments, daemon=True).start()
                 case [step, "signal", number] if step in running:
                     with suppress(ProcessLookupError, PermissionError):
                         os.killpg(running[step].pid, int(number))

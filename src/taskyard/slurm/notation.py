@@ -179,9 +179,8 @@ def host_list(names: Iterable[str]) -> str:
             parts += [stem + number for number in numbers]
         else:
             spans = array_text(joined(range(int(number), int(number) + 1) for number in numbers))
-            parts.append(
-                f"{stem}[{','.join('-'.join(n.zfill(width) for n in s.split('-')) for s in spans.split(','))}]"
-            )
+            padded = ("-".join(number.zfill(width) for number in span.split("-")) for span in spans.split(","))
+            parts.append(f"{stem}[{','.join(padded)}]")
     return ",".join(parts)
 
 

@@ -118,7 +118,6 @@ def _dependencies(client: Client, text: str, name: str) -> dict[str, list[str]]:
                 f"--dependency: {quoted(part)} is not known. Give {', '.join(DEPENDENCY_KINDS)} and :ID; or singleton."
             )
         with about("--dependency"):
-            found.setdefault(DEPENDENCY_KINDS[kind], []).extend(
-                task for each in ids for task in notation.selectors(each)
-            )
+            tasks = [task for each in ids for task in notation.selectors(each)]
+            found.setdefault(DEPENDENCY_KINDS[kind], []).extend(tasks)
     return found

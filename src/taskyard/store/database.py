@@ -177,10 +177,8 @@ def fact(db: Connection, name: str, kind: type[T]) -> T | None:
 
 def set_fact(db: Connection, name: str, record: object) -> None:
     """Write a value to `facts`, the table of named JSON values."""
-    db.execute(
-        "INSERT INTO facts VALUES (?, ?) ON CONFLICT (name) DO UPDATE SET record = excluded.record",
-        (name, to_json(record)),
-    )
+    upsert = "INSERT INTO facts VALUES (?, ?) ON CONFLICT (name) DO UPDATE SET record = excluded.record"
+    db.execute(upsert, (name, to_json(record)))
 
 
 def sync_path(path: Path) -> None:

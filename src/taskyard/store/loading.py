@@ -4,19 +4,10 @@ import time
 
 from msgspec import json
 
+from taskyard.model import records
 from taskyard.model.configuration.members import Member
 from taskyard.model.configuration.settings import Value
-from taskyard.model.records import (
-    AllocationRecord,
-    Counters,
-    Dependency,
-    JobConfig,
-    JobRecord,
-    LearnedStats,
-    RecentUse,
-    Snapshot,
-    WorkerRecord,
-)
+from taskyard.model.records import Counters, Dependency, JobConfig, JobRecord, LearnedStats, RecentUse, Snapshot
 from taskyard.model.task_status import DependencyState
 from taskyard.store import task_rows
 from taskyard.store.database import Connection, fact
@@ -28,17 +19,20 @@ def snapshot(db: Connection) -> Snapshot:
     now = time.time()
     return Snapshot(
         jobs=_open_jobs(db),
-        allocations=[
-            json.decode(row, type=AllocationRecord) for (row,) in db.execute("SELECT record FROM lanes ORDER BY id")
-        ],
-        workers=[json.decode(row, type=WorkerRecord) for (row,) in db.execute("SELECT record FROM workers ORDER BY 1")],
-        members=[json.decode(row, type=Member) for (row,) in db.execute("SELECT record FROM members ORDER BY name")],
+        allocations=[json.decode(row, type=records.AllocationRecord) for row in _records(db, "lanes", "id")],
+        workers=[json.decode(row, type=records.WorkerRecord) for row in _records(db, "workers", "1")],
+        members=[json.decode(row, type=Member) for row in _records(db, "members", "name")],
         settings=fact(db, "settings", dict[str, Value]) or {},
         counters=fact(db, "counters", Counters) or Counters(),
         recent_use=fact(db, "recent use", list[RecentUse]) or [],
         learned_stats=fact(db, "lessons", LearnedStats) or LearnedStats(),
         waited_seconds={job: now - submitted_at for job, submitted_at in unstarted},
     )
+
+
+def _records(db: Connection, table: str, order: str) -> list[str]:
+    """Read the JSON records of a table, sorted by the column `order`."""
+    return [record for (record,) in db.execute(f"SELECT record FROM {table} ORDER BY {order}")]
 
 
 def _open_jobs(db: Connection) -> list[JobRecord]:

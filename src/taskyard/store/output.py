@@ -119,10 +119,8 @@ def _invalidate_lost_chunks(db: Connection, job: int, epoch: int, file_bytes: in
         "SELECT epoch, file_offset + length FROM chunks WHERE job = ? ORDER BY id DESC LIMIT 1", (job,)
     ).fetchone()
     if last and last[0] == epoch and last[1] > file_bytes:
-        db.execute(
-            "UPDATE chunks SET file_offset = ? WHERE job = ? AND epoch = ? AND file_offset + length > ?",
-            (_NOWHERE, job, epoch, file_bytes),
-        )
+        disown = "UPDATE chunks SET file_offset = ? WHERE job = ? AND epoch = ? AND file_offset + length > ?"
+        db.execute(disown, (_NOWHERE, job, epoch, file_bytes))
 
 
 def _stream_length(db: Connection, job: int, key: Key, stream: int) -> int:

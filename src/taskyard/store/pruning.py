@@ -80,9 +80,7 @@ def _delete_rows(db: Connection, job: int, budget: float) -> float:
     (digest,) = db.execute("SELECT environment FROM commands WHERE job = ?", (job,)).fetchone()
     db.execute("DELETE FROM commands WHERE job = ?", (job,))
     db.execute("DELETE FROM plans WHERE job = ?", (job,))
-    db.execute(
-        "DELETE FROM environments WHERE digest = ?1 AND NOT EXISTS (SELECT 1 FROM commands WHERE environment = ?1)",
-        (digest,),
-    )
+    is_unused = "NOT EXISTS (SELECT 1 FROM commands WHERE environment = ?1)"
+    db.execute(f"DELETE FROM environments WHERE digest = ?1 AND {is_unused}", (digest,))
     db.execute("UPDATE jobs SET pruned = 2 WHERE id = ?", (job,))
     return budget - 4

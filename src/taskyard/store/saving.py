@@ -90,10 +90,8 @@ def _write(db: Connection, appender: output.Appender, batch: Batch, wall_time: f
             if record is None:
                 db.execute(f"DELETE FROM {table} WHERE {key} = ?", (name,))
             else:
-                db.execute(
-                    f"INSERT INTO {table} VALUES (?, ?) ON CONFLICT ({key}) DO UPDATE SET record = excluded.record",
-                    (name, to_json(record)),
-                )
+                upsert = f"INSERT INTO {table} VALUES (?, ?) ON CONFLICT ({key}) DO UPDATE SET record = excluded.record"
+                db.execute(upsert, (name, to_json(record)))
     facts = {
         "settings": changes.settings,
         "counters": changes.counters,
@@ -171,11 +169,8 @@ def _save_attempts(db: Connection, changes: Changes, wall_time: float) -> None:
         " cpu_seconds = excluded.cpu_seconds, peak_mem_bytes = excluded.peak_mem_bytes, count = excluded.count",
         [_attempt_row(attempt, wall_time) for attempt in changes.attempts],
     )
-    _for_each(
-        db,
-        "DELETE FROM attempts WHERE job = ? AND assignment = ? AND position = ?",
-        [(job, *key) for job, key in changes.unstarted],
-    )
+    unstarted = [(job, *key) for job, key in changes.unstarted]
+    _for_each(db, "DELETE FROM attempts WHERE job = ? AND assignment = ? AND position = ?", unstarted)
     for attempt in changes.attempts:
         if attempt.end and attempt.end.count > 1:  # they may each have been recorded as lost
             assignment, position = attempt.key

@@ -5,19 +5,9 @@ from typing import Any, cast
 
 import msgspec
 
+from taskyard.model import task_status
 from taskyard.model.states import YET_TO_RUN, State
-from taskyard.model.task_status import (
-    Action,
-    Assigned,
-    CancelledWithGang,
-    DependencyState,
-    FinalState,
-    Finished,
-    InDoubt,
-    Queued,
-    Running,
-    TaskStatus,
-)
+from taskyard.model.task_status import Action, CancelledWithGang, DependencyState, FinalState, Finished, TaskStatus
 
 _ACTIONS: dict[tuple[bool, bool, bool], Any] = {action.value: action for action in Action}
 
@@ -76,13 +66,13 @@ def decode(text: str) -> TaskStatus:
     common = row.task_config_index, row.attempts, row.failures, row.deaths, row.assignment
     flags = row.held, row.cancel_unstarted, row.requeue
     if row.state is State.RUNNING:
-        return Running(*common, row.cancel, _ACTIONS[flags])
+        return task_status.Running(*common, row.cancel, _ACTIONS[flags])
     if row.is_with_worker:
-        return Assigned(*common, row.cancel, _ACTIONS[flags])
+        return task_status.Assigned(*common, row.cancel, _ACTIONS[flags])
     if row.state in YET_TO_RUN:
-        return Queued(*common, row.held, row.gate, row.backing_off, skipped=row.state is State.SKIPPED)
+        return task_status.Queued(*common, row.held, row.gate, row.backing_off, skipped=row.state is State.SKIPPED)
     if row.state is State.CANCELLED and row.with_peers and not row.cancel:
         return CancelledWithGang(*common, row.held, row.gate)
     if row.assignment:
-        return InDoubt(*common, row.state is State.CANCELLED, _ACTIONS[flags])
+        return task_status.InDoubt(*common, row.state is State.CANCELLED, _ACTIONS[flags])
     return Finished(row.task_config_index, row.attempts, state=cast(FinalState, row.state), gate=row.gate)

@@ -61,19 +61,13 @@ def save(db: Connection, changes: ValueChanges, core: Changes) -> list[str]:
     for job, name in changes.lasting:
         _hold(db, job, _LASTING, [name])
     for each in core.outcomes:
-        result = (
-            each.job,
-            each.start,
-            each.stop - each.start,
-            each.state.value,
-            each.detail,
-            msgpack.encode(each.values),
-        )
+        count = each.stop - each.start
+        result = each.job, each.start, count, each.state.value, each.detail, msgpack.encode(each.values)
         result_id = db.insert(
             "INSERT INTO results (job, start, count, state, detail, value) VALUES (?, ?, ?, ?, ?, ?)", result
         )
         _hold(db, each.job, -result_id - 1, each.blobs)
-        saved = Results(result_id, each.start, each.stop - each.start, each.state, each.detail, each.values)
+        saved = Results(result_id, each.start, count, each.state, each.detail, each.values)
         changes.results.setdefault(each.job, []).append(saved)
     released = [name for job, up_to in changes.delivered.items() for name in _free_delivered(db, job, up_to)]
     released += [name for job in core.jobs if job.discard_values for name in discard(db, job.id)]
@@ -175,9 +169,8 @@ def calls_at(db: Connection, job: int, spans: list[Span]) -> tuple[list[bytes], 
 
 def lasting(db: Connection, job: int) -> list[str]:
     """Return the names of the blobs that a job keeps to its end."""
-    return [
-        name for (name,) in db.execute("SELECT name FROM blob_holders WHERE job = ? AND holder = ?", (job, _LASTING))
-    ]
+    rows = db.execute("SELECT name FROM blob_holders WHERE job = ? AND holder = ?", (job, _LASTING))
+    return [name for (name,) in rows]
 
 
 def results_after(db: Connection, job: int, after: int) -> list[Results]:

@@ -41,9 +41,8 @@ class Runner:
         self._folder, self._name = folder, name  # its account's folder, and its own key as text
         self._spool = os.path.join(folder, "spool")
         # A descriptor of the file to which it appends each result.
-        self._results = os.open(
-            os.path.join(self._spool, f"{name}.results"), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600
-        )
+        results_path = os.path.join(self._spool, f"{name}.results")
+        self._results = os.open(results_path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
         self._heir = Heir()  # applies the submitter's setup
         self._latest_global = b""  # the blob of the last function of the kind GLOBAL
         self._setup = b""  # of the present job

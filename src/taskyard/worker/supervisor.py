@@ -73,9 +73,8 @@ class Supervisor:
                 return DONE
             if status in (DONE, BAD_INPUT, REFUSED, RELOAD):
                 return status
-            if not (
-                os.path.isdir(self._options.spool) and is_still_at(self._work_lock, self._options.file("work.lock"))
-            ):
+            lock_path = self._options.file("work.lock")
+            if not (os.path.isdir(self._options.spool) and is_still_at(self._work_lock, lock_path)):
                 raise TaskyardError(f"this worker's folder {self._options.file()} was deleted. Start it again.")
             say(f"the agent died (status {status}); starting another")
             self._wait(None, 1000 if time.monotonic() - began < 1 else 0)
@@ -90,12 +89,8 @@ class Supervisor:
                 command = [*python_command("taskyard.worker.agent", self._options), str(theirs.fileno()), str(PROTOCOL)]
                 # Blocked until it can handle them.
                 signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1])
-                agent = subprocess.Popen(
-                    command,
-                    stdin=subprocess.DEVNULL,
-                    pass_fds=[theirs.fileno(), self._work_lock],
-                    start_new_session=True,
-                )
+                inherited = [theirs.fileno(), self._work_lock]
+                agent = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=inherited, start_new_session=True)
                 signal.pthread_sigmask(signal.SIG_SETMASK, [])
             self._agent = agent.pid
             agent.returncode = 0  # `_wait` reaps it, so Popen must not try to

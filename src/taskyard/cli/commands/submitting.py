@@ -1,13 +1,25 @@
 """The commands `run` and `submit`."""
 
 import os
+from functools import partial
 from typing import Any
 
 import click
 
 from taskyard.cli.commands.completion import file_names, job_ids
 from taskyard.cli.items import itemfiles, mistakes
-from taskyard.cli.options import ONCE, PAIRS, WHOM, Option, Sectioned, json_option, request_options
+from taskyard.cli.options import (
+    ONCE,
+    PAIRS,
+    WHOM,
+    Option,
+    Sectioned,
+    advanced,
+    each,
+    json_option,
+    request_options,
+    where,
+)
 from taskyard.cli.terminal import notify, print_json, say
 from taskyard.client import Client, Job
 from taskyard.client.specs import job_spec
@@ -16,7 +28,7 @@ from taskyard.model.errors import BadInput
 from taskyard.model.text import printable
 
 _FILE = click.Path(allow_dash=True, readable=False)
-_PLACEHOLDERS = """\b
+_EPILOG = """\b
 With --array or --each, these stand for each task's own value:
   {}  the index or line      {.}  without its extension
   {/} without its folder     {/.} without either     {index}  the index
@@ -25,196 +37,81 @@ With --array or --each, these stand for each task's own value:
 
 def _options() -> list[click.Parameter]:
     """Return the options that `run` and `submit` share."""
-    what, order, failing, how = "What to run", "When and where it runs", "After a failure", "Environment and output"
-    each = "What each task gets"
-    ids: dict[str, Any] = {"section": order, "metavar": "IDS", "multiple": True, "shell_complete": job_ids}
-    counts: dict[str, Any] = {"section": "Advanced", "type": int}
+    what = partial(Option, "What to run")
+    failing = partial(Option, "After a failure")
+    how = partial(Option, "Environment and output")
+    ids: dict[str, Any] = {"metavar": "IDS", "multiple": True, "shell_complete": job_ids}
     return [
-        Option("--shell", section=what, metavar="STRING", help="Run STRING with bash -c, in place of COMMAND.", **ONCE),
-        Option(
-            "--script",
-            section=what,
+        what("--shell STRING", "Run STRING with bash -c, in place of COMMAND.", **ONCE),
+        what("--script FILE", "Run a copy of FILE as it is now; COMMAND is its arguments.", type=_FILE, **ONCE),
+        what("--array RANGE", "Run one task for each index: 1-1000, 0-98:2 or 1,5,9.", **ONCE),
+        what("--each FILE", "Run one task for each line of FILE; - is stdin.", type=_FILE, **ONCE),
+        what("--null, -0", "Split the input of --each at NUL bytes, as from find -print0.", is_flag=True),
+        what(
+            "--table FILE",
+            "Run one task for each row of a CSV file. {lr} in the command is the row's value in column lr.",
             type=_FILE,
-            metavar="FILE",
-            help="Run a copy of FILE as it is now; COMMAND is its arguments.",
             **ONCE,
         ),
-        Option(
-            "--array",
-            section=what,
-            metavar="RANGE",
-            help="Run one task for each index: 1-1000, 0-98:2 or 1,5,9.",
-            **ONCE,
+        what("--commands FILE", "Run each line of FILE as a shell command.", type=_FILE, **ONCE),
+        what(
+            "--encoding NAME",
+            "The encoding of the --each, --table or --commands file, such as cp1252; raw keeps its bytes.",
         ),
-        Option(
-            "--each",
-            section=what,
-            type=_FILE,
-            metavar="FILE",
-            help="Run one task for each line of FILE; - is stdin.",
-            **ONCE,
-        ),
-        Option(
-            "--null",
-            "-0",
-            section=what,
-            is_flag=True,
-            help="Split the input of --each at NUL bytes, as from find -print0.",
-        ),
-        Option(
-            "--table",
-            section=what,
-            type=_FILE,
-            metavar="FILE",
-            help="Run one task for each row of a CSV file. {lr} in the command is the row's value in column lr.",
-            **ONCE,
-        ),
-        Option(
-            "--commands",
-            section=what,
-            type=_FILE,
-            metavar="FILE",
-            help="Run each line of FILE as a shell command.",
-            **ONCE,
-        ),
-        Option(
-            "--encoding",
-            section=what,
-            metavar="NAME",
-            help="The encoding of the --each, --table or --commands file, such as cp1252; raw keeps its bytes.",
-        ),
-        Option(
+        what(
             "--unchecked-table",
-            section=what,
+            "Accept --table rows that look like a total or a row of units, or that have a decimal comma.",
             is_flag=True,
-            help="Accept --table rows that look like a total or a row of units, or that have a decimal comma.",
         ),
-        Option("--placeholder", section=what, metavar="TEXT", help="Use TEXT as the placeholder instead of {}."),
-        Option(
-            "--verbatim",
-            section=what,
-            is_flag=True,
-            help="Pass the command on as it is, without filling in placeholders.",
-        ),
-        Option("--name", section=what, metavar="NAME", help="The job's name; by default the program's."),
-        Option("--dry-run", section=what, is_flag=True, help="Print the commands, and submit nothing."),
+        what("--placeholder TEXT", "Use TEXT as the placeholder instead of {}."),
+        what("--verbatim", "Pass the command on as it is, without filling in placeholders.", is_flag=True),
+        what("--name NAME", "The job's name; by default the program's."),
+        what("--dry-run", "Print the commands, and submit nothing.", is_flag=True),
         *request_options(),
-        Option("--after", help="Start after these jobs succeed. If they do not, skip this job.", **ids),
-        Option("--after-any", help="Start after these jobs end, whether or not they succeed.", **ids),
-        Option(
-            "--after-fail", help="Start after these jobs end without success. If they succeed, skip this job.", **ids
-        ),
-        Option("--after-start", help="Start after these jobs have started.", **ids),
-        Option(
-            "--after-each",
-            section=order,
-            metavar="ID",
-            help="Start each task after the task with the same index in job ID succeeds.",
-            **ONCE,
-        ),
-        Option(
-            "--preemptible",
-            section=order,
-            is_flag=True,
-            help="Run on any idle resources, but be evicted when other jobs need them.",
-        ),
-        Option("--hold", section=order, is_flag=True, help="Hold the job until `taskyard release`."),
-        Option(
-            "--retries",
-            section=failing,
-            type=int,
-            metavar="N",
-            help="Retry a failed task up to N times, with a pause before each.",
-        ),
-        Option(
-            "--max-fails",
-            section=failing,
-            type=int,
-            metavar="N",
-            help="Skip the remaining tasks once N tasks have failed.",
-        ),
-        Option(
-            "--rerun",
-            section=failing,
+        where("--after", "Start after these jobs succeed. If they do not, skip this job.", **ids),
+        where("--after-any", "Start after these jobs end, whether or not they succeed.", **ids),
+        where("--after-fail", "Start after these jobs end without success. If they succeed, skip this job.", **ids),
+        where("--after-start", "Start after these jobs have started.", **ids),
+        where("--after-each ID", "Start each task after the task with the same index in job ID succeeds.", **ONCE),
+        where("--preemptible", "Run on any idle resources, but be evicted when other jobs need them.", is_flag=True),
+        where("--hold", "Hold the job until `taskyard release`.", is_flag=True),
+        failing("--retries N", "Retry a failed task up to N times, with a pause before each.", type=int),
+        failing("--max-fails N", "Skip the remaining tasks once N tasks have failed.", type=int),
+        failing(
+            "--rerun WHEN",
+            "Whether to rerun a task whose worker is lost: never, if-dead (the default) or always.",
             type=click.Choice(["never", "if-dead", "always"]),
-            metavar="WHEN",
-            help="Whether to rerun a task whose worker is lost: never, if-dead (the default) or always.",
         ),
-        Option(
-            "--cwd",
-            section=how,
-            type=click.Path(readable=False),
-            metavar="DIR",
-            help="The working directory; the current one by default.",
-        ),
-        Option(
-            "--env",
-            section=how,
-            help="Set an environment variable. The others are inherited from this shell. Repeatable.",
-            **PAIRS,
-        ),
-        Option(
-            "--unset-env", section=how, multiple=True, metavar="K", help="Do not inherit this variable. Repeatable."
-        ),
-        Option("--clean-env", section=how, is_flag=True, help="Do not inherit any environment variables."),
-        Option(
-            "--output",
-            section=how,
-            metavar="PATH",
+        how("--cwd DIR", "The working directory; the current one by default.", type=click.Path(readable=False)),
+        how("--env", "Set an environment variable. The others are inherited from this shell. Repeatable.", **PAIRS),
+        how("--unset-env K", "Do not inherit this variable. Repeatable.", multiple=True),
+        how("--clean-env", "Do not inherit any environment variables.", is_flag=True),
+        how(
+            "--output PATH",
+            "Append all output to this file, with {job} and {index} filled in; none discards it.",
             shell_complete=file_names,
-            help="Append all output to this file, with {job} and {index} filled in; none discards it.",
         ),
-        Option(
-            "--error",
-            section=how,
-            metavar="PATH",
-            shell_complete=file_names,
-            help="Like --output, but for stderr only.",
-        ),
-        Option(
+        how("--error PATH", "Like --output, but for stderr only.", shell_complete=file_names),
+        how(
             "--truncate",
-            section=how,
+            "Empty the --output and --error files before each attempt, or only once if tasks share them.",
             is_flag=True,
-            help="Empty the --output and --error files before each attempt, or only once if tasks share them.",
         ),
-        Option(
-            "--task-env", section=how, help="Set a variable, with {job} and {index} filled in. Repeatable.", **PAIRS
-        ),
-        Option(
-            "--signal",
-            section=each,
-            metavar="SIG@DURATION",
-            help="Send SIG this long before the time limit, as in USR1@90s.",
-        ),
-        Option("--signal-to", section=each, **WHOM),
-        Option(
-            "--nodes",
-            help="Run N tasks on N different workers, and start them all at the same time.",
-            metavar="N",
-            **counts,
-        ),
-        Option(
-            "--total-cpus", help="Divide R CPUs among the tasks of --parts, as CPUs become free.", metavar="R", **counts
-        ),
-        Option("--parts", help="The number of tasks that share --total-cpus.", metavar="E", **counts),
-        Option(
-            "--key",
-            section="Advanced",
-            metavar="TEXT",
-            help="Submit only once: if a job with this key exists, return that job.",
-        ),
+        how("--task-env", "Set a variable, with {job} and {index} filled in. Repeatable.", **PAIRS),
+        each("--signal SIG@DURATION", "Send SIG this long before the time limit, as in USR1@90s."),
+        each("--signal-to", **WHOM),
+        advanced("--nodes N", "Run N tasks on N different workers, and start them all at the same time.", type=int),
+        advanced("--total-cpus R", "Divide R CPUs among the tasks of --parts, as CPUs become free.", type=int),
+        advanced("--parts E", "The number of tasks that share --total-cpus.", type=int),
+        advanced("--key TEXT", "Submit only once: if a job with this key exists, return that job."),
         click.Argument(["command"], nargs=-1, metavar="-- COMMAND...", shell_complete=file_names),
     ]
 
 
-_COMMAND: dict[str, Any] = {
-    "cls": Sectioned,
-    "context_settings": {"allow_interspersed_args": False},
-    "epilog": _PLACEHOLDERS,
-}
+_command = partial(click.command, cls=Sectioned, context_settings={"allow_interspersed_args": False}, epilog=_EPILOG)
 
 
-@click.command(params=_options(), **_COMMAND)
+@_command(params=_options())
 @click.option(
     "-k", "--keep-order", is_flag=True, help="Print the tasks' output in index order, instead of as they finish."
 )
@@ -243,7 +140,7 @@ def run(keep_order: bool, pty: bool, dry_run: bool, **options: Any) -> int:
     return following.submit_and_follow(spec, _submit, keep_order=keep_order)
 
 
-@click.command(params=_options(), **_COMMAND)
+@_command(params=_options())
 @json_option
 def submit(as_json: bool, dry_run: bool, **options: Any) -> int:
     """Queue a command and print the job's id, without waiting."""

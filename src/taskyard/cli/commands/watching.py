@@ -14,15 +14,8 @@ from taskyard.client import BadInput, Client, Job, TaskyardError
 from taskyard.model.api import AttemptView, JobSummary, JobView, OutputQuery, TaskView
 from taskyard.model.command.spec import about
 from taskyard.model.configuration.settings import DEFAULT_QUEUE
-from taskyard.model.reporting.describing import (
-    describe_asks,
-    describe_counts,
-    done,
-    elapsed,
-    outcome,
-    shown_state,
-    spec_facts,
-)
+from taskyard.model.reporting import describing
+from taskyard.model.reporting.describing import describe_asks, describe_counts, elapsed, shown_state
 from taskyard.model.reporting.outcomes import describe_pending
 from taskyard.model.states import UNFINISHED, UNSUCCESSFUL, Cause, State
 from taskyard.model.text import plural, quoted
@@ -46,31 +39,20 @@ def ls(everything: bool, state: str | None, user: str | None, queue: str | None,
     if as_json:
         print_json(jobs)
     elif not jobs:
-        notify(
-            "no job matches" if state or user or queue else "there are no jobs yet; try `taskyard run -- echo hello`"
-        )
+        is_filtered = state or user or queue
+        notify("no job matches" if is_filtered else "there are no jobs yet; try `taskyard run -- echo hello`")
     else:
         several_users = len({job.user for job in jobs}) > 1
         any_queue = any(job.queue != DEFAULT_QUEUE for job in jobs)
-        rows = [
-            [
-                job.id,
-                job.name,
-                job.user * several_users,
-                job.queue * any_queue,
-                shown_state(job),
-                _done(job),
-                elapsed(job),
-                _remark(job),
-            ]
-            for job in jobs
-        ]
+        rows = [_row(job, several_users, any_queue) for job in jobs]
         print_table(["ID", "NAME", "USER", "QUEUE", "STATE", "DONE", "TIME", "NOTE"], rows, shrink=["NAME", "NOTE"])
 
 
-def _done(job: JobSummary) -> str:
-    """Return the DONE cell of `ls`: finished tasks out of all tasks."""
-    return f"{done(job.counts)}/{sum(job.counts.values())}"
+def _row(job: JobSummary, shows_user: bool, shows_queue: bool) -> list[object]:
+    """Return a job's row of `ls`. Its DONE cell has the finished tasks out of all tasks."""
+    user, queue = job.user * shows_user, job.queue * shows_queue
+    finished = f"{describing.done(job.counts)}/{sum(job.counts.values())}"
+    return [job.id, job.name, user, queue, shown_state(job), finished, elapsed(job), _remark(job)]
 
 
 def _remark(job: JobSummary) -> str:
@@ -140,7 +122,7 @@ def _facts(job: JobView) -> Iterator[tuple[str, str]]:
         yield "pending", describe_pending(each)
     if job.pruned:
         yield "pruned", "its tasks, environment and output have been deleted"
-    yield from spec_facts(job)
+    yield from describing.spec_facts(job)
     for dependency in job.dependencies[:20]:
         task = "" if dependency.index is None else f".{dependency.index}"
         yield dependency.kind, f"job {dependency.job}{task} ({dependency.state}{', pruned' * dependency.pruned})"
@@ -179,7 +161,7 @@ def _remarks(job: JobView) -> Iterator[str]:
         for attempt in task.attempts:
             if attempt.detail:
                 number = f", attempt {attempt.number}" if len(task.attempts) > 1 else ""
-                yield f"{job.id}.{task.index}{number}: {outcome(attempt)}"
+                yield f"{job.id}.{task.index}{number}: {describing.outcome(attempt)}"
         if task.asks and (task.state in UNFINISHED or (job.spec and job.spec.parts)):
             yield f"{job.id}.{task.index} asks for {describe_asks(task.asks)}"
 
@@ -281,9 +263,8 @@ def wait_for(client: Client, ids: tuple[str, ...], seconds: float | None, as_jso
     elif len(progress.jobs) == 1:
         report_failures(client, progress.jobs[0])
     else:
-        notify(
-            f"the tasks of {plural(len(progress.jobs), 'job')}: {describe_counts(progress.counts)}; see `taskyard ls`"
-        )
+        jobs = plural(len(progress.jobs), "job")
+        notify(f"the tasks of {jobs}: {describe_counts(progress.counts)}; see `taskyard ls`")
     return 1
 
 

@@ -53,9 +53,8 @@ def _suspects(rows: list[list[str]], at: int, delimiter: str) -> Iterator[tuple[
         yield _DECIMAL_COMMA, f"a number with a decimal comma.\n{remedy}"
     else:  # where "0,1" had to be quoted, and is more often a list
         yield _FRACTION_WITH_COMMA, f"a number with a decimal comma.\n{remedy}"
-    if any(map(_NUMBER.fullmatch, cells)) and all(
-        _NUMBER.fullmatch(cell) or _GROUPED_DIGITS.fullmatch(cell) for cell in cells
-    ):
+    are_numbers = (_NUMBER.fullmatch(cell) or _GROUPED_DIGITS.fullmatch(cell) for cell in cells)
+    if any(map(_NUMBER.fullmatch, cells)) and all(are_numbers):
         yield _GROUPED_DIGITS, f"a number with thousands separators.\n{remedy}"
     others = [cell for cell in cells if not _GROUPED_BY_POINTS.fullmatch(cell)]
     if delimiter == ";" and others and all(re.fullmatch("-?[0-9]{1,3}", cell) for cell in others):

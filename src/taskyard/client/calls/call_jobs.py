@@ -331,11 +331,9 @@ class Ordered(CallJob):
     def _on_results(self, results: Results) -> None:
         with self._lock:
             for start, stop in _gaps(self._received, results.start, results.start + results.count):
-                values = (
-                    results.values[start - results.start : stop - results.start]
-                    if len(results.values) > 1
-                    else results.values
-                )
+                values = results.values
+                if len(values) > 1:
+                    values = values[start - results.start : stop - results.start]
                 logs.replay_all(values)
                 self._results[start] = Results(results.id, start, stop - start, results.state, results.detail, values)
                 self._received.add(start, stop)

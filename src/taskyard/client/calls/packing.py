@@ -269,9 +269,8 @@ def fetch_large(results: Results, server: Endpoint) -> None:
 def unpack(results: Results, at: int, job: int | None, position: int) -> tuple[Any, BaseException | None]:
     """Unpickle the `at`-th of these results, and return (value, None) or (None, exception)."""
     if not results.values:
-        return None, CallFailed(
-            f"call {job}.{position} {results.state}" + (f": {results.detail}" if results.detail else "")
-        )
+        detail = f": {results.detail}" if results.detail else ""
+        return None, CallFailed(f"call {job}.{position} {results.state}{detail}")
     value = results.values[at if len(results.values) > 1 else 0]
     try:
         if value[:1] == pickling.RETURNED:

@@ -33,9 +33,8 @@ _COMEBACK_SECONDS = 2.0  # whoever stopped the server may be about to start it a
 def status(home: Home) -> ServerStatus:
     """Return the local server's status, also when it does not answer."""
     try:
-        return decode_json(
-            http_client.request(Endpoint(socket=home.socket), "GET", "/server", timeout=10), ServerStatus
-        )
+        answer = http_client.request(Endpoint(socket=home.socket), "GET", "/server", timeout=10)
+        return decode_json(answer, ServerStatus)
     except http_client.NoAnswer:
         pid = lock_holder(home.server_lock)
         return ServerStatus(running=False, pid=pid, problem="it is starting or stopping" if pid else None)

@@ -11,19 +11,9 @@ from itertools import pairwise
 
 import msgspec
 
-from taskyard.model.command import interpreters
+from taskyard.model.command import interpreters, shell_syntax
 from taskyard.model.command.interpreters import Code, program_name
-from taskyard.model.command.shell_syntax import (
-    ARGUMENTS,
-    DERIVED,
-    ITEM,
-    UNKNOWN,
-    Command,
-    Place,
-    has_item,
-    input_of,
-    parse,
-)
+from taskyard.model.command.shell_syntax import ARGUMENTS, DERIVED, ITEM, UNKNOWN, Command, Place, has_item
 from taskyard.model.text import printable
 
 
@@ -85,7 +75,7 @@ class _Search:
             return
         functions = {a or b for a, b in re.findall(r"\b(\w+) ?\(\)|\bfunction\s+(\w+)", script)}
         for _ in range(_MOST_PASSES):
-            syntax = parse(script, holders)
+            syntax = shell_syntax.parse(script, holders)
             found = {name for command in syntax.commands for name in _new_holders(command, holders, functions)}
             if found <= holders:
                 break
@@ -132,7 +122,7 @@ class _Search:
 
 def _stdin(command: Command, holders: set[str]) -> str:
     """Return what the command may read on its standard input, including input inherited from a compound command."""
-    return input_of(command) or DERIVED * (_STDIN in holders)
+    return shell_syntax.input_of(command) or DERIVED * (_STDIN in holders)
 
 
 def _new_holders(command: Command, holders: set[str], functions: set[str]) -> Iterator[str]:
@@ -212,7 +202,7 @@ def _pasted(code: Code) -> Hazard:
         delimiters = re.findall(r"(?<![A-Za-z])[sy]([!-/:-@^|~])|(?:^|[;{,])\s*(/)", code.text)
         unsafe = b"|".join([_NOT_PLAIN_WORDS, *{re.escape(a or b).encode() for a, b in delimiters}])
     elif code.is_shell:
-        places = set(parse(code.text).places)
+        places = set(shell_syntax.parse(code.text).places)
         unsafe = _NOT_PLAIN if not places or places & {Place.UNQUOTED, Place.ARITHMETIC} else _NOT_PLAIN_WORDS
     else:
         outside_strings = re.sub(r"""(?s)'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+(?:"|\Z)""", "", code.text)

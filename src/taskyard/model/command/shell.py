@@ -17,11 +17,7 @@ def with_variables(pieces: list[str | int]) -> tuple[str, dict[str, int]]:
         return "".join(map(str, pieces)), {}
     from taskyard.model.command.shell_syntax import ITEM, Place, parse
 
-    references = {
-        Place.UNQUOTED: '"${%s}"',
-        Place.SINGLE_QUOTES: "'\"${%s}\"'",
-        Place.DOLLAR_QUOTES: "'\"${%s}\"$'",
-    }
+    references = {Place.UNQUOTED: '"${%s}"', Place.SINGLE_QUOTES: "'\"${%s}\"'", Place.DOLLAR_QUOTES: "'\"${%s}\"$'"}
     text = "".join(piece if isinstance(piece, str) else ITEM for piece in pieces)
     names = {field: f"TASKYARD_VALUE_{number}" for number, field in enumerate(dict.fromkeys(fields), 1)}
     *literals, last = text.split(ITEM)

@@ -55,11 +55,8 @@ async def submit(call: Call, body: JobSpec) -> api.Submitted:
     def take_in() -> api.Submitted:
         prepared.config.by_admin = submitting.may_run_as_root(call.scheduler, call.caller)
         prepared.config.token = call.caller.token
-        if (
-            body.python
-            and body.python.replicas
-            and not call.server.blobs.may_name(call.caller, [body.python.replicas.load])
-        ):
+        replicas = body.python and body.python.replicas
+        if replicas and not call.server.blobs.may_name(call.caller, [replicas.load]):
             raise NotFound("the server does not have this context's code from you. Send it, and submit again.")
         return submitting.submit(call.loop, prepared, call.caller.job)
 
@@ -232,9 +229,8 @@ async def _control(
         result.problems += [f"worker {name} has not confirmed the request, so it may come too late" for name in silent]
     else:
         result = await call.loop.handle(event)
-    call.server.monitor.decisions.requested(
-        call.user, call.request.scope["path"].rpartition("/")[2], ids, result.changed
-    )
+    action_name = call.request.scope["path"].rpartition("/")[2]
+    call.server.monitor.decisions.requested(call.user, action_name, ids, result.changed)
     return await job_control.answer(call.loop, chosen, result)
 
 

@@ -93,11 +93,8 @@ def _earlier(loop: CommitLoop, db: Connection, new: NewJob) -> Submitted | None:
     for column, value in (("request", new.request), ("key", new.key)):
         if value is None:
             continue
-        unsaved = (
-            (job.id, job.fingerprint)
-            for job in loop.batch.new_jobs
-            if getattr(job, column) == value and job.user == new.user
-        )
+        own_jobs = (job for job in loop.batch.new_jobs if job.user == new.user)
+        unsaved = ((job.id, job.fingerprint) for job in own_jobs if getattr(job, column) == value)
         found = next(unsaved, None) or queries.earlier_submission(db, new.user, column, value)
         if found and column == "request":
             return Submitted(found[0])

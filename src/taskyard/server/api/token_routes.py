@@ -13,9 +13,8 @@ operations = Operations()
 @operations.add("GET", "/identity", Rule.ANY_TOKEN)
 async def identity(call: Call) -> Identity:
     """Who the server takes the caller for, and the addresses that it has."""
-    return Identity(
-        user=call.user, role=call.caller.role, job=call.caller.job, addresses=call.server.access.addresses()
-    )
+    addresses = call.server.access.addresses()
+    return Identity(user=call.user, role=call.caller.role, job=call.caller.job, addresses=addresses)
 
 
 @operations.add("GET", "/tokens", Rule.ADMIN)

@@ -67,6 +67,5 @@ def _is_held_by(db: Connection, user: str, name: str) -> bool:
 
 def _jobs_that_need(db: Connection, name: str) -> list[int]:
     """List the jobs that need a value to run. Holders below -1 are results, and do not count."""
-    return [
-        job for (job,) in db.execute("SELECT DISTINCT job FROM blob_holders WHERE name = ? AND holder >= -1", (name,))
-    ]
+    rows = db.execute("SELECT DISTINCT job FROM blob_holders WHERE name = ? AND holder >= -1", (name,))
+    return [job for (job,) in rows]

@@ -117,11 +117,8 @@ def _suspects(error: Exception) -> list[Suspect]:
     values = [value for frame in reversed(frames) for value in frame.f_locals.values()]
     actions = [value for value in values if isinstance(value, Action)]
     jobs = [job for value in values if (job := _job_of(value)) is not None]
-    return [
-        *(action for action in actions if not action.hang_up),
-        *jobs,
-        *(action for action in actions if action.hang_up),
-    ]
+    hang_ups = [action for action in actions if action.hang_up]
+    return [*(action for action in actions if not action.hang_up), *jobs, *hang_ups]
 
 
 def _job_of(value: object) -> int | None:

@@ -103,9 +103,8 @@ class DiskGuard:
         if self._measured_for is not self._loop.batch:
             self._measure()
         if space.is_full(self._free):  # the worker keeps the bytes until there is space, unless nobody wants them
-            return (
-                "the server's disk was full" if self._loop.scheduler.jobs.status(job, key[1]).cancel_requested else None
-            )
+            status = self._loop.scheduler.jobs.status(job, key[1])
+            return "the server's disk was full" if status.cancel_requested else None
         if self._is_low(self._left - size):
             if space.is_too_much(self._used[job] + size, self._left - size):
                 return space.would_fill(what, self._left)

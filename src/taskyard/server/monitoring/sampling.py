@@ -21,9 +21,8 @@ _MOST_STEPS = 120
 def level(scheduler: Scheduler, job_counts: JobCounts) -> Level:
     """Return what tasks hold now, and how many run and wait."""
     cpus, mem, gpus = scheduler.usage.held()
-    return Level(
-        amount(cpus), mem, amount(gpus), job_counts.tasks_in(State.RUNNING), job_counts.tasks_in(State.WAITING)
-    )
+    running, waiting = job_counts.tasks_in(State.RUNNING), job_counts.tasks_in(State.WAITING)
+    return Level(amount(cpus), mem, amount(gpus), running, waiting)
 
 
 class Sampler:

@@ -61,11 +61,9 @@ def _cpu_time(row: Row) -> int:
 def _total_cpu(row: Row) -> str:
     """Format the CPU time that was used, with milliseconds if it is under an hour."""
     seconds = (row.attempt and row.attempt.cpu_seconds) or 0
-    return (
-        f"{int(seconds // 60):02}:{int(seconds % 60):02}.{int(seconds % 1 * 1000):03}"
-        if 0 < seconds < 3600
-        else _clock(seconds)
-    )
+    if 0 < seconds < 3600:
+        return f"{int(seconds // 60):02}:{int(seconds % 60):02}.{int(seconds % 1 * 1000):03}"
+    return _clock(seconds)
 
 
 def _clock(seconds: float | None) -> str:

@@ -113,9 +113,8 @@ def _filled(text: str, row: Row) -> str:
         values["index"] = str(row.index)
     if row.hosts:
         values["host"] = row.hosts[0]
-    return from_bytes(
-        launch_placeholders.filled(to_bytes(text), {key.encode(): to_bytes(value) for key, value in values.items()})
-    )
+    encoded = {key.encode(): to_bytes(value) for key, value in values.items()}
+    return from_bytes(launch_placeholders.filled(to_bytes(text), encoded))
 
 
 def _nodes(partitions: list[Partition], names: list[str]) -> Iterator[Iterator[str]]:

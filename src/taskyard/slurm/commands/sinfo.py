@@ -102,9 +102,8 @@ def sinfo(words: list[str]) -> int:
             continue
         alike: dict[object, list[WorkerView]] = {}
         for node in filter(lambda node: _is_wanted(node, given), partition.nodes):
-            alike.setdefault(node.host if "Node" in given else tuple(value(node) for value in node_fields), []).append(
-                node
-            )
+            likeness = node.host if "Node" in given else tuple(value(node) for value in node_fields)
+            alike.setdefault(likeness, []).append(node)
         groups = list(alike.values()) or ([] if "Node" in given else [[]])
         lines += [Partition(partition.name, partition.queue, group) for group in groups]
     layout.sort(lines, given.get("sort", "N" if "Node" in given else ""))

@@ -155,9 +155,8 @@ def _layout(given: Given, job_env: dict[str, str], hosts: list[str]) -> tuple[li
 def _amounts(given: Given, job_env: dict[str, str], counts: list[int], node_capacity: Amounts) -> tuple[Amounts, int]:
     """Return the CPUs and GPUs that the step needs on each node, and the GPUs of each task (0 if not given)."""
     settled = {"nodes": str(len(counts)), "ntasks": str(counts[0] * len(counts))}
-    if any(name.endswith("-per-gpu") for name in given) and not any(
-        name.startswith(("gpus", "gres")) for name in given
-    ):
+    names_gpus = any(name.startswith(("gpus", "gres")) for name in given)
+    if any(name.endswith("-per-gpu") for name in given) and not names_gpus:
         settled["gpus"] = str(node_capacity.gpus * len(counts))
     size = size_of(given | settled)
     if "overcommit" in given or "SLURM_OVERCOMMIT" in job_env:

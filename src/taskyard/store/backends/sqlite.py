@@ -13,18 +13,9 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 from taskyard.model.errors import BadInput, TaskyardError
+from taskyard.store import database
 from taskyard.store.backends import damage
-from taskyard.store.database import (
-    Connection,
-    Store,
-    StoreFailure,
-    Values,
-    check_format,
-    fact,
-    migrations,
-    set_fact,
-    sync_path,
-)
+from taskyard.store.database import Connection, Store, StoreFailure, Values, fact, set_fact
 from taskyard.store.failures import RESTORE, diagnose
 
 T = TypeVar("T")
@@ -65,7 +56,7 @@ class SqliteStore(Store):
         self._copiers_turn = threading.Lock()  # guards `_copier`, the connection that backups read from
         self._next_check_at = 0.0  # when a routine commit next checks the files, by the monotonic clock
         try:
-            self._open(migrations() if scripts is None else scripts)
+            self._open(database.migrations() if scripts is None else scripts)
         except BaseException as error:
             self._disconnect()
             if not isinstance(error, StoreFailure):
@@ -112,7 +103,7 @@ class SqliteStore(Store):
         (application,) = db.execute("PRAGMA application_id").fetchone()
         if application != _APPLICATION_ID and db.execute("SELECT 1 FROM sqlite_master").fetchone():
             raise TaskyardError(f"{self.path} is another program's database. Set TASKYARD_HOME to another folder.")
-        check_format(str(self.path), version, scripts)
+        database.check_format(str(self.path), version, scripts)
         if version:
             damage.check_contents(self.path, db)
         else:
@@ -127,7 +118,7 @@ class SqliteStore(Store):
         set_fact(self._writer, "store_id", name)
         for folder in (self.folder, self.folder.parent, self.folder.parent.parent):
             with suppress(PermissionError):  # a parent that may be entered and not read
-                sync_path(folder)
+                database.sync_path(folder)
         return name
 
     def _begin_numbering(self) -> None:

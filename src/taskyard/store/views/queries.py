@@ -61,16 +61,9 @@ def summaries(db: Connection, clauses: str, values: list[Any]) -> list[api.JobSu
 
 def jobs(db: Connection, query: api.ListQuery) -> list[api.JobSummary]:
     """List one page of the jobs that match. By default those are the unfinished ones and the latest to end."""
-    values = {
-        "after": query.after,
-        "limit": query.limit,
-        "user": query.user,
-        "queue": query.queue,
-        "state": query.state,
-    }
-    matching = "pruned = 0" + "".join(
-        f" AND {name} = :{name}" for name in ("user", "queue", "state") if values[name] is not None
-    )
+    filters = {"user": query.user, "queue": query.queue, "state": query.state}
+    values = {"after": query.after, "limit": query.limit, **filters}
+    matching = "pruned = 0" + "".join(f" AND {name} = :{name}" for name in filters if filters[name] is not None)
     page = "AND id > :after ORDER BY id LIMIT :limit"
     if (query.all or query.state) and query.state not in UNFINISHED:
         return list(map(_summary, db.execute(f"{_SUMMARY} WHERE {matching} {page}", values)))

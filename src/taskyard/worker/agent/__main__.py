@@ -124,9 +124,8 @@ class Agent:
         """
         log.info("its lifetime is over")
         self._leave()
-        self._manager.stop_all(
-            wire.END_OF_LIFE, min(self._state.limits.grace_seconds, self._options.last_seconds * 2 / 3)
-        )
+        grace_seconds = min(self._state.limits.grace_seconds, self._options.last_seconds * 2 / 3)
+        self._manager.stop_all(wire.END_OF_LIFE, grace_seconds)
 
     def _leave(self) -> None:
         """Begin to drain: hand back the waiting attempts, and take no more."""

@@ -179,9 +179,8 @@ class CallDispatcher:
         if problem := spool.disk_problem(state.spool.folder, sum(sizes), state.limits.min_free_disk_bytes):
             self._runners.stop(runner, Cause.DISK_FULL, problem, 0)
         if (limit := attempt.time_limit_seconds) and time.monotonic() > batch.began + limit:
-            self._runners.stop(
-                runner, Cause.TIME_LIMIT, f"it reached its time limit of {limit:g}s", state.limits.grace_seconds
-            )
+            detail = f"it reached its time limit of {limit:g}s"
+            self._runners.stop(runner, Cause.TIME_LIMIT, detail, state.limits.grace_seconds)
         batch.timer = self._loop.call_later(_FOLLOW_SECONDS, self._follow_call, runner, batch, True)
 
     def _finish_batch(self, runner: Runner, batch: Batch, death: Ended | None) -> None:
@@ -279,10 +278,8 @@ class CallDispatcher:
     @property
     def has_batches_in_doubt(self) -> bool:
         """Whether some calls are in a batch of which it is not yet known how far it has come."""
-        return any(
-            runner.batch and runner.batch.calls[0].key not in self._state.began
-            for runner in self._runners.by_key.values()
-        )
+        current = (runner.batch for runner in self._runners.by_key.values())
+        return any(batch and batch.calls[0].key not in self._state.began for batch in current)
 
 
 def _how_it_ended(end: Ended) -> str:

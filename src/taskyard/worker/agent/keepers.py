@@ -17,16 +17,7 @@ from taskyard.model.command.recipe import Recipe
 from taskyard.model.process_state import ProcessState
 from taskyard.model.wire import Key
 from taskyard.worker.host.accounts import Account
-from taskyard.worker.keeper.messages import (
-    Declined,
-    Finished,
-    FromKeeper,
-    Launch,
-    Retire,
-    ToKeeper,
-    frame,
-    take_frames,
-)
+from taskyard.worker.keeper.messages import Declined, Finished, FromKeeper, Launch, Retire, ToKeeper, frame, take_frames
 
 _IDLE_SECONDS = 10.0
 _RETRY_SECONDS = 0.02

@@ -71,12 +71,8 @@ class LocalQueue:
 
     def set_time_limit(self, order: SetTimeLimit) -> None:
         """Note an attempt's new limit. The attempt may still be waiting here for its slot or its runner."""
-        waiting = (
-            attempt
-            for allocation in self._allocations.values()
-            for attempt in allocation.backlog
-            if attempt.key == order.key
-        )
+        backlogs = (allocation.backlog for allocation in self._allocations.values())
+        waiting = (attempt for backlog in backlogs for attempt in backlog if attempt.key == order.key)
         if attempt := self.running.get(order.key) or next(waiting, None):
             attempt.new_limit = order
 
@@ -138,11 +134,8 @@ class LocalQueue:
         allocation = self._allocations[allocation_id]
         batch = [allocation.backlog.popleft()]
         assignment, position = batch[0].key
-        while (
-            len(batch) < most
-            and allocation.backlog
-            and allocation.backlog[0].key == (assignment, position + len(batch))
-        ):
+        backlog = allocation.backlog
+        while len(batch) < most and backlog and backlog[0].key == (assignment, position + len(batch)):
             batch.append(allocation.backlog.popleft())
         self.running[batch[0].key] = batch[0]
         allocation.running += 1
@@ -166,11 +159,8 @@ class LocalQueue:
     def blobs(self) -> set[str]:
         """Return the names of the blobs that the running and waiting attempts need."""
         everything = chain(self.running.values(), *(allocation.backlog for allocation in self._allocations.values()))
-        return {
-            name
-            for assign in {attempt.key[0]: attempt.assign for attempt in everything}.values()
-            for name in assign.blobs
-        }
+        assigns = {attempt.key[0]: attempt.assign for attempt in everything}
+        return {name for assign in assigns.values() for name in assign.blobs}
 
     def finish(self, key: Key) -> LocalAttempt:
         """Remove and return an attempt that has ended. Its slot goes to its successor, or else becomes free."""
@@ -212,9 +202,8 @@ class LocalQueue:
 
     def give_up_backlog(self) -> Returned:
         """Remove every waiting attempt, and return them in the form in which they are handed back to the server."""
-        return as_returned(
-            [attempt for allocation_id in list(self._allocations) for attempt in self.take_backlog(allocation_id)]
-        )
+        taken = [attempt for allocation_id in list(self._allocations) for attempt in self.take_backlog(allocation_id)]
+        return as_returned(taken)
 
     def _tidy(self, allocation_id: int) -> None:
         """Forget an allocation that has no attempts left."""

@@ -76,9 +76,8 @@ class RunnerPool:
             return True
         spare = [each for each in self.by_key.values() if each.batch is None and each.is_ready and not each.is_replica]
         in_the_way = [each for each in spare if set(each.assign.gpus) & set(assign.gpus)]
-        granted = (
-            sum(attempt.assign.mem_bytes for attempt in self._state.local_queue.running.values()) + assign.mem_bytes
-        )
+        running = self._state.local_queue.running.values()
+        granted = sum(attempt.assign.mem_bytes for attempt in running) + assign.mem_bytes
         if assign.mem_bytes and granted + sum(map(_memory_of, spare)) > self._state.offer.mem_bytes:
             in_the_way = spare
         for runner in in_the_way:
@@ -87,9 +86,8 @@ class RunnerPool:
 
     def adopt(self, attempt: LocalAttempt) -> None:
         """Add a replica that has just been launched. It is both a runner and an attempt of its own."""
-        self.by_key[attempt.key] = Runner(
-            attempt.key, attempt.assign, attempt.account, self._state.account_dirs[attempt.uid]
-        )
+        account_dir = self._state.account_dirs[attempt.uid]
+        self.by_key[attempt.key] = Runner(attempt.key, attempt.assign, attempt.account, account_dir)
 
     def send_signal(self, runner: Runner, message: wire.Signal) -> None:
         """Have a runner's keeper deliver a signal that is meant for the call that it is running."""

@@ -68,10 +68,8 @@ def _calls_that_died(journal: Journal, account_dir: AccountDir, batch: Start, ru
         journal.note_start(Start(end.key, batch.at, count=end.count))
         journal.note_end(end)
         position += end.count
-    dead = [
-        Start((assignment, at), batch.at)
-        for at in range(position, min(position + 1, stop) if journal.same_boot else stop)
-    ]
+    dead_stop = min(position + 1, stop) if journal.same_boot else stop
+    dead = [Start((assignment, at), batch.at) for at in range(position, dead_stop)]
     for start in dead:
         journal.note_start(start)
     if dead:

@@ -106,9 +106,8 @@ class SpoolReader:
 
     def _open(self, key: Key, stream: int, mode: str) -> io.FileIO:
         """Open a spool file without blocking, which its owner could otherwise cause by holding a lease."""
-        return io.FileIO(
-            path_of(self.folder, key, stream), mode, opener=lambda path, flags: os.open(path, flags | os.O_NONBLOCK)
-        )
+        file = path_of(self.folder, key, stream)
+        return io.FileIO(file, mode, opener=lambda path, flags: os.open(path, flags | os.O_NONBLOCK))
 
     def read(self, key: Key, stream: int, offset: int, length: int) -> bytes:
         """Return part of an attempt's output, or nothing if its file cannot be opened."""

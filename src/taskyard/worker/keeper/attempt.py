@@ -97,9 +97,8 @@ class Attempt:
             stdout, stderr = self._open_terminal(launcher.recipe.pty) if launcher.recipe.pty else self._outputs()
             if launcher.recipe.stdin:
                 stdin, feed = os.pipe() if self.terminal is None else (os.dup(stdout), os.dup(self.terminal))
-                self.feeder = StdinFeeder(
-                    feed, self.launch.key, self.poller, self.agent.send, typed=self.terminal is not None
-                )
+                typed = self.terminal is not None
+                self.feeder = StdinFeeder(feed, self.launch.key, self.poller, self.agent.send, typed=typed)
             self.pid = launcher.spawn(self.launch, stdin, stdout, stderr)
             self._schedule_time_limit()
         except OSError as error:  # the machine is out of descriptors, terminals or memory

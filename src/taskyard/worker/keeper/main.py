@@ -75,9 +75,8 @@ class Keeper:
         started_at = time.time()
         try:
             if launch.process:
-                self._launcher.limits = submitter_state.adopt(
-                    launch.process, switches_account=launch.account is not None
-                )
+                switches_account = launch.account is not None
+                self._launcher.limits = submitter_state.adopt(launch.process, switches_account=switches_account)
             if launch.account and not self._launcher.account:
                 self._become(_with_chosen_group(launch.account, launch.process))
             return Attempt(launch, self._agent, self._launcher, self._signals, self._spool).run()
