@@ -55,11 +55,8 @@ def environment(unset: Iterable[str] = ()) -> dict[str, str]:
         dropped.add("OMP_NUM_THREADS")
     if variables.get("TASKYARD_HOME"):
         variables["TASKYARD_HOME"] = directory(variables["TASKYARD_HOME"])
-    return {
-        name: value
-        for name, value in variables.items()
-        if name and name not in dropped and (name in _CONFIGURATION or not name.startswith(_ALLOCATION_PREFIXES))
-    }
+    dropped |= {name for name in variables if name.startswith(_ALLOCATION_PREFIXES) and name not in _CONFIGURATION}
+    return {name: value for name, value in variables.items() if name and name not in dropped}
 
 
 def _undo_locale_coercion(variables: dict[str, str]) -> None:

@@ -23,17 +23,9 @@ from starlette.websockets import WebSocket
 from taskyard import __version__
 from taskyard.model.errors import TaskyardError
 from taskyard.model.protocol import SESSION_PATH, WORKER_PATH
-from taskyard.server.api import (
-    call_routes,
-    cluster_routes,
-    history_routes,
-    job_routes,
-    pages,
-    report_routes,
-    routing,
-    token_routes,
-)
-from taskyard.server.api.routing import Call, Operations, Server
+from taskyard.server.api import call_routes, cluster_routes, history_routes, job_routes, report_routes, token_routes
+from taskyard.server.api.pages import page_routes
+from taskyard.server.api.routing import Call, Operations, Server, no_such_route, openapi, route
 from taskyard.server.auth import certificate
 from taskyard.server.auth.access import Access
 from taskyard.server.auth.blob_access import BlobAccess
@@ -64,22 +56,14 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("taskyard")
 _Chore = Callable[[], Awaitable[None] | None]
-OPERATIONS = Operations(
-    [
-        *job_routes.operations,
-        *call_routes.operations,
-        *cluster_routes.operations,
-        *history_routes.operations,
-        *report_routes.operations,
-        *token_routes.operations,
-    ]
-)
+_ROUTE_MODULES = job_routes, call_routes, cluster_routes, history_routes, report_routes, token_routes
+OPERATIONS = Operations(operation for module in _ROUTE_MODULES for operation in module.operations)
 
 
 @OPERATIONS.add("GET", "/openapi.json", Rule.ANY_TOKEN)
 async def describe(call: Call) -> dict[str, Any]:
     """This description of the API."""
-    return routing.openapi(OPERATIONS)
+    return openapi(OPERATIONS)
 
 
 def serve(home: Home, options: ServerOptions, on_listening: Callable[[], None] = lambda: None) -> None:
@@ -125,16 +109,10 @@ def application(server: Server, *, with_pages: bool = True) -> Starlette:
         if caller := await let_in(server.access, Rule.USER, websocket):
             await Session(server.loop, server.leases, server.blobs, websocket, caller).serve()
 
-    routes = [routing.route(server, operation) for operation in OPERATIONS]
-    app = Starlette(
-        routes=[
-            *routes,
-            WebSocketRoute(WORKER_PATH, link),
-            WebSocketRoute(SESSION_PATH, session),
-            *pages.routes(server, routes, with_pages),
-        ],
-        exception_handlers={404: routing.no_such_route, 405: routing.no_such_route},
-    )
+    routes = [route(server, operation) for operation in OPERATIONS]
+    web_sockets = [WebSocketRoute(WORKER_PATH, link), WebSocketRoute(SESSION_PATH, session)]
+    all_routes = [*routes, *web_sockets, *page_routes(server, routes, with_pages)]
+    app = Starlette(routes=all_routes, exception_handlers={404: no_such_route, 405: no_such_route})
     app.router.redirect_slashes = False
     return app
 

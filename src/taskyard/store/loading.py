@@ -69,13 +69,10 @@ def job_record(db: Connection, job: int) -> JobRecord:
 
 def with_dependents(db: Connection, jobs: list[int]) -> list[int]:
     """Return these jobs, and all that depend on them, however indirectly, and have not succeeded."""
+    of_parent = "SELECT DISTINCT job FROM needs JOIN jobs ON id = job WHERE parent = ? AND pruned = 0 AND state != ?"
     found, unvisited = set(jobs), list(jobs)
     while unvisited:
-        rows = db.execute(
-            "SELECT DISTINCT job FROM needs JOIN jobs ON id = job WHERE parent = ? AND pruned = 0 AND state != ?",
-            (unvisited.pop(), "succeeded"),
-        )
-        children = [child for (child,) in rows if child not in found]
+        children = [child for (child,) in db.execute(of_parent, (unvisited.pop(), "succeeded")) if child not in found]
         found.update(children)
         unvisited += children
     return sorted(found)

@@ -145,10 +145,7 @@ def _save_jobs(db: Connection, changes: Changes, wall_time: float) -> None:
         db,
         "INSERT INTO needs VALUES (?, ?, ?, ?, ?)"
         " ON CONFLICT (job, parent, kind, position) DO UPDATE SET verdict = excluded.verdict",
-        [
-            (dependency.job, dependency.parent, dependency.kind, dependency.position, dependency.dependency_state.value)
-            for dependency in changes.depends_on
-        ],
+        [(each.job, each.parent, each.kind, each.position, each.dependency_state.value) for each in changes.depends_on],
     )
 
 

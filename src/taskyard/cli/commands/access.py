@@ -21,6 +21,7 @@ from taskyard.model.text import plural
 from taskyard.system.home import Home, lock_holder, login_path, read_login, replace_file
 
 _PIPE_SECONDS = 5.0  # under `ssh HOST COMMAND`, stdin is a pipe that stays open and silent
+_ROLES = click.Choice([role.value for role in Role])
 
 
 @click.group()
@@ -30,12 +31,7 @@ def token() -> None:
 
 @token.command()
 @click.argument("name")
-@click.option(
-    "--role",
-    type=click.Choice([role.value for role in Role]),
-    default="user",
-    help="What the token may do; user by default.",
-)
+@click.option("--role", type=_ROLES, default="user", help="What the token may do; user by default.")
 @click.option("--user", metavar="USER", help="The user who owns the token; NAME by default.")
 @json_option
 def create(name: str, role: str, user: str | None, as_json: bool) -> None:

@@ -37,10 +37,8 @@ def config(ctx: click.Context, as_json: bool) -> None:
     if as_json:
         print_json(values)
         return
-    rows = [
-        [key, setting_text(value), "" if value == defaults.get(key) else setting_text(defaults.get(key))]
-        for key, value in values.items()
-    ]
+    overridden = {key: setting_text(defaults[key]) for key, value in values.items() if value != defaults[key]}
+    rows = [[key, setting_text(value), overridden.get(key, "")] for key, value in values.items()]
     print_table(["KEY", "VALUE", "DEFAULT"], rows, shrink=["VALUE"])
 
 

@@ -5,7 +5,7 @@ import click
 from taskyard.cli.options import json_option
 from taskyard.cli.terminal import print_json, print_table, say
 from taskyard.client import Client
-from taskyard.model.api import QueueView, UseView
+from taskyard.model.api import UseView
 from taskyard.model.units import format_size
 
 
@@ -28,11 +28,8 @@ def queues(as_json: bool) -> None:
     print_table(["QUEUE", "WEIGHT", "SHARE", "USED", *heads], rows, shrink=["QUEUE"])
     if len({user.name for queue in found for user in queue.users}) > 1:
         say()
-        print_table(["QUEUE", "USER", *heads], [row for queue in found for row in _user_rows(queue)], shrink=["USER"])
-
-
-def _user_rows(queue: QueueView) -> list[list[object]]:
-    return [[queue.name, user.name, *_cells(user, None, queue.max_gpus_per_user)] for user in queue.users]
+        rows = [[q.name, user.name, *_cells(user, None, q.max_gpus_per_user)] for q in found for user in q.users]
+        print_table(["QUEUE", "USER", *heads], rows, shrink=["USER"])
 
 
 def _cells(use: UseView, max_cpus: float | None, max_gpus: float | None) -> list[object]:

@@ -150,12 +150,9 @@ def chosen_options(home: Home, changes: Changes) -> ServerOptions:
         raise BadInput(
             "--files is for servers that share a PostgreSQL database. Give --store its URL, or --files none."
         )
-    if (
-        options.listen
-        and remembered.listen
-        and split_address(options.listen) == (split_address(remembered.listen)[0], 0)
-    ):
-        return msgspec.structs.replace(options, listen=remembered.listen)  # the port that join strings have
+    wanted, old = options.listen, remembered.listen
+    if wanted and old and split_address(wanted) == (split_address(old)[0], 0):
+        return msgspec.structs.replace(options, listen=old)  # the port that join strings have
     return options
 
 

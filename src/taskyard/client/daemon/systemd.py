@@ -68,13 +68,8 @@ def write_units(home: Home, *, worker: bool) -> list[str]:
 
 
 def _write_unit(home: Home, role: str, arguments: str) -> None:
-    text = _UNIT.format(
-        role=role,
-        host=socket.gethostname(),
-        home=_quoted(f"TASKYARD_HOME={home.path}"),
-        python=_quoted(sys.executable),
-        arguments=arguments,
-    )
+    home_variable, python = _quoted(f"TASKYARD_HOME={home.path}"), _quoted(sys.executable)
+    text = _UNIT.format(role=role, host=socket.gethostname(), home=home_variable, python=python, arguments=arguments)
     path = _unit_path(home, role)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

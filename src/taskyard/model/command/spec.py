@@ -274,13 +274,10 @@ def check(spec: JobSpec) -> None:
         )
     if sum(source is not None for source in (spec.array, spec.each, spec.table, spec.commands)) > 1:
         raise BadInput("--array, --each, --table and --commands each say what the tasks are. Give only one.")
+    program = spec.command[0] if spec.command else spec.shell or ""
     if spec.script is not None:
         _check_script(spec.script)
-    elif (
-        not spec.python
-        and spec.commands is None
-        and not (spec.command[0] if spec.command else spec.shell or "").strip()
-    ):
+    elif not spec.python and spec.commands is None and not program.strip():
         raise BadInput("the command is empty. Name a program to run.")
     if not spec.placeholder:
         raise BadInput("--placeholder is empty. Give the text that stands for the item, such as @@.")

@@ -92,14 +92,11 @@ def spec_facts(job: JobView) -> Iterator[tuple[str, str]]:
         cpus = spec.total_cpus and f"its part of {plural(spec.total_cpus, 'CPU')}"
         yield "each task", describe_asks(job.asks, cpus or None)
         yield "queue", job.queue
-        limits = {
+        rules = {
             "--nodes": spec.nodes,
             "--max-running": job.max_running,
             "--max-fails": spec.max_fails,
             "--retries": spec.retries,
-        }
-        rules = {
-            **limits,
             "--rerun": spec.rerun != "if-dead" and spec.rerun,
             "--output": spec.output,
             "--error": spec.error,

@@ -41,11 +41,9 @@ def describe_pending(pending: Pending) -> str:
     tasks = f"{plural(pending.tasks, 'task')} of job {pending.job}"
     if pending.stopping:
         return f"worker {pending.worker} is still stopping {tasks}."
-    meanwhile = (
-        "The old values apply until it does"
-        if pending.action == "update"
-        else "The work may have started, and may still be running"
-    )
+    meanwhile = "The work may have started, and may still be running"
+    if pending.action == "update":
+        meanwhile = "The old values apply until it does"
     return f"the {pending.action} of {tasks} is pending, because worker {pending.worker} does not answer. {meanwhile}."
 
 

@@ -41,11 +41,8 @@ async def confirming_delivery(loop: CommitLoop) -> AsyncIterator[list[str]]:
     sent_before = {link: link.urgent_orders for link in loop.links.values()}
     silent: list[str] = []
     yield silent
-    pings = {
-        asyncio.ensure_future(link.confirm()): name
-        for name, link in loop.links.items()
-        if link.urgent_orders != sent_before.get(link, 0)
-    }
+    ordered = {name: link for name, link in loop.links.items() if link.urgent_orders != sent_before.get(link, 0)}
+    pings = {asyncio.ensure_future(link.confirm()): name for name, link in ordered.items()}
     if pings:
         for ping in (await asyncio.wait(pings, timeout=_CONFIRM_SECONDS))[1]:
             ping.cancel()

@@ -18,7 +18,7 @@ from taskyard.server.auth.rules import Rule, check_role
 from taskyard.web.visiting import Login, Send
 
 
-def routes(server: Server, api_routes: list[Route], with_pages: bool) -> list[Route]:
+def page_routes(server: Server, api_routes: list[Route], with_pages: bool) -> list[Route]:
     """Return the routes outside the API."""
 
     async def health(request: Request) -> Response:

@@ -145,11 +145,8 @@ def _notices(loop: CommitLoop, db: Connection, job: JobInfo, event: events.Submi
     elif misfit := loop.scheduler.reasons.misfit(job.id):
         notices.append(misfit)
     told = f"told of GPUs: {job.user}"
-    if (
-        not (request.gpu_count or request.context or request.replica)
-        and loop.scheduler.workers.has_gpus()
-        and not (loop.batch.facts.get(told) or fact(db, told, bool))
-    ):
+    is_plain = not (request.gpu_count or request.context or request.replica)
+    if is_plain and loop.scheduler.workers.has_gpus() and not (loop.batch.facts.get(told) or fact(db, told, bool)):
         loop.batch.facts[told] = True
         notices.append("this job asked for no GPU, so it will see none. Add --gpus 1 to get one. (Said only once.)")
     return notices

@@ -28,16 +28,7 @@ log = logging.getLogger("taskyard")
 _IDLE_ACK_SECONDS = 0.005
 _ANSWER_SECONDS = 2.0
 # Every release can read these, so they may go to a worker of another protocol.
-_STABLE_ORDERS = (
-    wire.Welcome,
-    wire.Configure,
-    wire.Assign,
-    wire.Recall,
-    wire.Signal,
-    wire.Input,
-    wire.Resize,
-    wire.Ack,
-)
+_STABLE_ORDERS = wire.Welcome, wire.Configure, wire.Assign, wire.Recall, wire.Signal, wire.Input, wire.Resize, wire.Ack
 _decode = msgspec.msgpack.Decoder(wire.FromWorker).decode
 
 

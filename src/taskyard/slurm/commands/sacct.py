@@ -32,15 +32,8 @@ GRAMMAR = Grammar(
 _DEFAULT = "JobID,JobName,Partition,Account,AllocCPUS,State,ExitCode"
 _LONG = "JobID,JobIDRaw,JobName,Partition,MaxRSS,AllocCPUS,Elapsed,TotalCPU,State,ExitCode,ReqMem,ReqTRES,AllocTRES"
 _PRESETS = {"brief": "JobID,State,ExitCode", "long": _LONG}
-_TIME_FORMATS = (
-    "%Y-%m-%dT%H:%M:%S",
-    "%Y-%m-%dT%H:%M",
-    "%Y-%m-%d",
-    "%Y-%m-%d-%H:%M",
-    "%m/%d/%y",
-    "%m/%d/%y-%H:%M",
-    "%m%d%y",
-)
+_ISO_FORMATS = "%Y-%m-%dT%H:%M:%S", "%Y-%m-%dT%H:%M", "%Y-%m-%d", "%Y-%m-%d-%H:%M"
+_US_FORMATS = "%m/%d/%y", "%m/%d/%y-%H:%M", "%m%d%y"
 _SECONDS = {"seconds": 1, "minutes": 60, "hours": 3600, "days": 86400, "weeks": 604800}
 
 
@@ -223,7 +216,7 @@ def _parse_time(text: str, option: str) -> float:
                 return time.time() + int(match[1] or 0) * seconds
     # A time alone is today's, and a day alone is this year's.
     for written in (text, f"{today:%Y-%m-%d}T{text}", f"{text}/{today:%y}", f"{text}{today:%y}"):
-        for spelling in _TIME_FORMATS:
+        for spelling in _ISO_FORMATS + _US_FORMATS:
             with suppress(ValueError):
                 if len(written) == 6 or spelling != "%m%d%y":
                     return datetime.strptime(written, spelling).timestamp()

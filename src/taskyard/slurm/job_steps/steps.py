@@ -15,10 +15,8 @@ from taskyard.slurm.options import Given, tell, unsupported
 from taskyard.slurm.sizes import gpu_binding, size_of, typed_count
 
 _OF_THE_JOB = {"begin", "constraint", "hold", "nice", "partition", "priority", "mem", "mem-per-cpu", "mem-per-gpu"}
-_LIMITS = [
-    getattr(resource, f"RLIMIT_{name}")
-    for name in ["AS", "CORE", "CPU", "DATA", "FSIZE", "MEMLOCK", "NOFILE", "NPROC", "STACK"]
-]
+_LIMIT_NAMES = "AS", "CORE", "CPU", "DATA", "FSIZE", "MEMLOCK", "NOFILE", "NPROC", "STACK"
+_LIMITS = [getattr(resource, f"RLIMIT_{name}") for name in _LIMIT_NAMES]
 _ALWAYS_EXPORTED = ("SLURM", "TASKYARD_", "CUDA_", "OMP_NUM_THREADS")
 
 

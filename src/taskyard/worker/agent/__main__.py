@@ -158,15 +158,12 @@ class Agent:
             if not state.can_write:
                 state.can_write = state.journal.write()
             running = state.local_queue.running.values()
+            idle_seconds = now - self._progress_at
             if any(state.leaving or attempt.assign.kind != "replica" for attempt in running):
                 self._progress_at = now
-            elif state.leaving and now - self._progress_at > _PATIENCE_SECONDS:
+            elif state.leaving and idle_seconds > _PATIENCE_SECONDS:
                 self._exit(DONE)
-            elif (
-                self._options.pooled
-                and not state.outbox.ends
-                and now - self._progress_at > self._options.orphan_seconds
-            ):
+            elif self._options.pooled and not state.outbox.ends and idle_seconds > self._options.orphan_seconds:
                 log.info("no word from the server for %s; leaving", format_duration(self._options.orphan_seconds))
                 if running:
                     self._terminate()

@@ -136,7 +136,7 @@ class LocalQueue:
         assignment, position = batch[0].key
         backlog = allocation.backlog
         while len(batch) < most and backlog and backlog[0].key == (assignment, position + len(batch)):
-            batch.append(allocation.backlog.popleft())
+            batch.append(backlog.popleft())
         self.running[batch[0].key] = batch[0]
         allocation.running += 1
         return batch
