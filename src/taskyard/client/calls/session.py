@@ -95,6 +95,7 @@ class Stream:
         return self.unsent.popleft()
 
     def drop_unsent(self) -> None:
+        """Discard the calls that have not been sent. They still count in `size`."""
         self._taken = self.size
         self.unsent.clear()
 

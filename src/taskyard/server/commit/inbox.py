@@ -13,7 +13,7 @@ _MOST_WEIGHT = 1500  # of workers' actions in one turn, which then takes a few t
 
 
 class Peer(Protocol):
-    """The commit loop's view of a worker's link."""
+    """The commit loop's view of a worker's link. `Link` in `streams/links.py` describes each part."""
 
     urgent_orders: int
 

@@ -54,6 +54,7 @@ def _jobs(db: Connection, selector: Selector, user: str) -> list[int]:
 
 
 def check_not_pruned(db: Connection, job: int) -> None:
+    """Raise NotFound if `prune` has deleted all but the outcome of this job."""
     if db.execute("SELECT pruned FROM jobs WHERE id = ?", (job,)).fetchone()[0]:
         raise NotFound(f"job {job} was pruned, and only its outcome is kept. `taskyard show {job}` gives that.")
 
