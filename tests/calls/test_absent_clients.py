@@ -46,7 +46,7 @@ def _name(*, machine=None, boot=None):
 
 
 def test_a_name_tells_whether_its_process_lives():
-    code = "from taskyard import presence; print(presence.new_name())"
+    code = "from taskyard.system import presence; print(presence.new_name())"
     ended = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout.strip()
     with_a_reused_id = ended.replace(f"/{ended.split('/')[3]}/", f"/{os.getpid()}/")
     assert presence.is_alive(_name()) is True
