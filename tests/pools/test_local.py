@@ -13,7 +13,7 @@ import taskyard
 from taskyard.model.endpoint import parse_endpoint
 from taskyard.model.errors import BadInput
 from taskyard.system.home import lock_holder
-from taskyard.worker.options import WorkerOptions, supervisor_command
+from taskyard.worker.options import WorkerOptions
 from tests.rig import Rig, is_alive, kill, until
 
 HOLD = 'echo "$TASKYARD_WORKER $$" >> starts; until [ -e go ]; do sleep 0.05; done'
@@ -188,7 +188,7 @@ def test_a_pools_worker_leaves_without_a_server_only_once_it_holds_no_task_and_n
         options = WorkerOptions(
             home=rig.home.path, socket=rig.home.socket, name=name, cpus=1000, gpus=[], pooled=True, orphan_seconds=5
         )
-        return subprocess.Popen(supervisor_command(options), env=rig.env, stderr=subprocess.DEVNULL)
+        return subprocess.Popen(options.supervisor_command(), env=rig.env, stderr=subprocess.DEVNULL)
 
     rig.start(worker=False, max_memory_percent=100, unreachable_after="4s")  # for a heartbeat each second
     job, holder = rig.submit(shell=HOLD), start("holder")

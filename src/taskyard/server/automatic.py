@@ -10,7 +10,7 @@ from contextlib import suppress
 from taskyard.core.scheduler import Scheduler
 from taskyard.model.back_off import BackOff
 from taskyard.system.home import Home, ServerOptions, lock_holder, private
-from taskyard.worker.options import WorkerOptions, supervisor_command
+from taskyard.worker.options import WorkerOptions
 
 log = logging.getLogger("taskyard")
 _BACK_OFF = BackOff(first_seconds=1.0, longest_seconds=60.0)
@@ -59,7 +59,7 @@ class AutomaticWorker:
         else:
             self._failures = 0
         log.info("starting the automatic worker")
-        command = supervisor_command(WorkerOptions(home=self._home.path, socket=self._home.socket, automatic=True))
+        command = WorkerOptions(home=self._home.path, socket=self._home.socket, automatic=True).supervisor_command()
         if self._options.systemd:
             from taskyard.client.daemon.systemd import unit_name  # not before, since it brings the whole client along
 

@@ -115,9 +115,8 @@ def _invalidate_lost_chunks(db: Connection, job: int, epoch: int, file_bytes: in
 
     The file is about to grow again, and its new bytes must not be taken for the old ones.
     """
-    last = db.execute(
-        "SELECT epoch, file_offset + length FROM chunks WHERE job = ? ORDER BY id DESC LIMIT 1", (job,)
-    ).fetchone()
+    latest = "SELECT epoch, file_offset + length FROM chunks WHERE job = ? ORDER BY id DESC LIMIT 1"
+    last = db.execute(latest, (job,)).fetchone()
     if last and last[0] == epoch and last[1] > file_bytes:
         disown = "UPDATE chunks SET file_offset = ? WHERE job = ? AND epoch = ? AND file_offset + length > ?"
         db.execute(disown, (_NOWHERE, job, epoch, file_bytes))

@@ -63,9 +63,8 @@ def save(db: Connection, changes: ValueChanges, core: Changes) -> list[str]:
     for each in core.outcomes:
         count = each.stop - each.start
         result = each.job, each.start, count, each.state.value, each.detail, msgpack.encode(each.values)
-        result_id = db.insert(
-            "INSERT INTO results (job, start, count, state, detail, value) VALUES (?, ?, ?, ?, ?, ?)", result
-        )
+        insert = "INSERT INTO results (job, start, count, state, detail, value) VALUES (?, ?, ?, ?, ?, ?)"
+        result_id = db.insert(insert, result)
         _hold(db, each.job, -result_id - 1, each.blobs)
         saved = Results(result_id, each.start, count, each.state, each.detail, each.values)
         changes.results.setdefault(each.job, []).append(saved)
@@ -176,9 +175,8 @@ def lasting(db: Connection, job: int) -> list[str]:
 def results_after(db: Connection, job: int, after: int) -> list[Results]:
     """Return one page of a job's results whose ids are above `after`."""
     page, size = [], 0
-    rows = db.scan(
-        "SELECT id, start, count, state, detail, value FROM results WHERE job = ? AND id > ? ORDER BY id", (job, after)
-    )
+    newer = "SELECT id, start, count, state, detail, value FROM results WHERE job = ? AND id > ? ORDER BY id"
+    rows = db.scan(newer, (job, after))
     for result_id, start, count, state, detail, packed in rows:
         page.append(Results(result_id, start, count, State(state), detail, _decode_items(packed)))
         if (size := size + _size(page[-1])) >= _PAGE_BYTES:

@@ -52,6 +52,10 @@ class WorkerOptions(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=Tru
         """Return the seconds until it must begin to stop its tasks because its lifetime is ending."""
         return self.born_at + (self.lifetime_seconds or 0) - self.last_seconds - time.monotonic()
 
+    def supervisor_command(self) -> list[str]:
+        """Return the command that starts a worker with these options."""
+        return python_command("taskyard.worker.supervisor", self)
+
     def file(self, *names: str) -> str:
         """Return the path of a file in this worker's folder, or with no arguments the folder itself."""
         return os.path.join(self.home, "workers", self.name or "", *names)
@@ -71,11 +75,6 @@ def say(message: str) -> None:
     """Write to the worker's log without `logging`, which every keeper would carry. Its terminal may have gone."""
     with suppress(OSError):
         print(message, file=sys.stderr)
-
-
-def supervisor_command(options: WorkerOptions) -> list[str]:
-    """Return the command that starts a worker with these options."""
-    return python_command("taskyard.worker.supervisor", options)
 
 
 def python_command(module: str, options: WorkerOptions) -> list[str]:

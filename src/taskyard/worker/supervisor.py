@@ -25,17 +25,7 @@ from taskyard.worker.disk import host_rename
 from taskyard.worker.host import tree
 from taskyard.worker.keeper import posix_spawn
 from taskyard.worker.keeper.main import Keeper
-from taskyard.worker.options import (
-    BAD_INPUT,
-    DONE,
-    REFUSED,
-    RELOAD,
-    WorkerOptions,
-    options_from,
-    python_command,
-    say,
-    supervisor_command,
-)
+from taskyard.worker.options import BAD_INPUT, DONE, REFUSED, RELOAD, WorkerOptions, options_from, python_command, say
 
 _KEEPERS_SECONDS = 2.0  # for keepers that have lost their agent to end their own trees, and save what they know
 _SWEEP_MILLISECONDS = 20
@@ -260,7 +250,7 @@ def main() -> None:
     if status == RELOAD:
         if survives_hangup:
             signal.signal(signal.SIGHUP, signal.SIG_IGN)
-        os.execv(sys.executable, supervisor_command(named))
+        os.execv(sys.executable, named.supervisor_command())
     if named.pooled:
         import shutil  # not before, since every keeper is a copy of this process
 

@@ -77,7 +77,7 @@ def worker(
     A worker runs only your tasks. If root starts it and an admin allows it, it runs everyone's tasks, each under its
     owner's account.
     """
-    from taskyard.worker.options import WorkerOptions, supervisor_command
+    from taskyard.worker.options import WorkerOptions
 
     for option, text in (("--host", host), ("--rack", rack)):
         if text is not None:
@@ -121,7 +121,7 @@ def worker(
         directory=os.getcwd() if no_shared_files else "/",
     )
     try:
-        os.execv(sys.executable, supervisor_command(options))  # the supervisor stays small by carrying none of this
+        os.execv(sys.executable, options.supervisor_command())  # the supervisor stays small by carrying none of this
     except OSError as error:
         raise OSError(error.errno, error.strerror, sys.executable) from None
 

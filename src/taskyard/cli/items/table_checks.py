@@ -72,12 +72,12 @@ def _shown(cells: list[str]) -> str:
 
 def _numeric_columns(rows: list[list[str]]) -> set[int]:
     """Return the columns that have a number, and in which any other cell is empty or has a decimal comma."""
-    return {
-        at
-        for at, cells in enumerate(zip(*rows, strict=True))
-        if any(map(_NUMBER.fullmatch, cells))
-        and all(not cell or _NUMBER.fullmatch(cell) or _DECIMAL_COMMA.fullmatch(cell) for cell in cells)
-    }
+    return {at for at, cells in enumerate(zip(*rows, strict=True)) if _is_numeric(cells)}
+
+
+def _is_numeric(cells: tuple[str, ...]) -> bool:
+    are_allowed = (not cell or _NUMBER.fullmatch(cell) or _DECIMAL_COMMA.fullmatch(cell) for cell in cells)
+    return any(map(_NUMBER.fullmatch, cells)) and all(are_allowed)
 
 
 def _is_units(first: list[str], others: list[list[str]]) -> bool:

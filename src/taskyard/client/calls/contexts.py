@@ -130,9 +130,8 @@ def replica_spec(
     assert like.python is not None
     lasting = {name: value for name, value in sorted((like.base_env | like.env).items()) if name not in _INCIDENTAL}
     interpreter = like.python.executable, like.python.path, *like.python.flags
-    identity = encode_json(
-        [spec.mem, spec.gpu_mem, spec.gpus, spec.cwd, spec.queue, spec.labels, spec.umask, lasting, interpreter]
-    )
+    needs = spec.mem, spec.gpu_mem, spec.gpus
+    identity = encode_json([*needs, spec.cwd, spec.queue, spec.labels, spec.umask, lasting, interpreter])
     replicas = ReplicaSpec(
         key=hashlib.sha256(encode_json([each.key for each in held]) + identity).hexdigest(),
         load=hashlib.sha256(content).hexdigest(),

@@ -140,13 +140,8 @@ class Executor(concurrent.futures.Executor, SizedForDask):
         """Open a job of this `kind` for calls of `function` that need these contexts."""
         if state.is_shut_down:
             raise RuntimeError("cannot schedule new futures after shutdown")
-        spec = self._spec(
-            _name_of(function),
-            group=state.name,
-            executor=state.runner_owner,
-            session=state.session.name,
-            setup=state.setup,
-        )
+        owner, session = state.runner_owner, state.session.name
+        spec = self._spec(_name_of(function), group=state.name, executor=owner, session=session, setup=state.setup)
         replicas = None
         if needed:
             replicas = contexts.replica_spec(needed, spec, next(iter(state.setup_needs.blobs.values()), state.setup))

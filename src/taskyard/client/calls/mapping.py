@@ -18,17 +18,14 @@ from taskyard.model.errors import TaskyardError
 _FIRST_CHUNK, _LARGEST_CHUNK = 16, 1024  # a `map` sends its first calls while it packs the rest
 _CHUNK_BYTES = 1024 * 1024
 _GIVE_UP_SECONDS = 5.0
+_NewJob = Callable[[Iterable[ContextRef]], Ordered]
 
 
 class Mapping:
     """One call of `Executor.map`. It uses one job, or one for each set of contexts if the items need different ones."""
 
     def __init__(
-        self,
-        state: ExecutorState,
-        new_job: Callable[[Iterable[ContextRef]], Ordered],
-        fn: Callable[..., Any],
-        inputs: Iterator[tuple[Any, ...]],
+        self, state: ExecutorState, new_job: _NewJob, fn: Callable[..., Any], inputs: Iterator[tuple[Any, ...]]
     ) -> None:
         self._state, self._new_job, self._inputs = state, new_job, inputs
         self._function = self._state.functions.pack(fn)

@@ -1,10 +1,8 @@
 """The API for workers, settings and the server itself."""
 
-import os
 import time
 from functools import partial
 
-from taskyard import __version__
 from taskyard.core.scheduler import events
 from taskyard.model import api
 from taskyard.model.command.spec import about, process_bytes
@@ -15,6 +13,7 @@ from taskyard.model.units import parse_duration
 from taskyard.server.api.routing import Call, Operations
 from taskyard.server.auth.rules import Rule
 from taskyard.server.commit import housekeeping
+from taskyard.server.process import own_status
 
 operations = Operations()
 
@@ -109,12 +108,4 @@ async def backup(call: Call, body: api.Backup) -> None:
 @operations.add("GET", "/server", Rule.ANY_TOKEN)
 async def status(call: Call) -> api.ServerStatus:
     """The server's process and health."""
-    return api.ServerStatus(
-        running=True,
-        pid=os.getpid(),
-        leader=True,
-        version=__version__,
-        socket=call.server.socket,
-        ready=call.server.is_ready(),
-        problem=call.loop.problem,
-    )
+    return own_status(call.server.socket, call.loop.problem, leader=True, ready=call.server.is_ready())

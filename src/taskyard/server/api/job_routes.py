@@ -26,6 +26,7 @@ from taskyard.store.database import Connection
 from taskyard.store.views import listing, queries, remarks, selection
 from taskyard.store.views.selection import Selection
 
+_EventFor = Callable[[Selection], Event[ControlResult]]
 operations = Operations()
 
 
@@ -205,12 +206,7 @@ async def send_input(call: Call, id: str, body: api.InputChunk) -> api.InputRece
 
 
 async def _control(
-    call: Call,
-    ids: str,
-    event_for: Callable[[Selection], Event[ControlResult]],
-    *,
-    of_running: bool = False,
-    reruns: bool = False,
+    call: Call, ids: str, event_for: _EventFor, *, of_running: bool = False, reruns: bool = False
 ) -> api.Steered:
     """Carry out a request that changes the selected jobs, and answer once the workers have confirmed it.
 

@@ -20,6 +20,7 @@ from taskyard.store.saving import NewJob
 log = logging.getLogger("taskyard")
 
 Suspect = int | Action  # a job's id, or an action
+_Rehearse = Callable[["Blame"], None]
 _MOST_STRIKES = 3
 
 
@@ -46,11 +47,7 @@ class Detective:
         self._strikes: Counter[int] = Counter()  # by job: how often it was the first suspect
 
     def investigate(
-        self,
-        error: Exception,
-        rehearse: Callable[[Blame], None],
-        everyone: Sequence[Suspect],
-        known: Mapping[int, Exception],
+        self, error: Exception, rehearse: _Rehearse, everyone: Sequence[Suspect], known: Mapping[int, Exception]
     ) -> Blame | None:
         """Return the least that the turn must leave out, beside the jobs that are `known` to trigger a bug.
 

@@ -84,11 +84,9 @@ class Roster:
         before = self.others
         self.others = [each for each in listed if each not in self._own]
         if self.others and self._nearest and (shown := certificate.stored(db)):
+            addresses = self._nearest, *self.others
             join = Endpoint(
-                addresses=(self._nearest, *self.others),
-                fingerprint=shown.fingerprint,
-                authorities=not shown.self_made,
-                token=self._token,
+                addresses=addresses, fingerprint=shown.fingerprint, authorities=not shown.self_made, token=self._token
             ).text()
             if not self._file.exists() or self._file.read_text() != join:
                 replace_file(str(self._file), join.encode())

@@ -6,21 +6,19 @@ It accepts no TCP connection, so that clients and workers go on to the next addr
 import asyncio
 import errno
 import logging
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from starlette.types import Receive, Scope, Send
 
-from taskyard import __version__
-from taskyard.model.api import Problem, ServerStatus
+from taskyard.model.api import Problem
 from taskyard.model.errors import StandingBy, TaskyardError
 from taskyard.model.protocol import API
 from taskyard.server.api.routing import json_response
 from taskyard.server.failover.roster import Roster
 from taskyard.server.http.tls_listener import Listener
-from taskyard.server.process import Process
+from taskyard.server.process import Process, own_status
 from taskyard.store.backends.election import Candidate
 from taskyard.store.database import DatabaseError, Store, StoreFailure
 from taskyard.store.failures import diagnose
@@ -106,14 +104,7 @@ class Standby:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         """Answer a request for the server's status, and refuse any other."""
         if scope["path"] == f"{API}/server":
-            status = ServerStatus(
-                running=True,
-                pid=os.getpid(),
-                version=__version__,
-                socket=self._home.socket,
-                ready=True,
-                problem=self.problem,
-            )
+            status = own_status(self._home.socket, self.problem, leader=False, ready=True)
             await json_response(status)(scope, receive, send)
             return
         refusal = self._failure or "this server stands by while another leads. Use that one, or give both --listen."

@@ -29,6 +29,7 @@ _IDLE_ACK_SECONDS = 0.005
 _ANSWER_SECONDS = 2.0
 # Every release can read these, so they may go to a worker of another protocol.
 _STABLE_ORDERS = wire.Welcome, wire.Configure, wire.Assign, wire.Recall, wire.Signal, wire.Input, wire.Resize, wire.Ack
+_RelayFor = Callable[[bool], StdinRelay | KeystrokeRelay]
 _decode = msgspec.msgpack.Decoder(wire.FromWorker).decode
 
 
@@ -36,13 +37,7 @@ class Link:
     """One worker's connection. It turns the worker's messages into events, and sends it the scheduler's orders."""
 
     def __init__(
-        self,
-        loop: CommitLoop,
-        access: Access,
-        disk: DiskGuard,
-        relay: Callable[[bool], StdinRelay | KeystrokeRelay],
-        socket: WebSocket,
-        caller: Caller,
+        self, loop: CommitLoop, access: Access, disk: DiskGuard, relay: _RelayFor, socket: WebSocket, caller: Caller
     ) -> None:
         self._loop, self._access, self._disk = loop, access, disk
         self._relay = relay  # returns the relay for typed input, or that for piped input

@@ -3,7 +3,7 @@
 from collections import Counter
 from itertools import islice, pairwise
 
-from taskyard.model.addressing.indexes import parse_indexes
+from taskyard.model.addressing.indexes import Indexes, parse_indexes
 from taskyard.model.addressing.spans import Span
 from taskyard.model.reporting.reports import FAILURES, Cell, Positions, TaskPage, TasksQuery
 from taskyard.model.states import STATES, State
@@ -32,17 +32,14 @@ def task_map(db: Connection, job: int, query: Positions) -> list[Cell]:
     for start, stop, state in runs:
         for at in range((start - first) // size, (stop - 1 - first) // size + 1):
             tallies[at][state] += min(stop, spans[at][1]) - max(start, spans[at][0])
-    return [
-        Cell(
-            start,
-            stop,
-            indexes.index(start),
-            indexes.index(stop - 1),
-            {State(state): count for state, count in tally.items()},
-            sampled=tally.total() < stop - start,
-        )
-        for (start, stop), tally in zip(spans, tallies, strict=True)
-    ]
+    return [_cell(start, stop, tally, indexes) for (start, stop), tally in zip(spans, tallies, strict=True)]
+
+
+def _cell(start: int, stop: int, tally: Counter[str], indexes: Indexes) -> Cell:
+    """Return the cell for a span of tasks. It is a sample if `tally` does not count them all."""
+    counts = {State(state): count for state, count in tally.items()}
+    is_sample = tally.total() < stop - start
+    return Cell(start, stop, indexes.index(start), indexes.index(stop - 1), counts, sampled=is_sample)
 
 
 def _cell_size(tasks: int) -> int:

@@ -71,9 +71,8 @@ def jobs(db: Connection, query: api.ListQuery) -> list[api.JobSummary]:
     unfinished = db.execute(f"{by_end} AND ended_at IS NULL {page}", values).fetchall()
     if query.state:
         return list(map(_summary, unfinished))
-    recent = db.execute(
-        f"{by_end} AND ended_at IS NOT NULL ORDER BY ended_at DESC, id DESC LIMIT {_RECENT_JOBS}", values
-    )
+    latest_first = f"ORDER BY ended_at DESC, id DESC LIMIT {_RECENT_JOBS}"
+    recent = db.execute(f"{by_end} AND ended_at IS NOT NULL {latest_first}", values)
     rows = sorted(unfinished + [row for row in recent if row[0] > query.after])
     return list(map(_summary, rows[: query.limit]))
 

@@ -309,9 +309,8 @@ class Agent:
     def _note_attached(self, notice: str) -> None:
         """Record and log that the worker is attached, with any notice from the server."""
         offer = self._hardware.offer
-        resources = (
-            f"{plural(amount(offer.cpus), 'CPU')}, {format_size(offer.mem_bytes)}, {plural(len(offer.gpus), 'GPU')}"
-        )
+        cpus, gpus = plural(amount(offer.cpus), "CPU"), plural(len(offer.gpus), "GPU")
+        resources = f"{cpus}, {format_size(offer.mem_bytes)}, {gpus}"
         log.info("attached as %s (%s)", offer.name, resources)
         if notice:
             log.warning("%s", notice)

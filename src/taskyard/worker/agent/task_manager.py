@@ -30,12 +30,9 @@ class TaskManager:
     def __init__(self, state: WorkerState, supervisor: socket.socket) -> None:
         self._state = state
         self._accounts = Accounts()
+        handlers = self._on_keeper_message, self._on_keeper_death
         self.keepers = Keepers(
-            supervisor,
-            self._on_keeper_message,
-            self._on_keeper_death,
-            descriptors=state.offer.max_tasks,
-            inherits=state.options.shared_files,
+            supervisor, *handlers, descriptors=state.offer.max_tasks, inherits=state.options.shared_files
         )
         self.runners = RunnerPool(state, self.keepers)
         self.calls = CallDispatcher(state, self.runners, start_allocation=self.start)

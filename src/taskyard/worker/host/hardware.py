@@ -39,9 +39,8 @@ class Hardware:
         self._memory_limit = limit if limit and limit[0] < mem_bytes else None
         given_a_size = options.cpus is not None or options.mem_bytes is not None
         # Workers with the same name for their capacity share it, so that one machine is not counted twice.
-        capacity = (
-            f"worker {name}" if given_a_size else f"host {host} cores {sum(1 << core for core in cores):x}/{cpus}"
-        )
+        core_mask = sum(1 << core for core in cores)
+        capacity = f"worker {name}" if given_a_size else f"host {host} cores {core_mask:x}/{cpus}"
         self.gpus = _find_gpus(options, capacity)
         self._has_changed = False  # whether the GPUs of `offer` have changed since the worker started
         self.offer = Offer(
