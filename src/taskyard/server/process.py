@@ -10,8 +10,6 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from taskyard import __version__
-from taskyard.model.api import ServerStatus
 from taskyard.server.automatic import AutomaticWorker
 from taskyard.system.home import Home, ServerOptions, is_still_at
 
@@ -72,10 +70,3 @@ class Process:
         if not is_still_at(self.lock, self.home.server_lock):
             log.error("%s was deleted", self.home.path)
             os._exit(0)
-
-
-def own_status(path: str, problem: str | None, *, leader: bool, ready: bool) -> ServerStatus:
-    """Return the status of the server that runs in this process, and whose socket is at `path`."""
-    return ServerStatus(
-        running=True, pid=os.getpid(), leader=leader, version=__version__, socket=path, ready=ready, problem=problem
-    )

@@ -1,8 +1,10 @@
 """The API for workers, settings and the server itself."""
 
+import os
 import time
 from functools import partial
 
+from taskyard import __version__
 from taskyard.core.scheduler import events
 from taskyard.model import api
 from taskyard.model.command.spec import about, process_bytes
@@ -13,7 +15,6 @@ from taskyard.model.units import parse_duration
 from taskyard.server.api.routing import Call, Operations
 from taskyard.server.auth.rules import Rule
 from taskyard.server.commit import housekeeping
-from taskyard.server.process import own_status
 
 operations = Operations()
 
@@ -109,3 +110,10 @@ async def backup(call: Call, body: api.Backup) -> None:
 async def status(call: Call) -> api.ServerStatus:
     """The server's process and health."""
     return own_status(call.server.socket, call.loop.problem, leader=True, ready=call.server.is_ready())
+
+
+def own_status(path: str, problem: str | None, *, leader: bool, ready: bool) -> api.ServerStatus:
+    """Return the status of the server that runs in this process, and whose socket is at `path`."""
+    return api.ServerStatus(
+        running=True, pid=os.getpid(), leader=leader, version=__version__, socket=path, ready=ready, problem=problem
+    )
