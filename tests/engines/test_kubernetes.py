@@ -86,7 +86,7 @@ def test_a_pod_that_the_control_plane_fails_without_its_kubelet_is_lost():
 
     def state(container):
         status = {"phase": "Failed", "containerStatuses": [{"name": "c", "state": container}]}
-        return kubernetes._sighting(pod | {"status": status}).state
+        return kubernetes._describe_worker(pod | {"status": status}).state
 
     assert (state({"running": {}}), state({"terminated": {"exitCode": 1}})) == ("lost", "ended")
 
