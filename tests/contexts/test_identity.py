@@ -102,3 +102,18 @@ def test_a_loader_that_reads_a_variable_of_a_module_loads_again_when_that_change
     (yard.dir / "config.py").write_text("MODEL = None")
     assert run(yard, BY_CONFIGURATION) == ["small", "small", "large"]
     assert yard.lines("loads") == ["small", "large"]
+
+
+def test_two_runs_of_a_program_share_a_context_when_their_module_variables_agree(yard):
+    (yard.dir / "config.py").write_text("MODEL = 'small'")
+    source = """
+        import config
+        config.a = config.b = config.c = config.d = config.e = config.f = 1
+        with taskyard.Executor() as pool:
+            tell(pool.submit(field, taskyard.context(max_replicas=1)(load)("a"), "pid").result())
+        pause()
+    """
+    with Program(yard, source) as first:
+        replica = first.told()
+        with Program(yard, source) as second:
+            assert second.told() == replica

@@ -69,7 +69,9 @@ def capture(
 def origin_of(captured: bytes) -> str:
     """Digest the parts of a captured setup by which a context's loader might choose what to load."""
     setup: Setup = pickle.loads(captured)
-    return hashlib.sha256(ascii(setup.argv[1:]).encode() + (setup.variables or b"")).hexdigest()
+    modules = pickle.loads(setup.variables).modules if setup.variables else {}
+    versions = {(name, path): value.version for name in modules for path, value in modules[name].items()}
+    return hashlib.sha256(ascii([setup.argv[1:], sorted(versions.items())]).encode()).hexdigest()
 
 
 def _pickle_initializer(initializer: Initializer) -> bytes:
