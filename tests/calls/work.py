@@ -109,8 +109,8 @@ def overlap(seconds):
 
 
 def blob_identity(value):
-    """Of the worker's copy of the one large value that it holds."""
+    """Return the identity of each file that could be the worker's copy of this value."""
     from taskyard import pickling
 
-    large = [entry.stat() for entry in os.scandir(pickling.blob_folder) if entry.stat().st_size >= len(value)]
-    return tuple((stat.st_ino, stat.st_mtime_ns) for stat in large)
+    stats = [entry.stat() for entry in os.scandir(pickling.blob_folder)]
+    return tuple((stat.st_ino, stat.st_mtime_ns) for stat in stats if 0 <= stat.st_size - len(value) < 100)

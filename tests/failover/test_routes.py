@@ -88,6 +88,7 @@ def test_every_route_works_on_postgresql(pair):
     visit("POST", "/tokens", {"name": "bob"}, by=owner)
     visit("DELETE", "/tokens/{token}", token="bob", by=owner)
     visit("POST", "/server/backup", {"path": str(owner.dir / "copy.db")}, by=owner)
+    visit("POST", "/jobs/{id}/retire-runners", {"jobs": [CALLS]}, id=CALLS)
     visit("POST", "/jobs/{ids}/prune", ids=RUNNING)
     assert alice.client.job(RUNNING).show().pruned
     assert json.loads(visit("POST", "/prune", {"older_than": "0s"}, by=owner))["jobs"] >= 3
