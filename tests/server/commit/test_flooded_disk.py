@@ -114,7 +114,9 @@ def test_the_small_results_of_detached_calls_cannot_fill_the_disk(rig, monkeypat
     with taskyard.Executor(client=rig.client, detach=True) as executor:
         futures = [executor.submit(bytes, 50_000) for _ in range(800)]
         errors = [future.exception(PATIENCE_SECONDS) for future in futures]
-    assert errors[0] is None and "about to fill the server's disk" in str(errors[-1])
+    # Which calls fail depends on the order in which they end, and on when the database gives space back.
+    assert 0 < errors.count(None) < len(errors)
+    assert all("about to fill the server's disk" in str(error) for error in errors if error)
     assert rig.submit(["seq", "1000"]).wait(PATIENCE_SECONDS) == "succeeded"
 
 
