@@ -23,7 +23,7 @@ CALLS = """
 import os, time, taskyard
 from taskyard import CallFailed, Client, Executor, context
 
-model = context(dict)
+model = context(lambda: None)
 
 def large(gate):
     assert CallFailed and Client and Executor and context and model  # the stored pickle names their modules
@@ -83,9 +83,11 @@ def test_no_task_is_lost_or_run_twice_and_the_store_opens_whole(rig, tmp_path, r
     running = submit("--each", "gates", "--shell", GATED)
     doomed = submit("--shell", "echo $$ > pid; exec sleep 900")
     with subprocess.Popen([sys.executable, "-c", CALLS], cwd=rig.dir, env=rig.env):
-        until(lambda: len(rig.lines("starts")) == 3 and rig.lines("pid"), "all four slots to be busy")
-        until(lambda: sum(rig.json("ls")[-1]["counts"].values()) == 2, "both calls to be submitted")
-        (rig.dir / "submitted").touch()
+        try:
+            until(lambda: len(rig.lines("starts")) == 3 and rig.lines("pid"), "all four slots to be busy")
+            until(lambda: sum(rig.json("ls")[-1]["counts"].values()) == 2, "both calls to be submitted")
+        finally:
+            (rig.dir / "submitted").touch()
     calls = rig.json("ls")[-1]["id"]
     (rig.dir / "gates").write_text(".\n" * 20)
     waiting = submit("--each", "gates", "--shell", GATED)

@@ -69,15 +69,18 @@ def test_the_guides_notebook_loads_its_model_once_for_each_replica(ray, rig, mod
         for cell in (load, infer, load, f"# edited\n{infer}"):
             run(cell)
         assert run(ask) == f"{texts[-1]}\n"
+
+        def replicas():
+            (context,) = rig.client.contexts()
+            return context.replicas
+
+        slowly(lambda: all(each.state != "loading" for each in replicas()), "the replicas to load")
+        printed = b"".join(rig.client.job(job.id).logs() for job in rig.client.jobs())
+        assert printed.count(b"loading") == len(replicas()) <= len(ray.jobs()) == 2
+        assert "load('Xenova" in guides.run(rig, remove_pool)
     vectors = numpy.load(rig.dir / "vectors.npy")[-50:]
     plain = embed.embed(embed.load(*model_files), texts[-50:])
     numpy.testing.assert_allclose(vectors / numpy.linalg.norm(vectors, axis=1, keepdims=True), plain, atol=1e-5)
-
-    slowly(lambda: all(each.state != "loading" for each in rig.client.contexts()[0].replicas), "the replicas to load")
-    (context,) = rig.client.contexts()
-    printed = b"".join(rig.client.job(job.id).logs() for job in rig.client.jobs())
-    assert printed.count(b"loading") == len(context.replicas) <= len(ray.jobs()) == 2
-    assert "load('Xenova" in guides.run(rig, remove_pool)
     slowly(lambda: not ray.jobs(), "Ray to have no job left")
 
 
