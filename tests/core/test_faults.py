@@ -19,6 +19,11 @@ def test_the_promises_hold_under_faults(first):
         world_of(seed).run()
 
 
+@pytest.mark.parametrize("seed", [2101, 6119, 6959, 7255])
+def test_a_new_loan_leaves_a_jobs_other_borrowed_slots_charged(seed):
+    assert failure(seed) is None
+
+
 @pytest.mark.parametrize(
     ("fault", "symptom", "first"),
     [

@@ -31,6 +31,7 @@ class Promises:
         self.most_running = Counter()  # by job
         self.steps = self.last_assignment = 0
         self._held = Counter()  # after the last step
+        self._saved = Counter()  # after the last one that was committed, to which a restart goes back
 
     def before_step(self, cluster):
         """What counts against each cap and strict split, by its name and its limit."""
@@ -85,7 +86,7 @@ class Promises:
         held, earlier = self.before_step(cluster), self._held
         self._held = held
         for (*name, limit), amount in held.items():
-            most = max(limit or 0, held_before[*name, limit], earlier[*name, limit])
+            most = max(limit or 0, held_before[*name, limit], earlier[*name, limit], self._saved[*name, limit])
             assert limit is None or amount <= most, f"a grant went past {name}"
         for _, message in effects.messages:
             if isinstance(message, wire.Assign) and message.id == message.allocation and message.gpus:
@@ -128,7 +129,7 @@ class Promises:
                 )
 
     def committed(self, effects):
-        changes = effects.changes
+        changes, self._saved = effects.changes, self._held
         for job in changes.jobs:
             self.assigned_before.setdefault(job.id, self.last_assignment)
             if job.config:  # a lower limit stops nothing that is out already

@@ -128,12 +128,13 @@ def settle(cluster: ClusterState) -> Lent:
         request = allocation.group.request
         wanted_cpus = request.cpus * allocation.slots
         loan = lent.offer(lenders_on(cluster, allocation.job, allocation.worker), request, wanted_cpus)
-        _record(cluster, lent, loan, allocation, (wanted_cpus - loan.cpus) // allocation.slots)
+        _record(cluster, lent, loan, allocation, wanted_cpus - loan.cpus)
     return lent
 
 
-def _record(cluster: ClusterState, lent: Lent, loan: Loan, allocation: Allocation, unlent_cpus: int) -> None:
-    """Count the loan, and charge each of the allocation's slots the CPUs that it does not cover."""
+def _record(cluster: ClusterState, lent: Lent, loan: Loan, allocation: Allocation, uncovered: int) -> None:
+    """Count the loan, and divide the CPUs that no loan covers among the allocation's slots."""
+    unlent_cpus = uncovered // allocation.slots
     lent.add(loan)
     tally(cluster.loans.guest_cpus, allocation.group.request.queue, loan.guest_cpus)
     if unlent_cpus != allocation.unlent_cpus:
@@ -178,7 +179,9 @@ def _lend_on(cluster: ClusterState, lent: Lent, group: TaskGroup, worker: Worker
         place = _find_place(cluster, kind, group, worker, loan)
         if place is None:
             return
-        _record(cluster, lent, loan, kind.start_borrowed(group, place), group.request.cpus - loan.cpus)
+        allocation = kind.start_borrowed(group, place)
+        earlier_cpus = allocation.unlent_cpus * (allocation.slots - 1)  # its other slots stay charged
+        _record(cluster, lent, loan, allocation, earlier_cpus + group.request.cpus - loan.cpus)
         if cluster.reservations.has_refused:  # the call may put off the reserved start, which makes time for others
             cluster.ask_for_next_pass()
 
