@@ -19,9 +19,19 @@ def test_the_promises_hold_under_faults(first):
         world_of(seed).run()
 
 
-@pytest.mark.parametrize("seed", [2101, 6119, 6959, 7255])
-def test_a_new_loan_leaves_a_jobs_other_borrowed_slots_charged(seed):
-    assert failure(seed) is None
+RARE_CASES = {
+    "a new loan joins borrowed slots that have lost their lender": 2101,
+    "a call preempts while it could also enter a backlog": 7404,
+    "a busy replica waits for a call, and other work waits for that replica": 7799,
+    "a held task is released while its worker is silent": 7875,
+    "a backfilled task puts off the reserved start": 8757,
+    "calls are handed back after a sibling of their replica was recalled": 9336,
+}
+
+
+@pytest.mark.parametrize("case", RARE_CASES)
+def test_the_promises_hold_in_a_rare_case(case):
+    assert failure(RARE_CASES[case]) is None
 
 
 @pytest.mark.parametrize(

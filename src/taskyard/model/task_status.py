@@ -247,7 +247,7 @@ def with_hold(old: TaskStatus, held: bool) -> TaskStatus:
         return old
     if isinstance(old, Queued) and not (held and old.skipped):
         return replace(old, held=held)
-    if isinstance(old, Assigned):
+    if isinstance(old, Assigned) or old.pending is Action.HOLD:  # the latter if its worker has gone silent since
         return replace(old, pending=Action.HOLD if held else Action.NONE)
     return requeue_requested(old, held) if old.pending.requeues else old
 

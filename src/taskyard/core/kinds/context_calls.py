@@ -6,7 +6,7 @@ from taskyard.core.kinds import contexts, replicas
 from taskyard.core.kinds.calls import CallKind
 from taskyard.core.kinds.replicas import Replica
 from taskyard.core.policy import filters, queues
-from taskyard.core.scheduling import assigning, preemption
+from taskyard.core.scheduling import ancestry, assigning, preemption
 from taskyard.core.scheduling.decision import Decision
 from taskyard.core.state.cluster import ClusterState
 from taskyard.core.state.job import TaskGroup
@@ -110,6 +110,15 @@ class ContextCallKind(CallKind):
             preemption.make_way(cluster, group, decision.cheapest_preemption(group, request))
         return []
 
+    def _cleared(self, decision: Decision) -> set[Worker]:
+        """Return the workers that this job must stay off, because earlier work waits for their replicas to go.
+
+        There are none if the job was submitted from within a replica, since that replica may be waiting for it.
+        """
+        if decision.cleared and any(each.allocation.replica for each in ancestry.ancestors(self.cluster, self.job)):
+            return set()
+        return decision.cleared
+
     def _beside_idle_replica(self, decision: Decision, group: TaskGroup, idle: list[Replica]) -> Place | None:
         """Return a place on the best worker that has one of these replicas and can take the call.
 
@@ -118,7 +127,8 @@ class ContextCallKind(CallKind):
         """
         request, settings = group.request, self.cluster.settings
         candidates = self.cluster.candidates(request)
-        staying = [each for each in idle if each.is_pinned or each.allocation.worker not in decision.cleared]
+        cleared = self._cleared(decision)
+        staying = [each for each in idle if each.is_pinned or each.allocation.worker not in cleared]
         staying.sort(key=lambda each: (each.is_loaded, -each.key[0]))
         holders = {each.allocation.worker: each for each in staying}  # the last, which is loaded and oldest, wins
         worker = candidates.best_of(
@@ -134,10 +144,10 @@ class ContextCallKind(CallKind):
         cluster, request = self.cluster, self.request_on_new_worker(group.request)
         if self._cap_on_replica():
             return None
-        overlay = LedgerOverlay(cluster.ledger, cluster.settings)
+        overlay, cleared = LedgerOverlay(cluster.ledger, cluster.settings), self._cleared(decision)
 
         def accept(worker: Worker) -> bool:
-            place = None if worker in decision.cleared else overlay.place(worker, request)
+            place = None if worker in cleared else overlay.place(worker, request)
             return place is not None and decision.allows(group, request, [place])
 
         worker = cluster.candidates(request).best(accept, cluster.random)

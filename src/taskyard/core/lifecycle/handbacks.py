@@ -61,4 +61,8 @@ def _is_ordinary(cluster: ClusterState, assignment: Assignment, report: Report) 
     if allocation.replica is None:
         return False
     holder = cluster.ledger.assignments.get(allocation.replica[0])
-    return holder is None or holder.was_recalled or allocation.replica[1] not in holder.positions
+    if holder is None or allocation.replica[1] not in holder.positions:
+        return True
+    # The recall may have been for another replica in the same assignment.
+    is_staying = allocation.replica in holder.allocation.running.keys() - holder.allocation.stopping
+    return holder.was_recalled and not is_staying

@@ -66,6 +66,8 @@ def adjust(cluster: ClusterState, *, newcomers: bool, openings: bool) -> None:
         if allocation.attempts and _is_for_backlogs(allocation.group):
             _trim(cluster, allocation, rivals)
     for group in {each.group: None for each in cluster.changed_allocations.values() if each.group in state.refillable}:
+        if group in cluster.cycle.making_way.values():
+            continue  # its next call has to be waiting when the victims have gone
         if group.ready and (group.job.estimate_seconds is not None or cluster.settings.backlog.metric == "length"):
             allocations = state.refillable.pop(group).values()
             left = {each: _capacity_left(cluster, each) for each in allocations if each.attempts}

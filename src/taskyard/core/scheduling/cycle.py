@@ -201,7 +201,9 @@ class SchedulingCycle(Decision):
         """Replace the reservation. If the old one refused a task that the new one may not, the cycle must repeat."""
         claim = reserved.claim if reserved else None
         has_opened = reserved is not None and reserved.is_open
-        self.must_repeat |= self._refused_any and (claim is not self.cluster.reservations.claim or has_opened)
+        is_later = bool(reserved and self._reserved and reserved.deadline > self._reserved.deadline)
+        has_changed = claim is not self.cluster.reservations.claim or has_opened or is_later
+        self.must_repeat |= self._refused_any and has_changed
         if reserved is not self._reserved:
             self._spare_cpus = inf
         self._reserved = reserved

@@ -119,7 +119,7 @@ def make_way(cluster: ClusterState, group: TaskGroup, clearings: list[Clearing])
     _ask_to_leave(cluster, group, clearings)
     for clearing in clearings:
         if _is_clearing(cluster, clearing.place.worker):
-            cluster.cycle.making_way[clearing.place.worker] = None
+            cluster.cycle.making_way[clearing.place.worker] = group
 
 
 def is_making_way(cluster: ClusterState, worker: Worker) -> bool:

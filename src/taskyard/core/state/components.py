@@ -60,8 +60,8 @@ class CycleState:
     roster_seen: int = 0  # the version of `Ledger.roster` that the last cycle saw
     openings_seen: int = 0  # the version of `Ledger.openings` that it saw
     is_due: bool = False  # a cycle is needed, although neither of those logs nor the order may show why
-    # The workers where preemptible tasks are stopping for a task that has no nomination, used as an ordered set.
-    making_way: dict[Worker, None] = field(default_factory=dict)
+    # The workers where preemptible tasks are stopping for a task that has no nomination, each with its group.
+    making_way: dict[Worker, TaskGroup] = field(default_factory=dict)
 
 
 @dataclass(slots=True)
