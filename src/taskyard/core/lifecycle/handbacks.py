@@ -60,9 +60,9 @@ def _is_ordinary(cluster: ClusterState, assignment: Assignment, report: Report) 
         return True
     if allocation.replica is None:
         return False
-    holder = cluster.ledger.assignments.get(allocation.replica[0])
-    if holder is None or allocation.replica[1] not in holder.positions:
+    if not cluster.ledger.has_attempt(allocation.replica):
         return True
+    holder = cluster.ledger.assignments[allocation.replica[0]]
     # The recall may have been for another replica in the same assignment.
     is_staying = allocation.replica in holder.allocation.running.keys() - holder.allocation.stopping
     return holder.was_recalled and not is_staying

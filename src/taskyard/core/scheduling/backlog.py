@@ -112,6 +112,8 @@ def _may_refill(cluster: ClusterState, allocation: Allocation, rivals: dict[Task
     job, request = group.job, group.request
     if job.is_in_doubt_on(worker.name) or filters.is_on_lost_gpu(cluster.ledger, allocation) or job.over_max_running:
         return False
+    if allocation.replica and not cluster.ledger.has_attempt(allocation.replica):
+        return False
     if not lifetime.lasts(cluster, worker, group) or allocation.unlent_cpus or allocation in cluster.loans.lending:
         return False
     if worker.slots > filters.max_tasks(worker, settings) or queues.cap_passed(cluster, request, job.user, 0, 0):

@@ -349,6 +349,11 @@ class Ledger:
         if allocation.replica:
             tally(self.replica_slots, allocation.replica, slots)
 
+    def has_attempt(self, key: Key) -> bool:
+        """Return whether this attempt is still with a worker."""
+        assignment = self.assignments.get(key[0])
+        return assignment is not None and key[1] in assignment.positions
+
     def charge_nomination(self, nomination: Nomination, sign: int) -> None:
         """Charge a nomination's places to its group or, with a negative sign, release them."""
         nomination.group.nominations += sign * len(nomination.places)
