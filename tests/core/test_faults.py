@@ -22,6 +22,7 @@ def test_the_promises_hold_under_faults(first):
 RARE_CASES = {
     "a new loan joins borrowed slots that have lost their lender": 2101,
     "a backlog of calls outlasts its replica": 4099,
+    "a cancelled job leaves memory after an internal error, and is retried": 4548,
     "a call preempts while it could also enter a backlog": 7404,
     "a busy replica waits for a call, and other work waits for that replica": 7799,
     "a held task is released while its worker is silent": 7875,

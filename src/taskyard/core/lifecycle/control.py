@@ -215,7 +215,7 @@ def _reopened(cluster: ClusterState, selection: Selection, loader: Loader, user:
     records = [loader.record(job) for job in family if job not in cluster.jobs]
     for job in submission.reopen(cluster, records, [job for job in family if job in cluster.jobs]):
         cluster.touch(job)  # so that it is saved as open, or closed again if it turns out that nothing changes
-        if job.config.internal_error:
+        if job.config.internal_error or dependencies.any_pending(job):
             dependencies.catch_up(cluster, job, partial(_load, loader))
     finished = [cluster.jobs[job] for job in family if job in cluster.jobs and cluster.jobs[job].finished]
     yield [(job, task_control.extent(job, spans)) for job, spans in open_jobs(cluster, selection)]

@@ -76,6 +76,14 @@ def _set_state(cluster: ClusterState, child: Job, dependency: Dependency, new: D
     cluster.touch(child)
 
 
+def any_pending(job: Job) -> bool:
+    """Return whether the job, or one of its tasks, has yet to hear the outcome of a dependency."""
+    states = [each.dependency_state for each in job.depends_on if each.kind != "after-each"]
+    if len(states) < len(job.depends_on):
+        states += (status.gate for *_, status in job.tasks.runs(0, job.tasks.size))
+    return DependencyState.PENDING in states
+
+
 def catch_up(cluster: ClusterState, job: Job, load: Callable[[int], Job | None]) -> None:
     """Evaluate again the dependencies of a job that left memory before its parents, as after an internal error.
 
