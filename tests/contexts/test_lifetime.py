@@ -1,5 +1,7 @@
 """A replica ends with the last client that uses it, unless it was deployed."""
 
+from contextlib import ExitStack
+
 import pytest
 
 from tests.contexts.programs import Program, await_replicas, run
@@ -36,9 +38,10 @@ def test_a_replica_stays_while_another_client_uses_it_but_a_deployment_ends_with
     source = READS_WEIGHTS.replace(
         "    with taskyard", "    if sys.argv[1:]: taskyard.Client().deploy(model())\n    with taskyard"
     )
-    with Program(yard, source) as user:
+    with ExitStack() as user:
         with Program(yard, source, "deploy") as deployer:
-            assert user.told() == deployer.told()
+            deployed = deployer.told()  # until then, a program with other arguments would load its own
+            assert user.enter_context(Program(yard, source)).told() == deployed
         assert [(context.deployed, len(context.replicas)) for context in yard.client.contexts()] == [(0, 1)]
     await_replicas(yard)
 
