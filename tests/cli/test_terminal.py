@@ -22,7 +22,11 @@ def test_every_help_fits_and_explains_each_option(rig, terminal):
     def help_of(path):
         return CliRunner().invoke(taskyard, [*path, "--help"], terminal_width=78).output.splitlines()
 
-    assert list(filter(None, terminal.run("taskyard run --help"))) == list(filter(None, help_of(["run"])))
+    def comparable(lines):
+        """Click caches a command's help option, so its names here depend on which test used the command first."""
+        return [line for line in lines if line and not line.endswith("Show this message and exit.")]
+
+    assert comparable(terminal.run("taskyard run --help")) == comparable(help_of(["run"]))
     for path in command_paths(taskyard):
         lines = help_of(path)
         assert lines[0].startswith(f"Usage: {' '.join(['taskyard', *path])} ")
