@@ -9,10 +9,9 @@ from itertools import accumulate
 from statistics import fmean
 from typing import NamedTuple, TypeVar
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
-
 from taskyard import __version__
 from taskyard.model.configuration.settings import setting_text
+from taskyard.model.templates import html_environment
 from taskyard.model.text import plural, printable
 from taskyard.model.units import WHOLE, amount, format_duration
 from taskyard.simulate import plots
@@ -38,15 +37,8 @@ class _Section(NamedTuple):
 
 def page(study: Study) -> str:
     """Render the report of a study."""
-    environment = Environment(
-        loader=PackageLoader(__package__, "."),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        keep_trailing_newline=True,
-        finalize=lambda value: printable(value) if type(value) is str else value,
-    )
+    environment = html_environment(__package__, ".")
+    environment.keep_trailing_newline = True
     replays = [run.outcome for run in study.runs if isinstance(run.outcome, Replay)]
     fills = [run.outcome for run in study.runs if isinstance(run.outcome, Fill)]
     sections = _fill_sections(study, fills) if fills else _replay_sections(study, replays)

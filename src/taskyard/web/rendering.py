@@ -68,8 +68,9 @@ def render(request: Request, template: str, status: int = 200, **context: object
 @cache
 def _environment() -> "Environment":
     """Build the Jinja2 environment, with the filters and globals that the templates use."""
-    from jinja2 import Environment, PackageLoader, StrictUndefined
     from markupsafe import Markup
+
+    from taskyard.model.templates import html_environment
 
     def sentences(text: str) -> Markup:
         """Format a command-line message as HTML, with its commands and options as code."""
@@ -77,15 +78,7 @@ def _environment() -> "Environment":
         code = Markup("<code>{}</code>").format
         return Markup().join(code(part.strip("`")) if at % 2 else part for at, part in enumerate(parts))
 
-    environment = Environment(
-        loader=PackageLoader(__package__),
-        autoescape=True,
-        auto_reload=False,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        finalize=lambda value: printable(value) if type(value) is str else value,
-    )
+    environment = html_environment(__package__)
     environment.filters |= {
         "size": lambda size: format_size(round(size)) if size else "0",
         "duration": lambda seconds: format_duration(max(seconds, 0)),
