@@ -22,10 +22,8 @@ _ESTIMATE_DECAY = 0.8  # the share of their weight that earlier run times keep, 
 
 def find(cluster: ClusterState, worker: Worker, key: Key) -> Assignment | None:
     """Find the assignment of an attempt that a worker reports on. Return None if the report is late or repeated."""
-    assignment = cluster.ledger.assignments.get(key[0])
-    if assignment and assignment.allocation.worker is worker and key[1] in assignment.positions:
-        return assignment
-    return None
+    assignment = cluster.ledger.assignment_of(key)
+    return assignment if assignment and assignment.allocation.worker is worker else None
 
 
 def started(cluster: ClusterState, assignment: Assignment, report: Started) -> None:

@@ -60,9 +60,8 @@ def _is_ordinary(cluster: ClusterState, assignment: Assignment, report: Report) 
         return True
     if allocation.replica is None:
         return False
-    if not cluster.ledger.has_attempt(allocation.replica):
+    if (holder := cluster.ledger.assignment_of(allocation.replica)) is None:
         return True
-    holder = cluster.ledger.assignments[allocation.replica[0]]
     # The recall may have been for another replica in the same assignment.
     is_staying = allocation.replica in holder.allocation.running.keys() - holder.allocation.stopping
     return holder.was_recalled and not is_staying

@@ -112,7 +112,7 @@ def _may_refill(cluster: ClusterState, allocation: Allocation, rivals: dict[Task
     job, request = group.job, group.request
     if job.is_in_doubt_on(worker.name) or filters.is_on_lost_gpu(cluster.ledger, allocation) or job.over_max_running:
         return False
-    if allocation.replica and not cluster.ledger.has_attempt(allocation.replica):
+    if allocation.replica and not cluster.ledger.assignment_of(allocation.replica):
         return False
     if not lifetime.lasts(cluster, worker, group) or allocation.unlent_cpus or allocation in cluster.loans.lending:
         return False

@@ -349,10 +349,10 @@ class Ledger:
         if allocation.replica:
             tally(self.replica_slots, allocation.replica, slots)
 
-    def has_attempt(self, key: Key) -> bool:
-        """Return whether this attempt is still with a worker."""
+    def assignment_of(self, key: Key) -> Assignment | None:
+        """Return the assignment that holds this attempt, or None if the attempt is no longer with a worker."""
         assignment = self.assignments.get(key[0])
-        return assignment is not None and key[1] in assignment.positions
+        return assignment if assignment and key[1] in assignment.positions else None
 
     def charge_nomination(self, nomination: Nomination, sign: int) -> None:
         """Charge a nomination's places to its group or, with a negative sign, release them."""
