@@ -20,7 +20,7 @@ def printed_by(rig, script):
 
 
 def test_a_laptop_user_closes_the_terminal_and_comes_back(rig, terminal):
-    prepare, run, *later = steps("docs/getting-started/from-gnu-parallel.md")
+    prepare, run, *later = steps("docs/guides/from-gnu-parallel.md")
     # The guide's `sleep` stands for work that outlasts the terminal, so here it lasts exactly that long.
     (sleep := rig.dir / "bin" / "sleep").parent.mkdir()
     sleep.write_text(f"#!/bin/sh\nuntil [ -e closed ]; do {shutil.which('sleep')} 0.05; done\n")
