@@ -1,0 +1,71 @@
+"""What tasks really use, as the API reports it. Times are Unix seconds, and memory is in bytes."""
+
+from typing import Annotated, Literal
+
+import msgspec
+
+
+class Use(msgspec.Struct, frozen=True, gc=False):
+    """Measured use. While an attempt runs, these are its latest figures. Afterwards they are its means and peaks."""
+
+    cpus: float | None = None  # cores kept busy
+    mem_bytes: int | None = None  # without the file cache, and with each shared page counted once
+    gpu_percent: float | None = None  # the mean load of its GPUs; None if it has none, or if they do not tell
+    gpu_mem_bytes: int | None = None  # in use on its GPUs together
+
+
+class Asked(msgspec.Struct, frozen=True, gc=False):
+    """What was allocated, to set beside a `Use`."""
+
+    cpus: float = 0
+    mem_bytes: int = 0  # 0 without --mem
+    gpus: float = 0
+    gpu_mem_bytes: int = 0  # its shares of its GPUs' memory together; 0 if that is unknown
+
+
+class RunningTask(msgspec.Struct, kw_only=True):
+    """A running command, a runner that is busy with Python calls, or a replica."""
+
+    job: int
+    index: int  # of the task; for a runner, of the first call of its present batch
+    name: str  # of the job
+    user: str
+    queue: str
+    worker: str
+    kind: Literal["command", "call", "replica"]
+    seconds: float  # how long it has run
+    asked: Asked
+    usage: Use | None  # None until its worker has measured it, and while that worker is silent
+    gpus: list[str]  # the ids of its devices
+    idle_gpus: list[str]  # those of them that are flagged as idle
+
+
+class RunningQuery(msgspec.Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
+    """The filters for the list of running tasks."""
+
+    job: Annotated[int, msgspec.Meta(ge=0, le=2**62)] | None = None
+    user: str | None = None
+    worker: str | None = None
+    limit: Annotated[int, msgspec.Meta(ge=1, le=10_000)] = 500
+
+
+class RunningPage(msgspec.Struct):
+    """The running tasks: first those with idle GPUs, and then by job and index."""
+
+    tasks: list[RunningTask]
+    more: int  # how many others match
+
+
+class UsePoint(msgspec.Struct, kw_only=True):
+    """A job's use in one step of its history, added up over the tasks that ran. Memory is the peak, the rest means."""
+
+    at: float  # when the step begins
+    usage: Use
+    asked: Asked
+
+
+class UseHistory(msgspec.Struct):
+    """A job's use over time, in at most 240 steps. They get longer as it runs, and unmeasured ones are left out."""
+
+    step_seconds: float
+    points: list[UsePoint]
