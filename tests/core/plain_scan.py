@@ -43,7 +43,7 @@ def refusals(cluster, group, worker):
 
 def startable(cluster):
     """Each group of plain tasks that could start now, with the workers that would take it."""
-    groups = (group for group in waiting_groups(cluster) if not group.request.nodes and not group.request.undealt)
+    groups = (group for group in waiting_groups(cluster) if not group.request.nodes and not group.request.is_unsized)
     workers = cluster.ledger.workers.values()
     found = ((group, [worker for worker in workers if not refusals(cluster, group, worker)]) for group in groups)
     return [(group, takers) for group, takers in found if takers]

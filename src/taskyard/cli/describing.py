@@ -4,7 +4,7 @@ from collections import Counter
 
 from taskyard.cli.terminal import clock_time, notify
 from taskyard.client import Client
-from taskyard.model.api import Progress, Steered, TaskView, Why
+from taskyard.model.api import ControlReply, Progress, TaskView, Why
 from taskyard.model.reporting.describing import describe_counts, outcome
 from taskyard.model.reporting.outcomes import headline
 from taskyard.model.states import UNFINISHED, UNSUCCESSFUL, Cause, State
@@ -58,7 +58,7 @@ def report_remarks(client: Client, progress: Progress) -> None:
         notify(f"there are more such tasks; see `taskyard show {job}`")
 
 
-def describe_cancel(job: int, result: Steered) -> str:
+def describe_cancel(job: int, result: ControlReply) -> str:
     """Return a message on how far a job's cancellation has got. It also holds if the worker does not answer."""
     if any(not pending.stopping for pending in result.pending):
         return "\n".join([headline("cancel", result), *result.notices])

@@ -200,49 +200,49 @@ class BaseClient:
         """Send a chunk of standard input to a job's task, as `taskyard run` does. The receipt says how much it read."""
         return self._call("POST", _path(id, "/input"), api.InputReceipt, chunk, waiting=True)
 
-    def cancel(self, ids: Ids, *, waiting: bool = False) -> api.Steered:
+    def cancel(self, ids: Ids, *, waiting: bool = False) -> api.ControlReply:
         """Cancel jobs or tasks. With `waiting`, cancel only those that have not started."""
-        return self._call("POST", _path(ids, "/cancel"), api.Steered, api.Cancel(waiting=waiting))
+        return self._call("POST", _path(ids, "/cancel"), api.ControlReply, api.Cancel(waiting=waiting))
 
-    def hold(self, ids: Ids) -> api.Steered:
+    def hold(self, ids: Ids) -> api.ControlReply:
         """Keep waiting tasks from starting until they are released."""
-        return self._call("POST", _path(ids, "/hold"), api.Steered)
+        return self._call("POST", _path(ids, "/hold"), api.ControlReply)
 
-    def release(self, ids: Ids) -> api.Steered:
+    def release(self, ids: Ids) -> api.ControlReply:
         """Let held tasks start."""
-        return self._call("POST", _path(ids, "/release"), api.Steered)
+        return self._call("POST", _path(ids, "/release"), api.ControlReply)
 
-    def signal(self, ids: Ids, signal: int | str, *, to: str = "all") -> api.Steered:
+    def signal(self, ids: Ids, signal: int | str, *, to: str = "all") -> api.ControlReply:
         """Send a signal to running tasks. `to` chooses their processes: `"all"`, `"first"` or `"marked"`."""
         request = to_struct({"signal": str(signal_number(str(signal))), "to": to}, api.SendSignal)
-        return self._call("POST", _path(ids, "/signal"), api.Steered, request, repeatable=False)
+        return self._call("POST", _path(ids, "/signal"), api.ControlReply, request, repeatable=False)
 
     def retry(
         self, ids: Ids, *, mem: str | None = None, time: "str | timedelta | None" = None, force: bool = False
-    ) -> api.Steered:
+    ) -> api.ControlReply:
         """Run the tasks that did not succeed again, optionally with a new memory or time limit.
 
         With `force`, also retry tasks that an unreachable worker may still be running.
         """
         request = to_struct({"mem": mem, "time": time, "force": force}, api.Retry)
         task_config_of(api.Update(mem=request.mem, time=request.time))
-        return self._call("POST", _path(ids, "/retry"), api.Steered, request, repeatable=False)
+        return self._call("POST", _path(ids, "/retry"), api.ControlReply, request, repeatable=False)
 
-    def requeue(self, ids: Ids, *, hold: bool = False) -> api.Steered:
+    def requeue(self, ids: Ids, *, hold: bool = False) -> api.ControlReply:
         """Put running or finished tasks back in the queue.
 
         Running tasks are stopped first. With `hold`, the tasks wait until they are released.
         """
-        return self._call("POST", _path(ids, "/requeue"), api.Steered, api.Requeue(hold=hold), repeatable=False)
+        return self._call("POST", _path(ids, "/requeue"), api.ControlReply, api.Requeue(hold=hold), repeatable=False)
 
-    def update(self, ids: Ids, **changes: Unpack[TaskOptions]) -> api.Steered:
+    def update(self, ids: Ids, **changes: Unpack[TaskOptions]) -> api.ControlReply:
         """Change the resources, limits, priority or queue of tasks, as in `update(12, mem="8G")`.
 
         The keywords are the options of `taskyard update`. Raise `TaskyardError` if no task can take the change.
         """
         request = to_struct(changes, api.Update)
         request.check()
-        result = self._call("POST", _path(ids, "/update"), api.Steered, request)
+        result = self._call("POST", _path(ids, "/update"), api.ControlReply, request)
         if result.problems and not result.changed_jobs:
             raise TaskyardError("nothing was updated: " + "\n".join(result.problems))
         return result

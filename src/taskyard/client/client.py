@@ -150,30 +150,30 @@ class Job(JobId):
         """Return every reason why it is waiting."""
         return self.client.why(self)
 
-    def cancel(self, *, waiting: bool = False) -> api.Steered:
+    def cancel(self, *, waiting: bool = False) -> api.ControlReply:
         """Cancel it. With `waiting`, cancel only the tasks that have not started."""
         return self.client.cancel(self, waiting=waiting)
 
-    def hold(self) -> api.Steered:
+    def hold(self) -> api.ControlReply:
         """Keep its waiting tasks from starting until they are released."""
         return self.client.hold(self)
 
-    def release(self) -> api.Steered:
+    def release(self) -> api.ControlReply:
         """Let its held tasks start."""
         return self.client.release(self)
 
-    def signal(self, signal: int | str, *, to: str = "all") -> api.Steered:
+    def signal(self, signal: int | str, *, to: str = "all") -> api.ControlReply:
         """Send a signal to its running tasks, as `Client.signal` does."""
         return self.client.signal(self, signal, to=to)
 
-    def requeue(self, *, hold: bool = False) -> api.Steered:
+    def requeue(self, *, hold: bool = False) -> api.ControlReply:
         """Put its running or finished tasks back in the queue."""
         return self.client.requeue(self, hold=hold)
 
-    def retry(self, **options: Any) -> api.Steered:
+    def retry(self, **options: Any) -> api.ControlReply:
         """Run the tasks that did not succeed again. The options are those of `Client.retry`."""
         return self.client.retry(self, **options)
 
-    def update(self, **changes: Unpack[TaskOptions]) -> api.Steered:
+    def update(self, **changes: Unpack[TaskOptions]) -> api.ControlReply:
         """Change what its tasks ask for, as `Client.update` does."""
         return self.client.update(self, **changes)

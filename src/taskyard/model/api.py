@@ -285,7 +285,7 @@ class Update(Ask, kw_only=True):
         check_count(self.max_running, "--max-running", 1)
 
 
-class Steered(Progress, kw_only=True):
+class ControlReply(Progress, kw_only=True):
     """The result of a request that manages jobs, such as cancel, hold, release, requeue, retry or update."""
 
     changed: int  # how many tasks the request changed, not counting those whose worker has not answered

@@ -154,7 +154,7 @@ class Lifetime(msgspec.Struct, frozen=True):
     usable_seconds: float  # what was left when the worker first attached
 
 
-class WorkerRecord(msgspec.Struct, kw_only=True, rename={"ownership": "belonging"}):
+class WorkerRecord(msgspec.Struct, kw_only=True, rename={"ownership": "belonging", "lifetime": "life"}):
     """What is stored of a worker."""
 
     offer: Offer  # its name, resources and labels
@@ -162,7 +162,7 @@ class WorkerRecord(msgspec.Struct, kw_only=True, rename={"ownership": "belonging
     boot_id: str  # tells whether its host has restarted
     ownership: WorkerOwnership = ANYONES
     draining: bool = False  # it takes no new tasks
-    life: Lifetime | None = None  # None if it has no time limit
+    lifetime: Lifetime | None = None  # None if it has no time limit
 
 
 class Charge(msgspec.Struct, gc=False):

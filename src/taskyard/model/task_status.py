@@ -1,7 +1,8 @@
 """The status of a task, and every transition from one status to another.
 
 A task normally goes from `Queued` to `Assigned`, `Running` and `Finished`, and back to `Queued` for a retry. It is
-`InDoubt` while its worker is silent, and `CancelledWithGang` while another task of its --nodes job is.
+`InDoubt` while its worker is silent, and `CancelledWithGang` while another task of its --nodes job is. A task that
+would be queued is `Skipped` for as long as a dependency or --max-fails rules it out.
 
 A status is immutable, and a transition is a pure function that returns the next one. The rules that choose among the
 transitions are in `core/lifecycle`. Where one takes `doomed`, that says whether the task's job skips all its unstarted
@@ -12,7 +13,7 @@ from enum import Enum, StrEnum
 from typing import Literal
 
 from msgspec import Struct
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
 from taskyard.model.states import UNFINISHED, UNSTARTED, State
 
@@ -75,26 +76,36 @@ class _Status(Struct, frozen=True, gc=False):
         return self.cancel_requested or self.pending.cancels_unstarted
 
 
-class Queued(_Status, frozen=True, gc=False):
-    """A task that has yet to run, or to run again, and that no worker is counted on for."""
+class _Unsent(_Status, frozen=True, gc=False):
+    """The fields of a task that has yet to run, or to run again, and that no worker is counted on for."""
 
     failures: int = 0
     deaths: int = 0
     assignment: int = 0  # only under --rerun always, which does not wait to learn what a silent worker did
     held: bool = False
-    gate: DependencyState = DependencyState.MET
     backing_off: bool = False
-    skipped: bool = False  # derived from its gate and its job, so a later success upstream undoes it
+
+
+class Queued(_Unsent, frozen=True, gc=False):
+    """A task that waits for a worker, or is held."""
+
+    gate: Literal[DependencyState.MET, DependencyState.PENDING] = DependencyState.MET
 
     @property
-    def state(self) -> State:
-        if self.skipped:
-            return State.SKIPPED
+    def state(self) -> Literal[State.HELD, State.WAITING]:
         return State.HELD if self.held else State.WAITING
 
     @property
     def is_ready(self) -> bool:
-        return not (self.held or self.skipped or self.backing_off) and self.gate is DependencyState.MET
+        return not (self.held or self.backing_off) and self.gate is DependencyState.MET
+
+
+class Skipped(_Unsent, frozen=True, gc=False):
+    """A task that is ruled out by its gate or by its job. A later success upstream makes it `Queued` again."""
+
+    gate: DependencyState = DependencyState.MET
+
+    state = State.SKIPPED
 
 
 class _Sent(_Status, frozen=True, gc=False):
@@ -153,7 +164,25 @@ class Finished(_Status, frozen=True, gc=False, kw_only=True):
     gate: DependencyState = DependencyState.MET  # kept up to date in case of a `retry`
 
 
-TaskStatus = Queued | Assigned | Running | InDoubt | CancelledWithGang | Finished
+Unsent = Queued | Skipped
+TaskStatus = Queued | Skipped | Assigned | Running | InDoubt | CancelledWithGang | Finished
+
+
+def unsent(
+    doomed: bool,
+    task_config_index: int = 0,
+    attempts: int = 0,
+    failures: int = 0,
+    deaths: int = 0,
+    assignment: int = 0,
+    held: bool = False,
+    backing_off: bool = False,
+    gate: DependencyState = DependencyState.MET,
+) -> Unsent:
+    """Return the status of a task that has yet to run: `Skipped` if its job or its gate rules it out, or `Queued`."""
+    if doomed or gate is DependencyState.BROKEN:
+        return Skipped(task_config_index, attempts, failures, deaths, assignment, held, backing_off, gate)
+    return Queued(task_config_index, attempts, failures, deaths, assignment, held, backing_off, gate)
 
 
 # The course of an attempt.
@@ -175,16 +204,14 @@ def finished(old: TaskStatus, state: FinalState) -> Finished:
     return Finished(old.task_config_index, old.attempts, state=state, gate=old.gate)
 
 
-def queued_again(old: TaskStatus, doomed: bool, attempts: int, *, deaths: int = 0) -> Queued:
+def queued_again(old: TaskStatus, doomed: bool, attempts: int, *, deaths: int = 0) -> Unsent:
     """Return the status of a task that can run again at once. `deaths` is how many reruns that uses up."""
-    return Queued(old.task_config_index, attempts, old.failures, old.deaths + deaths, held=old.held, skipped=doomed)
+    return unsent(doomed, old.task_config_index, attempts, old.failures, old.deaths + deaths, held=old.held)
 
 
-def queued_for_retry(old: TaskStatus, doomed: bool, attempts: int, task_config_index: int) -> Queued:
+def queued_for_retry(old: TaskStatus, doomed: bool, attempts: int, task_config_index: int) -> Unsent:
     """Return the status of a task that has failed, uses up a retry, and pauses before it runs again."""
-    return Queued(
-        task_config_index, attempts, old.failures + 1, old.deaths, held=old.held, backing_off=True, skipped=doomed
-    )
+    return unsent(doomed, task_config_index, attempts, old.failures + 1, old.deaths, held=old.held, backing_off=True)
 
 
 def back_off_ended(old: TaskStatus) -> TaskStatus:
@@ -192,18 +219,18 @@ def back_off_ended(old: TaskStatus) -> TaskStatus:
     return replace(old, backing_off=False) if old.backing_off else old
 
 
-def given_back(old: TaskStatus, doomed: bool, attempts: int, task_config_index: int) -> Queued | Finished:
+def given_back(old: TaskStatus, doomed: bool, attempts: int, task_config_index: int) -> Unsent | Finished:
     """Return the status of a task whose latest attempt never ran. It uses up no retry and no rerun."""
     if old.is_being_cancelled:
         return Finished(old.task_config_index, attempts, state=State.CANCELLED)
-    return Queued(task_config_index, attempts, old.failures, old.deaths, held=old.held, skipped=doomed)
+    return unsent(doomed, task_config_index, attempts, old.failures, old.deaths, held=old.held)
 
 
-def written_off(old: TaskStatus, doomed: bool, attempts: int, *, rerun_at_once: bool) -> Queued | InDoubt:
+def written_off(old: TaskStatus, doomed: bool, attempts: int, *, rerun_at_once: bool) -> Unsent | InDoubt:
     """Return the status of a task whose worker has been silent for too long."""
     kept = old.task_config_index, attempts, old.failures, old.deaths, old.assignment
     if rerun_at_once and not old.is_being_cancelled:
-        return Queued(*kept, held=old.held, skipped=doomed)
+        return unsent(doomed, *kept, held=old.held)
     return InDoubt(*kept, old.cancel_requested, old.pending)
 
 
@@ -245,7 +272,7 @@ def with_hold(old: TaskStatus, held: bool) -> TaskStatus:
     """
     if old.is_being_cancelled:
         return old
-    if isinstance(old, Queued) and not (held and old.skipped):
+    if isinstance(old, Queued) or (isinstance(old, Skipped) and not held):
         return replace(old, held=held)
     if isinstance(old, Assigned) or old.pending is Action.HOLD:  # the latter if its worker has gone silent since
         return replace(old, pending=Action.HOLD if held else Action.NONE)
@@ -259,10 +286,9 @@ def requeue_requested(old: TaskStatus, held: bool) -> TaskStatus:
     return replace(old, pending=Action.REQUEUE_AND_HOLD if held else Action.REQUEUE)
 
 
-def revived(old: TaskStatus, doomed: bool, *, held: bool) -> Queued:
+def revived(old: TaskStatus, doomed: bool, *, held: bool) -> Unsent:
     """Return the status of an ended task after `retry` or `requeue`, with a fresh count of retries and reruns."""
-    skipped = doomed or old.gate is DependencyState.BROKEN
-    return Queued(old.task_config_index, old.attempts, held=held, gate=old.gate, skipped=skipped)
+    return unsent(doomed, old.task_config_index, old.attempts, held=held, gate=old.gate)
 
 
 # Changes that follow from other tasks.
@@ -270,9 +296,7 @@ def revived(old: TaskStatus, doomed: bool, *, held: bool) -> Queued:
 
 def reconsidered(old: TaskStatus, doomed: bool) -> TaskStatus:
     """Return the status with a queued task skipped or restored, as its job and its gate now require."""
-    if isinstance(old, Queued):
-        return replace(old, skipped=doomed or old.gate is DependencyState.BROKEN)
-    return old
+    return unsent(doomed, *astuple(old)) if isinstance(old, _Unsent) else old
 
 
 def with_gate(old: TaskStatus, doomed: bool, gate: DependencyState) -> TaskStatus:
@@ -299,9 +323,7 @@ def cancelled_with_gang(old: TaskStatus, *, restorable: bool) -> TaskStatus:
     )
 
 
-def restarted_with_gang(old: TaskStatus, task_config_index: int, failures: int, deaths: int) -> Queued:
+def restarted_with_gang(old: TaskStatus, task_config_index: int, failures: int, deaths: int) -> Unsent:
     """Return the status of a task whose --nodes job starts over. All its tasks get the same config and counts."""
-    skipped = old.gate is DependencyState.BROKEN
-    return Queued(
-        task_config_index, old.attempts, failures, deaths, old.assignment, old.held, old.gate, old.backing_off, skipped
-    )
+    kept = old.assignment, old.held, old.backing_off, old.gate
+    return unsent(False, task_config_index, old.attempts, failures, deaths, *kept)

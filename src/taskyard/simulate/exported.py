@@ -59,7 +59,7 @@ def _decoded(line: str, kind: type[T]) -> T:
 
 def _arrival(job: PastJob) -> Arrival:
     """Convert an exported job into a job of the workload."""
-    request = ResourceRequest(preemptible=job.preemptible, nodes=job.nodes or 0, undealt=job.total_cpus is not None)
+    request = ResourceRequest(preemptible=job.preemptible, nodes=job.nodes or 0, is_unsized=job.total_cpus is not None)
     tasks = (job.tasks * job.nodes)[: job.nodes] if job.nodes else job.tasks  # some of its ranks may have no record
     if job.total_cpus is not None and (job.nodes or job.cpus or job.total_cpus < len(tasks)):
         raise BadInput("total_cpus takes neither cpus nor nodes, and must give each task one. Fix that line.")

@@ -64,7 +64,7 @@ def _tasks(workload: Workload, scenario: Scenario) -> list[Arrival]:
     divider, tasks = Divider(scenario.cluster), []
     for each in workload.arrivals:
         request = (each.hosts and divider.divide(each.task_config.request, each.hosts)) or each.task_config.request
-        task_config = replace(each.task_config, request=replace(request, preemptible=False, undealt=False))
+        task_config = replace(each.task_config, request=replace(request, preemptible=False, is_unsized=False))
         tasks += [Arrival(0.0, each.user, task_config, (), queue=each.queue)] * each.count
     if not any(task.task_config.request.gpus for task in tasks):
         raise BadInput(f"--fill packs GPUs, and no task of {workload.name} asks for any. Drop --fill.")

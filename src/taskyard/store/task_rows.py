@@ -70,7 +70,7 @@ def decode(text: str) -> TaskStatus:
     if row.is_with_worker:
         return task_status.Assigned(*common, row.cancel, _ACTIONS[flags])
     if row.state in YET_TO_RUN:
-        return task_status.Queued(*common, row.held, row.gate, row.backing_off, skipped=row.state is State.SKIPPED)
+        return task_status.unsent(row.state is State.SKIPPED, *common, row.held, row.backing_off, row.gate)
     if row.state is State.CANCELLED and row.with_peers and not row.cancel:
         return CancelledWithGang(*common, row.held, row.gate)
     if row.assignment:

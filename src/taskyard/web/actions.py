@@ -44,7 +44,7 @@ async def act_on_job(visit: Visit) -> Response:
         "cancel": api.Cancel(waiting="waiting" in given),
         "retry": api.Retry(mem=given.get("mem"), time=given.get("time")),
     }.get(action)
-    result = await visit.post(f"/jobs/{name}/{action}", api.Steered, body)
+    result = await visit.post(f"/jobs/{name}/{action}", api.ControlReply, body)
     on_the_page = set(map(describe_pending, result.pending))
     notices = [notice for notice in result.notices if notice not in on_the_page]
     visit.login.notices = [f"{headline(action, result)}.", *notices, *result.problems]

@@ -15,6 +15,7 @@ from taskyard.model.task_status import (
     InDoubt,
     Queued,
     Running,
+    Skipped,
 )
 from taskyard.store import task_rows
 
@@ -29,8 +30,8 @@ ROWS = [
     ("waiting", {"gate": "pending"}, Queued(gate=PENDING)),
     ("waiting", SENT, Queued(*FIELDS)),
     ("held", COUNTS | {"held": True, "backing_off": True}, Queued(1, 5, 2, 3, held=True, backing_off=True)),
-    ("skipped", {"held": True, "gate": "broken"}, Queued(held=True, gate=BROKEN, skipped=True)),
-    ("skipped", SENT, Queued(*FIELDS, skipped=True)),
+    ("skipped", {"held": True, "gate": "broken"}, Skipped(held=True, gate=BROKEN)),
+    ("skipped", SENT, Skipped(*FIELDS)),
     ("waiting", OUT, Assigned(*FIELDS)),
     ("waiting", OUT | {"held": True}, Assigned(*FIELDS, pending=Action.HOLD)),
     ("waiting", OUT | {"cancel_unstarted": True, "cancel": True}, Assigned(*FIELDS, True, Action.CANCEL_UNSTARTED)),

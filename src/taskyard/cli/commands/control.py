@@ -11,13 +11,13 @@ from taskyard.cli.commands.watching import wait_for
 from taskyard.cli.options import WHOM, Sectioned, json_option, many_ids, one_id, request_options
 from taskyard.cli.terminal import notify, print_json
 from taskyard.client import BadInput, Client, TaskyardError
-from taskyard.model.api import Pruned, Steered
+from taskyard.model.api import ControlReply, Pruned
 from taskyard.model.reporting.describing import describe_counts
 from taskyard.model.reporting.outcomes import headline
 from taskyard.model.text import plural
 
 
-def _report(action: str, result: Steered, as_json: bool) -> int:
+def _report(action: str, result: ControlReply, as_json: bool) -> int:
     """Say what the request did, and return the exit status."""
     if as_json:
         print_json(result)

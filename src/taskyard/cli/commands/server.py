@@ -72,7 +72,8 @@ def _changes(given: dict[str, Any]) -> dict[str, Any]:
             changes[name] = nothing
         elif name in changes:
             with about(f"--{name}"):
-                for address in [changes[name]] if name == "listen" else changes[name]:
+                addresses = [changes[name]] if name == "listen" else changes[name]
+                for address in addresses:
                     split_address(address)
     if "tls_key" in changes and changes.get("tls_cert", "none") == "none":
         raise BadInput("--tls-key is the key of a certificate. Give --tls-cert too.")

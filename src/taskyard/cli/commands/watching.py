@@ -206,7 +206,8 @@ def logs(id: str, follow: bool, stderr: bool, tail: str | None, failed: bool, at
     if follow and query.attempt == "latest" and tail is None and not as_json:
         _follow_latest(client.job(id), query, display, single=sum(job.counts.values()) == 1)
         return
-    for task in job.tasks if task_by_task and not job.pruned else [None]:
+    tasks = job.tasks if task_by_task and not job.pruned else [None]
+    for task in tasks:
         if task and failed and not as_json:
             say(f"==> {task_title(job.id, task)} <==")
         if task and not task.attempts:

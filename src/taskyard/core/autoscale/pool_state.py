@@ -113,7 +113,7 @@ def is_settled(group: TaskGroup) -> bool:
     job = group.job
     has_estimate = group.task_config.time_limit_seconds is None and job.estimate_seconds is not None
     needs_replica = job.kind.served_by or job.kind.is_long_running
-    return not (needs_replica or job.config.max_running or group.request.undealt or has_estimate)
+    return not (needs_replica or job.config.max_running or group.request.is_unsized or has_estimate)
 
 
 def _key(group: TaskGroup) -> Hashable:

@@ -29,7 +29,7 @@ class PoolPlan:
     def __init__(self, state: PoolState, pool: Pool) -> None:
         self.state, self.pool = state, pool
         self.model = _model_worker(state, pool)  # what a new worker of the pool looks like
-        reported = self.model.record.life
+        reported = self.model.record.lifetime
         self.lifetime_seconds = pool.time or (reported.whole_seconds if reported else None)  # of each worker
         self.spare = max(state.most - len(state.busy), 0)  # how many more workers it may add
         self.workers = 0  # how many it has added

@@ -1,5 +1,7 @@
 """Jobs of Python calls. Such a job stays open to more tasks for as long as its client keeps submitting them."""
 
+from typing import Literal
+
 from msgspec.structs import replace
 
 from taskyard.core.kinds import replica_eviction
@@ -56,12 +58,9 @@ class PythonKind(ArrayKind):
 
     reports_outcomes = True
 
-    def check_retry(self) -> None:
-        job_id = self.job.id
-        raise TaskyardError(f"job {job_id} is one of Python calls, whose arguments are not kept. Submit them again.")
-
-    def check_requeue(self) -> None:
-        raise TaskyardError(f"job {self.job.id} is one of Python calls, which cannot be requeued. Submit them again.")
+    def check_rerun(self, command: Literal["retry", "requeue"]) -> None:
+        cause = "whose arguments are not kept" if command == "retry" else "which cannot be requeued"
+        raise TaskyardError(f"job {self.job.id} is one of Python calls, {cause}. Submit them again.")
 
 
 class CallKind(PythonKind):
@@ -104,10 +103,10 @@ class CallKind(PythonKind):
         self.lineage += tuple(tasks)
         self.cluster.touch_config(self.job)
 
-    def check_retry(self) -> None:
-        """Refuse `retry` unless the calls are detached and need no context, since only those keep their arguments."""
-        if self.rules.context or not self.rules.detach:
-            super().check_retry()
+    def check_rerun(self, command: Literal["retry", "requeue"]) -> None:
+        """Allow only `retry` of calls that are detached and need no context, since only those keep their arguments."""
+        if command == "requeue" or self.rules.context or not self.rules.detach:
+            super().check_rerun(command)
 
     def can_be_restored(self) -> bool:
         """Return False once the calls' context has been closed or, unless they are detached, their client has gone."""

@@ -192,16 +192,11 @@ class _Held:
         """Return whether the queue's caps leave these CPUs, and the request's GPUs, beside the held tasks."""
         of_gpus = _kind_of(group.job).gpu_request(group)
         gpus = queues.least_gpus(self.cluster, of_gpus) if request.gpu_count else 0
-        asked = (
-            (request, cpus, ("max_cpus", request.queue)),
-            (of_gpus, gpus, ("max_gpus", of_gpus.queue)),
-            (of_gpus, gpus, ("max_gpus_per_user", of_gpus.queue, group.job.user)),
-        )
-        for whose, amount, key in asked:
-            cap = getattr(self.cluster.settings.queues[whose.queue], key[0])
-            if amount and not whose.preemptible and cap is not None and self._guaranteed[key] + amount > cap:
-                return False
-        return True
+        held, queue, user = self._guaranteed, of_gpus.queue, group.job.user
+        if cpus and queues.cap_below(self.cluster, request, max_cpus=held["max_cpus", request.queue] + cpus):
+            return False
+        in_queue, of_user = held["max_gpus", queue] + gpus, held["max_gpus_per_user", queue, user] + gpus
+        return not (gpus and queues.cap_below(self.cluster, of_gpus, max_gpus=in_queue, max_gpus_per_user=of_user))
 
 
 def _borrow_from_others(cluster: ClusterState, held: _Held, group: TaskGroup) -> bool:

@@ -34,7 +34,9 @@ def inherit(cluster: ClusterState, spec: JobSpec, config: JobConfig, submitter: 
 
 def _named_task(cluster: ClusterState, name: str | None, user: str) -> Task | None:
     """Return the task with this id, provided that its job is in memory and belongs to the user."""
-    for selector in parse_selectors(name) if name else ():
+    if not name:
+        return None
+    for selector in parse_selectors(name):
         job = cluster.jobs.get(selector.jobs) if isinstance(selector.jobs, int) else None
         if job and job.user == user and (position := job.indexes.position(selector.index or 0)) is not None:
             return job.id, position

@@ -1,6 +1,6 @@
 """Jobs with `--total-cpus`: a number of whole CPUs is dealt over the job's parts, in rounds, as workers have them free.
 
-A part has the request `undealt` until its round. It then gets a request of its own size, and is an ordinary task.
+A part's request has `is_unsized` until its round. It then gets a request of its own size, and is an ordinary task.
 """
 
 from msgspec.structs import replace
@@ -39,7 +39,7 @@ def deal(cpus: int, free: list[int]) -> list[int] | None:
 
 def _sized(request: ResourceRequest, cpus: int) -> ResourceRequest:
     """Return the request of a part that has been dealt this many whole CPUs."""
-    return replace(request, cpus=cpus * WHOLE, undealt=False)
+    return replace(request, cpus=cpus * WHOLE, is_unsized=False)
 
 
 class TotalCpusKind(ArrayKind):
@@ -54,15 +54,15 @@ class TotalCpusKind(ArrayKind):
         cpus, parts = job.config.total_cpus or 0, 0
         for start, stop, status in job.tasks.runs(0, job.tasks.size):
             request = job.config.task_configs[status.task_config_index].request
-            if request.undealt:
+            if request.is_unsized:
                 parts += stop - start
             else:
                 cpus -= (stop - start) * request.cpus // WHOLE
         return cpus, parts
 
     def task_request(self, request: ResourceRequest) -> ResourceRequest:
-        """Return the least with which a group can go on. For undealt parts, that is a round with a single part."""
-        if not request.undealt:
+        """Return the least with which a group can go on. For unsized parts, that is a round with a single part."""
+        if not request.is_unsized:
             return request
         cpus, parts = self._left()
         return _sized(request, cpus // max(parts, 1))
@@ -70,7 +70,7 @@ class TotalCpusKind(ArrayKind):
     def place(self, decision: Decision, group: TaskGroup) -> list[Place]:
         """Start a round of parts. If free CPUs cannot cover one, preempt tasks to make space for a single part."""
         cluster = self.cluster
-        if not group.request.undealt:
+        if not group.request.is_unsized:
             return super().place(decision, group)
         if not cluster.candidates(group.request).has_any():
             return []
@@ -143,8 +143,8 @@ class TotalCpusKind(ArrayKind):
             raise BadInput(f"the CPUs of job {job_id} come from its --total-cpus. Submit it again to change them.")
 
     def explain_free_workers(self, request: ResourceRequest, free: int, ever: int) -> Reason:
-        """Say that the free CPUs are too few for a round, if the group's parts are undealt."""
-        if not request.undealt:
+        """Say that the free CPUs are too few for a round, if the group's parts are unsized."""
+        if not request.is_unsized:
             return super().explain_free_workers(request, free, ever)
         cpus, parts = self._left()
         message = f"{plural(cpus, 'CPU')} are left for {plural(parts, 'part')}, and the free ones cannot cover a round"

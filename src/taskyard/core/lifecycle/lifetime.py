@@ -20,8 +20,8 @@ def lifetime_of(cluster: ClusterState, hello: Hello) -> Lifetime | None:
         return None
     known = cluster.ledger.workers.get(hello.offer.name)
     member = cluster.pools.members.get(hello.offer.name)
-    if known and known.record.life and known.offer.pid == hello.offer.pid:
-        return known.record.life
+    if known and known.record.lifetime and known.offer.pid == hello.offer.pid:
+        return known.record.lifetime
     return Lifetime((member and member.settings.time) or hello.lifetime_seconds, hello.life_left_seconds)
 
 
@@ -42,7 +42,7 @@ def lasts(cluster: ClusterState, worker: Worker, group: TaskGroup) -> bool:
     Starting up takes part of every lifetime, so a new worker counts as having all of it. Otherwise a task that asks for
     a whole lifetime would be neither too big nor ever placed.
     """
-    lifetime = worker.record.life
+    lifetime = worker.record.lifetime
     if worker.ends_at is None or lifetime is None:
         return True
     left = worker.ends_at - cluster.now
@@ -62,7 +62,7 @@ def cut_short_after(cluster: ClusterState, allocation: Allocation, death: Ended)
 
 def had_whole_lifetime(worker: Worker, seconds: float) -> bool:
     """Whether an attempt that ran this long had nearly all of its worker's lifetime."""
-    lifetime = worker.record.life
+    lifetime = worker.record.lifetime
     return lifetime is None or seconds >= lifetime.usable_seconds - 2 * _youth_seconds(lifetime)
 
 
@@ -71,7 +71,7 @@ def needing_longer(allocation: Allocation, old: TaskStatus, seconds: float) -> T
 
     Otherwise old workers could pass the task between them for ever.
     """
-    job, lifetime = allocation.job, allocation.worker.record.life
+    job, lifetime = allocation.job, allocation.worker.record.lifetime
     task_config = job.config.task_configs[old.task_config_index]
     is_news = seconds > (job.estimate_seconds or 0) and not (task_config.time_limit_seconds or job.kind.is_long_running)
     if lifetime is None or not is_news:

@@ -32,7 +32,7 @@ def join(cluster: ClusterState, hello: Hello, welcome: Welcome, ownership: Worke
     if ownership.pool and not member:
         raise TaskyardError(f"pool {ownership.pool} no longer wants the worker {name}. It starts others as it needs.")
     record.draining = member is not None and member.stage is Stage.STOPPING
-    record.life = lifetime.lifetime_of(cluster, hello)
+    record.lifetime = lifetime.lifetime_of(cluster, hello)
     worker = cluster.ledger.workers.get(name) or _find_under_earlier_name(cluster, hello, ownership)
     rebooted = False
     if worker is None:
@@ -55,7 +55,7 @@ def join(cluster: ClusterState, hello: Hello, welcome: Welcome, ownership: Worke
     worker.heard_at = cluster.now
     worker.leaving, worker.load = hello.leaving, hello.load
     worker.has_unread = False
-    worker.ends_at = cluster.now + hello.life_left_seconds if record.life else None
+    worker.ends_at = cluster.now + hello.life_left_seconds if record.lifetime else None
     cluster.ledger.add_worker(worker)
     cluster.effects.changes.workers[name] = record
     cluster.send(worker, welcome)

@@ -12,7 +12,7 @@ from taskyard.core.state.job import Job
 from taskyard.model.addressing.indexes import parse_indexes
 from taskyard.model.errors import BadInput
 from taskyard.model.records import Dependency, JobConfig, JobRecord
-from taskyard.model.task_status import DependencyState, Queued, TaskStatus
+from taskyard.model.task_status import DependencyState, TaskStatus, unsent
 
 
 def submit(
@@ -43,7 +43,7 @@ def submit(
     config.id = cluster.last_job = cluster.last_job + 1
     for dependency in depends_on:
         dependency.job = config.id
-    runs: list[tuple[int, TaskStatus]] = [] if config.accepting else [(0, Queued(held=hold, gate=gate))]
+    runs: list[tuple[int, TaskStatus]] = [] if config.accepting else [(0, unsent(False, held=hold, gate=gate))]
     job = cluster.jobs[config.id] = catalog.new_job(cluster, JobRecord(config, runs, depends_on), saved=False)
     ageing.begin_day(cluster, job)
     if config.task_configs[0].request.gpu_count:

@@ -148,7 +148,7 @@ def check_retry(cluster: ClusterState, job: Job, spans: list[Span], *, force: bo
     for start, _, status in job.tasks.runs_in(extent(job, spans)):
         if status.state not in UNSUCCESSFUL:
             continue
-        job.kind.check_retry()
+        job.kind.check_rerun("retry")
         if job.config.sent_input:
             raise TaskyardError(f"job {job.id} was sent input, which is not kept. Run the command again.")
         if status.assignment and not force:
@@ -175,7 +175,7 @@ def retry(cluster: ClusterState, job: Job, spans: list[Span], revise: Revise) ->
 
 def check_requeue(cluster: ClusterState, job: Job, spans: list[Span]) -> None:
     """Raise an error if any of these tasks cannot safely be requeued."""
-    job.kind.check_requeue()
+    job.kind.check_rerun("requeue")
     if job.config.sent_input:
         raise TaskyardError(f"job {job.id} was sent input, which is not kept. Run the command again.")
     check_retry(cluster, job, spans, force=False)

@@ -169,7 +169,8 @@ class Order:
         The caller may start tasks meanwhile. A head that was given a slot keeps its place, and any other is passed.
         """
         self._refresh()
-        for preemptible in (False, True) if self.out_of_turn else (False,):
+        classes = (False, True) if self.out_of_turn else (False,)
+        for preemptible in classes:
             accounts = [(key, each) for key, each in self._accounts.items() if key[0] == preemptible and each.heads]
             firsts = [(key, account.heads[0]) for key, account in accounts]
             if len(firsts) == 1:
@@ -259,7 +260,7 @@ def _keys(group: TaskGroup) -> tuple[AccountKey, LineKey]:
     """Return the keys of the group's account and of its line."""
     request, job = group.request, group.job
     # The size of a next round is a job's own, and so are an estimate and the tasks that it may not preempt.
-    alone = request.undealt or job.estimate_seconds is not None or request.replica or job.config.never_evicts
+    alone = request.is_unsized or job.estimate_seconds is not None or request.replica or job.config.never_evicts
     config = group.task_config
     line = request, config.time_limit_seconds, config.outlasts_seconds, job.id if alone else 0, job.overdue
     return (request.preemptible, request.queue, job.user), line

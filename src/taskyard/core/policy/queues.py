@@ -76,10 +76,15 @@ def cap_in_the_way(cluster: ClusterState, request: ResourceRequest, user: str) -
 
 def cap_never_met(cluster: ClusterState, request: ResourceRequest) -> str | None:
     """Return the cap that the request would break even if its queue held nothing."""
-    queue, tasks = cluster.settings.queues[request.queue], request.nodes or 1
+    tasks = request.nodes or 1
     gpus = least_gpus(cluster, request) * tasks
-    asked = {"max_cpus": request.cpus * tasks, "max_gpus": gpus, "max_gpus_per_user": gpus}
-    broken = (cap for cap, count in asked.items() if getattr(queue, cap) is not None and count > getattr(queue, cap))
+    return cap_below(cluster, request, max_cpus=request.cpus * tasks, max_gpus=gpus, max_gpus_per_user=gpus)
+
+
+def cap_below(cluster: ClusterState, request: ResourceRequest, **totals: int) -> str | None:
+    """Return the first of the named caps that binds the request, and is less than the total given for it."""
+    queue = cluster.settings.queues[request.queue]
+    broken = (cap for cap, total in totals.items() if getattr(queue, cap) is not None and total > getattr(queue, cap))
     return None if request.preemptible else next(broken, None)
 
 

@@ -73,7 +73,7 @@ def policy_for(request: ResourceRequest, settings: Settings) -> str:
     """Return the name of the policy that places this request."""
     if request.replica:
         return "spread"
-    if request.undealt:
+    if request.is_unsized:
         return "most-free"
     general = settings.gpu_placement if request.gpu_count else settings.placement
     return settings.queues[request.queue].placement or general

@@ -121,7 +121,7 @@ class SchedulingCycle(Decision):
             request = group.request
             if request.cpus > most_cpus or (request.cpus > self._spare_cpus and self._would_delay(group)):
                 self._blocked.append(group)
-                unsized_waits |= request.undealt
+                unsized_waits |= request.is_unsized
                 continue
             if not cluster.candidates(request).suitable():
                 cluster.order.park(group)
@@ -138,7 +138,7 @@ class SchedulingCycle(Decision):
                 self._blocked.append(group)
                 if cluster.replicas.contexts:
                     placer_of(group).on_blocked(self, group)
-                unsized_waits |= request.undealt
+                unsized_waits |= request.is_unsized
                 if self._refused_any and (reserved := self._reserved) and self._has_all_free_capacity(reserved):
                     may_be_passed = cluster.settings.backfill or cluster.order.out_of_turn
                     if not may_be_passed and reserved.claim.group in self._passed:
@@ -164,7 +164,7 @@ class SchedulingCycle(Decision):
         Most of a long queue is ruled out in this way, with no search.
         """
         cluster, reserved = self.cluster, self.reservation()
-        if reserved is None or self._spare_cpus == inf or group.request.undealt:
+        if reserved is None or self._spare_cpus == inf or group.request.is_unsized:
             return False
         return not reservation.ends_in_time(cluster, reserved, group) and cluster.binds(reserved.claim, group)
 

@@ -112,7 +112,8 @@ class ClusterState:
     def requeue(self, job: Job) -> None:
         """Put the job's groups into the order or take them out, according to whether each wants a slot."""
         reservers = self.reservations.reservers
-        for each in job.siblings.values() if job.siblings else (job,):
+        jobs = job.siblings.values() if job.siblings else (job,)
+        for each in jobs:
             for group in each.groups.values():
                 self.order.set_queued(group, self.wants_slot(group))
                 if reservers and not group.queued:

@@ -76,11 +76,8 @@ class Kind:
     def check_update(self, ask: Ask) -> None:
         """Refuse a change of resources that does not apply to this kind."""
 
-    def check_retry(self) -> None:
-        """Refuse `retry`, if its tasks cannot run again."""
-
-    def check_requeue(self) -> None:
-        """Refuse `requeue`, if its tasks cannot start over."""
+    def check_rerun(self, command: Literal["retry", "requeue"]) -> None:
+        """Refuse the command, if its tasks cannot run again in that way."""
 
     def can_be_restored(self) -> bool:
         """Return whether its skipped tasks could still run, if what they depend on succeeded after all."""

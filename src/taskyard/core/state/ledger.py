@@ -268,7 +268,8 @@ class Ledger:
     def _count_owners(self, worker: Worker, sign: int) -> None:
         """Add the worker to `owners` or, with a negative sign, take it out."""
         ownership = worker.record.ownership
-        for user in worker.shunned if ownership.serves_all else (ownership.user,):
+        users = worker.shunned if ownership.serves_all else (ownership.user,)
+        for user in users:
             tally(self.owners, user, sign)
 
     def shun(self, worker: Worker, users: frozenset[str]) -> None:

@@ -115,7 +115,8 @@ def _unsafe_value(
     from taskyard.model.command.shell_syntax import ITEM as MARKER
 
     length = sum(len(str(piece)) for word in words for piece in word)
-    for group in [{field} for field in fields] if len(fields) * length <= _MOST_SEARCHED_CHARACTERS else [set(fields)]:
+    groups = [{field} for field in fields] if len(fields) * length <= _MOST_SEARCHED_CHARACTERS else [set(fields)]
+    for group in groups:
         probe = ["".join(p if isinstance(p, str) else MARKER if p in group else "0" for p in word) for word in words]
         for hazard in in_command(probe, by_variable):
             is_unsafe = re.compile(hazard.unsafe).search

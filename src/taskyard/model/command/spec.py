@@ -170,7 +170,7 @@ def task_config_of(ask: Ask, base: TaskConfig | None = None) -> TaskConfig:
         request = replace(request, prefer_hosts=_places(ask.prefer_host, "--prefer-host"))
     if ask.prefer_rack is not None:
         request = replace(request, prefer_racks=_places(ask.prefer_rack, "--prefer-rack"))
-    if request.undealt and (request.prefer_hosts or request.prefer_racks):
+    if request.is_unsized and (request.prefer_hosts or request.prefer_racks):
         raise BadInput("--total-cpus goes to the freest workers, wherever they are. Use --label or --on to limit them.")
     if request.on and set(request.on) <= set(request.avoid):
         raise BadInput("every worker in --on is also in --avoid, so the job could never run. Drop one of the two.")
@@ -185,7 +185,9 @@ def task_config_of(ask: Ask, base: TaskConfig | None = None) -> TaskConfig:
 
 def job_config_of(spec: JobSpec, user: str) -> JobConfig:
     """Convert a specification into the configuration that the core schedules by. The id is still 0."""
-    request = ResourceRequest(preemptible=spec.preemptible, nodes=spec.nodes or 0, undealt=spec.total_cpus is not None)
+    request = ResourceRequest(
+        preemptible=spec.preemptible, nodes=spec.nodes or 0, is_unsized=spec.total_cpus is not None
+    )
     config = JobConfig(
         id=0,
         user=user,

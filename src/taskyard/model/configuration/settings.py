@@ -224,25 +224,26 @@ def check_key(key: str) -> Setting:
     if family == "queues" and rest:
         if not re.fullmatch(r"\w[\w-]{0,63}", name):
             raise BadInput(f"{quoted(name)} cannot name a queue. Use up to 64 letters, digits, _ and -.")
-        if not field:
-            raise BadInput(f"{key} is a whole queue. Name one of its settings, such as {key}.weight.")
-        if field not in QUEUE_SETTINGS:
-            raise BadInput(f"a queue has no setting {quoted(field)}. It has: {', '.join(QUEUE_SETTINGS)}.")
-        return QUEUE_SETTINGS[field]
+        return _setting_of("queue", key, field, QUEUE_SETTINGS, example="weight")
     if family == "pools" and rest:
         # It is part of the names of Pods and jobs, whose rules are the strictest.
         if not re.fullmatch(r"[a-z0-9]([a-z0-9-]{0,30}[a-z0-9])?", name):
             raise BadInput(f"{quoted(name)} cannot name a pool. Use up to 32 small letters, digits and -.")
-        if not field:
-            raise BadInput(f"{key} is a whole pool. Name one of its settings, such as {key}.max.")
-        if field not in POOL_SETTINGS:
-            raise BadInput(f"a pool has no setting {quoted(field)}. It has: {', '.join(POOL_SETTINGS)}.")
-        return POOL_SETTINGS[field]
+        return _setting_of("pool", key, field, POOL_SETTINGS, example="max")
     from difflib import get_close_matches
 
     close = get_close_matches(key[:100], SETTINGS, n=1)
     remedy = f"Did you mean {close[0]}?" if close else "`taskyard config` lists them."
     raise BadInput(f"there is no setting {quoted(key)}. {remedy}")
+
+
+def _setting_of(noun: str, key: str, field: str, settings: Mapping[str, Setting], *, example: str) -> Setting:
+    """Return the setting of a queue or pool that the key's last part names, or raise BadInput."""
+    if not field:
+        raise BadInput(f"{key} is a whole {noun}. Name one of its settings, such as {key}.{example}.")
+    if field not in settings:
+        raise BadInput(f"a {noun} has no setting {quoted(field)}. It has: {', '.join(settings)}.")
+    return settings[field]
 
 
 def read_changes(changes: Mapping[str, Value]) -> dict[str, Value]:

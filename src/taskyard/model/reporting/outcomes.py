@@ -1,6 +1,6 @@
 """Describe what a request to change jobs did, for the command line, Slurm's commands and the pages."""
 
-from taskyard.model.api import Pending, Steered
+from taskyard.model.api import ControlReply, Pending
 from taskyard.model.text import plural
 
 _MOST_SENTENCES = 5
@@ -16,7 +16,7 @@ _VERBS = {
 }
 
 
-def headline(action: str, result: Steered) -> str:
+def headline(action: str, result: ControlReply) -> str:
     """Summarize the result of an action in a few words, such as "cancelled 3 tasks"."""
     done, under_way = _VERBS[action]
     awaited = [each for each in result.pending if each.action == action]

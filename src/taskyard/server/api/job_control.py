@@ -49,7 +49,7 @@ async def confirming_delivery(loop: CommitLoop) -> AsyncIterator[list[str]]:
             silent.append(pings[ping])
 
 
-async def answer(loop: CommitLoop, selection: Selection, result: ControlResult) -> api.Steered:
+async def answer(loop: CommitLoop, selection: Selection, result: ControlResult) -> api.ControlReply:
     """Describe what the request did, once the connected workers have said what became of their tasks."""
     for stops_too, seconds in ((False, _RECALL_SECONDS), (result.cancels_attempts, _STOP_SECONDS)):
         deadline = deadline_in(seconds)
@@ -70,7 +70,7 @@ async def answer(loop: CommitLoop, selection: Selection, result: ControlResult) 
             notices.append(too_late)
         else:
             problems.append(too_late)
-    return api.Steered(
+    return api.ControlReply(
         jobs=progress.jobs,
         counts=progress.counts,
         finished=progress.finished,

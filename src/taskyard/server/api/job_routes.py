@@ -207,7 +207,7 @@ async def send_input(call: Call, id: str, body: api.InputChunk) -> api.InputRece
 
 async def _control(
     call: Call, ids: str, event_for: _EventFor, *, of_running: bool = False, reruns: bool = False
-) -> api.Steered:
+) -> api.ControlReply:
     """Carry out a request that changes the selected jobs, and answer once the workers have confirmed it.
 
     `event_for` makes the scheduler's event. `of_running` says that the request acts on running tasks, and `reruns` that
@@ -231,32 +231,32 @@ async def _control(
 
 
 @operations.add("POST", "/jobs/{ids}/cancel", Rule.JOB_OWNER)
-async def cancel(call: Call, ids: str, body: api.Cancel) -> api.Steered:
+async def cancel(call: Call, ids: str, body: api.Cancel) -> api.ControlReply:
     """Cancel tasks, running or not; with `waiting`, only those that have not started."""
     return await _control(call, ids, lambda chosen: events.Cancel(chosen, body))
 
 
 @operations.add("POST", "/jobs/{ids}/hold", Rule.JOB_OWNER)
-async def hold(call: Call, ids: str) -> api.Steered:
+async def hold(call: Call, ids: str) -> api.ControlReply:
     """Keep tasks that have not started from starting."""
     return await _control(call, ids, events.Hold)
 
 
 @operations.add("POST", "/jobs/{ids}/release", Rule.JOB_OWNER)
-async def release(call: Call, ids: str) -> api.Steered:
+async def release(call: Call, ids: str) -> api.ControlReply:
     """Let held tasks start."""
     return await _control(call, ids, events.Release)
 
 
 @operations.add("POST", "/jobs/{ids}/signal", Rule.JOB_OWNER)
-async def signal(call: Call, ids: str, body: api.SendSignal) -> api.Steered:
+async def signal(call: Call, ids: str, body: api.SendSignal) -> api.ControlReply:
     """Send a signal to the running tasks: `to` all their processes, the first, or the marked ones."""
     number = signal_number(body.signal)
     return await _control(call, ids, lambda chosen: events.Signal(chosen, number, body.to), of_running=True)
 
 
 @operations.add("POST", "/jobs/{ids}/update", Rule.JOB_OWNER)
-async def update(call: Call, ids: str, body: api.Update) -> api.Steered:
+async def update(call: Call, ids: str, body: api.Update) -> api.ControlReply:
     """Change what tasks ask for. Running tasks take only a new time limit or queue.
 
     If nothing changed, `changed_jobs` in the answer is 0.
@@ -265,14 +265,14 @@ async def update(call: Call, ids: str, body: api.Update) -> api.Steered:
 
 
 @operations.add("POST", "/jobs/{ids}/requeue", Rule.JOB_OWNER)
-async def requeue(call: Call, ids: str, body: api.Requeue) -> api.Steered:
+async def requeue(call: Call, ids: str, body: api.Requeue) -> api.ControlReply:
     """Let tasks wait again, whether they run or have ended. Running ones are stopped first."""
     requeue_of = partial(events.Requeue, request=body, user=call.user, token=call.caller.token)
     return await _control(call, ids, requeue_of, of_running=True, reruns=True)
 
 
 @operations.add("POST", "/jobs/{ids}/retry", Rule.JOB_OWNER)
-async def retry(call: Call, ids: str, body: api.Retry) -> api.Steered:
+async def retry(call: Call, ids: str, body: api.Retry) -> api.ControlReply:
     """Run again the tasks that did not succeed, and what was skipped because of them."""
     retry_of = partial(events.Retry, request=body, user=call.user, token=call.caller.token)
     return await _control(call, ids, retry_of, reruns=True)

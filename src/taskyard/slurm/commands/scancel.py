@@ -4,7 +4,7 @@ import signal
 from collections.abc import Callable, Iterator
 
 from taskyard.client import BadInput, Client, NotFound, TaskyardError, Unavailable
-from taskyard.model.api import Steered
+from taskyard.model.api import ControlReply
 from taskyard.model.signals import signal_number
 from taskyard.slurm import notation, rows
 from taskyard.slurm.options import Given, Grammar, tell, unsupported
@@ -45,7 +45,7 @@ def scancel(words: list[str]) -> int:
 
     status = 0
 
-    def act(tasks: list[str]) -> Steered:
+    def act(tasks: list[str]) -> ControlReply:
         nonlocal status
         if number not in (None, signal.SIGKILL):
             whom = "all" if "full" in given else "first" if "batch" in given else "marked"
@@ -67,7 +67,7 @@ def scancel(words: list[str]) -> int:
     return status
 
 
-def _act_in_batches(groups: list[list[str]], act: Callable[[list[str]], Steered]) -> Iterator[TaskyardError]:
+def _act_in_batches(groups: list[list[str]], act: Callable[[list[str]], ControlReply]) -> Iterator[TaskyardError]:
     """Apply an action to many tasks in few requests, and yield the error for each that is refused.
 
     A refused request changes nothing, so it is made again in halves, and one bad id does not block the good ones.

@@ -6,7 +6,7 @@ import sys
 from typing import Any
 
 from taskyard.client import BadInput, Client, TaskyardError
-from taskyard.model.api import Steered
+from taskyard.model.api import ControlReply
 from taskyard.model.command.slurm_programs import NODE_PROGRAM
 from taskyard.model.states import UNFINISHED, Rerun, State
 from taskyard.model.text import quoted, to_bytes
@@ -69,7 +69,7 @@ def _act_on_jobs(client: Client, command: str, arguments: list[str]) -> int:
     return status
 
 
-def _report(result: Steered, job: str, command: str) -> None:
+def _report(result: ControlReply, job: str, command: str) -> None:
     """Tell the user if a hold or a release has not taken full effect. Raise an error if the job had finished."""
     if result.finished and not result.changed:  # a short job may end between its release and the answer
         raise TaskyardError("Job has already finished")

@@ -82,7 +82,8 @@ def environments(part: Part) -> list[dict[str, str]]:
         common["OMP_NUM_THREADS"] = common["TASKYARD_THREADS"] = str(part.threads)
     bound = gpu_binding(_binding(given, job_env, part.gpus_each))
     found = []
-    for local, rank in enumerate(ranks[:1] if "pty" in given else ranks):
+    started = ranks[:1] if "pty" in given else ranks
+    for local, rank in enumerate(started):
         own = ",".join([gpus[at % len(gpus)] for at in bound(local)] if bound and gpus else gpus)
         ids = {"SLURM_PROCID": str(rank), "SLURM_LOCALID": str(local)}
         found.append(common | ids | ({"CUDA_VISIBLE_DEVICES": own} if own != _visible(job_env) else {}))

@@ -137,7 +137,8 @@ class RunnerPool:
         spare = sorted((each for each in idle if each.is_ready and not each.is_replica), key=lambda r: -r.idle_since)
         most = _MOST_IDLE_FOR_A_CPU * -(-state.offer.cpus // WHOLE)
         due = [runner for rank, runner in enumerate(spare) if _has_idled_enough(runner, is_surplus=rank >= most)]
-        for runner in idle if everyone else due:
+        leaving = idle if everyone else due
+        for runner in leaving:
             self.retire(runner, "its worker left" if everyone else "")
         state.transfers.tidy(state.local_queue.blobs(), everything=not self.by_key)
 
