@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Unpack
 import msgspec
 
 from taskyard.client.connection import Connection
-from taskyard.client.http_client import escaped
 from taskyard.client.specs import Id, Ids, JobId, TaskOptions, selector, to_struct
 from taskyard.client.surroundings import directory
 from taskyard.model import api
@@ -24,6 +23,7 @@ from taskyard.model.limits import MAX_SELECTOR_BYTES
 from taskyard.model.resources import check_name
 from taskyard.model.signals import signal_number
 from taskyard.model.units import parse_duration
+from taskyard.transport.http_client import escaped
 
 if TYPE_CHECKING:
     from datetime import timedelta

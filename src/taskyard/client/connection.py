@@ -7,14 +7,14 @@ from typing import TypeVar
 
 import msgspec
 
-from taskyard.client import http_client
-from taskyard.client.http_client import NoAnswer, escaped
 from taskyard.model.api import ServerStatus
 from taskyard.model.endpoint import Endpoint, parse_endpoint
 from taskyard.model.errors import TaskyardError, Unavailable
 from taskyard.model.text import decode_json, encode_json
 from taskyard.system.home import Home, acts_as_task, configured_server
+from taskyard.transport import http_client
 from taskyard.transport.discovery import Locator
+from taskyard.transport.http_client import NoAnswer, escaped
 
 T = TypeVar("T")
 

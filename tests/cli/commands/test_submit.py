@@ -144,5 +144,5 @@ def test_a_task_can_submit(yard):
 def test_commands_that_run_in_loops_import_nothing_heavy(yard, arguments):
     report = yard.cli(*arguments, env={"PYTHONPROFILEIMPORTTIME": "1"}).stderr
     imported = {line.rpartition("|")[2].strip() for line in report.splitlines()}
-    assert "taskyard.client.http_client" in imported
+    assert "taskyard.transport.http_client" in imported
     assert not imported & {"asyncio", "http", "psutil", "sqlite3", "subprocess", "taskyard.core", "taskyard.server"}

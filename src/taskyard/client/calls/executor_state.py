@@ -10,7 +10,6 @@ from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
-from taskyard.client import http_client
 from taskyard.client.calls import packing
 from taskyard.client.calls.call_jobs import Callbacks, CallJob, Futures
 from taskyard.client.calls.session import session_of
@@ -21,6 +20,7 @@ from taskyard.model.calls import MOST_JOBS_TO_RETIRE, RunnersOf
 from taskyard.model.errors import TaskyardError
 from taskyard.model.text import encode_json
 from taskyard.pickling import Purpose, Reducer
+from taskyard.transport import http_client
 
 _ABORT_SECONDS = 2.0  # for the server to hear of it. Failing that, it cancels the calls once it misses the client
 _RETIRING_SECONDS = 60.0
