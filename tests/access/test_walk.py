@@ -4,6 +4,7 @@ What is open to more than owners and admins is listed here, apart from the serve
 until it has a rule, and one that is open to all users fails until it is named below.
 """
 
+import asyncio
 import base64
 import hashlib
 import re
@@ -18,13 +19,15 @@ from websockets.exceptions import InvalidStatus
 
 import taskyard
 from taskyard.client.calls import contexts
-from taskyard.model import api, calls, wire
+from taskyard.model import api, calls, tunnels, wire
 from taskyard.model.blob_names import RESULT_PREFIX
 from taskyard.model.command.spec import JobSpec
 from taskyard.model.endpoint import parse_endpoint
+from taskyard.model.errors import Forbidden, NotFound
 from taskyard.model.protocol import API, SESSION_PATH, WORKER_PATH
 from taskyard.model.states import Cause
 from taskyard.server.main import OPERATIONS, application
+from taskyard.transport.tunnel import dial, open_tunnel
 from taskyard.web import app as web
 from tests.access.peers import ask, hello, orders_until, receive, send, websocket, with_token
 from tests.access.site import Site
@@ -50,7 +53,7 @@ FOR_ANY_USER = FOR_ANY_TOKEN | {
     ),
     *("GET /history", "GET /history/setup", "GET /pools", "GET /tasks"),
 }
-SOCKETS = {WORKER_PATH, SESSION_PATH}
+SOCKETS = {WORKER_PATH, SESSION_PATH, tunnels.CLIENT_PATH, tunnels.WORKER_END_PATH}
 FOR_ANYONE = {"/healthz", "/static/{file}", "/login", "/logout"}
 PAGES = [(method, path) for method, path, _ in web.PAGES] + [("GET", "/metrics")]
 PAGES_FOR_THE_OWNER = {"GET /jobs/{id}/output", "POST /jobs/{id}/{action}", "POST /workers/{name}/{action}"}
@@ -271,6 +274,17 @@ def test_no_message_can_be_sent_without_a_valid_token(scene, path):
 def test_a_worker_opens_no_session_and_a_task_attaches_no_worker(scene):
     assert {refusal_of(endpoint, SESSION_PATH) for endpoint in scene.workers.values()} == {403}
     assert refusal_of(scene.users["bob's task"], WORKER_PATH) == 403
+
+
+def test_only_her_tunnels_lead_to_her_task(scene):
+    assert {refusal_of(endpoint, tunnels.CLIENT_PATH) for endpoint in scene.workers.values()} == {403}
+    for endpoint in scene.users.values():
+        with pytest.raises(Forbidden, match="belongs to alice"):
+            asyncio.run(open_tunnel(endpoint, tunnels.ToTask(str(COMMAND), tunnels.Port(80))))
+    assert refusal_of(scene.users["bob's task"], tunnels.WORKER_END_PATH) == 403
+    for endpoint in scene.workers.values():
+        with pytest.raises(NotFound, match="nobody waits"):
+            asyncio.run(dial(endpoint, tunnels.WORKER_END_PATH, tunnels.WorkerEnd("0" * 48, tunnels.Verdict())))
 
 
 @pytest.mark.parametrize("kind", get_args(calls.FromClient))

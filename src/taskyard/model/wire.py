@@ -13,6 +13,7 @@ from taskyard.model.limits import MAX_BODY_BYTES
 from taskyard.model.resources import Finite, Load, Natural, Offer
 from taskyard.model.signals import Whom
 from taskyard.model.states import Cause
+from taskyard.model.tunnels import Target
 
 Key = tuple[int, int]  # assignment, position
 
@@ -223,6 +224,14 @@ class Resize(msgspec.Struct, tag=True):
     columns: int
 
 
+class OpenTunnel(msgspec.Struct, tag=True):
+    """To a worker: connect to the server once more, and join that connection to a target beside this attempt."""
+
+    ticket: str  # a secret, by which the server knows the connection
+    key: Key
+    target: Target
+
+
 class Ack(msgspec.Struct, tag=True):
     """To a worker: every report on this connection up to `number` is on the server's disk."""
 
@@ -237,4 +246,6 @@ class Dismissal(msgspec.Struct):
 
 
 FromWorker = Hello | Report | WantInput | RunnersRetired
-Order = Welcome | Configure | Assign | Recall | Signal | SetTimeLimit | RetireRunners | Input | Resize | Ack
+Order = (
+    Welcome | Configure | Assign | Recall | Signal | SetTimeLimit | RetireRunners | Input | Resize | Ack | OpenTunnel
+)

@@ -26,6 +26,7 @@ from taskyard.model.protocol import SESSION_PATH, WORKER_PATH
 from taskyard.server.api import call_routes, cluster_routes, history_routes, job_routes, report_routes, token_routes
 from taskyard.server.api.pages import page_routes
 from taskyard.server.api.routing import Call, Operations, Server, no_such_route, openapi, route
+from taskyard.server.api.tunnel_routes import tunnel_routes
 from taskyard.server.auth import certificate
 from taskyard.server.auth.access import Access
 from taskyard.server.auth.blob_access import BlobAccess
@@ -45,6 +46,7 @@ from taskyard.server.streams.leases import Leases
 from taskyard.server.streams.links import Link
 from taskyard.server.streams.sessions import Session
 from taskyard.server.streams.stdin import StdinRelay
+from taskyard.server.streams.tunnels import Tunnels
 from taskyard.store import values
 from taskyard.store.backends import ownership
 from taskyard.store.database import NO_DRIVER, Store
@@ -99,7 +101,7 @@ def serve(home: Home, options: ServerOptions, on_listening: Callable[[], None] =
 
 
 def application(server: Server, *, with_pages: bool = True) -> Starlette:
-    """Return the ASGI application with all routes: the API, the two WebSockets, and the pages."""
+    """Return the ASGI application with all routes: the API, the WebSockets, and the pages."""
 
     async def link(websocket: WebSocket) -> None:
         if caller := await let_in(server.access, Rule.ATTACHER, websocket):
@@ -111,7 +113,7 @@ def application(server: Server, *, with_pages: bool = True) -> Starlette:
 
     routes = [route(server, operation) for operation in OPERATIONS]
     web_sockets = [WebSocketRoute(WORKER_PATH, link), WebSocketRoute(SESSION_PATH, session)]
-    all_routes = [*routes, *web_sockets, *page_routes(server, routes, with_pages)]
+    all_routes = [*routes, *web_sockets, *tunnel_routes(server), *page_routes(server, routes, with_pages)]
     app = Starlette(routes=all_routes, exception_handlers={404: no_such_route, 405: no_such_route})
     app.router.redirect_slashes = False
     return app
@@ -158,6 +160,7 @@ async def _serve_term(process: Process, store: Store, roster: Roster | None, tcp
         loop,
         StdinRelay(loop),
         KeystrokeRelay(loop),
+        Tunnels(loop),
         Leases(loop),
         Access(loop, account_name(), home.socket, own_certificate, tcp.addresses if tcp else []),
         BlobAccess(loop),

@@ -33,7 +33,7 @@ class Channel(asyncio.Protocol):
         self._parts: list[bytes] = []  # the frames so far of a message that has not arrived whole
         self._flushing: asyncio.TimerHandle | None = None  # set while a message waits for the next to join it
         self.ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()  # raises what `take` raised
-        self._peer_has_closed = asyncio.Event()
+        self.peer_has_closed = asyncio.Event()  # set once the peer has closed its side, or vanished
         self._ponged = asyncio.Event()
         self.writable = asyncio.Event()  # clear while the transport's buffer is full
         self.writable.set()
@@ -54,9 +54,9 @@ class Channel(asyncio.Protocol):
         self.close()
         try:
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._peer_has_closed.wait(), 0 if kind else _PARTING_SECONDS[self._frames.side])
+                await asyncio.wait_for(self.peer_has_closed.wait(), 0 if kind else _PARTING_SECONDS[self._frames.side])
         finally:
-            if self._peer_has_closed.is_set():
+            if self.peer_has_closed.is_set():
                 self.transport.close()
             else:
                 self.transport.abort()
@@ -107,7 +107,7 @@ class Channel(asyncio.Protocol):
     def _lose_peer(self) -> None:
         """Record that the peer has closed or vanished."""
         self._end()
-        self._peer_has_closed.set()
+        self.peer_has_closed.set()
 
     def data_received(self, data: bytes) -> None:
         """Decode the frames that have arrived, answer control frames, and deliver each complete message."""

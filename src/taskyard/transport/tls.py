@@ -21,7 +21,12 @@ _QUICK_SECONDS, _PATIENT_SECONDS = 2.0, 10.0  # to connect and shake hands
 # A link whose other end has vanished breaks within 10 s for a client or a worker, with or without data on the way.
 _KEEP_ALIVE = {socket.TCP_KEEPIDLE: 4, socket.TCP_KEEPINTVL: 2, socket.TCP_USER_TIMEOUT: 10_000}
 # A server takes a minute. It sets no limit on unsent data, which would also cut off a reader that only pauses.
-_SERVERS_KEEP_ALIVE = {socket.TCP_KEEPIDLE: 20, socket.TCP_KEEPINTVL: 10, socket.TCP_KEEPCNT: 4}
+_SERVERS_KEEP_ALIVE = {
+    socket.TCP_KEEPIDLE: 20,
+    socket.TCP_KEEPINTVL: 10,
+    socket.TCP_KEEPCNT: 4,
+    socket.TCP_USER_TIMEOUT: 0,
+}
 _first: dict[tuple[str, ...], int] = {}  # by an endpoint's addresses, the one to begin with
 
 

@@ -15,6 +15,7 @@ from taskyard.model.resources import ResourceRequest
 from taskyard.model.states import State
 from taskyard.model.task_status import TaskStatus
 from taskyard.model.units import amount
+from taskyard.model.wire import Key
 
 
 class JobInfo(msgspec.Struct, frozen=True, gc=False):
@@ -84,6 +85,14 @@ class JobViews:
     def status(self, job_id: int, position: int) -> TaskStatus:
         """Return the status of one task."""
         return self._cluster.jobs[job_id].tasks.at(position)
+
+    def running(self, job_id: int, span: Span | None = None) -> dict[int, Key]:
+        """Return the running attempts of a job, or of the tasks in this span, by their tasks' indexes."""
+        if (job := self._cluster.jobs.get(job_id)) is None:
+            return {}
+        start, stop = span or (0, job.tasks.size)
+        held = (each for each in self._cluster.ledger.allocations_of(job).values() if not each.written_off)
+        return {job.indexes.index(key[1]): key for each in held for key in each.running if start <= key[1] < stop}
 
     def indexes(self, job_id: int, spans: list[Span]) -> list[int]:
         """Return the indexes by which users know the tasks at these positions."""

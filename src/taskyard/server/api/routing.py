@@ -35,6 +35,7 @@ from taskyard.server.monitoring.monitor import Monitor
 from taskyard.server.streams.keystrokes import KeystrokeRelay
 from taskyard.server.streams.leases import Leases
 from taskyard.server.streams.stdin import StdinRelay
+from taskyard.server.streams.tunnels import Tunnels
 from taskyard.store.database import Connection
 from taskyard.store.views import selection
 from taskyard.store.views.selection import Selection
@@ -59,6 +60,7 @@ class Server:
     loop: CommitLoop
     stdin: StdinRelay  # for piped input
     keystrokes: KeystrokeRelay  # for input that is typed under --pty
+    tunnels: Tunnels  # to running tasks
     leases: Leases  # which jobs of calls still have a client
     access: Access  # tokens
     blobs: BlobAccess  # who may read which large value

@@ -20,12 +20,13 @@ import uvloop
 
 from taskyard.model import wire
 from taskyard.model.errors import BadInput, Unauthorized
-from taskyard.model.protocol import PROTOCOL
+from taskyard.model.protocol import PROTOCOL, WORKER_PATH
 from taskyard.model.resources import Load
 from taskyard.model.text import plural
 from taskyard.model.units import amount, format_duration, format_size
 from taskyard.system.home import is_still_at
 from taskyard.transport.channel import Channel
+from taskyard.transport.channel_dialling import open_channel
 from taskyard.transport.dialling import cause_of, pass_over
 from taskyard.transport.tls import WrongCertificate
 from taskyard.worker.agent import connection
@@ -209,7 +210,7 @@ class Agent:
         """Connect once, and use the link until it ends. Return why it failed or ended."""
         transfers = self._state.transfers
         try:
-            link, address = await connection.open_link(transfers.locator.refresh(), self._obey)
+            link, address = await open_channel(transfers.locator.refresh(), WORKER_PATH, self._obey)
         except Unauthorized as error:
             self._refused(wire.Dismissal(str(error)), "its worker's token was revoked")
             return "it refuses this worker's token"

@@ -14,6 +14,7 @@ from taskyard.worker.agent.keepers import Keepers
 from taskyard.worker.agent.local_queue import LocalAttempt, LocalQueue, as_returned
 from taskyard.worker.agent.outbox import Outbox
 from taskyard.worker.agent.runner_pool import RunnerPool
+from taskyard.worker.agent.tunnel_ends import TunnelEnds
 from taskyard.worker.agent.worker_state import WorkerState
 from taskyard.worker.disk import recovery
 from taskyard.worker.disk.journal import Start
@@ -36,6 +37,7 @@ class TaskManager:
         )
         self.runners = RunnerPool(state, self.keepers)
         self.calls = CallDispatcher(state, self.runners, start_allocation=self.start)
+        self.tunnels = TunnelEnds(state)
 
     def obey(self, order: wire.Order) -> None:
         """Carry out one order from the server."""
@@ -64,6 +66,8 @@ class TaskManager:
                 if (want := state.input_wanted.get(order.key)) and want.offset == order.offset:
                     del state.input_wanted[order.key]
                     self.keepers.send(order.key, order)
+            case wire.OpenTunnel():
+                self.tunnels.open(order)
             case wire.Configure():
                 state.limits = order
 
