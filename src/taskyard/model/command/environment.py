@@ -1,0 +1,23 @@
+"""The Python environment that `--requirements` asks for."""
+
+from typing import Annotated, Literal
+
+import msgspec
+
+MAX_ENVIRONMENT_BYTES = 1024 * 1024  # of its files together, once compressed
+MAX_UNPACKED_BYTES = 32 * MAX_ENVIRONMENT_BYTES
+_Text = Annotated[str, msgspec.Meta(max_length=4096, pattern=r"^[^\x00]*$")]
+
+
+class Environment(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
+    """The files that describe an environment, as they were at submission."""
+
+    # "lock" installs a uv.lock as it is, "checked-lock" first checks it against pyproject.toml, and "list" resolves
+    # the requirements in `file`.
+    kind: Literal["lock", "checked-lock", "list"]
+    file: _Text  # the name of the file that was given
+    folder: _Text  # where that file is, relative to the job's directory
+    # A map from each path, relative to `folder`, to its content: MessagePack, compressed with zlib.
+    files: Annotated[bytes, msgspec.Meta(max_length=MAX_ENVIRONMENT_BYTES)]
+    python: _Text = ""  # the version that it must have, such as 3.12; by default the worker's, if that is allowed
+    requires_python: _Text = ""  # the versions that the project allows, such as >=3.11
