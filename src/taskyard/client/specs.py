@@ -71,6 +71,8 @@ class CallOptions(TaskOptions, total=False):
     env: Mapping[str, Text]
     unset_env: Iterable[str]
     clean_env: bool
+    requirements: "str | os.PathLike[str]"
+    setup: str
 
 
 class Options(CallOptions, total=False):
@@ -112,6 +114,12 @@ def job_spec(command: "Iterable[Text] | None", options: Mapping[str, Any]) -> Jo
     fields["base_env"] = {} if clean else surroundings.environment(unset)
     fields["cwd"], fields["umask"] = surroundings.directory(fields.get("cwd")), surroundings.umask()
     fields["process"] = process_state.current()
+    if requirements := fields.pop("requirements", None):
+        from taskyard.client.requirements import read_environment
+
+        python = fields["python"].version if "python" in fields else ""
+        fields["environment"] = read_environment(surroundings.directory(requirements), fields["cwd"], python)
+    fields["setup"] = fields.get("setup") or None
     fields["command"] = [] if command is None else command
     for name in fields.keys() & {"command", "each", "commands"}:
         if isinstance(fields[name], str | bytes) or not isinstance(fields[name], Iterable):

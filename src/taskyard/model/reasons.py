@@ -32,6 +32,7 @@ class Code(StrEnum):
     HELD = "held"
     MAX_RUNNING = "max-running"
     BACK_OFF = "back-off"
+    PREPARING = "preparing"
     STARTING = "starting"
 
 

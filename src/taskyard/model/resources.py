@@ -143,6 +143,8 @@ class Load(msgspec.Struct, frozen=True):
     free_ports: tuple[Annotated[int, msgspec.Meta(ge=MASTER_PORTS.start, lt=MASTER_PORTS.stop)], ...] = ()
     idle_gpus: tuple[str, ...] = ()  # the UUIDs of the GPUs that are known to have no compute process
     gpu_faults: dict[str, str] = {}  # by UUID: the error of each device that is lost or does not answer
+    # By job: what the worker is making ready for it, such as "building its environment".
+    preparing: dict[int, Annotated[str, msgspec.Meta(pattern=r"^[ -~]{1,80}\Z")]] = {}
     found: FoundGpus | None = None  # set once a GPU or NVML has answered that did not when the worker started
 
 

@@ -46,6 +46,8 @@ def _run(arguments: list[str]) -> int:
     """Run a worker in a temporary home, forward signals to it, and return its exit status."""
     with tempfile.TemporaryDirectory(prefix="taskyard-", ignore_cleanup_errors=True) as home:
         os.environ["TASKYARD_HOME"] = home
+        # Environments and snapshots outlast the worker, for the next one on this machine.
+        os.environ.setdefault("TASKYARD_CACHE", f"{tempfile.gettempdir()}/taskyard.cache.{os.geteuid()}")
         # In this process group, so that whatever kills the group reaches the supervisor. Its agent has a session of
         # its own, and then ends the tasks.
         worker = subprocess.Popen([sys.executable, "-P", "-m", "taskyard", "worker", *arguments])

@@ -33,6 +33,7 @@ def encode(spec: JobSpec) -> Command:
         base_env={},
         env={},
         process=None,
+        environment=spec.environment and msgspec.structs.replace(spec.environment, files=b""),
         python=spec.python and msgspec.structs.replace(spec.python, setup=b""),  # it may hold secrets, as `env` may
         each=spec.each and [],
         commands=spec.commands and [],

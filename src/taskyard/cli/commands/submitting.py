@@ -83,6 +83,12 @@ def _options() -> list[click.Parameter]:
             type=click.Choice(["never", "if-dead", "always"]),
         ),
         how("--cwd DIR", "The working directory; the current one by default.", type=click.Path(readable=False)),
+        how(
+            "--requirements FILE",
+            "Run in an environment that each machine builds from this uv.lock, pyproject.toml or requirements.txt.",
+            shell_complete=file_names,
+        ),
+        how("--setup COMMAND", "Run this shell command once on each machine, before the first task."),
         how("--env", "Set an environment variable. The others are inherited from this shell. Repeatable.", **PAIRS),
         how("--unset-env K", "Do not inherit this variable. Repeatable.", multiple=True),
         how("--clean-env", "Do not inherit any environment variables.", is_flag=True),

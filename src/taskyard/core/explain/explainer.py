@@ -131,6 +131,9 @@ class Explainer:
         if not worker.connected:
             remedy = f"Start that worker again or, if it is dead, run `taskyard forget {worker.name}`."
             return Code.STARTING, f"sent to {worker.name}, which has fallen silent", remedy
+        stages = worker.load.preparing if worker.load else {}
+        if stage := stages.get(allocation.job.id) or stages.get(allocation.group.request.context):
+            return Code.PREPARING, f"{worker.name} is {stage}", ""
         loading = self.cluster.ledger.assignments.get(allocation.replica[0]) if allocation.replica else None
         if loading and allocation.replica not in loading.allocation.running:
             return Code.CONTEXT, f"its context (job {allocation.group.request.context}) is loading on {worker.name}", ""

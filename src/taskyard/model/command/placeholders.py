@@ -50,6 +50,8 @@ def compile_job(spec: JobSpec) -> tuple[Recipe, list[bytes]]:
         script=None if spec.script is None else to_bytes(spec.script),
         task_variables={to_bytes(name): to_bytes(value) for name, value in spec.task_env.items()},
         early_signal=early_signal_of(spec),
+        environment=spec.environment,
+        setup=None if spec.setup is None else to_bytes(spec.setup),
         stdin=spec.stdin,
         pty=spec.pty,
         python=spec.python and replace(spec.python, parent=None, group="", context=None, detach=False),

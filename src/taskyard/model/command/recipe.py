@@ -6,6 +6,7 @@ from typing import Annotated
 import msgspec
 
 from taskyard.model.calls import PythonSpec
+from taskyard.model.command.environment import Environment
 from taskyard.model.process_state import ProcessState
 from taskyard.model.signals import Whom
 from taskyard.model.text import from_bytes
@@ -52,6 +53,8 @@ class Recipe(msgspec.Struct, kw_only=True, omit_defaults=True):
     script: bytes | None = None  # the text of a stored script; `words` are then its arguments
     task_variables: dict[bytes, bytes] = {}  # their values have launch-time placeholders
     early_signal: EarlySignal | None = None
+    environment: Environment | None = None  # that the worker builds, and runs the tasks in
+    setup: bytes | None = None  # a shell command that each machine runs before the first task
     stdin: bool = False  # the submitter will send input
     pty: Window | None = None  # the task gets a terminal of this size
     python: PythonSpec | None = None  # then `words` is empty, and the task is a runner or a call

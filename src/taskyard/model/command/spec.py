@@ -14,6 +14,7 @@ from taskyard.model import limits
 from taskyard.model.addressing.indexes import NO_INDEXES, check_task_count, parse_indexes
 from taskyard.model.addressing.selectors import parse_selectors
 from taskyard.model.calls import PythonSpec
+from taskyard.model.command.environment import Environment
 from taskyard.model.command.recipe import EarlySignal, Window
 from taskyard.model.configuration.settings import DEFAULT_QUEUE
 from taskyard.model.errors import BadInput, TooLarge
@@ -83,6 +84,8 @@ class JobSpec(Ask, kw_only=True):
     base_env: dict[str, str] = {}  # inherited from the submitter; not compared under `key`
     env: dict[str, str] = {}  # variables that the user set explicitly
     task_env: dict[str, str] = {}  # variables with placeholders, as in `output`. One that comes out empty is not set
+    environment: Environment | None = None  # what `--requirements` asks for
+    setup: str | None = None  # a shell command that each machine runs once, before the first task
     umask: int = 0o022
     process: ProcessState | None = None  # the submitter's priorities, limits and groups; not compared under `key`
     output: str | None = None  # the file for stdout, or "none"; by default Taskyard keeps the output
@@ -394,7 +397,7 @@ def _check_process_text(spec: JobSpec) -> None:
     for name in variables:
         if not name or "=" in name:
             raise BadInput(f"--env: {quoted(name)} cannot name a variable. Write it like NAME=VALUE.")
-    words = [*spec.command, spec.shell or "", spec.cwd, spec.output or "", spec.error or ""]
+    words = [*spec.command, spec.shell or "", spec.cwd, spec.output or "", spec.error or "", spec.setup or ""]
     words += map("=".join, variables.items())
     sizes = [len(process_bytes(word)) for word in words]
     if max(sizes) > limits.MAX_ARGUMENT_BYTES or sum(sizes) > limits.MAX_COMMAND_BYTES:

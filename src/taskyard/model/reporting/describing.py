@@ -1,5 +1,6 @@
 """Describe jobs and attempts in words, for the command line and the web pages."""
 
+import posixpath
 import time
 from collections.abc import Container, Iterator, Mapping
 
@@ -98,6 +99,9 @@ def spec_facts(job: JobView) -> Iterator[tuple[str, str]]:
             "--max-fails": spec.max_fails,
             "--retries": spec.retries,
             "--rerun": spec.rerun != "if-dead" and spec.rerun,
+            "--requirements": spec.environment
+            and posixpath.normpath(f"{spec.environment.folder}/{spec.environment.file}"),
+            "--setup": spec.setup,
             "--output": spec.output,
             "--error": spec.error,
             "--signal": spec.signal,

@@ -347,7 +347,7 @@ class Agent:
         """
         self._state.load_is_stale = False
         with suppress(FileNotFoundError):
-            load = self._hardware.measure()
+            load = msgspec.structs.replace(self._hardware.measure(), preparing=dict(self._state.preparing.values()))
             return load if self._state.can_write else msgspec.structs.replace(load, free_disk_bytes=-1)
         return None
 

@@ -129,6 +129,10 @@ class LocalQueue:
             return allocation.backlog[0], allocation.slots - allocation.running, len(allocation.backlog)
         return None
 
+    def heads(self) -> list[LocalAttempt]:
+        """Return the first waiting attempt of each allocation."""
+        return [allocation.backlog[0] for allocation in self._allocations.values() if allocation.backlog]
+
     def take_batch(self, allocation_id: int, most: int) -> list[LocalAttempt]:
         """Take up to `most` consecutive calls to run in one slot. Only the first is listed in `running`."""
         allocation = self._allocations[allocation_id]

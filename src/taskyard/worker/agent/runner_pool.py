@@ -140,6 +140,11 @@ class RunnerPool:
         leaving = idle if everyone else due
         for runner in leaving:
             self.retire(runner, "its worker left" if everyone else "")
+        for runner in idle:
+            if runner.key in state.preparing and not (
+                runner.is_replica or any(map(runner.suits, state.local_queue.heads()))
+            ):
+                self.retire(runner)  # the calls that it was being prepared for have gone
         state.transfers.tidy(state.local_queue.blobs(), everything=not self.by_key)
 
     def remove(self, runner: Runner, end: Ended) -> None:

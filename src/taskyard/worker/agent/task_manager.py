@@ -19,7 +19,7 @@ from taskyard.worker.agent.worker_state import WorkerState
 from taskyard.worker.disk import recovery
 from taskyard.worker.disk.journal import Start
 from taskyard.worker.host.accounts import Accounts, NoAccount
-from taskyard.worker.keeper.messages import Declined, Finished, FromKeeper, Launched, Stop, Wrote
+from taskyard.worker.keeper.messages import Declined, Finished, FromKeeper, Launched, Preparing, Stop, Wrote
 
 _GATHER_SECONDS = 0.01  # the longest that news waits for more to join it in one report
 _QUICK_SECONDS = 0.005  # after a command this short, its keeper does not wait for the agent between two
@@ -191,6 +191,9 @@ class TaskManager:
                 attempt = state.local_queue.put_back_successor(key)
                 self._take_back(attempt, give_up=attempt.is_asked_back)
                 return
+            case Preparing():
+                state.note_stage(key, (runner or state.local_queue.running[key]).assign.job, message.words)
+                return
             case Launched():
                 state.journal.note_start(replace(start, pid=message.pid, start_ticks=message.start_ticks))
                 state.journal.write()
@@ -226,6 +229,7 @@ class TaskManager:
 
     def _finish(self, end: wire.Ended) -> None:
         """Handle the end of a keeper's process tree, which was a command, a runner or a replica."""
+        self._state.preparing.pop(end.key, None)
         if runner := self.runners.by_key.get(end.key):
             self.calls.runner_exited(runner, end)
         if end.key in self._state.local_queue.running:

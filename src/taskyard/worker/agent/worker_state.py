@@ -8,6 +8,8 @@ import logging
 import time
 from collections.abc import Callable
 
+from msgspec.structs import replace
+
 from taskyard.model import wire
 from taskyard.model.states import Cause
 from taskyard.worker.agent import connection
@@ -25,6 +27,7 @@ from taskyard.worker.keeper.messages import Launch
 from taskyard.worker.options import WorkerOptions
 
 log = logging.getLogger("taskyard")
+_STAGE_SECONDS = 0.05  # so that the quick stages of many keepers share one report
 
 
 class WorkerState:
@@ -39,6 +42,7 @@ class WorkerState:
         self.limits = wire.Configure(heartbeat_seconds=2.0, grace_seconds=10.0, min_free_disk_bytes=0)  # the server's
         self.local_queue = LocalQueue()  # the attempts that wait or run
         self.began: dict[wire.Key, float] = {}  # the monotonic start of each attempt that counts as started
+        self.preparing: dict[wire.Key, tuple[int, str]] = {}  # the job and stage of each keeper that is building
         self.round_trip = RoundTrip()  # how long the server takes to acknowledge an end
         self.leaving = False  # the worker takes no more work, and exits once its tasks have ended
         self.load_is_stale = False  # the next report must carry a new measurement of the machine
@@ -115,6 +119,17 @@ class WorkerState:
         began = self.began[key] = began or self.began[key]
         self.outbox.started.append(wire.Started(key, self.journal.starts[key].at, time.monotonic() - began))
         self.on_news(0)
+
+    def note_stage(self, key: wire.Key, job: int, words: str) -> None:
+        """Record what a keeper is making ready, for `why`. When that is over, its attempt's time counts from then."""
+        self.preparing[key] = job, words
+        if not words:
+            del self.preparing[key]
+            self.journal.note_start(replace(self.journal.starts[key], at=time.time()))
+            if key in self.began:
+                self.began[key] = time.monotonic()
+        self.load_is_stale = True
+        self.on_news(_STAGE_SECONDS)
 
     def reply(self, message: wire.RunnersRetired) -> None:
         """Queue a message for the server that need not survive a broken link."""

@@ -8,6 +8,7 @@ import sys
 from contextlib import ExitStack
 
 from msgspec import msgpack
+from msgspec.structs import replace
 
 from taskyard.model.command import launch_placeholders, slurm_programs
 from taskyard.model.command.recipe import ITEM, SCRIPT_VARIABLE, Recipe
@@ -45,6 +46,7 @@ class Launcher:
     def __init__(self, options: WorkerOptions) -> None:
         self._options = options
         self._decode = msgpack.Decoder(Recipe).decode
+        self._is_new = False  # the recipe has been loaded, and no attempt has been prepared from it
         self._inherited: dict[bytes, bytes] = {}  # the recipe's environment
         self._environment: dict[bytes, bytes] = {}  # that, with the present attempt's own variables
         self._home_variables: dict[bytes, bytes] = {}  # from `_choose_home`
@@ -65,11 +67,22 @@ class Launcher:
         self.account, self._account_dir = account, account_dir
         self._own = {name: self._own[name] for name in _PUBLIC_VARIABLES if name in self._own}
 
+    def load(self, recipe: bytes) -> None:
+        """Take a new recipe. The stages of its preparation may change it until `prepare` is called."""
+        self.recipe, self._is_new = self._decode(recipe), True
+        self._adapt(self.recipe)
+
+    def variables_so_far(self, launch: Launch) -> dict[bytes, bytes]:
+        """Return the attempt's environment variables while its recipe is still being prepared."""
+        self._inherited = dict(self.recipe.env)
+        self._home_variables = self._choose_home()
+        return self._inherited | self._variables(launch)
+
     def prepare(self, launch: Launch) -> None:
         """Build an attempt's environment, write its script, take on its umask and enter its directory."""
-        if launch.recipe:
-            self.recipe = self._decode(launch.recipe)
-            self._adapt(self.recipe)
+        if self._is_new:
+            self._is_new = False
+            self._make_runner_command(self.recipe)
             self._inherited = dict(self.recipe.env)
             self._home_variables = self._choose_home()
             self._found_shell = None
@@ -115,18 +128,21 @@ class Launcher:
         return folder.startswith(PREFIX) or not os.access(folder + b"/" + slurm_programs.MARK.encode(), os.R_OK)
 
     def _adapt(self, recipe: Recipe) -> None:
-        """Make the command of a runner, and swap in this worker's surroundings if it lacks the submitter's files."""
+        """Swap in this worker's surroundings if it lacks the submitter's files, and name the task's account."""
         options = self._options
         if not options.shared_files:
             recipe.env = [*self._own.items(), *(pair for pair in recipe.env if pair[0] in recipe.given_variables)]
             recipe.cwd = recipe.cwd if recipe.cwd_given else os.fsencode(options.directory)
+            recipe.python = recipe.python and replace(recipe.python, executable=sys.executable, path=[])
         if account := self.account:
             identity = {b"HOME": account.home, b"USER": account.name.encode(), b"LOGNAME": account.name.encode()}
             recipe.env = [*recipe.env, *(pair for pair in identity.items() if pair[0] not in recipe.given_variables)]
+
+    def _make_runner_command(self, recipe: Recipe) -> None:
+        """If the recipe is for Python calls, give it the command that starts a runner."""
         if python := recipe.python:
-            folder = options.file() if self._account_dir is None else f"/proc/self/fd/{self._account_dir}"
-            executable, path = (python.executable, python.path) if options.shared_files else (sys.executable, [])
-            words = (executable, *python.flags, "-u", "-P", "-c", _RUNNER, folder, *path)
+            folder = self._options.file() if self._account_dir is None else f"/proc/self/fd/{self._account_dir}"
+            words = (python.executable, *python.flags, "-u", "-P", "-c", _RUNNER, folder, *python.path)
             recipe.words = [[os.fsencode(word)] for word in words]
 
     def _variables(self, launch: Launch) -> dict[bytes, bytes]:

@@ -9,6 +9,7 @@ import os
 import socket
 import time
 from collections import deque
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -24,8 +25,10 @@ from taskyard.worker.keeper.agent_link import AgentLink
 from taskyard.worker.keeper.attempt import Attempt
 from taskyard.worker.keeper.launcher import Launcher, LaunchError
 from taskyard.worker.keeper.messages import Finished, Launch, Retire
+from taskyard.worker.keeper.preparing import Preparation
 from taskyard.worker.keeper.signals import SignalWatch
 from taskyard.worker.options import WorkerOptions
+from taskyard.worker.preparation import cache, plan
 
 
 class Keeper:
@@ -40,6 +43,9 @@ class Keeper:
         os.setsid()
         tree.become_subreaper()
         self._signals = SignalWatch()
+        name = options.name or ""
+        self._preparation = Preparation(self._agent, self._signals, name, shared_files=options.shared_files)
+        cache.use_root(os.environ.get("TASKYARD_CACHE") or os.path.join(options.home, "cache"))
 
     def run(self) -> None:
         """Run the attempts that the agent sends, until it retires this keeper or dies."""
@@ -79,10 +85,22 @@ class Keeper:
                 self._launcher.limits = submitter_state.adopt(launch.process, switches_account=switches_account)
             if launch.account and not self._launcher.account:
                 self._become(_with_chosen_group(launch.account, launch.process))
+            if end := self._prepare(launch):
+                return end
             return Attempt(launch, self._agent, self._launcher, self._signals, self._spool).run()
         except LaunchError as error:
             detail = f"{error.detail} (on worker {self._options.name})"
             return Ended(launch.key, Cause.LAUNCH_FAILED, started_at, time.time(), error.exit_code, None, detail)
+
+    def _prepare(self, launch: Launch) -> Ended | None:
+        """Load a new recipe, and make ready what it needs. If that fails or is stopped, return the attempt's end."""
+        launcher, preparation = self._launcher, self._preparation
+        if launch.recipe:
+            launcher.load(launch.recipe)
+            preparation.begin(launcher.recipe, launch)
+        if preparation.pending:
+            return preparation.run(launcher.recipe, launch, partial(launcher.variables_so_far, launch), self._spool)
+        return None
 
     def _become(self, account: Account) -> None:
         """Switch this keeper to the task's account.
@@ -91,6 +109,7 @@ class Keeper:
         """
         import tempfile  # noqa: F401 - for scripts; this Python's own files may be closed to the account too
 
+        plan.import_builders()
         try:
             account_dir = os.open(AccountDir(self._options, account.uid).folder, os.O_PATH | os.O_DIRECTORY)
             self._annex.open()
@@ -101,6 +120,7 @@ class Keeper:
             ) from None
         self._spool = f"/proc/self/fd/{account_dir}/spool"
         self._launcher.serve(account, account_dir)
+        cache.use_root(os.path.join(os.fsdecode(account.home), ".cache", "taskyard", socket.gethostname()))
 
 
 def _with_chosen_group(account: Account, submitter: ProcessState | None) -> Account:

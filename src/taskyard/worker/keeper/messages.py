@@ -51,6 +51,12 @@ class Retire(msgspec.Struct, tag=True):
     """Tells an idle keeper to exit."""
 
 
+class Preparing(msgspec.Struct, tag=True):
+    """Tells the agent what the keeper is making ready before it can start the attempt."""
+
+    words: str  # as `why` shows them; empty once that stage is over
+
+
 class Launched(msgspec.Struct, tag=True):
     """Tells the agent the task's first process. It is not sent for a task that ends at once."""
 
@@ -75,7 +81,7 @@ class Finished(msgspec.Struct, tag=True):
 
 
 ToKeeper = Launch | Stop | Signal | SetTimeLimit | Input | Resize | Retire
-FromKeeper = Launched | Wrote | WantInput | Declined | Finished
+FromKeeper = Preparing | Launched | Wrote | WantInput | Declined | Finished
 
 _encode = msgspec.msgpack.Encoder().encode
 
