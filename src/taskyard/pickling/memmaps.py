@@ -1,11 +1,13 @@
 """Send arrays that lie in a file or in shared memory so that a write to one is never silently lost."""
 
+import ctypes
 import mmap
 import os
 import sys
 from typing import Any
 
 from taskyard.pickling.basics import Rebuilt
+from taskyard.pickling.mappings import is_private
 
 
 def as_inherited(value: Any) -> object:
@@ -23,10 +25,9 @@ def as_inherited(value: Any) -> object:
             return value
         if whole.filename and os.path.exists(whole.filename) and (reduction := reduce_writable_memmap(value)):
             return Rebuilt(reduction[0], *reduction[1])
-    import ctypes
-
     memory = whole.base.obj if isinstance(whole.base, memoryview) else whole.base
-    return Rebuilt(_read_only, value) if isinstance(memory, mmap.mmap | ctypes.Array) else value
+    is_shared = isinstance(memory, mmap.mmap | ctypes.Array) and not is_private(memory)
+    return Rebuilt(_read_only, value) if is_shared else value
 
 
 def _whole_of(array: Any, numpy: Any) -> Any:

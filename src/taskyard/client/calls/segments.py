@@ -1,0 +1,204 @@
+"""The client's side of stored values: put large arguments into segments, send those, and fetch results from them."""
+
+import os
+import threading
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable
+from contextlib import suppress
+
+from taskyard.model import blob_names
+from taskyard.model.endpoint import Endpoint
+from taskyard.pickling import LARGE_BYTES, results, stored
+from taskyard.pickling.stored import ALONE_BYTES, SEGMENT_BYTES, Part, Pickled, Reference
+from taskyard.transport import blob_folder, blobs
+
+SHARED_BYTES = 16 * 1024  # from this size on, a value that comes again is not stored again
+_MOST_REMEMBERED = 4096  # checksums, of values that may come again
+_MOST_OPEN_FILES = 128  # beyond that, as while the server is down, unsent values wait in memory
+_open_files: set[int] = set()
+
+
+def _close(descriptor: int) -> None:
+    _open_files.discard(descriptor)
+    os.close(descriptor)
+
+
+class Segment:
+    """A segment of arguments that the server may not have yet. It is in memory, or in a file that has no name.
+
+    It lasts as long as a call that the server has not acknowledged refers to it.
+    """
+
+    def __init__(self, name: str, *, is_open: bool = False, may_be_there: bool = False) -> None:
+        self.name = name
+        self._lock = threading.RLock()
+        self._is_open = is_open  # it takes more records
+        self._may_be_there = may_be_there  # the server may have it already
+        self._records: list[bytes] = []  # unless it is in a file
+        self._descriptor: int | None = None  # of its file
+        self._size = 0
+
+    def __len__(self) -> int:
+        """Return its size in bytes, or the size that it may reach."""
+        return SEGMENT_BYTES if self._is_open else self._size
+
+    def append(self, record: bytes) -> int | None:
+        """Add a record and return its offset, or return None if the segment takes no more."""
+        with self._lock:
+            if not self._is_open:
+                return None
+            self._is_open = False  # so it stays if an interrupt puts the records and the size out of step
+            offset = self._size
+            self._records.append(record)
+            self._size += len(record)
+            self._is_open = self._size < SEGMENT_BYTES
+        return offset
+
+    def fill(self, server: Endpoint, parts: list[Part], size: int) -> None:
+        """Make a record the whole content, by writing it to the server's disk if that is in reach."""
+        self._size = size
+        if len(_open_files) < _MOST_OPEN_FILES:
+            descriptor = blob_folder.open_blob(server, self.name) if self._may_be_there else None
+            self._descriptor = _written(server, parts, size) if descriptor is None else descriptor
+        if self._descriptor is None:
+            self._records = [b"".join(parts)]
+        else:
+            _open_files.add(self._descriptor)
+            weakref.finalize(self, _close, self._descriptor).atexit = False
+
+    def send(self, server: Endpoint, *, was_sent: bool) -> None:
+        """Make sure that the server has the segment, which from now on takes no more records.
+
+        After a broken link, as `was_sent` says, it goes through the server, which then knows whose it is.
+        """
+        with self._lock:
+            self._is_open = False
+        if was_sent or not self._link(server):
+            if self._descriptor is None:
+                body = blobs.Body.of_pieces([b"".join(self._records)])
+            else:
+                body = blobs.Body.of_file(self._descriptor)
+            blobs.put(server, self.name, body, may_be_there=self._may_be_there)
+        self._may_be_there = True
+
+    def _link(self, server: Endpoint) -> bool:
+        """Put the segment into the server's folder, and return whether that was possible."""
+        if (folder := blob_folder.find(server)) is None:
+            return False
+        if self._descriptor is not None:
+            return blob_folder.add(folder, self.name, self._descriptor)
+        if self._may_be_there and os.path.exists(f"{folder}/{self.name}"):
+            return True
+        if (descriptor := _written(server, list(self._records), self._size)) is None:
+            return False
+        try:
+            return blob_folder.add(folder, self.name, descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def _written(server: Endpoint, parts: list[Part], size: int) -> int | None:
+    """Write these parts to a file with no name on the server's disk, and return its descriptor, or else None."""
+    folder = blob_folder.find(server)
+    if folder is None or (descriptor := blob_folder.new_file(folder, size)) is None:
+        return None
+    try:
+        stored.write(descriptor, parts)
+    except BaseException as error:
+        os.close(descriptor)
+        if isinstance(error, OSError):  # an upload meets the same trouble, and the server then explains it
+            return None
+        raise
+    return descriptor
+
+
+class ArgumentWriter:
+    """Puts the large arguments of one executor's calls into segments.
+
+    Small ones share a segment until that is sent. A large one, or one that comes again, has a segment that is named
+    after its content, so that all calls with that argument share it.
+    """
+
+    def __init__(self, client: str, server: Callable[[], Endpoint], secret: Callable[[], str], *, sync: bool) -> None:
+        """`client` is the name of this process's session. Equal values share a segment while `secret()` is the same."""
+        self._prefix = blob_names.arguments_prefix(client, is_synced=sync)
+        self._server, self._secret = server, secret
+        # From this size on, a value goes into a segment. Across a network, that costs a round trip more.
+        self.apart_bytes = stored.APART_BYTES if server().socket else LARGE_BYTES
+        self._packing: Callable[[], Segment | None] = lambda: None  # a weak reference to the segment for small values
+        self._alone: weakref.WeakValueDictionary[str, Segment] = weakref.WeakValueDictionary()  # by name
+        self._seen: OrderedDict[bytes, None] = OrderedDict()  # the checksums of the latest values
+
+    def store(self, pickled: Pickled) -> tuple[Segment, bytes]:
+        """Copy a pickled value into a segment, and return that with the encoded reference."""
+        parts, size = pickled.record()
+        if size < ALONE_BYTES:
+            parts = [record := b"".join(parts)]
+        checksum = stored.checksum_of(parts)
+        is_repeat = size >= SHARED_BYTES and self._is_repeat(checksum)
+        if is_repeat or size >= ALONE_BYTES:
+            segment, offset = self._alone_with(parts, size, checksum, is_repeat), 0
+        else:
+            segment, offset = self._packed_with(record)
+        return segment, Reference(segment.name, offset, size, checksum).encode()
+
+    def _is_repeat(self, checksum: bytes) -> bool:
+        """Return whether a value with this checksum was stored lately, and remember this one."""
+        if checksum in self._seen:
+            return True
+        self._seen[checksum] = None
+        if len(self._seen) > _MOST_REMEMBERED:
+            with suppress(KeyError):
+                self._seen.popitem(last=False)
+        return False
+
+    def _alone_with(self, parts: list[Part], size: int, checksum: bytes, is_repeat: bool) -> Segment:
+        """Return the segment that holds just this record."""
+        name = blob_names.arguments_segment(self._prefix, self._secret() + checksum.hex())
+        if (segment := self._alone.get(name)) is None:
+            segment = Segment(name, may_be_there=is_repeat)
+            segment.fill(self._server(), parts, size)
+            self._alone[name] = segment
+        return segment
+
+    def _packed_with(self, record: bytes) -> tuple[Segment, int]:
+        """Add a record to the segment for small values, and return that with the record's offset."""
+        segment = self._packing()
+        while segment is None or (offset := segment.append(record)) is None:
+            segment = Segment(blob_names.arguments_segment(self._prefix, os.urandom(16).hex()), is_open=True)
+            self._packing = weakref.ref(segment)
+        return segment, offset
+
+
+class Fetched(bytes):
+    """An encoded result whose record this process holds, so that the server may delete its segment."""
+
+    record: memoryview
+
+
+def fetch(values: list[bytes], server: Endpoint) -> None:
+    """Replace each encoded result that is in a segment by a `Fetched`. Raises NotFound if one is gone or damaged."""
+    wanted: dict[str, list[tuple[int, Reference]]] = {}
+    for at, value in enumerate(values):
+        if value[:1] == results.STORED and type(value) is not Fetched:
+            reference = Reference.decode(value, 1)
+            wanted.setdefault(reference.segment, []).append((at, reference))
+    for name, places in wanted.items():
+        records = _records(server, name, [reference for _, reference in places])
+        for (at, _), record in zip(places, records, strict=True):
+            values[at] = fetched = Fetched(values[at])
+            fetched.record = record
+
+
+def _records(server: Endpoint, name: str, references: list[Reference]) -> list[memoryview]:
+    """Return these records of one segment, each in memory of its own, from the server's disk or by downloading."""
+    if (descriptor := blob_folder.open_blob(server, name)) is not None:
+        try:
+            return [stored.read(descriptor, reference) for reference in references]
+        finally:
+            os.close(descriptor)
+    content = blobs.download_segment(server, name)
+    if len(references) == 1 and references[0].size == len(content):
+        return [stored.checked(memoryview(content), references[0])]
+    return [stored.checked(memoryview(content[each.offset : each.offset + each.size]), each) for each in references]
