@@ -1,7 +1,8 @@
 """The bytes of a call and of its result, as the client and the runner both read them. Runners import little else.
 
 A call is a kind, a function and its pickled arguments. A result is a kind and a pickle, or the name of a blob that
-holds one. Large arguments and contexts stand in a pickle as calls of `load_blob` and `context_value`.
+holds one; see `results.py`. Large arguments and contexts stand in a pickle as calls of `stored.load` and
+`context_value`.
 """
 
 import functools
@@ -22,7 +23,7 @@ from taskyard.pickling.basics import own_modules as own_modules
 from taskyard.pickling.classes import fill_class as _fill_class  # noqa: F401 - stored pickles of 0.1.0 use this name
 from taskyard.pickling.classes import find_or_make as _find_or_make  # noqa: F401 - and this one
 
-LARGE_BYTES = 64 * 1024  # from this size on, a value is a blob and stays out of the database
+LARGE_BYTES = 64 * 1024  # no pickle of this size goes into a message or the database
 
 GLOBAL = b"g"  # a function of the script in a blob, which is unpickled again only after another function
 SEEDED = b"s"  # a state for numpy's generator, followed by a call of another kind
@@ -44,12 +45,12 @@ def dumps(value: object, purpose: Purpose = Purpose.COPY, reducer: Reducer | Non
     if type(value) in SCALARS:
         return pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
     file = io.BytesIO()
-    _pickler()(file, purpose, reducer).dump(value)
+    pickler_class()(file, purpose, reducer).dump(value)
     return file.getvalue()
 
 
 @functools.cache
-def _pickler() -> Callable[..., pickle.Pickler]:
+def pickler_class() -> Callable[..., pickle.Pickler]:
     """Import and return the `Pickler` class, on first use."""
     from taskyard.pickling.pickler import Pickler  # it imports cloudpickle, which a scalar does not need
 

@@ -23,6 +23,7 @@ from taskyard.internals import interpreter, numpy
 from taskyard.pickling import classes, script
 from taskyard.pickling.basics import SCALARS, Purpose, Rebuilt, Reducer, StandIn, own_modules
 from taskyard.pickling.memmaps import as_inherited
+from taskyard.pickling.tensors import reduce_tensor
 
 _SMALL_BYTES = 256 * 1024
 # By the names of their types, what must be the runner's own and not a copy. `from random import random` names a method
@@ -256,8 +257,14 @@ _DISPATCH_CODE = functools.singledispatch(len).__code__  # type: ignore[attr-def
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Pickles values for one `Purpose`. It sends the script's functions and classes by value, with versions."""
 
-    def __init__(self, file: io.BytesIO | _Hasher, purpose: Purpose, reducer: Reducer | None = None) -> None:
-        super().__init__(file, pickle.HIGHEST_PROTOCOL)
+    def __init__(
+        self,
+        file: io.BytesIO | _Hasher,
+        purpose: Purpose,
+        reducer: Reducer | None = None,
+        buffer_callback: Callable[[pickle.PickleBuffer], bool] | None = None,
+    ) -> None:
+        super().__init__(file, pickle.HIGHEST_PROTOCOL, buffer_callback)
         self._purpose, self._reducer = purpose, reducer
         self._added_kinds: set[type | None] = {None}  # of the globals that were added for hidden lookups
 
@@ -292,6 +299,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return str, (kind.__name__,)
         if kind is functools.cached_property:
             return kind, (value.func,), {"attrname": value.attrname}
+        if reduction := reduce_tensor(value):
+            return reduction
         if interpreter.is_pipe_end(value):
             raise pickle.PicklingError(
                 "an end of a multiprocessing.Pipe cannot be sent to a call. Use a multiprocessing.Manager's Queue."
@@ -367,6 +376,7 @@ _SPECIAL_NAMES = frozenset(
         _CACHE_WRAPPER.__name__,
         "cached_property",
         "Connection",
+        "Tensor",
     }
 )
 

@@ -9,7 +9,7 @@ import logging
 import os
 import signal
 from collections.abc import Awaitable, Callable
-from contextlib import ExitStack, closing, nullcontext
+from contextlib import ExitStack, closing, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -49,9 +49,10 @@ from taskyard.server.streams.stdin import StdinRelay
 from taskyard.server.streams.tunnels import Tunnels
 from taskyard.store import values
 from taskyard.store.backends import ownership
-from taskyard.store.database import NO_DRIVER, Store
+from taskyard.store.database import NO_DRIVER, Store, make_folder
 from taskyard.store.failures import diagnose
 from taskyard.system.home import SERVERS_FILE, Home, ServerOptions, account_name, lock_holder, take_lock
+from taskyard.transport import blob_folder
 
 if TYPE_CHECKING:
     from taskyard.server.failover.standby import Standby
@@ -153,6 +154,9 @@ async def _serve_term(process: Process, store: Store, roster: Roster | None, tcp
     """Start the commit loop, the routes and the periodic chores, and stop them on a signal or on losing the lead."""
     home, options, worker = process.home, process.options, process.worker
     loop = CommitLoop(store)
+    with suppress(OSError):  # on a full disk, the first upload tries again
+        make_folder(store.folder / "blobs")
+    blob_folder.announce(home.socket, str(store.folder.absolute() / "blobs"))
     worker.is_barred = bool(loop.scheduler.settings.pools)
     worker.tend()
     own_certificate = certificate.settle(store, options, tcp.addresses) if tcp else None

@@ -26,10 +26,10 @@ from taskyard.inheritance.setup import Heir
 from taskyard.internals import interpreter
 from taskyard.model.blob_names import result_name
 from taskyard.pickling import NAME_BYTES, RECORD, Purpose, script
+from taskyard.pickling.results import ResultWriter
 
 FREE, STALE = b".", b"!"  # the second: it has imported a file that has changed since, and ran none of the batch
 _INDEX = b"TASKYARD_INDEX"
-_RESULT = Purpose.RESULT  # looking up a member of an enum takes as long as pickling a number
 _MOST_KEPT_FUNCTIONS = 256
 _OUTPUT_FLAGS = os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND
 
@@ -43,6 +43,7 @@ class Runner:
         # A descriptor of the file to which it appends each result.
         results_path = os.path.join(self._spool, f"{name}.results")
         self._results = os.open(results_path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+        self._values = ResultWriter(folder, name)
         self._heir = Heir()  # applies the submitter's setup
         self._latest_global = b""  # the blob of the last function of the kind GLOBAL
         self._setup = b""  # of the present job
@@ -134,9 +135,12 @@ class Runner:
             record = RECORD.pack(assignment, position, time.monotonic() - began, out, err, len(value)) + value
             if os.write(self._results, record) < len(record):
                 sys.exit("the disk is full")
+            if out or err:  # such a call is reported by itself, and so needs no other call's result
+                self._values.close_segment()
             self._tidy()
             if (began := time.monotonic()) > deadline:
                 break
+        self._values.close_segment()
         return FREE
 
     def _set(self, name: bytes, value: bytes) -> None:
@@ -169,15 +173,19 @@ class Runner:
                 self._heir.complete()
                 self._note_surroundings()
                 self._adopted = self._setup
-            value = pickling.dumps(function(*arguments, **keywords), _RESULT)
+            returned = function(*arguments, **keywords)
             if (relay := self._heir.relay) and relay.records:
-                value = relay.attach_records(value)
-            if len(value) < pickling.LARGE_BYTES:
-                return pickling.RETURNED + value
-            return pickling.RETURNED_BLOB + self._blob(value)
+                return self._with_records(returned, relay.attach_records(b""))
+            return self._values.encode(returned)
         except BaseException as error:
             script.is_loading_call = False
             return self._failure(error)
+
+    def _with_records(self, returned: object, records: bytes) -> bytes:
+        """Encode a result with the call's log records. If there are many, a blob holds both."""
+        if len(records) + self._values.apart_bytes < pickling.LARGE_BYTES:
+            return self._values.encode(returned) + records
+        return pickling.RETURNED_BLOB + self._blob(pickling.dumps(returned, Purpose.RESULT) + records)
 
     def _enter(self) -> None:
         """Change to the directory in which calls run."""

@@ -144,7 +144,7 @@ class Executor(concurrent.futures.Executor, SizedForDask):
         spec = self._spec(_name_of(function), group=state.name, executor=owner, session=session, setup=state.setup)
         replicas = None
         if needed:
-            replicas = contexts.replica_spec(needed, spec, next(iter(state.setup_needs.blobs.values()), state.setup))
+            replicas = contexts.replica_spec(needed, spec, state.whole_setup)
         elif "PYTHONHASHSEED" not in os.environ:
             spec.base_env["PYTHONHASHSEED"] = HASH_SEED
         job = kind(state, partial(_create, state, self._client, spec, replicas), detach=self._detach)
@@ -163,7 +163,7 @@ class Executor(concurrent.futures.Executor, SizedForDask):
             raise RuntimeError("cannot schedule new futures after shutdown")
         try:
             function = state.functions.pack(fn)
-            item = function.prefix + packing.pack_arguments(args, kwargs, needs)
+            item = function.prefix + packing.pack_arguments(args, kwargs, needs, state.arguments)
         except Exception as error:
             return Unsendable(error)
         needed = function.needs.contexts | needs.contexts

@@ -43,6 +43,7 @@ class ExecutorState:
         self.pid, self.name = os.getpid(), os.urandom(8).hex()
         self.session, self.callbacks = session_of(client), Callbacks()
         self.functions, self._reloads = packing.Functions(style.purpose, style.reducer), packing.Reloads()
+        self.arguments = self.session.argument_writer(sync=detach)
         self.lock = threading.RLock()
         self.is_shut_down = self.is_aborted = False  # an abort is a shutdown after Ctrl-C
         self.jobs: list[CallJob] = []  # those that are open or detached
@@ -52,6 +53,7 @@ class ExecutorState:
         self.runner_owner = self.name if style.starts_afresh else ""
         self._detach, self._initializer = detach, initializer
         self.setup, self.setup_needs = b"", packing.Needs()  # what runners take over, as of the present surroundings
+        self.whole_setup = b""  # the same, even where `setup` only names a blob
         self.job_ids: deque[int] = deque(maxlen=MOST_JOBS_TO_RETIRE)  # of the jobs whose runners must exit at shutdown
         self.first_call_prefix: bytes | None = None  # None until the first call, and then empty
         _states.add(self)
@@ -71,7 +73,7 @@ class ExecutorState:
                 initializer=self._initializer,
                 with_variables=bool(self.runner_owner),  # joblib's workers import modules anew, and inherit none
             )
-            self.setup_needs = packing.Needs()
+            self.setup_needs, self.whole_setup = packing.Needs(), captured
             self.setup = packing.pack_setup(captured, self.setup_needs)
             if self.first_call_prefix is None:
                 self.first_call_prefix = packing.seed_prefix() if self.runner_owner else b""

@@ -36,12 +36,12 @@ class Mapping:
 
     def feed(self, most: int | None) -> None:
         """Pickle and send up to `most` more inputs, or all if it is None. Seal the jobs after the last input."""
-        prefix, limit = self._function.prefix, _FIRST_CHUNK
+        prefix, limit, writer = self._function.prefix, _FIRST_CHUNK, self._state.arguments
         items: list[bytes] = []
         needs, probe, size = Needs(), Needs(), 0
         taken = 0
         for arguments in islice(self._inputs, most):
-            item = prefix + packing.pack_arguments(arguments, {}, probe)
+            item = prefix + packing.pack_arguments(arguments, {}, probe, writer)
             if items and (
                 len(items) >= limit or size >= _CHUNK_BYTES or probe.contexts.keys() != needs.contexts.keys()
             ):

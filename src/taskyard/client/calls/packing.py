@@ -18,11 +18,14 @@ from typing import Any, cast
 from cloudpickle import list_registry_pickle_by_value
 
 from taskyard import pickling
+from taskyard.client.calls import segments
+from taskyard.client.calls.segments import SHARED_BYTES, ArgumentWriter, Segment
 from taskyard.internals import numpy as numpy_internals
 from taskyard.model.calls import Results
 from taskyard.model.endpoint import Endpoint
 from taskyard.model.errors import BadInput, TaskyardError
-from taskyard.pickling import LARGE_BYTES, SCALARS, Purpose, Rebuilt, Reducer, pickler
+from taskyard.pickling import LARGE_BYTES, SCALARS, Purpose, Rebuilt, Reducer, pickler, stored
+from taskyard.pickling.stored import APART_BYTES, Pickled
 from taskyard.transport import blobs
 
 _INLINE_FUNCTION_BYTES = 4096
@@ -31,6 +34,11 @@ _MOST_REMEMBERED = 256
 _QUICKEST_RELOAD_SECONDS = 50e-6  # so a tight loop of submissions pays nothing for the search
 _MISSING = object()
 _noticing = threading.local()
+_CALL = Purpose.CALL
+# The pickle of arguments that are all in one record is the same but for the reference.
+_BEFORE_REFERENCE, _AFTER_REFERENCE = pickle.dumps(Rebuilt(stored.load, b"?" * stored.REFERENCE_BYTES)).split(
+    b"?" * stored.REFERENCE_BYTES
+)
 
 
 class CallFailed(TaskyardError):
@@ -45,7 +53,7 @@ class RemoteTraceback(Exception):
 class Needs:
     """The blobs and contexts that some pickles refer to, and that must be sent with them."""
 
-    blobs: dict[str, bytes] = field(default_factory=dict)  # by their SHA-256
+    blobs: dict[str, bytes | Segment] = field(default_factory=dict)  # by name
     lasting: set[str] = field(default_factory=set)  # the blobs that later calls use too, so the server keeps them
     contexts: dict[str, "ContextRef"] = field(default_factory=dict)  # by their key
 
@@ -237,27 +245,50 @@ def seed_prefix() -> bytes:
     return pickling.SEEDED + len(state).to_bytes(4) + state
 
 
-def pack_arguments(arguments: tuple[object, ...], keywords: Mapping[str, object], needs: Needs) -> bytes:
-    """Pickle a call's arguments. Each large one becomes a blob of its own, so that calls can share it."""
-    if not keywords and SCALARS.issuperset(map(type, arguments)):
-        packed = pickle.dumps((arguments, keywords), pickle.HIGHEST_PROTOCOL)
-    else:
-        packed = dumps((arguments, keywords), needs)
-    if len(packed) < LARGE_BYTES:
-        return packed
-    del packed
-    apart: dict[int, object] = {}
-    for value in (*arguments, *keywords.values()):
-        if id(value) not in apart:
-            content = dumps(value, needs)
-            apart[id(value)] = _in_blob(content, needs) if len(content) >= LARGE_BYTES // 4 else value
-    rest = tuple(apart[id(value)] for value in arguments), {key: apart[id(value)] for key, value in keywords.items()}
-    packed = dumps(rest, needs)
-    return packed if len(packed) < LARGE_BYTES else dumps(_in_blob(packed, needs), needs)
+def pack_arguments(
+    arguments: tuple[object, ...], keywords: Mapping[str, object], needs: Needs, writer: ArgumentWriter
+) -> bytes:
+    """Pickle a call's arguments, and store them apart unless they are small.
+
+    If they are large, each is stored by itself, so that calls can share it.
+    """
+    if not keywords and SCALARS.issuperset(map(type, arguments)) and sum(map(sys.getsizeof, arguments)) < APART_BYTES:
+        return pickle.dumps((arguments, keywords), pickle.HIGHEST_PROTOCOL)
+    values, apart_bytes = (*arguments, *keywords.values()), writer.apart_bytes
+    whole = _pickled((arguments, keywords), values, needs, apart_bytes)
+    if whole.size < apart_bytes:
+        return whole.whole()
+    if whole.size >= LARGE_BYTES and len(values) > 1:
+        each = {id(value): _pickled(value, (value,), needs, SHARED_BYTES) for value in values}
+        if sum(pickled.size for pickled in each.values() if pickled.size < SHARED_BYTES) < LARGE_BYTES:
+            large = {key: pickled for key, pickled in each.items() if pickled.size >= SHARED_BYTES}
+            apart = {key: Rebuilt(stored.load, _store(pickled, needs, writer)) for key, pickled in large.items()}
+            rest = tuple(apart.get(id(value), value) for value in arguments)
+            return dumps((rest, {key: apart.get(id(value), value) for key, value in keywords.items()}), needs)
+    return _BEFORE_REFERENCE + _store(whole, needs, writer) + _AFTER_REFERENCE
+
+
+def _pickled(value: object, parts: tuple[object, ...], needs: Needs, apart_bytes: int) -> Pickled:
+    """Do as `dumps` for a value that consists of these parts, but keep its large buffers out of band."""
+    if all(map(stored.is_plain, parts)):
+        return Pickled(value, _CALL, apart_bytes, is_plain=True)
+    outer, _noticing.needs = getattr(_noticing, "needs", None), needs
+    try:
+        return Pickled(value, _CALL, apart_bytes)
+    finally:
+        _noticing.needs = outer
+
+
+def _store(pickled: Pickled, needs: Needs, writer: ArgumentWriter) -> bytes:
+    """Put a value into a segment, add that to `needs`, and return the encoded reference."""
+    segment, reference = writer.store(pickled)
+    needs.blobs[segment.name] = segment
+    return reference
 
 
 def fetch_large(results: Results, server: Endpoint) -> None:
-    """Download the results that are stored as blobs, and put them in place of their names."""
+    """Map or download the results that are stored apart, so that `unpack` can load them."""
+    segments.fetch(results.values, server)
     for at, value in enumerate(results.values if results.count == 1 or len(results.values) == 1 else ()):
         if value[:1] in (pickling.RETURNED_BLOB, pickling.RAISED_BLOB):
             content = io.BytesIO()
@@ -275,6 +306,8 @@ def unpack(results: Results, at: int, job: int | None, position: int) -> tuple[A
     try:
         if value[:1] == pickling.RETURNED:
             return pickle.loads(memoryview(value)[1:]), None
+        if isinstance(value, segments.Fetched):
+            return stored.loads(value.record), None
         return None, _error(value.partition(b"\n")[2])
     except (Exception, SystemExit) as error:
         return None, error

@@ -15,6 +15,7 @@ from websockets.exceptions import WebSocketException
 from taskyard.client.base_client import BaseClient
 from taskyard.client.calls import packing
 from taskyard.client.calls.packing import Needs
+from taskyard.client.calls.segments import ArgumentWriter, Segment
 from taskyard.client.websocket import WebSocket
 from taskyard.internals.futures import Condition, new_event
 from taskyard.model import calls as wire
@@ -131,6 +132,12 @@ class Session:
         self._by_job: dict[int, Stream] = {}
         self._link: WebSocket | None = None
         self._is_running = False
+        # Goes into the names of segments. It changes when a link breaks, as a power cut may have damaged the old ones.
+        self._secret = os.urandom(16).hex()
+
+    def argument_writer(self, *, sync: bool) -> ArgumentWriter:
+        """Return a new writer for an executor's large arguments. With `sync`, they survive a power cut."""
+        return ArgumentWriter(self.name, lambda: self.client.endpoint, lambda: self._secret, sync=sync)
 
     def open(self, stream: Stream) -> None:
         """Add a stream, and start the sending thread if it is not running."""
@@ -196,7 +203,7 @@ class Session:
             finally:
                 link.hang_up()
                 with self.changed:
-                    self._link = None
+                    self._link, self._secret = None, os.urandom(16).hex()
                 receiver.join()
 
     def _on_behalf_of(self, stream: Stream, act: Callable[[Stream, T], None], argument: T) -> None:
@@ -270,7 +277,10 @@ class Session:
             link.send(msgpack.encode(wire.Delivered(job, delivered)))
         if chunk:
             for name in chunk.needs.blobs.keys() - stream.kept_by_server:
-                blobs.upload(self.client.endpoint, name, chunk.needs.blobs[name])
+                if isinstance(blob := chunk.needs.blobs[name], Segment):
+                    blob.send(self.client.endpoint, was_sent=chunk.was_sent)
+                else:
+                    blobs.upload(self.client.endpoint, name, blob)
             link.send(_append(job, chunk))
         if close:
             link.send(msgpack.encode(wire.Close(job)))

@@ -1,6 +1,7 @@
 """The API for what Python calls need beside their WebSocket: large values, results and contexts."""
 
 import asyncio
+import filecmp
 import hashlib
 import os
 import tempfile
@@ -14,6 +15,7 @@ from starlette.responses import FileResponse, Response
 from taskyard.core.scheduler import events
 from taskyard.model import api
 from taskyard.model.access import Role
+from taskyard.model.blob_names import is_segment, must_sync
 from taskyard.model.calls import RunnersOf, check_blob_name
 from taskyard.model.errors import BadInput, Forbidden, NotFound, TooLarge
 from taskyard.server.api.routing import Call, Operations, Upload
@@ -40,12 +42,13 @@ class _InLargePieces(FileResponse):
 async def put_blob(call: Call, blob: str, upload: Upload) -> None:
     """Store a large value. One that no call or result names within an hour is deleted.
 
-    An argument is named by its SHA-256. Workers' tokens can store only results.
+    Its name is its SHA-256, unless it is a result or a segment of arguments. Workers' tokens can store only results.
     """
     loop, path = call.loop, values.blob_path(call.loop.store, check_blob_name(blob))
     if call.caller.role is Role.WORKER and not is_result(blob):
         raise Forbidden("a worker's token can store only results. Use a user's.")
-    digest = None if call.caller.is_admin or is_result(blob) else hashlib.sha256()
+    must_prove = not (call.caller.is_admin or is_result(blob))
+    digest = hashlib.sha256() if must_prove and not is_segment(blob) else None
     try:
         if not path.parent.is_dir():
             await loop.in_thread(partial(make_folder, path.parent))
@@ -63,25 +66,37 @@ async def put_blob(call: Call, blob: str, upload: Upload) -> None:
             if digest and digest.hexdigest() != blob:
                 raise BadInput("the value's name is not the SHA-256 of its content. Name it so.")
             call.server.disk.check_value(blob, size, len(unwritten))
-            await loop.in_thread(partial(_publish, file, unwritten, path))
+            is_new = await loop.in_thread(partial(_publish, file, unwritten, path))
+            if must_prove and not (is_new or digest or await loop.in_thread(partial(_are_equal, file.name, path))):
+                raise BadInput("another value has that name. Choose a new one.")
     except TooLarge:
         async for _ in upload.pieces:  # the sender reads the answer only once it has sent everything
             pass
         raise
     except OSError as error:
         raise cannot_save(error) from None
-    if digest:
+    if must_prove:
         call.server.blobs.note(call.user, blob)
 
 
-def _publish(file: IO[bytes], rest: bytearray, path: Path) -> None:
-    """Write the rest of an uploaded value, sync it, and give it its name unless an equal value has that already."""
+def _publish(file: IO[bytes], rest: bytearray, path: Path) -> bool:
+    """Write the rest of an uploaded value, and sync it if its name says so. Return whether that name was free."""
     file.write(rest)
     file.flush()
-    os.fsync(file.fileno())
+    is_new, is_synced = False, must_sync(path.name)
+    if is_synced:
+        os.fsync(file.fileno())
     with suppress(FileExistsError):
         os.link(file.name, path)
-    sync_path(path.parent)
+        is_new = True
+    if is_synced:
+        sync_path(path.parent)
+    return is_new
+
+
+def _are_equal(uploaded: str, path: Path) -> bool:
+    """Return whether an upload has the content of the blob whose name it claims."""
+    return filecmp.cmp(uploaded, path, shallow=False)
 
 
 @operations.add("GET", "/blobs/{blob}", Rule.ANY_TOKEN)
@@ -93,6 +108,8 @@ async def get_blob(call: Call, blob: str) -> Response:
         if call.loop.store.is_shared:
             unshared = " Or an earlier leader has it: give all servers the same --files."
         raise NotFound(f"there is no value {blob}. It was delivered or pruned, and so is not kept.{unshared}")
+    if call.request.method == "HEAD":
+        return Response()
     if path.stat().st_size <= _HOP_BYTES:
         return Response(await call.loop.in_thread(path.read_bytes), media_type="application/octet-stream")
     return _InLargePieces(path, media_type="application/octet-stream")

@@ -1,18 +1,19 @@
 """Whose large values are whose. Equal values share a file, so knowing a value's name must not be enough to get it.
 
-An argument is named by the SHA-256 of its content, which is checked, so nobody can plant other bytes under a name that
-someone will use. A result has a random name, of a form that no argument has.
+Nobody can plant other bytes under a name that someone will use. A function is named by the SHA-256 of its content,
+which is checked. The names of segments and results cannot be guessed, and no argument has a name like a result's.
 """
 
 import time
 from collections.abc import Iterable
 
 from taskyard.model.access import Caller, Role
-from taskyard.model.blob_names import RESULT_PREFIX
+from taskyard.model.blob_names import RESULT_PREFIX, is_segment
 from taskyard.server.commit.loop import CommitLoop
 from taskyard.store.database import Connection
 
 _REMEMBER_SECONDS = 3600.0
+_REMEMBER_SEGMENT_SECONDS = 60.0  # there are many, and each is named in a call as soon as it is sent
 
 
 def is_result(name: str) -> bool:
@@ -54,9 +55,13 @@ class BlobAccess:
         return await self._loop.query(lambda db: _is_held_by(db, caller.user, name))
 
     async def tend(self) -> None:
-        """Forget the uploads that are more than an hour old."""
-        oldest = time.monotonic() - _REMEMBER_SECONDS
-        self._had_at = {key: at for key, at in self._had_at.items() if at > oldest}
+        """Forget the old uploads."""
+        now = time.monotonic()
+        self._had_at = {
+            (user, name): at
+            for (user, name), at in self._had_at.items()
+            if now - at < (_REMEMBER_SEGMENT_SECONDS if is_segment(name) else _REMEMBER_SECONDS)
+        }
 
 
 def _is_held_by(db: Connection, user: str, name: str) -> bool:

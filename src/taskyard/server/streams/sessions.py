@@ -9,6 +9,7 @@ from starlette.websockets import WebSocket, WebSocketDisconnect
 from taskyard.core.scheduler import JobInfo, events
 from taskyard.model import calls as wire
 from taskyard.model.access import Caller
+from taskyard.model.blob_names import is_argument_segment
 from taskyard.model.errors import TaskyardError, Unavailable
 from taskyard.model.protocol import PROTOCOL, PROTOCOL_HEADER
 from taskyard.server.auth.blob_access import BlobAccess
@@ -29,6 +30,7 @@ class Session:
     def __init__(self, loop: CommitLoop, leases: Leases, blobs: BlobAccess, socket: WebSocket, caller: Caller) -> None:
         self._blobs, self._caller = blobs, caller
         self._loop, self._leases, self._socket = loop, leases, socket
+        self._is_local: bool = socket.state.visit.is_local  # it has come through the Unix socket
         self._deliveries: dict[int, asyncio.Task[None] | None] = {}  # by attached job; None if it has no results
         self._pinned: set[int] = set()  # the contexts whose deployment this client holds
         self._client = ""  # its name, by which the server can tell whether it is alive
@@ -110,7 +112,9 @@ class Session:
             raise TaskyardError(self._internal_error(append.job) or self._ended_message(append.job))
         if not values.has_blobs(loop.store, append.blobs):
             raise Unavailable("a value was freed just as it was named again")
-        if append.blobs and not self._blobs.may_name(self._caller, append.blobs):
+        # Whoever can open the socket owns the store, and adds segments to it without an upload.
+        uploaded = [name for name in append.blobs if not (self._is_local and is_argument_segment(name))]
+        if uploaded and not self._blobs.may_name(self._caller, uploaded):
             raise Unavailable("a value is named that this user has not sent")
         append.lasting = [name for name in append.lasting if name in append.blobs]
         size = loop.scheduler.handle(events.AddCalls(append))

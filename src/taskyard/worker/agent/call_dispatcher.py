@@ -131,8 +131,10 @@ class CallDispatcher:
         self._by_call[head.key] = runner
         items = assign.items[head.rank : head.rank + len(calls)]
         server = server_for_tasks(state.transfers.server, assign.credential)
-        setup = b"" if runner.job == assign.job else runners.python_of(assign).setup
-        runner.job = assign.job
+        setup = b""
+        if runner.job != assign.job:
+            python = runners.python_of(assign)
+            runner.job, setup, runner.results.syncs = assign.job, python.setup, python.detach
         runner.send((assign.job, server, setup, assign.number, *head.key, items, batch.began + _DEADLINE_SECONDS))
         batch.timer = self._loop.call_later(_DEADLINE_SECONDS + 0.002, self._split_batch, runner, batch)
 
@@ -203,7 +205,10 @@ class CallDispatcher:
         state.local_queue.finish(head.key)
         if not done:
             state.journal.note_start(Start(head.key, batch.started_at, count=0))
+        state.transfers.keep_results(runner.account_dir.blobs, ends)
         state.end_calls(ends, batch.calls[done:])
+        runner.results.release_segments()
+        state.transfers.drop_links_soon(state.local_queue.blobs)
         self._waiting[head.assign.allocation] = None
 
     def _end_of_killed_call(self, runner: Runner, key: Key, batch: Batch, death: Ended) -> Ended:

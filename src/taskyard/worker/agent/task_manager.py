@@ -14,6 +14,7 @@ from taskyard.worker.agent.keepers import Keepers
 from taskyard.worker.agent.local_queue import LocalAttempt, LocalQueue, as_returned
 from taskyard.worker.agent.outbox import Outbox
 from taskyard.worker.agent.runner_pool import RunnerPool
+from taskyard.worker.agent.transfers import drop_unused_segments
 from taskyard.worker.agent.tunnel_ends import TunnelEnds
 from taskyard.worker.agent.worker_state import WorkerState
 from taskyard.worker.disk import recovery
@@ -82,6 +83,7 @@ class TaskManager:
             problem = str(error)
         except OSError as error:
             problem = f"cannot make a folder for its account: {error.strerror}"
+        drop_unused_segments(assign)
         state.local_queue.assign(assign, account)
         if problem:
             state.fail_allocation(assign.allocation, f"{problem} (on worker {state.offer.name})")

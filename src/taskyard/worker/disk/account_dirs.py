@@ -87,6 +87,16 @@ class AccountDir:
         self._move(f"{self.folder}/results/{name}", self._options.file("results", own_name))
         return own_name
 
+    def collect_segment(self, path: str, first: Key, *, sync: bool) -> str:
+        """Link a runner's segment into the worker's folder, for the end of the calls from `first` on. Return its name.
+
+        Each end has a name of its own, since the runner may yet add the result of a call that is reported later.
+        """
+        name = blob_names.results_segment(f"{self.uid} {path} {first}", is_synced=sync)
+        with suppress(OSError):
+            self.link(path, self._options.file("results", name))
+        return name
+
 
 class AccountDirs(dict[int | None, AccountDir]):
     """The folder of each account, by user id. None stands for the worker's own account."""

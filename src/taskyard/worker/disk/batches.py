@@ -4,14 +4,17 @@ A call can write anything there, so reading stops at the first record that no ru
 """
 
 import errno
+import glob
 import os
 import re
+from collections.abc import Callable
 from contextlib import suppress
 
 from taskyard import pickling
 from taskyard.model.states import Cause
 from taskyard.model.wire import STDERR, STDOUT, Ended, Key
 from taskyard.pickling import NAME_BYTES, RECORD
+from taskyard.pickling.results import STORED, STORED_RESULT_BYTES, segment_path
 from taskyard.worker.disk.account_dirs import AccountDir
 from taskyard.worker.disk.spool import path_of
 
@@ -19,6 +22,7 @@ _EMPTY_AT_BYTES = 256 * 1024
 _MOST_VALUE_BYTES = pickling.LARGE_BYTES + 4096  # with an error's summary
 _MOST_SECONDS, _MOST_OUTPUT_BYTES = 1e9, 2**50
 _BLOB_KINDS = (pickling.RETURNED_BLOB, pickling.RAISED_BLOB)
+_is_blob_name = re.compile(b"[0-9a-f]{%d}" % NAME_BYTES).fullmatch
 LOAD: Key = (-1, -1)  # under this key a replica records why it could not load
 
 
@@ -47,8 +51,9 @@ def keep_output(account_dir: AccountDir, runner: Key, call: Key) -> None:
 
 
 def delete_files(account_dir: AccountDir, runner: Key) -> None:
-    """Delete the results and the live output of a runner that has exited."""
+    """Delete the results, the segments and the live output of a runner that has exited."""
     for path in (
+        *glob.iglob(glob.escape(segment_path(account_dir.folder, "{}.{}".format(*runner), "")) + "*"),
         _results_path(account_dir, runner),
         _live_path(account_dir, runner, STDOUT),
         _live_path(account_dir, runner, STDERR),
@@ -66,6 +71,9 @@ class ResultsFile:
     def __init__(self, account_dir: AccountDir, runner: Key) -> None:
         self._account_dir, self._path = account_dir, _results_path(account_dir, runner)
         self._descriptor: int | None = None
+        self._runner = "{}.{}".format(*runner)
+        self._collected: set[str] = set()  # the paths of the segments that `read_ends` has linked
+        self.syncs = True  # whether the results of the present batch must survive a power cut
 
     def _opened(self) -> int:
         """Return the file's descriptor, opening it on first use."""
@@ -100,7 +108,18 @@ class ResultsFile:
             data = os.pread(file, min(max(size - offset, 0), most_bytes), offset)
         except OSError as error:
             self._raise_if_our_fault(error)
-        return _ends_in(data, self._account_dir, first, count, times)
+        return _ends_in(data, self._account_dir, first, count, times, self._collect)
+
+    def _collect(self, segment: bytes, first: Key) -> str:
+        """Take one of the runner's segments for the end that begins at `first`, and return its name for the server."""
+        self._collected.add(path := segment_path(self._account_dir.folder, self._runner, segment.decode()))
+        return self._account_dir.collect_segment(path, first, sync=self.syncs)
+
+    def release_segments(self) -> None:
+        """Delete the runner's own links to its segments, once the batch is over and its ends are in the journal."""
+        while self._collected:
+            with suppress(OSError):
+                os.unlink(self._collected.pop())
 
     def _raise_if_our_fault(self, error: OSError) -> None:
         """Raise ResultsUnreadable if the agent or its disk has failed. A missing or untrusted file has no results."""
@@ -113,15 +132,23 @@ class ResultsFile:
             self._descriptor = None
 
 
-def _ends_in(data: bytes, account_dir: AccountDir, first: Key, count: int, times: tuple[float, float]) -> list[Ended]:
+def _ends_in(
+    data: bytes,
+    account_dir: AccountDir,
+    first: Key,
+    count: int,
+    times: tuple[float, float],
+    collect: Callable[[bytes, Key], str],
+) -> list[Ended]:
     """Parse records of results into ends.
 
-    Consecutive calls that returned a small value and printed nothing share one.
+    Consecutive calls that returned and printed nothing share one, as long as it needs at most one segment.
     """
     ends: list[Ended] = []
     at = 0  # in `data`
     position, stop = first[1], first[1] + count
     run = None  # the last end, while further calls can be merged into it
+    segment = b""  # the runner's name for the segment of the last end
     while at + RECORD.size <= len(data) and position < stop:
         assignment, recorded, seconds, out, err, length = RECORD.unpack_from(data, at)
         at += RECORD.size + length
@@ -130,7 +157,12 @@ def _ends_in(data: bytes, account_dir: AccountDir, first: Key, count: int, times
         if (assignment, recorded) != (first[0], position):  # of an earlier batch
             continue
         value = data[at - length : at]
-        plain = value[:1] == pickling.RETURNED and not (out or err)
+        if is_stored := value[:1] == STORED:
+            if length < STORED_RESULT_BYTES or not _is_blob_name(name := value[1 : 1 + NAME_BYTES]):
+                break
+            if name != segment:
+                run, segment = None, name
+        plain = (is_stored or value[:1] == pickling.RETURNED) and not (out or err)
         if plain and run:
             run.count += 1
             run.values.append(value)
@@ -139,6 +171,10 @@ def _ends_in(data: bytes, account_dir: AccountDir, first: Key, count: int, times
             run = end if plain else None
         else:
             break
+        if is_stored:
+            last = ends[-1]
+            last.blobs = last.blobs or [collect(segment, last.key)]
+            last.values[-1] = STORED + last.blobs[0].encode() + value[1 + NAME_BYTES :]
         ends[-1].seconds += seconds
         position += 1
     return ends
@@ -153,7 +189,7 @@ def _end(
     if not all(0 <= size < _MOST_OUTPUT_BYTES for size in output_bytes):
         return None
     if value[:1] in _BLOB_KINDS:
-        if not re.fullmatch(b"[0-9a-f]{%d}" % NAME_BYTES, name := value[-NAME_BYTES:]):
+        if not _is_blob_name(name := value[-NAME_BYTES:]):
             return None
         blobs = [account_dir.collect_value(name.decode())]
         value = value[:-NAME_BYTES] + blobs[0].encode()
