@@ -15,9 +15,7 @@ Natural = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
 Finite = Annotated[float, msgspec.Meta(ge=-1e11, le=1e11)]
 
 
-class ResourceRequest(
-    msgspec.Struct, frozen=True, omit_defaults=True, cache_hash=True, rename={"is_unsized": "undealt"}
-):
+class ResourceRequest(msgspec.Struct, frozen=True, omit_defaults=True, cache_hash=True):
     """Everything about a task that decides where it can run. Tasks with equal requests are scheduled together."""
 
     cpus: int = WHOLE  # thousandths
@@ -32,7 +30,8 @@ class ResourceRequest(
     prefer_racks: tuple[str, ...] = ()
     preemptible: bool = False
     nodes: int = 0  # --nodes: this many tasks start together, each on a different worker
-    is_unsized: bool = False  # it is a part of a --total-cpus job whose number of CPUs is not decided yet
+    # It is a part of a --total-cpus job whose number of CPUs is not decided yet.
+    is_unsized: bool = msgspec.field(default=False, name="undealt")
     python: str = ""  # the version of Python that a call's pickles need, such as 3.12
     context: int = 0  # the id of the job whose replicas a call needs
     replica: str = ""  # for a replica: the key of the context that it loads

@@ -188,9 +188,8 @@ def task_config_of(ask: Ask, base: TaskConfig | None = None) -> TaskConfig:
 
 def job_config_of(spec: JobSpec, user: str) -> JobConfig:
     """Convert a specification into the configuration that the core schedules by. The id is still 0."""
-    request = ResourceRequest(
-        preemptible=spec.preemptible, nodes=spec.nodes or 0, is_unsized=spec.total_cpus is not None
-    )
+    is_unsized = spec.total_cpus is not None
+    request = ResourceRequest(preemptible=spec.preemptible, nodes=spec.nodes or 0, is_unsized=is_unsized)
     config = JobConfig(
         id=0,
         user=user,
