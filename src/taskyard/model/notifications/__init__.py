@@ -1,0 +1,1 @@
+"""Notifications of jobs: their targets, who may name which, and the messages."""

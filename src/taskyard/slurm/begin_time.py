@@ -1,0 +1,49 @@
+"""Convert Slurm's notation for --begin into Taskyard's."""
+
+import re
+from datetime import date
+
+from taskyard.model.errors import BadInput
+from taskyard.model.text import quoted
+
+_UNITS = {"seconds": "s", "minutes": "m", "hours": "h", "days": "d", "weeks": "w"}
+_NAMED_TIMES = {"midnight": "00:00", "elevenses": "11:00", "noon": "12:00", "fika": "15:00", "teatime": "16:00"}
+_ISO_DATE = r"(?P<year>[0-9]{4})-(?P<month>[0-9]{2})-(?P<day>[0-9]{2})"
+_US_DATE = r"(?P<month>[0-9]{2})(?P<mark>[/.]?)(?P<day>[0-9]{2})(?:(?P=mark)(?P<year>[0-9]{2}))?"
+_TIME = r"([0-9]{1,2})(:[0-9]{2}(?::[0-9]{2})?)? *(am|pm)?"
+
+
+def converted(text: str, today: date) -> str:
+    """Return what `taskyard submit --begin` takes for a time such as `now+1hour`, `teatime` or `03/01/27-4pm`."""
+    plain = text.strip().lower()
+    if offset := re.fullmatch(r"now(?:\+([0-9]{1,9}) *([a-z]*))?", plain):
+        if unit := next((short for name, short in _UNITS.items() if name.startswith(offset[2] or "")), None):
+            return f"{offset[1] or 0}{unit}"
+    elif of_day := _time_of_day(plain):
+        return of_day
+    elif (found := _split_day(plain, today)) and (of_day := _time_of_day(found[1] or "00:00")):
+        return f"{found[0]} {of_day}"
+    raise BadInput(f"--begin: {quoted(text)} is not a time. Write it like 16:00, now+1hour or 2027-03-01T22:00.")
+
+
+def _split_day(text: str, today: date) -> tuple[str, str] | None:
+    """Return the day with which the text begins and the rest of the text, or None if it begins with no day."""
+    for pattern in (r"today|tomorrow", _ISO_DATE, _US_DATE):
+        if (match := re.match(rf"({pattern})(?:[t -]+|$)", text)) is None:
+            continue
+        day = match[1]
+        if pattern == _US_DATE:
+            month_and_day = f"{match['month']}-{match['day']}"
+            year = 2000 + int(match["year"]) if match["year"] else today.year + (month_and_day < f"{today:%m-%d}")
+            day = f"{year}-{month_and_day}"
+        return day, text[match.end() :]
+    return None
+
+
+def _time_of_day(text: str) -> str | None:
+    """Return a time such as `noon` or `4:30pm` on the 24-hour clock, or None if the text is no time of day."""
+    match = re.fullmatch(_TIME, _NAMED_TIMES.get(text, text))
+    if match is None or not (match[2] or match[3]) or (match[3] and not 1 <= int(match[1]) <= 12):
+        return None
+    hour = int(match[1]) % 12 + 12 * (match[3] == "pm") if match[3] else int(match[1])
+    return f"{hour:02}{match[2] or ':00'}"

@@ -1,0 +1,41 @@
+"""The wall clock, for `--begin`. Unlike the core's clock it runs while the server is down, and it may be set."""
+
+from math import inf
+from random import Random
+
+from taskyard.core.scheduler import events
+
+_EPOCH = 1000.0
+
+
+class WallClock:
+    """It has a source of chance of its own, so that the seeds in which no job uses it stay as they are."""
+
+    def __init__(self, world):
+        self._time, self._random = world.time, Random(f"wall clock {world.seed}")
+        self._rate = 0.4 if world.seed % 10 in (0, 2) else 0
+        self._offset = _EPOCH
+        self.latest = 0.0  # the latest time that the server has read from it
+        for _ in range(2 if self._rate else 0):
+            self._time.after(self._random.uniform(0, 12), self._set, self._random.uniform(-4, 4))
+
+    def _set(self, seconds):
+        self._offset += seconds
+
+    def now(self):
+        return self._time.now + self._offset
+
+    def begin_option(self):
+        """Return the option that makes a new job wait for a time, or no option."""
+        return {"begin_at": self.now() + self._random.uniform(-1, 15)} if self._random.random() < self._rate else {}
+
+    def report_to(self, scheduler):
+        """Tell the scheduler the time if a job's has come, as the server's timekeeper does."""
+        self.latest = max(self.latest, self.now())
+        if scheduler.jobs.next_begin_at() <= self.now():
+            scheduler.handle(events.WallClock(self.now()))
+
+    def seconds_until_needed(self, scheduler):
+        """Return when the server should next read the clock, or None if no job waits for it."""
+        at = scheduler.jobs.next_begin_at()
+        return None if at == inf else min(max(at - self.now(), 0) + 1e-6, 0.5)
