@@ -52,6 +52,7 @@ FOR_ANY_USER = FOR_ANY_TOKEN | {
         "GET /metrics",
     ),
     *("GET /history", "GET /history/setup", "GET /pools", "GET /tasks"),
+    *("GET /schedules", "GET /notifications", "PUT /notifications/default"),
 }
 SOCKETS = {WORKER_PATH, SESSION_PATH, tunnels.CLIENT_PATH, tunnels.WORKER_END_PATH}
 FOR_ANYONE = {"/healthz", "/static/{file}", "/login", "/logout"}
@@ -141,6 +142,7 @@ def attempt(endpoint, operation, query=""):
     values = {"id": job, "ids": job, "blob": BLOB, "name": "hers", "token": "alice"}
     path = re.sub(r"{(\w+)}", lambda found: str(values.get(found[1], "x")), operation.path)
     bodies = {"POST /jobs": {"command": ["true"], "hold": True}, "PUT /blobs/{blob}": b"other content"}
+    bodies["PUT /notifications/default"] = {"targets": []}
     return ask(endpoint, operation.method, path + query, bodies.get(label(operation)))
 
 

@@ -9,10 +9,10 @@ from taskyard.model.records import Dependency
 _KINDS = {name: name.replace("_", "-") for name in ("after", "after_any", "after_fail", "after_start", "after_each")}
 
 
-def submission(open_jobs, store, user="ann", submitter=None, **options):
+def submission(open_jobs, store, user="ann", submitter=None, begin_at=0.0, **options):
     """Return the event that submits a job. With `python`, it is a job of calls or a context.
 
-    A dependency is a job's id, or an id and a position.
+    A dependency is a job's id, or an id and a position. `begin_at` is on the wall clock.
     """
     depends_on = []
     for option, kind in _KINDS.items():
@@ -22,7 +22,9 @@ def submission(open_jobs, store, user="ann", submitter=None, **options):
     spec = JobSpec(command=[] if "python" in options else ["true"], **options)
     specs.check(spec)
     finished = [store.job_record(each.parent) for each in depends_on if each.parent not in open_jobs]
-    return events.Submit(spec, specs.job_config_of(spec, user), depends_on, finished, submitter=submitter)
+    config = specs.job_config_of(spec, user)
+    config.begin_at, config.awaits_begin = begin_at, bool(begin_at)
+    return events.Submit(spec, config, depends_on, finished, submitter=submitter)
 
 
 def submit(cluster, store, **options):

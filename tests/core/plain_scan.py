@@ -10,7 +10,7 @@ def waiting_groups(cluster):
     """Those with a task that waits for nothing but a worker."""
     for job in cluster.jobs.values():
         numbers = {status.task_config_index for *_, status in job.tasks.runs(0, job.tasks.size) if status.is_ready}
-        if not job.awaits_others and not job.at_max_running:
+        if not (job.awaits_others or job.at_max_running or job.config.awaits_begin):
             yield from (job.groups[number] for number in sorted(numbers) if not job.groups[number].nominations)
 
 

@@ -71,6 +71,12 @@ def test_every_route_works_on_postgresql(pair):
             visit(method, path, by=owner)
 
     visit("POST", "/jobs", {"command": ["true"], "cwd": "/", "after": [str(HELD)]})
+    schedule = alice.submit(["true"], every="@yearly").id
+    for action in ("pause", "resume"):
+        visit("POST", f"/schedules/{{id}}/{action}", id=schedule)
+    visit("DELETE", "/schedules/{id}", id=schedule)
+    visit("PUT", "/notifications/default", {"targets": []})
+    visit("PUT", "/notifications/mail", {"mail": None}, by=owner)
     visit("POST", "/jobs/{ids}/update", {"cpus": 64}, ids=HELD)
     for action in ("release", "hold", "cancel"):
         visit("POST", f"/jobs/{{ids}}/{action}", ids=HELD)

@@ -16,7 +16,7 @@ def test_the_commands_are_in_a_folder_of_their_own_and_start_no_server_for_a_mis
     assert Lab(rig).folder == lab.folder
     assert "--array" in lab.run("sbatch", "--help").stdout
     for words, named in {
-        ("sbatch", "--begin=16:00", "--wrap=true"): "--begin",
+        ("sbatch", "--deadline=16:00", "--wrap=true"): "--deadline",
         ("sbatch", "-N2", "-a1-2", "--wrap=true"): "2 nodes",
         ("sbatch", "-d", "afterok:1?afterok:2", "--wrap=true"): "the ?",
         ("srun", "--mpi=pmix", "true"): "--mpi",
@@ -43,7 +43,10 @@ def test_options_become_what_the_job_asks_for(lab):
         "#!/bin/sh\n#SBATCH -A lab --mail-type=END --gres=gpu:h100:1 -x w --nice\n#SBATCH --signal=B:USR1@30\ntrue\n"
     )
     done = lab.run("sbatch", "-H", "-t", "10", "--exclude=", "-w", "box", input=script)
-    assert done.stderr == "sbatch: ignoring --account, --mail-type, for which Taskyard has no use\n"
+    assert done.stderr.splitlines() == [
+        "sbatch: ignoring --account, for which Taskyard has no use",
+        "sbatch: ignoring --mail-type, since mail is not set up; see `taskyard notify mail --help`",
+    ]
     view = lab.client.show(1)
     assert (view.asks.gpus, view.asks.labels, view.asks.on, view.asks.priority) == (1, {"chip": "h100"}, ["w"], -100)
     assert (view.asks.time, view.spec.signal, view.spec.signal_to) == (600, "USR1@30s", "first")

@@ -38,7 +38,7 @@ def test_a_script_reads_alike_however_it_was_saved(tmp_path, saved):
         ("-J\u00a0a", r"U\+00A0"),
         ("-J 'a", "never closed"),
         ("-J two words", "'words' is an unexpected argument"),
-        ("--begin=now+1hour", "does not support --begin"),
+        ("--deadline=now+1hour", "does not support --deadline"),
         ("--me=1", "short for --mem and"),
         ("--tiem=5", "no option '--tiem'"),
         ("--requeue=1", "takes no value"),

@@ -24,6 +24,8 @@ SECTIONS: dict[str, dict[str, tuple[str, ...]]] = {
         "queues": ("queues",),
         "pools": ("pools",),
         "contexts": ("contexts",),
+        "schedules": ("schedules",),
+        "notify": ("notify",),
         "config": ("config",),
         "access": ("token", "login", "logout"),
         "server": ("server",),

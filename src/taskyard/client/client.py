@@ -3,14 +3,14 @@
 from collections.abc import Iterable
 from typing import Any, Literal, Unpack
 
-from taskyard.client.base_client import BaseClient
 from taskyard.client.specs import Id, JobId, Options, TaskOptions, Text, job_spec
+from taskyard.client.unattended import UnattendedRequests
 from taskyard.model import api
 from taskyard.model.command.spec import JobSpec
 from taskyard.model.states import State, job_state
 
 
-class Client(BaseClient):
+class Client(UnattendedRequests):
     """Submits and manages jobs, as the command line does.
 
     ```python

@@ -8,14 +8,14 @@ import msgspec
 
 from taskyard.client import surroundings
 from taskyard.client.surroundings import os_text
-from taskyard.model.command.spec import JobSpec
+from taskyard.model.command.spec import JobSpec, about
 from taskyard.model.errors import BadInput
 from taskyard.model.text import quoted
 from taskyard.system import process_state
 from taskyard.system.home import TASK_HOME_VARIABLE
 
 if TYPE_CHECKING:
-    from datetime import timedelta
+    from datetime import datetime, timedelta
 
 T = TypeVar("T")
 Text: TypeAlias = "str | bytes | os.PathLike[str] | int | float"
@@ -96,6 +96,12 @@ class Options(CallOptions, total=False):
     task_env: Mapping[str, str]
     signal: str
     signal_to: str
+    begin: "str | datetime | timedelta"
+    every: "str | timedelta"
+    timezone: str
+    overlap: bool
+    notify: str | Iterable[str]
+    notify_on: str | Iterable[str]
     hold: bool
     key: str
 
@@ -146,7 +152,20 @@ def job_spec(command: "Iterable[Text] | None", options: Mapping[str, Any]) -> Jo
         fields["array"] = ",".join(map(str, array))
     if "table" in fields and not isinstance(fields["table"], msgspec.Struct):
         fields["table"] = _table(fields["table"])
-    return to_struct(fields, JobSpec)
+    if fields.get("notify") or fields.get("notify_on"):
+        from taskyard.client import notifying
+
+        with about("--notify"):
+            fields["notify"] = notifying.checked(fields.get("notify", ()))
+        fields["notify_on"] = notifying.events(fields.get("notify_on", ()))
+    if hasattr(fields.get("begin"), "isoformat"):
+        fields["begin"] = fields["begin"].isoformat()
+    spec = to_struct(fields, JobSpec)
+    if spec.begin is not None or spec.every is not None:
+        from taskyard.client import timing
+
+        timing.localize(spec)
+    return spec
 
 
 def to_struct(options: Mapping[str, Any], kind: type[T]) -> T:

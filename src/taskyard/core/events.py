@@ -112,6 +112,12 @@ class InputRead(Event[None], frozen=True):
     read_bytes: int
 
 
+class WallClock(Event[None], frozen=True):
+    """The wall clock has reached `jobs.next_begin_at`, and shows this time."""
+
+    unix_seconds: float
+
+
 class FailJob(Event[None], frozen=True):
     """A job that was submitted or reopened in this turn triggers a bug in Taskyard, and must fail."""
 

@@ -8,7 +8,16 @@ from msgspec.structs import replace
 from taskyard.core import events
 from taskyard.core.autoscale import scaling
 from taskyard.core.kinds import abandonment
-from taskyard.core.lifecycle import attempts, control, dependencies, inputs, intake, internal_errors, membership
+from taskyard.core.lifecycle import (
+    attempts,
+    begin_times,
+    control,
+    dependencies,
+    inputs,
+    intake,
+    internal_errors,
+    membership,
+)
 from taskyard.core.lifecycle.task_control import release
 from taskyard.core.lifecycle.worker_loss import disconnect
 from taskyard.core.state.cluster import ClusterState
@@ -54,6 +63,8 @@ def handle(cluster: ClusterState, event: events.Event[Any], loader: control.Load
                 inputs.note_sent(cluster, job)
         case events.InputRead():
             inputs.note_read(cluster, cluster.jobs[event.job], event.read_bytes)
+        case events.WallClock():
+            begin_times.release(cluster, event.unix_seconds)
         case events.FailJob():
             if job := cluster.jobs.get(event.job):
                 internal_errors.fail_unplaced(cluster, job, event.error)

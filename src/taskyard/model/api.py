@@ -13,6 +13,7 @@ from taskyard.model.command.recipe import Window
 from taskyard.model.command.spec import Ask, JobSpec, check_count, task_config_of
 from taskyard.model.configuration.settings import Value
 from taskyard.model.errors import BadInput
+from taskyard.model.notifications.messages import DeliveryView
 from taskyard.model.reasons import Reason
 from taskyard.model.signals import Whom
 from taskyard.model.states import Cause, State, WorkerState
@@ -135,6 +136,8 @@ class JobView(JobSummary, kw_only=True):
     next_position: int | None  # pass it as `start` to get the next page
     pending: list[Pending] = []  # requests that workers have yet to carry out
     internal_error: str | None = None  # set if a bug in Taskyard has failed the job
+    begin_at: float | None = None  # the time that --begin or --every set for it
+    notifications: list[DeliveryView] = []  # its latest 100; empty for other users
 
 
 class ListQuery(Request):

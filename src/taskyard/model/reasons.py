@@ -30,6 +30,7 @@ class Code(StrEnum):
     PYTHON_VERSION = "python-version"
     DEPENDENCY = "dependency"
     HELD = "held"
+    BEGIN_TIME = "begin-time"
     MAX_RUNNING = "max-running"
     BACK_OFF = "back-off"
     PREPARING = "preparing"

@@ -76,6 +76,9 @@ class JobConfig(
     replicas: Replicas | None = None  # set if it is a context, whose tasks are replicas
     # The preemptible jobs whose tasks submitted it, however indirectly, each with the last assignment at that time.
     never_evicts: tuple[tuple[int, int], ...] = ()
+    begin_at: float = 0.0  # the time that --begin or --every set for it, in Unix seconds; 0 if there is none
+    awaits_begin: bool = False  # that time has yet to come
+    notifies: bool = False  # the store has a subscription to its events
     accepting: bool = False  # more tasks may come, so it has not finished
     internal_error: str = ""  # set when a bug in Taskyard has failed the job, until it is run again
 
@@ -102,6 +105,7 @@ class JobChange(msgspec.Struct):
     config: JobConfig | None  # if it changed
     runs: list[tuple[int, TaskStatus | None]]  # the changed ones, by first position; None if no run begins there now
     finished: bool = False  # all its tasks have ended, and no more can come
+    notifies: bool = False  # as in its config
     discard_values: bool = False  # the stored arguments and results of its calls are no longer needed
 
 

@@ -23,7 +23,16 @@ from starlette.websockets import WebSocket
 from taskyard import __version__
 from taskyard.model.errors import TaskyardError
 from taskyard.model.protocol import SESSION_PATH, WORKER_PATH
-from taskyard.server.api import call_routes, cluster_routes, history_routes, job_routes, report_routes, token_routes
+from taskyard.server.api import (
+    call_routes,
+    cluster_routes,
+    history_routes,
+    job_routes,
+    notification_routes,
+    report_routes,
+    schedule_routes,
+    token_routes,
+)
 from taskyard.server.api.pages import page_routes
 from taskyard.server.api.routing import Call, Operations, Server, no_such_route, openapi, route
 from taskyard.server.api.tunnel_routes import tunnel_routes
@@ -39,6 +48,7 @@ from taskyard.server.failover.roster import Roster
 from taskyard.server.http import http_server, tls_listener
 from taskyard.server.monitoring import decisions, sampling
 from taskyard.server.monitoring.monitor import Monitor
+from taskyard.server.notifications.courier import Courier
 from taskyard.server.pool_driver import PoolDriver
 from taskyard.server.process import Process
 from taskyard.server.streams.keystrokes import KeystrokeRelay
@@ -47,6 +57,7 @@ from taskyard.server.streams.links import Link
 from taskyard.server.streams.sessions import Session
 from taskyard.server.streams.stdin import StdinRelay
 from taskyard.server.streams.tunnels import Tunnels
+from taskyard.server.timekeeper import Timekeeper
 from taskyard.store import values
 from taskyard.store.backends import ownership
 from taskyard.store.database import NO_DRIVER, Store, make_folder
@@ -59,7 +70,16 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("taskyard")
 _Chore = Callable[[], Awaitable[None] | None]
-_ROUTE_MODULES = job_routes, call_routes, cluster_routes, history_routes, report_routes, token_routes
+_ROUTE_MODULES = (
+    job_routes,
+    call_routes,
+    cluster_routes,
+    history_routes,
+    report_routes,
+    token_routes,
+    schedule_routes,
+    notification_routes,
+)
 OPERATIONS = Operations(operation for module in _ROUTE_MODULES for operation in module.operations)
 
 
@@ -201,6 +221,8 @@ async def _serve_term(process: Process, store: Store, roster: Roster | None, tcp
     pools = PoolDriver(loop, server.access, home)
     background = [
         asyncio.create_task(pools.run()),
+        asyncio.create_task(_every(0.01, Timekeeper(loop, server.access).tend)),  # each waits until it has work
+        asyncio.create_task(_every(0.05, Courier(loop).tend)),
         asyncio.create_task(_every(600.0, server.blobs.tend)),
         asyncio.create_task(_every(1.0, *each_second)),
         asyncio.create_task(_every(sampling.SAMPLE_SECONDS, server.monitor.sampler.tend)),
@@ -238,14 +260,17 @@ async def _serve_term(process: Process, store: Store, roster: Roster | None, tcp
 
 async def _every(seconds: float, *chores: _Chore) -> None:
     """Do these chores again and again. One that fails is logged, and affects neither the others nor its next run."""
+    has_failed = False
     while True:
-        await asyncio.sleep(seconds)
+        await asyncio.sleep(max(seconds, 1.0) if has_failed else seconds)
+        has_failed = False
         for chore in chores:
             try:
                 if awaitable := chore():
                     await awaitable
             except TaskyardError as error:
+                has_failed = True
                 log.warning("%s", error)
             except Exception as error:
-                diagnosis = diagnose(error)
+                has_failed, diagnosis = True, diagnose(error)
                 log.error("housekeeping failed: %s", diagnosis.cause, exc_info=error if diagnosis.is_bug else None)

@@ -10,17 +10,17 @@ SUPPORTED = """
     D,chdir= C,constraint= cpus-per-gpu= c,cpus-per-task= d,dependency= e,error= x,exclude= exclusive? export=
     G,gpus= gpus-per-node= gpus-per-task= gres= H,hold  J,job-name= mem= mem-per-cpu= mem-per-gpu= mincpus=
     nice? w,nodelist= N,nodes= n,ntasks= ntasks-per-gpu= ntasks-per-node= tasks-per-node= open-mode= o,output=
-    O,overcommit p,partition= priority= Q,quiet signal= test-only t,time= gpu-bind=
+    O,overcommit p,partition= priority= Q,quiet signal= test-only t,time= gpu-bind= b,begin=
 """
 IGNORED = """
     A,account= acctg-freq= cluster-constraint= M,clusters= comment= contiguous S,core-spec= cores-per-socket=
-    cpu-freq= delay-boot= m,distribution= B,extra-node-info= gpu-freq= gres-flags= hint= mail-type=
-    mail-user= mcs-label= mem-bind= network= k,no-kill? ntasks-per-core= ntasks-per-socket= s,oversubscribe power=
+    cpu-freq= delay-boot= m,distribution= B,extra-node-info= gpu-freq= gres-flags= hint=
+    mcs-label= mem-bind= network= k,no-kill? ntasks-per-core= ntasks-per-socket= s,oversubscribe power=
     prefer= profile= q,qos= reservation= sockets-per-node= spread-job switches= thread-spec= threads-per-core=
     time-min= use-min-nodes v,verbose wckey=
 """
 REFUSED = {
-    "b,begin= deadline=": "Submit the job when it is due, or with --hold.",
+    "deadline=": "Use --time, or cancel the job when it is too late.",
     "bb= bbf= reboot tmp= propagate?": "Drop the option.",
     "container=": "Start the container in the command.",
     "gid= uid=": "Submit the job as that user.",

@@ -62,6 +62,7 @@ _WAITING_REASONS = {
     "quota": "QOSResourceLimit",
     "reserved": "Priority",
     "back-off": "BeginTime",
+    "begin-time": "BeginTime",
     "starting": "None",
     **dict.fromkeys(("no-workers", "no-eligible-worker"), "ReqNodeNotAvail"),
     **dict.fromkeys(("too-big", "unknown-resource", "too-few-workers"), "PartitionConfig"),

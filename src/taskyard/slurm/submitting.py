@@ -27,6 +27,7 @@ def spec_of(client: Client, given: Given, size: Size, name: str, command: list[s
         "cwd": given.get("chdir"),
         "clean_env": True,
         "hold": "hold" in given,
+        "begin": _begin(given.get("begin")),
         "time": minutes and f"{minutes}m",
         "priority": _priority(given),
         "mem": f"{size.mem_megabytes}M" if size.mem_megabytes else None,
@@ -75,6 +76,17 @@ def _queue(client: Client, names: list[str]) -> str:
     """Choose the queue from --partition. Of several, it is the first that exists."""
     known = {queue.name for queue in client.queues()} if len(names) > 1 else set()
     return next((name for name in names if name in known), names[0] if names else DEFAULT_QUEUE)
+
+
+def _begin(text: str | None) -> str | None:
+    """Convert --begin, if it is given."""
+    if text is None:
+        return None
+    from datetime import date
+
+    from taskyard.slurm.begin_time import converted
+
+    return converted(text, date.today())
 
 
 def _priority(given: Given) -> int | None:

@@ -34,6 +34,7 @@ def encode(spec: JobSpec) -> Command:
         env={},
         process=None,
         environment=spec.environment and msgspec.structs.replace(spec.environment, files=b""),
+        notify=[],
         python=spec.python and msgspec.structs.replace(spec.python, setup=b""),  # it may hold secrets, as `env` may
         each=spec.each and [],
         commands=spec.commands and [],

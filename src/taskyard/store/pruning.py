@@ -6,7 +6,7 @@ to 2. The job's summary is kept.
 
 from collections.abc import Sequence
 
-from taskyard.store import output, values
+from taskyard.store import notifications, output, values
 from taskyard.store.database import Connection, Store
 
 JOBS_IN_A_STEP = 500
@@ -23,7 +23,10 @@ _TABLES = (
     ("needs", "parent", _ROWS_IN_A_STEP),
 )
 _MARK = "UPDATE jobs SET pruned = 1, request = NULL"
-_DUE = "SELECT id FROM jobs INDEXED BY jobs_by_end WHERE pruned = 0 AND ended_at <= ? AND +open = 0"
+_UNSCHEDULED = (
+    "NOT EXISTS (SELECT 1 FROM schedules WHERE schedules.id = jobs.id)"  # later runs use what the first holds
+)
+_DUE = f"SELECT id FROM jobs INDEXED BY jobs_by_end WHERE pruned = 0 AND ended_at <= ? AND +open = 0 AND {_UNSCHEDULED}"
 
 
 def has_work(db: Connection, ended_before: float | None) -> bool:
@@ -44,7 +47,7 @@ def mark(store: Store, ended_before: float) -> int:
 
 def mark_jobs(store: Store, jobs: Sequence[int]) -> list[int]:
     """Flag those of these jobs that can be pruned, as `mark` does, and return them."""
-    query = f"{_MARK} WHERE id = ? AND pruned = 0 AND ended_at IS NOT NULL AND open = 0"
+    query = f"{_MARK} WHERE id = ? AND pruned = 0 AND ended_at IS NOT NULL AND open = 0 AND {_UNSCHEDULED}"
     with store.writing() as db:
         return [job for job in jobs if db.execute(query, (job,)).rowcount]
 
@@ -80,6 +83,7 @@ def _delete_rows(db: Connection, job: int, budget: float) -> float:
     (digest,) = db.execute("SELECT environment FROM commands WHERE job = ?", (job,)).fetchone()
     db.execute("DELETE FROM commands WHERE job = ?", (job,))
     db.execute("DELETE FROM plans WHERE job = ?", (job,))
+    notifications.prune(db, job)
     is_unused = "NOT EXISTS (SELECT 1 FROM commands WHERE environment = ?1)"
     db.execute(f"DELETE FROM environments WHERE digest = ?1 AND {is_unused}", (digest,))
     db.execute("UPDATE jobs SET pruned = 2 WHERE id = ?", (job,))

@@ -6,12 +6,14 @@ from contextlib import suppress
 
 import msgspec
 
+from taskyard.model.notifications.messages import Subscription
 from taskyard.model.records import Attempt, Changes, JobChange
 from taskyard.model.reporting.reports import Level
 from taskyard.model.states import Cause, State, job_state
-from taskyard.store import commands, levels, output, task_rows, usage, values
+from taskyard.store import commands, levels, notifications, output, schedules, task_rows, usage, values
 from taskyard.store.database import Connection, Store, set_fact, to_json
 from taskyard.store.output import Arrival
+from taskyard.store.schedules import ScheduleChanges
 from taskyard.store.values import ValueChanges
 
 log = logging.getLogger("taskyard")
@@ -42,6 +44,9 @@ class Batch(msgspec.Struct):
     facts: dict[str, object] = {}  # rows of the table `facts` to set
     levels: dict[int, Level] = {}  # how busy the cluster was, by minute
     values: ValueChanges = msgspec.field(default_factory=ValueChanges)  # arguments and results of Python calls
+    schedules: ScheduleChanges = msgspec.field(default_factory=ScheduleChanges)
+    subscriptions: dict[int, Subscription] = {}  # of the new jobs that notify
+    has_messages: bool = False  # set by the commit if it has stored notifications to deliver
 
 
 class _Rehearsed(Exception):
@@ -79,6 +84,8 @@ def _write(db: Connection, appender: output.Appender, batch: Batch, wall_time: f
     appender.append(db, batch.output)
     _save_attempts(db, changes, wall_time)
     _save_jobs(db, changes, wall_time)
+    schedules.save(db, batch.schedules)
+    batch.has_messages = notifications.record_events(db, batch.subscriptions, changes, wall_time)
     usage.add(db, changes.attempts, wall_time)
     levels.save(db, batch.levels)
     for table, key, records in (

@@ -172,6 +172,7 @@ class Promises:
         self.begun.add(held.key)
         self.tries.add((task, assign.number))
         config, status = store.plans[job], store.status(job, position)
+        assert config.begin_at <= self.world.wall_clock.latest, "a task began before its --begin"
         copies_allowed = config.rerun is Rerun.ALWAYS or job in self.forced
         if not copies_allowed:
             others = [other for other in self.processes if other.task == task and other is not process]

@@ -128,6 +128,7 @@ class Server:
             self._rebuild(now)
         world.progress.note_turn(actions)
         self.scheduler.advance(now)
+        world.wall_clock.report_to(self.scheduler)
         answers = []
         for handler, on_answer, on_refusal in actions:
             try:
@@ -190,3 +191,5 @@ class Server:
             self._wake(0)
         elif due is not None:
             self._wake(max(due - (self.world.time.now - self.began), 0) + 1e-6)
+        if (seconds := self.world.wall_clock.seconds_until_needed(self.scheduler)) is not None:
+            self._wake(seconds)

@@ -54,6 +54,7 @@ class Users:
             options |= self._dependency(["after", "after_any", "after_each", "after_each", "after_fail", "after_start"])
             if parent := options.get("after_each"):
                 options["array"] = random.choice(["0", self.store.plans[parent].indexes])
+        options |= world.wall_clock.begin_option()
         world.server.request(lambda: world.server.submit(object(), options), self.acknowledged.append)
 
     def _dependency(self, kinds):

@@ -15,6 +15,7 @@ from tests.core.faults.programs import Programs
 from tests.core.faults.progress import Progress
 from tests.core.faults.promises import Promises
 from tests.core.faults.server import Server
+from tests.core.faults.wall_clock import WallClock
 from tests.core.faults.workload import Users
 from tests.core.memory_store import MemoryStore
 
@@ -63,6 +64,7 @@ class World:
         self.store = store or MemoryStore()
         self.promises, self.progress = Promises(self), Progress(self)
         self.users, self.programs, self.clients = Users(self), Programs(self), []
+        self.wall_clock = WallClock(self)
         self.server = Server(self, self.store)
         self.machines = [Machine(self, offer) for offer in self._offers()]
         self.is_healed = False

@@ -74,6 +74,7 @@ def _options() -> list[click.Parameter]:
         where("--after-start", "Start after these jobs have started.", **ids),
         where("--after-each ID", "Start each task after the task with the same index in job ID succeeds.", **ONCE),
         where("--preemptible", "Run on any idle resources, but be evicted when other jobs need them.", is_flag=True),
+        where("--begin WHEN", "Start no earlier than this: a time such as 22:00, a duration such as 2h, or a date."),
         where("--hold", "Hold the job until `taskyard release`.", is_flag=True),
         failing("--retries N", "Retry a failed task up to N times, with a pause before each.", type=int),
         failing("--max-fails N", "Skip the remaining tasks once N tasks have failed.", type=int),
@@ -104,11 +105,18 @@ def _options() -> list[click.Parameter]:
             is_flag=True,
         ),
         how("--task-env", "Set a variable, with {job} and {index} filled in. Repeatable.", **PAIRS),
+        how(
+            "--notify TARGET",
+            "Notify this webhook, mailto:ADDRESS or Apprise URL, in place of your default; or none. Repeatable.",
+            multiple=True,
+        ),
+        how("--notify-on EVENTS", "When to notify: some of start, end (the default) and fail.", multiple=True),
         each("--signal SIG@DURATION", "Send SIG this long before the time limit, as in USR1@90s."),
         each("--signal-to", **WHOM),
         advanced("--nodes N", "Run N tasks on N different workers, and start them all at the same time.", type=int),
         advanced("--total-cpus R", "Divide R CPUs among the tasks of --parts, as CPUs become free.", type=int),
         advanced("--parts E", "The number of tasks that share --total-cpus.", type=int),
+        advanced("--timezone ZONE", "The time zone of --begin and --every, such as Europe/Berlin; yours by default."),
         advanced("--key TEXT", "Submit only once: if a job with this key exists, return that job."),
         click.Argument(["command"], nargs=-1, metavar="-- COMMAND...", shell_complete=file_names),
     ]
@@ -146,7 +154,13 @@ def run(keep_order: bool, pty: bool, dry_run: bool, **options: Any) -> int:
     return following.submit_and_follow(spec, _submit, keep_order=keep_order)
 
 
-@_command(params=_options())
+@_command(
+    params=[
+        *_options(),
+        where("--every WHEN", "Run again and again: at an interval such as 6h, or by a cron expression."),
+        where("--overlap", "Let a run of --every begin while the one before it is unfinished.", is_flag=True),
+    ]
+)
 @json_option
 def submit(as_json: bool, dry_run: bool, **options: Any) -> int:
     """Queue a command and print the job's id, without waiting."""

@@ -114,6 +114,8 @@ class Explainer:
         causes, group = [], job.group(status.task_config_index)
         if status.held:
             causes.append((Code.HELD, "it is held until it is released", f"Run `taskyard release {job.id}`."))
+        if job.config.awaits_begin:
+            causes.append((Code.BEGIN_TIME, "its time to begin has not come", ""))
         if job.awaits_others or status.gate is DependencyState.PENDING:
             causes.append((Code.DEPENDENCY, self._awaited(job, status), ""))
         if status.backing_off:

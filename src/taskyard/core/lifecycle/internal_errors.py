@@ -99,7 +99,8 @@ def _save_as_failed(cluster: ClusterState, record: JobRecord, error: str) -> Job
             kept[start] = new
     job = Job(JobRecord(config, list(kept.items()), record.depends_on), saved=True)
     runs = [(start, kept.get(start)) for start, _ in record.runs]
-    changes.jobs.append(JobChange(config.id, dict(job.counts), open=False, config=config, runs=runs, finished=True))
+    change = JobChange(config.id, dict(job.counts), False, config, runs, finished=True, notifies=config.notifies)
+    changes.jobs.append(change)
     return job
 
 

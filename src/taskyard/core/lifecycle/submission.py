@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from msgspec.structs import replace
 
 from taskyard.core.kinds import catalog
-from taskyard.core.lifecycle import dependencies, retries
+from taskyard.core.lifecycle import begin_times, dependencies, retries
 from taskyard.core.policy import ageing, queues
 from taskyard.core.state.cluster import ClusterState
 from taskyard.core.state.job import Job
@@ -46,6 +46,7 @@ def submit(
     runs: list[tuple[int, TaskStatus]] = [] if config.accepting else [(0, unsent(False, held=hold, gate=gate))]
     job = cluster.jobs[config.id] = catalog.new_job(cluster, JobRecord(config, runs, depends_on), saved=False)
     ageing.begin_day(cluster, job)
+    begin_times.watch(cluster, job)
     if config.task_configs[0].request.gpu_count:
         cluster.indexes.learn(job.group(0).request, job.tasks.size)  # `pack` expects more such requests
         cluster.stats.has_learnt = True
@@ -86,6 +87,7 @@ def reopen(cluster: ClusterState, records: Iterable[JobRecord], open_dependents:
                 dependencies.watch(parent, dependency)
     for job in jobs:
         ageing.begin_day(cluster, job)
+        begin_times.watch(cluster, job)
         job.kind.on_open()
         for start, stop, status in job.tasks.runs(0, job.tasks.size):
             if status.backing_off:
@@ -114,6 +116,7 @@ def closable(cluster: ClusterState) -> dict[int, Job]:
 def close(cluster: ClusterState, job: Job) -> None:
     """Take a job out of memory. Its last change must have been saved."""
     dependencies.unwatch(cluster, job)
+    begin_times.unwatch(cluster, job)
     job.kind.on_close()
     del cluster.jobs[job.id]
     cluster.order.waiting_since.pop(job.id, None)

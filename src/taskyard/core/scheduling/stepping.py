@@ -116,6 +116,7 @@ def _save_jobs(cluster: ClusterState) -> None:
         config = None if job.config_saved else job.config
         is_open = job.id not in closing
         change = JobChange(job.id, dict(job.counts), is_open, config, job.tasks.take_changes(), job.finished)
+        change.notifies = job.config.notifies
         change.discard_values = not is_open and job.kind.discards_values
         cluster.effects.changes.jobs.append(change)
         job.config_saved = True

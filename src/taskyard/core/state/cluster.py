@@ -4,6 +4,8 @@ from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from random import Random
 
+from sortedcontainers import SortedSet
+
 from taskyard.core.autoscale.pool_state import Pools
 from taskyard.core.policy.fragmentation import GpuRequestMix
 from taskyard.core.policy.indexes import WorkerIndexes
@@ -49,6 +51,7 @@ class ClusterState:
         learned, shares = snapshot.learned_stats, Shares(now, self.settings.share_half_life, snapshot.recent_use)
         self.jobs: dict[int, Job] = {}  # the open jobs, by id
         self.rerouted: dict[int, Job] = {}  # those that avoid some worker after a failure, or may have to
+        self.begin_times: SortedSet[tuple[float, int]] = SortedSet()  # those that await --begin: Unix time, and id
         self.ledger = Ledger(shares)  # the workers, and what is allocated on them
         self.order = Order(self.ledger, self.settings, RunTimes(learned.run_times))  # the waiting task groups
         # The workers that could take each resource request, and the function that looks them up.
@@ -107,7 +110,7 @@ class ClusterState:
         """Return whether the group has a task that waits for nothing but a worker."""
         job = group.job
         enough_ready = group.ready.count - group.nominations >= job.kind.tasks_at_once
-        return enough_ready and not (job.awaits_others or job.at_max_running)
+        return enough_ready and not (job.awaits_others or job.at_max_running or job.config.awaits_begin)
 
     def requeue(self, job: Job) -> None:
         """Put the job's groups into the order or take them out, according to whether each wants a slot."""

@@ -1,5 +1,7 @@
 """Queries about the jobs and contexts that are in the scheduler's memory."""
 
+from math import inf
+
 import msgspec
 
 from taskyard.core.kinds import abandonment, replicas
@@ -77,6 +79,10 @@ class JobViews:
     def accepting(self) -> list[JobInfo]:
         """List the jobs that may still get more tasks: those of executors, and contexts."""
         return [self[job.id] for job in self._cluster.jobs.values() if job.config.accepting]
+
+    def next_begin_at(self) -> float:
+        """Return the Unix time at which the driver must next send `WallClock`, or infinity if no job waits for one."""
+        return self._cluster.begin_times[0][0] if self._cluster.begin_times else inf
 
     def counts(self, job_id: int) -> dict[State, int]:
         """Count a job's tasks by state."""

@@ -103,6 +103,12 @@ class JobSpec(Ask, kw_only=True):
     after_fail: list[str] = []  # those that must have finished without success
     after_start: list[str] = []  # those that must have started
     after_each: str | None = None  # a job; each task waits until the task with the same index in that job has succeeded
+    begin: str | None = None  # nothing starts before this time: 22:00, 2h or a date; not compared under `key`
+    every: str | None = None  # a duration or a cron expression; makes a schedule that submits the job again and again
+    timezone: str | None = None  # of `begin` and `every`, such as Europe/Berlin; UTC by default
+    overlap: bool = False  # a run of `every` may begin while the one before it is unfinished
+    notify: list[str] = []  # targets, which are never shown again; by default the user's own, and ["none"] for none
+    notify_on: list[str] = []  # of start, end and fail; by default end
     hold: bool = False  # nothing starts until the job is released
     key: str | None = None  # an idempotency key: submitting it again returns the same job
 
@@ -294,6 +300,8 @@ def check(spec: JobSpec) -> None:
     if not 0 <= spec.umask <= 0o777:
         raise BadInput(f"umask: {spec.umask} is out of range. Give 0 to 511 (octal 777).")
     _check_spread(spec)
+    _check_timing(spec)
+    _check_notifications(spec)
     if spec.pty and not (spec.stdin and spec.output is None and not spec.retries and not spec.preemptible):
         raise BadInput("--pty is for one try at a live terminal. Drop --output, --retries and --preemptible.")
     if spec.stdin and parse_indexes(indexes_of(spec)).size > 1:
@@ -361,7 +369,29 @@ _FOR_COMMANDS_ONLY = (
     *("command", "shell", "commands", "array", "each", "table", "nodes", "parts", "total_cpus"),
     *("pty", "stdin", "output", "after_each", "key", "hold"),
     *("script", "verbatim", "task_env", "error", "truncate", "signal"),
+    *("begin", "every", "notify", "notify_on"),
 )
+
+
+def _check_timing(spec: JobSpec) -> None:
+    """Refuse the options that conflict with `--every`. Times are parsed later, since that needs the clock."""
+    if spec.timezone is not None and spec.begin is None and spec.every is None:
+        raise BadInput("--timezone says how to read --begin and --every. Add one of those.")
+    if spec.overlap and spec.every is None:
+        raise BadInput("--overlap lets the runs of --every overlap. Add that option.")
+    if spec.every is not None and (spec.hold or spec.stdin or any(dependencies_of(spec).values())):
+        raise BadInput("the runs of --every wait only for their time. Drop --hold, --pty and the --after options.")
+
+
+def _check_notifications(spec: JobSpec) -> None:
+    """Validate `--notify` and `--notify-on`."""
+    if spec.notify or spec.notify_on:
+        from taskyard.model.notifications import targets
+
+        with about("--notify"):
+            targets.check_targets(spec.notify)
+        with about("--notify-on"):
+            targets.check_events(spec.notify_on)
 
 
 def _check_spread(spec: JobSpec) -> None:

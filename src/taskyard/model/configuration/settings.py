@@ -70,6 +70,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     keep_finished: float | None
     sharing: str
     share_half_life: float
+    notify_allowed: list[str]
     backlog: Backlog
     queues: dict[str, Queue]
     total_weight: int  # the sum of the queues' weights, in thousandths
@@ -94,6 +95,13 @@ def _depth(text: str) -> int:
     Which of the two forms is right depends on the metric, so `in_force` checks that.
     """
     return int(readers.number(text)) if text.isdecimal() else round(parse_duration(text) * 1000)
+
+
+def _allowed_targets(text: str) -> list[str]:
+    """Parse the entries of `notify_allowed`."""
+    from taskyard.model.notifications.targets import read_allowed
+
+    return read_allowed(text)
 
 
 _PLACEMENT = readers.choice("least-load", "round-robin", "most-free", "shortest-backlog", "pack")
@@ -154,6 +162,11 @@ SETTINGS = {
     ),
     "share_half_life": Setting(
         "1h", _DURATION, "The half-life of past usage in fair share: usage this old counts half.", readers.as_written
+    ),
+    "notify_allowed": Setting(
+        [],
+        _allowed_targets,
+        "The starts of the URLs that users other than the server's owner may notify, separated by commas.",
     ),
     "backlog.metric": Setting(
         "wait",

@@ -6,9 +6,12 @@ from collections.abc import Container, Iterator, Mapping
 
 from taskyard.model.api import AttemptView, JobSummary, JobView, TermsView
 from taskyard.model.command.spec import JobSpec
+from taskyard.model.notifications.messages import DeliveryView
 from taskyard.model.states import UNFINISHED, Cause, State
 from taskyard.model.text import plural
 from taskyard.model.units import format_duration, format_size
+
+_DELIVERIES_SHOWN = 20
 
 
 def describe_counts(counts: Mapping[State, int]) -> str:
@@ -106,9 +109,21 @@ def spec_facts(job: JobView) -> Iterator[tuple[str, str]]:
             "--error": spec.error,
             "--signal": spec.signal,
             "--key": spec.key,
+            "--every": spec.every and quote(spec.every),
         }
         if any(rules.values()):
             yield "options", " ".join(f"{option} {value}" for option, value in rules.items() if value)
+        if job.begin_at and job.started_at is None and job.ended_at is None:
+            yield "begins", time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(job.begin_at))
+    for delivery in job.notifications[-_DELIVERIES_SHOWN:]:
+        yield "notify", describe_delivery(delivery)
+
+
+def describe_delivery(delivery: DeliveryView) -> str:
+    """Say what has become of one notification."""
+    told = f"{delivery.event} to {delivery.target}: {delivery.state}"
+    tries = "1 try" if delivery.tries == 1 else f"{delivery.tries} tries"
+    return f"{told} after {tries}, since {delivery.error}" if delivery.error else told
 
 
 def is_kept_for_retries(spec: JobSpec) -> bool:

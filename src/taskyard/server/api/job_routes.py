@@ -15,13 +15,14 @@ from taskyard.model.limits import MAX_INPUT_BYTES
 from taskyard.model.reporting.listing import ListingPage, ListingQuery
 from taskyard.model.reporting.outcomes import first_few
 from taskyard.model.signals import signal_number
-from taskyard.server.api import job_control, submitting
+from taskyard.server.api import job_control, recurring, submitting
 from taskyard.server.api.routing import LARGE_BODY_BYTES, Call, Operations
 from taskyard.server.auth import visibility
 from taskyard.server.auth.rules import Rule
 from taskyard.server.commit import housekeeping
 from taskyard.server.commit.notifier import Topic, deadline_in
-from taskyard.store import commands, loading, output
+from taskyard.server.notifications import subscribing
+from taskyard.store import commands, loading, output, schedules
 from taskyard.store.database import Connection
 from taskyard.store.views import listing, queries, remarks, selection
 from taskyard.store.views.selection import Selection
@@ -56,6 +57,9 @@ async def submit(call: Call, body: JobSpec) -> api.Submitted:
     def take_in() -> api.Submitted:
         prepared.config.by_admin = submitting.may_run_as_root(call.scheduler, call.caller)
         prepared.config.token = call.caller.token
+        if body.notify or body.notify_on:
+            with call.loop.store.reading() as db:
+                subscribing.check_submission(db, body, prepared.config, call.scheduler.settings.notify_allowed)
         replicas = body.python and body.python.replicas
         if replicas and not call.server.blobs.may_name(call.caller, [replicas.load]):
             raise NotFound("the server does not have this context's code from you. Send it, and submit again.")
@@ -233,7 +237,9 @@ async def _control(
 @operations.add("POST", "/jobs/{ids}/cancel", Rule.JOB_OWNER)
 async def cancel(call: Call, ids: str, body: api.Cancel) -> api.ControlReply:
     """Cancel tasks, running or not; with `waiting`, only those that have not started."""
-    return await _control(call, ids, lambda chosen: events.Cancel(chosen, body))
+    reply = await _control(call, ids, lambda chosen: events.Cancel(chosen, body))
+    reply.notices += first_few(await call.loop.query(lambda db: recurring.cancel_notices(db, call.user, reply.jobs)))
+    return reply
 
 
 @operations.add("POST", "/jobs/{ids}/hold", Rule.JOB_OWNER)
@@ -292,11 +298,14 @@ async def prune_jobs(call: Call, ids: str) -> api.Pruned:
     kept = await call.loop.query(
         lambda db: [job for job in chosen if job not in deleted and not queries.summary(db, job).pruned]
     )
-    return api.Pruned(len(deleted), first_few([_why_kept(call.scheduler, job) for job in kept]))
+    first_runs = await call.loop.query(schedules.ids)
+    return api.Pruned(len(deleted), first_few([_why_kept(call.scheduler, job, first_runs) for job in kept]))
 
 
-def _why_kept(scheduler: Scheduler, job_id: int) -> str:
+def _why_kept(scheduler: Scheduler, job_id: int, first_runs: set[int]) -> str:
     """Say why a job could not be pruned."""
+    if job_id in first_runs:
+        return f"job {job_id} is kept as long as its schedule. To end that, run `taskyard schedules remove {job_id}`."
     job = scheduler.jobs.info(job_id)
     if job and job.is_accepting:
         return f"job {job_id} is kept, since it is an executor or a context that is still open."

@@ -1,6 +1,7 @@
 """Take a submission in: check it, recognise a repeat, give it to the scheduler, and word the notices."""
 
 import hashlib
+import time
 from dataclasses import dataclass
 
 import msgspec
@@ -15,12 +16,16 @@ from taskyard.model.errors import BadInput, NotFound
 from taskyard.model.records import Dependency, JobConfig, JobRecord
 from taskyard.model.states import State
 from taskyard.model.text import encode_json, quoted
-from taskyard.server.api import inheritance
+from taskyard.model.timing.schedules import first_start, with_due_time
+from taskyard.server.api import inheritance, recurring
 from taskyard.server.commit.loop import CommitLoop
+from taskyard.server.notifications import subscribing
 from taskyard.store import commands, loading
 from taskyard.store.database import Connection, fact
 from taskyard.store.saving import NewJob
 from taskyard.store.views import queries, selection
+
+_LATE_SECONDS = 60.0  # a --begin that is further in the past is probably a mistake
 
 
 @dataclass(slots=True)
@@ -30,13 +35,17 @@ class Prepared:
     spec: JobSpec
     config: JobConfig  # for the scheduler
     new_job: NewJob  # for the store
+    spec_json: str = ""  # all of the spec, if a schedule is to submit it again
 
 
 def prepare(spec: JobSpec, user: str, request: str | None) -> Prepared:
     """Check and encode a submission, outside the loop's turn. `request` is its Idempotency-Key, if it has one."""
     specs.check(spec)
-    command = commands.encode(spec)  # checks the items, from which the name may come
+    begin_at = first_start(spec, now := time.time()) or 0.0
+    run = spec if spec.every is None else with_due_time(spec, begin_at)
+    command = commands.encode(run)  # checks the items, from which the name may come
     config = specs.job_config_of(spec, user)
+    config.begin_at, config.awaits_begin = begin_at, begin_at > now
     new_job = NewJob(
         id=0,
         user=user,
@@ -47,14 +56,14 @@ def prepare(spec: JobSpec, user: str, request: str | None) -> Prepared:
         fingerprint=_fingerprint(spec, config) if spec.key else None,
         request=request,
     )
-    return Prepared(spec, config, new_job)
+    return Prepared(spec, config, new_job, "" if spec.every is None else encode_json(spec).decode())
 
 
 def _fingerprint(spec: JobSpec, config: JobConfig) -> bytes:
     """Hash a spec, to tell whether a repeated --key is for the same job. What differs between shells is left out."""
     asked = dict.fromkeys(specs.Ask.__struct_fields__)  # these count as the task configs that they stand for
     env = dict(sorted(spec.env.items()))
-    essence = msgspec.structs.replace(spec, base_env={}, env=env, stdin=False, process=None, **asked)
+    essence = msgspec.structs.replace(spec, base_env={}, env=env, stdin=False, process=None, begin=None, **asked)
     return hashlib.sha256(encode_json([essence, config.task_configs, config.queue])).digest()
 
 
@@ -64,6 +73,10 @@ def submit(loop: CommitLoop, prepared: Prepared, submitter: int | None = None) -
         if earlier := _earlier(loop, db, prepared.new_job):
             return earlier
         event = _submit_event(loop.scheduler, db, prepared, submitter)
+        if prepared.spec.every is not None:
+            recurring.check_count(db, prepared.config.user)
+        subscription = subscribing.subscription_for(db, prepared.spec, prepared.config)
+        prepared.config.notifies = subscription is not None
         job_id, is_new = loop.scheduler.handle(event)
         if not is_new:  # an equal context is already open
             return Submitted(job_id)
@@ -73,6 +86,11 @@ def submit(loop: CommitLoop, prepared: Prepared, submitter: int | None = None) -
             loop.batch.values.lasting.append((job.id, spec.python.replicas.load))
         loop.batch.new_jobs.append(prepared.new_job)
         notices = _notices(loop, db, job, event) + inheritance.notices(loop.scheduler, job, spec.process)
+        if subscription:
+            loop.batch.subscriptions[job.id] = subscription
+        if spec.every is not None:
+            name = prepared.new_job.name
+            notices.append(recurring.add(loop.batch.schedules, spec, prepared.spec_json, prepared.config, name))
         return Submitted(job.id, notices)
 
 
@@ -144,6 +162,8 @@ def _notices(loop: CommitLoop, db: Connection, job: JobInfo, event: events.Submi
         notices.append(f"job {job.id} was skipped, since what it depends on did not {wanted}")
     elif misfit := loop.scheduler.reasons.misfit(job.id):
         notices.append(misfit)
+    if event.spec.begin is not None and event.config.begin_at < time.time() - _LATE_SECONDS:
+        notices.append(f"the time of --begin has passed, so job {job.id} may start at once")
     told = f"told of GPUs: {job.user}"
     is_plain = not (request.gpu_count or request.context or request.replica)
     if is_plain and loop.scheduler.workers.has_gpus() and not (loop.batch.facts.get(told) or fact(db, told, bool)):

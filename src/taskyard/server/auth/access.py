@@ -109,9 +109,13 @@ class Access:
         info = self._loop.scheduler.jobs[job] if self._loop.is_unfinished(job) else None
         if info is None or info.revivals != revivals:
             raise Unauthorized(f"this credential ended with job {job}. Unset TASKYARD_SERVER to use your own.")
-        if info.token and info.token not in self._by_digest:
+        if self.is_revoked(info.token):
             raise Unauthorized(f"job {job} was submitted with a token that has been revoked. Submit it again.")
         return Caller(user=info.user, role=Role.USER, token=info.token, job=job)
+
+    def is_revoked(self, digest: str) -> bool:
+        """Whether the token with this digest is gone. The empty digest is that of the socket, and never is."""
+        return bool(digest) and digest not in self._by_digest
 
     def tend(self) -> None:
         """Cut the connections of the tasks whose job has finished."""

@@ -46,6 +46,7 @@ def hide_in_job(caller: Caller, view: api.JobView) -> api.JobView:
     """Remove the spec, the environment and the tasks' private parts from another user's job, and return it."""
     if not caller.owns(view.user):
         view.spec = view.env = None
+        view.notifications = []
     hide_in_tasks(caller, view.user, view.tasks)
     return view
 

@@ -50,6 +50,8 @@ class CommitLoop:
         self.clock = UptimeClock()
         self.notifier = Notifier()
         self.pools_changed = asyncio.Event()  # set by each commit that changes members or settings
+        self.schedules_changed = asyncio.Event()  # set by each commit that changes a schedule
+        self.messages_are_due = asyncio.Event()  # set by each commit that stores notifications
         self.links: dict[str, Peer] = {}  # by worker; exactly those that the scheduler takes to be connected
         self.problem: str | None = None  # why the last commit failed
         self.batch = Batch()  # what this turn saves: the scheduler's changes, and what the actions add to them
@@ -308,6 +310,10 @@ class CommitLoop:
             self.notifier.publish_results(job_id, results)
         if batch.changes.members or batch.changes.settings is not None:
             self.pools_changed.set()
+        if batch.schedules.records:
+            self.schedules_changed.set()
+        if batch.has_messages:
+            self.messages_are_due.set()
         for name in effects.hang_ups:
             if not self.scheduler.workers.is_connected(name) and (link := self.links.pop(name, None)):
                 log.warning("worker %s has fallen silent", name)

@@ -18,7 +18,8 @@ GRAMMAR = Grammar(
     "sbatch",
     "[OPTIONS] [SCRIPT [ARGUMENTS]]",
     summary="Submit a batch script. Without SCRIPT or --wrap, the script is read from standard input.",
-    supported=job_options.SUPPORTED + "a,array= ignore-pbs no-requeue parsable requeue W,wait wrap=",
+    supported=job_options.SUPPORTED
+    + "a,array= ignore-pbs mail-type= mail-user= no-requeue parsable requeue W,wait wrap=",
     ignored=job_options.IGNORED + "kill-on-invalid-dep= wait-all-nodes=",
     refused={
         **job_options.REFUSED,
@@ -70,6 +71,10 @@ def sbatch(words: list[str]) -> int:
     if "test-only" in given:
         GRAMMAR.note_ignored(given)
         return submitting.only_test(client, spec, "sbatch")
+    if "mail-type" in given:
+        from taskyard.slurm import mail
+
+        notices += mail.subscribe(client, spec, given)
     job = client.submit_spec(spec)
 
     # Notices come first, since some callers join the two streams and read the last word as the id.

@@ -15,7 +15,7 @@ GRAMMAR = Grammar(
     + "exact i,input= K,kill-on-bad-exit? l,label mpi= overlap pty r,relative= u,unbuffered W,wait= whole",
     ignored=job_options.IGNORED
     + """accel-bind= cpu-bind= cpu_bind= compress? X,disable-status msg-timeout= E,preserve-env quit-on-interrupt
-    slurmd-debug= T,threads=""",
+    mail-type= mail-user= slurmd-debug= T,threads=""",
     refused={
         **job_options.REFUSED,
         "bcast? bcast-exclude= send-libs?": "Put the program where the workers see it.",
