@@ -1,10 +1,9 @@
 """The API for machines."""
 
 from collections import defaultdict
-from typing import cast
 
 from taskyard.model.api import WorkerView
-from taskyard.model.machines import MachineState, MachineView, NewMachine, Removal
+from taskyard.model.machines import MachineView, NewMachine, Removal
 from taskyard.model.reporting.reports import MachinesQuery
 from taskyard.model.states import WorkerState
 from taskyard.server.api.routing import Call, Operations
@@ -40,7 +39,7 @@ def _view_of_host(host: str, capacities: list[list[WorkerView]]) -> MachineView:
     states = [each.state for each in workers]
     return MachineView(
         name=host,
-        state=cast(MachineState, (WorkerState.READY if WorkerState.READY in states else states[0]).value),
+        state=(WorkerState.READY if WorkerState.READY in states else states[0]).value,
         ssh=None,
         workers=sorted(each.name for each in workers),
         cpus=sum(each.cpus for each in distinct),
