@@ -51,7 +51,7 @@ FOR_ANY_USER = FOR_ANY_TOKEN | {
         "GET /usage",
         "GET /metrics",
     ),
-    *("GET /history", "GET /history/setup", "GET /pools", "GET /tasks"),
+    *("GET /history", "GET /history/setup", "GET /pools", "GET /tasks", "GET /hosts"),
     *("GET /schedules", "GET /notifications", "PUT /notifications/default"),
 }
 SOCKETS = {WORKER_PATH, SESSION_PATH, tunnels.CLIENT_PATH, tunnels.WORKER_END_PATH}

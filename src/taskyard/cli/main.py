@@ -19,6 +19,7 @@ SECTIONS: dict[str, dict[str, tuple[str, ...]]] = {
     "Watch": {"watching": ("ls", "show", "logs", "wait", "why"), "web": ("web",), "usage": ("usage",)},
     "Control": {"control": ("cancel", "signal", "retry", "requeue", "hold", "release", "update", "prune")},
     "Manage": {
+        "machines": ("machines",),
         "workers": ("workers", "drain", "resume", "forget"),
         "worker": ("worker",),
         "queues": ("queues",),

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any, Literal, Unpack
 
-from taskyard.client.specs import Id, JobId, Options, TaskOptions, Text, job_spec
+from taskyard.client.specs import Id, JobId, Options, TaskOptions, Text, job_spec, with_defaults
 from taskyard.client.unattended import UnattendedRequests
 from taskyard.model import api
 from taskyard.model.command.spec import JobSpec
@@ -46,7 +46,7 @@ class Client(UnattendedRequests):
         instead of file names, and `script` takes the script's text. The job inherits this process's directory and
         environment.
         """
-        return self.submit_spec(job_spec(command, options))
+        return self.submit_spec(job_spec(command, with_defaults(options)))
 
     def submit_spec(self, spec: JobSpec) -> "Job":
         """Submit a job that is already described by a `JobSpec`. Most programs use `submit` instead."""

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict, TypeVar
 
 import msgspec
 
-from taskyard.client import surroundings
+from taskyard.client import project, surroundings
 from taskyard.client.surroundings import os_text
-from taskyard.model.command.spec import JobSpec, about
+from taskyard.model.command.spec import JobSpec, about, task_config_of
 from taskyard.model.errors import BadInput
-from taskyard.model.text import quoted
+from taskyard.model.text import printable, quoted
 from taskyard.system import process_state
 from taskyard.system.home import TASK_HOME_VARIABLE
 
@@ -73,6 +73,7 @@ class CallOptions(TaskOptions, total=False):
     clean_env: bool
     requirements: "str | os.PathLike[str]"
     setup: str
+    defaults: bool  # false ignores the project's defaults
 
 
 class Options(CallOptions, total=False):
@@ -104,6 +105,40 @@ class Options(CallOptions, total=False):
     notify_on: str | Iterable[str]
     hold: bool
     key: str
+
+
+# The types of the defaults that are converted before they go into a `JobSpec`.
+_DEFAULT_TYPES: dict[str, Any] = {
+    **dict.fromkeys(("unset_env", "on", "avoid", "prefer_host", "prefer_rack", "collect"), str | list[str]),
+    "requirements": str,
+    "clean_env": bool,
+    "snapshot": bool,
+}
+
+
+def with_defaults(options: Mapping[str, Any], kind: type = Options) -> dict[str, Any]:
+    """Return these options with the project's defaults for those of `kind` that are missing or None."""
+    given = dict(options)
+    path, defaults = (
+        ("", {}) if given.pop("defaults", None) is False else project.find_defaults(Options.__annotations__)
+    )
+    if not defaults:
+        return given
+    with about(printable(path)):
+        for name, value in defaults.items():
+            _check_default(name, value)
+    return project.merge({name: value for name, value in defaults.items() if name in kind.__annotations__}, given)
+
+
+def _check_default(name: str, value: object) -> None:
+    """Raise BadInput if a project's default has the wrong type, or asks for resources in a wrong way."""
+    if name in _DEFAULT_TYPES:
+        try:
+            msgspec.convert(value, _DEFAULT_TYPES[name])
+        except msgspec.ValidationError as error:
+            raise BadInput(f"{name}: {error}.") from None
+    elif name in JobSpec.__struct_fields__:
+        task_config_of(to_struct({name: value}, JobSpec))
 
 
 def job_spec(command: "Iterable[Text] | None", options: Mapping[str, Any]) -> JobSpec:

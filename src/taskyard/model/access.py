@@ -25,7 +25,12 @@ class Caller(msgspec.Struct, frozen=True, kw_only=True):
     job: int | None = None  # the id of the job, if the caller is one of its tasks
     may_share: bool = False  # an admin has allowed the caller's workers to run other users' tasks
     pool: str = ""  # the name of the pool, if the caller is one of its workers
-    worker: str = ""  # the only name that a pool's worker may take
+    worker: str = ""  # the only name that the worker of a pool or of a machine may take
+
+    @property
+    def is_machine(self) -> bool:
+        """Whether the caller is the worker of a machine that was added over SSH."""
+        return bool(self.worker and not self.pool)
 
     @property
     def is_admin(self) -> bool:

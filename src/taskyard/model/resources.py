@@ -116,6 +116,7 @@ class Offer(msgspec.Struct, frozen=True, kw_only=True, rename={"capacity": "room
     resources: dict[str, Natural] = {}  # thousandths of each named resource
     max_tasks: int  # how many tasks its limit on open files allows at once
     python: str = ""  # its own version, if it runs calls under its own interpreter and not the submitter's
+    version: Annotated[str, msgspec.Meta(max_length=64)] = ""  # of Taskyard; empty before 0.2
     pid: int = 0
     automatic: bool = False  # it is the worker that a local server starts by itself
     process: ProcessState | None = None  # its own priorities and limits, which bound those that it can give tasks

@@ -28,6 +28,7 @@ from taskyard.server.api import (
     cluster_routes,
     history_routes,
     job_routes,
+    machine_routes,
     notification_routes,
     report_routes,
     schedule_routes,
@@ -54,6 +55,7 @@ from taskyard.server.process import Process
 from taskyard.server.streams.keystrokes import KeystrokeRelay
 from taskyard.server.streams.leases import Leases
 from taskyard.server.streams.links import Link
+from taskyard.server.streams.machines import Machines
 from taskyard.server.streams.sessions import Session
 from taskyard.server.streams.stdin import StdinRelay
 from taskyard.server.streams.tunnels import Tunnels
@@ -62,7 +64,7 @@ from taskyard.store import values
 from taskyard.store.backends import ownership
 from taskyard.store.database import NO_DRIVER, Store, make_folder
 from taskyard.store.failures import diagnose
-from taskyard.system.home import SERVERS_FILE, Home, ServerOptions, account_name, lock_holder, take_lock
+from taskyard.system.home import SERVERS_FILE, Home, ServerOptions, account_name, listen, lock_holder, take_lock
 from taskyard.transport import blob_folder
 
 if TYPE_CHECKING:
@@ -79,6 +81,7 @@ _ROUTE_MODULES = (
     token_routes,
     schedule_routes,
     notification_routes,
+    machine_routes,
 )
 OPERATIONS = Operations(operation for module in _ROUTE_MODULES for operation in module.operations)
 
@@ -114,7 +117,7 @@ def serve(home: Home, options: ServerOptions, on_listening: Callable[[], None] =
         else:
             standby, store = None, ownership.open_sqlite(Path(home.store))
             Path(home.file(SERVERS_FILE)).unlink(missing_ok=True)
-        listener = stack.enter_context(http_server.bind_socket(home))
+        listener = stack.enter_context(listen(home.socket))  # if uvicorn bound it, anyone could open it
         home.remember(options)
         Path(home.stopped_marker).unlink(missing_ok=True)
         process = Process(home, lock, options, listener, AutomaticWorker(home, options), on_listening)
@@ -180,13 +183,15 @@ async def _serve_term(process: Process, store: Store, roster: Roster | None, tcp
     worker.is_barred = bool(loop.scheduler.settings.pools)
     worker.tend()
     own_certificate = certificate.settle(store, options, tcp.addresses) if tcp else None
+    access = Access(loop, account_name(), home.socket, own_certificate, tcp.addresses if tcp else [])
     server = Server(
         loop,
         StdinRelay(loop),
         KeystrokeRelay(loop),
         Tunnels(loop),
         Leases(loop),
-        Access(loop, account_name(), home.socket, own_certificate, tcp.addresses if tcp else []),
+        access,
+        Machines(loop, access, home.path),
         BlobAccess(loop),
         DiskGuard(loop),
         Monitor(loop),
@@ -197,6 +202,7 @@ async def _serve_term(process: Process, store: Store, roster: Roster | None, tcp
         roster.begin_term(store)
         server.access.other_addresses = lambda: roster.others
     http = await http_server.start(application(server, with_pages=tcp is not None), process.listener)
+    server.machines.start(http)
     if roster:
         gc.collect()  # or what is left of its last term would be kept for good
     gc.freeze()
@@ -248,6 +254,7 @@ async def _serve_term(process: Process, store: Store, roster: Roster | None, tcp
         await pools.wind_down()
     for task in background:
         task.cancel()
+    server.machines.stop()
     loop.notifier.close()
     if tcp:
         tcp.socket.close()

@@ -7,7 +7,7 @@ import re
 import socket
 import struct
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import msgspec
 
@@ -158,6 +158,19 @@ def short_address(path: str) -> Iterator[str]:
         yield f"/proc/self/fd/{folder}/{os.path.basename(path)}"
     finally:
         os.close(folder)
+
+
+@contextmanager
+def listen(path: str) -> Iterator[socket.socket]:
+    """Listen on a Unix socket that only its owner can open, in place of any that is left at `path`."""
+    with suppress(FileNotFoundError):
+        os.unlink(path)
+    with socket.socket(socket.AF_UNIX) as listener:
+        with short_address(path) as address:
+            listener.bind(address)
+        os.chmod(path, 0o600)
+        listener.listen(4096)
+        yield listener
 
 
 def connect(path: str) -> socket.socket:

@@ -22,7 +22,7 @@ from taskyard.cli.options import (
 )
 from taskyard.cli.terminal import notify, print_json, say
 from taskyard.client import Client, Job
-from taskyard.client.specs import job_spec
+from taskyard.client.specs import job_spec, with_defaults
 from taskyard.model.command.spec import JobSpec, check
 from taskyard.model.errors import BadInput
 from taskyard.model.text import printable
@@ -66,6 +66,7 @@ def _options() -> list[click.Parameter]:
         what("--placeholder TEXT", "Use TEXT as the placeholder instead of {}."),
         what("--verbatim", "Pass the command on as it is, without filling in placeholders.", is_flag=True),
         what("--name NAME", "The job's name; by default the program's."),
+        what("--no-defaults", "Ignore the project's defaults in taskyard.toml or pyproject.toml.", is_flag=True),
         what("--dry-run", "Print the commands, and submit nothing.", is_flag=True),
         *request_options(),
         where("--after", "Start after these jobs succeed. If they do not, skip this job.", **ids),
@@ -177,6 +178,7 @@ def submit(as_json: bool, dry_run: bool, **options: Any) -> int:
 
 def _spec(options: dict[str, Any]) -> JobSpec:
     """Build and check a `JobSpec` from the options, reading the files that they name. Warn of likely mistakes."""
+    options = _with_defaults(options)
     null, encoding, unchecked = options.pop("null"), options.pop("encoding"), options.pop("unchecked_table")
     if encoding is not None and all(options[name] is None for name in ("each", "table", "commands")):
         raise BadInput("--encoding says how to read the file of --each, --table or --commands. Add one of those.")
@@ -201,6 +203,17 @@ def _spec(options: dict[str, Any]) -> JobSpec:
     for doubt in list(mistakes.doubts(spec)):
         notify(doubt)
     return spec
+
+
+def _with_defaults(options: dict[str, Any]) -> dict[str, Any]:
+    """Put the project's defaults in place of the options that were not on the command line."""
+    if options.pop("no_defaults", False):
+        return options
+    source_of = click.get_current_context().get_parameter_source
+    given = {
+        name: value for name, value in options.items() if source_of(name) is not click.core.ParameterSource.DEFAULT
+    }
+    return options | with_defaults(given)
 
 
 def _submit(spec: JobSpec) -> Job:

@@ -33,7 +33,7 @@ def workers(as_json: bool) -> None:
     heads = ["WORKER", "STATE", "FOR", "POOL", "RUNNING", "CPUS", "MEMORY", "HOST MEM", "OTHER"]
     is_mixed = len(set(map(_whose_tasks, found))) > 1
     print_table(heads, [_row(each, is_mixed) for each in found], shrink=["WORKER", "OTHER"])
-    if gpus := [[each.name, *_gpu_cells(gpu)] for each in found for gpu in each.gpus]:
+    if gpus := [[each.name, *gpu_cells(gpu)] for each in found for gpu in each.gpus]:
         say()
         print_table(["WORKER", "GPU", "MODEL", "MEMORY", "HELD BY"], gpus, shrink=["WORKER", "GPU", "MODEL", "HELD BY"])
     for each in found:
@@ -61,7 +61,7 @@ def _whose_tasks(worker: WorkerView) -> str:
     return {"own": worker.user, "accounts": "all", "shared": "all, shared"}[worker.takes]
 
 
-def _gpu_cells(gpu: GpuView) -> list[object]:
+def gpu_cells(gpu: GpuView) -> list[object]:
     """Return the cells from GPU to HELD BY for one GPU."""
     holders = [
         f"job {holder.job} ({holder.user}{'' if holder.share == 1 else f', {holder.share:g}'})"

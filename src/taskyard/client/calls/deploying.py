@@ -8,7 +8,7 @@ from taskyard.client.base_client import BaseClient
 from taskyard.client.calls import contexts, leases, packing
 from taskyard.client.calls.call_jobs import values_of
 from taskyard.client.calls.session import session_of
-from taskyard.client.specs import job_spec
+from taskyard.client.specs import CallOptions, job_spec, with_defaults
 from taskyard.inheritance import setup
 from taskyard.model import api
 from taskyard.model.calls import Results
@@ -23,7 +23,7 @@ def deploy(client: BaseClient, context: object, replicas: int, detach: bool, tim
     """Deploy replicas of a context, and wait until they have loaded. See `Client.deploy`."""
     deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
     session = session_of(client)
-    like = job_spec(None, {"python": contexts.python_spec(session=session.name)})
+    like = job_spec(None, with_defaults({}, CallOptions) | {"python": contexts.python_spec(session=session.name)})
     spec, content = contexts.replica_spec([contexts.as_context(context)], like, setup.capture(session.name))
     job = contexts.open_context(client, spec, content, warn=True)
     seen = max((results.id for results in _results(client, job, 0)), default=0)

@@ -19,7 +19,7 @@ from taskyard.client.calls.executor_state import CallStyle, ExecutorState
 from taskyard.client.calls.mapping import Mapping
 from taskyard.client.calls.packing import Needs
 from taskyard.client.client import Client
-from taskyard.client.specs import CallOptions, job_spec
+from taskyard.client.specs import CallOptions, job_spec, with_defaults
 from taskyard.inheritance.settings import HASH_SEED
 from taskyard.internals.dask import SizedForDask
 from taskyard.model.command.spec import JobSpec, check, check_count
@@ -72,7 +72,7 @@ class Executor(concurrent.futures.Executor, SizedForDask):
         check_count(max_tasks_per_child, "max_tasks_per_child", 1)
         self._client, self._detach, self._max_running = client or Client(), detach, max_workers
         self._calls_per_runner = max_tasks_per_child
-        self._set_options(dict(options))
+        self._set_options(with_defaults(options, CallOptions))
         start = None if initializer is None else (initializer, tuple(initargs))
         self._new_state = partial(ExecutorState, self._client, detach=detach, initializer=start, style=self._style)
         self._holder = [self._new_state()]  # shared with `options`, and replaced after a fork

@@ -33,20 +33,26 @@ def keep(home: Home, login: str, client: Client) -> tuple[WorkerView, str]:
     Return the worker, and the reason why it will not survive a reboot. The reason is empty if it will.
     """
     home.create()
-    arguments, problem, process = ["worker", "--kept", login, *_name_option(client)], "", None
-    try:
-        systemd.keep_running(home, _ROLE, arguments)
-    except TaskyardError as error:
-        problem = str(error).partition("\n")[0]
-        systemd.remove(home, _ROLE)
-        if not lock_holder(home.kept_worker_lock):
-            process = _start_in_the_background(home, arguments)
-
+    problem, process = start(home, _ROLE, ["worker", "--kept", login, *_name_option(client)])
     local.until(lambda: attached(home, client) or (process and process.poll()), _ATTACH_SECONDS)
     if not (found := attached(home, client)):
         log = home.kept_worker_log if problem else f"`journalctl --user -u {systemd.unit_name(home, _ROLE)}`"
         raise TaskyardError(f"you are logged in, but your worker has not attached. See {log}.")
     return found, problem
+
+
+def start(home: Home, role: str, arguments: list[str]) -> "tuple[str, subprocess.Popen[bytes] | None]":
+    """Run `taskyard` with these arguments as the home's kept worker: in a systemd unit, or else in the background.
+
+    Return why systemd could not be used, if it could not, and the process that was started in its place, if any.
+    """
+    try:
+        systemd.keep_running(home, role, arguments)
+    except TaskyardError as error:
+        systemd.remove(home, role)
+        process = None if lock_holder(home.kept_worker_lock) else _start_in_the_background(home, arguments)
+        return str(error).partition("\n")[0], process
+    return "", None
 
 
 def _name_option(client: Client) -> list[str]:

@@ -34,6 +34,7 @@ from taskyard.server.commit.loop import CommitLoop
 from taskyard.server.monitoring.monitor import Monitor
 from taskyard.server.streams.keystrokes import KeystrokeRelay
 from taskyard.server.streams.leases import Leases
+from taskyard.server.streams.machines import Machines
 from taskyard.server.streams.stdin import StdinRelay
 from taskyard.server.streams.tunnels import Tunnels
 from taskyard.store.database import Connection
@@ -49,6 +50,7 @@ _PATH_PARAMETERS = {
     "id": "One job or task: `12`, `12.3` or `last`.",
     "blob": "The name of a large value: 64 hexadecimal digits.",
     "name": "A worker's name.",
+    "machine": "The name of a machine that was added over SSH.",
     "token": "A token's name.",
 }
 
@@ -63,6 +65,7 @@ class Server:
     tunnels: Tunnels  # to running tasks
     leases: Leases  # which jobs of calls still have a client
     access: Access  # tokens
+    machines: Machines  # those that are reached over SSH
     blobs: BlobAccess  # who may read which large value
     disk: DiskGuard
     monitor: Monitor  # metrics and the log of decisions

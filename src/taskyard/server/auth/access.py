@@ -129,8 +129,8 @@ class Access:
                 visit.hang_up()
 
     def tokens(self) -> list[Token]:
-        """List the tokens that admins made, which leaves out those of pools' workers."""
-        return [token for _, token in sorted(self._by_name.items()) if not token.caller.pool]
+        """List the tokens that admins made, which leaves out those of the workers of pools and machines."""
+        return [token for _, token in sorted(self._by_name.items()) if not token.caller.worker]
 
     async def create(self, request: NewToken) -> tuple[Token, str]:
         """Make and save a token, and return it with its join string, which can never be had again."""
@@ -178,6 +178,23 @@ class Access:
             if known := self._by_name.keys() & map(_pool_token_name, names):
                 await self._change(known, [])
 
+    async def admit_machine(self, name: str, user: str, shared: bool) -> str:
+        """Replace the token of the worker on a machine that was added over SSH, and return its secret."""
+        caller = Caller(user=user, role=Role.WORKER, may_share=shared, worker=name)
+        token, secret = _new_token(_machine_token_name(name), caller)
+        async with self._changing:
+            await self._change([token.name], [token])
+        return secret
+
+    def is_machines_token(self, name: str, digest: str) -> bool:
+        """Whether this is the digest of the token of a machine's worker."""
+        return digest in self._by_digest and self._by_digest[digest].name == _machine_token_name(name)
+
+    async def dismiss_machine(self, name: str) -> None:
+        """Revoke the token of a machine's worker."""
+        async with self._changing:
+            await self._change([_machine_token_name(name)], [])
+
     def admitted(self) -> dict[str, str]:
         """Return the pool of each worker that has a token of its own."""
         return {token.caller.worker: token.caller.pool for token in self._by_name.values() if token.caller.pool}
@@ -206,6 +223,11 @@ class Access:
 def _pool_token_name(worker: str) -> str:
     """Return the name of a pool worker's token."""
     return f"pool/{worker}"  # no name that an admin can give has a slash
+
+
+def _machine_token_name(machine: str) -> str:
+    """Return the name of the token of a machine's worker."""
+    return f"machine/{machine}"
 
 
 def _digest(secret: str) -> str:

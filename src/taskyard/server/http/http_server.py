@@ -1,33 +1,16 @@
 """Start and stop uvicorn on the server's Unix socket."""
 
 import asyncio
-import os
 import socket
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
 
 import uvicorn
 from starlette.types import ASGIApp
 
 from taskyard.internals import uvicorn as uvicorn_internals
 from taskyard.server.http.tls_listener import GuardedProtocol
-from taskyard.system.home import Home, short_address
 
 _HANG_UP_SECONDS = 2  # how long requests in progress may hold up the end of the server
 _CANCEL_SECONDS = 10  # for one that carries on although its client was hung up on
-
-
-@contextmanager
-def bind_socket(home: Home) -> Iterator[socket.socket]:
-    """Listen on the Unix socket, for its owner alone. If uvicorn bound it, anyone could open it."""
-    Path(home.socket).unlink(missing_ok=True)
-    with socket.socket(socket.AF_UNIX) as listener:
-        with short_address(home.socket) as address:
-            listener.bind(address)
-        os.chmod(home.socket, 0o600)
-        listener.listen(4096)
-        yield listener
 
 
 async def start(app: ASGIApp, listener: socket.socket) -> uvicorn.Server:

@@ -104,10 +104,10 @@ class Strangers:
 class Visit:
     """One connection to the server. Each of its requests finds this in `state["visit"]`."""
 
-    def __init__(self, transport: asyncio.Transport, on_admission: Callable[[], None]) -> None:
+    def __init__(self, transport: asyncio.Transport, on_admission: Callable[[], None], *, is_local: bool) -> None:
         self.transport = transport
         self.hang_up, self.read_on = transport.abort, transport.resume_reading
-        self.is_local = transport.get_extra_info("socket").family == socket.AF_UNIX  # so it needs no token
+        self.is_local = is_local  # it came through the owner's socket, so it needs no token
         self.is_known = self.is_local  # its latest request has been let in
         self._on_admission = on_admission
 
@@ -130,13 +130,15 @@ class GuardedProtocol(HookedProtocol):
     uvicorn's own would gather a head of any length, and read a refused body to its end.
     """
 
+    may_be_local = True  # a connection on a Unix socket is the owner's
     _head_bytes: int | None = 0  # None while a body is read
     on_admission: Callable[[], None] = staticmethod(lambda: None)  # for TCP, these keep `Strangers` up to date
     on_stranger: Callable[[], None] = staticmethod(lambda: None)
 
     def request_state(self, transport: asyncio.Transport) -> dict[str, Visit]:
         """Give each request of a new connection its `Visit`."""
-        self._visit = Visit(transport, self.on_admission)
+        is_local = self.may_be_local and transport.get_extra_info("socket").family == socket.AF_UNIX
+        self._visit = Visit(transport, self.on_admission, is_local=is_local)
         return {"visit": self._visit}
 
     def data_received(self, data: bytes) -> None:

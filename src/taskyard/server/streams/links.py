@@ -103,7 +103,8 @@ class Link:
         """Return the credential with which a job's tasks can use the server."""
         if self._credential[0] != (job.id, job.revivals):
             credential = self._access.task_credential(job.id, job.revivals)
-            if job.user != self._access.owner:  # its tasks may not be able to open the socket, so they need an address
+            # Another user's tasks may not be able to open the socket, so they need an address. A machine's use its own.
+            if job.user != self._access.owner and not self._caller.is_machine:
                 credential = self._access.join_string(credential)
             self._credential = (job.id, job.revivals), credential
         return self._credential[1]
@@ -212,7 +213,7 @@ class Link:
             token=caller.token,
             pool=caller.pool,
             serves_all=caller.may_share and (hello.shared or hello.root or bool(caller.pool)),
-            switches=hello.root and not (hello.shared or caller.pool),
+            switches=hello.root and not (hello.shared or caller.pool or caller.is_machine),
             trusted=caller.may_share,
         )
 

@@ -9,6 +9,7 @@ from contextlib import suppress
 import psutil
 from msgspec.structs import replace
 
+from taskyard import __version__
 from taskyard.model.errors import BadInput
 from taskyard.model.resources import MASTER_PORTS, Load, Offer
 from taskyard.model.units import WHOLE
@@ -55,6 +56,7 @@ class Hardware:
             resources=options.resources,
             max_tasks=max(resource.getrlimit(resource.RLIMIT_NOFILE)[0] - _DESCRIPTORS_OF_THE_AGENT, 1),
             python="" if options.shared_files else python_version(),
+            version=__version__,
             pid=supervisor_pid,
             automatic=options.automatic,
             process=process_state.current() if options.shared_files else None,
