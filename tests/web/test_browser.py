@@ -130,7 +130,7 @@ def test_drain_hold_and_release_work_without_script(browser, shared):
 
         tab.goto(shared.web.link)
         carry_out("Drain w", "Drain worker")
-        assert shared.worker().state == "draining"
+        assert shared.worker().state == "drained"
         tab.goto(f"{shared.web.origin}/jobs/{(job := shared.submit(['true']))}")
         carry_out("Hold", "Hold job")
         assert job.state == "held"

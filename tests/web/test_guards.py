@@ -49,7 +49,7 @@ def test_no_page_is_shown_and_nothing_is_done_for_the_wrong_request(shared):
         assert method == "POST" or web.ask(path, **right).status == 200
     assert (job.state, shared.worker().state) == ("held", "ready")
     assert [web.ask(path, method, **right).status for method, path in addresses(job) if method == "POST"] == [303, 303]
-    assert (job.state, shared.worker().state) == ("cancelled", "draining")
+    assert (job.state, shared.worker().state) == ("cancelled", "drained")
 
 
 def test_a_link_from_another_site_opens_the_page(shared):
