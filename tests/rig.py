@@ -103,7 +103,7 @@ class Rig:
 
         def attached():
             assert process.poll() is None, (self._logs / f"{name}.log").read_text()
-            return any(w.pid == process.pid and w.state != "unreachable" for w in self.client.workers())
+            return any(w.pid == process.pid and w.state.is_attached for w in self.client.workers())
 
         until(attached, f"worker {name}")
         return process

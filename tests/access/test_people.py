@@ -30,7 +30,7 @@ def test_a_worker_takes_only_its_users_tasks_and_only_they_steer_it(site):
     assert "only for another user's tasks" in his.why().reasons[0].message
     assert "only for another user's tasks" in his.notices[0]
     assert "belongs to alice" in bob.cli("drain", "hers", status=1).stderr
-    assert alice.client.drain("hers").state == "draining"
+    assert alice.client.drain("hers").state == "drained"
     assert site.client.resume("hers").state == "ready"
     bob.add_worker("his", *SMALL)  # the same as hers in all but its owner
     assert his.wait(PATIENCE_SECONDS) == "succeeded"

@@ -47,6 +47,7 @@ FOR_ANY_USER = FOR_ANY_TOKEN | {
         "GET /jobs/{id}/tasks",
         "GET /jobs/{id}/map",
         "GET /machines",
+        "GET /waiting",
         "GET /levels",
         "GET /usage",
         "GET /metrics",

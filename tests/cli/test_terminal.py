@@ -76,7 +76,7 @@ def test_a_job_that_can_never_fit_is_explained_between_words(yard, terminal):
     terminal.begin("taskyard run --cpus 64 -- true")
     lines = terminal.read_until("Ctrl-C cancels job 1").splitlines()
     assert "w has 2 CPUs" in " ".join(" ".join(lines).split())
-    assert any("`taskyard update 1`" in line for line in lines)
+    assert any("`taskyard update 1 --cpus 2`" in line for line in lines)
     assert max(map(len, lines[1:])) <= 80
 
 

@@ -49,15 +49,15 @@ def test_a_workers_wrong_clock_neither_books_the_future_nor_holds_the_commit_up(
     assert since(store, 0)["ann", "gpu"].attempts == 2
 
 
-def test_levels_are_averaged_with_idle_minutes_and_kept_for_a_day(store):
-    def means(*arguments):
+def test_the_peaks_of_levels_are_kept_for_a_day(store):
+    def peaks(*arguments):
         with store.reading() as db:
-            return levels.means(db, *arguments)
+            return levels.peaks(db, *arguments)
 
     saving.commit(store, saving.Batch(levels={9: Level(cpus=9), 10: Level(cpus=4), 11: Level(2, waiting=6)}), 0)
-    assert means(10, 2, 3) == [Level(cpus=2, waiting=2), Level()]
+    assert peaks(10, 2, 3) == [Level(cpus=4, waiting=6), Level()]
     saving.commit(store, saving.Batch(levels={11 + 1440: Level(gpus=1)}), 0)
-    assert means(9, 3, 1) == [Level(), Level(), Level(2, waiting=6)]
+    assert peaks(9, 3, 1) == [Level(), Level(), Level(2, waiting=6)]
 
 
 @pytest.mark.parametrize(("most", "tail"), [(0, b""), (2, b"fg"), (5, b"c\nefg"), (7, b"bbc\nefg"), (99, b"bbc\nefg")])

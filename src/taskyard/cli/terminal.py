@@ -11,10 +11,11 @@ import click
 
 from taskyard.model.text import encode_json, printable
 
-_COLOURS = {
+COLOURS = {  # of the states of tasks and workers
     **dict.fromkeys(("succeeded", "ready"), "green"),
-    **dict.fromkeys(("failed", "timed-out", "lost", "unreachable", "quarantined"), "red"),
-    **dict.fromkeys(("waiting", "held", "draining", "upgrading"), "yellow"),
+    **dict.fromkeys(("failed", "timed-out", "lost", "unreachable", "quarantined", "dead"), "red"),
+    **dict.fromkeys(("waiting", "held", "draining", "drained", "upgrading", "reconnecting"), "yellow"),
+    **dict.fromkeys(("excluded", "low-disk", "low-memory"), "yellow"),
     "running": "cyan",
 }
 _NARROWEST = 8
@@ -122,7 +123,7 @@ def print_table(heads: Sequence[str], rows: Sequence[Sequence[object]], *, shrin
             text = _fit_cell(row[at], widths[at], heads[at])
             padding = " " * (widths[at] - _width(text))
             if coloured and (row is heads or heads[at] == "STATE"):
-                text = click.style(text, bold=True) if row is heads else click.style(text, fg=_COLOURS.get(text))
+                text = click.style(text, bold=True) if row is heads else click.style(text, fg=COLOURS.get(text))
             parts.append(text + padding)
         lines.append("  ".join(parts).rstrip())
     click.echo("\n".join(lines))

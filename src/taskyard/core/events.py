@@ -79,6 +79,7 @@ class Update(Event[ControlResult], frozen=True):
     selection: Selection
     request: api.Update
     by_admin: bool = False
+    wall_now: float = 0.0  # the Unix time, until which a job's old queue is charged
 
 
 class Retry(Event[ControlResult], frozen=True):
@@ -228,6 +229,7 @@ class ChangeSettings(Event[None], frozen=True):
     """An admin changes settings, all or none. None restores a default."""
 
     changes: Mapping[str, Value]
+    wall_now: float = 0.0  # the Unix time, until which a queue that is removed is charged
 
 
 # Pools

@@ -53,7 +53,7 @@ def handle(cluster: ClusterState, event: events.Event[Any], loader: control.Load
         case events.Signal():
             return control.signal(cluster, event.selection, event.number, event.to)
         case events.Update():
-            return control.update(cluster, event.selection, event.request, by_admin=event.by_admin)
+            return control.update(cluster, event.selection, event.request, event.by_admin, event.wall_now)
         case events.Retry(selection, request, user, token) if loader:
             return control.retry(cluster, selection, request, loader, user=user, token=token)
         case events.Requeue(selection, request, user, token) if loader:
@@ -90,7 +90,7 @@ def handle(cluster: ClusterState, event: events.Event[Any], loader: control.Load
         case events.ForgetWorker():
             scaling.forget(cluster, event.worker)
         case events.ChangeSettings():
-            membership.configure(cluster, event.changes)
+            membership.configure(cluster, event.changes, event.wall_now)
 
         case events.PoolListed(engine, pending, running, ended, lost, addresses):
             return scaling.listed(cluster, engine, pending, running, ended, addresses, lost)

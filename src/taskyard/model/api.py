@@ -20,6 +20,7 @@ from taskyard.model.states import Cause, State, WorkerState
 
 WaitSeconds = Annotated[float, msgspec.Meta(ge=0, le=60, description="How long to wait for news before answering.")]
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
+Blocked = Literal["excluded", "low-disk", "low-memory", "quarantined", "private"]
 PageSize = Annotated[int, msgspec.Meta(ge=1, le=10_000)]
 
 
@@ -211,6 +212,7 @@ class OutputPage(msgspec.Struct, kw_only=True):
     cursor: str  # pass it to get the next page
     more: bool  # another page is ready now
     progress: Progress
+    skipped: bool = False  # the query's `tail` or `tail_bytes` left out earlier output
     unfinished: list[int] = []  # the indexes of these pieces whose tasks have not finished, and so may run again
     # With `wait`, on the very last page: the index and latest attempt of each task that ran more than once.
     reruns: list[tuple[int, int]] = []
@@ -327,9 +329,10 @@ class GpuView(msgspec.Struct, kw_only=True):
     model: str
     mem: int | None
     mem_used: int | None  # as measured on the device
-    holders: list[GpuHolder]
+    holders: list[GpuHolder]  # the largest first
     outside_use: bool  # a program that Taskyard did not start is using it
     fault: str | None = None  # why it is withdrawn, while it is
+    unavailable: str | None = None  # set if its worker takes none of the caller's tasks: why, in a few words
 
 
 class WorkerView(msgspec.Struct, kw_only=True):
@@ -359,6 +362,8 @@ class WorkerView(msgspec.Struct, kw_only=True):
     backlog: int  # the number of tasks that are queued on it
     replicas: int  # the number of context replicas that it holds
     problem: str | None  # what is wrong with it, in words
+    blocked: Blocked | None = None  # why it takes none of the caller's tasks, although its state is ready
+    leaving: bool = False  # it exits once its tasks have ended, and cannot be resumed
 
 
 class PoolView(msgspec.Struct, kw_only=True):

@@ -9,9 +9,12 @@ from taskyard.model.addressing.spans import Span
 from taskyard.model.configuration.members import Member
 from taskyard.model.configuration.settings import Value
 from taskyard.model.resources import Offer, ResourceRequest, TaskConfig
-from taskyard.model.states import Rerun, State
+from taskyard.model.states import Rerun, State, WorkerState
 from taskyard.model.task_status import DependencyState, TaskStatus
 from taskyard.model.wire import Ended, Key
+
+# The queues that a job has left while workers had its tasks, oldest first, each with the Unix time at which it left.
+EarlierQueues = tuple[tuple[str, float], ...]
 
 
 class Dependency(msgspec.Struct):
@@ -62,6 +65,7 @@ class JobConfig(
     token: str = ""  # the digest of the one that submitted it, with which its tasks' credential is revoked
     revivals: int = 0  # how often it was made to run again after it had finished; each has a credential of its own
     queue: str = "default"
+    earlier_queues: EarlierQueues = ()
     indexes: str  # the numbers by which users know its tasks, such as 0-99
     task_configs: list[TaskConfig]  # what its tasks ask for; only ever appended to, since statuses index it
     shown_config_index: int = 0  # the latest of those that was set for the whole job
@@ -166,6 +170,7 @@ class WorkerRecord(msgspec.Struct, kw_only=True, rename={"ownership": "belonging
     boot_id: str  # tells whether its host has restarted
     ownership: WorkerOwnership = ANYONES
     draining: bool = False  # it takes no new tasks
+    departure: WorkerState | None = None  # stopped or dead, from its last report until it returns
     lifetime: Lifetime | None = None  # None if it has no time limit
 
 
@@ -178,6 +183,17 @@ class Charge(msgspec.Struct, gc=False):
     mem_bytes: int
     gpus: int  # in thousandths
     time_limit_seconds: float | None
+    earlier_queues: EarlierQueues = ()  # of its job
+
+    def by_queue(self, start: float, stop: float) -> list[tuple[str, float, float]]:
+        """Split a period of Unix time into the queues that the job was in, each with its own start and stop."""
+        parts = []
+        for queue, left_at in self.earlier_queues:
+            if start < left_at:
+                parts.append((queue, start, min(left_at, stop)))
+                if (start := left_at) >= stop:
+                    return parts
+        return [*parts, (self.queue, start, stop)]
 
 
 class Attempt(msgspec.Struct, gc=False):

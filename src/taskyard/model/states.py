@@ -81,6 +81,15 @@ class WorkerState(StrEnum):
 
     READY = "ready"
     DRAINING = "draining"  # it finishes the tasks that it has
+    DRAINED = "drained"  # it was told to drain, and has no tasks left
     QUARANTINED = "quarantined"  # it keeps failing to launch tasks that other workers can launch
     UPGRADING = "upgrading"  # it runs another release, and restarts as the installed one once its tasks have ended
-    UNREACHABLE = "unreachable"  # it has been silent for too long
+    RECONNECTING = "reconnecting"  # the server has just started, and has yet to hear from it
+    UNREACHABLE = "unreachable"  # its link broke, or it has been silent for too long; its tasks may still run
+    STOPPED = "stopped"  # it exited while it was drained
+    DEAD = "dead"  # it was killed, and its tasks are known to have ended
+
+    @property
+    def is_attached(self) -> bool:
+        """Whether a worker in this state has a link to the server."""
+        return self not in (WorkerState.RECONNECTING, WorkerState.UNREACHABLE, WorkerState.STOPPED, WorkerState.DEAD)

@@ -5,6 +5,7 @@ Such text is a `str` in which each stray byte is a lone surrogate (Python's `sur
 """
 
 import json
+import re
 from typing import Any, TypeVar
 
 import msgspec
@@ -45,6 +46,11 @@ def plural(count: float, noun: str) -> str:
     """Format a count with its noun, as in "1 task" or "2,000 tasks"."""
     number = f"{count:,.3f}".rstrip("0").rstrip(".")
     return f"{number} {noun}{'' if count == 1 else 's'}"
+
+
+def natural_key(name: str) -> list[str | int]:
+    """Return a sort key under which the numbers in names compare by value, so that `box-2` comes before `box-10`."""
+    return [int(part) if at % 2 else part for at, part in enumerate(re.split(r"([0-9]+)", name.casefold()))]
 
 
 def encode_json(value: object, indent: int | None = None) -> bytes:

@@ -98,6 +98,7 @@ class Report(msgspec.Struct, tag=True, omit_defaults=True):
     round_trip_seconds: Finite = 0.0  # the recent time from an attempt's end until the Ack of its result
     leaving: bool = False  # it is shutting down, and takes no new tasks
     gone: bool = False  # it has no tasks left, and is about to exit
+    killed: bool = False  # with `gone`: nobody asked it to leave, but its supervisor was killed
 
 
 class WantInput(msgspec.Struct, tag=True):

@@ -25,7 +25,7 @@ def partitions(client: Client) -> list[Partition]:
 
     A host is one node. Where it has several workers, which may share its CPUs, the largest stands for it.
     """
-    workers = sorted(client.workers(), key=lambda each: (each.state is WorkerState.READY, each.cpus, each.cpus_used))
+    workers = sorted(client.workers(), key=lambda each: (takes_work(each), not each.blocked, each.cpus, each.cpus_used))
     found = []
     for queue in client.queues():
         by_host = {each.host: each for each in workers if queue.labels.items() <= each.labels.items()}
@@ -33,11 +33,16 @@ def partitions(client: Client) -> list[Partition]:
     return found
 
 
+def takes_work(node: WorkerView) -> bool:
+    """Return whether a worker is in service, be it only for its owner."""
+    return node.state is WorkerState.READY and node.blocked in (None, "private")
+
+
 def state(node: WorkerView) -> tuple[str, str]:
     """Return Slurm's long and short names for the node's state."""
-    if node.state is WorkerState.UNREACHABLE:
+    if not node.state.is_attached:
         return "down*", "down*"
-    if node.state is not WorkerState.READY:
+    if not takes_work(node):
         return ("draining", "drng") if node.running else ("drained", "drain")
     if not node.cpus_used:
         return "idle", "idle"

@@ -1,4 +1,4 @@
-"""Store the cluster's load for each minute of the last day. An idle minute has no row."""
+"""Store the cluster's highest load in each minute of the last day. An idle minute has no row."""
 
 from msgspec.structs import astuple
 
@@ -14,13 +14,13 @@ def save(db: Connection, levels: dict[int, Level]) -> None:
         db.execute("DELETE FROM levels WHERE minute < ?", (max(levels) - 60 * HISTORY_HOURS,))
 
 
-def means(db: Connection, first_minute: int, steps: int, minutes_each: int) -> list[Level]:
-    """Return the mean load in each of `steps` consecutive periods, of `minutes_each` minutes."""
+def peaks(db: Connection, first_minute: int, steps: int, minutes_each: int) -> list[Level]:
+    """Return the highest load in each of `steps` consecutive periods, of `minutes_each` minutes."""
     rows = db.execute(
-        "SELECT step, sum(cpus), sum(mem), sum(gpus), sum(running), sum(waiting) FROM"
+        "SELECT step, max(cpus), max(mem), max(gpus), max(running), max(waiting) FROM"
         " (SELECT (minute - ?1) / ?2 AS step, cpus, mem, gpus, running, waiting FROM levels WHERE minute >= ?1) AS l"
         " GROUP BY step",
         (first_minute, minutes_each),
     )
-    found = {step: Level(*(each / minutes_each for each in sums)) for step, *sums in rows}
+    found = {step: Level(*highest) for step, *highest in rows}
     return [found.get(step, Level()) for step in range(steps)]

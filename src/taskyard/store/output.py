@@ -161,6 +161,7 @@ class Reader:
     def __init__(self, store: Store, db: Connection, job: int, span: Span, query: OutputQuery) -> None:
         self._db, self._job, self._span, self._query = db, job, span, query
         self._path_in = cache(partial(path_of, store, job))
+        self.skipped = False  # the last page was a tail, and does not begin at the beginning
         self._one_task = span[1] - span[0] == 1
         # What chunks are sorted by before their id, if anything.
         self._column = None if self._one_task and query.order == "task" else _SORT_COLUMN.get(query.order)
@@ -173,6 +174,7 @@ class Reader:
             cursor = sort_value, least_id, skip
         else:
             cursor = (0, 0, 0) if query.tail is None else self._before_last_lines(query.tail)
+            self.skipped = cursor != (0, 0, 0)
         pieces: list[Piece] = []
         size = 0
         more = False

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 import msgspec
 from msgspec.structs import astuple
 
-from taskyard.model.records import Attempt
+from taskyard.model.records import Attempt, Charge
 from taskyard.model.units import WHOLE
 from taskyard.store.database import Connection
 
@@ -51,8 +51,8 @@ def add(db: Connection, attempts: Iterable[Attempt], wall_time: float) -> None:
         if not ((end := attempt.end) and (charge := attempt.charge) and end.seconds > 0):
             continue
         ended_at = min(end.ended_at or wall_time, wall_time)
-        for hour, part in _split_by_hour(ended_at - end.seconds, ended_at):
-            key, seconds = (hour, charge.user, charge.queue), end.seconds * part
+        for hour, queue, part in _split(charge, ended_at - end.seconds, ended_at):
+            key, seconds = (hour, charge.user, queue), end.seconds * part
             sums = rows.get(key) or rows.setdefault(key, Sums())
             sums.cpu_held += seconds * charge.cpus / WHOLE
             sums.gpu_held += seconds * charge.gpus / WHOLE
@@ -68,6 +68,17 @@ def add(db: Connection, attempts: Iterable[Attempt], wall_time: float) -> None:
         sums.attempts += end.count
     if rows:
         db.executemany(_ADD, [(*key, *astuple(sums)) for key, sums in rows.items()])
+
+
+def _split(charge: Charge, start: float, stop: float) -> list[tuple[int, str, float]]:
+    """Return the hours and queues in which an attempt ran, each with its fraction of the attempt's time."""
+    if not charge.earlier_queues or stop <= start:
+        return [(hour, charge.queue, part) for hour, part in _split_by_hour(start, stop)]
+    return [
+        (hour, queue, part * (until - since) / (stop - start))
+        for queue, since, until in charge.by_queue(start, stop)
+        for hour, part in _split_by_hour(since, until)
+    ]
 
 
 def _split_by_hour(start: float, stop: float) -> list[tuple[int, float]]:

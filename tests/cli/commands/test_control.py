@@ -60,10 +60,10 @@ def test_prune_deletes_only_what_finished_long_enough_ago(yard):
 
 
 def test_a_drained_worker_takes_nothing_until_it_is_resumed(yard):
-    assert yard.json("drain", "w")["state"] == "draining"
+    assert yard.json("drain", "w")["state"] == "drained"
     job = yard.submit(["true"])
-    assert "draining" in yard.cli("workers").stdout
-    assert "draining" in yard.cli("why", job).stdout
+    assert "drained" in yard.cli("workers").stdout
+    assert "drained" in yard.cli("why", job).stdout
     yard.cli("resume", "w")
     assert job.wait() == "succeeded"
 

@@ -190,7 +190,7 @@ class Scene:
         self.client.config(unreachable_after=None, lost_after=None, kill_grace=None)
         if self.frozen:
             self.frozen.resume()
-            until(lambda: all(worker.state != "unreachable" for worker in self.client.workers()))
+            until(lambda: all(worker.state.is_attached for worker in self.client.workers()))
         self.client.signal("all", "KILL")
         self.client.wait(self.client.cancel("all").jobs or "all")
         for name in "ab":

@@ -138,7 +138,7 @@ def test_each_minutes_level_is_saved_unless_nothing_went_on(tmp_path, monkeypatc
             await monitor.sampler.tend()
             await loop.apply(lambda: None)
             now[0] += sampling.SAMPLE_SECONDS
-        found = await sampling.over_last(loop, monitor.job_counts, 1)
+        found = await monitor.sampler.over_last(1)
         await loop.close(running)
         return found
 
@@ -146,8 +146,8 @@ def test_each_minutes_level_is_saved_unless_nothing_went_on(tmp_path, monkeypatc
         found = asyncio.run(scenario(store))
         with store.reading() as db:
             assert db.execute("SELECT count(*) FROM levels").fetchone() == (2,)
-    assert found.levels[-3:] == [Level(), Level(waiting=4), Level(waiting=8)]
-    assert (found.now, found.start + 60 * found.step_seconds) == (Level(waiting=8), 6e8 + 180)
+    assert found.levels[-5:] == [Level(), *[Level(waiting=8)] * 4]
+    assert (found.now, found.start + 60 * found.step_seconds) == (Level(waiting=8), 6e8 + 300)
 
 
 def test_the_job_counts_agree_with_the_store_through_moves_retries_and_a_restart(yard):
@@ -180,7 +180,7 @@ def test_the_log_says_what_was_decided_and_why(yard):
     yard.client.drain("w")
     yard.client.cancel("1-4")
     yard.client.config(kill_grace="3s")
-    until(lambda: "is draining" in log_of(yard))
+    until(lambda: "is drained" in log_of(yard))
     for line in [
         r"job 1 'filler' of \S+ joined queue default; it has 1 task of 2 CPUs",
         r"job 1 starts on w after \S+: its turn came, and it fits there \(least-load\)",
@@ -190,7 +190,7 @@ def test_the_log_says_what_was_decided_and_why(yard):
         r"\S+ asked to cancel 1-4, which applied to 4 tasks",
         r"job 3 ended: 1 cancelled",
         r"settings changed: kill_grace",
-        r"worker w is draining",
+        r"worker w is drained",
     ]:
         assert len(re.findall(rf"INFO {line}$", log_of(yard), re.M)) == 1, line
 

@@ -42,6 +42,7 @@ def test_a_search_finds_what_a_scan_would_as_jobs_come_and_are_pruned(store):
                 if (text.casefold() in name.casefold() or text == str(job))
                 and all(wanted in (None, fact) for wanted, fact in zip(filters, facts, strict=True))
             ]
+            expected.sort(key=lambda job, text=text: text != str(job))
             query = dict(zip(("state", "user", "queue"), filters, strict=True))
             assert every_page(store, names, text=text, **query) == expected, (text, query)
         pruning.mark(store, 6)

@@ -17,6 +17,8 @@ from taskyard.model.configuration.settings import DEFAULT_QUEUE
 from taskyard.model.reporting import describing
 from taskyard.model.reporting.describing import describe_asks, describe_counts, elapsed, shown_state
 from taskyard.model.reporting.outcomes import describe_pending
+from taskyard.model.reporting.output_files import describe_files
+from taskyard.model.reporting.waiting import remark
 from taskyard.model.states import UNFINISHED, UNSUCCESSFUL, Cause, State
 from taskyard.model.text import plural, quoted
 from taskyard.model.units import format_duration, format_size, parse_duration
@@ -52,17 +54,7 @@ def _row(job: JobSummary, shows_user: bool, shows_queue: bool) -> list[object]:
     """Return a job's row of `ls`. Its DONE cell has the finished tasks out of all tasks."""
     user, queue = job.user * shows_user, job.queue * shows_queue
     finished = f"{describing.done(job.counts)}/{sum(job.counts.values())}"
-    return [job.id, job.name, user, queue, shown_state(job), finished, elapsed(job), _remark(job)]
-
-
-def _remark(job: JobSummary) -> str:
-    """Return the NOTE cell of `ls`: how many tasks run or have failed, and why the others wait."""
-    if sum(job.counts.values()) == 1:
-        return job.reason or ""
-    notable = {state: n for state, n in job.counts.items() if state is State.RUNNING or state in UNSUCCESSFUL}
-    unstarted = job.counts.get(State.WAITING, 0) + job.counts.get(State.HELD, 0)
-    reason = job.reason and (f"{unstarted:,} wait: {job.reason}" if notable else job.reason)
-    return ", ".join(filter(None, [describe_counts(notable), reason]))
+    return [job.id, job.name, user, queue, shown_state(job), finished, elapsed(job), remark(job)]
 
 
 def _count_or(option: str, text: str, words: tuple[str, ...]) -> Any:
@@ -194,8 +186,8 @@ def logs(id: str, follow: bool, stderr: bool, tail: str | None, failed: bool, at
     client = Client(revive=False)
     task_by_task = failed or (tail is not None and not follow)
     job = client.show(id, failed=failed, tasks=None if task_by_task else 1)
-    if job.spec and job.spec.output:
-        notify("its output was discarded" if job.spec.output == "none" else f"its output goes to {job.spec.output}")
+    if job.spec and (job.spec.output or job.spec.error):
+        _report_files(client, job, query.attempt, is_one_task="." in id or sum(job.counts.values()) == 1)
     if failed and not job.tasks and not job.pruned:
         notify(f"no task of {id} has ended without success")
     elif job.started_at is None and job.state in UNFINISHED:
@@ -222,6 +214,15 @@ def logs(id: str, follow: bool, stderr: bool, tail: str | None, failed: bool, at
             last = next((p.data for p in reversed(page.pieces) if stderr or p.stream == "stdout"), last)
         if failed and not as_json and not last.endswith(b"\n"):
             say()
+
+
+def _report_files(client: Client, job: JobView, number: int | str, *, is_one_task: bool) -> None:
+    """Say which files the output goes to. For one task, those are the files of the attempt with this number."""
+    task = job.tasks[0] if is_one_task and job.tasks else None
+    attempts = [each for each in (task.attempts if task else ()) if isinstance(number, str) or each.number == number]
+    hosts = {worker.name: worker.host for worker in client.workers()} if attempts else {}
+    for sentence in describe_files(job, task.index if task else None, attempts[-1] if attempts else None, hosts):
+        notify(sentence)
 
 
 def _follow_latest(job: Job, query: OutputQuery, display: "Display", *, single: bool) -> None:

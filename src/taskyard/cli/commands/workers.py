@@ -7,7 +7,7 @@ from taskyard.cli.options import json_option
 from taskyard.cli.terminal import notify, print_json, print_table, say, say_sentences
 from taskyard.client import Client
 from taskyard.model.api import GpuView, WorkerView
-from taskyard.model.text import plural
+from taskyard.model.reporting import worker_words
 from taskyard.model.units import format_size
 
 _name = click.argument("name", shell_complete=worker_names)
@@ -31,14 +31,14 @@ def workers(as_json: bool) -> None:
         notify(f"no worker is attached; {remedy}")
         return
     heads = ["WORKER", "STATE", "FOR", "POOL", "RUNNING", "CPUS", "MEMORY", "HOST MEM", "OTHER"]
-    is_mixed = len(set(map(_whose_tasks, found))) > 1
+    is_mixed = len(set(map(_whose_tasks, found))) > 1 or any(each.blocked == "private" for each in found)
     print_table(heads, [_row(each, is_mixed) for each in found], shrink=["WORKER", "OTHER"])
     if gpus := [[each.name, *gpu_cells(gpu)] for each in found for gpu in each.gpus]:
         say()
         print_table(["WORKER", "GPU", "MODEL", "MEMORY", "HELD BY"], gpus, shrink=["WORKER", "GPU", "MODEL", "HELD BY"])
     for each in found:
-        if each.problem:
-            say_sentences(f"{each.name}: {each.problem}")
+        for note in worker_words.notes(each):
+            say_sentences(f"{each.name}: {note}")
 
 
 def _row(worker: WorkerView, says_whose: bool) -> list[object]:
@@ -46,7 +46,7 @@ def _row(worker: WorkerView, says_whose: bool) -> list[object]:
     other = [f"{name} {worker.resources_used[name]:g}/{count:g}" for name, count in worker.resources.items()]
     return [
         worker.name,
-        worker.state,
+        worker_words.shown_state(worker),
         _whose_tasks(worker) * says_whose,
         worker.pool or "",
         f"{worker.running}+{worker.backlog}" if worker.backlog else worker.running,
@@ -63,14 +63,8 @@ def _whose_tasks(worker: WorkerView) -> str:
 
 def gpu_cells(gpu: GpuView) -> list[object]:
     """Return the cells from GPU to HELD BY for one GPU."""
-    holders = [
-        f"job {holder.job} ({holder.user}{'' if holder.share == 1 else f', {holder.share:g}'})"
-        for holder in gpu.holders
-    ]
-    if gpu.fault:
-        return [gpu.id, gpu.model, "", ", ".join(["withdrawn", *holders])]
-    memory = f"{format_size(gpu.mem_used or 0)}/{format_size(gpu.mem)}" if gpu.mem else ""
-    return [gpu.id, gpu.model, memory, ", ".join(holders) or ("an outside program" if gpu.outside_use else "free")]
+    memory = f"{format_size(gpu.mem_used or 0)}/{format_size(gpu.mem)}" if gpu.mem and not gpu.fault else ""
+    return [gpu.id, gpu.model, memory, worker_words.describe_gpu(gpu)]
 
 
 @click.command()
@@ -82,7 +76,7 @@ def drain(name: str, as_json: bool) -> None:
     if as_json:
         print_json(view)
     else:
-        notify(f"{name} takes no new work; {plural(view.running, 'task')} to finish")
+        notify(worker_words.describe_drain(view))
 
 
 @click.command()
@@ -94,13 +88,13 @@ def resume(name: str, as_json: bool) -> None:
     if as_json:
         print_json(view)
     else:
-        notify(f"{name} is {view.state}" + (f"; {view.problem}" if view.problem else ""))
+        notify(worker_words.describe_resume(view))
 
 
 @click.command()
 @_name
 def forget(name: str) -> None:
-    """Declare an unreachable worker dead.
+    """Remove a dead or stopped worker, or declare an unreachable one dead.
 
     Its resources are freed, and its tasks run again as their --rerun allows. Make sure first that its processes have
     ended.

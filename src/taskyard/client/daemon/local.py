@@ -222,7 +222,7 @@ def until(holds: Callable[[], object], seconds: float | None) -> bool:
 def own_worker(workers: list[WorkerView], supervisor: int | None) -> WorkerView | None:
     """Return the attached worker whose supervisor has this process id on this host, if there is one."""
     own = (each for each in workers if (each.host, each.pid) == (socket.gethostname(), supervisor))
-    return next((each for each in own if each.state != "unreachable"), None)
+    return next((each for each in own if each.state.is_attached), None)
 
 
 def _attached(home: Home, supervisor: int | None) -> WorkerView | None:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from taskyard.core.explain import pool_reasons, wording
+from taskyard.core.explain.root_causes import RootCauses
 from taskyard.core.kinds import catalog
 from taskyard.core.policy import filters, queues
 from taskyard.core.policy.filters import FilterReason
@@ -81,6 +82,7 @@ class Explainer:
         self.reserved = reservation.current(cluster) or reservation.first_of(cluster, cluster.order.heads())
         self._decision = Decision(cluster, self.reserved)
         self._surveys: dict[ResourceRequest, tuple[Survey, int]] = {}  # each with its `_could_ever_take`
+        self._root_causes = RootCauses(cluster, self._never_fits)
 
     def explain(self, job: Job, spans: list[Span]) -> Explanation:
         """Return why those of these tasks that have not started are waiting."""
@@ -117,19 +119,23 @@ class Explainer:
         if job.config.awaits_begin:
             causes.append((Code.BEGIN_TIME, "its time to begin has not come", ""))
         if job.awaits_others or status.gate is DependencyState.PENDING:
-            causes.append((Code.DEPENDENCY, self._awaited(job, status), ""))
+            causes.append(self._dependency_cause(job, status))
         if status.backing_off:
             causes.append((Code.BACK_OFF, "pausing after a failure, before the next retry", ""))
         if job.kind.starts_together and not causes and group.ready.count < job.kind.tasks_at_once:
             causes.append((Code.STARTING, "waiting to start together with the job's other tasks", ""))
         if job.at_max_running and not group.nominations:
-            remedy = f"Run `taskyard update {job.id} --max-running N` to let more run."
+            remedy = (
+                f"Run `taskyard update {job.id} --max-running {2 * (job.config.max_running or 1)}` to let more run."
+            )
             causes.append((Code.MAX_RUNNING, f"the job is at its --max-running of {job.config.max_running}", remedy))
         return causes
 
     def _cause_on_worker(self, allocation: Allocation) -> _Cause:
         """Return why a task that has been assigned to this allocation has not started."""
         worker = allocation.worker
+        if worker.awaited:
+            return Code.STARTING, f"sent to {worker.name}, which is reconnecting", ""
         if not worker.connected:
             remedy = f"Start that worker again or, if it is dead, run `taskyard forget {worker.name}`."
             return Code.STARTING, f"sent to {worker.name}, which has fallen silent", remedy
@@ -142,6 +148,24 @@ class Explainer:
         if allocation.backlog and len(allocation.running) >= allocation.slots:
             return Code.STARTING, f"in the backlog of {worker.name}, behind others of its job", ""
         return Code.STARTING, f"sent to {worker.name}, and about to start", ""
+
+    def _dependency_cause(self, job: Job, status: TaskStatus) -> _Cause:
+        """Return which dependencies a task waits for and, if waiting will never meet them, what would."""
+        awaited = self._awaited(job, status)
+        if (root := self._root_causes.upstream_of(job)) is None:
+            return Code.DEPENDENCY, awaited, ""
+        owner = (
+            "" if root.job.user == job.user else f"Job {root.job.id} is {root.job.user}'s, so ask them or an admin. "
+        )
+        return Code.DEPENDENCY, f"{awaited}, but {root.message}", owner + root.remedy
+
+    def _never_fits(self, job: Job, span: Span) -> Reason | None:
+        """Return why some waiting task in this span could never be placed, or None if each could."""
+        statuses = (status for *_, status in job.tasks.runs_in([span]) if status.state in UNSTARTED)
+        for number in dict.fromkeys(status.task_config_index for status in statuses):
+            if reason := _misfit_reason(self.cluster, job.group(number)):
+                return reason
+        return None
 
     def _awaited(self, job: Job, status: TaskStatus) -> str:
         """Say which dependencies a task with this status is waiting for."""
@@ -268,9 +292,16 @@ def _is_left_to_pools(cluster: ClusterState, worker: Worker, request: ResourceRe
 
 def misfit(cluster: ClusterState, job: Job) -> str | None:
     """Return a warning if there are workers or pools, and the job could never start on them."""
+    if (reason := _misfit_reason(cluster, job.group(job.config.shown_config_index))) is None:
+        return None
+    return f"job {job.id} will wait, since no worker can ever fit it: {reason.message}.\n{reason.remedy}"
+
+
+def _misfit_reason(cluster: ClusterState, group: TaskGroup) -> Reason | None:
+    """Return why the group's tasks could never start on the workers and pools that there are, if there are any."""
     if not (cluster.ledger.workers or cluster.settings.pools):
         return None
-    group = job.group(job.config.shown_config_index)
+    job = group.job
     request, pools = job.kind.request_on_new_worker(group.request), pool_reasons.of_pools(cluster, group)
     ever = job.kind.tasks_at_once if pools.can_fit else _could_ever_take(cluster, request)
     if ever == 0 and pools.reasons:
@@ -288,4 +319,4 @@ def misfit(cluster: ClusterState, job: Job) -> str | None:
         reason = wording.cap_reason(cluster, cap, job, request)
     else:
         return None
-    return f"job {job.id} will wait, since no worker can ever fit it: {reason.message}.\n{reason.remedy}"
+    return reason

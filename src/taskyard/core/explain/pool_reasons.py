@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from taskyard.core.autoscale import sizing
 from taskyard.core.autoscale.sizing import PoolPlan
+from taskyard.core.explain import advice
 from taskyard.core.lifecycle import lifetime
 from taskyard.core.policy import filters
 from taskyard.core.policy.filters import FilterReason
@@ -67,7 +68,8 @@ def _unsuited(
     cluster: ClusterState, plan: PoolPlan, refusal: FilterReason, group: TaskGroup, request: ResourceRequest
 ) -> Reason:
     """Say why a pool's workers could never run the task, and what would change that."""
-    name, offer, update = plan.state.name, plan.model.offer, f"`taskyard update {group.job.id}`"
+    name, offer, job = plan.state.name, plan.model.offer, group.job
+    less = advice.ask_for_less(job, request, [plan.model], cluster.settings) if refusal is filters.TOO_BIG else ""
     labels = ", ".join(f"{key}={value}" for key, value in filters.wanted_labels(request, cluster.settings))
     memory = f", {format_size(offer.mem_bytes)} of memory" if offer.mem_bytes < MAX_SIZE_BYTES else ""
     gpu_bytes = max((gpu.mem_bytes for gpu in offer.gpus), default=0)
@@ -79,7 +81,7 @@ def _unsuited(
     state, remedy = {
         filters.TOO_BIG: (
             f"are too small: each has {plural(amount(offer.cpus), 'CPU')}{memory} and {gpus}",
-            f"Ask for less with {update}, or raise the cpus, mem or gpus of pools.{name}.",
+            f"{less}, or raise the cpus, mem or gpus of pools.{name}.",
         ),
         filters.OVER_SPLIT: (
             f"are too small in the part that strict sharing gives queue {request.queue}",
@@ -87,15 +89,15 @@ def _unsuited(
         ),
         sizing.SHORT_LIVED: (
             f"live for {format_duration(plan.lifetime_seconds or 0)}, and {_needs(group)}",
-            f"Give it a shorter --time with {update}, or raise pools.{name}.time.",
+            f"Shorten it with {advice.shorter_time(job, plan.lifetime_seconds or 0)}, or raise pools.{name}.time.",
         ),
         sizing.TOO_FEW: (
             f"are {plan.state.most} at most, and it needs {request.nodes} at once",
             f"Raise pools.{name}.max.",
         ),
         filters.UNKNOWN_RESOURCE: ("have no named resources", "Start a worker with --resource NAME=N."),
-        filters.LABELS: (f"are not labelled {labels}", f"Set pools.{name}.labels, or use {update} --label."),
-        filters.NOT_NAMED: (f"would not be among --on {', '.join(request.on)}", f"Use {update} --on."),
+        filters.LABELS: (f"are not labelled {labels}", f"Set pools.{name}.labels, or submit it again without --label."),
+        filters.NOT_NAMED: (f"would not be among --on {', '.join(request.on)}", "Submit it again without --on."),
         filters.OTHER_PYTHON: (
             f"have Python {offer.python}, and its calls need {request.python}",
             "Give the pool that Python, or submit under the pool's.",
@@ -115,5 +117,6 @@ def too_old(cluster: ClusterState, group: TaskGroup, workers: list[Worker]) -> R
     shown = workers[:_EXAMPLES]
     examples = (f"{each.name} has {format_duration((each.ends_at or 0) - cluster.now)} left" for each in shown)
     message = f"{plural(len(workers), 'worker')} would end too soon, as {_needs(group)}: {'; '.join(examples)}"
-    remedy = f"Wait for a new worker, or give it a shorter --time with `taskyard update {group.job.id}`."
+    most_seconds = max((each.ends_at or 0) - cluster.now for each in workers)
+    remedy = f"Wait for a new worker, or shorten it with {advice.shorter_time(group.job, most_seconds)}."
     return Reason(Code.END_OF_LIFE, message, len(workers), remedy)

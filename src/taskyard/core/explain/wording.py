@@ -2,6 +2,8 @@
 
 from math import inf
 
+from taskyard.core.explain import advice
+from taskyard.core.lifecycle import membership
 from taskyard.core.policy import filters, queues
 from taskyard.core.policy.filters import FilterReason
 from taskyard.core.scheduling.reservation import Reservation
@@ -11,7 +13,9 @@ from taskyard.core.state.job import Job, TaskGroup
 from taskyard.core.state.ledger import Use, Worker
 from taskyard.model.configuration.settings import Settings
 from taskyard.model.reasons import Code, Reason
+from taskyard.model.reporting.worker_words import explain_state
 from taskyard.model.resources import ResourceRequest
+from taskyard.model.states import WorkerState
 from taskyard.model.text import plural
 from taskyard.model.units import WHOLE, amount, format_duration, format_size
 
@@ -28,36 +32,33 @@ def refusal_reason(
 ) -> Reason:
     """Say that these workers were refused for this reason, with a few examples and a remedy."""
     settings, first = cluster.settings, workers[0].name
-    update = f"`taskyard update {job.id}`"
     reserver = reserved.claim.group.job if reserved else None
     labels = ", ".join(f"{key}={value}" for key, value in filters.wanted_labels(request, settings))
     missing = ", ".join(name for name, _ in request.resources if name not in workers[0].offer.resources)
     state, remedy = {
-        filters.UNREACHABLE: ("unreachable", "Start the worker again, or attach another."),
         filters.UPGRADING: ("upgrading", "A worker takes work again once its running tasks have ended."),
-        filters.DRAINING: ("draining", f"Run `taskyard resume {first}`."),
         filters.QUARANTINED: ("quarantined", f"Wait, or fix the cause and run `taskyard resume {first}`."),
         filters.SETTLING: ("still attaching", ""),
-        filters.EXCLUDED: ("in exclude_workers", "Change that setting with `taskyard config`."),
-        filters.LABELS: (f"not labelled {labels}", f"Start a worker with that --label, or change it with {update}."),
+        filters.EXCLUDED: (
+            "in exclude_workers",
+            "An admin can lift that with `taskyard config unset exclude_workers`.",
+        ),
+        filters.LABELS: (f"not labelled {labels}", "Start a worker with that --label"),
         filters.OTHER_PYTHON: (
             f"without Python {request.python}, which its calls need",
             "Start a worker under that Python, or one that shares the submitter's files.",
         ),
-        filters.NOT_NAMED: (f"not among --on {', '.join(request.on)}", f"Attach that worker, or use {update} --on."),
+        filters.NOT_NAMED: (f"not among --on {', '.join(request.on)}", "Attach that worker"),
         filters.NOT_THEIRS: (
             "only for another user's tasks",
             "Start one of your own with `taskyard worker`, or ask an admin for a --shared one.",
         ),
-        filters.AVOIDED: ("in --avoid", f"Attach another worker, or use {update} --avoid."),
+        filters.AVOIDED: ("in --avoid", "Attach another worker"),
         filters.UNKNOWN_RESOURCE: (f"without the resource {missing}", "Start a worker with --resource NAME=N."),
-        filters.TOO_BIG: (
-            "too small",
-            f"{_ask_for_less(job, cpus=request.cpus > workers[0].offer.cpus)}, or attach a larger worker.",
-        ),
+        filters.TOO_BIG: ("too small", "or attach a larger worker."),
         filters.OVER_SPLIT: (
             f"too small in the part that strict sharing gives queue {request.queue}",
-            f"{_ask_for_less(job, cpus=True)}, raise the queue's weight, or submit with --preemptible.",
+            "raise the queue's weight, or submit with --preemptible.",
         ),
         filters.SPLIT_IN_USE: (
             f"at the quota of queue {request.queue}",
@@ -70,7 +71,7 @@ def refusal_reason(
         ),
         filters.DISK_PRESSURE: (
             f"under {format_size(settings.min_free_disk)} of free disk",
-            "Free some disk there (`taskyard prune` deletes old output), or lower min_free_disk.",
+            "Free some disk there (`taskyard prune --older-than 7d` deletes old output), or lower min_free_disk.",
         ),
         filters.BUSY: ("busy", "Wait for running tasks to end."),
         filters.GPU_IN_USE: (
@@ -87,10 +88,19 @@ def refusal_reason(
             if settings.backfill
             else "Wait for that job to start, or submit with --preemptible.",
         ),
-    }[refusal]
+    }.get(refusal) or _out_of_service(cluster, workers)
+    match refusal:
+        case filters.TOO_BIG | filters.OVER_SPLIT:
+            remedy = f"{advice.ask_for_less(job, request, workers, settings)}, {remedy}"
+        case filters.LABELS:
+            remedy += f", or {advice.other_labels(job, request, workers, settings)}."
+        case filters.NOT_NAMED:
+            remedy += f", or {advice.other_worker(job, request, workers)}."
+        case filters.AVOIDED:
+            remedy += f", or {advice.avoid_fewer(job, request, workers)}."
     if refusal is filters.BUSY and (silent := _silent_holder(cluster, workers)):
-        advice = f"start it again or, if it is dead, run `taskyard forget {silent}`"
-        remedy = f"{silent} is silent and holds resources: {advice}."
+        steps = f"start it again or, if it is dead, run `taskyard forget {silent}`"
+        remedy = f"{silent} is silent and holds resources: {steps}."
     owners = (each.record.ownership.user for each in cluster.ledger.workers.values())
     if refusal is filters.NOT_THEIRS and job.user in owners:
         remedy = ""
@@ -101,6 +111,16 @@ def refusal_reason(
     more = "; ..." if len(workers) > _EXAMPLES else ""
     message = f"{plural(len(workers), 'worker')} {'is' if len(workers) == 1 else 'are'} {state}"
     return Reason(refusal.code, f"{message}: {'; '.join(examples)}{more}", len(workers), remedy)
+
+
+def _out_of_service(cluster: ClusterState, workers: list[Worker]) -> tuple[str, str]:
+    """Return the states of workers that are away or draining, and the first one's remedy, as `workers` gives them."""
+    states = dict.fromkeys(each.state for each in workers if each.state is not WorkerState.READY)
+    if not states:  # the automatic worker, which has yet to be told that there is a pool
+        return WorkerState.DRAINING, ""
+    first = next(each for each in workers if each.state in states)
+    words = explain_state(first.state, first.name, membership.is_leaving(cluster, first))
+    return " or ".join(states), f"{first.name}: {words}"
 
 
 def barred_reason(cluster: ClusterState, group: TaskGroup, workers: list[Worker]) -> Reason:
@@ -129,14 +149,7 @@ def _why_barred(cluster: ClusterState, group: TaskGroup, name: str) -> str:
 def _silent_holder(cluster: ClusterState, workers: list[Worker]) -> str | None:
     """Return the name of a disconnected worker whose tasks hold resources of these workers, if there is one."""
     holders = (allocation.worker for worker in workers for allocation in cluster.ledger.allocations_in_the_way(worker))
-    return next((holder.name for holder in holders if not holder.connected), None)
-
-
-def _ask_for_less(job: Job, *, cpus: bool) -> str:
-    """Say how to make the job ask for less. `cpus` says that CPUs are what it has too many of."""
-    if cpus and job.kind.advice_for_fewer_cpus:
-        return job.kind.advice_for_fewer_cpus
-    return f"Ask for less with `taskyard update {job.id}`"
+    return next((holder.name for holder in holders if holder.state is WorkerState.UNREACHABLE), None)
 
 
 def cap_reason(cluster: ClusterState, cap: str, job: Job, request: ResourceRequest) -> Reason:
@@ -145,7 +158,8 @@ def cap_reason(cluster: ClusterState, cap: str, job: Job, request: ResourceReque
     setting = f"queues.{request.queue}.{cap}"
     if queues.cap_never_met(cluster, request) == cap:
         message = f"it needs more than the {limit} of {setting}"
-        return Reason(Code.QUOTA, message, 0, f"{_ask_for_less(job, cpus=cap == 'max_cpus')}, or use another queue.")
+        less = advice.stay_under_cap(job, request, cpus=cap == "max_cpus", limit=round(limit * WHOLE))
+        return Reason(Code.QUOTA, message, 0, f"{less}, or use another queue.")
     own = cap == "max_gpus_per_user"
     usage = shares.of_user(False, request.queue, job.user) if own else shares.of_queue(False, request.queue)
     held = plural(amount(usage.held[CPUS if cap == "max_cpus" else GPUS]), "CPU" if cap == "max_cpus" else "GPU")

@@ -205,4 +205,5 @@ def charge_of(allocation: Allocation) -> Charge:
     group, config = allocation.group, allocation.job.config
     cpus = allocation.request.cpus
     gpus = sum(share for _, share in allocation.gpus) if allocation.gpus else 0
-    return Charge(config.user, config.queue, cpus, group.request.mem_bytes, gpus, group.task_config.time_limit_seconds)
+    limit = group.task_config.time_limit_seconds
+    return Charge(config.user, config.queue, cpus, group.request.mem_bytes, gpus, limit, config.earlier_queues)

@@ -116,7 +116,9 @@ def signal(cluster: ClusterState, selection: Selection, number: int, to: Whom = 
     return result
 
 
-def update(cluster: ClusterState, selection: Selection, request: api.Update, by_admin: bool = False) -> ControlResult:
+def update(
+    cluster: ClusterState, selection: Selection, request: api.Update, by_admin: bool = False, wall_now: float = 0.0
+) -> ControlResult:
     """Change what the selected tasks ask for."""
     request.check()
     if request.queue is not None and any(selection.values()):
@@ -126,7 +128,7 @@ def update(cluster: ClusterState, selection: Selection, request: api.Update, by_
     updates = [JobUpdate(cluster, job, spans, request, by_admin=by_admin) for job, spans in chosen]
     with _noting_requests(cluster, chosen, result):
         for each in updates:
-            tasks, has_effect = each.apply(result.notices, result.problems)
+            tasks, has_effect = each.apply(result.notices, result.problems, wall_now)
             result.changed += tasks
             result.changed_jobs += has_effect
     if not selection:

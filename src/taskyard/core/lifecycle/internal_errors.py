@@ -62,6 +62,7 @@ def _keep_connection(cluster: ClusterState, old: Worker) -> None:
     worker = cluster.ledger.workers.get(old.name)
     if worker and worker.record.journal_id == old.record.journal_id:
         worker.connected, worker.leaving, worker.outdated = True, old.leaving, old.outdated
+        worker.awaited = False
         worker.load, worker.ends_at, worker.strays = old.load, old.ends_at, set(old.strays)
         cluster.ledger.reconsider(worker)
         worker_loss.watch_silence(cluster, worker)

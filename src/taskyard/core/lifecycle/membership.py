@@ -51,7 +51,7 @@ def join(cluster: ClusterState, hello: Hello, welcome: Welcome, ownership: Worke
         worker.record, worker.offer = record, hello.offer
         # What this step had for the earlier link, such as an Ack, would mean something else on the new one.
         cluster.effects.messages = [message for message in cluster.effects.messages if message[0] != name]
-    worker.connected = True
+    worker.connected, worker.awaited = True, False
     worker.heard_at = cluster.now
     worker.leaving, worker.load = hello.leaving, hello.load
     worker.has_unread = False
@@ -119,6 +119,11 @@ def _is_retired_by_pool(cluster: ClusterState, name: str) -> bool:
     return member.stage is Stage.STOPPING or not (is_current and member.settings.retain)
 
 
+def is_leaving(cluster: ClusterState, worker: Worker) -> bool:
+    """Whether a worker exits once its tasks have ended, so that it cannot be resumed."""
+    return worker.leaving or (worker.record.draining and _is_retired_by_pool(cluster, worker.name))
+
+
 def enrol(cluster: ClusterState, record: WorkerRecord) -> Worker:
     """Build the in-memory worker for a record. It is not connected, and not yet in the ledger."""
     return Worker(record.offer.name, record, record.offer, cluster.ledger.capacity(record.offer.capacity), cluster.now)
@@ -183,11 +188,23 @@ def report(cluster: ClusterState, worker: Worker, message: Report) -> None:
         worker.leaving = True
         cluster.ledger.reconsider(worker)
     if message.gone:
-        worker_loss.settle_attempts(cluster, worker, "its worker left", knows_all_starts=True)
-        worker_loss.disconnect(cluster, worker)
-        # A worker that was drained stays drained when it comes back, which a pool's never does.
-        if not worker.record.draining or worker.record.ownership.pool:
-            _remove(cluster, worker)
+        _depart(cluster, worker, was_killed=message.killed)
+
+
+def _depart(cluster: ClusterState, worker: Worker, *, was_killed: bool) -> None:
+    """Let go of a worker that has sent its last report.
+
+    One that was killed stays listed, so that people notice. So does one that was drained, which stays drained when it
+    comes back. A pool's worker never comes back.
+    """
+    worker_loss.settle_attempts(cluster, worker, "its worker left", knows_all_starts=True)
+    is_kept = (was_killed or worker.record.draining) and not worker.record.ownership.pool
+    if is_kept:
+        worker.record.departure = WorkerState.DEAD if was_killed else WorkerState.STOPPED
+        cluster.effects.changes.workers[worker.name] = worker.record
+    worker_loss.disconnect(cluster, worker)
+    if not is_kept:
+        _remove(cluster, worker)
 
 
 def _drop_strays(cluster: ClusterState, worker: Worker, assignment_id: int, spans: list[Span]) -> None:
@@ -295,11 +312,11 @@ def _unlist(cluster: ClusterState, worker: Worker) -> None:
     cluster.ledger.remove_worker(worker)
 
 
-def configure(cluster: ClusterState, changes: Mapping[str, settings.Value]) -> None:
+def configure(cluster: ClusterState, changes: Mapping[str, settings.Value], wall_now: float = 0.0) -> None:
     """Change the cluster's settings, and tell every worker those that concern it."""
     metric = cluster.settings.backlog.metric
     cluster.apply_settings(settings.changed(cluster.chosen_settings, changes))
-    queues.move_from_removed(cluster, list(cluster.jobs))
+    queues.move_from_removed(cluster, list(cluster.jobs), wall_now)
     for worker in cluster.ledger.workers.values():
         if cluster.settings.backlog.metric != metric:
             cluster.backlogs.limit.note(worker, None)

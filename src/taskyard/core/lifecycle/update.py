@@ -82,7 +82,7 @@ class JobUpdate:
         limit = time_limits.of_attempt(allocation, key)
         return allocation.worker.connected and limit is not None and self._age_seconds(allocation, key) >= limit
 
-    def apply(self, notices: list[str], problems: list[str]) -> tuple[int, bool]:
+    def apply(self, notices: list[str], problems: list[str], wall_now: float) -> tuple[int, bool]:
         """Make the change, and return how many tasks changed and whether anything did.
 
         What the user may not expect is added to `notices`, and what could not be done to `problems`.
@@ -95,7 +95,7 @@ class JobUpdate:
             if request.max_running is not None and request.max_running != config.max_running:
                 changed = max(changed, task_control.set_max_running(cluster, job, request.max_running))
             if self._new_queue:
-                queues.move(cluster, job.id, self._new_queue)
+                queues.move(cluster, job.id, self._new_queue, wall_now)
                 changed = sum(job.counts.get(state, 0) for state in UNFINISHED | YET_TO_RUN)
         return changed, bool(changed) or before != (config.shown_config_index, config.max_running, config.queue)
 

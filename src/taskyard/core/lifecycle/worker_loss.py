@@ -38,8 +38,9 @@ def watch_silence(cluster: ClusterState, worker: Worker) -> None:
     if worker.connected and cluster.now >= unreachable_at:
         disconnect(cluster, worker)  # whatever it has to say, it now says by joining again
         cluster.effects.hang_ups.append(worker.name)
+    worker.awaited &= cluster.now < unreachable_at
     if cluster.now < lost_at:
-        due = unreachable_at if worker.connected else lost_at
+        due = unreachable_at if worker.connected or worker.awaited else lost_at
         cluster.timers.set(("silence", worker.name), due, partial(watch_silence, cluster, worker))
         return
     detail = f"its worker was silent for {format_duration(cluster.settings.lost_after)}"

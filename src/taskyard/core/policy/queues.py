@@ -95,14 +95,16 @@ def least_gpus(cluster: ClusterState, request: ResourceRequest) -> int:
     return cluster.candidates(request).least_gpu_share()
 
 
-def move(cluster: ClusterState, job_id: int, name: str) -> None:
-    """Move a job to another queue, which is charged for its running tasks as well."""
+def move(cluster: ClusterState, job_id: int, name: str, wall_now: float) -> None:
+    """Move a job to another queue, which is charged for its running tasks from this Unix time on."""
     job, ledger = cluster.jobs[job_id], cluster.ledger
     for nomination in [nomination for nomination in ledger.nominations if nomination.group.job is job]:
         cluster.drop_nomination(nomination)
     slots = {allocation: allocation.slots for allocation in cluster.ledger.allocations_of(job).values()}
     for allocation, count in slots.items():
         ledger.charge(allocation, -count)
+    if slots:
+        job.config.earlier_queues += ((job.config.queue, wall_now),)
     job.config.queue = name
     for group in job.groups.values():
         cluster.order.set_queued(group, False)
@@ -113,8 +115,8 @@ def move(cluster: ClusterState, job_id: int, name: str) -> None:
     cluster.requeue(job)
 
 
-def move_from_removed(cluster: ClusterState, job_ids: list[int]) -> None:
+def move_from_removed(cluster: ClusterState, job_ids: list[int], wall_now: float = 0.0) -> None:
     """Move those of these jobs whose queue no longer exists to the default queue."""
     for job_id in job_ids:
         if cluster.jobs[job_id].config.queue not in cluster.settings.queues:
-            move(cluster, job_id, DEFAULT_QUEUE)
+            move(cluster, job_id, DEFAULT_QUEUE, wall_now)

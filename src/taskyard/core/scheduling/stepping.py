@@ -23,6 +23,7 @@ def restore(snapshot: Snapshot, now: float, seed: int = 0) -> ClusterState:
     for allocation in snapshot.allocations:
         _restore_allocation(cluster, allocation)
     for worker in cluster.ledger.workers.values():
+        worker.awaited = not worker.record.departure
         worker_loss.watch_silence(cluster, worker)
     for job in jobs:
         cluster.requeue(job)

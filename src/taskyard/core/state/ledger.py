@@ -74,6 +74,7 @@ class Worker:
     capacity: Capacity  # where its tasks are charged
     heard_at: float  # when its last message came
     connected: bool = False  # whether it has a link to the server now
+    awaited: bool = False  # the server started less than `unreachable_after` ago, and has yet to hear from it
     has_unread: bool = False  # reports from it are waiting for a busy server to take them in
     leaving: bool = False  # it has said that it is shutting down
     has_slices: bool = False  # some of the GPUs that it offers are MIG slices
@@ -99,11 +100,11 @@ class Worker:
     def state(self) -> WorkerState:
         """The state that users see, which says whether it takes new tasks."""
         if not self.connected:
-            return WorkerState.UNREACHABLE
+            return self.record.departure or (WorkerState.RECONNECTING if self.awaited else WorkerState.UNREACHABLE)
         if self.outdated:
             return WorkerState.UPGRADING
         if self.record.draining or self.leaving:
-            return WorkerState.DRAINING
+            return WorkerState.DRAINING if self.allocations or self.strays or self.leaving else WorkerState.DRAINED
         return WorkerState.QUARANTINED if self.quarantine else WorkerState.READY
 
 
@@ -384,12 +385,13 @@ class Ledger:
         return [name for name in names if name not in self.workers]
 
     def totals(self) -> Amounts:
-        """Return the CPUs, memory and GPUs of the whole cluster."""
+        """Return the CPUs, memory and GPUs of the whole cluster, without the workers that are stopped or dead."""
         if self._totals[0] != self.roster.version:
-            offered = [capacity.workers.values() for capacity in self.capacities.values() if capacity.workers]
-            cpus = sum(max(worker.offer.cpus for worker in workers) for workers in offered)
-            mem_bytes = sum(max(worker.offer.mem_bytes for worker in workers) for workers in offered)
-            self._totals = self.roster.version, (cpus, mem_bytes, WHOLE * len(self.gpu_workers))
+            offered = [_present_offers(capacity.workers) for capacity in self.capacities.values()]
+            cpus = sum(max(offer.cpus for offer in offers) for offers in offered if offers)
+            mem_bytes = sum(max(offer.mem_bytes for offer in offers) for offers in offered if offers)
+            gpus = {gpu.uuid for offers in offered for offer in offers for gpu in offer.gpus}
+            self._totals = self.roster.version, (cpus, mem_bytes, WHOLE * len(gpus))
         return self._totals[1]
 
     def sharers(self, capacity: Capacity, uuids: Iterable[str]) -> Iterable[Worker]:
@@ -421,3 +423,7 @@ def _discard(tables: dict[K, dict[Any, Any]], name: K, key: object) -> None:
     entries.pop(key, None)
     if not entries:
         tables.pop(name, None)
+
+
+def _present_offers(workers: dict[str, Worker]) -> list[Offer]:
+    return [worker.offer for worker in workers.values() if not worker.record.departure]

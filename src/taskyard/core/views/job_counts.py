@@ -26,6 +26,7 @@ class JobCounts:
         self.tasks: dict[tuple[str, str, State], int] = {}  # by queue, user and state; likewise
         self._by_state: defaultdict[State, set[int]] = defaultdict(set)  # the jobs' ids
         self._by_queue: defaultdict[str, set[int]] = defaultdict(set)  # likewise
+        self.with_waiting_tasks: set[int] = set()  # the ids of those jobs
         self._entries: dict[int, _Entry] = {}  # by job
         for job_id in cluster.jobs:
             self.update(job_id)
@@ -36,6 +37,7 @@ class JobCounts:
             self._count(old, -1)
             self._by_state[old.state].remove(job_id)
             self._by_queue[old.queue].remove(job_id)
+            self.with_waiting_tasks.discard(job_id)
         job = self._cluster.jobs.get(job_id)  # one that a bug has failed is not in memory
         if job and not job.finished:
             state = job_state(job.counts) if job.counts else State.WAITING
@@ -43,6 +45,8 @@ class JobCounts:
             self._count(new, +1)
             self._by_state[state].add(job_id)
             self._by_queue[new.queue].add(job_id)
+            if State.WAITING in job.counts:
+                self.with_waiting_tasks.add(job_id)
 
     def _count(self, entry: _Entry, sign: int) -> None:
         """Add a job to the counts, or take it out if `sign` is -1."""

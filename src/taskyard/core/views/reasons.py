@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable
 
+from msgspec.structs import asdict
+
 from taskyard.core.explain import explainer
 from taskyard.core.explain.explainer import Explainer, Explanation
 from taskyard.core.state.cluster import ClusterState
@@ -9,7 +11,8 @@ from taskyard.core.state.job import Job
 from taskyard.model import api
 from taskyard.model.addressing.spans import Span
 from taskyard.model.reasons import Reason
-from taskyard.model.states import UNSTARTED
+from taskyard.model.reporting.waiting import WaitingJob
+from taskyard.model.states import UNSTARTED, State
 
 
 class ReasonViews:
@@ -51,6 +54,23 @@ class ReasonViews:
         for summary in summaries:
             if reasons := by_job.get(summary.id):
                 summary.reason = reasons[0].code
+
+    def waiting_jobs(self, summaries: list[api.JobSummary], wall_now: float) -> list[WaitingJob]:
+        """Describe those of these jobs that still have waiting tasks, each with all its reasons."""
+        shared, listed = Explainer(self._cluster), []
+        for summary in summaries:
+            if (job := self._cluster.jobs.get(summary.id)) and State.WAITING in job.counts:
+                found = shared.explain(job, [_unstarted(job)])
+                summary.reason = found.reasons[0].code if found.reasons else None
+                needs, waited = (
+                    found.request.describe() if found.request else "",
+                    max(wall_now - summary.submitted_at, 0),
+                )
+                waiting = job.counts[State.WAITING]
+                listed.append(
+                    WaitingJob(**asdict(summary), waiting=waiting, waited=waited, needs=needs, reasons=found.reasons)
+                )
+        return listed
 
     def misfit(self, job_id: int) -> str | None:
         """Return a warning if there are workers or pools, and the job could never start on them."""

@@ -1,9 +1,9 @@
 """Queries about what the cluster has, and how much of it queues and users hold."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from taskyard.core.lifecycle.attempts import charge_of
 from taskyard.core.state.cluster import ClusterState
@@ -35,14 +35,19 @@ class UsageViews:
         """Count the GPUs of which any part is allocated."""
         return len(self._cluster.ledger.gpu_use)
 
-    def running(self, period_seconds: float) -> Iterator[tuple[Charge, int, float]]:
+    def running(self, period_seconds: float, wall_now: float) -> Iterator[tuple[Charge, int, float]]:
         """Yield groups of running attempts: what each holds, their number, and their total run time in the period."""
         for worker in self._cluster.ledger.workers.values():
             for allocation in worker.allocations.values():
                 if allocation.running and not allocation.written_off:
-                    starts = allocation.running.values()
-                    seconds = sum(min(self._cluster.now - start, period_seconds) for start in starts)
-                    yield charge_of(allocation), len(starts), seconds
+                    charge = charge_of(allocation)
+                    ages = [min(self._cluster.now - start, period_seconds) for start in allocation.running.values()]
+                    seconds: defaultdict[str, float] = defaultdict(float, {charge.queue: 0})
+                    for age in ages:
+                        for queue, since, until in charge.by_queue(wall_now - age, wall_now):
+                            seconds[queue] += until - since
+                    for queue, total in seconds.items():  # an attempt itself counts in the queue that it is in now
+                        yield replace(charge, queue=queue), len(ages) * (queue == charge.queue), total
 
     def count_jobs(self) -> JobCounts:
         """Count the unfinished jobs and tasks. This passes over every open job, so keep the result and update it."""

@@ -10,12 +10,14 @@ from taskyard.core.lifecycle import attempts, membership
 from taskyard.core.policy import filters
 from taskyard.core.state.cluster import ClusterState
 from taskyard.core.state.ledger import Worker
+from taskyard.core.views import machines
 from taskyard.model import api
 from taskyard.model.records import WorkerOwnership
 from taskyard.model.reporting.history import WorkerKind
 from taskyard.model.reporting.reports import MachinePage, MachinesQuery
 from taskyard.model.resources import Gpu, Offer, ResourceRequest
 from taskyard.model.states import WorkerState
+from taskyard.model.text import natural_key
 from taskyard.model.units import amount, exact_size
 from taskyard.model.wire import Key
 
@@ -109,16 +111,21 @@ class WorkerViews:
         roster = self._cluster.ledger.roster
         return list(roster.since(version)), roster.version
 
-    def views(self) -> list[api.WorkerView]:
-        """Describe every worker for the API, in the order of their names."""
-        return [self.view(name) for name in sorted(self._workers)]
+    def views(self, user: str) -> list[api.WorkerView]:
+        """Describe every worker as this user sees it, in the order of their names."""
+        return [self.view(name, user) for name in sorted(self._workers, key=natural_key)]
 
-    def view(self, name: str) -> api.WorkerView:
-        """Describe one worker for the API."""
+    def view(self, name: str, user: str) -> api.WorkerView:
+        """Describe one worker for the API, with what keeps it from taking this user's tasks."""
         worker = self._workers[name]
         offer, use, ownership = worker.offer, worker.capacity.use, worker.record.ownership
         outside = filters.gpus_used_outside(worker, self._cluster.settings)
         quarantine = worker.quarantine and f"quarantined, as {worker.quarantine}"
+        obstacles = machines.obstacles(worker, ResourceRequest(user=user), self._cluster.settings)
+        unavailable = None if worker.state is WorkerState.READY and not obstacles else "out of service"
+        if list(obstacles) == ["private"]:
+            unavailable = f"only for {ownership.user}"
+        problems = *obstacles.values(), quarantine, wording.lost_gpus(worker), offer.problem
         allocations = worker.allocations.values()
         return api.WorkerView(
             name=worker.name,
@@ -135,23 +142,25 @@ class WorkerViews:
             mem=offer.mem_bytes,
             mem_used=use.mem_bytes,
             memory_percent=worker.load.memory_percent if worker.load else None,
-            gpus=[self._gpu_view(worker, gpu, gpu.uuid in outside) for gpu in offer.gpus],
+            gpus=[self._gpu_view(worker, gpu, gpu.uuid in outside, unavailable) for gpu in offer.gpus],
             resources={resource: amount(count) for resource, count in offer.resources.items()},
             resources_used={resource: amount(use.resources.get(resource, 0)) for resource in offer.resources},
             labels=offer.labels,
             running=sum(each.slots for each in allocations if not each.group.request.replica),
             replicas=sum(each.slots for each in allocations if each.group.request.replica),
             backlog=sum(each.backlog for each in allocations),
-            problem="; ".join(filter(None, (quarantine, wording.lost_gpus(worker), offer.problem))) or None,
+            problem="; ".join(filter(None, problems)) or None,
+            blocked=next(iter(obstacles), None),
+            leaving=worker.connected and membership.is_leaving(self._cluster, worker),
         )
 
-    def _gpu_view(self, worker: Worker, gpu: Gpu, outside_use: bool) -> api.GpuView:
+    def _gpu_view(self, worker: Worker, gpu: Gpu, outside_use: bool, unavailable: str | None) -> api.GpuView:
         """Describe one of a worker's GPUs, and the jobs that hold a share of it."""
         allocations = (each for each in self._cluster.ledger.gpu_allocations.get(gpu.uuid, {}).values() if each.slots)
-        holders = [
-            api.GpuHolder(each.job.id, each.job.user, amount(dict(each.gpus)[gpu.uuid] * each.slots))
-            for each in allocations
-        ]
+        shares: Counter[tuple[int, str]] = Counter()
+        for each in allocations:
+            shares[each.job.id, each.job.user] += dict(each.gpus)[gpu.uuid] * each.slots
+        holders = [api.GpuHolder(job, user, amount(share)) for (job, user), share in shares.most_common()]
         return api.GpuView(
             id=gpu.id,
             uuid=gpu.uuid,
@@ -160,34 +169,24 @@ class WorkerViews:
             mem_used=worker.load.gpu_used_bytes.get(gpu.uuid) if worker.load else None,
             holders=holders,
             outside_use=outside_use,
+            unavailable=unavailable,
             fault=filters.lost_gpus(worker).get(gpu.uuid),
         )
 
-    def machine_page(self, query: MachinesQuery) -> MachinePage:
+    def machine_page(self, query: MachinesQuery, user: str) -> MachinePage:
         """Describe one page of machines for the overview. Workers that share their capacity count as one machine.
 
         Only the machines on the page are described, so that it stays cheap with thousands.
         """
-        workers = sorted(self._workers.values(), key=_overview_order)
-        capacities = list(dict.fromkeys(worker.capacity for worker in workers))
-        free_gpus: set[str] = set()
-        for worker in workers:
-            unused = {gpu.uuid for gpu in worker.offer.gpus if gpu.uuid not in self._cluster.ledger.gpu_use}
-            if unused and worker.state is WorkerState.READY:
-                free_gpus |= unused.difference(filters.unavailable_gpus(worker, self._cluster.settings))
-        shown = capacities[query.skip : query.skip + query.limit]
-        listed = [[self.view(name) for name in sorted(capacity.workers)] for capacity in shown]
-        return MachinePage(listed, len(capacities), len(free_gpus))
+        survey = machines.MachineSurvey(self._cluster, user)
+        matching = survey.matching(query)
+        shown = matching[query.skip : query.skip + query.limit]
+        listed = [[self.view(name, user) for name in sorted(each.workers, key=natural_key)] for each in shown]
+        return MachinePage(listed, len(matching), len(survey.free_gpus), len(survey.troubled))
 
     def for_simulation(self) -> list[WorkerKind]:
         """Describe every worker in the form that the simulator reads."""
         return [_for_simulation(worker) for _, worker in sorted(self._workers.items())]
-
-
-def _overview_order(worker: Worker) -> tuple[bool, bool, str]:
-    """Return a sort key that puts the workers in trouble first, and then those with GPUs."""
-    is_healthy = worker.state is WorkerState.READY and not worker.offer.problem and not filters.lost_gpus(worker)
-    return is_healthy, not worker.offer.gpus, worker.name
 
 
 def _for_simulation(worker: Worker) -> WorkerKind:

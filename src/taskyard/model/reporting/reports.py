@@ -1,6 +1,6 @@
 """The bodies of the routes behind the web pages and `usage`. Times are Unix seconds, and memory is in bytes."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 import msgspec
 
@@ -16,7 +16,7 @@ Rows = Annotated[int, msgspec.Meta(ge=1, le=1000)]
 class SearchQuery(Request):
     """The filters for a search of jobs, newest first."""
 
-    text: Annotated[str, msgspec.Meta(max_length=1000)] = ""  # part of the name, in any letter case; or the id
+    text: Annotated[str, msgspec.Meta(max_length=1000)] = ""  # part of the name, in any case; or an id, as 12 or 12.3
     state: State | None = None
     user: str | None = None
     queue: str | None = None
@@ -29,6 +29,7 @@ class JobPage(msgspec.Struct):
 
     jobs: list[JobSummary]
     before: int | None  # pass it for the next page
+    task: TaskView | None = None  # the task of the first job that the text names, if it names one
 
 
 class Positions(Request):
@@ -69,6 +70,7 @@ class MachinesQuery(Request):
 
     skip: Count = 0
     limit: Rows = 24
+    only: Literal["free-gpus", "trouble"] | None = None  # those with a free GPU, or those that `troubled` counts
 
 
 class MachinePage(msgspec.Struct):
@@ -76,7 +78,8 @@ class MachinePage(msgspec.Struct):
 
     machines: list[list[WorkerView]]
     total: int  # the number of machines on all pages
-    free_gpus: int  # of all workers that are ready
+    free_gpus: int  # of all workers that would take the caller's tasks
+    troubled: int = 0  # how many of all machines have a worker that is out of service, or has a problem
 
 
 class UsageQuery(Request):
@@ -133,4 +136,4 @@ class Levels(msgspec.Struct, kw_only=True):
     gpus: float
     start: float  # when the first step begins
     step_seconds: int
-    levels: list[Level]  # the mean of each step
+    levels: list[Level]  # the peaks of each step; the last step is still going on

@@ -62,27 +62,23 @@ def describe_resume(worker: WorkerView) -> str:
     return "; ".join([f"{worker.name} is {state}", *notes(worker)])
 
 
-def gpu_state(worker: WorkerView, gpu: GpuView) -> GpuState:
-    """Say whether one of a worker's GPUs can be had. It is free only if that worker would take the caller's tasks."""
+def gpu_state(gpu: GpuView) -> GpuState:
+    """Say whether a GPU can be had. It is free only if its worker would take the caller's tasks."""
     if gpu.fault:
         return GpuState("withdrawn", "withdrawn")
     if gpu.holders:
         return GpuState("held", "")
     if gpu.outside_use:
         return GpuState("outside", "an outside program")
-    if worker.blocked == "private":
-        return GpuState("unavailable", f"only for {worker.user}")
-    if shown_state(worker) != WorkerState.READY:
-        return GpuState("unavailable", "out of service")
-    return GpuState("free", "free")
+    return GpuState("unavailable", gpu.unavailable) if gpu.unavailable else GpuState("free", "free")
 
 
-def machine_gpus(workers: list[WorkerView]) -> list[tuple[GpuView, GpuState]]:
+def machine_gpus(workers: list[WorkerView]) -> list[GpuView]:
     """Return each GPU of a machine once, as the worker that is most able to hand it out sees it."""
-    found: dict[str, tuple[GpuView, GpuState]] = {}
+    found: dict[str, GpuView] = {}
     for worker in best_first(workers):
         for gpu in worker.gpus:
-            found.setdefault(gpu.uuid, (gpu, gpu_state(worker, gpu)))
+            found.setdefault(gpu.uuid, gpu)
     return list(found.values())
 
 
@@ -108,7 +104,7 @@ def describe_total(gpu: GpuView) -> str:
     return f"{describe_share(sum(holder.share for holder in gpu.holders))} held by {plural(len(gpu.holders), 'job')}"
 
 
-def describe_gpu(gpu: GpuView, state: GpuState) -> str:
+def describe_gpu(gpu: GpuView) -> str:
     """Say in one line who holds a GPU, with the total first, or else why nobody does."""
-    total = describe_total(gpu)
-    return (total and f"{total}: ") + ", ".join(filter(None, [state.words, *map(describe_holder, gpu.holders)]))
+    total, parts = describe_total(gpu), [gpu_state(gpu).words, *map(describe_holder, gpu.holders)]
+    return (total and f"{total}: ") + ", ".join(filter(None, parts))

@@ -13,7 +13,7 @@ async def usage_in_last(loop: CommitLoop, seconds: float) -> Usage:
     """Return each user's usage of each queue in the last so many seconds, from the start of that hour."""
     first_hour = max(int((time.time() - seconds) // HOUR), 0)
     sums = await loop.query(lambda db: usage.since(db, first_hour))
-    for charge, attempts, run_seconds in loop.scheduler.usage.running(time.time() - first_hour * HOUR):
+    for charge, attempts, run_seconds in loop.scheduler.usage.running(time.time() - first_hour * HOUR, time.time()):
         total = sums.setdefault((charge.user, charge.queue), Sums())
         total.attempts += attempts
         total.cpu_held += run_seconds * charge.cpus / WHOLE

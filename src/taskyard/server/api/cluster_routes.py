@@ -22,20 +22,17 @@ operations = Operations()
 @operations.add("GET", "/workers", Rule.USER)
 async def list_workers(call: Call) -> list[api.WorkerView]:
     """The workers, their resources, and who holds each GPU."""
-    return call.scheduler.workers.views()
+    return call.scheduler.workers.views(call.user)
 
 
 async def _set_draining(call: Call, name: str, draining: bool) -> api.WorkerView:
     """Drain or resume a worker, and describe it as it is afterwards."""
 
     def change() -> api.WorkerView:
-        if not draining and call.scheduler.workers[name].is_leaving:
+        if not draining and call.scheduler.workers[name].is_leaving and call.scheduler.workers.is_connected(name):
             raise TaskyardError(f"worker {name} was told to exit, and takes no more work. Start it again once it has.")
         call.scheduler.handle(events.SetDraining(name, draining))
-        view = call.scheduler.workers.view(name)
-        if not draining and name in call.scheduler.settings.exclude_workers:
-            view.problem = "it takes no work while the setting exclude_workers names it"
-        return view
+        return call.scheduler.workers.view(name, call.user)
 
     return await call.loop.apply(change)
 
@@ -54,7 +51,7 @@ async def resume(call: Call, name: str) -> api.WorkerView:
 
 @operations.add("DELETE", "/workers/{name}", Rule.WORKER_OWNER)
 async def forget(call: Call, name: str) -> None:
-    """Declare an unreachable worker and its attempts dead, and free its resources."""
+    """Remove a worker that is not attached. Its attempts are declared dead, and its resources are freed."""
     await call.loop.handle(events.ForgetWorker(name))
 
 
@@ -84,7 +81,7 @@ async def change_settings(call: Call, body: api.SettingsChange) -> dict[str, set
 
     def change() -> None:
         owners = settings.first_owners(call.scheduler.chosen_settings(), body.values, call.user)
-        call.scheduler.handle(events.ChangeSettings(body.values | owners))
+        call.scheduler.handle(events.ChangeSettings(body.values | owners, time.time()))
 
     await call.loop.apply(change)
     return await read_settings(call)

@@ -176,7 +176,7 @@ async def read_output(call: Call, id: str, query: api.OutputQuery) -> api.Output
         reader = output.Reader(loop.store, db, job, span or (0, indexes.size), query)
         pieces, cursor, more = reader.page(indexes)
         progress = _progress(db, {job: [span] if span else None}, has_waited=query.wait > 0 and not more)
-        page = api.OutputPage(pieces=pieces, cursor=cursor, more=more, progress=progress)
+        page = api.OutputPage(pieces=pieces, cursor=cursor, more=more, progress=progress, skipped=reader.skipped)
         page.unfinished = reader.unfinished(indexes, pieces)
         if query.wait and progress.finished and not more:
             page.reruns = reader.reruns(indexes)
@@ -267,7 +267,7 @@ async def update(call: Call, ids: str, body: api.Update) -> api.ControlReply:
 
     If nothing changed, `changed_jobs` in the answer is 0.
     """
-    return await _control(call, ids, lambda chosen: events.Update(chosen, body, by_admin=call.caller.is_admin))
+    return await _control(call, ids, lambda chosen: events.Update(chosen, body, call.caller.is_admin, time.time()))
 
 
 @operations.add("POST", "/jobs/{ids}/requeue", Rule.JOB_OWNER)

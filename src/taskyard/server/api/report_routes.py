@@ -1,15 +1,18 @@
 """The API for what the pages show: searches, maps of tasks, levels of use, usage and metrics."""
 
+import heapq
+import time
+
 from starlette.responses import Response
 
 from taskyard.model.command.spec import about
 from taskyard.model.reporting import reports
+from taskyard.model.reporting.waiting import WaitingPage, WaitingQuery
 from taskyard.model.units import parse_duration
 from taskyard.server.api import accounting
 from taskyard.server.api.routing import Call, Operations
 from taskyard.server.auth import visibility
 from taskyard.server.auth.rules import Rule
-from taskyard.server.monitoring import sampling
 from taskyard.store.database import Connection
 from taskyard.store.views import browsing, queries, searching, selection
 
@@ -18,12 +21,23 @@ operations = Operations()
 
 @operations.add("GET", "/search", Rule.USER)
 async def search(call: Call, query: reports.SearchQuery) -> reports.JobPage:
-    """Find jobs by name, id, state, user and queue, the newest first."""
+    """Find jobs by name, id, state, user and queue. The one that an id names is first, and then the newest."""
     monitor = call.server.monitor
     unfinished = monitor.job_counts.candidates(query.state, query.queue, searching.IDS_AT_ONCE)
     page = await call.loop.query(lambda db: searching.search(db, monitor.names, query, unfinished))
     call.scheduler.reasons.add_to(page.jobs)
+    if page.task:
+        visibility.hide_in_tasks(call.caller, page.jobs[0].user, [page.task])
     return page
+
+
+@operations.add("GET", "/waiting", Rule.USER)
+async def waiting_line(call: Call, query: WaitingQuery) -> WaitingPage:
+    """The jobs that have waiting tasks, with their reasons, the longest wait first."""
+    waiting = call.server.monitor.job_counts.with_waiting_tasks
+    ids, total = heapq.nsmallest(query.skip + query.limit, waiting)[query.skip :], len(waiting)
+    summaries = await call.loop.query(lambda db: [queries.summary(db, job) for job in ids])
+    return WaitingPage(call.scheduler.reasons.waiting_jobs(summaries, time.time()), total)
 
 
 def _unpruned_job(call: Call, db: Connection, id: str) -> int:
@@ -54,14 +68,14 @@ async def task_map(call: Call, id: str, query: reports.Positions) -> list[report
 
 @operations.add("GET", "/machines", Rule.USER)
 async def machine_page(call: Call, query: reports.MachinesQuery) -> reports.MachinePage:
-    """Workers grouped by machine, first those in trouble and then those with GPUs, and how many GPUs are free."""
-    return call.scheduler.workers.machine_page(query)
+    """Workers grouped by machine, first those with GPUs and then by name, and how many GPUs are free."""
+    return call.scheduler.workers.machine_page(query, call.user)
 
 
 @operations.add("GET", "/levels", Rule.USER)
 async def read_levels(call: Call, query: reports.LevelsQuery) -> reports.Levels:
-    """What tasks hold and how many wait, now and over the last hours."""
-    return await sampling.over_last(call.loop, call.server.monitor.job_counts, query.hours)
+    """What tasks hold and how many wait: now, and the most in each step of the last hours."""
+    return await call.server.monitor.sampler.over_last(query.hours)
 
 
 @operations.add("GET", "/usage", Rule.USER)

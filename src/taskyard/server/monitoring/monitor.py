@@ -68,6 +68,8 @@ class Monitor:
                 self.ended[attempt.charge.queue, attempt_state(end.cause, end.exit_code)] += end.count
                 if end.exit_code != 0:
                     decisions.attempt_ended(scheduler, attempt)
+        if changes.jobs:
+            self.sampler.note_change()
         for change in changes.jobs:
             self.job_counts.update(change.id)
             decisions.job_changed(change)

@@ -1,9 +1,9 @@
 """Sample how busy the cluster is, for the charts."""
 
+import asyncio
 import time
 from collections.abc import Callable
 from functools import partial
-from statistics import fmean
 
 from msgspec.structs import astuple
 
@@ -15,6 +15,7 @@ from taskyard.server.commit.loop import CommitLoop
 from taskyard.store import levels
 
 SAMPLE_SECONDS = 10.0
+_AFTER_CHANGE_SECONDS = 0.5
 _MOST_STEPS = 120
 
 
@@ -25,43 +26,64 @@ def level(scheduler: Scheduler, job_counts: JobCounts) -> Level:
     return Level(amount(cpus), mem, amount(gpus), running, waiting)
 
 
+def _higher(one: Level, other: Level) -> Level:
+    """Return the larger of two levels in each of their figures."""
+    return Level(*map(max, astuple(one), astuple(other)))
+
+
 class Sampler:
-    """Samples the cluster's level every few seconds, and saves the mean of each minute."""
+    """Samples the cluster's level every few seconds and soon after it changes, and saves the peaks of each minute."""
 
     def __init__(self, loop: CommitLoop, job_counts: Callable[[], JobCounts]) -> None:
         self._loop, self._job_counts = loop, job_counts
         self._minute = 0  # since the epoch
-        self._samples: list[Level] = []  # of that minute
+        self._peaks: dict[int, Level] = {}  # of that minute, and of the one before it, which may not be saved yet
+        self._is_due = False  # a sample is about to be taken
 
     async def tend(self) -> None:
-        """Take a sample, after saving the last minute's mean if a new minute has begun."""
-        minute = int(time.time() // 60)
-        if minute != self._minute:
-            if any(sample != Level() for sample in self._samples):  # so that an idle server writes nothing
-                mean = Level(*map(fmean, zip(*map(astuple, self._samples), strict=True)))
-                self._loop.post_without_waking(partial(self._save, self._minute, mean))
-            self._minute, self._samples = minute, []
-        self._samples.append(level(self._loop.scheduler, self._job_counts()))
+        """Take a sample. This runs every few seconds."""
+        self._sample()
 
-    def _save(self, minute: int, mean: Level) -> None:
-        """Add a minute's mean to what this turn commits."""
-        self._loop.batch.levels[minute] = mean
+    def note_change(self) -> None:
+        """Take a sample shortly, so that a brief peak is seen without adding work to every commit."""
+        if not self._is_due:
+            self._is_due = True
+            asyncio.get_running_loop().call_later(_AFTER_CHANGE_SECONDS, self._sample)
 
+    def _sample(self) -> Level:
+        """Take a sample and return it, after saving the last minute's peaks if a new minute has begun."""
+        self._is_due = False
+        if (minute := int(time.time() // 60)) != self._minute:
+            ended = self._peaks.get(self._minute, Level())
+            if ended != Level():  # so that an idle server writes nothing
+                self._loop.post_without_waking(partial(self._save, self._minute, ended))
+            self._minute, self._peaks = minute, {self._minute: ended}
+        now = level(self._loop.scheduler, self._job_counts())
+        self._peaks[minute] = _higher(self._peaks.get(minute, now), now)
+        return now
 
-async def over_last(loop: CommitLoop, job_counts: JobCounts, hours: int) -> Levels:
-    """Return the cluster's level now, and its means in equal steps over the last hours."""
-    minutes_each = -(-hours * 60 // _MOST_STEPS)
-    steps = hours * 60 // minutes_each
-    whole_minutes = int((time.time() - 2 * SAMPLE_SECONDS) // 60)  # the one that has just ended may not be saved yet
-    first_minute = (whole_minutes // minutes_each - steps) * minutes_each
-    means = await loop.query(lambda db: levels.means(db, first_minute, steps, minutes_each))
-    cpus, mem, gpus = loop.scheduler.usage.offered()
-    return Levels(
-        now=level(loop.scheduler, job_counts),
-        cpus=amount(cpus),
-        mem=mem,
-        gpus=amount(gpus),
-        start=first_minute * 60,
-        step_seconds=minutes_each * 60,
-        levels=means,
-    )
+    def _save(self, minute: int, peaks: Level) -> None:
+        """Add a minute's peaks to what this turn commits."""
+        self._loop.batch.levels[minute] = peaks
+
+    async def over_last(self, hours: int) -> Levels:
+        """Return the cluster's level now, and its peaks in equal steps over the last hours, up to this moment."""
+        now = self._sample()
+        minutes_each = -(-hours * 60 // _MOST_STEPS)
+        steps = hours * 60 // minutes_each
+        first_minute = (self._minute // minutes_each + 1 - steps) * minutes_each
+        unsaved = dict(self._peaks)
+        peaks = await self._loop.query(lambda db: levels.peaks(db, first_minute, steps, minutes_each))
+        for minute, each in unsaved.items():
+            if 0 <= (step := (minute - first_minute) // minutes_each) < steps:
+                peaks[step] = _higher(peaks[step], each)
+        cpus, mem, gpus = self._loop.scheduler.usage.offered()
+        return Levels(
+            now=now,
+            cpus=amount(cpus),
+            mem=mem,
+            gpus=amount(gpus),
+            start=first_minute * 60,
+            step_seconds=minutes_each * 60,
+            levels=peaks,
+        )

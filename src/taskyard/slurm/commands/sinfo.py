@@ -6,7 +6,6 @@ from collections.abc import Callable
 
 from taskyard.client import Client
 from taskyard.model.api import WorkerView
-from taskyard.model.states import WorkerState
 from taskyard.slurm import nodes, notation
 from taskyard.slurm.columns import Field, Layout
 from taskyard.slurm.nodes import Partition
@@ -44,7 +43,7 @@ def _node_field(names: str, head: str, value: Callable[[WorkerView], object]) ->
 def _tally(line: Partition, size: Callable[[WorkerView], float], used: Callable[[WorkerView], float]) -> str:
     """Format a resource of the line's nodes as allocated/idle/other/total."""
     total, busy = sum(map(size, line.nodes)), sum(map(used, line.nodes))
-    idle = sum(size(each) - used(each) for each in line.nodes if each.state is WorkerState.READY)
+    idle = sum(size(each) - used(each) for each in line.nodes if nodes.takes_work(each))
     return "/".join(f"{number:g}" for number in (busy, idle, total - busy - idle, total))
 
 
@@ -115,7 +114,7 @@ def sinfo(words: list[str]) -> int:
 
 def _is_wanted(node: WorkerView, given: Given) -> bool:
     """Return whether the node passes --responding, --dead, --states and --nodes."""
-    silent, states = node.state is WorkerState.UNREACHABLE, listed(given.get("states", "").lower())
+    silent, states = not node.state.is_attached, listed(given.get("states", "").lower())
     names = {name.rstrip("*") for name in nodes.state(node)} | {"all"}
     return (
         ("responding" if silent else "dead") not in given

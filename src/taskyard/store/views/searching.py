@@ -1,17 +1,20 @@
 """Find jobs, newest first. A search reads no further than the jobs that match its rarest filter."""
 
+import re
 import threading
 from array import array
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable
 from functools import partial
 
-from taskyard.model.api import JobSummary
-from taskyard.model.reporting.reports import JobPage, SearchQuery
+from taskyard.model.addressing.indexes import parse_indexes
+from taskyard.model.api import JobSummary, TaskView
+from taskyard.model.reporting.reports import JobPage, SearchQuery, TasksQuery
 from taskyard.model.states import STATES, UNFINISHED
 from taskyard.model.text import to_bytes
+from taskyard.store import loading
 from taskyard.store.database import Connection
-from taskyard.store.views import queries
+from taskyard.store.views import browsing, queries
 
 _NAMES_AT_ONCE = 10_000
 IDS_AT_ONCE = 500
@@ -53,21 +56,40 @@ class Names:
 def search(db: Connection, names: Names, query: SearchQuery, unfinished: list[int] | None = None) -> JobPage:
     """Return one page of the jobs that match the query, newest first.
 
+    A job or task that the text names by its id comes before the others on the first page, and is on no other page.
     `unfinished`, if given, holds every unfinished job in the query's state and queue.
     """
     if query.text:
         names.catch_up(db)
     sources = _sources(db, names, query, unfinished)
     before, most = query.before, query.limit + 1
-    is_id = query.text.isdecimal() and len(query.text) < 19 and int(query.text) < before
-    found = {job.id: job for job in _matching(db, query, [int(query.text)] if is_id else [])}
+    named, task = _named(db, query)
+    found: dict[int, JobSummary] = {}
     while sum(job >= before for job in found) <= query.limit and before:
         # Each source holds every match, so the one that gets furthest back in as many ids is enough.
         before, ids = min((ids[-1] if len(ids) == most else 0, ids) for ids in (each(before, most) for each in sources))
         found |= {job.id: job for job in _matching(db, query, ids) if query.text.casefold() in job.name.casefold()}
+        if named:
+            found.pop(named.id, None)
         most = min(2 * most, IDS_AT_ONCE)
     jobs = [found[job] for job in sorted(found, reverse=True)]
-    return JobPage(jobs[: query.limit], jobs[query.limit - 1].id if len(jobs) > query.limit else None)
+    page = JobPage(jobs[: query.limit], jobs[query.limit - 1].id if len(jobs) > query.limit else None)
+    if named and query.before == SearchQuery().before:
+        page.jobs, page.task = [named, *page.jobs], task
+    return page
+
+
+def _named(db: Connection, query: SearchQuery) -> tuple[JobSummary | None, TaskView | None]:
+    """Return the job that the text names, as `12`, `#12` or `job 12` do, and the task that one like `12.3` names."""
+    match = re.fullmatch(r"(?:job|task)? ?#?([0-9]{1,18})(?:[._]([0-9]{1,18}))?", query.text.strip().lower())
+    if not (match and (jobs := _matching(db, query, [int(match[1])]))):
+        return None, None
+    job = jobs[0]
+    if match[2] is None:
+        return job, None
+    if (position := parse_indexes(loading.config(db, job.id).indexes).position(int(match[2]))) is None:
+        return None, None
+    return job, next(iter(browsing.task_page(db, job.id, TasksQuery(start=position, stop=position + 1)).tasks), None)
 
 
 def _sources(db: Connection, names: Names, query: SearchQuery, unfinished: list[int] | None) -> list[_Source]:

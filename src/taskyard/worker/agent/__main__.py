@@ -63,6 +63,7 @@ class Agent:
         self._gathering: asyncio.TimerHandle | None = None  # the timer for a report that waits for more news
         self._attached = False  # the server has welcomed it on the present link
         self._ever_attached = False
+        self._lost_supervisor = False
         self._outdated = False  # the server was upgraded, so the worker restarts once its tasks have ended
         self._progress_at = time.monotonic()  # when a task last ran, or the server last spoke
 
@@ -107,6 +108,7 @@ class Agent:
                 self._manager.keepers.swept(*map(int, numbers))
                 return
         self._loop.remove_reader(self._supervisor)
+        self._lost_supervisor = True
         self._leave()
         self._manager.stop_all("its worker's supervisor died", grace_seconds=0)
         self._manager.keepers.lose_supervisor()
@@ -378,6 +380,7 @@ class Agent:
                 report.load = self._measure() if state.load_is_stale else None
                 report.leaving = state.leaving
                 report.gone = said_gone = gone
+                report.killed = gone and self._lost_supervisor
                 link.put(report)
             while state.unsent_messages:
                 link.put(state.unsent_messages.pop(0))
