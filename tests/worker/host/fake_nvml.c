@@ -66,6 +66,24 @@ int nvmlDeviceGetComputeRunningProcesses_v3(handle device, unsigned *count, void
     return status ? status : *count && !processes ? INSUFFICIENT_SIZE : SUCCESS;
 }
 
+int nvmlDeviceGetUtilizationRates(handle device, unsigned *rates) { return number(device, "percent", rates, NOT_SUPPORTED); }
+
+/* `DEVICE.switch` and `DEVICE.nvlink` each name a group of GPUs that are connected in that way. */
+static int in_one_group(handle one, handle other, const char *field) {
+    unsigned first, second;
+    return !number(one, field, &first, NOT_FOUND) && !number(other, field, &second, NOT_FOUND) && first == second;
+}
+
+int nvmlDeviceGetTopologyCommonAncestor(handle one, handle other, unsigned *level) {
+    *level = in_one_group(one, other, "switch") ? 10 : 50;
+    return number(0, "topology", &(unsigned){0}, NOT_SUPPORTED);
+}
+
+int nvmlDeviceGetP2PStatus(handle one, handle other, unsigned capability, unsigned *status) {
+    *status = capability == 2 && in_one_group(one, other, "nvlink") ? 0 : 5;
+    return SUCCESS;
+}
+
 /* The file holds the total, what the driver reserves, and what programs use. */
 int nvmlDeviceGetMemoryInfo_v2(handle device, struct memory_v2 *memory) {
     char text[96] = "";

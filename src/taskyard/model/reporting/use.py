@@ -1,8 +1,10 @@
 """What tasks really use, as the API reports it. Times are Unix seconds, and memory is in bytes."""
 
+from collections.abc import Iterable, Sequence
 from typing import Annotated, Literal
 
 import msgspec
+from msgspec.structs import astuple
 
 
 class Use(msgspec.Struct, frozen=True, gc=False):
@@ -21,6 +23,29 @@ class Asked(msgspec.Struct, frozen=True, gc=False):
     mem_bytes: int = 0  # 0 without --mem
     gpus: float = 0
     gpu_mem_bytes: int = 0  # its shares of its GPUs' memory together; 0 if that is unknown
+
+
+def add_up(tasks: Sequence[tuple[Use, Asked]]) -> Use:
+    """Return the use of these tasks together. The load of their GPUs is a mean, weighted by how many each holds.
+
+    A task with a share of a GPU reports the whole device, so only that share of its memory is counted.
+    """
+    cpus = [use.cpus for use, _ in tasks if use.cpus is not None]
+    sizes = [use.mem_bytes for use, _ in tasks if use.mem_bytes is not None]
+    loads = [(use.gpu_percent, asked.gpus) for use, asked in tasks if use.gpu_percent is not None and asked.gpus]
+    gpu_sizes = [use.gpu_mem_bytes * min(asked.gpus, 1) for use, asked in tasks if use.gpu_mem_bytes is not None]
+    gpus = sum(count for _, count in loads)
+    return Use(
+        cpus=round(sum(cpus), 3) if cpus else None,
+        mem_bytes=sum(sizes) if sizes else None,
+        gpu_percent=round(sum(percent * count for percent, count in loads) / gpus, 1) if gpus else None,
+        gpu_mem_bytes=int(sum(gpu_sizes)) if gpu_sizes else None,
+    )
+
+
+def add_up_asked(tasks: Iterable[Asked]) -> Asked:
+    """Return what these tasks were allocated together."""
+    return Asked(*(round(sum(column), 3) for column in zip(*map(astuple, tasks), strict=True)))
 
 
 class RunningTask(msgspec.Struct, kw_only=True):

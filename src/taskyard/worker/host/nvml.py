@@ -2,36 +2,17 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import pynvml
 
 from taskyard.model.resources import Gpu
+from taskyard.worker.host.devices import Card, Device, Links, Reading
 
 T = TypeVar("T")
 # These say that a device or its driver lacks a feature, and not that anything is wrong with it.
 _NOT_AVAILABLE = (pynvml.NVML_ERROR_NOT_SUPPORTED, pynvml.NVML_ERROR_FUNCTION_NOT_FOUND)
-
-
-class Device(NamedTuple):
-    """Something that a task can be given: a whole GPU, or a MIG slice of one."""
-
-    gpu: Gpu
-    handle: Any  # NVML's, for `read`
-
-
-class Card(NamedTuple):
-    """One physical GPU."""
-
-    model: str
-    devices: list[Device]  # itself or, in MIG mode, its slices
-
-
-class Reading(NamedTuple):
-    """How a device is being used. None stands for what NVML cannot tell."""
-
-    used_bytes: int | None
-    has_processes: bool | None  # whether any program is computing on it
+_RANK_OF_AN_NVLINK = 10  # above any path over PCIe
 
 
 def count_cards() -> int:
@@ -60,7 +41,44 @@ def describe(index: int) -> Card:
 def read(handle: Any) -> Reading:
     """Measure a device. Raises NVMLError if it is lost, which the driver often reports as an unknown error."""
     pynvml.nvmlDeviceGetUUID(handle)  # some devices support neither of the other calls
-    return Reading(_used_bytes(handle), _has_processes(handle))
+    return Reading(_used_bytes(handle), _has_processes(handle), _percent(handle))
+
+
+def links(count: int) -> Links:
+    """Rank the connection between each two GPUs, by their NVLinks and then by how near they are on the bus."""
+    cards = [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(count)]
+    addresses = [_bus_address(_or_none(pynvml.nvmlDeviceGetPciInfo, card)) for card in cards]
+    ranks: Links = {index: {} for index in range(count)}
+    for one, card in enumerate(cards):
+        ports = range(pynvml.NVML_NVLINK_MAX_LINKS)
+        active = [port for port in ports if _or_none(pynvml.nvmlDeviceGetNvLinkState, card, port)]
+        peers = [_bus_address(_or_none(pynvml.nvmlDeviceGetNvLinkRemotePciInfo, card, port)) for port in active]
+        for other in range(one):
+            status = _or_none(pynvml.nvmlDeviceGetP2PStatus, card, cards[other], pynvml.NVML_P2P_CAPS_INDEX_NVLINK)
+            direct = peers.count(addresses[other]) if addresses[other] else 0
+            nvlinks = max(direct, status == pynvml.NVML_P2P_STATUS_OK)  # behind a switch, none is direct
+            level = _or_none(pynvml.nvmlDeviceGetTopologyCommonAncestor, card, cards[other])
+            nearness = 0 if level is None else 1 + (pynvml.NVML_TOPOLOGY_SYSTEM - level) // 10
+            if rank := nvlinks * _RANK_OF_AN_NVLINK + nearness:
+                ranks[one][other] = ranks[other][one] = rank
+    return ranks
+
+
+def _bus_address(info: Any) -> tuple[int, int, int] | None:
+    return None if info is None else (info.domain, info.bus, info.device)
+
+
+def _or_none(call: Callable[..., T], *arguments: Any) -> T | None:
+    """Make an NVML call whose answer Taskyard can do without, and return None if it fails in any way."""
+    with suppress(pynvml.NVMLError):
+        return call(*arguments)
+    return None
+
+
+def _percent(handle: Any) -> float | None:
+    """Return how busy a device is, or None if NVML cannot tell, as for a MIG slice."""
+    rates = _or_none(pynvml.nvmlDeviceGetUtilizationRates, handle)
+    return None if rates is None else min(rates.gpu, 100)
 
 
 def _if_available(call: Callable[[Any], T], handle: Any) -> T | None:

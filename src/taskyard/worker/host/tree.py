@@ -1,10 +1,12 @@
 """Read process trees from /proc, and signal them."""
 
 import os
+import re
 from collections.abc import Iterable
 from contextlib import suppress
 
 _PR_SET_DUMPABLE, _PR_SET_CHILD_SUBREAPER = 4, 36
+_READ_BYTES = 64 * 1024
 
 
 def become_subreaper() -> None:
@@ -28,19 +30,43 @@ def _prctl(option: int, value: int, failure: str) -> None:
 def read(pid: int, name: str) -> bytes:
     """Return the content of /proc/PID/NAME, or nothing if the process has gone or is another user's."""
     try:
-        with open(f"/proc/{pid}/{name}", "rb", buffering=0) as file:
-            return file.readall()
+        descriptor = os.open(f"/proc/{pid}/{name}", os.O_RDONLY)  # a file object would double the cost
     except OSError:
         return b""
-
-
-def children(pid: int) -> list[int]:
-    """Return the ids of a process's children, whichever of its threads started them."""
     try:
-        threads = os.listdir(f"/proc/{pid}/task")
+        pieces = []
+        while piece := os.read(descriptor, _READ_BYTES):
+            pieces.append(piece)
+        return b"".join(pieces)
+    except OSError:
+        return b""
+    finally:
+        os.close(descriptor)
+
+
+def stat(pid: int) -> list[bytes]:
+    """Return the fields of /proc/PID/stat from the state on, or none if the process has gone."""
+    return read(pid, "stat").rpartition(b")")[2].split()
+
+
+def private_bytes(pid: int) -> int:
+    """Return a process's memory without the file cache. Pages that it shares with others count in full."""
+    sizes = re.findall(rb"(?m)^(?:RssAnon|RssShmem|VmSwap):\s+(\d+) kB", read(pid, "status"))
+    return sum(map(int, sizes)) * 1024
+
+
+def threads(pid: int) -> list[int]:
+    """Return the ids of a process's threads, or none if it has gone."""
+    try:
+        return list(map(int, os.listdir(f"/proc/{pid}/task")))
     except OSError:
         return []
-    return [int(child) for thread in threads for child in read(pid, f"task/{thread}/children").split()]
+
+
+def children(pid: int, *, has_one_thread: bool = False) -> list[int]:
+    """Return the ids of a process's children, whichever of its threads started them."""
+    parents = [pid] if has_one_thread else threads(pid)
+    return [int(child) for thread in parents for child in read(pid, f"task/{thread}/children").split()]
 
 
 def with_descendants(pids: Iterable[int]) -> list[int]:
@@ -63,7 +89,7 @@ def start_ticks(pid: int) -> int | None:
 
     With the boot id, this tells a process from a later one with its id.
     """
-    fields = read(pid, "stat").rpartition(b")")[2].split()
+    fields = stat(pid)
     return int(fields[19]) if fields and fields[0] != b"Z" else None
 
 

@@ -7,6 +7,7 @@ import time
 from taskyard.worker.host import tree
 
 _RECHECK_SECONDS = 0.02
+_YOUNG_SECONDS, _LONGEST_PAUSE_SECONDS = 1.0, 120.0
 _MAPPING = rb"(?m)^[0-9a-f]+-[0-9a-f]+ \S+ \S+ \S+ \S+ *(.*)$"  # the line that begins one, with its path
 _SHARED_MEMORY = (b"/dev/zero", b"/dev/shm/", b"/SYSV", b"/memfd:", b"[anon_shmem:")
 
@@ -18,6 +19,9 @@ class MemoryWatch:
         self.limit_bytes = limit_bytes  # 0 for no limit
         self.peak_bytes = 0  # the most that the tree was seen to use
         self.mapped_file_bytes = 0  # the most that one process was seen to have
+        self.present_bytes = 0  # what it used at the last sample
+        self.counted_bytes = 0  # the same, with each shared page counted once for each process
+        self._began = self.earliest = time.monotonic()  # no sample is worth its cost before `earliest`
         self._suspect: dict[int, int] = {}  # sizes by pid that make a new peak, if the next sample confirms them
 
     @property
@@ -33,12 +37,21 @@ class MemoryWatch:
         """
         return 0.05 if self.limit_bytes else 0.25
 
+    @property
+    def is_confirmed(self) -> bool:
+        """Whether the last sample can be trusted without another."""
+        return not self._suspect
+
     def sample(self) -> float:
-        """Measure the tree, update the peak, and return the seconds until the next sample is due."""
+        """Measure the tree, update the peak, and return the seconds until the next sample is due.
+
+        After its first seconds that is long, since the agent asks for a sample whenever it sees the memory change.
+        """
         began = time.process_time()
         sizes = self._sizes()
         # Shared pages count more than once when a process forks or ends in mid-scan. So a new peak in a tree must last
         # for two samples.
+        self.present_bytes = sum(sizes.values())
         if self._suspect:
             self.peak_bytes = max(self.peak_bytes, sum(min(self._suspect.get(pid, 0), n) for pid, n in sizes.items()))
             self._suspect = {}
@@ -47,8 +60,10 @@ class MemoryWatch:
         elif sum(sizes.values()) > self.peak_bytes:
             self._suspect = sizes
             return _RECHECK_SECONDS
-        cost_seconds = time.process_time() - began
-        return max(0.1, 30 * cost_seconds) if self.limit_bytes else max(1.0, 200 * cost_seconds)
+        cost_seconds, now = time.process_time() - began, time.monotonic()
+        pause = max(0.1, 30 * cost_seconds) if self.limit_bytes else max(1.0, 200 * cost_seconds)
+        self.earliest, age = now + pause, now - self._began
+        return pause if age < _YOUNG_SECONDS else max(pause, min(4 * age, _LONGEST_PAUSE_SECONDS))
 
     def _sizes(self) -> dict[int, int]:
         """Return the bytes that each process of the tree uses, by pid."""
@@ -68,7 +83,8 @@ class MemoryWatch:
                 status = status | {b"RssFile": max(status[b"VmRSS"] - sizes[pid], 0)}
             self.mapped_file_bytes = max(self.mapped_file_bytes, status.get(b"RssFile", 0))
         # Those sizes count a shared page once for each process. The exact ones cost a walk of every page.
-        if len(sizes) > 1 and sum(sizes.values()) > self.peak_bytes:
+        self.counted_bytes = sum(sizes.values())
+        if len(sizes) > 1:
             for pid in sizes:
                 if b"Pss_Anon" in (shares := _fields(tree.read(pid, "smaps_rollup"))):
                     sizes[pid] = shares[b"Pss_Anon"] + shares[b"Pss_Shmem"] + shares[b"SwapPss"]

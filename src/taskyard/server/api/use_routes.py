@@ -1,0 +1,48 @@
+"""The API for what tasks really use."""
+
+from taskyard.model.reporting.use import RunningPage, RunningQuery, RunningTask, UseHistory
+from taskyard.server.api.routing import Call, Operations
+from taskyard.server.auth.rules import Rule
+from taskyard.store.views import queries, selection
+
+operations = Operations()
+
+
+@operations.add("GET", "/running", Rule.USER)
+async def running(call: Call, query: RunningQuery) -> RunningPage:
+    """The running commands, runners and replicas, each with what it uses beside what it was allocated."""
+    live = call.server.use
+    tasks = [
+        task
+        for task in (live.all() if query.job is None else live.of_job(query.job))
+        if query.user in (None, task.holding.user) and query.worker in (None, task.holding.worker)
+    ]
+    tasks.sort(key=lambda task: (not task.idle_gpus, task.holding.job, task.key[1]))
+    listed = tasks[: query.limit]
+    jobs = {task.holding.job for task in listed}
+    names = await call.loop.query(lambda db: {job: queries.summary(db, job).name for job in jobs})
+    views = [
+        RunningTask(
+            job=task.holding.job,
+            index=task.index,
+            name=names[task.holding.job],
+            user=task.holding.user,
+            queue=task.holding.queue,
+            worker=task.holding.worker,
+            kind=task.holding.kind,
+            seconds=task.seconds,
+            asked=task.holding.asked,
+            usage=task.usage,
+            gpus=list(task.holding.gpus),
+            idle_gpus=list(task.idle_gpus),
+        )
+        for task in listed
+    ]
+    return RunningPage(views, len(tasks) - len(listed))
+
+
+@operations.add("GET", "/jobs/{id}/usage", Rule.USER)
+async def use_history(call: Call, id: str) -> UseHistory:
+    """What a job's tasks have used together over time, beside what they were allocated."""
+    job, _ = await call.loop.query(lambda db: selection.resolve_one(db, id, call.user))
+    return await call.server.monitor.use_recorder.history(job)

@@ -1,0 +1,146 @@
+"""Hold the latest use that each worker has reported, outside the commit loop, and join it with what tasks hold."""
+
+import time
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import msgspec
+from msgspec.structs import astuple
+
+from taskyard.core.scheduler import Holding, events
+from taskyard.model.addressing.indexes import parse_indexes
+from taskyard.model.reporting.use import Use, add_up
+from taskyard.model.wire import Key
+from taskyard.model.wire_use import Sample, UseReport
+from taskyard.server.commit.loop import CommitLoop
+from taskyard.server.streams.neighbours import NeighbourRelay
+
+FLAG_IDLE_SECONDS = 60.0  # or the queue's `idle_gpu_after`, if that is shorter
+_FRESH_SECONDS = 30.0
+
+
+class LiveTask(msgspec.Struct, frozen=True):
+    """A running command, replica or batch of calls, with its latest sample if it has one."""
+
+    holding: Holding
+    key: Key
+    seconds: float  # how long it has run
+    sample: Sample | None
+
+    @property
+    def index(self) -> int:
+        """The number by which users know its task."""
+        holding = self.holding
+        return parse_indexes(holding.indexes).index(self.key[1]) if holding.kind == "command" else self.key[1]
+
+    @property
+    def usage(self) -> Use | None:
+        return Use(*astuple(self.sample.now)) if self.sample else None
+
+    @property
+    def idle_gpus(self) -> dict[str, float]:
+        """The ids of its GPUs that are flagged as idle, each with the seconds for which it has been."""
+        idle = self.sample.idle_seconds if self.sample else {}
+        least = min(self.holding.idle_gpu_after or FLAG_IDLE_SECONDS, FLAG_IDLE_SECONDS)
+        return {gpu: idle[gpu] for gpu in self.holding.gpus if idle.get(gpu, 0) >= least}
+
+    @property
+    def all_idle_seconds(self) -> float:
+        """For how long all of its GPUs have been idle."""
+        idle = self.sample.idle_seconds if self.sample else {}
+        return min((idle.get(gpu, 0) for gpu in self.holding.gpus), default=0)
+
+
+def total_use(tasks: Iterable[LiveTask]) -> Use | None:
+    """Return what these tasks use together, or None if none of them has been measured."""
+    measured = [(usage, task.holding.asked) for task in tasks if (usage := task.usage)]
+    return add_up(measured) if measured else None
+
+
+def count_idle_gpus(tasks: Iterable[LiveTask]) -> int:
+    """Count the devices that these tasks hold and that are flagged as idle."""
+    return len({(task.holding.worker, gpu) for task in tasks for gpu in task.idle_gpus})
+
+
+class _Latest(NamedTuple):
+    """A worker's latest samples."""
+
+    at: float  # when they came, by the monotonic clock
+    by_job: dict[int, dict[Key, Sample]]
+
+
+class LiveUse:
+    """The latest samples of every worker. A sample counts only for a job that holds a slot on its worker."""
+
+    def __init__(self, loop: CommitLoop) -> None:
+        self._loop = loop
+        self._latest: dict[str, _Latest] = {}  # by worker; only those with samples
+        self._with_idle_gpus: set[str] = set()  # the workers whose samples name any
+        self._overdue: set[str] = set()  # the workers of which the scheduler last heard that they have idle tasks
+        self._neighbours = NeighbourRelay(loop)
+
+    def take(self, worker: str, report: UseReport) -> None:
+        """Keep a worker's report. The scheduler hears of it only if a task is past its queue's `idle_gpu_after`."""
+        self._drop(worker)
+        by_job: dict[int, dict[Key, Sample]] = {}
+        for sample in report.samples:
+            by_job.setdefault(sample.job, {})[sample.key] = sample
+        if by_job:
+            self._latest[worker] = _Latest(time.monotonic(), by_job)
+        overdue = {}
+        if any(sample.idle_seconds for sample in report.samples):
+            self._with_idle_gpus.add(worker)
+            for task in self.on_worker(worker):
+                if (limit := task.holding.idle_gpu_after) and task.all_idle_seconds >= limit:
+                    overdue[task.key] = task.all_idle_seconds
+        if overdue or worker in self._overdue:
+            event = events.GpusIdle(worker, overdue)
+            self._loop.post_without_waking(lambda: self._loop.scheduler.handle(event))
+            self._overdue = self._overdue | {worker} if overdue else self._overdue - {worker}
+        self._neighbours.take(worker, report)
+
+    def forget(self, worker: str) -> None:
+        """Drop all that a worker has reported, since its link has ended or been replaced."""
+        self._drop(worker)
+        self._overdue.discard(worker)
+        self._neighbours.forget(worker)
+
+    def _drop(self, worker: str) -> None:
+        self._latest.pop(worker, None)
+        self._with_idle_gpus.discard(worker)
+
+    def all(self) -> Iterator[LiveTask]:
+        """Yield every running task."""
+        return self._join(self._loop.scheduler.holdings.all())
+
+    def on_worker(self, name: str) -> Iterator[LiveTask]:
+        """Yield the running tasks of one worker."""
+        return self._join(self._loop.scheduler.holdings.on_worker(name))
+
+    def of_job(self, job: int) -> Iterator[LiveTask]:
+        """Yield the running tasks of one job."""
+        return self._join(self._loop.scheduler.holdings.of_job(job))
+
+    def measured(self) -> Iterator[LiveTask]:
+        """Yield the running tasks of the workers that have sent samples. It costs nothing while none has."""
+        return (task for name in self._latest for task in self.on_worker(name))
+
+    def with_idle_gpus(self) -> Iterator[LiveTask]:
+        """Yield the running tasks that have a GPU which is flagged as idle."""
+        return (task for name in self._with_idle_gpus for task in self.on_worker(name) if task.idle_gpus)
+
+    def _join(self, holdings: Iterable[Holding]) -> Iterator[LiveTask]:
+        """Yield the tasks of these holdings, each with its sample."""
+        oldest = time.monotonic() - _FRESH_SECONDS
+        taken: set[Key] = set()
+        for holding in holdings:
+            latest = self._latest.get(holding.worker)
+            samples = latest.by_job.get(holding.job, {}) if latest and latest.at > oldest else {}
+            # Quick calls come and go between two reports, so a runner's sample stands for whichever it runs now.
+            others = samples.keys() - holding.running.keys() - taken if holding.kind == "call" else ()
+            spare = [samples[key] for key in sorted(others)]
+            for key, seconds in holding.running.items():
+                yield LiveTask(holding, key, seconds, samples.get(key))
+            for sample in spare[: max(holding.slots - len(holding.running), 0)]:
+                taken.add(sample.key)
+                yield LiveTask(holding, sample.key, 0.0, sample)

@@ -1,0 +1,1 @@
+"""Measure what tasks use, and keep them from taking the CPUs and the memory of their neighbours."""
