@@ -26,6 +26,7 @@ from taskyard.model.endpoint import parse_endpoint
 from taskyard.model.errors import Forbidden, NotFound
 from taskyard.model.protocol import API, SESSION_PATH, WORKER_PATH
 from taskyard.model.states import Cause
+from taskyard.model.wire_use import CpuDemand, Figures, Sample, UseReport
 from taskyard.server.main import OPERATIONS, application
 from taskyard.transport.tunnel import dial, open_tunnel
 from taskyard.web import app as web
@@ -50,6 +51,8 @@ FOR_ANY_USER = FOR_ANY_TOKEN | {
         "GET /waiting",
         "GET /levels",
         "GET /usage",
+        "GET /running",
+        "GET /jobs/{id}/usage",
         "GET /metrics",
     ),
     *("GET /history", "GET /history/setup", "GET /pools", "GET /tasks", "GET /hosts"),
@@ -314,6 +317,7 @@ def test_a_link_takes_no_message_about_another_workers_attempt(scene, kind):
                 wire.Report(1, [wire.Started(key, 5.0)], [wire.Output(key, wire.STDOUT, len(SECRET), b"lies")], [end]),
                 wire.Report(2, returned=[(key[0], [(0, 1)])]),
             ],
+            UseReport: [hello(name), UseReport("cores", CpuDemand(), [Sample(key, 1, Figures(9), Figures(9))])],
             wire.WantInput: [hello(name), wire.WantInput(key, 0), wire.WantInput(key, 0, typed=True)],
             wire.RunnersRetired: [hello(name), wire.RunnersRetired("hers")],
         }[kind]

@@ -20,6 +20,7 @@ from taskyard.model.configuration.settings import Value, read_changes
 from taskyard.model.endpoint import Endpoint
 from taskyard.model.errors import TaskyardError, TooLarge
 from taskyard.model.limits import MAX_SELECTOR_BYTES
+from taskyard.model.reporting.use import RunningPage, RunningQuery, UseHistory
 from taskyard.model.resources import check_name
 from taskyard.model.signals import signal_number
 from taskyard.model.units import parse_duration
@@ -289,6 +290,14 @@ class BaseClient:
     def queues(self) -> list[api.QueueView]:
         """List the queues, and what each of their users holds."""
         return self._call("GET", "/queues", list[api.QueueView])
+
+    def running(self, query: RunningQuery | None = None) -> RunningPage:
+        """List the running tasks, each with what it uses beside what it was allocated."""
+        return self._call("GET", "/running", RunningPage, query or RunningQuery())
+
+    def use_history(self, id: JobId) -> UseHistory:
+        """Return what a job's tasks have used together over time."""
+        return self._call("GET", _path(id, "/usage"), UseHistory)
 
     def usage(self, since: "str | timedelta" = "7d") -> "Usage":
         """Return CPU and GPU hours by user and queue, over the last `since`."""

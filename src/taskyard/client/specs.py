@@ -94,6 +94,7 @@ class Options(CallOptions, total=False):
     output: "str | os.PathLike[str]"
     error: "str | os.PathLike[str]"
     truncate: bool
+    pin: bool
     task_env: Mapping[str, str]
     signal: str
     signal_to: str

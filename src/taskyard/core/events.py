@@ -212,6 +212,13 @@ class StopAttempt(Event[None], frozen=True):
     recall: wire.Recall
 
 
+class GpusIdle(Event[None], frozen=True):
+    """A worker has measured for how long all the GPUs of these attempts have been idle. Its others are busy."""
+
+    worker: str
+    seconds: dict[wire.Key, float]
+
+
 class SetDraining(Event[None], frozen=True):
     """A user drains a worker, or resumes one that was drained or quarantined."""
 

@@ -20,6 +20,7 @@ from taskyard.core.lifecycle import (
 )
 from taskyard.core.lifecycle.task_control import release
 from taskyard.core.lifecycle.worker_loss import disconnect
+from taskyard.core.scheduling import idle_gpus
 from taskyard.core.state.cluster import ClusterState
 from taskyard.core.state.job import Job
 from taskyard.model import wire
@@ -85,6 +86,9 @@ def handle(cluster: ClusterState, event: events.Event[Any], loader: control.Load
             disconnect(cluster, workers[event.worker])
         case events.StopAttempt():
             cluster.send(workers[event.worker], event.recall)
+        case events.GpusIdle():
+            if (worker := workers.get(event.worker)) and worker.connected:
+                idle_gpus.note(cluster, worker, event.seconds)
         case events.SetDraining():
             membership.set_draining(cluster, event.worker, event.draining)
         case events.ForgetWorker():

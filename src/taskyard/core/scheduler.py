@@ -15,6 +15,7 @@ from taskyard.core.lifecycle.control import ControlResult, Loader
 from taskyard.core.policy.scoring import POLICIES
 from taskyard.core.scheduling import stepping
 from taskyard.core.state.cluster import ClusterState, Effects
+from taskyard.core.views.holdings import Holding, HoldingViews
 from taskyard.core.views.job_counts import JobCounts
 from taskyard.core.views.jobs import JobInfo, JobViews
 from taskyard.core.views.pools import MemberInfo, PoolViews
@@ -31,6 +32,7 @@ __all__ = [
     "ControlResult",
     "Effects",
     "Event",
+    "Holding",
     "JobCounts",
     "JobInfo",
     "Loader",
@@ -50,8 +52,8 @@ class Scheduler:
     A driver repeats a turn: `advance` the time, `handle` any number of events, and `step`. It must save the changes
     that `step` returns before it sends the messages. If it cannot, it must make a new scheduler from what is saved.
 
-    Queries change nothing, and may be asked at any time. They are grouped under `jobs`, `workers`, `pools`, `usage`
-    and `reasons`, and they return plain values or the API's views, never the scheduler's own objects.
+    Queries change nothing, and may be asked at any time. They are grouped under `jobs`, `workers`, `pools`, `usage`,
+    `holdings` and `reasons`, and they return plain values or the API's views, never the scheduler's own objects.
     """
 
     def __init__(
@@ -85,6 +87,7 @@ class Scheduler:
         self.workers = WorkerViews(cluster)
         self.pools = PoolViews(cluster)
         self.usage = UsageViews(cluster)
+        self.holdings = HoldingViews(cluster)
         self.reasons = ReasonViews(cluster)
 
     def advance(self, now: float) -> None:

@@ -15,6 +15,8 @@ from taskyard.model.configuration.settings import Value
 from taskyard.model.errors import BadInput
 from taskyard.model.notifications.messages import DeliveryView
 from taskyard.model.reasons import Reason
+from taskyard.model.reporting.use import Asked, Use
+from taskyard.model.resources import CpuControl, MemoryControl
 from taskyard.model.signals import Whom
 from taskyard.model.states import Cause, State, WorkerState
 
@@ -75,6 +77,8 @@ class AttemptView(msgspec.Struct, kw_only=True):
     detail: str  # more about its end, in words
     cpu_seconds: float | None
     peak_memory: int | None  # bytes
+    usage: Use | None = None  # None until it has been measured
+    idle_gpus: list[str] = []  # the ids of those of its devices that are flagged as idle
 
 
 class TaskView(msgspec.Struct, kw_only=True):
@@ -102,6 +106,7 @@ class JobSummary(msgspec.Struct, kw_only=True):
     ended_at: float | None
     pruned: bool  # its tasks and output have been deleted, and only this summary is left
     reason: str | None = None  # the code of the first reason for which some of its tasks wait
+    idle_gpus: int = 0  # how many of the GPUs that it holds are flagged as idle
 
 
 class DependencyView(msgspec.Struct):
@@ -139,6 +144,9 @@ class JobView(JobSummary, kw_only=True):
     internal_error: str | None = None  # set if a bug in Taskyard has failed the job
     begin_at: float | None = None  # the time that --begin or --every set for it
     notifications: list[DeliveryView] = []  # its latest 100; empty for other users
+    usage: Use | None = None  # what its running tasks use together now
+    allocated: Asked | None = None  # what those tasks were allocated
+    usage_notes: list[str] = []  # on its idle GPUs or, once it has ended, on requests that were far too large
 
 
 class ListQuery(Request):
@@ -333,6 +341,8 @@ class GpuView(msgspec.Struct, kw_only=True):
     outside_use: bool  # a program that Taskyard did not start is using it
     fault: str | None = None  # why it is withdrawn, while it is
     unavailable: str | None = None  # set if its worker takes none of the caller's tasks: why, in a few words
+    percent: float | None = None  # how busy it is
+    idle_seconds: float | None = None  # set if it is flagged as held but idle
 
 
 class WorkerView(msgspec.Struct, kw_only=True):
@@ -364,6 +374,9 @@ class WorkerView(msgspec.Struct, kw_only=True):
     problem: str | None  # what is wrong with it, in words
     blocked: Blocked | None = None  # why it takes none of the caller's tasks, although its state is ready
     leaving: bool = False  # it exits once its tasks have ended, and cannot be resumed
+    usage: Use | None = None  # what its tasks use together now
+    cpu_control: CpuControl | None = None  # how it keeps tasks to their CPUs
+    memory_control: MemoryControl | None = None  # and to their --mem
 
 
 class PoolView(msgspec.Struct, kw_only=True):

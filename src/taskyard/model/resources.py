@@ -1,7 +1,7 @@
 """What a task asks for, and what a worker offers. CPUs, GPUs and named resources are in thousandths."""
 
 import re
-from typing import Annotated
+from typing import Annotated, Literal
 
 import msgspec
 
@@ -13,6 +13,9 @@ from taskyard.model.units import WHOLE, amount, format_size
 # For the numbers that a worker sends. Any user can attach one, so none may overflow a column or be NaN.
 Natural = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
 Finite = Annotated[float, msgspec.Meta(ge=-1e11, le=1e11)]
+# How a worker keeps its tasks to their CPUs, and to their memory.
+CpuControl = Literal["cgroup", "affinity"]
+MemoryControl = Literal["cgroup", "sampling"]
 
 
 class ResourceRequest(msgspec.Struct, frozen=True, omit_defaults=True, cache_hash=True):
@@ -88,6 +91,8 @@ class Gpu(msgspec.Struct, frozen=True):
     uuid: str  # identifies it in the ledger; the same for every worker that sees this device
     mem_bytes: Natural = 0  # 0: unknown
     model: str = ""
+    # The UUID of each other GPU of its machine, with a rank for the connection to it, where higher is faster.
+    links: tuple[tuple[str, Natural], ...] = ()
 
     @property
     def is_slice(self) -> bool:
@@ -121,6 +126,8 @@ class Offer(msgspec.Struct, frozen=True, kw_only=True, rename={"capacity": "room
     automatic: bool = False  # it is the worker that a local server starts by itself
     process: ProcessState | None = None  # its own priorities and limits, which bound those that it can give tasks
     problem: str = ""  # what went wrong while it detected its hardware
+    cpu_control: CpuControl | None = None  # None for a worker of release 0.1.0, as is the next
+    memory_control: MemoryControl | None = None
 
 
 MASTER_PORTS = range(20_000, 30_000)  # for --nodes jobs; below those that Linux uses for outgoing connections
@@ -145,6 +152,7 @@ class Load(msgspec.Struct, frozen=True):
     gpu_faults: dict[str, str] = {}  # by UUID: the error of each device that is lost or does not answer
     # By job: what the worker is making ready for it, such as "building its environment".
     preparing: dict[int, Annotated[str, msgspec.Meta(pattern=r"^[ -~]{1,80}\Z")]] = {}
+    gpu_percent: dict[str, Finite] = {}  # how busy each GPU is, by UUID
     found: FoundGpus | None = None  # set once a GPU or NVML has answered that did not when the worker started
 
 

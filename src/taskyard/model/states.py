@@ -37,6 +37,7 @@ class Cause(StrEnum):
     LAUNCH_FAILED = "launch-failed"
     TIME_LIMIT = "time-limit"
     MEMORY_LIMIT = "memory-limit"
+    OUT_OF_MEMORY = "out-of-memory"  # its machine was running out, and it was the furthest past its request
     DISK_FULL = "disk-full"
     INPUT_CUT = "input-cut"  # the sender of its piped input went away before the end
     INTERNAL_ERROR = "internal-error"  # a bug in Taskyard, and no fault of the task

@@ -14,6 +14,7 @@ from taskyard.model.resources import Finite, Load, Natural, Offer
 from taskyard.model.signals import Whom
 from taskyard.model.states import Cause
 from taskyard.model.tunnels import Target
+from taskyard.model.wire_use import Neighbours, Percent, UseReport, WarnTask
 
 Key = tuple[int, int]  # assignment, position
 
@@ -53,6 +54,8 @@ class Ended(msgspec.Struct, array_like=True):
     values: list[bytes] = []  # the pickled result of each call
     blobs: list[str] = []  # the blobs that those results name; they are uploaded before this is sent
     input_bytes: Natural = 0  # how much of its piped input it read
+    gpu_percent: Percent | None = None  # the mean load of its GPUs
+    peak_gpu_mem_bytes: Natural | None = None
 
 
 class Output(msgspec.Struct, array_like=True):
@@ -246,7 +249,7 @@ class Dismissal(msgspec.Struct):
     protocol_differs: bool = False
 
 
-FromWorker = Hello | Report | WantInput | RunnersRetired
-Order = (
-    Welcome | Configure | Assign | Recall | Signal | SetTimeLimit | RetireRunners | Input | Resize | Ack | OpenTunnel
-)
+FromWorker = Hello | Report | UseReport | WantInput | RunnersRetired
+_AboutUse = Neighbours | WarnTask
+_AboutAttempts = Assign | Recall | Signal | SetTimeLimit | Input | Resize
+Order = Welcome | Configure | Ack | _AboutAttempts | _AboutUse | RetireRunners | OpenTunnel

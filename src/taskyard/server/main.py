@@ -33,6 +33,7 @@ from taskyard.server.api import (
     report_routes,
     schedule_routes,
     token_routes,
+    use_routes,
 )
 from taskyard.server.api.pages import page_routes
 from taskyard.server.api.routing import Call, Operations, Server, no_such_route, openapi, route
@@ -47,7 +48,7 @@ from taskyard.server.commit.disk_guard import DiskGuard
 from taskyard.server.commit.loop import CommitLoop
 from taskyard.server.failover.roster import Roster
 from taskyard.server.http import http_server, tls_listener
-from taskyard.server.monitoring import decisions, sampling
+from taskyard.server.monitoring import decisions, sampling, use_history
 from taskyard.server.monitoring.monitor import Monitor
 from taskyard.server.notifications.courier import Courier
 from taskyard.server.pool_driver import PoolDriver
@@ -55,6 +56,7 @@ from taskyard.server.process import Process
 from taskyard.server.streams.keystrokes import KeystrokeRelay
 from taskyard.server.streams.leases import Leases
 from taskyard.server.streams.links import Link
+from taskyard.server.streams.live_use import LiveUse
 from taskyard.server.streams.machines import Machines
 from taskyard.server.streams.sessions import Session
 from taskyard.server.streams.stdin import StdinRelay
@@ -82,6 +84,7 @@ _ROUTE_MODULES = (
     schedule_routes,
     notification_routes,
     machine_routes,
+    use_routes,
 )
 OPERATIONS = Operations(operation for module in _ROUTE_MODULES for operation in module.operations)
 
@@ -129,7 +132,7 @@ def application(server: Server, *, with_pages: bool = True) -> Starlette:
 
     async def link(websocket: WebSocket) -> None:
         if caller := await let_in(server.access, Rule.ATTACHER, websocket):
-            await Link(server.loop, server.access, server.disk, server.relay, websocket, caller).serve()
+            await Link(server.loop, server.access, server.disk, server.use, server.relay, websocket, caller).serve()
 
     async def session(websocket: WebSocket) -> None:
         if caller := await let_in(server.access, Rule.USER, websocket):
@@ -184,6 +187,7 @@ async def _serve_term(process: Process, store: Store, roster: Roster | None, tcp
     worker.tend()
     own_certificate = certificate.settle(store, options, tcp.addresses) if tcp else None
     access = Access(loop, account_name(), home.socket, own_certificate, tcp.addresses if tcp else [])
+    use = LiveUse(loop)
     server = Server(
         loop,
         StdinRelay(loop),
@@ -194,7 +198,8 @@ async def _serve_term(process: Process, store: Store, roster: Roster | None, tcp
         Machines(loop, access, home.path),
         BlobAccess(loop),
         DiskGuard(loop),
-        Monitor(loop),
+        use,
+        Monitor(loop, use),
         home.socket,
         lambda: worker.is_ready(loop.scheduler),
     )
@@ -232,6 +237,7 @@ async def _serve_term(process: Process, store: Store, roster: Roster | None, tcp
         asyncio.create_task(_every(600.0, server.blobs.tend)),
         asyncio.create_task(_every(1.0, *each_second)),
         asyncio.create_task(_every(sampling.SAMPLE_SECONDS, server.monitor.sampler.tend)),
+        asyncio.create_task(_every(use_history.RECORD_SECONDS, server.monitor.use_recorder.tend)),
         asyncio.create_task(_every(5.0, partial(housekeeping.tend_store, loop))),
         asyncio.create_task(_every(10.0, partial(housekeeping.give_back_memory, loop))),
         asyncio.create_task(_every(600.0, partial(loop.between_turns, partial(values.delete_orphans, store)))),
@@ -255,6 +261,8 @@ async def _serve_term(process: Process, store: Store, roster: Roster | None, tcp
     for task in background:
         task.cancel()
     server.machines.stop()
+    if not (lost.done() or running.done()):
+        await server.monitor.use_recorder.save_all()
     loop.notifier.close()
     if tcp:
         tcp.socket.close()

@@ -114,7 +114,8 @@ class Row(msgspec.Struct):
     @property
     def state(self) -> str:
         """Slurm's name for the row's state."""
-        if self.group.state is State.FAILED and self.attempt and self.attempt.cause is Cause.MEMORY_LIMIT:
+        cause = self.attempt and self.attempt.cause
+        if self.group.state is State.FAILED and cause in (Cause.MEMORY_LIMIT, Cause.OUT_OF_MEMORY):
             return "OUT_OF_MEMORY"
         return "COMPLETING" if self.group.stopping else _STATES[self.group.state]
 

@@ -82,6 +82,7 @@ def _delete_rows(db: Connection, job: int, budget: float) -> float:
             return 0
     (digest,) = db.execute("SELECT environment FROM commands WHERE job = ?", (job,)).fetchone()
     db.execute("DELETE FROM commands WHERE job = ?", (job,))
+    db.execute("DELETE FROM use_histories WHERE job = ?", (job,))
     db.execute("DELETE FROM plans WHERE job = ?", (job,))
     notifications.prune(db, job)
     is_unused = "NOT EXISTS (SELECT 1 FROM commands WHERE environment = ?1)"

@@ -10,7 +10,7 @@ from taskyard.model.notifications.messages import Subscription
 from taskyard.model.records import Attempt, Changes, JobChange
 from taskyard.model.reporting.reports import Level
 from taskyard.model.states import Cause, State, job_state
-from taskyard.store import commands, levels, notifications, output, schedules, task_rows, usage, values
+from taskyard.store import commands, levels, notifications, output, schedules, task_rows, usage, use_histories, values
 from taskyard.store.database import Connection, Store, set_fact, to_json
 from taskyard.store.output import Arrival
 from taskyard.store.schedules import ScheduleChanges
@@ -43,6 +43,7 @@ class Batch(msgspec.Struct):
     output: list[Arrival] = []  # pieces of tasks' output
     facts: dict[str, object] = {}  # rows of the table `facts` to set
     levels: dict[int, Level] = {}  # how busy the cluster was, by minute
+    use_histories: dict[int, bytes] = {}  # encoded, by job
     values: ValueChanges = msgspec.field(default_factory=ValueChanges)  # arguments and results of Python calls
     schedules: ScheduleChanges = msgspec.field(default_factory=ScheduleChanges)
     subscriptions: dict[int, Subscription] = {}  # of the new jobs that notify
@@ -88,6 +89,7 @@ def _write(db: Connection, appender: output.Appender, batch: Batch, wall_time: f
     batch.has_messages = notifications.record_events(db, batch.subscriptions, changes, wall_time)
     usage.add(db, changes.attempts, wall_time)
     levels.save(db, batch.levels)
+    use_histories.save(db, batch.use_histories)
     for table, key, records in (
         ("lanes", "id", changes.allocations),
         ("workers", "name", changes.workers),
@@ -166,11 +168,12 @@ def _save_attempts(db: Connection, changes: Changes, wall_time: float) -> None:
     """Write the starts and ends of attempts to the history, and seal the output of those that have ended."""
     _for_each(
         db,
-        "INSERT INTO attempts VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
+        "INSERT INTO attempts VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
         " ON CONFLICT (job, position, assignment)"
         " DO UPDATE SET started_at = coalesce(excluded.started_at, attempts.started_at), ended_at = excluded.ended_at,"
         " cause = excluded.cause, exit_code = excluded.exit_code, signal = excluded.signal, detail = excluded.detail,"
-        " cpu_seconds = excluded.cpu_seconds, peak_mem_bytes = excluded.peak_mem_bytes, count = excluded.count",
+        " cpu_seconds = excluded.cpu_seconds, peak_mem_bytes = excluded.peak_mem_bytes, count = excluded.count,"
+        " gpu_percent = excluded.gpu_percent, peak_gpu_mem_bytes = excluded.peak_gpu_mem_bytes",
         [_attempt_row(attempt, wall_time) for attempt in changes.attempts],
     )
     unstarted = [(job, *key) for job, key in changes.unstarted]
@@ -191,6 +194,7 @@ def _attempt_row(attempt: Attempt, wall_time: float) -> tuple[object, ...]:
     assignment, position = attempt.key
     start = attempt.job, position, assignment, attempt.number, attempt.worker, attempt.cpus, ",".join(attempt.gpus)
     if (end := attempt.end) is None:
-        return *start, attempt.started_at, *[None] * 7, 1
+        return *start, attempt.started_at, *[None] * 7, 1, None, None
     outcome = end.cause.value, end.exit_code, end.signal, end.detail, end.cpu_seconds, end.peak_mem_bytes
-    return *start, attempt.started_at, end.ended_at or wall_time, *outcome, end.count
+    gpu_use = end.gpu_percent, end.peak_gpu_mem_bytes
+    return *start, attempt.started_at, end.ended_at or wall_time, *outcome, end.count, *gpu_use

@@ -31,6 +31,8 @@ class Sums(msgspec.Struct):
     mem_used: float = 0  # peak bytes, times seconds run
     time_asked: float = 0  # seconds of time limit
     time_used: float = 0  # seconds run
+    gpu_asked: float = 0  # GPU-seconds allocated
+    gpu_used: float = 0  # those, times the load that was measured
 
 
 _COLUMNS = Sums.__struct_fields__
@@ -62,6 +64,9 @@ def add(db: Connection, attempts: Iterable[Attempt], wall_time: float) -> None:
             if end.peak_mem_bytes and charge.mem_bytes:
                 sums.mem_asked += seconds * charge.mem_bytes
                 sums.mem_used += seconds * end.peak_mem_bytes
+            if end.gpu_percent is not None:
+                sums.gpu_asked += seconds * charge.gpus / WHOLE
+                sums.gpu_used += seconds * charge.gpus / WHOLE * end.gpu_percent / 100
             if charge.time_limit_seconds:
                 sums.time_asked += part * charge.time_limit_seconds * end.count
                 sums.time_used += seconds

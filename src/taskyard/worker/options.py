@@ -37,6 +37,7 @@ class WorkerOptions(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=Tru
     host: str | None = None  # its machine's name, if that is not the host name
     rack: str | None = None  # the rack that it stands in
     shared_files: bool = True  # whether it sees its submitters' files at the same paths
+    cgroup: str = ""  # the folder of its delegated cgroup, if it has one; the supervisor fills it in
     directory: str = "/"  # where its tasks start, without shared files
 
     def endpoint(self) -> Endpoint:

@@ -22,7 +22,7 @@ from taskyard.model.errors import TaskyardError
 from taskyard.model.protocol import PROTOCOL
 from taskyard.system.home import Home, account_name, is_still_at, private, take_lock
 from taskyard.worker.disk import host_rename
-from taskyard.worker.host import tree
+from taskyard.worker.host import delegation, tree
 from taskyard.worker.keeper import posix_spawn
 from taskyard.worker.keeper.main import Keeper
 from taskyard.worker.options import BAD_INPUT, DONE, REFUSED, RELOAD, WorkerOptions, options_from, python_command, say
@@ -243,7 +243,9 @@ def main() -> None:
         if options.kept and take_lock(home.kept_worker_lock) is None:
             return
         named = _claim_name(options)
-        status = Supervisor(named, _await_predecessors(named), survives_hangup).run()
+        work_lock = _await_predecessors(named)
+        named = msgspec.structs.replace(named, cgroup=delegation.claim(may_move=not named.pooled))
+        status = Supervisor(named, work_lock, survives_hangup).run()
     except (TaskyardError, OSError) as error:
         say(f"error: {error}")
         sys.exit(getattr(error, "exit_status", 1))

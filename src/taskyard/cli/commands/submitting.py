@@ -76,6 +76,7 @@ def _options() -> list[click.Parameter]:
         where("--after-each ID", "Start each task after the task with the same index in job ID succeeds.", **ONCE),
         where("--preemptible", "Run on any idle resources, but be evicted when other jobs need them.", is_flag=True),
         where("--begin WHEN", "Start no earlier than this: a time such as 22:00, a duration such as 2h, or a date."),
+        where("--pin", "Give each task fixed cores, which no other task runs on.", is_flag=True),
         where("--hold", "Hold the job until `taskyard release`.", is_flag=True),
         failing("--retries N", "Retry a failed task up to N times, with a pause before each.", type=int),
         failing("--max-fails N", "Skip the remaining tasks once N tasks have failed.", type=int),

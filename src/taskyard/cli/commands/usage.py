@@ -8,6 +8,8 @@ from taskyard.cli.options import json_option
 from taskyard.cli.terminal import notify, print_json, print_table
 from taskyard.client import Client
 from taskyard.model.reporting.reports import UsageRow
+from taskyard.model.reporting.use_words import describe_use
+from taskyard.model.text import plural
 from taskyard.model.units import format_hours
 
 
@@ -19,8 +21,9 @@ from taskyard.model.units import format_hours
 def usage(since: str, as_json: bool) -> None:
     """Show CPU and GPU hours by user and queue.
 
-    The hours are those allocated to tasks, including running ones. The last three columns show how much of their
-    request finished tasks really used: CPU time against --cpus, peak memory against --mem, and run time against --time.
+    The hours are those allocated to tasks, including running ones. The USED columns show how much of their
+    request the tasks really used: CPU time against --cpus, peak memory against --mem, the run time of finished tasks
+    against --time, and the load of their GPUs. NOW is what the running tasks use.
     """
     found = Client().usage(since)
     if as_json:
@@ -30,9 +33,10 @@ def usage(since: str, as_json: bool) -> None:
     notify(f"since {start}" if found.rows else f"nothing has run since {start}")
     if found.rows:
         rows = [[*_allocated_cells([row], row.user, row.queue), *_efficiency_cells(row)] for row in found.rows]
-        total = [[*_allocated_cells(found.rows, "total", ""), "", "", ""]] if len(rows) > 1 else []
+        total = [[*_allocated_cells(found.rows, "total", ""), *[""] * 5]] if len(rows) > 1 else []
         heads = ["USER", "QUEUE", "ATTEMPTS", "CPU HOURS", "GPU HOURS", "CPU USED", "MEMORY USED", "TIME USED"]
-        print_table(heads, rows + total, shrink=["USER", "QUEUE"])
+        heads += ["GPU USED", "NOW"]
+        print_table(heads, rows + total, shrink=["USER", "QUEUE", "NOW"])
 
 
 def _allocated_cells(rows: list[UsageRow], user: str, queue: str) -> list[str]:
@@ -42,5 +46,9 @@ def _allocated_cells(rows: list[UsageRow], user: str, queue: str) -> list[str]:
 
 
 def _efficiency_cells(row: UsageRow) -> list[str]:
-    """Return the percentages of the requested CPU, memory and time that were used."""
-    return ["" if part is None else f"{part:.0%}" for part in (row.cpu_used, row.mem_used, row.time_used)]
+    """Return the percentages of the requested CPU, memory, time and GPUs that were used, and the present use."""
+    parts = row.cpu_used, row.mem_used, row.time_used, row.gpu_used
+    now = [plural(row.idle_gpus, "idle GPU")] if row.idle_gpus else []
+    if row.usage:
+        now.append(describe_use(row.usage))
+    return [*("" if part is None else f"{part:.0%}" for part in parts), ", ".join(now)]

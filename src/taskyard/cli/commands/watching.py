@@ -18,10 +18,11 @@ from taskyard.model.reporting import describing
 from taskyard.model.reporting.describing import describe_asks, describe_counts, elapsed, shown_state
 from taskyard.model.reporting.outcomes import describe_pending
 from taskyard.model.reporting.output_files import describe_files
+from taskyard.model.reporting.use_words import describe_use, use_cells
 from taskyard.model.reporting.waiting import remark
 from taskyard.model.states import UNFINISHED, UNSUCCESSFUL, Cause, State
 from taskyard.model.text import plural, quoted
-from taskyard.model.units import format_duration, format_size, parse_duration
+from taskyard.model.units import format_duration, parse_duration
 
 if TYPE_CHECKING:
     from taskyard.cli.foreground.progress import Display
@@ -93,9 +94,9 @@ def _print_job(job: JobView) -> None:
     if job.tasks:
         say()
         rows = [row for task in job.tasks for row in _task_rows(job, task)]
-        heads = ["TASK", "ITEM", "STATE", "ATTEMPT", "WORKER", "GPUS", "TIME", "CPU", "MEMORY", "EXIT"]
+        heads = ["TASK", "ITEM", "STATE", "ATTEMPT", "WORKER", "GPUS", "TIME", "CPU", "MEMORY", "GPU USE", "EXIT"]
         print_table(heads, rows, shrink=["ITEM", "WORKER"])
-    for line in list(dict.fromkeys(_remarks(job)))[:20]:
+    for line in [*list(dict.fromkeys(_remarks(job)))[:20], *job.usage_notes]:
         say_sentences(line)
     if job.env is not None:
         say()
@@ -115,6 +116,8 @@ def _facts(job: JobView) -> Iterator[tuple[str, str]]:
     if job.pruned:
         yield "pruned", "its tasks, environment and output have been deleted"
     yield from describing.spec_facts(job)
+    if job.usage:
+        yield "uses now", describe_use(job.usage, job.allocated)
     for dependency in job.dependencies[:20]:
         task = "" if dependency.index is None else f".{dependency.index}"
         yield dependency.kind, f"job {dependency.job}{task} ({dependency.state}{', pruned' * dependency.pruned})"
@@ -131,7 +134,7 @@ def _task_rows(job: JobView, task: TaskView) -> Iterator[list[object]]:
         state = attempt.cause if attempt.cause in (Cause.EVICTED, Cause.REQUEUED) else attempt.state
         yield [name, item, state, number, *_attempt_cells(attempt)]
     if not task.attempts or task.attempts[-1].state is not task.state:
-        yield [name, item, task.state, *[""] * 7]
+        yield [name, item, task.state, *[""] * 8]
 
 
 def _attempt_cells(attempt: AttemptView) -> list[object]:
@@ -141,8 +144,7 @@ def _attempt_cells(attempt: AttemptView) -> list[object]:
         attempt.worker,
         ",".join(attempt.gpus),
         "" if seconds is None else format_duration(max(seconds, 0)),
-        "" if attempt.cpu_seconds is None else format_duration(attempt.cpu_seconds),
-        format_size(attempt.peak_memory) if attempt.peak_memory else "",
+        *use_cells(attempt),
         attempt.signal or ("" if attempt.exit_code is None else attempt.exit_code),
     ]
 

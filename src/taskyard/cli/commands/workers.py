@@ -8,6 +8,7 @@ from taskyard.cli.terminal import notify, print_json, print_table, say, say_sent
 from taskyard.client import Client
 from taskyard.model.api import GpuView, WorkerView
 from taskyard.model.reporting import worker_words
+from taskyard.model.reporting.use_words import describe_gpu_load, describe_protection
 from taskyard.model.units import format_size
 
 _name = click.argument("name", shell_complete=worker_names)
@@ -20,7 +21,7 @@ def workers(as_json: bool) -> None:
 
     CPUS and MEMORY show what is allocated to tasks, out of what the worker offers. HOST MEM is how much of the
     machine's memory is in use. In RUNNING, a number after + counts the tasks queued on the worker. FOR says whose tasks
-    it runs.
+    it runs. LIMITS says how it keeps tasks to their CPUs and their memory: by a cgroup, or by affinity and sampling.
     """
     found = Client().workers()
     if as_json:
@@ -30,7 +31,7 @@ def workers(as_json: bool) -> None:
         remedy = "pools start them as work comes" if Client().pools() else "`taskyard worker` starts one"
         notify(f"no worker is attached; {remedy}")
         return
-    heads = ["WORKER", "STATE", "FOR", "POOL", "RUNNING", "CPUS", "MEMORY", "HOST MEM", "OTHER"]
+    heads = ["WORKER", "STATE", "FOR", "POOL", "RUNNING", "CPUS", "MEMORY", "HOST MEM", "LIMITS", "OTHER"]
     is_mixed = len(set(map(_whose_tasks, found))) > 1 or any(each.blocked == "private" for each in found)
     print_table(heads, [_row(each, is_mixed) for each in found], shrink=["WORKER", "OTHER"])
     if gpus := [[each.name, *gpu_cells(gpu)] for each in found for gpu in each.gpus]:
@@ -53,6 +54,7 @@ def _row(worker: WorkerView, says_whose: bool) -> list[object]:
         f"{worker.cpus_used:g}/{worker.cpus:g}",
         f"{format_size(worker.mem_used) if worker.mem_used else 0}/{format_size(worker.mem)}",
         "" if worker.memory_percent is None else f"{worker.memory_percent:.0f}%",
+        describe_protection(worker),
         ", ".join([*other, *(f"{key}={value}" for key, value in worker.labels.items())]),
     ]
 
@@ -64,7 +66,12 @@ def _whose_tasks(worker: WorkerView) -> str:
 def gpu_cells(gpu: GpuView) -> list[object]:
     """Return the cells from GPU to HELD BY for one GPU."""
     memory = f"{format_size(gpu.mem_used or 0)}/{format_size(gpu.mem)}" if gpu.mem and not gpu.fault else ""
-    return [gpu.id, gpu.model, memory, worker_words.describe_gpu(gpu)]
+    return [
+        gpu.id,
+        gpu.model,
+        memory,
+        "; ".join(filter(None, [worker_words.describe_gpu(gpu), describe_gpu_load(gpu)])),
+    ]
 
 
 @click.command()

@@ -24,6 +24,7 @@ Restart=on-failure
 RestartSec=1
 KillMode=mixed
 OOMPolicy=continue
+Delegate={delegate}
 
 [Install]
 WantedBy=default.target
@@ -69,7 +70,10 @@ def write_units(home: Home, *, worker: bool) -> list[str]:
 
 def _write_unit(home: Home, role: str, arguments: str) -> None:
     home_variable, python = _quoted(f"TASKYARD_HOME={home.path}"), _quoted(sys.executable)
-    text = _UNIT.format(role=role, host=socket.gethostname(), home=home_variable, python=python, arguments=arguments)
+    delegate = "no" if role == "server" else "yes"  # a worker gives each of its tasks a cgroup
+    text = _UNIT.format(
+        role=role, delegate=delegate, host=socket.gethostname(), home=home_variable, python=python, arguments=arguments
+    )
     path = _unit_path(home, role)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

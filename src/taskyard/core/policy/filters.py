@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import msgspec
 
+from taskyard.core.policy import gpu_links
 from taskyard.core.state.ledger import Allocation, Free, GpuShares, Ledger, Use, Worker
 from taskyard.model.configuration.settings import Settings
 from taskyard.model.reasons import Code
@@ -288,16 +289,18 @@ def fits(worker: Worker, use: Use, request: ResourceRequest, skip_gpus: frozense
     for name, count in request.resources:
         if use.resources.get(name, 0) + count > offer.resources.get(name, 0):
             return False
-    return not (request.gpus or request.gpu_mem_bytes) or pick_gpus(worker, use, request, skip_gpus) is not None
+    needs_gpus = request.gpus or request.gpu_mem_bytes
+    return not needs_gpus or pick_gpus(worker, use, request, skip_gpus, by_links=False) is not None
 
 
 def pick_gpus(
-    worker: Worker, use: Use, request: ResourceRequest, skip: frozenset[str] = frozenset()
+    worker: Worker, use: Use, request: ResourceRequest, skip: frozenset[str] = frozenset(), *, by_links: bool = True
 ) -> GpuShares | None:
     """Choose the GPUs for one task, or return None if too few are free.
 
     The fullest that still fit it go first, so that shares leave whole GPUs whole. Whole GPUs go before MIG slices,
-    unless the task says with --gpu-mem how large a device it needs.
+    unless the task says with --gpu-mem how large a device it needs. A task with several gets the best-connected set.
+    Without `by_links` that search is spared, for a caller that only asks whether there are enough.
     """
     choices = []
     avoids_slices = worker.has_slices and not request.gpu_mem_bytes
@@ -307,6 +310,12 @@ def pick_gpus(
             choices.append((avoids_slices and gpu.is_slice, left, gpu.mem_bytes, at, gpu.uuid, share))
     if len(choices) < request.gpu_count:
         return None
+    if by_links and len(choices) > request.gpu_count > 1 and any(gpu.links for gpu in worker.offer.gpus):
+        shares = {uuid: share for *_, uuid, share in sorted(choices)}
+        devices = {gpu.uuid: gpu for gpu in worker.offer.gpus}
+        if len(shares) > request.gpu_count:
+            best = gpu_links.best_connected([devices[uuid] for uuid in shares], request.gpu_count)
+            return tuple((uuid, shares[uuid]) for uuid in best)
     return tuple((uuid, share) for *_, uuid, share in sorted(choices)[: request.gpu_count])
 
 

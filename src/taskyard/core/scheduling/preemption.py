@@ -45,7 +45,7 @@ class Planner:
         """
         overlay, staying = self._overlay, []
         for allocation in self._cluster.ledger.allocations_in_the_way(worker):
-            if not (allocation.group.request.preemptible and allocation.worker.connected):
+            if not (self._may_have_victims(allocation) and allocation.worker.connected):
                 continue
             for key in allocation.attempt_keys():
                 if key in allocation.stopping and key not in self._gone:
@@ -70,6 +70,9 @@ class Planner:
         for allocation, _ in victims:
             overlay.charge(allocation.request, allocation, +1)
         return Clearing(place, victims) if place else None
+
+    def _may_have_victims(self, allocation: Allocation) -> bool:
+        return allocation.group.request.preemptible
 
     def _may_evict(self, allocation: Allocation, key: Key) -> bool:
         """Return whether this attempt may be a victim.
@@ -145,7 +148,8 @@ def _ask_to_leave(cluster: ClusterState, group: TaskGroup, clearings: list[Clear
     victims = [victim for clearing in clearings for victim in clearing.victims]
     borrowers = [each for victim in victims for each in _borrowers_of(*victim) if each[0].group.request.preemptible]
     for allocation, key in dict.fromkeys([*victims, *borrowers]):
-        cluster.stop_attempt(allocation, key, Cause.EVICTED, f"it was evicted for job {group.job.id}")
+        if key not in allocation.stopping:
+            cluster.stop_attempt(allocation, key, Cause.EVICTED, f"it was evicted for job {group.job.id}")
 
 
 def _borrowers_of(lender: Allocation, key: Key) -> Iterator[Victim]:

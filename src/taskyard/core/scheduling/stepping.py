@@ -4,7 +4,7 @@ from taskyard.core.autoscale import scaling
 from taskyard.core.kinds import catalog
 from taskyard.core.lifecycle import dependencies, membership, rerouting, submission, worker_loss
 from taskyard.core.policy import ageing
-from taskyard.core.scheduling import assigning, backlog, cycle, loans, preemption
+from taskyard.core.scheduling import assigning, backlog, cycle, idle_gpus, loans, preemption
 from taskyard.core.state.cluster import ClusterState, Effects
 from taskyard.core.state.ledger import Allocation, Assignment
 from taskyard.model.addressing.spans import Spans, positions
@@ -75,6 +75,8 @@ def step(cluster: ClusterState) -> Effects:
     ageing.watch(cluster)
     newcomers, openings = bool(cluster.order.fresh), cycle.has_openings(cluster)
     cycle.place(cluster, lent)
+    if cluster.idle_gpus.is_due:
+        idle_gpus.reclaim(cluster)
     claim = cluster.reservations.claim
     catalog.after_cycle(cluster)
     if cluster.cycle.making_way:

@@ -65,6 +65,7 @@ class ClusterState:
         self.loans = components.LoanState()
         self.calls = components.CallState()
         self.replicas = components.ReplicaState()
+        self.idle_gpus = components.IdleGpuState()
         self.pools = Pools(snapshot.members)
         self.stats = components.StatsSaving(use_saved_at=now, learned_saved_at=now)
 

@@ -110,3 +110,13 @@ class StatsSaving:
     use_saved_at: float  # the recent use on which fair shares rest
     learned_saved_at: float  # the run times and GPU requests that the policies have learnt
     has_learnt: bool = False  # something has been learnt since then
+
+
+@dataclass(slots=True)
+class IdleGpuState:
+    """The tasks that have left their GPUs idle for longer than their queues allow."""
+
+    warned_at: dict[str, dict[Key, float]] = field(default_factory=dict)  # when each was warned, by its worker's name
+    heard_at: dict[str, float] = field(default_factory=dict)  # when each of those workers last confirmed that
+    offenders: set[int] = field(default_factory=set)  # the jobs that have been preempted for it
+    is_due: bool = False  # a worker has confirmed some in this step

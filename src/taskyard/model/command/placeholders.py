@@ -52,6 +52,7 @@ def compile_job(spec: JobSpec) -> tuple[Recipe, list[bytes]]:
         early_signal=early_signal_of(spec),
         environment=spec.environment,
         setup=None if spec.setup is None else to_bytes(spec.setup),
+        pin=spec.pin,
         stdin=spec.stdin,
         pty=spec.pty,
         python=spec.python and replace(spec.python, parent=None, group="", context=None, detach=False),

@@ -55,6 +55,7 @@ class Recipe(msgspec.Struct, kw_only=True, omit_defaults=True):
     early_signal: EarlySignal | None = None
     environment: Environment | None = None  # that the worker builds, and runs the tasks in
     setup: bytes | None = None  # a shell command that each machine runs before the first task
+    pin: bool = False  # each task gets fixed cores of its own
     stdin: bool = False  # the submitter will send input
     pty: Window | None = None  # the task gets a terminal of this size
     python: PythonSpec | None = None  # then `words` is empty, and the task is a runner or a call

@@ -74,6 +74,7 @@ class JobSpec(Ask, kw_only=True):
     total_cpus: int | None = None  # divided among `parts` tasks as capacity becomes free
     parts: int | None = None
     preemptible: bool = False
+    pin: bool = False  # each task gets fixed cores of its own
     pty: Window | None = None  # the task gets a terminal of this size, and needs `stdin`
     placeholder: str = "{}"  # the text in the command that stands for the item
     verbatim: bool = False  # the command has no placeholders
@@ -295,6 +296,8 @@ def check(spec: JobSpec) -> None:
         raise BadInput("--placeholder stands for the index of --array or the line of --each. Add one of those.")
     if not spec.cwd.startswith("/"):
         raise BadInput(f"cwd: {quoted(spec.cwd)} is relative. Give the full path.")
+    if spec.pin and (spec.cpus or 1) % 1:
+        raise BadInput(f"--pin gives a task whole cores, and --cpus is {spec.cpus:g}. Ask for a whole number.")
     _check_files(spec)
     early_signal_of(spec)
     if not 0 <= spec.umask <= 0o777:
@@ -367,7 +370,7 @@ def _check_python(spec: JobSpec, python: PythonSpec) -> None:
 
 _FOR_COMMANDS_ONLY = (
     *("command", "shell", "commands", "array", "each", "table", "nodes", "parts", "total_cpus"),
-    *("pty", "stdin", "output", "after_each", "key", "hold"),
+    *("pin", "pty", "stdin", "output", "after_each", "key", "hold"),
     *("script", "verbatim", "task_env", "error", "truncate", "signal"),
     *("begin", "every", "notify", "notify_on"),
 )

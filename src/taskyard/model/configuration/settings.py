@@ -37,6 +37,7 @@ class Queue(msgspec.Struct, frozen=True, kw_only=True):
     default_mem: int | None
     default_time: float | None
     max_time: float | None
+    idle_gpu_after: float | None
 
 
 class Backlog(msgspec.Struct, frozen=True, kw_only=True):
@@ -225,6 +226,12 @@ QUEUE_SETTINGS = {
         readers.as_written,
     ),
     "max_time": Setting(None, _DURATION, "The longest time limit that a job may ask for.", readers.as_written),
+    "idle_gpu_after": Setting(
+        None,
+        _DURATION,
+        "A task whose GPUs are all idle for this long is warned, and later preempted if another task waits for them.",
+        readers.as_written,
+    ),
 }
 
 

@@ -109,10 +109,12 @@ def spec_facts(job: JobView) -> Iterator[tuple[str, str]]:
             "--error": spec.error,
             "--signal": spec.signal,
             "--key": spec.key,
+            "--pin": spec.pin,
             "--every": spec.every and quote(spec.every),
         }
         if any(rules.values()):
-            yield "options", " ".join(f"{option} {value}" for option, value in rules.items() if value)
+            given = (option if value is True else f"{option} {value}" for option, value in rules.items() if value)
+            yield "options", " ".join(given)
         if job.begin_at and job.started_at is None and job.ended_at is None:
             yield "begins", time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(job.begin_at))
     for delivery in job.notifications[-_DELIVERIES_SHOWN:]:

@@ -8,6 +8,7 @@ from taskyard.model.api import Count, Request
 from taskyard.model.command.spec import Ask
 from taskyard.model.configuration.settings import Value
 from taskyard.model.limits import MAX_AMOUNT, MAX_DURATION_SECONDS, MAX_SPREAD
+from taskyard.model.reporting.use import Use
 
 Seconds = Annotated[float, msgspec.Meta(ge=0, le=MAX_DURATION_SECONDS)]
 _Positive = Annotated[int, msgspec.Meta(ge=1, le=MAX_AMOUNT)]
@@ -57,6 +58,7 @@ class PastJob(Ask, kw_only=True):
     max_running: _Positive | None = None
     after: tuple[int, ...] = ()  # the ids of the jobs that it waited for
     after_each: int | None = None  # the id of the job whose tasks it followed one by one
+    usage: Use | None = None  # of one task: the means, and the highest peaks. Failed attempts are left out
     tasks: list[tuple[Seconds, Seconds]]  # the seconds that each task waited, and the seconds that it ran
 
 

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 import msgspec
 
 from taskyard.model.api import Count, JobSummary, Request, TaskView, WorkerView
+from taskyard.model.reporting.use import Use
 from taskyard.model.states import State
 
 HISTORY_HOURS = 24
@@ -91,7 +92,8 @@ class UsageQuery(Request):
 class UsageRow(msgspec.Struct, kw_only=True):
     """One user's usage of one queue.
 
-    Hours count what was allocated. Each fraction is over the attempts that have ended and made such a request.
+    Hours count what was allocated. Each fraction is over the attempts that made such a request. `time_used` leaves out
+    those that still run.
     """
 
     user: str
@@ -102,6 +104,9 @@ class UsageRow(msgspec.Struct, kw_only=True):
     cpu_used: float | None  # CPU time, as a fraction of what was allocated
     mem_used: float | None  # peak memory, as a fraction of --mem
     time_used: float | None  # run time, as a fraction of --time
+    gpu_used: float | None = None  # the mean load of the GPUs that were allocated, as a fraction
+    usage: Use | None = None  # what the running tasks use together now
+    idle_gpus: int = 0  # how many of the GPUs that they hold are flagged as idle
 
 
 class Usage(msgspec.Struct):

@@ -15,6 +15,7 @@ from taskyard.model.units import parse_duration
 from taskyard.server.api.routing import Call, Operations
 from taskyard.server.auth.rules import Rule
 from taskyard.server.commit import housekeeping
+from taskyard.server.monitoring import use_views
 
 operations = Operations()
 
@@ -22,7 +23,9 @@ operations = Operations()
 @operations.add("GET", "/workers", Rule.USER)
 async def list_workers(call: Call) -> list[api.WorkerView]:
     """The workers, their resources, and who holds each GPU."""
-    return call.scheduler.workers.views(call.user)
+    views = call.scheduler.workers.views(call.user)
+    use_views.add_to_workers(call.server.use, views)
+    return views
 
 
 async def _set_draining(call: Call, name: str, draining: bool) -> api.WorkerView:

@@ -21,6 +21,7 @@ from taskyard.server.auth import visibility
 from taskyard.server.auth.rules import Rule
 from taskyard.server.commit import housekeeping
 from taskyard.server.commit.notifier import Topic, deadline_in
+from taskyard.server.monitoring import use_views
 from taskyard.server.notifications import subscribing
 from taskyard.store import commands, loading, output, schedules
 from taskyard.store.database import Connection
@@ -81,6 +82,7 @@ async def list_jobs(call: Call, query: api.ListQuery) -> list[api.JobSummary]:
     """
     summaries = await call.loop.query(lambda db: queries.jobs(db, query))
     call.scheduler.reasons.add_to(summaries)
+    use_views.add_to_summaries(call.server.use, summaries)
     return summaries
 
 
@@ -120,6 +122,7 @@ async def show(call: Call, id: str, query: api.ShowQuery) -> api.JobView:
     if query.env and not call.caller.owns(view.user):
         raise visibility.not_yours(view.id, view.user)
     call.scheduler.reasons.add_to([view])
+    use_views.add_to_job(call.server.use, view)
     view.pending = call.scheduler.jobs.pending_requests({view.id: [span] if span else None})
     return visibility.hide_in_job(call.caller, view)
 

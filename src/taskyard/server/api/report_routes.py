@@ -13,6 +13,7 @@ from taskyard.server.api import accounting
 from taskyard.server.api.routing import Call, Operations
 from taskyard.server.auth import visibility
 from taskyard.server.auth.rules import Rule
+from taskyard.server.monitoring import use_views
 from taskyard.store.database import Connection
 from taskyard.store.views import browsing, queries, searching, selection
 
@@ -28,6 +29,7 @@ async def search(call: Call, query: reports.SearchQuery) -> reports.JobPage:
     call.scheduler.reasons.add_to(page.jobs)
     if page.task:
         visibility.hide_in_tasks(call.caller, page.jobs[0].user, [page.task])
+    use_views.add_to_summaries(call.server.use, page.jobs)
     return page
 
 
@@ -51,13 +53,15 @@ def _unpruned_job(call: Call, db: Connection, id: str) -> int:
 async def task_page(call: Call, id: str, query: reports.TasksQuery) -> reports.TaskPage:
     """A page of a job's tasks. It does not count the rest, and so is quick for a job of any size."""
 
-    def read(db: Connection) -> reports.TaskPage:
+    def read(db: Connection) -> tuple[int, reports.TaskPage]:
         job = _unpruned_job(call, db, id)
         page = browsing.task_page(db, job, query)
         visibility.hide_in_tasks(call.caller, queries.summary(db, job).user, page.tasks)
-        return page
+        return job, page
 
-    return await call.loop.query(read)
+    job, page = await call.loop.query(read)
+    use_views.add_to_tasks(call.server.use, job, page.tasks)
+    return page
 
 
 @operations.add("GET", "/jobs/{id}/map", Rule.USER)
@@ -69,7 +73,9 @@ async def task_map(call: Call, id: str, query: reports.Positions) -> list[report
 @operations.add("GET", "/machines", Rule.USER)
 async def machine_page(call: Call, query: reports.MachinesQuery) -> reports.MachinePage:
     """Workers grouped by machine, first those with GPUs and then by name, and how many GPUs are free."""
-    return call.scheduler.workers.machine_page(query, call.user)
+    page = call.scheduler.workers.machine_page(query, call.user)
+    use_views.add_to_workers(call.server.use, (worker for machine in page.machines for worker in machine))
+    return page
 
 
 @operations.add("GET", "/levels", Rule.USER)
@@ -83,7 +89,7 @@ async def read_usage(call: Call, query: reports.UsageQuery) -> reports.Usage:
     """CPU and GPU hours by user and queue, and how much of what was asked for was used."""
     with about("--since"):
         seconds = parse_duration(query.since)
-    return await accounting.usage_in_last(call.loop, seconds)
+    return await accounting.usage_in_last(call.loop, call.server.use, seconds)
 
 
 @operations.add("GET", "/metrics", Rule.USER)

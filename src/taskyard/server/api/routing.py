@@ -34,6 +34,7 @@ from taskyard.server.commit.loop import CommitLoop
 from taskyard.server.monitoring.monitor import Monitor
 from taskyard.server.streams.keystrokes import KeystrokeRelay
 from taskyard.server.streams.leases import Leases
+from taskyard.server.streams.live_use import LiveUse
 from taskyard.server.streams.machines import Machines
 from taskyard.server.streams.stdin import StdinRelay
 from taskyard.server.streams.tunnels import Tunnels
@@ -68,6 +69,7 @@ class Server:
     machines: Machines  # those that are reached over SSH
     blobs: BlobAccess  # who may read which large value
     disk: DiskGuard
+    use: LiveUse  # what running tasks use now
     monitor: Monitor  # metrics and the log of decisions
     socket: str  # the path of the Unix socket
     is_ready: Callable[[], bool]  # whether the automatic worker is attached, if one is wanted

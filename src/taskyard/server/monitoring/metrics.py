@@ -14,13 +14,20 @@ from prometheus_client.utils import floatToGoString
 
 from taskyard import __version__
 from taskyard.core.scheduler import Scheduler
+from taskyard.model.reporting.use import Use
 from taskyard.model.states import STATES, UNFINISHED, State, WorkerState
 from taskyard.model.units import WHOLE
 from taskyard.server.commit.loop import CommitLoop
 from taskyard.server.monitoring.monitor import Histogram, Monitor
+from taskyard.server.streams.live_use import LiveTask, LiveUse, count_idle_gpus, total_use
 
 _RESOURCES = (("cpus", "CPUs", WHOLE), ("memory_bytes", "Memory", 1), ("gpus", "GPUs", WHOLE))
 _OUTCOMES = [state for state in STATES if state not in (*UNFINISHED, State.SKIPPED)]
+_USED = (
+    ("used_cpus", "cpus", "CPUs that tasks keep busy."),
+    ("used_memory_bytes", "mem_bytes", "Memory that tasks use."),
+    ("used_gpu_memory_bytes", "gpu_mem_bytes", "Memory in use on the GPUs that tasks hold."),
+)
 Samples = Iterable[tuple[tuple[str, ...], float]]
 
 
@@ -33,6 +40,7 @@ class _Cluster(Collector):
     def collect(self) -> Iterator[Metric]:
         yield from _capacity(self._loop.scheduler)
         yield from _work(self._loop.scheduler, self._monitor)
+        yield from _use(self._loop.scheduler, self._monitor.use)
         yield _histogram("commit_seconds", "Time that each commit took.", self._monitor.commit_seconds)
         yield _gauge("store_failing", "1 while the server cannot save anything.", [], [((), bool(self._loop.problem))])
         yield _gauge("build_info", "The server's release.", ["version"], [((__version__,), 1)])
@@ -79,6 +87,24 @@ def _work(scheduler: Scheduler, monitor: Monitor) -> Iterator[Metric]:
     ended = (((queue, state), monitor.ended[queue, state]) for queue in queues for state in _OUTCOMES)
     yield _counter("attempts_ended", "Attempts that ended.", ["queue", "state"], ended)
     yield _histogram("job_wait_seconds", "Time from a job's submission to its first placement.", monitor.wait_seconds)
+
+
+def _use(scheduler: Scheduler, live: LiveUse) -> Iterator[Metric]:
+    """Yield the metrics on what each queue's tasks really use."""
+    tasks: dict[str, list[LiveTask]] = {queue: [] for queue in scheduler.settings.queues}
+    for task in live.measured():
+        tasks.setdefault(task.holding.queue, []).append(task)
+    totals = {(queue,): total_use(each) or Use() for queue, each in tasks.items()}
+    for name, field, meaning in _USED:
+        yield _gauge(name, meaning, ["queue"], ((queue, getattr(use, field) or 0) for queue, use in totals.items()))
+    busy = (((queue,), sum(map(_busy_gpus, each))) for queue, each in tasks.items())
+    yield _gauge("used_gpus", "GPUs that tasks hold, each times its load.", ["queue"], busy)
+    idle = (((queue,), count_idle_gpus(each)) for queue, each in tasks.items())
+    yield _gauge("idle_gpus", "GPUs that are flagged as held but idle.", ["queue"], idle)
+
+
+def _busy_gpus(task: LiveTask) -> float:
+    return task.holding.asked.gpus * (task.sample.now.gpu_percent or 0) / 100 if task.sample else 0
 
 
 def _gauge(name: str, meaning: str, labels: list[str], samples: Samples) -> Metric:

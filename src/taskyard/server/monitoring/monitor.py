@@ -9,6 +9,8 @@ from taskyard.model.wire import Assign
 from taskyard.server.commit.loop import CommitLoop
 from taskyard.server.monitoring.decisions import Decisions
 from taskyard.server.monitoring.sampling import Sampler
+from taskyard.server.monitoring.use_history import UseRecorder
+from taskyard.server.streams.live_use import LiveUse
 from taskyard.store.saving import Batch
 from taskyard.store.views.searching import Names
 
@@ -31,12 +33,14 @@ class Histogram:
 class Monitor:
     """Holds what the metrics, the charts and the log need, and updates it after each commit."""
 
-    def __init__(self, loop: CommitLoop) -> None:
+    def __init__(self, loop: CommitLoop, use: LiveUse) -> None:
         self._loop = loop
         self._counted = loop.scheduler  # the scheduler that `_job_counts` belongs to
         self._job_counts = loop.scheduler.usage.count_jobs()
         self.decisions = Decisions(loop.scheduler)
         self.sampler = Sampler(loop, lambda: self.job_counts)
+        self.use = use  # what running tasks use now
+        self.use_recorder = UseRecorder(loop, use)
         self.names = Names()  # of jobs, for searches
         self.submitted: Counter[str] = Counter()  # jobs, by queue
         self.ended: Counter[tuple[str, State]] = Counter()  # attempts, by queue and outcome

@@ -15,12 +15,14 @@ from taskyard.model.errors import Forbidden, TaskyardError
 from taskyard.model.protocol import PROTOCOL, PROTOCOL_HEADER, mismatch
 from taskyard.model.records import WorkerOwnership
 from taskyard.model.resources import check_name
+from taskyard.model.wire_use import UseReport
 from taskyard.server.auth.access import Access
 from taskyard.server.auth.blob_access import is_result
 from taskyard.server.commit.disk_guard import DiskGuard
 from taskyard.server.commit.loop import CommitLoop
 from taskyard.server.http.tls_listener import accepted
 from taskyard.server.streams.keystrokes import KeystrokeRelay
+from taskyard.server.streams.live_use import LiveUse
 from taskyard.server.streams.stdin import StdinRelay
 from taskyard.store.output import Arrival
 
@@ -37,9 +39,16 @@ class Link:
     """One worker's connection. It turns the worker's messages into events, and sends it the scheduler's orders."""
 
     def __init__(
-        self, loop: CommitLoop, access: Access, disk: DiskGuard, relay: _RelayFor, socket: WebSocket, caller: Caller
+        self,
+        loop: CommitLoop,
+        access: Access,
+        disk: DiskGuard,
+        use: LiveUse,
+        relay: _RelayFor,
+        socket: WebSocket,
+        caller: Caller,
     ) -> None:
-        self._loop, self._access, self._disk = loop, access, disk
+        self._loop, self._access, self._disk, self._use = loop, access, disk, use
         self._relay = relay  # returns the relay for typed input, or that for piped input
         self._socket, self._caller = socket, caller
         self._protocol = socket.headers.get(PROTOCOL_HEADER, "none")
@@ -139,6 +148,9 @@ class Link:
             return
         if isinstance(message, wire.Report):
             self._queue(message)
+        elif isinstance(message, UseReport):
+            if self._is_attached():
+                self._use.take(self._name, message)
         elif isinstance(message, wire.RunnersRetired):
             if retired := self._retiring.pop(message.group, None):
                 retired.set_result(None)
@@ -180,6 +192,7 @@ class Link:
             return str(refusal)
         if (earlier := self._loop.links.get(name)) and earlier is not self:
             earlier.close()
+        self._use.forget(name)
         self._name, self._loop.links[name] = name, self
         log.info("worker %s attached from %s", name, hello.offer.host)
         return None
@@ -275,6 +288,7 @@ class Link:
             self._loop.scheduler.handle(events.WorkerDisconnected(self._name))
         if self._loop.links.get(self._name) is self:
             del self._loop.links[self._name]
+            self._use.forget(self._name)
             log.info("worker %s detached", self._name)
 
 

@@ -5,6 +5,7 @@ from taskyard.model.reporting.history import HistoryPage, HistoryQuery, PastJob
 from taskyard.model.units import amount, exact_size
 from taskyard.store import loading
 from taskyard.store.database import Connection
+from taskyard.store.views.job_use import job_use
 
 _MOST_JOBS = 500  # on a page
 _MOST_TASKS = 10_000
@@ -26,6 +27,7 @@ def page(db: Connection, query: HistoryQuery) -> HistoryPage:
             tasks, position = ([], None) if config.replicas else _tasks(db, job, position or 0, submitted_at, workers)
             if tasks:
                 found.append(_past_job(config, loading.depends_on(db, job), submitted_at, tasks))
+                found[-1].usage = used.use if (used := job_use(db, job)) else None
             tasks_left -= len(tasks)
         if position is not None:
             return HistoryPage(found, sorted(workers), HistoryQuery(since=query.since, job=job, position=position))

@@ -14,6 +14,8 @@ from taskyard.model.addressing.indexes import parse_indexes
 from taskyard.model.addressing.spans import Span
 from taskyard.model.calls import MOST_CALLS_IN_A_BATCH
 from taskyard.model.records import JobConfig
+from taskyard.model.reporting import advice
+from taskyard.model.reporting.use import Use
 from taskyard.model.resources import TaskConfig
 from taskyard.model.states import STATES, UNFINISHED, UNSUCCESSFUL, Cause, State, attempt_state
 from taskyard.model.task_status import TaskStatus
@@ -21,6 +23,7 @@ from taskyard.model.text import from_bytes
 from taskyard.model.units import amount
 from taskyard.store import commands, loading, notifications, task_rows
 from taskyard.store.database import Connection
+from taskyard.store.views.job_use import job_use
 from taskyard.store.views.selection import Selection
 
 _RECENT_JOBS = 20
@@ -160,6 +163,9 @@ def job_view(db: Connection, job: int, span: Span | None, query: api.ShowQuery) 
     view.more_tasks = matching - len(listed)
     view.next_position = next(tasks, (None,))[0] if view.more_tasks else None
     view.tasks = task_views(db, config, listed)
+    ran_seconds = view.ended_at - view.started_at if view.ended_at and view.started_at else 0
+    if ran_seconds >= advice.LEAST_SECONDS and not (query.start or config.total_cpus) and (used := job_use(db, job)):
+        view.usage_notes = list(advice.advice(view, used))
     if query.env:
         view.env = {from_bytes(name): from_bytes(value) for name, value in commands.recipe_of_job(db, job).env}
     return view
@@ -211,8 +217,8 @@ def attempts_of_task(db: Connection, config: JobConfig, position: int) -> list[a
     """Read a task's attempts, oldest first. A call's attempt may be stored in one row with its batch."""
     rows = db.execute(
         "SELECT number, worker, cpus, gpus, started_at, ended_at, cause, exit_code, signal, detail, cpu_seconds,"
-        " peak_mem_bytes FROM attempts WHERE job = ?1 AND position BETWEEN ?3 AND ?2 AND position + count > ?2"
-        " ORDER BY assignment",
+        " peak_mem_bytes, gpu_percent, peak_gpu_mem_bytes FROM attempts"
+        " WHERE job = ?1 AND position BETWEEN ?3 AND ?2 AND position + count > ?2 ORDER BY assignment",
         (config.id, position, position - (MOST_CALLS_IN_A_BATCH if config.calls else 0)),
     )
     return list(map(_attempt_view, rows))
@@ -235,7 +241,10 @@ def _task_view(db: Connection, config: JobConfig, position: int, status: TaskSta
 
 def _attempt_view(row: tuple[Any, ...]) -> api.AttemptView:
     """Build the view of an attempt from its stored row."""
-    number, worker, cpus, gpus, started_at, ended_at, cause, exit_code, signalled, detail, cpu_seconds, peak = row
+    number, worker, cpus, gpus, started_at, ended_at, cause, exit_code, signalled, detail, *used = row
+    cpu_seconds, peak, gpu_percent, gpu_peak = used
+    seconds = ended_at - started_at if started_at and ended_at else 0
+    mean_cpus = round(cpu_seconds / seconds, 3) if cpu_seconds is not None and seconds > 0 else None
     return api.AttemptView(
         number=number,
         worker=worker,
@@ -250,6 +259,7 @@ def _attempt_view(row: tuple[Any, ...]) -> api.AttemptView:
         detail=detail or "",
         cpu_seconds=cpu_seconds,
         peak_memory=peak,
+        usage=Use(mean_cpus, peak, gpu_percent, gpu_peak) if used != [None] * 4 else None,
     )
 
 

@@ -174,6 +174,8 @@ class CallDispatcher:
         (attempt,) = batch.calls
         if not announced:
             state.announce(attempt.key, batch.began)
+            if meter := state.meters.get(runner.key):
+                meter.begin_call()
         batches.keep_output(runner.account_dir, runner.key, attempt.key)
         sizes = state.spool.sizes(attempt.key)
         state.outbox.wrote(attempt.key, sizes)
@@ -199,6 +201,8 @@ class CallDispatcher:
         if death and done < len(batch.calls):
             ends.append(self._end_of_killed_call(runner, batch.calls[done].key, batch, death))
             done += 1
+        if head.key in state.began and ends and (meter := state.meters.get(runner.key)):
+            meter.end_call(ends[-1])
         runner.batch = None
         runner.calls_run += done
         del self._by_call[head.key]

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from taskyard.model import wire
 from taskyard.model.addressing.spans import Spans
 from taskyard.model.states import Cause
+from taskyard.model.wire_use import Neighbours, WarnTask
 from taskyard.worker.agent.call_dispatcher import CallDispatcher
 from taskyard.worker.agent.keepers import Keepers
 from taskyard.worker.agent.local_queue import LocalAttempt, LocalQueue, as_returned
@@ -16,11 +17,12 @@ from taskyard.worker.agent.outbox import Outbox
 from taskyard.worker.agent.runner_pool import RunnerPool
 from taskyard.worker.agent.transfers import drop_unused_segments
 from taskyard.worker.agent.tunnel_ends import TunnelEnds
+from taskyard.worker.agent.use.watch import UseWatch
 from taskyard.worker.agent.worker_state import WorkerState
 from taskyard.worker.disk import recovery
 from taskyard.worker.disk.journal import Start
 from taskyard.worker.host.accounts import Accounts, NoAccount
-from taskyard.worker.keeper.messages import Declined, Finished, FromKeeper, Launched, Preparing, Stop, Wrote
+from taskyard.worker.keeper.messages import Declined, Finished, FromKeeper, Launched, Measured, Preparing, Stop, Wrote
 
 _GATHER_SECONDS = 0.01  # the longest that news waits for more to join it in one report
 _QUICK_SECONDS = 0.005  # after a command this short, its keeper does not wait for the agent between two
@@ -39,6 +41,7 @@ class TaskManager:
         self.runners = RunnerPool(state, self.keepers)
         self.calls = CallDispatcher(state, self.runners, start_allocation=self.start)
         self.tunnels = TunnelEnds(state)
+        self._use = UseWatch(state, self.keepers, self.runners)
 
     def obey(self, order: wire.Order) -> None:
         """Carry out one order from the server."""
@@ -61,7 +64,9 @@ class TaskManager:
                 self._tell(order.key, order)
             case wire.RetireRunners():
                 self.runners.retire_group(order.group)
-            case wire.Resize():
+            case Neighbours():
+                self._use.hear(order)
+            case wire.Resize() | WarnTask():
                 self.keepers.send(order.key, order)
             case wire.Input():
                 if (want := state.input_wanted.get(order.key)) and want.offset == order.offset:
@@ -150,7 +155,7 @@ class TaskManager:
             return []
         for attempt in starting:
             state.began[attempt.key] = time.monotonic()
-            self.keepers.launch(state.launch_for(attempt))
+            self.keepers.launch(self._use.launch_for(attempt))
             if attempt.assign.kind == "replica":
                 self.runners.adopt(attempt)
         return starting
@@ -158,10 +163,11 @@ class TaskManager:
     def _line_up(self, after: wire.Key) -> None:
         """Give a running command a successor. The server counts that as started, unless it is handed back."""
         state = self._state
-        if self.keepers.can_reach(after) and (attempt := state.local_queue.take_successor(after)):
+        may_have_one = self.keepers.can_reach(after) and not self._use.cpus.is_pinned(after)
+        if may_have_one and (attempt := state.local_queue.take_successor(after)):
             state.journal.expect(Start(attempt.key, time.time(), uid=attempt.uid))
             state.began[attempt.key] = time.monotonic()
-            self.keepers.line_up(state.launch_for(attempt), after)
+            self.keepers.line_up(self._use.launch_for(attempt), after)
 
     def _take_back(self, attempt: LocalAttempt, *, give_up: bool) -> None:
         """Undo the start of a successor that never began. With `give_up`, hand it back to the server."""
@@ -196,7 +202,11 @@ class TaskManager:
             case Preparing():
                 state.note_stage(key, (runner or state.local_queue.running[key]).assign.job, message.words)
                 return
+            case Measured():
+                state.meters[key].note(message)
+                return
             case Launched():
+                self._use.begin(key, message)
                 state.journal.note_start(replace(start, pid=message.pid, start_ticks=message.start_ticks))
                 state.journal.write()
                 if runner:  # a replica has started only once it has loaded
@@ -232,6 +242,7 @@ class TaskManager:
     def _finish(self, end: wire.Ended) -> None:
         """Handle the end of a keeper's process tree, which was a command, a runner or a replica."""
         self._state.preparing.pop(end.key, None)
+        self._use.end(end)
         if runner := self.runners.by_key.get(end.key):
             self.calls.runner_exited(runner, end)
         if end.key in self._state.local_queue.running:

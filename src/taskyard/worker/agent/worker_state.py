@@ -17,6 +17,7 @@ from taskyard.worker.agent.local_queue import LocalAttempt, LocalQueue, as_retur
 from taskyard.worker.agent.outbox import Outbox
 from taskyard.worker.agent.round_trip import RoundTrip
 from taskyard.worker.agent.transfers import Transfers
+from taskyard.worker.agent.use.meter import Meter
 from taskyard.worker.disk import recovery
 from taskyard.worker.disk.account_dirs import AccountDirs
 from taskyard.worker.disk.journal import Journal, Start
@@ -43,12 +44,13 @@ class WorkerState:
         self.local_queue = LocalQueue()  # the attempts that wait or run
         self.began: dict[wire.Key, float] = {}  # the monotonic start of each attempt that counts as started
         self.preparing: dict[wire.Key, tuple[int, str]] = {}  # the job and stage of each keeper that is building
+        self.meters: dict[wire.Key, Meter] = {}  # of the commands, replicas and runners that have lasted a moment
         self.round_trip = RoundTrip()  # how long the server takes to acknowledge an end
         self.leaving = False  # the worker takes no more work, and exits once its tasks have ended
         self.load_is_stale = False  # the next report must carry a new measurement of the machine
         self.can_write = True  # false while the disk refuses the journal
         self.input_wanted: dict[wire.Key, wire.WantInput] = {}  # unanswered requests for stdin, repeated on a new link
-        self.unsent_messages: list[wire.WantInput | wire.RunnersRetired] = []  # to send beside the reports
+        self.unsent_messages: list[wire.FromWorker] = []  # to send beside the reports
 
         self.spool = SpoolReader(options.spool)  # output that the server has not committed
         self.journal = Journal(options.journal, tree.boot_id())  # starts and ends, for the agent after a crash
@@ -131,7 +133,7 @@ class WorkerState:
         self.load_is_stale = True
         self.on_news(_STAGE_SECONDS)
 
-    def reply(self, message: wire.RunnersRetired) -> None:
+    def reply(self, message: wire.FromWorker) -> None:
         """Queue a message for the server that need not survive a broken link."""
         self.unsent_messages.append(message)
         self.on_news(0)

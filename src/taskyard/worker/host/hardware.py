@@ -2,9 +2,11 @@
 
 import os
 import random
+import re
 import resource
 import socket
 from contextlib import suppress
+from typing import NamedTuple
 
 import psutil
 from msgspec.structs import replace
@@ -15,6 +17,7 @@ from taskyard.model.resources import MASTER_PORTS, Load, Offer
 from taskyard.model.units import WHOLE
 from taskyard.pickling import python_version
 from taskyard.system import process_state
+from taskyard.worker.host import delegation
 from taskyard.worker.host.cgroups import Cgroups, memory_in_use
 from taskyard.worker.host.gpus import OTHER_VENDORS, Gpus
 from taskyard.worker.options import WorkerOptions
@@ -23,6 +26,14 @@ _DESCRIPTORS_OF_THE_AGENT = 40  # beside one for each keeper
 _PORTS_TRIED = 8
 _NVML_SECONDS = 5.0  # after this the worker starts without the GPUs that have not answered, and adds them later
 _NVML_SECONDS_IN_A_POOL = 60.0  # a pool judges what its workers offer by those that have attached
+
+
+class MemoryLeft(NamedTuple):
+    """How far tasks are from running out of memory."""
+
+    free_bytes: int  # including the file cache, and the machine's free swap space
+    total_bytes: int
+    place: str  # what would run out first: the machine or the container
 
 
 class Hardware:
@@ -44,6 +55,7 @@ class Hardware:
         capacity = f"worker {name}" if given_a_size else f"host {host} cores {core_mask:x}/{cpus}"
         self.gpus = _find_gpus(options, capacity)
         self._has_changed = False  # whether the GPUs of `offer` have changed since the worker started
+        controllers = delegation.controllers(options.cgroup)
         self.offer = Offer(
             name=name,
             host=host,
@@ -61,7 +73,21 @@ class Hardware:
             automatic=options.automatic,
             process=process_state.current() if options.shared_files else None,
             problem=self.gpus.found.problem,
+            cpu_control="cgroup" if "cpu" in controllers else "affinity",
+            memory_control="cgroup" if "memory" in controllers else "sampling",
         )
+
+    def memory_left(self) -> MemoryLeft:
+        """Measure the memory that is left. It is cheap enough to be called many times a second."""
+        with open("/proc/meminfo", "rb", buffering=0) as file:
+            found = re.findall(rb"(MemTotal|MemAvailable|SwapFree): +(\d+)", file.read(8192))
+        sizes = {name: int(size) * 1024 for name, size in found}
+        total_bytes = sizes[b"MemTotal"]
+        left = MemoryLeft(sizes.get(b"MemAvailable", total_bytes) + sizes.get(b"SwapFree", 0), total_bytes, "machine")
+        if self._memory_limit:
+            limit_bytes, group = self._memory_limit
+            return min(left, MemoryLeft(limit_bytes - memory_in_use(group), limit_bytes, "container"))
+        return left
 
     def measure(self) -> Load:
         """Measure memory, disk, GPUs and free ports for a heartbeat.
@@ -84,6 +110,7 @@ class Hardware:
             gpu_used_bytes={uuid: each.used_bytes for uuid, each in readings.items() if each.used_bytes is not None},
             free_ports=_free_ports(),
             idle_gpus=tuple(uuid for uuid, each in readings.items() if each.has_processes is False),
+            gpu_percent={uuid: each.percent for uuid, each in readings.items() if each.percent is not None},
             gpu_faults=faults,
             found=found if self._has_changed else None,
         )

@@ -14,14 +14,15 @@ from taskyard.model.command.recipe import Window
 from taskyard.model.signals import MARK_VARIABLE, Whom
 from taskyard.model.states import Cause
 from taskyard.model.text import from_bytes, printable
-from taskyard.model.units import format_duration, format_size
+from taskyard.model.units import format_duration
 from taskyard.model.wire import STDERR, STDOUT, Ended, Input, SetTimeLimit, Signal
+from taskyard.model.wire_use import WarnTask
 from taskyard.worker.disk.spool import SpoolWriter
 from taskyard.worker.host import tree
 from taskyard.worker.keeper.agent_link import AgentLink
+from taskyard.worker.keeper.confinement import Confinement
 from taskyard.worker.keeper.launcher import Launcher, LaunchError
-from taskyard.worker.keeper.memory import MemoryWatch
-from taskyard.worker.keeper.messages import Launch, Launched, Retire, Stop, ToKeeper, Wrote
+from taskyard.worker.keeper.messages import Launch, Launched, Measure, Measured, Retire, SetCores, Stop, ToKeeper, Wrote
 from taskyard.worker.keeper.output_files import SharedFile
 from taskyard.worker.keeper.signals import SignalWatch
 from taskyard.worker.keeper.stdin_feeder import StdinFeeder
@@ -43,14 +44,24 @@ NEVER = math.inf
 class Attempt:
     """Runs one attempt's process tree to its end, in a loop that polls its output, its signals and the agent."""
 
-    def __init__(self, launch: Launch, agent: AgentLink, launcher: Launcher, signals: SignalWatch, spool: str) -> None:
+    def __init__(
+        self,
+        launch: Launch,
+        agent: AgentLink,
+        launcher: Launcher,
+        confinement: Confinement,
+        signals: SignalWatch,
+        spool: str,
+    ) -> None:
         self.launch = launch
         self.agent = agent
         self.launcher = launcher
+        self.confinement = confinement
         self.signals = signals
+        confinement.prepare(launch)
         self.started_at, self.began = time.time(), time.monotonic()  # in Unix seconds, and by the monotonic clock
         self.output = SpoolWriter(spool, launch.key, launch.min_free_disk_bytes)
-        self.memory = MemoryWatch(launch.mem_bytes)
+        self.memory = confinement.memory
         self.poller = select.poll()
         self.streams: dict[int, int] = {}  # STDOUT or STDERR, by the reading end of each pipe
         self.shared_files: dict[int, SharedFile] = {}  # by stream
@@ -79,6 +90,9 @@ class Attempt:
         try:
             self._start()
             self._supervise()
+            breach = self.confinement.release(self.launch, has_failed=bool(self.status))
+            if breach and self.cause is Cause.EXITED:
+                self.cause, self.detail = breach
             return self._end(self.status or 0)
         finally:
             if self.feeder:
@@ -100,6 +114,7 @@ class Attempt:
                 typed = self.terminal is not None
                 self.feeder = StdinFeeder(feed, self.launch.key, self.poller, self.agent.send, typed=typed)
             self.pid = launcher.spawn(self.launch, stdin, stdout, stderr)
+            self.confinement.seal(self.launch)
             self._schedule_time_limit()
         except OSError as error:  # the machine is out of descriptors, terminals or memory
             raise LaunchError("cannot open the streams of", b"the task", error.errno) from None
@@ -250,6 +265,8 @@ class Attempt:
             agent.decline_successor()
         elif isinstance(message, SetTimeLimit) and agent.next_launch and message.key == agent.next_launch.key:
             agent.next_launch.time_limit_seconds = message.seconds
+        elif isinstance(message, SetCores) and agent.next_launch and message.key == agent.next_launch.key:
+            agent.next_launch.cores = message.cores
         elif isinstance(message, Retire) or message.key != self.launch.key:
             return
         elif isinstance(message, Stop):
@@ -258,10 +275,24 @@ class Attempt:
             tree.send(self._recipients(message.to), message.number)
         elif isinstance(message, SetTimeLimit):
             self._change_time_limit(message.seconds)
+        elif isinstance(message, Measure):
+            self.sample_at = min(self.sample_at, self.memory.earliest)
+        elif isinstance(message, SetCores):
+            self.confinement.set_cores(message.cores)
+        elif isinstance(message, WarnTask):
+            self._warn(message.text)
         elif isinstance(message, Input):
             self._take_input(message)
         elif self.terminal is not None:
             termios.tcsetwinsize(self.terminal, (message.rows, message.columns))
+
+    def _warn(self, text: str) -> None:
+        """Add a line to the task's stderr, unless that goes to a device or a named pipe."""
+        recipe = self.launcher.recipe
+        is_together = self.terminal is not None or (recipe.output is not None and recipe.error in (None, recipe.output))
+        stream, ending = STDOUT if is_together else STDERR, "\n" if self.terminal is None else "\r\n"
+        if stream in self.streams.values():
+            self._write(stream, f"taskyard: {text}{ending}".encode())
 
     def _recipients(self, whom: Whom) -> list[int]:
         """Return the processes that a signal goes to: the first one, all, or those that set the variable for it."""
@@ -276,7 +307,10 @@ class Attempt:
         if now >= self.announce_at:
             self.announce_at = NEVER
             self.agent.decline_successor()  # another slot may be free sooner
-            self.agent.send(Launched(self.pid, tree.start_ticks(self.pid) if self.status is None else None))
+            start_ticks = tree.start_ticks(self.pid) if self.status is None else None
+            reaped = resource.getrusage(resource.RUSAGE_CHILDREN)
+            earlier_cpu_seconds = reaped.ru_utime + reaped.ru_stime - self.cpu_seconds
+            self.agent.send(Launched(self.pid, start_ticks, os.getpid(), self.began, earlier_cpu_seconds))
         if now >= self.notify_at:
             self.notify_at = NEVER if self.agent.try_send(Wrote(self.output.sizes)) else now + _NOTIFY_SECONDS
         if self.feeder and now >= self.feeder.check_at:
@@ -286,9 +320,10 @@ class Attempt:
                 self._write(stream, file.release())
         if now >= self.sample_at:
             self.sample_at = self.memory.sample() + time.monotonic()
-            if self.memory.exceeded:
-                used, limit = format_size(self.memory.peak_bytes), format_size(launch.mem_bytes)
-                self._stop(Cause.MEMORY_LIMIT, f"it used {used} of memory, past its --mem limit of {limit}", 0)
+            if breach := self.confinement.check():
+                self._stop(*breach, grace_seconds=0)
+            if self.memory.is_confirmed:
+                self.agent.try_send(Measured(self.memory.present_bytes, self.memory.counted_bytes))
         if now >= self.signal_at and (early := self.launcher.recipe.early_signal):
             self.signal_at, self.has_signalled = NEVER, True
             if self.kill_at == NEVER:

@@ -28,6 +28,8 @@ from taskyard.worker.options import WorkerOptions
 
 _RUNNER = "import sys; sys.path[:] = sys.argv[2:] or sys.path; import taskyard.worker.runner as r; r.main(sys.argv[1])"
 _DEFAULT_PATH = b"/usr/local/bin:/usr/bin:/bin"
+# Of the worker's own environment. A task is told its GPUs by `Launch.device_variables`.
+_WITHHELD = (b"TASKYARD_JOIN", b"CUDA_VISIBLE_DEVICES", b"HIP_VISIBLE_DEVICES", b"GPU_DEVICE_ORDINAL")
 # All that other accounts get of root's environment, which may hold secrets.
 _PUBLIC_VARIABLES = (b"PATH", b"LANG", b"LC_ALL", b"LC_CTYPE", b"TZ", b"LD_LIBRARY_PATH", b"PYTHONPATH")
 
@@ -58,7 +60,7 @@ class Launcher:
         self.script = ScriptFile()  # the present attempt's copy of a stored script
         self.no_input = os.open(os.devnull, os.O_RDONLY)  # the stdin of a task that is given none
         # The worker's environment, for tasks without shared files.
-        self._own = {name: value for name, value in os.environb.items() if name != b"TASKYARD_JOIN"}
+        self._own = {name: value for name, value in os.environb.items() if name not in _WITHHELD}
         self.account: Account | None = None  # that the keeper has switched to, if any
         self._account_dir: int | None = None  # a descriptor of that account's folder
 

@@ -23,6 +23,7 @@ from taskyard.worker.host.accounts import Account
 from taskyard.worker.keeper import submitter_state
 from taskyard.worker.keeper.agent_link import AgentLink
 from taskyard.worker.keeper.attempt import Attempt
+from taskyard.worker.keeper.confinement import confinement_for
 from taskyard.worker.keeper.launcher import Launcher, LaunchError
 from taskyard.worker.keeper.messages import Finished, Launch, Retire
 from taskyard.worker.keeper.preparing import Preparation
@@ -38,6 +39,7 @@ class Keeper:
         self._options = options
         self._agent = AgentLink(link)
         self._launcher = Launcher(options)
+        self._confinement = confinement_for(options)
         self._spool = options.spool  # the folder for output, which changes if the keeper switches accounts
         self._annex = Annex(options.journal)
         os.setsid()
@@ -87,7 +89,7 @@ class Keeper:
                 self._become(_with_chosen_group(launch.account, launch.process))
             if end := self._prepare(launch):
                 return end
-            return Attempt(launch, self._agent, self._launcher, self._signals, self._spool).run()
+            return Attempt(launch, self._agent, self._launcher, self._confinement, self._signals, self._spool).run()
         except LaunchError as error:
             detail = f"{error.detail} (on worker {self._options.name})"
             return Ended(launch.key, Cause.LAUNCH_FAILED, started_at, time.time(), error.exit_code, None, detail)

@@ -8,6 +8,7 @@ import msgspec
 from taskyard.model.process_state import ProcessState
 from taskyard.model.states import Cause
 from taskyard.model.wire import Ended, Input, Key, Peers, Resize, SetTimeLimit, Signal, WantInput
+from taskyard.model.wire_use import WarnTask
 from taskyard.worker.host.accounts import Account
 
 
@@ -34,6 +35,7 @@ class Launch(msgspec.Struct, tag=True):
     store_id: str = ""  # with the job's id, it identifies the job in a shared output file
     host: str = ""  # the worker's host, for placeholders
     server: bytes = b""  # for TASKYARD_SERVER
+    cores: tuple[int, ...] = ()  # those that it may run on; empty for all
     is_runner: bool = False  # whether the process runs Python calls
     is_successor: bool = False  # it may come while the keeper is busy, and the keeper must journal its start
 
@@ -45,6 +47,19 @@ class Stop(msgspec.Struct, tag=True):
     cause: Cause
     detail: str
     grace_seconds: float
+
+
+class SetCores(msgspec.Struct, tag=True):
+    """Tells a keeper which cores an attempt may run on from now on."""
+
+    key: Key
+    cores: tuple[int, ...]  # empty for all
+
+
+class Measure(msgspec.Struct, tag=True):
+    """Tells a keeper that an attempt's memory has changed, so that it measures that soon."""
+
+    key: Key
 
 
 class Retire(msgspec.Struct, tag=True):
@@ -62,6 +77,16 @@ class Launched(msgspec.Struct, tag=True):
 
     pid: int
     start_ticks: int | None  # that process's start time; None if it has already ended
+    keeper_pid: int
+    began: float  # when the attempt did, by the monotonic clock
+    earlier_cpu_seconds: float  # of the keeper's earlier attempts, which the kernel counts together with this one's
+
+
+class Measured(msgspec.Struct, tag=True):
+    """Tells the agent how much memory an attempt uses."""
+
+    mem_bytes: int
+    counted_bytes: int  # the same with each shared page counted once for each process, which is far cheaper to find
 
 
 class Wrote(msgspec.Struct, tag=True):
@@ -80,8 +105,8 @@ class Finished(msgspec.Struct, tag=True):
     end: Ended | None  # None: a successor has not begun, since the disk refused its start
 
 
-ToKeeper = Launch | Stop | Signal | SetTimeLimit | Input | Resize | Retire
-FromKeeper = Preparing | Launched | Wrote | WantInput | Declined | Finished
+ToKeeper = Launch | Stop | Signal | SetTimeLimit | Input | Resize | SetCores | Measure | WarnTask | Retire
+FromKeeper = Preparing | Launched | Measured | Wrote | WantInput | Declined | Finished
 
 _encode = msgspec.msgpack.Encoder().encode
 
