@@ -8,16 +8,20 @@ from starlette.websockets import WebSocket
 from taskyard.model import tunnels
 from taskyard.model.access import Caller
 from taskyard.model.addressing.spans import Span
+from taskyard.model.command.service import split_name
 from taskyard.model.errors import BadInput, Unavailable
 from taskyard.model.tunnels import ToTask, Verdict
 from taskyard.model.wire import Key
 from taskyard.server.api.routing import Server
 from taskyard.server.auth import visibility
 from taskyard.server.auth.rules import Rule, let_in
+from taskyard.server.services import forwarded
+from taskyard.server.services.router import ServiceBackend
 from taskyard.server.streams.tunnels import accepted_tunnel
 from taskyard.store.database import Connection
 from taskyard.store.views import selection
 from taskyard.transport.streams import splice
+from taskyard.transport.tunnel import Tunnel
 
 
 def tunnel_routes(server: Server) -> list[WebSocketRoute]:
@@ -26,17 +30,40 @@ def tunnel_routes(server: Server) -> list[WebSocketRoute]:
     async def for_client(socket: WebSocket) -> None:
         if caller := await let_in(server.access, Rule.USER, socket):
             async with accepted_tunnel(socket) as client:
-                request = await client.receive(ToTask)
-                key = await _running_attempt(server, caller, request.id)
-                with closing(await server.tunnels.open(key, request.target)) as worker:
-                    client.send(Verdict())
-                    await splice(client, worker)
+                request: tunnels.Request = await client.receive(tunnels.Request)  # type: ignore[arg-type]
+                if isinstance(request, ToTask):
+                    await _join_to_task(server, caller, client, request)
+                else:
+                    await _join_to_service(server, caller, client, request)
 
     async def for_worker(socket: WebSocket) -> None:
         if await let_in(server.access, Rule.ATTACHER, socket):
             await server.tunnels.serve_worker(socket)
 
     return [WebSocketRoute(tunnels.CLIENT_PATH, for_client), WebSocketRoute(tunnels.WORKER_END_PATH, for_worker)]
+
+
+async def _join_to_task(server: Server, caller: Caller, client: Tunnel, request: ToTask) -> None:
+    """Open the worker's leg of a tunnel, and pass data between the two until the tunnel closes."""
+    key, target = await _running_attempt(server, caller, request.id), request.target
+    with closing(await server.tunnels.open(key, target)) as worker:
+        client.send(Verdict())
+        if isinstance(target, tunnels.Port):
+            backend = forwarded.PortBackend(server.tunnels, key, target, worker)
+            try:
+                await forwarded.serve(client, backend)
+            finally:
+                backend.release()
+        else:
+            await splice(client, worker)
+
+
+async def _join_to_service(server: Server, caller: Caller, client: Tunnel, request: tunnels.ToService) -> None:
+    """Pass what a tunnel carries to a service's replicas, if the caller may use it, until the tunnel closes."""
+    name = split_name(request.name, caller.user)
+    server.loop.scheduler.services.route(name, caller)
+    client.send(Verdict())
+    await forwarded.serve(client, ServiceBackend(server.router, name, caller))
 
 
 async def _running_attempt(server: Server, caller: Caller, id: str) -> Key:

@@ -31,7 +31,8 @@ class Tunnels:
         if (attempt := self._loop.scheduler.workers.attempt(key)) is None:
             raise NotFound("the task has just ended.")
         ticket, clock = secrets.token_hex(24), asyncio.get_running_loop()
-        answer = self._awaited[ticket] = clock.create_future()
+        self._awaited[ticket] = clock.create_future()
+        answer = self._awaited[ticket]
         deadline = clock.time() + _ANSWER_SECONDS
         try:
             if link := self._loop.links.get(attempt.worker):

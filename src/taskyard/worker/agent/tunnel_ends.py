@@ -12,7 +12,7 @@ from taskyard.model import tunnels, wire
 from taskyard.model.errors import NotFound, TaskyardError, Unavailable
 from taskyard.model.tunnels import Verdict, WorkerEnd
 from taskyard.transport import tunnel
-from taskyard.transport.streams import SocketStream, splice
+from taskyard.transport.streams import SocketStream
 from taskyard.transport.tunnel import Tunnel
 from taskyard.worker.agent.local_queue import LocalAttempt
 from taskyard.worker.agent.worker_state import WorkerState
@@ -31,7 +31,7 @@ class TunnelEnds:
 
     def __init__(self, state: WorkerState) -> None:
         self._state = state
-        self.handlers: dict[type, Handler] = {tunnels.Port: serve_port}  # by the type of the target
+        self.handlers: dict[type, Handler] = {}  # by the type of the target
         self._serving: set[asyncio.Task[None]] = set()  # the event loop keeps no task alive
 
     def open(self, order: wire.OpenTunnel) -> None:
@@ -58,12 +58,6 @@ class TunnelEnds:
                 log.warning("a tunnel failed: %s", error)
             except Exception:
                 log.exception("a tunnel met an internal error")
-
-
-async def serve_port(attempt: LocalAttempt, target: tunnels.Port, accept: Accept) -> None:
-    """Join a tunnel to a port on this machine's loopback interface."""
-    with closing(await connect_as(attempt, target.number)) as local:
-        await splice(local, await accept())
 
 
 async def connect_as(attempt: LocalAttempt, port: int) -> SocketStream:

@@ -1,0 +1,143 @@
+"""The client's methods for services."""
+
+import sys
+import time
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any
+
+from taskyard.client.base_client import BaseClient
+from taskyard.client.specs import CallOptions, Options, Text, job_spec, to_struct, with_defaults
+from taskyard.model.command.service import ServiceSpec, split_name
+from taskyard.model.errors import NotFound, TaskyardError
+
+if TYPE_CHECKING:
+    import socket
+
+    from taskyard.model import tunnels
+    from taskyard.model.reporting.services import ServiceView
+
+_POLL_SECONDS = 0.05
+_SHOWN_OUTPUT_BYTES = 2000
+
+
+def service_spec(options: dict[str, Any]) -> ServiceSpec:
+    """Take the options that are particular to a service out of `options`, and return them as a `ServiceSpec`."""
+    fields = {name: options.pop(name) for name in ServiceSpec.__struct_fields__ if name in options}
+    if isinstance(fields.get("replicas"), int):
+        fields["replicas"] = str(fields["replicas"])
+    if isinstance(fields.get("users"), str):
+        fields["users"] = [fields["users"]]
+    return to_struct(fields, ServiceSpec)
+
+
+class ServiceClient(BaseClient):
+    """Starts, lists and stops services. It is a part of `Client`."""
+
+    def start_service(
+        self,
+        name: str,
+        command: "Iterable[Text] | None" = None,
+        *,
+        wait: bool = False,
+        timeout: float | None = None,
+        **options: Any,
+    ) -> "ServiceView":
+        """Keep a command running as a service, in place of any service of yours with this name.
+
+        The options are those of `taskyard service start`, with `_` for `-`. With `wait`, return only when the service
+        is ready. If its first replica fails, it is then stopped, and `TaskyardError` is raised. Raise `TimeoutError`
+        after `timeout` seconds.
+        """
+        service = service_spec(options)
+        options = with_defaults(
+            options | {"name": name, "service": service}, CallOptions if service.python else Options
+        )
+        submitted = self.create_job(job_spec(command, options))
+        for notice in submitted.notices:
+            print(f"taskyard: {notice}", file=sys.stderr)
+        return self.wait_for_service(name, submitted.id, timeout) if wait else self.service(name)
+
+    def serve(
+        self,
+        function: Callable[[Any, Any], Any],
+        context: object,
+        *,
+        name: str,
+        batch: int | None = None,
+        batch_wait: str = "5ms",
+        wait: bool = True,
+        timeout: float | None = None,
+        **options: Any,
+    ) -> "ServiceView":
+        """Start a service that answers JSON requests with `function(loaded context, request)`.
+
+        ```python
+        client.serve(predict, model("mini"), name="predict", replicas="0-4", users=["bob"])
+        ```
+
+        Each replica loads the context once, and holds the memory and GPUs that the context asks for. The service
+        outlives this program. With `batch`, the function takes a list of up to that many requests, and returns a list
+        of their answers. A replica waits up to `batch_wait` for a batch to fill.
+
+        The other arguments are those of `start_service`. `replicas` is by default from 1 to the context's
+        `max_replicas`. A request is sent to another replica if its own dies, unless `resend` is false.
+        """
+        from taskyard.client.calls import serving
+
+        fields = serving.service_options(function, context, batch, batch_wait, options)
+        return self.start_service(name, wait=wait, timeout=timeout, **fields)
+
+    def services(self) -> "list[ServiceView]":
+        """List every user's services."""
+        from taskyard.model.reporting.services import ServiceView
+
+        return self._call("GET", "/services", list[ServiceView])
+
+    def service(self, name: str) -> "ServiceView":
+        """Look up a service of yours by its name, or another user's as `"OWNER/NAME"`."""
+        owner, name = split_name(name, self.identity().user)
+        similar = [each for each in self.services() if each.name == name]
+        if found := next((each for each in similar if each.user == owner), None):
+            return found
+        hints = (f"Did you mean {each.user}/{name}?" for each in similar if each.may_use)
+        raise NotFound(f"{owner} has no service {name}. {next(hints, '`taskyard service ls` lists the services.')}")
+
+    def stop_service(self, name: str) -> list[int]:
+        """Stop a service, and return the ids of its jobs. Use `wait` on those to see its replicas exit."""
+        from taskyard.model.reporting.services import StoppedService, StopService
+
+        return self._call("POST", "/services/stop", StoppedService, StopService(name), repeatable=False).jobs
+
+    def forward(self, listener: "socket.socket", request: "tunnels.Request", report: Callable[[str], None]) -> None:
+        """Carry this account's connections to `listener` through tunnels, until the process is interrupted."""
+        import uvloop
+
+        from taskyard.client.forwarding import Forwarder
+
+        uvloop.run(Forwarder(self._connection, request, report).run(listener))
+
+    def wait_for_service(self, name: str, job: int, timeout: float | None = None) -> "ServiceView":
+        """Wait until this job has taken a service's name over and is ready. See `start_service` for the errors."""
+        deadline, user = time.monotonic() + (float("inf") if timeout is None else timeout), self.identity().user
+        while True:
+            view = next((each for each in self.services() if (each.user, each.name) == (user, name)), None)
+            if view and view.id == job and not view.problem:
+                own = sum(each.state == "ready" and each.task.startswith(f"{job}.") for each in view.replicas)
+                if view.state == "idle" or own >= max(view.min_replicas, 1):
+                    return view
+            else:
+                self.cancel(job)
+                problem = view.problem if view and view.problem else f"job {job} has ended"
+                raise TaskyardError(f"service {name} did not start: {problem}{self._last_output(job)}")
+            if time.monotonic() > deadline:
+                raise TimeoutError(f"service {name} is not ready after {timeout} seconds. See `taskyard why {job}`.")
+            time.sleep(_POLL_SECONDS)
+
+    def _last_output(self, job: int) -> str:
+        """Return the end of what a job has written to stderr, on lines of its own."""
+        from taskyard.model.api import OutputQuery
+
+        tail = b""
+        for page in self.output(job, OutputQuery(stream="stderr")):
+            tail = (tail + b"".join(piece.data for piece in page.pieces))[-_SHOWN_OUTPUT_BYTES:]
+        return f"\n{tail.decode(errors='replace')}".rstrip()
