@@ -28,6 +28,7 @@ from taskyard.model.protocol import API, SESSION_PATH, WORKER_PATH
 from taskyard.model.states import Cause
 from taskyard.model.wire_use import CpuDemand, Figures, Sample, UseReport
 from taskyard.server.main import OPERATIONS, application
+from taskyard.server.services import address
 from taskyard.transport.tunnel import dial, open_tunnel
 from taskyard.web import app as web
 from tests.access.peers import ask, hello, orders_until, receive, send, websocket, with_token
@@ -56,9 +57,10 @@ FOR_ANY_USER = FOR_ANY_TOKEN | {
         "GET /metrics",
     ),
     *("GET /history", "GET /history/setup", "GET /pools", "GET /tasks", "GET /hosts"),
+    "GET /services",
     *("GET /schedules", "GET /notifications", "PUT /notifications/default"),
 }
-SOCKETS = {WORKER_PATH, SESSION_PATH, tunnels.CLIENT_PATH, tunnels.WORKER_END_PATH}
+SOCKETS = {WORKER_PATH, SESSION_PATH, tunnels.CLIENT_PATH, tunnels.WORKER_END_PATH, address.PATH}
 FOR_ANYONE = {"/healthz", "/static/{file}", "/login", "/logout"}
 PAGES = [(method, path) for method, path, _ in web.PAGES] + [("GET", "/metrics")]
 PAGES_FOR_THE_OWNER = {"GET /jobs/{id}/output", "POST /jobs/{id}/{action}", "POST /workers/{name}/{action}"}
@@ -109,6 +111,7 @@ def scene(tmp_path_factory):
         his = stack.enter_context(websocket(bob.client.endpoint, WORKER_PATH))
         bob.client.submit(["true"])
         credential = parse_endpoint(take_a_task(his, "his").credential).token
+        alice.client.start_service("web", ["echo", SECRET], replicas="0-1", users=[SECRET])
         revoked = parse_endpoint(site.token("old", "admin"))
         assert ask(revoked, "GET", f"{API}/tokens")[0] == 200
         site.client.revoke_token("old")
@@ -133,7 +136,14 @@ def _nothing_of_alices_changes(scene):
         client = scene.alice.client
         jobs = [client.show(job, env=True) for job in (COMMAND, CALLS, CONTEXT)]
         tokens = scene.site.client.tokens()
-        return jobs, client.job(COMMAND).logs(), client.contexts(), scene.site.rig.worker("hers"), tokens
+        return (
+            jobs,
+            client.job(COMMAND).logs(),
+            client.contexts(),
+            client.services(),
+            scene.site.rig.worker("hers"),
+            tokens,
+        )
 
     before = state()
     assert before[1] == SECRET.encode()
@@ -147,6 +157,7 @@ def attempt(endpoint, operation, query=""):
     path = re.sub(r"{(\w+)}", lambda found: str(values.get(found[1], "x")), operation.path)
     bodies = {"POST /jobs": {"command": ["true"], "hold": True}, "PUT /blobs/{blob}": b"other content"}
     bodies["PUT /notifications/default"] = {"targets": []}
+    bodies["POST /services/stop"] = {"name": "alice/web"}
     return ask(endpoint, operation.method, path + query, bodies.get(label(operation)))
 
 
@@ -212,7 +223,9 @@ def test_a_route_gives_another_user_only_what_is_public(scene, operation):
 @every_route
 def test_a_route_lets_in_the_owner_or_else_an_admin(scene, operation):
     """A request that is let in gets as far as its unknown field, and so changes nothing."""
-    is_hers = label(operation) in FOR_ANY_USER or re.search(r"{(ids?|blob)}|/workers/{name}", operation.path)
+    is_hers = label(operation) in FOR_ANY_USER or re.search(
+        r"{(ids?|blob)}|/workers/{name}|/services/stop", operation.path
+    )
     assert attempt(scene.alice.client.endpoint, operation, "?unknown=1")[0] == (400 if is_hers else 403)
     assert attempt(scene.site.client.endpoint, operation, "?unknown=1")[0] == 400
 
@@ -282,6 +295,16 @@ def test_a_worker_opens_no_session_and_a_task_attaches_no_worker(scene):
     assert refusal_of(scene.users["bob's task"], WORKER_PATH) == 403
 
 
+def test_her_service_is_reached_neither_at_its_address_nor_by_a_tunnel(scene):
+    for callers, expected in ((scene.strangers, 401), (scene.workers, 403), (scene.users, 403)):
+        for who, endpoint in callers.items():
+            assert ask(endpoint, "POST", "/services/alice/web/")[0] == expected, who
+            assert refusal_of(endpoint, "/services/alice/web/socket") == expected, who
+    for endpoint in scene.users.values():
+        with pytest.raises(Forbidden, match="belongs to alice"):
+            asyncio.run(open_tunnel(endpoint, tunnels.ToService("alice/web")))
+
+
 def test_only_her_tunnels_lead_to_her_task(scene):
     assert {refusal_of(endpoint, tunnels.CLIENT_PATH) for endpoint in scene.workers.values()} == {403}
     for endpoint in scene.users.values():
@@ -319,6 +342,7 @@ def test_a_link_takes_no_message_about_another_workers_attempt(scene, kind):
             ],
             UseReport: [hello(name), UseReport("cores", CpuDemand(), [Sample(key, 1, Figures(9), Figures(9))])],
             wire.WantInput: [hello(name), wire.WantInput(key, 0), wire.WantInput(key, 0, typed=True)],
+            wire.Ready: [hello(name), wire.Ready([key])],
             wire.RunnersRetired: [hello(name), wire.RunnersRetired("hers")],
         }[kind]
         with websocket(endpoint, WORKER_PATH) as link:

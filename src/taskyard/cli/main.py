@@ -15,7 +15,7 @@ from taskyard.cli.terminal import tell
 from taskyard.model.errors import TaskyardError
 
 SECTIONS: dict[str, dict[str, tuple[str, ...]]] = {
-    "Submit": {"submitting": ("run", "submit")},
+    "Submit": {"submitting": ("run", "submit"), "services": ("service", "forward")},
     "Watch": {"watching": ("ls", "show", "logs", "wait", "why"), "web": ("web",), "usage": ("usage",)},
     "Control": {"control": ("cancel", "signal", "retry", "requeue", "hold", "release", "update", "prune")},
     "Manage": {

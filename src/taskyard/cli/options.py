@@ -107,7 +107,7 @@ WHOM: dict[str, Any] = {
     "metavar": "WHOM",
     "help": "Which processes get the signal: all (the default), first, or marked (those with TASKYARD_MARKED set).",
 }
-_PLACES: dict[str, Any] = {"multiple": True, "callback": _listed}
+LISTED: dict[str, Any] = {"multiple": True, "callback": _listed}
 _WORKERS: dict[str, Any] = {"multiple": True, "callback": _listed, "metavar": "WORKER", "shell_complete": worker_names}
 
 # Each of these makes an option under one heading of `--help`.
@@ -138,6 +138,6 @@ def request_options() -> list[click.Parameter]:
         where("--label", "Run only on workers with this label. Repeatable.", name="labels", **PAIRS),
         where("--on", "Run only on this worker. Repeatable.", **_WORKERS),
         where("--avoid", "Do not run on this worker. Repeatable.", **_WORKERS),
-        advanced("--prefer-host HOST", "Prefer this host, and then its rack. Repeatable.", **_PLACES),
-        advanced("--prefer-rack RACK", "Prefer workers in this rack. Repeatable.", **_PLACES),
+        advanced("--prefer-host HOST", "Prefer this host, and then its rack. Repeatable.", **LISTED),
+        advanced("--prefer-rack RACK", "Prefer workers in this rack. Repeatable.", **LISTED),
     ]

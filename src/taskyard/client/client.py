@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any, Literal, Unpack
 
+from taskyard.client.services import ServiceClient
 from taskyard.client.specs import Id, JobId, Options, TaskOptions, Text, job_spec, with_defaults
 from taskyard.client.unattended import UnattendedRequests
 from taskyard.model import api
@@ -10,7 +11,7 @@ from taskyard.model.command.spec import JobSpec
 from taskyard.model.states import State, job_state
 
 
-class Client(UnattendedRequests):
+class Client(UnattendedRequests, ServiceClient):
     """Submits and manages jobs, as the command line does.
 
     ```python

@@ -8,6 +8,7 @@ import msgspec
 
 from taskyard.client import project, surroundings
 from taskyard.client.surroundings import os_text
+from taskyard.model.command.service import NOT_FOR_SERVICES
 from taskyard.model.command.spec import JobSpec, about, task_config_of
 from taskyard.model.errors import BadInput
 from taskyard.model.text import printable, quoted
@@ -128,7 +129,8 @@ def with_defaults(options: Mapping[str, Any], kind: type = Options) -> dict[str,
     with about(printable(path)):
         for name, value in defaults.items():
             _check_default(name, value)
-    return project.merge({name: value for name, value in defaults.items() if name in kind.__annotations__}, given)
+    applicable = kind.__annotations__.keys() - (NOT_FOR_SERVICES if given.get("service") else ())
+    return project.merge({name: value for name, value in defaults.items() if name in applicable}, given)
 
 
 def _check_default(name: str, value: object) -> None:
@@ -159,8 +161,9 @@ def job_spec(command: "Iterable[Text] | None", options: Mapping[str, Any]) -> Jo
     if requirements := fields.pop("requirements", None):
         from taskyard.client.requirements import read_environment
 
-        python = fields["python"].version if "python" in fields else ""
-        fields["environment"] = read_environment(surroundings.directory(requirements), fields["cwd"], python)
+        python = fields["service"].python if "service" in fields else fields.get("python")
+        version = python.version if python else ""
+        fields["environment"] = read_environment(surroundings.directory(requirements), fields["cwd"], version)
     fields["setup"] = fields.get("setup") or None
     fields["command"] = [] if command is None else command
     for name in fields.keys() & {"command", "each", "commands"}:

@@ -9,6 +9,7 @@ from typing import Generic, NamedTuple, TypeVar
 import msgspec
 
 from taskyard.core.lifecycle.control import ControlResult, Selection
+from taskyard.core.state.services import ServiceName
 from taskyard.model import api, wire
 from taskyard.model.calls import Append
 from taskyard.model.command.spec import JobSpec
@@ -124,6 +125,29 @@ class FailJob(Event[None], frozen=True):
 
     job: int
     error: str
+
+
+# Services
+
+
+class ReplicasReady(Event[None], frozen=True):
+    """A worker lists all of its services' replicas that answer."""
+
+    worker: str
+    keys: list[wire.Key]
+
+
+class ServiceLoad(Event[None], frozen=True):
+    """The server reports the requests that it has in flight for services, as they are in this turn."""
+
+    demand: dict[ServiceName, float]  # how many there have been at once lately
+    busy: dict[wire.Key, bool]  # the replicas that are in use; False for one with only open-ended connections
+
+
+class StopService(Event[list[int]], frozen=True):
+    """A user stops a service that exists. The result is the ids of its jobs."""
+
+    name: ServiceName
 
 
 # Python calls and contexts

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from taskyard.core import events
 from taskyard.core.autoscale import scaling
-from taskyard.core.kinds import abandonment
+from taskyard.core.kinds import abandonment, rollout
 from taskyard.core.lifecycle import (
     attempts,
     begin_times,
@@ -79,6 +79,13 @@ def handle(cluster: ClusterState, event: events.Event[Any], loader: control.Load
             abandonment.retire_replicas(cluster, _context(cluster, event.context))
         case events.ContextAttended():
             _note_attendance(cluster, event)
+
+        case events.ReplicasReady():
+            rollout.note_ready(cluster, event.worker, event.keys)
+        case events.ServiceLoad():
+            rollout.note_load(cluster, event.demand, event.busy)
+        case events.StopService():
+            return rollout.stop(cluster, cluster.services.by_name[event.name])
 
         case events.WorkerHello():
             membership.join(cluster, event.hello, event.welcome, event.ownership).outdated = event.is_outdated

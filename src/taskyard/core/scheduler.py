@@ -15,11 +15,13 @@ from taskyard.core.lifecycle.control import ControlResult, Loader
 from taskyard.core.policy.scoring import POLICIES
 from taskyard.core.scheduling import stepping
 from taskyard.core.state.cluster import ClusterState, Effects
+from taskyard.core.state.services import ServiceName
 from taskyard.core.views.holdings import Holding, HoldingViews
 from taskyard.core.views.job_counts import JobCounts
 from taskyard.core.views.jobs import JobInfo, JobViews
 from taskyard.core.views.pools import MemberInfo, PoolViews
 from taskyard.core.views.reasons import ReasonViews
+from taskyard.core.views.services import Route, ServiceViews
 from taskyard.core.views.suspects import job_of
 from taskyard.core.views.usage import UsageViews
 from taskyard.core.views.workers import AttemptInfo, WorkerViews
@@ -37,7 +39,9 @@ __all__ = [
     "JobInfo",
     "Loader",
     "MemberInfo",
+    "Route",
     "Scheduler",
+    "ServiceName",
     "events",
     "job_of",
 ]
@@ -53,7 +57,7 @@ class Scheduler:
     that `step` returns before it sends the messages. If it cannot, it must make a new scheduler from what is saved.
 
     Queries change nothing, and may be asked at any time. They are grouped under `jobs`, `workers`, `pools`, `usage`,
-    `holdings` and `reasons`, and they return plain values or the API's views, never the scheduler's own objects.
+    `holdings`, `services` and `reasons`. They return plain values or the API's views, never the scheduler's objects.
     """
 
     def __init__(
@@ -86,6 +90,7 @@ class Scheduler:
         self.jobs = JobViews(cluster)
         self.workers = WorkerViews(cluster)
         self.pools = PoolViews(cluster)
+        self.services = ServiceViews(cluster)
         self.usage = UsageViews(cluster)
         self.holdings = HoldingViews(cluster)
         self.reasons = ReasonViews(cluster)

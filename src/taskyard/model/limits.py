@@ -2,6 +2,7 @@
 
 MAX_TASKS = 10_000_000  # in one job
 MAX_SPREAD = 10_000  # tasks of --nodes or --parts
+MAX_REPLICAS = 1000  # of one service
 MAX_INDEX = 2**53 - 1  # the last integer that every JSON reader holds exactly
 MAX_ITEM_BYTES = 64 * 1024  # a line or row; Linux passes at most 128 KiB in one argument or variable
 MAX_ARGUMENT_BYTES = 128 * 1024 - 1  # one argument, or one variable with its name

@@ -33,6 +33,7 @@ class Code(StrEnum):
     BEGIN_TIME = "begin-time"
     MAX_RUNNING = "max-running"
     BACK_OFF = "back-off"
+    IDLE_SERVICE = "idle-service"
     PREPARING = "preparing"
     STARTING = "starting"
 

@@ -6,6 +6,7 @@ Many are stored as JSON, so their encoded field names must not change.
 import msgspec
 
 from taskyard.model.addressing.spans import Span
+from taskyard.model.command.service import ServiceRules
 from taskyard.model.configuration.members import Member
 from taskyard.model.configuration.settings import Value
 from taskyard.model.resources import Offer, ResourceRequest, TaskConfig
@@ -78,6 +79,7 @@ class JobConfig(
     total_cpus: int | None = None  # whole CPUs, to be divided among its tasks
     calls: Calls | None = None  # set if its tasks are Python calls
     replicas: Replicas | None = None  # set if it is a context, whose tasks are replicas
+    service: ServiceRules | None = None  # set if it is a service, whose tasks are replicas of a command
     # The preemptible jobs whose tasks submitted it, however indirectly, each with the last assignment at that time.
     never_evicts: tuple[tuple[int, int], ...] = ()
     begin_at: float = 0.0  # the time that --begin or --every set for it, in Unix seconds; 0 if there is none

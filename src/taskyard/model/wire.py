@@ -121,6 +121,12 @@ class RunnersRetired(msgspec.Struct, tag=True):
     group: str
 
 
+class Ready(msgspec.Struct, tag=True):
+    """From a worker: all of its services' replicas that answer. It is sent on each change and with each heartbeat."""
+
+    keys: list[Key]
+
+
 class Welcome(msgspec.Struct, tag=True):
     """To a worker: the answer to its Hello."""
 
@@ -172,6 +178,7 @@ class Assign(msgspec.Struct, tag=True, kw_only=True, rename={"allocation": "lane
     borrowed: bool = False  # a task on this worker waits for these calls, so it takes them even while it is leaving
     estimate_seconds: float | None = None  # how long one attempt is expected to run
     owner: Owner | None = None  # None: they run under the worker's own account
+    health: str | None = None  # for a service: the path that shows that a replica is ready, or "" for its open port
     # The core knows nothing of commands. The server adds these from the store, one index and item for each position.
     recipe: bytes = b""  # a `Recipe` in MessagePack
     credential: str = ""  # with which its tasks act for their owner: a token, or a whole join string
@@ -249,7 +256,7 @@ class Dismissal(msgspec.Struct):
     protocol_differs: bool = False
 
 
-FromWorker = Hello | Report | UseReport | WantInput | RunnersRetired
+FromWorker = Hello | Report | UseReport | WantInput | RunnersRetired | Ready
 _AboutUse = Neighbours | WarnTask
 _AboutAttempts = Assign | Recall | Signal | SetTimeLimit | Input | Resize
 Order = Welcome | Configure | Ack | _AboutAttempts | _AboutUse | RetireRunners | OpenTunnel

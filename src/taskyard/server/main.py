@@ -32,6 +32,7 @@ from taskyard.server.api import (
     notification_routes,
     report_routes,
     schedule_routes,
+    service_routes,
     token_routes,
     use_routes,
 )
@@ -53,6 +54,8 @@ from taskyard.server.monitoring.monitor import Monitor
 from taskyard.server.notifications.courier import Courier
 from taskyard.server.pool_driver import PoolDriver
 from taskyard.server.process import Process
+from taskyard.server.services.address import address_routes
+from taskyard.server.services.router import Router
 from taskyard.server.streams.keystrokes import KeystrokeRelay
 from taskyard.server.streams.leases import Leases
 from taskyard.server.streams.links import Link
@@ -85,6 +88,7 @@ _ROUTE_MODULES = (
     notification_routes,
     machine_routes,
     use_routes,
+    service_routes,
 )
 OPERATIONS = Operations(operation for module in _ROUTE_MODULES for operation in module.operations)
 
@@ -140,7 +144,13 @@ def application(server: Server, *, with_pages: bool = True) -> Starlette:
 
     routes = [route(server, operation) for operation in OPERATIONS]
     web_sockets = [WebSocketRoute(WORKER_PATH, link), WebSocketRoute(SESSION_PATH, session)]
-    all_routes = [*routes, *web_sockets, *tunnel_routes(server), *page_routes(server, routes, with_pages)]
+    all_routes = [
+        *address_routes(server.access, server.router),
+        *routes,
+        *web_sockets,
+        *tunnel_routes(server),
+        *page_routes(server, routes, with_pages),
+    ]
     app = Starlette(routes=all_routes, exception_handlers={404: no_such_route, 405: no_such_route})
     app.router.redirect_slashes = False
     return app
@@ -192,7 +202,8 @@ async def _serve_term(process: Process, store: Store, roster: Roster | None, tcp
         loop,
         StdinRelay(loop),
         KeystrokeRelay(loop),
-        Tunnels(loop),
+        tunnels := Tunnels(loop),
+        Router(loop, tunnels),
         Leases(loop),
         access,
         Machines(loop, access, home.path),
@@ -227,6 +238,7 @@ async def _serve_term(process: Process, store: Store, roster: Roster | None, tcp
         server.stdin.tend,
         server.keystrokes.tend,
         server.leases.tend,
+        server.router.tend,
     ]
     running = asyncio.create_task(loop.run())
     pools = PoolDriver(loop, server.access, home)
@@ -234,6 +246,7 @@ async def _serve_term(process: Process, store: Store, roster: Roster | None, tcp
         asyncio.create_task(pools.run()),
         asyncio.create_task(_every(0.01, Timekeeper(loop, server.access).tend)),  # each waits until it has work
         asyncio.create_task(_every(0.05, Courier(loop).tend)),
+        asyncio.create_task(server.router.run()),
         asyncio.create_task(_every(600.0, server.blobs.tend)),
         asyncio.create_task(_every(1.0, *each_second)),
         asyncio.create_task(_every(sampling.SAMPLE_SECONDS, server.monitor.sampler.tend)),

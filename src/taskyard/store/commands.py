@@ -36,6 +36,7 @@ def encode(spec: JobSpec) -> Command:
         environment=spec.environment and msgspec.structs.replace(spec.environment, files=b""),
         notify=[],
         python=spec.python and msgspec.structs.replace(spec.python, setup=b""),  # it may hold secrets, as `env` may
+        service=spec.service and msgspec.structs.replace(spec.service, function=b""),
         each=spec.each and [],
         commands=spec.commands and [],
         table=spec.table and Table(spec.table.columns, []),

@@ -35,8 +35,8 @@ With --array or --each, these stand for each task's own value:
 """
 
 
-def _options() -> list[click.Parameter]:
-    """Return the options that `run` and `submit` share."""
+def shared_options() -> list[click.Parameter]:
+    """Return the options that `run`, `submit` and `service start` share."""
     what = partial(Option, "What to run")
     failing = partial(Option, "After a failure")
     how = partial(Option, "Environment and output")
@@ -127,7 +127,7 @@ def _options() -> list[click.Parameter]:
 _command = partial(click.command, cls=Sectioned, context_settings={"allow_interspersed_args": False}, epilog=_EPILOG)
 
 
-@_command(params=_options())
+@_command(params=shared_options())
 @click.option(
     "-k", "--keep-order", is_flag=True, help="Print the tasks' output in index order, instead of as they finish."
 )
@@ -147,18 +147,18 @@ def run(keep_order: bool, pty: bool, dry_run: bool, **options: Any) -> int:
     if pty:
         from taskyard.cli.foreground import interactive
 
-        spec = _spec(options | {"pty": interactive.window(), "stdin": True})
-        return _print_commands(spec) if dry_run else interactive.submit_and_attach(spec, _submit)
-    spec = _spec(options)
+        spec = spec_of(options | {"pty": interactive.window(), "stdin": True})
+        return print_commands(spec) if dry_run else interactive.submit_and_attach(spec, submit_spec)
+    spec = spec_of(options)
     if dry_run:
-        return _print_commands(spec)
+        return print_commands(spec)
     spec.stdin = following.has_input_for(spec)
-    return following.submit_and_follow(spec, _submit, keep_order=keep_order)
+    return following.submit_and_follow(spec, submit_spec, keep_order=keep_order)
 
 
 @_command(
     params=[
-        *_options(),
+        *shared_options(),
         where("--every WHEN", "Run again and again: at an interval such as 6h, or by a cron expression."),
         where("--overlap", "Let a run of --every begin while the one before it is unfinished.", is_flag=True),
     ]
@@ -166,10 +166,10 @@ def run(keep_order: bool, pty: bool, dry_run: bool, **options: Any) -> int:
 @json_option
 def submit(as_json: bool, dry_run: bool, **options: Any) -> int:
     """Queue a command and print the job's id, without waiting."""
-    spec = _spec(options)
+    spec = spec_of(options)
     if dry_run:
-        return _print_commands(spec, as_json)
-    job = _submit(spec)
+        return print_commands(spec, as_json)
+    job = submit_spec(spec)
     if as_json:
         print_json({"id": job.id, "notices": job.notices})
     else:
@@ -177,7 +177,7 @@ def submit(as_json: bool, dry_run: bool, **options: Any) -> int:
     return 0
 
 
-def _spec(options: dict[str, Any]) -> JobSpec:
+def spec_of(options: dict[str, Any]) -> JobSpec:
     """Build and check a `JobSpec` from the options, reading the files that they name. Warn of likely mistakes."""
     options = _with_defaults(options)
     null, encoding, unchecked = options.pop("null"), options.pop("encoding"), options.pop("unchecked_table")
@@ -217,7 +217,7 @@ def _with_defaults(options: dict[str, Any]) -> dict[str, Any]:
     return options | with_defaults(given)
 
 
-def _submit(spec: JobSpec) -> Job:
+def submit_spec(spec: JobSpec) -> Job:
     """Submit the job, and print the server's warnings."""
     job = Client(revive=False).submit_spec(spec)
     for notice in job.notices:
@@ -225,7 +225,7 @@ def _submit(spec: JobSpec) -> Job:
     return job
 
 
-def _print_commands(spec: JobSpec, as_json: bool = False) -> int:
+def print_commands(spec: JobSpec, as_json: bool = False) -> int:
     """Print each task's command line, for `--dry-run`."""
     from taskyard.model.command.placeholders import command_lines
 

@@ -37,7 +37,7 @@ def web(id: str | None, port: int, no_browser: bool) -> None:
 
     from taskyard.web import loopback
 
-    with _listener(port) as listener:
+    with loopback_listener(port) as listener:
         client = Client()
         if (who := client.identity()).role is Role.WORKER:
             raise Forbidden("this token can only attach workers. Ask an admin for one with --role user.")
@@ -58,7 +58,7 @@ def web(id: str | None, port: int, no_browser: bool) -> None:
         loopback.serve(gate, listener)
 
 
-def _listener(port: int) -> socket.socket:
+def loopback_listener(port: int) -> socket.socket:
     """Open a listening socket on loopback. Port 0 takes any free port."""
     try:
         return socket.create_server(("127.0.0.1", port))

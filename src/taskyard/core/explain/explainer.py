@@ -121,7 +121,7 @@ class Explainer:
         if job.awaits_others or status.gate is DependencyState.PENDING:
             causes.append(self._dependency_cause(job, status))
         if status.backing_off:
-            causes.append((Code.BACK_OFF, "pausing after a failure, before the next retry", ""))
+            causes.append((*job.kind.explain_pause(), ""))
         if job.kind.starts_together and not causes and group.ready.count < job.kind.tasks_at_once:
             causes.append((Code.STARTING, "waiting to start together with the job's other tasks", ""))
         if job.at_max_running and not group.nominations:

@@ -1,10 +1,11 @@
 """The one place that knows which kinds of job exist. Everything else asks `job.kind`."""
 
-from taskyard.core.kinds import contexts, deadlocks
+from taskyard.core.kinds import contexts, deadlocks, rollout
 from taskyard.core.kinds.array import ArrayKind
 from taskyard.core.kinds.calls import CallKind
 from taskyard.core.kinds.context_calls import ContextCallKind
 from taskyard.core.kinds.gangs import GangKind
+from taskyard.core.kinds.services import ServiceKind
 from taskyard.core.kinds.total_cpus import TotalCpusKind
 from taskyard.core.state.cluster import ClusterState
 from taskyard.core.state.job import Job, TaskGroup
@@ -16,6 +17,8 @@ def kind_for(config: JobConfig) -> type[ArrayKind]:
     """Return the kind of a job with this configuration."""
     if config.replicas:
         return contexts.ContextKind
+    if config.service:
+        return ServiceKind
     if config.calls:
         return CallKind if config.calls.context is None else ContextCallKind
     if config.task_configs[0].request.nodes:
@@ -36,6 +39,8 @@ def before_cycle(cluster: ClusterState) -> None:
         deadlocks.check(cluster)
     if cluster.replicas.contexts:
         contexts.settle(cluster)
+    if cluster.services.by_name:
+        rollout.settle(cluster)
 
 
 def after_cycle(cluster: ClusterState) -> None:

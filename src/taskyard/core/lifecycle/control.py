@@ -83,6 +83,9 @@ def on_each(cluster: ClusterState, selection: Selection, action: Action) -> Cont
 
 def cancel(cluster: ClusterState, selection: Selection, request: api.Cancel) -> ControlResult:
     """Cancel the selected tasks, or only those of them that have not started."""
+    for job, _ in open_jobs(cluster, selection):
+        if not (selection[job.id] or request.waiting):
+            job.kind.on_cancel_all()
     result = on_each(cluster, selection, partial(task_control.cancel, only_waiting=request.waiting))
     for job, _ in open_jobs(cluster, selection):
         if notice := job.kind.cancel_notice(has_cancelled=bool(selection[job.id] and result.changed)):

@@ -37,6 +37,8 @@ def submit(
     parents = [cluster.jobs.get(dependency.parent) or closed.get(dependency.parent) for dependency in depends_on]
     gate = DependencyState.MET
     for dependency, parent in zip(depends_on, parents, strict=True):
+        if parent and parent.config.service and parent.config.accepting and dependency.kind != "after-start":
+            raise BadInput(f"--{dependency.kind}: job {parent.id} is a service, which does not end. Use --after-start.")
         if dependency.kind == "after-each" and parent:
             _check_indexes(config, parent)
             gate = DependencyState.PENDING

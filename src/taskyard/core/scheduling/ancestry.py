@@ -28,7 +28,7 @@ def ancestors(cluster: ClusterState, job: Job) -> Iterator[Ancestor]:
         if parent is None or not (assignment := parent.tasks.at(task[1]).assignment):
             continue
         allocation, key = cluster.ledger.assignments[assignment].allocation, (assignment, task[1])
-        if not parent.kind.is_long_running:
+        if parent.kind.runs_as != "replica":
             yield Ancestor(task, allocation, key)
             continue
         served = [each for each in allocation.worker.allocations.values() if each.replica == key and each.slots]
@@ -41,7 +41,7 @@ def ancestors_on(cluster: ClusterState, job: Job, worker: Worker) -> list[Ancest
     """Return the job's ancestors on this worker, with any earlier attempt that was written off but keeps its slot."""
     found = {each.task: each for each in ancestors(cluster, job) if each.allocation.worker is worker}
     for task in job.kind.lineage:
-        if task not in found and (parent := cluster.jobs.get(task[0])) and not parent.kind.is_long_running:
+        if task not in found and (parent := cluster.jobs.get(task[0])) and parent.kind.runs_as != "replica":
             allocations = (allocation for allocation in worker.allocations.values() if allocation.job is parent)
             for assignment in (each for allocation in allocations for each in allocation.assignments.values()):
                 if task[1] in assignment.positions:

@@ -106,6 +106,7 @@ def send_new(cluster: ClusterState) -> None:
             replica=allocation.replica,
             borrowed=allocation.borrowed,
             owner=Owner(config.user, config.by_admin, not ownership.serves_all) if ownership.switches else None,
+            health=config.service.health if config.service else None,
             estimate_seconds=job.estimate_seconds,
         )
         cluster.send(allocation.worker, message)

@@ -107,11 +107,16 @@ def start_or_evict(cluster: ClusterState, group: TaskGroup, clearings: list[Clea
 
 def _evict(cluster: ClusterState, group: TaskGroup, clearings: list[Clearing]) -> None:
     """Stop the victims, and nominate the group for their resources so that nothing else takes those meanwhile."""
-    nomination = Nomination(group, [clearing.place for clearing in clearings])
+    nominate(cluster, group, [clearing.place for clearing in clearings])
+    _ask_to_leave(cluster, group, clearings)
+
+
+def nominate(cluster: ClusterState, group: TaskGroup, places: list[Place]) -> None:
+    """Keep these places for the group's next tasks, for as long as the attempts in their way are stopping."""
+    nomination = Nomination(group, places)
     cluster.ledger.nominations[nomination] = None
     cluster.ledger.charge_nomination(nomination, +1)
     cluster.requeue(group.job)
-    _ask_to_leave(cluster, group, clearings)
 
 
 def make_way(cluster: ClusterState, group: TaskGroup, clearings: list[Clearing]) -> None:

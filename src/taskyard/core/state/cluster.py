@@ -15,6 +15,7 @@ from taskyard.core.state import components
 from taskyard.core.state.fair_share import Shares
 from taskyard.core.state.job import Job, TaskGroup
 from taskyard.core.state.ledger import Allocation, Ledger, Nomination, Place, Worker
+from taskyard.core.state.services import ServiceState
 from taskyard.core.state.timers import Timers
 from taskyard.model import wire
 from taskyard.model.addressing.spans import Span
@@ -66,6 +67,7 @@ class ClusterState:
         self.calls = components.CallState()
         self.replicas = components.ReplicaState()
         self.idle_gpus = components.IdleGpuState()
+        self.services = ServiceState()
         self.pools = Pools(snapshot.members)
         self.stats = components.StatsSaving(use_saved_at=now, learned_saved_at=now)
 

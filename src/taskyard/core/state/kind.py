@@ -27,6 +27,8 @@ class Kind:
     tasks_at_once = 1
     # Its tasks are interchangeable, and run until they are stopped. Their run time therefore predicts nothing.
     is_long_running = False
+    # Its tasks are the replicas of a service: ordinary commands, for whose end nothing waits.
+    is_service = False
     # A Python client adds its tasks and is sent their outcomes, so it has no fixed indexes.
     reports_outcomes = False
     # The arguments and results of its tasks are deleted when it leaves memory.
@@ -71,6 +73,10 @@ class Kind:
         """Say why a group with this request waits, although `free` workers have space now and `ever` could have."""
         return Reason(Code.STARTING, "next in line for resources that are free", 0, "")
 
+    def explain_pause(self) -> tuple[Code, str]:
+        """Say why a task that is backing off waits."""
+        return Code.BACK_OFF, "pausing after a failure, before the next retry"
+
     # What may be done to it. A check raises an error that tells the user what to do instead.
 
     def check_update(self, ask: Ask) -> None:
@@ -103,6 +109,9 @@ class Kind:
 
     def on_cancel(self) -> None:
         """React to a user's cancelling some of its tasks."""
+
+    def on_cancel_all(self) -> None:
+        """React to a user's cancelling the whole job, before any task is cancelled."""
 
     def on_client_gone(self) -> None:
         """React to the end of the client that submitted it, or to that client's having finished with it."""

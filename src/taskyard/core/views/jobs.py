@@ -33,6 +33,7 @@ class JobInfo(msgspec.Struct, frozen=True, gc=False):
     is_calls: bool  # its tasks are Python calls
     is_detached: bool  # those calls and their results outlast their client
     is_context: bool
+    is_service: bool
     by_admin: bool  # so its tasks may run as root
     token: str  # the digest of the token that submitted it
     revivals: int  # how often it was made to run again after it had finished
@@ -69,6 +70,7 @@ class JobViews:
             is_calls=config.calls is not None,
             is_detached=config.calls is not None and config.calls.detach,
             is_context=job_id in self._cluster.replicas.contexts,
+            is_service=job.kind.is_service,
             by_admin=config.by_admin,
             token=config.token,
             revivals=config.revivals,
@@ -78,7 +80,7 @@ class JobViews:
 
     def accepting(self) -> list[JobInfo]:
         """List the jobs that may still get more tasks: those of executors, and contexts."""
-        return [self[job.id] for job in self._cluster.jobs.values() if job.config.accepting]
+        return [self[job.id] for job in self._cluster.jobs.values() if job.config.accepting and not job.kind.is_service]
 
     def next_begin_at(self) -> float:
         """Return the Unix time at which the driver must next send `WallClock`, or infinity if no job waits for one."""

@@ -13,6 +13,7 @@ from taskyard.model.addressing.indexes import parse_indexes
 from taskyard.model.command import launch_placeholders, shell
 from taskyard.model.command.columns import COLUMN_LIKE, IN_BRACES, key_of
 from taskyard.model.command.recipe import BASE, BASE_STEM, INDEX, ITEM, STEM, Recipe, Word
+from taskyard.model.command.service import PORT_PLACEHOLDER
 from taskyard.model.command.spec import JobSpec, Table, early_signal_of, indexes_of, name_of, process_bytes
 from taskyard.model.errors import BadInput, TooLarge
 from taskyard.model.limits import MAX_ITEM_BYTES
@@ -69,6 +70,10 @@ def compile_job(spec: JobSpec) -> tuple[Recipe, list[bytes]]:
         recipe.words = [*_SHELL, [to_bytes(text)]]
         if problem := _unsafe_value(recipe, items, [["sh"], ["-c"], script], by_variable=2):
             raise BadInput(problem)
+    if service := spec.service:  # a replica's item is the port that its worker has chosen
+        recipe.shell_variables["PORT"] = ITEM
+        if service.python:
+            recipe.python, recipe.script = service.python, service.function
     return recipe, items
 
 
@@ -149,7 +154,8 @@ def uses_placeholder(recipe: Recipe) -> bool:
 def command_lines(spec: JobSpec) -> Iterator[str]:
     """Yield each task's command, as one would type it into a shell."""
     recipe, items = compile_job(spec)
-    for position, index in enumerate(parse_indexes(indexes_of(spec))):
+    items = [PORT_PLACEHOLDER.encode()] if spec.service else items
+    for position, index in enumerate([0] if spec.service else parse_indexes(indexes_of(spec))):
         item = items[position] if items else b"%d" % index
         if spec.commands is not None:
             line = from_bytes(item)
@@ -198,6 +204,8 @@ def _fields_by_placeholder(spec: JobSpec) -> dict[str, int]:
     """Return the placeholders that this job's command may use, each with its field."""
     if spec.verbatim:
         return {}
+    if spec.service:
+        return {PORT_PLACEHOLDER: ITEM}
     if spec.table is not None:
         return {"{index}": INDEX} | {f"{{{name}}}": at for at, name in enumerate(spec.table.columns) if name}
     if spec.array is None and spec.each is None:

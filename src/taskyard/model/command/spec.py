@@ -16,6 +16,7 @@ from taskyard.model.addressing.selectors import parse_selectors
 from taskyard.model.calls import PythonSpec
 from taskyard.model.command.environment import Environment
 from taskyard.model.command.recipe import EarlySignal, Window
+from taskyard.model.command.service import NOT_FOR_SERVICES, ServiceSpec, rules_of
 from taskyard.model.configuration.settings import DEFAULT_QUEUE
 from taskyard.model.errors import BadInput, TooLarge
 from taskyard.model.process_state import ProcessState
@@ -80,6 +81,7 @@ class JobSpec(Ask, kw_only=True):
     verbatim: bool = False  # the command has no placeholders
     name: str | None = None
     python: PythonSpec | None = None  # makes it a job of Python calls or of replicas
+    service: ServiceSpec | None = None  # makes it a service, whose name is `name`
     cwd: str = "/"
     cwd_given: bool = False  # the user chose `cwd`, which is otherwise where the submitter was
     base_env: dict[str, str] = {}  # inherited from the submitter; not compared under `key`
@@ -210,7 +212,12 @@ def job_config_of(spec: JobSpec, user: str) -> JobConfig:
         sent_input=spec.pty is not None,
         total_cpus=spec.total_cpus,
     )
-    if python := spec.python:
+    if service := spec.service:
+        config.service, config.accepting, config.rerun = rules_of(service, spec.name), True, Rerun.NEVER
+        if service.python:
+            request = msgspec.structs.replace(config.task_configs[0].request, python=service.python.version)
+            config.task_configs = [msgspec.structs.replace(config.task_configs[0], request=request)]
+    elif python := spec.python:
         config.accepting = True
         task_config = config.task_configs[0]
         request = msgspec.structs.replace(task_config.request, python=python.version, context=python.context or 0)
@@ -277,8 +284,11 @@ def check(spec: JobSpec) -> None:
     """
     if spec.command and spec.shell is not None:
         raise BadInput(f"--shell takes one string, and {quoted(spec.command[0])} follows it. Put all of it in quotes.")
-    if spec.python:
-        _check_python(spec, spec.python)
+    if spec.service:
+        _refuse_fields(spec, NOT_FOR_SERVICES, "does not apply to a service")
+    python = spec.python or (spec.service and spec.service.python)
+    if python:
+        _check_python(spec, python)
     elif (bool(spec.command) or spec.script is not None) + (spec.shell is not None) + (spec.commands is not None) != 1:
         raise BadInput(
             "give exactly one thing to run: a command after --, --shell STRING, --script or --commands FILE."
@@ -288,7 +298,7 @@ def check(spec: JobSpec) -> None:
     program = spec.command[0] if spec.command else spec.shell or ""
     if spec.script is not None:
         _check_script(spec.script)
-    elif not spec.python and spec.commands is None and not program.strip():
+    elif not python and spec.commands is None and not program.strip():
         raise BadInput("the command is empty. Name a program to run.")
     if not spec.placeholder:
         raise BadInput("--placeholder is empty. Give the text that stands for the item, such as @@.")
@@ -351,12 +361,17 @@ def _check_files(spec: JobSpec) -> None:
         raise BadInput("--pty shows all output on the terminal. Drop --error.")
 
 
+def _refuse_fields(spec: JobSpec, fields: tuple[str, ...], why: str) -> None:
+    """Raise BadInput if any of these fields differs from its default."""
+    defaults = JobSpec()
+    for field in fields:
+        if getattr(spec, field) != getattr(defaults, field):
+            raise BadInput(f"{field} {why}. Drop it.")
+
+
 def _check_python(spec: JobSpec, python: PythonSpec) -> None:
     """Validate a job of Python calls or replicas, which may use none of the options for commands."""
-    defaults = JobSpec()
-    for field in _FOR_COMMANDS_ONLY:
-        if getattr(spec, field) != getattr(defaults, field):
-            raise BadInput(f"{field} is for commands, and not for Python calls. Drop it.")
+    _refuse_fields(spec, _FOR_COMMANDS_ONLY, "is for commands, and not for Python calls")
     if python.context and (spec.gpus or spec.gpu_mem):
         raise BadInput("a call with a context runs on the context's GPUs. Give gpus to the context alone.")
     if python.replicas:
@@ -451,7 +466,7 @@ def process_bytes(text: str) -> bytes:
 
 def indexes_of(spec: JobSpec) -> str:
     """Return the indexes of the job's tasks, written as for `--array`."""
-    if spec.python:
+    if spec.python or spec.service:
         return NO_INDEXES
     if count := spec.nodes or spec.parts:
         return f"0-{count - 1}"

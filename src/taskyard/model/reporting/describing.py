@@ -86,6 +86,8 @@ def spec_facts(job: JobView) -> Iterator[tuple[str, str]]:
         command = f"bash -c {quote(spec.shell)}" if spec.shell else " ".join(map(quote, spec.command))
         if spec.python:
             yield "python", f"{spec.python.executable}, {'holding a context' if spec.python.replicas else 'for calls'}"
+        elif spec.service and spec.service.python:
+            yield "python", f"{spec.service.python.executable}, serving a function"
         elif spec.script is not None:
             yield "command", f"its stored script {command}".rstrip()
         else:
@@ -98,6 +100,7 @@ def spec_facts(job: JobView) -> Iterator[tuple[str, str]]:
         yield "queue", job.queue
         rules = {
             "--nodes": spec.nodes,
+            "--replicas": spec.service and spec.service.replicas,
             "--max-running": job.max_running,
             "--max-fails": spec.max_fails,
             "--retries": spec.retries,

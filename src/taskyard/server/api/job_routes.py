@@ -142,7 +142,10 @@ async def progress(call: Call, ids: str, query: api.ProgressQuery) -> api.Progre
     With `wait`, the answer comes when all have finished, or after that many seconds.
     """
     loop, deadline = call.loop, deadline_in(query.wait)
-    remaining = chosen = await _selection(call, ids)
+    chosen = await _selection(call, ids)
+    if ids == "all":  # a service does not end
+        chosen = {job: None for job in chosen if not ((info := call.scheduler.jobs.info(job)) and info.is_service)}
+    remaining = chosen
     while remaining:
         job = next(iter(remaining))
         with loop.notifier.watching(job, Topic.CHANGED if chosen[job] else Topic.FINISHED) as change:
@@ -310,7 +313,7 @@ def _why_kept(scheduler: Scheduler, job_id: int, first_runs: set[int]) -> str:
     if job_id in first_runs:
         return f"job {job_id} is kept as long as its schedule. To end that, run `taskyard schedules remove {job_id}`."
     job = scheduler.jobs.info(job_id)
-    if job and job.is_accepting:
+    if job and job.is_accepting and not job.is_service:
         return f"job {job_id} is kept, since it is an executor or a context that is still open."
     if job is None or not job.is_finished:
         return f"job {job_id} had not finished, so it is kept. To end it, run `taskyard cancel {job_id}`."

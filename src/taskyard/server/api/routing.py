@@ -32,6 +32,7 @@ from taskyard.server.auth.rules import Rule, check_role
 from taskyard.server.commit.disk_guard import DiskGuard
 from taskyard.server.commit.loop import CommitLoop
 from taskyard.server.monitoring.monitor import Monitor
+from taskyard.server.services.router import Router
 from taskyard.server.streams.keystrokes import KeystrokeRelay
 from taskyard.server.streams.leases import Leases
 from taskyard.server.streams.live_use import LiveUse
@@ -64,6 +65,7 @@ class Server:
     stdin: StdinRelay  # for piped input
     keystrokes: KeystrokeRelay  # for input that is typed under --pty
     tunnels: Tunnels  # to running tasks
+    router: Router  # of requests to services
     leases: Leases  # which jobs of calls still have a client
     access: Access  # tokens
     machines: Machines  # those that are reached over SSH

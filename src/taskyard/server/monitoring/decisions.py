@@ -63,7 +63,8 @@ class Decisions:
         if self._may_write("jobs"):
             job = scheduler.jobs[new.id]
             asks = job.request.describe()
-            tasks = "takes calls" if job.is_accepting else f"has {plural(job.size, 'task')}"
+            open_ended = "runs replicas" if job.is_service else "takes calls"
+            tasks = open_ended if job.is_accepting else f"has {plural(job.size, 'task')}"
             _write(f"job {job.id} {quoted(new.name)} of {new.user} joined queue {new.queue}; it {tasks} of {asks}")
             self._unexplained.append((job.id, scheduler.now))
 

@@ -154,6 +154,8 @@ class Link:
         elif isinstance(message, wire.RunnersRetired):
             if retired := self._retiring.pop(message.group, None):
                 retired.set_result(None)
+        elif isinstance(message, wire.Ready):
+            self._loop.post_from_worker(self, partial(self._note_ready, message))
         elif isinstance(message, wire.WantInput):
             self._loop.post_from_worker(self, partial(self._want_input, message))
         elif self._is_outdated and not self._is_finishing(message):
@@ -281,6 +283,11 @@ class Link:
         """Pass a task's request for more input on to its relay, during a turn."""
         if self._is_attached() and (attempt := self._loop.scheduler.workers.attempt(want.key, self._name)):
             self._relay(want.typed).want(attempt.job, want, self)
+
+    def _note_ready(self, ready: wire.Ready) -> None:
+        """Tell the scheduler which of the worker's replicas answer, during a turn."""
+        if self._is_attached():
+            self._loop.scheduler.handle(events.ReplicasReady(self._name, ready.keys))
 
     def _leave(self) -> None:
         """Tell the scheduler that the connection has closed, during a turn."""

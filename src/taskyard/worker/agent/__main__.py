@@ -156,13 +156,16 @@ class Agent:
                 beaten_at = now
                 state.load_is_stale = True
                 self._should_report.set()
+                self._manager.services.announce()
             self._manager.keepers.retire_idle()
             self._manager.runners.retire_idle(everyone=state.leaving or self._outdated)
+            if (state.leaving or self._outdated) and not self._attached:  # or else the server moves them first
+                self._manager.services.stop_all("its worker left")
             if not state.can_write:
                 state.can_write = state.journal.write()
             running = state.local_queue.running.values()
             idle_seconds = now - self._progress_at
-            if any(state.leaving or attempt.assign.kind != "replica" for attempt in running):
+            if any(state.leaving or (each.assign.kind != "replica" and each.assign.health is None) for each in running):
                 self._progress_at = now
             elif state.leaving and idle_seconds > _PATIENCE_SECONDS:
                 self._exit(DONE)
@@ -242,6 +245,7 @@ class Agent:
         state.outbox.reset()
         state.round_trip = RoundTrip()
         state.unsent_messages = list(state.input_wanted.values())
+        self._manager.services.announce()
         link.take = partial(self._on_first_message, link)
         link.put(self._hello())
         reporter = asyncio.create_task(self._report(link))

@@ -6,7 +6,7 @@ import time
 
 from msgspec.structs import replace
 
-from taskyard.model import wire
+from taskyard.model import tunnels, wire
 from taskyard.model.addressing.spans import Spans
 from taskyard.model.states import Cause
 from taskyard.model.wire_use import Neighbours, WarnTask
@@ -15,6 +15,7 @@ from taskyard.worker.agent.keepers import Keepers
 from taskyard.worker.agent.local_queue import LocalAttempt, LocalQueue, as_returned
 from taskyard.worker.agent.outbox import Outbox
 from taskyard.worker.agent.runner_pool import RunnerPool
+from taskyard.worker.agent.service_ports import ServicePorts
 from taskyard.worker.agent.transfers import drop_unused_segments
 from taskyard.worker.agent.tunnel_ends import TunnelEnds
 from taskyard.worker.agent.use.watch import UseWatch
@@ -40,8 +41,10 @@ class TaskManager:
         )
         self.runners = RunnerPool(state, self.keepers)
         self.calls = CallDispatcher(state, self.runners, start_allocation=self.start)
+        self.services = ServicePorts(state, stop=self.keepers.send)
         self.tunnels = TunnelEnds(state)
         self._use = UseWatch(state, self.keepers, self.runners)
+        self.tunnels.handlers[tunnels.Port] = self.services.serve_port
 
     def obey(self, order: wire.Order) -> None:
         """Carry out one order from the server."""
@@ -155,6 +158,8 @@ class TaskManager:
             return []
         for attempt in starting:
             state.began[attempt.key] = time.monotonic()
+            if attempt.assign.health is not None:
+                self.services.adopt(attempt)
             self.keepers.launch(self._use.launch_for(attempt))
             if attempt.assign.kind == "replica":
                 self.runners.adopt(attempt)

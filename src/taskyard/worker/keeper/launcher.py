@@ -26,7 +26,7 @@ from taskyard.worker.keeper.output_files import SharedFile
 from taskyard.worker.keeper.script import PREFIX, ScriptFile
 from taskyard.worker.options import WorkerOptions
 
-_RUNNER = "import sys; sys.path[:] = sys.argv[2:] or sys.path; import taskyard.worker.runner as r; r.main(sys.argv[1])"
+_RUNNER = "import sys; sys.path[:] = sys.argv[2:] or sys.path; import taskyard.worker.{} as r; r.main(sys.argv[1])"
 _DEFAULT_PATH = b"/usr/local/bin:/usr/bin:/bin"
 # Of the worker's own environment. A task is told its GPUs by `Launch.device_variables`.
 _WITHHELD = (b"TASKYARD_JOIN", b"CUDA_VISIBLE_DEVICES", b"HIP_VISIBLE_DEVICES", b"GPU_DEVICE_ORDINAL")
@@ -144,7 +144,8 @@ class Launcher:
         """If the recipe is for Python calls, give it the command that starts a runner."""
         if python := recipe.python:
             folder = self._options.file() if self._account_dir is None else f"/proc/self/fd/{self._account_dir}"
-            words = (python.executable, *python.flags, "-u", "-P", "-c", _RUNNER, folder, *python.path)
+            program = _RUNNER.format("runner" if recipe.script is None else "serving")  # the script is what to serve
+            words = (python.executable, *python.flags, "-u", "-P", "-c", program, folder, *python.path)
             recipe.words = [[os.fsencode(word)] for word in words]
 
     def _variables(self, launch: Launch) -> dict[bytes, bytes]:
@@ -247,7 +248,7 @@ class Launcher:
         """Return the attempt's command line, with a shell or an interpreter in front where it needs one."""
         recipe = self.recipe
         argv = recipe.argv(launch.index, launch.item)
-        if recipe.script is not None:
+        if recipe.script is not None and not recipe.python:
             return [*self.script.command(recipe.script, self._shell()), *argv]
         if recipe.prefers_bash:
             return [self._shell(), *argv[1:]]
