@@ -1,0 +1,13 @@
+"""Find the git work tree that holds a folder, without starting git. Every submission asks, so this imports little."""
+
+import os
+
+
+def find_root(folder: bytes) -> bytes | None:
+    """Return the real path of the top folder of the work tree that holds a folder, or None."""
+    folder = os.path.realpath(folder)
+    while folder != b"/":
+        if os.path.exists(folder + b"/.git/HEAD") or os.path.isfile(folder + b"/.git"):
+            return folder
+        folder = os.path.dirname(folder)
+    return None

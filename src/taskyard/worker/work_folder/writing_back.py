@@ -1,0 +1,142 @@
+"""Deliver a work folder's changes to the real directory, on a worker that has the submitter's files."""
+
+import filecmp
+import os
+import shutil
+import stat
+import zlib
+from contextlib import suppress
+from itertools import count
+
+from taskyard.model.text import from_bytes, printable
+from taskyard.worker.work_folder import layout, links, scanning
+from taskyard.worker.work_folder.layout import Known, Ledger, mark_of
+from taskyard.worker.work_folder.scanning import Changes
+
+
+class WriteBack:
+    """One delivery. It deletes only what the job itself has put there, and overwrites nobody else's newer work."""
+
+    def __init__(self, folder: str, ledger: Ledger, job: int) -> None:
+        self._folder, self._tree, self._ledger, self._job = folder, layout.tree_of(folder), ledger, job
+        self._linked: set[bytes] | None = None  # read when first needed
+        self.remarks: list[str] = []  # for the attempts' details
+
+    def deliver(self, changes: Changes, *, everything: bool) -> None:
+        """Make the changes in the real directory. Raise OSError for the first that fails, once all have been tried.
+
+        Without `everything`, a file that is still being written waits, unless a hard link can deliver it for free.
+        """
+        ledger, errors = self._ledger, []
+        for path in changes.deleted:
+            self._delete(ledger.files.pop(path))
+        for folder in sorted(ledger.made - changes.folders, reverse=True):
+            ledger.made.remove(folder)
+            with suppress(OSError):
+                os.rmdir(folder)
+        for folder in sorted(changes.folders - ledger.folders):
+            with suppress(OSError):  # its files then fail, and say why
+                os.mkdir(folder, stat.S_IMODE(os.stat(self._tree + folder).st_mode))
+                ledger.made.add(folder)
+        ledger.folders = changes.folders
+        for path in changes.written:
+            try:
+                self._write(path, changes, everything=everything)
+            except OSError as error:
+                if os.path.lexists(self._tree + path):  # or else a running task has just deleted it
+                    errors.append(OSError(error.errno, error.strerror, path))
+        if errors:
+            raise errors[0]
+
+    def _delete(self, known: Known) -> None:
+        """Delete the real copy of a file that a task has written and then deleted."""
+        if known.copy and known.checksum is None and self._is_as_delivered(known):
+            with suppress(OSError):
+                os.unlink(known.copy[0])
+
+    def _is_as_delivered(self, known: Known) -> bool:
+        """Return whether a file's real copy is still the one that this job has put there."""
+        with suppress(OSError):
+            return known.copy is not None and mark_of(os.lstat(known.copy[0])) == known.copy[1]
+        return False
+
+    def _write(self, path: bytes, changes: Changes, *, everything: bool) -> None:
+        """Deliver one file, as a hard link if possible, and note that in the ledger."""
+        source, status, known = self._tree + path, changes.written[path], self._ledger.files.get(path) or Known(None)
+        if known.copy and _is_same(known.copy[0], status):  # a hard link, so the change is there already
+            self._ledger.files[path] = Known(changes.mark(path), known.checksum, (known.copy[0], mark_of(status)))
+            return
+        if known.checksum is not None and not known.copy and _checksum(source) == known.checksum:
+            known.mark = changes.mark(path)
+            return
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        new = b"%s/.taskyard-%s" % (os.path.dirname(path), os.urandom(8).hex().encode())
+        try:
+            # A later edit of a snapshot's real file must not reach the job through a hard link.
+            if known.checksum is not None or not _link(source, new):
+                if not everything and scanning.is_being_written(source):
+                    return
+                shutil.copy2(source, new, follow_symlinks=False)
+            target = self._target(path, known)
+            os.replace(new, target)
+        finally:
+            with suppress(FileNotFoundError):
+                os.unlink(new)
+        self._ledger.files[path] = Known(changes.mark(path), known.checksum, (target, mark_of(os.lstat(target))))
+
+    def _target(self, path: bytes, known: Known) -> bytes:
+        """Return where a file goes: to its own path, or beside it if somebody else has written there meanwhile."""
+        if known.copy and self._is_as_delivered(known):
+            return known.copy[0]
+        if not os.path.lexists(path) or (not known.copy and self._was_seen(path, known)):
+            return path
+        if _has_same_content(path, self._tree + path):
+            return path
+        names = (b"%s.job-%d%s" % (path, self._job, b".%d" % number * (number > 1)) for number in count(1))
+        beside = next(name for name in names if not os.path.lexists(name))
+        shown = printable(from_bytes(beside))
+        self.remarks.append(f"another version of a file was written meanwhile, so this job's is in {shown}")
+        return beside
+
+    def _was_seen(self, path: bytes, known: Known) -> bool:
+        """Return whether the task could see the real file that it has replaced: as part of the snapshot, or linked."""
+        if os.path.isdir(path) and not os.path.islink(path):
+            return False
+        if known.checksum is not None:
+            return _checksum(path) == known.checksum
+        if self._linked is None:
+            self._linked = links.ever_linked(self._folder)
+        return path in self._linked
+
+
+def _link(source: bytes, target: bytes) -> bool:
+    """Make a hard link, and return whether the file systems allow that."""
+    try:
+        os.link(source, target, follow_symlinks=False)
+    except OSError:
+        return False
+    return True
+
+
+def _is_same(path: bytes, status: os.stat_result) -> bool:
+    with suppress(OSError):
+        return os.path.samestat(os.lstat(path), status)
+    return False
+
+
+def _has_same_content(first: bytes, second: bytes) -> bool:
+    filecmp.clear_cache()
+    with suppress(OSError):
+        return not os.path.islink(first) and filecmp.cmp(first, second, shallow=False)
+    return False
+
+
+def _checksum(path: bytes) -> int:
+    """Return the CRC-32 of a file's content, or of a link's target."""
+    if os.path.islink(path):
+        return zlib.crc32(os.readlink(path))
+    checksum = 0
+    with open(path, "rb") as file:
+        while part := file.read(1024 * 1024):
+            checksum = zlib.crc32(part, checksum)
+    return checksum

@@ -1,0 +1,228 @@
+"""`--snapshot` on a worker that has the submitter's directory."""
+
+import os
+import random
+import subprocess
+import venv
+from pathlib import Path
+
+import pytest
+
+import taskyard
+from taskyard.model import limits
+from tests.code.projects import PYTHON, Project, detail, printed
+from tests.rig import kill, until
+
+
+def test_it_runs_the_project_as_it_was_however_that_is_edited(project):
+    project.write({"sub/run.sh": f"#!/bin/sh\ncd .. && {PYTHON} train.py && cat notes alias && ls *.py", "notes": "a "})
+    (project.root / "sub/run.sh").chmod(0o755)
+    (project.root / "alias").symlink_to("notes")
+    relative = project.submit(["./run.sh"], folder="sub", snapshot=True, hold=True)
+    full = project.submit([PYTHON, project.root / "train.py"], snapshot=True, hold=True)
+    project.name_model("second")
+    project.write({"notes": "b ", "conftest.py": ""})
+    (project.root / "train.py").unlink()
+    project.client.release([relative, full])
+    assert (printed(relative), printed(full)) == (["first", "a", "a", "model.py", "train.py"], ["first"])
+
+
+def test_a_submodule_is_part_of_it(project, tmp_path):
+    project.git("clone", "-q", project.root, tmp_path / "library")
+    project.git("submodule", "add", "-q", tmp_path / "library", "lib")
+    project.commit()
+    job = project.submit([PYTHON, "lib/train.py"], snapshot=True, hold=True)
+    project.write({"lib/model.py": "NAME = 'second'\n"})
+    assert b"+NAME = 'second'" in project.client.diff(project.train(hold=True))
+    job.release()
+    assert printed(job) == ["first"]
+
+
+def test_ignored_data_is_readable_and_what_tasks_write_ends_up_in_the_real_directory(project):
+    project.write({"data/in.txt": "data", "../beside.txt": "beside", "tracked.log": "old\n", "data/model.pt": "old"})
+    script = """
+        cat data/in.txt; echo; cat ../beside.txt; echo
+        mkdir -p out/{} empty; echo {} > out/{}/result; echo {} > data/{}.txt
+        echo {} >> all.txt; echo {} >> tracked.log
+        echo new > data/t{}; mv data/t{} data/model.pt
+        echo {} > scratch{}; sleep 0.05; rm scratch{}; echo up > ../up.txt
+    """
+    job = project.submit(shell=script, array="1-6", snapshot=True, error="logs/{index}.err")
+    assert printed(job) == ["data", "beside"] * 6
+    numbers = list("123456")
+    assert sorted(project.read("all.txt").split()) == numbers
+    assert sorted(project.read("tracked.log").split()) == [*numbers, "old"]
+    assert [project.read(f"out/{n}/result") + project.read(f"data/{n}.txt") for n in "16"] == ["1\n1\n", "6\n6\n"]
+    assert (project.read("data/model.pt"), project.read("../up.txt"), project.read("logs/6.err")) == (
+        "new\n",
+        "up\n",
+        "",
+    )
+    assert (project.root / "empty").is_dir()
+    assert not [path for path in project.root.iterdir() if path.is_symlink() or "scratch" in path.name]
+
+
+def test_each_task_of_a_pipeline_finds_what_its_parent_wrote(project):
+    first = project.submit(
+        shell="sleep 0.05; echo {} > part{}.txt", array="1-4", max_running=1, snapshot=True, hold=True
+    )
+    second = project.submit(shell="cat part{}.txt", array="1-4", after_each=first, snapshot=True)
+    first.release()
+    assert printed(second) == list("1234")
+
+
+def test_a_running_tasks_files_appear_and_a_rerun_finds_its_checkpoint(project):
+    job = project.submit(shell="[ -e ckpt ] && cat ckpt && exit; echo saved > ckpt; exec sleep 60", snapshot=True)
+    until((project.root / "ckpt").exists)
+    job.requeue()
+    assert printed(job) == ["saved"]
+
+
+def test_it_never_overwrites_an_edit_that_was_made_meanwhile(project):
+    job = project.submit(shell="echo task >> model.py", snapshot=True, hold=True)
+    project.name_model("mine")
+    job.release()
+    assert f"model.py.job-{job}" in detail(job)
+    assert (project.read("model.py"), project.read(f"model.py.job-{job}")) == (
+        "NAME = 'mine'\n",
+        "NAME = 'first'\ntask\n",
+    )
+
+
+def test_a_task_whose_files_cannot_be_delivered_fails_and_says_where_they_are(project):
+    job = project.submit(
+        shell=f"mkdir out; echo kept > out/a; echo > {project.root.parent}/./project/out", snapshot=True
+    )
+    assert job.wait() == "failed"
+    assert Path(detail(job).rpartition(" ")[2], "out/a").read_text() == "kept\n"
+
+
+FINDER = """
+import importlib.util, sys
+class Finder:
+    @classmethod
+    def find_spec(cls, name, path=None, target=None):
+        if name == "mapped":
+            return importlib.util.spec_from_file_location(name, {!r})
+sys.meta_path.append(Finder)
+"""
+
+
+def test_an_editable_install_leaks_no_newer_code(project):
+    files = ["src/listed/__init__.py", "lib/mapped/__init__.py", "lib/mapped/part.py", "extra/found.py"]
+    project.write(dict.fromkeys(files, "print('old')\n") | {".gitignore": ".venv\n"})
+    venv.create(project.root / ".venv", symlinks=True)
+    (packages,) = project.root.glob(".venv/lib/*/site-packages")
+    (packages / "project.pth").write_text(f"{project.root}/src\nimport finder\n")
+    (packages / "finder.py").write_text(FINDER.format(f"{project.root}/lib/mapped/__init__.py"))
+    project.write({"../other/sitecustomize.py": "print('shadowed')"})
+    env = {"PYTHONPATH": f"{project.root}/extra:{project.root.parent}/other"}
+    command = [".venv/bin/python", "-c", "import listed, mapped.part, found"]
+    job = project.submit(command, snapshot=True, hold=True, env=env)
+    project.write(dict.fromkeys(files, "print('newer')\n"))
+    assert subprocess.check_output(command, cwd=project.root, env=env).split() == [b"shadowed", *[b"newer"] * 4]
+    job.release()
+    assert printed(job) == ["shadowed", *["old"] * 4]
+
+
+def test_requeue_reruns_the_stored_code_and_retry_takes_the_present(project):
+    job = project.submit(shell=f"{PYTHON} train.py; false", snapshot=True)
+
+    def after(*command):
+        job.wait()
+        project.rig.cli(*command, job)
+        job.wait()
+        return job.logs().decode().strip()
+
+    project.name_model("second")
+    assert [after("requeue"), after("retry", "--same-code"), after("retry")] == ["first", "first", "second"]
+    project.name_model("third")
+    assert (after("requeue"), b"second" in project.client.diff(job), job.show().code.versions) == ("second", True, 2)
+
+
+def test_a_retry_does_not_change_the_code_of_tasks_that_still_wait(project):
+    job = project.submit(shell=f"{PYTHON} train.py; false", array="1-2", snapshot=True, hold=True)
+    job.task(1).release()
+    job.task(1).wait()
+    project.name_model("second")
+    with pytest.raises(taskyard.TaskyardError, match="--same-code"):
+        job.retry()
+    job.release()
+    job.wait()
+    assert job.logs().split() == [b"first", b"first"]
+
+
+@pytest.mark.parametrize("worker", ["here", "far"])
+def test_a_job_that_a_task_submits_runs_the_same_snapshot(project, worker):
+    job = project.submit(
+        shell=f"{PYTHON} -m taskyard submit --on {worker} -- {PYTHON} train.py", snapshot=True, hold=True
+    )
+    project.name_model("second")
+    job.release()
+    assert printed(project.client.job(printed(job)[0])) == ["first"]
+
+
+def test_an_edit_sends_little_and_pruning_frees_what_no_job_needs(project):
+    text = random.Random(1).randbytes
+    project.write({f"lib/{n // 50}/{n}.py": text(1000).hex() for n in range(500)} | {"large": text(9_000_000)})
+    project.commit()
+    before = project.stored_bytes()
+    first = project.submit(["cksum", "large"], snapshot=True)
+    whole = project.stored_bytes()
+    project.write({"lib/3/160.py": "edited"})
+    second = project.submit(["cat", "lib/3/160.py"], snapshot=True, hold=True)
+    assert (whole - before > 10_000_000, project.stored_bytes() - whole < 100_000) == (True, True)
+    assert printed(first) == subprocess.check_output(["cksum", "large"], cwd=project.root, text=True).split()
+
+    project.client.prune_jobs(first)
+    second.release()
+    assert printed(second) == ["edited"]
+    project.client.prune_jobs(second)
+    assert project.stored_bytes() <= before
+    assert printed(project.submit(["cat", "lib/3/160.py"], snapshot=True)) == ["edited"]
+
+
+def test_a_snapshot_past_the_limit_is_refused_without_reading_it(project):
+    for name, size in (("huge.bin", 10**12), ("also.bin", limits.MAX_SNAPSHOT_BYTES)):
+        project.write({name: ""})
+        os.truncate(project.root / name, size)
+    for options in (["--snapshot"], []):  # the latter since the cluster has a worker that would need it
+        said = project.rig.cli("submit", *options, "--", "true", status=2).stderr
+        assert said.index("limit of 200M") < said.index("huge.bin (931") < said.index("also.bin (200M)")
+    assert printed(project.train(snapshot=False)) == ["first"]
+
+
+@pytest.mark.slow
+def test_a_large_project_is_stored_only_once_a_worker_needs_it(yard, tmp_path):
+    project = Project(yard, tmp_path / "project")
+    project.write({"large": bytes(16 * 2**20)})
+    early = project.train(on="far")
+    assert project.stored_bytes() < 1000
+    yard.add_worker("far", "--no-shared-files")
+    assert "no worker needed it" in detail(early)
+    early.retry()
+    assert printed(early) == ["first"]
+
+
+@pytest.mark.slow
+def test_the_snapshot_and_a_finished_tasks_files_outlast_the_deaths_of_server_and_agent(rig, tmp_path):
+    rig.start(worker=False)
+    project = Project(rig, tmp_path / "project")
+    gate = tmp_path / "gate"
+    job = project.submit(
+        shell=f"until [ -e {gate} ]; do sleep 0.01; done; {PYTHON} train.py > out; rm {gate}", on="far"
+    )
+    project.name_model("second")
+    kill(rig.server_pid)
+    rig.start(worker=False)
+    worker = rig.add_worker("far", "--no-shared-files")
+    rig.wait_for(job, "running")
+    kill(rig.server_pid)
+    gate.touch()
+    journal = Path(rig.home.file("workers/far/journal"))
+    until(lambda: b"exited" in journal.read_bytes(), "the task's end")
+    kill(rig.agent_pid(worker.pid))
+    rig.start(worker=False)
+    assert (printed(job), len(job.show().tasks[0].attempts)) == ([], 1)
+    assert job.fetch(project.root).written == ["out"]
+    assert project.read("out") == "first\n"
