@@ -6,7 +6,6 @@ import time
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
-import taskyard
 from taskyard.client.code import projects
 from taskyard.client.code.projects import ProjectState
 from taskyard.client.code.snapshots import Listing, Snapshot
@@ -19,7 +18,7 @@ from taskyard.system.home import Home
 from taskyard.system.stamps import Watch
 
 _MOST_BYTES, _MOST_FILES = 32 * 1024 * 1024, 10_000  # past these, only the modules that are imported are stored
-_TASKYARD = os.fsencode(os.path.realpath(os.path.dirname(taskyard.__file__))) + b"/"
+_TASKYARD = os.path.realpath(os.fsencode(__file__) + b"/../../..") + b"/"  # the folder of its package
 
 
 class Modules:
