@@ -14,6 +14,7 @@ from benchmarks.measuring import Plan, Race, Result, expect, medians, ms, timed,
 from benchmarks.pages import open_pages, pages, task_map
 from benchmarks.peers.races import cold_start, map_rate, round_trip, sleeps, throughput
 from benchmarks.placement import placement
+from benchmarks.projects import code, first_result
 from benchmarks.servers import TASKYARD, Server, running
 from benchmarks.simulation import simulation
 from benchmarks.slurm import slurm
@@ -181,5 +182,7 @@ ROWS: dict[str, Callable[[Plan], Iterator[Race | Result]]] = {
         pages,
         task_map,
         open_pages,
+        code,
+        first_result,
     )
 }

@@ -44,6 +44,7 @@ FOR_ANY_TOKEN = {"GET /server", "GET /identity", "GET /openapi.json"}
 FOR_ANY_USER = FOR_ANY_TOKEN | {
     *("POST /jobs", "GET /jobs", "GET /jobs/{id}", "GET /jobs/{id}/why", "GET /jobs/{ids}/progress"),
     *("GET /workers", "GET /queues", "GET /contexts", "PUT /blobs/{blob}"),
+    *("POST /pieces/missing", "PUT /pieces"),
     *(
         "GET /search",
         "GET /jobs/{id}/tasks",
@@ -158,6 +159,7 @@ def attempt(endpoint, operation, query=""):
     bodies = {"POST /jobs": {"command": ["true"], "hold": True}, "PUT /blobs/{blob}": b"other content"}
     bodies["PUT /notifications/default"] = {"targets": []}
     bodies["POST /services/stop"] = {"name": "alice/web"}
+    bodies |= {"POST /pieces/missing": {"names": []}, "PUT /pieces": {"pieces": []}}
     return ask(endpoint, operation.method, path + query, bodies.get(label(operation)))
 
 

@@ -34,6 +34,10 @@ def python(call):
     return [sys.executable, "-c", lines], {}
 
 
+def snapshot(preparation):
+    return ["sh", "-c", f'git init -q && {preparation} && exec "$@" submit --snapshot true', "sh", *TASKYARD], {}
+
+
 def simulate(options, trace=JOB, workers=1, gpus=1):
     cluster = f"[[workers]]\ncpus = 1\ncount = {workers}\ngpus = {gpus}\n"
     return taskyard(f"simulate trace --cluster cluster.toml {options}", **{"trace": trace, "cluster.toml": cluster})
@@ -76,6 +80,12 @@ CASES = {
         taskyard("submit --script script", script=n),
         slurm("sbatch script", script="#!/bin/sh\n".ljust(n, "x")),
     ),
+    "MAX_SNAPSHOT_BYTES": lambda n: ("200M", snapshot(f"truncate -s {n} large")),
+    "MAX_SNAPSHOT_FILES": lambda n: (
+        "50,000",
+        snapshot(f"seq -w {n} | sed 's|^|100644 {'1' * 40}\\tmany/|' | git update-index --index-info"),
+    ),
+    "MAX_COLLECT_PATTERNS": lambda n: ("100", taskyard(f"submit {'--collect=a ' * n}true")),
     "MAX_BODY_BYTES": lambda n: ("128M", taskyard("submit --each items echo {}", items=n)),
     "MAX_SELECTOR_BYTES": lambda n: ("60,000", taskyard(f"cancel {'1,' * (n // 2)}1")),
     "MAX_NAME_LENGTH": lambda n: (

@@ -5,6 +5,7 @@ from collections import Counter
 from taskyard.cli.terminal import clock_time, notify
 from taskyard.client import Client
 from taskyard.model.api import ControlReply, Progress, TaskView, Why
+from taskyard.model.code.wording import mix_warning
 from taskyard.model.reporting.describing import describe_counts, outcome
 from taskyard.model.reporting.outcomes import headline
 from taskyard.model.states import UNFINISHED, UNSUCCESSFUL, Cause, State
@@ -47,9 +48,12 @@ def report_failures(client: Client, job: int) -> None:
 
 
 def report_remarks(client: Client, progress: Progress) -> None:
-    """Print warnings that task states do not show: workers where every attempt failed, and leftover processes."""
+    """Print warnings that task states do not show: mixed code, workers where all failed, leftover processes."""
     for worker, count in Counter(progress.failing_workers).most_common(_FAILURES_NAMED):
         notify(f"{plural(count, 'attempt')} failed on worker {worker}, and the tasks that succeeded ran elsewhere")
+    for job in progress.mixed_code:
+        if code := client.show(job, tasks=0).code:
+            notify(mix_warning(job, code))
     for job, index in progress.remarked[:_FAILURES_NAMED]:
         for task in client.show(f"{job}.{index}").tasks:
             if task.state is State.SUCCEEDED and task.attempts and task.attempts[-1].detail:

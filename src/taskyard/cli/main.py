@@ -16,7 +16,12 @@ from taskyard.model.errors import TaskyardError
 
 SECTIONS: dict[str, dict[str, tuple[str, ...]]] = {
     "Submit": {"submitting": ("run", "submit"), "services": ("service", "forward")},
-    "Watch": {"watching": ("ls", "show", "logs", "wait", "why"), "web": ("web",), "usage": ("usage",)},
+    "Watch": {
+        "watching": ("ls", "show", "logs", "wait", "why"),
+        "code": ("fetch",),
+        "web": ("web",),
+        "usage": ("usage",),
+    },
     "Control": {"control": ("cancel", "signal", "retry", "requeue", "hold", "release", "update", "prune")},
     "Manage": {
         "machines": ("machines",),

@@ -3,11 +3,13 @@
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from math import inf
 from typing import TYPE_CHECKING, Unpack
 
 import msgspec
 
+from taskyard.client.code import origin
 from taskyard.client.connection import Connection
 from taskyard.client.specs import Id, Ids, JobId, TaskOptions, selector, to_struct
 from taskyard.client.surroundings import directory
@@ -29,6 +31,8 @@ from taskyard.transport.http_client import escaped
 if TYPE_CHECKING:
     from datetime import timedelta
 
+    from taskyard.client.code.capturing import Capture
+    from taskyard.client.code.fetching import Fetched
     from taskyard.model.reporting.history import HistoryPage, Setup
     from taskyard.model.reporting.listing import JobTasks
     from taskyard.model.reporting.reports import Usage
@@ -61,11 +65,16 @@ class BaseClient:
         """The address that this client was given. Unlike `endpoint`, it stays the same after a failover."""
         return self._connection.locator.given
 
-    def create_job(self, spec: JobSpec) -> api.Submitted:
-        """Send a `JobSpec`, and return the server's answer. A resent request does not create a second job."""
+    def capture_code(self, spec: JobSpec) -> "Capture | None":
+        """Record a job's code as it is now, for a later `create_job`."""
+        return origin.capture(spec, self._connection.home)
+
+    def create_job(self, spec: JobSpec, code: "Capture | None" = None) -> api.Submitted:
+        """Send a `JobSpec` with its code, and return the server's answer. A resent request creates no second job."""
         check(spec)
         once = f"Idempotency-Key: {time.time_ns():x}{os.urandom(12).hex()}\r\n"
-        return self._call("POST", "/jobs", api.Submitted, spec, headers=once)
+        send = partial(self._call, "POST", "/jobs", api.Submitted, headers=once)
+        return origin.submit(spec, code or self.capture_code(spec), self._connection, send)
 
     def _look_up(self, id: Id) -> JobId:
         """Ask the server which job or task an id such as `"last"` names."""
@@ -219,15 +228,46 @@ class BaseClient:
         return self._call("POST", _path(ids, "/signal"), api.ControlReply, request, repeatable=False)
 
     def retry(
-        self, ids: Ids, *, mem: str | None = None, time: "str | timedelta | None" = None, force: bool = False
+        self,
+        ids: Ids,
+        *,
+        mem: str | None = None,
+        time: "str | timedelta | None" = None,
+        force: bool = False,
+        same_code: bool = False,
     ) -> api.ControlReply:
         """Run the tasks that did not succeed again, optionally with a new memory or time limit.
 
-        With `force`, also retry tasks that an unreachable worker may still be running.
+        With `force`, also retry tasks that an unreachable worker may still be running. A job that has stored code
+        takes its project as it is now, or with `same_code` keeps what it has.
         """
         request = to_struct({"mem": mem, "time": time, "force": force}, api.Retry)
         task_config_of(api.Update(mem=request.mem, time=request.time))
-        return self._call("POST", _path(ids, "/retry"), api.ControlReply, request, repeatable=False)
+        notices = [] if same_code else origin.add_present_code(request, _path(ids, "/code"), self._connection)
+        reply = self._call("POST", _path(ids, "/retry"), api.ControlReply, request, repeatable=False)
+        reply.notices += notices
+        return reply
+
+    def diff(self, id: Id) -> bytes:
+        """Return the changes that were not committed when a job was submitted, as a patch."""
+        from taskyard.model.code.bodies import Diff
+
+        return self._call("GET", _path(id, "/diff"), Diff).patch
+
+    def fetch(self, id: Id, folder: "str | os.PathLike[str] | None" = None, *, force: bool = False) -> "Fetched":
+        """Fetch the files that a job wrote on workers without your files, as `taskyard fetch` does.
+
+        The result lists what was `written`, what was `renamed` because a newer file had its name, and any `problems`.
+        """
+        from taskyard.client.code import fetching
+
+        return fetching.fetch(self._connection, self._look_up(id), folder, force=force)
+
+    def fetch_into_project(self, job: int) -> "Fetched":
+        """Fetch a job's files into the project that it came from, wherever the current directory is."""
+        from taskyard.client.code import fetching
+
+        return fetching.fetch_into_project(self._connection, job)
 
     def requeue(self, ids: Ids, *, hold: bool = False) -> api.ControlReply:
         """Put running or finished tasks back in the queue.

@@ -1,7 +1,8 @@
 """`taskyard.Client` and `taskyard.Job`, which can do all that the command line does."""
 
+import os
 from collections.abc import Iterable
-from typing import Any, Literal, Unpack
+from typing import TYPE_CHECKING, Any, Literal, Unpack
 
 from taskyard.client.services import ServiceClient
 from taskyard.client.specs import Id, JobId, Options, TaskOptions, Text, job_spec, with_defaults
@@ -9,6 +10,9 @@ from taskyard.client.unattended import UnattendedRequests
 from taskyard.model import api
 from taskyard.model.command.spec import JobSpec
 from taskyard.model.states import State, job_state
+
+if TYPE_CHECKING:
+    from taskyard.client.code.fetching import Fetched
 
 
 class Client(UnattendedRequests, ServiceClient):
@@ -146,6 +150,10 @@ class Job(JobId):
         from taskyard.client.calls import deploying
 
         return deploying.results(self.client, self.id, timeout)
+
+    def fetch(self, folder: "str | os.PathLike[str] | None" = None, *, force: bool = False) -> "Fetched":
+        """Fetch the files that it wrote on workers without your files, as `Client.fetch` does."""
+        return self.client.fetch(self, folder, force=force)
 
     def why(self) -> api.Why:
         """Return every reason why it is waiting."""

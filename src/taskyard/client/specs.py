@@ -75,6 +75,8 @@ class CallOptions(TaskOptions, total=False):
     requirements: "str | os.PathLike[str]"
     setup: str
     defaults: bool  # false ignores the project's defaults
+    snapshot: bool
+    collect: str | Sequence[str]
 
 
 class Options(CallOptions, total=False):
@@ -210,7 +212,7 @@ def job_spec(command: "Iterable[Text] | None", options: Mapping[str, Any]) -> Jo
 def to_struct(options: Mapping[str, Any], kind: type[T]) -> T:
     """Convert keyword options to the API struct `kind`, leaving out None. Raise `BadInput` if one is wrong."""
     fields = {name: value for name, value in options.items() if value is not None}
-    for name in fields.keys() & {"on", "avoid", "prefer_host", "prefer_rack"}:
+    for name in fields.keys() & {"on", "avoid", "collect", "prefer_host", "prefer_rack"}:
         fields[name] = [fields[name]] if isinstance(fields[name], str) else list(fields[name])
     for name, value in fields.items():
         if hasattr(value, "total_seconds"):

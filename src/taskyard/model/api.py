@@ -9,6 +9,7 @@ from typing import Annotated, Literal
 import msgspec
 
 from taskyard.model.calls import Results
+from taskyard.model.code.record import CodeView, JobCode
 from taskyard.model.command.recipe import Window
 from taskyard.model.command.spec import Ask, JobSpec, check_count, task_config_of
 from taskyard.model.configuration.settings import Value
@@ -147,6 +148,7 @@ class JobView(JobSummary, kw_only=True):
     usage: Use | None = None  # what its running tasks use together now
     allocated: Asked | None = None  # what those tasks were allocated
     usage_notes: list[str] = []  # on its idle GPUs or, once it has ended, on requests that were far too large
+    code: CodeView | None = None  # set if it came from a git work tree; None once pruned, and for other users
 
 
 class ListQuery(Request):
@@ -186,6 +188,8 @@ class Progress(msgspec.Struct, kw_only=True):
     remarked: list[tuple[int, int]] = []
     # After a wait for one job: the number of its failed attempts on each worker where none succeeded.
     failing_workers: dict[str, int] = {}
+    mixed_code: list[int] = []  # after a wait: a few jobs whose attempts started on different versions of the source
+    with_files: list[int] = []  # after a wait: the jobs whose tasks have sent files back
 
 
 class OutputQuery(Request):
@@ -283,6 +287,7 @@ class Retry(Request):
     mem: str | None = None
     time: str | None = None
     force: bool = False  # even if a silent worker may still be running them
+    code: list[JobCode] = []  # new code for some of the jobs; the others keep theirs
 
 
 class Update(Ask, kw_only=True):

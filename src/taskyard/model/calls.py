@@ -52,6 +52,7 @@ class PythonSpec(msgspec.Struct, kw_only=True, forbid_unknown_fields=True, omit_
     replicas: ReplicaSpec | None = None
     flags: list[InterpreterFlag] = []  # the interpreter's options, such as -O
     setup: bytes = b""  # a pickle of what a runner takes over from the client before it runs these calls
+    checksums: bytes = b""  # of the modules of a job with a context, by which a replica tells that it is outdated
     # A runner is replaced after this many calls.
     calls_per_runner: Annotated[int, msgspec.Meta(ge=1, le=10**9)] | None = None
 

@@ -6,6 +6,7 @@ Many are stored as JSON, so their encoded field names must not change.
 import msgspec
 
 from taskyard.model.addressing.spans import Span
+from taskyard.model.code.record import Source
 from taskyard.model.command.service import ServiceRules
 from taskyard.model.configuration.members import Member
 from taskyard.model.configuration.settings import Value
@@ -210,6 +211,7 @@ class Attempt(msgspec.Struct, gc=False):
     started_at: float | None  # by the wall clock; None if unknown
     end: Ended | None = None  # None while it runs
     charge: Charge | None = None  # comes with its end
+    source: Source | None = None  # the version of its project that it started on
 
 
 class Counters(msgspec.Struct, frozen=True):

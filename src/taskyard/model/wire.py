@@ -9,6 +9,7 @@ from typing import Annotated, Literal
 import msgspec
 
 from taskyard.model.addressing.spans import Span
+from taskyard.model.code.record import Source
 from taskyard.model.limits import MAX_BODY_BYTES
 from taskyard.model.resources import Finite, Load, Natural, Offer
 from taskyard.model.signals import Whom
@@ -30,6 +31,7 @@ class Started(msgspec.Struct, array_like=True):
     key: Key
     at: Finite  # Unix seconds, by the worker's clock
     age_seconds: Finite = 0.0  # how long it had run when this was sent
+    source: Source | None = None  # the version of its project that it started on
 
 
 class Ended(msgspec.Struct, array_like=True):
@@ -56,6 +58,7 @@ class Ended(msgspec.Struct, array_like=True):
     input_bytes: Natural = 0  # how much of its piped input it read
     gpu_percent: Percent | None = None  # the mean load of its GPUs
     peak_gpu_mem_bytes: Natural | None = None
+    source: Source | None = None  # the version of its project that it started on
 
 
 class Output(msgspec.Struct, array_like=True):

@@ -36,9 +36,10 @@ class Rebuilt:
 def own_modules() -> dict[str, str]:
     """Return the files of the user's own modules, by name. Installed packages are left out, as nobody edits them."""
     files = {name: getattr(module, "__dict__", {}).get("__file__") for name, module in list(sys.modules.items())}
-    return {name: path for name, path in files.items() if isinstance(path, str) and not _is_installed(path)}
+    return {name: path for name, path in files.items() if isinstance(path, str) and not is_installed(path)}
 
 
-def _is_installed(path: str) -> bool:
+def is_installed(path: str) -> bool:
+    """Return whether a path belongs to Python itself or to an installed package."""
     in_prefix = path.startswith((sys.prefix + "/lib", sys.base_prefix + "/lib"))
     return in_prefix or "/site-packages/" in path or "/dist-packages/" in path

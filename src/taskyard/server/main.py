@@ -26,6 +26,7 @@ from taskyard.model.protocol import SESSION_PATH, WORKER_PATH
 from taskyard.server.api import (
     call_routes,
     cluster_routes,
+    code_routes,
     history_routes,
     job_routes,
     machine_routes,
@@ -65,7 +66,7 @@ from taskyard.server.streams.sessions import Session
 from taskyard.server.streams.stdin import StdinRelay
 from taskyard.server.streams.tunnels import Tunnels
 from taskyard.server.timekeeper import Timekeeper
-from taskyard.store import values
+from taskyard.store import code, values
 from taskyard.store.backends import ownership
 from taskyard.store.database import NO_DRIVER, Store, make_folder
 from taskyard.store.failures import diagnose
@@ -80,6 +81,7 @@ _Chore = Callable[[], Awaitable[None] | None]
 _ROUTE_MODULES = (
     job_routes,
     call_routes,
+    code_routes,
     cluster_routes,
     history_routes,
     report_routes,
@@ -254,6 +256,7 @@ async def _serve_term(process: Process, store: Store, roster: Roster | None, tcp
         asyncio.create_task(_every(5.0, partial(housekeeping.tend_store, loop))),
         asyncio.create_task(_every(10.0, partial(housekeeping.give_back_memory, loop))),
         asyncio.create_task(_every(600.0, partial(loop.between_turns, partial(values.delete_orphans, store)))),
+        asyncio.create_task(_every(3600.0, partial(loop.between_turns, partial(code.delete_orphans, store)))),
     ]
     if tcp and own_certificate:
         tls_context = certificate.context_for(own_certificate)

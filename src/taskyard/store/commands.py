@@ -35,7 +35,8 @@ def encode(spec: JobSpec) -> Command:
         process=None,
         environment=spec.environment and msgspec.structs.replace(spec.environment, files=b""),
         notify=[],
-        python=spec.python and msgspec.structs.replace(spec.python, setup=b""),  # it may hold secrets, as `env` may
+        # The setup may hold secrets, as `env` may.
+        python=spec.python and msgspec.structs.replace(spec.python, setup=b"", checksums=b""),
         service=spec.service and msgspec.structs.replace(spec.service, function=b""),
         each=spec.each and [],
         commands=spec.commands and [],

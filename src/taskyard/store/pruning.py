@@ -6,7 +6,7 @@ to 2. The job's summary is kept.
 
 from collections.abc import Sequence
 
-from taskyard.store import notifications, output, values
+from taskyard.store import code, notifications, output, values
 from taskyard.store.database import Connection, Store
 
 JOBS_IN_A_STEP = 500
@@ -19,6 +19,7 @@ _TABLES = (
     ("results", "id", 16),
     ("chunks", "id", _ROWS_IN_A_STEP),
     ("attempts", "position", _ROWS_IN_A_STEP),
+    ("attempt_versions", "position", _ROWS_IN_A_STEP),
     ("tasks", "position", _ROWS_IN_A_STEP),
     ("needs", "parent", _ROWS_IN_A_STEP),
 )
@@ -61,7 +62,7 @@ def sweep(store: Store) -> bool:
             values.delete_blobs(store, values.unneeded(db, values.release_all(db, job)))
         budget = float(_ROWS_IN_A_STEP)
         for job in jobs:
-            if (budget := _delete_rows(db, job, budget)) <= 0:
+            if not code.discard(store, db, job) or (budget := _delete_rows(db, job, budget)) <= 0:
                 break
     if store.shrink() or jobs:
         return True

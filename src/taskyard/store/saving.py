@@ -6,11 +6,24 @@ from contextlib import suppress
 
 import msgspec
 
+from taskyard.model.code.record import Code
+from taskyard.model.command.environment import Environment
 from taskyard.model.notifications.messages import Subscription
 from taskyard.model.records import Attempt, Changes, JobChange
 from taskyard.model.reporting.reports import Level
 from taskyard.model.states import Cause, State, job_state
-from taskyard.store import commands, levels, notifications, output, schedules, task_rows, usage, use_histories, values
+from taskyard.store import (
+    code,
+    commands,
+    levels,
+    notifications,
+    output,
+    schedules,
+    task_rows,
+    usage,
+    use_histories,
+    values,
+)
 from taskyard.store.database import Connection, Store, set_fact, to_json
 from taskyard.store.output import Arrival
 from taskyard.store.schedules import ScheduleChanges
@@ -35,11 +48,21 @@ class NewJob(msgspec.Struct, kw_only=True):
     request: str | None  # the id of the request, so that a client can safely send it again
 
 
+class NewCode(msgspec.Struct):
+    """A job's code, whose pieces are known to be stored."""
+
+    code: Code
+    holds: dict[str, list[str]]  # the packs of each snapshot that no job has yet
+    replaces: bool = False  # the job had other code before
+    environment: Environment | None = None  # to replace that of its --requirements
+
+
 class Batch(msgspec.Struct):
     """Everything that one transaction writes."""
 
     changes: Changes = msgspec.field(default_factory=Changes)  # from the core
     new_jobs: list[NewJob] = []
+    new_code: dict[int, NewCode] = {}  # by job
     output: list[Arrival] = []  # pieces of tasks' output
     facts: dict[str, object] = {}  # rows of the table `facts` to set
     levels: dict[int, Level] = {}  # how busy the cluster was, by minute
@@ -82,6 +105,11 @@ def _write(db: Connection, appender: output.Appender, batch: Batch, wall_time: f
             (job.id, job.user, job.name, job.queue, wall_time, job.key, job.fingerprint, job.request),
         )
         commands.save(db, job.id, job.command)
+    for job_id, new in batch.new_code.items():
+        code.save(db, job_id, new.code, new.holds)
+        if new.replaces:
+            code.replace_in_command(db, job_id, new.code, new.environment)
+    code.save_versions(db, changes.attempts)
     appender.append(db, batch.output)
     _save_attempts(db, changes, wall_time)
     _save_jobs(db, changes, wall_time)

@@ -27,6 +27,11 @@ def is_low(free: int, min_free_disk: int) -> bool:
     return free < max(3 * min_free_disk, _LEAST_WATCHED_BYTES)
 
 
+def is_below_reserve(free: int, min_free_disk: int) -> bool:
+    """Return whether the disk is too low for a snapshot or a returned file, which arrive in many requests."""
+    return free < max(min_free_disk, _LEAST_WATCHED_BYTES)
+
+
 def is_full(free: int) -> bool:
     """Return whether something else has filled the disk. Jobs never get this far, so none of them is to blame."""
     return free < _FULL_BYTES

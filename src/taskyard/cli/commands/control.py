@@ -68,15 +68,20 @@ def signal(id: str, name: str, to: str, as_json: bool) -> int:
 @click.option("--mem", metavar="SIZE", help="Set a new memory limit for the retried tasks.")
 @click.option("--time", metavar="DURATION", help="Set a new time limit for the retried tasks.")
 @click.option("--force", is_flag=True, help="Retry even if an unreachable worker may still be running the tasks.")
+@click.option(
+    "--same-code", is_flag=True, help="Run the job's stored snapshot again, and not the project as it is now."
+)
 @click.option("--wait", is_flag=True, help="Wait for the tasks to finish, as `taskyard wait` does.")
 @json_option
-def retry(ids: tuple[str, ...], mem: str | None, time: str | None, force: bool, wait: bool, as_json: bool) -> int:
+def retry(
+    ids: tuple[str, ...], mem: str | None, time: str | None, force: bool, same_code: bool, wait: bool, as_json: bool
+) -> int:
     """Retry the tasks that did not succeed.
 
     Tasks that were skipped because of them go back in the queue too.
     """
     client = Client(revive=False)
-    result = client.retry(ids, mem=mem, time=time, force=force)
+    result = client.retry(ids, mem=mem, time=time, force=force, same_code=same_code)
     status = _report("retry", result, as_json and not wait)
     return wait_for(client, ids, None, as_json) if wait else status
 

@@ -237,8 +237,8 @@ def install(**given: Any) -> None:
 def backup(file: str) -> None:
     """Copy the database to a new FILE, while the server runs.
 
-    The copy is a SQLite file, even if the store is PostgreSQL. It leaves out task output and the large values of Python
-    calls. Copy those afterwards, from store/output and store/blobs, or from the folder given to --files.
+    The copy is a SQLite file, even if the store is PostgreSQL. It leaves out task output, snapshots and large values.
+    Copy those afterwards, from store/output, store/code and store/blobs, or from the folder given to --files.
     """
     (client := Client()).backup(os.path.expanduser(file))
     notify(f"wrote {file}" + (" on the server's host" if client.endpoint.addresses else ""))

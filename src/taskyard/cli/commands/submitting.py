@@ -85,6 +85,15 @@ def shared_options() -> list[click.Parameter]:
             "Whether to rerun a task whose worker is lost: never, if-dead (the default) or always.",
             type=click.Choice(["never", "if-dead", "always"]),
         ),
+        how(
+            "--snapshot/--no-snapshot",
+            "Run the git project as it is now, however it is edited later. By default only a worker without your files"
+            " does so.",
+            default=None,
+        ),
+        how(
+            "--collect GLOB", "Of the files written on such a worker, bring back only these. Repeatable.", multiple=True
+        ),
         how("--cwd DIR", "The working directory; the current one by default.", type=click.Path(readable=False)),
         how(
             "--requirements FILE",

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from taskyard.cli.commands.code import print_diff
 from taskyard.cli.commands.completion import queue_names
 from taskyard.cli.describing import report_failures, report_remarks, task_title, why_lines
 from taskyard.cli.options import json_option, many_ids, one_id
@@ -73,9 +74,13 @@ def _count_or(option: str, text: str, words: tuple[str, ...]) -> Any:
 @click.option("--failed", is_flag=True, help="List only the tasks that ended without success.")
 @click.option("--tasks", default="1000", metavar="N|all", help="How many tasks to list; 1000 by default.")
 @click.option("--env", is_flag=True, help="Also show the environment, which may hold secrets.")
+@click.option("--diff", is_flag=True, help="Print only the changes that were uncommitted at the submission.")
 @json_option
-def show(id: str, state: str | None, failed: bool, tasks: str, env: bool, as_json: bool) -> None:
+def show(id: str, state: str | None, failed: bool, tasks: str, env: bool, diff: bool, as_json: bool) -> None:
     """Show a job, its tasks and their attempts."""
+    if diff:
+        print_diff(id, as_json=as_json)
+        return
     most = _count_or("--tasks", tasks, ("all",))
     job = Client().show(id, state=state, failed=failed, env=env, tasks=None if most == "all" else most)
     if as_json:
@@ -258,6 +263,8 @@ def wait_for(client: Client, ids: tuple[str, ...], seconds: float | None, as_jso
     if as_json:
         print_json(progress)
     report_remarks(client, progress)
+    for job in progress.with_files[:5]:
+        notify(f"job {job} wrote files on other machines; `taskyard fetch {job}` brings them here")
     if not progress.finished:
         notify(f"gave up after {format_duration(seconds or 0)}: {describe_counts(progress.counts)}")
     elif UNSUCCESSFUL.isdisjoint(progress.counts):

@@ -4,6 +4,7 @@ import os
 import signal
 from collections.abc import Callable
 
+from taskyard.cli.commands.code import fetch_after_run
 from taskyard.cli.describing import describe_cancel, report_failures, report_remarks
 from taskyard.cli.foreground.forwarding import Forwarder
 from taskyard.cli.foreground.peeking import standard_input
@@ -75,10 +76,11 @@ def submit_and_follow(spec: JobSpec, submit: Callable[[JobSpec], Job], *, keep_o
         notify(f"cancelled job {job}" if State.CANCELLED in progress.counts else f"job {job} had already finished")
         raise KeyboardInterrupt
     report_remarks(job.client, progress)
+    has_its_files = not progress.with_files or fetch_after_run(job)
     if transcript.mixed:
         notify(transcript.complaint())
     if progress.counts.keys() == {State.SUCCEEDED}:
-        return 1 if transcript.mixed else 0
+        return 0 if has_its_files and not transcript.mixed else 1
     if _is_single(spec):
         return status_of_task(job)
     report_failures(job.client, job.id)

@@ -9,6 +9,7 @@ import tty
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 
+from taskyard.cli.commands.code import fetch_after_run
 from taskyard.cli.describing import describe_cancel
 from taskyard.cli.foreground.following import status_of_task
 from taskyard.cli.foreground.forwarding import STILL_HERE_SECONDS
@@ -46,6 +47,8 @@ def submit_and_attach(spec: JobSpec, submit: Callable[[JobSpec], Job]) -> int:
     except (OSError, termios.error):  # the terminal has gone
         endings.append(signal.SIGHUP)
     if not endings:
+        if job.client.wait(job, timeout=0.001).with_files:
+            fetch_after_run(job)
         return 0 if job.state is State.SUCCEEDED else status_of_task(job)
     result = job.cancel()
     with suppress(OSError):  # the terminal has gone

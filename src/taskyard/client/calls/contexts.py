@@ -14,6 +14,7 @@ from taskyard.client.base_client import BaseClient
 from taskyard.client.calls import leases
 from taskyard.client.calls.packing import ContextRef, ReplicaOptions
 from taskyard.client.calls.session import session_of
+from taskyard.client.code.capturing import Capture
 from taskyard.client.specs import job_spec
 from taskyard.inheritance.settings import interpreter_flags
 from taskyard.inheritance.setup import origin_of
@@ -128,6 +129,9 @@ def replica_spec(
         process=like.process,
         environment=like.environment,
         setup=like.setup,
+        snapshot=like.snapshot,
+        collect=like.collect,
+        code=like.code,
     )
     assert like.python is not None
     lasting = {name: value for name, value in sorted((like.base_env | like.env).items()) if name not in _INCIDENTAL}
@@ -155,16 +159,18 @@ def replica_spec(
     return spec, content
 
 
-def open_context(client: BaseClient, spec: JobSpec, content: bytes, *, warn: bool = False) -> int:
+def open_context(
+    client: BaseClient, spec: JobSpec, content: bytes, *, warn: bool = False, code: Capture | None = None
+) -> int:
     """Submit a context's job, or find the existing one, and return its id. This process then has a lease on it."""
     assert spec.python is not None and spec.python.replicas is not None
     client.status()  # which starts the local server
     blobs.upload(client.endpoint, spec.python.replicas.load, content)
     try:
-        submitted = client.create_job(spec)
+        submitted = client.create_job(spec, code)
     except NotFound:  # the server was restarted in between, and has forgotten who sent it
         blobs.upload(client.endpoint, spec.python.replicas.load, content)
-        submitted = client.create_job(spec)
+        submitted = client.create_job(spec, code)
     leases.hold(session_of(client), submitted.id)
     if warn:
         for notice in submitted.notices:

@@ -19,6 +19,7 @@ from taskyard.client.calls.executor_state import CallStyle, ExecutorState
 from taskyard.client.calls.mapping import Mapping
 from taskyard.client.calls.packing import Needs
 from taskyard.client.client import Client
+from taskyard.client.code.capturing import Capture
 from taskyard.client.specs import CallOptions, job_spec, with_defaults
 from taskyard.inheritance.settings import HASH_SEED
 from taskyard.internals.dask import SizedForDask
@@ -142,12 +143,14 @@ class Executor(concurrent.futures.Executor, SizedForDask):
             raise RuntimeError("cannot schedule new futures after shutdown")
         owner, session = state.runner_owner, state.session.name
         spec = self._spec(_name_of(function), group=state.name, executor=owner, session=session, setup=state.setup)
-        replicas = None
+        code, replicas = self._client.capture_code(spec), None
         if needed:
             replicas = contexts.replica_spec(needed, spec, state.whole_setup)
+            if code and spec.python:
+                spec.python.checksums = code.checksums()
         elif "PYTHONHASHSEED" not in os.environ:
             spec.base_env["PYTHONHASHSEED"] = HASH_SEED
-        job = kind(state, partial(_create, state, self._client, spec, replicas), detach=self._detach)
+        job = kind(state, partial(_create, state, self._client, spec, replicas, code), detach=self._detach)
         state.jobs = [*(each for each in state.jobs if each.detach or not each.stream.ended.is_set()), job]
         state.session.open(job.stream)  # only once the executor knows of it, and so will close it
         return job
@@ -235,11 +238,15 @@ def _is_its_tasks_server(client: Client) -> bool:
     return not (socket and own) or socket == own.socket
 
 
-def _create(state: ExecutorState, client: Client, spec: JobSpec, replicas: tuple[JobSpec, bytes] | None) -> int:
+def _create(
+    state: ExecutorState, client: Client, spec: JobSpec, replicas: tuple[JobSpec, bytes] | None, code: Capture | None
+) -> int:
     """Submit a job of calls, after its context if it has one, and return its id. Each warning is printed only once."""
     if replicas and spec.python:
-        spec.python.context = contexts.open_context(client, *replicas)
-    submitted = client.submit_spec(spec)
+        spec.python.context = contexts.open_context(client, *replicas, code=code)
+    submitted = client.create_job(spec, code)
+    if code and code.may_send_files:
+        state.jobs_with_files.append(submitted.id)
     state.job_ids.append(submitted.id)
     for notice in submitted.notices:
         if notice not in _shown_notices:

@@ -55,6 +55,7 @@ class ExecutorState:
         self.setup, self.setup_needs = b"", packing.Needs()  # what runners take over, as of the present surroundings
         self.whole_setup = b""  # the same, even where `setup` only names a blob
         self.job_ids: deque[int] = deque(maxlen=MOST_JOBS_TO_RETIRE)  # of the jobs whose runners must exit at shutdown
+        self.jobs_with_files: list[int] = []  # the ids of those whose calls may send files back
         self.first_call_prefix: bytes | None = None  # None until the first call, and then empty
         _states.add(self)
 
@@ -134,6 +135,19 @@ class ExecutorState:
                 job.stream.ended.wait()
             self.callbacks.wait()
             self._retire_runners()
+            self._fetch_files()
+
+    def _fetch_files(self) -> None:
+        """Bring the files that calls wrote on other machines into the project, unless the calls are detached."""
+        while self.jobs_with_files and not (self._detach or self.is_aborted):
+            job = self.jobs_with_files.pop(0)
+            try:
+                done = self.session.client.fetch_into_project(job)
+            except TaskyardError as error:
+                print(f"taskyard: the files of job {job} were not fetched: {error}", file=sys.stderr)
+            else:
+                if done.renamed or done.problems:
+                    print(f"taskyard: {done.summary()}", file=sys.stderr)
 
     def _retire_runners(self) -> None:
         """Wait until the runners have exited, and so have flushed their files and joined their threads."""

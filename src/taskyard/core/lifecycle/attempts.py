@@ -12,6 +12,7 @@ from taskyard.core.state.job import Job
 from taskyard.core.state.ledger import Allocation, Assignment, Worker
 from taskyard.model import task_status
 from taskyard.model.addressing.spans import Span, positions
+from taskyard.model.code.record import Source
 from taskyard.model.records import Attempt, Charge
 from taskyard.model.states import Cause, Rerun, attempt_state
 from taskyard.model.task_status import TaskStatus
@@ -30,7 +31,7 @@ def started(cluster: ClusterState, assignment: Assignment, report: Started) -> N
     """Record that an attempt has started, and tell its worker to stop it if it is no longer wanted."""
     allocation, job, position = assignment.allocation, assignment.allocation.job, report.key[1]
     allocation.running[report.key] = cluster.now - report.age_seconds
-    _add_to_history(cluster, assignment, report.key, report.at, None)
+    _add_to_history(cluster, assignment, report.key, report.at, None, report.source)
     old = job.tasks.at(position)
     if old.assignment == assignment.id:
         cluster.put(job, position, position + 1, old, task_status.started(old, assignment.number))
@@ -188,12 +189,18 @@ def _release(cluster: ClusterState, assignment: Assignment, start: int, stop: in
 
 
 def _add_to_history(
-    cluster: ClusterState, assignment: Assignment, key: Key, started_at: float | None, end: Ended | None
+    cluster: ClusterState,
+    assignment: Assignment,
+    key: Key,
+    started_at: float | None,
+    end: Ended | None,
+    source: Source | None = None,
 ) -> None:
     """Add the start or the end of an attempt to the changes that this step saves."""
     allocation = assignment.allocation
     worker, cpus = allocation.worker.name, allocation.group.task_config.request.cpus
     attempt = Attempt(allocation.job.id, key, assignment.number, worker, cpus, allocation.gpu_ids, started_at, end)
+    attempt.source = end.source if end else source
     if end:
         attempt.charge = charge_of(allocation)
         attempt.charge.time_limit_seconds = time_limits.of_attempt(allocation, key)

@@ -90,6 +90,10 @@ class WorkerViews:
         """Whether any worker offers a GPU."""
         return any(self._cluster.ledger.gpu_workers.values())
 
+    def any_lacks_files(self) -> bool:
+        """Whether any worker, connected or not, runs without its submitters' files, and so with its own Python."""
+        return any(worker.offer.python for worker in self._workers.values())
+
     def connected_offers(self) -> Iterator[Offer]:
         """Yield what each connected worker offers."""
         return (worker.offer for worker in self._workers.values() if worker.connected)

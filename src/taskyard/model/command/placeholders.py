@@ -59,6 +59,8 @@ def compile_job(spec: JobSpec) -> tuple[Recipe, list[bytes]]:
         python=spec.python and replace(spec.python, parent=None, group="", context=None, detach=False),
         given_variables=list(map(to_bytes, spec.env)),
         cwd_given=spec.cwd_given,
+        code=spec.code,
+        collect=spec.collect,
     )
     if spec.commands is not None:
         recipe.words = [*_SHELL, [ITEM]]

@@ -6,6 +6,7 @@ from typing import Annotated
 import msgspec
 
 from taskyard.model.calls import PythonSpec
+from taskyard.model.code.record import Code
 from taskyard.model.command.environment import Environment
 from taskyard.model.process_state import ProcessState
 from taskyard.model.signals import Whom
@@ -62,6 +63,9 @@ class Recipe(msgspec.Struct, kw_only=True, omit_defaults=True):
     # The names in `env` that the user set explicitly. Only these reach a worker that does not share the user's files.
     given_variables: list[bytes] = []
     cwd_given: bool = False  # the user chose `cwd` explicitly
+    code: Code | None = None  # its project and modules, as they were at the submission
+    collect: list[str] = []  # the patterns of --collect
+    work_folder: str = ""  # the key of the folder in which it runs its snapshot, if it does; the agent sets it
 
     def argv(self, index: int, item: bytes) -> list[bytes]:
         """Return the program and arguments of the task with this index and item."""

@@ -14,6 +14,7 @@ from taskyard.model import limits
 from taskyard.model.addressing.indexes import NO_INDEXES, check_task_count, parse_indexes
 from taskyard.model.addressing.selectors import parse_selectors
 from taskyard.model.calls import PythonSpec
+from taskyard.model.code.record import Code
 from taskyard.model.command.environment import Environment
 from taskyard.model.command.recipe import EarlySignal, Window
 from taskyard.model.command.service import NOT_FOR_SERVICES, ServiceSpec, rules_of
@@ -84,6 +85,9 @@ class JobSpec(Ask, kw_only=True):
     service: ServiceSpec | None = None  # makes it a service, whose name is `name`
     cwd: str = "/"
     cwd_given: bool = False  # the user chose `cwd`, which is otherwise where the submitter was
+    snapshot: bool | None = None  # true: run a snapshot everywhere; false: nowhere; null: where the files are missing
+    collect: list[str] = []  # patterns for the files that come back from a worker without the submitter's files
+    code: Code | None = None  # the client fills it in; not compared under `key`
     base_env: dict[str, str] = {}  # inherited from the submitter; not compared under `key`
     env: dict[str, str] = {}  # variables that the user set explicitly
     task_env: dict[str, str] = {}  # variables with placeholders, as in `output`. One that comes out empty is not set
@@ -344,7 +348,7 @@ def _check_script(script: str) -> None:
 
 
 def _check_files(spec: JobSpec) -> None:
-    """Validate `--output`, `--error` and `--truncate`."""
+    """Validate `--output`, `--error`, `--truncate` and `--collect`."""
     for option, path in (("--output", spec.output), ("--error", spec.error)):
         if path == "":
             raise BadInput(f"{option} is empty. Give a path, or none.")
@@ -355,6 +359,14 @@ def _check_files(spec: JobSpec) -> None:
                 f"{option}: {quoted(path)} would be the worker's, not yours. Give a file, or drop {option} and use"
                 " `taskyard run` or `taskyard logs`."
             )
+    if len(spec.collect) > limits.MAX_COLLECT_PATTERNS:
+        raise TooLarge(f"--collect is past the limit of {limits.MAX_COLLECT_PATTERNS} patterns. Use wildcards.")
+    for pattern in spec.collect:
+        check_title(pattern, "--collect")
+        if pattern.startswith(("/", "~")):
+            raise BadInput(f"--collect: {quoted(pattern)} is a full path. Give it relative to the job's directory.")
+    if spec.collect and (spec.snapshot is False or (spec.cwd_given and not spec.snapshot)):
+        raise BadInput("--collect chooses among the files written in a snapshot, and this job runs none. Drop it.")
     if spec.truncate and spec.output is None and spec.error is None:
         raise BadInput("--truncate empties the files of --output and --error. Add one of those.")
     if spec.pty and spec.error is not None:

@@ -5,6 +5,7 @@ import time
 from collections.abc import Container, Iterator, Mapping
 
 from taskyard.model.api import AttemptView, JobSummary, JobView, TermsView
+from taskyard.model.code.wording import code_facts
 from taskyard.model.command.spec import JobSpec
 from taskyard.model.notifications.messages import DeliveryView
 from taskyard.model.states import UNFINISHED, Cause, State
@@ -95,6 +96,8 @@ def spec_facts(job: JobView) -> Iterator[tuple[str, str]]:
         if spec.python and spec.python.context:
             yield "context", f"job {spec.python.context}"
         yield "directory", spec.cwd
+        if job.code:
+            yield from code_facts(job.id, job.code)
         cpus = spec.total_cpus and f"its part of {plural(spec.total_cpus, 'CPU')}"
         yield "each task", describe_asks(job.asks, cpus or None)
         yield "queue", job.queue

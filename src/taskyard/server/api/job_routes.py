@@ -15,7 +15,7 @@ from taskyard.model.limits import MAX_INPUT_BYTES
 from taskyard.model.reporting.listing import ListingPage, ListingQuery
 from taskyard.model.reporting.outcomes import first_few
 from taskyard.model.signals import signal_number
-from taskyard.server.api import job_control, recurring, submitting
+from taskyard.server.api import code_intake, job_control, recurring, submitting
 from taskyard.server.api.routing import LARGE_BODY_BYTES, Call, Operations
 from taskyard.server.auth import visibility
 from taskyard.server.auth.rules import Rule
@@ -25,7 +25,7 @@ from taskyard.server.monitoring import use_views
 from taskyard.server.notifications import subscribing
 from taskyard.store import commands, loading, output, schedules
 from taskyard.store.database import Connection
-from taskyard.store.views import listing, queries, remarks, selection
+from taskyard.store.views import code, listing, queries, remarks, selection
 from taskyard.store.views.selection import Selection
 
 _EventFor = Callable[[Selection], Event[ControlResult]]
@@ -163,6 +163,8 @@ def _progress(db: Connection, chosen: Selection, *, has_waited: bool) -> api.Pro
     if has_waited and progress.finished:
         progress.remarked = remarks.remarked_tasks(db, chosen)
         progress.failing_workers = remarks.failing_workers(db, chosen)
+        progress.mixed_code = code.jobs_with_mixed_code(db, chosen)
+        progress.with_files = code.jobs_with_files(db, chosen)
     return progress
 
 
@@ -233,6 +235,8 @@ async def _control(
         async with job_control.confirming_delivery(call.loop) as silent:
             result = await call.loop.handle(event)
         result.problems += [f"worker {name} has not confirmed the request, so it may come too late" for name in silent]
+    elif isinstance(event, events.Retry) and event.request.code:
+        result = await call.loop.apply(partial(code_intake.retry, call.loop, event, set(chosen)))
     else:
         result = await call.loop.handle(event)
     action_name = call.request.scope["path"].rpartition("/")[2]

@@ -17,7 +17,7 @@ from taskyard.model.records import Dependency, JobConfig, JobRecord
 from taskyard.model.states import State
 from taskyard.model.text import encode_json, quoted
 from taskyard.model.timing.schedules import first_start, with_due_time
-from taskyard.server.api import inheritance, recurring
+from taskyard.server.api import code_intake, inheritance, recurring
 from taskyard.server.commit.loop import CommitLoop
 from taskyard.server.notifications import subscribing
 from taskyard.store import commands, loading
@@ -63,7 +63,9 @@ def _fingerprint(spec: JobSpec, config: JobConfig) -> bytes:
     """Hash a spec, to tell whether a repeated --key is for the same job. What differs between shells is left out."""
     asked = dict.fromkeys(specs.Ask.__struct_fields__)  # these count as the task configs that they stand for
     env = dict(sorted(spec.env.items()))
-    essence = msgspec.structs.replace(spec, base_env={}, env=env, stdin=False, process=None, begin=None, **asked)
+    essence = msgspec.structs.replace(
+        spec, base_env={}, env=env, stdin=False, process=None, begin=None, code=None, **asked
+    )
     return hashlib.sha256(encode_json([essence, config.task_configs, config.queue])).digest()
 
 
@@ -77,14 +79,20 @@ def submit(loop: CommitLoop, prepared: Prepared, submitter: int | None = None) -
             recurring.check_count(db, prepared.config.user)
         subscription = subscribing.subscription_for(db, prepared.spec, prepared.config)
         prepared.config.notifies = subscription is not None
+        given = prepared.spec.code
+        code = code_intake.checked(loop, db, prepared.config.user, given) if given else None
         job_id, is_new = loop.scheduler.handle(event)
         if not is_new:  # an equal context is already open
+            if code:
+                code_intake.renew_context(loop, db, job_id, code)
             return Submitted(job_id)
         job, spec = loop.scheduler.jobs[job_id], prepared.spec
         prepared.new_job.id, prepared.new_job.queue = job.id, job.queue
         if spec.python and spec.python.replicas:
             loop.batch.values.lasting.append((job.id, spec.python.replicas.load))
         loop.batch.new_jobs.append(prepared.new_job)
+        if code:
+            loop.batch.new_code[job.id] = code
         notices = _notices(loop, db, job, event) + inheritance.notices(loop.scheduler, job, spec.process)
         if subscription:
             loop.batch.subscriptions[job.id] = subscription

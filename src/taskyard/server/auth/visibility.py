@@ -43,9 +43,9 @@ def hide_in_listing(caller: Caller, job: JobTasks) -> None:
 
 
 def hide_in_job(caller: Caller, view: api.JobView) -> api.JobView:
-    """Remove the spec, the environment and the tasks' private parts from another user's job, and return it."""
+    """Remove the spec, code, environment and the tasks' private parts from another user's job, and return it."""
     if not caller.owns(view.user):
-        view.spec = view.env = None
+        view.spec = view.env = view.code = None
         view.notifications = []
     hide_in_tasks(caller, view.user, view.tasks)
     return view

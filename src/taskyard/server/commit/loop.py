@@ -285,6 +285,7 @@ class CommitLoop:
         began = time.monotonic()
         saving.commit(self.store, batch, time.time())
         self._is_store_quick = not self.store.is_shared and time.monotonic() - began < _QUICK_COMMIT_SECONDS
+        self._filler.forget(batch.new_code)
         assignments = [message for _, message in effects.messages if isinstance(message, wire.Assign)]
         return self._filler.fill(self.scheduler, assignments, batch.values.appended) if assignments else {}
 

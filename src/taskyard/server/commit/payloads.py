@@ -1,5 +1,7 @@
 """Add to each assignment what its tasks are to run, which the scheduler never sees."""
 
+from collections.abc import Iterable
+
 from msgspec import msgpack
 
 from taskyard.core.scheduler import Scheduler
@@ -28,6 +30,11 @@ class PayloadFiller:
         except Exception:  # the turn is committed, so the others must still go out
             return {each.id: error for each in assignments if (error := self._fill_alone(scheduler, each, appended))}
         return {}
+
+    def forget(self, jobs: Iterable[int]) -> None:
+        """Have these jobs' recipes read from the store again, since they have changed."""
+        for job in jobs:
+            self._recipes.pop(job, None)
 
     def _fill_all(self, scheduler: Scheduler, assignments: list[Assign], appended: list[Append]) -> None:
         """Fill in the assignments from memory where that is possible, and the rest from the store."""

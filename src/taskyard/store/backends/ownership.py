@@ -15,7 +15,7 @@ from taskyard.store.backends.sqlite import DATABASE_NAME, SqliteStore
 from taskyard.store.database import make_folder, sync_path
 
 _ID_FILE = "postgresql"
-_FILES = ("output", "blobs", "input")
+_FILES = ("output", "blobs", "code", "input")
 
 
 def open_sqlite(home: Path) -> SqliteStore:

@@ -23,6 +23,7 @@ from taskyard.model.text import from_bytes
 from taskyard.model.units import amount
 from taskyard.store import commands, loading, notifications, task_rows
 from taskyard.store.database import Connection
+from taskyard.store.views.code import code_view
 from taskyard.store.views.job_use import job_use
 from taskyard.store.views.selection import Selection
 
@@ -144,6 +145,9 @@ def job_view(db: Connection, job: int, span: Span | None, query: api.ShowQuery) 
         return view
     config = loading.config(db, job)
     view.spec = commands.spec_of_job(db, job)
+    if (code := view.spec.code) and code.project:
+        view.code = code_view(db, config, code.project, has_started=view.started_at is not None)
+    view.spec.code = None
     view.internal_error = config.internal_error or None
     view.asks = task_config_view(config.task_configs[config.shown_config_index])
     view.max_running = config.max_running

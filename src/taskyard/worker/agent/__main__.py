@@ -84,6 +84,7 @@ class Agent:
             for task in tasks:
                 task.cancel()
         await self._manager.runners.close()
+        await self._state.collectors.close(_PATIENCE_SECONDS / 2)
         listener.close()
         self._manager.keepers.retire_idle(everyone=True)
         return status

@@ -131,11 +131,13 @@ class CallDispatcher:
         self._by_call[head.key] = runner
         items = assign.items[head.rank : head.rank + len(calls)]
         server = server_for_tasks(state.transfers.server, assign.credential)
-        setup = b""
+        setup = checksums = b""
         if runner.job != assign.job:
             python = runners.python_of(assign)
             runner.job, setup, runner.results.syncs = assign.job, python.setup, python.detach
-        runner.send((assign.job, server, setup, assign.number, *head.key, items, batch.began + _DEADLINE_SECONDS))
+            checksums = python.checksums
+        deadline = batch.began + _DEADLINE_SECONDS
+        runner.send((assign.job, server, setup, checksums, assign.number, *head.key, items, deadline))
         batch.timer = self._loop.call_later(_DEADLINE_SECONDS + 0.002, self._split_batch, runner, batch)
 
     def _read_ends(self, runner: Runner, batch: Batch) -> list[Ended]:

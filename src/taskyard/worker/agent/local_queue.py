@@ -4,6 +4,7 @@ It does no I/O, so simulations can use it.
 """
 
 from collections import deque
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import chain
 from math import inf
@@ -160,10 +161,13 @@ class LocalQueue:
         self._tidy(allocation_id)
         return taken
 
+    def attempts(self) -> Iterator[LocalAttempt]:
+        """Yield the running attempts, and then the waiting ones."""
+        return chain(self.running.values(), *(allocation.backlog for allocation in self._allocations.values()))
+
     def blobs(self) -> set[str]:
         """Return the names of the blobs that the running and waiting attempts need."""
-        everything = chain(self.running.values(), *(allocation.backlog for allocation in self._allocations.values()))
-        assigns = {attempt.key[0]: attempt.assign for attempt in everything}
+        assigns = {attempt.key[0]: attempt.assign for attempt in self.attempts()}
         return {name for assign in assigns.values() for name in assign.blobs}
 
     def finish(self, key: Key) -> LocalAttempt:

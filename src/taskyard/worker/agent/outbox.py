@@ -49,6 +49,7 @@ class Outbox:
         self._spool = spool
         self.ends: dict[Key, Ended] = {}  # those that the server has not committed
         self.held_back: set[Key] = set()  # of those, the ones whose large value the server does not have yet
+        self.awaiting_files: set[Key] = set()  # and the ones whose files are still being delivered
         self._streams: dict[Key, dict[int, _Stream]] = {}  # only of attempts that have written
         self._skipped: set[Key] = set()  # the attempts of whose output the server wants no more
         self.reset()
@@ -97,6 +98,12 @@ class Outbox:
         if key in self.ends:
             self._unsent[key] = None
 
+    def files_delivered(self, key: Key) -> None:
+        """Allow an end to be reported, now that its attempt's files are where they belong."""
+        self.awaiting_files.discard(key)
+        if key in self.ends:
+            self._unsent[key] = None
+
     def recovered(self, end: Ended) -> None:
         """Queue an end from an earlier agent, which may have sent some of the output and freed it."""
         self.ended(end)
@@ -124,7 +131,7 @@ class Outbox:
             del self._unsent[key]
             if key in self._streams and not self._add_output(report, sent, key):
                 self._unsent[key] = None
-            elif key in self.ends and key not in self.held_back:
+            elif key in self.ends and key not in self.held_back and key not in self.awaiting_files:
                 report.ended.append(self.ends[key])
                 sent.ends.append(key)
                 value_bytes += sum(map(len, self.ends[key].values))

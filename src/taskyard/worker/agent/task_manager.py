@@ -3,6 +3,7 @@
 import os
 import socket
 import time
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -11,6 +12,7 @@ from taskyard.model.addressing.spans import Spans
 from taskyard.model.states import Cause
 from taskyard.model.wire_use import Neighbours, WarnTask
 from taskyard.worker.agent.call_dispatcher import CallDispatcher
+from taskyard.worker.agent.connection import server_for_tasks
 from taskyard.worker.agent.keepers import Keepers
 from taskyard.worker.agent.local_queue import LocalAttempt, LocalQueue, as_returned
 from taskyard.worker.agent.outbox import Outbox
@@ -92,6 +94,8 @@ class TaskManager:
         except OSError as error:
             problem = f"cannot make a folder for its account: {error.strerror}"
         drop_unused_segments(assign)
+        server = partial(server_for_tasks, state.transfers.server, assign.credential)
+        state.collectors.accept(assign, account, state.journal.header.store_id or "", server)
         state.local_queue.assign(assign, account)
         if problem:
             state.fail_allocation(assign.allocation, f"{problem} (on worker {state.offer.name})")
@@ -217,7 +221,9 @@ class TaskManager:
                 if runner:  # a replica has started only once it has loaded
                     runner.pid = message.pid
                     return
-                state.outbox.started.append(wire.Started(key, start.at, time.monotonic() - state.began[key]))
+                state.outbox.started.append(
+                    wire.Started(key, start.at, time.monotonic() - state.began[key], source=message.source)
+                )
             case Wrote() if runner and not runner.is_replica:
                 return
             case Wrote():

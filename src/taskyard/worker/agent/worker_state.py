@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from taskyard.model import wire
 from taskyard.model.states import Cause
 from taskyard.worker.agent import connection
+from taskyard.worker.agent.collectors import Collectors
 from taskyard.worker.agent.local_queue import LocalAttempt, LocalQueue, as_returned
 from taskyard.worker.agent.outbox import Outbox
 from taskyard.worker.agent.round_trip import RoundTrip
@@ -64,6 +65,13 @@ class WorkerState:
         for end in self.journal.ends.values():
             self.outbox.recovered(end)
             self._send_value(end)
+        self.collectors = Collectors(options, lambda: self.local_queue, self._on_files_delivered)  # of work folders
+        if self.collectors.recover(list(self.journal.ends.values())):
+            self.outbox.awaiting_files.update(self.journal.ends)
+
+    def _on_files_delivered(self, end: wire.Ended) -> None:
+        self.outbox.files_delivered(end.key)
+        self.on_news(0)
 
     def running(self) -> list[wire.Started]:
         """List the attempts that count as started, for the Hello of a new link."""
@@ -153,6 +161,8 @@ class WorkerState:
     def report_end(self, end: wire.Ended) -> None:
         """Queue an attempt's end for the server, and begin to upload its large result if it has one."""
         self.outbox.ended(end)
+        if self.collectors.holds_back(end):
+            self.outbox.awaiting_files.add(end.key)
         self.round_trip.ended(time.monotonic())
         self.began.pop(end.key, None)
         self._send_value(end)

@@ -10,6 +10,7 @@ import termios
 import time
 from functools import partial
 
+from taskyard.model.code.record import Source
 from taskyard.model.command.recipe import Window
 from taskyard.model.signals import MARK_VARIABLE, Whom
 from taskyard.model.states import Cause
@@ -68,6 +69,7 @@ class Attempt:
         # To close at the end. Writing ends stay open too, so only data wakes the keeper.
         self.descriptors: list[int] = []
         self.pid = 0  # of the first process
+        self.source: Source | None = None  # the version of its project that it started on
         self.status: int | None = None  # the first process's wait status, once it has ended
         self.cause, self.detail = Cause.EXITED, ""  # why it was stopped, or EXITED if it was not
         self.cpu_seconds, self.largest_bytes = 0.0, 0  # of the reaped processes: total time, and largest size
@@ -108,6 +110,7 @@ class Attempt:
         stdin = launcher.no_input
         try:
             launcher.prepare(self.launch)
+            self.source = launcher.source_before(self.launch)
             stdout, stderr = self._open_terminal(launcher.recipe.pty) if launcher.recipe.pty else self._outputs()
             if launcher.recipe.stdin:
                 stdin, feed = os.pipe() if self.terminal is None else (os.dup(stdout), os.dup(self.terminal))
@@ -310,7 +313,7 @@ class Attempt:
             start_ticks = tree.start_ticks(self.pid) if self.status is None else None
             reaped = resource.getrusage(resource.RUSAGE_CHILDREN)
             earlier_cpu_seconds = reaped.ru_utime + reaped.ru_stime - self.cpu_seconds
-            self.agent.send(Launched(self.pid, start_ticks, os.getpid(), self.began, earlier_cpu_seconds))
+            self.agent.send(Launched(self.pid, start_ticks, os.getpid(), self.began, earlier_cpu_seconds, self.source))
         if now >= self.notify_at:
             self.notify_at = NEVER if self.agent.try_send(Wrote(self.output.sizes)) else now + _NOTIFY_SECONDS
         if self.feeder and now >= self.feeder.check_at:
@@ -413,6 +416,7 @@ class Attempt:
             peak_mem_bytes=peak or None,
             output_bytes=self.output.sizes,
             input_bytes=self.feeder.read_bytes if self.feeder else 0,
+            source=self.source,
         )
 
 

@@ -6,10 +6,12 @@ import stat
 import subprocess
 import sys
 from contextlib import ExitStack
+from typing import TYPE_CHECKING
 
 from msgspec import msgpack
 from msgspec.structs import replace
 
+from taskyard.model.code.record import Source
 from taskyard.model.command import launch_placeholders, slurm_programs
 from taskyard.model.command.recipe import ITEM, SCRIPT_VARIABLE, Recipe
 from taskyard.model.process_state import Limit
@@ -25,6 +27,9 @@ from taskyard.worker.keeper.messages import Launch
 from taskyard.worker.keeper.output_files import SharedFile
 from taskyard.worker.keeper.script import PREFIX, ScriptFile
 from taskyard.worker.options import WorkerOptions
+
+if TYPE_CHECKING:
+    from taskyard.worker.keeper.source import InPlace, InWorkFolder
 
 _RUNNER = "import sys; sys.path[:] = sys.argv[2:] or sys.path; import taskyard.worker.{} as r; r.main(sys.argv[1])"
 _DEFAULT_PATH = b"/usr/local/bin:/usr/bin:/bin"
@@ -55,6 +60,7 @@ class Launcher:
         self._folders: list[bytes] = []  # the recipe's PATH
         self._supplied: list[bytes] = []  # folders that go before those, for this attempt
         self._found_shell: bytes | None = None  # the cached answer of `_shell`
+        self._watch: InPlace | InWorkFolder | None = None  # over the recipe's project, from its first attempt on
         self.limits: list[Limit] = []  # the submitter's, where they are too low for the keeper itself
         self.recipe = Recipe(words=[], cwd=b"/", umask=0)  # the job's command, directory and environment
         self.script = ScriptFile()  # the present attempt's copy of a stored script
@@ -88,6 +94,7 @@ class Launcher:
             self._inherited = dict(self.recipe.env)
             self._home_variables = self._choose_home()
             self._found_shell = None
+            self._watch = None
             self._folders = self._inherited.get(b"PATH", _DEFAULT_PATH).split(b":")
         try:
             if self.recipe.script is not None:
@@ -105,6 +112,17 @@ class Launcher:
             os.chdir(self.recipe.cwd)
         except OSError as error:
             raise LaunchError("cannot enter the directory", self.recipe.cwd, error.errno) from None
+
+    def source_before(self, launch: Launch) -> Source | None:
+        """Return the version of its project that the prepared attempt starts on, or None if that is not known."""
+        recipe = self.recipe
+        if not (recipe.code and recipe.code.project):
+            return None
+        if self._watch is None:
+            from taskyard.worker.keeper import source  # only now, since it would make every keeper larger
+
+            self._watch = source.watch(recipe, recipe.code.project, shared_files=self._options.shared_files)
+        return self._watch.before(launch.key[0]) if self._watch else None
 
     def _choose_home(self) -> dict[bytes, bytes]:
         """Return the task's TASKYARD_HOME, and the home in which its commands talk to the server that runs it.

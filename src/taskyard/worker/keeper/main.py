@@ -47,7 +47,7 @@ class Keeper:
         self._signals = SignalWatch()
         name = options.name or ""
         self._preparation = Preparation(self._agent, self._signals, name, shared_files=options.shared_files)
-        cache.use_root(os.environ.get("TASKYARD_CACHE") or os.path.join(options.home, "cache"))
+        cache.use_root(plan.cache_root(options, None))
 
     def run(self) -> None:
         """Run the attempts that the agent sends, until it retires this keeper or dies."""
@@ -111,6 +111,8 @@ class Keeper:
         """
         import tempfile  # noqa: F401 - for scripts; this Python's own files may be closed to the account too
 
+        import taskyard.worker.keeper.source  # noqa: F401
+
         plan.import_builders()
         try:
             account_dir = os.open(AccountDir(self._options, account.uid).folder, os.O_PATH | os.O_DIRECTORY)
@@ -122,7 +124,7 @@ class Keeper:
             ) from None
         self._spool = f"/proc/self/fd/{account_dir}/spool"
         self._launcher.serve(account, account_dir)
-        cache.use_root(os.path.join(os.fsdecode(account.home), ".cache", "taskyard", socket.gethostname()))
+        cache.use_root(plan.cache_root(self._options, account))
 
 
 def _with_chosen_group(account: Account, submitter: ProcessState | None) -> Account:

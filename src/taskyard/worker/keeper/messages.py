@@ -5,6 +5,7 @@ After an upgrade, a new agent may meet the keepers of an old supervisor. So a ch
 
 import msgspec
 
+from taskyard.model.code.record import Source
 from taskyard.model.process_state import ProcessState
 from taskyard.model.states import Cause
 from taskyard.model.wire import Ended, Input, Key, Peers, Resize, SetTimeLimit, Signal, WantInput
@@ -80,6 +81,7 @@ class Launched(msgspec.Struct, tag=True):
     keeper_pid: int
     began: float  # when the attempt did, by the monotonic clock
     earlier_cpu_seconds: float  # of the keeper's earlier attempts, which the kernel counts together with this one's
+    source: Source | None = None  # the version of its project that it started on
 
 
 class Measured(msgspec.Struct, tag=True):
