@@ -14,10 +14,13 @@ import msgspec
 from msgspec import msgpack
 
 from taskyard.model.addressing.spans import Span
+from taskyard.model.blob_names import result_name
+from taskyard.model.call_graph import Task
 from taskyard.model.calls import Append, Results
 from taskyard.model.records import Changes
 from taskyard.model.states import State
-from taskyard.store.database import Connection, Store
+from taskyard.store import resume_keys
+from taskyard.store.database import Connection, Store, make_folder
 
 _PAGE_BYTES = 2 * 1024 * 1024
 _ROW_BYTES = 64 * 1024  # of calls, so that an assignment reads little more than it needs
@@ -26,6 +29,10 @@ _ORPHAN_SECONDS = 3600
 # A blob's holder is a number: the first position of a row of calls, or -id - 1 for a result, or else this one for
 # a blob that its job keeps to the end.
 _LASTING = -1
+_INPUTS = 2**40  # and this plus its position for a call that takes another call's result
+# A result that is kept for futures outlasts its job, so that hold is recorded under the job's id negated. The holder
+# is this minus the position of the result's outcome.
+_FUTURES = -2
 _decode_items = msgpack.Decoder(list[bytes]).decode
 
 
@@ -35,6 +42,9 @@ class ValueChanges(msgspec.Struct):
     appended: list[Append] = []  # new calls
     lasting: list[tuple[int, str]] = []  # a job, and a blob that it keeps to its end
     delivered: dict[int, int] = {}  # by job, the id of the last result that its client has received
+    # A job, and the outcomes whose futures are gone, by their first positions. None stands for all.
+    released: list[tuple[int, list[int] | None]] = []
+    offered: list[str] = []  # blobs to delete if nothing holds them
     results: dict[int, list[Results]] = {}  # by job; `save` fills in those that it wrote
 
 
@@ -47,12 +57,15 @@ def has_blobs(store: Store, names: Iterable[str]) -> bool:
     return all(os.path.exists(f"{store.folder}/blobs/{name}") for name in names)  # for each call, so no pathlib
 
 
-def save(db: Connection, changes: ValueChanges, core: Changes) -> list[str]:
+def save(db: Connection, changes: ValueChanges, core: Changes, unlinked: Iterable[str] = ()) -> list[str]:
     """Write new calls and results, and delete the delivered ones.
 
-    Return the blobs that nothing needs any more, which the caller deletes once this is committed.
+    Return the blobs that nothing needs any more, which the caller deletes once this is committed. `unlinked` are more
+    blobs that have lost a holder in this commit.
     """
     for append in changes.appended:
+        if append.keys:
+            resume_keys.save(db, append)
         for start, items in _rows(append):
             row = append.job, start, len(items), msgpack.encode(items), ",".join(append.blobs)
             db.execute("INSERT INTO calls VALUES (?, ?, ?, ?, ?)", row)
@@ -70,6 +83,8 @@ def save(db: Connection, changes: ValueChanges, core: Changes) -> list[str]:
         changes.results.setdefault(each.job, []).append(saved)
     released = [name for job, up_to in changes.delivered.items() for name in _free_delivered(db, job, up_to)]
     released += [name for job in core.jobs if job.discard_values for name in discard(db, job.id)]
+    released += [name for job, starts in changes.released for name in release_for_futures(db, job, starts)]
+    released += [*changes.offered, *unlinked]
     return unneeded(db, released) if released else []
 
 
@@ -92,6 +107,60 @@ def _release(db: Connection, job: int, first: int, last: int) -> list[str]:
     """Drop the job's holders from `first` to `last` inclusive, and return the names of their blobs."""
     rows = db.delete("name", "blob_holders WHERE job = ? AND holder BETWEEN ? AND ?", (job, first, last))
     return [name for (name,) in rows]
+
+
+def hold_input(db: Connection, task: Task, name: str) -> None:
+    """Keep a blob for a call that takes another call's result."""
+    _hold(db, task[0], _INPUTS + task[1], [name])
+
+
+def release_inputs(db: Connection, calls: Iterable[tuple[int, int, int]]) -> list[str]:
+    """Undo `hold_input` for these ranges of calls, each after its job, and return the names of the blobs."""
+    return [name for job, start, stop in calls for name in _release(db, job, _INPUTS + start, _INPUTS + stop - 1)]
+
+
+def hold_for_futures(db: Connection, job: int, start: int, name: str) -> None:
+    """Keep a blob of the outcome that begins at `start` until its client releases it, even after the job has ended."""
+    _hold(db, -job, _FUTURES - start, [name])
+
+
+def release_for_futures(db: Connection, job: int, starts: list[int] | None) -> list[str]:
+    """Undo `hold_for_futures` for these outcomes or, with None, for all of the job's. Return the blobs' names."""
+    if starts is None:
+        return release_all(db, -job)
+    return [name for start in starts for name in _release(db, -job, _FUTURES - start, _FUTURES - start)]
+
+
+def jobs_with_held_results(db: Connection) -> list[int]:
+    """List the jobs with results that are kept for futures. It reads one row for each."""
+    jobs = [0]
+    following = "SELECT job FROM blob_holders WHERE job < ? ORDER BY job DESC LIMIT 1"
+    while row := db.execute(following, (-jobs[-1],)).fetchone():
+        jobs.append(-row[0])
+    return jobs[1:]
+
+
+class Spill:
+    """Makes blobs of results that are too many for one message. `save` must follow, outside any other transaction."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._made: list[tuple[Task, str]] = []  # each blob, after the call that needs it
+
+    def add(self, task: Task, content: bytes) -> str:
+        """Write a blob for a call, and return its name. It can be made again, so it is not synced."""
+        path = blob_path(self._store, name := result_name(content))
+        make_folder(path.parent)
+        path.write_bytes(content)
+        self._made.append((task, name))
+        return name
+
+    def save(self) -> None:
+        """Record that the calls hold their blobs."""
+        if self._made:
+            with self._store.writing() as db:
+                for task, name in self._made:
+                    hold_input(db, task, name)
 
 
 def _free_delivered(db: Connection, job: int, up_to: int) -> list[str]:

@@ -1,0 +1,1 @@
+"""`Executor(resume=NAME)`: recognise the calls that an earlier run of a program has already submitted."""
