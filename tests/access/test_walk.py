@@ -57,6 +57,7 @@ FOR_ANY_USER = FOR_ANY_TOKEN | {
         "GET /jobs/{id}/usage",
         "GET /metrics",
     ),
+    *("GET /resumable-calls", "POST /resumable-calls/drop"),
     *("GET /history", "GET /history/setup", "GET /pools", "GET /tasks", "GET /hosts"),
     "GET /services",
     *("GET /schedules", "GET /notifications", "PUT /notifications/default"),
@@ -160,6 +161,8 @@ def attempt(endpoint, operation, query=""):
     bodies["PUT /notifications/default"] = {"targets": []}
     bodies["POST /services/stop"] = {"name": "alice/web"}
     bodies |= {"POST /pieces/missing": {"names": []}, "PUT /pieces": {"pieces": []}}
+    bodies["POST /resumable-calls/drop"] = {"name": "hers"}
+    query = query or ("?name=hers" if label(operation) == "GET /resumable-calls" else "")
     return ask(endpoint, operation.method, path + query, bodies.get(label(operation)))
 
 

@@ -97,7 +97,8 @@ def test_values_are_freed_once_delivered_and_records_stay(own):
     with own.executor() as pool:
         futures = [pool.submit(bytes.swapcase, os.urandom(size)) for size in (10, MEGABYTE, 10, MEGABYTE)]
         assert [len(result(future)) for future in futures] == [10, MEGABYTE] * 2
-        until(lambda: own.stored() <= (0, 0, 1), "all but the function to be freed")
+        del futures[1]  # the other large result stays, since its future could still become an argument
+        until(lambda: own.stored() <= (0, 0, 2), "all but the function and that result to be freed")
     assert own.stored() == (0, 0, 0)
     assert own.job_of(futures[0]).show().counts == {"succeeded": 4}
     until(lambda: not own.worker_files("results"))

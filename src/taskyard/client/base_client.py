@@ -17,6 +17,7 @@ from taskyard.model import api
 from taskyard.model.access import CreatedToken, Identity, NewToken, TokenView
 from taskyard.model.addressing.selectors import parse_selectors
 from taskyard.model.addressing.spans import Spans
+from taskyard.model.call_graph import ResumeKeys, ResumeName, ResumeQuery
 from taskyard.model.command.spec import JobSpec, about, check, task_config_of
 from taskyard.model.configuration.settings import Value, read_changes
 from taskyard.model.endpoint import Endpoint
@@ -363,6 +364,14 @@ class BaseClient:
     def results(self, id: int, query: api.ResultsQuery) -> api.ResultsPage:
         """Return one page of a job's pickled results. `Job.results` fetches and unpickles them all."""
         return self._call("GET", _path(id, "/results"), api.ResultsPage, query, waiting=True)
+
+    def resumable_calls(self, query: ResumeQuery) -> list[ResumeKeys]:
+        """Return one page of the keys by which `Executor(resume=NAME)` recognises the calls of earlier runs."""
+        return self._call("GET", "/resumable-calls", list[ResumeKeys], query)
+
+    def drop_resumable_calls(self, name: str) -> None:
+        """Cancel the waiting calls that ended programs have left under this name, unless a program has joined them."""
+        self._call("POST", "/resumable-calls/drop", type(None), to_struct({"name": name}, ResumeName), waiting=True)
 
     def reach(self) -> None:
         """Return once the server answers. Like a wait, this does not restart a server that was stopped."""

@@ -11,6 +11,7 @@ import msgspec
 from taskyard.core.lifecycle.control import ControlResult, Selection
 from taskyard.core.state.services import ServiceName
 from taskyard.model import api, wire
+from taskyard.model.call_graph import Ending, Task
 from taskyard.model.calls import Append
 from taskyard.model.command.spec import JobSpec
 from taskyard.model.configuration.members import Engine, Member
@@ -160,6 +161,13 @@ class AddCalls(Event[int], frozen=True):
     """
 
     append: Append
+    endings: Mapping[Task, Ending] | None = None  # of the calls whose results they take, if those ended earlier
+
+
+class DropUnjoined(Event[None], frozen=True):
+    """A program has resumed, so the waiting calls of this earlier job are cancelled unless it has joined them."""
+
+    job: int
 
 
 class CloseJob(Event[None], frozen=True):

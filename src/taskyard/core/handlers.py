@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from taskyard.core import events
 from taskyard.core.autoscale import scaling
-from taskyard.core.kinds import abandonment, rollout
+from taskyard.core.kinds import abandonment, call_inputs, rollout
 from taskyard.core.lifecycle import (
     attempts,
     begin_times,
@@ -40,7 +40,7 @@ def handle(cluster: ClusterState, event: events.Event[Any], loader: control.Load
             workers[event.worker].has_unread = event.more_are_queued
             cluster.send(workers[event.worker], wire.Ack(event.last_number))
         case events.AddCalls():
-            intake.add_calls(cluster, cluster.jobs[event.append.job], event.append)
+            intake.add_calls(cluster, cluster.jobs[event.append.job], event.append, event.endings)
             return cluster.jobs[event.append.job].tasks.size
         case events.Submit():
             return _submit(cluster, event)
@@ -73,6 +73,9 @@ def handle(cluster: ClusterState, event: events.Event[Any], loader: control.Load
         case events.CloseJob():
             if job := cluster.jobs.get(event.job):
                 job.kind.on_client_gone()
+        case events.DropUnjoined():
+            if job := cluster.jobs.get(event.job):
+                call_inputs.drop_unjoined(cluster, job)
         case events.Deploy():
             intake.deploy(cluster, _context(cluster, event.context), event.replicas, detach=event.detach)
         case events.RetireReplicas():

@@ -16,6 +16,7 @@ _LENGTH_BYTES = 8
 _PLAIN = logging.Formatter()
 
 _Sent = tuple[str, list[str], dict[str, object]]  # the logger, the files that the runner writes itself, and the record
+_PRINTED = ""  # among a record's fields: the text that the runner wrote to stderr for it, if any
 
 
 class LoggerConfig(NamedTuple):
@@ -118,6 +119,8 @@ class _Handler(logging.Handler):
                 except ValueError:  # the format has a field that only a filter of the client adds
                     text = plain
                 print(text, file=sys.stderr)
+                if self._relay.forwards and len(self._relay.records) <= _MOST_RECORDS:
+                    self._relay.records[-1][2][_PRINTED] = text + "\n"
         except Exception:
             self.handleError(record)  # as every handler does
 
@@ -140,13 +143,25 @@ def replay_all(results: list[bytes]) -> None:
             replay(result)
 
 
+def _records_of(result: bytes) -> list[_Sent]:
+    """Return the records at the end of a result that has some."""
+    end = len(result) - len(_MARK) - _LENGTH_BYTES
+    records: list[_Sent] = pickle.loads(result[end - int.from_bytes(result[end : end + _LENGTH_BYTES]) : end])
+    return records
+
+
+def printed_with(result: bytes) -> list[str]:
+    """Return what the runner wrote to the call's stderr for the records that came with a result."""
+    records = _records_of(result) if result.endswith(_MARK) else []
+    return [str(fields[_PRINTED]) for _, _, fields in records if _PRINTED in fields]
+
+
 def replay(result: bytes) -> None:
     """In the client, give the records that came with a result to the handlers that they were meant for."""
     if not result.endswith(_MARK):
         return
-    end = len(result) - len(_MARK) - _LENGTH_BYTES
-    records: list[_Sent] = pickle.loads(result[end - int.from_bytes(result[end : end + _LENGTH_BYTES]) : end])
-    for logger, written, fields in records:
+    for logger, written, fields in _records_of(result):
+        fields.pop(_PRINTED, None)
         record = logging.makeLogRecord(fields)
         for handler in list(logging.getLogger(logger).handlers):
             if record.levelno >= handler.level and getattr(handler, "baseFilename", None) not in written:

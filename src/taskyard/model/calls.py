@@ -8,6 +8,7 @@ from typing import Annotated
 
 import msgspec
 
+from taskyard.model.call_graph import MOST_NAME_CHARACTERS, Ending, Link
 from taskyard.model.errors import BadInput
 from taskyard.model.states import State
 from taskyard.model.text import quoted
@@ -55,6 +56,10 @@ class PythonSpec(msgspec.Struct, kw_only=True, forbid_unknown_fields=True, omit_
     checksums: bytes = b""  # of the modules of a job with a context, by which a replica tells that it is outdated
     # A runner is replaced after this many calls.
     calls_per_runner: Annotated[int, msgspec.Meta(ge=1, le=10**9)] | None = None
+    has_futures: bool = False  # its large results are kept until the client releases them
+    # The name under which a later run of the program finds these calls. It needs `detach`.
+    resume: Annotated[str, msgspec.Meta(max_length=MOST_NAME_CHARACTERS)] = ""
+    droppable: bool = False  # once its client has gone, such a run may cancel the waiting calls that it does not want
 
 
 class RunnersOf(msgspec.Struct, forbid_unknown_fields=True):
@@ -63,7 +68,7 @@ class RunnersOf(msgspec.Struct, forbid_unknown_fields=True):
     jobs: Annotated[list[Annotated[int, msgspec.Meta(ge=1, le=2**62)]], msgspec.Meta(max_length=MOST_JOBS_TO_RETIRE)]
 
 
-class Append(msgspec.Struct, tag=True):
+class Append(msgspec.Struct, tag=True, omit_defaults=True):
     """From the client: add calls to a job. Sending the same calls again changes nothing."""
 
     job: int
@@ -71,6 +76,10 @@ class Append(msgspec.Struct, tag=True):
     items: list[bytes]  # one pickle for each call; an empty one is a call that was cancelled
     blobs: list[BlobName] = []  # the blobs that these calls need
     lasting: list[BlobName] = []  # those of `blobs` to keep for later calls too
+    links: list[Link] = []  # of those calls that take the results of others, in order
+    endings: list[Ending] = []  # of their sources, as far as the client has heard of them
+    keys: list[bytes] = []  # of resumable calls: one for each item, or none
+    resume: str = ""  # the name that those keys are stored under. The server fills this in
 
 
 class Attach(msgspec.Struct, tag=True):
@@ -80,6 +89,8 @@ class Attach(msgspec.Struct, tag=True):
     # Its name, by which `presence` can tell whether it still lives.
     client: Annotated[str, msgspec.Meta(max_length=200)] = ""
     pins: bool = False  # the job is a context, which is undeployed when this client goes away
+    # The client wants what the calls print too, from this cursor on. An empty one means from the start.
+    echo_from: Annotated[str, msgspec.Meta(pattern=r"^([0-9]{1,18}\.[0-9]{1,18}\.[0-9]{1,18})?$")] | None = None
 
 
 class Delivered(msgspec.Struct, tag=True):
@@ -113,11 +124,22 @@ class Results(msgspec.Struct):
     values: list[bytes]  # pickles: one for each call, one for all, or none
 
 
-class Page(msgspec.Struct, tag=True):
-    """From the server: new results of a job."""
+class Printed(msgspec.Struct, array_like=True):
+    """Some bytes that a call wrote to one stream."""
+
+    position: int
+    is_error: bool  # to stderr
+    data: bytes
+
+
+class Page(msgspec.Struct, tag=True, omit_defaults=True):
+    """From the server: new results of a job, and the output that came before them."""
 
     job: int
     results: list[Results]
+    printed: list[Printed] = []
+    cursor: str = ""  # where that output ends
+    has_more: bool = False  # further output or results are stored, and follow at once
 
 
 class Closed(msgspec.Struct, tag=True):

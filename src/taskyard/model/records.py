@@ -6,6 +6,7 @@ Many are stored as JSON, so their encoded field names must not change.
 import msgspec
 
 from taskyard.model.addressing.spans import Span
+from taskyard.model.call_graph import GraphChanges, GraphRecord
 from taskyard.model.code.record import Source
 from taskyard.model.command.service import ServiceRules
 from taskyard.model.configuration.members import Member
@@ -37,6 +38,10 @@ class Calls(msgspec.Struct, omit_defaults=True):
     context: int | None = None  # the id of the job whose replicas run these calls
     parent: tuple[int, int] | None = None  # the job and position of the task that submitted them, if one did
     elders: tuple[tuple[int, int], ...] = ()  # if the parent is a nested call: the tasks above it, nearest first
+    has_futures: bool = False  # its large results are kept until the client releases them
+    has_links: bool = False  # some of its calls take the results of other calls
+    resume: str = ""  # the name under which a later run of the program finds these calls
+    droppable: bool = False  # such a run may cancel the waiting calls that it does not want
 
 
 class Replicas(msgspec.Struct):
@@ -250,6 +255,7 @@ class Changes(msgspec.Struct):
     workers: dict[str, WorkerRecord | None] = {}
     members: dict[str, Member | None] = {}
     settings: dict[str, Value] | None = None  # None if unchanged, here and below
+    graph: GraphChanges | None = None
     counters: Counters | None = None
     recent_use: list[RecentUse] | None = None
     learned_stats: LearnedStats | None = None
@@ -267,3 +273,4 @@ class Snapshot(msgspec.Struct):
     recent_use: list[RecentUse] = []
     learned_stats: LearnedStats = msgspec.field(default_factory=LearnedStats)
     waited_seconds: dict[int, float] = {}  # of the jobs that have yet to start
+    graph: GraphRecord = msgspec.field(default_factory=GraphRecord)

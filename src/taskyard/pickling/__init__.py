@@ -70,10 +70,11 @@ def context_value(key: str) -> object:
     return contexts[key]
 
 
-def dump_error(error: BaseException, text: str) -> bytes:
+def dump_error(error: BaseException, text: str, arguments: str = "") -> bytes:
     """Pickle an exception with its traceback `text`, in a form that the client can always read.
 
     It holds several forms of the exception. If none can be unpickled, its name, message and traceback still can.
+    `arguments` describes those of the call.
     """
     import tblib
 
@@ -85,7 +86,7 @@ def dump_error(error: BaseException, text: str) -> bytes:
         except Exception:
             forms.append(b"")
     frames = tblib.Traceback(error.__traceback__).to_dict() if error.__traceback__ else None
-    return pickle.dumps((forms, describe(error), describe(error, named=False), text, frames))
+    return pickle.dumps((forms, describe(error), describe(error, named=False), text, frames, arguments))
 
 
 def describe(error: BaseException, *, named: bool = True) -> str:
@@ -100,6 +101,11 @@ def describe(error: BaseException, *, named: bool = True) -> str:
 def error_summary(value: bytes) -> str:
     """Return the line that comes before the pickle in a RAISED result. It can be read without unpickling."""
     return value[1:].partition(b"\n")[0].decode(errors="replace")
+
+
+def traceback_of(value: bytes) -> str:
+    """Return the text of the traceback in a RAISED result. This runs none of the user's code."""
+    return str(pickle.loads(value.partition(b"\n")[2])[3])
 
 
 def python_version() -> str:

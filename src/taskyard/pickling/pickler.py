@@ -209,10 +209,10 @@ def _users_modules(module_count: int) -> list[str]:
     return list(users_modules())
 
 
-def _small_globals(kind: type) -> dict[str, Any]:
+def small_globals(kind: type) -> dict[str, Any]:
     """Return the script's public globals of this type that have small pickles."""
     found = {name: value for name, value in list(_script_globals().items()) if not name.startswith("_")}
-    return {name: value for name, value in found.items() if issubclass(type(value), kind) and _is_small(value)}
+    return {name: value for name, value in found.items() if issubclass(type(value), kind) and is_small(value)}
 
 
 def _refuse_stand_in(value: object) -> None:
@@ -221,7 +221,7 @@ def _refuse_stand_in(value: object) -> None:
         raise pickle.PicklingError("a call must name the contexts that it needs")
 
 
-def _is_small(value: object) -> bool:
+def is_small(value: object) -> bool:
     """Return whether a value can be pickled, holds no context, and is small enough to send in case it is needed."""
     try:
         return type(value) in SCALARS or bool(digest(value, Purpose.COPY, small=True, reducer=_refuse_stand_in))
@@ -329,8 +329,10 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         sent = _versioned(dict(sorted(used.items())), f"{function.__qualname__}()")
         if module == "__main__" and (kind := hidden_lookups(function.__code__)) not in self._added_kinds:
             self._added_kinds.add(kind)
-            sent |= _versioned(_small_globals(kind or object), "the script")
+            sent |= _versioned(small_globals(kind or object), "the script")
         _mark_imported(sent)
+        if module == "__main__" and namespace.get(function.__name__) is function:
+            script.sent_functions[function.__name__] = function
         attributes = {name: namespace[name] for name in _MODULE_ATTRIBUTES if name in namespace}
         parts = layout.parts_with_namespace(whole, Rebuilt(script.globals_of, module, attributes))
         return whole.make, parts, (whole.fill, whole.state, module, sent), None, None, script.fill_function
@@ -379,6 +381,12 @@ _SPECIAL_NAMES = frozenset(
         "Tensor",
     }
 )
+
+
+def forget_first_line(reduction: tuple[Any, ...]) -> None:
+    """Remove from the reduction of a class the number of the line on which it is defined."""
+    if reduction[0] is classes.find_or_make:
+        layout.class_attributes(reduction[2][1]).pop("__firstlineno__", None)
 
 
 def _own_attributes(member: enum.Enum) -> dict[str, object]:

@@ -18,6 +18,7 @@ _MOST_CLIENTS = 16  # whose scripts a shared replica remembers
 
 is_loading_call = False  # true while a runner unpickles a call or a context, and so imports their modules
 kept_functions: dict[bytes, Callable[..., Any]] = {}  # by blob. Calling one needs no unpickling while no global changes
+sent_functions: dict[str, object] = {}  # in a client: those of the script, which a result may refer to by name alone
 _only_adds = False
 # By module and name, the variables to which this runner has given exactly the client's value, and its version.
 module_versions: dict[tuple[str, str], object] = {}

@@ -27,6 +27,7 @@ from taskyard.server.api import (
     call_routes,
     cluster_routes,
     code_routes,
+    future_routes,
     history_routes,
     job_routes,
     machine_routes,
@@ -62,6 +63,7 @@ from taskyard.server.streams.leases import Leases
 from taskyard.server.streams.links import Link
 from taskyard.server.streams.live_use import LiveUse
 from taskyard.server.streams.machines import Machines
+from taskyard.server.streams.result_holds import ResultHolds
 from taskyard.server.streams.sessions import Session
 from taskyard.server.streams.stdin import StdinRelay
 from taskyard.server.streams.tunnels import Tunnels
@@ -82,6 +84,7 @@ _ROUTE_MODULES = (
     job_routes,
     call_routes,
     code_routes,
+    future_routes,
     cluster_routes,
     history_routes,
     report_routes,
@@ -207,6 +210,7 @@ async def _serve_term(process: Process, store: Store, roster: Roster | None, tcp
         tunnels := Tunnels(loop),
         Router(loop, tunnels),
         Leases(loop),
+        ResultHolds(loop),
         access,
         Machines(loop, access, home.path),
         BlobAccess(loop),
@@ -253,7 +257,7 @@ async def _serve_term(process: Process, store: Store, roster: Roster | None, tcp
         asyncio.create_task(_every(1.0, *each_second)),
         asyncio.create_task(_every(sampling.SAMPLE_SECONDS, server.monitor.sampler.tend)),
         asyncio.create_task(_every(use_history.RECORD_SECONDS, server.monitor.use_recorder.tend)),
-        asyncio.create_task(_every(5.0, partial(housekeeping.tend_store, loop))),
+        asyncio.create_task(_every(5.0, partial(housekeeping.tend_store, loop), server.result_holds.tend)),
         asyncio.create_task(_every(10.0, partial(housekeeping.give_back_memory, loop))),
         asyncio.create_task(_every(600.0, partial(loop.between_turns, partial(values.delete_orphans, store)))),
         asyncio.create_task(_every(3600.0, partial(loop.between_turns, partial(code.delete_orphans, store)))),

@@ -9,7 +9,7 @@ from taskyard.model.configuration.members import Member
 from taskyard.model.configuration.settings import Value
 from taskyard.model.records import Counters, Dependency, JobConfig, JobRecord, LearnedStats, RecentUse, Snapshot
 from taskyard.model.task_status import DependencyState
-from taskyard.store import task_rows
+from taskyard.store import call_links, task_rows
 from taskyard.store.database import Connection, fact
 
 
@@ -27,6 +27,7 @@ def snapshot(db: Connection) -> Snapshot:
         recent_use=fact(db, "recent use", list[RecentUse]) or [],
         learned_stats=fact(db, "lessons", LearnedStats) or LearnedStats(),
         waited_seconds={job: now - submitted_at for job, submitted_at in unstarted},
+        graph=call_links.load(db),
     )
 
 

@@ -17,6 +17,7 @@ _TABLES = (
     ("items", "page", 16),
     ("calls", "start", 16),
     ("results", "id", 16),
+    ("resume_keys", "start", 16),
     ("chunks", "id", _ROWS_IN_A_STEP),
     ("attempts", "position", _ROWS_IN_A_STEP),
     ("attempt_versions", "position", _ROWS_IN_A_STEP),
@@ -59,7 +60,8 @@ def sweep(store: Store) -> bool:
         jobs = [job for (job,) in db.execute("SELECT id FROM jobs WHERE pruned = 1")]
         output.delete(store, set(jobs))
         for job in jobs:
-            values.delete_blobs(store, values.unneeded(db, values.release_all(db, job)))
+            released = values.release_all(db, job) + values.release_for_futures(db, job, None)
+            values.delete_blobs(store, values.unneeded(db, released))
         budget = float(_ROWS_IN_A_STEP)
         for job in jobs:
             if not code.discard(store, db, job) or (budget := _delete_rows(db, job, budget)) <= 0:

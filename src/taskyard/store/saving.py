@@ -13,6 +13,7 @@ from taskyard.model.records import Attempt, Changes, JobChange
 from taskyard.model.reporting.reports import Level
 from taskyard.model.states import Cause, State, job_state
 from taskyard.store import (
+    call_links,
     code,
     commands,
     levels,
@@ -138,7 +139,8 @@ def _write(db: Connection, appender: output.Appender, batch: Batch, wall_time: f
     for fact, value in (facts | batch.facts).items():
         if value is not None:
             set_fact(db, fact, value)
-    return values.save(db, batch.values, changes)
+    unlinked = call_links.save(db, changes.graph) if changes.graph else ()
+    return values.save(db, batch.values, changes, unlinked)
 
 
 def _for_each(db: Connection, statement: str, rows: Sequence[Sequence[object]]) -> None:

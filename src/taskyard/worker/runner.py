@@ -25,14 +25,16 @@ from taskyard import pickling
 from taskyard.inheritance.setup import Heir
 from taskyard.internals import interpreter
 from taskyard.model.blob_names import result_name
-from taskyard.pickling import NAME_BYTES, RECORD, Purpose, script
+from taskyard.pickling import NAME_BYTES, RECORD, Purpose, inputs, script
 from taskyard.pickling.results import ResultWriter
+from taskyard.worker import user_code
 
 if TYPE_CHECKING:
     from taskyard.inheritance.frozen import Stored
 
 FREE, STALE = b".", b"!"  # the second: it has imported a file that has changed since, and ran none of the batch
 _INDEX = b"TASKYARD_INDEX"
+_HEADERS = frozenset({inputs.INPUTS, pickling.SEEDED})
 _MOST_KEPT_FUNCTIONS = 256
 _OUTPUT_FLAGS = os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND
 
@@ -155,6 +157,7 @@ class Runner:
 
     def _call(self, item: bytes) -> bytes:
         """Unpickle and run one call, and return its encoded result or exception."""
+        arguments = ()
         try:
             if self._must_enter:
                 self._enter()
@@ -162,8 +165,8 @@ class Runner:
             if must_adopt := self._setup is not self._adopted and self._setup:
                 self._heir.prepare(pickle.loads(self._setup))
             kind, name = item[:1], item[1 : 1 + NAME_BYTES]
-            if kind == pickling.SEEDED:
-                item = _seed_numpy(item)
+            while kind in _HEADERS:
+                item = _seed_numpy(item) if kind == pickling.SEEDED else inputs.take_headers(item)
                 kind, name = item[:1], item[1 : 1 + NAME_BYTES]
             if kind == pickling.INLINE:
                 self._forget_global()
@@ -174,17 +177,21 @@ class Runner:
                 packed = item[1 + NAME_BYTES :]
             arguments, keywords = pickle.loads(packed)
             script.is_loading_call = False
+            inputs.provided.clear()
             if must_adopt:
                 self._heir.complete()
                 self._note_surroundings()
                 self._adopted = self._setup
             returned = function(*arguments, **keywords)
+            if type(returned) in user_code.UNFINISHED:
+                returned = user_code.finish(returned)
             if (relay := self._heir.relay) and relay.records:
                 return self._with_records(returned, relay.attach_records(b""))
             return self._values.encode(returned)
         except BaseException as error:
             script.is_loading_call = False
-            return self._failure(error)
+            inputs.provided.clear()
+            return self._failure(error, user_code.describe_arguments(arguments))
 
     def _with_records(self, returned: object, records: bytes) -> bytes:
         """Encode a result with the call's log records. If there are many, a blob holds both."""
@@ -216,16 +223,17 @@ class Runner:
         """Drop the last GLOBAL function from the cache, since loading another may change the classes that it uses."""
         script.kept_functions.pop(self._latest_global, None)
 
-    def _failure(self, error: BaseException) -> bytes:
+    def _failure(self, error: BaseException, arguments: str = "") -> bytes:
         """Encode an exception as a call's result, and write its traceback to stderr, where `logs` shows it."""
         while error.__traceback__ and error.__traceback__.tb_frame.f_code.co_filename == __file__:
             error.__traceback__ = error.__traceback__.tb_next
         self._heir.explain(error)
+        user_code.explain(error)
         text = "".join(traceback.format_exception(error))
+        value = pickling.dump_error(error, text, arguments)
         with suppress(OSError):
             os.write(2, text.encode(errors="backslashreplace"))
         summary = " ".join(pickling.describe(error).split())[:300].encode(errors="backslashreplace") + b"\n"
-        value = pickling.dump_error(error, text)
         if (relay := self._heir.relay) and relay.records:
             value = relay.attach_records(value)
         if len(value) < pickling.LARGE_BYTES:
@@ -341,5 +349,6 @@ def main(folder: str) -> None:
     """Run as a runner that keeps its files in `folder`."""
     _, assignment, position = os.environ["TASKYARD_ATTEMPT_ID"].split(".")
     sys.argv[1:] = []
+    user_code.refuse_breakpoints()
     atexit.register(_before_exit)  # the first to be registered runs last
     Runner(folder, f"{assignment}.{position}").serve()

@@ -1,4 +1,4 @@
-"""A job of calls on the client's side: its futures, or the ordered results of a `map`."""
+"""A job of calls on the client's side: what all have in common, and the ordered results of a `map`."""
 
 import concurrent.futures
 import logging
@@ -11,18 +11,17 @@ from queue import Empty, SimpleQueue
 from typing import Any, Protocol, TypeVar
 
 from taskyard.client.calls import packing
+from taskyard.client.calls.echo import Echo
 from taskyard.client.calls.packing import CallFailed, Needs
-from taskyard.client.calls.session import Session, SessionThread, Stream
+from taskyard.client.calls.session import Session, Stream
 from taskyard.inheritance import logs
-from taskyard.internals.futures import FutureWithDispatch, protect_lock
 from taskyard.model.addressing.spans import Span, Spans
-from taskyard.model.api import Why
 from taskyard.model.calls import Results
 from taskyard.model.errors import NotFound
 from taskyard.model.states import State
 
 T = TypeVar("T")
-
+OnError = Callable[[BaseException, int, str], None]  # takes a call's exception, its position and its arguments as text
 
 _LINGER_SECONDS = 1.0
 
@@ -80,7 +79,9 @@ class Owner(Protocol):
     session: Session
     callbacks: Callbacks
     setup_needs: Needs
+    keeps_results: bool  # the server keeps them until their job is pruned
 
+    def new_echo(self) -> Echo | None: ...
     def release_if_done(self) -> None: ...
 
 
@@ -90,9 +91,12 @@ class CallJob(ABC):
     It closes itself once it is sealed and no call is outstanding.
     """
 
+    has_futures = False  # its large results stay on the server until their futures are gone
+
     def __init__(self, owner: Owner, create: Callable[[], int], *, detach: bool) -> None:
         self.owner, self.session, self.detach = owner, owner.session, detach
         self.stream = Stream(create, self._on_results, self._end)
+        self.stream.echo = owner.new_echo()
         self._setup_needs = (owner.setup_needs,) if owner.setup_needs.blobs else ()
         self._is_sealed = self._is_aborted = self.has_ended = False
 
@@ -114,6 +118,8 @@ class CallJob(ABC):
                 )
                 chunk.needs.blobs |= each.blobs
                 chunk.needs.lasting |= each.lasting
+            if each.linked:
+                chunk.add_links(first, items, each.linked)
         if wake and not chunk.items:
             self.session.changed.notify_all()
         chunk.items += items
@@ -165,6 +171,8 @@ class CallJob(ABC):
 
     def _end(self, error: BaseException | None) -> None:
         """Settle the remaining calls and tell the owner, once the job's stream has ended."""
+        if self.stream.echo:
+            self.stream.echo.flush()
         self._on_end(error)
         self.has_ended = True
         self.owner.release_if_done()
@@ -180,133 +188,6 @@ class CallJob(ABC):
     @abstractmethod
     def _on_end(self, error: BaseException | None) -> None:
         """Settle whatever still waits for results, once the job has closed or failed with `error`."""
-
-
-class Future(FutureWithDispatch[T]):
-    """The future of one call. `cancel` and `running` ask the server, since only it knows whether the call started."""
-
-    def __init__(self, job: "Futures") -> None:
-        super().__init__()
-        protect_lock(self)  # the session's thread needs this lock too
-        self._job = job
-        self._position = -1
-
-    @property
-    def task(self) -> str:
-        """The call's task id, such as `"12.3"`, for the command line.
-
-        This waits until the server has saved the call.
-        """
-        self._job.await_saved(self._position)
-        return f"{self._job.stream.job}.{self._position}"
-
-    def why(self) -> Why:
-        """Return every reason why the call is waiting."""
-        task = self.task
-        return self._job.session.client.why(task)
-
-    def running(self) -> bool:
-        """Return whether the call is running now."""
-        return not self.done() and State.RUNNING in self._job.session.client.wait(self.task, timeout=0).counts
-
-    def cancel(self, *, force: bool = False) -> bool:
-        """Cancel the call, and return whether it is now cancelled.
-
-        A call that has started is left alone, unless `force` is true. That stops it by killing the process that runs
-        it.
-        """
-        if self.done() or not self._job.withdraw(self._position, force=force):
-            return self.cancelled()
-        self._job.resolve_as_cancelled(self._position)
-        return super().cancel()
-
-    def _dispatch_callbacks(self, run_all: Callable[[], None]) -> None:
-        """Run the done-callbacks, but never on a session's thread, which they could block."""
-        if isinstance(threading.current_thread(), SessionThread):
-            self._job.owner.callbacks.run(run_all)
-        else:
-            run_all()
-
-
-class Unsendable(Future[T]):
-    """The future of a call that could not be pickled. It has already failed."""
-
-    def __init__(self, error: Exception) -> None:
-        concurrent.futures.Future.__init__(self)
-        self.set_exception(error)
-
-    @property
-    def task(self) -> str:
-        raise NotFound("this call never became a task. Its `exception()` says why.")
-
-
-class Futures(CallJob):
-    """A job for the calls of `Executor.submit`, with one future for each."""
-
-    def __init__(self, owner: Owner, create: Callable[[], int], *, detach: bool) -> None:
-        self._pending: dict[int, Future[Any]] = {}
-        super().__init__(owner, create, detach=detach)
-
-    def submit(self, item: bytes, *needs: Needs) -> Future[Any]:
-        """Add a pickled call, and return its future."""
-        future: Future[Any] = Future(self)
-        with self.session.changed:
-            is_alone = not self._pending and self.session.is_quiet(self.stream)
-            try:
-                future._position = position = self.add([item], *needs, wake=not is_alone)
-                self._pending[position] = future
-                if is_alone:
-                    self.session.send_now(self.stream)
-            except BaseException:  # such as Ctrl-C in the middle of a message
-                if is_alone:
-                    self.session.start_over()
-                raise
-        return future
-
-    def withdraw(self, position: int, *, force: bool) -> bool:
-        """Cancel the call at `position`, here if it is unsent and else on the server. Return whether that worked."""
-        with self.session.changed:
-            for chunk in self.stream.unsent:
-                if 0 <= position - chunk.start < len(chunk.items) and not chunk.was_sent:
-                    chunk.items[position - chunk.start] = b""
-                    return True
-        if not self.await_saved(position):
-            return False
-        result = self.session.client.cancel(f"{self.stream.job}.{position}", waiting=not force)
-        return State.CANCELLED in result.counts or (force and not result.finished)
-
-    def resolve_as_cancelled(self, position: int) -> None:
-        """Mark the future at `position` as cancelled, and wake those who wait for it."""
-        with self.session.changed:
-            future = self._pending.pop(position, None)
-        if future:
-            concurrent.futures.Future.cancel(future)
-            future.set_running_or_notify_cancel()
-        self._close_if_done()
-
-    def _outstanding(self) -> bool:
-        return bool(self._pending)
-
-    def _on_results(self, results: Results) -> None:
-        for at, position in enumerate(range(results.start, results.start + results.count)):
-            if results.state is State.CANCELLED:
-                self.resolve_as_cancelled(position)
-            elif future := self._pending.pop(position, None):
-                if results.values:
-                    logs.replay(results.values[at if len(results.values) > 1 else 0])
-                value, error = packing.unpack(results, at, self.stream.job, position)
-                if error is None:
-                    future.set_result(value)
-                else:
-                    future.set_exception(error)
-        self._close_if_done()
-
-    def _on_end(self, error: BaseException | None) -> None:
-        if self._is_aborted:
-            for position in list(self._pending):
-                self.resolve_as_cancelled(position)
-        while self._pending and not (self.detach and error is None):
-            self._pending.popitem()[1].set_exception(error or CallFailed("its executor was shut down"))
 
 
 class Ordered(CallJob):
@@ -329,6 +210,9 @@ class Ordered(CallJob):
         return self._received.count < self.stream.size
 
     def _on_results(self, results: Results) -> None:
+        self.session.fetch(results)
+        if self.stream.echo:
+            self.stream.echo.end(results)
         with self._lock:
             for start, stop in _gaps(self._received, results.start, results.start + results.count):
                 values = results.values
@@ -345,13 +229,13 @@ class Ordered(CallJob):
         self._has_ended = True
         self._arrived.put(None)
 
-    def values(self, deadline: float | None) -> Iterator[Any]:
+    def values(self, deadline: float | None, on_error: OnError) -> Iterator[Any]:
         """Yield the calls' values in order, waiting for each. Raise `TimeoutError` at the monotonic `deadline`."""
         position = 0
         while True:
             results = self._take(position, deadline)
             position += results.count
-            yield from values_of(results, self.stream.job)
+            yield from values_of(results, self.stream.job, on_error)
 
     def _take(self, position: int, deadline: float | None) -> Results:
         """Wait for the results that begin at `position`, and remove and return them."""
@@ -365,17 +249,20 @@ class Ordered(CallJob):
         return self._results.pop(position)
 
 
-def values_of(results: Results, job: int | None) -> Iterator[Any]:
-    """Yield the values of these results. Raise the exception of the first call that failed."""
+def values_of(results: Results, job: int | None, on_error: OnError | None = None) -> Iterator[Any]:
+    """Yield the values of these results. Raise the exception of the first call that failed, after `on_error`."""
     if results.state is State.CANCELLED:
         raise concurrent.futures.CancelledError
     for at in range(results.count):
-        yield _value(*packing.unpack(results, at, job, results.start + at))  # with no name, it is freed when dropped
+        # With no name, the value is freed when the caller drops it.
+        yield _value(*packing.unpack(results, at, job, results.start + at), results, at, on_error)
 
 
-def _value(value: T, error: BaseException | None) -> T:
+def _value(value: T, error: BaseException | None, results: Results, at: int, on_error: OnError | None) -> T:
     """Return the value, or raise the error if there is one."""
     if error is not None:
+        if on_error:
+            on_error(error, results.start + at, packing.arguments_of(results, at))
         raise error
     return value
 

@@ -14,8 +14,9 @@ from types import TracebackType
 from typing import Any, ParamSpec, TypeVar, Unpack
 
 from taskyard.client.calls import contexts, packing
-from taskyard.client.calls.call_jobs import CallJob, Future, Futures, Ordered, Unsendable
+from taskyard.client.calls.call_jobs import CallJob, Ordered
 from taskyard.client.calls.executor_state import CallStyle, ExecutorState
+from taskyard.client.calls.futures import Future, Futures, Unsendable
 from taskyard.client.calls.mapping import Mapping
 from taskyard.client.calls.packing import Needs
 from taskyard.client.client import Client
@@ -23,6 +24,7 @@ from taskyard.client.code.capturing import Capture
 from taskyard.client.specs import CallOptions, job_spec, with_defaults
 from taskyard.inheritance.settings import HASH_SEED
 from taskyard.internals.dask import SizedForDask
+from taskyard.model.call_graph import MOST_NAME_CHARACTERS
 from taskyard.model.command.spec import JobSpec, check, check_count
 from taskyard.model.errors import BadInput
 from taskyard.system.home import acts_as_task, configured_server
@@ -48,6 +50,9 @@ class Executor(concurrent.futures.Executor, SizedForDask):
     `client` chooses the server. With `detach`, calls outlive this process, and `Client.job(ID).results()` collects
     them. The other options, such as `cpus`, `mem`, `gpus`, `time` and `retries`, are those of `Client.submit`, and
     apply to each call.
+
+    With `resume`, a name of your choice, a later run of the program gets the results of finished calls at once and
+    joins unfinished ones. With `echo=False`, what calls print does not show in this process.
     """
 
     _style = CallStyle()
@@ -62,6 +67,8 @@ class Executor(concurrent.futures.Executor, SizedForDask):
         max_tasks_per_child: int | None = None,
         client: Client | None = None,
         detach: bool = False,
+        resume: str | None = None,
+        echo: bool = True,
         **options: Unpack[CallOptions],
     ) -> None:
         if max_workers is not None and max_workers <= 0:
@@ -71,11 +78,18 @@ class Executor(concurrent.futures.Executor, SizedForDask):
         if not isinstance(max_tasks_per_child, int | None):
             raise TypeError("max_tasks_per_child must be an integer")
         check_count(max_tasks_per_child, "max_tasks_per_child", 1)
+        if resume is not None and not (isinstance(resume, str) and resume.isprintable() and resume):
+            raise BadInput('resume must be a name of printable characters, as in Executor(resume="sweep").')
+        if resume and len(resume) > MOST_NAME_CHARACTERS:
+            raise BadInput(f"the name for resume is past the limit of {MOST_NAME_CHARACTERS} characters.")
+        self._resume = resume or ""
         self._client, self._detach, self._max_running = client or Client(), detach, max_workers
         self._calls_per_runner = max_tasks_per_child
         self._set_options(with_defaults(options, CallOptions))
         start = None if initializer is None else (initializer, tuple(initargs))
-        self._new_state = partial(ExecutorState, self._client, detach=detach, initializer=start, style=self._style)
+        self._new_state = partial(
+            ExecutorState, self._client, detach=detach, initializer=start, style=self._style, resume=resume, echo=echo
+        )
         self._holder = [self._new_state()]  # shared with `options`, and replaced after a fork
         self._origin: Executor | None = None
         weakref.finalize(self, _abandon, self._holder).atexit = False
@@ -131,8 +145,9 @@ class Executor(concurrent.futures.Executor, SizedForDask):
         if _is_its_tasks_server(self._client):
             parent = f"{os.environ['TASKYARD_JOB_ID']}.{os.environ.get('TASKYARD_INDEX', 0)}"
         python = contexts.python_spec(
-            detach=self._detach, parent=parent, calls_per_runner=self._calls_per_runner, **fields
+            detach=self._detach or bool(self._resume), parent=parent, calls_per_runner=self._calls_per_runner, **fields
         )
+        python.resume, python.droppable = self._resume, bool(self._resume) and not self._detach
         return job_spec(None, {"name": name[:200], "max_running": self._max_running, "python": python} | self._options)
 
     def _new_job(
@@ -143,6 +158,8 @@ class Executor(concurrent.futures.Executor, SizedForDask):
             raise RuntimeError("cannot schedule new futures after shutdown")
         owner, session = state.runner_owner, state.session.name
         spec = self._spec(_name_of(function), group=state.name, executor=owner, session=session, setup=state.setup)
+        if spec.python:
+            spec.python.has_futures = kind.has_futures
         code, replicas = self._client.capture_code(spec), None
         if needed:
             replicas = contexts.replica_spec(needed, spec, state.whole_setup)
@@ -159,14 +176,15 @@ class Executor(concurrent.futures.Executor, SizedForDask):
         """Schedule `fn(*args, **kwargs)`, and return its future.
 
         The arguments are pickled now, so later changes to them do not reach the call. This returns at once, before the
-        server has saved the call.
+        server has saved the call. An argument can be the future of another call, also inside a list or a dict. The call
+        then waits for that one, and gets its result.
         """
         state, needs = self._state(), Needs()
         if state.is_shut_down:
             raise RuntimeError("cannot schedule new futures after shutdown")
         try:
             function = state.functions.pack(fn)
-            item = function.prefix + packing.pack_arguments(args, kwargs, needs, state.arguments)
+            item = state.pack(fn, function, args, kwargs, needs, self._options.get("env"))
         except Exception as error:
             return Unsendable(error)
         needed = function.needs.contexts | needs.contexts
@@ -176,6 +194,7 @@ class Executor(concurrent.futures.Executor, SizedForDask):
             job = state.current.get(key)
             if job is None or job.stream.error:
                 job = state.current[key] = self._new_job(state, Futures, fn, needed.values())
+                state.jobs_with_futures.add(job)
             if state.first_call_prefix:
                 item = state.take_first_call_prefix() + item
             return job.submit(item, function.needs, needs)
@@ -192,7 +211,8 @@ class Executor(concurrent.futures.Executor, SizedForDask):
 
         Each item becomes one task of a single job. Calls are batched automatically, so `chunksize` changes nothing. All
         inputs are read at once, unless `buffersize` limits how far they may run ahead of the results. The iterator
-        raises `TimeoutError` if a result is not there `timeout` seconds after the call of `map`.
+        raises `TimeoutError` if a result is not there `timeout` seconds after the call of `map`. A call's exception
+        gets a note that names its item.
         """
         if chunksize < 1 or (buffersize is not None and buffersize < 1):
             raise ValueError("chunksize and buffersize must be 1 or more")
@@ -200,7 +220,8 @@ class Executor(concurrent.futures.Executor, SizedForDask):
             raise RuntimeError("cannot schedule new futures after shutdown")
         deadline = None if timeout is None else time.monotonic() + timeout
         state = self._state()
-        mapping = Mapping(state, partial(self._new_job, state, Ordered, fn), fn, zip(*iterables, strict=False))
+        new_job = partial(self._new_job, state, Ordered, fn)
+        mapping = Mapping(state, new_job, fn, zip(*iterables, strict=False), self._options.get("env"))
         try:
             mapping.feed(buffersize)
         except BaseException:

@@ -5,16 +5,22 @@ import os
 import sys
 import threading
 import time
+import weakref
 from collections import deque
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
-from taskyard.client.calls import packing
-from taskyard.client.calls.call_jobs import Callbacks, CallJob, Futures
+from taskyard.client.calls import linking, packing
+from taskyard.client.calls.call_jobs import Callbacks, CallJob
+from taskyard.client.calls.echo import Echo
+from taskyard.client.calls.futures import Futures
+from taskyard.client.calls.packing import Needs, PackedFunction
+from taskyard.client.calls.resuming.resumer import Resumer
 from taskyard.client.calls.session import session_of
 from taskyard.client.client import Client
-from taskyard.inheritance import setup
+from taskyard.inheritance import logs, setup
 from taskyard.internals.interpreter import RAW_ENVIRON, before_threads_are_joined
 from taskyard.model.calls import MOST_JOBS_TO_RETIRE, RunnersOf
 from taskyard.model.errors import TaskyardError
@@ -38,20 +44,31 @@ class ExecutorState:
     """The jobs and pickling caches of one executor, in one process. The views from `options` share it."""
 
     def __init__(
-        self, client: Client, *, detach: bool, initializer: setup.Initializer | None, style: CallStyle
+        self,
+        client: Client,
+        *,
+        detach: bool,
+        initializer: setup.Initializer | None,
+        style: CallStyle,
+        resume: str | None,
+        echo: bool,
     ) -> None:
         self.pid, self.name = os.getpid(), os.urandom(8).hex()
         self.session, self.callbacks = session_of(client), Callbacks()
         self.functions, self._reloads = packing.Functions(style.purpose, style.reducer), packing.Reloads()
-        self.arguments = self.session.argument_writer(sync=detach)
+        self.arguments = self.session.argument_writer(sync=detach or bool(resume))
         self.lock = threading.RLock()
         self.is_shut_down = self.is_aborted = False  # an abort is a shutdown after Ctrl-C
         self.jobs: list[CallJob] = []  # those that are open or detached
+        self.jobs_with_futures: weakref.WeakSet[Futures] = weakref.WeakSet()  # open or not; each future keeps its job
         self.current: dict[object, Futures] = {}  # by options and contexts, for the surroundings below
         self._surroundings: tuple[str, dict[bytes, bytes], list[str]] | None = None
         # Empty if its runners are shared with other executors.
         self.runner_owner = self.name if style.starts_afresh else ""
-        self._detach, self._initializer = detach, initializer
+        self._detach, self._initializer, self._echoes = detach, initializer, echo
+        self.keeps_results = detach or bool(resume)  # on the server, which treats resumable calls as detached
+        self.resumer = Resumer(client, resume, self._await_saved) if resume else None
+        self._forwards_logs = False  # as of the present surroundings
         self.setup, self.setup_needs = b"", packing.Needs()  # what runners take over, as of the present surroundings
         self.whole_setup = b""  # the same, even where `setup` only names a blob
         self.job_ids: deque[int] = deque(maxlen=MOST_JOBS_TO_RETIRE)  # of the jobs whose runners must exit at shutdown
@@ -70,15 +87,54 @@ class ExecutorState:
             captured = setup.capture(
                 self.session.name,
                 self.runner_owner,
-                detach=self._detach,
+                detach=self.keeps_results,
                 initializer=self._initializer,
                 with_variables=bool(self.runner_owner),  # joblib's workers import modules anew, and inherit none
             )
             self.setup_needs, self.whole_setup = packing.Needs(), captured
             self.setup = packing.pack_setup(captured, self.setup_needs)
+            self._forwards_logs = not self.keeps_results and logs.capture() is not None
+            if self.resumer:
+                self.resumer.note_surroundings(captured, self._initializer, "")
             if self.first_call_prefix is None:
                 self.first_call_prefix = packing.seed_prefix() if self.runner_owner else b""
             self._surroundings = os.getcwd(), dict(RAW_ENVIRON), list(sys.path)
+
+    def pack(
+        self,
+        fn: Callable[..., object],
+        function: PackedFunction,
+        arguments: tuple[object, ...],
+        keywords: Mapping[str, object],
+        needs: Needs,
+        environment: object,
+    ) -> bytes:
+        """Pickle a call, and put its ties to other calls into `needs`. A call that is resumed needs no pickle.
+
+        `environment` is the option `env`, the only one that can change a call's result.
+        """
+        call = None
+        if self.resumer:
+            with self.lock:
+                self.check_surroundings()
+            call = self.resumer.look_up(fn, function, arguments, keywords, environment)
+            if call.joins:
+                needs.linked = {0: call}
+                return b"j" + call.identity.to_bytes(8)
+        item = function.prefix + packing.pack_arguments(arguments, keywords, needs, self.arguments)
+        if call or needs.inputs or function.needs.inputs:
+            needs.linked = {0: linking.tie(call, function.needs, needs, self.session)}
+        return item
+
+    def new_echo(self) -> Echo | None:
+        """Return what shows the output of a new job in this process, unless that is turned off."""
+        return Echo(forwards_logs=self._forwards_logs) if self._echoes else None
+
+    def _await_saved(self) -> None:
+        """Wait until the server has saved all the calls so far."""
+        for job in self.jobs:
+            if job.stream.size:
+                job.await_saved(job.stream.size - 1)
 
     def take_first_call_prefix(self) -> bytes:
         """Return the random seed that goes with the executor's first call, and nothing after that."""
@@ -108,6 +164,8 @@ class ExecutorState:
                 job.seal()
             else:
                 job.abort()
+        if self.resumer and not self._detach and all(job.stream.ended.wait(_ABORT_SECONDS) for job in self.jobs):
+            self.resumer.drop_leftovers(with_own=True)  # the running calls go on, for the next run to join
 
     def _shut_down(self) -> list[CallJob]:
         """Refuse further calls, and return the jobs."""
@@ -131,9 +189,12 @@ class ExecutorState:
         if wait:
             if threading.current_thread() is self.callbacks.thread:
                 raise RuntimeError("a done-callback cannot wait for its own executor. Use shutdown(wait=False).")
+            if self.resumer:
+                self.resumer.drop_leftovers()
             for job in jobs:
                 job.stream.ended.wait()
             self.callbacks.wait()
+            self._release_fetched()
             self._retire_runners()
             self._fetch_files()
 
@@ -148,6 +209,12 @@ class ExecutorState:
             else:
                 if done.renamed or done.problems:
                     print(f"taskyard: {done.summary()}", file=sys.stderr)
+
+    def _release_fetched(self) -> None:
+        """Have the server delete the large results that this process has fetched, or has no future for."""
+        for job in list(self.jobs_with_futures):
+            job.release_fetched()
+        self.session.held.flush()
 
     def _retire_runners(self) -> None:
         """Wait until the runners have exited, and so have flushed their files and joined their threads."""

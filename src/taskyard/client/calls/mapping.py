@@ -3,13 +3,14 @@
 import os
 import sys
 import threading
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from functools import partial
 from itertools import islice
 from typing import Any
 
-from taskyard.client.calls import packing
+from taskyard.client.calls import linking, packing
 from taskyard.client.calls.call_jobs import Ordered
 from taskyard.client.calls.executor_state import ExecutorState
 from taskyard.client.calls.packing import ContextRef, Needs
@@ -25,10 +26,17 @@ class Mapping:
     """One call of `Executor.map`. It uses one job, or one for each set of contexts if the items need different ones."""
 
     def __init__(
-        self, state: ExecutorState, new_job: _NewJob, fn: Callable[..., Any], inputs: Iterator[tuple[Any, ...]]
+        self,
+        state: ExecutorState,
+        new_job: _NewJob,
+        fn: Callable[..., Any],
+        inputs: Iterator[tuple[Any, ...]],
+        environment: object,
     ) -> None:
         self._state, self._new_job, self._inputs = state, new_job, inputs
         self._function = self._state.functions.pack(fn)
+        self._pack = partial(state.pack, fn, self._function, environment=environment)
+        self._index_shift = 0  # from a call's position in the job that is being read, to its item's index
         self._jobs: dict[frozenset[str], Ordered] = {}
         self._stretches: deque[tuple[Ordered, int]] = deque()  # a job, and how many calls in a row went to it
         self._is_exhausted = False  # every input has been read
@@ -39,15 +47,24 @@ class Mapping:
         prefix, limit, writer = self._function.prefix, _FIRST_CHUNK, self._state.arguments
         items: list[bytes] = []
         needs, probe, size = Needs(), Needs(), 0
-        taken = 0
+        taken, is_tied = 0, bool(self._state.resumer or self._function.needs.inputs)
         for arguments in islice(self._inputs, most):
-            item = prefix + packing.pack_arguments(arguments, {}, probe, writer)
+            if is_tied:
+                item = self._pack(arguments, {}, probe)
+            else:  # the same, with less work for each of many tiny calls
+                item = prefix + packing.pack_arguments(arguments, {}, probe, writer)
+                if probe.inputs:
+                    probe.linked = {0: linking.tie(None, self._function.needs, probe, self._state.session)}
             if items and (
                 len(items) >= limit or size >= _CHUNK_BYTES or probe.contexts.keys() != needs.contexts.keys()
             ):
                 self._send(items, needs)
                 items, needs, size, limit = [], Needs(), 0, min(2 * limit, _LARGEST_CHUNK)
-            if probe.blobs or probe.contexts:
+            if probe.blobs or probe.contexts or probe.linked:
+                if probe.linked:
+                    needs.linked = needs.linked or {}
+                    needs.linked[len(items)] = probe.linked[0]
+                    needs.lasting |= probe.lasting
                 size += sum(len(probe.blobs[name]) for name in probe.blobs.keys() - needs.blobs.keys())
                 needs.blobs |= probe.blobs
                 needs.contexts, probe = probe.contexts, Needs()
@@ -78,11 +95,14 @@ class Mapping:
     def results(self, deadline: float | None, buffersize: int | None) -> Iterator[Any]:
         """Yield the results in order. With `buffersize`, send more inputs as results are taken."""
         streams: dict[Ordered, Iterator[Any]] = {}
+        read: Counter[Ordered] = Counter()  # how many results the stretches so far have in each job
         try:
             while self._stretches:
                 job, count = self._stretches.popleft()
                 if job not in streams:
-                    streams[job] = job.values(deadline)
+                    streams[job] = job.values(deadline, self._name_item)
+                self._index_shift = read.total() - read[job]
+                read[job] += count
                 if buffersize is None:
                     yield from islice(streams[job], count)
                     continue
@@ -95,6 +115,12 @@ class Mapping:
         except BaseException:
             self.give_up()
             raise
+
+    def _name_item(self, error: BaseException, position: int, arguments: str) -> None:
+        """Add a note to a call's exception that says which item of the `map` it came from."""
+        note = f"This came from the item at index {position + self._index_shift} of map()"
+        with suppress(Exception):  # an exception may refuse attributes
+            error.add_note(f"{note}: {arguments}" if arguments else f"{note}.")
 
     def give_up(self) -> None:
         """Cancel the calls that have not started, once nobody will read their results.

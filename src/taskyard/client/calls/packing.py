@@ -13,7 +13,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
-from typing import Any, cast
+from typing import Any, Protocol, cast
 
 from cloudpickle import list_registry_pickle_by_value
 
@@ -21,10 +21,12 @@ from taskyard import pickling
 from taskyard.client.calls import segments
 from taskyard.client.calls.segments import SHARED_BYTES, ArgumentWriter, Segment
 from taskyard.internals import numpy as numpy_internals
+from taskyard.model.call_graph import Ending, Task
 from taskyard.model.calls import Results
 from taskyard.model.endpoint import Endpoint
 from taskyard.model.errors import BadInput, TaskyardError
 from taskyard.pickling import LARGE_BYTES, SCALARS, Purpose, Rebuilt, Reducer, pickler, stored
+from taskyard.pickling.results import stored_bytes
 from taskyard.pickling.stored import APART_BYTES, Pickled
 from taskyard.transport import blobs
 
@@ -49,13 +51,34 @@ class RemoteTraceback(Exception):
     """The cause of an exception that a call raised. Its text is the traceback from the worker."""
 
 
+class Source(Protocol):
+    """A future that is an argument of a call."""
+
+    def origin(self) -> tuple[Any, int]: ...
+    def ending(self) -> Ending | None: ...
+
+
+@dataclass(slots=True)
+class CallInputs:
+    """What ties one call to others: the futures that it takes, or what it takes to resume it."""
+
+    sources: Mapping[int, Source] | None = None  # by the keys that stand for them in its pickle
+    definitions: str = ""  # the blob with the classes and functions that their results may refer to
+    joins: Task | None = None  # the call of an earlier run whose outcome it takes
+    resume_key: bytes = b""  # by which a later run finds it
+    identity: int = 0  # stands for its future in the keys of resumable calls
+    item: bytes = b""  # the pickled call, once it is in a chunk
+
+
 @dataclass(slots=True)
 class Needs:
-    """The blobs and contexts that some pickles refer to, and that must be sent with them."""
+    """The blobs, contexts and futures that some pickles refer to, and that must be sent with them."""
 
     blobs: dict[str, bytes | Segment] = field(default_factory=dict)  # by name
     lasting: set[str] = field(default_factory=set)  # the blobs that later calls use too, so the server keeps them
     contexts: dict[str, "ContextRef"] = field(default_factory=dict)  # by their key
+    inputs: dict[int, Source] | None = None  # futures, by their key
+    linked: dict[int, CallInputs] | None = None  # by each call's rank among those that are added together
 
     def add_blob(self, content: bytes) -> str:
         """Add a blob, and return its name."""
@@ -71,6 +94,11 @@ def dumps(value: object, needs: Needs, purpose: Purpose = Purpose.CALL, reducer:
         return pickling.dumps(value, purpose, reducer)
     finally:
         _noticing.needs = outer
+
+
+def noticed() -> Needs | None:
+    """Return where to record the contexts and futures in the value that this thread is pickling for a call."""
+    return getattr(_noticing, "needs", None)
 
 
 @dataclass(frozen=True)
@@ -99,13 +127,15 @@ class ContextRef(pickling.StandIn):
         self.content = dumps((load, arguments, dict(sorted(keywords.items()))), inner, Purpose.COPY)
         if inner.contexts:
             raise BadInput("a context cannot take another as an argument. Pass both to the call.")
+        if inner.inputs:
+            raise BadInput("a context cannot take a future as an argument. Give it the future's result().")
         self.key = _key_of(self.content)
 
     def __repr__(self) -> str:
         return f"<taskyard context {self.call}>"
 
     def __reduce__(self) -> tuple[object, ...]:
-        if needs := getattr(_noticing, "needs", None):
+        if needs := noticed():
             needs.contexts[self.key] = self
         return pickling.context_value, (self.key,)
 
@@ -297,6 +327,20 @@ def fetch_large(results: Results, server: Endpoint) -> None:
             results.values[at] = content.getvalue()
 
 
+def can_stay_on_server(results: Results) -> bool:
+    """Return whether these results are one large value, which need not be fetched until it is asked for."""
+    return results.count == 1 and stored_bytes(results.values[0]) >= stored.ALONE_BYTES
+
+
+def arguments_of(results: Results, at: int) -> str:
+    """Describe the arguments of the `at`-th of these calls, if it raised an exception and its runner could say."""
+    value = results.values[at if len(results.values) > 1 else 0] if results.values else b""
+    with suppress(Exception):
+        if value[:1] == pickling.RAISED:
+            return str(pickle.loads(value.partition(b"\n")[2])[5])
+    return ""
+
+
 def unpack(results: Results, at: int, job: int | None, position: int) -> tuple[Any, BaseException | None]:
     """Unpickle the `at`-th of these results, and return (value, None) or (None, exception)."""
     if not results.values:
@@ -317,7 +361,7 @@ def _error(content: bytes) -> BaseException:
     """Rebuild a call's exception from `pickling.dump_error`, with the worker's traceback as its cause."""
     import tblib
 
-    forms, described, message, text, frames = pickle.loads(content)
+    forms, described, message, text, frames, *_ = pickle.loads(content)
     rebuilt = [error for error in map(_rebuilt, forms) if error is not None]
     faithful = (error for error in rebuilt if pickling.describe(error, named=False) == message)
     error = next(faithful, rebuilt[0] if rebuilt else CallFailed(described))

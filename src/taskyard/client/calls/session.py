@@ -13,8 +13,10 @@ from msgspec import msgpack
 from websockets.exceptions import WebSocketException
 
 from taskyard.client.base_client import BaseClient
-from taskyard.client.calls import packing
-from taskyard.client.calls.packing import Needs
+from taskyard.client.calls import linking, packing
+from taskyard.client.calls.echo import Echo
+from taskyard.client.calls.held_results import HeldResults
+from taskyard.client.calls.packing import CallInputs, Needs
 from taskyard.client.calls.segments import ArgumentWriter, Segment
 from taskyard.client.websocket import WebSocket
 from taskyard.internals.futures import Condition, new_event
@@ -28,6 +30,7 @@ from taskyard.transport import blobs
 T = TypeVar("T")
 
 _APPEND_BYTES = 4 * 1024 * 1024
+_LINK_BYTES = 64
 _SMALL_BYTES = 16 * 1024
 _ACKNOWLEDGE_SECONDS = 0.05
 _BROKEN = (OSError, WebSocketException, Unavailable)
@@ -47,6 +50,13 @@ class Chunk:
     needs: Needs = field(default_factory=Needs)
     size_bytes: int = 0
     was_sent: bool = False  # on a link that broke; the server may have it
+    linked: dict[int, CallInputs] = field(default_factory=dict)  # what ties calls to other calls, by position
+
+    def add_links(self, first: int, items: list[bytes], linked: dict[int, CallInputs]) -> None:
+        """Record the ties of some of these calls, given by their rank, which are about to be added at `first`."""
+        for rank, call in linked.items():
+            call.item, self.linked[first + rank] = items[rank], call
+            self.size_bytes += _LINK_BYTES * len(call.sources or ())
 
 
 class Stream:
@@ -75,6 +85,7 @@ class Stream:
         self.error: BaseException | None = None  # why it ended, unless it was closed normally
         self.refusal: BaseException | None = None  # the error, if it kept calls from the server's disk
         self.pins = False  # the job is a context, whose deployment ends with this process
+        self.echo: Echo | None = None  # set if what the calls print is to show in this process
         self.ended = new_event()  # the session's thread sets it
 
     @property
@@ -127,6 +138,7 @@ class Session:
     def __init__(self, client: BaseClient) -> None:
         self.client, self.pid = client, os.getpid()
         self.name = presence.new_name()
+        self.held = HeldResults(client)
         self.changed = Condition(threading.Lock())
         self._streams: dict[Stream, None] = {}
         self._by_job: dict[int, Stream] = {}
@@ -223,7 +235,7 @@ class Session:
         """Send the one call that was added while all was quiet, without waking a thread. Hold the lock."""
         chunk, link = stream.unsent[0], self._link
         is_simple = chunk.size_bytes < _SMALL_BYTES and chunk.needs.blobs.keys() <= stream.kept_by_server
-        if not (link and stream.job and is_simple):
+        if not (link and stream.job and is_simple) or chunk.linked:
             self.changed.notify_all()
             return
         stream.in_flight = chunk  # before it leaves `unsent`: after an interrupt in between, it is merely sent twice
@@ -267,21 +279,25 @@ class Session:
             delivered = stream.delivered if time.monotonic() > stream.acknowledged_at + _ACKNOWLEDGE_SECONDS else 0
             if delivered:
                 stream.delivered, stream.acknowledged_at = 0, time.monotonic()
-            chunk = stream.take_chunk() if stream.unsent and stream.in_flight is None else None
+            may_send = stream.unsent and stream.in_flight is None and linking.jobs_are_known(stream.unsent[0].linked)
+            chunk = stream.take_chunk() if may_send else None
             stream.in_flight = stream.in_flight or chunk
             close = stream.wants_close and stream.is_saved and not stream.close_sent
             stream.close_sent |= close
         if attach:
-            link.send(msgpack.encode(wire.Attach(job, self.name, stream.pins)))
+            link.send(
+                msgpack.encode(wire.Attach(job, self.name, stream.pins, stream.echo.cursor if stream.echo else None))
+            )
         if delivered:
             link.send(msgpack.encode(wire.Delivered(job, delivered)))
         if chunk:
+            message = _append(job, chunk)  # this may add blobs
             for name in chunk.needs.blobs.keys() - stream.kept_by_server:
                 if isinstance(blob := chunk.needs.blobs[name], Segment):
                     blob.send(self.client.endpoint, was_sent=chunk.was_sent)
                 else:
                     blobs.upload(self.client.endpoint, name, blob)
-            link.send(_append(job, chunk))
+            link.send(message)
         if close:
             link.send(msgpack.encode(wire.Close(job)))
 
@@ -324,18 +340,27 @@ class Session:
 
     def _deliver(self, stream: Stream, page: wire.Page) -> None:
         """Hand a page of results to its stream, and note that the server is owed an acknowledgement."""
+        if stream.echo and page.printed:
+            stream.echo.take(page)
         for results in page.results:
-            try:
-                packing.fetch_large(results, self.client.endpoint)
-            except NotFound as error:
-                results.values, results.detail = [], str(error)
-            except MemoryError:
-                results.values, results.detail = [], "its result does not fit in this process's memory"
             stream.on_results(results)
+        if stream.echo:
+            stream.echo.after(page)
+        if not page.results:
+            return
         with self.changed:
             if not stream.delivered:
                 self.changed.notify_all()
             stream.delivered = page.results[-1].id
+
+    def fetch(self, results: wire.Results) -> None:
+        """Put the values that are stored apart into these results or, if they cannot be had, the reason."""
+        try:
+            packing.fetch_large(results, self.client.endpoint)
+        except NotFound as error:
+            results.values, results.detail = [], str(error)
+        except MemoryError:
+            results.values, results.detail = [], "its result does not fit in this process's memory"
 
     def _end(self, stream: Stream, error: BaseException | None) -> None:
         """Remove a stream from the session, and tell its owner that it has ended."""
@@ -352,7 +377,11 @@ class Session:
 
 def _append(job: int, chunk: Chunk) -> bytes:
     """Encode the message that adds a chunk of calls to a job."""
-    return msgpack.encode(wire.Append(job, chunk.start, chunk.items, [*chunk.needs.blobs], [*chunk.needs.lasting]))
+    append = wire.Append(job, chunk.start, chunk.items)
+    if chunk.linked:
+        linking.link(append, chunk.linked, chunk.needs)
+    append.blobs, append.lasting = [*chunk.needs.blobs], [*chunk.needs.lasting]
+    return msgpack.encode(append)
 
 
 def _has_work(stream: Stream) -> bool:

@@ -89,10 +89,11 @@ class Explainer:
         found = Explanation()
         own: dict[_Cause, int] = {}  # how many tasks each holds back
         groups: dict[int, bool] = {}  # whether any task of each group waits only for a worker
+        is_one = sum(stop - start for start, stop in spans) == 1
         for start, stop, status in job.tasks.runs_in(spans):
             if status.state in UNSTARTED:
                 found.waiting += stop - start
-                causes = self._own_causes(job, status)
+                causes = self._own_causes(job, status, start if is_one else None)
                 groups[status.task_config_index] = groups.get(status.task_config_index, False) or not causes
                 for cause in causes:
                     own[cause] = own.get(cause, 0) + stop - start
@@ -109,8 +110,11 @@ class Explainer:
     def _deadlocked(self) -> dict[TaskGroup, Reason]:
         return catalog.deadlocked_groups(self.cluster)
 
-    def _own_causes(self, job: Job, status: TaskStatus) -> list[_Cause]:
-        """Return what keeps a task with this status from being offered to any worker, or from starting on its own."""
+    def _own_causes(self, job: Job, status: TaskStatus, position: int | None) -> list[_Cause]:
+        """Return what keeps a task with this status from being offered to any worker, or from starting on its own.
+
+        `position` is given if only that task is asked about.
+        """
         if status.is_with_worker:
             return [self._cause_on_worker(self.cluster.ledger.assignments[status.assignment].allocation)]
         causes, group = [], job.group(status.task_config_index)
@@ -118,7 +122,11 @@ class Explainer:
             causes.append((Code.HELD, "it is held until it is released", f"Run `taskyard release {job.id}`."))
         if job.config.awaits_begin:
             causes.append((Code.BEGIN_TIME, "its time to begin has not come", ""))
-        if job.awaits_others or status.gate is DependencyState.PENDING:
+        is_gated = status.gate is DependencyState.PENDING
+        if is_gated and (awaited := job.kind.explain_gate(position)):
+            causes.append((Code.DEPENDENCY, f"waiting for {awaited}", ""))
+            is_gated = False
+        if job.awaits_others or is_gated:
             causes.append(self._dependency_cause(job, status))
         if status.backing_off:
             causes.append((*job.kind.explain_pause(), ""))

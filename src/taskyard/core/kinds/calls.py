@@ -1,13 +1,15 @@
 """Jobs of Python calls. Such a job stays open to more tasks for as long as its client keeps submitting them."""
 
+from itertools import takewhile
 from typing import Literal
 
 from msgspec.structs import replace
 
-from taskyard.core.kinds import replica_eviction
+from taskyard.core.kinds import call_inputs, locality, replica_eviction
 from taskyard.core.kinds.array import ArrayKind
 from taskyard.core.lifecycle import task_control
 from taskyard.core.scheduling import assigning
+from taskyard.core.scheduling.decision import Decision, place_on
 from taskyard.core.state.cluster import ClusterState
 from taskyard.core.state.job import Job, TaskGroup
 from taskyard.core.state.ledger import Allocation, Place, Worker
@@ -17,6 +19,7 @@ from taskyard.model.errors import TaskyardError
 from taskyard.model.records import Calls, Outcome
 from taskyard.model.resources import ResourceRequest
 from taskyard.model.states import State
+from taskyard.model.wire import Ended
 
 
 def grow(cluster: ClusterState, job: Job, count: int) -> None:
@@ -88,10 +91,39 @@ class CallKind(PythonKind):
         """Undo what `on_open` registered."""
         cluster, job = self.cluster, self.job
         cluster.loans.borrowers.pop(job.id, None)
+        call_inputs.forget_job(cluster, job.id)
         if job.siblings:
             del job.siblings[job.id]
             if not job.siblings:
                 del cluster.calls.executor_jobs[self.rules.group]
+
+    def on_change(self) -> None:
+        """Pass new outcomes on to the calls that wait for them."""
+        cluster = self.cluster
+        if cluster.graph.sources:
+            call_inputs.settle(cluster)
+            if self.job.id in cluster.graph.awaiting_calls and not self.job.config.accepting:
+                call_inputs.give_up_on_unsent(cluster, self.job)
+
+    def on_attempt_end(self, end: Ended, *, was_running: bool) -> None:
+        """Keep large results for their futures, and remember where they were made."""
+        if end.blobs:
+            changes = self.cluster.effects.changes
+            locality.note_made(self.cluster, end.blobs, changes.attempts[-1].worker)
+            for outcome in takewhile(lambda each: each.blobs is end.blobs, reversed(changes.outcomes)):
+                call_inputs.hold_for_futures(self.cluster, self.job, outcome)
+
+    def place(self, decision: Decision, group: TaskGroup) -> list[Place]:
+        """Start a call on a worker that has its large inputs or, if none is free, as any other task."""
+        if self.near and (worker := locality.nearest_worker(decision, group)):
+            places = [place_on(self.cluster, worker, group.request)]
+            assigning.start(self.cluster, group, places)
+            return places
+        return super().place(decision, group)
+
+    def explain_gate(self, position: int | None) -> str | None:
+        """Name the calls whose results a call waits for."""
+        return call_inputs.awaited(self.cluster, self.job, position)
 
     def on_client_gone(self) -> None:
         """Close the job to further calls."""
@@ -104,8 +136,8 @@ class CallKind(PythonKind):
         self.cluster.touch_config(self.job)
 
     def check_rerun(self, command: Literal["retry", "requeue"]) -> None:
-        """Allow only `retry` of calls that are detached and need no context, since only those keep their arguments."""
-        if command == "requeue" or self.rules.context or not self.rules.detach:
+        """Allow only `retry` of calls that keep their arguments: detached ones that take no context or future."""
+        if command == "requeue" or self.rules.context or self.rules.has_links or not self.rules.detach:
             super().check_rerun(command)
 
     def can_be_restored(self) -> bool:

@@ -1,6 +1,6 @@
 """The one place that knows which kinds of job exist. Everything else asks `job.kind`."""
 
-from taskyard.core.kinds import contexts, deadlocks, rollout
+from taskyard.core.kinds import call_inputs, contexts, deadlocks, rollout
 from taskyard.core.kinds.array import ArrayKind
 from taskyard.core.kinds.calls import CallKind
 from taskyard.core.kinds.context_calls import ContextCallKind
@@ -41,6 +41,8 @@ def before_cycle(cluster: ClusterState) -> None:
         contexts.settle(cluster)
     if cluster.services.by_name:
         rollout.settle(cluster)
+    if cluster.graph.sources:  # a job that is failed by a bug has outcomes, and yet never enters memory
+        call_inputs.settle(cluster)
 
 
 def after_cycle(cluster: ClusterState) -> None:

@@ -5,10 +5,11 @@ Each function here is the core's whole part of one request, so the server and th
 
 from collections.abc import Iterable, Mapping
 
-from taskyard.core.kinds import calls, contexts, nesting, replicas
+from taskyard.core.kinds import call_inputs, calls, contexts, nesting, replicas
 from taskyard.core.lifecycle import submission, task_control
 from taskyard.core.state.cluster import ClusterState
 from taskyard.core.state.job import Job
+from taskyard.model.call_graph import Ending, Task
 from taskyard.model.calls import Append
 from taskyard.model.command.spec import JobSpec
 from taskyard.model.errors import BadInput
@@ -40,8 +41,13 @@ def job_for(cluster: ClusterState, append: Append) -> Job | None:
     return job if is_open else None
 
 
-def add_calls(cluster: ClusterState, job: Job, append: Append) -> None:
-    """Add the calls that the job does not have yet. Afterwards `append` holds only those, for the caller to save."""
+def add_calls(cluster: ClusterState, job: Job, append: Append, endings: Mapping[Task, Ending] | None = None) -> None:
+    """Add the calls that the job does not have yet. Afterwards `append` holds only those, for the caller to save.
+
+    `endings` has those of their sources that ended before this step.
+    """
+    if append.keys:
+        append.keys = append.keys[job.tasks.size - append.start :]
     append.items = append.items[job.tasks.size - append.start :]
     append.start = job.tasks.size
     if append.items:
@@ -49,6 +55,8 @@ def add_calls(cluster: ClusterState, job: Job, append: Append) -> None:
     if b"" in append.items:  # an empty item stands for a call that was cancelled before it was sent
         cancelled = [(at, at + 1) for at, item in enumerate(append.items, append.start) if not item]
         task_control.cancel(cluster, job, cancelled)
+    if append.links:
+        call_inputs.link(cluster, job, [each for each in append.links if each.position >= append.start], endings or {})
 
 
 def deploy(cluster: ClusterState, context: Job, count: int, *, detach: bool) -> None:

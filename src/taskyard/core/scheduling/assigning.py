@@ -28,7 +28,7 @@ def start(cluster: ClusterState, group: TaskGroup, places: list[Place]) -> None:
         allocation.active_at, allocation.peers = cluster.now, peers
         cluster.ledger.charge(allocation, +1)
         cluster.candidates(group.request).took_turn(place.worker)
-        position = group.ready.first()[0]
+        position = group.next_for(place.worker.name)[0]
         fill(cluster, allocation, 1)
         if (claim := cluster.reservations.claim) and cluster.binds(claim, group) and claim.touches(place):
             claim.passed_by.add((group.job.tasks.at(position).assignment, position))
@@ -53,10 +53,10 @@ def _drain_if_single_use(cluster: ClusterState, worker: Worker) -> None:
 
 
 def fill(cluster: ClusterState, allocation: Allocation, count: int) -> None:
-    """Assign up to `count` of the group's ready tasks to the allocation, lowest index first. No slot is charged."""
+    """Assign up to `count` ready tasks to the allocation, as `next_for` orders them. No slot is charged."""
     group = allocation.group
     while count > 0 and group.ready:
-        start, stop = group.ready.first()
+        start, stop = group.next_for(allocation.worker.name)
         stop = min(stop, start + count)
         for first, last, old in group.job.tasks.runs(start, stop):
             assignment = _unsent(cluster, allocation, old.attempts + 1)

@@ -1,7 +1,7 @@
 """The frame around the handlers of events: start-up, the passing of time, and the work at the end of each step."""
 
 from taskyard.core.autoscale import scaling
-from taskyard.core.kinds import catalog
+from taskyard.core.kinds import call_inputs, catalog
 from taskyard.core.lifecycle import dependencies, membership, rerouting, submission, worker_loss
 from taskyard.core.policy import ageing
 from taskyard.core.scheduling import assigning, backlog, cycle, idle_gpus, loans, preemption
@@ -18,6 +18,7 @@ def restore(snapshot: Snapshot, now: float, seed: int = 0) -> ClusterState:
     """Return the cluster's state as the last commit left it, with no worker connected."""
     cluster = ClusterState(now, snapshot, seed)
     jobs = submission.reopen(cluster, snapshot.jobs)
+    call_inputs.restore(cluster, snapshot.graph)
     for record in snapshot.workers:
         cluster.ledger.add_worker(membership.enrol(cluster, record))
     for allocation in snapshot.allocations:

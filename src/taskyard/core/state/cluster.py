@@ -12,6 +12,7 @@ from taskyard.core.policy.indexes import WorkerIndexes
 from taskyard.core.policy.order import Order
 from taskyard.core.policy.run_times import RunTimes
 from taskyard.core.state import components
+from taskyard.core.state.call_graph import CallGraph
 from taskyard.core.state.fair_share import Shares
 from taskyard.core.state.job import Job, TaskGroup
 from taskyard.core.state.ledger import Allocation, Ledger, Nomination, Place, Worker
@@ -65,6 +66,7 @@ class ClusterState:
         self.backlogs = components.BacklogState()
         self.loans = components.LoanState()
         self.calls = components.CallState()
+        self.graph = CallGraph()
         self.replicas = components.ReplicaState()
         self.idle_gpus = components.IdleGpuState()
         self.services = ServiceState()

@@ -58,6 +58,21 @@ class TaskGroup:
         """How long one task is expected to run: its time limit or, without one, the job's estimate."""
         return self.task_config.time_limit_seconds or self.job.estimate_seconds
 
+    def next_near(self, worker: str) -> Span | None:
+        """Return the next ready task whose inputs are on this worker, if there is one."""
+        if near := self.job.kind.near:
+            positions = near.get(worker)
+            while positions and positions[0] not in self.ready:
+                positions.popleft()
+            if positions:
+                return positions[0], positions[0] + 1
+            near.pop(worker, None)
+        return None
+
+    def next_for(self, worker: str) -> Span:
+        """Return the ready tasks to send to this worker next: one whose inputs it has, or else the lowest."""
+        return (self.job.kind.near and self.next_near(worker)) or self.ready.first()
+
 
 def in_queue(request: ResourceRequest, queue: str) -> ResourceRequest:
     """Return the request with its queue set to this one."""

@@ -5,15 +5,15 @@ overrides only what is different about it. Placing tasks needs the ledger, which
 that are declared in `scheduling.decision.Placer`.
 """
 
+from collections import deque
 from collections.abc import Collection
 from typing import Literal
 
+from taskyard.model.call_graph import Task as Task
 from taskyard.model.command.spec import Ask
 from taskyard.model.reasons import Code, Reason
 from taskyard.model.resources import ResourceRequest
 from taskyard.model.wire import Ended, Key
-
-Task = tuple[int, int]  # a job's id, and a position in that job
 
 
 class Kind:
@@ -43,6 +43,8 @@ class Kind:
     serves: Collection[int] = ()
     # The task that submitted it, the task that submitted that one, and so on. They lend it their CPUs.
     lineage: tuple[Task, ...] = ()
+    # By the name of a worker, the positions of the tasks that became ready with their inputs on that worker.
+    near: dict[str, deque[int]] | None = None
 
     # What its tasks need.
 
@@ -76,6 +78,10 @@ class Kind:
     def explain_pause(self) -> tuple[Code, str]:
         """Say why a task that is backing off waits."""
         return Code.BACK_OFF, "pausing after a failure, before the next retry"
+
+    def explain_gate(self, position: int | None) -> str | None:
+        """Say what the task at this position waits for, if not for a dependency of its job. None asks about several."""
+        return None
 
     # What may be done to it. A check raises an error that tells the user what to do instead.
 

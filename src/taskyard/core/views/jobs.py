@@ -4,15 +4,16 @@ from math import inf
 
 import msgspec
 
-from taskyard.core.kinds import abandonment, replicas
+from taskyard.core.kinds import abandonment, call_inputs, replicas
 from taskyard.core.lifecycle import control, intake, pending
 from taskyard.core.policy.scoring import policy_for
 from taskyard.core.state.cluster import ClusterState
 from taskyard.model import api
 from taskyard.model.access import Caller
 from taskyard.model.addressing.spans import Span, positions
+from taskyard.model.call_graph import Task
 from taskyard.model.calls import Append
-from taskyard.model.records import WorkerOwnership
+from taskyard.model.records import Calls, WorkerOwnership
 from taskyard.model.resources import ResourceRequest
 from taskyard.model.states import State
 from taskyard.model.task_status import TaskStatus
@@ -138,6 +139,26 @@ class JobViews:
     def accepts(self, append: Append) -> bool:
         """Whether these calls can be added: their job is still open, and no earlier calls are missing."""
         return intake.job_for(self._cluster, append) is not None
+
+    def may_yet_end(self, task: Task) -> bool:
+        """Whether a call is unfinished, or may still be sent by its client."""
+        return call_inputs.may_yet_end(self._cluster, task)
+
+    def has_links(self, job_id: int) -> bool:
+        """Whether some unfinished call of the job takes the results of other calls."""
+        return job_id in self._cluster.graph.linked
+
+    def call_rules(self, job_id: int) -> Calls:
+        """Return the part of the configuration that only a job of calls has."""
+        rules = self._cluster.jobs[job_id].config.calls
+        assert rules is not None
+        return msgspec.structs.replace(rules)
+
+    def droppable(self, user: str, name: str) -> list[int]:
+        """List a user's unfinished jobs that resume under this name and may be dropped, newest first."""
+        jobs = (job for job in self._cluster.jobs.values() if job.user == user and not job.finished)
+        rules = ((job.id, job.config.calls) for job in jobs)
+        return sorted((job for job, calls in rules if calls and calls.droppable and calls.resume == name), reverse=True)
 
     def has_calls_to_come(self, job_id: int) -> bool:
         """Whether this is an open context that is needed by a job which may still start calls."""

@@ -232,7 +232,9 @@ def job_config_of(spec: JobSpec, user: str) -> JobConfig:
             config.rerun = Rerun.NEVER
             request = msgspec.structs.replace(request, cpus=0, replica=replicas.key)
         else:
-            config.calls = Calls(python.detach, python.group, python.context)
+            config.calls = Calls(python.detach, python.group, python.context, has_futures=python.has_futures)
+            if python.detach:
+                config.calls.resume, config.calls.droppable = python.resume, python.droppable
         config.task_configs = [msgspec.structs.replace(task_config, request=request)]
     return config
 

@@ -37,6 +37,7 @@ from taskyard.server.streams.keystrokes import KeystrokeRelay
 from taskyard.server.streams.leases import Leases
 from taskyard.server.streams.live_use import LiveUse
 from taskyard.server.streams.machines import Machines
+from taskyard.server.streams.result_holds import ResultHolds
 from taskyard.server.streams.stdin import StdinRelay
 from taskyard.server.streams.tunnels import Tunnels
 from taskyard.store.database import Connection
@@ -67,6 +68,7 @@ class Server:
     tunnels: Tunnels  # to running tasks
     router: Router  # of requests to services
     leases: Leases  # which jobs of calls still have a client
+    result_holds: ResultHolds  # which large results still have futures
     access: Access  # tokens
     machines: Machines  # those that are reached over SSH
     blobs: BlobAccess  # who may read which large value

@@ -65,8 +65,8 @@ class BlobAccess:
 
 
 def _is_held_by(db: Connection, user: str, name: str) -> bool:
-    """Whether any job of this user refers to the value."""
-    query = "SELECT 1 FROM blob_holders JOIN jobs ON id = job WHERE blob_holders.name = ? AND user = ? LIMIT 1"
+    """Whether any job of this user refers to the value. A hold for futures has the job's id negated."""
+    query = "SELECT 1 FROM blob_holders JOIN jobs ON id = abs(job) WHERE blob_holders.name = ? AND user = ? LIMIT 1"
     return db.execute(query, (name, user)).fetchone() is not None
 
 

@@ -307,6 +307,8 @@ class CommitLoop:
 
     def _announce(self, batch: Batch, effects: Effects) -> None:
         """Wake whoever waits for what a turn has committed, and hang up on the workers that have fallen silent."""
+        for job_id in {arrival.job for arrival in batch.output}:  # a client gets a call's output before its result
+            self.notifier.send_to_store(job_id)
         for job_id, results in batch.values.results.items():
             self.notifier.publish_results(job_id, results)
         if batch.changes.members or batch.changes.settings is not None:
@@ -369,6 +371,8 @@ def _is_small(batch: Batch, effects: Effects) -> bool:
         return False
     rows = len(effects.messages) + len(changes.attempts) + len(changes.depends_on) + len(changes.allocations)
     rows += sum(len(job.runs) for job in changes.jobs) + sum(len(each.items) for each in batch.values.appended)
+    if changes.graph:
+        rows += len(changes.graph.values) // 2
     return rows <= _FEW_CHANGES
 
 

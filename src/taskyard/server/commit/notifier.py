@@ -70,6 +70,11 @@ class Notifier:
             listener(results)
         self.publish(job, Topic.RESULTS)
 
+    def send_to_store(self, job: int) -> None:
+        """Make the job's listeners look in the store, where there is more than its results."""
+        for listener in self._listeners.get(job, ()):
+            listener([])
+
     def lose_results(self) -> None:
         """Make every listener look in the store, after a commit that failed and may be on disk all the same."""
         for job in self._listeners:

@@ -8,7 +8,7 @@ from taskyard.core.scheduler import Scheduler
 from taskyard.model.addressing.spans import positions
 from taskyard.model.calls import Append
 from taskyard.model.wire import Assign
-from taskyard.store import commands, values
+from taskyard.store import call_links, commands, values
 from taskyard.store.database import Connection, Store
 
 
@@ -42,6 +42,12 @@ class PayloadFiller:
             with self._store.reading() as db:
                 for assign in unfilled:
                     self._from_store(db, scheduler, assign)
+        if linked := [each for each in assignments if scheduler.jobs.has_links(each.job)]:
+            spill = values.Spill(self._store)
+            with self._store.reading() as db:
+                for assign in linked:
+                    call_links.add_inputs(db, assign, spill)
+            spill.save()
 
     def _fill_alone(self, scheduler: Scheduler, assign: Assign, appended: list[Append]) -> Exception | None:
         """Fill in one assignment, and return the error if that fails."""

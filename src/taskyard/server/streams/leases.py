@@ -100,7 +100,7 @@ class Leases:
         One that is stopped, or whose interpreter is busy, cannot connect again and yet wants its results.
         """
         if absence.client is None:
-            absence.client = await self._loop.query(partial(_submitter, job=job))
+            absence.client = await self._loop.query(partial(client_of, job=job))
         if (is_alive := presence.is_alive(absence.client)) is None:
             return absence.is_from_restart and now - absence.since < UNSEEN_CLIENT_SECONDS
         return is_alive
@@ -132,7 +132,7 @@ class Leases:
             del self._absences[lease]
 
 
-def _submitter(db: Connection, job: int) -> str:
+def client_of(db: Connection, job: int) -> str:
     """Return the name of the client that submitted a job."""
     python = commands.spec_of_job(db, job).python
     return python.session if python else ""

@@ -16,6 +16,7 @@ from taskyard.server.auth.blob_access import BlobAccess
 from taskyard.server.auth.visibility import not_yours
 from taskyard.server.commit.loop import CommitLoop
 from taskyard.server.http.tls_listener import accepted
+from taskyard.server.streams import call_sources
 from taskyard.server.streams.delivery import Delivery
 from taskyard.server.streams.leases import Leases
 from taskyard.store import loading, values
@@ -82,7 +83,8 @@ class Session:
         if not (job and job.is_accepting):
             self._channel.put(wire.Closed(attach.job, self._ended_message(attach.job)))
         elif job.is_calls:
-            self._deliveries[attach.job] = self._tasks.create_task(Delivery(self._loop, self._channel, job.id).run())
+            delivery = Delivery(self._loop, self._channel, job.id, attach.echo_from)
+            self._deliveries[attach.job] = self._tasks.create_task(delivery.run())
 
     def _turn_away(self, message: wire.FromClient, job: JobInfo | None) -> None:
         """Refuse a message about another user's job, or about one that is not in memory.
@@ -117,7 +119,11 @@ class Session:
         if uploaded and not self._blobs.may_name(self._caller, uploaded):
             raise Unavailable("a value is named that this user has not sent")
         append.lasting = [name for name in append.lasting if name in append.blobs]
-        size = loop.scheduler.handle(events.AddCalls(append))
+        if append.keys:
+            append.keys = append.keys[: len(append.items)]
+            append.resume = loop.scheduler.jobs.call_rules(append.job).resume
+        endings = call_sources.endings_for(loop, self._blobs, self._caller, append) if append.links else None
+        size = loop.scheduler.handle(events.AddCalls(append, endings))
         if append.items:
             loop.batch.values.appended.append(append)
         return size
