@@ -40,6 +40,12 @@ def test_commands_and_calls_get_the_defaults_unless_told_otherwise(yard, monkeyp
             assert pool.submit(os.getenv, "A").result() == expected
 
 
+def test_a_call_with_a_context_does_without_the_default_gpus(yard, project):
+    (project / "taskyard.toml").write_text("gpus = 1")
+    with taskyard.Executor(client=yard.client) as pool:
+        assert pool.submit(abs, taskyard.context(int)("-3")).result() == 3
+
+
 def test_the_nearest_file_counts_and_paths_are_relative_to_it(project):
     (project.parent / "taskyard.toml").write_text("retries = 9")
     (project / "deep/pyproject.toml").write_text("[project]\ndependencies = ['taskyard']")

@@ -20,7 +20,14 @@ PidFile none
 UsePAM no
 PasswordAuthentication no
 DisableForwarding yes
-SetEnv PATH=/home/alice/bin:/usr/bin:/bin
+SetEnv PATH=/home/alice/bin:/usr/bin:/bin PIP_NO_INDEX=1 UV_OFFLINE=1
+"""
+# Runs what a unit says, as systemd does at its start and after a reboot.
+_SYSTEMCTL = """#!/bin/sh
+[ "$2" = start ] || exit 0
+unit=$(ls ~/.config/systemd/user/*.service)
+command="env -i $(sed -n 's/^Environment=//p' "$unit") $(sed -n 's/^ExecStart=//p' "$unit")"
+setsid sh -c "exec $command" </dev/null >/dev/null 2>&1 &
 """
 
 
@@ -51,6 +58,10 @@ class Remote(Machine):
         self.path("/run/host_key").unlink(missing_ok=True)
         self.root.run("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", "/run/host_key")
         self.host_key = self.path("/run/host_key.pub").read_text()
+
+    def allow_units(self):
+        self.alice.write("bin/systemctl", _SYSTEMCTL, 0o755)
+        self.alice.write("bin/loginctl", "#!/bin/sh\n", 0o755)
 
     def start_sshd(self):
         self.start("sshd", [*self.enter(), "env", "-i", SSHD, "-D", "-e", "-f", "/run/sshd_config"])

@@ -13,13 +13,6 @@ from tests.ssh.lab import Lab
 
 pytestmark = pytest.mark.slow
 WAITS = "echo started >> starts; until [ -e go ]; do sleep 0.05; done; echo done"
-# Runs what a unit says, as systemd does at its start and after a reboot.
-SYSTEMCTL = """#!/bin/sh
-[ "$2" = start ] || exit 0
-unit=$(ls ~/.config/systemd/user/*.service)
-command="env -i $(sed -n 's/^Environment=//p' "$unit") $(sed -n 's/^ExecStart=//p' "$unit")"
-setsid sh -c "exec $command" </dev/null >/dev/null 2>&1 &
-"""
 
 
 @pytest.fixture
@@ -84,11 +77,16 @@ def test_tasks_outlive_a_cut_cable_and_a_changed_host_key(lab):
     lab.alice.cli("machines", "add", "gpu1", "--cpus", 1)
     finish(job, gpu1)
 
+    job = lab.client.submit(["sleep", "600"], cwd="/")
+    until(lambda: job.state == "running")
+    assert "removed gpu1" in lab.alice.cli("machines", "remove", "--force", "gpu1").stderr
+    assert job.state == "waiting"
+    until(lambda: not gpu1.alices_processes())
+
 
 def test_a_machine_follows_an_upgrade_survives_a_reboot_and_is_removed(lab):
     (gpu1,) = lab.remotes
-    gpu1.alice.write("bin/systemctl", SYSTEMCTL, 0o755)
-    gpu1.alice.write("bin/loginctl", "#!/bin/sh\n", 0o755)
+    gpu1.allow_units()
     assert "reboot" not in lab.alice.cli("machines", "add", "alice@gpu1", "--label", "site=a").stderr
     folder = gpu1.path(lab.machines()["gpu1"]["folder"])
 

@@ -25,7 +25,7 @@ class MachineClient:
         self._connection.call("POST", "/hosts", type(None), request)
 
     def remove(self, name: str, *, force: bool = False) -> None:
-        """Have the server begin to drain a machine and clean it up, or with `force` forget it."""
+        """Have the server begin to drain a machine and clean it up, with `force` at once."""
         path = f"/hosts/{escaped(check_name(name, 'machine'))}/remove"
         self._connection.call("POST", path, type(None), Removal(force=force))
 

@@ -14,7 +14,18 @@ _MAX_FILE_BYTES = 1024 * 1024
 # These say what one job runs or waits for, so they make no sense as defaults.
 _PER_JOB = frozenset(
     {"shell", "script", "array", "each", "table", "commands", "nodes", "total_cpus", "parts", "placeholder", "key"}
-    | {"after", "after_any", "after_fail", "after_start", "after_each", "begin", "every", "defaults"}
+    | {
+        "after",
+        "after_any",
+        "after_fail",
+        "after_start",
+        "after_each",
+        "begin",
+        "every",
+        "timezone",
+        "overlap",
+        "defaults",
+    }
 )
 _SPELLINGS = {"label": "labels", "resource": "resources"}  # of the command line
 _PATHS = ("requirements", "cwd")  # relative to the file
@@ -77,7 +88,8 @@ def _read_table(path: str) -> Any:
     try:
         with open(path, "rb") as file:
             content = file.read(_MAX_FILE_BYTES + 1)
-        if not is_own and b"taskyard" not in content.replace(b"\0", b""):
+        bare = content.translate(None, b"\0\t \"'")
+        if not (is_own or b"tool.taskyard" in bare or b"[tool]" in bare):  # most projects need no parsing
             return None
         if len(content) > _MAX_FILE_BYTES:
             raise ValueError("it is past the limit of 1M")

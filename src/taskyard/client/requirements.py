@@ -8,8 +8,9 @@ from typing import Any
 
 from msgspec import msgpack
 
-from taskyard.model.command.environment import MAX_ENVIRONMENT_BYTES, MAX_UNPACKED_BYTES, Environment
+from taskyard.model.command.environment import MAX_UNPACKED_BYTES, Environment
 from taskyard.model.errors import BadInput, TooLarge
+from taskyard.model.limits import MAX_ENVIRONMENT_BYTES
 from taskyard.model.text import printable, quoted
 from taskyard.model.units import format_size
 

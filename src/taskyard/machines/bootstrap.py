@@ -53,8 +53,8 @@ def _failure_of(*command: str | Path) -> str:
         done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=False)
     except OSError as error:
         return f"{command[0]}: {error.strerror}"
-    said = " ".join(" ".join(done.stderr.decode(errors="replace").splitlines()[-4:]).split())[-400:]
-    return said or f"{command[0]} exited with {done.returncode}" if done.returncode else ""
+    said = " ".join(" ".join(done.stderr.decode(errors="replace").splitlines()[-4:]).split())[-900:]
+    return (said or f"{command[0]} exited with {done.returncode}") if done.returncode else ""
 
 
 def _install(release: Path, platform: str) -> None:

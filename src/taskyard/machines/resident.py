@@ -70,7 +70,7 @@ class Resident:
                 replace_file(self._home.file(_LOGIN), os.fsencode(login.text()))
                 self.report = replace(self.report, token=self._token_digest())
             if orders.remove:
-                self._remove()
+                self._remove(signal.SIGTERM if orders.stop_tasks else signal.SIGUSR1)
             elif self.report.token:
                 self._keep(orders.arguments)
         except (OSError, TaskyardError) as error:
@@ -123,11 +123,11 @@ class Resident:
             if not release.samefile(sys.prefix):
                 shutil.rmtree(release, ignore_errors=True)
 
-    def _remove(self) -> None:
-        """Tell the worker to leave and, once it has, delete everything of Taskyard's."""
+    def _remove(self, order: signal.Signals) -> None:
+        """Tell the worker to leave with this signal and, once it has, delete everything of Taskyard's."""
         systemd.remove(self._home, _ROLE)
         if pid := lock_holder(self._home.kept_worker_lock):
-            _ask_to_leave(pid)
+            _ask_to_leave(pid, order)
         elif not (self._process and self._process.poll() is None):
             subprocess.run(["chmod", "-R", "u+rwX", self._folder], check=False)  # a snapshot may be read-only
             shutil.rmtree(self._folder)
@@ -136,10 +136,10 @@ class Resident:
             self.report = replace(self.report, is_removed=True)
 
 
-def _ask_to_leave(pid: int) -> None:
-    """Tell a worker to finish its tasks and exit. A repeat changes nothing."""
+def _ask_to_leave(pid: int, order: signal.Signals = signal.SIGUSR1) -> None:
+    """Tell a worker to exit, by default after finishing its tasks. A repeat changes nothing."""
     with suppress(ProcessLookupError):
-        os.kill(pid, signal.SIGUSR1)
+        os.kill(pid, order)
 
 
 def become_worker(home: Home) -> NoReturn:

@@ -39,7 +39,8 @@ class Orders(msgspec.Struct, kw_only=True):
 
     arguments: list[str]  # of `taskyard worker`
     token: str = ""  # a new secret, if the one that it has is not valid
-    remove: bool = False  # stop the worker, and delete everything
+    remove: bool = False  # let the worker leave, and then delete everything
+    stop_tasks: bool = False  # with `remove`: do not wait for its tasks
 
 
 class _Kind(IntEnum):

@@ -12,8 +12,6 @@ from taskyard.model.resources import check_name
 from taskyard.model.text import quoted
 from taskyard.model.units import parse_size, thousandths
 
-MAX_MACHINES = 200  # each costs the server an `ssh` process
-
 MachineState = Literal[
     "ready", "draining", "upgrading", "quarantined", "unreachable", "connecting", "installing", "failed", "removing"
 ]
@@ -74,12 +72,13 @@ class MachineRecord(msgspec.Struct, frozen=True, kw_only=True):
     request: NewMachine
     is_installed: bool = False  # a link has reached it at least once
     is_removing: bool = False  # it is being drained, and is then cleaned up
+    is_forced: bool = False  # its removal does not wait for its tasks
 
 
 class Removal(Request):
     """How to remove a machine."""
 
-    force: bool = False  # forget it at once: its tasks count as dead, and nothing is cleaned up there
+    force: bool = False  # stop its tasks; if it is unreachable, forget it at once and count them as dead
 
 
 class MachineView(msgspec.Struct, kw_only=True):
@@ -90,6 +89,7 @@ class MachineView(msgspec.Struct, kw_only=True):
     ssh: str | None  # the destination that it was added as; None if its workers were started in another way
     workers: list[str] = []
     versions: list[str] = []  # of Taskyard, on those workers
+    python: str | None = None  # the only version whose Python calls it takes, if it was added without shared files
     cpus: float = 0
     cpus_used: float = 0  # allocated to tasks
     mem: int = 0

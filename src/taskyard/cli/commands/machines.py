@@ -3,6 +3,7 @@
 import os
 import shutil
 import subprocess
+import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -11,6 +12,7 @@ from typing import Any
 
 import click
 
+from taskyard.cli.commands.worker import gpu_ids
 from taskyard.cli.commands.workers import gpu_cells
 from taskyard.cli.options import NUMBER, PAIRS, json_option
 from taskyard.cli.terminal import notify, print_json, print_table, say, say_sentences, tell
@@ -22,6 +24,7 @@ from taskyard.model.text import plural
 from taskyard.model.units import format_size
 
 _POLL_SECONDS = 0.1
+_UNLINKED = ("unreachable", "connecting", "installing")
 # Takes a name, its machine if that is still there, and whether its state has changed. Returns whether it is done.
 _Follow = Callable[[str, MachineView | None, bool], bool]
 
@@ -81,6 +84,7 @@ def add(destinations: tuple[str, ...], **options: Any) -> int:
     The server runs `ssh`, with its account's configuration and keys. A machine needs Python 3.11 or later, and neither
     root, a package index nor an open port. Adding a machine again changes its options.
     """
+    gpu_ids(options["gpus"] or "")
     options["agent"] = os.environ.get("SSH_AUTH_SOCK")
     requests: dict[str, NewMachine] = {}
     for destination in destinations:
@@ -102,10 +106,10 @@ def add(destinations: tuple[str, ...], **options: Any) -> int:
             if name not in known:
                 client.remove(name)
             raise TaskyardError(view.problem or "it cannot be reached.")
-        if view.state not in ("connecting", "installing"):
+        if view.state not in _UNLINKED and (view.state != "upgrading" or view.running):
             _announce(view)
             return True
-        if view.state == "installing" and has_changed:
+        if view.state == "installing" and has_changed and os.isatty(2):
             notify(f"installing Taskyard on {name}")
         return False
 
@@ -127,28 +131,33 @@ def _announce(view: MachineView) -> None:
     else:
         resources = f"{plural(view.cpus, 'CPU')}, {format_size(view.mem)}, {plural(len(view.gpus), 'GPU')}"
         notify(f"{view.name} is {view.state} ({resources})")
+    if view.python not in (None, own := "{}.{}".format(*sys.version_info)):
+        notify(f"{view.name} has Python {view.python}, so it takes commands, but no Python calls from {own}")
     if view.notice:
         notify(f"{view.name}: {view.notice}")
 
 
 @machines.command()
 @click.argument("destinations", nargs=-1, required=True, metavar="HOST...")
-@click.option("--force", is_flag=True, help="Forget a machine at once. Its tasks count as dead, and its files stay.")
+@click.option("--force", is_flag=True, help="Stop its tasks. If it is unreachable, forget it, and count them as dead.")
 def remove(destinations: tuple[str, ...], force: bool) -> int:
     """Let machines finish their tasks, and then delete Taskyard from them.
 
     It waits until that is done. After Ctrl-C, the server carries on by itself.
     """
     client = MachineClient()
+    out_of_reach = {name for name, view in client.added().items() if force and view.state in _UNLINKED}
 
     def follow(name: str, view: MachineView | None, has_changed: bool) -> bool:
         if view is None:
-            notify(f"forgot {name}; what is in ~/.taskyard there stays" if force else f"removed {name}")
+            notify(
+                f"forgot {name}; its worker and ~/.taskyard stay there" if name in out_of_reach else f"removed {name}"
+            )
         elif view.state == "unreachable":
             raise TaskyardError(
                 f"{view.problem}\nIt is removed once the server reaches it. If it is gone for good, add --force."
             )
-        elif view.running and has_changed:
+        elif view.running and has_changed and not force:
             notify(f"{name} takes no new work; waiting for {plural(view.running, 'task')}")
         return view is None
 

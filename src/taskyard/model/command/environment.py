@@ -4,7 +4,8 @@ from typing import Annotated, Literal
 
 import msgspec
 
-MAX_ENVIRONMENT_BYTES = 1024 * 1024  # of its files together, once compressed
+from taskyard.model.limits import MAX_ENVIRONMENT_BYTES
+
 MAX_UNPACKED_BYTES = 32 * MAX_ENVIRONMENT_BYTES
 _Text = Annotated[str, msgspec.Meta(max_length=4096, pattern=r"^[^\x00]*$")]
 

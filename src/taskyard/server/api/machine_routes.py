@@ -6,8 +6,10 @@ from taskyard.model.api import WorkerView
 from taskyard.model.machines import MachineView, NewMachine, Removal
 from taskyard.model.reporting.reports import MachinesQuery
 from taskyard.model.states import WorkerState
+from taskyard.model.text import natural_key
 from taskyard.server.api.routing import Call, Operations
 from taskyard.server.auth.rules import Rule
+from taskyard.server.monitoring import use_views
 from taskyard.server.streams.machines import Machine
 
 operations = Operations()
@@ -18,19 +20,21 @@ async def list_hosts(call: Call) -> list[MachineView]:
     """Each machine once, with its GPUs, their holders and its version of Taskyard."""
     added, workers = call.server.machines.by_name, call.scheduler.workers
     by_host: defaultdict[str, list[list[WorkerView]]] = defaultdict(list)
-    for sharing in workers.machine_page(MachinesQuery(limit=2**31)).machines:
+    for sharing in workers.machine_page(MachinesQuery(limit=2**31), call.user).machines:
+        use_views.add_to_workers(call.server.use, sharing)
         by_host[sharing[0].host].append(sharing)
     views, unlisted = [], dict(added)
     for host, capacities in by_host.items():
         view = _view_of_host(host, capacities)
         view.versions = sorted({workers[name].offer.version for name in view.workers} - {""})
         for name in [name for name in view.workers if name in added]:
+            view.python = workers[name].offer.python or None
             _add_connection(view, unlisted.pop(name), workers.is_connected(name), call.caller.is_admin)
         views.append(view)
     for name, machine in unlisted.items():
         views.append(MachineView(name=name, state="connecting", ssh=None))
         _add_connection(views[-1], machine, False, call.caller.is_admin)
-    return sorted(views, key=lambda view: view.name)
+    return sorted(views, key=lambda view: natural_key(view.name))
 
 
 def _view_of_host(host: str, capacities: list[list[WorkerView]]) -> MachineView:

@@ -16,7 +16,8 @@ from msgspec.structs import replace
 from taskyard.core.scheduler import events
 from taskyard.model.back_off import BackOff
 from taskyard.model.errors import InternalError, NotFound, TaskyardError, TooLarge
-from taskyard.model.machines import MAX_MACHINES, MachineRecord, MachineState, NewMachine
+from taskyard.model.limits import MAX_MACHINES
+from taskyard.model.machines import MachineRecord, MachineState, NewMachine
 from taskyard.model.text import quoted
 from taskyard.server.auth.access import Access
 from taskyard.server.commit.loop import CommitLoop
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("taskyard")
 _FACT = "machines"
+_DETACH_SECONDS = 10.0
 _BACK_OFF = BackOff(first_seconds=1.0, longest_seconds=30.0)
 
 
@@ -87,19 +89,21 @@ class Machines:
             if known and known.record.is_removing and name in workers:
                 await self._loop.handle(events.SetDraining(name, False))
             old = known.record if known else MachineRecord(id=secrets.token_hex(4), user=user, request=request)
-            self._reconnect(await self._save(replace(old, user=user, request=request, is_removing=False)))
+            self._reconnect(
+                await self._save(replace(old, user=user, request=request, is_removing=False, is_forced=False))
+            )
 
     async def remove(self, name: str, *, force: bool) -> None:
-        """Begin to drain a machine and clean it up. With `force`, or if nothing was installed, forget it at once."""
+        """Begin to drain a machine and clean it up. With `force`, stop its tasks, or forget it if it has no link."""
         async with self._changing:
             if (machine := self.by_name.get(name)) is None:
                 raise NotFound(f"no machine named {quoted(name)} was added over SSH. `taskyard machines` lists them.")
-            if force or not machine.record.is_installed:
+            if (force and machine.phase is not None) or not machine.record.is_installed:
                 if machine.task:
                     machine.task.cancel()
                 await asyncio.shield(self._forget(name))
                 return
-            await self._save(replace(machine.record, is_removing=True))
+            await self._save(replace(machine.record, is_removing=True, is_forced=force))
             if name in self._loop.scheduler.workers:
                 await self._loop.handle(events.SetDraining(name, True))
             if machine.phase == "unreachable":
@@ -129,9 +133,11 @@ class Machines:
         """Revoke a machine's token, declare its worker dead, and delete its record. The caller holds `_changing`."""
         await self._access.dismiss_machine(name)
         if self.by_name[name].record.is_installed:
-            while self._loop.scheduler.workers.is_connected(name):  # its connection has just been cut
-                await asyncio.sleep(0.01)
-            with suppress(NotFound):
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_DETACH_SECONDS):
+                    while self._loop.scheduler.workers.is_connected(name):  # its connection has just been cut
+                        await asyncio.sleep(0.01)
+            with suppress(TaskyardError):  # it has left by itself, or another worker has taken its name
                 await self._loop.handle(events.ForgetWorker(name))
         await self._write(self._records_but(name))
         del self.by_name[name]
@@ -210,9 +216,9 @@ class Machines:
                 secret = ""
             elif not secret:
                 secret = await self._access.admit_machine(name, record.user, record.request.shared)
-            is_idle = name not in workers or not workers.has_tasks(name)
+            remove = record.is_removing and (record.is_forced or name not in workers or not workers.has_tasks(name))
             arguments = record.request.worker_arguments()
-            tunnel.send(Orders(arguments=arguments, token=secret, remove=record.is_removing and is_idle))
+            tunnel.send(Orders(arguments=arguments, token=secret, remove=remove, stop_tasks=record.is_forced))
 
 
 class _TunnelledProtocol(GuardedProtocol):
