@@ -12,9 +12,7 @@ from taskyard.model.resources import check_name
 from taskyard.model.text import quoted
 from taskyard.model.units import parse_size, thousandths
 
-MachineState = Literal[
-    "ready", "draining", "upgrading", "quarantined", "unreachable", "connecting", "installing", "failed", "removing"
-]
+Phase = Literal["connecting", "installing", "unreachable", "failed"]  # of a machine that has no link
 
 
 class NewMachine(Request):
@@ -85,7 +83,7 @@ class MachineView(msgspec.Struct, kw_only=True):
     """One machine, with all of its workers taken together."""
 
     name: str  # as it was added, or else its host name
-    state: MachineState
+    state: str  # that of its most available worker, or else a `Phase`, "upgrading" or "removing"
     ssh: str | None  # the destination that it was added as; None if its workers were started in another way
     workers: list[str] = []
     versions: list[str] = []  # of Taskyard, on those workers

@@ -4,8 +4,8 @@ from collections import defaultdict
 
 from taskyard.model.api import WorkerView
 from taskyard.model.machines import MachineView, NewMachine, Removal
+from taskyard.model.reporting import worker_words
 from taskyard.model.reporting.reports import MachinesQuery
-from taskyard.model.states import WorkerState
 from taskyard.model.text import natural_key
 from taskyard.server.api.routing import Call, Operations
 from taskyard.server.auth.rules import Rule
@@ -40,25 +40,25 @@ async def list_hosts(call: Call) -> list[MachineView]:
 def _view_of_host(host: str, capacities: list[list[WorkerView]]) -> MachineView:
     """Add up the workers of one host. Those in one list offer the same CPUs and memory, which count once."""
     workers, distinct = [each for sharing in capacities for each in sharing], [sharing[0] for sharing in capacities]
-    states = [each.state for each in workers]
+    best = worker_words.best_first(workers)[0]
     return MachineView(
         name=host,
-        state=(WorkerState.READY if WorkerState.READY in states else states[0]).value,
+        state=worker_words.shown_state(best),
         ssh=None,
         workers=sorted(each.name for each in workers),
         cpus=sum(each.cpus for each in distinct),
         cpus_used=sum(each.cpus_used for each in distinct),
         mem=sum(each.mem for each in distinct),
         mem_used=sum(each.mem_used for each in distinct),
-        gpus=list({gpu.uuid: gpu for each in workers for gpu in each.gpus}.values()),
+        gpus=worker_words.machine_gpus(workers),
         running=sum(each.running for each in workers),
-        problem="; ".join(dict.fromkeys(each.problem for each in workers if each.problem)) or None,
+        problem=" ".join(worker_words.notes(best)) or None,
     )
 
 
 def _add_connection(view: MachineView, machine: Machine, is_attached: bool, is_admin: bool) -> None:
     """Add what is known of a machine's connection over SSH. Only admins are told the details."""
-    report, problem = machine.report, machine.problem
+    report, problem, shown = machine.report, machine.problem, view.state
     view.name, view.ssh = machine.record.request.name, machine.record.request.destination
     if machine.phase or report is None:
         view.state = machine.phase or "connecting"
@@ -68,6 +68,8 @@ def _add_connection(view: MachineView, machine: Machine, is_attached: bool, is_a
         view.state = "upgrading"
     elif not (is_attached and report.is_current):
         view.state, problem = "failed" if report.problem else "connecting", report.problem
+    if view.state != shown:  # the worker's own state, and its remedy, would mislead
+        view.problem = None
     if is_admin:
         view.problem = problem or view.problem
         view.folder, view.notice = (report.folder, report.notice or None) if report else (None, None)

@@ -17,7 +17,7 @@ from taskyard.core.scheduler import events
 from taskyard.model.back_off import BackOff
 from taskyard.model.errors import InternalError, NotFound, TaskyardError, TooLarge
 from taskyard.model.limits import MAX_MACHINES
-from taskyard.model.machines import MachineRecord, MachineState, NewMachine
+from taskyard.model.machines import MachineRecord, NewMachine, Phase
 from taskyard.model.text import quoted
 from taskyard.server.auth.access import Access
 from taskyard.server.commit.loop import CommitLoop
@@ -38,7 +38,7 @@ class Machine:
     """A machine that has been added, and how its connection is doing."""
 
     record: MachineRecord
-    phase: MachineState | None = "connecting"  # None while it is linked
+    phase: Phase | None = "connecting"  # None while it is linked
     problem: str = ""  # why its last connection failed or ended
     report: "Report | None" = None  # the last that it has sent
     task: asyncio.Task[None] | None = None  # keeps it connected
