@@ -39,6 +39,8 @@ LIMITED = {
     "MAX_SIZE_BYTES": "A size",
     "MAX_DURATION_SECONDS": "A duration",
     "MAX_INPUT_BYTES": "One piece of a task's input, in the API",
+    "MAX_ENVIRONMENT_BYTES": "The files of `--requirements` together, once compressed",
+    "MAX_MACHINES": "Machines that are added over SSH",
     "MAX_POOL_WORKERS": "Workers in a pool",
     "MAX_POOL_WORKER_GPUS": "GPUs of a pool's worker",
     "MAX_MEMBER_INDEX": "An index of `sbatch --array`",

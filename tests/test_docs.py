@@ -19,7 +19,12 @@ from tests.transcripts import RECORDING, ROOT, Session, Shell, matches
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
 QUICKSTART = "docs/getting-started/quickstart.md"  # the only page that begins with no server
-TESTED_ELSEWHERE = ("docs/guides/gpu-box.md", "docs/guides/ray-notebook.md", "docs/guides/slurm-files.md")
+TESTED_ELSEWHERE = (
+    "docs/guides/ssh-machines.md",
+    "docs/guides/gpu-box.md",
+    "docs/guides/ray-notebook.md",
+    "docs/guides/slurm-files.md",
+)
 every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 
 

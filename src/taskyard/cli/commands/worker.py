@@ -112,7 +112,7 @@ def worker(
         name=None if name is None else check_name(name, "worker"),
         cpus=cpu_count,
         mem_bytes=mem_bytes,
-        gpus=None if gpus is None else _gpu_ids(gpus),
+        gpus=None if gpus is None else gpu_ids(gpus),
         resources=resource_amounts(resources or {}),
         labels=check_labels(labels or {}),
         host=host,
@@ -126,7 +126,7 @@ def worker(
         raise OSError(error.errno, error.strerror, sys.executable) from None
 
 
-def _gpu_ids(text: str) -> list[str]:
+def gpu_ids(text: str) -> list[str]:
     """Parse the value of `--gpus` into a list of GPU indexes or UUIDs."""
     ids = [] if text.strip() in ("", "none") else [name.strip() for name in text.split(",")]
     for name in ids:

@@ -86,6 +86,7 @@ class Executor(concurrent.futures.Executor, SizedForDask):
         self._client, self._detach, self._max_running = client or Client(), detach, max_workers
         self._calls_per_runner = max_tasks_per_child
         self._set_options(with_defaults(options, CallOptions))
+        self._given = set(options)  # the other options are the project's defaults
         start = None if initializer is None else (initializer, tuple(initargs))
         self._new_state = partial(
             ExecutorState, self._client, detach=detach, initializer=start, style=self._style, resume=resume, echo=echo
@@ -108,6 +109,7 @@ class Executor(concurrent.futures.Executor, SizedForDask):
         """
         other = copy.copy(self)
         other._origin = self._origin or self
+        other._given = self._given | options.keys()
         other._set_options(self._options | dict(options))
         return other
 
@@ -162,6 +164,8 @@ class Executor(concurrent.futures.Executor, SizedForDask):
             spec.python.has_futures = kind.has_futures
         code, replicas = self._client.capture_code(spec), None
         if needed:
+            for name in {"gpus", "gpu_mem"} - self._given:  # the context has the GPUs
+                setattr(spec, name, None)
             replicas = contexts.replica_spec(needed, spec, state.whole_setup)
             if code and spec.python:
                 spec.python.checksums = code.checksums()
