@@ -81,7 +81,7 @@ class ResultWriter:
                     os.unlink(self._path())
             self.close_segment()
             raise OSError(error.errno, f"cannot store the call's result on its worker: {error.strerror}") from None
-        self._size += size
+        self._size = stored.aligned(self._size + size)
         if size >= ALONE_BYTES:
             self.close_segment()
         return reference

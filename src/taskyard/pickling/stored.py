@@ -91,10 +91,15 @@ class Pickled:
         header = struct.pack(f"<{len(lengths) + 2}Q", len(lengths), pickle_bytes, *lengths)
         parts, size = [header, *self._pieces], len(header) + pickle_bytes
         for buffer in self._buffers:
-            gap = -size % _ALIGNMENT
+            gap = aligned(size) - size
             parts += _PADDING[:gap], buffer
             size += gap + len(buffer)
         return parts, size
+
+
+def aligned(offset: int) -> int:
+    """Return the first offset from this one on at which a record or a buffer may begin."""
+    return offset + -offset % _ALIGNMENT
 
 
 def is_plain(value: object) -> bool:
@@ -137,16 +142,23 @@ def write(descriptor: int, parts: Sequence[Part], offset: int = 0) -> None:
             offset += len(part)
 
 
-def read(descriptor: int, reference: Reference) -> memoryview:
-    """Return a private, writable and checked view of a record in an open segment. A large one is mapped."""
-    _, offset, size, _ = reference
-    if size >= ALONE_BYTES and not offset and os.fstat(descriptor).st_size >= size:
-        return checked(mappings.private_view(descriptor, size), reference)
-    if size > SEGMENT_BYTES:  # its file was cut short
-        raise _damaged(reference)
-    record = bytearray(size)
-    os.preadv(descriptor, [record], offset)
-    return checked(memoryview(record), reference)
+def read(descriptor: int, references: Sequence[Reference], map_from: int = ALONE_BYTES) -> list[memoryview]:
+    """Return private, writable and checked views of records in an open segment.
+
+    Those of at least `map_from` bytes share a mapping, which keeps the segment's disk space in use. Others are copied.
+    """
+    file_bytes, mapped, records = os.fstat(descriptor).st_size, None, []
+    for reference in references:
+        _, offset, size, _ = reference
+        if offset + size > file_bytes:
+            raise _damaged(reference)
+        if size >= map_from:
+            mapped = mapped or mappings.private_view(descriptor, file_bytes)
+            record = mapped[offset : offset + size]
+        else:
+            os.preadv(descriptor, [record := memoryview(bytearray(size))], offset)
+        records.append(checked(record, reference))
+    return records
 
 
 def checked(record: memoryview, reference: Reference) -> memoryview:
@@ -171,7 +183,7 @@ def loads(record: memoryview) -> Any:
     end = start + pickle_bytes
     content, buffers = record[start:end], []
     for length in lengths:
-        start = end + -end % _ALIGNMENT
+        start = aligned(end)
         end = start + length
         buffers.append(record[start:end])
     return pickle.loads(content, buffers=buffers)
@@ -182,7 +194,7 @@ def load(encoded: bytes) -> Any:
     reference = Reference.decode(encoded)
     descriptor = os.open(f"{pickling.blob_folder}/{reference.segment}", os.O_RDONLY)
     try:
-        record = read(descriptor, reference)
+        (record,) = read(descriptor, [reference])
     finally:
         os.close(descriptor)
     return loads(record)

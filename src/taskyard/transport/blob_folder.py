@@ -43,10 +43,10 @@ def has_space(folder: str, size: int, unwritten: int) -> bool:
     return disk.f_bavail * disk.f_frsize - unwritten - _SPARE_BYTES > size
 
 
-def new_file(folder: str, size: int) -> int | None:
+def new_file(server: Endpoint, size: int) -> int | None:
     """Open a file with no name in the folder, for a blob of this size. It vanishes unless `add` is called."""
     with suppress(OSError):  # some file systems, such as NFS, have no such files
-        if has_space(folder, size, size):
+        if (folder := find(server)) and has_space(folder, size, size):
             return os.open(folder, os.O_TMPFILE | os.O_RDWR, 0o600)
     return None
 

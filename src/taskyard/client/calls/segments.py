@@ -16,6 +16,7 @@ from taskyard.transport import blob_folder, blobs
 SHARED_BYTES = 16 * 1024  # from this size on, a value that comes again is not stored again
 _MOST_REMEMBERED = 4096  # checksums, of values that may come again
 _MOST_OPEN_FILES = 128  # beyond that, as while the server is down, unsent values wait in memory
+_MAPPED_BYTES = 24 * 1024  # results wait in their futures, and new memory for that costs more than a mapping
 _open_files: set[int] = set()
 
 
@@ -25,47 +26,52 @@ def _close(descriptor: int) -> None:
 
 
 class Segment:
-    """A segment of arguments that the server may not have yet. It is in memory, or in a file that has no name.
+    """A segment of arguments that the server may not have yet.
 
-    It lasts as long as a call that the server has not acknowledged refers to it.
+    It is a file with no name on the server's disk if that is in reach, and otherwise it is in memory. It lasts as long
+    as a call that the server has not acknowledged refers to it.
     """
 
-    def __init__(self, name: str, *, is_open: bool = False, may_be_there: bool = False) -> None:
+    def __init__(self, name: str, descriptor: int | None, *, may_be_there: bool = False) -> None:
         self.name = name
-        self._lock = threading.RLock()
-        self._is_open = is_open  # it takes more records
-        self._may_be_there = may_be_there  # the server may have it already
-        self._records: list[bytes] = []  # unless it is in a file
-        self._descriptor: int | None = None  # of its file
+        self._descriptor = descriptor  # of its file
+        self._pieces: list[bytes] = []  # its content, if it has no file
         self._size = 0
+        self._lock = threading.RLock()
+        self._is_open = True  # it takes more records
+        self._may_be_there = may_be_there  # the server may have it already
+        if descriptor is not None:
+            _open_files.add(descriptor)
+            weakref.finalize(self, _close, descriptor).atexit = False
+
+    @classmethod
+    def stored_already(cls, name: str, descriptor: int, size: int) -> "Segment":
+        """Return the segment for one of the server's files. It can be sent again if the server deletes that."""
+        segment = cls(name, descriptor, may_be_there=True)
+        segment._size, segment._is_open = size, False
+        return segment
 
     def __len__(self) -> int:
         """Return its size in bytes, or the size that it may reach."""
         return SEGMENT_BYTES if self._is_open else self._size
 
-    def append(self, record: bytes) -> int | None:
-        """Add a record and return its offset, or return None if the segment takes no more."""
+    def append(self, parts: list[Part], size: int, *, is_last: bool = False) -> int | None:
+        """Add a record and return its offset. Return None if the segment takes no more, or its disk refuses."""
         with self._lock:
             if not self._is_open:
                 return None
-            self._is_open = False  # so it stays if an interrupt puts the records and the size out of step
-            offset = self._size
-            self._records.append(record)
-            self._size += len(record)
-            self._is_open = self._size < SEGMENT_BYTES
+            self._is_open = False  # so it stays if an interrupt puts the content and the size out of step
+            offset = stored.aligned(self._size)
+            if self._descriptor is None:
+                self._pieces.append(b"".join([bytes(offset - self._size), *parts]))
+            else:
+                try:
+                    stored.write(self._descriptor, parts, offset)
+                except OSError:  # an upload meets the same trouble, and the server then explains it
+                    return None
+            self._size = offset + size
+            self._is_open = self._size < SEGMENT_BYTES and not is_last
         return offset
-
-    def fill(self, server: Endpoint, parts: list[Part], size: int) -> None:
-        """Make a record the whole content, by writing it to the server's disk if that is in reach."""
-        self._size = size
-        if len(_open_files) < _MOST_OPEN_FILES:
-            descriptor = blob_folder.open_blob(server, self.name) if self._may_be_there else None
-            self._descriptor = _written(server, parts, size) if descriptor is None else descriptor
-        if self._descriptor is None:
-            self._records = [b"".join(parts)]
-        else:
-            _open_files.add(self._descriptor)
-            weakref.finalize(self, _close, self._descriptor).atexit = False
 
     def send(self, server: Endpoint, *, was_sent: bool) -> None:
         """Make sure that the server has the segment, which from now on takes no more records.
@@ -76,7 +82,7 @@ class Segment:
             self._is_open = False
         if was_sent or not self._link(server):
             if self._descriptor is None:
-                body = blobs.Body.of_pieces([b"".join(self._records)])
+                body = blobs.Body.of_pieces([b"".join(self._pieces)])
             else:
                 body = blobs.Body.of_file(self._descriptor)
             blobs.put(server, self.name, body, may_be_there=self._may_be_there)
@@ -88,29 +94,15 @@ class Segment:
             return False
         if self._descriptor is not None:
             return blob_folder.add(folder, self.name, self._descriptor)
-        if self._may_be_there and os.path.exists(f"{folder}/{self.name}"):
-            return True
-        if (descriptor := _written(server, list(self._records), self._size)) is None:
+        if self._may_be_there or (descriptor := blob_folder.new_file(server, self._size)) is None:
             return False
         try:
+            stored.write(descriptor, self._pieces)
             return blob_folder.add(folder, self.name, descriptor)
+        except OSError:
+            return False
         finally:
             os.close(descriptor)
-
-
-def _written(server: Endpoint, parts: list[Part], size: int) -> int | None:
-    """Write these parts to a file with no name on the server's disk, and return its descriptor, or else None."""
-    folder = blob_folder.find(server)
-    if folder is None or (descriptor := blob_folder.new_file(folder, size)) is None:
-        return None
-    try:
-        stored.write(descriptor, parts)
-    except BaseException as error:
-        os.close(descriptor)
-        if isinstance(error, OSError):  # an upload meets the same trouble, and the server then explains it
-            return None
-        raise
-    return descriptor
 
 
 class ArgumentWriter:
@@ -133,14 +125,12 @@ class ArgumentWriter:
     def store(self, pickled: Pickled) -> tuple[Segment, bytes]:
         """Copy a pickled value into a segment, and return that with the encoded reference."""
         parts, size = pickled.record()
-        if size < ALONE_BYTES:
-            parts = [record := b"".join(parts)]
         checksum = stored.checksum_of(parts)
         is_repeat = size >= SHARED_BYTES and self._is_repeat(checksum)
         if is_repeat or size >= ALONE_BYTES:
             segment, offset = self._alone_with(parts, size, checksum, is_repeat), 0
         else:
-            segment, offset = self._packed_with(record)
+            segment, offset = self._packed_with(parts, size)
         return segment, Reference(segment.name, offset, size, checksum).encode()
 
     def _is_repeat(self, checksum: bytes) -> bool:
@@ -157,18 +147,34 @@ class ArgumentWriter:
         """Return the segment that holds just this record."""
         name = blob_names.arguments_segment(self._prefix, self._secret() + checksum.hex())
         if (segment := self._alone.get(name)) is None:
-            segment = Segment(name, may_be_there=is_repeat)
-            segment.fill(self._server(), parts, size)
+            may_open = is_repeat and len(_open_files) < _MOST_OPEN_FILES
+            if may_open and (descriptor := blob_folder.open_blob(self._server(), name)) is not None:
+                segment = Segment.stored_already(name, descriptor, size)
+            else:
+                segment = self._begin(name, parts, size, is_last=True, is_repeat=is_repeat)
             self._alone[name] = segment
         return segment
 
-    def _packed_with(self, record: bytes) -> tuple[Segment, int]:
+    def _packed_with(self, parts: list[Part], size: int) -> tuple[Segment, int]:
         """Add a record to the segment for small values, and return that with the record's offset."""
-        segment = self._packing()
-        while segment is None or (offset := segment.append(record)) is None:
-            segment = Segment(blob_names.arguments_segment(self._prefix, os.urandom(16).hex()), is_open=True)
-            self._packing = weakref.ref(segment)
-        return segment, offset
+        if (segment := self._packing()) is not None and (offset := segment.append(parts, size)) is not None:
+            return segment, offset
+        segment = self._begin(blob_names.arguments_segment(self._prefix, os.urandom(16).hex()), parts, size)
+        self._packing = weakref.ref(segment)
+        return segment, 0
+
+    def _begin(
+        self, name: str, parts: list[Part], size: int, is_last: bool = False, is_repeat: bool = False
+    ) -> Segment:
+        """Return a new segment that begins with this record."""
+        descriptor = None
+        if len(_open_files) < _MOST_OPEN_FILES:
+            descriptor = blob_folder.new_file(self._server(), max(size, SEGMENT_BYTES))
+        segment = Segment(name, descriptor, may_be_there=is_repeat)
+        if segment.append(parts, size, is_last=is_last) is None:
+            segment = Segment(name, None, may_be_there=is_repeat)
+            segment.append(parts, size, is_last=is_last)
+        return segment
 
 
 class Fetched(bytes):
@@ -192,13 +198,14 @@ def fetch(values: list[bytes], server: Endpoint) -> None:
 
 
 def _records(server: Endpoint, name: str, references: list[Reference]) -> list[memoryview]:
-    """Return these records of one segment, each in memory of its own, from the server's disk or by downloading."""
+    """Return these records of one segment, from the server's disk or by downloading."""
     if (descriptor := blob_folder.open_blob(server, name)) is not None:
         try:
-            return [stored.read(descriptor, reference) for reference in references]
+            return stored.read(descriptor, references, map_from=_MAPPED_BYTES)
         finally:
             os.close(descriptor)
-    content = blobs.download_segment(server, name)
-    if len(references) == 1 and references[0].size == len(content):
-        return [stored.checked(memoryview(content), references[0])]
-    return [stored.checked(memoryview(content[each.offset : each.offset + each.size]), each) for each in references]
+    content = memoryview(blobs.download_segment(server, name))
+    records = [content[each.offset : each.offset + each.size] for each in references]
+    if references[0].size < _MAPPED_BYTES:  # a small value must not keep a whole segment in memory
+        records = [memoryview(bytearray(record)) for record in records]
+    return list(map(stored.checked, records, references))
