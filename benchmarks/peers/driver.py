@@ -24,6 +24,7 @@ SET_UPS: dict[str, Callable[[int, str], AbstractContextManager[Ways]]] = {
     "ProcessPool": engines.process_pool,
     "ProcessPool-chunked": engines.chunked_pool,
 }
+_VARIANTS = {"Taskyard-remote": engines.remote_taskyard}
 
 
 def _seconds(work: Callable[[], object], wanted: object, what: str) -> float:
@@ -43,6 +44,10 @@ def measure(ways: Ways, work: str, count: int) -> float:
     if work in ("true", "sleep", "first") and commands:
         command = ["sleep", str(SLEEP_SECONDS)] if work == "sleep" else ["true"]
         return _seconds(lambda: commands(command, count), count, "the commands that succeeded")
+    if ways.calls and (work == "peak" or ":" in work):
+        from benchmarks.peers import values  # not before, since numpy would count towards the first result
+
+        return values.peak_megabytes() if work == "peak" else values.seconds_of(ways.calls, work, count)
     raise WrongOutcome(f"it cannot do {work}")
 
 
@@ -60,7 +65,7 @@ def main(name: str, slots: int, folder: str) -> None:
         os.dup2(nothing.fileno(), 0)
         os.dup2(2, 1)
         began = time.perf_counter()
-        with SET_UPS[name](slots, folder) as ways:
+        with (SET_UPS | _VARIANTS)[name](slots, folder) as ways:
             for work, count in map(str.split, orders):
                 seconds = measure(ways, work, int(count))
                 since_start = time.perf_counter() - began - ways.uncounted_seconds

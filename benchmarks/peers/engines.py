@@ -11,13 +11,14 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 from benchmarks.measuring import WrongOutcome, timed, until
-from benchmarks.peers.ways import Ways, square, succeeds
+from benchmarks.peers.ways import Calls, Ways, square, succeeds
 
 _RAY_PORT = 6379
+_SERVER_ADDRESS, _WORKER_ADDRESS = "10.77.0.1", "10.77.0.2"  # on a link between two namespaces that have no other
 
 
 def _program(name: str) -> str:
@@ -46,7 +47,42 @@ def taskyard(slots: int, folder: str) -> Iterator[Ways]:
             stack.callback(worker.terminate)
             until(client.workers, "the worker")
         pool = stack.enter_context(taskyard.Executor(client=client))
-        yield Ways(commands, lambda count: pool.map(square, range(count)), lambda n: pool.submit(square, n).result())
+        yield Ways(
+            commands,
+            lambda count: pool.map(square, range(count)),
+            lambda number: pool.submit(square, number).result(),
+            Calls(pool.submit),
+        )
+
+
+@contextmanager
+def remote_taskyard(slots: int, folder: str) -> Iterator[Ways]:
+    """The worker is in a second network namespace, with a folder of its own, and reaches the server over TLS."""
+    import taskyard
+
+    def run(*command: str) -> str:
+        return timed(list(command), dict(os.environ))[1].strip()
+
+    program, os.environ["TASKYARD_HOME"] = _program("taskyard"), f"{folder}/server"
+    with ExitStack() as stack:
+        holder = ["unshare", "-n", "sh", "-c", "echo; exec cat"]  # it keeps the namespace until its stdin closes
+        network = stack.enter_context(subprocess.Popen(holder, stdin=subprocess.PIPE, stdout=subprocess.PIPE))
+        assert network.stdout and network.stdout.readline()
+        there = "nsenter", "-n", "-t", str(network.pid)
+        run("ip", "link", "add", "near", "type", "veth", "peer", "name", "far", "netns", str(network.pid))
+        for place, device, address in ((), "near", _SERVER_ADDRESS), (there, "far", _WORKER_ADDRESS):
+            run(*place, "ip", "address", "add", f"{address}/24", "dev", device)
+            run(*place, "ip", "link", "set", device, "up")
+        stack.callback(run, program, "server", "stop", "--kill")
+        run(program, "server", "start", "--no-worker", "--listen", f"{_SERVER_ADDRESS}:7477")
+        join = run(program, "token", "create", "far", "--role", "worker")
+        env = os.environ | {"TASKYARD_HOME": f"{folder}/worker", "TASKYARD_JOIN": join}
+        command = [*there, program, "worker", "--shared", "--cpus", str(slots)]
+        stack.callback(stack.enter_context(subprocess.Popen(command, env=env)).terminate)
+        client = taskyard.Client()
+        until(client.workers, "the worker")
+        pool = stack.enter_context(taskyard.Executor(client=client))
+        yield Ways(calls=Calls(pool.submit, takes_futures=taskyard.__version__ != "0.1.0"))
 
 
 @contextmanager
@@ -58,6 +94,7 @@ def process_pool(slots: int, folder: str) -> Iterator[Ways]:
             lambda command, count: sum(pool.map(succeeds, [command] * count)),
             lambda count: pool.map(square, range(count)),
             lambda number: pool.submit(square, number).result(),
+            Calls(pool.submit, takes_futures=False),
         )
 
 
@@ -81,6 +118,7 @@ def dask(slots: int, folder: str) -> Iterator[Ways]:
             lambda command, count: sum(client.gather(client.map(partial(succeeds, command), range(count), pure=False))),
             lambda count: client.gather(client.map(square, range(count), pure=False)),
             lambda number: client.submit(square, number, pure=False).result(),
+            Calls(partial(client.submit, pure=False)),
         )
 
 
@@ -119,11 +157,13 @@ def ray(slots: int, folder: str) -> Iterator[Ways]:
             import ray
 
             with ray.init(address=f"127.0.0.1:{_RAY_PORT}"):
-                run, call = ray.remote(succeeds).remote, ray.remote(square).remote
+                remote = cache(ray.remote)
+                run, call = remote(succeeds).remote, remote(square).remote
                 yield Ways(
                     lambda command, count: sum(ray.get([run(command) for _ in range(count)])),
                     lambda count: ray.get([call(number) for number in range(count)]),
                     lambda number: ray.get(call(number)),
+                    Calls(lambda function, *arguments: remote(function).remote(*arguments), ray.get),
                     uncounted_seconds,
                 )
 

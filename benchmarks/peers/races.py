@@ -9,10 +9,10 @@ from benchmarks.peers.driver import SLEEP_SECONDS
 from benchmarks.peers.turns import contestant, take_turns
 
 _FOR_COMMANDS = ("xargs", "parallel", "task-spooler", "HyperQueue", "Ray", "Dask", "ProcessPool")
-_FOR_CALLS = ("Ray", "Dask", "ProcessPool")
+FOR_CALLS = ("Ray", "Dask", "ProcessPool")
 
 
-def _entered(plan: Plan, peers: tuple[str, ...]) -> list[str]:
+def entered(plan: Plan, peers: tuple[str, ...]) -> list[str]:
     return ["Taskyard", *(name for name in peers if name in plan.peers or not plan.peers)]
 
 
@@ -22,7 +22,7 @@ def _warm(
     """All stay up while they take turns, so that the machine's drift hits them alike."""
     with ExitStack() as stack:
         samplers = {}
-        for name in _entered(plan, peers):
+        for name in entered(plan, peers):
             ask = stack.enter_context(contestant(name, slots, plan))
             ask(work, max(count // 10, slots))
             samplers[name] = partial(ask, work, count)
@@ -49,17 +49,17 @@ def throughput(plan: Plan) -> Iterator[Race | Result]:
 def map_rate(plan: Plan) -> Iterator[Race | Result]:
     """A `map` of tiny Python calls, against the peers."""
     count = plan.size(15_000)
-    rates = _warm(plan, (*_FOR_CALLS, "ProcessPool-chunked"), "map", count, lambda seconds: count / seconds)
+    rates = _warm(plan, (*FOR_CALLS, "ProcessPool-chunked"), "map", count, lambda seconds: count / seconds)
     yield (race := Race(f"`map` of {count:,} tiny calls", "a second", rates, more_is_better=True))
-    yield from _against(race, "ProcessPool", "at least", 5)
+    yield from _against(race, "ProcessPool", "at least", 7)
     yield from _against(race, "Ray", "at least", 20)
 
 
 def round_trip(plan: Plan) -> Iterator[Race | Result]:
     """One Python call and its result, against the peers."""
-    times = _warm(plan, _FOR_CALLS, "call", plan.size(500), lambda seconds: 1000 * seconds)
+    times = _warm(plan, FOR_CALLS, "call", plan.size(500), lambda seconds: 1000 * seconds)
     yield (race := Race("one call and its result", "ms", times, more_is_better=False))
-    yield from _against(race, "Ray", "at most", 0.7)
+    yield from _against(race, "Ray", "at most", 0.6)
 
 
 def cold_start(plan: Plan) -> Iterator[Race | Result]:
@@ -69,7 +69,7 @@ def cold_start(plan: Plan) -> Iterator[Race | Result]:
         with contestant(name, 2, plan) as ask:
             return 1000 * ask("first", 1)
 
-    times = take_turns(plan.repeats, {name: partial(first_result, name) for name in _entered(plan, _FOR_COMMANDS)})
+    times = take_turns(plan.repeats, {name: partial(first_result, name) for name in entered(plan, _FOR_COMMANDS)})
     yield (race := Race("from nothing running to the first result", "ms", times, more_is_better=False))
     yield from _against(race, "Dask", "under", 1)
 

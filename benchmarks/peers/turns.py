@@ -12,7 +12,7 @@ from pathlib import Path
 
 from benchmarks.measuring import Plan, WrongOutcome
 
-_ROOT = Path(__file__).parent.parent.parent
+ROOT = Path(__file__).parent.parent.parent
 _LONG_SECONDS, _FEWEST_TURNS = 30.0, 3
 Ask = Callable[[str, int], float]
 
@@ -31,11 +31,15 @@ def _in_a_new_network() -> list[str]:
 
 
 @contextmanager
-def contestant(name: str, slots: int, plan: Plan) -> Iterator[Ask]:
-    """Yields a function that has it do so much of a work, and returns the seconds."""
+def contestant(name: str, slots: int, plan: Plan, source: str = "") -> Iterator[Ask]:
+    """Yield a function that has it do so much of a work, and returns the seconds.
+
+    `source` is a folder that holds another release of Taskyard, to use in place of the installed one.
+    """
     with tempfile.TemporaryDirectory(prefix="bench-", dir=plan.disk) as folder, tempfile.TemporaryFile() as log:
         command = [*_in_a_new_network(), sys.executable, "-m", "benchmarks.peers.driver", name, str(slots), folder]
-        env = os.environ | {"PATH": f"{os.environ['PATH']}:{sys.prefix}/peers/usr/bin", "PYTHONPATH": str(_ROOT)}
+        modules = f"{source}:{ROOT}" if source else str(ROOT)
+        env = os.environ | {"PATH": f"{os.environ['PATH']}:{sys.prefix}/peers/usr/bin", "PYTHONPATH": modules}
         pipe = subprocess.PIPE
         with subprocess.Popen(command, cwd="/", env=env, stdin=pipe, stdout=pipe, stderr=log, bufsize=0) as driver:
 

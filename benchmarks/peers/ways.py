@@ -3,6 +3,16 @@
 import subprocess
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Calls:
+    """How a contestant runs any function."""
+
+    submit: Callable[..., Any]  # takes the function and its arguments, and returns a future
+    result: Callable[[Any], Any] = lambda future: future.result()
+    takes_futures: bool = True  # as arguments
 
 
 @dataclass(frozen=True)
@@ -10,6 +20,7 @@ class Ways:
     commands: Callable[[list[str], int], int] | None = None  # runs one so often, and says how many succeeded
     map: Callable[[int], Iterable[int]] | None = None  # the squares of so many numbers, with a call for each
     call: Callable[[int], int] | None = None  # one square
+    calls: Calls | None = None
     uncounted_seconds: float = 0  # of its start, spent on the benchmark's own precautions
 
 
