@@ -18,7 +18,7 @@ from taskyard.pickling import SCALARS, Purpose, mappings
 
 APART_BYTES = 2048  # from this size on, a value is cheaper in a segment than in the database
 ALONE_BYTES = 256 * 1024  # from this size on, a value has a segment of its own, and is mapped
-SEGMENT_BYTES = 1024 * 1024  # a segment takes no more values once it has this size
+SEGMENT_BYTES = 4 * 1024 * 1024  # a segment takes no more values once it has this size
 _ALIGNMENT = 64
 _PADDING = bytes(_ALIGNMENT)
 _MOST_PARTS = 1024  # in one system call

@@ -17,6 +17,7 @@ SHARED_BYTES = 16 * 1024  # from this size on, a value that comes again is not s
 _MOST_REMEMBERED = 4096  # checksums, of values that may come again
 _MOST_OPEN_FILES = 128  # beyond that, as while the server is down, unsent values wait in memory
 _MAPPED_BYTES = 24 * 1024  # results wait in their futures, and new memory for that costs more than a mapping
+_LEAST_WEIGHT_BYTES = 128 * 1024
 _open_files: set[int] = set()
 
 
@@ -52,8 +53,8 @@ class Segment:
         return segment
 
     def __len__(self) -> int:
-        """Return its size in bytes, or the size that it may reach."""
-        return SEGMENT_BYTES if self._is_open else self._size
+        """Return how many bytes it counts for, among the calls that are sent together. A file is cheap to send."""
+        return max(self._size if self._descriptor is None else self._size // 8, _LEAST_WEIGHT_BYTES)
 
     def append(self, parts: list[Part], size: int, *, is_last: bool = False) -> int | None:
         """Add a record and return its offset. Return None if the segment takes no more, or its disk refuses."""
