@@ -13,6 +13,7 @@ from benchmarks.crowd import crowd
 from benchmarks.measuring import Plan, Race, Result, expect, medians, ms, timed, until
 from benchmarks.pages import open_pages, pages, task_map
 from benchmarks.peers.races import cold_start, map_rate, round_trip, sleeps, throughput
+from benchmarks.peers.value_races import arrays, byte_strings, frames, futures, remote, sizes, tensors
 from benchmarks.placement import placement
 from benchmarks.projects import code, first_result
 from benchmarks.servers import TASKYARD, Server, running
@@ -167,6 +168,13 @@ ROWS: dict[str, Callable[[Plan], Iterator[Race | Result]]] = {
         throughput,
         map_rate,
         round_trip,
+        arrays,
+        sizes,
+        byte_strings,
+        frames,
+        tensors,
+        futures,
+        remote,
         cold_start,
         sleeps,
         commands,

@@ -33,6 +33,7 @@ _APPEND_BYTES = 4 * 1024 * 1024
 _LINK_BYTES = 64
 _SMALL_BYTES = 16 * 1024
 _ACKNOWLEDGE_SECONDS = 0.05
+_FILL_SECONDS, _FILL_STEP_SECONDS, _FILL_FROM_BYTES = 0.008, 0.001, 128 * 1024
 _BROKEN = (OSError, WebSocketException, Unavailable)
 _decode = msgpack.Decoder(wire.ToClient).decode
 
@@ -273,6 +274,7 @@ class Session:
                 self._end(stream, error)
                 return
         job = stream.job
+        _let_chunk_fill(stream)
         with self.changed:
             self._by_job[job] = stream
             attach, stream.is_attached = not stream.is_attached, True
@@ -373,6 +375,18 @@ class Session:
             self.changed.notify_all()
         stream.on_end(error)
         stream.ended.set()
+
+
+def _let_chunk_fill(stream: Stream) -> None:
+    """Wait a moment while calls with large arguments keep coming, since each chunk costs a commit and a file."""
+    deadline, size = time.monotonic() + _FILL_SECONDS, 0
+    with suppress(IndexError):  # another thread has dropped the unsent calls
+        while stream.in_flight is None and len(stream.unsent) == 1 and time.monotonic() < deadline:
+            chunk = stream.unsent[0]
+            if len(chunk.items) <= max(size, 1) or chunk.size_bytes < _FILL_FROM_BYTES:
+                return
+            size = len(chunk.items)
+            time.sleep(_FILL_STEP_SECONDS)
 
 
 def _append(job: int, chunk: Chunk) -> bytes:

@@ -56,7 +56,9 @@ class CallDispatcher:
                 return
             by_time = int(_BATCH_SECONDS / max(assign.estimate_seconds or _BATCH_SECONDS, 1e-9))
             even_share = -(-backlog // assign.slots)  # rounded up
-            most = max(min(by_time, even_share, runner.calls_left), 1)
+            # Shares would halve down to single calls, and each batch costs more than many quick calls do.
+            least = min(by_time // 2, -(-backlog // slots))
+            most = max(min(by_time, max(even_share, least), runner.calls_left), 1)
             self._send(runner, state.local_queue.take_batch(allocation, most))
 
     def wait_for_runners(self, allocation: int) -> None:
