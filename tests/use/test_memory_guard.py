@@ -3,12 +3,13 @@
 import shutil
 from pathlib import Path
 
+import psutil
 import pytest
 
 from tests.rig import needs, until
 from tests.worker.scenes import OWN_MOUNTS, UNTIL_GO, last_attempt, python
 
-MIB = 2**20
+FAKE_MEMORY = [*OWN_MOUNTS, "sh", "-c", 'mount --bind meminfo /proc/meminfo && exec "$@"', "sh"]
 
 
 def set_available(rig, mib):
@@ -25,8 +26,7 @@ def small_machine(server):
     needs(shutil.which("unshare"), "unshare")
     (server.dir / "meminfo").touch()
     set_available(server, 900)
-    prefix = [*OWN_MOUNTS, "sh", "-c", 'mount --bind meminfo /proc/meminfo && exec "$@"', "sh"]
-    server.add_worker("w", "--cpus", 4, "--gpus", "none", prefix=prefix)
+    server.add_worker("w", "--cpus", 4, "--gpus", "none", prefix=FAKE_MEMORY)
     return server
 
 
@@ -58,3 +58,18 @@ def test_the_task_furthest_past_its_request_is_stopped_and_no_other(small_machin
     assert rig.submit(["sleep", "0.5"]).wait() == "succeeded"
     (rig.dir / "go").touch()
     assert small.wait() == "succeeded" and within.state == "running"
+
+
+@pytest.mark.slow
+def test_a_worker_leaves_the_shortage_to_a_neighbour_with_a_larger_task(small_machine):
+    rig = small_machine
+    rig.add_worker("x", "--cpus", 4, "--gpus", "none", prefix=FAKE_MEMORY)
+    (smaller, _), (larger, larger_pid) = holding(rig, 120, on="w"), holding(rig, 200, on="x")
+    until(lambda: all(each.usage and (each.usage.mem_bytes or 0) > 2**26 for each in rig.client.workers()))
+    keeper = psutil.Process(larger_pid).parent()
+    keeper.suspend()  # as if the larger task were slow to die
+    set_available(rig, 50)
+    assert rig.submit(["sleep", "2"], on="w").wait() == "succeeded"
+    set_available(rig, 900)
+    keeper.resume()
+    assert larger.wait() == "failed" and smaller.state == "running"

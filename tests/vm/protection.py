@@ -28,26 +28,24 @@ def _controls(worker):
 
 
 def _share(machine, name):
-    """Return how many cores the loops of a task get, and on how many they may run."""
-    cores, allowed = machine.run("root", f"{GREED} share /tmp/{name}").split()
-    return float(cores), int(allowed)
+    """Return how many cores the loops of a task get: of the time that is left for tasks, and of all the time."""
+    return tuple(map(float, machine.run("root", f"{GREED} share /tmp/{name}.loops").split()))
 
 
 def share_cpus(machine):
     """Within an account the weights do it. Between two, the greedy task is also confined to one core."""
     assert {_controls(each) for each in _workers(machine).values()} == {("cgroup", "cgroup")}
-    greedy = _submit(machine, "alice", f"--cpus 1 -- {GREED} spin 6 /tmp/greedy")
-    alone, _ = _share(machine, "greedy")
-    shares = {}
-    for account, allowed in (("alice", 2), ("carol", 1)):
-        calm = _submit(machine, account, f"--cpus 1 -- {GREED} spin 1 /tmp/{account}")
-        shares[account], _ = _share(machine, account)
-        assert machine.run("root", "taskset -p $(cut -d' ' -f1 /tmp/greedy)")[-1] == {1: "1", 2: "3"}[allowed]
+    greedy = _submit(machine, "alice", f"--cpus 1 -- {GREED} spin 6 /tmp/greedy.loops")
+    shares = {"the greedy task alone": _share(machine, "greedy")}
+    for account, mask in (("alice", "3"), ("carol", "1")):
+        calm = _submit(machine, account, f"--cpus 1 -- {GREED} spin 1 /tmp/{account}.loops")
+        shares[f"a task of {account} beside it"] = _share(machine, account)
+        assert machine.run("root", "taskset -p $(cut -d' ' -f1 /tmp/greedy.loops)").split()[-1] == mask
         machine.run(account, f"taskyard cancel {calm} 2>/dev/null")
     machine.run("alice", f"taskyard cancel {greedy} 2>/dev/null")
-    summary = "{alice:.2f} of a core beside a greedy task, {carol:.2f} in another account".format(**shares)
-    summary += f"; alone, that gets {alone:.2f}"
-    assert min(shares.values()) >= LEAST_SHARE and alone >= 2 * LEAST_SHARE, summary
+    summary = "; ".join(f"{who} gets {net:.2f} cores ({gross:.2f} in all)" for who, (net, gross) in shares.items())
+    alone, *beside = (net for net, _ in shares.values())
+    assert min(beside) >= LEAST_SHARE and alone >= 2 * LEAST_SHARE, summary
     return summary
 
 

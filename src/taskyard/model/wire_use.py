@@ -41,17 +41,20 @@ class CpuDemand(msgspec.Struct, array_like=True, frozen=True):
 class UseReport(msgspec.Struct, tag=True):
     """From a worker: what its tasks use now. It comes every few seconds while any task runs."""
 
-    cores: str  # equal for workers that run on the same cores of one machine
+    machine: str  # equal for workers that run under one kernel
+    cores: str  # equal for those of them that run on the same cores
     demand: CpuDemand
     samples: list[Sample]
+    excess_bytes: _Bytes = 0  # how far past its --mem, or past nothing without one, its largest such task is
 
 
 class Neighbours(msgspec.Struct, tag=True, frozen=True):
-    """To a worker: what the other workers on its cores need."""
+    """To a worker: what the other workers on its machine need."""
 
     count: int = 0  # how many there are
-    demand: CpuDemand = CpuDemand()  # their sum
+    demand: CpuDemand = CpuDemand()  # the sum over those that run on its cores
     greedy_before: int = 0  # the part of `demand.greedy` that gets lower cores than this worker's greedy tasks
+    excess_bytes: int = 0  # the largest that any of them has reported
 
 
 class WarnTask(msgspec.Struct, tag=True):

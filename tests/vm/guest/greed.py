@@ -14,6 +14,10 @@ def cpu_seconds(pids):
     return sum(int(each[11]) + int(each[12]) for each in fields) / os.sysconf("SC_CLK_TCK")
 
 
+def idle_seconds():
+    return int(Path("/proc/stat").read_text().split()[4]) / os.sysconf("SC_CLK_TCK")
+
+
 def spin(count, name):
     """Run busy loops, each in a session of its own, and list them in a file."""
     loops = [subprocess.Popen(["sh", "-c", "while :; do :; done"], start_new_session=True) for _ in range(int(count))]
@@ -22,13 +26,19 @@ def spin(count, name):
 
 
 def share(name):
-    """Print how many cores the loops in a file get, and on how many they may run."""
+    """Print how many cores the loops in a file get: of the time that is left for tasks, and of all the time.
+
+    Under emulation, the server and the workers take far more time than on real CPUs.
+    """
     while not (Path(name).exists() and (pids := Path(name).read_text().split())):
         time.sleep(0.5)
     time.sleep(SETTLING_SECONDS)
-    began, before = time.monotonic(), cpu_seconds(pids)
+    everyone = [pid for path in Path(name).parent.glob("*.loops") for pid in path.read_text().split()]
+    everyone = [pid for pid in everyone if Path(f"/proc/{pid}").exists()]
+    began, before, offered = time.monotonic(), cpu_seconds(pids), cpu_seconds(everyone) + idle_seconds()
     time.sleep(SECONDS)
-    print((cpu_seconds(pids) - before) / (time.monotonic() - began), len(os.sched_getaffinity(int(pids[0]))))
+    used, offered = cpu_seconds(pids) - before, cpu_seconds(everyone) + idle_seconds() - offered
+    print(os.cpu_count() * used / offered, used / (time.monotonic() - began))
 
 
 def eat():

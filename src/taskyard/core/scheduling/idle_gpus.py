@@ -79,7 +79,7 @@ def reclaim(cluster: ClusterState) -> None:
         victims = [(allocation, key) for each in clearings for allocation, key in each.victims if key in overdue]
         for allocation, key in victims:
             state.offenders.add(allocation.job.id)
-            cause = Cause.CANCELLED if allocation.job.config.rerun is Rerun.NEVER else Cause.EVICTED
+            cause = Cause.CANCELLED if allocation.job.config.rerun == Rerun.NEVER else Cause.EVICTED
             detail = f"it left its GPU idle, and was stopped for job {group.job.id}"
             cluster.stop_attempt(allocation, key, cause, detail)
         if victims:
@@ -88,7 +88,10 @@ def reclaim(cluster: ClusterState) -> None:
 
 
 def _overdue(cluster: ClusterState) -> dict[Key, Allocation]:
-    """Return the idle attempts whose notice has run out. Those of a --nodes job count only if all of them are."""
+    """Return the idle attempts whose notice has run out. Those of a --nodes job count only if all of them are.
+
+    One with a backlog does not count, since its slot would only go to the next attempt.
+    """
     found = {}
     for warned in cluster.idle_gpus.warned_at.values():
         for key, warned_at in warned.items():
@@ -101,7 +104,11 @@ def _overdue(cluster: ClusterState) -> dict[Key, Allocation]:
         peers = cluster.ledger.allocations_of(job).values() if job.kind.starts_together else ()
         return any(key not in found for allocation in peers for key in allocation.attempt_keys())
 
-    return {key: allocation for key, allocation in found.items() if not has_busy_peer(allocation.job)}
+    return {
+        key: allocation
+        for key, allocation in found.items()
+        if not (allocation.backlog or has_busy_peer(allocation.job))
+    }
 
 
 def _may_reclaim(cluster: ClusterState, group: TaskGroup) -> bool:

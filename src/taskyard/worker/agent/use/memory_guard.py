@@ -10,6 +10,7 @@ from pathlib import Path
 
 from taskyard.model.units import format_size
 from taskyard.model.wire import Key
+from taskyard.model.wire_use import Neighbours
 from taskyard.worker.agent.use.meter import Meter
 from taskyard.worker.host.hardware import MemoryLeft
 
@@ -17,8 +18,8 @@ _MIB = 2**20
 _FASTEST_BYTES_PER_SECOND = 8 * 2**30  # at which tasks are expected to fill the memory
 _SHORTEST_SECONDS, _LONGEST_SECONDS = 0.02, 1.0  # between two checks
 _TIGHT = 0.25  # with less than this part of the memory left, the kernel is told whom to kill first
-_MOST_DEFERENCE_SECONDS = 1.0
-_DYING_SECONDS = 10.0  # for which no other task is chosen while the last one frees its memory
+_NEWS_SECONDS = 1.0  # the longest that it waits to hear of a larger task from another worker
+_DYING_SECONDS = 30.0  # for which no other task is chosen while the last one frees its memory
 
 
 def reserve_bytes(total_bytes: int) -> int:
@@ -35,27 +36,28 @@ class MemoryGuard:
         """`stop` kills the tree of one of the `meters` at once, with a reason for its owner."""
         self._meters, self._measure, self._stop = meters, measure, stop
         self._short_since: float | None = None  # since when less than the reserve is left, by the monotonic clock
+        self.excess_bytes = 0  # during a shortage: how far past its request the task that it would stop is
         self._victim: tuple[Key, float] | None = None  # the task that was stopped last, and when
 
-    def check(self, *, has_neighbours: bool) -> float:
+    def check(self, neighbours: Neighbours) -> float:
         """Stop a task if memory is about to run out. Return the seconds until the next check."""
         began, left = time.monotonic(), self._measure()
         reserve = reserve_bytes(left.total_bytes)
         if left.free_bytes < _TIGHT * left.total_bytes:
             self._mark_expendable(began)
         if left.free_bytes >= reserve:
-            self._short_since = None
+            self._short_since, self.excess_bytes = None, 0
         elif not (self._victim and self._victim[0] in self._meters and began - self._victim[1] < _DYING_SECONDS):
             self._short_since = self._short_since or began
-            self._relieve(left, began - self._short_since if has_neighbours else _MOST_DEFERENCE_SECONDS)
+            self._relieve(left, began - self._short_since, Neighbours() if left.is_a_containers else neighbours)
         seconds = min((left.free_bytes - reserve) / _FASTEST_BYTES_PER_SECOND, _LONGEST_SECONDS)
         return max(seconds, _SHORTEST_SECONDS, min(20 * (time.monotonic() - began), _LONGEST_SECONDS))
 
-    def _relieve(self, left: MemoryLeft, waited_seconds: float) -> None:
+    def _relieve(self, left: MemoryLeft, waited_seconds: float, neighbours: Neighbours) -> None:
         """Stop the task that is furthest past its request, unless stopping such tasks could not end the shortage.
 
-        Every worker on the machine sees the same shortage. The smaller its task, the longer each waits, so that the
-        worker with the largest acts first and the others need not.
+        Every worker on the machine sees the same shortage, and leaves it to any other that has a larger such task. It
+        waits a moment for word of one, and longer the smaller its own is.
         """
         now, sizes = time.monotonic(), {}
         for key, meter in self._meters.items():
@@ -63,16 +65,20 @@ class MemoryGuard:
             sizes[key] = meter.estimate_bytes()
         excess = {key: size - limit for key, size in sizes.items() if size > (limit := self._meters[key].limit_bytes)}
         if sum(excess.values()) < reserve_bytes(left.total_bytes):
+            self.excess_bytes = 0
             return
         key = max(excess, key=excess.__getitem__)
-        if waited_seconds < _MOST_DEFERENCE_SECONDS * (1 - 2 * excess[key] / left.total_bytes):
+        self.excess_bytes = excess[key]
+        patience = _NEWS_SECONDS * (1 - 2 * excess[key] / left.total_bytes) if neighbours.count else 0
+        if waited_seconds < (_DYING_SECONDS if neighbours.excess_bytes > excess[key] else patience):
             return
         limit_bytes = self._meters[key].limit_bytes
         asked = f"asked for {format_size(limit_bytes)}" if limit_bytes else "had no --mem"
+        place = "container" if left.is_a_containers else "machine"
         self._victim, self._short_since = (key, now), None
         self._stop(
             key,
-            f"its {left.place} was running out of memory, and it was the furthest past its request: it used"
+            f"its {place} was running out of memory, and it was the furthest past its request: it used"
             f" {format_size(sizes[key])} and {asked}",
         )
 

@@ -35,10 +35,10 @@ class UseWatch:
         self._loop = asyncio.get_running_loop()
         self.cpus = CpuSharing(state, keepers)
         self._guard = MemoryGuard(state.meters, state.hardware.memory_left, self._stop_for_memory)
-        self._cores_name = f"{tree.boot_id()} {sum(1 << core for core in os.sched_getaffinity(0)):x}"
         self._is_looking = self._is_guarding = False  # whether each timer is set
         self._last_calls: dict[Key, LocalAttempt] = {}  # the first call of each busy runner's latest batch
-        self._report = UseReport(self._cores_name, CpuDemand(), [])  # the last that was sent
+        core_mask = f"{sum(1 << core for core in os.sched_getaffinity(0)):x}"
+        self._report = UseReport(tree.boot_id(), core_mask, CpuDemand(), [])  # the last that was sent
         self._reported_at = self._swept_at = 0.0  # by the monotonic clock
 
     def launch_for(self, attempt: LocalAttempt) -> Launch:
@@ -118,7 +118,12 @@ class UseWatch:
     def _send_report(self, now: float) -> None:
         """Queue the latest samples for the server, in place of any that have not been sent."""
         state, last = self._state, self._report
-        self._report, self._reported_at = UseReport(self._cores_name, self.cpus.demand, list(self._samples(now))), now
+        excesses = ((meter.now.mem_bytes or 0) - meter.limit_bytes for meter in state.meters.values())
+        excess_bytes = (self._guard.excess_bytes or max([0, *excesses])) if state.meters else 0
+        self._report = replace(
+            last, demand=self.cpus.demand, samples=list(self._samples(now)), excess_bytes=excess_bytes
+        )
+        self._reported_at = now
         if self._report.samples or self._report != last:
             state.unsent_messages = [each for each in state.unsent_messages if each is not last]
             state.reply(self._report)
@@ -143,7 +148,10 @@ class UseWatch:
         """Run the memory guard, again and again while any task is measured."""
         self._is_guarding = bool(self._state.meters)
         if self._is_guarding:
-            seconds = self._guard.check(has_neighbours=self.cpus.neighbours.count > 0)
+            seconds = self._guard.check(self.cpus.neighbours)
+            excess_bytes, reported = self._guard.excess_bytes, self._report.excess_bytes
+            if excess_bytes and self.cpus.neighbours.count and abs(excess_bytes - reported) > reported / 10:
+                self._send_report(time.monotonic())
             self._loop.call_later(seconds, self._check_memory)
 
     def _stop_for_memory(self, key: Key, detail: str) -> None:
