@@ -19,6 +19,7 @@ from benchmarks.projects import code, first_result
 from benchmarks.servers import TASKYARD, Server, running
 from benchmarks.simulation import simulation
 from benchmarks.slurm import slurm
+from benchmarks.use import known_load, neighbours, watching
 
 MIB = 1024 * 1024
 _COMMAND_REPEATS = 8  # times the plan's, since one command is short and noisy
@@ -182,6 +183,9 @@ ROWS: dict[str, Callable[[Plan], Iterator[Race | Result]]] = {
         array,
         waiting,
         idle,
+        neighbours,
+        known_load,
+        watching,
         placement,
         simulation,
         crowd,

@@ -345,7 +345,10 @@ def test_a_link_takes_no_message_about_another_workers_attempt(scene, kind):
                 wire.Report(1, [wire.Started(key, 5.0)], [wire.Output(key, wire.STDOUT, len(SECRET), b"lies")], [end]),
                 wire.Report(2, returned=[(key[0], [(0, 1)])]),
             ],
-            UseReport: [hello(name), UseReport("cores", CpuDemand(), [Sample(key, 1, Figures(9), Figures(9))])],
+            UseReport: [
+                hello(name),
+                UseReport("machine", "cores", CpuDemand(), [Sample(key, 1, Figures(9), Figures(9))]),
+            ],
             wire.WantInput: [hello(name), wire.WantInput(key, 0), wire.WantInput(key, 0, typed=True)],
             wire.Ready: [hello(name), wire.Ready([key])],
             wire.RunnersRetired: [hello(name), wire.RunnersRetired("hers")],

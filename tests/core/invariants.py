@@ -66,7 +66,13 @@ def _validate_ledger(cluster):
         "ledger: GPUs charged"
     )
     granted = _use(charges[: len(allocations)]).gpus
-    assert all(share <= 1000 for share in [*granted.values(), *ledger.guaranteed_gpu_use.values()]), (
+    # A guaranteed task that is being stopped for its idle GPU is charged beside the nomination that will replace it.
+    leaving = [
+        (each.group, each, -len(each.stopping))
+        for each in allocations
+        if each.job.id in cluster.idle_gpus.offenders and not each.group.request.preemptible
+    ]
+    assert all(share <= 1000 for share in [*granted.values(), *_use(guaranteed + leaving).gpus.values()]), (
         "ledger: a GPU twice"
     )
     assert ledger.preemptible_slots == sum(slots for group, _, slots in charges if group.request.preemptible)

@@ -137,6 +137,7 @@ class Server:
                 answers.append((on_refusal, refusal))
         before = world.promises.before_step(self.cluster)
         effects = self.scheduler.step()
+        world.idle_gpus.check(self.cluster, effects)
         if effects.changes == Changes():
             self._save_keys()
             self._announce(effects, answers)

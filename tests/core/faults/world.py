@@ -9,6 +9,7 @@ from taskyard.core.scheduler import PLACEMENT_POLICIES, events
 from taskyard.model import api
 from taskyard.model.resources import Gpu, Load, Offer
 from taskyard.model.states import UNFINISHED, State
+from tests.core.faults.idling import IdleGpus
 from tests.core.faults.machine import Machine
 from tests.core.faults.network import Timeline
 from tests.core.faults.programs import Programs
@@ -65,6 +66,7 @@ class World:
         self.promises, self.progress = Promises(self), Progress(self)
         self.users, self.programs, self.clients = Users(self), Programs(self), []
         self.wall_clock = WallClock(self)
+        self.idle_gpus = IdleGpus(self)
         self.server = Server(self, self.store)
         self.machines = [Machine(self, offer) for offer in self._offers()]
         self.is_healed = False
@@ -208,6 +210,7 @@ class World:
         for action, most in ((self.users.submit, 20), (self.users.control_a_job, 12), (self._fault, 16)):
             for _ in range(random.randint(most // 4, most)):
                 self.time.after(random.uniform(0, STORMY_SECONDS), self._then_a_blow, action)
+        self.idle_gpus.begin(STORMY_SECONDS)
         self.time.run_until(STORMY_SECONDS + 1)
         self._heal()
         self.time.run_until(HEALING_SECONDS, self._has_ended)

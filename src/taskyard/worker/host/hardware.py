@@ -33,7 +33,7 @@ class MemoryLeft(NamedTuple):
 
     free_bytes: int  # including the file cache, and the machine's free swap space
     total_bytes: int
-    place: str  # what would run out first: the machine or the container
+    is_a_containers: bool = False  # the limit of a cgroup is nearer than the end of the machine's memory
 
 
 class Hardware:
@@ -83,10 +83,10 @@ class Hardware:
             found = re.findall(rb"(MemTotal|MemAvailable|SwapFree): +(\d+)", file.read(8192))
         sizes = {name: int(size) * 1024 for name, size in found}
         total_bytes = sizes[b"MemTotal"]
-        left = MemoryLeft(sizes.get(b"MemAvailable", total_bytes) + sizes.get(b"SwapFree", 0), total_bytes, "machine")
+        left = MemoryLeft(sizes.get(b"MemAvailable", total_bytes) + sizes.get(b"SwapFree", 0), total_bytes)
         if self._memory_limit:
             limit_bytes, group = self._memory_limit
-            return min(left, MemoryLeft(limit_bytes - memory_in_use(group), limit_bytes, "container"))
+            return min(left, MemoryLeft(limit_bytes - memory_in_use(group), limit_bytes, is_a_containers=True))
         return left
 
     def measure(self) -> Load:
