@@ -6,7 +6,6 @@ own, so nobody learns what another has stored. The table `piece_holders` says wh
 
 import hashlib
 import os
-import tempfile
 import time
 from collections.abc import Iterable
 from contextlib import suppress
@@ -25,6 +24,7 @@ from taskyard.model.records import Attempt
 from taskyard.model.text import encode_json, to_bytes
 from taskyard.store import commands
 from taskyard.store.database import Connection, Store, make_folder, sync_path
+from taskyard.system.home import private
 
 _ORPHAN_SECONDS = 86400  # the pieces of a very large file have no holder until the last has arrived
 _FILES_IN_A_STEP = 200
@@ -50,15 +50,23 @@ def missing(store: Store, user: str, names: Iterable[str]) -> list[str]:
 def write_pieces(store: Store, user: str, pieces: list[bytes]) -> None:
     """Store pieces, and sync them to disk."""
     make_folder(folder := folder_of(store, user))
-    for piece in pieces:
-        try:
-            os.utime(path := folder / packs.name_of(piece))  # so that it is not taken for an orphan
-        except FileNotFoundError:
-            with tempfile.NamedTemporaryFile(dir=folder) as file, suppress(FileExistsError):
-                file.write(piece)
-                file.flush()
-                os.fsync(file.fileno())
-                os.link(file.name, path)
+    new: dict[Path, Path] = {}  # the temporary name of each piece that is not stored yet
+    try:
+        for piece in pieces:
+            try:
+                os.utime(path := folder / packs.name_of(piece))  # so that it is not taken for an orphan
+            except FileNotFoundError:
+                with open(new.setdefault(path, folder / f"new-{os.urandom(8).hex()}"), "wb", opener=private) as file:
+                    file.write(piece)
+                    file.flush()
+                    os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)  # which starts to write it out
+        for temporary in new.values():  # only now, so that they share one commit of the file system's journal
+            sync_path(temporary)
+        for path in list(new):
+            new.pop(path).rename(path)
+    finally:
+        for temporary in new.values():
+            temporary.unlink(missing_ok=True)
     sync_path(folder)
 
 

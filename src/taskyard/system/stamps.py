@@ -2,15 +2,15 @@
 
 import os
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from operator import attrgetter
 
 Stamp = tuple[int, int, int, int]  # size, modification time, status change time and inode
 _TICK_NANOSECONDS = 20_000_000  # Linux takes file times from a clock that lags by up to half of this
 _COARSE_TICK_NANOSECONDS = 2_000_000_000  # for a file system that keeps whole seconds
 
 
-def stamp_of(status: os.stat_result) -> Stamp:
-    return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
+stamp_of: Callable[[os.stat_result], Stamp] = attrgetter("st_size", "st_mtime_ns", "st_ctime_ns", "st_ino")
 
 
 def is_settled(changed_ns: int, now_ns: int) -> bool:
@@ -39,7 +39,6 @@ class Watch:
 def _stamp(path: bytes) -> Stamp | None:
     """Return a file's stamp, or None if it cannot be reached."""
     try:
-        status = os.stat(path)
+        return stamp_of(os.stat(path))
     except OSError:
         return None
-    return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino

@@ -1,7 +1,6 @@
 """Pack files into a snapshot, reading only those that have changed since the last one."""
 
 import hashlib
-import heapq
 import os
 import stat
 import time
@@ -46,7 +45,7 @@ class Listing:
 
     def largest(self) -> str:
         """Name the largest files, with their sizes."""
-        found = heapq.nlargest(_LARGEST_NAMED, self.files.items(), key=lambda file: file[1].st_size)
+        found = sorted(self.files.items(), key=lambda file: -file[1].st_size)[:_LARGEST_NAMED]
         return ", ".join(f"{printable(from_bytes(path))} ({format_size(status.st_size)})" for path, status in found)
 
     def pack(self, group: list[bytes]) -> list[bytes]:

@@ -1,6 +1,6 @@
 """Give jobs that run a snapshot a work folder, and hold back each attempt's end until its files are delivered.
 
-Attempts that end close together share one scan of the folder, so short tasks are not slowed down by a large project.
+Attempts that end close together share one delivery, so that short tasks are not slowed down.
 """
 
 import asyncio
@@ -26,8 +26,8 @@ from taskyard.worker.options import WorkerOptions, python_command
 from taskyard.worker.work_folder.messages import Charge, Deliver, Delivered
 
 log = logging.getLogger("taskyard")
-_PAUSE_FACTOR = 20  # while tasks run, a folder is left alone for this many times as long as its last scan took
-_MOST_PAUSE_SECONDS = 0.5
+_PAUSE_FACTOR = 5  # while tasks run, a folder is left alone for this many times as long as its last scan took
+_LEAST_PAUSE_SECONDS, _MOST_PAUSE_SECONDS = 0.01, 0.5
 _FOLLOW_SECONDS = 2.0  # how soon a running task's files appear in the real directory
 _IDLE_SECONDS = 15.0  # for which a collector is kept; keepers let go of its folder before that
 _MOST_RECIPES = 256
@@ -146,8 +146,9 @@ class Collectors:
                 self._let_go(end)
         used_at = time.monotonic()
         while folder.ends or not (self._is_closing or time.monotonic() - used_at > _IDLE_SECONDS):
-            with suppress(TimeoutError):
-                await asyncio.wait_for(folder.woken.wait(), _FOLLOW_SECONDS)
+            timer = asyncio.get_running_loop().call_later(_FOLLOW_SECONDS, folder.woken.set)
+            await folder.woken.wait()
+            timer.cancel()
             folder.woken.clear()
             if folder.ends:
                 pause_seconds = await self._deliver_ends(folder)
@@ -170,7 +171,7 @@ class Collectors:
     async def _pause(self, folder: _Folder, until: float) -> None:
         """Let more ends gather, unless the folder's slots run out of work meanwhile."""
         while time.monotonic() < until and self._is_used(folder, self._queue().running.values()):
-            await asyncio.sleep(min(until - time.monotonic(), 0.01))
+            await asyncio.sleep(min(until - time.monotonic(), _LEAST_PAUSE_SECONDS))
 
     def _is_used(self, folder: _Folder, attempts: Iterable[LocalAttempt]) -> bool:
         """Return whether any of these attempts has this folder."""
@@ -193,7 +194,7 @@ class Collectors:
             end.detail = "; ".join(filter(None, [end.detail, answer.problem, answer.remark]))
             answer.remark = ""
             self._let_go(end)
-        return min(answer.scan_seconds * _PAUSE_FACTOR, _MOST_PAUSE_SECONDS)
+        return min(max(answer.scan_seconds * _PAUSE_FACTOR, _LEAST_PAUSE_SECONDS), _MOST_PAUSE_SECONDS)
 
     async def _start(self, folder: _Folder) -> None:
         """Start a folder's collector. If that fails, it has none."""

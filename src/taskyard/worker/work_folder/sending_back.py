@@ -43,7 +43,7 @@ class SendBack:
         Raise OSError or TaskyardError if that fails.
         """
         ledger, root = self._ledger, self._project.root
-        cwd, ledger.folders = os.path.join(root, self._project.subfolder), changes.folders
+        cwd = os.path.join(root, self._project.subfolder)
         for path in changes.deleted:
             if ledger.files[path].digest:
                 self._add(path, WrittenFile(path=path[len(root) + 1 :]), None)

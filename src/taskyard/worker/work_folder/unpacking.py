@@ -94,7 +94,7 @@ def build_tree(code: Code, project: Project, folder: str, *, shared_files: bool)
     targets = {}
     for file in _files_of(project.snapshot):
         path = project.root + b"/" + file.path
-        make_folder(os.path.dirname(path))
+        make_folder(path.rpartition(b"/")[0])
         if file.kind is Kind.LINK:
             targets[path] = file.content
         else:
@@ -117,10 +117,14 @@ def _make_folder(tree: bytes, made: set[bytes], path: bytes) -> None:
 
 def _write(path: bytes, file: PackedFile) -> Known:
     """Create one file of a snapshot, and return what the ledger is to have of it."""
-    with open(path, "xb", opener=partial(os.open, mode=0o777 if file.kind is Kind.EXECUTABLE else 0o666)) as written:
-        written.write(file.content)
-        written.flush()
-        return Known(layout.mark_of(os.fstat(written.fileno())), zlib.crc32(file.content))
+    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o777 if file.kind is Kind.EXECUTABLE else 0o666)
+    try:  # with no file object, which would double the time for a small file
+        written = 0
+        while written < len(file.content):
+            written += os.write(descriptor, file.content[written:])
+        return Known(layout.mark_of(os.fstat(descriptor)), zlib.crc32(file.content))
+    finally:
+        os.close(descriptor)
 
 
 def copy_tree(code: Code, project: Project, base: str, folder: str, *, shared_files: bool) -> None:

@@ -30,15 +30,14 @@ class WriteBack:
         ledger, errors = self._ledger, []
         for path in changes.deleted:
             self._delete(ledger.files.pop(path))
-        for folder in sorted(ledger.made - changes.folders, reverse=True):
+        for folder in sorted(ledger.made & changes.gone_folders, reverse=True):
             ledger.made.remove(folder)
             with suppress(OSError):
                 os.rmdir(folder)
-        for folder in sorted(changes.folders - ledger.folders):
+        for folder in sorted(changes.new_folders):
             with suppress(OSError):  # its files then fail, and say why
                 os.mkdir(folder, stat.S_IMODE(os.stat(self._tree + folder).st_mode))
                 ledger.made.add(folder)
-        ledger.folders = changes.folders
         for path in changes.written:
             try:
                 self._write(path, changes, everything=everything)
