@@ -39,6 +39,7 @@ class CpuSharing:
         self._pins = cores.Pins(self._cores)
         self._awake: dict[Key, int] = {}  # the CPUs of each measured task that is awake, by the key that its keeper has
         self._greedy_allocations: set[int] = set()  # their commands count as greedy from the start
+        self._counted: set[int] = set()  # the allocations that had a command running when cores were last worked out
         self._given: dict[Key, tuple[int, ...]] = {}  # the cores of each task that may not use all
         self._usual: tuple[int, ...] = ()  # the cores of a task that is neither greedy nor pinned; empty for all
         self.neighbours = Neighbours()  # what the server last said of the other workers on these cores
@@ -53,6 +54,8 @@ class CpuSharing:
         if _is_pinned(assign.recipe):
             self._pins.take(key, assign.cpus, self._state.journal.header.store_id or "")
         elif assign.allocation not in self._greedy_allocations:
+            if self.demand.greedy and assign.allocation not in self._counted:
+                self.apply()  # so that it has its cores from its first moment
             if self._usual:
                 self._given[key] = self._usual
             return self._usual
@@ -104,6 +107,7 @@ class CpuSharing:
             if given.get(key) != self._given.get(key):
                 self._keepers.send(key, SetCores(key, given.get(key, ())))
         self._given = given
+        self._counted = {each.assign.allocation for each in self._state.local_queue.running.values()}
 
     def _claims(self) -> tuple[dict[Key, int], int]:
         """Return the CPUs of each greedy task, and the calm ones' sum. Sleeping and pinned ones do not count."""
