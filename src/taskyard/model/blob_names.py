@@ -21,6 +21,7 @@ _CHECKED_PREFIX = RESULT_PREFIX + "c32c32c3"
 _UNSYNCED_TAG, _SYNCED_TAG = "5e65e600", "5e65e601"
 _UNSYNCED = ARGUMENTS_PREFIX + _UNSYNCED_TAG, RESULT_PREFIX + _UNSYNCED_TAG
 _SEGMENTS = (*_UNSYNCED, ARGUMENTS_PREFIX + _SYNCED_TAG, RESULT_PREFIX + _SYNCED_TAG)
+_SEGMENT_PATTERN = f"(?:{'|'.join(_SEGMENTS)})[0-9a-f]{{40}}".encode()
 _NAME_DIGITS = 64
 _UNIQUE_DIGITS = 32
 _CRC_DIGITS = 8
@@ -61,10 +62,9 @@ def arguments_segment(prefix: str, secret: str) -> str:
     return (prefix + _hashed(secret))[:_NAME_DIGITS]
 
 
-def argument_segments_in(items: list[bytes]) -> set[str]:
-    """Return the names of the segments of arguments to which these pickled calls refer."""
-    pattern = b"%s(?:%s|%s)[0-9a-f]{40}" % (ARGUMENTS_PREFIX.encode(), _UNSYNCED_TAG.encode(), _SYNCED_TAG.encode())
-    return set(map(bytes.decode, set(re.findall(pattern, b"\0".join(items)))))
+def find_segments(item: bytes) -> list[int]:
+    """Return the indexes in a pickled call at which the name of a segment begins."""
+    return [found.start() for found in re.finditer(_SEGMENT_PATTERN, item)]
 
 
 def is_segment(name: str) -> bool:
@@ -75,6 +75,11 @@ def is_segment(name: str) -> bool:
 def is_argument_segment(name: str) -> bool:
     """Return whether a blob is a segment of arguments."""
     return name.startswith(ARGUMENTS_PREFIX) and is_segment(name)
+
+
+def is_result_segment(name: str) -> bool:
+    """Return whether this is a well-formed name of a segment of results."""
+    return name.startswith(RESULT_PREFIX) and re.fullmatch(_SEGMENT_PATTERN, name.encode()) is not None
 
 
 def must_sync(name: str) -> bool:

@@ -22,13 +22,13 @@ _RESULT = Purpose.RESULT  # looking up a member of an enum takes as long as pick
 def blob_of(result: bytes) -> str | None:
     """Return the name of the blob that an encoded result needs, or None if it is complete."""
     if result[:1] == STORED:
-        return result[1 : 1 + NAME_BYTES].decode()
-    return result[-NAME_BYTES:].decode() if result[:1] in (RETURNED_BLOB, RAISED_BLOB) else None
+        return result[1 : 1 + NAME_BYTES].decode("latin-1")
+    return result[-NAME_BYTES:].decode("latin-1") if result[:1] in (RETURNED_BLOB, RAISED_BLOB) else None
 
 
 def stored_bytes(result: bytes) -> int:
     """Return the size of an encoded result's record, or 0 if it is not in a segment."""
-    return Reference.decode(result, 1).size if result[:1] == STORED else 0
+    return Reference.decode(result, 1).size if result[:1] == STORED and len(result) >= STORED_RESULT_BYTES else 0
 
 
 def load_result(result: bytes) -> Any:

@@ -48,7 +48,7 @@ class Reference(NamedTuple):
     def decode(cls, content: bytes, at: int = 0) -> "Reference":
         """Read an encoded reference that begins at this index."""
         segment, offset, size, checksum = _REFERENCE.unpack_from(content, at)
-        return cls(segment.decode(), offset, size, checksum)
+        return cls(segment.decode("latin-1"), offset, size, checksum)
 
 
 class Pickled:

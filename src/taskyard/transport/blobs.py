@@ -145,10 +145,10 @@ def upload(server: Endpoint, name: str, content: bytes) -> None:
     put(server, name, Body.of_pieces([content]), may_be_there=True)
 
 
-def download(server: Endpoint, name: str, into: BinaryIO) -> None:
-    """Write a blob into a file, and check it against its name. Raises NotFound if it is gone or damaged."""
+def download(server: Endpoint, name: str, into: BinaryIO, span: tuple[int, int] | None = None) -> None:
+    """Write a blob, or a span of a segment, into a file. Raises NotFound if it is gone or does not match its name."""
     checksum = Checksum(name)
-    with _request(server, "GET", name) as answer:
+    with _request(server, "GET", f"{name}?start={span[0]}&stop={span[1]}" if span else name) as answer:
         buffer = memoryview(bytearray(min(answer.length or 1, _PIECE_BYTES)))
         while size := answer.readinto(buffer):
             checksum.update(buffer[:size])

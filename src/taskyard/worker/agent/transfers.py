@@ -10,30 +10,43 @@ import shutil
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import NamedTuple, TypeVar
 
 from taskyard.model import blob_names
 from taskyard.model.endpoint import Endpoint
 from taskyard.model.errors import TaskyardError, Unauthorized, Unavailable
-from taskyard.model.wire import Assign, Ended
+from taskyard.model.wire import Ended
 from taskyard.pickling import results
 from taskyard.pickling.stored import ALONE_BYTES
 from taskyard.transport import blob_folder, blobs
 from taskyard.transport.discovery import Locator
 from taskyard.worker.options import WorkerOptions
 
+T = TypeVar("T")
 log = logging.getLogger("taskyard")
 _KEEP_SECONDS = 600.0
 _KEEP_SEGMENT_SECONDS = 10.0  # a segment is seldom needed again, unless that is soon
 _KEEP_BYTES = 1024**3
 _KEEP_LINK_SECONDS = 0.02
 _PAUSE_SECONDS = 0.5
+_PREFETCH_MARGIN = 8  # times the size of a piece must stay free, for other downloads and for results
 
 
-def drop_unused_segments(assign: Assign) -> None:
-    """Remove from an assignment's blobs those segments that only the calls which were submitted with it need."""
-    if sum(map(blob_names.is_argument_segment, assign.blobs)) > 1:
-        used = blob_names.argument_segments_in(assign.items)
-        assign.blobs = [name for name in assign.blobs if name in used or not blob_names.is_argument_segment(name)]
+class Piece(NamedTuple):
+    """A blob, or the part of a segment that some calls need."""
+
+    name: str
+    span: tuple[int, int] | None = None  # its first byte, and the one after its last. None for the whole
+
+
+@dataclass(slots=True)
+class _Cached:
+    """A file in a cache. It has holes where a segment was downloaded only in part."""
+
+    used_at: float  # by the monotonic clock
+    size: int = 0  # in bytes, without the holes
+    spans: set[tuple[int, int] | None] = field(default_factory=set)  # of the pieces that it holds
 
 
 class Transfers:
@@ -46,12 +59,10 @@ class Transfers:
         for folder in (self._cache, self._results):
             os.makedirs(folder, exist_ok=True)
         self.delete_results(set(os.listdir(self._results)) - results_to_keep)
-        # Each cached blob's last use, by path, since each account has its own cache.
-        self._used_at: dict[str, float] = {}
-        self._sizes: dict[str, int] = {}  # in bytes, by path
+        self._cached: dict[str, _Cached] = {}  # by path, since each account has its own cache
         self._linked: dict[str, str] = {}  # by path, the name of each blob that is a link to the server's file
         self._dropping: asyncio.TimerHandle | None = None  # the timer for deleting the links that nothing needs
-        self._fetching: dict[str, asyncio.Task[None]] = {}  # the downloads in progress, by path
+        self._fetching: dict[tuple[str, Piece], asyncio.Task[str | None]] = {}  # the downloads, by cache and piece
         self._tasks: set[asyncio.Task[None]] = set()
 
     @property
@@ -59,15 +70,21 @@ class Transfers:
         """The endpoint of whichever server now leads."""
         return self.locator.now
 
-    def has(self, cache: str, names: Iterable[str]) -> bool:
-        """Return whether all these blobs are in the folder `cache`, after linking those that need no download.
+    def has_all(self, cache: str, names: list[str]) -> bool:
+        """Do as `has` for these whole blobs."""
+        return self.has(cache, [(name, None) for name in names])
+
+    def has(self, cache: str, pieces: Iterable[tuple[str, tuple[int, int] | None]]) -> bool:
+        """Return whether all these pieces are in the folder `cache`, after linking those that need no download.
 
         It also notes that they have been used.
         """
         now = time.monotonic()
-        for name in names:
-            if (path := f"{cache}/{name}") in self._used_at:
-                self._used_at[path] = now
+        for name, span in pieces:
+            if cached := self._cached.get(path := f"{cache}/{name}"):
+                cached.used_at = now
+                if span not in cached.spans:
+                    return False
             elif path not in self._linked and not self._link(cache, name):
                 return False
         return True
@@ -75,7 +92,7 @@ class Transfers:
     def _link(self, cache: str, name: str) -> bool:
         """Link one of the server's segments into a cache, and return whether that was possible."""
         path = f"{cache}/{name}"
-        if not blob_names.is_segment(name) or path in self._fetching or not (folder := blob_folder.find(self.server)):
+        if not blob_names.is_segment(name) or not (folder := blob_folder.find(self.server)):
             return False
         try:
             if cache != self._cache:
@@ -109,7 +126,7 @@ class Transfers:
             if size >= ALONE_BYTES and not self._shares_a_disk():
                 with suppress(OSError):
                     os.link(f"{self._results}/{end.blobs[0]}", path := f"{cache}/{end.blobs[0]}")
-                    self._used_at[path], self._sizes[path] = time.monotonic(), os.stat(path).st_size
+                    self._cached[path] = _Cached(time.monotonic(), size, {None})
 
     def _shares_a_disk(self) -> bool:
         """Return whether this worker can link the server's blobs."""
@@ -119,40 +136,63 @@ class Transfers:
         return False
 
     def fetch(self, cache: str, names: list[str], then: Callable[[str | None], None]) -> None:
-        """Download the missing blobs in the background. Then call `then` with None, or with why that failed."""
+        """Do as `fetch_pieces` for these whole blobs."""
+        self.fetch_pieces(cache, list(map(Piece, names)), then)
+
+    def fetch_pieces(self, cache: str, pieces: list[Piece], then: Callable[[str | None], None]) -> None:
+        """Download the missing pieces in the background. Then call `then` with None, or with why that failed."""
 
         async def all_of_them() -> None:
-            try:
-                for name in names:
-                    if (path := f"{cache}/{name}") not in self._fetching and not self.has(cache, [name]):
-                        self._fetching[path] = asyncio.create_task(self._fetch(name, path))
-                    if path in self._fetching:
-                        await self._fetching[path]
-            except (TaskyardError, OSError) as error:
-                then(f"a value that it needs cannot be had: {error}")
-            else:
-                then(None)
+            for piece in pieces:
+                if (download := self._download(cache, piece)) and (problem := await download):
+                    then(f"a value that it needs cannot be had: {problem}")
+                    return
+            then(None)
 
         self._keep(asyncio.create_task(all_of_them()))
 
-    async def _fetch(self, name: str, path: str) -> None:
-        """Download one blob to `path`, and leave no file if that fails."""
+    def prefetch(self, cache: str, pieces: list[Piece]) -> None:
+        """Begin to download the pieces that will be needed soon, unless they could fill the disk."""
+        if missing := [each for each in pieces if (cache, each) not in self._fetching and not self.has(cache, [each])]:
+            size = sum(each.span[1] - each.span[0] for each in missing if each.span)
+            if blob_folder.has_space(cache, _PREFETCH_MARGIN * size, size):
+                self.fetch_pieces(cache, missing, lambda problem: None)  # it shows again when the piece is needed
 
-        def download() -> None:
-            with open(path, "wb") as file:
+    def _download(self, cache: str, piece: Piece) -> asyncio.Task[str | None] | None:
+        """Return the download of a piece, beginning it if need be, or None if the piece is there."""
+        if (cache, piece) not in self._fetching and not self.has(cache, [piece]):
+            cached = self._cached.setdefault(f"{cache}/{piece.name}", _Cached(time.monotonic()))
+            self._fetching[cache, piece] = asyncio.create_task(self._fetch(cache, piece, cached))
+        return self._fetching.get((cache, piece))
+
+    async def _fetch(self, cache: str, piece: Piece, cached: _Cached) -> str | None:
+        """Download one piece into its file. Return the error if that fails, and leave no file that holds nothing."""
+        path, start = f"{cache}/{piece.name}", piece.span[0] if piece.span else 0
+
+        def download() -> int:
+            with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
                 os.fchmod(file.fileno(), 0o644)  # for whoever can reach its folder
-                blobs.download(self.server, name, file)
-                self._sizes[path] = file.tell()
+                file.seek(start)
+                blobs.download(self.server, piece.name, file, piece.span)
+                return file.tell() - start
 
         try:
-            await _until_the_server_answers(download)
-            self._used_at[path] = time.monotonic()
-        except (TaskyardError, OSError):
-            with suppress(FileNotFoundError):
-                os.unlink(path)
-            raise
+            size = await _until_the_server_answers(download)
+        except (TaskyardError, OSError) as error:
+            if not cached.spans and sum((at, each.name) == (cache, piece.name) for at, each in self._fetching) == 1:
+                self._evict(path)
+            return str(error)
         finally:
-            del self._fetching[path]
+            del self._fetching[cache, piece]
+        cached.spans.add(piece.span)
+        cached.size += size
+        cached.used_at = time.monotonic()
+        return None
+
+    def _evict(self, path: str) -> None:
+        del self._cached[path]
+        with suppress(OSError):
+            os.unlink(path)
 
     def send(self, name: str, then: Callable[[], None]) -> None:
         """Give the server a large result, in the background if that takes time. Then call `then`, even on failure."""
@@ -210,18 +250,17 @@ class Transfers:
         """
         self._drop_links(needed)
         now, kept_bytes = time.monotonic(), 0
-        spare = [path for path in self._used_at if os.path.basename(path) not in needed]
-        for path in sorted(spare, key=self._used_at.__getitem__, reverse=True):
+        needed = needed | {piece.name for _, piece in self._fetching}
+        spare = [(path, each) for path, each in self._cached.items() if os.path.basename(path) not in needed]
+        for path, cached in sorted(spare, key=lambda pair: -pair[1].used_at):
             patience = _KEEP_SEGMENT_SECONDS if blob_names.is_segment(os.path.basename(path)) else _KEEP_SECONDS
-            if self._used_at[path] >= now - (5 if everything else patience) and kept_bytes < _KEEP_BYTES:
-                kept_bytes += self._sizes[path]
-                continue
-            del self._used_at[path], self._sizes[path]
-            with suppress(FileNotFoundError):
-                os.unlink(path)
+            if cached.used_at >= now - (5 if everything else patience) and kept_bytes < _KEEP_BYTES:
+                kept_bytes += cached.size
+            else:
+                self._evict(path)
 
 
-async def _until_the_server_answers(transfer: Callable[[], None]) -> None:
+async def _until_the_server_answers(transfer: Callable[[], T]) -> T:
     """Run a transfer in a thread, again and again while the server is unavailable."""
     while True:
         with suppress(Unavailable, Unauthorized):  # for the latter, the agent ends the worker

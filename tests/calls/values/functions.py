@@ -1,0 +1,52 @@
+"""What the tests of stored values run as calls."""
+
+import logging
+import os
+import time
+
+import numpy
+
+
+def echo(value):
+    return value
+
+
+def add_in_place(array, amount):
+    array += amount
+    return float(array.sum())
+
+
+def filled(size, number):
+    return numpy.full(size // 8, float(number))
+
+
+def filled_unless_slow_or_fatal(size, number, slow, fatal):
+    if number == fatal:
+        os._exit(3)
+    while number == slow and not os.path.exists("go"):
+        time.sleep(0.01)
+    return filled(size, number)
+
+
+def filled_and_logged(size, records):
+    for number in range(records):
+        logging.getLogger("values").warning("record %d", number)
+    return filled(size, 1)
+
+
+def mapped_file(array):
+    """Return the inode of the file that this array is mapped from, or 0."""
+    with open("/proc/self/maps") as maps:
+        for fields in map(str.split, maps):
+            start, stop = (int(each, 16) for each in fields[0].split("-"))
+            if start <= array.ctypes.data < stop:
+                return int(fields[4])
+    raise LookupError("the array is nowhere")
+
+
+def disk_used_by_segments(_):
+    """Return how many bytes of the segments in this runner's cache have been written."""
+    from taskyard import pickling
+    from taskyard.model.blob_names import is_segment
+
+    return sum(512 * entry.stat().st_blocks for entry in os.scandir(pickling.blob_folder) if is_segment(entry.name))
