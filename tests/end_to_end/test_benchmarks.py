@@ -32,6 +32,13 @@ def test_a_race_checks_its_work_and_gives_a_table(name, tmp_path):
     assert re.findall(r"^\| (\w+) \| [\d,.]+ \(", charts.table([race]), re.MULTILINE) == ["Taskyard", "ProcessPool"]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "results"), [("arrays", 5), ("futures", 1), ("remote", 8)])
+def test_a_race_with_values_checks_its_work_and_gives_figures(name, results, tmp_path):
+    needs(os.geteuid() == 0, "root, for a network namespace")
+    assert [each.value > 0 for each in ROWS[name](Plan(0.005, 1, tmp_path, peers=("ProcessPool",)))] == [True] * results
+
+
 def test_a_contestant_with_a_wrong_result_gets_no_figure():
     wrong = Ways(lambda command, count: count - 1, lambda count: range(count), lambda number: number)
     for work in ("true", "sleep", "map", "call", "first"):

@@ -188,6 +188,7 @@ class Assign(msgspec.Struct, tag=True, kw_only=True, rename={"allocation": "lane
     indexes: list[int] = []
     items: list[bytes] = []
     blobs: list[str] = []  # the blobs that its calls need
+    is_detached: bool = False  # its calls outlive their client, so their results must survive a power cut
 
 
 class Recall(msgspec.Struct, tag=True):

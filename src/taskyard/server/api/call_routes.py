@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import IO
 
-from starlette.responses import FileResponse, Response
+from starlette.responses import Response
 
 from taskyard.core.scheduler import events
 from taskyard.model import api
@@ -18,6 +18,7 @@ from taskyard.model.access import Role
 from taskyard.model.blob_names import is_segment, must_sync
 from taskyard.model.calls import RunnersOf, check_blob_name
 from taskyard.model.errors import BadInput, Forbidden, NotFound, TooLarge
+from taskyard.server.api.file_ranges import BlobQuery, file_range
 from taskyard.server.api.routing import Call, Operations, Upload
 from taskyard.server.auth.blob_access import is_result
 from taskyard.server.auth.rules import Rule
@@ -30,12 +31,6 @@ from taskyard.store.views import selection
 
 operations = Operations()
 _HOP_BYTES = 1024 * 1024  # read or written for each trip to a thread, which costs more than a small value's bytes
-
-
-class _InLargePieces(FileResponse):
-    """A response that reads its file in large pieces, to save trips to a thread."""
-
-    chunk_size = _HOP_BYTES
 
 
 @operations.add("PUT", "/blobs/{blob}", Rule.ANY_TOKEN)
@@ -100,19 +95,21 @@ def _are_equal(uploaded: str, path: Path) -> bool:
 
 
 @operations.add("GET", "/blobs/{blob}", Rule.ANY_TOKEN)
-async def get_blob(call: Call, blob: str) -> Response:
-    """A large value: for a user, one of their own; for a worker, one that its attempts need."""
+async def get_blob(call: Call, blob: str, query: BlobQuery) -> Response:
+    """A large value: for a user, one of their own; for a worker, one that its attempts need.
+
+    With `start` or `stop`, only the bytes in that range.
+    """
     path = values.blob_path(call.loop.store, check_blob_name(blob))
     if not (await call.server.blobs.may_read(call.caller, blob) and path.exists()):
         unshared = ""
         if call.loop.store.is_shared:
             unshared = " Or an earlier leader has it: give all servers the same --files."
-        raise NotFound(f"there is no value {blob}. It was delivered or pruned, and so is not kept.{unshared}")
+        cause = "delivered or pruned, and so is not kept" if must_sync(blob) else "delivered, or lost in a power cut"
+        raise NotFound(f"there is no value {blob}. It was {cause}.{unshared}")
     if call.request.method == "HEAD":
         return Response()
-    if path.stat().st_size <= _HOP_BYTES:
-        return Response(await call.loop.in_thread(path.read_bytes), media_type="application/octet-stream")
-    return _InLargePieces(path, media_type="application/octet-stream")
+    return await file_range(call.loop, path, query.start, query.stop)
 
 
 @operations.add("GET", "/jobs/{id}/results", Rule.JOB_OWNER)

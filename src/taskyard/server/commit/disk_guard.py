@@ -15,6 +15,8 @@ from taskyard.core.scheduler import AttemptInfo, Scheduler, events
 from taskyard.model import wire
 from taskyard.model.errors import TooLarge
 from taskyard.model.states import Cause
+from taskyard.pickling.results import stored_bytes
+from taskyard.pickling.stored import ALONE_BYTES
 from taskyard.server.commit.inbox import Peer
 from taskyard.server.commit.loop import CommitLoop
 from taskyard.store import space
@@ -148,9 +150,12 @@ class DiskGuard:
         attempt = self._loop.scheduler.workers.attempt(end.key, worker)
         if not (attempt and attempt.is_detached):
             return None
-        if self._loop.store.is_shared:  # its database is on another disk
+        size = sum(map(stored_bytes, end.values)) if end.blobs else 0
+        if size >= ALONE_BYTES and end.count == 1:  # `check_value` has allowed it
             return None
-        return self._charge(attempt, end.key, sum(map(len, end.values)), "the sum of its job's results")
+        if not self._loop.store.is_shared:  # or else its database is on another disk
+            size += sum(map(len, end.values))
+        return self._charge(attempt, end.key, size, "the sum of its job's results") if size else None
 
     def _stop_cut_attempts(self, worker: str) -> None:
         """Tell a worker to stop its cut attempts, once on each link, and forget the cuts of those that have ended."""

@@ -11,6 +11,7 @@ from starlette.websockets import WebSocket
 from taskyard.core.scheduler import JobInfo, events
 from taskyard.model import wire
 from taskyard.model.access import Caller, Role
+from taskyard.model.blob_names import is_result_segment
 from taskyard.model.errors import Forbidden, TaskyardError
 from taskyard.model.protocol import PROTOCOL, PROTOCOL_HEADER, mismatch
 from taskyard.model.records import WorkerOwnership
@@ -69,7 +70,7 @@ class Link:
             self._send_ack(message)
             return
         if type(message) is wire.Assign and (job := self._loop.scheduler.jobs.info(message.job)):
-            message.credential = self._credential_for(job)
+            message.credential, message.is_detached = self._credential_for(job), job.is_detached
         elif isinstance(message, wire.Signal | wire.SetTimeLimit):
             self.urgent_orders += 1
         self._channel.put(message)
@@ -270,6 +271,10 @@ class Link:
         scheduler, name = self._loop.scheduler, self._name
         if not scheduler.workers.is_connected(name):  # it said in an earlier report that it has gone
             return
+        # An end may come to nothing, as when it is late or fails for want of space. Its segment must not stay.
+        self._loop.batch.values.offered += [
+            blob for end in report.ended for blob in end.blobs if is_result_segment(blob)
+        ]
         report = self._disk.screen(name, report)
         for output in report.output:
             if attempt := scheduler.workers.attempt(output.key, name):

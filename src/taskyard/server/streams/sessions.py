@@ -16,7 +16,7 @@ from taskyard.server.auth.blob_access import BlobAccess
 from taskyard.server.auth.visibility import not_yours
 from taskyard.server.commit.loop import CommitLoop
 from taskyard.server.http.tls_listener import accepted
-from taskyard.server.streams import call_sources
+from taskyard.server.streams import call_sources, leftovers
 from taskyard.server.streams.delivery import Delivery
 from taskyard.server.streams.leases import Leases
 from taskyard.store import loading, values
@@ -51,6 +51,8 @@ class Session:
         except* (WebSocketDisconnect, OSError, Unavailable, DecodeError):
             pass
         finally:
+            if self._deliveries:  # it may have died between sending a segment and naming it
+                leftovers.delete_segments_of(self._loop, self._client)
             for job in list(self._deliveries):
                 self._let_go(job)
 
@@ -103,6 +105,7 @@ class Session:
         if isinstance(error := size.exception(), Unavailable):
             self._channel.close()  # the client comes again, and resends
         elif error:
+            leftovers.offer(self._loop, append.blobs)
             self._channel.put(wire.Closed(append.job, str(error)))
         else:
             self._channel.put(wire.Appended(append.job, size.result()), may_wait=len(append.items) == 1)
@@ -126,6 +129,8 @@ class Session:
         size = loop.scheduler.handle(events.AddCalls(append, endings))
         if append.items:
             loop.batch.values.appended.append(append)
+        else:  # they were sent again, and may be over
+            leftovers.offer(loop, append.blobs)
         return size
 
     def _internal_error(self, job: int) -> str:

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable
+from itertools import islice
 
 from msgspec.structs import replace
 
@@ -10,10 +11,12 @@ from taskyard.model import wire
 from taskyard.model.states import Cause
 from taskyard.model.wire import STDERR, Ended, Key
 from taskyard.worker.agent import runners
+from taskyard.worker.agent.call_blobs import CallBlobs
 from taskyard.worker.agent.connection import server_for_tasks
 from taskyard.worker.agent.local_queue import LocalAttempt
 from taskyard.worker.agent.runner_pool import RunnerPool
 from taskyard.worker.agent.runners import Batch, Runner
+from taskyard.worker.agent.transfers import Piece
 from taskyard.worker.agent.worker_state import WorkerState
 from taskyard.worker.disk import batches, spool
 from taskyard.worker.disk.journal import Start
@@ -21,6 +24,7 @@ from taskyard.worker.keeper.messages import Stop
 
 _BATCH_SECONDS = 0.005  # what a batch is expected to take
 _DEADLINE_SECONDS = 0.04  # a runner begins no call of a batch later than this
+_PREFETCHED_STRETCHES = 3  # whose blobs are downloaded while earlier calls run
 _FOLLOW_SECONDS = 0.1  # between two checks of a long call
 
 
@@ -35,6 +39,7 @@ class CallDispatcher:
         self._loop = asyncio.get_running_loop()
         self._waiting: dict[int, None] = {}  # the allocations that wait for a runner to become free or exit, in order
         self._fetching: set[int] = set()  # the allocations whose blobs are being downloaded
+        self._blobs = CallBlobs()
         self._by_call: dict[Key, Runner] = {}  # the runner of each batch, by the batch's first call
 
     async def listen(self) -> asyncio.AbstractServer:
@@ -48,8 +53,7 @@ class CallDispatcher:
         while waiting := state.local_queue.waiting_for_a_start(allocation):
             head, slots, backlog = waiting
             assign = head.assign
-            if not state.transfers.has(state.account_dirs[head.uid].blobs, assign.blobs):
-                self._fetch(allocation, head)
+            if not (supplied := self._supplied(allocation, head)):
                 return
             if (runner := self._runners.find_or_start(head, min(slots, backlog))) is None:
                 self._waiting[allocation] = None
@@ -58,7 +62,7 @@ class CallDispatcher:
             even_share = -(-backlog // assign.slots)  # rounded up
             # Shares would halve down to single calls, and each batch costs more than many quick calls do.
             least = min(by_time // 2, -(-backlog // slots))
-            most = max(min(by_time, max(even_share, least), runner.calls_left), 1)
+            most = max(min(by_time, max(even_share, least), runner.calls_left, supplied), 1)
             self._send(runner, state.local_queue.take_batch(allocation, most))
 
     def wait_for_runners(self, allocation: int) -> None:
@@ -71,7 +75,22 @@ class CallDispatcher:
             del self._waiting[allocation]
             self._start_allocation(allocation)
 
-    def _fetch(self, allocation: int, call: LocalAttempt) -> None:
+    def _supplied(self, allocation: int, head: LocalAttempt) -> int:
+        """Return how many calls from `head` on have their blobs here, and download those of the next few."""
+        state = self._state
+        cache = state.account_dirs[head.uid].blobs
+        if state.transfers.has_all(cache, head.assign.blobs):
+            return len(head.assign.items)
+        stretches = self._blobs.stretches_of(state.local_queue.backlog_of(allocation))
+        (count, pieces), *following = islice(stretches, 1 + _PREFETCHED_STRETCHES)
+        if not state.transfers.has(cache, pieces):
+            self._fetch(allocation, cache, pieces)
+            count = 0
+        for _, later in following:
+            state.transfers.prefetch(cache, later)
+        return count
+
+    def _fetch(self, allocation: int, cache: str, pieces: list[Piece]) -> None:
         """Download the blobs that a call needs, and then dispatch its allocation, or fail it if they cannot be had."""
         state = self._state
 
@@ -84,7 +103,7 @@ class CallDispatcher:
 
         if allocation not in self._fetching:
             self._fetching.add(allocation)
-            state.transfers.fetch(state.account_dirs[call.uid].blobs, call.assign.blobs, then)
+            state.transfers.fetch_pieces(cache, pieces, then)
 
     def _on_hello(self, key: Key, transport: asyncio.WriteTransport) -> Runner | None:
         """Accept a runner's connection, and tell a replica what to load. Return the runner, or None to refuse."""
@@ -136,7 +155,7 @@ class CallDispatcher:
         setup = checksums = b""
         if runner.job != assign.job:
             python = runners.python_of(assign)
-            runner.job, setup, runner.results.syncs = assign.job, python.setup, python.detach
+            runner.job, setup, runner.results.syncs = assign.job, python.setup, assign.is_detached
             checksums = python.checksums
         deadline = batch.began + _DEADLINE_SECONDS
         runner.send((assign.job, server, setup, checksums, assign.number, *head.key, items, deadline))

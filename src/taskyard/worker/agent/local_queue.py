@@ -4,7 +4,7 @@ It does no I/O, so simulations can use it.
 """
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
 from math import inf
@@ -133,6 +133,11 @@ class LocalQueue:
     def heads(self) -> list[LocalAttempt]:
         """Return the first waiting attempt of each allocation."""
         return [allocation.backlog[0] for allocation in self._allocations.values() if allocation.backlog]
+
+    def backlog_of(self, allocation_id: int) -> Sequence[LocalAttempt]:
+        """Return an allocation's waiting attempts, in order."""
+        allocation = self._allocations.get(allocation_id)
+        return allocation.backlog if allocation else ()
 
     def take_batch(self, allocation_id: int, most: int) -> list[LocalAttempt]:
         """Take up to `most` consecutive calls to run in one slot. Only the first is listed in `running`."""

@@ -18,7 +18,6 @@ from taskyard.worker.agent.local_queue import LocalAttempt, LocalQueue, as_retur
 from taskyard.worker.agent.outbox import Outbox
 from taskyard.worker.agent.runner_pool import RunnerPool
 from taskyard.worker.agent.service_ports import ServicePorts
-from taskyard.worker.agent.transfers import drop_unused_segments
 from taskyard.worker.agent.tunnel_ends import TunnelEnds
 from taskyard.worker.agent.use.watch import UseWatch
 from taskyard.worker.agent.worker_state import WorkerState
@@ -93,7 +92,6 @@ class TaskManager:
             problem = str(error)
         except OSError as error:
             problem = f"cannot make a folder for its account: {error.strerror}"
-        drop_unused_segments(assign)
         server = partial(server_for_tasks, state.transfers.server, assign.credential)
         state.collectors.accept(assign, account, state.journal.header.store_id or "", server)
         state.local_queue.assign(assign, account)
