@@ -102,7 +102,7 @@ class _Rollout:
         service.routable, service.draining, service.moving_since = [], {}, {}
         service.needed_until = {count: until for count, until in service.needed_until.items() if until > cluster.now}
         service.wanted = self._wanted(newest)
-        if any(each.is_ready for each in self._live[newest]) or not (service.wanted or newest.job.awaits_others):
+        if any(each.is_ready for each in self._live[newest]) or not (service.wanted or newest.is_deferred):
             newest.take_over()
         missing = service.wanted - self._keep(newest, service.wanted, may_start=True)
         self._choose_who_makes_way()

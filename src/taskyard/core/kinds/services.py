@@ -122,6 +122,11 @@ class ServiceKind(ArrayKind):
         """Whether it starts no replica for now, because one has just ended."""
         return ("services", ("restart", self.job.id)) in self.cluster.timers
 
+    @property
+    def is_deferred(self) -> bool:
+        """Whether the job waits for another job, or for the time of its `--begin`."""
+        return self.job.awaits_others or self.job.config.awaits_begin
+
     def live_replicas(self) -> list[ServiceReplica]:
         """Return the replicas that are not lost or stopping, nor on a worker that has been away for too long."""
         cluster, job, found = self.cluster, self.job, []

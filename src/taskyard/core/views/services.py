@@ -75,7 +75,7 @@ class ServiceViews:
             view.state = "replacing"
         elif service.routable:
             view.state = "ready"
-        elif not (service.wanted or kind.job.awaits_others):
+        elif not (service.wanted or kind.is_deferred):
             view.state = "idle"
         elif any(each.state == "starting" for each in replicas):
             view.state = "starting"
