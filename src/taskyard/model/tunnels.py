@@ -10,6 +10,7 @@ from typing import Annotated
 import msgspec
 
 from taskyard.model.errors import TaskyardError, error_for
+from taskyard.model.guests import Exec
 from taskyard.model.protocol import API
 
 CLIENT_PATH = f"{API}/tunnel"
@@ -23,7 +24,7 @@ class Port(msgspec.Struct, tag=True, frozen=True):
     number: Annotated[int, msgspec.Meta(ge=0, le=65535)] = 0  # 0 is the port that a service's replica was given
 
 
-Target = Port  # what a tunnel leads to on the worker
+Target = Port | Exec  # what a tunnel leads to on the worker
 
 
 class ToTask(msgspec.Struct, tag=True):

@@ -9,10 +9,11 @@ from taskyard.model import tunnels
 from taskyard.model.access import Caller
 from taskyard.model.addressing.spans import Span
 from taskyard.model.command.service import split_name
-from taskyard.model.errors import BadInput, Unavailable
+from taskyard.model.errors import BadInput, Forbidden, Unavailable
 from taskyard.model.tunnels import ToTask, Verdict
 from taskyard.model.wire import Key
 from taskyard.server.api.routing import Server
+from taskyard.server.api.submitting import may_run_as_root
 from taskyard.server.auth import visibility
 from taskyard.server.auth.rules import Rule, let_in
 from taskyard.server.services import forwarded
@@ -46,6 +47,7 @@ def tunnel_routes(server: Server) -> list[WebSocketRoute]:
 async def _join_to_task(server: Server, caller: Caller, client: Tunnel, request: ToTask) -> None:
     """Open the worker's leg of a tunnel, and pass data between the two until the tunnel closes."""
     key, target = await _running_attempt(server, caller, request.id), request.target
+    _check_rights(server, caller, key)
     with closing(await server.tunnels.open(key, target)) as worker:
         client.send(Verdict())
         if isinstance(target, tunnels.Port):
@@ -64,6 +66,14 @@ async def _join_to_service(server: Server, caller: Caller, client: Tunnel, reque
     server.loop.scheduler.services.route(name, caller)
     client.send(Verdict())
     await forwarded.serve(client, ServiceBackend(server.router, name, caller))
+
+
+def _check_rights(server: Server, caller: Caller, key: Key) -> None:
+    """Refuse a tunnel into an admin's job, which may run as root, unless the caller could have submitted such a job."""
+    scheduler = server.loop.scheduler
+    attempt = scheduler.workers.attempt(key)
+    if attempt and scheduler.jobs[attempt.job].by_admin and not may_run_as_root(scheduler, caller):
+        raise Forbidden(f"job {attempt.job} was submitted with an admin's rights. Use those to reach into it.")
 
 
 async def _running_attempt(server: Server, caller: Caller, id: str) -> Key:
