@@ -87,6 +87,29 @@ def test_the_projects_own_package_is_not_kept_in_the_environment(yard):
         assert yard.cli("run", "--requirements", "uv.lock", "--", "python", "-m", "lab").stdout == f"{word}\n"
 
 
+@pytest.mark.slow
+def test_a_setup_runs_once_for_each_snapshot_whose_package_the_tasks_import(yard):
+    make_project(yard.dir, '[build-system]\nrequires = ["absent"]\nbuild-backend = "absent"\n')
+    (yard.dir / "src").mkdir()
+    subprocess.run(["git", "init", "--quiet"], cwd=yard.dir, check=True)
+    setups = yard.dir.parent / "setups"
+    options = (
+        "--snapshot",
+        "--hold",
+        "--requirements",
+        "uv.lock",
+        "--setup",
+        f"python -B -m lab | tee -a {setups} > made",
+    )
+    for word in ("old", "old", "newer"):
+        (yard.dir / "src/lab.py").write_text(f"import tiny; print('{word}', tiny.VERSION)")
+        yard.cli("submit", *options, "--shell", "cat made; python -m lab")
+    yard.cli("release", "all")
+    yard.cli("wait", "1-3")
+    assert [yard.client.job(job).logs() for job in (1, 2, 3)] == [b"old 1.0\n" * 2] * 2 + [b"newer 1.0\n" * 2]
+    assert (sorted(setups.read_text().splitlines()), len(environments(yard))) == (["newer 1.0", "old 1.0"], 1)
+
+
 def test_a_failed_build_gives_its_log_and_is_tried_again_by_the_next_job(yard):
     (yard.dir / "wheels").mkdir()
     (yard.dir / "requirements.txt").write_text(OFFLINE + "tiny==3.0\n")

@@ -20,7 +20,7 @@ PidFile none
 UsePAM no
 PasswordAuthentication no
 DisableForwarding yes
-SetEnv PATH=/home/alice/bin:/usr/bin:/bin PIP_NO_INDEX=1 UV_OFFLINE=1
+SetEnv PATH=/home/alice/bin:/usr/bin:/bin PIP_NO_INDEX=1 UV_OFFLINE=1 CUDA_VISIBLE_DEVICES=
 """
 # Runs what a unit says, as systemd does at its start and after a reboot.
 _SYSTEMCTL = """#!/bin/sh
@@ -64,7 +64,8 @@ class Remote(Machine):
         self.alice.write("bin/loginctl", "#!/bin/sh\n", 0o755)
 
     def start_sshd(self):
-        self.start("sshd", [*self.enter(), "env", "-i", SSHD, "-D", "-e", "-f", "/run/sshd_config"])
+        two_cpus = "taskset", "--cpu-list", ",".join(map(str, sorted(os.sched_getaffinity(0))[:2]))
+        self.start("sshd", [*self.enter(), *two_cpus, "env", "-i", SSHD, "-D", "-e", "-f", "/run/sshd_config"])
         until(lambda: self.root.run("ss", "--no-header", "--listening", "--tcp").stdout, "sshd")
 
     def alices_processes(self):

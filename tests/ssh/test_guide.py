@@ -1,9 +1,11 @@
 """docs/guides/ssh-machines.md, with a real sshd on two machines that have neither Taskyard nor our files."""
 
+import re
 from contextlib import closing
 
 import pytest
 
+import taskyard
 from tests.rig import until
 from tests.ssh.lab import Lab
 from tests.transcripts import Session, Shell
@@ -25,7 +27,7 @@ SWEEP = """\
 import taskyard
 
 def run(seed):
-    from train import train
+    from train import train  # here, since only the machines have its packages
     return train(seed)
 
 with taskyard.Executor() as pool:
@@ -49,6 +51,7 @@ def test_a_sweep_and_a_map_run_on_two_bare_machines_and_their_files_come_back(tm
         session, shell = Session("docs/guides/ssh-machines.md"), Shell.of(lab.alice)
         *steps, removal = session.steps
         for step in steps:
+            step.shown = step.shown and re.sub(r"\b\d+\.\d+\.\d+\b", taskyard.__version__, step.shown)
             session.perform(step, shell)
         hosts = [(results / f"{seed}.txt").read_text() for seed in range(1, 9)]
         assert set(hosts[:4]) == {"gpu1", "gpu2"} >= set(hosts[4:])

@@ -5,8 +5,7 @@ import shutil
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -166,34 +165,26 @@ def remove(destinations: tuple[str, ...], force: bool) -> int:
 
 
 def _for_each(client: MachineClient, names: list[str], begin: Callable[[str], None], follow: _Follow) -> int:
-    """Begin a change of each machine, and poll until `follow` says that each is done. Return the exit status.
+    """Begin a change of all machines, and then poll each in turn until `follow` is done. Return the exit status.
 
     An error ends that machine's part, and no other's.
     """
-    states: dict[str, str] = {}  # the last that was seen of each machine that is not done
-    failed = []
 
-    @contextmanager
-    def reporting(name: str) -> Iterator[None]:
-        try:
-            yield
-        except TaskyardError as error:
-            tell(f"error: {name}: {error}")
-            failed.append(name)
+    def await_end(name: str) -> None:
+        state = ""
+        while not follow(name, view := client.added().get(name), view is None or view.state != state):
+            state = view.state if view else ""
+            time.sleep(_POLL_SECONDS)
 
-    for name in names:
-        with reporting(name):
-            begin(name)
-            states[name] = ""
-    while states:
-        time.sleep(_POLL_SECONDS)
-        views = client.added()
-        for name in list(states):
-            view, earlier = views.get(name), states.pop(name)
-            with reporting(name):
-                if not follow(name, view, view is None or view.state != earlier) and view:
-                    states[name] = view.state
-    return 1 if failed else 0
+    remaining = list(names)
+    for step in (begin, await_end):
+        for name in list(remaining):
+            try:
+                step(name)
+            except TaskyardError as error:
+                tell(f"error: {name}: {error}")
+                remaining.remove(name)
+    return 0 if remaining == names else 1
 
 
 @machines.command(hidden=True)
