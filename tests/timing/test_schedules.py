@@ -1,5 +1,6 @@
 """`--begin` and `--every` on a real server."""
 
+import subprocess
 import time
 from itertools import pairwise
 
@@ -69,6 +70,19 @@ def test_downtime_is_made_up_by_one_run_and_a_pause_by_none(yard):
     assert yard.client.resume_schedule(first).next_at > resumed_at
     until(lambda: len(yard.lines("runs")) > paused.runs, "a run after the pause")
     assert all(earlier < later for earlier, later in pairwise(sorted(map(int, yard.lines("runs")))))
+
+
+@pytest.mark.slow
+def test_each_run_of_a_snapshot_has_that_code_even_after_a_prune(yard):
+    (yard.dir / "job.sh").write_text("echo old\n")
+    subprocess.run("git init -q && git add job.sh", shell=True, cwd=yard.dir, check=True)
+    yard.cli("submit", "--snapshot", "--every", "1s", "--", "sh", "job.sh")
+    (yard.dir / "job.sh").write_text("echo new\n")
+    until(lambda: yard.client.prune("0s"), "a run to prune")
+    runs = schedule_of(yard).runs
+    until(lambda: schedule_of(yard).runs > runs, "one more run")
+    last = yard.client.job(schedule_of(yard).last_job)
+    assert (last.wait(60), last.logs()) == ("succeeded", b"old\n")
 
 
 def test_a_cron_schedule_is_in_its_submitters_zone_and_its_first_run_goes_with_it(rig):

@@ -7,7 +7,7 @@ from datetime import datetime, tzinfo
 from cronsim import CronSim, CronSimError
 
 from taskyard.model.errors import BadInput
-from taskyard.model.limits import MAX_NAME_LENGTH, MIN_INTERVAL_SECONDS
+from taskyard.model.limits import MAX_NAME_LENGTH
 from taskyard.model.text import quoted
 from taskyard.model.timing.moments import zone_named
 from taskyard.model.units import parse_duration
@@ -22,6 +22,7 @@ _NICKNAMES = {
     "@annually": "0 0 1 1 *",
 }
 _CRON_FIELDS = 5
+_SHORTEST_SECONDS = 1
 _EXAMPLES = "Give a duration such as 6h, or a cron expression of five fields such as '30 2 * * 1-5'."
 
 
@@ -80,8 +81,8 @@ def parse_recurrence(text: str, zone_name: str | None) -> Interval | Cron:
             seconds = parse_duration(text)
         except BadInput as error:
             raise BadInput(f"{error} Or give a cron expression, such as '30 2 * * *' for 02:30 each day.") from None
-        if seconds < MIN_INTERVAL_SECONDS:
-            raise BadInput(f"{quoted(text)} is too short. Give {MIN_INTERVAL_SECONDS}s or more.")
+        if seconds < _SHORTEST_SECONDS:
+            raise BadInput(f"{quoted(text)} is too short. Give {_SHORTEST_SECONDS}s or more.")
         return Interval(seconds)
     expression = _NICKNAMES.get(text.strip().lower(), text)
     if len(expression) > MAX_NAME_LENGTH or len(expression.split()) != _CRON_FIELDS:

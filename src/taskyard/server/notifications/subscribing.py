@@ -66,7 +66,7 @@ def subscription_for(db: Connection, spec: JobSpec, config: JobConfig) -> Subscr
     default = default_of(db, config.user)
     if default is None:
         return None
-    events = spec.notify_on or ([] if spec.pty or NONE in default.events else default.events)
+    events = spec.notify_on or ([] if spec.pty or spec.service or NONE in default.events else default.events)
     return Subscription(default.targets, events, default.trusted) if events else None
 
 
