@@ -55,6 +55,14 @@ def agent_of(box):
     raise AssertionError("the worker has no agent")
 
 
+def test_exec_runs_as_the_tasks_account_and_holds_nothing_of_the_workers(box):
+    job = submit(box.alice, "exec sleep 999")
+    until(lambda: job.state == "running")
+    said = box.alice.cli("exec", job, "--", "sh", "-c", "id -u; pwd; ls /proc/$$/fd").stdout
+    job.cancel()
+    assert said.split() == [str(box.alice.uid), box.alice.home, "0", "1", "2"]
+
+
 def test_each_task_runs_as_its_owner_with_their_groups_and_home(box):
     for login, groups in ((box.alice, f" {LAB_GID}"), (box.bob, ""), (box.root, "")):
         said = output_of(login, "id -u; id -G; touch made; awk '/^[UG]id/ {print $2, $3, $4, $5}' /proc/self/status")

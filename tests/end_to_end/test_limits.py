@@ -105,6 +105,15 @@ CASES = {
         "1M",
         python(f"send_input(taskyard.Client().submit(['cat'], hold=True), InputChunk(offset=0, data=bytes({n})))"),
     ),
+    "MAX_EXEC_BYTES": lambda n: ("512K", taskyard(f"exec 1 -- {('x' * (n // 8 - 8) + ' ') * 8}x")),
+    "MAX_SCHEDULES": lambda n: (
+        "1,000",
+        python(
+            f"jobs() + [taskyard.Client().submit(['cat'], every='1w', begin='1w', clean_env=True) for _ in range({n})]"
+        ),
+    ),
+    "MAX_TARGETS": lambda n: ("10 targets", taskyard(f"submit {'--notify=mailto:a ' * n}true")),
+    "MAX_TARGET_LENGTH": lambda n: ("2,000", taskyard(f"submit --notify={'mailto:'.ljust(n, 'a')} true")),
     "MAX_POOL_WORKERS": lambda n: ("10,000", *(taskyard(f"config set pools.p.{key} {n}") for key in ("min", "max"))),
     "MAX_POOL_WORKER_GPUS": lambda n: ("64", taskyard(f"config set pools.p.gpus {n}")),
     "MAX_MEMBER_INDEX": lambda n: ("999,999,999", slurm(f"sbatch --array={n} --wrap=true")),

@@ -23,6 +23,7 @@ SECTIONS: dict[str, dict[str, tuple[str, ...]]] = {
         "usage": ("usage",),
     },
     "Control": {"control": ("cancel", "signal", "retry", "requeue", "hold", "release", "update", "prune")},
+    "Work inside a job": {"inside": ("exec", "attach")},
     "Manage": {
         "machines": ("machines",),
         "workers": ("workers", "drain", "resume", "forget"),

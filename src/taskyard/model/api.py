@@ -237,6 +237,8 @@ class InputChunk(Request):
     data: bytes = b""
     end: bool = False  # the input ends after `data`
     window: Window | None = None  # the terminal's size, for a job with `pty`
+    sender: Annotated[str, msgspec.Meta(max_length=64)] = ""  # names the terminal, for a `detachable` job
+    takes_over: bool = False  # this sender replaces any other
     read: Count | None = None  # wait up to 5 seconds for the task to have read more bytes than this
 
 
@@ -246,6 +248,8 @@ class InputReceipt(msgspec.Struct):
     offset: int  # how many bytes the server has; send the rest again
     wanted: bool  # false once the task has ended
     read: int = 0  # how many bytes the task is known to have read; exact once it has ended
+    listening: bool = False  # the task's terminal waits for input at `offset`, which is where a new sender begins
+    replaced: bool = False  # another sender has taken over
 
 
 class Why(msgspec.Struct, kw_only=True):

@@ -57,11 +57,14 @@ def _past_the_door(draw, case):
 
 
 def _confine(case, folder):
-    """No pool, no file outside the folder, and no waiting."""
+    """No pool, no target of a notification, no file outside the folder, and no waiting."""
     if isinstance(case.query, dict) and "wait" in case.query:
         case.query["wait"] = 0.001
     if not isinstance(case.body, dict):
         return
+    for field, nobody in {"notify": ["none"], "targets": [], "mail": None}.items():
+        if field in case.body:
+            case.body[field] = nobody
     if isinstance(values := case.body.get("values"), dict):
         case.body["values"] = {key: value for key, value in values.items() if "pool" not in key.lower()}
     if isinstance(path := case.body.get("path"), str):

@@ -23,6 +23,7 @@ from taskyard.cli.options import (
 from taskyard.cli.terminal import notify, print_json, say
 from taskyard.client import Client, Job
 from taskyard.client.specs import job_spec, with_defaults
+from taskyard.model.command.recipe import Window
 from taskyard.model.command.spec import JobSpec, check
 from taskyard.model.errors import BadInput
 from taskyard.model.text import printable
@@ -145,6 +146,9 @@ _command = partial(click.command, cls=Sectioned, context_settings={"allow_inters
     is_flag=True,
     help="Run interactively in this terminal, as for a shell. The task ends if the terminal closes.",
 )
+@click.option(
+    "--detachable", is_flag=True, help="With --pty, let the task outlive the terminal. `taskyard attach` returns to it."
+)
 def run(keep_order: bool, pty: bool, dry_run: bool, **options: Any) -> int:
     """Run a command, show its output, and exit with its status.
 
@@ -170,12 +174,13 @@ def run(keep_order: bool, pty: bool, dry_run: bool, **options: Any) -> int:
         *shared_options(),
         where("--every WHEN", "Run again and again: at an interval such as 6h, or by a cron expression."),
         where("--overlap", "Let a run of --every begin while the one before it is unfinished.", is_flag=True),
+        where("--pty", "Give the task a terminal, to which `taskyard attach` connects.", is_flag=True),
     ]
 )
 @json_option
-def submit(as_json: bool, dry_run: bool, **options: Any) -> int:
+def submit(as_json: bool, pty: bool, dry_run: bool, **options: Any) -> int:
     """Queue a command and print the job's id, without waiting."""
-    spec = spec_of(options)
+    spec = spec_of(options | ({"pty": Window(24, 80), "stdin": True, "detachable": True} if pty else {}))
     if dry_run:
         return print_commands(spec, as_json)
     job = submit_spec(spec)

@@ -1,4 +1,4 @@
-"""Connect this terminal to a task, for `run --pty`. The task ends when the terminal closes."""
+"""Connect this terminal to a task, for `run --pty` and `attach`. Only a detachable task outlives the terminal."""
 
 import os
 import select
@@ -6,8 +6,8 @@ import signal
 import termios
 import threading
 import tty
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 
 from taskyard.cli.commands.code import fetch_after_run
 from taskyard.cli.describing import describe_cancel
@@ -16,13 +16,18 @@ from taskyard.cli.foreground.forwarding import STILL_HERE_SECONDS
 from taskyard.cli.foreground.progress import Display
 from taskyard.cli.terminal import notify
 from taskyard.client import BadInput, Job, TaskyardError
-from taskyard.model.api import InputChunk, OutputQuery
+from taskyard.model.api import InputChunk, InputReceipt, OutputQuery
 from taskyard.model.command.recipe import Window
 from taskyard.model.command.spec import JobSpec
 from taskyard.model.states import State
 
 _CTRL_C = b"\x03"
 _ENDING_SIGNALS = (signal.SIGHUP, signal.SIGTERM, signal.SIGINT)
+_DETACHED = 0  # stands among the signals that end a session when the user has left it, or taken it elsewhere
+_REPLAYED_LINES, _REPLAYED_BYTES = 200, 64 * 1024  # of earlier output, on returning to a task
+_POLL_SECONDS = 0.05
+# Undoes what a full-screen program may have set: its own screen, a hidden cursor, the mouse, pasting and colours.
+_PLAIN_MODES = b"\x1b[?1047l\x1b[?25h\x1b[?1000l\x1b[?1002l\x1b[?1003l\x1b[?1006l\x1b[?2004l\x1b[m\r\n"
 
 
 def window() -> Window:
@@ -33,40 +38,78 @@ def window() -> Window:
     return Window(size.lines, size.columns)
 
 
+@contextmanager
+def raw_terminal() -> Iterator[None]:
+    """Have the terminal on stdin pass on every key as it is typed, and restore it afterwards."""
+    modes = termios.tcgetattr(0)
+    tty.setraw(0, termios.TCSADRAIN)
+    try:
+        yield
+    finally:
+        with suppress(termios.error):  # it has closed
+            termios.tcsetattr(0, termios.TCSADRAIN, modes)
+
+
 def submit_and_attach(spec: JobSpec, submit: Callable[[JobSpec], Job]) -> int:
     """Submit a job, connect this terminal to it until either ends, and return the exit status."""
+    endings = _catch_endings()
+    return _connect(submit(spec), endings, is_detachable=spec.detachable, is_new=True)
+
+
+def attach(job: Job) -> int:
+    """Connect this terminal to a detachable job, beginning with its latest output, and return the exit status."""
+    endings = _catch_endings()
+    if job.state is State.RUNNING:
+        job.signal("WINCH")  # a full-screen program draws itself again
+    return _connect(job, endings, is_detachable=True, is_new=False)
+
+
+def _catch_endings() -> list[int]:
+    """Return a list to which each signal that ends the session is added from now on."""
     endings: list[int] = []
     for number in _ENDING_SIGNALS:
         signal.signal(number, lambda caught, _: endings.append(caught))
-    job = submit(spec)
-    keyboard = _Keyboard(job, endings)
+    return endings
+
+
+def _connect(job: Job, endings: list[int], *, is_detachable: bool, is_new: bool) -> int:
+    """Relay keys and output until the task or the session ends, and return the exit status."""
+    keyboard = _Keyboard(job, endings, is_detachable=is_detachable)
+    query = OutputQuery(order="written", wait=0.1, tail=None if is_new else _REPLAYED_LINES, tail_bytes=_REPLAYED_BYTES)
     signal.signal(signal.SIGWINCH, lambda *_: keyboard.wake())
     threading.Thread(target=keyboard.forward, daemon=True).start()
     try:
-        _show(job, keyboard, endings)
+        _show(job, query, keyboard, endings)
     except (OSError, termios.error):  # the terminal has gone
         endings.append(signal.SIGHUP)
     if not endings:
         if job.client.wait(job, timeout=0.001).with_files:
             fetch_after_run(job)
         return 0 if job.state is State.SUCCEEDED else status_of_task(job)
-    result = job.cancel()
+    gives_up = is_new and endings[0] == signal.SIGINT and not keyboard.is_live
+    result = job.cancel() if gives_up or not is_detachable else None
     with suppress(OSError):  # the terminal has gone
-        notify(describe_cancel(job.id, result))
-    return 128 + endings[0]
+        if result:
+            notify(describe_cancel(job.id, result))
+        else:
+            os.write(1, _PLAIN_MODES * (keyboard.is_live and os.isatty(1)))
+            where = " in another terminal" if keyboard.is_replaced else ""
+            notify(f"job {job.id} goes on{where}; `taskyard attach {job.id}` returns to it")
+    return 0 if endings[0] == _DETACHED else 128 + endings[0]
 
 
-def _show(job: Job, keyboard: "_Keyboard", endings: list[int]) -> None:
+def _show(job: Job, query: OutputQuery, keyboard: "_Keyboard", endings: list[int]) -> None:
     """Print the task's output until it ends or a signal arrives in `endings`.
 
     The terminal goes into raw mode only once the task starts, so that Ctrl-C can still end the wait.
     """
     display = Display(job.client, bar=False)
     with ExitStack() as restoring:
-        for page in job.client.output(job, OutputQuery(order="written", wait=0.1), follow=True):
+        for page in job.client.output(job, query, follow=True):
             if not keyboard.is_live and (page.pieces or State.RUNNING in page.progress.counts):
-                restoring.callback(termios.tcsetattr, 0, termios.TCSADRAIN, termios.tcgetattr(0))
-                tty.setraw(0, termios.TCSADRAIN)
+                if keyboard.escape:
+                    notify(f"attached to job {job.id}; to leave it running, press Enter and type ~d")
+                restoring.enter_context(raw_terminal())
                 keyboard.is_live = True
                 keyboard.wake()
             # As on any terminal, Ctrl-C drops what has yet to be shown. A flood would otherwise scroll on for minutes.
@@ -81,11 +124,36 @@ def _show(job: Job, keyboard: "_Keyboard", endings: list[int]) -> None:
                 return
 
 
+class _Escape:
+    """Finds the keys that detach a terminal: ~d at the start of a line. As in ssh, ~~ there stands for one ~."""
+
+    def __init__(self) -> None:
+        self.is_found = False
+        self._is_at_start = True  # of a line
+        self._has_tilde = False  # one was typed there, and is held back
+
+    def filtered(self, keys: bytes) -> bytes:
+        """Return those of these keys that are meant for the task."""
+        passed = b""
+        for key in (keys[at : at + 1] for at in range(len(keys))):
+            if self._has_tilde and key == b"d":
+                self.is_found = True
+                break
+            is_held = self._is_at_start and key == b"~"
+            if not is_held:
+                passed += b"~" + key if self._has_tilde and key != b"~" else key
+            self._has_tilde, self._is_at_start = is_held, key in b"\r\n"
+        return passed
+
+
 class _Keyboard:
     """Forwards key presses and the window's size to the task."""
 
-    def __init__(self, job: Job, endings: list[int]) -> None:
+    def __init__(self, job: Job, endings: list[int], *, is_detachable: bool) -> None:
         self._job, self._endings = job, endings
+        self._name = os.urandom(8).hex() if is_detachable else ""  # by which the server tells it from other terminals
+        self.escape = _Escape() if is_detachable else None
+        self.is_replaced = False  # another terminal has attached
         self._woken, self._waking = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         self.is_live = False  # the task has started, and the terminal is in raw mode
         self.has_interrupted = False  # Ctrl-C was typed since the output last caught up
@@ -97,18 +165,33 @@ class _Keyboard:
 
     def forward(self) -> None:
         """Send input to the task until it wants no more or the terminal closes. This runs in its own thread."""
-        offset, data = 0, b""
         try:
-            while True:
-                data = data or self._read()
-                receipt = self._job.client.send_input(self._job, InputChunk(offset=offset, data=data, window=window()))
-                if not receipt.wanted:
-                    return
-                offset, data = receipt.offset, data[receipt.offset - offset :]
+            receipt, data = self._take_over() if self.escape else InputReceipt(0, wanted=True), b""
+            while receipt.wanted and (data or not (self.escape and self.escape.is_found)):
+                offset, data = receipt.offset, data or self._read()
+                receipt = self._send(offset, data)
+                data = data[receipt.offset - offset :]
+            self.is_replaced = receipt.replaced
+            if receipt.wanted or receipt.replaced:
+                self._endings.append(_DETACHED)
         except (OSError, EOFError, BadInput):
             self._endings.append(signal.SIGHUP)
         except TaskyardError:  # the main thread meets the same error, and reports it
             return
+
+    def _take_over(self) -> InputReceipt:
+        """Replace any other terminal, and wait until the task listens. The receipt says where its input goes on."""
+        receipt = self._send(0, b"", takes_over=True)
+        while receipt.wanted and not receipt.listening:
+            if select.select([self._woken], [], [], _POLL_SECONDS if self.is_live else STILL_HERE_SECONDS)[0]:
+                os.read(self._woken, 4096)
+            receipt = self._send(0, b"")
+        return receipt
+
+    def _send(self, offset: int, data: bytes, *, takes_over: bool = False) -> InputReceipt:
+        """Send keys, if there are any, with the window's size."""
+        chunk = InputChunk(offset=offset, data=data, window=window(), sender=self._name, takes_over=takes_over)
+        return self._job.client.send_input(self._job, chunk)
 
     def _read(self) -> bytes:
         """Wait for typed bytes. Return none when only the window's size or a heartbeat is due."""
@@ -119,5 +202,5 @@ class _Keyboard:
             return b""
         if data := os.read(0, 4096):
             self.has_interrupted |= _CTRL_C in data
-            return data
+            return self.escape.filtered(data) if self.escape else data
         raise EOFError

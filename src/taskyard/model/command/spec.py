@@ -78,6 +78,7 @@ class JobSpec(Ask, kw_only=True):
     preemptible: bool = False
     pin: bool = False  # each task gets fixed cores of its own
     pty: Window | None = None  # the task gets a terminal of this size, and needs `stdin`
+    detachable: bool = False  # with `pty`: the task goes on without a sender, and another may take over
     placeholder: str = "{}"  # the text in the command that stands for the item
     verbatim: bool = False  # the command has no placeholders
     name: str | None = None
@@ -323,6 +324,8 @@ def check(spec: JobSpec) -> None:
     _check_notifications(spec)
     if spec.pty and not (spec.stdin and spec.output is None and not spec.retries and not spec.preemptible):
         raise BadInput("--pty is for one try at a live terminal. Drop --output, --retries and --preemptible.")
+    if spec.detachable and not spec.pty:
+        raise BadInput("--detachable lets a task outlive its terminal. Add --pty.")
     if spec.stdin and parse_indexes(indexes_of(spec)).size > 1:
         if spec.pty:
             raise BadInput("--pty gives the terminal to one task, and this job has several. Run one, or drop --pty.")

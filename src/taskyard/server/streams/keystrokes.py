@@ -4,6 +4,8 @@ Keys may be passwords, so they are never written down: the sender keeps each pie
 """
 
 from dataclasses import dataclass
+from functools import partial
+from math import inf
 
 from taskyard.core.scheduler import events
 from taskyard.model import api, wire
@@ -12,13 +14,15 @@ from taskyard.server.commit.inbox import Peer
 from taskyard.server.commit.loop import CommitLoop
 from taskyard.server.commit.notifier import Topic, deadline_in
 from taskyard.server.streams.stdin import SENDER_GONE_SECONDS
+from taskyard.store import commands
 
 
 @dataclass(slots=True)
 class _Terminal:
     """The state of the input between one `run --pty` and its task."""
 
-    heard_at: float  # when the sender last called
+    heard_at: float  # when the sender last called; infinite while a detachable job has none
+    sender: str = ""  # the name of the one that may type, for a detachable job
     taken: int = 0  # the offset up to which the keeper has the input
     chunk: api.InputChunk | None = None  # the sender's latest
     key: wire.Key | None = None  # of the attempt that last asked for input
@@ -41,7 +45,9 @@ class KeystrokeRelay:
     async def receive(self, job: int, chunk: api.InputChunk) -> api.InputReceipt:
         """Pass on a piece of input, and wait a few seconds for the task's keeper to take it."""
         loop, terminal = self._loop, self.expect(job)
-        terminal.heard_at = loop.clock.now()
+        if terminal.sender not in ("", chunk.sender) and not chunk.takes_over:
+            return api.InputReceipt(chunk.offset, wanted=False, replaced=True)
+        terminal.sender, terminal.heard_at = chunk.sender, loop.clock.now()
         terminal.chunk = chunk
         deadline = deadline_in(5)
         with loop.notifier.watching(job, Topic.INPUT | Topic.FINISHED) as taken:
@@ -49,7 +55,9 @@ class KeystrokeRelay:
             while chunk.data and terminal.taken < chunk.offset + len(chunk.data) and loop.is_unfinished(job):
                 if not await loop.notifier.wait(taken, deadline):
                     break
-        return api.InputReceipt(max(terminal.taken, chunk.offset), loop.is_unfinished(job))
+        return api.InputReceipt(
+            max(terminal.taken, chunk.offset), loop.is_unfinished(job), listening=terminal.is_asking
+        )
 
     def want(self, job: int, want: wire.WantInput, link: Peer) -> None:
         """Take a keeper's request for more input, which also confirms what it has taken so far."""
@@ -76,11 +84,12 @@ class KeystrokeRelay:
     async def tend(self) -> None:
         """Forget the terminals of finished jobs, and cancel the jobs whose sender has gone.
 
-        A task ends with its terminal, also when `run` was killed and could not say so.
+        A task ends with its terminal, also when `run` was killed and could not say so, unless it is detachable.
         """
         for job, terminal in list(self._terminals.items()):
-            if self._loop.clock.now() - terminal.heard_at > SENDER_GONE_SECONDS:
-                await self._loop.handle(events.Cancel({job: None}, api.Cancel()))
-            elif self._loop.is_unfinished(job):
-                continue
-            del self._terminals[job]
+            if not self._loop.is_unfinished(job):
+                del self._terminals[job]
+            elif self._loop.clock.now() - terminal.heard_at > SENDER_GONE_SECONDS:
+                if not (await self._loop.query(partial(commands.spec_of_job, job=job))).detachable:
+                    await self._loop.handle(events.Cancel({job: None}, api.Cancel()))
+                terminal.heard_at = inf

@@ -21,7 +21,7 @@ GRAMMAR = Grammar(
         "bcast? bcast-exclude= send-libs?": "Put the program where the workers see it.",
         "epilog= prolog= task-epilog= task-prolog= multi-prog": "Run a script that does it.",
         "het-group= I,immediate? Z,no-allocate resv-ports? x11?": "Drop the option.",
-        "jobid=": "Put the command in that job's script.",
+        "jobid=": "Use `taskyard exec`.",
     },
 )
 _IN_THE_ENVIRONMENT = "account constraint gpus gres partition qos time"

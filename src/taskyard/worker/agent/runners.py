@@ -4,7 +4,6 @@ import asyncio
 import marshal
 import os
 import socket
-import struct
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -20,7 +19,7 @@ from taskyard.system.home import short_address
 from taskyard.worker.agent.local_queue import LocalAttempt
 from taskyard.worker.disk.account_dirs import RUNNERS_SOCKET, AccountDir
 from taskyard.worker.disk.batches import ResultsFile
-from taskyard.worker.host.accounts import Account
+from taskyard.worker.host.accounts import Account, peer_uid
 from taskyard.worker.runner import STALE
 
 
@@ -90,8 +89,10 @@ class Runner:
 
         The check is needed because any account's processes can reach the socket, and claim any name.
         """
-        peer = link.get_extra_info("socket").getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, struct.calcsize("iII"))
-        return self.transport is None and struct.unpack("iII", peer)[1] in (os.geteuid(), self.account_dir.uid)
+        return self.transport is None and peer_uid(link.get_extra_info("socket")) in (
+            os.geteuid(),
+            self.account_dir.uid,
+        )
 
     def suits(self, call: LocalAttempt) -> bool:
         """Return whether this runner has the resources, account and environment that a call needs."""

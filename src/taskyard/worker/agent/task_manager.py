@@ -9,10 +9,12 @@ from msgspec.structs import replace
 
 from taskyard.model import tunnels, wire
 from taskyard.model.addressing.spans import Spans
+from taskyard.model.guests import Exec
 from taskyard.model.states import Cause
 from taskyard.model.wire_use import Neighbours, WarnTask
 from taskyard.worker.agent.call_dispatcher import CallDispatcher
 from taskyard.worker.agent.connection import server_for_tasks
+from taskyard.worker.agent.guests import serve_guest
 from taskyard.worker.agent.keepers import Keepers
 from taskyard.worker.agent.local_queue import LocalAttempt, LocalQueue, as_returned
 from taskyard.worker.agent.outbox import Outbox
@@ -46,6 +48,7 @@ class TaskManager:
         self.tunnels = TunnelEnds(state)
         self._use = UseWatch(state, self.keepers, self.runners)
         self.tunnels.handlers[tunnels.Port] = self.services.serve_port
+        self.tunnels.handlers[Exec] = partial(serve_guest, self.keepers)
 
     def obey(self, order: wire.Order) -> None:
         """Carry out one order from the server."""

@@ -8,6 +8,7 @@ import signal
 import stat
 import termios
 import time
+from contextlib import suppress
 from functools import partial
 
 from taskyard.model.code.record import Source
@@ -23,10 +24,22 @@ from taskyard.worker.host import tree
 from taskyard.worker.keeper.agent_link import AgentLink
 from taskyard.worker.keeper.confinement import Confinement
 from taskyard.worker.keeper.launcher import Launcher, LaunchError
-from taskyard.worker.keeper.messages import Launch, Launched, Measure, Measured, Retire, SetCores, Stop, ToKeeper, Wrote
+from taskyard.worker.keeper.messages import (
+    Launch,
+    Launched,
+    Measure,
+    Measured,
+    Retire,
+    SetCores,
+    StartGuest,
+    Stop,
+    ToKeeper,
+    Wrote,
+)
 from taskyard.worker.keeper.output_files import SharedFile
 from taskyard.worker.keeper.signals import SignalWatch
 from taskyard.worker.keeper.stdin_feeder import StdinFeeder
+from taskyard.worker.keeper.terminal import open_terminal
 
 _ANNOUNCE_SECONDS = 0.01
 _NOTIFY_SECONDS = 0.02
@@ -38,7 +51,6 @@ _KILL_AGAIN_SECONDS = 0.05
 _READ_BYTES = 64 * 1024
 _MOST_DRAINING_READS = 64  # a process outside the tree may hold the pipe too, and write for ever
 _MOST_NAMES = 5  # of the leftover processes, in an attempt's detail
-_IUTF8 = 0o40000  # Backspace erases a whole character; termios has no name for it before Python 3.13
 NEVER = math.inf
 
 
@@ -70,6 +82,7 @@ class Attempt:
         self.descriptors: list[int] = []
         self.pid = 0  # of the first process
         self.source: Source | None = None  # the version of its project that it started on
+        self.guests: set[int] = set()  # the processes that serve `taskyard exec`
         self.status: int | None = None  # the first process's wait status, once it has ended
         self.cause, self.detail = Cause.EXITED, ""  # why it was stopped, or EXITED if it was not
         self.cpu_seconds, self.largest_bytes = 0.0, 0  # of the reaped processes: total time, and largest size
@@ -167,10 +180,7 @@ class Attempt:
 
     def _open_terminal(self, window: Window) -> tuple[int, int]:
         """Open a pseudo-terminal of this size, and return the task's side as both its stdout and its stderr."""
-        self.terminal, theirs = os.openpty()
-        termios.tcsetwinsize(theirs, (window.rows, window.columns))
-        input_modes, *other_modes = termios.tcgetattr(theirs)
-        termios.tcsetattr(theirs, termios.TCSANOW, [input_modes | _IUTF8, *other_modes])
+        self.terminal, theirs = open_terminal(window)
         self.notify_seconds = _ECHO_SECONDS
         return self._catch((self.terminal, theirs), STDOUT), theirs
 
@@ -224,6 +234,7 @@ class Attempt:
         try:
             while (reaped := os.wait4(-1, os.WNOHANG))[0]:
                 pid, status, usage = reaped
+                self.guests.discard(pid)
                 self.cpu_seconds += usage.ru_utime + usage.ru_stime
                 self.largest_bytes = max(self.largest_bytes, usage.ru_maxrss * 1024)
                 if pid == self.pid and self.status is None:
@@ -284,6 +295,8 @@ class Attempt:
             self.confinement.set_cores(message.cores)
         elif isinstance(message, WarnTask):
             self._warn(message.text)
+        elif isinstance(message, StartGuest):
+            self._start_guest(message)
         elif isinstance(message, Input):
             self._take_input(message)
         elif self.terminal is not None:
@@ -296,6 +309,14 @@ class Attempt:
         stream, ending = STDOUT if is_together else STDERR, "\n" if self.terminal is None else "\r\n"
         if stream in self.streams.values():
             self._write(stream, f"taskyard: {text}{ending}".encode())
+
+    def _start_guest(self, order: StartGuest) -> None:
+        """Run a command beside the task, unless that has ended. The agent tells the client if none starts."""
+        from taskyard.worker.keeper import guest
+
+        if self.status is None:
+            with suppress(OSError):
+                self.guests.add(guest.fork(order, self.launcher, self.confinement.enter))
 
     def _recipients(self, whom: Whom) -> list[int]:
         """Return the processes that a signal goes to: the first one, all, or those that set the variable for it."""
@@ -347,7 +368,8 @@ class Attempt:
         """Record the processes that outlived a task that ended by itself, since they are about to be killed."""
         if self.cause is not Cause.EXITED or self.kill_at != NEVER or self.launcher.recipe.python:
             return
-        if alive := [pid for pid in _processes() if tree.start_ticks(pid) is not None]:
+        guests = set(tree.with_descendants(self.guests))
+        if alive := [pid for pid in _processes() if pid not in guests and tree.start_ticks(pid) is not None]:
             self.detail = _describe_leftovers(alive, os.waitstatus_to_exitcode(self.status or 0))
 
     def _stop(self, cause: Cause, detail: str, grace_seconds: float) -> None:

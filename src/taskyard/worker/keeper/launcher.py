@@ -70,6 +70,11 @@ class Launcher:
         self.account: Account | None = None  # that the keeper has switched to, if any
         self._account_dir: int | None = None  # a descriptor of that account's folder
 
+    @property
+    def environment(self) -> dict[bytes, bytes]:
+        """The variables with which the present attempt was started."""
+        return self._environment
+
     def serve(self, account: Account, account_dir: int) -> None:
         """Note that the keeper has become this account, whose runners reach their files through `account_dir`."""
         self.account, self._account_dir = account, account_dir

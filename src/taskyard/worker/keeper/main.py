@@ -111,6 +111,7 @@ class Keeper:
         """
         import tempfile  # noqa: F401 - for scripts; this Python's own files may be closed to the account too
 
+        import taskyard.worker.keeper.guest
         import taskyard.worker.keeper.source  # noqa: F401
 
         plan.import_builders()

@@ -6,6 +6,7 @@ After an upgrade, a new agent may meet the keepers of an old supervisor. So a ch
 import msgspec
 
 from taskyard.model.code.record import Source
+from taskyard.model.guests import Exec
 from taskyard.model.process_state import ProcessState
 from taskyard.model.states import Cause
 from taskyard.model.wire import Ended, Input, Key, Peers, Resize, SetTimeLimit, Signal, WantInput
@@ -63,6 +64,14 @@ class Measure(msgspec.Struct, tag=True):
     key: Key
 
 
+class StartGuest(msgspec.Struct, tag=True):
+    """Tells a keeper to run the command of `taskyard exec` inside an attempt."""
+
+    key: Key
+    address: bytes  # of the agent's socket, through which the command's streams go
+    target: Exec
+
+
 class Retire(msgspec.Struct, tag=True):
     """Tells an idle keeper to exit."""
 
@@ -107,7 +116,7 @@ class Finished(msgspec.Struct, tag=True):
     end: Ended | None  # None: a successor has not begun, since the disk refused its start
 
 
-ToKeeper = Launch | Stop | Signal | SetTimeLimit | Input | Resize | SetCores | Measure | WarnTask | Retire
+ToKeeper = Launch | Stop | Signal | SetTimeLimit | Input | Resize | SetCores | Measure | WarnTask | StartGuest | Retire
 FromKeeper = Preparing | Launched | Measured | Wrote | WantInput | Declined | Finished
 
 _encode = msgspec.msgpack.Encoder().encode
