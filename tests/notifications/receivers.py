@@ -77,7 +77,9 @@ class _Smtp(socketserver.StreamRequestHandler):
                 self.wfile.write(b"354 go on\r\n")
                 data = b"".join(iter(self.rfile.readline, b".\r\n"))
                 letter = email.message_from_bytes(data, policy=email.policy.default)
-                self.server.receiver.messages.append((recipients, letter["Subject"], letter.get_body().get_content()))
+                self.server.receiver.messages.append(
+                    (recipients, letter["Subject"], letter.get_body(["plain"]).get_content())
+                )
                 recipients = []
             self.wfile.write(b"221 bye\r\n" if verb == b"QUIT" else b"250 ok\r\n")
 
