@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 
+from tests.code.projects import PYTHON, printed
 from tests.contexts.programs import run
 
 PACKAGES = dict.fromkeys(
@@ -122,3 +123,39 @@ def test_a_retry_of_detached_calls_takes_the_present_modules(project):
         job.wait()
         job.retry(same_code=same_code)
         assert job.wait() == state
+
+
+def test_a_nested_call_on_a_worker_without_the_files_has_the_same_modules(project):
+    shutil.rmtree(project.root / ".git")
+    project.write({"work.py": "def inner():\n    return 'stored'\n"})
+    source = """
+        def outer():
+            import work
+            with taskyard.Executor(on="far") as pool:
+                return pool.submit(work.inner).result()
+        tell(taskyard.Executor(on="far").submit(outer).result())
+    """
+    assert run(project.rig, source) == ["stored"]
+
+
+def test_the_digest_of_the_modules_is_the_same_for_each_run_of_a_snapshot(project):
+    project.write({"digest.py": "from taskyard.client.code import modules\nprint(modules.capture().digest)\n"})
+    first, second = (project.submit([PYTHON, "digest.py"], snapshot=True) for _ in range(2))
+    project.name_model("second")
+    assert printed(first) == printed(second) != printed(project.submit([PYTHON, "digest.py"], snapshot=True))
+
+
+@pytest.mark.slow
+def test_a_served_function_has_its_modules_on_a_worker_without_the_files(project):
+    shutil.rmtree(project.root / ".git")
+    project.write({"work.py": "def answer(held, request):\n    return held\n"})
+    source = """
+        import work
+        client = taskyard.Client()
+        client.drain("here")
+        try:
+            tell(client.serve(work.answer, taskyard.context(int)(), name="stored").name)
+        finally:
+            client.resume("here")
+    """
+    assert run(project.rig, source) == ["stored"]

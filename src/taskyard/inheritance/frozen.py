@@ -147,11 +147,16 @@ class _InstallersFinder:
         return None
 
 
+installed: tuple[str, list[str]] | None = None  # without the real files: the name of the stored modules, and their path
+
+
 def install(setting: str, work_folder: str) -> Stored:
     """Have all later imports use the stored modules. The arguments are the values of the runner's two variables."""
+    global installed
     folder, taken_at, *path = setting.split("\n")
     tree = work_folder and f"{work_folder}/tree"
     stored = Stored(folder, float(taken_at), tree, has_real_files=not path)
+    installed = (os.path.basename(folder), path) if path else None
 
     def finder_for(entry: str) -> FileFinder:
         if (original := stored.original(entry)) not in stored.folders:

@@ -20,7 +20,6 @@ from taskyard.model.code.record import Code
 from taskyard.model.command.environment import Environment
 from taskyard.model.command.recipe import Recipe
 from taskyard.model.errors import NotFound
-from taskyard.model.records import Attempt
 from taskyard.model.text import encode_json, to_bytes
 from taskyard.store import commands
 from taskyard.store.database import Connection, Store, make_folder, sync_path
@@ -137,17 +136,6 @@ def replace_in_command(db: Connection, job: int, code: Code, environment: Enviro
         spec.environment, recipe.environment = replace(environment, files=b""), environment
     row = encode_json(spec).decode(), msgpack.encode(recipe), job
     db.execute("UPDATE commands SET spec = ?, recipe = ? WHERE job = ?", row)
-
-
-def save_versions(db: Connection, attempts: list[Attempt]) -> None:
-    """Record the version of the source that each of these attempts started on, where its worker has told it."""
-    rows = [
-        (each.job, each.key[1], each.key[0], *each.source, each.end.count if each.end else 1)
-        for each in attempts
-        if each.source
-    ]
-    if rows:
-        db.executemany("INSERT INTO attempt_versions VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING", rows)
 
 
 def add_files(store: Store, job: int, written: WrittenFiles) -> None:

@@ -6,7 +6,7 @@ import select
 import signal
 import stat
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from math import inf
@@ -96,8 +96,13 @@ class WorkTree:
     has_changes: bool = False  # some tracked file differs from the commit
 
 
-def read_work_tree(root: bytes, *, untracked: bool, seconds: float | None = None) -> WorkTree:
-    """List a work tree's files, with or without the untracked ones. Raises GitFailed, also after `seconds`."""
+def read_work_tree(
+    root: bytes, *, untracked: bool, seconds: float | None = None, meanwhile: Callable[[WorkTree], None] | None = None
+) -> WorkTree:
+    """List a work tree's files, with or without the untracked ones. Raises GitFailed, also after `seconds`.
+
+    `meanwhile` is called once the tracked files are known, while git is still looking for changes.
+    """
     options = "--porcelain=v2", "-z", "--branch", "--no-ahead-behind", "--no-renames", "--ignore-submodules=dirty"
     tree, inner = WorkTree(root), []
     with Git(root, "status", *options, "-uall" if untracked else "-uno") as status, Git(root, "ls-files", "-sz") as ls:
@@ -107,6 +112,8 @@ def read_work_tree(root: bytes, *, untracked: bool, seconds: float | None = None
                 inner.append(path)
             else:
                 tree.tracked[path] = head[7:-2]
+        if meanwhile:
+            meanwhile(tree)
         for line in status.output(seconds=seconds).split(b"\0")[:-1]:
             if line.startswith(b"# branch.oid ") and not line.endswith(b"(initial)"):
                 tree.commit = line.split()[2].decode()

@@ -1,7 +1,6 @@
 """Tell from their metadata that files have not changed, so that they need not be read again."""
 
 import os
-import time
 from collections.abc import Callable, Iterable
 from operator import attrgetter
 
@@ -26,14 +25,10 @@ class Watch:
         self._paths = list(paths)
         self._stamps = list(map(_stamp, self._paths))
         self._is_settled = all(is_settled(stamp[2], began_ns) for stamp in self._stamps if stamp)
-        self.seconds = 0.0  # how long the last check took
 
     def unchanged(self) -> bool:
         """Return whether all of them are certainly as they were."""
-        began = time.monotonic()
-        answer = self._is_settled and list(map(_stamp, self._paths)) == self._stamps
-        self.seconds = time.monotonic() - began
-        return answer
+        return self._is_settled and list(map(_stamp, self._paths)) == self._stamps
 
 
 def _stamp(path: bytes) -> Stamp | None:

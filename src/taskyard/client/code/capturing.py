@@ -37,7 +37,7 @@ class Capture:
         self._state: ProjectState | None = None  # None outside a git work tree
         self._snapshot: Snapshot | None = None
         self.taken_at = 0.0  # in Unix seconds
-        self.may_send_files = False  # once it is sent: some worker or pool would run its snapshot without the files
+        self.may_have_work_folder = False  # known once it is sent: some worker may run its snapshot
 
     def take(self, take_modules: "Callable[[ProjectState | None], Modules] | None" = None) -> "Capture":
         """Read the project, and with `take_modules` the program's modules too. Return this capture."""
@@ -98,7 +98,9 @@ class Capture:
             return self.send(connection)
         for each in self._snapshots():
             each.save_memo()
-        self.may_send_files = bool(snapshot) and answer.needs_snapshots
+        if state and snapshot and not state.is_small:
+            snapshot.drop_content()
+        self.may_have_work_folder = bool(snapshot) and (answer.needs_snapshots or self._pinned)
         return self._record()
 
     def checksums(self) -> bytes:
@@ -128,12 +130,12 @@ class Capture:
             connection.call("PUT", "/pieces", type(None), batch)
 
     def _record(self) -> Code:
-        modules = self.modules if self.modules and self.modules.snapshot else None
+        modules = self.modules.snapshot if self.modules else None
         return Code(
             taken_at=self.taken_at,
             project=self._project(self._state) if self._state else None,
-            modules=modules.digest if modules else None,
-            module_path=modules.path if modules else [],
+            modules=modules.name if modules else None,
+            module_path=self.modules.path if self.modules and modules else [],
         )
 
     def _project(self, state: ProjectState) -> Project:
@@ -155,11 +157,11 @@ class Capture:
         )
 
 
-def capture(spec: JobSpec, home: Home) -> Capture:
+def capture(spec: JobSpec, home: Home, *, with_modules: bool) -> Capture:
     """Record the code of a job that is about to be submitted."""
     travels = spec.snapshot is None and not spec.cwd_given
     taken = Capture(to_bytes(spec.cwd), home, pinned=bool(spec.snapshot), travels=travels)
-    if spec.python is None or spec.snapshot is False:
+    if not with_modules or spec.snapshot is False:
         return taken.take()
     from taskyard.client.code import modules
 

@@ -1,21 +1,25 @@
 """Take a snapshot of a program's own Python modules, which its calls then import on every worker."""
 
+import hashlib
 import os
 import sys
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from functools import cached_property
+
+from msgspec import msgpack
 
 from taskyard.client.code import projects
 from taskyard.client.code.projects import ProjectState
 from taskyard.client.code.snapshots import Listing, Snapshot
 from taskyard.model.code import packs
-from taskyard.model.code.record import MOST_MODULE_FOLDERS
+from taskyard.model.code.record import MOST_MODULE_FOLDERS, WORK_FOLDER_VARIABLE
 from taskyard.pickling.basics import is_installed, own_modules
 from taskyard.system import git
 from taskyard.system.git_root import find_root
 from taskyard.system.home import Home
-from taskyard.system.stamps import Watch
+from taskyard.system.stamps import Watch, stamp_of
 
 _MOST_BYTES, _MOST_FILES = 32 * 1024 * 1024, 10_000  # past these, only the modules that are imported are stored
 _TASKYARD = os.path.realpath(os.fsencode(__file__) + b"/../../..") + b"/"  # the folder of its package
@@ -33,22 +37,30 @@ class Modules:
         if project:
             root = os.path.realpath(project.tree.root)
             found |= {root + b"/" + file for file in project.paths if file.endswith(b".py")}
-        self._found = found
-        listing = _listing(found) if len(found) <= _MOST_FILES else None
-        if listing is None or listing.size_bytes > _MOST_BYTES:
-            listing, self._found = _listing(imported), imported
-        self._listing = listing
+        self._found, listing = found, _listing(found)
+        self._left_out = b""  # stands for the modules that are too many to store
+        self._imported = None  # the only ones that are stored, in that case
+        if len(listing.files) > _MOST_FILES or listing.size_bytes > _MOST_BYTES:
+            self._left_out = msgpack.encode({path: stamp_of(status) for path, status in listing.files.items()})
+            listing, self._imported = _listing(imported), imported
         self.snapshot = Snapshot(listing, home, b"\0".join(path)) if listing.files else None
         self._watch = Watch([*self._found, *folders], began_ns)
 
-    @property
+    @cached_property
     def digest(self) -> str:
-        """Identifies the paths and content of all the modules, apart from the running script. Empty if it has none."""
-        return self.snapshot.name if self.snapshot else ""
+        """Identifies the paths and content of all the modules, apart from the running script."""
+        digest = hashlib.sha256(self._left_out)
+        if folder := os.environb.get(WORK_FOLDER_VARIABLE.encode()):  # whose name differs for each run of a snapshot
+            folder = os.path.realpath(folder)
+            digest.update(msgpack.encode(sorted((path.removeprefix(folder), text) for path, text in self.sources())))
+        elif self.snapshot:
+            digest.update(self.snapshot.name.encode())
+        return digest.hexdigest()
 
     def is_current(self, path: list[bytes], imported: set[bytes], project: ProjectState | None) -> bool:
         """Return whether taking the modules again would give the same."""
-        return path == self.path and project is self._project and imported <= self._found and self._watch.unchanged()
+        is_covered = imported <= (self._found if self._imported is None else self._imported)
+        return path == self.path and project is self._project and is_covered and self._watch.unchanged()
 
     def sources(self) -> Iterator[tuple[bytes, bytes]]:
         """Yield the full path and the content of each module. Raises FilesChanged."""
@@ -63,7 +75,7 @@ def _listing(files: Iterable[bytes]) -> Listing:
     script = getattr(sys.modules.get("__main__"), "__file__", None)
     script = os.fsencode(os.path.realpath(script)) if isinstance(script, str) else None
     kept = (file for file in files if file != script and not file.startswith(_TASKYARD) and os.access(file, os.R_OK))
-    return Listing(b"", (file[1:] for file in kept), follow_links=True)
+    return Listing(b"", follow_links=True).add(file[1:] for file in kept)
 
 
 def _modules_in(folder: bytes, searched: list[bytes]) -> Iterator[bytes]:

@@ -1,6 +1,7 @@
 """Decide where a new job's code comes from. Outside a project that takes a few system calls, and imports nothing."""
 
 import os
+import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeVar
 
@@ -9,10 +10,11 @@ from msgspec.structs import replace
 
 from taskyard.client.connection import Connection
 from taskyard.model.api import Retry
+from taskyard.model.calls import PythonSpec
 from taskyard.model.code.record import WORK_FOLDER_VARIABLE, Code, JobCode
 from taskyard.model.command.spec import JobSpec
 from taskyard.model.errors import BadInput
-from taskyard.model.text import from_bytes, to_bytes
+from taskyard.model.text import to_bytes
 from taskyard.system.git_root import find_root
 from taskyard.system.home import Home, acts_as_task
 
@@ -29,13 +31,18 @@ def capture(spec: JobSpec, home: Home) -> "Capture | None":
     """
     if spec.code is not None or _inherit(spec, home):
         return None
-    if not (spec.python or spec.snapshot or find_root(to_bytes(spec.cwd))):
+    if not (_python_of(spec) or spec.snapshot or find_root(to_bytes(spec.cwd))):
         if spec.collect:
             raise BadInput("--collect is for a job from a git work tree, since no other job's files come back.")
         return None
     from taskyard.client.code import capturing
 
-    return capturing.capture(spec, home)
+    return capturing.capture(spec, home, with_modules=_python_of(spec) is not None)
+
+
+def _python_of(spec: JobSpec) -> PythonSpec | None:
+    """Return the interpreter of a job that runs this program's functions: as calls, a context or a service."""
+    return spec.python or (spec.service.python if spec.service else None)
 
 
 def submit(spec: JobSpec, taken: "Capture | None", connection: Connection, send: Callable[[JobSpec], T]) -> T:
@@ -59,25 +66,30 @@ def add_present_code(request: Retry, path: str, connection: Connection) -> list[
 
 
 def _inherit(spec: JobSpec, home: Home) -> bool:
-    """If a job is submitted from this task's work folder, make it look as if it came from the project itself."""
-    if not (folder := os.environ.get(WORK_FOLDER_VARIABLE)):
-        return False
+    """Give a job the code of the task that submits it, if this process has no other. Return whether it did."""
+    if folder := os.environ.get(WORK_FOLDER_VARIABLE):
+        _leave_work_folder(spec, folder, may_inherit=acts_as_task(home.path))
+    frozen = sys.modules.get("taskyard.inheritance.frozen")
+    if spec.code is None and _python_of(spec) and frozen and frozen.installed and acts_as_task(home.path):
+        name, path = frozen.installed
+        spec.code = Code(modules=name, module_path=list(map(os.fsencode, path)))
+    return spec.code is not None
+
+
+def _leave_work_folder(spec: JobSpec, folder: str, *, may_inherit: bool) -> None:
+    """Make a job from a task's work folder look as if it came from the project, since that folder will be deleted."""
+    tree, site = f"{folder}/tree", f"{folder}/site"
+    spec.base_env = {name: value.replace(tree, "") for name, value in spec.base_env.items()}
     spec.base_env.pop(WORK_FOLDER_VARIABLE, None)
-    tree = f"{folder}/tree"
-    if not (acts_as_task(home.path) and spec.cwd.startswith(tree + "/")):
-        return False
+    if kept := [each for each in spec.base_env.pop("PYTHONPATH", site).split(":") if each != site]:
+        spec.base_env["PYTHONPATH"] = ":".join(kept)
+    if python := _python_of(spec):
+        python.path = [each.removeprefix(tree) for each in python.path if each != site]
+    if not spec.cwd.startswith(tree + "/"):
+        return
+    spec.cwd, spec.command = spec.cwd.removeprefix(tree), [word.replace(tree, "") for word in spec.command]
     with open(f"{folder}/code", "rb") as file:
         code = msgpack.decode(file.read(), type=Code)
-    assert code.project is not None
-    root, cwd = from_bytes(code.project.root), spec.cwd.removeprefix(tree)
-    if not (cwd + "/").startswith(root + "/"):
-        return False
-    spec.cwd, spec.command = cwd, [word.replace(tree, "") for word in spec.command]
-    spec.code = replace(code, project=replace(code.project, subfolder=to_bytes(cwd[len(root) + 1 :])))
-    spec.base_env = {name: value.replace(tree, "") for name, value in spec.base_env.items()}
-    if "PYTHONPATH" in spec.base_env:
-        kept = [each for each in spec.base_env.pop("PYTHONPATH").split(":") if each != f"{folder}/site"]
-        spec.base_env |= {"PYTHONPATH": ":".join(kept)} if kept else {}
-    if spec.python:
-        spec.python.path = [each.removeprefix(tree) for each in spec.python.path if each != f"{folder}/site"]
-    return True
+    project, cwd = code.project, to_bytes(spec.cwd)
+    if may_inherit and spec.snapshot is not False and project and (cwd + b"/").startswith(project.root + b"/"):
+        spec.code = replace(code, project=replace(project, subfolder=cwd[len(project.root) + 1 :]))

@@ -26,8 +26,14 @@ class ProjectState:
     def __init__(self, root: bytes, home: Home, *, insist: bool) -> None:
         """Read the tree. Unless `insist` is set, its untracked files are left out if git is slow to find them."""
         self._home, self._began_ns = home, time.time_ns()
+        listing, seconds = Listing(root), None if insist else _LISTING_SECONDS
+
+        def list_tracked(tree: git.WorkTree) -> None:
+            if len(tree.tracked) <= limits.MAX_SNAPSHOT_FILES:
+                listing.add(tree.tracked)
+
         try:
-            self.tree = git.read_work_tree(root, untracked=True, seconds=None if insist else _LISTING_SECONDS)
+            self.tree = git.read_work_tree(root, untracked=True, seconds=seconds, meanwhile=list_tracked)
             self.is_complete = True  # whether its untracked files are known
         except git.GitIsSlow:
             self.tree, self.is_complete = git.read_work_tree(root, untracked=False), False
@@ -38,7 +44,7 @@ class ProjectState:
             diff = stack.enter_context(changes.start_diff(tree)) if tree.has_changes and tree.commit else None
             self.version = git.version_of(tree, self.sources)
             is_listed = self.is_complete and len(self.paths) <= limits.MAX_SNAPSHOT_FILES
-            self._listing = Listing(root, self.paths) if is_listed else None
+            self._listing = listing.add(self.paths) if is_listed else None
             tracked_changes = diff.output(most_bytes=changes.MAX_DIFF_BYTES) if diff else b""
         self.is_dirty = tree.has_changes or bool(tree.untracked)
         self.patch = changes.patch_of(tree, tracked_changes, self.sources) if self.is_dirty else b""

@@ -29,19 +29,26 @@ class FilesChanged(TaskyardError):
 class Listing:
     """The files that a snapshot would hold. Making it reads none of them."""
 
-    def __init__(self, root: bytes, paths: Iterable[bytes], *, follow_links: bool = False) -> None:
+    def __init__(self, root: bytes, *, follow_links: bool = False) -> None:
         self.root = root  # the paths are relative to it; empty for the root of the file system
+        self._look = os.stat if follow_links else os.lstat
         self.began_ns = time.time_ns()
-        self.files: dict[bytes, os.stat_result] = {}  # in the order of their paths
-        look, prefix = os.stat if follow_links else os.lstat, root + b"/"
-        for path in sorted(paths):
-            try:
-                status = look(prefix + path)
-            except OSError:  # deleted, though git still tracks it
-                continue
-            if stat.S_ISREG(status.st_mode) or stat.S_ISLNK(status.st_mode):
-                self.files[path] = status
-        self.size_bytes = sum(status.st_size for status in self.files.values())
+        self.files: dict[bytes, os.stat_result] = {}  # by path
+        self.size_bytes = 0  # of them all
+
+    def add(self, paths: Iterable[bytes]) -> "Listing":
+        """Add those of these paths that are files or links, and return this listing."""
+        look, prefix, files = self._look, self.root + b"/", self.files
+        for path in paths:
+            if path not in files:
+                try:
+                    status = look(prefix + path)
+                except OSError:  # deleted, though git still tracks it
+                    continue
+                if stat.S_ISREG(status.st_mode) or stat.S_ISLNK(status.st_mode):
+                    files[path] = status
+                    self.size_bytes += status.st_size
+        return self
 
     def largest(self) -> str:
         """Name the largest files, with their sizes."""
@@ -84,7 +91,7 @@ class Snapshot:
         self._read: dict[str, bytes] = {}  # the pieces that are in memory, by name
         self._groups: dict[str, list[bytes]] = {}  # the files of each pack, by its name
         files, in_order = listing.files, []
-        for group in packs.grouped((path, status.st_size) for path, status in files.items()):
+        for group in packs.grouped((path, files[path].st_size) for path in sorted(files)):
             marks = [stamps.stamp_of(files[path]) for path in group]
             key = hashlib.sha256(msgpack.encode((group, marks))).digest()[:16]
             names = self._old_memo.get(key) or self._pack(group)
@@ -113,6 +120,10 @@ class Snapshot:
             self.save_memo()
             raise FilesChanged("the project's files keep changing while they are sent. Submit the job again.")
         return self._read[name]
+
+    def drop_content(self) -> None:
+        """Free the memory of the packs, once the server has them."""
+        self._read = {self.name: self._read[self.name]}
 
     def _read_memo(self) -> dict[bytes, list[str]]:
         with suppress(OSError, msgspec.DecodeError), open(self._memo_path, "rb") as file:

@@ -8,16 +8,15 @@ CREATE TABLE piece_holders (
 ) WITHOUT ROWID;
 CREATE INDEX piece_holders_by_name ON piece_holders (user, name);
 
--- The version of the source on which each attempt started, for jobs from a git work tree.
-CREATE TABLE attempt_versions (
+-- Each version of the source on which some attempts of a job from a git work tree have started.
+CREATE TABLE job_versions (
     job INTEGER NOT NULL,
-    position INTEGER NOT NULL,
-    assignment INTEGER NOT NULL,
     version TEXT NOT NULL,
-    is_snapshot INTEGER NOT NULL,
-    count INTEGER NOT NULL,  -- as in attempts
-    PRIMARY KEY (job, position, assignment)
+    number INTEGER NOT NULL,  -- from 1, in the order in which the job met them
+    record TEXT NOT NULL,  -- JSON; `taskyard.store.versions.Tasks` explains it
+    PRIMARY KEY (job, version)
 ) WITHOUT ROWID;
+CREATE INDEX job_versions_in_order ON job_versions (job, number);
 
 -- The files that tasks wrote on workers without the submitter's files. Numbers rise within a job.
 CREATE TABLE job_files (

@@ -1,10 +1,10 @@
 """Read which versions of their source jobs have run, and which jobs have files to fetch."""
 
 from taskyard.model.addressing.indexes import parse_indexes
-from taskyard.model.addressing.spans import Spans
 from taskyard.model.code.record import CodeView, Project, VersionView
 from taskyard.model.records import JobConfig
 from taskyard.model.text import from_bytes
+from taskyard.store import versions
 from taskyard.store.database import Connection
 from taskyard.store.views.selection import Selection
 
@@ -15,16 +15,8 @@ _MOST_MIXED = 6
 
 def code_view(db: Connection, config: JobConfig, project: Project, *, has_started: bool) -> CodeView:
     """Describe a job's code, with the tasks that have started on each version of it."""
-    rows = db.execute(
-        "SELECT version, max(is_snapshot) FROM attempt_versions WHERE job = ? GROUP BY version"
-        " ORDER BY min(assignment), min(position)",
-        (config.id,),
-    ).fetchall()
-    positions = {version: Spans() for version, _ in rows[:_MOST_VERSIONS]}
-    query = "SELECT version, position, count FROM attempt_versions WHERE job = ? ORDER BY position"
-    for version, position, count in db.scan(query, (config.id,)):
-        if version in positions:
-            positions[version].add(position, position + count)
+    query = f"SELECT version, record FROM job_versions WHERE job = ? ORDER BY number LIMIT {_MOST_VERSIONS}"
+    listed = {version: versions.decode(record) for version, record in db.execute(query, (config.id,)).fetchall()}
     (files,) = db.execute(
         "SELECT count(DISTINCT path) FROM job_files WHERE job = ? AND record IS NOT NULL", (config.id,)
     ).fetchone()
@@ -32,33 +24,40 @@ def code_view(db: Connection, config: JobConfig, project: Project, *, has_starte
         root=from_bytes(project.root),
         commit=project.commit,
         dirty=project.dirty,
-        snapshot=project.is_pinned or any(is_snapshot for _, is_snapshot in rows),
-        versions=max(len(rows), int(has_started)),  # Python calls report none, since they all import the same
+        snapshot=project.is_pinned or any(tasks.is_snapshot for tasks in listed.values()),
+        versions=max(_count(db, config.id), int(has_started)),  # Python calls may report none, and all import the same
         by_version=[
             VersionView(
                 version=version,
                 as_submitted=version == project.version,
-                tasks=_indexes_at(config, spans),
-                count=sum(stop - start for start, stop in spans),
+                tasks=_indexes_of(config, tasks),
+                count=sum(stop - start for start, stop in tasks.spans),
             )
-            for version, spans in positions.items()
+            for version, tasks in listed.items()
         ],
         files=files,
     )
 
 
-def _indexes_at(config: JobConfig, positions: Spans) -> str:
-    """Write the indexes of the tasks at these positions as ranges."""
-    indexes = parse_indexes(config.indexes)
+def _count(db: Connection, job: int) -> int:
+    """Return on how many versions a job's attempts have started."""
+    return db.execute("SELECT max(number) FROM job_versions WHERE job = ?", (job,)).fetchone()[0] or 0
+
+
+def _indexes_of(config: JobConfig, tasks: versions.Tasks) -> str:
+    """Write the indexes of these tasks as ranges. A span of positions is halved until its indexes have no gaps."""
+    indexes, waiting = parse_indexes(config.indexes), tasks.spans[::-1]
     ranges: list[list[int]] = []
-    for index in (indexes.index(position) for start, stop in positions for position in range(start, stop)):
-        if ranges and ranges[-1][1] == index - 1:
-            ranges[-1][1] = index
-        elif len(ranges) == _MOST_RANGES:
-            return _written(ranges) + ",..."
+    while waiting and len(ranges) < _MOST_RANGES:
+        start, stop = waiting.pop()
+        first, last = indexes.index(start), indexes.index(stop - 1)
+        if last - first != stop - 1 - start:
+            waiting += [((start + stop) // 2, stop), (start, (start + stop) // 2)]
+        elif ranges and ranges[-1][1] == first - 1:
+            ranges[-1][1] = last
         else:
-            ranges.append([index, index])
-    return _written(ranges)
+            ranges.append([first, last])
+    return _written(ranges) + ",..." * bool(waiting or tasks.is_cut)
 
 
 def _written(ranges: list[list[int]]) -> str:
@@ -67,8 +66,7 @@ def _written(ranges: list[list[int]]) -> str:
 
 def jobs_with_mixed_code(db: Connection, selection: Selection) -> list[int]:
     """Return the first few of the selected jobs whose attempts have started on more than one version."""
-    query = "SELECT min(version), max(version) FROM attempt_versions WHERE job = ?"
-    return [job for job in selection if len(set(db.execute(query, (job,)).fetchone())) > 1][:_MOST_MIXED]
+    return [job for job in selection if _count(db, job) > 1][:_MOST_MIXED]
 
 
 def jobs_with_files(db: Connection, selection: Selection) -> list[int]:

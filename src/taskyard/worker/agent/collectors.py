@@ -75,6 +75,8 @@ class Collectors:
         if assign.replica and assign.replica[0] in self._assignments:  # its calls run in their replica's folder
             charge = self._assignments[assign.replica[0]][0].charge
         elif assign.replica or charge is None:
+            if self._assignments:
+                self._assignments.pop(assign.id, None)  # the ids begin again if the server's store is replaced
             return
         request = Deliver(assign.job, server())
         folder = self._folders.get(charge.key)
@@ -140,7 +142,9 @@ class Collectors:
         """Deliver a folder's files whenever attempts have ended, until it has been idle for a while."""
         await self._start(folder)  # now, so that it is ready by the first end
         if folder in self._recovering:
-            await self._ask(folder, folder.request)
+            answer = await self._ask(folder, folder.request)
+            source = folder.charge.project.version, True
+            _note(answer, [end for end in self._recovered_ends if end.source == source])
             self._recovering.remove(folder)
             for end in [] if self._recovering else self._recovered_ends:
                 self._let_go(end)
@@ -188,11 +192,8 @@ class Collectors:
         waiting, folder.ends = folder.ends, []
         working = (attempt for attempt in self._queue().running.values() if attempt.assign.kind != "replica")
         answer = await self._ask(folder, replace(waiting[0][1], everything=not self._is_used(folder, working)))
+        _note(answer, [end for end, _ in waiting])
         for end, _ in waiting:
-            if answer.problem and end.cause is Cause.EXITED and not end.exit_code and not end.values:
-                end.cause = Cause.DISK_FULL
-            end.detail = "; ".join(filter(None, [end.detail, answer.problem, answer.remark]))
-            answer.remark = ""
             self._let_go(end)
         return min(max(answer.scan_seconds * _PAUSE_FACTOR, _LEAST_PAUSE_SECONDS), _MOST_PAUSE_SECONDS)
 
@@ -239,3 +240,11 @@ class Collectors:
                 folder.task.remove_done_callback(asyncio.Task.result)
                 folder.task.cancel()
             self._kill(folder)
+
+
+def _note(answer: Delivered, ends: list[Ended]) -> None:
+    """Put a delivery's outcome into the ends that waited for it. A command whose files are missing has failed."""
+    for rank, end in enumerate(ends):
+        if answer.problem and end.cause is Cause.EXITED and not end.exit_code and not end.values:
+            end.cause = Cause.DISK_FULL
+        end.detail = "; ".join(filter(None, [end.detail, answer.problem, "" if rank else answer.remark]))

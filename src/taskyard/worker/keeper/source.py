@@ -10,8 +10,9 @@ from taskyard.system.stamps import Watch
 from taskyard.worker.work_folder.layout import WORK_FOLDERS
 from taskyard.worker.work_folder.links import Links
 
-_PAUSE_FACTOR = 30  # an answer is reused for this many times as long as it took, so very short tasks hardly pay for it
+_PAUSE_FACTOR = 50  # an answer is reused for this many times as long as it took, so very short tasks hardly pay for it
 _MOST_PAUSE_SECONDS = 10.0
+_MOST_CHANGES = 20  # in a row, after which the time that git takes counts too
 _GIT_SECONDS = 10.0
 
 
@@ -22,14 +23,18 @@ class InPlace:
         self._project = project
         self._source: Source | None = None  # None if git could not say
         self._watch: Watch | None = None  # over the files from which that was worked out
+        self._changes = 0  # how many checks in a row have had to ask git
         self._valid_until = -inf  # by the monotonic clock
 
     def before(self, assignment: int) -> Source | None:
         """Return the version that an attempt is about to start on."""
-        if time.monotonic() >= self._valid_until:
-            if not (self._watch and self._watch.unchanged()):
+        if (began := time.monotonic()) >= self._valid_until:
+            if self._watch and self._watch.unchanged():
+                self._changes, seconds = 0, time.monotonic() - began
+            else:
                 self._ask_git()
-            seconds = self._watch.seconds if self._watch else inf
+                self._changes += 1
+                seconds = time.monotonic() - began if self._changes > _MOST_CHANGES or not self._watch else 0.0
             self._valid_until = time.monotonic() + min(seconds * _PAUSE_FACTOR, _MOST_PAUSE_SECONDS)
         return self._source
 
