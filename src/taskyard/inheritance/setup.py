@@ -1,6 +1,7 @@
 """The state of a client that its calls may depend on: how the client captures it, and how a runner adopts it."""
 
 import hashlib
+import os
 import pickle
 import sys
 from collections.abc import Callable
@@ -12,6 +13,7 @@ from taskyard.inheritance import settings
 from taskyard.pickling import Purpose, classes, dumps, script
 
 if TYPE_CHECKING:
+    from taskyard.inheritance.frozen import Stored
     from taskyard.inheritance.logs import Relay
     from taskyard.inheritance.variables import Updater
 
@@ -96,6 +98,13 @@ class Heir:
     """
 
     def __init__(self) -> None:
+        self._stored: Stored | None = None  # the client's own modules, as its job has stored them
+        if "TASKYARD_MODULES" in os.environ:
+            from taskyard.inheritance import frozen
+
+            self._stored = frozen.install(
+                os.environ.pop("TASKYARD_MODULES"), os.environ.get("TASKYARD_WORK_FOLDER", "")
+            )
         self.relay: Relay | None = None
         self._setup: Setup | None = None
         self._earlier: Setup | None = None  # the last one to be completed
@@ -105,6 +114,10 @@ class Heir:
         self._libraries: dict[str, bytes] = {}  # the settings that are in force
         self._watched: set[str] = set()
         after_import(self._watched, self._on_import)
+
+    def has_older_modules(self, checksums: bytes) -> bool:
+        """Return whether a job with these checksums of its modules needs another process than this replica."""
+        return self._stored is not None and self._stored.is_outdated(checksums)
 
     def prepare(self, setup: Setup) -> None:
         """Take over what modules may look at while they are imported."""

@@ -20,7 +20,7 @@ _TABLES = (
     ("resume_keys", "start", 16),
     ("chunks", "id", _ROWS_IN_A_STEP),
     ("attempts", "position", _ROWS_IN_A_STEP),
-    ("attempt_versions", "position", _ROWS_IN_A_STEP),
+    ("job_versions", "number", _ROWS_IN_A_STEP),
     ("tasks", "position", _ROWS_IN_A_STEP),
     ("needs", "parent", _ROWS_IN_A_STEP),
 )

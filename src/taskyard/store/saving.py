@@ -24,6 +24,7 @@ from taskyard.store import (
     usage,
     use_histories,
     values,
+    versions,
 )
 from taskyard.store.database import Connection, Store, set_fact, to_json
 from taskyard.store.output import Arrival
@@ -110,7 +111,7 @@ def _write(db: Connection, appender: output.Appender, batch: Batch, wall_time: f
         code.save(db, job_id, new.code, new.holds)
         if new.replaces:
             code.replace_in_command(db, job_id, new.code, new.environment)
-    code.save_versions(db, changes.attempts)
+    versions.save(db, changes.attempts)
     appender.append(db, batch.output)
     _save_attempts(db, changes, wall_time)
     _save_jobs(db, changes, wall_time)

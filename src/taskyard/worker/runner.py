@@ -19,7 +19,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from importlib import import_module
-from typing import TYPE_CHECKING, Any, BinaryIO, TextIO
+from typing import Any, BinaryIO, TextIO
 
 from taskyard import pickling
 from taskyard.inheritance.setup import Heir
@@ -28,9 +28,6 @@ from taskyard.model.blob_names import result_name
 from taskyard.pickling import NAME_BYTES, RECORD, Purpose, inputs, script
 from taskyard.pickling.results import ResultWriter
 from taskyard.worker import user_code
-
-if TYPE_CHECKING:
-    from taskyard.inheritance.frozen import Stored
 
 FREE, STALE = b".", b"!"  # the second: it has imported a file that has changed since, and ran none of the batch
 _INDEX = b"TASKYARD_INDEX"
@@ -49,7 +46,6 @@ class Runner:
         results_path = os.path.join(self._spool, f"{name}.results")
         self._results = os.open(results_path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
         self._values = ResultWriter(folder, name)
-        self._stored = _stored_modules()  # the submitter's own modules, as its job has stored them
         self._heir = Heir()  # applies the submitter's setup
         self._latest_global = b""  # the blob of the last function of the kind GLOBAL
         self._setup = b""  # of the present job
@@ -122,7 +118,7 @@ class Runner:
         deadline: float,
     ) -> bytes:
         """Run a batch. `setup` and `checksums` are given only when the job differs from the last batch's."""
-        if job != self._job and (self._has_stale_code() or (self._stored and self._stored.is_outdated(checksums))):
+        if job != self._job and (self._has_stale_code() or self._heir.has_older_modules(checksums)):
             return STALE
         if job != self._job:
             self._set(b"TASKYARD_SERVER", server)
@@ -296,15 +292,6 @@ class Runner:
             self._seen_modules = len(sys.modules)
             self._sources = list(pickling.own_modules().values())
         return any(self._began_at < at <= time.time() for path in self._sources for at in _changed_at(path))
-
-
-def _stored_modules() -> "Stored | None":
-    """Have imports use the job's stored modules, if it has any."""
-    if not (setting := os.environ.pop("TASKYARD_MODULES", "")):
-        return None
-    from taskyard.inheritance import frozen
-
-    return frozen.install(setting, os.environ.get("TASKYARD_WORK_FOLDER", ""))
 
 
 def _seed_numpy(item: bytes) -> bytes:

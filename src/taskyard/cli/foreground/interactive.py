@@ -83,7 +83,7 @@ def _connect(job: Job, endings: list[int], *, is_detachable: bool, is_new: bool)
     except (OSError, termios.error):  # the terminal has gone
         endings.append(signal.SIGHUP)
     if not endings:
-        if job.client.wait(job, timeout=0.001).with_files:
+        if job.client.wait(job, timeout=1).with_files:
             fetch_after_run(job)
         return 0 if job.state is State.SUCCEEDED else status_of_task(job)
     gives_up = is_new and endings[0] == signal.SIGINT and not keyboard.is_live

@@ -270,7 +270,7 @@ def _create(
     if replicas and spec.python:
         spec.python.context = contexts.open_context(client, *replicas, code=code)
     submitted = client.create_job(spec, code)
-    if code and code.may_send_files:
+    if code and code.may_have_work_folder:
         state.jobs_with_files.append(submitted.id)
     state.job_ids.append(submitted.id)
     for notice in submitted.notices:

@@ -200,15 +200,11 @@ class ExecutorState:
 
     def _fetch_files(self) -> None:
         """Bring the files that calls wrote on other machines into the project, unless the calls are detached."""
-        while self.jobs_with_files and not (self._detach or self.is_aborted):
-            job = self.jobs_with_files.pop(0)
-            try:
-                done = self.session.client.fetch_into_project(job)
-            except TaskyardError as error:
-                print(f"taskyard: the files of job {job} were not fetched: {error}", file=sys.stderr)
-            else:
-                if done.renamed or done.problems:
-                    print(f"taskyard: {done.summary()}", file=sys.stderr)
+        jobs, self.jobs_with_files = self.jobs_with_files, []
+        if jobs and not (self._detach or self.is_aborted):
+            from taskyard.client.calls import returning
+
+            returning.bring_files_back(self.session.client, jobs)
 
     def _release_fetched(self) -> None:
         """Have the server delete the large results that this process has fetched, or has no future for."""

@@ -56,7 +56,8 @@ def compile_job(spec: JobSpec) -> tuple[Recipe, list[bytes]]:
         pin=spec.pin,
         stdin=spec.stdin,
         pty=spec.pty,
-        python=spec.python and replace(spec.python, parent=None, group="", context=None, detach=False),
+        python=spec.python
+        and replace(spec.python, parent=None, group="", context=None, detach=False, has_futures=False),
         given_variables=list(map(to_bytes, spec.env)),
         cwd_given=spec.cwd_given,
         code=spec.code,
