@@ -80,9 +80,13 @@ def _passed(calls: Calls, future: Any) -> Any:
 
 def _pipelines(calls: Calls, serials: list[int], kind: str, size: int) -> _Round:
     def work() -> list[float]:
-        futures = [calls.submit(make, kind, size, serial) for serial in serials]
-        for stage in (double, read):
-            futures = [calls.submit(stage, _passed(calls, future)) for future in futures]
+        submit = calls.submit
+        if calls.takes_futures:
+            futures = [submit(read, submit(double, submit(make, kind, size, serial))) for serial in serials]
+        else:  # stage by stage, since waiting for each value in turn would leave a slot idle
+            futures = [submit(make, kind, size, serial) for serial in serials]
+            for stage in (double, read):
+                futures = [submit(stage, calls.result(future)) for future in futures]
         return list(map(calls.result, futures))
 
     return work, [2 * serial for serial in serials]

@@ -28,7 +28,7 @@ log = logging.getLogger("taskyard")
 _KEEP_SECONDS = 600.0
 _KEEP_SEGMENT_SECONDS = 10.0  # a segment is seldom needed again, unless that is soon
 _KEEP_BYTES = 1024**3
-_KEEP_LINK_SECONDS = 0.02
+_KEEP_LINK_SECONDS = 0.004
 _PAUSE_SECONDS = 0.5
 _PREFETCH_MARGIN = 8  # times the size of a piece must stay free, for other downloads and for results
 
