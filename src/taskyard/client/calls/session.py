@@ -24,6 +24,7 @@ from taskyard.model import calls as wire
 from taskyard.model.endpoint import Endpoint
 from taskyard.model.errors import NotFound, TaskyardError, Unavailable
 from taskyard.model.protocol import SESSION_PATH
+from taskyard.pickling.results import stored_bytes
 from taskyard.system import presence
 from taskyard.transport import blobs
 
@@ -33,6 +34,7 @@ _APPEND_BYTES = 4 * 1024 * 1024
 _LINK_BYTES = 64
 _SMALL_BYTES = 16 * 1024
 _ACKNOWLEDGE_SECONDS = 0.05
+_ACKNOWLEDGE_LARGE_SECONDS = 0.004  # this frees segments, and memory that was just freed is the cheapest for the next
 _FILL_SECONDS, _FILL_STEP_SECONDS, _FILL_FROM_BYTES = 0.008, 0.001, 128 * 1024
 _BROKEN = (OSError, WebSocketException, Unavailable)
 _decode = msgpack.Decoder(wire.ToClient).decode
@@ -80,6 +82,7 @@ class Stream:
         self.kept_by_server: set[str] = set()  # blobs that need no second upload
         self.delivered = 0  # the id of the last results that the server has yet to hear were taken
         self.acknowledged_at = 0.0  # when the server was last told of `delivered`
+        self.acknowledge_seconds = _ACKNOWLEDGE_SECONDS  # the least time between two acknowledgements
         self.is_attached = False  # the server has been asked for its results on the present link
         self.wants_close = self.close_sent = False  # closing was asked for here, and has been passed on
         self.is_over = False  # it has left the session, and cannot be opened again
@@ -261,8 +264,8 @@ class Session:
             while self._link is link and self._streams:
                 if due := [each for each in self._streams if _has_work(each) or (waited and each.delivered)]:
                     return due
-                owing = any(each.delivered for each in self._streams)
-                waited = not self.changed.wait(_ACKNOWLEDGE_SECONDS if owing else None)
+                owing = (each.acknowledge_seconds for each in self._streams if each.delivered)
+                waited = not self.changed.wait(min(owing, default=None))
         return []
 
     def _serve(self, stream: Stream, link: WebSocket) -> None:
@@ -278,7 +281,7 @@ class Session:
         with self.changed:
             self._by_job[job] = stream
             attach, stream.is_attached = not stream.is_attached, True
-            delivered = stream.delivered if time.monotonic() > stream.acknowledged_at + _ACKNOWLEDGE_SECONDS else 0
+            delivered = stream.delivered if time.monotonic() > stream.acknowledged_at + stream.acknowledge_seconds else 0
             if delivered:
                 stream.delivered, stream.acknowledged_at = 0, time.monotonic()
             may_send = stream.unsent and stream.in_flight is None and linking.jobs_are_known(stream.unsent[0].linked)
@@ -296,6 +299,7 @@ class Session:
             message = _append(job, chunk)  # this may add blobs
             for name in chunk.needs.blobs.keys() - stream.kept_by_server:
                 if isinstance(blob := chunk.needs.blobs[name], Segment):
+                    stream.acknowledge_seconds = _ACKNOWLEDGE_LARGE_SECONDS
                     blob.send(self.client.endpoint, was_sent=chunk.was_sent)
                 else:
                     blobs.upload(self.client.endpoint, name, blob)
@@ -354,6 +358,8 @@ class Session:
             if not stream.delivered:
                 self.changed.notify_all()
             stream.delivered = page.results[-1].id
+            if any(map(stored_bytes, page.results[-1].values[:1])):
+                stream.acknowledge_seconds = _ACKNOWLEDGE_LARGE_SECONDS
 
     def fetch(self, results: wire.Results) -> None:
         """Put the values that are stored apart into these results or, if they cannot be had, the reason."""
