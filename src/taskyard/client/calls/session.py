@@ -281,7 +281,8 @@ class Session:
         with self.changed:
             self._by_job[job] = stream
             attach, stream.is_attached = not stream.is_attached, True
-            delivered = stream.delivered if time.monotonic() > stream.acknowledged_at + stream.acknowledge_seconds else 0
+            is_due = time.monotonic() > stream.acknowledged_at + stream.acknowledge_seconds
+            delivered = stream.delivered if is_due else 0
             if delivered:
                 stream.delivered, stream.acknowledged_at = 0, time.monotonic()
             may_send = stream.unsent and stream.in_flight is None and linking.jobs_are_known(stream.unsent[0].linked)
