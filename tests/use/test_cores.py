@@ -58,6 +58,7 @@ def two_cores():
 
 def add_worker(rig, name, cores):
     rig.add_worker(name, "--gpus", "none", prefix=["taskset", "-c", ",".join(map(str, cores))])
+    needs(rig.worker(name).cpu_control == "affinity", "a session in which workers get no cgroup")
 
 
 def cores_of(rig, name, count=1):

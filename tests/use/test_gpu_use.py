@@ -3,6 +3,7 @@
 import pytest
 
 from tests.rig import until
+from tests.server.monitoring.test_monitoring import get
 from tests.worker.host.fake_driver import GIB
 from tests.worker.scenes import UNTIL_GO, attempts
 
@@ -23,6 +24,7 @@ def test_an_idle_gpu_is_flagged_and_taken_back_only_for_a_waiting_task(server, d
     assert (usage.gpu_percent, usage.gpu_mem_bytes) == (40, GIB // 2)
     assert [bool(gpu.idle_seconds) for gpu in server.worker().gpus] == [False, True]
     assert server.client.running().tasks[0].idle_gpus == ["1"] and server.client.usage().rows[0].idle_gpus == 1
+    assert 'taskyard_idle_gpus{queue="default"} 1.0' in get(server, "/metrics")[1]
     assert "1 idle GPU" in server.cli("ls").stdout and "idle for" in server.cli("workers").stdout
     assert "holds GPU 1 of w, idle for" in server.cli("show", holder).stdout
     assert "idle" not in server.cli("logs", holder).stderr, "one of its GPUs is at work"

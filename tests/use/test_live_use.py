@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import time
 
 import pytest
@@ -9,6 +10,7 @@ import pytest
 import taskyard
 from taskyard.model.reporting.use import RunningQuery
 from tests.rig import until
+from tests.server.monitoring.test_monitoring import get
 from tests.worker.scenes import UNTIL_GO, last_attempt, python
 
 MIB = 2**20
@@ -50,6 +52,8 @@ def test_a_known_load_is_reported_everywhere_and_its_history_outlives_a_restart(
     for use in (task.usage, row.usage, yard.worker().usage):
         assert is_near(use.mem_bytes, 205 * MIB)
     assert is_near(row.mem_used, 0.2)
+    metric = re.search(r'^taskyard_used_memory_bytes{queue="default"} (.*)', get(yard, "/metrics")[1], re.MULTILINE)
+    assert is_near(float(metric[1]), 205 * MIB)
 
     until(lambda: len(yard.client.use_history(job.id).points) >= 2)
     yard.cli("server", "restart")
@@ -111,4 +115,5 @@ def test_a_python_call_is_measured_while_it_runs_and_afterwards(shared, monkeypa
 
 
 def test_workers_says_how_tasks_are_confined(shared):
-    assert "affinity, sampling" in shared.cli("workers").stdout
+    worker = shared.worker()
+    assert worker.cpu_control in shared.cli("workers").stdout and worker.memory_control in ("cgroup", "sampling")
