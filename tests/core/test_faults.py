@@ -28,6 +28,7 @@ RARE_CASES = {
     "a held task is released while its worker is silent": 7875,
     "a backfilled task puts off the reserved start": 8757,
     "calls are handed back after a sibling of their replica was recalled": 9336,
+    "a gang reserves what the calls of a task in its way need": 1057,
 }
 
 

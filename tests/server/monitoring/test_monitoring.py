@@ -23,6 +23,7 @@ from taskyard.server.api import submitting
 from taskyard.server.commit.loop import CommitLoop
 from taskyard.server.monitoring import decisions, sampling
 from taskyard.server.monitoring.monitor import Monitor
+from taskyard.server.streams.live_use import LiveUse
 from taskyard.store.backends.sqlite import SqliteStore
 from tests.rig import kill, needs, until
 from tests.server.plain_http import get
@@ -116,7 +117,8 @@ def test_usage_counts_running_tasks_and_what_finished_ones_used_across_a_crash(r
     attempt = idle.show().tasks[0].attempts[0]
     hours = (attempt.ended_at - attempt.started_at) / 3600
     ongoing, ended = rig.json("usage", "--since", "1h")["rows"]
-    assert (ongoing["queue"], ongoing["cpu_hours"] > 0, ongoing["cpu_used"]) == ("default", True, None)
+    assert (ongoing["queue"], ongoing["cpu_hours"] > 0) == ("default", True)
+    assert ongoing["cpu_used"] is None or ongoing["cpu_used"] < 0.2  # it sleeps, and may not have been measured yet
     assert ended["cpu_hours"] == 4 * ended["gpu_hours"] == pytest.approx(2 * hours, rel=0.5)
     assert ended["time_used"] == pytest.approx(ended["cpu_hours"] / 2 * 3600 / 100)
     assert 0 <= ended["cpu_used"] < 0.2
@@ -130,7 +132,7 @@ def test_each_minutes_level_is_saved_unless_nothing_went_on(tmp_path, monkeypatc
     async def scenario(store):
         loop, now = CommitLoop(store), [6e8]
         monkeypatch.setattr(sampling, "time", type("Clock", (), {"time": lambda: now[0]}))
-        running, monitor = asyncio.create_task(loop.run()), Monitor(loop)
+        running, monitor = asyncio.create_task(loop.run()), Monitor(loop, LiveUse(loop))
         for sample in range(24):
             if sample == 9:
                 prepared = submitting.prepare(JobSpec(command=["true"], array="1-8"), "ann", None)

@@ -130,8 +130,15 @@ class ClusterState:
                 self.pools.waiting.stale[each.id] = each
 
     def binds(self, claim: components.Claim, group: TaskGroup) -> bool:
-        """Return whether the group has to respect this reservation."""
-        return not (group is claim.group or group.request.preemptible or self.order.outranks(group, claim.group))
+        """Return whether the group has to respect this reservation.
+
+        A gang may be waiting on one worker for a task whose nested calls need another, so those may pass it.
+        """
+        if group is claim.group or group.request.preemptible or self.order.outranks(group, claim.group):
+            return False
+        lineage = group.job.kind.lineage if len(claim.workers) > 1 else ()
+        ancestors = (self.jobs[job] for job, _ in lineage if job in self.jobs)
+        return not (lineage and any(map(claim.touches, self.ledger.allocations_of_all(ancestors))))
 
     def drop_nomination(self, nomination: Nomination) -> None:
         """Release the resources that were kept for a group during a preemption, and let its tasks queue again."""
