@@ -74,3 +74,18 @@ class Web:
 
     def cookie(self, **headers):
         return self.ask(self.link.removeprefix(self.origin), **headers).headers["Set-Cookie"].partition(";")[0]
+
+
+def open_page(tab, rig, path):
+    tab.goto(f"{rig.web.link}&next={path}")
+    tab.evaluate("window.neverReloaded = true")
+
+
+def confirm(tab, button, answer):
+    tab.get_by_role("button", name=button, exact=True).click()
+    tab.get_by_role("dialog").get_by_role("button", name=answer).click()
+
+
+def await_dialog(tab):
+    expect(tab.get_by_role("link", name="Go back")).to_be_focused()
+    expect(tab.locator("#dialog.htmx-settling")).to_have_count(0)  # htmx sets the focus again as it settles

@@ -1,6 +1,11 @@
+from contextlib import closing
+
 import pytest
 
+from tests.access.site import Site
+from tests.rig import Rig
 from tests.web.browsing import Web, chromium, new_tab
+from tests.web.puppets import Theatre
 
 
 @pytest.fixture(scope="module")
@@ -30,3 +35,19 @@ def shared(_shared_yard, _shared_web):
     _shared_yard.client.wait(_shared_yard.client.cancel("all").jobs or "all")
     _shared_yard.client.resume("w")
     assert "Traceback" not in _shared_yard.logs()
+
+
+@pytest.fixture(scope="module")
+def _shared_theatre(tmp_path_factory):
+    with closing(Rig(tmp_path_factory.mktemp("theatre"))) as rig, closing(Site(rig)) as site:
+        site.start(unreachable_after="1h", lost_after="2h")
+        made = Theatre(site)
+        made.rig, made.web = rig, Web(rig)
+        yield made
+
+
+@pytest.fixture
+def theatre(_shared_theatre):
+    """One listening server and `taskyard web` for a module's tests, which attach puppets as workers."""
+    yield _shared_theatre
+    _shared_theatre.clear()

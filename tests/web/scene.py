@@ -20,6 +20,7 @@ from taskyard.model.protocol import WORKER_PATH
 from taskyard.model.reporting.reports import Level
 from taskyard.model.resources import Gpu, Load, Offer
 from taskyard.model.states import Cause
+from taskyard.model.wire_use import CpuDemand, Figures, Sample, UseReport
 from taskyard.store import saving
 from taskyard.store.backends.sqlite import SqliteStore
 from tests.access.peers import hello, send, websocket
@@ -30,6 +31,7 @@ from tests.web.browsing import Web, chromium, new_tab
 GIB = 2**30
 EMPTY = {"overview": "/", "jobs": "/jobs", "usage": "/usage"}
 BUSY = EMPTY | {
+    "waiting-line": "/waiting",
     "training": "/jobs/4",
     "sweep": "/jobs/3",
     "failed-task": "/jobs/3.16",
@@ -41,6 +43,7 @@ BUSY = EMPTY | {
     "question": "/jobs/3/retry",
 }
 LOOKS = {"wide": {"width": 1280, "height": 800}, "narrow": {"width": 375, "height": 740}}
+_GPU_PERCENT = {4: 97, 5: 64, 6: 12, 7: 0}  # by job
 _TRAINING = "".join(f"epoch {n:2}  loss {2.4 / n**0.6:.4f}  accuracy {1 - 0.6 / n**0.5:.3f}\n" for n in range(1, 31))
 
 
@@ -117,6 +120,7 @@ def _level(minutes_ago):
 
 
 def _work(link, gpus, load):
+    running = []
     with suppress(ConnectionClosed):
         for number, frame in enumerate(link, 1):
             if isinstance(order := msgspec.msgpack.decode(frame, type=wire.Order), wire.Assign):
@@ -125,7 +129,21 @@ def _work(link, gpus, load):
                     _act(report, order, position)
                 for gpu in gpus if order.job > 2 else ():
                     load.gpu_used_bytes[gpu.uuid] += (gpu.id in order.gpus) * gpu.mem_bytes * (11 - order.job) // 10
+                    if gpu.id in order.gpus:
+                        load.gpu_percent[gpu.uuid] = _GPU_PERCENT[order.job]
                 send(link, report)
+                running += [_sample(order, each.key) for each in report.started]
+                send(link, UseReport(gpus[0].uuid, CpuDemand(), running))
+
+
+def _sample(order, key):
+    """What a running task uses. The GPU of the seventh job is idle."""
+    percent = _GPU_PERCENT[order.job] if order.gpus else None
+    gpu_bytes = len(order.gpus) * (11 - order.job) * 2 * GIB if order.gpus else None
+    figures = Figures(
+        order.cpus / 1000 * (0.9 if percent != 0 else 0.02), order.mem_bytes // 3 or GIB, percent, gpu_bytes
+    )
+    return Sample(key, order.job, figures, figures, dict.fromkeys(order.gpus, 1500.0) if percent == 0 else {})
 
 
 def _act(report, order, position):

@@ -11,7 +11,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.rig import until
-from tests.web.browsing import Web, new_tab
+from tests.web.browsing import Web, await_dialog, confirm, new_tab, open_page
 
 pytestmark = pytest.mark.slow
 MARKUP = "\"'><img src=x onerror=alert(1)><script>alert(2)</script>{{7*7}}`<i>`"
@@ -19,21 +19,6 @@ MARKUP = "\"'><img src=x onerror=alert(1)><script>alert(2)</script>{{7*7}}`<i>`"
 
 def after(name):
     return f"until [ -e {name} ]; do sleep 0.05; done"
-
-
-def open_page(tab, rig, path):
-    tab.goto(f"{rig.web.link}&next={path}")
-    tab.evaluate("window.neverReloaded = true")
-
-
-def confirm(tab, button, answer):
-    tab.get_by_role("button", name=button, exact=True).click()
-    tab.get_by_role("dialog").get_by_role("button", name=answer).click()
-
-
-def await_dialog(tab):
-    expect(tab.get_by_role("link", name="Go back")).to_be_focused()
-    expect(tab.locator("#dialog.htmx-settling")).to_have_count(0)  # htmx sets the focus again as it settles
 
 
 @contextmanager

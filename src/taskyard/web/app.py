@@ -4,7 +4,6 @@ import logging
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Protocol
-from urllib.parse import quote
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import FileResponse, RedirectResponse, Response
@@ -12,8 +11,10 @@ from starlette.routing import Route
 
 from taskyard.model.errors import NotFound, TaskyardError, Unauthorized
 from taskyard.web import actions, guarding, jobs, overview
+from taskyard.web.addresses import own_address
+from taskyard.web.calling import Send
 from taskyard.web.rendering import render
-from taskyard.web.visiting import Login, Send, Visit
+from taskyard.web.visiting import Login, Visit
 
 log = logging.getLogger("taskyard")
 Page = Callable[[Visit], Awaitable[Response]]
@@ -22,6 +23,7 @@ Handler = Callable[[Request], Awaitable[Response]]
 PAGES: list[tuple[str, str, Page]] = [
     ("GET", "/", overview.overview),
     ("GET", "/usage", overview.usage),
+    ("GET", "/waiting", overview.waiting),
     ("GET", "/jobs", jobs.listing),
     ("GET", "/jobs/{id}", jobs.one),
     ("GET", "/jobs/{id}/output", jobs.whole_output),
@@ -58,17 +60,28 @@ class Site:
     def routes(self) -> list[Route]:
         return [
             *(self.page(*each) for each in PAGES),
-            Route("/login", self.guarded(self._log_in), methods=["GET" if not self._gate.takes_tokens else "POST"]),
+            Route(
+                "/login", self.guarded(self._log_in), methods=["GET", "POST"] if self._gate.takes_tokens else ["GET"]
+            ),
             Route("/logout", self.guarded(self._log_out), methods=["POST"]),
             Route("/static/{file}", self.guarded(self._static)),
         ]
+
+    def missing(self) -> Handler:
+        """Return the handler for an address that is no page's."""
+
+        async def refuse(request: Request) -> Response:
+            request.state.login = self._sessions.find(request)
+            raise NotFound("there is no such page. The overview and the list of jobs lead to all of them.")
+
+        return self.guarded(refuse)
 
     def page(self, method: str, path: str, page: Page) -> Route:
         """Return a route that serves `page` to visitors who are logged in."""
 
         async def endpoint(request: Request) -> Response:
             login = request.state.login = await self._login_of(request)
-            return await page(Visit(request, login, self._gate.sender(request, login)))
+            return await page(Visit(self._gate.sender(request, login), request, login))
 
         return Route(path, self.guarded(endpoint), methods=[method])
 
@@ -105,20 +118,26 @@ class Site:
             return login
         raise Unauthorized("")
 
-    def _login_page(self, request: Request, refusal: Unauthorized) -> Response:
+    def _login_page(self, request: Request, refusal: Unauthorized, status: int = 401) -> Response:
         """Render the login page with the reason for the refusal, remembering which page was asked for."""
         request.state.login = None
-        asked_for = f"{request.scope['path']}?{request.url.query}".rstrip("?") if request.method == "GET" else "/"
+        asked_for = f"{request.scope['path']}?{request.url.query}".rstrip("?")
+        if request.method != "GET" or request.scope["path"] == "/login":
+            asked_for = "/"
         destination = request.query_params.get("next", asked_for)
         context = {"takes_tokens": self._gate.takes_tokens, "next": destination, "problem": str(refusal)}
-        return render(request, "login.html", 401, **context)
+        return render(request, "login.html", status, **context)
 
     async def _log_in(self, request: Request) -> Response:
-        """Check the secret, start a session, and redirect to the page that was asked for."""
+        """Check the secret, start a session, and redirect to the page that was asked for.
+
+        Without a secret, show how to log in, unless the visitor already has.
+        """
+        response = RedirectResponse(own_address(request.query_params.get("next", "")), 303)
+        if request.method != "POST" and (self._gate.takes_tokens or "secret" not in request.query_params):
+            return response if self._sessions.find(request) else self._login_page(request, Unauthorized(""), 200)
         given = await guarding.form(request) if self._gate.takes_tokens else request.query_params
         login = await self._gate.log_in(request, given.get("secret", ""))
-        path, mark, query = request.query_params.get("next", "").partition("?")
-        response = RedirectResponse(f"/{quote(path.lstrip('/'))}{mark}{query}", 303)  # never to another site
         self._sessions.open(request, response, login)
         return response
 

@@ -1,13 +1,16 @@
 """The list of jobs, and the page of one job or task."""
 
 from collections.abc import AsyncIterator
-from typing import Literal
+from functools import lru_cache, partial
+from typing import Annotated, Literal
 
 import msgspec
 from starlette.responses import Response, StreamingResponse
 
 from taskyard.model import api
+from taskyard.model.errors import NotFound
 from taskyard.model.reporting import reports
+from taskyard.model.reporting.use import UseHistory
 from taskyard.model.states import State
 from taskyard.web import output
 from taskyard.web.addresses import job_or_task, parse_query
@@ -16,8 +19,7 @@ from taskyard.web.visiting import Visit
 
 _TASKS_ON_A_PAGE = 20
 _FAILURES_LISTED = 8
-_LINES = 200
-_OUTPUT_BYTES = 64 * 1024
+_TAILS_KEPT = 16
 
 
 class _Filters(msgspec.Struct):
@@ -48,6 +50,7 @@ class _View(msgspec.Struct):
     at: api.Count = 0  # where the list begins
     state: State | None = None
     stream: Literal["both", "stdout", "stderr"] = "both"
+    attempt: Annotated[int, msgspec.Meta(ge=1, le=2**31)] | None = None  # whose output to show; the latest by default
 
 
 async def one(visit: Visit) -> Response:
@@ -59,7 +62,8 @@ async def one(visit: Visit) -> Response:
     name = f"{job.id}.{task.index}" if task else str(job.id)
     path, counts = f"/jobs/{name}", {task.state: 1} if task else job.counts
     is_many, is_own = sum(counts.values()) > 1, visit.owns(job.user)
-    why, cells, lines = None, [], []
+    why, cells, files, history = None, [], [], None
+    printed = output.Shown([], is_cut=False)
     tasks, failures = reports.TaskPage(job.tasks, None), reports.TaskPage([], None)
     if State.WAITING in counts or State.HELD in counts:
         why = await visit.get(f"{path}/why", api.Why)
@@ -73,9 +77,14 @@ async def one(visit: Visit) -> Response:
         if not reports.FAILURES.isdisjoint(counts):
             failed = reports.TasksQuery(failed=True, limit=_FAILURES_LISTED)
             failures = await visit.get(f"{path}/tasks", reports.TaskPage, failed)
+    alone = task or (tasks.tasks[0] if tasks.tasks and not is_many else None)
+    attempt = _chosen_attempt(alone, wanted.attempt)
     if is_own and not job.pruned:
-        tail = api.OutputQuery(order="written", stream=wanted.stream, tail=_LINES, tail_bytes=_OUTPUT_BYTES)
-        lines = output.lines((await visit.get(f"{path}/output", api.OutputPage, tail)).pieces)[-_LINES:]
+        tail = _tail(name, job.submitted_at, wanted.stream, attempt.number if attempt else None)
+        printed = await tail.look(partial(visit.get, f"{path}/output", api.OutputPage))
+        files = await output.files(visit, job, alone, attempt)
+    if job.started_at and not job.pruned and (not task or sum(job.counts.values()) == 1):
+        history = await visit.get(f"/jobs/{job.id}/usage", UseHistory)
     return render(
         visit.request,
         "job.html",
@@ -90,14 +99,39 @@ async def one(visit: Visit) -> Response:
         cells=cells,
         tasks=tasks,
         failures=failures,
-        lines=lines,
-        most_lines=_LINES,
+        alone=alone,
+        attempt=attempt,
+        printed=printed,
+        files=files,
+        history=history,
     )
+
+
+def _chosen_attempt(task: api.TaskView | None, number: int | None) -> api.AttemptView | None:
+    """Return the attempt with this number, or by default the latest, if the page is about one task that has any."""
+    if task is None or number is None:
+        return task.attempts[-1] if task and task.attempts else None
+    if attempt := next((each for each in reversed(task.attempts) if each.number == number), None):
+        return attempt
+    raise NotFound(f"the task has no attempt {number}. Its page lists those that it has.")
+
+
+@lru_cache(maxsize=_TAILS_KEPT)
+def _tail(
+    name: str, submitted_at: float, stream: Literal["both", "stdout", "stderr"], attempt: int | None
+) -> output.Tail:
+    """Return the follower of some output, which is kept so that a page's next update reads only what is new.
+
+    Visitors can share it, since every look asks the API with the visitor's own rights. `submitted_at` tells apart the
+    jobs that have had the same id in different stores.
+    """
+    return output.Tail(api.OutputQuery(stream=stream, attempt=attempt or "latest"))
 
 
 async def whole_output(visit: Visit) -> Response:
     """Stream all the output of a job or task as a download."""
-    job, query = job_or_task(visit.request), api.OutputQuery(stream=parse_query(visit.request, _View).stream)
+    job, wanted = job_or_task(visit.request), parse_query(visit.request, _View)
+    query = api.OutputQuery(stream=wanted.stream, attempt=wanted.attempt or "latest")
     path = f"/jobs/{job}/output"
 
     async def pieces(page: api.OutputPage) -> AsyncIterator[bytes]:

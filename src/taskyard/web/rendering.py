@@ -9,51 +9,30 @@ from urllib.parse import quote, urlencode
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, Response
 
-from taskyard.model.reporting import describing
+from taskyard.model.reporting import describing, use_words, worker_words
 from taskyard.model.reporting.outcomes import describe_pending
 from taskyard.model.reporting.reports import FAILURES
+from taskyard.model.reporting.services import replicas_text
+from taskyard.model.reporting.waiting import remark, short_reason
 from taskyard.model.states import STATES, UNFINISHED, UNSUCCESSFUL
 from taskyard.model.text import plural, printable
 from taskyard.model.units import format_duration, format_hours, format_size
-from taskyard.web import drawing
+from taskyard.web import drawing, output, plots
 
 if TYPE_CHECKING:
     from jinja2 import Environment
 
-_REASONS = {
-    "no-workers": "no worker is attached for it",
-    "no-eligible-worker": "no worker may take it",
-    "too-big": "too big for any worker",
-    "unknown-resource": "no worker has that resource",
-    "busy": "the workers are busy",
-    "gpu-in-use": "another program is using a GPU",
-    "memory-pressure": "memory is short",
-    "disk-pressure": "disk is short",
-    "task-limit": "the workers are at their task limit",
-    "quota": "at its queue's limit",
-    "reserved": "resources are reserved for another job",
-    "evicting": "tasks are being evicted for it",
-    "too-few-workers": "too few workers",
-    "end-of-life": "the workers end too soon",
-    "pool-starting": "a pool is starting a worker",
-    "pool-full": "its pool is at its largest",
-    "pool-error": "its pool cannot start workers",
-    "context": "waits for its context",
-    "python-version": "needs another Python",
-    "dependency": "waits for another job",
-    "gpu-lost": "a GPU is withdrawn",
-    "held": "until it is released",
-    "max-running": "at its limit of running tasks",
-    "back-off": "pausing before a retry",
-    "starting": "about to start",
-}
+
+def is_by_script(request: Request) -> bool:
+    """Return whether htmx has sent a request, for a part of a page that is already open."""
+    return "hx-request" in request.headers
 
 
 def render(request: Request, template: str, status: int = 200, **context: object) -> Response:
     """Render a template as a response. A full page load also shows and clears the login's pending notices."""
     login = getattr(request.state, "login", None)
     notices: list[str] = []
-    if login and "hx-request" not in request.headers:
+    if login and not is_by_script(request):
         notices, login.notices = login.notices, []
 
     def link(**changes: object) -> str:
@@ -62,6 +41,7 @@ def render(request: Request, template: str, status: int = 200, **context: object
         return f"{quote(request.scope['path'])}?{urlencode(values)}".rstrip("?")
 
     common = {"login": login, "notices": notices, "path": request.scope["path"], "link": link, "now": time.time()}
+    common["by_script"] = is_by_script(request)
     return HTMLResponse(_environment().get_template(template).render(common | context, status=status), status)
 
 
@@ -88,7 +68,6 @@ def _environment() -> "Environment":
         "percent": lambda part: f"{part:.0%}",
         "hours": format_hours,
         "plural": plural,
-        "reason": lambda code: _REASONS.get(code, code.replace("-", " ")),
         "segment": lambda name: quote(name, safe="@"),
         "sentences": sentences,
     }
@@ -96,6 +75,13 @@ def _environment() -> "Environment":
         "describing": describing,
         "describe_pending": describe_pending,
         "drawing": drawing,
+        "output": output,
+        "plots": plots,
+        "remark": remark,
+        "replicas_text": replicas_text,
+        "short_reason": short_reason,
+        "use_words": use_words,
+        "worker_words": worker_words,
         "STATES": STATES,
         "FAILURES": FAILURES,
         "UNFINISHED": UNFINISHED,

@@ -33,6 +33,9 @@ _SHORT_REASONS: dict[str, str] = {
     Code.HELD: "until it is released",
     Code.MAX_RUNNING: "at its limit of running tasks",
     Code.BACK_OFF: "pausing before a retry",
+    Code.BEGIN_TIME: "until its start time",
+    Code.IDLE_SERVICE: "until the service gets a request",
+    Code.PREPARING: "a worker is preparing it",
     Code.STARTING: "about to start",
 }
 
@@ -40,6 +43,7 @@ _SHORT_REASONS: dict[str, str] = {
 class WaitingQuery(Request):
     """Which page of the waiting line to list."""
 
+    user: str | None = None
     skip: Count = 0
     limit: Rows = 50
 

@@ -3,6 +3,7 @@
 from typing import Literal, NamedTuple
 
 from taskyard.model.api import GpuHolder, GpuView, WorkerView
+from taskyard.model.reporting.use import Use
 from taskyard.model.states import WorkerState
 from taskyard.model.text import plural
 
@@ -108,3 +109,11 @@ def describe_gpu(gpu: GpuView) -> str:
     """Say in one line who holds a GPU, with the total first, or else why nobody does."""
     total, parts = describe_total(gpu), [gpu_state(gpu).words, *map(describe_holder, gpu.holders)]
     return (total and f"{total}: ") + ", ".join(filter(None, parts))
+
+
+def machine_use(workers: list[WorkerView]) -> Use:
+    """Return the CPUs and memory that the tasks of a machine's workers use together, as far as they are measured."""
+    uses = [each.usage for each in workers if each.usage]
+    if not uses:
+        return Use()
+    return Use(sum(each.cpus or 0 for each in uses), sum(each.mem_bytes or 0 for each in uses))
