@@ -1,0 +1,1 @@
+"""`taskyard top`: its tables, and the live view of them."""
