@@ -146,7 +146,7 @@ def test_the_overview_shows_pools_with_their_workers_and_what_they_lack(rig):
     assert web.ask("/healthz").text == "ok\n"
 
 
-def test_many_workers_are_paged_with_those_in_trouble_first(rig):
+def test_many_workers_are_paged_and_keep_their_places_when_drained(rig):
     rig.start(worker=False, unreachable_after="1h", lost_after="2h")
     web = Web(rig)
     with ExitStack() as stack:
@@ -155,8 +155,8 @@ def test_many_workers_are_paged_with_those_in_trouble_first(rig):
         until(lambda: len(rig.client.workers()) == 30)
         rig.client.drain("w17")
         first, second = (web.ask(path, Cookie=web.cookie()).text for path in ("/", "/?skip=24"))
-    assert 'href="/?skip=24"' in first
-    assert re.findall(r'id="worker-w(\d+)', first + second) == ["17", *(f"{n:02}" for n in range(30) if n != 17)]
+    assert 'href="/?skip=24#machines"' in first
+    assert re.findall(r'id="worker-w(\d+)', first + second) == [f"{n:02}" for n in range(30)]
 
 
 def test_workers_that_share_capacity_are_one_machine_with_each_gpu_once(rig):

@@ -109,8 +109,9 @@ class Emulator:
     def feed(self, data: bytes, stamp: int) -> None:
         """Write data, which may end in mid-character or mid-sequence. The lines that it touches get this stamp."""
         self._screen.stamp = stamp
+        text = _UNKNOWN_TO_PYTE.sub("", self._decode(data)).replace("\0", r"\x00")  # or data would look like no output
         # pyte raises these for a malformed sequence, and drops the rest of the text, so each is fed by itself.
-        for part in re.split(r"(\x1b\[[^@-~]*[@-~]|\n)", _UNKNOWN_TO_PYTE.sub("", self._decode(data))):
+        for part in re.split(r"(\x1b\[[^@-~]*[@-~]|\n)", text):
             with suppress(TypeError, ValueError, UnboundLocalError):
                 self._parser.feed(part)
 

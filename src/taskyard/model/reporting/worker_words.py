@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 from taskyard.model.api import GpuHolder, GpuView, WorkerView
 from taskyard.model.reporting.use import Use
 from taskyard.model.states import WorkerState
-from taskyard.model.text import plural
+from taskyard.model.text import natural_key, plural
 
 
 class GpuState(NamedTuple):
@@ -80,7 +80,7 @@ def machine_gpus(workers: list[WorkerView]) -> list[GpuView]:
     for worker in best_first(workers):
         for gpu in worker.gpus:
             found.setdefault(gpu.uuid, gpu)
-    return list(found.values())
+    return sorted(found.values(), key=lambda gpu: natural_key(gpu.id))
 
 
 def best_first(workers: list[WorkerView]) -> list[WorkerView]:
