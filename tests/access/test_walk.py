@@ -63,7 +63,7 @@ FOR_ANY_USER = FOR_ANY_TOKEN | {
     *("GET /schedules", "GET /notifications", "PUT /notifications/default"),
 }
 SOCKETS = {WORKER_PATH, SESSION_PATH, tunnels.CLIENT_PATH, tunnels.WORKER_END_PATH, address.PATH}
-FOR_ANYONE = {"/healthz", "/static/{file}", "/login", "/logout"}
+FOR_ANYONE = {"/healthz", "/static/{file}", "/login", "/logout", "/{rest:path}"}
 PAGES = [(method, path) for method, path, _ in web.PAGES] + [("GET", "/metrics")]
 PAGES_FOR_THE_OWNER = {"GET /jobs/{id}/output", "POST /jobs/{id}/{action}", "POST /workers/{name}/{action}"}
 

@@ -6,7 +6,7 @@ from taskyard.cli.terminal import clock_time, notify
 from taskyard.client import Client
 from taskyard.model.api import ControlReply, Progress, TaskView, Why
 from taskyard.model.code.wording import mix_warning
-from taskyard.model.reporting.describing import describe_counts, outcome
+from taskyard.model.reporting.describing import describe_counts, outcome, skipping_parent
 from taskyard.model.reporting.outcomes import headline
 from taskyard.model.states import UNFINISHED, UNSUCCESSFUL, Cause, State
 from taskyard.model.text import plural
@@ -38,12 +38,9 @@ def report_failures(client: Client, job: int) -> None:
         causes = {task.attempts[-1].cause for task in tasks}
         retry = f"taskyard retry {job}" + "".join(option for cause, option in _RETRY_OPTIONS.items() if cause in causes)
         lines.append(f"`taskyard logs {job} --failed` shows what went wrong, and `{retry}` tries again.")
-    has_skipped = State.SKIPPED in view.counts
-    for dependency in view.dependencies:
-        if has_skipped and dependency.kind in ("after", "after-each") and dependency.state in UNSUCCESSFUL:
-            cause = f"Tasks were skipped because of job {dependency.job}, which ended as {dependency.state}"
-            lines.append(f"{cause}. `taskyard retry {dependency.job}` tries it again.")
-            break
+    if State.SKIPPED in view.counts and (parent := skipping_parent(view)) and parent.state in UNSUCCESSFUL:
+        cause = f"Tasks were skipped because of job {parent.job}, which ended as {parent.state}"
+        lines.append(f"{cause}. `taskyard retry {parent.job}` tries it again.")
     notify("\n".join(lines))
 
 

@@ -19,6 +19,7 @@ SECTIONS: dict[str, dict[str, tuple[str, ...]]] = {
     "Watch": {
         "watching": ("ls", "show", "logs", "wait", "why"),
         "code": ("fetch",),
+        "top": ("top",),
         "web": ("web",),
         "usage": ("usage",),
     },

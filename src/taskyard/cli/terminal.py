@@ -19,6 +19,7 @@ COLOURS = {  # of the states of tasks and workers
     "running": "cyan",
 }
 _NARROWEST = 8
+_READABLE = 24
 _BAR_CELLS = 20
 
 
@@ -101,30 +102,52 @@ def _fit_cell(text: str, width: int, head: str) -> str:
     return fit(text[::-1], width)[::-1] if head == "ITEM" and "/" in text else fit(text, width)
 
 
-def print_table(heads: Sequence[str], rows: Sequence[Sequence[object]], *, shrink: Sequence[str] = ()) -> None:
-    """Print a table to stdout, leaving out empty columns.
+def lay_out(
+    heads: Sequence[str],
+    rows: Sequence[Sequence[object]],
+    columns: int | None,
+    *,
+    shrink: Sequence[str] = (),
+    spare: Sequence[str] = (),
+) -> list[list[str]]:
+    """Return the heads and rows of a table as padded cells, to be joined by two spaces. Empty columns are left out.
 
-    On a terminal, the widest of the columns named in `shrink` are shortened until the table fits.
+    To fit it into a number of `columns`, the widest of those named in `shrink` are shortened. Where that would leave
+    little of them, those named in `spare` are left out first.
     """
     cells = [[printable(str(cell)) for cell in row] for row in rows]
-    kept = [at for at in range(len(heads)) if any(row[at] for row in cells)]
-    widths = {at: max(_width(row[at]) for row in [heads, *cells]) for at in kept}
-    columns = columns_of(1)
-    while columns and sum(widths.values()) + 2 * (len(kept) - 1) > columns:
-        widest = max((at for at in kept if heads[at] in shrink), key=widths.__getitem__, default=None)
+    widths = {at: max(_width(row[at]) for row in [heads, *cells]) for at in range(len(heads))}
+    widths = {at: width for at, width in widths.items() if any(row[at] for row in cells)}
+    for head in spare:
+        readable = (min(width, _READABLE) if heads[at] in shrink else width for at, width in widths.items())
+        if columns and sum(readable) + 2 * (len(widths) - 1) > columns:
+            widths.pop(heads.index(head), None)
+    while columns and sum(widths.values()) + 2 * (len(widths) - 1) > columns:
+        widest = max((at for at in widths if heads[at] in shrink), key=widths.__getitem__, default=None)
         if widest is None or widths[widest] <= _NARROWEST:
             break
         widths[widest] = min(widths[widest] - 1, columns)
+    fitted = (
+        [(_fit_cell(row[at], width, heads[at]), width) for at, width in widths.items()] for row in [heads, *cells]
+    )
+    return [[text + " " * (width - _width(text)) for text, width in row] for row in fitted]
+
+
+def print_table(
+    heads: Sequence[str], rows: Sequence[Sequence[object]], *, shrink: Sequence[str] = (), spare: Sequence[str] = ()
+) -> None:
+    """Print a table to stdout. On a terminal, it is fitted to the width as `lay_out` describes."""
+    columns = columns_of(1)
+    table = lay_out(heads, rows, columns, shrink=shrink, spare=spare)
     coloured = columns and not os.environ.get("NO_COLOR")
     lines = []
-    for row in [heads, *cells]:
+    for row in table:
         parts = []
-        for at in kept:
-            text = _fit_cell(row[at], widths[at], heads[at])
-            padding = " " * (widths[at] - _width(text))
-            if coloured and (row is heads or heads[at] == "STATE"):
-                text = click.style(text, bold=True) if row is heads else click.style(text, fg=COLOURS.get(text))
-            parts.append(text + padding)
+        for head, cell in zip(table[0], row, strict=True):
+            text = cell.rstrip()
+            if coloured and (row is table[0] or head.rstrip() == "STATE"):
+                text = click.style(text, bold=True) if row is table[0] else click.style(text, fg=COLOURS.get(text))
+            parts.append(text + cell[len(cell.rstrip()) :])
         lines.append("  ".join(parts).rstrip())
     click.echo("\n".join(lines))
 

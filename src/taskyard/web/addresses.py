@@ -1,6 +1,7 @@
 """Read what a page's address asks for."""
 
 from typing import TypeVar
+from urllib.parse import quote
 
 import msgspec
 from starlette.requests import Request
@@ -31,3 +32,9 @@ def job_or_task(request: Request) -> str:
     if others or not (isinstance(first.jobs, int) or first.jobs == "last"):
         raise NotFound("a page is about one job or one task. Name it like 12 or 12.3.")
     return str(first.jobs) if first.index is None else f"{first.jobs}.{first.index}"
+
+
+def own_address(text: str) -> str:
+    """Turn a path and query that a visitor has sent into an address that cannot lead to another site."""
+    path, mark, query = text.partition("?")
+    return f"/{quote(path.lstrip('/'))}{mark}{quote(query, safe='=&%+')}"

@@ -13,12 +13,13 @@ from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
 
 from taskyard.model.api import ServerStatus
-from taskyard.model.errors import Forbidden, NotFound, TaskyardError, Unauthorized
+from taskyard.model.errors import Forbidden, TaskyardError, Unauthorized
 from taskyard.model.reporting.reports import METRICS_TYPE
 from taskyard.model.text import decode_json, to_bytes
 from taskyard.web.app import Site
+from taskyard.web.calling import Send
 from taskyard.web.peers import identified_peer
-from taskyard.web.visiting import Login, Send, Visit
+from taskyard.web.visiting import Login, Visit
 
 
 class LoopbackGate:
@@ -69,16 +70,13 @@ def application(gate: LoopbackGate) -> Starlette:
     async def metrics(visit: Visit) -> Response:
         return Response(await visit.send("GET", "/metrics", b""), media_type=METRICS_TYPE)
 
-    async def missing(request: Request) -> Response:
-        raise NotFound("there is no such page. The overview and the list of jobs lead to all of them.")
-
     site = Site(gate)
     return Starlette(
         routes=[
             *site.routes(),
             site.page("GET", "/metrics", metrics),
             Route("/healthz", site.guarded(health)),
-            Route("/{rest:path}", site.guarded(missing), methods=["GET", "POST"]),
+            Route("/{rest:path}", site.missing(), methods=["GET", "POST"]),
         ]
     )
 

@@ -43,7 +43,7 @@ def web(id: str | None, port: int, no_browser: bool) -> None:
             raise Forbidden("this token can only attach workers. Ask an admin for one with --role user.")
         destination = "" if id is None else f"&next=/jobs/{client.job(id)}"
         gate = loopback.LoopbackGate(
-            lambda *request: run_in_threadpool(_send, client.endpoint, *request), who.user, who.role is Role.ADMIN
+            lambda *request: run_in_threadpool(send_once, client.endpoint, *request), who.user, who.role is Role.ADMIN
         )
         port = listener.getsockname()[1]
         link = f"http://127.0.0.1:{port}/login?secret={{}}{destination}".format
@@ -66,10 +66,10 @@ def loopback_listener(port: int) -> socket.socket:
         raise TaskyardError(f"cannot use port {port}: {os.strerror(error.errno or 0)}. Give another --port.") from None
 
 
-def _send(server: Endpoint, method: str, target: str, body: bytes) -> bytes:
+def send_once(server: Endpoint, method: str, target: str, body: bytes) -> bytes:
     """Send one request to the server, without retrying.
 
-    A page reloads by itself, and must not start a server that has been stopped.
+    A page or `top` updates by itself, and must not start a server that has been stopped.
     """
     try:
         return http_client.request(server, method, target, body, timeout=_ANSWER_SECONDS)

@@ -120,7 +120,7 @@ def _out_of_service(cluster: ClusterState, workers: list[Worker]) -> tuple[str, 
         return WorkerState.DRAINING, ""
     first = next(each for each in workers if each.state in states)
     words = explain_state(first.state, first.name, membership.is_leaving(cluster, first))
-    return " or ".join(states), f"{first.name}: {words}"
+    return " or ".join(states), f"Worker {first.name}: {words}"
 
 
 def barred_reason(cluster: ClusterState, group: TaskGroup, workers: list[Worker]) -> Reason:

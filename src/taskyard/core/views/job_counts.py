@@ -26,7 +26,7 @@ class JobCounts:
         self.tasks: dict[tuple[str, str, State], int] = {}  # by queue, user and state; likewise
         self._by_state: defaultdict[State, set[int]] = defaultdict(set)  # the jobs' ids
         self._by_queue: defaultdict[str, set[int]] = defaultdict(set)  # likewise
-        self.with_waiting_tasks: set[int] = set()  # the ids of those jobs
+        self._with_waiting: set[int] = set()  # the jobs that have a waiting task
         self._entries: dict[int, _Entry] = {}  # by job
         for job_id in cluster.jobs:
             self.update(job_id)
@@ -37,7 +37,7 @@ class JobCounts:
             self._count(old, -1)
             self._by_state[old.state].remove(job_id)
             self._by_queue[old.queue].remove(job_id)
-            self.with_waiting_tasks.discard(job_id)
+            self._with_waiting.discard(job_id)
         job = self._cluster.jobs.get(job_id)  # one that a bug has failed is not in memory
         if job and not job.finished:
             state = job_state(job.counts) if job.counts else State.WAITING
@@ -46,7 +46,7 @@ class JobCounts:
             self._by_state[state].add(job_id)
             self._by_queue[new.queue].add(job_id)
             if State.WAITING in job.counts:
-                self.with_waiting_tasks.add(job_id)
+                self._with_waiting.add(job_id)
 
     def _count(self, entry: _Entry, sign: int) -> None:
         """Add a job to the counts, or take it out if `sign` is -1."""
@@ -57,6 +57,10 @@ class JobCounts:
     def tasks_in(self, state: State) -> int:
         """Count the tasks of unfinished jobs that are in this state."""
         return sum(count for key, count in self.tasks.items() if key[2] is state)
+
+    def with_waiting_tasks(self, user: str | None) -> list[int]:
+        """Return the jobs that have a waiting task, of one user or of all, in no order."""
+        return [job for job in self._with_waiting if user is None or self._entries[job].user == user]
 
     def candidates(self, state: State | None, queue: str | None, most: int) -> list[int] | None:
         """Return a superset of the unfinished jobs in that state and queue, or None if no index has at most `most`."""

@@ -4,11 +4,11 @@ import posixpath
 import time
 from collections.abc import Container, Iterator, Mapping
 
-from taskyard.model.api import AttemptView, JobSummary, JobView, TermsView
+from taskyard.model.api import AttemptView, DependencyView, JobSummary, JobView, TermsView
 from taskyard.model.code.wording import code_facts
 from taskyard.model.command.spec import JobSpec
 from taskyard.model.notifications.messages import DeliveryView
-from taskyard.model.states import UNFINISHED, Cause, State
+from taskyard.model.states import UNFINISHED, UNSUCCESSFUL, Cause, State
 from taskyard.model.text import plural
 from taskyard.model.units import format_duration, format_size
 
@@ -134,10 +134,21 @@ def describe_delivery(delivery: DeliveryView) -> str:
     return f"{told} after {tries}, since {delivery.error}" if delivery.error else told
 
 
+def skipping_parent(job: JobView) -> DependencyView | None:
+    """Return the first dependency whose outcome keeps a job's tasks from running, if there is one."""
+    for each in job.dependencies:
+        has_failed = each.kind in ("after", "after-each") and each.state in UNSUCCESSFUL
+        if has_failed or (each.kind == "after-fail" and each.state is State.SUCCEEDED):
+            return each
+    return None
+
+
 def is_kept_for_retries(spec: JobSpec) -> bool:
     """Return whether `retry` can run this job's tasks again.
 
-    It cannot for an interactive job, a context, or calls that need their client or a context.
+    It cannot for an interactive job, a service, a context, or calls that need their client or a context.
     """
     python = spec.python
-    return spec.pty is None and (python is None or (python.detach and not (python.context or python.replicas)))
+    if spec.pty is not None or spec.service:
+        return False
+    return python is None or (python.detach and not (python.context or python.replicas))

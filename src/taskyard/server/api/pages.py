@@ -3,10 +3,11 @@
 from functools import partial
 from urllib.parse import unquote
 
+from starlette.datastructures import Headers
 from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
-from starlette.routing import Route, Router
-from starlette.types import Message
+from starlette.routing import Match, Route, Router
+from starlette.types import Message, Scope
 
 from taskyard.model.api import Problem
 from taskyard.model.endpoint import parse_endpoint
@@ -15,7 +16,8 @@ from taskyard.model.protocol import API
 from taskyard.model.text import decode_json
 from taskyard.server.api.routing import Server
 from taskyard.server.auth.rules import Rule, check_role
-from taskyard.web.visiting import Login, Send
+from taskyard.web.calling import Send
+from taskyard.web.visiting import Login
 
 
 def page_routes(server: Server, api_routes: list[Route], with_pages: bool) -> list[Route]:
@@ -30,8 +32,19 @@ def page_routes(server: Server, api_routes: list[Route], with_pages: bool) -> li
     if with_pages:
         from taskyard.web.app import Site
 
-        found += Site(TokenGate(server, Router(api_routes, redirect_slashes=False))).routes()
+        site = Site(TokenGate(server, Router(api_routes, redirect_slashes=False)))
+        found += [*site.routes(), _ForBrowsers("/{rest:path}", site.missing())]
     return found
+
+
+class _ForBrowsers(Route):
+    """A route that matches only a browser's request for a page, and leaves all others to the API's own errors."""
+
+    def matches(self, scope: Scope) -> tuple[Match, Scope]:
+        is_for_a_page = scope["type"] == "http" and scope["method"] == "GET" and not scope["path"].startswith(API)
+        if is_for_a_page and "text/html" in Headers(scope=scope).get("accept", ""):
+            return super().matches(scope)
+        return Match.NONE, {}
 
 
 class TokenGate:

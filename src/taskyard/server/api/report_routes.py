@@ -36,7 +36,7 @@ async def search(call: Call, query: reports.SearchQuery) -> reports.JobPage:
 @operations.add("GET", "/waiting", Rule.USER)
 async def waiting_line(call: Call, query: WaitingQuery) -> WaitingPage:
     """The jobs that have waiting tasks, with their reasons, the longest wait first."""
-    waiting = call.server.monitor.job_counts.with_waiting_tasks
+    waiting = call.server.monitor.job_counts.with_waiting_tasks(query.user)
     ids, total = heapq.nsmallest(query.skip + query.limit, waiting)[query.skip :], len(waiting)
     summaries = await call.loop.query(lambda db: [queries.summary(db, job) for job in ids])
     return WaitingPage(call.scheduler.reasons.waiting_jobs(summaries, time.time()), total)
