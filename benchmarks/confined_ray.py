@@ -2,7 +2,8 @@
 
 Left to itself, Ray asks cloud metadata addresses, sends a usage report even when reports are off, and looks up a route
 to a public address. The home and the variables below stop that, and its network namespace has no way out in any case.
-Read Ray's source for all three before moving its pin.
+Ray Serve adds tags to that report. Its other contacts, Prometheus and tracing, need `RAY_` variables, which are unset.
+Read Ray's source for all of these before moving its pin.
 """
 
 import os

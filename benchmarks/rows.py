@@ -17,6 +17,7 @@ from benchmarks.peers.value_races import arrays, byte_strings, frames, futures, 
 from benchmarks.placement import placement
 from benchmarks.projects import code, first_result
 from benchmarks.servers import TASKYARD, Server, running
+from benchmarks.serving import serve
 from benchmarks.simulation import simulation
 from benchmarks.slurm import slurm
 from benchmarks.use import known_load, neighbours, watching
@@ -196,5 +197,6 @@ ROWS: dict[str, Callable[[Plan], Iterator[Race | Result]]] = {
         open_pages,
         code,
         first_result,
+        serve,
     )
 }

@@ -21,6 +21,8 @@ PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*
 QUICKSTART = "docs/getting-started/quickstart.md"  # the only page that begins with no server
 TESTED_ELSEWHERE = (
     "docs/guides/ssh-machines.md",
+    "docs/guides/jupyter.md",
+    "docs/guides/serve-a-model.md",
     "docs/guides/gpu-box.md",
     "docs/guides/ray-notebook.md",
     "docs/guides/slurm-files.md",

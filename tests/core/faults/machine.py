@@ -180,7 +180,7 @@ class Machine:
         seconds = programs.began(process)
         self._later(seconds, self._finish_work, process)
         self._watch_limit(process)
-        if held.assign.kind != "replica" and (seconds > 0.01 or process.client):
+        if held.assign.kind != "replica" and (seconds > 0.01 or process.client or held.assign.health is not None):
             self._later(0.01, self._announce, process)
 
     def _is_running(self, process):
@@ -216,6 +216,8 @@ class Machine:
             self.exit_if_done(process)
 
     def exit_if_done(self, process):
+        if process.held.assign.health is not None and not process.exit_code:  # a service, which stays
+            return
         if process.is_done and not process.stopping and not (process.client and process.client.alive):
             self.end(process)
 

@@ -198,7 +198,8 @@ class Promises:
                 if dependency.position >= 0
                 else range(size)
             )
-            if dependency.kind in ("after", "after-each") and not self.store.plans[dependency.parent].replicas:
+            parent = self.store.plans[dependency.parent]
+            if dependency.kind in ("after", "after-each") and not (parent.replicas or parent.service):
                 assert all((dependency.parent, at) in self.succeeded for at in tasks), (
                     "a task began before its dependency"
                 )
@@ -257,6 +258,8 @@ class Promises:
         assert all(group.queued for group in cluster.reservations.reservers), "a reservation that is over was kept"
         for job, counts in self.store.counts.items():
             really = sum(task[0] == job for task in self.succeeded)
-            assert counts.get(State.SUCCEEDED, 0) <= really or self.store.plans[job].replicas, (
-                "a task counts as succeeded, and never did"
-            )
+            assert (
+                counts.get(State.SUCCEEDED, 0) <= really
+                or self.store.plans[job].replicas
+                or self.store.plans[job].service
+            ), "a task counts as succeeded, and never did"

@@ -16,6 +16,7 @@ from tests.core.faults.programs import Programs
 from tests.core.faults.progress import Progress
 from tests.core.faults.promises import Promises
 from tests.core.faults.server import Server
+from tests.core.faults.services import Services
 from tests.core.faults.wall_clock import WallClock
 from tests.core.faults.workload import Users
 from tests.core.memory_store import MemoryStore
@@ -69,6 +70,7 @@ class World:
         self.idle_gpus = IdleGpus(self)
         self.server = Server(self, self.store)
         self.machines = [Machine(self, offer) for offer in self._offers()]
+        self.services = Services(self)
         self.is_healed = False
 
     def chance(self, fault):
@@ -128,6 +130,7 @@ class World:
     def committed(self, effects):
         self.promises.committed(effects)
         self.progress.committed(effects)
+        self.services.committed(effects)
         self.clients = [each for each in self.clients if each.alive or each.requests_out]
         is_pause = (status and status.backing_off for job in effects.changes.jobs for _, status in job.runs)
         if any(is_pause) and self.chance("restart in a pause"):
@@ -211,6 +214,7 @@ class World:
             for _ in range(random.randint(most // 4, most)):
                 self.time.after(random.uniform(0, STORMY_SECONDS), self._then_a_blow, action)
         self.idle_gpus.begin(STORMY_SECONDS)
+        self.services.begin()
         self.time.run_until(STORMY_SECONDS + 1)
         self._heal()
         self.time.run_until(HEALING_SECONDS, self._has_ended)
@@ -241,7 +245,7 @@ class World:
     def _has_ended(self):
         """Called between any two events. Whenever all is at rest, the users give up on what can never finish."""
         server = self.server
-        if self.time.now < self._look_at or server.busy or server.inbox:
+        if self.time.now < self._look_at or server.busy or server.inbox or not self.services.is_over:
             return False
         self._look_at = self.time.now + 0.5
         self.progress.check_pauses(server.cluster)

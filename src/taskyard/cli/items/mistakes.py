@@ -6,6 +6,7 @@ import select
 import stat
 from collections.abc import Iterator
 
+from taskyard.model.command.service import PORT_PLACEHOLDER
 from taskyard.model.command.spec import JobSpec
 from taskyard.model.errors import BadInput
 from taskyard.model.text import quoted
@@ -71,6 +72,8 @@ def _unfilled_placeholder(spec: JobSpec, pattern: str) -> str | None:
     """Return text that looks like a placeholder in a job that has none, unless the program may well want it."""
     sources = (spec.array, spec.each, spec.table, spec.commands, spec.nodes, spec.parts)
     words = spec.command if spec.shell is None else [spec.shell]
+    if spec.service:
+        words = [word.replace(PORT_PLACEHOLDER, "") for word in words]
     if spec.verbatim or any(source is not None for source in sources) or not any("{" in word for word in words):
         return None
     if re.search(_USE_BRACES_THEMSELVES, " ".join(words)):
