@@ -7,6 +7,7 @@ import msgspec
 from taskyard.model.limits import MAX_ENVIRONMENT_BYTES
 
 MAX_UNPACKED_BYTES = 32 * MAX_ENVIRONMENT_BYTES
+ABOUT = "about.json"  # the file in which a built environment has its `About`
 _Text = Annotated[str, msgspec.Meta(max_length=4096, pattern=r"^[^\x00]*$")]
 
 
@@ -22,3 +23,12 @@ class Environment(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fiel
     files: Annotated[bytes, msgspec.Meta(max_length=MAX_ENVIRONMENT_BYTES)]
     python: _Text = ""  # the version that it must have, such as 3.12; by default the worker's, if that is allowed
     requires_python: _Text = ""  # the versions that the project allows, such as >=3.11
+
+
+class About(msgspec.Struct):
+    """What a build has found out about its environment."""
+
+    python: str  # its version, such as 3.12
+    path: list[str]  # its sys.path
+    # The project's own packages, relative to the requirements file. Tasks import these from their own copy.
+    sources: list[str]

@@ -10,7 +10,7 @@ from functools import partial
 
 import msgspec
 
-from taskyard.model.command.environment import Environment
+from taskyard.model.command.environment import ABOUT, About, Environment
 from taskyard.model.command.recipe import Recipe
 from taskyard.model.errors import TaskyardError
 from taskyard.worker.preparation.cache import Cache
@@ -21,16 +21,6 @@ _RUNTIMES = Cache("runtimes", max_bytes=1024**2, max_entries=50)  # they hold on
 _WORDS = "building its environment"
 _OWN_PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 _DEFAULT_PATH = b"/usr/local/bin:/usr/bin:/bin"
-ABOUT = "about.json"  # the file in which an entry describes itself
-
-
-class About(msgspec.Struct):
-    """What a build has found out about its environment."""
-
-    python: str  # its version, such as 3.12
-    path: list[str]  # its sys.path
-    # The project's own packages, relative to the requirements file. Tasks import these from their own copy.
-    sources: list[str]
 
 
 def stages(recipe: Recipe, wanted: Environment) -> Iterator[Stage]:

@@ -14,10 +14,9 @@ from urllib.parse import unquote, urlsplit
 
 import msgspec
 
-from taskyard.model.command.environment import MAX_UNPACKED_BYTES, Environment
+from taskyard.model.command.environment import ABOUT, MAX_UNPACKED_BYTES, About, Environment
 from taskyard.model.errors import TaskyardError
 from taskyard.worker.preparation import cache
-from taskyard.worker.preparation.environment import ABOUT, About
 from taskyard.worker.preparation.stages import run
 
 _MAX_DOWNLOADS_BYTES = 20 * 1024**3
