@@ -118,7 +118,7 @@ SET_UPS = {
 
 def serve(plan: Plan) -> Iterator[Result]:
     """JSON requests to a trivial handler, against Ray Serve."""
-    count, calls = plan.size(3000), plan.size(300)
+    count, calls = plan.size(1500), plan.size(150)
     with ExitStack() as stack:
         asks = [stack.enter_context(contestant(name, 2, plan)) for name in SET_UPS]
         *our_seconds, ray_seconds = medians(plan.repeats, *(partial(ask, "map", count) for ask in asks))

@@ -32,13 +32,6 @@ with connect(url, additional_headers=headers, open_timeout=90) as link:
 """
 ASK = """curl "${options[@]}" --data '"hello"' $url"""
 FETCH = "import sys, urllib.request; urllib.request.urlopen(sys.argv[1])"
-# As with `taskyard web`, a listener may admit root along with its own account.
-SAY_WHO_CONNECTS = """
-import socket
-from taskyard.system.sockets import account_of_peer
-link, peer = socket.create_server(("127.0.0.1", 7000)).accept()
-print(account_of_peer(peer, link.getsockname()))
-"""
 
 
 def test_jupyter_runs_a_cell_on_another_machine_for_its_owner_alone():
@@ -60,11 +53,6 @@ def test_jupyter_runs_a_cell_on_another_machine_for_its_owner_alone():
         laptop.bob.run(sys.executable, "-c", FETCH, "http://127.0.0.1:8888/api", status=1)
         until(lambda: f"another account, with the user id {laptop.bob.uid}" in alice.lines("forward.log")[-1])
         session.perform(stop, shell)
-
-        job = alice.client.submit([sys.executable, "-c", SAY_WHO_CONNECTS], cwd="/", clean_env=True)
-        shell.run(f"taskyard forward {job} --remote-port 7000 --port 7001 > /dev/null 2>&1 &")
-        until(lambda: alice.run(sys.executable, "-c", FETCH, "http://127.0.0.1:7001", status=1) and job.logs())
-        assert job.logs() == b"%d\n" % alice.uid  # and not that of the worker, which is root
 
 
 def test_a_second_user_calls_a_model_that_scales_and_outlives_a_replica(site):

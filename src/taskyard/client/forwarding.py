@@ -5,7 +5,7 @@ import os
 import socket
 import time
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, suppress
 
 from taskyard.client.connection import Connection
 from taskyard.model import tunnels
@@ -53,7 +53,7 @@ class Forwarder:
             link.close()
             self._complain(str(error))
             return
-        with closing(tunnel):
+        with closing(tunnel), suppress(OSError):  # its client may have gone meanwhile
             _, local = await asyncio.get_running_loop().connect_accepted_socket(SocketStream, link)
             await splice(local, tunnel)
 

@@ -4,6 +4,7 @@ from random import Random
 
 from taskyard.core.kinds.services import kind_of
 from taskyard.core.scheduler import events
+from taskyard.core.state.ledger import Place
 from taskyard.model import wire
 from taskyard.model.addressing.spans import positions
 from taskyard.model.command.service import ServiceSpec
@@ -13,6 +14,14 @@ from tests.core.faults.workload import options_of_a_task
 _TICK_SECONDS = 0.25
 _STARTS_END_AT, _STOPPED_AT = 12.0, 45.0
 _SETTLING_TICKS = 8  # for which a service may lack a replica without having asked for one
+
+
+def is_handed_over(group, where):
+    """Whether a charge only keeps a stopping replica's place for its replacement, and so holds nothing more."""
+    if not (group.job.config.service and isinstance(where, Place)):
+        return False
+    replicas = (each for each in where.worker.allocations.values() if each.job.config.service and each.stopping)
+    return any(each.job is not group.job and (each.place, each.request) == (where, group.request) for each in replicas)
 
 
 class Services:

@@ -107,12 +107,12 @@ class _Rollout:
         missing = service.wanted - self._keep(newest, service.wanted, may_start=True)
         self._choose_who_makes_way()
         for kind in reversed(self._older):
-            if newest.rules.has_taken_over or kind is not self._older[-1]:
-                missing -= self._keep(kind, max(missing, 0), may_start=False)
-                if not self._live[kind]:
-                    kind.finish()
-            else:
+            if kind is self._older[-1] and not newest.rules.has_taken_over:  # it carries on as if there were no other
                 missing = (wanted := self._wanted(kind)) - self._keep(kind, wanted, may_start=not service.has_made_way)
+            elif self._live[kind]:
+                missing -= self._keep(kind, max(missing, 0), may_start=False)
+            else:
+                kind.finish()
         service.jobs = [job for job in service.jobs if job.config.accepting]
         if self._needs_review:
             settle_at(cluster, self._name, cluster.now + _REVIEW_SECONDS)

@@ -158,10 +158,10 @@ class ServiceKind(ArrayKind):
             self.rules.has_taken_over = True
             self.cluster.touch_config(self.job)
 
-    def queue_replicas(self, count: int) -> None:
+    def queue_replicas(self, count: int, *, keeps_spare: bool = True) -> None:
         """Add or remove waiting tasks so that there are this many, or else the spare task if nothing runs."""
         cluster, job = self.cluster, self.job
-        if count and not self.is_paused and job.tasks.size:
+        if job.tasks.size and ((count and not self.is_paused) or not keeps_spare):
             cluster.change(job, [(job.tasks.size - 1, job.tasks.size)], task_status.back_off_ended)
         waiting = [span for group in job.groups.values() for span in group.ready]
         missing = count - sum(stop - start for start, stop in waiting) - job.counts.get(State.HELD, 0)
@@ -171,7 +171,7 @@ class ServiceKind(ArrayKind):
             if missing < 0:
                 unwanted = [(max(start, stop + missing), stop)]
                 missing += cluster.change(job, unwanted, lambda old: task_status.finished(old, State.SUCCEEDED))
-        if UNFINISHED.isdisjoint(job.counts):
+        if keeps_spare and UNFINISHED.isdisjoint(job.counts):
             calls.grow(cluster, job, 1)
             cluster.change(job, [(job.tasks.size - 1, job.tasks.size)], _paused)
 
@@ -181,18 +181,14 @@ class ServiceKind(ArrayKind):
         task_control.cancel(self.cluster, self.job, [(0, self.job.tasks.size)])
 
     def finish(self) -> None:
-        """Close a job that has no replica left, without counting its waiting tasks as cancelled."""
-        job = self.job
-        calls.close(self.cluster, job)
+        """Close a job that has no live replica, once those that are stopping have ended.
 
-        def rule(old: task_status.TaskStatus) -> task_status.TaskStatus:
-            return task_status.finished(old, State.SUCCEEDED) if isinstance(old, task_status.Queued) else old
-
-        self.cluster.change(job, [(0, job.tasks.size)], rule)
-        if job.counts.get(State.LOST) or job.slots:  # a silent worker may come back with one
-            unheard = (each for each in self.cluster.ledger.allocations_of(job).values())
-            keys = [key for each in unheard for key in each.attempt_keys() if key not in each.stopping]
-            task_control.cancel(self.cluster, job, [(key[1], key[1] + 1) for key in keys])
+        Its waiting tasks do not count as cancelled. Any replica that a silent worker may still have does.
+        """
+        cluster, job = self.cluster, self.job
+        self.queue_replicas(0, keeps_spare=False)
+        if not any(each.stopping and each.worker.connected for each in cluster.ledger.allocations_of(job).values()):
+            self.stop()
 
 
 def _paused(old: task_status.TaskStatus) -> task_status.TaskStatus:
