@@ -109,6 +109,18 @@ def test_a_replacement_takes_the_place_of_the_old_one_under_a_cap_but_not_if_it_
     assert (desk.running(), view(desk).state, desk.state(old)) == ({new}, "ready", "succeeded")
 
 
+def test_no_job_cuts_in_between_a_replica_and_its_replacement(desk):
+    desk.configure({"queues.default.max_gpus_per_user": 1})
+    desk.add_worker("w", cpus=8, gpus=1)
+    start(desk, gpus=1)
+    get_ready(desk)
+    desk.submit(gpus=1, user="bob", priority="high")
+    new = start(desk, gpus=1)
+    desk.pass_time(2)
+    load(desk)
+    assert (obey_stops(desk), desk.running()) == ([0], {new})
+
+
 def test_a_replacement_that_is_to_begin_later_leaves_the_old_one_alone(desk):
     desk.add_worker("w")
     old = start(desk)

@@ -15,6 +15,7 @@ from taskyard.core.state.job import TaskGroup
 from taskyard.core.state.overlay import LedgerOverlay
 from taskyard.core.state.services import Drain, Service, ServiceName
 from taskyard.model.states import Cause, WorkerState
+from taskyard.model.units import WHOLE
 from taskyard.model.wire import Key
 
 _LOAD_LASTS_SECONDS = 2.0  # a report of the load holds for this long, however short --keep is
@@ -198,10 +199,17 @@ class _Rollout:
             service.has_made_way |= service.making_way is not None
 
     def _hand_over(self, replica: ServiceReplica) -> None:
-        """Keep a stopping replica's resources for its replacement, if that asks for the same, so no job cuts in."""
-        group = self._blocked_group()
-        if group and group.request == replica.allocation.request and not group.request.preemptible:
-            preemption.nominate(self._cluster, group, [replica.allocation.place])
+        """Keep a stopping replica's resources for its replacement, if that asks for the same, so no job cuts in.
+
+        A nominated task starts as soon as it fits, whatever its queue's limits say. So where those could be in the way,
+        the two must need the same whole GPU, which makes the new one wait for the old.
+        """
+        cluster, group, old = self._cluster, self._blocked_group(), replica.allocation
+        if group is None or group.request != old.request or group.request.preemptible:
+            return
+        is_limited = cluster.settings.sharing == "strict" or queues.cap_in_the_way(cluster, old.request, old.job.user)
+        if not is_limited or any(share == WHOLE for _, share in old.gpus):
+            preemption.nominate(cluster, group, [old.place])
 
 
 def _in_the_way(cluster: ClusterState, group: TaskGroup, old: list[ServiceReplica]) -> Key | None:
