@@ -20,6 +20,7 @@ def test_the_commands_start_list_reach_and_stop_a_service(yard):
     assert first["headers"]["host"] == f"127.0.0.1:{port}"
     assert ask_once(forward(yard, job, "--remote-port", first["port"]))["pid"] == first["pid"]
 
+    assert yard.cli("exec", job, "--", "printenv", "PORT").stdout == f"{first['port']}\n"
     assert yard.client.wait("all").finished
     with pytest.raises(BadInput, match="is a service, which does not end"):
         yard.submit(["true"], after=job)

@@ -25,7 +25,7 @@ from starlette.types import Receive, Scope, Send
 from taskyard import pickling
 from taskyard.inheritance.served import Served
 from taskyard.inheritance.setup import Heir
-from taskyard.internals.uvicorn import HookedProtocol
+from taskyard.internals.uvicorn import HookedProtocol, bare_config
 from taskyard.model.command.recipe import SCRIPT_VARIABLE
 from taskyard.model.limits import MAX_BODY_BYTES
 from taskyard.model.units import format_size
@@ -149,17 +149,11 @@ def _deliver(batch: list[_Request], answers: list[Answer]) -> None:
 
 def _serve_http(requests: SimpleQueue[_Request], listener: socket.socket) -> None:
     """Serve HTTP on this thread. If that ends, so does the process, which is then started again."""
-    config = uvicorn.Config(
+    config = bare_config(
         _Application(requests),
         http=_OwnAccountOnly,
         interface="asgi3",
         ws="none",
-        lifespan="off",
-        log_config=None,
-        log_level="error",
-        access_log=False,
-        proxy_headers=False,
-        server_header=False,
         date_header=False,
         timeout_keep_alive=3600,
     )
