@@ -24,6 +24,7 @@ DOCS = Path(__file__).parent.parent / "docs"
 LIMITED = {
     "MAX_TASKS": "Tasks in one job",
     "MAX_SPREAD": "`--nodes` and `--parts`",
+    "MAX_REPLICAS": "Replicas of one service",
     "MAX_INDEX": "An index of `--array`",
     "MAX_ITEM_BYTES": "A line of `--each` or `--commands`, or a row of `--table`",
     "MAX_ARGUMENT_BYTES": "One argument, or one variable with its name",

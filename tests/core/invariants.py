@@ -67,10 +67,12 @@ def _validate_ledger(cluster):
     )
     granted = _use(charges[: len(allocations)]).gpus
     # A guaranteed task that is being stopped for its idle GPU is charged beside the nomination that will replace it.
+    # So is a service's replica that makes way for its replacement.
     leaving = [
         (each.group, each, -len(each.stopping))
         for each in allocations
-        if each.job.id in cluster.idle_gpus.offenders and not each.group.request.preemptible
+        if (each.job.id in cluster.idle_gpus.offenders or each.job.config.service)
+        and not each.group.request.preemptible
     ]
     assert all(share <= 1000 for share in [*granted.values(), *_use(guaranteed + leaving).gpus.values()]), (
         "ledger: a GPU twice"

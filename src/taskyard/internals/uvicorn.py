@@ -53,6 +53,20 @@ class HookedProtocol(HttpToolsProtocol):
         super().handle_websocket_upgrade()
 
 
+def bare_config(app: Any, **settings: Any) -> uvicorn.Config:
+    """Return a configuration with these settings, under which uvicorn logs only errors and adds no `Server` header."""
+    return uvicorn.Config(
+        app,
+        lifespan="off",
+        log_config=None,
+        log_level="error",
+        access_log=False,
+        proxy_headers=False,  # or a header could name another peer
+        server_header=False,
+        **settings,
+    )
+
+
 async def start(config: uvicorn.Config, listener: socket.socket) -> uvicorn.Server:
     """Start serving without `Server.serve`, which takes over the signals and wakes ten times a second."""
     config.load()

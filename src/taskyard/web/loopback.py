@@ -12,6 +12,7 @@ from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
 
+from taskyard.internals.uvicorn import bare_config
 from taskyard.model.api import ServerStatus
 from taskyard.model.errors import Forbidden, TaskyardError, Unauthorized
 from taskyard.model.reporting.reports import METRICS_TYPE
@@ -83,16 +84,10 @@ def application(gate: LoopbackGate) -> Starlette:
 
 def serve(gate: LoopbackGate, listener: socket.socket) -> None:
     """Serve the pages on `listener` until the process is interrupted."""
-    config = uvicorn.Config(
+    config = bare_config(
         application(gate),
         http="httptools",
         ws="none",
-        lifespan="off",
-        log_config=None,
-        log_level="error",
-        access_log=False,
-        proxy_headers=False,  # or a header could name another peer
-        server_header=False,
         timeout_graceful_shutdown=1,
     )
     uvicorn.Server(config).run([listener])

@@ -12,6 +12,7 @@ from taskyard.model import wire
 from taskyard.model.records import DependencyState
 from taskyard.model.states import UNFINISHED, Cause, Rerun, State
 from tests.core import plain_scan
+from tests.core.faults.services import is_handed_over
 from tests.core.invariants import all_allocations, charges_of, cpus_charged, validate
 
 
@@ -38,7 +39,7 @@ class Promises:
         held, settings = Counter(), cluster.settings
         for group, where, slots in charges_of(cluster):
             request, user = group.request, group.job.config.user
-            if not request.preemptible:
+            if not (request.preemptible or is_handed_over(group, where)):
                 queue, gpus = settings.queues[request.queue], slots * sum(share for _, share in where.gpus)
                 held["max_cpus", request.queue, queue.max_cpus] += slots * cpus_charged(group, where)
                 held["max_gpus", request.queue, queue.max_gpus] += gpus

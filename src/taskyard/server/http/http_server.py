@@ -15,18 +15,12 @@ _CANCEL_SECONDS = 10  # for one that carries on although its client was hung up 
 
 async def start(app: ASGIApp, listener: socket.socket) -> uvicorn.Server:
     """Begin to serve an application on the socket, and return the running HTTP server."""
-    config = uvicorn.Config(
+    config = uvicorn_internals.bare_config(
         app,
         http=GuardedProtocol,
         ws="websockets-sansio",  # for the handshake alone: see `Channel`
         ws_ping_interval=None,  # workers send heartbeats of their own
         ws_per_message_deflate=False,
-        lifespan="off",
-        log_config=None,
-        log_level="error",
-        access_log=False,
-        proxy_headers=False,
-        server_header=False,
         date_header=False,
         timeout_graceful_shutdown=_CANCEL_SECONDS,
     )
