@@ -12,7 +12,8 @@ from taskyard.worker.keeper.memory import MemoryWatch
 from taskyard.worker.keeper.messages import Launch
 from taskyard.worker.options import WorkerOptions, say
 
-_WEIGHT_OF_A_CPU, _MOST_WEIGHT = 25, 10_000
+# The kernel balances its cores only roughly, so with equal weights a greedy task still takes a tenth of a neighbour's.
+_WEIGHT_OF_A_CPU, _WEIGHT_OF_A_GREEDY_CPU, _MOST_WEIGHT = 50, 5, 10_000
 _MOST_ROUNDS = 3  # over a tree that forks while it is being moved
 _TOO_SHORT_SECONDS = 0.02  # for a task to have been killed for memory and still succeed
 
@@ -46,6 +47,9 @@ class Confinement:
 
     def enter(self) -> None:
         """Put a newly forked child of the keeper under the present attempt's limits."""
+
+    def give_way(self, launch: Launch) -> None:
+        """Let tasks that stay within their CPUs go before this one. Without weights, `set_cores` sees to that."""
 
     def check(self) -> Breach | None:
         """Return why the task must be stopped, after a sample of its memory."""
@@ -100,16 +104,22 @@ class CgroupConfinement(Confinement):
     def prepare(self, launch: Launch) -> None:
         super().prepare(launch)
         self._began = time.monotonic()
-        # A replica has no CPUs of its own, and its calls usually have one.
-        weight = min(max((launch.cpus or WHOLE) * _WEIGHT_OF_A_CPU // WHOLE, 1), _MOST_WEIGHT)
-        if weight != self._weight:
-            self._weight = weight
-            self._write("cpu.weight", weight)
+        self._weigh(launch, _WEIGHT_OF_A_CPU)
         if launch.mem_bytes:  # an earlier task's files in /dev/shm are still charged here
             stat = self._read("memory.stat")
             self._leftover_bytes = stat.get(b"shmem", 0) + stat.get(b"anon", 0)
         if not self._is_inside:
             self._is_inside = self._write("cgroup.procs", 0)
+
+    def give_way(self, launch: Launch) -> None:
+        self._weigh(launch, _WEIGHT_OF_A_GREEDY_CPU)
+
+    def _weigh(self, launch: Launch, weight_of_a_cpu: int) -> None:
+        """Set the cgroup's weight. A replica has no CPUs of its own, and its calls usually have one."""
+        weight = min(max((launch.cpus or WHOLE) * weight_of_a_cpu // WHOLE, 1), _MOST_WEIGHT)
+        if weight != self._weight:
+            self._weight = weight
+            self._write("cpu.weight", weight)
 
     def seal(self, launch: Launch) -> None:
         if not (launch.mem_bytes and self._is_inside and "memory.max" in self._files):

@@ -14,7 +14,7 @@ from taskyard.worker.agent.local_queue import LocalAttempt
 from taskyard.worker.agent.use import cores
 from taskyard.worker.agent.use.meter import is_over
 from taskyard.worker.agent.worker_state import WorkerState
-from taskyard.worker.keeper.messages import SetCores
+from taskyard.worker.keeper.messages import GiveWay, SetCores
 
 _LEAST_SECONDS = 0.05  # of a command whose CPU time says something about the next ones of its job
 
@@ -82,7 +82,9 @@ class CpuSharing:
         self._greedy_allocations &= {attempt.assign.allocation for attempt in running.values()}
         for key, cpus in awake.items():
             meter = state.meters[key]
-            meter.is_greedy |= is_over(meter.cpus or 0, cpus) or meter.runnable > -(-cpus // WHOLE)
+            if not meter.is_greedy and (is_over(meter.cpus or 0, cpus) or meter.runnable > -(-cpus // WHOLE)):
+                meter.is_greedy = True
+                self._keepers.send(key, GiveWay(key))
             if (given := self._given.get(key)) and (meter.cpus or 0) > len(given) + 0.2:
                 self._keepers.send(key, SetCores(key, given))  # it has widened its own affinity, or was just confined
         self.apply()
