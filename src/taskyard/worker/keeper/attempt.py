@@ -25,6 +25,7 @@ from taskyard.worker.keeper.agent_link import AgentLink
 from taskyard.worker.keeper.confinement import Confinement
 from taskyard.worker.keeper.launcher import Launcher, LaunchError
 from taskyard.worker.keeper.messages import (
+    GiveWay,
     Launch,
     Launched,
     Measure,
@@ -293,6 +294,8 @@ class Attempt:
             self.sample_at = min(self.sample_at, self.memory.earliest)
         elif isinstance(message, SetCores):
             self.confinement.set_cores(message.cores)
+        elif isinstance(message, GiveWay):
+            self.confinement.give_way(self.launch)
         elif isinstance(message, WarnTask):
             self._warn(message.text)
         elif isinstance(message, StartGuest):

@@ -58,6 +58,12 @@ class SetCores(msgspec.Struct, tag=True):
     cores: tuple[int, ...]  # empty for all
 
 
+class GiveWay(msgspec.Struct, tag=True):
+    """Tells a keeper that its attempt wants more CPUs than it has, and so is to yield to those that do not."""
+
+    key: Key
+
+
 class Measure(msgspec.Struct, tag=True):
     """Tells a keeper that an attempt's memory has changed, so that it measures that soon."""
 
@@ -116,7 +122,8 @@ class Finished(msgspec.Struct, tag=True):
     end: Ended | None  # None: a successor has not begun, since the disk refused its start
 
 
-ToKeeper = Launch | Stop | Signal | SetTimeLimit | Input | Resize | SetCores | Measure | WarnTask | StartGuest | Retire
+_AboutUse = SetCores | GiveWay | Measure | WarnTask
+ToKeeper = Launch | Stop | Signal | SetTimeLimit | Input | Resize | _AboutUse | StartGuest | Retire
 FromKeeper = Preparing | Launched | Measured | Wrote | WantInput | Declined | Finished
 
 _encode = msgspec.msgpack.Encoder().encode
