@@ -48,7 +48,8 @@ def load(db: Connection) -> GraphRecord:
     """Read all links, for the core's start-up."""
     rows = db.scan("SELECT job, link FROM call_links ORDER BY job, position")
     links = [(job, _decode_link(link)) for job, link in rows]
-    return GraphRecord(links, [(job, position) for job, position in db.scan("SELECT job, position FROM passed_values")])
+    stored = db.scan("SELECT job, position FROM passed_values ORDER BY job, position")
+    return GraphRecord(links, [(job, position) for job, position in stored])
 
 
 def endings(db: Connection, tasks: Iterable[Task]) -> Iterator[Ending]:

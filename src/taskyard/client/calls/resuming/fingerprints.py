@@ -124,8 +124,8 @@ def of_arguments(arguments: tuple[Any, ...], keywords: Mapping[str, object]) -> 
     return of_value((arguments, keywords))
 
 
-def of_surroundings(captured: bytes, initializer: object, code_digest: str) -> bytes:
-    """Hash what all calls of a job share: the project's modules, their variables, the directory and the initializer.
+def of_surroundings(captured: bytes, initializer: object) -> bytes:
+    """Hash what all calls of a job share: the variables of the project's modules, the directory and the initializer.
 
     Of the environment and the command line, it takes only what the source of an imported module seems to read.
     """
@@ -136,11 +136,10 @@ def of_surroundings(captured: bytes, initializer: object, code_digest: str) -> b
         for name in modules
         for path, value in modules[name].items()
     }
-    texts = list(map(sources.read, sorted(pickler.users_modules().values())))
-    words = frozenset[str]().union(*map(_read_by, texts))
+    words = frozenset[str]().union(*map(_read_by, map(sources.read, pickler.users_modules().values())))
     read = _variables(words, os.environ), sys.argv[1:] if "" in words else None
     version = sys.implementation.cache_tag, sys.flags.optimize
-    return of_value((code_digest or texts, sorted(variables.items()), read, os.getcwd(), initializer, version))
+    return of_value((sorted(variables.items()), read, os.getcwd(), initializer, version))
 
 
 def _of_pickle(content: bytes) -> bytes:

@@ -15,6 +15,7 @@ from contextlib import suppress
 from taskyard.client.base_client import BaseClient
 from taskyard.client.calls.packing import CallInputs, PackedFunction
 from taskyard.client.calls.resuming import fingerprints
+from taskyard.client.code import modules
 from taskyard.model.call_graph import ResumeQuery, Task
 from taskyard.model.errors import TaskyardError
 
@@ -31,6 +32,7 @@ class Resumer:
 
     def __init__(self, client: BaseClient, name: str, await_saved: Callable[[], None]) -> None:
         self.name = name
+        self.code = ""  # the digest of the project's modules, as of `read_code`
         self._client, self._await_saved = client, await_saved
         self._lock = threading.RLock()  # for all below
         self._earlier: dict[bytes, tuple[Task, int]] | None = None  # by key: a task, and its identity
@@ -42,10 +44,15 @@ class Resumer:
         self._joining: deque[CallInputs] = deque()  # the latest calls that join others; some may not be in a job yet
         self._is_watching = False  # a thread waits for the submissions to pause
 
-    def note_surroundings(self, captured: bytes, initializer: object, code_digest: str) -> None:
-        """Take in the captured setup and the project's code with which the next calls run."""
-        self._surroundings = fingerprints.of_surroundings(captured, initializer, code_digest)
+    def note_surroundings(self, captured: bytes, initializer: object) -> None:
+        """Take in the captured setup with which the next calls run."""
+        self._surroundings = fingerprints.of_surroundings(captured, initializer)
         self._functions = {}
+
+    def read_code(self) -> bool:
+        """Read the project's modules as they are now, for the keys of the next calls. Return whether they changed."""
+        earlier, self.code = self.code, modules.capture().digest
+        return self.code != earlier
 
     def look_up(
         self,
@@ -64,8 +71,9 @@ class Resumer:
                 self._functions = {}
             of_function = self._functions[function.prefix] = fingerprints.of_value(fn)
         of_environment = fingerprints.of_value(environment) if environment else b""
+        code = self.code
         parts = self._surroundings, of_environment, of_function, fingerprints.of_arguments(arguments, keywords)
-        call = hashlib.sha256(b"".join(parts)).digest()
+        call = hashlib.sha256(b"".join(parts) + code.encode()).digest()
         with self._lock:
             if self._earlier is None:
                 self._load()
@@ -80,7 +88,7 @@ class Resumer:
                 self._is_watching = True
                 threading.Thread(target=self._drop_once_quiet, name="taskyard-resume", daemon=True).start()
         identity = os.urandom(_IDENTITY_BYTES)
-        return CallInputs(resume_key=key + identity, identity=int.from_bytes(identity))
+        return CallInputs(resume_key=key + identity, identity=int.from_bytes(identity), code=code)
 
     def _all_joins_are_added(self) -> bool:
         """Return whether each call that joins another has been added to a job, and forget those that have."""
