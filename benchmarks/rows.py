@@ -10,6 +10,7 @@ from pathlib import Path
 
 from benchmarks.calls import map_memory, submit_rate
 from benchmarks.crowd import crowd
+from benchmarks.graphs import graph_size
 from benchmarks.measuring import Plan, Race, Result, expect, medians, ms, timed, until
 from benchmarks.pages import open_pages, pages, task_map
 from benchmarks.peers.races import cold_start, map_rate, round_trip, sleeps, throughput
@@ -192,6 +193,7 @@ ROWS: dict[str, Callable[[Plan], Iterator[Race | Result]]] = {
         crowd,
         submit_rate,
         map_memory,
+        graph_size,
         pages,
         task_map,
         open_pages,

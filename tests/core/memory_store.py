@@ -2,6 +2,7 @@
 
 import msgspec
 
+from taskyard.model.call_graph import Ending, GraphRecord
 from taskyard.model.records import Counters, JobRecord, LearnedStats, Snapshot
 from taskyard.model.states import State, job_state
 
@@ -16,8 +17,33 @@ class MemoryStore:
         self.allocations, self.workers, self.settings, self.counters = {}, {}, {}, Counters()
         self.recent_use, self.learned_stats = [], LearnedStats()
         self.members = {}
+        self.links, self.values, self.needed_blobs, self.endings = {}, {}, {}, {}  # each by task
+        self.blobs_of = {}  # by result
+
+    @staticmethod
+    def ending_in(outcome, position):
+        values = outcome.values or [b""]
+        value = values[position - outcome.start if len(values) > 1 else 0]
+        return Ending(outcome.job, position, outcome.state, outcome.detail, value, outcome.blobs)
+
+    def _commit_calls(self, changes):
+        for outcome in changes.outcomes:
+            for position in range(outcome.start, outcome.stop):
+                ending = self.endings[outcome.job, position] = self.ending_in(outcome, position)
+                self.blobs_of[ending.value] = ending.blobs
+        if discarded := {job.id for job in changes.jobs if job.discard_values}:
+            self.endings = {task: ending for task, ending in self.endings.items() if task[0] not in discarded}
+        if graph := changes.graph:
+            self.links |= {(job, link.position): _copy(link) for job, link in graph.links}
+            self.values = {task: value for task, value in (self.values | graph.values).items() if value is not None}
+            for task, blob in graph.needed_blobs:
+                self.needed_blobs.setdefault(task, set()).add(blob)
+            for task in ((job, position) for job, start, stop in graph.unlinked for position in range(start, stop)):
+                self.links.pop(task, None)
+                self.needed_blobs.pop(task, None)
 
     def commit(self, changes):
+        self._commit_calls(changes)
         for job in changes.jobs:
             self.counts[job.id] = job.counts
             (self.open.add if job.open else self.open.discard)(job.id)
@@ -72,4 +98,7 @@ class MemoryStore:
             counters=self.counters,
             recent_use=self.recent_use,
             learned_stats=self.learned_stats,
+            graph=GraphRecord(
+                [(task[0], _copy(link)) for task, link in sorted(self.links.items())], sorted(self.values)
+            ),
         )

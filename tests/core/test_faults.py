@@ -46,6 +46,8 @@ def test_the_promises_hold_in_a_rare_case(case):
         ("lost-timer", "pauses for ever", 14),
         ("endless-reservation", "reserved behind a task with no limit", 94),
         ("uncharged-loan", "on loan from nobody|given away twice", 3),
+        ("early-call", "without the result of its argument", 33),
+        ("forgotten-input", "sent without its link", 473),
     ],
 )
 def test_a_fault_is_found_when_its_fix_is_taken_out(fault, symptom, first):

@@ -47,13 +47,37 @@ class Audit:
         marks, path = defaultdict(list), self._common / "marks" / order.tag
         for mark in map(work.Mark.read, path.read_text().splitlines() if path.exists() else []):
             marks[mark.number].append(mark)
-        succeeded = {number for number, own in marks.items() if self._check_task(order, own)}
+        check = self._check_resumed if order.kind == "resumed" else self._check_task
+        succeeded = {number for number, own in marks.items() if check(order, own)}
         self.counts[f"{order.kind} succeeded"] += len(succeeded)
         unfounded = set(order.received) - succeeded
         self._require(not unfounded, f"{order.tag}: results came for {sorted(unfounded)}, which have not succeeded")
         if order.kind in ("array", "after", "cancel") and len(succeeded) == order.size:
             wanted = b"".join(work.output(order, number) for number in range(order.size))
             self._require(self._client.job(order.job).logs() == wanted, f"{order.tag}: its output is wrong")
+
+    def _check_resumed(self, order, marks):
+        """Whether it succeeded in either run. The second may run it only if it had not succeeded in the first."""
+        runs = [[mark for mark in marks if (mark.job == order.first_run) == is_first] for is_first in (True, False)]
+        first, second = (bool(own) and self._check_task(order, own) for own in runs)
+        if first and runs[1]:
+            was_lost = any(each.state == "lost" for each in self._tasks[order.first_run, marks[0].number].attempts)
+            self._require(was_lost or self._was_given_up(marks), f"{order.tag}: a finished call ran again: {marks}")
+        return first or second
+
+    def _follows_another(self, job, task, order):
+        """Whether a call of a tree has ended, with no attempt, as its parent or the call that it joined did."""
+        parent = self._tasks.get((job.id, work.parent_of(task.index)))
+        joined = self._tasks.get((order.first_run, task.index)) if job.id != order.first_run else None
+        if task.state == "succeeded":
+            return joined is not None and joined.state == "succeeded"
+        # A source that was lost may have succeeded since.
+        return any(
+            each.state != "succeeded"
+            or self._struck({"link cut until lost"}, job.submitted_at - self._boot, work.now())
+            for each in (parent, joined)
+            if each
+        )
 
     def _check_task(self, order, marks):
         """Whether it succeeded."""
@@ -129,6 +153,9 @@ class Audit:
             last = task.attempts[-1] if task.attempts else None
             if task.state in UNFINISHED:
                 is_fine = False
+            elif not last and order and order.kind in ("futures", "resumed"):
+                is_fine = self._follows_another(job, task, order)
+                self.counts[f"calls that ended as another had: {task.state}"] += 1
             elif task.state == "succeeded":
                 is_fine = (job.id, task.index) in self._traced
             elif task.state == "lost":

@@ -22,6 +22,7 @@ from tests.soak import work
 
 _PAUSE_SECONDS = 3.0  # at most, between the orders of one thread
 _LARGE_BYTES = 100_000  # a value of this size travels as a file
+_KINDS_OF_CALLS = ["map", "submit", "context", "detached", "futures", "resumed", "submit", "context"]
 
 
 class Order(msgspec.Struct, kw_only=True):
@@ -39,6 +40,7 @@ class Order(msgspec.Struct, kw_only=True):
     after: int | None = None
     cancelled: bool = False
     job: int | None = None  # once the server has acknowledged it
+    first_run: int | None = None  # the job that a resumed order joins
     received: list[int] = []  # the tasks whose right result came back
     wrong: list[str] = []
 
@@ -107,7 +109,7 @@ class User:
 
     def calls(self, thread):
         with taskyard.Executor(client=self.client) as lasting:  # its jobs stay open for the whole run
-            for order in self.orders(thread, ["map", "submit", "context", "detached", "submit", "context"]):
+            for order in self.orders(thread, _KINDS_OF_CALLS):
                 payload = order.tag.encode().ljust(_LARGE_BYTES if order.lines > 10 else 0)
                 held = work.model(self.name) if order.kind == "context" else "held"
                 rows = [(order.tag, n, order.seconds, order.failures, payload, held) for n in range(order.size)]
@@ -124,6 +126,18 @@ class User:
             futures = [pool.submit(work.call, *row) for row in rows]
             concurrent.futures.wait(futures)
             yield from ((n, future.result()) for n, future in enumerate(futures) if not future.exception())
+        elif order.kind in ("futures", "resumed"):
+            resume = order.tag if order.kind == "resumed" else None
+            if resume:  # a first run gets halfway, and leaves its calls running or waiting
+                first = taskyard.Executor(client=self.client, resume=resume, **_options(order))
+                _submit_tree(first, rows[: len(rows) // 2 + 1])
+                order.first_run = next(iter(first.jobs), None)
+                first.shutdown(wait=False)
+            with taskyard.Executor(client=self.client, resume=resume, **_options(order)) as pool:
+                futures = _submit_tree(pool, rows)
+            yield from (
+                (n, each.result()) for n, each in enumerate(futures) if not (each.cancelled() or each.exception())
+            )
         elif order.kind == "map":
             with taskyard.Executor(client=self.client, **_options(order)) as pool:
                 yield from enumerate(pool.map(work.call, *zip(*rows, strict=True)))
@@ -134,6 +148,13 @@ class User:
             self.note(order)
             pool.shutdown(wait=False)
             yield from enumerate(self.client.job(order.job).results() if order.job else ())
+
+
+def _submit_tree(pool, rows):
+    futures = []
+    for number, row in enumerate(rows):
+        futures.append(pool.submit(work.call_after, futures[work.parent_of(number)] if number else None, *row))
+    return futures
 
 
 def _options(order):

@@ -85,6 +85,16 @@ def call(tag, number, seconds, failures, payload, held="held"):
     return tag, number, payload[::-1], held
 
 
+def call_after(earlier, tag, number, seconds, failures, payload, held):
+    """A call of a tree. If it is not given its parent's result, its own is wrong too."""
+    result = call(tag, number, seconds, failures, payload, held)
+    return result if earlier == ((tag, parent_of(number), *result[2:]) if number else None) else earlier
+
+
+def parent_of(number):
+    return (number - 1) // 2
+
+
 @taskyard.context(mem="100M", max_replicas=2, keep="5s")
 def model(name):
     return name

@@ -231,6 +231,7 @@ class Machine:
             call.stopping, call.exit_code = Cause.DIED if cause is Cause.RETIRED else cause, process.exit_code
             self.end(call)
         end = wire.Ended(key, cause, process.began, now, process.exit_code, seconds=now - process.began)
+        end = self.world.graphs.with_result(process, end)
         self.local_queue.finish(key)
         self.world.programs.ended(process, end)
         self._record(end)

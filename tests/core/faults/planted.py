@@ -1,10 +1,10 @@
-"""Faults that release 0.1.0 had, each of which the simulation must find again when its fix is taken out."""
+"""Faults that the simulation must find when their fix is taken out. Release 0.1.0 had most of them."""
 
 import inspect
 import textwrap
 from contextlib import contextmanager
 
-from taskyard.core.kinds import calls, nesting
+from taskyard.core.kinds import call_inputs, calls, nesting
 from taskyard.core.lifecycle import retries
 from taskyard.core.scheduling import backlog, loans, reservation
 
@@ -16,6 +16,8 @@ FAULTS = {
     "lost-timer": (retries.start_back_off, {'("back-off", *pause)': '("back-off", job.id, start)'}),
     "endless-reservation": (reservation.forecast, {"_is_open(cluster, claim, request, slots)": "False"}),
     "uncharged-loan": (loans._record, {"unlent_cpus != allocation.unlent_cpus": "False"}),
+    "early-call": (call_inputs._pass_on, {"if not call.missing:": "if True:"}),
+    "forgotten-input": (call_inputs.settle, {"if isinstance(job.tasks.at(position), Finished)": ""}),
 }
 
 

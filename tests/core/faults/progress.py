@@ -69,6 +69,9 @@ class Progress:
                 for dependency in job.depends_on
                 if dependency.dependency_state is DependencyState.PENDING
             ]
+            is_linked = job.config.calls and status.state == "waiting" and status.gate is DependencyState.PENDING
+            if is_linked and all(self.world.graphs.is_hopeless(explainer, job, at) for at in range(start, stop)):
+                continue
             if status.state == "waiting" and explainer.explain(job, [(start, stop)]).can_fit:
                 blocked = job.awaits_others or status.gate is DependencyState.PENDING
                 if not (blocked and any(p in self.store.open and self.is_hopeless(explainer, p) for p in waits_for)):

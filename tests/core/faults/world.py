@@ -9,6 +9,7 @@ from taskyard.core.scheduler import PLACEMENT_POLICIES, events
 from taskyard.model import api
 from taskyard.model.resources import Gpu, Load, Offer
 from taskyard.model.states import UNFINISHED, State
+from tests.core.faults.graphs import Graphs
 from tests.core.faults.idling import IdleGpus
 from tests.core.faults.machine import Machine
 from tests.core.faults.network import Timeline
@@ -66,6 +67,7 @@ class World:
         self.store = store or MemoryStore()
         self.promises, self.progress = Promises(self), Progress(self)
         self.users, self.programs, self.clients = Users(self), Programs(self), []
+        self.graphs = Graphs(self)
         self.wall_clock = WallClock(self)
         self.idle_gpus = IdleGpus(self)
         self.server = Server(self, self.store)
@@ -128,6 +130,7 @@ class World:
         self.server.request(lambda: condition() and self.server.scheduler.handle(event))
 
     def committed(self, effects):
+        self.graphs.committed(effects)
         self.promises.committed(effects)
         self.progress.committed(effects)
         self.services.committed(effects)
@@ -215,10 +218,12 @@ class World:
                 self.time.after(random.uniform(0, STORMY_SECONDS), self._then_a_blow, action)
         self.idle_gpus.begin(STORMY_SECONDS)
         self.services.begin()
+        self.graphs.begin(STORMY_SECONDS / 2)
         self.time.run_until(STORMY_SECONDS + 1)
         self._heal()
         self.time.run_until(HEALING_SECONDS, self._has_ended)
         self.promises.at_the_end(self.server.cluster)
+        self.graphs.at_the_end(self.server.cluster)
         return self.programs.history.hexdigest()
 
     def _then_a_blow(self, action):

@@ -97,6 +97,7 @@ class CallJob(ABC):
         self.owner, self.session, self.detach = owner, owner.session, detach
         self.stream = Stream(create, self._on_results, self._end)
         self.stream.echo = owner.new_echo()
+        self.code = ""  # for resumable calls: the digest of the project's modules that they import
         self._setup_needs = (owner.setup_needs,) if owner.setup_needs.blobs else ()
         self._is_sealed = self._is_aborted = self.has_ended = False
 
@@ -119,7 +120,7 @@ class CallJob(ABC):
                 chunk.needs.blobs |= each.blobs
                 chunk.needs.lasting |= each.lasting
             if each.linked:
-                chunk.add_links(first, items, each.linked)
+                chunk.add_links(first, items, each.linked, self.code)
         if wake and not chunk.items:
             self.session.changed.notify_all()
         chunk.items += items

@@ -172,6 +172,7 @@ class Executor(concurrent.futures.Executor, SizedForDask):
         elif "PYTHONHASHSEED" not in os.environ:
             spec.base_env["PYTHONHASHSEED"] = HASH_SEED
         job = kind(state, partial(_create, state, self._client, spec, replicas, code), detach=self._detach)
+        job.code = state.renew_code()
         state.jobs = [*(each for each in state.jobs if each.detach or not each.stream.ended.is_set()), job]
         state.session.open(job.stream)  # only once the executor knows of it, and so will close it
         return job
@@ -224,6 +225,7 @@ class Executor(concurrent.futures.Executor, SizedForDask):
             raise RuntimeError("cannot schedule new futures after shutdown")
         deadline = None if timeout is None else time.monotonic() + timeout
         state = self._state()
+        state.renew_code()
         new_job = partial(self._new_job, state, Ordered, fn)
         mapping = Mapping(state, new_job, fn, zip(*iterables, strict=False), self._options.get("env"))
         try:

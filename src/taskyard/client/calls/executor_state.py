@@ -95,7 +95,8 @@ class ExecutorState:
             self.setup = packing.pack_setup(captured, self.setup_needs)
             self._forwards_logs = not self.keeps_results and logs.capture() is not None
             if self.resumer:
-                self.resumer.note_surroundings(captured, self._initializer, "")
+                self.resumer.note_surroundings(captured, self._initializer)
+                self.resumer.read_code()
             if self.first_call_prefix is None:
                 self.first_call_prefix = packing.seed_prefix() if self.runner_owner else b""
             self._surroundings = os.getcwd(), dict(RAW_ENVIRON), list(sys.path)
@@ -125,6 +126,18 @@ class ExecutorState:
         if call or needs.inputs or function.needs.inputs:
             needs.linked = {0: linking.tie(call, function.needs, needs, self.session)}
         return item
+
+    def renew_code(self) -> str:
+        """Read the project's modules again for the keys of resumable calls, and return their digest.
+
+        A job imports the modules as they were when it was opened. So if they have changed, the open jobs are sealed.
+        """
+        if self.resumer is None:
+            return ""
+        with self.lock:
+            if self.resumer.read_code():
+                self.seal_current()
+            return self.resumer.code
 
     def new_echo(self) -> Echo | None:
         """Return what shows the output of a new job in this process, unless that is turned off."""

@@ -66,6 +66,7 @@ class CallInputs:
     definitions: str = ""  # the blob with the classes and functions that their results may refer to
     joins: Task | None = None  # the call of an earlier run whose outcome it takes
     resume_key: bytes = b""  # by which a later run finds it
+    code: str = ""  # the digest of the project's modules that went into that key
     identity: int = 0  # stands for its future in the keys of resumable calls
     item: bytes = b""  # the pickled call, once it is in a chunk
 

@@ -55,9 +55,14 @@ class Chunk:
     was_sent: bool = False  # on a link that broke; the server may have it
     linked: dict[int, CallInputs] = field(default_factory=dict)  # what ties calls to other calls, by position
 
-    def add_links(self, first: int, items: list[bytes], linked: dict[int, CallInputs]) -> None:
-        """Record the ties of some of these calls, given by their rank, which are about to be added at `first`."""
+    def add_links(self, first: int, items: list[bytes], linked: dict[int, CallInputs], code: str) -> None:
+        """Record the ties of some of these calls, given by their rank, which are about to be added at `first`.
+
+        `code` stands for the modules that they will import. A key that was made for others must not be stored.
+        """
         for rank, call in linked.items():
+            if call.code != code:
+                call.resume_key = b""
             call.item, self.linked[first + rank] = items[rank], call
             self.size_bytes += _LINK_BYTES * len(call.sources or ())
 
