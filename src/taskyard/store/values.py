@@ -73,12 +73,14 @@ def save(db: Connection, changes: ValueChanges, core: Changes, unlinked: Iterabl
         _hold(db, append.job, _LASTING, append.lasting)
     for job, name in changes.lasting:
         _hold(db, job, _LASTING, [name])
+    held = {(job, start) for job, start, _ in core.graph.held} if core.graph else ()
     for each in core.outcomes:
         count = each.stop - each.start
         result = each.job, each.start, count, each.state.value, each.detail, msgpack.encode(each.values)
         insert = "INSERT INTO results (job, start, count, state, detail, value) VALUES (?, ?, ?, ?, ?, ?)"
         result_id = db.insert(insert, result)
-        _hold(db, each.job, -result_id - 1, each.blobs)
+        if each.blobs and (each.job, each.start) not in held:  # a client releases only what it has received
+            _hold(db, each.job, -result_id - 1, each.blobs)
         saved = Results(result_id, each.start, count, each.state, each.detail, each.values)
         changes.results.setdefault(each.job, []).append(saved)
     released = [name for job, up_to in changes.delivered.items() for name in _free_delivered(db, job, up_to)]
@@ -151,7 +153,11 @@ class Spill:
         """Write a blob for a call, and return its name. It can be made again, so it is not synced."""
         path = blob_path(self._store, name := result_name(content))
         make_folder(path.parent)
-        path.write_bytes(content)
+        try:
+            path.write_bytes(content)
+        except OSError:
+            path.unlink(missing_ok=True)
+            raise
         self._made.append((task, name))
         return name
 

@@ -264,11 +264,12 @@ class Futures(CallJob):
             return
         encoded = list(results.values)
         has_blob = any(map(blob_of, encoded))
-        is_held = has_blob and not self.owner.keeps_results
-        hold = self.session.held.hold(self.stream.job or 0, results.start) if is_held else None
         is_left = has_blob and packing.can_stay_on_server(results)
         if has_blob and not is_left:
             self.session.fetch(results)
+        # Not before the fetch: if that breaks off, the hold would die and free results that are yet to come again.
+        is_held = has_blob and not self.owner.keeps_results
+        hold = self.session.held.hold(self.stream.job or 0, results.start) if is_held else None
         if self.stream.echo:
             self.stream.echo.end(results)
         for at, position in enumerate(range(results.start, results.start + results.count)):

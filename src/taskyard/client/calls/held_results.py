@@ -5,6 +5,7 @@ import os
 import threading
 import time
 import weakref
+from collections.abc import Callable
 from contextlib import suppress
 from queue import Empty, SimpleQueue
 
@@ -14,7 +15,7 @@ from taskyard.model.errors import TaskyardError, Unavailable
 from taskyard.model.text import encode_json
 from taskyard.transport import http_client
 
-_GATHER_SECONDS = 0.02  # so that one request and one commit serve many releases
+_GATHER_SECONDS = 0.005  # so that one message and one commit serve many releases
 _RETRY_SECONDS = 1.0
 _REQUEST_SECONDS = 5.0
 
@@ -26,17 +27,20 @@ class Hold:
 
 
 class HeldResults:
-    """The holds of one process on one server. A thread sends their releases, and lasts only while there are any."""
+    """The holds of one process on one server. A thread sends their releases, and lasts only while there are any.
 
-    def __init__(self, client: BaseClient) -> None:
-        self._client, self._pid = client, os.getpid()
-        self._lock = threading.Lock()  # for the three fields below
+    `on_link` takes a job and its releases if it can send them more cheaply than a request, and returns whether it did.
+    """
+
+    def __init__(self, client: BaseClient, on_link: Callable[[int, list[int]], bool]) -> None:
+        self._client, self._on_link, self._pid = client, on_link, os.getpid()
+        self._lock = threading.Lock()  # for the next two fields
         self._holds: dict[int, dict[int, weakref.ref[Hold]]] = {}  # by job and first position, until they are released
-        self._dropped: dict[int, set[int]] = {}  # those of them that have died
         self._has_thread = False
+        self._sending = threading.Lock()  # for the next field
+        self._dropped: dict[int, set[int]] = {}  # the holds that have died, and are still to be released
         self._deaths: SimpleQueue[tuple[int, int]] = SimpleQueue()  # the garbage collector may put, under any lock
-        self._wakes: SimpleQueue[None] = SimpleQueue()
-        self._sending = threading.Lock()
+        self._wakes: SimpleQueue[None] = SimpleQueue()  # for the thread, which must not take a death past `flush`
         atexit.register(self._release_all)
 
     def hold(self, job: int, start: int) -> Hold:
@@ -91,7 +95,7 @@ class HeldResults:
         """Release those of these holds that have not been taken again, and return whether the server answered."""
         holds = self._holds.get(job, {})
         starts = [start for start in starts if start in holds and holds[start]() is None]
-        if starts and not self._send(job, starts):
+        if starts and not (self._on_link(job, starts) or self._send(job, starts)):
             return False
         with self._lock:
             for start in starts:
@@ -114,6 +118,6 @@ class HeldResults:
         return True
 
     def _release_all(self) -> None:
-        """Release everything as the program exits, unless the server can tell by itself that it has."""
+        """Release everything as the program exits. If the server does not answer, it notices that later."""
         if self._pid == os.getpid():
             all(self._send(job, None) for job in list(self._holds))

@@ -4,6 +4,7 @@ Different things must never get the same hash. Equal things may get different on
 plain pickle would differ needlessly: by line numbers, by the order of sets, and by which strings are one object.
 """
 
+import dataclasses
 import hashlib
 import marshal
 import os
@@ -11,7 +12,7 @@ import pickle
 import re
 import sys
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache
 from typing import Any
 
@@ -19,12 +20,13 @@ from taskyard.client.calls.futures import Future
 from taskyard.client.calls.packing import ContextRef
 from taskyard.inheritance import sources
 from taskyard.inheritance.setup import Setup
-from taskyard.pickling import SCALARS, Purpose, pickler
+from taskyard.internals.cloudpickle import class_attributes
+from taskyard.pickling import SCALARS, Purpose, classes, pickler
 
 _READS_ENVIRONMENT = frozenset({"environ", "getenv"})
 _READS_ARGUMENTS = frozenset({"argv", "parse_args", "parse_known_args"})
 _QUOTED_NAME = re.compile(r"""["'](\w+)["']""")
-_NEVER_READ = ("TASKYARD_",)  # a call gets its own values of these, and not the client's
+_OWN_PREFIX = "TASKYARD_"  # a call gets its own values of these variables, and not the client's
 
 
 class _Sink:
@@ -40,10 +42,9 @@ class _Sink:
 class _Fingerprinter(pickler.Pickler):
     """Pickles a value with the script's functions, classes and globals, for a hash that is the same in each run."""
 
-    def __init__(self, sink: _Sink, within: frozenset[int], environment: Mapping[str, str]) -> None:
+    def __init__(self, sink: _Sink, within: frozenset[int]) -> None:
         super().__init__(sink, Purpose.NAME)  # type: ignore[arg-type]
         self._within = within  # the ids of the sets whose members are being hashed, so that a cycle ends
-        self._environment = environment
 
     def persistent_id(self, value: Any) -> object:
         """Return what to hash in place of a value, or None for the value itself. `pickle` asks about every object."""
@@ -63,14 +64,14 @@ class _Fingerprinter(pickler.Pickler):
         if id(members) in self._within:
             return ["cycle"]
         within = self._within | {id(members)}
-        return [type(members).__name__, sorted(_digest(member, self._environment, within) for member in members)]
+        return [type(members).__name__, sorted(_digest(member, within) for member in members)]
 
     def _of_code(self, code: types.CodeType) -> object:
         """Describe code without its file and lines, and with what it may look up that a pickle would leave out."""
         names = frozenset(code.co_names)
         read: list[object] = []
         if names & _READS_ENVIRONMENT:
-            read.append(_variables(_texts_in(code.co_consts), self._environment))
+            read.append(_variables(_texts_in(code.co_consts)))
         if names & _READS_ARGUMENTS:
             read.append(sys.argv[1:])
         if (kind := pickler.hidden_lookups(code)) not in self._added_kinds:
@@ -81,9 +82,13 @@ class _Fingerprinter(pickler.Pickler):
         return ["code", code.co_code, code.co_exceptiontable, code.co_consts, signature, variables, read]
 
     def reducer_override(self, value: Any) -> object:
+        """Reduce as usual, but leave out a class's line, and the docstring that a dataclass makes of its defaults."""
         reduction = super().reducer_override(value)
-        if isinstance(value, type) and isinstance(reduction, tuple) and "__firstlineno__" in vars(value):
-            pickler.forget_first_line(reduction)
+        if isinstance(value, type) and isinstance(reduction, tuple) and reduction[0] is classes.find_or_make:
+            attributes = class_attributes(reduction[2][1])
+            attributes.pop("__firstlineno__", None)
+            if dataclasses.is_dataclass(value):
+                attributes.pop("__doc__", None)
         return reduction
 
 
@@ -96,25 +101,22 @@ def _texts_in(constants: tuple[object, ...]) -> Iterator[str]:
             yield from _texts_in(tuple(each))
 
 
-def _variables(names: Iterator[str] | frozenset[str], environment: Mapping[str, str]) -> list[tuple[str, str]]:
+def _variables(names: Iterable[str]) -> list[tuple[str, str]]:
     """Return those of these names that are environment variables, each with its value."""
-    return sorted({(name, environment[name]) for name in names if name in environment and not _is_own(name)})
+    found = {name for name in names if name.isidentifier() and name in os.environ and not name.startswith(_OWN_PREFIX)}
+    return [(name, os.environ[name]) for name in sorted(found)]
 
 
-def _is_own(name: str) -> bool:
-    return name.startswith(_NEVER_READ)
-
-
-def _digest(value: Any, environment: Mapping[str, str], within: frozenset[int] = frozenset()) -> bytes:
+def _digest(value: Any, within: frozenset[int] = frozenset()) -> bytes:
     if type(value) in SCALARS:
         return hashlib.sha256(marshal.dumps(value, 2)).digest()  # that version has no back-references
-    _Fingerprinter(sink := _Sink(), within, environment).dump(value)
+    _Fingerprinter(sink := _Sink(), within).dump(value)
     return sink.hash.digest()
 
 
 def of_value(value: object) -> bytes:
     """Hash a function, or any other value, with all of the script that it uses."""
-    return _digest(value, os.environ)
+    return _digest(value)
 
 
 def of_arguments(arguments: tuple[Any, ...], keywords: Mapping[str, object]) -> bytes:
@@ -137,7 +139,7 @@ def of_surroundings(captured: bytes, initializer: object) -> bytes:
         for path, value in modules[name].items()
     }
     words = frozenset[str]().union(*map(_read_by, map(sources.read, pickler.users_modules().values())))
-    read = _variables(words, os.environ), sys.argv[1:] if "" in words else None
+    read = _variables(words), sys.argv[1:] if "" in words else None
     version = sys.implementation.cache_tag, sys.flags.optimize
     return of_value((sorted(variables.items()), read, os.getcwd(), initializer, version))
 
