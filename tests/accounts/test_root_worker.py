@@ -170,7 +170,7 @@ with taskyard.Executor() as pool:
         print(*uids, len(large))
 """
     for login in (box.alice, box.bob):
-        assert login.python(program) == f"{login.uid} {login.uid} 200000\n" * 2
+        assert login.python(program) == f"hello\n{login.uid} {login.uid} 200000\n" * 2
         assert login.cli("logs", "last").stdout == "hello\n"
 
 
@@ -199,7 +199,7 @@ def mischief(kind):
     time.sleep(0.3)
     os._exit(3)
 
-with taskyard.Executor() as pool:
+with taskyard.Executor(echo=False) as pool:
     print(pool.submit(mischief, "looks").result())
     for kind in ("output", "results", "pipe", "folder"):
         print("status 3" in str(pool.submit(mischief, kind).exception()))

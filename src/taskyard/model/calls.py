@@ -8,7 +8,7 @@ from typing import Annotated
 
 import msgspec
 
-from taskyard.model.call_graph import MOST_NAME_CHARACTERS, Ending, Link
+from taskyard.model.call_graph import MOST_NAME_CHARACTERS, Ending, Link, Number
 from taskyard.model.errors import BadInput
 from taskyard.model.states import State
 from taskyard.model.text import quoted
@@ -93,11 +93,12 @@ class Attach(msgspec.Struct, tag=True):
     echo_from: Annotated[str, msgspec.Meta(pattern=r"^([0-9]{1,18}\.[0-9]{1,18}\.[0-9]{1,18})?$")] | None = None
 
 
-class Delivered(msgspec.Struct, tag=True):
+class Delivered(msgspec.Struct, tag=True, omit_defaults=True):
     """From the client: it has received results, so the server may delete them."""
 
     job: int
-    up_to: int  # the id of the last `Results` that it has
+    up_to: int  # the id of the last `Results` that it has, or 0 if there is none to report
+    released: list[Number] = []  # the outcomes for which it has no futures left, by their first positions
 
 
 class Close(msgspec.Struct, tag=True):

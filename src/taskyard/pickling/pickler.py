@@ -383,12 +383,6 @@ _SPECIAL_NAMES = frozenset(
 )
 
 
-def forget_first_line(reduction: tuple[Any, ...]) -> None:
-    """Remove from the reduction of a class the number of the line on which it is defined."""
-    if reduction[0] is classes.find_or_make:
-        layout.class_attributes(reduction[2][1]).pop("__firstlineno__", None)
-
-
 def _own_attributes(member: enum.Enum) -> dict[str, object]:
     """Return the attributes that an enum's `__init__` has set on this member."""
     return {name: value for name, value in vars(member).items() if not _is_reserved(name)}

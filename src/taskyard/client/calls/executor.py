@@ -7,11 +7,11 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Coroutine, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 from types import TracebackType
-from typing import Any, ParamSpec, TypeVar, Unpack
+from typing import Any, TypeVar, Unpack, overload
 
 from taskyard.client.calls import contexts, packing
 from taskyard.client.calls.call_jobs import CallJob, Ordered
@@ -29,7 +29,6 @@ from taskyard.model.command.spec import JobSpec, check, check_count
 from taskyard.model.errors import BadInput
 from taskyard.system.home import acts_as_task, configured_server
 
-P = ParamSpec("P")
 T = TypeVar("T")
 J = TypeVar("J", bound=CallJob)
 
@@ -177,7 +176,13 @@ class Executor(concurrent.futures.Executor, SizedForDask):
         state.session.open(job.stream)  # only once the executor knows of it, and so will close it
         return job
 
-    def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
+    # No type can say that each argument may also be a future of it, or hold futures, so the arguments go unchecked.
+    @overload
+    def submit(self, fn: Callable[..., Coroutine[Any, Any, T]], /, *args: Any, **kwargs: Any) -> Future[T]: ...
+    @overload
+    def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]: ...
+
+    def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
         """Schedule `fn(*args, **kwargs)`, and return its future.
 
         The arguments are pickled now, so later changes to them do not reach the call. This returns at once, before the

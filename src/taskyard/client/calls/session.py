@@ -88,6 +88,7 @@ class Stream:
         self.delivered = 0  # the id of the last results that the server has yet to hear were taken
         self.acknowledged_at = 0.0  # when the server was last told of `delivered`
         self.acknowledge_seconds = _ACKNOWLEDGE_SECONDS  # the least time between two acknowledgements
+        self.released: list[int] = []  # the outcomes that have lost their futures, which the server has yet to hear
         self.is_attached = False  # the server has been asked for its results on the present link
         self.wants_close = self.close_sent = False  # closing was asked for here, and has been passed on
         self.is_over = False  # it has left the session, and cannot be opened again
@@ -147,7 +148,7 @@ class Session:
     def __init__(self, client: BaseClient) -> None:
         self.client, self.pid = client, os.getpid()
         self.name = presence.new_name()
-        self.held = HeldResults(client)
+        self.held = HeldResults(client, self._release_on_link)
         self.changed = Condition(threading.Lock())
         self._streams: dict[Stream, None] = {}
         self._by_job: dict[int, Stream] = {}
@@ -254,6 +255,19 @@ class Session:
         except OSError:
             self.start_over()
 
+    def _release_on_link(self, job: int, starts: list[int]) -> bool:
+        """Have the release of these results go out on the link, and return False if their job no longer uses it.
+
+        A release that is lost with the link only keeps a result until this process ends.
+        """
+        with self.changed:
+            stream = self._by_job.get(job)
+            if stream is None or stream.wants_close or self._link is None:
+                return False
+            stream.released += starts
+            self.changed.notify_all()
+            return True
+
     def start_over(self) -> None:
         """Break the link, so that a new one resends all that was not acknowledged. Hold the lock."""
         if self._link:
@@ -290,6 +304,7 @@ class Session:
             delivered = stream.delivered if is_due else 0
             if delivered:
                 stream.delivered, stream.acknowledged_at = 0, time.monotonic()
+            released, stream.released = stream.released, []
             may_send = stream.unsent and stream.in_flight is None and linking.jobs_are_known(stream.unsent[0].linked)
             chunk = stream.take_chunk() if may_send else None
             stream.in_flight = stream.in_flight or chunk
@@ -299,8 +314,8 @@ class Session:
             link.send(
                 msgpack.encode(wire.Attach(job, self.name, stream.pins, stream.echo.cursor if stream.echo else None))
             )
-        if delivered:
-            link.send(msgpack.encode(wire.Delivered(job, delivered)))
+        if delivered or released:
+            link.send(msgpack.encode(wire.Delivered(job, delivered, released)))
         if chunk:
             message = _append(job, chunk)  # this may add blobs
             for name in chunk.needs.blobs.keys() - stream.kept_by_server:
@@ -413,7 +428,8 @@ def _append(job: int, chunk: Chunk) -> bytes:
 def _has_work(stream: Stream) -> bool:
     """Return whether a stream has anything to send, other than an acknowledgement."""
     may_append = bool(stream.unsent) and stream.in_flight is None
-    return not stream.is_attached or may_append or (stream.wants_close and stream.is_saved and not stream.close_sent)
+    may_close = stream.wants_close and stream.is_saved and not stream.close_sent
+    return not stream.is_attached or may_append or may_close or bool(stream.released)
 
 
 _sessions: dict[Endpoint, Session] = {}

@@ -141,7 +141,10 @@ class Session:
 
     def _note_delivered(self, delivered: wire.Delivered) -> None:
         """Record during a turn that the client has these results, so that the store can delete them."""
-        self._loop.batch.values.delivered[delivered.job] = delivered.up_to
+        if delivered.up_to:
+            self._loop.batch.values.delivered[delivered.job] = delivered.up_to
+        if delivered.released:
+            self._loop.batch.values.released.append((delivered.job, delivered.released))
 
     def _let_go(self, job: int) -> None:
         """Give up this client's leases on a job, and stop delivering its results."""
