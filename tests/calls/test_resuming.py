@@ -122,11 +122,11 @@ def test_equal_looking_arguments_are_told_apart(shared):
 def test_a_failed_call_runs_again_with_all_that_follow_it(shared):
     def graph():
         pool = shared.executor(resume="mending")
-        return pool.submit(noted, "last", pool.submit(noted, "first"), pool.submit(os.stat, "data"))
+        first = pool.submit(noted, "first")
+        return pool.submit(noted, "last", first, pool.submit(os.stat, "data", follow_symlinks=first))
 
     assert isinstance(failure(graph()), FileNotFoundError)
-    until(lambda: shared.rig.lines("ran") == ["first"])
-    until(lambda: shared.client.wait("last", timeout=0).counts.get("succeeded"))
+    assert "Run the program again" in shared.rig.cli("retry", "last", status=1).stderr
     (shared.dir / "data").touch()
     assert result(graph()) == "last" and ran_since(shared) == ["first", "last"]
 
