@@ -18,7 +18,8 @@ def test_an_interrupt_at_any_step_of_submit_harms_no_other_call(shared, has_job)
             steps = itertools.count()
             def profile(frame, event, argument):
                 name = frame.f_code.co_filename
-                ours = name.endswith(("call_jobs.py", "calls/futures.py", "session.py")) or frame.f_code.co_name == "_new_job"
+                ours = name.endswith(("call_jobs.py", "calls/futures.py", "session.py"))
+                ours = ours or frame.f_code.co_name == "_new_job"
                 locks = name.endswith("threading.py") and frame.f_code.co_name in ("__enter__", "__exit__", "notify")
                 if getattr(argument, "__name__", "") == "__enter__":  # `with` takes none before its block has begun
                     return

@@ -137,7 +137,10 @@ class CallKind(PythonKind):
 
     def check_rerun(self, command: Literal["retry", "requeue"]) -> None:
         """Allow only `retry` of calls that keep their arguments: detached ones that take no context or future."""
-        if command == "requeue" or self.rules.context or self.rules.has_links or not self.rules.detach:
+        if command == "retry" and self.rules.has_links and self.rules.detach:
+            remedy = "Run the program again." if self.rules.resume else 'Submit them again, with resume="NAME".'
+            raise TaskyardError(f"the calls of job {self.job.id} took results that are no longer kept. {remedy}")
+        if command == "requeue" or self.rules.context or not self.rules.detach:
             super().check_rerun(command)
 
     def can_be_restored(self) -> bool:
