@@ -7,6 +7,7 @@ from taskyard.model.reasons import Code, Reason
 from taskyard.model.reporting.describing import count_in, describe_counts
 from taskyard.model.reporting.reports import Rows
 from taskyard.model.states import UNSTARTED, UNSUCCESSFUL, State
+from taskyard.model.text import plural
 
 _SHORT_REASONS: dict[str, str] = {
     Code.NO_WORKERS: "no worker is attached for it",
@@ -69,15 +70,16 @@ def short_reason(code: str) -> str:
     return _SHORT_REASONS.get(code, code.replace("-", " "))
 
 
-def remark(job: JobSummary, *, in_words: bool = False) -> str:
+def remark(job: JobSummary, *, for_page: bool = False) -> str:
     """Return the note beside a job in a list: how many tasks run or have failed, and why the others wait.
 
-    The reason is its code, unless it is asked for `in_words`.
+    A page has the space for the reason in words, in place of its code, and has a badge for idle GPUs.
     """
-    reason = short_reason(job.reason) if job.reason and in_words else job.reason
+    reason = short_reason(job.reason) if job.reason and for_page else job.reason
+    idle = plural(job.idle_gpus, "idle GPU") if job.idle_gpus and not for_page else ""
     if sum(job.counts.values()) == 1:
-        return reason or ""
+        return reason or idle
     notable = {state: n for state, n in job.counts.items() if state is State.RUNNING or state in UNSUCCESSFUL}
     if reason and notable:
         reason = f"{count_in(job.counts, UNSTARTED):,} wait: {reason}"
-    return ", ".join(filter(None, [describe_counts(notable), reason]))
+    return ", ".join(filter(None, [idle, describe_counts(notable), reason]))
