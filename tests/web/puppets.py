@@ -65,7 +65,7 @@ class Puppet:
         samples = [
             Sample(key, job, figures, figures, idle_seconds or {}) for key, (job, _) in list(self.running.items())
         ]
-        send(self._link, UseReport(str(id(self)), CpuDemand(), samples))
+        send(self._link, UseReport(str(id(self)), "all", CpuDemand(), samples))
 
     def close(self):
         self._stack.close()

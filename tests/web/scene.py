@@ -133,7 +133,7 @@ def _work(link, gpus, load):
                         load.gpu_percent[gpu.uuid] = _GPU_PERCENT[order.job]
                 send(link, report)
                 running += [_sample(order, each.key) for each in report.started]
-                send(link, UseReport(gpus[0].uuid, CpuDemand(), running))
+                send(link, UseReport(gpus[0].uuid, "all", CpuDemand(), running))
 
 
 def _sample(order, key):
@@ -192,7 +192,7 @@ def main(folder):
         with tempfile.TemporaryDirectory() as place, staged(place) as scene:
             scene.fill()
             _shoot(browser, scene, BUSY, folder / "busy")
-            with new_tab(browser, viewport={"width": 1200, "height": 624}) as tab:
+            with new_tab(browser, viewport={"width": 1200, "height": 750}) as tab:
                 tab.goto(scene.web.link)
                 tab.screenshot(path=folder / "overview.png")
             scene.break_down()

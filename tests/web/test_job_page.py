@@ -4,6 +4,7 @@ import re
 import shlex
 import sys
 import time
+from pathlib import Path
 
 import psutil
 import pytest
@@ -76,6 +77,16 @@ def test_files_are_named_by_their_real_paths_and_each_attempt_has_its_output(tab
     assert download.value.path().read_bytes() == b"out 1\n"
     tab.get_by_role("link", name="stderr").click()
     expect(tab.locator("#printed")).not_to_contain_text("Nothing was printed")
+
+
+def test_a_file_on_a_worker_without_shared_files_is_named_by_its_path_there(tab, shared, tmp_path, monkeypatch):
+    monkeypatch.chdir(shared.dir)
+    worker = shared.add_worker("apart", "--no-shared-files", "--gpus", "none", cwd=tmp_path)
+    job = shared.client.submit(["echo", "hello"], output="out-{job}.txt", on="apart")
+    assert shown_output(tab, shared, job) == []
+    assert Path(tab.locator(".file code").inner_text()).read_text() == "hello\n"
+    worker.terminate()
+    worker.wait()
 
 
 def test_a_search_for_an_id_puts_that_job_or_task_first(tab, shared):

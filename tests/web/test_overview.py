@@ -166,12 +166,12 @@ def test_live_use_is_shown_and_plotted_and_an_idle_gpu_is_flagged(tab, theatre):
         expect(tab.locator(selector)).to_contain_text("1 idle GPU")
     expect(tab.locator(".usage-note")).to_contain_text("idle")
     expect(tab.locator("#tasks .cpu")).to_have_text("1.5/4")
-    for name, words, height in [("cpus", "1.5 lately, of 4", 62.5), ("mem_bytes", "2G lately, of 8G", 75)]:
+    for name, words, height in [("cpus", "1.5 recently, of 4", 62.5), ("mem_bytes", "2G recently, of 8G", 75)]:
         plot = tab.locator(f"#plot-{name}")
         expect(plot).to_contain_text(words)
         heights = [plot.locator(line).get_attribute("points").rpartition(",")[2] for line in (".used", ".asked")]
         assert list(map(float, heights)) == [height, 0]
-    expect(tab.locator("#plot-gpu_percent")).to_contain_text("0% lately")
+    expect(tab.locator("#plot-gpu_percent")).to_contain_text("0% recently")
 
 
 def test_services_are_listed(tab, theatre):

@@ -147,4 +147,4 @@ async def files(api: Api, job: JobView, task: TaskView | None, attempt: AttemptV
         return []
     attempt = attempt or (task.attempts[-1] if task and task.attempts else None)
     workers = await api.get("/workers", list[WorkerView]) if attempt else []
-    return describe_files(job, task.index if task else None, attempt, {each.name: each.host for each in workers})
+    return describe_files(job, task.index if task else None, attempt, workers)
