@@ -382,6 +382,7 @@ class WorkerView(msgspec.Struct, kw_only=True):
     replicas: int  # the number of context replicas that it holds
     problem: str | None  # what is wrong with it, in words
     blocked: Blocked | None = None  # why it takes none of the caller's tasks, although its state is ready
+    directory: str | None = None  # where its tasks start by default, if it does not have their submitters' files
     leaving: bool = False  # it exits once its tasks have ended, and cannot be resumed
     usage: Use | None = None  # what its tasks use together now
     cpu_control: CpuControl | None = None  # how it keeps tasks to their CPUs

@@ -122,6 +122,7 @@ class Offer(msgspec.Struct, frozen=True, kw_only=True, rename={"capacity": "room
     max_tasks: int  # how many tasks its limit on open files allows at once
     python: str = ""  # its own version, if it runs calls under its own interpreter and not the submitter's
     version: Annotated[str, msgspec.Meta(max_length=64)] = ""  # of Taskyard; empty before 0.2
+    directory: str = ""  # where its tasks start by default, if it does not have their submitters' files
     pid: int = 0
     automatic: bool = False  # it is the worker that a local server starts by itself
     process: ProcessState | None = None  # its own priorities and limits, which bound those that it can give tasks

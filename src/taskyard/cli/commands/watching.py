@@ -227,8 +227,8 @@ def _report_files(client: Client, job: JobView, number: int | str, *, is_one_tas
     """Say which files the output goes to. For one task, those are the files of the attempt with this number."""
     task = job.tasks[0] if is_one_task and job.tasks else None
     attempts = [each for each in (task.attempts if task else ()) if isinstance(number, str) or each.number == number]
-    hosts = {worker.name: worker.host for worker in client.workers()} if attempts else {}
-    for sentence in describe_files(job, task.index if task else None, attempts[-1] if attempts else None, hosts):
+    known = client.workers() if attempts else []
+    for sentence in describe_files(job, task.index if task else None, attempts[-1] if attempts else None, known):
         notify(sentence)
 
 

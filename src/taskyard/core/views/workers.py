@@ -156,6 +156,7 @@ class WorkerViews:
             replicas=sum(each.slots for each in allocations if each.group.request.replica),
             backlog=sum(each.backlog for each in allocations),
             problem="; ".join(filter(None, problems)) or None,
+            directory=offer.directory or None,
             blocked=next(iter(obstacles), None),
             leaving=worker.connected and membership.is_leaving(self._cluster, worker),
         )

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from taskyard import __version__
 from taskyard.model.errors import BadInput
 from taskyard.model.resources import MASTER_PORTS, Load, Offer
+from taskyard.model.text import printable
 from taskyard.model.units import WHOLE
 from taskyard.pickling import python_version
 from taskyard.system import process_state
@@ -69,6 +70,7 @@ class Hardware:
             max_tasks=max(resource.getrlimit(resource.RLIMIT_NOFILE)[0] - _DESCRIPTORS_OF_THE_AGENT, 1),
             python="" if options.shared_files else python_version(),
             version=__version__,
+            directory="" if options.shared_files else printable(options.directory),
             pid=supervisor_pid,
             automatic=options.automatic,
             process=process_state.current() if options.shared_files else None,
