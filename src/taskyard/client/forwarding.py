@@ -10,7 +10,7 @@ from contextlib import closing, suppress
 from taskyard.client.connection import Connection
 from taskyard.model import tunnels
 from taskyard.model.errors import Forbidden, TaskyardError, Unavailable
-from taskyard.system.sockets import account_of_peer
+from taskyard.system.sockets import account_of_peer, allow_many_connections
 from taskyard.transport.dialling import cause_of
 from taskyard.transport.streams import SocketStream, splice
 from taskyard.transport.tunnel import Tunnel, open_tunnel
@@ -30,6 +30,7 @@ class Forwarder:
 
     async def run(self, listener: socket.socket) -> None:
         """Serve the listener until cancelled."""
+        allow_many_connections()
         listener.setblocking(False)
         async with asyncio.TaskGroup() as connections:
             while True:

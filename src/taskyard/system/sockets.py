@@ -1,5 +1,6 @@
-"""Ask the kernel which account owns a TCP socket on this host."""
+"""What the kernel knows and allows of sockets: which account owns one, and how many a process may have."""
 
+import resource
 import socket
 import struct
 from ipaddress import IPv4Address, IPv6Address, ip_address
@@ -53,3 +54,10 @@ def _look_up(address: Address, port: int, to_address: Address, to_port: int) -> 
         return 0, 0, 0
     kind, state, owner, inode = _ANSWER.unpack_from(answer.ljust(_ANSWER.size, b"\0"))
     return (state, owner, inode) if kind == _SOCK_DIAG_BY_FAMILY else (0, 0, 0)
+
+
+def allow_many_connections() -> int:
+    """Raise this process's limit on open files as far as it may go, and return it. The usual limit is 1,024."""
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    return most_files

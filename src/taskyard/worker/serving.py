@@ -30,7 +30,7 @@ from taskyard.model.command.recipe import SCRIPT_VARIABLE
 from taskyard.model.limits import MAX_BODY_BYTES
 from taskyard.model.units import format_size
 from taskyard.pickling import script
-from taskyard.system.sockets import account_of_peer
+from taskyard.system.sockets import account_of_peer, allow_many_connections
 
 Answer = tuple[int, bytes]  # a status, and a body of JSON
 
@@ -170,6 +170,7 @@ def main(folder: str) -> None:
     with open(os.environ.pop(SCRIPT_VARIABLE), "rb") as file:
         served: Served = pickle.load(file)
     model = _Model(served)
+    allow_many_connections()
     requests: SimpleQueue[_Request] = SimpleQueue()
     listener = socket.create_server(("127.0.0.1", int(os.environ["PORT"])), backlog=2048)
     threading.Thread(target=_serve_http, args=(requests, listener), daemon=True).start()

@@ -12,6 +12,7 @@ from taskyard.model.errors import NotFound, TaskyardError, Unavailable
 from taskyard.model.tunnels import Verdict, WorkerEnd
 from taskyard.server.commit.loop import CommitLoop
 from taskyard.server.http.tls_listener import accepted
+from taskyard.system.sockets import allow_many_connections
 from taskyard.transport.tunnel import Tunnel
 
 _ANSWER_SECONDS = 25.0  # longer than a worker tries to reach a target
@@ -65,6 +66,7 @@ class Tunnels:
 @asynccontextmanager
 async def accepted_tunnel(socket: WebSocket) -> AsyncIterator[Tunnel]:
     """Accept a WebSocket as a tunnel, and close it after the block. A TaskyardError there becomes its verdict."""
+    allow_many_connections()  # a server that does not listen has not done so yet, and its store needs some too
     tunnel = Tunnel(await accepted(socket, lambda message: None))
     try:
         with suppress(ConnectionError):
