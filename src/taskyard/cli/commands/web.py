@@ -61,7 +61,7 @@ def web(id: str | None, port: int, no_browser: bool) -> None:
 def loopback_listener(port: int) -> socket.socket:
     """Open a listening socket on loopback. Port 0 takes any free port."""
     try:
-        return socket.create_server(("127.0.0.1", port))
+        return socket.create_server(("127.0.0.1", port), backlog=4096)
     except OSError as error:
         raise TaskyardError(f"cannot use port {port}: {os.strerror(error.errno or 0)}. Give another --port.") from None
 

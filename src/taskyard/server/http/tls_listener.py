@@ -1,7 +1,6 @@
 """The TCP listener, and what a connection may do before it has shown a token."""
 
 import asyncio
-import resource
 import socket
 import ssl
 from collections.abc import Callable, Iterator
@@ -19,6 +18,7 @@ from taskyard.model.endpoint import join_address, split_address
 from taskyard.model.errors import TaskyardError
 from taskyard.model.wire import MAX_REPORT_BYTES
 from taskyard.system.home import ServerOptions
+from taskyard.system.sockets import allow_many_connections
 from taskyard.transport import tls
 from taskyard.transport.channel import Channel
 
@@ -183,8 +183,7 @@ async def serve_tls(http: uvicorn.Server, listener: Listener, context: ssl.SSLCo
 
     It accepts by itself, since the event loop's own server shows no connection before its handshake.
     """
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # each worker takes one, and 1,024 is usual
+    most_files = allow_many_connections()  # each worker takes one
     loop = asyncio.get_running_loop()
     strangers = Strangers(min(_MOST_STRANGERS, most_files // 4))
 

@@ -7,7 +7,6 @@ on USR1 it lets them finish and leaves.
 import asyncio
 import logging
 import os
-import resource
 import signal
 import socket
 import sys
@@ -25,6 +24,7 @@ from taskyard.model.resources import Load
 from taskyard.model.text import plural
 from taskyard.model.units import amount, format_duration, format_size
 from taskyard.system.home import is_still_at
+from taskyard.system.sockets import allow_many_connections
 from taskyard.transport.channel import Channel
 from taskyard.transport.channel_dialling import open_channel
 from taskyard.transport.dialling import cause_of, pass_over
@@ -411,8 +411,7 @@ def main() -> None:
         sys.exit(RELOAD)
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
     logging.raiseExceptions = False
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # tasks keep the supervisor's limit
+    allow_many_connections()  # tasks keep the supervisor's limit
     try:
         sys.exit(uvloop.run(_run(options_from(sys.argv[1]), socket.socket(fileno=int(sys.argv[2])))))
     except BadInput as error:
