@@ -25,6 +25,7 @@ from taskyard.store.views import queries, selection
 
 operations = Operations()
 _PROVIDERS_WITHOUT_FILES = ("kubernetes", "ray")
+_LAST_BYTES = 8 * 1024 * 1024  # of the disk, which are left for the database
 _SMALL_BYTES = 64 * 1024  # as much as a submission may write to the database
 
 
@@ -40,7 +41,7 @@ async def missing_pieces(call: Call, body: PieceNames) -> MissingPieces:
 @operations.add("PUT", "/pieces", Rule.USER)
 async def put_pieces(call: Call, body: Pieces) -> None:
     """Store pieces. One that no job names within a day is deleted."""
-    _check_space(call)
+    _check_space(call, always_bytes=_SMALL_BYTES)
 
     def write() -> None:
         try:
@@ -51,10 +52,11 @@ async def put_pieces(call: Call, body: Pieces) -> None:
     await call.loop.in_thread(write)
 
 
-def _check_space(call: Call) -> None:
-    """Raise TooLarge if keeping this request's body would take the server's disk below its reserve."""
+def _check_space(call: Call, *, always_bytes: int = 0) -> None:
+    """Raise TooLarge if the server's disk is below its reserve, and this body would take much of what is left."""
     left = space.free_bytes(call.loop.store.folder) - call.body_bytes
-    if call.body_bytes > _SMALL_BYTES and space.is_below_reserve(left, call.scheduler.settings.min_free_disk):
+    is_large = call.body_bytes > max((left - _LAST_BYTES) // 8, always_bytes)
+    if is_large and space.is_below_reserve(left, call.scheduler.settings.min_free_disk):
         raise TooLarge(f"{space.would_fill('a snapshot or a file', left)}. Free some disk there, or prune old jobs.")
 
 

@@ -1,7 +1,9 @@
 """Look at a job's project just before each attempt: which version of the source it starts on, or what is new in it."""
 
 import time
-from math import inf
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from taskyard.model.code.record import Project, Source
 from taskyard.model.command.recipe import Recipe
@@ -12,8 +14,30 @@ from taskyard.worker.work_folder.links import Links
 
 _PAUSE_FACTOR = 50  # an answer is reused for this many times as long as it took, so very short tasks hardly pay for it
 _MOST_PAUSE_SECONDS = 10.0
-_MOST_CHANGES = 20  # in a row, after which the time that git takes counts too
+_SAMPLES = 8
 _GIT_SECONDS = 10.0
+
+
+class _Pace:
+    """Spaces out a check, so that it takes a small share of the time.
+
+    It goes by the quickest of the last few checks, since a busy machine can hold up any one of them.
+    """
+
+    def __init__(self) -> None:
+        self._seconds = deque([0.0], maxlen=_SAMPLES)
+        self._due_at = 0.0  # by the monotonic clock
+
+    def is_due(self) -> bool:
+        return time.monotonic() >= self._due_at
+
+    @contextmanager
+    def checking(self) -> Iterator[None]:
+        """Time one check, and set when the next is due."""
+        began = time.monotonic()
+        yield
+        self._seconds.append((now := time.monotonic()) - began)
+        self._due_at = now + min(min(self._seconds) * _PAUSE_FACTOR, _MOST_PAUSE_SECONDS)
 
 
 class InPlace:
@@ -23,19 +47,14 @@ class InPlace:
         self._project = project
         self._source: Source | None = None  # None if git could not say
         self._watch: Watch | None = None  # over the files from which that was worked out
-        self._changes = 0  # how many checks in a row have had to ask git
-        self._valid_until = -inf  # by the monotonic clock
+        self._pace = _Pace()
 
     def before(self, assignment: int) -> Source | None:
         """Return the version that an attempt is about to start on."""
-        if (began := time.monotonic()) >= self._valid_until:
-            if self._watch and self._watch.unchanged():
-                self._changes, seconds = 0, time.monotonic() - began
-            else:
-                self._ask_git()
-                self._changes += 1
-                seconds = time.monotonic() - began if self._changes > _MOST_CHANGES or not self._watch else 0.0
-            self._valid_until = time.monotonic() + min(seconds * _PAUSE_FACTOR, _MOST_PAUSE_SECONDS)
+        if self._pace.is_due():
+            with self._pace.checking():
+                if not (self._watch and self._watch.unchanged()):
+                    self._ask_git()
         return self._source
 
     def _ask_git(self) -> None:
@@ -52,21 +71,23 @@ class InPlace:
 class InWorkFolder:
     """Keeps a work folder's links up to date, for a job that runs a snapshot beside the submitter's directory."""
 
-    def __init__(self, project: Project, key: str, *, shared_files: bool) -> None:
-        self._source = project.version, True
-        self._links = Links(WORK_FOLDERS.path(key), project.root) if shared_files else None
+    def __init__(self, recipe: Recipe, project: Project, *, shared_files: bool) -> None:
+        self._source, self._follows_tasks = (project.version, True), recipe.follows_tasks
+        self._links = Links(WORK_FOLDERS.path(recipe.work_folder), project.root) if shared_files else None
         self._assignment = 0  # for which the links were last refreshed
+        self._pace = _Pace()
 
     def before(self, assignment: int) -> Source:
-        """Link what is new, once for each assignment: what its tasks depend on had finished before it was sent."""
-        if self._links and assignment != self._assignment:
+        """Link what is new. Under --after-each that is never put off, though once for an assignment is enough."""
+        if self._links and (self._pace.is_due() or (self._follows_tasks and assignment != self._assignment)):
             self._assignment = assignment
-            self._links.refresh()
+            with self._pace.checking():
+                self._links.refresh()
         return self._source
 
 
 def watch(recipe: Recipe, project: Project, *, shared_files: bool) -> InPlace | InWorkFolder | None:
     """Return what looks at a job's project on this worker. None if its tasks do not run in any copy of that."""
     if recipe.work_folder:
-        return InWorkFolder(project, recipe.work_folder, shared_files=shared_files)
+        return InWorkFolder(recipe, project, shared_files=shared_files)
     return InPlace(project) if shared_files else None
