@@ -16,7 +16,15 @@ from tests.rig import needs
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "results"),
-    [("slurm", 2), ("submit_rate", 1), ("map_memory", 1), ("graph_size", 2), ("pages", 1), ("open_pages", 1)],
+    [
+        ("slurm", 2),
+        ("submit_rate", 1),
+        ("map_memory", 1),
+        ("graph_size", 2),
+        ("pages", 1),
+        ("open_pages", 1),
+        ("code", 5),
+    ],
 )
 def test_a_benchmark_checks_its_work_and_gives_figures(name, results, tmp_path):
     assert [result.value > 0 for result in ROWS[name](Plan(0.005, 1, tmp_path))] == [True] * results

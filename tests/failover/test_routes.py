@@ -66,6 +66,15 @@ def test_every_route_works_on_postgresql(pair):
         ("/usage", "", b'"alice"'),
     ]:
         assert expected in visit("GET", path, query=query), path
+    visit("PUT", "/pieces", {"pieces": ["AP8="]})
+    assert json.loads(visit("POST", "/pieces/missing", {"names": [blob]}))["names"] == []
+    code = {"project": {"root": "L3A=", "version": "0" * 16, "diff": blob}}
+    coded = json.loads(visit("POST", "/jobs", {"command": ["true"], "hold": True, "code": code}))["id"]
+    written = {"folder": "0" * 16, "files": [{"path": "eA==", "digest": blob, "size": 2, "pieces": [blob]}]}
+    visit("POST", "/jobs/{id}/files", written, id=coded)
+    assert blob.encode() in visit("GET", "/jobs/{id}/files", id=coded)
+    assert b"AP8=" in visit("GET", "/jobs/{id}/diff", id=coded)
+    assert b"AP8=" in visit("POST", "/jobs/{id}/pieces", {"names": [blob]}, id=coded)
     for method, path in sorted(unvisited):
         if method == "GET":
             visit(method, path, by=owner)

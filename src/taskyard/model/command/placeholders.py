@@ -62,6 +62,7 @@ def compile_job(spec: JobSpec) -> tuple[Recipe, list[bytes]]:
         cwd_given=spec.cwd_given,
         code=spec.code,
         collect=spec.collect,
+        follows_tasks=spec.after_each is not None,
     )
     if spec.commands is not None:
         recipe.words = [*_SHELL, [ITEM]]

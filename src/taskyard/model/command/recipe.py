@@ -65,6 +65,7 @@ class Recipe(msgspec.Struct, kw_only=True, omit_defaults=True):
     cwd_given: bool = False  # the user chose `cwd` explicitly
     code: Code | None = None  # its project and modules, as they were at the submission
     collect: list[str] = []  # the patterns of --collect
+    follows_tasks: bool = False  # --after-each: a task may need files that were written after the job had begun
     work_folder: str = ""  # the key of the folder in which it runs its snapshot, if it does; the agent sets it
 
     def argv(self, index: int, item: bytes) -> list[bytes]:
