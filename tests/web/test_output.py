@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from taskyard.model.api import OutputQuery
+from taskyard.model.api import OutputPage, OutputQuery, Piece, Progress
 from taskyard.web.emulator import COLUMNS, Emulator
 from taskyard.web.output import MOST_LINES, Tail
 from tests.rig import until
@@ -29,8 +29,8 @@ SHOWN = [
 
 def emulated(*pieces):
     emulator = Emulator(MOST_LINES)
-    for piece in pieces:
-        emulator.feed(piece, 0)
+    for stamp, piece in enumerate(pieces, 1):
+        emulator.feed(piece, stamp)
     return [text for _, text in emulator.lines()]
 
 
@@ -52,6 +52,17 @@ def test_no_codes_keep_later_output_from_being_shown():
     for _ in range(200):
         noise = "".join(chance.choices(parts, k=200)).encode()
         assert "fine" in emulated(noise, b"\x18\x18\x1bcfine\n")[-1], noise
+
+
+@pytest.mark.parametrize(("ending", "lines"), [(b"\n", ["start", "100%", "done"]), (b"", ["start", "done", "100%"])])
+def test_a_bar_stays_last_until_it_ends_and_then_precedes_what_was_printed_with_its_end(ending, lines):
+    written = [("stderr", b"\r0%"), ("stdout", b"start\n"), ("stdout", b"done\n"), ("stderr", b"\r100%" + ending)]
+
+    async def fetch(query):
+        pieces = [Piece(0, 1, *each) for each in written]
+        return OutputPage(pieces=pieces, cursor="", more=False, progress=Progress(jobs=[1], counts={}, finished=True))
+
+    assert [line.text for line in asyncio.run(Tail(OutputQuery()).look(fetch)).lines] == lines
 
 
 def look(tail, client, job):

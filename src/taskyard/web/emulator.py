@@ -25,7 +25,8 @@ class _Row(StaticDefaultDict[int, Char]):
 
     def __init__(self, stamp: int) -> None:
         super().__init__(_BLANK)
-        self.stamp = stamp  # of the data that last wrote to it
+        self.stamp: float = stamp  # of the data that last wrote to it
+        self.begun: int | None = None  # the stamp of the data that first did
 
     def text(self) -> str:
         return "".join([self[column].data for column in range(max(self, default=-1) + 1)]).rstrip()
@@ -36,7 +37,7 @@ class _Screen(pyte.Screen):
 
     def __init__(self, most_lines: int) -> None:
         self.stamp = 0  # of the data that is being fed
-        self.scrolled: deque[tuple[int, str]] = deque(maxlen=most_lines)  # each row's stamp and text
+        self.scrolled: deque[tuple[float, str]] = deque(maxlen=most_lines)  # each row's stamp and text
         self.has_dropped = False  # more rows have scrolled off than are kept
         super().__init__(COLUMNS, _ROWS)
         self.rows: dict[int, _Row] = defaultdict(lambda: _Row(self.stamp))
@@ -50,11 +51,17 @@ class _Screen(pyte.Screen):
         else:
             for character in data:
                 super().draw(character)
-        self.rows[self.cursor.y].stamp = self.stamp
+        row = self.rows[self.cursor.y]
+        row.stamp, row.begun = self.stamp, row.begun or self.stamp
 
     def linefeed(self) -> None:
-        """Begin a new line, as a terminal's driver makes a newline do."""
-        self.rows[self.cursor.y].stamp = self.stamp
+        """Begin a new line, as a terminal's driver makes a newline do.
+
+        A worker sends stdout before the stderr of the same moment. So a line that was begun earlier, such as a progress
+        bar, is taken to have ended before the data that came just ahead of its end.
+        """
+        row = self.rows[self.cursor.y]
+        row.stamp = max(row.begun or self.stamp, self.stamp - 1.5)
         self.index()
         self.carriage_return()
 
@@ -107,7 +114,7 @@ class Emulator:
         self._decode = codecs.getincrementaldecoder("utf-8")("replace").decode
 
     def feed(self, data: bytes, stamp: int) -> None:
-        """Write data, which may end in mid-character or mid-sequence. The lines that it touches get this stamp."""
+        """Write data, which may end in mid-character or mid-sequence. Stamps count pieces of data from 1."""
         self._screen.stamp = stamp
         text = _UNKNOWN_TO_PYTE.sub("", self._decode(data)).replace("\0", r"\x00")  # or data would look like no output
         # pyte raises these for a malformed sequence, and drops the rest of the text, so each is fed by itself.
@@ -120,8 +127,8 @@ class Emulator:
         """Whether there were earlier lines than those that it has kept."""
         return self._screen.has_dropped
 
-    def lines(self) -> Iterator[tuple[int, str]]:
+    def lines(self) -> Iterator[tuple[float, str]]:
         """Yield each line from the top, with the latest stamp of any line so far."""
-        latest = 0
+        latest = 0.0
         for stamp, text in [*self._screen.scrolled, *((row.stamp, row.text()) for row in self._screen.used_rows())]:
             yield (latest := max(latest, stamp)), text

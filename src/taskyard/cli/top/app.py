@@ -71,13 +71,13 @@ class Overview(Screen[None]):
             else:
                 for pane, table in zip(self._panes, tables.tables(found), strict=True):
                     pane.show(table)
-            self._arrange()
+            self._share_screen()
             await asyncio.sleep(min(max(screens.REFRESH_SECONDS, 5 * (time.monotonic() - began)), 20))
 
     def on_resize(self) -> None:
-        self._arrange()
+        self._share_screen()
 
-    def _arrange(self) -> None:
+    def _share_screen(self) -> None:
         """Show the notice or the summary, and give each table its lines. That of GPUs is left out if there are none."""
         has_notice = time.monotonic() < self._notice_until
         self._top_line.update(self._notice if has_notice else self._summary)
@@ -94,7 +94,7 @@ class Overview(Screen[None]):
     def _tell(self, text: str, style: str = "bold") -> None:
         """Show a notice in the top line for a few seconds."""
         self._notice, self._notice_until = plain(" ".join(text.split()), style), time.monotonic() + _NOTICE_SECONDS
-        self._arrange()
+        self._share_screen()
 
     def _target(self) -> str | None:
         """Return the job or task under the cursor, and say so if there is none."""
@@ -105,7 +105,7 @@ class Overview(Screen[None]):
 
     def action_zoom(self) -> None:
         self._zoomed = self.focused if self._zoomed is None and isinstance(self.focused, Pane) else None
-        self._arrange()
+        self._share_screen()
 
     def action_logs(self) -> None:
         if name := self._target():
