@@ -7,6 +7,7 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from importlib import import_module
 
 from benchmarks.measuring import WrongOutcome, expect
 from benchmarks.peers import engines, shells
@@ -60,12 +61,15 @@ def _bring_up_loopback() -> None:
 
 def main(name: str, slots: int, folder: str) -> None:
     _bring_up_loopback()
+    set_ups = SET_UPS | _VARIANTS
+    if name not in set_ups:  # what this imports must not be there before a cold start
+        set_ups = import_module("benchmarks.serving").SET_UPS
     # The contestant and its children get neither of the two pipes.
     with open(os.dup(0)) as orders, open(os.dup(1), "w", buffering=1) as answers, open(os.devnull) as nothing:
         os.dup2(nothing.fileno(), 0)
         os.dup2(2, 1)
         began = time.perf_counter()
-        with (SET_UPS | _VARIANTS)[name](slots, folder) as ways:
+        with set_ups[name](slots, folder) as ways:
             for work, count in map(str.split, orders):
                 seconds = measure(ways, work, int(count))
                 since_start = time.perf_counter() - began - ways.uncounted_seconds
