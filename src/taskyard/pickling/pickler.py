@@ -51,6 +51,10 @@ _METHODS = (
     functools.cached_property,
     types.MemberDescriptorType,
 )
+# Each array or data frame names several of these libraries' classes and functions. Finding out that they can be
+# imported takes longer than the rest of the pickling, so the answer is kept.
+_DATA_LIBRARIES = frozenset({"builtins", "numpy", "pandas", "pyarrow", "torch"})
+_sent_by_name: dict[int, object] = {}  # by id
 _CACHE_WRAPPER = type(functools.cache(len))
 _MODULE_ATTRIBUTES = ("__file__", "__package__", "__path__")
 
@@ -270,11 +274,14 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def reducer_override(self, value: Any) -> object:
         """Choose how to pickle an object. `pickle` calls this for all but the simplest built-in types."""
+        if id(value) in _sent_by_name:
+            return NotImplemented
         kind = type(value)
-        if kind is types.FunctionType:
-            return self._reduce_function(value)
-        if issubclass(kind, type):
-            return self._reduce_class(value)
+        if kind is types.FunctionType or issubclass(kind, type):
+            reduced = self._reduce_function(value) if kind is types.FunctionType else self._reduce_class(value)
+            if reduced is NotImplemented and str(value.__module__).partition(".")[0] in _DATA_LIBRARIES:
+                _sent_by_name[id(value)] = value
+            return reduced
         if kind is types.CodeType and os.path.isfile(value.co_filename):  # a traceback must name the script
             return layout.code_with_its_file(self, value)
         if self._reducer and (reduction := self._reducer(value)):

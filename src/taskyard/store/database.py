@@ -114,6 +114,10 @@ class Store(ABC):
         Of routine transactions that follow each other closely, only some check the database's files for damage.
         """
 
+    def writing_unsynced(self) -> AbstractContextManager[Connection]:
+        """Open a routine transaction that survives the end of this process, but perhaps not a power cut."""
+        return self.writing(is_routine=True)
+
     @abstractmethod
     def reading(self) -> AbstractContextManager[Connection]:
         """Open a read-only transaction, which sees one consistent state of what has been committed."""

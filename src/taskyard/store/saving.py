@@ -79,9 +79,10 @@ class _Rehearsed(Exception):
     """Raised to roll a transaction back."""
 
 
-def commit(store: Store, batch: Batch, wall_time: float) -> None:
+def commit(store: Store, batch: Batch, wall_time: float, *, may_skip_sync: bool = False) -> None:
     """Write the batch and sync it to disk, then delete the blobs that it has made unneeded."""
-    with output.Appender(store) as appender, store.writing(is_routine=not batch.new_jobs) as db:
+    writing = store.writing_unsynced() if may_skip_sync else store.writing(is_routine=not batch.new_jobs)
+    with output.Appender(store) as appender, writing as db:
         unneeded = _write(db, appender, batch, wall_time)
         appender.sync()
     try:

@@ -34,6 +34,11 @@ def is_alive(name: str) -> bool | None:
     return found == start_time
 
 
+def is_this_boot(boot_id: str) -> bool:
+    """Return whether this is the kernel's id for the present boot of this machine."""
+    return bool(boot_id) and boot_id == _place()[1]
+
+
 @functools.cache
 def _place() -> tuple[str, str, str]:
     """Return ids of this machine, its present boot, and the pid namespace. Some sandboxes do not show the last two."""

@@ -15,7 +15,7 @@ from taskyard.model.call_graph import Task
 from taskyard.model.calls import Append
 from taskyard.model.records import Calls, WorkerOwnership
 from taskyard.model.resources import ResourceRequest
-from taskyard.model.states import State
+from taskyard.model.states import Rerun, State
 from taskyard.model.task_status import TaskStatus
 from taskyard.model.units import amount
 from taskyard.model.wire import Key
@@ -33,6 +33,7 @@ class JobInfo(msgspec.Struct, frozen=True, gc=False):
     is_accepting: bool  # more tasks may come, as they do to an executor's job or a context
     is_calls: bool  # its tasks are Python calls
     is_detached: bool  # those calls and their results outlast their client
+    reruns_if_dead: bool  # a task may run again after its worker has died
     is_context: bool
     is_service: bool
     by_admin: bool  # so its tasks may run as root
@@ -70,6 +71,7 @@ class JobViews:
             is_accepting=config.accepting,
             is_calls=config.calls is not None,
             is_detached=config.calls is not None and config.calls.detach,
+            reruns_if_dead=config.rerun is not Rerun.NEVER,
             is_context=job_id in self._cluster.replicas.contexts,
             is_service=job.kind.is_service,
             by_admin=config.by_admin,

@@ -22,6 +22,7 @@ from taskyard.model.states import UNFINISHED
 from taskyard.server.commit.blame import Blame
 from taskyard.server.commit.clock import TICK_SECONDS, UptimeClock
 from taskyard.server.commit.inbox import Action, Inbox, Peer
+from taskyard.server.commit.local_calls import LocalCalls
 from taskyard.server.commit.notifier import Notifier, Topic
 from taskyard.server.commit.payloads import PayloadFiller
 from taskyard.server.commit.recovery import Recovery
@@ -56,6 +57,7 @@ class CommitLoop:
         self.problem: str | None = None  # why the last commit failed
         self.batch = Batch()  # what this turn saves: the scheduler's changes, and what the actions add to them
         self.on_commit: Callable[[Batch, Effects, float], None] = lambda batch, effects, seconds: None  # the monitor
+        self.local = LocalCalls()  # sessions and links keep it up to date
         self._filler = PayloadFiller(store)
         self._is_store_quick = False  # going by the last commit
         self._is_scheduler_stale = True  # it may hold changes that were never committed
@@ -283,7 +285,7 @@ class CommitLoop:
         The scheduler does not change meanwhile.
         """
         began = time.monotonic()
-        saving.commit(self.store, batch, time.time())
+        saving.commit(self.store, batch, time.time(), may_skip_sync=self.local.are_all_that_changed(batch, effects))
         self._is_store_quick = not self.store.is_shared and time.monotonic() - began < _QUICK_COMMIT_SECONDS
         self._filler.forget(batch.new_code)
         assignments = [message for _, message in effects.messages if isinstance(message, wire.Assign)]

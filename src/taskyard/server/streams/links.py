@@ -26,6 +26,7 @@ from taskyard.server.streams.keystrokes import KeystrokeRelay
 from taskyard.server.streams.live_use import LiveUse
 from taskyard.server.streams.stdin import StdinRelay
 from taskyard.store.output import Arrival
+from taskyard.system import presence
 
 log = logging.getLogger("taskyard")
 _IDLE_ACK_SECONDS = 0.005
@@ -197,6 +198,9 @@ class Link:
             earlier.close()
         self._use.forget(name)
         self._name, self._loop.links[name] = name, self
+        self._loop.local.workers.discard(name)
+        if presence.is_this_boot(hello.boot_id):
+            self._loop.local.workers.add(name)
         log.info("worker %s attached from %s", name, hello.offer.host)
         return None
 

@@ -21,6 +21,7 @@ from taskyard.server.streams.delivery import Delivery
 from taskyard.server.streams.leases import Leases
 from taskyard.store import loading, values
 from taskyard.store.views import queries
+from taskyard.system import presence
 
 _decode = msgpack.Decoder(wire.FromClient).decode
 
@@ -85,6 +86,8 @@ class Session:
         if not (job and job.is_accepting):
             self._channel.put(wire.Closed(attach.job, self._ended_message(attach.job)))
         elif job.is_calls:
+            if job.reruns_if_dead and not job.is_detached and presence.is_alive(attach.client):
+                self._loop.local.jobs.add(job.id)
             delivery = Delivery(self._loop, self._channel, job.id, attach.echo_from)
             self._deliveries[attach.job] = self._tasks.create_task(delivery.run())
 
@@ -152,6 +155,7 @@ class Session:
             self._pinned.remove(job)
             self._leases.give_up(job, self._client, pins=True)
         if job in self._deliveries:
+            self._loop.local.jobs.discard(job)
             self._leases.give_up(job, self._client)
             if delivery := self._deliveries.pop(job):
                 delivery.cancel()

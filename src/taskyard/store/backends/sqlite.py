@@ -54,6 +54,7 @@ class SqliteStore(Store):
         self._threads = threading.local()  # holds each thread's connection for reading
         self._connections: list[_Connection] = []
         self._copiers_turn = threading.Lock()  # guards `_copier`, the connection that backups read from
+        self._syncs = True  # whether the writer's connection is set to sync each commit
         self._next_check_at = 0.0  # when a routine commit next checks the files, by the monotonic clock
         try:
             self._open(database.migrations() if scripts is None else scripts)
@@ -133,11 +134,21 @@ class SqliteStore(Store):
         except sqlite3.OperationalError as error:  # a store on a full disk must open, so that it can be pruned
             log.warning("cannot write to the store: %s", error)
 
+    def writing(self, *, is_routine: bool = False) -> AbstractContextManager[Connection]:
+        return self._transaction(is_routine, must_sync=True)
+
+    def writing_unsynced(self) -> AbstractContextManager[Connection]:
+        return self._transaction(True, must_sync=False)
+
     @contextmanager
-    def writing(self, *, is_routine: bool = False) -> Iterator[Connection]:
+    def _transaction(self, is_routine: bool, *, must_sync: bool) -> Iterator[Connection]:
+        """Do as `writing`. A commit that is numbered is always synced, or its loss would look like damage."""
         db, watch, now = self._writer, self._watch, time.monotonic()
         if is_watched := not is_routine or now >= self._next_check_at or watch.damage is not None:
             watch.check()
+        if (syncs := must_sync or is_watched) != self._syncs:
+            db.execute(f"PRAGMA synchronous = {'FULL' if syncs else 'NORMAL'}")
+            self._syncs = syncs
         try:
             db.execute("BEGIN IMMEDIATE")
             yield db
