@@ -13,7 +13,7 @@ from taskyard.model.reporting import describing, use_words, worker_words
 from taskyard.model.reporting.outcomes import describe_pending
 from taskyard.model.reporting.reports import FAILURES
 from taskyard.model.reporting.services import replicas_text
-from taskyard.model.reporting.waiting import remark, short_reason
+from taskyard.model.reporting.waiting_words import remark, short_reason
 from taskyard.model.states import STATES, UNFINISHED, UNSUCCESSFUL
 from taskyard.model.text import plural, printable
 from taskyard.model.units import format_duration, format_hours, format_size

@@ -8,7 +8,8 @@ from taskyard.model.api import GpuView, WorkerView
 from taskyard.model.reporting import use_words, worker_words
 from taskyard.model.reporting.reports import Levels, LevelsQuery, MachinePage, MachinesQuery
 from taskyard.model.reporting.use import RunningPage, RunningQuery, RunningTask, Use
-from taskyard.model.reporting.waiting import WaitingJob, WaitingPage, WaitingQuery, short_reason
+from taskyard.model.reporting.waiting import WaitingJob, WaitingPage, WaitingQuery
+from taskyard.model.reporting.waiting_words import short_reason
 from taskyard.model.units import format_duration, format_size
 from taskyard.web.calling import Api
 

@@ -1,44 +1,10 @@
-"""The waiting line, as `GET /waiting` reports it, and the words for why jobs wait."""
+"""The waiting line, as `GET /waiting` reports it."""
 
 import msgspec
 
 from taskyard.model.api import Count, JobSummary, Request
-from taskyard.model.reasons import Code, Reason
-from taskyard.model.reporting.describing import count_in, describe_counts
+from taskyard.model.reasons import Reason
 from taskyard.model.reporting.reports import Rows
-from taskyard.model.states import UNSTARTED, UNSUCCESSFUL, State
-from taskyard.model.text import plural
-
-_SHORT_REASONS: dict[str, str] = {
-    Code.NO_WORKERS: "no worker is attached for it",
-    Code.NO_ELIGIBLE_WORKER: "no worker may take it",
-    Code.TOO_BIG: "too big for any worker",
-    Code.UNKNOWN_RESOURCE: "no worker has that resource",
-    Code.BUSY: "the workers are busy",
-    Code.GPU_IN_USE: "another program is using a GPU",
-    Code.MEMORY_PRESSURE: "memory is short",
-    Code.DISK_PRESSURE: "disk is short",
-    Code.TASK_LIMIT: "the workers are at their task limit",
-    Code.QUOTA: "at its queue's limit",
-    Code.RESERVED: "resources are reserved for another job",
-    Code.EVICTING: "tasks are being evicted for it",
-    Code.TOO_FEW_WORKERS: "too few workers",
-    Code.END_OF_LIFE: "the workers end too soon",
-    Code.POOL_STARTING: "a pool is starting a worker",
-    Code.POOL_FULL: "its pool is at its largest",
-    Code.POOL_ERROR: "its pool cannot start workers",
-    Code.CONTEXT: "waits for its context",
-    Code.PYTHON_VERSION: "needs another Python",
-    Code.DEPENDENCY: "waits for another job",
-    Code.GPU_LOST: "a GPU is withdrawn",
-    Code.HELD: "until it is released",
-    Code.MAX_RUNNING: "at its limit of running tasks",
-    Code.BACK_OFF: "pausing before a retry",
-    Code.BEGIN_TIME: "until its start time",
-    Code.IDLE_SERVICE: "until the service gets a request",
-    Code.PREPARING: "a worker is preparing it",
-    Code.STARTING: "about to start",
-}
 
 
 class WaitingQuery(Request):
@@ -63,23 +29,3 @@ class WaitingPage(msgspec.Struct):
 
     jobs: list[WaitingJob]
     total: int  # the number of jobs on all pages
-
-
-def short_reason(code: str) -> str:
-    """Put a reason's code into a few words."""
-    return _SHORT_REASONS.get(code, code.replace("-", " "))
-
-
-def remark(job: JobSummary, *, for_page: bool = False) -> str:
-    """Return the note beside a job in a list: how many tasks run or have failed, and why the others wait.
-
-    A page has the space for the reason in words, in place of its code, and has a badge for idle GPUs.
-    """
-    reason = short_reason(job.reason) if job.reason and for_page else job.reason
-    idle = plural(job.idle_gpus, "idle GPU") if job.idle_gpus and not for_page else ""
-    if sum(job.counts.values()) == 1:
-        return reason or idle
-    notable = {state: n for state, n in job.counts.items() if state is State.RUNNING or state in UNSUCCESSFUL}
-    if reason and notable:
-        reason = f"{count_in(job.counts, UNSTARTED):,} wait: {reason}"
-    return ", ".join(filter(None, [idle, describe_counts(notable), reason]))
