@@ -20,7 +20,7 @@ from taskyard.model.reporting.describing import describe_asks, describe_counts, 
 from taskyard.model.reporting.outcomes import describe_pending
 from taskyard.model.reporting.output_files import describe_files
 from taskyard.model.reporting.use_words import describe_use, use_cells
-from taskyard.model.reporting.waiting import remark
+from taskyard.model.reporting.waiting_words import remark
 from taskyard.model.states import UNFINISHED, UNSUCCESSFUL, Cause, State
 from taskyard.model.text import plural, quoted
 from taskyard.model.units import format_duration, parse_duration
