@@ -146,3 +146,12 @@ def test_setup_runs_once_in_the_snapshot_and_its_products_stay_there(project, tm
         job.fetch(project.root)
     assert sorted(os.listdir(project.root / "out")) == sorted(map(str, jobs))
     assert ((tmp_path / "setups").read_text(), (project.root / "built.py").exists()) == ("ran\n", False)
+
+
+def test_an_ignored_file_that_a_task_appends_to_loses_no_lines(project):
+    project.write({"data/results.csv": "old\n"})
+    os.utime(project.root / "data/results.csv", (1e9, 1e9))
+    done = project.rig.cli("run", "--on=far", "--shell", "mkdir data; echo new >> data/results.csv")
+    assert (kept := f".taskyard-replaced/{project.client.job('last')}") in done.stderr
+    assert (project.read("data/results.csv"), project.read(f"{kept}/data/results.csv")) == ("new\n", "old\n")
+    assert project.git("status", "--porcelain") == b""

@@ -5,6 +5,8 @@ import os
 import pytest
 
 import taskyard
+from taskyard.client.code.projects import ProjectState
+from taskyard.system.home import Home
 from tests.access.peers import ask
 from tests.code.projects import PYTHON, Project, printed
 from tests.rig import until
@@ -120,3 +122,29 @@ def test_code_and_files_are_private_and_travel_over_tls(site, tmp_path):
     his = bob.client.submit(["true"], hold=True, cwd="/")
     assert ask(bob.client.endpoint, "POST", f"/api/v1/jobs/{his}/pieces", {"names": names})[0] == 404
     assert ask(bob.client.endpoint, "POST", "/api/v1/jobs", {"shell": "ls", "code": {"modules": names[0]}})[0] == 404
+
+
+def test_the_patch_applies_although_a_binary_file_has_changed(project):
+    project.write({"a plot.png": b"\0old", "old.png": b"\0"})
+    project.commit()
+    project.write({"a plot.png": b"\0new"})
+    (project.root / "old.png").unlink()
+    project.name_model("second")
+    patch = project.client.diff(project.train(hold=True))
+    project.git("checkout", ".")
+    project.git("apply", input=patch)
+    assert (b"not shown: a plot.png\n" in patch, project.read("model.py")) == (True, "NAME = 'second'\n")
+
+
+def test_a_repository_of_dotfiles_is_no_project(project, monkeypatch):
+    project.write({".ssh/id_ed25519": "private", "work/notes": ""})
+    monkeypatch.setenv("HOME", str(project.root))
+    assert project.submit(["true"], folder="work", hold=True).show().code is None
+    with pytest.raises(taskyard.BadInput, match="home folder"):
+        project.train(snapshot=True)
+
+
+def test_a_state_folder_inside_the_project_is_not_recorded(project):
+    project.write({"state/login": "a token", "statement.txt": "text"})
+    state = ProjectState(os.fsencode(project.root), Home(str(project.root / "state")), insist=True)
+    assert (state.tree.untracked, b"token" in state.patch) == ([b"statement.txt"], False)

@@ -3,9 +3,12 @@
 import asyncio
 import os
 import socket
+import sysconfig
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from taskyard.machines.bundle import own_bundle
 from taskyard.machines.tunnel import Tunnel
 from taskyard.model.errors import BadInput
 from taskyard.model.machines import NewMachine
@@ -72,3 +75,9 @@ def test_machines_lists_a_host_once_however_many_workers_it_has(rig):
     assert (len(listed), listed["other"]["cpus"], listed["other"]["ssh"]) == (2, 3, None)
     assert (here["workers"], here["cpus"], len(here["gpus"])) == (["a", "b"], rig.worker("a").cpus, 1)
     assert rig.cli("--version").stdout.split()[1] in rig.cli("machines").stdout
+
+
+def test_machines_that_are_added_together_share_one_bundle(tmp_path):
+    with ThreadPoolExecutor(4) as pool:
+        (bundle,) = set(pool.map(own_bundle, [str(tmp_path)] * 4))
+    assert bundle.platform == sysconfig.get_config_var("EXT_SUFFIX")

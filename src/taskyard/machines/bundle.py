@@ -2,11 +2,11 @@
 
 import hashlib
 import os
-import sysconfig
 import tempfile
 import threading
 import zipfile
 from functools import cache
+from importlib.machinery import EXTENSION_SUFFIXES
 from typing import IO
 
 from taskyard.pools.wheel import own_wheel
@@ -23,7 +23,7 @@ class Bundle:
         self._folder = folder  # for the archive, which has no name there
         self._wheel_name, self._wheel = own_wheel()
         self._dependencies = installation.dependencies()
-        self.platform = str(sysconfig.get_config_var("EXT_SUFFIX"))  # the compiled dependencies need the same
+        self.platform = EXTENSION_SUFFIXES[0]  # the compiled dependencies need the same
         versions = sorted(f"{each.name} {each.version}" for each in self._dependencies)
         # Equal for equal content, so a machine that has this release installs nothing.
         self.release = hashlib.sha256(f"{self._wheel_name}{versions}".encode()).hexdigest()[:12]
@@ -51,7 +51,10 @@ class Bundle:
         return file
 
 
-@cache
+_bundle_in, _making = cache(Bundle), threading.Lock()
+
+
 def own_bundle(folder: str) -> Bundle:
     """Return this process's bundle. It is made once, so an upgrade on disk does not change it."""
-    return Bundle(folder)
+    with _making:  # machines that are added together ask at the same moment
+        return _bundle_in(folder)

@@ -20,7 +20,7 @@ def fetch(id: str, folder: str | None, force: bool, as_json: bool) -> int:
 
     They keep their paths in the project, below DIR. That is by default the project's top folder if you are in the
     project, and otherwise the current directory. A local file that has changed since the submission is kept, the
-    job's file is put beside it, and the exit status is 1.
+    job's file is put beside it, and the exit status is 1. An older one is moved to DIR/.taskyard-replaced.
     """
     done = Client().fetch(id, folder, force=force)
     if as_json:

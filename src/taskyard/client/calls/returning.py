@@ -17,7 +17,7 @@ def bring_files_back(client: BaseClient, jobs: list[int]) -> None:
             for job, index in progress.remarked[:1]:
                 _tell(f"call {job}.{index}: {client.show(f'{job}.{index}').tasks[0].attempts[-1].detail}")
             for job in progress.with_files if progress.finished else progress.jobs:
-                if (done := client.fetch_into_project(job)).renamed or done.problems:
+                if (done := client.fetch_into_project(job)).renamed or done.saved or done.problems:
                     _tell(done.summary())
         except TaskyardError as error:
             _tell(f"the files that the calls wrote were not fetched: {error}")

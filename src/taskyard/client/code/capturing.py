@@ -45,7 +45,7 @@ class Capture:
         self._take_modules = take_modules or self._take_modules
         try:
             if (root := find_root(self._cwd)) is None or not os.path.isdir(self._cwd):
-                raise git.GitFailed(f"{printable(from_bytes(self._cwd))} is not in one")
+                raise git.GitFailed(f"{printable(from_bytes(self._cwd))} is not in one, other than a home folder")
             self._state = projects.state_of(root, self._home, insist=self._pinned)
         except git.GitFailed as error:
             if self._pinned:

@@ -1,6 +1,7 @@
 """Describe a work tree's uncommitted changes: which untracked files are source, and a patch of all that differs."""
 
 import os
+import re
 import stat
 from contextlib import suppress
 
@@ -18,6 +19,8 @@ _SOURCE_SUFFIXES = frozenset(
 _MOST_NEW_FILES = 200  # whose content goes into the patch
 _NEW_FILE_BYTES = 64 * 1024  # the most for one that is not source
 _MOST_NAMED = 50
+# The part of a patch for a binary file, which has no hunk. With one, `git apply` refuses the whole patch.
+_BINARY_PART = rb"(?m)^diff --git (.*)\n(?:(?:old|new|deleted|index) .*\n)+Binary files .*\n"
 
 
 def untracked_sources(tree: WorkTree) -> list[bytes]:
@@ -38,6 +41,12 @@ def patch_of(tree: WorkTree, tracked_changes: bytes, sources: list[bytes]) -> by
     if len(tracked_changes) > MAX_DIFF_BYTES:
         parts = [tracked_changes[: tracked_changes.rfind(b"\ndiff --git ", 0, MAX_DIFF_BYTES) + 1]]
         notes.append(f"# The changes are past the limit of {format_size(MAX_DIFF_BYTES)}, so later files are left out.")
+    if binary := re.findall(_BINARY_PART, parts[0]):
+        parts = [re.sub(_BINARY_PART, b"", parts[0])]
+        names = (printable(from_bytes(both[: len(both) // 2].replace(b"a/", b"", 1))) for both in binary[:_MOST_NAMED])
+        notes += [f"# Binary or large, and not shown: {name}" for name in names]
+        if len(binary) > _MOST_NAMED:
+            notes.append(f"# {len(binary) - _MOST_NAMED:,} more such files have changed.")
     new = list(dict.fromkeys([*sources, *([] if tree.commit else tree.tracked), *tree.untracked]))
     left, left_out = MAX_DIFF_BYTES - len(parts[0]), []
     for path in new[:_MOST_NEW_FILES]:

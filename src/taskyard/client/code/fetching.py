@@ -2,10 +2,11 @@
 
 import hashlib
 import os
+import shutil
 import stat
 import time
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 
 import msgspec
@@ -19,6 +20,7 @@ from taskyard.model.text import from_bytes, plural, printable
 from taskyard.transport import pieces
 
 _MOST_TOLD = 10
+_REPLACED = b".taskyard-replaced"  # in the target folder, with a folder for each job
 
 
 class Fetched(msgspec.Struct, kw_only=True):
@@ -30,6 +32,7 @@ class Fetched(msgspec.Struct, kw_only=True):
     unchanged: int = 0  # how many files were there already
     # Where each file was put whose own name was taken: by a newer local file, or by another worker's version.
     renamed: dict[str, str] = {}
+    saved: dict[str, str] = {}  # where each older local file that was replaced is now, by its path
     problems: list[str] = []  # a sentence for each file that could not be written
 
     def summary(self) -> str:
@@ -37,6 +40,9 @@ class Fetched(msgspec.Struct, kw_only=True):
         lines = [f"fetched {plural(len(self.written), 'file')} of job {self.job} into {self.folder}"]
         if self.unchanged:
             lines[0] += f"; {self.unchanged:,} {'was' if self.unchanged == 1 else 'were'} there already"
+        if self.saved:
+            kept_in = f"{from_bytes(_REPLACED)}/{self.job}"
+            lines.append(f"replaced {plural(len(self.saved), 'older file')}; the old content is in {kept_in}")
         told = [f"{path} {_KEPT}, so this job's is in {beside}" for beside, path in self.renamed.items()]
         told += self.problems
         lines += map(printable, told[:_MOST_TOLD])
@@ -124,27 +130,46 @@ class _Target:
 
     def _put(self, path: bytes, returned: ReturnedFile, *, is_own_name: bool) -> bool:
         """Make a path hold the file, unless what is there must be kept. Return whether it now does."""
-        full, file = os.path.join(self._folder, path), returned.file
+        full, file, must_save = os.path.join(self._folder, path), returned.file, False
         with suppress(FileNotFoundError):
             status = os.lstat(full)
             if not stat.S_ISREG(status.st_mode):
                 return False
-            is_old = status.st_mtime < self._submitted_at  # and so the task would have replaced it, had it run here
+            is_old, digest = status.st_mtime < self._submitted_at, None
             if status.st_size == file.size or not is_old:
                 with open(full, "rb") as local:
                     digest = hashlib.file_digest(local, "sha256").hexdigest()
-                if digest == file.digest:
-                    self.done.unchanged += 1
-                    return True
-                is_old = is_old or digest in returned.earlier
-            if not (is_own_name and (is_old or self._force)):
+            if digest == file.digest:
+                self.done.unchanged += 1
+                return True
+            may_discard = self._force or digest in returned.earlier
+            if not (is_own_name and (is_old or may_discard)):
                 return False
-        self._write(full, file)
+            must_save = not may_discard
+        with self._downloaded(full, file) as new:
+            if must_save:
+                self._save(path)
+            os.replace(new, full)
         self.done.written.append(from_bytes(path))
         return True
 
-    def _write(self, full: bytes, file: WrittenFile) -> None:
-        """Download a file under a temporary name, and then give it its own."""
+    def _save(self, path: bytes) -> None:
+        """Move an older file out of the way, into a folder that git ignores.
+
+        The task may not have had this file, so one that it meant to append to comes back with only the new part.
+        """
+        self._check(first := b"%s/%d/%s" % (_REPLACED, self.done.job, path))
+        names = self._names(first, own=True)
+        kept = next(name for name in names if not os.path.lexists(os.path.join(self._folder, name)))
+        os.makedirs(os.path.dirname(os.path.join(self._folder, kept)), exist_ok=True)
+        with suppress(FileExistsError), open(os.path.join(self._folder, _REPLACED, b".gitignore"), "xb") as ignore:
+            ignore.write(b"*\n")
+        shutil.move(os.fsdecode(self._folder + b"/" + path), os.fsdecode(self._folder + b"/" + kept))
+        self.done.saved[from_bytes(path)] = from_bytes(kept)
+
+    @contextmanager
+    def _downloaded(self, full: bytes, file: WrittenFile) -> Iterator[bytes]:
+        """Download a file beside its place, and yield its temporary name."""
         os.makedirs(folder := os.path.dirname(full), exist_ok=True)
         new = b"%s/.taskyard-%s" % (folder, os.urandom(8).hex().encode())
         try:
@@ -152,7 +177,7 @@ class _Target:
                 local.write(file.content)
                 local.writelines(pieces.download(file.pieces, self._ask))
             os.utime(new, (modified_at := min(file.modified_at, time.time()), modified_at))
-            os.replace(new, full)
+            yield new
         finally:
             with suppress(FileNotFoundError):
                 os.unlink(new)

@@ -38,6 +38,8 @@ class ProjectState:
         except git.GitIsSlow:
             self.tree, self.is_complete = git.read_work_tree(root, untracked=False), False
         tree = self.tree
+        if (own := os.path.realpath(os.fsencode(home.path)) + b"/").startswith(root + b"/"):  # it has tokens and keys
+            tree.untracked = [path for path in tree.untracked if not (root + b"/" + path).startswith(own)]
         self.sources = changes.untracked_sources(tree)
         self.paths = [*tree.tracked, *tree.untracked]
         with ExitStack() as stack:
