@@ -49,6 +49,35 @@ def test_output_shows_while_the_call_runs_and_once_across_a_restart(own, capfd):
     assert capfd.readouterr().out == ""
 
 
+def test_stderr_shows_while_the_call_runs_but_a_traceback_that_comes_early_does_not(shared):
+    program = shared.start("""
+        import os, sys, time, taskyard
+        from taskyard.client.calls import echo
+        sys.stderr = sys.stdout
+
+        class Slow(Exception):
+            def __del__(self):  # in the runner, this comes between the traceback and the result
+                time.sleep(0.3)
+
+        def complain():
+            print("working", file=sys.stderr)
+            while not os.path.exists("go"):
+                time.sleep(0.01)
+
+        def fail():
+            raise Slow
+
+        with taskyard.Executor() as pool:
+            pool.submit(complain).result()
+        echo._HOLD_SECONDS = 600  # so that a loaded machine cannot make the result late
+        with taskyard.Executor() as pool:
+            print(repr(pool.submit(fail).exception()))
+    """)
+    assert program.stdout.readline() == "working\n"
+    shared.go()
+    assert program.stdout.read() == "Slow()\n"
+
+
 def test_tracebacks_and_log_records_are_not_shown_twice(shared):
     assert streams_of(
         shared,

@@ -1,11 +1,12 @@
 """Show what calls print in the client's own stdout and stderr, as a process pool does.
 
 A runner also writes a call's traceback and log records to its stderr, for `taskyard logs`. The client gets both by
-other means, so they are left out here. For that, stderr is held back until the results that came with it are known.
+other means, so they are left out here. For that, stderr is held back briefly, in case the call's result follows.
 """
 
 import codecs
 import sys
+import threading
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import TextIO
@@ -15,10 +16,11 @@ from taskyard.inheritance import logs
 from taskyard.model.calls import Page, Results
 
 _MOST_HELD_BYTES = 8 * 1024 * 1024
+_HOLD_SECONDS = 0.5  # stderr waits at least this long for its call's result, and at most twice as long
 
 
 class Echo:
-    """Prints the output of one job's calls. Only a session's thread uses it.
+    """Prints the output of one job's calls. A session's thread feeds it, and a timer prints what has waited enough.
 
     If `forwards_logs`, any line of stderr may be a log record, so each call's stderr waits for the call's end.
     """
@@ -26,40 +28,78 @@ class Echo:
     def __init__(self, *, forwards_logs: bool) -> None:
         self.cursor = ""  # where the server is to go on reading, on a new link
         self._forwards_logs = forwards_logs
+        self._lock = threading.Lock()  # for all below
         self._held: dict[int, bytearray] = {}  # stderr, by the call's position
         self._held_bytes = 0
+        self._due: dict[int, int] | None = None  # while the timer runs: how much of each call's it is to print
+        self._is_behind = False  # the server has more to send, which may be the results for what is held
         self._unfinished: dict[tuple[int, bool], bytes] = {}  # the start of a character that a call's next piece ends
 
     def take(self, page: Page) -> None:
         """Print the stdout that has come with a page of results, and hold its stderr. Call it before `end`."""
-        self.cursor = page.cursor or self.cursor
-        for piece in page.printed:
-            if piece.is_error:
-                self._held.setdefault(piece.position, bytearray()).extend(piece.data)
-                self._held_bytes += len(piece.data)
-            else:
-                self._print(piece.position, piece.data, is_error=False)
+        self.cursor, self._is_behind = page.cursor or self.cursor, True
+        with self._lock:
+            for piece in page.printed:
+                if piece.is_error:
+                    self._held.setdefault(piece.position, bytearray()).extend(piece.data)
+                    self._held_bytes += len(piece.data)
+                else:
+                    self._print(piece.position, piece.data, is_error=False)
 
     def end(self, results: Results) -> None:
         """Print the stderr of the calls that these results end, without what their runner wrote there."""
         if not self._held:
             return
-        for at, position in enumerate(range(results.start, results.start + results.count)):
-            if held := self._held.pop(position, None):
-                self._held_bytes -= len(held)
-                value = results.values[at if len(results.values) > 1 else 0] if results.values else b""
-                self._print(position, _without_runners_text(bytes(held), value), is_error=True)
+        with self._lock:
+            for at, position in enumerate(range(results.start, results.start + results.count)):
+                if held := self._release(position):
+                    value = results.values[at if len(results.values) > 1 else 0] if results.values else b""
+                    self._print(position, _without_runners_text(held, value), is_error=True)
 
     def after(self, page: Page) -> None:
-        """Print the stderr of the calls that are still running, once a page's results have been taken in."""
-        if self._held and (self._held_bytes > _MOST_HELD_BYTES or not (page.has_more or self._forwards_logs)):
+        """See to the stderr of the calls that are still running, once a page's results have been taken in."""
+        self._is_behind = page.has_more
+        if self._held_bytes > _MOST_HELD_BYTES:
             self.flush()
+        elif self._held and not self._forwards_logs:
+            with self._lock:
+                if self._due is None:
+                    self._start_timer()
 
     def flush(self) -> None:
         """Print all that is held."""
-        held, self._held, self._held_bytes = self._held, {}, 0
-        for position, data in held.items():
-            self._print(position, bytes(data), is_error=True)
+        with self._lock:
+            for position in list(self._held):
+                self._print(position, self._release(position), is_error=True)
+
+    def _start_timer(self) -> None:
+        """Have what is now held printed a little later, unless its call has ended by then. Hold the lock."""
+        timer = threading.Timer(_HOLD_SECONDS, self._print_due)
+        timer.daemon = True
+        with suppress(RuntimeError):  # no thread can start late in the program's exit
+            timer.start()
+            self._due = {position: len(held) for position, held in self._held.items()}
+
+    def _print_due(self) -> None:
+        """Print what was held when the timer started, and start it again for the rest."""
+        with self._lock:
+            due, self._due = self._due or {}, None
+            if self._is_behind:  # only once, since the server does not send a last page that turns out empty
+                self._is_behind, due = False, {}
+            for position, count in due.items():
+                if held := self._release(position, count):
+                    self._print(position, held, is_error=True)
+            if self._held:
+                self._start_timer()
+
+    def _release(self, position: int, count: int | None = None) -> bytes:
+        """Remove and return the first `count` bytes that are held for a call, or all of them. Hold the lock."""
+        held = self._held.pop(position, bytearray())
+        released = bytes(held[:count])
+        if rest := held[len(released) :]:
+            self._held[position] = rest
+        self._held_bytes -= len(released)
+        return released
 
     def _print(self, position: int, data: bytes, *, is_error: bool) -> None:
         """Write a call's bytes to one of this process's streams. Output that cannot be written costs no result."""
