@@ -75,6 +75,9 @@ def test_every_route_works_on_postgresql(pair):
     assert blob.encode() in visit("GET", "/jobs/{id}/files", id=coded)
     assert b"AP8=" in visit("GET", "/jobs/{id}/diff", id=coded)
     assert b"AP8=" in visit("POST", "/jobs/{id}/pieces", {"names": [blob]}, id=coded)
+    assert visit("GET", "/resumable-calls", query="name=x").strip() == b"[]"
+    visit("POST", "/resumable-calls/drop", {"name": "x"})
+    visit("POST", "/jobs/{id}/release-results", {"starts": [0]}, id=CALLS)
     for method, path in sorted(unvisited):
         if method == "GET":
             visit(method, path, by=owner)

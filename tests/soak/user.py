@@ -108,7 +108,7 @@ class User:
             order.wrong.append(done.stderr.decode())
 
     def calls(self, thread):
-        with taskyard.Executor(client=self.client) as lasting:  # its jobs stay open for the whole run
+        with self._executor() as lasting:  # its jobs stay open for the whole run
             for order in self.orders(thread, _KINDS_OF_CALLS):
                 payload = order.tag.encode().ljust(_LARGE_BYTES if order.lines > 10 else 0)
                 held = work.model(self.name) if order.kind == "context" else "held"
@@ -120,6 +120,10 @@ class User:
                     for number, value in self._values(order, rows, lasting):
                         _judge(order, number, value == (order.tag, number, *wanted))
 
+    def _executor(self, **options):
+        """It does not echo, or the log would have the tracebacks of attempts that fail on purpose and are retried."""
+        return taskyard.Executor(client=self.client, echo=False, **options)
+
     def _values(self, order, rows, lasting):
         if order.kind in ("submit", "context"):
             pool = lasting.options(rerun=order.rerun, retries=order.retries)
@@ -129,20 +133,20 @@ class User:
         elif order.kind in ("futures", "resumed"):
             resume = order.tag if order.kind == "resumed" else None
             if resume:  # a first run gets halfway, and leaves its calls running or waiting
-                first = taskyard.Executor(client=self.client, resume=resume, **_options(order))
+                first = self._executor(resume=resume, **_options(order))
                 _submit_tree(first, rows[: len(rows) // 2 + 1])
                 order.first_run = next(iter(first.jobs), None)
                 first.shutdown(wait=False)
-            with taskyard.Executor(client=self.client, resume=resume, **_options(order)) as pool:
+            with self._executor(resume=resume, **_options(order)) as pool:
                 futures = _submit_tree(pool, rows)
             yield from (
                 (n, each.result()) for n, each in enumerate(futures) if not (each.cancelled() or each.exception())
             )
         elif order.kind == "map":
-            with taskyard.Executor(client=self.client, **_options(order)) as pool:
+            with self._executor(**_options(order)) as pool:
                 yield from enumerate(pool.map(work.call, *zip(*rows, strict=True)))
         else:
-            pool = taskyard.Executor(client=self.client, detach=True, **_options(order))
+            pool = self._executor(detach=True, **_options(order))
             pool.map(work.call, *zip(*rows, strict=True))
             order.job = next(iter(pool.jobs), None)
             self.note(order)
