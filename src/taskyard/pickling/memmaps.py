@@ -3,6 +3,7 @@
 import ctypes
 import mmap
 import os
+import pickle
 import sys
 from typing import Any
 
@@ -17,8 +18,10 @@ def as_inherited(value: Any) -> object:
     open, its copy is read-only.
     """
     numpy = sys.modules.get("numpy")
-    if numpy is None or type(value) not in (numpy.ndarray, numpy.memmap) or not value.flags.writeable:
+    if numpy is None or type(value) not in (numpy.ndarray, numpy.memmap):
         return value
+    if not value.flags.writeable:
+        return Rebuilt(_read_only, value)
     whole = _whole_of(value, numpy)
     if isinstance(whole, numpy.memmap):
         if whole.base is None or whole.mode == "c":  # a copy, or a mapping whose writes are private
@@ -28,6 +31,22 @@ def as_inherited(value: Any) -> object:
     memory = whole.base.obj if isinstance(whole.base, memoryview) else whole.base
     is_shared = isinstance(memory, mmap.mmap | ctypes.Array) and not is_private(memory)
     return Rebuilt(_read_only, value) if is_shared else value
+
+
+def reduce_read_only(value: Any) -> tuple[Any, ...] | None:
+    """Reduce a read-only array so that its copy is writable, as with a process pool. Return None for other values.
+
+    Pickle protocol 5 would keep the flag.
+    """
+    if type(value) is not getattr(sys.modules.get("numpy"), "ndarray", None) or value.flags.writeable:
+        return None
+    twin = value.view()
+    try:
+        twin.flags.writeable = True  # it is only read
+    except ValueError:  # its memory is that of a `bytes`, for example
+        twin = value.copy(order="K")
+    reduction: tuple[Any, ...] = twin.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+    return reduction
 
 
 def _whole_of(array: Any, numpy: Any) -> Any:

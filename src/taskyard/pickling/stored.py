@@ -103,11 +103,15 @@ def aligned(offset: int) -> int:
 
 
 def is_plain(value: object) -> bool:
-    """Return whether a value is a scalar or an array of numbers, which the standard pickler handles more quickly."""
+    """Return whether a value is a scalar or a writable array of numbers, for which the standard pickler is enough."""
     if (kind := type(value)) in SCALARS:
         return True
     array: Any = value
-    return kind is getattr(sys.modules.get("numpy"), "ndarray", None) and array.dtype.kind in "biufc"
+    return (
+        kind is getattr(sys.modules.get("numpy"), "ndarray", None)
+        and array.dtype.kind in "biufc"
+        and array.flags.writeable
+    )
 
 
 @functools.cache

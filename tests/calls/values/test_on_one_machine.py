@@ -59,6 +59,16 @@ def test_each_call_gets_a_private_writable_value_as_it_was_at_submit(shared, siz
     assert [set(each) for each in results] == [{3}] + [{2}] * 5
 
 
+@pytest.mark.parametrize("size", [80, 10_000, 1_000_000])
+def test_a_read_only_array_arrives_writable(shared, size):
+    pool, ones = shared.executor(), functions.filled(size, 1)
+    (view := ones.view()).flags.writeable = False
+    for array in (view, numpy.frombuffer(ones.tobytes())):
+        assert result(pool.submit(functions.add_in_place, array, 1)) == 2 * len(ones)
+        assert not array.flags.writeable and set(array) == {1}
+    assert result(pool.submit(numpy.frombuffer, ones.tobytes())).flags.writeable
+
+
 def test_arguments_that_are_stored_together_still_share_their_parts(shared):
     part = list(range(5000))
     first, (second,) = result(shared.executor().submit(lambda *both: both, part, [part]))

@@ -77,6 +77,10 @@ def test_mapped_values_are_private_and_use_no_descriptors(segment, monkeypatch, 
     assert as_inherited(copies[0]) is copies[0]  # as a global it stays writable, unlike shared memory
 
 
+def test_a_read_only_global_stays_read_only(segment):
+    assert not load(segment, store(segment, as_inherited(numpy.frombuffer(bytes(80_000))))).flags.writeable
+
+
 def test_a_mapping_lasts_exactly_as_long_as_a_view_of_its_value(segment, tmp_path):
     def is_mapped():
         return str(tmp_path / "segment") in {each.path for each in psutil.Process().memory_maps()}
