@@ -22,7 +22,7 @@ from taskyard.internals import cloudpickle as layout
 from taskyard.internals import interpreter, numpy
 from taskyard.pickling import classes, script
 from taskyard.pickling.basics import SCALARS, Purpose, Rebuilt, Reducer, StandIn, own_modules
-from taskyard.pickling.memmaps import as_inherited
+from taskyard.pickling.memmaps import as_inherited, reduce_read_only
 from taskyard.pickling.tensors import reduce_tensor
 
 _SMALL_BYTES = 256 * 1024
@@ -306,7 +306,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return str, (kind.__name__,)
         if kind is functools.cached_property:
             return kind, (value.func,), {"attrname": value.attrname}
-        if reduction := reduce_tensor(value):
+        if reduction := reduce_read_only(value) or reduce_tensor(value):
             return reduction
         if interpreter.is_pipe_end(value):
             raise pickle.PicklingError(
@@ -385,6 +385,7 @@ _SPECIAL_NAMES = frozenset(
         _CACHE_WRAPPER.__name__,
         "cached_property",
         "Connection",
+        "ndarray",
         "Tensor",
     }
 )

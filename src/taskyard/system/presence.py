@@ -34,6 +34,13 @@ def is_alive(name: str) -> bool | None:
     return found == start_time
 
 
+def is_from_earlier_boot(name: str) -> bool:
+    """Return whether the process with this name ran on this machine before its last boot."""
+    our_machine, our_boot, _ = _place()
+    machine, _, rest = name.partition("/")
+    return bool(our_boot) and machine == our_machine and rest.partition("/")[0] not in ("", our_boot)
+
+
 def is_this_boot(boot_id: str) -> bool:
     """Return whether this is the kernel's id for the present boot of this machine."""
     return bool(boot_id) and boot_id == _place()[1]

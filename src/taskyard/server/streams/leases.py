@@ -48,6 +48,18 @@ class Leases:
             if job.is_context:
                 self._absences[Lease(job.id, pins=True)] = _Absence(0.0, is_from_restart=True)
                 self._note_attended(job.id, False)
+            elif job.is_calls and not job.is_detached:
+                self._close_if_rebooted(Lease(job.id))
+
+    def _close_if_rebooted(self, lease: Lease) -> None:
+        """Close a job in the first turn, before any worker attaches, if its client ended with this machine's last boot.
+
+        The last commits about its calls may have been lost, and those calls must not run again.
+        """
+        with self._loop.store.reading() as db:
+            client = client_of(db, lease.job)
+        if presence.is_from_earlier_boot(client):
+            self._loop.post_without_waking(partial(self._release_in_turn, lease, self._absences[lease]))
 
     def _note_attended(self, job: int, is_attended: bool) -> None:
         """Tell the scheduler whether a connected client holds this job. That matters only if it is a context."""
