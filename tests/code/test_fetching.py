@@ -155,3 +155,10 @@ def test_an_ignored_file_that_a_task_appends_to_loses_no_lines(project):
     assert (kept := f".taskyard-replaced/{project.client.job('last')}") in done.stderr
     assert (project.read("data/results.csv"), project.read(f"{kept}/data/results.csv")) == ("new\n", "old\n")
     assert project.git("status", "--porcelain") == b""
+
+
+def test_a_task_gets_the_files_of_a_job_that_it_runs_into_its_own_folder(project):
+    inner = f"{PYTHON} -m taskyard run --on=far --shell 'echo inner > made'"
+    job = project.submit(shell=f"{inner} && cat made", on="far")
+    assert (printed(job), (project.root / "made").exists()) == (["inner"], False)
+    assert job.fetch(project.root).written == ["made"]

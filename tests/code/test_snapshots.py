@@ -226,3 +226,28 @@ def test_the_snapshot_and_a_finished_tasks_files_outlast_the_deaths_of_server_an
     assert (printed(job), len(job.show().tasks[0].attempts)) == ([], 1)
     assert job.fetch(project.root).written == ["out"]
     assert project.read("out") == "first\n"
+
+
+def test_a_link_with_a_full_path_in_the_project_leads_to_the_snapshot(project):
+    (project.root / "alias.py").symlink_to(project.root / "model.py")
+    job = project.submit(shell="cat alias.py", snapshot=True, hold=True)
+    project.name_model("second")
+    job.release()
+    assert printed(job)[-1] == "'first'"
+
+
+def test_new_folders_keep_their_modes_and_new_links_outlast_the_work_folder(project):
+    printed(project.submit(shell='umask 027; mkdir runs; ln -s "$PWD/runs" latest', snapshot=True))
+    assert (project.root / "runs").stat().st_mode & 0o777 == 0o750
+    assert (project.root / "latest").readlink() == project.root / "runs"
+
+
+def test_a_task_that_rotates_ignored_files_loses_none(project):
+    project.write({".gitignore": "*.pt\nout*\n", "a.pt": "a", "b.pt": "b", "out/log": "old"})
+    script = "mv b.pt c.pt; mv a.pt b.pt; printf new > a.pt; mv out out.1; mkdir out; printf new > out/log"
+    printed(project.submit(shell=script, snapshot=True))
+    names = "a.pt", "b.pt", "c.pt", "out/log", "out.1/log"
+    assert [project.read(name) for name in names] == ["new", "a", "b", "new", "old"]
+    printed(project.submit(shell="mv b.pt t.pt; mv c.pt b.pt; mv t.pt c.pt", snapshot=True))
+    assert (project.read("b.pt"), project.read("c.pt")) == ("b", "a")
+    assert not [path for path in project.root.iterdir() if path.is_symlink()]

@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from uv import find_uv_bin
 
 import taskyard
 from taskyard.client.requirements import read_environment
@@ -182,3 +183,56 @@ def test_a_file_that_cannot_be_used_is_refused_at_submission(tmp_path, name, tex
 def test_an_endless_file_is_refused():
     with pytest.raises(TooLarge):
         read_environment("/dev/zero", "/")
+
+
+# Builds a wheel of the project in its folder with no other package, and so with no index.
+BACKEND = """
+import pathlib, tomllib, zipfile
+
+def build_wheel(folder, *settings):
+    needs = tomllib.loads(pathlib.Path("pyproject.toml").read_text())["project"]["dependencies"]
+    about = "Metadata-Version: 2.1\\nName: util\\nVersion: 1\\n" + "".join(f"Requires-Dist: {n}\\n" for n in needs)
+    with zipfile.ZipFile(f"{folder}/util-1-py3-none-any.whl", "w") as wheel:
+        wheel.write("util.py")
+        wheel.writestr("util-1.dist-info/METADATA", about)
+        wheel.writestr("util-1.dist-info/WHEEL", "Wheel-Version: 1.0\\nRoot-Is-Purelib: true\\nTag: py3-none-any\\n")
+        wheel.writestr("util-1.dist-info/RECORD", "")
+    return "util-1-py3-none-any.whl"
+
+build_editable = build_wheel
+"""
+UTIL = """
+build-system = {{ requires = [], build-backend = "backend", backend-path = ["."] }}
+project = {{ name = "util", version = "1", dependencies = {} }}
+"""
+
+
+def make_util(folder, needs=()):
+    folder.mkdir(exist_ok=True)
+    for name, text in {"backend.py": BACKEND, "util.py": "", "pyproject.toml": UTIL.format(list(needs))}.items():
+        (folder / name).write_text(text)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("file", ["requirements.txt", "uv.lock"])
+def test_an_edit_of_a_local_package_reaches_the_next_job(yard, file):
+    make_util(yard.dir / "lib")
+    (yard.dir / "requirements.txt").write_text("./lib  # ours\n")
+    project = 'project = { name = "lab", version = "1", dependencies = ["util"] }\ntool.uv.sources.util.path = "lib"\n'
+    (yard.dir / "pyproject.toml").write_text(project)
+    subprocess.run([find_uv_bin(), "lock", "-qn", f"--python={sys.executable}"], cwd=yard.dir, env=yard.env, check=True)
+    for word in ("old", "newer"):
+        (yard.dir / "lib/util.py").write_text(f"print('{word}')")
+        for _ in range(2):
+            assert yard.cli("run", "--requirements", file, "--", "python", "-m", "util").stdout == f"{word}\n"
+    assert len(environments(yard)) == 2
+
+
+@pytest.mark.slow
+def test_an_editable_package_gets_what_it_needs_now(yard):
+    make_wheel(yard.dir / "wheels", "1.0"), make_wheel(yard.dir / "wheels", "2.0")
+    (yard.dir / "requirements.txt").write_text(OFFLINE + "-e .\n")
+    for version in ("1.0", "2.0", "2.0"):
+        make_util(yard.dir, [f"tiny=={version}"])
+        assert yard.cli("run", "--requirements", "requirements.txt", "--", "tiny").stdout == f"{version}\n"
+    assert len(environments(yard)) == 2

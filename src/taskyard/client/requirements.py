@@ -8,6 +8,7 @@ from typing import Any
 
 from msgspec import msgpack
 
+from taskyard.client.local_packages import local_digest
 from taskyard.model.command.environment import MAX_UNPACKED_BYTES, Environment
 from taskyard.model.errors import BadInput, TooLarge
 from taskyard.model.limits import MAX_ENVIRONMENT_BYTES
@@ -47,6 +48,7 @@ def read_environment(path: str, directory: str, python: str = "") -> Environment
         files=packed,
         python=pinned if not python or f"{pinned}.".startswith(f"{python}.") else python,
         requires_python=str(_project_table(files, folder).get("requires-python", "")),
+        local=local_digest(folder, {each: _text_of(content) for each, content in files.items()}),
     )
 
 
@@ -72,13 +74,16 @@ def _too_large(path: str) -> TooLarge:
 
 def _add_included(files: dict[str, bytes], folder: str, name: str) -> None:
     """Add the local files that a requirements file includes with -r or -c, and those that they include."""
-    content = files[name]
-    text = content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", errors="replace")
-    for included in re.findall(_INCLUDE, text):
+    for included in re.findall(_INCLUDE, _text_of(files[name])):
         path = os.path.normpath(os.path.join(os.path.dirname(name), included))
         if "://" not in included and "$" not in included and path not in files:
             files[path] = _read(os.path.join(folder, path))
             _add_included(files, folder, path)
+
+
+def _text_of(content: bytes) -> str:
+    """Decode a file as uv does, which also takes the UTF-16 that PowerShell writes."""
+    return content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", errors="replace")
 
 
 def _pinned_version(content: bytes) -> str:

@@ -14,7 +14,7 @@ import msgspec
 from taskyard.client.connection import Connection
 from taskyard.client.specs import JobId
 from taskyard.model.code.bodies import FilesPage, FilesQuery, Pieces, ReturnedFile, WrittenFile
-from taskyard.model.code.record import is_inside
+from taskyard.model.code.record import WORK_FOLDER_VARIABLE, is_inside
 from taskyard.model.errors import BadInput
 from taskyard.model.text import from_bytes, plural, printable
 from taskyard.transport import pieces
@@ -66,8 +66,8 @@ def fetch(connection: Connection, id: JobId, into: "str | bytes | os.PathLike[st
     job, folder = id.id, into and os.path.expanduser(os.fsencode(into))
     page = connection.call("GET", f"/jobs/{job}/files", FilesPage, FilesQuery())
     if not isinstance(folder, bytes):
-        is_in_project = (os.getcwdb() + b"/").startswith(os.path.realpath(page.root) + b"/")
-        folder = page.root if is_in_project else os.getcwdb()
+        top = _local_top(page.root)
+        folder = top if (os.getcwdb() + b"/").startswith(os.path.realpath(top) + b"/") else os.getcwdb()
     target = _Target(connection, job, folder, page.taken_at, force=force)
     while page.files:
         for each in page.files:
@@ -79,7 +79,16 @@ def fetch(connection: Connection, id: JobId, into: "str | bytes | os.PathLike[st
 def fetch_into_project(connection: Connection, job: int) -> Fetched:
     """Write a job's returned files where its tasks would have written them, had they run on this machine."""
     root = connection.call("GET", f"/jobs/{job}/files", FilesPage, FilesQuery(before=0)).root
-    return fetch(connection, JobId(job), root, force=False)
+    return fetch(connection, JobId(job), _local_top(root), force=False)
+
+
+def _local_top(root: bytes) -> bytes:
+    """Return where this process has a project. For a task on a machine without it, that is in its work folder."""
+    if folder := os.environb.get(WORK_FOLDER_VARIABLE.encode()):
+        copy = folder + b"/tree" + root
+        if os.path.isdir(copy) and not os.path.islink(copy + b"/.git") and not os.path.islink(copy):
+            return copy
+    return root
 
 
 class _Target:

@@ -23,6 +23,7 @@ class Environment(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fiel
     files: Annotated[bytes, msgspec.Meta(max_length=MAX_ENVIRONMENT_BYTES)]
     python: _Text = ""  # the version that it must have, such as 3.12; by default the worker's, if that is allowed
     requires_python: _Text = ""  # the versions that the project allows, such as >=3.11
+    local: _Text = ""  # identifies the state of the packages that it installs from local paths; empty if it has none
 
 
 class About(msgspec.Struct):

@@ -39,7 +39,7 @@ def stages(recipe: Recipe, wanted: Environment) -> Iterator[Stage]:
 
         installing.link_runtime(folder, interpreter, known.path if known else [])
 
-    key = key_of(wanted.files, wanted.kind == "list" and wanted.file, python, os.uname().machine)
+    key = key_of(wanted.files, wanted.kind == "list" and wanted.file, wanted.local, python, os.uname().machine)
     yield Stage(_WORDS, ENVIRONMENTS, key, build, partial(_activate, project))
     if known:
         yield Stage(_WORDS, _RUNTIMES, key_of(interpreter, known.path, __file__), link, _add_runtime)
@@ -64,7 +64,7 @@ def _activate(project: str, recipe: Recipe, folder: str) -> None:
         about = msgspec.json.decode(file.read(), type=About)
     venv = os.path.join(folder, "venv")
     roots = [os.path.normpath(os.path.join(project, source)) for source in about.sources]
-    sources = [f"{root}/src" if os.path.isdir(f"{root}/src") else root for root in roots]
+    sources = list(dict.fromkeys(f"{root}/src" if os.path.isdir(f"{root}/src") else root for root in roots))
     if python := recipe.python:
         if about.python != python.version:
             raise TaskyardError(f"it has Python {about.python}, and the calls need {python.version}")

@@ -30,7 +30,7 @@ _LOCATE = (
 def build_environment(wanted: Environment, folder: str, project: str, python: str, interpreter: str) -> None:
     """Make `folder`/venv with this version of Python, which is looked for first beside `interpreter`.
 
-    `project` is where the requirements file would be on this machine. It is never written to.
+    `project` is where the requirements file would be on this machine. Only the build of a local package writes there.
     """
     files, venv, uv = _unpack(wanted), os.path.join(folder, "venv"), _find_uv()
     source = _source_folder(files, project, os.path.join(folder, "source"))
@@ -46,14 +46,15 @@ def build_environment(wanted: Environment, folder: str, project: str, python: st
         }
         run("uv", [uv, "venv", "--quiet", f"--python={python}", venv], source, variables)
         in_venv = f"--python={venv}/bin/python"
+        anew = ["--reinstall"] * bool(wanted.local)  # or else uv reuses its wheel of a folder whose code has changed
         if wanted.kind == "list":
-            run("uv", [uv, "pip", "install", in_venv, f"--requirement=./{wanted.file}"], source, variables)
+            run("uv", [uv, "pip", "install", in_venv, *anew, f"--requirement=./{wanted.file}"], source, variables)
             sources = _editable_installs(venv, source) + ["."] * _is_package(files, wanted.file)
         else:
             editable = _editable_in_lock(files.get("uv.lock", b""))
             check = "--frozen" if wanted.kind == "lock" else "--locked"
             skipped = [f"--no-install-package={name}" for name in editable]
-            run("uv", [uv, "sync", check, in_venv, *skipped], source, variables)
+            run("uv", [uv, "sync", check, in_venv, *anew, *skipped], source, variables)
             sources = list(editable.values())
     version, path = json.loads(_ask([f"{venv}/bin/python", "-I", "-c", _DESCRIBE]))
     Path(folder, ABOUT).write_bytes(msgspec.json.encode(About(version, path, sources)))
@@ -131,10 +132,13 @@ def _editable_in_lock(lock: bytes) -> dict[str, str]:
 
 
 def _editable_installs(venv: str, source: str) -> list[str]:
-    """Return the folders that were installed with `-e`, relative to `source`."""
+    """Return the folders that were installed with `-e`, and those that they add to the path, relative to `source`."""
     records = [json.loads(path.read_bytes()) for path in Path(venv).glob("lib/*/site-packages/*/direct_url.json")]
     urls = [record["url"] for record in records if record.get("dir_info", {}).get("editable")]
-    return [os.path.relpath(unquote(urlsplit(url).path), os.path.realpath(source)) for url in urls]
+    folders = [unquote(urlsplit(url).path) for url in urls]
+    lines = (os.fsdecode(path.read_bytes()).splitlines() for path in Path(venv).glob("lib/*/site-packages/*.pth"))
+    added = [line for some in lines for line in some if line.startswith(tuple(f"{each}/" for each in folders))]
+    return [os.path.relpath(each, os.path.realpath(source)) for each in [*added, *folders]]
 
 
 def _is_package(files: dict[str, bytes], name: str) -> bool:

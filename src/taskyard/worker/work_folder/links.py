@@ -32,8 +32,7 @@ class Links:
             except OSError:  # it is gone or closed, in the real directory or in the tree
                 continue
         if new := self._without_later_modules(new):
-            with open(f"{self._folder}/links", "ab", buffering=0) as record:
-                record.write(b"".join(path + b"\0" for path in new))
+            _record(self._folder, new)
         for path in new:
             with suppress(FileExistsError, FileNotFoundError):
                 os.symlink(path, self._tree + path)
@@ -64,6 +63,18 @@ class Links:
         except git.GitFailed:
             return paths
         return [path for path in paths if path not in modules or modules[path] in ignored]
+
+
+def relink(folder: str, path: bytes, target: bytes) -> None:
+    """Point a link in a work folder's tree to another real path, with no moment in which it is missing."""
+    _record(folder, [target])
+    os.symlink(target, new := f"{folder}/link-{os.urandom(8).hex()}")
+    os.replace(new, layout.tree_of(folder) + path)
+
+
+def _record(folder: str, paths: list[bytes]) -> None:
+    with open(f"{folder}/links", "ab", buffering=0) as record:
+        record.write(b"".join(path + b"\0" for path in paths))
 
 
 def ever_linked(folder: str) -> set[bytes]:

@@ -99,9 +99,11 @@ def build_tree(code: Code, project: Project, folder: str, *, shared_files: bool)
             targets[path] = file.content
         else:
             ledger.files[path] = _write(tree + path, file)
+    own = {*ledger.files, *targets, *(each for each in ledger.folders if len(each) >= len(project.root))}
     for path, target in targets.items():  # last, so that no file is written through one
+        is_inward = os.path.normpath(target) in own  # a full path, which would lead to the real, edited file
         with suppress(FileExistsError):
-            os.symlink(target, tree + path)
+            os.symlink(os.path.relpath(target, os.path.dirname(path)) if is_inward else target, tree + path)
             ledger.files[path] = Known(layout.mark_of(os.lstat(tree + path)), zlib.crc32(target))
     _finish(code, project, folder, ledger, shared_files=shared_files)
 

@@ -6,6 +6,7 @@ import shutil
 import stat
 import zlib
 from contextlib import suppress
+from functools import cached_property
 from itertools import count
 
 from taskyard.model.text import from_bytes, printable
@@ -19,7 +20,7 @@ class WriteBack:
 
     def __init__(self, folder: str, ledger: Ledger, job: int) -> None:
         self._folder, self._tree, self._ledger, self._job = folder, layout.tree_of(folder), ledger, job
-        self._linked: set[bytes] | None = None  # read when first needed
+        self._trees = self._tree + b"/", os.path.realpath(self._tree) + b"/"  # as a task may spell it
         self.remarks: list[str] = []  # for the attempts' details
 
     def deliver(self, changes: Changes, *, everything: bool) -> None:
@@ -28,6 +29,7 @@ class WriteBack:
         Without `everything`, a file that is still being written waits, unless a hard link can deliver it for free.
         """
         ledger, errors = self._ledger, []
+        self._follow_renames(changes)
         for path in changes.deleted:
             self._delete(ledger.files.pop(path))
         for folder in sorted(ledger.made & changes.gone_folders, reverse=True):
@@ -36,8 +38,10 @@ class WriteBack:
                 os.rmdir(folder)
         for folder in sorted(changes.new_folders):
             with suppress(OSError):  # its files then fail, and say why
-                os.mkdir(folder, stat.S_IMODE(os.stat(self._tree + folder).st_mode))
+                os.mkdir(folder)
                 ledger.made.add(folder)
+                inherited = os.stat(folder).st_mode & stat.S_ISGID
+                os.chmod(folder, stat.S_IMODE(os.stat(self._tree + folder).st_mode) | inherited)
         for path in changes.written:
             try:
                 self._write(path, changes, everything=everything)
@@ -46,6 +50,38 @@ class WriteBack:
                     errors.append(OSError(error.errno, error.strerror, path))
         if errors:
             raise errors[0]
+
+    @cached_property
+    def _linked(self) -> set[bytes]:
+        """The real paths that the work folder has had links for."""
+        return links.ever_linked(self._folder)
+
+    def _follow_renames(self, changes: Changes) -> None:
+        """Rename each real file or folder whose link a task has renamed, before another file can replace it.
+
+        In a rotation, such as b to c and a to b, each waits until its new name is free.
+        """
+        renamed = {}  # the old path, by the new
+        for new, status in changes.written.items():
+            old = _link_target(self._tree + new) if stat.S_ISLNK(status.st_mode) else b""
+            if old and old in self._linked and _link_target(self._tree + old) != old and os.path.lexists(old):
+                renamed[new] = old
+        while renamed:
+            taken = set(renamed.values())
+            new = next((each for each in renamed if each not in taken), b"")
+            if not new:  # the files are swapped, so one must step aside
+                new = next(iter(renamed))
+                os.rename(new, aside := _temporary_beside(new))
+                renamed = {each: aside if source == new else source for each, source in renamed.items()}
+            old = renamed.pop(new)
+            if not os.path.lexists(old):  # it was a second copy of the link
+                continue
+            os.makedirs(os.path.dirname(new), exist_ok=True)
+            os.rename(old, target := self._target(new, self._ledger.files.pop(new, Known(None))))
+            links.relink(self._folder, new, target)
+            del changes.written[new]
+            if target != new:
+                self._ledger.files[new] = Known(mark_of(os.lstat(self._tree + new)))
 
     def _delete(self, known: Known) -> None:
         """Delete the real copy of a file that a task has written and then deleted."""
@@ -69,10 +105,12 @@ class WriteBack:
             known.mark = changes.mark(path)
             return
         os.makedirs(os.path.dirname(path), exist_ok=True)
-        new = b"%s/.taskyard-%s" % (os.path.dirname(path), os.urandom(8).hex().encode())
+        new = _temporary_beside(path)
         try:
+            if (pointed := _link_target(source)).startswith(self._trees):  # which will be deleted
+                os.symlink(pointed[len(next(filter(pointed.startswith, self._trees))) - 1 :], new)
             # A later edit of a snapshot's real file must not reach the job through a hard link.
-            if known.checksum is not None or not _link(source, new):
+            elif known.checksum is not None or not _link(source, new):
                 if not everything and scanning.is_being_written(source):
                     return
                 shutil.copy2(source, new, follow_symlinks=False)
@@ -94,7 +132,7 @@ class WriteBack:
         names = (b"%s.job-%d%s" % (path, self._job, b".%d" % number * (number > 1)) for number in count(1))
         beside = next(name for name in names if not os.path.lexists(name))
         shown = printable(from_bytes(beside))
-        self.remarks.append(f"another version of a file was written meanwhile, so this job's is in {shown}")
+        self.remarks.append(f"the real directory has another version of a file, so this job's is in {shown}")
         return beside
 
     def _was_seen(self, path: bytes, known: Known) -> bool:
@@ -103,9 +141,18 @@ class WriteBack:
             return False
         if known.checksum is not None:
             return _checksum(path) == known.checksum
-        if self._linked is None:
-            self._linked = links.ever_linked(self._folder)
         return path in self._linked
+
+
+def _temporary_beside(path: bytes) -> bytes:
+    return b"%s/.taskyard-%s" % (os.path.dirname(path), os.urandom(8).hex().encode())
+
+
+def _link_target(path: bytes) -> bytes:
+    """Return where a link points, or nothing if the path is no link."""
+    with suppress(OSError):
+        return os.readlink(path)
+    return b""
 
 
 def _link(source: bytes, target: bytes) -> bool:
