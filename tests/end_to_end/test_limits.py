@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from random import Random
 
 import psutil
 import pytest
@@ -86,6 +87,16 @@ CASES = {
         snapshot(f"seq -w {n} | sed 's|^|100644 {'1' * 40}\\tmany/|' | git update-index --index-info"),
     ),
     "MAX_COLLECT_PATTERNS": lambda n: ("100", taskyard(f"submit {'--collect=a ' * n}true")),
+    "MAX_ENVIRONMENT_BYTES": lambda n: (
+        "1M",
+        taskyard("submit --requirements list.txt true", **{"list.txt": f"# {Random(0).randbytes(n).hex()}\n"}),
+    ),
+    # With a home that cannot exist there is no server, so no host is contacted even if the check is missing.
+    "MAX_MACHINES": lambda n: (
+        "200",
+        (["env", "TASKYARD_HOME=/dev/null/home", *TASKYARD, "machines", "add", *(f"m{at}" for at in range(n))], {}),
+    ),
+    "MAX_REPLICAS": lambda n: ("1,000", taskyard(f"service start many --replicas {n} true")),
     "MAX_BODY_BYTES": lambda n: ("128M", taskyard("submit --each items echo {}", items=n)),
     "MAX_SELECTOR_BYTES": lambda n: ("60,000", taskyard(f"cancel {'1,' * (n // 2)}1")),
     "MAX_NAME_LENGTH": lambda n: (

@@ -7,7 +7,8 @@ import msgspec
 
 from taskyard.model.api import GpuView, Request
 from taskyard.model.command.spec import about, check_labels, process_bytes
-from taskyard.model.errors import BadInput
+from taskyard.model.errors import BadInput, TooLarge
+from taskyard.model.limits import MAX_MACHINES
 from taskyard.model.resources import check_name
 from taskyard.model.text import quoted
 from taskyard.model.units import parse_size, thousandths
@@ -97,3 +98,9 @@ class MachineView(msgspec.Struct, kw_only=True):
     folder: str | None = None  # where Taskyard is installed there, if it was added over SSH
     problem: str | None = None  # what is wrong with it, in words
     notice: str | None = None  # why its worker does not start by itself after a reboot
+
+
+def check_machine_count(count: int) -> None:
+    """Raise TooLarge if this many machines are more than a server may keep."""
+    if count > MAX_MACHINES:
+        raise TooLarge(f"that is past the limit of {MAX_MACHINES} machines. Start workers with a join string.")

@@ -18,7 +18,7 @@ from taskyard.cli.terminal import notify, print_json, print_table, say, say_sent
 from taskyard.client.machines import MachineClient
 from taskyard.client.specs import to_struct
 from taskyard.model.errors import BadInput, TaskyardError
-from taskyard.model.machines import MachineView, NewMachine
+from taskyard.model.machines import MachineView, NewMachine, check_machine_count
 from taskyard.model.text import plural
 from taskyard.model.units import format_size
 
@@ -90,6 +90,7 @@ def add(destinations: tuple[str, ...], **options: Any) -> int:
         (request := to_struct(options | {"destination": destination}, NewMachine)).check()
         if requests.setdefault(request.name, request) != request:
             raise BadInput(f"{request.name} is named with two accounts. Keep one.")
+    check_machine_count(len(requests))
     client = MachineClient()
     known = client.added()
 

@@ -15,9 +15,8 @@ from msgspec.structs import replace
 
 from taskyard.core.scheduler import events
 from taskyard.model.back_off import BackOff
-from taskyard.model.errors import InternalError, NotFound, TaskyardError, TooLarge
-from taskyard.model.limits import MAX_MACHINES
-from taskyard.model.machines import MachineRecord, NewMachine, Phase
+from taskyard.model.errors import InternalError, NotFound, TaskyardError
+from taskyard.model.machines import MachineRecord, NewMachine, Phase, check_machine_count
 from taskyard.model.text import quoted
 from taskyard.server.auth.access import Access
 from taskyard.server.commit.loop import CommitLoop
@@ -84,8 +83,8 @@ class Machines:
                     raise TaskyardError(f"--shared cannot be changed. Run `taskyard machines remove {name}` first.")
             elif name in workers:
                 raise TaskyardError(f"a worker is already named {name}. Stop it, or use another alias for the host.")
-            elif len(self.by_name) >= MAX_MACHINES:
-                raise TooLarge(f"that is past the limit of {MAX_MACHINES} machines. Start workers with a join string.")
+            else:
+                check_machine_count(len(self.by_name) + 1)
             if known and known.record.is_removing and name in workers:
                 await self._loop.handle(events.SetDraining(name, False))
             old = known.record if known else MachineRecord(id=secrets.token_hex(4), user=user, request=request)
