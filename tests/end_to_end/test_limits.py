@@ -96,7 +96,7 @@ CASES = {
         "200",
         (["env", "TASKYARD_HOME=/dev/null/home", *TASKYARD, "machines", "add", *(f"m{at}" for at in range(n))], {}),
     ),
-    "MAX_REPLICAS": lambda n: ("1,000", taskyard(f"service start many --replicas {n} true")),
+    "MAX_REPLICAS": lambda n: ("1,000", taskyard(f"service start many --replicas {n} -- true")),
     "MAX_BODY_BYTES": lambda n: ("128M", taskyard("submit --each items echo {}", items=n)),
     "MAX_SELECTOR_BYTES": lambda n: ("60,000", taskyard(f"cancel {'1,' * (n // 2)}1")),
     "MAX_NAME_LENGTH": lambda n: (
