@@ -1,8 +1,10 @@
 """The process-wide settings of the interpreter and of common libraries, which a script may change before its calls."""
 
+import contextvars
 import os
 import pickle
 import sys
+import threading
 import warnings
 from collections.abc import Callable
 from types import ModuleType
@@ -140,6 +142,28 @@ def capture_libraries() -> dict[str, bytes]:
     """Return the pickled settings of those libraries that the client has imported."""
     modules = {name: module for name in _LIBRARIES if (module := sys.modules.get(name)) and _is_imported(module)}
     return {name: dumps(_LIBRARIES[name][0](module)) for name, module in modules.items()}
+
+
+def changed_settings() -> dict[str, object]:
+    """Return the settings that can change what a call computes, of those libraries in which the program has set some.
+
+    Apart from pandas, they keep their settings for each thread, so a new thread sees the defaults.
+    """
+    names = ("decimal", "numpy", "pandas", "sklearn")
+    modules = {name: module for name in names if (module := sys.modules.get(name)) and _is_imported(module)}
+
+    def read(found: dict[str, object]) -> dict[str, object]:
+        found.update({name: _LIBRARIES[name][0](module) for name, module in modules.items()})
+        if context := getattr(modules.get("decimal"), "getcontext", None):  # its flags only record what has happened
+            found["decimal"] = context().prec, context().rounding, context().Emin, context().Emax
+        return found
+
+    defaults: dict[str, object] = {}
+    thread = threading.Thread(target=contextvars.Context().run, args=(read, defaults))
+    thread.start()
+    thread.join()
+    defaults["pandas"] = {}
+    return {name: value for name, value in read({}).items() if value != defaults.get(name)}
 
 
 def _is_imported(module: ModuleType) -> bool:

@@ -42,7 +42,7 @@ def read(path: str) -> str:
         return ""
 
 
-def _parse(source: str) -> ast.Module:
+def parse(source: str) -> ast.Module:
     """Parse source code. Code that does not parse counts as empty."""
     try:
         with warnings.catch_warnings(action="ignore"):  # the program's own compilation has shown them
@@ -62,7 +62,7 @@ def changes_in(source: str, *, is_script: bool) -> Changes:
     updated: set[str] = set()
     passed: set[str] = set()
     is_dynamic = False
-    for node, function in _walk(_parse(source)):
+    for node, function in _walk(parse(source)):
         runs_later = is_script or function is not None
         passed.update(_path(each)[-1] for each in _changed_in_place(node))
         match node:
@@ -100,7 +100,7 @@ def _changed_in_place(node: ast.AST) -> list[ast.expr]:
 @functools.lru_cache(maxsize=64)
 def computed_names(source: str) -> frozenset[str]:
     """Return the variables, attributes and dictionary keys that a module sets to more than a plain constant."""
-    tree = _parse(source)
+    tree = parse(source)
     bodies = [tree.body, *(node.body for node in ast.walk(tree) if isinstance(node, ast.ClassDef))]
     unconditional = {statement for body in bodies for statement in body}
     names: set[str] = set()

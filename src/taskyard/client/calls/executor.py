@@ -19,6 +19,7 @@ from taskyard.client.calls.executor_state import CallStyle, ExecutorState
 from taskyard.client.calls.futures import Future, Futures, Unsendable
 from taskyard.client.calls.mapping import Mapping
 from taskyard.client.calls.packing import Needs
+from taskyard.client.calls.resuming import fingerprints
 from taskyard.client.client import Client
 from taskyard.client.code.capturing import Capture
 from taskyard.client.specs import CallOptions, job_spec, with_defaults
@@ -99,7 +100,8 @@ class Executor(concurrent.futures.Executor, SizedForDask):
         if unknown := sorted(options.keys() - CallOptions.__annotations__.keys()):
             raise BadInput(f"{unknown[0]} is no option of a call. They are: {', '.join(CallOptions.__annotations__)}.")
         self._options, self._options_key = options, repr(sorted(options.items()))
-        check(self._spec("call", session=""))
+        check(spec := self._spec("call", session=""))
+        self._option_hashes = fingerprints.of_options(options, spec) if self._resume else fingerprints.OptionHashes()
 
     def options(self, **options: Unpack[CallOptions]) -> "Executor":
         """Return a view of this executor that submits with other options, as in `pool.options(gpus=1).submit(f)`.
@@ -194,7 +196,7 @@ class Executor(concurrent.futures.Executor, SizedForDask):
             raise RuntimeError("cannot schedule new futures after shutdown")
         try:
             function = state.functions.pack(fn)
-            item = state.pack(fn, function, args, kwargs, needs, self._options.get("env"))
+            item = state.pack(fn, function, args, kwargs, needs, self._option_hashes)
         except Exception as error:
             return Unsendable(error)
         needed = function.needs.contexts | needs.contexts
@@ -232,7 +234,7 @@ class Executor(concurrent.futures.Executor, SizedForDask):
         state = self._state()
         state.renew_code()
         new_job = partial(self._new_job, state, Ordered, fn)
-        mapping = Mapping(state, new_job, fn, zip(*iterables, strict=False), self._options.get("env"))
+        mapping = Mapping(state, new_job, fn, zip(*iterables, strict=False), self._option_hashes)
         try:
             mapping.feed(buffersize)
         except BaseException:

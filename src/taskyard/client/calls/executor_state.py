@@ -17,6 +17,7 @@ from taskyard.client.calls.call_jobs import Callbacks, CallJob
 from taskyard.client.calls.echo import Echo
 from taskyard.client.calls.futures import Futures
 from taskyard.client.calls.packing import Needs, PackedFunction
+from taskyard.client.calls.resuming.fingerprints import OptionHashes
 from taskyard.client.calls.resuming.resumer import Resumer
 from taskyard.client.calls.session import session_of
 from taskyard.client.client import Client
@@ -108,17 +109,17 @@ class ExecutorState:
         arguments: tuple[object, ...],
         keywords: Mapping[str, object],
         needs: Needs,
-        environment: object,
+        options: OptionHashes,
     ) -> bytes:
         """Pickle a call, and put its ties to other calls into `needs`. A call that is resumed needs no pickle.
 
-        `environment` is the option `env`, the only one that can change a call's result.
+        `options` matters only to a resumable call.
         """
         call = None
         if self.resumer:
             with self.lock:
                 self.check_surroundings()
-            call = self.resumer.look_up(fn, function, arguments, keywords, environment)
+            call = self.resumer.look_up(fn, function, arguments, keywords, options)
             if call.joins:
                 needs.linked = {0: call}
                 return b"j" + call.identity.to_bytes(8)

@@ -14,6 +14,7 @@ from taskyard.client.calls import linking, packing
 from taskyard.client.calls.call_jobs import Ordered
 from taskyard.client.calls.executor_state import ExecutorState
 from taskyard.client.calls.packing import ContextRef, Needs
+from taskyard.client.calls.resuming.fingerprints import OptionHashes
 from taskyard.model.errors import TaskyardError
 
 _FIRST_CHUNK, _LARGEST_CHUNK = 16, 1024  # a `map` sends its first calls while it packs the rest
@@ -31,11 +32,11 @@ class Mapping:
         new_job: _NewJob,
         fn: Callable[..., Any],
         inputs: Iterator[tuple[Any, ...]],
-        environment: object,
+        options: OptionHashes,
     ) -> None:
         self._state, self._new_job, self._inputs = state, new_job, inputs
         self._function = self._state.functions.pack(fn)
-        self._pack = partial(state.pack, fn, self._function, environment=environment)
+        self._pack = partial(state.pack, fn, self._function, options=options)
         self._index_shift = 0  # from a call's position in the job that is being read, to its item's index
         self._jobs: dict[frozenset[str], Ordered] = {}
         self._stretches: deque[tuple[Ordered, int]] = deque()  # a job, and how many calls in a row went to it

@@ -12,20 +12,26 @@ import pickle
 import re
 import sys
 import types
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
+from taskyard.client import surroundings
 from taskyard.client.calls.futures import Future
 from taskyard.client.calls.packing import ContextRef
-from taskyard.inheritance import sources
+from taskyard.client.calls.resuming import other_code
+from taskyard.client.code.modules import Modules
+from taskyard.inheritance import settings, sources
 from taskyard.inheritance.setup import Setup
 from taskyard.internals.cloudpickle import class_attributes
+from taskyard.internals.interpreter import RAW_ENVIRON
+from taskyard.model.command.spec import JobSpec
 from taskyard.pickling import SCALARS, Purpose, classes, pickler
 
-_READS_ENVIRONMENT = frozenset({"environ", "getenv"})
 _READS_ARGUMENTS = frozenset({"argv", "parse_args", "parse_known_args"})
-_QUOTED_NAME = re.compile(r"""["'](\w+)["']""")
+_NAME_IN_SOURCE = re.compile(rb"""["'](\w+)(?=["'])|\$\{?(\w+)""")  # in quotes, or as a shell would expand it
+_EXPANDED_NAME = re.compile(r"\$\{?(\w+)")
+_RESULT_OPTIONS = ("env", "cwd", "unset_env", "clean_env", "setup")  # those that can change what a call computes
 _OWN_PREFIX = "TASKYARD_"  # a call gets its own values of these variables, and not the client's
 
 
@@ -50,7 +56,8 @@ class _Fingerprinter(pickler.Pickler):
         """Return what to hash in place of a value, or None for the value itself. `pickle` asks about every object."""
         kind = type(value)
         if kind is str:
-            return bytearray(value.encode(errors="surrogatepass"))  # a new object, so it is never a back-reference
+            text = bytearray(value.encode(errors="surrogatepass"))  # a new object, so it is never a back-reference
+            return [text, named] if (named := _named_by(value)) else text
         if kind is set or kind is frozenset:
             return self._of_set(value)
         if kind is types.CodeType:
@@ -70,8 +77,6 @@ class _Fingerprinter(pickler.Pickler):
         """Describe code without its file and lines, and with what it may look up that a pickle would leave out."""
         names = frozenset(code.co_names)
         read: list[object] = []
-        if names & _READS_ENVIRONMENT:
-            read.append(_variables(_texts_in(code.co_consts)))
         if names & _READS_ARGUMENTS:
             read.append(sys.argv[1:])
         if (kind := pickler.hidden_lookups(code)) not in self._added_kinds:
@@ -92,23 +97,30 @@ class _Fingerprinter(pickler.Pickler):
         return reduction
 
 
-def _texts_in(constants: tuple[object, ...]) -> Iterator[str]:
-    """Yield the strings among the constants of some code."""
-    for each in constants:
-        if isinstance(each, str):
-            yield each
-        elif isinstance(each, tuple | frozenset):
-            yield from _texts_in(tuple(each))
+def _named_by(text: str) -> bytearray | None:
+    """Describe the environment variables that a string names, as in `"RATE"` or `"$DATA/train"`, if there are any.
+
+    The code that looks such a name up may be anywhere, as in a helper, a library or a shell.
+    """
+    if "$" in text:
+        return _variables(_EXPANDED_NAME.findall(text))
+    return _variables([text]) if text.isascii() and text.isidentifier() and text.encode() in RAW_ENVIRON else None
 
 
-def _variables(names: Iterable[str]) -> list[tuple[str, str]]:
-    """Return those of these names that are environment variables, each with its value."""
-    found = {name for name in names if name.isidentifier() and name in os.environ and not name.startswith(_OWN_PREFIX)}
-    return [(name, os.environ[name]) for name in sorted(found)]
+def _variables(names: Iterable[str]) -> bytearray | None:
+    """Describe the values that calls inherit for those of these names that are environment variables, if any are."""
+    found = sorted({(name, os.environ[name]) for name in names if name in os.environ and _is_inherited(name)})
+    return bytearray(ascii(found).encode()) if found else None
+
+
+@lru_cache(maxsize=1024)
+def _is_inherited(name: str) -> bool:
+    """Return whether calls get this variable from the client. `_` is the shell's note of its last command."""
+    return name != "_" and not name.startswith(_OWN_PREFIX) and name in surroundings.environment()
 
 
 def _digest(value: Any, within: frozenset[int] = frozenset()) -> bytes:
-    if type(value) in SCALARS:
+    if type(value) in SCALARS and type(value) is not str:
         return hashlib.sha256(marshal.dumps(value, 2)).digest()  # that version has no back-references
     _Fingerprinter(sink := _Sink(), within).dump(value)
     return sink.hash.digest()
@@ -122,14 +134,29 @@ def of_value(value: object) -> bytes:
 def of_arguments(arguments: tuple[Any, ...], keywords: Mapping[str, object]) -> bytes:
     """Hash the arguments of a call."""
     if not keywords and SCALARS.issuperset(map(type, arguments)):
-        return hashlib.sha256(marshal.dumps(arguments, 2)).digest()
+        named = [_named_by(each) for each in arguments if type(each) is str]
+        return hashlib.sha256(marshal.dumps((arguments, named), 2)).digest()
     return of_value((arguments, keywords))
 
 
-def of_surroundings(captured: bytes, initializer: object) -> bytes:
-    """Hash what all calls of a job share: the variables of the project's modules, the directory and the initializer.
+class OptionHashes(NamedTuple):
+    """The hashes of the options with which a call is submitted."""
 
-    Of the environment and the command line, it takes only what the source of an imported module seems to read.
+    of_result: bytes = b""  # those that can change what it computes
+    of_all: bytes = b""  # with those that only decide where and when it runs
+
+
+def of_options(options: Mapping[str, object], spec: JobSpec) -> OptionHashes:
+    """Hash an executor's options. `spec` was made from them, and has the content of their requirements."""
+    of_result = of_value(([options.get(name) or None for name in _RESULT_OPTIONS], spec.environment))
+    return OptionHashes(of_result, of_value((repr(sorted(options.items())), spec.max_running))[:4])
+
+
+def of_surroundings(captured: bytes, initializer: object, seed: bytes) -> bytes:
+    """Hash what all calls of a job share, such as the variables of the project's modules, and the directory.
+
+    Of the environment it takes only what the script assigns, and the command line only if a module seems to read it.
+    `seed` is the state of numpy's generator that the executor's first call continues.
     """
     setup: Setup = pickle.loads(captured)
     modules = pickle.loads(setup.variables).modules if setup.variables else {}
@@ -138,10 +165,23 @@ def of_surroundings(captured: bytes, initializer: object) -> bytes:
         for name in modules
         for path, value in modules[name].items()
     }
-    words = frozenset[str]().union(*map(_read_by, map(sources.read, pickler.users_modules().values())))
-    read = _variables(words), sys.argv[1:] if "" in words else None
-    version = sys.implementation.cache_tag, sys.flags.optimize
-    return of_value((sorted(variables.items()), read, os.getcwd(), initializer, version))
+    assigned = (name for text in sources.script_source() for name in sources.changes_in(text, is_script=True).names)
+    reads_arguments = any(map(_reads_arguments, map(sources.read, pickler.users_modules().values())))
+    read = _variables(assigned), sys.argv[1:] if reads_arguments else None
+    state = sys.implementation.cache_tag, sys.flags.optimize, settings.changed_settings(), seed
+    return of_value((sorted(variables.items()), read, os.getcwd(), initializer, state, other_code.digests()))
+
+
+def of_project(code: Modules) -> bytes:
+    """Hash the order of the project's folders in `sys.path`, and the environment variables that its modules name."""
+    return of_value((list(map(os.path.relpath, code.path)), _variables(_names_in(code))))
+
+
+@lru_cache(maxsize=1)
+def _names_in(code: Modules) -> frozenset[str]:
+    """Return the words in these modules that may name an environment variable."""
+    found = {pair for _, source in code.sources() for pair in _NAME_IN_SOURCE.findall(source)}
+    return frozenset((quoted or expanded).decode() for quoted, expanded in found)
 
 
 def _of_pickle(content: bytes) -> bytes:
@@ -150,8 +190,6 @@ def _of_pickle(content: bytes) -> bytes:
 
 
 @lru_cache(maxsize=1024)
-def _read_by(source: str) -> frozenset[str]:
-    """Return the environment variables that a module may read by name, and "" if it may read the command line."""
-    words = set(re.findall(r"\w+", source))
-    names = _QUOTED_NAME.findall(source) if words & _READS_ENVIRONMENT else []
-    return frozenset([*names, *([""] if words & _READS_ARGUMENTS else [])])
+def _reads_arguments(source: str) -> bool:
+    """Return whether a module may read the command line."""
+    return not _READS_ARGUMENTS.isdisjoint(re.findall(r"\w+", source))

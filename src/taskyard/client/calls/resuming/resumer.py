@@ -1,7 +1,7 @@
 """Decide which calls of a resumable executor are new, and which join a call of an earlier run.
 
-Each call that runs is stored with a key and an identity. The key is a hash of what the call is. The identity is
-random, and stands for its future in the keys of later calls, so those are new whenever it has had to run again.
+Each call that runs is stored with a key, an identity and a hash of its options. The key is a hash of what the call is.
+The identity is random, and stands for its future in the keys of later calls, so those are new whenever it runs again.
 """
 
 import hashlib
@@ -11,17 +11,27 @@ import time
 from collections import Counter, deque
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from typing import NamedTuple
 
 from taskyard.client.base_client import BaseClient
-from taskyard.client.calls.packing import CallInputs, PackedFunction
+from taskyard.client.calls.packing import CallInputs, PackedFunction, seed_prefix
 from taskyard.client.calls.resuming import fingerprints
 from taskyard.client.code import modules
+from taskyard.client.code.snapshots import FilesChanged
 from taskyard.model.call_graph import ResumeQuery, Task
 from taskyard.model.errors import TaskyardError
 
 _KEY_BYTES, _IDENTITY_BYTES = 16, 7
 _QUIET_SECONDS = 1.0  # without a submission, after which the program has probably submitted all that it wants
 _MOST_FUNCTIONS = 256
+
+
+class _Earlier(NamedTuple):
+    """A call of an earlier run."""
+
+    task: Task
+    identity: int
+    options: bytes  # the hash of all its options
 
 
 class Resumer:
@@ -35,10 +45,12 @@ class Resumer:
         self.code = ""  # the digest of the project's modules, as of `read_code`
         self._client, self._await_saved = client, await_saved
         self._lock = threading.RLock()  # for all below
-        self._earlier: dict[bytes, tuple[Task, int]] | None = None  # by key: a task, and its identity
+        self._earlier: dict[bytes, _Earlier] | None = None  # by key
         self._seen: Counter[bytes] = Counter()  # how often each call has been submitted in this run
         self._functions: dict[bytes, bytes] = {}  # the fingerprint of each pickled function, by its prefix
-        self._surroundings = b""
+        self._surroundings = b""  # the hash of what all calls share
+        self._project = b""  # that of what the project's modules depend on, apart from their text
+        self._seed: bytes | None = None  # the state of numpy's generator at the first call
         self._has_leftovers = False  # an earlier run has unfinished calls, which this one may not want
         self._submitted_at = 0.0  # on the monotonic clock
         self._joining: deque[CallInputs] = deque()  # the latest calls that join others; some may not be in a job yet
@@ -46,12 +58,20 @@ class Resumer:
 
     def note_surroundings(self, captured: bytes, initializer: object) -> None:
         """Take in the captured setup with which the next calls run."""
-        self._surroundings = fingerprints.of_surroundings(captured, initializer)
+        if self._seed is None:
+            self._seed = seed_prefix()
+        self._surroundings = fingerprints.of_surroundings(captured, initializer, self._seed)
         self._functions = {}
 
     def read_code(self) -> bool:
         """Read the project's modules as they are now, for the keys of the next calls. Return whether they changed."""
-        earlier, self.code = self.code, modules.capture().digest
+        while True:
+            try:
+                self._project = fingerprints.of_project(code := modules.capture())
+                break
+            except FilesChanged:  # a module was saved while it was being read
+                modules.forget()
+        earlier, self.code = self.code, code.digest
         return self.code != earlier
 
     def look_up(
@@ -60,7 +80,7 @@ class Resumer:
         function: PackedFunction,
         arguments: tuple[object, ...],
         keywords: Mapping[str, object],
-        environment: object,
+        options: fingerprints.OptionHashes,
     ) -> CallInputs:
         """Return what makes a call join an earlier one or, if it is new, what lets a later run join it.
 
@@ -70,9 +90,8 @@ class Resumer:
             if len(self._functions) >= _MOST_FUNCTIONS:
                 self._functions = {}
             of_function = self._functions[function.prefix] = fingerprints.of_value(fn)
-        of_environment = fingerprints.of_value(environment) if environment else b""
-        code = self.code
-        parts = self._surroundings, of_environment, of_function, fingerprints.of_arguments(arguments, keywords)
+        code, of_arguments = self.code, fingerprints.of_arguments(arguments, keywords)
+        parts = self._surroundings, self._project, options.of_result, of_function, of_arguments
         call = hashlib.sha256(b"".join(parts) + code.encode()).digest()
         with self._lock:
             if self._earlier is None:
@@ -80,15 +99,18 @@ class Resumer:
             self._seen[call] += 1
             key = hashlib.sha256(call + self._seen[call].to_bytes(8)).digest()[:_KEY_BYTES]
             self._submitted_at = time.monotonic()
+            found = self._earlier.get(key) if self._earlier and self._has_leftovers else None
+            if found and found.options != options.of_all:  # if it is still waiting, it would run with the old ones
+                self.drop_leftovers()
             if found := self._earlier.pop(key, None) if self._earlier else None:
                 self._all_joins_are_added()
-                self._joining.append(CallInputs(joins=found[0], identity=found[1]))
+                self._joining.append(CallInputs(joins=found.task, identity=found.identity))
                 return self._joining[-1]
             if self._has_leftovers and not self._is_watching:
                 self._is_watching = True
                 threading.Thread(target=self._drop_once_quiet, name="taskyard-resume", daemon=True).start()
         identity = os.urandom(_IDENTITY_BYTES)
-        return CallInputs(resume_key=key + identity, identity=int.from_bytes(identity), code=code)
+        return CallInputs(resume_key=key + identity + options.of_all, identity=int.from_bytes(identity), code=code)
 
     def _all_joins_are_added(self) -> bool:
         """Return whether each call that joins another has been added to a job, and forget those that have."""
@@ -98,13 +120,14 @@ class Resumer:
 
     def _load(self) -> None:
         """Read the keys of the earlier calls that have succeeded, or may still. A later call overrides an earlier."""
-        earlier, query = {}, ResumeQuery(self.name)
+        earlier, query, end = {}, ResumeQuery(self.name), _KEY_BYTES + _IDENTITY_BYTES
         while page := self._client.resumable_calls(query):
             for each in page:
                 self._has_leftovers |= not each.is_finished
                 for position, entry in enumerate(each.keys, each.start):
                     if entry:
-                        earlier[entry[:_KEY_BYTES]] = (each.job, position), int.from_bytes(entry[_KEY_BYTES:])
+                        identity, options = int.from_bytes(entry[_KEY_BYTES:end]), entry[end:]
+                        earlier[entry[:_KEY_BYTES]] = _Earlier((each.job, position), identity, options)
             query.job, query.position = page[-1].job, page[-1].start + 1
         self._earlier = earlier
 
