@@ -42,6 +42,26 @@ def test_that_holds_outside_git_for_modules_and_packages_beside_the_script(proje
     assert run(project.rig, source, worker) == [[["first"] * 3] * 2, [["second", "first", "second"]]]
 
 
+@pytest.mark.parametrize("worker", ["here", "far"])
+def test_that_holds_for_a_package_that_is_a_link_out_of_the_project(project, worker):
+    project.write({f"../common/{name}.py": "NAME = 'first'\n" for name in ("__init__", "lazy")})
+    (project.root / "common").symlink_to("../common")
+    (project.root / "common/again").symlink_to(".")
+    source = """
+        def names():
+            import common.lazy
+            return [common.NAME, common.lazy.NAME]
+        gate = taskyard.Client().submit(["true"], hold=True)
+        with taskyard.Executor(on=sys.argv[1], after=gate) as pool:
+            future = pool.submit(names)
+            note("common/__init__.py", "NAME = 'second'")
+            note("common/lazy.py", "NAME = 'second'")
+            gate.release()
+            tell(*future.result())
+    """
+    assert run(project.rig, source, worker) == ["first", "first"]
+
+
 def test_modules_keep_their_paths_and_calls_their_directory(project):
     project.write({"data/in": "data", "work.py": "import os\ndef where():\n    return [__file__, os.getcwd()]\n"})
     source = """

@@ -162,3 +162,8 @@ def test_a_task_gets_the_files_of_a_job_that_it_runs_into_its_own_folder(project
     job = project.submit(shell=f"{inner} && cat made", on="far")
     assert (printed(job), (project.root / "made").exists()) == (["inner"], False)
     assert job.fetch(project.root).written == ["made"]
+
+
+def test_what_an_installer_leaves_in_the_project_stays_on_the_worker(project):
+    job = project.submit(shell="mkdir lab.egg-info; touch lab.egg-info/PKG-INFO result", on="far")
+    assert (printed(job), job.fetch(project.root).written) == ([], ["result"])

@@ -5,6 +5,7 @@ import os
 import pytest
 
 import taskyard
+from taskyard.client.project import merge
 from taskyard.client.specs import CallOptions, with_defaults
 from taskyard.model.errors import BadInput
 from tests.rig import needs
@@ -85,3 +86,11 @@ def test_a_wrong_default_is_refused_with_the_files_name(project, text, error):
     (project / "taskyard.toml").write_text(text)
     with pytest.raises(BadInput, match=f"lab/taskyard.toml.*({error})"):
         with_defaults({})
+
+
+@pytest.mark.parametrize(
+    ("given", "is_kept"),
+    [({}, True), ({"snapshot": False}, False), ({"cwd": "/"}, False), ({"cwd": "/", "snapshot": True}, True)],
+)
+def test_a_default_for_collect_is_dropped_for_a_job_that_runs_no_snapshot(given, is_kept):
+    assert ("collect" in merge({"collect": "out/"}, given)) == is_kept

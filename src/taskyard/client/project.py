@@ -62,6 +62,8 @@ def merge(defaults: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, An
     """Return the given options, with a default for each that is None or missing. Tables are merged by key."""
     given = {name: value for name, value in given.items() if value is not None}
     dropped = {name for option, names in _CONTRADICTED.items() if option in given for name in names}
+    if not given.get("snapshot", "cwd" not in given):  # the job runs no snapshot, so no files come back
+        dropped.add("collect")
     merged = {name: value for name, value in defaults.items() if name not in dropped} | given
     for name in defaults.keys() & given.keys():
         if isinstance(defaults[name], Mapping) and isinstance(given[name], Mapping):

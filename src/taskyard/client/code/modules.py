@@ -79,7 +79,10 @@ def _listing(files: Iterable[bytes]) -> Listing:
 
 
 def _modules_in(folder: bytes, searched: list[bytes]) -> Iterator[bytes]:
-    """Yield the Python files of a folder and of the packages in it. Each such package is added to `searched`."""
+    """Yield the Python files of a folder and of the packages in it. Each such package is added to `searched`.
+
+    A package that is a link is searched at its real path, from which its submodules are imported.
+    """
     try:
         entries = list(os.scandir(folder))
     except OSError:
@@ -87,6 +90,12 @@ def _modules_in(folder: bytes, searched: list[bytes]) -> Iterator[bytes]:
     for entry in entries:
         if entry.name.endswith(b".py"):
             yield entry.path
+        elif entry.is_symlink() and _is_own_package((real := os.path.realpath(entry.path)) + b"/"):
+            if not is_installed(os.fsdecode(real) + "/"):
+                yield entry.path + b"/__init__.py"
+                if real not in searched:
+                    searched.append(real)
+                    yield from _modules_in(real, searched)
         elif entry.is_dir(follow_symlinks=False) and _is_own_package(entry.path + b"/"):
             searched.append(entry.path)
             yield from _modules_in(entry.path, searched)

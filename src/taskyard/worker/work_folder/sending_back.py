@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import stat
 from collections.abc import Iterator
 from contextlib import suppress
@@ -15,6 +16,8 @@ from taskyard.worker.work_folder import layout, scanning
 from taskyard.worker.work_folder.layout import Known, Ledger
 from taskyard.worker.work_folder.owner_api import OwnerApi
 from taskyard.worker.work_folder.scanning import Changes
+
+_ONLY_FOR_HERE = re.compile(rb"(/\.git|\.egg-info)/")  # building an environment writes the latter
 
 
 def is_collected(path: bytes, patterns: list[str]) -> bool:
@@ -50,7 +53,7 @@ class SendBack:
             else:
                 del ledger.files[path]
         for path, status in changes.written.items():
-            is_wanted = stat.S_ISREG(status.st_mode) and b"/.git/" not in path[len(root) :]
+            is_wanted = stat.S_ISREG(status.st_mode) and not _ONLY_FOR_HERE.search(path, len(root))
             if not (is_wanted and is_collected(os.path.relpath(path, cwd), patterns)):
                 ledger.files[path] = Known(changes.mark(path))
             elif everything or not scanning.is_being_written(self._tree + path):
