@@ -1,6 +1,7 @@
 """Which cores tasks may run on. `benchmarks/` measures what that gains, and `tests/vm` tries cgroups."""
 
 import os
+import sys
 
 import psutil
 import pytest
@@ -105,3 +106,32 @@ def test_a_pinned_task_has_its_core_to_itself_and_its_keeper_forgets_that(server
 
 def test_pin_needs_whole_cpus(rig):
     assert "whole" in rig.cli("submit", "--pin", "--cpus", "0.5", "--", "true", status=2).stderr
+
+
+@pytest.mark.slow
+def test_a_task_has_the_cores_that_it_chose_back_after_it_was_confined(server, two_cores):
+    add_worker(server, "w", two_cores)
+    for core in two_cores:
+        server.submit(["taskset", "-c", str(core), "sh", "-c", f"echo $$ > on{core}; exec sleep 999"], cpus=0.1)
+        assert cores_of(server, f"on{core}") == [core]
+    low, high = two_cores
+    pinned = server.submit(["sleep", "999"], pin=True)
+    until(lambda: cores_of(server, f"on{high}") == [low])
+    pinned.cancel()
+    until(lambda: cores_of(server, f"on{high}") == [high])
+    assert cores_of(server, f"on{low}") == [low]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("other_worker", ["w", "x"], ids=["one worker", "two workers"])
+def test_a_greedy_task_leaves_the_core_to_which_a_neighbour_has_bound_itself(server, two_cores, other_worker):
+    for name in {"w", other_worker}:
+        add_worker(server, name, two_cores)
+    server.submit(shell=GREEDY, on="w")
+    server.submit(["taskset", "-c", str(two_cores[0]), "sh", "-c", CALM], on=other_worker)
+    until(lambda: cores_of(server, "greedy", 3) == two_cores[1:])
+
+
+def test_a_confined_task_that_submits_is_not_told_to_restart_the_worker(rig, two_cores):
+    done = rig.cli("run", "--pin", "--", sys.executable, "-m", "taskyard", "submit", "--", "true")
+    assert done.stdout == "2\n" and "affinity" not in done.stderr

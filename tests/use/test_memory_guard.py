@@ -73,3 +73,22 @@ def test_a_worker_leaves_the_shortage_to_a_neighbour_with_a_larger_task(small_ma
     set_available(rig, 900)
     keeper.resume()
     assert larger.wait() == "failed" and smaller.state == "running"
+
+
+@pytest.mark.slow
+def test_a_task_that_forks_during_a_shortage_is_not_charged_again_for_its_shared_pages(small_machine):
+    rig = small_machine
+    code = """
+import os, time
+data = b'x' * (150 << 20)
+print(flush=True)
+while not os.path.exists('go'): time.sleep(0.02)
+for _ in range(4):
+    if not os.fork(): time.sleep(2); os._exit(0)
+for _ in range(4): os.wait()
+"""
+    job = rig.submit(python(code), mem="250M")
+    until(job.logs)
+    set_available(rig, 50)
+    (rig.dir / "go").touch()
+    assert job.wait() == "succeeded"

@@ -36,6 +36,7 @@ class CpuDemand(msgspec.Struct, array_like=True, frozen=True):
     calm: Natural = 0  # to those that stay within their allocation
     greedy: Natural = 0  # to those that would use more
     pinned: tuple[Natural, ...] = ()  # the numbers of the cores that tasks with --pin have, asleep or not
+    bound: tuple[Natural, ...] = ()  # those to which calm tasks have bound themselves, while any task is greedy
 
 
 class UseReport(msgspec.Struct, tag=True):

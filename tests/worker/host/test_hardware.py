@@ -20,7 +20,7 @@ V1 = "5:memory:/user/job\n4:cpu,cpuacct:/user/job\n3:cpuset:/other\n0::/\n"
 def machine(tmp_path, monkeypatch):
     """Has 8 cores and 64 GiB, of which 2 are free and 56 are file cache."""
     sizes = {"MemTotal": 64, "MemFree": 2, "MemAvailable": 56, "Buffers": 0, "Cached": 56, "Shmem": 0}
-    sizes |= {"Active": 30, "Inactive": 30}
+    sizes |= {"Active": 30, "Inactive": 30, "SwapFree": 4}
 
     def make(membership, files, cores=8, **options):
         files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()} | {"proc/self/cgroup": membership}
@@ -91,6 +91,35 @@ CACHE_CASES = {
 @pytest.mark.parametrize(("membership", "files", "percent"), CACHE_CASES.values(), ids=CACHE_CASES)
 def test_file_cache_is_not_memory_in_use(machine, membership, files, percent):
     assert machine(membership, files).measure().memory_percent == percent
+
+
+V2_FULL = {"user/memory.max": 8 * GIB, "user/memory.stat": f"anon {8 * GIB}"}
+V1_FULL = {"memory/memory.limit_in_bytes": 8 * GIB, "memory/memory.stat": f"total_rss {8 * GIB}\ntotal_swap {GIB}"}
+LEFT_CASES = {
+    "of the machine": ("", {}, 60),
+    "v2 that may swap": (V2, V2_FULL | {"user/memory.swap.max": "max"}, 4),
+    "v2 that may swap a little": (V2, V2_FULL | {"user/memory.swap.max": 3 * GIB, "user/memory.swap.current": GIB}, 2),
+    "v2 that may not swap": (V2, V2_FULL | {"user/job/memory.swap.max": "0"}, 0),
+    "v1 that may swap a little": (V1, V1_FULL | {"memory/memory.memsw.limit_in_bytes": 10 * GIB}, 1),
+}
+
+
+@pytest.mark.parametrize(("membership", "files", "left_gib"), LEFT_CASES.values(), ids=LEFT_CASES)
+def test_the_memory_that_is_left_includes_the_swap_space_that_may_be_used(machine, membership, files, left_gib):
+    assert machine(membership, files).memory_left().free_bytes == left_gib * GIB
+
+
+def test_the_memory_that_is_left_follows_a_limit_that_is_raised(machine, tmp_path):
+    hardware = machine(V2, V2_FULL | {"user/memory.swap.max": "0"})
+    (tmp_path / "sys/fs/cgroup/user/memory.max").write_text(str(10 * GIB))
+    assert hardware.memory_left() == (2 * GIB, 10 * GIB, True)
+
+
+def test_the_memory_that_is_left_includes_the_cache_of_zfs(machine, tmp_path):
+    hardware = machine("", {})
+    (folder := tmp_path / "proc/spl/kstat/zfs").mkdir(parents=True)
+    (folder / "arcstats").write_text(f"name  type data\nc_min  4  {GIB}\nsize  4  {3 * GIB}\ndata_size  4  1\n")
+    assert hardware.memory_left().free_bytes == 62 * GIB
 
 
 def test_only_workers_that_find_the_same_cpus_and_were_given_no_size_share_their_capacity(machine):

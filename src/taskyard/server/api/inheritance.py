@@ -9,26 +9,28 @@ from taskyard.model.text import plural
 _MOST_NOTICES = 3
 
 
-def notices(scheduler: Scheduler, job: JobInfo, submitter: ProcessState | None) -> list[str]:
+def notices(scheduler: Scheduler, job: JobInfo, submitter: ProcessState | None, *, is_from_a_task: bool) -> list[str]:
     """Return one notice for each group of workers that could run the job and that fall short in the same way."""
     if submitter is None:
         return []
     names_by_difference: dict[str, list[str]] = {}
     for offer in scheduler.workers.connected_offers():
-        difference = _difference(submitter, offer.process, offer.automatic) if offer.process else ""
+        cores_count = offer.automatic and not is_from_a_task
+        difference = _difference(submitter, offer.process, cores_count) if offer.process else ""
         if difference and scheduler.workers.could_ever_run(offer.name, job.request):
             names_by_difference.setdefault(difference, []).append(offer.name)
     return [_notice(job, names, text) for text, names in list(names_by_difference.items())[:_MOST_NOTICES]]
 
 
 @lru_cache(maxsize=4096)
-def _difference(submitter: ProcessState, worker: ProcessState, is_automatic: bool) -> str:
+def _difference(submitter: ProcessState, worker: ProcessState, cores_count: bool) -> str:
     """Say what a worker cannot give a submitter's tasks, or return an empty string.
 
-    CPU affinity counts only for the automatic worker, since that of a worker which someone started is a choice.
+    CPU affinity counts only for the automatic worker, since that of a worker which someone started is a choice. It
+    does not count for a submitter that is a task, whose worker may have confined it.
     """
     found = shortfalls(submitter, worker)
-    if is_automatic and submitter.host == worker.host and submitter.cores != worker.cores:
+    if cores_count and submitter.host == worker.host and submitter.cores != worker.cores:
         found.append(f"the CPU affinity mask {worker.cores} (yours is {submitter.cores})")
     return ", ".join(found)
 

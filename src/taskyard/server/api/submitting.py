@@ -93,7 +93,8 @@ def submit(loop: CommitLoop, prepared: Prepared, submitter: int | None = None) -
         loop.batch.new_jobs.append(prepared.new_job)
         if code:
             loop.batch.new_code[job.id] = code
-        notices = _notices(loop, db, job, event) + inheritance.notices(loop.scheduler, job, spec.process)
+        notices = _notices(loop, db, job, event)
+        notices += inheritance.notices(loop.scheduler, job, spec.process, is_from_a_task=submitter is not None)
         if subscription:
             loop.batch.subscriptions[job.id] = subscription
         if spec.every is not None:

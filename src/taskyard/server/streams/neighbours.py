@@ -28,7 +28,8 @@ class NeighbourRelay:
             holdings = self._loop.scheduler.holdings.on_worker(worker)
             held = round(sum(each.asked.cpus * each.slots for each in holdings) * WHOLE)
             greedy = min(demand.greedy, held)
-            demand = CpuDemand(min(demand.calm, held - greedy), greedy, demand.pinned[: -(-held // WHOLE)])
+            most = -(-held // WHOLE)
+            demand = CpuDemand(min(demand.calm, held - greedy), greedy, demand.pinned[:most], demand.bound[:most])
         report = replace(report, demand=demand, samples=[])
         if reports.get(worker) != report:
             reports[worker] = report
@@ -50,9 +51,11 @@ class NeighbourRelay:
         for demands in by_cores.values():
             calm, greedy = sum(each.calm for each in demands.values()), sum(each.greedy for each in demands.values())
             pinned = {core for each in demands.values() for core in each.pinned}
+            bound = tuple(sorted({core for each in demands.values() for core in each.bound}))
             greedy_before = 0
             for worker, own in demands.items():
-                others = CpuDemand(calm - own.calm, greedy - own.greedy, tuple(sorted(pinned.difference(own.pinned))))
+                pinned_by_others = tuple(sorted(pinned.difference(own.pinned)))
+                others = CpuDemand(calm - own.calm, greedy - own.greedy, pinned_by_others, bound)
                 excess_bytes = next((size for size, name in largest if name != worker), 0)
                 message = Neighbours(len(reports) - 1, others, greedy_before, excess_bytes)
                 greedy_before += own.greedy

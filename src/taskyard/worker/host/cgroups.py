@@ -1,9 +1,12 @@
 """The limits that control groups put on this process, under version 1 or 2."""
 
+import math
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
 from taskyard.model.units import WHOLE
+
+_NO_LIMIT = 2**62  # version 1 gives a number above this for none
 
 
 class Cgroups:
@@ -36,19 +39,35 @@ class Cgroups:
 
     def memory_limit(self) -> tuple[int, Path] | None:
         """Return the lowest memory limit in bytes with the group that sets it, or None if there is none."""
-        limits = [
-            (int(limit), folder)
-            for folder in self._folders("memory")
-            if (limit := _text(folder / "memory.max") or _text(folder / "memory.limit_in_bytes")).isdecimal()
-        ]
+        limits = [(limit, folder) for folder in self._folders("memory") if (limit := memory_limit_of(folder))]
         return min(limits, default=None)
+
+    def swap_left(self) -> float:
+        """Return how many more bytes the groups may swap out, which is infinite if none limits that."""
+        left = [math.inf]
+        for folder in self._folders("memory"):
+            if (limit := _text(folder / "memory.swap.max")).isdecimal():
+                left.append(int(limit) - int(_text(folder / "memory.swap.current") or 0))
+            elif (both := _text(folder / "memory.memsw.limit_in_bytes")).isdecimal() and int(both) < _NO_LIMIT:
+                left.append(int(both) - (memory_limit_of(folder) or 0) - int(_stat(folder).get("total_swap", 0)))
+        return max(min(left), 0)
+
+
+def memory_limit_of(group: Path) -> int | None:
+    """Return one group's own memory limit in bytes, or None if it has none."""
+    limit = _text(group / "memory.max") or _text(group / "memory.limit_in_bytes")
+    return int(limit) if limit.isdecimal() else None
 
 
 def memory_in_use(group: Path) -> int:
     """Return the bytes that a group uses, without the file cache, which the kernel gives up when it must."""
-    fields = dict(line.split() for line in _text(group / "memory.stat").splitlines())
+    fields = _stat(group)
     names = ("total_rss", "total_shmem") if "total_rss" in fields else ("anon", "shmem")
     return sum(int(fields.get(name, 0)) for name in names)
+
+
+def _stat(group: Path) -> dict[str, str]:
+    return dict(line.split() for line in _text(group / "memory.stat").splitlines())
 
 
 def _text(path: Path) -> str:

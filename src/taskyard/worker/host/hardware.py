@@ -19,7 +19,7 @@ from taskyard.model.units import WHOLE
 from taskyard.pickling import python_version
 from taskyard.system import process_state
 from taskyard.worker.host import delegation
-from taskyard.worker.host.cgroups import Cgroups, memory_in_use
+from taskyard.worker.host.cgroups import Cgroups, memory_in_use, memory_limit_of
 from taskyard.worker.host.gpus import OTHER_VENDORS, Gpus
 from taskyard.worker.options import WorkerOptions
 
@@ -32,7 +32,7 @@ _NVML_SECONDS_IN_A_POOL = 60.0  # a pool judges what its workers offer by those 
 class MemoryLeft(NamedTuple):
     """How far tasks are from running out of memory."""
 
-    free_bytes: int  # including the file cache, and the machine's free swap space
+    free_bytes: int  # including the file cache, and the swap space that they may still use
     total_bytes: int
     is_a_containers: bool = False  # the limit of a cgroup is nearer than the end of the machine's memory
 
@@ -41,7 +41,7 @@ class Hardware:
     """Detects the resources that this worker offers to the server, and measures their load."""
 
     def __init__(self, options: WorkerOptions, supervisor_pid: int, cgroups: Cgroups | None = None) -> None:
-        cgroups = cgroups or Cgroups()
+        self._cgroups = cgroups = cgroups or Cgroups()
         self._spool = options.spool
         name, host = options.name or "", options.host or socket.gethostname()
         cores = sorted(os.sched_getaffinity(0))
@@ -81,14 +81,15 @@ class Hardware:
 
     def memory_left(self) -> MemoryLeft:
         """Measure the memory that is left. It is cheap enough to be called many times a second."""
-        with open("/proc/meminfo", "rb", buffering=0) as file:
+        with open(f"{psutil.PROCFS_PATH}/meminfo", "rb", buffering=0) as file:
             found = re.findall(rb"(MemTotal|MemAvailable|SwapFree): +(\d+)", file.read(8192))
         sizes = {name: int(size) * 1024 for name, size in found}
-        total_bytes = sizes[b"MemTotal"]
-        left = MemoryLeft(sizes.get(b"MemAvailable", total_bytes) + sizes.get(b"SwapFree", 0), total_bytes)
-        if self._memory_limit:
-            limit_bytes, group = self._memory_limit
-            return min(left, MemoryLeft(limit_bytes - memory_in_use(group), limit_bytes, is_a_containers=True))
+        total_bytes, swap_bytes = sizes[b"MemTotal"], sizes.get(b"SwapFree", 0)
+        left = MemoryLeft(sizes.get(b"MemAvailable", total_bytes) + _zfs_cache_bytes() + swap_bytes, total_bytes)
+        if self._memory_limit and (limit_bytes := memory_limit_of(group := self._memory_limit[1])):  # it may change
+            swap_bytes = swap_bytes and int(min(swap_bytes, self._cgroups.swap_left()))
+            free_bytes = limit_bytes - memory_in_use(group) + swap_bytes
+            return min(left, MemoryLeft(free_bytes, limit_bytes, is_a_containers=True))
         return left
 
     def measure(self) -> Load:
@@ -116,6 +117,14 @@ class Hardware:
             gpu_faults=faults,
             found=found if self._has_changed else None,
         )
+
+
+def _zfs_cache_bytes() -> int:
+    """Return how much of its file cache ZFS would give up. The kernel does not count that as available."""
+    with suppress(OSError), open(f"{psutil.PROCFS_PATH}/spl/kstat/zfs/arcstats", "rb") as file:
+        sizes = dict(re.findall(rb"(?m)^(size|c_min) +\d+ +(\d+)", file.read()))
+        return max(int(sizes.get(b"size", 0)) - int(sizes.get(b"c_min", 0)), 0)
+    return 0
 
 
 def _find_gpus(options: WorkerOptions, capacity: str) -> Gpus:

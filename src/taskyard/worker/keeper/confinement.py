@@ -32,8 +32,10 @@ class Confinement:
     """
 
     def __init__(self) -> None:
-        self._all_cores = os.sched_getaffinity(0)
+        self._all_cores = frozenset(os.sched_getaffinity(0))
         self._cores: tuple[int, ...] = ()  # of this process and its tree; empty for all
+        self._earlier: tuple[int, ...] = ()  # the same before the last move
+        self._moved: dict[int, tuple[frozenset[int], frozenset[int]]] = {}  # each thread's mask, and its own choice
         self.memory = MemoryWatch(0)  # of the present attempt
 
     def prepare(self, launch: Launch) -> None:
@@ -41,6 +43,7 @@ class Confinement:
         self.memory = MemoryWatch(launch.mem_bytes)
         if launch.cores != self._cores:
             self.set_cores(launch.cores)
+        self._earlier, self._moved = self._cores, {}
 
     def seal(self, launch: Launch) -> None:
         """Put on the limits that must not apply to the keeper itself."""
@@ -63,16 +66,27 @@ class Confinement:
         return None
 
     def set_cores(self, cores: tuple[int, ...]) -> None:
-        """Move every thread of this keeper's tree to these cores. One that has chosen some of them keeps its choice."""
-        before, allowed = set(self._cores) or self._all_cores, set(cores) or self._all_cores
-        self._cores, seen = cores, set[int]()
+        """Move every thread of this keeper's tree to these cores, or to those of them that it has chosen for itself.
+
+        A thread that was forked during the last move has the mask from before that, and is brought along now.
+        """
+        allowed = frozenset(cores) or self._all_cores
+        chosen_by_mask = dict(self._moved.values())  # for the threads that are new
+        chosen_by_mask |= {frozenset(each) or self._all_cores: self._all_cores for each in (self._earlier, self._cores)}
+        self._earlier, self._cores = self._cores, cores
+        before, self._moved = self._moved, {}
         for _ in range(_MOST_ROUNDS):
-            threads = {thread for pid in tree.with_descendants([os.getpid()]) for thread in tree.threads(pid)} - seen
+            threads = {thread for pid in tree.with_descendants([os.getpid()]) for thread in tree.threads(pid)}
+            threads -= self._moved.keys()
             for thread in threads:
                 with suppress(OSError):  # it has ended, or belongs to another account
-                    own = os.sched_getaffinity(thread)
-                    os.sched_setaffinity(thread, allowed if own == before else own & allowed or allowed)
-            seen |= threads
+                    own = frozenset(os.sched_getaffinity(thread))
+                    given, chosen = before.get(thread, (own, chosen_by_mask.get(own, own)))
+                    chosen = chosen if own == given else own
+                    mask = chosen & allowed or allowed
+                    self._moved[thread] = mask, chosen
+                    os.sched_setaffinity(thread, mask)
+            chosen_by_mask |= dict(self._moved.values()) | {allowed: self._all_cores}
             if len(threads) <= 1:
                 break
 

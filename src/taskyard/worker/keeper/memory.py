@@ -86,11 +86,16 @@ class MemoryWatch:
         self.counted_bytes = sum(sizes.values())
         if len(sizes) > 1:
             for pid in sizes:
-                if b"Pss_Anon" in (shares := _fields(tree.read(pid, "smaps_rollup"))):
-                    sizes[pid] = shares[b"Pss_Anon"] + shares[b"Pss_Shmem"] + shares[b"SwapPss"]
-                elif b"RssAnon" in statuses[pid] and (share := _share_by_mappings(pid)) is not None:
+                if b"RssAnon" in statuses[pid] and (share := share_bytes(pid)) is not None:
                     sizes[pid] = share
         return sizes
+
+
+def share_bytes(pid: int) -> int | None:
+    """Return a process's memory with only its share of the pages that others have too, or None if that is hidden."""
+    if b"Pss_Anon" in (shares := _fields(tree.read(pid, "smaps_rollup"))):
+        return shares[b"Pss_Anon"] + shares[b"Pss_Shmem"] + shares[b"SwapPss"]
+    return _share_by_mappings(pid)
 
 
 def _share_by_mappings(pid: int) -> int | None:

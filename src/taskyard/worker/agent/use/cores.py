@@ -21,7 +21,7 @@ def lay_out(
 ) -> dict[K, tuple[int, ...]]:
     """Return the cores of each greedy task, out of the `free` ones. Amounts are in thousandths of a CPU.
 
-    The greedy tasks of all the machine's workers lie side by side from the lowest core up, and the highest cores are
+    The greedy tasks of all the machine's workers lie side by side from the first core on, and the last cores are
     kept for the calm ones. Where more is allocated than there are cores, all get less in proportion.
     """
     all_greedy, all_calm = sum(greedy.values()) + neighbours.demand.greedy, calm + neighbours.demand.calm
@@ -36,7 +36,7 @@ def lay_out(
     for key, cpus in sorted(greedy.items(), key=lambda each: each[1] % WHOLE != 0):  # whole ones straddle no core
         first = min(start * count // total, count - 1)
         own = range(first, min(max(cores_for(start + cpus), first + 1), count))
-        layout[key] = tuple(free[at] for at in sorted({*own, *spare}))
+        layout[key] = tuple(sorted(free[at] for at in {*own, *spare}))
         start += cpus
     return layout
 

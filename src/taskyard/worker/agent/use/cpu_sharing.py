@@ -2,6 +2,7 @@
 
 import os
 from collections import Counter
+from contextlib import suppress
 from functools import lru_cache
 
 import msgspec
@@ -14,6 +15,7 @@ from taskyard.worker.agent.local_queue import LocalAttempt
 from taskyard.worker.agent.use import cores
 from taskyard.worker.agent.use.meter import is_over
 from taskyard.worker.agent.worker_state import WorkerState
+from taskyard.worker.host import tree
 from taskyard.worker.keeper.messages import GiveWay, SetCores
 
 _LEAST_SECONDS = 0.05  # of a command whose CPU time says something about the next ones of its job
@@ -41,6 +43,8 @@ class CpuSharing:
         self._greedy_allocations: set[int] = set()  # their commands count as greedy from the start
         self._counted: set[int] = set()  # the allocations that had a command running when cores were last worked out
         self._given: dict[Key, tuple[int, ...]] = {}  # the cores of each task that may not use all
+        self._moved: set[Key] = set()  # those whose cores have changed since the last review
+        self._bound: tuple[int, ...] = ()  # the cores to which calm tasks have bound themselves
         self._usual: tuple[int, ...] = ()  # the cores of a task that is neither greedy nor pinned; empty for all
         self.neighbours = Neighbours()  # what the server last said of the other workers on these cores
         self.demand = CpuDemand()  # what to tell them
@@ -72,6 +76,7 @@ class CpuSharing:
         ):
             self._greedy_allocations.add(attempt.assign.allocation)
         self._given.pop(end.key, None)
+        self._moved.discard(end.key)
         if end.key in self._pins.by_task:
             self._pins.release(end.key)
 
@@ -86,20 +91,41 @@ class CpuSharing:
                 meter.is_greedy = True
                 self._keepers.send(key, GiveWay(key))
             if (given := self._given.get(key)) and (meter.cpus or 0) > len(given) + 0.2:
-                self._keepers.send(key, SetCores(key, given))  # it has widened its own affinity, or was just confined
+                self._moved.add(key)  # it has widened its own affinity, or was just confined
+        for key in self._moved:  # once more, for a process that was being forked and could not yet be seen
+            self._keepers.send(key, SetCores(key, self._given.get(key, ())))
+        self._moved.clear()
+        self._bound = self._bound_cores() if self._is_any_greedy() else ()
         self.apply()
+
+    def _is_any_greedy(self) -> bool:
+        here = self.demand.greedy or any(self._state.meters[key].is_greedy for key in self._awake)
+        return bool(here or self.neighbours.demand.greedy)
+
+    def _bound_cores(self) -> tuple[int, ...]:
+        """Return the cores that calm tasks cannot leave, since they have bound themselves as `mpirun` does."""
+        bound: set[int] = set()
+        for key, cpus in self._awake.items():
+            if not (meter := self._state.meters[key]).is_greedy:
+                allowed = set(self._given.get(key, self._cores))
+                for thread in (thread for pid in meter.pids for thread in tree.threads(pid)):
+                    with suppress(OSError):  # it has ended
+                        if (own := os.sched_getaffinity(thread)) < allowed and len(own) <= -(-cpus // WHOLE):
+                            bound |= own
+        return tuple(sorted(bound))
 
     def apply(self) -> None:
         """Work out the cores of every task, and tell the keepers of those for which they have changed."""
         greedy, calm = self._claims()
         pinned, others = self._pins.taken(), self.neighbours
-        self.demand = CpuDemand(calm, sum(greedy.values()), pinned)
+        self.demand = CpuDemand(calm, sum(greedy.values()), pinned, self._bound)
         taken = {*pinned, *others.demand.pinned}
         free = tuple(core for core in self._cores if core not in taken) or self._cores
         self._usual = free if free != self._cores else ()
         # The weights of cgroups share the CPUs among this worker's tasks, but not with those of other accounts.
         has_weights = self._state.offer.cpu_control == "cgroup" and not (others.demand.calm or others.demand.greedy)
-        wanted = ({} if has_weights else cores.lay_out(free, greedy, calm, others)) | self._pins.by_task
+        in_order = sorted(free, key={*self._bound, *others.demand.bound}.__contains__)  # the last are for calm tasks
+        wanted = ({} if has_weights else cores.lay_out(in_order, greedy, calm, others)) | self._pins.by_task
         commands = (key for key, each in self._state.local_queue.running.items() if each.assign.kind == "command")
         given = {}
         for key in {*self._state.meters, *commands} if self._usual else {*wanted, *self._given}:
@@ -108,6 +134,7 @@ class CpuSharing:
                 given[key] = allowed
             if given.get(key) != self._given.get(key):
                 self._keepers.send(key, SetCores(key, given.get(key, ())))
+                self._moved.add(key)
         self._given = given
         self._counted = {each.assign.allocation for each in self._state.local_queue.running.values()}
 

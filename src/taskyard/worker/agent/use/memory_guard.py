@@ -59,18 +59,11 @@ class MemoryGuard:
         Every worker on the machine sees the same shortage, and leaves it to any other that has a larger such task. It
         waits a moment for word of one, and longer the smaller its own is.
         """
-        now, sizes = time.monotonic(), {}
-        for key, meter in self._meters.items():
-            meter.scan(now)
-            sizes[key] = meter.estimate_bytes()
-        excess = {key: size - limit for key, size in sizes.items() if size > (limit := self._meters[key].limit_bytes)}
-        if sum(excess.values()) < reserve_bytes(left.total_bytes):
-            self.excess_bytes = 0
-            return
-        key = max(excess, key=excess.__getitem__)
-        self.excess_bytes = excess[key]
-        patience = _NEWS_SECONDS * (1 - 2 * excess[key] / left.total_bytes) if neighbours.count else 0
-        if waited_seconds < (_DYING_SECONDS if neighbours.excess_bytes > excess[key] else patience):
+        now = time.monotonic()
+        key, excess = self._furthest(now, reserve_bytes(left.total_bytes))
+        self.excess_bytes = excess
+        patience = _NEWS_SECONDS * (1 - 2 * excess / left.total_bytes) if neighbours.count else 0
+        if key is None or waited_seconds < (_DYING_SECONDS if neighbours.excess_bytes > excess else patience):
             return
         limit_bytes = self._meters[key].limit_bytes
         asked = f"asked for {format_size(limit_bytes)}" if limit_bytes else "had no --mem"
@@ -79,8 +72,22 @@ class MemoryGuard:
         self._stop(
             key,
             f"its {place} was running out of memory, and it was the furthest past its request: it used"
-            f" {format_size(sizes[key])} and {asked}",
+            f" {format_size(limit_bytes + excess)} and {asked}",
         )
+
+    def _furthest(self, now: float, least_bytes: int) -> tuple[Key | None, int]:
+        """Return the task that is furthest past its request, and how far, if all such are `least_bytes` past in all."""
+        excess, confirmed = {}, set()
+        for key, meter in self._meters.items():
+            meter.scan(now)
+            excess[key] = max(meter.estimate_bytes() - meter.limit_bytes, 0)
+        while sum(excess.values()) >= least_bytes:
+            key = max(excess, key=excess.__getitem__)
+            if key in confirmed:
+                return key, excess[key]
+            confirmed.add(key)
+            excess[key] = max(self._meters[key].confirm_bytes() - self._meters[key].limit_bytes, 0)
+        return None, 0
 
     def _mark_expendable(self, now: float) -> None:
         """Have the kernel prefer the tasks to the worker and the server, in case it must act first after all."""

@@ -10,6 +10,7 @@ from taskyard.model.wire import Ended
 from taskyard.model.wire_use import Figures
 from taskyard.worker.host import tree
 from taskyard.worker.host.devices import Reading
+from taskyard.worker.keeper.memory import share_bytes
 from taskyard.worker.keeper.messages import Launched, Measured
 
 _TICKS_PER_SECOND, _PAGE_BYTES = os.sysconf("SC_CLK_TCK"), os.sysconf("SC_PAGE_SIZE")
@@ -146,6 +147,13 @@ class Meter:
         counted = sum(map(tree.private_bytes, self.pids))
         shared = self._measured.counted_bytes - self._measured.mem_bytes if self._measured else 0
         return counted - shared if counted > shared else min(counted, self.now.mem_bytes or 0)
+
+    def confirm_bytes(self) -> int:
+        """Return memory that it surely has. The estimate counts a page again for each process that was just forked."""
+        sizes = {pid: tree.private_bytes(pid) for pid in self.pids}
+        if (largest := max(sizes.values(), default=0)) >= 0.9 * sum(sizes.values()):
+            return largest  # which spares a walk of every page, when there is no time to lose
+        return sum(size if (share := share_bytes(pid)) is None else share for pid, size in sizes.items())
 
     @property
     def now(self) -> Figures:
