@@ -10,6 +10,7 @@ import taskyard
 from taskyard.model.text import encode_json
 from tests.notifications.receivers import Webhook
 from tests.rig import until
+from tests.services.visiting import start
 from tests.slurm.lab import Lab
 
 SECRET = "hunter2"
@@ -45,6 +46,15 @@ def test_each_event_is_sent_once_and_an_array_sends_one_summary(yard, hook):
     settled(held)
     assert [(each["event"], each["state"]) for each in hook.messages[4:]] == [("fail", "skipped"), ("end", "cancelled")]
     assert len({each["id"] for each in hook.messages}) == 6
+
+
+def test_a_service_notifies_of_its_job_and_not_of_each_replica(yard, hook):
+    old = start(yard, notify=hook.url)
+    start(yard, version="2")
+    settled(yard.client.job(old.id))
+    settled(yard.client.job(start(yard, "bad", command=["false"], max_fails=2, notify=hook.url, wait=False).id))
+    assert [(each["state"], each["exit_code"]) for each in hook.messages] == [("succeeded", None), ("failed", None)]
+    assert "exit status" not in hook.messages[0]["text"]
 
 
 def test_a_failed_delivery_shows_and_is_retried_and_its_target_stays_secret(yard, hook):

@@ -80,6 +80,29 @@ def test_a_replacement_that_fails_leaves_the_old_one_in_place(yard):
     assert (yard.client.service("web").id, ask_once(forward(yard, "web"))["version"]) == (old.id, "1")
 
 
+def test_waiting_never_stops_a_service_that_has_worked(yard):
+    job = start(yard, key="once").id
+    port = forward(yard, "web")
+    kill(ask_once(port)["pid"])
+    pid = ask_once(port)["pid"]
+    assert start(yard, key="once").id == job  # its earlier failure is still on record
+    with pytest.raises(TaskyardError, match=r"job 2 did not replace it, since .* status 1"):
+        start(yard, command=["false"])
+    later = start(yard, begin="1h", wait=False).id
+    with pytest.raises(TaskyardError, match=f"job {later} is replacing job {job}"):
+        start(yard, key="once")
+    assert ask_once(port)["pid"] == pid
+
+
+def test_waiting_says_what_it_waits_for(yard, capsys, monkeypatch):
+    monkeypatch.setattr("taskyard.client.services._SILENT_SECONDS", 0)
+    job = start(yard, command=["sleep", "600"], wait=False).id
+    until(lambda: yard.client.service("web").state == "starting")
+    with pytest.raises(TimeoutError, match=f"does not answer yet at .PORT.*taskyard logs {job}"):
+        yard.client.wait_for_service("web", job, timeout=0.2)
+    assert capsys.readouterr().err.count("does not answer yet") == 1
+
+
 def test_round_robin_takes_turns_on_one_connection_and_only_safe_requests_are_resent(yard):
     start(yard, replicas=2, balance="round-robin")
     port = forward(yard, "web")

@@ -3,7 +3,7 @@
 import socket
 import ssl
 import sys
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from http.client import HTTPSConnection
 from types import SimpleNamespace
 from urllib.parse import urlencode, urlsplit
@@ -23,6 +23,18 @@ class Greeter(socketserver.StreamRequestHandler):
         self.wfile.write(b"hello\\n")
         self.wfile.write(self.rfile.read().upper())
 socketserver.ThreadingTCPServer(("127.0.0.1", int(sys.argv[1])), Greeter).serve_forever()
+"""
+RECORDER = """
+import contextlib, socket, sys
+listener = socket.create_server(("127.0.0.1", int(sys.argv[1])))
+while True:
+    link, seen = listener.accept()[0], b""
+    with link, open(sys.argv[2], "a") as record:
+        with contextlib.suppress(OSError):
+            link.sendall(b"hello\\n")
+            while data := link.recv(65536):
+                seen += data
+        print(seen[-100:], file=record)
 """
 
 
@@ -112,6 +124,26 @@ def test_another_protocol_passes_whoever_speaks_first(scene):
                 link.sendall(b"get key\n")
             link.shutdown(socket.SHUT_WR)
             assert reader.read() == b"GET KEY\n"
+
+
+@pytest.mark.parametrize("case", ["odd method", "long method", "greeted", "refused WebSocket"])
+def test_a_request_that_passes_for_another_protocol_carries_no_cookie(scene, case):
+    """A service's page can have a browser send each of these, and the browser adds the cookie of Taskyard's pages."""
+    name = case.replace(" ", "-")
+    start(scene.alice, name, command=[sys.executable, "-c", RECORDER, "{port}", name], cpus=0.1)
+    with socket.create_connection(("127.0.0.1", forward(scene.alice, name)), PATIENCE_SECONDS) as link:
+        if case == "refused WebSocket":
+            link.sendall(b"GET / HTTP/1.1\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n\r\n")
+        if case in ("greeted", "refused WebSocket"):
+            assert link.recv(100) == b"hello\n"
+        method = {"odd method": b"A1", "long method": b"A" * 1_000_000}.get(case, b"GET")
+        link.sendall(method + b" / HTTP/1.1\r\nCookie: taskyard-4000=secret\r\n\r\n")
+        link.shutdown(socket.SHUT_WR)
+        with suppress(ConnectionError):
+            while link.recv(100):
+                pass
+    until(lambda: scene.alice.lines(name)[1:], "the service to record this connection, after its worker's")
+    assert "secret" not in "".join(scene.alice.lines(name))
 
 
 def test_only_those_it_is_shared_with_get_in(scene):

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from taskyard.model.reporting.services import ServiceView
 
 _POLL_SECONDS = 0.05
+_SILENT_SECONDS = 30.0  # a longer wait for a service is explained, once
 _SHOWN_OUTPUT_BYTES = 2000
 
 
@@ -28,6 +29,13 @@ def service_spec(options: dict[str, Any]) -> ServiceSpec:
     if isinstance(fields.get("users"), str):
         fields["users"] = [fields["users"]]
     return to_struct(fields, ServiceSpec)
+
+
+def _awaited(job: int, states: Iterable[str]) -> str:
+    """Say what a service's job is waiting for, given the states of its replicas."""
+    if "starting" in states:
+        return f"A replica does not answer yet at $PORT, or at its --health path. See `taskyard logs {job}`."
+    return f"A replica has yet to start. See `taskyard why {job}`."
 
 
 class ServiceClient(BaseClient):
@@ -45,8 +53,8 @@ class ServiceClient(BaseClient):
         """Keep a command running as a service, in place of any service of yours with this name.
 
         The options are those of `taskyard service start`, with `_` for `-`. With `wait`, return only when the service
-        is ready. If its first replica fails, it is then stopped, and `TaskyardError` is raised. Raise `TimeoutError`
-        after `timeout` seconds.
+        is ready. If a replica fails meanwhile, `TaskyardError` is raised, and the new job is stopped unless one of its
+        replicas has been ready. Raise `TimeoutError` after `timeout` seconds.
         """
         service = service_spec(options)
         options = with_defaults(
@@ -118,19 +126,28 @@ class ServiceClient(BaseClient):
 
     def wait_for_service(self, name: str, job: int, timeout: float | None = None) -> "ServiceView":
         """Wait until this job has taken a service's name over and is ready. See `start_service` for the errors."""
-        deadline, user = time.monotonic() + (float("inf") if timeout is None else timeout), self.identity().user
+        began, user, has_told = time.monotonic(), self.identity().user, False
         while True:
             view = next((each for each in self.services() if (each.user, each.name) == (user, name)), None)
-            if view and view.id == job and not view.problem:
-                own = sum(each.state == "ready" and each.task.startswith(f"{job}.") for each in view.replicas)
-                if view.state == "idle" or own >= max(view.min_replicas, 1):
-                    return view
-            else:
-                self.cancel(job)
+            if view and view.id > job:
+                raise TaskyardError(f"job {view.id} is replacing job {job} as service {name}, or has done so.")
+            if view is None or view.id < job:
                 problem = view.problem if view and view.problem else f"job {job} has ended"
                 raise TaskyardError(f"service {name} did not start: {problem}{self._last_output(job)}")
-            if time.monotonic() > deadline:
-                raise TimeoutError(f"service {name} is not ready after {timeout} seconds. See `taskyard why {job}`.")
+            own = [each.state for each in view.replicas if each.task.startswith(f"{job}.")]
+            if view.state == "idle" or own.count("ready") >= max(view.min_replicas, 1):
+                return view
+            if view.problem:
+                if not view.has_taken_over:  # or else it may be serving, and what it replaced may be gone
+                    self.cancel(job)
+                outcome = "goes on, but is not fully ready" if view.has_taken_over else "did not start"
+                raise TaskyardError(f"service {name} {outcome}: {view.problem}{self._last_output(job)}")
+            waited, cause = time.monotonic() - began, _awaited(job, own)
+            if waited > _SILENT_SECONDS and not has_told:
+                print(f"taskyard: service {name} is not ready yet. {cause}", file=sys.stderr)
+                has_told = True
+            if timeout is not None and waited > timeout:
+                raise TimeoutError(f"service {name} is not ready after {timeout} seconds. {cause}")
             time.sleep(_POLL_SECONDS)
 
     def _last_output(self, job: int) -> str:

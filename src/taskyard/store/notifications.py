@@ -104,6 +104,8 @@ def _message(db: Connection, job: JobChange, event: str, state: State) -> Messag
         elif state in (State.SUCCEEDED, State.FAILED):
             last = "SELECT exit_code FROM attempts WHERE job = ? ORDER BY assignment DESC LIMIT 1"
             (exit_code,) = db.execute(last, (job.id,)).fetchone() or (None,)
+            if exit_code and state is State.SUCCEEDED:  # a service's replica, which was stopped as no longer needed
+                exit_code = None
             text += f": exit status {exit_code}" if exit_code else ""
     return Message(
         id=os.urandom(16).hex(),

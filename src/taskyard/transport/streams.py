@@ -3,6 +3,7 @@
 import asyncio
 from abc import ABC, abstractmethod
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
 from typing import cast
 
@@ -168,9 +169,12 @@ class SocketStream(Stream, asyncio.Protocol):
             self._predecessor.connection_lost(error)
 
 
-async def splice(one: Stream, other: Stream) -> None:
-    """Copy each stream to the other until both have ended or one is gone, and then close both."""
-    copies = {asyncio.create_task(_copy(one, other)): one, asyncio.create_task(_copy(other, one)): other}
+async def splice(one: Stream, other: Stream, allows: Callable[[bytes], bool] | None = None) -> None:
+    """Copy each stream to the other until both have ended or one is gone, and then close both.
+
+    `allows` is shown each piece from `one`. If it returns false, that piece is not copied, and `one` is closed.
+    """
+    copies = {asyncio.create_task(_copy(one, other, allows)): one, asyncio.create_task(_copy(other, one)): other}
     try:
         done, going_on = await asyncio.wait(copies, return_when=asyncio.FIRST_COMPLETED)
         if going_on:  # a peer that has only stopped sending may still want its answer
@@ -181,8 +185,11 @@ async def splice(one: Stream, other: Stream) -> None:
             stream.close()
 
 
-async def _copy(source: Stream, sink: Stream) -> None:
+async def _copy(source: Stream, sink: Stream, allows: Callable[[bytes], bool] | None = None) -> None:
     while data := await source.read():
+        if allows and not allows(data):
+            source.close()
+            break
         sink.write(data)
         await sink.drain()
     sink.write_eof()

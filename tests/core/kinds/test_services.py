@@ -162,3 +162,22 @@ def test_max_fails_gives_a_service_up(desk):
     desk.finish(exit_code=1)
     desk.pass_time(0)
     assert (desk.state(job), desk.cluster.jobs) == ("failed", {})
+
+
+def test_a_user_whom_a_replacement_adds_never_reaches_the_old_replicas(desk):
+    desk.add_worker("w", cpus=8)
+    bob, route = Caller(user="bob", role=Role.USER), desk.scheduler.services.route
+    start(desk)
+    get_ready(desk)
+    private = route(NAME, ANN).replicas
+    desk.submit(name="web", service=ServiceSpec(users=["bob"]))
+    assert (len(private), route(NAME, ANN).replicas, route(NAME, bob).replicas) == (1, private, [])
+    get_ready(desk)
+    assert [] != route(NAME, bob).replicas == route(NAME, ANN).replicas != private
+
+
+def test_an_update_of_running_replicas_advises_a_replacement(desk):
+    desk.add_worker("w")
+    job = start(desk)
+    get_ready(desk)
+    assert "start the service again" in str(desk.handle(events.Update({job: None}, api.Update(cpus=0.5))))

@@ -131,9 +131,11 @@ class JobUpdate:
             applies = task_control.takes_new_task_config(job)
             has_others = job.config.accepting or any(applies(each) for *_, each in job.tasks.runs_in(self._spans))
             messages = notices if has_others else problems
+            remedy = f"first run `taskyard requeue --hold {job.id}`"
+            remedy = "start the service again with the new options" if job.config.service else remedy
             messages.append(
                 f"{tasks(len(self._started))} had already started, and only --time and --queue change a running task."
-                f" To change the rest, first run `taskyard requeue --hold {job.id}`."
+                f" To change the rest, {remedy}."
             )
         if request.time is not None and (late := sum(self._has_run_out(*each) for each in self._started)):
             problems.append(f"{tasks(late)} had already reached the old time limit, and will be stopped")

@@ -18,7 +18,7 @@ class Route(NamedTuple):
     """Where a service's requests may go now."""
 
     rules: ServiceRules  # of its newest job
-    replicas: list[Key]  # those that take new requests
+    replicas: list[Key]  # those that take new requests from the caller
     failing_job: int | None  # set while its replicas keep ending before they are ready
 
 
@@ -36,7 +36,12 @@ class ServiceViews:
         if not _may_use(caller, kind):
             raise Forbidden(f"service {name[1]} belongs to {name[0]}. Ask them to add {caller.user} to its --users.")
         is_failing = kind.failed_starts >= _HOPELESS_STARTS and kind.is_paused
-        return Route(kind.rules, service.routable, kind.job.id if is_failing else None)
+        replicas = service.routable
+        for older in map(kind_of, service.jobs[:-1]):
+            if not _may_use(caller, older):  # sharing the new job does not share the one that it replaces
+                private = {each.key for each in older.live_replicas()}
+                replicas = [key for key in replicas if key not in private]
+        return Route(kind.rules, replicas, kind.job.id if is_failing else None)
 
     def missing(self, name: ServiceName, caller: Caller) -> NotFound:
         """Return the error for a service that does not exist, with a hint if another user shares one of that name."""
@@ -70,6 +75,7 @@ class ServiceViews:
             max_replicas=kind.rules.max_replicas,
             replicas=replicas,
             may_use=_may_use(caller, kind),
+            has_taken_over=kind.rules.has_taken_over,
         )
         if len(service.jobs) > 1:
             view.state = "replacing"
@@ -82,7 +88,8 @@ class ServiceViews:
         elif kind.is_paused:
             view.state = "restarting"
         if caller.owns(view.user):
-            view.users, view.problem = list(kind.rules.users), kind.problem or service.notice
+            view.users = list(kind.rules.users)
+            view.problem = "; ".join(filter(None, [service.notice, kind.problem]))
         return view
 
 

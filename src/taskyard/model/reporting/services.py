@@ -30,6 +30,7 @@ class ServiceView(msgspec.Struct, kw_only=True):
     min_replicas: int
     max_replicas: int
     replicas: list[ServiceReplica]
+    has_taken_over: bool = False  # a replica of job `id` has been ready, or none was needed
     in_flight: int = 0  # the requests and connections that are being served or wait for a replica
     users: list[str] = []  # with whom it is shared; shown only to its owner and admins, as is `problem`
     problem: str = ""  # its latest failure, until it has recovered

@@ -21,6 +21,7 @@ from taskyard.transport.streams import Stream, splice
 
 _SILENT_SECONDS = 0.25  # a client that says nothing for this long may be waiting for the service to speak first
 _IS_HTTP = re.compile(rb"[A-Za-z-]{3,} /[!-~]*(?: HTTP/1\.|\Z)").match
+_IS_WEBSOCKET = re.compile(rb"websocket", re.IGNORECASE).search
 _IS_LOOPBACK = re.compile(rb"(127\.0\.0\.1|([\w-]+\.)*localhost|\[::1\])(:[0-9]{1,5})?", re.IGNORECASE).fullmatch
 _IS_OUR_COOKIE = re.compile(rb"\s*(__Host-)?taskyard(-[0-9]+)?=").match
 
@@ -64,12 +65,32 @@ async def _serve_stream(client: Stream, lease: Lease) -> bool:
         await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
         if client.is_readable and _IS_HTTP(await _peek(client)):  # as a browser does, which connects in advance
             return False
-        await splice(client, lease.stream)
+        await splice(client, lease.stream, _RequestWatch().allows)
         return True
     finally:
         for each in either:
             each.cancel()
         lease.release()
+
+
+class _RequestWatch:
+    """Stops a client that begins an HTTP request on a connection whose bytes are passed on as they are.
+
+    A browser would add the cookie of Taskyard's pages. A service can bring that about with an unusual method, by
+    speaking first, or by answering a WebSocket's handshake with a demand for a password.
+    """
+
+    def __init__(self) -> None:
+        self._start: bytes | None = b""  # of the first line, with each word cut short; None once it is no request
+
+    def allows(self, data: bytes) -> bool:
+        """Whether the client's next piece may pass."""
+        if self._start is None:
+            return True
+        start, self._start = self._start + data, None
+        if re.fullmatch(rb"[!-~]*(?: (?:/[!-~]*(?: [!-~]*)?)?)?", start):
+            self._start = b" ".join(word[:8] for word in start.split(b" "))
+        return re.match(rb"[!-~]+ /[!-~]* HTTP/1\.", start) is None
 
 
 class _Connection:
@@ -106,7 +127,8 @@ class _Connection:
             lease = await self._backend.lease(for_request=False)
             try:
                 lease.stream.write(request.encoded())
-                await splice(self._client, lease.stream)
+                is_websocket = any(name.lower() == b"upgrade" and _IS_WEBSOCKET(to) for name, to in request.headers)
+                await splice(self._client, lease.stream, _RequestWatch().allows if is_websocket else None)
             finally:
                 lease.release()
             return False
