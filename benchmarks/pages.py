@@ -18,10 +18,10 @@ from msgspec.structs import replace
 from benchmarks.measuring import Plan, Result, expect, medians, ms
 from benchmarks.servers import TASKYARD, Server, running
 from taskyard.model.command.spec import JobSpec
+from taskyard.model.messages.wire import STDOUT, Ended, Output
 from taskyard.model.records import Attempt, Charge, Counters, JobChange
 from taskyard.model.states import Cause, State
 from taskyard.model.task_status import Finished, Queued, TaskStatus
-from taskyard.model.wire import STDOUT, Ended, Output
 from taskyard.server.api.submitting import prepare
 from taskyard.store import saving
 from taskyard.store.backends.sqlite import SqliteStore

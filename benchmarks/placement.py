@@ -7,9 +7,9 @@ from random import Random
 
 from benchmarks.measuring import Plan, Result, expect, medians
 from taskyard.core.scheduler import PLACEMENT_POLICIES, Scheduler, events
-from taskyard.model import wire
 from taskyard.model.addressing.spans import positions
 from taskyard.model.command.spec import JobSpec, job_config_of
+from taskyard.model.messages import wire
 from taskyard.model.records import Snapshot
 from taskyard.model.resources import Gpu, Load, Offer
 from taskyard.model.states import Cause, State

@@ -74,7 +74,7 @@ def _visitor(url: str, token: str = "") -> Iterator[Ways]:
 def _taskyard(way: str, slots: int, folder: str) -> Iterator[Ways]:
     import taskyard
     from benchmarks.servers import TASKYARD, Server
-    from taskyard.model.endpoint import parse_endpoint
+    from taskyard.model.messages.endpoint import parse_endpoint
 
     server = Server(folder)
     with ExitStack() as stack:

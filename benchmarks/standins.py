@@ -18,9 +18,9 @@ import uvloop
 from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import WebSocketException
 
-from taskyard.model import wire
 from taskyard.model.addressing.spans import positions
-from taskyard.model.endpoint import parse_endpoint
+from taskyard.model.messages import wire
+from taskyard.model.messages.endpoint import parse_endpoint
 from taskyard.model.protocol import WORKER_PATH
 from taskyard.model.resources import Load, Offer
 from taskyard.model.states import Cause

@@ -14,7 +14,7 @@ from pathlib import Path
 import psutil
 
 import taskyard
-from taskyard.model.endpoint import parse_endpoint
+from taskyard.model.messages.endpoint import parse_endpoint
 from tests.rig import PATIENCE_SECONDS, TASKYARD, needs, until
 
 UIDS = {"root": 0, "alice": 61001, "bob": 61002, "cleo": 61003}

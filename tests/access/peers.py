@@ -8,8 +8,8 @@ import msgspec
 from msgspec.structs import replace
 from websockets.sync.client import unix_connect
 
-from taskyard.model import wire
-from taskyard.model.endpoint import parse_endpoint
+from taskyard.model.messages import wire
+from taskyard.model.messages.endpoint import parse_endpoint
 from taskyard.model.resources import Load, Offer
 from taskyard.transport.dialling import dial
 from tests.rig import PATIENCE_SECONDS

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import taskyard
 from taskyard.client.daemon import local
-from taskyard.model.endpoint import parse_endpoint
+from taskyard.model.messages.endpoint import parse_endpoint
 from tests.rig import Rig, until
 
 

@@ -6,7 +6,7 @@ import subprocess
 import pytest
 from msgspec.structs import replace
 
-from taskyard.model.endpoint import parse_endpoint
+from taskyard.model.messages.endpoint import parse_endpoint
 
 # The name is too long for a DNS query, so the lookup fails without one.
 UNRESOLVABLE = ".".join(["x" * 63] * 5) + ":7477"

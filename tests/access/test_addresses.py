@@ -12,7 +12,7 @@ import msgspec
 import pytest
 
 import taskyard
-from taskyard.model.endpoint import parse_endpoint, split_address
+from taskyard.model.messages.endpoint import parse_endpoint, split_address
 from taskyard.server.auth.certificate import Certificate, context_for
 from tests.access.peers import with_token
 from tests.access.site import Site

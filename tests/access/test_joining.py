@@ -12,7 +12,7 @@ import pytest
 
 import taskyard
 from taskyard.client.calls.session import Session, Stream
-from taskyard.model.endpoint import parse_endpoint
+from taskyard.model.messages.endpoint import parse_endpoint
 from tests.access.site import Site
 from tests.rig import PATIENCE_SECONDS, kill
 from tests.terminal import Terminal

@@ -7,7 +7,7 @@ import msgspec
 import pytest
 from websockets.exceptions import ConnectionClosed
 
-from taskyard.model import wire
+from taskyard.model.messages import wire
 from taskyard.model.protocol import WORKER_PATH
 from taskyard.model.resources import Gpu, Load
 from taskyard.model.states import Cause

@@ -7,8 +7,8 @@ import pytest
 from websockets.exceptions import ConnectionClosed
 
 import taskyard
-from taskyard.model import wire
-from taskyard.model.endpoint import parse_endpoint
+from taskyard.model.messages import wire
+from taskyard.model.messages.endpoint import parse_endpoint
 from taskyard.model.protocol import API, SESSION_PATH, WORKER_PATH
 from taskyard.model.states import Cause
 from taskyard.transport.dialling import dial

@@ -4,8 +4,8 @@ import psutil
 import pytest
 from msgspec.structs import replace
 
-from taskyard.model import wire
-from taskyard.model.endpoint import parse_endpoint
+from taskyard.model.messages import wire
+from taskyard.model.messages.endpoint import parse_endpoint
 from taskyard.model.protocol import API, WORKER_PATH
 from taskyard.pools.provider import one_line
 from tests.access.peers import ask, hello, receive, send, websocket

@@ -13,7 +13,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 import taskyard
-from taskyard.model.endpoint import parse_endpoint, split_address
+from taskyard.model.messages.endpoint import parse_endpoint, split_address
 from taskyard.model.protocol import API, SESSION_PATH, WORKER_PATH
 from taskyard.transport.dialling import dial
 from tests.access.peers import ask, websocket, with_token

@@ -19,14 +19,15 @@ from websockets.exceptions import InvalidStatus
 
 import taskyard
 from taskyard.client.calls import contexts
-from taskyard.model import api, calls, tunnels, wire
+from taskyard.model import api, calls
 from taskyard.model.blob_names import RESULT_PREFIX
 from taskyard.model.command.spec import JobSpec
-from taskyard.model.endpoint import parse_endpoint
 from taskyard.model.errors import Forbidden, NotFound
+from taskyard.model.messages import tunnels, wire
+from taskyard.model.messages.endpoint import parse_endpoint
+from taskyard.model.messages.wire_use import CpuDemand, Figures, Sample, UseReport
 from taskyard.model.protocol import API, SESSION_PATH, WORKER_PATH
 from taskyard.model.states import Cause
-from taskyard.model.wire_use import CpuDemand, Figures, Sample, UseReport
 from taskyard.server.main import OPERATIONS, application
 from taskyard.server.services import address
 from taskyard.transport.tunnel import dial, open_tunnel

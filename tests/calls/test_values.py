@@ -11,8 +11,8 @@ import psutil
 import pytest
 from msgspec import msgpack
 
+from taskyard.model.messages.wire import MAX_REPORT_BYTES, Ended
 from taskyard.model.states import Cause
-from taskyard.model.wire import MAX_REPORT_BYTES, Ended
 from taskyard.transport import blobs
 from taskyard.worker.agent.outbox import Outbox
 from taskyard.worker.agent.transfers import Transfers

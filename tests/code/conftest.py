@@ -1,6 +1,6 @@
 import pytest
 
-from taskyard.model.endpoint import parse_endpoint
+from taskyard.model.messages.endpoint import parse_endpoint
 from tests.access.site import Site
 from tests.code.projects import Project
 from tests.rig import Rig

@@ -4,16 +4,17 @@ from hashlib import sha256
 
 from taskyard.core.kinds import calls, contexts, replicas
 from taskyard.core.lifecycle import submission
-from taskyard.model import wire
 from taskyard.model.calls import PythonSpec, ReplicaSpec
 from taskyard.model.command import spec as specs
+from taskyard.model.command import spec_checks
 from taskyard.model.command.spec import JobSpec
+from taskyard.model.messages import wire
 from taskyard.model.states import Cause
 
 
 def _config(options, **python):
     spec = JobSpec(python=PythonSpec(executable="python", version="3.12", **python), **options)
-    specs.check(spec)
+    spec_checks.check(spec)
     return specs.job_config_of(spec, "ann")
 
 

@@ -5,8 +5,9 @@ from collections import Counter
 from taskyard.core.explain.explainer import Explainer
 from taskyard.core.lifecycle import control
 from taskyard.core.scheduler import Scheduler, events
-from taskyard.model import api, wire
+from taskyard.model import api
 from taskyard.model.addressing.spans import positions
+from taskyard.model.messages import wire
 from taskyard.model.resources import Gpu, Load, Offer
 from taskyard.model.states import Cause, job_state
 from taskyard.model.units import parse_size

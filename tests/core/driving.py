@@ -3,6 +3,7 @@
 from taskyard.core import handlers
 from taskyard.core.scheduler import Loader, events
 from taskyard.model.command import spec as specs
+from taskyard.model.command import spec_checks
 from taskyard.model.command.spec import JobSpec
 from taskyard.model.records import Dependency
 
@@ -20,7 +21,7 @@ def submission(open_jobs, store, user="ann", submitter=None, begin_at=0.0, **opt
             job, position = parent if isinstance(parent, tuple) else (parent, -1)
             depends_on.append(Dependency(0, job, kind, position))
     spec = JobSpec(command=[] if "python" in options else ["true"], **options)
-    specs.check(spec)
+    spec_checks.check(spec)
     finished = [store.job_record(each.parent) for each in depends_on if each.parent not in open_jobs]
     config = specs.job_config_of(spec, user)
     config.begin_at, config.awaits_begin = begin_at, bool(begin_at)

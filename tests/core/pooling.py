@@ -1,8 +1,8 @@
 """Pools for unit tests, in which the test plays the driver and the engine."""
 
 from taskyard.core.scheduler import events
-from taskyard.model import wire
 from taskyard.model.configuration.members import Engine, Stage
+from taskyard.model.messages import wire
 from taskyard.model.records import WorkerOwnership
 from taskyard.model.resources import Gpu, Load, Offer
 from taskyard.model.states import Cause

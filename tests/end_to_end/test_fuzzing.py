@@ -11,13 +11,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from taskyard.cli.items.itemfiles import read_table
-from taskyard.model.command import spec
+from taskyard.model.command import spec_checks
 from taskyard.model.command.placeholders import command_lines
 from taskyard.model.command.spec import JobSpec, Table
 from taskyard.model.configuration import settings
-from taskyard.model.endpoint import parse_endpoint
+from taskyard.model.messages.endpoint import parse_endpoint
+from taskyard.model.messages.wire import Ended
 from taskyard.model.states import Cause
-from taskyard.model.wire import Ended
 from taskyard.simulate.report import page
 from taskyard.slurm import directives, job_options, notation, submitting
 from taskyard.slurm.commands import sacct
@@ -56,7 +56,7 @@ TASKS = st.one_of(
 @given(st.one_of(st.fixed_dictionaries({"shell": SCRIPT}), SCRIPT.map(lambda word: {"command": ["a", word]})), TASKS)
 def test_placeholders(command, tasks):
     with a_value_or_a_clear_refusal():
-        spec.check(job := JobSpec(**command, **tasks))
+        spec_checks.check(job := JobSpec(**command, **tasks))
         assert all(line.isprintable() for line in command_lines(job))
 
 
@@ -84,7 +84,7 @@ def test_sbatch_lines(lines):
         if "array" in options:
             job.array = notation.array_text(notation.array(options["array"])[0])
         submitting.send_to_files(job, options, "slurm-%j.out")
-        spec.check(job)
+        spec_checks.check(job)
 
 
 LOG = swf(4, (0, 100, 4, 200), (10, 50, 2, 60))

@@ -15,7 +15,7 @@ from websockets.sync.client import unix_connect
 
 import taskyard
 from taskyard.model import calls
-from taskyard.model.endpoint import Endpoint, parse_endpoint
+from taskyard.model.messages.endpoint import Endpoint, parse_endpoint
 from taskyard.model.protocol import SESSION_PATH, WORKER_PATH
 from taskyard.system.home import connect
 from tests.failover.pair import status

@@ -10,8 +10,8 @@ import psutil
 import pytest
 
 import taskyard
-from taskyard.model.endpoint import parse_endpoint
 from taskyard.model.errors import BadInput
+from taskyard.model.messages.endpoint import parse_endpoint
 from taskyard.system.home import lock_holder
 from taskyard.worker.options import WorkerOptions
 from tests.rig import Rig, is_alive, kill, until

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import msgspec
 
-from taskyard.model import wire
+from taskyard.model.messages import wire
 from taskyard.system.home import connect, short_address
 from tests.rig import until
 

@@ -3,8 +3,8 @@
 import msgspec
 from websockets.sync.client import unix_connect
 
-from taskyard.model import wire
 from taskyard.model.addressing.spans import positions
+from taskyard.model.messages import wire
 from taskyard.model.protocol import PROTOCOL, PROTOCOL_HEADER, WORKER_PATH
 from taskyard.model.resources import Load, Offer
 from taskyard.model.states import Cause

@@ -9,7 +9,7 @@ from contextlib import ExitStack, closing
 
 import pytest
 
-from taskyard.model.endpoint import parse_endpoint
+from taskyard.model.messages.endpoint import parse_endpoint
 from tests.machines import Cable, Machine
 from tests.rig import needs, until
 from tests.transcripts import ROOT, Session, Shell, matches

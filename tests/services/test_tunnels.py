@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from taskyard.model.errors import BadInput, Unavailable
-from taskyard.model.tunnels import Port, ToTask
+from taskyard.model.messages.tunnels import Port, ToTask
 from taskyard.transport.tunnel import open_tunnel
 from tests.rig import until
 

@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 import taskyard
-from taskyard.model.endpoint import parse_endpoint
+from taskyard.model.messages.endpoint import parse_endpoint
 from tests.rig import TASKYARD, until
 from tests.ssh.lab import Lab
 

@@ -7,9 +7,9 @@ from itertools import groupby
 from taskyard.model.addressing.indexes import parse_indexes
 from taskyard.model.api import OutputQuery
 from taskyard.model.command.spec import JobSpec
+from taskyard.model.messages.wire import STDOUT, Ended, Output
 from taskyard.model.records import Attempt, Changes, JobChange
 from taskyard.model.states import UNFINISHED, Cause
-from taskyard.model.wire import STDOUT, Ended, Output
 from taskyard.server.api.submitting import prepare
 from taskyard.store import output, saving, task_rows
 from taskyard.store.output import Arrival

@@ -17,7 +17,7 @@ from pathlib import Path
 import msgspec
 
 import taskyard
-from taskyard.model.endpoint import parse_endpoint
+from taskyard.model.messages.endpoint import parse_endpoint
 from taskyard.model.states import State
 from taskyard.system.home import lock_holder
 from tests.machines import Machine, Served

@@ -1,11 +1,12 @@
 """What a job's attempts used, and its history, in each kind of store."""
 
+from taskyard.model.messages.wire import Ended
 from taskyard.model.records import Attempt, Changes, Charge
 from taskyard.model.reporting.advice import JobUse
 from taskyard.model.reporting.use import Use
 from taskyard.model.states import Cause, State
-from taskyard.model.wire import Ended
-from taskyard.store import pruning, saving, usage, use_histories
+from taskyard.store import pruning, saving
+from taskyard.store.accounting import usage, use_histories
 from taskyard.store.views.job_use import job_use
 from tests.store.history import add_jobs
 

@@ -5,10 +5,10 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from taskyard.model.errors import TaskyardError
+from taskyard.model.messages.wire import STDERR
 from taskyard.model.records import Changes, JobChange
 from taskyard.model.states import State
 from taskyard.model.task_status import Finished, Queued
-from taskyard.model.wire import STDERR
 from taskyard.store import output, saving
 from taskyard.store.database import StoreFailure
 from tests.store.history import add_jobs, arrival, end, page, write

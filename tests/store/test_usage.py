@@ -2,12 +2,13 @@
 
 import pytest
 
+from taskyard.model.messages.wire import Ended
 from taskyard.model.records import Attempt, Changes, Charge
 from taskyard.model.reporting.reports import Level
 from taskyard.model.states import Cause, State
-from taskyard.model.wire import Ended
-from taskyard.store import levels, pruning, saving, usage
-from taskyard.store.usage import HOUR, Sums
+from taskyard.store import pruning, saving
+from taskyard.store.accounting import levels, usage
+from taskyard.store.accounting.usage import HOUR, Sums
 from tests.store.history import add_jobs, arrival, page, write
 
 ANN = Charge("ann", "gpu", cpus=2000, mem_bytes=1000, gpus=500, time_limit_seconds=8 * HOUR)

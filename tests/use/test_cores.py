@@ -6,7 +6,7 @@ import sys
 import psutil
 import pytest
 
-from taskyard.model.wire_use import CpuDemand, Neighbours
+from taskyard.model.messages.wire_use import CpuDemand, Neighbours
 from taskyard.worker.agent.use.cores import Pins, lay_out
 from tests.rig import needs, until
 

@@ -7,12 +7,12 @@ from contextlib import ExitStack, suppress
 import msgspec
 from websockets.exceptions import ConnectionClosed
 
-from taskyard.model import wire
 from taskyard.model.addressing.spans import positions
+from taskyard.model.messages import wire
+from taskyard.model.messages.wire_use import CpuDemand, Sample, UseReport
 from taskyard.model.protocol import WORKER_PATH
 from taskyard.model.resources import Gpu, Load, Offer
 from taskyard.model.states import Cause
-from taskyard.model.wire_use import CpuDemand, Sample, UseReport
 from tests.access.peers import hello, send, websocket
 from tests.rig import until
 

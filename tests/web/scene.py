@@ -14,13 +14,13 @@ from pathlib import Path
 import msgspec
 from websockets.exceptions import ConnectionClosed
 
-from taskyard.model import wire
 from taskyard.model.addressing.spans import positions
+from taskyard.model.messages import wire
+from taskyard.model.messages.wire_use import CpuDemand, Figures, Sample, UseReport
 from taskyard.model.protocol import WORKER_PATH
 from taskyard.model.reporting.reports import Level
 from taskyard.model.resources import Gpu, Load, Offer
 from taskyard.model.states import Cause
-from taskyard.model.wire_use import CpuDemand, Figures, Sample, UseReport
 from taskyard.store import saving
 from taskyard.store.backends.sqlite import SqliteStore
 from tests.access.peers import hello, send, websocket

@@ -5,7 +5,7 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from taskyard.model.wire_use import Figures
+from taskyard.model.messages.wire_use import Figures
 from tests.rig import kill, until
 from tests.web.browsing import Web, confirm, new_tab, open_page
 from tests.web.puppets import GIB

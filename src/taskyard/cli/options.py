@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import click
 
-from taskyard.cli.commands.completion import job_ids, queue_names, worker_names
+from taskyard.cli.commands.admin.completion import job_ids, queue_names, worker_names
 from taskyard.model.errors import BadInput
 from taskyard.model.text import quoted
 

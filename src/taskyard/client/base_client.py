@@ -18,11 +18,12 @@ from taskyard.model.access import CreatedToken, Identity, NewToken, TokenView
 from taskyard.model.addressing.selectors import parse_selectors
 from taskyard.model.addressing.spans import Spans
 from taskyard.model.call_graph import ResumeKeys, ResumeName, ResumeQuery
-from taskyard.model.command.spec import JobSpec, about, check, task_config_of
+from taskyard.model.command.spec import JobSpec, about, task_config_of
+from taskyard.model.command.spec_checks import check
 from taskyard.model.configuration.settings import Value, read_changes
-from taskyard.model.endpoint import Endpoint
 from taskyard.model.errors import TaskyardError, TooLarge
 from taskyard.model.limits import MAX_SELECTOR_BYTES
+from taskyard.model.messages.endpoint import Endpoint
 from taskyard.model.reporting.use import RunningPage, RunningQuery, UseHistory
 from taskyard.model.resources import check_name
 from taskyard.model.signals import signal_number

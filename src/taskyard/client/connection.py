@@ -8,8 +8,8 @@ from typing import TypeVar
 import msgspec
 
 from taskyard.model.api import ServerStatus
-from taskyard.model.endpoint import Endpoint, parse_endpoint
 from taskyard.model.errors import TaskyardError, Unavailable
+from taskyard.model.messages.endpoint import Endpoint, parse_endpoint
 from taskyard.model.text import decode_json, encode_json
 from taskyard.system.home import Home, acts_as_task, configured_server
 from taskyard.transport import http_client

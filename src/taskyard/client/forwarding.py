@@ -8,8 +8,8 @@ from collections.abc import Callable
 from contextlib import closing, suppress
 
 from taskyard.client.connection import Connection
-from taskyard.model import tunnels
 from taskyard.model.errors import Forbidden, TaskyardError, Unavailable
+from taskyard.model.messages import tunnels
 from taskyard.system.sockets import account_of_peer, allow_many_connections
 from taskyard.transport.dialling import cause_of
 from taskyard.transport.streams import SocketStream, splice

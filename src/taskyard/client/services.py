@@ -13,7 +13,7 @@ from taskyard.model.errors import NotFound, TaskyardError
 if TYPE_CHECKING:
     import socket
 
-    from taskyard.model import tunnels
+    from taskyard.model.messages import tunnels
     from taskyard.model.reporting.services import ServiceView
 
 _POLL_SECONDS = 0.05

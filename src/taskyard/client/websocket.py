@@ -13,7 +13,7 @@ from websockets.frames import Frame, Opcode
 from websockets.protocol import State
 from websockets.uri import parse_uri
 
-from taskyard.model.endpoint import Endpoint
+from taskyard.model.messages.endpoint import Endpoint
 from taskyard.transport.dialling import dial
 
 _READ_BYTES = 64 * 1024

@@ -10,12 +10,13 @@ import msgspec
 
 from taskyard.core.lifecycle.control import ControlResult, Selection
 from taskyard.core.state.services import ServiceName
-from taskyard.model import api, wire
+from taskyard.model import api
 from taskyard.model.call_graph import Ending, Task
 from taskyard.model.calls import Append
 from taskyard.model.command.spec import JobSpec
 from taskyard.model.configuration.members import Engine, Member
 from taskyard.model.configuration.settings import Value
+from taskyard.model.messages import wire
 from taskyard.model.records import ANYONES, Dependency, JobConfig, JobRecord, WorkerOwnership
 from taskyard.model.signals import Whom
 from taskyard.model.states import State

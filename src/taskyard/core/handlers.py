@@ -23,8 +23,8 @@ from taskyard.core.lifecycle.worker_loss import disconnect
 from taskyard.core.scheduling import idle_gpus
 from taskyard.core.state.cluster import ClusterState
 from taskyard.core.state.job import Job
-from taskyard.model import wire
 from taskyard.model.errors import NotFound
+from taskyard.model.messages import wire
 from taskyard.model.states import State
 
 

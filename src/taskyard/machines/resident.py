@@ -17,8 +17,8 @@ from msgspec.structs import replace
 from taskyard.client.daemon import kept_worker, systemd
 from taskyard.machines.tunnel import Orders, Report
 from taskyard.model.back_off import BackOff
-from taskyard.model.endpoint import Endpoint
 from taskyard.model.errors import TaskyardError
+from taskyard.model.messages.endpoint import Endpoint
 from taskyard.system.home import Home, lock_holder, read_login, replace_file
 
 _ROLE = "machine-worker"

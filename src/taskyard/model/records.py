@@ -11,10 +11,10 @@ from taskyard.model.code.record import Source
 from taskyard.model.command.service import ServiceRules
 from taskyard.model.configuration.members import Member
 from taskyard.model.configuration.settings import Value
+from taskyard.model.messages.wire import Ended, Key
 from taskyard.model.resources import Offer, ResourceRequest, TaskConfig
 from taskyard.model.states import Rerun, State, WorkerState
 from taskyard.model.task_status import DependencyState, TaskStatus
-from taskyard.model.wire import Ended, Key
 
 # The queues that a job has left while workers had its tasks, oldest first, each with the Unix time at which it left.
 EarlierQueues = tuple[tuple[str, float], ...]

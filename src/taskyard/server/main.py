@@ -23,7 +23,8 @@ from starlette.websockets import WebSocket
 from taskyard import __version__
 from taskyard.model.errors import TaskyardError
 from taskyard.model.protocol import SESSION_PATH, WORKER_PATH
-from taskyard.server.api import (
+from taskyard.server.api.pages import page_routes
+from taskyard.server.api.routes import (
     call_routes,
     cluster_routes,
     code_routes,
@@ -38,9 +39,8 @@ from taskyard.server.api import (
     token_routes,
     use_routes,
 )
-from taskyard.server.api.pages import page_routes
+from taskyard.server.api.routes.tunnel_routes import tunnel_routes
 from taskyard.server.api.routing import Call, Operations, Server, no_such_route, openapi, route
-from taskyard.server.api.tunnel_routes import tunnel_routes
 from taskyard.server.auth import certificate
 from taskyard.server.auth.access import Access
 from taskyard.server.auth.blob_access import BlobAccess

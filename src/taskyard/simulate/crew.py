@@ -7,7 +7,7 @@ from math import inf
 
 import msgspec
 
-from taskyard.model import wire
+from taskyard.model.messages import wire
 from taskyard.model.states import Cause
 from taskyard.worker.agent.local_queue import LocalQueue
 

@@ -8,9 +8,10 @@ from random import Random
 from msgspec.structs import replace
 
 from taskyard.core.scheduler import events
-from taskyard.model import api, wire
+from taskyard.model import api
 from taskyard.model.errors import BadInput, TaskyardError, TooLarge
 from taskyard.model.limits import MAX_FILL_TASKS
+from taskyard.model.messages import wire
 from taskyard.model.resources import ResourceRequest
 from taskyard.model.units import WHOLE
 from taskyard.simulate.cluster import Divider

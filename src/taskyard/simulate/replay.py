@@ -8,8 +8,8 @@ import msgspec
 from msgspec.structs import replace
 
 from taskyard.core.scheduler import events
-from taskyard.model import wire
 from taskyard.model.errors import TaskyardError
+from taskyard.model.messages import wire
 from taskyard.model.records import Dependency
 from taskyard.model.states import Cause
 from taskyard.simulate.cluster import Divider

@@ -4,10 +4,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from taskyard.core.scheduler import Scheduler, events
-from taskyard.model import wire
 from taskyard.model.command.spec import JobSpec
 from taskyard.model.configuration.settings import DEFAULT_QUEUE, Value
 from taskyard.model.limits import MAX_SIZE_BYTES
+from taskyard.model.messages import wire
 from taskyard.model.records import Dependency, JobConfig, Snapshot
 from taskyard.model.resources import Load, TaskConfig
 from taskyard.simulate.cluster import Cluster

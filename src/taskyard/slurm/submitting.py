@@ -5,7 +5,8 @@ from typing import Any
 
 from taskyard.client import BadInput, Client, surroundings
 from taskyard.client.specs import job_spec
-from taskyard.model.command.spec import JobSpec, about, check
+from taskyard.model.command.spec import JobSpec, about
+from taskyard.model.command.spec_checks import check
 from taskyard.model.configuration.settings import DEFAULT_QUEUE
 from taskyard.model.signals import signal_number
 from taskyard.model.text import quoted

@@ -11,8 +11,8 @@ from msgspec import msgpack
 from taskyard.model.addressing.spans import positions
 from taskyard.model.call_graph import Ending, GraphChanges, GraphRecord, Input, Link, Task
 from taskyard.model.calls import MOST_CALLS_IN_A_BATCH
+from taskyard.model.messages.wire import Assign
 from taskyard.model.states import State
-from taskyard.model.wire import Assign
 from taskyard.pickling import inputs
 from taskyard.pickling.results import blob_of
 from taskyard.store import values

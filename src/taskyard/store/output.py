@@ -19,7 +19,7 @@ from taskyard.model.addressing.indexes import Indexes
 from taskyard.model.addressing.spans import Span
 from taskyard.model.api import OutputQuery, Piece
 from taskyard.model.errors import TaskyardError
-from taskyard.model.wire import STDERR, STDOUT, Key, Output
+from taskyard.model.messages.wire import STDERR, STDOUT, Key, Output
 from taskyard.store.database import Connection, Overflow, Store, make_folder, sync_path
 
 _PAGE_BYTES = 2 * 1024 * 1024

@@ -12,20 +12,8 @@ from taskyard.model.notifications.messages import Subscription
 from taskyard.model.records import Attempt, Changes, JobChange
 from taskyard.model.reporting.reports import Level
 from taskyard.model.states import Cause, State, job_state
-from taskyard.store import (
-    call_links,
-    code,
-    commands,
-    levels,
-    notifications,
-    output,
-    schedules,
-    task_rows,
-    usage,
-    use_histories,
-    values,
-    versions,
-)
+from taskyard.store import call_links, code, commands, notifications, output, schedules, task_rows, values, versions
+from taskyard.store.accounting import levels, usage, use_histories
 from taskyard.store.database import Connection, Store, set_fact, to_json
 from taskyard.store.output import Arrival
 from taskyard.store.schedules import ScheduleChanges

@@ -11,8 +11,8 @@ from contextlib import contextmanager, suppress
 
 import msgspec
 
-from taskyard.model.endpoint import Endpoint, parse_endpoint
 from taskyard.model.errors import BadInput
+from taskyard.model.messages.endpoint import Endpoint, parse_endpoint
 
 SERVERS_FILE = "servers"  # beside the socket of a server that has a standby or is one: a join string for them all
 TASK_HOME_VARIABLE = "TASKYARD_TASK_HOME"  # in a task: the home for which its TASKYARD_SERVER stands; empty by default

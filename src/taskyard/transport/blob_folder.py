@@ -8,7 +8,7 @@ import os
 from contextlib import suppress
 
 from taskyard.model.blob_names import must_sync
-from taskyard.model.endpoint import Endpoint
+from taskyard.model.messages.endpoint import Endpoint
 
 _SUFFIX = ".blobs"  # the server keeps a symbolic link to the folder beside its socket
 _SPARE_BYTES = 64 * 1024 * 1024

@@ -14,8 +14,8 @@ from contextlib import contextmanager, suppress
 from typing import BinaryIO, NamedTuple
 
 from taskyard.model.blob_names import Checksum
-from taskyard.model.endpoint import Endpoint
 from taskyard.model.errors import NotFound, StandingBy, Unavailable, error_for
+from taskyard.model.messages.endpoint import Endpoint
 from taskyard.model.protocol import API
 from taskyard.model.text import decode_json
 from taskyard.transport.dialling import dial, pass_over

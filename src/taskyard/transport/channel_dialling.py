@@ -10,10 +10,10 @@ from websockets.asyncio.client import ClientConnection, connect, unix_connect
 from websockets.exceptions import InvalidStatus, WebSocketException
 from websockets.protocol import Side
 
-from taskyard.model import wire
 from taskyard.model.api import Problem
-from taskyard.model.endpoint import Endpoint
 from taskyard.model.errors import Forbidden, Unauthorized
+from taskyard.model.messages import wire
+from taskyard.model.messages.endpoint import Endpoint
 from taskyard.model.text import decode_json
 from taskyard.system import home
 from taskyard.transport import tls

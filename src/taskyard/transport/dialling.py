@@ -2,7 +2,7 @@
 
 import socket
 
-from taskyard.model.endpoint import Endpoint
+from taskyard.model.messages.endpoint import Endpoint
 from taskyard.system.home import connect
 
 

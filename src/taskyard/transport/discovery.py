@@ -7,8 +7,8 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from taskyard.model.endpoint import Endpoint, parse_endpoint, split_address
 from taskyard.model.errors import BadInput
+from taskyard.model.messages.endpoint import Endpoint, parse_endpoint, split_address
 from taskyard.system.home import SERVERS_FILE
 
 

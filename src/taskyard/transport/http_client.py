@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 
-from taskyard.model.endpoint import Endpoint
 from taskyard.model.errors import StandingBy, TaskyardError, TooLarge, Unavailable, error_for
 from taskyard.model.limits import MAX_BODY_BYTES
+from taskyard.model.messages.endpoint import Endpoint
 from taskyard.model.protocol import API, BACKUP_PATH, PROTOCOL_HEADER, SERVERS_HEADER
 from taskyard.model.text import decode_json, to_bytes
 from taskyard.model.units import format_size

@@ -12,7 +12,7 @@ from contextlib import suppress
 from functools import cache, partial
 from typing import Any, TypeVar, cast
 
-from taskyard.model.endpoint import Endpoint, split_address
+from taskyard.model.messages.endpoint import Endpoint, split_address
 
 T = TypeVar("T")
 

@@ -1,7 +1,7 @@
 """One leg of a tunnel: a stream on a WebSocket between the server and a client or a worker.
 
-`model/tunnels.py` says how a tunnel is opened. Each message is a MessagePack string of bytes, and an empty one ends
-its direction, which TLS by itself could not do.
+`model/messages/tunnels.py` says how a tunnel is opened. Each message is a MessagePack string of bytes, and an empty
+one ends its direction, which TLS by itself could not do.
 """
 
 import asyncio
@@ -10,10 +10,10 @@ from typing import TypeVar
 
 from msgspec import DecodeError, msgpack
 
-from taskyard.model import tunnels
-from taskyard.model.endpoint import Endpoint
 from taskyard.model.errors import BadInput
-from taskyard.model.tunnels import MAX_MESSAGE_BYTES, Verdict
+from taskyard.model.messages import tunnels
+from taskyard.model.messages.endpoint import Endpoint
+from taskyard.model.messages.tunnels import MAX_MESSAGE_BYTES, Verdict
 from taskyard.transport import tls
 from taskyard.transport.channel import Channel
 from taskyard.transport.channel_dialling import open_channel

@@ -8,7 +8,7 @@ from contextlib import suppress
 
 import msgspec
 
-from taskyard.model.endpoint import Endpoint, parse_endpoint
+from taskyard.model.messages.endpoint import Endpoint, parse_endpoint
 
 # The agent's exit status tells the supervisor what to do. Any other status is a crash, and it is started again.
 DONE, BAD_INPUT, REFUSED, RELOAD = 0, 2, 3, 4

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 import taskyard
 from taskyard.client.daemon import local
-from taskyard.model import wire
+from taskyard.model.messages import wire
 from taskyard.model.protocol import WORKER_PATH
 from taskyard.model.states import Cause
 from taskyard.pickling import RETURNED, dumps

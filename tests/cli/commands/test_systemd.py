@@ -9,7 +9,7 @@ from contextlib import closing
 import pytest
 
 from taskyard.client.daemon import kept_worker
-from taskyard.model.endpoint import parse_endpoint
+from taskyard.model.messages.endpoint import parse_endpoint
 from taskyard.system.home import Home, lock_holder
 from tests.rig import PATIENCE_SECONDS, Rig, is_alive, needs, until
 from tests.server.scripts import GATED

@@ -10,7 +10,7 @@ import pyte
 import pytest
 
 from taskyard.cli.top.app import share_lines
-from taskyard.model.wire_use import Figures
+from taskyard.model.messages.wire_use import Figures
 from tests.access.site import Site
 from tests.rig import kill, until
 from tests.web.puppets import GIB, Theatre

@@ -8,11 +8,11 @@ from random import Random
 from msgspec.structs import replace
 
 from taskyard.core.scheduler import events
-from taskyard.model import wire
 from taskyard.model.addressing.spans import positions
 from taskyard.model.call_graph import Ending, Link
 from taskyard.model.calls import Append, PythonSpec
 from taskyard.model.errors import TaskyardError
+from taskyard.model.messages import wire
 from taskyard.model.states import UNFINISHED, Cause, State
 from tests.core.faults.clients import Client
 

@@ -3,8 +3,8 @@
 from random import Random
 
 from taskyard.core.scheduler import events
-from taskyard.model import wire
-from taskyard.model.wire_use import WarnTask
+from taskyard.model.messages import wire
+from taskyard.model.messages.wire_use import WarnTask
 
 _LIMIT_SECONDS, _REPORT_SECONDS = 0.2, 0.15
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from types import SimpleNamespace
 
-from taskyard.model import wire
+from taskyard.model.messages import wire
 from taskyard.model.records import ANYONES
 from taskyard.model.resources import Load
 from taskyard.model.states import Cause

@@ -3,8 +3,8 @@
 from collections import Counter
 
 from taskyard.core.explain.explainer import Explainer
-from taskyard.model import wire
 from taskyard.model.addressing.spans import positions
+from taskyard.model.messages import wire
 from taskyard.model.states import UNFINISHED
 from taskyard.model.task_status import DependencyState
 

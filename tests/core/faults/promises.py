@@ -8,7 +8,7 @@ from taskyard.core.lifecycle import retries, time_limits
 from taskyard.core.policy import filters
 from taskyard.core.scheduling import reservation
 from taskyard.core.state.ledger import Use
-from taskyard.model import wire
+from taskyard.model.messages import wire
 from taskyard.model.records import DependencyState
 from taskyard.model.states import UNFINISHED, Cause, Rerun, State
 from tests.core import plain_scan

@@ -5,8 +5,8 @@ from functools import partial
 from msgspec.structs import replace
 
 from taskyard.core.scheduler import Scheduler, events
-from taskyard.model import wire
 from taskyard.model.errors import TaskyardError
+from taskyard.model.messages import wire
 from taskyard.model.records import Changes
 from taskyard.model.states import WorkerState
 from tests.core import driving

@@ -5,9 +5,9 @@ from random import Random
 from taskyard.core.kinds.services import kind_of
 from taskyard.core.scheduler import events
 from taskyard.core.state.ledger import Place
-from taskyard.model import wire
 from taskyard.model.addressing.spans import positions
 from taskyard.model.command.service import ServiceSpec
+from taskyard.model.messages import wire
 from taskyard.model.states import Cause, State
 from tests.core.faults.workload import options_of_a_task
 

@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 from taskyard.core.kinds import total_cpus
 from taskyard.core.lifecycle import membership, task_control
 from taskyard.model.errors import BadInput
+from taskyard.model.messages.wire import Assign, Recall
 from taskyard.model.resources import Load
 from taskyard.model.states import Cause, Rerun
-from taskyard.model.wire import Assign, Recall
 
 
 def workers(desk, *cpus, **more):

@@ -2,8 +2,8 @@
 
 import pytest
 
-from taskyard.model import wire
 from taskyard.model.calls import PythonSpec
+from taskyard.model.messages import wire
 from taskyard.model.states import Cause
 from tests.core import driving
 from tests.core.calling import call_again, close, open_context

@@ -1,9 +1,10 @@
 """The rules of services, with the test playing the workers and the router."""
 
 from taskyard.core.scheduler import events
-from taskyard.model import api, wire
+from taskyard.model import api
 from taskyard.model.access import Caller, Role
 from taskyard.model.command.service import ServiceSpec
+from taskyard.model.messages import wire
 from taskyard.model.states import Cause
 
 NAME, ANN = ("ann", "web"), Caller(user="ann", role=Role.USER)

@@ -3,8 +3,9 @@
 import pytest
 
 from taskyard.core.lifecycle import control, pending
-from taskyard.model import api, wire
+from taskyard.model import api
 from taskyard.model.errors import TaskyardError
+from taskyard.model.messages import wire
 
 REQUESTS = {
     "hold": control.hold,

@@ -5,8 +5,8 @@ from types import FunctionType, ModuleType
 
 from taskyard.core.lifecycle import membership, submission
 from taskyard.core.scheduling import stepping
-from taskyard.model import wire
 from taskyard.model.command import spec as specs
+from taskyard.model.messages import wire
 from taskyard.model.records import Snapshot
 from taskyard.model.resources import Gpu, Load, Offer
 from taskyard.model.states import Cause

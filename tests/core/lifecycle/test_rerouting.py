@@ -5,8 +5,8 @@ import random
 import pytest
 
 from taskyard.core.lifecycle import membership, task_control
-from taskyard.model import wire
 from taskyard.model.addressing.spans import positions
+from taskyard.model.messages import wire
 from taskyard.model.resources import Load
 from taskyard.model.states import Cause
 from tests.core.calling import call, holders, open_context

@@ -1,9 +1,9 @@
 """What cancel, hold, release and the other requests do to the tasks of one job."""
 
 from taskyard.core.lifecycle import inputs, membership, task_control
+from taskyard.model.messages.wire import Assign
 from taskyard.model.records import WorkerOwnership
 from taskyard.model.states import Cause
-from taskyard.model.wire import Assign
 
 
 def test_failures_are_retried_after_growing_pauses(desk):

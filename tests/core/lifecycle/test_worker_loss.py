@@ -5,8 +5,8 @@ from msgspec.structs import replace
 
 from taskyard.core.lifecycle import membership, task_control
 from taskyard.model.errors import TaskyardError
+from taskyard.model.messages.wire import Ended, Recall
 from taskyard.model.states import Cause, Rerun
-from taskyard.model.wire import Ended, Recall
 
 
 @pytest.fixture(autouse=True)

@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 
 from taskyard.model.errors import BadInput, TaskyardError
-from taskyard.model.wire import Recall
+from taskyard.model.messages.wire import Recall
 
 QUEUES = ["default", "b", "c", "d"]
 

@@ -5,7 +5,7 @@ import pytest
 from taskyard.core.lifecycle import membership, task_control
 from taskyard.core.state.backlog_limit import BacklogLimit
 from taskyard.model.configuration.settings import in_force
-from taskyard.model.wire import Recall
+from taskyard.model.messages.wire import Recall
 
 
 def by_length(desk, low=5, high=15, **more):

@@ -3,9 +3,9 @@
 import pytest
 
 from taskyard.core.scheduler import events
+from taskyard.model.messages.wire import Recall
+from taskyard.model.messages.wire_use import WarnTask
 from taskyard.model.states import Cause
-from taskyard.model.wire import Recall
-from taskyard.model.wire_use import WarnTask
 
 LIMIT, NOTICE = 600, 300
 

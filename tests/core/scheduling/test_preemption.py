@@ -1,8 +1,8 @@
 import pytest
 
 from taskyard.core.lifecycle import task_control
+from taskyard.model.messages.wire import Recall
 from taskyard.model.states import Cause
-from taskyard.model.wire import Recall
 
 
 def preemptible(desk, *sizes, **options):

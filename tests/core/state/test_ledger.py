@@ -1,7 +1,7 @@
 import pytest
 
+from taskyard.model.messages.wire import Ended
 from taskyard.model.states import Cause
-from taskyard.model.wire import Ended
 
 
 def test_an_exact_fit_runs(desk):

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 import taskyard
-from taskyard.model import wire
-from taskyard.model.endpoint import parse_endpoint
+from taskyard.model.messages import wire
+from taskyard.model.messages.endpoint import parse_endpoint
 from taskyard.model.protocol import WORKER_PATH
 from taskyard.model.states import Cause
 from tests.access.peers import hello, orders_until, send, websocket

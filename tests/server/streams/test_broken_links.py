@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import taskyard
-from taskyard.model import wire
+from taskyard.model.messages import wire
 from taskyard.system.home import connect
 from tests.rig import is_alive, kill, until
 from tests.server.scripts import GATED, await_file

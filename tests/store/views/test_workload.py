@@ -5,9 +5,9 @@ import time
 import pytest
 
 from taskyard.model.command.spec import JobSpec
+from taskyard.model.messages.wire import Ended
 from taskyard.model.reporting.history import HistoryQuery
 from taskyard.model.states import Cause
-from taskyard.model.wire import Ended
 from taskyard.store import commands, loading, saving
 from taskyard.store.views import history
 from tests.core.desk import Desk

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from taskyard.model.addressing.spans import positions
-from taskyard.model.wire import Assign, Recall
+from taskyard.model.messages.wire import Assign, Recall
 from taskyard.worker.agent.local_queue import LocalQueue
 
 

@@ -8,8 +8,8 @@ from collections import defaultdict
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from taskyard.model.messages.wire import STDERR, STDOUT, Ended
 from taskyard.model.states import Cause
-from taskyard.model.wire import STDERR, STDOUT, Ended
 from taskyard.worker.agent.outbox import Outbox
 from taskyard.worker.disk.spool import SpoolReader, SpoolWriter, path_of
 

@@ -3,8 +3,8 @@ from contextlib import closing
 
 import pytest
 
+from taskyard.model.messages.wire import Ended
 from taskyard.model.states import Cause
-from taskyard.model.wire import Ended
 from taskyard.worker.disk.journal import Annex, End, Journal, Start
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from taskyard.cli.commands.completion import job_ids
+from taskyard.cli.commands.admin.completion import job_ids
 from taskyard.cli.commands.watching import wait_for
 from taskyard.cli.options import WHOM, Sectioned, json_option, many_ids, one_id, request_options
 from taskyard.cli.terminal import notify, print_json

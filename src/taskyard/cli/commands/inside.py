@@ -4,7 +4,7 @@ import os
 
 import click
 
-from taskyard.cli.commands.completion import file_names
+from taskyard.cli.commands.admin.completion import file_names
 from taskyard.cli.options import one_id
 from taskyard.client import BadInput, Client, TaskyardError
 from taskyard.model.errors import TooLarge
@@ -26,7 +26,7 @@ def exec(id: str, pty: bool, command: tuple[str, ...]) -> int:
     import asyncio
 
     from taskyard.cli.foreground import interactive, visiting
-    from taskyard.model.guests import Exec
+    from taskyard.model.messages.guests import Exec
 
     words = list(map(os.fsencode, command))
     if sum(len(word) + 8 for word in words) > MAX_EXEC_BYTES:

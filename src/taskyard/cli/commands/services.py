@@ -12,9 +12,9 @@ from taskyard.cli.options import LISTED, NUMBER, Bounded, Option, Sectioned, jso
 from taskyard.cli.terminal import notify, print_json, print_table, say
 from taskyard.client import Client
 from taskyard.client.services import service_spec
-from taskyard.model import tunnels
 from taskyard.model.command.service import NOT_FOR_SERVICES
 from taskyard.model.errors import BadInput, Forbidden, TaskyardError
+from taskyard.model.messages import tunnels
 from taskyard.model.reporting.services import ServiceView, replicas_text
 from taskyard.model.states import UNFINISHED
 from taskyard.model.text import printable, quoted

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from taskyard.cli.commands.completion import file_names, job_ids
+from taskyard.cli.commands.admin.completion import file_names, job_ids
 from taskyard.cli.items import itemfiles, mistakes
 from taskyard.cli.options import (
     ONCE,
@@ -24,7 +24,8 @@ from taskyard.cli.terminal import notify, print_json, say
 from taskyard.client import Client, Job
 from taskyard.client.specs import job_spec, with_defaults
 from taskyard.model.command.recipe import Window
-from taskyard.model.command.spec import JobSpec, check
+from taskyard.model.command.spec import JobSpec
+from taskyard.model.command.spec_checks import check
 from taskyard.model.errors import BadInput
 from taskyard.model.text import printable
 

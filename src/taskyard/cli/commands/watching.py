@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from taskyard.cli.commands.admin.completion import queue_names
 from taskyard.cli.commands.code import print_diff
-from taskyard.cli.commands.completion import queue_names
 from taskyard.cli.describing import report_failures, report_remarks, task_title, why_lines
 from taskyard.cli.options import json_option, many_ids, one_id
 from taskyard.cli.terminal import clock_time, notify, print_json, print_table, say, say_sentences

@@ -5,13 +5,13 @@ import socket
 
 import click
 
-from taskyard.cli.commands.completion import job_ids
+from taskyard.cli.commands.admin.completion import job_ids
 from taskyard.cli.options import Bounded
 from taskyard.cli.terminal import notify
 from taskyard.client import Client
 from taskyard.model.access import Role
-from taskyard.model.endpoint import Endpoint
 from taskyard.model.errors import Forbidden, TaskyardError, Unavailable
+from taskyard.model.messages.endpoint import Endpoint
 from taskyard.system.home import account_name
 from taskyard.transport import http_client
 

@@ -10,11 +10,11 @@ from contextlib import ExitStack, closing
 from taskyard.cli.foreground.interactive import raw_terminal, window
 from taskyard.cli.foreground.peeking import Source, standard_input
 from taskyard.cli.terminal import tell
-from taskyard.model import guests
-from taskyard.model.endpoint import Endpoint
 from taskyard.model.errors import Unavailable
-from taskyard.model.tunnels import ToTask
-from taskyard.model.wire import STDOUT
+from taskyard.model.messages import guests
+from taskyard.model.messages.endpoint import Endpoint
+from taskyard.model.messages.tunnels import ToTask
+from taskyard.model.messages.wire import STDOUT
 from taskyard.transport.tunnel import Tunnel, open_tunnel
 
 _STDIN = 0

@@ -26,7 +26,8 @@ from taskyard.client.specs import CallOptions, job_spec, with_defaults
 from taskyard.inheritance.settings import HASH_SEED
 from taskyard.internals.dask import SizedForDask
 from taskyard.model.call_graph import MOST_NAME_CHARACTERS
-from taskyard.model.command.spec import JobSpec, check, check_count
+from taskyard.model.command.spec import JobSpec, check_count
+from taskyard.model.command.spec_checks import check
 from taskyard.model.errors import BadInput
 from taskyard.system.home import acts_as_task, configured_server
 

@@ -23,8 +23,8 @@ from taskyard.client.calls.segments import SHARED_BYTES, ArgumentWriter, Segment
 from taskyard.internals import numpy as numpy_internals
 from taskyard.model.call_graph import Ending, Task
 from taskyard.model.calls import Results
-from taskyard.model.endpoint import Endpoint
 from taskyard.model.errors import BadInput, TaskyardError
+from taskyard.model.messages.endpoint import Endpoint
 from taskyard.pickling import LARGE_BYTES, SCALARS, Purpose, Rebuilt, Reducer, pickler, stored
 from taskyard.pickling.results import stored_bytes
 from taskyard.pickling.stored import APART_BYTES, Pickled

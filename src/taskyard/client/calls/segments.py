@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from taskyard.model import blob_names
-from taskyard.model.endpoint import Endpoint
+from taskyard.model.messages.endpoint import Endpoint
 from taskyard.pickling import LARGE_BYTES, results, stored
 from taskyard.pickling.stored import ALONE_BYTES, SEGMENT_BYTES, Part, Pickled, Reference
 from taskyard.transport import blob_folder, blobs

@@ -21,8 +21,8 @@ from taskyard.client.calls.segments import ArgumentWriter, Segment
 from taskyard.client.websocket import WebSocket
 from taskyard.internals.futures import Condition, new_event
 from taskyard.model import calls as wire
-from taskyard.model.endpoint import Endpoint
 from taskyard.model.errors import NotFound, TaskyardError, Unavailable
+from taskyard.model.messages.endpoint import Endpoint
 from taskyard.model.protocol import SESSION_PATH
 from taskyard.pickling.results import stored_bytes
 from taskyard.system import presence

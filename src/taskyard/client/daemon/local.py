@@ -14,8 +14,8 @@ import msgspec
 
 from taskyard.client.daemon import systemd
 from taskyard.model.api import ServerStatus, WorkerView
-from taskyard.model.endpoint import Endpoint, split_address
 from taskyard.model.errors import BadInput, TaskyardError, Unavailable
+from taskyard.model.messages.endpoint import Endpoint, split_address
 from taskyard.model.text import decode_json, plural
 from taskyard.system.home import Home, ServerOptions, default_home, lock_holder, private, take_lock
 from taskyard.transport import http_client

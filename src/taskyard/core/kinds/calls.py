@@ -16,10 +16,10 @@ from taskyard.core.state.ledger import Allocation, Place, Worker
 from taskyard.model import task_status
 from taskyard.model.addressing.indexes import Indexes, check_task_count
 from taskyard.model.errors import TaskyardError
+from taskyard.model.messages.wire import Ended
 from taskyard.model.records import Calls, Outcome
 from taskyard.model.resources import ResourceRequest
 from taskyard.model.states import State
-from taskyard.model.wire import Ended
 
 
 def grow(cluster: ClusterState, job: Job, count: int) -> None:

@@ -18,9 +18,9 @@ from taskyard.core.state.ledger import Place
 from taskyard.model import task_status
 from taskyard.model.command.spec import Ask
 from taskyard.model.errors import BadInput
+from taskyard.model.messages.wire import Ended, Key
 from taskyard.model.records import JobConfig
 from taskyard.model.states import UNSTARTED, Cause, State, WorkerState, attempt_state
-from taskyard.model.wire import Ended, Key
 
 _UNUSED_SECONDS = 30.0  # a new context stays open for this long, for the job that is about to name it
 _PAUSE_SECONDS = 60.0  # after a load has failed beside a replica that works, before another is tried

@@ -14,9 +14,9 @@ from taskyard.core.state.cluster import ClusterState
 from taskyard.core.state.job import TaskGroup
 from taskyard.core.state.overlay import LedgerOverlay
 from taskyard.core.state.services import Drain, Service, ServiceName
+from taskyard.model.messages.wire import Key
 from taskyard.model.states import Cause, WorkerState
 from taskyard.model.units import WHOLE
-from taskyard.model.wire import Key
 
 _LOAD_LASTS_SECONDS = 2.0  # a report of the load holds for this long, however short --keep is
 _REVIEW_SECONDS = 1.0  # between looks at a service that is waiting for something

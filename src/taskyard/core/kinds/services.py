@@ -22,9 +22,9 @@ from taskyard.model import task_status
 from taskyard.model.back_off import BackOff
 from taskyard.model.command.service import ServiceRules
 from taskyard.model.errors import TaskyardError
+from taskyard.model.messages.wire import Ended, Key
 from taskyard.model.reasons import Code
 from taskyard.model.states import UNFINISHED, UNSTARTED, Cause, State, WorkerState
-from taskyard.model.wire import Ended, Key
 
 _BACK_OFF = BackOff(first_seconds=1.0, longest_seconds=60.0)
 _STEADY_SECONDS = 60.0  # a replica that has been ready for this long shows that earlier failures are over

@@ -13,10 +13,10 @@ from taskyard.core.state.ledger import Allocation, Assignment, Worker
 from taskyard.model import task_status
 from taskyard.model.addressing.spans import Span, positions
 from taskyard.model.code.record import Source
+from taskyard.model.messages.wire import Ended, Key, Recall, Started
 from taskyard.model.records import Attempt, Charge
 from taskyard.model.states import Cause, Rerun, attempt_state
 from taskyard.model.task_status import TaskStatus
-from taskyard.model.wire import Ended, Key, Recall, Started
 
 _ESTIMATE_DECAY = 0.8  # the share of their weight that earlier run times keep, each time that another comes
 

@@ -8,7 +8,7 @@ from taskyard.core.state.cluster import ClusterState
 from taskyard.core.state.job import Job
 from taskyard.core.state.ledger import Assignment, Worker
 from taskyard.model.addressing.spans import Span, positions
-from taskyard.model.wire import Report
+from taskyard.model.messages.wire import Report
 
 _MOST_HANDBACKS = 10
 

@@ -16,10 +16,10 @@ from taskyard.core.state.job import Job
 from taskyard.core.state.ledger import Worker
 from taskyard.model import task_status
 from taskyard.model.addressing.spans import positions
+from taskyard.model.messages.wire import Ended, Recall
 from taskyard.model.records import AllocationRecord, Attempt, JobChange, JobRecord, Outcome, Snapshot
 from taskyard.model.states import UNFINISHED, Cause, State
 from taskyard.model.task_status import TaskStatus
-from taskyard.model.wire import Ended, Recall
 
 
 def rebuild(

@@ -7,9 +7,9 @@ from msgspec.structs import replace
 from taskyard.core.state.cluster import ClusterState
 from taskyard.core.state.job import TaskGroup
 from taskyard.core.state.ledger import Allocation, Worker
+from taskyard.model.messages.wire import END_OF_LIFE, Ended, Hello
 from taskyard.model.records import Lifetime
 from taskyard.model.task_status import TaskStatus
-from taskyard.model.wire import END_OF_LIFE, Ended, Hello
 
 _LONGEST_YOUTH_SECONDS = 30.0
 

@@ -13,11 +13,11 @@ from taskyard.model.addressing.spans import Span
 from taskyard.model.configuration import settings
 from taskyard.model.configuration.members import Stage, starts_alike
 from taskyard.model.errors import NotFound, TaskyardError
+from taskyard.model.messages.wire import Configure, Hello, Recall, Report, Welcome
 from taskyard.model.records import ANYONES, WorkerOwnership, WorkerRecord
 from taskyard.model.resources import Load, Offer
 from taskyard.model.states import Cause, WorkerState
 from taskyard.model.text import quoted
-from taskyard.model.wire import Configure, Hello, Recall, Report, Welcome
 
 _LONGEST_HEARTBEAT_SECONDS = 2.0
 

@@ -17,10 +17,10 @@ from taskyard.core.state.cluster import ClusterState
 from taskyard.core.state.job import Job, TaskGroup
 from taskyard.core.state.ledger import Allocation, Worker
 from taskyard.core.state.track_record import TrackRecord
+from taskyard.model.messages.wire import Ended
 from taskyard.model.resources import TaskConfig
 from taskyard.model.states import Cause, Rerun, State, WorkerState
 from taskyard.model.task_status import TaskStatus
-from taskyard.model.wire import Ended
 
 _PATIENCE_SECONDS = 10.0  # for which a retry waits for another worker
 _LONG_PATIENCE_SECONDS = 30.0  # if the job runs or succeeds elsewhere, and has never succeeded where the task failed

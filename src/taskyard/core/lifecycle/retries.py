@@ -13,9 +13,9 @@ from taskyard.core.state.job import Job
 from taskyard.core.state.ledger import Assignment
 from taskyard.model import task_status
 from taskyard.model.back_off import BackOff
+from taskyard.model.messages.wire import Ended
 from taskyard.model.states import Cause, Rerun, State, attempt_state
 from taskyard.model.task_status import Finished, TaskStatus
-from taskyard.model.wire import Ended
 
 MAX_RERUNS = 3
 _BACK_OFF = BackOff(first_seconds=1.0, longest_seconds=300.0)

@@ -15,11 +15,11 @@ from taskyard.model import task_status
 from taskyard.model.addressing.spans import Span
 from taskyard.model.command.spec import Ask, task_config_of
 from taskyard.model.errors import TaskyardError
+from taskyard.model.messages.wire import Recall, Signal
 from taskyard.model.resources import TaskConfig
 from taskyard.model.signals import Whom
 from taskyard.model.states import UNSTARTED, UNSUCCESSFUL, YET_TO_RUN, Cause, State
 from taskyard.model.task_status import Assigned, Running, TaskStatus
-from taskyard.model.wire import Recall, Signal
 
 Revise = Callable[[TaskConfig], TaskConfig]  # what a request makes of a task config
 

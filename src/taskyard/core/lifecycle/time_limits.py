@@ -6,7 +6,7 @@ any other change. The worker is told at once, and again whenever it may have mis
 
 from taskyard.core.state.cluster import ClusterState
 from taskyard.core.state.ledger import Allocation, Worker
-from taskyard.model.wire import Key, SetTimeLimit
+from taskyard.model.messages.wire import Key, SetTimeLimit
 
 
 def of_attempt(allocation: Allocation, key: Key) -> float | None:

@@ -14,11 +14,11 @@ from taskyard.model import api
 from taskyard.model.addressing.spans import Span
 from taskyard.model.command.spec import task_config_of
 from taskyard.model.errors import BadInput, TaskyardError
+from taskyard.model.messages.wire import Key
 from taskyard.model.states import UNFINISHED, YET_TO_RUN, State
 from taskyard.model.task_status import TaskStatus
 from taskyard.model.text import plural
 from taskyard.model.units import format_duration
-from taskyard.model.wire import Key
 
 
 class JobUpdate:

@@ -16,8 +16,8 @@ from taskyard.core.lifecycle import attempts
 from taskyard.core.state.cluster import ClusterState
 from taskyard.core.state.ledger import Worker
 from taskyard.model.addressing.spans import positions
+from taskyard.model.messages.wire import Key
 from taskyard.model.units import format_duration
-from taskyard.model.wire import Key
 
 
 def disconnect(cluster: ClusterState, worker: Worker) -> None:

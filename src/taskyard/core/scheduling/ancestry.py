@@ -7,7 +7,7 @@ from taskyard.core.state.cluster import ClusterState
 from taskyard.core.state.job import Job
 from taskyard.core.state.kind import Task
 from taskyard.core.state.ledger import Allocation, Worker
-from taskyard.model.wire import Key
+from taskyard.model.messages.wire import Key
 
 
 class Ancestor(NamedTuple):

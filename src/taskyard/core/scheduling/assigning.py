@@ -8,9 +8,9 @@ from taskyard.core.state.job import TaskGroup
 from taskyard.core.state.ledger import Allocation, Assignment, Place, Worker
 from taskyard.model import task_status
 from taskyard.model.addressing.spans import Spans
+from taskyard.model.messages.wire import Assign, Owner, Peers
 from taskyard.model.resources import MASTER_PORTS
 from taskyard.model.units import WHOLE
-from taskyard.model.wire import Assign, Owner, Peers
 
 
 def start(cluster: ClusterState, group: TaskGroup, places: list[Place]) -> None:

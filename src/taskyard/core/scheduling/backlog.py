@@ -14,7 +14,7 @@ from taskyard.core.state.cluster import ClusterState
 from taskyard.core.state.job import TaskGroup
 from taskyard.core.state.ledger import Allocation, Worker
 from taskyard.model.addressing.spans import Spans
-from taskyard.model.wire import Recall
+from taskyard.model.messages.wire import Recall
 
 _MOST_ATTEMPTS = 2048  # in one allocation
 _MOST_ATTEMPTS_IN_ALL = 100_000  # some seconds of the server's work; more would only queue up as results

@@ -13,10 +13,10 @@ from taskyard.core.scheduling.preemption import Clearing
 from taskyard.core.state.cluster import ClusterState
 from taskyard.core.state.job import Job, TaskGroup
 from taskyard.core.state.ledger import Allocation, Worker
+from taskyard.model.messages.wire import Key
+from taskyard.model.messages.wire_use import WarnTask
 from taskyard.model.states import Cause, Rerun
 from taskyard.model.units import format_duration
-from taskyard.model.wire import Key
-from taskyard.model.wire_use import WarnTask
 
 _LONGEST_NOTICE_SECONDS = 300.0
 _FRESH_SECONDS = 15.0  # for which a worker's word on an idle GPU counts

@@ -12,9 +12,9 @@ from taskyard.core.state.cluster import ClusterState
 from taskyard.core.state.job import Job, TaskGroup
 from taskyard.core.state.ledger import Allocation, Nomination, Place, Worker
 from taskyard.core.state.overlay import LedgerOverlay
+from taskyard.model.messages.wire import Key
 from taskyard.model.resources import ResourceRequest
 from taskyard.model.states import Cause
-from taskyard.model.wire import Key
 
 Victim = tuple[Allocation, Key]
 

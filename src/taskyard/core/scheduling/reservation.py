@@ -23,8 +23,8 @@ from taskyard.core.state.components import Claim, Outlook, Reserver
 from taskyard.core.state.job import TaskGroup
 from taskyard.core.state.ledger import Allocation, Place, Worker
 from taskyard.core.state.overlay import LedgerOverlay
+from taskyard.model.messages.wire import Key
 from taskyard.model.resources import ResourceRequest
-from taskyard.model.wire import Key
 
 _REVIEW_SECONDS = 5.0  # estimates age, so the choice of workers is made again this often
 _REVIEW_SECONDS_FOR_EACH_WORKER = 0.01

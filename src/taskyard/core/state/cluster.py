@@ -18,9 +18,9 @@ from taskyard.core.state.job import Job, TaskGroup
 from taskyard.core.state.ledger import Allocation, Ledger, Nomination, Place, Worker
 from taskyard.core.state.services import ServiceState
 from taskyard.core.state.timers import Timers
-from taskyard.model import wire
 from taskyard.model.addressing.spans import Span
 from taskyard.model.configuration.settings import Value, in_force
+from taskyard.model.messages import wire
 from taskyard.model.records import Changes, Outcome, Snapshot
 from taskyard.model.states import UNFINISHED, Cause
 from taskyard.model.task_status import TaskStatus

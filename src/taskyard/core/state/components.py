@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from taskyard.core.state.backlog_limit import BacklogLimit
 from taskyard.core.state.job import Job, TaskGroup
 from taskyard.core.state.ledger import Allocation, Free, Place, Worker
+from taskyard.model.messages.wire import Key
 from taskyard.model.resources import ResourceRequest
-from taskyard.model.wire import Key
 
 # For each worker: while it has exactly this much free, time limits will make space for this request by this time.
 Outlook = dict[Worker, tuple[Free, ResourceRequest, float]]

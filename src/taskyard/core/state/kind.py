@@ -11,9 +11,9 @@ from typing import Literal
 
 from taskyard.model.call_graph import Task as Task
 from taskyard.model.command.spec import Ask
+from taskyard.model.messages.wire import Ended, Key
 from taskyard.model.reasons import Code, Reason
 from taskyard.model.resources import ResourceRequest
-from taskyard.model.wire import Ended, Key
 
 
 class Kind:

@@ -13,11 +13,11 @@ from taskyard.core.state.change_log import ChangeLog
 from taskyard.core.state.fair_share import Amounts, Shares
 from taskyard.core.state.job import Job, K, TaskGroup, tally
 from taskyard.model.addressing.spans import Span, Spans, positions
+from taskyard.model.messages.wire import Key, Peers
 from taskyard.model.records import AllocationRecord, WorkerRecord
 from taskyard.model.resources import Load, Offer, ResourceRequest
 from taskyard.model.states import WorkerState
 from taskyard.model.units import WHOLE
-from taskyard.model.wire import Key, Peers
 
 GpuShares = tuple[tuple[str, int], ...]  # each GPU's UUID, and the thousandths of it that one slot has
 _SPARE_NAMES = 16

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from taskyard.core.state.job import Job
-from taskyard.model.wire import Key
+from taskyard.model.messages.wire import Key
 
 ServiceName = tuple[str, str]  # the owner, and the name
 

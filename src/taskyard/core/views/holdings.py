@@ -7,9 +7,9 @@ import msgspec
 
 from taskyard.core.state.cluster import ClusterState
 from taskyard.core.state.ledger import Allocation
+from taskyard.model.messages.wire import Key
 from taskyard.model.reporting.use import Asked
 from taskyard.model.units import WHOLE, amount
-from taskyard.model.wire import Key
 
 
 class Holding(msgspec.Struct, kw_only=True):

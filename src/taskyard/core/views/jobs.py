@@ -13,12 +13,12 @@ from taskyard.model.access import Caller
 from taskyard.model.addressing.spans import Span, positions
 from taskyard.model.call_graph import Task
 from taskyard.model.calls import Append
+from taskyard.model.messages.wire import Key
 from taskyard.model.records import Calls, WorkerOwnership
 from taskyard.model.resources import ResourceRequest
 from taskyard.model.states import Rerun, State
 from taskyard.model.task_status import TaskStatus
 from taskyard.model.units import amount
-from taskyard.model.wire import Key
 
 
 class JobInfo(msgspec.Struct, frozen=True, gc=False):

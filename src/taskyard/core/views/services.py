@@ -8,8 +8,8 @@ from taskyard.core.state.services import Service, ServiceName
 from taskyard.model.access import Caller
 from taskyard.model.command.service import ServiceRules
 from taskyard.model.errors import Forbidden, NotFound
+from taskyard.model.messages.wire import Key
 from taskyard.model.reporting import services as reporting
-from taskyard.model.wire import Key
 
 _HOPELESS_STARTS = 3  # after this many failed starts in a row, requests no longer wait for a replica
 

@@ -12,6 +12,7 @@ from taskyard.core.state.cluster import ClusterState
 from taskyard.core.state.ledger import Worker
 from taskyard.core.views import machines
 from taskyard.model import api
+from taskyard.model.messages.wire import Key
 from taskyard.model.records import WorkerOwnership
 from taskyard.model.reporting.history import WorkerKind
 from taskyard.model.reporting.reports import MachinePage, MachinesQuery
@@ -19,7 +20,6 @@ from taskyard.model.resources import Gpu, Offer, ResourceRequest
 from taskyard.model.states import WorkerState
 from taskyard.model.text import natural_key
 from taskyard.model.units import amount, exact_size
-from taskyard.model.wire import Key
 
 
 class WorkerInfo(msgspec.Struct, frozen=True):

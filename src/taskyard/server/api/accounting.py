@@ -7,8 +7,8 @@ from taskyard.model.reporting.reports import Usage, UsageRow
 from taskyard.model.units import WHOLE
 from taskyard.server.commit.loop import CommitLoop
 from taskyard.server.streams.live_use import LiveTask, LiveUse, count_idle_gpus, total_use
-from taskyard.store import usage
-from taskyard.store.usage import HOUR, Sums
+from taskyard.store.accounting import usage
+from taskyard.store.accounting.usage import HOUR, Sums
 
 
 async def usage_in_last(loop: CommitLoop, live: LiveUse, seconds: float) -> Usage:

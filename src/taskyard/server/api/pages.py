@@ -10,8 +10,8 @@ from starlette.routing import Match, Route, Router
 from starlette.types import Message, Scope
 
 from taskyard.model.api import Problem
-from taskyard.model.endpoint import parse_endpoint
 from taskyard.model.errors import BadInput, Forbidden, Unauthorized, error_for
+from taskyard.model.messages.endpoint import parse_endpoint
 from taskyard.model.protocol import API
 from taskyard.model.text import decode_json
 from taskyard.server.api.routing import Server

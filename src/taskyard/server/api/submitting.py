@@ -11,6 +11,7 @@ from taskyard.model.access import Caller
 from taskyard.model.addressing.spans import positions
 from taskyard.model.api import Submitted
 from taskyard.model.command import spec as specs
+from taskyard.model.command import spec_checks
 from taskyard.model.command.spec import JobSpec
 from taskyard.model.errors import BadInput, NotFound
 from taskyard.model.records import Dependency, JobConfig, JobRecord
@@ -40,7 +41,7 @@ class Prepared:
 
 def prepare(spec: JobSpec, user: str, request: str | None) -> Prepared:
     """Check and encode a submission, outside the loop's turn. `request` is its Idempotency-Key, if it has one."""
-    specs.check(spec)
+    spec_checks.check(spec)
     begin_at = first_start(spec, now := time.time()) or 0.0
     run = spec if spec.every is None else with_due_time(spec, begin_at)
     command = commands.encode(run)  # checks the items, from which the name may come

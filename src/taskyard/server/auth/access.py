@@ -16,8 +16,8 @@ from msgspec.structs import replace
 from starlette.requests import HTTPConnection
 
 from taskyard.model.access import Caller, NewToken, Role, Token
-from taskyard.model.endpoint import KEY_HEADER, Endpoint
 from taskyard.model.errors import NotFound, TaskyardError, Unauthorized
+from taskyard.model.messages.endpoint import KEY_HEADER, Endpoint
 from taskyard.model.resources import check_name
 from taskyard.model.text import quoted
 from taskyard.server.auth.certificate import Certificate

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import msgspec
 
-from taskyard.model.endpoint import split_address
 from taskyard.model.errors import BadInput
+from taskyard.model.messages.endpoint import split_address
 from taskyard.store.database import Connection, Store, fact, set_fact
 from taskyard.system.home import ServerOptions
 

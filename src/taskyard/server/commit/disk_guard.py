@@ -12,8 +12,8 @@ from collections import Counter
 from msgspec.structs import replace
 
 from taskyard.core.scheduler import AttemptInfo, Scheduler, events
-from taskyard.model import wire
 from taskyard.model.errors import TooLarge
+from taskyard.model.messages import wire
 from taskyard.model.states import Cause
 from taskyard.pickling.results import stored_bytes
 from taskyard.pickling.stored import ALONE_BYTES

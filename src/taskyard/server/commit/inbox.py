@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from taskyard.model import wire
+from taskyard.model.messages import wire
 
 _MOST_ACTIONS = 2000  # of clients, in one turn
 _MOST_WEIGHT = 1500  # of workers' actions in one turn, which then takes a few tenths of a second at most

@@ -15,8 +15,8 @@ from contextlib import suppress
 from typing import TypeVar
 
 from taskyard.core.scheduler import Effects, Event, Loader, Scheduler, events
-from taskyard.model import wire
 from taskyard.model.errors import TaskyardError, Unavailable
+from taskyard.model.messages import wire
 from taskyard.model.records import JobRecord
 from taskyard.model.states import UNFINISHED
 from taskyard.server.commit.blame import Blame

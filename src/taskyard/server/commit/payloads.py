@@ -7,7 +7,7 @@ from msgspec import msgpack
 from taskyard.core.scheduler import Scheduler
 from taskyard.model.addressing.spans import positions
 from taskyard.model.calls import Append
-from taskyard.model.wire import Assign
+from taskyard.model.messages.wire import Assign
 from taskyard.store import call_links, commands, values
 from taskyard.store.database import Connection, Store
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import uvicorn
 
-from taskyard.model.endpoint import Endpoint, join_address, split_address
+from taskyard.model.messages.endpoint import Endpoint, join_address, split_address
 from taskyard.server.auth import certificate
 from taskyard.server.commit.loop import CommitLoop
 from taskyard.server.http import http_server

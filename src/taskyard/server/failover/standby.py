@@ -15,7 +15,7 @@ from starlette.types import Receive, Scope, Send
 from taskyard.model.api import Problem
 from taskyard.model.errors import StandingBy, TaskyardError
 from taskyard.model.protocol import API
-from taskyard.server.api.cluster_routes import own_status
+from taskyard.server.api.routes.cluster_routes import own_status
 from taskyard.server.api.routing import json_response
 from taskyard.server.failover.roster import Roster
 from taskyard.server.http.tls_listener import Listener

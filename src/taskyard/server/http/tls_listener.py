@@ -14,9 +14,9 @@ from starlette.websockets import WebSocket
 from websockets.protocol import Side
 
 from taskyard.internals.uvicorn import HookedProtocol
-from taskyard.model.endpoint import join_address, split_address
 from taskyard.model.errors import TaskyardError
-from taskyard.model.wire import MAX_REPORT_BYTES
+from taskyard.model.messages.endpoint import join_address, split_address
+from taskyard.model.messages.wire import MAX_REPORT_BYTES
 from taskyard.system.home import ServerOptions
 from taskyard.system.sockets import allow_many_connections
 from taskyard.transport import tls

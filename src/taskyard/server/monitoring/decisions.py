@@ -8,12 +8,12 @@ from typing import Literal
 
 from taskyard.core.scheduler import Scheduler
 from taskyard.model.configuration.settings import Value
+from taskyard.model.messages.wire import Assign
 from taskyard.model.records import Attempt, JobChange
 from taskyard.model.reporting.describing import describe_counts
 from taskyard.model.states import Cause, State, WorkerState
 from taskyard.model.text import plural, printable, quoted
 from taskyard.model.units import format_duration
-from taskyard.model.wire import Assign
 from taskyard.store.saving import NewJob
 from taskyard.system.home import private
 

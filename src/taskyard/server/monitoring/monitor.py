@@ -4,8 +4,8 @@ from bisect import bisect_left
 from collections import Counter
 
 from taskyard.core.scheduler import Effects, JobCounts
+from taskyard.model.messages.wire import Assign
 from taskyard.model.states import State, attempt_state
-from taskyard.model.wire import Assign
 from taskyard.server.commit.loop import CommitLoop
 from taskyard.server.monitoring.decisions import Decisions
 from taskyard.server.monitoring.sampling import Sampler

@@ -12,7 +12,7 @@ from taskyard.model.reporting.reports import Level, Levels
 from taskyard.model.states import State
 from taskyard.model.units import amount
 from taskyard.server.commit.loop import CommitLoop
-from taskyard.store import levels
+from taskyard.store.accounting import levels
 
 SAMPLE_SECONDS = 10.0
 _AFTER_CHANGE_SECONDS = 0.5

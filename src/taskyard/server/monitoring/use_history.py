@@ -12,7 +12,7 @@ from taskyard.model.reporting.use import Use, UseHistory, add_up_asked
 from taskyard.server.commit.loop import CommitLoop
 from taskyard.server.monitoring.use_series import FIRST_STEP_SECONDS, Series
 from taskyard.server.streams.live_use import LiveTask, LiveUse, total_use
-from taskyard.store import use_histories
+from taskyard.store.accounting import use_histories
 
 RECORD_SECONDS = 2.0
 _SAVE_EVERY_STEPS = 15  # a crash loses at most this much of a history

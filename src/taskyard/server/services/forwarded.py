@@ -11,9 +11,9 @@ from http import HTTPStatus
 
 from taskyard.model.api import Problem
 from taskyard.model.errors import BadInput, Forbidden, TaskyardError
+from taskyard.model.messages.tunnels import Port
+from taskyard.model.messages.wire import Key
 from taskyard.model.text import encode_json
-from taskyard.model.tunnels import Port
-from taskyard.model.wire import Key
 from taskyard.server.services.messages import BrokenMessage, Head, MessageReader
 from taskyard.server.services.relay import Backend, Lease, relay
 from taskyard.server.streams.tunnels import Tunnels

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from taskyard.core.scheduler import Route, ServiceName, events
 from taskyard.model.access import Caller
 from taskyard.model.errors import TaskyardError, Unavailable
-from taskyard.model.tunnels import Port
-from taskyard.model.wire import Key
+from taskyard.model.messages.tunnels import Port
+from taskyard.model.messages.wire import Key
 from taskyard.server.commit.loop import CommitLoop
 from taskyard.server.streams.tunnels import Tunnels
 from taskyard.transport.streams import Stream

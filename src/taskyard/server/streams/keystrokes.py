@@ -8,8 +8,9 @@ from functools import partial
 from math import inf
 
 from taskyard.core.scheduler import events
-from taskyard.model import api, wire
+from taskyard.model import api
 from taskyard.model.command.recipe import Window
+from taskyard.model.messages import wire
 from taskyard.server.commit.inbox import Peer
 from taskyard.server.commit.loop import CommitLoop
 from taskyard.server.commit.notifier import Topic, deadline_in

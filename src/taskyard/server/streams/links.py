@@ -9,14 +9,14 @@ import msgspec
 from starlette.websockets import WebSocket
 
 from taskyard.core.scheduler import JobInfo, events
-from taskyard.model import wire
 from taskyard.model.access import Caller, Role
 from taskyard.model.blob_names import is_result_segment
 from taskyard.model.errors import Forbidden, TaskyardError
+from taskyard.model.messages import wire
+from taskyard.model.messages.wire_use import UseReport
 from taskyard.model.protocol import PROTOCOL, PROTOCOL_HEADER, mismatch
 from taskyard.model.records import WorkerOwnership
 from taskyard.model.resources import check_name
-from taskyard.model.wire_use import UseReport
 from taskyard.server.auth.access import Access
 from taskyard.server.auth.blob_access import is_result
 from taskyard.server.commit.disk_guard import DiskGuard

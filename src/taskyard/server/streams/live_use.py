@@ -9,9 +9,9 @@ from msgspec.structs import astuple
 
 from taskyard.core.scheduler import Holding, events
 from taskyard.model.addressing.indexes import parse_indexes
+from taskyard.model.messages.wire import Key
+from taskyard.model.messages.wire_use import Sample, UseReport
 from taskyard.model.reporting.use import Use, add_up
-from taskyard.model.wire import Key
-from taskyard.model.wire_use import Sample, UseReport
 from taskyard.server.commit.loop import CommitLoop
 from taskyard.server.streams.neighbours import NeighbourRelay
 

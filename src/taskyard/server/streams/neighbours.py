@@ -6,8 +6,8 @@ equally between accounts, whatever their tasks were allocated.
 
 from msgspec.structs import replace
 
+from taskyard.model.messages.wire_use import CpuDemand, Neighbours, UseReport
 from taskyard.model.units import WHOLE
-from taskyard.model.wire_use import CpuDemand, Neighbours, UseReport
 from taskyard.server.commit.loop import CommitLoop
 
 

@@ -4,8 +4,9 @@ import asyncio
 from functools import partial
 
 from taskyard.core.scheduler import events
-from taskyard.model import api, wire
+from taskyard.model import api
 from taskyard.model.errors import BadInput
+from taskyard.model.messages import wire
 from taskyard.server.commit.inbox import Peer
 from taskyard.server.commit.loop import CommitLoop
 from taskyard.server.commit.notifier import Topic, deadline_in

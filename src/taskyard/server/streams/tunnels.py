@@ -1,4 +1,4 @@
-"""Have workers open tunnels to their attempts. `model/tunnels.py` describes the exchange."""
+"""Have workers open tunnels to their attempts. `model/messages/tunnels.py` describes the exchange."""
 
 import asyncio
 import secrets
@@ -7,9 +7,9 @@ from contextlib import asynccontextmanager, suppress
 
 from starlette.websockets import WebSocket
 
-from taskyard.model import tunnels, wire
 from taskyard.model.errors import NotFound, TaskyardError, Unavailable
-from taskyard.model.tunnels import Verdict, WorkerEnd
+from taskyard.model.messages import tunnels, wire
+from taskyard.model.messages.tunnels import Verdict, WorkerEnd
 from taskyard.server.commit.loop import CommitLoop
 from taskyard.server.http.tls_listener import accepted
 from taskyard.system.sockets import allow_many_connections

@@ -5,7 +5,8 @@ import signal
 
 from taskyard.cli.foreground import following, interactive
 from taskyard.client import Client, Job
-from taskyard.model.command.spec import JobSpec, check
+from taskyard.model.command.spec import JobSpec
+from taskyard.model.command.spec_checks import check
 from taskyard.model.signals import MARK_VARIABLE
 from taskyard.model.states import Rerun
 from taskyard.model.text import printable

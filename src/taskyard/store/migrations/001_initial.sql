@@ -114,7 +114,7 @@ CREATE INDEX chunks_as_written ON chunks (job, id);
 CREATE INDEX chunks_by_task ON chunks (job, position, id);
 CREATE INDEX chunks_as_ended ON chunks (job, sealed, id) WHERE sealed IS NOT NULL;
 
--- `taskyard.store.usage.Sums` explains the columns. Hours are counted from 1970.
+-- `taskyard.store.accounting.usage.Sums` explains the columns. Hours are counted from 1970.
 CREATE TABLE usage (
     hour INTEGER NOT NULL,
     user TEXT NOT NULL,

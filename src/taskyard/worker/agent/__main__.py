@@ -17,8 +17,8 @@ from functools import partial
 import msgspec
 import uvloop
 
-from taskyard.model import wire
 from taskyard.model.errors import BadInput, Unauthorized
+from taskyard.model.messages import wire
 from taskyard.model.protocol import PROTOCOL, WORKER_PATH
 from taskyard.model.resources import Load
 from taskyard.model.text import plural

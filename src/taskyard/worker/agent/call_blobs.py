@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from taskyard.model import blob_names
-from taskyard.model.wire import Assign
+from taskyard.model.messages.wire import Assign
 from taskyard.pickling.stored import REFERENCE_BYTES, Reference
 from taskyard.worker.agent.local_queue import LocalAttempt
 from taskyard.worker.agent.transfers import Piece

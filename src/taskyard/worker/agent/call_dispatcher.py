@@ -7,9 +7,9 @@ from itertools import islice
 
 from msgspec.structs import replace
 
-from taskyard.model import wire
+from taskyard.model.messages import wire
+from taskyard.model.messages.wire import STDERR, Ended, Key
 from taskyard.model.states import Cause
-from taskyard.model.wire import STDERR, Ended, Key
 from taskyard.worker.agent import runners
 from taskyard.worker.agent.call_blobs import CallBlobs
 from taskyard.worker.agent.connection import server_for_tasks

@@ -17,8 +17,8 @@ from msgspec import msgpack
 from msgspec.structs import replace
 
 from taskyard.model.command.recipe import Recipe
+from taskyard.model.messages.wire import Assign, Ended
 from taskyard.model.states import Cause
-from taskyard.model.wire import Assign, Ended
 from taskyard.system.home import private
 from taskyard.worker.agent.local_queue import LocalAttempt, LocalQueue
 from taskyard.worker.host.accounts import Account

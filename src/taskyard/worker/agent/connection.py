@@ -7,7 +7,7 @@ from functools import lru_cache
 
 from msgspec.structs import replace
 
-from taskyard.model.endpoint import Endpoint, parse_endpoint
+from taskyard.model.messages.endpoint import Endpoint, parse_endpoint
 from taskyard.system import home
 from taskyard.transport import tls
 from taskyard.transport.channel import Channel

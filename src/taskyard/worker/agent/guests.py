@@ -5,8 +5,8 @@ import os
 import socket
 from contextlib import suppress
 
-from taskyard.model import guests
 from taskyard.model.errors import BadInput, NotFound, Unavailable
+from taskyard.model.messages import guests
 from taskyard.transport.tunnel import Tunnel
 from taskyard.worker.agent.keepers import Keepers
 from taskyard.worker.agent.local_queue import LocalAttempt

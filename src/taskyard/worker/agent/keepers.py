@@ -14,8 +14,8 @@ from itertools import count
 from msgspec import msgpack
 
 from taskyard.model.command.recipe import Recipe
+from taskyard.model.messages.wire import Key
 from taskyard.model.process_state import ProcessState
-from taskyard.model.wire import Key
 from taskyard.worker.host.accounts import Account
 from taskyard.worker.keeper.messages import Declined, Finished, FromKeeper, Launch, Retire, ToKeeper, frame, take_frames
 

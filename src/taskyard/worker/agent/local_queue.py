@@ -10,7 +10,7 @@ from itertools import chain
 from math import inf
 
 from taskyard.model.addressing.spans import Span, Spans, positions
-from taskyard.model.wire import Assign, Key, Recall, SetTimeLimit
+from taskyard.model.messages.wire import Assign, Key, Recall, SetTimeLimit
 from taskyard.worker.host.accounts import Account
 
 Returned = list[tuple[int, list[Span]]]  # attempts that are handed back: assignment ids, each with positions

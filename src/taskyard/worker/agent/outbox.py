@@ -4,8 +4,8 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from taskyard.model.messages.wire import STDERR, STDOUT, Ended, Key, Output, Report, Started
 from taskyard.model.states import Cause
-from taskyard.model.wire import STDERR, STDOUT, Ended, Key, Output, Report, Started
 from taskyard.worker.agent.local_queue import Returned
 
 _PIECE_BYTES = 1024 * 1024

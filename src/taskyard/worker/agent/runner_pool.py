@@ -8,10 +8,10 @@ from itertools import count
 import psutil
 from msgspec.structs import replace
 
-from taskyard.model import wire
+from taskyard.model.messages import wire
+from taskyard.model.messages.wire import Assign, Ended, Key
 from taskyard.model.states import Cause
 from taskyard.model.units import WHOLE
-from taskyard.model.wire import Assign, Ended, Key
 from taskyard.system import presence
 from taskyard.worker.agent.keepers import Keepers, has_hung_up
 from taskyard.worker.agent.local_queue import LocalAttempt

@@ -13,8 +13,8 @@ from msgspec import msgpack
 
 from taskyard.model.calls import MOST_CALLS_IN_A_BATCH, PythonSpec
 from taskyard.model.command.recipe import Recipe
+from taskyard.model.messages.wire import Assign, Key
 from taskyard.model.states import Cause
-from taskyard.model.wire import Assign, Key
 from taskyard.system.home import short_address
 from taskyard.worker.agent.local_queue import LocalAttempt
 from taskyard.worker.disk.account_dirs import RUNNERS_SOCKET, AccountDir

@@ -9,8 +9,8 @@ import time
 from collections.abc import Callable
 from contextlib import closing, suppress
 
-from taskyard.model import tunnels, wire
 from taskyard.model.errors import Unavailable
+from taskyard.model.messages import tunnels, wire
 from taskyard.model.states import Cause
 from taskyard.system.sockets import account_of_listener
 from taskyard.transport.streams import SocketStream, splice

@@ -7,11 +7,11 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from taskyard.model import tunnels, wire
 from taskyard.model.addressing.spans import Spans
-from taskyard.model.guests import Exec
+from taskyard.model.messages import tunnels, wire
+from taskyard.model.messages.guests import Exec
+from taskyard.model.messages.wire_use import Neighbours, WarnTask
 from taskyard.model.states import Cause
-from taskyard.model.wire_use import Neighbours, WarnTask
 from taskyard.worker.agent.call_dispatcher import CallDispatcher
 from taskyard.worker.agent.connection import server_for_tasks
 from taskyard.worker.agent.guests import serve_guest

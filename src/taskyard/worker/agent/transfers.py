@@ -14,9 +14,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
 
 from taskyard.model import blob_names
-from taskyard.model.endpoint import Endpoint
 from taskyard.model.errors import TaskyardError, Unauthorized, Unavailable
-from taskyard.model.wire import Ended
+from taskyard.model.messages.endpoint import Endpoint
+from taskyard.model.messages.wire import Ended
 from taskyard.pickling import results
 from taskyard.pickling.stored import ALONE_BYTES
 from taskyard.transport import blob_folder, blobs

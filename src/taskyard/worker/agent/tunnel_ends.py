@@ -8,9 +8,9 @@ from collections.abc import Awaitable, Callable
 from contextlib import ExitStack, closing, suppress
 from typing import Any
 
-from taskyard.model import tunnels, wire
 from taskyard.model.errors import NotFound, TaskyardError, Unavailable
-from taskyard.model.tunnels import Verdict, WorkerEnd
+from taskyard.model.messages import tunnels, wire
+from taskyard.model.messages.tunnels import Verdict, WorkerEnd
 from taskyard.transport import tunnel
 from taskyard.transport.streams import SocketStream
 from taskyard.transport.tunnel import Tunnel

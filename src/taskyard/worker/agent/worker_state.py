@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from taskyard.model import wire
+from taskyard.model.messages import wire
 from taskyard.model.states import Cause
 from taskyard.worker.agent import connection
 from taskyard.worker.agent.collectors import Collectors

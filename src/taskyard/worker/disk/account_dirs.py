@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from taskyard.model import blob_names
-from taskyard.model.wire import STDERR, STDOUT, Key
+from taskyard.model.messages.wire import STDERR, STDOUT, Key
 from taskyard.worker.disk.spool import path_of
 from taskyard.worker.options import WorkerOptions
 

@@ -11,8 +11,8 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from taskyard import pickling
+from taskyard.model.messages.wire import STDERR, STDOUT, Ended, Key
 from taskyard.model.states import Cause
-from taskyard.model.wire import STDERR, STDOUT, Ended, Key
 from taskyard.pickling import NAME_BYTES, RECORD
 from taskyard.pickling.results import STORED, STORED_RESULT_BYTES, segment_path
 from taskyard.worker.disk.account_dirs import AccountDir

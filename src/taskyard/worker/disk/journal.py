@@ -10,7 +10,7 @@ from contextlib import suppress
 
 import msgspec
 
-from taskyard.model.wire import Ended, Key
+from taskyard.model.messages.wire import Ended, Key
 from taskyard.system.home import private, replace_file
 
 MARKER_VARIABLE = b"TASKYARD_ATTEMPT_ID"  # in a task's environment: its journal's id and its key

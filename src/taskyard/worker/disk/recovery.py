@@ -13,8 +13,8 @@ from itertools import count
 
 import msgspec
 
+from taskyard.model.messages.wire import Ended, Key
 from taskyard.model.states import Cause
-from taskyard.model.wire import Ended, Key
 from taskyard.worker.disk import batches
 from taskyard.worker.disk.account_dirs import AccountDir, AccountDirs
 from taskyard.worker.disk.journal import MARKER_VARIABLE, Journal, Start

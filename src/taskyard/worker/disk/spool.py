@@ -9,8 +9,8 @@ import io
 import os
 from contextlib import suppress
 
+from taskyard.model.messages.wire import STDERR, STDOUT, Key
 from taskyard.model.units import format_size
-from taskyard.model.wire import STDERR, STDOUT, Key
 from taskyard.worker.options import say
 
 _CHECK_EVERY_BYTES = 1024 * 1024

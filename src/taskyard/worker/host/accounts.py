@@ -8,8 +8,8 @@ import time
 
 import msgspec
 
+from taskyard.model.messages.wire import Owner
 from taskyard.model.text import quoted
-from taskyard.model.wire import Owner
 from taskyard.worker.host import tree
 
 _REMEMBER_SECONDS = 5.0  # the answers may come from a directory on the network

@@ -13,12 +13,12 @@ from functools import partial
 
 from taskyard.model.code.record import Source
 from taskyard.model.command.recipe import Window
+from taskyard.model.messages.wire import STDERR, STDOUT, Ended, Input, SetTimeLimit, Signal
+from taskyard.model.messages.wire_use import WarnTask
 from taskyard.model.signals import MARK_VARIABLE, Whom
 from taskyard.model.states import Cause
 from taskyard.model.text import from_bytes, printable
 from taskyard.model.units import format_duration
-from taskyard.model.wire import STDERR, STDOUT, Ended, Input, SetTimeLimit, Signal
-from taskyard.model.wire_use import WarnTask
 from taskyard.worker.disk.spool import SpoolWriter
 from taskyard.worker.host import tree
 from taskyard.worker.keeper.agent_link import AgentLink

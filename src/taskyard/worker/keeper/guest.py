@@ -20,8 +20,8 @@ from contextlib import suppress
 
 from msgspec import DecodeError, msgpack
 
-from taskyard.model import guests
-from taskyard.model.wire import STDERR, STDOUT
+from taskyard.model.messages import guests
+from taskyard.model.messages.wire import STDERR, STDOUT
 from taskyard.system import process_state
 from taskyard.worker.host.accounts import peer_uid
 from taskyard.worker.keeper.launcher import Launcher, LaunchError

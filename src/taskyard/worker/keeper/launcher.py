@@ -14,10 +14,10 @@ from msgspec.structs import replace
 from taskyard.model.code.record import Source
 from taskyard.model.command import launch_placeholders, slurm_programs
 from taskyard.model.command.recipe import ITEM, SCRIPT_VARIABLE, Recipe
+from taskyard.model.messages.wire import Peers
 from taskyard.model.process_state import Limit
 from taskyard.model.text import from_bytes, printable
 from taskyard.model.units import WHOLE, amount
-from taskyard.model.wire import Peers
 from taskyard.system import process_state
 from taskyard.system.home import TASK_HOME_VARIABLE
 from taskyard.worker.disk.journal import MARKER_VARIABLE

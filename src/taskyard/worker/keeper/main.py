@@ -13,9 +13,9 @@ from functools import partial
 
 from msgspec.structs import replace
 
+from taskyard.model.messages.wire import Ended
 from taskyard.model.process_state import ProcessState
 from taskyard.model.states import Cause
-from taskyard.model.wire import Ended
 from taskyard.worker.disk.account_dirs import AccountDir
 from taskyard.worker.disk.journal import Annex, End, Start
 from taskyard.worker.host import accounts, tree

@@ -6,11 +6,11 @@ After an upgrade, a new agent may meet the keepers of an old supervisor. So a ch
 import msgspec
 
 from taskyard.model.code.record import Source
-from taskyard.model.guests import Exec
+from taskyard.model.messages.guests import Exec
+from taskyard.model.messages.wire import Ended, Input, Key, Peers, Resize, SetTimeLimit, Signal, WantInput
+from taskyard.model.messages.wire_use import WarnTask
 from taskyard.model.process_state import ProcessState
 from taskyard.model.states import Cause
-from taskyard.model.wire import Ended, Input, Key, Peers, Resize, SetTimeLimit, Signal, WantInput
-from taskyard.model.wire_use import WarnTask
 from taskyard.worker.host.accounts import Account
 
 

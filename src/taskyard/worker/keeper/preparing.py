@@ -14,9 +14,9 @@ from contextlib import suppress
 
 from taskyard.model.command.recipe import Recipe
 from taskyard.model.errors import TaskyardError
+from taskyard.model.messages.wire import STDERR, Ended
 from taskyard.model.states import Cause
 from taskyard.model.text import printable
-from taskyard.model.wire import STDERR, Ended
 from taskyard.system.home import private
 from taskyard.worker.disk.spool import SpoolWriter
 from taskyard.worker.host import tree

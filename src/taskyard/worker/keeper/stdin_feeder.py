@@ -9,7 +9,7 @@ import termios
 import time
 from collections.abc import Callable
 
-from taskyard.model.wire import Input, Key, WantInput
+from taskyard.model.messages.wire import Input, Key, WantInput
 
 _WRITE_BYTES = 64 * 1024
 # The kernel does not say when a pipe becomes empty. It is checked at intervals that grow with the time spent waiting.

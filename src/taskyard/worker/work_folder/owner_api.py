@@ -5,8 +5,8 @@ from typing import TypeVar
 
 import msgspec
 
-from taskyard.model.endpoint import parse_endpoint
 from taskyard.model.errors import Unavailable
+from taskyard.model.messages.endpoint import parse_endpoint
 from taskyard.model.text import decode_json, encode_json
 from taskyard.transport import http_client
 from taskyard.transport.discovery import Locator

@@ -9,9 +9,9 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from typing import TypeVar
 
+from taskyard.model.messages.wire import Key
+from taskyard.model.messages.wire_use import Neighbours
 from taskyard.model.units import WHOLE
-from taskyard.model.wire import Key
-from taskyard.model.wire_use import Neighbours
 
 K = TypeVar("K")
 

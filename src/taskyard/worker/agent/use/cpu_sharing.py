@@ -7,9 +7,9 @@ from functools import lru_cache
 
 import msgspec
 
+from taskyard.model.messages.wire import Ended, Key
+from taskyard.model.messages.wire_use import CpuDemand, Neighbours
 from taskyard.model.units import WHOLE
-from taskyard.model.wire import Ended, Key
-from taskyard.model.wire_use import CpuDemand, Neighbours
 from taskyard.worker.agent.keepers import Keepers
 from taskyard.worker.agent.local_queue import LocalAttempt
 from taskyard.worker.agent.use import cores

@@ -8,9 +8,9 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
+from taskyard.model.messages.wire import Key
+from taskyard.model.messages.wire_use import Neighbours
 from taskyard.model.units import format_size
-from taskyard.model.wire import Key
-from taskyard.model.wire_use import Neighbours
 from taskyard.worker.agent.use.meter import Meter
 from taskyard.worker.host.hardware import MemoryLeft
 

@@ -5,9 +5,9 @@ import time
 from collections import deque
 from collections.abc import Mapping
 
+from taskyard.model.messages.wire import Ended
+from taskyard.model.messages.wire_use import Figures
 from taskyard.model.units import WHOLE
-from taskyard.model.wire import Ended
-from taskyard.model.wire_use import Figures
 from taskyard.worker.host import tree
 from taskyard.worker.host.devices import Reading
 from taskyard.worker.keeper.memory import share_bytes

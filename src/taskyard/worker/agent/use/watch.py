@@ -7,9 +7,9 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
+from taskyard.model.messages.wire import Ended, Key
+from taskyard.model.messages.wire_use import CpuDemand, Figures, Neighbours, Sample, UseReport
 from taskyard.model.states import Cause
-from taskyard.model.wire import Ended, Key
-from taskyard.model.wire_use import CpuDemand, Figures, Neighbours, Sample, UseReport
 from taskyard.worker.agent.keepers import Keepers
 from taskyard.worker.agent.local_queue import LocalAttempt
 from taskyard.worker.agent.runner_pool import RunnerPool

@@ -15,8 +15,8 @@ from taskyard.cli.terminal import notify, print_json, print_table, say
 from taskyard.client import BadInput, Client, TaskyardError
 from taskyard.client.daemon import kept_worker
 from taskyard.model.access import Role
-from taskyard.model.endpoint import Endpoint, parse_endpoint
 from taskyard.model.errors import Unauthorized
+from taskyard.model.messages.endpoint import Endpoint, parse_endpoint
 from taskyard.model.text import plural
 from taskyard.system.home import Home, lock_holder, login_path, read_login, replace_file
 

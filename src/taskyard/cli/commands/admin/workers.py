@@ -2,7 +2,7 @@
 
 import click
 
-from taskyard.cli.commands.completion import worker_names
+from taskyard.cli.commands.admin.completion import worker_names
 from taskyard.cli.options import json_option
 from taskyard.cli.terminal import notify, print_json, print_table, say, say_sentences
 from taskyard.client import Client

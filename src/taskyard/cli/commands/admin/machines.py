@@ -11,8 +11,8 @@ from typing import Any
 
 import click
 
-from taskyard.cli.commands.worker import gpu_ids
-from taskyard.cli.commands.workers import gpu_cells
+from taskyard.cli.commands.admin.worker import gpu_ids
+from taskyard.cli.commands.admin.workers import gpu_cells
 from taskyard.cli.options import NUMBER, PAIRS, json_option
 from taskyard.cli.terminal import notify, print_json, print_table, say, say_sentences, tell
 from taskyard.client.machines import MachineClient

@@ -10,7 +10,7 @@ from typing import Annotated
 import msgspec
 
 from taskyard.model.errors import TaskyardError, error_for
-from taskyard.model.guests import Exec
+from taskyard.model.messages.guests import Exec
 from taskyard.model.protocol import API
 
 CLIENT_PATH = f"{API}/tunnel"

@@ -10,7 +10,7 @@ from taskyard.cli.options import AMOUNTS, NUMBER, PAIRS
 from taskyard.cli.terminal import notify
 from taskyard.client import BadInput
 from taskyard.model.command.spec import about, check_labels, check_title, resource_amounts
-from taskyard.model.endpoint import Endpoint, parse_endpoint
+from taskyard.model.messages.endpoint import Endpoint, parse_endpoint
 from taskyard.model.resources import check_name
 from taskyard.model.text import quoted
 from taskyard.model.units import parse_duration, parse_size, thousandths

@@ -15,7 +15,7 @@ from taskyard.client import BadInput, Client, Unavailable
 from taskyard.client.daemon import local, systemd
 from taskyard.model.api import ServerStatus
 from taskyard.model.command.spec import about
-from taskyard.model.endpoint import split_address
+from taskyard.model.messages.endpoint import split_address
 from taskyard.system.home import Home, ServerOptions, configured_server
 
 _OPTIONS = [

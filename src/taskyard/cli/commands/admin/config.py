@@ -7,8 +7,8 @@ from typing import Any
 
 import click
 
-from taskyard.cli.commands import config_notices
-from taskyard.cli.commands.completion import setting_keys
+from taskyard.cli.commands.admin import config_notices
+from taskyard.cli.commands.admin.completion import setting_keys
 from taskyard.cli.items import itemfiles
 from taskyard.cli.options import json_option
 from taskyard.cli.terminal import notify, print_json, print_table, say

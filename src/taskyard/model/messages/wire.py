@@ -11,11 +11,11 @@ import msgspec
 from taskyard.model.addressing.spans import Span
 from taskyard.model.code.record import Source
 from taskyard.model.limits import MAX_BODY_BYTES
+from taskyard.model.messages.tunnels import Target
+from taskyard.model.messages.wire_use import Neighbours, Percent, UseReport, WarnTask
 from taskyard.model.resources import Finite, Load, Natural, Offer
 from taskyard.model.signals import Whom
 from taskyard.model.states import Cause
-from taskyard.model.tunnels import Target
-from taskyard.model.wire_use import Neighbours, Percent, UseReport, WarnTask
 
 Key = tuple[int, int]  # assignment, position
 

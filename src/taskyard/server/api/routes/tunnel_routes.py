@@ -5,13 +5,13 @@ from contextlib import closing
 from starlette.routing import WebSocketRoute
 from starlette.websockets import WebSocket
 
-from taskyard.model import tunnels
 from taskyard.model.access import Caller
 from taskyard.model.addressing.spans import Span
 from taskyard.model.command.service import split_name
 from taskyard.model.errors import BadInput, Forbidden, Unavailable
-from taskyard.model.tunnels import ToTask, Verdict
-from taskyard.model.wire import Key
+from taskyard.model.messages import tunnels
+from taskyard.model.messages.tunnels import ToTask, Verdict
+from taskyard.model.messages.wire import Key
 from taskyard.server.api.routing import Server
 from taskyard.server.api.submitting import may_run_as_root
 from taskyard.server.auth import visibility

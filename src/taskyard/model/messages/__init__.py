@@ -1,0 +1,1 @@
+"""Where a server is, and the messages that it exchanges with workers and through tunnels."""
