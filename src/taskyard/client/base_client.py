@@ -71,6 +71,10 @@ class BaseClient:
         """Record a job's code as it is now, for a later `create_job`."""
         return origin.capture(spec, self._connection.home)
 
+    def resend_code(self, code: "Capture") -> None:
+        """Send the server what it lacks of the code of a job that has been created."""
+        code.resend(self._connection)
+
     def create_job(self, spec: JobSpec, code: "Capture | None" = None) -> api.Submitted:
         """Send a `JobSpec` with its code, and return the server's answer. A resent request creates no second job."""
         check(spec)

@@ -174,6 +174,7 @@ class Executor(concurrent.futures.Executor, SizedForDask):
         elif "PYTHONHASHSEED" not in os.environ:
             spec.base_env["PYTHONHASHSEED"] = HASH_SEED
         job = kind(state, partial(_create, state, self._client, spec, replicas, code), detach=self._detach)
+        job.stream.resend_code = partial(self._client.resend_code, code) if code else None
         job.code = state.renew_code()
         state.jobs = [*(each for each in state.jobs if each.detach or not each.stream.ended.is_set()), job]
         state.session.open(job.stream)  # only once the executor knows of it, and so will close it

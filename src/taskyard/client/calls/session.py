@@ -95,6 +95,7 @@ class Stream:
         self.error: BaseException | None = None  # why it ended, unless it was closed normally
         self.refusal: BaseException | None = None  # the error, if it kept calls from the server's disk
         self.pins = False  # the job is a context, whose deployment ends with this process
+        self.resend_code: Callable[[], None] | None = None  # gives the server what it lacks of the job's code
         self.echo: Echo | None = None  # set if what the calls print is to show in this process
         self.ended = new_event()  # the session's thread sets it
 
@@ -295,6 +296,8 @@ class Session:
             except Exception as error:
                 self._end(stream, error)
                 return
+        elif stream.resend_code and not stream.is_attached:  # this may be a standby that lacks the leader's files
+            stream.resend_code()
         job = stream.job
         _let_chunk_fill(stream)
         with self.changed:

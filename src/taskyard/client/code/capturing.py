@@ -14,7 +14,7 @@ from taskyard.model.code import packs
 from taskyard.model.code.bodies import MissingPieces, PieceNames, batches
 from taskyard.model.code.record import Code, JobCode, Project
 from taskyard.model.command.spec import JobSpec
-from taskyard.model.errors import BadInput, NotFound, TooLarge
+from taskyard.model.errors import BadInput, NotFound, TaskyardError, TooLarge
 from taskyard.model.text import from_bytes, printable, to_bytes
 from taskyard.system import git
 from taskyard.system.git_root import find_root
@@ -102,6 +102,16 @@ class Capture:
             snapshot.drop_content()
         self.may_have_work_folder = bool(snapshot) and (answer.needs_snapshots or self._pinned)
         return self._record()
+
+    def resend(self, connection: Connection) -> None:
+        """Send the pieces that the server no longer has, as after a failover to a server with other files.
+
+        If that cannot be done, the tasks that need a missing piece fail and say so, and the others are not held up.
+        """
+        with suppress(TaskyardError):
+            if names := list(self._pieces()):
+                answer = connection.call("POST", "/pieces/missing", MissingPieces, PieceNames(names), waiting=True)
+                self._upload(connection, answer.names)
 
     def checksums(self) -> bytes:
         """Return what tells a context's replica whether its modules differ from this job's."""
