@@ -105,8 +105,8 @@ async def get_blob(call: Call, blob: str, query: BlobQuery) -> Response:
         unshared = ""
         if call.loop.store.is_shared:
             unshared = " Or an earlier leader has it: give all servers the same --files."
-        cause = "delivered or pruned, and so is not kept" if must_sync(blob) else "delivered, or lost in a power cut"
-        raise NotFound(f"there is no value {blob}. It was {cause}.{unshared}")
+        ending = "and so is not kept" if must_sync(blob) else "or lost in a power cut"
+        raise NotFound(f"there is no value {blob}. It was delivered or pruned, {ending}.{unshared}")
     if call.request.method == "HEAD":
         return Response()
     return await file_range(call.loop, path, query.start, query.stop)
