@@ -28,6 +28,9 @@ def ask(rig, method, path, body=None):
 
 @pytest.mark.slow
 def test_every_route_works_on_postgresql(pair):
+    (ssh := pair.first.dir / "ssh").write_text("#!/bin/sh\nexit 255\n")  # a stand-in that reaches no machine
+    ssh.chmod(0o755)
+    pair.first.env["PATH"] = f"{ssh.parent}:{pair.first.env['PATH']}"
     owner, alice = pair.start_first().first, pair.site.user("alice")
     worker = alice.add_worker("w", "--cpus", 4, "--gpus", "none")
     failing = alice.submit(["sh", "-c", r"printf '{}\0\n'; [ {} != b ]"], each=["a", "b", "\udcff"], name="é", key="k")
@@ -102,6 +105,11 @@ def test_every_route_works_on_postgresql(pair):
     visit("POST", "/contexts/{id}/deploy", {"replicas": 0}, id=context)
     for action in ("drain", "resume"):
         visit("POST", f"/workers/{{name}}/{action}")
+    alice.client.start_service("web", ["sleep", "999"])
+    assert json.loads(visit("POST", "/services/stop", {"name": "web"}))["jobs"]
+    visit("POST", "/hosts", {"destination": "127.0.0.1"}, by=owner)
+    assert b'"127.0.0.1"' in visit("GET", "/hosts", by=owner)
+    visit("POST", "/hosts/{machine}/remove", {"force": True}, machine="127.0.0.1", by=owner)
     visit("PATCH", "/settings", {"values": {"max_memory_percent": 99}}, by=owner)
     visit("POST", "/tokens", {"name": "bob"}, by=owner)
     visit("DELETE", "/tokens/{token}", token="bob", by=owner)

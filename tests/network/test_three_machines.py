@@ -29,7 +29,8 @@ def _net():
 
 
 @pytest.fixture
-def net(_net):
+def net(_net, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # a job from this git work tree would run in a snapshot, and not in bob's folder
     for name in ("ran", "go"):
         (_net.node.bob.dir / name).unlink(missing_ok=True)
     return _net
@@ -93,7 +94,7 @@ with taskyard.Executor() as pool:
     loaded, directory, large = pool.submit(call, host(), b"x" * 1_000_000).result()
     print(loaded, directory, len(large))
 """
-    assert net.alice.python(program) == "14850 4\nnode /home/bob 2000000\n"
+    assert net.alice.python(program) == "14850 4\nfrom node\nnode /home/bob 2000000\n"
     assert net.alice.cli("logs", "last").stdout == "from node\n"
 
 

@@ -18,7 +18,8 @@ def executor(yard, monkeypatch):
 
 def change_a_byte_of_the_large_value(rig):
     def found():
-        return [path for path in Path(rig.home.store).glob("blobs/" + "?" * 64) if path.stat().st_size > 500_000]
+        blobs = Path(rig.home.store).glob("blobs/" + "?" * 64)  # the executor's setup may be a large one too
+        return [path for path in blobs if bytes(1_000_000) in path.read_bytes()]
 
     with open(until(found)[0], "r+b") as file:
         file.seek(400_000)

@@ -99,8 +99,8 @@ def test_a_job_waits_for_a_failure_or_for_a_start(yard):
     parent = yard.submit(shell="until [ -e done ]; do sleep 0.05; done; exit 1", hold=True)
     rescue, companion = yard.submit(["true"], after_fail=parent), yard.submit(["true"], after_start=parent)
     assert [job.why().reasons[0].message for job in (rescue, companion)] == [
-        "waiting for job 1 to fail",
-        "waiting for job 1 to start",
+        "waiting for job 1 to fail, but job 1 is held",
+        "waiting for job 1 to start, but job 1 is held",
     ]
     parent.release()
     assert (companion.wait(), parent.state, rescue.state) == ("succeeded", "running", "waiting")
