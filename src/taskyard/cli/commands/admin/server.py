@@ -238,7 +238,7 @@ def backup(file: str) -> None:
     """Copy the database to a new FILE, while the server runs.
 
     The copy is a SQLite file, even if the store is PostgreSQL. It leaves out task output, snapshots and large values.
-    Copy those afterwards, from store/output, store/code and store/blobs, or from the folder given to --files.
+    Copy those afterwards, from store/output, store/code and store/blobs, or from the folder that --files names.
     """
     (client := Client()).backup(os.path.expanduser(file))
     notify(f"wrote {file}" + (" on the server's host" if client.endpoint.addresses else ""))
