@@ -59,6 +59,13 @@ class Rig:
         self._spawned = []
         self._logs = Path(folder)
 
+    def disable_ssh(self):
+        """Give what starts from now on an `ssh` that fails at once, and so reaches no machine."""
+        (folder := self.dir.parent / "no-ssh").mkdir()
+        (folder / "ssh").write_text("#!/bin/sh\nexit 255\n")
+        (folder / "ssh").chmod(0o755)
+        self.env["PATH"] = f"{folder}:{self.env['PATH']}"
+
     def cli(self, *arguments, status=0, input=None, env=None, text=True, cwd=None):
         """Run a command to its end. `status=None` accepts any exit status."""
         done = subprocess.run(

@@ -28,9 +28,7 @@ def ask(rig, method, path, body=None):
 
 @pytest.mark.slow
 def test_every_route_works_on_postgresql(pair):
-    (ssh := pair.first.dir / "ssh").write_text("#!/bin/sh\nexit 255\n")  # a stand-in that reaches no machine
-    ssh.chmod(0o755)
-    pair.first.env["PATH"] = f"{ssh.parent}:{pair.first.env['PATH']}"
+    pair.first.disable_ssh()
     owner, alice = pair.start_first().first, pair.site.user("alice")
     worker = alice.add_worker("w", "--cpus", 4, "--gpus", "none")
     failing = alice.submit(["sh", "-c", r"printf '{}\0\n'; [ {} != b ]"], each=["a", "b", "\udcff"], name="é", key="k")

@@ -3,7 +3,9 @@
 import json
 import re
 import stat
+import subprocess
 from pathlib import Path
+from unittest.mock import Mock
 
 import psutil
 import pytest
@@ -29,6 +31,7 @@ def quiet(tmp_path_factory):
     """A server that writes nothing by itself: job 1 has finished, job 2 is held, and there is no worker."""
     rig = Rig(tmp_path_factory.mktemp("api"))
     try:
+        subprocess.run(["git", "init", "-q", rig.dir], check=True)  # or the jobs would have no diff and no files
         rig.start(worker=False, max_memory_percent=100)
         worker = rig.add_worker("w", "--cpus", 1, "--gpus", "none")
         assert rig.submit(["echo", "{}"], array="1-3").wait(60) == "succeeded"
@@ -58,7 +61,7 @@ def test_the_description_is_valid_and_covers_every_route(quiet):
     validate(description)
     described = {(method.upper(), path) for path, methods in description["paths"].items() for method in methods}
     routes = [
-        route for route in application(None).routes if isinstance(route, Route) and route.path.startswith("/api/")
+        route for route in application(Mock()).routes if isinstance(route, Route) and route.path.startswith("/api/")
     ]
     assert described == {(method, route.path) for route in routes for method in route.methods - {"HEAD"}}
     assert len(described) == len(routes), "one route hides another"
@@ -69,12 +72,13 @@ def test_every_get_answers_as_described_and_changes_nothing(quiet):
     reads = {path: methods["get"] for path, methods in description["paths"].items() if "get" in methods}
     del reads[f"{API}/blobs/{{blob}}"], reads[f"{API}/jobs/{{id}}/results"]  # only Python calls have these
     del reads[f"{API}/metrics"]  # not JSON
+    reads[f"{API}/resumable-calls?name=x"] = reads.pop(f"{API}/resumable-calls")  # the name is required
     before = on_disk(quiet)
     for path, operation in reads.items():
         schema = operation["responses"]["200"]["content"]["application/json"]["schema"]
         for selector in ("1", "1.2", "last"):
             status, answer = ask(quiet, "GET", re.sub(r"{\w+}", selector, path.removeprefix(API)))
-            assert status == 200
+            assert status == 200, (path, answer)
             OAS31Validator(schema | {"components": description["components"]}).validate(answer)
     assert on_disk(quiet) == before
 

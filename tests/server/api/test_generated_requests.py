@@ -1,7 +1,8 @@
 """Requests that schemathesis makes from the OpenAPI file, valid and not, meet no server error.
 
 They go to the server's socket and nowhere else. Nothing that they submit can run, since the server has no worker and
-`_confine` lets no pool be set. To explore for longer, set TASKYARD_TEST_EXAMPLES, as for `tests/fuzzing.py`.
+`_confine` lets no pool be set. Its `ssh` is disabled, so a machine that they add is never contacted. To explore for
+longer, set TASKYARD_TEST_EXAMPLES, as for `tests/fuzzing.py`.
 """
 
 import os
@@ -24,6 +25,7 @@ from tests.server.plain_http import ask
 # The file calls these mere strings, and nearly all random ones are refused at the door.
 IN_PATHS = {"id": ["1", "1.2", "2", "3", "4", "last"], "blob": ["0" * 64], "name": ["w"], "token": ["a"]}
 IN_PATHS["ids"] = [*IN_PATHS["id"], "1-9", "all"]
+IN_PATHS["machine"] = ["1", "a"]
 TEXTS = st.sampled_from(
     ["1", "2.0", "1-3", "last", "4G", "1024P", "1ms", "99w", "USR1", "a", "default", "/{}", "\udcff"]
 )
@@ -31,6 +33,12 @@ NUMBERS = st.sampled_from([0, 1, 2, 10**4, 10**9, 2**31, 2**63, 10**400])
 KEYS = st.sampled_from(
     [*SETTINGS, *(f"queues.a.{key}" for key in QUEUE_SETTINGS), *(f"pools.a.{k}" for k in POOL_SETTINGS)]
 )
+
+
+@pytest.fixture
+def rig(rig):
+    rig.disable_ssh()
+    return rig
 
 
 def _likelier(draw, value):
@@ -72,7 +80,10 @@ def _confine(case, folder):
 
 
 def _send(rig, case):
-    parts = case.as_transport_kwargs(base_url="http://taskyard")
+    # A generated case checks its changed parts against the schema, which fails for text that is not UTF-8.
+    fields = "path_parameters", "query", "headers", "body", "media_type"
+    unchecked = case.operation.Case(**{field: getattr(case, field) for field in fields})
+    parts = unchecked.as_transport_kwargs(base_url="http://taskyard")
     request = requests.Request(**parts).prepare()
     with closing(HTTPConnection("taskyard")) as connection:
         connection.sock = connect(rig.home.socket)

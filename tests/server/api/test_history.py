@@ -120,9 +120,13 @@ def test_a_store_from_a_newer_release_is_refused_and_left_as_it_is(rig):
     rig.cli("server", "stop")
     with closing(sqlite3.connect(Path(rig.home.store, "taskyard.db"))) as db:
         db.execute("PRAGMA user_version = 999")
-    before = {path: path.read_bytes() for path in Path(rig.home.store).iterdir()}
+
+    def contents():
+        return {path: path.is_dir() or path.read_bytes() for path in Path(rig.home.store).rglob("*")}
+
+    before = contents()
     complaint = rig.cli("ls", status=1).stderr
     assert "format 999" in complaint
     assert "Upgrade" in complaint
     assert len(complaint.splitlines()) <= 2
-    assert {path: path.read_bytes() for path in Path(rig.home.store).iterdir()} == before
+    assert contents() == before
