@@ -110,7 +110,7 @@ def test_prune_works_while_waiting_output_takes_whatever_room_appears(rig, disk)
 def test_with_no_worker_the_server_notices_by_itself_that_there_is_room_again(rig, disk):
     rig.client.drain("w")
     os.kill(rig.worker().pid, signal.SIGTERM)
-    until(lambda: rig.worker().state == "unreachable", "the worker to leave")
+    until(lambda: rig.worker().state == "stopped", "the worker to leave")
     (disk.path / "spare").unlink()
     disk.fill()
     (disk.path / "filler").unlink()
