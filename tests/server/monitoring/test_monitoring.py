@@ -101,7 +101,7 @@ def test_prometheus_scrapes_a_listening_server_as_the_docs_say(site):
 
 
 def test_the_server_loads_the_libraries_for_pages_and_metrics_only_when_they_are_used():
-    check = "import sys, taskyard.server.main as m; m.application(None); print(*sys.modules)"
+    check = "import sys, unittest.mock as u, taskyard.server.main as m; m.application(u.Mock()); print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", check], capture_output=True, text=True, check=True).stdout.split()
     assert {"taskyard.web.app", "jinja2", "markupsafe", "prometheus_client"} & set(loaded) == {"taskyard.web.app"}
 

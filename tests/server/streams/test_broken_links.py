@@ -113,7 +113,8 @@ def test_a_link_cut_during_the_recall_of_a_backlog_runs_nothing_twice(far, proxy
     assert sorted(map(int, far.lines("f"))) == list(range(1, 301))
 
 
-def test_a_submission_whose_reply_is_lost_makes_one_job(rig, proxy):
+def test_a_submission_whose_reply_is_lost_makes_one_job(rig, proxy, monkeypatch):
+    monkeypatch.chdir(rig.dir)  # in a git work tree, the first request would be about the job's code
     rig.start(worker=False)
     proxy.stall_at(lambda head: head.startswith(b"HTTP/1.1 200"))
     with ThreadPoolExecutor() as pool:
