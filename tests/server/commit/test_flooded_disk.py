@@ -1,4 +1,7 @@
-"""A job that writes more than the server's disk can hold fails alone. The worker's disk is large."""
+"""A job that writes more than the server's disk can hold fails alone. The worker's disk is large.
+
+The executors store no code, since the modules of this whole project would be too much for the small disk.
+"""
 
 import os
 import resource
@@ -101,17 +104,17 @@ def test_a_limit_that_the_free_space_does_not_show_fails_only_the_job_that_reach
 def test_large_values_that_do_not_fit_fail_their_calls_with_the_cause(rig, monkeypatch):
     monkeypatch.setenv("TASKYARD_HOME", rig.home.path)
     for function, argument in ((bytes, 60_000_000), (len, bytes(60_000_000))):
-        executor = taskyard.Executor(client=rig.client)
+        executor = taskyard.Executor(client=rig.client, snapshot=False)
         assert "about to fill the server's disk" in str(executor.submit(function, argument).exception(PATIENCE_SECONDS))
         executor.shutdown()
-    with taskyard.Executor(client=rig.client) as executor:
+    with taskyard.Executor(client=rig.client, snapshot=False) as executor:
         assert executor.submit(bytes, 1_000_000).result(PATIENCE_SECONDS) == bytes(1_000_000)
 
 
 @on_a_small_disk
 def test_the_small_results_of_detached_calls_cannot_fill_the_disk(rig, monkeypatch):
     monkeypatch.setenv("TASKYARD_HOME", rig.home.path)
-    with taskyard.Executor(client=rig.client, detach=True) as executor:
+    with taskyard.Executor(client=rig.client, snapshot=False, detach=True) as executor:
         futures = [executor.submit(bytes, 50_000) for _ in range(800)]
         errors = [future.exception(PATIENCE_SECONDS) for future in futures]
     # Which calls fail depends on the order in which they end, and on when the database gives space back.
