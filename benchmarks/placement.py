@@ -91,7 +91,7 @@ class _Cluster:
         return placed / seconds
 
     def _check(self) -> None:
-        workers = self._scheduler.workers.views()
+        workers = self._scheduler.workers.views("user0")
         expect(sum(worker.running for worker in workers), len(self._out), "the slots")
         expect(all(worker.cpus_used <= worker.cpus for worker in workers), True, "no worker is overfull")
         unfinished = self._scheduler.usage.count_jobs().tasks_in(State.WAITING)

@@ -24,6 +24,7 @@ from tests.rig import needs
         ("pages", 1),
         ("open_pages", 1),
         ("code", 5),
+        ("placement", 5),
     ],
 )
 def test_a_benchmark_checks_its_work_and_gives_figures(name, results, tmp_path):
