@@ -251,3 +251,10 @@ def test_a_task_that_rotates_ignored_files_loses_none(project):
     printed(project.submit(shell="mv b.pt t.pt; mv c.pt b.pt; mv t.pt c.pt", snapshot=True))
     assert (project.read("b.pt"), project.read("c.pt")) == ("b", "a")
     assert not [path for path in project.root.iterdir() if path.is_symlink()]
+
+
+def test_a_task_that_moves_an_ignored_file_into_an_ignored_folder_loses_none(project):
+    project.write({".gitignore": "*.pt\nold\n", "a.pt": "a", "b.pt": "b", "old/first/notes": ""})
+    script = "mv a.pt old/; mv b.pt old/first/1.pt; printf new > a.pt; printf new > b.pt"
+    printed(project.submit(shell=script, snapshot=True))
+    assert [project.read(name) for name in ("a.pt", "b.pt", "old/a.pt", "old/first/1.pt")] == ["new", "new", "a", "b"]

@@ -1,8 +1,11 @@
 """Link what the real directory has besides the snapshot into a work folder, so that relative paths still find it."""
 
+import heapq
 import os
+import stat
 import time
 from contextlib import suppress
+from itertools import islice
 
 from msgspec import msgpack
 
@@ -10,6 +13,7 @@ from taskyard.system import git, stamps
 from taskyard.worker.work_folder import layout
 
 _MOST_NEIGHBOURS = 1000  # a folder above the project with more entries than this gets no links
+_MOST_SEARCHED = 10_000  # entries of ignored folders, for links that a task has moved there
 
 
 class Links:
@@ -82,3 +86,33 @@ def ever_linked(folder: str) -> set[bytes]:
     with suppress(FileNotFoundError), open(f"{folder}/links", "rb") as record:
         return set(record.read().split(b"\0"))
     return set()
+
+
+def moved_out(folder: str, linked: set[bytes]) -> dict[bytes, list[bytes]]:
+    """Find the links that tasks have moved or copied into the project's ignored folders, by the paths they point to.
+
+    Those folders are real, and may be huge, so the search is bounded and begins with the ones that changed last.
+    """
+    with open(f"{folder}/site/root", "rb") as file:
+        prefix, began_ns = file.read() + b"/", os.fstat(file.fileno()).st_mtime_ns
+    found: dict[bytes, list[bytes]] = {}
+    waiting: list[tuple[int, bytes]] = []
+
+    def add(path: bytes) -> None:
+        with suppress(OSError):
+            if stat.S_ISDIR((status := os.stat(path)).st_mode):
+                heapq.heappush(waiting, (-status.st_mtime_ns, path))
+
+    for path in linked:
+        if path.startswith(prefix) and os.path.basename(path) != b".git":
+            add(path)
+    left = _MOST_SEARCHED
+    while waiting and left:
+        with suppress(OSError), os.scandir(heapq.heappop(waiting)[1]) as entries:
+            for entry in islice(entries, left):
+                left -= 1
+                if entry.is_dir(follow_symlinks=False):
+                    add(entry.path)
+                elif entry.is_symlink() and entry.stat(follow_symlinks=False).st_ctime_ns >= began_ns:
+                    found.setdefault(os.readlink(entry.path), []).append(entry.path)
+    return found

@@ -56,6 +56,18 @@ class WriteBack:
         """The real paths that the work folder has had links for."""
         return links.ever_linked(self._folder)
 
+    @cached_property
+    def _moved_links(self) -> dict[bytes, list[bytes]]:
+        """The links that tasks have put into ignored folders, by the real paths that they stand for."""
+        return links.moved_out(self._folder, self._linked)
+
+    def _keep_for_moved_links(self, path: bytes) -> None:
+        """Put a real file that is about to be replaced wherever a task has moved its link."""
+        for link in self._moved_links.pop(path, []):
+            if not _link(path, new := _temporary_beside(link)):
+                shutil.copy2(path, new, follow_symlinks=False)
+            os.replace(new, link)
+
     def _follow_renames(self, changes: Changes) -> None:
         """Rename each real file or folder whose link a task has renamed, before another file can replace it.
 
@@ -115,6 +127,8 @@ class WriteBack:
                     return
                 shutil.copy2(source, new, follow_symlinks=False)
             target = self._target(path, known)
+            if target == path and not known.copy and path in self._linked and os.path.isfile(path):
+                self._keep_for_moved_links(path)
             os.replace(new, target)
         finally:
             with suppress(FileNotFoundError):
