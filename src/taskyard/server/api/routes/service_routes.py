@@ -20,6 +20,9 @@ async def list_services(call: Call) -> list[ServiceView]:
         view.in_flight = call.server.router.in_flight((view.user, view.name))
         if view.may_use and addresses:
             view.url = address_of(host if host in addresses else addresses[0], view.user, view.name)
+    if any(view.problem for view in views):
+        # The replica's end may belong to a turn that is still being committed, and the caller reads its output next.
+        await call.loop.between_turns(lambda: None)
     return views
 
 
