@@ -29,6 +29,7 @@ RARE_CASES = {
     "a backfilled task puts off the reserved start": 8757,
     "calls are handed back after a sibling of their replica was recalled": 9336,
     "a gang reserves what the calls of a task in its way need": 1057,
+    "a call waits for one that an aborted job never sent": 993,
 }
 
 
@@ -47,7 +48,7 @@ def test_the_promises_hold_in_a_rare_case(case):
         ("endless-reservation", "reserved behind a task with no limit", 94),
         ("uncharged-loan", "on loan from nobody|given away twice", 3),
         ("early-call", "without the result of its argument", 33),
-        ("forgotten-input", "sent without its link", 473),
+        ("forgotten-input", "sent without its link", 573),
     ],
 )
 def test_a_fault_is_found_when_its_fix_is_taken_out(fault, symptom, first):

@@ -13,7 +13,7 @@ from taskyard.model.call_graph import Ending, Link
 from taskyard.model.calls import Append, PythonSpec
 from taskyard.model.errors import TaskyardError
 from taskyard.model.messages import wire
-from taskyard.model.states import UNFINISHED, Cause, State
+from taskyard.model.states import UNFINISHED, Cause, Rerun, State
 from tests.core.faults.clients import Client
 
 _MOST_RUNS = 3
@@ -109,7 +109,7 @@ class Program:
         self.options = {
             "user": random.choice(["ann", "bob"]),
             "retries": random.choice([0, 1, 3]),
-            "rerun": random.choice(["if-dead", "if-dead", "always", "never"]),
+            "rerun": random.choice([Rerun.IF_DEAD, Rerun.IF_DEAD, Rerun.ALWAYS, Rerun.NEVER]),
             "max_running": random.choice([None, None, 2]),
             "max_fails": random.choice([None] * 6 + [1]),
             "preemptible": random.random() < 0.2,

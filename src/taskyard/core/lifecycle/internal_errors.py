@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 
 from msgspec.structs import replace
 
-from taskyard.core.kinds import catalog
+from taskyard.core.kinds import call_inputs, catalog
 from taskyard.core.lifecycle import dependencies, worker_loss
 from taskyard.core.scheduling import stepping
 from taskyard.core.state.cluster import ClusterState
@@ -45,7 +45,9 @@ def rebuild(
             for allocation in snapshot.allocations:
                 if allocation.job == record.config.id:
                     _stop_attempts(cluster, record, allocation, error)
-            _tell_dependents(cluster, _save_as_failed(cluster, record, error))
+            job = _save_as_failed(cluster, record, error)
+            _tell_dependents(cluster, job)
+            call_inputs.give_up_on_unsent(cluster, job)
     return cluster
 
 
