@@ -36,12 +36,23 @@ class Remote(Machine):
 
     def __init__(self, host, laptop, number):
         super().__init__(host)
-        self.address, self.cable = f"10.99.0.{number}", Cable(laptop, self, number)
+        try:
+            self._hide_code()
+            self._connect(laptop, number)
+        except BaseException:
+            self.switch_off()
+            raise
+
+    def _hide_code(self):
+        """Cover the checkout and its Python with empty folders, wherever on the real machine they are."""
         for folder in code_folders():
-            if not folder.is_relative_to("/usr"):
-                subprocess.run([*self.enter(), "umount", "--lazy", folder], capture_output=True)
+            if not folder.is_relative_to("/usr") and self.path(folder).exists():
+                subprocess.run([*self.enter(), "mount", "--types=tmpfs", "none", folder], check=True)
         assert self.alice.run(SYSTEM_PYTHON, "-c", "import taskyard", status=1)
         assert not self.path(taskyard.__file__).exists()
+
+    def _connect(self, laptop, number):
+        self.address, self.cable = f"10.99.0.{number}", Cable(laptop, self, number)
         with open(self.path("/run/passwd"), "a") as passwd:
             passwd.write("sshd:x:61099:61099::/run/sshd:/usr/sbin/nologin\n")
         self.path("/run/sshd").mkdir(0o755)
@@ -50,7 +61,7 @@ class Remote(Machine):
         self.alice.write(".ssh/authorized_keys", (laptop.alice.dir / ".ssh/id_ed25519.pub").read_text())
         self.new_host_key()
         self.start_sshd()
-        laptop.alice.run("tee", "-a", ".ssh/config", input=f"Host {host}\n  HostName {self.address}\n")
+        laptop.alice.run("tee", "-a", ".ssh/config", input=f"Host {self.host}\n  HostName {self.address}\n")
         laptop.alice.run("tee", "-a", ".ssh/known_hosts", input=f"{self.address} {self.host_key}")
 
     def new_host_key(self):
