@@ -52,3 +52,9 @@ if [ ! -e "$stamp" ]; then
     "$venv/bin/python" -m pip install --quiet --disable-pip-version-check "$@"
     touch "$stamp"
 fi
+
+# pip compiles what it copies, but not an editable install. Where PYTHONDONTWRITEBYTECODE is set, or the checkout is
+# read-only to a test's account, every process would compile the source again, which doubles its start-up time.
+case " $* " in
+    *" --editable "*) "$venv/bin/python" -m compileall -qq src || true ;;  # Python reports a syntax error later
+esac

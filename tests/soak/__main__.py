@@ -1,7 +1,6 @@
 """Run mixed work on real servers and workers while breaking them, and then check the promises. Needs root."""
 
 import argparse
-import compileall
 import multiprocessing
 import random
 import shutil
@@ -12,7 +11,6 @@ from pathlib import Path
 
 import pytest
 
-import taskyard
 from taskyard.model.units import format_duration, parse_duration
 from tests.machines import need_machines
 from tests.soak.run import Soak
@@ -58,7 +56,6 @@ def main():
         need_machines()
     except (pytest.skip.Exception, pytest.fail.Exception) as error:
         parser.error(f"it {error}")
-    compileall.compile_dir(Path(taskyard.__file__).parent, quiet=2)  # the machines cannot write there
     print(f"Soaking for {format_duration(given.length)}, with seed {given.seed}", flush=True)
     fork = multiprocessing.get_context("fork")
     stores = [given.store] if given.store else STORES
