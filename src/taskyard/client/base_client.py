@@ -82,6 +82,11 @@ class BaseClient:
         send = partial(self._call, "POST", "/jobs", api.Submitted, headers=once)
         return origin.submit(spec, code or self.capture_code(spec), self._connection, send)
 
+    def estimate_spec(self, spec: JobSpec) -> api.Estimate:
+        """Return when the job that a `JobSpec` describes would start if it were submitted now. Nothing is submitted."""
+        check(spec)
+        return self._call("POST", "/estimate", api.Estimate, spec, waiting=True)
+
     def _look_up(self, id: Id) -> JobId:
         """Ask the server which job or task an id such as `"last"` names."""
         found = self._call("GET", _path(id), api.JobView, api.ShowQuery(limit=0))
@@ -112,15 +117,17 @@ class BaseClient:
         user: str | None = None,
         name: str | None = None,
         since: float | None = None,
+        forecast: bool = False,
     ) -> "list[JobTasks]":
         """List the unfinished tasks of all matching jobs. Waiting tasks come as ranges.
 
-        With `since`, a Unix time, list all tasks of the matching jobs that had not ended by then.
+        With `since`, a Unix time, list all tasks of the matching jobs that had not ended by then. With `forecast`,
+        each job has its `position`, `expected_start`, `start_range` and `expected_end`, where those are known.
         """
         from taskyard.model.reporting.listing import ListingPage, ListingQuery
 
         ids = [] if jobs is None else list(map(str, sorted(jobs)))
-        matching = {"index": index, "mine": mine, "user": user, "name": name, "since": since}
+        matching = {"index": index, "mine": mine, "user": user, "name": name, "since": since, "forecast": forecast}
         found: dict[int, JobTasks] = {}
         batches = [[]] if jobs is None else [ids[at : at + 1000] for at in range(0, len(ids), 1000)]
         for some in batches:

@@ -108,6 +108,11 @@ class JobSummary(msgspec.Struct, kw_only=True):
     pruned: bool  # its tasks and output have been deleted, and only this summary is left
     reason: str | None = None  # the code of the first reason for which some of its tasks wait
     idle_gpus: int = 0  # how many of the GPUs that it holds are flagged as idle
+    # These are as in `Forecast`, and are filled in only for a request that asks for forecasts.
+    position: int | None = None
+    expected_start: float | None = None
+    start_range: tuple[float, float] | None = None
+    expected_end: float | None = None
 
 
 class DependencyView(msgspec.Struct):
@@ -158,6 +163,7 @@ class ListQuery(Request):
     state: State | None = None
     user: str | None = None
     queue: str | None = None
+    forecast: bool = False  # also give each job's forecast, if one is ready within a moment
     after: Count = 0  # only jobs with a higher id
     limit: PageSize = 1000
 
@@ -252,8 +258,49 @@ class InputReceipt(msgspec.Struct):
     replaced: bool = False  # another sender has taken over
 
 
-class Why(msgspec.Struct, kw_only=True):
-    """The explanation of why a job waits."""
+class Ahead(msgspec.Struct):
+    """The waiting jobs of one user that are expected to start before a given job."""
+
+    user: str
+    count: int
+    jobs: list[int]  # the ids of the first few
+
+
+class Sooner(msgspec.Struct):
+    """A smaller request, or a shorter time limit, with which a job is expected to start much sooner."""
+
+    option: Literal["time", "cpus", "gpus", "mem"]
+    value: str  # as that option takes it
+    expected_start: float
+
+
+class Forecast(msgspec.Struct, kw_only=True):
+    """When a job's next task is expected to start, and when its last one is expected to end."""
+
+    position: int | None = None  # its place, from 1, in the order in which the waiting jobs are expected to start
+    expected_start: float | None = None  # None if there is no basis for it
+    start_range: tuple[float, float] | None = None  # meant to hold the real start for 80% of the jobs that wait
+    expected_end: float | None = None
+    expected_because: str = ""  # what the expected start rests on, or why there is none, in words
+    ahead: list[Ahead] = []  # for the ten users who have the most jobs ahead of it
+    sooner: list[Sooner] = []  # given only to the job's owner and to admins
+
+
+class Estimate(Forecast, kw_only=True):
+    """The forecast for a job that has not been submitted."""
+
+    needs: str  # what a task asks for, in words
+    notices: list[str] = []  # warnings, such as that no worker could ever take it
+
+
+class WhyQuery(Request):
+    """Whether the explanation is to have a forecast, which takes the server more work than the reasons do."""
+
+    forecast: bool = True
+
+
+class Why(Forecast, kw_only=True):
+    """The explanation of why a job waits, with its forecast."""
 
     id: int
     state: State
@@ -261,8 +308,6 @@ class Why(msgspec.Struct, kw_only=True):
     waited: float  # seconds since the submission
     needs: str  # what a task asks for, in words
     reasons: list[Reason]
-    expected_start: float | None  # known only for the task that has the reservation
-    expected_because: str  # what the estimate of its start rests on, in words
     can_fit: bool  # false if no known worker could ever take it
 
 

@@ -17,6 +17,7 @@ class ListingQuery(Request):
     mine: bool = False  # only the caller's jobs
     name: Annotated[str, msgspec.Meta(max_length=256)] | None = None
     since: float | None = None  # Unix seconds: also list finished tasks, of the jobs that had not ended by then
+    forecast: bool = False  # also give each job's forecast, waiting for it as `why` does
     job: Count = 0  # begin at this job id
     position: Count = 0  # and at this task of that job
     limit: PageSize = 2000  # the most groups on a page
