@@ -43,11 +43,12 @@ def test_options_become_what_the_job_asks_for(lab):
         "#!/bin/sh\n#SBATCH -A lab --mail-type=END --gres=gpu:h100:1 -x w --nice\n#SBATCH --signal=B:USR1@30\ntrue\n"
     )
     done = lab.run("sbatch", "-H", "-t", "10", "--exclude=", "-w", "box", input=script)
-    assert done.stderr.splitlines() == [
-        "sbatch: ignoring --account, for which Taskyard has no use",
-        "sbatch: ignoring --mail-type, since mail is not set up; see `taskyard notify mail --help`",
-    ]
+    assert (done.stdout, done.stderr) == ("Submitted batch job 1\n", "")
     view = lab.client.show(1)
+    assert view.spec.notices[:2] == [
+        "ignoring --account, for which Taskyard has no use",
+        "ignoring --mail-type, since mail is not set up; see `taskyard notify mail --help`",
+    ]
     assert (view.asks.gpus, view.asks.labels, view.asks.on, view.asks.priority) == (1, {"chip": "h100"}, ["w"], -100)
     assert (view.asks.time, view.spec.signal, view.spec.signal_to) == (600, "USR1@30s", "first")
     lab.run("scontrol", "update", "JobId=1", "TimeLimit=1:00:00")
@@ -55,6 +56,17 @@ def test_options_become_what_the_job_asks_for(lab):
     assert lab.run("scontrol", "write", "batch_script", 1, "-").stdout == script
     assert "nothing was submitted" in lab.run("sbatch", "--test-only", "--wrap=true").stderr
     assert len(lab.client.jobs()) == 1
+
+
+def test_notices_reach_a_terminal_and_show_but_no_program(lab, terminal):
+    command = f"{lab.folder}/sbatch -A lab -c 99 --wrap true"
+    ignored, misfit, *_, answer = terminal.run(command)
+    assert "ignoring --account" in ignored and "can ever fit" in misfit and answer == "Submitted batch job 1"
+    assert terminal.run(f"{command} 2>&1 | cat") == ["Submitted batch job 2"]
+    notices = [line for line in lab.rig.cli("show", 2).stdout.splitlines() if line.startswith("  notice")]
+    assert "ignoring --account" in notices[0] and "can ever fit" in notices[1]
+    done = lab.run("squeue", "-hv", "--states=PD,CF,RF,RH,RQ,SE,RD,SI,SO", "-o%i")
+    assert (done.stdout, done.stderr) == ("1\n2\n", "")
 
 
 def test_steps_share_out_the_jobs_gpus_and_cpus(lab):

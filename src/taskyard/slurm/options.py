@@ -121,10 +121,15 @@ class Grammar:
         about = f"{self.summary}\nThis is Taskyard's {self.command}. Its supported options follow Slurm's."
         return "\n\n".join([f"Usage: {self.command} {self.usage}", about, *lists])
 
+    def notices(self, given: Given) -> list[str]:
+        """Return a notice that names the given options which have no effect, if there are any."""
+        ignored = [f"--{name}" for name in given if name in self.ignored]
+        return [f"ignoring {', '.join(ignored)}, for which Taskyard has no use"] if ignored else []
+
     def note_ignored(self, given: Given) -> None:
-        """Print a notice that names the given options which have no effect, unless --quiet is given."""
-        if (ignored := [f"--{name}" for name in given if name in self.ignored]) and "quiet" not in given:
-            tell(self.command, f"ignoring {', '.join(ignored)}, for which Taskyard has no use")
+        """Tell a user at a terminal which of the given options have no effect, unless --quiet is given."""
+        if "quiet" not in given:
+            notify(self.command, *self.notices(given))
 
     def read(self, words: list[str], *, lists: Iterable[str] = ()) -> tuple[Given, list[str]]:
         """Parse the arguments of a command that lists or manages jobs, where options and other words may be mixed.
@@ -165,6 +170,13 @@ def no_more(words: list[str]) -> None:
     """Raise BadInput if any arguments are left over."""
     if words:
         raise BadInput(f"{quoted(words[0])} is an unexpected argument. Drop it, or put quotes around a value.")
+
+
+def notify(command: str, *notices: str) -> None:
+    """Print notices to stderr if it is a terminal. A program that reads both streams would take them for the answer."""
+    if sys.stderr.isatty():
+        for notice in notices:
+            tell(command, notice)
 
 
 def tell(command: str, text: str) -> None:

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from taskyard.client import BadInput, Client, surroundings
+from taskyard.client import BadInput, Client, Job, surroundings
 from taskyard.client.specs import job_spec
 from taskyard.model.command.spec import JobSpec, about
 from taskyard.model.command.spec_checks import check
@@ -12,7 +12,7 @@ from taskyard.model.signals import signal_number
 from taskyard.model.text import quoted
 from taskyard.slurm import notation, places, variables
 from taskyard.slurm.notation import DEPENDENCY_KINDS
-from taskyard.slurm.options import Given, listed, tell, unsupported
+from taskyard.slurm.options import Given, listed, notify, tell, unsupported
 from taskyard.slurm.sizes import Size
 
 _DEFAULT_NICE = 100
@@ -62,6 +62,15 @@ def send_to_files(spec: JobSpec, given: Given, default: str | None) -> None:
             setattr(spec, option, surroundings.output_path(path))
     appends = variables.appends(given.get("open-mode"))
     spec.truncate = not appends and (spec.output or spec.error) is not None
+
+
+def submit(client: Client, spec: JobSpec, command: str, given: Given, notices: list[str]) -> Job:
+    """Submit the job. These notices and the server's are printed on a terminal, and kept for `taskyard show`."""
+    spec.notices = notices
+    job = client.submit_spec(spec)
+    if "quiet" not in given:
+        notify(command, *notices, *job.notices)
+    return job
 
 
 def only_test(client: Client, spec: JobSpec, command: str) -> int:

@@ -11,7 +11,7 @@ from taskyard.client import BadInput, Client
 from taskyard.model.text import printable, quoted
 from taskyard.slurm import notation, rows
 from taskyard.slurm.notation import duration, moment
-from taskyard.slurm.options import CLUSTER, Given, Grammar, listed, no_more, tell, unsupported
+from taskyard.slurm.options import CLUSTER, Given, Grammar, listed, no_more, notify, unsupported
 from taskyard.slurm.rows import Row
 
 GRAMMAR = Grammar(
@@ -124,7 +124,7 @@ FIELDS: dict[str, tuple[int, Callable[[Row], object]]] = {
 def sacct(words: list[str]) -> int:
     """Run `sacct` with these arguments, and return its exit status."""
     if "|" in words:  # Snakemake passes a pipeline that no shell has seen
-        tell("sacct", "ignoring the | and what follows it, which is for a shell")
+        notify("sacct", "ignoring the | and what follows it, which is for a shell")
         words = words[: words.index("|")]
     given, others = GRAMMAR.read(words, lists=("jobs", "format", "name", "state", "user", "partition"))
     no_more(others)

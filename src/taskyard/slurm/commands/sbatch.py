@@ -11,7 +11,7 @@ from taskyard.model.command.spec import JobSpec
 from taskyard.model.states import Rerun, State
 from taskyard.model.text import printable
 from taskyard.slurm import directives, job_options, notation, submitting, variables
-from taskyard.slurm.options import Grammar, tell, unsupported
+from taskyard.slurm.options import Grammar, unsupported
 from taskyard.slurm.sizes import size_of
 
 GRAMMAR = Grammar(
@@ -75,13 +75,7 @@ def sbatch(words: list[str]) -> int:
         from taskyard.slurm import mail
 
         notices += mail.subscribe(client, spec, given)
-    job = client.submit_spec(spec)
-
-    # Notices come first, since some callers join the two streams and read the last word as the id.
-    GRAMMAR.note_ignored(given)
-    if "quiet" not in given:
-        for notice in [*notices, *job.notices]:
-            tell("sbatch", notice)
+    job = submitting.submit(client, spec, "sbatch", given, [*GRAMMAR.notices(given), *notices])
     if "parsable" in given or "quiet" not in given:
         print(job.id if "parsable" in given else f"Submitted batch job {job.id}", flush=True)
     return _final_status(job) if "wait" in given else 0
