@@ -105,8 +105,8 @@ def test_a_default_applies_to_later_jobs_unless_they_say_otherwise(yard, hook):
 @pytest.mark.slow
 def test_apprise_sends_mail_and_other_kinds_and_sbatch_uses_the_mail_server(yard, hook, mail):
     lab = Lab(yard)
-    early = lab.run("sbatch", "--mail-type=END", "--mail-user=ann", "--wrap=true")
-    assert "ignoring --mail-type, since mail is not set up" in early.stderr
+    early = lab.submit("--mail-type=END", "--mail-user=ann", "--wrap=true")
+    assert "ignoring --mail-type, since mail is not set up" in early.show().spec.notices[0]
     with pytest.raises(taskyard.BadInput, match="mail is not set up"):
         yard.submit(["true"], notify="mailto:ann@lab.invalid")
 

@@ -46,6 +46,13 @@ def encode(spec: JobSpec) -> Command:
     return Command(encode_json(bare).decode(), msgpack.encode(recipe), msgpack.encode(variables), pages)
 
 
+def add_notices(command: Command, notices: list[str]) -> None:
+    """Add to the notices that are kept in an encoded submission."""
+    spec = decode_json(command.spec, JobSpec)
+    spec.notices = [*(spec.notices or ()), *notices]
+    command.spec = encode_json(spec).decode()
+
+
 def save(db: Connection, job: int, command: Command) -> None:
     """Insert the rows that hold a new job's command."""
     digest = hashlib.sha256(command.environment).digest()

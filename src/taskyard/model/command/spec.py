@@ -113,6 +113,7 @@ class JobSpec(Ask, kw_only=True):
     overlap: bool = False  # a run of `every` may begin while the one before it is unfinished
     notify: list[str] = []  # targets, which are never shown again; by default the user's own, and ["none"] for none
     notify_on: list[str] = []  # of start, end and fail; by default end
+    notices: list[str] | None = None  # warnings for `show` to print; unless it is null, the server adds its own
     hold: bool = False  # nothing starts until the job is released
     key: str | None = None  # an idempotency key: submitting it again returns the same job
 

@@ -12,7 +12,7 @@ from taskyard.model.states import UNFINISHED, UNSUCCESSFUL, Cause, State
 from taskyard.model.text import plural
 from taskyard.model.units import format_duration, format_size
 
-_DELIVERIES_SHOWN = 20
+_DELIVERIES_SHOWN = _NOTICES_SHOWN = 20
 
 
 def describe_counts(counts: Mapping[State, int]) -> str:
@@ -123,6 +123,8 @@ def spec_facts(job: JobView) -> Iterator[tuple[str, str]]:
             yield "options", " ".join(given)
         if job.begin_at and job.started_at is None and job.ended_at is None:
             yield "begins", time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(job.begin_at))
+        for notice in (spec.notices or [])[:_NOTICES_SHOWN]:
+            yield "notice", notice
     for delivery in job.notifications[-_DELIVERIES_SHOWN:]:
         yield "notify", describe_delivery(delivery)
 

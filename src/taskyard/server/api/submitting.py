@@ -101,6 +101,8 @@ def submit(loop: CommitLoop, prepared: Prepared, submitter: int | None = None) -
         if spec.every is not None:
             name = prepared.new_job.name
             notices.append(recurring.add(loop.batch.schedules, spec, prepared.spec_json, prepared.config, name))
+        if notices and spec.notices is not None:
+            commands.add_notices(prepared.new_job.command, notices)
         return Submitted(job.id, notices)
 
 
