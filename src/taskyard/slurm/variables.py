@@ -11,7 +11,7 @@ from taskyard.client import surroundings
 from taskyard.model.command.launch_placeholders import literal
 from taskyard.model.errors import BadInput
 from taskyard.model.text import quoted
-from taskyard.slurm.notation import MEMBER_DIGITS, megabytes
+from taskyard.slurm.notation import megabytes
 from taskyard.slurm.options import CLUSTER, Given
 from taskyard.slurm.sizes import Size
 from taskyard.system.home import account_name
@@ -33,7 +33,6 @@ _AS_GIVEN = {
 }
 SOURCE_VARIABLE = "TASKYARD_SCRIPT_SOURCE"  # scripts find their own folder through the Command= of `scontrol`
 FILES_TO_EMPTY = {"output": "TASKYARD_SCRIPT_OUTPUT", "error": "TASKYARD_SCRIPT_ERROR"}  # for `node.py`
-MEMBER_ID = f"{{job}}{{index:{MEMBER_DIGITS}}}"
 
 
 def own_folder() -> str:
@@ -111,8 +110,8 @@ def on_each_node(number: int, nodes: int) -> str:
 def of_array(ranges: list[range]) -> dict[str, str]:
     """Return the further variables of an array's members, with placeholders for the job and the index."""
     return {
-        "SLURM_JOB_ID": MEMBER_ID,
-        "SLURM_JOBID": MEMBER_ID,
+        "SLURM_JOB_ID": "{serial}",
+        "SLURM_JOBID": "{serial}",
         "SLURM_ARRAY_JOB_ID": "{job}",
         "SLURM_ARRAY_TASK_ID": "{index}",
         "SLURM_ARRAY_TASK_COUNT": str(sum(map(len, ranges))),
@@ -166,7 +165,7 @@ def file_name(pattern: str, variables: Mapping[str, str], *, placeholders: bool)
         number, width = numbers[match[2]], min(int(match[1] or 0), 10)
         if not number.startswith("{"):
             number = number.zfill(width)
-        elif width and number != MEMBER_ID:  # which has 10 digits or more
+        elif width:
             number = f"{number[:-1]}:{width}}}"
         return f"{number}.{step}" if match[2] == "J" and step is not None else number
 
