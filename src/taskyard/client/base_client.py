@@ -113,6 +113,7 @@ class BaseClient:
         jobs: Iterable[int] | None = None,
         *,
         index: int | None = None,
+        serial: int | None = None,
         mine: bool = False,
         user: str | None = None,
         name: str | None = None,
@@ -128,6 +129,7 @@ class BaseClient:
 
         ids = [] if jobs is None else list(map(str, sorted(jobs)))
         matching = {"index": index, "mine": mine, "user": user, "name": name, "since": since, "forecast": forecast}
+        matching["serial"] = serial
         found: dict[int, JobTasks] = {}
         batches = [[]] if jobs is None else [ids[at : at + 1000] for at in range(0, len(ids), 1000)]
         for some in batches:

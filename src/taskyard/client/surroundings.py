@@ -7,6 +7,7 @@ from contextlib import suppress
 
 from taskyard.model.command import launch_placeholders
 from taskyard.model.errors import BadInput
+from taskyard.model.resources import SPARE_PORT_VARIABLE
 from taskyard.model.text import from_bytes
 from taskyard.system import process_state
 from taskyard.system.home import TASK_HOME_VARIABLE
@@ -52,6 +53,8 @@ def environment(unset: Iterable[str] = ()) -> dict[str, str]:
     if "TASKYARD_RANK" in variables:
         dropped |= {"TASKYARD_RANK", "TASKYARD_NODES", "TASKYARD_HOSTS", "MASTER_ADDR", "MASTER_PORT"}
         dropped |= {name for name in variables if name.startswith("PET_")}
+    if variables.pop(SPARE_PORT_VARIABLE, None) == variables.get("MASTER_PORT"):
+        dropped.add("MASTER_PORT")
     if variables.get("TASKYARD_THREADS") == variables.get("OMP_NUM_THREADS"):
         dropped.add("OMP_NUM_THREADS")
     if variables.get("TASKYARD_HOME"):

@@ -8,6 +8,7 @@ from typing import Annotated, Literal
 
 import msgspec
 
+from taskyard.model.addressing.serials import Serials
 from taskyard.model.calls import Results
 from taskyard.model.code.record import CodeView, JobCode
 from taskyard.model.command.recipe import Window
@@ -149,6 +150,7 @@ class JobView(JobSummary, kw_only=True):
     pending: list[Pending] = []  # requests that workers have yet to carry out
     internal_error: str | None = None  # set if a bug in Taskyard has failed the job
     begin_at: float | None = None  # the time that --begin or --every set for it
+    serials: Serials | None = None  # set if it uses {serial}
     notifications: list[DeliveryView] = []  # its latest 100; empty for other users
     usage: Use | None = None  # what its running tasks use together now
     allocated: Asked | None = None  # what those tasks were allocated

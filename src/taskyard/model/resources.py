@@ -132,6 +132,9 @@ class Offer(msgspec.Struct, frozen=True, kw_only=True, rename={"capacity": "room
 
 
 MASTER_PORTS = range(20_000, 30_000)  # for --nodes jobs; below those that Linux uses for outgoing connections
+DERIVED_PORTS = range(15_000, 25_000)  # those that PyTorch Lightning derives from the id of one of Slurm's jobs
+SPARE_PORTS = range(10_000, 15_000)  # for such a job's MASTER_PORT, if another on its host has derived the same
+SPARE_PORT_VARIABLE = "TASKYARD_SPARE_PORT"  # repeats that MASTER_PORT, to show that it is not the user's choice
 
 
 class FoundGpus(msgspec.Struct, frozen=True):

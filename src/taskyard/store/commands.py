@@ -10,6 +10,7 @@ from taskyard.model.command.placeholders import compile_job
 from taskyard.model.command.recipe import Recipe
 from taskyard.model.command.spec import JobSpec, Table
 from taskyard.model.text import decode_json, encode_json, to_bytes
+from taskyard.store import serials
 from taskyard.store.database import Connection
 
 _PAGE_ITEMS = 256
@@ -73,6 +74,8 @@ def recipe_of_job(db: Connection, job: int) -> Recipe:
     ).fetchone()
     decoded = msgpack.decode(recipe, type=Recipe)
     decoded.env = msgpack.decode(variables, type=list[tuple[bytes, bytes]])
+    if decoded.task_variables or decoded.output or decoded.error:
+        decoded.first_serial = serials.first_of(db, job)
     return decoded
 
 

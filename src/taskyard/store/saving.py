@@ -12,7 +12,18 @@ from taskyard.model.notifications.messages import Subscription
 from taskyard.model.records import Attempt, Changes, JobChange
 from taskyard.model.reporting.reports import Level
 from taskyard.model.states import Cause, State, job_state
-from taskyard.store import call_links, code, commands, notifications, output, schedules, task_rows, values, versions
+from taskyard.store import (
+    call_links,
+    code,
+    commands,
+    notifications,
+    output,
+    schedules,
+    serials,
+    task_rows,
+    values,
+    versions,
+)
 from taskyard.store.accounting import levels, usage, use_histories
 from taskyard.store.database import Connection, Store, set_fact, to_json
 from taskyard.store.output import Arrival
@@ -36,6 +47,7 @@ class NewJob(msgspec.Struct, kw_only=True):
     key: str | None  # the user's --key, under which a second submission returns this job
     fingerprint: bytes | None  # a hash of what was submitted, to notice a key that is reused for other work
     request: str | None  # the id of the request, so that a client can safely send it again
+    serial_count: int = 0  # how many serial numbers its tasks need
 
 
 class NewCode(msgspec.Struct):
@@ -96,6 +108,8 @@ def _write(db: Connection, appender: output.Appender, batch: Batch, wall_time: f
             (job.id, job.user, job.name, job.queue, wall_time, job.key, job.fingerprint, job.request),
         )
         commands.save(db, job.id, job.command)
+        if job.serial_count:
+            serials.allocate(db, job.id, job.serial_count)
     for job_id, new in batch.new_code.items():
         code.save(db, job_id, new.code, new.holds)
         if new.replaces:

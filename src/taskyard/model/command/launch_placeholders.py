@@ -6,7 +6,7 @@ The worker fills them in as it launches an attempt. The placeholders in the comm
 import re
 from collections.abc import Collection, Mapping
 
-NAMES = ("job", "index", "restarts", "host", "hosts", "worker", "cpus", "gpus", "brace")
+NAMES = ("job", "index", "serial", "restarts", "host", "hosts", "worker", "cpus", "gpus", "brace")
 _PLACEHOLDER = rf"\{{({'|'.join(NAMES)})(?::([0-9]{{1,2}}))?\}}"
 
 
@@ -15,9 +15,9 @@ def filled(text: bytes, values: Mapping[bytes, bytes]) -> bytes:
     return re.sub(_PLACEHOLDER.encode(), lambda found: values[found[1]].zfill(int(found[2] or 0)), text)
 
 
-def has(text: bytes, name: str) -> bool:
-    """Return whether the text has the placeholder of this name."""
-    return any(found[1] == name.encode() for found in re.finditer(_PLACEHOLDER.encode(), text))
+def has(text: bytes, *names: str) -> bool:
+    """Return whether the text has a placeholder with one of these names."""
+    return any(found[1].decode() in names for found in re.finditer(_PLACEHOLDER.encode(), text))
 
 
 def without(text: str, but: Collection[str] = ()) -> str:

@@ -51,6 +51,7 @@ class Recipe(msgspec.Struct, kw_only=True, omit_defaults=True):
     error: bytes | None = None  # the file for stderr; None: wherever stdout goes
     truncate: bool = False  # empty those files first, and do not append
     has_many_tasks: bool = False  # if so, the tasks share any output file whose name has no {index}
+    first_serial: int = 0  # the {serial} of its first task; the store sets it
     script: bytes | None = None  # the text of a stored script; `words` are then its arguments
     task_variables: dict[bytes, bytes] = {}  # their values have launch-time placeholders
     early_signal: EarlySignal | None = None

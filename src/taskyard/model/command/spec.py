@@ -13,6 +13,7 @@ from taskyard.model import limits
 from taskyard.model.addressing.indexes import NO_INDEXES, check_task_count, parse_indexes
 from taskyard.model.calls import PythonSpec
 from taskyard.model.code.record import Code
+from taskyard.model.command import launch_placeholders
 from taskyard.model.command.environment import Environment
 from taskyard.model.command.recipe import EarlySignal, Window
 from taskyard.model.command.service import ServiceSpec, rules_of
@@ -308,6 +309,13 @@ def indexes_of(spec: JobSpec) -> str:
         raise BadInput("the list of items is empty, so there is nothing to run. Give at least one.")
     check_task_count(len(items))
     return f"0-{len(items) - 1}"
+
+
+def serial_count(spec: JobSpec) -> int:
+    """Return how many serial numbers the job needs: one for each task if it uses `{serial}`, and else none."""
+    templates = (spec.output or "", spec.error or "", *spec.task_env.values())
+    uses_them = any(launch_placeholders.has(to_bytes(text), "serial") for text in templates)
+    return parse_indexes(indexes_of(spec)).size if uses_them else 0
 
 
 def _program_of(shell: str) -> str:

@@ -14,6 +14,7 @@ class Exec(msgspec.Struct, tag=True, frozen=True):
     command: list[bytes]
     window: Window | None = None  # the command gets a terminal of this size
     term: bytes = b""  # the kind of that terminal, for TERM
+    env: dict[bytes, bytes] = {}  # variables that are added to the attempt's, or replace them
 
 
 class Feed(msgspec.Struct, tag=True):

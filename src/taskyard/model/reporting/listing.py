@@ -4,6 +4,7 @@ from typing import Annotated
 
 import msgspec
 
+from taskyard.model.addressing.serials import Serials
 from taskyard.model.api import AttemptView, Count, JobSummary, PageSize, Request, TermsView
 from taskyard.model.states import State
 
@@ -13,6 +14,7 @@ class ListingQuery(Request):
 
     jobs: Annotated[str, msgspec.Meta(pattern=r"^([0-9]{1,18}(,[0-9]{1,18}){0,999})?$")] = ""  # only these ids
     index: Count | None = None  # only the task with this index
+    serial: Count | None = None  # in place of `jobs`: only the job that has a task with this serial number
     user: str | None = None
     mine: bool = False  # only the caller's jobs
     name: Annotated[str, msgspec.Meta(max_length=256)] | None = None
@@ -43,6 +45,7 @@ class JobTasks(JobSummary, kw_only=True):
     nodes: int | None
     indexed: bool  # it is an array or a list, even if of one task
     last_index: int | None
+    serials: Serials | None = None  # set if it uses {serial}
     cwd: str | None  # shown only to its owner
     groups: list[TaskGroup]  # empty for a job of Python calls
 

@@ -20,6 +20,8 @@ def describe_files(
         return []
     worker = next((each for each in workers if attempt and each.name == attempt.worker), None)
     values = {"job": str(job.id)} | ({} if index is None else {"index": str(index)})
+    if job.serials and index is not None:
+        values["serial"] = str(job.serials.of(index))
     if attempt:
         restarts = str(attempt.number - 1) if attempt.number > 1 else ""
         values |= {"restarts": restarts, "worker": attempt.worker, "cpus": f"{attempt.cpus:g}"}

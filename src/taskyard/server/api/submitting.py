@@ -56,6 +56,7 @@ def prepare(spec: JobSpec, user: str, request: str | None) -> Prepared:
         key=spec.key,
         fingerprint=_fingerprint(spec, config) if spec.key else None,
         request=request,
+        serial_count=specs.serial_count(spec),
     )
     return Prepared(spec, config, new_job, "" if spec.every is None else encode_json(spec).decode())
 

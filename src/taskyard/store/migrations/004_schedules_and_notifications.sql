@@ -37,3 +37,10 @@ CREATE TABLE deliveries (
 );
 CREATE INDEX deliveries_by_job ON deliveries (job, id);
 CREATE INDEX deliveries_by_due ON deliveries (due_at) WHERE due_at IS NOT NULL;
+
+-- The block of serial numbers of each job that uses {serial}. It outlasts pruning, so that no number returns early.
+CREATE TABLE serials (
+    job INTEGER PRIMARY KEY,
+    first_serial INTEGER NOT NULL,
+    stop_serial INTEGER NOT NULL  -- the one after its last
+);

@@ -10,7 +10,7 @@ from taskyard.model.addressing.indexes import parse_indexes
 from taskyard.model.records import JobConfig
 from taskyard.model.reporting.listing import JobTasks, ListingPage, ListingQuery, TaskGroup
 from taskyard.model.states import UNFINISHED, YET_TO_RUN, State
-from taskyard.store import commands, loading
+from taskyard.store import commands, loading, serials
 from taskyard.store.database import Connection
 from taskyard.store.views import queries
 
@@ -40,7 +40,9 @@ def _ids(db: Connection, query: ListingQuery) -> list[int]:
     values = {"job": query.job, "user": query.user, "name": query.name, "since": query.since}
     matching = "pruned = 0 AND +id >= :job"
     matching += "".join(f" AND +{name} = :{name}" for name in ("user", "name") if values[name] is not None)
-    if query.jobs:
+    if query.serial is not None:
+        source = f"jobs WHERE id = {serials.job_with(db, query.serial)} AND"
+    elif query.jobs:
         source = f"jobs WHERE id IN ({', '.join(str(int(job)) for job in query.jobs.split(','))}) AND"
     else:
         source = "jobs INDEXED BY jobs_by_end WHERE"
@@ -59,6 +61,7 @@ def _job(db: Connection, config: JobConfig) -> JobTasks:
         nodes=spec.nodes,
         indexed=any(tasks is not None for tasks in (spec.array, spec.each, spec.table, spec.commands, spec.parts)),
         last_index=indexes.index(indexes.size - 1) if indexes.size else None,
+        serials=serials.of_job(db, config),
         cwd=spec.cwd,
         groups=[],
     )

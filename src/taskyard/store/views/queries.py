@@ -21,7 +21,7 @@ from taskyard.model.states import STATES, UNFINISHED, UNSUCCESSFUL, Cause, State
 from taskyard.model.task_status import TaskStatus
 from taskyard.model.text import from_bytes
 from taskyard.model.units import amount
-from taskyard.store import commands, loading, notifications, task_rows
+from taskyard.store import commands, loading, notifications, serials, task_rows
 from taskyard.store.database import Connection
 from taskyard.store.views.code import code_view
 from taskyard.store.views.job_use import job_use
@@ -151,6 +151,7 @@ def job_view(db: Connection, job: int, span: Span | None, query: api.ShowQuery) 
     view.internal_error = config.internal_error or None
     view.asks = task_config_view(config.task_configs[config.shown_config_index])
     view.max_running = config.max_running
+    view.serials = serials.of_job(db, config)
     view.begin_at = config.begin_at or None
     view.notifications = list(notifications.of_job(db, job)) if config.notifies else []
     view.dependencies = list(_dependencies(db, job))

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from taskyard import __version__
 from taskyard.model.errors import BadInput
-from taskyard.model.resources import MASTER_PORTS, Load, Offer
+from taskyard.model.resources import DERIVED_PORTS, MASTER_PORTS, Load, Offer
 from taskyard.model.text import printable
 from taskyard.model.units import WHOLE
 from taskyard.pickling import python_version
@@ -147,7 +147,7 @@ def _free_ports() -> tuple[int, ...]:
     They are drawn anew each time, so that trying them does not get in the way of a task that was just given one.
     """
     free = []
-    for port in random.sample(MASTER_PORTS, _PORTS_TRIED):
+    for port in random.sample(range(DERIVED_PORTS.stop, MASTER_PORTS.stop), _PORTS_TRIED):
         with suppress(OSError), socket.socket() as trial:
             trial.bind(("", port))
             free.append(port)

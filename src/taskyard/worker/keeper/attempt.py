@@ -115,6 +115,7 @@ class Attempt:
                 self.feeder.close()
             self.output.close()
             self.launcher.script.delete()
+            self.launcher.port.release()
             for descriptor in self.descriptors:
                 os.close(descriptor)
 

@@ -91,7 +91,7 @@ class _Relay:
 
         Our copies of its ends of the pipes stay open, so that only data makes those readable.
         """
-        target, environment = self._order.target, launcher.environment
+        target, environment = self._order.target, launcher.environment | self._order.target.env
         try:
             if target.window:
                 self._terminal, stdin = open_terminal(target.window)

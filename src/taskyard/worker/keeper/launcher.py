@@ -23,6 +23,7 @@ from taskyard.system.home import TASK_HOME_VARIABLE
 from taskyard.worker.disk.journal import MARKER_VARIABLE
 from taskyard.worker.host.accounts import Account
 from taskyard.worker.keeper import posix_spawn
+from taskyard.worker.keeper.derived_port import DerivedPort
 from taskyard.worker.keeper.messages import Launch
 from taskyard.worker.keeper.output_files import SharedFile
 from taskyard.worker.keeper.script import PREFIX, ScriptFile
@@ -64,6 +65,7 @@ class Launcher:
         self.limits: list[Limit] = []  # the submitter's, where they are too low for the keeper itself
         self.recipe = Recipe(words=[], cwd=b"/", umask=0)  # the job's command, directory and environment
         self.script = ScriptFile()  # the present attempt's copy of a stored script
+        self.port = DerivedPort()  # the present attempt's, if it is one of Slurm's jobs
         self.no_input = os.open(os.devnull, os.O_RDONLY)  # the stdin of a task that is given none
         # The worker's environment, for tasks without shared files.
         self._own = {name: value for name, value in os.environb.items() if name not in _WITHHELD}
@@ -110,6 +112,8 @@ class Launcher:
         self._environment = self._inherited | self._variables(launch)
         if launch.gpus and b"CUDA_DEVICE_ORDER" not in launch.device_variables:
             self._environment.pop(b"CUDA_DEVICE_ORDER", None)  # the submitter's could change what the indexes mean
+        if slurm_programs.JOB_VARIABLE.encode() in self.recipe.task_variables:
+            self._environment |= self.port.claim(self._environment)
         if self._supplied:
             self._environment[b"PATH"] = b":".join(self._supplied + self._folders)
         os.umask(self.recipe.umask)
@@ -206,6 +210,7 @@ class Launcher:
         values = {
             b"job": b"%d" % launch.job,
             b"index": b"%d" % launch.index,
+            b"serial": b"%d" % (self.recipe.first_serial + launch.key[1]),
             b"restarts": b"%d" % (launch.number - 1) if launch.number > 1 else b"",
             b"host": launch.host.encode(),
             b"hosts": (",".join(launch.peers.hosts) if launch.peers else launch.host).encode(),
@@ -219,9 +224,7 @@ class Launcher:
     def open_file(self, pattern: bytes, launch: Launch) -> tuple[int, SharedFile | None]:
         """Open the file of `--output` or `--error`. Also return the means to share it, if others may write it too."""
         recipe, path = self.recipe, self._filled(pattern, launch)
-        in_job = recipe.has_many_tasks and not launch_placeholders.has(
-            pattern, "index"
-        )  # whether the job's tasks share it
+        in_job = recipe.has_many_tasks and not launch_placeholders.has(pattern, "index", "serial")  # its tasks share it
         flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NOCTTY
         if recipe.truncate and not in_job:
             flags |= os.O_TRUNC
@@ -231,7 +234,7 @@ class Launcher:
             descriptor = os.open(path, flags | os.O_NONBLOCK, 0o666)
             with ExitStack() as on_failure:
                 on_failure.callback(os.close, descriptor)
-                may_be_shared = (in_job or not launch_placeholders.has(pattern, "job")) and stat.S_ISREG(
+                may_be_shared = (in_job or not launch_placeholders.has(pattern, "job", "serial")) and stat.S_ISREG(
                     os.fstat(descriptor).st_mode
                 )
                 shared = self._share(descriptor, path, launch, in_job=in_job) if may_be_shared else None
