@@ -135,9 +135,10 @@ def request_options() -> list[click.Parameter]:
         where("--priority P", "Priority: low (-100), normal (0), high (100) or any integer."),
         where("--queue NAME", "The queue to submit to.", shell_complete=queue_names),
         where("--max-running, -j N", "Run at most N of the job's tasks at once.", type=int),
-        where("--label", "Run only on workers with this label. Repeatable.", name="labels", **PAIRS),
+        where("--label", "Run only on workers with this label, or one of K=A|B. Repeatable.", name="labels", **PAIRS),
         where("--on", "Run only on this worker. Repeatable.", **_WORKERS),
         where("--avoid", "Do not run on this worker. Repeatable.", **_WORKERS),
+        advanced("--tmp SIZE", "Run only on workers whose temporary disk has at least this size."),
         advanced("--prefer-host HOST", "Prefer this host, and then its rack. Repeatable.", **LISTED),
         advanced("--prefer-rack RACK", "Prefer workers in this rack. Repeatable.", **LISTED),
     ]

@@ -119,11 +119,13 @@ class BaseClient:
         name: str | None = None,
         since: float | None = None,
         forecast: bool = False,
+        details: bool = False,
     ) -> "list[JobTasks]":
         """List the unfinished tasks of all matching jobs. Waiting tasks come as ranges.
 
         With `since`, a Unix time, list all tasks of the matching jobs that had not ended by then. With `forecast`,
-        each job has its `position`, `expected_start`, `start_range` and `expected_end`, where those are known.
+        each job has its `position`, `expected_start`, `start_range` and `expected_end`, where those are known. With
+        `details`, it also has its specification and its dependencies.
         """
         from taskyard.model.reporting.listing import ListingPage, ListingQuery
 
@@ -133,7 +135,7 @@ class BaseClient:
         found: dict[int, JobTasks] = {}
         batches = [[]] if jobs is None else [ids[at : at + 1000] for at in range(0, len(ids), 1000)]
         for some in batches:
-            query = to_struct({"jobs": ",".join(some)} | matching, ListingQuery)
+            query = to_struct({"jobs": ",".join(some), "details": details} | matching, ListingQuery)
             while True:
                 for job in (page := self._call("GET", "/tasks", ListingPage, query)).jobs:
                     if found.setdefault(job.id, job) is not job:

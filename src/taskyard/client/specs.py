@@ -48,6 +48,7 @@ class TaskOptions(TypedDict, total=False):
     time: "str | timedelta"
     priority: str | int
     labels: Mapping[str, str]
+    tmp: str
     on: str | Sequence[str]
     avoid: str | Sequence[str]
     prefer_host: str | Sequence[str]

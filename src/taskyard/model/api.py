@@ -61,6 +61,7 @@ class TermsView(msgspec.Struct, kw_only=True):
     prefer_host: list[str]
     prefer_rack: list[str]
     preemptible: bool
+    tmp: int | None = None  # the least size of its worker's temporary disk
 
 
 class AttemptView(msgspec.Struct, kw_only=True):
@@ -419,6 +420,8 @@ class WorkerView(msgspec.Struct, kw_only=True):
     cpus_used: float  # allocated to tasks
     mem: int
     mem_used: int  # allocated to tasks
+    tmp: int | None = None  # the size of its temporary disk
+    version: str | None = None  # of Taskyard
     memory_percent: float | None  # of the machine's memory in use, as measured
     gpus: list[GpuView]
     resources: dict[str, float]

@@ -1,6 +1,7 @@
 """What a task asks for, and what a worker offers. CPUs, GPUs and named resources are in thousandths."""
 
 import re
+from collections.abc import Iterable, Mapping
 from typing import Annotated, Literal
 
 import msgspec
@@ -26,7 +27,8 @@ class ResourceRequest(msgspec.Struct, frozen=True, omit_defaults=True, cache_has
     gpus: int = 0  # thousandths; less than a whole is a share of one GPU
     gpu_mem_bytes: int = 0  # on each of its GPUs
     resources: tuple[tuple[str, int], ...] = ()  # the name and thousandths of each named resource
-    labels: tuple[tuple[str, str], ...] = ()  # the keys and values that its worker must have
+    labels: tuple[tuple[str, str], ...] = ()  # what its worker must have; see `has_labels`
+    tmp_bytes: int = 0  # the least size of its worker's temporary disk; none of it is allocated
     on: tuple[str, ...] = ()  # it runs only on these workers; empty allows any
     avoid: tuple[str, ...] = ()  # it never runs on these workers
     prefer_hosts: tuple[str, ...] = ()
@@ -119,6 +121,7 @@ class Offer(msgspec.Struct, frozen=True, kw_only=True, rename={"capacity": "room
     mem_bytes: Annotated[int, msgspec.Meta(ge=1, le=2**62)]
     gpus: tuple[Gpu, ...] = ()
     resources: dict[str, Natural] = {}  # thousandths of each named resource
+    tmp_bytes: Natural = 0  # the size of the file system that has its temporary folder; 0 if unknown
     max_tasks: int  # how many tasks its limit on open files allows at once
     python: str = ""  # its own version, if it runs calls under its own interpreter and not the submitter's
     version: Annotated[str, msgspec.Meta(max_length=64)] = ""  # of Taskyard; empty before 0.2
@@ -158,6 +161,27 @@ class Load(msgspec.Struct, frozen=True):
     preparing: dict[int, Annotated[str, msgspec.Meta(pattern=r"^[ -~]{1,80}\Z")]] = {}
     gpu_percent: dict[str, Finite] = {}  # how busy each GPU is, by UUID
     found: FoundGpus | None = None  # set once a GPU or NVML has answered that did not when the worker started
+
+
+def label_choices(key: str, value: str) -> list[tuple[str, str]]:
+    """Return the labels of which any one meets a wanted label, whose value may be a choice such as `a100|h100`.
+
+    A choice that has its own key, as in `gpu=a100|disk=ssd`, sets the key for those after it too.
+    """
+    first, *others = value.split("|")
+    choices = [(key, first)]
+    for other in others:
+        its_key, equals, its_value = other.partition("=")
+        choices.append((its_key, its_value) if equals else (choices[-1][0], other))
+    return choices
+
+
+def has_labels(offered: Mapping[str, str], wanted: Iterable[tuple[str, str]]) -> bool:
+    """Return whether a worker's labels meet all of the wanted ones."""
+    for key, value in wanted:
+        if offered.get(key) != value and ("|" not in value or offered.items().isdisjoint(label_choices(key, value))):
+            return False
+    return True
 
 
 def check_name(name: str, kind: str) -> str:

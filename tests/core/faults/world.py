@@ -98,6 +98,7 @@ class World:
                     capacity=host if shared else name,
                     gpus=gpus,
                     resources=resources,
+                    tmp_bytes=size["mem_bytes"],
                     max_tasks=1000,
                     **size,
                 )

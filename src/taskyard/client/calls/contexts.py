@@ -126,6 +126,7 @@ def replica_spec(
         gpu_mem=f"{gpu_mem}B" if gpu_mem else None,
         gpus=gpus if gpus <= 1 else -(-gpus // 1),
         **{name: getattr(like, name) for name in ("cwd", "cwd_given", "base_env", "env", "umask", "queue", "labels")},
+        tmp=like.tmp,
         process=like.process,
         environment=like.environment,
         setup=like.setup,
@@ -136,7 +137,7 @@ def replica_spec(
     assert like.python is not None
     lasting = {name: value for name, value in sorted((like.base_env | like.env).items()) if name not in _INCIDENTAL}
     interpreter = like.python.executable, like.python.path, *like.python.flags
-    needs = spec.mem, spec.gpu_mem, spec.gpus, *filter(None, (spec.environment, spec.setup))
+    needs = spec.mem, spec.gpu_mem, spec.gpus, *filter(None, (spec.environment, spec.setup, spec.tmp))
     identity = encode_json([*needs, spec.cwd, spec.queue, spec.labels, spec.umask, lasting, interpreter])
     replicas = ReplicaSpec(
         key=hashlib.sha256(encode_json([each.key for each in held]) + identity).hexdigest(),

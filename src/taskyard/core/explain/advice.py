@@ -9,7 +9,7 @@ from taskyard.core.state.ledger import Worker
 from taskyard.model.command.spec import Ask, task_config_of
 from taskyard.model.configuration.settings import Settings
 from taskyard.model.errors import TaskyardError
-from taskyard.model.resources import ResourceRequest, TaskConfig
+from taskyard.model.resources import ResourceRequest, TaskConfig, has_labels
 from taskyard.model.units import WHOLE, amount, exact_size, format_duration
 
 _PART_OF_A_LIFETIME = 0.8  # the rest is for the worker to start and stop, and for the time until the user acts
@@ -69,8 +69,8 @@ def _less(job: Job, ask: Ask, *, works: bool) -> str:
 
 def other_labels(job: Job, request: ResourceRequest, workers: list[Worker], settings: Settings) -> str:
     """Say how to replace the job's labels by those of one of these workers, where an update can do that."""
-    of_queue = dict(settings.queues[request.queue].labels)
-    suitable = [each.offer.labels for each in workers if of_queue.items() <= each.offer.labels.items()]
+    of_queue = settings.queues[request.queue].labels
+    suitable = [each.offer.labels for each in workers if has_labels(each.offer.labels, of_queue)]
     for labels in suitable:
         ask = Ask(labels={key: labels[key] for key, _ in request.labels if key in labels})
         if ask.labels and all(re.fullmatch(r"\w[\w@.:+/=-]*", "=".join(pair)) for pair in ask.labels.items()):

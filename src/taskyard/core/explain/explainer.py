@@ -49,6 +49,7 @@ _PASSING = [
 _LASTING = [
     filters.OVER_SPLIT,
     filters.TOO_BIG,
+    filters.SMALL_TMP,
     filters.UNKNOWN_RESOURCE,
     filters.OTHER_PYTHON,
     filters.LABELS,

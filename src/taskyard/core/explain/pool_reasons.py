@@ -95,6 +95,10 @@ def _unsuited(
             f"are {plan.state.most} at most, and it needs {request.nodes} at once",
             f"Raise pools.{name}.max.",
         ),
+        filters.SMALL_TMP: (
+            f"have only {format_size(offer.tmp_bytes)} of temporary disk",
+            f"Drop that need with `taskyard update {job.id} --tmp 0B`.",
+        ),
         filters.UNKNOWN_RESOURCE: ("have no named resources", "Start a worker with --resource NAME=N."),
         filters.LABELS: (f"are not labelled {labels}", f"Set pools.{name}.labels, or submit it again without --label."),
         filters.NOT_NAMED: (f"would not be among --on {', '.join(request.on)}", "Submit it again without --on."),

@@ -44,6 +44,10 @@ def refusal_reason(
             "An admin can lift that with `taskyard config unset exclude_workers`.",
         ),
         filters.LABELS: (f"not labelled {labels}", "Start a worker with that --label"),
+        filters.SMALL_TMP: (
+            f"without {format_size(request.tmp_bytes)} of temporary disk",
+            f"Drop that need with `taskyard update {job.id} --tmp 0B`, or start a worker whose TMPDIR is larger.",
+        ),
         filters.OTHER_PYTHON: (
             f"without Python {request.python}, which its calls need",
             "Start a worker under that Python, or one that shares the submitter's files.",
@@ -226,6 +230,8 @@ def _example(refusal: FilterReason, worker: Worker, request: ResourceRequest, se
             return f"{worker.name} has GPU {', '.join(g.id for g in worker.offer.gpus if g.uuid in outside)} in use"
         case filters.GPU_LOST:
             return f"on {worker.name}, {lost_gpus(worker)}"
+        case filters.SMALL_TMP:
+            return f"{worker.name} has {format_size(worker.offer.tmp_bytes)}"
         case filters.OTHER_PYTHON:
             return f"{worker.name} has Python {worker.offer.python}"
         case filters.QUARANTINED:

@@ -13,7 +13,7 @@ from taskyard.core.policy import gpu_links
 from taskyard.core.state.ledger import Allocation, Free, GpuShares, Ledger, Use, Worker
 from taskyard.model.configuration.settings import Settings
 from taskyard.model.reasons import Code
-from taskyard.model.resources import Gpu, Load, ResourceRequest
+from taskyard.model.resources import Gpu, Load, ResourceRequest, has_labels
 from taskyard.model.units import WHOLE
 
 
@@ -31,6 +31,7 @@ QUARANTINED = FilterReason(Code.NO_ELIGIBLE_WORKER, "quarantined")
 SETTLING = FilterReason(Code.NO_ELIGIBLE_WORKER, "settling")
 EXCLUDED = FilterReason(Code.NO_ELIGIBLE_WORKER, "excluded")
 LABELS = FilterReason(Code.NO_ELIGIBLE_WORKER, "labels")
+SMALL_TMP = FilterReason(Code.TOO_BIG, "temporary disk")
 OTHER_PYTHON = FilterReason(Code.PYTHON_VERSION, "")
 NOT_NAMED = FilterReason(Code.NO_ELIGIBLE_WORKER, "not named")
 AVOIDED = FilterReason(Code.NO_ELIGIBLE_WORKER, "avoided")
@@ -85,13 +86,14 @@ def not_theirs(worker: Worker, request: ResourceRequest, settings: Settings) -> 
 
 
 def not_wanted(worker: Worker, request: ResourceRequest, settings: Settings) -> FilterReason | None:
-    """Refuse a worker that `--on`, `--avoid` or the wanted labels rule out."""
+    """Refuse a worker that `--on`, `--avoid`, `--tmp` or the wanted labels rule out."""
     if request.on and worker.name not in request.on:
         return NOT_NAMED
     if worker.name in request.avoid:
         return AVOIDED
-    labels = worker.offer.labels
-    return LABELS if any(labels.get(key) != value for key, value in wanted_labels(request, settings)) else None
+    if request.tmp_bytes > worker.offer.tmp_bytes > 0:
+        return SMALL_TMP
+    return None if has_labels(worker.offer.labels, wanted_labels(request, settings)) else LABELS
 
 
 def wanted_labels(request: ResourceRequest, settings: Settings) -> tuple[tuple[str, str], ...]:

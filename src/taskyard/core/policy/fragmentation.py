@@ -12,7 +12,7 @@ from itertools import accumulate
 from taskyard.core.policy import filters
 from taskyard.core.state.ledger import Worker
 from taskyard.model.configuration.settings import Settings
-from taskyard.model.resources import ResourceRequest
+from taskyard.model.resources import ResourceRequest, has_labels
 from taskyard.model.units import WHOLE
 
 _WINDOW = 4096  # tasks; when this many are counted, all counts are halved
@@ -91,7 +91,7 @@ class Mix:
         asks = sorted(
             (gpus, request.cpus, request.mem_bytes, part)
             for request, part in self.parts.items()
-            if (gpus := _gpus_on(worker, request)) and worker.offer.labels.items() >= set(request.labels)
+            if (gpus := _gpus_on(worker, request)) and has_labels(worker.offer.labels, request.labels)
         )
         cpus = sum(cpus * part for _, cpus, _, part in asks)
         return asks, sum(gpus * part for gpus, _, _, part in asks) / cpus if cpus else 0.0

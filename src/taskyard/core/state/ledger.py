@@ -286,7 +286,7 @@ class Ledger:
         offer, ownership = worker.offer, worker.record.ownership
         is_listed = self.workers.get(worker.name) is worker
         is_ready = worker.state is WorkerState.READY and worker.load and not worker.strays
-        sizes = offer.cpus, offer.mem_bytes, *((gpu.mem_bytes, gpu.is_slice) for gpu in offer.gpus)
+        sizes = offer.cpus, offer.mem_bytes, offer.tmp_bytes, *((gpu.mem_bytes, gpu.is_slice) for gpu in offer.gpus)
         traits = frozenset(offer.labels.items()), frozenset(offer.resources.items()), offer.python, offer.automatic
         users = None if ownership.serves_all else ownership.user, worker.shunned
         self._set_profile(worker, (users, sizes, traits) if is_ready and is_listed else None)

@@ -145,6 +145,8 @@ class WorkerViews:
             cpus_used=amount(use.cpus),
             mem=offer.mem_bytes,
             mem_used=use.mem_bytes,
+            tmp=offer.tmp_bytes or None,
+            version=offer.version or None,
             memory_percent=worker.load.memory_percent if worker.load else None,
             gpus=[self._gpu_view(worker, gpu, gpu.uuid in outside, unavailable) for gpu in offer.gpus],
             resources={resource: amount(count) for resource, count in offer.resources.items()},

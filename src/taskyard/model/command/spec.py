@@ -48,7 +48,8 @@ class Ask(msgspec.Struct, kw_only=True, forbid_unknown_fields=True, omit_default
     resources: dict[str, float] | None = None  # the amount of each named resource
     time: str | None = None  # the time limit, such as 1h30m
     priority: str | int | None = None  # low, normal, high or an integer
-    labels: dict[str, str] | None = None  # that the worker must have
+    labels: dict[str, str] | None = None  # that the worker must have; a value such as a100|h100 is a choice
+    tmp: str | None = None  # the least size of the worker's temporary disk
     on: list[str] | None = None  # run only on these workers
     avoid: list[str] | None = None  # never run on these workers
     prefer_host: list[str] | None = None
@@ -177,6 +178,9 @@ def task_config_of(ask: Ask, base: TaskConfig | None = None) -> TaskConfig:
         request = replace(request, resources=tuple(sorted(resource_amounts(ask.resources).items())))
     if ask.labels is not None:
         request = replace(request, labels=tuple(sorted(check_labels(ask.labels).items())))
+    if ask.tmp is not None:
+        with about("--tmp"):
+            request = replace(request, tmp_bytes=int(parse_size(ask.tmp)))
     if ask.on is not None:
         request = replace(request, on=tuple(sorted({check_name(name, "worker") for name in ask.on})))
     if ask.avoid is not None:

@@ -68,6 +68,7 @@ def describe_asks(asks: TermsView, cpus: str | None = None) -> str:
         asks.time and f"at most {format_duration(asks.time)}",
         asks.priority and f"priority {asks.priority}",
         *(f"label {key}={value}" for key, value in asks.labels.items()),
+        asks.tmp and f"a temporary disk of {format_size(asks.tmp)}",
         asks.on and f"on {' or '.join(asks.on)}",
         asks.avoid and f"not on {' or '.join(asks.avoid)}",
         (near := [*asks.prefer_host, *asks.prefer_rack]) and f"near {' or '.join(near)}",

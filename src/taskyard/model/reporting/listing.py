@@ -6,6 +6,8 @@ import msgspec
 
 from taskyard.model.addressing.serials import Serials
 from taskyard.model.api import AttemptView, Count, JobSummary, PageSize, Request, TermsView
+from taskyard.model.api import AttemptView, Count, DependencyView, JobSummary, PageSize, Request, TermsView
+from taskyard.model.command.spec import JobSpec
 from taskyard.model.states import State
 
 
@@ -20,6 +22,7 @@ class ListingQuery(Request):
     name: Annotated[str, msgspec.Meta(max_length=256)] | None = None
     since: float | None = None  # Unix seconds: also list finished tasks, of the jobs that had not ended by then
     forecast: bool = False  # also give each job's forecast, waiting for it as `why` does
+    details: bool = False  # also give each job's `details`
     job: Count = 0  # begin at this job id
     position: Count = 0  # and at this task of that job
     limit: PageSize = 2000  # the most groups on a page
@@ -37,6 +40,14 @@ class TaskGroup(msgspec.Struct, kw_only=True, omit_defaults=True):
     asks: TermsView | None = None  # set only if the tasks' request differs from their job's
 
 
+class JobDetails(msgspec.Struct, kw_only=True):
+    """What a listing says of a job only on request."""
+
+    spec: JobSpec | None  # as in `JobView`, but a script's text is left empty; shown only to its owner
+    dependencies: list[DependencyView]
+    eligible_at: float | None  # when its --begin and its dependencies let it start; None while it awaits another job
+
+
 class JobTasks(JobSummary, kw_only=True):
     """A job with those of its tasks that match a listing's filters."""
 
@@ -48,6 +59,7 @@ class JobTasks(JobSummary, kw_only=True):
     serials: Serials | None = None  # set if it uses {serial}
     cwd: str | None  # shown only to its owner
     groups: list[TaskGroup]  # empty for a job of Python calls
+    details: JobDetails | None = None
 
 
 class ListingPage(msgspec.Struct):

@@ -63,6 +63,7 @@ class RunningTask(msgspec.Struct, kw_only=True):
     usage: Use | None  # None until its worker has measured it, and while that worker is silent
     gpus: list[str]  # the ids of its devices
     idle_gpus: list[str]  # those of them that are flagged as idle
+    so_far: Use | None = None  # its means and peaks since its attempt began
 
 
 class RunningQuery(msgspec.Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):

@@ -35,9 +35,11 @@ def check_worker(scheduler: Scheduler, caller: Caller, name: str) -> None:
 
 
 def hide_in_listing(caller: Caller, job: JobTasks) -> None:
-    """Remove the directory and the attempts' details from another user's job in a listing of tasks."""
+    """Remove the directory, the spec and the attempts' details from another user's job in a listing of tasks."""
     if not caller.owns(job.user):
         job.cwd = None
+        if job.details:
+            job.details.spec = None
         for attempt in filter(None, (group.attempt for group in job.groups)):
             attempt.detail = ""
 

@@ -38,6 +38,11 @@ class LiveTask(msgspec.Struct, frozen=True):
         return Use(*astuple(self.sample.now)) if self.sample else None
 
     @property
+    def so_far(self) -> Use | None:
+        """Its means and peaks since its attempt began."""
+        return Use(*astuple(self.sample.so_far)) if self.sample else None
+
+    @property
     def idle_gpus(self) -> dict[str, float]:
         """The ids of its GPUs that are flagged as idle, each with the seconds for which it has been."""
         idle = self.sample.idle_seconds if self.sample else {}

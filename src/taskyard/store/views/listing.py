@@ -3,12 +3,13 @@
 from collections.abc import Generator
 from contextlib import closing
 from itertools import pairwise
+from math import inf
 
 import msgspec
 
 from taskyard.model.addressing.indexes import parse_indexes
 from taskyard.model.records import JobConfig
-from taskyard.model.reporting.listing import JobTasks, ListingPage, ListingQuery, TaskGroup
+from taskyard.model.reporting.listing import JobDetails, JobTasks, ListingPage, ListingQuery, TaskGroup
 from taskyard.model.states import UNFINISHED, YET_TO_RUN, State
 from taskyard.store import commands, loading, serials
 from taskyard.store.database import Connection
@@ -25,6 +26,7 @@ def page(db: Connection, query: ListingQuery) -> ListingPage:
             return ListingPage(listed, (job_id, start))
         config = loading.config(db, job_id)
         job = _job(db, config)
+        job.details = _details(db, config, job) if query.details else None
         listed.append(job)
         with closing(_groups(db, config, start, query)) as groups:
             for position, group in groups:
@@ -65,6 +67,18 @@ def _job(db: Connection, config: JobConfig) -> JobTasks:
         cwd=spec.cwd,
         groups=[],
     )
+
+
+def _details(db: Connection, config: JobConfig, job: JobTasks) -> JobDetails:
+    """Read how a job was submitted, and work out when it could first have started."""
+    spec, dependencies = commands.spec_of_job(db, job.id), list(queries.dependencies(db, job.id))
+    spec.code, spec.script = None, spec.script and ""
+    times = [job.submitted_at, config.begin_at]
+    for each in dependencies:
+        parent = queries.summary(db, each.job)
+        times.append((each.kind == "after-start" and parent.started_at) or parent.ended_at or inf)
+    eligible_at = min(max(times), job.started_at or inf)  # one task of a parent may have let it start
+    return JobDetails(spec=spec, dependencies=dependencies, eligible_at=None if eligible_at == inf else eligible_at)
 
 
 def _groups(

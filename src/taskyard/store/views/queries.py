@@ -154,7 +154,7 @@ def job_view(db: Connection, job: int, span: Span | None, query: api.ShowQuery) 
     view.serials = serials.of_job(db, config)
     view.begin_at = config.begin_at or None
     view.notifications = list(notifications.of_job(db, job)) if config.notifies else []
-    view.dependencies = list(_dependencies(db, job))
+    view.dependencies = list(dependencies(db, job))
     start, stop = span or (0, parse_indexes(config.indexes).size)
     wanted = UNSUCCESSFUL if query.failed else frozenset(State)
     if query.state:
@@ -189,7 +189,7 @@ def task_views(db: Connection, config: JobConfig, listed: list[tuple[int, TaskSt
     return tasks
 
 
-def _dependencies(db: Connection, job: int) -> Iterator[api.DependencyView]:
+def dependencies(db: Connection, job: int) -> Iterator[api.DependencyView]:
     """Yield a job's dependencies, each with the present state of its parent."""
     for dependency in loading.depends_on(db, job):
         parent = summary(db, dependency.parent)
@@ -210,6 +210,7 @@ def task_config_view(task_config: TaskConfig) -> api.TermsView:
         time=task_config.time_limit_seconds,
         priority=task_config.priority,
         labels=dict(request.labels),
+        tmp=request.tmp_bytes or None,
         on=list(request.on),
         avoid=list(request.avoid),
         prefer_host=list(request.prefer_hosts),

@@ -67,6 +67,7 @@ class Hardware:
             mem_bytes=options.mem_bytes or (self._memory_limit[0] if self._memory_limit else mem_bytes),
             gpus=self.gpus.found.gpus,
             resources=options.resources,
+            tmp_bytes=_temporary_disk_bytes(),
             max_tasks=max(resource.getrlimit(resource.RLIMIT_NOFILE)[0] - _DESCRIPTORS_OF_THE_AGENT, 1),
             python="" if options.shared_files else python_version(),
             version=__version__,
@@ -117,6 +118,14 @@ class Hardware:
             gpu_faults=faults,
             found=found if self._has_changed else None,
         )
+
+
+def _temporary_disk_bytes() -> int:
+    """Return the size of the file system that has this worker's temporary folder, or 0 if there is no such folder."""
+    with suppress(OSError):
+        disk = os.statvfs(os.environ.get("TMPDIR") or "/tmp")
+        return disk.f_blocks * disk.f_frsize
+    return 0
 
 
 def _zfs_cache_bytes() -> int:

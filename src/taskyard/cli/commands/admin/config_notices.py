@@ -6,6 +6,7 @@ from difflib import get_close_matches
 from taskyard.client import Client
 from taskyard.model.configuration import settings
 from taskyard.model.configuration.settings import Value
+from taskyard.model.resources import label_choices
 from taskyard.model.text import quoted
 
 
@@ -44,7 +45,8 @@ def of_unknown_names(client: Client, changed: Collection[str], values: Mapping[s
         elif key in labels:
             offered = [label for worker in client.workers() for label in worker.labels.items()]
             offered += (label for pool in now.pools.values() for label in pool.labels)
-            yield from _of_unknown("label", list(map("=".join, labels[key])), set(map("=".join, offered)))
+            wanted = ["=".join(choice) for label in labels[key] for choice in label_choices(*label)]
+            yield from _of_unknown("label", wanted, set(map("=".join, offered)))
 
 
 def _of_unknown(kind: str, names: Collection[str], known: Collection[str]) -> Iterator[str]:

@@ -33,6 +33,7 @@ async def running(call: Call, query: RunningQuery) -> RunningPage:
             seconds=task.seconds,
             asked=task.holding.asked,
             usage=task.usage,
+            so_far=task.so_far,
             gpus=list(task.holding.gpus),
             idle_gpus=list(task.idle_gpus),
         )
