@@ -95,9 +95,9 @@ def test_a_member_of_an_array_requeues_itself_by_its_own_id(lab):
     """
     assert lab.submit("-a", "1-2", input=script).wait() == "succeeded"
     assert sorted(lab.rig.lines("ran")) == ["1.", "2.", "2.1"]
-    assert "JobId=1000000002 ArrayJobId=1 ArrayTaskId=2" in (shown := lab.run("scontrol", "show", "job", "1_2").stdout)
+    assert "JobId=100005001 ArrayJobId=1 ArrayTaskId=2" in (shown := lab.run("scontrol", "show", "job", "1_2").stdout)
     assert "Restarts=1" in shown and f"StdOut={lab.dir}/slurm-1_2.out" in shown
-    assert lab.lines("sacct", "-nPo", "JobID,JobIDRaw") == ["1_1|1000000001", "1_2|1"]
+    assert lab.lines("sacct", "-nPo", "JobID,JobIDRaw") == ["1_1|100005000", "1_2|1"]
 
 
 _ANSWER_AFTER_THE_END = """

@@ -8,13 +8,13 @@ import time
 from collections.abc import Iterable
 from itertools import groupby, pairwise
 
+from taskyard.model.addressing.serials import SERIALS
 from taskyard.model.errors import BadInput, TooLarge
 from taskyard.model.limits import MAX_MEMBER_INDEX, MAX_SPELLED_OUT
 from taskyard.model.text import quoted
 
 MIB = 1024 * 1024
 MAX_ARRAY_SIZE = MAX_MEMBER_INDEX + 1
-MEMBER_DIGITS = len(str(MAX_MEMBER_INDEX))  # a member's id is the job's, and then its index padded to this many
 DEPENDENCY_KINDS = {  # each with the option that it becomes
     "afterok": "after",
     "afterany": "after_any",
@@ -124,6 +124,11 @@ def job_id(text: str) -> tuple[int, list[range] | None]:
     match = re.fullmatch(r"([0-9]{1,18})(?:_(\*|[0-9]{1,18}|\[.*\]))?", text)
     if match is None:
         raise BadInput(f"Invalid job id {quoted(text)}. Write it like 12, 12_3 or 12_[1-5].")
+    if not match[2] and int(match[1]) in SERIALS:
+        from taskyard.slurm import members
+
+        if member := members.find(int(match[1])):
+            return member
     job, index = divmod(int(match[1]), MAX_ARRAY_SIZE)
     if job and not match[2]:
         return job, [range(index, index + 1)]

@@ -113,8 +113,11 @@ class Row(msgspec.Struct):
 
     @property
     def raw_id(self) -> int:
-        """The numeric id. A member's is the job's id followed by its padded index."""
-        return self.job.id if self.index is None else self.job.id * notation.MAX_ARRAY_SIZE + self.index
+        """The numeric id. A member's is its serial number or, if it has none, the job's id and its padded index."""
+        job, index = self.job, self.index
+        if index is None:
+            return job.id
+        return job.serials.of(index) if job.serials else job.id * notation.MAX_ARRAY_SIZE + index
 
     @property
     def state(self) -> str:

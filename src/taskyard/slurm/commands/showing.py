@@ -110,7 +110,7 @@ def _filled(text: str, row: Row) -> str:
     """Fill in a text's launch-time placeholders. Those whose values are not known yet are left as they are."""
     values = {name: f"{{{name}}}" for name in launch_placeholders.NAMES} | {"job": str(row.job.id), "brace": "{"}
     if row.index is not None:
-        values["index"] = str(row.index)
+        values |= {"index": str(row.index), "serial": str(row.raw_id)}
     if row.hosts:
         values["host"] = row.hosts[0]
     encoded = {key.encode(): to_bytes(value) for key, value in values.items()}
