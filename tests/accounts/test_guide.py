@@ -75,6 +75,7 @@ def test_three_people_share_two_gpus_and_add_a_machine(box, box2):
     joins["alice"] = follow("token create alice").strip()
     follow("login")
     assert box.alice.cli("run", "--on", "alice@box2", "--", "hostname").stdout == "box2\n"
-    assert "taskyard forget cleo@box" in follow("revoke")
+    follow("revoke")
+    assert server.state_of("cleo@box") is None
     assert next(steps, None) is None
     session.save()

@@ -110,6 +110,8 @@ def test_every_route_works_on_postgresql(pair):
     visit("POST", "/hosts/{machine}/remove", {"force": True}, machine="127.0.0.1", by=owner)
     visit("PATCH", "/settings", {"values": {"max_memory_percent": 99}}, by=owner)
     visit("POST", "/tokens", {"name": "bob"}, by=owner)
+    visit("GET", "/tokens/{token}", token="bob", by=owner)
+    visit("POST", "/tokens/{token}/rotate", token="bob", by=owner)
     visit("DELETE", "/tokens/{token}", token="bob", by=owner)
     visit("POST", "/server/backup", {"path": str(owner.dir / "copy.db")}, by=owner)
     visit("POST", "/jobs/{id}/retire-runners", {"jobs": [CALLS]}, id=CALLS)

@@ -14,7 +14,7 @@ from taskyard.client.connection import Connection
 from taskyard.client.specs import Id, Ids, JobId, TaskOptions, selector, to_struct
 from taskyard.client.surroundings import directory
 from taskyard.model import api
-from taskyard.model.access import CreatedToken, Identity, NewToken, TokenView
+from taskyard.model.access import CreatedToken, Identity, NewToken, RotateToken, TokenUse, TokenView
 from taskyard.model.addressing.selectors import parse_selectors
 from taskyard.model.addressing.spans import Spans
 from taskyard.model.call_graph import ResumeKeys, ResumeName, ResumeQuery
@@ -424,9 +424,18 @@ class BaseClient:
         """List the tokens, without their secrets."""
         return self._call("GET", "/tokens", list[TokenView])
 
+    def token_use(self, name: str) -> TokenUse:
+        """Return the workers and unfinished jobs that depend on a token."""
+        return self._call("GET", _token_path(name), TokenUse)
+
+    def rotate_token(self, name: str, *, grace: "str | timedelta | None" = None) -> CreatedToken:
+        """Give a token a new join string, without stopping its workers or tasks. The old one works for `grace`."""
+        request = to_struct({"grace": grace}, RotateToken)
+        return self._call("POST", _token_path(name, "/rotate"), CreatedToken, request, repeatable=False)
+
     def revoke_token(self, name: str) -> None:
         """Revoke a token, and close the connections that use it."""
-        self._call("DELETE", f"/tokens/{escaped(check_name(name, 'token'))}", type(None), repeatable=False)
+        self._call("DELETE", _token_path(name), type(None), repeatable=False)
 
     def identity(self) -> Identity:
         """Return the user and role that the server knows this client as."""
@@ -449,6 +458,10 @@ def _path(ids: Ids, action: str = "") -> str:
         raise TooLarge(f"the ids are past the limit of {MAX_SELECTOR_BYTES:,} characters. Use ranges, such as 12-900.")
     parse_selectors(text)
     return f"/jobs/{text}{action}"
+
+
+def _token_path(name: str, action: str = "") -> str:
+    return f"/tokens/{escaped(check_name(name, 'token'))}{action}"
 
 
 def _worker_path(name: str, action: str = "") -> str:

@@ -8,6 +8,7 @@ PROTOCOL_HEADER = "taskyard-protocol"
 SERVERS_HEADER = "taskyard-servers"  # their addresses, in the answers of a leader that has a standby
 API = "/api/v1"
 WORKER_PATH = f"{API}/link"
+IDLE_PARAMETER = "idle"  # in the query of WORKER_PATH: the worker runs nothing as it connects
 SESSION_PATH = f"{API}/session"
 BACKUP_PATH = "/server/backup"
 # These routes are the same in every release. They let an admin make a backup before the restart that completes an

@@ -153,7 +153,8 @@ class WorkerOwnership(msgspec.Struct, frozen=True, kw_only=True):
     """Whose a worker is. The server decides that from its token, and never from what the worker says."""
 
     user: str = ""  # who started it
-    token: str = ""  # the digest of its secret
+    token: str = ""  # identifies its token, as `Caller.token` does
+    key: str = ""  # the digest of its own key, by which it is recognised after its token is rotated or revoked
     pool: str = ""  # the pool that started it, if any
     serves_all: bool = False  # or else only that user's tasks
     switches: bool = False  # it is root, and runs each task as its owner's account

@@ -6,6 +6,7 @@ Such text is a `str` in which each stray byte is a lone surrogate (Python's `sur
 
 import json
 import re
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import msgspec
@@ -46,6 +47,12 @@ def plural(count: float, noun: str) -> str:
     """Format a count with its noun, as in "1 task" or "2,000 tasks"."""
     number = f"{count:,.3f}".rstrip("0").rstrip(".")
     return f"{number} {noun}{'' if count == 1 else 's'}"
+
+
+def abridged(items: Sequence[object], most: int = 10) -> str:
+    """Join the first few items with commas, and say how many more there are."""
+    more = f" and {len(items) - most:,} more" if len(items) > most else ""
+    return ", ".join(map(str, items[:most])) + more
 
 
 def natural_key(name: str) -> list[str | int]:

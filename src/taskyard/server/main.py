@@ -142,6 +142,8 @@ def application(server: Server, *, with_pages: bool = True) -> Starlette:
     async def link(websocket: WebSocket) -> None:
         if caller := await let_in(server.access, Rule.ATTACHER, websocket):
             await Link(server.loop, server.access, server.disk, server.use, server.relay, websocket, caller).serve()
+        else:
+            await server.access.forget_revoked_worker(websocket)
 
     async def session(websocket: WebSocket) -> None:
         if caller := await let_in(server.access, Rule.USER, websocket):

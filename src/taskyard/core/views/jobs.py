@@ -85,6 +85,15 @@ class JobViews:
         """List the jobs that may still get more tasks: those of executors, and contexts."""
         return [self[job.id] for job in self._cluster.jobs.values() if job.config.accepting and not job.kind.is_service]
 
+    def with_token(self, token: str) -> list[int]:
+        """List the unfinished jobs that were submitted with this token."""
+        return sorted(job.id for job in self._cluster.jobs.values() if job.config.token == token and not job.finished)
+
+    def needs_its_program(self, job_id: int) -> bool:
+        """Whether a job has Python calls that are given up if their program, which is no task, loses the server."""
+        calls = self._cluster.jobs[job_id].config.calls
+        return calls is not None and not (calls.detach or calls.parent)
+
     def next_begin_at(self) -> float:
         """Return the Unix time at which the driver must next send `WallClock`, or infinity if no job waits for one."""
         return self._cluster.begin_times[0][0] if self._cluster.begin_times else inf

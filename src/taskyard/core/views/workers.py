@@ -64,6 +64,14 @@ class WorkerViews:
         worker = self._workers.get(name)
         return worker is not None and worker.connected
 
+    def with_token(self, token: str) -> dict[str, WorkerOwnership]:
+        """Return the workers that last attached with this token, by name."""
+        return {name: w.record.ownership for name, w in self._workers.items() if w.record.ownership.token == token}
+
+    def with_key(self, key: str) -> dict[str, WorkerOwnership]:
+        """Return the workers whose own key has this digest, by name."""
+        return {name: w.record.ownership for name, w in self._workers.items() if w.record.ownership.key == key}
+
     def is_idle(self, name: str) -> bool:
         """Whether the worker has no attempt at all."""
         return not self._workers[name].allocations

@@ -9,15 +9,19 @@ import secrets
 import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
 from functools import partial
+from typing import NamedTuple
 from weakref import WeakSet
 
 from msgspec.structs import replace
 from starlette.requests import HTTPConnection
 
-from taskyard.model.access import Caller, NewToken, Role, Token
-from taskyard.model.errors import NotFound, TaskyardError, Unauthorized
+from taskyard.core.scheduler import events
+from taskyard.model.access import Caller, NewToken, Role, Rotation, Token
+from taskyard.model.errors import NotFound, TaskyardError, Unauthorized, Unavailable
 from taskyard.model.messages.endpoint import KEY_HEADER, Endpoint
+from taskyard.model.protocol import IDLE_PARAMETER
 from taskyard.model.resources import check_name
 from taskyard.model.text import quoted
 from taskyard.server.auth.certificate import Certificate
@@ -30,6 +34,13 @@ from taskyard.store.database import Store, fact, set_fact
 log = logging.getLogger("taskyard")
 _SECRET_BYTES = 24
 _NEW_TOKEN = "An admin can make a join string with `taskyard token create`."
+
+
+class _Secret(NamedTuple):
+    """What a connection was let in with, as digests."""
+
+    digest: str
+    key: str  # empty unless it is a worker's connection
 
 
 class Access:
@@ -47,8 +58,9 @@ class Access:
         self._task_key = _task_key(loop.store)
         with loop.store.reading() as db:
             self._by_name = {token.name: token for token in tokens.load(db)}
-        self._by_digest = {token.caller.token: token for token in self._by_name.values()}
-        self._visits: defaultdict[str | int, WeakSet[Visit]] = defaultdict(WeakSet)  # by a token's digest, or a job
+        self._by_digest = {digest: token for token in self._by_name.values() for digest in token.digests}
+        # The open connections, by token, by job and by secret.
+        self._visits: defaultdict[str | int | _Secret, WeakSet[Visit]] = defaultdict(WeakSet)
         self._changing = asyncio.Lock()  # held while tokens are added or removed
 
     def addresses(self) -> list[str]:
@@ -74,8 +86,7 @@ class Access:
         caller = self._identify_task(secret) if "." in secret else await self._identify_token(secret, request)
         visit.admit()
         self._visits[caller.token].add(visit)
-        if caller.job:
-            self._visits[caller.job].add(visit)
+        self._visits[caller.job or _Secret(_digest(secret), caller.key)].add(visit)
         return caller
 
     async def _identify_token(self, secret: str, request: HTTPConnection) -> Caller:
@@ -93,7 +104,12 @@ class Access:
             raise Unauthorized(f"the server does not know this token, or it was revoked. {_NEW_TOKEN}")
         if token.caller.pool and token.key != _digest(key):
             raise Unauthorized(f"this join string is for one worker of pool {token.caller.pool}, and no other use.")
-        return token.caller
+        key = key and _digest(key)
+        if (role := token.role_for(digest, key, time.time())) is None:
+            raise Unauthorized(
+                f"token {token.name} was rotated, so this join string no longer works. Ask an admin for the new one."
+            )
+        return replace(token.caller, role=role, key=key)
 
     def task_credential(self, job: int, revivals: int) -> str:
         """Return the credential for a job's tasks. It is signed and not stored, so a job pays nothing for it."""
@@ -118,12 +134,21 @@ class Access:
         return bool(digest) and digest not in self._by_digest
 
     def tend(self) -> None:
-        """Cut the connections of the tasks whose job has finished."""
+        """Cut the connections of the tasks whose job has finished, and those whose secret has run out of grace."""
         for job in [key for key in self._visits if isinstance(key, int) and not self._loop.is_unfinished(key)]:
             self._hang_up(job)
+        self._cut_off_replaced_secrets()
 
-    def _hang_up(self, key: str | int, sparing: Visit | None = None) -> None:
-        """Cut the connections that were let in by this token's digest or as this job, except `sparing`."""
+    def _cut_off_replaced_secrets(self, sparing: Visit | None = None) -> None:
+        """Cut the connections that were let in with a secret which no longer works, except `sparing`."""
+        now = time.time()
+        for secret in [key for key in self._visits if isinstance(key, _Secret)]:
+            token = self._by_digest.get(secret.digest)
+            if not self._visits[secret] or (token and token.role_for(*secret, now) is None):
+                self._hang_up(secret, sparing)
+
+    def _hang_up(self, key: str | int | _Secret, sparing: Visit | None = None) -> None:
+        """Cut the connections that were let in by this token, as this job or with this secret, except `sparing`."""
         for visit in list(self._visits.pop(key, ())):
             if visit is not sparing:
                 visit.hang_up()
@@ -132,32 +157,104 @@ class Access:
         """List the tokens that admins made, which leaves out those of the workers of pools and machines."""
         return [token for _, token in sorted(self._by_name.items()) if not token.caller.worker]
 
-    async def create(self, request: NewToken) -> tuple[Token, str]:
-        """Make and save a token, and return it with its join string, which can never be had again."""
-        name = check_name(request.name, "token")
-        user = name if request.user is None else check_name(request.user, "user")
+    def named(self, name: str) -> Token:
+        """Return the token with this name, or raise NotFound."""
+        if name not in self._by_name:
+            raise NotFound(f"there is no token named {quoted(name)}. `taskyard token ls` lists them.")
+        return self._by_name[name]
+
+    def name_of(self, caller: Caller) -> str | None:
+        """Return the name of the caller's token, or None for a task and for the server's owner."""
+        token = self._by_digest.get(caller.token)
+        return token.name if token and not caller.job else None
+
+    def _check_listening(self) -> None:
+        """Refuse to make a join string for a server that has no address."""
         if not self._pin:
             raise TaskyardError(
                 "the server listens only on its owner's socket, so a token would be of no use.\n"
                 "Run `taskyard server restart --listen HOST:PORT` first."
             )
+
+    async def create(self, request: NewToken) -> tuple[Token, str]:
+        """Make and save a token, and return it with its join string, which can never be had again."""
+        name = check_name(request.name, "token")
+        user = name if request.user is None else check_name(request.user, "user")
+        self._check_listening()
         for_a_machine = request.role is Role.WORKER and request.user in (None, self.owner)
         caller = Caller(user=user, role=request.role, may_share=for_a_machine or request.role is Role.ADMIN)
         token, secret = _new_token(name, caller)
         async with self._changing:
             if name in self._by_name:
-                raise TaskyardError(f"there is already a token named {name}. Revoke it, or choose another name.")
+                raise TaskyardError(
+                    f"there is already a token named {name}. Choose another name, or use `taskyard token rotate`."
+                )
             await self._change([], [token])
         log.info("made token %s (%s, role %s)", name, user, request.role)
         return token, self.join_string(secret)
 
+    async def rotate(self, name: str, grace_seconds: float, sparing: Visit) -> tuple[Token, str]:
+        """Give a token a new secret, and return it with its new join string.
+
+        The token keeps its identity, so its jobs, their tasks' credentials and its schedules are not affected. Its
+        present workers may keep the old secret. Other connections with that secret are cut, except `sparing`.
+        """
+        self._check_listening()
+        secret = secrets.token_hex(_SECRET_BYTES)
+
+        def save() -> Token:  # while no turn runs, so no worker joins between the listing and the change
+            old, now = self.named(name), time.time()
+            keys = frozenset(each.key for each in self._loop.scheduler.workers.with_token(old.caller.token).values())
+            new = replace(old, rotation=Rotation((*old.digests, _digest(secret)), keys, now, now + grace_seconds))
+            tokens.change(self._loop.store, [name], [new])
+            return new
+
+        async def carry_out() -> Token:
+            async with self._changing:
+                self._remember(new := await self._loop.between_turns(save))
+                self._cut_off_replaced_secrets(sparing)
+            log.info("rotated token %s", name)
+            return new
+
+        return await asyncio.shield(carry_out()), self.join_string(secret)
+
     async def revoke(self, name: str, sparing: Visit | None = None) -> None:
-        """Delete a token and cut its connections, except `sparing`, on which the answer is to go."""
+        """Delete a token, forget its idle workers, and cut its connections, except `sparing`, which gets the answer."""
         async with self._changing:
-            if name not in self._by_name:
-                raise NotFound(f"there is no token named {quoted(name)}. `taskyard token ls` lists them.")
+            token = self.named(name)
             await self._change([name], [], sparing)
         log.info("revoked token %s", name)
+
+        def forget_idle_workers() -> None:
+            scheduler = self._loop.scheduler
+            for worker in filter(scheduler.workers.is_idle, scheduler.workers.with_token(token.caller.token)):
+                if scheduler.workers.is_connected(worker):
+                    scheduler.handle(events.WorkerDisconnected(worker))
+                scheduler.handle(events.ForgetWorker(worker))
+
+        await self._loop.apply(forget_idle_workers)
+
+    async def forget_revoked_worker(self, request: HTTPConnection) -> None:
+        """Forget the worker that sent this refused request, if its token is revoked and it says that it runs nothing.
+
+        Only that shows that its tasks are over, so that their resources can be freed and they can run elsewhere. The
+        worker's key proves who it is.
+        """
+        if IDLE_PARAMETER not in request.query_params or not (key := request.headers.get(KEY_HEADER)):
+            return
+
+        def revoked() -> list[str]:
+            workers = self._loop.scheduler.workers
+            found = workers.with_key(_digest(key)).items()
+            return [name for name, each in found if self.is_revoked(each.token) and not workers.is_connected(name)]
+
+        def forget() -> None:
+            for name in revoked():
+                self._loop.scheduler.handle(events.ForgetWorker(name))
+
+        if revoked():  # a stranger must not cost a turn
+            with suppress(Unavailable):  # `taskyard forget` does the same later
+                await self._loop.apply(forget)
 
     async def admit_workers(
         self, names: Iterable[str], *, pool: str, shared: bool, user: str | None = None, at_socket: bool = False
@@ -212,12 +309,18 @@ class Access:
         async def carry_out() -> None:
             await self._loop.between_turns(partial(tokens.change, self._loop.store, removed, added))
             for old in [self._by_name.pop(name) for name in removed if name in self._by_name]:
-                del self._by_digest[old.caller.token]
+                for digest in old.digests:
+                    del self._by_digest[digest]
                 self._hang_up(old.caller.token, sparing)
             for token in added:
-                self._by_name[token.name] = self._by_digest[token.caller.token] = token
+                self._remember(token)
 
         await asyncio.shield(carry_out())
+
+    def _remember(self, token: Token) -> None:
+        """Add a saved token to memory, in place of its earlier version."""
+        self._by_name[token.name] = token
+        self._by_digest |= dict.fromkeys(token.digests, token)
 
 
 def _pool_token_name(worker: str) -> str:

@@ -43,6 +43,10 @@ class KeystrokeRelay:
         """Return a job's terminal, and start the time within which its sender must be heard if it is new."""
         return self._terminals.setdefault(job, _Terminal(self._loop.clock.now()))
 
+    def has_sender(self, job: int) -> bool:
+        """Whether somebody's terminal is attached to this job."""
+        return job in self._terminals and self._terminals[job].heard_at != inf
+
     async def receive(self, job: int, chunk: api.InputChunk) -> api.InputReceipt:
         """Pass on a piece of input, and wait a few seconds for the task's keeper to take it."""
         loop, terminal = self._loop, self.expect(job)

@@ -184,7 +184,8 @@ class Link:
 
     def _join(self, hello: wire.Hello) -> str | None:
         """Attach the worker during a turn, in place of any earlier link. Return the reason if it is refused."""
-        if self._channel.ended.done():  # its leaving may have had its turn already
+        # Its leaving may have had its turn already, or it may have just been cut off with its token.
+        if self._channel.ended.done() or self._channel.transport.is_closing():
             return None
         try:
             name = check_name(hello.offer.name, "worker")
@@ -231,6 +232,7 @@ class Link:
         return WorkerOwnership(
             user=caller.user,
             token=caller.token,
+            key="" if caller.worker else caller.key,  # pools and machines remove their workers themselves
             pool=caller.pool,
             serves_all=caller.may_share and (hello.shared or hello.root or bool(caller.pool)),
             switches=hello.root and not (hello.shared or caller.pool or caller.is_machine),

@@ -31,6 +31,10 @@ class StdinRelay:
         """Record that a job's sender is there, so that its input does not count as cut off."""
         self._heard_at[job] = self._loop.clock.now()
 
+    def has_sender(self, job: int) -> bool:
+        """Whether a program has lately been piping input to this job."""
+        return job in self._heard_at and self._loop.clock.now() - self._heard_at[job] <= SENDER_GONE_SECONDS
+
     async def receive(self, job: int, chunk: api.InputChunk) -> api.InputReceipt:
         """Save a piece of input, and tell the sender how much the server has and how much the task has read.
 

@@ -19,7 +19,7 @@ import uvloop
 
 from taskyard.model.errors import BadInput, Unauthorized
 from taskyard.model.messages import wire
-from taskyard.model.protocol import PROTOCOL, WORKER_PATH
+from taskyard.model.protocol import IDLE_PARAMETER, PROTOCOL, WORKER_PATH
 from taskyard.model.resources import Load
 from taskyard.model.text import plural
 from taskyard.model.units import amount, format_duration, format_size
@@ -215,10 +215,14 @@ class Agent:
     async def _try_link(self) -> str:
         """Connect once, and use the link until it ends. Return why it failed or ended."""
         transfers = self._state.transfers
+        # A server that has revoked this worker's token frees its tasks' resources when it hears that they are over.
+        is_idle = not self._state.local_queue.running
+        path = f"{WORKER_PATH}?{IDLE_PARAMETER}" if is_idle else WORKER_PATH
         try:
-            link, address = await open_channel(transfers.locator.refresh(), WORKER_PATH, self._obey)
+            link, address = await open_channel(transfers.locator.refresh(), path, self._obey)
         except Unauthorized as error:
-            self._refused(wire.Dismissal(str(error)), "its worker's token was revoked")
+            if is_idle or self._state.local_queue.running:  # or else the next try tells the server
+                self._refused(wire.Dismissal(str(error)), "its worker's token was revoked")
             return "it refuses this worker's token"
         except OSError as error:
             if isinstance(error, WrongCertificate) and not (self._ever_attached or self._state.local_queue.running):

@@ -1,17 +1,15 @@
-"""The commands `token`, `login` and `logout`."""
+"""The commands `login` and `logout`."""
 
 import os
 import select
 import socket
 import sys
-import time
 from getpass import getpass
 
 import click
 from msgspec.structs import replace
 
-from taskyard.cli.options import json_option
-from taskyard.cli.terminal import notify, print_json, print_table, say
+from taskyard.cli.terminal import notify
 from taskyard.client import BadInput, Client, TaskyardError
 from taskyard.client.daemon import kept_worker
 from taskyard.model.access import Role
@@ -21,81 +19,6 @@ from taskyard.model.text import plural
 from taskyard.system.home import Home, lock_holder, login_path, read_login, replace_file
 
 _PIPE_SECONDS = 5.0  # under `ssh HOST COMMAND`, stdin is a pipe that stays open and silent
-_ROLES = click.Choice([role.value for role in Role])
-
-
-@click.group()
-def token() -> None:
-    """Create, list and revoke access tokens."""
-
-
-@token.command()
-@click.argument("name")
-@click.option("--role", type=_ROLES, default="user", help="What the token may do; user by default.")
-@click.option("--user", metavar="USER", help="The user who owns the token; NAME by default.")
-@json_option
-def create(name: str, role: str, user: str | None, as_json: bool) -> None:
-    """Create a token, and print its join string.
-
-    The join string is a secret, and is shown only once. Give it to `taskyard login` or `taskyard worker --join`.
-
-    A user's token can also attach that user's workers. A worker token made without --user belongs to a machine: its
-    workers may run everyone's tasks, when started as root or with --shared.
-    """
-    made = Client().create_token(name, role=role, user=user)
-    if as_json:
-        print_json(made)
-    else:
-        say(made.join)
-
-
-@token.command("ls")
-@json_option
-def list_tokens(as_json: bool) -> None:
-    """List the tokens."""
-    found = Client().tokens()
-    if as_json:
-        print_json(found)
-    elif not found:
-        notify("there is no token; `taskyard token create NAME` makes one")
-    else:
-        rows: list[list[object]] = [
-            [each.name, each.user, each.role, "everyone's" if each.may_share else "own", _day(each.created_at)]
-            for each in found
-        ]
-        print_table(["NAME", "USER", "ROLE", "TASKS ITS WORKERS MAY RUN", "MADE"], rows, shrink=["NAME", "USER"])
-
-
-def _day(moment: float) -> str:
-    return time.strftime("%Y-%m-%d", time.localtime(moment))
-
-
-@token.command()
-@click.argument("name")
-def revoke(name: str) -> None:
-    """Revoke a token, and close its connections.
-
-    Its workers stop their tasks and exit. Its jobs stay until someone cancels them, but cannot submit more.
-    """
-    client = Client()
-    remedies = _clean_up_advice(client, name)  # first, since it may be this client's own token
-    client.revoke_token(name)
-    for line in (f"revoked {name}", *remedies):
-        notify(line)
-
-
-def _clean_up_advice(client: Client, name: str) -> list[str]:
-    """Return advice on the jobs and workers that a user still has, if this is that user's last token."""
-    users = {each.name: each.user for each in client.tokens()}
-    if (user := users.pop(name, None)) is None or user in (*users.values(), client.identity().user):
-        return []
-    jobs = [str(job.id) for job in client.jobs(user=user) if job.ended_at is None]
-    cancel = f"{user} has {plural(len(jobs), 'unfinished job')}; to end that, run `taskyard cancel {','.join(jobs)}`"
-    return [cancel] * bool(jobs) + [
-        f"worker {each.name} can no longer connect; to free its resources, run `taskyard forget {each.name}`"
-        for each in client.workers()
-        if each.user == user and not each.pool
-    ]
 
 
 @click.command()
@@ -179,14 +102,16 @@ def _pids_here(client: Client) -> list[int]:
 
 
 def _needs_new_worker(home: Home, path: str, endpoint: Endpoint, client: Client) -> bool:
-    """Say whether the worker of the saved login has another token, or old addresses that lead nowhere."""
+    """Say whether the worker of the saved login has another token, or old addresses that lead nowhere.
+
+    A worker that joined before its token was rotated stays, since the server still lets it in.
+    """
+    if (attached := kept_worker.attached(home, client)) and attached.name in client.identity().workers:
+        return False
     try:
-        saved = read_login(path)
+        return read_login(path) != endpoint
     except BadInput:  # it is damaged, and about to be replaced
         return True
-    if saved is None or saved.token != endpoint.token:
-        return True
-    return saved != endpoint and not kept_worker.attached(home, client)
 
 
 @click.command()

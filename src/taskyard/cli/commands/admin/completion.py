@@ -54,6 +54,11 @@ def worker_names(ctx: click.Context, parameter: click.Parameter, prefix: str) ->
     return _from_server(prefix, lambda client: ((worker.name, worker.state) for worker in client.workers()))
 
 
+def token_names(ctx: click.Context, parameter: click.Parameter, prefix: str) -> "list[CompletionItem]":
+    """Complete a token's name."""
+    return _from_server(prefix, lambda client: ((each.name, f"{each.user}, {each.role}") for each in client.tokens()))
+
+
 def file_names(ctx: click.Context, parameter: click.Parameter, prefix: str) -> "list[CompletionItem]":
     """Let the shell complete a file name."""
     from click.shell_completion import CompletionItem
