@@ -35,6 +35,7 @@ LIMITED = {
     "MAX_COLLECT_PATTERNS": "Patterns of `--collect`",
     "MAX_BODY_BYTES": "A file of items, and the body of a request",
     "MAX_SELECTOR_BYTES": "The ids in one request",
+    "MAX_FILTER_VALUES": "Values of `--name`, `--user`, `--state` and `--queue` together",
     "MAX_NAME_LENGTH": "Characters in a job's name, a key or a label",
     "MAX_AMOUNT": "CPUs, GPUs, a named resource, `--retries`, `--max-running` and `--max-fails`",
     "MAX_SIZE_BYTES": "A size",

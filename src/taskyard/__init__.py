@@ -13,6 +13,7 @@ __all__ = [
     "Executor",
     "Forbidden",
     "Job",
+    "JobFilter",
     "NotFound",
     "TaskyardError",
     "Unauthorized",
@@ -26,7 +27,17 @@ _MODULES = {
 }
 
 if TYPE_CHECKING:
-    from taskyard.client import BadInput, Client, Forbidden, Job, NotFound, TaskyardError, Unauthorized, Unavailable
+    from taskyard.client import (
+        BadInput,
+        Client,
+        Forbidden,
+        Job,
+        JobFilter,
+        NotFound,
+        TaskyardError,
+        Unauthorized,
+        Unavailable,
+    )
     from taskyard.client.calls.contexts import context
     from taskyard.client.calls.executor import Executor
     from taskyard.client.calls.packing import CallFailed

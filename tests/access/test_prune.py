@@ -13,7 +13,7 @@ def test_an_owner_prunes_one_job_and_nothing_else(site):
     assert "belongs to alice" in bob.cli("prune", large, status=1).stderr
     assert "only an admin" in alice.cli("prune", "--older-than", "0s", status=1).stderr
     assert "as a whole" in alice.cli("prune", f"{large}.0", status=2).stderr
-    assert "either ids or an age" in alice.cli("prune", large, "--older-than", "0s", status=2).stderr
+    assert "nothing to prune was named" in alice.cli("prune", status=2).stderr
     assert "cannot be pruned" in alice.cli("prune", "all", status=2).stderr
     assert large.logs() == b"large\n"
 

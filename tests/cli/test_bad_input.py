@@ -77,7 +77,7 @@ REFUSED = [
     ("retry 1 --mem 4", "--mem", "4G"),
     ("update 1", "nothing to change", "--priority"),
     ("update 1 --time soon", "--time", "30m"),
-    ("prune", "--older-than", "--help"),
+    ("prune", "nothing to prune was named", "--older-than 30d"),
     ("prune --older-than 30", "--older-than: '30' has no unit", "30m"),
     ("drain a/b", "cannot name a worker", "letters"),
     ("worker --gpus two", "--gpus", "0,1"),

@@ -99,6 +99,7 @@ CASES = {
     "MAX_REPLICAS": lambda n: ("1,000", taskyard(f"service start many --replicas {n} -- true")),
     "MAX_BODY_BYTES": lambda n: ("128M", taskyard("submit --each items echo {}", items=n)),
     "MAX_SELECTOR_BYTES": lambda n: ("60,000", taskyard(f"cancel {'1,' * (n // 2)}1")),
+    "MAX_FILTER_VALUES": lambda n: ("500", taskyard(f"cancel {'--name=a ' * n}")),
     "MAX_NAME_LENGTH": lambda n: (
         "256",
         *(taskyard(f"submit {option}{'x' * n} true") for option in ("--name=", "--key=", "--label=a=")),

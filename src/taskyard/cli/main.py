@@ -109,7 +109,8 @@ def taskyard() -> None:
       taskyard submit --gpus 1 --time 2h -- python train.py
 
     The first command that you run starts a local server in the background. Name jobs by id: 12 is a job, 12.3 is one
-    of its tasks, and 12-20 is a range of jobs. `last` and `all` also work.
+    of its tasks, and 12-20 is a range of jobs. `last` and `all` also work, and so do filters such as
+    --name 'train-*' and --state failed.
     """
 
 

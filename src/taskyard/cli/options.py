@@ -6,15 +6,13 @@ from typing import Any, TypeVar
 
 import click
 
-from taskyard.cli.commands.admin.completion import job_ids, queue_names, worker_names
+from taskyard.cli.commands.admin.completion import queue_names, worker_names
 from taskyard.model.errors import BadInput
 from taskyard.model.text import quoted
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-one_id = click.argument("id", shell_complete=job_ids)
-many_ids = click.argument("ids", nargs=-1, required=True, shell_complete=job_ids)
 
 
 class Option(click.Option):

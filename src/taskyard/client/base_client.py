@@ -11,17 +11,18 @@ import msgspec
 
 from taskyard.client.code import origin
 from taskyard.client.connection import Connection
-from taskyard.client.specs import Id, Ids, JobId, TaskOptions, selector, to_struct
+from taskyard.client.job_filter import JobFilter, Values, selector, unfinished
+from taskyard.client.specs import Id, Ids, JobId, TaskOptions, to_struct
 from taskyard.client.surroundings import directory
 from taskyard.model import api
 from taskyard.model.access import CreatedToken, Identity, NewToken, RotateToken, TokenUse, TokenView
-from taskyard.model.addressing.selectors import parse_selectors
+from taskyard.model.addressing.selectors import parse_selection, split
 from taskyard.model.addressing.spans import Spans
 from taskyard.model.call_graph import ResumeKeys, ResumeName, ResumeQuery
 from taskyard.model.command.spec import JobSpec, about, task_config_of
 from taskyard.model.command.spec_checks import check
 from taskyard.model.configuration.settings import Value, read_changes
-from taskyard.model.errors import TaskyardError, TooLarge
+from taskyard.model.errors import BadInput, TaskyardError, TooLarge
 from taskyard.model.limits import MAX_SELECTOR_BYTES
 from taskyard.model.messages.endpoint import Endpoint
 from taskyard.model.reporting.use import RunningPage, RunningQuery, UseHistory
@@ -90,16 +91,29 @@ class BaseClient:
     def _look_up(self, id: Id) -> JobId:
         """Ask the server which job or task an id such as `"last"` names."""
         found = self._call("GET", _path(id), api.JobView, api.ShowQuery(limit=0))
-        return JobId(found.id, parse_selectors(str(id))[0].index)
+        return JobId(found.id, next((each.index for each in parse_selection(str(id))[0]), None))
 
     def jobs(
-        self, *, all: bool = False, state: str | None = None, user: str | None = None, queue: str | None = None
+        self,
+        ids: "Ids | None" = None,
+        *,
+        all: bool = False,
+        name: Values = None,
+        state: Values = None,
+        user: Values = None,
+        queue: Values = None,
     ) -> list[api.JobSummary]:
-        """List jobs. By default these are the unfinished jobs and the 20 that finished last.
+        """List everyone's jobs. By default these are the unfinished jobs and the 20 that finished last.
 
-        With `all`, list every job that has not been pruned. `state`, `user` and `queue` filter the list.
+        With `all`, list every job that has not been pruned. The filters are those of `JobFilter`. With `ids`, `name` or
+        `state`, every job that matches is listed.
         """
-        query = to_struct({"all": all, "state": state, "user": user, "queue": queue, "limit": _PAGE}, api.ListQuery)
+        if (name, state, user, queue) != (None,) * 4:
+            ids = JobFilter(ids, name=name, state=state, user=user, queue=queue)
+        query = to_struct({"all": all, "limit": _PAGE}, api.ListQuery)
+        if ids is not None:
+            parse_selection(text := selector(ids))
+            query.select = text
         found: list[api.JobSummary] = []
         while True:
             page = self._call("GET", "/jobs", list[api.JobSummary], query)
@@ -107,6 +121,12 @@ class BaseClient:
             if len(page) < _PAGE:
                 return found
             query.after = page[-1].id
+
+    def selected(self, ids: Ids) -> list[api.JobSummary]:
+        """List the jobs that these ids or this `JobFilter` select, as a method such as `cancel` would."""
+        text = selector(ids)
+        selectors, filters = parse_selection(text)
+        return self.jobs(text if selectors or filters.user else JobFilter(text, user=self.identity().user))
 
     def tasks(
         self,
@@ -188,14 +208,18 @@ class BaseClient:
                 return progress
 
     def _resolve_ids(self, ids: Ids) -> str:
-        """Replace `last` and `all` by the jobs that they name now, so that later requests mean the same jobs."""
-        parts = []
-        for part in selector(ids).replace(",", " ").split():
-            if part == "all":
+        """Replace `last`, `all` and filters by the jobs that they name now, so that later requests mean the same."""
+        parts, text = [], selector(ids)
+        for part in [text] if "=" in text else split(text):
+            selectors, filters = parse_selection(part)
+            is_one = any(each.index is not None for each in selectors) if filters else part.startswith("last")
+            if is_one:
+                parts.append(str(self._look_up(part)))
+            elif filters or part == "all":
                 jobs = self._call("GET", _path(part, "/progress"), api.Progress).jobs
                 parts += [f"{start}-{stop - 1}" for start, stop in Spans((job, job + 1) for job in jobs)] or [part]
             else:
-                parts.append(str(self._look_up(part)) if part.startswith("last") else part)
+                parts.append(part)
         return ",".join(parts)
 
     def output(self, id: Id, query: api.OutputQuery, *, follow: bool = False) -> Iterator[api.OutputPage]:
@@ -229,20 +253,20 @@ class BaseClient:
 
     def cancel(self, ids: Ids, *, waiting: bool = False) -> api.ControlReply:
         """Cancel jobs or tasks. With `waiting`, cancel only those that have not started."""
-        return self._call("POST", _path(ids, "/cancel"), api.ControlReply, api.Cancel(waiting=waiting))
+        return self._call("POST", _path(unfinished(ids), "/cancel"), api.ControlReply, api.Cancel(waiting=waiting))
 
     def hold(self, ids: Ids) -> api.ControlReply:
         """Keep waiting tasks from starting until they are released."""
-        return self._call("POST", _path(ids, "/hold"), api.ControlReply)
+        return self._call("POST", _path(unfinished(ids), "/hold"), api.ControlReply)
 
     def release(self, ids: Ids) -> api.ControlReply:
         """Let held tasks start."""
-        return self._call("POST", _path(ids, "/release"), api.ControlReply)
+        return self._call("POST", _path(unfinished(ids), "/release"), api.ControlReply)
 
     def signal(self, ids: Ids, signal: int | str, *, to: str = "all") -> api.ControlReply:
         """Send a signal to running tasks. `to` chooses their processes: `"all"`, `"first"` or `"marked"`."""
         request = to_struct({"signal": str(signal_number(str(signal))), "to": to}, api.SendSignal)
-        return self._call("POST", _path(ids, "/signal"), api.ControlReply, request, repeatable=False)
+        return self._call("POST", _path(unfinished(ids), "/signal"), api.ControlReply, request, repeatable=False)
 
     def retry(
         self,
@@ -300,21 +324,31 @@ class BaseClient:
         """
         request = to_struct(changes, api.Update)
         request.check()
-        result = self._call("POST", _path(ids, "/update"), api.ControlReply, request)
+        result = self._call("POST", _path(unfinished(ids), "/update"), api.ControlReply, request)
         if result.problems and not result.changed_jobs:
             raise TaskyardError("nothing was updated: " + "\n".join(result.problems))
         return result
 
-    def prune_jobs(self, ids: Ids) -> api.Pruned:
-        """Delete these jobs, if they have finished. `problems` in the result says why any were kept."""
-        return self._call("POST", _path(ids, "/prune"), api.Pruned, repeatable=False, timeout=None)
+    def prune_jobs(
+        self, ids: "Ids | None" = None, *, older_than: "str | timedelta | None" = None, dry_run: bool = False
+    ) -> api.Pruned:
+        """Delete these jobs, if they have finished, and with `older_than` only if they did so longer ago than that.
+
+        An admin may give `older_than` alone, for everyone's jobs. With `dry_run`, nothing is deleted. The result has
+        the number of `jobs`, the `freed_bytes`, and `problems` that say why jobs that were named by id are kept.
+        """
+        request = to_struct({"older_than": older_than, "dry_run": dry_run}, api.PruneJobs)
+        if request.older_than is not None:
+            with about("--older-than"):
+                parse_duration(request.older_than)
+        elif ids is None:
+            raise BadInput("nothing to prune was named. Give ids, a filter such as --name, or --older-than 30d.")
+        path = "/prune" if ids is None else _path(ids, "/prune")
+        return self._call("POST", path, api.Pruned, request, repeatable=ids is None, timeout=None)
 
     def prune(self, older_than: "str | timedelta") -> int:
         """Delete the jobs that finished longer ago than `older_than`, and return how many there were."""
-        request = to_struct({"older_than": older_than}, api.Prune)
-        with about("--older-than"):
-            parse_duration(request.older_than)
-        return self._call("POST", "/prune", api.Pruned, request, timeout=None).jobs
+        return self.prune_jobs(older_than=older_than).jobs
 
     def history(self, since: "str | timedelta | None" = None) -> "Iterator[HistoryPage]":
         """Yield pages of the tasks that have run, as `taskyard export` prints them.
@@ -451,13 +485,13 @@ class BaseClient:
         return self._call("GET", "/server", api.ServerStatus)
 
 
-def _path(ids: Ids, action: str = "") -> str:
+def _path(ids: object, action: str = "") -> str:
     """Return the API path for an action on these ids, after checking them."""
-    text = ",".join(selector(ids).replace(",", " ").split())
+    text = ",".join(split(selector(ids)))
     if len(text) > MAX_SELECTOR_BYTES:
         raise TooLarge(f"the ids are past the limit of {MAX_SELECTOR_BYTES:,} characters. Use ranges, such as 12-900.")
-    parse_selectors(text)
-    return f"/jobs/{text}{action}"
+    _, filters = parse_selection(text)
+    return f"/jobs/{escaped(text) if filters else text}{action}"
 
 
 def _token_path(name: str, action: str = "") -> str:

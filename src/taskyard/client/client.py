@@ -30,8 +30,8 @@ class Client(UnattendedRequests, ServiceClient):
     The client starts the local server when a request needs it, unless `start` is false. A wait never starts a server
     that somebody has stopped meanwhile. With `revive=False`, no later request does either.
 
-    Methods that take `ids` accept a number, a `Job`, a string such as `"12.3"`, `"12-20"`, `"last"` or `"all"`, or a
-    list of those.
+    Methods that take `ids` accept a number, a `Job`, a string such as `"12.3"`, `"12-20"`, `"last"` or `"all"`, a
+    list of those, or a `JobFilter`.
 
     It holds no connection between requests, so threads and forked processes may share it. It checks a request before
     sending it, so that a mistake starts no server.

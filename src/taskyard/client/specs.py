@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict, TypeVar
 import msgspec
 
 from taskyard.client import project, surroundings
+from taskyard.client.job_filter import JobFilter, flatten
 from taskyard.client.surroundings import os_text
 from taskyard.model.command.service import NOT_FOR_SERVICES
 from taskyard.model.command.spec import JobSpec, about, task_config_of
@@ -33,7 +34,7 @@ class JobId:
         return str(self.id) if self.index is None else f"{self.id}.{self.index}"
 
 
-Id: TypeAlias = int | str | JobId
+Id: TypeAlias = int | str | JobId | JobFilter
 Ids: TypeAlias = "Id | Iterable[Id]"
 
 
@@ -179,7 +180,7 @@ def job_spec(command: "Iterable[Text] | None", options: Mapping[str, Any]) -> Jo
         fields[name] = surroundings.output_path(fields[name])
     for name in fields.keys() & {"after", "after_any", "after_fail", "after_start", "after_each"}:
         # An empty id is kept, to be refused: it comes from a submission that failed, as in --after "$id".
-        ids = _ids(fields[name])
+        ids = flatten(fields[name])
         fields[name] = (",".join(ids) if ids else None) if name == "after_each" else ids
     if "env" in fields:
         if not isinstance(fields["env"], Mapping):
@@ -237,15 +238,3 @@ def _table(rows: Iterable[Mapping[str, object]]) -> dict[str, object]:
         raise BadInput("table takes a list of dicts that all have the same keys, one dict for each task.")
     columns = list(rows[0]) if rows else []
     return {"columns": columns, "rows": [[_text(row[name]) for name in columns] for row in rows]}
-
-
-def selector(ids: object) -> str:
-    """Join ids into the comma-separated text that the API takes."""
-    return ",".join(_ids(ids))
-
-
-def _ids(ids: object) -> list[str]:
-    """Flatten an id, or nested lists of ids, into a list of strings."""
-    if isinstance(ids, Iterable) and not isinstance(ids, str):
-        return [text for each in ids for text in _ids(each)]
-    return [str(ids)]

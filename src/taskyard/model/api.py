@@ -167,6 +167,7 @@ class ListQuery(Request):
     user: str | None = None
     queue: str | None = None
     forecast: bool = False  # also give each job's forecast, if one is ready within a moment
+    select: str | None = None  # selectors, as in a path. Filters match everyone's jobs, unless one names a user
     after: Count = 0  # only jobs with a higher id
     limit: PageSize = 1000
 
@@ -369,6 +370,14 @@ class Prune(Request):
     """A request to delete the tasks and output of finished jobs."""
 
     older_than: str  # a duration such as 7d, counted from each job's end
+    dry_run: bool = False  # only say what would be deleted
+
+
+class PruneJobs(Request):
+    """A request to delete the tasks and output of the selected jobs."""
+
+    older_than: str | None = None  # only of those that ended longer ago than this
+    dry_run: bool = False  # only say what would be deleted
 
 
 class Pruned(msgspec.Struct, omit_defaults=True):
@@ -376,6 +385,8 @@ class Pruned(msgspec.Struct, omit_defaults=True):
 
     jobs: int  # how many were pruned
     problems: list[str] = []  # why some of the jobs that were named are kept
+    freed_bytes: int = 0  # the size of their output, commands, values, code and files, without what other jobs share
+    would_prune: list[JobSummary] = []  # in a dry run: the first 1000 of the jobs
 
 
 class GpuHolder(msgspec.Struct):

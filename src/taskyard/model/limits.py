@@ -13,6 +13,7 @@ MAX_SNAPSHOT_FILES = 50_000
 MAX_COLLECT_PATTERNS = 100
 MAX_BODY_BYTES = 128 * 1024 * 1024  # an HTTP request's body, or a file of items
 MAX_SELECTOR_BYTES = 60_000  # all the ids of one request; they travel in its address
+MAX_FILTER_VALUES = 500  # of --name, --user, --state and --queue together
 MAX_NAME_LENGTH = 256  # names, keys and labels
 MAX_AMOUNT = 1_000_000_000  # CPUs, GPUs, named resources, counts and priorities
 MAX_SIZE_BYTES = 2**60  # any size that a user gives, such as --mem

@@ -33,6 +33,7 @@ from taskyard.server.api.routes import (
     job_routes,
     machine_routes,
     notification_routes,
+    prune_routes,
     report_routes,
     schedule_routes,
     service_routes,
@@ -82,6 +83,7 @@ log = logging.getLogger("taskyard")
 _Chore = Callable[[], Awaitable[None] | None]
 _ROUTE_MODULES = (
     job_routes,
+    prune_routes,
     call_routes,
     code_routes,
     future_routes,

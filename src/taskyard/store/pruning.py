@@ -4,7 +4,7 @@ Pruning has two phases. `mark` sets a job's `pruned` column to 1. `sweep` then d
 to 2. The job's summary is kept.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from taskyard.store import code, notifications, output, values
 from taskyard.store.database import Connection, Store
@@ -28,6 +28,7 @@ _MARK = "UPDATE jobs SET pruned = 1, request = NULL"
 _UNSCHEDULED = (
     "NOT EXISTS (SELECT 1 FROM schedules WHERE schedules.id = jobs.id)"  # later runs use what the first holds
 )
+_CAN_BE_PRUNED = f"id = ? AND pruned = 0 AND ended_at IS NOT NULL AND open = 0 AND {_UNSCHEDULED}"
 _DUE = f"SELECT id FROM jobs INDEXED BY jobs_by_end WHERE pruned = 0 AND ended_at <= ? AND +open = 0 AND {_UNSCHEDULED}"
 
 
@@ -35,6 +36,18 @@ def has_work(db: Connection, ended_before: float | None) -> bool:
     """Return whether any job is due for pruning, or is still being deleted."""
     found = db.execute(f"{_DUE} UNION ALL SELECT id FROM jobs WHERE pruned = 1 LIMIT 1", (ended_before,))
     return found.fetchone() is not None
+
+
+def due(db: Connection, ended_before: float) -> list[int]:
+    """Return the jobs that `mark` would prune."""
+    return sorted(job for (job,) in db.execute(_DUE, (ended_before,)))
+
+
+def due_among(db: Connection, jobs: Iterable[int], ended_before: float | None) -> list[int]:
+    """Return those of these jobs that can be pruned, and that ended before this time if one is given."""
+    query = f"SELECT ended_at FROM jobs WHERE {_CAN_BE_PRUNED}"
+    rows = ((job, db.execute(query, (job,)).fetchone()) for job in jobs)
+    return [job for job, row in rows if row and (ended_before is None or row[0] <= ended_before)]
 
 
 def mark(store: Store, ended_before: float) -> int:
@@ -49,7 +62,7 @@ def mark(store: Store, ended_before: float) -> int:
 
 def mark_jobs(store: Store, jobs: Sequence[int]) -> list[int]:
     """Flag those of these jobs that can be pruned, as `mark` does, and return them."""
-    query = f"{_MARK} WHERE id = ? AND pruned = 0 AND ended_at IS NOT NULL AND open = 0 AND {_UNSCHEDULED}"
+    query = f"{_MARK} WHERE {_CAN_BE_PRUNED}"
     with store.writing() as db:
         return [job for job in jobs if db.execute(query, (job,)).rowcount]
 

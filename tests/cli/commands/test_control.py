@@ -53,7 +53,7 @@ def test_prune_deletes_only_what_finished_long_enough_ago(yard):
     yard.submit(["echo", "a"]).wait()
     yard.submit(["true"], hold=True)
     assert yard.json("prune", "--older-than", "1d") == {"jobs": 0}
-    assert yard.json("prune", "--older-than", "0s") == {"jobs": 1}
+    assert yard.json("prune", "--older-than", "0s")["jobs"] == 1
     assert [job["id"] for job in yard.json("ls", "--all")] == [2]
     assert "pruned" in yard.cli("show", 1).stdout
     assert "pruned" in yard.cli("logs", 1, status=1).stderr

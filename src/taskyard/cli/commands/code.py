@@ -4,18 +4,19 @@ import sys
 
 import click
 
-from taskyard.cli.options import json_option, one_id
+from taskyard.cli.options import json_option
+from taskyard.cli.selecting import selects_jobs
 from taskyard.cli.terminal import notify, print_json, say
-from taskyard.client import Client, Job
+from taskyard.client import Client, Job, JobFilter
 from taskyard.model.text import from_bytes
 
 
 @click.command()
-@one_id
+@selects_jobs(one=True)
 @click.argument("folder", metavar="[DIR]", required=False, type=click.Path(readable=False))
 @click.option("--force", is_flag=True, help="Replace local files even if they are newer.")
 @json_option
-def fetch(id: str, folder: str | None, force: bool, as_json: bool) -> int:
+def fetch(id: JobFilter, folder: str | None, force: bool, as_json: bool) -> int:
     """Fetch the files that a job wrote on other machines.
 
     They keep their paths in the project, below DIR. That is by default the project's top folder if you are in the

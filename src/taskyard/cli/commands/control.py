@@ -6,15 +6,20 @@ from typing import Any
 
 import click
 
-from taskyard.cli.commands.admin.completion import job_ids
 from taskyard.cli.commands.watching import wait_for
-from taskyard.cli.options import WHOM, Sectioned, json_option, many_ids, one_id, request_options
+from taskyard.cli.job_table import print_jobs
+from taskyard.cli.options import WHOM, Sectioned, json_option, request_options
+from taskyard.cli.selecting import selects_jobs
 from taskyard.cli.terminal import notify, print_json
-from taskyard.client import BadInput, Client, TaskyardError
-from taskyard.model.api import ControlReply, Pruned
+from taskyard.client import BadInput, Client, JobFilter, TaskyardError
+from taskyard.client.job_filter import unfinished
+from taskyard.model.api import ControlReply
 from taskyard.model.reporting.describing import describe_counts
 from taskyard.model.reporting.outcomes import headline
 from taskyard.model.text import plural
+from taskyard.model.units import format_size
+
+_dry_run_option = click.option("--dry-run", is_flag=True, help="List the jobs that are selected, and change nothing.")
 
 
 def _report(action: str, result: ControlReply, as_json: bool) -> int:
@@ -31,40 +36,61 @@ def _report(action: str, result: ControlReply, as_json: bool) -> int:
     return int(bool(result.problems))
 
 
+def _list_selected(ids: JobFilter, as_json: bool, *, only_unfinished: bool = False) -> int:
+    """Print the jobs that a command would act on, for `--dry-run`."""
+    client = Client()
+    selected = client.selected(unfinished(ids) if only_unfinished else ids)
+    if as_json:
+        print_json(selected)
+    elif selected:
+        print_jobs(selected)
+    notify(f"this selects {plural(len(selected), 'job')}; nothing was changed")
+    return 0
+
+
 @click.command()
-@click.argument("ids", nargs=-1, shell_complete=job_ids)
+@selects_jobs(required=False)
 @click.option(
     "--waiting",
     is_flag=True,
     help="Cancel only tasks that have not started. Without IDS, cancel all of yours that wait.",
 )
+@_dry_run_option
 @json_option
-def cancel(ids: tuple[str, ...], waiting: bool, as_json: bool) -> int:
+def cancel(ids: JobFilter | None, waiting: bool, dry_run: bool, as_json: bool) -> int:
     """Cancel jobs or tasks, running or not.
 
     A running task gets TERM, and then KILL after the kill_grace setting. `all` names all your unfinished jobs. If a
     task's worker does not answer, the cancellation stays pending until it does.
     """
     if not ids and not waiting:
-        raise BadInput("nothing to cancel was named. Give ids such as 12, 12-20, last or all; or use --waiting.")
+        raise BadInput(
+            "nothing to cancel was named. Give ids such as 12, 12-20, last or all; or use --name or --waiting."
+        )
+    if dry_run:
+        return _list_selected(ids or JobFilter("all"), as_json, only_unfinished=True)
     return _report("cancel", Client().cancel(ids or "all", waiting=waiting), as_json)
 
 
 @click.command(context_settings={"ignore_unknown_options": True})
-@one_id
+@selects_jobs()
 @click.argument("name", metavar="SIG")
 @click.option("--to", **WHOM)
 @json_option
-def signal(id: str, name: str, to: str, as_json: bool) -> int:
+def signal(ids: JobFilter, name: str, to: str, as_json: bool) -> int:
     """Send a signal, such as USR1, to running tasks."""
-    result = Client().signal(id, name, to=to)
+    result = Client().signal(ids, name, to=to)
     if not (result.changed or result.problems):
-        raise TaskyardError(f"no task of {id} is running. See `taskyard show {id}`.")
+        raise TaskyardError(
+            f"no task of {ids} is running. See `taskyard ls {ids}`."
+            if ids.filters
+            else f"no task of {ids} is running. See `taskyard show {ids.ids[0]}`."
+        )
     return _report("signal", result, as_json)
 
 
 @click.command()
-@many_ids
+@selects_jobs(queue="--in-queue")
 @click.option("--mem", metavar="SIZE", help="Set a new memory limit for the retried tasks.")
 @click.option("--time", metavar="DURATION", help="Set a new time limit for the retried tasks.")
 @click.option("--force", is_flag=True, help="Retry even if an unreachable worker may still be running the tasks.")
@@ -74,7 +100,7 @@ def signal(id: str, name: str, to: str, as_json: bool) -> int:
 @click.option("--wait", is_flag=True, help="Wait for the tasks to finish, as `taskyard wait` does.")
 @json_option
 def retry(
-    ids: tuple[str, ...], mem: str | None, time: str | None, force: bool, same_code: bool, wait: bool, as_json: bool
+    ids: JobFilter, mem: str | None, time: str | None, force: bool, same_code: bool, wait: bool, as_json: bool
 ) -> int:
     """Retry the tasks that did not succeed.
 
@@ -87,40 +113,43 @@ def retry(
 
 
 @click.command()
-@many_ids
+@selects_jobs()
 @click.option("--hold", "held", is_flag=True, help="Hold the requeued tasks until `taskyard release`.")
+@_dry_run_option
 @json_option
-def requeue(ids: tuple[str, ...], held: bool, as_json: bool) -> int:
+def requeue(ids: JobFilter, held: bool, dry_run: bool, as_json: bool) -> int:
     """Put running or finished tasks back in the queue.
 
     A running task gets TERM, and then KILL after the kill_grace setting. It is requeued whatever its exit status. A
     finished task is requeued at once, even if it succeeded. A task may requeue itself.
     """
+    if dry_run:
+        return _list_selected(ids, as_json)
     if "TASKYARD_JOB_ID" in os.environ:  # the TERM is for the task, which would take this command's death for a failure
         signals.signal(signals.SIGTERM, signals.SIG_IGN)
     return _report("requeue", Client().requeue(ids, hold=held), as_json)
 
 
 @click.command()
-@many_ids
+@selects_jobs()
 @json_option
-def hold(ids: tuple[str, ...], as_json: bool) -> int:
+def hold(ids: JobFilter, as_json: bool) -> int:
     """Keep waiting tasks from starting until they are released."""
     return _report("hold", Client().hold(ids), as_json)
 
 
 @click.command()
-@many_ids
+@selects_jobs()
 @json_option
-def release(ids: tuple[str, ...], as_json: bool) -> int:
+def release(ids: JobFilter, as_json: bool) -> int:
     """Let held tasks start."""
     return _report("release", Client().release(ids), as_json)
 
 
 @click.command(cls=Sectioned, params=request_options())
-@many_ids
+@selects_jobs(queue="--in-queue")
 @json_option
-def update(ids: tuple[str, ...], as_json: bool, **changes: Any) -> int:
+def update(ids: JobFilter, as_json: bool, **changes: Any) -> int:
     """Change the resources, limits, priority or queue of tasks.
 
     For a running task, only --time and --queue can change, and the new time limit counts from the task's start. An
@@ -133,25 +162,30 @@ def update(ids: tuple[str, ...], as_json: bool, **changes: Any) -> int:
 
 
 @click.command()
-@click.argument("ids", nargs=-1, shell_complete=job_ids)
+@selects_jobs(required=False)
 @click.option(
     "--older-than",
     metavar="DURATION",
-    help="Delete all jobs that finished longer ago than this; 0s means every finished job. Admins only.",
+    help="Delete only jobs that finished longer ago than this. By itself it means everyone's jobs, and needs an admin.",
 )
+@click.option("--dry-run", is_flag=True, help="List the jobs and say what would be freed, but delete nothing.")
 @json_option
-def prune(ids: tuple[str, ...], older_than: str | None, as_json: bool) -> int:
+def prune(ids: JobFilter | None, older_than: str | None, dry_run: bool, as_json: bool) -> int:
     """Delete finished jobs, their environment and their output.
 
-    Give the IDS of your own jobs, or an age such as --older-than 30d.
+    Give the IDS of your own jobs, filters such as --state failed, or an age such as --older-than 30d.
     """
-    if bool(ids) == (older_than is not None):
-        raise click.UsageError("give either ids or an age: `prune 12 14-20`, or `prune --older-than 30d`.")
-    pruned = Client().prune_jobs(ids) if older_than is None else Pruned(Client().prune(older_than))
+    pruned = Client().prune_jobs(ids, older_than=older_than, dry_run=dry_run)
+    jobs, size = plural(pruned.jobs, "job"), format_size(pruned.freed_bytes)
     if as_json:
         print_json(pruned)
+    elif dry_run:
+        if pruned.would_prune:
+            print_jobs(pruned.would_prune)
+        listed = f"; the first {len(pruned.would_prune):,} are listed" * (len(pruned.would_prune) < pruned.jobs)
+        notify(f"would prune {jobs}" + f" and free {size}" * bool(pruned.jobs) + listed)
     else:
-        notify(f"pruned {plural(pruned.jobs, 'job')}")
+        notify(f"pruned {jobs}" + f" and freed {size}" * bool(pruned.jobs))
     for problem in pruned.problems:
         notify(problem)
     return int(bool(pruned.problems))

@@ -5,19 +5,19 @@ import os
 import click
 
 from taskyard.cli.commands.admin.completion import file_names
-from taskyard.cli.options import one_id
-from taskyard.client import BadInput, Client, TaskyardError
+from taskyard.cli.selecting import IdBeforeCommand, selects_jobs
+from taskyard.client import BadInput, Client, JobFilter, TaskyardError
 from taskyard.model.errors import TooLarge
 from taskyard.model.limits import MAX_EXEC_BYTES
 from taskyard.model.states import UNFINISHED
 from taskyard.model.units import format_size
 
 
-@click.command()
-@one_id
+@click.command(cls=IdBeforeCommand)
+@selects_jobs(one=True)
 @click.option("--pty", is_flag=True, help="Run interactively in this terminal, as for a shell.")
 @click.argument("command", nargs=-1, required=True, metavar="-- COMMAND...", shell_complete=file_names)
-def exec(id: str, pty: bool, command: tuple[str, ...]) -> int:
+def exec(id: JobFilter, pty: bool, command: tuple[str, ...]) -> int:
     """Run a command inside a running task.
 
     The command has the task's directory, environment, account and resources, and counts against its memory limit. It
@@ -38,8 +38,8 @@ def exec(id: str, pty: bool, command: tuple[str, ...]) -> int:
 
 
 @click.command()
-@one_id
-def attach(id: str) -> int:
+@selects_jobs(one=True)
+def attach(id: JobFilter) -> int:
     """Return to an interactive job.
 
     The job must come from `submit --pty` or `run --pty --detachable`. To leave it running, press Enter and type ~d, or

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from taskyard.cli.commands.admin.completion import file_names, job_ids
+from taskyard.cli.commands.admin.completion import file_names, job_ids_or_names
 from taskyard.cli.items import itemfiles, mistakes
 from taskyard.cli.options import (
     ONCE,
@@ -42,7 +42,7 @@ def shared_options() -> list[click.Parameter]:
     what = partial(Option, "What to run")
     failing = partial(Option, "After a failure")
     how = partial(Option, "Environment and output")
-    ids: dict[str, Any] = {"metavar": "IDS", "multiple": True, "shell_complete": job_ids}
+    ids: dict[str, Any] = {"metavar": "IDS", "multiple": True, "shell_complete": job_ids_or_names}
     return [
         what("--shell STRING", "Run STRING with bash -c, in place of COMMAND.", **ONCE),
         what("--script FILE", "Run a copy of FILE as it is now; COMMAND is its arguments.", type=_FILE, **ONCE),
@@ -71,7 +71,7 @@ def shared_options() -> list[click.Parameter]:
         what("--no-defaults", "Ignore the project's defaults in taskyard.toml or pyproject.toml.", is_flag=True),
         what("--dry-run", "Print the commands, and submit nothing.", is_flag=True),
         *request_options(),
-        where("--after", "Start after these jobs succeed. If they do not, skip this job.", **ids),
+        where("--after", "Start after these jobs, given by id or name, succeed. Otherwise skip this job.", **ids),
         where("--after-any", "Start after these jobs end, whether or not they succeed.", **ids),
         where("--after-fail", "Start after these jobs end without success. If they succeed, skip this job.", **ids),
         where("--after-start", "Start after these jobs have started.", **ids),

@@ -5,58 +5,51 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import click
+from msgspec.structs import replace
 
-from taskyard.cli.commands.admin.completion import queue_names
 from taskyard.cli.commands.code import print_diff
 from taskyard.cli.describing import report_failures, report_remarks, task_title, why_lines
-from taskyard.cli.options import json_option, many_ids, one_id
+from taskyard.cli.job_table import print_jobs
+from taskyard.cli.options import json_option
+from taskyard.cli.selecting import selects_jobs
 from taskyard.cli.terminal import clock_time, notify, print_json, print_table, say, say_sentences
-from taskyard.client import BadInput, Client, Job, TaskyardError
-from taskyard.model.api import AttemptView, JobSummary, JobView, OutputQuery, TaskView
+from taskyard.client import BadInput, Client, Job, JobFilter, TaskyardError
+from taskyard.model.api import AttemptView, JobView, OutputQuery, TaskView
 from taskyard.model.command.spec import about
-from taskyard.model.configuration.settings import DEFAULT_QUEUE
 from taskyard.model.reporting import describing
-from taskyard.model.reporting.describing import describe_asks, describe_counts, elapsed, shown_state
+from taskyard.model.reporting.describing import describe_asks, describe_counts, shown_state
 from taskyard.model.reporting.outcomes import describe_pending
 from taskyard.model.reporting.output_files import describe_files
 from taskyard.model.reporting.use_words import describe_use, use_cells
-from taskyard.model.reporting.waiting_words import remark
-from taskyard.model.states import UNFINISHED, UNSUCCESSFUL, Cause, State
+from taskyard.model.states import UNFINISHED, UNSUCCESSFUL, Cause
 from taskyard.model.text import plural, quoted
 from taskyard.model.units import format_duration, parse_duration
 
 if TYPE_CHECKING:
     from taskyard.cli.foreground.progress import Display
 
-_STATE = click.Choice([state.value for state in State])
+
+_LS_HELP = {
+    "name": "List every job with this name, which may have wildcards, as in 'train-*'.",
+    "user": "List only this user's jobs.",
+    "state": "List every job in this state, such as failed.",
+    "queue": "List only the jobs in this queue.",
+}
 
 
 @click.command()
+@selects_jobs(required=False, help=_LS_HELP)
 @click.option("--all", "-a", "everything", is_flag=True, help="List every job that has not been pruned.")
-@click.option("--state", type=_STATE, metavar="STATE", help="List every job in this state, such as failed.")
-@click.option("--user", metavar="NAME", help="List only this user's jobs.")
-@click.option("--queue", metavar="NAME", shell_complete=queue_names, help="List only the jobs in this queue.")
 @json_option
-def ls(everything: bool, state: str | None, user: str | None, queue: str | None, as_json: bool) -> None:
+def ls(ids: JobFilter | None, everything: bool, as_json: bool) -> None:
     """List unfinished and recent jobs."""
-    jobs = Client().jobs(all=everything, state=state, user=user, queue=queue)
+    jobs = Client().jobs(ids, all=everything)
     if as_json:
         print_json(jobs)
-    elif not jobs:
-        is_filtered = state or user or queue
-        notify("no job matches" if is_filtered else "there are no jobs yet; try `taskyard run -- echo hello`")
+    elif jobs:
+        print_jobs(jobs)
     else:
-        several_users = len({job.user for job in jobs}) > 1
-        any_queue = any(job.queue != DEFAULT_QUEUE for job in jobs)
-        rows = [_row(job, several_users, any_queue) for job in jobs]
-        print_table(["ID", "NAME", "USER", "QUEUE", "STATE", "DONE", "TIME", "NOTE"], rows, shrink=["NAME", "NOTE"])
-
-
-def _row(job: JobSummary, shows_user: bool, shows_queue: bool) -> list[object]:
-    """Return a job's row of `ls`. Its DONE cell has the finished tasks out of all tasks."""
-    user, queue = job.user * shows_user, job.queue * shows_queue
-    finished = f"{describing.done(job.counts)}/{sum(job.counts.values())}"
-    return [job.id, job.name, user, queue, shown_state(job), finished, elapsed(job), remark(job)]
+        notify("no job matches" if ids else "there are no jobs yet; try `taskyard run -- echo hello`")
 
 
 def _count_or(option: str, text: str, words: tuple[str, ...]) -> Any:
@@ -69,17 +62,21 @@ def _count_or(option: str, text: str, words: tuple[str, ...]) -> Any:
 
 
 @click.command()
-@one_id
-@click.option("--state", type=_STATE, metavar="STATE", help="List only the tasks in this state.")
+@selects_jobs(one=True, help={"state": "List only the tasks in this state. Without ID, select the job by it too."})
 @click.option("--failed", is_flag=True, help="List only the tasks that ended without success.")
 @click.option("--tasks", default="1000", metavar="N|all", help="How many tasks to list; 1000 by default.")
 @click.option("--env", is_flag=True, help="Also show the environment, which may hold secrets.")
 @click.option("--diff", is_flag=True, help="Print only the changes that were uncommitted at the submission.")
 @json_option
-def show(id: str, state: str | None, failed: bool, tasks: str, env: bool, diff: bool, as_json: bool) -> None:
+def show(id: JobFilter, failed: bool, tasks: str, env: bool, diff: bool, as_json: bool) -> None:
     """Show a job, its tasks and their attempts."""
+    state, *others = id.filters.state or [None]
+    if others:
+        raise BadInput("--state takes one state here. For all the tasks that ended without success, use --failed.")
+    if id.ids:
+        id.filters = replace(id.filters, state=())
     if diff:
-        print_diff(id, as_json=as_json)
+        print_diff(str(id), as_json=as_json)
         return
     most = _count_or("--tasks", tasks, ("all",))
     job = Client().show(id, state=state, failed=failed, env=env, tasks=None if most == "all" else most)
@@ -166,14 +163,14 @@ def _remarks(job: JobView) -> Iterator[str]:
 
 
 @click.command()
-@one_id
+@selects_jobs(one=True)
 @click.option("--follow", "-f", is_flag=True, help="Keep printing until the job has finished.")
 @click.option("--stderr", is_flag=True, help="Print only the job's stderr, and print it to stdout.")
 @click.option("--tail", metavar="N", help="Print only the last N lines of each task.")
 @click.option("--failed", is_flag=True, help="Print only the tasks that ended without success, each under a heading.")
 @click.option("--attempt", default="latest", metavar="N|all", help="Which attempt to print; the latest by default.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object for each piece, with its data in base64.")
-def logs(id: str, follow: bool, stderr: bool, tail: str | None, failed: bool, attempt: str, as_json: bool) -> None:
+def logs(id: Any, follow: bool, stderr: bool, tail: str | None, failed: bool, attempt: str, as_json: bool) -> None:
     """Print a job's output.
 
     The job's stdout goes to stdout and its stderr to stderr, byte for byte. Tasks are printed in index order. With
@@ -191,6 +188,7 @@ def logs(id: str, follow: bool, stderr: bool, tail: str | None, failed: bool, at
         wait=30 if follow else 0,
     )
     client = Client(revive=False)
+    id = str(client.job(id)) if id.filters else str(id)
     task_by_task = failed or (tail is not None and not follow)
     job = client.show(id, failed=failed, tasks=None if task_by_task else 1)
     if job.spec and (job.spec.output or job.spec.error):
@@ -244,17 +242,17 @@ def _follow_latest(job: Job, query: OutputQuery, display: "Display", *, single: 
 
 
 @click.command()
-@many_ids
+@selects_jobs()
 @click.option("--timeout", metavar="DURATION", help="Stop waiting after this long. The jobs keep running.")
 @json_option
-def wait(ids: tuple[str, ...], timeout: str | None, as_json: bool) -> int:
+def wait(ids: JobFilter, timeout: str | None, as_json: bool) -> int:
     """Wait for jobs to finish; exit 0 only if all succeeded."""
     with about("--timeout"):
         seconds = None if timeout is None else parse_duration(timeout)
     return wait_for(Client(revive=False), ids, seconds, as_json)
 
 
-def wait_for(client: Client, ids: tuple[str, ...], seconds: float | None, as_json: bool) -> int:
+def wait_for(client: Client, ids: JobFilter, seconds: float | None, as_json: bool) -> int:
     """Wait for jobs with a progress bar, report their failures, and return the exit status."""
     from taskyard.cli.foreground.progress import Display
 
@@ -269,7 +267,7 @@ def wait_for(client: Client, ids: tuple[str, ...], seconds: float | None, as_jso
         notify(f"gave up after {format_duration(seconds or 0)}: {describe_counts(progress.counts)}")
     elif UNSUCCESSFUL.isdisjoint(progress.counts):
         return 0
-    elif "." in "".join(ids):
+    elif "." in "".join(ids.ids):
         notify(f"the tasks named: {describe_counts(progress.counts)}; see `taskyard show {progress.jobs[0]}`")
     elif len(progress.jobs) == 1:
         report_failures(client, progress.jobs[0])
@@ -280,9 +278,9 @@ def wait_for(client: Client, ids: tuple[str, ...], seconds: float | None, as_jso
 
 
 @click.command()
-@one_id
+@selects_jobs(one=True)
 @json_option
-def why(id: str, as_json: bool) -> None:
+def why(id: JobFilter, as_json: bool) -> None:
     """Explain why a job is waiting, and what would let it start."""
     answer = Client().why(id)
     if as_json:

@@ -5,7 +5,7 @@ import re
 
 from taskyard.model import limits
 from taskyard.model.addressing.indexes import parse_indexes
-from taskyard.model.addressing.selectors import parse_selectors
+from taskyard.model.addressing.selectors import parse_dependency
 from taskyard.model.calls import PythonSpec
 from taskyard.model.command.service import NOT_FOR_SERVICES
 from taskyard.model.command.spec import (
@@ -81,7 +81,7 @@ def check(spec: JobSpec) -> None:
     for kind, selectors in dependencies_of(spec).items():
         with about(f"--{kind}"):
             for selector in selectors:
-                parse_selectors(selector)
+                list(parse_dependency(selector))
     job_config_of(spec, user="")
     _check_process_text(spec)
 

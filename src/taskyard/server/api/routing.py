@@ -49,8 +49,9 @@ F = TypeVar("F", bound=Callable[..., Awaitable[Any]])
 
 LARGE_BODY_BYTES = 256 * 1024  # beyond this, the work on a body is done off the event loop
 _PATH_PARAMETERS = {
-    "ids": "Selectors joined by commas: `12`, `12.3`, `12-20`, `last`, or `all` for one's own unfinished jobs.",
-    "id": "One job or task: `12`, `12.3` or `last`.",
+    "ids": "Selectors joined by commas: `12`, `12.3`, `12-20`, `last`, or `all` for one's own unfinished jobs, and the"
+    " filters `name=PATTERN`, `user=NAME`, `state=STATE` and `queue=NAME`.",
+    "id": "One job or task: `12`, `12.3` or `last`, or filters that select one.",
     "blob": "The name of a large value: 64 hexadecimal digits.",
     "name": "A worker's name.",
     "machine": "The name of a machine that was added over SSH.",
@@ -104,6 +105,12 @@ class Call:
     @property
     def scheduler(self) -> Scheduler:
         return self.server.loop.scheduler
+
+    async def selection(self, ids: str) -> Selection:
+        """Return the jobs and tasks that the path's selectors name."""
+        if self.jobs is not None:  # a range or a filter may by now take in someone else's new job
+            return self.jobs
+        return await self.loop.query(lambda db: selection.resolve(db, ids, self.user))
 
 
 @dataclass(slots=True)
@@ -185,6 +192,9 @@ async def _check_rule(call: Call, rule: Rule) -> None:
     """Raise Forbidden unless the caller has the role, and owns the jobs or the worker, that the rule asks for."""
     check_role(rule, call.caller)
     path = call.request.path_params
+    if "=" in path.get("id", "") and call.request.scope["path"].startswith(f"{API}/jobs/"):
+        # The handler must get the job that is checked here, even if the filters match another a moment later.
+        path["id"] = await call.loop.query(lambda db: selection.pinned(db, path["id"], call.user))
 
     def own_jobs(db: Connection) -> Selection:
         jobs = selection.resolve(db, path.get("ids") or path["id"], call.user)

@@ -76,7 +76,7 @@ def submit(loop: CommitLoop, prepared: Prepared, submitter: int | None = None) -
     with loop.store.reading() as db:
         if earlier := _earlier(loop, db, prepared.new_job):
             return earlier
-        event = _submit_event(loop.scheduler, db, prepared, submitter)
+        event, found_by_name = _submit_event(loop.scheduler, db, prepared, submitter)
         if prepared.spec.every is not None:
             recurring.check_count(db, prepared.config.user)
         subscription = subscribing.subscription_for(db, prepared.spec, prepared.config)
@@ -96,6 +96,10 @@ def submit(loop: CommitLoop, prepared: Prepared, submitter: int | None = None) -
         if code:
             loop.batch.new_code[job.id] = code
         notices = _notices(loop, db, job, event)
+        if found_by_name:
+            more = f" and {len(found_by_name) - 10:,} more" if len(found_by_name) > 10 else ""
+            parents = f"job{'s' * (len(found_by_name) > 1)} {', '.join(map(str, found_by_name[:10]))}{more}"
+            notices.insert(0, f"job {job.id} depends on {parents}")
         notices += inheritance.notices(loop.scheduler, job, spec.process, is_from_a_task=submitter is not None)
         if subscription:
             loop.batch.subscriptions[job.id] = subscription
@@ -136,19 +140,25 @@ def _earlier(loop: CommitLoop, db: Connection, new: NewJob) -> Submitted | None:
     return None
 
 
-def _submit_event(scheduler: Scheduler, db: Connection, prepared: Prepared, submitter: int | None) -> events.Submit:
-    """Make the event for a submission, with what the store knows of the jobs that it depends on."""
+def _submit_event(
+    scheduler: Scheduler, db: Connection, prepared: Prepared, submitter: int | None
+) -> tuple[events.Submit, list[int]]:
+    """Make the event for a submission, with what the store knows of the jobs that it depends on.
+
+    Also return those of the jobs that were found by their name.
+    """
+    found_by_name: list[int] = []
     depends_on: list[Dependency] = []
     finished: list[JobRecord] = []
     pruned: dict[int, State] = {}
     for kind, selectors in specs.dependencies_of(prepared.spec).items():
-        text = ",".join(filter(None, selectors))
-        if not text:
+        if not selectors:
             continue
         try:
-            parents = selection.resolve(db, text, prepared.config.user)
+            parents, found = selection.resolve_dependency(db, selectors, prepared.config.user)
         except NotFound as error:
             raise BadInput(f"--{kind}: {error}") from None
+        found_by_name += found
         if kind == "after-each" and list(parents.values()) != [None]:
             raise BadInput("--after-each takes exactly one whole job. Name it like 12.")
         for parent, spans in parents.items():
@@ -164,7 +174,7 @@ def _submit_event(scheduler: Scheduler, db: Connection, prepared: Prepared, subm
                 )
             else:
                 pruned[parent] = summary.state
-    return events.Submit(prepared.spec, prepared.config, depends_on, finished, pruned, submitter)
+    return events.Submit(prepared.spec, prepared.config, depends_on, finished, pruned, submitter), found_by_name
 
 
 def _notices(loop: CommitLoop, db: Connection, job: JobInfo, event: events.Submit) -> list[str]:

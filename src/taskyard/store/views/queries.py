@@ -11,6 +11,7 @@ import msgspec
 
 from taskyard.model import api
 from taskyard.model.addressing.indexes import parse_indexes
+from taskyard.model.addressing.selectors import Filters, parse_selection
 from taskyard.model.addressing.spans import Span
 from taskyard.model.calls import MOST_CALLS_IN_A_BATCH
 from taskyard.model.records import JobConfig
@@ -23,9 +24,10 @@ from taskyard.model.text import from_bytes
 from taskyard.model.units import amount
 from taskyard.store import commands, loading, notifications, serials, task_rows
 from taskyard.store.database import Connection
+from taskyard.store.views import matching
 from taskyard.store.views.code import code_view
 from taskyard.store.views.job_use import job_use
-from taskyard.store.views.selection import Selection
+from taskyard.store.views.selection import Selection, resolve
 
 _RECENT_JOBS = 20
 _SUMMARY = "SELECT id, name, user, queue, state, counts, submitted_at, started_at, ended_at, pruned FROM jobs"
@@ -63,17 +65,29 @@ def summaries(db: Connection, clauses: str, values: list[Any]) -> list[api.JobSu
     return list(map(_summary, db.execute(f"{_SUMMARY} {clauses}", values)))
 
 
-def jobs(db: Connection, query: api.ListQuery) -> list[api.JobSummary]:
-    """List one page of the jobs that match. By default those are the unfinished ones and the latest to end."""
-    filters = {"user": query.user, "queue": query.queue, "state": query.state}
-    values = {"after": query.after, "limit": query.limit, **filters}
-    matching = "pruned = 0" + "".join(f" AND {name} = :{name}" for name in filters if filters[name] is not None)
+def jobs(db: Connection, query: api.ListQuery, user: str = "") -> list[api.JobSummary]:
+    """List one page of the jobs that match. By default those are the unfinished ones and the latest to end.
+
+    Ids, names and states list every job that they match. `user` is whose jobs `all` and `last` mean.
+    """
+    selectors, filters = ([], Filters()) if query.select is None else parse_selection(query.select)
+    single = {"user": query.user, "queue": query.queue, "state": query.state}
+    filters = Filters(filters.name, **{k: getattr(filters, k) + ((v,) if v else ()) for k, v in single.items()})
+    if selectors or filters.name or len(filters.state) > 1:
+        if selectors:
+            ids = list(resolve(db, ",".join([query.select or "", *filters.selectors()]), user))
+        else:
+            ids = matching.jobs(db, None, filters)
+        return [summary(db, job) for job in islice((job for job in ids if job > query.after), query.limit)]
+    state = State(filters.state[0]) if filters.state else None
+    where, values = matching.conditions(filters)
+    values |= {"after": query.after, "limit": query.limit}
     page = "AND id > :after ORDER BY id LIMIT :limit"
-    if (query.all or query.state) and query.state not in UNFINISHED:
-        return list(map(_summary, db.execute(f"{_SUMMARY} WHERE {matching} {page}", values)))
-    by_end = f"{_SUMMARY} INDEXED BY jobs_by_end WHERE {matching}"
+    if (query.all or state) and state not in UNFINISHED:
+        return list(map(_summary, db.execute(f"{_SUMMARY} WHERE {where} {page}", values)))
+    by_end = f"{_SUMMARY} INDEXED BY jobs_by_end WHERE {where}"
     unfinished = db.execute(f"{by_end} AND ended_at IS NULL {page}", values).fetchall()
-    if query.state:
+    if state:
         return list(map(_summary, unfinished))
     latest_first = f"ORDER BY ended_at DESC, id DESC LIMIT {_RECENT_JOBS}"
     recent = db.execute(f"{by_end} AND ended_at IS NOT NULL {latest_first}", values)
@@ -161,11 +175,11 @@ def job_view(db: Connection, job: int, span: Span | None, query: api.ShowQuery) 
         wanted &= {query.state}
     rest = max(start, query.start), stop
     counts = _counts(db, job, [span] if span else None)
-    matching = sum(count for state, count in counts.items() if state in wanted)
+    total = sum(count for state, count in counts.items() if state in wanted)
     runs = (run for run in task_runs(db, job, rest) if run[2].state in wanted)
     tasks = ((position, status) for first, last, status in runs for position in range(first, last))
-    listed = list(islice(tasks, min(query.limit, matching)))
-    view.more_tasks = matching - len(listed)
+    listed = list(islice(tasks, min(query.limit, total)))
+    view.more_tasks = total - len(listed)
     view.next_position = next(tasks, (None,))[0] if view.more_tasks else None
     view.tasks = task_views(db, config, listed)
     ran_seconds = view.ended_at - view.started_at if view.ended_at and view.started_at else 0

@@ -8,6 +8,7 @@ import click
 from taskyard.client import Client, TaskyardError
 from taskyard.model.configuration.pool_settings import POOL_SETTINGS
 from taskyard.model.configuration.settings import DEFAULT_QUEUE, QUEUE_SETTINGS, SETTINGS
+from taskyard.model.states import State
 from taskyard.model.text import printable
 
 if TYPE_CHECKING:
@@ -47,6 +48,26 @@ def job_ids(ctx: click.Context, parameter: click.Parameter, prefix: str) -> "lis
     return _from_server(
         prefix, lambda client: ((str(job.id), f"{job.name}, {job.state}") for job in client.jobs()[-200:])
     )
+
+
+def job_names(ctx: click.Context, parameter: click.Parameter, prefix: str) -> "list[CompletionItem]":
+    """Complete the name of an unfinished or recent job."""
+    return _from_server(prefix, lambda client: {printable(job.name): job.state for job in client.jobs()}.items())
+
+
+def job_ids_or_names(ctx: click.Context, parameter: click.Parameter, prefix: str) -> "list[CompletionItem]":
+    """Complete a job's id or, once a letter has been typed, its name."""
+    return (job_names if prefix[:1].isalpha() else job_ids)(ctx, parameter, prefix)
+
+
+def user_names(ctx: click.Context, parameter: click.Parameter, prefix: str) -> "list[CompletionItem]":
+    """Complete the name of a user who has unfinished or recent jobs."""
+    return _from_server(prefix, lambda client: {job.user: "" for job in client.jobs()}.items())
+
+
+def state_names(ctx: click.Context, parameter: click.Parameter, prefix: str) -> list[str]:
+    """Complete a job's state."""
+    return [state.value for state in State if state.startswith(prefix)]
 
 
 def worker_names(ctx: click.Context, parameter: click.Parameter, prefix: str) -> "list[CompletionItem]":

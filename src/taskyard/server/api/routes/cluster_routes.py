@@ -7,14 +7,12 @@ from functools import partial
 from taskyard import __version__
 from taskyard.core.scheduler import events
 from taskyard.model import api
-from taskyard.model.command.spec import about, process_bytes
+from taskyard.model.command.spec import process_bytes
 from taskyard.model.configuration import pool_settings, settings
 from taskyard.model.errors import BadInput, TaskyardError
 from taskyard.model.text import quoted
-from taskyard.model.units import parse_duration
 from taskyard.server.api.routing import Call, Operations
 from taskyard.server.auth.rules import Rule
-from taskyard.server.commit import housekeeping
 from taskyard.server.monitoring import use_views
 
 operations = Operations()
@@ -88,14 +86,6 @@ async def change_settings(call: Call, body: api.SettingsChange) -> dict[str, set
 
     await call.loop.apply(change)
     return await read_settings(call)
-
-
-@operations.add("POST", "/prune", Rule.ADMIN)
-async def prune(call: Call, body: api.Prune) -> api.Pruned:
-    """Delete the jobs that finished longer ago than `older_than`, with their environment and output."""
-    with about("--older-than"):
-        age_seconds = parse_duration(body.older_than)
-    return api.Pruned(await housekeeping.prune(call.loop, time.time() - age_seconds))
 
 
 @operations.add("POST", "/server/backup", Rule.ADMIN)

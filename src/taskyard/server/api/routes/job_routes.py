@@ -4,10 +4,10 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-from taskyard.core.scheduler import ControlResult, Event, Scheduler, events
+from taskyard.core.scheduler import ControlResult, Event, events
 from taskyard.model import api
 from taskyard.model.addressing.indexes import parse_indexes
-from taskyard.model.addressing.selectors import parse_selectors
+from taskyard.model.addressing.selectors import Selector, parse_selection
 from taskyard.model.addressing.spans import Span
 from taskyard.model.command.spec import JobSpec, check_title
 from taskyard.model.errors import BadInput, NotFound, TooLarge
@@ -15,28 +15,21 @@ from taskyard.model.limits import MAX_INPUT_BYTES
 from taskyard.model.reporting.listing import ListingPage, ListingQuery
 from taskyard.model.reporting.outcomes import first_few
 from taskyard.model.signals import signal_number
+from taskyard.model.states import UNSTARTED
 from taskyard.server.api import code_intake, job_control, recurring, submitting
 from taskyard.server.api.routing import LARGE_BODY_BYTES, Call, Operations
 from taskyard.server.auth import visibility
 from taskyard.server.auth.rules import Rule
-from taskyard.server.commit import housekeeping
 from taskyard.server.commit.notifier import Topic, deadline_in
 from taskyard.server.monitoring import use_views
 from taskyard.server.notifications import subscribing
-from taskyard.store import commands, loading, output, schedules
+from taskyard.store import commands, loading, output
 from taskyard.store.database import Connection
 from taskyard.store.views import code, listing, queries, remarks, selection
 from taskyard.store.views.selection import Selection
 
 _EventFor = Callable[[Selection], Event[ControlResult]]
 operations = Operations()
-
-
-async def _selection(call: Call, ids: str) -> Selection:
-    """Return the jobs and tasks that a path's selectors name."""
-    if call.jobs is not None:  # a range may by now take in someone else's new job
-        return call.jobs
-    return await call.loop.query(lambda db: selection.resolve(db, ids, call.user))
 
 
 async def _one_job(call: Call, id: str) -> tuple[int, Span | None]:
@@ -80,7 +73,7 @@ async def list_jobs(call: Call, query: api.ListQuery) -> list[api.JobSummary]:
 
     By default: the unfinished ones and the 20 that finished last. For the next page, pass the last id as `after`.
     """
-    summaries = await call.loop.query(lambda db: queries.jobs(db, query))
+    summaries = await call.loop.query(lambda db: queries.jobs(db, query, call.user))
     call.scheduler.reasons.add_to(summaries)
     use_views.add_to_summaries(call.server.use, summaries)
     return summaries
@@ -142,8 +135,8 @@ async def progress(call: Call, ids: str, query: api.ProgressQuery) -> api.Progre
     With `wait`, the answer comes when all have finished, or after that many seconds.
     """
     loop, deadline = call.loop, deadline_in(query.wait)
-    chosen = await _selection(call, ids)
-    if ids == "all":  # a service does not end
+    chosen = await call.selection(ids)
+    if parse_selection(ids)[0] == [Selector("all")]:  # a service does not end
         chosen = {job: None for job in chosen if not ((info := call.scheduler.jobs.info(job)) and info.is_service)}
     remaining = chosen
     while remaining:
@@ -225,7 +218,7 @@ async def _control(
     `event_for` makes the scheduler's event. `of_running` says that the request acts on running tasks, and `reruns` that
     it may run finished ones again.
     """
-    chosen = await _selection(call, ids)
+    chosen = await call.selection(ids)
     if reruns and len(chosen) == 1:
         await call.loop.query(lambda db: selection.check_not_pruned(db, *chosen))
     if of_running:
@@ -247,6 +240,8 @@ async def _control(
 @operations.add("POST", "/jobs/{ids}/cancel", Rule.JOB_OWNER)
 async def cancel(call: Call, ids: str, body: api.Cancel) -> api.ControlReply:
     """Cancel tasks, running or not; with `waiting`, only those that have not started."""
+    if (states := parse_selection(ids)[1].state) and UNSTARTED.issuperset(states):
+        body.waiting = True  # a job may start between being selected and being cancelled
     reply = await _control(call, ids, lambda chosen: events.Cancel(chosen, body))
     reply.notices += first_few(await call.loop.query(lambda db: recurring.cancel_notices(db, call.user, reply.jobs)))
     return reply
@@ -292,38 +287,3 @@ async def retry(call: Call, ids: str, body: api.Retry) -> api.ControlReply:
     """Run again the tasks that did not succeed, and what was skipped because of them."""
     retry_of = partial(events.Retry, request=body, user=call.user, token=call.caller.token)
     return await _control(call, ids, retry_of, reruns=True)
-
-
-@operations.add("POST", "/jobs/{ids}/prune", Rule.JOB_OWNER)
-async def prune_jobs(call: Call, ids: str) -> api.Pruned:
-    """Delete these jobs with their environment and output. Those that have not finished are kept."""
-    if any(selector.jobs == "all" for selector in parse_selectors(ids)):
-        raise BadInput(
-            "`all` names your unfinished jobs, which cannot be pruned. Give ids such as 12-20, or use --older-than 0s."
-        )
-    chosen = await _selection(call, ids)
-    if any(chosen.values()):
-        raise BadInput("a job is pruned as a whole. Name the job, and not one of its tasks.")
-    deleted = set(await housekeeping.prune_jobs(call.loop, list(chosen)))
-    kept = await call.loop.query(
-        lambda db: [job for job in chosen if job not in deleted and not queries.summary(db, job).pruned]
-    )
-    first_runs = await call.loop.query(schedules.ids)
-    return api.Pruned(len(deleted), first_few([_why_kept(call.scheduler, job, first_runs) for job in kept]))
-
-
-def _why_kept(scheduler: Scheduler, job_id: int, first_runs: set[int]) -> str:
-    """Say why a job could not be pruned."""
-    if job_id in first_runs:
-        return f"job {job_id} is kept as long as its schedule. To end that, run `taskyard schedules remove {job_id}`."
-    job = scheduler.jobs.info(job_id)
-    if job and job.is_accepting and not job.is_service:
-        return f"job {job_id} is kept, since it is an executor or a context that is still open."
-    if job is None or not job.is_finished:
-        return f"job {job_id} had not finished, so it is kept. To end it, run `taskyard cancel {job_id}`."
-    if worker := next(iter(scheduler.jobs.workers(job_id)), None):
-        return (
-            f"job {job_id} is kept, since worker {worker} may still be running it. "
-            f"If that worker is dead, run `taskyard forget {worker}`."
-        )
-    return f"job {job_id} is kept until the jobs that it depends on have finished."
