@@ -113,6 +113,7 @@ def test_every_route_works_on_postgresql(pair):
     visit("GET", "/tokens/{token}", token="bob", by=owner)
     visit("POST", "/tokens/{token}/rotate", token="bob", by=owner)
     visit("DELETE", "/tokens/{token}", token="bob", by=owner)
+    assert json.loads(visit("GET", "/server/disk", by=owner))["database"] > 0
     visit("POST", "/server/backup", {"path": str(owner.dir / "copy.db")}, by=owner)
     visit("POST", "/jobs/{id}/retire-runners", {"jobs": [CALLS]}, id=CALLS)
     visit("POST", "/jobs/{ids}/prune", ids=RUNNING)

@@ -480,6 +480,15 @@ class BaseClient:
         request = api.Backup(path=directory(path))
         self._call("POST", "/server/backup", type(None), request, repeatable=False, timeout=None)
 
+    def backup_everything(self, folder: "str | os.PathLike[str]") -> api.BackupMade:
+        """Copy all that the server keeps to a new folder on its host, for `taskyard server restore`."""
+        request = api.Backup(path=directory(folder), everything=True)
+        return self._call("POST", "/server/backup", api.BackupMade, request, repeatable=False, timeout=None)
+
+    def disk_use(self) -> api.DiskUse:
+        """Return the disk space that the server's store takes, and what is free."""
+        return self._call("GET", "/server/disk", api.DiskUse)
+
     def status(self) -> api.ServerStatus:
         """Return the server's process details and health."""
         return self._call("GET", "/server", api.ServerStatus)

@@ -71,6 +71,7 @@ from taskyard.server.streams.tunnels import Tunnels
 from taskyard.server.timekeeper import Timekeeper
 from taskyard.store import code, values
 from taskyard.store.backends import ownership
+from taskyard.store.backups import writing
 from taskyard.store.database import NO_DRIVER, Store, make_folder
 from taskyard.store.failures import diagnose
 from taskyard.system.home import SERVERS_FILE, Home, ServerOptions, account_name, listen, lock_holder, take_lock
@@ -201,6 +202,7 @@ async def _serve_term(process: Process, store: Store, roster: Roster | None, tcp
     loop = CommitLoop(store)
     with suppress(OSError):  # on a full disk, the first upload tries again
         make_folder(store.folder / "blobs")
+    writing.remove_leftovers(store)
     blob_folder.announce(home.socket, str(store.folder.absolute() / "blobs"))
     worker.is_barred = bool(loop.scheduler.settings.pools)
     worker.tend()
@@ -221,6 +223,7 @@ async def _serve_term(process: Process, store: Store, roster: Roster | None, tcp
         DiskGuard(loop),
         use,
         Monitor(loop, use),
+        options,
         home.socket,
         lambda: worker.is_ready(loop.scheduler),
     )

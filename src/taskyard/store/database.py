@@ -98,6 +98,7 @@ class Store(ABC):
     is_shared = False  # true if several servers share it, over a network
     epoch = 0  # higher for each new leader of a shared store
     overflow: Overflow | None = None  # the latest job whose output could not be written
+    before_deleting: Callable[[Path], None] | None = None  # while a backup is made, it may move the file away first
 
     def __init__(self) -> None:
         self.lost: Future[str] = Future()  # done, with the cause, once this server no longer leads
@@ -127,10 +128,19 @@ class Store(ABC):
         """Copy the database to a new SQLite file."""
 
     @abstractmethod
+    def database_bytes(self) -> int:
+        """Return the disk space that the database takes."""
+
+    @abstractmethod
     def close(self) -> None: ...
 
     def delete_file(self, path: Path) -> None:
         """Delete one of the store's files, if it exists."""
+        if keep := self.before_deleting:
+            keep(path)
+        self._unlink(path)
+
+    def _unlink(self, path: Path) -> None:
         path.unlink(missing_ok=True)
 
     def check_files(self) -> None:

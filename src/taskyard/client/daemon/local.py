@@ -165,6 +165,18 @@ def _starting(home: Home) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def kept_stopped(home: Home) -> Iterator[None]:
+    """Keep the server from starting while the block runs. Raise `TaskyardError` if it is running."""
+    with _starting(home):
+        if (lock := take_lock(home.server_lock)) is None:
+            raise TaskyardError("the server is running. Run `taskyard server stop` first. Nothing was changed.")
+        try:
+            yield
+        finally:
+            os.close(lock)
+
+
 def _is_up(home: Home) -> bool:
     """Return whether the server is running, after waiting for one that is starting or stopping."""
     if not until(lambda: lock_holder(home.server_lock) is None or status(home).running, _START_SECONDS):

@@ -43,6 +43,7 @@ from taskyard.server.streams.tunnels import Tunnels
 from taskyard.store.database import Connection
 from taskyard.store.views import selection
 from taskyard.store.views.selection import Selection
+from taskyard.system.home import ServerOptions
 
 log = logging.getLogger("taskyard")
 F = TypeVar("F", bound=Callable[..., Awaitable[Any]])
@@ -76,6 +77,7 @@ class Server:
     disk: DiskGuard
     use: LiveUse  # what running tasks use now
     monitor: Monitor  # metrics and the log of decisions
+    options: ServerOptions  # that it was started with
     socket: str  # the path of the Unix socket
     is_ready: Callable[[], bool]  # whether the automatic worker is attached, if one is wanted
 

@@ -11,6 +11,7 @@ from taskyard.server.monitoring.decisions import Decisions
 from taskyard.server.monitoring.sampling import Sampler
 from taskyard.server.monitoring.use_history import UseRecorder
 from taskyard.server.streams.live_use import LiveUse
+from taskyard.store.accounting.disk_use import DiskMeter
 from taskyard.store.saving import Batch
 from taskyard.store.views.searching import Names
 
@@ -41,6 +42,7 @@ class Monitor:
         self.sampler = Sampler(loop, lambda: self.job_counts)
         self.use = use  # what running tasks use now
         self.use_recorder = UseRecorder(loop, use)
+        self.disk_meter = DiskMeter(loop.store)
         self.names = Names()  # of jobs, for searches
         self.submitted: Counter[str] = Counter()  # jobs, by queue
         self.ended: Counter[tuple[str, State]] = Counter()  # attempts, by queue and outcome

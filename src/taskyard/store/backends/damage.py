@@ -25,7 +25,7 @@ _SIGNS_OF_USE = (_RECORD_NAME, "spare", "output", "blobs", "code", "input")
 _MAGIC = b"SQLite format 3\0"
 _HEADER_BYTES = 20
 _CHECKED_BYTES = 16 * 1024 * 1024  # a larger database would take too long to check at each start
-_RESCUE = "Run `taskyard server backup FILE` before you stop the server, and then restore that backup."
+_RESCUE = "Run `taskyard server backup DIR` before you stop the server, and then restore that backup."
 
 
 def log_path(database: Path) -> Path:

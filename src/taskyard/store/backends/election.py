@@ -21,6 +21,16 @@ _HOLDER = f"""
 """
 
 
+def has_store(db: PostgresConnection) -> bool:
+    """Return whether a database holds a store."""
+    return bool(db.execute("SELECT 1 FROM pg_tables WHERE schemaname = 'taskyard'").fetchone())
+
+
+def has_leader(db: PostgresConnection) -> bool:
+    """Return whether some server holds the leader's lock of a database."""
+    return bool(db.execute(f"SELECT 1 {_HOLDER}").fetchone())
+
+
 class Candidate:
     """A server that does not lead yet. It stands by, and tries to take the leader's lock.
 
@@ -65,7 +75,7 @@ class Candidate:
 
     def _format(self) -> int:
         """Return the database's format, or 0 if it is empty. Refuse one that is too new."""
-        if not self.db.execute("SELECT 1 FROM pg_tables WHERE schemaname = 'taskyard'").fetchone():
+        if not has_store(self.db):
             return 0
         (version,) = self.db.execute("SELECT version FROM format").fetchone()
         check_format(str(self.database), version, self._scripts)

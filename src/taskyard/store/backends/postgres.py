@@ -84,7 +84,7 @@ class PostgresStore(Store):
             db.rollback()
             raise
 
-    def delete_file(self, path: Path) -> None:
+    def _unlink(self, path: Path) -> None:
         """Delete a file, unless another server has taken over.
 
         The file is first moved into `scratch`, which the next leader removes. From then on, this one can delete
@@ -105,6 +105,10 @@ class PostgresStore(Store):
                 copy.backup(path)
         except StoreFailure as error:
             raise TaskyardError(f"cannot copy the database: {error}.\n{diagnose(error).remedy}") from None
+
+    def database_bytes(self) -> int:
+        with self.reading() as db:
+            return int(db.execute("SELECT pg_database_size(current_database())").fetchone()[0])
 
     def close(self) -> None:
         self._closed.set()

@@ -245,6 +245,9 @@ class SqliteStore(Store):
             remedy = "Choose another place." if (found := diagnose(error)).remedy != RESTORE else found.remedy
             raise TaskyardError(f"cannot write {path}: {error}. {remedy}") from None
 
+    def database_bytes(self) -> int:
+        return sum(path.stat().st_size for path in (self.path, damage.log_path(self.path)) if path.exists())
+
     def close(self) -> None:
         if self._connections:
             with closing(self._watch):

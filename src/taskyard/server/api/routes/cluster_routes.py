@@ -3,6 +3,7 @@
 import os
 import time
 from functools import partial
+from pathlib import Path
 
 from taskyard import __version__
 from taskyard.core.scheduler import events
@@ -14,6 +15,7 @@ from taskyard.model.text import quoted
 from taskyard.server.api.routing import Call, Operations
 from taskyard.server.auth.rules import Rule
 from taskyard.server.monitoring import use_views
+from taskyard.store.backups import writing
 
 operations = Operations()
 
@@ -89,11 +91,20 @@ async def change_settings(call: Call, body: api.SettingsChange) -> dict[str, set
 
 
 @operations.add("POST", "/server/backup", Rule.ADMIN)
-async def backup(call: Call, body: api.Backup) -> None:
-    """Copy the database to a new file on the server's host."""
+async def backup(call: Call, body: api.Backup) -> api.BackupMade | None:
+    """Copy the database to a new file on the server's host or, with `everything`, all state to a new folder."""
     if not process_bytes(body.path).startswith(b"/") or not body.path.isprintable():
         raise BadInput(f"{quoted(body.path)} is not a full path in printable characters. Give one.")
+    if body.everything:
+        return await call.loop.in_thread(partial(writing.write, call.loop.store, call.server.options, Path(body.path)))
     await call.loop.in_thread(partial(call.loop.store.backup, body.path))
+    return None
+
+
+@operations.add("GET", "/server/disk", Rule.ADMIN)
+async def disk_use(call: Call) -> api.DiskUse:
+    """The disk space that the store takes, and what is free."""
+    return await call.loop.in_thread(call.server.monitor.disk_meter.measure)
 
 
 @operations.add("GET", "/server", Rule.ANY_TOKEN)
