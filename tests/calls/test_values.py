@@ -33,7 +33,7 @@ def test_200_megabytes_go_there_and_back_while_the_worker_stays_in_touch(own):
 
 
 def test_an_argument_of_many_calls_is_stored_once_and_reaches_the_worker_once(bare):
-    pool, value = bare.executor(), os.urandom(MEGABYTE // 4)
+    pool, value = bare.executor(), os.urandom(MEGABYTE * 5 // 4)
     assert pool.submit(work.blob_identity, b"").task
     before = bare.stored()[2]  # the function, and the variables of this process's modules
     futures = [pool.submit(work.blob_identity, value) for _ in range(1000)]

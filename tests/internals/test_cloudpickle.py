@@ -1,5 +1,6 @@
 """A failure here means that cloudpickle has changed the layout on which `taskyard/internals` relies."""
 
+import copyreg
 import enum
 import io
 import typing
@@ -28,7 +29,7 @@ def test_a_function_can_be_rebuilt_with_other_globals(pickler):
 def test_what_is_importable_is_left_to_pickle(pickler):
     assert layout.by_value(pickler.reducer_override(io.StringIO)) is None
     assert layout.by_value(pickler.reducer_override(cloudpickle.dumps)) is None
-    assert layout.type_variable(pickler, typing.AnyStr) is None
+    assert layout.type_variable(typing.AnyStr) is None
 
 
 def test_a_class_can_be_rebuilt_with_another_body_and_other_attributes(pickler):
@@ -48,13 +49,18 @@ def test_an_enum_can_be_rebuilt_with_other_members(pickler):
     assert copy.CRIMSON is copy.RED
 
 
-def test_a_type_variable_can_be_rebuilt_as_a_new_one(pickler):
+def test_a_type_variable_can_be_rebuilt_as_a_new_one():
     Bounded = typing.TypeVar("Bounded", bound=int)
-    make, parts = layout.type_variable(pickler, Bounded)
+    make, parts = layout.type_variable(Bounded)
     copy = make(*parts)
     assert copy is not Bounded and (copy.__name__, copy.__bound__) == ("Bounded", int)
 
 
-def test_code_keeps_the_name_of_its_file(pickler):
-    make, parts = layout.code_with_its_file(pickler, (lambda: None).__code__)
+def test_code_keeps_the_name_of_its_file():
+    make, parts = layout.code_with_its_file((lambda: None).__code__)
     assert make(*parts).co_filename == __file__
+
+
+def test_its_table_of_reducers_is_its_own_and_that_of_copyreg():
+    assert dict(cloudpickle.Pickler.dispatch_table) == copyreg.dispatch_table | layout.own_reducers()
+    assert not any(issubclass(kind, type) for kind in layout.own_reducers() if isinstance(kind, type))

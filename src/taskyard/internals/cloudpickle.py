@@ -1,6 +1,6 @@
 """The layout of what cloudpickle reduces functions, classes, type variables and code to.
 
-Each function takes such a reduction apart, or changes one part of it. This module does not import cloudpickle.
+Each function takes such a reduction apart, or changes one part of it. Only `own_reducers` imports cloudpickle.
 """
 
 import types
@@ -52,13 +52,21 @@ def class_attributes(state: tuple[dict[str, Any], dict[str, Any]]) -> dict[str, 
     return state[0]
 
 
-def type_variable(pickler: Any, variable: object) -> tuple[Callable[..., Any], tuple[Any, ...]] | None:
+def own_reducers() -> dict[type, Callable[[Any], Any]]:
+    """Return cloudpickle's reducers by type, without those of `copyreg`, which its table also leads to."""
+    import cloudpickle
+
+    reducers: dict[type, Callable[[Any], Any]] = cloudpickle.Pickler.dispatch_table.maps[0]
+    return reducers
+
+
+def type_variable(variable: object) -> tuple[Callable[..., Any], tuple[Any, ...]] | None:
     """Return the reduction of a type variable without cloudpickle's random id. None if it is pickled by name."""
-    make, parts = pickler.dispatch_table[type(variable)](variable)
+    make, parts = own_reducers()[type(variable)](variable)
     return None if make is getattr else (make, (*parts[:-1], None))
 
 
-def code_with_its_file(pickler: Any, code: types.CodeType) -> Reduction:
+def code_with_its_file(code: types.CodeType) -> Reduction:
     """Reduce code so that it keeps the name of its file, which cloudpickle replaces from version 3.1.3 on."""
-    make, parts = pickler.dispatch_table[types.CodeType](code)
+    make, parts = own_reducers()[types.CodeType](code)
     return make, tuple(code.co_filename if type(part) is str and part == "<dynamic-code>" else part for part in parts)

@@ -22,6 +22,10 @@ class Purpose(Enum):
 class StandIn:
     """An object whose mere presence in a call changes where the call runs, as a context's does."""
 
+    def is_plain(self) -> bool:
+        """Return whether the standard pickler is enough for it."""
+        return False
+
 
 class Rebuilt:
     """An object that is unpickled as the result of `make(*arguments)`."""

@@ -55,6 +55,7 @@ _METHODS = (
 # imported takes longer than the rest of the pickling, so the answer is kept.
 _DATA_LIBRARIES = frozenset({"builtins", "numpy", "pandas", "pyarrow", "torch"})
 _sent_by_name: dict[int, object] = {}  # by id
+_CLOUDPICKLE_REDUCERS = layout.own_reducers()
 _CACHE_WRAPPER = type(functools.cache(len))
 _MODULE_ATTRIBUTES = ("__file__", "__package__", "__path__")
 
@@ -261,6 +262,9 @@ _DISPATCH_CODE = functools.singledispatch(len).__code__  # type: ignore[attr-def
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Pickles values for one `Purpose`. It sends the script's functions and classes by value, with versions."""
 
+    # cloudpickle's own table is a ChainMap, in which each miss is slow. `reducer_override` applies its reducers.
+    dispatch_table = copyreg.dispatch_table
+
     def __init__(
         self,
         file: io.BytesIO | _Hasher,
@@ -283,17 +287,19 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                 _sent_by_name[id(value)] = value
             return reduced
         if kind is types.CodeType and os.path.isfile(value.co_filename):  # a traceback must name the script
-            return layout.code_with_its_file(self, value)
+            return layout.code_with_its_file(value)
         if self._reducer and (reduction := self._reducer(value)):
             return reduction
-        return self._reduce_special(value) if kind.__name__ in _SPECIAL_NAMES else NotImplemented
+        if kind.__name__ in _SPECIAL_NAMES and (special := self._reduce_special(value)) is not NotImplemented:
+            return special
+        return _CLOUDPICKLE_REDUCERS[kind](value) if kind in _CLOUDPICKLE_REDUCERS else NotImplemented
 
     def _reduce_special(self, value: Any) -> object:
         """Reduce the objects that cloudpickle refuses, or would copy where a process pool does not."""
         kind = type(value)
         if (place := _PER_PROCESS.get(kind.__name__)) and value is getattr(sys.modules.get(place[0]), place[1], None):
             return pkgutil.resolve_name, (":".join(place),)
-        if kind is typing.TypeVar and (making := layout.type_variable(self, value)):
+        if kind is typing.TypeVar and (making := layout.type_variable(value)):
             return classes.find_or_make, (self._name(value), *making)
         if kind is typing.NewType and not is_importable(value):
             return typing.NewType, (value.__name__, value.__supertype__), {"__module__": value.__module__}

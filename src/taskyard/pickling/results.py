@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import Any
 
 from taskyard import pickling
-from taskyard.pickling import NAME_BYTES, RAISED_BLOB, RETURNED, RETURNED_BLOB, SCALARS, Purpose, stored
+from taskyard.pickling import NAME_BYTES, RAISED_BLOB, RETURNED, RETURNED_BLOB, SCALARS, Purpose, recycling, stored
 from taskyard.pickling.stored import ALONE_BYTES, APART_BYTES, SEGMENT_BYTES, Pickled, Reference
 
 STORED = b"p"  # the kind of a result that was returned, and is in a segment
@@ -54,6 +54,7 @@ class ResultWriter:
         self._descriptor: int | None = None  # of the segment that takes more results
         self._name = ""  # of that segment, until the agent gives it its lasting one
         self._size = 0  # of that segment
+        self._recycled = recycling.RecycledFiles(f"{folder}/{recycling.FOLDER}")
 
     def encode(self, value: Any) -> bytes:
         """Return the encoded result of a call that returned this value."""
@@ -62,7 +63,14 @@ class ResultWriter:
         pickled = Pickled(value, _RESULT, self.apart_bytes, is_plain=stored.is_plain(value))
         if pickled.size < self.apart_bytes:
             return RETURNED + pickled.whole()
-        return STORED + self._store(*pickled.record()).encode() + _END
+        parts, size = pickled.record()
+        try:
+            reference = self._store(parts, size)
+        except OSError:
+            if not recycling.delete_all(self._recycled.folder):  # they may have used up a quota
+                raise
+            reference = self._store(parts, size)
+        return STORED + reference.encode() + _END
 
     def _store(self, parts: list[stored.Part], size: int) -> Reference:
         """Add a record to a segment. If that fails, none of it stays on the disk."""
@@ -70,10 +78,12 @@ class ResultWriter:
             self.close_segment()
         if self._descriptor is None:
             self._name = os.urandom(NAME_BYTES // 2).hex()
-            self._descriptor = os.open(self._path(), os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+            self._descriptor = self._open(size)
         reference = Reference(self._name, self._size, size, stored.checksum_of(parts))
         try:
             stored.write(self._descriptor, parts, self._size)
+            if size >= ALONE_BYTES:
+                os.ftruncate(self._descriptor, size)  # a recycled file may have been longer
         except OSError as error:
             with suppress(OSError):
                 os.ftruncate(self._descriptor, self._size)
@@ -85,6 +95,16 @@ class ResultWriter:
         if size >= ALONE_BYTES:
             self.close_segment()
         return reference
+
+    def _open(self, size: int) -> int:
+        """Open the file of a new segment, whose first record has this size.
+
+        A shared segment is never a recycled file, since the agent may send it while old content follows its records.
+        """
+        if size >= ALONE_BYTES and (taken := self._recycled.take(size, self._path())):
+            return taken.descriptor
+        mode = recycling.MODE if size >= ALONE_BYTES else 0o600
+        return os.open(self._path(), os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
 
     def _path(self) -> str:
         return segment_path(self._folder, self._runner, self._name)

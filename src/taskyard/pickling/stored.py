@@ -4,20 +4,21 @@ A value is pickled with its large buffers out of band, and laid out as a record:
 and each buffer. A segment is a blob that holds records one after another. A message carries only a `Reference`.
 """
 
+import copyreg
 import functools
 import os
 import pickle
 import struct
 import sys
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from taskyard import pickling
 from taskyard.model.errors import NotFound
-from taskyard.pickling import SCALARS, Purpose, mappings
+from taskyard.pickling import SCALARS, Purpose, StandIn, mappings, recycling
 
 APART_BYTES = 2048  # from this size on, a value is cheaper in a segment than in the database
-ALONE_BYTES = 256 * 1024  # from this size on, a value has a segment of its own, and is mapped
+ALONE_BYTES = 256 * 1024  # from this size on, a value is mapped, and a result has a segment of its own
 SEGMENT_BYTES = 4 * 1024 * 1024  # a segment takes no more values once it has this size
 _ALIGNMENT = 64
 _PADDING = bytes(_ALIGNMENT)
@@ -63,7 +64,10 @@ class Pickled:
         self._apart_bytes = apart_bytes
         self.size = 0  # of the pickle and the buffers together
         if is_plain:
-            pickle.Pickler(self, pickle.HIGHEST_PROTOCOL, buffer_callback=self._is_in_band).dump(value)
+            pickler = pickle.Pickler(self, pickle.HIGHEST_PROTOCOL, buffer_callback=self._is_in_band)
+            if numpy := sys.modules.get("numpy"):
+                pickler.dispatch_table = {**copyreg.dispatch_table, numpy.ndarray: _reduce_array}
+            pickler.dump(value)
         else:
             pickling.pickler_class()(self, purpose, buffer_callback=self._is_in_band).dump(value)
 
@@ -103,15 +107,24 @@ def aligned(offset: int) -> int:
 
 
 def is_plain(value: object) -> bool:
-    """Return whether a value is a scalar or a writable array of numbers, for which the standard pickler is enough."""
+    """Return whether the standard pickler is enough for a value, as for a scalar or a writable array of numbers."""
     if (kind := type(value)) in SCALARS:
         return True
+    if issubclass(kind, StandIn):
+        return cast(StandIn, value).is_plain()
     array: Any = value
     return (
         kind is getattr(sys.modules.get("numpy"), "ndarray", None)
         and array.dtype.kind in "biufc"
         and array.flags.writeable
     )
+
+
+def _reduce_array(array: Any) -> Any:
+    """Reduce a writable array of numbers. This names its dtype, which is much quicker than pickling that."""
+    if array.flags.c_contiguous and array.dtype.metadata is None and array.nbytes >= APART_BYTES:
+        return type(array), (array.shape, array.dtype.str, pickle.PickleBuffer(array))
+    return array.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
 
 
 @functools.cache
@@ -144,6 +157,11 @@ def write(descriptor: int, parts: Sequence[Part], offset: int = 0) -> None:
             while done < len(part):
                 done += os.pwrite(descriptor, memoryview(part)[done:], offset + done)
             offset += len(part)
+
+
+def append(descriptor: int, parts: Sequence[Part], end: int) -> None:
+    """Write a record at `aligned(end)`. The gap is written too, since a recycled file has old content there."""
+    write(descriptor, [_PADDING[: aligned(end) - end], *parts], end)
 
 
 def read(descriptor: int, references: Sequence[Reference], map_from: int = ALONE_BYTES) -> list[memoryview]:
@@ -196,7 +214,9 @@ def loads(record: memoryview) -> Any:
 def load(encoded: bytes) -> Any:
     """Load the value of an encoded reference, in a runner. Stored pickles name this function."""
     reference = Reference.decode(encoded)
-    descriptor = os.open(f"{pickling.blob_folder}/{reference.segment}", os.O_RDONLY)
+    path = f"{pickling.blob_folder}/{reference.segment}"
+    # A copy is checked after it is made, so only a mapping could change later.
+    descriptor = recycling.open_segment(path) if reference.size >= ALONE_BYTES else os.open(path, os.O_RDONLY)
     try:
         (record,) = read(descriptor, [reference])
     finally:

@@ -74,6 +74,7 @@ from taskyard.store.backends import ownership
 from taskyard.store.backups import writing
 from taskyard.store.database import NO_DRIVER, Store, make_folder
 from taskyard.store.failures import diagnose
+from taskyard.store.recycler import Recycler
 from taskyard.system.home import SERVERS_FILE, Home, ServerOptions, account_name, listen, lock_holder, take_lock
 from taskyard.transport import blob_folder
 
@@ -193,6 +194,8 @@ async def _lead(process: Process, store: Store, roster: Roster | None) -> None:
     finally:
         for task in asyncio.all_tasks() - earlier:
             task.cancel()
+        if store.recycler:
+            store.recycler.close()
         gc.unfreeze()
 
 
@@ -204,6 +207,8 @@ async def _serve_term(process: Process, store: Store, roster: Roster | None, tcp
         make_folder(store.folder / "blobs")
     writing.remove_leftovers(store)
     blob_folder.announce(home.socket, str(store.folder.absolute() / "blobs"))
+    if not store.is_shared:  # leases say nothing about the readers on other machines
+        store.recycler = Recycler(store.folder, loop.scheduler.settings.min_free_disk)
     worker.is_barred = bool(loop.scheduler.settings.pools)
     worker.tend()
     own_certificate = certificate.settle(store, options, tcp.addresses) if tcp else None
@@ -262,6 +267,7 @@ async def _serve_term(process: Process, store: Store, roster: Roster | None, tcp
         asyncio.create_task(server.router.run()),
         asyncio.create_task(_every(600.0, server.blobs.tend)),
         asyncio.create_task(_every(1.0, *each_second)),
+        asyncio.create_task(_every(1.0, partial(housekeeping.tend_recycled_files, loop))),
         asyncio.create_task(_every(sampling.SAMPLE_SECONDS, server.monitor.sampler.tend)),
         asyncio.create_task(_every(use_history.RECORD_SECONDS, server.monitor.use_recorder.tend)),
         asyncio.create_task(_every(5.0, partial(housekeeping.tend_store, loop), server.result_holds.tend)),

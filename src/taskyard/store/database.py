@@ -16,6 +16,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 import msgspec
 
 from taskyard.model.errors import TaskyardError
+from taskyard.store.recycler import Recycler
 
 T = TypeVar("T")
 Values = Sequence[Any] | Mapping[str, Any]
@@ -99,6 +100,7 @@ class Store(ABC):
     epoch = 0  # higher for each new leader of a shared store
     overflow: Overflow | None = None  # the latest job whose output could not be written
     before_deleting: Callable[[Path], None] | None = None  # while a backup is made, it may move the file away first
+    recycler: Recycler | None = None  # takes some of the blobs that a commit frees, while a server runs
 
     def __init__(self) -> None:
         self.lost: Future[str] = Future()  # done, with the cause, once this server no longer leads

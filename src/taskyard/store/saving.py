@@ -86,7 +86,7 @@ def commit(store: Store, batch: Batch, wall_time: float, *, may_skip_sync: bool 
         unneeded = _write(db, appender, batch, wall_time)
         appender.sync()
     try:
-        values.delete_blobs(store, unneeded)
+        values.delete_blobs(store, store.recycler.keep(unneeded) if store.recycler else unneeded)
     except OSError as error:  # the batch is committed all the same, and `delete_orphans` tries again
         log.warning("cannot delete a large value that is no longer needed: %s", error)
 

@@ -9,6 +9,7 @@ from contextlib import suppress
 
 from taskyard.model.blob_names import must_sync
 from taskyard.model.messages.endpoint import Endpoint
+from taskyard.pickling import recycling
 
 _SUFFIX = ".blobs"  # the server keeps a symbolic link to the folder beside its socket
 _SPARE_BYTES = 64 * 1024 * 1024
@@ -16,13 +17,17 @@ _SPARE_BYTES = 64 * 1024 * 1024
 
 def announce(socket: str, folder: str) -> None:
     """Point the link beside the server's socket at its folder of blobs."""
-    link = socket + _SUFFIX
+    point(socket + _SUFFIX, folder)
+
+
+def point(link: str, folder: str) -> None:
+    """Make `link` a symbolic link to a folder, if that is possible."""
     with suppress(OSError):
         if os.readlink(link) == folder:
             return
     with suppress(FileNotFoundError):
         os.unlink(link)
-    with suppress(OSError):  # on a full disk, for example. Blobs then go through the socket
+    with suppress(OSError):  # on a full disk, for example
         os.symlink(folder, link)
 
 
@@ -32,6 +37,11 @@ def find(server: Endpoint) -> str | None:
         if server.socket and os.stat(folder := server.socket + _SUFFIX).st_uid == os.geteuid():
             return folder
     return None
+
+
+def recycled_folder(server: Endpoint) -> str:
+    """Return an absolute path to the server's recycled files. It leads nowhere while they are out of reach."""
+    return f"{os.path.abspath(server.socket)}{_SUFFIX}/../{recycling.FOLDER}" if server.socket else os.devnull
 
 
 def has_space(folder: str, size: int, unwritten: int) -> bool:
@@ -47,7 +57,7 @@ def new_file(server: Endpoint, size: int) -> int | None:
     """Open a file with no name in the folder, for a blob of this size. It vanishes unless `add` is called."""
     with suppress(OSError):  # some file systems, such as NFS, have no such files
         if (folder := find(server)) and has_space(folder, size, size):
-            return os.open(folder, os.O_TMPFILE | os.O_RDWR, 0o600)
+            return os.open(folder, os.O_TMPFILE | os.O_RDWR, recycling.MODE)
     return None
 
 
@@ -73,5 +83,5 @@ def open_blob(server: Endpoint, name: str) -> int | None:
     """Open one of the server's blobs for reading, or return None."""
     with suppress(OSError):
         if server.socket:
-            return os.open(f"{server.socket}{_SUFFIX}/{name}", os.O_RDONLY)
+            return recycling.open_segment(f"{server.socket}{_SUFFIX}/{name}")
     return None

@@ -50,3 +50,36 @@ def disk_used_by_segments(_):
     from taskyard.model.blob_names import is_segment
 
     return sum(512 * entry.stat().st_blocks for entry in os.scandir(pickling.blob_folder) if is_segment(entry.name))
+
+
+kept = []
+
+
+def keep(array):
+    """Keep an argument in a global, and return the inode of its file."""
+    kept.append(array)
+    return mapped_file(array)
+
+
+def kept_numbers():
+    return [set(numpy.unique(array)) for array in kept]
+
+
+def keep_in_child(array):
+    """Leave an argument to a forked child, which writes its distinct numbers to `seen` once `go` exists."""
+    if not os.fork():
+        while not os.path.exists("go"):
+            time.sleep(0.01)
+        with open("seen", "w") as seen:
+            print(*numpy.unique(array), file=seen)
+        os._exit(0)
+    return mapped_file(array)
+
+
+def segment_of(array):
+    """Return the inode and all bytes of the file that an argument is mapped from."""
+    from taskyard import pickling
+
+    entry = next(entry for entry in os.scandir(pickling.blob_folder) if entry.inode() == mapped_file(array))
+    with open(entry.path, "rb") as file:
+        return entry.inode(), file.read()

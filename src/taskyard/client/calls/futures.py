@@ -134,6 +134,10 @@ class Future(FutureWithDispatch[T], StandIn):
         else:
             run_all()
 
+    def is_plain(self) -> bool:
+        """Return whether it is pickled as its key, and not as its value."""
+        return not self._is_released
+
     def __reduce__(self) -> tuple[object, ...]:
         """Stand for the result in a call's pickle, and note that the call has to wait for it."""
         needs = packing.noticed()

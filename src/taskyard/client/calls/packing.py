@@ -301,11 +301,9 @@ def pack_arguments(
 
 def _pickled(value: object, parts: tuple[object, ...], needs: Needs, apart_bytes: int) -> Pickled:
     """Do as `dumps` for a value that consists of these parts, but keep its large buffers out of band."""
-    if all(map(stored.is_plain, parts)):
-        return Pickled(value, _CALL, apart_bytes, is_plain=True)
     outer, _noticing.needs = getattr(_noticing, "needs", None), needs
     try:
-        return Pickled(value, _CALL, apart_bytes)
+        return Pickled(value, _CALL, apart_bytes, is_plain=all(map(stored.is_plain, parts)))
     finally:
         _noticing.needs = outer
 

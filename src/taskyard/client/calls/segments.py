@@ -9,11 +9,12 @@ from contextlib import suppress
 
 from taskyard.model import blob_names
 from taskyard.model.messages.endpoint import Endpoint
-from taskyard.pickling import LARGE_BYTES, results, stored
+from taskyard.pickling import LARGE_BYTES, recycling, results, stored
 from taskyard.pickling.stored import ALONE_BYTES, SEGMENT_BYTES, Part, Pickled, Reference
 from taskyard.transport import blob_folder, blobs
 
 SHARED_BYTES = 16 * 1024  # from this size on, a value that comes again is not stored again
+_LOCAL_ALONE_BYTES = 1024 * 1024  # below this size, a file of its own costs an argument more than a second copy
 _MOST_REMEMBERED = 4096  # checksums, of values that may come again
 _MOST_OPEN_FILES = 128  # beyond that, as while the server is down, unsent values wait in memory
 _MAPPED_BYTES = 24 * 1024  # results wait in their futures, and new memory for that costs more than a mapping
@@ -21,21 +22,33 @@ _LEAST_WEIGHT_BYTES = 128 * 1024
 _open_files: set[int] = set()
 
 
-def _close(descriptor: int) -> None:
+def _close(descriptor: int, recycled_path: str) -> None:
+    _unlink(recycled_path)
     _open_files.discard(descriptor)
     os.close(descriptor)
+
+
+def _unlink(recycled_path: str) -> None:
+    """Delete the name under which a recycled file was taken, if there is one."""
+    if recycled_path:
+        with suppress(OSError):
+            os.unlink(recycled_path)
 
 
 class Segment:
     """A segment of arguments that the server may not have yet.
 
-    It is a file with no name on the server's disk if that is in reach, and otherwise it is in memory. It lasts as long
-    as a call that the server has not acknowledged refers to it.
+    It is a file on the server's disk if that is in reach, and otherwise it is in memory. A new file has no name, and
+    the server soon deletes that of a recycled one. It lasts as long as a call that the server has not acknowledged
+    refers to it.
     """
 
-    def __init__(self, name: str, descriptor: int | None, *, may_be_there: bool = False) -> None:
+    def __init__(
+        self, name: str, descriptor: int | None, recycled_path: str = "", *, may_be_there: bool = False
+    ) -> None:
         self.name = name
         self._descriptor = descriptor  # of its file
+        self._recycled_path = recycled_path  # of that file, if it is a recycled one that has yet to be sent
         self._pieces: list[bytes] = []  # its content, if it has no file
         self._size = 0
         self._lock = threading.RLock()
@@ -43,7 +56,7 @@ class Segment:
         self._may_be_there = may_be_there  # the server may have it already
         if descriptor is not None:
             _open_files.add(descriptor)
-            weakref.finalize(self, _close, descriptor).atexit = False
+            weakref.finalize(self, _close, descriptor, recycled_path).atexit = False
 
     @classmethod
     def stored_already(cls, name: str, descriptor: int, size: int) -> "Segment":
@@ -67,7 +80,7 @@ class Segment:
                 self._pieces.append(b"".join([bytes(offset - self._size), *parts]))
             else:
                 try:
-                    stored.write(self._descriptor, parts, offset)
+                    stored.append(self._descriptor, parts, self._size)
                 except OSError:  # an upload meets the same trouble, and the server then explains it
                     return None
             self._size = offset + size
@@ -81,13 +94,16 @@ class Segment:
         """
         with self._lock:
             self._is_open = False
+        if self._recycled_path and self._descriptor is not None:
+            os.ftruncate(self._descriptor, self._size)  # what follows is old content
         if was_sent or not self._link(server):
             if self._descriptor is None:
                 body = blobs.Body.of_pieces([b"".join(self._pieces)])
             else:
                 body = blobs.Body.of_file(self._descriptor)
             blobs.put(server, self.name, body, may_be_there=self._may_be_there)
-        self._may_be_there = True
+        _unlink(self._recycled_path)
+        self._may_be_there, self._recycled_path = True, ""
 
     def _link(self, server: Endpoint) -> bool:
         """Put the segment into the server's folder, and return whether that was possible."""
@@ -119,8 +135,11 @@ class ArgumentWriter:
         self._server, self._secret = server, secret
         # From this size on, a value goes into a segment. Across a network, that costs a round trip more.
         self.apart_bytes = stored.APART_BYTES if server().socket else LARGE_BYTES
+        self._alone_bytes = _LOCAL_ALONE_BYTES if server().socket else ALONE_BYTES  # for a segment of its own
         self._packing: Callable[[], Segment | None] = lambda: None  # a weak reference to the segment for small values
         self._alone: weakref.WeakValueDictionary[str, Segment] = weakref.WeakValueDictionary()  # by name
+        self._packed_bytes = 0  # the size of the latest such segment, which the next one will probably have too
+        self._recycled = recycling.RecycledFiles(blob_folder.recycled_folder(server()))
         self._seen: OrderedDict[bytes, None] = OrderedDict()  # the checksums of the latest values
 
     def store(self, pickled: Pickled) -> tuple[Segment, bytes]:
@@ -128,7 +147,7 @@ class ArgumentWriter:
         parts, size = pickled.record()
         checksum = stored.checksum_of(parts)
         is_repeat = size >= SHARED_BYTES and self._is_repeat(checksum)
-        if is_repeat or size >= ALONE_BYTES:
+        if is_repeat or size >= self._alone_bytes:
             segment, offset = self._alone_with(parts, size, checksum, is_repeat), 0
         else:
             segment, offset = self._packed_with(parts, size)
@@ -159,20 +178,25 @@ class ArgumentWriter:
     def _packed_with(self, parts: list[Part], size: int) -> tuple[Segment, int]:
         """Add a record to the segment for small values, and return that with the record's offset."""
         if (segment := self._packing()) is not None and (offset := segment.append(parts, size)) is not None:
+            self._packed_bytes = offset + size
             return segment, offset
         segment = self._begin(blob_names.arguments_segment(self._prefix, os.urandom(16).hex()), parts, size)
-        self._packing = weakref.ref(segment)
+        self._packing, self._packed_bytes = weakref.ref(segment), size
         return segment, 0
 
     def _begin(
         self, name: str, parts: list[Part], size: int, is_last: bool = False, is_repeat: bool = False
     ) -> Segment:
         """Return a new segment that begins with this record."""
-        descriptor = None
+        descriptor, path = None, ""
         if len(_open_files) < _MOST_OPEN_FILES:
-            descriptor = blob_folder.new_file(self._server(), max(size, SEGMENT_BYTES))
-        segment = Segment(name, descriptor, may_be_there=is_repeat)
+            if taken := self._recycled.take(size if is_last else max(size, self._packed_bytes)):
+                descriptor, path = taken
+            else:
+                descriptor = blob_folder.new_file(self._server(), max(size, SEGMENT_BYTES))
+        segment = Segment(name, descriptor, path, may_be_there=is_repeat)
         if segment.append(parts, size, is_last=is_last) is None:
+            recycling.delete_all(self._recycled.folder)  # they may have used up a quota
             segment = Segment(name, None, may_be_there=is_repeat)
             segment.append(parts, size, is_last=is_last)
         return segment

@@ -11,6 +11,7 @@ import msgspec
 from starlette.responses import Response, StreamingResponse
 
 from taskyard.model import api
+from taskyard.pickling import recycling
 from taskyard.server.commit.loop import CommitLoop
 
 _HOP_BYTES = 1024 * 1024  # read for each trip to a thread, which costs more than a small value's bytes
@@ -29,7 +30,7 @@ class _OpenFile:
     """A file that is closed when nothing refers to it, since a response that is cut off is simply dropped."""
 
     def __init__(self, path: Path) -> None:
-        self._descriptor = os.open(path, os.O_RDONLY)
+        self._descriptor = recycling.open_segment(path)
         weakref.finalize(self, os.close, self._descriptor)
         self.size = os.fstat(self._descriptor).st_size
 

@@ -64,6 +64,12 @@ async def tend_store(loop: CommitLoop) -> None:
     await prune(loop, None if keep_seconds is None else time.time() - keep_seconds)
 
 
+async def tend_recycled_files(loop: CommitLoop) -> None:
+    """Delete the recycled files that no writer has taken in time, or all of them if the disk is getting low."""
+    if (recycler := loop.store.recycler) and recycler.needs_tending(loop.scheduler.settings.min_free_disk):
+        await loop.in_thread(recycler.tend)
+
+
 async def give_back_memory(loop: CommitLoop) -> None:
     """Return freed memory to the system.
 

@@ -15,6 +15,7 @@ from contextlib import suppress
 from typing import TypeVar
 
 from taskyard.core.scheduler import Effects, Event, Loader, Scheduler, events
+from taskyard.model.blob_names import is_segment
 from taskyard.model.errors import TaskyardError, Unavailable
 from taskyard.model.messages import wire
 from taskyard.model.records import JobRecord
@@ -383,6 +384,9 @@ def _is_about_a_lone_call(batch: Batch) -> bool:
     jobs = batch.changes.jobs
     if len(jobs) != 1 or not (batch.values.appended or batch.values.results):
         return False
+    blobs = [each.blobs for each in batch.values.appended] + [each.blobs for each in batch.changes.outcomes]
+    if any(is_segment(name) for names in blobs for name in names):
+        return False  # whoever copies its value needs the CPU
     return sum(count for state, count in jobs[0].counts.items() if state in UNFINISHED) <= 1
 
 

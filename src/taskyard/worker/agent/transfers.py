@@ -17,7 +17,7 @@ from taskyard.model import blob_names
 from taskyard.model.errors import TaskyardError, Unauthorized, Unavailable
 from taskyard.model.messages.endpoint import Endpoint
 from taskyard.model.messages.wire import Ended
-from taskyard.pickling import results
+from taskyard.pickling import recycling, results
 from taskyard.pickling.stored import ALONE_BYTES
 from taskyard.transport import blob_folder, blobs
 from taskyard.transport.discovery import Locator
@@ -58,6 +58,7 @@ class Transfers:
         shutil.rmtree(self._cache, ignore_errors=True)
         for folder in (self._cache, self._results):
             os.makedirs(folder, exist_ok=True)
+        blob_folder.point(options.file(recycling.FOLDER), blob_folder.recycled_folder(server))  # for its own runners
         self.delete_results(set(os.listdir(self._results)) - results_to_keep)
         self._cached: dict[str, _Cached] = {}  # by path, since each account has its own cache
         self._linked: dict[str, str] = {}  # by path, the name of each blob that is a link to the server's file
@@ -92,14 +93,18 @@ class Transfers:
     def _link(self, cache: str, name: str) -> bool:
         """Link one of the server's segments into a cache, and return whether that was possible."""
         path = f"{cache}/{name}"
-        if not blob_names.is_segment(name) or not (folder := blob_folder.find(self.server)):
+        if not blob_names.is_segment(name) or not blob_folder.find(self.server):
+            return False
+        if (descriptor := blob_folder.open_blob(self.server, name)) is None:
             return False
         try:
             if cache != self._cache:
-                os.chmod(f"{folder}/{name}", 0o644)  # for whoever can reach the account's folder
-            os.link(f"{folder}/{name}", path)
+                os.fchmod(descriptor, 0o644)  # for whoever can reach the account's folder. It is then never recycled
+            os.link(f"/proc/self/fd/{descriptor}", path, src_dir_fd=descriptor, follow_symlinks=True)
         except OSError:
             return False
+        finally:
+            os.close(descriptor)
         self._linked[path] = name
         return True
 
