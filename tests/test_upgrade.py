@@ -1,21 +1,16 @@
 """Upgrade a busy installation of each release to the present code."""
 
-import io
 import sqlite3
 import subprocess
 import sys
-import tarfile
 from contextlib import closing
-from pathlib import Path
 
 import pytest
 
 import taskyard
-from tests.rig import is_alive, needs, until
+from tests.releases import RELEASES, ROOT, check_out
+from tests.rig import is_alive, until
 from tests.store.test_kept import known_part
-
-ROOT = Path(__file__).parent.parent
-RELEASES = {"0.1.0": "256db06"}
 
 # Each task marks every start, prints before and after its gate, and reads its gate's name from its item.
 GATED = "echo $TASKYARD_JOB_ID.$TASKYARD_INDEX >> starts; echo before; until [ -e {} ]; do sleep 0.05; done; echo after"
@@ -44,14 +39,6 @@ def install(source, site):
     pip = [sys.executable, "-m", "pip", "install", "--quiet", "--disable-pip-version-check", "--no-deps", "--upgrade"]
     done = subprocess.run([*pip, "--target", site, source], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-
-
-def check_out(commit, folder):
-    archive = subprocess.run(["git", "-C", ROOT, "archive", commit], capture_output=True)
-    needs(archive.returncode == 0, f"a clone with commit {commit} in its history")
-    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
-        files.extractall(folder, filter="data")
-    return folder
 
 
 @pytest.mark.slow

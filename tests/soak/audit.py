@@ -7,7 +7,8 @@ import msgspec
 
 from taskyard.model.states import UNFINISHED
 from tests.soak import work
-from tests.soak.user import Order
+from tests.soak.orders import Order
+from tests.soak.standing import SCHEDULE_SECONDS
 
 _MOST_RERUNS = 3
 _WORKER_DEATHS = {"agent killed", "supervisor killed", "whole worker killed"}
@@ -40,6 +41,11 @@ class Audit:
 
     def _check_order(self, order):
         self.problems += [f"{order.tag}: {problem}" for problem in order.wrong]
+        if order.kind == "service":
+            self.counts["requests answered"] += order.answers
+            self._require(order.answers, f"{order.tag} never answered")
+        elif order.kind == "schedule":
+            self._check_schedule(order)
         if order.job:
             job = self._jobs.get(order.job)
             is_kept = job and (job.name, len(job.tasks)) == (order.tag, order.size)
@@ -52,9 +58,19 @@ class Audit:
         self.counts[f"{order.kind} succeeded"] += len(succeeded)
         unfounded = set(order.received) - succeeded
         self._require(not unfounded, f"{order.tag}: results came for {sorted(unfounded)}, which have not succeeded")
-        if order.kind in ("array", "after", "cancel") and len(succeeded) == order.size:
+        if order.kind in ("array", "after", "cancel", "snapshot") and len(succeeded) == order.size:
             wanted = b"".join(work.output(order, number) for number in range(order.size))
             self._require(self._client.job(order.job).logs() == wanted, f"{order.tag}: its output is wrong")
+
+    def _check_schedule(self, order):
+        """No time has two jobs, and every time is a whole number of periods after the first."""
+        lines = (self._common / "runs" / order.tag).read_text().splitlines()
+        runs = sorted({(float(due), int(job)) for due, job in map(str.split, lines)})
+        self._traced |= {(job, 0) for _, job in runs}
+        self.counts["scheduled runs"] += len(runs)
+        periods = [(due - runs[0][0]) / SCHEDULE_SECONDS for due, _ in runs]
+        self._require(len(set(map(round, periods))) == len(runs) > 1, f"{order.tag} made a run twice, or none: {runs}")
+        self._require(all(abs(each - round(each)) < 0.01 for each in periods), f"{order.tag} has drifted: {runs}")
 
     def _check_resumed(self, order, marks):
         """Whether it succeeded in either run. The second may run it only if it had not succeeded in the first."""
@@ -146,7 +162,7 @@ class Audit:
 
     def _check_job(self, job, order):
         """Every task has ended, and in a way that something accounts for."""
-        if job.spec.python and job.name.startswith("model"):
+        if (job.spec.python and job.name.startswith("model")) or (order and order.kind == "service"):
             return
         for task in job.tasks:
             self.counts[f"tasks {task.state}"] += 1

@@ -1,7 +1,9 @@
 """The soak's machines: a hub with the servers, two with workers, and a laptop with the users."""
 
+import compileall
 import ctypes
 import os
+import shutil
 import subprocess
 import sys
 import time
@@ -16,6 +18,7 @@ from taskyard.model.errors import Unavailable
 from taskyard.system.home import Home
 from tests.machines import PORT, Cable, Machine
 from tests.postgresql import PostgreSQL
+from tests.releases import RELEASES, ROOT, check_out
 from tests.rig import TASKYARD, is_alive, until
 
 PATIENT = {"unreachable_after": "15s", "lost_after": "5m"}
@@ -66,15 +69,19 @@ class Disk:
 
 class Server:
     def __init__(self, hub, name, port, options):
-        self.name, self._hub, self._home = name, hub, f"/run/disk/{name}"
+        self.name, self._hub, self._env = name, hub, {"TASKYARD_HOME": f"/run/disk/{name}"}
         self._options = ["--no-worker", "--listen", f"{Cable.HUB}:{port}", *options]
-        self.home = Home(hub.path(self._home))
+        self.home = Home(hub.path(self._env["TASKYARD_HOME"]))
         self.start()
 
     def start(self):
-        env = {"TASKYARD_HOME": self._home}
-        self.process = self._hub.root.spawn(self.name, *TASKYARD, "server", "run", *self._options, env=env)
+        self.process = self._hub.root.spawn(self.name, *TASKYARD, "server", "run", *self._options, env=self._env)
         eventually(lambda: self.status().running, f"{self.name} to start")
+
+    def ask(self, expression):
+        """Evaluate an expression on the owner's `client`, in the release that is installed."""
+        program = f"import taskyard; client = taskyard.Client(start=False); print({expression})"
+        return self._hub.root.run(sys.executable, "-c", program, env=self._env).stdout.strip()
 
     def status(self):
         assert self.process.poll() is None, f"{self.name} has exited by itself"
@@ -112,18 +119,27 @@ class Worker:
 
 
 class Cluster:
-    """The worker `steady` keeps its supervisor and agent to the end, so that their growth can be measured."""
+    """The worker `steady` keeps its supervisor and agent to the end, so that their growth can be measured.
+
+    The cluster starts as the last release. `upgrade` makes it the present code.
+    """
 
     def __init__(self, stack, store, folder, seconds):
         """`stack` switches it all off. `folder` gets the logs, and all that tasks and users write."""
         self.common = folder / "common"
-        for path in (self.common, *(self.common / name for name in ("marks", "locks", "orders"))):
+        for path in (self.common, *(self.common / name for name in ("marks", "locks", "orders", "runs"))):
             path.mkdir()
             path.chmod(0o777)
         self.postgresql = stack.enter_context(closing(PostgreSQL())) if store == "postgresql" else None
+        self._package = check_out([*RELEASES.values()][-1], self.common / "release") / "src/taskyard"
+        compileall.compile_dir(self._package, quiet=2)
         self.machines = []
         for host in ("hub", "node-1", "node-2", "laptop"):
-            machine = Machine(host, [self.postgresql.dir] if host == "hub" and self.postgresql else [self.common])
+            machine = Machine(
+                host, [self.common, *([self.postgresql.dir] if host == "hub" and self.postgresql else [])]
+            )
+            for login in (machine.root, machine.bob, machine.cleo):
+                login.env["PYTHONPATH"] = self._package.parent
             stack.callback(machine.switch_off)
             stack.callback(lambda machine: (folder / f"{machine.host}.log").write_text(machine.logs()), machine)
             self.machines.append(machine)
@@ -136,12 +152,29 @@ class Cluster:
         options = ["--store", self.database, "--files", "/run/disk/files"] if self.postgresql else []
         self.servers = [Server(hub, f"server-{n}", PORT + n, options) for n in ((1, 2) if self.postgresql else (1,))]
         self.client = taskyard.Client(home=self.servers[0].home.path, start=False)
-        eventually(lambda: self.client.config(_SETTINGS), "the settings")
-        join = self.client.create_token("machines", role="worker").join
+        self.servers[0].ask(f"client.config({_SETTINGS})")
+        join = self.servers[0].ask("client.create_token('machines', role='worker').join")
         self.steady = Worker(first.root, "steady", join)
         self.workers = [self.steady, Worker(second.root, "box", join), Worker(second.bob, "shared", join, "--shared")]
-        self.await_workers()
         self.users = {}
+
+    def upgrade(self):
+        """Give the last release some work, and upgrade as the manual says while that work runs and waits."""
+        leader, early = self.servers[0], self.laptop.cleo
+        eventually(lambda: leader.ask("len(client.workers())") == str(len(self.workers)), "the workers")
+        env = {"TASKYARD_SERVER": leader.ask("client.create_token('cleo').join")}
+        env["PYTHONPATH"] = f"{self._package.parent}:{ROOT}"
+        early.run("env", f"--chdir={self.common}", sys.executable, "-m", "tests.soak.early_user", env=env)
+        assert leader.ask("taskyard.__version__") == [*RELEASES][-1]
+
+        self._package.rename(self.common / "replaced")
+        self._package.symlink_to(Path(taskyard.__file__).parent)
+        shutil.rmtree(self.common / "replaced")
+        for server in reversed(self.servers):  # the standby goes first
+            server.process.terminate()
+            server.process.wait()
+            server.start()
+        self.await_workers()
 
     def await_workers(self):
         """Each in turn, since other faults go on meanwhile."""
@@ -154,7 +187,7 @@ class Cluster:
     def let_users_in(self, seed):
         for login in (self.laptop.root, self.laptop.alice, self.laptop.bob):
             join = self.client.create_token(login.name, role="user" if login.uid else "admin").join
-            env = {"TASKYARD_SERVER": join, "PYTHONPATH": Path(__file__).parents[2]}
+            env = {"TASKYARD_SERVER": join, "PYTHONPATH": ROOT}
             command = "env", f"--chdir={self.common}", sys.executable, "-m", "tests.soak.user", seed
             self.users[login.name] = login.spawn(login.name, *command, env=env, stdin=subprocess.PIPE)
 

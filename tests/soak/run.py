@@ -26,6 +26,7 @@ class Soak:
         with ExitStack() as stack:
             self._cluster = cluster = Cluster(stack, self._store, self._folder, self._seconds)
             self._faults = Faults(cluster, self._seed)
+            cluster.upgrade()
             cluster.let_users_in(self._seed)
             self._storm()
             self._check(self._settle)

@@ -9,51 +9,30 @@ import os
 import random
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from contextlib import suppress
-
-import msgspec
+from pathlib import Path
 
 import taskyard
 from taskyard.model.errors import Unavailable
 from taskyard.system.home import account_name
-from tests.soak import work
+from tests.soak import standing, work
+from tests.soak.orders import Book, Order, until_answered
 
 _PAUSE_SECONDS = 3.0  # at most, between the orders of one thread
 _LARGE_BYTES = 100_000  # a value of this size travels as a file
+_KINDS_OF_COMMANDS = ["array", "snapshot", "after", "array", "after", "cancel", "array", "run"]
 _KINDS_OF_CALLS = ["map", "submit", "context", "detached", "futures", "resumed", "submit", "context"]
-
-
-class Order(msgspec.Struct, kw_only=True):
-    """One line before it is submitted, and another each time that more is known."""
-
-    tag: str
-    kind: str
-    size: int
-    rerun: str
-    seconds: float = 0
-    lines: int = 0
-    daemon: bool = False
-    failures: int = 0  # how many attempts of each task fail on purpose
-    retries: int = 0
-    after: int | None = None
-    cancelled: bool = False
-    job: int | None = None  # once the server has acknowledged it
-    first_run: int | None = None  # the job that a resumed order joins
-    received: list[int] = []  # the tasks whose right result came back
-    wrong: list[str] = []
 
 
 class User:
     def __init__(self, seed):
         self.name, self.seed, self.client = account_name(), seed, taskyard.Client()
         self.enough = threading.Event()
-        self._book = os.open(f"orders/{self.name}", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+        self.note = Book(self.name).note
         self._numbers = itertools.count()
-
-    def note(self, order):
-        os.write(self._book, msgspec.json.encode(order) + b"\n")
 
     def orders(self, thread, kinds):
         """Each kind in turn. An order is noted again when the next is asked for."""
@@ -81,31 +60,58 @@ class User:
 
     def commands(self, thread):
         earlier = None
-        for order in self.orders(thread, ["array", "array", "after", "array", "after", "cancel", "array", "run"]):
+        (project := Path.home() / f"project-{thread}").mkdir()
+        subprocess.run(["git", "init", "--quiet", project], check=True)
+        for order in self.orders(thread, _KINDS_OF_COMMANDS):
             if order.kind == "run":
                 self._run(order)
                 continue
+            if order.kind == "snapshot":
+                self._run_snapshot(order, project)
+                continue
             order.after = earlier and earlier.id if order.kind == "after" else None
-            options = _options(order) | {"array": range(order.size), "key": order.tag, "after": order.after}
-            job = _until_answered(self.client.submit, shell=work.script(order), **options)
+            options = order.options() | {"array": range(order.size), "key": order.tag, "after": order.after}
+            job = until_answered(self.client.submit, shell=work.script(order), **options)
             order.job = job.id
             self.note(order)
             if order.kind == "cancel":
                 time.sleep(order.seconds / 2)
                 order.cancelled = True
-                _until_answered(job.cancel)
+                until_answered(job.cancel)
             if earlier:
-                _until_answered(earlier.wait)
+                until_answered(earlier.wait)
             earlier = job
 
     def _run(self, order):
-        options = [f"--{name}={value}" for name, value in _options(order).items()]
+        options = [f"--{name}={value}" for name, value in order.options().items()]
         command = [sys.executable, "-m", "taskyard", "run", *options, "--shell", work.script(order)]
         done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True)
         if done.returncode == 0:
             _judge(order, 0, done.stdout.endswith(work.output(order, 0)))
         elif b"Traceback" in done.stderr:
             order.wrong.append(done.stderr.decode())
+
+    def _run_snapshot(self, order, project):
+        """Edit the project as soon as the job is submitted. No worker has it, so the tasks' files must come back."""
+        (project / "version").write_text(order.tag)
+        script = f"cp version copy-$TASKYARD_INDEX; cd {Path.cwd()}\n{work.script(order)}"
+        options = order.options() | {"array": range(order.size), "key": order.tag, "snapshot": True, "cwd": project}
+        job = until_answered(self.client.submit, shell=script, **options)
+        (project / "version").write_text("edited")
+        order.job = job.id
+        self.note(order)
+        if until_answered(job.wait) == "succeeded":
+            with tempfile.TemporaryDirectory() as folder:
+                until_answered(job.fetch, folder=folder)
+                for number in range(order.size):
+                    copy = Path(folder, f"copy-{number}")
+                    _judge(order, number, copy.exists() and copy.read_text() == order.tag)
+
+    def keep(self, kind):
+        order = Order(tag=f"{self.name}-{kind}", kind=kind, size=1, rerun="if-dead")
+        self.note(order)
+        {"service": standing.keep_service, "schedule": standing.keep_schedule}[kind](self.client, order, self.enough)
+        self.note(order)
 
     def calls(self, thread):
         with self._executor() as lasting:  # its jobs stay open for the whole run
@@ -133,20 +139,20 @@ class User:
         elif order.kind in ("futures", "resumed"):
             resume = order.tag if order.kind == "resumed" else None
             if resume:  # a first run gets halfway, and leaves its calls running or waiting
-                first = self._executor(resume=resume, **_options(order))
+                first = self._executor(resume=resume, **order.options())
                 _submit_tree(first, rows[: len(rows) // 2 + 1])
                 order.first_run = next(iter(first.jobs), None)
                 first.shutdown(wait=False)
-            with self._executor(resume=resume, **_options(order)) as pool:
+            with self._executor(resume=resume, **order.options()) as pool:
                 futures = _submit_tree(pool, rows)
             yield from (
                 (n, each.result()) for n, each in enumerate(futures) if not (each.cancelled() or each.exception())
             )
         elif order.kind == "map":
-            with self._executor(**_options(order)) as pool:
+            with self._executor(**order.options()) as pool:
                 yield from enumerate(pool.map(work.call, *zip(*rows, strict=True)))
         else:
-            pool = self._executor(detach=True, **_options(order))
+            pool = self._executor(detach=True, **order.options())
             pool.map(work.call, *zip(*rows, strict=True))
             order.job = next(iter(pool.jobs), None)
             self.note(order)
@@ -161,10 +167,6 @@ def _submit_tree(pool, rows):
     return futures
 
 
-def _options(order):
-    return {"name": order.tag, "rerun": order.rerun, "retries": order.retries}
-
-
 def _judge(order, number, is_right):
     if is_right:
         order.received.append(number)
@@ -172,17 +174,11 @@ def _judge(order, number, is_right):
         order.wrong.append(f"task {number} gave its user a wrong result")
 
 
-def _until_answered(request, **options):
-    while True:
-        with suppress(Unavailable):
-            return request(**options)
-        time.sleep(0.5)
-
-
 if __name__ == "__main__":
     os.umask(0)  # tasks inherit it, and those on the shared worker write marks under another account
     user = User(sys.argv[1])
     threads = [threading.Thread(target=each, args=[n]) for n, each in enumerate([user.commands, user.calls] * 2)]
+    threads += [threading.Thread(target=user.keep, args=[kind]) for kind in ("service", "schedule")]
     for thread in threads:
         thread.start()
     sys.stdin.read()
