@@ -8,8 +8,9 @@ from contextlib import closing
 import pytest
 
 import taskyard
-from tests.releases import RELEASES, ROOT, check_out
+from tests.releases import RELEASES, ROOT, Installation, check_out
 from tests.rig import is_alive, until
+from tests.soak.cluster import role_of
 from tests.store.test_kept import known_part
 
 # Each task marks every start, prints before and after its gate, and reads its gate's name from its item.
@@ -109,3 +110,32 @@ def test_no_task_is_lost_or_run_twice_and_the_store_opens_whole(rig, tmp_path, r
     assert sorted(rig.lines("shared")) == ["1", "2", "3"]
     assert rig.cli("logs", dependent).stdout == "dependent\n"
     assert list(rig.client.job(calls).results()) == ["go" * 500_000, "." * 500_000]
+
+
+LATE_CALLS = """
+import taskyard
+
+pool = taskyard.Executor(detach=True, after=1)
+pool.map(abs, [-1, -2])
+pool.shutdown(wait=False)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("release", RELEASES)
+def test_calls_whose_turn_comes_between_the_installation_and_the_restart_wait_for_it(rig, tmp_path, release):
+    installation, runners = Installation(release, tmp_path / "release"), set()
+    rig.env["PYTHONPATH"] = str(installation.path)
+    rig.cli("config", "set", "max_memory_percent", "100")
+    rig.cli("submit", "--shell", "until [ -e go ]; do sleep 0.05; done")
+    subprocess.run([sys.executable, "-c", LATE_CALLS], cwd=rig.dir, env=rig.env, check=True)
+
+    def has_tried_several_runners():
+        runners.update(each.pid for each in rig.processes() if role_of(each) == "runner")
+        return len(runners) > 2
+
+    installation.upgrade()
+    (rig.dir / "go").touch()
+    until(has_tried_several_runners, "the old worker to replace its first runners")
+    rig.cli("server", "restart")
+    assert rig.client.job(2).results(timeout=60) == [1, 2]

@@ -25,6 +25,7 @@ from taskyard import pickling
 from taskyard.inheritance.setup import Heir
 from taskyard.internals import interpreter
 from taskyard.model.blob_names import result_name
+from taskyard.model.protocol import PROTOCOL
 from taskyard.pickling import NAME_BYTES, RECORD, Purpose, inputs, script
 from taskyard.pickling.results import ResultWriter
 from taskyard.worker import user_code
@@ -33,6 +34,7 @@ FREE, STALE = b".", b"!"  # the second: it has imported a file that has changed 
 _INDEX = b"TASKYARD_INDEX"
 _HEADERS = frozenset({inputs.INPUTS, pickling.SEEDED})
 _MOST_KEPT_FUNCTIONS = 256
+_DECLINE_SECONDS = 2
 _OUTPUT_FLAGS = os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND
 
 
@@ -63,10 +65,7 @@ class Runner:
 
     def serve(self) -> None:
         """Connect to the agent, load a context if told to, and run batches until the agent closes the link."""
-        directory = os.open(self._folder, os.O_PATH)
-        with socket.socket(socket.AF_UNIX) as link, link.makefile("rb") as orders:
-            link.connect(f"/proc/self/fd/{directory}/runners.sock")
-            link.sendall(self._name.encode() + b"\n")
+        with _connect(self._folder, self._name) as link, link.makefile("rb") as orders:
             if context := _receive(orders):
                 self._load(context)
             self._note_surroundings()
@@ -324,6 +323,24 @@ def _changed_at(path: str) -> tuple[float, ...]:
     return ()
 
 
+def _connect(folder: str, name: str) -> socket.socket:
+    """Connect to the agent, and tell it which runner this is."""
+    link = socket.socket(socket.AF_UNIX)
+    link.connect(f"/proc/self/fd/{os.open(folder, os.O_PATH)}/runners.sock")
+    link.sendall(name.encode() + b"\n")
+    return link
+
+
+def _decline(folder: str, name: str) -> None:
+    """Give an older worker its calls back unstarted, so that they wait until it has been upgraded too."""
+    with _connect(folder, name) as link, link.makefile("rb") as orders:
+        _receive(orders)  # the contexts to load
+        time.sleep(_DECLINE_SECONDS)  # the agent starts the next runner as soon as this one has gone
+        link.sendall(FREE)
+        while _receive(orders):
+            link.sendall(STALE)
+
+
 def _receive(orders: BinaryIO) -> Any:
     """Return the agent's next message, or exit normally if it has closed the link to retire this runner."""
     header = orders.read(4)
@@ -332,9 +349,11 @@ def _receive(orders: BinaryIO) -> Any:
     return marshal.loads(orders.read(int.from_bytes(header)))
 
 
-def main(folder: str) -> None:
-    """Run as a runner that keeps its files in `folder`."""
+def main(folder: str, workers_protocol: int = 1) -> None:
+    """Run as a runner that keeps its files in `folder`. A worker of protocol 1 does not say which it has."""
     _, assignment, position = os.environ["TASKYARD_ATTEMPT_ID"].split(".")
+    if workers_protocol < PROTOCOL:
+        _decline(folder, f"{assignment}.{position}")
     sys.argv[1:] = []
     user_code.refuse_breakpoints()
     atexit.register(_before_exit)  # the first to be registered runs last

@@ -5,7 +5,6 @@ from typing import Annotated
 import msgspec
 
 from taskyard.model.addressing.serials import Serials
-from taskyard.model.api import AttemptView, Count, JobSummary, PageSize, Request, TermsView
 from taskyard.model.api import AttemptView, Count, DependencyView, JobSummary, PageSize, Request, TermsView
 from taskyard.model.command.spec import JobSpec
 from taskyard.model.states import State

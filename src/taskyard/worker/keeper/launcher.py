@@ -16,6 +16,7 @@ from taskyard.model.command import launch_placeholders, slurm_programs
 from taskyard.model.command.recipe import ITEM, SCRIPT_VARIABLE, Recipe
 from taskyard.model.messages.wire import Peers
 from taskyard.model.process_state import Limit
+from taskyard.model.protocol import PROTOCOL
 from taskyard.model.text import from_bytes, printable
 from taskyard.model.units import WHOLE, amount
 from taskyard.system import process_state
@@ -32,7 +33,13 @@ from taskyard.worker.options import WorkerOptions
 if TYPE_CHECKING:
     from taskyard.worker.keeper.source import InPlace, InWorkFolder
 
-_RUNNER = "import sys; sys.path[:] = sys.argv[2:] or sys.path; import taskyard.worker.{} as r; r.main(sys.argv[1])"
+# These run in the submitter's Python, whose Taskyard may be another release than the worker's.
+_PRELUDE = f"""\
+import sys; sys.path[:] = sys.argv[2:] or sys.path; from taskyard.model.protocol import PROTOCOL
+if PROTOCOL < {PROTOCOL}: sys.exit(sys.executable + " has an older Taskyard than the worker. Upgrade it, and retry.")
+"""
+_RUNNER = _PRELUDE + f"import taskyard.worker.runner as r; r.main(sys.argv[1], {PROTOCOL})"
+_SERVER = _PRELUDE + "import taskyard.worker.serving as s; s.main(sys.argv[1])"
 _DEFAULT_PATH = b"/usr/local/bin:/usr/bin:/bin"
 # Of the worker's own environment. A task is told its GPUs by `Launch.device_variables`.
 _WITHHELD = (b"TASKYARD_JOIN", b"CUDA_VISIBLE_DEVICES", b"HIP_VISIBLE_DEVICES", b"GPU_DEVICE_ORDINAL")
@@ -171,7 +178,7 @@ class Launcher:
         """If the recipe is for Python calls, give it the command that starts a runner."""
         if python := recipe.python:
             folder = self._options.file() if self._account_dir is None else f"/proc/self/fd/{self._account_dir}"
-            program = _RUNNER.format("runner" if recipe.script is None else "serving")  # the script is what to serve
+            program = _RUNNER if recipe.script is None else _SERVER  # the script is what to serve
             words = (python.executable, *python.flags, "-u", "-P", "-c", program, folder, *python.path)
             recipe.words = [[os.fsencode(word)] for word in words]
 
