@@ -44,8 +44,10 @@ class Audit:
         if order.kind == "service":
             self.counts["requests answered"] += order.answers
             self._require(order.answers, f"{order.tag} never answered")
-        elif order.kind == "schedule":
+            return
+        if order.kind == "schedule":
             self._check_schedule(order)
+            return
         if order.job:
             job = self._jobs.get(order.job)
             is_kept = job and (job.name, len(job.tasks)) == (order.tag, order.size)

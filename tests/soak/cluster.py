@@ -1,9 +1,7 @@
 """The soak's machines: a hub with the servers, two with workers, and a laptop with the users."""
 
-import compileall
 import ctypes
 import os
-import shutil
 import subprocess
 import sys
 import time
@@ -18,7 +16,7 @@ from taskyard.model.errors import Unavailable
 from taskyard.system.home import Home
 from tests.machines import PORT, Cable, Machine
 from tests.postgresql import PostgreSQL
-from tests.releases import RELEASES, ROOT, check_out
+from tests.releases import RELEASES, ROOT, Installation
 from tests.rig import TASKYARD, is_alive, until
 
 PATIENT = {"unreachable_after": "15s", "lost_after": "5m"}
@@ -26,7 +24,7 @@ _SETTINGS = PATIENT | {"max_memory_percent": 100, "min_free_disk": "1M", "kill_g
 _PATIENCE_SECONDS = 180
 _CLONE_NEWNET = 0x40000000
 _ESTABLISHED = "01"
-_ROLES = ("supervisor", "agent", "runner")
+_ROLES = ("supervisor", "agent", "runner", "work_folder")
 
 
 def eventually(condition, what):
@@ -89,7 +87,8 @@ class Server:
 
 
 class Worker:
-    def __init__(self, login, name, join, *options):
+    def __init__(self, login, name, join, folder, *options):
+        self._program = "env", f"--chdir={folder}", *TASKYARD, "worker"
         self.name, self.machine, self._login = name, login.machine, login
         self._options = ["--name", name, "--cpus", 2, "--mem", "2G", "--gpus", "none", *options]
         self._env = {"TASKYARD_JOIN": join, "TASKYARD_HOME": f"/tmp/{name}/home"}
@@ -98,7 +97,7 @@ class Worker:
         self.start()
 
     def start(self):
-        self.process = self._login.spawn(self.name, *TASKYARD, "worker", *self._options, env=self._env)
+        self.process = self._login.spawn(self.name, *self._program, *self._options, env=self._env, umask=0)
 
     def is_back(self, killed):
         """Whether a new agent has a link. It dials only once it has cleared up after the old one."""
@@ -131,15 +130,14 @@ class Cluster:
             path.mkdir()
             path.chmod(0o777)
         self.postgresql = stack.enter_context(closing(PostgreSQL())) if store == "postgresql" else None
-        self._package = check_out([*RELEASES.values()][-1], self.common / "release") / "src/taskyard"
-        compileall.compile_dir(self._package, quiet=2)
+        self._installation = Installation([*RELEASES][-1], self.common / "release")
         self.machines = []
         for host in ("hub", "node-1", "node-2", "laptop"):
             machine = Machine(
                 host, [self.common, *([self.postgresql.dir] if host == "hub" and self.postgresql else [])]
             )
             for login in (machine.root, machine.bob, machine.cleo):
-                login.env["PYTHONPATH"] = self._package.parent
+                login.env["PYTHONPATH"] = f"{self._installation.path}:{ROOT}"
             stack.callback(machine.switch_off)
             stack.callback(lambda machine: (folder / f"{machine.host}.log").write_text(machine.logs()), machine)
             self.machines.append(machine)
@@ -154,8 +152,12 @@ class Cluster:
         self.client = taskyard.Client(home=self.servers[0].home.path, start=False)
         self.servers[0].ask(f"client.config({_SETTINGS})")
         join = self.servers[0].ask("client.create_token('machines', role='worker').join")
-        self.steady = Worker(first.root, "steady", join)
-        self.workers = [self.steady, Worker(second.root, "box", join), Worker(second.bob, "shared", join, "--shared")]
+        self.steady = Worker(first.root, "steady", join, self.common)
+        self.workers = [
+            self.steady,
+            Worker(second.root, "box", join, self.common, "--no-shared-files"),
+            Worker(second.bob, "shared", join, self.common, "--shared"),
+        ]
         self.users = {}
 
     def upgrade(self):
@@ -163,13 +165,10 @@ class Cluster:
         leader, early = self.servers[0], self.laptop.cleo
         eventually(lambda: leader.ask("len(client.workers())") == str(len(self.workers)), "the workers")
         env = {"TASKYARD_SERVER": leader.ask("client.create_token('cleo').join")}
-        env["PYTHONPATH"] = f"{self._package.parent}:{ROOT}"
         early.run("env", f"--chdir={self.common}", sys.executable, "-m", "tests.soak.early_user", env=env)
         assert leader.ask("taskyard.__version__") == [*RELEASES][-1]
 
-        self._package.rename(self.common / "replaced")
-        self._package.symlink_to(Path(taskyard.__file__).parent)
-        shutil.rmtree(self.common / "replaced")
+        self._installation.upgrade()
         for server in reversed(self.servers):  # the standby goes first
             server.process.terminate()
             server.process.wait()

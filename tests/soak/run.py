@@ -94,6 +94,9 @@ class Soak:
         eventually(lambda: not any(each.cpus_used or each.mem_used for each in client.workers()), "all room to be free")
         for worker in cluster.workers:
             eventually(lambda worker=worker: not worker.family("runner"), f"the runners of {worker.name} to end")
+            eventually(
+                lambda worker=worker: not worker.family("work_folder"), f"the collectors of {worker.name} to end"
+            )
             with suppress(AssertionError):
                 until(lambda worker=worker: not any((worker.folder / "spool").iterdir()))
             self.problems += [
@@ -101,7 +104,7 @@ class Soak:
             ]
         servers = {server.process.pid for server in cluster.servers}
         left = [each for each in cluster.processes() if role_of(each) == "other" and each.pid not in servers]
-        self.problems += [f"a task has left {each} behind" for each in left]
+        self.problems += [f"a task has left {each} behind: {each.cmdline()}" for each in left]
         self._sample(but=cluster.users)
 
     def _judge_gauges(self):

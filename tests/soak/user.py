@@ -9,7 +9,6 @@ import os
 import random
 import subprocess
 import sys
-import tempfile
 import threading
 import time
 from contextlib import suppress
@@ -60,7 +59,8 @@ class User:
 
     def commands(self, thread):
         earlier = None
-        (project := Path.home() / f"project-{thread}").mkdir()
+        (project := Path.cwd() / f"project-{self.name}-{thread}").mkdir()
+        (project / ".gitignore").write_text("copy-*\n")
         subprocess.run(["git", "init", "--quiet", project], check=True)
         for order in self.orders(thread, _KINDS_OF_COMMANDS):
             if order.kind == "run":
@@ -83,29 +83,27 @@ class User:
             earlier = job
 
     def _run(self, order):
-        options = [f"--{name}={value}" for name, value in order.options().items()]
-        command = [sys.executable, "-m", "taskyard", "run", *options, "--shell", work.script(order)]
-        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True)
+        done = _command("run", order, "--shell", work.script(order))
         if done.returncode == 0:
             _judge(order, 0, done.stdout.endswith(work.output(order, 0)))
-        elif b"Traceback" in done.stderr:
-            order.wrong.append(done.stderr.decode())
 
     def _run_snapshot(self, order, project):
-        """Edit the project as soon as the job is submitted. No worker has it, so the tasks' files must come back."""
+        """Edit the project as soon as the job is submitted. Each task copies the file that is edited."""
         (project / "version").write_text(order.tag)
-        script = f"cp version copy-$TASKYARD_INDEX; cd {Path.cwd()}\n{work.script(order)}"
-        options = order.options() | {"array": range(order.size), "key": order.tag, "snapshot": True, "cwd": project}
-        job = until_answered(self.client.submit, shell=script, **options)
+        script = f"cp version copy-{order.tag}-$TASKYARD_INDEX; cd {Path.cwd()}\n{work.script(order)}"
+        options = f"--array=0-{order.size - 1}", f"--key={order.tag}", "--snapshot", "--shell", script
+        while (done := _command("submit", order, *options, cwd=project)).returncode:
+            time.sleep(0.5)
+        job = until_answered(self.client.job, id=int(done.stdout))
         (project / "version").write_text("edited")
         order.job = job.id
         self.note(order)
         if until_answered(job.wait) == "succeeded":
-            with tempfile.TemporaryDirectory() as folder:
-                until_answered(job.fetch, folder=folder)
-                for number in range(order.size):
-                    copy = Path(folder, f"copy-{number}")
-                    _judge(order, number, copy.exists() and copy.read_text() == order.tag)
+            until_answered(job.fetch, folder=project)  # from the worker that has no shared files
+            for number in range(order.size):
+                copy = project / f"copy-{order.tag}-{number}"
+                _judge(order, number, copy.exists() and copy.read_text() == order.tag)
+                copy.unlink(missing_ok=True)
 
     def keep(self, kind):
         order = Order(tag=f"{self.name}-{kind}", kind=kind, size=1, rerun="if-dead")
@@ -158,6 +156,15 @@ class User:
             self.note(order)
             pool.shutdown(wait=False)
             yield from enumerate(self.client.job(order.job).results() if order.job else ())
+
+
+def _command(name, order, *arguments, cwd=None):
+    options = [f"--{option}={value}" for option, value in order.options().items()]
+    command = [sys.executable, "-m", "taskyard", name, *options, *arguments]
+    done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, cwd=cwd)
+    if b"Traceback" in done.stderr:
+        order.wrong.append(done.stderr.decode())
+    return done
 
 
 def _submit_tree(pool, rows):
