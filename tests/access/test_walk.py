@@ -7,6 +7,7 @@ until it has a rule, and one that is open to all users fails until it is named b
 import asyncio
 import base64
 import hashlib
+import json
 import re
 from contextlib import ExitStack
 from types import SimpleNamespace
@@ -14,6 +15,7 @@ from typing import get_args
 from unittest.mock import MagicMock
 
 import pytest
+from msgspec.structs import replace
 from starlette.routing import WebSocketRoute
 from websockets.exceptions import InvalidStatus
 
@@ -60,7 +62,7 @@ FOR_ANY_USER = FOR_ANY_TOKEN | {
     ),
     *("GET /resumable-calls", "POST /resumable-calls/drop"),
     *("GET /history", "GET /history/setup", "GET /pools", "GET /tasks", "GET /hosts"),
-    "GET /services",
+    *("GET /services", "GET /bookings"),
     *("GET /schedules", "GET /notifications", "PUT /notifications/default"),
 }
 SOCKETS = {WORKER_PATH, SESSION_PATH, tunnels.CLIENT_PATH, tunnels.WORKER_END_PATH, address.PATH}
@@ -129,6 +131,7 @@ def scene(tmp_path_factory):
             "a worker token of alice's": parse_endpoint(site.token("alice-box", "worker", "alice")),
         }
         users = {"bob": bob.client.endpoint, "bob's task": with_token(alice.join, credential)}
+        site.client.reserve("hers", start="50d", until="51d", user="alice")
         yield SimpleNamespace(site=site, alice=alice, key=key, strangers=strangers, workers=workers, users=users)
         assert "Traceback" not in rig.logs()
 
@@ -144,7 +147,8 @@ def _nothing_of_alices_changes(scene):
             client.job(COMMAND).logs(),
             client.contexts(),
             client.services(),
-            scene.site.rig.worker("hers"),
+            replace(scene.site.rig.worker("hers"), bookings=[]),  # those count the seconds down
+            [booking.id for booking in client.bookings()],
             tokens,
         )
 
@@ -156,7 +160,7 @@ def _nothing_of_alices_changes(scene):
 
 def attempt(endpoint, operation, query=""):
     job = CONTEXT if "/contexts/" in operation.path else CALLS if operation.path.endswith("/results") else COMMAND
-    values = {"id": job, "ids": job, "blob": BLOB, "name": "hers", "token": "alice"}
+    values = {"id": job, "ids": job, "blob": BLOB, "name": "hers", "token": "alice", "host": "hers", "booking": 1}
     path = re.sub(r"{(\w+)}", lambda found: str(values.get(found[1], "x")), operation.path)
     bodies = {"POST /jobs": {"command": ["true"], "hold": True}, "PUT /blobs/{blob}": b"other content"}
     bodies["PUT /notifications/default"] = {"targets": []}
@@ -222,6 +226,9 @@ def test_a_route_gives_another_user_only_what_is_public(scene, operation):
     special = {"GET /blobs/{blob}": 404, "PUT /blobs/{blob}": 400}  # as if it were not there; not what it is named
     expected = special.get(label(operation), 200 if label(operation) in FOR_ANY_USER else 403)
     for who, endpoint in scene.users.items():
+        if who == "bob" and "/hosts/{host}/" in operation.path:  # he may drain his own worker there, and hers stays
+            assert [each["name"] for each in json.loads(attempt(endpoint, operation)[1])] == ["his"]
+            continue
         status, body = attempt(endpoint, operation)
         assert (status, has_secret(body)) == (expected, False), who
 
@@ -230,7 +237,7 @@ def test_a_route_gives_another_user_only_what_is_public(scene, operation):
 def test_a_route_lets_in_the_owner_or_else_an_admin(scene, operation):
     """A request that is let in gets as far as its unknown field, and so changes nothing."""
     is_hers = label(operation) in FOR_ANY_USER or re.search(
-        r"{(ids?|blob)}|/workers/{name}|/services/stop", operation.path
+        r"{(ids?|blob|host|booking)}|/workers/{name}|/services/stop", operation.path
     )
     assert attempt(scene.alice.client.endpoint, operation, "?unknown=1")[0] == (400 if is_hers else 403)
     assert attempt(scene.site.client.endpoint, operation, "?unknown=1")[0] == 400

@@ -3,7 +3,7 @@
 import msgspec
 
 from taskyard.model.call_graph import Ending, GraphRecord
-from taskyard.model.records import Counters, JobRecord, LearnedStats, Snapshot
+from taskyard.model.records import CalendarRecord, Counters, JobRecord, LearnedStats, Snapshot
 from taskyard.model.states import State, job_state
 
 
@@ -16,7 +16,7 @@ class MemoryStore:
         self.plans, self.runs, self.depends_on, self.counts, self.open = {}, {}, {}, {}, set()
         self.allocations, self.workers, self.settings, self.counters = {}, {}, {}, Counters()
         self.recent_use, self.learned_stats = [], LearnedStats()
-        self.members = {}
+        self.members, self.calendar = {}, CalendarRecord()
         self.links, self.values, self.needed_blobs, self.endings = {}, {}, {}, {}  # each by task
         self.blobs_of = {}  # by result
 
@@ -72,6 +72,7 @@ class MemoryStore:
         self.settings = self.settings if changes.settings is None else changes.settings
         self.recent_use = self.recent_use if changes.recent_use is None else changes.recent_use
         self.learned_stats = _copy(changes.learned_stats) if changes.learned_stats else self.learned_stats
+        self.calendar = _copy(changes.calendar) if changes.calendar else self.calendar
         self.counters = changes.counters or self.counters
 
     def job_record(self, job):
@@ -96,6 +97,7 @@ class MemoryStore:
             members=[_copy(member) for _, member in sorted(self.members.items())],
             settings=self.settings,
             counters=self.counters,
+            calendar=self.calendar,
             recent_use=self.recent_use,
             learned_stats=self.learned_stats,
             graph=GraphRecord(

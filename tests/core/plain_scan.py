@@ -3,7 +3,7 @@
 from taskyard.core.lifecycle import lifetime
 from taskyard.core.policy import filters, queues
 from taskyard.core.policy.scoring import POLICIES, policy_for, spares_gpus
-from taskyard.core.scheduling import decision, preemption, reservation
+from taskyard.core.scheduling import bookings, decision, preemption, reservation
 
 
 def waiting_groups(cluster):
@@ -26,8 +26,10 @@ def refusals(cluster, group, worker):
     if codes and not unsuitable and not request.preemptible and cluster.ledger.preemptible_slots:
         if guaranteed := filters.refusals(filters.CAPACITY_AFTER_EVICTION, worker, request, settings):
             codes &= {"gpu-in-use", "gpu-lost", *(refusal.code for refusal in guaranteed)}
-        elif clearing := preemption.Planner(cluster, request).clear(worker):
+        elif clearing := preemption.Planner(cluster, request).avoiding_bookings(group).clear(worker):
             place = clearing.place
+    if place and bookings.in_the_way(cluster, group, place):
+        return codes | {"booked"}
     gpus = sum(share for _, share in place.gpus) if place else queues.least_gpus(cluster, request)
     if queues.cap_passed(cluster, request, group.job.config.user, request.cpus, gpus):
         return codes | {"quota"}

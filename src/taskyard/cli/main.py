@@ -27,7 +27,9 @@ SECTIONS: dict[str, dict[str, tuple[str, ...]]] = {
     "Work inside a job": {"inside": ("exec", "attach")},
     "Manage": {
         "admin.machines": ("machines",),
-        "admin.workers": ("workers", "drain", "resume", "forget"),
+        "admin.workers": ("workers", "forget"),
+        "admin.draining": ("drain", "resume"),
+        "admin.bookings": ("reserve", "bookings"),
         "admin.worker": ("worker",),
         "admin.queues": ("queues",),
         "admin.pools": ("pools",),

@@ -427,14 +427,6 @@ class BaseClient:
         """Return once the server answers. Like a wait, this does not restart a server that was stopped."""
         self._call("GET", "/server", api.ServerStatus, waiting=True)
 
-    def drain(self, name: str) -> api.WorkerView:
-        """Let a worker finish its tasks, and give it no new ones."""
-        return self._call("POST", _worker_path(name, "/drain"), api.WorkerView)
-
-    def resume(self, name: str) -> api.WorkerView:
-        """Give work to a drained or quarantined worker again."""
-        return self._call("POST", _worker_path(name, "/resume"), api.WorkerView)
-
     def forget(self, name: str) -> None:
         """Declare an unreachable worker dead, so that its tasks can run again."""
         self._call("DELETE", _worker_path(name), type(None), repeatable=False)

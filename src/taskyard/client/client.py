@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, Literal, Unpack
 
+from taskyard.client.calendar import CalendarRequests
 from taskyard.client.services import ServiceClient
 from taskyard.client.specs import Id, JobId, Options, TaskOptions, Text, job_spec, with_defaults
 from taskyard.client.unattended import UnattendedRequests
@@ -15,7 +16,7 @@ if TYPE_CHECKING:
     from taskyard.client.code.fetching import Fetched
 
 
-class Client(UnattendedRequests, ServiceClient):
+class Client(CalendarRequests, UnattendedRequests, ServiceClient):
     """Submits and manages jobs, as the command line does.
 
     ```python

@@ -11,6 +11,7 @@ import msgspec
 from taskyard.core.lifecycle.control import ControlResult, Selection
 from taskyard.core.state.services import ServiceName
 from taskyard.model import api
+from taskyard.model.access import Caller
 from taskyard.model.call_graph import Ending, Task
 from taskyard.model.calls import Append
 from taskyard.model.command.spec import JobSpec
@@ -20,6 +21,7 @@ from taskyard.model.messages import wire
 from taskyard.model.records import ANYONES, Dependency, JobConfig, JobRecord, WorkerOwnership
 from taskyard.model.signals import Whom
 from taskyard.model.states import State
+from taskyard.model.timing.calendar import Booked, NewBooking
 
 R = TypeVar("R")
 
@@ -117,7 +119,7 @@ class InputRead(Event[None], frozen=True):
 
 
 class WallClock(Event[None], frozen=True):
-    """The wall clock has reached `jobs.next_begin_at`, and shows this time."""
+    """The wall clock shows this time. It is due at `jobs.next_begin_at`, and while `calendar.needs_wall_clock`."""
 
     unix_seconds: float
 
@@ -253,16 +255,44 @@ class GpusIdle(Event[None], frozen=True):
 
 
 class SetDraining(Event[None], frozen=True):
-    """A user drains a worker, or resumes one that was drained or quarantined."""
+    """The server drains a worker, or resumes one that was drained or quarantined."""
 
     worker: str
     draining: bool
+
+
+class AskDraining(Event[list[str]], frozen=True):
+    """A user drains or resumes a worker that they may manage, or a machine. The result names the workers concerned."""
+
+    name: str
+    draining: bool
+    caller: Caller
+    reason: str = ""
+    wall_now: float = 0.0  # the Unix time
+    is_machine: bool = False
+
+
+class Book(Event[Booked], frozen=True):
+    """An admin books a machine, or some of its GPUs."""
+
+    request: NewBooking
+    period: tuple[float, float]  # its start and end in Unix seconds, which the driver has parsed
+    by: str
+    wall_now: float  # the Unix time
+
+
+class CancelBooking(Event[None], frozen=True):
+    """A user cancels a booking, or ends one that has begun."""
+
+    booking: int
+    caller: Caller
 
 
 class ForgetWorker(Event[None], frozen=True):
     """A user declares an unreachable worker and its attempts dead."""
 
     worker: str
+    caller: Caller | None = None  # None if the server does so itself
 
 
 class ChangeSettings(Event[None], frozen=True):

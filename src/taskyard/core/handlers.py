@@ -11,8 +11,10 @@ from taskyard.core.kinds import abandonment, call_inputs, rollout
 from taskyard.core.lifecycle import (
     attempts,
     begin_times,
+    calendar,
     control,
     dependencies,
+    draining,
     inputs,
     intake,
     internal_errors,
@@ -66,6 +68,7 @@ def handle(cluster: ClusterState, event: events.Event[Any], loader: control.Load
             inputs.note_read(cluster, cluster.jobs[event.job], event.read_bytes)
         case events.WallClock():
             begin_times.release(cluster, event.unix_seconds)
+            calendar.read_wall_clock(cluster, event.unix_seconds)
         case events.FailJob():
             if job := cluster.jobs.get(event.job):
                 internal_errors.fail_unplaced(cluster, job, event.error)
@@ -92,6 +95,7 @@ def handle(cluster: ClusterState, event: events.Event[Any], loader: control.Load
 
         case events.WorkerHello():
             membership.join(cluster, event.hello, event.welcome, event.ownership).outdated = event.is_outdated
+            calendar.enforce(cluster, workers[event.hello.offer.name])
         case events.WorkerDisconnected():
             disconnect(cluster, workers[event.worker])
         case events.StopAttempt():
@@ -101,7 +105,18 @@ def handle(cluster: ClusterState, event: events.Event[Any], loader: control.Load
                 idle_gpus.note(cluster, worker, event.seconds)
         case events.SetDraining():
             membership.set_draining(cluster, event.worker, event.draining)
+        case events.AskDraining(name, is_draining, caller, reason, wall_now, is_machine):
+            if is_machine:
+                return draining.set_machine(cluster, name, is_draining, caller, reason, wall_now)
+            draining.set_worker(cluster, name, is_draining, caller, reason, wall_now)
+            return [name]
+        case events.Book():
+            return calendar.book(cluster, event.request, event.period, event.by, event.wall_now)
+        case events.CancelBooking():
+            calendar.cancel(cluster, event.booking, event.caller)
         case events.ForgetWorker():
+            if event.caller and event.worker in workers:
+                draining.check_may_undo(workers[event.worker], event.caller)
             scaling.forget(cluster, event.worker)
         case events.ChangeSettings():
             membership.configure(cluster, event.changes, event.wall_now)

@@ -16,6 +16,7 @@ from taskyard.core.policy.scoring import POLICIES
 from taskyard.core.scheduling import stepping
 from taskyard.core.state.cluster import ClusterState, Effects
 from taskyard.core.state.services import ServiceName
+from taskyard.core.views.calendar import CalendarViews
 from taskyard.core.views.holdings import Holding, HoldingViews
 from taskyard.core.views.job_counts import JobCounts
 from taskyard.core.views.jobs import JobInfo, JobViews
@@ -90,6 +91,7 @@ class Scheduler:
         self.jobs = JobViews(cluster)
         self.workers = WorkerViews(cluster)
         self.pools = PoolViews(cluster)
+        self.calendar = CalendarViews(cluster)
         self.services = ServiceViews(cluster)
         self.usage = UsageViews(cluster)
         self.holdings = HoldingViews(cluster)

@@ -17,6 +17,7 @@ from taskyard.model.configuration.settings import Value
 from taskyard.model.errors import BadInput
 from taskyard.model.notifications.messages import DeliveryView
 from taskyard.model.reasons import Reason
+from taskyard.model.records import Drain
 from taskyard.model.reporting.use import Asked, Use
 from taskyard.model.resources import CpuControl, MemoryControl
 from taskyard.model.signals import Whom
@@ -24,7 +25,7 @@ from taskyard.model.states import Cause, State, WorkerState
 
 WaitSeconds = Annotated[float, msgspec.Meta(ge=0, le=60, description="How long to wait for news before answering.")]
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
-Blocked = Literal["excluded", "low-disk", "low-memory", "quarantined", "private"]
+Blocked = Literal["excluded", "low-disk", "low-memory", "quarantined", "private", "booked"]
 PageSize = Annotated[int, msgspec.Meta(ge=1, le=10_000)]
 
 
@@ -413,6 +414,21 @@ class GpuView(msgspec.Struct, kw_only=True):
     idle_seconds: float | None = None  # set if it is flagged as held but idle
 
 
+class BookingView(msgspec.Struct, kw_only=True):
+    """A period in which a machine, or some of its GPUs, are kept for one user or for maintenance."""
+
+    id: int
+    machine: str  # its host name
+    gpus: list[str]  # their ids; empty if the whole machine is booked
+    starts_at: float
+    ends_at: float
+    starts_in: float  # seconds from now; 0 once it has begun
+    ends_in: float
+    user: str | None  # whose tasks may run there; null for maintenance
+    reason: str
+    by: str  # the admin who made it
+
+
 class WorkerView(msgspec.Struct, kw_only=True):
     """A worker with its capacity and its current allocations."""
 
@@ -448,6 +464,10 @@ class WorkerView(msgspec.Struct, kw_only=True):
     usage: Use | None = None  # what its tasks use together now
     cpu_control: CpuControl | None = None  # how it keeps tasks to their CPUs
     memory_control: MemoryControl | None = None  # and to their --mem
+    drain: Drain | None = None  # set while someone has drained it or its machine
+    bookings: list[BookingView] = []  # those of its machine or its GPUs that have not ended, the earliest first
+    manager: str | None = None  # the user who may resume or forget it, as admins may; null if only admins may
+    may_manage: bool = True  # the caller is that user or an admin
 
 
 class PoolView(msgspec.Struct, kw_only=True):

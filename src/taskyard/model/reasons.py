@@ -20,6 +20,7 @@ class Code(StrEnum):
     TASK_LIMIT = "task-limit"
     QUOTA = "quota"
     RESERVED = "reserved"
+    BOOKED = "booked"
     EVICTING = "evicting"
     TOO_FEW_WORKERS = "too-few-workers"
     END_OF_LIFE = "end-of-life"

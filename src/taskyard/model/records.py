@@ -12,7 +12,7 @@ from taskyard.model.command.service import ServiceRules
 from taskyard.model.configuration.members import Member
 from taskyard.model.configuration.settings import Value
 from taskyard.model.messages.wire import Ended, Key
-from taskyard.model.resources import Offer, ResourceRequest, TaskConfig
+from taskyard.model.resources import Gpu, Offer, ResourceRequest, TaskConfig
 from taskyard.model.states import Rerun, State, WorkerState
 from taskyard.model.task_status import DependencyState, TaskStatus
 
@@ -160,8 +160,54 @@ class WorkerOwnership(msgspec.Struct, frozen=True, kw_only=True):
     switches: bool = False  # it is root, and runs each task as its owner's account
     trusted: bool = False  # an admin answers for it, so its word counts for other users' workers too
 
+    @property
+    def manager(self) -> str | None:
+        """The user who may drain, resume and forget it, as admins may. It is None for a shared or a pool's worker."""
+        return None if self.serves_all or self.pool else self.user
+
 
 ANYONES = WorkerOwnership(serves_all=True)
+
+
+class Drain(msgspec.Struct, frozen=True):
+    """Who has drained a worker or a machine, and why."""
+
+    by: str
+    by_admin: bool  # so only an admin may undo it
+    at: float
+    reason: str = ""
+    is_machine: bool = False  # it holds for every worker on the machine
+
+
+class Booking(msgspec.Struct, frozen=True, kw_only=True):
+    """A period in which a machine, or some of its GPUs, are kept for one user or for maintenance."""
+
+    id: int
+    machine: str  # its host name
+    starts_at: float  # in Unix seconds, as is the next
+    ends_at: float
+    user: str | None = None  # whose tasks may run there; None keeps everyone's out
+    gpus: tuple[tuple[str, str], ...] = ()  # the id and the UUID of each; empty for the whole machine
+    reason: str = ""
+    by: str = ""  # the admin who made it
+
+    def covers(self, gpu: Gpu) -> bool:
+        """Return whether it names this GPU. Without NVML each worker makes up its own UUIDs, so the id decides."""
+        return any(gpu.uuid == uuid or (gpu.id == name and "/" in uuid + gpu.uuid) for name, uuid in self.gpus)
+
+    def overlaps(self, other: "Booking") -> bool:
+        """Return whether both would keep some of the same resources at the same time."""
+        if self.machine != other.machine or self.ends_at <= other.starts_at or other.ends_at <= self.starts_at:
+            return False
+        return not (self.gpus and other.gpus) or any(self.covers(Gpu(name, uuid)) for name, uuid in other.gpus)
+
+
+class CalendarRecord(msgspec.Struct, frozen=True):
+    """All bookings that have not ended and all drains of machines, as they are stored."""
+
+    bookings: list[Booking] = []
+    drains: dict[str, Drain] = {}  # by host name
+    last_booking: int = 0  # the last id given to a booking
 
 
 class Lifetime(msgspec.Struct, frozen=True):
@@ -179,6 +225,7 @@ class WorkerRecord(msgspec.Struct, kw_only=True, rename={"ownership": "belonging
     boot_id: str  # tells whether its host has restarted
     ownership: WorkerOwnership = ANYONES
     draining: bool = False  # it takes no new tasks
+    drain: Drain | None = None  # who asked for that, unless the server did
     departure: WorkerState | None = None  # stopped or dead, from its last report until it returns
     lifetime: Lifetime | None = None  # None if it has no time limit
 
@@ -260,6 +307,7 @@ class Changes(msgspec.Struct):
     counters: Counters | None = None
     recent_use: list[RecentUse] | None = None
     learned_stats: LearnedStats | None = None
+    calendar: CalendarRecord | None = None
 
 
 class Snapshot(msgspec.Struct):
@@ -275,3 +323,4 @@ class Snapshot(msgspec.Struct):
     learned_stats: LearnedStats = msgspec.field(default_factory=LearnedStats)
     waited_seconds: dict[int, float] = {}  # of the jobs that have yet to start
     graph: GraphRecord = msgspec.field(default_factory=GraphRecord)
+    calendar: CalendarRecord = msgspec.field(default_factory=CalendarRecord)

@@ -25,6 +25,7 @@ from taskyard.model.errors import TaskyardError
 from taskyard.model.protocol import SESSION_PATH, WORKER_PATH
 from taskyard.server.api.pages import page_routes
 from taskyard.server.api.routes import (
+    calendar_routes,
     call_routes,
     cluster_routes,
     code_routes,
@@ -90,6 +91,7 @@ _ROUTE_MODULES = (
     code_routes,
     future_routes,
     cluster_routes,
+    calendar_routes,
     history_routes,
     report_routes,
     token_routes,

@@ -7,7 +7,16 @@ from msgspec import json
 from taskyard.model import records
 from taskyard.model.configuration.members import Member
 from taskyard.model.configuration.settings import Value
-from taskyard.model.records import Counters, Dependency, JobConfig, JobRecord, LearnedStats, RecentUse, Snapshot
+from taskyard.model.records import (
+    CalendarRecord,
+    Counters,
+    Dependency,
+    JobConfig,
+    JobRecord,
+    LearnedStats,
+    RecentUse,
+    Snapshot,
+)
 from taskyard.model.task_status import DependencyState
 from taskyard.store import call_links, task_rows
 from taskyard.store.database import Connection, fact
@@ -28,6 +37,7 @@ def snapshot(db: Connection) -> Snapshot:
         learned_stats=fact(db, "lessons", LearnedStats) or LearnedStats(),
         waited_seconds={job: now - submitted_at for job, submitted_at in unstarted},
         graph=call_links.load(db),
+        calendar=fact(db, "calendar", CalendarRecord) or CalendarRecord(),
     )
 
 

@@ -139,6 +139,7 @@ def _write(db: Connection, appender: output.Appender, batch: Batch, wall_time: f
         "counters": changes.counters,
         "recent use": changes.recent_use,
         "lessons": changes.learned_stats,
+        "calendar": changes.calendar,
     }
     for fact, value in (facts | batch.facts).items():
         if value is not None:

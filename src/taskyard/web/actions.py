@@ -120,7 +120,7 @@ async def act_on_worker(visit: Visit) -> Response:
             await visit.send("DELETE", f"/workers/{quote(name)}", b"")
             notice = f"forgot {name}"
         else:
-            worker = await visit.post(f"/workers/{quote(name)}/{action}", api.WorkerView)
+            worker = await _drain_or_resume(visit, action, name)
             describe = worker_words.describe_drain if action == "drain" else worker_words.describe_resume
             notice = f"worker {describe(worker)}"
     except _NOT_FOR_THE_FORM:
@@ -129,3 +129,13 @@ async def act_on_worker(visit: Visit) -> Response:
         return await _ask_about_worker(visit, given, {_WHOLE_FORM: str(refusal)})
     back = f"{own_address(given.get('back', '/'))}#worker-{quote(name)}"
     return _go_back(visit, [f"{notice.removesuffix('.')}."], back)
+
+
+async def _drain_or_resume(visit: Visit, action: str, name: str) -> api.WorkerView:
+    """Drain or resume a worker, and return it. Resuming one whose whole machine is drained resumes that machine."""
+    if action == "resume":
+        for worker in await visit.get("/workers", list[api.WorkerView]):
+            if worker.name == name and worker.drain and worker.drain.is_machine:
+                resumed = await visit.post(f"/hosts/{quote(worker.host)}/resume", list[api.WorkerView])
+                return next((each for each in resumed if each.name == name), worker)
+    return await visit.post(f"/workers/{quote(name)}/{action}", api.WorkerView)

@@ -140,6 +140,8 @@ def about_worker(action: str, worker: WorkerView) -> Question:
     if action == "drain":
         finishes = f"finishes its {plural(worker.running, 'running task')}, and " if worker.running else ""
         return Question([f"It {finishes}takes no new work{'' if worker.pool else ' until it is resumed'}."])
+    if action == "resume" and worker.drain and worker.drain.is_machine:
+        return Question([f"All of machine {worker.host} is drained, so its other workers may be given work again too."])
     if action == "resume":
         return Question(["It may be given work again."])
     if worker.state is WorkerState.UNREACHABLE:

@@ -138,6 +138,7 @@ class Server:
         before = world.promises.before_step(self.cluster)
         effects = self.scheduler.step()
         world.idle_gpus.check(self.cluster, effects)
+        world.calendar.check(self.cluster, effects)
         if effects.changes == Changes():
             self._save_keys()
             self._announce(effects, answers)

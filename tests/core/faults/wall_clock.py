@@ -16,7 +16,7 @@ class WallClock:
         self._rate = 0.4 if world.seed % 10 in (0, 2) else 0
         self._offset = _EPOCH
         self.latest = 0.0  # the latest time that the server has read from it
-        for _ in range(2 if self._rate else 0):
+        for _ in range(2 if self._rate or world.seed % 20 == 4 else 0):
             self._time.after(self._random.uniform(0, 12), self._set, self._random.uniform(-4, 4))
 
     def _set(self, seconds):
@@ -32,10 +32,12 @@ class WallClock:
     def report_to(self, scheduler):
         """Tell the scheduler the time if a job's has come, as the server's timekeeper does."""
         self.latest = max(self.latest, self.now())
-        if scheduler.jobs.next_begin_at() <= self.now():
+        if scheduler.jobs.next_begin_at() <= self.now() or scheduler.calendar.needs_wall_clock():
             scheduler.handle(events.WallClock(self.now()))
 
     def seconds_until_needed(self, scheduler):
         """Return when the server should next read the clock, or None if no job waits for it."""
+        if scheduler.calendar.needs_wall_clock():
+            return 0.5
         at = scheduler.jobs.next_begin_at()
         return None if at == inf else min(max(at - self.now(), 0) + 1e-6, 0.5)

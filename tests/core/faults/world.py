@@ -9,6 +9,7 @@ from taskyard.core.scheduler import PLACEMENT_POLICIES, events
 from taskyard.model import api
 from taskyard.model.resources import Gpu, Load, Offer
 from taskyard.model.states import UNFINISHED, State
+from tests.core.faults.calendar import Calendar
 from tests.core.faults.graphs import Graphs
 from tests.core.faults.idling import IdleGpus
 from tests.core.faults.machine import Machine
@@ -70,6 +71,7 @@ class World:
         self.graphs = Graphs(self)
         self.wall_clock = WallClock(self)
         self.idle_gpus = IdleGpus(self)
+        self.calendar = Calendar(self)
         self.server = Server(self, self.store)
         self.machines = [Machine(self, offer) for offer in self._offers()]
         self.services = Services(self)
@@ -218,6 +220,7 @@ class World:
             for _ in range(random.randint(most // 4, most)):
                 self.time.after(random.uniform(0, STORMY_SECONDS), self._then_a_blow, action)
         self.idle_gpus.begin(STORMY_SECONDS)
+        self.calendar.begin(STORMY_SECONDS)
         self.services.begin()
         self.graphs.begin(STORMY_SECONDS / 2)
         self.time.run_until(STORMY_SECONDS + 1)
@@ -245,6 +248,7 @@ class World:
     def _resume_all(self):
         for machine in self.machines:
             self.server.send(events.SetDraining(machine.offer.name, False))
+            self.calendar.resume(machine.offer.host)
         for job in self.store.open:
             self.server.send(events.Release({job: None}))
 

@@ -134,6 +134,7 @@ def _machine_row(workers: list[WorkerView]) -> Row:
     """Return a machine's row. Its state is that of the worker which is most able to take tasks."""
     first, usage = worker_words.best_first(workers)[0], worker_words.machine_use(workers)
     notes = [f"{each.name}: " * (len(workers) > 1) + note for each in workers for note in worker_words.notes(each)]
+    notes += worker_words.booking_notes(workers)
     cpus = _cpus(usage.cpus), f"{first.cpus_used:g}/{first.cpus:g}"
     memory = _size(usage.mem_bytes), _part_of(first.mem_used, first.mem)
     state, tasks = worker_words.shown_state(first), sum(each.running for each in workers)

@@ -324,7 +324,7 @@ def _replace_lost(cluster: ClusterState, state: PoolState, name: str, words: str
         state.abandoned.add(name)
         state.error = (
             f"the engine has lost worker {name}{f' ({words})' if words else ''}, whose tasks may still be running."
-            f" If its node is dead, run `taskyard forget {name}`."
+            f" If its node is dead, an admin can run `taskyard forget {name}`."
         )
         state.error_at = cluster.now
         cluster.pools.is_stale = True

@@ -7,7 +7,7 @@ what the task itself waits for, and chooses which of the reasons to tell.
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from taskyard.core.explain import pool_reasons, wording
+from taskyard.core.explain import booking_reasons, pool_reasons, wording
 from taskyard.core.explain.root_causes import RootCauses
 from taskyard.core.kinds import catalog
 from taskyard.core.policy import filters, queues
@@ -19,6 +19,7 @@ from taskyard.core.state.job import Job, TaskGroup
 from taskyard.core.state.ledger import Allocation, Capacity, Use, Worker
 from taskyard.model.addressing.spans import Span
 from taskyard.model.reasons import Code, Reason
+from taskyard.model.reporting.worker_words import can_forget
 from taskyard.model.resources import ResourceRequest
 from taskyard.model.states import UNSTARTED
 from taskyard.model.task_status import DependencyState, TaskStatus
@@ -146,7 +147,7 @@ class Explainer:
         if worker.awaited:
             return Code.STARTING, f"sent to {worker.name}, which is reconnecting", ""
         if not worker.connected:
-            remedy = f"Start that worker again or, if it is dead, run `taskyard forget {worker.name}`."
+            remedy = f"Wait for that worker to return. If it is dead, {can_forget(worker.name, worker.manager)}."
             return Code.STARTING, f"sent to {worker.name}, which has fallen silent", remedy
         stages = worker.load.preparing if worker.load else {}
         if stage := stages.get(allocation.job.id) or stages.get(allocation.group.request.context):
@@ -239,6 +240,8 @@ class Explainer:
         cluster, job = self.cluster, group.job
         survey, ever = self._survey(request)
         verdict = self._decision.judge(group, request, survey)
+        if verdict.booked:
+            found.reasons.append(booking_reasons.booked(cluster, group, verdict.booked))
         if verdict.ending:
             found.reasons.append(pool_reasons.too_old(cluster, group, verdict.ending))
         if request.on != group.request.on and (others := refused.pop(filters.NOT_NAMED, None)):

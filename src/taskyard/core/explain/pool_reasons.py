@@ -36,7 +36,7 @@ def of_pools(cluster: ClusterState, group: TaskGroup) -> Answer:
     suited, unsuited = [], []
     for plan in sizing.plans(cluster):
         if plan.pool.missing:
-            remedy = "Set that with `taskyard config set`."
+            remedy = "An admin can set that with `taskyard config set`."
             unsuited.append(Reason(Code.NO_WORKERS, lacking(plan.state.name, plan.pool), 0, remedy))
         elif refusal := plan.refusal(cluster, group, request):
             unsuited.append(_unsuited(cluster, plan, refusal, group, request))

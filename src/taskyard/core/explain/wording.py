@@ -13,7 +13,7 @@ from taskyard.core.state.job import Job, TaskGroup
 from taskyard.core.state.ledger import Use, Worker
 from taskyard.model.configuration.settings import Settings
 from taskyard.model.reasons import Code, Reason
-from taskyard.model.reporting.worker_words import explain_state
+from taskyard.model.reporting.worker_words import can_forget, explain_state, who_can
 from taskyard.model.resources import ResourceRequest
 from taskyard.model.states import WorkerState
 from taskyard.model.text import plural
@@ -37,7 +37,10 @@ def refusal_reason(
     missing = ", ".join(name for name, _ in request.resources if name not in workers[0].offer.resources)
     state, remedy = {
         filters.UPGRADING: ("upgrading", "A worker takes work again once its running tasks have ended."),
-        filters.QUARANTINED: ("quarantined", f"Wait, or fix the cause and run `taskyard resume {first}`."),
+        filters.QUARANTINED: (
+            "quarantined",
+            f"Wait. Once the cause is fixed, {who_can(workers[0].manager)} run `taskyard resume {first}`.",
+        ),
         filters.SETTLING: ("still attaching", ""),
         filters.EXCLUDED: (
             "in exclude_workers",
@@ -62,25 +65,29 @@ def refusal_reason(
         filters.TOO_BIG: ("too small", "or attach a larger worker."),
         filters.OVER_SPLIT: (
             f"too small in the part that strict sharing gives queue {request.queue}",
-            "raise the queue's weight, or submit with --preemptible.",
+            "ask an admin to raise the queue's weight, or submit with --preemptible.",
         ),
         filters.SPLIT_IN_USE: (
             f"at the quota of queue {request.queue}",
             "Wait for the queue's tasks to end, or submit with --preemptible to use idle capacity.",
         ),
-        filters.TASK_LIMIT: ("at the task limit", "Wait for a task to end, or raise max_tasks_per_worker."),
+        filters.TASK_LIMIT: (
+            "at the task limit",
+            "Wait for a task to end, or ask an admin to raise max_tasks_per_worker.",
+        ),
         filters.MEMORY_PRESSURE: (
             f"at or over {settings.max_memory_percent}% of memory in use",
-            "Free some memory there, or raise max_memory_percent.",
+            "Free some memory there, or ask an admin to raise max_memory_percent.",
         ),
         filters.DISK_PRESSURE: (
             f"under {format_size(settings.min_free_disk)} of free disk",
-            "Free some disk there (`taskyard prune --older-than 7d` deletes old output), or lower min_free_disk.",
+            "Free some disk there. An admin can delete old output with `taskyard prune --older-than 7d`, or lower"
+            " min_free_disk.",
         ),
         filters.BUSY: ("busy", "Wait for running tasks to end."),
         filters.GPU_IN_USE: (
             "short of GPUs that no outside program is using",
-            "Stop that program (see `nvidia-smi`), or raise gpu_busy_above.",
+            "Stop that program (see `nvidia-smi`), or ask an admin to raise gpu_busy_above.",
         ),
         filters.GPU_LOST: (
             "short of working GPUs",
@@ -103,8 +110,8 @@ def refusal_reason(
         case filters.AVOIDED:
             remedy += f", or {advice.avoid_fewer(job, request, workers)}."
     if refusal is filters.BUSY and (silent := _silent_holder(cluster, workers)):
-        steps = f"start it again or, if it is dead, run `taskyard forget {silent}`"
-        remedy = f"{silent} is silent and holds resources: {steps}."
+        steps = f"If it is dead, {can_forget(silent, cluster.ledger.workers[silent].manager)}"
+        remedy = f"{silent} is silent and holds resources, until it is started again. {steps}."
     owners = (each.record.ownership.user for each in cluster.ledger.workers.values())
     if refusal is filters.NOT_THEIRS and job.user in owners:
         remedy = ""
@@ -123,7 +130,14 @@ def _out_of_service(cluster: ClusterState, workers: list[Worker]) -> tuple[str, 
     if not states:  # the automatic worker, which has yet to be told that there is a pool
         return WorkerState.DRAINING, ""
     first = next(each for each in workers if each.state in states)
-    words = explain_state(first.state, first.name, membership.is_leaving(cluster, first))
+    words = explain_state(
+        first.state,
+        first.name,
+        membership.is_leaving(cluster, first),
+        who_can(first.manager),
+        first.drain,
+        first.offer.host,
+    )
     return " or ".join(states), f"Worker {first.name}: {words}"
 
 
@@ -134,7 +148,8 @@ def barred_reason(cluster: ClusterState, group: TaskGroup, workers: list[Worker]
     message = f"{plural(len(workers), 'worker')} {'is' if len(workers) == 1 else 'are'} avoided: {examples}{more}"
     remedy = (
         f"`taskyard show {group.job.id}` has the failures."
-        f" Wait for another worker, or fix the cause and run `taskyard resume {workers[0].name}`."
+        f" Wait for another worker. Once the cause is fixed, {who_can(workers[0].manager)} run"
+        f" `taskyard resume {workers[0].name}`."
     )
     return Reason(filters.BARRED.code, message, len(workers), remedy)
 

@@ -40,7 +40,7 @@ class ArrayKind(Kind):
             places = [place_on(cluster, worker, request)]
             assigning.start(cluster, group, places)
             return places
-        if not candidates.evictable().entries:
+        if not (candidates.evictable().entries or decision.may_preempt_beside_bookings(request)):
             return []
         return preemption.start_or_evict(cluster, group, decision.cheapest_preemption(group, request))
 

@@ -6,7 +6,7 @@ from taskyard.core.kinds import contexts, replicas
 from taskyard.core.kinds.calls import CallKind
 from taskyard.core.kinds.replicas import Replica
 from taskyard.core.policy import filters, queues
-from taskyard.core.scheduling import ancestry, assigning, preemption
+from taskyard.core.scheduling import ancestry, assigning, bookings, preemption
 from taskyard.core.scheduling.decision import Decision
 from taskyard.core.state.cluster import ClusterState
 from taskyard.core.state.job import TaskGroup
@@ -73,7 +73,14 @@ class ContextCallKind(CallKind):
         live, suitable = self._live(), self.cluster.candidates(request).suitable()
         own = live if self.lineage else live[: self.context.rules.max_replicas]
         idle = [each for each in own if each.is_idle and each.allocation.worker.name in suitable]
+        if self.cluster.ledger.calendar.bookings:
+            idle = [each for each in idle if not self._is_too_near_a_booking(each)]
         return idle, self.context.may_grow(self.job, live)
+
+    def _is_too_near_a_booking(self, replica: Replica) -> bool:
+        """Return whether the job's next call could not end before a booking needs the replica's resources."""
+        waiting = (group for group in self.job.groups.values() if group.ready)
+        return any(bookings.in_the_way(self.cluster, group, replica.allocation.place) for group in waiting)
 
     def _cap_on_replica(self) -> str | None:
         """Return the cap that a new replica would break. It counts even if its calls are preemptible, and do not."""
@@ -135,7 +142,7 @@ class ContextCallKind(CallKind):
             each
             for each in holders
             if candidates.admits(each) or filters.takes_one_while_idle(each, request, settings)
-            if decision.allows(group, request, [Place(each, each.capacity, ())])
+            if decision.allows(group, request, [Place(each, each.capacity, (), holders[each].key)])
         )
         return Place(worker, worker.capacity, (), holders[worker].key) if worker else None
 
@@ -167,7 +174,7 @@ class ContextCallKind(CallKind):
         """Retire one replica if the context may have no more, and all are where the group's calls may not run."""
         cluster, live = self.cluster, self._live()
         suitable = cluster.candidates(group.request).suitable()
-        if any(each.allocation.worker.name in suitable for each in live):
+        if any(each.allocation.worker.name in suitable and not self._is_too_near_a_booking(each) for each in live):
             return
         for replica in live:
             if replica.is_idle and not replica.is_pinned and replica.allocation.worker.connected:

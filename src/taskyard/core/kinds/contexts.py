@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from taskyard.core.kinds import calls, replicas
 from taskyard.core.kinds.replicas import Replica
-from taskyard.core.scheduling import ancestry, assigning
+from taskyard.core.scheduling import ancestry, assigning, bookings
 from taskyard.core.state.cluster import ClusterState
 from taskyard.core.state.job import Job, TaskGroup
 from taskyard.core.state.ledger import Place
@@ -200,7 +200,7 @@ class ContextKind(calls.PythonKind):
             cluster.change(job, [(position, position + 1)], lambda old: task_status.finished(old, State.SUCCEEDED))
 
     def _retire_if_due(self, replica: Replica, *, was_idle: bool) -> None:
-        """Retire an idle replica whose worker is draining, or whose keep time has run out.
+        """Retire an idle replica whose worker is draining or booked, or whose keep time has run out.
 
         However short that time is, waiting calls get one cycle in which to take the replica.
         """
@@ -208,6 +208,8 @@ class ContextKind(calls.PythonKind):
         due = cluster.replicas.idle_since[replica.key] + self.rules.keep_seconds
         if replica.allocation.worker.state is WorkerState.DRAINING:
             replicas.retire(cluster, replica, "its worker was drained")
+        elif bookings.must_leave(cluster, replica.allocation):
+            replicas.retire(cluster, replica, "a booking began")
         elif not replica.is_pinned and was_idle and cluster.now >= due:
             replicas.retire(cluster, replica, "it was idle for its keep time")
         elif not replica.is_pinned:

@@ -157,8 +157,7 @@ class _Held:
             return False
         for worker in cluster.ledger.workers.values():
             # A worker that is draining or upgrading takes nothing until its tasks have ended.
-            is_draining = worker.record.draining or worker.leaving
-            has_slot = self._slots[worker] < (1 if is_draining else filters.max_tasks(worker, cluster.settings))
+            has_slot = self._slots[worker] < (1 if worker.is_draining else filters.max_tasks(worker, cluster.settings))
             if has_slot and not filters.excluded(worker, request, cluster.settings) and self._fits(worker, request, 0):
                 return True
         pools = pool_reasons.of_pools(cluster, group)

@@ -33,7 +33,7 @@ class GangKind(ArrayKind):
         candidates = cluster.candidates(request)
         if not candidates.has_any():
             return []
-        planner = preemption.Planner(cluster, request, self.job)
+        planner = preemption.Planner(cluster, request, self.job).avoiding_bookings(group)
         found: list[Clearing] = []
 
         def accept(worker: Worker) -> bool:

@@ -129,7 +129,7 @@ class _Rollout:
         """Keep the best `count` of a job's replicas, and drain the rest. Return how many of the kept are ready."""
         service, live, busy = self._service, self._live[kind], self._cluster.services.busy
         for replica in live:
-            self._needs_review |= replica.allocation.worker.state is not WorkerState.READY
+            self._needs_review |= replica.allocation.worker.state is not WorkerState.READY or replica.is_booked_out
             if replica.is_ready:
                 kind.note_ready(replica)
         staying = [each for each in live if not each.must_move and each.key != service.making_way]
@@ -151,7 +151,7 @@ class _Rollout:
             elif len(ready) < count and self._may_stay(replica, has_successor):
                 ready.append(replica.key)
             else:
-                self._drain(replica, "its worker was drained")
+                self._drain(replica, "a booking began" if replica.is_booked_out else "its worker was drained")
         service.routable += ready
         return len(ready)
 

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from taskyard.core.kinds import calls, replicas
 from taskyard.core.kinds.array import ArrayKind
 from taskyard.core.lifecycle import task_control
+from taskyard.core.scheduling import bookings
 from taskyard.core.state.cluster import ClusterState
 from taskyard.core.state.job import Job
 from taskyard.core.state.ledger import Allocation
@@ -38,11 +39,12 @@ class ServiceReplica:
     allocation: Allocation  # in which it has its slot
     key: Key  # of its attempt
     is_ready: bool  # its worker is connected, and says that it answers
+    is_booked_out: bool = False  # a booking that is not for its owner has begun on its resources
 
     @property
     def must_move(self) -> bool:
-        """Whether its worker is being emptied."""
-        return self.allocation.worker.state in (WorkerState.DRAINING, WorkerState.UPGRADING)
+        """Whether its worker is being emptied, or its resources are booked."""
+        return self.is_booked_out or self.allocation.worker.state in (WorkerState.DRAINING, WorkerState.UPGRADING)
 
 
 class ServiceKind(ArrayKind):
@@ -137,7 +139,9 @@ class ServiceKind(ArrayKind):
             ready = cluster.services.ready.get(worker.name, ()) if worker.connected else ()
             for key in allocation.attempt_keys():
                 if key not in allocation.stopping and not job.tasks.at(key[1]).is_being_cancelled:
-                    found.append(ServiceReplica(allocation, key, key in ready))
+                    found.append(
+                        ServiceReplica(allocation, key, key in ready, bookings.must_leave(cluster, allocation))
+                    )
         return found
 
     def note_ready(self, replica: ServiceReplica) -> None:

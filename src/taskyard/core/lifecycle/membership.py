@@ -14,7 +14,8 @@ from taskyard.model.configuration import settings
 from taskyard.model.configuration.members import Stage, starts_alike
 from taskyard.model.errors import NotFound, TaskyardError
 from taskyard.model.messages.wire import Configure, Hello, Recall, Report, Welcome
-from taskyard.model.records import ANYONES, WorkerOwnership, WorkerRecord
+from taskyard.model.records import ANYONES, Drain, WorkerOwnership, WorkerRecord
+from taskyard.model.reporting.worker_words import can_forget
 from taskyard.model.resources import Load, Offer
 from taskyard.model.states import Cause, WorkerState
 from taskyard.model.text import quoted
@@ -37,6 +38,8 @@ def join(cluster: ClusterState, hello: Hello, welcome: Welcome, ownership: Worke
     rebooted = False
     if worker is None:
         worker = enrol(cluster, record)
+        if inherited := _drain_to_inherit(cluster, record):
+            record.draining, record.drain = True, inherited
     else:
         rebooted = worker.offer.host == hello.offer.host and worker.record.boot_id != hello.boot_id
         _check_same_owner(worker, ownership)
@@ -47,7 +50,7 @@ def join(cluster: ClusterState, hello: Hello, welcome: Welcome, ownership: Worke
         if worker.name != name:
             cluster.effects.changes.workers[worker.name] = None
             worker.name = name
-        record.draining = worker.record.draining
+        record.draining, record.drain = worker.record.draining, worker.record.drain
         worker.record, worker.offer = record, hello.offer
         # What this step had for the earlier link, such as an Ack, would mean something else on the new one.
         cluster.effects.messages = [message for message in cluster.effects.messages if message[0] != name]
@@ -64,6 +67,17 @@ def join(cluster: ClusterState, hello: Hello, welcome: Welcome, ownership: Worke
     _skip_used_ids(cluster, hello)
     _reconcile_attempts(cluster, worker, hello, rebooted)
     return worker
+
+
+def _drain_to_inherit(cluster: ClusterState, new: WorkerRecord) -> Drain | None:
+    """Return the admin's drain of another worker that a new worker's owner has on the same machine, if there is one.
+
+    Otherwise a user could undo that drain by starting the worker under another name.
+    """
+    if (user := new.ownership.manager) is None or new.ownership.trusted:
+        return None
+    others = (each.record for each in cluster.ledger.workers_on(new.offer.host) if each.record.ownership.user == user)
+    return next((each.drain for each in others if each.drain and each.drain.by_admin), None)
 
 
 def _reconcile_attempts(cluster: ClusterState, worker: Worker, hello: Hello, rebooted: bool) -> None:
@@ -135,7 +149,7 @@ def _check_same_owner(worker: Worker, ownership: WorkerOwnership) -> None:
     if known.user != ownership.user:
         raise TaskyardError(
             f"the name {worker.name} belongs to a worker of {known.user}.\n"
-            f"Choose another --name or, if that worker is gone, have its owner run `taskyard forget {worker.name}`."
+            f"Choose another --name. If that worker is gone, {can_forget(worker.name, worker.manager)}."
         )
     if not ownership.serves_all and any(each.job.user != ownership.user for each in worker.allocations.values()):
         raise TaskyardError(f"worker {worker.name} still holds other users' tasks. Start it as it was started before.")
@@ -150,7 +164,7 @@ def _check_same_worker(worker: Worker, hello: Hello, rebooted: bool) -> None:
     if worker.allocations and not rebooted:
         raise TaskyardError(
             f"an earlier worker named {worker.name} may still be running tasks on {worker.offer.host}.\n"
-            f"Choose another --name or, if that worker is dead, run `taskyard forget {worker.name}`."
+            f"Choose another --name. If that worker is dead, {can_forget(worker.name, worker.manager)}."
         )
 
 
@@ -276,15 +290,22 @@ def set_draining(cluster: ClusterState, name: str, draining: bool) -> None:
     if not draining and worker.record.draining and _is_retired_by_pool(cluster, name):
         raise TaskyardError(f"the pool of worker {name} is stopping it, and starts another when work needs one.")
     worker.record.draining = draining
+    if not draining:
+        worker.record.drain = None
     cluster.effects.changes.workers[name] = worker.record
     cluster.ledger.reconsider(worker)
     if draining:
-        cluster.backlogs.limit.note(worker, None)
-        for allocation in worker.allocations.values():
-            backlog.recall(cluster, allocation, allocation.backlog)
+        recall_backlogs(cluster, worker)
     else:
         quarantine.lift(cluster, worker)
         rerouting.pardon(cluster, worker)
+
+
+def recall_backlogs(cluster: ClusterState, worker: Worker) -> None:
+    """Ask a worker that has begun to drain for the tasks that it has yet to start."""
+    cluster.backlogs.limit.note(worker, None)
+    for allocation in worker.allocations.values():
+        backlog.recall(cluster, allocation, allocation.backlog)
 
 
 def forget(cluster: ClusterState, name: str, detail: str = "its worker was declared dead") -> None:

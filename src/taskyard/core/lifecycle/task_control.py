@@ -16,6 +16,7 @@ from taskyard.model.addressing.spans import Span
 from taskyard.model.command.spec import Ask, task_config_of
 from taskyard.model.errors import TaskyardError
 from taskyard.model.messages.wire import Recall, Signal
+from taskyard.model.reporting.worker_words import can_forget
 from taskyard.model.resources import TaskConfig
 from taskyard.model.signals import Whom
 from taskyard.model.states import UNSTARTED, UNSUCCESSFUL, YET_TO_RUN, Cause, State
@@ -152,10 +153,11 @@ def check_retry(cluster: ClusterState, job: Job, spans: list[Span], *, force: bo
         if job.config.sent_input:
             raise TaskyardError(f"job {job.id} was sent input, which is not kept. Run the command again.")
         if status.assignment and not force:
-            worker = cluster.ledger.assignments[status.assignment].allocation.worker.name
+            worker = cluster.ledger.assignments[status.assignment].allocation.worker
             raise TaskyardError(
-                f"task {job.id}.{job.indexes.index(start)} may still be running on the silent worker {worker}.\n"
-                f"If that is dead, run `taskyard forget {worker}`. To risk two copies at once, add --force."
+                f"task {job.id}.{job.indexes.index(start)} may still be running on the silent worker {worker.name}.\n"
+                f"If that is dead, {can_forget(worker.name, worker.manager)}."
+                " To risk two copies at once, add --force."
             )
 
 

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from taskyard.core.lifecycle import pending, task_control, time_limits
 from taskyard.core.policy import queues
+from taskyard.core.scheduling import bookings
 from taskyard.core.state.cluster import ClusterState
 from taskyard.core.state.job import Job
 from taskyard.core.state.ledger import Allocation
@@ -15,9 +16,11 @@ from taskyard.model.addressing.spans import Span
 from taskyard.model.command.spec import task_config_of
 from taskyard.model.errors import BadInput, TaskyardError
 from taskyard.model.messages.wire import Key
+from taskyard.model.reporting.booking_words import describe_booking
 from taskyard.model.states import UNFINISHED, YET_TO_RUN, State
 from taskyard.model.task_status import TaskStatus
 from taskyard.model.text import plural
+from taskyard.model.timing.calendar import view_of
 from taskyard.model.units import format_duration
 
 
@@ -28,6 +31,7 @@ class JobUpdate:
         if request.max_running is not None and job.kind.starts_together:
             raise BadInput("the tasks of a --nodes job all run at once. Drop --max-running.")
         self._cluster, self._job, self._request = cluster, job, request
+        self._by_admin = by_admin
         self._spans = task_control.extent(job, spans)
         self._revise = task_control.revision(cluster, job, request, by_admin=by_admin)
         self._new_queue = request.queue if request.queue not in (None, job.config.queue) else None
@@ -71,6 +75,11 @@ class JobUpdate:
                 f"{task} has already run for longer than the max_time of queue {self._new_queue}, "
                 f"{format_duration(new)}. Use another --queue."
             )
+        if old and new > old and not (self._by_admin or bookings.can_be_moved(allocation.group)):
+            left = new - self._age_seconds(allocation, key)
+            if booking := bookings.met_within(self._cluster, allocation, left):
+                booked = describe_booking(view_of(booking, bookings.wall_now(self._cluster)))
+                raise TaskyardError(f"{task} would not end in time: {booked}. Give a shorter --time, or ask an admin.")
         return new
 
     def _age_seconds(self, allocation: Allocation, key: Key) -> float:

@@ -6,6 +6,7 @@ for `PRESSURE` and `CAPACITY` also a task that starts or ends, or a report of lo
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from math import inf
 
 import msgspec
 
@@ -48,8 +49,11 @@ GPU_LOST = FilterReason(Code.GPU_LOST, "")
 OVER_SPLIT = FilterReason(Code.QUOTA, "over the split")
 SPLIT_IN_USE = FilterReason(Code.QUOTA, "split in use")
 RESERVED = FilterReason(Code.RESERVED, "")
+BOOKED = FilterReason(Code.BOOKED, "")
 
 Rule = Callable[[Worker, ResourceRequest, Settings], FilterReason | None]
+# A GPU that fits: whether it is a slice to avoid, what would be left, its size, its position, its UUID, and the share.
+_GpuChoice = tuple[bool, int, int, int, str, int]
 NOTHING_USED = Use({})
 _ANY_REQUEST = ResourceRequest()
 
@@ -60,7 +64,7 @@ def not_ready(worker: Worker, request: ResourceRequest, settings: Settings) -> F
         return UNREACHABLE
     if worker.outdated:
         return UPGRADING
-    if worker.record.draining or worker.leaving:
+    if worker.is_draining:
         return DRAINING
     if worker.quarantine or request.user in worker.shunned:
         return QUARANTINED
@@ -312,6 +316,8 @@ def pick_gpus(
             choices.append((avoids_slices and gpu.is_slice, left, gpu.mem_bytes, at, gpu.uuid, share))
     if len(choices) < request.gpu_count:
         return None
+    if by_links and worker.bookings and len(choices) > request.gpu_count > 0:
+        choices = _least_booked(worker, request, choices)
     if by_links and len(choices) > request.gpu_count > 1 and any(gpu.links for gpu in worker.offer.gpus):
         shares = {uuid: share for *_, uuid, share in sorted(choices)}
         devices = {gpu.uuid: gpu for gpu in worker.offer.gpus}
@@ -319,6 +325,26 @@ def pick_gpus(
             best = gpu_links.best_connected([devices[uuid] for uuid in shares], request.gpu_count)
             return tuple((uuid, shares[uuid]) for uuid in best)
     return tuple((uuid, share) for *_, uuid, share in sorted(choices)[: request.gpu_count])
+
+
+def _least_booked(worker: Worker, request: ResourceRequest, choices: list[_GpuChoice]) -> list[_GpuChoice]:
+    """Narrow a choice of GPUs to those that other users' bookings leave alone for longest.
+
+    If any GPUs let the task end before such a booking, these do. Among them, the user's own booked GPUs go first.
+    """
+    free_until, own = dict.fromkeys((choice[4] for choice in choices), inf), set[str]()
+    for booking, gpus in worker.bookings:
+        for uuid in free_until.keys() & (gpus or ()):
+            if booking.user == request.user:
+                own.add(uuid)
+            else:
+                free_until[uuid] = min(free_until[uuid], booking.starts_at)
+    ranks = {uuid: (-until, uuid not in own) for uuid, until in free_until.items()}
+    ordered = sorted(choices, key=lambda choice: (ranks[choice[4]], choice))
+    last = ranks[ordered[request.gpu_count - 1][4]]
+    if ranks[ordered[0][4]] != last:
+        return ordered[: request.gpu_count]
+    return [choice for choice in ordered if ranks[choice[4]] == last]
 
 
 def usable_gpus(worker: Worker, request: ResourceRequest) -> Sequence[Gpu]:

@@ -9,7 +9,7 @@ from heapq import heapify, heappop, heapreplace
 
 from taskyard.core.lifecycle import lifetime
 from taskyard.core.policy import filters, queues
-from taskyard.core.scheduling import assigning, cycle
+from taskyard.core.scheduling import assigning, bookings, cycle
 from taskyard.core.state.cluster import ClusterState
 from taskyard.core.state.job import TaskGroup
 from taskyard.core.state.ledger import Allocation, Worker
@@ -116,6 +116,8 @@ def _may_refill(cluster: ClusterState, allocation: Allocation, rivals: dict[Task
         return False
     if not lifetime.lasts(cluster, worker, group) or allocation.unlent_cpus or allocation in cluster.loans.lending:
         return False
+    if not bookings.allows_backlog(cluster, allocation):
+        return False
     if worker.slots > filters.max_tasks(worker, settings) or queues.cap_passed(cluster, request, job.user, 0, 0):
         return False
     split = filters.split_cpus(worker, request, settings)
@@ -154,7 +156,11 @@ def _needs_its_cap(cluster: ClusterState, rival: TaskGroup, allocation: Allocati
 def _could_use(cluster: ClusterState, rival: TaskGroup, allocation: Allocation, worker: Worker) -> bool:
     """Return whether the rival would gain if the allocation gave up a slot on this worker."""
     suitable = cluster.candidates(rival.request).suitable()
-    if worker.name not in suitable or not lifetime.lasts(cluster, worker, rival):
+    if (
+        worker.name not in suitable
+        or not lifetime.lasts(cluster, worker, rival)
+        or bookings.closes(cluster, worker, rival)
+    ):
         return bool(suitable) and _needs_its_cap(cluster, rival, allocation)
     is_same_queue = rival.request.queue == allocation.group.request.queue
     return is_same_queue or not filters.split_in_use(worker, rival.request, cluster.settings)

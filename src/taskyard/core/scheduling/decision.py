@@ -13,13 +13,14 @@ from typing import Protocol
 from taskyard.core.lifecycle import lifetime
 from taskyard.core.policy import filters, queues
 from taskyard.core.policy.filters import FilterReason
-from taskyard.core.scheduling import preemption, reservation
+from taskyard.core.scheduling import bookings, preemption, reservation
 from taskyard.core.scheduling.preemption import Clearing
 from taskyard.core.scheduling.reservation import Reservation
 from taskyard.core.state.cluster import ClusterState
 from taskyard.core.state.job import TaskGroup
 from taskyard.core.state.ledger import Place, Worker
 from taskyard.model.reasons import Code
+from taskyard.model.records import Booking
 from taskyard.model.resources import ResourceRequest
 
 ENDS_TOO_SOON = FilterReason(Code.END_OF_LIFE, "")
@@ -70,6 +71,7 @@ class Verdict:
     free: list[Worker]  # the workers that would take it now, but for that cap
     ending: list[Worker]  # those that will end too soon
     reserved: list[Worker]  # those that are reserved for another job
+    booked: list[Booking]  # for each worker that a booking keeps from it, that booking
 
 
 class Decision:
@@ -90,6 +92,8 @@ class Decision:
         for place in places:
             if not lifetime.lasts(cluster, place.worker, group):
                 yield ENDS_TOO_SOON
+            if place.worker.bookings and bookings.in_the_way(cluster, group, place):
+                yield filters.BOOKED
         if request.gpu_mem_bytes:  # what it costs is known only with the devices
             gpus = sum(share for place in places for _, share in place.gpus)
             if cap := queues.cap_passed(cluster, request, group.job.user, request.cpus * len(places), gpus):
@@ -106,7 +110,7 @@ class Decision:
 
     def may_veto(self, request: ResourceRequest, worker: Worker) -> bool:
         """Return False if no veto can apply on this worker. That is usual, and saves working out a place."""
-        if request.gpu_mem_bytes or worker.ends_at is not None:
+        if request.gpu_mem_bytes or worker.ends_at is not None or worker.bookings:
             return True
         return bool(self.cluster.cycle.making_way) if request.preemptible else self._may_be_reserved(worker)
 
@@ -130,9 +134,18 @@ class Decision:
             return True
         return self.allows(group, group.request, [place_on(self.cluster, worker, group.request)])
 
+    def may_preempt_beside_bookings(self, request: ResourceRequest) -> bool:
+        """Return whether a worker might pass the filters only thanks to booked GPUs, and have others to preempt for."""
+        ledger = self.cluster.ledger
+        return (
+            bool(ledger.calendar.bookings and ledger.preemptible_slots and request.gpu_count)
+            and not request.preemptible
+        )
+
     def cheapest_preemption(self, group: TaskGroup, request: ResourceRequest) -> list[Clearing]:
         """Return the nearest place that preemption could clear with the fewest victims, as a list of one or none."""
         candidates, planner = self.cluster.candidates(request), preemption.Planner(self.cluster, request, group.job)
+        planner.avoiding_bookings(group)
         choices: list[Clearing] = []
 
         def accept(worker: Worker) -> bool:
@@ -142,6 +155,8 @@ class Decision:
             return False
 
         candidates.evictable().first(_PREEMPTION_CHOICES, accept)
+        if not choices and self.may_preempt_beside_bookings(request):
+            candidates.admitted().first(1, lambda worker: bool(worker.bookings) and accept(worker))
         return sorted(choices, key=lambda each: (candidates.locality(each.place.worker), len(each.victims)))[:1]
 
     def judge(self, group: TaskGroup, request: ResourceRequest, survey: Survey) -> Verdict:
@@ -157,13 +172,33 @@ class Decision:
                 vetoed[worker] = list(self.vetoes(group, request, [clearing.place]))
             elif not lifetime.lasts(cluster, worker, group):
                 vetoed[worker] = [ENDS_TOO_SOON]
+        booked = self._bookings_in_the_way(group, request, survey, vetoed)
+        vetoed |= {worker: [filters.BOOKED] for worker in booked}
         ending = [worker for worker, found in vetoed.items() if ENDS_TOO_SOON in found]
         reserved = [worker for worker, found in vetoed.items() if filters.RESERVED in found]
-        free = [worker for worker in survey.admitting if ENDS_TOO_SOON not in vetoed.get(worker, ())]
+        free = [each for each in survey.admitting if each not in booked and ENDS_TOO_SOON not in vetoed.get(each, ())]
         cap = queues.cap_in_the_way(cluster, request, group.job.user) or _cap_on_all(free, vetoed)
         if cap:
-            return Verdict(cap, free, ending, [])
-        return Verdict(None, [each for each in free if filters.RESERVED not in vetoed.get(each, ())], ending, reserved)
+            return Verdict(cap, free, ending, [], list(booked.values()))
+        free = [each for each in free if filters.RESERVED not in vetoed.get(each, ())]
+        return Verdict(None, free, ending, reserved, list(booked.values()))
+
+    def _bookings_in_the_way(
+        self, group: TaskGroup, request: ResourceRequest, survey: Survey, vetoed: dict[Worker, list[FilterReason]]
+    ) -> dict[Worker, Booking]:
+        """Return the booking that keeps the task off each worker. That includes busy ones whose machine is booked."""
+        cluster, found = self.cluster, {}
+        if not cluster.ledger.calendar.bookings:
+            return {}
+        for worker in dict.fromkeys([*vetoed, *survey.refused.get(filters.BUSY, ())]):
+            if booking := bookings.in_the_way(cluster, group, Place(worker, worker.capacity, ())):
+                found[worker] = booking
+            elif filters.BOOKED in vetoed.get(worker, ()):
+                on_any_gpu = Place(worker, worker.capacity, tuple((gpu.uuid, 0) for gpu in worker.offer.gpus))
+                place = place_on(cluster, worker, request) if worker in survey.admitting else on_any_gpu
+                if booking := bookings.in_the_way(cluster, group, place):
+                    found[worker] = booking
+        return found
 
 
 def _cap_on_all(workers: list[Worker], vetoed: dict[Worker, list[FilterReason]]) -> str | None:

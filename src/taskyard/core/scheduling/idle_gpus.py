@@ -128,7 +128,7 @@ def _clearings(
 ) -> list[Clearing]:
     """Find a place for each task that must start at once, beginning with the workers `near` the idle GPUs."""
     request, wanted = group.request, group.job.kind.tasks_at_once
-    planner, decision = _Planner(cluster, group, overdue), Decision(cluster)
+    planner, decision = _Planner(cluster, group, overdue).avoiding_bookings(group), Decision(cluster)
     found: list[Clearing] = []
     others = cluster.ledger.workers.values() if wanted > 1 else ()
     for worker in dict.fromkeys([*near, *others]):

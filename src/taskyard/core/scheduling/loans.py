@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from taskyard.core.policy import filters, queues
 from taskyard.core.policy.filters import FilterReason, Rule
-from taskyard.core.scheduling import ancestry, preemption
+from taskyard.core.scheduling import ancestry, bookings, preemption
 from taskyard.core.scheduling.ancestry import Ancestor
 from taskyard.core.scheduling.decision import Placer, place_on
 from taskyard.core.state.cluster import ClusterState
@@ -42,6 +42,7 @@ def _split_for_the_rest(worker: Worker, request: ResourceRequest, settings: Sett
 # The filters that do not apply to a loan, each with the milder one that takes its place, if any. The lender already
 # runs on the worker, and cannot end before its calls. For the same reason a loan is subject neither to the worker's
 # lifetime nor to the reservation: the lender may be in the way of that reservation until the call has ended.
+# Nor does a booking of the whole machine keep it out, though one of GPUs keeps those from it.
 _EXEMPTIONS: dict[Rule, Rule | None] = {
     filters.not_ready: _unreachable,  # a worker that is draining, upgrading or quarantined still takes the call
     filters.excluded: None,
@@ -200,6 +201,8 @@ def _find_place(cluster: ClusterState, kind: Borrower, group: TaskGroup, worker:
     refusals = filters.refusals(_CAPACITY, worker, rest, cluster.settings)
     if not refusals:
         place = place_on(cluster, worker, rest)
+        if place.gpus and not bookings.closed_gpus(cluster, group, worker).isdisjoint(dict(place.gpus)):
+            return None
         return place if _claim_gpu_quota(cluster, kind, group, place) else None
     if _LIFTED_BY_MAKING_SPACE.issuperset(refusals):
         kind.make_space_on(group, worker, rest)

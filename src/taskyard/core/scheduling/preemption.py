@@ -5,9 +5,10 @@ The task's group is nominated for their resources, which keeps others from takin
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 from taskyard.core.policy import filters
-from taskyard.core.scheduling import ancestry, assigning
+from taskyard.core.scheduling import ancestry, assigning, bookings
 from taskyard.core.state.cluster import ClusterState
 from taskyard.core.state.job import Job, TaskGroup
 from taskyard.core.state.ledger import Allocation, Nomination, Place, Worker
@@ -37,6 +38,11 @@ class Planner:
         self._cluster, self._request, self._job = cluster, request, job
         self._overlay = LedgerOverlay(cluster.ledger, cluster.settings, borrows=borrows)  # the ledger as it would be
         self._gone: set[Key] = set()  # the attempts that the overlay already leaves out
+
+    def avoiding_bookings(self, group: TaskGroup) -> "Planner":
+        """Have it clear only GPUs that no booking keeps from this group, and return it."""
+        self._overlay.booked_gpus = partial(bookings.closed_gpus, self._cluster, group)
+        return self
 
     def clear(self, worker: Worker) -> Clearing | None:
         """Return a place on the worker and the victims that it needs, or None if preemption cannot make one.
@@ -190,6 +196,7 @@ def _is_wanted(cluster: ClusterState, nomination: Nomination) -> bool:
         cluster.ledger.workers.get(place.worker.name) is place.worker
         and place.worker.capacity is place.capacity
         and filters.passes(filters.SUITABILITY, place.worker, group.request, cluster.settings)
+        and not bookings.in_the_way(cluster, group, place)
         for place in nomination.places
     )
 

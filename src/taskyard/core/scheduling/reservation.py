@@ -8,6 +8,7 @@ can delay it just once.
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from math import inf
 from operator import attrgetter
@@ -17,7 +18,7 @@ import msgspec
 
 from taskyard.core.lifecycle import lifetime, time_limits
 from taskyard.core.policy import filters, queues
-from taskyard.core.scheduling import ancestry
+from taskyard.core.scheduling import ancestry, bookings
 from taskyard.core.state.cluster import ClusterState
 from taskyard.core.state.components import Claim, Outlook, Reserver
 from taskyard.core.state.job import TaskGroup
@@ -227,7 +228,7 @@ def _soonest(
     """
     worker, is_alone = workers[-1], len(workers) == 1
     free, known = worker.free or filters.free_of(worker, cluster.settings), outlook.get(worker)
-    if is_alone and known and known[0] is free and known[1] == request:
+    if is_alone and known and not worker.bookings and known[0] is free and known[1] == request:
         return max(known[2], cluster.now)
     if (freed := _play_forward(cluster, group, workers, request, passed_by)) is None:
         return None
@@ -259,6 +260,7 @@ def forecast(cluster: ClusterState, claim: Claim) -> Reservation | None:
     # A passer that may overrun opens no window for others, or each overrun would open the next, for ever.
     window_end = max([slot.end for slot in slots if not slot.passer or slot.basis == "limit"], default=cluster.now)
     is_certain = len(claim.workers) == len(suitable) and {slot.basis for slot in slots} <= {"limit"}
+    is_certain = is_certain and not any(each.bookings for each in claim.workers)  # one may come too near
     is_open = last is not None and cluster.settings.backfill and _is_open(cluster, claim, request, slots)
     return Reservation(claim, request, start, last, min(start, window_end), then, is_certain, is_open)
 
@@ -282,12 +284,15 @@ def _is_open(cluster: ClusterState, claim: Claim, request: ResourceRequest, slot
     return not rest.all_fit(claim.workers, request)
 
 
-def _guaranteed_use(cluster: ClusterState, group: TaskGroup) -> tuple[LedgerOverlay, set[Key]]:
+def _guaranteed_use(cluster: ClusterState, group: TaskGroup, delay: float = 0) -> tuple[LedgerOverlay, set[Key]]:
     """Return an overlay of what is not preemptible, and the attempts that the group is not to wait for.
 
+    The overlay leaves out the GPUs that bookings keep from a task which starts after `delay` seconds.
     A call that is larger than the task that submitted it reserves only the rest, and borrows its ancestors' CPUs.
     """
     overlay = LedgerOverlay(cluster.ledger, cluster.settings, guaranteed=True)
+    if cluster.ledger.calendar.bookings:
+        overlay.booked_gpus = partial(bookings.closed_gpus, cluster, group, delay=delay)
     if not group.job.kind.lineage:
         return overlay, set()
     lenders = [each for each in ancestry.ancestors(cluster, group.job) if not each.allocation.group.request.preemptible]
@@ -300,16 +305,23 @@ def _guaranteed_use(cluster: ClusterState, group: TaskGroup) -> tuple[LedgerOver
 
 
 def _play_forward(
-    cluster: ClusterState, group: TaskGroup, workers: list[Worker], request: ResourceRequest, passed_by: set[Key]
+    cluster: ClusterState,
+    group: TaskGroup,
+    workers: list[Worker],
+    request: ResourceRequest,
+    passed_by: set[Key],
+    delay: float = 0,
 ) -> tuple[float, Slot | None, list[Slot], LedgerOverlay] | None:
     """Play the ends of tasks forward until each of these workers could take one task with the request.
 
     Return None if that never happens. Otherwise return the time, the slot that ends last before it, all the workers'
-    slots, and what is in use by then.
+    slots, and what is in use by then. The workers' bookings are taken as they will be after `delay` seconds.
     """
     if not filters.within_splits(workers, request, cluster.settings):
         return None
-    then, lenders = _guaranteed_use(cluster, group)
+    if cluster.ledger.calendar.bookings and any(bookings.closes(cluster, each, group) for each in workers):
+        return None
+    then, lenders = _guaranteed_use(cluster, group, delay)
     allocations = {each: None for worker in workers for each in cluster.ledger.allocations_in_the_way(worker)}
     slots = [slot for each in allocations for slot in _slots(cluster, each, passed_by) if slot.key not in lenders]
     slots.sort(key=attrgetter("is_doubtful", "end"))
@@ -324,7 +336,19 @@ def _play_forward(
         while lacking and then.free_cpus(lacking[-1]) >= request.cpus and then.place(lacking[-1], request):
             lacking.pop()
         fits = fits or (not lacking and (len(workers) == 1 or then.all_fit(workers, request)))
-    return (last.end if last else cluster.now, last, slots, then) if fits else None
+    if not fits:
+        return None
+    start = last.end if last else cluster.now
+    if cluster.ledger.calendar.bookings:
+        wait = max(start - cluster.now, delay)
+        if any(bookings.closes(cluster, each, group, wait) for each in workers):
+            return None
+        if any(
+            bookings.closed_gpus(cluster, group, each, wait) - bookings.closed_gpus(cluster, group, each, delay)
+            for each in workers
+        ):
+            return _play_forward(cluster, group, workers, request, passed_by, wait)
+    return start, last, slots, then
 
 
 def _slots(cluster: ClusterState, allocation: Allocation, passed_by: set[Key]) -> Iterator[Slot]:

@@ -54,7 +54,7 @@ class ClusterState:
         self.jobs: dict[int, Job] = {}  # the open jobs, by id
         self.rerouted: dict[int, Job] = {}  # those that avoid some worker after a failure, or may have to
         self.begin_times: SortedSet[tuple[float, int]] = SortedSet()  # those that await --begin: Unix time, and id
-        self.ledger = Ledger(shares)  # the workers, and what is allocated on them
+        self.ledger = Ledger(shares, snapshot.calendar)  # the workers, and what is allocated on them
         self.order = Order(self.ledger, self.settings, RunTimes(learned.run_times))  # the waiting task groups
         # The workers that could take each resource request, and the function that looks them up.
         self.indexes = WorkerIndexes(self.ledger, self.order, self.settings, GpuRequestMix(learned.gpu_requests))

@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
+from taskyard.core.state.calendar import Booked, Calendar
 from taskyard.core.state.change_log import ChangeLog
 from taskyard.core.state.fair_share import Amounts, Shares
 from taskyard.core.state.job import Job, K, TaskGroup, tally
 from taskyard.model.addressing.spans import Span, Spans, positions
 from taskyard.model.messages.wire import Key, Peers
-from taskyard.model.records import AllocationRecord, WorkerRecord
+from taskyard.model.records import AllocationRecord, CalendarRecord, Drain, WorkerRecord
 from taskyard.model.resources import Load, Offer, ResourceRequest
 from taskyard.model.states import WorkerState
 from taskyard.model.units import WHOLE
@@ -95,6 +96,23 @@ class Worker:
     quarantine: str = ""  # why it is quarantined, while it is
     quarantines: int = 0  # how often it has been quarantined, which lengthens the next time
     shunned: frozenset[str] = frozenset()  # the users for whom alone it is quarantined
+    bookings: tuple[Booked, ...] = ()  # those in the calendar that keep anything of it, the earliest first
+    machine_drain: Drain | None = None  # the calendar's drain of its whole machine
+
+    @property
+    def is_draining(self) -> bool:
+        """Whether it takes no new tasks, because it or its machine was drained, or because it is shutting down."""
+        return self.record.draining or self.leaving or self.machine_drain is not None
+
+    @property
+    def drain(self) -> Drain | None:
+        """Who has drained its machine or, failing that, the worker itself."""
+        return self.machine_drain or self.record.drain
+
+    @property
+    def manager(self) -> str | None:
+        """The user who may resume or forget it now, as admins may. It is None if only admins may."""
+        return None if self.drain and self.drain.by_admin else self.record.ownership.manager
 
     @property
     def state(self) -> WorkerState:
@@ -103,7 +121,7 @@ class Worker:
             return self.record.departure or (WorkerState.RECONNECTING if self.awaited else WorkerState.UNREACHABLE)
         if self.outdated:
             return WorkerState.UPGRADING
-        if self.record.draining or self.leaving:
+        if self.is_draining:
             return WorkerState.DRAINING if self.allocations or self.strays or self.leaving else WorkerState.DRAINED
         return WorkerState.QUARANTINED if self.quarantine else WorkerState.READY
 
@@ -217,7 +235,8 @@ class Nomination:
 class Ledger:
     """The workers and what is allocated on them, with the indexes and change logs that scheduling needs."""
 
-    def __init__(self, shares: Shares) -> None:
+    def __init__(self, shares: Shares, calendar: CalendarRecord | None = None) -> None:
+        self.calendar = Calendar(calendar or CalendarRecord())  # the bookings and drains of machines
         self.shares = shares  # the same charges, by queue and user
         self.workers: dict[str, Worker] = {}  # by name
         self.owners: dict[str, int] = {}  # for each user, how many workers serve only them or are quarantined for them
@@ -252,10 +271,20 @@ class Ledger:
         worker.capacity = self.capacity(worker.offer.capacity)
         self.workers[worker.name] = worker.capacity.workers[worker.name] = worker
         worker.has_slices = any(gpu.is_slice for gpu in worker.offer.gpus)
+        self.apply_calendar(worker)
         self._count_owners(worker, +1)
         for gpu in worker.offer.gpus:
             self.gpu_workers.setdefault(gpu.uuid, {})[worker.name] = worker
         self.reconsider(worker)
+
+    def apply_calendar(self, worker: Worker) -> None:
+        """Copy to the worker what the calendar says of its machine."""
+        worker.bookings = self.calendar.booked_of(worker.offer)
+        worker.machine_drain = self.calendar.drains.get(worker.offer.host)
+
+    def workers_on(self, host: str) -> list[Worker]:
+        """Return the workers of the machine with this host name."""
+        return [worker for worker in self.workers.values() if worker.offer.host == host]
 
     def remove_worker(self, worker: Worker) -> None:
         """Stop listing a worker. Its allocations are not touched."""

@@ -1,6 +1,6 @@
 """A scratch copy of the ledger, for asking what would fit if some tasks started or ended."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 
 from taskyard.core.policy import filters
 from taskyard.core.state.ledger import Allocation, Capacity, GpuShares, Ledger, Place, Use, Worker
@@ -22,6 +22,8 @@ class LedgerOverlay:
         self._gpus: dict[str, int] = {}  # likewise for GPUs, by UUID
         self._copied_gpus: set[str] = set()  # the GPUs that were asked about, since `_gpus` drops a zero
         self._spare_slots: dict[Worker, int] = {}  # what each worker's task limit leaves
+        # Gives the GPUs of a worker with bookings that `place` must not choose.
+        self.booked_gpus: Callable[[Worker], frozenset[str]] | None = None
 
     def _copy_gpus(self, uuids: Iterable[str]) -> None:
         for uuid in uuids:
@@ -61,6 +63,8 @@ class LedgerOverlay:
         if has_gpus:
             self._copy_gpus(gpu.uuid for gpu in worker.offer.gpus)
             outside = filters.unavailable_gpus(worker, self._settings)
+            if worker.bookings and self.booked_gpus:
+                outside |= self.booked_gpus(worker)
         if (self._spare(worker) <= 0 and not self._borrows) or not filters.fits(worker, use, request, outside):
             return None
         gpus: GpuShares | None = filters.pick_gpus(worker, use, request, outside) if has_gpus else ()

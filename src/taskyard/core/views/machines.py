@@ -1,6 +1,10 @@
 """Work out what keeps a worker from taking a user's tasks, and which machines the overview lists."""
 
+from collections.abc import Sequence
+
 from taskyard.core.policy import filters
+from taskyard.core.scheduling import bookings
+from taskyard.core.state.calendar import Booked
 from taskyard.core.state.cluster import ClusterState
 from taskyard.core.state.ledger import Capacity, Worker
 from taskyard.model.api import Blocked
@@ -12,10 +16,13 @@ from taskyard.model.text import natural_key
 from taskyard.model.units import format_size
 
 
-def obstacles(worker: Worker, request: ResourceRequest, settings: Settings) -> dict[Blocked, str]:
+def obstacles(
+    worker: Worker, request: ResourceRequest, settings: Settings, booked_now: Sequence[Booked] = ()
+) -> dict[Blocked, str]:
     """Return what keeps a ready worker from taking any task of the request's user, each with its explanation.
 
-    The scheduler's own filters decide. A worker that merely serves another user needs no explanation.
+    The scheduler's own filters decide. A worker that merely serves another user needs no explanation, and
+    nor does one that is booked. `booked_now` has the bookings for others that are in force on it.
     """
     found: dict[Blocked, str] = {}
     if worker.state is not WorkerState.READY:
@@ -36,6 +43,8 @@ def obstacles(worker: Worker, request: ResourceRequest, settings: Settings) -> d
         )
     if request.user in worker.shunned:
         found["quarantined"] = "it takes none of your tasks for now, since it could not launch them"
+    if any(each.gpus is None for each in booked_now):
+        found["booked"] = ""
     if filters.not_theirs(worker, request, settings):
         found["private"] = ""
     return found
@@ -56,12 +65,14 @@ class MachineSurvey:
         self.troubled: set[Capacity] = set()  # the machines with a worker that is out of service, or has a problem
         self._with_free_gpus: set[Capacity] = set()
         for worker in workers:
-            blocked = obstacles(worker, request, settings)
+            booked_now = bookings.in_force(cluster, worker, user)
+            blocked = obstacles(worker, request, settings, booked_now)
             is_ready = worker.state is WorkerState.READY
             if not is_ready or any(blocked.values()) or worker.offer.problem or filters.lost_gpus(worker):
                 self.troubled.add(worker.capacity)
             if is_ready and not blocked and worker.offer.gpus:
                 unused = {gpu.uuid for gpu in worker.offer.gpus if gpu.uuid not in ledger.gpu_use}
+                unused -= {uuid for each in booked_now for uuid in each.gpus or ()}
                 if free := unused - filters.unavailable_gpus(worker, settings):
                     self.free_gpus |= free
                     self._with_free_gpus.add(worker.capacity)

@@ -8,6 +8,7 @@ import msgspec
 from taskyard.core.explain import wording
 from taskyard.core.lifecycle import attempts, membership
 from taskyard.core.policy import filters
+from taskyard.core.scheduling import bookings
 from taskyard.core.state.cluster import ClusterState
 from taskyard.core.state.ledger import Worker
 from taskyard.core.views import machines
@@ -19,6 +20,7 @@ from taskyard.model.reporting.reports import MachinePage, MachinesQuery
 from taskyard.model.resources import Gpu, Offer, ResourceRequest
 from taskyard.model.states import WorkerState
 from taskyard.model.text import natural_key
+from taskyard.model.timing.calendar import view_of
 from taskyard.model.units import amount, exact_size
 
 
@@ -133,10 +135,16 @@ class WorkerViews:
         offer, use, ownership = worker.offer, worker.capacity.use, worker.record.ownership
         outside = filters.gpus_used_outside(worker, self._cluster.settings)
         quarantine = worker.quarantine and f"quarantined, as {worker.quarantine}"
-        obstacles = machines.obstacles(worker, ResourceRequest(user=user), self._cluster.settings)
+        booked_now = bookings.in_force(self._cluster, worker, user)
+        obstacles = machines.obstacles(worker, ResourceRequest(user=user), self._cluster.settings, booked_now)
         unavailable = None if worker.state is WorkerState.READY and not obstacles else "out of service"
         if list(obstacles) == ["private"]:
             unavailable = f"only for {ownership.user}"
+        kept = {
+            uuid: f"booked for {booking.user or 'maintenance'}"
+            for booking, gpus in booked_now
+            for uuid in gpus or (gpu.uuid for gpu in offer.gpus)
+        }
         problems = *obstacles.values(), quarantine, wording.lost_gpus(worker), offer.problem
         allocations = worker.allocations.values()
         return api.WorkerView(
@@ -156,7 +164,9 @@ class WorkerViews:
             tmp=offer.tmp_bytes or None,
             version=offer.version or None,
             memory_percent=worker.load.memory_percent if worker.load else None,
-            gpus=[self._gpu_view(worker, gpu, gpu.uuid in outside, unavailable) for gpu in offer.gpus],
+            gpus=[
+                self._gpu_view(worker, gpu, gpu.uuid in outside, kept.get(gpu.uuid, unavailable)) for gpu in offer.gpus
+            ],
             resources={resource: amount(count) for resource, count in offer.resources.items()},
             resources_used={resource: amount(use.resources.get(resource, 0)) for resource in offer.resources},
             labels=offer.labels,
@@ -169,6 +179,9 @@ class WorkerViews:
             directory=offer.directory or None,
             blocked=next(iter(obstacles), None),
             leaving=worker.connected and membership.is_leaving(self._cluster, worker),
+            drain=worker.drain,
+            bookings=[view_of(each.booking, bookings.wall_now(self._cluster)) for each in worker.bookings],
+            manager=worker.manager,
         )
 
     def _gpu_view(self, worker: Worker, gpu: Gpu, outside_use: bool, unavailable: str | None) -> api.GpuView:

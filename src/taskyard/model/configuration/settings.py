@@ -68,6 +68,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     unreachable_after: float
     lost_after: float
     kill_grace: float
+    booking_lead: float
     keep_finished: float | None
     sharing: str
     share_half_life: float
@@ -152,6 +153,12 @@ SETTINGS = {
     ),
     "kill_grace": Setting(
         "10s", parse_duration, "The time between SIGTERM and SIGKILL when a task is stopped.", readers.as_written
+    ),
+    "booking_lead": Setting(
+        "1d",
+        parse_duration,
+        "For this long before a booking, other users' tasks with no time limit do not start on what it keeps.",
+        readers.as_written,
     ),
     "keep_finished": Setting(
         None, parse_duration, "Finished jobs are pruned after this long; none keeps them.", readers.as_written

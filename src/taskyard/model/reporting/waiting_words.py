@@ -18,6 +18,7 @@ _SHORT_REASONS: dict[str, str] = {
     Code.TASK_LIMIT: "the workers are at their task limit",
     Code.QUOTA: "at its queue's limit",
     Code.RESERVED: "resources are reserved for another job",
+    Code.BOOKED: "the machine is booked",
     Code.EVICTING: "tasks are being evicted for it",
     Code.TOO_FEW_WORKERS: "too few workers",
     Code.END_OF_LIFE: "the workers end too soon",

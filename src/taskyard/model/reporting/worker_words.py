@@ -2,10 +2,14 @@
 
 from typing import Literal, NamedTuple
 
-from taskyard.model.api import GpuHolder, GpuView, WorkerView
+from taskyard.model.api import BookingView, GpuHolder, GpuView, WorkerView
+from taskyard.model.records import Drain
+from taskyard.model.reporting.booking_words import describe_booking
 from taskyard.model.reporting.use import Use
 from taskyard.model.states import WorkerState
 from taskyard.model.text import natural_key, plural
+
+_BOOKINGS_SHOWN = 3  # for each machine
 
 
 class GpuState(NamedTuple):
@@ -22,21 +26,61 @@ def shown_state(worker: WorkerView) -> str:
 
 def notes(worker: WorkerView) -> list[str]:
     """Return the sentences to show with a worker: what its state means and what to do about it, and its problems."""
-    return [note for note in (explain_state(worker.state, worker.name, worker.leaving), worker.problem) if note]
+    who = "" if worker.may_manage else who_can(worker.manager)
+    state = explain_state(worker.state, worker.name, worker.leaving, who, worker.drain, worker.host)
+    return [note for note in (state, worker.problem) if note]
 
 
-def explain_state(state: WorkerState, name: str, is_leaving: bool) -> str:
-    """Say what a state means for the worker with this name, and how to end it. It is empty for a ready worker."""
-    resume = f"`taskyard resume {name}` gives it work again."
-    start = f"Start it again, or remove it with `taskyard forget {name}`."
+def booking_notes(workers: list[WorkerView]) -> list[str]:
+    """Return a sentence for each of the next few bookings of each of these workers' machines."""
+    by_machine: dict[str, dict[int, BookingView]] = {}
+    for booking in (booking for worker in workers for booking in worker.bookings):
+        by_machine.setdefault(booking.machine, {})[booking.id] = booking
+    found = []
+    for machine, by_id in by_machine.items():
+        ordered = sorted(by_id.values(), key=lambda each: (each.starts_at, each.id))
+        found += [f"{describe_booking(each)}." for each in ordered[:_BOOKINGS_SHOWN]]
+        if later := len(ordered[_BOOKINGS_SHOWN:]):
+            found.append(f"{machine} has {plural(later, 'later booking')}; `taskyard bookings` lists them.")
+    return found
+
+
+def who_can(manager: str | None) -> str:
+    """Begin a piece of advice with who may follow it: the admins, and this user if there is one."""
+    return f"its owner {manager} or an admin can" if manager else "an admin can"
+
+
+def can_forget(name: str, manager: str | None) -> str:
+    """Say who can declare this worker dead, and how."""
+    return f"{who_can(manager)} run `taskyard forget {name}`"
+
+
+def describe_drainer(drain: Drain) -> str:
+    """Say who has drained a worker and why, as in "ada (new driver)"."""
+    return f"{drain.by} ({drain.reason})" if drain.reason else drain.by
+
+
+def explain_state(state: WorkerState, name: str, is_leaving: bool, who: str, drain: Drain | None, host: str) -> str:
+    """Say what a state means for the worker with this name, and how to end it. It is empty for a ready worker.
+
+    `who` is from `who_can`, and is empty only if the reader is known to be one of those who may manage the worker.
+    """
     if is_leaving and state in (WorkerState.DRAINING, WorkerState.DRAINED):
         return "it takes no new tasks, and exits once it has none."
+    is_machine = drain is not None and drain.is_machine
+    command, forget = f"`taskyard resume {host if is_machine else name}`", f"`taskyard forget {name}`"
+    resume, start = f"{command} gives it work again.", f"Start it again, or remove it with {forget}."
+    if who:
+        subject = who[0].upper() + who[1:]
+        resume, start = f"{subject} give it work again with {command}.", f"{subject} remove it with {forget}."
+    if drain and (who or drain.reason or drain.is_machine):
+        resume = f"{'Its machine' if is_machine else 'It'} was drained by {describe_drainer(drain)}. {resume}"
     return {
         WorkerState.DRAINING: f"it finishes its tasks, and takes no new ones. {resume}",
         WorkerState.DRAINED: f"it has no tasks left, and takes no new ones. {resume}",
         WorkerState.UPGRADING: "it restarts as the installed release once its tasks have ended.",
         WorkerState.RECONNECTING: "the server has just started, and this worker has yet to attach again.",
-        WorkerState.UNREACHABLE: f"it has stopped answering. If it is dead, run `taskyard forget {name}`.",
+        WorkerState.UNREACHABLE: f"it has stopped answering. If it is dead, {f'{who} run'.lstrip()} {forget}.",
         WorkerState.STOPPED: f"it has exited. {start}",
         WorkerState.DEAD: f"it was killed, and its tasks with it. {start}",
     }.get(state, "")

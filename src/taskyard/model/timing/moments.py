@@ -24,18 +24,20 @@ def zone_named(name: str | None) -> tzinfo | None:
         raise BadInput(f"{quoted(name)} is not a time zone. Write it like Europe/Berlin or UTC.") from None
 
 
-def parse_moment(text: str, now: float, zone: tzinfo | None = None) -> float:
+def parse_moment(text: str, now: float, zone: tzinfo | None = None, *, after: float | None = None) -> float:
     """Parse a point in time into Unix seconds, given the present time and the writer's zone.
 
     A duration counts from now, and a time of day means the next time that the clock shows it. A time that daylight
     saving repeats means its first occurrence, and one that it skips is moved on by the length of the gap.
+    For the end of a period, `after` is its start, and a time of day means the next such time from then.
     """
     plain = text.strip()
     try:
         if is_relative(plain):
             return now if plain.lower() == "now" else now + parse_duration(plain)
         if clock := _CLOCK.fullmatch(plain.lower()):
-            return _on_the_clock(clock, now, zone)
+            names_a_day = clock[1] or clock[5]
+            return _on_the_clock(clock, now if after is None or names_a_day else after, zone)
         if _DATE.fullmatch(plain):
             written = datetime.fromisoformat(plain)
             at = (written if written.tzinfo else written.replace(tzinfo=zone)).timestamp()
@@ -54,9 +56,9 @@ def is_relative(text: str) -> bool:
     return re.fullmatch(r"now|[0-9.][0-9. wdhms]*", text.strip().lower()) is not None
 
 
-def pinned(text: str, now: float, zone: tzinfo | None = None) -> str:
+def pinned(text: str, now: float, zone: tzinfo | None = None, *, after: float | None = None) -> str:
     """Return text that means the same point in time on a machine in any zone. A duration stays as it is."""
-    at = parse_moment(text, now, zone)
+    at = parse_moment(text, now, zone, after=after)
     return text if is_relative(text) else datetime.fromtimestamp(at, UTC).astimezone(zone).isoformat()
 
 

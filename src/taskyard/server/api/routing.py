@@ -55,6 +55,8 @@ _PATH_PARAMETERS = {
     "id": "One job or task: `12`, `12.3` or `last`, or filters that select one.",
     "blob": "The name of a large value: 64 hexadecimal digits.",
     "name": "A worker's name.",
+    "host": "A machine's host name, or the name of one of its workers.",
+    "booking": "A booking's id.",
     "machine": "The name of a machine that was added over SSH.",
     "token": "A token's name.",
 }

@@ -17,6 +17,7 @@ class Rule(StrEnum):
 
     ANY_TOKEN = "any token"
     USER = "users"  # and so admins and tasks
+    PERSON = "users, but no task"
     JOB_OWNER = "the job's owner"  # of each job in the path
     WORKER_OWNER = "the worker's owner"
     ADMIN = "admins"

@@ -1,11 +1,14 @@
 """What is a user's own. Everyone sees a job's name, size and state; only its owner and admins see or do more."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
+
+from msgspec.structs import replace
 
 from taskyard.core.scheduler import Scheduler
 from taskyard.model import api
 from taskyard.model.access import Caller
 from taskyard.model.errors import Forbidden
+from taskyard.model.reasons import Reason
 from taskyard.model.reporting.listing import JobTasks
 from taskyard.store.database import Connection
 
@@ -32,6 +35,17 @@ def check_worker(scheduler: Scheduler, caller: Caller, name: str) -> None:
         raise Forbidden(f"worker {name} is {'everyone' if ownership.serves_all else 'a pool'}'s. Ask an admin.")
     if not caller.owns(ownership.user):
         raise Forbidden(f"worker {name} belongs to {ownership.user}. Ask them, or an admin.")
+
+
+def mark_workers(caller: Caller, workers: Iterable[api.WorkerView]) -> None:
+    """Note in each view whether the caller may resume or forget that worker, which decides what they are advised."""
+    for worker in workers:
+        worker.may_manage = caller.is_admin or (worker.manager == caller.user and caller.job is None)
+
+
+def advised(caller: Caller, user: str, reasons: list[Reason]) -> list[Reason]:
+    """Return why a job of this user waits. The remedies are for its owner, so other users are not given them."""
+    return reasons if caller.owns(user) else [replace(reason, remedy="") for reason in reasons]
 
 
 def hide_in_listing(caller: Caller, job: JobTasks) -> None:

@@ -264,6 +264,8 @@ class CommitLoop:
         if self._is_scheduler_stale:
             self.rebuild({}, None)
         self.scheduler.advance(self.clock.now())
+        if self.scheduler.calendar.needs_wall_clock():
+            self.scheduler.handle(events.WallClock(time.time()))
         outcomes = [blame.actions.get(action) or _outcome(action) for action in actions]
         for job_id, error in blame.jobs.items():
             self.scheduler.handle(events.FailJob(job_id, error))

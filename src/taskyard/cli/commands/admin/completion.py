@@ -80,6 +80,32 @@ def token_names(ctx: click.Context, parameter: click.Parameter, prefix: str) -> 
     return _from_server(prefix, lambda client: ((each.name, f"{each.user}, {each.role}") for each in client.tokens()))
 
 
+def machine_names(ctx: click.Context, parameter: click.Parameter, prefix: str) -> "list[CompletionItem]":
+    """Complete the name of a machine or of a worker."""
+
+    def names(client: Client) -> Iterable[tuple[str, str]]:
+        workers = client.workers()
+        return ({each.name: str(each.state) for each in workers} | {each.host: "machine" for each in workers}).items()
+
+    return _from_server(prefix, names)
+
+
+def gpu_ids(ctx: click.Context, parameter: click.Parameter, prefix: str) -> "list[CompletionItem]":
+    """Complete the last of a list of GPU ids, on the machine that the command names."""
+    machine, before = ctx.params.get("machine"), prefix[: prefix.rfind(",") + 1]
+
+    def ids(client: Client) -> Iterable[tuple[str, str]]:
+        workers = (each for each in client.workers() if machine in (None, each.host, each.name))
+        return {before + gpu.id: gpu.model for each in workers for gpu in each.gpus}.items()
+
+    return _from_server(prefix, ids)
+
+
+def booking_ids(ctx: click.Context, parameter: click.Parameter, prefix: str) -> "list[CompletionItem]":
+    """Complete a booking's id."""
+    return _from_server(prefix, lambda client: ((str(each.id), each.machine) for each in client.bookings()))
+
+
 def file_names(ctx: click.Context, parameter: click.Parameter, prefix: str) -> "list[CompletionItem]":
     """Let the shell complete a file name."""
     from click.shell_completion import CompletionItem

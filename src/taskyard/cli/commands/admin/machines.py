@@ -44,7 +44,7 @@ def machines(ctx: click.Context, as_json: bool) -> None:
         print_json(found)
         return
     if not found:
-        notify("no machine has a worker; `taskyard machines add HOST` adds one")
+        notify("no machine has a worker; an admin can add one with `taskyard machines add HOST`")
         return
     heads = ["MACHINE", "STATE", "VERSION", "RUNNING", "CPUS", "MEMORY", "GPUS", "SSH"]
     print_table(heads, list(map(_row, found)), shrink=["MACHINE", "SSH"])

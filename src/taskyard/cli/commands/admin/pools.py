@@ -25,7 +25,7 @@ def pools(as_json: bool) -> None:
         print_json(found)
         return
     if not found:
-        notify("there is no pool; `taskyard config set pools.NAME.provider local` creates one")
+        notify("there is no pool; an admin can create one with `taskyard config set pools.NAME.provider local`")
         return
     heads = ["POOL", "PROVIDER", "EACH", "MIN", "MAX", "TARGET", "STARTING", "BUSY", "IDLE", "STOPPING"]
     print_table(heads, list(map(_row, found)), shrink=["POOL", "EACH"])

@@ -1,4 +1,4 @@
-"""The commands `workers`, `drain`, `resume` and `forget`."""
+"""The commands `workers` and `forget`."""
 
 import click
 
@@ -40,6 +40,8 @@ def workers(as_json: bool) -> None:
     for each in found:
         for note in worker_words.notes(each):
             say_sentences(f"{each.name}: {note}")
+    for note in worker_words.booking_notes(found):
+        say_sentences(note)
 
 
 def _row(worker: WorkerView, says_whose: bool) -> list[object]:
@@ -72,30 +74,6 @@ def gpu_cells(gpu: GpuView) -> list[object]:
         memory,
         "; ".join(filter(None, [worker_words.describe_gpu(gpu), describe_gpu_load(gpu)])),
     ]
-
-
-@click.command()
-@_name
-@json_option
-def drain(name: str, as_json: bool) -> None:
-    """Let a worker finish its tasks, and give it no new ones."""
-    view = Client().drain(name)
-    if as_json:
-        print_json(view)
-    else:
-        notify(worker_words.describe_drain(view))
-
-
-@click.command()
-@_name
-@json_option
-def resume(name: str, as_json: bool) -> None:
-    """Let a drained or quarantined worker take tasks again."""
-    view = Client().resume(name)
-    if as_json:
-        print_json(view)
-    else:
-        notify(worker_words.describe_resume(view))
 
 
 @click.command()

@@ -10,9 +10,10 @@ from taskyard.core.scheduler import events
 from taskyard.model import api
 from taskyard.model.command.spec import process_bytes
 from taskyard.model.configuration import pool_settings, settings
-from taskyard.model.errors import BadInput, TaskyardError
+from taskyard.model.errors import BadInput
 from taskyard.model.text import quoted
 from taskyard.server.api.routing import Call, Operations
+from taskyard.server.auth import visibility
 from taskyard.server.auth.rules import Rule
 from taskyard.server.monitoring import use_views
 from taskyard.store.backups import writing
@@ -25,37 +26,14 @@ async def list_workers(call: Call) -> list[api.WorkerView]:
     """The workers, their resources, and who holds each GPU."""
     views = call.scheduler.workers.views(call.user)
     use_views.add_to_workers(call.server.use, views)
+    visibility.mark_workers(call.caller, views)
     return views
-
-
-async def _set_draining(call: Call, name: str, draining: bool) -> api.WorkerView:
-    """Drain or resume a worker, and describe it as it is afterwards."""
-
-    def change() -> api.WorkerView:
-        if not draining and call.scheduler.workers[name].is_leaving and call.scheduler.workers.is_connected(name):
-            raise TaskyardError(f"worker {name} was told to exit, and takes no more work. Start it again once it has.")
-        call.scheduler.handle(events.SetDraining(name, draining))
-        return call.scheduler.workers.view(name, call.user)
-
-    return await call.loop.apply(change)
-
-
-@operations.add("POST", "/workers/{name}/drain", Rule.WORKER_OWNER)
-async def drain(call: Call, name: str) -> api.WorkerView:
-    """Let a worker finish what it runs, and give it nothing new."""
-    return await _set_draining(call, name, True)
-
-
-@operations.add("POST", "/workers/{name}/resume", Rule.WORKER_OWNER)
-async def resume(call: Call, name: str) -> api.WorkerView:
-    """Give a drained or quarantined worker work again."""
-    return await _set_draining(call, name, False)
 
 
 @operations.add("DELETE", "/workers/{name}", Rule.WORKER_OWNER)
 async def forget(call: Call, name: str) -> None:
     """Remove a worker that is not attached. Its attempts are declared dead, and its resources are freed."""
-    await call.loop.handle(events.ForgetWorker(name))
+    await call.loop.handle(events.ForgetWorker(name, call.caller))
 
 
 @operations.add("GET", "/pools", Rule.USER)

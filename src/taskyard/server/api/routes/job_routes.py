@@ -125,7 +125,9 @@ async def why(call: Call, id: str) -> api.Why:
     """Every reason that a job or task waits."""
     job, span = await _one_job(call, id)
     summary = await call.loop.query(lambda db: queries.summary(db, job))
-    return call.scheduler.reasons.why(summary, span, time.time())
+    found = call.scheduler.reasons.why(summary, span, time.time())
+    found.reasons = visibility.advised(call.caller, summary.user, found.reasons)
+    return found
 
 
 @operations.add("GET", "/jobs/{ids}/progress", Rule.USER)

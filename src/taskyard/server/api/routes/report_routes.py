@@ -39,7 +39,10 @@ async def waiting_line(call: Call, query: WaitingQuery) -> WaitingPage:
     waiting = call.server.monitor.job_counts.with_waiting_tasks(query.user)
     ids, total = heapq.nsmallest(query.skip + query.limit, waiting)[query.skip :], len(waiting)
     summaries = await call.loop.query(lambda db: [queries.summary(db, job) for job in ids])
-    return WaitingPage(call.scheduler.reasons.waiting_jobs(summaries, time.time()), total)
+    jobs = call.scheduler.reasons.waiting_jobs(summaries, time.time())
+    for job in jobs:
+        job.reasons = visibility.advised(call.caller, job.user, job.reasons)
+    return WaitingPage(jobs, total)
 
 
 def _unpruned_job(call: Call, db: Connection, id: str) -> int:
@@ -74,6 +77,7 @@ async def task_map(call: Call, id: str, query: reports.Positions) -> list[report
 async def machine_page(call: Call, query: reports.MachinesQuery) -> reports.MachinePage:
     """Workers grouped by machine, first those with GPUs and then by name, and how many GPUs are free."""
     page = call.scheduler.workers.machine_page(query, call.user)
+    visibility.mark_workers(call.caller, (worker for workers in page.machines for worker in workers))
     use_views.add_to_workers(call.server.use, (worker for machine in page.machines for worker in machine))
     return page
 
