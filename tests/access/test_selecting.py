@@ -52,6 +52,8 @@ def test_filters_select_ones_own_jobs_unless_they_name_a_user(site):
         alice.client.cancel(JobFilter(name="train-*", user="*"))
     with pytest.raises(Forbidden, match="belongs to bob"):
         alice.client.diff(JobFilter("last", user="*"))
+    secret = bob.submit(["echo", "{key}"], name="sweep", grid={"key": ["secret"]}, hold=True).task(0)
+    assert "secret" in str(secret.show()) and "secret" not in str(alice.client.show(secret))
     with pytest.raises(BadInput, match="cannot share a list"):
         alice.client.cancel([a, JobFilter(name="train-b")])
     assert "2 jobs match (1, 2)" in alice.cli("why", "--name", "train-*", status=2).stderr

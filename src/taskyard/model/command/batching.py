@@ -1,0 +1,61 @@
+"""Put the items of `--batch` into a command. A task's item is then several values, joined by NUL."""
+
+import re
+from collections.abc import Iterable, Iterator
+
+from taskyard.model.addressing.indexes import parse_indexes
+from taskyard.model.command.recipe import INDEX, ITEM
+from taskyard.model.errors import BadInput
+
+_Pieces = list[str | int]  # literal text, and the fields between
+_USE_A_LOOP = """Loop over them, as in --shell 'for f in {}; do cp "$f" "${f%.*}.bak"; done'."""
+
+
+def of_lines(lines: list[bytes], size: int) -> list[bytes]:
+    """Return the item of each task, given the lines of `--each`."""
+    return [b"\0".join(lines[first : first + size]) for first in range(0, len(lines), size)]
+
+
+def of_array(array: str, size: int, positions: Iterable[int]) -> Iterator[bytes]:
+    """Yield the item of the task at each position, given the numbers of `--array`."""
+    numbers = parse_indexes(array)
+    for position in positions:
+        ranges = numbers.ranges(position * size, min((position + 1) * size, numbers.size))
+        yield b"\0".join(b"%d" % number for part in ranges for number in part)
+
+
+def has_item(word: _Pieces) -> bool:
+    """Return whether an argument has a placeholder for the item, and so is repeated for each value."""
+    return any(isinstance(piece, int) and piece != INDEX for piece in word)
+
+
+def check_command(command: list[str], words: list[_Pieces], *, has_script: bool) -> None:
+    """Raise BadInput if an argument is repeated that the program would read only once, and so drop the other items."""
+    from taskyard.model.command.interpreters import code_in
+
+    if has_script:
+        return
+    code = {each.word for each in code_in(command, "", ())}
+    if any(has_item(word) and (at == 0 or at in code) for at, word in enumerate(words)):
+        raise BadInput(
+            "--batch repeats each argument that has a placeholder, so the program's name and its code cannot have one."
+            " Pass {} as an argument of its own, or use --shell."
+        )
+
+
+def check_script(script: _Pieces) -> None:
+    """Raise BadInput unless each placeholder of a `--shell` string can stand for the shell's `"$@"`."""
+    for at, piece in enumerate(script):
+        if isinstance(piece, str) or piece == INDEX:
+            continue
+        if piece != ITEM:
+            raise BadInput(f"with --batch and --shell, only {{}} stands for the items. {_USE_A_LOOP}")
+        before, after = str(script[at - 1]).rstrip("\"'"), str(script[at + 1]).lstrip("\"'")
+        if re.search(r"[^\s;&|(]\Z", before) or re.match(r"[^\s;&|)<>]", after):
+            raise BadInput(f"with --batch and --shell, {{}} is several words, so no text can touch it. {_USE_A_LOOP}")
+
+
+def repeated(words: list[_Pieces]) -> Iterator[list[_Pieces]]:
+    """Yield the command as it is for two and for three values, where a later value can land in another role."""
+    for count in (2, 3):
+        yield [word for word in words for _ in range(count if has_item(word) else 1)]
