@@ -24,9 +24,11 @@ DOCS = Path(__file__).parent.parent / "docs"
 LIMITED = {
     "MAX_TASKS": "Tasks in one job",
     "MAX_SPREAD": "`--nodes` and `--parts`",
+    "MAX_GRID_PARAMETERS": "Parameters of `--grid`",
+    "MAX_GRID_VALUES": "Values that `--grid` lists, where a range counts as one",
     "MAX_REPLICAS": "Replicas of one service",
     "MAX_INDEX": "An index of `--array`",
-    "MAX_ITEM_BYTES": "A line of `--each` or `--commands`, or a row of `--table`",
+    "MAX_ITEM_BYTES": "A line of `--each` or `--commands`, a row of `--table` or `--grid`, or one `--batch`",
     "MAX_ARGUMENT_BYTES": "One argument, or one variable with its name",
     "MAX_COMMAND_BYTES": "A command's arguments and environment together",
     "MAX_SCRIPT_BYTES": "The file of `--script`, or of `sbatch`",

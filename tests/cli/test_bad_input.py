@@ -114,7 +114,7 @@ def test_what_only_the_server_can_refuse_changes_nothing(rig):
     for line, status, cause, remedy in [
         ("submit --after 7 -- true", 2, "no job 7", "ls --all"),
         ("submit --key k -- false", 2, "belongs to job 1", "another key"),
-        ("logs 1.1,1.2", 2, "exactly one job", "12.3"),
+        ("why 1.1,1.2", 2, "exactly one job", "12.3"),
         ("show 1.5", 1, "no task 5", "1-2"),
         ("cancel 1 7", 1, "no job 7", "ls --all"),
         ("signal 1 USR1", 1, "no task of 1 is running", "show 1"),

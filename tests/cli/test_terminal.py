@@ -100,13 +100,15 @@ def test_bash_completes_commands_options_files_and_names(yard, terminal):
     terminal.run('eval "$(taskyard completion bash)"')
     for begun, completed in [
         ("subm", "submit"),
-        ("server rest", "server restart"),
+        ("server resta", "server restart"),
         ("run --keep", "run --keep-order"),
         ("run --each ite", "run --each items.txt"),
         ("run -- gzip ite", "run -- gzip items.txt"),
         ("ls --state timed", "ls --state timed-out"),
         ("config get kill", "config get kill_grace"),
         ("cancel ", "cancel 1"),
+        ("cancel --name tr", "cancel --name true"),
+        ("submit --after tr", "submit --after true"),
         ("drain ", "drain w"),
     ]:
         assert terminal.run(f"taskyard {begun}\t\x01echo ") == [f"taskyard {completed}"]

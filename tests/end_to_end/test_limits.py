@@ -60,6 +60,8 @@ CASES = {
         taskyard(f"submit --nodes {n} true"),
         taskyard(f"submit --total-cpus {n} --parts {n} true"),
     ),
+    "MAX_GRID_PARAMETERS": lambda n: ("100", taskyard(f"submit {''.join(f'--grid=a{at}=1 ' for at in range(n))}true")),
+    "MAX_GRID_VALUES": lambda n: ("10,000", taskyard(f"submit --grid a={','.join('1' * n)} true")),
     "MAX_INDEX": lambda n: ("9,007,199,254,740,991", taskyard(f"submit --array {n} true")),
     "MAX_ITEM_BYTES": lambda n: (
         "64K",

@@ -17,7 +17,8 @@ from taskyard.model.errors import TaskyardError
 SECTIONS: dict[str, dict[str, tuple[str, ...]]] = {
     "Submit": {"submitting": ("run", "submit"), "services": ("service", "forward")},
     "Watch": {
-        "watching": ("ls", "show", "logs", "wait", "why"),
+        "watching": ("ls", "show", "wait", "why"),
+        "logs": ("logs",),
         "code": ("fetch",),
         "top": ("top",),
         "web": ("web",),

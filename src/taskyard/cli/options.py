@@ -13,6 +13,13 @@ from taskyard.model.text import quoted
 F = TypeVar("F", bound=Callable[..., Any])
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+csv_option = click.option("--csv", "as_csv", is_flag=True, help="Print CSV, as for a spreadsheet.")
+
+
+def check_one_format(as_csv: bool, as_json: bool) -> None:
+    """Refuse `--csv` together with `--json`."""
+    if as_csv and as_json:
+        raise BadInput("--csv and --json each say how to print. Give only one.")
 
 
 class Option(click.Option):
@@ -65,6 +72,15 @@ def pairs(option: str, texts: Iterable[str], *, last_wins: bool = False) -> dict
             raise BadInput(f"{option}: {quoted(name)} is given two different values. Keep one.")
         found[name] = value
     return found
+
+
+def count_or(option: str, text: str, words: tuple[str, ...]) -> Any:
+    """Parse an option's value, which is a whole number or one of `words`."""
+    if text in words:
+        return text
+    if not (text.isascii() and text.isdecimal() and len(text) < 18):
+        raise BadInput(f"{option}: {quoted(text)} is not valid. Give {' or '.join(['a whole number', *words])}.")
+    return int(text)
 
 
 def _pairs(ctx: click.Context, parameter: click.Parameter, texts: tuple[str, ...]) -> dict[str, str] | None:

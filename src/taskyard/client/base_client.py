@@ -102,7 +102,7 @@ class BaseClient:
         state: Values = None,
         user: Values = None,
         queue: Values = None,
-    ) -> list[api.JobSummary]:
+    ) -> list[api.ListedJob]:
         """List everyone's jobs. By default these are the unfinished jobs and the 20 that finished last.
 
         With `all`, list every job that has not been pruned. The filters are those of `JobFilter`. With `ids`, `name` or
@@ -114,15 +114,15 @@ class BaseClient:
         if ids is not None:
             parse_selection(text := selector(ids))
             query.select = text
-        found: list[api.JobSummary] = []
+        found: list[api.ListedJob] = []
         while True:
-            page = self._call("GET", "/jobs", list[api.JobSummary], query)
+            page = self._call("GET", "/jobs", list[api.ListedJob], query)
             found += page
             if len(page) < _PAGE:
                 return found
             query.after = page[-1].id
 
-    def selected(self, ids: Ids) -> list[api.JobSummary]:
+    def selected(self, ids: Ids) -> list[api.ListedJob]:
         """List the jobs that these ids or this `JobFilter` select, as a method such as `cancel` would."""
         text = selector(ids)
         selectors, filters = parse_selection(text)
@@ -183,6 +183,14 @@ class BaseClient:
             view.next_position = page.next_position
             view.more_tasks = max(page.more_tasks + len(page.tasks) - len(view.tasks), 1) if page.next_position else 0
         return view
+
+    def task_pages(self, id: Id, *, state: str | None = None, failed: bool = False) -> Iterator[api.JobView]:
+        """Yield a job again and again, each time with its next tasks. Unlike `show`, this never holds them all."""
+        query = to_struct({"state": state, "failed": failed, "limit": _PAGE}, api.ShowQuery)
+        yield (page := self._call("GET", _path(id), api.JobView, query))
+        while page.next_position is not None:
+            query.start = page.next_position
+            yield (page := self._call("GET", _path(page.id), api.JobView, query))
 
     def why(self, id: Id) -> api.Why:
         """Return every reason why a job or task is waiting."""

@@ -15,6 +15,8 @@ _MAX_FILE_BYTES = 1024 * 1024
 _PER_JOB = frozenset(
     {"shell", "script", "array", "each", "table", "commands", "nodes", "total_cpus", "parts", "placeholder", "key"}
     | {
+        "grid",
+        "batch",
         "after",
         "after_any",
         "after_fail",

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import islice
 from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict, TypeVar
 
 import msgspec
@@ -9,9 +10,11 @@ import msgspec
 from taskyard.client import project, surroundings
 from taskyard.client.job_filter import JobFilter, flatten
 from taskyard.client.surroundings import os_text
+from taskyard.model.command import grid
 from taskyard.model.command.service import NOT_FOR_SERVICES
 from taskyard.model.command.spec import JobSpec, about, task_config_of
 from taskyard.model.errors import BadInput
+from taskyard.model.limits import MAX_GRID_VALUES
 from taskyard.model.text import printable, quoted
 from taskyard.system import process_state
 from taskyard.system.home import TASK_HOME_VARIABLE
@@ -90,6 +93,8 @@ class Options(CallOptions, total=False):
     array: str | Iterable[int]
     each: Iterable[Text]
     table: "Iterable[Mapping[str, Text]]"
+    grid: "Mapping[str, str | Iterable[Text]]"
+    batch: int
     commands: Iterable[str]
     nodes: int
     total_cpus: int
@@ -195,6 +200,9 @@ def job_spec(command: "Iterable[Text] | None", options: Mapping[str, Any]) -> Jo
         fields["array"] = ",".join(map(str, array))
     if "table" in fields and not isinstance(fields["table"], msgspec.Struct):
         fields["table"] = _table(fields["table"])
+    if "grid" in fields:
+        with about("--grid"):
+            fields["grid"] = _grid(fields["grid"])
     if fields.get("notify") or fields.get("notify_on"):
         from taskyard.client import notifying
 
@@ -229,6 +237,23 @@ def to_struct(options: Mapping[str, Any], kind: type[T]) -> T:
 
 def _text(value: object) -> str:
     return os_text(value) if isinstance(value, str | bytes | os.PathLike) else str(value)
+
+
+def _grid(parameters: object) -> grid.Grid:
+    """Convert a dict whose values are lists, ranges, or strings such as `"1-3,7"`."""
+    if not isinstance(parameters, Mapping):
+        raise BadInput('grid takes a dict. Write it like {"lr": [0.1, 0.01], "seed": range(3)}.')
+
+    def convert(values: object) -> list[str | grid.Range]:
+        if isinstance(values, str):
+            return grid.parse_values(values)
+        if isinstance(values, range) and values and values.step > 0:
+            return [grid.Range(values.start, values[-1], values.step)]
+        if isinstance(values, Iterable) and not isinstance(values, bytes):
+            return list(map(_text, islice(values, MAX_GRID_VALUES + 1)))  # one too many is enough to be refused
+        return [_text(values)]
+
+    return {str(name): convert(values) for name, values in parameters.items()}
 
 
 def _table(rows: Iterable[Mapping[str, object]]) -> dict[str, object]:

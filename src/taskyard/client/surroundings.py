@@ -57,6 +57,8 @@ def environment(unset: Iterable[str] = ()) -> dict[str, str]:
         dropped.add("MASTER_PORT")
     if variables.get("TASKYARD_THREADS") == variables.get("OMP_NUM_THREADS"):
         dropped.add("OMP_NUM_THREADS")
+    if variables.pop("TASKYARD_UNBUFFERED", None) == variables.get("PYTHONUNBUFFERED"):
+        dropped.add("PYTHONUNBUFFERED")
     if variables.get("TASKYARD_HOME"):
         variables["TASKYARD_HOME"] = directory(variables["TASKYARD_HOME"])
     dropped |= {name for name in variables if name.startswith(_ALLOCATION_PREFIXES) and name not in _CONFIGURATION}

@@ -94,6 +94,7 @@ class TaskView(msgspec.Struct, kw_only=True):
     exit_code: int | None  # of its last attempt, once the task has finished
     attempts: list[AttemptView]
     asks: TermsView | None  # set only if the task's request differs from its job's
+    parameters: dict[str, str] | None = None  # its value in each column of --table or --grid
 
 
 class JobSummary(msgspec.Struct, kw_only=True):
@@ -116,6 +117,14 @@ class JobSummary(msgspec.Struct, kw_only=True):
     expected_start: float | None = None
     start_range: tuple[float, float] | None = None
     expected_end: float | None = None
+
+
+class ListedJob(JobSummary, kw_only=True):
+    """A job in the list of jobs."""
+
+    gpus_per_task: float = 0
+    time_limit: float | None = None  # of each task
+    hosts: list[str] = []  # on which its tasks are now
 
 
 class DependencyView(msgspec.Struct):
@@ -150,6 +159,7 @@ class JobView(JobSummary, kw_only=True):
     more_tasks: int  # how many tasks match the query and are not listed
     next_position: int | None  # pass it as `start` to get the next page
     pending: list[Pending] = []  # requests that workers have yet to carry out
+    task_command: str | None = None  # if one task was asked for: its command, with the placeholders filled in
     internal_error: str | None = None  # set if a bug in Taskyard has failed the job
     begin_at: float | None = None  # the time that --begin or --every set for it
     serials: Serials | None = None  # set if it uses {serial}
@@ -214,18 +224,20 @@ class OutputQuery(Request):
     whole: bool = False
     tail: Count | None = None  # begin this many lines before the end; ignored with a cursor
     tail_bytes: Count = 2**62  # but no more than this many bytes before it
+    items: bool = False  # give each piece the first 1000 characters of its task's item
     # From the previous page; empty for the first.
     cursor: Annotated[str, msgspec.Meta(pattern=r"^([0-9]{1,18}\.[0-9]{1,18}\.[0-9]{1,18})?$")] = ""
     wait: WaitSeconds = 0
 
 
-class Piece(msgspec.Struct):
+class Piece(msgspec.Struct, omit_defaults=True):
     """Some bytes that one attempt wrote to one stream."""
 
     index: int  # of the task
     attempt: int  # the attempt's number
     stream: Literal["stdout", "stderr"]
     data: bytes
+    item: str | None = None  # of the task, if the query asked for it
 
 
 class OutputPage(msgspec.Struct, kw_only=True):

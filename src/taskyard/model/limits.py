@@ -2,6 +2,8 @@
 
 MAX_TASKS = 10_000_000  # in one job
 MAX_SPREAD = 10_000  # tasks of --nodes or --parts
+MAX_GRID_PARAMETERS = 100
+MAX_GRID_VALUES = 10_000  # that are listed in one grid; a range counts as one
 MAX_REPLICAS = 1000  # of one service
 MAX_INDEX = 2**53 - 1  # the last integer that every JSON reader holds exactly
 MAX_ITEM_BYTES = 64 * 1024  # a line or row; Linux passes at most 128 KiB in one argument or variable

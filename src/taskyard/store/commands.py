@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import msgspec
 from msgspec import msgpack
 
-from taskyard.model.command.placeholders import compile_job
+from taskyard.model.command.placeholders import compile_job, computed_items, has_computed_items
 from taskyard.model.command.recipe import Recipe
 from taskyard.model.command.spec import JobSpec, Table
 from taskyard.model.text import decode_json, encode_json, to_bytes
@@ -14,6 +14,7 @@ from taskyard.store import serials
 from taskyard.store.database import Connection
 
 _PAGE_ITEMS = 256
+_RULE_PAGE = -1  # the only page of a job whose items are computed. It holds the JSON of what they follow from
 
 
 class Command(msgspec.Struct):
@@ -23,6 +24,7 @@ class Command(msgspec.Struct):
     recipe: bytes  # MessagePack, as are the next two
     environment: bytes  # stored once for all jobs that have the same
     item_pages: list[bytes]  # each holds `_PAGE_ITEMS` items
+    item_rule: bytes | None = None  # the content of `_RULE_PAGE`
 
 
 def encode(spec: JobSpec) -> Command:
@@ -44,7 +46,10 @@ def encode(spec: JobSpec) -> Command:
         table=spec.table and Table(spec.table.columns, []),
     )
     pages = [msgpack.encode(items[at : at + _PAGE_ITEMS]) for at in range(0, len(items), _PAGE_ITEMS)]
-    return Command(encode_json(bare).decode(), msgpack.encode(recipe), msgpack.encode(variables), pages)
+    rule = (
+        encode_json(JobSpec(grid=spec.grid, array=spec.array, batch=spec.batch)) if has_computed_items(spec) else None
+    )
+    return Command(encode_json(bare).decode(), msgpack.encode(recipe), msgpack.encode(variables), pages, rule)
 
 
 def add_notices(command: Command, notices: list[str]) -> None:
@@ -60,6 +65,8 @@ def save(db: Connection, job: int, command: Command) -> None:
     db.execute("INSERT INTO environments VALUES (?, ?) ON CONFLICT DO NOTHING", (digest, command.environment))
     db.execute("INSERT INTO commands VALUES (?, ?, ?, ?)", (job, digest, command.spec, command.recipe))
     db.executemany("INSERT INTO items VALUES (?, ?, ?)", ((job, *page) for page in enumerate(command.item_pages)))
+    if command.item_rule:
+        db.execute("INSERT INTO items VALUES (?, ?, ?)", (job, _RULE_PAGE, command.item_rule))
 
 
 def spec_of_job(db: Connection, job: int) -> JobSpec:
@@ -82,12 +89,14 @@ def recipe_of_job(db: Connection, job: int) -> Recipe:
 def items_at(db: Connection, job: int, positions: Iterable[int]) -> list[bytes]:
     """Load the items of the tasks at these positions. The result is empty for a job that has no items."""
     found, loaded, items = [], -1, []
-    for position in positions:
+    for position in (rest := iter(positions)):
         page, at = divmod(position, _PAGE_ITEMS)
         if page != loaded:
-            row = db.execute("SELECT items FROM items WHERE job = ? AND page = ?", (job, page)).fetchone()
-            if row is None:
+            query = f"SELECT items, page FROM items WHERE job = ? AND page IN (?, {_RULE_PAGE})"
+            if (row := db.execute(query, (job, page)).fetchone()) is None:
                 return []
+            if row[1] == _RULE_PAGE:
+                return list(computed_items(decode_json(row[0], JobSpec), [position, *rest]))
             loaded, items = page, msgpack.decode(row[0], type=list[bytes])
         found.append(items[at])
     return found

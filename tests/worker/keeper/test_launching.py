@@ -59,7 +59,7 @@ def test_a_clean_environment_has_nothing_of_the_submitter_the_worker_or_the_keep
     assert environment(shared)[b"SECRET"] == b"1"
     output_of(shared, shell="echo {}", each=["an item"])
     names = {name for name in environment(shared, clean_env=True) if not name.startswith(b"TASKYARD_")}
-    assert names == {b"PATH", b"PWD", b"CUDA_VISIBLE_DEVICES", b"OMP_NUM_THREADS"}
+    assert names == {b"PATH", b"PWD", b"PYTHONUNBUFFERED", b"CUDA_VISIBLE_DEVICES", b"OMP_NUM_THREADS"}
     assert b"an item" not in environment(shared, clean_env=True).values()
 
 

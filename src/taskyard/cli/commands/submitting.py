@@ -17,6 +17,7 @@ from taskyard.cli.options import (
     advanced,
     each,
     json_option,
+    pairs,
     request_options,
     where,
 )
@@ -32,44 +33,49 @@ from taskyard.model.text import printable
 _FILE = click.Path(allow_dash=True, readable=False)
 _EPILOG = """\b
 With --array or --each, these stand for each task's own value:
-  {}  the index or line      {.}  without its extension
-  {/} without its folder     {/.} without either     {index}  the index
+  {}   the index or line   {.}   without its extension   {//}     its folder
+  {/}  without its folder  {/.}  without either          {index}  the index
 """
+
+
+def _grid(ctx: click.Context, parameter: click.Parameter, texts: tuple[str, ...]) -> dict[str, str] | None:
+    """Collect the parameters of `--grid`, as a Click callback."""
+    names = [text.partition("=")[0] for text in texts]
+    if len(set(names)) < len(names):
+        raise BadInput("--grid names a parameter twice. Give all its values at once, as in lr=0.1,0.01.")
+    return pairs("--grid", texts) or None
 
 
 def shared_options() -> list[click.Parameter]:
     """Return the options that `run`, `submit` and `service start` share."""
     what = partial(Option, "What to run")
+    many = partial(Option, "Many tasks")
     failing = partial(Option, "After a failure")
     how = partial(Option, "Environment and output")
     ids: dict[str, Any] = {"metavar": "IDS", "multiple": True, "shell_complete": job_ids_or_names}
     return [
         what("--shell STRING", "Run STRING with bash -c, in place of COMMAND.", **ONCE),
         what("--script FILE", "Run a copy of FILE as it is now; COMMAND is its arguments.", type=_FILE, **ONCE),
-        what("--array RANGE", "Run one task for each index: 1-1000, 0-98:2 or 1,5,9.", **ONCE),
-        what("--each FILE", "Run one task for each line of FILE; - is stdin.", type=_FILE, **ONCE),
-        what("--null, -0", "Split the input of --each at NUL bytes, as from find -print0.", is_flag=True),
-        what(
+        what("--name NAME", "The job's name; by default the program's."),
+        what("--no-defaults", "Ignore the project's defaults in taskyard.toml or pyproject.toml.", is_flag=True),
+        what("--dry-run", "Print the commands, and submit nothing.", is_flag=True),
+        many("--array RANGE", "Run one task for each index: 1-1000, 0-98:2 or 1,5,9.", **ONCE),
+        many("--each FILE", "Run one task for each line of FILE; - is stdin.", type=_FILE, **ONCE),
+        many(
+            "--grid NAME=VALUES",
+            "Run one task for each combination, as of lr=0.1,0.01 and seed=1-3. {lr} is the task's value. Repeatable.",
+            multiple=True,
+            callback=_grid,
+        ),
+        many(
             "--table FILE",
             "Run one task for each row of a CSV file. {lr} in the command is the row's value in column lr.",
             type=_FILE,
             **ONCE,
         ),
-        what("--commands FILE", "Run each line of FILE as a shell command.", type=_FILE, **ONCE),
-        what(
-            "--encoding NAME",
-            "The encoding of the --each, --table or --commands file, such as cp1252; raw keeps its bytes.",
-        ),
-        what(
-            "--unchecked-table",
-            "Accept --table rows that look like a total or a row of units, or that have a decimal comma.",
-            is_flag=True,
-        ),
-        what("--placeholder TEXT", "Use TEXT as the placeholder instead of {}."),
-        what("--verbatim", "Pass the command on as it is, without filling in placeholders.", is_flag=True),
-        what("--name NAME", "The job's name; by default the program's."),
-        what("--no-defaults", "Ignore the project's defaults in taskyard.toml or pyproject.toml.", is_flag=True),
-        what("--dry-run", "Print the commands, and submit nothing.", is_flag=True),
+        many("--commands FILE", "Run each line of FILE as a shell command.", type=_FILE, **ONCE),
+        many("--batch N", "Give each task N items of --each or --array. {} stands for all of them.", type=int),
+        many("--null, -0", "Split the input of --each at NUL bytes, as from find -print0.", is_flag=True),
         *request_options(),
         where("--after", "Start after these jobs, given by id or name, succeed. Otherwise skip this job.", **ids),
         where("--after-any", "Start after these jobs end, whether or not they succeed.", **ids),
@@ -126,6 +132,17 @@ def shared_options() -> list[click.Parameter]:
         how("--notify-on EVENTS", "When to notify: some of start, end (the default) and fail.", multiple=True),
         each("--signal SIG@DURATION", "Send SIG this long before the time limit, as in USR1@90s."),
         each("--signal-to", **WHOM),
+        advanced(
+            "--encoding NAME",
+            "The encoding of the --each, --table or --commands file, such as cp1252; raw keeps its bytes.",
+        ),
+        advanced(
+            "--unchecked-table",
+            "Accept --table rows that look like a total or a row of units, or that have a decimal comma.",
+            is_flag=True,
+        ),
+        advanced("--placeholder TEXT", "Use TEXT as the placeholder instead of {}."),
+        advanced("--verbatim", "Pass the command on as it is, without filling in placeholders.", is_flag=True),
         advanced("--nodes N", "Run N tasks on N different workers, and start them all at the same time.", type=int),
         advanced("--total-cpus R", "Divide R CPUs among the tasks of --parts, as CPUs become free.", type=int),
         advanced("--parts E", "The number of tasks that share --total-cpus.", type=int),
@@ -142,6 +159,7 @@ _command = partial(click.command, cls=Sectioned, context_settings={"allow_inters
 @click.option(
     "-k", "--keep-order", is_flag=True, help="Print the tasks' output in index order, instead of as they finish."
 )
+@click.option("--tag", is_flag=True, help="Start each line of output with its task's item and a tab.")
 @click.option(
     "--pty",
     is_flag=True,
@@ -150,7 +168,7 @@ _command = partial(click.command, cls=Sectioned, context_settings={"allow_inters
 @click.option(
     "--detachable", is_flag=True, help="With --pty, let the task outlive the terminal. `taskyard attach` returns to it."
 )
-def run(keep_order: bool, pty: bool, dry_run: bool, **options: Any) -> int:
+def run(keep_order: bool, tag: bool, pty: bool, dry_run: bool, **options: Any) -> int:
     """Run a command, show its output, and exit with its status.
 
     If the job has many tasks, each task's output is printed in one piece, and the exit status is 1 unless all succeed.
@@ -158,6 +176,8 @@ def run(keep_order: bool, pty: bool, dry_run: bool, **options: Any) -> int:
     """
     from taskyard.cli.foreground import following
 
+    if pty and tag:
+        raise BadInput("--pty shows a terminal, whose lines cannot be tagged. Drop --tag.")
     if pty:
         from taskyard.cli.foreground import interactive
 
@@ -167,7 +187,7 @@ def run(keep_order: bool, pty: bool, dry_run: bool, **options: Any) -> int:
     if dry_run:
         return print_commands(spec)
     spec.stdin = following.has_input_for(spec)
-    return following.submit_and_follow(spec, submit_spec, keep_order=keep_order)
+    return following.submit_and_follow(spec, submit_spec, keep_order=keep_order, tag=tag)
 
 
 @_command(

@@ -4,7 +4,7 @@ import time
 
 import click
 
-from taskyard.cli.options import json_option
+from taskyard.cli.options import check_one_format, csv_option, json_option
 from taskyard.cli.terminal import notify, print_json, print_table
 from taskyard.client import Client
 from taskyard.model.reporting.reports import UsageRow
@@ -17,15 +17,22 @@ from taskyard.model.units import format_hours
 @click.option(
     "--since", default="7d", metavar="DURATION", help="How far back to count, rounded to a whole hour; 7d by default."
 )
+@csv_option
 @json_option
-def usage(since: str, as_json: bool) -> None:
+def usage(since: str, as_csv: bool, as_json: bool) -> None:
     """Show CPU and GPU hours by user and queue.
 
     The hours are those allocated to tasks, including running ones. The USED columns show how much of their
     request the tasks really used: CPU time against --cpus, peak memory against --mem, the run time of finished tasks
     against --time, and the load of their GPUs. NOW is what the running tasks use.
     """
+    check_one_format(as_csv, as_json)
     found = Client().usage(since)
+    if as_csv:
+        from taskyard.cli import csv_output
+
+        csv_output.print_usage(found)
+        return
     if as_json:
         print_json(found)
         return

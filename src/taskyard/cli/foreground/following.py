@@ -9,12 +9,13 @@ from taskyard.cli.describing import describe_cancel, report_failures, report_rem
 from taskyard.cli.foreground.forwarding import Forwarder
 from taskyard.cli.foreground.peeking import standard_input
 from taskyard.cli.foreground.progress import Display
+from taskyard.cli.foreground.tagging import Tagger
 from taskyard.cli.foreground.transcript import Transcript
 from taskyard.cli.terminal import notify
 from taskyard.client import Job, TaskyardError
 from taskyard.model.addressing.indexes import parse_indexes
 from taskyard.model.api import OutputQuery, Progress
-from taskyard.model.command.spec import JobSpec, indexes_of
+from taskyard.model.command.spec import JobSpec, indexes_of, item_source
 from taskyard.model.reporting.describing import outcome
 from taskyard.model.states import Cause, State
 
@@ -29,7 +30,7 @@ def has_input_for(spec: JobSpec) -> bool:
 
     It never does for a list of tasks, which must behave the same when it happens to have one entry.
     """
-    if any(tasks is not None for tasks in (spec.array, spec.each, spec.table, spec.commands)):
+    if item_source(spec):
         return False
     return _is_single(spec) and standard_input() is not None
 
@@ -49,7 +50,7 @@ class _Interrupts:
             raise KeyboardInterrupt
 
 
-def submit_and_follow(spec: JobSpec, submit: Callable[[JobSpec], Job], *, keep_order: bool) -> int:
+def submit_and_follow(spec: JobSpec, submit: Callable[[JobSpec], Job], *, keep_order: bool, tag: bool = False) -> int:
     """Submit a job, print its output until it ends, and return the exit status. Ctrl-C cancels the job."""
     interrupts = _Interrupts()
     signal.signal(signal.SIGINT, interrupts.handle)
@@ -57,7 +58,7 @@ def submit_and_follow(spec: JobSpec, submit: Callable[[JobSpec], Job], *, keep_o
     source = standard_input() if spec.stdin else None
     forwarder = Forwarder(job, source) if source else None
     try:
-        progress, transcript = _follow(job, spec, keep_order, interrupts, forwarder)
+        progress, transcript = _follow(job, spec, interrupts, forwarder, keep_order=keep_order, tag=tag)
     except BrokenPipeError:  # as in `run -- yes | head`, which must end
         if (result := job.cancel()).changed or result.pending:
             notify(f"nothing reads the output any more; {describe_cancel(job.id, result)}")
@@ -88,7 +89,7 @@ def submit_and_follow(spec: JobSpec, submit: Callable[[JobSpec], Job], *, keep_o
 
 
 def _follow(
-    job: Job, spec: JobSpec, keep_order: bool, interrupts: _Interrupts, forwarder: Forwarder | None
+    job: Job, spec: JobSpec, interrupts: _Interrupts, forwarder: Forwarder | None, *, keep_order: bool, tag: bool
 ) -> tuple[Progress, Transcript]:
     """Print the job's output and progress until it has finished. Return its final progress and the transcript."""
     single = _is_single(spec)
@@ -98,7 +99,8 @@ def _follow(
         is_live = keep_order and os.isatty(1)  # only a terminal can be shown an attempt that may yet be replaced
         query = OutputQuery(order="task" if keep_order else "ended", whole=not is_live, wait=0.25)
     expects_reruns = spec.retries > 0 and (single or spec.nodes is not None)
-    with Display(job.client, bar=not single) as display:
+    query.items = tag
+    with Display(job.client, bar=not single, tagger=Tagger(job.id, interleaved=False) if tag else None) as display:
         if any("can ever fit" in notice for notice in job.notices):
             display.told = {reason.code for reason in job.why().reasons}
             notify(f"waiting anyway; Ctrl-C cancels job {job}")

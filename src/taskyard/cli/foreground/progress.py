@@ -8,6 +8,7 @@ from collections import Counter
 
 from taskyard.cli import terminal
 from taskyard.cli.describing import why_lines
+from taskyard.cli.foreground.tagging import Tagger
 from taskyard.client import Client
 from taskyard.model.api import Piece, Progress
 from taskyard.model.reasons import Code
@@ -25,8 +26,8 @@ _IN_THE_BAR = frozenset({State.SUCCEEDED, State.WAITING})
 class Display:
     """Writes a job's output, a progress bar, and the reasons why the job waits."""
 
-    def __init__(self, client: Client, *, bar: bool) -> None:
-        self._client = client
+    def __init__(self, client: Client, *, bar: bool, tagger: Tagger | None = None) -> None:
+        self._client, self._tagger = client, tagger
         self._bar = bar and terminal.can_redraw()
         self._began = self._moved_at = self._drawn_at = time.monotonic()
         self._drawn = False  # the bar is on the screen
@@ -58,6 +59,16 @@ class Display:
 
     def write(self, pieces: list[Piece], *, all_to_stdout: bool = False) -> None:
         """Write pieces of output, each to the stream that the task wrote it to."""
+        if tagger := self._tagger:
+            pieces = [lines for piece in pieces for lines in tagger.lines(piece)]
+        self._write_pieces(pieces, all_to_stdout)
+
+    def end_lines(self, *, all_to_stdout: bool = False) -> None:
+        """Write the unfinished lines that were held back for their tags."""
+        if self._tagger:
+            self._write_pieces(self._tagger.rest(), all_to_stdout)
+
+    def _write_pieces(self, pieces: list[Piece], all_to_stdout: bool) -> None:
         for piece in pieces:
             stream = sys.stdout if piece.stream == "stdout" or all_to_stdout else sys.stderr
             if piece.data and self._bar and stream.isatty():

@@ -59,6 +59,7 @@ class Transcript:
                 self._take(piece, piece.index in unfinished)
             if page.progress.finished and not page.more:
                 self._finish(dict(page.reruns))
+                self._end_lines()
                 yield page
                 return
             self._explain_holding()
@@ -118,8 +119,13 @@ class Transcript:
             self._repeat, self._printed[piece.index] = None, piece.attempt
         return replace(piece, data=rest)
 
+    def _end_lines(self) -> None:
+        self._display.end_lines(all_to_stdout=self._stream == "stderr")
+
     def _rewind(self) -> bool:
         """Take back all that was printed to stdout, and return whether that was possible."""
+        if not self._stdout.is_pipe:  # in a pipe, the next attempt may go on with an unfinished line
+            self._end_lines()
         if not self._stdout.rewind():
             return False
         self._printed.clear()
@@ -154,9 +160,9 @@ class Transcript:
                 f" `taskyard logs -f {self._job}` shows it now"
             )
 
-    @staticmethod
-    def _pieces(job: Job, query: OutputQuery) -> Iterator[Piece]:
-        return (piece for page in job.client.output(job, query) for piece in page.pieces)
+    def _pieces(self, job: Job, query: OutputQuery) -> Iterator[Piece]:
+        pages = job.client.output(job, replace(query, items=self._query.items))
+        return (piece for page in pages for piece in page.pieces)
 
 
 class _Repeat:

@@ -7,11 +7,11 @@ import stat
 from collections.abc import Iterator
 
 from taskyard.model.command.service import PORT_PLACEHOLDER
-from taskyard.model.command.spec import JobSpec
+from taskyard.model.command.spec import JobSpec, item_source
 from taskyard.model.errors import BadInput
-from taskyard.model.text import quoted
+from taskyard.model.text import from_bytes, printable, quoted
 
-_ITEM_PLACEHOLDER = r"(?<![$^@{])\{(?:\.|/|/\.)?\}"
+_ITEM_PLACEHOLDER = r"(?<![$^@{])\{(?:\.|/|/\.|//)?\}"
 _NAMED_PLACEHOLDER = r"(?:^|(?<==))\{[^\W\d]\w*\}$"
 _USE_BRACES_THEMSELVES = r"\b(?:find|fd|xargs|parallel|sem|rush|fzf|jq|yq|taskyard)\b"
 
@@ -34,7 +34,7 @@ def doubts(spec: JobSpec) -> Iterator[str]:
     if len(program) == 1 and " " in program[0] and not os.path.exists(os.path.join(spec.cwd, *program)):
         yield f"{quoted(spec.command[0])} is taken as the name of one program. For a shell command, use --shell."
     if {":::", "::::"} & set(program) and os.path.basename(program[0]) != "parallel":
-        yield "what follows ::: is passed on as it is. For one task per item, pipe the items to --each -."
+        yield "what follows ::: is passed on as it is. For one task per item, use --grid or pipe them to --each -."
     if descriptor := _own_descriptor(spec.command):
         yield (
             f"{descriptor} is open only in this shell, so the task cannot use it."
@@ -43,18 +43,26 @@ def doubts(spec: JobSpec) -> Iterator[str]:
     if placeholder := _unfilled_placeholder(spec, _ITEM_PLACEHOLDER):
         yield f"{placeholder} stays as it is. For one task for each item, add --each FILE, --each - or --array RANGE."
     elif placeholder := _unfilled_placeholder(spec, _NAMED_PLACEHOLDER):
-        source = "--array RANGE or --each FILE" if placeholder == "{index}" else "--table FILE or --table -"
+        source = (
+            "--array RANGE or --each FILE"
+            if placeholder == "{index}"
+            else "--grid NAME=VALUES, --table FILE or --table -"
+        )
         yield f"{quoted(placeholder)} stays as it is. To fill it in for each task, add {source}."
-    if spec.each is None and spec.table is None and spec.array is None:
+    if item_source(spec) in (None, "commands"):
         return
     from taskyard.model.command.placeholders import compile_job, placeholder_in, uses_placeholder
 
     recipe, _ = compile_job(spec)
     if spec.array is None and spec.script is None and not spec.verbatim and not uses_placeholder(recipe):
-        example = f"{{{spec.table.columns[0]}}}" if spec.table else spec.placeholder
+        example = f"{{{printable(from_bytes(recipe.columns[0]))}}}" if recipe.columns else spec.placeholder
         yield f"the command has no placeholder such as {example}, so its tasks see their item only in $TASKYARD_ITEM"
-    if foreign := re.search(r"(?<!\$)\{(#|%|//)\}", spec.shell or " ".join(program)):
-        yield f"{foreign[0]} stays as it is. The placeholders are {{}}, {{.}}, {{/}}, {{/.}} and {{index}}."
+    elif spec.grid and spec.script is None and not spec.verbatim:
+        used = {*recipe.shell_variables.values(), *(part for word in recipe.words for part in word)}
+        for name in [name for at, name in enumerate(spec.grid) if at not in used][:3]:
+            yield f"the command has no {{{name}}}, so its tasks see that parameter only in $TASKYARD_ITEM"
+    if foreign := re.search(r"(?<!\$)\{(#|%)\}", spec.shell or " ".join(program)):
+        yield f"{foreign[0]} stays as it is. The placeholders are {{}}, {{.}}, {{/}}, {{/.}}, {{//}} and {{index}}."
     for option, text in (("--cwd", spec.cwd), *(("--env", value) for value in spec.env.values())):
         if unfilled := placeholder_in(text, spec):
             yield f"{unfilled} is filled in only in the command, and stays as it is in {option}"
@@ -70,11 +78,10 @@ def _own_descriptor(command: list[str]) -> str | None:
 
 def _unfilled_placeholder(spec: JobSpec, pattern: str) -> str | None:
     """Return text that looks like a placeholder in a job that has none, unless the program may well want it."""
-    sources = (spec.array, spec.each, spec.table, spec.commands, spec.nodes, spec.parts)
     words = spec.command if spec.shell is None else [spec.shell]
     if spec.service:
         words = [word.replace(PORT_PLACEHOLDER, "") for word in words]
-    if spec.verbatim or any(source is not None for source in sources) or not any("{" in word for word in words):
+    if spec.verbatim or item_source(spec) or spec.nodes or spec.parts or not any("{" in word for word in words):
         return None
     if re.search(_USE_BRACES_THEMSELVES, " ".join(words)):
         return None

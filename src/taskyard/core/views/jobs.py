@@ -129,6 +129,12 @@ class JobViews:
         allocations = self._cluster.ledger.allocations_of(job).values() if job else ()
         return {each.worker.name: each.worker.record.ownership for each in allocations}
 
+    def hosts(self, job_id: int) -> list[str]:
+        """List the hosts on which a job has running tasks."""
+        job = self._cluster.jobs.get(job_id)
+        allocations = self._cluster.ledger.allocations_of(job).values() if job else ()
+        return sorted({each.worker.offer.host for each in allocations if each.running and not each.written_off})
+
     def is_starting(self, job_id: int) -> bool:
         """Whether a connected worker was given a task of the job, and has yet to say that it has started."""
         job = self._cluster.jobs.get(job_id)

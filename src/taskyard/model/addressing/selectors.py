@@ -39,7 +39,7 @@ class Filters(msgspec.Struct, frozen=True):
         for key, value in self.pairs():
             if not value:  # as from an unset variable, which must not come to mean every job
                 raise BadInput(f"--{key} is empty. Give a value, or leave the option out.")
-            if len(value) > 3 * MAX_NAME_LENGTH or re.search("[\0\ud800-\udfff]", value):
+            if len(value) > 3 * MAX_NAME_LENGTH or re.search("[\ud800-\udfff]", value):
                 raise BadInput(f"--{key}: {quoted(value)} is too long, or is not UTF-8 text. No job has that {key}.")
             if key == "state" and value not in STATES:
                 raise BadInput(f"--state: {quoted(value)} is not a state. Give one of {', '.join(STATES)}.")

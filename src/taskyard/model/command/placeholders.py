@@ -1,18 +1,18 @@
 """Compile a submission into a recipe, which is its command with the placeholders found, and its items.
 
-An item is what one task works on: a line of `--each` or `--commands`, or a row of `--table`. A field is the number that
-stands for a placeholder in a recipe.
+An item is what one task works on: a line of `--each` or `--commands`, a row of `--table`, a combination of `--grid`, or
+the several values of a `--batch`. A field is the number that stands for a placeholder in a recipe.
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from msgspec.structs import replace
 
 from taskyard.model.addressing.indexes import parse_indexes
-from taskyard.model.command import launch_placeholders, shell
+from taskyard.model.command import batching, grid, launch_placeholders, shell
 from taskyard.model.command.columns import COLUMN_LIKE, IN_BRACES, key_of
-from taskyard.model.command.recipe import BASE, BASE_STEM, INDEX, ITEM, STEM, Recipe, Word
+from taskyard.model.command.recipe import BASE, BASE_STEM, FOLDER, INDEX, ITEM, STEM, Recipe, Word
 from taskyard.model.command.service import PORT_PLACEHOLDER
 from taskyard.model.command.spec import JobSpec, Table, early_signal_of, indexes_of, name_of, process_bytes
 from taskyard.model.errors import BadInput, TooLarge
@@ -27,10 +27,48 @@ _Pieces = list[str | int]  # literal text, and the fields between
 
 
 def compile_job(spec: JobSpec) -> tuple[Recipe, list[bytes]]:
-    """Return the job's recipe, without its environment, and its items. A plain job and an array have no items.
+    """Return the job's recipe, without its environment, and the items that must be stored with it.
 
-    Raise BadInput if a placeholder is misplaced, or if an item could run as code.
+    A plain job and an array have no items, and `computed_items` gives those of a grid or of a batched array. Raise
+    BadInput if a placeholder is misplaced, or if an item could run as code.
     """
+    try:
+        recipe, items = _compile(_with_sample(spec))
+    except BadInput as error:  # a position in the sample would mean nothing to the user
+        raise type(error)(re.sub(r" \(item [0-9]+\)", "", str(error)) if spec.grid else str(error)) from None
+    if spec.batch:
+        if spec.array is not None:
+            numbers = parse_indexes(spec.array)
+            _check_batch(min(spec.batch, numbers.size) * (len(str(numbers.index(numbers.size - 1))) + 1))
+        items = batching.of_lines(items, spec.batch)
+        _check_batch(max(map(len, items), default=0))
+    return recipe, [] if spec.grid else items
+
+
+def has_computed_items(spec: JobSpec) -> bool:
+    """Return whether the job's items follow from its specification, so that they are not stored."""
+    return bool(spec.grid or (spec.batch and spec.array))
+
+
+def computed_items(spec: JobSpec, positions: Iterable[int]) -> Iterator[bytes]:
+    """Yield the items at these positions, for a job that `has_computed_items`."""
+    if spec.grid:
+        return grid.items(spec.grid, positions)
+    return batching.of_array(spec.array or "", spec.batch or 1, positions)
+
+
+def _with_sample(spec: JobSpec) -> JobSpec:
+    """Give a grid the small table that stands in for it while its placeholders and values are checked."""
+    return replace(spec, table=Table(list(spec.grid), grid.sample_rows(spec.grid))) if spec.grid else spec
+
+
+def _check_batch(size_bytes: int) -> None:
+    if size_bytes > MAX_ITEM_BYTES:
+        raise TooLarge("the items of one task are past the limit of 64K together. Give a smaller --batch.")
+
+
+def _compile(spec: JobSpec) -> tuple[Recipe, list[bytes]]:
+    """Return the recipe, and the lines or rows that it was checked against."""
     items = _items(spec)
     columns = set(spec.table.columns if spec.table else ()) - {"job", "index"}
     templates = [("--output", spec.output), ("--error", spec.error)]
@@ -41,6 +79,7 @@ def compile_job(spec: JobSpec) -> tuple[Recipe, list[bytes]]:
     recipe = Recipe(
         words=[],
         columns=[process_bytes(name) for name in spec.table.columns] if spec.table else [],
+        is_batched=bool(spec.batch),
         cwd=to_bytes(spec.cwd),
         umask=spec.umask,
         process=spec.process,
@@ -69,16 +108,29 @@ def compile_job(spec: JobSpec) -> tuple[Recipe, list[bytes]]:
     elif spec.shell is None:
         _set_command(recipe, spec, items)
     else:
-        script = _split(spec.shell, spec)
-        text, recipe.shell_variables = shell.with_variables(script)
-        recipe.words = [*_SHELL, [to_bytes(text)]]
-        if problem := _unsafe_value(recipe, items, [["sh"], ["-c"], script], by_variable=2):
-            raise BadInput(problem)
+        _set_shell(recipe, _split(spec.shell, spec), items)
     if service := spec.service:  # a replica's item is the port that its worker has chosen
         recipe.shell_variables["PORT"] = ITEM
         if service.python:
             recipe.python, recipe.script = service.python, service.function
     return recipe, items
+
+
+def _set_shell(recipe: Recipe, script: _Pieces, items: list[bytes]) -> None:
+    """Put the string of `--shell` into the recipe. The values of a batch become the shell's arguments."""
+    if recipe.is_batched:
+        batching.check_script(script)
+    text, recipe.shell_variables = shell.with_variables(script, ITEM if recipe.is_batched else None)
+    recipe.words = [*_SHELL, [to_bytes(text)]]
+    problem = _unsafe_value(recipe, items, [["sh"], ["-c"], script], by_variable=2)
+    if recipe.is_batched:
+        recipe.words += [[b"bash"], [ITEM]]
+        two_values: _Pieces = [ITEM, " ", ITEM]
+        twice = [each for piece in script for each in (two_values if piece == ITEM else [piece])]
+        problem = problem or _unsafe_value(recipe, items, [["sh"], ["-c"], twice], by_variable=2)
+        problem = problem or _unsafe_value(recipe, items, [["sh"], ["-c"], [text], ["bash"], [ITEM]])
+    if problem:
+        raise BadInput(problem)
 
 
 def _set_command(recipe: Recipe, spec: JobSpec, items: list[bytes]) -> None:
@@ -90,7 +142,11 @@ def _set_command(recipe: Recipe, spec: JobSpec, items: list[bytes]) -> None:
     recipe.words = list(map(_word, words))
     program: list[_Pieces] = [] if spec.script is None else [["script"]]
     problem = _unsafe_value(recipe, items, program + words)
-    at = _script_with_fields(spec, words) if items and not program else None
+    if spec.batch:
+        batching.check_command(spec.command, words, has_script=bool(program))
+        for longer in batching.repeated(words):
+            problem = problem or _unsafe_value(recipe, items, program + longer)
+    at = _script_with_fields(spec, words) if items and not program and not spec.batch else None
     if at is not None and (problem or _changes_when_pasted(recipe, items, words[at])):
         text, recipe.shell_variables = shell.with_variables(words[at])
         recipe.words[at] = [to_bytes(text)]
@@ -158,20 +214,28 @@ def uses_placeholder(recipe: Recipe) -> bool:
 def command_lines(spec: JobSpec) -> Iterator[str]:
     """Yield each task's command, as one would type it into a shell."""
     recipe, items = compile_job(spec)
-    items = [PORT_PLACEHOLDER.encode()] if spec.service else items
-    for position, index in enumerate([0] if spec.service else parse_indexes(indexes_of(spec))):
-        item = items[position] if items else b"%d" % index
-        if spec.commands is not None:
-            line = from_bytes(item)
-            yield line if line.isprintable() else f"bash -c {shell.quote(line)}"
-            continue
-        values = [
-            f"{name}={shell.quote(from_bytes(recipe.value(field, index, item)))}"
-            for name, field in recipe.shell_variables.items()
-        ]
-        values += [] if spec.script is None else [shell.quote(name_of(spec))]
-        words = [shell.quote(from_bytes(word)) for word in recipe.argv(index, item)]
-        yield " ".join([*values, *(["bash", *words[1:]] if recipe.prefers_bash else words)])
+    if spec.service:
+        yield command_line(spec, recipe, 0, PORT_PLACEHOLDER.encode())
+        return
+    indexes = parse_indexes(indexes_of(spec))
+    given = computed_items(spec, range(indexes.size)) if has_computed_items(spec) else iter(items)
+    for index in indexes:
+        yield command_line(spec, recipe, index, next(given, None))
+
+
+def command_line(spec: JobSpec, recipe: Recipe, index: int, item: bytes | None) -> str:
+    """Return the command of one task, as one would type it into a shell. An array's task has no `item`."""
+    item = b"%d" % index if item is None else item
+    if spec.commands is not None:
+        line = from_bytes(item)
+        return line if line.isprintable() else f"bash -c {shell.quote(line)}"
+    values = [
+        f"{name}={shell.quote(from_bytes(recipe.value(field, index, item)))}"
+        for name, field in recipe.shell_variables.items()
+    ]
+    values += [] if spec.script is None else [shell.quote(name_of(spec))]
+    words = [shell.quote(from_bytes(word)) for word in recipe.argv(index, item)]
+    return " ".join([*values, *(["bash", *words[1:]] if recipe.prefers_bash else words)])
 
 
 def _items(spec: JobSpec) -> list[bytes]:
@@ -210,11 +274,11 @@ def _fields_by_placeholder(spec: JobSpec) -> dict[str, int]:
         return {}
     if spec.service:
         return {PORT_PLACEHOLDER: ITEM}
-    if spec.table is not None:
-        return {"{index}": INDEX} | {f"{{{name}}}": at for at, name in enumerate(spec.table.columns) if name}
+    if columns := spec.table.columns if spec.table else spec.grid:
+        return {"{index}": INDEX} | {f"{{{name}}}": at for at, name in enumerate(columns) if name}
     if spec.array is None and spec.each is None:
         return {"{index}": INDEX} if spec.nodes or spec.parts else {}
-    return {"{index}": INDEX, "{.}": STEM, "{/}": BASE, "{/.}": BASE_STEM, spec.placeholder: ITEM}
+    return {"{index}": INDEX, "{.}": STEM, "{/}": BASE, "{/.}": BASE_STEM, "{//}": FOLDER, spec.placeholder: ITEM}
 
 
 def _split(text: str, spec: JobSpec) -> _Pieces:
@@ -234,11 +298,11 @@ def _split(text: str, spec: JobSpec) -> _Pieces:
         elif piece.startswith("{{"):
             pieces.append(piece[1:-1])
         elif spec.table is not None:
-            pieces.append(_inexact_column(piece[1:-1], spec.table))
+            pieces.append(_inexact_column(piece[1:-1], spec.table, is_grid=bool(spec.grid)))
     return pieces
 
 
-def _inexact_column(name: str, table: Table) -> str | int:
+def _inexact_column(name: str, table: Table, *, is_grid: bool) -> str | int:
     """Return the field for text in braces that is not exactly a column's name, or else that text with its braces."""
     key = key_of(name)
     similar = [at for at, column in enumerate(table.columns) if key_of(column) == key]
@@ -252,8 +316,9 @@ def _inexact_column(name: str, table: Table) -> str | int:
     if len(similar) == 1:
         return similar[0]
     if similar or re.fullmatch(COLUMN_LIKE, name):
+        whole, part = ("grid", "parameter") if is_grid else ("table", "column")
         raise BadInput(
-            f"the table has no column {quoted(name)}. Its columns are: {printable(', '.join(table.columns))[:200]}.\n"
+            f"the {whole} has no {part} {quoted(name)}. Its {part}s are: {printable(', '.join(table.columns))[:200]}.\n"
             f"To pass the braces on as they are, double them: {{{{{printable(name[:60])}}}}}."
         )
     return f"{{{name}}}"

@@ -12,8 +12,8 @@ from taskyard.model.process_state import ProcessState
 from taskyard.model.signals import Whom
 from taskyard.model.text import from_bytes
 
-# Fields, which say what a placeholder stands for: {}, {index}, {.}, {/} and {/.}. From 0 up, a field is a column.
-ITEM, INDEX, STEM, BASE, BASE_STEM = -1, -2, -3, -4, -5
+# Fields, which say what a placeholder stands for: {}, {index}, {.}, {/}, {/.} and {//}. From 0 up, a field is a column.
+ITEM, INDEX, STEM, BASE, BASE_STEM, FOLDER = -1, -2, -3, -4, -5, -6
 
 SCRIPT_VARIABLE = "TASKYARD_SCRIPT"  # the path of the attempt's copy of its script
 
@@ -43,6 +43,7 @@ class Recipe(msgspec.Struct, kw_only=True, omit_defaults=True):
     # The field that each variable holds. A script reads its values from these, so they are never parsed as code.
     shell_variables: dict[str, int] = {}
     columns: list[bytes] = []  # the names of a table's columns; an item is then a row's cells, joined by NUL
+    is_batched: bool = False  # --batch: an item is several values, joined by NUL
     cwd: bytes
     env: list[tuple[bytes, bytes]] = []  # names and values
     umask: int
@@ -70,26 +71,42 @@ class Recipe(msgspec.Struct, kw_only=True, omit_defaults=True):
     work_folder: str = ""  # the key of the folder in which it runs its snapshot, if it does; the agent sets it
 
     def argv(self, index: int, item: bytes) -> list[bytes]:
-        """Return the program and arguments of the task with this index and item."""
+        """Return the program and arguments of the task with this index and item.
+
+        In a batch, an argument with a placeholder for the item is repeated for each of the values.
+        """
+        values = self.values_in(item)
         return [
-            b"".join([part if isinstance(part, bytes) else self.value(part, index, item) for part in word])
+            b"".join([part if isinstance(part, bytes) else self.value(part, index, value) for part in word])
             for word in self.words
+            for value in (values if any(isinstance(part, int) and part != INDEX for part in word) else [item])
         ]
 
+    def values_in(self, item: bytes) -> list[bytes]:
+        """Return the values of a batch, or else just the item."""
+        return item.split(b"\0") if self.is_batched else [item]
+
     def value(self, field: int, index: int, item: bytes) -> bytes:
-        """Return what one placeholder stands for in the task with this index and item."""
+        """Return what one placeholder stands for in the task with this index and item. A batch is one value a line."""
         if field >= 0:
             return item.split(b"\0")[field]
         if field == INDEX:
             return b"%d" % index
         if field == ITEM:
-            return describe_row(self.columns, item) if self.columns else item
+            return describe_row(self.columns, item) if self.columns else item.replace(b"\0", b"\n")
+        if field == FOLDER:
+            return posixpath.dirname(item.rstrip(b"/") or item) or b"."
         path = posixpath.basename(item.rstrip(b"/")) if field in (BASE, BASE_STEM) else item
         return posixpath.splitext(path)[0] if field in (STEM, BASE_STEM) else path
 
     def item_text(self, index: int, item: bytes) -> str:
         """Return a task's item as users see it."""
-        return from_bytes(self.value(ITEM, index, item))
+        return from_bytes(item.replace(b"\0", b" ") if self.is_batched else self.value(ITEM, index, item))
+
+    def parameters(self, item: bytes) -> dict[str, str] | None:
+        """Return a task's value in each column of its table or grid, or None if the job has neither."""
+        cells = zip(self.columns, item.split(b"\0"), strict=False)
+        return {from_bytes(name): from_bytes(value) for name, value in cells} or None
 
 
 def describe_row(columns: list[bytes], item: bytes) -> bytes:

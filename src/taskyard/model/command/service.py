@@ -17,7 +17,7 @@ EVERYONE = "all"  # in `users`
 PORT_PLACEHOLDER = "{port}"
 # The fields of a job's specification that say what its tasks are, or when they run again. A service decides that.
 NOT_FOR_SERVICES = (
-    *("commands", "array", "each", "table", "nodes", "parts", "total_cpus", "python", "pty", "stdin"),
+    *("commands", "array", "each", "table", "grid", "batch", "nodes", "parts", "total_cpus", "python", "pty", "stdin"),
     *("max_running", "retries", "rerun", "after_each", "hold", "every", "overlap"),
 )
 

@@ -10,8 +10,11 @@ from taskyard.model.errors import BadInput
 from taskyard.model.text import to_bytes
 
 
-def with_variables(pieces: list[str | int]) -> tuple[str, dict[str, int]]:
-    """Return the script with a reference in place of each field, and the field that each variable must hold."""
+def with_variables(pieces: list[str | int], arguments: int | None = None) -> tuple[str, dict[str, int]]:
+    """Return the script with a reference in place of each field, and the field that each variable must hold.
+
+    The field `arguments` needs no variable, and refers to all the arguments of the script.
+    """
     fields = [piece for piece in pieces if isinstance(piece, int)]
     if not fields:
         return "".join(map(str, pieces)), {}
@@ -28,8 +31,8 @@ def with_variables(pieces: list[str | int]) -> tuple[str, dict[str, int]]:
                 "a placeholder stands in a quoted here-document, where nothing is filled in. Unquote its word."
             )
         parts.append(literal if place is Place.SINGLE_QUOTES else _defused(literal))
-        parts.append(references.get(place, "${%s}") % names[field])
-    return "".join([*parts, last]), {name: field for field, name in names.items()}
+        parts.append(references.get(place, "${%s}") % ("@" if field == arguments else names[field]))
+    return "".join([*parts, last]), {name: field for field, name in names.items() if field != arguments}
 
 
 def unquoted_fields(pieces: list[str | int]) -> set[int]:
@@ -52,7 +55,7 @@ def _defused(literal: str) -> str:
 
 def quote(word: str) -> str:
     """Quote a word for a shell, using only printable characters."""
-    if re.fullmatch(r"[\w@%+=:,./-]+|\{(?:\w*|\.|/\.?)\}", word):
+    if re.fullmatch(r"[\w@%+=:,./-]+|\{(?:\w*|\.|/[./]?)\}", word):
         return word
     if word.isprintable():
         return "'" + word.replace("'", "'\\''") + "'"

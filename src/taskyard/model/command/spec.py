@@ -13,6 +13,7 @@ from taskyard.model import limits
 from taskyard.model.addressing.indexes import NO_INDEXES, check_task_count, parse_indexes
 from taskyard.model.calls import PythonSpec
 from taskyard.model.code.record import Code
+from taskyard.model.command import grid as grids
 from taskyard.model.command import launch_placeholders
 from taskyard.model.command.environment import Environment
 from taskyard.model.command.recipe import EarlySignal, Window
@@ -60,7 +61,8 @@ class Ask(msgspec.Struct, kw_only=True, forbid_unknown_fields=True, omit_default
 class JobSpec(Ask, kw_only=True):
     """A job to submit. Most fields are the options of `taskyard submit` with the same name.
 
-    Give one of `command`, `shell`, `commands` and `script`, and at most one of `array`, `each` and `table`.
+    Give one of `command`, `shell`, `commands` and `script`, and at most one of `array`, `each`, `table` and
+    `grid`.
     """
 
     command: list[str] = []  # a program and its arguments
@@ -70,6 +72,8 @@ class JobSpec(Ask, kw_only=True):
     array: str | None = None  # the tasks' indexes, such as 1-100
     each: list[str] | None = None  # one item for each task
     table: Table | None = None
+    grid: grids.Grid | None = None  # the values of each parameter; there is one task for each combination
+    batch: int | None = None  # each task gets this many items of `each`, or numbers of `array`
     nodes: int | None = None  # this many tasks start together, each on a different worker
     total_cpus: int | None = None  # divided among `parts` tasks as capacity becomes free
     parts: int | None = None
@@ -118,6 +122,14 @@ class JobSpec(Ask, kw_only=True):
     notices: list[str] | None = None  # warnings for `show` to print; unless it is null, the server adds its own
     hold: bool = False  # nothing starts until the job is released
     key: str | None = None  # an idempotency key: submitting it again returns the same job
+
+
+ITEM_SOURCES = ("array", "each", "table", "grid", "commands")  # the fields that say what a job's tasks are
+
+
+def item_source(spec: JobSpec) -> str | None:
+    """Return which of `ITEM_SOURCES` the job has, if any."""
+    return next((name for name in ITEM_SOURCES if getattr(spec, name) is not None), None)
 
 
 def dependencies_of(spec: JobSpec) -> dict[str, list[str]]:
@@ -304,15 +316,18 @@ def indexes_of(spec: JobSpec) -> str:
         return f"0-{count - 1}"
     if spec.array is not None:
         with about("--array"):
-            parse_indexes(spec.array.replace(NO_INDEXES, "?"))
-        return spec.array
+            count = parse_indexes(spec.array.replace(NO_INDEXES, "?")).size
+        return f"0-{(count - 1) // spec.batch}" if spec.batch else spec.array
+    if spec.grid is not None:
+        with about("--grid"):
+            return f"0-{grids.size(spec.grid) - 1}"
     items = spec.table.rows if spec.table else spec.each if spec.each is not None else spec.commands
     if items is None:
         return "0"
     if not items:
         raise BadInput("the list of items is empty, so there is nothing to run. Give at least one.")
-    check_task_count(len(items))
-    return f"0-{len(items) - 1}"
+    check_task_count(count := (len(items) - 1) // (spec.batch or 1) + 1)
+    return f"0-{count - 1}"
 
 
 def serial_count(spec: JobSpec) -> int:

@@ -9,6 +9,7 @@ from taskyard.model.addressing.selectors import parse_dependency
 from taskyard.model.calls import PythonSpec
 from taskyard.model.command.service import NOT_FOR_SERVICES
 from taskyard.model.command.spec import (
+    ITEM_SOURCES,
     JobSpec,
     about,
     check_count,
@@ -42,8 +43,11 @@ def check(spec: JobSpec) -> None:
         raise BadInput(
             "give exactly one thing to run: a command after --, --shell STRING, --script or --commands FILE."
         )
-    if sum(source is not None for source in (spec.array, spec.each, spec.table, spec.commands)) > 1:
-        raise BadInput("--array, --each, --table and --commands each say what the tasks are. Give only one.")
+    if sum(getattr(spec, source) is not None for source in ITEM_SOURCES) > 1:
+        raise BadInput("--array, --each, --grid, --table and --commands each say what the tasks are. Give only one.")
+    check_count(spec.batch, "--batch", 1)
+    if spec.batch and spec.array is None and spec.each is None:
+        raise BadInput("--batch groups the lines of --each or the numbers of --array. Use it with one of those.")
     program = spec.command[0] if spec.command else spec.shell or ""
     if spec.script is not None:
         _check_script(spec.script)
@@ -143,7 +147,7 @@ def _check_python(spec: JobSpec, python: PythonSpec) -> None:
 
 
 _FOR_COMMANDS_ONLY = (
-    *("command", "shell", "commands", "array", "each", "table", "nodes", "parts", "total_cpus"),
+    *("command", "shell", "commands", "array", "each", "table", "grid", "batch", "nodes", "parts", "total_cpus"),
     *("pin", "pty", "stdin", "output", "after_each", "key", "hold"),
     *("script", "verbatim", "task_env", "error", "truncate", "signal"),
     *("begin", "every", "notify", "notify_on"),
@@ -182,8 +186,7 @@ def _check_spread(spec: JobSpec) -> None:
     option = "--nodes" if spec.nodes else "--parts"
     if (spec.nodes or spec.parts or 0) > limits.MAX_SPREAD:
         raise TooLarge(f"{option} is past the limit of {limits.MAX_SPREAD:,}. Use fewer, or an --array.")
-    others: dict[str, object]
-    others = {"--array": spec.array, "--each": spec.each, "--table": spec.table, "--commands": spec.commands}
+    others: dict[str, object] = {f"--{source}": getattr(spec, source) for source in ITEM_SOURCES}
     if spec.nodes:
         others |= {"--parts": spec.parts, "--max-running": spec.max_running, "--after-each": spec.after_each}
     else:

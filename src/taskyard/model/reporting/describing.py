@@ -6,6 +6,7 @@ from collections.abc import Container, Iterator, Mapping
 
 from taskyard.model.api import AttemptView, DependencyView, JobSummary, JobView, TermsView
 from taskyard.model.code.wording import code_facts
+from taskyard.model.command import grid
 from taskyard.model.command.spec import JobSpec
 from taskyard.model.notifications.messages import DeliveryView
 from taskyard.model.states import UNFINISHED, UNSUCCESSFUL, Cause, State
@@ -90,12 +91,16 @@ def spec_facts(job: JobView) -> Iterator[tuple[str, str]]:
             yield "python", f"{spec.python.executable}, {'holding a context' if spec.python.replicas else 'for calls'}"
         elif spec.service and spec.service.python:
             yield "python", f"{spec.service.python.executable}, serving a function"
+        elif job.task_command is not None:
+            yield "command", job.task_command
         elif spec.script is not None:
             yield "command", f"its stored script {command}".rstrip()
         else:
             yield "command", command or "one for each task"
         if spec.python and spec.python.context:
             yield "context", f"job {spec.python.context}"
+        if spec.grid:
+            yield "grid", grid.describe(spec.grid)
         yield "directory", spec.cwd
         if job.code:
             yield from code_facts(job.id, job.code)
@@ -103,6 +108,7 @@ def spec_facts(job: JobView) -> Iterator[tuple[str, str]]:
         yield "each task", describe_asks(job.asks, cpus or None)
         yield "queue", job.queue
         rules = {
+            "--batch": spec.batch,
             "--nodes": spec.nodes,
             "--replicas": spec.service and spec.service.replicas,
             "--max-running": job.max_running,

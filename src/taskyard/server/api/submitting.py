@@ -16,7 +16,7 @@ from taskyard.model.command.spec import JobSpec
 from taskyard.model.errors import BadInput, NotFound
 from taskyard.model.records import Dependency, JobConfig, JobRecord
 from taskyard.model.states import State
-from taskyard.model.text import encode_json, quoted
+from taskyard.model.text import abridged, encode_json, quoted
 from taskyard.model.timing.schedules import first_start, with_due_time
 from taskyard.server.api import code_intake, inheritance, recurring
 from taskyard.server.commit.loop import CommitLoop
@@ -97,8 +97,7 @@ def submit(loop: CommitLoop, prepared: Prepared, submitter: int | None = None) -
             loop.batch.new_code[job.id] = code
         notices = _notices(loop, db, job, event)
         if found_by_name:
-            more = f" and {len(found_by_name) - 10:,} more" if len(found_by_name) > 10 else ""
-            parents = f"job{'s' * (len(found_by_name) > 1)} {', '.join(map(str, found_by_name[:10]))}{more}"
+            parents = f"job{'s' * (len(found_by_name) > 1)} {abridged(found_by_name)}"
             notices.insert(0, f"job {job.id} depends on {parents}")
         notices += inheritance.notices(loop.scheduler, job, spec.process, is_from_a_task=submitter is not None)
         if subscription:

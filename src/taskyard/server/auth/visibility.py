@@ -61,7 +61,7 @@ def hide_in_listing(caller: Caller, job: JobTasks) -> None:
 def hide_in_job(caller: Caller, view: api.JobView) -> api.JobView:
     """Remove the spec, code, environment and the tasks' private parts from another user's job, and return it."""
     if not caller.owns(view.user):
-        view.spec = view.env = view.code = None
+        view.spec = view.env = view.code = view.task_command = None
         view.notifications = []
     hide_in_tasks(caller, view.user, view.tasks)
     return view
@@ -72,6 +72,6 @@ def hide_in_tasks(caller: Caller, user: str, tasks: list[api.TaskView]) -> None:
     if caller.owns(user):
         return
     for task in tasks:
-        task.item = None
+        task.item = task.parameters = None
         for attempt in task.attempts:
             attempt.detail = ""

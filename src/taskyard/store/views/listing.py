@@ -8,6 +8,7 @@ from math import inf
 import msgspec
 
 from taskyard.model.addressing.indexes import parse_indexes
+from taskyard.model.command.spec import item_source
 from taskyard.model.records import JobConfig
 from taskyard.model.reporting.listing import JobDetails, JobTasks, ListingPage, ListingQuery, TaskGroup
 from taskyard.model.states import UNFINISHED, YET_TO_RUN, State
@@ -61,7 +62,7 @@ def _job(db: Connection, config: JobConfig) -> JobTasks:
         asks=queries.task_config_view(config.task_configs[config.shown_config_index]),
         max_running=config.max_running,
         nodes=spec.nodes,
-        indexed=any(tasks is not None for tasks in (spec.array, spec.each, spec.table, spec.commands, spec.parts)),
+        indexed=bool(item_source(spec) or spec.parts),
         last_index=indexes.index(indexes.size - 1) if indexes.size else None,
         serials=serials.of_job(db, config),
         cwd=spec.cwd,

@@ -10,10 +10,11 @@ from typing import Any
 import msgspec
 
 from taskyard.model import api
-from taskyard.model.addressing.indexes import parse_indexes
+from taskyard.model.addressing.indexes import Indexes, parse_indexes
 from taskyard.model.addressing.selectors import Filters, parse_selection
 from taskyard.model.addressing.spans import Span
 from taskyard.model.calls import MOST_CALLS_IN_A_BATCH
+from taskyard.model.command.placeholders import command_line
 from taskyard.model.records import JobConfig
 from taskyard.model.reporting import advice
 from taskyard.model.reporting.use import Use
@@ -30,6 +31,7 @@ from taskyard.store.views.job_use import job_use
 from taskyard.store.views.selection import Selection, resolve
 
 _RECENT_JOBS = 20
+_TAG_LENGTH = 1000
 _SUMMARY = "SELECT id, name, user, queue, state, counts, submitted_at, started_at, ended_at, pruned FROM jobs"
 
 
@@ -72,7 +74,7 @@ def jobs(db: Connection, query: api.ListQuery, user: str = "") -> list[api.JobSu
     """
     selectors, filters = ([], Filters()) if query.select is None else parse_selection(query.select)
     single = {"user": query.user, "queue": query.queue, "state": query.state}
-    filters = Filters(filters.name, **{k: getattr(filters, k) + ((v,) if v else ()) for k, v in single.items()})
+    filters = Filters(filters.name, **{k: getattr(filters, k) + (() if v is None else (v,)) for k, v in single.items()})
     if selectors or filters.name or len(filters.state) > 1:
         if selectors:
             ids = list(resolve(db, ",".join([query.select or "", *filters.selectors()]), user))
@@ -93,6 +95,30 @@ def jobs(db: Connection, query: api.ListQuery, user: str = "") -> list[api.JobSu
     recent = db.execute(f"{by_end} AND ended_at IS NOT NULL {latest_first}", values)
     rows = sorted(unfinished + [row for row in recent if row[0] > query.after])
     return list(map(_summary, rows[: query.limit]))
+
+
+def with_requests(db: Connection, summaries: list[api.JobSummary]) -> list[api.ListedJob]:
+    """Add to each summary the GPUs and the time limit that the job's tasks ask for."""
+    listed = [api.ListedJob(**msgspec.structs.asdict(each)) for each in summaries]
+    for job in listed:
+        if not job.pruned:
+            config = loading.config(db, job.id)
+            shown = config.task_configs[config.shown_config_index]
+            job.gpus_per_task, job.time_limit = amount(shown.request.gpus), shown.time_limit_seconds
+    return listed
+
+
+def add_items(db: Connection, job: int, indexes: Indexes, pieces: list[api.Piece]) -> None:
+    """Give each piece of output the start of its task's item, if the job has items."""
+    tasks = sorted({piece.index for piece in pieces})
+    texts: dict[int, str] = {}
+    if items := commands.items_at(db, job, (indexes.position(index) or 0 for index in tasks)):
+        recipe = commands.recipe_of_job(db, job)
+        texts = {index: recipe.item_text(index, item)[:_TAG_LENGTH] for index, item in zip(tasks, items, strict=True)}
+    elif tasks and commands.spec_of_job(db, job).array:
+        texts = {index: str(index) for index in tasks}
+    for piece in pieces:
+        piece.item = texts.get(piece.index)
 
 
 def progress(db: Connection, selection: Selection) -> api.Progress:
@@ -182,6 +208,10 @@ def job_view(db: Connection, job: int, span: Span | None, query: api.ShowQuery) 
     view.more_tasks = total - len(listed)
     view.next_position = next(tasks, (None,))[0] if view.more_tasks else None
     view.tasks = task_views(db, config, listed)
+    if span and not (view.spec.python or view.spec.service):
+        item = next(iter(commands.items_at(db, job, [start])), None)
+        index = parse_indexes(config.indexes).index(start)
+        view.task_command = command_line(view.spec, commands.recipe_of_job(db, job), index, item)
     ran_seconds = view.ended_at - view.started_at if view.ended_at and view.started_at else 0
     if ran_seconds >= advice.LEAST_SECONDS and not (query.start or config.total_cpus) and (used := job_use(db, job)):
         view.usage_notes = list(advice.advice(view, used))
@@ -196,7 +226,7 @@ def task_views(db: Connection, config: JobConfig, listed: list[tuple[int, TaskSt
     if items := commands.items_at(db, config.id, (position for position, _ in listed)):
         recipe = commands.recipe_of_job(db, config.id)
         for task, item in zip(tasks, items, strict=True):
-            task.item = recipe.item_text(task.index, item)
+            task.item, task.parameters = recipe.item_text(task.index, item), recipe.parameters(item)
     elif tasks and commands.spec_of_job(db, config.id).array:
         for task in tasks:
             task.item = str(task.index)

@@ -200,6 +200,9 @@ class Launcher:
         if b"OMP_NUM_THREADS" not in self._inherited:
             # The second tells a submission from inside the task that the first was not the user's choice.
             variables[b"OMP_NUM_THREADS"] = variables[b"TASKYARD_THREADS"] = b"%d" % max(launch.cpus // WHOLE, 1)
+        if b"PYTHONUNBUFFERED" not in self._inherited and not (recipe.output or recipe.pty or recipe.python):
+            # Python would hold its prints back from `logs`, since stdout is a pipe. The second marks it as ours.
+            variables[b"PYTHONUNBUFFERED"] = variables[b"TASKYARD_UNBUFFERED"] = b"1"
         variables |= self._home_variables
         if recipe.script is not None:
             variables[SCRIPT_VARIABLE.encode()] = self.script.path

@@ -68,15 +68,18 @@ async def submit(call: Call, body: JobSpec) -> api.Submitted:
 
 
 @operations.add("GET", "/jobs", Rule.USER)
-async def list_jobs(call: Call, query: api.ListQuery) -> list[api.JobSummary]:
+async def list_jobs(call: Call, query: api.ListQuery) -> list[api.ListedJob]:
     """List jobs by rising id.
 
     By default: the unfinished ones and the 20 that finished last. For the next page, pass the last id as `after`.
     """
-    summaries = await call.loop.query(lambda db: queries.jobs(db, query, call.user))
+    listed = await call.loop.query(lambda db: queries.with_requests(db, queries.jobs(db, query, call.user)))
+    for job in listed:
+        job.hosts = call.scheduler.jobs.hosts(job.id)
+    summaries: list[api.JobSummary] = list(listed)
     call.scheduler.reasons.add_to(summaries)
     use_views.add_to_summaries(call.server.use, summaries)
-    return summaries
+    return listed
 
 
 @operations.add("GET", "/tasks", Rule.USER)
@@ -180,6 +183,8 @@ async def read_output(call: Call, id: str, query: api.OutputQuery) -> api.Output
         pieces, cursor, more = reader.page(indexes)
         progress = _progress(db, {job: [span] if span else None}, has_waited=query.wait > 0 and not more)
         page = api.OutputPage(pieces=pieces, cursor=cursor, more=more, progress=progress, skipped=reader.skipped)
+        if query.items:
+            queries.add_items(db, job, indexes, pieces)
         page.unfinished = reader.unfinished(indexes, pieces)
         if query.wait and progress.finished and not more:
             page.reruns = reader.reruns(indexes)
