@@ -1,0 +1,64 @@
+"""Decide how long each task runs in a forecast, from what was known when the forecast began."""
+
+from math import inf
+
+from taskyard.core.state.cluster import ClusterState
+from taskyard.core.state.job import Job
+from taskyard.model.forecasts import Assumption, Basis
+from taskyard.model.records import PastRun
+
+# Which of the likely run times a task is given, from 0 for the shortest to 1 for the longest.
+_QUANTILES = {Assumption.EARLY: 0.2, Assumption.LIKELY: 0.5, Assumption.LATE: 0.85}
+# What the mean of a job's finished tasks is multiplied by.
+_ESTIMATE_FACTORS = {Assumption.EARLY: 0.85, Assumption.LIKELY: 1.0, Assumption.LATE: 1.15}
+_ENOUGH_ALIKE = 3  # with this many past jobs under the same time limit, the others are not looked at
+_SHORTEST_SECONDS = 1e-4  # so that time always moves on
+
+
+class Durations:
+    """The run times of one forecast. What the core learns from them during the forecast does not change them."""
+
+    def __init__(self, cluster: ClusterState, assumption: Assumption) -> None:
+        self._assumption = assumption
+        self._history = dict(cluster.run_history.by_user)
+        self._estimates: dict[int, float | None] = {}  # each job's, from before any task of it ended in the forecast
+
+    def of_attempt(self, job: Job, limit: float | None, age_seconds: float) -> tuple[float, Basis]:
+        """Return the whole run time of an attempt that has already run for a while, and what that rests on.
+
+        It is infinite if nothing is known.
+        """
+        seconds, basis = self._expected(job, limit, age_seconds)
+        if limit and seconds >= limit:
+            seconds, basis = limit, Basis.LIMIT
+        if basis is Basis.UNKNOWN and self._assumption is Assumption.EARLY:
+            seconds = 1.25 * age_seconds
+        return max(seconds, age_seconds, _SHORTEST_SECONDS), basis
+
+    def _expected(self, job: Job, limit: float | None, age_seconds: float) -> tuple[float, Basis]:
+        """Return the run time that the job's finished tasks suggest or, without any, its user's latest jobs."""
+        estimate = self._estimates.setdefault(job.id, job.estimate_seconds)
+        if self._assumption is Assumption.LIMITS:
+            return inf, Basis.UNKNOWN
+        if estimate is not None:
+            seconds = estimate * _ESTIMATE_FACTORS[self._assumption]
+            overrun = max(age_seconds - estimate, 0)  # a task that is late is expected to be as late again
+            return max(seconds, age_seconds + overrun), Basis.FINISHED_TASKS
+        past = self._history.get(job.user, ()) if job.kind.runs_as == "command" else ()
+        likely = sorted(seconds for seconds in _suggested(past, limit) if seconds > age_seconds)
+        if limit:
+            likely.append(limit)
+        if not likely:
+            return inf, Basis.UNKNOWN
+        return likely[round(_QUANTILES[self._assumption] * (len(likely) - 1))], Basis.EARLIER_JOBS
+
+
+def _suggested(past: tuple[PastRun, ...], limit: float | None) -> list[float]:
+    """Return the run time that each comparable past job suggests for a task with this time limit.
+
+    A job with another limit suggests the same fraction of the limit.
+    """
+    alike = [seconds for seconds, its_limit in past if its_limit == limit]
+    if limit is None or len(alike) >= _ENOUGH_ALIKE:
+        return alike
+    return [limit * seconds / its_limit for seconds, its_limit in past if its_limit]

@@ -1,0 +1,226 @@
+"""Play the workers and the clock, so that the real core schedules the waiting jobs in virtual time.
+
+No scheduling rule is repeated here. Every task succeeds, no job arrives, and no worker comes or goes.
+"""
+
+from collections.abc import Callable
+from heapq import heappop, heappush
+from itertools import count, islice
+from math import inf
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from taskyard.core import events, handlers
+from taskyard.core.forecast.durations import Durations
+from taskyard.core.forecast.findings import Findings
+from taskyard.core.lifecycle import attempts, membership, time_limits
+from taskyard.core.scheduling import stepping
+from taskyard.core.state.cluster import ClusterState
+from taskyard.core.state.job import TaskGroup
+from taskyard.core.state.ledger import Allocation, Worker
+from taskyard.model.addressing.spans import Spans, positions
+from taskyard.model.forecasts import Assumption, Basis, Future, Goal
+from taskyard.model.messages import wire
+from taskyard.model.states import Cause, State
+from taskyard.model.task_status import Finished
+
+# These timers only bring on another look at the same state, which every end of a task does too.
+_IDLE_TIMERS = ("review", "overdue", "learned stats")
+_MOST_IDLE_STEPS = 200  # after this many in a row in which no task starts or ends, timers no longer move the clock
+_BLIND_SECONDS = 60.0  # between the ends of tasks of which nothing is known, which are played only for the order
+_EXACT_TASKS = 100  # a group with no more ready tasks than this is played task by task
+_BATCH_PART = 8  # a batch takes at most one part in this many of the time so far, and of its slot's share of the tasks
+
+
+class _End(NamedTuple):
+    """The coming end of an attempt."""
+
+    at: float  # in seconds from the beginning of the run
+    serial: int  # keeps equal ends in the order of their starts
+    key: wire.Key
+    seconds: float  # its run time
+    basis: Basis
+    cause: Cause = Cause.EXITED
+    extra: int = 0  # how many further tasks of its group have run in its slot by then
+
+
+def run_forward(
+    cluster: ClusterState, wall_now: float, assumption: Assumption, goal: Goal, is_spent: Callable[[int], bool]
+) -> Future:
+    """Run the cluster into the future, which leaves it unfit for any other use.
+
+    `is_spent` is given the number of steps and started tasks so far, and says whether to cut the run short.
+    """
+    return _Run(cluster, wall_now, assumption).until(goal, is_spent)
+
+
+class _Run:
+    """The state of one run."""
+
+    def __init__(self, cluster: ClusterState, wall_now: float, assumption: Assumption) -> None:
+        self._cluster = cluster
+        self._began, self._wall_began = cluster.now, wall_now  # the beginning, on the core's clock and the wall clock
+        self._elapsed = 0.0
+        self._last_real_assignment = cluster.last_assignment
+        self._assumption = assumption
+        self._durations = Durations(cluster, assumption)
+        self._findings = Findings(cluster)
+        self._ends: list[_End] = []  # a heap. Those of which nothing is known are at infinity
+        self._serials = count()
+        self._batched: dict[TaskGroup, int] = {}  # how many ready tasks running batches stand for
+        self._work = 0  # the steps and the started tasks
+        self._idle_steps = 0
+
+    def until(self, goal: Goal, is_spent: Callable[[int], bool]) -> Future:
+        """Move the clock from event to event, until the goal is reached or nothing more can happen."""
+        cluster, findings = self._cluster, self._findings
+        cluster.stats.use_saved_at = cluster.stats.learned_saved_at = inf
+        no_backlogs = replace(cluster.settings.backlog, metric="length", min=0, max=0)  # there is no round trip to hide
+        cluster.settings = replace(cluster.settings, backlog=no_backlogs)
+        stepping.advance(cluster, cluster.now)
+        for worker in list(cluster.ledger.workers.values()):
+            if worker.connected:
+                self._take_over(worker)
+        handlers.handle(cluster, events.WallClock(self._wall_began), None)
+        while True:
+            self._step()
+            if findings.has_met(goal):
+                return findings.future(is_cut_short=False)
+            if is_spent(self._work):
+                return findings.future(is_cut_short=True, with_rest=self._assumption is Assumption.LIKELY)
+            if not self._advance() or self._elapsed > goal.seconds:
+                return findings.future(is_cut_short=False)
+
+    def _take_over(self, worker: Worker) -> None:
+        """Begin to play a worker: it goes on with the attempts that have slots, and gives its backlog back."""
+        cluster = self._cluster
+        worker.heard_at = inf
+        cluster.timers.cancel(("silence", worker.name))
+        for allocation in list(worker.allocations.values()):
+            unstarted = (key for key in allocation.attempt_keys() if key not in allocation.running)
+            kept = [*allocation.running, *islice(unstarted, max(allocation.slots - len(allocation.running), 0))]
+            for assignment in list(allocation.assignments.values()) if allocation.backlog else ():
+                backlog = Spans(assignment.positions)
+                for position in (position for each, position in kept if each == assignment.id):
+                    backlog.remove(position, position + 1)
+                attempts.returned(cluster, assignment, list(backlog))
+            for key in kept:
+                self._start(allocation, key)
+
+    def _step(self) -> None:
+        """Let the core take a step, and carry out its orders."""
+        cluster = self._cluster
+        self._work += 1
+        self._idle_steps += 1
+        effects = stepping.step(cluster)
+        for _, order in effects.messages:
+            if isinstance(order, wire.Assign):
+                for position in positions(order.spans):
+                    self._start(cluster.ledger.assignments[order.id].allocation, (order.id, position))
+            elif isinstance(order, wire.Recall) and order.stop:
+                for position in positions(order.spans):
+                    self._stop((order.assignment, position), order.cause)
+        for change in effects.changes.jobs:
+            if change.finished:
+                self._findings.note_end(change.id, self._elapsed)
+        for timer in _IDLE_TIMERS:
+            cluster.timers.cancel(timer)
+
+    def _start(self, allocation: Allocation, key: wire.Key) -> None:
+        """Start an attempt unless it runs already, and schedule its end."""
+        cluster, job = self._cluster, allocation.job
+        self._work += 1
+        self._idle_steps = 0
+        status = job.tasks.at(key[1])
+        if key not in allocation.running:
+            if status.state is State.WAITING and key[0] <= self._last_real_assignment:
+                self._findings.note_starting(job)
+            elif status.state is State.WAITING:
+                self._findings.note_start(job, key[1], self._elapsed)
+            attempts.started(cluster, cluster.ledger.assignments[key[0]], wire.Started(key, 0.0))
+        age_seconds = cluster.now - allocation.running[key]
+        seconds, basis = self._durations.of_attempt(job, time_limits.of_attempt(allocation, key), age_seconds)
+        if status.cancel_requested or status.pending.requeues or key in allocation.stopping:
+            self._stop(key, Cause.CANCELLED if status.cancel_requested else Cause.EVICTED)
+        elif not job.kind.is_long_running:
+            extra = self._batch_for(allocation.group, seconds)
+            at = self._elapsed + seconds * (1 + extra) - age_seconds
+            heappush(self._ends, _End(at, next(self._serials), key, seconds, basis, extra=extra))
+
+    def _batch_for(self, group: TaskGroup, seconds: float) -> int:
+        """Return how many further tasks are to follow one that starts, in the same slot and without a step between.
+
+        Batches grow with the time that has passed, so the steps grow only with the logarithm of an array's size.
+        """
+        left = group.ready.count - self._batched.get(group, 0)
+        if left <= _EXACT_TASKS:
+            return 0
+        extra = int(min(self._elapsed / seconds, left / group.job.slots) / _BATCH_PART)
+        self._batched[group] = self._batched.get(group, 0) + extra
+        return extra
+
+    def _stop(self, key: wire.Key, cause: Cause) -> None:
+        """Have an attempt end at once."""
+        heappush(self._ends, _End(self._elapsed, next(self._serials), key, 0.0, Basis.STOPPING, cause))
+
+    def _advance(self) -> bool:
+        """Move the clock to the next event, and tell the core of it. Return False if there is none."""
+        cluster, ends = self._cluster, self._ends
+        while ends and not cluster.ledger.assignment_of(ends[0].key):
+            heappop(ends)
+        timer = cluster.timers.next_at() if self._idle_steps < _MOST_IDLE_STEPS else None
+        timer_at = inf if timer is None else timer - self._began
+        begin_at = cluster.begin_times[0][0] - self._wall_began if cluster.begin_times else inf
+        if any(job.watchers for job in cluster.changed_jobs.values()):  # they may wait for a task that has just started
+            timer, timer_at = cluster.now, self._elapsed
+        at = min(ends[0].at if ends else inf, timer_at, begin_at)
+        if at == inf:
+            if not ends:
+                return False
+            at = self._elapsed + _BLIND_SECONDS
+            heappush(ends, heappop(ends)._replace(at=at, seconds=_BLIND_SECONDS))
+        if at > self._elapsed:
+            self._elapsed = at
+            self._findings.note_cause(Basis.BEGIN if at == begin_at else Basis.TIMER, 0, at)
+        now = timer if timer is not None and at == timer_at else self._began + at  # so that no rounding misses it
+        stepping.advance(cluster, max(cluster.now, now))
+        if at >= begin_at:
+            handlers.handle(cluster, events.WallClock(cluster.begin_times[0][0]), None)
+        while ends and ends[0].at <= self._elapsed:
+            self._end(heappop(ends))
+        return True
+
+    def _end(self, end: _End) -> None:
+        """End an attempt with the rest of its batch, unless it was stopped earlier."""
+        cluster = self._cluster
+        if not (assignment := cluster.ledger.assignment_of(end.key)):
+            return
+        self._idle_steps = 0
+        allocation = assignment.allocation
+        self._findings.note_cause(end.basis, allocation.job.id, self._elapsed)
+        if end.extra:
+            self._finish_ready(allocation.group, end.extra)
+        attempts.ended(cluster, assignment, wire.Ended(end.key, end.cause, 0.0, 0.0, 0, seconds=end.seconds))
+        self._relieve(allocation)
+
+    def _finish_ready(self, group: TaskGroup, tasks: int) -> None:
+        """Let the group's first ready tasks succeed without an attempt of their own."""
+        self._batched[group] -= tasks
+        while tasks and group.ready:
+            start, stop = group.ready.first()
+            stop = min(stop, start + tasks)
+            self._cluster.change(group.job, [(start, stop)], lambda _: Finished(group.number, 1, state=State.SUCCEEDED))
+            tasks -= stop - start
+
+    def _relieve(self, allocation: Allocation) -> None:
+        """Take an ended task's memory out of what its machine measures, where it would count as another program's."""
+        freed = dict(allocation.gpus)
+        for worker in self._cluster.ledger.sharers(allocation.capacity, freed):
+            if (load := worker.load) is None:
+                continue
+            is_short = load.memory_percent >= self._cluster.settings.max_memory_percent
+            if is_short or not freed.keys().isdisjoint(load.gpu_used_bytes):
+                used = {uuid: size for uuid, size in load.gpu_used_bytes.items() if uuid not in freed}
+                load = replace(load, memory_percent=0 if is_short else load.memory_percent, gpu_used_bytes=used)
+                membership.update_load(self._cluster, worker, load)
