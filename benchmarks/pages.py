@@ -79,7 +79,7 @@ def _browser(server: Server) -> Iterator[_Browser]:
 
 
 @contextmanager
-def _store_of(server: Server) -> Iterator[SqliteStore]:
+def store_of(server: Server) -> Iterator[SqliteStore]:
     server.cli("server", "stop")
     with closing(SqliteStore(Home(server.env["TASKYARD_HOME"]).store)) as store:
         yield store
@@ -90,7 +90,7 @@ def _store_jobs(server: Server, count: int) -> None:
     """Of 10 users in 3 queues, over a week. The older half have ended, one in 50 by failing; the rest are held."""
     model = prepare(JobSpec(command=["echo", "hello"]), "", None)
     server.client.config({f"queues.queue{number}.weight": 1 for number in range(3)})
-    with _store_of(server) as store:
+    with store_of(server) as store:
         for hour in range(_WEEK_HOURS):
             batch, at = saving.Batch(), time.time() - 3600 * (_WEEK_HOURS - 1 - hour)
             for job in range(count * hour // _WEEK_HOURS + 1, count * (hour + 1) // _WEEK_HOURS + 1):
@@ -155,7 +155,7 @@ def task_map(plan: Plan) -> Iterator[Result]:
     """The page of a huge job with scattered failures, against one a hundredth as large."""
     few, many = plan.size(10_000), plan.size(1_000_000)
     with running(plan.disk) as server:
-        with _store_of(server) as store:
+        with store_of(server) as store:
             _store_mixed_job(store, 1, many)
             _store_mixed_job(store, 2, few)
         with _browser(server) as browser:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from benchmarks.calls import map_memory, submit_rate
 from benchmarks.crowd import crowd
+from benchmarks.forecasts import forecasts
 from benchmarks.graphs import graph_size
 from benchmarks.measuring import Plan, Race, Result, expect, medians, ms, timed, until
 from benchmarks.pages import open_pages, pages, task_map
@@ -184,6 +185,7 @@ ROWS: dict[str, Callable[[Plan], Iterator[Race | Result]]] = {
         slurm,
         array,
         waiting,
+        forecasts,
         idle,
         neighbours,
         known_load,

@@ -23,8 +23,11 @@ _PROMPT = r"(?:\w+@\w+)?\$ "
 _COMMAND_AND_OUTPUT = re.compile(rf"^({_PROMPT})((?:.*\\\n)*.*)\n((?:(?!{_PROMPT}).*\n)*)", re.MULTILINE)
 _ONLY_LOOKS = re.compile(r"taskyard (ls|why|queues|workers|pools|logs|show|usage)\b|squeue")
 # `run` and `wait` explain a wait that lasts a few seconds, as any may on a busy machine.
-_UNASKED_WHY = re.compile(r"^Job \d+ has .*\n(  .*\n)*(Expected start: .*\n)?", re.MULTILINE)
+_UNASKED_WHY = re.compile(
+    r"^Job \d+ has .*\n(  .*\n)*((Place in|Expected|No expected|Likely|With --).*\n)*", re.MULTILINE
+)
 _VARYING = {
+    r"\((\d+\w\w in line|ends)[^)]*\)": "",  # a list has forecasts only if they are ready within a moment
     r"taskyard://\S+": "JOIN",
     r"\((job \d+|\d+ jobs): .*\)": "(COUNTS)",  # the scheduler may act before a command reports
     r"\d{4}-\d\d-\d\d [\d:,]+": "DATE",

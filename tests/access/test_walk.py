@@ -46,6 +46,7 @@ COMMAND, CALLS, CONTEXT = 1, 2, 3  # alice's jobs
 FOR_ANY_TOKEN = {"GET /server", "GET /identity", "GET /openapi.json"}
 FOR_ANY_USER = FOR_ANY_TOKEN | {
     *("POST /jobs", "GET /jobs", "GET /jobs/{id}", "GET /jobs/{id}/why", "GET /jobs/{ids}/progress"),
+    "POST /estimate",
     *("GET /workers", "GET /queues", "GET /contexts", "PUT /blobs/{blob}"),
     *("POST /pieces/missing", "PUT /pieces"),
     *(
@@ -162,7 +163,11 @@ def attempt(endpoint, operation, query=""):
     job = CONTEXT if "/contexts/" in operation.path else CALLS if operation.path.endswith("/results") else COMMAND
     values = {"id": job, "ids": job, "blob": BLOB, "name": "hers", "token": "alice", "host": "hers", "booking": 1}
     path = re.sub(r"{(\w+)}", lambda found: str(values.get(found[1], "x")), operation.path)
-    bodies = {"POST /jobs": {"command": ["true"], "hold": True}, "PUT /blobs/{blob}": b"other content"}
+    bodies = {
+        "POST /estimate": {"command": ["true"]},
+        "POST /jobs": {"command": ["true"], "hold": True},
+        "PUT /blobs/{blob}": b"other content",
+    }
     bodies["PUT /notifications/default"] = {"targets": []}
     bodies["POST /services/stop"] = {"name": "alice/web"}
     bodies |= {"POST /pieces/missing": {"names": []}, "PUT /pieces": {"pieces": []}}

@@ -23,6 +23,7 @@ from tests.rig import needs
         ("graph_size", 2),
         ("pages", 1),
         ("open_pages", 1),
+        ("forecasts", 2),
         ("code", 5),
         ("placement", 5),
     ],

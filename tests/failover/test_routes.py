@@ -54,6 +54,7 @@ def test_every_route_works_on_postgresql(pair):
     assert visit("GET", "/blobs/{blob}") == BLOB
     visit("GET", "/jobs/{id}/results", id=CALLS)
     visit("GET", "/jobs/{id}/why", id=HELD)
+    visit("POST", "/estimate", {"command": ["true"], "after": [str(FINISHED)]})
     for path, query, expected in [
         ("/jobs", "user=alice&queue=default&state=failed", b'"failed": 1'),
         ("/jobs", "user=%00", b"[]"),

@@ -1,10 +1,11 @@
 """Describe jobs, tasks and the reasons why they wait, for a terminal."""
 
+import time
 from collections import Counter
 
 from taskyard.cli.terminal import clock_time, notify
 from taskyard.client import Client
-from taskyard.model.api import ControlReply, Progress, TaskView, Why
+from taskyard.model.api import ControlReply, Forecast, Progress, TaskView, Why
 from taskyard.model.code.wording import mix_warning
 from taskyard.model.reporting.describing import describe_counts, outcome, skipping_parent
 from taskyard.model.reporting.outcomes import headline
@@ -69,7 +70,8 @@ def describe_cancel(job: int, result: ControlReply) -> str:
 def why_lines(why: Why) -> list[str]:
     """Format the answer of `taskyard why` as lines of text."""
     if not why.waiting:
-        return [f"Job {why.id} is not waiting: it {'is' if why.state in UNFINISHED else 'ended as'} {why.state}."]
+        head = f"Job {why.id} is not waiting: it {'is' if why.state in UNFINISHED else 'ended as'} {why.state}."
+        return [head, *forecast_lines(why, why.id)]
     if why.waiting == 1 and why.state is not State.RUNNING:
         head = f"Job {why.id} has waited {format_duration(round(why.waited))}. It needs {why.needs} on one worker."
     else:
@@ -77,6 +79,11 @@ def why_lines(why: Why) -> list[str]:
     lines = [head]
     for reason in why.reasons:
         lines += [f"  {reason.message}", *([f"    {reason.remedy}"] if reason.remedy else [])]
-    if why.expected_start is not None:
-        lines.append(f"Expected start: {clock_time(why.expected_start)}, {why.expected_because}.")
-    return lines
+    return lines + forecast_lines(why, why.id)
+
+
+def forecast_lines(forecast: Forecast, job: int | None) -> list[str]:
+    """Format the forecast of a job, or with None that of one which is not submitted, as lines of text."""
+    from taskyard.model.reporting.waiting_forecasts import sentences
+
+    return sentences(forecast, job, time.time(), clock_time)

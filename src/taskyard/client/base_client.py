@@ -86,7 +86,7 @@ class BaseClient:
     def estimate_spec(self, spec: JobSpec) -> api.Estimate:
         """Return when the job that a `JobSpec` describes would start if it were submitted now. Nothing is submitted."""
         check(spec)
-        return self._call("POST", "/estimate", api.Estimate, spec, waiting=True)
+        return self._call("POST", "/estimate", api.Estimate, spec)
 
     def _look_up(self, id: Id) -> JobId:
         """Ask the server which job or task an id such as `"last"` names."""
@@ -102,15 +102,16 @@ class BaseClient:
         state: Values = None,
         user: Values = None,
         queue: Values = None,
+        forecast: bool = False,
     ) -> list[api.ListedJob]:
         """List everyone's jobs. By default these are the unfinished jobs and the 20 that finished last.
 
         With `all`, list every job that has not been pruned. The filters are those of `JobFilter`. With `ids`, `name` or
-        `state`, every job that matches is listed.
+        `state`, every job that matches is listed. `forecast` adds the forecasts, if they are ready within a moment.
         """
         if (name, state, user, queue) != (None,) * 4:
             ids = JobFilter(ids, name=name, state=state, user=user, queue=queue)
-        query = to_struct({"all": all, "limit": _PAGE}, api.ListQuery)
+        query = to_struct({"all": all, "forecast": forecast, "limit": _PAGE}, api.ListQuery)
         if ids is not None:
             parse_selection(text := selector(ids))
             query.select = text
@@ -192,9 +193,9 @@ class BaseClient:
             query.start = page.next_position
             yield (page := self._call("GET", _path(page.id), api.JobView, query))
 
-    def why(self, id: Id) -> api.Why:
-        """Return every reason why a job or task is waiting."""
-        return self._call("GET", _path(id, "/why"), api.Why, waiting=True)
+    def why(self, id: Id, *, forecast: bool = True) -> api.Why:
+        """Return every reason why a job or task is waiting, and when it is expected to start and end."""
+        return self._call("GET", _path(id, "/why"), api.Why, api.WhyQuery(forecast=forecast), waiting=True)
 
     def wait(
         self, ids: Ids, timeout: float | None = None, on_progress: Callable[[api.Progress], None] | None = None

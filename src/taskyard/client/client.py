@@ -54,6 +54,10 @@ class Client(CalendarRequests, UnattendedRequests, ServiceClient):
         """
         return self.submit_spec(job_spec(command, with_defaults(options)))
 
+    def estimate(self, command: "Iterable[Text] | None" = None, **options: Unpack[Options]) -> api.Estimate:
+        """Return when a job would start and end if it were submitted now. It takes what `submit` takes."""
+        return self.estimate_spec(job_spec(command, with_defaults(options)))
+
     def submit_spec(self, spec: JobSpec) -> "Job":
         """Submit a job that is already described by a `JobSpec`. Most programs use `submit` instead."""
         submitted = self.create_job(spec)
@@ -157,7 +161,7 @@ class Job(JobId):
         return self.client.fetch(self, folder, force=force)
 
     def why(self) -> api.Why:
-        """Return every reason why it is waiting."""
+        """Return every reason why it is waiting, and when it is expected to start and end."""
         return self.client.why(self)
 
     def cancel(self, *, waiting: bool = False) -> api.ControlReply:

@@ -4,12 +4,13 @@ The server, the simulator and the benchmarks import nothing else of the core, so
 from here.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from math import inf
 from typing import TypeVar
 
 from taskyard.core import events, handlers
 from taskyard.core.events import Event
+from taskyard.core.forecast import playing
 from taskyard.core.lifecycle import internal_errors
 from taskyard.core.lifecycle.control import ControlResult, Loader
 from taskyard.core.policy.scoring import POLICIES
@@ -27,6 +28,7 @@ from taskyard.core.views.suspects import job_of
 from taskyard.core.views.usage import UsageViews
 from taskyard.core.views.workers import AttemptInfo, WorkerViews
 from taskyard.model.configuration.settings import Settings, Value
+from taskyard.model.forecasts import Assumption, Future, Goal
 from taskyard.model.records import Snapshot
 
 __all__ = [
@@ -112,6 +114,12 @@ class Scheduler:
     def step(self) -> Effects:
         """End the turn: place the tasks that can start, and return the changes to save and the messages to send."""
         return stepping.step(self._cluster)
+
+    def run_forward(
+        self, wall_now: float, assumption: Assumption, goal: Goal, is_spent: Callable[[int], bool]
+    ) -> Future:
+        """Play the future with virtual workers. This ruins the scheduler, so `taskyard.forecast` does it to a copy."""
+        return playing.run_forward(self._cluster, wall_now, assumption, goal, is_spent)
 
     def next_timer_at(self) -> float | None:
         """Return the time at which a turn is needed even if no event comes, or None if no timer is set."""

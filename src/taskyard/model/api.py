@@ -26,6 +26,7 @@ from taskyard.model.states import Cause, State, WorkerState
 WaitSeconds = Annotated[float, msgspec.Meta(ge=0, le=60, description="How long to wait for news before answering.")]
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
 Blocked = Literal["excluded", "low-disk", "low-memory", "quarantined", "private", "booked"]
+ReducedOption = Literal["time", "cpus", "gpus", "mem"]
 PageSize = Annotated[int, msgspec.Meta(ge=1, le=10_000)]
 
 
@@ -286,7 +287,7 @@ class Ahead(msgspec.Struct):
 class Sooner(msgspec.Struct):
     """A smaller request, or a shorter time limit, with which a job is expected to start much sooner."""
 
-    option: Literal["time", "cpus", "gpus", "mem"]
+    option: ReducedOption
     value: str  # as that option takes it
     expected_start: float
 
@@ -301,6 +302,11 @@ class Forecast(msgspec.Struct, kw_only=True):
     expected_because: str = ""  # what the expected start rests on, or why there is none, in words
     ahead: list[Ahead] = []  # for the ten users who have the most jobs ahead of it
     sooner: list[Sooner] = []  # given only to the job's owner and to admins
+
+    def copy_to(self, other: "Forecast") -> None:
+        """Give an explanation or an estimate this forecast."""
+        for name in Forecast.__struct_fields__:
+            setattr(other, name, getattr(self, name))
 
 
 class Estimate(Forecast, kw_only=True):

@@ -19,6 +19,8 @@ from taskyard.model.task_status import DependencyState, TaskStatus
 # The queues that a job has left while workers had its tasks, oldest first, each with the Unix time at which it left.
 EarlierQueues = tuple[tuple[str, float], ...]
 
+PastRun = tuple[float, float | None]  # how long the tasks of a finished job took, and their time limit, in seconds
+
 
 class Dependency(msgspec.Struct):
     """One dependency of a job."""
@@ -285,10 +287,11 @@ class RecentUse(msgspec.Struct, frozen=True, array_like=True):
 
 
 class LearnedStats(msgspec.Struct, frozen=True, rename={"gpu_requests": "gpu_shapes"}):
-    """The statistics that the `shortest` order and the `pack` policy have gathered."""
+    """The statistics that the order, the `pack` policy and forecasts rest on."""
 
     run_times: dict[str, dict[int, float]] = {}  # seconds per task of each user's latest jobs, by job id
     gpu_requests: list[tuple[ResourceRequest, float]] = []  # each with how many tasks lately asked for it
+    run_history: dict[str, tuple[PastRun, ...]] = {}  # each user's latest finished jobs, for forecasts
 
 
 class Changes(msgspec.Struct):

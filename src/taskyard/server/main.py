@@ -259,6 +259,7 @@ async def _serve_term(process: Process, store: Store, roster: Roster | None, tcp
         server.keystrokes.tend,
         server.leases.tend,
         server.router.tend,
+        server.monitor.forecaster.tend,
     ]
     running = asyncio.create_task(loop.run())
     pools = PoolDriver(loop, server.access, home)

@@ -8,6 +8,7 @@ import msgspec
 from taskyard.model.configuration.settings import Value
 from taskyard.model.units import amount, format_duration
 from taskyard.simulate.fill import Fill
+from taskyard.simulate.forecasts import Scores
 from taskyard.simulate.replay import Replay
 from taskyard.simulate.scenario import Scenario
 from taskyard.simulate.workload import Workload
@@ -47,7 +48,8 @@ class ReplayFigures(Times, kw_only=True):
     gpu_utilization: float | None  # None for a cluster without GPUs
     timed_out: int
     evictions: int
-    recorded: Times | None  # what the trace says as_recorded happened
+    recorded: Times | None  # what the trace says really happened
+    forecast: Scores | None  # with --forecast
 
 
 class FillFigures(msgspec.Struct, kw_only=True):
@@ -105,6 +107,7 @@ def of_replay(replay: Replay, scenario: Scenario, as_recorded: Times | None) -> 
         timed_out=replay.timed_out,
         evictions=replay.evictions,
         recorded=as_recorded,
+        forecast=replay.forecasts,
     )
 
 
@@ -159,4 +162,5 @@ def cells(figures: Figures | Times) -> dict[str, str]:
         found["GPUs in use"] = "" if figures.gpu_utilization is None else f"{figures.gpu_utilization:.1%}"
         found["Stopped at their limit"] = f"{figures.timed_out:,}" if figures.timed_out else ""
         found["Evictions"] = f"{figures.evictions:,}" if figures.evictions else ""
+        found |= figures.forecast.cells() if figures.forecast else {}
     return found

@@ -14,6 +14,7 @@ from taskyard.model.records import Dependency
 from taskyard.model.states import Cause
 from taskyard.simulate.cluster import Divider
 from taskyard.simulate.crew import Crew, Stint
+from taskyard.simulate.forecasts import Sample, Scores
 from taskyard.simulate.scenario import Progress, Scenario, start, submit
 from taskyard.simulate.workload import Arrival, Workload
 
@@ -38,17 +39,20 @@ class Replay:
     skipped: Counter[str]  # jobs, by reason
     timed_out: int  # how many of `served` were stopped at their time limit
     evictions: int
+    forecasts: Scores | None = None  # if they were asked for
 
 
-def replay(workload: Workload, scenario: Scenario, progress: Progress) -> Replay:
+def replay(workload: Workload, scenario: Scenario, progress: Progress, *, scores_forecasts: bool = False) -> Replay:
     """Run a workload to its end on a scenario's cluster."""
-    return _Run(workload, scenario).run(progress)
+    sample = Sample(len(workload.arrivals), scenario.seed) if scores_forecasts else None
+    return _Run(workload, scenario, sample).run(progress)
 
 
 class _Run:
     """The state of one replay while it runs."""
 
-    def __init__(self, workload: Workload, scenario: Scenario) -> None:
+    def __init__(self, workload: Workload, scenario: Scenario, sample: Sample | None) -> None:
+        self._sample = sample  # the jobs whose forecasts are scored
         self._arrivals = workload.arrivals
         self._zero = workload.arrivals[0].at  # the trace's time at which the scheduler's clock begins
         self._scheduler = start(scenario)
@@ -72,7 +76,7 @@ class _Run:
                 if report.ended:
                     active_at = now
             while times[arrived] <= now:
-                self._submit(arrivals[arrived])
+                self._submit(arrived)
                 arrived += 1
                 active_at = now
             for name, order in scheduler.step().messages:
@@ -80,6 +84,8 @@ class _Run:
                     crew.assign(name, order, scheduler.workers.gpu_share(order.id), now)
                 elif isinstance(order, wire.Recall):
                     crew.recall(name, order, now)
+            if self._sample:
+                self._sample.after_step(scheduler)
             progress(len(crew.stints), total)
             if not crew.has_urgent_report:
                 now = self._next_step(min(times[arrived], crew.next_end()), now - active_at)
@@ -95,8 +101,9 @@ class _Run:
             timer = max(timer, now + quiet_seconds / 2)
         return min(max(timer, now), next_event)
 
-    def _submit(self, arrival: Arrival) -> None:
+    def _submit(self, number: int) -> None:
         """Submit a job of the trace, and tell the virtual workers how long its tasks run. Count it if it is refused."""
+        arrival = self._arrivals[number]
         task_config, seconds = arrival.task_config, arrival.seconds
         if arrival.hosts:
             if (request := self._divider.divide(task_config.request, arrival.hosts)) is None:
@@ -111,6 +118,8 @@ class _Run:
         self._submitted[job] = arrival
         self._crew.seconds[job] = seconds
         self._ids[arrival.id] = job
+        if self._sample:
+            self._sample.arrived(number, job)
 
     def _dependencies(self, arrival: Arrival) -> list[Dependency]:
         """Return a job's dependencies on those of its parents that have not finished.
@@ -146,4 +155,5 @@ class _Run:
                 timed_out.add(key)
         self._skipped["could never start"] += sum(each.count for each in self._submitted.values()) - len(served)
         evictions = sum(stint.cause is Cause.EVICTED for stint in self._crew.stints)
-        return Replay(list(served.values()), self._crew.stints, +self._skipped, len(timed_out), evictions)
+        scores = self._sample.scores(self._crew.stints) if self._sample else None
+        return Replay(list(served.values()), self._crew.stints, +self._skipped, len(timed_out), evictions, scores)

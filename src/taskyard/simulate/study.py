@@ -31,6 +31,7 @@ class Question:
     compared: Mapping[str, Sequence[str]]  # settings, `cluster` and `seed`, each with its values
     seed: int
     fill: float | None  # for a packing experiment: the demand, as a multiple of the cluster's GPUs
+    forecast: bool = False  # whether to score forecasts
 
 
 @dataclass(frozen=True, slots=True)
@@ -99,7 +100,7 @@ def conduct(question: Question, progress: Callable[[str, int, int], None]) -> St
             filled = fill(workload, scenario, question.fill, report_progress)
             runs.append(Run(scenario, filled, figures.of_fill(filled, scenario), dict(workload.skipped)))
         else:
-            done = replay(workload, scenario, report_progress)
+            done = replay(workload, scenario, report_progress, scores_forecasts=question.forecast)
             runs.append(
                 Run(scenario, done, figures.of_replay(done, scenario, as_recorded), workload.skipped + done.skipped)
             )

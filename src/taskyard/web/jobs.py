@@ -65,7 +65,7 @@ async def one(visit: Visit) -> Response:
     why, cells, files, history = None, [], [], None
     printed = output.Shown([], is_cut=False)
     tasks, failures = reports.TaskPage(job.tasks, None), reports.TaskPage([], None)
-    if State.WAITING in counts or State.HELD in counts:
+    if State.WAITING in counts or State.HELD in counts or (State.RUNNING in counts and sum(counts.values()) > 1):
         why = await visit.get(f"{path}/why", api.Why)
     if not (job.pruned or task):
         start = max(wanted.start, wanted.at)

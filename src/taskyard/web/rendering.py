@@ -2,18 +2,18 @@
 
 import re
 import time
-from functools import cache
+from functools import cache, partial
 from typing import TYPE_CHECKING
 from urllib.parse import quote, urlencode
 
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, Response
 
-from taskyard.model.reporting import describing, use_words, worker_words
+from taskyard.model.reporting import describing, use_words, waiting_forecasts, worker_words
 from taskyard.model.reporting.outcomes import describe_pending
 from taskyard.model.reporting.reports import FAILURES
 from taskyard.model.reporting.services import replicas_text
-from taskyard.model.reporting.waiting_words import remark, short_reason
+from taskyard.model.reporting.waiting_words import brief_forecast, remark, short_reason
 from taskyard.model.states import STATES, UNFINISHED, UNSUCCESSFUL
 from taskyard.model.text import plural, printable
 from taskyard.model.units import format_duration, format_hours, format_size
@@ -63,7 +63,7 @@ def _environment() -> "Environment":
         "size": lambda size: format_size(round(size)) if size else "0",
         "duration": lambda seconds: format_duration(max(seconds, 0)),
         "roughly": _roughly,
-        "moment": lambda at: time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(at)),
+        "moment": _moment,
         "number": lambda number: f"{number:,.2f}".rstrip("0").rstrip("."),
         "percent": lambda part: f"{part:.0%}",
         "hours": format_hours,
@@ -74,7 +74,9 @@ def _environment() -> "Environment":
     environment.globals |= {
         "describing": describing,
         "describe_pending": describe_pending,
+        "brief_forecast": brief_forecast,
         "drawing": drawing,
+        "forecast_sentences": partial(waiting_forecasts.sentences, clock=_moment),
         "output": output,
         "plots": plots,
         "remark": remark,
@@ -88,6 +90,11 @@ def _environment() -> "Environment":
         "UNSUCCESSFUL": UNSUCCESSFUL,
     }
     return environment
+
+
+def _moment(at: float) -> str:
+    """Format a Unix time in the server's time zone."""
+    return time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(at))
 
 
 def _roughly(seconds: float) -> str:

@@ -10,6 +10,7 @@ from taskyard.model import api
 from taskyard.model.resources import Gpu, Load, Offer
 from taskyard.model.states import UNFINISHED, State
 from tests.core.faults.calendar import Calendar
+from tests.core.faults.forecasts import Forecasts
 from tests.core.faults.graphs import Graphs
 from tests.core.faults.idling import IdleGpus
 from tests.core.faults.machine import Machine
@@ -222,6 +223,7 @@ class World:
         self.idle_gpus.begin(STORMY_SECONDS)
         self.calendar.begin(STORMY_SECONDS)
         self.services.begin()
+        Forecasts(self).begin(STORMY_SECONDS)
         self.graphs.begin(STORMY_SECONDS / 2)
         self.time.run_until(STORMY_SECONDS + 1)
         self._heal()

@@ -4,6 +4,7 @@ from random import Random
 
 import pytest
 
+from taskyard.core.explain.explainer import Explainer
 from taskyard.core.lifecycle import task_control
 from taskyard.model.states import Cause
 
@@ -57,24 +58,23 @@ def test_without_backfill_nothing_passes_it(desk):
     assert desk.codes(desk.submit(time="1s")) == {"reserved"}
 
 
-def test_the_expected_start_names_what_it_rests_on(desk):
-    running, job = blocked_behind_an_hour(desk)
+def test_the_reserved_start_is_the_end_of_a_time_limit(desk):
+    _, job = blocked_behind_an_hour(desk)
     desk.pass_time(600)
-    why = desk.why(job)
-    assert (why.expected_in_seconds, why.expected_because) == (3000, f"when job {running} reaches its time limit")
-    assert "a is reserved for this job" in why.reasons[0].message
+    assert Explainer(desk.cluster).reserved.start - desk.now == 3000
+    assert "a is reserved for this job" in desk.why(job).reasons[0].message
 
 
 def test_without_limits_finished_siblings_and_time_already_run_stand_in(desk):
     desk.add_worker("a")
     array = desk.submit(2)
-    job = desk.submit()
+    desk.submit()
     desk.finish(array, seconds=100)
     desk.start()
     desk.pass_time(30)
-    assert desk.why(job).expected_in_seconds == 70
+    assert Explainer(desk.cluster).reserved.start - desk.now == 70
     desk.pass_time(170)
-    assert desk.why(job).expected_in_seconds == 200
+    assert Explainer(desk.cluster).reserved.start - desk.now == 200
 
 
 def test_it_reserves_the_capacity_that_frees_soonest(desk):

@@ -69,6 +69,7 @@ class _Meter:
     metavar="RATIO",
     help="Test packing: offer each task once, until they have asked for RATIO times all GPUs. No task ends.",
 )
+@click.option("--forecast", is_flag=True, help="Also score the forecasts that a sample of the jobs get at submission.")
 @click.option("--seed", type=Bounded(2**63), default=0, metavar="N", help="The seed for random choices; 0 by default.")
 @click.option("--report", type=click.Path(readable=False), metavar="FILE", help="Also write an HTML page with plots.")
 @json_option
@@ -78,6 +79,7 @@ def simulate(
     changes: tuple[str, ...],
     compare: tuple[str, ...],
     fill: float | None,
+    forecast: bool,
     seed: int,
     report: str | None,
     as_json: bool,
@@ -95,7 +97,10 @@ def simulate(
 
     if fill is not None and not 0 < fill <= 100:
         raise BadInput(f"--fill: {fill:g} is out of range. Give a ratio above 0 and up to 100, such as 1.3.")
-    question = study.Question(trace, cluster, pairs("--set", changes, last_wins=True), _compared(compare), seed, fill)
+    if fill is not None and forecast:
+        raise BadInput("no job waits under --fill, so there is nothing to forecast. Drop --forecast.")
+    settings = pairs("--set", changes, last_wins=True)
+    question = study.Question(trace, cluster, settings, _compared(compare), seed, fill, forecast)
     if report is not None:
         _check_report(report, [trace, cluster or trace, *question.compared.get("cluster", ())])
     meter = _Meter()

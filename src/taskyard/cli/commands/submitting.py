@@ -21,7 +21,7 @@ from taskyard.cli.options import (
     request_options,
     where,
 )
-from taskyard.cli.terminal import notify, print_json, say
+from taskyard.cli.terminal import notify, print_json, say, say_sentences
 from taskyard.client import Client, Job
 from taskyard.client.specs import job_spec, with_defaults
 from taskyard.model.command.recipe import Window
@@ -195,15 +195,20 @@ def run(keep_order: bool, tag: bool, pty: bool, dry_run: bool, **options: Any) -
         *shared_options(),
         where("--every WHEN", "Run again and again: at an interval such as 6h, or by a cron expression."),
         where("--overlap", "Let a run of --every begin while the one before it is unfinished.", is_flag=True),
+        where("--estimate", "Say when the job would start, and submit nothing.", is_flag=True),
         where("--pty", "Give the task a terminal, to which `taskyard attach` connects.", is_flag=True),
     ]
 )
 @json_option
-def submit(as_json: bool, pty: bool, dry_run: bool, **options: Any) -> int:
+def submit(as_json: bool, pty: bool, dry_run: bool, estimate: bool, **options: Any) -> int:
     """Queue a command and print the job's id, without waiting."""
     spec = spec_of(options | ({"pty": Window(24, 80), "stdin": True, "detachable": True} if pty else {}))
+    if dry_run and estimate:
+        raise BadInput("--dry-run and --estimate print different things. Give one of them.")
     if dry_run:
         return print_commands(spec, as_json)
+    if estimate:
+        return print_estimate(spec, as_json)
     job = submit_spec(spec)
     if as_json:
         print_json({"id": job.id, "notices": job.notices})
@@ -258,6 +263,21 @@ def submit_spec(spec: JobSpec) -> Job:
     for notice in job.notices:
         notify(notice)
     return job
+
+
+def print_estimate(spec: JobSpec, as_json: bool) -> int:
+    """Print when the job would start, for `--estimate`."""
+    from taskyard.cli.describing import forecast_lines
+
+    estimate = Client(revive=False).estimate_spec(spec)
+    for notice in estimate.notices:
+        notify(notice)
+    if as_json:
+        print_json(estimate)
+        return 0
+    for line in [f"Nothing was submitted. A task would need {estimate.needs}.", *forecast_lines(estimate, None)]:
+        say_sentences(line)
+    return 0
 
 
 def print_commands(spec: JobSpec, as_json: bool = False) -> int:

@@ -39,7 +39,7 @@ _LS_HELP = {
 def ls(ids: JobFilter | None, everything: bool, as_csv: bool, as_json: bool) -> None:
     """List unfinished and recent jobs."""
     check_one_format(as_csv, as_json)
-    jobs = Client().jobs(ids, all=everything)
+    jobs = Client().jobs(ids, all=everything, forecast=not as_csv)
     if as_json:
         print_json(jobs)
     elif as_csv:
@@ -207,7 +207,7 @@ def wait_for(client: Client, ids: JobFilter, seconds: float | None, as_json: boo
 @selects_jobs(one=True)
 @json_option
 def why(id: JobFilter, as_json: bool) -> None:
-    """Explain why a job is waiting, and what would let it start."""
+    """Explain why a job is waiting, and when it is expected to start."""
     answer = Client().why(id)
     if as_json:
         print_json(answer)

@@ -102,7 +102,7 @@ def _follow(
     query.items = tag
     with Display(job.client, bar=not single, tagger=Tagger(job.id, interleaved=False) if tag else None) as display:
         if any("can ever fit" in notice for notice in job.notices):
-            display.told = {reason.code for reason in job.why().reasons}
+            display.told = {reason.code for reason in job.client.why(job, forecast=False).reasons}
             notify(f"waiting anyway; Ctrl-C cancels job {job}")
         transcript = Transcript(job, query, display, single=single, expects_reruns=expects_reruns)
         for page in transcript.follow():

@@ -103,11 +103,13 @@ class Display:
 
     def _explain(self, jobs: list[int]) -> None:
         """Print why the first waiting job waits, unless the user has been given the same reasons."""
-        why = next((why for why in map(self._client.why, jobs[:20]) if why.waiting), None)
+        answers = (self._client.why(job, forecast=False) for job in jobs[:20])
+        why = next((why for why in answers if why.waiting), None)
         codes = {reason.code for reason in why.reasons} - {Code.STARTING} if why else set()
         if why and codes and codes != self.told:
             self.told = codes
-            self.tell("\n".join(why_lines(why)))
+            if (with_forecast := self._client.why(why.id)).waiting:
+                self.tell("\n".join(why_lines(with_forecast)))
 
     def _line(self, now: float) -> str:
         """Return the bar with its counts, the elapsed time and an estimate of the time left."""

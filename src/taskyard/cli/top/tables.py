@@ -1,5 +1,6 @@
 """What `top` shows: one look at the cluster, as four tables."""
 
+import time
 from typing import NamedTuple
 
 import msgspec
@@ -9,7 +10,7 @@ from taskyard.model.reporting import use_words, worker_words
 from taskyard.model.reporting.reports import Levels, LevelsQuery, MachinePage, MachinesQuery
 from taskyard.model.reporting.use import RunningPage, RunningQuery, RunningTask, Use
 from taskyard.model.reporting.waiting import WaitingJob, WaitingPage, WaitingQuery
-from taskyard.model.reporting.waiting_words import short_reason
+from taskyard.model.reporting.waiting_words import from_now, ordinal, short_reason
 from taskyard.model.units import format_duration, format_size
 from taskyard.web.calling import Api
 
@@ -101,7 +102,7 @@ def tables(found: Look) -> list[Table]:
         ),
         Table(
             "Waiting, longest first",
-            ["JOB", "NAME", "USER", "QUEUE", "TASKS", "WAITED", "NEEDS", "WHY"],
+            ["JOB", "NAME", "USER", "QUEUE", "TASKS", "WAITED", "PLACE", "STARTS", "NEEDS", "WHY"],
             [_waiting_row(job) for job in waiting.jobs],
             waiting.total,
             shrink=["NAME", "USER", "NEEDS", "WHY"],
@@ -162,4 +163,6 @@ def _task_row(task: RunningTask) -> Row:
 
 def _waiting_row(job: WaitingJob) -> Row:
     cells = [str(job.id), job.name, job.user, job.queue, f"{job.waiting:,}", format_duration(round(job.waited))]
+    cells.append(ordinal(job.position) if job.position else "")
+    cells.append(from_now(job.expected_start, time.time()) if job.expected_start else "")
     return Row(str(job.id), [*cells, job.needs, short_reason(job.reason) if job.reason else ""], str(job.id))

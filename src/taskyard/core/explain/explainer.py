@@ -68,8 +68,6 @@ class Explanation:
     waiting: int = 0  # how many have not
     request: ResourceRequest | None = None  # what the next of them needs
     reasons: list[Reason] = field(default_factory=list)
-    expected_in_seconds: float | None = None  # until the reserved start, if the job has the reservation
-    expected_because: str = ""  # what that forecast rests on
     can_fit: bool = True  # False if no present worker or pool could ever run one of them
 
 
@@ -257,9 +255,6 @@ class Explainer:
             tells_of_free = is_ready and bool(verdict.free) and not verdict.cap
         if tells_of_free:
             found.reasons.append(job.kind.explain_free_workers(group.request, len(verdict.free), ever))
-        if is_ready and self.reserved and self.reserved.claim.group is group:
-            found.expected_in_seconds = self.reserved.start - cluster.now
-            found.expected_because = wording.basis(self.reserved)
         for refusal in sorted(refused, key=_PASSING_FIRST.index):
             if refusal is filters.BARRED:
                 reason = wording.barred_reason(cluster, group, refused[refusal])

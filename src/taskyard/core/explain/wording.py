@@ -206,18 +206,6 @@ def replica_elsewhere(request: ResourceRequest, others: list[Worker]) -> Reason:
     return Reason(Code.CONTEXT, message, len(others), "")
 
 
-def basis(reserved: Reservation) -> str:
-    """Say what the expected start of a reservation rests on."""
-    if reserved.last is None:
-        return "since its resources are free"
-    job = reserved.last.allocation.job.id
-    return {
-        "limit": f"when job {job} reaches its time limit",
-        "estimate": f"when a task of job {job} should end, going by its finished ones",
-        "guess": f"if job {job} takes as long again, which is a guess",
-    }[reserved.last.basis]
-
-
 def _example(refusal: FilterReason, worker: Worker, request: ResourceRequest, settings: Settings) -> str:
     """Name one refused worker, with the figures that show why."""
     match refusal:

@@ -190,7 +190,7 @@ def report(cluster: ClusterState, worker: Worker, message: Report) -> None:
         if worker.strays:
             _drop_strays(cluster, worker, assignment_id, spans)
     if message.load is not None:
-        _update_load(cluster, worker, message.load)
+        update_load(cluster, worker, message.load)
     if filters.lost_gpus(worker):
         _clear_lost_gpus(cluster, worker)
     cluster.backlogs.reports += 1
@@ -234,7 +234,7 @@ def _has_all(assignment: Assignment, first: int, count: int) -> bool:
     return sum(stop - start for start, stop in assignment.positions.within(first, first + count)) == count
 
 
-def _update_load(cluster: ClusterState, worker: Worker, load: Load) -> None:
+def update_load(cluster: ClusterState, worker: Worker, load: Load) -> None:
     """Record a worker's load, and wake placement only if it would see a difference, which it mostly would not."""
     before = _load_seen_by_placement(cluster, worker)
     worker.load = load

@@ -125,6 +125,8 @@ def _save_jobs(cluster: ClusterState) -> None:
         cluster.effects.changes.jobs.append(change)
         job.config_saved = True
     cluster.closed_jobs = list(closing.values())
+    for job in cluster.closed_jobs:
+        cluster.run_history.learn(job)
 
 
 def _save_counters_and_stats(cluster: ClusterState) -> None:
@@ -145,6 +147,7 @@ def _save_learned_stats(cluster: ClusterState) -> None:
         cluster.timers.set("learned stats", due, lambda: None)  # it only brings on a step
         return
     run_times = {user: dict(jobs) for user, jobs in cluster.order.run_times.recent.items()}
-    cluster.effects.changes.learned_stats = LearnedStats(run_times, list(cluster.indexes.gpu_requests.counts.items()))
+    gpu_requests = list(cluster.indexes.gpu_requests.counts.items())
+    cluster.effects.changes.learned_stats = LearnedStats(run_times, gpu_requests, dict(cluster.run_history.by_user))
     cluster.stats.has_learnt = False
     cluster.stats.learned_saved_at = cluster.now

@@ -10,6 +10,7 @@ from taskyard.core.autoscale.pool_state import Pools
 from taskyard.core.policy.fragmentation import GpuRequestMix
 from taskyard.core.policy.indexes import WorkerIndexes
 from taskyard.core.policy.order import Order
+from taskyard.core.policy.run_history import RunHistory
 from taskyard.core.policy.run_times import RunTimes
 from taskyard.core.state import components
 from taskyard.core.state.call_graph import CallGraph
@@ -59,6 +60,7 @@ class ClusterState:
         # The workers that could take each resource request, and the function that looks them up.
         self.indexes = WorkerIndexes(self.ledger, self.order, self.settings, GpuRequestMix(learned.gpu_requests))
         self.candidates = self.indexes.candidates
+        self.run_history = RunHistory(learned.run_history)  # how long finished jobs ran, for forecasts
 
         # Each of these belongs to one mechanism, and is explained by its class.
         self.cycle = components.CycleState()

@@ -15,7 +15,7 @@ from taskyard.model.call_graph import Task
 from taskyard.model.calls import Append
 from taskyard.model.messages.wire import Key
 from taskyard.model.records import Calls, WorkerOwnership
-from taskyard.model.resources import ResourceRequest
+from taskyard.model.resources import ResourceRequest, TaskConfig
 from taskyard.model.states import Rerun, State
 from taskyard.model.task_status import TaskStatus
 from taskyard.model.units import amount
@@ -80,6 +80,24 @@ class JobViews:
             sent_input=config.sent_input,
             input_is_spent=config.input_is_spent,
         )
+
+    @property
+    def last_id(self) -> int:
+        """The id of the latest job."""
+        return self._cluster.last_job
+
+    def is_waiting(self, job_id: int, span: Span | None) -> bool:
+        """Whether any task of a job waits or, with a span, whether its first task does."""
+        if (job := self._cluster.jobs.get(job_id)) is None:
+            return False
+        return job.tasks.at(span[0]).state is State.WAITING if span else State.WAITING in job.counts
+
+    def adjustable(self, job_id: int) -> tuple[TaskConfig, float] | None:
+        """Return what a job of commands asks for, and how long its tasks are known to take, if none of them runs."""
+        job = self._cluster.jobs.get(job_id)
+        if job is None or job.slots or job.kind.runs_as != "command" or job.kind.is_service:
+            return None
+        return job.config.task_configs[job.config.shown_config_index], job.estimate_seconds or 0.0
 
     def accepting(self) -> list[JobInfo]:
         """List the jobs that may still get more tasks: those of executors, and contexts."""

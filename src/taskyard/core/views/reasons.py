@@ -22,12 +22,10 @@ class ReasonViews:
         self._cluster = cluster
 
     def why(self, summary: api.JobSummary, span: Span | None, wall_now: float) -> api.Why:
-        """Give every reason that a job waits, or that its tasks in `span` do, and the expected start."""
+        """Give every reason that a job waits, or that its tasks in `span` do. Of the forecast it has only --begin."""
         job = self._cluster.jobs.get(summary.id)
         found = Explainer(self._cluster).explain(job, [span or _unstarted(job)]) if job else Explanation()
-        expected_start = None if found.expected_in_seconds is None else wall_now + found.expected_in_seconds
-        if job and job.config.awaits_begin and found.waiting:
-            expected_start, found.expected_because = job.config.begin_at, "at the earliest"
+        begin_at = job.config.begin_at if job and job.config.awaits_begin and found.waiting else None
         return api.Why(
             id=summary.id,
             state=job.tasks.at(span[0]).state if job and span else summary.state,
@@ -35,8 +33,7 @@ class ReasonViews:
             waited=max(wall_now - summary.submitted_at, 0),
             needs=found.request.describe() if found.request else "",
             reasons=found.reasons,
-            expected_start=expected_start,
-            expected_because=found.expected_because,
+            expected_start=begin_at,
             can_fit=found.can_fit,
         )
 

@@ -76,7 +76,7 @@ def submit(loop: CommitLoop, prepared: Prepared, submitter: int | None = None) -
     with loop.store.reading() as db:
         if earlier := _earlier(loop, db, prepared.new_job):
             return earlier
-        event, found_by_name = _submit_event(loop.scheduler, db, prepared, submitter)
+        event, found_by_name = submit_event(loop.scheduler, db, prepared, submitter)
         if prepared.spec.every is not None:
             recurring.check_count(db, prepared.config.user)
         subscription = subscribing.subscription_for(db, prepared.spec, prepared.config)
@@ -139,7 +139,7 @@ def _earlier(loop: CommitLoop, db: Connection, new: NewJob) -> Submitted | None:
     return None
 
 
-def _submit_event(
+def submit_event(
     scheduler: Scheduler, db: Connection, prepared: Prepared, submitter: int | None
 ) -> tuple[events.Submit, list[int]]:
     """Make the event for a submission, with what the store knows of the jobs that it depends on.

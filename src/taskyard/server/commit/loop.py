@@ -56,6 +56,7 @@ class CommitLoop:
         self.messages_are_due = asyncio.Event()  # set by each commit that stores notifications
         self.links: dict[str, Peer] = {}  # by worker; exactly those that the scheduler takes to be connected
         self.problem: str | None = None  # why the last commit failed
+        self.commits = 0  # how many turns have saved changes
         self.batch = Batch()  # what this turn saves: the scheduler's changes, and what the actions add to them
         self.on_commit: Callable[[Batch, Effects, float], None] = lambda batch, effects, seconds: None  # the monitor
         self.local = LocalCalls()  # sessions and links keep it up to date
@@ -246,6 +247,7 @@ class CommitLoop:
         if has_changes:
             unfilled = await self._save(batch, effects)
             self.problem = None
+            self.commits += 1
         seconds = time.monotonic() - began
         self._send(effects, unfilled)
         try:

@@ -8,6 +8,7 @@ from taskyard.model.messages.wire import Assign
 from taskyard.model.states import State, attempt_state
 from taskyard.server.commit.loop import CommitLoop
 from taskyard.server.monitoring.decisions import Decisions
+from taskyard.server.monitoring.forecaster import Forecaster
 from taskyard.server.monitoring.sampling import Sampler
 from taskyard.server.monitoring.use_history import UseRecorder
 from taskyard.server.streams.live_use import LiveUse
@@ -43,6 +44,7 @@ class Monitor:
         self.use = use  # what running tasks use now
         self.use_recorder = UseRecorder(loop, use)
         self.disk_meter = DiskMeter(loop.store)
+        self.forecaster = Forecaster(loop)
         self.names = Names()  # of jobs, for searches
         self.submitted: Counter[str] = Counter()  # jobs, by queue
         self.ended: Counter[tuple[str, State]] = Counter()  # attempts, by queue and outcome

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-from taskyard.core.scheduler import ControlResult, Event, events
+from taskyard.core.scheduler import ControlResult, Event, Scheduler, events
 from taskyard.model import api
 from taskyard.model.addressing.indexes import parse_indexes
 from taskyard.model.addressing.selectors import Selector, parse_selection
@@ -14,6 +14,7 @@ from taskyard.model.errors import BadInput, NotFound, TooLarge
 from taskyard.model.limits import MAX_INPUT_BYTES
 from taskyard.model.reporting.listing import ListingPage, ListingQuery
 from taskyard.model.reporting.outcomes import first_few
+from taskyard.model.reporting.waiting_forecasts import AT_BEGIN
 from taskyard.model.signals import signal_number
 from taskyard.model.states import UNSTARTED
 from taskyard.server.api import code_intake, job_control, recurring, submitting
@@ -22,6 +23,7 @@ from taskyard.server.auth import visibility
 from taskyard.server.auth.rules import Rule
 from taskyard.server.commit.notifier import Topic, deadline_in
 from taskyard.server.monitoring import use_views
+from taskyard.server.monitoring.forecaster import PATIENCE_SECONDS
 from taskyard.server.notifications import subscribing
 from taskyard.store import commands, loading, output
 from taskyard.store.database import Connection
@@ -67,6 +69,18 @@ async def submit(call: Call, body: JobSpec) -> api.Submitted:
     return submitted
 
 
+@operations.add("POST", "/estimate", Rule.USER)
+async def estimate(call: Call, body: JobSpec) -> api.Estimate:
+    """When a job would start and end if it were submitted now. Nothing is submitted."""
+    prepared = await call.loop.in_thread(partial(submitting.prepare, body, call.user, None))
+
+    def submission(scheduler: Scheduler) -> events.Submit:
+        with call.loop.store.reading() as db:
+            return submitting.submit_event(scheduler, db, prepared, call.caller.job)[0]
+
+    return await call.server.monitor.forecaster.estimate(submission)
+
+
 @operations.add("GET", "/jobs", Rule.USER)
 async def list_jobs(call: Call, query: api.ListQuery) -> list[api.ListedJob]:
     """List jobs by rising id.
@@ -79,6 +93,8 @@ async def list_jobs(call: Call, query: api.ListQuery) -> list[api.ListedJob]:
     summaries: list[api.JobSummary] = list(listed)
     call.scheduler.reasons.add_to(summaries)
     use_views.add_to_summaries(call.server.use, summaries)
+    if query.forecast:
+        await call.server.monitor.forecaster.add_to(summaries)
     return listed
 
 
@@ -94,6 +110,8 @@ async def list_tasks(call: Call, query: ListingQuery) -> ListingPage:
     query.user = call.user if query.mine else query.user
     page = await call.loop.query(lambda db: listing.page(db, query))
     call.scheduler.reasons.add_to(list(page.jobs))
+    if query.forecast:
+        await call.server.monitor.forecaster.add_to(page.jobs, PATIENCE_SECONDS)
     for job in page.jobs:
         visibility.hide_in_listing(call.caller, job)
         for group in job.groups:
@@ -124,12 +142,18 @@ async def show(call: Call, id: str, query: api.ShowQuery) -> api.JobView:
 
 
 @operations.add("GET", "/jobs/{id}/why", Rule.USER)
-async def why(call: Call, id: str) -> api.Why:
-    """Every reason that a job or task waits."""
+async def why(call: Call, id: str, query: api.WhyQuery) -> api.Why:
+    """Every reason that a job or task waits, and when it is expected to start and end."""
     job, span = await _one_job(call, id)
     summary = await call.loop.query(lambda db: queries.summary(db, job))
+    forecast, forecaster = api.Forecast(), call.server.monitor.forecaster
+    if query.forecast:
+        forecast = await forecaster.of_job(summary, span, with_what_ifs=call.caller.owns(summary.user))
     found = call.scheduler.reasons.why(summary, span, time.time())
     found.reasons = visibility.advised(call.caller, summary.user, found.reasons)
+    if found.expected_start and not forecast.expected_start:
+        forecast.expected_start, forecast.expected_because = found.expected_start, AT_BEGIN
+    forecast.copy_to(found)
     return found
 
 

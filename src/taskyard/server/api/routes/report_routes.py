@@ -30,15 +30,17 @@ async def search(call: Call, query: reports.SearchQuery) -> reports.JobPage:
     if page.task:
         visibility.hide_in_tasks(call.caller, page.jobs[0].user, [page.task])
     use_views.add_to_summaries(call.server.use, page.jobs)
+    await monitor.forecaster.add_to(page.jobs)
     return page
 
 
 @operations.add("GET", "/waiting", Rule.USER)
 async def waiting_line(call: Call, query: WaitingQuery) -> WaitingPage:
-    """The jobs that have waiting tasks, with their reasons, the longest wait first."""
+    """The jobs that have waiting tasks, with their reasons and forecasts, the longest wait first."""
     waiting = call.server.monitor.job_counts.with_waiting_tasks(query.user)
     ids, total = heapq.nsmallest(query.skip + query.limit, waiting)[query.skip :], len(waiting)
     summaries = await call.loop.query(lambda db: [queries.summary(db, job) for job in ids])
+    await call.server.monitor.forecaster.add_to(summaries)
     jobs = call.scheduler.reasons.waiting_jobs(summaries, time.time())
     for job in jobs:
         job.reasons = visibility.advised(call.caller, job.user, job.reasons)
