@@ -18,9 +18,43 @@ _ARRAY = "vars; echo $SLURM_ARRAY_TASK_ID"
 
 _SEEN = "sh -c 'echo $SLURM_PROCID $SLURM_LOCALID $SLURM_NODEID ${CUDA_VISIBLE_DEVICES:-none}' | sort"
 
+_SLEEPER = "sbatch --parsable -o none --wrap 'touch up; exec sleep 300'"
+_HELD = "sbatch --parsable -H --wrap true"
+_WHERE = "--wrap 'echo $SLURMD_NODENAME | tr a-z A-Z'"  # in capitals, which are compared
+# The fields of `squeue --Format`, less those in which the two differ on purpose or by chance.
+_SQUEUE_FIELDS = """
+    Account admin_comment ArrayJobID ArrayTaskID AssocID BatchFlag BatchHost BoardsPerNode BurstBuffer BurstBufferState
+    ClusterFeature Command Comment Contiguous Container Cores CoreSpec cpus-per-task cpus-per-tres Deadline DelayBoot
+    Dependency EligibleTime exit_code Feature GroupID GroupName HetJobID HetJobIDSet HetJobOffset JobArrayID JobID
+    Licenses MaxNodes MCSLabel mem-per-tres MinMemory MinTime MinTmpDisk Name Network Nice NodeList NTPerBoard NTPerCore
+    NTPerNode NTPerSocket NumCPUs NumNodes NumTasks Origin OriginRaw OverSubscribe Partition PreemptTime Prefer Profile
+    QOS Reason ReasonList Reboot ReqNodes ReqSwitch Requeue Reservation ResizeTime RestartCnt SchedNodes SCT
+    SelectJobInfo SiblingsActive SiblingsActiveRaw SiblingsViable Sockets SPerBoard StartTime State StateCompact STDERR
+    STDIN STDOUT SubmitTime system_comment Threads TimeLimit tres-bind tres-freq tres-per-job tres-per-node
+    tres-per-socket tres-per-task UserID UserName Wait4Switch WCKey WorkDir"""
+_SINFO_FIELDS = """
+    AllocMem AllocNodes Available Cluster Comment Cores CPUs CPUsState DefaultTime Extra Gres GresUsed Groups
+    MaxCPUsPerNode NodeAI NodeAIOT NodeList Nodes OverSubscribe Partition PartitionName PreemptMode PriorityJobFactor
+    PriorityTier Reason Root Size SocketCoreThread Sockets StateCompact StateLong StateComplete Threads Time TimeStamp
+    User UserLong Weight"""
+_JOB_KEYS = """JobId JobName UserId GroupId Nice Account QOS JobState Reason Dependency Requeue Restarts BatchFlag
+    ExitCode TimeLimit EligibleTime StartTime Partition ExcNodeList NumCPUs NumTasks CPUs/Task MinMemoryNode
+    MinTmpDiskNode Features Command WorkDir Comment StdErr StdIn StdOut TresPerNode"""
+
+
+def each_field(command, names):
+    """A command that prints these fields of a table, with each heading or value on a line of its own."""
+    return f"{command} -O '{','.join(f'{name}:0|' for name in names.split())}' | tr '|' '\\n' | timeless"
+
+
+def keys_of(command, names):
+    """A command that prints these keys of a record of `scontrol show`."""
+    return f"{command} | tr ' ' '\\n' | grep -E '^({'|'.join(names.split())})=' | timeless"
+
+
 ALIKE = {
-    # First, since it takes a minute
-    "a time limit": "sbatch -t 1 -o none --wrap 'touch up; exec sleep 300'",
+    # First, since Slurm checks time limits only every 30 seconds
+    "a time limit": f"j=$({_SLEEPER} -t 1); await up; running $j; scontrol update JobId=$j EndTime=now+2",
     # Scripts
     "no directives": script(),
     "a typical head": headed(
@@ -84,6 +118,37 @@ ALIKE = {
         " srun -N1 -n1 -w $(scontrol show hostnames | tail -1) -o one vars",
     ),
     "two nodes, of which one fails": headed("-p gpu -N2", body="srun sh -c 'exit $((SLURM_PROCID * 3))' 2> /dev/null"),
+    # Features, disks and times to begin
+    **{f"constraint {each}": f"sbatch -p gpu -C '{each}' {_WHERE}" for each in ("a100|t4", "[h100|t4]", "h100&ssd")},
+    "constraints apply from left to right": f"sbatch -p gpu -C 'a100|h100&ssd' {_WHERE}",
+    "a constraint with parentheses": f"sbatch -p gpu -x west -C '(h100&ssd)|a100' {_WHERE}",
+    "a choice for two nodes": "sbatch -p gpu -N2 -C 'a100|h100' --wrap 'echo $SLURM_NNODES'",
+    "temporary disk": "sbatch -p gpu --tmp=20M --wrap 'squeue -h -j $SLURM_JOB_ID -o %d'",
+    "begin soon": 't=$(date +%s); sbatch --begin=now+4 --wrap "test \\$(date +%s) -ge $((t + 4))"',
+    "begin later": "j=$(sbatch --parsable -b 2040-03-01T22:00 --wrap true);"
+    " until squeue -h -j $j -o %r | grep -q BeginTime; do sleep 0.2; done;"
+    " squeue --start -j $j -o '%i %S %r'; squeue -j $j -O EligibleTime; scancel $j",
+    # Queries and updates
+    "the fields of a held job": script(
+        then="a=$(" + _HELD + "); j=$(sbatch --parsable -H -p gpu -A lab --comment='a {b}' -C 'a100|t4' -x west -t 90"
+        " -c2 --gres=gpu:1 --mem=1G --tmp=5M --nice=3 --no-requeue -d afterok:$a -o o -e e job.sh);"
+        f" {each_field('squeue -j $j', _SQUEUE_FIELDS)}; {keys_of('scontrol show job $j', _JOB_KEYS)}; scancel $j $a"
+    ),
+    "the fields of a running job": f"j=$({_SLEEPER} -p long -o /dev/null --ntasks-per-node=2); await up; running $j;"
+    f" {each_field('squeue -j $j', _SQUEUE_FIELDS)}; squeue -j $j -o %all | head -1; squeue -s -j $j -o '%i %j %P %u';"
+    " sstat -j $j.batch -o JobID,NTasks,Nodelist,MaxRSSTask%3 | head -2; sstat -aP -j $j | cut -d'|' -f1;"
+    " sstat -a -j $j | head -2; scontrol wait_job $j 2> /dev/null; scancel $j",
+    "every state is known": f"j=$({_HELD}); squeue -h -j $j -o %t --states=PD,CF,RF,RH,RQ,SE;"
+    " squeue -h -j $j -t BF,CA,CD,CG,DL,F,NF,OOM,PR,R,RD,RS,RV,SI,SO,ST,S,TO; scancel $j",
+    "filters": f"j=$({_HELD} -A lab); for by in '-A lab' '-A other' '-L x' '-R x'; do squeue -h -j $j -o %i $by; done;"
+    " squeue -j 999999; echo $?; scancel $j",
+    "formats of times": "j=$(sbatch --parsable -b 2040-03-01T22:00 --wrap true);"
+    " for f in relative '%d.%m. %H'; do SLURM_TIME_FORMAT=$f squeue -h -j $j -O EligibleTime; done; scancel $j",
+    "a running job's time limit": f"j=$({_SLEEPER} -t 5); await up; running $j;"
+    " for to in =2:00:00 =+30 -=10 +=1:00; do scontrol update JobId=$j TimeLimit$to; squeue -h -j $j -o %l; done;"
+    " scancel $j",
+    "updates of a held job": f"j=$({_HELD} -p gpu -J mine); scontrol update job $j ExcNodeList=east MinTmpDiskNode=7;"
+    " scontrol upd JobName=mine Nice=4; squeue -h -j $j -o '%x %d %y'; scontrol release JobName=mine",
     # Arrays
     "array a-b": headed("--array=0-2", body=_ARRAY),
     "array a-b%n": headed("--array=1-3%2", "-o %A_%a.out", "-e %A_%a.err", body=_ARRAY),
@@ -157,16 +222,40 @@ ALIKE = {
         f"bad {each}": f"sbatch {each} --wrap true"
         for each in (
             *("--no-such-option", "-t 1.5", "--mem=1.5G", "-c 0", "-a 5-1", "-p none", "-w none", "-C none"),
-            *("--signal=NONE", "-d afterok:", "--mem=1G --mem-per-cpu=1G"),
+            *("--signal=NONE", "--tmp=much", "--begin=soon", "-C '(a100'"),
+            *("-d afterok:", "--mem=1G --mem-per-cpu=1G"),
         )
     },
 }
+
+# Commands that are run one after another on idle clusters. What they print, and their statuses, must be equal.
+ON_IDLE_NODES = [
+    "sinfo -p gpu; sinfo -p gpu -s; sinfo -p gpu -N; sinfo -p gpu -l | tail +2; sinfo -p gpu -o '%P %G %l %p %c'",
+    each_field("sinfo -p gpu", _SINFO_FIELDS),
+    "sinfo -o %all | head -1 | sed 's/ //g; s/RESERVATION|//'",  # which came with a later release
+    "sinfo -p gpu,long -o '%D %c %t'; sinfo -p gpu -t mixed -o '%P %D %t %c %G'",
+    "sinfo -t sleepy",
+    keys_of(
+        "scontrol show node east", "NodeName CPU(Alloc|Efctv|Tot) Gres AllocMem Sockets State Partitions AllocTRES"
+    ),
+    "scontrol update PartitionName=gpu MaxTime=2-0 DefaultTime=90; sinfo -p gpu -o '%l %L';"
+    " scontrol show part gpu | grep -v TRES",
+    "scontrol update NodeName=east State=DRAIN Reason=fan; sinfo -p gpu;"
+    " sinfo -p gpu -t drain -O StateComplete,NodeAIOT",
+    "scontrol update NodeName=east State=RESUME; scontrol show lic; scontrol show hostlistsorted a10,a9,a11",
+    "sstat -e | xargs -n1 | sort",
+    "sstat",
+    # This Slurm has no accounting database, but its log of finished jobs gives `sacct` the same headings.
+    *(f"sacct -c -j 999999 {fields}" for fields in ("-o $(cat ../sacct-fields)", "-o time,elapsed%-3")),
+]
 
 # By the words under which docs/reference/slurm.md lists it: the case, and whether Slurm and Taskyard accept it.
 UNLIKE = {
     "CRLF": (("\ufeff#!/bin/sh\r\n#SBATCH -H\r\ntrue\r\n", "sbatch job.sh"), False, True),
     "an array on several nodes": ("sbatch -H -p gpu -N 2 -a 1-2 --wrap true", True, False),
     "more GPUs than any worker has": ("sbatch -p gpu --gres=gpu:3 --wrap true", False, True),
+    "more temporary disk than any worker has": ("sbatch --tmp=900T --wrap true", False, True),
+    "a feature that no worker has": ("sbatch -H -p gpu -C 'a100|none' --wrap true", False, True),
     "a job that does not exist": ("sbatch -H -d afterok:999999 --wrap true", True, False),
     "#PBS": (("#!/bin/sh\n#PBS -N x\ntrue\n", "sbatch -H job.sh"), True, False),
     "typographic": (headed("-H -J \u201cx\u201d"), True, False),

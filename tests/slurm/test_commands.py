@@ -20,9 +20,9 @@ def test_the_commands_are_in_a_folder_of_their_own_and_start_no_server_for_a_mis
         ("sbatch", "-N2", "-a1-2", "--wrap=true"): "2 nodes",
         ("sbatch", "-d", "afterok:1?afterok:2", "--wrap=true"): "the ?",
         ("srun", "--mpi=pmix", "true"): "--mpi",
-        ("squeue", "-o", "%i %X"): "'%X'",
-        ("sacct", "-o", "ConsumedEnergy"): "'ConsumedEnergy'",
-        ("scontrol", "suspend", "1"): "suspend",
+        ("squeue", "-o", "%i %?"): "'%?'",
+        ("sacct", "-o", "Colour"): "'Colour'",
+        ("scontrol", "reboot", "box"): "reboot",
     }.items():
         complaint = lab.run(*words, status=1).stderr
         assert complaint.startswith(f"{words[0]}: error: Taskyard does not support") and named in complaint
@@ -199,11 +199,13 @@ def test_srun_gives_a_shell_with_a_gpu(lab, terminal):
 def test_others_jobs_are_listed_and_no_more(site):
     site.rig.add_worker("w", "--cpus", 2, "--gpus", "none", "--shared")
     alice, bob = Lab(site.user("alice")), Lab(site.user("bob"))
-    job = alice.submit("-J", "hers", "--wrap", "squeue -h --me -o %u > mine; exec sleep 600")
+    job = alice.submit("-J", "hers", "--comment=secret", "--wrap", "squeue -h --me -o %u > mine; exec sleep 600")
     until(lambda: alice.rig.lines("mine") == ["alice"] and job.state == "running")
     bob.submit("-H", "--wrap", "true")
     assert bob.lines("squeue", "-ho", "%i %u %Z", "-Si") == ["1 alice (null)", f"2 bob {bob.dir}"]
     assert bob.lines("sacct", "-nPo", "JobID") == ["2"]
+    assert bob.lines("squeue", "--notme", "-ho", "%i %k %a %o") == ["1 (null) (null) (null)"]
+    assert "secret" not in bob.run("sacct", "-aPo", "all").stdout and "secret" in alice.run("squeue", "-o%k").stdout
     shown = bob.run("scontrol", "show", "job", 1).stdout
     assert "JobName=hers" in shown and str(alice.dir) not in shown
     assert "no script that you may read" in bob.run("scontrol", "write", "batch_script", 1, "-", status=1).stderr

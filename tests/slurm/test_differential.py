@@ -1,5 +1,6 @@
 """The same scripts and command lines, on a real Slurm and on Taskyard."""
 
+import difflib
 import re
 import socket
 import subprocess
@@ -9,17 +10,17 @@ from pathlib import Path
 import pytest
 
 from tests.engines.slurm import running_slurm
-from tests.rig import until
-from tests.slurm.cases import ALIKE, UNLIKE
+from tests.slurm.cases import ALIKE, ON_IDLE_NODES, UNLIKE
 from tests.slurm.lab import Lab
 
 PAGE = Path(__file__).parents[2] / "docs/reference/slurm.md"
 HOST = socket.gethostname().partition(".")[0]
 FIRST_ID = 301  # on both, so that an id is told from any other number
 CPUS = 48
-GPU_NODES = ("east", "west")
+GPU_NODES = {"east": {"chip": "a100"}, "west": {"chip": "h100", "disk": "ssd"}}  # with their labels
 PROGRAMS = {
     "vars": "env | grep ^SLURM | sort",
+    "timeless": "sed -E 's/[0-9]{4}-[0-9-]{5}T[0-9:]{8}/<time>/g'",
     "await": 'until [ -e "$1" ]; do sleep 0.1; done',
     "running": 'until squeue -h -j "$1" -t R | grep -q .; do sleep 0.1; done',
 }
@@ -49,8 +50,14 @@ class Side:
             (folder / "job.sh").write_bytes(script.encode())
         return self.shell(line, folder)
 
+    def run_all(self):
+        """Run the cases side by side. Return their answers, their outcomes, and the answers on idle nodes."""
+        with ThreadPoolExecutor(12) as threads:
+            answers = list(threads.map(self.start, range(len(ALIKE)), ALIKE.values()))
+        return answers, self.outcomes(answers), [self.shell(line) for line in ON_IDLE_NODES]
+
     def outcomes(self, answers):
-        until(lambda: not self.shell("squeue -h").stdout, "the jobs to end", seconds=400)
+        assert self.shell("while squeue -h | grep -q .; do sleep 0.5; done").returncode == 0
         fields = ",".join(
             f"{name}:0|" for name in ("WorkDir", "ArrayJobID", "ArrayTaskID", "JobID", "State", "exit_code")
         )
@@ -78,6 +85,11 @@ class Side:
         }
 
 
+def contrast(slurms, ours):
+    lines = (str(each).splitlines() for each in (slurms, ours))
+    return "\n".join(difflib.unified_diff(*lines, "Slurm", "Taskyard", lineterm=""))
+
+
 @pytest.mark.slow
 @pytest.mark.timeout(900)
 def test_taskyard_agrees_with_slurm(rig, tmp_path):
@@ -86,24 +98,31 @@ def test_taskyard_agrees_with_slurm(rig, tmp_path):
         (programs / name).write_text(f"#!/bin/sh\n{line}\n")
         (programs / name).chmod(0o755)
     settings = f"FirstJobId={FIRST_ID}\nMinJobAge=3600\nPartitionName=long Nodes={HOST} State=UP"
+    settings += "\nNodeName=DEFAULT TmpDisk=100\nJobAcctGatherType=jobacct_gather/linux"
+    settings += f"\nJobCompType=jobcomp/filetxt\nJobCompLoc={tmp_path}/finished"
     with running_slurm(cpus=CPUS, more=settings, gpu_nodes=GPU_NODES) as slurm:
+        for node, its_labels in GPU_NODES.items():
+            features = ",".join(its_labels.values())
+            slurm.run("scontrol", "update", f"NodeName={node}", f"AvailableFeatures={features}")
+        slurm.run("scontrol", "update", f"NodeName={HOST}", "AvailableFeatures=t4")
         kinds = {"default": "cpu", "long": "cpu", "gpu": "gpu"}
         labels = {f"queues.{queue}.labels": f"kind={kind}" for queue, kind in kinds.items()}
         rig.start(worker=False, max_memory_percent=100, **labels)
         for host, kind, gpus in [(HOST, "cpu", "none"), *((name, "gpu", "0,1") for name in GPU_NODES)]:
             size = "--cpus", CPUS, "--mem", "64G", "--gpus", gpus
-            rig.add_worker(host, *size, "--host", host, "--label", f"kind={kind}")
+            its_labels = {"kind": kind} | GPU_NODES.get(host, {"chip": "t4"})
+            rig.add_worker(host, *size, "--host", host, *(f"--label={key}={it}" for key, it in its_labels.items()))
         for _ in range(FIRST_ID - 1):
             rig.submit(["true"], hold=True)
         rig.client.cancel("all")
         lab, path = Lab(rig), f"{programs}:/usr/bin:/bin"
         ours = Side(tmp_path / "ours", {"PATH": f"{lab.folder}:{path}", "TASKYARD_HOME": rig.home.path})
+        (tmp_path / "sacct-fields").write_text(",".join(slurm.run("sacct", "-c", "--helpformat").stdout.split()))
         theirs = Side(tmp_path / "theirs", {"PATH": path} | slurm.env)
         assert ["Taskyard" in side.shell("sbatch -V", tmp_path).stdout for side in (theirs, ours)] == [False, True]
 
-        with ThreadPoolExecutor(8) as threads:
-            answers = [list(threads.map(side.start, range(len(ALIKE)), ALIKE.values())) for side in (ours, theirs)]
-        found, wanted = ours.outcomes(answers[0]), theirs.outcomes(answers[1])
+        with ThreadPoolExecutor(2) as threads:
+            (answers, found, our_idle), (_, wanted, their_idle) = threads.map(Side.run_all, (ours, theirs))
         accepted = {
             words: tuple(side.start(f"unlike-{number}", case).returncode == 0 for side in (theirs, ours))
             for number, (words, (case, *_)) in enumerate(UNLIKE.items())
@@ -111,11 +130,17 @@ def test_taskyard_agrees_with_slurm(rig, tmp_path):
         rig.close()
 
     differences = [
-        f"{name}, {aspect}:\n  Slurm:    {expected[aspect]}\n  Taskyard: {outcome[aspect]}\n  {answer.stderr}"
-        for name, outcome, expected, answer in zip(ALIKE, found, wanted, answers[0], strict=True)
+        f"{name}, {aspect}:\n{contrast(expected[aspect], outcome[aspect])}\n  {answer.stderr}"
+        for name, outcome, expected, answer in zip(ALIKE, found, wanted, answers, strict=True)
         for aspect in expected
         if outcome[aspect] != expected[aspect]
     ]
+    differences += [
+        f"{line}:\n{contrast(expected.stdout, answer.stdout)}\n  {answer.returncode} {answer.stderr}"
+        for line, answer, expected in zip(ON_IDLE_NODES, our_idle, their_idle, strict=True)
+        if (answer.stdout, answer.returncode) != (expected.stdout, expected.returncode)
+    ]
+    assert all(each.stdout or each.returncode for each in their_idle)
     assert not differences, "\n".join(differences)
     assert accepted == {words: (slurm, taskyard) for words, (_, slurm, taskyard) in UNLIKE.items()}
     # Agreement would mean little if both had refused everything, or run nothing.

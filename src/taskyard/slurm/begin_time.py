@@ -1,12 +1,17 @@
-"""Convert Slurm's notation for --begin into Taskyard's."""
+"""Read Slurm's notation for points in time, as in --begin and in the --starttime of `sacct`."""
 
 import re
-from datetime import date
+import time
+from contextlib import suppress
+from datetime import date, datetime, timedelta
 
 from taskyard.model.errors import BadInput
 from taskyard.model.text import quoted
+from taskyard.slurm.notation import spelled
 
 _UNITS = {"seconds": "s", "minutes": "m", "hours": "h", "days": "d", "weeks": "w"}
+_SECONDS = {"seconds": 1, "minutes": 60, "hours": 3600, "days": 86400, "weeks": 604800}
+_DAYS = {"yesterday": -1, "today": 0, "tomorrow": 1}
 _NAMED_TIMES = {"midnight": "00:00", "elevenses": "11:00", "noon": "12:00", "fika": "15:00", "teatime": "16:00"}
 _ISO_DATE = r"(?P<year>[0-9]{4})-(?P<month>[0-9]{2})-(?P<day>[0-9]{2})"
 _US_DATE = r"(?P<month>[0-9]{2})(?P<mark>[/.]?)(?P<day>[0-9]{2})(?:(?P=mark)(?P<year>[0-9]{2}))?"
@@ -24,6 +29,25 @@ def converted(text: str, today: date) -> str:
     elif (found := _split_day(plain, today)) and (of_day := _time_of_day(found[1] or "00:00")):
         return f"{found[0]} {of_day}"
     raise BadInput(f"--begin: {quoted(text)} is not a time. Write it like 16:00, now+1hour or 2027-03-01T22:00.")
+
+
+def unix_time(text: str, option: str) -> float:
+    """Parse a time such as `14:00` or `now-2days` into Unix seconds. It is today, or this year, unless it says so."""
+    plain, today = text.strip().lower(), date.today()
+    if offset := re.fullmatch(r"now(?:([-+][0-9]{1,9}) *([a-z]*))?", plain):
+        for unit, seconds in _SECONDS.items():
+            if unit.startswith(offset[2] or ""):
+                return time.time() + int(offset[1] or 0) * seconds
+    plain = re.sub(r"(?<=[-/])([0-9])(?![0-9:ap])|^([0-9])(?=[/.])", r"0\1\2", plain)  # pad the month and the day
+    day, rest = _split_day(plain, date(today.year, 1, 1)) or ((plain, "") if plain in _DAYS else ("today", plain))
+    if day in _DAYS:
+        day = str(today + timedelta(days=_DAYS[day]))
+    if plain and (of_day := _time_of_day(rest or "00:00")):
+        with suppress(ValueError, OverflowError):
+            return datetime.fromisoformat(f"{day}T{of_day}").timestamp()
+    raise BadInput(
+        f"{spelled(option)}: {quoted(text)} is not a time. Write it like 2027-01-31T14:00, 14:00 or now-2days."
+    )
 
 
 def _split_day(text: str, today: date) -> tuple[str, str] | None:

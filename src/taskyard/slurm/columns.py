@@ -2,22 +2,49 @@
 
 import re
 import sys
-from collections.abc import Callable, Iterable, Mapping
-from typing import Generic, TypeVar
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
+from typing import Any, Generic, TypeVar
 
 from taskyard.model.text import printable, quoted
-from taskyard.slurm.options import listed, unsupported
+from taskyard.slurm.notation import count
+from taskyard.slurm.options import Given, listed, unsupported
 
 T = TypeVar("T")
 _LONG_WIDTH = 20
+_LEAST_FITTED_WIDTH = 9
 
 
 class Field(Generic[T]):
     """Something that a table can show about a row: its names, its heading, and how to get its value."""
 
-    def __init__(self, names: str, head: str, value: Callable[[T], object]) -> None:
-        """Declare a field. `names` has its letter for --format, if any, and its names for --Format."""
+    def __init__(
+        self, names: str, head: str, value: Callable[[T], object], *, key: Callable[[T], Any] | None = None
+    ) -> None:
+        """Declare a field. `names` has its letter for --format, if any, and its names for --Format.
+
+        Rows are sorted by `key`, or else by their values as text.
+        """
         self.names, self.head, self.value = names.split(), head, value
+        self.key = key or (lambda row: _naturally(value(row)))
+
+
+def fixed(by_value: Mapping[str, str]) -> Iterator[Field[Any]]:
+    """Yield fields that are the same for every row.
+
+    Each is declared like `z,sct=S:C:T`: its letter if any, its name, and its heading unless that is its name.
+    """
+    for value, declarations in by_value.items():
+        constant = partial(_same, value)
+        for declaration in declarations.split():
+            names, equals, head = declaration.partition("=")
+            head = head if equals else names.rpartition(",")[2].upper().replace("-", "_")
+            yield Field(names.replace(",", " "), head, constant)
+
+
+def _same(value: str, row: object) -> str:
+    return value
 
 
 class Column(Generic[T]):
@@ -44,14 +71,21 @@ class Layout(Generic[T]):
         self.fields: Mapping[str, Field[T]] = {name: field for field in fields for name in field.names}
         self.prefix = ""
         self.columns: list[Column[T]] = []
+        if text.lower() == ("all" if long else "%all"):
+            text, long = "|".join(self.names(long=False)), False
         if long:
             self.columns = list(map(self._named, listed(text)))
             return
-        self.prefix, *parts = text.split("%")
+        self.prefix, *parts = (part.replace("\0", "%") for part in text.replace("%%", "\0").split("%"))
         for part in parts:
             dot, width, letter, suffix = re.findall(r"(\.?)(#|[0-9]{0,4})(.?)(.*)", part, re.DOTALL)[0]
             size = None if width == "#" else int(width or 0)  # None: as wide as it needs
             self.columns.append(Column(self._field(letter, "%" + part), size, bool(dot), suffix))
+
+    def names(self, *, long: bool) -> list[str]:
+        """Return the fields that --Format takes or, without `long`, those of --format, with small letters first."""
+        names = sorted((name for name in self.fields if (len(name) > 1) == long), key=str.swapcase)
+        return names if long else [f"%{letter}" for letter in names]
 
     def _named(self, part: str) -> Column[T]:
         """Parse one entry of --Format, such as `name:.20`."""
@@ -65,15 +99,23 @@ class Layout(Generic[T]):
     def _field(self, name: str, written: str) -> Field[T]:
         """Look up a field by its letter or name. `written` is how the user gave it, for the error."""
         if name not in self.fields:
-            known = " ".join(sorted(each for each in self.fields if (len(each) > 1) == (written[:1] != "%")))
+            known = " ".join(self.names(long=written[:1] != "%"))
             raise unsupported(f"the field {quoted(written)}", f"The fields are: {known}")
         return self.fields[name]
 
     def sort(self, rows: list[T], order: str) -> None:
         """Sort the rows in place by a --sort list, such as `P,-t`."""
-        for part in reversed(listed(order)):
-            field = self._field(part.lstrip("+-#"), "%" + part)
-            rows.sort(key=lambda row: _naturally(field.value(row)), reverse="-" in part)
+        for key, is_falling in reversed([(self._sort_key(part, rows), part[0] == "-") for part in listed(order)]):
+            rows.sort(key=key, reverse=is_falling)
+
+    def _sort_key(self, part: str, rows: list[T]) -> Callable[[T], Any]:
+        """Return the key for one entry of --sort. After a #, values keep the order in which these rows have them."""
+        name = part.lstrip("+-#")
+        field = self._field(name.lower() if name[1:] else name, "%" + part)
+        if "#" not in part:
+            return field.key
+        ranks = {value: rank for rank, value in enumerate(dict.fromkeys(map(field.value, rows)))}
+        return lambda row: ranks[field.value(row)]
 
     def print(self, rows: Iterable[T], *, head: bool) -> None:
         """Print the rows, with a line of headings if `head` is set."""
@@ -81,7 +123,8 @@ class Layout(Generic[T]):
         for at, column in enumerate(self.columns):
             if column.width is None:
                 values = list(values)
-                column.width = max(len(str(each)) for each in [column.field.head, *(line[at] for line in values)])
+                texts = [column.field.head, *(str(line[at]) for line in values)]
+                column.width = max(_LEAST_FITTED_WIDTH, *map(len, texts))
         if head:
             self._line([column.field.head for column in self.columns])
         for line in values:
@@ -91,6 +134,22 @@ class Layout(Generic[T]):
         """Print one line of the table."""
         cells = (column.cell(value) for column, value in zip(self.columns, values, strict=True))
         sys.stdout.write(self.prefix + "".join(cells) + "\n")
+
+
+def print_repeatedly(
+    layout: Layout[T], fetch: Callable[[], list[T]], given: Given, *, expand: Callable[[T], Iterable[T]] | None = None
+) -> None:
+    """Fetch and print a table once, or again and again under --iterate. `expand` turns one row into several."""
+    pause_seconds = count(given.get("iterate", "0"), "iterate", 0)
+    while True:
+        rows = fetch()
+        if "noheader" not in given and ("long" in given or pause_seconds):
+            print(time.strftime("%a %b %d %H:%M:%S %Y"))
+        layout.print((each for row in rows for each in expand(row)) if expand else rows, head="noheader" not in given)
+        if not pause_seconds:
+            return
+        print(flush=True)
+        time.sleep(pause_seconds)
 
 
 def _naturally(value: object) -> list[tuple[int, str]]:

@@ -10,7 +10,7 @@ SUPPORTED = """
     D,chdir= C,constraint= cpus-per-gpu= c,cpus-per-task= d,dependency= e,error= x,exclude= exclusive? export=
     G,gpus= gpus-per-node= gpus-per-task= gres= H,hold  J,job-name= mem= mem-per-cpu= mem-per-gpu= mincpus=
     nice? w,nodelist= N,nodes= n,ntasks= ntasks-per-gpu= ntasks-per-node= tasks-per-node= open-mode= o,output=
-    O,overcommit p,partition= priority= Q,quiet signal= test-only t,time= gpu-bind= b,begin=
+    O,overcommit p,partition= priority= Q,quiet signal= test-only t,time= gpu-bind= b,begin= tmp=
 """
 IGNORED = """
     A,account= acctg-freq= cluster-constraint= M,clusters= comment= contiguous S,core-spec= cores-per-socket=
@@ -21,13 +21,16 @@ IGNORED = """
 """
 REFUSED = {
     "deadline=": "Use --time, or cancel the job when it is too late.",
-    "bb= bbf= reboot tmp= propagate?": "Drop the option.",
+    "bb= bbf= reboot propagate?": "Drop the option.",
     "container=": "Start the container in the command.",
     "gid= uid=": "Submit the job as that user.",
     "gpus-per-socket=": "Use --gpus.",
     "L,licenses=": "Give a worker `--resource NAME=N`, and use --gres=NAME:N.",
     "F,nodefile=": "Use --nodelist.",
 }
+
+# These ignored options are kept in variables of the job, so that `squeue` and `sacct` can show them.
+KEPT = {"comment": "TASKYARD_SLURM_COMMENT", "wckey": "TASKYARD_SLURM_WCKEY"}
 
 _MEMORY = ("mem", "mem-per-cpu", "mem-per-gpu")
 _SAME = {"tasks-per-node": "ntasks-per-node", "cpu_bind": "cpu-bind"}

@@ -3,10 +3,11 @@
 A member is one task of an array.
 """
 
+import os
 import re
 import time
 from collections.abc import Iterable
-from itertools import groupby, pairwise
+from itertools import pairwise
 
 from taskyard.model.addressing.serials import SERIALS
 from taskyard.model.errors import BadInput, TooLarge
@@ -24,10 +25,15 @@ DEPENDENCY_KINDS = {  # each with the option that it becomes
 }
 
 
+def spelled(option: str) -> str:
+    """Return an option's name as it is typed. A setting of `scontrol`, such as TimeLimit, has no dashes."""
+    return option if option[:1].isupper() else f"--{option}"
+
+
 def count(text: str, option: str, least: int = 1) -> int:
     """Parse an option's value as a whole number of at least `least`."""
     if not re.fullmatch(r"\s*[-+]?[0-9]{1,9}", text) or int(text) < least:
-        raise BadInput(f"--{option}: {quoted(text)} is not a whole number of at least {least}. Give one.")
+        raise BadInput(f"{spelled(option)}: {quoted(text)} is not a whole number of at least {least}. Give one.")
     return int(text)
 
 
@@ -37,7 +43,7 @@ def minutes(text: str, option: str = "time") -> int | None:
         return None
     match = re.fullmatch(r"(?:([0-9]{1,9})-)?([0-9]{1,9}(?::[0-9]{1,9}){0,2})", text)
     if match is None:
-        raise BadInput(f"--{option}: {quoted(text)} is not a time. Write it like 90 (minutes), 1:30:00 or 2-12:00.")
+        raise BadInput(f"{spelled(option)}: {quoted(text)} is not a time. Write it like 90 (minutes) or 1-12:30:00.")
     parts = list(map(int, match[2].split(":")))
     units = (3600, 60, 1) if match[1] or len(parts) == 3 else (60, 1)
     seconds = int(match[1] or 0) * 86400 + sum(part * unit for part, unit in zip(parts, units, strict=False))
@@ -48,7 +54,7 @@ def megabytes(text: str, option: str) -> int:
     """Parse a size such as `4G` into megabytes, rounded up. A number without a unit is megabytes."""
     match = re.fullmatch(r"([0-9]{1,15})(?:([KMGT])B?)?", text.upper())
     if match is None:
-        raise BadInput(f"--{option}: {quoted(text)} is not a size. Give a whole number, like 1500M or 4G.")
+        raise BadInput(f"{spelled(option)}: {quoted(text)} is not a size. Give a whole number, like 1500M or 4G.")
     return -(-(int(match[1]) << 10 * "KMGT".index(match[2] or "M")) // 1024)
 
 
@@ -63,6 +69,11 @@ def duration(seconds: float | None, *, hours: bool = False) -> str:
     return f"{hour}:{minute:02}:{second:02}" if hour else f"{minute}:{second:02}"
 
 
+def clock(seconds: float | None) -> str:
+    """Format seconds as [DAYS-]HH:MM:SS, or None as UNLIMITED."""
+    return duration(seconds, hours=True)
+
+
 def size(mem_bytes: int | None) -> str:
     """Format bytes, rounded up to megabytes, in the largest unit that keeps the number whole."""
     number, units = -(-(mem_bytes or 0) // MIB), "MGTP"
@@ -71,9 +82,29 @@ def size(mem_bytes: int | None) -> str:
     return f"{number}{units[0]}" if number else "0"
 
 
+def tres(cpus: float, mem_bytes: int | None, *, nodes: int = 0, gpus: float = 0) -> str:
+    """Format amounts as Slurm's trackable resources (TRES), leaving out those that are zero."""
+    amounts = {"cpu": f"{cpus:g}", "mem": size(mem_bytes), "node": str(nodes), "gres/gpu": f"{gpus:g}"}
+    return ",".join(f"{name}={amount}" for name, amount in amounts.items() if amount != "0")
+
+
 def moment(at: float | None, otherwise: str) -> str:
-    """Format Unix seconds as local time, or return `otherwise` for None."""
-    return otherwise if at is None else time.strftime("%Y-%m-%dT%H:%M:%S", time.localtime(at))
+    """Format Unix seconds as local time, as SLURM_TIME_FORMAT asks, or return `otherwise` for None."""
+    if at is None:
+        return otherwise
+    spelling = os.environ.get("SLURM_TIME_FORMAT", "")
+    if spelling == "relative":
+        spelling = _relative_spelling(at)
+    return time.strftime(spelling if "%" in spelling else "%Y-%m-%dT%H:%M:%S", time.localtime(at))
+
+
+def _relative_spelling(at: float) -> str:
+    """Return the format for a time that says only as much of its day as differs from today."""
+    from datetime import date
+
+    day, today = date.fromtimestamp(at), date.today()
+    near = {-1: "Ystday %H:%M", 0: "%H:%M:%S", 1: "Tomorr %H:%M", **dict.fromkeys(range(2, 7), "%a %H:%M")}
+    return near.get((day - today).days, "%-d %b %H:%M" if day.year == today.year else "%-d %b %Y")
 
 
 def array(text: str) -> tuple[list[range], int | None]:
@@ -177,19 +208,26 @@ def _numbers(text: str) -> list[str]:
 
 def host_list(names: Iterable[str]) -> str:
     """Compress names into a host list such as `a[01-03],b`."""
-    parts = []
-    for (stem, width), alike in groupby(names, key=_stem):
-        numbers = [name[len(stem) :] for name in alike]
-        if len(numbers) == 1 or not width:
-            parts += [stem + number for number in numbers]
+    groups: list[tuple[str, list[str]]] = []  # each stem, with numbers that are padded like the first of them
+    for stem, number in map(_stem, names):
+        last_stem, numbers = groups[-1] if groups else ("", [""])
+        if stem == last_stem and number and numbers[0] and number == str(int(number)).zfill(len(numbers[0])):
+            numbers.append(number)
         else:
+            groups.append((stem, [number]))
+    parts = []
+    for stem, numbers in groups:
+        if len(numbers) == 1:
+            parts.append(stem + numbers[0])
+        else:
+            width = len(numbers[0])
             spans = array_text(joined(range(int(number), int(number) + 1) for number in numbers))
             padded = ("-".join(number.zfill(width) for number in span.split("-")) for span in spans.split(","))
             parts.append(f"{stem}[{','.join(padded)}]")
     return ",".join(parts)
 
 
-def _stem(name: str) -> tuple[str, int]:
-    """Return a host's name without its final digits, and how many digits there were."""
+def _stem(name: str) -> tuple[str, str]:
+    """Split a host's name before its final digits."""
     digits = len(name) - len(name.rstrip("0123456789"))
-    return (name[:-digits], digits) if 0 < digits < 10 else (name, 0)
+    return (name[:-digits], name[-digits:]) if 0 < digits < 10 else (name, "")

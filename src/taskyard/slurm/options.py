@@ -161,6 +161,13 @@ def listed(text: str | None) -> list[str]:
     return [part for part in re.split(r"\s*,\s*", (text or "").strip()) if part]
 
 
+def completed(word: str, names: Iterable[str]) -> str | None:
+    """Return the name that a word is, or else the first that it abbreviates to three letters or more, in any case."""
+    word = word.lower()
+    alike = [name for name in names if name == word or (word[2:] and name.startswith(word))]
+    return word if word in alike else next(iter(alike), None)
+
+
 def unsupported(what: str, remedy: str) -> BadInput:
     """Make the error for a feature of Slurm that Taskyard does not have."""
     return BadInput(f"Taskyard does not support {what}. {remedy}")

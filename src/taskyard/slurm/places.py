@@ -5,6 +5,7 @@ from typing import Any
 
 from taskyard.client import BadInput, Client
 from taskyard.model.api import WorkerView
+from taskyard.model.resources import has_labels
 from taskyard.model.text import quoted
 from taskyard.slurm import notation
 from taskyard.slurm.options import Given, unsupported
@@ -21,18 +22,20 @@ def choose(client: Client, given: Given, size: Size) -> dict[str, Any]:
         raise unsupported(f"--exclusive={quoted(given['exclusive'])}", "Give --exclusive alone.")
     if not (whole or size.gpu_type or any(given.get(name) for name in ("constraint", "nodelist", "exclude"))):
         return {}
+    from taskyard.slurm import constraints
+
     workers = client.workers()
-    labels = dict(_label(workers, feature) for feature in _features(given.get("constraint", "")))
-    on, avoid = (_named(workers, given.get(name, ""), name) for name in ("nodelist", "exclude"))
-    if size.gpu_type and (label := _find_label(workers, size.gpu_type)):
-        labels[label[0]] = label[1]
+    labels = labels_for(workers, given.get("constraint", ""), size.nodes)
+    on, avoid = (named(workers, given.get(name, ""), name) for name in ("nodelist", "exclude"))
+    if size.gpu_type and (of_the_type := constraints.labels_named(size.gpu_type, _offered(workers))):
+        labels.update(of_the_type[:1])
     elif size.gpu_type:
         on = with_gpus([each for each in workers if not on or each.name in on], size.gpu_type)
     if whole:
         suitable = (
             int(each.cpus)
             for each in workers
-            if labels.items() <= each.labels.items() and each.name in (on or [each.name]) and each.name not in avoid
+            if has_labels(each.labels, labels.items()) and each.name in (on or [each.name]) and each.name not in avoid
             if len(each.gpus) >= size.gpus
         )
         if not (largest := max(suitable, default=0)):
@@ -41,31 +44,19 @@ def choose(client: Client, given: Given, size: Size) -> dict[str, Any]:
     return {"labels": labels or None, "on": on or None, "avoid": avoid or None}
 
 
-def _features(text: str) -> list[str]:
-    """Split --constraint into features, all of which are required. Refuse alternatives and counts."""
-    if re.search(r"[|*\[(!]", text):
-        raise unsupported(f"--constraint={quoted(text)}", "Give one feature, or several joined by &.")
-    return [feature for feature in re.split("[&,]", text) if feature]
+def labels_for(workers: list[WorkerView], constraint: str, nodes: int) -> dict[str, str]:
+    """Convert a constraint into labels."""
+    from taskyard.slurm import constraints
+
+    return constraints.labels_for(constraint, _offered(workers), nodes)
 
 
-def _find_label(workers: list[WorkerView], feature: str) -> tuple[str, str] | None:
-    """Return a label of some worker whose key or value is the feature, or None."""
-    labels = sorted({label for worker in workers for label in worker.labels.items()})
-    return next((label for label in labels if feature in label), None)
+def _offered(workers: list[WorkerView]) -> list[tuple[str, str]]:
+    """Return the labels that any of the workers has."""
+    return sorted({label for worker in workers for label in worker.labels.items()})
 
 
-def _label(workers: list[WorkerView], feature: str) -> tuple[str, str]:
-    """Convert a feature, which is KEY=VALUE or a bare word, into a label. Raise BadInput if no worker has that word."""
-    key, equals, value = feature.partition("=")
-    if label := (key, value) if equals else _find_label(workers, feature):
-        return label
-    raise BadInput(
-        f"--constraint: no worker has the feature {quoted(feature)} as the name or the value of a label.\n"
-        "Start one with such a --label, or override the option with --constraint=''."
-    )
-
-
-def _named(workers: list[WorkerView], text: str, option: str) -> list[str]:
+def named(workers: list[WorkerView], text: str, option: str) -> list[str]:
     """Return the names of the workers that a host list refers to, by their own name or their host's."""
     by_name: dict[str, list[str]] = {}
     for worker in workers:
@@ -73,7 +64,7 @@ def _named(workers: list[WorkerView], text: str, option: str) -> list[str]:
             by_name.setdefault(name, []).append(worker.name)
     for name in (names := notation.hosts(text)):
         if name not in by_name:
-            raise BadInput(f"--{option}: there is no node {quoted(name)}. `sinfo -N` lists them.")
+            raise BadInput(f"{notation.spelled(option)}: there is no node {quoted(name)}. `sinfo -N` lists them.")
     return [worker for name in names for worker in by_name[name]]
 
 

@@ -1,11 +1,13 @@
 """Present jobs as Slurm lists them: a row for each job or array member, and one for all the members that wait."""
 
+import os
 import pwd
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
 import msgspec
+from msgspec.structs import replace
 
 from taskyard.client import BadInput, Client
 from taskyard.model.api import AttemptView, TermsView
@@ -13,9 +15,10 @@ from taskyard.model.reporting.listing import JobTasks, TaskGroup
 from taskyard.model.states import UNFINISHED, Cause, State
 from taskyard.model.text import quoted
 from taskyard.slurm import notation
+from taskyard.slurm.lookups import Lookups
 from taskyard.slurm.options import listed
 
-MIN_JOB_AGE_SECONDS = 300  # how long `squeue -t all` goes on listing what has ended
+MIN_JOB_AGE_SECONDS = 300  # for how long `squeue` and `scontrol` know a job that has ended
 SHORT_STATES = {
     "PENDING": "PD",
     "RUNNING": "R",
@@ -81,6 +84,8 @@ class Row(msgspec.Struct):
     group: TaskGroup  # the status and latest attempt of the row's tasks
     indexes: list[range] | None  # of its members; None if the job is not an array
     hosts: list[str]  # on which it runs or ran
+    lookups: Lookups
+    is_earlier: bool = False  # it stands for an attempt that was followed by another
 
     @property
     def attempt(self) -> AttemptView | None:
@@ -159,19 +164,19 @@ class Row(msgspec.Struct):
 
     @property
     def ended_at(self) -> float | None:
-        if self.group.state in UNFINISHED:
-            return None
-        return (self.attempt.ended_at if self.attempt else None) or self.job.ended_at
+        if self.attempt and self.attempt.ended_at:
+            return self.attempt.ended_at
+        return None if self.group.state in UNFINISHED else self.job.ended_at
 
     @property
-    def ends_at(self) -> float | None:
-        """When it ended or, while it runs, when it will reach its time limit."""
-        return self.ended_at or (self.started_at + self.asks.time if self.started_at and self.asks.time else None)
+    def exact_seconds(self) -> float:
+        """How long it has run."""
+        return 0 if self.started_at is None else max((self.ended_at or time.time()) - self.started_at, 0)
 
     @property
     def seconds(self) -> int:
-        """How long it has run."""
-        return 0 if self.started_at is None else max(int((self.ended_at or time.time()) - self.started_at), 0)
+        """How many whole seconds it has run."""
+        return int(self.exact_seconds)
 
     @property
     def exit_code(self) -> tuple[int, int]:
@@ -183,20 +188,20 @@ class Row(msgspec.Struct):
     @property
     def tres(self) -> str:
         """Its CPUs, GPUs, memory and nodes, written as Slurm's trackable resources (TRES)."""
-        amounts = {
-            "cpu": f"{self.cpus:g}",
-            "gres/gpu": self.asks.gpus and f"{self.asks.gpus * self.nodes:g}",
-            "mem": self.asks.mem and notation.size(self.asks.mem * self.nodes),
-            "node": self.nodes,
-        }
-        return ",".join(f"{name}={amount}" for name, amount in amounts.items() if amount)
+        nodes = self.nodes
+        return notation.tres(self.cpus, (self.asks.mem or 0) * nodes, nodes=nodes, gpus=self.asks.gpus * nodes)
+
+    @property
+    def parts(self) -> list[TaskGroup]:
+        """Its task on each of its nodes."""
+        return [self.group] if self.job.indexed else self.job.groups
 
     def one_by_one(self) -> Iterator["Row"]:
         """Yield a separate row for each member, or this row if the job is not an array."""
         if self.indexes is None:
             yield self
         for index in (index for part in self.indexes or () for index in part):
-            yield Row(self.job, self.group, [range(index, index + 1)], self.hosts)
+            yield replace(self, indexes=[range(index, index + 1)])
 
 
 class Filter(msgspec.Struct, kw_only=True):
@@ -218,12 +223,14 @@ def find(client: Client, wanted: Filter, *, since: float | None) -> list[Row]:
     """
     users, names, queues = list(map(_user, listed(wanted.users))), listed(wanted.names), listed(wanted.partitions)
     states, hosts = state_names(wanted.states), set(notation.hosts(wanted.nodes or ""))
+    if "localhost" in hosts:
+        hosts.add(os.uname().nodename)
     chosen: dict[int, list[range] | None] = {}
     for job_id, ranges in map(notation.job_id, notation.split(wanted.ids or "")):
         earlier = chosen.get(job_id, [])
         chosen[job_id] = None if ranges is None or earlier is None else earlier + ranges
     members = [part for ranges in chosen.values() for part in ranges or ()]
-    if states and states <= {"PENDING", "RUNNING", "COMPLETING"}:
+    if states and states <= {"PENDING", "RUNNING", "COMPLETING", "SUSPENDED"}:
         since = None
     jobs = client.tasks(
         None if wanted.ids is None else chosen,
@@ -233,12 +240,13 @@ def find(client: Client, wanted: Filter, *, since: float | None) -> list[Row]:
         name=names[0] if len(names) == 1 else None,
         since=since,
     )
+    lookups = Lookups(client, jobs)
     return [
         row
         for job in jobs
         if job.user in (users or [job.user]) and job.name in (names or [job.name])
         if job.queue in (queues or [job.queue])
-        for row in _narrowed(_rows(job), chosen.get(job.id))
+        for row in _narrowed(_rows(job, lookups), chosen.get(job.id))
         if row.state in (states or [row.state]) and (not hosts or hosts.intersection(row.hosts))
         if since is None or (row.ended_at or since) >= since
     ]
@@ -260,12 +268,12 @@ def _user(name: str) -> str:
     return name
 
 
-def _rows(job: JobTasks) -> list[Row]:
+def _rows(job: JobTasks, lookups: Lookups) -> list[Row]:
     """Convert a job into rows, merging the members without an attempt that have the same state and request."""
     if not job.indexed:  # one task, the tasks of --nodes, or Python calls
         alike = (group for group in job.groups if group.state is job.state)
         whole = next(alike, None) or TaskGroup(indexes=[], state=job.state)
-        return [Row(job, whole, None, [group.host for group in job.groups if group.host])]
+        return [Row(job, whole, None, [group.host for group in job.groups if group.host], lookups)]
     rows: list[Row] = []
     unstarted: dict[State, Row] = {}
     for group in job.groups:
@@ -274,7 +282,7 @@ def _rows(job: JobTasks) -> list[Row]:
         if row and row.indexes and row.group.asks == group.asks:
             row.indexes[-1:] = notation.joined([row.indexes[-1], *ranges])
             continue
-        rows.append(Row(job, group, notation.joined(ranges), [group.host] if group.host else []))
+        rows.append(Row(job, group, notation.joined(ranges), [group.host] if group.host else [], lookups))
         if group.attempt is None:
             unstarted[group.state] = rows[-1]
     return rows
@@ -294,4 +302,4 @@ def _narrowed(rows: Iterable[Row], ranges: list[range] | None) -> Iterator[Row]:
                 if index in ours and index in theirs
             )
             if indexes := notation.joined(sorted(set(shared), key=lambda part: part.start)):
-                yield Row(row.job, row.group, indexes, row.hosts)
+                yield replace(row, indexes=indexes)

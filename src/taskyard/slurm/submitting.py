@@ -5,12 +5,14 @@ from typing import Any
 
 from taskyard.client import BadInput, Client, Job, surroundings
 from taskyard.client.specs import job_spec
+from taskyard.model.command.launch_placeholders import literal
 from taskyard.model.command.spec import JobSpec, about
 from taskyard.model.command.spec_checks import check
 from taskyard.model.configuration.settings import DEFAULT_QUEUE
 from taskyard.model.signals import signal_number
 from taskyard.model.text import quoted
 from taskyard.slurm import notation, places, variables
+from taskyard.slurm.job_options import KEPT
 from taskyard.slurm.notation import DEPENDENCY_KINDS
 from taskyard.slurm.options import Given, listed, notify, tell, unsupported
 from taskyard.slurm.sizes import Size
@@ -32,6 +34,7 @@ def spec_of(client: Client, given: Given, size: Size, name: str, command: list[s
         "time": minutes and f"{minutes}m",
         "priority": _priority(given),
         "mem": f"{size.mem_megabytes}M" if size.mem_megabytes else None,
+        "tmp": f"{notation.megabytes(given['tmp'], 'tmp')}M" if "tmp" in given else None,
         "gpus": size.gpus or None,
         "resources": size.resources or None,
         **_signal(given.get("signal")),
@@ -46,6 +49,7 @@ def spec_of(client: Client, given: Given, size: Size, name: str, command: list[s
     if "export" in given:
         spec.env["SLURM_EXPORT_ENV"] = given["export"]
     spec.task_env = variables.of_job(given, size, name, queue)
+    spec.task_env |= {variable: literal(given[option]) for option, variable in KEPT.items() if given.get(option)}
     return spec
 
 

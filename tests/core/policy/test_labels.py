@@ -8,7 +8,8 @@ import pytest
     [
         ({"gpu": "a100|h100"}, "ab"),
         ({"gpu": "t4|h100", "disk": "ssd"}, "b"),
-        ({"gpu": "a100|disk=hdd|ssd"}, "abc"),
+        ({"gpu": "a100|disk=hdd"}, "ac"),
+        ({"gpu": "a100&disk=ssd|h100&disk=ssd"}, "b"),
         ({"gpu": "x|y"}, "d"),  # a value that has the sign in it still matches as it is
         ({"gpu": "t4|v100"}, ""),
     ],

@@ -1,57 +1,83 @@
-"""`scontrol`: hold, release, requeue and update jobs. `scontrol show` is in `showing.py`."""
+"""`scontrol`: hold, release and requeue jobs. `show` is in `showing.py`, and `update` in `updating.py`."""
 
 import os
 import signal
 import sys
-from typing import Any
+import time
 
-from taskyard.client import BadInput, Client, TaskyardError
+from taskyard.client import BadInput, Client, NotFound, TaskyardError
 from taskyard.model.api import ControlReply
-from taskyard.model.command.slurm_programs import NODE_PROGRAM
 from taskyard.model.states import UNFINISHED, Rerun, State
-from taskyard.model.text import quoted, to_bytes
-from taskyard.slurm import notation
-from taskyard.slurm.commands import showing
-from taskyard.slurm.options import CLUSTER, Grammar, no_more, tell, unsupported
+from taskyard.model.text import printable, quoted
+from taskyard.slurm import notation, rows
+from taskyard.slurm.commands import showing, updating
+from taskyard.slurm.fields import facts
+from taskyard.slurm.options import CLUSTER, Grammar, completed, no_more, tell, unsupported
 from taskyard.slurm.outcomes import tell_pending, tell_problems
 
 GRAMMAR = Grammar(
     "scontrol",
-    "[OPTIONS] show|hold|release|requeue|requeuehold|update|write batch_script|ping ...",
-    summary="Show jobs, nodes and partitions, or change a job.",
-    supported="a,all M,clusters= local o,oneliner Q,quiet",
-    ignored="d,details federation F,future hide sibling v,verbose",
-    refused={"u,uid=": "Run it as that user.", "json yaml": "Use `taskyard show --json`."},
+    "[OPTIONS] show|update|hold|release|requeue|requeuehold|wait_job|completing|write batch_script|ping ...",
+    summary="Show or change jobs, nodes and partitions.",
+    supported="a,all M,clusters= d,details local o,oneliner Q,quiet",
+    ignored="federation F,future hide sibling v,verbose",
+    refused={"u,uid=": "Run it as that user.", "json? yaml?": "Use `taskyard show --json`."},
 )
 _JOB_ACTIONS = ("hold", "uhold", "release", "requeue", "requeuehold")
+_POLL_SECONDS = 0.5
+_COMMANDS = ("show", "update", *_JOB_ACTIONS, "write", "wait_job", "completing", "ping", "help", "version")
 
 
 def scontrol(words: list[str]) -> int:
     """Run `scontrol` with these arguments, and return its exit status."""
-    given, others = GRAMMAR.read(words)
-    command, arguments = (others or [""])[0].lower(), others[1:]
-    client = Client(revive=False)
-    if not command:
+    given, others = GRAMMAR.read(["--help" if word == "-h" else word for word in words])
+    if not others:
         raise BadInput("no command was given, and there is no prompt. `scontrol --help` lists the commands.")
-    if command == "show" and arguments:
-        showing.show(client, arguments, one_line="oneliner" in given)
-    elif command in _JOB_ACTIONS:
-        return _act_on_jobs(client, command, arguments)
-    elif command == "update":
-        return _update(client, arguments)
-    elif command == "write" and arguments[:1] == ["batch_script"] and arguments[1:]:
-        _write_script(client, arguments[1], arguments[2:])
-    elif command == "ping":
-        client.status()
-        print(f"Slurmctld(primary) at {CLUSTER} is UP")
-    else:
-        raise unsupported(f"scontrol {quoted(' '.join(others[:2]))}", "`scontrol --help` lists its commands.")
+    client = Client(revive=False)
+    match completed(others[0], _COMMANDS), others[1:]:
+        case "show", [_, *_] as arguments:
+            showing.show(client, arguments, given)
+        case "update", arguments:
+            return updating.update(client, arguments)
+        case str(command), arguments if command in _JOB_ACTIONS:
+            return _act_on_jobs(client, command, arguments)
+        case "write", ["batch_script", job, *more]:
+            _write_script(client, job, more)
+        case "wait_job", [job]:
+            _wait_until_started(client, job)
+        case "completing", []:
+            for row in rows.find(client, rows.Filter(states="COMPLETING"), since=None):
+                print(printable(f"JobId={row.raw_id} Nodes(COMPLETING)={notation.host_list(row.hosts)}"))
+        case "ping", []:
+            client.status()
+            print(f"Slurmctld(primary) at {CLUSTER} is UP")
+        case "help" | "version" as command, []:
+            GRAMMAR.parse([f"--{command}"])
+        case _:
+            raise unsupported(f"scontrol {quoted(' '.join(others[:2]))}", "`scontrol --help` lists its commands.")
     return 0
+
+
+def _wait_until_started(client: Client, job: str) -> None:
+    """Run `scontrol wait_job`, which returns once no part of the job is pending. It fails if the job has ended."""
+    while True:
+        states = {row.state for row in rows.find(client, rows.Filter(ids=job), since=None)}
+        if not states:
+            raise NotFound(f"job {quoted(job)} has ended, or does not exist.")
+        if "PENDING" not in states:
+            return
+        time.sleep(_POLL_SECONDS)
 
 
 def _act_on_jobs(client: Client, command: str, arguments: list[str]) -> int:
     """Hold, release or requeue each of the named jobs. Return 1 if that failed for any, or else 0."""
-    ids = [each.lower().removeprefix("jobid=").removeprefix("job=") for each in notation.split(",".join(arguments))]
+    ids: list[str] = []
+    for argument in arguments:
+        key, _, value = argument.partition("=")
+        if key.lower() in ("jobname", "name"):
+            ids += updating.jobs_named(client, value)
+        else:
+            ids += notation.split(value if key.lower() in ("jobid", "job") else argument)
     if not ids:
         raise BadInput(f"{command} needs a job. Give its id.")
     if command.startswith("requeue") and "TASKYARD_JOB_ID" in os.environ:
@@ -90,43 +116,12 @@ def _requeue(client: Client, tasks: list[str], *, hold: bool) -> bool:
     return tell_problems("scontrol", result)
 
 
-def _update(client: Client, arguments: list[str]) -> int:
-    """Run `scontrol update JobId=ID KEY=VALUE...`, and return its exit status."""
-    if arguments[:1] == ["job"] and arguments[1:]:
-        arguments = [f"job={arguments[1]}", *arguments[2:]]
-    pairs = {key.lower(): value for key, _, value in (each.partition("=") for each in arguments)}
-    if (job := pairs.pop("jobid", None) or pairs.pop("job", None)) is None:
-        raise unsupported("scontrol update without JobId=", "Use `taskyard config`, `drain` or `resume`.")
-    changes: dict[str, Any] = {}
-    for key, value in pairs.items():
-        if key == "timelimit" and (minutes := notation.minutes(value)):
-            changes["time"] = f"{minutes}m"
-        elif key == "partition":
-            changes["queue"] = value
-        elif key == "arraytaskthrottle":
-            changes["max_running"] = notation.count(value, "ArrayTaskThrottle", 0) or notation.MAX_ARRAY_SIZE
-        elif key == "nice":
-            changes["priority"] = -notation.count(value, "Nice", -(10**9))
-        elif key == "minmemorynode":
-            changes["mem"] = f"{notation.megabytes(value, 'MinMemoryNode')}M"
-        else:
-            known = "TimeLimit, Partition, ArrayTaskThrottle, Nice or MinMemoryNode"
-            raise unsupported(f"the update {quoted(f'{key}={value}')}", f"Set a {known}.")
-    if not changes:
-        raise BadInput("nothing to change was given. Add a setting such as TimeLimit=1:00:00.")
-    result = client.update(notation.selectors(job), **changes)
-    for notice in result.notices:
-        tell("scontrol", notice)
-    return int(tell_problems("scontrol", result))
-
-
 def _write_script(client: Client, job: str, more: list[str]) -> None:
     """Run `scontrol write batch_script`, which saves a job's script to a file, or prints it for `-`."""
     no_more(more[1:])
     view = client.show(notation.job_id(job)[0], tasks=0)
-    if view.spec is None or view.spec.script is None:
+    if (script := facts.script(view)) is None:
         raise TaskyardError(f"job {view.id} has no script that you may read.")
-    script = to_bytes(view.spec.script.removeprefix(f"#!{NODE_PROGRAM}\n"))
     if (path := more[0] if more else f"slurm-{view.id}.sh") == "-":
         sys.stdout.buffer.write(script)
         return

@@ -5,116 +5,93 @@ import time
 from collections.abc import Iterable, Iterator
 
 from taskyard.client import BadInput, Client, NotFound
-from taskyard.model.api import JobView, WorkerView
-from taskyard.model.command import launch_placeholders
-from taskyard.model.states import Rerun
-from taskyard.model.text import from_bytes, printable, quoted, to_bytes
+from taskyard.model.errors import TooLarge
+from taskyard.model.text import natural_key, printable, quoted
 from taskyard.slurm import nodes, notation, rows
+from taskyard.slurm.fields import records
 from taskyard.slurm.nodes import Partition
-from taskyard.slurm.notation import MIB, duration, moment
-from taskyard.slurm.options import CLUSTER, VERSION, no_more, unsupported
-from taskyard.slurm.rows import Row
-from taskyard.slurm.variables import SOURCE_VARIABLE
+from taskyard.slurm.options import CLUSTER, VERSION, Given, completed, no_more, unsupported
 
-_KINDS = {ours.replace("_", "-"): theirs for theirs, ours in notation.DEPENDENCY_KINDS.items()}
 _CONFIGURATION = {
     "ClusterName": CLUSTER,
+    "GresTypes": "gpu",
     "MaxArraySize": notation.MAX_ARRAY_SIZE,
     "MinJobAge": f"{rows.MIN_JOB_AGE_SECONDS} sec",
     "MpiDefault": "none",
+    "SelectType": "select/cons_tres",
+    "SelectTypeParameters": "CR_CPU_MEMORY",
     "SLURM_VERSION": VERSION,
 }
+# What Taskyard has none of, with the answer of a Slurm that has none either.
+_ABSENT = {
+    "licenses": "No licenses configured in Slurm.\n",
+    "reservations": "No reservations in the system\n",
+    **dict.fromkeys(("assoc_mgr", "burstbuffer", "daemons", "federation", "frontend", "topology"), ""),
+}
+_ENTITIES = ("jobs", "jobid", "nodes", "nodename", "partitions", "partitionname", "steps", "configuration", "aliases")
+_HOST_LISTS = ("hostnames", "hostlist", "hostlistsorted")
+_LONGEST_FILE = notation.MIB
 
 
-def show(client: Client, arguments: list[str], *, one_line: bool) -> None:
+def show(client: Client, arguments: list[str], given: Given) -> None:
     """Print what the arguments of `scontrol show` ask for."""
     first, equals, value = arguments[0].partition("=")
-    what = first.lower()
     name, *more = ([value] if equals else []) + arguments[1:] or [""]
     no_more(more)
-    if what in ("hostname", "hostnames"):
-        if not (text := name or os.environ.get("SLURM_JOB_NODELIST")):
+    match what := completed(first.lower().replace("reservationname", "res"), [*_ENTITIES, *_HOST_LISTS, *_ABSENT]):
+        case "hostnames" | "hostlist" | "hostlistsorted":
+            print(_hosts(what, name))
+        case "configuration":
+            print(f"Configuration data as of {notation.moment(time.time(), '')}")
+            print("\n".join(f"{key:23} = {setting}" for key, setting in _CONFIGURATION.items()))
+        case "jobs" | "jobid":
+            _print((records.job(row, details="details" in given) for row in _jobs(client, name)), given)
+        case "steps":
+            running = rows.Filter(ids=name.partition(".")[0] or None, states="RUNNING,SUSPENDED")
+            _print(map(records.step, rows.find(client, running, since=None)), given)
+        case "nodes" | "nodename":
+            _print(_nodes(nodes.partitions(client), notation.hosts(name)), given)
+        case "partitions" | "partitionname":
+            if not (found := [each for each in nodes.partitions(client) if name in ("", each.name)]):
+                raise NotFound(f"Partition {quoted(name)} not found. `sinfo` lists them.")
+            _print(map(records.partition, found), given)
+        case "aliases":  # a node has the name of its host
+            print(*{printable(each.host) for each in client.workers() if each.host == (name or os.uname().nodename)})
+        case _ if what in _ABSENT:
+            print(_ABSENT[what], end="")
+        case _:
+            raise unsupported(f"scontrol show {quoted(first)}", "Show a job, node, partition, config or hostnames.")
+
+
+def _hosts(what: str, text: str) -> str:
+    """Expand a host list for `hostnames`, or else compress a list of hosts, which may be in a file."""
+    if what == "hostnames":
+        if not (text := text or os.environ.get("SLURM_JOB_NODELIST", "")):
             raise BadInput("there is no list of hosts outside a job. Give one, like node[1-4].")
-        print("\n".join(map(printable, notation.hosts(text))))
-    elif what in ("hostlist", "hostlistsorted"):
-        hosts = notation.hosts(name)
-        print(printable(notation.host_list(sorted(hosts) if what == "hostlistsorted" else hosts)))
-    elif what in ("config", "configuration"):
-        print("\n".join(f"{key:23} = {setting}" for key, setting in _CONFIGURATION.items()))
-    elif what in ("job", "jobs", "jobid"):
-        _print(_jobs(client, name), one_line)
-    elif what in ("node", "nodes", "nodename"):
-        _print(_nodes(nodes.partitions(client), notation.hosts(name)), one_line)
-    elif what in ("part", "partition", "partitions", "partitionname"):
-        if not (found := [each for each in nodes.partitions(client) if name in ("", each.name)]):
-            raise NotFound(f"Partition {quoted(name)} not found. `sinfo` lists them.")
-        _print(map(_partition, found), one_line)
-    else:
-        raise unsupported(f"scontrol show {quoted(first)}", "Show a job, node, partition, config or hostnames.")
+        return "\n".join(map(printable, notation.hosts(text)))
+    if text.startswith("/"):
+        with open(text, encoding="utf-8", errors="surrogateescape") as file:
+            if len(text := file.read(_LONGEST_FILE + 1)) > _LONGEST_FILE:
+                raise TooLarge("the file of hosts is past the limit of 1M. Name fewer.")
+    hosts = notation.hosts(text)
+    return printable(notation.host_list(sorted(hosts, key=natural_key) if what == "hostlistsorted" else hosts))
 
 
-def _print(records: Iterable[Iterable[str]], one_line: bool) -> None:
-    """Print records as indented blocks, or each on one line."""
-    for record in records:
+def _print(found: Iterable[Iterable[str]], given: Given) -> None:
+    """Print records as indented blocks or, under --oneliner, each on one line."""
+    for record in found:
         lines = map(printable, record)
-        print(" ".join(lines) if one_line else "\n   ".join(lines) + "\n")
+        print(" ".join(lines) if "oneliner" in given else "\n   ".join(lines) + "\n")
 
 
-def _jobs(client: Client, ids: str) -> Iterator[Iterator[str]]:
-    """Return a record for each of these jobs or, without ids, for each unfinished or recent job."""
-    since = 0 if ids else time.time() - rows.MIN_JOB_AGE_SECONDS
-    found = rows.find(client, rows.Filter(ids=ids or None), since=since)
+def _jobs(client: Client, ids: str) -> list[rows.Row]:
+    """Return the rows of these jobs or, without ids, of each unfinished or recent job."""
+    found = rows.find(client, rows.Filter(ids=ids or None), since=time.time() - rows.MIN_JOB_AGE_SECONDS)
     if not found and ids:
         raise NotFound("Invalid job id specified")
     if not found:
         print("No jobs in the system")
-    views = {job: client.show(job, tasks=0) for job in {row.job.id for row in found}}
-    return (_job(row, views[row.job.id]) for row in found)
-
-
-def _job(row: Row, view: JobView) -> Iterator[str]:
-    """Yield the lines of one job's record."""
-    job, spec, asks = row.job, view.spec, row.asks
-    array = f" ArrayJobId={job.id} ArrayTaskId={row.members}" if row.indexes else ""
-    dependencies = (
-        f"{_KINDS[each.kind]}:{each.job}" + ("" if each.index is None else f"_{each.index}")
-        for each in view.dependencies
-    )
-    yield f"JobId={row.raw_id}{array} JobName={job.name}"
-    yield f"UserId={job.user} Priority={asks.priority} Partition={job.queue}"
-    yield f"JobState={row.state} Reason={row.reason} Dependency={','.join(dependencies) or '(null)'}"
-    yield f"Restarts={row.restarts} ExitCode={row.exit_code[0]}:{row.exit_code[1]}"
-    yield f"RunTime={duration(row.seconds, hours=True)} TimeLimit={duration(asks.time, hours=True)}"
-    yield f"SubmitTime={moment(job.submitted_at, '')}"
-    yield f"StartTime={moment(row.started_at, 'Unknown')} EndTime={moment(row.ends_at, 'Unknown')}"
-    yield f"NodeList={notation.host_list(row.hosts)}"
-    yield from (f"BatchHost={host}" for host in row.hosts[:1])
-    yield f"NumNodes={row.nodes} NumCPUs={row.cpus:g} MinMemoryNode={notation.size(asks.mem)}"
-    yield f"TRES={row.tres}"
-    if spec is None:  # it is someone else's
-        return
-    variables = spec.task_env
-    yield f"NumTasks={variables.get('SLURM_NTASKS', 1)} CPUs/Task={variables.get('SLURM_CPUS_PER_TASK', 1)}"
-    yield f"Requeue={int(spec.rerun is not Rerun.NEVER)} BatchFlag={int(spec.script is not None)}"
-    command = spec.shell or " ".join(spec.command) if spec.script is None else ""
-    yield f"Command={command or _filled(variables.get(SOURCE_VARIABLE, '(null)'), row)}"
-    yield f"WorkDir={spec.cwd}"
-    for key, path in (("StdErr", spec.error or spec.output), ("StdOut", spec.output)):
-        if path:
-            yield f"{key}={os.path.join(spec.cwd, '/dev/null' if path == 'none' else _filled(path, row))}"
-    if row.attempt and row.attempt.detail:
-        yield f"Comment={row.attempt.detail}"
-
-
-def _filled(text: str, row: Row) -> str:
-    """Fill in a text's launch-time placeholders. Those whose values are not known yet are left as they are."""
-    values = {name: f"{{{name}}}" for name in launch_placeholders.NAMES} | {"job": str(row.job.id), "brace": "{"}
-    if row.index is not None:
-        values |= {"index": str(row.index), "serial": str(row.raw_id)}
-    if row.hosts:
-        values["host"] = row.hosts[0]
-    encoded = {key.encode(): to_bytes(value) for key, value in values.items()}
-    return from_bytes(launch_placeholders.filled(to_bytes(text), encoded))
+    return found
 
 
 def _nodes(partitions: list[Partition], names: list[str]) -> Iterator[Iterator[str]]:
@@ -122,31 +99,6 @@ def _nodes(partitions: list[Partition], names: list[str]) -> Iterator[Iterator[s
     by_host = {node.host: node for partition in reversed(partitions) for node in partition.nodes}
     for name in set(names) - by_host.keys():
         raise NotFound(f"Node {quoted(name)} not found. `sinfo -N` lists them.")
-    for host in names or sorted(by_host):
-        yield _node(by_host[host], [each.name for each in partitions if any(n.host == host for n in each.nodes)])
-
-
-def _node(node: WorkerView, partitions: list[str]) -> Iterator[str]:
-    """Yield the lines of one node's record."""
-    yield f"NodeName={node.host}"
-    yield f"CPUAlloc={node.cpus_used:g} CPUTot={node.cpus:g}"
-    yield f"AvailableFeatures={nodes.features(node)}"
-    yield f"Gres={nodes.gres(node)}"
-    yield f"RealMemory={node.mem // MIB} AllocMem={node.mem_used // MIB}"
-    yield f"State={nodes.state(node)[0].upper()}"
-    yield f"Partitions={','.join(partitions)}"
-
-
-def _partition(partition: Partition) -> Iterator[str]:
-    """Yield the lines of one partition's record."""
-    queue, members = partition.queue, partition.nodes
-    cpus, gpus = sum(node.cpus for node in members), sum(len(node.gpus) for node in members)
-    default_time = duration(queue.default_time, hours=True) if queue.default_time else "NONE"
-    yield f"PartitionName={partition.name}"
-    yield f"Default={'YES' if partition.is_default else 'NO'} DefaultTime={default_time}"
-    yield f"MaxTime={duration(queue.max_time, hours=True)}"
-    yield f"Nodes={notation.host_list(node.host for node in members) or '(null)'}"
-    yield f"State=UP TotalCPUs={cpus:g} TotalNodes={len(members)}"
-    yield f"DefMemPerNode={queue.default_mem // MIB if queue.default_mem else 'UNLIMITED'}"
-    mem = notation.size(sum(node.mem for node in members))
-    yield f"TRES=cpu={cpus:g},mem={mem},node={len(members)}" + (f",gres/gpu={gpus}" if gpus else "")
+    hosts_by_partition = {each.name: {node.host for node in each.nodes} for each in partitions}
+    for node in [by_host[name] for name in names] or nodes.in_order(by_host):
+        yield records.node(node, [name for name, hosts in hosts_by_partition.items() if node.host in hosts])

@@ -1,13 +1,14 @@
 """`sinfo`: list partitions and nodes."""
 
 import os
-import time
 from collections.abc import Callable
 
-from taskyard.client import Client
+from taskyard.client import BadInput, Client
 from taskyard.model.api import WorkerView
+from taskyard.model.text import quoted
 from taskyard.slurm import nodes, notation
-from taskyard.slurm.columns import Field, Layout
+from taskyard.slurm.columns import Layout, print_repeatedly
+from taskyard.slurm.fields.of_sinfo import FIELDS, NodeField, SizeField
 from taskyard.slurm.nodes import Partition
 from taskyard.slurm.options import Given, Grammar, listed, no_more
 
@@ -15,109 +16,89 @@ GRAMMAR = Grammar(
     "sinfo",
     "[OPTIONS]",
     summary="List partitions and nodes, which are Taskyard's queues and its workers' hosts.",
-    supported="""a,all M,clusters= d,dead e,exact o,format= O,Format= local l,long N,Node n,nodes= h,noheader
-        p,partition= r,responding S,sort= t,states= s,summarize""",
-    ignored="federation hide noconvert v,verbose",
-    refused={
-        "i,iterate=": "Use `watch sinfo`.",
-        "R,list-reasons json yaml": "Use `taskyard workers`.",
-        "T,reservation": "It has no reservations to list.",
-    },
+    supported="""a,all M,clusters= d,dead e,exact o,format= O,Format= helpformat helpFormat helpstate i,iterate=
+        R,list-reasons local l,long N,Node n,nodes= h,noheader p,partition= T,reservation r,responding S,sort=
+        t,states= s,summarize""",
+    ignored="federation F,future hide noconvert v,verbose",
+    refused={"json? yaml?": "Use `taskyard workers --json`."},
 )
 _PRESETS = {
     "summarize": "%#P %.5a %.10l %.16F %N",
-    "Node long": "%#N %.6D %#P %.11T %4c %.6m %.8f %20E",
-    "Node": "%#N %.6D %#P %6t",
-    "long": "%#P %.5a %.10l %.6D %.11T %N",
+    "Node long": "%#N %.6D %.#P %.11T %4c %.8z %.6m %.8d %.6w %.8f %20E",
+    "Node": "%#N %.6D %.#P %6t",
+    "list-reasons long": "%20E %12U %19H %6t %N",
+    "list-reasons": "%20E %9u %19H %N",
+    "long": "%#P %.5a %.10l %.10s %.4r %.8h %.10g %.6D %.11T %N",
     "": "%#P %.5a %.10l %.6D %.6t %N",
 }
-
-
-def _node_field(names: str, head: str, value: Callable[[WorkerView], object]) -> Field[Partition]:
-    """Declare a field that describes one node. Nodes share a line only if they agree in all such fields shown."""
-    field: Field[Partition] = Field(names, head, lambda line: value(line.nodes[0]) if line.nodes else "n/a")
-    _NODE_FIELDS[field] = value
-    return field
-
-
-def _tally(line: Partition, size: Callable[[WorkerView], float], used: Callable[[WorkerView], float]) -> str:
-    """Format a resource of the line's nodes as allocated/idle/other/total."""
-    total, busy = sum(map(size, line.nodes)), sum(map(used, line.nodes))
-    idle = sum(size(each) - used(each) for each in line.nodes if nodes.takes_work(each))
-    return "/".join(f"{number:g}" for number in (busy, idle, total - busy - idle, total))
-
-
-def _node_tally(line: Partition) -> str:
-    """Format the number of the line's nodes as allocated/idle/other/total."""
-    return _tally(line, lambda node: 1, lambda node: node.cpus_used > 0)
-
-
-def _free_megabytes(node: WorkerView) -> int:
-    return int(node.mem * (1 - (node.memory_percent or 0) / 100)) // notation.MIB
-
-
-_NODE_FIELDS: dict[Field[Partition], Callable[[WorkerView], object]] = {}
-FIELDS: list[Field[Partition]] = [
-    Field("P partition", "PARTITION", lambda line: line.name + "*" * line.is_default),
-    Field("R partitionname", "PARTITION", lambda line: line.name),
-    Field("a available", "AVAIL", lambda line: "up"),
-    Field("l time", "TIMELIMIT", lambda line: notation.duration(line.queue.max_time).replace("UNLIMITED", "infinite")),
-    Field(
-        "L defaulttime",
-        "DEFAULTTIME",
-        lambda line: notation.duration(line.queue.default_time).replace("UNLIMITED", "n/a"),
-    ),
-    Field("D nodes", "NODES", lambda line: len(line.nodes)),
-    Field("N nodelist", "NODELIST", lambda line: notation.host_list(node.host for node in line.nodes)),
-    Field("F nodeaiot", "NODES(A/I/O/T)", _node_tally),
-    Field("A nodeai", "NODES(A/I)", lambda line: _node_tally(line).rsplit("/", 2)[0]),
-    Field("C cpusstate", "CPUS(A/I/O/T)", lambda line: _tally(line, lambda n: n.cpus, lambda n: n.cpus_used)),
-    _node_field("n nodehost", "HOSTNAMES", lambda node: node.host),
-    _node_field("T statelong", "STATE", lambda node: nodes.state(node)[0]),
-    _node_field("t statecompact", "STATE", lambda node: nodes.state(node)[1]),
-    _node_field("c cpus", "CPUS", lambda node: f"{node.cpus:g}"),
-    _node_field("m memory", "MEMORY", lambda node: node.mem // notation.MIB),
-    _node_field("e freemem", "FREE_MEM", _free_megabytes),
-    _node_field("allocmem", "ALLOCMEM", lambda node: node.mem_used // notation.MIB),
-    _node_field("G gres", "GRES", nodes.gres),
-    _node_field("gresused", "GRES_USED", lambda node: f"gpu:{sum(bool(gpu.holders) for gpu in node.gpus)}"),
-    _node_field("f features", "AVAIL_FEATURES", nodes.features),
-    _node_field("b features_act", "ACTIVE_FEATURES", nodes.features),
-    _node_field("E reason", "REASON", lambda node: node.problem or "none"),
-]
+_STATES = """all alloc allocated blocked cloud comp completing down drain drained draining drng fail future futr
+    idle maint mix mixed no_respond not_responding npc perfctrs planned power_down powered_down powering_down
+    powering_up reboot reboot_issued reboot_requested reserved resv unk unknown"""
+_STATE_ORDER = ("down*", "drng", "drain", "maint", "resv", "mix", "alloc", "idle")  # within a partition
 
 
 def sinfo(words: list[str]) -> int:
     """Run `sinfo` with these arguments, and return its exit status."""
     given, others = GRAMMAR.read(words)
     no_more(others)
+    for name in ("partition", "sort"):
+        if value := os.environ.get(f"SINFO_{name.upper()}"):
+            given.setdefault(name, value)
     flags = next(flags for flags in _PRESETS if given.keys() >= set(flags.split()))
     text = given.get("format") or (not flags and os.environ.get("SINFO_FORMAT")) or _PRESETS[flags]
     layout = Layout(FIELDS, given.get("Format") or text, long=bool(given.get("Format")))
-    node_fields = [_NODE_FIELDS[column.field] for column in layout.columns if column.field in _NODE_FIELDS]
-    lines = []
-    for partition in nodes.partitions(Client()):
-        if partition.name not in (listed(given.get("partition")) or [partition.name]):
-            continue
-        alike: dict[object, list[WorkerView]] = {}
-        for node in filter(lambda node: _is_wanted(node, given), partition.nodes):
-            likeness = node.host if "Node" in given else tuple(value(node) for value in node_fields)
-            alike.setdefault(likeness, []).append(node)
-        groups = list(alike.values()) or ([] if "Node" in given else [[]])
-        lines += [Partition(partition.name, partition.queue, group) for group in groups]
-    layout.sort(lines, given.get("sort", "N" if "Node" in given else ""))
-    if "long" in given and "noheader" not in given:
-        print(time.ctime())
-    layout.print(lines, head="noheader" not in given)
+    if given.keys() & {"helpformat", "helpFormat", "helpstate"}:
+        print("\n".join(_STATES.split() if "helpstate" in given else layout.names(long="helpFormat" in given)))
+        return 0
+    is_wanted, client = _node_filter(given), Client()
+    if "reservation" in given:
+        print("No reservations in the system")
+        return 0
+    print_repeatedly(layout, lambda: _lines(nodes.partitions(client), layout, is_wanted, given), given)
     return 0
 
 
-def _is_wanted(node: WorkerView, given: Given) -> bool:
-    """Return whether the node passes --responding, --dead, --states and --nodes."""
-    silent, states = not node.state.is_attached, listed(given.get("states", "").lower())
-    names = {name.rstrip("*") for name in nodes.state(node)} | {"all"}
-    return (
-        ("responding" if silent else "dead") not in given
-        and (not states or not names.isdisjoint(states))
-        and ("nodes" not in given or node.host in notation.hosts(given["nodes"]))
-    )
+def _lines(
+    partitions: list[Partition], layout: Layout[Partition], is_wanted: Callable[[WorkerView], bool], given: Given
+) -> list[Partition]:
+    """Group the nodes into lines. Partitions share a line if the columns do not tell them apart."""
+    fields = [column.field for column in layout.columns]
+    of_nodes = [each for each in fields if isinstance(each, NodeField)]
+    dividing = [each for each in of_nodes if "exact" in given or not isinstance(each, SizeField)]
+    of_queues = [each for each in fields if each not in of_nodes]
+    lists_empty_ones = "Node" not in given and any(each.head == "PARTITION" for each in fields)
+    lines: dict[object, tuple[Partition, dict[str, WorkerView]]] = {}
+    for partition in partitions:
+        if partition.name not in (listed(given.get("partition")) or [partition.name]):
+            continue
+        bare = Partition(partition.name, partition.queue, [])
+        likeness = partition.name if "Node" in given else tuple(field.value(bare) for field in of_queues)
+        wanted = sorted(filter(is_wanted, partition.nodes), key=lambda node: _STATE_ORDER.index(nodes.state(node)[1]))
+        for node in wanted:
+            its_own = node.host if "Node" in given else tuple(field.of_node(node) for field in dividing)
+            lines.setdefault((likeness, its_own), (bare, {}))[1][node.host] = node
+        if lists_empty_ones and not wanted:
+            lines[likeness] = bare, {}
+    found = [Partition(bare.name, bare.queue, nodes.in_order(by_host)) for bare, by_host in lines.values()]
+    layout.sort(found, given.get("sort", "N,R" if "Node" in given else ""))
+    return found
+
+
+def _node_filter(given: Given) -> Callable[[WorkerView], bool]:
+    """Return a test of whether a node passes --responding, --dead, --states, --list-reasons and --nodes."""
+    text = given.get("states", "down,drain" if "list-reasons" in given else "all").lower()
+    states, hosts = set(listed(text.replace("&", ","))) or {"all"}, set(notation.hosts(given.get("nodes", "")))
+    for name in states - set(_STATES.split()):
+        raise BadInput(f"{quoted(name)} is not a node's state. Give one such as idle, mixed, allocated, drain or down.")
+
+    def is_wanted(node: WorkerView) -> bool:
+        names = {"all", *(name.rstrip("*") for name in nodes.state(node)), *nodes.state_and_flags(node)}
+        names |= set() if node.state.is_attached else {"no_respond"}
+        return (
+            ("dead" if node.state.is_attached else "responding") not in given
+            and (states <= names if "&" in text else not names.isdisjoint(states))
+            and ("nodes" not in given or node.host in hosts)
+            and ("list-reasons" not in given or not nodes.takes_work(node))
+        )
+
+    return is_wanted

@@ -1,0 +1,1 @@
+"""The fields that `squeue`, `sacct`, `sstat`, `sinfo` and `scontrol show` can print."""
