@@ -16,7 +16,7 @@ from taskyard.model.configuration.pool_settings import POOL_SETTINGS
 from taskyard.model.configuration.settings import QUEUE_SETTINGS, SETTINGS, setting_text
 from taskyard.model.units import format_size
 from taskyard.server.main import OPERATIONS
-from taskyard.slurm.commands import sacct, sbatch, scancel, scontrol, sinfo, squeue, srun
+from taskyard.slurm.commands import sacct, sbatch, scancel, scontrol, sinfo, squeue, srun, sstat
 from taskyard.slurm.options import Grammar
 
 DOCS = Path(__file__).parent.parent / "docs"
@@ -149,7 +149,7 @@ def slurm_options() -> str:
 
     rows = [row("`sbatch` and `srun`", sbatch.GRAMMAR, alike)]
     rows += (row(f"`{m.GRAMMAR.command}` alone", m.GRAMMAR, lambda name: not alike(name)) for m in (sbatch, srun))
-    rows += (row(f"`{m.GRAMMAR.command}`", m.GRAMMAR) for m in (squeue, sacct, scancel, sinfo, scontrol))
+    rows += (row(f"`{m.GRAMMAR.command}`", m.GRAMMAR) for m in (squeue, sacct, sstat, scancel, sinfo, scontrol))
     return table(["Command", "Supported", "Ignored", "Refused"], rows)
 
 

@@ -19,9 +19,9 @@ from taskyard.model.messages.endpoint import parse_endpoint
 from taskyard.model.messages.wire import Ended
 from taskyard.model.states import Cause
 from taskyard.simulate.report import page
-from taskyard.slurm import directives, job_options, notation, submitting
-from taskyard.slurm.commands import sacct
+from taskyard.slurm import begin_time, constraints, directives, job_options, notation, submitting
 from taskyard.slurm.commands.sbatch import GRAMMAR
+from taskyard.slurm.fields import accounting_table, of_sacct
 from taskyard.slurm.options import Answered
 from taskyard.slurm.sizes import size_of
 from taskyard.worker.disk.journal import Journal, Start
@@ -147,8 +147,9 @@ _PIECES = [*ODD, *"0159.,:-_[]%#@/= \n", "a", "now", "hour", "2024-01-31", "T", 
         parse_endpoint,
         notation.hosts,
         notation.selectors,
-        sacct._columns,
-        lambda text: sacct._parse_time(text, "--starttime"),
+        lambda text: accounting_table.Table("sacct", of_sacct.SACCT_FIELDS, text, {}),
+        lambda text: begin_time.unix_time(text, "starttime"),
+        lambda text: constraints.labels_for(text, [("a", "1")], 1),
     ],
 )
 @examples(200)

@@ -146,7 +146,7 @@ class BaseClient:
 
         With `since`, a Unix time, list all tasks of the matching jobs that had not ended by then. With `forecast`,
         each job has its `position`, `expected_start`, `start_range` and `expected_end`, where those are known. With
-        `details`, it also has its specification and its dependencies.
+        `details`, it also has its dependencies and how it was submitted.
         """
         from taskyard.model.reporting.listing import ListingPage, ListingQuery
 

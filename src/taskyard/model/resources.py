@@ -163,23 +163,23 @@ class Load(msgspec.Struct, frozen=True):
     found: FoundGpus | None = None  # set once a GPU or NVML has answered that did not when the worker started
 
 
-def label_choices(key: str, value: str) -> list[tuple[str, str]]:
-    """Return the labels of which any one meets a wanted label, whose value may be a choice such as `a100|h100`.
+def label_choices(key: str, value: str) -> list[list[tuple[str, str]]]:
+    """Return the sets of labels of which any one meets a wanted label, whose value may be a choice such as `a100|h100`.
 
-    A choice that has its own key, as in `gpu=a100|disk=ssd`, sets the key for those after it too.
+    A choice may have a key of its own, and several labels, as in `gpu=a100|gpu=t4&disk=ssd`.
     """
-    first, *others = value.split("|")
-    choices = [(key, first)]
-    for other in others:
-        its_key, equals, its_value = other.partition("=")
-        choices.append((its_key, its_value) if equals else (choices[-1][0], other))
-    return choices
+    if "|" not in value:
+        return [[(key, value)]]
+    choices = ([part.partition("=") for part in choice.split("&")] for choice in f"{key}={value}".split("|"))
+    return [[(first, rest) if equals else (key, first) for first, equals, rest in choice] for choice in choices]
 
 
 def has_labels(offered: Mapping[str, str], wanted: Iterable[tuple[str, str]]) -> bool:
     """Return whether a worker's labels meet all of the wanted ones."""
     for key, value in wanted:
-        if offered.get(key) != value and ("|" not in value or offered.items().isdisjoint(label_choices(key, value))):
+        if offered.get(key) == value:
+            continue
+        if "|" not in value or not any(offered.items() >= set(choice) for choice in label_choices(key, value)):
             return False
     return True
 

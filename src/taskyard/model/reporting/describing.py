@@ -131,7 +131,7 @@ def spec_facts(job: JobView) -> Iterator[tuple[str, str]]:
         if job.begin_at and job.started_at is None and job.ended_at is None:
             yield "begins", time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(job.begin_at))
         for notice in (spec.notices or [])[:_NOTICES_SHOWN]:
-            yield "notice", notice
+            yield "notice", " ".join(notice.splitlines())
     for delivery in job.notifications[-_DELIVERIES_SHOWN:]:
         yield "notify", describe_delivery(delivery)
 

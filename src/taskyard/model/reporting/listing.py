@@ -6,7 +6,6 @@ import msgspec
 
 from taskyard.model.addressing.serials import Serials
 from taskyard.model.api import AttemptView, Count, DependencyView, JobSummary, PageSize, Request, TermsView
-from taskyard.model.command.spec import JobSpec
 from taskyard.model.states import State
 
 
@@ -39,10 +38,22 @@ class TaskGroup(msgspec.Struct, kw_only=True, omit_defaults=True):
     asks: TermsView | None = None  # set only if the tasks' request differs from their job's
 
 
+class Submission(msgspec.Struct, kw_only=True):
+    """Some of a job's specification, as it was submitted."""
+
+    command: str  # for a script, its arguments
+    has_script: bool
+    reruns: bool  # it may run again after its worker is lost
+    labels: dict[str, str]
+    task_env: dict[str, str]
+    output: str | None
+    error: str | None
+
+
 class JobDetails(msgspec.Struct, kw_only=True):
     """What a listing says of a job only on request."""
 
-    spec: JobSpec | None  # as in `JobView`, but a script's text is left empty; shown only to its owner
+    submission: Submission | None  # shown only to its owner
     dependencies: list[DependencyView]
     eligible_at: float | None  # when its --begin and its dependencies let it start; None while it awaits another job
 

@@ -49,11 +49,11 @@ def advised(caller: Caller, user: str, reasons: list[Reason]) -> list[Reason]:
 
 
 def hide_in_listing(caller: Caller, job: JobTasks) -> None:
-    """Remove the directory, the spec and the attempts' details from another user's job in a listing of tasks."""
+    """Remove the directory, the submission and the attempts' details from another user's job in a listing of tasks."""
     if not caller.owns(job.user):
         job.cwd = None
         if job.details:
-            job.details.spec = None
+            job.details.submission = None
         for attempt in filter(None, (group.attempt for group in job.groups)):
             attempt.detail = ""
 

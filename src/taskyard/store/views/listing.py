@@ -10,8 +10,8 @@ import msgspec
 from taskyard.model.addressing.indexes import parse_indexes
 from taskyard.model.command.spec import item_source
 from taskyard.model.records import JobConfig
-from taskyard.model.reporting.listing import JobDetails, JobTasks, ListingPage, ListingQuery, TaskGroup
-from taskyard.model.states import UNFINISHED, YET_TO_RUN, State
+from taskyard.model.reporting.listing import JobDetails, JobTasks, ListingPage, ListingQuery, Submission, TaskGroup
+from taskyard.model.states import UNFINISHED, YET_TO_RUN, Rerun, State
 from taskyard.store import commands, loading, serials
 from taskyard.store.database import Connection
 from taskyard.store.views import queries
@@ -73,13 +73,23 @@ def _job(db: Connection, config: JobConfig) -> JobTasks:
 def _details(db: Connection, config: JobConfig, job: JobTasks) -> JobDetails:
     """Read how a job was submitted, and work out when it could first have started."""
     spec, dependencies = commands.spec_of_job(db, job.id), list(queries.dependencies(db, job.id))
-    spec.code, spec.script = None, spec.script and ""
+    submission = Submission(
+        command=spec.shell or " ".join(spec.command),
+        has_script=spec.script is not None,
+        reruns=spec.rerun is not Rerun.NEVER,
+        labels=spec.labels or {},
+        task_env=spec.task_env,
+        output=spec.output,
+        error=spec.error,
+    )
     times = [job.submitted_at, config.begin_at]
     for each in dependencies:
         parent = queries.summary(db, each.job)
         times.append((each.kind == "after-start" and parent.started_at) or parent.ended_at or inf)
     eligible_at = min(max(times), job.started_at or inf)  # one task of a parent may have let it start
-    return JobDetails(spec=spec, dependencies=dependencies, eligible_at=None if eligible_at == inf else eligible_at)
+    return JobDetails(
+        submission=submission, dependencies=dependencies, eligible_at=None if eligible_at == inf else eligible_at
+    )
 
 
 def _groups(

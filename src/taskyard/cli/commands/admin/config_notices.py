@@ -45,7 +45,7 @@ def of_unknown_names(client: Client, changed: Collection[str], values: Mapping[s
         elif key in labels:
             offered = [label for worker in client.workers() for label in worker.labels.items()]
             offered += (label for pool in now.pools.values() for label in pool.labels)
-            wanted = ["=".join(choice) for label in labels[key] for choice in label_choices(*label)]
+            wanted = ["=".join(one) for label in labels[key] for choice in label_choices(*label) for one in choice]
             yield from _of_unknown("label", wanted, set(map("=".join, offered)))
 
 
