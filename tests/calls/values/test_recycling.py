@@ -55,7 +55,7 @@ def test_values_that_are_still_held_keep_their_content(own):
     inodes.add(result(pool.submit(functions.keep, functions.filled(SIZE, 2))))
     inodes.add(result(pool.submit(functions.keep_in_child, functions.filled(SIZE, 3))))
     blobs = Path(own.rig.home.store, "blobs")
-    until(lambda: inodes.isdisjoint(entry.inode() for entry in os.scandir(blobs)), "the server to let go of them")
+    until(lambda: inodes.isdisjoint({entry.inode() for entry in os.scandir(blobs)}), "the server to let go of them")
     churn(own, pool)
     own.go()
     assert until(lambda: own.rig.lines("seen")) == ["3.0"]
