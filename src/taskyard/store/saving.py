@@ -86,7 +86,9 @@ def commit(store: Store, batch: Batch, wall_time: float, *, may_skip_sync: bool 
         unneeded = _write(db, appender, batch, wall_time)
         appender.sync()
     try:
-        values.delete_blobs(store, store.recycler.keep(unneeded) if store.recycler else unneeded)
+        if store.recycler and not store.before_deleting:  # a backup may still need them as they are
+            unneeded = store.recycler.keep(unneeded)
+        values.delete_blobs(store, unneeded)
     except OSError as error:  # the batch is committed all the same, and `delete_orphans` tries again
         log.warning("cannot delete a large value that is no longer needed: %s", error)
 

@@ -80,6 +80,6 @@ def segment_of(array):
     """Return the inode and all bytes of the file that an argument is mapped from."""
     from taskyard import pickling
 
-    entry = next(entry for entry in os.scandir(pickling.blob_folder) if entry.inode() == mapped_file(array))
+    entry = {entry.inode(): entry for entry in os.scandir(pickling.blob_folder)}[mapped_file(array)]
     with open(entry.path, "rb") as file:
         return entry.inode(), file.read()
