@@ -6,6 +6,8 @@ import sys
 
 import pytest
 
+from taskyard.client.calls.resuming import packages
+
 PROGRAM = """
 import os, sys, taskyard
 OPTIONS = {{}}
@@ -60,6 +62,43 @@ def test_an_edit_makes_the_call_new_and_no_edit_does_not(shared, tmp_path, name)
     first = run("1")
     assert run("2")[1] != first[1]
     assert run("1") == first
+
+
+@pytest.mark.slow
+def test_an_upgrade_makes_new_only_the_calls_that_use_the_package(shared, tmp_path):
+    site = tmp_path / "site-packages"
+    program = f"""
+        import sys; sys.path.append({str(site)!r})
+        import taskyard, outer, other
+        def by_global(): return outer.get()
+        def by_import(): import outer; return outer.get()
+        def unrelated(): return other.get()
+        with taskyard.Executor(1, resume="upgrade") as pool:
+            futures = [pool.submit(call) for call in (outer.get, by_global, by_import, unrelated)]
+            futures.append(pool.submit(id, [outer.Thing()]))
+            print(*(future.task for future in futures if future.result()))
+    """
+
+    def install(name, version, requires=""):
+        (about := site / f"{name}.dist-info").mkdir(parents=True, exist_ok=True)
+        (about / "METADATA").write_text(f"Name: {name}\nVersion: {version}\n{requires}")
+        (about / "top_level.txt").write_text(name)
+        (site / f"{name}.py").write_text("def get(): return 1\nclass Thing: pass")
+
+    install("outer", 1, "Requires-Dist: inner>=1\nRequires-Dist: other; extra == 'all'"), install("other", 1)
+    install("inner", 1)
+    first = shared.run(program)[0].split()
+    install("inner", 2)
+    second = shared.run(program)[0].split()
+    assert [old == new for old, new in zip(first, second, strict=True)] == [False, False, False, True, False]
+    install("other", 2)
+    third = shared.run(program)[0].split()
+    assert [old == new for old, new in zip(second, third, strict=True)] == [True, True, True, False, True]
+
+
+def test_the_imports_of_a_projects_module_are_found():
+    source = b"import a.b as c, d\nfrom e.f import g\ndef h():\n    if 1: import i"
+    assert packages.imported_by(source) >= {"a", "d", "e", "i"}
 
 
 @pytest.mark.slow

@@ -5,6 +5,7 @@ plain pickle would differ needlessly: by line numbers, by the order of sets, and
 """
 
 import dataclasses
+import dis
 import hashlib
 import marshal
 import os
@@ -19,7 +20,7 @@ from typing import Any, NamedTuple
 from taskyard.client import surroundings
 from taskyard.client.calls.futures import Future
 from taskyard.client.calls.packing import ContextRef
-from taskyard.client.calls.resuming import other_code
+from taskyard.client.calls.resuming import other_code, packages
 from taskyard.client.code.modules import Modules
 from taskyard.inheritance import settings, sources
 from taskyard.inheritance.setup import Setup
@@ -51,6 +52,7 @@ class _Fingerprinter(pickler.Pickler):
     def __init__(self, sink: _Sink, within: frozenset[int]) -> None:
         super().__init__(sink, Purpose.NAME)  # type: ignore[arg-type]
         self._within = within  # the ids of the sets whose members are being hashed, so that a cycle ends
+        self.modules: set[str] = set()  # that the value refers to, or that its code imports
 
     def persistent_id(self, value: Any) -> object:
         """Return what to hash in place of a value, or None for the value itself. `pickle` asks about every object."""
@@ -76,6 +78,7 @@ class _Fingerprinter(pickler.Pickler):
     def _of_code(self, code: types.CodeType) -> object:
         """Describe code without its file and lines, and with what it may look up that a pickle would leave out."""
         names = frozenset(code.co_names)
+        self.modules |= _imports_of(code)
         read: list[object] = []
         if names & _READS_ARGUMENTS:
             read.append(sys.argv[1:])
@@ -88,6 +91,7 @@ class _Fingerprinter(pickler.Pickler):
 
     def reducer_override(self, value: Any) -> object:
         """Reduce as usual, but leave out a class's line, and the docstring that a dataclass makes of its defaults."""
+        self.modules.add(_module_of(value))
         reduction = super().reducer_override(value)
         if isinstance(value, type) and isinstance(reduction, tuple) and reduction[0] is classes.find_or_make:
             attributes = class_attributes(reduction[2][1])
@@ -95,6 +99,21 @@ class _Fingerprinter(pickler.Pickler):
             if dataclasses.is_dataclass(value):
                 attributes.pop("__doc__", None)
         return reduction
+
+
+def _module_of(value: Any) -> str:
+    """Return the name of the module that an object is or comes from."""
+    kind = type(value)
+    if issubclass(kind, types.ModuleType):
+        return str(value.__name__)
+    is_definition = issubclass(kind, type | types.FunctionType | types.BuiltinFunctionType)
+    return str((value if is_definition else kind).__module__)
+
+
+@lru_cache(maxsize=1024)
+def _imports_of(code: types.CodeType) -> frozenset[str]:
+    """Return the modules that the import statements of this code name."""
+    return frozenset(each.argval for each in dis.get_instructions(code) if each.opname == "IMPORT_NAME")
 
 
 def _named_by(text: str) -> bytearray | None:
@@ -122,12 +141,14 @@ def _is_inherited(name: str) -> bool:
 def _digest(value: Any, within: frozenset[int] = frozenset()) -> bytes:
     if type(value) in SCALARS and type(value) is not str:
         return hashlib.sha256(marshal.dumps(value, 2)).digest()  # that version has no back-references
-    _Fingerprinter(sink := _Sink(), within).dump(value)
+    fingerprinter = _Fingerprinter(sink := _Sink(), within)
+    fingerprinter.dump(value)
+    sink.write(",".join(packages.versions(fingerprinter.modules)).encode())
     return sink.hash.digest()
 
 
 def of_value(value: object) -> bytes:
-    """Hash a function, or any other value, with all of the script that it uses."""
+    """Hash a function, or any other value, with all of the script and the versions of the packages that it uses."""
     return _digest(value)
 
 
@@ -173,8 +194,15 @@ def of_surroundings(captured: bytes, initializer: object, seed: bytes) -> bytes:
 
 
 def of_project(code: Modules) -> bytes:
-    """Hash the order of the project's folders in `sys.path`, and the environment variables that its modules name."""
-    return of_value((list(map(os.path.relpath, code.path)), _variables(_names_in(code))))
+    """Hash the order of the project's folders in `sys.path`, and the variables and packages that its modules name."""
+    used = _variables(_names_in(code)), ",".join(packages.versions(_imported_by(code))).encode()
+    return of_value((list(map(os.path.relpath, code.path)), used))
+
+
+@lru_cache(maxsize=1)
+def _imported_by(code: Modules) -> frozenset[str]:
+    """Return the top-level names that these modules may import."""
+    return frozenset(name for _, source in code.sources() for name in packages.imported_by(source))
 
 
 @lru_cache(maxsize=1)

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from taskyard.client.base_client import BaseClient
 from taskyard.client.calls.packing import CallInputs, PackedFunction, seed_prefix
-from taskyard.client.calls.resuming import fingerprints
+from taskyard.client.calls.resuming import fingerprints, packages
 from taskyard.client.code import modules
 from taskyard.client.code.snapshots import FilesChanged
 from taskyard.model.call_graph import ResumeQuery, Task
@@ -58,6 +58,7 @@ class Resumer:
 
     def note_surroundings(self, captured: bytes, initializer: object) -> None:
         """Take in the captured setup with which the next calls run."""
+        packages.notice_changes()
         if self._seed is None:
             self._seed = seed_prefix()
         self._surroundings = fingerprints.of_surroundings(captured, initializer, self._seed)
