@@ -11,7 +11,8 @@ import psutil
 import pytest
 
 import taskyard
-from taskyard.client.calls.session import Session, Stream
+from taskyard.client.calls.session import Session
+from taskyard.client.calls.streams import Stream
 from taskyard.model.messages.endpoint import parse_endpoint
 from tests.access.site import Site
 from tests.rig import PATIENCE_SECONDS, kill

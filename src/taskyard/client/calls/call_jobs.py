@@ -13,7 +13,8 @@ from typing import Any, Protocol, TypeVar
 from taskyard.client.calls import packing
 from taskyard.client.calls.echo import Echo
 from taskyard.client.calls.packing import CallFailed, Needs
-from taskyard.client.calls.session import Session, Stream
+from taskyard.client.calls.session import Session
+from taskyard.client.calls.streams import Stream
 from taskyard.inheritance import logs
 from taskyard.model.addressing.spans import Span, Spans
 from taskyard.model.calls import Results

@@ -5,7 +5,8 @@ import os
 import time
 from functools import partial
 
-from taskyard.client.calls.session import Session, Stream
+from taskyard.client.calls.session import Session
+from taskyard.client.calls.streams import Stream
 
 _PARTING_SECONDS = 2.0
 _held: dict[tuple[Session, int], Stream] = {}

@@ -3,10 +3,8 @@
 import os
 import threading
 import time
-from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
 from typing import TypeVar
 
 from msgspec import msgpack
@@ -14,12 +12,11 @@ from websockets.exceptions import WebSocketException
 
 from taskyard.client.base_client import BaseClient
 from taskyard.client.calls import linking, packing
-from taskyard.client.calls.echo import Echo
 from taskyard.client.calls.held_results import HeldResults
-from taskyard.client.calls.packing import CallInputs, Needs
 from taskyard.client.calls.segments import ArgumentWriter, Segment
+from taskyard.client.calls.streams import Stream
 from taskyard.client.websocket import WebSocket
-from taskyard.internals.futures import Condition, new_event
+from taskyard.internals.futures import Condition
 from taskyard.model import calls as wire
 from taskyard.model.errors import NotFound, TaskyardError, Unavailable
 from taskyard.model.messages.endpoint import Endpoint
@@ -30,114 +27,13 @@ from taskyard.transport import blobs
 
 T = TypeVar("T")
 
-_APPEND_BYTES = 4 * 1024 * 1024
-_LINK_BYTES = 64
 _SMALL_BYTES = 16 * 1024
-_ACKNOWLEDGE_SECONDS = 0.05
-_ACKNOWLEDGE_LARGE_SECONDS = 0.004  # this frees segments, and memory that was just freed is the cheapest for the next
-_FILL_SECONDS, _FILL_STEP_SECONDS, _FILL_FROM_BYTES = 0.008, 0.001, 128 * 1024
 _BROKEN = (OSError, WebSocketException, Unavailable)
 _decode = msgpack.Decoder(wire.ToClient).decode
 
 
 class SessionThread(threading.Thread):
     """A thread that sends or receives for a session. All executors depend on it, so it runs no user's callback."""
-
-
-@dataclass(slots=True)
-class Chunk:
-    """Consecutive pickled calls that are sent in one message. `start` is the first one's position in the job."""
-
-    start: int
-    items: list[bytes] = field(default_factory=list)
-    needs: Needs = field(default_factory=Needs)
-    size_bytes: int = 0
-    was_sent: bool = False  # on a link that broke; the server may have it
-    linked: dict[int, CallInputs] = field(default_factory=dict)  # what ties calls to other calls, by position
-
-    def add_links(self, first: int, items: list[bytes], linked: dict[int, CallInputs], code: str) -> None:
-        """Record the ties of some of these calls, given by their rank, which are about to be added at `first`.
-
-        `code` stands for the modules that they will import. A key that was made for others must not be stored.
-        """
-        for rank, call in linked.items():
-            if call.code != code:
-                call.resume_key = b""
-            call.item, self.linked[first + rank] = items[rank], call
-            self.size_bytes += _LINK_BYTES * len(call.sources or ())
-
-
-class Stream:
-    """The state of sending one job's calls and receiving its results. The session's lock guards all of it.
-
-    `create` submits the job and returns its id. The session's threads call it, `on_results` and `on_end`.
-    """
-
-    def __init__(
-        self,
-        create: Callable[[], int],
-        on_results: Callable[[wire.Results], None],
-        on_end: Callable[[BaseException | None], None],
-    ) -> None:
-        self.create, self.on_results, self.on_end = create, on_results, on_end
-        self.job: int | None = None  # None until the job has been submitted
-        self._taken = 0  # the size, whenever `unsent` is empty
-        self.unsent: deque[Chunk] = deque()
-        self.in_flight: Chunk | None = None  # sent, and not yet acknowledged
-        self.kept_by_server: set[str] = set()  # blobs that need no second upload
-        self.delivered = 0  # the id of the last results that the server has yet to hear were taken
-        self.acknowledged_at = 0.0  # when the server was last told of `delivered`
-        self.acknowledge_seconds = _ACKNOWLEDGE_SECONDS  # the least time between two acknowledgements
-        self.released: list[int] = []  # the outcomes that have lost their futures, which the server has yet to hear
-        self.is_attached = False  # the server has been asked for its results on the present link
-        self.wants_close = self.close_sent = False  # closing was asked for here, and has been passed on
-        self.is_over = False  # it has left the session, and cannot be opened again
-        self.error: BaseException | None = None  # why it ended, unless it was closed normally
-        self.refusal: BaseException | None = None  # the error, if it kept calls from the server's disk
-        self.pins = False  # the job is a context, whose deployment ends with this process
-        self.resend_code: Callable[[], None] | None = None  # gives the server what it lacks of the job's code
-        self.echo: Echo | None = None  # set if what the calls print is to show in this process
-        self.ended = new_event()  # the session's thread sets it
-
-    @property
-    def size(self) -> int:
-        """The number of calls so far. Reading it needs no lock.
-
-        It is counted from the calls themselves, so that no interrupt can put the two out of step.
-        """
-        try:
-            last = self.unsent[-1]
-        except IndexError:
-            return self._taken
-        return last.start + len(last.items)
-
-    def take_chunk(self) -> Chunk:
-        """Remove and return the oldest unsent chunk."""
-        if len(self.unsent) == 1:
-            self._taken = self.size
-        return self.unsent.popleft()
-
-    def drop_unsent(self) -> None:
-        """Discard the calls that have not been sent. They still count in `size`."""
-        self._taken = self.size
-        self.unsent.clear()
-
-    def open_chunk(self) -> Chunk:
-        """Return the chunk to add calls to, starting a new one if the last is full or has been sent."""
-        last = self.unsent[-1] if self.unsent else None
-        if (
-            last is None
-            or last.was_sent
-            or len(last.items) >= wire.MOST_APPENDED_CALLS
-            or last.size_bytes >= _APPEND_BYTES
-        ):
-            self.unsent.append(last := Chunk(self.size))
-        return last
-
-    @property
-    def is_saved(self) -> bool:
-        """Whether the server has acknowledged every call."""
-        return not self.unsent and self.in_flight is None
 
 
 class Session:
@@ -252,7 +148,7 @@ class Session:
         stream.in_flight = chunk  # before it leaves `unsent`: after an interrupt in between, it is merely sent twice
         stream.take_chunk()
         try:
-            link.send(_append(stream.job, chunk))
+            link.send(chunk.encode(stream.job))
         except OSError:
             self.start_over()
 
@@ -282,7 +178,7 @@ class Session:
         with self.changed:
             waited = False
             while self._link is link and self._streams:
-                if due := [each for each in self._streams if _has_work(each) or (waited and each.delivered)]:
+                if due := [each for each in self._streams if each.has_work or (waited and each.delivered)]:
                     return due
                 owing = (each.acknowledge_seconds for each in self._streams if each.delivered)
                 waited = not self.changed.wait(min(owing, default=None))
@@ -299,7 +195,7 @@ class Session:
         elif stream.resend_code and not stream.is_attached:  # this may be a standby that lacks the leader's files
             stream.resend_code()
         job = stream.job
-        _let_chunk_fill(stream)
+        stream.let_chunk_fill()
         with self.changed:
             self._by_job[job] = stream
             attach, stream.is_attached = not stream.is_attached, True
@@ -320,10 +216,10 @@ class Session:
         if delivered or released:
             link.send(msgpack.encode(wire.Delivered(job, delivered, released)))
         if chunk:
-            message = _append(job, chunk)  # this may add blobs
+            message = chunk.encode(job)  # this may add blobs
             for name in chunk.needs.blobs.keys() - stream.kept_by_server:
                 if isinstance(blob := chunk.needs.blobs[name], Segment):
-                    stream.acknowledge_seconds = _ACKNOWLEDGE_LARGE_SECONDS
+                    stream.note_segment()
                     blob.send(self.client.endpoint, was_sent=chunk.was_sent)
                 else:
                     blobs.upload(self.client.endpoint, name, blob)
@@ -365,7 +261,7 @@ class Session:
             if chunk and message.size >= chunk.start + len(chunk.items):
                 stream.kept_by_server |= chunk.needs.lasting
                 stream.in_flight = None
-                if _has_work(stream):
+                if stream.has_work:
                     self.changed.notify_all()
 
     def _deliver(self, stream: Stream, page: wire.Page) -> None:
@@ -383,7 +279,7 @@ class Session:
                 self.changed.notify_all()
             stream.delivered = page.results[-1].id
             if any(map(stored_bytes, page.results[-1].values[:1])):
-                stream.acknowledge_seconds = _ACKNOWLEDGE_LARGE_SECONDS
+                stream.note_segment()
 
     def fetch(self, results: wire.Results) -> None:
         """Put the values that are stored apart into these results or, if they cannot be had, the reason."""
@@ -405,34 +301,6 @@ class Session:
             self.changed.notify_all()
         stream.on_end(error)
         stream.ended.set()
-
-
-def _let_chunk_fill(stream: Stream) -> None:
-    """Wait a moment while calls with large arguments keep coming, since each chunk costs a commit and a file."""
-    deadline, size = time.monotonic() + _FILL_SECONDS, 0
-    with suppress(IndexError):  # another thread has dropped the unsent calls
-        while stream.in_flight is None and len(stream.unsent) == 1 and time.monotonic() < deadline:
-            chunk = stream.unsent[0]
-            if len(chunk.items) <= max(size, 1) or chunk.size_bytes < _FILL_FROM_BYTES:
-                return
-            size = len(chunk.items)
-            time.sleep(_FILL_STEP_SECONDS)
-
-
-def _append(job: int, chunk: Chunk) -> bytes:
-    """Encode the message that adds a chunk of calls to a job."""
-    append = wire.Append(job, chunk.start, chunk.items)
-    if chunk.linked:
-        linking.link(append, chunk.linked, chunk.needs)
-    append.blobs, append.lasting = [*chunk.needs.blobs], [*chunk.needs.lasting]
-    return msgpack.encode(append)
-
-
-def _has_work(stream: Stream) -> bool:
-    """Return whether a stream has anything to send, other than an acknowledgement."""
-    may_append = bool(stream.unsent) and stream.in_flight is None
-    may_close = stream.wants_close and stream.is_saved and not stream.close_sent
-    return not stream.is_attached or may_append or may_close or bool(stream.released)
 
 
 _sessions: dict[Endpoint, Session] = {}
