@@ -119,6 +119,16 @@ def test_a_crash_is_named_by_the_calls_that_needed_the_result(shared):
     assert f"it needs call {first.task} (failed): it ended its Python process with status 3" in str(error)
 
 
+def test_show_says_why_a_call_did_not_run(shared):
+    pool = shared.executor()
+    first = pool.submit(int, "x")
+    second = pool.submit(same, first)
+    assert isinstance(failure(second), ValueError)
+    pool.shutdown()
+    cause = f"{second.task} did not run, because it needs call {first.task} (failed): ValueError: invalid literal"
+    assert cause in shared.rig.cli("show", second.task).stdout
+
+
 def test_cancelling_reaches_the_calls_that_follow_but_not_those_before(shared):
     pool = shared.executor()
     first = pool.submit(work.wait_for_go, 1)

@@ -96,6 +96,7 @@ class TaskView(msgspec.Struct, kw_only=True):
     attempts: list[AttemptView]
     asks: TermsView | None  # set only if the task's request differs from its job's
     parameters: dict[str, str] | None = None  # its value in each column of --table or --grid
+    detail: str = ""  # why a call ended without running, if a call whose future it takes did not succeed
 
 
 class JobSummary(msgspec.Struct, kw_only=True):

@@ -47,6 +47,7 @@ class GraphChanges(msgspec.Struct):
     unlinked: list[tuple[int, int, int]] = []  # calls that need their inputs no more: a job, and a range of positions
     # Blobs to keep for the futures of a client: a job, the first position of an outcome, and a blob of that outcome.
     held: list[tuple[int, int, str]] = []
+    causes: list[tuple[int, int, str]] = []  # calls that end without running: a job, a position, and why
 
 
 class GraphRecord(msgspec.Struct):

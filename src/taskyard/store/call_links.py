@@ -34,6 +34,7 @@ def save(db: Connection, changes: GraphChanges) -> list[str]:
         ("INSERT INTO passed_values VALUES (?, ?, ?) ON CONFLICT DO NOTHING", stored),
         ("DELETE FROM passed_values WHERE job = ? AND position = ?", dropped),
         ("DELETE FROM call_links WHERE job = ? AND position >= ? AND position < ?", changes.unlinked),
+        ("INSERT INTO call_causes VALUES (?, ?, ?) ON CONFLICT DO NOTHING", changes.causes),
     ):
         if rows:
             db.executemany(statement, rows)
@@ -42,6 +43,12 @@ def save(db: Connection, changes: GraphChanges) -> list[str]:
     for job, start, name in changes.held:
         values.hold_for_futures(db, job, start, name)
     return values.release_inputs(db, changes.unlinked)
+
+
+def cause_of(db: Connection, task: Task) -> str:
+    """Return why a call ended without running, if one whose future it takes is to blame."""
+    row = db.execute("SELECT detail FROM call_causes WHERE job = ? AND position = ?", task).fetchone()
+    return row[0] if row else ""
 
 
 def load(db: Connection) -> GraphRecord:

@@ -18,6 +18,7 @@ _TABLES = (
     ("calls", "start", 16),
     ("results", "id", 16),
     ("resume_keys", "start", 16),
+    ("call_causes", "position", _ROWS_IN_A_STEP),
     ("chunks", "id", _ROWS_IN_A_STEP),
     ("attempts", "position", _ROWS_IN_A_STEP),
     ("job_versions", "number", _ROWS_IN_A_STEP),

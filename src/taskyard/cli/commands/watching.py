@@ -163,6 +163,8 @@ def _remarks(job: JobView) -> Iterator[str]:
             if attempt.detail:
                 number = f", attempt {attempt.number}" if len(task.attempts) > 1 else ""
                 yield f"{job.id}.{task.index}{number}: {describing.outcome(attempt)}"
+        if task.detail:
+            yield f"{job.id}.{task.index} did not run, because {task.detail}"
         if task.asks and (task.state in UNFINISHED or (job.spec and job.spec.parts)):
             yield f"{job.id}.{task.index} asks for {describe_asks(task.asks)}"
 

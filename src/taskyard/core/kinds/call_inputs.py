@@ -250,6 +250,7 @@ def _end_like(cluster: ClusterState, job: Job, call: Link, ending: Ending) -> No
     outcome.values = [ending.value] if ending.value else []
     if state is not State.SUCCEEDED:
         outcome.detail = _cause(ending)
+        _changes(cluster).causes.append((job.id, position, outcome.detail))
     if ending.blobs:
         outcome.blobs = ending.blobs
         hold_for_futures(cluster, job, outcome)

@@ -68,10 +68,11 @@ def hide_in_job(caller: Caller, view: api.JobView) -> api.JobView:
 
 
 def hide_in_tasks(caller: Caller, user: str, tasks: list[api.TaskView]) -> None:
-    """Remove the items from another user's tasks, and the attempts' details, which quote paths and exceptions."""
+    """Remove the items from another user's tasks, and all details, which quote paths and exceptions."""
     if caller.owns(user):
         return
     for task in tasks:
         task.item = task.parameters = None
+        task.detail = ""
         for attempt in task.attempts:
             attempt.detail = ""

@@ -14,6 +14,14 @@ CREATE TABLE passed_values (
     PRIMARY KEY (job, position)
 );
 
+-- Why a call ended without running, when a call whose future it takes did not succeed.
+CREATE TABLE call_causes (
+    job INTEGER NOT NULL,
+    position INTEGER NOT NULL,
+    detail TEXT NOT NULL,
+    PRIMARY KEY (job, position)
+) WITHOUT ROWID;
+
 CREATE INDEX results_by_position ON results (job, start);
 
 -- What identifies the calls of Executor(resume=NAME), from the position `start` on.

@@ -23,7 +23,7 @@ from taskyard.model.states import STATES, UNFINISHED, UNSUCCESSFUL, Cause, State
 from taskyard.model.task_status import TaskStatus
 from taskyard.model.text import from_bytes
 from taskyard.model.units import amount
-from taskyard.store import commands, loading, notifications, serials, task_rows
+from taskyard.store import call_links, commands, loading, notifications, serials, task_rows
 from taskyard.store.database import Connection
 from taskyard.store.views import matching
 from taskyard.store.views.code import code_view
@@ -277,7 +277,9 @@ def attempts_of_task(db: Connection, config: JobConfig, position: int) -> list[a
 def _task_view(db: Connection, config: JobConfig, position: int, status: TaskStatus) -> api.TaskView:
     """Build the view of one task with its attempts, but without its item."""
     attempts = attempts_of_task(db, config, position)
+    never_ran = config.calls and not attempts and status.state in UNSUCCESSFUL
     return api.TaskView(
+        detail=call_links.cause_of(db, (config.id, position)) if never_ran else "",
         index=parse_indexes(config.indexes).index(position),
         item=None,
         state=status.state,
