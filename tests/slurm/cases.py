@@ -235,6 +235,7 @@ ON_IDLE_NODES = [
     "sinfo -o %all | head -1 | sed 's/ //g; s/RESERVATION|//'",  # which came with a later release
     "sinfo -p gpu,long -o '%D %c %t'; sinfo -p gpu -t mixed -o '%P %D %t %c %G'",
     "sinfo -t sleepy",
+    "sbatch --test-only -p gpu -N2 -c2 -t5 --wrap true 2>&1 | timeless | sed -E 's/(Job|nodes) [^ ]+/\\1/g'",
     keys_of(
         "scontrol show node east", "NodeName CPU(Alloc|Efctv|Tot) Gres AllocMem Sockets State Partitions AllocTRES"
     ),

@@ -54,7 +54,8 @@ def test_options_become_what_the_job_asks_for(lab):
     lab.run("scontrol", "update", "JobId=1", "TimeLimit=1:00:00")
     assert lab.lines("squeue", "-ho", "%l %b %r") == ["1:00:00 gres:gpu:1 JobHeldUser"]
     assert lab.run("scontrol", "write", "batch_script", 1, "-").stdout == script
-    assert "nothing was submitted" in lab.run("sbatch", "--test-only", "--wrap=true").stderr
+    assert "Job 0 to start at 20" in lab.run("sbatch", "--test-only", "--wrap=true").stderr
+    assert "no queue named" in lab.run("sbatch", "--test-only", "-pnone", "--wrap=true", status=1).stderr
     assert len(lab.client.jobs()) == 1
 
 

@@ -164,3 +164,23 @@ def test_accounting_filters_and_what_squeue_forgets(lab, ask, monkeypatch):
         with pytest.raises((BadInput, NotFound), match="Invalid job id specified"):
             ask(*words)
     assert ids("-j2") == "2"
+
+
+def test_pending_jobs_have_the_forecast_as_their_start(lab, ask):
+    running = lab.submit("-c4", "-t60", "--wrap", "sleep 600")
+    lab.rig.wait_for(running, "running")
+    lab.submit("-c4", "-t30", "--wrap", "true")
+    lab.submit("-c4", "-t10", "--wrap", "true")
+    started_at = running.show().started_at
+
+    def minutes(*texts):
+        return [round((datetime.fromisoformat(text).timestamp() - started_at) / 60) for text in texts]
+
+    def forecast():
+        texts = " ".join(ask("squeue", "--start", "-ho", "%S %e")).split()
+        return "N/A" not in texts and texts
+
+    assert minutes(*until(forecast, "the forecast")) == [60, 90, 90, 100]
+    shown = dict(word.partition("=")[::2] for word in ask("scontrol", "-o", "show", "job", 3)[0].split())
+    tested = lab.run("sbatch", "--test-only", "-c4", "-t5", "--wrap", "true").stderr.split()
+    assert minutes(shown["StartTime"], tested[tested.index("at") + 1]) == [90, 100]

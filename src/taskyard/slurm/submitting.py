@@ -7,7 +7,6 @@ from taskyard.client import BadInput, Client, Job, surroundings
 from taskyard.client.specs import job_spec
 from taskyard.model.command.launch_placeholders import literal
 from taskyard.model.command.spec import JobSpec, about
-from taskyard.model.command.spec_checks import check
 from taskyard.model.configuration.settings import DEFAULT_QUEUE
 from taskyard.model.signals import signal_number
 from taskyard.model.text import quoted
@@ -78,11 +77,15 @@ def submit(client: Client, spec: JobSpec, command: str, given: Given, notices: l
 
 
 def only_test(client: Client, spec: JobSpec, command: str) -> int:
-    """Carry out --test-only: validate the job and say what it would ask for, without submitting it."""
-    check(spec)
-    if spec.queue not in (queues := [queue.name for queue in client.queues()]):
-        raise BadInput(f"no queue named {quoted(spec.queue or '')}. The queues are: {', '.join(queues)}.")
-    tell(command, f"Job would ask for {spec.cpus:g} processors in partition {spec.queue}; nothing was submitted")
+    """Carry out --test-only: validate the job and say when it would start, without submitting it.
+
+    The answer has Slurm's form, which tools parse, although the job has no id and the forecast names no nodes.
+    """
+    estimate = client.estimate_spec(spec)
+    start, cpus = notation.moment(estimate.expected_start, "Unknown"), (spec.cpus or 1) * (spec.nodes or 1)
+    tell(command, f"Job 0 to start at {start} using {cpus:g} processors on nodes (null) in partition {spec.queue}")
+    because = [] if estimate.expected_start else [estimate.expected_because]
+    notify(command, *estimate.notices, *filter(None, because), "nothing was submitted")
     return 0
 
 
