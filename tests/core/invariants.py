@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from taskyard.core.policy import filters
+from taskyard.core.policy import filters, lines
 from taskyard.core.state.ledger import Use
 from taskyard.model.addressing.spans import Spans, positions
 from taskyard.model.states import State
@@ -14,6 +14,7 @@ def validate(cluster):
     _validate_ledger(cluster)
     _validate_calls(cluster)
     _validate_pools(cluster)
+    _validate_order(cluster)
     for job in cluster.jobs.values():
         _validate_job(cluster, job)
 
@@ -176,6 +177,24 @@ def _validate_pools(cluster):
             "pools: waiting tasks"
         )
         assert all(line.count == sum(line.groups.values()) for line in lines)
+
+
+def _validate_order(cluster):
+    def heads_below(node):
+        if isinstance(node, lines.Line):
+            heads = [node.groups[0]]
+        else:
+            assert all(child.parent is node for child in node.children), "order: a broken tree"
+            heads = [head for child in node.children for head in heads_below(child)]
+        least = tuple(map(min, zip(*map(lines.least_of, heads), strict=True)))
+        assert node.least == least, "order: a stale minimum"
+        return heads
+
+    order = cluster.order
+    seated = [head for each in order._accounts.values() for *_, root in each.seats for head in heads_below(root)]
+    queued = (group for job in cluster.jobs.values() for group in job.groups.values() if group.queued)
+    wanted = {order.head_of(group) for group in queued if not order.is_parked(group)}
+    assert len(seated) == len(wanted) and set(seated) == wanted, "order: a line is missing from its tree"
 
 
 def _validate_job(cluster, job):

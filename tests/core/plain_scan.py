@@ -51,21 +51,33 @@ def startable(cluster):
     return [(group, takers) for group, takers in found if takers]
 
 
-def next_placement(cluster, turns):
-    """The group that goes next, and the workers among which its policy may choose."""
-    order = cluster.order
+def next_groups(cluster):
+    """The groups that may go next. It is just one, unless a group is blocked and so may have changed the order."""
+    order, settings = cluster.order, cluster.settings
 
-    def turn(found):
-        group = found[0]
-        return (
-            group.request.preemptible,
-            order.queue_turn(group),
-            group.request.queue,
-            order.user_turn(group)[:3],
-            group.rank,
-        )
+    def account(group):
+        return group.request.preemptible, group.request.queue, group.job.user
 
-    group, takers = min(startable(cluster), key=turn)
+    def queue_turn(group):
+        return group.request.preemptible, order.queue_turn(group), group.request.queue
+
+    groups = sorted((group for group, _ in startable(cluster)), key=order.turn_of)
+    groups = [group for group in groups if queue_turn(group) == min(map(queue_turn, groups))]
+    if cluster.reservations.claim and settings.backfill and settings.order != "fifo":
+        return groups
+    firsts = {account(group): group for group in reversed(groups)}
+    is_behind_a_blocked_one = any(
+        account(other) in firsts and order.turn_of(other) < order.turn_of(firsts[account(other)])
+        for other in waiting_groups(cluster)
+    )
+    if settings.order == "fair" and is_behind_a_blocked_one:
+        return list(firsts.values())
+    return [min(firsts.values(), key=order.user_turn)]
+
+
+def best_workers(cluster, group, turns):
+    """The workers among which the group's policy may choose."""
+    takers = dict(startable(cluster))[group]
     request, settings = group.request, cluster.settings
     racks = {
         w.offer.rack for w in cluster.ledger.workers.values() if w.offer.host in request.prefer_hosts and w.offer.rack
@@ -81,4 +93,4 @@ def next_placement(cluster, turns):
         return sliced, stranded, POLICIES[policy](worker, request, settings, turns), worker.name
 
     ranked = sorted(on_host or in_rack or takers, key=score)
-    return group, ranked[: settings.backlog.top_k if policy == "shortest-backlog" else 1]
+    return ranked[: settings.backlog.top_k if policy == "shortest-backlog" else 1]

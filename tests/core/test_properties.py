@@ -6,7 +6,7 @@ from random import Random
 import pytest
 
 from taskyard.core.lifecycle import membership, task_control
-from taskyard.core.policy import placement
+from taskyard.core.policy import lines, placement
 from taskyard.core.policy.scoring import POLICIES
 from taskyard.core.scheduling import assigning
 from taskyard.model.errors import TaskyardError
@@ -37,7 +37,7 @@ def a_day_at(desk, seed):
     def submit():
         choices = {
             "cpus": [0.5, 2, 4, 16],
-            "mem": ["3G"],
+            "mem": ["1G", "3G", "9G"],
             "gpus": [0.4, 1, 2],
             "time": ["1m", "1h"],
             "priority": ["low", "high"],
@@ -83,8 +83,8 @@ def test_an_indexed_pass_places_what_a_plain_scan_places(desk, seed, monkeypatch
 
     def checked(cluster, group, places):
         if not evicted:  # room that was held for a task goes to it out of turn
-            expected, workers = plain_scan.next_placement(cluster, cluster.candidates(group.request).turns)
-            assert (group.job.id, group.number) == (expected.job.id, expected.number)
+            assert group in plain_scan.next_groups(cluster)
+            workers = plain_scan.best_workers(cluster, group, cluster.candidates(group.request).turns)
             assert places[0].worker.name in [worker.name for worker in workers]
             placed.append(group)
         start(cluster, group, places)
@@ -93,6 +93,7 @@ def test_an_indexed_pass_places_what_a_plain_scan_places(desk, seed, monkeypatch
     if seed % 2:  # so that small clusters take the short cuts of large ones
         monkeypatch.setattr(placement, "_FAR_BEHIND", 1)
         monkeypatch.setattr(placement, "_MOST_SKIMMED", 2)
+        monkeypatch.setattr(lines, "FEW_LINES", 0)
     evicted = False
     for _ in a_day_at(desk, seed):
         evicted = bool(desk.cluster.ledger.nominations)

@@ -29,15 +29,11 @@ def test_fifo_without_backfill_is_first_come_first_served():
     assert (found.mean_wait, found.mean_bounded_slowdown) == pytest.approx((353_776, 6815), rel=0.01)
 
 
-def test_shortest_nearly_halves_the_slowdown_and_starves_nobody():
-    (found,) = figures(KTH, order="shortest")
+@pytest.mark.parametrize(("settings", "longest_wait"), [({}, 2.2), ({"order": "shortest"}, 1.35)])
+def test_the_defaults_and_shortest_nearly_halve_the_slowdown_and_starve_nobody(settings, longest_wait):
+    (found,) = figures(KTH, **settings)
     assert found.mean_bounded_slowdown <= 0.55 * EASY_SLOWDOWN
-    assert found.max_wait <= 1.35 * EASY_LONGEST_WAIT
-
-
-def test_the_defaults_are_no_worse_than_easy():
-    (found,) = figures(KTH)
-    assert found.mean_bounded_slowdown <= EASY_SLOWDOWN
+    assert found.max_wait <= longest_wait * EASY_LONGEST_WAIT
 
 
 def test_pack_beats_the_best_published_packing():

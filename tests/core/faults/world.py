@@ -15,6 +15,7 @@ from tests.core.faults.graphs import Graphs
 from tests.core.faults.idling import IdleGpus
 from tests.core.faults.machine import Machine
 from tests.core.faults.network import Timeline
+from tests.core.faults.ordering import hastened
 from tests.core.faults.programs import Programs
 from tests.core.faults.progress import Progress
 from tests.core.faults.promises import Promises
@@ -211,6 +212,10 @@ class World:
         self.time.after(seconds + self.random.uniform(0, 0.5), self.users.restart_a_task)
 
     def run(self):
+        with hastened(self.seed):
+            return self._run()
+
+    def _run(self):
         random = self.random
         self.server.start()
         self.server.send(events.ChangeSettings(self._settings()))

@@ -65,7 +65,7 @@ def test_a_context_that_nobody_uses_leaves_memory_and_no_timer_is_left_running(d
     desk.pass_time(600)
     obey(desk)
     assert (desk.cluster.jobs, desk.cluster.replicas.contexts, desk.cluster.replicas.idle_since) == ({}, {}, {})
-    assert desk.cluster.timers.next_at() > desk.now + 86400
+    assert desk.cluster.timers.next_at() >= 86400  # the earliest at which a job could become overdue
 
 
 def test_only_the_replica_that_is_in_the_way_is_retired(desk):

@@ -12,7 +12,7 @@ from taskyard.core.explain.root_causes import RootCauses
 from taskyard.core.kinds import catalog
 from taskyard.core.policy import filters, queues
 from taskyard.core.policy.filters import FilterReason
-from taskyard.core.scheduling import reservation
+from taskyard.core.scheduling import headroom, reservation
 from taskyard.core.scheduling.decision import Decision, Survey
 from taskyard.core.state.cluster import ClusterState
 from taskyard.core.state.job import Job, TaskGroup
@@ -79,7 +79,8 @@ class Explainer:
 
     def __init__(self, cluster: ClusterState) -> None:
         self.cluster = cluster
-        self.reserved = reservation.current(cluster) or reservation.first_of(cluster, cluster.order.heads())
+        heads = cluster.order.heads(lambda _: headroom.nothing)  # as in a cycle, one head stands for a crowded family
+        self.reserved = reservation.current(cluster) or reservation.first_of(cluster, heads)
         self._decision = Decision(cluster, self.reserved)
         self._surveys: dict[ResourceRequest, tuple[Survey, int]] = {}  # each with its `_could_ever_take`
         self._root_causes = RootCauses(cluster, self._never_fits)

@@ -94,7 +94,8 @@ def refusal_reason(
             "Check `nvidia-smi` there. A GPU is handed out again as soon as it answers.",
         ),
         filters.RESERVED: (
-            f"reserved for job {reserver.id if reserver else ''}, which is ahead",
+            f"reserved for job {reserver.id if reserver else ''}, which is ahead"
+            + (" and has waited for over a day" if reserver and reserver.overdue else ""),
             "A --time short enough to end before that job starts would let it in, as would --preemptible."
             if settings.backfill
             else "Wait for that job to start, or submit with --preemptible.",

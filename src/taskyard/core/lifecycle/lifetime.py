@@ -1,6 +1,6 @@
 """Handle workers with a limited lifetime, such as Slurm allocations, and the tasks that its end cuts short."""
 
-from math import ceil, log2
+from math import ceil, inf, log2
 
 from msgspec.structs import replace
 
@@ -37,17 +37,23 @@ def needed_seconds(group: TaskGroup) -> float:
 
 
 def lasts(cluster: ClusterState, worker: Worker, group: TaskGroup) -> bool:
-    """Whether the worker lives long enough for a task of the group that starts now.
+    """Whether the worker lives long enough for a task of the group that starts now."""
+    return worker.ends_at is None or needed_seconds(group) <= seconds_left(cluster, worker)
+
+
+def seconds_left(cluster: ClusterState, worker: Worker) -> float:
+    """Return how long a task that starts on the worker now may need. It is negative once the worker's time is up.
 
     Starting up takes part of every lifetime, so a new worker counts as having all of it. Otherwise a task that asks for
     a whole lifetime would be neither too big nor ever placed.
     """
     lifetime = worker.record.lifetime
     if worker.ends_at is None or lifetime is None:
-        return True
-    left = worker.ends_at - cluster.now
+        return inf
+    if (left := worker.ends_at - cluster.now) <= 0:
+        return -inf
     is_young = left >= lifetime.usable_seconds - _youth_seconds(lifetime)
-    return left > 0 and needed_seconds(group) <= (lifetime.whole_seconds if is_young else left)
+    return lifetime.whole_seconds if is_young else left
 
 
 def cut_short_after(cluster: ClusterState, allocation: Allocation, death: Ended) -> float | None:

@@ -1,4 +1,4 @@
-"""How long a task is likely to run, going by what has ended. `order = shortest` ranks by it."""
+"""How long a task is likely to run, going by what has ended. The order and backfill rank by it."""
 
 from taskyard.core.state.job import Job, TaskGroup
 
@@ -25,9 +25,12 @@ class RunTimes:
 
     def predict(self, group: TaskGroup) -> float:
         """Return how long a task of the group is likely to run, by its job's estimate or else its user's jobs."""
-        seconds, limit = group.job.estimate_seconds, group.task_config.time_limit_seconds
+        return self.predict_from(group.job.user, group.job.estimate_seconds, group.task_config.time_limit_seconds)
+
+    def predict_from(self, user: str, seconds: float | None, limit: float | None) -> float:
+        """Predict the run time of a task of this user, given its job's estimate and its time limit."""
         if seconds is None:
-            if not (jobs := self.recent.get(group.job.user)):
+            if not (jobs := self.recent.get(user)):
                 return limit or _UNKNOWN_SECONDS
             seconds = sum(jobs.values()) / len(jobs)
         return limit if limit and limit < seconds else seconds

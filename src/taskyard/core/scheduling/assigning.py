@@ -66,7 +66,7 @@ def fill(cluster: ClusterState, allocation: Allocation, count: int) -> None:
         allocation.attempts += stop - start
         count -= stop - start
     cluster.changed_allocations[allocation.id] = allocation
-    ageing.begin_day(cluster, group.job)
+    ageing.after_start(cluster, group)
     cluster.requeue(group.job)
 
 

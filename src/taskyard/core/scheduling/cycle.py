@@ -1,13 +1,16 @@
 """The scheduling cycle, which goes through the waiting task groups in order and starts what it can.
 
 For each group it checks the quotas, and then has the job's kind place the tasks, under the rules of `decision`. A group
-that stays blocked is offered the reservation. Last, calls that are still waiting try to borrow CPUs.
+that stays blocked is offered the reservation. Once a reservation keeps others out, the remaining groups are tried in
+the order of backfill. Last, calls that are still waiting try to borrow CPUs.
 """
 
+from collections.abc import Iterator
 from math import inf
 
-from taskyard.core.policy import filters, queues
-from taskyard.core.scheduling import loans, preemption, reservation
+from taskyard.core.policy import ageing, filters, queues
+from taskyard.core.policy.walks import Test
+from taskyard.core.scheduling import headroom, loans, preemption, reservation
 from taskyard.core.scheduling.decision import Decision, placer_of
 from taskyard.core.scheduling.reservation import Reservation
 from taskyard.core.state.cluster import ClusterState
@@ -106,20 +109,23 @@ class SchedulingCycle(Decision):
         self._contenders: list[TaskGroup] = []  # of the latter, those that might make better use of it
         self._refused_any = False  # whether the reservation has kept a task out in this cycle
         self._spare_cpus = inf  # the most that a task could keep past the reserved start, once that has refused one
+        self._most_cpus = inf  # a bound on the CPUs that a task could get now
+        self._headroom = headroom.Headroom(self, self._note_refusal)
         self.must_repeat = False  # a group that was passed over might start in another cycle
 
     def run(self, budget: int) -> int:
         """Start up to about `budget` tasks, and return what is left of that."""
         cluster = self.cluster
         cluster.reservations.has_refused = False
-        most_cpus = _most_free_cpus(cluster)
-        if not _has_any_capacity(cluster) or not cluster.order.has_head_within(most_cpus):
+        cluster.order.compared_at = cluster.now
+        self._most_cpus = _most_free_cpus(cluster)
+        if not _has_any_capacity(cluster) or not cluster.order.has_head_within(self._most_cpus):
             return budget
         # A request whose size is still open shrinks as workers fill up, so a later start can unblock it.
         unsized_waits = unsized_may_fit = False
-        for group in cluster.order.heads():
+        for group in self._heads():
             request = group.request
-            if request.cpus > most_cpus or (request.cpus > self._spare_cpus and self._would_delay(group)):
+            if self._needs_too_many_cpus(group) and not cluster.order.family_of(group).is_crowded:
                 self._blocked.append(group)
                 unsized_waits |= request.is_unsized
                 continue
@@ -132,8 +138,8 @@ class SchedulingCycle(Decision):
                 budget -= len(places)
                 self._after_start(group, places)
                 unsized_may_fit = unsized_waits
-                most_cpus = _most_free_cpus(cluster)
-                self._spare_cpus = inf
+                self._most_cpus, self._spare_cpus = _most_free_cpus(cluster), inf
+                self._headroom.spaces.clear()
             else:
                 self._blocked.append(group)
                 if cluster.replicas.contexts:
@@ -150,6 +156,41 @@ class SchedulingCycle(Decision):
             self._set_reservation(reservation.contest(cluster, self._contenders, self._reserved))
         self.must_repeat |= unsized_may_fit
         return budget
+
+    def _heads(self) -> Iterator[TaskGroup]:
+        """Yield the heads in order, until one would be backfilled. Then yield the rest in the order of backfill."""
+        cluster, passed = self.cluster, set[TaskGroup]()
+        reorders = cluster.settings.backfill and cluster.settings.order != "fifo"
+        for group in cluster.order.heads(self._sieve, passed):
+            if reorders and self._would_be_backfilled(group):
+                yield from cluster.order.backfill_heads(self._sieve, passed)
+                return
+            yield group
+
+    def _would_be_backfilled(self, group: TaskGroup) -> bool:
+        """Return whether there are resources for a guaranteed group, and a reservation that keeps others out."""
+        cluster, request, claim = self.cluster, group.request, self.cluster.reservations.claim
+        if request.cpus > self._most_cpus or request.preemptible:
+            return False
+        is_behind = self._blocked or self._passed or (claim and cluster.binds(claim, group))
+        if not is_behind or not cluster.candidates(request).has_any():
+            return False
+        return (reserved := self.reservation()) is not None and not reserved.is_open
+
+    def _sieve(self, head: TaskGroup) -> Test:
+        """Return the test for the other lines of a crowded family, whose head has not started.
+
+        A head that was parked says nothing about the next one, which may still need the reservation.
+        """
+        order = self.cluster.order
+        if order.is_parked(head) and self.cluster.candidates(order.family_of(head).request).suitable():
+            return headroom.anything
+        return headroom.nothing if head.request.cpus > self._most_cpus else self._headroom.test_for(head)
+
+    def _needs_too_many_cpus(self, group: TaskGroup) -> bool:
+        """Return whether the group's CPUs alone keep it from starting, which is quick to tell."""
+        cpus = group.request.cpus
+        return cpus > self._most_cpus or (cpus > self._spare_cpus and self._would_delay(group))
 
     def _has_all_free_capacity(self, reserved: Reservation) -> bool:
         """Return whether a task could start nowhere but on the reserved workers."""
@@ -176,11 +217,15 @@ class SchedulingCycle(Decision):
         """Decide as `Decision.allows` does. If the reservation refuses, arrange for that to be reviewed later."""
         veto = next(self.vetoes(group, request, places), None)
         if veto is filters.RESERVED:
-            cluster = self.cluster
-            self._refused_any = cluster.reservations.has_refused = True
-            if self._reserved and not self._reserved.is_certain and "review" not in cluster.timers:
-                cluster.wake_at("review", cluster.now + reservation.review_seconds(cluster))
+            self._note_refusal()
         return veto is None
+
+    def _note_refusal(self) -> None:
+        """Record that the reservation has kept a task out, and have it reviewed if time alone could change that."""
+        cluster = self.cluster
+        self._refused_any = cluster.reservations.has_refused = True
+        if self._reserved and not self._reserved.is_certain and "review" not in cluster.timers:
+            cluster.wake_at("review", cluster.now + reservation.review_seconds(cluster))
 
     def reservation(self) -> Reservation | None:
         """Return the reservation, after offering it to each group that has been found blocked since the last call."""
@@ -206,8 +251,10 @@ class SchedulingCycle(Decision):
         self.must_repeat |= self._refused_any and has_changed
         if reserved is not self._reserved:
             self._spare_cpus = inf
-        self._reserved = reserved
-        self.cluster.reservations.claim = claim
+        state = self.cluster.reservations
+        if claim is None or state.claim is None or claim.group is not state.claim.group:
+            state.by_age = claim.group if claim and ageing.has_turn(self.cluster, claim.group) else None
+        self._reserved, state.claim = reserved, claim
 
     def _after_start(self, group: TaskGroup, places: list[Place]) -> None:
         """End the reservation if its own group has started, or update it if another has started on its workers."""

@@ -383,18 +383,29 @@ def spare_cpus(reservation: Reservation) -> int:
     return max(map(reservation.then.free_cpus, reservation.claim.workers)) - reservation.request.cpus
 
 
+def spare_bytes(reservation: Reservation, place: Place) -> float:
+    """Return the most memory that a task in this place could keep past the reserved start."""
+    needed = reservation.request.mem_bytes
+    sharers = (each for each in reservation.claim.touches(place) if needed and each.capacity is place.capacity)
+    return min((reservation.then.free_mem_bytes(each) - needed for each in sharers), default=inf)
+
+
 def allows(
     cluster: ClusterState, reservation: Reservation, group: TaskGroup, request: ResourceRequest, places: list[Place]
 ) -> bool:
     """Return whether these tasks may be backfilled: whether they can start without delaying the reserved start."""
     if reservation.is_open:
         return True
-    if not (touched := {worker: None for place in places for worker in reservation.claim.touches(place)}):
+    if not any(map(reservation.claim.touches, places)):
         return True
     if not cluster.settings.backfill:
         return False
-    if ends_in_time(cluster, reservation, group):
-        return True
+    return ends_in_time(cluster, reservation, group) or leaves_enough(reservation, request, places)
+
+
+def leaves_enough(reservation: Reservation, request: ResourceRequest, places: list[Place]) -> bool:
+    """Return whether the reserved task would still fit at its start if these tasks were running then."""
+    touched = {worker: None for place in places for worker in reservation.claim.touches(place)}
     for place in places:
         reservation.then.charge(request, place, +1)
     still_fits = reservation.then.all_fit(touched, reservation.request)

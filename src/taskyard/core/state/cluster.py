@@ -9,6 +9,7 @@ from sortedcontainers import SortedSet
 from taskyard.core.autoscale.pool_state import Pools
 from taskyard.core.policy.fragmentation import GpuRequestMix
 from taskyard.core.policy.indexes import WorkerIndexes
+from taskyard.core.policy.lines import Least
 from taskyard.core.policy.order import Order
 from taskyard.core.policy.run_history import RunHistory
 from taskyard.core.policy.run_times import RunTimes
@@ -131,12 +132,13 @@ class ClusterState:
             if self.pools.pool_states:
                 self.pools.waiting.stale[each.id] = each
 
-    def binds(self, claim: components.Claim, group: TaskGroup) -> bool:
-        """Return whether the group has to respect this reservation.
+    def binds(self, claim: components.Claim, group: TaskGroup, least: Least | None = None) -> bool:
+        """Return whether the group has to respect this reservation. `least` is as in `Order.outranks`.
 
         A gang may be waiting on one worker for a task whose nested calls need another, so those may pass it.
         """
-        if group is claim.group or group.request.preemptible or self.order.outranks(group, claim.group):
+        is_holder = group is claim.group and least is None
+        if is_holder or group.request.preemptible or self.order.outranks(group, claim.group, least):
             return False
         lineage = group.job.kind.lineage if len(claim.workers) > 1 else ()
         ancestors = (self.jobs[job] for job, _ in lineage if job in self.jobs)

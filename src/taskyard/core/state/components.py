@@ -50,6 +50,7 @@ class ReservationState:
     next_contest_at: float  # when another group may next try to take the reservation
     claim: Claim | None = None  # the present reservation
     reservers: dict[TaskGroup, Reserver] = field(default_factory=dict)  # its group, and others that were offered it
+    by_age: TaskGroup | None = None  # its group, if that got it in a turn for overdue jobs; see `policy.ageing`
     has_refused: bool = False  # whether it has kept any task out since the last cycle began
 
 

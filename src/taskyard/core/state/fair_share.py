@@ -4,6 +4,8 @@
 costs its owner a turn for guaranteed work.
 """
 
+from collections.abc import Sequence
+
 from taskyard.model.records import RecentUse
 from taskyard.model.resources import ResourceRequest
 
@@ -63,9 +65,9 @@ class Shares:
             if slots > 0:
                 usage.last_turn = self._turns
 
-    def _recent(self, usage: Usage) -> list[float]:
-        """Return the moving average of what is held, brought up to the present time."""
-        kept = 0.5 ** ((self.now - usage.at) / self.half_life_seconds)
+    def _recent(self, usage: Usage, at: float | None = None) -> list[float]:
+        """Return the moving average of what is held, brought up to this time or else to the present."""
+        kept = 0.5 ** (((self.now if at is None else max(at, usage.at)) - usage.at) / self.half_life_seconds)
         (cpus, mem, gpus), (had_cpus, had_mem, had_gpus) = usage.held, usage.recent  # a loop takes thrice as long
         return [cpus + (had_cpus - cpus) * kept, mem + (had_mem - mem) * kept, gpus + (had_gpus - gpus) * kept]
 
@@ -84,7 +86,20 @@ class Shares:
             usage.share = basis, largest
         return usage.share[1]
 
+    def held_share(self, usage: Usage, totals: Amounts) -> float:
+        """Return the largest fraction of any one resource that is held now."""
+        return _dominant(usage.held, totals)
+
+    def past_share(self, usage: Usage, totals: Amounts, at: float) -> float:
+        """Return the largest fraction of any one resource that had been held lately at this time."""
+        return _dominant(self._recent(usage, at), totals)
+
     def records(self) -> list[RecentUse]:
         """Return each user's recent use in the form in which it is stored."""
         found = (RecentUse(*key, tuple(self._recent(usage))) for key, usage in self.users.items())
         return [record for record in found if max(record.amounts) > _NEGLIGIBLE]
+
+
+def _dominant(amounts: Sequence[float], totals: Amounts) -> float:
+    """Return the largest fraction that these amounts are of any of the cluster's resources."""
+    return max([amount / total for amount, total in zip(amounts, totals, strict=True) if total], default=0.0)

@@ -33,7 +33,6 @@ class TaskGroup:
         "ready",
         "request",
         "task_config",
-        "turn",
     )
 
     def __init__(self, job: "Job", number: int) -> None:
@@ -49,7 +48,6 @@ class TaskGroup:
         # Its place in its line.
         self.rank: Rank = (-self.task_config.priority, job.id, -self.task_config.outlasts_seconds, within_job)
         self.patient_since: float | None = None  # since when it has waited for a worker that it does not avoid
-        self.turn: Turn = self.rank  # its place among its user's heads of lines, while it is one
         self.ready = Spans()  # the positions of its tasks that wait for nothing of their own
         self.queued = False  # whether it is in the order, which it is exactly while it wants a slot
 

@@ -56,6 +56,9 @@ class LedgerOverlay:
     def free_cpus(self, worker: Worker) -> int:
         return worker.offer.cpus - self._use(worker.capacity).cpus
 
+    def free_mem_bytes(self, worker: Worker) -> int:
+        return worker.offer.mem_bytes - self._use(worker.capacity).mem_bytes
+
     def place(self, worker: Worker, request: ResourceRequest) -> Place | None:
         """Return where on the worker the request would go, or None if it does not fit. Nothing is charged."""
         use, has_gpus = self._use(worker.capacity), request.gpu_count

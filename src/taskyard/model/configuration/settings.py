@@ -169,7 +169,7 @@ SETTINGS = {
         "How queues share: borrow lets one use another's idle capacity; strict splits each worker's CPUs by weight.",
     ),
     "share_half_life": Setting(
-        "1h", _DURATION, "The half-life of past usage in fair share: usage this old counts half.", readers.as_written
+        "1d", _DURATION, "The half-life of past usage in fair share: usage this old counts half.", readers.as_written
     ),
     "notify_allowed": Setting(
         [],
