@@ -27,6 +27,9 @@ def _store_queue(server: Server, count: int) -> None:
     """Fill a queue that runs one job at a time, and leaves nearly all of the CPUs to others."""
     server.client.config({"queues.narrow.max_cpus": 0.01})
     model, batch = prepare(_LONG_JOB, server.client.workers()[0].user, None), saving.Batch()
+    model.config.by_admin = True  # as for any job of the server's owner
+    (asked,) = model.config.task_configs
+    model.config.task_configs = [replace(asked, request=replace(asked.request, user=model.config.user))]
     for job in range(1, count + 2):
         batch.new_jobs.append(replace(model.new_job, id=job))
         config = replace(model.config, id=job)

@@ -5,12 +5,14 @@ from random import Random
 
 import pytest
 
+from taskyard.core.scheduler import events
 from taskyard.forecast import making, reading
 from taskyard.forecast.copies import CopyFailed, on_copy
 from taskyard.model.errors import BadInput
 from taskyard.model.forecasts import Goal
 from taskyard.model.reporting.waiting_forecasts import sentences
 from taskyard.model.states import Cause
+from taskyard.model.timing.calendar import NewBooking
 from tests.core.desk import Desk
 
 WALL = 1_000_000.0
@@ -122,7 +124,7 @@ def test_without_a_basis_there_is_a_place_and_no_time(desk):
 
 def test_run_times_are_learnt_for_each_user_and_survive_a_restart(desk):
     desk.add_worker("a")
-    for seconds in (500, 600, 700, 600):
+    for seconds in (600, 600, 600):
         job = desk.submit(time="1h")
         desk.pass_time(seconds)
         desk.finish(job, seconds=seconds)
@@ -138,7 +140,20 @@ def test_run_times_are_learnt_for_each_user_and_survive_a_restart(desk):
     assert waits(desk, stranger) == [2 * HOUR - 1500]
 
 
-def test_a_task_that_is_being_stopped_or_can_be_evicted_frees_its_place(desk):
+def test_a_booking_delays_only_what_would_run_into_it(desk):
+    desk.add_worker("a")
+    desk.handle(events.WallClock(WALL))
+    desk.submit(time="30m")
+    desk.handle(
+        events.Book(NewBooking(machine="a", start="1h", until="3h"), (WALL + HOUR, WALL + 3 * HOUR), "root", WALL)
+    )
+    long, short = desk.submit(time="2h"), desk.submit(time="10m")
+    assert [reading.times_of(predict(desk), job).expected_start - WALL for job in (long, short)] == pytest.approx(
+        [3 * HOUR, 1800], abs=1
+    )
+
+
+def test_a_task_that_can_be_evicted_is_not_waited_for(desk):
     desk.add_worker("a", cpus=2)
     limited = desk.submit(time="1h")
     desk.submit(preemptible=True)

@@ -1,5 +1,7 @@
 """Forecasts from a real server, and in the simulator."""
 
+import re
+
 import psutil
 import pytest
 
@@ -43,6 +45,18 @@ def test_every_way_of_asking_gives_the_forecast_and_an_estimate_submits_nothing(
         rig.client.estimate(["true"], queue="missing")
     assert rig.submit(["true"], hold=True).id == array.id + 1
     until(lambda: not psutil.Process(rig.server_pid).children(), "the copies of the server to end")
+
+
+def test_others_see_a_jobs_place_but_neither_its_command_nor_its_what_ifs(site):
+    site.start()
+    site.rig.add_worker("a", "--cpus", "2", "--gpus", "none", "--shared")
+    ann, bob = site.user("ann"), site.user("bob")
+    ann.wait_for(ann.submit(["sleep", "600"], time="1h", cwd="/"), "running")
+    wide = ann.submit(["echo", "secret"], cpus=2, time="1h", name="private")
+    assert [each.option for each in wide.why().sooner] == ["cpus"]
+    seen, estimate = bob.client.why(wide.id), bob.client.estimate(["true"], cpus=2, after=wide.id)
+    assert (seen.position, seen.sooner, estimate.ahead[0].jobs) == (1, [], [wide.id])
+    assert not re.search("secret|private", repr((seen, estimate)))
 
 
 def test_the_simulator_scores_forecasts_without_changing_the_replay(tmp_path):

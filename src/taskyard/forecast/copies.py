@@ -6,7 +6,9 @@
 import ctypes
 import gc
 import os
+import resource
 import signal
+import time
 import traceback
 import warnings
 from collections.abc import Callable
@@ -70,6 +72,12 @@ class Copy(Generic[T]):
         os.waitpid(self._pid, 0)
 
 
+def cpu_seconds() -> float:
+    """Return the CPU time of this process and of the copies that it has ended. In a new copy it begins at zero."""
+    children = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return time.process_time() + children.ru_utime + children.ru_stime
+
+
 def on_copy(work: Callable[[], T], kind: type[T]) -> T:
     """Call `work` in a copy of this process, and return its result."""
     with Copy(work, kind) as copy, open(copy.output, "rb", closefd=False) as output:
@@ -88,7 +96,7 @@ def _serve(work: Callable[[], object], writing: int, parent: int) -> NoReturn:
             signal.signal(number, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_SETMASK, [])
         os.dup2(writing, _ANSWER_DESCRIPTOR)
-        os.closerange(_ANSWER_DESCRIPTOR + 1, os.sysconf("SC_OPEN_MAX"))
+        os.closerange(_ANSWER_DESCRIPTOR + 1, max(map(int, os.listdir("/proc/self/fd"))) + 1)
         try:
             answer = _RESULT + msgspec.msgpack.encode(work())
         except TaskyardError as refusal:

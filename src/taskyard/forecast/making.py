@@ -9,7 +9,7 @@ from math import inf
 import msgspec
 
 from taskyard.core.scheduler import Scheduler, events
-from taskyard.forecast.copies import on_copy
+from taskyard.forecast.copies import cpu_seconds, on_copy
 from taskyard.model import api
 from taskyard.model.errors import TaskyardError
 from taskyard.model.forecasts import Assumption, Future, Goal, Prediction
@@ -50,16 +50,16 @@ def sooner(
 ) -> list[api.Sooner]:
     """Find, for each option, the least reduction with which a waiting job would start much sooner.
 
-    `wait_seconds` is its expected wait, if it has one. After `most_seconds` no further value is tried.
+    `wait_seconds` is its expected wait, if it has one. After `most_seconds` of CPU time no further value is tried.
     """
-    deadline, found = time.monotonic() + most_seconds, []
+    deadline, found = cpu_seconds() + most_seconds, []
     latest = inf if wait_seconds is None else min(wait_seconds / 2, wait_seconds - _LEAST_SAVING_SECONDS)
     if latest < 0 or not (asked := scheduler.jobs.adjustable(job)):
         return []
     for option, values in _reductions(*asked):
         wait_with = partial(_wait_with, scheduler, wall_now, Goal(job, seconds=latest), budget, option)
         best, low, high = None, 0, len(values)
-        while low < high and time.monotonic() < deadline:
+        while low < high and cpu_seconds() < deadline:
             at = (low + high) // 2 if best else 0  # if the smallest value does not help, no other is tried
             if (wait := on_copy(partial(wait_with, values[at]), float)) == inf:
                 high = at

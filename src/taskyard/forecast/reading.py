@@ -9,8 +9,8 @@ from taskyard.model.forecasts import Basis, Future, Outlook, Prediction
 from taskyard.model.reporting import waiting_forecasts as words
 
 # The runs know nothing of jobs that have yet to arrive, or of surprises. These widen the range to allow for that.
-_EARLIEST_PART = 0.5  # of the expected wait
-_LATEST_MULTIPLE = 1.5  # of the wait when tasks run long
+_EARLIEST_PART = 0.3  # of the expected wait
+_LATEST_MULTIPLE = 1.6  # of the wait when tasks run long
 _MOST_USERS = 10
 _JOBS_NAMED = 3  # of each user
 _NOTHING = Outlook()

@@ -1,17 +1,22 @@
 """Decide how long each task runs in a forecast, from what was known when the forecast began."""
 
-from math import inf
+from bisect import bisect_left
+from collections.abc import Iterator
+from itertools import accumulate
+from math import fsum, inf
 
 from taskyard.core.state.cluster import ClusterState
 from taskyard.core.state.job import Job
 from taskyard.model.forecasts import Assumption, Basis
 from taskyard.model.records import PastRun
 
-# Which of the likely run times a task is given, from 0 for the shortest to 1 for the longest.
+# Which of the suggested run times is taken, from 0 for the shortest to 1 for the longest.
 _QUANTILES = {Assumption.EARLY: 0.2, Assumption.LIKELY: 0.5, Assumption.LATE: 0.85}
 # What the mean of a job's finished tasks is multiplied by.
 _ESTIMATE_FACTORS = {Assumption.EARLY: 0.85, Assumption.LIKELY: 1.0, Assumption.LATE: 1.15}
-_ENOUGH_ALIKE = 3  # with this many past jobs under the same time limit, the others are not looked at
+_DECAY = 0.75  # the weight of a past job, over that of the next
+_OTHER_LIMIT_WEIGHT = 0.25  # of a past job with another time limit
+_LIMIT_WEIGHT = 0.2  # of the limit itself, once it is nearly reached
 _SHORTEST_SECONDS = 1e-4  # so that time always moves on
 
 
@@ -45,20 +50,26 @@ class Durations:
             overrun = max(age_seconds - estimate, 0)  # a task that is late is expected to be as late again
             return max(seconds, age_seconds + overrun), Basis.FINISHED_TASKS
         past = self._history.get(job.user, ()) if job.kind.runs_as == "command" else ()
-        likely = sorted(seconds for seconds in _suggested(past, limit) if seconds > age_seconds)
-        if limit:
-            likely.append(limit)
+        likely = sorted(each for each in _suggested(past, limit) if each[0] > age_seconds)
         if not likely:
             return inf, Basis.UNKNOWN
-        return likely[round(_QUANTILES[self._assumption] * (len(likely) - 1))], Basis.EARLIER_JOBS
+        if limit and age_seconds < limit:  # the longer it has run, the likelier it is to use all of its limit
+            likely.append((limit, _LIMIT_WEIGHT * age_seconds / limit))
+        times, weights = zip(*likely, strict=True)
+        totals = list(accumulate(weights))
+        seconds = times[bisect_left(totals, _QUANTILES[self._assumption] * totals[-1])]
+        if self._assumption is Assumption.LIKELY:  # a wait adds up many run times, so the rare long ones count too
+            seconds = (seconds + fsum(time * weight for time, weight in likely) / totals[-1]) / 2
+        return seconds, Basis.EARLIER_JOBS
 
 
-def _suggested(past: tuple[PastRun, ...], limit: float | None) -> list[float]:
-    """Return the run time that each comparable past job suggests for a task with this time limit.
+def _suggested(past: tuple[PastRun, ...], limit: float | None) -> Iterator[tuple[float, float]]:
+    """Yield the run time that each comparable past job suggests for a task with this time limit, and its weight.
 
     A job with another limit suggests the same fraction of the limit.
     """
-    alike = [seconds for seconds, its_limit in past if its_limit == limit]
-    if limit is None or len(alike) >= _ENOUGH_ALIKE:
-        return alike
-    return [limit * seconds / its_limit for seconds, its_limit in past if its_limit]
+    for later_jobs, (seconds, its_limit) in enumerate(reversed(past)):
+        if its_limit == limit:
+            yield seconds, _DECAY**later_jobs
+        elif limit and its_limit:
+            yield limit * seconds / its_limit, _OTHER_LIMIT_WEIGHT * _DECAY**later_jobs

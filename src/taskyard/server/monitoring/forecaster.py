@@ -18,7 +18,7 @@ from typing import TypeVar
 
 from taskyard.core.scheduler import Scheduler, events
 from taskyard.forecast import making, reading
-from taskyard.forecast.copies import Copy, CopyFailed
+from taskyard.forecast.copies import Copy, CopyFailed, cpu_seconds
 from taskyard.forecast.making import Budget
 from taskyard.model import api
 from taskyard.model.addressing.spans import Span
@@ -41,7 +41,7 @@ _WHAT_IFS_SECONDS = 0.25
 _FRESH_SECONDS = 5.0  # a forecast is made again after this long, even if nothing has changed
 _KEPT_SECONDS = 600.0  # an older one is not shown
 _CPU_SHARE = 0.04  # of the time, in the long run, for the quick forecasts and again for the deep ones
-_SAVED_SECONDS = 3.0  # the most time that can be saved up for a burst of quick forecasts
+_SAVED_SECONDS = 2.0  # the most time that can be saved up for a burst of quick forecasts
 _LONGEST_SECONDS = 120.0  # a copy that takes longer is stuck
 _PIECE_BYTES = 2**16
 
@@ -54,6 +54,11 @@ class _Made:
     turn: object  # `Forecaster._turn` when it was begun
     last_job: int  # it knows nothing of later ones
     sooner: dict[int, list[api.Sooner]] = field(default_factory=dict)  # by job, for those that were asked about
+
+    def will_do(self, turn: object, last_job: int) -> bool:
+        """Return whether it is recent, and is of this turn. The costly forecast of a long queue need not be."""
+        is_recent = 0 <= time.time() - self.prediction.made_at < _FRESH_SECONDS
+        return is_recent and (self.turn == turn or (self.prediction.likely.reached < inf and last_job <= self.last_job))
 
 
 class Forecaster:
@@ -75,7 +80,7 @@ class Forecaster:
         oldest = time.time() - _KEPT_SECONDS
         if self._quick and self._quick.prediction.made_at < oldest:
             self._quick = None
-        if self._deep and self._deep.made_at < oldest - _DEEP.seconds / _CPU_SHARE:
+        if self._deep and self._deep.made_at < oldest - 3 * _DEEP.seconds / _CPU_SHARE:  # the next is due by then
             self._deep = None
 
     async def add_to(self, summaries: Iterable[api.JobSummary], seconds: float = GLANCE_SECONDS) -> None:
@@ -83,7 +88,7 @@ class Forecaster:
         wanted = [each for each in summaries if State.WAITING in each.counts or _is_running_array(each)]
         if not wanted:
             return
-        await self._refresh(seconds if self._last_seconds <= 2 * seconds else 0)
+        await self._refresh(seconds if self._last_seconds <= 2 * seconds else 0, max(each.id for each in wanted))
         for summary in wanted:
             if prediction := self._best_for(summary.id):
                 found = _not_in_the_past(reading.times_of(prediction, summary.id))
@@ -97,7 +102,7 @@ class Forecaster:
         job, counts = summary.id, summary.counts
         if State.WAITING not in counts and State.RUNNING not in counts:
             return api.Forecast(expected_because=words.HELD if State.HELD in counts else "")
-        await self._refresh(PATIENCE_SECONDS)
+        await self._refresh(PATIENCE_SECONDS, job)
         made, prediction = self._quick, self._best_for(job)
         if not self._loop.scheduler.jobs.is_waiting(job, span):
             end = reading.times_of(prediction, job).expected_end if prediction else None
@@ -143,12 +148,11 @@ class Forecaster:
                 return self._deep
         return quick
 
-    async def _refresh(self, seconds: float) -> None:
-        """Have a forecast of the present state made if there is none, and wait for at most `seconds`."""
+    async def _refresh(self, seconds: float, last_job: int) -> None:
+        """Have a new forecast made unless the latest will do for jobs up to this id. Wait for at most `seconds`."""
         turn, deadline = self._turn, time.monotonic() + seconds
         for _ in range(2):  # one that is under way may be of an earlier state
-            made = self._quick
-            if made and made.turn == turn and 0 <= time.time() - made.prediction.made_at < _FRESH_SECONDS:
+            if self._quick and self._quick.will_do(turn, last_job):
                 return
             is_new = self._making is None or self._making.done()
             if is_new and not self._has_time():
@@ -181,16 +185,19 @@ class Forecaster:
         self._next_deep_at = began + (time.monotonic() - began) / _CPU_SHARE
 
     async def _work_out(self, work: Callable[[Scheduler], T], kind: type[T]) -> T:
-        """Call `work` on a copy of the scheduler, and charge the time that it takes to the share."""
+        """Call `work` on a copy of the scheduler, and charge the CPU time that it takes to the share."""
         async with self._one_at_a_time:
             if not self._has_time():
                 raise Unavailable("forecasts have used up their share of the time.")
-            began = time.monotonic()
+            scheduler, seconds = self._loop.scheduler, _SAVED_SECONDS  # one that fails is not soon tried again
+            timed: type[tuple[T, float]] = tuple[kind, float]  # type: ignore[valid-type]
             try:
-                return await _on_copy(partial(work, self._loop.scheduler), kind)
+                result, seconds = await _on_copy(lambda: (work(scheduler), cpu_seconds()), timed)
             finally:
-                since = max(self._paid_at, began - _SAVED_SECONDS / _CPU_SHARE)
-                self._paid_at = since + (time.monotonic() - began) / _CPU_SHARE
+                self._paid_at = (
+                    max(self._paid_at, time.monotonic() - _SAVED_SECONDS / _CPU_SHARE) + seconds / _CPU_SHARE
+                )
+            return result
 
 
 async def _on_copy(work: Callable[[], T], kind: type[T]) -> T:

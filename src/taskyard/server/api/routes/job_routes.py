@@ -73,6 +73,7 @@ async def submit(call: Call, body: JobSpec) -> api.Submitted:
 async def estimate(call: Call, body: JobSpec) -> api.Estimate:
     """When a job would start and end if it were submitted now. Nothing is submitted."""
     prepared = await call.loop.in_thread(partial(submitting.prepare, body, call.user, None))
+    prepared.config.by_admin = submitting.may_run_as_root(call.scheduler, call.caller)
 
     def submission(scheduler: Scheduler) -> events.Submit:
         with call.loop.store.reading() as db:
