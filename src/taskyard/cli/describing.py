@@ -9,7 +9,7 @@ from taskyard.model.api import ControlReply, Forecast, Progress, TaskView, Why
 from taskyard.model.code.wording import mix_warning
 from taskyard.model.reporting.describing import describe_counts, outcome, skipping_parent
 from taskyard.model.reporting.outcomes import headline
-from taskyard.model.states import UNFINISHED, UNSUCCESSFUL, Cause, State
+from taskyard.model.states import STARTED, UNFINISHED, UNSUCCESSFUL, Cause, State
 from taskyard.model.text import plural
 from taskyard.model.units import format_duration
 
@@ -72,7 +72,7 @@ def why_lines(why: Why) -> list[str]:
     if not why.waiting:
         head = f"Job {why.id} is not waiting: it {'is' if why.state in UNFINISHED else 'ended as'} {why.state}."
         return [head, *forecast_lines(why, why.id)]
-    if why.waiting == 1 and why.state is not State.RUNNING:
+    if why.waiting == 1 and why.state not in STARTED:
         head = f"Job {why.id} has waited {format_duration(round(why.waited))}. It needs {why.needs} on one worker."
     else:
         head = f"Job {why.id} has {plural(why.waiting, 'task')} waiting. Each needs {why.needs}."

@@ -24,7 +24,7 @@ SECTIONS: dict[str, dict[str, tuple[str, ...]]] = {
         "web": ("web",),
         "usage": ("usage",),
     },
-    "Control": {"control": ("cancel", "signal", "retry", "requeue", "hold", "release", "update", "prune")},
+    "Control": {"control": ("cancel", "signal", "retry", "requeue", "hold", "pause", "release", "update", "prune")},
     "Work inside a job": {"inside": ("exec", "attach")},
     "Manage": {
         "admin.machines": ("machines",),
@@ -53,6 +53,8 @@ _FOREIGN_NAMES = {
     **dict.fromkeys(("list", "ps", "queue", "jobs", "status"), "ls"),
     **dict.fromkeys(("kill", "rm", "delete"), "cancel"),
     **{name: f"server {name}" for name in ("start", "stop", "restart")},
+    "suspend": "pause",
+    "unpause": "release",
     "help": "--help",
 }
 

@@ -14,7 +14,9 @@ from taskyard.model.text import encode_json, printable
 COLOURS = {  # of the states of tasks and workers
     **dict.fromkeys(("succeeded", "ready"), "green"),
     **dict.fromkeys(("failed", "timed-out", "lost", "unreachable", "quarantined", "dead"), "red"),
-    **dict.fromkeys(("waiting", "held", "draining", "drained", "upgrading", "reconnecting"), "yellow"),
+    **dict.fromkeys(
+        ("waiting", "held", "paused", "booked", "draining", "drained", "upgrading", "reconnecting"), "yellow"
+    ),
     **dict.fromkeys(("excluded", "low-disk", "low-memory"), "yellow"),
     "running": "cyan",
 }

@@ -268,9 +268,14 @@ class BaseClient:
         """Keep waiting tasks from starting until they are released."""
         return self._call("POST", _path(unfinished(ids), "/hold"), api.ControlReply)
 
-    def release(self, ids: Ids) -> api.ControlReply:
-        """Let held tasks start."""
-        return self._call("POST", _path(unfinished(ids), "/release"), api.ControlReply)
+    def pause(self, ids: Ids) -> api.ControlReply:
+        """Freeze running tasks until they are released. They keep their resources, and their time limits run on."""
+        return self._call("POST", _path(unfinished(ids), "/pause"), api.ControlReply)
+
+    def release(self, ids: Ids, *, only: api.Releasable | None = None) -> api.ControlReply:
+        """Let held tasks start, and paused ones go on. `only="held"` or `only="paused"` does just one of those."""
+        request = to_struct({"only": only}, api.Release)
+        return self._call("POST", _path(unfinished(ids), "/release"), api.ControlReply, request)
 
     def signal(self, ids: Ids, signal: int | str, *, to: str = "all") -> api.ControlReply:
         """Send a signal to running tasks. `to` chooses their processes: `"all"`, `"first"` or `"marked"`."""

@@ -172,8 +172,12 @@ class Job(JobId):
         """Keep its waiting tasks from starting until they are released."""
         return self.client.hold(self)
 
+    def pause(self) -> api.ControlReply:
+        """Freeze its running tasks until they are released."""
+        return self.client.pause(self)
+
     def release(self) -> api.ControlReply:
-        """Let its held tasks start."""
+        """Let its held tasks start, and its paused ones go on."""
         return self.client.release(self)
 
     def signal(self, signal: int | str, *, to: str = "all") -> api.ControlReply:

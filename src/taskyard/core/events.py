@@ -65,7 +65,14 @@ class Hold(Event[ControlResult], frozen=True):
 
 
 class Release(Event[ControlResult], frozen=True):
-    """A user lets held tasks start."""
+    """A user lets held tasks start, and paused ones go on."""
+
+    selection: Selection
+    only: api.Releasable | None = None
+
+
+class Pause(Event[ControlResult], frozen=True):
+    """A user freezes running tasks."""
 
     selection: Selection
 

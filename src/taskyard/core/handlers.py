@@ -20,7 +20,6 @@ from taskyard.core.lifecycle import (
     internal_errors,
     membership,
 )
-from taskyard.core.lifecycle.task_control import release
 from taskyard.core.lifecycle.worker_loss import disconnect
 from taskyard.core.scheduling import idle_gpus
 from taskyard.core.state.cluster import ClusterState
@@ -52,7 +51,9 @@ def handle(cluster: ClusterState, event: events.Event[Any], loader: control.Load
         case events.Hold():
             return control.hold(cluster, event.selection)
         case events.Release():
-            return control.on_each(cluster, event.selection, release)
+            return control.release(cluster, event.selection, event.only)
+        case events.Pause():
+            return control.pause(cluster, event.selection)
         case events.Signal():
             return control.signal(cluster, event.selection, event.number, event.to)
         case events.Update():

@@ -27,6 +27,7 @@ WaitSeconds = Annotated[float, msgspec.Meta(ge=0, le=60, description="How long t
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
 Blocked = Literal["excluded", "low-disk", "low-memory", "quarantined", "private", "booked"]
 ReducedOption = Literal["time", "cpus", "gpus", "mem"]
+Releasable = Literal["held", "paused"]
 PageSize = Annotated[int, msgspec.Meta(ge=1, le=10_000)]
 
 
@@ -339,6 +340,12 @@ class Cancel(Request):
     """A request to cancel tasks."""
 
     waiting: bool = False  # only those that have not started
+
+
+class Release(Request):
+    """A request to release tasks."""
+
+    only: Releasable | None = None  # by default, both kinds are released
 
 
 class SendSignal(Request):

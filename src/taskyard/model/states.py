@@ -8,6 +8,7 @@ class State(StrEnum):
     """The state of a task or a job. A job has the first of these that any of its tasks has."""
 
     RUNNING = "running"
+    PAUSED = "paused"  # its processes are frozen until it is released, and it keeps its resources
     WAITING = "waiting"
     HELD = "held"  # it does not start until it is released
     FAILED = "failed"
@@ -19,8 +20,9 @@ class State(StrEnum):
 
 
 STATES = tuple(State)
-UNFINISHED = frozenset({State.RUNNING, State.WAITING, State.HELD})
+STARTED = frozenset({State.RUNNING, State.PAUSED})  # the task has processes
 UNSTARTED = frozenset({State.WAITING, State.HELD})
+UNFINISHED = STARTED | UNSTARTED
 YET_TO_RUN = UNSTARTED | {State.SKIPPED}  # a success upstream restores a skipped task
 UNSUCCESSFUL = frozenset(State) - UNFINISHED - {State.SUCCEEDED}
 

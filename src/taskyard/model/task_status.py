@@ -58,6 +58,7 @@ class _Status(Struct, frozen=True, gc=False):
     backing_off = False  # it is pausing before a retry
     pending = Action.NONE
     cancel_requested = False  # its attempt is to be stopped for good, whatever else is pending
+    paused = False  # its attempt is to be frozen
     is_with_worker = False  # its attempt is with a worker that has not been written off
 
     @property
@@ -130,15 +131,20 @@ class Running(_Sent, frozen=True, gc=False):
     """A task whose worker has reported its start."""
 
     pending: Literal[Action.NONE, Action.REQUEUE, Action.REQUEUE_AND_HOLD] = Action.NONE
+    paused: bool = False
 
-    state = State.RUNNING
     is_with_worker = True
+
+    @property
+    def state(self) -> Literal[State.RUNNING, State.PAUSED]:
+        return State.PAUSED if self.paused else State.RUNNING
 
 
 class InDoubt(_Sent, frozen=True, gc=False):
     """A task whose worker has been silent for `lost_after`. It counts as ended, but may yet be found running."""
 
     pending: Action = Action.NONE
+    paused: bool = False  # it is paused again if it is found running
 
     @property
     def state(self) -> Literal[State.CANCELLED, State.LOST]:
@@ -196,6 +202,8 @@ def assigned(old: TaskStatus, assignment: int) -> Assigned:
 def started(old: TaskStatus, attempts: int) -> Running:
     """Return the status of a task that is found running. It is too late for a hold or a `cancel --waiting`."""
     new = Running(old.task_config_index, attempts, old.failures, old.deaths, old.assignment, old.cancel_requested)
+    if old.paused:
+        return replace(new, paused=True)
     return replace(new, pending=old.pending) if old.pending.requeues else new
 
 
@@ -231,7 +239,7 @@ def written_off(old: TaskStatus, doomed: bool, attempts: int, *, rerun_at_once: 
     kept = old.task_config_index, attempts, old.failures, old.deaths, old.assignment
     if rerun_at_once and not old.is_being_cancelled:
         return unsent(doomed, *kept, held=old.held)
-    return InDoubt(*kept, old.cancel_requested, old.pending)
+    return InDoubt(*kept, old.cancel_requested, old.pending, old.paused)
 
 
 def aborted(old: TaskStatus) -> TaskStatus:
@@ -249,7 +257,7 @@ def aborted(old: TaskStatus) -> TaskStatus:
 def cancelled(old: TaskStatus) -> TaskStatus:
     """Return the status after `cancel`. A task that is with a worker goes on until that worker answers."""
     if isinstance(old, Assigned | Running):
-        return replace(old, cancel_requested=True)
+        return replace(with_pause(old, False), cancel_requested=True)
     may_yet_run = old.state in UNSTARTED or (isinstance(old, InDoubt) and not old.cancel_requested)
     if not may_yet_run:
         return old
@@ -283,7 +291,15 @@ def requeue_requested(old: TaskStatus, held: bool) -> TaskStatus:
     """Return the status of a started task that is to wait again once its worker has stopped it."""
     if old.cancel_requested:
         return old
-    return replace(old, pending=Action.REQUEUE_AND_HOLD if held else Action.REQUEUE)
+    return replace(with_pause(old, False), pending=Action.REQUEUE_AND_HOLD if held else Action.REQUEUE)
+
+
+def with_pause(old: TaskStatus, paused: bool) -> TaskStatus:
+    """Return the status after `pause` or `release`. A task that is being stopped runs, so that it can clean up."""
+    if not paused:
+        return replace(old, paused=False) if old.paused else old
+    may_pause = isinstance(old, Running) and not (old.cancel_requested or old.pending.requeues)
+    return replace(old, paused=True) if may_pause else old
 
 
 def revived(old: TaskStatus, doomed: bool, *, held: bool) -> Unsent:

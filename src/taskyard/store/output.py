@@ -196,7 +196,7 @@ class Reader:
         rows = self._db.execute(
             f"SELECT DISTINCT position FROM attempts a WHERE job = ? AND position IN ({positions}) AND (SELECT state"
             " FROM tasks t WHERE t.job = a.job AND t.position <= a.position ORDER BY t.position DESC LIMIT 1)"
-            " IN ('running', 'waiting', 'held')",
+            " IN ('running', 'paused', 'waiting', 'held')",
             (self._job,),
         )
         return [indexes.index(position) for (position,) in rows]
@@ -228,7 +228,8 @@ class Reader:
     def _first_unfinished(self, position: int) -> int:
         """Return where the first run of unfinished tasks at or after `position` begins, or 2**62 if none does."""
         row = self._db.execute(
-            "SELECT position FROM tasks WHERE job = ?1 AND state IN ('running', 'waiting', 'held') AND position >="
+            "SELECT position FROM tasks WHERE job = ?1 AND state IN ('running', 'paused', 'waiting', 'held')"
+            " AND position >="
             " (SELECT max(position) FROM tasks WHERE job = ?1 AND position <= ?2) ORDER BY position LIMIT 1",
             (self._job, position),
         ).fetchone()

@@ -6,7 +6,7 @@ from typing import Any, cast
 import msgspec
 
 from taskyard.model import task_status
-from taskyard.model.states import YET_TO_RUN, State
+from taskyard.model.states import STARTED, YET_TO_RUN, State
 from taskyard.model.task_status import Action, CancelledWithGang, DependencyState, FinalState, Finished, TaskStatus
 
 _ACTIONS: dict[tuple[bool, bool, bool], Any] = {action.value: action for action in Action}
@@ -29,6 +29,7 @@ class _Row(msgspec.Struct, omit_defaults=True, gc=False):
     cancel: bool = False
     requeue: bool = False
     with_peers: bool = False
+    paused: bool = False
 
 
 def encode(status: TaskStatus) -> str:
@@ -51,6 +52,7 @@ def encode(status: TaskStatus) -> str:
             status.cancel_requested,
             status.pending.requeues,
             isinstance(status, CancelledWithGang),
+            status.paused,
         )
     return msgspec.json.encode(row).decode()
 
@@ -65,8 +67,8 @@ def decode(text: str) -> TaskStatus:
     row = msgspec.json.decode(text, type=_Row)
     common = row.task_config_index, row.attempts, row.failures, row.deaths, row.assignment
     flags = row.held, row.cancel_unstarted, row.requeue
-    if row.state is State.RUNNING:
-        return task_status.Running(*common, row.cancel, _ACTIONS[flags])
+    if row.state in STARTED:
+        return task_status.Running(*common, row.cancel, _ACTIONS[flags], row.paused)
     if row.is_with_worker:
         return task_status.Assigned(*common, row.cancel, _ACTIONS[flags])
     if row.state in YET_TO_RUN:
@@ -74,5 +76,5 @@ def decode(text: str) -> TaskStatus:
     if row.state is State.CANCELLED and row.with_peers and not row.cancel:
         return CancelledWithGang(*common, row.held, row.gate)
     if row.assignment:
-        return task_status.InDoubt(*common, row.state is State.CANCELLED, _ACTIONS[flags])
+        return task_status.InDoubt(*common, row.state is State.CANCELLED, _ACTIONS[flags], row.paused)
     return Finished(row.task_config_index, row.attempts, state=cast(FinalState, row.state), gate=row.gate)

@@ -184,7 +184,7 @@ def _free_delivered(db: Connection, job: int, up_to: int) -> list[str]:
         " coalesce((SELECT max(start) FROM calls WHERE job = ?1 AND start <= ?2), 0)"
         " AND NOT EXISTS (SELECT 1 FROM tasks WHERE job = ?1 AND position < calls.start + calls.count"
         " AND position >= (SELECT max(position) FROM tasks WHERE job = ?1 AND position <= calls.start)"
-        " AND state IN ('running', 'waiting', 'held', 'lost', 'skipped'))",
+        " AND state IN ('running', 'paused', 'waiting', 'held', 'lost', 'skipped'))",
         (job, first, last),
     )
     return released + [name for start, blobs in done if blobs for name in _release(db, job, start, start)]

@@ -17,7 +17,7 @@ from taskyard.web.addresses import job_or_task, own_address
 from taskyard.web.rendering import is_by_script, render
 from taskyard.web.visiting import Visit
 
-_ON_JOBS = ("cancel", "retry", "hold", "release")
+_ON_JOBS = ("cancel", "retry", "hold", "pause", "release")
 _ON_WORKERS = ("drain", "resume", "forget")
 _WHOLE_FORM = ""  # the key of an error that belongs to no field
 _NOT_FOR_THE_FORM = (Unauthorized, Forbidden, NotFound)

@@ -7,7 +7,7 @@ from taskyard.model.api import AttemptView, TaskView
 from taskyard.model.reporting.reports import Cell
 from taskyard.model.states import UNFINISHED, State
 
-_DONE_FIRST = [*(state for state in reversed(State) if state not in UNFINISHED), State.RUNNING]
+_DONE_FIRST = [*(state for state in reversed(State) if state not in UNFINISHED), State.RUNNING, State.PAUSED]
 _NOTABLE_FIRST = [State.FAILED, State.TIMED_OUT, State.LOST, State.RUNNING, *State]
 _THINNEST = 0.6
 

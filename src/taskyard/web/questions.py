@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from taskyard.model.api import JobView, ShowQuery, TaskView, WorkerView
 from taskyard.model.reporting import describing, worker_words
-from taskyard.model.states import UNFINISHED, UNSTARTED, UNSUCCESSFUL, State, WorkerState
+from taskyard.model.states import STARTED, UNFINISHED, UNSTARTED, UNSUCCESSFUL, State, WorkerState
 from taskyard.model.text import plural
 from taskyard.web.calling import Api
 
@@ -39,13 +39,15 @@ async def subject(api: Api, name: str) -> Subject:
 
 
 async def about_job(api: Api, action: str, about: Subject) -> Question:
-    """Say what a cancel, a retry, a hold or a release would do to a job or task."""
+    """Say what a cancel, a retry, a hold, a pause or a release would do to a job or task."""
     if action == "cancel":
         return _about_cancel(
             about.job, about.counts, await _on_absent_workers(api, about), is_task=about.task is not None
         )
     if action == "retry":
         return _about_retry(about.job, about.counts, is_task=about.task is not None)
+    if action == "pause":
+        return _about_pause(about.counts)
     return _about_hold(about.counts) if action == "hold" else _about_release(about.counts)
 
 
@@ -64,7 +66,7 @@ def _about_cancel(job: JobView, counts: Mapping[State, int], silent: Counter[str
         return Question(["No task is left to cancel."], is_possible=False)
     python = job.spec.python if job.spec else None
     noun = "task" if python is None else "replica" if python.replicas else "call"
-    stopped = counts.get(State.RUNNING, 0) - silent.total()
+    stopped = describing.count_in(counts, STARTED) - silent.total()
     sentences = []
     if cancelled := unfinished - silent.total():
         running = f", and stops the processes of {stopped:,} running" if stopped > 0 else ""
@@ -122,14 +124,25 @@ def _about_hold(counts: Mapping[State, int]) -> Question:
 
 def _about_release(counts: Mapping[State, int]) -> Question:
     """Say what a release of tasks with these counts would do."""
-    if not (held := counts.get(State.HELD)):
-        return Question(["No task is held."], is_possible=False)
-    return Question([f"This lifts the hold on {plural(held, 'task')}."])
+    sentences = []
+    if held := counts.get(State.HELD):
+        sentences.append(f"This lifts the hold on {plural(held, 'task')}.")
+    if paused := counts.get(State.PAUSED):
+        sentences.append(f"This lets {plural(paused, 'paused task')} go on.")
+    return Question(sentences) if sentences else Question(["No task is held or paused."], is_possible=False)
+
+
+def _about_pause(counts: Mapping[State, int]) -> Question:
+    """Say what a pause of tasks with these counts would do."""
+    if not (running := counts.get(State.RUNNING)):
+        return Question(["No task is running, and only a running task can be paused."], is_possible=False)
+    frozen = f"This freezes {plural(running, 'running task')} until you release the job."
+    return Question([frozen, "A paused task keeps its resources, and its time limit keeps running."])
 
 
 def may_spare_running(counts: Mapping[State, int]) -> bool:
     """Return whether a cancel could be limited to the tasks that have not started, and leave others."""
-    return State.RUNNING in counts and not UNSTARTED.isdisjoint(counts)
+    return not STARTED.isdisjoint(counts) and not UNSTARTED.isdisjoint(counts)
 
 
 def about_worker(action: str, worker: WorkerView) -> Question:

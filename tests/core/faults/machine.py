@@ -22,6 +22,7 @@ class Process:
     exit_code: int = 0
     is_done: bool = False  # with its own work; a replica has then loaded
     stopping: Cause | None = None
+    is_paused: bool = False
     client: object = None  # the executor that it has made
 
     @property
@@ -31,7 +32,7 @@ class Process:
     @property
     def is_at_rest(self):
         """Whether it is a loaded replica, or a task that only waits for its calls."""
-        return self.is_done and not self.stopping
+        return self.is_done and not (self.stopping or self.is_paused)
 
 
 class Machine:
@@ -107,6 +108,7 @@ class Machine:
             store_id=self.store_id,
             running=[wire.Started(key, 0.0) for key in self.processes],
             ended=list(self.outbox.ends),
+            paused=[key for key, process in self.processes.items() if process.is_paused],
             leaving=self.is_leaving or self.is_outdated,
             last_assignment=self.local_queue.last_assignment,
         )
@@ -137,6 +139,9 @@ class Machine:
                     self._stop(
                         self.processes[key], order.cause, self.world.random.uniform(0, self.limits.grace_seconds)
                     )
+            case wire.SetPaused() if process := self.processes.get(order.key):
+                process.is_paused = order.paused
+                self.exit_if_done(process)
             case wire.SetTimeLimit() if not self.is_outdated:
                 self.local_queue.set_time_limit(order)
                 if process := self.processes.get(order.key):
@@ -217,6 +222,8 @@ class Machine:
 
     def exit_if_done(self, process):
         if process.held.assign.health is not None and not process.exit_code:  # a service, which stays
+            return
+        if process.is_paused:
             return
         if process.is_done and not process.stopping and not (process.client and process.client.alive):
             self.end(process)

@@ -16,6 +16,7 @@ from tests.core.faults.idling import IdleGpus
 from tests.core.faults.machine import Machine
 from tests.core.faults.network import Timeline
 from tests.core.faults.ordering import hastened
+from tests.core.faults.pausing import Pauses
 from tests.core.faults.programs import Programs
 from tests.core.faults.progress import Progress
 from tests.core.faults.promises import Promises
@@ -73,7 +74,7 @@ class World:
         self.graphs = Graphs(self)
         self.wall_clock = WallClock(self)
         self.idle_gpus = IdleGpus(self)
-        self.calendar = Calendar(self)
+        self.calendar, self.pauses = Calendar(self), Pauses(self)
         self.server = Server(self, self.store)
         self.machines = [Machine(self, offer) for offer in self._offers()]
         self.services = Services(self)
@@ -227,6 +228,7 @@ class World:
                 self.time.after(random.uniform(0, STORMY_SECONDS), self._then_a_blow, action)
         self.idle_gpus.begin(STORMY_SECONDS)
         self.calendar.begin(STORMY_SECONDS)
+        self.pauses.begin(STORMY_SECONDS)
         self.services.begin()
         Forecasts(self).begin(STORMY_SECONDS)
         self.graphs.begin(STORMY_SECONDS / 2)
@@ -253,6 +255,7 @@ class World:
         self.time.after(7, self._resume_all)
 
     def _resume_all(self):
+        self.pauses.check(self.server.cluster)
         for machine in self.machines:
             self.server.send(events.SetDraining(machine.offer.name, False))
             self.calendar.resume(machine.offer.host)

@@ -4,11 +4,13 @@ import pytest
 
 from taskyard.core.scheduler import events
 from taskyard.model.access import Caller, Role
+from taskyard.model.command.service import ServiceSpec
 from taskyard.model.errors import BadInput, Forbidden, NotFound, TaskyardError
 from taskyard.model.messages import wire
 from taskyard.model.states import Cause
 from taskyard.model.timing.calendar import NewBooking
 from taskyard.model.timing.periods import parse_period
+from tests.core import calling
 from tests.core.invariants import all_allocations
 
 EPOCH = 1_800_000_000.0
@@ -127,6 +129,34 @@ def test_a_gang_leaves_a_booked_machine_out(desk):
     wide, gang = desk.submit(nodes=3), desk.submit(nodes=2)
     assert (desk.slots(gang), desk.running()) == ({"b": 1, "c": 1}, {gang})
     assert "booked" in desk.codes(wide)
+
+
+def test_a_service_moves_to_another_machine_as_a_booking_begins(desk):
+    desk.add_worker("box")
+    book(desk, "1m", "1h")
+    job = desk.submit(name="web", service=ServiceSpec(replicas="1"))
+    desk.start()
+    desk.handle(events.ReplicasReady("box", [key for _, key in desk.attempts()]))
+    desk.add_worker("other")
+    assert desk.slots(job) == {"box": 1}
+    desk.pass_time(61)
+    desk.start()
+    desk.handle(events.ReplicasReady("other", [key for _, key in desk.attempts(worker="other")]))
+    desk.handle(events.ServiceLoad({}, {}))
+    assert [stop.detail for stop in desk.take_sent(wire.Recall)] == ["a booking began"]
+    assert desk.slots(job) == {"box": 1, "other": 1}
+
+
+def test_calls_leave_a_replica_whose_gpu_is_soon_booked_and_the_replica_goes_when_that_begins(desk):
+    desk.add_worker("box", cpus=4, gpus=2)
+    context = calling.open_context(desk, keep="10h", gpus=1)
+    calling.warm(desk, context)
+    book(desk, "1h", "2h", gpus=sorted(gpus_of(desk, context)))
+    assert calling.call(desk, context=context) in desk.running()
+    assert gpus_of(desk, context) == {"0", "1"}
+    desk.start()
+    desk.pass_time(HOUR + 1)
+    assert calling.obey(desk) == ["a booking began"]
 
 
 def test_a_backlog_is_recalled_when_a_booking_comes_near(desk):

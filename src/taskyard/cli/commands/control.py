@@ -1,4 +1,4 @@
-"""The commands `cancel`, `signal`, `retry`, `requeue`, `hold`, `release`, `update` and `prune`."""
+"""The commands `cancel`, `signal`, `retry`, `requeue`, `hold`, `pause`, `release`, `update` and `prune`."""
 
 import os
 import signal as signals
@@ -141,8 +141,19 @@ def hold(ids: JobFilter, as_json: bool) -> int:
 @click.command()
 @selects_jobs()
 @json_option
+def pause(ids: JobFilter, as_json: bool) -> int:
+    """Freeze running tasks until they are released.
+
+    All of a task's processes stop where they are. It keeps its CPUs, memory and GPUs, and its time limit keeps running.
+    """
+    return _report("pause", Client().pause(ids), as_json)
+
+
+@click.command()
+@selects_jobs()
+@json_option
 def release(ids: JobFilter, as_json: bool) -> int:
-    """Let held tasks start."""
+    """Let held tasks start, and paused ones go on."""
     return _report("release", Client().release(ids), as_json)
 
 

@@ -19,7 +19,7 @@ from taskyard.client import BadInput, Job, TaskyardError
 from taskyard.model.api import InputChunk, InputReceipt, OutputQuery
 from taskyard.model.command.recipe import Window
 from taskyard.model.command.spec import JobSpec
-from taskyard.model.states import State
+from taskyard.model.states import STARTED, State
 
 _CTRL_C = b"\x03"
 _ENDING_SIGNALS = (signal.SIGHUP, signal.SIGTERM, signal.SIGINT)
@@ -59,7 +59,7 @@ def submit_and_attach(spec: JobSpec, submit: Callable[[JobSpec], Job]) -> int:
 def attach(job: Job) -> int:
     """Connect this terminal to a detachable job, beginning with its latest output, and return the exit status."""
     endings = _catch_endings()
-    if job.state is State.RUNNING:
+    if job.state in STARTED:
         job.signal("WINCH")  # a full-screen program draws itself again
     return _connect(job, endings, is_detachable=True, is_new=False)
 

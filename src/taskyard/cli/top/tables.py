@@ -154,7 +154,7 @@ def _task_row(task: RunningTask) -> Row:
     """Return a running task's row. That of a runner is about its job, since its calls come and go."""
     usage, asked, name = task.usage or Use(), task.asked, f"{task.job}.{task.index}"
     cells = [name, task.name, task.user, task.queue, task.worker, format_duration(round(task.seconds))]
-    cells.append(_cpus(usage.cpus) + (f"/{asked.cpus:g}" if asked.cpus else ""))
+    cells.append("paused" if task.paused else _cpus(usage.cpus) + (f"/{asked.cpus:g}" if asked.cpus else ""))
     cells += [_part_of(usage.mem_bytes, asked.mem_bytes), ",".join(task.gpus)]
     cells.append("idle" if task.idle_gpus else _percent(usage.gpu_percent))
     cells.append(_part_of(usage.gpu_mem_bytes, asked.gpu_mem_bytes) if task.gpus else "")

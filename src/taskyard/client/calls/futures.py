@@ -25,7 +25,7 @@ from taskyard.model.api import Why
 from taskyard.model.call_graph import Ending
 from taskyard.model.calls import Results
 from taskyard.model.errors import BadInput, NotFound, TaskyardError, Unavailable
-from taskyard.model.states import State
+from taskyard.model.states import STARTED, State
 from taskyard.pickling import StandIn, inputs
 from taskyard.pickling.results import blob_of
 
@@ -80,7 +80,7 @@ class Future(FutureWithDispatch[T], StandIn):
 
     def running(self) -> bool:
         """Return whether the call is running now."""
-        return not self.done() and State.RUNNING in self._job.session.client.wait(self.task, timeout=0).counts
+        return not self.done() and not STARTED.isdisjoint(self._job.session.client.wait(self.task, timeout=0).counts)
 
     def cancel(self, *, force: bool = False) -> bool:
         """Cancel the call, and return whether it is now cancelled. Calls that take its future are cancelled too.

@@ -1,4 +1,4 @@
-"""Carry out a user's request to change some jobs: cancel, hold, release, signal, update, retry or requeue.
+"""Carry out a user's request to change some jobs: cancel, hold, pause, release, signal, update, retry or requeue.
 
 Each function here is the whole of one request, so the server and the fault simulation run the same code. A function
 that refuses its request does so before it changes any task. `task_control.py` has the rules for the tasks of one job.
@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from taskyard.core.explain import explainer
-from taskyard.core.lifecycle import dependencies, pending, submission, task_control
+from taskyard.core.lifecycle import dependencies, pausing, pending, submission, task_control
 from taskyard.core.lifecycle.update import JobUpdate
 from taskyard.core.state.cluster import ClusterState
 from taskyard.core.state.job import Job
@@ -21,14 +21,14 @@ from taskyard.model.command.spec import Ask, task_config_of
 from taskyard.model.errors import BadInput
 from taskyard.model.records import JobRecord
 from taskyard.model.signals import Whom
-from taskyard.model.states import UNFINISHED, UNSUCCESSFUL, YET_TO_RUN, State
+from taskyard.model.states import STARTED, UNFINISHED, UNSUCCESSFUL, YET_TO_RUN, State
 from taskyard.model.text import plural
 
 Selection = Mapping[int, list[Span] | None]  # positions by job id; None is the whole job
 Chosen = list[tuple[Job, list[Span]]]  # the selected jobs that are in memory, with their positions
 Action = Callable[[ClusterState, Job, list[Span]], int]
 
-_MAY_BE_RUNNING = (State.RUNNING, State.LOST, State.CANCELLED)
+_MAY_BE_RUNNING = (*STARTED, State.LOST, State.CANCELLED)
 
 
 @dataclass
@@ -103,6 +103,30 @@ def hold(cluster: ClusterState, selection: Selection) -> ControlResult:
         advice = "`taskyard requeue --hold` holds one that runs or has ended."
         result.problems.append(f"only a waiting task can be held. {advice}")
     return result
+
+
+def pause(cluster: ClusterState, selection: Selection) -> ControlResult:
+    """Freeze the selected tasks that are running. It is a problem if none of them is paused afterwards."""
+    result, chosen = on_each(cluster, selection, pausing.pause), list(open_jobs(cluster, selection))
+    for job, spans in chosen:
+        notices, problems = pausing.remarks(cluster, job, spans)
+        result.notices += notices
+        result.problems += problems
+    result.notices, result.problems = (list(dict.fromkeys(each))[:5] for each in (result.notices, result.problems))
+    if selection and not (result.problems or any(task_control.count(*each, {State.PAUSED}) for each in chosen)):
+        result.notices = []
+        result.problems.append("only a running task can be paused. `taskyard hold` keeps a waiting one from starting.")
+    return result
+
+
+def release(cluster: ClusterState, selection: Selection, only: api.Releasable | None = None) -> ControlResult:
+    """Let the selected tasks start if they are held, and go on if they are paused, or do `only` one of those."""
+
+    def action(cluster: ClusterState, job: Job, spans: list[Span]) -> int:
+        held = 0 if only == "paused" else task_control.release(cluster, job, spans)
+        return held + (0 if only == "held" else pausing.unpause(cluster, job, spans))
+
+    return on_each(cluster, selection, action)
 
 
 def signal(cluster: ClusterState, selection: Selection, number: int, to: Whom = "all") -> ControlResult:

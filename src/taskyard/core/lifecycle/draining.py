@@ -11,7 +11,7 @@ from taskyard.model.access import Caller
 from taskyard.model.errors import Forbidden, NotFound, TaskyardError
 from taskyard.model.records import Drain
 from taskyard.model.reporting.worker_words import describe_drainer
-from taskyard.model.text import quoted
+from taskyard.model.text import natural_key, quoted
 from taskyard.model.timing.calendar import check_reason
 
 
@@ -78,7 +78,7 @@ def set_machine(cluster: ClusterState, name: str, draining: bool, caller: Caller
     else:
         for worker in workers:
             _drain(cluster, worker, drain)
-    return [worker.name for worker in workers]
+    return sorted((worker.name for worker in workers), key=natural_key)
 
 
 def _resume_machine(cluster: ClusterState, machine: str, workers: list[Worker], caller: Caller) -> None:

@@ -18,7 +18,7 @@ from taskyard.model import task_status
 from taskyard.model.addressing.spans import positions
 from taskyard.model.messages.wire import Ended, Recall
 from taskyard.model.records import AllocationRecord, Attempt, JobChange, JobRecord, Outcome, Snapshot
-from taskyard.model.states import UNFINISHED, Cause, State
+from taskyard.model.states import STARTED, UNFINISHED, Cause, State
 from taskyard.model.task_status import TaskStatus
 
 
@@ -79,7 +79,7 @@ def _stop_attempts(cluster: ClusterState, record: JobRecord, allocation: Allocat
     for assignment, number, spans in allocation.assignments:
         cluster.send(worker, Recall(assignment, spans, stop=True))
         for position in positions(spans):
-            if tasks.at(position).state is State.RUNNING:
+            if tasks.at(position).state in STARTED:
                 key = assignment, position
                 end = Ended(key, Cause.INTERNAL_ERROR, None, None, detail=error)
                 changes.attempts.append(Attempt(allocation.job, key, number, allocation.worker, cpus, (), None, end))

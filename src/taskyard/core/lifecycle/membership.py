@@ -4,7 +4,16 @@ from collections.abc import Mapping
 
 from msgspec.structs import replace
 
-from taskyard.core.lifecycle import attempts, handbacks, lifetime, quarantine, rerouting, time_limits, worker_loss
+from taskyard.core.lifecycle import (
+    attempts,
+    handbacks,
+    lifetime,
+    pausing,
+    quarantine,
+    rerouting,
+    time_limits,
+    worker_loss,
+)
 from taskyard.core.policy import filters, queues
 from taskyard.core.scheduling import backlog
 from taskyard.core.state.cluster import ClusterState
@@ -101,6 +110,7 @@ def _reconcile_attempts(cluster: ClusterState, worker: Worker, hello: Hello, reb
             worker.strays.add(start.key)
             cluster.send(worker, Recall(start.key[0], [(start.key[1], start.key[1] + 1)], stop=True))
     time_limits.send_all(cluster, worker)
+    pausing.reconcile(cluster, worker, hello.paused)
     cluster.ledger.reconsider(worker)
     for key in hello.ended:
         if assignment := attempts.find(cluster, worker, key):

@@ -15,6 +15,7 @@ from taskyard.core.state.job import TaskGroup
 from taskyard.core.state.ledger import Allocation, Worker
 from taskyard.model.addressing.spans import Spans
 from taskyard.model.messages.wire import Recall
+from taskyard.model.states import State
 
 _MOST_ATTEMPTS = 2048  # in one allocation
 _MOST_ATTEMPTS_IN_ALL = 100_000  # some seconds of the server's work; more would only queue up as results
@@ -116,7 +117,7 @@ def _may_refill(cluster: ClusterState, allocation: Allocation, rivals: dict[Task
         return False
     if not lifetime.lasts(cluster, worker, group) or allocation.unlent_cpus or allocation in cluster.loans.lending:
         return False
-    if not bookings.allows_backlog(cluster, allocation):
+    if State.PAUSED in job.counts or not bookings.allows_backlog(cluster, allocation):
         return False
     if worker.slots > filters.max_tasks(worker, settings) or queues.cap_passed(cluster, request, job.user, 0, 0):
         return False

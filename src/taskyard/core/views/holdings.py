@@ -9,6 +9,7 @@ from taskyard.core.state.cluster import ClusterState
 from taskyard.core.state.ledger import Allocation
 from taskyard.model.messages.wire import Key
 from taskyard.model.reporting.use import Asked
+from taskyard.model.states import State
 from taskyard.model.units import WHOLE, amount
 
 
@@ -25,6 +26,7 @@ class Holding(msgspec.Struct, kw_only=True):
     slots: int
     gpus: tuple[str, ...]  # the ids of its devices
     running: dict[Key, float]  # the attempts that are known to have started, with their age in seconds
+    paused: frozenset[Key] = frozenset()  # those of them that are paused
     idle_gpu_after: float | None  # its queue's setting
 
 
@@ -69,8 +71,17 @@ class HoldingViews:
             slots=allocation.slots,
             gpus=allocation.gpu_ids,
             running={key: max(now - start, 0) for key, start in allocation.running.items()},
+            paused=_paused(allocation),
             idle_gpu_after=queue.idle_gpu_after if queue else None,
         )
+
+
+def _paused(allocation: Allocation) -> frozenset[Key]:
+    """Return the allocation's attempts that are paused."""
+    job = allocation.job
+    if State.PAUSED not in job.counts:
+        return frozenset()
+    return frozenset(key for key in allocation.running if job.tasks.at(key[1]).paused)
 
 
 def _is_live(allocation: Allocation) -> bool:

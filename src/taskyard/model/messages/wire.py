@@ -90,6 +90,7 @@ class Hello(msgspec.Struct, tag=True, kw_only=True):
     root: bool = False  # it runs as root, and so can run each task under its owner's account
     last_assignment: Annotated[int, msgspec.Meta(ge=0, le=2**50)] = 0  # the highest assignment id that it has seen
     leaving: bool = False  # it is shutting down, and takes no new tasks
+    paused: list[Key] = []  # the running attempts that it has frozen
 
 
 class Report(msgspec.Struct, tag=True, omit_defaults=True):
@@ -216,6 +217,13 @@ class SetTimeLimit(msgspec.Struct, tag=True):
     seconds: float | None  # None removes the limit
 
 
+class SetPaused(msgspec.Struct, tag=True):
+    """To a worker: freeze all processes of a running attempt, or let them go on. A repeat changes nothing."""
+
+    key: Key
+    paused: bool
+
+
 class RetireRunners(msgspec.Struct, tag=True):
     """To a worker: an executor has shut down, so its idle runners are to exit. It answers with `RunnersRetired`."""
 
@@ -262,5 +270,5 @@ class Dismissal(msgspec.Struct):
 
 FromWorker = Hello | Report | UseReport | WantInput | RunnersRetired | Ready
 _AboutUse = Neighbours | WarnTask
-_AboutAttempts = Assign | Recall | Signal | SetTimeLimit | Input | Resize
+_AboutAttempts = Assign | Recall | Signal | SetTimeLimit | SetPaused | Input | Resize
 Order = Welcome | Configure | Ack | _AboutAttempts | _AboutUse | RetireRunners | OpenTunnel

@@ -8,6 +8,7 @@ _MOST_SENTENCES = 5
 _VERBS = {
     "cancel": ("cancelled", "cancelling"),
     "hold": ("held", "held"),
+    "pause": ("paused", "paused"),
     "release": ("released", "released"),
     "requeue": ("requeued", "requeueing"),
     "retry": ("retrying", "retrying"),

@@ -64,6 +64,7 @@ class RunningTask(msgspec.Struct, kw_only=True):
     gpus: list[str]  # the ids of its devices
     idle_gpus: list[str]  # those of them that are flagged as idle
     so_far: Use | None = None  # its means and peaks since its attempt began
+    paused: bool = False
 
 
 class RunningQuery(msgspec.Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):

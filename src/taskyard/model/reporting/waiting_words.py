@@ -5,7 +5,7 @@ import time
 from taskyard.model.api import JobSummary
 from taskyard.model.reasons import Code
 from taskyard.model.reporting.describing import count_in, describe_counts
-from taskyard.model.states import UNSTARTED, UNSUCCESSFUL, State
+from taskyard.model.states import STARTED, UNSTARTED, UNSUCCESSFUL, State
 from taskyard.model.text import plural
 from taskyard.model.units import format_duration
 
@@ -88,7 +88,7 @@ def _present_state(job: JobSummary, for_page: bool) -> str:
     idle = plural(job.idle_gpus, "idle GPU") if job.idle_gpus and not for_page else ""
     if sum(job.counts.values()) == 1:
         return reason or idle
-    notable = {state: n for state, n in job.counts.items() if state is State.RUNNING or state in UNSUCCESSFUL}
+    notable = {state: n for state, n in job.counts.items() if state in STARTED or state in UNSUCCESSFUL}
     if reason and notable:
         reason = f"{count_in(job.counts, UNSTARTED):,} wait: {reason}"
     return ", ".join(filter(None, [idle, describe_counts(notable), reason]))

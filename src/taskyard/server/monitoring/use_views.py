@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from taskyard.model import api
 from taskyard.model.reporting.use import add_up_asked
 from taskyard.model.reporting.use_words import describe_idle
-from taskyard.model.states import State
+from taskyard.model.states import STARTED
 from taskyard.model.units import format_duration
 from taskyard.server.streams.live_use import LiveTask, LiveUse, count_idle_gpus, total_use
 
@@ -42,7 +42,7 @@ def _add_to_attempts(tasks: Iterable[LiveTask], views: list[api.TaskView]) -> No
     by_index = {(task.index, task.holding.worker): task for task in tasks if task.sample}
     for view in views:
         for attempt in view.attempts:
-            if attempt.state is State.RUNNING and (task := by_index.get((view.index, attempt.worker))):
+            if attempt.state in STARTED and (task := by_index.get((view.index, attempt.worker))):
                 attempt.usage, attempt.idle_gpus = task.usage, list(task.idle_gpus)
 
 

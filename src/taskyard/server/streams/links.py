@@ -60,19 +60,22 @@ class Link:
         self._unsent_ack: wire.Ack | None = None  # held back for a moment, while the worker is idle
         self._early: list[bytes] | None = None  # what has followed its Hello, while that waits for a turn
         self._reports: list[wire.Report] = []  # that wait for a turn
-        self.urgent_orders = 0  # how many signals and time limits it has been sent, which no report acknowledges
+        self.urgent_orders = (
+            0  # how many signals, time limits and pauses it has been sent, which no report acknowledges
+        )
         self._credential = (0, 0), ""  # of the job that was assigned last, by its id and revivals
 
     def send(self, message: wire.Order) -> None:
         """Send an order, unless the worker's release could not read it. An assignment gets its credential here."""
-        if self._is_outdated and not isinstance(message, _STABLE_ORDERS):
+        # An outdated worker gets `SetPaused` only for a task that it has paused before, and so can read it.
+        if self._is_outdated and not isinstance(message, (*_STABLE_ORDERS, wire.SetPaused)):
             return
         if type(message) is wire.Ack:
             self._send_ack(message)
             return
         if type(message) is wire.Assign and (job := self._loop.scheduler.jobs.info(message.job)):
             message.credential, message.is_detached = self._credential_for(job), job.is_detached
-        elif isinstance(message, wire.Signal | wire.SetTimeLimit):
+        elif isinstance(message, wire.Signal | wire.SetTimeLimit | wire.SetPaused):
             self.urgent_orders += 1
         self._channel.put(message)
 

@@ -278,6 +278,8 @@ def _task_view(db: Connection, config: JobConfig, position: int, status: TaskSta
     """Build the view of one task with its attempts, but without its item."""
     attempts = attempts_of_task(db, config, position)
     never_ran = config.calls and not attempts and status.state in UNSUCCESSFUL
+    if attempts and status.state is State.PAUSED:
+        attempts[-1].state = State.PAUSED
     return api.TaskView(
         detail=call_links.cause_of(db, (config.id, position)) if never_ran else "",
         index=parse_indexes(config.indexes).index(position),

@@ -341,6 +341,7 @@ class Agent:
             store_id=header.store_id,
             running=self._state.running(),
             ended=[(end.key[0], end.key[1] + n) for end in self._state.outbox.ends.values() for n in range(end.count)],
+            paused=sorted(self._state.paused),
             leaving=self._state.leaving,
             lifetime_seconds=self._options.lifetime_seconds,
             life_left_seconds=self._options.life_left_seconds() if self._options.lifetime_seconds else 0.0,

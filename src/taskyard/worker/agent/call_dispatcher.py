@@ -226,6 +226,9 @@ class CallDispatcher:
             done += 1
         if head.key in state.began and ends and (meter := state.meters.get(runner.key)):
             meter.end_call(ends[-1])
+        if head.key in state.paused:  # the call ended just as it was paused, and its runner must go on to others
+            state.paused.remove(head.key)
+            self._runners.send_signal(runner, wire.SetPaused(head.key, False))
         runner.batch = None
         runner.calls_run += done
         del self._by_call[head.key]
@@ -255,7 +258,7 @@ class CallDispatcher:
             output_bytes=state.spool.sizes(key),
         )
 
-    def tell(self, key: Key, message: Stop | wire.Signal | wire.SetTimeLimit) -> bool:
+    def tell(self, key: Key, message: Stop | wire.Signal | wire.SetTimeLimit | wire.SetPaused) -> bool:
         """Apply an order to a running call, or a stop to an idle replica.
 
         Return False if it is for a keeper to handle.
@@ -269,7 +272,7 @@ class CallDispatcher:
             return False
         if isinstance(message, wire.SetTimeLimit):
             return True  # `_follow_call` finds the new limit in the local queue
-        if isinstance(message, wire.Signal):
+        if isinstance(message, wire.Signal | wire.SetPaused):
             self._runners.send_signal(runner, message)
         elif runner.batch and (len(runner.batch.calls) == 1 or message.cause is Cause.DIED):
             self._runners.stop(runner, message.cause, message.detail, message.grace_seconds)

@@ -89,8 +89,8 @@ class RunnerPool:
         account_dir = self._state.account_dirs[attempt.uid]
         self.by_key[attempt.key] = Runner(attempt.key, attempt.assign, attempt.account, account_dir)
 
-    def send_signal(self, runner: Runner, message: wire.Signal) -> None:
-        """Have a runner's keeper deliver a signal that is meant for the call that it is running."""
+    def send_signal(self, runner: Runner, message: wire.Signal | wire.SetPaused) -> None:
+        """Have a runner's keeper deliver a signal or a pause that is meant for the call that it is running."""
         self._keepers.send(runner.key, replace(message, key=runner.key))
 
     def stop(self, runner: Runner, cause: Cause, detail: str, grace_seconds: float) -> None:

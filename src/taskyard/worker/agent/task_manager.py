@@ -69,6 +69,8 @@ class TaskManager:
             case wire.SetTimeLimit():
                 state.local_queue.set_time_limit(order)
                 self._tell(order.key, order)
+            case wire.SetPaused():
+                self._set_paused(order)
             case wire.RetireRunners():
                 self.runners.retire_group(order.group)
             case Neighbours():
@@ -120,7 +122,16 @@ class TaskManager:
                 self._tell(key, Stop(key, recall.cause, recall.detail, grace_seconds))
         state.on_news(0)
 
-    def _tell(self, key: wire.Key, message: Stop | wire.Signal | wire.SetTimeLimit) -> None:
+    def _set_paused(self, order: wire.SetPaused) -> None:
+        """Freeze a running attempt or let it go on, and remember which for the next `Hello`."""
+        state = self._state
+        if order.paused and order.key in state.local_queue.running:
+            state.paused.add(order.key)
+        else:
+            state.paused.discard(order.key)
+        self._tell(order.key, order)
+
+    def _tell(self, key: wire.Key, message: Stop | wire.Signal | wire.SetTimeLimit | wire.SetPaused) -> None:
         """Route a message about a running attempt to its runner if it is a call, and otherwise to its keeper."""
         if not self.calls.tell(key, message):
             self.keepers.send(key, message)
@@ -282,6 +293,7 @@ class TaskManager:
             self._line_up(next_ones[0].key)
         state.report_end(end)
         state.input_wanted.pop(end.key, None)
+        state.paused.discard(end.key)
         if assign.gpus:  # or the memory that it has just freed would look like an outside program's
             state.load_is_stale = True
         self._report_soon(assign.allocation)

@@ -44,6 +44,7 @@ class WorkerState:
         self.limits = wire.Configure(heartbeat_seconds=2.0, grace_seconds=10.0, min_free_disk_bytes=0)  # the server's
         self.local_queue = LocalQueue()  # the attempts that wait or run
         self.began: dict[wire.Key, float] = {}  # the monotonic start of each attempt that counts as started
+        self.paused: set[wire.Key] = set()  # the running attempts that are frozen
         self.preparing: dict[wire.Key, tuple[int, str]] = {}  # the job and stage of each keeper that is building
         self.meters: dict[wire.Key, Meter] = {}  # of the commands, replicas and runners that have lasted a moment
         self.round_trip = RoundTrip()  # how long the server takes to acknowledge an end

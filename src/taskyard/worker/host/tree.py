@@ -2,11 +2,13 @@
 
 import os
 import re
-from collections.abc import Iterable
+import signal
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 
 _PR_SET_DUMPABLE, _PR_SET_CHILD_SUBREAPER = 4, 36
 _READ_BYTES = 64 * 1024
+_MOST_FREEZING_ROUNDS = 100  # a process that may not be signalled could go on forking
 
 
 def become_subreaper() -> None:
@@ -82,6 +84,19 @@ def send(pids: Iterable[int], number: int) -> None:
     for pid in pids:
         with suppress(ProcessLookupError, PermissionError):
             os.kill(pid, number)
+
+
+def freeze(find: Callable[[], list[int]]) -> None:
+    """Stop the processes that `find` lists, parents first, and then any that they had started meanwhile.
+
+    A process that has been sent STOP completes no further fork, so each round can only find the last children.
+    """
+    stopped: set[int] = set()
+    for _ in range(_MOST_FREEZING_ROUNDS):
+        if not (found := [pid for pid in find() if pid not in stopped]):
+            return
+        send(found, signal.SIGSTOP)
+        stopped.update(found)
 
 
 def start_ticks(pid: int) -> int | None:

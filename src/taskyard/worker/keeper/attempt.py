@@ -13,7 +13,7 @@ from functools import partial
 
 from taskyard.model.code.record import Source
 from taskyard.model.command.recipe import Window
-from taskyard.model.messages.wire import STDERR, STDOUT, Ended, Input, SetTimeLimit, Signal
+from taskyard.model.messages.wire import STDERR, STDOUT, Ended, Input, SetPaused, SetTimeLimit, Signal
 from taskyard.model.messages.wire_use import WarnTask
 from taskyard.model.signals import MARK_VARIABLE, Whom
 from taskyard.model.states import Cause
@@ -83,6 +83,7 @@ class Attempt:
         self.descriptors: list[int] = []
         self.pid = 0  # of the first process
         self.source: Source | None = None  # the version of its project that it started on
+        self.is_paused = False  # its processes are frozen, apart from its guests
         self.guests: set[int] = set()  # the processes that serve `taskyard exec`
         self.status: int | None = None  # the first process's wait status, once it has ended
         self.cause, self.detail = Cause.EXITED, ""  # why it was stopped, or EXITED if it was not
@@ -288,7 +289,10 @@ class Attempt:
         elif isinstance(message, Stop):
             self._stop(message.cause, message.detail, message.grace_seconds)
         elif isinstance(message, Signal):
-            tree.send(self._recipients(message.to), message.number)
+            if not (self.is_paused and message.number == signal.SIGCONT):  # only a release ends a pause
+                tree.send(self._recipients(message.to), message.number)
+        elif isinstance(message, SetPaused):
+            self._set_paused(message.paused)
         elif isinstance(message, SetTimeLimit):
             self._change_time_limit(message.seconds)
         elif isinstance(message, Measure):
@@ -305,6 +309,23 @@ class Attempt:
             self._take_input(message)
         elif self.terminal is not None:
             termios.tcsetwinsize(self.terminal, (message.rows, message.columns))
+
+    def _set_paused(self, paused: bool) -> None:
+        """Freeze the task's processes, or let them go on. One that is ending or being stopped is not frozen.
+
+        Children go on before their parents, so that a shell never finds its command stopped.
+        """
+        if paused and self.status is None and self.kill_at == NEVER:
+            self.is_paused = True
+            tree.freeze(self._own_processes)
+        elif not paused and self.is_paused:
+            self.is_paused = False
+            tree.send(reversed(self._own_processes()), signal.SIGCONT)
+
+    def _own_processes(self) -> list[int]:
+        """Return the task's processes, parents first, without the commands of `taskyard exec`."""
+        guests = set(tree.with_descendants(self.guests))
+        return [pid for pid in _processes() if pid not in guests]
 
     def _warn(self, text: str) -> None:
         """Add a line to the task's stderr, unless that goes to a device or a named pipe."""
@@ -372,8 +393,7 @@ class Attempt:
         """Record the processes that outlived a task that ended by itself, since they are about to be killed."""
         if self.cause is not Cause.EXITED or self.kill_at != NEVER or self.launcher.recipe.python:
             return
-        guests = set(tree.with_descendants(self.guests))
-        if alive := [pid for pid in _processes() if pid not in guests and tree.start_ticks(pid) is not None]:
+        if alive := [pid for pid in self._own_processes() if tree.start_ticks(pid) is not None]:
             self.detail = _describe_leftovers(alive, os.waitstatus_to_exitcode(self.status or 0))
 
     def _stop(self, cause: Cause, detail: str, grace_seconds: float) -> None:
@@ -389,7 +409,8 @@ class Attempt:
             tree.send(processes, signal.SIGTERM)
             if self.terminal is not None:
                 tree.send(processes, signal.SIGHUP)  # a shell ignores TERM
-            tree.send(processes, signal.SIGCONT)
+            tree.send(reversed(processes), signal.SIGCONT)
+            self.is_paused = False
         self.kill_at = min(self.kill_at, time.monotonic() + grace_seconds)
 
     def _catch_output(self, descriptor: int) -> None:

@@ -7,7 +7,7 @@ import msgspec
 
 from taskyard.model.code.record import Source
 from taskyard.model.messages.guests import Exec
-from taskyard.model.messages.wire import Ended, Input, Key, Peers, Resize, SetTimeLimit, Signal, WantInput
+from taskyard.model.messages.wire import Ended, Input, Key, Peers, Resize, SetPaused, SetTimeLimit, Signal, WantInput
 from taskyard.model.messages.wire_use import WarnTask
 from taskyard.model.process_state import ProcessState
 from taskyard.model.states import Cause
@@ -123,7 +123,7 @@ class Finished(msgspec.Struct, tag=True):
 
 
 _AboutUse = SetCores | GiveWay | Measure | WarnTask
-ToKeeper = Launch | Stop | Signal | SetTimeLimit | Input | Resize | _AboutUse | StartGuest | Retire
+ToKeeper = Launch | Stop | Signal | SetTimeLimit | SetPaused | Input | Resize | _AboutUse | StartGuest | Retire
 FromKeeper = Preparing | Launched | Measured | Wrote | WantInput | Declined | Finished
 
 _encode = msgspec.msgpack.Encoder().encode

@@ -256,7 +256,7 @@ async def _control(
     if of_running:
         await job_control.await_starts(call.loop, chosen)
     event = event_for(chosen)
-    if isinstance(event, events.Signal | events.Update):
+    if isinstance(event, events.Signal | events.Update | events.Pause | events.Release):
         async with job_control.confirming_delivery(call.loop) as silent:
             result = await call.loop.handle(event)
         result.problems += [f"worker {name} has not confirmed the request, so it may come too late" for name in silent]
@@ -286,9 +286,15 @@ async def hold(call: Call, ids: str) -> api.ControlReply:
 
 
 @operations.add("POST", "/jobs/{ids}/release", Rule.JOB_OWNER)
-async def release(call: Call, ids: str) -> api.ControlReply:
-    """Let held tasks start."""
-    return await _control(call, ids, events.Release)
+async def release(call: Call, ids: str, body: api.Release) -> api.ControlReply:
+    """Let held tasks start, and paused ones go on."""
+    return await _control(call, ids, lambda chosen: events.Release(chosen, body.only))
+
+
+@operations.add("POST", "/jobs/{ids}/pause", Rule.JOB_OWNER)
+async def pause(call: Call, ids: str) -> api.ControlReply:
+    """Freeze running tasks until they are released. They keep their resources, and their time limits keep running."""
+    return await _control(call, ids, events.Pause, of_running=True)
 
 
 @operations.add("POST", "/jobs/{ids}/signal", Rule.JOB_OWNER)

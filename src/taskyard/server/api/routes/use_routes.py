@@ -36,6 +36,7 @@ async def running(call: Call, query: RunningQuery) -> RunningPage:
             so_far=task.so_far,
             gpus=list(task.holding.gpus),
             idle_gpus=list(task.idle_gpus),
+            paused=task.key in task.holding.paused,
         )
         for task in listed
     ]
