@@ -54,6 +54,9 @@ def test_filters_select_ones_own_jobs_unless_they_name_a_user(site):
         alice.client.diff(JobFilter("last", user="*"))
     secret = bob.submit(["echo", "{key}"], name="sweep", grid={"key": ["secret"]}, hold=True).task(0)
     assert "secret" in str(secret.show()) and "secret" not in str(alice.client.show(secret))
+    for other in (alice.client, site.client):  # not even an admin, as whom the new job would run
+        with pytest.raises(Forbidden, match="belongs to bob"):
+            other.resubmit(secret.id)
     with pytest.raises(BadInput, match="cannot share a list"):
         alice.client.cancel([a, JobFilter(name="train-b")])
     assert "2 jobs match (1, 2)" in alice.cli("why", "--name", "train-*", status=2).stderr

@@ -109,7 +109,8 @@ def test_bash_completes_commands_options_files_and_names(yard, terminal):
         ("cancel ", "cancel 1"),
         ("cancel --name tr", "cancel --name true"),
         ("submit --after tr", "submit --after true"),
-        ("drain ", "drain w"),
+        ("resubmit 1 --gri", "resubmit 1 --grid"),
+        ("forget ", "forget w"),
     ]:
         assert terminal.run(f"taskyard {begun}\t\x01echo ") == [f"taskyard {completed}"]
 

@@ -258,3 +258,9 @@ def test_a_task_that_moves_an_ignored_file_into_an_ignored_folder_loses_none(pro
     script = "mv a.pt old/; mv b.pt old/first/1.pt; printf new > a.pt; printf new > b.pt"
     printed(project.submit(shell=script, snapshot=True))
     assert [project.read(name) for name in ("a.pt", "b.pt", "old/a.pt", "old/first/1.pt")] == ["new", "new", "a", "b"]
+
+
+def test_a_resubmission_takes_the_present_project_unless_it_is_to_keep_the_code(project):
+    old = project.train(snapshot=True, hold=True)
+    project.name_model("second")
+    assert (printed(old.resubmit()), printed(old.resubmit(same_code=True))) == (["second"], ["first"])

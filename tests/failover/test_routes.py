@@ -45,7 +45,7 @@ def test_every_route_works_on_postgresql(pair):
 
     def visit(method, path, body=None, *, query="", by=alice, **names):
         unvisited.discard((method, path))
-        names = {"id": FINISHED, "ids": FINISHED, "name": "w", "blob": blob} | names
+        names = {"id": FINISHED, "ids": FINISHED, "name": "w", "token": "alice", "blob": blob} | names
         status, content = ask(by, method, f"{API}{path.format(**names)}?{query}", body)
         assert status == 200, (method, path, content)
         return content
@@ -58,6 +58,8 @@ def test_every_route_works_on_postgresql(pair):
     for path, query, expected in [
         ("/jobs", "user=alice&queue=default&state=failed", b'"failed": 1'),
         ("/jobs", "user=%00", b"[]"),
+        ("/jobs", "select=last,name=*,state=failed", b'"id": 1'),
+        ("/jobs/{id}/submission", "", b'"each": ["a", "b", '),
         ("/jobs/{id}", "failed=true&env=true", b'"exit_code": 1'),
         ("/jobs/{id}/output", "tail=1&order=ended", b'"data"'),
         ("/jobs/{id}/tasks", "failed=true", b'"item": "b"'),

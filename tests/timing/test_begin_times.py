@@ -2,6 +2,9 @@
 
 from math import inf
 
+import pytest
+
+from taskyard import BadInput
 from taskyard.core.scheduler import events
 from taskyard.model import api
 from tests.core import driving
@@ -33,3 +36,33 @@ def test_a_cancelled_job_needs_no_clock_and_keeps_its_time_when_it_is_retried():
     assert desk.codes(job) == {"begin-time"}
     desk.handle(events.WallClock(200.0))
     assert desk.running() == {job}
+
+
+def test_an_update_moves_the_time_of_the_tasks_that_have_yet_to_start():
+    desk = Desk()
+    desk.add_worker("w", cpus=1)
+    job = desk.submit(tasks=2)
+    desk.start(job)
+
+    def update(begin):
+        return desk.handle(events.Update(driving.selection(job), api.Update(begin=begin), wall_now=100.0))
+
+    assert update("1m").changed == 1
+    desk.finish_all(job)
+    assert (desk.running(), desk.scheduler.jobs.next_begin_at()) == (set(), 160)
+    update("now")
+    assert (desk.running(), desk.scheduler.jobs.next_begin_at()) == ({job}, inf)
+    desk.start(job)
+    assert update("1m").problems and desk.scheduler.jobs.next_begin_at() == inf
+
+
+def test_a_retry_can_set_a_time_and_changes_nothing_if_it_is_refused():
+    desk = Desk()
+    desk.add_worker("w")
+    job = desk.submit()
+    desk.finish_all(job, exit_code=1)
+    with pytest.raises(BadInput, match="not a time"):
+        desk.retry(job, begin="soon")
+    assert desk.running() == set()
+    desk.retry(job, begin="1m")
+    assert (desk.running(), desk.codes(job)) == (set(), {"begin-time"})

@@ -15,7 +15,7 @@ from taskyard.cli.terminal import tell
 from taskyard.model.errors import TaskyardError
 
 SECTIONS: dict[str, dict[str, tuple[str, ...]]] = {
-    "Submit": {"submitting": ("run", "submit"), "services": ("service", "forward")},
+    "Submit": {"submitting": ("run", "submit"), "resubmitting": ("resubmit",), "services": ("service", "forward")},
     "Watch": {
         "watching": ("ls", "show", "wait", "why"),
         "logs": ("logs",),

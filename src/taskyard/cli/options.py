@@ -156,3 +156,9 @@ def request_options() -> list[click.Parameter]:
         advanced("--prefer-host HOST", "Prefer this host, and then its rack. Repeatable.", **LISTED),
         advanced("--prefer-rack RACK", "Prefer workers in this rack. Repeatable.", **LISTED),
     ]
+
+
+def update_options() -> list[click.Parameter]:
+    """Return the options of `update`, which `retry` takes too."""
+    begin = where("--begin WHEN", "Start no more tasks before this time, such as 22:00 or 2h; now ends such a wait.")
+    return [*request_options(), begin]

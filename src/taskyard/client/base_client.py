@@ -12,14 +12,14 @@ import msgspec
 from taskyard.client.code import origin
 from taskyard.client.connection import Connection
 from taskyard.client.job_filter import JobFilter, Values, selector, unfinished
-from taskyard.client.specs import Id, Ids, JobId, TaskOptions, to_struct
+from taskyard.client.specs import Id, Ids, JobId, UpdateOptions, changes_of, to_struct
 from taskyard.client.surroundings import directory
 from taskyard.model import api
 from taskyard.model.access import CreatedToken, Identity, NewToken, RotateToken, TokenUse, TokenView
 from taskyard.model.addressing.selectors import parse_selection, split
 from taskyard.model.addressing.spans import Spans
 from taskyard.model.call_graph import ResumeKeys, ResumeName, ResumeQuery
-from taskyard.model.command.spec import JobSpec, about, task_config_of
+from taskyard.model.command.spec import JobSpec, about
 from taskyard.model.command.spec_checks import check
 from taskyard.model.configuration.settings import Value, read_changes
 from taskyard.model.errors import BadInput, TaskyardError, TooLarge
@@ -283,25 +283,22 @@ class BaseClient:
         return self._call("POST", _path(unfinished(ids), "/signal"), api.ControlReply, request, repeatable=False)
 
     def retry(
-        self,
-        ids: Ids,
-        *,
-        mem: str | None = None,
-        time: "str | timedelta | None" = None,
-        force: bool = False,
-        same_code: bool = False,
+        self, ids: Ids, *, force: bool = False, same_code: bool = False, **changes: Unpack[UpdateOptions]
     ) -> api.ControlReply:
-        """Run the tasks that did not succeed again, optionally with a new memory or time limit.
+        """Run the tasks that did not succeed again, with any changes that `update` takes, as in `retry(12, mem="8G")`.
 
         With `force`, also retry tasks that an unreachable worker may still be running. A job that has stored code
         takes its project as it is now, or with `same_code` keeps what it has.
         """
-        request = to_struct({"mem": mem, "time": time, "force": force}, api.Retry)
-        task_config_of(api.Update(mem=request.mem, time=request.time))
+        request = changes_of({**changes, "force": force}, api.Retry)
         notices = [] if same_code else origin.add_present_code(request, _path(ids, "/code"), self._connection)
         reply = self._call("POST", _path(ids, "/retry"), api.ControlReply, request, repeatable=False)
         reply.notices += notices
         return reply
+
+    def submission(self, id: Id) -> api.Submission:
+        """Return the `JobSpec` that submits one of your jobs again. Most programs use `resubmit` instead."""
+        return self._call("GET", _path(id, "/submission"), api.Submission)
 
     def diff(self, id: Id) -> bytes:
         """Return the changes that were not committed when a job was submitted, as a patch."""
@@ -331,13 +328,12 @@ class BaseClient:
         """
         return self._call("POST", _path(ids, "/requeue"), api.ControlReply, api.Requeue(hold=hold), repeatable=False)
 
-    def update(self, ids: Ids, **changes: Unpack[TaskOptions]) -> api.ControlReply:
+    def update(self, ids: Ids, **changes: Unpack[UpdateOptions]) -> api.ControlReply:
         """Change the resources, limits, priority or queue of tasks, as in `update(12, mem="8G")`.
 
         The keywords are the options of `taskyard update`. Raise `TaskyardError` if no task can take the change.
         """
-        request = to_struct(changes, api.Update)
-        request.check()
+        request = changes_of(changes, api.Update)
         result = self._call("POST", _path(unfinished(ids), "/update"), api.ControlReply, request)
         if result.problems and not result.changed_jobs:
             raise TaskyardError("nothing was updated: " + "\n".join(result.problems))

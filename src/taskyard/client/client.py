@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Literal, Unpack
 
 from taskyard.client.calendar import CalendarRequests
 from taskyard.client.services import ServiceClient
-from taskyard.client.specs import Id, JobId, Options, TaskOptions, Text, job_spec, with_defaults
+from taskyard.client.specs import Id, JobId, Options, Text, UpdateOptions, job_spec, with_defaults
 from taskyard.client.unattended import UnattendedRequests
 from taskyard.model import api
 from taskyard.model.command.spec import JobSpec
@@ -62,6 +62,21 @@ class Client(CalendarRequests, UnattendedRequests, ServiceClient):
         """Submit a job that is already described by a `JobSpec`. Most programs use `submit` instead."""
         submitted = self.create_job(spec)
         return Job(self, submitted.id, notices=submitted.notices)
+
+    def resubmit(
+        self, id: Id, command: "Iterable[Text] | None" = None, *, same_code: bool = False, **changes: Unpack[Options]
+    ) -> "Job":
+        """Submit one of your jobs again, as `taskyard resubmit` does, and return the new `Job`.
+
+        `command` and the options of `submit` replace the old job's. `after=[]` drops its dependencies. The new job
+        takes the project as it is now, or with `same_code` the old job's stored snapshot.
+        """
+        from taskyard.client.resubmitting import revised
+
+        spec, notices = revised(self.submission(id), command, changes, same_code=same_code)
+        job = self.submit_spec(spec)
+        job.notices[:0] = notices
+        return job
 
     def job(self, id: Id) -> "Job":
         """Look up a job, or one task of it, by an id such as `12`, `"12.3"` or `"last"`."""
@@ -192,6 +207,10 @@ class Job(JobId):
         """Run the tasks that did not succeed again. The options are those of `Client.retry`."""
         return self.client.retry(self, **options)
 
-    def update(self, **changes: Unpack[TaskOptions]) -> api.ControlReply:
+    def resubmit(self, command: "Iterable[Text] | None" = None, **changes: Any) -> "Job":
+        """Submit it again with some options changed, as `Client.resubmit` does, and return the new `Job`."""
+        return self.client.resubmit(self, command, **changes)
+
+    def update(self, **changes: Unpack[UpdateOptions]) -> api.ControlReply:
         """Change what its tasks ask for, as `Client.update` does."""
         return self.client.update(self, **changes)

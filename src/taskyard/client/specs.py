@@ -1,6 +1,7 @@
 """Turn Python values into a submission."""
 
 import os
+import time
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import islice
 from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict, TypeVar
@@ -10,6 +11,7 @@ import msgspec
 from taskyard.client import project, surroundings
 from taskyard.client.job_filter import JobFilter, flatten
 from taskyard.client.surroundings import os_text
+from taskyard.model.api import Update
 from taskyard.model.command import grid
 from taskyard.model.command.service import NOT_FOR_SERVICES
 from taskyard.model.command.spec import JobSpec, about, task_config_of
@@ -23,6 +25,7 @@ if TYPE_CHECKING:
     from datetime import datetime, timedelta
 
 T = TypeVar("T")
+U = TypeVar("U", bound=Update)
 Text: TypeAlias = "str | bytes | os.PathLike[str] | int | float"
 
 
@@ -59,6 +62,12 @@ class TaskOptions(TypedDict, total=False):
     prefer_rack: str | Sequence[str]
     queue: str
     max_running: int
+
+
+class UpdateOptions(TaskOptions, total=False):
+    """The options of `Client.update` and `Client.retry`."""
+
+    begin: "str | datetime | timedelta"
 
 
 class CallOptions(TaskOptions, total=False):
@@ -209,14 +218,24 @@ def job_spec(command: "Iterable[Text] | None", options: Mapping[str, Any]) -> Jo
         with about("--notify"):
             fields["notify"] = notifying.checked(fields.get("notify", ()))
         fields["notify_on"] = notifying.events(fields.get("notify_on", ()))
-    if hasattr(fields.get("begin"), "isoformat"):
-        fields["begin"] = fields["begin"].isoformat()
     spec = to_struct(fields, JobSpec)
     if spec.begin is not None or spec.every is not None:
         from taskyard.client import timing
 
         timing.localize(spec)
     return spec
+
+
+def changes_of(options: Mapping[str, Any], kind: type[U]) -> U:
+    """Convert the options of `update` or `retry` to its request, and check it. `begin` is in this process's zone."""
+    request = to_struct(options, kind)
+    if request.begin is not None:
+        from taskyard.model.timing.moments import pinned
+
+        with about("--begin"):
+            request.begin = pinned(request.begin, time.time())
+    request.check()
+    return request
 
 
 def to_struct(options: Mapping[str, Any], kind: type[T]) -> T:
@@ -227,6 +246,8 @@ def to_struct(options: Mapping[str, Any], kind: type[T]) -> T:
     for name, value in fields.items():
         if hasattr(value, "total_seconds"):
             fields[name] = f"{value.total_seconds():f}s"
+        elif name == "begin" and hasattr(value, "isoformat"):
+            fields[name] = value.isoformat()
         elif name in ("mem", "gpu_mem", "time", "older_than"):
             fields[name] = str(value)
     try:

@@ -101,6 +101,8 @@ class Retry(Event[ControlResult], frozen=True):
     request: api.Retry
     user: str = ""
     token: str = ""  # the digest of that user's token
+    by_admin: bool = False
+    wall_now: float = 0.0  # the Unix time
 
 
 class Requeue(Event[ControlResult], frozen=True):

@@ -58,8 +58,10 @@ def handle(cluster: ClusterState, event: events.Event[Any], loader: control.Load
             return control.signal(cluster, event.selection, event.number, event.to)
         case events.Update():
             return control.update(cluster, event.selection, event.request, event.by_admin, event.wall_now)
-        case events.Retry(selection, request, user, token) if loader:
-            return control.retry(cluster, selection, request, loader, user=user, token=token)
+        case events.Retry(selection, request, user, token, by_admin, wall_now) if loader:
+            return control.retry(
+                cluster, selection, request, loader, user=user, token=token, by_admin=by_admin, wall_now=wall_now
+            )
         case events.Requeue(selection, request, user, token) if loader:
             return control.requeue(cluster, selection, request, loader, user=user, token=token)
         case events.InputSent():

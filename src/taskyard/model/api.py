@@ -48,6 +48,14 @@ class Submitted(msgspec.Struct):
     notices: list[str] = []  # warnings to show to the submitter
 
 
+class Submission(msgspec.Struct):
+    """What it takes to submit a job again."""
+
+    id: int  # of the job
+    spec: JobSpec
+    had_notifications: bool  # whose targets are secret, and so are not in `spec`
+
+
 class TermsView(msgspec.Struct, kw_only=True):
     """The resources, constraints and priority that a task asks for. Sizes are in bytes, and times in seconds."""
 
@@ -361,24 +369,28 @@ class Requeue(Request):
     hold: bool = False  # leave them held
 
 
-class Retry(Request):
-    """A request to run finished tasks again, optionally with a new memory request or time limit."""
-
-    mem: str | None = None
-    time: str | None = None
-    force: bool = False  # even if a silent worker may still be running them
-    code: list[JobCode] = []  # new code for some of the jobs; the others keep theirs
-
-
 class Update(Ask, kw_only=True):
     """A request to change what tasks ask for. Running tasks take only a new time limit or queue."""
 
     max_running: int | None = None
+    begin: str | None = None  # no more tasks start before this time: now, 2h, or a time that is in UTC by default
 
     def check(self) -> None:
         """Raise BadInput if the request is invalid whichever job it is applied to."""
         if self == Update():
             raise BadInput("nothing to change was given. Add an option such as --priority high.")
+        task_config_of(self)
+        check_count(self.max_running, "--max-running", 1)
+
+
+class Retry(Update, kw_only=True):
+    """A request to run finished tasks again, optionally with the changes that an update can make."""
+
+    force: bool = False  # even if a silent worker may still be running them
+    code: list[JobCode] = msgspec.field(default_factory=list)  # new code for some of the jobs; the others keep theirs
+
+    def check(self) -> None:
+        """Raise BadInput if one of the changes is invalid whichever job it is applied to."""
         task_config_of(self)
         check_count(self.max_running, "--max-running", 1)
 

@@ -14,7 +14,7 @@ def follow_advice(desk, job):
     command, *_ = re.findall(r"`taskyard update ([^`]*)`", " ".join(each.remedy for each in desk.why(job).reasons))
     given = update.make_context("update", shlex.split(command)).params
     (named,), _ = given.pop("ids"), given.pop("as_json")
-    desk.update(int(named), **given)
+    desk.update(int(named), **{name: value for name, value in given.items() if not name.startswith("by_")})
 
 
 @pytest.mark.parametrize(

@@ -29,6 +29,7 @@ class Promises:
         self.aborted = set()  # failed for an internal error, after which the core knows nothing of their processes
         self.discarded = set()  # the jobs of calls whose arguments the store has deleted
         self.assigned_before = {}  # by job: the last assignment when it was submitted
+        self.begins = {}  # by job: its time to begin, and the last assignment before that was set
         self.most_running = Counter()  # by job
         self.steps = self.last_assignment = 0
         self._held = Counter()  # after the last step
@@ -135,6 +136,8 @@ class Promises:
             self.assigned_before.setdefault(job.id, self.last_assignment)
             if job.config:  # a lower limit stops nothing that is out already
                 self.most_running[job.id] = max(self.most_running[job.id], job.config.max_running or inf)
+            if job.config and self.begins.get(job.id, (None,))[0] != job.config.begin_at:
+                self.begins[job.id] = job.config.begin_at, self.last_assignment
             if job.id in self.discarded:
                 assert UNFINISHED.isdisjoint(job.counts), "a call is to run whose arguments are gone"
             if job.discard_values:
@@ -173,7 +176,8 @@ class Promises:
         self.begun.add(held.key)
         self.tries.add((task, assign.number))
         config, status = store.plans[job], store.status(job, position)
-        assert config.begin_at <= self.world.wall_clock.latest, "a task began before its --begin"
+        if assign.id > self.begins[job][1]:  # an update may come too late for what is out already
+            assert config.begin_at <= self.world.wall_clock.latest, "a task began before its --begin"
         copies_allowed = config.rerun is Rerun.ALWAYS or job in self.forced
         if not copies_allowed:
             others = [other for other in self.processes if other.task == task and other is not process]

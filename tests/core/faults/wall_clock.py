@@ -29,6 +29,13 @@ class WallClock:
         """Return the option that makes a new job wait for a time, or no option."""
         return {"begin_at": self.now() + self._random.uniform(-1, 15)} if self._random.random() < self._rate else {}
 
+    def begin_change(self):
+        """Return the change that gives a job another time, or no change."""
+        if self._random.random() >= self._rate:
+            return {}
+        self.latest = max(self.latest, self.now())
+        return {"begin": self._random.choice(["now", "1s", "6s"])}
+
     def report_to(self, scheduler):
         """Tell the scheduler the time if a job's has come, as the server's timekeeper does."""
         self.latest = max(self.latest, self.now())

@@ -91,7 +91,8 @@ class Users:
                 send(events.Release(tasks))
             case "update":
                 by_admin = random.random() < 0.5
-                send(events.Update(tasks, api.Update(**random.choice(_UPDATES)), by_admin))
+                changes = random.choice(_UPDATES) | world.wall_clock.begin_change()
+                send(events.Update(tasks, api.Update(**changes), by_admin, world.wall_clock.now()))
             case "requeue":
                 world.promises.retries_asked[job] += 1
                 send(events.Requeue(tasks, api.Requeue(hold=random.random() < 0.3)))
@@ -120,4 +121,8 @@ class Users:
         promises.retries_asked[job] += 1
         if force := self.random.random() < 0.2:
             promises.forced.add(job)
-        self.world.server.send(events.Retry(driving.selection(job, position), api.Retry(force=force)))
+        clock = self.world.wall_clock
+        if changes := clock.begin_change():
+            changes |= self.random.choice(_UPDATES)
+        request = api.Retry(force=force, **changes)
+        self.world.server.send(events.Retry(driving.selection(job, position), request, wall_now=clock.now()))

@@ -8,11 +8,12 @@ import click
 
 from taskyard.cli.commands.watching import wait_for
 from taskyard.cli.job_table import print_jobs
-from taskyard.cli.options import WHOM, Sectioned, json_option, request_options
+from taskyard.cli.options import WHOM, Sectioned, json_option, update_options
 from taskyard.cli.selecting import selects_jobs
 from taskyard.cli.terminal import notify, print_json
 from taskyard.client import BadInput, Client, JobFilter, TaskyardError
 from taskyard.client.job_filter import unfinished
+from taskyard.model.addressing.spans import Spans
 from taskyard.model.api import ControlReply
 from taskyard.model.reporting.describing import describe_counts
 from taskyard.model.reporting.outcomes import headline
@@ -34,6 +35,14 @@ def _report(action: str, result: ControlReply, as_json: bool) -> int:
     for line in (*result.notices, *result.problems):
         notify(line)
     return int(bool(result.problems))
+
+
+def _as_retried(ids: JobFilter, result: ControlReply) -> JobFilter:
+    """Return the jobs that a retry has selected. Its filters may no longer match them, as `--state failed` does not."""
+    if not ids.filters:
+        return ids
+    ranges = [f"{start}-{stop - 1}" for start, stop in Spans((job, job + 1) for job in result.jobs)]
+    return JobFilter(ranges)
 
 
 def _list_selected(ids: JobFilter, as_json: bool, *, only_unfinished: bool = False) -> int:
@@ -89,27 +98,29 @@ def signal(ids: JobFilter, name: str, to: str, as_json: bool) -> int:
     return _report("signal", result, as_json)
 
 
-@click.command()
+@click.command(cls=Sectioned, params=update_options())
 @selects_jobs(queue="--in-queue")
-@click.option("--mem", metavar="SIZE", help="Set a new memory limit for the retried tasks.")
-@click.option("--time", metavar="DURATION", help="Set a new time limit for the retried tasks.")
 @click.option("--force", is_flag=True, help="Retry even if an unreachable worker may still be running the tasks.")
 @click.option(
     "--same-code", is_flag=True, help="Run the job's stored snapshot again, and not the project as it is now."
 )
 @click.option("--wait", is_flag=True, help="Wait for the tasks to finish, as `taskyard wait` does.")
+@_dry_run_option
 @json_option
 def retry(
-    ids: JobFilter, mem: str | None, time: str | None, force: bool, same_code: bool, wait: bool, as_json: bool
+    ids: JobFilter, force: bool, same_code: bool, wait: bool, dry_run: bool, as_json: bool, **changes: Any
 ) -> int:
     """Retry the tasks that did not succeed.
 
-    Tasks that were skipped because of them go back in the queue too.
+    Tasks that were skipped because of them go back in the queue too. The options of `taskyard update` change the
+    retried tasks, except that --queue, --max-running and --begin apply to their whole job.
     """
+    if dry_run:
+        return _list_selected(ids, as_json)
     client = Client(revive=False)
-    result = client.retry(ids, mem=mem, time=time, force=force, same_code=same_code)
+    result = client.retry(ids, force=force, same_code=same_code, **changes)
     status = _report("retry", result, as_json and not wait)
-    return wait_for(client, ids, None, as_json) if wait else status
+    return wait_for(client, _as_retried(ids, result), None, as_json) if wait else status
 
 
 @click.command()
@@ -157,7 +168,7 @@ def release(ids: JobFilter, as_json: bool) -> int:
     return _report("release", Client().release(ids), as_json)
 
 
-@click.command(cls=Sectioned, params=request_options())
+@click.command(cls=Sectioned, params=update_options())
 @selects_jobs(queue="--in-queue")
 @json_option
 def update(ids: JobFilter, as_json: bool, **changes: Any) -> int:

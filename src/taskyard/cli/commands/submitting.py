@@ -205,10 +205,15 @@ def submit(as_json: bool, pty: bool, dry_run: bool, estimate: bool, **options: A
     spec = spec_of(options | ({"pty": Window(24, 80), "stdin": True, "detachable": True} if pty else {}))
     if dry_run and estimate:
         raise BadInput("--dry-run and --estimate print different things. Give one of them.")
-    if dry_run:
-        return print_commands(spec, as_json)
     if estimate:
         return print_estimate(spec, as_json)
+    return submit_or_print(spec, dry_run=dry_run, as_json=as_json)
+
+
+def submit_or_print(spec: JobSpec, *, dry_run: bool, as_json: bool) -> int:
+    """Submit the job and print its id or, for a dry run, print its commands."""
+    if dry_run:
+        return print_commands(spec, as_json)
     job = submit_spec(spec)
     if as_json:
         print_json({"id": job.id, "notices": job.notices})
@@ -220,41 +225,52 @@ def submit(as_json: bool, pty: bool, dry_run: bool, estimate: bool, **options: A
 def spec_of(options: dict[str, Any]) -> JobSpec:
     """Build and check a `JobSpec` from the options, reading the files that they name. Warn of likely mistakes."""
     options = _with_defaults(options)
-    null, encoding, unchecked = options.pop("null"), options.pop("encoding"), options.pop("unchecked_table")
-    if encoding is not None and all(options[name] is None for name in ("each", "table", "commands")):
-        raise BadInput("--encoding says how to read the file of --each, --table or --commands. Add one of those.")
-    if unchecked and options["table"] is None:
-        raise BadInput("--unchecked-table says how to read the file of --table. Add that option.")
-    if null and options["each"] is None:
-        raise BadInput("--null says how to read the file of --each. Add that option.")
-    if options["each"] is not None:
-        options["each"] = itemfiles.read_lines(options["each"], null=null, encoding=encoding)
-    if options["commands"] is not None:
-        options["commands"] = itemfiles.read_lines(options["commands"], comments=True, encoding=encoding)
-    if (path := options["script"]) is not None:
-        options["script"] = itemfiles.read_script(path)
-        if options["name"] is None and path != "-":
-            options["name"] = printable(os.path.basename(path))
-    if options["table"] is not None:
-        command = [] if options["verbatim"] else [*options["command"], options["shell"] or ""]
-        options["table"] = itemfiles.read_table(options["table"], command, encoding=encoding, checked=not unchecked)
+    read_files(options, [*options["command"], options["shell"] or ""])
     spec = job_spec(options.pop("command"), options)
-    check(spec)
     mistakes.check_items_are_given(spec)
+    check_and_warn(spec)
+    return spec
+
+
+def read_files(options: dict[str, Any], command: list[str]) -> None:
+    """Replace the file names in the options by their content, and remove the options that say how to read them."""
+    null, encoding, unchecked = (options.pop(name, None) for name in ("null", "encoding", "unchecked_table"))
+    each, table, commands, script = map(options.get, ("each", "table", "commands", "script"))
+    if encoding is not None and each is None and table is None and commands is None:
+        raise BadInput("--encoding says how to read the file of --each, --table or --commands. Add one of those.")
+    if unchecked and table is None:
+        raise BadInput("--unchecked-table says how to read the file of --table. Add that option.")
+    if null and each is None:
+        raise BadInput("--null says how to read the file of --each. Add that option.")
+    if each is not None:
+        options["each"] = itemfiles.read_lines(each, null=bool(null), encoding=encoding)
+    if commands is not None:
+        options["commands"] = itemfiles.read_lines(commands, comments=True, encoding=encoding)
+    if script is not None:
+        options["script"] = itemfiles.read_script(script)
+        if options.get("name") is None and script != "-":
+            options["name"] = printable(os.path.basename(script))
+    if table is not None:
+        words = [] if options.get("verbatim") else command
+        options["table"] = itemfiles.read_table(table, words, encoding=encoding, checked=not unchecked)
+
+
+def check_and_warn(spec: JobSpec) -> None:
+    """Refuse a submission that is wrong, and warn of what is probably a mistake."""
+    check(spec)
     for doubt in list(mistakes.doubts(spec)):
         notify(doubt)
-    return spec
+
+
+def on_the_command_line(options: dict[str, Any]) -> dict[str, Any]:
+    """Return those of the options that the user has given."""
+    source_of = click.get_current_context().get_parameter_source
+    return {name: value for name, value in options.items() if source_of(name) is not click.core.ParameterSource.DEFAULT}
 
 
 def _with_defaults(options: dict[str, Any]) -> dict[str, Any]:
     """Put the project's defaults in place of the options that were not on the command line."""
-    if options.pop("no_defaults", False):
-        return options
-    source_of = click.get_current_context().get_parameter_source
-    given = {
-        name: value for name, value in options.items() if source_of(name) is not click.core.ParameterSource.DEFAULT
-    }
-    return options | with_defaults(given)
+    return options if options.pop("no_defaults", False) else options | with_defaults(on_the_command_line(options))
 
 
 def submit_spec(spec: JobSpec) -> Job:

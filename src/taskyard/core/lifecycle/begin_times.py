@@ -4,9 +4,37 @@ That time is on the wall clock, which the core does not have. Its driver asks fo
 wall clock once it has come. Until then the job wants no slot, so it holds no resources, no reservation and no pool.
 """
 
+from datetime import UTC
+
 from taskyard.core.policy import ageing
 from taskyard.core.state.cluster import ClusterState
 from taskyard.core.state.job import Job
+from taskyard.model.command.spec import about
+from taskyard.model.errors import BadInput
+from taskyard.model.timing.moments import parse_moment
+
+
+def parse(job: Job, text: str, wall_now: float) -> float:
+    """Return the Unix time that an update gives a job, or refuse it."""
+    if job.config.accepting:
+        raise BadInput(f"job {job.id} is a service or takes Python calls, so --begin cannot change. Drop the option.")
+    with about("--begin"):
+        return parse_moment(text, wall_now, UTC)
+
+
+def move(cluster: ClusterState, job: Job, begin_at: float, wall_now: float) -> bool:
+    """Give a job a new time, and return whether that changes anything. The job gives up what was kept for it."""
+    config, is_ahead = job.config, begin_at > wall_now
+    if not (is_ahead or config.awaits_begin) or (config.awaits_begin and begin_at == config.begin_at):
+        return False
+    unwatch(cluster, job)
+    config.begin_at, config.awaits_begin = begin_at, is_ahead
+    watch(cluster, job)
+    for nomination in [each for each in cluster.ledger.nominations if each.group.job is job]:
+        cluster.drop_nomination(nomination)
+    ageing.begin_day(cluster, job)
+    cluster.touch_config(job)
+    return True
 
 
 def watch(cluster: ClusterState, job: Job) -> None:

@@ -17,7 +17,6 @@ from taskyard.core.state.cluster import ClusterState
 from taskyard.core.state.job import Job
 from taskyard.model import api
 from taskyard.model.addressing.spans import Span
-from taskyard.model.command.spec import Ask, task_config_of
 from taskyard.model.errors import BadInput
 from taskyard.model.records import JobRecord
 from taskyard.model.signals import Whom
@@ -148,14 +147,13 @@ def update(
 ) -> ControlResult:
     """Change what the selected tasks ask for."""
     request.check()
-    if request.queue is not None and any(selection.values()):
-        raise BadInput("a job's tasks are all in one queue. Name the whole job.")
+    _check_whole_jobs(selection, request)
     chosen = list(open_jobs(cluster, selection))
     result = ControlResult()
-    updates = [JobUpdate(cluster, job, spans, request, by_admin=by_admin) for job, spans in chosen]
+    updates = [JobUpdate(cluster, job, spans, request, by_admin, wall_now) for job, spans in chosen]
     with _noting_requests(cluster, chosen, result):
         for each in updates:
-            tasks, has_effect = each.apply(result.notices, result.problems, wall_now)
+            tasks, has_effect = each.apply(result.notices, result.problems)
             result.changed += tasks
             result.changed_jobs += has_effect
     if not selection:
@@ -165,6 +163,14 @@ def update(
         result.problems.append(f"all of that has finished or is being cancelled. {advice}")
     result.notices += _misfit_warnings(cluster, selection)
     return result
+
+
+def _check_whole_jobs(selection: Selection, request: api.Update) -> None:
+    """Refuse a change that can only be made to a whole job, if single tasks are selected."""
+    if request.queue is not None and any(selection.values()):
+        raise BadInput("a job's tasks are all in one queue. Name the whole job.")
+    if request.begin is not None and any(selection.values()):
+        raise BadInput("a job has one time for --begin. Name the whole job.")
 
 
 def _has_future(job: Job, spans: list[Span]) -> bool:
@@ -191,26 +197,62 @@ def requeue(
 
 
 def retry(
-    cluster: ClusterState, selection: Selection, request: api.Retry, loader: Loader, *, user: str = "", token: str = ""
+    cluster: ClusterState,
+    selection: Selection,
+    request: api.Retry,
+    loader: Loader,
+    *,
+    user: str = "",
+    token: str = "",
+    by_admin: bool = False,
+    wall_now: float = 0.0,
 ) -> ControlResult:
-    """Run again the selected tasks that did not succeed. `user` and `token` are the caller's."""
-    ask = Ask(mem=request.mem, time=request.time)
-    task_config_of(ask)  # refuses bad values before any job is loaded
+    """Run again the selected tasks that did not succeed, with the request's changes.
+
+    `user`, `token` and `by_admin` describe the caller.
+    """
+    request.check()  # before any job is loaded
+    _check_whole_jobs(selection, request)
     result = ControlResult()
     with _reopened(cluster, selection, loader, user, token) as chosen:
         failed = [(job, spans) for job, spans in chosen if task_control.count(job, spans, UNSUCCESSFUL)]
         for job, spans in failed:
             task_control.check_retry(cluster, job, spans, force=request.force)
-        revisions = {job: task_control.revision(cluster, job, ask, by_admin=False) for job, _ in failed}
+        revisions = {job: task_control.revision(cluster, job, request, by_admin=by_admin) for job, _ in failed}
+        of_whole_jobs = {job: change for job, _ in failed if (change := _change_of_whole_job(job, request))}
+
+        def update_of(job: Job) -> JobUpdate:
+            return JobUpdate(cluster, job, [(0, job.tasks.size)], of_whole_jobs[job], by_admin, wall_now)
+
+        for job in of_whole_jobs:
+            update_of(job)  # which may refuse the request while nothing has changed yet
         unfinished = [task_control.count(job, spans, UNFINISHED) for job, spans in chosen]
         for job, spans in failed:
             task_control.retry(cluster, job, spans, revisions[job])
         dependencies.settle(cluster)
+        for job in of_whole_jobs:
+            update_of(job).apply(result.notices, result.problems)
     for (job, spans), before in zip(chosen, unfinished, strict=True):
         result.count(max(task_control.count(job, spans, UNFINISHED) - before, 0))
     _explain_left_out(cluster, selection, chosen, result)
     result.notices += _misfit_warnings(cluster, selection)
     return result
+
+
+def _change_of_whole_job(job: Job, request: api.Retry) -> api.Update | None:
+    """Return the changes of a retry that are the whole job's, and not only those of the retried tasks.
+
+    A move to another queue takes a new time limit along, so that all the job's tasks keep to that queue's max_time.
+    """
+    change = api.Update(max_running=request.max_running, begin=request.begin)
+    if request.queue not in (None, job.config.queue):
+        if request.time is not None and any(status.is_with_worker for *_, status in job.tasks.runs(0, job.tasks.size)):
+            raise BadInput(
+                f"job {job.id} still has tasks on workers, which --queue with --time would change too."
+                " Use `taskyard update` for that, and then retry."
+            )
+        change.queue, change.time = request.queue, request.time
+    return None if change == api.Update() else change
 
 
 def _explain_left_out(cluster: ClusterState, selection: Selection, chosen: Chosen, result: ControlResult) -> None:

@@ -8,6 +8,7 @@ from functools import cache, partial
 
 from msgspec.structs import replace
 
+from taskyard.core.lifecycle import begin_times
 from taskyard.core.policy import queues
 from taskyard.core.state.cluster import ClusterState
 from taskyard.core.state.job import Job
@@ -142,6 +143,17 @@ def set_max_running(cluster: ClusterState, job: Job, limit: int) -> int:
     cluster.touch_config(job)
     cluster.ask_for_pass()  # its backlogs may be let into idle capacity
     return sum(job.counts.get(state, 0) for state in UNSTARTED)
+
+
+def set_begin(cluster: ClusterState, job: Job, begin_at: float, wall_now: float) -> int:
+    """Change the time before which no more tasks of the job start, and ask for those back that wait on a worker."""
+    spans, applies = [(0, job.tasks.size)], takes_new_task_config(job)
+    affected = sum(stop - start for start, stop, status in job.tasks.runs_in(spans) if applies(status))
+    if not (affected and begin_times.move(cluster, job, begin_at, wall_now)):
+        return 0
+    if job.config.awaits_begin:
+        _recall(cluster, job, spans)
+    return affected
 
 
 def check_retry(cluster: ClusterState, job: Job, spans: list[Span], *, force: bool) -> None:

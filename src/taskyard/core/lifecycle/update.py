@@ -5,7 +5,7 @@ from math import inf
 
 from msgspec.structs import replace
 
-from taskyard.core.lifecycle import pending, task_control, time_limits
+from taskyard.core.lifecycle import begin_times, pending, task_control, time_limits
 from taskyard.core.policy import queues
 from taskyard.core.scheduling import bookings
 from taskyard.core.state.cluster import ClusterState
@@ -27,10 +27,13 @@ from taskyard.model.units import format_duration
 class JobUpdate:
     """An update of one job. Making it checks the request and may refuse it; `apply` then cannot fail."""
 
-    def __init__(self, cluster: ClusterState, job: Job, spans: list[Span], request: api.Update, by_admin: bool) -> None:
+    def __init__(
+        self, cluster: ClusterState, job: Job, spans: list[Span], request: api.Update, by_admin: bool, wall_now: float
+    ) -> None:
         if request.max_running is not None and job.kind.starts_together:
             raise BadInput("the tasks of a --nodes job all run at once. Drop --max-running.")
-        self._cluster, self._job, self._request = cluster, job, request
+        self._cluster, self._job, self._request, self._wall_now = cluster, job, request, wall_now
+        self._begin_at = None if request.begin is None else begin_times.parse(job, request.begin, wall_now)
         self._by_admin = by_admin
         self._spans = task_control.extent(job, spans)
         self._revise = task_control.revision(cluster, job, request, by_admin=by_admin)
@@ -91,7 +94,7 @@ class JobUpdate:
         limit = time_limits.of_attempt(allocation, key)
         return allocation.worker.connected and limit is not None and self._age_seconds(allocation, key) >= limit
 
-    def apply(self, notices: list[str], problems: list[str], wall_now: float) -> tuple[int, bool]:
+    def apply(self, notices: list[str], problems: list[str]) -> tuple[int, bool]:
         """Make the change, and return how many tasks changed and whether anything did.
 
         What the user may not expect is added to `notices`, and what could not be done to `problems`.
@@ -104,8 +107,10 @@ class JobUpdate:
             if request.max_running is not None and request.max_running != config.max_running:
                 changed = max(changed, task_control.set_max_running(cluster, job, request.max_running))
             if self._new_queue:
-                queues.move(cluster, job.id, self._new_queue, wall_now)
+                queues.move(cluster, job.id, self._new_queue, self._wall_now)
                 changed = sum(job.counts.get(state, 0) for state in UNFINISHED | YET_TO_RUN)
+        if self._begin_at is not None:
+            changed = max(changed, task_control.set_begin(cluster, job, self._begin_at, self._wall_now))
         return changed, bool(changed) or before != (config.shown_config_index, config.max_running, config.queue)
 
     def _set_limits(self) -> int:

@@ -128,7 +128,7 @@ def spec_facts(job: JobView) -> Iterator[tuple[str, str]]:
         if any(rules.values()):
             given = (option if value is True else f"{option} {value}" for option, value in rules.items() if value)
             yield "options", " ".join(given)
-        if job.begin_at and job.started_at is None and job.ended_at is None:
+        if job.begin_at and (job.started_at is None or job.begin_at > time.time()) and job.ended_at is None:
             yield "begins", time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(job.begin_at))
         for notice in (spec.notices or [])[:_NOTICES_SHOWN]:
             yield "notice", " ".join(notice.splitlines())

@@ -322,6 +322,12 @@ async def requeue(call: Call, ids: str, body: api.Requeue) -> api.ControlReply:
 
 @operations.add("POST", "/jobs/{ids}/retry", Rule.JOB_OWNER)
 async def retry(call: Call, ids: str, body: api.Retry) -> api.ControlReply:
-    """Run again the tasks that did not succeed, and what was skipped because of them."""
-    retry_of = partial(events.Retry, request=body, user=call.user, token=call.caller.token)
+    """Run again the tasks that did not succeed, and what was skipped because of them.
+
+    It takes the changes that an update does.
+    """
+
+    def retry_of(chosen: Selection) -> events.Retry:
+        return events.Retry(chosen, body, call.user, call.caller.token, call.caller.is_admin, time.time())
+
     return await _control(call, ids, retry_of, reruns=True)

@@ -86,6 +86,6 @@ def _why_kept(scheduler: Scheduler, job_id: int, first_runs: set[int]) -> str:
     if worker := next(iter(scheduler.jobs.workers(job_id)), None):
         return (
             f"job {job_id} is kept, since worker {worker} may still be running it. "
-            f"If that worker is dead, run `taskyard forget {worker}`."
+            f"If that worker is dead, its owner or an admin can run `taskyard forget {worker}`."
         )
     return f"job {job_id} is kept until the jobs that it depends on have finished."

@@ -1,0 +1,55 @@
+"""`resubmit`, and `retry` with the options of `update`."""
+
+import pytest
+
+from taskyard import TaskyardError
+
+
+def test_a_job_is_submitted_again_with_only_the_given_changes(shared, monkeypatch):
+    monkeypatch.setenv("INHERITED", "old")
+    parent = shared.submit(["true"], name="parent")
+    script = "echo $INHERITED $A $B {lr} {seed} $PWD"
+    options = {"env": {"A": "a", "B": "b"}, "grid": {"lr": "1", "seed": "1-2"}, "after": "last", "key": "once"}
+    old = shared.submit(shell=script, name="sweep", hold=True, time="1h", **options)
+    old.update(mem="200M")
+    changes = "--grid", "seed=7", "--env", "B=new", "--time", "2h"
+    new = shared.client.job(shared.cli("resubmit", old, *changes, env={"INHERITED": "new"}, cwd="/").stdout.strip())
+    assert (new.wait(), new.logs().decode()) == ("succeeded", f"old a new 1 7 {shared.dir}\n")
+    view = new.show()
+    assert (view.name, view.asks.mem, view.asks.time) == ("sweep", 200 << 20, 7200)
+    assert [each.job for each in view.dependencies] == [parent.id]
+    assert old.state == "held" and old.resubmit(after=[], hold=True).show().dependencies == []
+    assert shared.cli("resubmit", old, "--dry-run", "--array", "3", "--", "f", "{}").stdout == "f 3\n"
+    assert "takes one job" in shared.cli("resubmit", old, new, status=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("command", "options", "printed"),
+    [
+        (["echo", "{}"], {"each": [b"\xff", "b c", "d"], "batch": 2}, b"\xff b c\nd\n"),
+        (["echo", "{b}"], {"table": [{"a": 1, "b": "x"}, {"a": 2, "b": ""}]}, b"x\n\n"),
+        (None, {"commands": ["echo 1", "echo 2"]}, b"1\n2\n"),
+        (["word"], {"script": "echo $1"}, b"word\n"),
+    ],
+)
+def test_the_items_and_the_script_are_kept(shared, command, options, printed):
+    again = shared.submit(command, hold=True, **options).resubmit()
+    assert (again.wait(), again.logs()) == ("succeeded", printed)
+
+
+def test_what_is_not_stored_cannot_be_resubmitted(shared):
+    shared.cli("run", "--", "cat", input="piped")
+    with pytest.raises(TaskyardError, match="was sent input"):
+        shared.client.resubmit("last")
+    with pytest.raises(TaskyardError, match="as a whole"):
+        shared.client.resubmit("last.0")
+
+
+def test_retry_takes_the_options_of_update_and_waits_for_what_it_selected(shared):
+    shared.client.config({"queues.other.weight": 1})
+    job = shared.submit(shell="[ {} = 1 -o $TASKYARD_CPUS = 2 ]", array="1-2", name="needy")
+    assert job.wait() == "failed"
+    shared.cli("retry", "--name", "needy", "--state", "failed", "--cpus", 2, "--queue", "other", "-j", 1, "--wait")
+    view = job.show()
+    assert (view.state, view.queue, view.max_running) == ("succeeded", "other", 1)
+    assert [len(task.attempts) for task in view.tasks] == [1, 2]
