@@ -23,6 +23,7 @@ for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
 def _away_from_the_developers_own_server(monkeypatch, tmp_path):
     for name in [name for name in os.environ if name.startswith("TASKYARD_") and not name.startswith("TASKYARD_TEST")]:
         monkeypatch.delenv(name)
+    monkeypatch.setenv("TASKYARD_STANDALONE", "1")  # this machine's other accounts neither see nor stop a test
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))
 

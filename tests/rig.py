@@ -53,7 +53,7 @@ class Rig:
         self.dir.mkdir(exist_ok=True)
         self.home = Home(home or Path(folder, "home"))
         outside = {k: v for k, v in os.environ.items() if not k.startswith(("TASKYARD_", "CUDA_", "OMP_", "SLURM_"))}
-        self.env = outside | {"TASKYARD_HOME": self.home.path, "PWD": str(self.dir)}
+        self.env = outside | {"TASKYARD_HOME": self.home.path, "TASKYARD_STANDALONE": "1", "PWD": str(self.dir)}
         self.env["PATH"] = f"{Path(sys.executable).parent}:{self.env['PATH']}"
         self.client = taskyard.Client(home=self.home.path, start=False)
         self._spawned = []

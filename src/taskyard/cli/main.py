@@ -12,7 +12,8 @@ import click
 
 from taskyard import __version__
 from taskyard.cli.terminal import tell
-from taskyard.model.errors import TaskyardError
+from taskyard.model.errors import Forbidden, NotFound, TaskyardError, Unauthorized, Unavailable
+from taskyard.system.home import login_path
 
 SECTIONS: dict[str, dict[str, tuple[str, ...]]] = {
     "Submit": {"submitting": ("run", "submit"), "resubmitting": ("resubmit",), "services": ("service", "forward")},
@@ -41,6 +42,7 @@ SECTIONS: dict[str, dict[str, tuple[str, ...]]] = {
         "admin.tokens": ("token",),
         "admin.access": ("login", "logout"),
         "admin.server": ("server",),
+        "admin.doctor": ("doctor",),
         "admin.completion": ("completion",),
         "admin.slurm_path": ("slurm-path",),
     },
@@ -57,6 +59,8 @@ _FOREIGN_NAMES = {
     "unpause": "release",
     "help": "--help",
 }
+# The commands that need no hint about which server is in use, or give one themselves.
+_ABOUT_THE_SET_UP = ("server", "login", "logout", "doctor", "completion", "slurm-path", "simulate")
 
 
 class _Commands(click.Group):
@@ -75,7 +79,12 @@ class _Commands(click.Group):
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
-            return super().invoke(ctx)
+            status = super().invoke(ctx)
+            if ctx.invoked_subcommand not in _ABOUT_THE_SET_UP and os.path.exists(login_path()):
+                from taskyard.cli import hidden_server
+
+                hidden_server.mention(only_once=True)
+            return status
         except BrokenPipeError:  # click would exit with 1, which says that the work failed
             return 128 + signal.SIGPIPE
         except KeyboardInterrupt:
@@ -159,7 +168,12 @@ def _run() -> int:
         path = error.ctx.command_path if error.ctx else "taskyard"
         return _print_error(f"{' '.join(_reworded(error)[:300].split())}\nSee `{path} --help`.", 2)
     except TaskyardError as error:
-        return _print_error(str(error), error.exit_status)
+        _print_error(str(error), error.exit_status)
+        if isinstance(error, Unauthorized | Forbidden | NotFound | Unavailable) and os.path.exists(login_path()):
+            from taskyard.cli import hidden_server
+
+            hidden_server.mention_after_refusal()
+        return error.exit_status
     except (click.Abort, KeyboardInterrupt):
         return 128 + signal.SIGINT
     return status if isinstance(status, int) else 0

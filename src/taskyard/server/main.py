@@ -77,6 +77,7 @@ from taskyard.store.backups import writing
 from taskyard.store.database import NO_DRIVER, Store, make_folder
 from taskyard.store.failures import diagnose
 from taskyard.store.recycler import Recycler
+from taskyard.system import neighbours
 from taskyard.system.home import SERVERS_FILE, Home, ServerOptions, account_name, listen, lock_holder, take_lock
 from taskyard.transport import blob_folder
 
@@ -138,6 +139,7 @@ def serve(home: Home, options: ServerOptions, on_listening: Callable[[], None] =
             standby, store = None, ownership.open_sqlite(Path(home.store))
             Path(home.file(SERVERS_FILE)).unlink(missing_ok=True)
         listener = stack.enter_context(listen(home.socket))  # if uvicorn bound it, anyone could open it
+        stack.enter_context(neighbours.announced("server", is_shared=tcp is not None))
         home.remember(options)
         Path(home.stopped_marker).unlink(missing_ok=True)
         process = Process(home, lock, options, listener, AutomaticWorker(home, options), on_listening)

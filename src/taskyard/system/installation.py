@@ -1,4 +1,4 @@
-"""Find the files of the running Taskyard's dependencies, to lend them to another environment or machine."""
+"""Find the files of the running Taskyard's dependencies, to check them or lend them to another environment."""
 
 from importlib.metadata import Distribution, PackageNotFoundError, distribution
 from pathlib import Path
@@ -22,6 +22,20 @@ def dependencies() -> list[Distribution]:
                 continue
             waiting.append(found[name])
     return list(found.values())
+
+
+def unmet_requirements() -> list[str]:
+    """Describe each of Taskyard's direct dependencies that is missing or too old."""
+    unmet = []
+    for requirement in map(Requirement, distribution("taskyard").requires or []):
+        if requirement.marker and not requirement.marker.evaluate({"extra": ""}):
+            continue
+        try:
+            if not requirement.specifier.contains(found := distribution(requirement.name).version, prereleases=True):
+                unmet.append(f"Taskyard needs {requirement}, and {found} is installed")
+        except PackageNotFoundError:
+            unmet.append(f"Taskyard needs {requirement}, which is not installed")
+    return unmet
 
 
 def top_level() -> list[str]:

@@ -17,6 +17,7 @@ from taskyard.model.api import ServerStatus, WorkerView
 from taskyard.model.errors import BadInput, TaskyardError, Unavailable
 from taskyard.model.messages.endpoint import Endpoint, split_address
 from taskyard.model.text import decode_json, plural
+from taskyard.system import neighbours
 from taskyard.system.home import Home, ServerOptions, default_home, lock_holder, private, take_lock
 from taskyard.transport import http_client
 from taskyard.transport.discovery import Locator
@@ -52,6 +53,12 @@ def ensure_running(home: Home, *, unless_stopped: bool) -> None:
         if until(lambda: status(home).running, _COMEBACK_SECONDS):
             return
         raise Unavailable("the server was stopped. Its jobs are kept, and carry on after `taskyard server start`.")
+    # Anyone can pose as a neighbour, so this stops only someone who has never chosen or used a server of their own.
+    if first_start and home.path == os.path.abspath(default_home()) and (neighbour := neighbours.find()):
+        raise Unavailable(
+            f"{neighbour}, and you are not logged in. {neighbour.how_to_join()}\n"
+            "For a separate server, which would hand out the same CPUs and GPUs, run `taskyard server start`."
+        )
     with _starting(home):
         if not _is_up(home):
             options = home.options()
@@ -277,12 +284,14 @@ def _describe_worker_resources(home: Home) -> str:
 
 
 def _mention_surroundings(home: Home, first_start: bool) -> None:
-    """Warn if other hosts keep their jobs in the same folder, or if logging out will kill the server."""
+    """Warn of a shared server on this machine, of other hosts' jobs in the same folder, and of a deadly logout."""
+    if (options := home.options()).worker and not options.store and (neighbour := neighbours.find()):
+        _say(f"{neighbour}, and yours now hands out the same CPUs and GPUs. {neighbour.how_to_join()}")
     if first_start and home.path == os.path.abspath(default_home()):
         folder = os.path.dirname(home.path)
         if others := sorted(set(os.listdir(folder)) - {socket.gethostname()}):
             _say(f"each host has its own jobs; those of {', '.join(others[:5])} are under {folder}")
-    if not home.options().systemd and systemd.logout_kills():
+    if not options.systemd and systemd.logout_kills():
         _say("this machine ends your processes when you log out; `taskyard server install` keeps them running")
 
 

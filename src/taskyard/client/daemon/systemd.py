@@ -115,14 +115,40 @@ def check_available(paths: list[str]) -> None:
         ) from None
 
 
+def is_reachable() -> bool:
+    """Return whether this account has a systemd to talk to."""
+    with suppress(TaskyardError):
+        _run("systemctl", "--user", "show", "--property=Version")
+        return True
+    return False
+
+
+def properties(home: Home, role: str) -> dict[str, str]:
+    """Return what systemd says of a unit's `ActiveState` and `UnitFileState`."""
+    shown = _run("systemctl", "--user", "show", "--property=ActiveState,UnitFileState", unit_name(home, role))
+    return dict(line.partition("=")[::2] for line in shown.splitlines())
+
+
+def runs_this_python(home: Home, role: str) -> bool:
+    """Return whether an installed unit starts a Python from the same folder as this process's."""
+    folder = _quoted(os.path.join(os.path.dirname(sys.executable), "")).removesuffix('"')
+    return os.fsencode(f"ExecStart={folder}") in _unit_path(home, role).read_bytes()
+
+
+def is_lingering() -> bool:
+    """Return whether this account's units run while it is logged out."""
+    with suppress(TaskyardError):  # logind knows nothing of an account that neither lingers nor is logged in
+        return _run("loginctl", "show-user", account_name(), "--property=Linger").split() == ["Linger=yes"]
+    return False
+
+
 def enable_linger() -> str | None:
     """Turn linger on, so that units run while the account is logged out. Return the refusal if it stays off.
 
     It is looked up first, because logind also refuses the request where an administrator has already turned it on.
     """
-    with suppress(TaskyardError):  # logind knows nothing of an account that neither lingers nor is logged in
-        if _run("loginctl", "show-user", account_name(), "--property=Linger").split() == ["Linger=yes"]:
-            return None
+    if is_lingering():
+        return None
     try:
         _run("loginctl", "enable-linger", account_name())
     except TaskyardError as error:

@@ -23,6 +23,7 @@ from taskyard.model.protocol import IDLE_PARAMETER, PROTOCOL, WORKER_PATH
 from taskyard.model.resources import Load
 from taskyard.model.text import plural
 from taskyard.model.units import amount, format_duration, format_size
+from taskyard.system import neighbours
 from taskyard.system.home import is_still_at
 from taskyard.system.sockets import allow_many_connections
 from taskyard.transport.channel import Channel
@@ -407,7 +408,9 @@ class Agent:
 
 
 async def _run(options: WorkerOptions, supervisor: socket.socket) -> int:
-    return await Agent(options, supervisor).run()
+    agent = Agent(options, supervisor)
+    with neighbours.announced("worker", is_shared=options.joined and not options.pooled):
+        return await agent.run()
 
 
 def main() -> None:

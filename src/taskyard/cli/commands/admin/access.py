@@ -9,6 +9,7 @@ from getpass import getpass
 import click
 from msgspec.structs import replace
 
+from taskyard.cli import hidden_server
 from taskyard.cli.terminal import notify
 from taskyard.client import BadInput, Client, TaskyardError
 from taskyard.client.daemon import kept_worker
@@ -55,6 +56,7 @@ def login(string: str | None, worker: bool) -> None:
     notify(f"logged in to {endpoint} as {identity.user} ({identity.role})")
     if os.environ.get("TASKYARD_SERVER"):
         notify("TASKYARD_SERVER is set, and comes before this login; unset it")
+    hidden_server.mention(only_once=False)
     if worker:
         view, problem = kept_worker.keep(home, os.path.abspath(path), client)
         notify(f"worker {view.name} offers {plural(view.cpus, 'CPU')} and {plural(len(view.gpus), 'GPU')}")

@@ -8,6 +8,7 @@ from typing import Any
 import click
 import msgspec
 
+from taskyard.cli import hidden_server
 from taskyard.cli.commands.admin.backups import backup, restore
 from taskyard.cli.commands.admin.server_options import checked_changes, server_options
 from taskyard.cli.options import json_option
@@ -126,6 +127,7 @@ def status(as_json: bool) -> int:
             say(f"disk: {describe_disk_use(found.disk)}")
         if found.problem:
             notify(found.problem)
+    hidden_server.mention(only_once=False)
     return 0 if found.running else 1
 
 

@@ -1,0 +1,1 @@
+"""The checks of `taskyard doctor`. They start nothing and change nothing."""
