@@ -24,6 +24,7 @@ TESTED_ELSEWHERE = (
     "docs/guides/jupyter.md",
     "docs/guides/serve-a-model.md",
     "docs/guides/gpu-box.md",
+    "docs/administration/chores.md",
     "docs/guides/ray-notebook.md",
     "docs/guides/slurm-files.md",
 )

@@ -6,11 +6,13 @@ import stat
 import subprocess
 from contextlib import closing
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 import taskyard
-from taskyard.store import code, pruning
+from taskyard.model import blob_names
+from taskyard.store import code, pruning, saving, values
 from taskyard.store.backends.sqlite import SqliteStore
 from taskyard.store.backups import manifest, restoring, writing
 from taskyard.system.home import Home, ServerOptions, account_name
@@ -202,6 +204,26 @@ def test_files_that_are_deleted_during_a_backup_are_in_it(home, tmp_path, monkey
         assert kept.items() <= before.items()
         assert {name for name in contents(store.folder) if "/" in name and not name.startswith("code/")} == set()
     restoring.check(folder)
+
+
+def test_a_value_that_is_freed_during_a_backup_is_not_written_over(tmp_path, monkeypatch):
+    with closing(SqliteStore(tmp_path / "store")) as store:
+        (blob := values.blob_path(store, blob_names.results_segment("a secret", is_synced=False))).parent.mkdir()
+        blob.write_bytes(VALUE)
+        store.recycler = SimpleNamespace(keep=lambda names: pytest.fail("it was offered for recycling"))
+        with store.writing() as db:
+            columns = "id, user, name, queue, state, counts, open, submitted_at"
+            db.execute(f"INSERT INTO jobs ({columns}) VALUES (1, '', '', '', '', '', 1, 0)")
+            values.hold_for_futures(db, 1, 0, blob.name)
+        copy_database = store.backup
+
+        def copy_database_and_release(path):
+            copy_database(path)
+            saving.commit(store, saving.Batch(values=values.ValueChanges(released=[(1, None)])), 0)
+
+        monkeypatch.setattr(store, "backup", copy_database_and_release)
+        writing.write(store, ServerOptions(), tmp_path / "backup")
+    assert (blob.exists(), (tmp_path / "backup/blobs" / blob.name).read_bytes()) == (False, VALUE)
 
 
 @pytest.mark.slow

@@ -18,7 +18,6 @@ from taskyard.model.reporting.disk_words import describe_disk_use
 from taskyard.model.states import WorkerState
 from taskyard.model.text import abridged, plural
 from taskyard.model.units import parse_size
-from taskyard.system import neighbours
 from taskyard.system.home import Home, configured_server, lock_holder
 
 _MOST_WORKERS = 10  # that get a line of their own
@@ -36,7 +35,10 @@ def check(home: Home) -> Iterator[Finding]:
     """Check the server that commands use, and its workers."""
     try:
         yield from _check_choice_of_server(home)
-        if configured_server() or lock_holder(home.server_lock):
+        is_local = configured_server() is None
+        if is_local and (status := local.status(home)).problem and not status.leader:  # frozen, outdated or cut off
+            yield from_error("connection", status.problem)
+        elif not is_local or lock_holder(home.server_lock):
             yield from _check_server(Client(start=False))
     except TaskyardError as error:
         yield from_error("connection", error)
@@ -47,7 +49,7 @@ def _check_choice_of_server(home: Home) -> Iterator[Finding]:
     is_logged_in, has_own_worker = configured_server() is not None, lock_holder(home.automatic_worker_lock)
     if (login := hidden_server.overriding_login()) and hidden_server.leads_elsewhere(login):
         yield warning("connection", hidden_server.cause(login), hidden_server.remedy())
-    if (has_own_worker or not is_logged_in) and not home.options().store and (neighbour := neighbours.find()):
+    if (has_own_worker or not is_logged_in) and (neighbour := local.rival(home.options())):
         if has_own_worker:
             remedy = "Run `taskyard server stop`." + (f" {neighbour.how_to_join()}" * (not is_logged_in))
             yield warning("connection", f"{neighbour}, and your own server hands out the same CPUs and GPUs", remedy)

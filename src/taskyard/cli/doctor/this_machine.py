@@ -117,7 +117,9 @@ def check_systemd(home: Home) -> Iterator[Finding]:
     for role in loose:
         (what, command), fate = _UNITS[role], "ends when you log out" if systemd.logout_kills() else ""
         remedy = (
-            f"Run `{command}`." if systemd.is_reachable() else "This account has no systemd, so start it again then."
+            f"Run `{command}`."
+            if systemd.is_reachable()
+            else "Your systemd cannot be reached, so start it by hand then."
         )
         yield warning("systemd", f"{what} {fate or 'will not come back after a reboot'}", remedy)
     if not installed:

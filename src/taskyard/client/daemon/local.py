@@ -283,9 +283,15 @@ def _describe_worker_resources(home: Home) -> str:
     return f" with {plural(worker.cpus, 'CPU')}{gpus}"
 
 
+def rival(options: ServerOptions) -> neighbours.Neighbour | None:
+    """Return an account whose shared cluster uses this machine, unless that may be the cluster of this server."""
+    found = None if options.store else neighbours.find()  # with a shared store, another server may be its standby
+    return None if found and found.kind == "worker" and options.listen else found
+
+
 def _mention_surroundings(home: Home, first_start: bool) -> None:
     """Warn of a shared server on this machine, of other hosts' jobs in the same folder, and of a deadly logout."""
-    if (options := home.options()).worker and not options.store and (neighbour := neighbours.find()):
+    if (options := home.options()).worker and (neighbour := rival(options)):
         _say(f"{neighbour}, and yours now hands out the same CPUs and GPUs. {neighbour.how_to_join()}")
     if first_start and home.path == os.path.abspath(default_home()):
         folder = os.path.dirname(home.path)

@@ -114,7 +114,8 @@ def restore(backup: Path, home: Home, options: ServerOptions, next_job: int | No
             if later:  # so that the folders of its standbys are accepted
                 set_fact(db, "copied from", later.id)
             (jobs,) = db.execute("SELECT count(*) FROM jobs WHERE pruned = 0").fetchone()
-            running = db.execute("SELECT id FROM jobs WHERE open = 1 AND state = 'running' ORDER BY id").fetchall()
+            under_way = "SELECT id FROM jobs WHERE open = 1 AND state IN ('running', 'paused') ORDER BY id"
+            running = db.execute(under_way).fetchall()
 
         for folder in (staged_own, staged_files):
             manifest.sync_all(folder)
