@@ -243,6 +243,14 @@ ON_IDLE_NODES = [
     " scontrol show part gpu | grep -v TRES",
     "scontrol update NodeName=east State=DRAIN Reason=fan; sinfo -p gpu;"
     " sinfo -p gpu -t drain -O StateComplete,NodeAIOT",
+    "(sinfo -R; sinfo -Rl | tail +2; scontrol show node east | grep Reason) | timeless",
+    "sinfo -T; scontrol show res; scontrol create reservation ReservationName=later StartTime=2040-03-01T22:00"
+    " Duration=90 Nodes=east,west Users=root Flags=ignore_jobs; sinfo -T",
+    keys_of("scontrol show res later", "ReservationName StartTime EndTime Duration Nodes NodeCnt Users State"),
+    "scontrol create res ReservationName=fix StartTime=now Duration=9 Nodes=west Users=root Flags=maint;"
+    " timeout 60 sh -c 'until sinfo -h -t maint -o %N | grep .; do sleep 0.2; done';"
+    " sinfo -n west -p gpu -O StateLong,StateComplete:40",
+    "scontrol delete ReservationName=later; scontrol delete reservation fix; sinfo -T; scontrol show res fix >&2",
     "scontrol update NodeName=east State=RESUME; scontrol show lic; scontrol show hostlistsorted a10,a9,a11",
     "sstat -e | xargs -n1 | sort",
     "sstat",

@@ -18,7 +18,7 @@ _US_DATE = r"(?P<month>[0-9]{2})(?P<mark>[/.]?)(?P<day>[0-9]{2})(?:(?P=mark)(?P<
 _TIME = r"([0-9]{1,2})(:[0-9]{2}(?::[0-9]{2})?)? *(am|pm)?"
 
 
-def converted(text: str, today: date) -> str:
+def converted(text: str, today: date, option: str = "begin") -> str:
     """Return what `taskyard submit --begin` takes for a time such as `now+1hour`, `teatime` or `03/01/27-4pm`."""
     plain = text.strip().lower()
     if offset := re.fullmatch(r"now(?:\+([0-9]{1,9}) *([a-z]*))?", plain):
@@ -28,7 +28,8 @@ def converted(text: str, today: date) -> str:
         return of_day
     elif (found := _split_day(plain, today)) and (of_day := _time_of_day(found[1] or "00:00")):
         return f"{found[0]} {of_day}"
-    raise BadInput(f"--begin: {quoted(text)} is not a time. Write it like 16:00, now+1hour or 2027-03-01T22:00.")
+    examples = "16:00, now+1hour or 2027-03-01T22:00"
+    raise BadInput(f"{spelled(option)}: {quoted(text)} is not a time. Write it like {examples}.")
 
 
 def unix_time(text: str, option: str) -> float:

@@ -1,9 +1,11 @@
 """Present workers as Slurm's nodes, and queues as its partitions."""
 
+import re
+
 import msgspec
 
 from taskyard.client import Client
-from taskyard.model.api import QueueView, WorkerView
+from taskyard.model.api import BookingView, QueueView, WorkerView
 from taskyard.model.configuration.settings import DEFAULT_QUEUE
 from taskyard.model.resources import has_labels
 from taskyard.model.states import WorkerState
@@ -46,13 +48,36 @@ def takes_work(node: WorkerView) -> bool:
     return node.state is WorkerState.READY and node.blocked in (None, "private")
 
 
+def is_in_service(node: WorkerView) -> bool:
+    """Return whether a worker takes work, or would if its machine were not booked."""
+    return node.state is WorkerState.READY and node.blocked in (None, "private", "booked")
+
+
+def booking(node: WorkerView) -> BookingView | None:
+    """Return the booking that has the whole node now, if there is one."""
+    return next((each for each in node.bookings if not (each.starts_in or each.gpus)), None)
+
+
+def reservation_name(booking: BookingView) -> str:
+    """Return the name of the reservation that a booking belongs to, which is its reason if that is one word."""
+    return booking.reason if is_word(booking.reason) else f"booking_{booking.id}"
+
+
+def is_word(text: str) -> bool:
+    """Return whether the text can name a reservation."""
+    return re.fullmatch(r"[\w.-]+", text) is not None
+
+
 def state(node: WorkerView) -> tuple[str, str]:
     """Return Slurm's long and short names for the node's state."""
     if not node.state.is_attached:
         return "down*", "down*"
-    if not takes_work(node):
+    if not is_in_service(node):
         return ("draining", "drng") if node.running else ("drained", "drain")
-    return _by_use(node)
+    long, short = _by_use(node)
+    if (booked := booking(node)) and not booked.user:
+        return (f"{long}$", f"{short}$") if node.cpus_used else ("maint", "maint")
+    return ("reserved", "resv") if booked and not node.cpus_used else (long, short)
 
 
 def _by_use(node: WorkerView) -> tuple[str, str]:
@@ -66,12 +91,18 @@ def state_and_flags(node: WorkerView) -> list[str]:
     """Return the node's basic state, followed by its flags, such as `drain`."""
     if not node.state.is_attached:
         return ["down", "not_responding"]
-    return [_by_use(node)[0], *(() if takes_work(node) else ("drain",))]
+    booked = booking(node)
+    flags = {"drain": not is_in_service(node), "maintenance": booked and not booked.user, "reserved": booked}
+    return [_by_use(node)[0], *(flag for flag, is_set in flags.items() if is_set)]
 
 
 def reason(node: WorkerView) -> str:
     """Say what is wrong with the node, or why it is out of service. It is empty if all is well."""
-    return node.problem or ("" if takes_work(node) else node.blocked or node.state)
+    if node.drain and node.drain.reason:
+        return node.drain.reason
+    if is_in_service(node):
+        return "" if node.blocked else node.problem or ""
+    return node.problem or node.blocked or node.state
 
 
 def free_megabytes(node: WorkerView) -> int:

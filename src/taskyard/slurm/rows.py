@@ -72,7 +72,7 @@ _WAITING_REASONS = {
     "back-off": "BeginTime",
     "begin-time": "BeginTime",
     "starting": "None",
-    **dict.fromkeys(("no-workers", "no-eligible-worker"), "ReqNodeNotAvail"),
+    **dict.fromkeys(("no-workers", "no-eligible-worker", "booked"), "ReqNodeNotAvail"),
     **dict.fromkeys(("too-big", "unknown-resource", "too-few-workers"), "PartitionConfig"),
 }
 

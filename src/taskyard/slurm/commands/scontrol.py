@@ -10,22 +10,25 @@ from taskyard.model.api import ControlReply
 from taskyard.model.states import UNFINISHED, Rerun, State
 from taskyard.model.text import printable, quoted
 from taskyard.slurm import notation, rows
-from taskyard.slurm.commands import showing, updating
+from taskyard.slurm.commands import reserving, showing, updating
 from taskyard.slurm.fields import facts
 from taskyard.slurm.options import CLUSTER, Grammar, completed, no_more, tell, unsupported
 from taskyard.slurm.outcomes import tell_pending, tell_problems
 
+_JOB_ACTIONS = ("hold", "uhold", "release", "requeue", "requeuehold")
+_POLL_SECONDS = 0.5
+_COMMANDS = (
+    *("show", "update", "create", "delete", *_JOB_ACTIONS),
+    *("write", "wait_job", "completing", "ping", "help", "version"),
+)
 GRAMMAR = Grammar(
     "scontrol",
-    "[OPTIONS] show|update|hold|release|requeue|requeuehold|wait_job|completing|write batch_script|ping ...",
-    summary="Show or change jobs, nodes and partitions.",
+    f"[OPTIONS] {'|'.join(_COMMANDS)} ...",
+    summary="Show or change jobs, nodes, partitions and reservations.",
     supported="a,all M,clusters= d,details local o,oneliner Q,quiet",
     ignored="federation F,future hide sibling v,verbose",
     refused={"u,uid=": "Run it as that user.", "json? yaml?": "Use `taskyard show --json`."},
 )
-_JOB_ACTIONS = ("hold", "uhold", "release", "requeue", "requeuehold")
-_POLL_SECONDS = 0.5
-_COMMANDS = ("show", "update", *_JOB_ACTIONS, "write", "wait_job", "completing", "ping", "help", "version")
 
 
 def scontrol(words: list[str]) -> int:
@@ -39,6 +42,10 @@ def scontrol(words: list[str]) -> int:
             showing.show(client, arguments, given)
         case "update", arguments:
             return updating.update(client, arguments)
+        case "create", arguments:
+            reserving.create(client, updating.settings_of(arguments))
+        case "delete", arguments:
+            reserving.delete(client, updating.settings_of(arguments))
         case str(command), arguments if command in _JOB_ACTIONS:
             return _act_on_jobs(client, command, arguments)
         case "write", ["batch_script", job, *more]:

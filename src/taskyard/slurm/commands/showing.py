@@ -1,4 +1,4 @@
-"""`scontrol show`: describe jobs, nodes, partitions, host lists and the configuration."""
+"""`scontrol show`: describe jobs, nodes, partitions, reservations, host lists and the configuration."""
 
 import os
 import time
@@ -8,6 +8,7 @@ from taskyard.client import BadInput, Client, NotFound
 from taskyard.model.errors import TooLarge
 from taskyard.model.text import natural_key, printable, quoted
 from taskyard.slurm import nodes, notation, rows
+from taskyard.slurm.commands import reserving
 from taskyard.slurm.fields import records
 from taskyard.slurm.nodes import Partition
 from taskyard.slurm.options import CLUSTER, VERSION, Given, completed, no_more, unsupported
@@ -25,10 +26,12 @@ _CONFIGURATION = {
 # What Taskyard has none of, with the answer of a Slurm that has none either.
 _ABSENT = {
     "licenses": "No licenses configured in Slurm.\n",
-    "reservations": "No reservations in the system\n",
     **dict.fromkeys(("assoc_mgr", "burstbuffer", "daemons", "federation", "frontend", "topology"), ""),
 }
-_ENTITIES = ("jobs", "jobid", "nodes", "nodename", "partitions", "partitionname", "steps", "configuration", "aliases")
+_ENTITIES = (
+    *("jobs", "jobid", "nodes", "nodename", "partitions", "partitionname", "reservations", "reservationname"),
+    *("steps", "configuration", "aliases"),
+)
 _HOST_LISTS = ("hostnames", "hostlist", "hostlistsorted")
 _LONGEST_FILE = notation.MIB
 
@@ -38,7 +41,7 @@ def show(client: Client, arguments: list[str], given: Given) -> None:
     first, equals, value = arguments[0].partition("=")
     name, *more = ([value] if equals else []) + arguments[1:] or [""]
     no_more(more)
-    match what := completed(first.lower().replace("reservationname", "res"), [*_ENTITIES, *_HOST_LISTS, *_ABSENT]):
+    match what := completed(first, [*_ENTITIES, *_HOST_LISTS, *_ABSENT]):
         case "hostnames" | "hostlist" | "hostlistsorted":
             print(_hosts(what, name))
         case "configuration":
@@ -55,6 +58,10 @@ def show(client: Client, arguments: list[str], given: Given) -> None:
             if not (found := [each for each in nodes.partitions(client) if name in ("", each.name)]):
                 raise NotFound(f"Partition {quoted(name)} not found. `sinfo` lists them.")
             _print(map(records.partition, found), given)
+        case "reservations" | "reservationname":
+            if not (reservations := reserving.reservations(client, name)):
+                print(reserving.NONE)
+            _print(map(reserving.record, reservations), given)
         case "aliases":  # a node has the name of its host
             print(*{printable(each.host) for each in client.workers() if each.host == (name or os.uname().nodename)})
         case _ if what in _ABSENT:

@@ -34,7 +34,19 @@ _PRESETS = {
 _STATES = """all alloc allocated blocked cloud comp completing down drain drained draining drng fail future futr
     idle maint mix mixed no_respond not_responding npc perfctrs planned power_down powered_down powering_down
     powering_up reboot reboot_issued reboot_requested reserved resv unk unknown"""
-_STATE_ORDER = ("down*", "drng", "drain", "maint", "resv", "mix", "alloc", "idle")  # within a partition
+_FLAGS = {"not_responding": "no_respond", "maintenance": "maint", "reserved": "resv"}  # with their names in --states
+_STATE_ORDER = (
+    "down*",
+    "drng",
+    "drain",
+    "mix$",
+    "alloc$",
+    "maint",
+    "resv",
+    "mix",
+    "alloc",
+    "idle",
+)  # within a partition
 
 
 def sinfo(words: list[str]) -> int:
@@ -52,7 +64,9 @@ def sinfo(words: list[str]) -> int:
         return 0
     is_wanted, client = _node_filter(given), Client()
     if "reservation" in given:
-        print("No reservations in the system")
+        from taskyard.slurm.commands import reserving
+
+        reserving.print_table(client, head="noheader" not in given)
         return 0
     print_repeatedly(layout, lambda: _lines(nodes.partitions(client), layout, is_wanted, given), given)
     return 0
@@ -92,13 +106,13 @@ def _node_filter(given: Given) -> Callable[[WorkerView], bool]:
         raise BadInput(f"{quoted(name)} is not a node's state. Give one such as idle, mixed, allocated, drain or down.")
 
     def is_wanted(node: WorkerView) -> bool:
-        names = {"all", *(name.rstrip("*") for name in nodes.state(node)), *nodes.state_and_flags(node)}
-        names |= set() if node.state.is_attached else {"no_respond"}
+        names = {"all", *(name.rstrip("*$") for name in nodes.state(node)), *nodes.state_and_flags(node)}
+        names |= {short for long, short in _FLAGS.items() if long in names}
         return (
             ("dead" if node.state.is_attached else "responding") not in given
             and (states <= names if "&" in text else not names.isdisjoint(states))
             and ("nodes" not in given or node.host in hosts)
-            and ("list-reasons" not in given or not nodes.takes_work(node))
+            and ("list-reasons" not in given or not nodes.is_in_service(node))
         )
 
     return is_wanted

@@ -15,7 +15,6 @@ Settings = dict[str, str]  # by key, in small letters
 _OF_A_JOB = """TimeLimit EndTime Partition Nice Priority ArrayTaskThrottle MinMemoryNode MinMemoryCPU MinTmpDiskNode
     Features ReqNodeList ExcNodeList"""
 _OF_A_PARTITION = {"maxtime": "max_time", "defaulttime": "default_time", "defmempernode": "default_mem"}
-_YEAR_MINUTES = 365 * 24 * 60  # a task's time limit cannot be removed, so this stands for UNLIMITED
 
 
 def settings_of(arguments: list[str]) -> Settings:
@@ -110,7 +109,7 @@ def _time_limit_seconds(client: Client, found: list[Row], value: str) -> float:
         if minutes := notation.minutes(value, "TimeLimit"):
             return 60 * minutes
         longest = (queue.max_time for queue in client.queues() if queue.name == found[0].job.queue)
-        return next(longest, None) or 60 * _YEAR_MINUTES
+        return next(longest, None) or 60 * notation.YEAR_MINUTES
     limits = {row.asks.time for row in found}
     if len(limits) > 1 or (limit := limits.pop()) is None:
         raise BadInput("the job has no single time limit to add to or take from. Give the whole limit.")
@@ -123,14 +122,16 @@ def _time_limit_seconds(client: Client, found: list[Row], value: str) -> float:
 def _update_nodes(client: Client, hosts: str, settings: Settings) -> None:
     """Drain these nodes, or put them back in service."""
     state = settings.pop("state", "").lower()
-    settings.pop("reason", "")
+    reason = settings.pop("reason", "").strip("'\"")
     if settings or state not in ("drain", "resume", "undrain", "idle"):
         raise unsupported("this update of a node", "Set State=DRAIN with a Reason=, or State=RESUME.")
-    for worker in places.named(client.workers(), hosts, "NodeName"):
+    workers = client.workers()
+    named = places.named(workers, hosts, "NodeName")
+    for host in dict.fromkeys(worker.host for worker in workers if worker.name in named):
         if state == "drain":
-            client.drain(worker)
+            client.drain_machine(host, reason=reason)
         else:
-            client.resume(worker)
+            client.resume_machine(host)
 
 
 def _update_partition(client: Client, name: str, settings: Settings) -> None:

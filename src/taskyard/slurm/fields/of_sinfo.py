@@ -5,10 +5,12 @@ from collections.abc import Callable
 from taskyard.model.api import WorkerView
 from taskyard.slurm import nodes, notation
 from taskyard.slurm.columns import Field, fixed
+from taskyard.slurm.fields import facts
 from taskyard.slurm.nodes import Partition
-from taskyard.slurm.notation import MIB, duration
+from taskyard.slurm.notation import MIB, duration, moment
 
 NULL = "(null)"
+_UNKNOWN = "Unknown"
 # The fields for which Taskyard has no data, under what Slurm prints where nothing is configured.
 _WITHOUT_DATA = {
     "up": "a,available=AVAIL",
@@ -22,7 +24,6 @@ _WITHOUT_DATA = {
     "1-infinite": "s,size=JOB_SIZE",
     "N/A": "V,cluster",
     NULL: "comment extra",
-    "": "i,reservation",
 }
 
 
@@ -63,13 +64,28 @@ def _spread(size: Callable[[WorkerView], float], spelling: str) -> Callable[[Par
 def _tally(line: Partition, size: Callable[[WorkerView], float], used: Callable[[WorkerView], float]) -> str:
     """Format a resource of the line's nodes as allocated/idle/other/total."""
     total, busy = sum(map(size, line.nodes)), sum(map(used, line.nodes))
-    idle = sum(size(each) - used(each) for each in line.nodes if nodes.takes_work(each))
+    idle = sum(size(each) - used(each) for each in line.nodes if nodes.is_in_service(each))
     return "/".join(f"{number:g}" for number in (busy, idle, total - busy - idle, total))
 
 
 def _node_tally(line: Partition) -> str:
     """Format the number of the line's nodes as allocated/idle/other/total."""
     return _tally(line, lambda node: 1, lambda node: node.cpus_used > 0)
+
+
+def _drained_at(node: WorkerView) -> str:
+    """Format when the node was drained."""
+    return moment(node.drain.at if node.drain else None, _UNKNOWN)
+
+
+def _drainer_with_uid(node: WorkerView) -> str:
+    """Name the user who has drained the node."""
+    return f"{node.drain.by}({facts.identity(node.drain.by)[0]})" if node.drain else _UNKNOWN
+
+
+def _reservation(node: WorkerView) -> str:
+    """Name the reservation that has the node now."""
+    return nodes.reservation_name(booked) if (booked := nodes.booking(node)) else ""
 
 
 FIELDS: list[Field[Partition]] = [
@@ -102,6 +118,9 @@ FIELDS: list[Field[Partition]] = [
     NodeField("b features_act", "ACTIVE_FEATURES", nodes.features),
     NodeField("v version", "VERSION", lambda node: node.version or "N/A", empty="N/A"),
     NodeField("E reason", "REASON", lambda node: nodes.reason(node) or "none", empty="none"),
-    *fixed({"Unknown": "H,timestamp u,user U,userlong=USER"}),
+    NodeField("H timestamp", "TIMESTAMP", _drained_at, empty=_UNKNOWN),
+    NodeField("u user", "USER", lambda node: node.drain.by if node.drain else _UNKNOWN, empty=_UNKNOWN),
+    NodeField("U userlong", "USER", _drainer_with_uid, empty=_UNKNOWN),
+    NodeField("i reservation", "RESERVATION", _reservation, empty=""),
     *fixed(_WITHOUT_DATA),
 ]

@@ -101,7 +101,7 @@ def node(node: WorkerView, partitions: list[str]) -> Iterator[str]:
     yield f"CfgTRES={notation.tres(node.cpus, node.mem // MIB * MIB, gpus=len(node.gpus))}"
     yield f"AllocTRES={notation.tres(node.cpus_used, node.mem_used, gpus=nodes.gpus_used(node))}"
     if reason := nodes.reason(node):
-        yield f"Reason={reason}"
+        yield f"Reason={reason}" + (f" [{node.drain.by}@{moment(node.drain.at, '')}]" if node.drain else "")
 
 
 def partition(partition: Partition) -> Iterator[str]:
