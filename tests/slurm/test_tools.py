@@ -1,5 +1,6 @@
-"""Workflow tools as they come from PyPI. Each program in `tools/` checks its own results."""
+"""Workflow tools as they come from PyPI and Debian. Each program in `tools/` checks its own results."""
 
+import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
@@ -16,8 +17,9 @@ TOOLS = Path(__file__).parent / "tools"
 
 @pytest.fixture
 def python(request):
-    """Dask and PSI/J listen on the network, so all of this gets one of its own."""
-    needs(all(map(find_spec, ("submitit", "dask_jobqueue", "psij", "snakemake"))), "the `test` extra")
+    """Dask, PSI/J and Parsl listen on the network, so all of this gets one of its own."""
+    modules = "submitit", "hydra_plugins", "dask_jobqueue", "psij", "parsl", "snakemake"
+    needs(all(map(find_spec, modules)), "the `test` extra")
     with own_network():
         lab = request.getfixturevalue("lab")
         lab.client.config(kill_grace="5s")
@@ -27,6 +29,26 @@ def python(request):
 def test_submitit(python, lab):
     counter = lab.client.show(int(python(TOOLS / "with_submitit.py").stdout))
     assert [attempt.cause for attempt in counter.tasks[0].attempts] == ["requeued", "exited"]
+
+
+def test_hydras_submitit_launcher(python, lab):
+    """Its sweep is an array, whose members use their ids as numpy's seed."""
+    launcher = "hydra/launcher=submitit_slurm", "hydra.launcher.cpus_per_task=2", "hydra.launcher.mem_gb=1"
+    python(TOOLS / "with_hydra.py", "--multirun", *launcher, "+rate=1,2")
+    seeds = lab.client.show(1).serials
+    assert [lab.rig.lines(f"rate-{index + 1}") for index in (0, 1)] == [[f"{seeds.of(index)} 2"] for index in (0, 1)]
+    assert lab.client.job(1).wait() == "succeeded"
+
+
+def test_parsl(python, lab):
+    assert python(TOOLS / "with_parsl.py").stdout == "285 in job 1\n"
+    assert lab.client.job(1).wait() == "cancelled"
+
+
+def test_batchtools(python, lab):
+    needs(Path("/usr/lib/R/site-library/batchtools").exists(), "r-cran-batchtools")
+    lab.run(shutil.which("Rscript"), TOOLS / "with_batchtools.R", env={"HOME": str(lab.dir)}, seconds=500)
+    assert [lab.client.job(id).wait() for id in (1, 2)] == ["succeeded", "cancelled"]
 
 
 def test_dask_jobqueue(python, lab):

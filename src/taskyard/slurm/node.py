@@ -1,6 +1,7 @@
 """The program that each task of a multi-node script starts as.
 
 The task on the first node becomes the script. The others wait for the script's steps, and run their parts of them.
+`srun --jobid` also runs this program, in a job of any size, to start a step there.
 """
 
 import json
@@ -19,10 +20,13 @@ from pathlib import Path
 from typing import NoReturn
 
 from taskyard.client import Client
-from taskyard.model.errors import Unavailable
+from taskyard.model.command.recipe import SCRIPT_VARIABLE
+from taskyard.model.errors import TaskyardError, Unavailable
+from taskyard.model.signals import MARK_VARIABLE
 from taskyard.model.states import State
+from taskyard.model.text import quoted
 from taskyard.slurm.job_steps import processes, relay, steps
-from taskyard.slurm.options import tell
+from taskyard.slurm.options import tell, unsupported
 from taskyard.slurm.variables import FILES_TO_EMPTY
 from taskyard.worker.keeper.script import ScriptFile
 
@@ -32,11 +36,16 @@ _ASK_SECONDS = 2.0
 
 def node(words: list[str]) -> int:
     """Run as one node of a job, given the script and its arguments. With no arguments, run one part of a step."""
+    if visit := os.environ.pop(relay.VISIT_VARIABLE, None):
+        try:
+            return _run_visit(relay.Visit(*json.loads(visit)))
+        except TaskyardError as error:  # the user typed `srun`, and does not know this program
+            tell("srun", f"error: {error}")
+            return 1
     if not words:
         return _run_part()
     files = [os.environ.pop(name) for name in FILES_TO_EMPTY.values() if name in os.environ]
-    job, attempt, rank = (os.environ[f"TASKYARD_{name}"] for name in ("JOB_ID", "ATTEMPT", "RANK"))
-    folders = os.path.abspath(f".slurm-{job}-{attempt}-{os.environ['MASTER_PORT']}-")
+    job, rank, folders = os.environ["TASKYARD_JOB_ID"], os.environ["TASKYARD_RANK"], relay.folders_of_job()
     if rank == "0":
         for path in filter(os.path.isfile, files):  # here, or a node that starts late would erase the script's output
             os.truncate(path, 0)
@@ -120,7 +129,7 @@ def _feed(process: "subprocess.Popen[bytes]", step: str, part: bytes) -> None:
     """Write the part to its process as one line, followed by the step's input if the part has the first task."""
     assert process.stdin
     with suppress(BrokenPipeError), process.stdin as pipe, _killing_on_error(process):
-        data, has_input = part + b"\n", json.loads(part)["ranks"][0] == 0
+        data, has_input = part + b"\n", json.loads(part)["position"] == 0
         for number in count():
             pipe.write(data)
             pipe.flush()
@@ -151,4 +160,28 @@ def _run_part() -> int:
         _, hard = resource.getrlimit(kind)
         resource.setrlimit(kind, (soft if hard == resource.RLIM_INFINITY or 0 <= soft < hard else hard, hard))
     part.variables |= {name: value for name, value in os.environ.items() if name.startswith(_OF_THIS_NODE)}
-    return processes.run(part.command, steps.environments(part), part.given, [])
+    return processes.run(part, steps.environments(part), part.given, [])
+
+
+def _run_visit(visit: relay.Visit) -> int:
+    """Start a step for an `srun` that is outside the job, as the job's script would."""
+    given = visit.given
+    os.environ.pop(MARK_VARIABLE, None)  # the job of an `srun` has it
+    if not visit.has_jobs_tasks:
+        os.environ.pop("SLURM_NTASKS", None)
+    if rank := os.environ.get("TASKYARD_RANK"):
+        os.environ["SLURM_NODEID"] = rank
+        if SCRIPT_VARIABLE in os.environ and "pty" not in given:
+            os.environ[relay.FOLDERS_VARIABLE] = relay.folders_of_job()
+        elif given.get("nodes", "1") != "1" and "pty" not in given:
+            raise unsupported("a further step on several nodes, in the job of an `srun`", "Use salloc or sbatch.")
+        else:
+            given |= {"nodes": "1", "relative": rank}
+    if visit.path:
+        os.environ["PATH"] = visit.path
+    if os.path.isdir(visit.directory):
+        os.chdir(visit.directory)
+        os.environ["PWD"] = visit.directory
+    elif visit.directory and "quiet" not in given:
+        tell("srun", f"the job's node has no {quoted(visit.directory)}, so the step runs in {quoted(os.getcwd())}")
+    return steps.run(given, visit.command)

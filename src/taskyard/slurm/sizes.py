@@ -15,7 +15,8 @@ class Size(msgspec.Struct, kw_only=True):
     """A number of nodes, and what is asked for on each of them."""
 
     nodes: int
-    tasks: int  # in Slurm's sense: the processes that `srun` starts
+    tasks: int  # in Slurm's sense: the processes that `srun` starts. Later nodes may have one fewer
+    total_tasks: int  # on all nodes together
     cpus: int
     gpus: int
     gpu_type: str  # such as a100; empty for any
@@ -35,7 +36,7 @@ def size_of(given: Given) -> Size:
     if total and per_node:
         nodes = max(nodes, -(-total // per_node))
     nodes = min(nodes, total or nodes)
-    tasks = _divide_evenly(total, nodes, "ntasks") or per_node
+    tasks = -(-total // nodes) or per_node
     resources, gpus, gpu_type = _gres(given.get("gres", ""))
     for name in filter(given.__contains__, ["gpus-per-node", "gpus"]):
         its_type, gpus = typed_count(given[name], name)
@@ -59,8 +60,20 @@ def size_of(given: Given) -> Size:
     factors = {"mem": 1, "mem-per-cpu": cpus, "mem-per-gpu": gpus}
     mem = sum(megabytes(given[name], name) * factor for name, factor in factors.items() if name in given)
     return Size(
-        nodes=nodes, tasks=tasks, cpus=cpus, gpus=gpus, gpu_type=gpu_type, resources=resources, mem_megabytes=mem
+        nodes=nodes,
+        tasks=tasks,
+        total_tasks=total or tasks * nodes,
+        cpus=cpus,
+        gpus=gpus,
+        gpu_type=gpu_type,
+        resources=resources,
+        mem_megabytes=mem,
     )
+
+
+def spread(total: int, nodes: int) -> list[int]:
+    """Return the number of tasks on each node. Where they do not divide evenly, the first nodes have one more."""
+    return [total // nodes + (position < total % nodes) for position in range(nodes)]
 
 
 def _divide_evenly(total: int, nodes: int, option: str) -> int:

@@ -13,7 +13,7 @@ from taskyard.model.errors import BadInput
 from taskyard.model.text import quoted
 from taskyard.slurm.notation import megabytes
 from taskyard.slurm.options import CLUSTER, Given
-from taskyard.slurm.sizes import Size
+from taskyard.slurm.sizes import Size, spread
 from taskyard.system.home import account_name
 
 _OF_A_LOGIN = ("HOME", "USER", "LOGNAME", "SHELL")
@@ -77,8 +77,8 @@ def of_job(given: Given, size: Size, name: str, queue: str) -> dict[str, str]:
         "SUBMIT_HOST": socket.gethostname(),
         "JOB_NUM_NODES": size.nodes,
         "NNODES": size.nodes,
-        "JOB_CPUS_PER_NODE": on_each_node(size.cpus, size.nodes),
-        "TASKS_PER_NODE": on_each_node(size.tasks, size.nodes),
+        "JOB_CPUS_PER_NODE": _per_node([size.cpus] * size.nodes),
+        "TASKS_PER_NODE": _per_node(spread(size.total_tasks, size.nodes)),
         "GPUS_ON_NODE": size.gpus or "",
         "OPEN_MODE": given.get("open-mode", "")[:1],
         "OVERCOMMIT": "1" * ("overcommit" in given),
@@ -86,7 +86,7 @@ def of_job(given: Given, size: Size, name: str, queue: str) -> dict[str, str]:
         **{variable: given[option] for option, variable in _AS_GIVEN.items() if option in given},
     }
     if given.keys() & {"ntasks", "ntasks-per-node", "ntasks-per-gpu"}:
-        plain["NTASKS"] = plain["NPROCS"] = size.tasks * size.nodes
+        plain["NTASKS"] = plain["NPROCS"] = size.total_tasks
     elif size.nodes == 1:
         plain["TASKS_PER_NODE"] = size.cpus // int(given.get("cpus-per-task", 1))
     for option, variable in (("mem", "MEM_PER_NODE"), ("mem-per-cpu", "MEM_PER_CPU"), ("mem-per-gpu", "MEM_PER_GPU")):
@@ -102,9 +102,10 @@ def of_job(given: Given, size: Size, name: str, queue: str) -> dict[str, str]:
     return {f"SLURM_{key}": value for key, value in every.items()} | {"SLURMD_NODENAME": "{host}"}
 
 
-def on_each_node(number: int, nodes: int) -> str:
-    """Format a number that is the same on several nodes as Slurm does, such as `4(x2)`."""
-    return f"{number}(x{nodes})" if nodes > 1 else str(number)
+def _per_node(numbers: list[int]) -> str:
+    """Format a number for each node as Slurm does, such as `4(x2),3`."""
+    runs = ((number, len(list(alike))) for number, alike in groupby(numbers))
+    return ",".join(f"{number}(x{nodes})" if nodes > 1 else str(number) for number, nodes in runs)
 
 
 def of_array(ranges: list[range]) -> dict[str, str]:
@@ -123,11 +124,10 @@ def of_array(ranges: list[range]) -> dict[str, str]:
 
 def of_step(step: int, counts: list[int], node_list: str) -> dict[str, str]:
     """Return the SLURM_ variables of a step. `counts` has the number of tasks on each node."""
-    on_each = ",".join(on_each_node(count, len(list(alike))) for count, alike in groupby(counts))
     values = {
         **dict.fromkeys(("STEP_ID", "STEPID"), step),
         **dict.fromkeys(("NTASKS", "NPROCS", "STEP_NUM_TASKS"), sum(counts)),
-        **dict.fromkeys(("TASKS_PER_NODE", "STEP_TASKS_PER_NODE"), on_each),
+        **dict.fromkeys(("TASKS_PER_NODE", "STEP_TASKS_PER_NODE"), _per_node(counts)),
         **dict.fromkeys(("STEP_NUM_NODES", "NNODES"), len(counts)),
         "STEP_NODELIST": node_list,
     }

@@ -3,7 +3,10 @@
 import os
 import sys
 
-COMMANDS = ("sbatch", "srun", "squeue", "sacct", "scancel", "sinfo", "scontrol", "sstat", "seff", "sacctmgr", "sshare")
+COMMANDS = (
+    *("sbatch", "srun", "salloc", "squeue", "sacct", "scancel", "sinfo", "scontrol"),
+    *("sstat", "seff", "sacctmgr", "sshare"),
+)
 NODE_PROGRAM = "taskyard-node"  # the program that each task of a multi-node script starts as
 MARK = ".taskyard"  # an empty file that tells this folder from one with the real Slurm
 JOB_VARIABLE = "SLURM_CLUSTER_NAME"  # a job that has it in `task_env` needs such a folder first on its PATH

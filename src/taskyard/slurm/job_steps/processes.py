@@ -6,14 +6,17 @@ import signal
 import subprocess
 import threading
 import time
-from collections.abc import Iterable
-from contextlib import suppress
-from typing import IO, NoReturn
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from functools import partial
+from typing import IO, NamedTuple, NoReturn
 
 from taskyard.model.errors import TaskyardError
 from taskyard.model.text import quoted
 from taskyard.slurm import notation, variables
-from taskyard.slurm.job_steps.relay import Remote
+from taskyard.slurm.job_steps.mpi.exchange import Broken
+from taskyard.slurm.job_steps.mpi.world import World
+from taskyard.slurm.job_steps.relay import Part, Remote
 from taskyard.slurm.options import Given, tell
 
 # The signals that `srun` forwards to a step's processes.
@@ -23,37 +26,58 @@ _POLL_SECONDS = 0.02
 Streams = tuple[int, int]  # stdout, stderr
 
 
-def run(command: list[str], environments: list[dict[str, str]], given: Given, remotes: list[Remote]) -> int:
+class _Task(NamedTuple):
+    """One process to start on this node."""
+
+    command: list[str]
+    environment: dict[str, str]
+    streams: Streams
+
+
+def run(part: Part | None, environments: list[dict[str, str]], given: Given, remotes: list[Remote]) -> int:
     """Run a step to its end, and return its exit status.
 
-    It has one local process for each environment, and the `remotes` on other nodes. Only the first process reads the
-    input. Where one process is all that is needed, it replaces this one, and this function does not return.
+    `part` is this node's, with a process for each environment, and the `remotes` are on other nodes. Only the first
+    process reads the input. Where one process is all that is needed, it replaces this one, and this does not return.
     """
     minutes = notation.minutes(given.get("time", "0"))
     appends = variables.appends(given.get("open-mode", os.environ.get("SLURM_OPEN_MODE")))
     files: dict[str, int] = {}
-    streams = [_streams(given, each, files, appends) for each in environments]
+    commands = zip(part.commands if part else [], environments, strict=False)
+    tasks = [_Task(command, each, _streams(given, each, files, appends)) for command, each in commands]
     for remote in remotes:
         remote.await_node()
     targets = {remote: _streams(remote.shared_files, remote.variables, files, appends) for remote in remotes}
-    program = _program(command[0], environments[0]) if environments else ""
+    world = World(part) if part and needs_world(given, sum(part.counts)) else None
+    step = _Step(given, minutes, world)
     try:
-        if len(environments) == 1 and not (minutes or remotes or "label" in given):
-            _become(program, command, environments[0], streams[0])
-        step = _Step(given, minutes)
-        step.start(program, command, zip(environments, streams, strict=True), targets)
-    except OSError as error:
-        tell("srun", f"error: cannot run {quoted(command[0])}: {error.strerror}")
-        return error.errno or 1
-    try:
+        if len(tasks) == 1 and not (minutes or remotes or world or "label" in given):
+            _become(tasks[0])
+        step.start(tasks, targets)
         return step.finish()
+    except _CannotRun as failure:
+        name, error = failure.args
+        tell("srun", f"error: cannot run {quoted(name)}: {error.strerror}")
+        return error.errno or 1
     finally:
         step.kill()  # what is left when `srun` cannot go on, as when its output is closed
+        if world:
+            world.leave()
 
 
-def _program(name: str, environment: dict[str, str]) -> str:
+def needs_world(given: Given, tasks: int) -> bool:
+    """Return whether a step with this many tasks serves PMI. A lone task is a whole world without it."""
+    return "pty" not in given and given.get("mpi", "pmi2" if tasks > 1 else "none") != "none"
+
+
+class _CannotRun(Exception):
+    """A task could not be started. Its arguments are the program's name and the OSError."""
+
+
+def _program(task: _Task) -> str:
     """Return the path of a program on the PATH or, as in Slurm, last of all in the current directory."""
-    paths = (os.path.join(folder, name) for folder in [*os.get_exec_path(environment), "."] if "/" not in name)
+    name = task.command[0]
+    paths = (os.path.join(folder, name) for folder in [*os.get_exec_path(task.environment), "."] if "/" not in name)
     return next((path for path in paths if os.path.isfile(path) and os.access(path, os.X_OK)), name)
 
 
@@ -86,12 +110,15 @@ def restore_signals() -> None:
         signal.signal(number, signal.SIG_DFL)
 
 
-def _become(program: str, command: list[str], environment: dict[str, str], streams: Streams) -> NoReturn:
+def _become(task: _Task) -> NoReturn:
     """Replace this process with the program, so that signals and the exit status need no forwarding."""
     restore_signals()
-    os.dup2(streams[0], 1)
-    os.dup2(streams[1], 2)
-    os.execve(program, command, environment | {"SLURM_TASK_PID": str(os.getpid())})
+    os.dup2(task.streams[0], 1)
+    os.dup2(task.streams[1], 2)
+    try:
+        os.execve(_program(task), task.command, task.environment | {"SLURM_TASK_PID": str(os.getpid())})
+    except OSError as error:
+        raise _CannotRun(task.command[0], error) from None
 
 
 def _status(code: int) -> int:
@@ -100,38 +127,33 @@ def _status(code: int) -> int:
 
 
 class _Step:
-    """Supervises the processes of a step: it forwards signals, labels output, and enforces the time limit."""
+    """Supervises a step's processes: it forwards signals, labels output, serves MPI, and enforces the time limit."""
 
-    def __init__(self, given: Given, minutes: int | None) -> None:
+    def __init__(self, given: Given, minutes: int | None, world: World | None) -> None:
+        self._world = world
+        self._broken_status = 0  # the step's exit status, once its MPI world has failed
         self._labels = "label" in given
         self._kills_on_failure = given.get("kill-on-bad-exit", "0") != "0"  # stop the others as soon as one fails
         self._wait_seconds = notation.count(given.get("wait", "0"), "wait", 0) or math.inf
         self._stop_at = time.monotonic() + 60 * (minutes or math.inf)  # when to signal the processes that are left
         self._live: list[subprocess.Popen[bytes] | Remote] = []  # not yet reaped, so their ids are still theirs
-        self._ranks: dict[subprocess.Popen[bytes], str] = {}
+        self._ranks: dict[subprocess.Popen[bytes], int] = {}
         self._caught: list[int] = []  # signals that are yet to be forwarded
         self._copiers: list[threading.Thread] = []  # the threads that label output
         self._writing = threading.Lock()
 
-    def start(
-        self,
-        program: str,
-        command: list[str],
-        tasks: Iterable[tuple[dict[str, str], Streams]],
-        remotes: dict[Remote, Streams],
-    ) -> None:
-        """Start the local processes and the parts on other nodes. If one cannot start, kill the rest."""
+    def start(self, tasks: list[_Task], remotes: dict[Remote, Streams]) -> None:
+        """Start the local processes and the parts on other nodes."""
         for number in PASSED_ON:
             signal.signal(number, lambda number, _: self._caught.append(number))
-        try:
-            for environment, targets in tasks:
-                self._start(program, command, environment, targets)
-            for remote, targets in remotes.items():
-                remote.start(targets)
-                self._live.append(remote)
-        except OSError:
-            self.kill()
-            raise
+        for task in tasks:
+            try:
+                self._start(task)
+            except OSError as error:
+                raise _CannotRun(task.command[0], error) from None
+        for remote, targets in remotes.items():
+            remote.start(targets)
+            self._live.append(remote)
 
     def kill(self) -> None:
         self._signal(signal.SIGKILL)
@@ -139,43 +161,69 @@ class _Step:
     def finish(self) -> int:
         """Wait for all processes, and return the highest exit status.
 
-        They are stopped at the time limit, or after another has ended if --wait or --kill-on-bad-exit says so.
+        They are stopped at the time limit, when their MPI world fails, or after another has ended if --wait or
+        --kill-on-bad-exit says so.
         """
         started, ending = list(self._live), signal.SIGTERM
         while self._live:
-            time.sleep(_POLL_SECONDS)
+            if not self._attend(partial(World.serve, seconds=_POLL_SECONDS)):
+                time.sleep(_POLL_SECONDS)
             while self._caught:
                 self._signal(self._caught.pop(0))
             now = time.monotonic()
             for process in [process for process in self._live if process.poll() is not None]:
                 self._live.remove(process)
+                if not isinstance(process, Remote):
+                    rank, status = self._ranks[process], _status(process.returncode)
+                    self._attend(partial(World.note_end, rank=rank, status=status))
                 if ending == signal.SIGTERM:
                     wait_seconds = 0 if process.returncode and self._kills_on_failure else self._wait_seconds
                     self._stop_at = min(self._stop_at, now + wait_seconds)
-            if self._live and now >= self._stop_at:
+            if self._live and (now >= self._stop_at or (self._broken_status and ending == signal.SIGTERM)):
                 self._signal(ending)
                 ending, self._stop_at = signal.SIGKILL, now + _GRACE_SECONDS
         for copier in self._copiers:
             copier.join()
+        if self._broken_status:
+            return self._broken_status
         for task, rank in self._ranks.items():
             if status := _status(task.returncode):
                 tell("srun", f"error: task {rank}: Exited with exit code {status}")
         return max(_status(process.returncode or 0) for process in started)
 
-    def _start(self, program: str, command: list[str], environment: dict[str, str], targets: Streams) -> None:
+    def _attend(self, action: Callable[[World], None]) -> bool:
+        """Act on the MPI world, and note if it fails. Return False if there is none, or it had already failed."""
+        if self._world is None or self._broken_status:
+            return False
+        try:
+            action(self._world)
+        except Broken as failure:
+            self._broken_status = failure.status
+            self._world.fail(failure.status)
+            if str(failure):
+                tell("srun", f"error: {failure}")
+        return True
+
+    def _start(self, task: _Task) -> None:
         """Start one local process in a session of its own, with threads that label its output under --label."""
+        environment, targets, inherited = task.environment, task.streams, []
         stdout, stderr = (subprocess.PIPE, subprocess.PIPE) if self._labels else targets
-        process = subprocess.Popen(
-            command,
-            executable=program,
-            env=environment,
-            stdin=subprocess.DEVNULL if self._live else None,
-            stdout=stdout,
-            stderr=stderr,
-            start_new_session=True,
-        )
+        with ExitStack() as closing:
+            if self._world:
+                link, of_world = self._world.admit(int(environment["SLURM_PROCID"]))
+                environment, inherited = environment | of_world, [closing.enter_context(link).fileno()]
+            process = subprocess.Popen(
+                task.command,
+                executable=_program(task),
+                env=environment,
+                stdin=subprocess.DEVNULL if self._live else None,
+                stdout=stdout,
+                stderr=stderr,
+                pass_fds=inherited,
+                start_new_session=True,
+            )
         self._live.append(process)
-        self._ranks[process] = environment["SLURM_PROCID"]
+        self._ranks[process] = int(environment["SLURM_PROCID"])
         label = environment["SLURM_PROCID"].rjust(len(str(int(environment["SLURM_NTASKS"]) - 1))) + ": "
         for pipe, target in zip((process.stdout, process.stderr), targets, strict=True):
             if pipe:

@@ -16,6 +16,7 @@ import time
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 
@@ -23,6 +24,7 @@ from taskyard.model.errors import TaskyardError
 from taskyard.slurm.options import Given, tell
 
 FOLDERS_VARIABLE = "TASKYARD_SCRIPT_NODES"  # with a node's rank added, the path of its folder
+VISIT_VARIABLE = "TASKYARD_SCRIPT_VISIT"  # a `Visit` in JSON
 POLL_SECONDS = 0.1
 _PATIENCE_SECONDS = 60.0
 _READ_BYTES = 1024 * 1024
@@ -32,17 +34,39 @@ _MOST_PIECES = 32  # of input that the node has yet to take
 class Part(msgspec.Struct, kw_only=True):
     """Everything that a node needs to start its share of a step's processes."""
 
-    command: list[str]
+    commands: list[list[str]]  # one for each of its tasks
     given: Given  # the options of `srun`
     variables: dict[str, str]  # the environment of `srun`, with the step's SLURM_ variables
     directory: str
     position: int  # of this node among the step's nodes
-    ranks: tuple[int, int]  # its first rank, and the one after its last
+    counts: list[int]  # of the tasks on each of those nodes
+    exchange: str  # the folder in which the nodes meet for MPI
     threads: int  # for OMP_NUM_THREADS
     gpus: list[int] | None  # positions among the GPUs that the job has on the node; None for all
     gpus_each: int  # for each process; 0 if --gpus-per-task is not given
     umask: int
     limits: list[tuple[int, int]]  # each resource's number, and its soft limit
+
+    @property
+    def ranks(self) -> range:
+        """The ranks of this node's tasks."""
+        return range(sum(self.counts[: self.position]), sum(self.counts[: self.position + 1]))
+
+
+class Visit(NamedTuple):
+    """A step that an `srun` outside the job asks for. The directory and the PATH are empty to keep the job's."""
+
+    command: list[str]
+    given: Given
+    directory: str
+    path: str
+    has_jobs_tasks: bool  # by default it has as many tasks as the job, as under `salloc`, and not one on each node
+
+
+def folders_of_job() -> str:
+    """Return what FOLDERS_VARIABLE holds in this attempt of a multi-node job. Call it in the job's directory."""
+    job, attempt, port = (os.environ.get(name) for name in ("TASKYARD_JOB_ID", "TASKYARD_ATTEMPT", "PET_MASTER_PORT"))
+    return os.path.abspath(f".slurm-{job}-{attempt}-{port}-")
 
 
 def publish(path: Path, content: bytes) -> None:
@@ -87,7 +111,7 @@ class Remote:
             given["error"] = "/dev/stderr"
         # The standard library's JSON keeps bytes that are not UTF-8.
         publish(self._file("part"), json.dumps(msgspec.structs.asdict(self._part) | {"given": given}).encode())
-        if self._part.ranks[0] == 0:
+        if self._part.position == 0:
             threading.Thread(target=self._pass_input, daemon=True).start()
 
     def _pass_input(self) -> None:

@@ -8,15 +8,16 @@ from taskyard.model.errors import BadInput
 from taskyard.model.signals import MARK_VARIABLE
 from taskyard.model.text import plural, quoted
 from taskyard.slurm import notation, variables
-from taskyard.slurm.job_steps import processes, relay, step_resources
+from taskyard.slurm.job_steps import multi_prog, processes, relay, step_resources
 from taskyard.slurm.job_steps.relay import Part
 from taskyard.slurm.job_steps.step_resources import Amounts
-from taskyard.slurm.options import Given, tell, unsupported
-from taskyard.slurm.sizes import gpu_binding, size_of, typed_count
+from taskyard.slurm.options import Given, notify, unsupported
+from taskyard.slurm.sizes import gpu_binding, size_of, spread, typed_count
 
 _OF_THE_JOB = {"begin", "constraint", "hold", "nice", "partition", "priority", "mem", "mem-per-cpu", "mem-per-gpu"}
 _LIMIT_NAMES = "AS", "CORE", "CPU", "DATA", "FSIZE", "MEMLOCK", "NOFILE", "NPROC", "STACK"
 _LIMITS = [getattr(resource, f"RLIMIT_{name}") for name in _LIMIT_NAMES]
+_OF_AN_OUTER_WORLD = ("PMI_FD", "PMI_RANK", "PMI_SIZE", "PMI_JOBID", "PMIX_NAMESPACE", "PMIX_RANK", "PMIX_SERVER_URI")
 _ALWAYS_EXPORTED = ("SLURM", "TASKYARD_", "CUDA_", "OMP_NUM_THREADS")
 
 
@@ -28,6 +29,10 @@ def run(given: Given, command: list[str]) -> int:
     candidates, counts = _layout(given, job_env, hosts)
     node_capacity = Amounts(max(int(float(job_env.get("TASKYARD_CPUS", 1))), 1), len(_listed_gpus(job_env)))
     wanted, gpus_each = _amounts(given, job_env, counts, node_capacity)
+    if "multi-prog" in given:
+        commands = multi_prog.commands(command[0], command[1:], sum(counts))
+    else:
+        commands = [command] * sum(counts)
     step = 0
     granted = {node: list(range(wanted.gpus)) for node in candidates[: len(counts)]}
     if SCRIPT_VARIABLE in job_env:
@@ -35,6 +40,10 @@ def run(given: Given, command: list[str]) -> int:
         if "overlap" not in given and MARK_VARIABLE not in job_env:  # inside a step, it would wait for that step
             granted = step_resources.take(locks, candidates, len(counts), wanted, node_capacity)
         step = step_resources.next_step(locks)
+    here, folders = int(job_env["SLURM_NODEID"]), job_env.get(relay.FOLDERS_VARIABLE)
+    exchange = ""
+    if counts[1:]:  # the folder of any node but the script's lasts as long as the job, and is then removed
+        exchange = f"{folders}{max(granted)}/mpi{step}" if folders else f"{relay.folders_of_job()}mpi"
     if "chdir" in given:
         os.chdir(given["chdir"])
         job_env["PWD"] = os.getcwd()
@@ -42,13 +51,14 @@ def run(given: Given, command: list[str]) -> int:
     os.umask(umask := os.umask(0o077))
     parts = {
         node: Part(
-            command=command,
+            commands=commands[sum(counts[:position]) : sum(counts[: position + 1])],
             given=given,
             variables=job_env
             | variables.of_step(step, counts, notation.host_list(hosts[at] for at in sorted(granted))),
             directory=os.getcwd(),
             position=position,
-            ranks=(sum(counts[:position]), sum(counts[: position + 1])),
+            counts=counts,
+            exchange=exchange,
             threads=max(wanted.cpus // counts[0], 1),
             gpus=None if sees_all_gpus else granted[node],
             gpus_each=gpus_each,
@@ -57,20 +67,20 @@ def run(given: Given, command: list[str]) -> int:
         )
         for position, node in enumerate(sorted(granted))
     }
-    local = parts.pop(int(job_env["SLURM_NODEID"]), None)
+    local = parts.pop(here, None)
     # In the job of an `srun --nodes`, every node runs this same command, and so starts its own part.
-    folders = job_env.get(relay.FOLDERS_VARIABLE)
     remotes = [relay.Remote(f"{folders}{node}", hosts[node], part) for node, part in parts.items() if folders]
-    return processes.run(command, environments(local) if local else [], given, remotes)
+    return processes.run(local, environments(local) if local else [], given, remotes)
 
 
 def environments(part: Part) -> list[dict[str, str]]:
     """Return the environment of each process in a node's part of a step."""
-    given, job_env, ranks = part.given, part.variables, range(*part.ranks)
+    given, job_env, ranks = part.given, part.variables, part.ranks
     gpus = _listed_gpus(job_env)
     gpus = gpus if part.gpus is None else [gpus[at] for at in part.gpus]
     inherited, named = variables.exported(given.get("export", job_env.get("SLURM_EXPORT_ENV", "ALL")), job_env)
     common = inherited | {name: job_env[name] for name in job_env if name.startswith(_ALWAYS_EXPORTED)} | named
+    common = {name: value for name, value in common.items() if not name.startswith(_OF_AN_OUTER_WORLD)}
     common |= {MARK_VARIABLE: "1", "SLURM_GTIDS": ",".join(map(str, ranks)), "SLURM_NODEID": str(part.position)}
     for option in given.keys() & {"job-name", "cpus-per-task"}:
         common["SLURM_" + option.upper().replace("-", "_")] = given[option]
@@ -124,7 +134,7 @@ def _check(given: Given, job_env: dict[str, str], hosts: list[str]) -> None:
     for name in sorted(given.keys() & {"test-only", "dependency", "signal"}):
         raise unsupported(f"--{name} inside a job", "Drop it.")
     if (ignored := [f"--{name}" for name in given if name in _OF_THE_JOB]) and "quiet" not in given:
-        tell("srun", f"ignoring {', '.join(ignored)}, since a step has those of its job")
+        notify("srun", f"ignoring {', '.join(ignored)}, since a step has those of its job")
 
 
 def _layout(given: Given, job_env: dict[str, str], hosts: list[str]) -> tuple[list[int], list[int]]:
@@ -146,8 +156,8 @@ def _layout(given: Given, job_env: dict[str, str], hosts: list[str]) -> tuple[li
         raise BadInput(
             f"the step asks for {plural(nodes or 1, 'node')}, and can have {len(candidates)}. Ask for fewer."
         )
-    total = total or nodes * (per_node or max(int(job_env.get("SLURM_NTASKS", 1)) // len(hosts), 1))
-    counts = [total // nodes + (position < total % nodes) for position in range(nodes)]
+    of_job = spread(max(int(job_env.get("SLURM_NTASKS", 1)), len(hosts)), len(hosts))
+    counts = spread(total or nodes * per_node or sum(of_job[at] for at in candidates[:nodes]), nodes)
     return candidates[:nodes] if "relative" in given else candidates, counts
 
 

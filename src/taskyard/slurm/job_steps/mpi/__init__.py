@@ -1,0 +1,1 @@
+"""Join the tasks of a step into one MPI world, or stop them if that cannot be done."""
