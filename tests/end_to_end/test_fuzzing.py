@@ -4,6 +4,7 @@ import json
 import math
 import re
 from contextlib import closing
+from datetime import date
 from types import SimpleNamespace
 
 import pytest
@@ -11,13 +12,20 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from taskyard.cli.items.itemfiles import read_table
-from taskyard.model.command import spec_checks
+from taskyard.client.requirements import read_environment
+from taskyard.client.specs import Options, job_spec, with_defaults
+from taskyard.model.addressing import selectors
+from taskyard.model.code import packs
+from taskyard.model.command import service, spec_checks
 from taskyard.model.command.placeholders import command_lines
 from taskyard.model.command.spec import JobSpec, Table
 from taskyard.model.configuration import settings
 from taskyard.model.messages.endpoint import parse_endpoint
 from taskyard.model.messages.wire import Ended
+from taskyard.model.notifications import targets
 from taskyard.model.states import Cause
+from taskyard.model.timing import moments
+from taskyard.model.timing.recurrence import parse_recurrence
 from taskyard.simulate.report import page
 from taskyard.slurm import begin_time, constraints, directives, job_options, notation, submitting
 from taskyard.slurm.commands.sbatch import GRAMMAR
@@ -173,3 +181,117 @@ def test_a_table(tmp_path, text):
     with a_value_or_a_clear_refusal():
         table = read_table(str(tmp_path / "table.csv"))
         assert table.rows and {len(row) for row in table.rows} == {len(table.columns)}
+
+
+NOW = 1_800_000_000.0
+ZONES = st.sampled_from([None, "Europe/Berlin", "Pacific/Apia", "Australia/Lord_Howe", "Europe", "../x", *ODD])
+TIMES = ["tomorrow 9:00:30", "2027-03-01T22:00+01:00", "9999-12-31 23:59", "0001-01-01", "1d12h", "now"]
+
+
+@examples(300)
+@given(text=st.sampled_from(TIMES).flatmap(damaged), zone=ZONES)
+def test_a_point_in_time_means_the_same_once_it_is_pinned(text, zone):
+    with a_value_or_a_clear_refusal():
+        at = moments.parse_moment(text, NOW, moments.zone_named(zone))
+        assert moments.parse_moment(moments.pinned(text, NOW, moments.zone_named(zone)), NOW) == pytest.approx(
+            at, abs=1e-3
+        )
+
+
+@examples(200)
+@given(text=st.sampled_from(["now+1hour", "03/01/27-4pm", "2027-03-01T22:00:00", "teatime"]).flatmap(damaged))
+def test_slurms_start_times(text):
+    with a_value_or_a_clear_refusal():
+        assert math.isfinite(moments.parse_moment(begin_time.converted(text, date(2027, 1, 15)), NOW))
+
+
+@examples(300)
+@given(
+    text=st.sampled_from(["30 2 * * 1-5", "*/15 0,12 L feb,mar sun#2", "0 0 LW * 5L", "@daily", "1h30m"]).flatmap(
+        damaged
+    ),
+    zone=ZONES,
+    later=st.floats(0, 10**8),
+)
+def test_a_recurrence_always_moves_on(text, zone, later):
+    with a_value_or_a_clear_refusal():
+        recurrence = parse_recurrence(text, zone)
+        first = recurrence.first(NOW)
+        latest, following = recurrence.around(first, first + later)
+        assert NOW <= first <= latest <= first + later < following
+
+
+@examples(300)
+@given(text=st.sampled_from(["https://u:p@[::1]:8443/a/b?c=d", "mailto:a@b.example", "ntfy://topic"]).flatmap(damaged))
+def test_a_target_of_notifications(text):
+    with a_value_or_a_clear_refusal():
+        targets.check_targets([text])
+        assert targets.label(text).isprintable()
+        assert targets.reach_of(text, ["https://other.example/"]) is None
+    with a_value_or_a_clear_refusal():
+        targets.reach_of(text, targets.read_allowed(text))
+
+
+@pytest.mark.parametrize(
+    ("parse", "text"),
+    [
+        (selectors.parse_selection, "12.3,14-20,last,name=a*%2C,state=failed,user=alice"),
+        (lambda text: list(selectors.parse_dependency(text)), "12,train-*"),
+        (service.parse_replicas, "0-4"),
+        (lambda text: service.split_name(text, "alice"), "bob/model.v2"),
+    ],
+)
+@examples(150)
+@given(data=st.data())
+def test_selectors_and_services(parse, text, data):
+    with a_value_or_a_clear_refusal():
+        parse(data.draw(damaged(text)))
+
+
+DEFAULTS = """[tool.taskyard]
+gpus = 1
+time = "4h"
+snapshot = false
+on = ["a", "b"]
+cwd = "."
+env = { MODE = "offline", N = 2 }
+resource = { licence = 1 }
+"""
+
+
+@examples(300)
+@given(text=damaged(DEFAULTS))
+def test_a_projects_defaults(tmp_path, monkeypatch, text):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "pyproject.toml").write_text(text)
+    with a_value_or_a_clear_refusal():
+        spec_checks.check(job_spec(["true"], with_defaults({"env": {"A": "b"}, "unset_env": "N"}, Options)))
+
+
+REQUIREMENTS = {
+    "requirements.txt": "-r other.txt\n--constraint=other.txt\n-e ./local[extra]\nname @ file:local  # why\nnumpy>=2\n",
+    "pyproject.toml": '[project]\nrequires-python = ">=3.11"\ndependencies = ["a"]\n'
+    '[tool.uv.sources]\na = { path = "local" }',
+}
+
+
+@pytest.mark.parametrize("name", REQUIREMENTS)
+@examples(100)
+@given(data=st.data())
+def test_requirements(tmp_path, name, data):
+    text = data.draw(
+        damaged(REQUIREMENTS[name]).filter(lambda text: not re.search(r"(?<![\w.])/", text))
+    )  # stay inside
+    (tmp_path / "other.txt").write_text(f"-r {name}\n")
+    (tmp_path / name).write_text(text)
+    with a_value_or_a_clear_refusal():
+        assert read_environment(str(tmp_path / name), str(tmp_path)).file == name
+
+
+@examples(300)
+@given(path=joined("a", "/", "..", ".", "\0", ".git"), cut=st.integers(0, 30), noise=st.binary(max_size=2))
+def test_no_file_of_a_damaged_pack_leads_out_of_its_snapshot(path, cut, noise):
+    (pack,) = packs.encode([packs.PackedFile(path.encode(), packs.Kind.PLAIN, b"content")])
+    with a_value_or_a_clear_refusal():
+        for file in packs.files_in(pack[:cut] + noise + pack[cut + len(noise) :]):
+            assert {b"", b".."}.isdisjoint(file.path.split(b"/")) and b"\0" not in file.path

@@ -59,7 +59,7 @@ def _read(path: str) -> bytes:
             content = file.read(MAX_UNPACKED_BYTES)
     except (OSError, ValueError) as error:
         cause = getattr(error, "strerror", error)
-        raise BadInput(f"--requirements: cannot read {printable(path)}: {cause}. Check the path.") from None
+        raise BadInput(f"--requirements: cannot read {printable(path[:300])}: {cause}. Check the path.") from None
     if len(content) == MAX_UNPACKED_BYTES:
         raise _too_large(path)
     return content
@@ -97,5 +97,6 @@ def _project_table(files: dict[str, bytes], folder: str) -> dict[str, Any]:
     try:
         table = tomllib.loads(files.get(_PROJECT, b"").decode("utf-8-sig")).get("project")
     except ValueError as error:
-        raise BadInput(f"--requirements: {printable(os.path.join(folder, _PROJECT))} is not TOML: {error}.") from None
+        path = printable(os.path.join(folder, _PROJECT))
+        raise BadInput(f"--requirements: {path} is not TOML: {error}. Fix that file.") from None
     return table if isinstance(table, dict) else {}

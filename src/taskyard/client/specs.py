@@ -157,7 +157,7 @@ def _check_default(name: str, value: object) -> None:
         try:
             msgspec.convert(value, _DEFAULT_TYPES[name])
         except msgspec.ValidationError as error:
-            raise BadInput(f"{name}: {error}.") from None
+            raise BadInput(f"{name}: {error}. Fix it, or add --no-defaults.") from None
     elif name in JobSpec.__struct_fields__:
         task_config_of(to_struct({name: value}, JobSpec))
 

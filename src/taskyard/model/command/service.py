@@ -92,7 +92,9 @@ def parse_replicas(text: str) -> tuple[int, int]:
         least, most = int(found[1]), int(found[2] or found[1])
         if least <= most and 1 <= most <= MAX_REPLICAS:
             return least, most
-    raise BadInput(f"--replicas: {quoted(text)} is not a number from 1 to {MAX_REPLICAS:,}, or a range such as 0-4.")
+    raise BadInput(
+        f"--replicas: {quoted(text)} is not valid. Give a number from 1 to {MAX_REPLICAS:,}, or a range such as 0-4."
+    )
 
 
 def check_service_name(name: str) -> str:

@@ -60,7 +60,10 @@ def is_mail_address(target: str) -> bool:
 def check_targets(targets: list[str]) -> None:
     """Raise BadInput unless these are well-formed targets, or the one word `none`."""
     if len(targets) > MAX_TARGETS or any(len(target) > MAX_TARGET_LENGTH for target in targets):
-        raise TooLarge(f"that is past the limit of {MAX_TARGETS} targets of {MAX_TARGET_LENGTH:,} characters each.")
+        raise TooLarge(
+            f"that is past the limit of {MAX_TARGETS} targets of {MAX_TARGET_LENGTH:,} characters each. "
+            "Give fewer or shorter ones."
+        )
     for target in [] if targets == [NONE] else targets:
         if not target.isprintable() or " " in target:
             raise BadInput("a target has a space or a control character. Write those as in %20.")
@@ -70,7 +73,9 @@ def check_targets(targets: list[str]) -> None:
         if url and is_webhook(target):
             has_host = re.fullmatch(r"[a-z0-9_][a-z0-9_.-]*|\[.*\]", url.host) and 0 < (url.port or 0) < 2**16
             if not has_host or not target.isascii() or "#" in target or "\\" in target:
-                raise BadInput("a webhook's URL needs a host, a valid port, and only ASCII without # or \\.")
+                raise BadInput(
+                    "a webhook's URL is not valid. It needs a host, a valid port, and only ASCII without # or \\."
+                )
 
 
 def check_events(events: list[str]) -> None:
