@@ -61,7 +61,7 @@ def commands(plan: Plan) -> Iterator[Result]:
         *ours, bare = medians(plan.repeats * _COMMAND_REPEATS, submit, ls, python)
     for command, seconds in zip(("submit -- true", "ls"), ours, strict=True):
         work = f"`{command}` with {jobs * tasks_each:,} finished tasks: time over `python -c pass`"
-        yield Result(work, seconds / bare, "at most", 8, "x", f"{ms(seconds)} and {ms(bare)}")
+        yield Result(work, seconds / bare, "at most", 6, "x", f"{ms(seconds)} and {ms(bare)}")
 
 
 def array(plan: Plan) -> Iterator[Result]:
@@ -161,7 +161,7 @@ def idle(plan: Plan) -> Iterator[Result]:
             sizes.append(sum(each.memory_full_info().pss for each in processes) / MIB)
         expect([worker.state for worker in server.client.workers()], ["ready"], "the worker")
     work = "idle server and worker"
-    yield Result(f"{work}: memory (PSS)", statistics.median(sizes), "under", 100, " MiB", f"{at_rest} processes")
+    yield Result(f"{work}: memory (PSS)", statistics.median(sizes), "at most", 75, " MiB", f"{at_rest} processes")
     behind = f"spells of {plan.size(10)} s"
     yield Result(f"{work}: share of a core", statistics.median(shares), "under", 1, "%", behind)
 
