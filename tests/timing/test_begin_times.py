@@ -7,6 +7,7 @@ import pytest
 from taskyard import BadInput
 from taskyard.core.scheduler import events
 from taskyard.model import api
+from taskyard.model.timing.moments import parse_moment
 from tests.core import driving
 from tests.core.desk import Desk
 
@@ -45,7 +46,8 @@ def test_an_update_moves_the_time_of_the_tasks_that_have_yet_to_start():
     desk.start(job)
 
     def update(begin):
-        return desk.handle(events.Update(driving.selection(job), api.Update(begin=begin), wall_now=100.0))
+        request, begin_at = api.Update(begin=begin), parse_moment(begin, 100.0)
+        return desk.handle(events.Update(driving.selection(job), request, wall_now=100.0, begin_at=begin_at))
 
     assert update("1m").changed == 1
     desk.finish_all(job)
@@ -61,8 +63,8 @@ def test_a_retry_can_set_a_time_and_changes_nothing_if_it_is_refused():
     desk.add_worker("w")
     job = desk.submit()
     desk.finish_all(job, exit_code=1)
-    with pytest.raises(BadInput, match="not a time"):
-        desk.retry(job, begin="soon")
+    with pytest.raises(BadInput, match="whole job"):
+        desk.handle(events.Retry(driving.selection(job, 0), api.Retry(begin="1m"), begin_at=60.0))
     assert desk.running() == set()
-    desk.retry(job, begin="1m")
+    desk.handle(events.Retry(driving.selection(job), api.Retry(begin="1m"), begin_at=60.0))
     assert (desk.running(), desk.codes(job)) == (set(), {"begin-time"})

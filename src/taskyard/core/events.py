@@ -92,6 +92,7 @@ class Update(Event[ControlResult], frozen=True):
     request: api.Update
     by_admin: bool = False
     wall_now: float = 0.0  # the Unix time, until which a job's old queue is charged
+    begin_at: float | None = None  # the Unix time that the request's `begin` means
 
 
 class Retry(Event[ControlResult], frozen=True):
@@ -103,6 +104,7 @@ class Retry(Event[ControlResult], frozen=True):
     token: str = ""  # the digest of that user's token
     by_admin: bool = False
     wall_now: float = 0.0  # the Unix time
+    begin_at: float | None = None  # the Unix time that the request's `begin` means
 
 
 class Requeue(Event[ControlResult], frozen=True):

@@ -20,6 +20,7 @@ from taskyard.core.lifecycle import (
     internal_errors,
     membership,
 )
+from taskyard.core.lifecycle.update import UpdateContext
 from taskyard.core.lifecycle.worker_loss import disconnect
 from taskyard.core.scheduling import idle_gpus
 from taskyard.core.state.cluster import ClusterState
@@ -57,11 +58,11 @@ def handle(cluster: ClusterState, event: events.Event[Any], loader: control.Load
         case events.Signal():
             return control.signal(cluster, event.selection, event.number, event.to)
         case events.Update():
-            return control.update(cluster, event.selection, event.request, event.by_admin, event.wall_now)
-        case events.Retry(selection, request, user, token, by_admin, wall_now) if loader:
-            return control.retry(
-                cluster, selection, request, loader, user=user, token=token, by_admin=by_admin, wall_now=wall_now
-            )
+            context = UpdateContext(event.by_admin, event.wall_now, event.begin_at)
+            return control.update(cluster, event.selection, event.request, context)
+        case events.Retry(selection, request, user, token, by_admin, wall_now, begin_at) if loader:
+            context = UpdateContext(by_admin, wall_now, begin_at)
+            return control.retry(cluster, selection, request, loader, context, user=user, token=token)
         case events.Requeue(selection, request, user, token) if loader:
             return control.requeue(cluster, selection, request, loader, user=user, token=token)
         case events.InputSent():

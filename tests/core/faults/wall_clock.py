@@ -4,6 +4,7 @@ from math import inf
 from random import Random
 
 from taskyard.core.scheduler import events
+from taskyard.model.timing.moments import parse_moment
 
 _EPOCH = 1000.0
 
@@ -35,6 +36,10 @@ class WallClock:
             return {}
         self.latest = max(self.latest, self.now())
         return {"begin": self._random.choice(["now", "1s", "6s"])}
+
+    def begin_at(self, changes):
+        """Return the Unix time that these changes ask for, as the server works it out."""
+        return parse_moment(changes["begin"], self.now()) if "begin" in changes else None
 
     def report_to(self, scheduler):
         """Tell the scheduler the time if a job's has come, as the server's timekeeper does."""

@@ -92,7 +92,8 @@ class Users:
             case "update":
                 by_admin = random.random() < 0.5
                 changes = random.choice(_UPDATES) | world.wall_clock.begin_change()
-                send(events.Update(tasks, api.Update(**changes), by_admin, world.wall_clock.now()))
+                begin_at = world.wall_clock.begin_at(changes)
+                send(events.Update(tasks, api.Update(**changes), by_admin, world.wall_clock.now(), begin_at))
             case "requeue":
                 world.promises.retries_asked[job] += 1
                 send(events.Requeue(tasks, api.Requeue(hold=random.random() < 0.3)))
@@ -125,4 +126,5 @@ class Users:
         if changes := clock.begin_change():
             changes |= self.random.choice(_UPDATES)
         request = api.Retry(force=force, **changes)
-        self.world.server.send(events.Retry(driving.selection(job, position), request, wall_now=clock.now()))
+        tasks = driving.selection(job, position)
+        self.world.server.send(events.Retry(tasks, request, wall_now=clock.now(), begin_at=clock.begin_at(changes)))

@@ -4,22 +4,16 @@ That time is on the wall clock, which the core does not have. Its driver asks fo
 wall clock once it has come. Until then the job wants no slot, so it holds no resources, no reservation and no pool.
 """
 
-from datetime import UTC
-
 from taskyard.core.policy import ageing
 from taskyard.core.state.cluster import ClusterState
 from taskyard.core.state.job import Job
-from taskyard.model.command.spec import about
 from taskyard.model.errors import BadInput
-from taskyard.model.timing.moments import parse_moment
 
 
-def parse(job: Job, text: str, wall_now: float) -> float:
-    """Return the Unix time that an update gives a job, or refuse it."""
+def check_movable(job: Job) -> None:
+    """Refuse to give a new time to a job that cannot wait for one."""
     if job.config.accepting:
         raise BadInput(f"job {job.id} is a service or takes Python calls, so --begin cannot change. Drop the option.")
-    with about("--begin"):
-        return parse_moment(text, wall_now, UTC)
 
 
 def move(cluster: ClusterState, job: Job, begin_at: float, wall_now: float) -> bool:

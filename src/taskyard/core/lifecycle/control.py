@@ -12,7 +12,7 @@ from functools import partial
 
 from taskyard.core.explain import explainer
 from taskyard.core.lifecycle import dependencies, pausing, pending, submission, task_control
-from taskyard.core.lifecycle.update import JobUpdate
+from taskyard.core.lifecycle.update import JobUpdate, UpdateContext
 from taskyard.core.state.cluster import ClusterState
 from taskyard.core.state.job import Job
 from taskyard.model import api
@@ -28,6 +28,7 @@ Chosen = list[tuple[Job, list[Span]]]  # the selected jobs that are in memory, w
 Action = Callable[[ClusterState, Job, list[Span]], int]
 
 _MAY_BE_RUNNING = (*STARTED, State.LOST, State.CANCELLED)
+_NO_CONTEXT = UpdateContext()
 
 
 @dataclass
@@ -143,14 +144,14 @@ def signal(cluster: ClusterState, selection: Selection, number: int, to: Whom = 
 
 
 def update(
-    cluster: ClusterState, selection: Selection, request: api.Update, by_admin: bool = False, wall_now: float = 0.0
+    cluster: ClusterState, selection: Selection, request: api.Update, context: UpdateContext = _NO_CONTEXT
 ) -> ControlResult:
     """Change what the selected tasks ask for."""
     request.check()
     _check_whole_jobs(selection, request)
     chosen = list(open_jobs(cluster, selection))
     result = ControlResult()
-    updates = [JobUpdate(cluster, job, spans, request, by_admin, wall_now) for job, spans in chosen]
+    updates = [JobUpdate(cluster, job, spans, request, context) for job, spans in chosen]
     with _noting_requests(cluster, chosen, result):
         for each in updates:
             tasks, has_effect = each.apply(result.notices, result.problems)
@@ -201,15 +202,14 @@ def retry(
     selection: Selection,
     request: api.Retry,
     loader: Loader,
+    context: UpdateContext,
     *,
     user: str = "",
     token: str = "",
-    by_admin: bool = False,
-    wall_now: float = 0.0,
 ) -> ControlResult:
     """Run again the selected tasks that did not succeed, with the request's changes.
 
-    `user`, `token` and `by_admin` describe the caller.
+    `user` and `token` are the caller's.
     """
     request.check()  # before any job is loaded
     _check_whole_jobs(selection, request)
@@ -218,11 +218,11 @@ def retry(
         failed = [(job, spans) for job, spans in chosen if task_control.count(job, spans, UNSUCCESSFUL)]
         for job, spans in failed:
             task_control.check_retry(cluster, job, spans, force=request.force)
-        revisions = {job: task_control.revision(cluster, job, request, by_admin=by_admin) for job, _ in failed}
+        revisions = {job: task_control.revision(cluster, job, request, by_admin=context.by_admin) for job, _ in failed}
         of_whole_jobs = {job: change for job, _ in failed if (change := _change_of_whole_job(job, request))}
 
         def update_of(job: Job) -> JobUpdate:
-            return JobUpdate(cluster, job, [(0, job.tasks.size)], of_whole_jobs[job], by_admin, wall_now)
+            return JobUpdate(cluster, job, [(0, job.tasks.size)], of_whole_jobs[job], context)
 
         for job in of_whole_jobs:
             update_of(job)  # which may refuse the request while nothing has changed yet

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from math import inf
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -24,19 +25,28 @@ from taskyard.model.timing.calendar import view_of
 from taskyard.model.units import format_duration
 
 
+class UpdateContext(NamedTuple):
+    """What the driver knows about an update, besides the request."""
+
+    by_admin: bool = False
+    wall_now: float = 0.0  # the Unix time
+    begin_at: float | None = None  # the Unix time that the request's `begin` means
+
+
 class JobUpdate:
     """An update of one job. Making it checks the request and may refuse it; `apply` then cannot fail."""
 
     def __init__(
-        self, cluster: ClusterState, job: Job, spans: list[Span], request: api.Update, by_admin: bool, wall_now: float
+        self, cluster: ClusterState, job: Job, spans: list[Span], request: api.Update, context: UpdateContext
     ) -> None:
         if request.max_running is not None and job.kind.starts_together:
             raise BadInput("the tasks of a --nodes job all run at once. Drop --max-running.")
-        self._cluster, self._job, self._request, self._wall_now = cluster, job, request, wall_now
-        self._begin_at = None if request.begin is None else begin_times.parse(job, request.begin, wall_now)
-        self._by_admin = by_admin
+        if context.begin_at is not None:
+            begin_times.check_movable(job)
+        self._cluster, self._job, self._request = cluster, job, request
+        self._by_admin, self._wall_now, self._begin_at = context
         self._spans = task_control.extent(job, spans)
-        self._revise = task_control.revision(cluster, job, request, by_admin=by_admin)
+        self._revise = task_control.revision(cluster, job, request, by_admin=self._by_admin)
         self._new_queue = request.queue if request.queue not in (None, job.config.queue) else None
         self._started = list(self._started_attempts())
         # The new time limit of each started attempt whose limit changes.

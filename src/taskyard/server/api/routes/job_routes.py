@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from datetime import UTC
 from functools import partial
 
 from taskyard.core.scheduler import ControlResult, Event, Scheduler, events
@@ -9,7 +10,7 @@ from taskyard.model import api
 from taskyard.model.addressing.indexes import parse_indexes
 from taskyard.model.addressing.selectors import Selector, parse_selection
 from taskyard.model.addressing.spans import Span
-from taskyard.model.command.spec import JobSpec, check_title
+from taskyard.model.command.spec import JobSpec, about, check_title
 from taskyard.model.errors import BadInput, NotFound, TooLarge
 from taskyard.model.limits import MAX_INPUT_BYTES
 from taskyard.model.reporting.listing import ListingPage, ListingQuery
@@ -17,6 +18,7 @@ from taskyard.model.reporting.outcomes import first_few
 from taskyard.model.reporting.waiting_forecasts import AT_BEGIN
 from taskyard.model.signals import signal_number
 from taskyard.model.states import UNSTARTED
+from taskyard.model.timing.moments import parse_moment
 from taskyard.server.api import code_intake, job_control, recurring, submitting
 from taskyard.server.api.routing import LARGE_BODY_BYTES, Call, Operations
 from taskyard.server.auth import visibility
@@ -310,7 +312,18 @@ async def update(call: Call, ids: str, body: api.Update) -> api.ControlReply:
 
     If nothing changed, `changed_jobs` in the answer is 0.
     """
-    return await _control(call, ids, lambda chosen: events.Update(chosen, body, call.caller.is_admin, time.time()))
+    begin_at = _begin_at(body)
+
+    def update_of(chosen: Selection) -> events.Update:
+        return events.Update(chosen, body, call.caller.is_admin, time.time(), begin_at)
+
+    return await _control(call, ids, update_of)
+
+
+def _begin_at(request: api.Update) -> float | None:
+    """Return the Unix time that a request's `begin` means, which the core has no calendar to work out."""
+    with about("--begin"):
+        return None if request.begin is None else parse_moment(request.begin, time.time(), UTC)
 
 
 @operations.add("POST", "/jobs/{ids}/requeue", Rule.JOB_OWNER)
@@ -326,8 +339,9 @@ async def retry(call: Call, ids: str, body: api.Retry) -> api.ControlReply:
 
     It takes the changes that an update does.
     """
+    begin_at = _begin_at(body)
 
     def retry_of(chosen: Selection) -> events.Retry:
-        return events.Retry(chosen, body, call.user, call.caller.token, call.caller.is_admin, time.time())
+        return events.Retry(chosen, body, call.user, call.caller.token, call.caller.is_admin, time.time(), begin_at)
 
     return await _control(call, ids, retry_of, reruns=True)
