@@ -4,6 +4,7 @@ Each archive has the store's folder, a dump if it is PostgreSQL, and all that it
 a made-up machine, so that they name nothing of the real one.
 """
 
+import ctypes
 import hashlib
 import json
 import shutil
@@ -28,15 +29,24 @@ from tests.store.places import KINDS
 KEPT = Path(__file__).with_name("kept")
 _SETTINGS = {"max_memory_percent": 100, "order": "fifo", "queues.night.weight": 2.5, "queues.night.max_time": "2h"}
 _SETTINGS |= {"queues.long.weight": 1}
+_HOST = socket.gethostname()
+_CLONE_NEWUTS = 0x04000000
 _BOOT_ID = "/proc/sys/kernel/random/boot_id"
 _CALLS = """
-import sys, taskyard, taskyard.client.calls.executor, cloudpickle, pkgutil
+import sys, taskyard, taskyard.client.calls.executor, cloudpickle, pkgutil, xxhash
 pool = taskyard.Executor(detach=True, name="calls", clean_env=True)
 sys.executable, sys.path = "/usr/bin/python3", []
 futures = [pool.submit(pow, 2, 10), pool.submit(bytes, 100_000), pool.submit(len, b"x" * 100_000)]
 assert [future.result() for future in futures] == [1024, bytes(100_000), 100_000]
+assert pool.submit(len, futures[1]).result() == 100_000
 pool.shutdown()
 """
+_SNAPSHOT = """
+mkdir /tmp/project && cd /tmp/project && git init -q && echo 'echo as submitted' > say.sh && git add . &&
+git -c user.name=A -c user.email=a@lab.example commit -qm Say && echo 'echo with changes' >> say.sh &&
+taskyard submit --name snapshot --snapshot --hold --clean-env -- sh say.sh
+"""
+_FAR = "2100-01-01"  # so that nothing comes due while a later release reads the store
 
 
 def everything(client):
@@ -51,8 +61,15 @@ def everything(client):
         "tokens": [(token.name, token.role, token.user) for token in client.tokens()],
         "usage": [row for row in client.usage("36500d").rows if row.queue != "long"],
         "workers": [(worker.name, worker.user, worker.host, worker.cpus_used) for worker in client.workers()],
+        "bookings": [msgspec.structs.replace(each, starts_in=0, ends_in=0) for each in client.bookings()],
+        "schedules": client.schedules(),
+        "services": [(service.name, service.user) for service in client.services()],
     }
-    return json.loads(msgspec.json.encode(said))
+    said = json.loads(msgspec.json.encode(said))
+    for job in said["jobs"]:
+        if job["state"] in ("running", "paused"):  # only a connected worker reports live use
+            del job["usage"], job["allocated"], job["tasks"][0]["attempts"][0]["usage"]
+    return said
 
 
 def _digest(value):
@@ -78,6 +95,7 @@ def fill(server, root):
         submit("after each", "seq 2000", array="1-9:2", after_each=array, key="once", mem="1G"),
         submit("skipped", "true", after=failed),
         submit("timed out", "sleep 99", time="100ms"),
+        submit("grid", "echo {rate} {seed}", grid={"rate": "0.1,0.01", "seed": "1-2"}),
     ]
     admin.wait([array, failed, *ending])
     root.python(_CALLS)
@@ -86,8 +104,15 @@ def fill(server, root):
     lost.wait()
     held = submit("held", 'echo {} "$GIVEN"', each=["a b", "c"], env={"GIVEN": "given"}, hold=True)
     submit("waiting", "echo after", after=held)
+    root.run("sh", "-c", _SNAPSHOT)
+    submit("nightly", "true", every="0 2 * * *", timezone="Europe/Berlin", begin=_FAR)
+    admin.reserve("box", start=_FAR, until=f"{_FAR} 12:00", user="alice", reason="A deadline")
+    alice.start_service("idle", ["sleep", "999"], replicas="0-2", cwd="/tmp", clean_env=True)
     running = submit("running", "echo begun; [ $TASKYARD_ATTEMPT = 2 ] || sleep 999", queue="long")
     until(running.logs)
+    paused = submit("paused", "echo begun; [ $TASKYARD_ATTEMPT = 2 ] || sleep 999", queue="long")
+    until(paused.logs)
+    alice.pause(paused)
     assert {job.state for job in admin.jobs(all=True)} == set(State) and worker.poll() is None
     return parse_endpoint(join).token
 
@@ -112,7 +137,7 @@ def write(kind, folder):
 def _check_nameless(folder):
     names = sys.prefix, sys.base_prefix, str(KEPT.parents[2]), Path(_BOOT_ID).read_text().strip(), "taskyard-pg-"
     for path in filter(Path.is_file, folder.rglob("*")):
-        for name in (*(name for name in names if name != "/usr"), f'"{socket.gethostname()}"'):
+        for name in (*(name for name in names if name != "/usr"), f'"{_HOST}"'):
             content = path.read_bytes()
             assert name.encode() not in content and name.encode().hex().encode() not in content, f"{path} has {name}"
 
@@ -122,6 +147,10 @@ def _ownerless(member):
 
 
 if __name__ == "__main__":
+    # A job records the host that submitted it, so this process takes a made-up name in a namespace of its own.
+    if ctypes.CDLL(None).unshare(_CLONE_NEWUTS) != 0:
+        sys.exit("error: cannot make a namespace. Run this as root.")
+    socket.sethostname("laptop")
     for kind in KINDS:
         with tempfile.TemporaryDirectory() as folder:
             write(kind, Path(folder))

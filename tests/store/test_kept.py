@@ -64,3 +64,7 @@ def test_a_server_gives_everything_back_and_carries_on(path, rig, request, tmp_p
         ("succeeded", b"after\n"),
         ("succeeded", b"begun\n"),
     ]
+    if not path.name.startswith("0.1.0"):
+        snapshot = rig.client.job(jobs["snapshot"].id)
+        snapshot.release()
+        assert (snapshot.wait(60), snapshot.logs()) == ("succeeded", b"as submitted\nwith changes\n")
