@@ -87,7 +87,7 @@ kept-stores:
 # An editable install starts more slowly than the one that users have, so the benchmarks get a copy of their own.
 bench-install:
 	@$(INSTALL) .venv-bench '.[bench]'
-	@.venv-bench/bin/python -m pip install --quiet --disable-pip-version-check --force-reinstall --no-deps .
+	@trap 'exit 143' TERM; .venv-bench/bin/python -m pip install --quiet --disable-pip-version-check --force-reinstall --no-deps .
 
 bench: bench-install
 	@sh scripts/peers.sh .venv-bench

@@ -10,6 +10,7 @@ import click
 import psutil
 
 import taskyard
+from benchmarks.cleanup import run_and_clean_up
 from benchmarks.measuring import MissingInput, Plan, Race, WrongOutcome
 from benchmarks.peers import charts
 from benchmarks.peers.driver import SET_UPS
@@ -63,8 +64,12 @@ def main(names: tuple[str, ...], repeats: int, scale: float, disk: Path, peers: 
     for name in [name for name in os.environ if name.startswith("TASKYARD_")]:
         del os.environ[name]
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])  # the worker gets as many slots as xargs
+    sys.exit(run_and_clean_up(lambda folder: _run(names, Plan(scale, repeats, folder, peers), out), disk))
 
-    plan, all_met, races = Plan(scale, repeats, disk, peers), True, []
+
+def _run(names: tuple[str, ...], plan: Plan, out: Path) -> int:
+    """Run the named benchmarks, or all of them. Print their results, and return the exit status."""
+    all_met, races = True, []
     click.echo(f"{_machine(plan)}\n\n| Name | Work | Result | Target | Verdict | From |\n|---|---|---|---|---|---|")
     for name in names or ROWS:
         try:
@@ -87,7 +92,7 @@ def main(names: tuple[str, ...], repeats: int, scale: float, disk: Path, peers: 
         (out / "peers.md").write_text(f"{_machine(plan)}\n\n{charts.table(races)}")
         charts.plot(races, out / "peers.png")
         click.echo(f"\n{charts.table(races)}\nThis table and its plot are in {out}.")
-    sys.exit(0 if all_met else 1)
+    return 0 if all_met else 1
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 # Usage: install.sh VENV PIP-ARGUMENTS...
 # Makes the virtual environment with $PYTHON unless it exists, and installs into it unless that is done. Needs no root.
 set -eu
+trap 'exit 143' TERM  # make signals only this shell, which would otherwise leave its command running
 
 venv=$1
 shift

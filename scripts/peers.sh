@@ -2,6 +2,7 @@
 # Usage: peers.sh VENV
 # Unpacks Debian's GNU parallel and task-spooler into VENV/peers, unless they are installed. Needs no root.
 set -eu
+trap 'exit 143' TERM  # make signals only this shell, which would otherwise leave its command running
 
 folder=$(cd "$1" && pwd)/peers
 PATH=$PATH:$folder/usr/bin

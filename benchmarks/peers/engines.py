@@ -147,7 +147,7 @@ def ray(slots: int, folder: str) -> Iterator[Ways]:
     from benchmarks.confined_ray import MAKE_TOKEN, confined_environment
 
     # Its sockets lie in its home, so that path must be short.
-    with tempfile.TemporaryDirectory(prefix="ray", dir="/tmp") as home:
+    with tempfile.TemporaryDirectory(prefix="ray") as home:
         confined = confined_environment(home, version("ray"))
         os.environ.clear()
         os.environ.update(confined)
