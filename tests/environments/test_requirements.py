@@ -180,6 +180,18 @@ def test_a_file_that_cannot_be_used_is_refused_at_submission(tmp_path, name, tex
         read_environment(str(tmp_path / name), str(tmp_path))
 
 
+@pytest.mark.parametrize("name", ["requirements.txt", "more.txt", ".python-version"])
+def test_a_file_from_windows_is_read_unless_it_is_utf_16(tmp_path, name):
+    texts = {"requirements.txt": "-r more.txt\r\n", "more.txt": "tiny\r\n", ".python-version": "3.12\r\n"}
+    for each, text in texts.items():
+        (tmp_path / each).write_text(text, "utf-8-sig")
+    assert read_environment(str(tmp_path / "requirements.txt"), str(tmp_path)).python == "3.12"
+
+    (tmp_path / name).write_text(texts[name], "utf-16")
+    with pytest.raises(BadInput, match=f"{name} .* UTF-16.* Save it as UTF-8"):
+        read_environment(str(tmp_path / "requirements.txt"), str(tmp_path))
+
+
 def test_an_endless_file_is_refused():
     with pytest.raises(TooLarge):
         read_environment("/dev/zero", "/")

@@ -37,7 +37,8 @@ def read_environment(path: str, directory: str, python: str = "") -> Environment
     for other in ("uv.toml", _VERSION, *[_LOCK] * (name == _PROJECT)):
         if os.path.isfile(beside := os.path.join(folder, other)):
             files[other] = _read(beside)
-    pinned = _pinned_version(files.get(_VERSION, b""))
+    texts = {each: _decoded(content) for each, content in files.items()}
+    pinned = _pinned_version(texts.get(_VERSION, ""))
     packed = zlib.compress(msgpack.encode(dict(sorted(files.items()))))
     if len(packed) > MAX_ENVIRONMENT_BYTES or sum(map(len, files.values())) > MAX_UNPACKED_BYTES // 2:
         raise _too_large(path)
@@ -48,7 +49,7 @@ def read_environment(path: str, directory: str, python: str = "") -> Environment
         files=packed,
         python=pinned if not python or f"{pinned}.".startswith(f"{python}.") else python,
         requires_python=str(_project_table(files, folder).get("requires-python", "")),
-        local=local_digest(folder, {each: _text_of(content) for each, content in files.items()}),
+        local=local_digest(folder, texts),
     )
 
 
@@ -62,6 +63,10 @@ def _read(path: str) -> bytes:
         raise BadInput(f"--requirements: cannot read {printable(path[:300])}: {cause}. Check the path.") from None
     if len(content) == MAX_UNPACKED_BYTES:
         raise _too_large(path)
+    if b"\0" in content:
+        raise BadInput(
+            f"--requirements: {printable(path)} holds NUL bytes: it is UTF-16, or not text. Save it as UTF-8."
+        )
     return content
 
 
@@ -74,21 +79,21 @@ def _too_large(path: str) -> TooLarge:
 
 def _add_included(files: dict[str, bytes], folder: str, name: str) -> None:
     """Add the local files that a requirements file includes with -r or -c, and those that they include."""
-    for included in re.findall(_INCLUDE, _text_of(files[name])):
+    for included in re.findall(_INCLUDE, _decoded(files[name])):
         path = os.path.normpath(os.path.join(os.path.dirname(name), included))
         if "://" not in included and "$" not in included and path not in files:
             files[path] = _read(os.path.join(folder, path))
             _add_included(files, folder, path)
 
 
-def _text_of(content: bytes) -> str:
-    """Decode a file as uv does, which also takes the UTF-16 that PowerShell writes."""
-    return content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", errors="replace")
+def _decoded(content: bytes) -> str:
+    """Decode a file as UTF-8. Other bytes are most often in a comment, and uv judges them."""
+    return content.decode("utf-8-sig", errors="replace")
 
 
-def _pinned_version(content: bytes) -> str:
+def _pinned_version(text: str) -> str:
     """Return the first version that a .python-version file names, or nothing."""
-    lines = (line.strip() for line in content.decode("utf-8-sig", errors="replace").splitlines())
+    lines = (line.strip() for line in text.splitlines())
     return next((line for line in lines if line and not line.startswith("#")), "")
 
 
