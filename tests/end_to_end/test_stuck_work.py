@@ -36,6 +36,13 @@ def test_a_task_of_a_second_queue_uses_an_executor_under_strict_sharing(yard, na
     assert job.logs() == b"10\n"
 
 
+def test_a_command_that_waits_for_the_cpus_of_its_own_task_says_so(yard):
+    job = yard.submit(["taskyard", "run", "--", "true"], cpus=2)
+    until(lambda: b"Run the inner command directly" in job.logs("stderr"), "the warning")
+    assert b"This command runs inside job 1, which keeps its resources" in job.logs("stderr")
+    assert "runs inside" not in yard.cli("why", 2).stdout
+
+
 def test_nested_calls_inherit_the_queue_and_never_evict_a_preemptible_ancestor(yard):
     yard.client.config({"queues.team.weight": 1})
     source = """

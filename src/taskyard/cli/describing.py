@@ -1,5 +1,6 @@
 """Describe jobs, tasks and the reasons why they wait, for a terminal."""
 
+import os
 import time
 from collections import Counter
 
@@ -7,14 +8,17 @@ from taskyard.cli.terminal import clock_time, notify
 from taskyard.client import Client
 from taskyard.model.api import ControlReply, Forecast, Progress, TaskView, Why
 from taskyard.model.code.wording import mix_warning
+from taskyard.model.reasons import Code
 from taskyard.model.reporting.describing import describe_counts, outcome, skipping_parent
 from taskyard.model.reporting.outcomes import headline
 from taskyard.model.states import STARTED, UNFINISHED, UNSUCCESSFUL, Cause, State
 from taskyard.model.text import plural
 from taskyard.model.units import format_duration
+from taskyard.system.home import acts_as_task
 
 _FAILURES_NAMED = 5
 _RETRY_OPTIONS = {Cause.MEMORY_LIMIT: " --mem SIZE", Cause.TIME_LIMIT: " --time DURATION"}
+_CAUSED_BY_RUNNING_TASKS = frozenset({Code.BUSY, Code.TASK_LIMIT, Code.QUOTA, Code.RESERVED})
 
 
 def task_title(job: int, task: TaskView) -> str:
@@ -79,7 +83,20 @@ def why_lines(why: Why) -> list[str]:
     lines = [head]
     for reason in why.reasons:
         lines += [f"  {reason.message}", *([f"    {reason.remedy}"] if reason.remedy else [])]
-    return lines + forecast_lines(why, why.id)
+    return lines + _deadlock_warning(why) + forecast_lines(why, why.id)
+
+
+def _deadlock_warning(why: Why) -> list[str]:
+    """If this command runs in a task, warn that the job may be waiting for the resources of that very task."""
+    if not acts_as_task() or _CAUSED_BY_RUNNING_TASKS.isdisjoint(reason.code for reason in why.reasons):
+        return []
+    if (outer := os.environ["TASKYARD_JOB_ID"]) == str(why.id):
+        return []
+    return [
+        f"This command runs inside job {outer}, which keeps its resources while it waits. If job {why.id} needs those,"
+        " neither will ever end.",
+        "  Run the inner command directly, or use `taskyard submit` and do not wait for it.",
+    ]
 
 
 def forecast_lines(forecast: Forecast, job: int | None) -> list[str]:
