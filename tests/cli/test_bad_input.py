@@ -79,7 +79,7 @@ REFUSED = [
     ("update 1 --time soon", "--time", "30m"),
     ("prune", "nothing to prune was named", "--older-than 30d"),
     ("prune --older-than 30", "--older-than: '30' has no unit", "30m"),
-    ("drain a/b", "cannot name a worker", "letters"),
+    ("drain a/b", "cannot name a machine or worker", "letters"),
     ("worker --gpus two", "--gpus", "0,1"),
     ("worker --mem 4", "--mem", "4G"),
     ("config get kill_grase", "no setting", "kill_grace"),
@@ -118,7 +118,7 @@ def test_what_only_the_server_can_refuse_changes_nothing(rig):
         ("show 1.5", 1, "no task 5", "1-2"),
         ("cancel 1 7", 1, "no job 7", "ls --all"),
         ("signal 1 USR1", 1, "no task of 1 is running", "show 1"),
-        ("drain nobody", 1, "no worker named 'nobody'", "taskyard workers"),
+        ("drain nobody", 1, "no machine or worker named 'nobody'", "taskyard workers"),
     ]:
         assert_refusal(rig.cli(*shlex.split(line), status=status), cause, remedy)
     assert rig.json("show", "last") == before

@@ -32,6 +32,7 @@ def test_every_help_fits_and_explains_each_option(rig, terminal):
         assert lines[0].startswith(f"Usage: {' '.join(['taskyard', *path])} ")
         assert max(map(len, lines)) <= 80, path
         assert not [line for line in lines if re.fullmatch(r"  -\S+( \S+)?", line.rstrip())]
+    assert not [line for line in help_of([])[1:] if line.endswith("...")], "a command's summary is cut short"
     assert rig.server_pid is None
 
 

@@ -16,32 +16,40 @@ from taskyard.model.errors import Forbidden, NotFound, TaskyardError, Unauthoriz
 from taskyard.system.home import login_path
 
 SECTIONS: dict[str, dict[str, tuple[str, ...]]] = {
-    "Submit": {"submitting": ("run", "submit"), "resubmitting": ("resubmit",), "services": ("service", "forward")},
+    "Submit": {
+        "submitting": ("run", "submit"),
+        "resubmitting": ("resubmit",),
+        "schedules": ("schedules",),
+        "services": ("service",),
+    },
     "Watch": {
         "watching": ("ls", "show", "wait", "why"),
         "logs": ("logs",),
         "code": ("fetch",),
         "top": ("top",),
         "web": ("web",),
-        "usage": ("usage",),
+        "notify": ("notify",),
     },
     "Control": {"control": ("cancel", "signal", "retry", "requeue", "hold", "pause", "release", "update", "prune")},
-    "Work inside a job": {"inside": ("exec", "attach")},
-    "Manage": {
+    "Reach a running job": {"inside": ("exec", "attach"), "services": ("forward",)},
+    "Machines": {
         "admin.machines": ("machines",),
         "admin.workers": ("workers", "forget"),
         "admin.draining": ("drain", "resume"),
-        "admin.bookings": ("reserve", "bookings"),
         "admin.worker": ("worker",),
-        "admin.queues": ("queues",),
         "admin.pools": ("pools",),
         "contexts": ("contexts",),
-        "schedules": ("schedules",),
-        "notify": ("notify",),
-        "admin.config": ("config",),
+    },
+    "Sharing": {
+        "admin.queues": ("queues",),
+        "usage": ("usage",),
+        "admin.bookings": ("reserve", "bookings"),
         "admin.tokens": ("token",),
         "admin.access": ("login", "logout"),
+    },
+    "Set-up": {
         "admin.server": ("server",),
+        "admin.config": ("config",),
         "admin.doctor": ("doctor",),
         "admin.completion": ("completion",),
         "admin.slurm_path": ("slurm-path",),

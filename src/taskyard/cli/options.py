@@ -61,6 +61,19 @@ class Sectioned(click.Command):
                 formatter.write_dl([(name.ljust(22), text) for name, text in sections[title]])
 
 
+class NeedsSeparator(click.Command):
+    """A command whose options may follow its first argument, so that a COMMAND must come after `--`."""
+
+    without_separator = "put -- before the command, so that its options stay its own."
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        has_separator = "--" in args
+        rest = super().parse_args(ctx, args)
+        if ctx.params.get("command") and not (has_separator or ctx.resilient_parsing):
+            raise click.UsageError(self.without_separator, ctx)
+        return rest
+
+
 def pairs(option: str, texts: Iterable[str], *, last_wins: bool = False) -> dict[str, str]:
     """Parse an option's NAME=VALUE texts. Two different values for one name are an error, unless `last_wins`."""
     found: dict[str, str] = {}
@@ -126,33 +139,29 @@ _WORKERS: dict[str, Any] = {"multiple": True, "callback": _listed, "metavar": "W
 
 # Each of these makes an option under one heading of `--help`.
 each = partial(Option, "What each task gets")
-where = partial(Option, "When and where it runs")
+when = partial(Option, "When it starts")
+where = partial(Option, "Where it runs")
 advanced = partial(Option, "Advanced")
 
 
 def request_options() -> list[click.Parameter]:
     """Return the options for resources and placement, which `run`, `submit` and `update` share."""
     return [
-        each("--cpus N", "Number of CPUs; 1 by default. Fractions such as 0.5 are allowed.", type=NUMBER),
-        each("--mem SIZE", "Memory limit, such as 4G. A task that uses more is stopped."),
+        each("--cpus N", "Number of CPUs, such as 4 or 0.5; 1 by default.", type=NUMBER),
+        each("--mem SIZE", "Memory limit, such as 4G. Using more stops the task."),
         each("--gpus N", "Number of GPUs, or a fraction of one, such as 0.25.", type=NUMBER),
-        each(
-            "--gpu-mem SIZE",
-            "GPU memory to allocate on one GPU. With --gpus, the least memory that each GPU must have.",
-        ),
-        each(
-            "--resource", "Allocate N of a named resource, such as licence=1. Repeatable.", name="resources", **AMOUNTS
-        ),
+        each("--gpu-mem SIZE", "Memory on one GPU. With --gpus, the least memory that each GPU must have."),
+        each("--resource", "N of a named resource, as in licence=1. Repeatable.", name="resources", **AMOUNTS),
         each(
             "--time DURATION", "Time limit, such as 2h. The task then gets TERM, and KILL after the kill_grace setting."
         ),
-        where("--priority P", "Priority: low (-100), normal (0), high (100) or any integer."),
         where("--queue NAME", "The queue to submit to.", shell_complete=queue_names),
-        where("--max-running, -j N", "Run at most N of the job's tasks at once.", type=int),
-        where("--label", "Run only on workers with this label, or one of K=A|B. Repeatable.", name="labels", **PAIRS),
-        where("--on", "Run only on this worker. Repeatable.", **_WORKERS),
-        where("--avoid", "Do not run on this worker. Repeatable.", **_WORKERS),
-        advanced("--tmp SIZE", "Run only on workers whose temporary disk has at least this size."),
+        where("--label", "Only on workers with this label, or with one of K=A|B. Repeatable.", name="labels", **PAIRS),
+        where("--on", "Only on this worker. Repeatable.", **_WORKERS),
+        where("--avoid", "Not on this worker. Repeatable.", **_WORKERS),
+        when("--priority P", "An integer, or low (-100), normal (0) or high (100)."),
+        when("--max-running, -j N", "Run at most N of the job's tasks at once.", type=int),
+        advanced("--tmp SIZE", "Run only where the temporary disk is this large."),
         advanced("--prefer-host HOST", "Prefer this host, and then its rack. Repeatable.", **LISTED),
         advanced("--prefer-rack RACK", "Prefer workers in this rack. Repeatable.", **LISTED),
     ]
@@ -160,5 +169,5 @@ def request_options() -> list[click.Parameter]:
 
 def update_options() -> list[click.Parameter]:
     """Return the options of `update`, which `retry` takes too."""
-    begin = where("--begin WHEN", "Start no more tasks before this time, such as 22:00 or 2h; now ends such a wait.")
+    begin = when("--begin WHEN", "Start no more tasks before this time, such as 22:00 or 2h; now ends such a wait.")
     return [*request_options(), begin]

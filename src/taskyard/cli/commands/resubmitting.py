@@ -6,27 +6,21 @@ import click
 
 from taskyard.cli.commands import submitting
 from taskyard.cli.commands.admin.completion import job_ids
-from taskyard.cli.options import Option, json_option
+from taskyard.cli.options import NeedsSeparator, Option, json_option
 from taskyard.cli.terminal import notify
 from taskyard.client import BadInput, Client
 from taskyard.client.resubmitting import DEPENDENCIES, revised
 
 
-class _Resubmit(click.Command):
+class _Resubmit(NeedsSeparator):
     """A command whose `--help` lists only its own options, since those that it shares with `submit` would bury them."""
+
+    without_separator = "resubmit takes one job. To change its command, put -- before the new one."
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         own = [each for each in self.get_params(ctx) if not isinstance(each, Option)]
         with formatter.section("Options, besides those of `taskyard submit`"):
             formatter.write_dl([record for each in own if (record := each.get_help_record(ctx))])
-
-    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        """Refuse a command without `--` before it, which is more likely a second id."""
-        has_separator = "--" in args
-        rest = super().parse_args(ctx, args)
-        if ctx.params.get("command") and not (has_separator or ctx.resilient_parsing):
-            raise click.UsageError("resubmit takes one job. To change its command, put -- before the new one.", ctx)
-        return rest
 
 
 def _parameters() -> list[click.Parameter]:

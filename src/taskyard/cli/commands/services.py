@@ -8,7 +8,7 @@ import click
 
 from taskyard.cli.commands import submitting
 from taskyard.cli.commands.web import loopback_listener
-from taskyard.cli.options import LISTED, NUMBER, Bounded, Option, Sectioned, json_option
+from taskyard.cli.options import LISTED, NUMBER, Bounded, NeedsSeparator, Option, Sectioned, json_option
 from taskyard.cli.terminal import notify, print_json, print_table, say
 from taskyard.client import Client
 from taskyard.client.services import service_spec
@@ -47,15 +47,8 @@ def _start_options() -> list[click.Parameter]:
     ]
 
 
-class _Start(Sectioned):
-    """The command `service start`, which needs `--` before a command, since its options may follow the name."""
-
-    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        has_separator = "--" in args
-        rest = super().parse_args(ctx, args)
-        if ctx.params.get("command") and not (has_separator or ctx.resilient_parsing):
-            raise click.UsageError("put -- before the command, so that its options stay its own.", ctx)
-        return rest
+class _Start(Sectioned, NeedsSeparator):
+    """The command `service start`."""
 
 
 @click.group()

@@ -19,6 +19,7 @@ from taskyard.cli.options import (
     json_option,
     pairs,
     request_options,
+    when,
     where,
 )
 from taskyard.cli.terminal import notify, print_json, say, say_sentences
@@ -51,87 +52,85 @@ def shared_options() -> list[click.Parameter]:
     what = partial(Option, "What to run")
     many = partial(Option, "Many tasks")
     failing = partial(Option, "After a failure")
-    how = partial(Option, "Environment and output")
+    setting = partial(Option, "Code and environment")
+    output = partial(Option, "Output and notifications")
     ids: dict[str, Any] = {"metavar": "IDS", "multiple": True, "shell_complete": job_ids_or_names}
     return [
         what("--shell STRING", "Run STRING with bash -c, in place of COMMAND.", **ONCE),
-        what("--script FILE", "Run a copy of FILE as it is now; COMMAND is its arguments.", type=_FILE, **ONCE),
+        what("--script FILE", "Run a copy of FILE, with COMMAND as its arguments.", type=_FILE, **ONCE),
         what("--name NAME", "The job's name; by default the program's."),
-        what("--no-defaults", "Ignore the project's defaults in taskyard.toml or pyproject.toml.", is_flag=True),
         what("--dry-run", "Print the commands, and submit nothing.", is_flag=True),
-        many("--array RANGE", "Run one task for each index: 1-1000, 0-98:2 or 1,5,9.", **ONCE),
-        many("--each FILE", "Run one task for each line of FILE; - is stdin.", type=_FILE, **ONCE),
+        many("--array RANGE", "One task for each index: 1-1000, 0-98:2 or 1,5,9.", **ONCE),
+        many("--each FILE", "One task for each line of FILE; - is stdin.", type=_FILE, **ONCE),
         many(
             "--grid NAME=VALUES",
-            "Run one task for each combination, as of lr=0.1,0.01 and seed=1-3. {lr} is the task's value. Repeatable.",
+            "One task for each combination, as of lr=0.1,0.01 and seed=1-3. {lr} is the task's value. Repeatable.",
             multiple=True,
             callback=_grid,
         ),
         many(
-            "--table FILE",
-            "Run one task for each row of a CSV file. {lr} in the command is the row's value in column lr.",
-            type=_FILE,
-            **ONCE,
+            "--table FILE", "One task for each row of a CSV file. {lr} is its value in column lr.", type=_FILE, **ONCE
         ),
         many("--commands FILE", "Run each line of FILE as a shell command.", type=_FILE, **ONCE),
-        many("--batch N", "Give each task N items of --each or --array. {} stands for all of them.", type=int),
-        many("--null, -0", "Split the input of --each at NUL bytes, as from find -print0.", is_flag=True),
+        many("--batch N", "Give each task N items. {} stands for all of them.", type=int),
         *request_options(),
-        where("--after", "Start after these jobs, given by id or name, succeed. Otherwise skip this job.", **ids),
-        where("--after-any", "Start after these jobs end, whether or not they succeed.", **ids),
-        where("--after-fail", "Start after these jobs end without success. If they succeed, skip this job.", **ids),
-        where("--after-start", "Start after these jobs have started.", **ids),
-        where("--after-each ID", "Start each task after the task with the same index in job ID succeeds.", **ONCE),
-        where("--preemptible", "Run on any idle resources, but be evicted when other jobs need them.", is_flag=True),
-        where("--begin WHEN", "Start no earlier than this: a time such as 22:00, a duration such as 2h, or a date."),
-        where("--pin", "Give each task fixed cores, which no other task runs on.", is_flag=True),
-        where("--hold", "Hold the job until `taskyard release`.", is_flag=True),
-        failing("--retries N", "Retry a failed task up to N times, with a pause before each.", type=int),
+        each("--pin", "Fixed cores, on which no other task runs.", is_flag=True),
+        where("--nodes N", "Start N tasks together, on N different workers.", type=int),
+        where("--preemptible", "On any idle resources. It is evicted when other jobs need them.", is_flag=True),
+        when("--after", "After these jobs succeed; otherwise skip this one. IDS are ids or names.", **ids),
+        when("--after-any", "After these jobs end, however they do.", **ids),
+        when("--after-fail", "After these jobs end without success; otherwise skip this one.", **ids),
+        when("--after-start", "After these jobs have started.", **ids),
+        when("--after-each ID", "Each task after the same index of job ID succeeds.", **ONCE),
+        when("--begin WHEN", "Not before a time, date or delay, as 22:00 or 2h."),
+        when("--hold", "Not before `taskyard release`.", is_flag=True),
+        failing("--retries N", "Retry a failed task up to N times, with pauses.", type=int),
         failing("--max-fails N", "Skip the remaining tasks once N tasks have failed.", type=int),
         failing(
             "--rerun WHEN",
             "Whether to rerun a task whose worker is lost: never, if-dead (the default) or always.",
             type=click.Choice(["never", "if-dead", "always"]),
         ),
-        how(
+        setting(
             "--snapshot/--no-snapshot",
-            "Run the git project as it is now, however it is edited later. By default only a worker without your files"
-            " does so.",
+            "Run the git project as it is now, whatever is edited later. By default, only workers without your files"
+            " do.",
             default=None,
         ),
-        how(
-            "--collect GLOB", "Of the files written on such a worker, bring back only these. Repeatable.", multiple=True
-        ),
-        how("--cwd DIR", "The working directory; the current one by default.", type=click.Path(readable=False)),
-        how(
+        setting("--cwd DIR", "The working directory; the current one by default.", type=click.Path(readable=False)),
+        setting(
             "--requirements FILE",
-            "Run in an environment that each machine builds from this uv.lock, pyproject.toml or requirements.txt.",
+            "Build an environment on each machine from this uv.lock, pyproject.toml or requirements.txt.",
             shell_complete=file_names,
         ),
-        how("--setup COMMAND", "Run this shell command once on each machine, before the first task."),
-        how("--env", "Set an environment variable. The others are inherited from this shell. Repeatable.", **PAIRS),
-        how("--unset-env K", "Do not inherit this variable. Repeatable.", multiple=True),
-        how("--clean-env", "Do not inherit any environment variables.", is_flag=True),
-        how(
+        setting("--setup COMMAND", "Run this shell command first, once on each machine."),
+        setting("--env", "Set a variable; the rest are inherited. Repeatable.", **PAIRS),
+        setting("--task-env", "Like --env, but fill in {job} and {index}.", **PAIRS),
+        setting("--unset-env K", "Do not inherit this variable. Repeatable.", multiple=True),
+        setting("--clean-env", "Do not inherit any environment variables.", is_flag=True),
+        output(
             "--output PATH",
             "Append all output to this file, with {job} and {index} filled in; none discards it.",
             shell_complete=file_names,
         ),
-        how("--error PATH", "Like --output, but for stderr only.", shell_complete=file_names),
-        how(
-            "--truncate",
-            "Empty the --output and --error files before each attempt, or only once if tasks share them.",
-            is_flag=True,
-        ),
-        how("--task-env", "Set a variable, with {job} and {index} filled in. Repeatable.", **PAIRS),
-        how(
+        output("--error PATH", "Like --output, but for stderr only.", shell_complete=file_names),
+        output(
             "--notify TARGET",
             "Notify this webhook, mailto:ADDRESS or Apprise URL, in place of your default; or none. Repeatable.",
             multiple=True,
         ),
-        how("--notify-on EVENTS", "When to notify: some of start, end (the default) and fail.", multiple=True),
-        each("--signal SIG@DURATION", "Send SIG this long before the time limit, as in USR1@90s."),
-        each("--signal-to", **WHOM),
+        output("--notify-on EVENTS", "Some of start, end (the default) and fail.", multiple=True),
+        advanced("--signal SIG@DURATION", "Send SIG this long before the time limit: USR1@90s."),
+        advanced("--signal-to", **WHOM),
+        advanced(
+            "--truncate",
+            "Empty the --output and --error files before each attempt, or only once if tasks share them.",
+            is_flag=True,
+        ),
+        advanced(
+            "--collect GLOB", "Bring back only these files from workers without your files. Repeatable.", multiple=True
+        ),
+        advanced("--null, -0", "Split --each at NUL bytes, as from find -print0.", is_flag=True),
         advanced(
             "--encoding NAME",
             "The encoding of the --each, --table or --commands file, such as cp1252; raw keeps its bytes.",
@@ -142,12 +141,12 @@ def shared_options() -> list[click.Parameter]:
             is_flag=True,
         ),
         advanced("--placeholder TEXT", "Use TEXT as the placeholder instead of {}."),
-        advanced("--verbatim", "Pass the command on as it is, without filling in placeholders.", is_flag=True),
-        advanced("--nodes N", "Run N tasks on N different workers, and start them all at the same time.", type=int),
-        advanced("--total-cpus R", "Divide R CPUs among the tasks of --parts, as CPUs become free.", type=int),
+        advanced("--verbatim", "Do not fill in any placeholders.", is_flag=True),
+        advanced("--total-cpus R", "Divide R CPUs among --parts tasks, as CPUs come free.", type=int),
         advanced("--parts E", "The number of tasks that share --total-cpus.", type=int),
-        advanced("--timezone ZONE", "The time zone of --begin and --every, such as Europe/Berlin; yours by default."),
+        advanced("--timezone ZONE", "The zone of --begin and --every; yours by default."),
         advanced("--key TEXT", "Submit only once: if a job with this key exists, return that job."),
+        advanced("--no-defaults", "Ignore the project's defaults in taskyard.toml or pyproject.toml.", is_flag=True),
         click.Argument(["command"], nargs=-1, metavar="-- COMMAND...", shell_complete=file_names),
     ]
 
@@ -193,15 +192,21 @@ def run(keep_order: bool, tag: bool, pty: bool, dry_run: bool, **options: Any) -
 @_command(
     params=[
         *shared_options(),
-        where("--every WHEN", "Run again and again: at an interval such as 6h, or by a cron expression."),
-        where("--overlap", "Let a run of --every begin while the one before it is unfinished.", is_flag=True),
-        where("--estimate", "Say when the job would start, and submit nothing.", is_flag=True),
-        where("--pty", "Give the task a terminal, to which `taskyard attach` connects.", is_flag=True),
+        when("--every WHEN", "Repeat at an interval such as 6h, or by a cron expression."),
+        when("--overlap", "Let runs of --every overlap.", is_flag=True),
+        when("--estimate", "Say when the job would start, and submit nothing.", is_flag=True),
+        each("--pty", "A terminal, to which `taskyard attach` connects.", is_flag=True),
     ]
 )
 @json_option
 def submit(as_json: bool, pty: bool, dry_run: bool, estimate: bool, **options: Any) -> int:
-    """Queue a command and print the job's id, without waiting."""
+    """Queue a command and print the job's id, without waiting.
+
+    \b
+      taskyard submit --gpus 1 --time 2h -- python train.py
+      taskyard submit --each files.txt -- gzip -k {}
+      taskyard submit --after last --shell 'sort out/* > all.txt'
+    """
     spec = spec_of(options | ({"pty": Window(24, 80), "stdin": True, "detachable": True} if pty else {}))
     if dry_run and estimate:
         raise BadInput("--dry-run and --estimate print different things. Give one of them.")

@@ -29,7 +29,7 @@ _MOST_JOBS_NAMED = 10
 def reserve(
     machine: str, start: str, until: str, user: str | None, gpus: str | None, reason: str, as_json: bool
 ) -> None:
-    """Book a machine or some of its GPUs for a user or for maintenance.
+    """Book a machine or its GPUs for a user or for maintenance.
 
     MACHINE is a host name, or the name of any worker on it. Write WHEN like 22:00, 'tomorrow 9:00', '2027-03-01 22:00',
     or 2h for two hours from now. Only admins may book. The booking's id is printed.

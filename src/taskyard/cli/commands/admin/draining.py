@@ -11,6 +11,7 @@ from taskyard.cli.terminal import notify, print_json
 from taskyard.client import Client, TaskyardError
 from taskyard.model.api import WorkerView
 from taskyard.model.reporting import worker_words
+from taskyard.model.resources import check_name
 from taskyard.model.states import WorkerState
 from taskyard.model.text import plural
 
@@ -29,7 +30,7 @@ _only_worker = click.option(
 @_only_worker
 @json_option
 def drain(name: str, reason: str, wait: bool, only_worker: bool, as_json: bool) -> None:
-    """Let a machine or a worker finish its tasks, and give it no new ones.
+    """Give a machine or a worker no new tasks, and let the rest end.
 
     NAME is a host name or a worker's name. An admin who drains a machine drains every account's workers on it, and any
     that attach there later. Only an admin can undo that. A user who drains a machine drains their own workers on it.
@@ -52,7 +53,7 @@ def drain(name: str, reason: str, wait: bool, only_worker: bool, as_json: bool) 
 @_only_worker
 @json_option
 def resume(name: str, only_worker: bool, as_json: bool) -> None:
-    """Let a drained machine, or a drained or quarantined worker, take tasks again.
+    """End the drain or the quarantine of a machine or a worker.
 
     Only an admin can undo an admin's drain. Resuming a machine leaves alone the workers that other users have drained.
     """
@@ -66,6 +67,7 @@ def resume(name: str, only_worker: bool, as_json: bool) -> None:
 
 def _is_machine(client: Client, name: str, only_worker: bool) -> bool:
     """Return whether the name stands for a machine. The server may know a drained one that has no worker now."""
+    check_name(name, "machine or worker")
     if only_worker:
         return False
     workers = client.workers()

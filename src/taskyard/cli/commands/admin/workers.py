@@ -79,10 +79,10 @@ def gpu_cells(gpu: GpuView) -> list[object]:
 @click.command()
 @_name
 def forget(name: str) -> None:
-    """Remove a dead or stopped worker, or declare an unreachable one dead.
+    """Remove a worker that is dead, stopped or unreachable.
 
-    Its resources are freed, and its tasks run again as their --rerun allows. Make sure first that its processes have
-    ended.
+    Its resources are freed, and its tasks run again as their --rerun allows. An unreachable worker is taken to be dead,
+    so make sure first that its processes have ended.
     """
     Client().forget(name)
     notify(f"forgot {name}")
