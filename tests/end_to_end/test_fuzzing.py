@@ -16,7 +16,7 @@ from taskyard.client.requirements import read_environment
 from taskyard.client.specs import Options, job_spec, with_defaults
 from taskyard.model.addressing import selectors
 from taskyard.model.code import packs
-from taskyard.model.command import service, spec_checks
+from taskyard.model.command import grid, service, spec_checks
 from taskyard.model.command.placeholders import command_lines
 from taskyard.model.command.spec import JobSpec, Table
 from taskyard.model.configuration import settings
@@ -24,7 +24,7 @@ from taskyard.model.messages.endpoint import parse_endpoint
 from taskyard.model.messages.wire import Ended
 from taskyard.model.notifications import targets
 from taskyard.model.states import Cause
-from taskyard.model.timing import moments
+from taskyard.model.timing import moments, periods
 from taskyard.model.timing.recurrence import parse_recurrence
 from taskyard.simulate.report import page
 from taskyard.slurm import begin_time, constraints, directives, job_options, notation, submitting
@@ -196,6 +196,38 @@ def test_a_point_in_time_means_the_same_once_it_is_pinned(text, zone):
         assert moments.parse_moment(moments.pinned(text, NOW, moments.zone_named(zone)), NOW) == pytest.approx(
             at, abs=1e-3
         )
+
+
+PERIOD_ENDS = st.sampled_from([*TIMES, "22:00", "today 0:00"]).flatmap(lambda text: st.just(text) | damaged(text))
+
+
+@examples(300)
+@given(start=PERIOD_ENDS, until=PERIOD_ENDS)
+def test_the_period_of_a_booking_is_ahead_and_means_the_same_once_it_is_pinned(start, until):
+    with a_value_or_a_clear_refusal():
+        starts_at, ends_at = period = periods.parse_period(start, until, NOW)
+        assert NOW <= starts_at < ends_at < math.inf
+        assert periods.parse_period(*periods.pinned_period(start, until, NOW), NOW) == pytest.approx(period, abs=1e-3)
+
+
+GRID_VALUES = st.sampled_from(["0.1,1e-3", "-2-3,01-12:5", r"64\,64,2027\-01", "0.1-0.5:0.1"]).flatmap(damaged)
+
+
+@examples(150)
+@given(st.dictionaries(st.sampled_from(["a", "b", "A", "index", "", *ODD]), GRID_VALUES, max_size=1), GRID_VALUES)
+def test_a_grid_has_a_row_at_each_end(others, values):
+    with a_value_or_a_clear_refusal():
+        spec_checks.check(job := job_spec(["echo", "{a}"], {"grid": others | {"a": values}}))
+        assert next(command_lines(job)).isprintable()
+        rows = [item.split(b"\0") for item in grid.items(job.grid, [0, grid.size(job.grid) - 1])]
+        assert all(len(row) == len(job.grid) and all(row) for row in rows)
+
+
+def test_a_grid_is_checked_in_proportion_to_its_text():
+    digits = "9" * 100_000
+    assert grid.parse_values(f"{digits}-{digits}x") == [f"{digits}-{digits}x"]
+    rows = grid.sample_rows({"long": [digits], "many": list(map(str, range(1000)))})
+    assert sum(len(value) for row in rows for value in row) < 2 * len(digits)
 
 
 @examples(200)

@@ -7,7 +7,7 @@ size of a job's specification does not grow with the number of its tasks.
 import re
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
-from itertools import accumulate
+from itertools import accumulate, zip_longest
 from typing import Annotated
 
 import msgspec
@@ -19,7 +19,8 @@ from taskyard.model.text import quoted, to_bytes
 
 _Number = Annotated[int, msgspec.Meta(ge=-(10**18), le=10**18)]
 _RANGE = r"(-?[0-9]{1,18})-(-?[0-9]{1,18})(?::([0-9]{1,18}))?"
-_DECIMAL_RANGE = r"-?[0-9]*\.?[0-9]+--?[0-9]*\.?[0-9]+(?::[0-9.]+)?"
+_DECIMAL = r"-?(?:[0-9]*+\.)?[0-9]++"
+_DECIMAL_RANGE = rf"{_DECIMAL}-{_DECIMAL}(?::[0-9.]++)?"
 
 
 class Range(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
@@ -50,6 +51,8 @@ def _parse_value(text: str) -> str | Range:
             )
         return Range(first, last, step, len(found[1]) if re.match("0[0-9]", found[1]) else 0)
     if re.fullmatch(_DECIMAL_RANGE, text):
+        if "." not in text:
+            raise BadInput(f"{quoted(text)} is past the limit of 18 digits in a range. List the values.{as_text}")
         raise BadInput(f"{quoted(text)} is no range of whole numbers. List the values, as in 0.1,0.2,0.3.{as_text}")
     if not text:
         raise BadInput("a value is empty. Write the values like lr=0.1,0.01 or seed=1-3.")
@@ -114,12 +117,13 @@ def sample_rows(grid: Grid) -> list[list[str]]:
     """Return a few rows that can be checked in place of all the combinations.
 
     They have every listed value and both ends of every range, and the first of them is the longest combination.
+    A parameter that has run out of values gets 0, since to repeat a long value would multiply the size of the grid.
     """
     columns = [
         sorted((_at(value, at) for value in values for at in {0, _count(value) - 1}), key=_longest_first)
         for values in grid.values()
     ]
-    return [[column[min(at, len(column) - 1)] for column in columns] for at in range(max(map(len, columns)))]
+    return list(map(list, zip_longest(*columns, fillvalue="0")))
 
 
 def _longest_first(value: str) -> int:
