@@ -17,9 +17,10 @@ from taskyard.model.reporting.reports import Usage
 from taskyard.model.states import State
 from taskyard.model.text import printable
 
-# A spreadsheet runs a cell that begins like this. One whose separator is a semicolon or a tab also splits cells there.
-_FORMULA = re.compile(r"""(\A|[;\t\r\n])(?=[\s"]*[=+\-@\uff1d\uff0b\uff0d\uff20])|\A(?=[\t\r])""")
-_NUMBER = re.compile(r"[+-]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?")
+# A spreadsheet runs a cell that begins with one of these signs, also after spaces and quotes, which this matches.
+_BEFORE_FORMULA = re.compile(r"""(?<![\s"])[\s"]*+(?=[=+\-@\uff1d\uff0b\uff0d\uff20])""")
+_NUMBER = re.compile(r"[+-]?(?:[0-9]++\.?[0-9]*+|\.[0-9]+)(?:[eE][+-]?[0-9]+)?")
+_STRAY_BYTES = re.compile("[\udc80-\udcff]+")
 _JOB_COLUMNS = (
     *("id", "name", "user", "queue", "state", "tasks", "done", "succeeded", "gpus_per_task", "hosts", "time_limit"),
     *("submitted_at", "started_at", "ended_at", "seconds", "reason"),
@@ -47,8 +48,16 @@ def cell(value: object) -> str:
         return ""
     if isinstance(value, float):
         return f"{value:.6f}".rstrip("0").rstrip(".")
-    text = str(value)
-    return text if _NUMBER.fullmatch(text) else _FORMULA.sub(r"\g<0>'", text)
+    if not isinstance(value, str) or _NUMBER.fullmatch(value):
+        return str(value)
+    text = _BEFORE_FORMULA.sub(_with_apostrophes, _STRAY_BYTES.sub(lambda found: printable(found[0]), value))
+    return f"'{text}" if text.startswith(("\t", "\r")) else text
+
+
+def _with_apostrophes(blank: re.Match[str]) -> str:
+    """Put an apostrophe wherever a cell may begin. Some spreadsheets split at a semicolon, a tab or a line break."""
+    begins_cell = blank.start() == 0 or blank.string[blank.start() - 1] == ";"
+    return "'" * begins_cell + re.sub(r"[\t\r\n]", r"\g<0>'", blank[0])
 
 
 def _print(heads: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
@@ -85,8 +94,7 @@ def print_tasks(pages: Iterator[JobView]) -> None:
     job = next(pages)
     spec = job.spec
     names = list(spec.grid or ()) or (spec.table.columns if spec.table else []) if spec else []
-    taken = {"job", "index", *_TASK_COLUMNS}
-    heads = [f"parameter_{name}" if name in taken else name for name in names] or ["item"]
+    heads = _parameter_heads(names) or ["item"]
 
     def row(task: TaskView) -> list[object]:
         given = [(task.parameters or {}).get(name) for name in names] or [task.item]
@@ -94,6 +102,17 @@ def print_tasks(pages: Iterator[JobView]) -> None:
         return [job.id, task.index, *given, task.state, len(task.attempts), *use]
 
     _print(["job", "index", *heads, *_TASK_COLUMNS], (row(task) for page in chain([job], pages) for task in page.tasks))
+
+
+def _parameter_heads(names: list[str]) -> list[str]:
+    """Return the headings of a job's parameters, with a prefix for those that another column has."""
+    fixed = {"job", "index", *_TASK_COLUMNS}
+    taken = fixed | set(names)
+
+    def unused(name: str) -> str:
+        return unused(f"parameter_{name}") if name in taken else name
+
+    return [unused(name) if name in fixed else name for name in names]
 
 
 def _attempt_cells(attempt: AttemptView, task: TaskView) -> list[object]:

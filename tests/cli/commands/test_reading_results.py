@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from taskyard.cli.csv_output import cell
+from taskyard.cli.csv_output import _parameter_heads, cell
 from taskyard.cli.foreground.tagging import Tagger
 from taskyard.model.api import Piece
 from tests.rig import until
@@ -30,6 +30,14 @@ def test_a_tag_starts_each_whole_line_however_the_pieces_fall():
 )
 def test_a_spreadsheet_calculates_no_cell(value, text):
     assert cell(value) == text
+
+
+def test_a_cell_may_be_long_or_have_stray_bytes_and_no_heading_is_repeated():
+    assert cell('a\t\n "=b;\t') == "a\t'\n' \"=b;\t"
+    assert (cell("\tx"), cell("\t=x"), cell("caf\udce9")) == ("'\tx", "'\t'=x", "caf\\xe9")
+    for long in ("9" * 1_000_000 + "x", "a" + "\t" * 1_000_000):  # which would take hours in quadratic time
+        assert cell(long) == long
+    assert _parameter_heads(["state", "parameter_state"]) == ["parameter_parameter_state", "parameter_state"]
 
 
 def test_a_grid_is_tagged_shown_and_exported(shared):
