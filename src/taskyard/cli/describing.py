@@ -75,6 +75,8 @@ def why_lines(why: Why) -> list[str]:
     """Format the answer of `taskyard why` as lines of text."""
     if not why.waiting:
         head = f"Job {why.id} is not waiting: it {'is' if why.state in UNFINISHED else 'ended as'} {why.state}."
+        if why.state is State.PAUSED:
+            head += f" It goes on once its owner or an admin runs `taskyard release {why.id}`."
         return [head, *forecast_lines(why, why.id)]
     if why.waiting == 1 and why.state not in STARTED:
         head = f"Job {why.id} has waited {format_duration(round(why.waited))}. It needs {why.needs} on one worker."

@@ -1,6 +1,7 @@
 """`pause` and `release` with real process trees."""
 
 import os
+import subprocess
 import time
 
 import psutil
@@ -43,6 +44,11 @@ def test_a_whole_tree_stays_frozen_through_a_restart_and_wakes_to_be_cancelled(r
     rig.cli("server", "restart")
     until(lambda: rig.worker().state == "ready", "the worker")
     assert "paused" in rig.cli("ls").stdout
+    assert "`taskyard release 1`" in rig.cli("why", job.id).stdout
+    with rig.spawn("drain", rig.worker().name, "--wait", stderr=subprocess.PIPE, text=True) as drain:
+        assert any("paused tasks do not finish by themselves (job 1)" in line for line in drain.stderr)
+        rig.client.resume_machine(rig.worker().host)
+        drain.communicate()
     assert rig.cli("exec", job.id, "--", "echo", "inside").stdout == "inside\n"
     assert [task.paused for task in rig.client.running().tasks] == [True]
     assert job.show().tasks[0].attempts[0].state == "paused"

@@ -123,8 +123,8 @@ def _facts(job: JobView) -> Iterator[tuple[str, str]]:
     if job.pruned:
         yield "pruned", "its tasks, environment and output have been deleted"
     yield from describing.spec_facts(job)
-    if job.usage:
-        yield "uses now", describe_use(job.usage, job.allocated)
+    if job.usage and (use := describe_use(job.usage, job.allocated)):
+        yield "uses now", use
     for dependency in job.dependencies[:20]:
         task = "" if dependency.index is None else f".{dependency.index}"
         yield dependency.kind, f"job {dependency.job}{task} ({dependency.state}{', pruned' * dependency.pruned})"

@@ -11,9 +11,10 @@ from taskyard.cli.terminal import notify, print_json
 from taskyard.client import Client, TaskyardError
 from taskyard.model.api import WorkerView
 from taskyard.model.reporting import worker_words
+from taskyard.model.reporting.use import RunningQuery
 from taskyard.model.resources import check_name
 from taskyard.model.states import WorkerState
-from taskyard.model.text import plural
+from taskyard.model.text import abridged, plural
 
 _POLL_SECONDS = 0.5
 
@@ -30,7 +31,7 @@ _only_worker = click.option(
 @_only_worker
 @json_option
 def drain(name: str, reason: str, wait: bool, only_worker: bool, as_json: bool) -> None:
-    """Give a machine or a worker no new tasks, and let the rest end.
+    """Let a machine or a worker finish its tasks, and start no more.
 
     NAME is a host name or a worker's name. An admin who drains a machine drains every account's workers on it, and any
     that attach there later. Only an admin can undo that. A user who drains a machine drains their own workers on it.
@@ -41,6 +42,7 @@ def drain(name: str, reason: str, wait: bool, only_worker: bool, as_json: bool) 
     if not as_json:
         _tell(name, views, worker_words.describe_drain, "takes no new work")
     if wait:
+        _mention_paused(client, views)
         views = _wait_until_empty(client, views)
         if not as_json:
             notify(f"{name} is drained")
@@ -85,6 +87,16 @@ def _tell(name: str, views: list[WorkerView], describe: Callable[[WorkerView], s
 def _print(name: str, views: list[WorkerView]) -> None:
     """Print as JSON the worker that has this name or, if the name is only a machine's, the list of its workers."""
     print_json(next((view for view in views if view.name == name), views))
+
+
+def _mention_paused(client: Client, drained: list[WorkerView]) -> None:
+    """Name the paused jobs on these workers, for which the wait might never end."""
+    pages = (client.running(RunningQuery(worker=view.name, limit=10_000)) for view in drained if view.running)
+    if jobs := sorted({task.job for page in pages for task in page.tasks if task.paused}):
+        notify(
+            f"paused tasks do not finish by themselves (job {abridged(jobs)})."
+            " Their owner or an admin can release or requeue them."
+        )
 
 
 def _wait_until_empty(client: Client, drained: list[WorkerView]) -> list[WorkerView]:
