@@ -15,13 +15,18 @@ _FILTERS = ("name", "user", "state", "queue")
 
 
 def selects_jobs(
-    *, one: bool = False, required: bool = True, queue: str = "--queue", help: dict[str, str] | None = None
+    *,
+    one: bool = False,
+    required: bool = True,
+    name: str = "--name",
+    queue: str = "--queue",
+    help: dict[str, str] | None = None,
 ) -> Callable[[Command], Command]:
     """Give a command the argument IDS and the filters. Its parameter `ids` gets them all as one `JobFilter`.
 
     A command that takes `one` job has the parameter `id` instead. If nothing is selected, the parameter is None, or the
-    command fails if that is `required`. `queue` renames that filter where `--queue` already means the new queue.
-    `help` replaces the help of some filters.
+    command fails if that is `required`. `name` and `queue` rename those filters where the usual option already sets
+    a new value. `help` replaces the help of some filters.
     """
     parameter = "id" if one else "ids"
     texts = {
@@ -30,7 +35,7 @@ def selects_jobs(
         "state": "Select the jobs in this state, such as waiting or failed.",
         "queue": "Select the jobs in this queue.",
     } | (help or {})
-    usages = {"name": "--name PATTERN", "user": "--user NAME", "state": "--state STATE", "queue": f"{queue} NAME"}
+    usages = {"name": f"{name} PATTERN", "user": "--user NAME", "state": "--state STATE", "queue": f"{queue} NAME"}
     completions = {"name": job_names, "user": user_names, "state": state_names, "queue": queue_names}
 
     def decorate(command: Command) -> Command:
@@ -41,7 +46,7 @@ def selects_jobs(
             if ids is not None or any(filters.values()):
                 return command(**arguments | {parameter: JobFilter(ids, **filters)})
             if required:
-                raise click.UsageError("no job was named. Give an id such as 12 or last, or a filter such as --name.")
+                raise click.UsageError(f"no job was named. Give an id such as 12 or last, or a filter such as {name}.")
             return command(**arguments | {parameter: None})
 
         options = [

@@ -8,8 +8,10 @@ from msgspec.structs import replace
 
 from taskyard.client.specs import Text, job_spec
 from taskyard.model.api import Submission
+from taskyard.model.command.columns import key_of, names_in
 from taskyard.model.command.spec import ITEM_SOURCES, JobSpec
-from taskyard.model.text import to_bytes
+from taskyard.model.errors import BadInput
+from taskyard.model.text import quoted, to_bytes
 from taskyard.system.git_root import find_root
 
 DEPENDENCIES = ("after", "after_any", "after_fail", "after_start", "after_each")
@@ -34,6 +36,8 @@ def revised(
     cleared = {name for causes, names in _REPLACED if given.keys() & causes for name in names}
     if new.command:  # for a script, these are its new arguments
         cleared |= {"shell", "commands"}
+    if given.get("gpus") == 0:
+        cleared.add("gpu_mem")  # which would still ask for a GPU
     changed = (given.keys() & set(JobSpec.__struct_fields__)) - {"env", "task_env"}
     changed |= {"process"} | ({"command"} if new.command else set())
     changed |= {"timezone"} if "every" in given else set()
@@ -43,11 +47,33 @@ def revised(
     spec.cwd_given |= "cwd" in given
     if "grid" in given and old.spec.grid and not (new.command or new.shell or new.script):
         spec.grid = old.spec.grid | (new.grid or {})  # the command still needs the other parameters
+    if not (new.command or new.shell or new.script):
+        _check_placeholders(old, spec)
     _change_variables(spec, new, given)
     notices = _choose_code(spec, new, given, same_code=same_code)
     if old.had_notifications and "notify" not in given:
         notices.append(f"the --notify options of job {old.id} are not copied; only your default target applies")
     return spec, notices
+
+
+def _check_placeholders(old: Submission, spec: JobSpec) -> None:
+    """Refuse a new source of items that leaves a placeholder of the old command unfilled."""
+    was, now = (each.table.columns if each.table else list(each.grid or ()) for each in (old.spec, spec))
+    words = [*spec.command, spec.shell or ""]
+    if spec.verbatim or bool(was) == bool(now):
+        return  # a name that matches no column of a new table or grid is refused like any other
+    if was:
+        keys = set(map(key_of, was))
+        unfilled = min((f"{{{name}}}" for name in names_in(words) if key_of(name) in keys), default=None)
+    else:
+        from taskyard.model.command.placeholders import placeholder_in
+
+        unfilled = placeholder_in(" ".join(words).replace("{index}", ""), old.spec)
+    if unfilled:
+        raise BadInput(
+            f"the command of job {old.id} has {quoted(unfilled)}, which the new items do not fill in."
+            " Give a new command too."
+        )
 
 
 def _change_variables(spec: JobSpec, new: JobSpec, given: Mapping[str, Any]) -> None:

@@ -2,7 +2,7 @@
 
 import pytest
 
-from taskyard import TaskyardError
+from taskyard import BadInput, TaskyardError
 
 
 def test_a_job_is_submitted_again_with_only_the_given_changes(shared, monkeypatch):
@@ -20,7 +20,16 @@ def test_a_job_is_submitted_again_with_only_the_given_changes(shared, monkeypatc
     assert [each.job for each in view.dependencies] == [parent.id]
     assert old.state == "held" and old.resubmit(after=[], hold=True).show().dependencies == []
     assert shared.cli("resubmit", old, "--dry-run", "--array", "3", "--", "f", "{}").stdout == "f 3\n"
-    assert "takes one job" in shared.cli("resubmit", old, new, status=2).stderr
+    assert "takes one job" in shared.cli("resubmit", old, new, "--", "f", status=2).stderr
+
+
+def test_filters_select_the_job_and_every_option_of_submit_applies(shared):
+    shared.submit(["echo", "wanted"], name="model", hold=True)
+    shared.submit(["echo", "other"], hold=True)
+    assert shared.cli("resubmit", "last", "--named", "mod*", "--dry-run").stdout == "echo wanted\n"
+    assert shared.cli("resubmit", "--named", "model", "--dry-run", "--", "ls", "-l").stdout == "ls -l\n"
+    renamed = shared.cli("resubmit", "last", "--name", "model", "--estimate")
+    assert "use --named" in renamed.stderr and "Nothing was submitted" in renamed.stdout
 
 
 @pytest.mark.parametrize(
@@ -35,6 +44,17 @@ def test_a_job_is_submitted_again_with_only_the_given_changes(shared, monkeypatc
 def test_the_items_and_the_script_are_kept(shared, command, options, printed):
     again = shared.submit(command, hold=True, **options).resubmit()
     assert (again.wait(), again.logs()) == ("succeeded", printed)
+
+
+def test_a_change_leaves_nothing_behind_that_contradicts_it(shared):
+    lines = shared.submit(["echo", "{/}", "{index}"], each=["a"], gpus=1, gpu_mem="1G", hold=True)
+    rows = shared.submit(["echo", "{Learning_Rate}"], table=[{"learning rate": 1}], hold=True)
+    with pytest.raises(BadInput, match=r"has '{/}', which the new items do not fill in"):
+        lines.resubmit(grid={"x": "1"})
+    with pytest.raises(BadInput, match=r"has '{Learning_Rate}', which"):
+        rows.resubmit(array="1-2")
+    assert rows.resubmit(grid={"learning_rate": "2"}).wait() == "succeeded"
+    assert lines.resubmit(gpus=0).wait() == "succeeded"
 
 
 def test_what_is_not_stored_cannot_be_resubmitted(shared):

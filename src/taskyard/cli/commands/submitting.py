@@ -189,17 +189,20 @@ def run(keep_order: bool, tag: bool, pty: bool, dry_run: bool, **options: Any) -
     return following.submit_and_follow(spec, submit_spec, keep_order=keep_order, tag=tag)
 
 
-@_command(
-    params=[
+def submit_options() -> list[click.Parameter]:
+    """Return the options of `submit`, which `resubmit` takes too."""
+    return [
         *shared_options(),
         when("--every WHEN", "Repeat at an interval such as 6h, or by a cron expression."),
         when("--overlap", "Let runs of --every overlap.", is_flag=True),
         when("--estimate", "Say when the job would start, and submit nothing.", is_flag=True),
         each("--pty", "A terminal, to which `taskyard attach` connects.", is_flag=True),
     ]
-)
+
+
+@_command(params=submit_options())
 @json_option
-def submit(as_json: bool, pty: bool, dry_run: bool, estimate: bool, **options: Any) -> int:
+def submit(as_json: bool, dry_run: bool, estimate: bool, **options: Any) -> int:
     """Queue a command and print the job's id, without waiting.
 
     \b
@@ -207,16 +210,21 @@ def submit(as_json: bool, pty: bool, dry_run: bool, estimate: bool, **options: A
       taskyard submit --each files.txt -- gzip -k {}
       taskyard submit --after last --shell 'sort out/* > all.txt'
     """
-    spec = spec_of(options | ({"pty": Window(24, 80), "stdin": True, "detachable": True} if pty else {}))
+    return submit_or_print(spec_of(with_terminal(options)), dry_run=dry_run, estimate=estimate, as_json=as_json)
+
+
+def with_terminal(options: dict[str, Any]) -> dict[str, Any]:
+    """Replace the flag `--pty` by the options of a job to whose terminal `attach` connects."""
+    rest = {name: value for name, value in options.items() if name != "pty"}
+    return rest | {"pty": Window(24, 80), "stdin": True, "detachable": True} if options.get("pty") else rest
+
+
+def submit_or_print(spec: JobSpec, *, dry_run: bool, estimate: bool, as_json: bool) -> int:
+    """Submit the job and print its id, or only print its commands or when it would start."""
     if dry_run and estimate:
         raise BadInput("--dry-run and --estimate print different things. Give one of them.")
     if estimate:
         return print_estimate(spec, as_json)
-    return submit_or_print(spec, dry_run=dry_run, as_json=as_json)
-
-
-def submit_or_print(spec: JobSpec, *, dry_run: bool, as_json: bool) -> int:
-    """Submit the job and print its id or, for a dry run, print its commands."""
     if dry_run:
         return print_commands(spec, as_json)
     job = submit_spec(spec)
