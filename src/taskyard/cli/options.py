@@ -22,6 +22,14 @@ def check_one_format(as_csv: bool, as_json: bool) -> None:
         raise BadInput("--csv and --json each say how to print. Give only one.")
 
 
+def defers_to_subcommand(as_json: bool) -> bool:
+    """Return whether the running group of commands was given a subcommand, which then gets the group's `--json`."""
+    ctx = click.get_current_context()
+    if ctx.invoked_subcommand:
+        ctx.default_map = {ctx.invoked_subcommand: {"as_json": as_json}}
+    return bool(ctx.invoked_subcommand)
+
+
 class Option(click.Option):
     """An option that `--help` lists under the heading `section`.
 

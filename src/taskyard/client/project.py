@@ -13,21 +13,9 @@ _OWN_FILE, _PROJECT_FILE = "taskyard.toml", "pyproject.toml"
 _MAX_FILE_BYTES = 1024 * 1024
 # These say what one job runs or waits for, so they make no sense as defaults.
 _PER_JOB = frozenset(
-    {"shell", "script", "array", "each", "table", "commands", "nodes", "total_cpus", "parts", "placeholder", "key"}
-    | {
-        "grid",
-        "batch",
-        "after",
-        "after_any",
-        "after_fail",
-        "after_start",
-        "after_each",
-        "begin",
-        "every",
-        "timezone",
-        "overlap",
-        "defaults",
-    }
+    {"shell", "script", "array", "each", "table", "commands", "grid", "batch", "placeholder", "key", "defaults"}
+    | {"nodes", "total_cpus", "parts", "begin", "every", "timezone", "overlap"}
+    | {"after", "after_any", "after_fail", "after_start", "after_each"}
 )
 _SPELLINGS = {"label": "labels", "resource": "resources"}  # of the command line
 _PATHS = ("requirements", "cwd")  # relative to the file

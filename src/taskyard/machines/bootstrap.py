@@ -48,7 +48,7 @@ def _read(count: int) -> Iterator[bytes]:
 
 
 def _failure_of(*command: str | Path) -> str:
-    """Run a command. Return nothing if it succeeds, and else its last words."""
+    """Run a command. Return nothing if it succeeds, and otherwise the end of its stderr."""
     try:
         done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=False)
     except OSError as error:

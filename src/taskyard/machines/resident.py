@@ -77,7 +77,7 @@ class Resident:
             self.report = replace(self.report, problem=str(error))
 
     def _keep(self, arguments: list[str]) -> None:
-        """See to it that a worker of this release runs with these arguments."""
+        """Make sure that a worker of this release runs with these arguments."""
         stamp = ascii([arguments, self.report.token])
         pid, now = lock_holder(self._home.kept_worker_lock), time.monotonic()
         is_current = bool(pid) and self._read(_STARTED) == ascii([sys.prefix, stamp])
@@ -98,7 +98,7 @@ class Resident:
             self._start(arguments, stamp)
 
     def _check_start(self, age_seconds: float) -> None:
-        """Find out whether a worker that holds no lock has exited, and if so report its last words."""
+        """Find out whether a worker that holds no lock has exited, and if so report the end of its log."""
         has_exited = self._process.poll() is not None if self._process else age_seconds > _START_SECONDS
         if has_exited or self._has_locked:
             said = " ".join(self._read(os.path.basename(self._home.kept_worker_log)).splitlines()[-2:])[-500:]

@@ -101,7 +101,7 @@ async def _bootstrap(
 ) -> None:
     """Send `bootstrap.py` and serve it, until it has started the link."""
     writer.write(_SOURCE)
-    while line := await asyncio.wait_for(reader.readline(), _STEP_SECONDS):
+    while line := await _next_line(reader):
         if not line.startswith(mark := bootstrap.MARK.encode()):
             continue
         event, text = msgspec.json.decode(line[len(mark) :], type=tuple[str, str])
@@ -117,6 +117,16 @@ async def _bootstrap(
         else:
             raise TaskyardError(f"cannot install Taskyard there: {printable(text[:1500]).rstrip('.')}.")
     raise ConnectionError("it closed the connection")
+
+
+async def _next_line(reader: asyncio.StreamReader) -> bytes:
+    """Read the next line that `bootstrap.py` prints. Raise TaskyardError if its present step takes too long."""
+    try:
+        return await asyncio.wait_for(reader.readline(), _STEP_SECONDS)
+    except TimeoutError:
+        raise TaskyardError(
+            f"the installation has made no progress for {_STEP_SECONDS:g}s. Check that machine's disk and network."
+        ) from None
 
 
 async def _packed(bundle: Bundle) -> int:
@@ -137,7 +147,7 @@ async def _send_file(writer: asyncio.StreamWriter, descriptor: int) -> None:
 
 
 def _explain(machine: NewMachine, status: int | None, said: bytes, error: Exception) -> str:
-    """Say why a connection has failed or ended, from the exit status and the last words of `ssh`."""
+    """Say why a connection has failed or ended, from the exit status of `ssh` and the end of its stderr."""
     lines = [line.strip() for line in said.decode(errors="replace").splitlines() if line.strip()]
     words = printable(" ".join(lines[-3:]) or str(error)).rstrip(".")
     if status == _NO_PYTHON:

@@ -113,6 +113,14 @@ def replace_file(path: str, content: bytes) -> None:
     os.replace(path + ".new", path)
 
 
+def replace_unsynced(path: str, content: bytes, mode: int = 0o600) -> None:
+    """Replace a file that other processes may be reading or replacing too. A power cut may lose its content."""
+    new = f"{path}.{os.urandom(4).hex()}"
+    with open(os.open(new, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
+        file.write(content)
+    os.replace(new, path)
+
+
 def take_lock(path: str, *, wait: bool = False) -> int | None:
     """Lock `path` and return the descriptor, or None if another process holds the lock.
 

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from taskyard.model.errors import BadInput
 from taskyard.model.messages.endpoint import Endpoint, parse_endpoint, split_address
-from taskyard.system.home import SERVERS_FILE
+from taskyard.system.home import SERVERS_FILE, replace_unsynced
 
 
 class Locator:
@@ -60,9 +60,7 @@ class Locator:
                 tls.Search(self.now).found(self.now.addresses[0])
                 os.makedirs(os.path.dirname(os.path.dirname(self._path)), mode=0o700, exist_ok=True)
                 os.makedirs(os.path.dirname(self._path), mode=0o700, exist_ok=True)
-                with open(new := f"{self._path}.{os.urandom(4).hex()}", "w") as file:
-                    file.write(",".join(self.now.addresses))
-                os.replace(new, self._path)
+                replace_unsynced(self._path, ",".join(self.now.addresses).encode())
 
     def _take(self, addresses: Sequence[str]) -> None:
         """Check these addresses, and put them ahead of the given ones in `now`."""

@@ -13,7 +13,7 @@ from taskyard.cli.selecting import selects_jobs
 from taskyard.cli.terminal import notify, print_json
 from taskyard.client import BadInput, Client, JobFilter, TaskyardError
 from taskyard.client.job_filter import unfinished
-from taskyard.model.addressing.spans import Spans
+from taskyard.model.addressing.selectors import as_ranges
 from taskyard.model.api import ControlReply
 from taskyard.model.reporting.describing import describe_counts
 from taskyard.model.reporting.outcomes import headline
@@ -39,10 +39,7 @@ def _report(action: str, result: ControlReply, as_json: bool) -> int:
 
 def _as_retried(ids: JobFilter, result: ControlReply) -> JobFilter:
     """Return the jobs that a retry has selected. Its filters may no longer match them, as `--state failed` does not."""
-    if not ids.filters:
-        return ids
-    ranges = [f"{start}-{stop - 1}" for start, stop in Spans((job, job + 1) for job in result.jobs)]
-    return JobFilter(ranges)
+    return JobFilter(as_ranges(result.jobs)) if ids.filters else ids
 
 
 def _list_selected(ids: JobFilter, as_json: bool, *, only_unfinished: bool = False) -> int:

@@ -4,7 +4,7 @@ import sys
 
 import click
 
-from taskyard.cli.options import json_option
+from taskyard.cli.options import defers_to_subcommand, json_option
 from taskyard.cli.terminal import print_json, say
 from taskyard.client import BadInput, Client
 from taskyard.model.notifications.messages import NotificationSetup
@@ -13,15 +13,12 @@ from taskyard.model.notifications.targets import NONE
 
 @click.group(invoke_without_command=True)
 @json_option
-@click.pass_context
-def notify(ctx: click.Context, as_json: bool) -> None:
+def notify(as_json: bool) -> None:
     """Show or set your default notification.
 
     With no subcommand, show it without its secrets, and list the targets that you may name.
     """
-    if ctx.invoked_subcommand:
-        ctx.default_map = {ctx.invoked_subcommand: {"as_json": as_json}}
-    else:
+    if not defers_to_subcommand(as_json):
         _show(Client().notifications(), as_json)
 
 

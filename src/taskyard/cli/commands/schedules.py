@@ -4,7 +4,7 @@ import time
 
 import click
 
-from taskyard.cli.options import json_option
+from taskyard.cli.options import defers_to_subcommand, json_option
 from taskyard.cli.terminal import clock_time, notify, print_json, print_table, say_sentences
 from taskyard.client import Client
 from taskyard.model.states import UNFINISHED
@@ -21,9 +21,7 @@ def schedules(ctx: click.Context, as_json: bool) -> None:
 
     With no subcommand, list them. A schedule has the id of its first run.
     """
-    if ctx.invoked_subcommand:
-        ctx.default_map = {ctx.invoked_subcommand: {"as_json": as_json}}
-    else:
+    if not defers_to_subcommand(as_json):
         ctx.invoke(ls, as_json=as_json)
 
 

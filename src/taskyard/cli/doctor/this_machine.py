@@ -113,17 +113,15 @@ def check_systemd(home: Home) -> Iterator[Finding]:
     """Check that this account's server and workers would survive a logout and a reboot."""
     locks = {"server": home.server_lock, "worker": home.automatic_worker_lock, "login-worker": home.kept_worker_lock}
     installed = [role for role in _UNITS if systemd.is_installed(home, role)]
-    loose = [role for role in ("server", "login-worker") if role not in installed and lock_holder(locks[role])]
-    for role in loose:
-        (what, command), fate = _UNITS[role], "ends when you log out" if systemd.logout_kills() else ""
-        remedy = (
-            f"Run `{command}`."
-            if systemd.is_reachable()
-            else "Your systemd cannot be reached, so start it by hand then."
-        )
-        yield warning("systemd", f"{what} {fate or 'will not come back after a reboot'}", remedy)
+    without_unit = [role for role in ("server", "login-worker") if role not in installed and lock_holder(locks[role])]
+    for role in without_unit:
+        what, command = _UNITS[role]
+        risk = "ends when you log out" if systemd.logout_kills() else "will not come back after a reboot"
+        by_hand = "Your systemd cannot be reached, so you will have to start it again by hand."
+        yield warning("systemd", f"{what} {risk}", f"Run `{command}`." if systemd.is_reachable() else by_hand)
     if not installed:
-        yield from [] if loose else [ok("systemd", "nothing of yours runs here, so no unit is needed")]
+        if not without_unit:
+            yield ok("systemd", "nothing of yours runs here, so no unit is needed")
         return
     for role in installed:
         yield _check_unit(home, role, is_running=bool(lock_holder(locks[role])))

@@ -17,6 +17,7 @@ from taskyard.model.code.bodies import FilesPage, FilesQuery, Pieces, ReturnedFi
 from taskyard.model.code.record import WORK_FOLDER_VARIABLE, is_inside
 from taskyard.model.errors import BadInput
 from taskyard.model.text import from_bytes, plural, printable
+from taskyard.system.file_names import names_beside, temporary_beside
 from taskyard.transport import pieces
 
 _MOST_TOLD = 10
@@ -133,9 +134,7 @@ class _Target:
         """Yield the names that a file may get, the best first."""
         if own:
             yield path
-        yield (beside := b"%s.job-%d" % (path, self.done.job))
-        for number in range(2, 1_000_000):
-            yield b"%s.%d" % (beside, number)
+        yield from names_beside(path, self.done.job)
 
     def _put(self, path: bytes, returned: ReturnedFile, *, is_own_name: bool) -> bool:
         """Make a path hold the file, unless what is there must be kept. Return whether it now does."""
@@ -179,8 +178,8 @@ class _Target:
     @contextmanager
     def _downloaded(self, full: bytes, file: WrittenFile) -> Iterator[bytes]:
         """Download a file beside its place, and yield its temporary name."""
-        os.makedirs(folder := os.path.dirname(full), exist_ok=True)
-        new = b"%s/.taskyard-%s" % (folder, os.urandom(8).hex().encode())
+        os.makedirs(os.path.dirname(full), exist_ok=True)
+        new = temporary_beside(full)
         try:
             with open(new, "xb", opener=partial(os.open, mode=0o777 if file.is_executable else 0o666)) as local:
                 local.write(file.content)

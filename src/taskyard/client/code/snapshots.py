@@ -16,7 +16,7 @@ from taskyard.model.errors import BadInput, TaskyardError
 from taskyard.model.text import from_bytes, printable
 from taskyard.model.units import format_size
 from taskyard.system import stamps
-from taskyard.system.home import Home, private
+from taskyard.system.home import Home, replace_unsynced
 
 _MOST_MEMOS = 100
 _LARGEST_NAMED = 5
@@ -134,14 +134,12 @@ class Snapshot:
         """Remember the packs for the next snapshot, if the state folder can be written. Only recent memos are kept."""
         if self._memo == self._old_memo:
             return
-        folder, new = os.path.dirname(self._memo_path), f"{self._memo_path}.{os.urandom(4).hex()}"
+        folder = os.path.dirname(self._memo_path)
         with suppress(OSError, BadInput):
             if not self._old_memo:
                 self._home.create()
                 os.makedirs(folder, 0o700, exist_ok=True)
                 for entry in sorted(os.scandir(folder), key=lambda each: -each.stat().st_mtime)[_MOST_MEMOS:]:
                     os.unlink(entry.path)
-            with open(new, "wb", opener=private) as file:
-                file.write(msgpack.encode(self._memo))
-            os.replace(new, self._memo_path)
+            replace_unsynced(self._memo_path, msgpack.encode(self._memo))
         self._old_memo = dict(self._memo)

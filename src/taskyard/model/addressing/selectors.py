@@ -10,6 +10,7 @@ from typing import Literal
 
 import msgspec
 
+from taskyard.model.addressing.spans import Spans
 from taskyard.model.errors import BadInput, TooLarge
 from taskyard.model.limits import MAX_FILTER_VALUES, MAX_NAME_LENGTH
 from taskyard.model.states import STATES
@@ -119,3 +120,9 @@ def _parse(text: str) -> Selector:
         return Selector(range(int(match[1]), int(match[2]) + 1))
     by_name = " For a job's name, use --name." if text[:1].isalpha() else ""
     raise BadInput(f"{quoted(text)} names no job or task. Write it like 12, 12.3, 12-20 or last.{by_name}")
+
+
+def as_ranges(jobs: Iterable[int]) -> str:
+    """Write job ids as a short list of selectors, such as `3-5,9`."""
+    spans = Spans((job, job + 1) for job in jobs)
+    return ",".join(str(start) if stop == start + 1 else f"{start}-{stop - 1}" for start, stop in spans)

@@ -64,7 +64,9 @@ def check_targets(targets: list[str]) -> None:
             f"that is past the limit of {MAX_TARGETS} targets of {MAX_TARGET_LENGTH:,} characters each. "
             "Give fewer or shorter ones."
         )
-    for target in [] if targets == [NONE] else targets:
+    if targets == [NONE]:
+        return
+    for target in targets:
         if not target.isprintable() or " " in target:
             raise BadInput("a target has a space or a control character. Write those as in %20.")
         url = split(target)
@@ -80,7 +82,9 @@ def check_targets(targets: list[str]) -> None:
 
 def check_events(events: list[str]) -> None:
     """Raise BadInput unless these are names of events, or the one word `none`."""
-    for event in [] if events == [NONE] else events:
+    if events == [NONE]:
+        return
+    for event in events:
         if event not in EVENTS:
             raise BadInput(f"{quoted(event)} is not an event. Give some of {', '.join(EVENTS)}; or {NONE} alone.")
 

@@ -5,9 +5,7 @@ import weakref
 from collections.abc import AsyncIterator
 from functools import partial
 from pathlib import Path
-from typing import Annotated
 
-import msgspec
 from starlette.responses import Response, StreamingResponse
 
 from taskyard.model import api
@@ -16,14 +14,13 @@ from taskyard.server.commit.loop import CommitLoop
 
 _HOP_BYTES = 1024 * 1024  # read for each trip to a thread, which costs more than a small value's bytes
 _MEDIA_TYPE = "application/octet-stream"
-_Offset = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
 
 
 class BlobQuery(api.Request):
     """Which bytes of a blob are wanted."""
 
-    start: _Offset = 0  # the first
-    stop: _Offset = 2**62  # the one after the last
+    start: api.Count = 0  # the first
+    stop: api.Count = 2**62  # the one after the last
 
 
 class _OpenFile:

@@ -36,7 +36,9 @@ def is_trusted(user: str, by_admin: bool) -> bool:
 
 def check_allowed(db: Connection, named: list[str], allowed: list[str], *, trusted: bool) -> None:
     """Refuse a target that this user may not name, or a mail address that nothing could be sent to."""
-    for target in [] if named == [NONE] else named:
+    if named == [NONE]:
+        return
+    for target in named:
         if targets.is_mail_address(target):
             if problem := mail_problem(mail_server(db), target):
                 raise BadInput(problem)

@@ -62,9 +62,11 @@ def read(folder: Path) -> Manifest:
         raise damaged(folder, f"{MANIFEST_NAME} cannot be read") from None
     if manifest.format > FORMAT:
         raise BadInput(f"the backup {folder} was made by Taskyard {manifest.version}. Upgrade to restore it.")
-    for name in {DATABASE_NAME, OPTIONS_NAME} ^ manifest.files.keys():
-        if not re.fullmatch(_FILE_NAME, name):  # which also keeps every path inside the folder
-            raise damaged(folder, f"{MANIFEST_NAME} is wrong about {quoted(name)}")
+    required = {DATABASE_NAME, OPTIONS_NAME}
+    # The form of the other names also keeps every path inside the folder.
+    unknown = {name for name in manifest.files.keys() - required if not re.fullmatch(_FILE_NAME, name)}
+    if wrong := unknown | (required - manifest.files.keys()):
+        raise damaged(folder, f"{MANIFEST_NAME} is wrong about {quoted(min(wrong))}")
     return manifest
 
 

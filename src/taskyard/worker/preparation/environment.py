@@ -68,7 +68,7 @@ def _activate(project: str, recipe: Recipe, folder: str) -> None:
     if python := recipe.python:
         if about.python != python.version:
             raise TaskyardError(f"it has Python {about.python}, and the calls need {python.version}")
-        own = [entry for entry in python.path if not _is_an_interpreters(entry)]
+        own = [entry for entry in python.path if not _belongs_to_interpreter(entry)]
         path = list(dict.fromkeys([*own, *sources, *about.path]))
         recipe.python = msgspec.structs.replace(python, executable=f"{venv}/bin/python", path=path)
     prepend_to_variable(recipe, b"PATH", [f"{venv}/bin"], _DEFAULT_PATH)
@@ -80,7 +80,7 @@ def _activate(project: str, recipe: Recipe, folder: str) -> None:
     set_variable(recipe, b"UV_NO_SYNC", b"1")
 
 
-def _is_an_interpreters(entry: str) -> bool:
+def _belongs_to_interpreter(entry: str) -> bool:
     """Return whether an entry of sys.path holds the standard library or installed packages, and not a project."""
     import re
 

@@ -7,9 +7,9 @@ import stat
 import zlib
 from contextlib import suppress
 from functools import cached_property
-from itertools import count
 
 from taskyard.model.text import from_bytes, printable
+from taskyard.system.file_names import names_beside, temporary_beside
 from taskyard.worker.work_folder import layout, links, scanning
 from taskyard.worker.work_folder.layout import Known, Ledger, mark_of
 from taskyard.worker.work_folder.scanning import Changes
@@ -64,7 +64,7 @@ class WriteBack:
     def _keep_for_moved_links(self, path: bytes) -> None:
         """Put a real file that is about to be replaced wherever a task has moved its link."""
         for link in self._moved_links.pop(path, []):
-            if not _link(path, new := _temporary_beside(link)):
+            if not _link(path, new := temporary_beside(link)):
                 shutil.copy2(path, new, follow_symlinks=False)
             os.replace(new, link)
 
@@ -83,7 +83,7 @@ class WriteBack:
             new = next((each for each in renamed if each not in taken), b"")
             if not new:  # the files are swapped, so one must step aside
                 new = next(iter(renamed))
-                os.rename(new, aside := _temporary_beside(new))
+                os.rename(new, aside := temporary_beside(new))
                 renamed = {each: aside if source == new else source for each, source in renamed.items()}
             old = renamed.pop(new)
             if not os.path.lexists(old):  # it was a second copy of the link
@@ -117,7 +117,7 @@ class WriteBack:
             known.mark = changes.mark(path)
             return
         os.makedirs(os.path.dirname(path), exist_ok=True)
-        new = _temporary_beside(path)
+        new = temporary_beside(path)
         try:
             if (pointed := _link_target(source)).startswith(self._trees):  # which will be deleted
                 os.symlink(pointed[len(next(filter(pointed.startswith, self._trees))) - 1 :], new)
@@ -143,8 +143,7 @@ class WriteBack:
             return path
         if _has_same_content(path, self._tree + path):
             return path
-        names = (b"%s.job-%d%s" % (path, self._job, b".%d" % number * (number > 1)) for number in count(1))
-        beside = next(name for name in names if not os.path.lexists(name))
+        beside = next(name for name in names_beside(path, self._job) if not os.path.lexists(name))
         shown = printable(from_bytes(beside))
         self.remarks.append(f"the real directory has another version of a file, so this job's is in {shown}")
         return beside
@@ -156,10 +155,6 @@ class WriteBack:
         if known.checksum is not None:
             return _checksum(path) == known.checksum
         return path in self._linked
-
-
-def _temporary_beside(path: bytes) -> bytes:
-    return b"%s/.taskyard-%s" % (os.path.dirname(path), os.urandom(8).hex().encode())
 
 
 def _link_target(path: bytes) -> bytes:

@@ -3,14 +3,12 @@
 import click
 
 from taskyard.cli.commands.admin.completion import booking_ids, gpu_ids, machine_names, user_names
-from taskyard.cli.options import json_option
+from taskyard.cli.options import defers_to_subcommand, json_option
 from taskyard.cli.terminal import clock_time, notify, print_json, print_table, say
 from taskyard.client import Client
 from taskyard.model.api import BookingView
 from taskyard.model.reporting.booking_words import booked_for, describe_booking
-from taskyard.model.text import plural
-
-_MOST_JOBS_NAMED = 10
+from taskyard.model.text import abridged, plural
 
 
 @click.command()
@@ -46,8 +44,7 @@ def reserve(
     say(str(booking.id))
     notify(f"{describe_booking(booking)}, until {clock_time(booking.ends_at)}")
     if jobs:
-        named = ", ".join(map(str, jobs[:_MOST_JOBS_NAMED])) + (", ..." if len(jobs) > _MOST_JOBS_NAMED else "")
-        notify(f"{plural(len(jobs), 'job')} may still be running there then, and will not be stopped: {named}")
+        notify(f"{plural(len(jobs), 'job')} may still be running there then, and will not be stopped: {abridged(jobs)}")
 
 
 @click.group(invoke_without_command=True)
@@ -58,9 +55,7 @@ def bookings(ctx: click.Context, as_json: bool) -> None:
 
     With no subcommand, list them.
     """
-    if ctx.invoked_subcommand:
-        ctx.default_map = {ctx.invoked_subcommand: {"as_json": as_json}}
-    else:
+    if not defers_to_subcommand(as_json):
         ctx.invoke(ls, as_json=as_json)
 
 

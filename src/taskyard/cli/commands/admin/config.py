@@ -10,7 +10,7 @@ import click
 from taskyard.cli.commands.admin import config_notices
 from taskyard.cli.commands.admin.completion import setting_keys
 from taskyard.cli.items import itemfiles
-from taskyard.cli.options import json_option
+from taskyard.cli.options import defers_to_subcommand, json_option
 from taskyard.cli.terminal import notify, print_json, print_table, say
 from taskyard.client import BadInput, Client, NotFound
 from taskyard.model.configuration import settings
@@ -23,14 +23,12 @@ _key = click.argument("key", shell_complete=setting_keys)
 
 @click.group(invoke_without_command=True)
 @json_option
-@click.pass_context
-def config(ctx: click.Context, as_json: bool) -> None:
+def config(as_json: bool) -> None:
     """List or change the server's settings.
 
     With no subcommand, list them all. Changes are saved, and take effect at once.
     """
-    if ctx.invoked_subcommand:
-        ctx.default_map = {ctx.invoked_subcommand: {"as_json": as_json}}
+    if defers_to_subcommand(as_json):
         return
     values = Client().config()
     defaults = {key: settings.default_of(key, values) for key in values}

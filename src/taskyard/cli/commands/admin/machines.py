@@ -12,9 +12,9 @@ from typing import Any
 import click
 
 from taskyard.cli.commands.admin.worker import gpu_ids
-from taskyard.cli.commands.admin.workers import gpu_cells
+from taskyard.cli.commands.admin.workers import allocation_cells, print_gpus
 from taskyard.cli.options import NUMBER, PAIRS, json_option
-from taskyard.cli.terminal import notify, print_json, print_table, say, say_sentences, tell
+from taskyard.cli.terminal import notify, print_json, print_table, say_sentences, tell
 from taskyard.client.machines import MachineClient
 from taskyard.client.specs import to_struct
 from taskyard.model.errors import BadInput, TaskyardError
@@ -48,9 +48,7 @@ def machines(ctx: click.Context, as_json: bool) -> None:
         return
     heads = ["MACHINE", "STATE", "VERSION", "RUNNING", "CPUS", "MEMORY", "GPUS", "SSH"]
     print_table(heads, list(map(_row, found)), shrink=["MACHINE", "SSH"])
-    if gpus := [[each.name, *gpu_cells(gpu)] for each in found for gpu in each.gpus]:
-        say()
-        print_table(["MACHINE", "GPU", "MODEL", "MEMORY", "HELD BY"], gpus, shrink=["MACHINE", "MODEL", "HELD BY"])
+    print_gpus("MACHINE", found)
     for each in found:
         if each.problem:
             say_sentences(f"{each.name}: {each.problem}")
@@ -60,8 +58,7 @@ def _row(machine: MachineView) -> list[object]:
     """Return a machine's table row. The cells of resources are empty while it has no worker."""
     resources = [
         str(machine.running),
-        f"{machine.cpus_used:g}/{machine.cpus:g}",
-        f"{format_size(machine.mem_used) if machine.mem_used else 0}/{format_size(machine.mem)}",
+        *allocation_cells(machine),
         f"{sum(bool(gpu.holders) for gpu in machine.gpus)}/{len(machine.gpus)}" if machine.gpus else "",
     ]
     shown = resources if machine.workers else [""] * len(resources)

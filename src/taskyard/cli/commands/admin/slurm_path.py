@@ -7,7 +7,7 @@ import zlib
 import click
 
 from taskyard.model.command import slurm_programs
-from taskyard.system.home import Home
+from taskyard.system.home import Home, replace_unsynced
 
 
 @click.command("slurm-path")
@@ -35,7 +35,4 @@ def _write(path: str, content: bytes, mode: int) -> None:
         with open(path, "rb") as file:
             if file.read() == content:
                 return
-    new = f"{path}.{os.getpid()}"
-    with open(new, "wb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
-        file.write(content)
-    os.replace(new, path)
+    replace_unsynced(path, content, mode)

@@ -12,7 +12,7 @@ from taskyard.cli.terminal import notify, print_json, print_table, say
 from taskyard.client import Client
 from taskyard.client.daemon import local
 from taskyard.model.access import Role, TokenUse
-from taskyard.model.addressing.spans import Spans
+from taskyard.model.addressing.selectors import as_ranges
 from taskyard.model.api import WorkerView
 from taskyard.model.messages.endpoint import parse_endpoint
 from taskyard.model.text import abridged, plural
@@ -128,9 +128,11 @@ def revoke(name: str, cancel: bool, dry_run: bool, yes: bool) -> int:
     """
     client = Client()
     use = client.token_use(name)
-    for line in _consequences(use, cancel) or [f"no worker or unfinished job uses {name}"] * dry_run:
+    for line in (consequences := _consequences(use, cancel)):
         notify(line)
     if dry_run:
+        if not consequences:
+            notify(f"no worker or unfinished job uses {name}")
         return 0
     stops_tasks = use.attended_jobs or (cancel and use.jobs) or any(map(_busy_count, use.workers))
     if stops_tasks and not yes and os.isatty(0) and os.isatty(2) and not click.confirm(f"Revoke {name}?", err=True):
@@ -138,24 +140,18 @@ def revoke(name: str, cancel: bool, dry_run: bool, yes: bool) -> int:
         return 1
     is_own = client.identity().token == name
     if cancel and use.jobs:
-        client.cancel(_as_ranges(use.jobs))
+        client.cancel(as_ranges(use.jobs))
     client.revoke_token(name)
     notify(f"revoked {name}")
     if not is_own:  # or else the server no longer answers this client
-        _see_workers_off(client, use.workers)
+        _await_stopped_workers(client, use.workers)
     if use.jobs and not cancel:
-        notify(f"to end the jobs that it submitted, run `taskyard cancel {_as_ranges(use.jobs)}`")
+        notify(f"to end the jobs that it submitted, run `taskyard cancel {as_ranges(use.jobs)}`")
     return 0
 
 
 def _busy_count(worker: WorkerView) -> int:
     return worker.running + worker.replicas
-
-
-def _as_ranges(jobs: list[int]) -> str:
-    """Write job ids as a selector, such as `3-5,9`."""
-    spans = Spans((job, job + 1) for job in jobs)
-    return ",".join(str(start) if stop == start + 1 else f"{start}-{stop - 1}" for start, stop in spans)
 
 
 def _consequences(use: TokenUse, cancel: bool) -> list[str]:
@@ -170,7 +166,7 @@ def _consequences(use: TokenUse, cancel: bool) -> list[str]:
     return lines
 
 
-def _see_workers_off(client: Client, workers: list[WorkerView]) -> None:
+def _await_stopped_workers(client: Client, workers: list[WorkerView]) -> None:
     """Wait until the server has forgotten a revoked token's workers, and name those that it has not."""
 
     def left() -> set[str]:

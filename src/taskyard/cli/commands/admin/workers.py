@@ -1,5 +1,7 @@
 """The commands `workers` and `forget`."""
 
+from collections.abc import Sequence
+
 import click
 
 from taskyard.cli.commands.admin.completion import worker_names
@@ -7,6 +9,7 @@ from taskyard.cli.options import json_option
 from taskyard.cli.terminal import notify, print_json, print_table, say, say_sentences
 from taskyard.client import Client
 from taskyard.model.api import GpuView, WorkerView
+from taskyard.model.machines import MachineView
 from taskyard.model.reporting import worker_words
 from taskyard.model.reporting.use_words import describe_gpu_load, describe_protection
 from taskyard.model.units import format_size
@@ -34,9 +37,7 @@ def workers(as_json: bool) -> None:
     heads = ["WORKER", "STATE", "FOR", "POOL", "RUNNING", "CPUS", "MEMORY", "HOST MEM", "LIMITS", "OTHER"]
     is_mixed = len(set(map(_whose_tasks, found))) > 1 or any(each.blocked == "private" for each in found)
     print_table(heads, [_row(each, is_mixed) for each in found], shrink=["WORKER", "OTHER"])
-    if gpus := [[each.name, *gpu_cells(gpu)] for each in found for gpu in each.gpus]:
-        say()
-        print_table(["WORKER", "GPU", "MODEL", "MEMORY", "HELD BY"], gpus, shrink=["WORKER", "GPU", "MODEL", "HELD BY"])
+    print_gpus("WORKER", found)
     for each in found:
         for note in worker_words.notes(each):
             say_sentences(f"{each.name}: {note}")
@@ -53,8 +54,7 @@ def _row(worker: WorkerView, says_whose: bool) -> list[object]:
         _whose_tasks(worker) * says_whose,
         worker.pool or "",
         f"{worker.running}+{worker.backlog}" if worker.backlog else worker.running,
-        f"{worker.cpus_used:g}/{worker.cpus:g}",
-        f"{format_size(worker.mem_used) if worker.mem_used else 0}/{format_size(worker.mem)}",
+        *allocation_cells(worker),
         "" if worker.memory_percent is None else f"{worker.memory_percent:.0f}%",
         describe_protection(worker),
         ", ".join([*other, *(f"{key}={value}" for key, value in worker.labels.items())]),
@@ -65,7 +65,20 @@ def _whose_tasks(worker: WorkerView) -> str:
     return {"own": worker.user, "accounts": "all", "shared": "all, shared"}[worker.takes]
 
 
-def gpu_cells(gpu: GpuView) -> list[object]:
+def allocation_cells(holder: WorkerView | MachineView) -> list[str]:
+    """Return the cells CPUS and MEMORY: what is allocated, out of what is offered."""
+    memory = f"{format_size(holder.mem_used) if holder.mem_used else 0}/{format_size(holder.mem)}"
+    return [f"{holder.cpus_used:g}/{holder.cpus:g}", memory]
+
+
+def print_gpus(head: str, holders: Sequence[WorkerView | MachineView]) -> None:
+    """Print a table of these workers' or machines' GPUs, if they have any. `head` is that of its first column."""
+    if rows := [[each.name, *_gpu_cells(gpu)] for each in holders for gpu in each.gpus]:
+        say()
+        print_table([head, "GPU", "MODEL", "MEMORY", "HELD BY"], rows, shrink=[head, "GPU", "MODEL", "HELD BY"])
+
+
+def _gpu_cells(gpu: GpuView) -> list[object]:
     """Return the cells from GPU to HELD BY for one GPU."""
     memory = f"{format_size(gpu.mem_used or 0)}/{format_size(gpu.mem)}" if gpu.mem and not gpu.fault else ""
     return [
