@@ -2,15 +2,18 @@
 
 import os
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from typing import TypeVar
 
 import msgspec
 
 from taskyard.model.api import ServerStatus
-from taskyard.model.errors import TaskyardError, Unavailable
+from taskyard.model.errors import TaskyardError, TooLarge, Unavailable
+from taskyard.model.limits import MAX_BODY_BYTES
 from taskyard.model.messages.endpoint import Endpoint, parse_endpoint
 from taskyard.model.text import decode_json, encode_json
+from taskyard.model.units import format_size
 from taskyard.system.home import Home, acts_as_task, configured_server
 from taskyard.transport import http_client
 from taskyard.transport.discovery import Locator
@@ -20,6 +23,7 @@ T = TypeVar("T")
 
 _ANSWER_SECONDS = 300.0
 _OUTAGE_SECONDS = 60.0  # how long a client that was in touch waits for its server to come back
+_BACK_SECONDS = 10.0  # a server that held a wait for this long was back, so its next absence is a new outage
 _TAKEOVER_SECONDS = 15.0
 _QUICK_TAKEOVER_SECONDS = 2.0  # from a leader that has died; but its addresses may all be one server's
 _TASK_OUTAGE_SECONDS = 5.0
@@ -58,7 +62,7 @@ class Connection:
         method: str,
         path: str,
         kind: type[T],
-        data: msgspec.Struct | None = None,
+        data: msgspec.Struct | bytes | None = None,
         *,
         repeatable: bool = True,
         waiting: bool = False,
@@ -67,29 +71,52 @@ class Connection:
     ) -> T:
         """Send a request, retrying while the server is away, and decode the answer as `kind`.
 
-        `data` is the query of a GET, and otherwise the body. A request that is not `repeatable` is never sent twice. A
-        `waiting` request never restarts a server that was stopped.
+        `data` is the query of a GET, and otherwise the body, which is sent as it is if it is bytes. A request that is
+        not `repeatable` is never sent twice. A `waiting` request never restarts a server that was stopped.
         """
-        body = b"" if data is None or method == "GET" else encode_json(data)
-        if data is not None and method == "GET":
-            path += "?" + "&".join(f"{name}={escaped(str(v))}" for name, v in msgspec.to_builtins(data).items())
+        if isinstance(data, bytes):
+            body = data
+        elif data is None or method == "GET":
+            body, path = b"", _with_query(path, data)
+        elif len(body := encode_json(data)) > MAX_BODY_BYTES:
+            limit = format_size(MAX_BODY_BYTES)
+            raise TooLarge(f"the request is past the limit of {limit}. Split it into several jobs.")
+
+        def send(locator: Locator) -> bytes:
+            return http_client.request(locator.refresh(), method, path, body, headers, timeout, locator.learn)
+
+        return decode_json(self._until_answered(send, repeatable=repeatable, waiting=waiting), kind)
+
+    def begin(self, path: str, query: msgspec.Struct) -> http_client.Answer:
+        """Send a `waiting` GET as `call` does, and return its answer before the body has been read."""
+
+        def send(locator: Locator) -> http_client.Answer:
+            target = _with_query(path, query)
+            return http_client.begin(locator.refresh(), "GET", target, b"", "", _ANSWER_SECONDS, locator.learn)
+
+        return self._until_answered(send, repeatable=True, waiting=True)
+
+    def _until_answered(self, send: Callable[[Locator], T], *, repeatable: bool, waiting: bool) -> T:
+        """Call `send` until it gets an answer, or until the server has been away for too long."""
         in_touch = (waiting or not self._revive) and self._was_reached  # the server was there, and has gone away
         failed_at = None
         while True:
-            locator = self.locator
+            began = time.monotonic()
             try:
-                content = http_client.request(locator.refresh(), method, path, body, headers, timeout, locator.learn)
+                answer = send(self.locator)
             except NoAnswer as failure:
                 if failure.sent and not repeatable:
                     raise Unavailable(
                         "the server went away in mid-request. Check the outcome with `taskyard ls`."
                     ) from None
                 in_touch |= failure.sent
-                failed_at = failed_at or time.monotonic()
-                self._recover(failure, in_touch, time.monotonic() - failed_at)
+                now = time.monotonic()
+                was_back = waiting and failure.sent and now - began > _BACK_SECONDS
+                failed_at = now if failed_at is None or was_back else failed_at
+                self._recover(failure, in_touch, now - failed_at)
             else:
                 self._was_reached = True
-                return decode_json(content, kind)
+                return answer
 
     def _recover(self, failure: NoAnswer, in_touch: bool, failing_seconds: float) -> None:
         """Prepare for the next try, starting the local server if allowed. Raise `Unavailable` once time is up."""
@@ -124,3 +151,10 @@ class Connection:
         is_local = self.locator.given.socket == self.home.socket
         remedy = "Start it." if is_local else "Start it, or check TASKYARD_SERVER and your `taskyard login`."
         return f"no server answers at {self.endpoint} ({failure}). {remedy}"
+
+
+def _with_query(path: str, query: msgspec.Struct | None) -> str:
+    """Return a path with the fields of `query` as its query string."""
+    if query is None:
+        return path
+    return path + "?" + "&".join(f"{name}={escaped(str(v))}" for name, v in msgspec.to_builtins(query).items())
