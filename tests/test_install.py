@@ -5,13 +5,14 @@ import shutil
 import signal
 import subprocess
 import sys
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import psutil
 import pytest
 
 from tests.rig import needs, until
+from tests.transcripts import Session, Shell
 
 ROOT = Path(__file__).parent.parent
 
@@ -53,7 +54,7 @@ def git_url(checkout):
 
 @installing
 @pytest.mark.parametrize("source", [wheel, git_url])
-def test_an_install_outside_the_checkout_runs_a_command(source, rig, tmp_path):
+def test_an_install_outside_the_checkout_runs_the_quickstart(source, rig, tmp_path):
     venv = tmp_path / "venv"
     run(sys.executable, "-m", "venv", "--without-pip", venv)
     sources = tmp_path / "sources"
@@ -65,9 +66,17 @@ def test_an_install_outside_the_checkout_runs_a_command(source, rig, tmp_path):
     run(venv / "bin/python", "-m", "pip", "install", requirement, env=os.environ | {"PYTHONPATH": str(pip)})
     shutil.rmtree(sources)
 
-    env = {"PATH": os.defpath, "TASKYARD_HOME": rig.home.path}
-    assert run(venv / "bin/taskyard", "run", "--", "echo", "hello", cwd=rig.dir, env=env) == "hello\n"
-    assert Path(psutil.Process(rig.server_pid).cmdline()[0]).parent == venv / "bin"
+    env = {"PATH": f"{venv}/bin:{os.defpath}", "TASKYARD_HOME": rig.home.path, "TASKYARD_STANDALONE": "1"}
+    env["CUDA_VISIBLE_DEVICES"] = ""
+    with ExitStack() as stack:
+        shell = Shell(
+            lambda command, **pipes: stack.enter_context(subprocess.Popen(command, cwd=rig.dir, env=env, **pipes))
+        )
+        session = Session("docs/getting-started/quickstart.md")
+        for step in session.steps:
+            session.perform(step, shell)
+            if step is session.steps[0]:
+                assert Path(psutil.Process(rig.server_pid).cmdline()[0]).parent == venv / "bin"
     assert (site / "taskyard/py.typed").exists()
     web = Path(__file__).parents[1] / "src/taskyard/web"
     shipped = [path.relative_to(web) for folder in ("static", "templates") for path in (web / folder).rglob("*")]
