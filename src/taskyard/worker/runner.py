@@ -131,8 +131,6 @@ class Runner:
             self._environ[_INDEX] = self._clean[_INDEX] = index = b"%d" % position
             self._index_entry.value = _INDEX + b"=" + index
             value = self._call(item)
-            if os.getpid() != self._pid:  # the call forked, and this is its child
-                os._exit(0)
             out, err = self._hand_over(1, assignment, position), self._hand_over(2, assignment, position)
             record = RECORD.pack(assignment, position, time.monotonic() - began, out, err, len(value)) + value
             if os.write(self._results, record) < len(record):
@@ -180,10 +178,14 @@ class Runner:
             returned = function(*arguments, **keywords)
             if type(returned) in user_code.UNFINISHED:
                 returned = user_code.finish(returned)
+            if os.getpid() != self._pid:  # a child that the call forked would write over this runner's results
+                os._exit(0)
             if (relay := self._heir.relay) and relay.records:
                 return self._with_records(returned, relay.attach_records(b""))
             return self._values.encode(returned)
         except BaseException as error:
+            if os.getpid() != self._pid:
+                user_code.end_forked_child(error)
             script.is_loading_call = False
             inputs.provided.clear()
             return self._failure(error, user_code.describe_arguments(arguments))

@@ -1,8 +1,9 @@
-"""What a runner does about functions that a process pool would fail on obscurely: coroutines, generators, debuggers."""
+"""What a runner does about functions that a process pool would fail on obscurely, such as generators."""
 
 import os
 import reprlib
 import sys
+import traceback
 import types
 from typing import Any, NoReturn
 
@@ -26,6 +27,18 @@ def finish(value: Any) -> object:
             "Return a list instead, as in `return list(...)`, or submit one call for each item."
         )
     return value
+
+
+def end_forked_child(error: BaseException) -> NoReturn:
+    """End a process that a call has forked, and in which the call raised this error, with Python's usual status."""
+    status = 1
+    try:
+        if isinstance(error, SystemExit) and isinstance(error.code, int | None):
+            status = (error.code or 0) & 0xFF
+        else:
+            traceback.print_exception(error)
+    finally:
+        os._exit(status)
 
 
 def refuse_breakpoints() -> None:

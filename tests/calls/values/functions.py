@@ -28,6 +28,31 @@ def filled_unless_slow_or_fatal(size, number, slow, fatal):
     return filled(size, number)
 
 
+_pipes_to_children = []
+
+
+def filled_after_a_fork(size, number):
+    """Return an array of `number`. For an odd one, a forked child returns another during the next call."""
+    if number % 2:
+        reader, writer = os.pipe()
+        if not os.fork():
+            os.close(writer)
+            os.read(reader, 1)
+            return filled(size, -1)
+        os.close(reader)
+        _pipes_to_children.append(writer)
+    elif _pipes_to_children:
+        os.close(_pipes_to_children.pop())
+        os.wait()
+    return filled(size, number)
+
+
+def status_of_child_that_raises(error):
+    if not (child := os.fork()):
+        raise error
+    return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+
+
 def filled_and_logged(size, records):
     for number in range(records):
         logging.getLogger("values").warning("record %d", number)

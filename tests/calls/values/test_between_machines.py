@@ -13,7 +13,7 @@ from tests.access.peers import ask, send, websocket
 from tests.access.site import Site
 from tests.calls.bench import result
 from tests.calls.values import functions
-from tests.rig import until
+from tests.rig import kill, until
 
 
 @pytest.fixture
@@ -74,6 +74,16 @@ def test_a_far_worker_soon_deletes_the_segments_that_it_has_used(site):
         assert result(pool.submit(functions.echo, bytes(1_000_000))) == bytes(1_000_000)
         assert segments(box.home.path)
         until(lambda: not segments(box.home.path), "the worker's cache to be emptied", seconds=25)
+
+
+def test_a_far_client_waits_for_a_restarting_server_to_fetch_a_large_result(site):
+    add_far_worker(site)
+    with taskyard.Executor(client=site.user("alice").client) as pool:
+        future = pool.submit(bytes, 1_000_000)
+    kill(site.rig.server_pid)
+    restart = site.rig.spawn("server", "start", "--no-worker")
+    assert result(future) == bytes(1_000_000)
+    assert restart.wait() == 0
 
 
 def test_knowing_the_name_of_her_segment_lets_another_user_neither_read_nor_change_it(site):

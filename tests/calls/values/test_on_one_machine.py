@@ -106,6 +106,17 @@ def test_a_slow_call_and_a_crash_cost_their_batch_no_result_and_leave_no_file(ow
     until(lambda: not leftovers(own), "all segments to be deleted")
 
 
+def test_a_forked_child_that_returns_from_a_call_leaves_the_stored_results_alone(shared):
+    with shared.executor(1) as pool:
+        arrays = list(pool.map(functions.filled_after_a_fork, [30_000] * 41, range(41)))
+    assert [set(array) for array in arrays] == [{number} for number in range(41)]
+
+
+@pytest.mark.parametrize(("error", "status"), [(SystemExit(), 0), (SystemExit(3), 3), (ValueError(), 1)])
+def test_a_forked_child_that_raises_from_a_call_exits_as_python_would(shared, error, status):
+    assert result(shared.executor().submit(functions.status_of_child_that_raises, error)) == status
+
+
 @pytest.mark.parametrize("records", [3, 400])
 def test_log_records_come_with_a_stored_result(shared, caplog, records):
     with caplog.at_level(logging.WARNING), shared.executor() as pool:

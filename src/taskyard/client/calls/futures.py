@@ -313,7 +313,10 @@ class Futures(CallJob):
             with suppress(Unavailable):
                 self.session.fetch(results)
                 break
-            self.session.client.status()  # it waits for the server, and starts a local one that has been stopped
+            try:
+                self.session.client.status()  # this starts a local server that has been stopped
+            except Unavailable:
+                self.session.client.reach()  # and this waits for any other to come back
             time.sleep(_RETRY_SECONDS)
         return packing.unpack(results, 0, self.stream.job, position)
 
