@@ -124,6 +124,11 @@ class Results(msgspec.Struct):
     detail: str  # more about their end, in words
     values: list[bytes]  # pickles: one for each call, one for all, or none
 
+    def value_at(self, at: int) -> bytes:
+        """Return the pickle of the `at`-th of these calls, which is empty if they have none."""
+        values = self.values
+        return values[at if len(values) > 1 else 0] if values else b""
+
 
 class Printed(msgspec.Struct, array_like=True):
     """Some bytes that a call wrote to one stream."""

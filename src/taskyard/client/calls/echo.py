@@ -53,7 +53,7 @@ class Echo:
         with self._lock:
             for at, position in enumerate(range(results.start, results.start + results.count)):
                 if held := self._release(position):
-                    value = results.values[at if len(results.values) > 1 else 0] if results.values else b""
+                    value = results.value_at(at)
                     self._print(position, _without_runners_text(held, value), is_error=True)
 
     def after(self, page: Page) -> None:

@@ -293,7 +293,7 @@ class Futures(CallJob):
     def _resolve(self, future: Future[Any], results: Results, at: int, *, is_left: bool) -> None:
         """Give a future the `at`-th of these results or, if that is left on the server, the means to fetch it."""
         if results.values:
-            logs.replay(results.values[at if len(results.values) > 1 else 0])
+            logs.replay(results.value_at(at))
         if is_left:
             future._stored = StoredResult()
             future.set_result(future._stored)

@@ -333,7 +333,7 @@ def can_stay_on_server(results: Results) -> bool:
 
 def arguments_of(results: Results, at: int) -> str:
     """Describe the arguments of the `at`-th of these calls, if it raised an exception and its runner could say."""
-    value = results.values[at if len(results.values) > 1 else 0] if results.values else b""
+    value = results.value_at(at)
     with suppress(Exception):
         if value[:1] == pickling.RAISED:
             return str(pickle.loads(value.partition(b"\n")[2])[5])
@@ -345,7 +345,7 @@ def unpack(results: Results, at: int, job: int | None, position: int) -> tuple[A
     if not results.values:
         detail = f": {results.detail}" if results.detail else ""
         return None, CallFailed(f"call {job}.{position} {results.state}{detail}")
-    value = results.values[at if len(results.values) > 1 else 0]
+    value = results.value_at(at)
     try:
         if value[:1] == pickling.RETURNED:
             return pickle.loads(memoryview(value)[1:]), None
