@@ -9,6 +9,7 @@ import threading
 import time
 from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 from taskyard.model.blob_names import must_sync
@@ -20,6 +21,14 @@ MOST_BYTES = 512 * 1024 * 1024
 _MEMORY_SHARE = 32  # and they take at most this fraction of the machine's memory
 # Linux writes a file to the disk once it has been dirty for 30 seconds, so none is used again for that long.
 _LIFETIME_SECONDS = 20.0
+
+
+@dataclass(slots=True)
+class _Listing:
+    """The folder of recycled files, as one commit finds it."""
+
+    names: list[str]  # of the files that have not been considered for deletion
+    free_bytes: int  # how much more it may take
 
 
 class Recycler:
@@ -46,36 +55,57 @@ class Recycler:
 
     def keep(self, names: Iterable[str]) -> list[str]:
         """Move those of these unneeded blobs that are worth recycling out of the folder of blobs. Return the others."""
-        others, room_bytes = [], None
+        others = []
         with self._lock:
+            kept: _Listing | None = None
             for name in names:
                 with suppress(OSError):
-                    if size := self._recyclable_bytes(name):
-                        room_bytes = self._room_bytes() if room_bytes is None else room_bytes
-                        if size <= room_bytes:
-                            os.rename(f"{self._blobs}/{name}", f"{self._folder}/{recycling.name_for(size)}")
-                            room_bytes -= size
+                    if status := self._recyclable(name):
+                        kept = kept or self._list()
+                        if self._make_space(kept, status.st_size):
+                            os.rename(f"{self._blobs}/{name}", f"{self._folder}/{recycling.name_for(status.st_size)}")
+                            kept.free_bytes -= status.st_size
                             continue
+                        self._first_kept.pop(status.st_ino, None)
                 others.append(name)
         return others
 
-    def _recyclable_bytes(self, name: str) -> int:
-        """Return the size of a blob if it may be recycled, or else 0."""
+    def _recyclable(self, name: str) -> os.stat_result | None:
+        """Return the status of a blob if it may be recycled, or else None."""
         if not self._most_bytes or must_sync(name):
-            return 0
+            return None
         status, now = os.lstat(f"{self._blobs}/{name}"), time.monotonic()
         if status.st_size < recycling.LEAST_BYTES or not recycling.is_recyclable(status):
-            return 0
+            return None
         if now > self._first_kept.setdefault(status.st_ino, now) + _LIFETIME_SECONDS:
-            del self._first_kept[status.st_ino]
-            return 0
-        return status.st_size
+            self._first_kept.pop(status.st_ino, None)
+            return None
+        return status
 
-    def _room_bytes(self) -> int:
-        """Return how many more bytes the folder may take."""
+    def _list(self) -> _Listing:
+        """List the folder. On a disk that is getting low, it may take nothing."""
         if self._yield_to_low_disk():
-            return 0
-        return self._most_bytes - sum(map(recycling.size_of, os.listdir(self._folder)))
+            return _Listing([], 0)
+        names = os.listdir(self._folder)
+        return _Listing(names, self._most_bytes - sum(map(recycling.size_of, names)))
+
+    def _make_space(self, kept: _Listing, size: int) -> bool:
+        """Return whether a file of this size fits, if need be after deleting files that are too unlike it to serve.
+
+        Otherwise the files of one step of a program would fill the folder, and the next step could recycle none.
+        """
+        while kept.free_bytes < size <= self._most_bytes and kept.names:
+            other = recycling.size_of(name := kept.names.pop())
+            if other and other.bit_length() != size.bit_length():
+                self._delete(name)
+                kept.free_bytes += other
+        return size <= kept.free_bytes
+
+    def _delete(self, name: str) -> None:
+        """Delete a recycled file, and forget its age, since a new file will soon have its inode number."""
+        with suppress(FileNotFoundError):
+            self._first_kept.pop(os.lstat(path := f"{self._folder}/{name}").st_ino, None)
+            os.unlink(path)
 
     def _yield_to_low_disk(self) -> bool:
         """Delete all recycled files if the disk is anywhere near low, and return whether it is."""
@@ -95,14 +125,14 @@ class Recycler:
         """Delete the files that nobody has taken in time."""
         with self._lock:
             oldest = time.monotonic() - 2 * _LIFETIME_SECONDS
-            self._first_kept = {inode: at for inode, at in self._first_kept.items() if at > oldest}
+            self._first_kept = {inode: at for inode, at in list(self._first_kept.items()) if at > oldest}
         with suppress(OSError):
             self._yield_to_low_disk()
             for name in os.listdir(self._folder):
                 with suppress(FileNotFoundError):
-                    moved_at = os.lstat(path := f"{self._folder}/{name}").st_ctime
+                    moved_at = os.lstat(f"{self._folder}/{name}").st_ctime
                     if abs(time.time() - moved_at) > KEEP_SECONDS:  # the clock may have been set back
-                        os.unlink(path)
+                        self._delete(name)
 
 
 def _leases_see_mappings(folder: str) -> bool:

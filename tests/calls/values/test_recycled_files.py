@@ -89,6 +89,23 @@ def test_only_large_unsynced_files_of_local_writers_are_kept_and_only_so_many(sc
     assert 0 < sum(path.stat().st_size for path in scene.folder.iterdir()) <= recycler.MOST_BYTES
 
 
+def test_files_of_another_size_make_way_when_the_folder_is_full(scene):
+    scene.recycler._most_bytes = 8 * LEAST_BYTES
+    assert [scene.keeps(scene.blob()) for _ in range(9)] == [True] * 8 + [False]
+    assert not scene.keeps(scene.blob(9 * LEAST_BYTES))
+    assert scene.keeps(scene.blob(4 * LEAST_BYTES))
+    assert sorted(path.stat().st_size // LEAST_BYTES for path in scene.folder.iterdir()) == [1, 1, 1, 1, 4]
+
+
+def test_a_new_file_does_not_inherit_the_age_of_a_deleted_one_with_its_inode_number(scene, monkeypatch):
+    os.link(path := scene.blob(), twin := path.with_name("twin"))
+    assert scene.keeps(path)
+    monkeypatch.setattr(recycler, "KEEP_SECONDS", -1)
+    scene.recycler.tend()
+    monkeypatch.setattr(recycler, "_LIFETIME_SECONDS", 0)
+    assert scene.keeps(twin.rename(path))
+
+
 def test_a_file_is_not_used_for_so_long_that_it_would_be_written_to_disk(scene, monkeypatch):
     path = scene.blob()
     assert scene.keeps(path)
