@@ -40,6 +40,7 @@ _PAUSE_AFTER_FAILURE_SECONDS = 0.2
 _QUICK_COMMIT_SECONDS = 0.002
 _FEW_CHANGES = 8
 _POLL_SECONDS = 0.001
+_COPYING_SECONDS = 0.05  # after a turn with large values, more are probably being written
 _NOTHING = Batch()
 
 
@@ -64,6 +65,7 @@ class CommitLoop:
         self._is_store_quick = False  # going by the last commit
         self._is_scheduler_stale = True  # it may hold changes that were never committed
         self._may_poll = len(os.sched_getaffinity(0)) > 1  # on one core, polling would hold up whoever it waits for
+        self._no_polling_until = 0.0  # on the monotonic clock
         self._inbox = Inbox()
         self._woken = asyncio.Event()  # set while a turn is due
         self._alarm: tuple[float, asyncio.TimerHandle] | None = None  # when a timer next wakes the loop
@@ -185,7 +187,9 @@ class CommitLoop:
         """Take a turn whenever an action waits or a timer is due, until cancelled."""
         while True:
             self._set_alarm()
-            if self._may_poll and _is_about_a_lone_call(self.batch):
+            if _names_a_segment(self.batch):  # whoever copies large values needs the CPU
+                self._no_polling_until = time.monotonic() + _COPYING_SECONDS
+            elif self._may_poll and _is_about_a_lone_call(self.batch) and time.monotonic() > self._no_polling_until:
                 await self._poll()
             await self._woken.wait()
             async with self._turn:
@@ -383,14 +387,17 @@ def _is_small(batch: Batch, effects: Effects) -> bool:
     return rows <= _FEW_CHANGES
 
 
+def _names_a_segment(batch: Batch) -> bool:
+    """Whether a turn added calls or results with values that are stored apart."""
+    blobs = [each.blobs for each in batch.values.appended] + [each.blobs for each in batch.changes.outcomes]
+    return any(is_segment(name) for names in blobs for name in names)
+
+
 def _is_about_a_lone_call(batch: Batch) -> bool:
     """Whether a turn concerned only one job of calls, of which at most one call is unfinished."""
     jobs = batch.changes.jobs
     if len(jobs) != 1 or not (batch.values.appended or batch.values.results):
         return False
-    blobs = [each.blobs for each in batch.values.appended] + [each.blobs for each in batch.changes.outcomes]
-    if any(is_segment(name) for names in blobs for name in names):
-        return False  # whoever copies its value needs the CPU
     return sum(count for state, count in jobs[0].counts.items() if state in UNFINISHED) <= 1
 
 
