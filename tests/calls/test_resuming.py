@@ -119,6 +119,19 @@ def test_equal_looking_arguments_are_told_apart(shared):
             assert result(pool.submit(repr, value)) == repr(value)
 
 
+def test_forked_programs_do_not_take_each_others_futures_for_their_own(shared):
+    assert shared.run("""
+        import os
+        from taskyard import Executor
+        for number in (1, 2):
+            if not os.fork():
+                with Executor() as plain, Executor(resume="forks") as pool:
+                    print(pool.submit(abs, plain.submit(abs, number)).result())
+                os._exit(0)
+            os.wait()
+    """) == ["1", "2"]
+
+
 def test_a_failed_call_runs_again_with_all_that_follow_it(shared):
     def graph():
         pool = shared.executor(resume="mending")

@@ -11,7 +11,7 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -32,7 +32,17 @@ from taskyard.pickling.results import blob_of
 T = TypeVar("T")
 
 _RETRY_SECONDS = 0.05
-_keys = itertools.count(int.from_bytes(os.urandom(7)))  # so no run of a program repeats the keys of another
+_keys: Iterator[int]
+
+
+def _begin_keys() -> None:
+    """Count the keys of futures from a random number, since resuming takes equal keys for equal results."""
+    global _keys
+    _keys = itertools.count(int.from_bytes(os.urandom(7)))
+
+
+_begin_keys()
+os.register_at_fork(after_in_child=_begin_keys)
 
 
 class StoredResult:
