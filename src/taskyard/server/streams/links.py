@@ -59,16 +59,18 @@ class Link:
         self._retiring: dict[str, asyncio.Future[None]] = {}  # by executor
         self._unsent_ack: wire.Ack | None = None  # held back for a moment, while the worker is idle
         self._early: list[bytes] | None = None  # what has followed its Hello, while that waits for a turn
+        self._before_welcome: list[wire.Order] | None = None  # held back while its Hello is being committed
         self._reports: list[wire.Report] = []  # that wait for a turn
-        self.urgent_orders = (
-            0  # how many signals, time limits and pauses it has been sent, which no report acknowledges
-        )
+        self.urgent_orders = 0  # the count of signals, time limits and pauses, which no report acknowledges
         self._credential = (0, 0), ""  # of the job that was assigned last, by its id and revivals
 
     def send(self, message: wire.Order) -> None:
         """Send an order, unless the worker's release could not read it. An assignment gets its credential here."""
         # An outdated worker gets `SetPaused` only for a task that it has paused before, and so can read it.
         if self._is_outdated and not isinstance(message, (*_STABLE_ORDERS, wire.SetPaused)):
+            return
+        if self._before_welcome is not None:
+            self._send_after_welcome(message, self._before_welcome)
             return
         if type(message) is wire.Ack:
             self._send_ack(message)
@@ -78,6 +80,15 @@ class Link:
         elif isinstance(message, wire.Signal | wire.SetTimeLimit | wire.SetPaused):
             self.urgent_orders += 1
         self._channel.put(message)
+
+    def _send_after_welcome(self, message: wire.Order, held: list[wire.Order]) -> None:
+        """Hold an order back until the Welcome has been sent, since a worker expects that first."""
+        if type(message) is not wire.Welcome:
+            held.append(message)
+            return
+        self._before_welcome = None
+        for order in (message, *held):
+            self.send(order)
 
     async def confirm(self) -> None:
         """Return once the worker has received all that was sent to it, which its answer to a ping shows."""
@@ -102,7 +113,7 @@ class Link:
         if self._is_outdated:
             return
         retired = self._retiring.setdefault(group, asyncio.get_running_loop().create_future())
-        self._channel.put(wire.RetireRunners(group))
+        self.send(wire.RetireRunners(group))
         patience = self._loop.scheduler.settings.kill_grace + _ANSWER_SECONDS
         await asyncio.wait([retired, self._channel.ended], timeout=patience, return_when=asyncio.FIRST_COMPLETED)
         self._retiring.pop(group, None)
@@ -168,7 +179,7 @@ class Link:
         elif message.store_id not in (None, self._loop.store.id):
             self.send(self._welcome())  # its attempts have ids that mean something else here, so it drops them
         elif not self._name:
-            self._early = []
+            self._early, self._before_welcome = [], []
             self._loop.ask(partial(self._join, message), self).add_done_callback(self._after_joining)
 
     def _mismatch(self) -> wire.Dismissal:
