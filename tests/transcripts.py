@@ -35,7 +35,7 @@ _VARYING = {
     r"[\d.]+%": "PERCENT",
     r"Taskyard \d[\w.]*": "RELEASE",
     r"\d\d:\d\d:\d\d|\b(\d+(\.\d+)?(ms|s|m|h)\b ?|\d+[hm]\d+[ms])+": "TIME ",
-    r"\b\d+(\.\d+)?[KMGT]\b": "SIZE",
+    r"\b\d+(\.\d+)?[BKMGT]\b": "SIZE",
     r"\bpid \d+": "PID",
     rf"\b(alice|{re.escape(getpass.getuser())})\b": "USER",
     rf"\b(box|{re.escape(socket.gethostname())})\b": "HOST",

@@ -17,7 +17,7 @@ from taskyard.store.saving import Batch
 
 
 def _status(state):
-    return task_rows.decode(json.dumps({"state": state, "held": state == "held"}))
+    return task_rows.decode(json.dumps({"state": state, "held": state == "held", "paused": state == "paused"}))
 
 
 def add_jobs(store, ids, states, *, user="ann", at=1.0, **spec):

@@ -23,7 +23,7 @@ def test_workers_and_contexts(yard):
     subprocess.run([sys.executable, "-c", DEPLOY], env=yard.env, check=True)
     table = [
         ("drain w", 0, "takes no new work"),
-        ("drain nobody", 1, "no worker named"),
+        ("drain nobody", 1, "no machine or worker named"),
         ("forget w", 1, "alive and attached"),
         ("config set exclude_workers w", 0, "is now w"),
         ("resume w", 0, "takes no work while the setting exclude_workers names it"),

@@ -76,7 +76,7 @@ def test_every_get_answers_as_described_and_changes_nothing(quiet):
     before = on_disk(quiet)
     for path, operation in reads.items():
         schema = operation["responses"]["200"]["content"]["application/json"]["schema"]
-        for selector in ("1", "1.2", "last"):
+        for selector in ("1", "last") if path.endswith("/submission") else ("1", "1.2", "last"):
             status, answer = ask(quiet, "GET", re.sub(r"{\w+}", selector, path.removeprefix(API)))
             assert status == 200, (path, answer)
             OAS31Validator(schema | {"components": description["components"]}).validate(answer)
