@@ -60,3 +60,14 @@ def test_a_cycle_tries_only_a_few_of_many_different_requests(desk, order, monkey
     job = desk.submit(mem="4000M", time="50m", priority="low")
     assert desk.running() == {1, job}
     assert 0 < len(tried) < 10
+
+
+def test_a_walk_skips_another_users_head_that_has_stopped_waiting_meanwhile(desk):
+    for user in ("ann", "bob", "cat"):
+        desk.submit(user=user)
+    order = desk.cluster.order
+    first, second, third = order.heads()
+    walk = order.heads()
+    assert next(walk) is first
+    order.set_queued(second, False)
+    assert list(walk) == [third]
