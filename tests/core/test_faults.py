@@ -30,6 +30,9 @@ RARE_CASES = {
     "calls are handed back after a sibling of their replica was recalled": 9336,
     "a gang reserves what the calls of a task in its way need": 1057,
     "a call waits for one that an aborted job never sent": 993,
+    "a pool's only worker attaches and leaves while the pool pauses after a failure": 235,
+    "a nested call cannot fit beside the idle replica of a context that may not grow": 323,
+    "a backlog of calls and that of the task which submitted them recall each other": 718,
 }
 
 

@@ -56,9 +56,13 @@ class Calendar:
             self.world.server.send(events.AskDraining(host, False, _ADMIN, is_machine=True))
 
     def check(self, cluster, effects):
-        """Look at the assignments of a step. Only a call on borrowed CPUs may go to a machine that is closed."""
-        for _, message in effects.messages if self.is_on else ():
-            if isinstance(message, wire.Assign) and not message.borrowed:
+        """Check a step's assignments. Only a call on borrowed CPUs, with its replica, may go to a closed machine."""
+        if not self.is_on:
+            return
+        assigns = [message for _, message in effects.messages if isinstance(message, wire.Assign)]
+        for_loans = {each.replica[0] for each in assigns if each.borrowed and each.replica}
+        for message in assigns:
+            if not (message.borrowed or message.id in for_loans):
                 allocation = cluster.ledger.assignments[message.id].allocation
                 assert allocation.worker.offer.host not in cluster.ledger.calendar.drains, "a drained machine got work"
                 for booking in cluster.ledger.calendar.bookings.values():

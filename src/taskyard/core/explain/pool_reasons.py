@@ -49,7 +49,7 @@ def of_pools(cluster: ClusterState, group: TaskGroup) -> Answer:
 def _progress(cluster: ClusterState, plan: PoolPlan) -> list[Reason]:
     """Say whether a pool that suits the task is failing, is starting workers, or is at its max."""
     state, found = plan.state, []
-    if state.failures:
+    if state.failures or state.next_try > cluster.now:  # a worker that attaches clears the count, but not the pause
         wait = state.next_try - cluster.now
         when = f"It tries again in {format_duration(wait)}" if wait > 0 else "It is trying again"
         remedy = f"{when}, and at once when a setting of pools.{state.name} changes."

@@ -10,7 +10,7 @@ from functools import partial
 from msgspec.structs import replace
 
 from taskyard.core.explain import pool_reasons
-from taskyard.core.kinds import calls, replicas
+from taskyard.core.kinds import calls, contexts, replicas
 from taskyard.core.policy import filters, queues
 from taskyard.core.scheduling import ancestry, loans
 from taskyard.core.scheduling.ancestry import Ancestor
@@ -40,6 +40,7 @@ def _ask_for_check(cluster: ClusterState) -> None:
 def check(cluster: ClusterState) -> None:
     """Get one job of calls out of its deadlock, if there is any. The others can usually go on once it has ended."""
     cluster.calls.deadlock_check_due = False
+    _retire_a_useless_replica(cluster)
     held, blocked = _deadlocked(cluster)
     since = {group: cluster.calls.deadlocked_since.get(group, cluster.now) for group in blocked}
     cluster.calls.deadlocked_since = since
@@ -73,11 +74,8 @@ def _queued(job: Job) -> list[TaskGroup]:
     return [group for group in job.groups.values() if group.queued]
 
 
-def _deadlocked(cluster: ClusterState, *, with_detached: bool = False) -> tuple["_Held", list[TaskGroup]]:
-    """Return what the deadlocked tasks hold, and the groups of calls that this keeps from starting, oldest first.
-
-    It begins with every task that waits for calls, and drops those whose calls could start once all others had ended.
-    """
+def _waiting_tasks(cluster: ClusterState, *, with_detached: bool = False) -> dict[Job, Ancestor]:
+    """Return the running task that waits for each job of nested calls."""
     waiting: dict[Job, Ancestor] = {}
     for job in cluster.loans.borrowers.values():
         parent = next(ancestry.ancestors(cluster, job), None)
@@ -85,6 +83,37 @@ def _deadlocked(cluster: ClusterState, *, with_detached: bool = False) -> tuple[
         is_running = parent is not None and parent.key not in parent.allocation.stopping
         if is_awaited and parent and is_running and parent.task == job.kind.lineage[0]:
             waiting[job] = parent
+    return waiting
+
+
+def _retire_a_useless_replica(cluster: ClusterState) -> None:
+    """Retire an idle replica if a nested call could start elsewhere, but for the most replicas that it may have.
+
+    That is done only if the tasks that wait for calls leave the call too little beside every idle replica.
+    """
+    waiting = _waiting_tasks(cluster)
+    if not (served := [(group, job.kind.served_by) for job in waiting if job.kind.served_by for group in _queued(job)]):
+        return
+    held = _Held(cluster, list({each.task: each for each in waiting.values()}.values()))
+    for group, context_id in served:
+        context = cluster.jobs[context_id]
+        live = replicas.live(cluster, context)
+        idle = [each for each in live if each.is_idle]
+        movable = [each for each in idle if not each.is_pinned and each.allocation.worker.connected]
+        if not movable or contexts.kind_of(context).may_grow(group.job, live):
+            continue
+        if held.lets_start(group) and not any(held.lets_start_on(group, each.allocation.worker) for each in idle):
+            replicas.retire(cluster, movable[0], f"job {group.job.id} needed it on another worker")
+            cluster.ask_for_next_pass()
+            return
+
+
+def _deadlocked(cluster: ClusterState, *, with_detached: bool = False) -> tuple["_Held", list[TaskGroup]]:
+    """Return what the deadlocked tasks hold, and the groups of calls that this keeps from starting, oldest first.
+
+    It begins with every task that waits for calls, and drops those whose calls could start once all others had ended.
+    """
+    waiting = _waiting_tasks(cluster, with_detached=with_detached)
     nothing = _Held(cluster, [])
     queued = [group for job in waiting for group in _queued(job)]
     queued = [group for group in queued if nothing.lets_start(group) or _suits_a_pool(cluster, group)]
@@ -155,13 +184,26 @@ class _Held:
                 return True
         if not self._is_within_caps(group, request, request.cpus):
             return False
-        for worker in cluster.ledger.workers.values():
-            # A worker that is draining or upgrading takes nothing until its tasks have ended.
-            has_slot = self._slots[worker] < (1 if worker.is_draining else filters.max_tasks(worker, cluster.settings))
-            if has_slot and not filters.excluded(worker, request, cluster.settings) and self._fits(worker, request, 0):
-                return True
+        if any(self._takes(worker, request) for worker in cluster.ledger.workers.values()):
+            return True
         pools = pool_reasons.of_pools(cluster, group)
         return pools.can_fit and all(reason.code is not Code.POOL_FULL for reason in pools.reasons)
+
+    def lets_start_on(self, group: TaskGroup, worker: Worker) -> bool:
+        """Return whether one of the group's calls could start on this worker, with borrowed CPUs or its own."""
+        request, lenders = self._request_of(group), ancestry.ancestors_on(self.cluster, group.job, worker)
+        if lenders and self.lets_borrow(group, worker, lenders):
+            return True
+        return self._is_within_caps(group, request, request.cpus) and self._takes(worker, request)
+
+    def _takes(self, worker: Worker, request: ResourceRequest) -> bool:
+        """Return whether the worker could take the request without a loan.
+
+        One that is draining or upgrading takes nothing until its tasks have ended.
+        """
+        settings = self.cluster.settings
+        has_slot = self._slots[worker] < (1 if worker.is_draining else filters.max_tasks(worker, settings))
+        return has_slot and not filters.excluded(worker, request, settings) and self._fits(worker, request, 0)
 
     def lets_borrow(self, group: TaskGroup, worker: Worker, lenders: list[Ancestor]) -> bool:
         """Return whether one of the group's calls could start on this worker with CPUs from these lenders."""

@@ -152,7 +152,8 @@ def lend(cluster: ClusterState, lent: Lent) -> None:
     was_lending, state.lending = state.lending, set()
     for job in state.borrowers.values():
         queued = [group for group in job.groups.values() if group.queued]
-        if not (queued or any(each.borrowed for each in cluster.ledger.allocations_of(job).values())):
+        # Calls in a backlog count too. Otherwise they and their lender's backlog could recall each other for ever.
+        if not (queued or any(each.borrowed or each.backlog for each in cluster.ledger.allocations_of(job).values())):
             continue
         allocations = [each.allocation for each in ancestry.ancestors(cluster, job)]
         state.lending.update(allocations)
