@@ -5,9 +5,11 @@ from random import Random
 
 import pytest
 
+from taskyard.core.lifecycle import pausing
 from taskyard.core.scheduler import events
 from taskyard.forecast import making, reading
 from taskyard.forecast.copies import CopyFailed, on_copy
+from taskyard.model.command.service import ServiceSpec
 from taskyard.model.errors import BadInput
 from taskyard.model.forecasts import Goal
 from taskyard.model.reporting.waiting_forecasts import sentences
@@ -26,6 +28,12 @@ def desk():
 
 def predict(desk, work=10_000):
     return making.predict(desk.scheduler, WALL, Goal(), making.Budget(work))
+
+
+def book(desk, machine, from_hours, until_hours):
+    desk.handle(events.WallClock(WALL))
+    period = WALL + from_hours * HOUR, WALL + until_hours * HOUR
+    desk.handle(events.Book(NewBooking(machine=machine, until=""), period, "root", WALL))
 
 
 def waits(desk, *jobs):
@@ -119,7 +127,7 @@ def test_without_a_basis_there_is_a_place_and_no_time(desk):
         (None, None, None),
     ]
     assert f"no basis for one, since job {first} has no time limit" in found[1].expected_because
-    assert "would still wait" in found[2].expected_because
+    assert "waiting alone will not" in found[2].expected_because
 
 
 def test_run_times_are_learnt_for_each_user_and_survive_a_restart(desk):
@@ -134,23 +142,73 @@ def test_run_times_are_learnt_for_each_user_and_survive_a_restart(desk):
     desk.submit(time="2h")
     desk.start()
     stranger, last = desk.submit(time="1h", user="bob"), desk.submit()
-    assert waits(desk, stranger, last) == [1200, 1200 + HOUR]
+    first, second = (reading.times_of(predict(desk), job).expected_start - WALL for job in (stranger, last))
+    assert 1200 < first < 1800 and second == pytest.approx(first + HOUR)
     assert "earlier jobs" in reading.forecast_of(predict(desk), stranger).expected_because
     desk.pass_time(1500)  # longer than any of them suggests, so only the limit is left
     assert waits(desk, stranger) == [2 * HOUR - 1500]
 
 
+def test_one_quick_trial_run_is_not_taken_for_the_rule(desk):
+    desk.add_worker("a")
+    desk.finish(desk.submit(time="5m"), seconds=0.03)
+    desk.submit(time="10h")
+    waiting = desk.submit()
+    found = reading.times_of(predict(desk), waiting)
+    assert found.expected_start - WALL > HOUR
+    assert found.start_range[1] - WALL >= 10 * HOUR
+
+
 def test_a_booking_delays_only_what_would_run_into_it(desk):
     desk.add_worker("a")
-    desk.handle(events.WallClock(WALL))
     desk.submit(time="30m")
-    desk.handle(
-        events.Book(NewBooking(machine="a", start="1h", until="3h"), (WALL + HOUR, WALL + 3 * HOUR), "root", WALL)
-    )
+    book(desk, "a", 1, 3)
     long, short = desk.submit(time="2h"), desk.submit(time="10m")
     assert [reading.times_of(predict(desk), job).expected_start - WALL for job in (long, short)] == pytest.approx(
         [3 * HOUR, 1800], abs=1
     )
+
+
+def test_a_range_does_not_begin_before_a_booking_ends_or_a_begin_time_comes(desk):
+    desk.add_worker("a")
+    book(desk, "a", 0, 10)
+    first, second = desk.submit(time="2h"), desk.submit(time="2h")
+    late = desk.submit(time="1h", begin_at=WALL + 13 * HOUR)
+    prediction = predict(desk)
+    found = [reading.forecast_of(prediction, job) for job in (first, second, late)]
+    assert [(each.start_range[0] - WALL) / HOUR for each in found] == pytest.approx([10, 10.6, 13.3], abs=0.01)
+    assert found[0].expected_because == "when a booking ends"
+
+
+def test_a_paused_task_is_expected_to_last_until_its_limit(desk):
+    desk.add_worker("a")
+    array = desk.submit(2, time="1h")
+    desk.finish(array, seconds=60)
+    desk.start()
+    waiting = desk.submit()
+    assert waits(desk, waiting) == [60]
+    desk.steer(pausing.pause, array)
+    assert waits(desk, waiting) == [HOUR]
+
+
+def test_a_service_leaves_as_a_booking_begins_and_takes_few_steps_for_that(desk):
+    desk.add_worker("a", cpus=2)
+    desk.add_worker("b")
+    desk.submit(name="web", service=ServiceSpec(), on=["a"])
+    book(desk, "a", 1, 3)
+    jobs = [desk.submit(time="5h", on=["b"]) for _ in range(3)]
+    assert reading.times_of(predict(desk, work=40), jobs[2]).expected_start == pytest.approx(WALL + 10 * HOUR)
+
+
+def test_timers_that_repeat_for_ever_do_not_use_up_a_forecast_or_hide_a_booking(desk):
+    def tick():
+        desk.cluster.timers.set("tick", desk.cluster.now + 1, tick)
+
+    desk.add_worker("a")
+    book(desk, "a", 0, 1000)
+    job = desk.submit()
+    tick()
+    assert reading.times_of(predict(desk, work=40), job).expected_start - WALL == pytest.approx(1000 * HOUR)
 
 
 def test_a_task_that_can_be_evicted_is_not_waited_for(desk):

@@ -9,7 +9,7 @@ from taskyard.model.forecasts import Basis, Future, Outlook, Prediction
 from taskyard.model.reporting import waiting_forecasts as words
 
 # The runs know nothing of jobs that have yet to arrive, or of surprises. These widen the range to allow for that.
-_EARLIEST_PART = 0.3  # of the expected wait
+_EARLIEST_PART = 0.3  # of the expected wait, beyond what a --begin or a booking has fixed
 _LATEST_MULTIPLE = 1.6  # of the wait when tasks run long
 _MOST_USERS = 10
 _JOBS_NAMED = 3  # of each user
@@ -39,7 +39,7 @@ def times_of(prediction: Prediction, job: int, task: int | None = None) -> api.F
     ]
     low, high = min(waits), max(waits)
     if outlook.basis is not Basis.BEGIN or wait != outlook.start:
-        low, high = min(low, _EARLIEST_PART * wait), _LATEST_MULTIPLE * high
+        low, high = min(low, outlook.fixed + _EARLIEST_PART * (wait - outlook.fixed)), _LATEST_MULTIPLE * high
     found.expected_start, found.start_range = made_at + wait, (made_at + low, made_at + high)
     return found
 

@@ -23,9 +23,10 @@ class Basis(IntEnum):
     FINISHED_TASKS = 2  # a task runs for as long as the finished ones of its job
     EARLIER_JOBS = 3  # a task runs for as long as its user's latest jobs
     BEGIN = 4  # the time of --begin comes
-    TIMER = 5  # something ends by the clock, such as a booking or the pause before a retry
+    TIMER = 5  # something else ends by the clock, such as the delay before a retry
     STOPPING = 6  # a task is being stopped
     UNKNOWN = 7  # a task ends of which nothing is known, so the time means nothing
+    BOOKING = 8  # a booking ends
 
 
 class Outlook(msgspec.Struct, array_like=True, gc=False):
@@ -33,6 +34,7 @@ class Outlook(msgspec.Struct, array_like=True, gc=False):
 
     position: int = 0  # its place in the line, from 1; 0 if no waiting task of it starts
     start: float | None = None  # of its next task; None if there is no basis
+    fixed: float = 0.0  # the part of that wait which is set by a --begin or a booking, and not by run times
     basis: Basis = Basis.FREE
     after: int = 0  # the job whose task ended just before that start
     end: float | None = None  # of its last task

@@ -28,12 +28,14 @@ class Durations:
         self._history = dict(cluster.run_history.by_user)
         self._estimates: dict[int, float | None] = {}  # each job's, from before any task of it ended in the forecast
 
-    def of_attempt(self, job: Job, limit: float | None, age_seconds: float) -> tuple[float, Basis]:
+    def of_attempt(self, job: Job, limit: float | None, age_seconds: float, *, is_paused: bool) -> tuple[float, Basis]:
         """Return the whole run time of an attempt that has already run for a while, and what that rests on.
 
-        It is infinite if nothing is known.
+        It is infinite if nothing is known. A paused task may stay so, and then only its time limit ends it.
         """
         seconds, basis = self._expected(job, limit, age_seconds)
+        if is_paused and self._assumption is not Assumption.EARLY:
+            seconds, basis = inf, Basis.UNKNOWN
         if limit and seconds >= limit:
             seconds, basis = limit, Basis.LIMIT
         if basis is Basis.UNKNOWN and self._assumption is Assumption.EARLY:
@@ -66,10 +68,13 @@ class Durations:
 def _suggested(past: tuple[PastRun, ...], limit: float | None) -> Iterator[tuple[float, float]]:
     """Yield the run time that each comparable past job suggests for a task with this time limit, and its weight.
 
-    A job with another limit suggests the same fraction of the limit.
+    A job with another limit suggests the same fraction of the limit. The limit itself counts as a job before the
+    oldest, so that one quick trial run is not taken for the rule.
     """
     for later_jobs, (seconds, its_limit) in enumerate(reversed(past)):
         if its_limit == limit:
             yield seconds, _DECAY**later_jobs
         elif limit and its_limit:
             yield limit * seconds / its_limit, _OTHER_LIMIT_WEIGHT * _DECAY**later_jobs
+    if limit:
+        yield limit, _OTHER_LIMIT_WEIGHT * _DECAY ** len(past)

@@ -9,16 +9,21 @@ from taskyard.model.states import State
 class Findings:
     """The starts and ends of one run. Once a task of which nothing is known has had to end, only the order counts."""
 
-    def __init__(self, cluster: ClusterState) -> None:
-        self._cluster = cluster
+    def __init__(self, cluster: ClusterState, wall_began: float) -> None:
+        self._cluster, self._wall_began = cluster, wall_began
         self._future = Future(has_pools=bool(cluster.settings.pools))
         self._cause = Basis.FREE, 0  # what happened last, and to which job
+        self._fixed = 0.0  # how early that could have happened, if tasks took no time
         self._reached = 0.0  # the latest time that has a basis
         self._ended: set[int] = set()
 
     def note_cause(self, basis: Basis, job: int, at: float) -> None:
         """Record an event that may let tasks start."""
         self._cause = basis, job
+        if basis in (Basis.BEGIN, Basis.BOOKING):
+            self._fixed = at
+        else:
+            self._fixed = self._future.outlooks[job].fixed if job in self._future.outlooks else 0.0
         if basis is Basis.UNKNOWN:
             self._future.unknown = self._future.unknown or job
         self._reached = self._reached if self._future.unknown else at
@@ -35,6 +40,7 @@ class Findings:
             self._add_to_line(job, future.line)
             outlook.position, outlook.start = len(future.line), None if future.unknown else at
             outlook.basis, outlook.after = (Basis.UNKNOWN, future.unknown) if future.unknown else self._cause
+            outlook.fixed = min(max(self._fixed, job.config.begin_at - self._wall_began), at)
         if job.tasks.size > 1 and not future.unknown:
             outlook.later.append((position, at))
 

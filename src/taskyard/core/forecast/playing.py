@@ -1,6 +1,7 @@
 """Play the workers and the clock, so that the real core schedules the waiting jobs in virtual time.
 
-No scheduling rule is repeated here. Every task succeeds, no job arrives, and no worker comes or goes.
+No scheduling rule is repeated here. Every task succeeds, no job arrives, and no worker comes or goes. Services keep
+their present size, and their replicas are ready as they start and have no requests to finish.
 """
 
 from collections.abc import Callable
@@ -14,6 +15,7 @@ from msgspec.structs import replace
 from taskyard.core import events, handlers
 from taskyard.core.forecast.durations import Durations
 from taskyard.core.forecast.findings import Findings
+from taskyard.core.kinds import rollout
 from taskyard.core.lifecycle import attempts, membership, time_limits
 from taskyard.core.scheduling import stepping
 from taskyard.core.state.cluster import ClusterState
@@ -27,7 +29,9 @@ from taskyard.model.task_status import Finished
 
 # These timers only bring on another look at the same state, which every end of a task does too.
 _IDLE_TIMERS = ("review", "overdue", "learned stats")
-_MOST_IDLE_STEPS = 200  # after this many in a row in which no task starts or ends, timers no longer move the clock
+# Other timers repeat too. So after some steps in a row in which no task starts or ends, each step moves the clock at
+# least twice as far as the last, and after some more, timers no longer move it. Bookings always keep their times.
+_EXACT_IDLE_STEPS, _MOST_IDLE_STEPS = 6, 24
 _BLIND_SECONDS = 60.0  # between the ends of tasks of which nothing is known, which are played only for the order
 _EXACT_TASKS = 100  # a group with no more ready tasks than this is played task by task
 _BATCH_PART = 8  # a batch takes at most one part in this many of the time so far, and of its slot's share of the tasks
@@ -65,7 +69,7 @@ class _Run:
         self._last_real_assignment = cluster.last_assignment
         self._assumption = assumption
         self._durations = Durations(cluster, assumption)
-        self._findings = Findings(cluster)
+        self._findings = Findings(cluster, wall_now)
         self._ends: list[_End] = []  # a heap. Those of which nothing is known are at infinity
         self._serials = count()
         self._batched: dict[TaskGroup, int] = {}  # how many ready tasks running batches stand for
@@ -79,9 +83,12 @@ class _Run:
         no_backlogs = replace(cluster.settings.backlog, metric="length", min=0, max=0)  # there is no round trip to hide
         cluster.settings = replace(cluster.settings, backlog=no_backlogs)
         stepping.advance(cluster, cluster.now)
+        for service in cluster.services.by_name.values():
+            service.needed_until = dict.fromkeys(service.needed_until, inf)
         for worker in list(cluster.ledger.workers.values()):
             if worker.connected:
                 self._take_over(worker)
+        rollout.note_load(cluster, {}, {})
         handlers.handle(cluster, events.WallClock(self._wall_began), None)
         while True:
             self._step()
@@ -124,6 +131,9 @@ class _Run:
         for change in effects.changes.jobs:
             if change.finished:
                 self._findings.note_end(change.id, self._elapsed)
+        drains = (drain for service in cluster.services.by_name.values() for drain in service.draining.values())
+        if not all(drain.is_known for drain in drains):
+            rollout.note_load(cluster, {}, {})
         for timer in _IDLE_TIMERS:
             cluster.timers.cancel(timer)
 
@@ -139,8 +149,11 @@ class _Run:
             elif status.state is State.WAITING:
                 self._findings.note_start(job, key[1], self._elapsed)
             attempts.started(cluster, cluster.ledger.assignments[key[0]], wire.Started(key, 0.0))
-        age_seconds = cluster.now - allocation.running[key]
-        seconds, basis = self._durations.of_attempt(job, time_limits.of_attempt(allocation, key), age_seconds)
+        if job.kind.is_service:
+            name = allocation.worker.name
+            rollout.note_ready(cluster, name, {key, *cluster.services.ready.get(name, ())})
+        age_seconds, limit = cluster.now - allocation.running[key], time_limits.of_attempt(allocation, key)
+        seconds, basis = self._durations.of_attempt(job, limit, age_seconds, is_paused=status.paused)
         if status.cancel_requested or status.pending.requeues or key in allocation.stopping:
             self._stop(key, Cause.CANCELLED if status.cancel_requested else Cause.EVICTED)
         elif not job.kind.is_long_running:
@@ -169,11 +182,13 @@ class _Run:
         cluster, ends = self._cluster, self._ends
         while ends and not cluster.ledger.assignment_of(ends[0].key):
             heappop(ends)
-        timer = cluster.timers.next_at() if self._idle_steps < _MOST_IDLE_STEPS else None
-        timer_at = inf if timer is None else timer - self._began
+        timer, basis = self._next_timer()
+        timer_at = timer - self._began
         begin_at = cluster.begin_times[0][0] - self._wall_began if cluster.begin_times else inf
-        if any(job.watchers for job in cluster.changed_jobs.values()):  # they may wait for a task that has just started
-            timer, timer_at = cluster.now, self._elapsed
+        # A job may wait for a task that has just started, and a service for its replica.
+        is_due = cluster.services.by_name and cluster.services.is_due
+        if is_due or any(job.watchers for job in cluster.changed_jobs.values()):
+            timer, timer_at, basis = cluster.now, self._elapsed, Basis.TIMER
         at = min(ends[0].at if ends else inf, timer_at, begin_at)
         if at == inf:
             if not ends:
@@ -182,14 +197,26 @@ class _Run:
             heappush(ends, heappop(ends)._replace(at=at, seconds=_BLIND_SECONDS))
         if at > self._elapsed:
             self._elapsed = at
-            self._findings.note_cause(Basis.BEGIN if at == begin_at else Basis.TIMER, 0, at)
-        now = timer if timer is not None and at == timer_at else self._began + at  # so that no rounding misses it
+            self._findings.note_cause(Basis.BEGIN if at == begin_at else basis, 0, at)
+        now = timer if at == timer_at else self._began + at  # so that no rounding misses it
         stepping.advance(cluster, max(cluster.now, now))
+        if at >= begin_at or (at == timer_at and basis is Basis.BOOKING):
+            self._idle_steps = 0
         if at >= begin_at:
             handlers.handle(cluster, events.WallClock(cluster.begin_times[0][0]), None)
         while ends and ends[0].at <= self._elapsed:
             self._end(heappop(ends))
         return True
+
+    def _next_timer(self) -> tuple[float, Basis]:
+        """Return the time on the core's clock of the next step for timers, which may be infinite, and its kind."""
+        cluster = self._cluster
+        at, booking_at = cluster.timers.next_at(), cluster.timers.time_of("bookings")
+        if at is None or self._idle_steps >= _MOST_IDLE_STEPS:
+            at = inf
+        elif self._idle_steps > _EXACT_IDLE_STEPS and at > cluster.now:
+            at = max(at, cluster.now + 2 ** (self._idle_steps - _EXACT_IDLE_STEPS))
+        return (booking_at, Basis.BOOKING) if booking_at is not None and booking_at <= at else (at, Basis.TIMER)
 
     def _end(self, end: _End) -> None:
         """End an attempt with the rest of its batch, unless it was stopped earlier."""

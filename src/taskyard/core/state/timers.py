@@ -34,6 +34,12 @@ class Timers:
         """Return the earliest time at which a timer may be due, or None if there is none."""
         return self._heap[0][0] if self._heap else None
 
+    def time_of(self, key: Hashable) -> float | None:
+        """Return when the timer with this key is due, or None if there is none. It looks through all timers."""
+        if key not in self._actions:
+            return None
+        return next(at for at, serial, _ in self._heap if serial == self._actions[key][0])
+
     def run_until(self, now: float) -> None:
         """Run the actions that are due by `now`, earliest first."""
         while self._heap and self._heap[0][0] <= now:

@@ -11,7 +11,7 @@ AFTER_OTHER_TASKS = "after the tasks before it in its job"
 AT_BEGIN = "at the earliest"
 AWAITS_POOL = "none of the present workers is expected to take it, and a pool's next worker cannot be foreseen"
 HELD = "nobody can foresee when it will be released"
-NEVER_STARTS = "it would still wait after all other jobs had ended"
+NEVER_STARTS = "as things stand, waiting alone will not let it start"
 NOT_READY = "the forecast is not ready yet, so ask again in a few seconds"
 WOULD_NOT_WAIT = "it would be held, or skipped for what it depends on"
 _USERS_NAMED = 3
@@ -25,7 +25,8 @@ def basis(what: Basis, job: int) -> str:
         Basis.FINISHED_TASKS: f"when a task of job {job} should end, going by its finished ones",
         Basis.EARLIER_JOBS: f"when job {job} should end, going by its user's earlier jobs",
         Basis.BEGIN: AT_BEGIN,
-        Basis.TIMER: "when a booking or a pause ends",
+        Basis.TIMER: "when a delay ends, such as that before a retry",
+        Basis.BOOKING: "when a booking ends",
         Basis.STOPPING: f"when a task of job {job} has stopped",
     }[what]
 
@@ -78,4 +79,4 @@ def _jobs(ahead: api.Ahead) -> str:
     """Name one user's jobs by their ids if they are few, and otherwise count them."""
     if ahead.count > len(ahead.jobs):
         return plural(ahead.count, "job")
-    return f"job{'s' * (ahead.count > 1)} {_listed([str(job) for job in ahead.jobs])}"
+    return f"job{'s' * (ahead.count > 1)} {_listed([str(job) for job in sorted(ahead.jobs)])}"

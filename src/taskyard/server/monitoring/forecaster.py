@@ -16,6 +16,8 @@ from math import inf
 from pathlib import Path
 from typing import TypeVar
 
+from msgspec.structs import replace
+
 from taskyard.core.scheduler import Scheduler, events
 from taskyard.forecast import making, reading
 from taskyard.forecast.copies import Copy, CopyFailed, cpu_seconds
@@ -26,6 +28,7 @@ from taskyard.model.errors import Unavailable
 from taskyard.model.forecasts import Goal, Prediction
 from taskyard.model.reporting import waiting_forecasts as words
 from taskyard.model.states import State
+from taskyard.model.units import WHOLE
 from taskyard.server.commit.loop import CommitLoop
 
 T = TypeVar("T")
@@ -100,7 +103,7 @@ class Forecaster:
     async def of_job(self, summary: api.JobSummary, span: Span | None, *, with_what_ifs: bool) -> api.Forecast:
         """Return the forecast of a job, or of the task in `span`."""
         job, counts = summary.id, summary.counts
-        if State.WAITING not in counts and State.RUNNING not in counts:
+        if counts.keys().isdisjoint((State.WAITING, State.RUNNING, State.PAUSED)):
             return api.Forecast(expected_because=words.HELD if State.HELD in counts else "")
         await self._refresh(PATIENCE_SECONDS, job)
         made, prediction = self._quick, self._best_for(job)
@@ -257,6 +260,8 @@ def _estimate(scheduler: Scheduler, submission: events.Submit) -> api.Estimate:
     job = scheduler.handle(submission).job
     info, misfit = scheduler.jobs[job], scheduler.reasons.misfit(job)
     estimate = api.Estimate(needs=info.request.describe())
+    if total_cpus := submission.config.total_cpus:
+        estimate.needs = f"about {replace(info.request, cpus=round(total_cpus / info.size) * WHOLE).describe()}"
     if not scheduler.jobs.is_waiting(job, None):
         estimate.expected_because = words.WOULD_NOT_WAIT
         return estimate
