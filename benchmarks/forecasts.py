@@ -4,7 +4,7 @@ import json
 import statistics
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 from msgspec.structs import replace
@@ -23,20 +23,27 @@ _WATCH_SECONDS = 0.5  # between the watcher's questions
 _LONG_JOB = JobSpec(command=["sleep", "3600"], cwd="/", time="1h", cpus=0.01, queue="narrow")
 
 
-def _store_queue(server: Server, count: int) -> None:
-    """Fill a queue that runs one job at a time, and leaves nearly all of the CPUs to others."""
-    server.client.config({"queues.narrow.max_cpus": 0.01})
-    model, batch = prepare(_LONG_JOB, server.client.workers()[0].user, None), saving.Batch()
-    model.config.by_admin = True  # as for any job of the server's owner
-    (asked,) = model.config.task_configs
-    model.config.task_configs = [replace(asked, request=replace(asked.request, user=model.config.user))]
-    for job in range(1, count + 2):
+def store_waiting(server: Server, specs: Iterable[JobSpec]) -> None:
+    """Restart a new server with these jobs waiting, which is far quicker than submitting them."""
+    user, batch, prepared_spec = server.client.workers()[0].user, saving.Batch(), None
+    for job, spec in enumerate(specs, 1):
+        if spec is not prepared_spec:
+            model, prepared_spec = prepare(spec, user, None), spec
+            model.config.by_admin = True  # as for any job of the server's owner
+            (asked,) = model.config.task_configs
+            model.config.task_configs = [replace(asked, request=replace(asked.request, user=model.config.user))]
         batch.new_jobs.append(replace(model.new_job, id=job))
         config = replace(model.config, id=job)
         batch.changes.jobs.append(JobChange(job, {State.WAITING: 1}, True, config, [(0, Queued())]))
-    batch.changes.counters = Counters(count + 1, 0)
+    batch.changes.counters = Counters(len(batch.new_jobs), 0)
     with store_of(server) as store:
         saving.commit(store, batch, time.time())
+
+
+def _store_queue(server: Server, count: int) -> None:
+    """Fill a queue that runs one job at a time, and leaves nearly all of the CPUs to others."""
+    server.client.config({"queues.narrow.max_cpus": 0.01})
+    store_waiting(server, [_LONG_JOB] * (count + 1))
     until(lambda: server.client.show(1).state is State.RUNNING, "the first job to run")
 
 
