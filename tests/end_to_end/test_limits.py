@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from datetime import date, timedelta
 from random import Random
 
 import psutil
@@ -50,6 +51,7 @@ CASES = {
     "MAX_TASKS": lambda n: (
         "10,000,000",
         taskyard(f"submit --array 1-{n} true"),
+        taskyard(f"submit --grid a=1-11 --grid b=1-{-(-n // 11)} true"),
         taskyard("submit --each items echo {}", items="ab\n" * n),
         taskyard("submit --each items --null echo {}", items="ab\0" * n),
         taskyard("submit --commands items", items="# first\n" + "ab\r\n" * n),
@@ -68,6 +70,7 @@ CASES = {
         taskyard("submit --each items echo {}", items=n),
         taskyard("submit --commands items", items=n),
         taskyard("submit --table items echo {a}", items="a\n" + "x" * n),
+        taskyard(f"submit --grid a={'x' * n} --grid b=1-10000000 echo {{a}}"),
     ),
     "MAX_ARGUMENT_BYTES": lambda n: (
         "128K",
@@ -114,7 +117,12 @@ CASES = {
         ),
     ),
     "MAX_SIZE_BYTES": lambda n: ("1024P", taskyard(f"submit --mem {n}B true")),
-    "MAX_DURATION_SECONDS": lambda n: ("100 years", taskyard(f"submit --time {n}s true")),
+    "MAX_DURATION_SECONDS": lambda n: (
+        "100 years",
+        taskyard(f"submit --time {n}s true"),
+        taskyard(f"reserve w --until {n}s"),
+        taskyard(f"reserve w --until {date.today() + timedelta(days=2, seconds=n)}"),
+    ),
     "MAX_INPUT_BYTES": lambda n: (
         "1M",
         python(f"send_input(taskyard.Client().submit(['cat'], hold=True), InputChunk(offset=0, data=bytes({n})))"),

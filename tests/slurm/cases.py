@@ -4,6 +4,8 @@
 A case that is a pair has its script, `job.sh`, first.
 """
 
+from tests.slurm.step_cases import STEPS
+
 
 def script(*directives, body="vars", then="sbatch job.sh"):
     return "\n".join(["#!/bin/bash", *directives, body, ""]), then
@@ -148,7 +150,18 @@ ALIKE = {
     " for to in =2:00:00 =+30 -=10 +=1:00; do scontrol update JobId=$j TimeLimit$to; squeue -h -j $j -o %l; done;"
     " scancel $j",
     "updates of a held job": f"j=$({_HELD} -p gpu -J mine); scontrol update job $j ExcNodeList=east MinTmpDiskNode=7;"
-    " scontrol upd JobName=mine Nice=4; squeue -h -j $j -o '%x %d %y'; scontrol release JobName=mine",
+    " scontrol upd JobName=mine Nice=4; squeue -h -j $j -o '%x %d %y'; scontrol update job $j Features=a100;"
+    " scontrol update job $j ExcNodeList= Features=; squeue -h -j $j -o '%x %f'; scontrol release JobName=mine",
+    "suspend and resume": f"j=$({_SLEEPER}); await up; running $j; h=$({_HELD});"
+    " for line in 'resume j' 'suspend h' 'resume h' 'suspend j' 'suspend j' 'release j'; do"
+    " set -- $line; scontrol $1 ${!2} 2> /dev/null; echo $line $?; done;"
+    " squeue -h -j $j,$h -o '%i %t %T %R'; squeue -h -j $j -t S -o %i; squeue -h -s -j $j -o %i;"
+    f" {keys_of('scontrol show job $j', 'JobState Reason')}; scontrol resume $j; squeue -h -j $j -o %t;"
+    " scontrol update JobId=$j StartTime=now+100 2> /dev/null; echo $?; scancel $j $h",
+    "a new time to begin": f"j=$({_HELD}); scontrol update JobId=$j StartTime=2040-03-01T22:00;"
+    " squeue -h -j $j -O EligibleTime,StartTime,Reason; scontrol release $j;"
+    " scontrol update JobId=$j EligibleTime=2039-03-01; squeue -h -j $j -O EligibleTime;"
+    " scontrol update JobId=$j StartTime=now",
     # Arrays
     "array a-b": headed("--array=0-2", body=_ARRAY),
     "array a-b%n": headed("--array=1-3%2", "-o %A_%a.out", "-e %A_%a.err", body=_ARRAY),
@@ -211,6 +224,7 @@ ALIKE = {
     "a step with input": script(body="echo hello > in; srun -i in cat; echo lost | srun --input=none cat"),
     "srun of several": "srun -n 2 -o %t.out vars",
     "srun that fails": "srun sh -c 'exit 9'",
+    **STEPS,
     # Refused by both
     "no #!": ("#SBATCH -J x\ntrue\n", "sbatch job.sh"),
     "an empty script": ("", "sbatch job.sh"),

@@ -89,4 +89,4 @@ def test_an_admins_environment_stays_out_of_another_users_job(site):
 def test_a_bad_file_of_programs_is_refused(tmp_path, text, complaint):
     (path := tmp_path / "programs").write_text(text)
     with pytest.raises(BadInput, match=complaint):
-        multi_prog.commands(os.fspath(path), [], 2)
+        multi_prog.Programs(os.fspath(path)).check(2)

@@ -10,6 +10,7 @@ from taskyard.model.command import launch_placeholders
 from taskyard.model.errors import BadInput
 from taskyard.slurm import directives, job_options, notation, places, variables
 from taskyard.slurm.commands.sbatch import GRAMMAR
+from taskyard.slurm.commands.scontrol import scontrol
 from taskyard.slurm.sizes import size_of
 
 CLEAN = "#!/bin/bash\n#SBATCH --job-name='a b'  # it's a name\n#SBATCH -t 5\necho hi\n"
@@ -28,6 +29,16 @@ def test_a_script_reads_alike_however_it_was_saved(tmp_path, saved):
     (tmp_path / "job.sh").write_bytes(saved.encode())
     assert read_script(str(tmp_path / "job.sh")) == CLEAN
     assert directives.read(CLEAN, "job.sh", GRAMMAR) == ([("job-name", "a b"), ("time", "5")], [])
+
+
+def test_a_file_of_hosts_reads_alike_however_it_was_saved(tmp_path, capsys):
+    for encoding in ("utf-8", "utf-8-sig"):
+        (tmp_path / "hosts").write_text("a1\r\na2\r\n", encoding)
+        assert scontrol(["show", "hostlist", f"{tmp_path}/hosts"]) == 0
+    assert capsys.readouterr().out == "a[1-2]\n" * 2
+    (tmp_path / "hosts").write_text("a1\r\na2\r\n", "utf-16")
+    with pytest.raises(BadInput, match="UTF-16"):
+        scontrol(["show", "hostlist", f"{tmp_path}/hosts"])
 
 
 @pytest.mark.parametrize(

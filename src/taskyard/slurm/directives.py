@@ -4,7 +4,7 @@ import re
 
 from taskyard.model.errors import BadInput
 from taskyard.model.text import quoted
-from taskyard.slurm.options import Grammar, no_more, unsupported
+from taskyard.slurm.options import Grammar, no_more, several_components, unsupported
 
 # What editors and web pages put in place of - " and a space.
 _TYPOGRAPHY = r"(?:^|[ \t=])([\u2010-\u2015\u2212\u2018\u201c\u201e])|([\u00a0\u200b\u202f])"
@@ -24,7 +24,7 @@ def read(script: str, name: str, grammar: Grammar) -> tuple[list[tuple[str, str]
             try:
                 found, others = grammar.parse(_words(line.removeprefix("#SBATCH")))
                 if others[:1] in (["hetjob"], ["packjob"]):
-                    raise unsupported("jobs of several components", "Submit each by itself.")
+                    raise several_components()
                 no_more(others)
             except BadInput as error:
                 raise BadInput(f"{name}, line {number}: {error}") from None

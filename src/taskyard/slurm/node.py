@@ -146,7 +146,7 @@ def _killing_on_error(process: "subprocess.Popen[bytes]") -> Iterator[None]:
         yield
     except OSError as error:
         if not isinstance(error, BrokenPipeError) and process.returncode is None:
-            tell("srun", f"error: cannot pass on the input, so the step is killed: {error.strerror}")
+            relay.tell_input_is_lost(error)
             os.killpg(process.pid, signal.SIGKILL)
 
 

@@ -4,12 +4,12 @@ import re
 
 import msgspec
 
-from taskyard.client import Client
+from taskyard.client import Client, NotFound
 from taskyard.model.api import BookingView, QueueView, WorkerView
 from taskyard.model.configuration.settings import DEFAULT_QUEUE
 from taskyard.model.resources import has_labels
 from taskyard.model.states import WorkerState
-from taskyard.model.text import natural_key
+from taskyard.model.text import natural_key, quoted
 from taskyard.slurm.notation import MIB
 
 
@@ -36,6 +36,14 @@ def partitions(client: Client) -> list[Partition]:
         by_host = {each.host: each for each in workers if has_labels(each.labels, queue.labels.items())}
         found.append(Partition(queue.name, queue, in_order(by_host)))
     return found
+
+
+def partition_named(client: Client, name: str) -> Partition:
+    """Return the partition of this name, or raise NotFound."""
+    for each in partitions(client):
+        if each.name == name:
+            return each
+    raise NotFound(f"Partition {quoted(name)} not found. `sinfo` lists them.")
 
 
 def in_order(by_host: dict[str, WorkerView]) -> list[WorkerView]:

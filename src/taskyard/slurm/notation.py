@@ -196,14 +196,20 @@ def hosts(text: str) -> list[str]:
     return found
 
 
+def span(text: str) -> range:
+    """Parse `3` or `1-4`. The range is empty if the text is neither."""
+    match = re.fullmatch(r"([0-9]{1,9})(?:-([0-9]{1,9}))?", text)
+    return range(int(match[1]), int(match[2] or match[1]) + 1) if match else range(0)
+
+
 def _numbers(text: str) -> list[str]:
     """Expand the inside of a host list's brackets, such as `01-03,7`, keeping the leading zeros."""
     numbers: list[str] = []
     for part in text.split(","):
-        match = re.fullmatch(r"([0-9]{1,9})(?:-([0-9]{1,9}))?", part)
-        if match is None or not (span := range(int(match[1]), int(match[2] or match[1]) + 1)):
+        if not (named := span(part)):
             raise BadInput(f"{quoted(part)} is not a range of hosts. Write it like node[01-04,7].")
-        numbers += [f"{number:0{len(match[1])}}" for number in span[: MAX_SPELLED_OUT + 1 - len(numbers)]]
+        width = len(part.partition("-")[0])
+        numbers += [f"{number:0{width}}" for number in named[: MAX_SPELLED_OUT + 1 - len(numbers)]]
     return numbers
 
 
@@ -223,7 +229,7 @@ def host_list(names: Iterable[str]) -> str:
         else:
             width = len(numbers[0])
             spans = array_text(joined(range(int(number), int(number) + 1) for number in numbers))
-            padded = ("-".join(number.zfill(width) for number in span.split("-")) for span in spans.split(","))
+            padded = ("-".join(number.zfill(width) for number in each.split("-")) for each in spans.split(","))
             parts.append(f"{stem}[{','.join(padded)}]")
     return ",".join(parts)
 

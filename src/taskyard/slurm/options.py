@@ -36,6 +36,7 @@ class Grammar:
         self._declare("help usage V,version")
         self.supported, self.ignored = self._declare(supported), self._declare(ignored)
         self.refused = {name: remedy for options, remedy in refused.items() for name in self._declare(options)}
+        self.names.setdefault("h", "help")
 
     def _declare(self, options: str) -> list[str]:
         """Register these declarations of options, and return the long names."""
@@ -171,6 +172,11 @@ def completed(word: str, names: Iterable[str]) -> str | None:
 def unsupported(what: str, remedy: str) -> BadInput:
     """Make the error for a feature of Slurm that Taskyard does not have."""
     return BadInput(f"Taskyard does not support {what}. {remedy}")
+
+
+def several_components() -> BadInput:
+    """Make the error for a heterogeneous job."""
+    return unsupported("jobs of several components", "Submit each by itself.")
 
 
 def no_more(words: list[str]) -> None:

@@ -22,6 +22,7 @@ MIN_JOB_AGE_SECONDS = 300  # for how long `squeue` and `scontrol` know a job tha
 SHORT_STATES = {
     "PENDING": "PD",
     "RUNNING": "R",
+    "SUSPENDED": "S",
     "COMPLETING": "CG",
     "COMPLETED": "CD",
     "FAILED": "F",
@@ -30,7 +31,6 @@ SHORT_STATES = {
     "NODE_FAIL": "NF",
     "CANCELLED": "CA",
     # No job is ever in one of these, but a filter may name them.
-    "SUSPENDED": "S",
     "CONFIGURING": "CF",
     "PREEMPTED": "PR",
     "BOOT_FAIL": "BF",
@@ -48,6 +48,7 @@ SHORT_STATES = {
 }
 _STATES = {
     State.RUNNING: "RUNNING",
+    State.PAUSED: "SUSPENDED",
     State.WAITING: "PENDING",
     State.HELD: "PENDING",
     State.SUCCEEDED: "COMPLETED",

@@ -2,6 +2,7 @@
 
 import pytest
 
+from taskyard.core.lifecycle import calendar
 from taskyard.core.scheduler import events
 from taskyard.model.access import Caller, Role
 from taskyard.model.command.service import ServiceSpec
@@ -192,6 +193,17 @@ def test_a_booking_follows_the_wall_clock_and_holds_until_that_is_known(desk):
     assert not desk.running()
     desk.handle(events.WallClock(EPOCH))
     assert desk.running() == {job}
+
+
+def test_a_booking_past_the_limit_is_refused_until_another_ends(desk, monkeypatch):
+    monkeypatch.setattr(calendar, "MAX_BOOKINGS", 2)
+    desk.add_worker("box")
+    book(desk, "1h", "2h")
+    book(desk, "2h", "3h")
+    with pytest.raises(TaskyardError, match="there are 2 bookings, which is the limit"):
+        book(desk, "3h", "4h")
+    desk.pass_time(2 * HOUR + 1)
+    assert book(desk, "3h", "4h").booking.id == 3
 
 
 def test_overlaps_bad_input_and_who_may_cancel(desk):

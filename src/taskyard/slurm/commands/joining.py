@@ -53,6 +53,8 @@ def _find(client: Client, job_id: str, given: Given) -> tuple[int, str]:
     index = members[0][0] if members else None
     listed = client.tasks([job], index=index)
     running = [group for each in listed for group in each.groups if group.state is State.RUNNING]
+    if not running and any(group.state is State.PAUSED for each in listed for group in each.groups):
+        raise TaskyardError(f"job {job_id} is suspended, so no step can start in it. Use `scontrol resume {job_id}`.")
     if not running:
         raise TaskyardError(f"job {job_id} is not running, so no step can start in it. See `squeue -j {job_id}`.")
     if listed[0].indexed and sum(map(len, members or ())) != 1:

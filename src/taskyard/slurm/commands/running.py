@@ -31,6 +31,10 @@ _FOR_THE_STEP = (
 def run(given: Given, command: list[str], notices: list[str]) -> int:
     """Submit the command as a job, show its output until it ends, and return its exit status."""
     client = Client(revive=False)
+    if "multi-prog" in given:
+        programs = multi_prog.Programs(command[0])
+        given = programs.with_count(given, size_of(given).total_tasks)
+        programs.check(size_of(given).total_tasks)
     size = size_of(given)
     if "relative" in given:
         raise unsupported("--relative outside a job", "Use --nodelist.")
@@ -44,7 +48,6 @@ def run(given: Given, command: list[str], notices: list[str]) -> int:
     if size.nodes > 1:
         spec.task_env["SLURM_NODEID"] = "{index}"
     if "multi-prog" in given:
-        multi_prog.commands(command[0], [], size.total_tasks)  # only to refuse a bad file early
         spec.command[0] = surroundings.directory(command[0])
     passed_on = [*_FOR_THE_STEP]
     if "pty" in given or (size.tasks == 1 and not given.keys() & {"label", "gpu-bind"}):

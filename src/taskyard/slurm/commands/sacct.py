@@ -129,13 +129,13 @@ def _tests(given: Given) -> Iterator[Callable[[Row], bool]]:
 
 def _bounds(text: str, option: str) -> tuple[int, int]:
     """Parse a number, or a range such as `2-8`, into its least and its greatest value."""
-    if (match := re.fullmatch(r"([0-9]{1,9})(?:-([0-9]{1,9}))?", text)) is None:
+    if not (span := notation.span(text)):
         raise BadInput(f"--{option}: {quoted(text)} is not a number or a range. Write it like 4 or 2-8.")
-    return int(match[1]), int(match[2] or match[1])
+    return span[0], span[-1]
 
 
 def _states_between(row: Row, since: float, until: float) -> set[str]:
-    """Return the states that a row had at some time in this period, which overlaps its life."""
+    """Return the states that a row had at some time in this period, which overlaps its lifetime."""
     states = {"PENDING"} if (row.started_at or inf) >= since else set()
     if row.started_at and row.started_at <= until:
         states.add("RUNNING")

@@ -6,7 +6,9 @@ import signal
 import subprocess
 import threading
 import time
+from collections.abc import Callable, Iterable
 from contextlib import suppress
+from types import FrameType
 
 from taskyard.cli.foreground import visiting
 from taskyard.client import Client, Job, TaskyardError
@@ -61,9 +63,7 @@ def salloc(words: list[str]) -> int:
     client = Client(revive=False)
     spec = _spec(client, given, command)
     caught: list[int] = []
-    for number in _ENDING_SIGNALS:
-        if signal.getsignal(number) != signal.SIG_IGN:
-            signal.signal(number, lambda number, _: caught.append(number))
+    _handle(_ENDING_SIGNALS, lambda number, _: caught.append(number))
     job = submitting.submit(client, spec, "salloc", given, GRAMMAR.notices(given))
     try:
         hosts = _await_grant(job, given, patience_seconds, caught)
@@ -72,12 +72,21 @@ def salloc(words: list[str]) -> int:
             return 0
         shell = [os.environ.get("SHELL") or "/bin/sh"]
         status = _run(job, command or shell, _environment(spec, job, hosts), given, kill_signal)
+        _handle(_ENDING_SIGNALS, signal.default_int_handler)
+        _say(given, f"Relinquishing job allocation {job.id}")  # this fails if the terminal has been closed
+        _release(job, status)
     except BaseException:
+        _handle(_ENDING_SIGNALS, signal.SIG_IGN)
         job.cancel()
         raise
-    _say(given, f"Relinquishing job allocation {job.id}")
-    _release(job, status)
     return status
+
+
+def _handle(numbers: Iterable[int], handler: Callable[[int, FrameType | None], object] | signal.Handlers) -> None:
+    """Set the handler of each of these signals, unless it is ignored, as under `nohup`."""
+    for number in numbers:
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, handler)
 
 
 def _say(given: Given, text: str) -> None:
@@ -136,9 +145,8 @@ def _run(job: Job, command: list[str], environment: dict[str, str], given: Given
         process = subprocess.Popen(command, env=environment, cwd=given.get("chdir"))
     except OSError as error:
         raise TaskyardError(f"cannot run {quoted(command[0])}: {error.strerror}. Name another command.") from None
-    for number in (signal.SIGHUP, signal.SIGTERM):  # Ctrl-C reaches the command from its terminal
-        if signal.getsignal(number) != signal.SIG_IGN:
-            signal.signal(number, lambda number, _: process.send_signal(number))
+    # Ctrl-C reaches the command from its terminal.
+    _handle((signal.SIGHUP, signal.SIGTERM), lambda number, _: process.send_signal(number))
     signal.signal(signal.SIGQUIT, lambda *_: None)
 
     def watch() -> None:
@@ -159,6 +167,7 @@ def _release(job: Job, status: int) -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     target = Exec([b"/bin/sh", b"-c", f'echo {status} > "${SCRIPT_VARIABLE}.end"'.encode()])
     with suppress(TaskyardError):
+        job.client.release(job, only="paused")  # or its script would never read the status
         if asyncio.run(visiting.visit(job.client.endpoint, f"{job.id}.0", target)) == 0:
             job.client.wait(job, timeout=_RELEASE_SECONDS)
     job.cancel()

@@ -11,7 +11,7 @@ from taskyard.model.command.spec import JobSpec
 from taskyard.model.states import Rerun, State
 from taskyard.model.text import printable
 from taskyard.slurm import directives, job_options, notation, submitting, variables
-from taskyard.slurm.options import Grammar, unsupported
+from taskyard.slurm.options import Grammar, several_components, unsupported
 from taskyard.slurm.sizes import size_of
 
 GRAMMAR = Grammar(
@@ -93,7 +93,7 @@ def _run_on_the_first_node(spec: JobSpec) -> None:
 def _script(wrapped: str | None, others: list[str]) -> tuple[str, str | None]:
     """Return the text of the script to submit, and its path. The path is None for --wrap and standard input."""
     if others[:1] == [":"]:
-        raise unsupported("jobs of several components", "Submit each by itself.")
+        raise several_components()
     if wrapped is not None:
         if others:
             raise BadInput("--wrap takes one string, and more words follow it. Put all of it in quotes.")

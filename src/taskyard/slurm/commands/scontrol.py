@@ -1,4 +1,4 @@
-"""`scontrol`: hold, release and requeue jobs. `show` is in `showing.py`, and `update` in `updating.py`."""
+"""`scontrol`: hold, suspend and requeue jobs. `show` is in `showing.py`, and `update` in `updating.py`."""
 
 import os
 import signal
@@ -7,15 +7,15 @@ import time
 
 from taskyard.client import BadInput, Client, NotFound, TaskyardError
 from taskyard.model.api import ControlReply
-from taskyard.model.states import UNFINISHED, Rerun, State
+from taskyard.model.states import STARTED, UNSTARTED, Rerun
 from taskyard.model.text import printable, quoted
 from taskyard.slurm import notation, rows
 from taskyard.slurm.commands import reserving, showing, updating
 from taskyard.slurm.fields import facts
-from taskyard.slurm.options import CLUSTER, Grammar, completed, no_more, tell, unsupported
+from taskyard.slurm.options import CLUSTER, Grammar, completed, no_more, notify, tell, unsupported
 from taskyard.slurm.outcomes import tell_pending, tell_problems
 
-_JOB_ACTIONS = ("hold", "uhold", "release", "requeue", "requeuehold")
+_JOB_ACTIONS = ("hold", "uhold", "release", "requeue", "requeuehold", "suspend", "resume")
 _POLL_SECONDS = 0.5
 _COMMANDS = (
     *("show", "update", "create", "delete", *_JOB_ACTIONS),
@@ -33,7 +33,7 @@ GRAMMAR = Grammar(
 
 def scontrol(words: list[str]) -> int:
     """Run `scontrol` with these arguments, and return its exit status."""
-    given, others = GRAMMAR.read(["--help" if word == "-h" else word for word in words])
+    given, others = GRAMMAR.read(words)
     if not others:
         raise BadInput("no command was given, and there is no prompt. `scontrol --help` lists the commands.")
     client = Client(revive=False)
@@ -77,7 +77,7 @@ def _wait_until_started(client: Client, job: str) -> None:
 
 
 def _act_on_jobs(client: Client, command: str, arguments: list[str]) -> int:
-    """Hold, release or requeue each of the named jobs. Return 1 if that failed for any, or else 0."""
+    """Apply one of the actions to each of the named jobs. Return 1 if that failed for any, or else 0."""
     ids: list[str] = []
     for argument in arguments:
         key, _, value = argument.partition("=")
@@ -94,8 +94,11 @@ def _act_on_jobs(client: Client, command: str, arguments: list[str]) -> int:
         try:
             if command.startswith("requeue"):
                 status |= _requeue(client, tasks, hold=command == "requeuehold")
+            elif command in ("suspend", "resume"):
+                status |= _set_suspended(client, tasks, suspended=command == "suspend")
             else:
-                _report(client.release(tasks) if command == "release" else client.hold(tasks), each, command)
+                result = client.release(tasks, only="held") if command == "release" else client.hold(tasks)
+                _report(result, each, command)
         except TaskyardError as error:
             tell("scontrol", f"error: {each}: {error}")
             status = 1
@@ -106,9 +109,23 @@ def _report(result: ControlReply, job: str, command: str) -> None:
     """Tell the user if a hold or a release has not taken full effect. Raise an error if the job had finished."""
     if result.finished and not result.changed:  # a short job may end between its release and the answer
         raise TaskyardError("Job has already finished")
-    if command != "release" and not result.changed and State.RUNNING in result.counts:
-        tell("scontrol", f"{job} goes on running. `scontrol requeuehold` stops and holds it.")
+    if command != "release" and not result.changed and not STARTED.isdisjoint(result.counts):
+        tell("scontrol", f"{job} has already started. `scontrol requeuehold` stops and holds it.")
     tell_pending("scontrol", result)
+
+
+def _set_suspended(client: Client, tasks: list[str], *, suspended: bool) -> bool:
+    """Pause the tasks or let them go on, and return whether there was a problem."""
+    result = client.pause(tasks) if suspended else client.release(tasks, only="paused")
+    if not result.changed:
+        if result.finished:
+            raise TaskyardError("Job has already finished")
+        if STARTED.isdisjoint(result.counts):
+            raise TaskyardError("Job is pending execution")
+        if not suspended:
+            raise TaskyardError("Job is not suspended")
+    notify("scontrol", *result.notices)
+    return tell_problems("scontrol", result)
 
 
 def _requeue(client: Client, tasks: list[str], *, hold: bool) -> bool:
@@ -117,7 +134,7 @@ def _requeue(client: Client, tasks: list[str], *, hold: bool) -> bool:
     if view.spec and view.spec.rerun is Rerun.NEVER:
         raise TaskyardError("it was submitted with --no-requeue, or by srun. Submit it again.")
     result = client.requeue(tasks, hold=hold)
-    if not (result.changed or result.pending) and result.counts.keys() <= UNFINISHED - {State.RUNNING}:
+    if not (result.changed or result.pending) and result.counts.keys() <= UNSTARTED:
         raise TaskyardError("Job is pending execution")
     tell_pending("scontrol", result)
     return tell_problems("scontrol", result)

@@ -23,7 +23,7 @@ GRAMMAR = Grammar(
 
 def seff(words: list[str]) -> int:
     """Run `seff` with these arguments, and return its exit status."""
-    _, others = GRAMMAR.read(["--help" if word == "-h" else word for word in words])
+    _, others = GRAMMAR.read(words)
     if not others:
         raise BadInput("no job was given. Name one, as in `seff 12`.")
     no_more(others[1:])

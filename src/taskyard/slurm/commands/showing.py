@@ -18,7 +18,7 @@ _CONFIGURATION = {
     "GresTypes": "gpu",
     "MaxArraySize": notation.MAX_ARRAY_SIZE,
     "MinJobAge": f"{rows.MIN_JOB_AGE_SECONDS} sec",
-    "MpiDefault": "none",
+    "MpiDefault": "pmi2",
     "SelectType": "select/cons_tres",
     "SelectTypeParameters": "CR_CPU_MEMORY",
     "SLURM_VERSION": VERSION,
@@ -55,8 +55,7 @@ def show(client: Client, arguments: list[str], given: Given) -> None:
         case "nodes" | "nodename":
             _print(_nodes(nodes.partitions(client), notation.hosts(name)), given)
         case "partitions" | "partitionname":
-            if not (found := [each for each in nodes.partitions(client) if name in ("", each.name)]):
-                raise NotFound(f"Partition {quoted(name)} not found. `sinfo` lists them.")
+            found = [nodes.partition_named(client, name)] if name else nodes.partitions(client)
             _print(map(records.partition, found), given)
         case "reservations" | "reservationname":
             if not (reservations := reserving.reservations(client, name)):
@@ -77,9 +76,10 @@ def _hosts(what: str, text: str) -> str:
             raise BadInput("there is no list of hosts outside a job. Give one, like node[1-4].")
         return "\n".join(map(printable, notation.hosts(text)))
     if text.startswith("/"):
-        with open(text, encoding="utf-8", errors="surrogateescape") as file:
-            if len(text := file.read(_LONGEST_FILE + 1)) > _LONGEST_FILE:
-                raise TooLarge("the file of hosts is past the limit of 1M. Name fewer.")
+        from taskyard.cli.items.itemfiles import read_script
+
+        if len(text := read_script(text)) > _LONGEST_FILE:
+            raise TooLarge("the file of hosts is past the limit of 1M. Name fewer.")
     hosts = notation.hosts(text)
     return printable(notation.host_list(sorted(hosts, key=natural_key) if what == "hostlistsorted" else hosts))
 

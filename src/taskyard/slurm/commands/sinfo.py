@@ -35,18 +35,8 @@ _STATES = """all alloc allocated blocked cloud comp completing down drain draine
     idle maint mix mixed no_respond not_responding npc perfctrs planned power_down powered_down powering_down
     powering_up reboot reboot_issued reboot_requested reserved resv unk unknown"""
 _FLAGS = {"not_responding": "no_respond", "maintenance": "maint", "reserved": "resv"}  # with their names in --states
-_STATE_ORDER = (
-    "down*",
-    "drng",
-    "drain",
-    "mix$",
-    "alloc$",
-    "maint",
-    "resv",
-    "mix",
-    "alloc",
-    "idle",
-)  # within a partition
+# The order of the lines of one partition.
+_STATE_ORDER = ("down*", "drng", "drain", "mix$", "alloc$", "maint", "resv", "mix", "alloc", "idle")
 
 
 def sinfo(words: list[str]) -> int:

@@ -1,19 +1,20 @@
 """`scontrol update`: change a job, a node or a partition."""
 
+from datetime import date
 from typing import Any
 
 from taskyard.client import BadInput, Client, NotFound
 from taskyard.model.text import quoted
-from taskyard.slurm import notation, places, rows
-from taskyard.slurm.begin_time import unix_time
+from taskyard.slurm import nodes, notation, places, rows
+from taskyard.slurm.begin_time import converted, unix_time
 from taskyard.slurm.options import completed, tell, unsupported
 from taskyard.slurm.outcomes import tell_problems
 from taskyard.slurm.rows import Row
 
 Settings = dict[str, str]  # by key, in small letters
 
-_OF_A_JOB = """TimeLimit EndTime Partition Nice Priority ArrayTaskThrottle MinMemoryNode MinMemoryCPU MinTmpDiskNode
-    Features ReqNodeList ExcNodeList"""
+_OF_A_JOB = """TimeLimit StartTime EligibleTime EndTime Partition Nice Priority ArrayTaskThrottle MinMemoryNode
+    MinMemoryCPU MinTmpDiskNode Features ReqNodeList ExcNodeList"""
 _OF_A_PARTITION = {"maxtime": "max_time", "defaulttime": "default_time", "defmempernode": "default_mem"}
 
 
@@ -77,6 +78,10 @@ def _change(client: Client, found: list[Row], key: str, value: str) -> tuple[str
     match completed(key, _OF_A_JOB.lower().split()):
         case "timelimit":
             return "time", f"{_time_limit_seconds(client, found, value):.3f}s"
+        case "starttime" | "eligibletime":
+            if all(row.state != "PENDING" for row in found):
+                raise BadInput("Job is no longer pending execution. Use `scontrol requeuehold` first.")
+            return "begin", converted(value, date.today(), "StartTime")
         case "endtime":
             if len(found) > 1 or found[0].started_at is None:
                 raise BadInput("EndTime is for one job or member that runs. Set a TimeLimit.")
@@ -138,8 +143,7 @@ def _update_partition(client: Client, name: str, settings: Settings) -> None:
     """Change the settings of the queue that stands for a partition."""
     if not settings or settings.keys() - _OF_A_PARTITION.keys():
         raise unsupported("this update of a partition", "Set MaxTime, DefaultTime or DefMemPerNode.")
-    if name not in (queue.name for queue in client.queues()):
-        raise NotFound(f"Partition {quoted(name)} not found. `sinfo` lists them.")
+    nodes.partition_named(client, name)  # or the change would make a new queue
     changes = {}
     for key, value in settings.items():
         is_size = key == "defmempernode"

@@ -8,7 +8,7 @@ from functools import cache
 
 from taskyard.model.api import JobView
 from taskyard.model.command import launch_placeholders
-from taskyard.model.command.slurm_programs import NODE_PROGRAM
+from taskyard.model.command.slurm_programs import JOB_VARIABLE, NODE_PROGRAM
 from taskyard.model.reporting.listing import Submission
 from taskyard.model.resources import label_choices
 from taskyard.model.states import UNFINISHED, UNSTARTED, State
@@ -84,8 +84,9 @@ def _number(row: Row, name: str) -> int:
 
 
 def is_batch(row: Row) -> bool:
-    """Return whether the job runs a script."""
-    return bool((found := submission(row)) and found.has_script)
+    """Return whether the job runs a user's script. That of `salloc` only holds the resources."""
+    found = submission(row)
+    return bool(found and found.has_script and (JOB_VARIABLE not in found.task_env or "ENVIRONMENT" in found.task_env))
 
 
 def may_requeue(row: Row) -> bool:
@@ -147,9 +148,9 @@ def dependencies(row: Row) -> str:
 
 
 def eligible_at(row: Row) -> float | None:
-    """Return when the row could first have started, or None while it is held or waits for another job."""
-    details = row.lookups.details.get(row.job.id)
-    return details.eligible_at if details and row.group.state is not State.HELD else None
+    """Return when the row could first have started, or None while that depends on a release or on another job."""
+    at = details.eligible_at if (details := row.lookups.details.get(row.job.id)) else None
+    return None if at and row.group.state is State.HELD and at <= max(time.time(), row.job.submitted_at) else at
 
 
 def waited_seconds(row: Row, since: float | None) -> int:
@@ -159,9 +160,9 @@ def waited_seconds(row: Row, since: float | None) -> int:
 
 def starts_at(row: Row) -> float | None:
     """Return when the row started, or else when it is expected to."""
-    if row.group.state is not State.WAITING:
+    if row.group.state not in UNSTARTED:
         return row.started_at
-    if expected := row.lookups.expected_starts.get(row.job.id):
+    if row.group.state is State.WAITING and (expected := row.lookups.expected_starts.get(row.job.id)):
         return expected
     return at if (at := eligible_at(row)) and at > time.time() else None
 

@@ -2,67 +2,111 @@
 
 import os
 import re
+from collections.abc import Iterator
+from typing import NamedTuple
 
 from taskyard.model.errors import BadInput, TooLarge
-from taskyard.model.text import quoted
+from taskyard.model.text import quoted, to_bytes
+from taskyard.slurm import notation
+from taskyard.slurm.options import Given
 
 _MOST_BYTES = 60_000  # as in Slurm
+_WORD = re.compile(r"(?:'[^']*'|\\.|[^\s'\\])+", re.ASCII)
+_SPECIAL = re.compile(r"'([^']*)'|\\(.)|%([to])")
+_COUNTS = ("ntasks", "ntasks-per-node", "ntasks-per-gpu")
 
 
-def commands(path: str, arguments: list[str], tasks: int) -> list[list[str]]:
-    """Return the command of each task. `arguments` followed the file's name, and are added to each."""
-    found: dict[int, list[str]] = {}
-    for number, line in enumerate(_read(path).replace("\\\n", " ").split("\n"), 1):
-        if not line.strip() or line.lstrip().startswith("#"):
-            continue
-        try:
-            ranks, words = _parse(line, tasks, found)
-        except ValueError as error:
-            raise BadInput(
-                f"--multi-prog: line {number} of {quoted(path)}: {error}. Write it like 0-3,7 ./a %t."
-            ) from None
-        for offset, rank in enumerate(ranks):
-            found[rank] = [*(_filled(word, rank, offset) for word in words), *arguments]
-    for rank in range(tasks):
-        if rank not in found:
-            raise BadInput(f"--multi-prog: {quoted(path)} has no program for task {rank}. Add a line for it, or for *.")
-    return [found[rank] for rank in range(tasks)]
+class _Line(NamedTuple):
+    """One line that names some tasks and their command."""
+
+    number: int
+    spans: list[range]  # of the tasks' ranks; empty for `*`
+    words: list[str]  # as they were written
+
+
+class Programs:
+    """The content of one file."""
+
+    def __init__(self, path: str) -> None:
+        self._path, self._lines = path, list[_Line]()
+        for number, text in _logical_lines(_read(path)):
+            try:
+                self._lines.append(_Line(number, *_parse(text)))
+            except ValueError as error:
+                raise self._refusal(number, f"{error}. Write it like 0-3,7 ./a %t.") from None
+
+    def with_count(self, given: Given, default: int) -> Given:
+        """Return the options with as many tasks as the file names, if that is more than `default` and they set none."""
+        named = max((span.stop for line in self._lines for span in line.spans), default=0)
+        return given if given.keys() & _COUNTS or named <= default else given | {"ntasks": str(named)}
+
+    def check(self, tasks: int) -> None:
+        """Raise BadInput unless each of this many tasks has exactly one program."""
+        end, gaps = 0, []
+        spans = [(span, line.number) for line in self._lines for span in line.spans]
+        for span, number in sorted(spans, key=lambda each: each[0].start):
+            if span.stop > tasks:
+                raise self._refusal(number, f"the step has no task {span[-1]}. Raise --ntasks.")
+            if span.start < end:
+                raise self._refusal(number, f"task {span.start} already has a program. Name it once.")
+            gaps += range(end, span.start)[:1]
+            end = span.stop
+        if (gaps or end < tasks) and all(line.spans for line in self._lines):
+            cause = f"{quoted(self._path)} has no program for task {min([*gaps, end])}"
+            raise BadInput(f"--multi-prog: {cause}. Add a line for it, or for *.")
+        for line in self._lines[:-1]:
+            if not line.spans:
+                raise self._refusal(line.number, "* stands for the remaining tasks. Make it the last line.")
+
+    def commands(self, arguments: list[str], tasks: int) -> list[list[str]]:
+        """Return the command of each task. `arguments` followed the file's name, and are added to each."""
+        self.check(tasks)
+        found: dict[int, list[str]] = {}
+        for line in self._lines:
+            for offset, rank in enumerate(rank for span in line.spans or [range(tasks)] for rank in span):
+                found.setdefault(rank, [*(_filled(word, rank, offset) for word in line.words), *arguments])
+        return [found[rank] for rank in range(tasks)]
+
+    def _refusal(self, number: int, text: str) -> BadInput:
+        return BadInput(f"--multi-prog: line {number} of {quoted(self._path)}: {text}")
 
 
 def _read(path: str) -> str:
-    """Return the text of the file."""
-    with open(path, "rb") as file:
-        content = file.read(_MOST_BYTES + 1)
+    """Return the text of the file, with Unix line ends."""
+    from taskyard.cli.items.itemfiles import read_script
+
+    content = to_bytes(read_script("./-" if path == "-" else path))
     if len(content) > _MOST_BYTES:
         raise TooLarge(f"--multi-prog: {quoted(path)} is past the limit of {_MOST_BYTES:,} bytes. Use ranges and %t.")
     return os.fsdecode(content)
 
 
-def _parse(line: str, tasks: int, taken: dict[int, list[str]]) -> tuple[list[int], list[str]]:
-    """Return a line's ranks, of which `*` stands for all that are not yet taken, and the words of its command."""
-    if line.count("'") % 2:
-        raise ValueError("a quote is not closed")
-    selection, *words = re.findall(r"(?:'[^']*'|[^\s'])+", line)
-    if not words or "\0" in line:
-        raise ValueError("it names no program")
-    if selection == "*":
-        return [rank for rank in range(tasks) if rank not in taken], words
-    ranks: dict[int, None] = {}
-    for part in selection.split(","):
-        match = re.fullmatch(r"([0-9]{1,9})(?:-([0-9]{1,9}))?", part)
-        if match is None or not (span := range(int(match[1]), int(match[2] or match[1]) + 1)):
+def _logical_lines(text: str) -> Iterator[tuple[int, str]]:
+    """Yield the lines that are not blank or comments, with their numbers. A final backslash joins the next line."""
+    number = 1
+    for written in re.findall(r"^(?:[ \t]*#.*|(?:\\[\s\S]|.)*)", text, re.MULTILINE):
+        line = re.sub(r"\\\n|(\\.)", r"\1", written)
+        if line.strip() and not line.lstrip().startswith("#"):
+            yield number, line
+        number += written.count("\n") + 1
+
+
+def _parse(line: str) -> tuple[list[range], list[str]]:
+    """Return a line's ranges of ranks, and the words of its command."""
+    if rest := _WORD.sub("", line).strip():
+        raise ValueError("a quote is not closed" if "'" in rest else "it ends in a backslash")
+    selection, *words = _WORD.findall(line)
+    spans = []
+    for part in selection.split(",") if selection != "*" else []:
+        if not (span := notation.span(part)):
             raise ValueError(f"{quoted(part)} is not a range of tasks")
-        if span[-1] >= tasks:
-            raise ValueError(f"the step has no task {span[-1]}")
-        for rank in span:
-            if rank in taken or rank in ranks:
-                raise ValueError(f"task {rank} already has a program")
-            ranks[rank] = None
-    return list(ranks), words
+        spans.append(span)
+    if not words or not _filled(words[0], 0, 0):
+        raise ValueError("it names no program")
+    return spans, words
 
 
 def _filled(word: str, rank: int, offset: int) -> str:
-    """Replace %t by the task's rank and %o by its offset among those of its line, except in single quotes."""
-    pieces = word.split("'")
-    pieces[::2] = (piece.replace("%t", str(rank)).replace("%o", str(offset)) for piece in pieces[::2])
-    return "".join(pieces)
+    """Remove a word's quotes and backslashes, and replace the %t and %o that they do not protect."""
+    numbers = {"t": str(rank), "o": str(offset)}
+    return _SPECIAL.sub(lambda match: numbers[match[3]] if match[3] else match[1] or match[2] or "", word)

@@ -63,6 +63,7 @@ def run(part: Part | None, environments: list[dict[str, str]], given: Given, rem
         step.kill()  # what is left when `srun` cannot go on, as when its output is closed
         if world:
             world.leave()
+            world.close()
 
 
 def needs_world(given: Given, tasks: int) -> bool:

@@ -75,6 +75,11 @@ def publish(path: Path, content: bytes) -> None:
     new.replace(path)
 
 
+def tell_input_is_lost(error: OSError) -> None:
+    """Say why a step is about to be killed."""
+    tell("srun", f"error: cannot pass on the input, so the step is killed: {error.strerror}")
+
+
 class Remote:
     """A handle on a step's part on another node. Like `subprocess.Popen`, it has `poll` and `returncode`."""
 
@@ -125,7 +130,7 @@ class Remote:
                     return
         except OSError as error:
             if self.returncode is None:  # or else the step would wait for ever, or take part of its input for all
-                tell("srun", f"error: cannot pass on the input, so the step is killed: {error.strerror}")
+                tell_input_is_lost(error)
                 self.send(signal.SIGKILL)
 
     def send(self, number: int) -> None:

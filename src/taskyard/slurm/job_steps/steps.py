@@ -26,13 +26,13 @@ def run(given: Given, command: list[str]) -> int:
     job_env = _job_variables()
     hosts = notation.hosts(job_env["SLURM_JOB_NODELIST"])
     _check(given, job_env, hosts)
+    programs = multi_prog.Programs(command[0]) if "multi-prog" in given else None
+    if programs and "SLURM_NTASKS" not in job_env:
+        given = programs.with_count(given, sum(_layout(given, job_env, hosts)[1]))
     candidates, counts = _layout(given, job_env, hosts)
     node_capacity = Amounts(max(int(float(job_env.get("TASKYARD_CPUS", 1))), 1), len(_listed_gpus(job_env)))
     wanted, gpus_each = _amounts(given, job_env, counts, node_capacity)
-    if "multi-prog" in given:
-        commands = multi_prog.commands(command[0], command[1:], sum(counts))
-    else:
-        commands = [command] * sum(counts)
+    commands = programs.commands(command[1:], sum(counts)) if programs else [command] * sum(counts)
     step = 0
     granted = {node: list(range(wanted.gpus)) for node in candidates[: len(counts)]}
     if SCRIPT_VARIABLE in job_env:

@@ -38,6 +38,11 @@ class PmixDecoy:
         uris = {f"PMIX_SERVER_URI{version}": uri for version in _URI_VERSIONS}
         return uris | {"PMIX_NAMESPACE": self._namespace, "PMIX_RANK": str(rank)}
 
+    def close(self) -> None:
+        """Stop listening, and hang up on every caller."""
+        for each in (self._listener, *self._callers):
+            each.close()
+
     def _accept(self) -> None:
         with suppress(BlockingIOError, ConnectionError):
             caller, _ = self._listener.accept()

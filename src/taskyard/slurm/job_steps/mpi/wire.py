@@ -8,10 +8,13 @@ import re
 import socket
 from contextlib import suppress
 
+from taskyard.slurm.job_steps.mpi.exchange import Broken
+
 Message = dict[str, str]
 
 _LENGTH_DIGITS = 6
 _MOST_BYTES = 10**_LENGTH_DIGITS + _LENGTH_DIGITS
+_SEND_SECONDS = 10.0
 
 
 class Link:
@@ -19,6 +22,7 @@ class Link:
 
     def __init__(self, connection: socket.socket) -> None:
         self.socket = connection
+        connection.settimeout(_SEND_SECONDS)  # while `srun` waits for one task, it forwards no signal
         self.version = 1
         self._received = ""  # what has come of the next messages
 
@@ -40,7 +44,7 @@ class Link:
                     raise ValueError("the line is too long")
                 return None
             self._received = rest
-            return dict(word.partition("=")[::2] for word in line.split())
+            return dict(word.partition("=")[::2] for word in line.split(" ") if word)
         if len(self._received) < _LENGTH_DIGITS:
             return None
         end = _LENGTH_DIGITS + max(int(self._received[:_LENGTH_DIGITS]), 0)
@@ -50,12 +54,15 @@ class Link:
         return dict(pair.partition("=")[::2] for pair in re.findall("(?:[^;]|;;)+", text))
 
     def send(self, command: str, **fields: object) -> None:
-        """Send a message, unless the task has gone."""
+        """Send a message, unless the task has gone. Raise Broken if it does not take it."""
         pairs = [f"{name}={value}" for name, value in ({"cmd": command, "rc": 0} | fields).items()]
         if self.version == 1:
             text = " ".join(pairs) + "\n"
         else:
             body = ";".join(pairs) + ";"
             text = str(len(body)).ljust(_LENGTH_DIGITS) + body
-        with suppress(ConnectionError):
-            self.socket.sendall(text.encode("latin-1"))
+        try:
+            with suppress(ConnectionError):
+                self.socket.sendall(text.encode("latin-1"))
+        except TimeoutError:
+            raise Broken("a task writes to the descriptor in PMI_FD, and does not read the answers") from None

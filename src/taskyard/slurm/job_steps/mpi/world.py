@@ -90,6 +90,13 @@ class World:
             self._exchange.leave()
             self._exchange = None
 
+    def close(self) -> None:
+        """Close every socket, once the tasks have gone."""
+        for link in self._links.values():
+            link.socket.close()
+        self._decoy.close()
+        self._selector.close()
+
     def _read(self, rank: int) -> None:
         """Answer the requests that a task has sent."""
         link = self._links[rank]
