@@ -1,9 +1,12 @@
 """Appending output, and reading it back in pages."""
 
+import random
+
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from taskyard.model.api import OutputQuery
 from taskyard.model.errors import TaskyardError
 from taskyard.model.messages.wire import STDERR
 from taskyard.model.records import Changes, JobChange
@@ -11,6 +14,7 @@ from taskyard.model.states import State
 from taskyard.model.task_status import Finished, Queued
 from taskyard.store import output, saving
 from taskyard.store.database import StoreFailure
+from taskyard.store.views import output_pages
 from tests.store.history import add_jobs, arrival, end, page, write
 
 
@@ -41,6 +45,9 @@ def mixed(store):
         ({"tail": 2, "order": "written"}, b"a\nbb"),
         ({"tail": 0}, b""),
         ({"tail": 99}, b"a\nb\nbbc\nC\n"),
+        ({"tail": 1, "each_task": True}, b"a\nbbC\n"),
+        ({"tail": 0, "each_task": True}, b""),
+        ({"failed": True}, b""),
     ],
 )
 def test_output_is_chosen_and_ordered_as_asked(mixed, query, expected):
@@ -73,6 +80,32 @@ def test_pages_are_bounded_and_add_up_to_the_whole(store, order, tasks, size):
         pages.append(data)
     assert len(pages) > 2
     assert b"".join(pages) == b"".join(pieces)
+
+
+@pytest.mark.parametrize("tail", [None, 2])
+@pytest.mark.parametrize("seed", range(2))
+def test_each_failed_task_is_named_once_and_before_its_output_wherever_pages_end(store, monkeypatch, seed, tail):
+    monkeypatch.setattr(output, "_PAGE_CHUNKS", 3)
+    chance = random.Random(seed)
+    states = chance.choices([State.SUCCEEDED, State.FAILED, State.CANCELLED], [2, 4, 1], k=30)
+    lines = [[b"%d.%d\n" % (task, n) for n in range(chance.choice([0, 0, 1, 5]))] for task in range(len(states))]
+    add_jobs(store, [1], states)
+    write(
+        store,
+        *(arrival(task, line, offset=n * len(line)) for task, own in enumerate(lines) for n, line in enumerate(own)),
+    )
+    query, found, more = OutputQuery(failed=True, tail=tail, each_task=True), {}, True
+    while more:
+        with store.reading() as db:
+            ((located, chunks),) = output_pages.locate(store, db, 1, None, query, most_pages=1)
+        for task in located.failures:
+            assert (task.index in found, task.state) == (False, states[task.index])
+            found[task.index] = []
+        for piece, data in zip(located.pieces, output.read(store, 1, chunks), strict=True):
+            found[piece.index] += data.splitlines(keepends=True)
+        query.cursor, more = located.cursor, located.more
+    wanted = [(task, lines[task][-(tail or 0) :]) for task, state in enumerate(states) if state is not State.SUCCEEDED]
+    assert list(found.items()) == wanted
 
 
 @settings(max_examples=40, suppress_health_check=[HealthCheck.function_scoped_fixture])

@@ -6,10 +6,10 @@ from collections import Counter
 
 from taskyard.cli.terminal import clock_time, notify
 from taskyard.client import Client
-from taskyard.model.api import ControlReply, Forecast, Progress, TaskView, Why
+from taskyard.model.api import ControlReply, Forecast, Progress, TaskOutcome, TaskView, Why
 from taskyard.model.code.wording import mix_warning
 from taskyard.model.reasons import Code
-from taskyard.model.reporting.describing import describe_counts, outcome, skipping_parent
+from taskyard.model.reporting.describing import describe_counts, last_outcome, skipping_parent
 from taskyard.model.reporting.outcomes import headline
 from taskyard.model.states import STARTED, UNFINISHED, UNSUCCESSFUL, Cause, State
 from taskyard.model.text import plural
@@ -23,9 +23,13 @@ _CAUSED_BY_RUNNING_TASKS = frozenset({Code.BUSY, Code.TASK_LIMIT, Code.QUOTA, Co
 
 def task_title(job: int, task: TaskView) -> str:
     """Return one line with a task's id, item and state, and how its last attempt ended."""
-    item = f" ({task.item[:200]})" if task.item not in (None, str(task.index)) and task.item else ""
-    told = outcome(task.attempts[-1]) if task.attempts and task.attempts[-1].state is task.state else ""
-    return f"{job}.{task.index}{item} {task.state}" + (f": {told}" if told else "")
+    return outcome_title(job, TaskOutcome(task.index, task.item, task.state, last_outcome(task.attempts, task.state)))
+
+
+def outcome_title(job: int, task: TaskOutcome) -> str:
+    """Return the line of `task_title` for a task of which only the outcome is known."""
+    item = f" ({task.item[:200]})" if task.item and task.item != str(task.index) else ""
+    return f"{job}.{task.index}{item} {task.state}" + (f": {task.outcome}" if task.outcome else "")
 
 
 def report_failures(client: Client, job: int) -> None:

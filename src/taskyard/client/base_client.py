@@ -7,8 +7,6 @@ from functools import partial
 from math import inf
 from typing import TYPE_CHECKING, Unpack
 
-import msgspec
-
 from taskyard.client.code import origin
 from taskyard.client.connection import Connection
 from taskyard.client.job_filter import JobFilter, Values, selector, unfinished
@@ -206,7 +204,7 @@ class BaseClient:
         by state. `on_progress` is called with such a result a few times a second.
         """
         deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
-        path = _path(self._resolve_ids(ids), "/progress")
+        path = self._fixed_path(ids, "/progress")
         while True:
             left = max(deadline - time.monotonic(), 0)
             query = api.ProgressQuery(wait=round(min(left, 0.25 if on_progress else _POLL_SECONDS), 3))
@@ -215,6 +213,10 @@ class BaseClient:
                 on_progress(progress)
             if progress.finished or not left:
                 return progress
+
+    def _fixed_path(self, ids: Ids, action: str) -> str:
+        """Return the path for an action that takes several requests, all of which must be about the same jobs."""
+        return _path(self._resolve_ids(ids), action)
 
     def _resolve_ids(self, ids: Ids) -> str:
         """Replace `last`, `all` and filters by the jobs that they name now, so that later requests mean the same."""
@@ -230,35 +232,6 @@ class BaseClient:
             else:
                 parts.append(part)
         return ",".join(parts)
-
-    def output(self, id: Id, query: api.OutputQuery, *, follow: bool = False) -> Iterator[api.OutputPage]:
-        """Yield pages of output, up to its present end or, with `follow`, until the job has finished.
-
-        With `follow`, it raises `TaskyardError` after the last page if a task ran again after some of its output had
-        been returned. A query with `attempt="all"` returns every attempt instead, and each piece names its attempt.
-        """
-        path, query = _path(self._resolve_ids(id), "/output"), msgspec.structs.replace(query)
-        if follow:
-            query.finished_first, query.wait = True, query.wait or _POLL_SECONDS
-        first_attempts: dict[int, int] = {}
-        while True:
-            yield (page := self._call("GET", path, api.OutputPage, query, waiting=True))
-            if follow and query.attempt == "latest":
-                for piece in page.pieces:
-                    first_attempts.setdefault(piece.index, piece.attempt)
-            if not page.more and (page.progress.finished or not follow):
-                break
-            query.cursor = page.cursor
-        for index, latest in page.reruns:
-            if first_attempts.get(index, latest) < latest:
-                raise TaskyardError(
-                    f"task {page.progress.jobs[0]}.{index} ran again, so these pages hold an earlier attempt's output."
-                    " `Job.logs()` returns only the latest."
-                )
-
-    def send_input(self, id: Id, chunk: api.InputChunk) -> api.InputReceipt:
-        """Send a chunk of standard input to a job's task, as `taskyard run` does. The receipt says how much it read."""
-        return self._call("POST", _path(id, "/input"), api.InputReceipt, chunk, waiting=True)
 
     def cancel(self, ids: Ids, *, waiting: bool = False) -> api.ControlReply:
         """Cancel jobs or tasks. With `waiting`, cancel only those that have not started."""

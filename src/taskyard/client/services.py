@@ -5,8 +5,8 @@ import time
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
-from taskyard.client.base_client import BaseClient
 from taskyard.client.specs import CallOptions, Options, Text, job_spec, to_struct, with_defaults
+from taskyard.client.streams import StreamRequests
 from taskyard.model.command.service import ServiceSpec, split_name
 from taskyard.model.errors import NotFound, TaskyardError
 
@@ -38,7 +38,7 @@ def _awaited(job: int, states: Iterable[str]) -> str:
     return f"A replica has yet to start. See `taskyard why {job}`."
 
 
-class ServiceClient(BaseClient):
+class ServiceClient(StreamRequests):
     """Starts, lists and stops services. It is a part of `Client`."""
 
     def start_service(

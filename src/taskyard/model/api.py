@@ -23,6 +23,7 @@ from taskyard.model.resources import CpuControl, MemoryControl
 from taskyard.model.signals import Whom
 from taskyard.model.states import Cause, State, WorkerState
 
+IDLE_SECONDS = 120.0  # the longest that the server holds a request of a client for which nothing happens
 WaitSeconds = Annotated[float, msgspec.Meta(ge=0, le=60, description="How long to wait for news before answering.")]
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
 Blocked = Literal["excluded", "low-disk", "low-memory", "quarantined", "private", "booked"]
@@ -223,6 +224,10 @@ class Progress(msgspec.Struct, kw_only=True):
     mixed_code: list[int] = []  # after a wait: a few jobs whose attempts started on different versions of the source
     with_files: list[int] = []  # after a wait: the jobs whose tasks have sent files back
 
+    def summary(self) -> str:
+        """Return the counts in the form in which a query gives them as `seen`."""
+        return ",".join(f"{state}={count}" for state, count in self.counts.items())
+
 
 class OutputQuery(Request):
     """Which of a job's output to read, in what order, and from where."""
@@ -235,13 +240,18 @@ class OutputQuery(Request):
     whole: bool = False
     tail: Count | None = None  # begin this many lines before the end; ignored with a cursor
     tail_bytes: Count = 2**62  # but no more than this many bytes before it
+    each_task: bool = False  # under order=task: apply `tail` to each task, and not to all of them together
+    failed: bool = False  # under order=task: only tasks that finished without succeeding, which `failures` then lists
     items: bool = False  # give each piece the first 1000 characters of its task's item
     # From the previous page; empty for the first.
     cursor: Annotated[str, msgspec.Meta(pattern=r"^([0-9]{1,18}\.[0-9]{1,18}\.[0-9]{1,18})?$")] = ""
     wait: WaitSeconds = 0
+    # The `summary` of the last page's progress. While that holds and there is no output, wait up to `IDLE_SECONDS`.
+    seen: Annotated[str, msgspec.Meta(max_length=1000)] | None = None
+    pages: Annotated[int, msgspec.Meta(ge=1, le=32)] = 32  # the most in one answer of the binary form
 
 
-class Piece(msgspec.Struct, omit_defaults=True):
+class Piece(msgspec.Struct, omit_defaults=True, gc=False):
     """Some bytes that one attempt wrote to one stream."""
 
     index: int  # of the task
@@ -249,6 +259,15 @@ class Piece(msgspec.Struct, omit_defaults=True):
     stream: Literal["stdout", "stderr"]
     data: bytes
     item: str | None = None  # of the task, if the query asked for it
+
+
+class TaskOutcome(msgspec.Struct, gc=False):
+    """How a task has ended."""
+
+    index: int
+    item: str | None
+    state: State
+    outcome: str  # how its last attempt ended, as in "exit status 1"; empty if the state says it all
 
 
 class OutputPage(msgspec.Struct, kw_only=True):
@@ -262,6 +281,7 @@ class OutputPage(msgspec.Struct, kw_only=True):
     unfinished: list[int] = []  # the indexes of these pieces whose tasks have not finished, and so may run again
     # With `wait`, on the very last page: the index and latest attempt of each task that ran more than once.
     reruns: list[tuple[int, int]] = []
+    failures: list[TaskOutcome] = []  # with `failed`: the tasks that this page reaches first, also those without output
 
 
 class InputChunk(Request):
@@ -273,7 +293,8 @@ class InputChunk(Request):
     window: Window | None = None  # the terminal's size, for a job with `pty`
     sender: Annotated[str, msgspec.Meta(max_length=64)] = ""  # names the terminal, for a `detachable` job
     takes_over: bool = False  # this sender replaces any other
-    read: Count | None = None  # wait up to 5 seconds for the task to have read more bytes than this
+    read: Count | None = None  # wait for the task to have read more bytes than this
+    wait: Annotated[float, msgspec.Meta(ge=0, le=IDLE_SECONDS)] = 5.0  # the most seconds to wait for that, or for space
 
 
 class InputReceipt(msgspec.Struct):

@@ -39,6 +39,7 @@ from taskyard.server.api.routes import (
     resubmit_routes,
     schedule_routes,
     service_routes,
+    stream_routes,
     token_routes,
     use_routes,
 )
@@ -88,6 +89,7 @@ log = logging.getLogger("taskyard")
 _Chore = Callable[[], Awaitable[None] | None]
 _ROUTE_MODULES = (
     job_routes,
+    stream_routes,
     prune_routes,
     call_routes,
     code_routes,

@@ -8,10 +8,11 @@ import os
 import time
 from collections.abc import Iterator
 from contextlib import closing, suppress
-from functools import cache, partial
-from itertools import groupby
+from functools import partial
+from itertools import groupby, islice, starmap
 from operator import attrgetter
 from pathlib import Path
+from typing import Literal, NamedTuple
 
 import msgspec
 
@@ -20,6 +21,7 @@ from taskyard.model.addressing.spans import Span
 from taskyard.model.api import OutputQuery, Piece
 from taskyard.model.errors import TaskyardError
 from taskyard.model.messages.wire import STDERR, STDOUT, Key, Output
+from taskyard.model.states import UNSUCCESSFUL, State
 from taskyard.store.database import Connection, Overflow, Store, make_folder, sync_path
 
 _PAGE_BYTES = 2 * 1024 * 1024
@@ -27,8 +29,11 @@ _PAGE_CHUNKS = 2000
 _FLOOD_BYTES = 1024 * 1024  # a job that sends less in one commit is not blamed for a quota that has run out
 _NOWHERE = 2**62  # an offset past the end of any file
 _SORT_COLUMN = {"task": "position", "ended": "sealed"}
+_STREAM_NAMES: dict[int, Literal["stdout", "stderr"]] = {STDOUT: "stdout", STDERR: "stderr"}
+_UNSUCCESSFUL = ", ".join(f"'{state}'" for state in sorted(UNSUCCESSFUL))
 
 Cursor = tuple[int, int, int]  # the value of the sort column, the next chunk's least id, and how much of it to skip
+_START: Cursor = 0, 0, 0
 
 
 class Arrival(msgspec.Struct):
@@ -142,7 +147,7 @@ def seal(db: Connection, job: int, key: Key) -> None:
     )
 
 
-class _Chunk(msgspec.Struct):
+class Chunk(msgspec.Struct, gc=False):
     """A row of `chunks`: where one piece of output lies in its job's file."""
 
     sort_value: int  # of the column that the query is ordered by
@@ -154,39 +159,143 @@ class _Chunk(msgspec.Struct):
     file_offset: int
     length: int
 
+    def skip(self, count: int) -> None:
+        """Leave out the first bytes."""
+        count = min(count, self.length)
+        self.file_offset += count
+        self.length -= count
+
+
+class Located(NamedTuple):
+    """Where the output of one page lies."""
+
+    chunks: list[Chunk]
+    cursor: str  # after them
+    more: bool  # another page is ready
+    skipped: bool  # it is a tail, and does not begin at the beginning
+    failed: dict[int, State]  # if the query is for failed tasks: those that this page reaches first, by position
+
+
+def read(store: Store, job: int, chunks: list[Chunk]) -> list[bytes]:
+    """Read the bytes of some of a job's chunks, or raise TaskyardError if their file is missing or too short."""
+    found: list[bytes] = []
+    for epoch, group in groupby(chunks, key=attrgetter("epoch")):
+        path, wanted, data = path_of(store, job, epoch), list(group), None
+        with suppress(FileNotFoundError), open(path, "rb", buffering=0) as file:
+            descriptor = file.fileno()
+            data = [os.pread(descriptor, chunk.length, chunk.file_offset) for chunk in wanted]
+        if data is None or sum(map(len, data)) != sum(chunk.length for chunk in wanted):
+            remedy = "Copy that file from the server that led then" if epoch else "Restore that file"
+            raise TaskyardError(f"the output of job {job} is missing from {path}. {remedy}, or run the job again.")
+        found += data
+    return found
+
+
+def empty_pieces(chunks: list[Chunk], indexes: Indexes) -> list[Piece]:
+    """Return a piece for each chunk, without its data."""
+    return [Piece(indexes.index(chunk.position), chunk.number, _STREAM_NAMES[chunk.stream], b"") for chunk in chunks]
+
+
+def among(positions: list[int]) -> str:
+    """Return the SQL condition for the rows of the tasks at these rising positions."""
+    if positions[-1] - positions[0] < len(positions):
+        return f"position BETWEEN {positions[0]} AND {positions[-1]}"
+    return f"position IN ({', '.join(map(str, positions))})"
+
 
 class Reader:
     """Reads the output of a range of a job's tasks, a page at a time. Its cursors stay valid across restarts."""
 
     def __init__(self, store: Store, db: Connection, job: int, span: Span, query: OutputQuery) -> None:
         self._db, self._job, self._span, self._query = db, job, span, query
-        self._path_in = cache(partial(path_of, store, job))
-        self.skipped = False  # the last page was a tail, and does not begin at the beginning
+        self._read = partial(read, store, job)
         self._one_task = span[1] - span[0] == 1
         # What chunks are sorted by before their id, if anything.
-        self._column = None if self._one_task and query.order == "task" else _SORT_COLUMN.get(query.order)
+        is_sorted_by_id = self._one_task and query.order == "task" and not (query.failed or query.each_task)
+        self._column = None if is_sorted_by_id else _SORT_COLUMN.get(query.order)
+        self._cursor: Cursor | None = None  # where the next page begins
+        if query.cursor:
+            sort_value, least_id, skip = map(int, query.cursor.split("."))
+            self._cursor = sort_value, least_id, skip
 
     def page(self, indexes: Indexes) -> tuple[list[Piece], str, bool]:
         """Return the next pieces of output, the cursor after them, and whether more is ready."""
+        found = self.locate()
+        pieces = empty_pieces(found.chunks, indexes)
+        for piece, data in zip(pieces, self._read(found.chunks), strict=True):
+            piece.data = data
+        return pieces, found.cursor, found.more
+
+    def locate(self) -> Located:
+        """Find the next page, without reading its bytes."""
         query = self._query
-        if query.cursor:
-            sort_value, least_id, skip = map(int, query.cursor.split("."))
-            cursor = sort_value, least_id, skip
-        else:
-            cursor = (0, 0, 0) if query.tail is None else self._before_last_lines(query.tail)
-            self.skipped = cursor != (0, 0, 0)
-        pieces: list[Piece] = []
-        size = 0
-        more = False
-        for chunk in self._chunks_from(cursor):
-            if more := size >= _PAGE_BYTES or len(pieces) >= _PAGE_CHUNKS:
+        start = self._cursor or self._first_cursor()
+        skipped = self._cursor is None and start != _START
+        failed = self._failed_from(start[0]) if query.failed else {}
+        rows = self._chunks_of(list(failed), start) if query.failed else self._chunks_from(start)
+        if query.each_task and query.tail is not None:
+            rows = self._tail_of_each(rows, start, query.tail)
+        chunks: list[Chunk] = []
+        size, more = 0, False
+        for chunk in rows:
+            if more := size >= _PAGE_BYTES or len(chunks) >= _PAGE_CHUNKS:
                 break
-            data = self._read(chunk)[cursor[2] if chunk.id == cursor[1] else 0 :]
-            stream = "stdout" if chunk.stream == STDOUT else "stderr"
-            pieces.append(Piece(indexes.index(chunk.position), chunk.number, stream, data))  # type: ignore[arg-type]
-            size += len(data)
-            cursor = chunk.sort_value, chunk.id + 1, 0
-        return pieces, "{}.{}.{}".format(*cursor), more
+            if chunk.id == start[1]:
+                chunk.skip(start[2])
+            chunks.append(chunk)
+            size += chunk.length
+        cursor = (chunks[-1].sort_value, chunks[-1].id + 1, 0) if chunks else start
+        if failed:
+            if not more:
+                cursor, more = (max(failed) + 1, 0, 0), len(failed) == _PAGE_CHUNKS
+            first = start[0] + (start[1] > 0)  # an earlier page has reached the task in which this one begins
+            failed = {position: state for position, state in failed.items() if first <= position <= cursor[0]}
+        self._cursor = cursor
+        return Located(chunks, "{}.{}.{}".format(*cursor), more, skipped, failed)
+
+    def _first_cursor(self) -> Cursor:
+        """Return where the first page begins."""
+        query, column = self._query, self._column
+        if query.tail is None or query.each_task:
+            return _START
+        order = f"{column} DESC, id DESC" if column else "id DESC"
+        return self._before_last_lines(self._select(f"{column or 'id'} >= 0", [], order), query.tail)
+
+    def _failed_from(self, position: int) -> dict[int, State]:
+        """Return the states of the next tasks that have finished without succeeding, by position."""
+        start, stop = max(position, self._span[0]), self._span[1]
+        rows = self._db.scan(
+            "SELECT position,"
+            " coalesce((SELECT min(position) FROM tasks n WHERE n.job = ?1 AND n.position > t.position), ?3), state"
+            f" FROM tasks t WHERE job = ?1 AND state IN ({_UNSUCCESSFUL}) AND position < ?3"
+            " AND position >= (SELECT max(position) FROM tasks WHERE job = ?1 AND position <= ?2) ORDER BY position",
+            (self._job, start, stop),
+        )
+        with closing(rows):
+            runs = ((range(max(first, start), min(last, stop)), State(state)) for first, last, state in rows)
+            return dict(islice(((position, state) for run, state in runs for position in run), _PAGE_CHUNKS))
+
+    def _chunks_of(self, positions: list[int], cursor: Cursor) -> Iterator[Chunk]:
+        """Yield the chunks of the tasks at these rising positions, from the cursor on."""
+        if positions and positions[0] == cursor[0]:
+            yield from self._select("position = ? AND id >= ?", [cursor[0], cursor[1]], "id")
+            positions = positions[1:]
+        if positions:
+            yield from self._select(among(positions), [], "position, id")
+
+    def _tail_of_each(self, chunks: Iterator[Chunk], cursor: Cursor, lines: int) -> Iterator[Chunk]:
+        """Yield what holds the last lines of each task, but all the rest of the task in which the cursor lies."""
+        for position, group in groupby(chunks, key=attrgetter("position")):
+            if position == cursor[0] and cursor[1]:
+                yield from group
+                continue
+            own = list(group)
+            _, first_id, skip = self._before_last_lines(reversed(own), lines)
+            for chunk in own:
+                if chunk.id == first_id:
+                    chunk.skip(skip)
+                if chunk.id >= first_id:
+                    yield chunk
 
     def unfinished(self, indexes: Indexes, pieces: list[Piece]) -> list[int]:
         """Return the indexes of those of these pieces' tasks that have not finished, if the query asks for that."""
@@ -211,7 +320,7 @@ class Reader:
         )
         return [(indexes.index(position), number) for position, number in rows]
 
-    def _chunks_from(self, cursor: Cursor) -> Iterator[_Chunk]:
+    def _chunks_from(self, cursor: Cursor) -> Iterator[Chunk]:
         """Yield the chunks from the cursor on, in the query's order. Stop at an unfinished task if it asks for that."""
         if (column := self._column) is None:
             yield from self._select("id >= ?", [cursor[1]], "id")
@@ -235,15 +344,14 @@ class Reader:
         ).fetchone()
         return int(row[0]) if row else 2**62
 
-    def _before_last_lines(self, lines: int) -> Cursor:
-        """Return the cursor from which only this many lines remain, or at most the query's `tail_bytes`."""
-        column = self._column
+    def _before_last_lines(self, backwards: Iterator[Chunk], lines: int) -> Cursor:
+        """Return the cursor from which only this many lines of some chunks remain, or at most `tail_bytes`."""
         bytes_left = self._query.tail_bytes
         at_end = True
-        for chunk in self._select(f"{column or 'id'} >= 0", [], f"{column} DESC, id DESC" if column else "id DESC"):
+        for chunk in backwards:
             if lines == 0:
                 return chunk.sort_value, chunk.id + 1, 0
-            data = self._read(chunk)
+            (data,) = self._read([chunk])
             cut = len(data) - (at_end and data.endswith(b"\n"))
             at_end = False
             earliest = max(len(data) - bytes_left, 0)
@@ -254,9 +362,9 @@ class Reader:
             bytes_left -= len(data)
             if bytes_left <= 0:
                 return chunk.sort_value, chunk.id, earliest
-        return 0, 0, 0
+        return _START
 
-    def _select(self, condition: str, values: list[int], order: str) -> Iterator[_Chunk]:
+    def _select(self, condition: str, values: list[int], order: str) -> Iterator[Chunk]:
         """Yield the job's chunks that meet this SQL condition and the query's filters."""
         query, table = self._query, "chunks"
         if self._one_task:
@@ -277,13 +385,4 @@ class Reader:
             [self._job, *values],
         )
         with closing(rows):
-            yield from (_Chunk(*row) for row in rows)
-
-    def _read(self, chunk: _Chunk) -> bytes:
-        """Read a chunk's bytes, or raise TaskyardError if its file is missing or too short."""
-        path = self._path_in(chunk.epoch)
-        with suppress(FileNotFoundError), open(path, "rb", buffering=0) as file:
-            if len(data := os.pread(file.fileno(), chunk.length, chunk.file_offset)) == chunk.length:
-                return data
-        remedy = "Copy that file from the server that led then" if chunk.epoch else "Restore that file"
-        raise TaskyardError(f"the output of job {self._job} is missing from {path}. {remedy}, or run the job again.")
+            yield from starmap(Chunk, rows)

@@ -1,14 +1,17 @@
 """The list of jobs, and the page of one job or task."""
 
+import io
 from collections.abc import AsyncIterator
 from functools import lru_cache, partial
 from typing import Annotated, Literal
+from urllib.parse import urlencode
 
 import msgspec
 from starlette.responses import Response, StreamingResponse
 
 from taskyard.model import api
 from taskyard.model.errors import NotFound
+from taskyard.model.messages import output_frames
 from taskyard.model.reporting import reports
 from taskyard.model.reporting.use import UseHistory
 from taskyard.model.states import State
@@ -131,16 +134,19 @@ def _tail(
 async def whole_output(visit: Visit) -> Response:
     """Stream all the output of a job or task as a download."""
     job, wanted = job_or_task(visit.request), parse_query(visit.request, _View)
-    query = api.OutputQuery(stream=wanted.stream, attempt=wanted.attempt or "latest")
-    path = f"/jobs/{job}/output"
+    query = api.OutputQuery(stream=wanted.stream, attempt=wanted.attempt or "latest", pages=1)
+
+    async def next_page() -> api.OutputPage:
+        frame = await visit.send("GET", f"/jobs/{job}/output/frames?{urlencode(msgspec.to_builtins(query))}", b"")
+        return output_frames.read_page(io.BytesIO(frame).read)
 
     async def pieces(page: api.OutputPage) -> AsyncIterator[bytes]:
         yield b"".join(piece.data for piece in page.pieces)
         while page.more:
             query.cursor = page.cursor
-            page = await visit.get(path, api.OutputPage, query)
+            page = await next_page()
             yield b"".join(piece.data for piece in page.pieces)
 
-    first = await visit.get(path, api.OutputPage, query)  # before the answer begins, so that it can be a refusal
+    first = await next_page()  # before the answer begins, so that it can be a refusal
     headers = {"Content-Disposition": f'attachment; filename="job-{job}.txt"'}
     return StreamingResponse(pieces(first), headers=headers, media_type="text/plain")

@@ -68,8 +68,12 @@ def _confine(case, folder):
     """No pool, no target of a notification, no file outside the folder, and no waiting."""
     if isinstance(case.query, dict) and "wait" in case.query:
         case.query["wait"] = 0.001
+        if "seen" in case.query:
+            case.query["seen"] = f"not {case.query['seen']}"  # the true counts would make the wait longer
     if not isinstance(case.body, dict):
         return
+    if case.path.endswith("/input"):
+        case.body["wait"] = 0.001
     for field, nobody in {"notify": ["none"], "targets": [], "mail": None}.items():
         if field in case.body:
             case.body[field] = nobody

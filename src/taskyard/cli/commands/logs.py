@@ -2,11 +2,13 @@
 
 import time
 from dataclasses import dataclass
+from operator import attrgetter
+from typing import Literal
 
 import click
 from msgspec.structs import asdict, replace
 
-from taskyard.cli.describing import task_title
+from taskyard.cli.describing import outcome_title, task_title
 from taskyard.cli.foreground.progress import Display
 from taskyard.cli.foreground.tagging import Tagger
 from taskyard.cli.options import count_or
@@ -14,11 +16,13 @@ from taskyard.cli.selecting import selects_jobs
 from taskyard.cli.terminal import notify, print_json, say
 from taskyard.client import BadInput, Client, Job, JobFilter, TaskyardError
 from taskyard.model.addressing.selectors import parse_selection, split
-from taskyard.model.api import JobView, OutputQuery, Piece
+from taskyard.model.api import JobView, OutputPage, OutputQuery, Piece
 from taskyard.model.reporting.output_files import describe_files
 from taskyard.model.states import UNFINISHED, Cause
+from taskyard.model.text import printable
 
-_POLL_SECONDS = 0.25
+# The pause between two looks at several jobs. It is a tenth of the time since the last output, within these limits.
+_SHORTEST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.25, 2.0
 
 
 @dataclass(frozen=True)
@@ -58,6 +62,8 @@ def logs(
         stream="stderr" if stderr else "both",
         attempt=count_or("--attempt", attempt, ("all", "latest")),
         tail=None if tail is None else count_or("--tail", tail, ()),
+        each_task=tail is not None and not follow,
+        failed=failed,
         items=tag,
     )
     client = Client(revive=False)
@@ -92,8 +98,7 @@ def _selected(client: Client, ids: JobFilter) -> list[Job]:
 def _print_job(client: Client, id: str, request: _Request) -> None:
     """Print the output of one job or task."""
     query, failed = request.query, request.failed
-    task_by_task = failed or (query.tail is not None and not request.follow)
-    job = client.show(id, failed=failed, tasks=None if task_by_task else 1)
+    job = client.show(id, failed=failed, tasks=1)
     has_headings = not (request.as_json or request.tag)
     if request.is_several and has_headings and not failed:
         say(f"==> {id} ({job.name}) <==")
@@ -103,20 +108,33 @@ def _print_job(client: Client, id: str, request: _Request) -> None:
     if request.follow and query.attempt == "latest" and query.tail is None and not request.as_json:
         _follow_latest(client.job(id), query, display, single=sum(job.counts.values()) == 1)
         return
-    for task in job.tasks if task_by_task and not job.pruned else [None]:
-        if task and failed and has_headings:
-            say(f"==> {task_title(job.id, task)} <==")
-        if task and not task.attempts:
-            continue
-        last = b"\n"
-        for page in client.output(f"{job.id}.{task.index}" if task else id, query, follow=request.follow):
-            _print_pieces(job.id, page.pieces, display, request)
-            last = next(
-                (p.data for p in reversed(page.pieces) if query.stream == "stderr" or p.stream == "stdout"), last
-            )
-        display.end_lines(all_to_stdout=query.stream == "stderr")
-        if (failed or request.is_several) and has_headings and not last.endswith(b"\n"):
-            say()
+    last = b"\n"  # the latest bytes on stdout
+    for page in client.output(id, query, follow=request.follow):
+        pieces = _with_headings(job.id, page, last, query) if failed and has_headings else page.pieces
+        _print_pieces(job.id, pieces, display, request)
+        last = next((p.data for p in reversed(pieces) if query.stream == "stderr" or p.stream == "stdout"), last)
+    display.end_lines(all_to_stdout=query.stream == "stderr")
+    if (failed or request.is_several) and has_headings and not last.endswith(b"\n"):
+        say()
+
+
+def _with_headings(job: int, page: OutputPage, last: bytes, query: OutputQuery) -> list[Piece]:
+    """Return a page's pieces with a heading before each failed task's. `last` is what stdout ends in so far.
+
+    A heading is a piece of attempt 0, and always begins a line.
+    """
+    stream: Literal["stdout", "stderr"] = "stderr" if query.stream == "stderr" else "stdout"
+    headings = [
+        Piece(each.index, 0, stream, f"==> {printable(outcome_title(job, each))} <==\n".encode())
+        for each in page.failures
+    ]
+    pieces = sorted(headings + page.pieces, key=attrgetter("index"))
+    for piece in pieces:
+        if piece.stream == stream and piece.data:
+            if not piece.attempt and not last.endswith(b"\n"):
+                piece.data = b"\n" + piece.data
+            last = piece.data
+    return pieces
 
 
 def _print_pieces(job: int, pieces: list[Piece], display: Display, request: _Request) -> None:
@@ -163,8 +181,9 @@ def _follow_latest(job: Job, query: OutputQuery, display: Display, *, single: bo
 
 def _follow_several(client: Client, jobs: list[Job], request: _Request) -> None:
     """Print the output of several jobs as it comes, in whole lines that name their task, until all have finished."""
-    queries = {job: replace(request.query) for job in jobs}
+    queries = {job: replace(request.query, pages=1) for job in jobs}
     displays = {job: Display(client, bar=False, tagger=Tagger(job.id, interleaved=True, with_id=True)) for job in jobs}
+    printed_at = time.monotonic()
     while queries:
         began, has_more = time.monotonic(), False
         # One request tells which jobs have yet to start, so that a long queue of them costs no more.
@@ -173,8 +192,11 @@ def _follow_several(client: Client, jobs: list[Job], request: _Request) -> None:
             page = next(client.output(job, query))
             _print_pieces(job.id, page.pieces, displays[job], request)
             query.cursor, has_more = page.cursor, has_more or page.more
+            if page.pieces:
+                printed_at = began
             if page.progress.finished and not page.more:
                 displays[job].end_lines(all_to_stdout=query.stream == "stderr")
                 del queries[job]
         if queries and not has_more:
-            time.sleep(max(_POLL_SECONDS, time.monotonic() - began))
+            pause = min(max((began - printed_at) / 10, _SHORTEST_PAUSE_SECONDS), _LONGEST_PAUSE_SECONDS)
+            time.sleep(max(pause, time.monotonic() - began))

@@ -51,6 +51,11 @@ def outcome(attempt: AttemptView) -> str:
     return f"killed by {attempt.signal}" if attempt.signal else f"exit status {attempt.exit_code}"
 
 
+def last_outcome(attempts: list[AttemptView], state: State) -> str:
+    """Say how a task's last attempt ended, if that attempt is what put the task into this state."""
+    return outcome(attempts[-1]) if attempts and attempts[-1].state is state else ""
+
+
 def elapsed(job: JobSummary) -> str:
     """Format how long the job has run or, until it starts, how long it has waited."""
     if job.started_at is None and job.ended_at is not None:

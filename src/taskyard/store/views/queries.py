@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from taskyard.model import api
-from taskyard.model.addressing.indexes import Indexes, parse_indexes
+from taskyard.model.addressing.indexes import parse_indexes
 from taskyard.model.addressing.selectors import Filters, parse_selection
 from taskyard.model.addressing.spans import Span
 from taskyard.model.calls import MOST_CALLS_IN_A_BATCH
@@ -31,7 +31,6 @@ from taskyard.store.views.job_use import job_use
 from taskyard.store.views.selection import Selection, resolve
 
 _RECENT_JOBS = 20
-_TAG_LENGTH = 1000
 _SUMMARY = "SELECT id, name, user, queue, state, counts, submitted_at, started_at, ended_at, pruned FROM jobs"
 
 
@@ -106,19 +105,6 @@ def with_requests(db: Connection, summaries: list[api.JobSummary]) -> list[api.L
             shown = config.task_configs[config.shown_config_index]
             job.gpus_per_task, job.time_limit = amount(shown.request.gpus), shown.time_limit_seconds
     return listed
-
-
-def add_items(db: Connection, job: int, indexes: Indexes, pieces: list[api.Piece]) -> None:
-    """Give each piece of output the start of its task's item, if the job has items."""
-    tasks = sorted({piece.index for piece in pieces})
-    texts: dict[int, str] = {}
-    if items := commands.items_at(db, job, (indexes.position(index) or 0 for index in tasks)):
-        recipe = commands.recipe_of_job(db, job)
-        texts = {index: recipe.item_text(index, item)[:_TAG_LENGTH] for index, item in zip(tasks, items, strict=True)}
-    elif tasks and commands.spec_of_job(db, job).array:
-        texts = {index: str(index) for index in tasks}
-    for piece in pieces:
-        piece.item = texts.get(piece.index)
 
 
 def progress(db: Connection, selection: Selection) -> api.Progress:

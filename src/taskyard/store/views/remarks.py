@@ -3,12 +3,25 @@
 from itertools import islice
 
 from taskyard.model.addressing.indexes import parse_indexes
+from taskyard.model.api import Progress
 from taskyard.model.states import Cause
 from taskyard.store import loading
 from taskyard.store.database import Connection
+from taskyard.store.views import code, queries
 from taskyard.store.views.selection import Selection
 
 _MOST_TASKS = 6
+
+
+def progress(db: Connection, selection: Selection, *, has_waited: bool) -> Progress:
+    """Count the selected tasks by state. After a wait that has seen them finish, add what is worth telling of them."""
+    found = queries.progress(db, selection)
+    if has_waited and found.finished:
+        found.remarked = remarked_tasks(db, selection)
+        found.failing_workers = failing_workers(db, selection)
+        found.mixed_code = code.jobs_with_mixed_code(db, selection)
+        found.with_files = code.jobs_with_files(db, selection)
+    return found
 
 
 def remarked_tasks(db: Connection, selection: Selection) -> list[tuple[int, int]]:

@@ -7,12 +7,10 @@ from functools import partial
 
 from taskyard.core.scheduler import ControlResult, Event, Scheduler, events
 from taskyard.model import api
-from taskyard.model.addressing.indexes import parse_indexes
 from taskyard.model.addressing.selectors import Selector, parse_selection
 from taskyard.model.addressing.spans import Span
 from taskyard.model.command.spec import JobSpec, about, check_title
-from taskyard.model.errors import BadInput, NotFound, TooLarge
-from taskyard.model.limits import MAX_INPUT_BYTES
+from taskyard.model.errors import NotFound
 from taskyard.model.reporting.listing import ListingPage, ListingQuery
 from taskyard.model.reporting.outcomes import first_few
 from taskyard.model.reporting.waiting_forecasts import AT_BEGIN
@@ -27,9 +25,8 @@ from taskyard.server.commit.notifier import Topic, deadline_in
 from taskyard.server.monitoring import use_views
 from taskyard.server.monitoring.forecaster import PATIENCE_SECONDS
 from taskyard.server.notifications import subscribing
-from taskyard.store import commands, loading, output
 from taskyard.store.database import Connection
-from taskyard.store.views import code, listing, queries, remarks, selection
+from taskyard.store.views import listing, queries, remarks, selection
 from taskyard.store.views.selection import Selection
 
 _EventFor = Callable[[Selection], Event[ControlResult]]
@@ -179,69 +176,7 @@ async def progress(call: Call, ids: str, query: api.ProgressQuery) -> api.Progre
                 break
         if unfinished != job:
             remaining = {each: spans for each, spans in remaining.items() if each >= unfinished}
-    return await loop.query(partial(_progress, chosen=chosen, has_waited=query.wait > 0))
-
-
-def _progress(db: Connection, chosen: Selection, *, has_waited: bool) -> api.Progress:
-    """Count the selected tasks by state. After a wait that has seen them finish, add what is worth telling of them."""
-    progress = queries.progress(db, chosen)
-    if has_waited and progress.finished:
-        progress.remarked = remarks.remarked_tasks(db, chosen)
-        progress.failing_workers = remarks.failing_workers(db, chosen)
-        progress.mixed_code = code.jobs_with_mixed_code(db, chosen)
-        progress.with_files = code.jobs_with_files(db, chosen)
-    return progress
-
-
-@operations.add("GET", "/jobs/{id}/output", Rule.JOB_OWNER)
-async def read_output(call: Call, id: str, query: api.OutputQuery) -> api.OutputPage:
-    """A page of output.
-
-    Pass its `cursor` to get the next. `order` is by `task`, as it was `written`, or whole attempts as they `ended`.
-    With `wait`, an empty page comes only when the job has finished, or after that many seconds.
-    """
-    loop, deadline = call.loop, deadline_in(query.wait)
-    job, span = await _one_job(call, id)
-
-    def read(db: Connection) -> api.OutputPage:
-        selection.check_not_pruned(db, job)
-        indexes = parse_indexes(loading.config(db, job).indexes)
-        reader = output.Reader(loop.store, db, job, span or (0, indexes.size), query)
-        pieces, cursor, more = reader.page(indexes)
-        progress = _progress(db, {job: [span] if span else None}, has_waited=query.wait > 0 and not more)
-        page = api.OutputPage(pieces=pieces, cursor=cursor, more=more, progress=progress, skipped=reader.skipped)
-        if query.items:
-            queries.add_items(db, job, indexes, pieces)
-        page.unfinished = reader.unfinished(indexes, pieces)
-        if query.wait and progress.finished and not more:
-            page.reruns = reader.reruns(indexes)
-        return page
-
-    with loop.notifier.watching(job, Topic.OUTPUT | (Topic.CHANGED if span else Topic.FINISHED)) as change:
-        while True:
-            page = await loop.query(read)
-            if page.pieces or page.progress.finished or not await loop.notifier.wait(change, deadline):
-                return page
-            query.cursor = page.cursor
-
-
-@operations.add("POST", "/jobs/{id}/input", Rule.JOB_OWNER)
-async def send_input(call: Call, id: str, body: api.InputChunk) -> api.InputReceipt:
-    """Send up to 1 MiB of input to a job that was submitted with `stdin`.
-
-    Until the end has been sent, call at least every 30 seconds, with no data if there is none.
-    """
-    job, _ = await _one_job(call, id)
-
-    def spec(db: Connection) -> JobSpec:
-        selection.check_not_pruned(db, job)
-        return commands.spec_of_job(db, job)
-
-    if len(body.data) > MAX_INPUT_BYTES:
-        raise TooLarge("the piece of input is past the limit of 1M. Send it in several.")
-    if not (found := await call.loop.query(spec)).stdin:
-        raise BadInput(f"job {job} takes no input. Submit it with `stdin` set to true.")
-    return await call.server.relay(typed=found.pty is not None).receive(job, body)
+    return await loop.query(partial(remarks.progress, selection=chosen, has_waited=query.wait > 0))
 
 
 async def _control(
