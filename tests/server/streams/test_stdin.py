@@ -52,9 +52,13 @@ def test_a_task_that_was_sent_input_never_runs_again(yard):
 
 
 @pytest.mark.slow
-def test_input_whose_sender_went_away_is_never_taken_for_whole(yard):
-    job = submit_reader(yard, "cat; touch took-it-for-whole")
+def test_input_whose_sender_went_away_is_never_taken_for_whole_and_a_silent_sender_has_not_gone(yard):
+    silent = yard.spawn("run", "--cpus", 0.1, "--", "cat", stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0)
+    silent.stdin.write(b"before\n")
+    assert silent.stdout.readline() == b"before\n"
+    job = submit_reader(yard, "cat; touch took-it-for-whole", cpus=0.1)
     yard.client.send_input(job, InputChunk(offset=0, data=b"half"))
     assert job.wait(120) == "failed"
     assert job.show().tasks[0].attempts[0].cause == "input-cut"
     assert not (yard.dir / "took-it-for-whole").exists()
+    assert (silent.communicate(b"after\n")[0], silent.returncode) == (b"after\n", 0)

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from taskyard.cli.commands.code import fetch_after_run
 from taskyard.cli.describing import describe_cancel, report_failures, report_remarks
 from taskyard.cli.foreground.forwarding import Forwarder
+from taskyard.cli.foreground.pacing import Pacer
 from taskyard.cli.foreground.peeking import standard_input
 from taskyard.cli.foreground.progress import Display
 from taskyard.cli.foreground.tagging import Tagger
@@ -16,7 +17,7 @@ from taskyard.client import Job, TaskyardError
 from taskyard.model.addressing.indexes import parse_indexes
 from taskyard.model.api import OutputQuery, Progress
 from taskyard.model.command.spec import JobSpec, indexes_of, item_source
-from taskyard.model.reporting.describing import outcome
+from taskyard.model.reporting.describing import last_outcome
 from taskyard.model.states import Cause, State
 
 
@@ -41,13 +42,16 @@ class _Interrupts:
     Raising at the first, in the middle of a request, could lose the job's id or print some output twice.
     """
 
-    count = 0
-    passed_on = False  # the server has been asked to cancel
+    def __init__(self) -> None:
+        self.count = 0
+        self.passed_on = False  # the server has been asked to cancel
+        self.pacer = Pacer()  # woken by a press
 
     def handle(self, number: int, frame: object) -> None:
         self.count += 1
         if self.count > 1:
             raise KeyboardInterrupt
+        self.pacer.wake()
 
 
 def submit_and_follow(spec: JobSpec, submit: Callable[[JobSpec], Job], *, keep_order: bool, tag: bool = False) -> int:
@@ -56,7 +60,7 @@ def submit_and_follow(spec: JobSpec, submit: Callable[[JobSpec], Job], *, keep_o
     signal.signal(signal.SIGINT, interrupts.handle)
     job = submit(spec)
     source = standard_input() if spec.stdin else None
-    forwarder = Forwarder(job, source) if source else None
+    forwarder = Forwarder(job, source, interrupts.pacer.wake) if source else None
     try:
         progress, transcript = _follow(job, spec, interrupts, forwarder, keep_order=keep_order, tag=tag)
     except BrokenPipeError:  # as in `run -- yes | head`, which must end
@@ -99,13 +103,13 @@ def _follow(
         is_live = keep_order and os.isatty(1)  # only a terminal can be shown an attempt that may yet be replaced
         query = OutputQuery(order="task" if keep_order else "ended", whole=not is_live, wait=0.25)
     expects_reruns = spec.retries > 0 and (single or spec.nodes is not None)
-    query.items = tag
+    query.items, query.seen = tag, ""
     with Display(job.client, bar=not single, tagger=Tagger(job.id, interleaved=False) if tag else None) as display:
         if any("can ever fit" in notice for notice in job.notices):
             display.told = {reason.code for reason in job.client.why(job, forecast=False).reasons}
             notify(f"waiting anyway; Ctrl-C cancels job {job}")
         transcript = Transcript(job, query, display, single=single, expects_reruns=expects_reruns)
-        for page in transcript.follow():
+        for page in transcript.follow(interrupts.pacer):
             display.update(page.progress)
             if forwarder and forwarder.problem and not page.progress.finished:
                 notify(describe_cancel(job.id, job.cancel()))
@@ -131,6 +135,6 @@ def status_of_task(job: Job) -> int:
     task = (view := job.show()).tasks[0]
     last = task.attempts[-1] if task.attempts else None
     if last is None or last.cause is not Cause.EXITED or last.signal or last.detail or last.state is not task.state:
-        told = view.internal_error or (outcome(last) if last and last.state is task.state else "")
+        told = view.internal_error or last_outcome(task.attempts, task.state)
         notify(f"job {job} {task.state}" + (f": {told}" if told else ""))
     return task.exit_code or 1

@@ -2,12 +2,14 @@
 
 import select
 import threading
+from collections.abc import Callable
 
 from taskyard.cli.foreground.peeking import Source
 from taskyard.client import Job, TaskyardError
-from taskyard.model.api import InputChunk
+from taskyard.model.api import IDLE_SECONDS, InputChunk
 
-STILL_HERE_SECONDS = 5.0  # between requests with no input, or the server would take the sender for gone
+_STAY_AFTER_SECONDS = 1.0  # without input
+_NEVER_READ = 2**62  # a request that waits for this many bytes stays open for as long as it may
 
 
 class Forwarder:
@@ -16,25 +18,35 @@ class Forwarder:
     It sends copies, and consumes the input only when the server's receipts say that the task has read it.
     """
 
-    def __init__(self, job: Job, source: Source) -> None:
-        self._job, self._source = job, source
+    def __init__(self, job: Job, source: Source, on_problem: Callable[[], None]) -> None:
+        self._job, self._source, self._on_problem = job, source, on_problem
         self._lock = threading.Lock()  # for the source and the two counts
         self._offered_bytes = self._consumed_bytes = 0
         self.problem: str | None = None  # why it gave up; the task must then not go on with part of its input
-        threading.Thread(target=self._run, daemon=True).start()
+        self._is_staying = False  # a second thread keeps a request open
+        self._is_done = False  # the server needs to hear from it no more
+        self._start(self._forward)
 
     def settle(self) -> None:
         """Consume the last of what the task read. Call this once the task has ended."""
         if self._offered_bytes > self._consumed_bytes:
             self._consume_up_to(self._job.client.send_input(self._job, InputChunk(offset=self._consumed_bytes)).read)
 
-    def _run(self) -> None:
-        try:
-            self._forward()
-        except OSError as error:
-            self.problem = f"cannot read the standard input: {error.strerror}."
-        except TaskyardError as error:
-            self.problem = f"cannot pass on the standard input: {error}"
+    def _start(self, work: Callable[[], None]) -> None:
+        """Do some work on a new thread, and report its failure as the `problem`."""
+
+        def run() -> None:
+            try:
+                work()
+            except OSError as error:
+                self.problem = f"cannot read the standard input: {error.strerror}."
+            except TaskyardError as error:
+                if not self._is_done:
+                    self.problem = f"cannot pass on the standard input: {error}"
+            if self.problem:
+                self._on_problem()
+
+        threading.Thread(target=run, daemon=True).start()
 
     def _forward(self) -> None:
         """Send input until it ends or the task wants no more."""
@@ -45,17 +57,31 @@ class Forwarder:
                 sent = max(sent, consumed)
                 data, end = self._source.peek(sent - consumed)
                 self._offered_bytes = max(self._offered_bytes, sent + len(data))
-            chunk = InputChunk(offset=sent, data=data, end=end)
+            chunk = InputChunk(offset=sent, data=data, end=end, wait=IDLE_SECONDS)
             if not data and not end:
-                if sent > consumed:
-                    chunk.read = consumed
-                elif select.select([0], [], [], STILL_HERE_SECONDS)[0]:
+                if sent == consumed:
+                    self._await_input()
                     continue
+                chunk.read = consumed
             receipt = self._job.client.send_input(self._job, chunk)
             self._consume_up_to(receipt.read)
             if not receipt.wanted or (end and receipt.offset >= sent + len(data)):
+                self._is_done = True
                 return
             sent = receipt.offset
+
+    def _await_input(self) -> None:
+        """Wait until there is more input or it ends. After a while, begin to show the server that this still lives."""
+        if not self._is_staying and not select.select([0], [], [], _STAY_AFTER_SECONDS)[0]:
+            self._is_staying = True
+            self._start(self._stay_in_touch)
+        select.select([0], [], [])
+
+    def _stay_in_touch(self) -> None:
+        """Keep a request open, which costs the server far less than a heartbeat every few seconds."""
+        nothing = InputChunk(offset=0, read=_NEVER_READ, wait=IDLE_SECONDS)
+        while not self._is_done and self._job.client.send_input(self._job, nothing).wanted:
+            pass
 
     def _consume_up_to(self, offset: int) -> None:
         with self._lock:

@@ -8,11 +8,12 @@ import threading
 import tty
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from math import inf
 
 from taskyard.cli.commands.code import fetch_after_run
 from taskyard.cli.describing import describe_cancel
 from taskyard.cli.foreground.following import status_of_task
-from taskyard.cli.foreground.forwarding import STILL_HERE_SECONDS
+from taskyard.cli.foreground.pacing import Pacer
 from taskyard.cli.foreground.progress import Display
 from taskyard.cli.terminal import notify
 from taskyard.client import BadInput, Job, TaskyardError
@@ -26,8 +27,23 @@ _ENDING_SIGNALS = (signal.SIGHUP, signal.SIGTERM, signal.SIGINT)
 _DETACHED = 0  # stands among the signals that end a session when the user has left it, or taken it elsewhere
 _REPLAYED_LINES, _REPLAYED_BYTES = 200, 64 * 1024  # of earlier output, on returning to a task
 _POLL_SECONDS = 0.05
+_STILL_HERE_SECONDS = 5.0  # between requests with no keys, or the server would take the sender for gone
 # Undoes what a full-screen program may have set: its own screen, a hidden cursor, the mouse, pasting and colours.
 _PLAIN_MODES = b"\x1b[?1047l\x1b[?25h\x1b[?1000l\x1b[?1002l\x1b[?1003l\x1b[?1006l\x1b[?2004l\x1b[m\r\n"
+
+
+class _Endings(list[int]):
+    """The signals that end the session, as they have come."""
+
+    def __init__(self) -> None:
+        """Catch those signals from now on."""
+        self.pacer = Pacer()  # woken by each
+        for number in _ENDING_SIGNALS:
+            signal.signal(number, lambda caught, _: self.append(caught))
+
+    def append(self, number: int) -> None:
+        super().append(number)
+        self.pacer.wake()
 
 
 def window() -> Window:
@@ -52,30 +68,23 @@ def raw_terminal() -> Iterator[None]:
 
 def submit_and_attach(spec: JobSpec, submit: Callable[[JobSpec], Job]) -> int:
     """Submit a job, connect this terminal to it until either ends, and return the exit status."""
-    endings = _catch_endings()
+    endings = _Endings()
     return _connect(submit(spec), endings, is_detachable=spec.detachable, is_new=True)
 
 
 def attach(job: Job) -> int:
     """Connect this terminal to a detachable job, beginning with its latest output, and return the exit status."""
-    endings = _catch_endings()
+    endings = _Endings()
     if job.state in STARTED:
         job.signal("WINCH")  # a full-screen program draws itself again
     return _connect(job, endings, is_detachable=True, is_new=False)
 
 
-def _catch_endings() -> list[int]:
-    """Return a list to which each signal that ends the session is added from now on."""
-    endings: list[int] = []
-    for number in _ENDING_SIGNALS:
-        signal.signal(number, lambda caught, _: endings.append(caught))
-    return endings
-
-
-def _connect(job: Job, endings: list[int], *, is_detachable: bool, is_new: bool) -> int:
+def _connect(job: Job, endings: _Endings, *, is_detachable: bool, is_new: bool) -> int:
     """Relay keys and output until the task or the session ends, and return the exit status."""
     keyboard = _Keyboard(job, endings, is_detachable=is_detachable)
     query = OutputQuery(order="written", wait=0.1, tail=None if is_new else _REPLAYED_LINES, tail_bytes=_REPLAYED_BYTES)
+    query.seen = ""
     signal.signal(signal.SIGWINCH, lambda *_: keyboard.wake())
     threading.Thread(target=keyboard.forward, daemon=True).start()
     try:
@@ -98,14 +107,15 @@ def _connect(job: Job, endings: list[int], *, is_detachable: bool, is_new: bool)
     return 0 if endings[0] == _DETACHED else 128 + endings[0]
 
 
-def _show(job: Job, query: OutputQuery, keyboard: "_Keyboard", endings: list[int]) -> None:
+def _show(job: Job, query: OutputQuery, keyboard: "_Keyboard", endings: _Endings) -> None:
     """Print the task's output until it ends or a signal arrives in `endings`.
 
     The terminal goes into raw mode only once the task starts, so that Ctrl-C can still end the wait.
     """
     display = Display(job.client, bar=False)
     with ExitStack() as restoring:
-        for page in job.client.output(job, query, follow=True):
+        pages = job.client.output(job, query, follow=True)
+        for page in endings.pacer.follow(pages, lambda: inf if keyboard.is_live else display.due_at()):
             if not keyboard.is_live and (page.pieces or State.RUNNING in page.progress.counts):
                 if keyboard.escape:
                     notify(f"attached to job {job.id}; to leave it running, press Enter and type ~d")
@@ -149,7 +159,7 @@ class _Escape:
 class _Keyboard:
     """Forwards key presses and the window's size to the task."""
 
-    def __init__(self, job: Job, endings: list[int], *, is_detachable: bool) -> None:
+    def __init__(self, job: Job, endings: _Endings, *, is_detachable: bool) -> None:
         self._job, self._endings = job, endings
         self._name = os.urandom(8).hex() if is_detachable else ""  # by which the server tells it from other terminals
         self.escape = _Escape() if is_detachable else None
@@ -183,7 +193,7 @@ class _Keyboard:
         """Replace any other terminal, and wait until the task listens. The receipt says where its input goes on."""
         receipt = self._send(0, b"", takes_over=True)
         while receipt.wanted and not receipt.listening:
-            if select.select([self._woken], [], [], _POLL_SECONDS if self.is_live else STILL_HERE_SECONDS)[0]:
+            if select.select([self._woken], [], [], _POLL_SECONDS if self.is_live else _STILL_HERE_SECONDS)[0]:
                 os.read(self._woken, 4096)
             receipt = self._send(0, b"")
         return receipt
@@ -195,7 +205,7 @@ class _Keyboard:
 
     def _read(self) -> bytes:
         """Wait for typed bytes. Return none when only the window's size or a heartbeat is due."""
-        ready = select.select([self._woken, *[0] * self.is_live], [], [], STILL_HERE_SECONDS)[0]
+        ready = select.select([self._woken, *[0] * self.is_live], [], [], _STILL_HERE_SECONDS)[0]
         if self._woken in ready:
             os.read(self._woken, 4096)
         if 0 not in ready:

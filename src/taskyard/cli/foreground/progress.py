@@ -5,6 +5,9 @@ import select
 import sys
 import time
 from collections import Counter
+from itertools import groupby
+from math import inf
+from operator import attrgetter
 
 from taskyard.cli import terminal
 from taskyard.cli.describing import why_lines
@@ -19,7 +22,10 @@ from taskyard.model.units import format_duration
 _FIRST_DRAW_SECONDS = 0.2
 _REDRAW_SECONDS = 0.1
 _EXPLAIN_AFTER_SECONDS = 1.0
-_EXPLAIN_EVERY_SECONDS = 2.0
+# The pause before the server is asked again why a job waits. It is twice as long as the job had waited by then.
+_SHORTEST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 2.0, 600.0
+_BUSY_TICK_SECONDS, _IDLE_TICK_SECONDS = 0.25, 1.0  # of the bar, which shows whole seconds
+_JOINED_BYTES = 64 * 1024  # smaller pieces are written together
 _IN_THE_BAR = frozenset({State.SUCCEEDED, State.WAITING})
 
 
@@ -29,7 +35,7 @@ class Display:
     def __init__(self, client: Client, *, bar: bool, tagger: Tagger | None = None) -> None:
         self._client, self._tagger = client, tagger
         self._bar = bar and terminal.can_redraw()
-        self._began = self._moved_at = self._drawn_at = time.monotonic()
+        self._began = self._changed_at = self._drawn_at = time.monotonic()
         self._drawn = False  # the bar is on the screen
         self._mid_line = False  # the output so far does not end in a newline
         self._counts: dict[State, int] = {}
@@ -69,13 +75,15 @@ class Display:
             self._write_pieces(self._tagger.rest(), all_to_stdout)
 
     def _write_pieces(self, pieces: list[Piece], all_to_stdout: bool) -> None:
-        for piece in pieces:
-            stream = sys.stdout if piece.stream == "stdout" or all_to_stdout else sys.stderr
-            if piece.data and self._bar and stream.isatty():
-                self.clear()
-                self._mid_line = not piece.data.endswith(b"\n")
-            _write(piece.data, stream.fileno())
-            self.written_bytes[stream.fileno()] += len(piece.data)
+        for name, group in groupby(pieces, key=attrgetter("stream")):
+            stream = sys.stdout if name == "stdout" or all_to_stdout else sys.stderr
+            parts = [piece.data for piece in group]
+            for data in [b"".join(parts)] if sum(map(len, parts)) < _JOINED_BYTES * len(parts) else parts:
+                if data and self._bar and stream.isatty():
+                    self.clear()
+                    self._mid_line = not data.endswith(b"\n")
+                _write(data, stream.fileno())
+                self.written_bytes[stream.fileno()] += len(data)
 
     def tell(self, text: str) -> None:
         """Write sentences to stderr, in place of the bar."""
@@ -88,11 +96,11 @@ class Display:
     def update(self, progress: Progress) -> None:
         """Redraw the bar if that is due, and explain the wait if nothing has run for a while."""
         now = time.monotonic()
-        if progress.counts != self._counts or State.RUNNING in progress.counts:
-            self._counts, self._moved_at = progress.counts, now
+        if progress.counts != self._counts:
+            self._counts, self._changed_at = progress.counts, now
         if progress.finished:
             return
-        if now - self._moved_at > _EXPLAIN_AFTER_SECONDS and now - self._asked_at > _EXPLAIN_EVERY_SECONDS:
+        if now >= self._explain_at():
             self._asked_at = now
             self._explain(progress.jobs)
         due = not self._drawn or now - self._drawn_at > _REDRAW_SECONDS
@@ -100,6 +108,20 @@ class Display:
             line = terminal.fit(self._line(now), (terminal.columns_of(2) or 80) - 1)
             _write(b"\n" * self._mid_line + b"\r" + line.encode(sys.stderr.encoding, "replace") + b"\x1b[K")
             self._drawn, self._mid_line, self._drawn_at = True, False, now
+
+    def due_at(self) -> float:
+        """Return the monotonic time at which to call `update` again, if the progress has not changed by then."""
+        if not self._bar:
+            return self._explain_at()
+        now = time.monotonic()
+        return now + (_BUSY_TICK_SECONDS if now - self._changed_at < _IDLE_TICK_SECONDS else _IDLE_TICK_SECONDS)
+
+    def _explain_at(self) -> float:
+        """Return when to ask next why the job waits."""
+        if State.RUNNING in self._counts:
+            return inf
+        pause = min(max(2 * (self._asked_at - self._changed_at), _SHORTEST_PAUSE_SECONDS), _LONGEST_PAUSE_SECONDS)
+        return max(self._changed_at + _EXPLAIN_AFTER_SECONDS, self._asked_at + pause)
 
     def _explain(self, jobs: list[int]) -> None:
         """Print why the first waiting job waits, unless the user has been given the same reasons."""

@@ -9,10 +9,12 @@ import os
 import stat
 import time
 from collections.abc import Iterator
+from math import inf
 from typing import Literal
 
 from msgspec.structs import replace
 
+from taskyard.cli.foreground.pacing import Pacer
 from taskyard.cli.foreground.progress import Display
 from taskyard.client import Job
 from taskyard.model.api import OutputPage, OutputQuery, Piece
@@ -37,7 +39,7 @@ class Transcript:
         # The streams whose pieces end up in stdout.
         self._stream: Stream = "stderr" if query.stream == "stderr" else "both" if self._stdout.has_stderr else "stdout"
         self._is_holding = expects_reruns and self._stdout.is_pipe
-        self._explain_holding_at: float | None = time.monotonic() + _EXPLAIN_HOLDING_AFTER_SECONDS
+        self._explain_holding_at = time.monotonic() + _EXPLAIN_HOLDING_AFTER_SECONDS
 
         # Each of these maps a task's index to the number of an attempt.
         self._printed: dict[int, int] = {}  # the earliest that has output in stdout
@@ -51,9 +53,13 @@ class Transcript:
 
         self.mixed: list[int] = []  # at the end: the tasks of which stdout holds an earlier attempt's output
 
-    def follow(self) -> Iterator[OutputPage]:
-        """Print each page and then yield it, until the job has finished."""
-        for page in self._job.client.output(self._job, self._query, follow=True):
+    def follow(self, pacer: Pacer | None = None) -> Iterator[OutputPage]:
+        """Print each page and then yield it, until the job has finished.
+
+        With a `pacer`, also yield an empty page whenever that is woken, or the display is due for an update.
+        """
+        pages = self._job.client.output(self._job, self._query, follow=True)
+        for page in pacer.follow(pages, self._due_at) if pacer else pages:
             unfinished = set(page.unfinished)
             for piece in page.pieces:
                 self._take(piece, piece.index in unfinished)
@@ -64,6 +70,10 @@ class Transcript:
                 return
             self._explain_holding()
             yield page
+
+    def _due_at(self) -> float:
+        """Return the monotonic time at which there is something to show, even if the server has no news."""
+        return min(self._display.due_at(), self._explain_holding_at if self._is_holding and self._withheld else inf)
 
     def complaint(self) -> str:
         """Say what is wrong with the output, when `mixed` is not empty."""
@@ -153,8 +163,8 @@ class Transcript:
 
     def _explain_holding(self) -> None:
         """Tell the user, once, why no output has reached the pipe yet."""
-        if self._is_holding and self._withheld and time.monotonic() > (self._explain_holding_at or float("inf")):
-            self._explain_holding_at = None
+        if self._is_holding and self._withheld and time.monotonic() >= self._explain_holding_at:
+            self._explain_holding_at = inf
             self._display.tell(
                 "taskyard: with --retries, a pipe gets the output once the last attempt has ended;"
                 f" `taskyard logs -f {self._job}` shows it now"

@@ -1,6 +1,7 @@
 """Carry a submitter's piped input to its task. The keeper asks for each piece once the task has read the last."""
 
 import asyncio
+from collections import defaultdict
 from functools import partial
 
 from taskyard.core.scheduler import events
@@ -13,6 +14,7 @@ from taskyard.server.commit.notifier import Topic, deadline_in
 from taskyard.store import loading, space
 from taskyard.store.inputs import InputFiles
 
+_GAP_SECONDS = 5.0
 SENDER_GONE_SECONDS = 30.0  # a sender with nothing to send says so more often than this
 
 
@@ -25,6 +27,8 @@ class StdinRelay:
         self._heard_at: dict[int, float] = dict.fromkeys(self._files.jobs(), 0.0)  # from each job's sender
         self._wants: dict[int, tuple[wire.WantInput, Peer]] = {}  # each job's unanswered request, and its link
         self._read_bytes: dict[int, int] = {}  # by the latest request; the job's config has the final count
+        self._starved: dict[int, wire.WantInput] = {}  # the latest request for which the job's files had nothing
+        self._waiting: defaultdict[int, list[asyncio.Transport]] = defaultdict(list)  # the senders' open requests
         self._answering: set[asyncio.Task[None]] = set()  # kept so that they are not collected
 
     def expect(self, job: int) -> None:
@@ -33,12 +37,19 @@ class StdinRelay:
 
     def has_sender(self, job: int) -> bool:
         """Whether a program has lately been piping input to this job."""
-        return job in self._heard_at and self._loop.clock.now() - self._heard_at[job] <= SENDER_GONE_SECONDS
+        return job in self._heard_at and not self._is_sender_gone(job)
 
-    async def receive(self, job: int, chunk: api.InputChunk) -> api.InputReceipt:
+    def _is_sender_gone(self, job: int) -> bool:
+        """Whether a job's sender has had no request open for too long. One that is open counts as word from it."""
+        if any(not connection.is_closing() for connection in self._waiting.get(job, ())):
+            self.expect(job)
+        return self._loop.clock.now() - self._heard_at.get(job, 0.0) > SENDER_GONE_SECONDS
+
+    async def receive(self, job: int, chunk: api.InputChunk, connection: asyncio.Transport) -> api.InputReceipt:
         """Save a piece of input, and tell the sender how much the server has and how much the task has read.
 
-        It waits a few seconds if there is no space for the piece, or if the sender asks to hear of more reading.
+        It waits if there is no space for the piece, or if the sender asks to hear of more reading. Meanwhile the sender
+        counts as present, unless its `connection` closes.
         """
         loop = self._loop
         if not loop.is_unfinished(job):
@@ -46,18 +57,35 @@ class StdinRelay:
         self.expect(job)
         if chunk.data and not loop.scheduler.jobs[job].sent_input:
             await loop.handle(events.InputSent(job))
-        with loop.notifier.watching(job, Topic.INPUT | Topic.FINISHED) as taken:
-            offset = await loop.between_turns(partial(self._save, job, chunk))
-            await self._answer(job)
-            if offset < chunk.offset + len(chunk.data):
-                await loop.notifier.wait(taken, deadline_in(5))
-            deadline = deadline_in(5)
-            while chunk.read is not None and self._read_bytes.get(job, 0) <= chunk.read and loop.is_unfinished(job):
-                if not await loop.notifier.wait(taken, deadline):
-                    break
+        self._waiting[job].append(connection)
+        try:
+            offset = await self._save_and_wait(job, chunk)
+        finally:
+            if not connection.is_closing():
+                self.expect(job)
+            self._waiting[job].remove(connection)
+            if not self._waiting[job]:
+                del self._waiting[job]
         if not loop.is_unfinished(job):
             return await self._last_receipt(job, offset)
         return api.InputReceipt(offset, wanted=True, read=self._read_bytes.get(job, 0))
+
+    async def _save_and_wait(self, job: int, chunk: api.InputChunk) -> int:
+        """Save a piece, wait as the sender asks, and return the offset at which the stored input ends."""
+        loop = self._loop
+        with loop.notifier.watching(job, Topic.INPUT | Topic.FINISHED) as taken:
+            offset = await loop.between_turns(partial(self._save, job, chunk))
+            if chunk.data or chunk.end:
+                self._starved.pop(job, None)
+                await self._answer(job)
+            has_gap = offset < chunk.offset  # the sender must soon hear that it has to go back
+            deadline = deadline_in(min(chunk.wait, _GAP_SECONDS) if has_gap else chunk.wait)
+            if offset < chunk.offset + len(chunk.data):
+                await loop.notifier.wait(taken, deadline)
+            while chunk.read is not None and self._read_bytes.get(job, 0) <= chunk.read and loop.is_unfinished(job):
+                if not await loop.notifier.wait(taken, deadline):
+                    break
+        return offset
 
     async def _last_receipt(self, job: int, offset: int) -> api.InputReceipt:
         """Return the receipt for a job that has finished, with the final count of what its task read."""
@@ -101,18 +129,20 @@ class StdinRelay:
         want, link = asked
         data = await self._loop.between_turns(partial(self._files.take, job, want.offset))
         self._loop.notifier.publish(job, Topic.INPUT)
-        sender_gone = self._loop.clock.now() - self._heard_at.get(job, 0.0) > SENDER_GONE_SECONDS
-        if self._wants.get(job) is asked and (data is not None or sender_gone):
+        if data is None:
+            self._starved[job] = want
+        if self._wants.get(job) is asked and (data is not None or self._is_sender_gone(job)):
             del self._wants[job]
             link.send(wire.Input(want.key, want.offset, data or b"", cut=data is None and want.offset > 0))
 
     async def tend(self) -> None:
         """Answer the open requests that can be answered by now, and delete the input of finished jobs."""
         for job in list(self._wants.keys() | self._heard_at.keys()):
-            if self._loop.is_unfinished(job):
-                await self._answer(job)
-            else:
-                self._wants.pop(job, None)
-                self._heard_at.pop(job, None)
-                self._read_bytes.pop(job, None)
+            if not self._loop.is_unfinished(job):
+                for by_job in (self._wants, self._heard_at, self._read_bytes, self._starved):
+                    by_job.pop(job, None)
                 await self._loop.between_turns(partial(self._files.delete, job))
+                continue
+            is_starved = job in self._wants and self._wants[job][0] is self._starved.get(job)
+            if self._is_sender_gone(job) or not is_starved:
+                await self._answer(job)

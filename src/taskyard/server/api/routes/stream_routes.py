@@ -114,7 +114,8 @@ class _Frames(Response):
 async def send_input(call: Call, id: str, body: api.InputChunk) -> api.InputReceipt:
     """Send up to 1 MiB of input to a job that was submitted with `stdin`.
 
-    Until the end has been sent, call at least every 30 seconds, with no data if there is none.
+    Until the end has been sent, never let 30 seconds pass without a request, with no data if there is none. A request
+    that waits for the task to `read` more counts for as long as it is open.
     """
 
     def look(db: Connection) -> tuple[int, JobSpec]:
@@ -129,4 +130,4 @@ async def send_input(call: Call, id: str, body: api.InputChunk) -> api.InputRece
         raise BadInput(f"job {job} takes no input. Submit it with `stdin` set to true.")
     if spec.pty is not None:
         return await call.server.keystrokes.receive(job, body)
-    return await call.server.stdin.receive(job, body)
+    return await call.server.stdin.receive(job, body, call.request.state.visit.transport)
