@@ -130,8 +130,10 @@ class Machine:
                 self.local_queue.assign(order)
                 self._launch(order.allocation)
             case wire.Ack():
-                for key in self.outbox.acknowledge(order.number):
+                for key in (ended := self.outbox.acknowledge(order.number)):
                     del self.journal[key]
+                for allocation in self.local_queue.acknowledge(ended):
+                    self._launch(allocation)
             case wire.Recall():
                 returned, started = self.local_queue.recall(order)
                 self.outbox.returned += returned
@@ -178,7 +180,7 @@ class Machine:
     def _begin(self, held):
         now, programs = self.world.time.now, self.world.programs
         if not programs.can_launch(self, held.assign):
-            self._record(wire.Ended(self.local_queue.finish(held.key).key, Cause.LAUNCH_FAILED, now, now, 126))
+            self._record(wire.Ended(held.key, Cause.LAUNCH_FAILED, now, now, 126))
             return
         self.journal[held.key] = None
         process = self.processes[held.key] = Process(self, held, now)
@@ -239,7 +241,6 @@ class Machine:
             self.end(call)
         end = wire.Ended(key, cause, process.began, now, process.exit_code, seconds=now - process.began)
         end = self.world.graphs.with_result(process, end)
-        self.local_queue.finish(key)
         self.world.programs.ended(process, end)
         self._record(end)
         self._launch(allocation)
@@ -247,6 +248,8 @@ class Machine:
         self._launch_calls()
 
     def _record(self, end):
+        self.local_queue.halt_if_failed(end)
+        self.local_queue.finish(end.key)
         self.journal[end.key] = end
         self.outbox.ended(end)
 

@@ -5,7 +5,7 @@ import textwrap
 from contextlib import contextmanager
 
 from taskyard.core.kinds import call_inputs, calls, nesting
-from taskyard.core.lifecycle import retries
+from taskyard.core.lifecycle import dependencies, retries
 from taskyard.core.scheduling import backlog, loans, reservation
 
 # Each is a function, with pieces of its source and what stood in their place.
@@ -16,6 +16,7 @@ FAULTS = {
     "lost-timer": (retries.start_back_off, {'("back-off", *pause)': '("back-off", job.id, start)'}),
     "endless-reservation": (reservation.forecast, {"_is_open(cluster, claim, request, slots)": "False"}),
     "uncharged-loan": (loans._record, {"unlent_cpus != allocation.unlent_cpus": "False"}),
+    "late-recall": (dependencies._recall_unstarted, {"isinstance(each[1], Ack)": "0"}),
     "early-call": (call_inputs._pass_on, {"if not call.missing:": "if True:"}),
     "forgotten-input": (call_inputs.settle, {"if isinstance(job.tasks.at(position), Finished)": ""}),
 }

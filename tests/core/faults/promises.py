@@ -1,6 +1,6 @@
 """The promises, checked against what really runs on the made-up machines and not against what the core believes."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from math import inf
 
 from taskyard.core.explain.explainer import Explainer
@@ -23,6 +23,7 @@ class Promises:
         self.launches = Counter()
         self.begun, self.tries = set(), set()
         self.succeeded = set()
+        self.failures = defaultdict(dict)  # by job and life of a worker: the attempt number of each task that failed
         self.acknowledged = []
         self.retries_asked = Counter()  # by job, for it or for anything before it
         self.forced = set()
@@ -64,10 +65,9 @@ class Promises:
             is_known = assignment and position in assignment.positions
             assert is_known or self.is_aborted(process.task[0]), "promise 5: the resources of a live process were freed"
         self._check_caps(cluster, held_before, effects)
-        # What a reservation lets in also changes with time alone. A pool's own steps leave that to its review.
-        awaits_review = (
-            cluster.reservations.has_refused and changes.members and not (changes.jobs or changes.allocations)
-        )
+        # What a reservation lets in also changes with time alone. Steps for pools or statistics leave it to its review.
+        is_aside = (changes.members or changes.learned_stats) and not (changes.jobs or changes.allocations)
+        awaits_review = cluster.reservations.has_refused and is_aside
         if not ("pass" in cluster.timers or awaits_review):
             self._check_idle_capacity(cluster)
         self.steps += 1
@@ -190,8 +190,19 @@ class Promises:
             tries = 1 + config.retries + (0 if config.rerun is Rerun.NEVER else retries.MAX_RERUNS)
             assert self.launches[task] <= tries * (1 + self.retries_asked[job]), "promise 3: a task ran too often"
             self._check_dependencies(job, position)
+        if assign.halts_on_failure:
+            self._check_max_fails(process.machine, job)
         assert bool(assign.peers) == bool(config.task_configs[0].request.nodes)
         self._check_capacity(process.machine, config)
+
+    def _check_max_fails(self, machine, job):
+        """The failures on a worker are all recorded before it begins another task, and are too few for --max-fails."""
+        final = 0
+        for position, number in self.failures[job, machine, machine.incarnation].items():
+            status = self.store.status(job, position)
+            assert status.attempts >= number, "a task began before a failure beside it was counted"
+            final += status.state is State.FAILED and status.attempts == number
+        assert final < self.store.plans[job].max_fails, "a task began on a worker where --max-fails tasks had failed"
 
     def _check_dependencies(self, job, position):
         for dependency in self.store.depends_on.get(job, {}).values():
@@ -237,6 +248,10 @@ class Promises:
         del self.processes[process]
         if end and end.cause is Cause.EXITED and end.exit_code == 0:
             self.succeeded.add(process.task)
+        elif end and end.has_failed:
+            self.failures[process.task[0], process.machine, process.machine.incarnation][process.task[1]] = (
+                process.held.assign.number
+            )
 
     def at_the_end(self, cluster):
         assert all(job in self.store.plans for job in self.acknowledged), "promise 1: an acknowledged job is gone"

@@ -3,9 +3,12 @@ from types import SimpleNamespace
 import pytest
 
 from taskyard.core.lifecycle import membership, task_control
+from taskyard.core.scheduler import events
 from taskyard.core.state.backlog_limit import BacklogLimit
+from taskyard.model.addressing.spans import positions
 from taskyard.model.configuration.settings import in_force
-from taskyard.model.messages.wire import Recall
+from taskyard.model.messages.wire import Ack, Recall
+from taskyard.model.states import Cause
 
 
 def by_length(desk, low=5, high=15, **more):
@@ -147,11 +150,34 @@ def test_only_workers_that_hold_a_slot_of_the_job_get_a_backlog_of_it(desk):
     assert {worker for worker, _ in desk.attempts(desk.submit(20))} == {"b"}
 
 
-@pytest.mark.parametrize("options", [{"max_fails": 1}, {"preemptible": True}])
-def test_some_jobs_never_get_a_backlog(desk, options):
+def test_at_max_fails_every_backlog_is_recalled_before_the_failure_is_acknowledged(desk):
     desk.add_worker("a")
-    short_job(desk, **options)
+    desk.add_worker("b")
+    job = short_job(desk, max_fails=1)
+    desk.finish(job, worker="b", seconds=0.001)
+    assert all(backlogs(desk).values())
+    desk.sent.clear()
+    with desk.together():
+        desk.handle(events.AcknowledgeReports("a", 1, False))
+        desk.finish(job, worker="a", exit_code=1, seconds=0.001)
+    assert [type(message) for name, message in desk.sent if name == "a"][:2] == [Recall, Ack]
+    desk.answer_recalls()
+    assert desk.counts(job) == {"succeeded": 2, "failed": 1, "skipped": 997}
+
+
+def test_a_preemption_takes_a_slot_that_has_a_backlog_and_stops_only_one_task(desk):
+    desk.add_worker("a", cpus=2)
+    job = short_job(desk, preemptible=True)
+    desk.start()
+    assert desk.backlog()
+    desk.sent.clear()
+    other = desk.submit()
+    recalls = [message for _, message in desk.sent if isinstance(message, Recall)]
+    (victim,) = [position for each in recalls if each.stop for position in positions(each.spans)]
+    desk.answer_recalls()
     assert desk.backlog() == 0
+    desk.finish(job, victim, cause=Cause.EVICTED)
+    assert desk.slots(job) == desk.slots(other) == {"a": 1}
 
 
 @pytest.mark.parametrize("newcomer", [{"priority": "high"}, {"user": "bob"}, {"queue": "b"}])

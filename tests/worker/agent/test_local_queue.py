@@ -62,7 +62,7 @@ def test_a_declined_successor_is_next_again_unless_it_was_asked_back(ask_back):
     successor = local_queue.take_successor(first.key)
     if ask_back:
         ask_back(local_queue)
-    assert local_queue.put_back_successor(first.key).is_asked_back == bool(ask_back)
+    assert [each.is_asked_back for each in local_queue.put_back_successors(first.key)] == [bool(ask_back)]
     local_queue.finish(first.key)
     assert local_queue.take_startable(1) == ([] if ask_back else [successor])
 

@@ -1,10 +1,16 @@
-"""Quick commands, of which a keeper is given the next while it still runs one."""
+"""Quick commands, of which a keeper is given the next ones while it still runs one."""
 
+import asyncio
 import resource
+import socket
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+import uvloop
 
+from taskyard.worker.agent.keepers import KeeperLink
+from taskyard.worker.keeper.messages import Declined, Withdraw, frame
 from tests.rig import until
 from tests.worker.scenes import output_of
 
@@ -23,8 +29,8 @@ def annex_of(rig):
     return path.read_text() if path.exists() else ""
 
 
-def submit(rig, then=":", tasks=TASKS):
-    return rig.submit(shell=f"echo {{}} >> began; {then}", array=f"1-{tasks}", rerun="never")
+def submit(rig, then=":", tasks=TASKS, **options):
+    return rig.submit(shell=f"echo {{}} >> began; {then}", array=f"1-{tasks}", rerun="never", **options)
 
 
 def began(rig):
@@ -44,11 +50,51 @@ def test_the_successor_of_a_task_that_kills_its_keeper_loses_nothing(server, wor
     assert began(server) == list(range(1, TASKS + 1))
 
 
-def test_when_the_agent_dies_only_the_task_that_runs_is_lost(server, worker):
-    job = submit(server, f"[ {{}} != 300 ] || {{ kill -KILL {server.agent_pid(worker.pid)}; sleep 999; }}")
+@pytest.mark.parametrize("keeper", ["", "$PPID"], ids=["alone", "with the keeper"])
+def test_when_the_agent_dies_only_the_task_that_runs_is_lost(server, worker, keeper):
+    agent = server.agent_pid(worker.pid)
+    job = submit(server, f"[ {{}} != 300 ] || {{ kill -KILL {agent} {keeper}; sleep 999; }}; echo {{}}")
     job.wait()
     assert job.show().counts == {"succeeded": TASKS - 1, "lost": 1}
     assert sorted(began(server)) == list(range(1, TASKS + 1))
+    assert list(map(int, job.logs().split())) == [number for number in range(1, TASKS + 1) if number != 300]
+
+
+def test_no_task_follows_the_failure_that_reaches_max_fails(server, worker):
+    job = submit(server, "case {} in *00) exit 1; esac", max_fails=2)
+    job.wait()
+    assert job.show().counts == {"succeeded": 198, "failed": 2, "skipped": TASKS - 200}
+    assert began(server) == list(range(1, 201))
+
+
+def test_output_is_whole_on_either_side_of_the_size_that_travels_with_an_end(server, worker):
+    job = server.submit(shell="printf %{}s a; printf b >&2; printf c", array="1010-1040")
+    assert job.wait() == "succeeded"
+    assert job.logs() == b"".join(b"%*sc" % (size, b"a") for size in range(1010, 1041))
+    assert job.logs("stderr") == b"b" * 31
+
+
+def test_the_last_messages_of_a_dead_keeper_are_read_although_a_write_to_it_fails():
+    heard = []
+
+    async def lose_keeper():
+        ours, theirs = socket.socketpair()
+        lost = asyncio.Event()
+        keepers = SimpleNamespace(
+            hear=lambda _, message: heard.append(message), on_heard_all=lambda: None, unlink=lambda _: lost.set()
+        )
+        link = KeeperLink(keepers, 1, (None, None))
+        await asyncio.get_running_loop().create_unix_connection(lambda: link, sock=ours)
+        await asyncio.sleep(0)
+        link.transport.pause_reading()
+        with theirs:
+            theirs.sendall(frame(Declined()))
+        link.send(Withdraw())
+        await lost.wait()
+        link.transport.resume_reading()  # as the timer of `let_messages_gather` would
+
+    uvloop.run(lose_keeper())
+    assert heard == [Declined()]
 
 
 def test_no_task_begins_once_a_hold_has_been_answered(server, worker):

@@ -96,6 +96,23 @@ def test_a_journal_stays_small_and_keeps_what_is_not_committed(path):
     assert Journal(str(path), "boot").starts.keys() >= {(1, 0), (1, 1)}
 
 
+def test_brief_output_survives_a_rewrite_which_waits_for_the_successors(path):
+    brief = b"\xff\n" * 300, b"error"
+    with closing(Journal(str(path), "boot")) as journal:
+        journal.write()
+        journal.expect(successor := Start((3, 0), 1.0))
+        for position in range(1500):
+            journal.note_start(Start((2, position), 1.0))
+            journal.note_end(end_of((2, position)), brief)
+            journal.write()
+            if position:
+                journal.drop((2, position))
+        assert journal.is_overgrown and (3, 0) not in Journal(str(path), "boot").starts
+        journal.note_start(successor)
+        journal.write()
+    assert Journal(str(path), "boot").briefs == {(2, 0): brief}
+
+
 def test_what_the_disk_refused_is_written_by_the_next_try(path):
     (obstacle := path.with_suffix(".new")).mkdir()
     with closing(Journal(str(path), "boot")) as journal:

@@ -8,10 +8,12 @@ succeeded stays in memory while any of its parents does.
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 
+from taskyard.core.scheduling import assigning
 from taskyard.core.state.cluster import ClusterState
 from taskyard.core.state.job import Job, Watchers, tally
 from taskyard.model import task_status
 from taskyard.model.addressing.spans import Span, Spans, positions
+from taskyard.model.messages.wire import Ack
 from taskyard.model.records import Dependency
 from taskyard.model.states import UNFINISHED, UNSTARTED, State
 from taskyard.model.task_status import DependencyState, TaskStatus
@@ -130,10 +132,22 @@ def settle(cluster: ClusterState) -> None:
         if job.doomed != job.is_doomed():
             job.doomed = not job.doomed
             cluster.change(job, [(0, job.tasks.size)], job.reconsidered)
+            if job.doomed and assigning.halts_on_failure(job):
+                _recall_unstarted(cluster, job)
         job.kind.on_change()
         if job.watchers:
             _tell_dependents(cluster, job, job.watchers)
         cluster.requeue(job)
+
+
+def _recall_unstarted(cluster: ClusterState, job: Job) -> None:
+    """Take back the tasks that wait on workers, once a job has reached `--max-fails`.
+
+    The worker of a failed task starts no more of its job until that failure is acknowledged, so the recalls go first.
+    """
+    for allocation in cluster.ledger.allocations_of(job).values():
+        cluster.recall_unstarted(allocation)
+    cluster.effects.messages.sort(key=lambda each: isinstance(each[1], Ack))
 
 
 def _tell_dependents(cluster: ClusterState, job: Job, watchers: Watchers) -> None:

@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from taskyard.core.policy import ageing
 from taskyard.core.state.cluster import ClusterState
-from taskyard.core.state.job import TaskGroup
+from taskyard.core.state.job import Job, TaskGroup
 from taskyard.core.state.ledger import Allocation, Assignment, Place, Worker
 from taskyard.model import task_status
 from taskyard.model.addressing.spans import Spans
@@ -83,6 +83,11 @@ def _unsent(cluster: ClusterState, allocation: Allocation, number: int) -> Assig
     return assignment
 
 
+def halts_on_failure(job: Job) -> bool:
+    """Return whether a worker on which a task of the job fails must hear from the server before it starts another."""
+    return job.config.max_fails is not None and job.kind.allows_backlog and job.kind.runs_as == "command"
+
+
 def send_new(cluster: ClusterState) -> None:
     """Send each assignment that was made in this step to its worker."""
     for assignment_id in range(cluster.saved_counters.assignment + 1, cluster.last_assignment + 1):
@@ -108,5 +113,6 @@ def send_new(cluster: ClusterState) -> None:
             owner=Owner(config.user, config.by_admin, not ownership.serves_all) if ownership.switches else None,
             health=config.service.health if config.service else None,
             estimate_seconds=job.estimate_seconds,
+            halts_on_failure=halts_on_failure(job),
         )
         cluster.send(allocation.worker, message)

@@ -85,10 +85,12 @@ def adjust(cluster: ClusterState, *, newcomers: bool, openings: bool) -> None:
 def _is_for_backlogs(group: TaskGroup) -> bool:
     """Return whether the group's tasks may wait in a backlog at all.
 
-    A preemption must free a slot, and --max-fails must be able to stop the very next task.
+    A runner goes through a whole batch of calls, which neither a preemption nor --max-fails could stop at the next one.
     """
     job = group.job
-    return job.kind.allows_backlog and not (group.request.preemptible or job.config.max_fails or job.tasks.size == 1)
+    if job.kind.runs_as == "call" and (group.request.preemptible or job.config.max_fails):
+        return False
+    return job.kind.allows_backlog and job.tasks.size != 1
 
 
 def _trim(cluster: ClusterState, allocation: Allocation, rivals: dict[TaskGroup, list[TaskGroup]]) -> None:
@@ -116,6 +118,8 @@ def _may_refill(cluster: ClusterState, allocation: Allocation, rivals: dict[Task
     if allocation.replica and not cluster.ledger.assignment_of(allocation.replica):
         return False
     if not lifetime.lasts(cluster, worker, group) or allocation.unlent_cpus or allocation in cluster.loans.lending:
+        return False
+    if allocation.stopping or job.doomed:
         return False
     if State.PAUSED in job.counts or not bookings.allows_backlog(cluster, allocation):
         return False

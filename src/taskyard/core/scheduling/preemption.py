@@ -3,9 +3,10 @@
 The task's group is nominated for their resources, which keeps others from taking those while the victims stop.
 """
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 
 from taskyard.core.policy import filters
 from taskyard.core.scheduling import ancestry, assigning, bookings
@@ -53,7 +54,7 @@ class Planner:
         for allocation in self._cluster.ledger.allocations_in_the_way(worker):
             if not (self._may_have_victims(allocation) and allocation.worker.connected):
                 continue
-            for key in allocation.attempt_keys():
+            for key in _slot_holders(allocation):
                 if key in allocation.stopping and key not in self._gone:
                     self._gone.add(key)
                     overlay.charge(allocation.request, allocation, -1)
@@ -99,6 +100,18 @@ class Planner:
             self._gone.add(key)
             self._overlay.charge(allocation.request, allocation, -1)
         self._overlay.charge(self._request, clearing.place, +1)
+
+
+def _slot_holders(allocation: Allocation) -> Iterable[Key]:
+    """Return one attempt for each of the allocation's slots.
+
+    Short attempts are not reported as started, so with a backlog this is a guess. If it is wrong, the attempt ends or
+    comes back without freeing a slot, and the next cycle chooses again. By then the backlog has been recalled.
+    """
+    if not allocation.backlog:
+        return allocation.attempt_keys()
+    oldest = islice(allocation.attempt_keys(), allocation.slots)
+    return islice(dict.fromkeys([*sorted(allocation.stopping), *allocation.running, *oldest]), allocation.slots)
 
 
 def start_or_evict(cluster: ClusterState, group: TaskGroup, clearings: list[Clearing]) -> list[Place]:

@@ -20,7 +20,7 @@ from taskyard.core.state.job import Job, TaskGroup
 from taskyard.core.state.ledger import Allocation, Ledger, Nomination, Place, Worker
 from taskyard.core.state.services import ServiceState
 from taskyard.core.state.timers import Timers
-from taskyard.model.addressing.spans import Span
+from taskyard.model.addressing.spans import Span, Spans
 from taskyard.model.configuration.settings import Value, in_force
 from taskyard.model.messages import wire
 from taskyard.model.records import Changes, Outcome, Snapshot
@@ -179,9 +179,20 @@ class ClusterState:
             self.effects.messages.append((worker.name, message))
 
     def stop_attempt(self, allocation: Allocation, key: wire.Key, cause: Cause, detail: str) -> None:
-        """Tell a worker to stop one attempt, and note that it is stopping."""
+        """Tell a worker to stop one attempt, and note that it is stopping. No backlog may take its slot."""
+        if allocation.backlog and not allocation.stopping:
+            self.recall_unstarted(allocation)
         allocation.stopping.add(key)
         self.send(allocation.worker, wire.Recall(key[0], [(key[1], key[1] + 1)], True, cause, detail))
+
+    def recall_unstarted(self, allocation: Allocation) -> None:
+        """Ask a worker to give back every attempt of the allocation that is not known to have started."""
+        unstarted = {each.id: Spans(each.positions) for each in allocation.assignments.values()}
+        for assignment, position in allocation.running:
+            unstarted[assignment].remove(position, position + 1)
+        for assignment, spans in reversed(unstarted.items()):
+            if spans:
+                self.send(allocation.worker, wire.Recall(assignment, list(spans)))
 
     def apply_settings(self, chosen: dict[str, Value]) -> None:
         """Put new settings into force, and drop all that was worked out from the old ones."""

@@ -15,7 +15,7 @@ from taskyard.model.messages.tunnels import Target
 from taskyard.model.messages.wire_use import Neighbours, Percent, UseReport, WarnTask
 from taskyard.model.resources import Finite, Load, Natural, Offer
 from taskyard.model.signals import Whom
-from taskyard.model.states import Cause
+from taskyard.model.states import Cause, State, attempt_state
 
 Key = tuple[int, int]  # assignment, position
 
@@ -59,6 +59,11 @@ class Ended(msgspec.Struct, array_like=True):
     gpu_percent: Percent | None = None  # the mean load of its GPUs
     peak_gpu_mem_bytes: Natural | None = None
     source: Source | None = None  # the version of its project that it started on
+
+    @property
+    def has_failed(self) -> bool:
+        """Whether the attempt failed or timed out, which is what --max-fails counts."""
+        return attempt_state(self.cause, self.exit_code) in (State.FAILED, State.TIMED_OUT)
 
 
 class Output(msgspec.Struct, array_like=True):
@@ -181,6 +186,7 @@ class Assign(msgspec.Struct, tag=True, kw_only=True, rename={"allocation": "lane
     replica: Key | None = None  # the attempt of the replica that its calls go to
     borrowed: bool = False  # a task on this worker waits for these calls, so it takes them even while it is leaving
     estimate_seconds: float | None = None  # how long one attempt is expected to run
+    halts_on_failure: bool = False  # after a failure, none of its job starts here until that end is acknowledged
     owner: Owner | None = None  # None: they run under the worker's own account
     health: str | None = None  # for a service: the path that shows that a replica is ready, or "" for its open port
     # The core knows nothing of commands. The server adds these from the store, one index and item for each position.

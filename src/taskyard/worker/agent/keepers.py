@@ -2,12 +2,13 @@
 
 import asyncio
 import errno
+import os
 import select
 import socket
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import lru_cache
 from itertools import count
 
@@ -17,10 +18,21 @@ from taskyard.model.command.recipe import Recipe
 from taskyard.model.messages.wire import Key
 from taskyard.model.process_state import ProcessState
 from taskyard.worker.host.accounts import Account
-from taskyard.worker.keeper.messages import Declined, Finished, FromKeeper, Launch, Retire, ToKeeper, frame, take_frames
+from taskyard.worker.keeper.messages import (
+    Declined,
+    Finished,
+    FromKeeper,
+    Launch,
+    Retire,
+    ToKeeper,
+    Withdraw,
+    frame,
+    take_frames,
+)
 
 _IDLE_SECONDS = 10.0
 _RETRY_SECONDS = 0.02
+_READ_BYTES = 64 * 1024
 _DESCRIPTORS_OF_A_RUNNER = 3  # the agent's links to it and to its keeper, and its file of results
 _decode = msgpack.Decoder(FromKeeper).decode
 
@@ -51,11 +63,13 @@ class KeeperLink(asyncio.Protocol):
     def __init__(self, keepers: "Keepers", serial: int, kind: _Kind) -> None:
         self._keepers, self.serial, self.kind = keepers, serial, kind
         self.has_runner = False  # whether what it runs is a runner
-        self.transport: asyncio.WriteTransport | None = None  # None until it is connected
+        self.transport: asyncio.Transport | None = None  # None until it is connected
         self._unsent: list[bytes] = []  # messages from before it was connected
         self._received = bytearray()  # the start of a message that has not arrived whole
         self.key: Key | None = None  # the attempt that it runs; None while it is idle
-        self.successor: Key | None = None  # the attempt that it was sent to run next
+        self.successors: deque[Key] = deque()  # the attempts that it was sent to run next, in order
+        self.has_declined = False  # it takes no successors until its next launch
+        self.unread_seconds = 0.0  # for how long its messages were left to gather, before those now being handled
         self.recipe = b""  # the last one that it was sent, which need not be sent again
         self.idle_since = 0.0  # by the monotonic clock
         self.closed = False  # its link has closed, so all of its messages have been read
@@ -63,14 +77,14 @@ class KeeperLink(asyncio.Protocol):
         self.fork_errno = 0  # why it could not be forked, or 0
         self.connecting: asyncio.Task[object] | None = None  # kept, since the event loop holds tasks only weakly
 
-    def send(self, message: ToKeeper) -> None:
-        """Send the keeper a message, or queue it until the connection is made."""
+    def send(self, *messages: ToKeeper) -> None:
+        """Send the keeper some messages, or queue them until the connection is made."""
         if self.transport is None:
-            self._unsent.append(frame(message))
+            self._unsent += map(frame, messages)
         elif not self.transport.is_closing():
-            self.transport.write(frame(message))
+            self.transport.write(b"".join(map(frame, messages)))
 
-    def connection_made(self, transport: asyncio.WriteTransport) -> None:  # type: ignore[override]
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         self.transport = transport
         transport.write(b"".join(self._unsent))
         self._unsent.clear()
@@ -79,8 +93,21 @@ class KeeperLink(asyncio.Protocol):
         self._received += data
         for body in take_frames(self._received):
             self._keepers.hear(self, _decode(body))
+        self.unread_seconds = 0.0
+        self._keepers.on_heard_all()
+
+    def let_messages_gather(self, seconds: float) -> None:
+        """Leave the keeper's messages unread for this long, so that the agent wakes once for several."""
+        if self.transport and self.transport.is_reading():
+            self.unread_seconds = seconds
+            self.transport.pause_reading()
+            asyncio.get_running_loop().call_later(seconds, self.transport.resume_reading)
 
     def connection_lost(self, error: Exception | None) -> None:
+        if error and self.transport:  # a write to a dead keeper has failed, and its last messages may be unread
+            with suppress(OSError):
+                while data := os.read(self.transport.get_extra_info("socket").fileno(), _READ_BYTES):
+                    self.data_received(data)
         self.closed = True
         self._keepers.unlink(self)
 
@@ -92,6 +119,7 @@ class Keepers:
         self,
         supervisor: socket.socket,
         on_message: Callable[[Key, FromKeeper], None],
+        on_heard_all: Callable[[], None],
         on_death: Callable[[Key, int], None],
         *,
         descriptors: int,
@@ -99,6 +127,7 @@ class Keepers:
     ) -> None:
         """Use at most `descriptors` for keepers and runners. With `inherits`, tasks get their submitter's state."""
         self._supervisor, self._on_message, self._on_death = supervisor, on_message, on_death
+        self.on_heard_all = on_heard_all  # is called after the messages that one keeper has sent together
         self._descriptors, self._inherits = descriptors, inherits
         self._loop = asyncio.get_running_loop()
         self.supervised = True  # once false, nobody ends what a dead keeper leaves before `on_death` is called
@@ -121,20 +150,33 @@ class Keepers:
             launch.recipe = b""
         else:
             keeper.recipe = launch.recipe
-        keeper.key = launch.key
+        keeper.key, keeper.has_declined = launch.key, False
         keeper.has_runner = launch.is_runner
         self._busy[launch.key] = keeper
         keeper.send(launch)
         if len(self._unrequested) == 1:  # any more are already waiting for the supervisor or for a descriptor
             self._request_forks()
 
-    def line_up(self, launch: Launch, after: Key) -> None:
-        """Send an attempt to the keeper that runs `after`, as its successor. Both have the same recipe and account."""
-        keeper = self._busy[launch.key] = self._busy[after]
-        keeper.successor = launch.key
-        launch.recipe = b""
-        launch.is_successor = True
-        keeper.send(launch)
+    def open_to_successors(self, key: Key) -> KeeperLink | None:
+        """Return the keeper of this attempt, if it is alive and takes successors."""
+        return self._busy[key] if self.can_reach(key) and not self._busy[key].has_declined else None
+
+    def line_up(self, keeper: KeeperLink, launches: list[Launch]) -> None:
+        """Send a busy keeper more successors. They have the same recipe and account as its attempt."""
+        for launch in launches:
+            self._busy[launch.key] = keeper
+            keeper.successors.append(launch.key)
+            launch.recipe, launch.is_successor = b"", True
+        keeper.send(*launches)
+
+    def unread_seconds(self, key: Key) -> float:
+        """Return for how long the latest messages of this attempt's keeper were left unread."""
+        return self._busy[key].unread_seconds
+
+    def withdraw(self, successors: list[Key]) -> None:
+        """Ask the keepers of these successors to decline them."""
+        for key in {self._busy.get(key): key for key in successors}.values():
+            self.send(key, Withdraw())
 
     def _take_idle(self, kind: _Kind) -> KeeperLink | None:
         """Take the live keeper of this kind that was used last, if one is idle."""
@@ -146,7 +188,8 @@ class Keepers:
 
     def spare_runners(self) -> int:
         """Return how many more runners the agent has descriptors for."""
-        return max(self._descriptors - _descriptors_in_use(self._busy.values()), 0) // _DESCRIPTORS_OF_A_RUNNER
+        in_use = _descriptors_in_use(set(self._busy.values()))
+        return max(self._descriptors - in_use, 0) // _DESCRIPTORS_OF_A_RUNNER
 
     def _request_forks(self) -> None:
         """Ask the supervisor for the keepers that are wanted. Its socket holds only a few hundred requests."""
@@ -207,19 +250,20 @@ class Keepers:
             self._busy[key].send(message)
 
     def can_reach(self, key: Key) -> bool:
-        """Return whether this attempt has a live keeper. A write to a dead one would lose its unread messages."""
+        """Return whether this attempt has a live keeper."""
         return key in self._busy and not has_hung_up(self._busy[key].transport)
 
     def hear(self, keeper: KeeperLink, message: FromKeeper) -> None:
         """Update a keeper's state from one of its messages, and pass that message on."""
         if (key := keeper.key) is None:
             return
-        if isinstance(message, Declined) and keeper.successor:
-            del self._busy[keeper.successor]
-            keeper.successor = None
+        if isinstance(message, Declined):
+            keeper.has_declined = True
+            while keeper.successors:
+                del self._busy[keeper.successors.pop()]
         elif isinstance(message, Finished):
             del self._busy[key]
-            keeper.key, keeper.successor = keeper.successor, None
+            keeper.key = keeper.successors.popleft() if keeper.successors else None
             keeper.idle_since = time.monotonic()
             keeper.has_runner = False
             if not (keeper.key or keeper.swept):
@@ -245,7 +289,7 @@ class Keepers:
         """Drop a dead keeper, and report its attempt as dead once its link has closed and its processes are gone."""
         self._idle[keeper.kind].pop(keeper.serial, None)
         if keeper.key is not None and keeper.closed and (keeper.swept or not self.supervised):
-            if keeper.successor:  # a keeper reports one attempt's end before it begins the next
+            if keeper.successors:  # a keeper reports one attempt's end before it begins the next
                 self.hear(keeper, Declined())
             key, keeper.key = keeper.key, None
             del self._busy[key]

@@ -10,7 +10,7 @@ from itertools import chain
 from math import inf
 
 from taskyard.model.addressing.spans import Span, Spans, positions
-from taskyard.model.messages.wire import Assign, Key, Recall, SetTimeLimit
+from taskyard.model.messages.wire import Assign, Ended, Key, Recall, SetTimeLimit
 from taskyard.worker.host.accounts import Account
 
 Returned = list[tuple[int, list[Span]]]  # attempts that are handed back: assignment ids, each with positions
@@ -50,13 +50,15 @@ class _Allocation:
 class LocalQueue:
     """A worker's running attempts, and the backlog of each of its allocations.
 
-    A successor is an attempt that was sent to a busy keeper, to start as soon as that keeper's attempt ends.
+    A successor is an attempt that was sent to a busy keeper, to start as soon as the attempt before it ends. A job is
+    halted from a failure that may count towards --max-fails until the server has acknowledged that failure.
     """
 
     def __init__(self) -> None:
         self.running: dict[Key, LocalAttempt] = {}  # a batch of calls is listed under its first call
         self._successors: dict[Key, LocalAttempt] = {}  # by the attempt that each follows. They are among the running
         self._allocations: dict[int, _Allocation] = {}  # by id; only those with attempts
+        self._halts: dict[Key, int] = {}  # the job that each unacknowledged failure halts
         self.last_assignment = 0  # the highest id seen; the server is told of it, and never goes below it
 
     def assign(self, assign: Assign, account: Account | None = None) -> None:
@@ -79,9 +81,9 @@ class LocalQueue:
 
     def take_startable(self, allocation_id: int) -> list[LocalAttempt]:
         """Move as many attempts as there are free slots from the backlog to `running`, and return them."""
-        allocation = self._allocations.get(allocation_id)
         taken = []
-        while allocation and allocation.backlog and allocation.running < allocation.slots:
+        while self.waiting_for_a_start(allocation_id):
+            allocation = self._allocations[allocation_id]
             attempt = allocation.backlog.popleft()
             self.running[attempt.key] = attempt
             allocation.running += 1
@@ -95,7 +97,7 @@ class LocalQueue:
         """
         before = self.running[key]
         allocation = self._allocations[before.assign.allocation]
-        if len(allocation.backlog) < allocation.slots:
+        if len(allocation.backlog) < allocation.slots or before.assign.job in self._halts.values():
             return None
         first = allocation.backlog[0]
         if first.account != before.account or first.assign.recipe != before.assign.recipe:
@@ -113,22 +115,45 @@ class LocalQueue:
         """Return the attempt that is to follow this one, if there is one."""
         return self._successors.get(key)
 
-    def put_back_successor(self, key: Key) -> LocalAttempt:
-        """Undo `take_successor`, and return the successor. It is first in its backlog again, unless it was recalled."""
-        attempt = self.running.pop(self._successors.pop(key).key)
-        if not attempt.is_asked_back:
-            self._allocations[attempt.assign.allocation].backlog.appendleft(attempt)
-        return attempt
+    def unwanted_successors(self) -> list[Key]:
+        """Return the successors that should not start after all, because they were recalled or their job is halted."""
+        halted = self._halts.values()
+        return [each.key for each in self._successors.values() if each.is_asked_back or each.assign.job in halted]
+
+    def put_back_successors(self, key: Key) -> list[LocalAttempt]:
+        """Undo `take_successor` for all that were to follow this attempt, and return them.
+
+        They are first in their backlog again, apart from those that were recalled.
+        """
+        backlog, taken = self._allocations[self.running[key].assign.allocation].backlog, []
+        while successor := self._successors.pop(key, None):
+            taken.append(self.running.pop(key := successor.key))
+        backlog.extendleft(attempt for attempt in reversed(taken) if not attempt.is_asked_back)
+        return taken
+
+    def halt_if_failed(self, end: Ended) -> bool:
+        """Halt the job of a running attempt if this end of it calls for that. Return whether it does."""
+        assign = self.running[end.key].assign
+        if assign.halts_on_failure and end.has_failed:
+            self._halts[end.key] = assign.job
+        return end.key in self._halts
+
+    def acknowledge(self, keys: list[Key]) -> list[int]:
+        """Lift the halts that these ends have caused. Return the allocations in which attempts may now start."""
+        jobs = {self._halts.pop(key) for key in keys if key in self._halts}
+        return [head.assign.allocation for head in self.heads() if head.assign.job in jobs] if jobs else []
 
     def waiting_for_a_start(self, allocation_id: int) -> tuple[LocalAttempt, int, int] | None:
         """Return an allocation's next attempt, its number of free slots and the length of its backlog.
 
-        Return None if it has no free slot or no waiting attempt.
+        Return None if it has no free slot or no waiting attempt, or if its job is halted.
         """
         allocation = self._allocations.get(allocation_id)
-        if allocation and allocation.backlog and allocation.running < allocation.slots:
-            return allocation.backlog[0], allocation.slots - allocation.running, len(allocation.backlog)
-        return None
+        if not (allocation and allocation.backlog and allocation.running < allocation.slots):
+            return None
+        if allocation.backlog[0].assign.job in self._halts.values():
+            return None
+        return allocation.backlog[0], allocation.slots - allocation.running, len(allocation.backlog)
 
     def heads(self) -> list[LocalAttempt]:
         """Return the first waiting attempt of each allocation."""

@@ -16,20 +16,21 @@ from taskyard.worker.agent.call_dispatcher import CallDispatcher
 from taskyard.worker.agent.connection import server_for_tasks
 from taskyard.worker.agent.guests import serve_guest
 from taskyard.worker.agent.keepers import Keepers
-from taskyard.worker.agent.local_queue import LocalAttempt, LocalQueue, as_returned
+from taskyard.worker.agent.local_queue import LocalAttempt, LocalQueue
 from taskyard.worker.agent.outbox import Outbox
 from taskyard.worker.agent.runner_pool import RunnerPool
 from taskyard.worker.agent.service_ports import ServicePorts
+from taskyard.worker.agent.successors import Successors
 from taskyard.worker.agent.tunnel_ends import TunnelEnds
 from taskyard.worker.agent.use.watch import UseWatch
 from taskyard.worker.agent.worker_state import WorkerState
 from taskyard.worker.disk import recovery
+from taskyard.worker.disk.brief_output import Brief
 from taskyard.worker.disk.journal import Start
 from taskyard.worker.host.accounts import Accounts, NoAccount
 from taskyard.worker.keeper.messages import Declined, Finished, FromKeeper, Launched, Measured, Preparing, Stop, Wrote
 
 _GATHER_SECONDS = 0.01  # the longest that news waits for more to join it in one report
-_QUICK_SECONDS = 0.005  # after a command this short, its keeper does not wait for the agent between two
 
 
 class TaskManager:
@@ -38,7 +39,7 @@ class TaskManager:
     def __init__(self, state: WorkerState, supervisor: socket.socket) -> None:
         self._state = state
         self._accounts = Accounts()
-        handlers = self._on_keeper_message, self._on_keeper_death
+        handlers = self._on_keeper_message, lambda: self._successors.line_up(), self._on_keeper_death
         self.keepers = Keepers(
             supervisor, *handlers, descriptors=state.offer.max_tasks, inherits=state.options.shared_files
         )
@@ -47,6 +48,7 @@ class TaskManager:
         self.services = ServicePorts(state, stop=self.keepers.send)
         self.tunnels = TunnelEnds(state)
         self._use = UseWatch(state, self.keepers, self.runners)
+        self._successors: Successors = Successors(state, self.keepers, self._use)
         self.tunnels.handlers[tunnels.Port] = self.services.serve_port
         self.tunnels.handlers[Exec] = partial(serve_guest, self.keepers)
 
@@ -57,9 +59,11 @@ class TaskManager:
             case wire.Assign():
                 self._accept(order)
             case wire.Ack():
-                for key in state.outbox.acknowledge(order.number):
+                for key in (ended := state.outbox.acknowledge(order.number)):
                     state.transfers.delete_results(state.journal.ends[key].blobs)
                     state.journal.drop(key)
+                for allocation in state.local_queue.acknowledge(ended):
+                    self.start(allocation)
                 state.round_trip.acknowledged(order.number, time.monotonic())
                 state.on_news(0 if state.outbox.behind or state.leaving else _GATHER_SECONDS)
             case wire.Recall():
@@ -111,6 +115,7 @@ class TaskManager:
         state = self._state
         returned, started = state.local_queue.recall(recall)
         state.outbox.returned += returned
+        self._successors.withdraw_unwanted()
         if recall.stop:
             grace_seconds = state.limits.grace_seconds
             if recall.cause is Cause.DISK_FULL:  # the server has no space for their output, and would discard it
@@ -181,25 +186,6 @@ class TaskManager:
                 self.runners.adopt(attempt)
         return starting
 
-    def _line_up(self, after: wire.Key) -> None:
-        """Give a running command a successor. The server counts that as started, unless it is handed back."""
-        state = self._state
-        may_have_one = self.keepers.can_reach(after) and not self._use.cpus.is_pinned(after)
-        if may_have_one and (attempt := state.local_queue.take_successor(after)):
-            state.journal.expect(Start(attempt.key, time.time(), uid=attempt.uid))
-            state.began[attempt.key] = time.monotonic()
-            self.keepers.line_up(self._use.launch_for(attempt), after)
-
-    def _take_back(self, attempt: LocalAttempt, *, give_up: bool) -> None:
-        """Undo the start of a successor that never began. With `give_up`, hand it back to the server."""
-        state = self._state
-        state.journal.note_start(Start(attempt.key, 0, count=0))
-        del state.began[attempt.key]
-        if give_up:
-            state.outbox.returned += as_returned([attempt])
-            state.on_news(0)
-        self.start(attempt.assign.allocation)
-
     def _on_keeper_message(self, key: wire.Key, message: FromKeeper) -> None:
         """Handle what a keeper says about its attempt or runner: a start, output, a wish for input, or an end."""
         state = self._state
@@ -208,17 +194,21 @@ class TaskManager:
         if start.uid is not None and isinstance(message, Wrote | Finished):
             state.account_dirs[start.uid].collect_output(key)
         match message:
-            case Finished(end) if end:
-                self._finish(end)
+            case Finished(end, brief) if end:
+                self._finish(end, brief)
                 return
             case Finished():  # a successor did not begin, since the disk refused its start
                 state.journal.close()  # for a rewrite, since the annex may end in a part of a line
                 state.give_up_backlog()
-                self._take_back(self._vacate(key)[0], give_up=True)
+                attempt = state.local_queue.finish(key)
+                attempt.is_asked_back = True
+                self._successors.take_back([attempt])
+                self.start(attempt.assign.allocation)
                 return
             case Declined():
-                attempt = state.local_queue.put_back_successor(key)
-                self._take_back(attempt, give_up=attempt.is_asked_back)
+                if state.local_queue.successor_of(key):
+                    self._successors.take_back(state.local_queue.put_back_successors(key))
+                    self.start(state.local_queue.running[key].assign.allocation)
                 return
             case Preparing():
                 state.note_stage(key, (runner or state.local_queue.running[key]).assign.job, message.words)
@@ -262,36 +252,33 @@ class TaskManager:
         state.account_dirs[start.uid].collect_output(key)
         self._finish(recovery.died(start, state.spool, "its keeper died"))
 
-    def _finish(self, end: wire.Ended) -> None:
+    def _finish(self, end: wire.Ended, brief: Brief | None = None) -> None:
         """Handle the end of a keeper's process tree, which was a command, a runner or a replica."""
         self._state.preparing.pop(end.key, None)
         self._use.end(end)
         if runner := self.runners.by_key.get(end.key):
             self.calls.runner_exited(runner, end)
         if end.key in self._state.local_queue.running:
-            self._finish_attempt(end)
+            self._finish_attempt(end, brief)
         if runner:
             self.calls.retry_waiting()
 
-    def _vacate(self, key: wire.Key) -> tuple[LocalAttempt, LocalAttempt | None]:
-        """Take an attempt out of its slot. Return it, and the successor that now has the slot, if any."""
-        state = self._state
-        if successor := state.local_queue.successor_of(key):
-            state.journal.note_start(Start(successor.key, time.time(), uid=successor.uid))
-        return state.local_queue.finish(key), successor
-
-    def _finish_attempt(self, end: wire.Ended) -> None:
+    def _finish_attempt(self, end: wire.Ended, brief: Brief | None) -> None:
         """Record the end of a command or a replica, start the next attempt in its slot, and report the end."""
         state = self._state
         assign = state.local_queue.running[end.key].assign
         if end.exit_code and assign.gpus and state.hardware.gpus.any_is_lost(assign.gpus):
             state.give_up_backlog(assign.allocation)  # or all of it would fail before the server hears of the loss
-        _, successor = self._vacate(end.key)
-        state.journal.note_end(end)
-        next_ones = [successor] if successor and state.write_journal([]) else self.start(assign.allocation)
-        if next_ones and assign.kind == "command" and end.cause is Cause.EXITED and end.seconds < _QUICK_SECONDS:
-            self._line_up(next_ones[0].key)
-        state.report_end(end)
+        is_halted = state.local_queue.halt_if_failed(end)
+        successor = self._successors.promote(end.key)
+        state.local_queue.finish(end.key)
+        state.journal.note_end(end, brief)
+        if is_halted:
+            self._successors.withdraw_unwanted()
+            state.on_news(0)
+        next_ones = [successor] if successor else self.start(assign.allocation)
+        self._successors.note_end(end, next_ones[0] if next_ones and assign.kind == "command" else None)
+        state.report_end(end, self._successors.unread_seconds(successor))
         state.input_wanted.pop(end.key, None)
         state.paused.discard(end.key)
         if assign.gpus:  # or the memory that it has just freed would look like an outside program's

@@ -21,8 +21,8 @@ from taskyard.worker.agent.transfers import Transfers
 from taskyard.worker.agent.use.meter import Meter
 from taskyard.worker.disk import recovery
 from taskyard.worker.disk.account_dirs import AccountDirs
+from taskyard.worker.disk.brief_output import OutputReader
 from taskyard.worker.disk.journal import Journal, Start
-from taskyard.worker.disk.spool import SpoolReader
 from taskyard.worker.host import tree
 from taskyard.worker.host.hardware import Hardware
 from taskyard.worker.keeper.messages import Launch
@@ -54,8 +54,8 @@ class WorkerState:
         self.input_wanted: dict[wire.Key, wire.WantInput] = {}  # unanswered requests for stdin, repeated on a new link
         self.unsent_messages: list[wire.FromWorker] = []  # to send beside the reports
 
-        self.spool = SpoolReader(options.spool)  # output that the server has not committed
         self.journal = Journal(options.journal, tree.boot_id())  # starts and ends, for the agent after a crash
+        self.spool = OutputReader(options.spool, self.journal.briefs)  # output that the server has not committed
         self.account_dirs = AccountDirs(options)  # where each account's tasks leave their files
         recovery.recover(self.journal, self.spool, self.account_dirs)
         self.journal.write()
@@ -105,6 +105,7 @@ class WorkerState:
             host=self.offer.host,
             is_runner=assign.kind != "command",
             store_id=self.journal.header.store_id or "",
+            halts_on_failure=assign.halts_on_failure or bool(assign.gpus),  # whose loss would fail every successor
         )
 
     def write_journal(self, starting: list[LocalAttempt]) -> bool:
@@ -159,12 +160,12 @@ class WorkerState:
         self.write_journal([])
         self.on_news(0)
 
-    def report_end(self, end: wire.Ended) -> None:
+    def report_end(self, end: wire.Ended, age_seconds: float = 0.0) -> None:
         """Queue an attempt's end for the server, and begin to upload its large result if it has one."""
         self.outbox.ended(end)
         if self.collectors.holds_back(end):
             self.outbox.awaiting_files.add(end.key)
-        self.round_trip.ended(time.monotonic())
+        self.round_trip.ended(time.monotonic() - age_seconds)
         self.began.pop(end.key, None)
         self._send_value(end)
 

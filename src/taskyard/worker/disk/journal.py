@@ -12,6 +12,7 @@ import msgspec
 
 from taskyard.model.messages.wire import Ended, Key
 from taskyard.system.home import private, replace_file
+from taskyard.worker.disk.brief_output import Brief
 
 MARKER_VARIABLE = b"TASKYARD_ATTEMPT_ID"  # in a task's environment: its journal's id and its key
 _COMPACT_AT_BYTES = 1024 * 1024
@@ -39,10 +40,11 @@ class Start(msgspec.Struct, tag="start", omit_defaults=True):
     uid: int | None = None  # of its keeper, if that is not the worker's own
 
 
-class End(msgspec.Struct, tag="end"):
+class End(msgspec.Struct, tag="end", omit_defaults=True):
     """A line that says how an attempt ended."""
 
     end: Ended
+    brief: Brief | None = None  # all of its output, if that is not in the spool
 
 
 _encode = msgspec.json.Encoder().encode
@@ -60,6 +62,8 @@ class Journal:
         self.problem = ""  # why the last write failed, if one has
         self.starts: dict[Key, Start] = {}  # of the attempts whose result the server has not committed
         self.ends: dict[Key, Ended] = {}  # of those among them that have ended
+        self.briefs: dict[Key, Brief] = {}  # the output of those that have no spool files
+        self._expected: set[Key] = set()  # the starts that are in no file unless a keeper has written them
         self.header = Header(os.urandom(16).hex(), boot_id, whole=True)
         self._read()
         self.same_boot = self.header.boot_id == boot_id  # whether the earlier agent's processes may still exist
@@ -87,32 +91,45 @@ class Journal:
                 self.header = record
             elif isinstance(record, Start):
                 enter(record)
-            elif record.end.key in self.starts:
-                self.ends.setdefault(record.end.key, record.end)
+            elif record.end.key in self.starts and record.end.key not in self.ends:
+                self._enter_end(record)
         self.header.whole &= not damaged
 
     def _enter(self, start: Start) -> None:
         """Apply a start in memory. One with a count of 0 removes the attempt."""
         self.starts[start.key] = start
+        self._expected.discard(start.key)
         if not start.count:
             del self.starts[start.key]
+
+    def _enter_end(self, record: End) -> None:
+        """Apply an end in memory."""
+        self.ends[record.end.key] = record.end
+        if record.brief:
+            self.briefs[record.end.key] = record.brief
 
     def expect(self, start: Start) -> None:
         """Remember a start that a keeper will write to the annex itself, if the attempt does begin.
 
-        A rewrite empties the annex, and so must include it.
+        A rewrite empties the annex, and so must include it. It would then count as begun, so a rewrite waits for it.
         """
         self.starts.setdefault(start.key, start)
+        self._expected.add(start.key)
+
+    @property
+    def is_overgrown(self) -> bool:
+        """Whether the file is to be rewritten as soon as no start is expected."""
+        return self._size > _COMPACT_AT_BYTES + 2 * self._compacted_size
 
     def note_start(self, start: Start) -> None:
         """Record a start, to be written by the next `write`."""
         self._enter(start)
         self._unwritten.append(_encode(start))
 
-    def note_end(self, end: Ended) -> None:
-        """Record an end, to be written by the next `write`."""
-        self.ends[end.key] = end
-        self._unwritten.append(_encode(End(end)))
+    def note_end(self, end: Ended, brief: Brief | None = None) -> None:
+        """Record an end, with any output that is not in the spool, to be written by the next `write`."""
+        self._enter_end(record := End(end, brief))
+        self._unwritten.append(_encode(record))
 
     def drop(self, key: Key) -> None:
         """Forget an attempt.
@@ -121,6 +138,8 @@ class Journal:
         """
         self.starts.pop(key, None)
         self.ends.pop(key, None)
+        self.briefs.pop(key, None)
+        self._expected.discard(key)
 
     def set_header(self, *, store_id: str, whole: bool) -> None:
         """Change the header, and rewrite the file if it differs."""
@@ -137,7 +156,7 @@ class Journal:
         data = b"\n".join([*self._unwritten, b""])
         self._unwritten.clear()
         try:
-            if self._descriptor is None or self._size > _COMPACT_AT_BYTES + 2 * self._compacted_size:
+            if self._descriptor is None or self._is_rewrite_due():
                 self._rewrite()
             elif data and os.write(self._descriptor, data) < len(data):
                 raise OSError("the disk is full")
@@ -149,9 +168,15 @@ class Journal:
             return False
         return True
 
+    def _is_rewrite_due(self) -> bool:
+        """Whether to rewrite the file now. It does not wait for ever, since a keeper may be frozen."""
+        has_waited_enough = self._size > 2 * _COMPACT_AT_BYTES + 2 * self._compacted_size
+        return self.is_overgrown and (has_waited_enough or not self._expected)
+
     def _rewrite(self) -> None:
         """Replace the file with only what is still needed, and empty the annex."""
-        records = [self.header, *self.starts.values(), *map(End, self.ends.values())]
+        ends = (End(end, self.briefs.get(key)) for key, end in self.ends.items())
+        records = [self.header, *self.starts.values(), *ends]
         content = b"".join(_encode(record) + b"\n" for record in records)
         self.close()
         replace_file(self._path, content)
@@ -159,6 +184,7 @@ class Journal:
             os.truncate(self._path + _ANNEX, 0)
         self._descriptor = private(self._path, os.O_WRONLY | os.O_APPEND)
         self._size = self._compacted_size = len(content)
+        self._expected.clear()
 
     def close(self) -> None:
         """Close the file, which makes the next `write` rewrite it."""
@@ -168,7 +194,7 @@ class Journal:
 
 
 class Annex:
-    """The file beside the journal to which keepers append: successors' starts, and ends after the agent has died."""
+    """The file beside the journal to which keepers append: successors' starts, and ends that the agent may lack."""
 
     def __init__(self, journal_path: str) -> None:
         self._path = journal_path + _ANNEX

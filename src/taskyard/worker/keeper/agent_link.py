@@ -1,10 +1,12 @@
 """A keeper's end of its socket to the agent."""
 
 import socket
+from collections import deque
 from contextlib import suppress
 
 from msgspec import msgpack
 
+from taskyard.model.messages.wire import Key
 from taskyard.worker.keeper.messages import Declined, FromKeeper, Launch, ToKeeper, frame, take_frames
 
 _READ_BYTES = 64 * 1024
@@ -17,7 +19,8 @@ class AgentLink:
         self.socket = link
         self.is_closed = False  # the agent has gone
         self.pending: list[ToKeeper] = []  # received and not yet handled, oldest first
-        self.next_launch: Launch | None = None  # what to run next; while an attempt runs, this is its successor
+        self.launches: deque[Launch] = deque()  # what to run next; while an attempt runs, these are its successors
+        self._has_declined = False  # so the agent has taken back the successors that are still on their way
         self._received = bytearray()  # the start of a message that has not arrived whole
         self._decode = msgpack.Decoder(ToKeeper).decode
 
@@ -32,8 +35,10 @@ class AgentLink:
 
     def send(self, message: FromKeeper) -> None:
         """Send a message, waiting if the socket is full. If the agent has gone, the message is dropped."""
-        with suppress(ConnectionError):
+        try:  # noqa: SIM105 - this runs for every task, and `suppress` is slower
             self.socket.sendall(frame(message))
+        except ConnectionError:
+            pass
 
     def try_send(self, message: FromKeeper) -> bool:
         """Send a message only if that needs no waiting. Return whether it was sent."""
@@ -41,8 +46,19 @@ class AgentLink:
             return self.socket.send(frame(message), socket.MSG_DONTWAIT) > 0
         return False
 
-    def decline_successor(self) -> None:
-        """Hand back the attempt that was to follow the running one, if there is one."""
-        if self.next_launch:
-            self.next_launch = None
+    def accept(self, launch: Launch) -> None:
+        """Put an attempt in line, unless it is a successor that has been declined."""
+        self._has_declined &= launch.is_successor
+        if not self._has_declined:
+            self.launches.append(launch)
+
+    def successor(self, key: Key) -> Launch | None:
+        """Return the successor with this key, if it is in line."""
+        return next((launch for launch in self.launches if launch.key == key), None)
+
+    def decline_successors(self, *, even_if_none: bool = False) -> None:
+        """Hand back the attempts that were to follow the running one. `even_if_none` is for those on their way."""
+        if self.launches or even_if_none:
+            self.launches.clear()
+            self._has_declined = True
             self.send(Declined())

@@ -19,7 +19,7 @@ from taskyard.model.signals import MARK_VARIABLE, Whom
 from taskyard.model.states import Cause
 from taskyard.model.text import from_bytes, printable
 from taskyard.model.units import format_duration
-from taskyard.worker.disk.spool import SpoolWriter
+from taskyard.worker.disk.brief_output import HoldingWriter
 from taskyard.worker.host import tree
 from taskyard.worker.keeper.agent_link import AgentLink
 from taskyard.worker.keeper.confinement import Confinement
@@ -35,6 +35,7 @@ from taskyard.worker.keeper.messages import (
     StartGuest,
     Stop,
     ToKeeper,
+    Withdraw,
     Wrote,
 )
 from taskyard.worker.keeper.output_files import SharedFile
@@ -74,7 +75,9 @@ class Attempt:
         self.signals = signals
         confinement.prepare(launch)
         self.started_at, self.began = time.time(), time.monotonic()  # in Unix seconds, and by the monotonic clock
-        self.output = SpoolWriter(spool, launch.key, launch.min_free_disk_bytes)
+        self.output = HoldingWriter(spool, launch.key, launch.min_free_disk_bytes)
+        if launch.is_runner:
+            self.output.flush()
         self.memory = confinement.memory
         self.poller = select.poll()
         self.streams: dict[int, int] = {}  # STDOUT or STDERR, by the reading end of each pipe
@@ -272,18 +275,18 @@ class Attempt:
             self._obey(self.agent.pending.pop(0))
 
     def _obey(self, message: ToKeeper) -> None:
-        """Carry out one message from the agent, which may concern this attempt or its successor."""
+        """Carry out one message from the agent, which may concern this attempt or its successors."""
         agent = self.agent
         if isinstance(message, Launch):
-            agent.next_launch = message
+            agent.accept(message)
             if self.announce_at == NEVER or self.kill_at != NEVER:
-                agent.decline_successor()
-        elif isinstance(message, Stop) and agent.next_launch and message.key == agent.next_launch.key:
-            agent.decline_successor()
-        elif isinstance(message, SetTimeLimit) and agent.next_launch and message.key == agent.next_launch.key:
-            agent.next_launch.time_limit_seconds = message.seconds
-        elif isinstance(message, SetCores) and agent.next_launch and message.key == agent.next_launch.key:
-            agent.next_launch.cores = message.cores
+                agent.decline_successors()
+        elif isinstance(message, Withdraw) or (isinstance(message, Stop) and agent.successor(message.key)):
+            agent.decline_successors()
+        elif isinstance(message, SetTimeLimit) and (successor := agent.successor(message.key)):
+            successor.time_limit_seconds = message.seconds
+        elif isinstance(message, SetCores) and (successor := agent.successor(message.key)):
+            successor.cores = message.cores
         elif isinstance(message, Retire) or message.key != self.launch.key:
             return
         elif isinstance(message, Stop):
@@ -353,9 +356,10 @@ class Attempt:
     def _run_timers(self, now: float) -> None:
         """Do the work of each timer that is due."""
         launch = self.launch
+        self._stop_for_disk(self.output.flush())
         if now >= self.announce_at:
             self.announce_at = NEVER
-            self.agent.decline_successor()  # another slot may be free sooner
+            self.agent.decline_successors()  # another slot may be free sooner
             start_ticks = tree.start_ticks(self.pid) if self.status is None else None
             reaped = resource.getrusage(resource.RUSAGE_CHILDREN)
             earlier_cpu_seconds = reaped.ru_utime + reaped.ru_stime - self.cpu_seconds
@@ -401,7 +405,7 @@ class Attempt:
 
         The first cause is the one that is reported. A task whose first process had ended by itself keeps that outcome.
         """
-        self.agent.decline_successor()
+        self.agent.decline_successors()
         if self.cause is Cause.EXITED and self.status is None:
             self.cause, self.detail = cause, detail
         if self.kill_at == NEVER and grace_seconds:
@@ -430,6 +434,10 @@ class Attempt:
         else:
             problem = self.output.write(stream, data)
         self.notify_at = min(self.notify_at, time.monotonic() + self.notify_seconds)
+        self._stop_for_disk(problem)
+
+    def _stop_for_disk(self, problem: str | None) -> None:
+        """Stop the task if there is a problem with keeping its output."""
         if problem:
             self._stop(Cause.DISK_FULL, problem, grace_seconds=0)
             if self.cause in (Cause.EXITED, Cause.DISK_FULL):  # also if it has exited: output is never cut silently

@@ -8,7 +8,6 @@ task's account before it opens anything for the task.
 import os
 import socket
 import time
-from collections import deque
 from functools import partial
 
 from msgspec.structs import replace
@@ -52,33 +51,37 @@ class Keeper:
     def run(self) -> None:
         """Run the attempts that the agent sends, until it retires this keeper or dies."""
         agent = self._agent
-        ends: deque[Ended] = deque(maxlen=2)  # the agent may die before it has noted these
+        ends: list[End] = []  # that of the last attempt, since the agent may die before it has written it
         while not agent.is_closed:
-            if launch := agent.next_launch:
-                agent.next_launch = None
+            if agent.launches:
+                launch = agent.launches.popleft()
                 self._signals.got_term = False
-                end = None
-                if self._journal_start(launch):
-                    end = self._run_attempt(launch)
-                    ends.append(end)
-                agent.send(Finished(end))
+                if not self._journal_start(launch, ends):
+                    agent.decline_successors(even_if_none=True)
+                    agent.send(Finished(None))
+                    continue
+                ends = [record := self._run_attempt(launch)]
+                if launch.halts_on_failure and record.end.has_failed:
+                    agent.decline_successors(even_if_none=True)
+                agent.send(Finished(record.end, record.brief))
             elif not agent.pending:
                 agent.receive()
             elif isinstance(message := agent.pending.pop(0), Retire):
                 return
             elif isinstance(message, Launch):
-                agent.next_launch = message
-        self._annex.add(*map(End, ends))
+                agent.accept(message)
+        self._annex.add(*ends)
 
-    def _journal_start(self, launch: Launch) -> bool:
+    def _journal_start(self, launch: Launch, ends: list[End]) -> bool:
         """Make sure that an attempt's start is in the journal. Return False if the disk refused.
 
-        The agent has already written it, unless the attempt is a successor.
+        The agent has already written it, unless the attempt is a successor. The end before a successor is written too,
+        since the agent may not have read it yet.
         """
         uid = launch.account.uid if launch.account else None
-        return not launch.is_successor or self._annex.add(Start(launch.key, time.time(), uid=uid))
+        return not launch.is_successor or self._annex.add(*ends, Start(launch.key, time.time(), uid=uid))
 
-    def _run_attempt(self, launch: Launch) -> Ended:
+    def _run_attempt(self, launch: Launch) -> End:
         """Take on the submitter's state and account if need be, run one attempt, and return how it ended."""
         started_at = time.time()
         try:
@@ -88,11 +91,12 @@ class Keeper:
             if launch.account and not self._launcher.account:
                 self._become(_with_chosen_group(launch.account, launch.process))
             if end := self._prepare(launch):
-                return end
-            return Attempt(launch, self._agent, self._launcher, self._confinement, self._signals, self._spool).run()
+                return End(end)
+            attempt = Attempt(launch, self._agent, self._launcher, self._confinement, self._signals, self._spool)
+            return End(attempt.run(), attempt.output.brief)
         except LaunchError as error:
             detail = f"{error.detail} (on worker {self._options.name})"
-            return Ended(launch.key, Cause.LAUNCH_FAILED, started_at, time.time(), error.exit_code, None, detail)
+            return End(Ended(launch.key, Cause.LAUNCH_FAILED, started_at, time.time(), error.exit_code, None, detail))
 
     def _prepare(self, launch: Launch) -> Ended | None:
         """Load a new recipe, and make ready what it needs. If that fails or is stopped, return the attempt's end."""

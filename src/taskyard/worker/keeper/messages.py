@@ -11,6 +11,7 @@ from taskyard.model.messages.wire import Ended, Input, Key, Peers, Resize, SetPa
 from taskyard.model.messages.wire_use import WarnTask
 from taskyard.model.process_state import ProcessState
 from taskyard.model.states import Cause
+from taskyard.worker.disk.brief_output import Brief
 from taskyard.worker.host.accounts import Account
 
 
@@ -40,6 +41,7 @@ class Launch(msgspec.Struct, tag=True):
     cores: tuple[int, ...] = ()  # those that it may run on; empty for all
     is_runner: bool = False  # whether the process runs Python calls
     is_successor: bool = False  # it may come while the keeper is busy, and the keeper must journal its start
+    halts_on_failure: bool = False  # if it fails, its successors are declined
 
 
 class Stop(msgspec.Struct, tag=True):
@@ -78,6 +80,10 @@ class StartGuest(msgspec.Struct, tag=True):
     target: Exec
 
 
+class Withdraw(msgspec.Struct, tag=True):
+    """Tells a keeper to decline the successors that it holds."""
+
+
 class Retire(msgspec.Struct, tag=True):
     """Tells an idle keeper to exit."""
 
@@ -113,17 +119,19 @@ class Wrote(msgspec.Struct, tag=True):
 
 
 class Declined(msgspec.Struct, tag=True):
-    """Tells the agent that the successor will not start. It never comes after the end of the attempt before it."""
+    """Tells the agent that no successor of the running attempt will start, including any that is on its way."""
 
 
 class Finished(msgspec.Struct, tag=True):
     """Tells the agent that an attempt's whole process tree has ended."""
 
     end: Ended | None  # None: a successor has not begun, since the disk refused its start
+    brief: Brief | None = None  # all of its output, if that is not in the spool
 
 
 _AboutUse = SetCores | GiveWay | Measure | WarnTask
-ToKeeper = Launch | Stop | Signal | SetTimeLimit | SetPaused | Input | Resize | _AboutUse | StartGuest | Retire
+_AboutAttempts = Stop | Signal | SetTimeLimit | SetPaused | Input | Resize | StartGuest
+ToKeeper = Launch | _AboutAttempts | _AboutUse | Withdraw | Retire
 FromKeeper = Preparing | Launched | Measured | Wrote | WantInput | Declined | Finished
 
 _encode = msgspec.msgpack.Encoder().encode

@@ -104,7 +104,7 @@ class Preparation:
 
     def _build(self, stage: Stage, recipe: Recipe, launch: Launch, variables: dict[bytes, bytes]) -> None:
         """Have a child build a stage's entry, or wait for whoever else is building it. Raises _Ends."""
-        self._agent.decline_successor()
+        self._agent.decline_successors()
         self._agent.send(Preparing(stage.words))
         reading, writing = os.pipe()
         with open(reading, "rb") as outcome:
@@ -149,8 +149,8 @@ class Preparation:
         for message in list(agent.pending):
             if isinstance(message, Launch):
                 agent.pending.remove(message)
-                agent.next_launch = message
-                agent.decline_successor()
+                agent.accept(message)
+                agent.decline_successors()
             elif isinstance(message, Stop) and message.key == launch.key:
                 raise _Ends(message.cause, message.detail)
 
