@@ -30,8 +30,8 @@ def taskyard(slots: int, folder: str) -> Iterator[Ways]:
     """With a slot for each core, nothing is set up: the first request starts the server and its worker."""
     import taskyard
 
-    def cli(*arguments: str) -> None:
-        timed([_program("taskyard"), *arguments], dict(os.environ))
+    def cli(*arguments: str) -> str:
+        return timed([_program("taskyard"), *arguments], dict(os.environ))[1]
 
     def commands(command: list[str], count: int) -> int:
         cli("run", "--array", f"1-{count}", "--", *command)
@@ -52,6 +52,7 @@ def taskyard(slots: int, folder: str) -> Iterator[Ways]:
             lambda count: pool.map(square, range(count)),
             lambda number: pool.submit(square, number).result(),
             Calls(pool.submit),
+            lines=lambda count, options: cli("run", *options, "--array", f"1-{count}", "--", "echo", "{}"),
         )
 
 

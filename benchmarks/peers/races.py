@@ -1,8 +1,10 @@
-"""The five races and their targets."""
+"""The races against other tools, and their targets."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
+from statistics import median
 
 from benchmarks.measuring import Plan, Race, Result
 from benchmarks.peers.driver import SLEEP_SECONDS
@@ -41,9 +43,25 @@ def throughput(plan: Plan) -> Iterator[Race | Result]:
     count = plan.size(4000)
     rates = _warm(plan, _FOR_COMMANDS, "true", count, lambda seconds: count / seconds)
     yield (race := Race(f"{count:,} `true` commands", "a second", rates, more_is_better=True))
-    yield from _against(race, "xargs", "at least", 0.8)
+    yield from _against(race, "xargs", "at least", 0.9)
     if others := rates.keys() - {"Taskyard", "xargs"}:
         yield from _against(race, max(others, key=race.median), "over", 1)
+
+
+def printing(plan: Plan) -> Iterator[Result]:
+    """Short commands that each print a line, against xargs."""
+    count = plan.size(4000)
+    targets = {"echo": 0.8, "echo,--max-fails=1": 0.65, "echo,--preemptible": 0.65}
+    with contestant("Taskyard", 2, plan) as ours, contestant("xargs", 2, plan) as theirs:
+        for ask in (ours, theirs):
+            ask("echo", max(count // 10, 2))
+        samplers = {work: partial(ours, work, count) for work in targets} | {"xargs": partial(theirs, "echo", count)}
+        rates = {name: count / median(seconds) for name, seconds in take_turns(plan.repeats, samplers).items()}
+    for work, target in targets.items():
+        options = "".join(f", with `{option}`" for option in work.split(",")[1:])
+        behind = f"{rates[work]:,.0f} and {rates['xargs']:,.0f} a second"
+        title = f"{count:,} commands that print a line{options}: over xargs"
+        yield Result(title, rates[work] / rates["xargs"], "at least", target, "x", behind)
 
 
 def map_rate(plan: Plan) -> Iterator[Race | Result]:
@@ -75,9 +93,17 @@ def cold_start(plan: Plan) -> Iterator[Race | Result]:
 
 
 def sleeps(plan: Plan) -> Iterator[Race | Result]:
-    """How busy many slots are kept with short tasks, against every peer."""
+    """How busy many slots are kept with short tasks, against every peer.
+
+    The target applies beside xargs alone, since the other peers use CPU time while they are idle.
+    """
     slots, rounds = 64, plan.size(100)
-    busy = _warm(plan, _FOR_COMMANDS, "sleep", slots * rounds, lambda s: 100 * rounds * SLEEP_SECONDS / s, slots)
-    yield (race := Race(f"{slots * rounds:,} sleeps of 100 ms on {slots} slots", "% busy", busy, more_is_better=True))
-    behind = "each counted as exactly 100 ms, from the command's start to its exit"
-    yield Result(f"{race.work}: slots busy", race.median("Taskyard"), "at least", 97, "%", behind)
+
+    def race(plan: Plan) -> Race:
+        busy = _warm(plan, _FOR_COMMANDS, "sleep", slots * rounds, lambda s: 100 * rounds * SLEEP_SECONDS / s, slots)
+        return Race(f"{slots * rounds:,} sleeps of 100 ms on {slots} slots", "% busy", busy, more_is_better=True)
+
+    yield (with_all := race(plan))
+    duel = with_all if plan.peers == ("xargs",) else race(replace(plan, peers=("xargs",)))
+    behind = f"xargs {duel.median('xargs'):.2f}%; each counted as exactly 100 ms, from the command's start to its exit"
+    yield Result(f"{duel.work}, beside xargs alone: slots busy", duel.median("Taskyard"), "at least", 97, "%", behind)

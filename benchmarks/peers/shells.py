@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 
+from benchmarks.measuring import timed
 from benchmarks.peers.ways import Ways, succeeds
 
 
@@ -18,7 +19,11 @@ def _through(pipe: str, command: list[str], count: int) -> int:
 
 @contextmanager
 def xargs(slots: int, folder: str) -> Iterator[Ways]:
-    yield Ways(commands=partial(_through, f"xargs -P{slots} -I{{}}"))
+    pipe = f"xargs -P{slots} -I{{}}"
+    yield Ways(
+        commands=partial(_through, pipe),
+        lines=lambda count, _: timed(["sh", "-c", f"seq {count} | {pipe} echo {{}}"], dict(os.environ))[1],
+    )
 
 
 @contextmanager

@@ -21,6 +21,7 @@ class Ways:
     map: Callable[[int], Iterable[int]] | None = None  # the squares of so many numbers, with a call for each
     call: Callable[[int], int] | None = None  # one square
     calls: Calls | None = None
+    lines: Callable[[int, list[str]], str] | None = None  # the output of `echo N` for each N from 1, with options
     uncounted_seconds: float = 0  # of its start, spent on the benchmark's own precautions
 
 
