@@ -7,6 +7,7 @@ import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -76,9 +77,14 @@ def _report_sleeps(server: Server) -> None:
     )
 
 
+def _run(server: Server, command: list[str], count: int) -> None:
+    server.cli("run", "--array", f"1-{count}", "--", *command)
+
+
 def main() -> None:
     with running(_DISK) as server:
-        _report(server, "For each `true`", _COMMANDS, lambda n: server.cli("run", "--array", f"1-{n}", "--", "true"))
+        _report(server, "For each `true`", _COMMANDS, partial(_run, server, ["true"]))
+        _report(server, "For each `echo`", _COMMANDS, partial(_run, server, ["echo", "{}"]))
     with running(_DISK) as server:
         with taskyard.Executor(client=server.client) as pool:
             _report(server, "For a lone call", _CALLS, lambda n: [pool.submit(square, i).result() for i in range(n)])
