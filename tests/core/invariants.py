@@ -46,7 +46,16 @@ def _use(charges):
     return use
 
 
+def _validate_totals(ledger):
+    present = [worker.offer for worker in ledger.workers.values() if not worker.record.departure]
+    cpus = {offer.capacity: offer.cpus for offer in sorted(present, key=lambda offer: offer.cpus)}
+    sizes = {offer.capacity: offer.mem_bytes for offer in sorted(present, key=lambda offer: offer.mem_bytes)}
+    gpus = {gpu.uuid for offer in present for gpu in offer.gpus}
+    assert ledger.totals() == (sum(cpus.values()), sum(sizes.values()), 1000 * len(gpus))
+
+
 def _validate_ledger(cluster):
+    _validate_totals(cluster.ledger)
     ledger, allocations, charges = cluster.ledger, all_allocations(cluster), charges_of(cluster)
     guaranteed = [charge for charge in charges if not charge[0].request.preemptible]
     for allocation in allocations:

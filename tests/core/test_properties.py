@@ -5,16 +5,17 @@ from random import Random
 
 import pytest
 
+from taskyard.core.explain.explainer import Explainer
 from taskyard.core.lifecycle import membership, task_control
-from taskyard.core.policy import lines, placement
+from taskyard.core.policy import alike, lines, placement
 from taskyard.core.policy.scoring import POLICIES
 from taskyard.core.scheduling import assigning
 from taskyard.model.errors import TaskyardError
 from tests.core import plain_scan
 
 
-def a_day_at(desk, seed):
-    """Yields after each thing that happens."""
+def a_day_at(desk, seed, copies=1):
+    """Yields after each thing that happens. Each worker that joins comes with so many copies of itself."""
     random = Random(seed)
     pick = random.choice
 
@@ -31,8 +32,9 @@ def a_day_at(desk, seed):
 
     def add_worker():
         size = {"cpus": pick([1, 2, 4, 8]), "mem": pick(["4G", "16G"]), "gpus": pick([0, 1, 4])}
-        name = f"w{len(desk.offers)}"
-        desk.add_worker(name, **size, rack=pick(["r1", "r2"]), labels={"k": pick("xy")}, memory_percent=pick([10, 40]))
+        size |= {"rack": pick(["r1", "r2"]), "labels": {"k": pick("xy")}, "memory_percent": pick([10, 40])}
+        for _ in range(copies):
+            desk.add_worker(f"w{len(desk.offers)}", **size)
 
     def submit():
         choices = {
@@ -122,3 +124,20 @@ def test_every_waiting_task_has_reasons_that_a_plain_scan_confirms(desk, seed):
             assert set().union(*answers) <= told.keys()
             confirmed += 1
     assert confirmed
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_one_worker_stands_for_all_that_are_like_it(desk, seed, monkeypatch):
+    def reasons(**how):
+        explainer = Explainer(desk.cluster, **how)
+        return [explainer.explain(job, [(0, job.tasks.size)]).reasons for job in desk.cluster.jobs.values()]
+
+    def codes(by_job):
+        return [[reason.code for reason in found] for found in by_job]
+
+    for _ in a_day_at(desk, seed, copies=3):
+        with monkeypatch.context() as patched:
+            patched.setattr(alike.AlikeWorkers, "_key", lambda _, worker: worker.name)
+            of_each_worker = reasons()
+        assert reasons() == of_each_worker
+        assert codes(reasons(codes_only=True)) == codes(of_each_worker)

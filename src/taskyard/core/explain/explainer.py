@@ -11,6 +11,7 @@ from taskyard.core.explain import booking_reasons, pool_reasons, wording
 from taskyard.core.explain.root_causes import RootCauses
 from taskyard.core.kinds import catalog
 from taskyard.core.policy import filters, queues
+from taskyard.core.policy.alike import AlikeWorkers
 from taskyard.core.policy.filters import FilterReason
 from taskyard.core.scheduling import headroom, reservation
 from taskyard.core.scheduling.decision import Decision, Survey
@@ -77,8 +78,9 @@ class Explainer:
     It remembers what it has worked out, so that many jobs cost little more than one.
     """
 
-    def __init__(self, cluster: ClusterState) -> None:
-        self.cluster = cluster
+    def __init__(self, cluster: ClusterState, *, codes_only: bool = False) -> None:
+        """With `codes_only`, one worker stands for all that are like it. The reasons' counts are then too low."""
+        self.cluster, self._codes_only = cluster, codes_only
         heads = cluster.order.heads(lambda _: headroom.nothing)  # as in a cycle, one head stands for a crowded family
         self.reserved = reservation.current(cluster) or reservation.first_of(cluster, heads)
         self._decision = Decision(cluster, self.reserved)
@@ -196,8 +198,18 @@ class Explainer:
     def _survey(self, request: ResourceRequest) -> tuple[Survey, int]:
         """Return what the filters say of each worker now, and how many workers could ever take the request at once."""
         if request not in self._surveys:
-            self._surveys[request] = Survey(self.cluster, request), _could_ever_take(self.cluster, request)
+            survey = Survey(self.cluster, request, self._alike, 1 if self._codes_only else None)
+            self._surveys[request] = survey, _could_ever_take(self.cluster, request)
         return self._surveys[request]
+
+    @cached_property
+    def _alike(self) -> AlikeWorkers:
+        """The workers in groups. Where the vetoes are asked of one for all, its group must be alike to them too."""
+
+        def stands_out(worker: Worker) -> bool:
+            return self._codes_only and self._decision.may_single_out(worker)
+
+        return AlikeWorkers(self.cluster.ledger, self.cluster.settings, stands_out)
 
     def _explain_group(self, found: Explanation, group: TaskGroup, is_ready: bool) -> None:
         """Add why no worker takes the group's next task. One that is not ready is told only if it could never fit."""
@@ -277,9 +289,14 @@ def _could_ever_take(cluster: ClusterState, request: ResourceRequest) -> int:
     uses: dict[Capacity, Use] = {}
     gpus: dict[str, int] = {}
     count, settings = 0, cluster.settings
+    refused_profiles: set[int] = set()
     for worker in cluster.ledger.workers.values():
-        is_left_to_pools = _is_left_to_pools(cluster, worker, request)
-        if is_left_to_pools or not filters.passes(filters.PERMANENT, worker, request, settings):
+        is_named = worker.name in request.on or worker.name in request.avoid
+        if (worker.profile in refused_profiles and not is_named) or _is_left_to_pools(cluster, worker, request):
+            continue
+        if not filters.passes(filters.PERMANENT, worker, request, settings):
+            if worker.profile and not is_named:
+                refused_profiles.add(worker.profile)
             continue
         use = uses.setdefault(worker.capacity, Use(gpus))
         split = filters.split_cpus(worker, request, settings)

@@ -168,8 +168,17 @@ def _why_barred(cluster: ClusterState, group: TaskGroup, name: str) -> str:
 
 def _silent_holder(cluster: ClusterState, workers: list[Worker]) -> str | None:
     """Return the name of a disconnected worker whose tasks hold resources of these workers, if there is one."""
-    holders = (allocation.worker for worker in workers for allocation in cluster.ledger.allocations_in_the_way(worker))
-    return next((holder.name for holder in holders if holder.state is WorkerState.UNREACHABLE), None)
+    ledger = cluster.ledger
+    absent = [each for each in ledger.workers.values() if not each.connected]
+    holders = {
+        sharer: holder.name
+        for holder in absent
+        if holder.state is WorkerState.UNREACHABLE
+        for allocation in holder.allocations.values()
+        for sharer in ledger.sharers(allocation.capacity, (uuid for uuid, _ in allocation.gpus))
+        if sharer is not holder
+    }
+    return next(filter(None, map(holders.get, workers)), None) if holders else None
 
 
 def cap_reason(cluster: ClusterState, cap: str, job: Job, request: ResourceRequest) -> Reason:

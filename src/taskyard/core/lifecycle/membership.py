@@ -29,7 +29,8 @@ from taskyard.model.resources import Load, Offer
 from taskyard.model.states import Cause, WorkerState
 from taskyard.model.text import quoted
 
-_LONGEST_HEARTBEAT_SECONDS = 2.0
+_USUAL_HEARTBEAT_SECONDS = 2.0
+_HEARTBEATS_A_SECOND = 500  # from all workers together, beyond which they beat more slowly
 
 
 def join(cluster: ClusterState, hello: Hello, welcome: Welcome, ownership: WorkerOwnership = ANYONES) -> Worker:
@@ -62,7 +63,8 @@ def join(cluster: ClusterState, hello: Hello, welcome: Welcome, ownership: Worke
         record.draining, record.drain = worker.record.draining, worker.record.drain
         worker.record, worker.offer = record, hello.offer
         # What this step had for the earlier link, such as an Ack, would mean something else on the new one.
-        cluster.effects.messages = [message for message in cluster.effects.messages if message[0] != name]
+        if worker.connected or worker.disconnected_at == cluster.now:
+            cluster.effects.messages = [message for message in cluster.effects.messages if message[0] != name]
     worker.connected, worker.awaited = True, False
     worker.heard_at = cluster.now
     worker.leaving, worker.load = hello.leaving, hello.load
@@ -71,7 +73,7 @@ def join(cluster: ClusterState, hello: Hello, welcome: Welcome, ownership: Worke
     cluster.ledger.add_worker(worker)
     cluster.effects.changes.workers[name] = record
     cluster.send(worker, welcome)
-    cluster.send(worker, _configure_message(cluster))
+    _send_settings(cluster, worker)
     worker_loss.watch_silence(cluster, worker)
     _skip_used_ids(cluster, hello)
     _reconcile_attempts(cluster, worker, hello, rebooted)
@@ -121,9 +123,8 @@ def _find_under_earlier_name(cluster: ClusterState, hello: Hello, ownership: Wor
     """Find the absent worker whose journal this one has. Its name has changed with that of its host."""
     if hello.store_id is None or ownership.pool:  # the journal is new, and a pool knows its workers by name
         return None
-    for worker in cluster.ledger.workers.values():
-        record = worker.record
-        if record.journal_id == hello.journal_id and record.ownership.user == ownership.user and not worker.connected:
+    for worker in cluster.ledger.workers_with_journal(hello.journal_id):
+        if worker.record.ownership.user == ownership.user and not worker.connected:
             return worker
     return None
 
@@ -201,6 +202,8 @@ def report(cluster: ClusterState, worker: Worker, message: Report) -> None:
             _drop_strays(cluster, worker, assignment_id, spans)
     if message.load is not None:
         update_load(cluster, worker, message.load)
+        if worker.heartbeat_seconds != _heartbeat_seconds(cluster):
+            _send_settings(cluster, worker)
     if filters.lost_gpus(worker):
         _clear_lost_gpus(cluster, worker)
     cluster.backlogs.reports += 1
@@ -351,15 +354,24 @@ def configure(cluster: ClusterState, changes: Mapping[str, settings.Value], wall
     for worker in cluster.ledger.workers.values():
         if cluster.settings.backlog.metric != metric:
             cluster.backlogs.limit.note(worker, None)
-        cluster.send(worker, _configure_message(cluster))
+        _send_settings(cluster, worker)
         # It has been beating at the old pace, so the new limits count from now.
         if worker.connected:
             worker.heard_at = cluster.now
         worker_loss.watch_silence(cluster, worker)
 
 
-def _configure_message(cluster: ClusterState) -> Configure:
-    """Build the message that gives a worker its heartbeat interval and the settings that it enforces."""
+def _send_settings(cluster: ClusterState, worker: Worker) -> None:
+    """Give a worker its heartbeat interval and the settings that it enforces."""
+    worker.heartbeat_seconds, limits = _heartbeat_seconds(cluster), cluster.settings
+    cluster.send(worker, Configure(worker.heartbeat_seconds, limits.kill_grace, limits.min_free_disk))
+
+
+def _heartbeat_seconds(cluster: ClusterState) -> float:
+    """Return the interval of heartbeats. It grows with a large cluster, as long as two in a row may still be missed."""
     limits = cluster.settings
-    heartbeat = min(limits.unreachable_after / 4, limits.lost_after / 4, _LONGEST_HEARTBEAT_SECONDS)
-    return Configure(heartbeat, limits.kill_grace, limits.min_free_disk)
+    patience_seconds = min(limits.unreachable_after, limits.lost_after)
+    spread_seconds = len(cluster.ledger.workers) // _HEARTBEATS_A_SECOND
+    if spread_seconds > _USUAL_HEARTBEAT_SECONDS:
+        return min(float(spread_seconds), patience_seconds / 3)
+    return min(_USUAL_HEARTBEAT_SECONDS, patience_seconds / 4)

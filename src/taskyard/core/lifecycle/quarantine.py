@@ -1,8 +1,4 @@
-"""Quarantine a worker that cannot launch what other workers can, since it would fail a whole job in seconds.
-
-`Job.launch_failures` counts the failures on each worker. A count of 0 means that the worker has launched the job, and
-stays 0.
-"""
+"""Quarantine a worker that cannot launch what other workers can, since it would fail a whole job in seconds."""
 
 from collections.abc import Set
 from functools import partial
@@ -18,10 +14,13 @@ _BACK_OFF = BackOff(first_seconds=60.0, longest_seconds=1800.0)
 
 def launched(cluster: ClusterState, job: Job, worker: Worker) -> None:
     """Note that the worker has launched a task of the job, which shows that the job can be launched."""
-    if job.launch_failures.get(worker.name) != 0:
-        job.launch_failures[worker.name] = 0
-        if len(job.launch_failures) > 1:
-            _quarantine_failing_workers(cluster, job)
+    if worker.name not in job.launched_on:
+        is_first = not job.launched_on
+        job.launched_on.difference_update(cluster.ledger.departed(job.launched_on))
+        job.launched_on.add(worker.name)
+        job.launch_failures.pop(worker.name, None)
+        if is_first and job.launch_failures:
+            _quarantine(cluster, job, failing_to_launch(job))
 
 
 def failing_to_launch(job: Job) -> list[str]:
@@ -31,20 +30,18 @@ def failing_to_launch(job: Job) -> list[str]:
 
 def launch_failed(cluster: ClusterState, job: Job, worker: Worker) -> None:
     """Count a failure to launch a task of the job, unless this worker has launched one before."""
-    failures = job.launch_failures.get(worker.name)
-    if failures != 0:
-        job.launch_failures[worker.name] = (failures or 0) + 1
-        _quarantine_failing_workers(cluster, job)
-
-
-def _quarantine_failing_workers(cluster: ClusterState, job: Job) -> None:
-    """Quarantine the workers that keep failing to launch the job, provided that another has launched it."""
+    if worker.name in job.launched_on:
+        return
     for name in cluster.ledger.departed(job.launch_failures):
         del job.launch_failures[name]
-    failing = failing_to_launch(job)
-    if not failing or 0 not in job.launch_failures.values():
-        return
-    for name in failing:
+    failures = job.launch_failures[worker.name] = job.launch_failures.get(worker.name, 0) + 1
+    if job.launched_on and failures >= _FAILURES:
+        _quarantine(cluster, job, [worker.name])
+
+
+def _quarantine(cluster: ClusterState, job: Job, names: list[str]) -> None:
+    """Quarantine these workers, which keep failing to launch a job that another has launched."""
+    for name in names:
         del job.launch_failures[name]
         worker = cluster.ledger.workers.get(name)
         if worker is None or worker.quarantine:

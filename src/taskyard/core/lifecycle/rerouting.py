@@ -102,8 +102,7 @@ def task_config_for_relaunch(cluster: ClusterState, allocation: Allocation, inde
         return None
     if len(names) >= _FEW_WORKERS:
         admits = cluster.candidates(replace(group.request, barred=())).admits
-        launchers = {name for name, failures in job.launch_failures.items() if not failures}
-        if not any(admits(each) or each.name in launchers for each in others):
+        if not any(admits(each) or each.name in job.launched_on for each in others):
             return None
     return _index_within_limit(job, replace(group.task_config, not_launched_on=tuple(sorted(names))), _MOST_CONFIGS)
 

@@ -22,7 +22,7 @@ from taskyard.model.units import format_duration
 
 def disconnect(cluster: ClusterState, worker: Worker) -> None:
     """Note that the link to a worker is gone. It keeps its attempts, and gets no more until it joins again."""
-    worker.connected = False
+    worker.connected, worker.disconnected_at = False, cluster.now
     cluster.backlogs.limit.note(worker, None)
     cluster.ledger.reconsider(worker)
 
@@ -73,9 +73,8 @@ def settle_after_reboot(cluster: ClusterState, witness: Worker) -> None:
 
     Another boot id alone proves nothing, since different machines can have the same host name.
     """
-    boot = witness.offer.host, witness.record.boot_id
-    others = (each for each in cluster.ledger.workers.values() if each is not witness)
-    neighbours = [each for each in others if (each.offer.host, each.record.boot_id) == boot]
+    others = (each for each in cluster.ledger.workers_on(witness.offer.host) if each is not witness)
+    neighbours = [each for each in others if each.record.boot_id == witness.record.boot_id]
     if any(each.connected for each in neighbours):  # it may be the journal that has moved
         return
     ownership = witness.record.ownership

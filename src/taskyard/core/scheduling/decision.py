@@ -8,10 +8,12 @@ an index, best first, and stops at the first without a veto. `why` calls `Decisi
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from operator import attrgetter
 from typing import Protocol
 
 from taskyard.core.lifecycle import lifetime
 from taskyard.core.policy import filters, queues
+from taskyard.core.policy.alike import AlikeWorkers
 from taskyard.core.policy.filters import FilterReason
 from taskyard.core.scheduling import bookings, preemption, reservation
 from taskyard.core.scheduling.preemption import Clearing
@@ -40,26 +42,33 @@ def place_on(cluster: ClusterState, worker: Worker, request: ResourceRequest) ->
 class Survey:
     """What the filters say of every worker, for one resource request. Workers are listed by name."""
 
-    def __init__(self, cluster: ClusterState, request: ResourceRequest) -> None:
+    def __init__(self, cluster: ClusterState, request: ResourceRequest, alike: AlikeWorkers, most: int | None) -> None:
+        """With `most`, only so many are listed of the workers that are alike."""
         self.admitting: list[Worker] = []  # they pass all filters
         self.evictable: list[Worker] = []  # they would pass without their preemptible tasks
         self.refused: dict[FilterReason, list[Worker]] = {}  # all that do not pass now, under each of their reasons
-        for _, worker in sorted(cluster.ledger.workers.items()):
-            reasons = filters.refusals(filters.SUITABILITY, worker, request, cluster.settings)[:1]
-            reasons = reasons or self._lack_of_capacity(cluster, worker, request)
+        named = {*request.on, *request.avoid, *request.barred, *cluster.settings.exclude_workers}
+        for workers in alike.groups(named, most):
+            reasons = filters.refusals(filters.SUITABILITY, workers[0], request, cluster.settings)[:1]
+            reasons = reasons or self._lack_of_capacity(cluster, workers, request)
             for reason in reasons:
-                self.refused.setdefault(reason, []).append(worker)
+                self.refused.setdefault(reason, []).extend(workers)
             if not reasons:
-                self.admitting.append(worker)
+                self.admitting += workers
+        for workers in (self.admitting, self.evictable, *self.refused.values()):
+            workers.sort(key=attrgetter("name"))
 
-    def _lack_of_capacity(self, cluster: ClusterState, worker: Worker, request: ResourceRequest) -> list[FilterReason]:
-        """Return why a suitable worker is full. Preemptible tasks are no reason where something else is in the way."""
+    def _lack_of_capacity(
+        self, cluster: ClusterState, workers: list[Worker], request: ResourceRequest
+    ) -> list[FilterReason]:
+        """Return why suitable workers are full. Preemptible tasks are no reason where something else is in the way."""
+        worker = workers[0]
         reasons = filters.refusals(filters.CAPACITY, worker, request, cluster.settings)
         if not reasons or request.preemptible or not cluster.ledger.preemptible_slots:
             return reasons
         if lasting := filters.refusals(filters.CAPACITY_AFTER_EVICTION, worker, request, cluster.settings):
             return [each for each in reasons if each in lasting or each in (filters.GPU_IN_USE, filters.GPU_LOST)]
-        self.evictable.append(worker)
+        self.evictable += workers
         return reasons
 
 
@@ -113,6 +122,11 @@ class Decision:
         if request.gpu_mem_bytes or worker.ends_at is not None or worker.bookings:
             return True
         return bool(self.cluster.cycle.making_way) if request.preemptible else self._may_be_reserved(worker)
+
+    def may_single_out(self, worker: Worker) -> bool:
+        """Return whether a veto may apply on this worker and not on the others that the filters treat alike."""
+        is_limited = worker.ends_at is not None or bool(worker.bookings)
+        return is_limited or bool(self.cluster.cycle.making_way) or self._may_be_reserved(worker)
 
     def _may_be_reserved(self, worker: Worker) -> bool:
         """Return False if a task on this worker could not affect the reservation."""

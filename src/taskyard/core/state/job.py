@@ -124,6 +124,7 @@ class Job:
         "indexes",
         "kind",
         "launch_failures",
+        "launched_on",
         "overdue",
         "review_at",
         "siblings",
@@ -154,7 +155,8 @@ class Job:
         self.estimate_seconds: float | None = None  # how long a task takes, going by those that have finished
         self.estimate_weight = 0.0  # how many results that rests on, with older ones counting less
         self.overdue = False  # whether none of its tasks has started for a day
-        self.launch_failures: dict[str, int] = {}  # how many, by worker; 0 for good once that worker has launched one
+        self.launch_failures: dict[str, int] = {}  # how many, for each worker that has launched none of its tasks
+        self.launched_on: set[str] = set()  # the workers that have launched any
         self.track: TrackRecord | None = None  # its results on each worker
         self.has_detours = False  # whether any of its groups avoids a worker after a failure
         self.review_at = inf  # when it should next be checked which workers it avoids
@@ -183,7 +185,7 @@ class Job:
 
     def is_in_doubt_on(self, name: str) -> bool:
         """Return whether its tasks have lately failed on this worker, so that it should have no backlog there."""
-        return bool(self.launch_failures.get(name) or (self.track and self.track.is_doubtful(name)))
+        return name in self.launch_failures or bool(self.track and self.track.is_doubtful(name))
 
     def count(self, start: int, stop: int, status: TaskStatus, sign: int) -> None:
         """Add a run of tasks to the counts and to their group's ready tasks or, with a negative sign, remove it."""

@@ -13,12 +13,12 @@ from taskyard.core.state.calendar import Booked, Calendar
 from taskyard.core.state.change_log import ChangeLog
 from taskyard.core.state.fair_share import Amounts, Shares
 from taskyard.core.state.job import Job, K, TaskGroup, tally
+from taskyard.core.state.totals import Totals
 from taskyard.model.addressing.spans import Span, Spans, positions
 from taskyard.model.messages.wire import Key, Peers
 from taskyard.model.records import AllocationRecord, CalendarRecord, Drain, WorkerRecord
 from taskyard.model.resources import Load, Offer, ResourceRequest
 from taskyard.model.states import WorkerState
-from taskyard.model.units import WHOLE
 
 GpuShares = tuple[tuple[str, int], ...]  # each GPU's UUID, and the thousandths of it that one slot has
 _SPARE_NAMES = 16
@@ -75,6 +75,8 @@ class Worker:
     capacity: Capacity  # where its tasks are charged
     heard_at: float  # when its last message came
     connected: bool = False  # whether it has a link to the server now
+    disconnected_at: float | None = None  # when it last lost its link to this server
+    heartbeat_seconds: float = 0.0  # the pace that it was last told to keep
     awaited: bool = False  # the server started less than `unreachable_after` ago, and has yet to hear from it
     has_unread: bool = False  # reports from it are waiting for a busy server to take them in
     leaving: bool = False  # it has said that it is shutting down
@@ -239,6 +241,8 @@ class Ledger:
         self.calendar = Calendar(calendar or CalendarRecord())  # the bookings and drains of machines
         self.shares = shares  # the same charges, by queue and user
         self.workers: dict[str, Worker] = {}  # by name
+        self._host_workers: dict[str, dict[str, Worker]] = {}  # by the name of the host, and then their own
+        self._journal_workers: dict[str, dict[str, Worker]] = {}  # likewise, by the id of their journal
         self.owners: dict[str, int] = {}  # for each user, how many workers serve only them or are quarantined for them
         self.capacities: dict[str, Capacity] = {}  # by name
         self.assignments: dict[int, Assignment] = {}  # by id
@@ -258,7 +262,7 @@ class Ledger:
         self._profile_keys: dict[int, object] = {}  # the reverse
         self._profile_sizes: dict[int, int] = {}  # how many workers have each
         self._last_profile = 0  # numbers are never reused, since caches remember them
-        self._totals = (0, (0, 0, 0))  # the version of the roster, and the answer of `totals` for it
+        self._totals = Totals()
 
     def capacity(self, name: str) -> Capacity:
         """Return the capacity with this name, and make it if there is none."""
@@ -270,6 +274,8 @@ class Ledger:
         """List a worker, with the capacity and the GPUs that it offers."""
         worker.capacity = self.capacity(worker.offer.capacity)
         self.workers[worker.name] = worker.capacity.workers[worker.name] = worker
+        self._host_workers.setdefault(worker.offer.host, {})[worker.name] = worker
+        self._journal_workers.setdefault(worker.record.journal_id, {})[worker.name] = worker
         worker.has_slices = any(gpu.is_slice for gpu in worker.offer.gpus)
         self.apply_calendar(worker)
         self._count_owners(worker, +1)
@@ -284,11 +290,17 @@ class Ledger:
 
     def workers_on(self, host: str) -> list[Worker]:
         """Return the workers of the machine with this host name."""
-        return [worker for worker in self.workers.values() if worker.offer.host == host]
+        return list(self._host_workers.get(host, {}).values())
+
+    def workers_with_journal(self, journal_id: str) -> list[Worker]:
+        """Return the workers that last attached with this journal."""
+        return list(self._journal_workers.get(journal_id, {}).values())
 
     def remove_worker(self, worker: Worker) -> None:
         """Stop listing a worker. Its allocations are not touched."""
         del self.workers[worker.name], worker.capacity.workers[worker.name]
+        _discard(self._host_workers, worker.offer.host, worker.name)
+        _discard(self._journal_workers, worker.record.journal_id, worker.name)
         self._count_owners(worker, -1)
         for gpu in worker.offer.gpus:
             _discard(self.gpu_workers, gpu.uuid, worker.name)
@@ -322,6 +334,10 @@ class Ledger:
         self.touch(worker, opening=True)
         if not is_listed:
             self.open.discard(worker.name)
+        sharers = self.capacities[offer.capacity].workers if offer.capacity in self.capacities else {}
+        self._totals.set_capacity(offer.capacity, _present_offers(sharers))
+        for gpu in offer.gpus:
+            self._totals.set_gpu(gpu.uuid, is_offered=bool(_present_offers(self.gpu_workers.get(gpu.uuid, {}))))
 
     def _set_profile(self, worker: Worker, key: object) -> None:
         """Give the worker the number of this profile, or 0 for None. A profile that no worker has is forgotten."""
@@ -415,13 +431,7 @@ class Ledger:
 
     def totals(self) -> Amounts:
         """Return the CPUs, memory and GPUs of the whole cluster, without the workers that are stopped or dead."""
-        if self._totals[0] != self.roster.version:
-            offered = [_present_offers(capacity.workers) for capacity in self.capacities.values()]
-            cpus = sum(max(offer.cpus for offer in offers) for offers in offered if offers)
-            mem_bytes = sum(max(offer.mem_bytes for offer in offers) for offers in offered if offers)
-            gpus = {gpu.uuid for offers in offered for offer in offers for gpu in offer.gpus}
-            self._totals = self.roster.version, (cpus, mem_bytes, WHOLE * len(gpus))
-        return self._totals[1]
+        return self._totals.amounts
 
     def sharers(self, capacity: Capacity, uuids: Iterable[str]) -> Iterable[Worker]:
         """Return the workers that offer this capacity or any of these GPUs."""

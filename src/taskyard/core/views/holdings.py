@@ -13,7 +13,7 @@ from taskyard.model.states import State
 from taskyard.model.units import WHOLE, amount
 
 
-class Holding(msgspec.Struct, kw_only=True):
+class Holding(msgspec.Struct, kw_only=True, gc=False):
     """The equal slots that one job has on one worker."""
 
     job: int
@@ -70,7 +70,7 @@ class HoldingViews:
             asked=Asked(amount(request.cpus), request.mem_bytes, amount(sum(shares.values())), gpu_mem_bytes),
             slots=allocation.slots,
             gpus=allocation.gpu_ids,
-            running={key: max(now - start, 0) for key, start in allocation.running.items()},
+            running={key: now - start if start < now else 0 for key, start in allocation.running.items()},
             paused=_paused(allocation),
             idle_gpu_after=queue.idle_gpu_after if queue else None,
         )

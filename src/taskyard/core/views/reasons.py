@@ -37,17 +37,18 @@ class ReasonViews:
             can_fit=found.can_fit,
         )
 
-    def of_jobs(self, job_ids: Iterable[int]) -> dict[int, list[Reason]]:
+    def of_jobs(self, job_ids: Iterable[int], *, codes_only: bool = False) -> dict[int, list[Reason]]:
         """Give the reasons that each of these jobs waits. Asking for many costs little more than asking for one."""
         jobs = list(filter(None, map(self._cluster.jobs.get, job_ids)))
         if not jobs:
             return {}
-        shared = Explainer(self._cluster)
+        shared = Explainer(self._cluster, codes_only=codes_only)
         return {job.id: shared.explain(job, [_unstarted(job)]).reasons for job in jobs}
 
     def add_to(self, summaries: list[api.JobSummary]) -> None:
         """Fill in the main reason of each of these jobs that has waiting or held tasks."""
-        by_job = self.of_jobs(each.id for each in summaries if not UNSTARTED.isdisjoint(each.counts))
+        waiting = (each.id for each in summaries if not UNSTARTED.isdisjoint(each.counts))
+        by_job = self.of_jobs(waiting, codes_only=True)
         for summary in summaries:
             if reasons := by_job.get(summary.id):
                 summary.reason = reasons[0].code

@@ -27,6 +27,11 @@ _REPORT_SECONDS = 2.0
 _SWEEP_SECONDS = 30.0
 
 
+def report_seconds(heartbeat_seconds: float) -> float:
+    """Return the least time between routine reports of use. In a large cluster they are as rare as heartbeats."""
+    return max(_REPORT_SECONDS, heartbeat_seconds) - _LOOK_SECONDS / 2
+
+
 class UseWatch:
     """Scans the tasks that have lasted more than a moment. It has no timer while the worker runs nothing."""
 
@@ -88,7 +93,7 @@ class UseWatch:
         is_busy = bool(state.meters or state.local_queue.running)
         is_awaited = self.cpus.neighbours.count or not self._report.samples
         is_news = self.cpus.demand != self._report.demand and is_awaited
-        if now - self._reported_at >= _REPORT_SECONDS - _LOOK_SECONDS / 2 or is_news or not is_busy:
+        if now - self._reported_at >= report_seconds(state.limits.heartbeat_seconds) or is_news or not is_busy:
             self._send_report(now)
         if state.options.cgroup and now - self._swept_at > _SWEEP_SECONDS:
             self._swept_at = now
