@@ -7,7 +7,7 @@ import pytest
 
 from taskyard.core.policy.gpu_links import best_connected
 from taskyard.model.reporting.advice import JobUse, advice
-from taskyard.model.reporting.use import Asked, Use, add_up
+from taskyard.model.reporting.use import Asked, Use, UseSum
 from taskyard.model.resources import Gpu
 from taskyard.model.states import State
 from taskyard.server.monitoring.use_series import MOST_STEPS, Series
@@ -35,8 +35,10 @@ def test_a_clock_that_jumps_costs_no_memory():
 
 
 def test_tasks_that_share_a_gpu_do_not_count_its_memory_twice():
-    half, two = (Use(1, GIB, 90, 8 * GIB), Asked(gpus=0.5)), (Use(None, GIB, 0, GIB), Asked(gpus=2))
-    assert add_up([half, half, two]) == Use(2, 3 * GIB, 30, 9 * GIB)
+    total = UseSum()
+    total.add([Use(1, GIB, 90, 8 * GIB)] * 2, Asked(gpus=0.5))
+    total.add([Use(None, GIB, 0, GIB)], Asked(gpus=2))
+    assert (total.use(), total.asked()) == (Use(2, 3 * GIB, 30, 9 * GIB), Asked(gpus=3))
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,13 @@
 """What tasks really use, as the API reports it. Times are Unix seconds, and memory is in bytes."""
 
-from collections.abc import Iterable, Sequence
-from typing import Annotated, Literal
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import msgspec
 from msgspec.structs import astuple
+
+if TYPE_CHECKING:
+    from taskyard.model.messages.wire_use import Figures
 
 
 class Use(msgspec.Struct, frozen=True, gc=False):
@@ -25,27 +28,49 @@ class Asked(msgspec.Struct, frozen=True, gc=False):
     gpu_mem_bytes: int = 0  # its shares of its GPUs' memory together; 0 if that is unknown
 
 
-def add_up(tasks: Sequence[tuple[Use, Asked]]) -> Use:
-    """Return the use of these tasks together. The load of their GPUs is a mean, weighted by how many each holds.
+class UseSum:
+    """Adds up what tasks use, and what they were allocated.
 
-    A task with a share of a GPU reports the whole device, so only that share of its memory is counted.
+    The load of their GPUs is a mean, weighted by how many each holds. A task with a share of a GPU reports the whole
+    device, so only that share of its memory is counted.
     """
-    cpus = [use.cpus for use, _ in tasks if use.cpus is not None]
-    sizes = [use.mem_bytes for use, _ in tasks if use.mem_bytes is not None]
-    loads = [(use.gpu_percent, asked.gpus) for use, asked in tasks if use.gpu_percent is not None and asked.gpus]
-    gpu_sizes = [use.gpu_mem_bytes * min(asked.gpus, 1) for use, asked in tasks if use.gpu_mem_bytes is not None]
-    gpus = sum(count for _, count in loads)
-    return Use(
-        cpus=round(sum(cpus), 3) if cpus else None,
-        mem_bytes=sum(sizes) if sizes else None,
-        gpu_percent=round(sum(percent * count for percent, count in loads) / gpus, 1) if gpus else None,
-        gpu_mem_bytes=int(sum(gpu_sizes)) if gpu_sizes else None,
-    )
 
+    def __init__(self) -> None:
+        self._cpus: list[float] = []
+        self._sizes: list[int] = []
+        self._gpu_sizes: list[float] = []
+        self._gpus = self.busy_gpus = 0.0  # the GPUs whose load is known, and the sum of their loads as fractions
+        self._asked: dict[Asked, int] = {}  # how many tasks have each
 
-def add_up_asked(tasks: Iterable[Asked]) -> Asked:
-    """Return what these tasks were allocated together."""
-    return Asked(*(round(sum(column), 3) for column in zip(*map(astuple, tasks), strict=True)))
+    def add(self, tasks: Iterable["Use | Figures"], asked: Asked) -> None:
+        """Add tasks that were each allocated `asked`."""
+        count = 0
+        for use in tasks:
+            count += 1
+            if use.cpus is not None:
+                self._cpus.append(use.cpus)
+            if use.mem_bytes is not None:
+                self._sizes.append(use.mem_bytes)
+            if use.gpu_percent is not None:
+                self._gpus += asked.gpus
+                self.busy_gpus += asked.gpus * use.gpu_percent / 100
+            if use.gpu_mem_bytes is not None:
+                self._gpu_sizes.append(use.gpu_mem_bytes * min(asked.gpus, 1))
+        self._asked[asked] = self._asked.get(asked, 0) + count
+
+    def use(self) -> Use:
+        """Return what the tasks use together."""
+        return Use(
+            cpus=round(sum(self._cpus), 3) if self._cpus else None,
+            mem_bytes=sum(self._sizes) if self._sizes else None,
+            gpu_percent=round(100 * self.busy_gpus / self._gpus, 1) if self._gpus else None,
+            gpu_mem_bytes=int(sum(self._gpu_sizes)) if self._gpu_sizes else None,
+        )
+
+    def asked(self) -> Asked:
+        """Return what the tasks were allocated together."""
+        rows = ([value * count for value in astuple(asked)] for asked, count in self._asked.items())
+        return Asked(*(round(sum(column), 3) for column in zip(*rows, strict=True)))
 
 
 class RunningTask(msgspec.Struct, kw_only=True):

@@ -14,12 +14,12 @@ from prometheus_client.utils import floatToGoString
 
 from taskyard import __version__
 from taskyard.core.scheduler import Scheduler
-from taskyard.model.reporting.use import Use
+from taskyard.model.reporting.use import UseSum
 from taskyard.model.states import STATES, UNFINISHED, State, WorkerState
 from taskyard.model.units import WHOLE
 from taskyard.server.commit.loop import CommitLoop
 from taskyard.server.monitoring.monitor import Histogram, Monitor
-from taskyard.server.streams.live_use import LiveTask, LiveUse, count_idle_gpus, total_use
+from taskyard.server.streams.live_use import LiveUse, count_idle_gpus
 
 _RESOURCES = (("cpus", "CPUs", WHOLE), ("memory_bytes", "Memory", 1), ("gpus", "GPUs", WHOLE))
 _OUTCOMES = [state for state in STATES if state not in (*UNFINISHED, State.SKIPPED)]
@@ -91,20 +91,19 @@ def _work(scheduler: Scheduler, monitor: Monitor) -> Iterator[Metric]:
 
 def _use(scheduler: Scheduler, live: LiveUse) -> Iterator[Metric]:
     """Yield the metrics on what each queue's tasks really use."""
-    tasks: dict[str, list[LiveTask]] = {queue: [] for queue in scheduler.settings.queues}
-    for task in live.measured():
-        tasks.setdefault(task.holding.queue, []).append(task)
-    totals = {(queue,): total_use(each) or Use() for queue, each in tasks.items()}
+    totals = {queue: UseSum() for queue in scheduler.settings.queues}
+    for worker in live.measured_workers():
+        for holding, samples in live.samples_on(worker):
+            if total := totals.get(holding.queue):
+                total.add((sample.now for sample in samples), holding.asked)
+    uses = {(queue,): total.use() for queue, total in totals.items()}
     for name, field, meaning in _USED:
-        yield _gauge(name, meaning, ["queue"], ((queue, getattr(use, field) or 0) for queue, use in totals.items()))
-    busy = (((queue,), sum(map(_busy_gpus, each))) for queue, each in tasks.items())
+        yield _gauge(name, meaning, ["queue"], ((queue, getattr(use, field) or 0) for queue, use in uses.items()))
+    busy = (((queue,), total.busy_gpus) for queue, total in totals.items())
     yield _gauge("used_gpus", "GPUs that tasks hold, each times its load.", ["queue"], busy)
-    idle = (((queue,), count_idle_gpus(each)) for queue, each in tasks.items())
+    tasks = list(live.with_idle_gpus())
+    idle = (((queue,), count_idle_gpus(task for task in tasks if task.holding.queue == queue)) for queue in totals)
     yield _gauge("idle_gpus", "GPUs that are flagged as held but idle.", ["queue"], idle)
-
-
-def _busy_gpus(task: LiveTask) -> float:
-    return task.holding.asked.gpus * (task.sample.now.gpu_percent or 0) / 100 if task.sample else 0
 
 
 def _gauge(name: str, meaning: str, labels: list[str], samples: Samples) -> Metric:

@@ -4,11 +4,11 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 from taskyard.model import api
-from taskyard.model.reporting.use import add_up_asked
+from taskyard.model.reporting.use import Use, UseSum
 from taskyard.model.reporting.use_words import describe_idle
 from taskyard.model.states import STARTED
 from taskyard.model.units import format_duration
-from taskyard.server.streams.live_use import LiveTask, LiveUse, count_idle_gpus, total_use
+from taskyard.server.streams.live_use import LiveTask, LiveUse, count_idle_gpus, sum_of
 
 _MOST_NOTES = 5
 
@@ -26,9 +26,9 @@ def add_to_job(live: LiveUse, view: api.JobView) -> None:
     """Fill in the present use of a job and of its listed tasks, and the notes on its idle GPUs."""
     tasks = list(live.of_job(view.id))
     _add_to_attempts(tasks, view.tasks)
-    if measured := [task for task in tasks if task.sample]:
-        view.usage, view.allocated = total_use(measured), add_up_asked(task.holding.asked for task in measured)
-    if idle := [task for task in tasks if task.idle_gpus]:
+    if total := sum_of(tasks):
+        view.usage, view.allocated = total.use(), total.asked()
+    if idle := [task for task in tasks if task.holding.gpus and task.idle_gpus]:
         view.idle_gpus = count_idle_gpus(idle)
         view.usage_notes += (note for task in idle[:_MOST_NOTES] for note in _idle_notes(task))
 
@@ -39,7 +39,9 @@ def add_to_tasks(live: LiveUse, job: int, views: list[api.TaskView]) -> None:
 
 
 def _add_to_attempts(tasks: Iterable[LiveTask], views: list[api.TaskView]) -> None:
-    by_index = {(task.index, task.holding.worker): task for task in tasks if task.sample}
+    workers = {attempt.worker for view in views for attempt in view.attempts}
+    measured = (task for task in tasks if task.sample and task.holding.worker in workers)
+    by_index = {(task.index, task.holding.worker): task for task in measured}
     for view in views:
         for attempt in view.attempts:
             if attempt.state in STARTED and (task := by_index.get((view.index, attempt.worker))):
@@ -56,6 +58,14 @@ def _idle_notes(task: LiveTask) -> Iterator[str]:
         yield f"{name} is past {setting}, so it will be stopped if another task waits for a GPU."
 
 
+def _use_on(live: LiveUse, worker: str) -> Use | None:
+    """Return what a worker's tasks use together, or None if none of them has been measured."""
+    total, measured = UseSum(), list(live.samples_on(worker))
+    for holding, samples in measured:
+        total.add((sample.now for sample in samples), holding.asked)
+    return total.use() if measured else None
+
+
 def add_to_workers(live: LiveUse, workers: Iterable[api.WorkerView]) -> None:
     """Fill in what each worker's tasks use, and flag the GPUs that are held but idle.
 
@@ -64,10 +74,10 @@ def add_to_workers(live: LiveUse, workers: Iterable[api.WorkerView]) -> None:
     workers = list(workers)
     idle: dict[str, float | None] = {}  # by UUID
     for worker in workers:
-        tasks = list(live.on_worker(worker.name)) if worker.running or worker.replicas else []
-        worker.usage = total_use(tasks)
-        uuids = {gpu.id: gpu.uuid for gpu in worker.gpus}
-        for task in tasks:
+        worker.usage = _use_on(live, worker.name)
+        if not (uuids := {gpu.id: gpu.uuid for gpu in worker.gpus}):
+            continue
+        for task in live.on_worker(worker.name):
             for gpu in uuids.keys() & task.holding.gpus:
                 seconds, others = task.idle_gpus.get(gpu), idle.get(uuids[gpu], float("inf"))
                 idle[uuids[gpu]] = min(seconds, others) if seconds and others else None

@@ -2,6 +2,8 @@
 
 import time
 from collections.abc import Iterable, Iterator
+from heapq import nsmallest
+from operator import itemgetter
 from typing import NamedTuple
 
 import msgspec
@@ -11,15 +13,17 @@ from taskyard.core.scheduler import Holding, events
 from taskyard.model.addressing.indexes import parse_indexes
 from taskyard.model.messages.wire import Key
 from taskyard.model.messages.wire_use import Sample, UseReport
-from taskyard.model.reporting.use import Use, add_up
+from taskyard.model.reporting.use import Use, UseSum
 from taskyard.server.commit.loop import CommitLoop
 from taskyard.server.streams.neighbours import NeighbourRelay
 
 FLAG_IDLE_SECONDS = 60.0  # or the queue's `idle_gpu_after`, if that is shorter
 _FRESH_SECONDS = 30.0
+# A holding, its job's samples on that worker, and those of them that stand for calls which are not known to run.
+_Matched = tuple[Holding, dict[Key, Sample], list[Sample]]
 
 
-class LiveTask(msgspec.Struct, frozen=True):
+class LiveTask(msgspec.Struct, frozen=True, gc=False):
     """A running command, replica or batch of calls, with its latest sample if it has one."""
 
     holding: Holding
@@ -56,10 +60,19 @@ class LiveTask(msgspec.Struct, frozen=True):
         return min((idle.get(gpu, 0) for gpu in self.holding.gpus), default=0)
 
 
+def sum_of(tasks: Iterable[LiveTask]) -> UseSum | None:
+    """Add up those of these tasks that have been measured. Return None if there is none."""
+    total = None
+    for task in tasks:
+        if task.sample:
+            total = total or UseSum()
+            total.add([task.sample.now], task.holding.asked)
+    return total
+
+
 def total_use(tasks: Iterable[LiveTask]) -> Use | None:
     """Return what these tasks use together, or None if none of them has been measured."""
-    measured = [(usage, task.holding.asked) for task in tasks if (usage := task.usage)]
-    return add_up(measured) if measured else None
+    return total.use() if (total := sum_of(tasks)) else None
 
 
 def count_idle_gpus(tasks: Iterable[LiveTask]) -> int:
@@ -114,10 +127,6 @@ class LiveUse:
         self._latest.pop(worker, None)
         self._with_idle_gpus.discard(worker)
 
-    def all(self) -> Iterator[LiveTask]:
-        """Yield every running task."""
-        return self._join(self._loop.scheduler.holdings.all())
-
     def on_worker(self, name: str) -> Iterator[LiveTask]:
         """Yield the running tasks of one worker."""
         return self._join(self._loop.scheduler.holdings.on_worker(name))
@@ -134,18 +143,60 @@ class LiveUse:
         """Yield the running tasks that have a GPU which is flagged as idle."""
         return (task for name in self._with_idle_gpus for task in self.on_worker(name) if task.idle_gpus)
 
+    def measured_workers(self) -> list[str]:
+        """Name the workers that have sent samples."""
+        return list(self._latest)
+
+    def samples_on(self, worker: str) -> Iterator[tuple[Holding, list[Sample]]]:
+        """Yield each of a worker's holdings that has samples, with those. It is quicker than a `LiveTask` for each."""
+        for holding, samples, spare in self._match(self._loop.scheduler.holdings.on_worker(worker)):
+            if found := [samples[key] for key in holding.running if key in samples] + spare:
+                yield holding, found
+
+    def first(self, count: int, job: int | None, worker: str | None, user: str | None) -> tuple[list[LiveTask], int]:
+        """Return the first running tasks that match, and how many there are.
+
+        Those with idle GPUs come first, and then all go by job and position.
+        """
+        views = self._loop.scheduler.holdings
+        holdings = views.on_worker(worker) if worker is not None else views.all() if job is None else views.of_job(job)
+        matched = list(self._match(each for each in holdings if job in (None, each.job) and user in (None, each.user)))
+        matched = [each for each in matched if each[0].running or each[2]]
+        idle = [each for each in matched if each[0].worker in self._with_idle_gpus]
+        # Every holding has a task, so the first `count` tasks are in the holdings whose own first tasks come first.
+        others = nsmallest(count, (each for each in matched if each[0].worker not in self._with_idle_gpus), _first_task)
+        tasks = sorted(_tasks_of(idle + others), key=lambda task: (not task.idle_gpus, task.holding.job, task.key[1]))
+        return tasks[:count], sum(len(holding.running) + len(spare) for holding, _, spare in matched)
+
     def _join(self, holdings: Iterable[Holding]) -> Iterator[LiveTask]:
         """Yield the tasks of these holdings, each with its sample."""
+        return _tasks_of(self._match(holdings))
+
+    def _match(self, holdings: Iterable[Holding]) -> Iterator[_Matched]:
+        """Yield each holding with the samples that count for it."""
         oldest = time.monotonic() - _FRESH_SECONDS
         taken: set[Key] = set()
         for holding in holdings:
-            latest = self._latest.get(holding.worker)
+            latest, spare = self._latest.get(holding.worker), []
             samples = latest.by_job.get(holding.job, {}) if latest and latest.at > oldest else {}
             # Quick calls come and go between two reports, so a runner's sample stands for whichever it runs now.
-            others = samples.keys() - holding.running.keys() - taken if holding.kind == "call" else ()
-            spare = [samples[key] for key in sorted(others)]
-            for key, seconds in holding.running.items():
-                yield LiveTask(holding, key, seconds, samples.get(key))
-            for sample in spare[: max(holding.slots - len(holding.running), 0)]:
-                taken.add(sample.key)
-                yield LiveTask(holding, sample.key, 0.0, sample)
+            if holding.kind == "call":
+                others = sorted(samples.keys() - holding.running.keys() - taken)
+                spare = [samples[key] for key in others[: max(holding.slots - len(holding.running), 0)]]
+                taken.update(sample.key for sample in spare)
+            yield holding, samples, spare
+
+
+def _tasks_of(matched: Iterable[_Matched]) -> Iterator[LiveTask]:
+    """Yield the tasks of these holdings."""
+    for holding, samples, spare in matched:
+        for key, seconds in holding.running.items():
+            yield LiveTask(holding, key, seconds, samples.get(key))
+        for sample in spare:
+            yield LiveTask(holding, sample.key, 0.0, sample)
+
+
+def _first_task(matched: _Matched) -> tuple[int, int]:
+    """Return the job of a holding, and the lowest position among its tasks."""
+    holding, _, spare = matched
+    return holding.job, min(map(itemgetter(1), [*holding.running, *(sample.key for sample in spare)]))

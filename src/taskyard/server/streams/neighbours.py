@@ -23,14 +23,16 @@ class NeighbourRelay:
     def take(self, worker: str, report: UseReport) -> None:
         """Note a worker's report. Its demand for CPUs counts only up to what its tasks were allocated."""
         reports = self._reports.setdefault(self._machine_of.setdefault(worker, report.machine), {})
-        demand = report.demand
+        report, demand = replace(report, samples=[]), report.demand
+        if len(reports) == 1 and reports.get(worker) == report:  # it has no neighbour to tell, and nothing is new
+            return
         if demand != CpuDemand():
             holdings = self._loop.scheduler.holdings.on_worker(worker)
             held = round(sum(each.asked.cpus * each.slots for each in holdings) * WHOLE)
             greedy = min(demand.greedy, held)
             most = -(-held // WHOLE)
             demand = CpuDemand(min(demand.calm, held - greedy), greedy, demand.pinned[:most], demand.bound[:most])
-        report = replace(report, demand=demand, samples=[])
+        report = replace(report, demand=demand)
         if reports.get(worker) != report:
             reports[worker] = report
             self._tell(reports)

@@ -11,14 +11,7 @@ operations = Operations()
 @operations.add("GET", "/running", Rule.USER)
 async def running(call: Call, query: RunningQuery) -> RunningPage:
     """The running commands, runners and replicas, each with what it uses beside what it was allocated."""
-    live = call.server.use
-    tasks = [
-        task
-        for task in (live.all() if query.job is None else live.of_job(query.job))
-        if query.user in (None, task.holding.user) and query.worker in (None, task.holding.worker)
-    ]
-    tasks.sort(key=lambda task: (not task.idle_gpus, task.holding.job, task.key[1]))
-    listed = tasks[: query.limit]
+    listed, total = call.server.use.first(query.limit, query.job, query.worker, query.user)
     jobs = {task.holding.job for task in listed}
     names = await call.loop.query(lambda db: {job: queries.summary(db, job).name for job in jobs})
     views = [
@@ -40,7 +33,7 @@ async def running(call: Call, query: RunningQuery) -> RunningPage:
         )
         for task in listed
     ]
-    return RunningPage(views, len(tasks) - len(listed))
+    return RunningPage(views, total - len(listed))
 
 
 @operations.add("GET", "/jobs/{id}/usage", Rule.USER)
