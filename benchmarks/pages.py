@@ -69,7 +69,7 @@ class _Browser:
 
 
 @contextmanager
-def _browser(server: Server) -> Iterator[_Browser]:
+def browser_of(server: Server) -> Iterator[_Browser]:
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
     with subprocess.Popen([TASKYARD, "web", "--no-browser"], env=server.env, text=True, **pipes) as web:
         try:
@@ -116,7 +116,7 @@ def pages(plan: Plan) -> Iterator[Result]:
     with running(plan.disk) as first, running(plan.disk) as second:
         _store_jobs(first, few)
         _store_jobs(second, many)
-        with _browser(first) as short, _browser(second) as long:
+        with browser_of(first) as short, browser_of(second) as long:
             times = {
                 path: medians(
                     plan.repeats * _PAGE_REPEATS, *(partial(b.seconds_for, path, words) for b in (long, short))
@@ -158,7 +158,7 @@ def task_map(plan: Plan) -> Iterator[Result]:
         with store_of(server) as store:
             _store_mixed_job(store, 1, many)
             _store_mixed_job(store, 2, few)
-        with _browser(server) as browser:
+        with browser_of(server) as browser:
             loads = (partial(browser.seconds_for, f"/jobs/{job}", 'class="map"') for job in (1, 2))
             large, small = medians(plan.repeats * _PAGE_REPEATS, *loads)
     work = f"the page of a job of {many:,} tasks over {few:,}: time"
@@ -168,7 +168,7 @@ def task_map(plan: Plan) -> Iterator[Result]:
 def open_pages(plan: Plan) -> Iterator[Result]:
     """Short commands while five pages update, against none."""
     count, loads = plan.size(4000), []
-    with running(plan.disk) as server, _browser(server) as browser:
+    with running(plan.disk) as server, browser_of(server) as browser:
         server.cli("run", "--", "true")
         period = int(re.search(r'hx-trigger="every (\d+)s"', browser.load("/"))[1])
 

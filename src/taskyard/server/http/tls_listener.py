@@ -24,7 +24,8 @@ from taskyard.transport.channel import Channel
 
 _BACKLOG = 4096
 _HEAD_BYTES = 128 * 1024  # enough for the longest selector
-_ACCEPTED_AT_ONCE = 16
+_ACCEPTED_AT_ONCE = 64
+_ENDED_STATES = (b"\7", b"\10")  # CLOSE and CLOSE_WAIT, as the first byte of TCP_INFO
 _MOST_STRANGERS = 4096
 GREETING_SECONDS = 30.0  # for a stranger to shake hands and make a request, and again after each answer
 
@@ -207,7 +208,8 @@ async def serve_tls(http: uvicorn.Server, listener: Listener, context: ssl.SSLCo
 async def _accept_some(listening: socket.socket) -> list[socket.socket]:
     """Wait for a connection, and accept it with some more that wait.
 
-    A busy loop turns slowly, and after a restart all workers come together.
+    A busy loop turns slowly, and after a restart all workers come together. Those that have given up meanwhile are
+    dropped without a handshake, which would make the ones behind them give up too.
     """
     try:
         links = [(await asyncio.get_running_loop().sock_accept(listening))[0]]
@@ -217,4 +219,18 @@ async def _accept_some(listening: socket.socket) -> list[socket.socket]:
     with suppress(OSError):
         while len(links) < _ACCEPTED_AT_ONCE:
             links.append(listening.accept()[0])
-    return links
+    waiting = []
+    for link in links:
+        if _has_given_up(link):
+            link.close()
+        else:
+            waiting.append(link)
+    return waiting
+
+
+def _has_given_up(link: socket.socket) -> bool:
+    """Return whether the peer has already closed a connection, as far as the kernel tells."""
+    try:
+        return link.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 1) in _ENDED_STATES
+    except OSError:
+        return False
