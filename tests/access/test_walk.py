@@ -23,6 +23,7 @@ import taskyard
 from taskyard.client.calls import contexts
 from taskyard.model import api, calls
 from taskyard.model.blob_names import RESULT_PREFIX
+from taskyard.model.command.paging import encode_in_parts
 from taskyard.model.command.spec import JobSpec
 from taskyard.model.errors import Forbidden, NotFound
 from taskyard.model.messages import tunnels, wire
@@ -46,7 +47,7 @@ COMMAND, CALLS, CONTEXT = 1, 2, 3  # alice's jobs
 FOR_ANY_TOKEN = {"GET /server", "GET /identity", "GET /openapi.json"}
 FOR_ANY_USER = FOR_ANY_TOKEN | {
     *("POST /jobs", "GET /jobs", "GET /jobs/{id}", "GET /jobs/{id}/why", "GET /jobs/{ids}/progress"),
-    "POST /estimate",
+    *("POST /estimate", "POST /paged/jobs", "POST /paged/estimate"),
     *("GET /workers", "GET /queues", "GET /contexts", "PUT /blobs/{blob}"),
     *("POST /pieces/missing", "PUT /pieces"),
     *(
@@ -168,6 +169,8 @@ def attempt(endpoint, operation, query=""):
         "POST /jobs": {"command": ["true"], "hold": True},
         "PUT /blobs/{blob}": b"other content",
     }
+    paged = encode_in_parts(JobSpec(command=["true"], each=["a"], hold=True))
+    bodies |= dict.fromkeys(["POST /paged/jobs", "POST /paged/estimate"], paged)
     bodies["PUT /notifications/default"] = {"targets": []}
     bodies["POST /services/stop"] = {"name": "alice/web"}
     bodies |= {"POST /pieces/missing": {"names": []}, "PUT /pieces": {"pieces": []}}

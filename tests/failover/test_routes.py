@@ -8,6 +8,8 @@ from http.client import HTTPConnection
 import pytest
 
 import taskyard
+from taskyard.model.command.paging import encode_in_parts
+from taskyard.model.command.spec import JobSpec
 from taskyard.model.protocol import API
 from taskyard.server.main import OPERATIONS
 from taskyard.transport.dialling import dial
@@ -87,6 +89,9 @@ def test_every_route_works_on_postgresql(pair):
             visit(method, path, by=owner)
 
     visit("POST", "/jobs", {"command": ["true"], "cwd": "/", "after": [str(HELD)]})
+    paged = encode_in_parts(JobSpec(command=["true"], each=["a"] * 600, hold=True))
+    visit("POST", "/paged/estimate", paged)
+    assert list(alice.client.submission(json.loads(visit("POST", "/paged/jobs", paged))["id"]).spec.each) == ["a"] * 600
     schedule = alice.submit(["true"], every="@yearly").id
     for action in ("pause", "resume"):
         visit("POST", f"/schedules/{{id}}/{action}", id=schedule)

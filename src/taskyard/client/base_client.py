@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from math import inf
-from typing import TYPE_CHECKING, Unpack
+from typing import TYPE_CHECKING, TypeVar, Unpack
 
 from taskyard.client.code import origin
 from taskyard.client.connection import Connection
@@ -17,7 +17,7 @@ from taskyard.model.access import CreatedToken, Identity, NewToken, RotateToken,
 from taskyard.model.addressing.selectors import parse_selection, split
 from taskyard.model.addressing.spans import Spans
 from taskyard.model.call_graph import ResumeKeys, ResumeName, ResumeQuery
-from taskyard.model.command.spec import JobSpec, about
+from taskyard.model.command.spec import JobSpec, about, listed_items
 from taskyard.model.command.spec_checks import check
 from taskyard.model.configuration.settings import Value, read_changes
 from taskyard.model.errors import BadInput, TaskyardError, TooLarge
@@ -38,6 +38,7 @@ if TYPE_CHECKING:
     from taskyard.model.reporting.listing import JobTasks
     from taskyard.model.reporting.reports import Usage
 
+T = TypeVar("T")
 _POLL_SECONDS = 30.0
 _PAGE = 5000
 
@@ -78,13 +79,22 @@ class BaseClient:
         """Send a `JobSpec` with its code, and return the server's answer. A resent request creates no second job."""
         check(spec)
         once = f"Idempotency-Key: {time.time_ns():x}{os.urandom(12).hex()}\r\n"
-        send = partial(self._call, "POST", "/jobs", api.Submitted, headers=once)
+        send = partial(self._send_spec, "/jobs", api.Submitted, headers=once)
         return origin.submit(spec, code or self.capture_code(spec), self._connection, send)
 
     def estimate_spec(self, spec: JobSpec) -> api.Estimate:
         """Return when the job that a `JobSpec` describes would start if it were submitted now. Nothing is submitted."""
         check(spec)
-        return self._call("POST", "/estimate", api.Estimate, spec)
+        return self._send_spec("/estimate", api.Estimate, spec)
+
+    def _send_spec(self, path: str, kind: type[T], spec: JobSpec, headers: str = "") -> T:
+        """Post a `JobSpec`, and return the answer."""
+        body: JobSpec | bytes = spec
+        if listed_items(spec):
+            from taskyard.client import many_items
+
+            path, body = many_items.request_for(path, spec)
+        return self._call("POST", path, kind, body, headers=headers)
 
     def _look_up(self, id: Id) -> JobId:
         """Ask the server which job or task an id such as `"last"` names."""
@@ -271,7 +281,9 @@ class BaseClient:
 
     def submission(self, id: Id) -> api.Submission:
         """Return the `JobSpec` that submits one of your jobs again. Most programs use `resubmit` instead."""
-        return self._call("GET", _path(id, "/submission"), api.Submission)
+        from taskyard.client import many_items
+
+        return many_items.submission(self._connection, _path(id, "/submission"))
 
     def diff(self, id: Id) -> bytes:
         """Return the changes that were not committed when a job was submitted, as a patch."""

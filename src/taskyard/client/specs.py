@@ -184,6 +184,8 @@ def job_spec(command: "Iterable[Text] | None", options: Mapping[str, Any]) -> Jo
         fields["environment"] = read_environment(surroundings.directory(requirements), fields["cwd"], version)
     fields["setup"] = fields.get("setup") or None
     fields["command"] = [] if command is None else command
+    # Lines that were read from a file are in pages, and stay there.
+    paged = {name: fields.pop(name) for name in ("each", "commands") if _is_paged(fields.get(name))}
     for name in fields.keys() & {"command", "each", "commands"}:
         if isinstance(fields[name], str | bytes) or not isinstance(fields[name], Iterable):
             raise BadInput(f"{name} takes a list, not one value." + " Or use shell=STRING." * (name == "command"))
@@ -218,7 +220,7 @@ def job_spec(command: "Iterable[Text] | None", options: Mapping[str, Any]) -> Jo
         with about("--notify"):
             fields["notify"] = notifying.checked(fields.get("notify", ()))
         fields["notify_on"] = notifying.events(fields.get("notify_on", ()))
-    spec = to_struct(fields, JobSpec)
+    spec = msgspec.structs.replace(to_struct(fields, JobSpec), **paged)
     if spec.begin is not None or spec.every is not None:
         from taskyard.client import timing
 
@@ -254,6 +256,14 @@ def to_struct(options: Mapping[str, Any], kind: type[T]) -> T:
         return msgspec.convert(fields, kind)
     except (msgspec.ValidationError, UnicodeError) as error:
         raise BadInput(f"{error}. The options are those of `taskyard run --help`, with _ for -.") from None
+
+
+def _is_paged(lines: object) -> bool:
+    if lines is None:
+        return False
+    from taskyard.model.command.items import Listed
+
+    return isinstance(lines, Listed)
 
 
 def _text(value: object) -> str:

@@ -31,6 +31,7 @@ from taskyard.server.api.routes import (
     code_routes,
     future_routes,
     history_routes,
+    item_routes,
     job_routes,
     machine_routes,
     notification_routes,
@@ -90,6 +91,7 @@ _Chore = Callable[[], Awaitable[None] | None]
 _ROUTE_MODULES = (
     job_routes,
     stream_routes,
+    item_routes,
     prune_routes,
     call_routes,
     code_routes,

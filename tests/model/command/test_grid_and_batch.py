@@ -32,7 +32,7 @@ def test_ten_million_combinations_are_stored_in_a_few_bytes(options):
     spec = job_spec(["f", "{a}" if "grid" in options else "{}"], options | {"clean_env": True})
     stored = commands.encode(spec)
     assert indexes_of(spec) == "0-9999999"
-    assert stored.item_pages == [] and len(stored.spec) + len(stored.item_rule) < 3000
+    assert not stored.items and len(stored.spec) + len(stored.item_rule) < 3000
 
 
 def test_a_batch_repeats_each_argument_that_has_the_item():

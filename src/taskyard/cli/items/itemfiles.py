@@ -3,10 +3,12 @@
 import codecs
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator
-from itertools import islice
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import compress, islice
+from operator import itemgetter
 
 from taskyard.model.command.columns import COLUMN_LIKE, key_of, names_in
+from taskyard.model.command.items import Items, as_lines, as_rows
 from taskyard.model.command.spec import Table
 from taskyard.model.errors import BadInput, TooLarge
 from taskyard.model.limits import MAX_BODY_BYTES, MAX_ITEM_BYTES, MAX_TASKS
@@ -16,8 +18,8 @@ from taskyard.model.units import format_size
 _DELIMITERS = ",;\t"
 _RAW = "raw"  # in place of an encoding: the bytes stay as they are
 _MOST_TITLE_ROWS = 20
-_COMMAND = rb"(?<![^\r\n])[^\S\r\n]*+[^\s#]"  # the start of a line that is no comment
 _ROW = r'(?=[^\s,;])(?:"[^"]*+"|[^\r\n])++'  # what follows its first cells that are empty
+_CHUNK_BYTES = 256 * 1024
 
 
 def _name(path: str) -> str:
@@ -79,7 +81,7 @@ def _check_utf8(path: str, data: bytes, is_file_name: Callable[[bytes], bool] = 
     try:
         data.decode()
     except UnicodeDecodeError:
-        for number, line in enumerate(data.splitlines(), 1):
+        for number, line in enumerate(_split(data), 1):
             if line.decode(errors="ignore").encode() != line and not is_file_name(line):
                 raise BadInput(
                     f"{_name(path)}, line {number}, is not UTF-8: {quoted(from_bytes(line))}.\nName its encoding, such"
@@ -93,31 +95,49 @@ def read_script(path: str) -> str:
     return from_bytes(text.replace(b"\r\n" if b"\n" in text else b"\r", b"\n"))
 
 
-def _check_count(path: str, tasks: Iterable[object]) -> None:
-    """Refuse too many tasks before they are put in a list, which for so many would take gigabytes."""
-    if next(islice(tasks, MAX_TASKS, None), None):
-        raise TooLarge(f"{_name(path)} is past the limit of {MAX_TASKS:,} tasks. Split it into several jobs.")
+def _split(data: bytes, *, null: bool = False) -> Iterator[bytes]:
+    """Yield the lines or, with `null`, the parts between NUL bytes. Only a few of them are in memory at once."""
+    edge, start = re.compile(rb"\0" if null else rb"\r\n?|\n"), 0
+    while start < len(data):
+        stop = found.end() if (found := edge.search(data, start + _CHUNK_BYTES)) else len(data)
+        chunk, start = data[start:stop], stop
+        yield from chunk.removesuffix(b"\0").split(b"\0") if null else chunk.splitlines()
 
 
-def read_lines(path: str, *, null: bool = False, comments: bool = False, encoding: str | None = None) -> list[str]:
+def _in_pages(path: str, items: Iterable[bytes], cells: int = 1) -> Items:
+    """Put a file's items into pages, and refuse too many."""
+    rest = iter(items)
+    paged = Items(islice(rest, MAX_TASKS), cells=cells)
+    if next(rest, None) is not None:
+        raise _too_many(path)
+    return paged
+
+
+def _too_many(path: str) -> TooLarge:
+    return TooLarge(f"{_name(path)} is past the limit of {MAX_TASKS:,} tasks. Split it into several jobs.")
+
+
+def read_lines(path: str, *, null: bool = False, comments: bool = False, encoding: str | None = None) -> Sequence[str]:
     """Return a file's items: its lines that are not blank or, with `null`, its parts between NUL bytes.
 
     With `comments`, lines that begin with # are left out.
     """
     data = _read_items(path, encoding, null=null, nul_remedy="" if comments else ", or add --null")
-    _check_count(path, re.finditer(rb"[^\0]+" if null else _COMMAND if comments else rb"\S[^\r\n]*", data))
     # What another program pipes in is often file names, which need not be UTF-8. Those never end in CRLF.
     if encoding is None and not null and (path != "-" or b"\r\n" in data):
         _check_utf8(path, data, is_file_name=os.path.lexists)
-    items = []
-    for number, line in enumerate(data.split(b"\0") if null else data.splitlines(), 1):
-        if len(line) > MAX_ITEM_BYTES:
-            raise TooLarge(f"{_name(path)}, line {number}, is past the limit of 64K. Pass a file name instead.")
-        if (line if null else line.strip()) and not (comments and line.lstrip().startswith(b"#")):
-            items.append(from_bytes(line))
+
+    def kept_lines() -> Iterator[bytes]:
+        for number, line in enumerate(_split(data, null=null), 1):
+            if len(line) > MAX_ITEM_BYTES:
+                raise TooLarge(f"{_name(path)}, line {number}, is past the limit of 64K. Pass a file name instead.")
+            if (line if null else line.strip()) and not (comments and line.lstrip().startswith(b"#")):
+                yield line
+
+    items = _in_pages(path, kept_lines())
     if not items:
         raise BadInput(f"{_name(path)} is empty, so there is nothing to run. Put one task on each line.")
-    return items
+    return as_lines(items)
 
 
 def read_table(path: str, command: Iterable[str] = (), *, encoding: str | None = None, checked: bool = True) -> Table:
@@ -131,35 +151,49 @@ def read_table(path: str, command: Iterable[str] = (), *, encoding: str | None =
     if encoding is None:
         _check_utf8(path, data)
     text, names, delimiters = from_bytes(data), names_in(command), _DELIMITERS
-    if text.lower().startswith("sep=") and text[5:6] in "\r\n":  # Excel's own way of saying
+    if text[:4].lower() == "sep=" and text[5:6] in "\r\n":  # Excel's own way of saying
         delimiters, text = text[4:5] or _DELIMITERS, text[5:]
-    _check_count(path, islice(re.finditer(_ROW, text), 1, None))
     starts = {each: list(islice(_rows(path, text, each, strict=False), 50 + _MOST_TITLE_ROWS)) for each in delimiters}
     headers = {each: _header_position([row for _, row in rows], names) for each, rows in starts.items()}
     delimiter = max(delimiters, key=lambda each: _plausibility(starts[each], headers[each]))
-    numbered = list(_rows(path, _unpadded(text, delimiter), delimiter, strict=True))[headers[delimiter] :]
-    if len(numbered) < 2:
-        raise BadInput(f"{_name(path)} has no rows. Name the columns in its first line, and put one task on each next.")
-    columns = [name.strip() for name in numbered[0][1]]
-    while not columns[-1]:
-        columns.pop()
-    for line, row in numbered[1:]:
-        if len(row) < len(columns) or any(cell.strip() for cell in row[len(columns) :]):
-            raise BadInput(
-                f"{_name(path)}, line {line}, has {plural(len(row), 'cell')}, and line {numbered[0][0]} names"
-                f" {plural(len(columns), 'column')}.\nBegin with the column names, and give each row a cell for each."
-            )
-    named = [at for at, name in enumerate(columns) if name]
-    rows = [(line, [row[at] for at in named]) for line, row in numbered[1:]]
-    table = Table([columns[at] for at in named], [cells for _, cells in rows])
+    if next(islice(re.finditer(_ROW, text), MAX_TASKS + 1 + (headers[delimiter] or 0), None), None):
+        raise _too_many(path)  # reading them would take a minute
+    numbered = islice(_rows(path, _unpadded(text, delimiter), delimiter, strict=True), headers[delimiter], None)
+    table, lines = _table_of(path, numbered)
     if checked:
         from taskyard.cli.items.table_checks import doubts
 
         keys = set(map(key_of, names))
-        used = [at for at, name in enumerate(table.columns) if key_of(name) in keys] or list(range(len(named)))
-        if doubt := next(doubts(table.columns, rows, used, delimiter), None):
+        used = [at for at, name in enumerate(table.columns) if key_of(name) in keys] or list(range(len(table.columns)))
+        if doubt := next(doubts(table, lines, used, delimiter), None):
             raise BadInput(f"{_name(path)}, {doubt}, or add --unchecked-table if it is meant.")
     return table
+
+
+def _table_of(path: str, numbered: Iterator[tuple[int, list[str]]]) -> tuple[Table, Sequence[int]]:
+    """Return the table whose header is the first of these rows, and the line number of each of its own rows."""
+    from array import array
+
+    header_line, header = next(numbered, (0, []))
+    columns, lines = [name.strip() for name in header], array("I")
+    while columns and not columns[-1]:
+        columns.pop()
+    width = len(columns)
+
+    def items() -> Iterator[bytes]:
+        for line, row in numbered:
+            if len(row) != width and (len(row) < width or "".join(row[width:]).strip()):
+                raise BadInput(
+                    f"{_name(path)}, line {line}, has {plural(len(row), 'cell')}, and line {header_line} names"
+                    f" {plural(width, 'column')}.\nBegin with the column names, and give each row a cell for each."
+                )
+            lines.append(line)
+            yield to_bytes("\0".join(compress(row, columns)))
+
+    named = list(filter(None, columns))
+    if not (paged := _in_pages(path, items(), len(named))):
+        raise BadInput(f"{_name(path)} has no rows. Name the columns in its first line, and put one task on each next.")
+    return Table(named, as_rows(paged)), lines
 
 
 def _header_position(rows: list[list[str]], names: set[str]) -> int | None:
@@ -198,6 +232,8 @@ def _plausibility(rows: list[tuple[int, list[str]]], header: int | None) -> tupl
 
 def _unpadded(text: str, delimiter: str) -> str:
     """Remove spaces at the ends of cells, except within quotes. `csv` skips only those at their starts."""
+    if " " not in text:
+        return text
     edge = f"[^{re.escape(delimiter)}\r\n]"
     return re.sub(rf'(?<!{edge})( *+"(?:[^"]++|"")*+")|(?<! ) ++(?!{edge})', r"\1", text)
 
@@ -205,11 +241,11 @@ def _unpadded(text: str, delimiter: str) -> str:
 def _rows(path: str, text: str, delimiter: str, *, strict: bool) -> Iterator[tuple[int, list[str]]]:
     """Yield each row that is not blank, with its line number."""
     import csv
-    import io
 
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True, strict=strict)
+    lines = map(itemgetter(0), re.finditer(r"[^\r\n]++(?:\r\n?|\n)?|\r\n?|\n", text))
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict)
     try:
-        yield from ((reader.line_num, row) for row in reader if any(cell.strip() for cell in row))
+        yield from ((reader.line_num, row) for row in reader if "".join(row).strip())
     except csv.Error as error:
         remedy = "A row holds 64K at most" if "limit" in str(error) else 'Write a " inside a quoted cell as ""'
         raise BadInput(f"{_name(path)}, line {reader.line_num}: {error}. {remedy}.") from None

@@ -2,13 +2,13 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from itertools import islice
 
+from taskyard.model.command.spec import Table
 from taskyard.model.text import quoted
 
-Row = tuple[int, list[str]]  # its line number and its cells
-
-_NUMBER = re.compile(r"[-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?")
+_NUMBER = re.compile(r"[-+]?(?:[0-9]++\.?[0-9]*+|\.[0-9]+)(?:[eE][-+]?[0-9]+)?")
 _DECIMAL_COMMA = re.compile(r"[-+]?[0-9]+(?:[. \xa0\u202f][0-9]{3})*,[0-9]+(?:[eE][-+]?[0-9]+|\s?[%€£$])?")
 _GROUPED_DIGITS = re.compile(r"[-+]?[1-9][0-9]{0,2}(?:[,'\u2019 \xa0\u202f][0-9]{3})+(?:\.[0-9]+)?")
 _GROUPED_BY_POINTS = re.compile(r"[-+]?[1-9][0-9]{0,2}(?:\.[0-9]{3})+")
@@ -24,18 +24,25 @@ _UNIT = re.compile(rf"{_SYMBOL}(?:/{_SYMBOL})?")
 _SAMPLE_ROWS = 1000  # how many rows show what a column holds
 
 
-def doubts(columns: list[str], rows: list[Row], used: list[int], delimiter: str) -> Iterator[str]:
-    """Yield what looks wrong and how to fix it, each beginning with its line. The command reads the `used` columns."""
-    (first_line, first), (last_line, last) = rows[0], rows[-1]
-    if _is_units(first, [cells for _, cells in rows[1 : _SAMPLE_ROWS + 1]]):
-        yield f"line {first_line}, looks like a row of units and not a task: {_shown(first)}.\nDelete that row"
-    if len(rows) > 1 and (kind := _kind_of_footer(last, [cells for _, cells in rows[:-1]], used)):
-        yield f"line {last_line}, looks like {kind} and not a task: {_shown(last)}.\nDelete that row"
+def doubts(table: Table, lines: Sequence[int], used: list[int], delimiter: str) -> Iterator[str]:
+    """Yield what looks wrong and how to fix it, each beginning with its line.
+
+    `lines` has the line number of each row. The command reads the `used` columns.
+    """
+    columns, rows = table.columns, table.rows
+    if _is_units(rows[0], list(rows[1 : _SAMPLE_ROWS + 1])):
+        yield f"line {lines[0]}, looks like a row of units and not a task: {_shown(rows[0])}.\nDelete that row"
+    if len(rows) > 1 and (kind := _kind_of_footer(rows, used)):
+        yield f"line {lines[-1]}, looks like {kind} and not a task: {_shown(rows[-1])}.\nDelete that row"
     names = [name.casefold() for name in columns]
-    sample = [cells for _, cells in rows[:_SAMPLE_ROWS]]
+    sample = list(rows[:_SAMPLE_ROWS])
     suspects = [(at, pattern, problem) for at in used for pattern, problem in _suspects(sample, at, delimiter)]
-    for line, cells in rows:
-        if len(columns) > 1 and all(cells[at].casefold() == names[at] for at in used):
+    for line, cells in zip(lines, rows, strict=True):
+        if (
+            len(columns) > 1
+            and cells[used[0]].casefold() == names[used[0]]
+            and all(cells[at].casefold() == names[at] for at in used)
+        ):
             yield f"line {line}, repeats the names of the columns.\nDelete that row"
         if _SUBTOTAL.fullmatch(cells[0]):
             yield f"line {line}, looks like a total and not a task: {_shown(cells)}.\nDelete that row"
@@ -94,9 +101,10 @@ def _is_units(first: list[str], others: list[list[str]]) -> bool:
     return len(first) > 1 and all(re.fullmatch(r"(?i)-?|units?:?", cell) for cell in rest)
 
 
-def _kind_of_footer(last: list[str], others: list[list[str]], used: list[int]) -> str | None:
+def _kind_of_footer(rows: Sequence[list[str]], used: list[int]) -> str | None:
     """Return "a total" or "a note" if the last row looks like one, and None if it looks like a task."""
-    sample = others[:_SAMPLE_ROWS]
+    last, others = rows[-1], len(rows) - 1
+    sample = list(rows[: min(others, _SAMPLE_ROWS)])
     numeric = _numeric_columns(sample)
     filled = [at for at, cell in enumerate(last) if cell]
     gaps = [at for at, cell in enumerate(last) if not cell and all(cells[at] for cells in sample)]
@@ -108,12 +116,13 @@ def _kind_of_footer(last: list[str], others: list[list[str]], used: list[int]) -
     is_out_of_place = bool(gaps) or (filled[0] in numeric and not _NUMBER.fullmatch(label))
     if is_out_of_place and _SUMMARY.fullmatch(label):
         return "a total"
-    figures = [(float(last[at]), _numbers(others, at)) for at in numeric if _NUMBER.fullmatch(last[at])]
-    if figures and is_out_of_place and len(others) > 2 and all(_is_sum(*each) for each in figures):
-        return "a total"
     first_word = label.partition(" ")[0]
     is_labelled = _TOTAL.fullmatch(first_word) or _SUMMARY.fullmatch(first_word)
-    by_chance = len(others) < 3 and not _TOTAL.fullmatch(first_word)  # as with the values 1, 2 and 3
+    summed = numeric if is_out_of_place or is_labelled else ()  # each takes a pass over all rows
+    figures = [(float(last[at]), _numbers(rows, at)) for at in summed if _NUMBER.fullmatch(last[at])]
+    if figures and is_out_of_place and others > 2 and all(_is_sum(*each) for each in figures):
+        return "a total"
+    by_chance = others < 3 and not _TOTAL.fullmatch(first_word)  # as with the values 1, 2 and 3
     if figures and is_labelled and not by_chance and all(_is_sum(*each) or _is_mean(*each) for each in figures):
         return "a total"
     if len(filled) == 1 and " " in label and set(gaps) & set(used) and (len(gaps) > 1 or is_out_of_place):
@@ -121,9 +130,9 @@ def _kind_of_footer(last: list[str], others: list[list[str]], used: list[int]) -
     return None
 
 
-def _numbers(rows: list[list[str]], at: int) -> list[float]:
-    """Return the numbers in the column at position `at`."""
-    return [float(cells[at]) for cells in rows if _NUMBER.fullmatch(cells[at])]
+def _numbers(rows: Sequence[list[str]], at: int) -> list[float]:
+    """Return the numbers in the column at position `at`, without that of the last row."""
+    return [float(cells[at]) for cells in islice(rows, len(rows) - 1) if _NUMBER.fullmatch(cells[at])]
 
 
 def _is_sum(total: float, numbers: list[float]) -> bool:

@@ -1,9 +1,11 @@
 """Put the items of `--batch` into a command. A task's item is then several values, joined by NUL."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
 
 from taskyard.model.addressing.indexes import parse_indexes
+from taskyard.model.command.items import ComputedSequence, in_groups
 from taskyard.model.command.recipe import INDEX, ITEM
 from taskyard.model.errors import BadInput
 
@@ -11,9 +13,26 @@ _Pieces = list[str | int]  # literal text, and the fields between
 _USE_A_LOOP = """Loop over them, as in --shell 'for f in {}; do cp "$f" "${f%.*}.bak"; done'."""
 
 
-def of_lines(lines: list[bytes], size: int) -> list[bytes]:
-    """Return the item of each task, given the lines of `--each`."""
-    return [b"\0".join(lines[first : first + size]) for first in range(0, len(lines), size)]
+class Batches(ComputedSequence[bytes]):
+    """The item of each task, given the lines of `--each`."""
+
+    def __init__(self, lines: Sequence[bytes], size: int) -> None:
+        self._lines, self._size = lines, size
+
+    def __len__(self) -> int:
+        return -(-len(self._lines) // self._size)
+
+    def __iter__(self) -> Iterator[bytes]:
+        return map(b"\0".join, in_groups(self._lines, self._size))
+
+    def at(self, position: int) -> bytes:
+        return b"\0".join(self._lines[position * self._size : (position + 1) * self._size])
+
+    def most_bytes(self) -> int:
+        """Return the size of the largest item, without putting any together."""
+        sizes, count = map(len, self._lines), len(self._lines)
+        counts = (min(self._size, count - first) for first in range(0, count, self._size))
+        return max((sum(islice(sizes, each)) + each - 1 for each in counts), default=0)
 
 
 def of_array(array: str, size: int, positions: Iterable[int]) -> Iterator[bytes]:

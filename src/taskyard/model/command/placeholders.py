@@ -5,19 +5,19 @@ the several values of a `--batch`. A field is the number that stands for a place
 """
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from msgspec.structs import replace
 
 from taskyard.model.addressing.indexes import parse_indexes
-from taskyard.model.command import batching, grid, launch_placeholders, shell
+from taskyard.model.command import batching, grid, launch_placeholders, paging, shell
 from taskyard.model.command.columns import COLUMN_LIKE, IN_BRACES, key_of
 from taskyard.model.command.recipe import BASE, BASE_STEM, FOLDER, INDEX, ITEM, STEM, Recipe, Word
 from taskyard.model.command.service import PORT_PLACEHOLDER
 from taskyard.model.command.spec import JobSpec, Table, early_signal_of, indexes_of, name_of, process_bytes
 from taskyard.model.errors import BadInput, TooLarge
 from taskyard.model.limits import MAX_ITEM_BYTES
-from taskyard.model.text import from_bytes, plural, printable, quoted, to_bytes
+from taskyard.model.text import from_bytes, printable, quoted, to_bytes
 
 _SHELL: list[Word] = [[b"/bin/sh"], [b"-c"]]
 # A command is searched once for each field. Past this much work it is searched once for all, which may refuse more.
@@ -26,7 +26,7 @@ _MOST_SEARCHED_CHARACTERS = 50_000
 _Pieces = list[str | int]  # literal text, and the fields between
 
 
-def compile_job(spec: JobSpec) -> tuple[Recipe, list[bytes]]:
+def compile_job(spec: JobSpec) -> tuple[Recipe, Sequence[bytes]]:
     """Return the job's recipe, without its environment, and the items that must be stored with it.
 
     A plain job and an array have no items, and `computed_items` gives those of a grid or of a batched array. Raise
@@ -40,8 +40,8 @@ def compile_job(spec: JobSpec) -> tuple[Recipe, list[bytes]]:
         if spec.array is not None:
             numbers = parse_indexes(spec.array)
             _check_batch(min(spec.batch, numbers.size) * (len(str(numbers.index(numbers.size - 1))) + 1))
-        items = batching.of_lines(items, spec.batch)
-        _check_batch(max(map(len, items), default=0))
+        items = batching.Batches(items, spec.batch)
+        _check_batch(items.most_bytes())
     return recipe, [] if spec.grid else items
 
 
@@ -67,9 +67,11 @@ def _check_batch(size_bytes: int) -> None:
         raise TooLarge("the items of one task are past the limit of 64K together. Give a smaller --batch.")
 
 
-def _compile(spec: JobSpec) -> tuple[Recipe, list[bytes]]:
+def _compile(spec: JobSpec) -> tuple[Recipe, Sequence[bytes]]:
     """Return the recipe, and the lines or rows that it was checked against."""
-    items = _items(spec)
+    if spec.table is not None:
+        _check_columns(spec.table)
+    items = paging.items_of(spec)
     columns = set(spec.table.columns if spec.table else ()) - {"job", "index"}
     templates = [("--output", spec.output), ("--error", spec.error)]
     templates += [("--task-env", value) for value in spec.task_env.values()]
@@ -116,7 +118,7 @@ def _compile(spec: JobSpec) -> tuple[Recipe, list[bytes]]:
     return recipe, items
 
 
-def _set_shell(recipe: Recipe, script: _Pieces, items: list[bytes]) -> None:
+def _set_shell(recipe: Recipe, script: _Pieces, items: Sequence[bytes]) -> None:
     """Put the string of `--shell` into the recipe. The values of a batch become the shell's arguments."""
     if recipe.is_batched:
         batching.check_script(script)
@@ -133,7 +135,7 @@ def _set_shell(recipe: Recipe, script: _Pieces, items: list[bytes]) -> None:
         raise BadInput(problem)
 
 
-def _set_command(recipe: Recipe, spec: JobSpec, items: list[bytes]) -> None:
+def _set_command(recipe: Recipe, spec: JobSpec, items: Sequence[bytes]) -> None:
     """Put the program and its arguments into the recipe.
 
     Values are pasted into the arguments. If `sh -c` could then run or change one, its script gets variables instead.
@@ -165,7 +167,7 @@ def _script_with_fields(spec: JobSpec, words: list[_Pieces]) -> int | None:
     return at if any(isinstance(piece, str) and piece.strip() for piece in words[at]) else None
 
 
-def _changes_when_pasted(recipe: Recipe, items: list[bytes], script: _Pieces) -> bool:
+def _changes_when_pasted(recipe: Recipe, items: Sequence[bytes], script: _Pieces) -> bool:
     """Return whether some value is unquoted in the script, and is empty or has a `~` that a shell would expand."""
     fields = shell.unquoted_fields(script) - {INDEX}
     values = (recipe.value(field, position, item) for field in fields for position, item in enumerate(items))
@@ -173,7 +175,7 @@ def _changes_when_pasted(recipe: Recipe, items: list[bytes], script: _Pieces) ->
 
 
 def _unsafe_value(
-    recipe: Recipe, items: list[bytes], words: list[_Pieces], by_variable: int | None = None
+    recipe: Recipe, items: Sequence[bytes], words: list[_Pieces], by_variable: int | None = None
 ) -> str | None:
     """Describe the first value that could run as code in this command, if there is one."""
     fields = sorted({piece for word in words for piece in word if isinstance(piece, int)} - {INDEX})
@@ -238,21 +240,8 @@ def command_line(spec: JobSpec, recipe: Recipe, index: int, item: bytes | None) 
     return " ".join([*values, *(["bash", *words[1:]] if recipe.prefers_bash else words)])
 
 
-def _items(spec: JobSpec) -> list[bytes]:
-    """Return the job's items as bytes, after checking their size. A row's cells are joined by NUL."""
-    if spec.table is not None:
-        _check_table(spec.table)
-        items = [b"\0".join(map(process_bytes, row)) for row in spec.table.rows]
-    else:
-        items = list(map(process_bytes, spec.each or spec.commands or []))
-    for position, item in enumerate(items):
-        if len(item) > MAX_ITEM_BYTES:
-            raise TooLarge(f"item {position} is past the limit of 64K for a line or row. Pass a file name instead.")
-    return items
-
-
-def _check_table(table: Table) -> None:
-    """Raise BadInput unless the table has distinct columns, and every row has one cell for each."""
+def _check_columns(table: Table) -> None:
+    """Raise BadInput unless the table has distinct columns."""
     if not table.columns:
         raise BadInput("the table has no columns. Name them in its first row.")
     seen = set()
@@ -260,12 +249,6 @@ def _check_table(table: Table) -> None:
         if name in seen:
             raise BadInput(f"the table has two columns named {quoted(name)}. Rename one.")
         seen.add(name)
-    for position, row in enumerate(table.rows):
-        if len(row) != len(table.columns):
-            raise BadInput(
-                f"row {position} has {plural(len(row), 'cell')} for {plural(len(table.columns), 'column')}."
-                " Give every row one cell for each column."
-            )
 
 
 def _fields_by_placeholder(spec: JobSpec) -> dict[str, int]:

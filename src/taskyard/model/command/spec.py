@@ -4,8 +4,9 @@ Sizes and durations are written as on the command line.
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import msgspec
 
@@ -33,7 +34,7 @@ class Table(msgspec.Struct, forbid_unknown_fields=True):
     """The data of `--table`. Each row is one task, and each column is a placeholder."""
 
     columns: list[str]
-    rows: list[list[str]]
+    rows: Sequence[list[str]]
 
 
 class Ask(msgspec.Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
@@ -67,10 +68,10 @@ class JobSpec(Ask, kw_only=True):
 
     command: list[str] = []  # a program and its arguments
     shell: str | None = None  # one shell command
-    commands: list[str] | None = None  # one shell command for each task
+    commands: Sequence[str] | None = None  # one shell command for each task
     script: str | None = None  # the text of a script; `command` then has its arguments
     array: str | None = None  # the tasks' indexes, such as 1-100
-    each: list[str] | None = None  # one item for each task
+    each: Sequence[str] | None = None  # one item for each task
     table: Table | None = None
     grid: grids.Grid | None = None  # the values of each parameter; there is one task for each combination
     batch: int | None = None  # each task gets this many items of `each`, or numbers of `array`
@@ -130,6 +131,11 @@ ITEM_SOURCES = ("array", "each", "table", "grid", "commands")  # the fields that
 def item_source(spec: JobSpec) -> str | None:
     """Return which of `ITEM_SOURCES` the job has, if any."""
     return next((name for name in ITEM_SOURCES if getattr(spec, name) is not None), None)
+
+
+def listed_items(spec: JobSpec) -> Sequence[Any] | None:
+    """Return the job's rows or lines, if it has a list of them."""
+    return spec.table.rows if spec.table else spec.each if spec.each is not None else spec.commands
 
 
 def dependencies_of(spec: JobSpec) -> dict[str, list[str]]:
@@ -321,8 +327,7 @@ def indexes_of(spec: JobSpec) -> str:
     if spec.grid is not None:
         with about("--grid"):
             return f"0-{grids.size(spec.grid) - 1}"
-    items = spec.table.rows if spec.table else spec.each if spec.each is not None else spec.commands
-    if items is None:
+    if (items := listed_items(spec)) is None:
         return "0"
     if not items:
         raise BadInput("the list of items is empty, so there is nothing to run. Give at least one.")

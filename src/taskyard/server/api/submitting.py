@@ -1,6 +1,7 @@
 """Take a submission in: check it, recognise a repeat, give it to the scheduler, and word the notices."""
 
 import hashlib
+import os
 import time
 from dataclasses import dataclass
 
@@ -10,8 +11,9 @@ from taskyard.core.scheduler import JobInfo, Scheduler, events
 from taskyard.model.access import Caller
 from taskyard.model.addressing.spans import positions
 from taskyard.model.api import Submitted
+from taskyard.model.command import paging, spec_checks
 from taskyard.model.command import spec as specs
-from taskyard.model.command import spec_checks
+from taskyard.model.command.items import PAGE_ITEMS, in_groups
 from taskyard.model.command.spec import JobSpec
 from taskyard.model.errors import BadInput, NotFound
 from taskyard.model.records import Dependency, JobConfig, JobRecord
@@ -68,7 +70,15 @@ def _fingerprint(spec: JobSpec, config: JobConfig) -> bytes:
     essence = msgspec.structs.replace(
         spec, base_env={}, env=env, stdin=False, process=None, begin=None, code=None, **asked
     )
-    return hashlib.sha256(encode_json([essence, config.task_configs, config.queue])).digest()
+    # It is the hash of the whole JSON, which is never put together.
+    marker = os.urandom(16).hex()
+    encoded = encode_json([paging.with_listed(essence, [marker]), config.task_configs, config.queue])
+    before, _, after = encoded.partition(f'"{marker}"'.encode())
+    digest = hashlib.sha256(before)
+    for number, page in enumerate(in_groups(specs.listed_items(spec) or (), PAGE_ITEMS)):
+        digest.update(b", " * bool(number) + encode_json(page)[1:-1])
+    digest.update(after)
+    return digest.digest()
 
 
 def submit(loop: CommitLoop, prepared: Prepared, submitter: int | None = None) -> Submitted:

@@ -13,7 +13,7 @@ from taskyard.store.database import Connection
 from taskyard.store.views import queries
 
 
-def submission_of(db: Connection, job: int) -> api.Submission:
+def submission_of(db: Connection, job: int, *, with_items: bool) -> api.Submission:
     """Return a specification that submits the job again, with the request that it has now.
 
     It leaves out what belongs to one submission only: the key, the hold, the times and the notifications.
@@ -25,7 +25,8 @@ def submission_of(db: Connection, job: int) -> api.Submission:
     spec.env = {from_bytes(name): from_bytes(value) for name, value in recipe.env if name in given}
     spec.task_env.pop("TASKYARD_SCHEDULED_AT", None)
     spec.environment, spec.stdin = recipe.environment, spec.detachable
-    _add_items(db, config, spec)
+    if with_items:
+        _add_items(db, config, spec)
     _add_dependencies(db, job, spec)
     if config.shown_config_index:
         _add_updated_request(config, spec)
