@@ -12,17 +12,19 @@ from benchmarks.calls import map_memory, submit_rate
 from benchmarks.crowd import crowd
 from benchmarks.forecasts import forecasts
 from benchmarks.graphs import graph_size
+from benchmarks.items import items
 from benchmarks.measuring import Plan, Race, Result, expect, medians, ms, timed, until
 from benchmarks.pages import open_pages, pages, task_map
-from benchmarks.peers.races import cold_start, map_rate, round_trip, sleeps, throughput
+from benchmarks.peers.races import cold_start, map_rate, printing, round_trip, sleeps, throughput
 from benchmarks.peers.value_races import arrays, byte_strings, frames, futures, remote, sizes, tensors
 from benchmarks.placement import placement
 from benchmarks.projects import code, first_result
 from benchmarks.servers import TASKYARD, Server, running
 from benchmarks.serving import serve
-from benchmarks.simulation import simulation
+from benchmarks.simulation import ordering, simulation
 from benchmarks.slurm import slurm
 from benchmarks.use import known_load, neighbours, watching
+from benchmarks.variety import variety
 
 MIB = 1024 * 1024
 _COMMAND_REPEATS = 8  # times the plan's, since one command is short and noisy
@@ -170,6 +172,7 @@ ROWS: dict[str, Callable[[Plan], Iterator[Race | Result]]] = {
     row.__name__: row
     for row in (
         throughput,
+        printing,
         map_rate,
         round_trip,
         arrays,
@@ -184,7 +187,9 @@ ROWS: dict[str, Callable[[Plan], Iterator[Race | Result]]] = {
         commands,
         slurm,
         array,
+        items,
         waiting,
+        variety,
         forecasts,
         idle,
         neighbours,
@@ -192,6 +197,7 @@ ROWS: dict[str, Callable[[Plan], Iterator[Race | Result]]] = {
         watching,
         placement,
         simulation,
+        ordering,
         crowd,
         submit_rate,
         map_memory,

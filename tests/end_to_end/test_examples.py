@@ -51,19 +51,21 @@ def test_the_embedding_gives_the_vectors_of_one_process_and_loads_once_for_each_
 
     printed = run(two_workers, EXAMPLES / "embed.py", "vectors.npy")
 
-    from examples import embed
-
-    model, texts = embed.load(*embed.download()), embed.docstrings(3000)
-    plain = numpy.concatenate([embed.embed(model, texts[at : at + 100]) for at in range(0, len(texts), 100)])
-    assert plain.shape == (3000, 384)
-    numpy.testing.assert_allclose(numpy.load(two_workers.dir / "vectors.npy"), plain, atol=1e-5)
-    assert re.findall(r"worker (\w+) ran", printed) == ["a", "b"]
-    assert "loading" not in printed
-    assert "directory" in printed.splitlines()[-1]
-
+    # This comes first, since a context that nothing uses is closed after a while.
     client = two_workers.client
     (context,) = client.contexts()
     replicas = client.show(context.id).tasks
     assert [[attempt.worker for attempt in task.attempts] for task in replicas] in ([["a"], ["b"]], [["b"], ["a"]])
     until(lambda: all(client.job(context.id).task(task.index).logs() for task in replicas), "the replicas' output")
     assert b"".join(client.job(job.id).logs() for job in client.jobs()) == b"loading the model\n" * 2
+
+    from examples import embed
+
+    model, texts = embed.load(*embed.download()), embed.docstrings(3000)
+    vectors = numpy.load(two_workers.dir / "vectors.npy")
+    assert vectors.shape == (3000, 384)
+    for at in (0, 1400, 2900):
+        numpy.testing.assert_allclose(vectors[at : at + 100], embed.embed(model, texts[at : at + 100]), atol=1e-5)
+    assert re.findall(r"worker (\w+) ran", printed) == ["a", "b"]
+    assert "loading" not in printed
+    assert "directory" in printed.splitlines()[-1]

@@ -64,6 +64,7 @@ def test_every_route_works_on_postgresql(pair):
         ("/jobs/{id}/submission", "", b'"each": ["a", "b", '),
         ("/jobs/{id}", "failed=true&env=true", b'"exit_code": 1'),
         ("/jobs/{id}/output", "tail=1&order=ended", b'"data"'),
+        ("/jobs/{id}/output/frames", "failed=true", b"b\0\n"),
         ("/jobs/{id}/tasks", "failed=true", b'"item": "b"'),
         ("/jobs/{id}/map", "", b'"succeeded": 1'),
         ("/search", "text=%C3%89", b'"id": 1'),
@@ -101,6 +102,8 @@ def test_every_route_works_on_postgresql(pair):
     visit("POST", "/jobs/{ids}/update", {"cpus": 64}, ids=HELD)
     for action in ("release", "hold", "cancel"):
         visit("POST", f"/jobs/{{ids}}/{action}", ids=HELD)
+    for action in ("pause", "release"):
+        visit("POST", f"/jobs/{{ids}}/{action}", ids=RUNNING)
     visit("POST", "/jobs/{ids}/signal", {"signal": "CONT"}, ids=RUNNING)
     visit("POST", "/jobs/{id}/input", {"offset": 0, "data": "AP8=", "end": True}, id=RUNNING)
     assert (alice.client.job(RUNNING).wait(60), alice.client.job(RUNNING).logs()) == ("succeeded", BLOB)
@@ -111,6 +114,10 @@ def test_every_route_works_on_postgresql(pair):
     visit("POST", "/contexts/{id}/deploy", {"replicas": 0}, id=context)
     for action in ("drain", "resume"):
         visit("POST", f"/workers/{{name}}/{action}")
+        visit("POST", f"/hosts/{{host}}/{action}", host=alice.client.workers()[0].host, by=owner)
+    booking = json.loads(visit("POST", "/bookings", {"machine": "w", "until": "1h"}, by=owner))["id"]
+    assert json.loads(visit("GET", "/bookings"))
+    visit("DELETE", "/bookings/{booking}", booking=booking, by=owner)
     alice.client.start_service("web", ["sleep", "999"])
     assert json.loads(visit("POST", "/services/stop", {"name": "web"}))["jobs"]
     visit("POST", "/hosts", {"destination": "127.0.0.1"}, by=owner)

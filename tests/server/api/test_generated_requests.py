@@ -25,7 +25,7 @@ from tests.server.plain_http import ask
 # The file calls these mere strings, and nearly all random ones are refused at the door.
 IN_PATHS = {"id": ["1", "1.2", "2", "3", "4", "last"], "blob": ["0" * 64], "name": ["w"], "token": ["a"]}
 IN_PATHS["ids"] = [*IN_PATHS["id"], "1-9", "all"]
-IN_PATHS["machine"] = ["1", "a"]
+IN_PATHS["machine"] = IN_PATHS["host"] = IN_PATHS["booking"] = ["1", "a"]
 TEXTS = st.sampled_from(
     ["1", "2.0", "1-3", "last", "4G", "1024P", "1ms", "99w", "USR1", "a", "default", "/{}", "\udcff"]
 )

@@ -42,7 +42,7 @@ class Programs:
 
     def check(self, tasks: int) -> None:
         """Raise BadInput unless each of this many tasks has exactly one program."""
-        end, gaps = 0, []
+        end, gaps = 0, list[int]()
         spans = [(span, line.number) for line in self._lines for span in line.spans]
         for span, number in sorted(spans, key=lambda each: each[0].start):
             if span.stop > tasks:

@@ -12,6 +12,7 @@ from taskyard.worker.agent.local_queue import LocalAttempt, as_returned
 from taskyard.worker.agent.use.watch import UseWatch
 from taskyard.worker.agent.worker_state import WorkerState
 from taskyard.worker.disk.journal import Start
+from taskyard.worker.keeper.messages import Launch
 
 _QUICK_SECONDS = 0.005  # after a command this short, its keeper is given successors
 _LEAST_SECONDS = 0.0001  # a coarse clock may say that it took no time
@@ -60,7 +61,8 @@ class Successors:
             return
         # The cores of greedy tasks are worked out anew for each launch.
         most = 1 if self._use.cpus.demand.greedy else min(_STOCK_SECONDS // self._quick_seconds, _MOST_SUCCESSORS)
-        last, launches, at, now = keeper.successors[-1] if keeper.successors else key, [], time.time(), time.monotonic()
+        last = keeper.successors[-1] if keeper.successors else key
+        launches, at, now = list[Launch](), time.time(), time.monotonic()
         while len(keeper.successors) + len(launches) < most and (attempt := state.local_queue.take_successor(last)):
             last = attempt.key
             state.journal.expect(Start(last, at, uid=attempt.uid))
