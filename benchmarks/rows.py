@@ -23,6 +23,7 @@ from benchmarks.servers import TASKYARD, Server, running
 from benchmarks.serving import serve
 from benchmarks.simulation import ordering, simulation
 from benchmarks.slurm import slurm
+from benchmarks.streams import failed_logs, idle_clients, large_input, large_output
 from benchmarks.use import known_load, neighbours, watching
 from benchmarks.variety import variety
 
@@ -184,6 +185,10 @@ ROWS: dict[str, Callable[[Plan], Iterator[Race | Result]]] = {
         remote,
         cold_start,
         sleeps,
+        large_output,
+        large_input,
+        failed_logs,
+        idle_clients,
         commands,
         slurm,
         array,

@@ -44,14 +44,15 @@ def test_the_promises_hold_in_a_rare_case(case):
 @pytest.mark.parametrize(
     ("fault", "symptom", "first"),
     [
-        ("strict-sharing", "KeyError", 51),
-        ("evicted-ancestor", "is assigned for ever", 29),
-        ("revived-call", "whose arguments are gone", 2),
+        ("strict-sharing", "KeyError", 61),
+        ("evicted-ancestor", "is assigned for ever", 19),
+        ("revived-call", "whose arguments are gone", 92),
         ("lost-timer", "pauses for ever", 14),
-        ("endless-reservation", "reserved behind a task with no limit", 94),
+        ("endless-reservation", "reserved behind a task with no limit", 61),
         ("uncharged-loan", "on loan from nobody|given away twice", 3),
-        ("early-call", "without the result of its argument", 33),
-        ("forgotten-input", "sent without its link", 573),
+        ("early-call", "without the result of its argument", 13),
+        ("forgotten-input", "sent without its link", 403),
+        ("late-recall", "where --max-fails tasks had failed", 6),
     ],
 )
 def test_a_fault_is_found_when_its_fix_is_taken_out(fault, symptom, first):

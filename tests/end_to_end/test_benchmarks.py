@@ -26,6 +26,9 @@ from tests.rig import needs
         ("forecasts", 2),
         ("code", 5),
         ("placement", 5),
+        ("large_output", 2),
+        ("large_input", 1),
+        ("failed_logs", 1),
     ],
 )
 def test_a_benchmark_checks_its_work_and_gives_figures(name, results, tmp_path):
