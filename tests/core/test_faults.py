@@ -47,7 +47,7 @@ def test_the_promises_hold_in_a_rare_case(case):
         ("strict-sharing", "KeyError", 61),
         ("evicted-ancestor", "is assigned for ever", 19),
         ("revived-call", "whose arguments are gone", 92),
-        ("lost-timer", "pauses for ever", 14),
+        ("lost-timer", "pauses for ever", 590),
         ("endless-reservation", "reserved behind a task with no limit", 61),
         ("uncharged-loan", "on loan from nobody|given away twice", 3),
         ("early-call", "without the result of its argument", 13),
