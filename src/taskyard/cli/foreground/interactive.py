@@ -84,7 +84,7 @@ def _connect(job: Job, endings: _Endings, *, is_detachable: bool, is_new: bool) 
     """Relay keys and output until the task or the session ends, and return the exit status."""
     keyboard = _Keyboard(job, endings, is_detachable=is_detachable)
     query = OutputQuery(order="written", wait=0.1, tail=None if is_new else _REPLAYED_LINES, tail_bytes=_REPLAYED_BYTES)
-    query.seen = ""
+    query.seen, query.pages = "", 1
     signal.signal(signal.SIGWINCH, lambda *_: keyboard.wake())
     threading.Thread(target=keyboard.forward, daemon=True).start()
     try:

@@ -12,7 +12,7 @@ from taskyard.model.api import OutputPage
 
 
 class Pacer:
-    """Fetches pages of output on a thread, one ahead of their use."""
+    """Fetches pages of output on a thread. It asks for each when the last has been used, so none is out of date."""
 
     def __init__(self) -> None:
         self._arrivals: SimpleQueue[OutputPage | Exception | None] = SimpleQueue()  # None only wakes the reader
@@ -37,10 +37,11 @@ class Pacer:
             if isinstance(arrival, Exception):
                 raise arrival
             if arrival:
-                may_fetch.release()
                 last = replace(arrival, pieces=[])
             if page := arrival or last:
                 yield page
+            if arrival:
+                may_fetch.release()
 
     def _fetch(self, pages: Iterator[OutputPage], may_fetch: threading.Semaphore) -> None:
         """Queue each page, and at last the exception that ends them."""

@@ -184,7 +184,8 @@ class _Run:
             heappop(ends)
         timer, basis = self._next_timer()
         timer_at = timer - self._began
-        begin_at = cluster.begin_times[0][0] - self._wall_began if cluster.begin_times else inf
+        begin_time = cluster.begin_times[0][0] if cluster.begin_times else inf
+        begin_at = begin_time - self._wall_began
         # A job may wait for a task that has just started, and a service for its replica.
         is_due = cluster.services.by_name and cluster.services.is_due
         if is_due or any(job.watchers for job in cluster.changed_jobs.values()):
@@ -203,7 +204,7 @@ class _Run:
         if at >= begin_at or (at == timer_at and basis is Basis.BOOKING):
             self._idle_steps = 0
         if at >= begin_at:
-            handlers.handle(cluster, events.WallClock(cluster.begin_times[0][0]), None)
+            handlers.handle(cluster, events.WallClock(begin_time), None)
         while ends and ends[0].at <= self._elapsed:
             self._end(heappop(ends))
         return True

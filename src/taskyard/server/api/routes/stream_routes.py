@@ -87,7 +87,7 @@ class _Frames(Response):
     """A response with some pages of output, each of which is read from the disk only when the last has been sent."""
 
     def __init__(self, call: Call, pages: list[LocatedPage], first_data: list[bytes], read: _Read) -> None:
-        self._call, self._pages, self._data, self._read = call, pages, first_data, read
+        self._call, self._pages, self._chunks, self._read = call, pages, first_data, read
         sizes = [[chunk.length for chunk in each.chunks] for each in pages]
         self._heads = list(map(output_frames.encode_head, (each.page for each in pages), sizes))
         length = sum(map(len, self._heads)) + sum(map(sum, sizes))
@@ -99,15 +99,16 @@ class _Frames(Response):
         for number, (head, located) in enumerate(zip(self._heads, self._pages, strict=True)):
             if number:
                 try:
-                    self._data = await self._call.loop.in_thread(partial(self._read, located.chunks))
+                    self._chunks = await self._call.loop.in_thread(partial(self._read, located.chunks))
                 except TaskyardError:  # the client asks again from this page on, and is then told what is wrong
                     visit.hang_up()
             if visit.transport.is_closing():
                 await asyncio.sleep(0)  # until uvicorn knows too, or it would log an unfinished response
                 return
-            for body in [head, *self._data] if len(self._data) <= _MOST_WRITES else [b"".join([head, *self._data])]:
+            parts = [head, *self._chunks]
+            for body in parts if len(parts) <= _MOST_WRITES else [b"".join(parts)]:
                 await send({"type": "http.response.body", "body": body, "more_body": True})
-        await send({"type": "http.response.body"})
+        await send({"type": "http.response.body", "body": b""})
 
 
 @operations.add("POST", "/jobs/{id}/input", Rule.JOB_OWNER)
