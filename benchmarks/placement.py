@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator
+from functools import partial
 from itertools import count, product
 from random import Random
 
@@ -73,10 +74,10 @@ class _Cluster:
         self._waiting -= len(self._out) - before
         return len(self._out) - before
 
-    def rate(self) -> float:
+    def rate(self, steps: int) -> float:
         """Placements for each second of CPU, which includes taking in the results that free the resources."""
         seconds, placed = 0.0, 0
-        for _ in range(_STEPS_IN_A_SAMPLE):
+        for _ in range(steps):
             self._top_up()
             began = time.process_time()
             for _ in range(min(_ENDS_IN_A_STEP, len(self._out))):
@@ -101,9 +102,10 @@ class _Cluster:
 def placement(plan: Plan) -> Iterator[Result]:
     """The core alone on a huge cluster, against a small one, under every policy."""
     workers, tasks = max(plan.size(10_000), 100), max(plan.size(1_000_000), 10_000)
+    steps = min(plan.size(_STEPS_IN_A_SAMPLE), _STEPS_IN_A_SAMPLE)
     for policy in PLACEMENT_POLICIES:
         small, large = _Cluster(policy, 100, 10_000), _Cluster(policy, workers, tasks)
-        few, many = medians(plan.repeats, small.rate, large.rate)
+        few, many = medians(plan.repeats, partial(small.rate, steps), partial(large.rate, steps))
         work = f"`{policy}`: placements a second with {workers:,} workers and {tasks:,} tasks, over 100 and 10,000"
         behind = f"{many:,.0f} and {few:,.0f}; from empty, {large.filling_rate:,.0f} and {small.filling_rate:,.0f}"
         yield Result(work, many / few, "at least", 0.5, "x", behind)

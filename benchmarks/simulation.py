@@ -17,9 +17,10 @@ KTH, CTC = TRACES / "KTH-SP2.swf.gz", TRACES / "CTC-SP2.swf.gz"
 PODS, NODES = TRACES / "openb_pod_list_default.csv", TRACES / "openb_node_list_gpu_node.csv"
 _SETTINGS = ("order=fair", "order=fifo", "order=shortest", "order=fifo backfill=false")
 # The targets of `ordering`. The slowdown and the longest wait are over those of EASY backfilling.
-MOST_SLOWDOWN = {KTH: {"fair": 0.55, "shortest": 0.55}, CTC: {"fair": 0.52, "shortest": 0.50}}
-MOST_LONGEST_WAIT = {"fair": 2.2, "shortest": 1.35}
+_MOST_SLOWDOWN = {KTH: {"fair": 0.55, "shortest": 0.55}, CTC: {"fair": 0.52, "shortest": 0.50}}
+_MOST_LONGEST_WAIT = {"fair": 2.2, "shortest": 1.35}
 _MOST_FORECAST_ERROR = {KTH: 0.65, CTC: 0.4}
+_FIRST_COME_MEAN_WAIT = 353_776  # seconds on KTH, by an independent simulator
 
 
 def _require(*traces: Path) -> None:
@@ -66,6 +67,10 @@ def simulation(plan: Plan) -> Iterator[Result]:
 def ordering(plan: Plan) -> Iterator[Result]:
     """The orders against EASY backfilling, and forecasts against time limits. It always replays the whole logs."""
     _require(KTH, CTC)
+    _, found = _simulated(KTH, "--set=order=fifo", "--set=backfill=false")
+    error = 100 * abs(found["mean_wait"] / _FIRST_COME_MEAN_WAIT - 1)
+    work = "KTH-SP2, `order=fifo backfill=false`: mean wait, off that of first come, first served by"
+    yield Result(work, error, "at most", 1, "%", f"{found['mean_wait']:,.0f} s and {_FIRST_COME_MEAN_WAIT:,} s")
     for log in (KTH, CTC):
         yield from _orders(log)
         yield from _forecast_scores(log)
@@ -73,7 +78,7 @@ def ordering(plan: Plan) -> Iterator[Result]:
 
 def _orders(log: Path) -> Iterator[Result]:
     _, easy = _simulated(log, "--set=order=fifo")
-    for order, most_slowdown in MOST_SLOWDOWN[log].items():
+    for order, most_slowdown in _MOST_SLOWDOWN[log].items():
         _, found = _simulated(log, f"--set=order={order}")
         expect(found["jobs"], easy["jobs"], "the jobs")
         work = f"{log.name.split('.')[0]}, `order={order}`"
@@ -85,7 +90,7 @@ def _orders(log: Path) -> Iterator[Result]:
         ours, theirs = found["max_wait"], easy["max_wait"]
         behind = f"{ours / 3600:.0f} h and {theirs / 3600:.0f} h"
         yield Result(
-            f"{work}: longest wait over EASY's", ours / theirs, "at most", MOST_LONGEST_WAIT[order], "x", behind
+            f"{work}: longest wait over EASY's", ours / theirs, "at most", _MOST_LONGEST_WAIT[order], "x", behind
         )
 
 

@@ -1,6 +1,8 @@
 import os
 import shutil
 import signal
+import sys
+from types import FunctionType
 
 import pytest
 from hypothesis import settings
@@ -17,6 +19,25 @@ settings.load_profile("seeded")
 for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
     if signal.getsignal(number) is signal.SIG_IGN:
         signal.signal(number, lambda *arguments: None)
+
+
+_collected = {}  # the modules of all the tests, by name
+
+
+def pytest_collection_finish():
+    """Hide the tests' modules. An executor sends its program's modules' variables, and would send the whole suite's."""
+    for name in [name for name in sys.modules if name.startswith("tests.") and ".test_" in name]:
+        _collected[name] = sys.modules.pop(name)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _own_module_is_imported(request):
+    """Bring back the module whose tests run, and those that it takes functions from."""
+    sources = (value.__module__ for value in vars(request.module).values() if isinstance(value, type | FunctionType))
+    with pytest.MonkeyPatch.context() as patch:
+        for name in {request.module.__name__, *sources} & _collected.keys():
+            patch.setitem(sys.modules, name, _collected[name])
+        yield
 
 
 @pytest.fixture(autouse=True)

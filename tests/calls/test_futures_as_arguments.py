@@ -6,13 +6,14 @@ import os
 import pickle
 import sqlite3
 from concurrent.futures import CancelledError, wait
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
 
 import pytest
 
 import taskyard
+from taskyard.model.blob_names import is_segment
 from tests.calls import work
 from tests.calls.bench import failure, reasons, result
 from tests.calls.graph_work import LARGE, add, made_and_read_where, made_where, make, noted, same, spoil, total_length
@@ -20,7 +21,12 @@ from tests.rig import kill, until
 
 
 def large_files(bench):
-    return [path for path in Path(bench.rig.home.path).glob("store/blobs/*") if path.stat().st_size >= LARGE]
+    """Return the stored values of `make`. The variables of this process's modules are a blob too, of another size."""
+    sizes = {}
+    for path in Path(bench.rig.home.path).glob("store/blobs/*"):
+        with suppress(FileNotFoundError):
+            sizes[path] = path.stat().st_size
+    return [path for path, size in sizes.items() if size >= LARGE and is_segment(path.name)]
 
 
 def graph_rows(bench):

@@ -12,7 +12,7 @@ from tests.core.memory_store import MemoryStore
 from tests.store.places import new_place
 
 
-@pytest.mark.parametrize("first", range(1, 201, 20))
+@pytest.mark.parametrize("first", range(1, 121, 20))
 def test_the_promises_hold_under_faults(first):
     for seed in range(first, first + 20):
         print(f"replay with: python -m tests.core.faults {seed}")

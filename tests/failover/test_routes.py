@@ -114,10 +114,11 @@ def test_every_route_works_on_postgresql(pair):
     visit("POST", "/contexts/{id}/deploy", {"replicas": 0}, id=context)
     for action in ("drain", "resume"):
         visit("POST", f"/workers/{{name}}/{action}")
+    for action in ("drain", "resume"):
         visit("POST", f"/hosts/{{host}}/{action}", host=alice.client.workers()[0].host, by=owner)
-    booking = json.loads(visit("POST", "/bookings", {"machine": "w", "until": "1h"}, by=owner))["id"]
-    assert json.loads(visit("GET", "/bookings"))
-    visit("DELETE", "/bookings/{booking}", booking=booking, by=owner)
+    visit("POST", "/bookings", {"machine": "w", "until": "1h"}, by=owner)
+    (booking,) = alice.client.bookings()
+    visit("DELETE", "/bookings/{booking}", booking=booking.id, by=owner)
     alice.client.start_service("web", ["sleep", "999"])
     assert json.loads(visit("POST", "/services/stop", {"name": "web"}))["jobs"]
     visit("POST", "/hosts", {"destination": "127.0.0.1"}, by=owner)

@@ -89,13 +89,12 @@ class Audit:
         joined = self._tasks.get((order.first_run, task.index)) if job.id != order.first_run else None
         if task.state == "succeeded":
             return joined is not None and joined.state == "succeeded"
-        # A source that was lost may have succeeded since.
-        return any(
-            each.state != "succeeded"
-            or self._struck({"link cut until lost"}, job.submitted_at - self._boot, work.now())
-            for each in (parent, joined)
-            if each
-        )
+        sources = [each for each in (parent, joined) if each]
+        if any(each.state != "succeeded" for each in sources):
+            return True
+        # A source that was lost may have succeeded since. A call that was itself lost is cancelled as its job closes.
+        may_be_from_a_loss = bool(sources) or task.state == "cancelled"
+        return may_be_from_a_loss and self._struck({"link cut until lost"}, job.submitted_at - self._boot, work.now())
 
     def _check_task(self, order, marks):
         """Whether it succeeded."""

@@ -47,9 +47,9 @@ def filled_after_a_fork(size, number):
     return filled(size, number)
 
 
-def status_of_child_that_raises(error):
+def status_of_child_that_raises(kind, *arguments):
     if not (child := os.fork()):
-        raise error
+        raise kind(*arguments)
     return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
 
 

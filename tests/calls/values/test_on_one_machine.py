@@ -112,9 +112,9 @@ def test_a_forked_child_that_returns_from_a_call_leaves_the_stored_results_alone
     assert [set(array) for array in arrays] == [{number} for number in range(41)]
 
 
-@pytest.mark.parametrize(("error", "status"), [(SystemExit(), 0), (SystemExit(3), 3), (ValueError(), 1)])
+@pytest.mark.parametrize(("error", "status"), [([SystemExit], 0), ([SystemExit, 3], 3), ([ValueError], 1)])
 def test_a_forked_child_that_raises_from_a_call_exits_as_python_would(shared, error, status):
-    assert result(shared.executor().submit(functions.status_of_child_that_raises, error)) == status
+    assert result(shared.executor().submit(functions.status_of_child_that_raises, *error)) == status
 
 
 @pytest.mark.parametrize("records", [3, 400])

@@ -71,7 +71,9 @@ def test_every_get_answers_as_described_and_changes_nothing(quiet):
     _, description = ask(quiet, "GET", "/openapi.json")
     reads = {path: methods["get"] for path, methods in description["paths"].items() if "get" in methods}
     del reads[f"{API}/blobs/{{blob}}"], reads[f"{API}/jobs/{{id}}/results"]  # only Python calls have these
-    del reads[f"{API}/metrics"]  # not JSON
+    for path in ("/metrics", "/jobs/{id}/output/frames"):  # not JSON
+        del reads[API + path]
+    del reads[f"{API}/tokens/{{token}}"]  # only a server on the network has tokens
     reads[f"{API}/resumable-calls?name=x"] = reads.pop(f"{API}/resumable-calls")  # the name is required
     before = on_disk(quiet)
     for path, operation in reads.items():
