@@ -45,7 +45,7 @@ def measure(ways: Ways, work: str, count: int) -> float:
     if work in ("true", "sleep", "first") and commands:
         command = ["sleep", str(SLEEP_SECONDS)] if work == "sleep" else ["true"]
         return _seconds(lambda: commands(command, count), count, "the commands that succeeded")
-    if work.startswith("echo") and (lines := ways.lines):
+    if work.startswith("print") and (lines := ways.lines):
         options, numbers = work.split(",")[1:], sorted(map(str, range(1, count + 1)))
         return _seconds(lambda: sorted(lines(count, options).splitlines()), numbers, "the lines")
     if ways.calls and (work == "peak" or ":" in work):

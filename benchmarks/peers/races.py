@@ -51,11 +51,11 @@ def throughput(plan: Plan) -> Iterator[Race | Result]:
 def printing(plan: Plan) -> Iterator[Result]:
     """Short commands that each print a line, against xargs."""
     count = plan.size(4000)
-    targets = {"echo": 0.8, "echo,--max-fails=1": 0.65, "echo,--preemptible": 0.65}
+    targets = {"print": 0.8, "print,--max-fails=1": 0.65, "print,--preemptible": 0.65}
     with contestant("Taskyard", 2, plan) as ours, contestant("xargs", 2, plan) as theirs:
         for ask in (ours, theirs):
-            ask("echo", max(count // 10, 2))
-        samplers = {work: partial(ours, work, count) for work in targets} | {"xargs": partial(theirs, "echo", count)}
+            ask("print", max(count // 10, 2))
+        samplers = {work: partial(ours, work, count) for work in targets} | {"xargs": partial(theirs, "print", count)}
         rates = {name: count / median(seconds) for name, seconds in take_turns(plan.repeats, samplers).items()}
     for work, target in targets.items():
         options = "".join(f", with `{option}`" for option in work.split(",")[1:])

@@ -46,7 +46,7 @@ def test_a_race_checks_its_work_and_gives_a_table(name, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "results"), [("arrays", 5), ("futures", 1), ("remote", 8)])
+@pytest.mark.parametrize(("name", "results"), [("arrays", 5), ("futures", 1), ("remote", 8), ("printing", 3)])
 def test_a_race_with_values_checks_its_work_and_gives_figures(name, results, tmp_path):
     needs(os.geteuid() == 0, "root, for a network namespace")
     assert [each.value > 0 for each in ROWS[name](Plan(0.005, 1, tmp_path, peers=("ProcessPool",)))] == [True] * results
