@@ -1,5 +1,6 @@
 """Where the time of a short task goes, on a server with default settings: `make costs`."""
 
+import mmap
 import os
 import statistics
 import subprocess
@@ -9,16 +10,29 @@ from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from timeit import timeit
 
 import psutil
+import xxhash
 
 import taskyard
 from benchmarks.measuring import until
-from benchmarks.peers.ways import square
+from benchmarks.peers import values
+from benchmarks.peers.ways import Calls, square
 from benchmarks.servers import TASKYARD, Server, running
 
 _DISK = Path("/var/tmp")
 _COMMANDS, _CALLS, _SLOTS, _ROUNDS = 20_000, 10_000, 64, 100
+_LARGE_BYTES = 20_000_000
+# The works of the races with values: a title, the work, and how many values are in one round.
+_VALUE_WORKS = (
+    ("an array of 10 KB, sent and returned", "echo:array:10000", 2000),
+    ("an array of 100 KB, sent and returned", "echo:array:100000", 1000),
+    ("an argument of 20 MB", f"arguments:array:{_LARGE_BYTES}", 20),
+    ("a result of 20 MB", f"results:array:{_LARGE_BYTES}", 20),
+    ("a pipeline of 20 MB", f"pipeline:array:{_LARGE_BYTES}", 16),
+)
+_VALUE_ROUNDS = 10
 
 
 def _role(process: psutil.Process) -> str:
@@ -38,11 +52,51 @@ def _cpu_seconds(server: Server) -> Counter[str]:
 
 def _report(server: Server, title: str, count: int, work: Callable[[int], object]) -> None:
     work(count // 10)
+    _print_costs(title, count, *_measure(server, partial(work, count)))
+
+
+def _measure(server: Server, work: Callable[[], object]) -> tuple[float, Counter[str]]:
+    """Return the seconds that some work takes, and the CPU time of each role."""
     before, began = _cpu_seconds(server), time.perf_counter()
-    work(count)
-    seconds, spent = time.perf_counter() - began, _cpu_seconds(server) - before
+    work()
+    return time.perf_counter() - began, _cpu_seconds(server) - before
+
+
+def _print_costs(title: str, count: int, seconds: float, spent: Counter[str]) -> None:
     parts = ", ".join(f"{role} {each:.0f}" for role, cpu in spent.most_common() if (each := 1e6 * cpu / count) >= 1)
     print(f"{title}: {1e6 * seconds / count:.0f} µs pass. CPU time in µs: {parts}.")
+
+
+def _report_values(server: Server, calls: Calls) -> None:
+    for title, work, count in _VALUE_WORKS:
+        rounds = [_measure(server, values.round_of(calls, work, count)[0]) for _ in range(1 + _VALUE_ROUNDS)][1:]
+        spent = sum((spent for _, spent in rounds), Counter[str]())
+        _print_costs(f"For {title}", count * _VALUE_ROUNDS, sum(seconds for seconds, _ in rounds), spent)
+
+
+def _report_steps_of_a_value() -> None:
+    """Time what is done to a large array, each step alone in one process. There are too many for the CPU's cache."""
+    arrays = [values.make("array", _LARGE_BYTES, serial) for serial in range(20)]
+    with tempfile.TemporaryFile(dir=_DISK) as file, mmap.mmap(-1, _LARGE_BYTES * len(arrays)) as memory:
+
+        def copy(at: int) -> None:
+            memory[at * _LARGE_BYTES : (at + 1) * _LARGE_BYTES] = arrays[at].data.cast("B")
+
+        def map_and_check(at: int) -> None:
+            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY) as mapped:
+                xxhash.xxh3_128_digest(memoryview(mapped)[at * _LARGE_BYTES : (at + 1) * _LARGE_BYTES])
+
+        steps: dict[str, Callable[[int], object]] = {
+            "making it": partial(values.make, "array", _LARGE_BYTES),
+            "summing it": lambda at: values.read(arrays[at]),
+            "copying it into shared memory that stays mapped": copy,
+            "its checksum": lambda at: xxhash.xxh3_128_digest(arrays[at].data),
+            "writing it over a file": lambda at: os.pwrite(file.fileno(), arrays[at].data, at * _LARGE_BYTES),
+            "mapping the file and checking it": map_and_check,
+        }
+        for name, step in steps.items():
+            samples = [timeit(partial(step, at), number=1) for at in [*range(len(arrays))] * 2][len(arrays) :]
+            print(f"For an array of 20 MB, {name} takes {1e3 * statistics.median(samples):.1f} ms.")
 
 
 def _sync_seconds() -> float:
@@ -88,6 +142,8 @@ def main() -> None:
     with running(_DISK) as server:
         with taskyard.Executor(client=server.client) as pool:
             _report(server, "For a lone call", _CALLS, lambda n: [pool.submit(square, i).result() for i in range(n)])
+            _report_values(server, Calls(pool.submit))
+        _report_steps_of_a_value()
         print(f"A synced write of 16K takes {1e6 * _sync_seconds():.0f} µs.")
         _report_sleeps(server)
 

@@ -35,7 +35,7 @@ class _Queue:
     def _ask(self) -> dict[str, float | str]:
         part = self._random.uniform(0.15, 0.75) if "mem" in self._varied else 0.45
         seconds = self._random.randrange(3600, 86400) if "time" in self._varied else 45_000
-        return {"cpus": 0.1, "mem": f"{int(part * self._worker.mem_bytes)}B", "time": f"{seconds}s"}
+        return {"cpus": 0.1, "mem": f"{int(part * self._worker.mem)}B", "time": f"{seconds}s"}
 
     def _cpu_seconds(self) -> float:
         return sum(self._process.cpu_times()[:2])
@@ -54,7 +54,7 @@ class _Queue:
         return (submitted - began) / self._batch + (self._cpu_seconds() - submitted) / ran
 
     def check(self) -> None:
-        counts = self._client.wait("all", timeout=0).counts
+        counts = self._client.wait(f"1-{self._client.show('last').id}", timeout=0).counts
         expect(counts["succeeded"], self._marks.stat().st_size, "the jobs that succeeded")
 
 

@@ -106,10 +106,15 @@ def _tree(calls: Calls, serials: list[int], kind: str, size: int) -> _Round:
 _SHAPES = {"echo": _echoes, "arguments": _arguments, "results": _results, "pipeline": _pipelines, "tree": _tree}
 
 
-def seconds_of(calls: Calls, work: str, count: int) -> float:
-    """Time a work that is named as `SHAPE:KIND:BYTES`, with this many values. A tree's count is a power of two."""
+def round_of(calls: Calls, work: str, count: int) -> _Round:
+    """Prepare a work that is named as `SHAPE:KIND:BYTES`, with this many values. A tree's count is a power of two."""
     shape, kind, size = work.split(":")
-    run, wanted = _SHAPES[shape](calls, [next(_serials) for _ in range(count)], kind, int(size))
+    return _SHAPES[shape](calls, [next(_serials) for _ in range(count)], kind, int(size))
+
+
+def seconds_of(calls: Calls, work: str, count: int) -> float:
+    """Time one round of a work, and check its results."""
+    run, wanted = round_of(calls, work, count)
     began = time.perf_counter()
     found = run()
     seconds = time.perf_counter() - began

@@ -24,6 +24,7 @@ from tests.rig import needs
         ("pages", 1),
         ("open_pages", 1),
         ("forecasts", 2),
+        ("variety", 3),
         ("code", 5),
         ("placement", 5),
         ("large_output", 2),
