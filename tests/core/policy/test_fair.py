@@ -35,6 +35,20 @@ def test_a_newcomer_is_among_the_next_two_despite_an_old_backlog(desk, workers, 
     assert newcomer in next_starts(desk, 2)
 
 
+def test_a_long_queue_becomes_overdue_a_few_jobs_at_a_time_and_oldest_first(desk):
+    with desk.together():
+        jobs = [desk.submit(user="ann") for _ in range(100)]
+    desk.scheduler.advance(desk.scheduler.now + DAY)
+    counts = []
+    for _ in range(4):
+        desk.scheduler.step()
+        overdue = [job for job in jobs if desk.cluster.jobs[job].overdue]
+        assert overdue == jobs[: len(overdue)]
+        counts.append(len(overdue))
+        desk.scheduler.advance(desk.scheduler.now + 1)
+    assert counts == [32, 64, 96, 100]
+
+
 def test_overdue_jobs_take_every_second_turn_oldest_first(desk):
     desk.add_worker("a")
     desk.submit(user="ann")

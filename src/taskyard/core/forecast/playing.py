@@ -95,7 +95,8 @@ class _Run:
             if findings.has_met(goal):
                 return findings.future(is_cut_short=False)
             if is_spent(self._work):
-                return findings.future(is_cut_short=True, with_rest=self._assumption is Assumption.LIKELY)
+                gives_places = self._assumption is Assumption.LIKELY and (goal.job is None or goal.with_end)
+                return findings.future(is_cut_short=True, with_rest=gives_places)
             if not self._advance() or self._elapsed > goal.seconds:
                 return findings.future(is_cut_short=False)
 
@@ -212,6 +213,7 @@ class _Run:
     def _next_timer(self) -> tuple[float, Basis]:
         """Return the time on the core's clock of the next step for timers, which may be infinite, and its kind."""
         cluster = self._cluster
+        cluster.timers.drop_outdated()
         at, booking_at = cluster.timers.next_at(), cluster.timers.time_of("bookings")
         if at is None or self._idle_steps >= _MOST_IDLE_STEPS:
             at = inf

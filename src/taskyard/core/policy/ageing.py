@@ -11,6 +11,7 @@ from taskyard.core.state.cluster import ClusterState
 from taskyard.core.state.job import Job, TaskGroup
 
 OVERDUE_SECONDS = 86400.0
+_MOST_IN_A_STEP, _PAUSE_SECONDS = 32, 0.01  # of the jobs that become overdue, and before the next ones do
 
 
 def begin_day(cluster: ClusterState, job: Job) -> None:
@@ -49,12 +50,19 @@ def resume(cluster: ClusterState, waited_seconds: Mapping[int, float]) -> None:
 
 
 def watch(cluster: ClusterState) -> None:
-    """Mark the jobs that have become overdue, and set a timer for the next. `fifo` does not need that."""
+    """Mark the jobs that have become overdue, and set a timer for the next. `fifo` does not need that.
+
+    A step marks only the oldest few, since a whole queue may be due at once, as after a restart or in a forecast.
+    """
+    marked = 0
     while cluster.settings.order != "fifo" and cluster.order.waiting_since and "overdue" not in cluster.timers:
         job_id, since = next(iter(cluster.order.waiting_since.items()))
         if cluster.now < since + OVERDUE_SECONDS:
             cluster.timers.set("overdue", since + OVERDUE_SECONDS, lambda: None)  # it only brings on a step
+        elif marked == _MOST_IN_A_STEP:
+            cluster.timers.set("overdue", cluster.now + _PAUSE_SECONDS, lambda: None)
         else:
+            marked += 1
             del cluster.order.waiting_since[job_id]
             _set_overdue(cluster, cluster.jobs[job_id], True)
             cluster.requeue(cluster.jobs[job_id])

@@ -34,6 +34,11 @@ class Timers:
         """Return the earliest time at which a timer may be due, or None if there is none."""
         return self._heap[0][0] if self._heap else None
 
+    def drop_outdated(self) -> None:
+        """Make `next_at` exact, by dropping the earliest entries of timers that were cancelled or replaced."""
+        while self._heap and self._actions.get(self._heap[0][2], (None,))[0] != self._heap[0][1]:
+            heappop(self._heap)
+
     def time_of(self, key: Hashable) -> float | None:
         """Return when the timer with this key is due, or None if there is none. It looks through all timers."""
         if key not in self._actions:
