@@ -11,6 +11,7 @@ from taskyard.store import task_rows
 
 
 def validate(cluster):
+    assert cluster.waiting_jobs == {job.id: job.user for job in cluster.jobs.values() if "waiting" in job.counts}
     _validate_ledger(cluster)
     _validate_calls(cluster)
     _validate_pools(cluster)

@@ -37,7 +37,7 @@ def test_a_newcomer_is_among_the_next_two_despite_an_old_backlog(desk, workers, 
 
 def test_a_long_queue_becomes_overdue_a_few_jobs_at_a_time_and_oldest_first(desk):
     with desk.together():
-        jobs = [desk.submit(user="ann") for _ in range(100)]
+        jobs = [desk.submit(user="ann") for _ in range(26)]
     desk.scheduler.advance(desk.scheduler.now + DAY)
     counts = []
     for _ in range(4):
@@ -46,7 +46,7 @@ def test_a_long_queue_becomes_overdue_a_few_jobs_at_a_time_and_oldest_first(desk
         assert overdue == jobs[: len(overdue)]
         counts.append(len(overdue))
         desk.scheduler.advance(desk.scheduler.now + 1)
-    assert counts == [32, 64, 96, 100]
+    assert counts == [8, 16, 24, 26]
 
 
 def test_overdue_jobs_take_every_second_turn_oldest_first(desk):

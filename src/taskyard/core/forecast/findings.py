@@ -3,7 +3,6 @@
 from taskyard.core.state.cluster import ClusterState
 from taskyard.core.state.job import Job
 from taskyard.model.forecasts import Basis, Future, Goal, Outlook
-from taskyard.model.states import State
 
 
 class Findings:
@@ -37,7 +36,7 @@ class Findings:
         future = self._future
         outlook = future.outlooks.setdefault(job.id, Outlook())
         if not outlook.position:
-            self._add_to_line(job, future.line)
+            self._add_to_line(job.id, job.user, future.line)
             outlook.position, outlook.start = len(future.line), None if future.unknown else at
             outlook.basis, outlook.after = (Basis.UNKNOWN, future.unknown) if future.unknown else self._cause
             outlook.fixed = min(max(self._fixed, job.config.begin_at - self._wall_began), at)
@@ -62,14 +61,13 @@ class Findings:
         if is_cut_short:
             future.reached = self._reached
         if with_rest:
-            in_line, jobs = set(future.line), self._cluster.jobs
-            for job_id in sorted(jobs):
-                if State.WAITING in jobs[job_id].counts and job_id not in in_line:
-                    self._add_to_line(jobs[job_id], future.unreached)
+            users = self._cluster.waiting_jobs
+            for job in sorted(users.keys() - future.line):
+                self._add_to_line(job, users[job], future.unreached)
         return future
 
-    def _add_to_line(self, job: Job, part: list[int]) -> None:
+    def _add_to_line(self, job: int, user: str, part: list[int]) -> None:
         """Give a job the next place in the line, in one of the line's two parts."""
         future = self._future
-        future.places.setdefault(job.user, []).append(len(future.line) + len(future.unreached))
-        part.append(job.id)
+        future.places.setdefault(user, []).append(len(future.line) + len(future.unreached))
+        part.append(job)

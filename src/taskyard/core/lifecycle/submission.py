@@ -122,4 +122,5 @@ def close(cluster: ClusterState, job: Job) -> None:
     job.kind.on_close()
     del cluster.jobs[job.id]
     cluster.order.waiting_since.pop(job.id, None)
+    cluster.waiting_jobs.pop(job.id, None)
     cluster.rerouted.pop(job.id, None)

@@ -11,7 +11,7 @@ from taskyard.core.state.cluster import ClusterState
 from taskyard.core.state.job import Job, TaskGroup
 
 OVERDUE_SECONDS = 86400.0
-_MOST_IN_A_STEP, _PAUSE_SECONDS = 32, 0.01  # of the jobs that become overdue, and before the next ones do
+_MOST_IN_A_STEP, _PAUSE_SECONDS = 8, 0.01  # of the jobs that become overdue, and before the next ones do
 
 
 def begin_day(cluster: ClusterState, job: Job) -> None:

@@ -1,5 +1,6 @@
 """The whole state of the scheduler, and the few ways in which the rest of the core changes it."""
 
+import sys
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from random import Random
@@ -24,7 +25,7 @@ from taskyard.model.addressing.spans import Span, Spans
 from taskyard.model.configuration.settings import Value, in_force
 from taskyard.model.messages import wire
 from taskyard.model.records import Changes, Outcome, Snapshot
-from taskyard.model.states import UNFINISHED, Cause
+from taskyard.model.states import UNFINISHED, Cause, State
 from taskyard.model.task_status import TaskStatus
 
 
@@ -54,6 +55,8 @@ class ClusterState:
 
         learned, shares = snapshot.learned_stats, Shares(now, self.settings.share_half_life, snapshot.recent_use)
         self.jobs: dict[int, Job] = {}  # the open jobs, by id
+        # The users of those that have waiting tasks. A forecast that looked at each job would copy all their memory.
+        self.waiting_jobs: dict[int, str] = {}
         self.rerouted: dict[int, Job] = {}  # those that avoid some worker after a failure, or may have to
         self.begin_times: SortedSet[tuple[float, int]] = SortedSet()  # those that await --begin: Unix time, and id
         self.ledger = Ledger(shares, snapshot.calendar)  # the workers, and what is allocated on them
@@ -122,6 +125,10 @@ class ClusterState:
 
     def requeue(self, job: Job) -> None:
         """Put the job's groups into the order or take them out, according to whether each wants a slot."""
+        if State.WAITING in job.counts:
+            self.waiting_jobs[job.id] = sys.intern(job.user)
+        else:
+            self.waiting_jobs.pop(job.id, None)
         reservers = self.reservations.reservers
         jobs = job.siblings.values() if job.siblings else (job,)
         for each in jobs:

@@ -36,7 +36,7 @@ log = logging.getLogger("taskyard")
 
 GLANCE_SECONDS = 0.1  # how long a list waits for a forecast
 PATIENCE_SECONDS = 5.0  # how long a request about the forecast itself does, which matters only on an overloaded machine
-_QUICK = Budget(work=150, seconds=0.1)  # for each of a forecast's three runs
+_QUICK = Budget(work=400, seconds=0.1)  # for each of a forecast's three runs
 _DEEP = Budget(work=0, seconds=15.0)
 _ESTIMATE = Budget(work=150, seconds=0.2)
 _WHAT_IF = Budget(work=50, seconds=0.03)
