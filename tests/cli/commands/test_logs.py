@@ -31,3 +31,11 @@ def test_an_answer_that_breaks_off_goes_on_after_its_last_whole_page(yard):
     kill(yard.server_pid)
     yard.start(worker=False)
     assert b"".join(piece.data for page in (first, *pages) for piece in page.pieces) == data
+
+
+def test_skipped_tasks_are_counted_and_do_not_hide_the_failures(shared):
+    job = shared.submit(["sh", "-c", "echo oops; exit 1"], array="1-500", max_fails=1, max_running=1)
+    job.wait(60)
+    done = shared.cli("logs", job, "--failed")
+    assert done.stdout == f"==> {job}.1 failed: exit status 1 <==\noops\n"
+    assert "499 skipped tasks" in done.stderr

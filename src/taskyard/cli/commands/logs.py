@@ -18,8 +18,8 @@ from taskyard.client import BadInput, Client, Job, JobFilter, TaskyardError
 from taskyard.model.addressing.selectors import parse_selection, split
 from taskyard.model.api import JobView, OutputPage, OutputQuery, Piece
 from taskyard.model.reporting.output_files import describe_files
-from taskyard.model.states import UNFINISHED, Cause
-from taskyard.model.text import printable
+from taskyard.model.states import UNFINISHED, Cause, State
+from taskyard.model.text import plural, printable
 
 # The pause between two looks at several jobs. It is a tenth of the time since the last output, within these limits.
 _SHORTEST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.25, 2.0
@@ -116,17 +116,22 @@ def _print_job(client: Client, id: str, request: _Request) -> None:
     display.end_lines(all_to_stdout=query.stream == "stderr")
     if (failed or request.is_several) and has_headings and not last.endswith(b"\n"):
         say()
+    if failed and has_headings and (skipped := job.counts.get(State.SKIPPED)):
+        notify(f"job {job.id} has {plural(skipped, 'skipped task')}; only those with output are shown")
 
 
 def _with_headings(job: int, page: OutputPage, last: bytes, query: OutputQuery) -> list[Piece]:
     """Return a page's pieces with a heading before each failed task's. `last` is what stdout ends in so far.
 
-    A heading is a piece of attempt 0, and always begins a line.
+    A heading is a piece of attempt 0, and always begins a line. Skipped tasks get one only if they have output, since
+    thousands of them would hide the failures that caused them.
     """
+    with_output = {piece.index for piece in page.pieces}
     stream: Literal["stdout", "stderr"] = "stderr" if query.stream == "stderr" else "stdout"
     headings = [
         Piece(each.index, 0, stream, f"==> {printable(outcome_title(job, each))} <==\n".encode())
         for each in page.failures
+        if each.state is not State.SKIPPED or each.index in with_output
     ]
     pieces = sorted(headings + page.pieces, key=attrgetter("index"))
     for piece in pieces:
