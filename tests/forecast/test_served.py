@@ -1,6 +1,9 @@
 """Forecasts from a real server, and in the simulator."""
 
 import re
+import subprocess
+import sys
+import time
 
 import psutil
 import pytest
@@ -74,3 +77,26 @@ def test_the_simulator_scores_forecasts_without_changing_the_replay(tmp_path):
     assert 0 < scores["range_coverage"] <= 1
     assert scores["median_error_from_limits"] > 0
     assert "Starts within the 80% range" in titles
+
+
+def test_calls_that_wait_for_futures_have_forecasts_and_so_have_the_jobs_behind_them(yard):
+    program = """
+import time, taskyard
+pool = taskyard.Executor(time="1h", cpus=2, priority="high", detach=True)
+future = pool.submit(time.sleep, 600)
+for _ in range(3):
+    future = pool.submit(time.sleep, future)
+print(future.task, flush=True)
+time.sleep(600)
+"""
+    with subprocess.Popen(
+        [sys.executable, "-c", program], env=yard.env, cwd=yard.dir, stdout=subprocess.PIPE
+    ) as client:
+        try:
+            assert client.stdout.readline() == b"1.3\n"
+            yard.wait_for(yard.client.job(1), "running")
+            behind, after = yard.submit(["true"], time="5h", priority="low"), yard.submit(["true"], after=[1])
+            starts = [yard.client.why(each).expected_start for each in ("1", behind, after)]
+        finally:
+            client.kill()
+    assert [round((start - time.time()) / 3600) for start in starts] == [1, 4, 4]

@@ -15,16 +15,17 @@ from msgspec.structs import replace
 from taskyard.core import events, handlers
 from taskyard.core.forecast.durations import Durations
 from taskyard.core.forecast.findings import Findings
-from taskyard.core.kinds import rollout
+from taskyard.core.kinds import calls, rollout
 from taskyard.core.lifecycle import attempts, membership, time_limits
 from taskyard.core.scheduling import stepping
 from taskyard.core.state.cluster import ClusterState
-from taskyard.core.state.job import TaskGroup
+from taskyard.core.state.job import Job, TaskGroup
 from taskyard.core.state.ledger import Allocation, Worker
 from taskyard.model.addressing.spans import Spans, positions
 from taskyard.model.forecasts import Assumption, Basis, Future, Goal
 from taskyard.model.messages import wire
-from taskyard.model.states import Cause, State
+from taskyard.model.records import Outcome
+from taskyard.model.states import UNFINISHED, Cause, State
 from taskyard.model.task_status import Finished
 
 # These timers only bring on another look at the same state, which every end of a task does too.
@@ -32,6 +33,7 @@ _IDLE_TIMERS = ("review", "overdue", "learned stats")
 # Other timers repeat too. So after some steps in a row in which no task starts or ends, each step moves the clock at
 # least twice as far as the last, and after some more, timers no longer move it. Bookings always keep their times.
 _EXACT_IDLE_STEPS, _MOST_IDLE_STEPS = 6, 24
+_ANY_RESULT = b"?"
 _BLIND_SECONDS = 60.0  # between the ends of tasks of which nothing is known, which are played only for the order
 _EXACT_TASKS = 100  # a group with no more ready tasks than this is played task by task
 _BATCH_PART = 8  # a batch takes at most one part in this many of the time so far, and of its slot's share of the tasks
@@ -229,10 +231,21 @@ class _Run:
         self._idle_steps = 0
         allocation = assignment.allocation
         self._findings.note_cause(end.basis, allocation.job.id, self._elapsed)
+        outcomes = cluster.effects.changes.outcomes
+        first_new = len(outcomes)
         if end.extra:
             self._finish_ready(allocation.group, end.extra)
         attempts.ended(cluster, assignment, wire.Ended(end.key, end.cause, 0.0, 0.0, 0, seconds=end.seconds))
+        if allocation.job.kind.runs_as == "call":
+            self._play_client(allocation.job, outcomes[first_new:])
         self._relieve(allocation)
+
+    def _play_client(self, job: Job, outcomes: list[Outcome]) -> None:
+        """Give ended calls the results that other calls may wait for, and close their job after its last call."""
+        for outcome in outcomes:
+            outcome.values = [_ANY_RESULT]
+        if UNFINISHED.isdisjoint(job.counts):
+            calls.close(self._cluster, job)
 
     def _finish_ready(self, group: TaskGroup, tasks: int) -> None:
         """Let the group's first ready tasks succeed without an attempt of their own."""
