@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 from collections import Counter
 from concurrent.futures import wait
 
@@ -162,6 +163,23 @@ def test_running_and_waiting_calls_are_joined(shared):
     shared.go()
     assert (result(third), result(second), len(result(first))) == (LARGE, "second", LARGE)
     assert (len(shared.rig.lines("pids")), shared.rig.lines("ran")) == (1, ["second"])
+
+
+@pytest.mark.parametrize("echo", [True, False])
+def test_a_joined_call_shows_what_it_prints_from_then_on(shared, capsys, echo):
+    def talk(path):
+        print("before", flush=True)
+        while not os.path.exists(path):
+            time.sleep(0.01)
+        print("after", flush=True)
+
+    name, path = f"talking-{echo}", str(shared.dir / "go")
+    task = shared.executor(resume=name, echo=False).submit(talk, path).task
+    until(shared.client.job(task).logs)
+    with shared.executor(resume=name, echo=echo) as pool:
+        assert pool.submit(talk, path).task == task
+        shared.go()
+    assert capsys.readouterr().out == "after\n" * echo
 
 
 def test_prune_frees_the_results_and_what_followed_from_them_is_new(own):

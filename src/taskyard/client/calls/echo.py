@@ -44,7 +44,7 @@ class Echo:
                     self._held.setdefault(piece.position, bytearray()).extend(piece.data)
                     self._held_bytes += len(piece.data)
                 else:
-                    self._print(piece.position, piece.data, is_error=False)
+                    self.show(piece.position, piece.data, is_error=False)
 
     def end(self, results: Results) -> None:
         """Print the stderr of the calls that these results end, without what their runner wrote there."""
@@ -54,7 +54,7 @@ class Echo:
             for at, position in enumerate(range(results.start, results.start + results.count)):
                 if held := self._release(position):
                     value = results.value_at(at)
-                    self._print(position, _without_runners_text(held, value), is_error=True)
+                    self.show(position, _without_runners_text(held, value), is_error=True)
 
     def after(self, page: Page) -> None:
         """See to the stderr of the calls that are still running, once a page's results have been taken in."""
@@ -70,7 +70,7 @@ class Echo:
         """Print all that is held."""
         with self._lock:
             for position in list(self._held):
-                self._print(position, self._release(position), is_error=True)
+                self.show(position, self._release(position), is_error=True)
 
     def _start_timer(self) -> None:
         """Have what is now held printed a little later, unless its call has ended by then. Hold the lock."""
@@ -88,7 +88,7 @@ class Echo:
                 self._is_behind, due = False, {}
             for position, count in due.items():
                 if held := self._release(position, count):
-                    self._print(position, held, is_error=True)
+                    self.show(position, held, is_error=True)
             if self._held:
                 self._start_timer()
 
@@ -101,7 +101,7 @@ class Echo:
         self._held_bytes -= len(released)
         return released
 
-    def _print(self, position: int, data: bytes, *, is_error: bool) -> None:
+    def show(self, position: int, data: bytes, *, is_error: bool) -> None:
         """Write a call's bytes to one of this process's streams. Output that cannot be written costs no result."""
         stream: TextIO = sys.stderr if is_error else sys.stdout
         with suppress(OSError, ValueError, AttributeError):  # it is closed, or there is none

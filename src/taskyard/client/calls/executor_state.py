@@ -68,7 +68,7 @@ class ExecutorState:
         self.runner_owner = self.name if style.starts_afresh else ""
         self._detach, self._initializer, self._echoes = detach, initializer, echo
         self.keeps_results = detach or bool(resume)  # on the server, which treats resumable calls as detached
-        self.resumer = Resumer(client, resume, self._await_saved) if resume else None
+        self.resumer = Resumer(client, resume, self._await_saved, echo=echo) if resume else None
         self._forwards_logs = False  # as of the present surroundings
         self.setup, self.setup_needs = b"", packing.Needs()  # what runners take over, as of the present surroundings
         self.whole_setup = b""  # the same, even where `setup` only names a blob
@@ -207,6 +207,8 @@ class ExecutorState:
                 self.resumer.drop_leftovers()
             for job in jobs:
                 job.stream.ended.wait()
+            if self.resumer:
+                self.resumer.finish_echo()
             self.callbacks.wait()
             self._release_fetched()
             self._retire_runners()

@@ -13,9 +13,10 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import NamedTuple
 
-from taskyard.client.base_client import BaseClient
 from taskyard.client.calls.packing import CallInputs, PackedFunction, seed_prefix
 from taskyard.client.calls.resuming import fingerprints, packages
+from taskyard.client.calls.resuming.joined_output import JoinedOutput
+from taskyard.client.client import Client
 from taskyard.client.code import modules
 from taskyard.client.code.snapshots import FilesChanged
 from taskyard.model.call_graph import ResumeQuery, Task
@@ -40,10 +41,10 @@ class Resumer:
     `await_saved` blocks until the server has all of the executor's calls so far.
     """
 
-    def __init__(self, client: BaseClient, name: str, await_saved: Callable[[], None]) -> None:
+    def __init__(self, client: Client, name: str, await_saved: Callable[[], None], *, echo: bool) -> None:
         self.name = name
         self.code = ""  # the digest of the project's modules, as of `read_code`
-        self._client, self._await_saved = client, await_saved
+        self._client, self._await_saved, self._echoes = client, await_saved, echo
         self._lock = threading.RLock()  # for all below
         self._earlier: dict[bytes, _Earlier] | None = None  # by key
         self._seen: Counter[bytes] = Counter()  # how often each call has been submitted in this run
@@ -52,6 +53,7 @@ class Resumer:
         self._project = b""  # that of what the project's modules depend on, apart from their text
         self._seed: bytes | None = None  # the state of numpy's generator at the first call
         self._has_leftovers = False  # an earlier run has unfinished calls, which this one may not want
+        self._outputs: dict[int, JoinedOutput] = {}  # by the id of an earlier job that had unfinished calls
         self._submitted_at = 0.0  # on the monotonic clock
         self._joining: deque[CallInputs] = deque()  # the latest calls that join others; some may not be in a job yet
         self._is_watching = False  # a thread waits for the submissions to pause
@@ -104,6 +106,8 @@ class Resumer:
             if found and found.options != options.of_all:  # if it is still waiting, it would run with the old ones
                 self.drop_leftovers()
             if found := self._earlier.pop(key, None) if self._earlier else None:
+                if output := self._outputs.get(found.task[0]):
+                    output.positions.add(found.task[1])
                 self._all_joins_are_added()
                 self._joining.append(CallInputs(joins=found.task, identity=found.identity))
                 return self._joining[-1]
@@ -112,6 +116,11 @@ class Resumer:
                 threading.Thread(target=self._drop_once_quiet, name="taskyard-resume", daemon=True).start()
         identity = os.urandom(_IDENTITY_BYTES)
         return CallInputs(resume_key=key + identity + options.of_all, identity=int.from_bytes(identity), code=code)
+
+    def finish_echo(self) -> None:
+        """Show the last of what the joined calls have printed, once they have all ended."""
+        for output in self._outputs.values():
+            output.catch_up(last_time=True)
 
     def _all_joins_are_added(self) -> bool:
         """Return whether each call that joins another has been added to a job, and forget those that have."""
@@ -125,6 +134,8 @@ class Resumer:
         while page := self._client.resumable_calls(query):
             for each in page:
                 self._has_leftovers |= not each.is_finished
+                if self._echoes and not each.is_finished and each.job not in self._outputs:
+                    self._outputs[each.job] = JoinedOutput(self._client, each.job)
                 for position, entry in enumerate(each.keys, each.start):
                     if entry:
                         identity, options = int.from_bytes(entry[_KEY_BYTES:end]), entry[end:]
