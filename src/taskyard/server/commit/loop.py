@@ -310,10 +310,11 @@ class CommitLoop:
                     raise unfilled[message.id]
                 link.send(message)
             except Exception as error:
-                if isinstance(message, wire.Assign) and diagnose(error).is_bug:
+                is_bug = diagnose(error).is_bug
+                if isinstance(message, wire.Assign) and is_bug:
                     self._unsendable[message.job] = error
                 else:  # when it attaches again, the worker learns what it missed
-                    log.exception("a message for worker %s could not be sent", name)
+                    log.error("a message for worker %s could not be sent: %s", name, error, exc_info=is_bug)
                     link.close()
 
     def _announce(self, batch: Batch, effects: Effects) -> None:

@@ -104,7 +104,10 @@ def main(options: WorkerOptions) -> None:
         if collector is None and (held := WORK_FOLDERS.hold(charge.key)) is not None:
             collector = Collector(charge, held, shared_files=options.shared_files)
         answer = collector.deliver(msgspec.json.decode(line, type=Deliver)) if collector else Delivered()
-        os.write(1, msgspec.json.encode(answer) + b"\n")
+        try:
+            os.write(1, msgspec.json.encode(answer) + b"\n")
+        except BrokenPipeError:  # the agent has died, and the next one asks again
+            break
     if collector:
         collector.close()
 
