@@ -14,7 +14,7 @@ from tests.engines import scenes
 from tests.engines.kubelet import IMAGE
 from tests.engines.kubernetes import running_kubernetes
 from tests.engines.scenes import clear, launch, new_site, seen, slowly
-from tests.rig import is_alive
+from tests.rig import is_alive, until
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(400)]
 
@@ -76,8 +76,10 @@ def test_a_task_does_not_run_again_while_its_node_may_only_be_cut_off(cluster, r
     slowly(lambda: other.state == "succeeded" or len(rig.lines("pids")) > 1, "another worker")
     assert len(rig.lines("pids")) == 1 and all(map(is_alive, pids))
     assert f"taskyard forget {first.name}" in rig.client.pools()[0].last_error
+    (rig.dir / "go").touch()  # first, since a worker that hears of its Pod's deletion stops its tasks
+    until(lambda: not any(map(is_alive, pids)), "the task to end")
     os.kill(agent, signal.SIGCONT)
-    scenes.finish(rig, job)
+    rig.wait_for(job, "succeeded")
     assert len(rig.lines("pids")) == 1
 
 

@@ -47,7 +47,7 @@ def test_an_mpich_program_is_one_world_on_one_node_and_on_several(pair):
 
 def test_a_world_that_has_lost_a_rank_ends_with_a_failure(pair):
     script = """
-    try() { srun "$@" 2> errors; echo $? $(grep -h '^srun' errors); }
+    try() { srun "$@" &> errors; echo $? $(grep -h '^srun' errors); }
     try ./world abort
     try ./world exit
     try sh -c '[ $SLURM_PROCID = 0 ] || exec ./world'

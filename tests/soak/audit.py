@@ -152,7 +152,9 @@ class Audit:
         began = record.started_at or record.ended_at
         first, last = began - self._boot - _AFTERMATH_SECONDS, record.ended_at - self._boot + 1
         kinds = {"runner killed"} if "signal 9" in record.detail else {"worker's disk filled"}
-        return self._struck(kinds, first, last, record.worker)
+        is_for_space = record.cause == "disk-full" or "the server's disk" in record.detail
+        is_refused = is_for_space and self._struck({"server's disk filled"}, first, last)
+        return is_refused or self._struck(kinds, first, last, record.worker)
 
     def _load_may_have_failed(self, job, since):
         context = self._jobs.get(job.spec.python and job.spec.python.context)
