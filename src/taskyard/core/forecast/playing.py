@@ -33,7 +33,7 @@ _IDLE_TIMERS = ("review", "overdue", "learned stats")
 # Other timers repeat too. So after some steps in a row in which no task starts or ends, each step moves the clock at
 # least twice as far as the last, and after some more, timers no longer move it. Bookings always keep their times.
 _EXACT_IDLE_STEPS, _MOST_IDLE_STEPS = 6, 24
-_ANY_RESULT = b"?"
+_ANY_RESULT = b"?"  # stands for the value of a call, without which the calls that take it would fail
 _BLIND_SECONDS = 60.0  # between the ends of tasks of which nothing is known, which are played only for the order
 _EXACT_TASKS = 100  # a group with no more ready tasks than this is played task by task
 _BATCH_PART = 8  # a batch takes at most one part in this many of the time so far, and of its slot's share of the tasks

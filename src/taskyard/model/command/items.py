@@ -3,6 +3,7 @@
 As Python objects, ten million short lines take over a gigabyte. In pages they take little more than their file.
 """
 
+from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain, islice, repeat
 from typing import Annotated, Any, TypeVar, overload
@@ -50,9 +51,9 @@ def decode_page(page: bytes) -> list[bytes]:
 class ComputedSequence(Sequence[T]):
     """A sequence that makes each value when it is asked for it."""
 
+    @abstractmethod
     def at(self, position: int) -> T:
         """Return the value at a position that is within the sequence."""
-        raise NotImplementedError
 
     @overload
     def __getitem__(self, where: int) -> T: ...

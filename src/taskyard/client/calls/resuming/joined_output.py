@@ -27,10 +27,12 @@ class JoinedOutput:
         threading.Thread(target=self._follow, name="taskyard-joined", daemon=True).start()
 
     def catch_up(self, *, last_time: bool = False) -> None:
-        """Print all the new output that the server has."""
+        """Print all the new output that the server has. With `last_time`, stop following afterwards."""
         with self._lock:
+            if self._is_over:
+                return
             try:
-                for page in () if self._is_over else self._client.output(self._job, self._query):
+                for page in self._client.output(self._job, self._query):
                     self._query.cursor, self._is_over = page.cursor, page.progress.finished
                     for piece in page.pieces:
                         if piece.index in self.positions:
