@@ -47,7 +47,7 @@ if ! has_pip; then
 fi
 
 # The checkout's path is part of the stamp, since an editable install points at it.
-stamp=$venv/installed-$({ pwd -P; echo "$@"; cat pyproject.toml; } | cksum | cut -d ' ' -f 1)
+stamp=$venv/installed-$({ pwd -P; echo "$@"; cat pyproject.toml scripts/versions.txt; } | cksum | cut -d ' ' -f 1)
 if [ ! -e "$stamp" ]; then
     echo "Installing into $venv: pip install $*" >&2
     "$venv/bin/python" -m pip install --quiet --disable-pip-version-check "$@"

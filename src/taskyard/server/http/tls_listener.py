@@ -142,7 +142,7 @@ class GuardedProtocol(HookedProtocol):
         self._visit = Visit(transport, self.on_admission, is_local=is_local)
         return {"visit": self._visit}
 
-    def data_received(self, data: bytes) -> None:
+    def data_received(self, data: bytes | memoryview) -> None:
         """Parse what has arrived, and cut a TCP connection whose request head is too long."""
         if self._head_bytes is not None:
             self._head_bytes += len(data)
