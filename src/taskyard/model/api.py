@@ -305,6 +305,7 @@ class InputReceipt(msgspec.Struct):
     read: int = 0  # how many bytes the task is known to have read; exact once it has ended
     listening: bool = False  # the task's terminal waits for input at `offset`, which is where a new sender begins
     replaced: bool = False  # another sender has taken over
+    shortcut: str = ""  # names a socket through which `taskyard run` can feed a task on its own machine
 
 
 class Ahead(msgspec.Struct):

@@ -1,12 +1,14 @@
 """Forward the standard input of `run` to its task, and consume only as much of it as the task reads."""
 
 import select
+import socket
 import threading
 from collections.abc import Callable
 
 from taskyard.cli.foreground.peeking import Source
 from taskyard.client import Job, TaskyardError
 from taskyard.model.api import IDLE_SECONDS, InputChunk
+from taskyard.transport import input_shortcut
 
 _STAY_AFTER_SECONDS = 1.0  # without input
 _NEVER_READ = 2**62  # a request that waits for this many bytes stays open for as long as it may
@@ -68,14 +70,42 @@ class Forwarder:
             if not receipt.wanted or (end and receipt.offset >= sent + len(data)):
                 self._is_done = True
                 return
+            if receipt.shortcut and (link := input_shortcut.connect(receipt.shortcut)):
+                with link:
+                    self._forward_directly(link)
+                self._is_done = True
+                return
             sent = receipt.offset
+
+    def _forward_directly(self, link: socket.socket) -> None:
+        """Answer the requests of a keeper on this machine, until the input ends or the keeper hangs up."""
+        self._begin_to_stay()
+        while (offset := input_shortcut.await_request(link)) is not None:
+            self._consume_up_to(offset)
+            input_shortcut.answer(link, self._next_piece())
+
+    def _next_piece(self) -> input_shortcut.Piece | None:
+        """Wait for input after what has been consumed, and return a copy of it, or None if the input has ended."""
+        while True:
+            with self._lock:
+                if piece := self._source.lend():
+                    self._offered_bytes = max(self._offered_bytes, self._consumed_bytes + piece.size)
+                    return piece
+                if self._source.peek(0) == (b"", True):
+                    return None
+            self._await_input()
 
     def _await_input(self) -> None:
         """Wait until there is more input or it ends. After a while, begin to show the server that this still lives."""
-        if not self._is_staying and not select.select([0], [], [], _STAY_AFTER_SECONDS)[0]:
+        if not select.select([0], [], [], _STAY_AFTER_SECONDS)[0]:
+            self._begin_to_stay()
+        select.select([0], [], [])
+
+    def _begin_to_stay(self) -> None:
+        """Start the thread that keeps a request open, unless it runs already."""
+        if not self._is_staying:
             self._is_staying = True
             self._start(self._stay_in_touch)
-        select.select([0], [], [])
 
     def _stay_in_touch(self) -> None:
         """Keep a request open, which costs the server far less than a heartbeat every few seconds."""

@@ -1,21 +1,18 @@
 """Look at the standard input without consuming it, so that what a task does not read is left for the next reader."""
 
 import errno
-import fcntl
 import os
 import select
 import stat
-import sys
-import termios
 import time
 from abc import ABC, abstractmethod
-from contextlib import suppress
 
 from taskyard.model.limits import MAX_INPUT_BYTES
+from taskyard.system import pipes
+from taskyard.transport.input_shortcut import Piece
 
 _STDIN = 0
 _PAGE_BYTES = 4096
-_BULK_BYTES = 32 * 1024  # a task that reads this much at once is given a larger pipe
 _GATHER_SECONDS = 0.001
 _ENDLESS_DEVICES = [os.makedev(1, minor) for minor in (5, 8, 9)]  # /dev/zero, /dev/random and /dev/urandom
 
@@ -29,7 +26,14 @@ class Source(ABC):
 
     @abstractmethod
     def consume(self, count: int) -> None:
-        """Remove bytes that `peek` has returned."""
+        """Remove bytes that `peek` or `lend` has returned."""
+
+    def lend(self) -> Piece | None:
+        """Return the first piece in a descriptor of its own, or None if there is no input now."""
+        if not (data := self.peek(0)[0]):
+            return None
+        descriptor = os.memfd_create("input")
+        return Piece(descriptor, os.pwrite(descriptor, data, 0))
 
 
 def standard_input() -> Source | None:
@@ -71,45 +75,65 @@ class _Stream(Source):
 
     def peek(self, skip: int) -> tuple[bytes, bool]:
         earlier = skip
-        while (buffered := _buffered_bytes()) >= earlier + _PAGE_BYTES and buffered < MAX_INPUT_BYTES:
+        while (buffered := pipes.buffered_bytes(_STDIN)) >= earlier + _PAGE_BYTES and buffered < MAX_INPUT_BYTES:
             earlier = buffered
             time.sleep(_GATHER_SECONDS)  # the writer is busy, and larger pieces are faster
         poller = select.poll()
         poller.register(_STDIN, select.POLLRDHUP)
         is_closed = bool(poller.poll(0))
-        buffered = _buffered_bytes()
+        buffered = pipes.buffered_bytes(_STDIN)
         data = self._copy(min(buffered, skip + MAX_INPUT_BYTES))[skip:] if buffered > skip else b""
         return data, is_closed and skip + len(data) >= buffered
 
     def consume(self, count: int) -> None:
         # Another reader may have taken those bytes meanwhile.
-        while (there := min(count, _buffered_bytes())) > 0:
-            count -= len(os.read(_STDIN, there))
+        while (there := min(count, pipes.buffered_bytes(_STDIN))) > 0:
+            count -= self._discard(there)
+
+    def _discard(self, count: int) -> int:
+        """Remove at most `count` bytes from the buffer, and return how many that were."""
+        return len(os.read(_STDIN, count))
 
 
 class _Pipe(_Stream):
     """Standard input that is a pipe. The system call tee(2) copies from it without consuming."""
 
     def _copy(self, count: int) -> bytes:
+        if not (piece := self._tee(count)):
+            return b""
+        try:
+            return os.read(piece.descriptor, piece.size)
+        finally:
+            os.close(piece.descriptor)
+
+    def lend(self) -> Piece | None:
+        return self._tee(MAX_INPUT_BYTES // 2)  # the writer fills the other half meanwhile
+
+    def _tee(self, count: int) -> Piece | None:
+        """Put at most the first `count` bytes into a new pipe too, and return that, or None if there are none."""
         import ctypes
 
-        tee = ctypes.CDLL(None, use_errno=True).tee
-        tee.argtypes, tee.restype = [ctypes.c_int, ctypes.c_int, ctypes.c_size_t, ctypes.c_uint], ctypes.c_ssize_t
+        from taskyard.system.process_state import libc
+
         reading, writing = os.pipe()
-        try:
-            _enlarge(writing, fcntl.fcntl(_STDIN, fcntl.F_GETPIPE_SZ))
-            copied = tee(_STDIN, writing, count, os.SPLICE_F_NONBLOCK)
-            if copied < 0 and (number := ctypes.get_errno()) != errno.EAGAIN:
-                raise OSError(number, os.strerror(number))
-            return os.read(reading, copied) if copied > 0 else b""
-        finally:
-            os.close(reading)
-            os.close(writing)
+        pipes.enlarge(writing, pipes.capacity_bytes(_STDIN))
+        copied, number = libc.tee(_STDIN, writing, ctypes.c_size_t(count), os.SPLICE_F_NONBLOCK), ctypes.get_errno()
+        os.close(writing)
+        if copied > 0:
+            return Piece(reading, copied)
+        os.close(reading)
+        if copied < 0 and number != errno.EAGAIN:
+            raise OSError(number, os.strerror(number))
+        return None
+
+    def _discard(self, count: int) -> int:
+        with open(os.devnull, "wb", buffering=0) as nowhere:
+            return os.splice(_STDIN, nowhere.fileno(), count)
 
     def consume(self, count: int) -> None:
         super().consume(count)
-        if count >= _BULK_BYTES:
-            _enlarge(_STDIN, MAX_INPUT_BYTES)
+        if count >= pipes.BULK_BYTES:
+            pipes.enlarge(_STDIN, MAX_INPUT_BYTES)
 
 
 class _Socket(_Stream):
@@ -123,15 +147,3 @@ class _Socket(_Stream):
                 return connection.recv(count, socket.MSG_PEEK | socket.MSG_DONTWAIT)
             except BlockingIOError:
                 return b""
-
-
-def _buffered_bytes() -> int:
-    """Return how many bytes of standard input wait in the kernel's buffer."""
-    return int.from_bytes(fcntl.ioctl(_STDIN, termios.FIONREAD, bytes(4)), sys.byteorder)
-
-
-def _enlarge(pipe: int, size: int) -> None:
-    """Grow a pipe's buffer to at least `size` bytes, if that is allowed."""
-    if fcntl.fcntl(pipe, fcntl.F_GETPIPE_SZ) < size:
-        with suppress(PermissionError):  # the account is at its limit for pipes, so the pieces stay small
-            fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, size)

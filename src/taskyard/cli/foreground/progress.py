@@ -2,6 +2,7 @@
 
 import os
 import select
+import stat
 import sys
 import time
 from collections import Counter
@@ -18,6 +19,7 @@ from taskyard.model.reasons import Code
 from taskyard.model.reporting import describing
 from taskyard.model.states import State
 from taskyard.model.units import format_duration
+from taskyard.system import pipes
 
 _FIRST_DRAW_SECONDS = 0.2
 _REDRAW_SECONDS = 0.1
@@ -26,6 +28,7 @@ _EXPLAIN_AFTER_SECONDS = 1.0
 _SHORTEST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 2.0, 600.0
 _BUSY_TICK_SECONDS, _IDLE_TICK_SECONDS = 0.25, 1.0  # of the bar, which shows whole seconds
 _JOINED_BYTES = 64 * 1024  # smaller pieces are written together
+_LARGE_PIPE_BYTES = 1024 * 1024  # for a flood, so that its reader is woken less often
 _IN_THE_BAR = frozenset({State.SUCCEEDED, State.WAITING})
 
 
@@ -159,6 +162,8 @@ def _in_background() -> bool:
 
 def _write(data: bytes, descriptor: int = 2) -> None:
     """Write all of the data. Ctrl-Z cuts a write short, and another program may have made the file non-blocking."""
+    if len(data) >= _LARGE_PIPE_BYTES and stat.S_ISFIFO(os.fstat(descriptor).st_mode):
+        pipes.enlarge(descriptor, _LARGE_PIPE_BYTES)
     rest = memoryview(data)
     while rest:
         try:

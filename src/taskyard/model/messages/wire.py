@@ -122,6 +122,7 @@ class WantInput(msgspec.Struct, tag=True):
     key: Key
     offset: Natural
     typed: bool = False  # the input is keystrokes for a terminal
+    shortcut: Annotated[str, msgspec.Meta(max_length=32)] = ""  # where a sender on its machine can reach the keeper
 
 
 class RunnersRetired(msgspec.Struct, tag=True):

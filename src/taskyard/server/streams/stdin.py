@@ -26,7 +26,7 @@ class StdinRelay:
         self._files = InputFiles(loop.store)
         self._heard_at: dict[int, float] = dict.fromkeys(self._files.jobs(), 0.0)  # from each job's sender
         self._wants: dict[int, tuple[wire.WantInput, Peer]] = {}  # each job's unanswered request, and its link
-        self._read_bytes: dict[int, int] = {}  # by the latest request; the job's config has the final count
+        self._latest: dict[int, wire.WantInput] = {}  # each job's last request, which says how much has been read
         self._starved: dict[int, wire.WantInput] = {}  # the latest request for which the job's files had nothing
         self._waiting: defaultdict[int, list[asyncio.Transport]] = defaultdict(list)  # the senders' open requests
         self._answering: set[asyncio.Task[None]] = set()  # kept so that they are not collected
@@ -68,7 +68,12 @@ class StdinRelay:
                 del self._waiting[job]
         if not loop.is_unfinished(job):
             return await self._last_receipt(job, offset)
-        return api.InputReceipt(offset, wanted=True, read=self._read_bytes.get(job, 0))
+        shortcut = self._latest[job].shortcut if job in self._latest else ""
+        return api.InputReceipt(offset, wanted=True, read=self._read_bytes(job), shortcut=shortcut)
+
+    def _read_bytes(self, job: int) -> int:
+        """Return how much a running task is known to have read. The job's config has the final count."""
+        return self._latest[job].offset if job in self._latest else 0
 
     async def _save_and_wait(self, job: int, chunk: api.InputChunk) -> int:
         """Save a piece, wait as the sender asks, and return the offset at which the stored input ends."""
@@ -82,7 +87,7 @@ class StdinRelay:
             deadline = deadline_in(min(chunk.wait, _GAP_SECONDS) if has_gap else chunk.wait)
             if offset < chunk.offset + len(chunk.data):
                 await loop.notifier.wait(taken, deadline)
-            while chunk.read is not None and self._read_bytes.get(job, 0) <= chunk.read and loop.is_unfinished(job):
+            while chunk.read is not None and self._read_bytes(job) <= chunk.read and loop.is_unfinished(job):
                 if not await loop.notifier.wait(taken, deadline):
                     break
         return offset
@@ -114,7 +119,7 @@ class StdinRelay:
 
     def want(self, job: int, want: wire.WantInput, link: Peer) -> None:
         """Take a keeper's request for the next piece. This runs in the loop's turn."""
-        self._wants[job], self._read_bytes[job] = (want, link), want.offset
+        self._wants[job], self._latest[job] = (want, link), want
         if not self._loop.scheduler.jobs[job].input_is_spent:  # saving every count would cost a commit for each piece
             self._loop.scheduler.handle(events.InputRead(job, want.offset))
         task = asyncio.create_task(self._answer(job))
@@ -139,7 +144,7 @@ class StdinRelay:
         """Answer the open requests that can be answered by now, and delete the input of finished jobs."""
         for job in list(self._wants.keys() | self._heard_at.keys()):
             if not self._loop.is_unfinished(job):
-                for by_job in (self._wants, self._heard_at, self._read_bytes, self._starved):
+                for by_job in (self._wants, self._heard_at, self._latest, self._starved):
                     by_job.pop(job, None)
                 await self._loop.between_turns(partial(self._files.delete, job))
                 continue

@@ -43,6 +43,7 @@ log = logging.getLogger("taskyard")
 _PATIENCE_SECONDS = 10.0  # with a server that does not answer, once the worker is ready to exit
 _SUCCESSOR_SECONDS = 2.0  # to hear whether one has started, before the server is told that it has
 _LATER_LEADER_SECONDS = 15.0
+_REUSED_BYTES = 6 * 1024 * 1024
 _decode = msgspec.msgpack.Decoder(wire.Order).decode
 
 
@@ -419,6 +420,9 @@ def main() -> None:
         sys.exit(RELOAD)
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
     logging.raiseExceptions = False
+    # Once it has freed a block this large, glibc keeps smaller ones for reuse. Otherwise every piece of a large output
+    # is copied into fresh pages, and their faults take most of the agent's time.
+    bytes(_REUSED_BYTES)
     allow_many_connections()  # tasks keep the supervisor's limit
     try:
         sys.exit(uvloop.run(_run(options_from(sys.argv[1]), socket.socket(fileno=int(sys.argv[2])))))

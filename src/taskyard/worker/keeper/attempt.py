@@ -19,6 +19,7 @@ from taskyard.model.signals import MARK_VARIABLE, Whom
 from taskyard.model.states import Cause
 from taskyard.model.text import from_bytes, printable
 from taskyard.model.units import format_duration
+from taskyard.system import pipes
 from taskyard.worker.disk.brief_output import HoldingWriter
 from taskyard.worker.host import tree
 from taskyard.worker.keeper.agent_link import AgentLink
@@ -50,7 +51,8 @@ _LINGER_SECONDS = 0.5  # lets a `tee` or a `gzip` that the task left behind fini
 # A TERM for every process may reach the task first. After all but a short task, the keeper waits a little for its own.
 _SHORT_SECONDS, _TERM_WAIT_FRACTION, _MOST_TERM_WAIT_SECONDS = 0.5, 0.002, 0.05
 _KILL_AGAIN_SECONDS = 0.05
-_READ_BYTES = 64 * 1024
+_READ_BYTES = 256 * 1024
+_FLOOD_BYTES = 8 * 1024 * 1024  # after this much output, its pipe is enlarged
 _MOST_DRAINING_READS = 64  # a process outside the tree may hold the pipe too, and write for ever
 _MOST_NAMES = 5  # of the leftover processes, in an attempt's detail
 NEVER = math.inf
@@ -81,6 +83,7 @@ class Attempt:
         self.memory = confinement.memory
         self.poller = select.poll()
         self.streams: dict[int, int] = {}  # STDOUT or STDERR, by the reading end of each pipe
+        self.caught_bytes = 0  # of output, since a pipe was last enlarged
         self.shared_files: dict[int, SharedFile] = {}  # by stream
         # To close at the end. Writing ends stay open too, so only data wakes the keeper.
         self.descriptors: list[int] = []
@@ -216,10 +219,10 @@ class Attempt:
                     has_children = self._reap()
                 elif descriptor in self.streams:
                     self._catch_output(descriptor)
-                elif self.feeder and descriptor == self.feeder.descriptor:
-                    self.feeder.write()
-                else:
+                elif descriptor == self.agent.socket.fileno():
                     self._listen()
+                elif self.feeder:
+                    self.feeder.handle(descriptor)
             self._obey_pending()
             if has_children and (now := time.monotonic()) >= due:
                 self._run_timers(now)
@@ -423,6 +426,10 @@ class Attempt:
             stream, data = self.streams[descriptor], os.read(descriptor, _READ_BYTES)
         except BlockingIOError:  # Ctrl-C discards what a terminal had yet to show
             return
+        self.caught_bytes += len(data)
+        if self.caught_bytes >= _FLOOD_BYTES and self.terminal is None:
+            self.caught_bytes = 0
+            pipes.enlarge(descriptor, _READ_BYTES)
         self._write(stream, self.shared_files[stream].whole_lines(data) if stream in self.shared_files else data)
 
     def _write(self, stream: int, data: bytes) -> None:
