@@ -2,16 +2,19 @@
 
 import os
 import random
+import signal
 import subprocess
+import time
 import venv
 from pathlib import Path
 
+import psutil
 import pytest
 
 import taskyard
 from taskyard.model import limits
 from tests.code.projects import PYTHON, Project, detail, printed
-from tests.rig import kill, until
+from tests.rig import is_alive, kill, until
 
 
 def test_it_runs_the_project_as_it_was_however_that_is_edited(project):
@@ -264,3 +267,39 @@ def test_a_resubmission_takes_the_present_project_unless_it_is_to_keep_the_code(
     old = project.train(snapshot=True, hold=True)
     project.name_model("second")
     assert (printed(old.resubmit()), printed(old.resubmit(same_code=True))) == (["second"], ["first"])
+
+
+def test_files_that_a_dead_agent_never_asked_for_reach_the_real_directory(rig, tmp_path):
+    worker = rig.start(worker=False).add_worker("here")
+    project, gate = Project(rig, tmp_path / "project"), tmp_path / "gate"
+    script = f"echo $PPID > keeper; until [ -e {gate} ]; do sleep 0.01; done; echo precious > out; rm {gate}"
+    job = project.submit(shell=script, snapshot=True)
+    keeper = int(until(lambda: rig.lines("keeper"), "the first delivery")[0])
+    agent = rig.agent_pid(worker.pid)
+    (collector,) = [each.pid for each in psutil.Process(agent).children() if is_collector(each)]
+    try:
+        for pid in (worker.pid, agent, collector):
+            os.kill(pid, signal.SIGSTOP)
+        gate.touch()
+        until(lambda: not (gate.exists() or psutil.Process(keeper).children()), "the task's end")
+        kill(agent)
+        until(lambda: not is_alive(keeper), "the keeper to let go of the work folder")
+        os.kill(collector, signal.SIGCONT)
+        until(lambda: not is_alive(collector), "the collector's exit")
+    finally:
+        os.kill(worker.pid, signal.SIGCONT)
+    assert (printed(job), project.read("out")) == ([], "precious\n")
+
+
+def is_collector(process):
+    return "taskyard.worker.work_folder" in process.cmdline()
+
+
+@pytest.mark.parametrize("folder", ["configs", "configs/sweep"])
+def test_a_later_job_of_one_program_gets_the_first_file_in_a_folder(project, folder):
+    (project.root / folder).mkdir(parents=True)
+    time.sleep(0.05)  # a project that has only just changed is always read again
+    for _ in range(2):
+        printed(project.submit(["true"], on="far"))
+    project.write({f"{folder}/rate": "0.5"})
+    assert printed(project.submit(["cat", f"{folder}/rate"], on="far")) == ["0.5"]

@@ -8,7 +8,7 @@ last build. The kernel drops a dead process's locks, so a crash leaves nothing t
 import fcntl
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
 import msgspec
@@ -116,13 +116,18 @@ class Cache:
             return os.fstat(file.fileno()).st_mtime, receipt(file.fileno()).size_bytes
         return 0.0, 0
 
-    def discard(self, key: str) -> bool:
-        """Delete an entry unless it is being built or used. Return whether it was deleted."""
+    def discard(self, key: str, last_check: Callable[[], bool] | None = None) -> bool:
+        """Delete an entry unless it is being built or used. Return whether it was deleted.
+
+        `last_check` is called once no other process can use the entry. If it returns False, the entry stays.
+        """
         with suppress(BlockingIOError), ExitStack() as stack:
             stack.callback(os.close, self._lock(key, fcntl.LOCK_EX | fcntl.LOCK_NB))
             with suppress(FileNotFoundError):
                 ready = stack.enter_context(open(self.path(key) + ".ready", "rb+"))
                 fcntl.flock(ready, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if last_check and not last_check():
+                return False
             _delete(self.path(key), ".ready", ".log", ".failed")
             os.unlink(self.path(key) + ".lock")
             return True

@@ -43,10 +43,11 @@ class Collector:
         self._scanner = Scanner(layout.tree_of(self._folder), top, self._ledger)
         self._save_at = 0.0  # by the monotonic clock
         self._has_failed = False  # the last delivery left files behind
+        self._request: Deliver | None = None  # the latest one
 
     def deliver(self, request: Deliver) -> Delivered:
         """Deliver what has changed since the last time."""
-        answer, began = Delivered(), time.monotonic()
+        answer, began, self._request = Delivered(), time.monotonic(), request
         try:
             changes = self._scanner.scan()
             answer.scan_seconds = time.monotonic() - began
@@ -87,7 +88,15 @@ class Collector:
         layout.measure_again(self._folder, self._held)
         os.close(self._held)
         if self._shared_files and not self._has_failed:
-            WORK_FOLDERS.discard(self._charge.key)
+            WORK_FOLDERS.discard(self._charge.key, self._deliver_the_rest)
+
+    def _deliver_the_rest(self) -> bool:
+        """Deliver what tasks have written since the last request, and return whether that succeeded.
+
+        There are such files if the agent died before it could ask for them.
+        """
+        request = self._request
+        return request is not None and not self.deliver(Deliver(request.job, request.server)).problem
 
 
 def main(options: WorkerOptions) -> None:
