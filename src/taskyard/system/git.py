@@ -174,6 +174,14 @@ def _object_id(path: bytes, algorithm: str) -> bytes:
     return hashlib.new(algorithm, b"blob %d\0" % len(content) + content, usedforsecurity=False).hexdigest().encode()
 
 
+def ignored_folders(root: bytes, seconds: float) -> set[bytes]:
+    """Return the folders that an ignore pattern matches. Raises GitFailed, also after `seconds`."""
+    options = "--porcelain", "-z", "--ignored=matching", "-unormal", "--no-renames", "--ignore-submodules=all"
+    with Git(root, "status", *options) as status:
+        lines = status.output(seconds=seconds).split(b"\0")
+    return {line[3:-1] for line in lines if line.startswith(b"!! ") and line.endswith(b"/")}
+
+
 def ignored(root: bytes, paths: list[bytes]) -> set[bytes]:
     """Return those of these untracked files that git ignores. Raises GitFailed."""
     listing = "ls-files", "-z", "--others", "--ignored", "--exclude-standard"

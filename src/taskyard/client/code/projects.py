@@ -3,6 +3,7 @@
 import os
 import time
 from collections import Counter
+from collections.abc import Iterator
 from contextlib import ExitStack
 
 from taskyard.client.code import changes
@@ -86,7 +87,7 @@ class ProjectState:
         )
 
     def is_current(self) -> bool:
-        """Return whether nothing has changed since it was read, which is quicker to tell than to ask git again."""
+        """Return whether nothing has changed since it was read. This is quicker than reading it again."""
         if self._watch is None:
             root = self.tree.root
             if self._listing is None or not os.path.isdir(root + b"/.git"):
@@ -95,8 +96,25 @@ class ProjectState:
             for path in self.paths:
                 while (path := path.rpartition(b"/")[0]) not in folders:
                     folders.add(path)
-            self._watch = Watch((root + b"/" + path for path in [*self.paths, *folders]), self._began_ns)
+            watched = [root + b"/" + path for path in [*self.paths, *folders]]
+            if not Watch(watched, self._began_ns).unchanged():  # which spares asking git for the other folders
+                return False
+            try:
+                self._watch = Watch({*watched, *self._all_folders()}, self._began_ns)
+            except git.GitFailed:
+                return False
         return self._watch.unchanged()
+
+    def _all_folders(self) -> Iterator[bytes]:
+        """Yield the full path of each folder that git does not ignore. Git lists none that has no files yet."""
+        root = self.tree.root
+        skipped = {root + b"/" + path for path in git.ignored_folders(root, _LISTING_SECONDS)}
+        skipped |= {root + b"/.git", os.path.realpath(os.fsencode(self._home.path))}
+        for folder, inner, files in os.walk(root):
+            yield folder
+            if folder != root and b".git" in (*inner, *files):  # another repository, with ignore patterns of its own
+                inner.clear()
+            inner[:] = [name for name in inner if folder + b"/" + name not in skipped]
 
 
 _recent: dict[bytes, ProjectState] = {}  # by root, the least recently used first
