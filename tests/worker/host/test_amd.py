@@ -95,3 +95,8 @@ def test_tasks_are_given_amd_gpus_and_their_use_is_measured(server, root):
     assert until(job.logs) == b"[1,3] unset unset\n"
     until(lambda: (usage := attempts(job)[0].usage) and usage.gpu_percent == 7)
     assert server.cli("run", "--shell", show, env={"HIP_VISIBLE_DEVICES": "0"}).stdout == "[] unset unset\n"
+
+
+def test_an_index_is_not_taken_for_the_start_of_a_host_name(root, monkeypatch):
+    monkeypatch.setattr("socket.gethostname", lambda: "0f3a9c1d77be")  # as in a container
+    assert [gpu.id for gpu in found(root).found.gpus] == ["0", "1", "2", "3"]

@@ -108,8 +108,8 @@ class Gpus:
             self._settle_order(self._ids, {card.model for card in cards})
         chosen: dict[str, Gpu] = {}
         for name in [device.gpu.id for device in known] if self._ids is None else self._ids:
-            named = [each for each in known if name == each.gpu.id or each.gpu.uuid.startswith(name)]
-            if len(named) == 1:  # CUDA also takes the prefix of a UUID
+            named = [each for each in known if _is_named(each.gpu, name)]
+            if len(named) == 1:
                 gpu, handle = named[0]
                 chosen.setdefault(gpu.uuid, Gpu(name, gpu.uuid, gpu.mem_bytes, gpu.model))
                 self._readings.setdefault(gpu.uuid, Probe(partial(self._driver.read, handle)))
@@ -171,6 +171,11 @@ class Gpus:
         if ids and self._order:
             variables["CUDA_DEVICE_ORDER"] = self._order
         return {os.fsencode(name): os.fsencode(value) for name, value in variables.items()}
+
+
+def _is_named(gpu: Gpu, name: str) -> bool:
+    """Return whether `name` is this device's index or, as CUDA also allows, the start of its UUID."""
+    return name == gpu.id or (not name.isdecimal() and gpu.uuid.startswith(name))
 
 
 def _visible_to_rocm(environment: Mapping[str, str]) -> str | None:
