@@ -75,3 +75,21 @@ def test_a_function_answers_json_after_its_script_has_ended(yard):
 def test_bad_options_are_refused_before_any_server_is_asked(rig, options, message):
     with pytest.raises(BadInput, match=message):
         rig.client.serve(max, taskyard.context(max_replicas=2)(int)(), **{"name": "model"} | options)
+
+
+BY_COLUMN = """
+import taskyard
+
+def by_column(context, requests):
+    return {"label": requests, "score": requests}
+
+taskyard.Client().serve(by_column, taskyard.context(int)(), name="columns", replicas=1, batch=2, batch_wait="1h")
+"""
+
+
+def test_the_keys_of_a_dict_are_not_taken_for_the_answers_to_a_batch(yard):
+    subprocess.run([sys.executable, "-c", BY_COLUMN], env=yard.env, cwd=yard.dir, check=True)
+    port = forward(yard, "columns")
+    with ThreadPoolExecutor(2) as pool:
+        for answer in pool.map(lambda body: ask_once(port, body=body, status=500), "12"):
+            assert "returned a dict for a batch" in answer["error"]

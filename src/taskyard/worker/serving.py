@@ -13,7 +13,7 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Set
 from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple
@@ -43,7 +43,7 @@ class _Request(NamedTuple):
 
 
 def _as_list(value: Any) -> Any:
-    """Convert an array or a scalar of numpy, torch or the like, which JSON has no form for."""
+    """Convert an array or a scalar of a library such as numpy or torch into values that JSON can hold."""
     if not hasattr(value, "tolist"):
         raise TypeError(f"the function returned a {type(value).__name__}, which JSON cannot hold")
     return value.tolist()
@@ -121,6 +121,10 @@ class _Model:
                 results = self._coroutines.run(results)
             if not self._takes_batches:
                 return [(200, _encode(results))]
+            # Iterating over one of these would yield keys, characters or column names, or lose the order.
+            if isinstance(results, Mapping | Set | str | bytes) or hasattr(results, "columns"):
+                kind = type(results).__name__
+                raise TypeError(f"the function returned a {kind} for a batch. Return a list of one answer per request.")
             if len(results) != len(values):
                 raise ValueError(f"the function returned {len(results)} answers for a batch of {len(values)}")
             return [(200, _encode(result)) for result in results]
