@@ -123,6 +123,7 @@ def test_detached_calls_outlive_their_client_and_keep_their_values_until_pruned(
     job = bare.client.job(job_id)
     for _ in range(2):
         assert job.results(PATIENCE_SECONDS) == [bytes(1), bytes(2**20), bytes(3)]
+    assert job.task(2).results(PATIENCE_SECONDS) == [bytes(3)]
     until(lambda: bare.client.prune("0s"))
     until(lambda: bare.stored() == (0, 0, 0))
 

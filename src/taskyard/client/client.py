@@ -165,11 +165,12 @@ class Job(JobId):
     def results(self, timeout: float | None = None) -> list[Any]:
         """Wait for the calls of an `Executor(detach=True)`, and return their values in the order of submission.
 
-        If a call failed, its exception is raised. Raise `TimeoutError` after `timeout` seconds.
+        For a handle on one task, the list has only that call's value. If a call failed, its exception is raised. Raise
+        `TimeoutError` after `timeout` seconds.
         """
         from taskyard.client.calls import deploying
 
-        return deploying.results(self.client, self.id, timeout)
+        return deploying.results(self.client, self, timeout)
 
     def fetch(self, folder: "str | os.PathLike[str] | None" = None, *, force: bool = False) -> "Fetched":
         """Fetch the files that it wrote on workers without your files, as `Client.fetch` does."""

@@ -8,7 +8,7 @@ from taskyard.client.base_client import BaseClient
 from taskyard.client.calls import contexts, leases, packing
 from taskyard.client.calls.call_jobs import values_of
 from taskyard.client.calls.session import session_of
-from taskyard.client.specs import CallOptions, job_spec, with_defaults
+from taskyard.client.specs import CallOptions, JobId, job_spec, with_defaults
 from taskyard.inheritance import setup
 from taskyard.model import api
 from taskyard.model.calls import Results
@@ -75,22 +75,26 @@ def _results(client: BaseClient, job: int, after: int, wait: float = 0) -> Itera
         yield from page
 
 
-def results(client: BaseClient, job: int, timeout: float | None) -> list[Any]:
-    """Wait for a job of calls, and return their values in order. A call that ran again gives its latest result."""
+def results(client: BaseClient, id: JobId, timeout: float | None) -> list[Any]:
+    """Wait for a job of calls, or for one of its calls, and return the values in order.
+
+    A call that ran again gives its latest result.
+    """
     deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
     latest: dict[int, tuple[Results, int]] = {}
-    query = api.ResultsQuery()
+    job, query = id.id, api.ResultsQuery()
     while True:
         query.wait = min(max(deadline - time.monotonic(), 0), 1)
-        finished = client.wait(job, timeout=0).finished
+        finished = client.wait(id, timeout=0).finished
         page = client.results(job, query if not finished else api.ResultsQuery(after=query.after))
         for each in page.results:
             query.after = each.id
             latest.update((each.start + at, (each, at)) for at in range(each.count))
         if finished and not page.results:
-            return [_value(client, job, *latest[position]) for position in sorted(latest)]
+            wanted = (position for position in sorted(latest) if id.index in (None, position))
+            return [_value(client, job, *latest[position]) for position in wanted]
         if not page.results and time.monotonic() >= deadline:
-            raise TimeoutError(f"job {job} has not finished after {timeout} seconds")
+            raise TimeoutError(f"job {id} has not finished after {timeout} seconds")
 
 
 def _value(client: BaseClient, job: int, results: Results, at: int) -> Any:
