@@ -11,11 +11,12 @@ from taskyard.model.text import printable, quoted
 
 _OWN_FILE, _PROJECT_FILE = "taskyard.toml", "pyproject.toml"
 _MAX_FILE_BYTES = 1024 * 1024
+DEPENDENCIES = ("after", "after_any", "after_fail", "after_start", "after_each")  # the options that name other jobs
 # These say what one job runs or waits for, so they make no sense as defaults.
 _PER_JOB = frozenset(
     {"shell", "script", "array", "each", "table", "commands", "grid", "batch", "placeholder", "key", "defaults"}
     | {"nodes", "total_cpus", "parts", "begin", "every", "timezone", "overlap"}
-    | {"after", "after_any", "after_fail", "after_start", "after_each"}
+    | set(DEPENDENCIES)
 )
 _SPELLINGS = {"label": "labels", "resource": "resources"}  # of the command line
 _PATHS = ("requirements", "cwd")  # relative to the file

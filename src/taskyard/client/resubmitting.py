@@ -6,6 +6,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from taskyard.client.project import DEPENDENCIES as DEPENDENCIES
 from taskyard.client.specs import Text, job_spec
 from taskyard.model.api import Submission
 from taskyard.model.command.columns import key_of, names_in
@@ -14,7 +15,6 @@ from taskyard.model.errors import BadInput
 from taskyard.model.text import quoted, to_bytes
 from taskyard.system.git_root import find_root
 
-DEPENDENCIES = ("after", "after_any", "after_fail", "after_start", "after_each")
 _SPREAD = ("nodes", "total_cpus", "parts")
 # The old job's fields that go back to their defaults when one of some options is given, since they would contradict it.
 _REPLACED: list[tuple[tuple[str, ...], tuple[str, ...]]] = [

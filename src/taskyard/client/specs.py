@@ -194,7 +194,7 @@ def job_spec(command: "Iterable[Text] | None", options: Mapping[str, Any]) -> Jo
         fields[name] = _text(fields[name])
     for name in fields.keys() & {"output", "error"}:
         fields[name] = surroundings.output_path(fields[name])
-    for name in fields.keys() & {"after", "after_any", "after_fail", "after_start", "after_each"}:
+    for name in fields.keys() & project.DEPENDENCIES:
         # An empty id is kept, to be refused: it comes from a submission that failed, as in --after "$id".
         ids = flatten(fields[name])
         fields[name] = (",".join(ids) if ids else None) if name == "after_each" else ids

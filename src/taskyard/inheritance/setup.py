@@ -4,7 +4,7 @@ import hashlib
 import os
 import pickle
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -15,7 +15,7 @@ from taskyard.pickling import Purpose, classes, dumps, script
 if TYPE_CHECKING:
     from taskyard.inheritance.frozen import Stored
     from taskyard.inheritance.logs import Relay
-    from taskyard.inheritance.variables import Updater
+    from taskyard.inheritance.variables import Updater, Value
 
 Initializer = tuple[Callable[..., object], tuple[object, ...]]
 
@@ -68,11 +68,18 @@ def capture(
     return pickle.dumps(setup, pickle.HIGHEST_PROTOCOL)
 
 
+def variables_in(setup: Setup) -> "Iterator[tuple[str, tuple[str, ...], Value]]":
+    """Yield each module variable of a setup: the module's name, the path within the module, and the value."""
+    if setup.variables:
+        for name, values in pickle.loads(setup.variables).modules.items():
+            for path, value in values.items():
+                yield name, path, value
+
+
 def origin_of(captured: bytes) -> str:
     """Digest the parts of a captured setup by which a context's loader might choose what to load."""
     setup: Setup = pickle.loads(captured)
-    modules = pickle.loads(setup.variables).modules if setup.variables else {}
-    versions = {(name, path): value.version for name in modules for path, value in modules[name].items()}
+    versions = {(name, path): value.version for name, path, value in variables_in(setup)}
     return hashlib.sha256(ascii([setup.argv[1:], sorted(versions.items())]).encode()).hexdigest()
 
 

@@ -64,10 +64,10 @@ class TooLarge(Exception):
     """A pickle has passed the size that was allowed for it."""
 
 
-class _Hasher:
+class Hasher:
     """A file-like object that hashes what is written to it, and raises `TooLarge` past `most_bytes`."""
 
-    def __init__(self, most_bytes: float) -> None:
+    def __init__(self, most_bytes: float = float("inf")) -> None:
         self.hash, self._bytes_left = hashlib.sha256(), most_bytes
 
     def write(self, data: bytes | pickle.PickleBuffer) -> None:
@@ -82,7 +82,7 @@ def digest(
     value: object, purpose: Purpose = Purpose.DIGEST, *, small: bool = False, reducer: Reducer | None = None
 ) -> bytes:
     """Hash a value's pickle. With `small`, raise TooLarge as soon as it proves not to be."""
-    hasher = _Hasher(_SMALL_BYTES if small else float("inf"))
+    hasher = Hasher(_SMALL_BYTES) if small else Hasher()
     Pickler(hasher, purpose, reducer).dump(value)
     return hasher.hash.digest()[:16]
 
@@ -267,7 +267,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def __init__(
         self,
-        file: io.BytesIO | _Hasher,
+        file: io.BytesIO | Hasher,
         purpose: Purpose,
         reducer: Reducer | None = None,
         buffer_callback: Callable[[pickle.PickleBuffer], bool] | None = None,

@@ -158,8 +158,7 @@ class Executor(concurrent.futures.Executor, SizedForDask):
         self, state: ExecutorState, kind: type[J], function: object, needed: Iterable[packing.ContextRef]
     ) -> J:
         """Open a job of this `kind` for calls of `function` that need these contexts."""
-        if state.is_shut_down:
-            raise RuntimeError("cannot schedule new futures after shutdown")
+        state.check_open()
         owner, session = state.runner_owner, state.session.name
         spec = self._spec(_name_of(function), group=state.name, executor=owner, session=session, setup=state.setup)
         if spec.python:
@@ -194,8 +193,7 @@ class Executor(concurrent.futures.Executor, SizedForDask):
         then waits for that one, and gets its result.
         """
         state, needs = self._state(), Needs()
-        if state.is_shut_down:
-            raise RuntimeError("cannot schedule new futures after shutdown")
+        state.check_open()
         try:
             function = state.functions.pack(fn)
             item = state.pack(fn, function, args, kwargs, needs, self._option_hashes)
@@ -230,10 +228,9 @@ class Executor(concurrent.futures.Executor, SizedForDask):
         """
         if chunksize < 1 or (buffersize is not None and buffersize < 1):
             raise ValueError("chunksize and buffersize must be 1 or more")
-        if self._state().is_shut_down:
-            raise RuntimeError("cannot schedule new futures after shutdown")
-        deadline = None if timeout is None else time.monotonic() + timeout
         state = self._state()
+        state.check_open()
+        deadline = None if timeout is None else time.monotonic() + timeout
         state.renew_code()
         new_job = partial(self._new_job, state, Ordered, fn)
         mapping = Mapping(state, new_job, fn, zip(*iterables, strict=False), self._option_hashes)

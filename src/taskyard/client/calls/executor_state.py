@@ -77,6 +77,11 @@ class ExecutorState:
         self.first_call_prefix: bytes | None = None  # None until the first call, and then empty
         _states.add(self)
 
+    def check_open(self) -> None:
+        """Raise the error of the standard executors if this one has been shut down."""
+        if self.is_shut_down:
+            raise RuntimeError("cannot schedule new futures after shutdown")
+
     def check_surroundings(self) -> None:
         """Seal the open jobs and capture a new setup if the directory, environment or code has changed.
 

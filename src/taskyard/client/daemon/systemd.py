@@ -45,7 +45,7 @@ def _unit_path(home: Home, role: str) -> Path:
 
 
 def _unit_names(home: Home, worker: bool) -> list[str]:
-    return [_unit_path(home, role).name for role in _roles(worker)]
+    return [unit_name(home, role) for role in _roles(worker)]
 
 
 def _roles(worker: bool) -> list[str]:

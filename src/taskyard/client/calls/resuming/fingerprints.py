@@ -23,7 +23,7 @@ from taskyard.client.calls.packing import ContextRef
 from taskyard.client.calls.resuming import other_code, packages
 from taskyard.client.code.modules import Modules
 from taskyard.inheritance import settings, sources
-from taskyard.inheritance.setup import Setup
+from taskyard.inheritance.setup import variables_in
 from taskyard.internals.cloudpickle import class_attributes
 from taskyard.internals.interpreter import RAW_ENVIRON
 from taskyard.model.command.spec import JobSpec
@@ -36,21 +36,11 @@ _RESULT_OPTIONS = ("env", "cwd", "unset_env", "clean_env", "setup")  # those tha
 _OWN_PREFIX = "TASKYARD_"  # a call gets its own values of these variables, and not the client's
 
 
-class _Sink:
-    """A file-like object that hashes what is written to it."""
-
-    def __init__(self) -> None:
-        self.hash = hashlib.sha256()
-
-    def write(self, data: bytes | pickle.PickleBuffer) -> None:
-        self.hash.update(data.raw() if isinstance(data, pickle.PickleBuffer) else data)
-
-
 class _Fingerprinter(pickler.Pickler):
     """Pickles a value with the script's functions, classes and globals, for a hash that is the same in each run."""
 
-    def __init__(self, sink: _Sink, within: frozenset[int]) -> None:
-        super().__init__(sink, Purpose.NAME)  # type: ignore[arg-type]
+    def __init__(self, hasher: pickler.Hasher, within: frozenset[int]) -> None:
+        super().__init__(hasher, Purpose.NAME)
         self._within = within  # the ids of the sets whose members are being hashed, so that a cycle ends
         self.modules: set[str] = set()  # that the value refers to, or that its code imports
 
@@ -141,10 +131,10 @@ def _is_inherited(name: str) -> bool:
 def _digest(value: Any, within: frozenset[int] = frozenset()) -> bytes:
     if type(value) in SCALARS and type(value) is not str:
         return hashlib.sha256(marshal.dumps(value, 2)).digest()  # that version has no back-references
-    fingerprinter = _Fingerprinter(sink := _Sink(), within)
+    fingerprinter = _Fingerprinter(hasher := pickler.Hasher(), within)
     fingerprinter.dump(value)
-    sink.write(",".join(packages.versions(fingerprinter.modules)).encode())
-    return sink.hash.digest()
+    hasher.write(",".join(packages.versions(fingerprinter.modules)).encode())
+    return hasher.hash.digest()
 
 
 def of_value(value: object) -> bytes:
@@ -179,12 +169,9 @@ def of_surroundings(captured: bytes, initializer: object, seed: bytes) -> bytes:
     Of the environment it takes only what the script assigns, and the command line only if a module seems to read it.
     `seed` is the state of numpy's generator that the executor's first call continues.
     """
-    setup: Setup = pickle.loads(captured)
-    modules = pickle.loads(setup.variables).modules if setup.variables else {}
     variables = {
         (name, repr(path)): value.version if value.content is None else _of_pickle(value.content)
-        for name in modules
-        for path, value in modules[name].items()
+        for name, path, value in variables_in(pickle.loads(captured))
     }
     assigned = (name for text in sources.script_source() for name in sources.changes_in(text, is_script=True).names)
     reads_arguments = any(map(_reads_arguments, map(sources.read, pickler.users_modules().values())))
