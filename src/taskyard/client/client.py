@@ -116,7 +116,7 @@ class Job(JobId):
     def __init__(self, client: Client, id: int, index: int | None = None, *, notices: Iterable[str] = ()) -> None:
         super().__init__(id, index)
         self.client = client
-        self.notices = list(notices)  # what `taskyard submit` would have warned of
+        self.notices = list(notices)  # the warnings that `taskyard submit` would have printed
 
     def __repr__(self) -> str:
         return f"<taskyard.Job {self}>"

@@ -62,7 +62,10 @@ def _paths_in_list(text: str) -> Iterator[tuple[str, bool]]:
 
 
 def _files_in(path: bytes) -> list[bytes]:
-    """Return the files of a package's folder, without those that git ignores or a build writes. An archive is one."""
+    """Return the files of a package's folder, without those that git ignores or a build writes.
+
+    If `path` is an archive and not a folder, return just that.
+    """
     if not os.path.isdir(path):
         return [path]
     names: list[bytes] = []

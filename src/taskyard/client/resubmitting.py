@@ -89,7 +89,10 @@ def _change_variables(spec: JobSpec, new: JobSpec, given: Mapping[str, Any]) -> 
 
 
 def _choose_code(spec: JobSpec, new: JobSpec, given: Mapping[str, Any], *, same_code: bool) -> list[str]:
-    """Have the job take its project and requirements as they are now, unless it is to keep them or must."""
+    """Choose the new job's code and requirements, and return any notice about that.
+
+    It takes them as they are now, unless `same_code` is set or the project is not on this machine.
+    """
     project = spec.code.project if spec.code else None
     is_here = os.path.isdir(spec.cwd) and (project is None or bool(find_root(to_bytes(spec.cwd))))
     takes_present = bool(given.keys() & {"cwd", "snapshot"}) or (is_here and not same_code)

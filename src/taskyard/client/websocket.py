@@ -46,7 +46,7 @@ class WebSocket:
         self.socket.settimeout(None)
 
     def _exchange(self) -> None:
-        """Send what the protocol itself has to say, such as a pong, and wait for more."""
+        """Send any pending protocol frames, such as a pong, and then wait for more data from the server."""
         if answer := b"".join(self._protocol.data_to_send()):
             self._write(answer)
         if not (data := self.socket.recv(_READ_BYTES)):

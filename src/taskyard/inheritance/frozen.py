@@ -36,7 +36,7 @@ class Stored:
     """The stored text of a program's modules, by their real paths on its machine."""
 
     def __init__(self, folder: str, taken_at: float, tree: str, *, has_real_files: bool) -> None:
-        """`tree` goes before those paths in the job's work folder, and is empty if it has none."""
+        """Read the index in `folder`. `tree` is the prefix of the paths in the job's work folder, if it has one."""
         with open(f"{folder}/index", "rb") as file:
             self._index: dict[str, tuple[int, int]] = marshal.load(file)  # the offset and size of each text
         self._path, self._taken_at, self._tree = f"{folder}/sources", taken_at, tree and os.path.realpath(tree)

@@ -34,7 +34,7 @@ class Setup(NamedTuple):
     interpreter: settings.InterpreterSettings
     libraries: dict[str, bytes]  # settings, by the module that they belong to
     variables: bytes | None  # of the user's own modules
-    modules: frozenset[str]  # that `variables` has something for
+    modules: frozenset[str]  # the names of the modules in `variables`
     logging: bytes | None
     initializer: bytes | None
 

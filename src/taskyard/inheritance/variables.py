@@ -115,7 +115,7 @@ def _capture_certain(value: object) -> Value:
     """Capture a value that the script has certainly set, even if only to record that it cannot be pickled."""
     try:
         return Value(_version_of(value), pickling.dumps(value, Purpose.CALL), is_certain=True)
-    except Exception:  # as above
+    except Exception:  # pickling runs the user's code, which can raise anything
         return Value(None, None, is_certain=True)
 
 
@@ -156,7 +156,7 @@ class Updater:
         self._content, self._snapshot = b"", Snapshot({}, [], frozenset(), frozenset(), frozenset(), False)
         self._applied: dict[tuple[str, _Path], Value] = {}  # so a later executor does not undo what a context has set
         self._missing: dict[str, str] = {}  # by their last name, the variables that could not be sent
-        self._kept_a_part = False  # of the variable that is being updated, although the client's differs
+        self._kept_a_part = False  # the runner has kept its own value for a part of the variable being updated
 
     def update(self, module: ModuleType, content: bytes) -> None:
         """Apply the pickled `Snapshot` in `content` to one module, skipping the variables that are up to date."""

@@ -60,7 +60,7 @@ async def _serve(resident: Resident, listener: socket.socket) -> None:
 
 
 def main() -> None:
-    """Wait for the link of an earlier connection to end, and then take its place."""
+    """Serve one SSH connection, after waiting for the process of an earlier one to exit."""
     home = Home(os.path.join(sys.argv[1], "state"))
     home.create()
     take_lock(home.file("link.lock"), wait=True)

@@ -38,7 +38,7 @@ class _Settings(msgspec.Struct):
 
 
 class Resident:
-    """Starts the worker when it is not running, replaces one that is out of date, and removes it all in the end."""
+    """Starts the worker when it is not running, replaces one that is out of date, and uninstalls it on request."""
 
     def __init__(self, home: Home) -> None:
         self._home, self._folder = home, Path(home.path).parent

@@ -26,8 +26,8 @@ from taskyard.pickling.memmaps import as_inherited, reduce_read_only
 from taskyard.pickling.tensors import reduce_tensor
 
 _SMALL_BYTES = 256 * 1024
-# By the names of their types, what must be the runner's own and not a copy. `from random import random` names a method
-# of a global generator, and each copy of that generator would draw the same number.
+# The objects of which a runner must use its own and not a copy, by the names of their types. For example, `from random
+# import random` names a method of a global generator, and each copy of that generator would draw the same number.
 _PER_PROCESS = {
     "Random": interpreter.GLOBAL_GENERATOR,
     "RandomState": numpy.GLOBAL_GENERATOR,
@@ -81,7 +81,7 @@ class Hasher:
 def digest(
     value: object, purpose: Purpose = Purpose.DIGEST, *, small: bool = False, reducer: Reducer | None = None
 ) -> bytes:
-    """Hash a value's pickle. With `small`, raise TooLarge as soon as it proves not to be."""
+    """Hash a value's pickle. With `small`, raise TooLarge as soon as the pickle passes `_SMALL_BYTES`."""
     hasher = Hasher(_SMALL_BYTES) if small else Hasher()
     Pickler(hasher, purpose, reducer).dump(value)
     return hasher.hash.digest()[:16]

@@ -58,7 +58,7 @@ class Pickled:
     __slots__ = ("_apart_bytes", "_buffers", "_pieces", "size")
 
     def __init__(self, value: object, purpose: Purpose, apart_bytes: int, *, is_plain: bool = False) -> None:
-        """Pickle a value, keeping buffers of at least `apart_bytes` out of band. See `is_plain` for the flag."""
+        """Pickle a value, with buffers from `apart_bytes` on out of band. `is_plain` selects the standard pickler."""
         self._pieces: list[Part] = []
         self._buffers: list[memoryview] = []
         self._apart_bytes = apart_bytes

@@ -21,7 +21,7 @@ class Watch:
     """Remembers the stamps of some files and folders, from which something has just been worked out."""
 
     def __init__(self, paths: Iterable[bytes], began_ns: int) -> None:
-        """`began_ns` is when that work began. If anything has changed since, the watch is never `unchanged`."""
+        """Record the present stamps. If any path has changed since `began_ns`, `unchanged` is always False."""
         self._paths = list(paths)
         self._stamps = list(map(_stamp, self._paths))
         self._is_settled = all(is_settled(stamp[2], began_ns) for stamp in self._stamps if stamp)

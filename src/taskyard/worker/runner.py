@@ -30,7 +30,8 @@ from taskyard.pickling import NAME_BYTES, RECORD, Purpose, inputs, script
 from taskyard.pickling.results import ResultWriter
 from taskyard.worker import user_code
 
-FREE, STALE = b".", b"!"  # the second: it has imported a file that has changed since, and ran none of the batch
+FREE = b"."  # tells the agent that this runner is ready for a batch
+STALE = b"!"  # tells it that a file which this runner has imported has changed, so it ran none of the batch
 _INDEX = b"TASKYARD_INDEX"
 _HEADERS = frozenset({inputs.INPUTS, pickling.SEEDED})
 _MOST_KEPT_FUNCTIONS = 256
@@ -264,7 +265,7 @@ class Runner:
         except OSError:  # the call closed it, or put something else in its place
             pass
         live = os.path.join(self._spool, f"{self._name}.live{stream}")
-        with suppress(FileExistsError):  # the agent has, to follow a long call
+        with suppress(FileExistsError):  # the agent has already linked it, to follow a long call
             os.link(live, os.path.join(self._spool, f"{assignment}.{position}.{stream}"))
         size = os.stat(live).st_size
         self._redirect(stream)
@@ -352,7 +353,7 @@ def _receive(orders: BinaryIO) -> Any:
 
 
 def main(folder: str, workers_protocol: int = 1) -> None:
-    """Run as a runner that keeps its files in `folder`. A worker of protocol 1 does not say which it has."""
+    """Run as a runner that keeps its files in `folder`. A worker of protocol 1 passes no `workers_protocol`."""
     _, assignment, position = os.environ["TASKYARD_ATTEMPT_ID"].split(".")
     if workers_protocol < PROTOCOL:
         _decline(folder, f"{assignment}.{position}")

@@ -1,4 +1,4 @@
-"""A job of calls on the client's side: what all have in common, and the ordered results of a `map`."""
+"""The client's side of a job of calls: the base class `CallJob`, and `Ordered` for the results of a `map`."""
 
 import concurrent.futures
 import logging
@@ -256,7 +256,7 @@ def values_of(results: Results, job: int | None, on_error: OnError | None = None
     if results.state is State.CANCELLED:
         raise concurrent.futures.CancelledError
     for at in range(results.count):
-        # With no name, the value is freed when the caller drops it.
+        # No variable here refers to the value, so it is freed as soon as the caller drops it.
         yield _value(*packing.unpack(results, at, job, results.start + at), results, at, on_error)
 
 

@@ -31,7 +31,7 @@ class Echo:
         self._lock = threading.Lock()  # for all below
         self._held: dict[int, bytearray] = {}  # stderr, by the call's position
         self._held_bytes = 0
-        self._due: dict[int, int] | None = None  # while the timer runs: how much of each call's it is to print
+        self._due: dict[int, int] | None = None  # while the timer runs: how many bytes it will print, by position
         self._is_behind = False  # the server has more to send, which may be the results for what is held
         self._unfinished: dict[tuple[int, bool], bytes] = {}  # the start of a character that a call's next piece ends
 
@@ -57,7 +57,7 @@ class Echo:
                     self.show(position, _without_runners_text(held, value), is_error=True)
 
     def after(self, page: Page) -> None:
-        """See to the stderr of the calls that are still running, once a page's results have been taken in."""
+        """Arrange to print the stderr of the calls that are still running. Call it after a page's results."""
         self._is_behind = page.has_more
         if self._held_bytes > _MOST_HELD_BYTES:
             self.flush()
@@ -67,7 +67,7 @@ class Echo:
                     self._start_timer()
 
     def flush(self) -> None:
-        """Print all that is held."""
+        """Print all the stderr that is being held back."""
         with self._lock:
             for position in list(self._held):
                 self.show(position, self._release(position), is_error=True)
@@ -102,7 +102,7 @@ class Echo:
         return released
 
     def show(self, position: int, data: bytes, *, is_error: bool) -> None:
-        """Write a call's bytes to one of this process's streams. Output that cannot be written costs no result."""
+        """Write a call's bytes to this process's stdout or stderr. Errors are ignored, so that no result is lost."""
         stream: TextIO = sys.stderr if is_error else sys.stdout
         with suppress(OSError, ValueError, AttributeError):  # it is closed, or there is none
             if buffer := getattr(stream, "buffer", None):

@@ -29,7 +29,7 @@ from taskyard.model.text import encode_json
 from taskyard.pickling import Purpose, Reducer
 from taskyard.transport import http_client
 
-_ABORT_SECONDS = 2.0  # for the server to hear of it. Failing that, it cancels the calls once it misses the client
+_ABORT_SECONDS = 2.0  # to tell the server of an abort. Otherwise it cancels the calls once the client has gone
 _RETIRING_SECONDS = 60.0
 
 
@@ -146,7 +146,7 @@ class ExecutorState:
             return self.resumer.code
 
     def new_echo(self) -> Echo | None:
-        """Return what shows the output of a new job in this process, unless that is turned off."""
+        """Return an `Echo` to print a new job's output in this process, or None if echoing is off."""
         return Echo(forwards_logs=self._forwards_logs) if self._echoes else None
 
     def _await_saved(self) -> None:

@@ -36,7 +36,7 @@ _keys: Iterator[int]
 
 
 def _begin_keys() -> None:
-    """Count the keys of futures from a random number, since resuming takes equal keys for equal results."""
+    """Start the keys of futures at a random number, since resuming assumes that equal keys mean equal results."""
     global _keys
     _keys = itertools.count(int.from_bytes(os.urandom(7)))
 
@@ -62,7 +62,7 @@ class Future(FutureWithDispatch[T], StandIn):
     _key = 0  # names it in the pickles of calls; given out on first use
     _was_passed = False  # it has been an argument of a call
     _encoded = b""  # its result or exception as the server sent it
-    _results: Results | None = None  # unless it returned a value: how it ended
+    _results: Results | None = None  # how the call ended, if it did not return a value
     _hold: object = None  # keeps a result that is in a blob on the server
     _is_released = False  # the server no longer has that blob
     _stored: StoredResult | None = None  # set if its result was left on the server
@@ -248,8 +248,8 @@ class Futures(CallJob):
         For a resumed call, `joined` is the task that does its work, and that one is cancelled.
         """
         with self.session.changed:
-            for chunk in () if joined else self.stream.unsent:
-                if 0 <= position - chunk.start < len(chunk.items) and not chunk.was_sent:
+            for chunk in self.stream.unsent:
+                if 0 <= position - chunk.start < len(chunk.items) and not (chunk.was_sent or joined):
                     chunk.items[position - chunk.start] = b""
                     return True
         if not self.await_saved(position):

@@ -47,7 +47,10 @@ def _definitions(class_count: int, functions: tuple[object, ...]) -> tuple[str, 
 
 @functools.lru_cache(maxsize=1024)
 def _definition(value: Any) -> bytes:
-    """Pickle a class or a function of the script. Leave out a function with large globals, and what needs more."""
+    """Pickle a class or a function of the script.
+
+    Return nothing if it is a function with large globals, refers to a context or a future, or cannot be pickled.
+    """
     needs = Needs()
     try:
         if not (isinstance(value, type) or pickler.is_small(value)):

@@ -139,6 +139,6 @@ class Mapping:
     def _cancel_the_rest(self) -> None:
         for job in self._jobs.values():
             if not job.detach:
-                with suppress(TaskyardError):  # the job's own end tells of that
+                with suppress(TaskyardError):  # the job reports the error when it ends
                     job.cancel_waiting()
             job.seal()

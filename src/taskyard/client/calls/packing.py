@@ -300,7 +300,7 @@ def pack_arguments(
 
 
 def _pickled(value: object, parts: tuple[object, ...], needs: Needs, apart_bytes: int) -> Pickled:
-    """Do as `dumps` for a value that consists of these parts, but keep its large buffers out of band."""
+    """Pickle a value as `dumps` does, but keep its large buffers out of band. `parts` are the objects in it."""
     outer, _noticing.needs = getattr(_noticing, "needs", None), needs
     try:
         return Pickled(value, _CALL, apart_bytes, is_plain=all(map(stored.is_plain, parts)))

@@ -10,7 +10,7 @@ _ENDING_SECONDS = 5.0  # for the server to close jobs whose results have all bee
 
 
 def bring_files_back(client: BaseClient, jobs: list[int]) -> None:
-    """Fetch these jobs' files into their project. Print only what did not go as it would have in place."""
+    """Fetch these jobs' files into their project. Print a notice only for conflicts and failures."""
     for at in range(0, len(jobs), _JOBS_AT_ONCE):
         try:
             progress = client.wait(jobs[at : at + _JOBS_AT_ONCE], timeout=_ENDING_SECONDS)

@@ -74,7 +74,7 @@ class Segment:
         with self._lock:
             if not self._is_open:
                 return None
-            self._is_open = False  # so it stays if an interrupt puts the content and the size out of step
+            self._is_open = False  # it stays closed if an interrupt leaves the content and the size out of step
             offset = stored.aligned(self._size)
             if self._descriptor is None:
                 self._pieces.append(b"".join([bytes(offset - self._size), *parts]))
@@ -130,7 +130,7 @@ class ArgumentWriter:
     """
 
     def __init__(self, client: str, server: Callable[[], Endpoint], secret: Callable[[], str], *, sync: bool) -> None:
-        """`client` is the name of this process's session. Equal values share a segment while `secret()` is the same."""
+        """Make a writer for the session named `client`. Equal values share a segment while `secret()` is the same."""
         self._prefix = blob_names.arguments_prefix(client, is_synced=sync)
         self._server, self._secret = server, secret
         # From this size on, a value goes into a segment. Across a network, that costs a round trip more.

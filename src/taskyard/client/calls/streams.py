@@ -70,7 +70,7 @@ class Stream:
         self.unsent: deque[Chunk] = deque()
         self.in_flight: Chunk | None = None  # sent, and not yet acknowledged
         self.kept_by_server: set[str] = set()  # blobs that need no second upload
-        self.delivered = 0  # the id of the last results that the server has yet to hear were taken
+        self.delivered = 0  # the id of the latest results that are still to be acknowledged; 0 if there are none
         self.acknowledged_at = 0.0  # when the server was last told of `delivered`
         self.acknowledge_seconds = _ACKNOWLEDGE_SECONDS  # the least time between two acknowledgements
         self.released: list[int] = []  # the outcomes that have lost their futures, which the server has yet to hear

@@ -131,7 +131,7 @@ class _Target:
             raise OSError(0, "files are never fetched into .git")
 
     def _names(self, path: bytes, *, own: bool) -> Iterator[bytes]:
-        """Yield the names that a file may get, the best first."""
+        """Yield the names that a file may get, in order of preference. With `own`, its own name comes first."""
         if own:
             yield path
         yield from names_beside(path, self.done.job)

@@ -1,4 +1,4 @@
-"""Decide where a new job's code comes from. Outside a project that takes a few system calls, and imports nothing."""
+"""Decide where a new job's code comes from. Outside a project, this costs only a few system calls."""
 
 import os
 import sys

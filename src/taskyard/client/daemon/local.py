@@ -290,7 +290,7 @@ def rival(options: ServerOptions) -> neighbours.Neighbour | None:
 
 
 def _mention_surroundings(home: Home, first_start: bool) -> None:
-    """Warn of a shared server on this machine, of other hosts' jobs in the same folder, and of a deadly logout."""
+    """Warn about a shared server on this machine, other hosts' jobs in this folder, and a logout that kills."""
     if (options := home.options()).worker and (neighbour := rival(options)):
         _say(f"{neighbour}, and yours now hands out the same CPUs and GPUs. {neighbour.how_to_join()}")
     if first_start and home.path == os.path.abspath(default_home()):

@@ -36,7 +36,7 @@ class SendBack:
         self._tree, self._ledger, self._project = layout.tree_of(folder), ledger, project
         self._api, self._job = api, job
         self._pieces: list[bytes] = []  # read, and not yet sent
-        self._files: list[WrittenFile] = []  # likewise
+        self._files: list[WrittenFile] = []  # read in full, and not yet sent
         self._sent: dict[bytes, Known | None] = {}  # what the ledger is to have of those files; None for nothing
         self._unsent_bytes = 0
 

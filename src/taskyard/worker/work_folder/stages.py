@@ -66,7 +66,7 @@ def _build_tree(code: Code, project: Project, folder: str, *, shared_files: bool
 
 
 def _use_modules(code: Code, shared_files: bool, recipe: Recipe, folder: str) -> None:
-    """Have a runner import the stored modules. Without the submitter's files it must also be told their folders."""
+    """Make a runner import the stored modules. Without the submitter's files it must also be told their folders."""
     parts = [os.fsencode(folder), b"%r" % code.taken_at, *([] if shared_files else code.module_path)]
     set_variable(recipe, MODULES_VARIABLE.encode(), b"\n".join(parts))
 

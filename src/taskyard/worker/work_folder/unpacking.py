@@ -22,7 +22,7 @@ from taskyard.worker.work_folder.layout import Known, Ledger
 from taskyard.worker.work_folder.owner_api import OwnerApi
 
 _KEPT_BYTES = 512 * 1024 * 1024  # of downloaded pieces
-_PIECES = Cache("pieces", _KEPT_BYTES, max_entries=1)  # only for its place: pieces are plain files, not entries
+_PIECES = Cache("pieces", _KEPT_BYTES, max_entries=1)  # only its folder is used; pieces are plain files
 with open(os.path.join(os.path.dirname(__file__), "sitecustomize.py"), "rb") as _file:
     _SITE_MODULE = _file.read()  # now, since the account may not be able to read it
 

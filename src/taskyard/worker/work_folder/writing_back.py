@@ -119,7 +119,7 @@ class WriteBack:
         os.makedirs(os.path.dirname(path), exist_ok=True)
         new = temporary_beside(path)
         try:
-            if (pointed := _link_target(source)).startswith(self._trees):  # which will be deleted
+            if (pointed := _link_target(source)).startswith(self._trees):  # a link into the work folder
                 os.symlink(pointed[len(next(filter(pointed.startswith, self._trees))) - 1 :], new)
             # A later edit of a snapshot's real file must not reach the job through a hard link.
             elif known.checksum is not None or not _link(source, new):

@@ -14,7 +14,7 @@ _WAIT_SECONDS = 30.0
 
 
 class JoinedOutput:
-    """Follows the output of one job of an earlier run. Output that cannot be read costs no result."""
+    """Follows the output of one job of an earlier run. It stops silently if the output cannot be read."""
 
     def __init__(self, client: StreamRequests, job: int) -> None:
         """Skip what the job has printed so far, and begin to follow it on a thread."""

@@ -63,7 +63,9 @@ def _files_of(top: str) -> Iterator[str]:
     if spec and spec.origin and spec.origin.endswith(_COMPILED) and not is_installed(spec.origin):
         yield spec.origin
     for location in (spec and spec.submodule_search_locations) or ():
-        for folder, inner, names in () if is_installed(location) else os.walk(location):
+        if is_installed(location):
+            continue
+        for folder, inner, names in os.walk(location):
             inner[:] = [name for name in inner if name.isidentifier() and name != "__pycache__"]
             yield from (f"{folder}/{name}" for name in names if name.endswith((".py", *_COMPILED)))
 

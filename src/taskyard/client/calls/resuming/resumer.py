@@ -50,7 +50,7 @@ class Resumer:
         self._seen: Counter[bytes] = Counter()  # how often each call has been submitted in this run
         self._functions: dict[bytes, bytes] = {}  # the fingerprint of each pickled function, by its prefix
         self._surroundings = b""  # the hash of what all calls share
-        self._project = b""  # that of what the project's modules depend on, apart from their text
+        self._project = b""  # the hash of what the project's modules depend on, apart from their text
         self._seed: bytes | None = None  # the state of numpy's generator at the first call
         self._has_leftovers = False  # an earlier run has unfinished calls, which this one may not want
         self._outputs: dict[int, JoinedOutput] = {}  # by the id of an earlier job that had unfinished calls
@@ -155,7 +155,7 @@ class Resumer:
 
         If the program submits one of them after all, it is a new call. `with_own` says that this run has ended too.
         """
-        with self._lock, suppress(TaskyardError):  # then they only run in vain
+        with self._lock, suppress(TaskyardError):  # if it fails, the leftovers run although nobody needs them
             if not (with_own or (self._has_leftovers and self._all_joins_are_added())):
                 return
             self._await_saved()
