@@ -6,6 +6,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from taskyard.client.project import DEPENDENCIES as DEPENDENCIES
 from taskyard.client.specs import Text, job_spec
 from taskyard.model.api import Submission
 from taskyard.model.command.columns import key_of, names_in
@@ -14,7 +15,6 @@ from taskyard.model.errors import BadInput
 from taskyard.model.text import quoted, to_bytes
 from taskyard.system.git_root import find_root
 
-DEPENDENCIES = ("after", "after_any", "after_fail", "after_start", "after_each")
 _SPREAD = ("nodes", "total_cpus", "parts")
 # The old job's fields that go back to their defaults when one of some options is given, since they would contradict it.
 _REPLACED: list[tuple[tuple[str, ...], tuple[str, ...]]] = [
@@ -89,7 +89,10 @@ def _change_variables(spec: JobSpec, new: JobSpec, given: Mapping[str, Any]) -> 
 
 
 def _choose_code(spec: JobSpec, new: JobSpec, given: Mapping[str, Any], *, same_code: bool) -> list[str]:
-    """Have the job take its project and requirements as they are now, unless it is to keep them or must."""
+    """Choose the new job's code and requirements, and return any notice about that.
+
+    It takes them as they are now, unless `same_code` is set or the project is not on this machine.
+    """
     project = spec.code.project if spec.code else None
     is_here = os.path.isdir(spec.cwd) and (project is None or bool(find_root(to_bytes(spec.cwd))))
     takes_present = bool(given.keys() & {"cwd", "snapshot"}) or (is_here and not same_code)
