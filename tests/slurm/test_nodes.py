@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.rig import kill, until
+from tests.rig import is_alive, kill, until
 from tests.server.scripts import await_file
 
 
@@ -95,6 +95,23 @@ def test_a_step_on_another_node_gets_its_input_umask_and_limits_and_ends_with_it
     job = pair.submit("-N2", "-o", "log", input=script)
     assert (job.wait(60), pair.rig.lines("log")) == ("succeeded", ["500000", "same", "y", "0027", "200", "on"])
     assert "input reaches no task" in pair.run("srun", "-N2", "true", input="hello").stderr
+
+
+def test_a_killed_step_leaves_none_of_its_tasks_on_another_node(pair):
+    (pair.dir / "task.sh").write_text("""echo $$ > new$SLURM_PROCID; mv new$SLURM_PROCID pid$SLURM_PROCID
+    until [ -e pid0 -a -e pid1 ]; do sleep 0.05; done
+    while echo on; do sleep 0.05; done
+    """)
+    script = f"""#!/bin/bash
+    srun -N1 -n2 -w $(scontrol show hostnames | tail -1) sh task.sh | head -1
+    touch closed; {await_file("go")}
+    """
+    job = pair.submit("-N2", "--ntasks-per-node=2", input=script)
+    until((pair.dir / "closed").exists)
+    pids = [int((pair.dir / f"pid{rank}").read_text()) for rank in range(2)]
+    until(lambda: not any(map(is_alive, pids)), "the step's tasks to die")
+    (pair.dir / "go").touch()
+    assert job.wait() == "succeeded"
 
 
 def test_a_node_outlasts_its_clients_patience_with_the_server(rig):

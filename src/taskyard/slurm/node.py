@@ -15,6 +15,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import NoReturn
@@ -28,6 +29,7 @@ from taskyard.model.text import quoted
 from taskyard.slurm.job_steps import processes, relay, steps
 from taskyard.slurm.options import tell, unsupported
 from taskyard.slurm.variables import FILES_TO_EMPTY
+from taskyard.worker.host import tree
 from taskyard.worker.keeper.script import ScriptFile
 
 _OF_THIS_NODE = ("TASKYARD_", "CUDA_VISIBLE_DEVICES", "SLURM_JOB_GPUS", "SLURMD_NODENAME", "HOSTNAME", "PET_NODE_RANK")
@@ -112,11 +114,24 @@ def _serve(ended: threading.Event) -> None:
                     arguments = running[step], step, _read_and_delete(name)
                     threading.Thread(target=_feed, args=arguments, daemon=True).start()
                 case [step, "signal", number] if step in running:
-                    with suppress(ProcessLookupError, PermissionError):
-                        os.killpg(running[step].pid, int(number))
+                    _signal_part(running[step].pid, int(number))
                     os.unlink(name)
         for step in [step for step, process in running.items() if process.poll() is not None]:
             relay.publish(Path(f"{step}.status"), b"%d" % running.pop(step).returncode)
+
+
+def _signal_part(pid: int, number: int) -> None:
+    """Send a signal to the process group of a step's part on this node.
+
+    A part passes signals on to its tasks, which have sessions of their own. It cannot do so with KILL, so that goes to
+    its whole tree. The tree is stopped first, or a task could take the death of another for the end of its input.
+    """
+    if number == signal.SIGKILL:
+        find = partial(tree.with_descendants, [pid])
+        tree.freeze(find)
+        tree.send(find(), number)
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(pid, number)
 
 
 def _read_and_delete(name: str) -> bytes:
@@ -147,7 +162,7 @@ def _killing_on_error(process: "subprocess.Popen[bytes]") -> Iterator[None]:
     except OSError as error:
         if not isinstance(error, BrokenPipeError) and process.returncode is None:
             relay.tell_input_is_lost(error)
-            os.killpg(process.pid, signal.SIGKILL)
+            _signal_part(process.pid, signal.SIGKILL)
 
 
 def _run_part() -> int:
