@@ -215,3 +215,26 @@ def test_others_jobs_are_listed_and_no_more(site):
     bob.run("scancel", "-n", "hers")
     assert (job.state, bob.client.job(2).state) == ("running", "cancelled")
     assert bob.lines("sinfo", "-ho", "%P %D") == ["default* 1"]
+
+
+def test_a_signal_for_pending_members_reaches_no_running_one(lab):
+    job = lab.submit("-a", "1-2%1", "--wrap", "touch up; exec sleep 600")
+    until((lab.dir / "up").exists)
+    assert "no signal was sent" in lab.run("scancel", "--state=PENDING", "--full", "--signal=TERM", job).stderr
+    assert job.show().counts == {"running": 1, "waiting": 1}
+
+
+def test_a_labelled_step_ends_quietly_when_its_output_is_closed(lab):
+    lines = lab.output_of("srun -l yes | head -1")
+    assert lines == ["0: y", "srun: error: task 0: Exited with exit code 141"]
+
+
+def test_a_repeated_table_widens_for_a_new_name(lab):
+    command = [lab.folder / "sinfo", "-h", "-i1", "-o", "%#R"]
+    with subprocess.Popen(command, env=lab.env, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            assert process.stdout.readline().strip() == "default"
+            lab.client.config({"queues.a-rather-long-name.weight": 1})
+            assert next(line for line in process.stdout if line.startswith("a-")).strip() == "a-rather-long-name"
+        finally:
+            process.kill()

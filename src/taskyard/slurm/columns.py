@@ -120,19 +120,21 @@ class Layout(Generic[T]):
     def print(self, rows: Iterable[T], *, head: bool) -> None:
         """Print the rows, with a line of headings if `head` is set."""
         values: Iterable[list[object]] = ([column.field.value(row) for column in self.columns] for row in rows)
+        columns = list(self.columns)  # a fitted width holds only for these rows, and not for those of a later call
         for at, column in enumerate(self.columns):
             if column.width is None:
                 values = list(values)
                 texts = [column.field.head, *(str(line[at]) for line in values)]
-                column.width = max(_LEAST_FITTED_WIDTH, *map(len, texts))
+                width = max(_LEAST_FITTED_WIDTH, *map(len, texts))
+                columns[at] = Column(column.field, width, column.right, column.suffix)
         if head:
-            self._line([column.field.head for column in self.columns])
+            self._line(columns, [column.field.head for column in columns])
         for line in values:
-            self._line(line)
+            self._line(columns, line)
 
-    def _line(self, values: list[object]) -> None:
+    def _line(self, columns: list[Column[T]], values: list[object]) -> None:
         """Print one line of the table."""
-        cells = (column.cell(value) for column, value in zip(self.columns, values, strict=True))
+        cells = (column.cell(value) for column, value in zip(columns, values, strict=True))
         sys.stdout.write(self.prefix + "".join(cells) + "\n")
 
 

@@ -41,13 +41,15 @@ def scancel(words: list[str]) -> int:
     number = signal_number(given["signal"]) if "signal" in given else None
     client = Client(revive=False)
     waiting = rows.state_names(given.get("state")) == {"PENDING"}
-    groups = _filtered(client, given, ids, waiting) if _FILTERS & given.keys() else named
+    only_signals = number not in (None, signal.SIGKILL)
+    # A cancel can be told to spare the tasks of a job that have started, but a signal cannot.
+    groups = _filtered(client, given, ids, waiting and not only_signals) if _FILTERS & given.keys() else named
 
     status = 0
 
     def act(tasks: list[str]) -> ControlReply:
         nonlocal status
-        if number not in (None, signal.SIGKILL):
+        if only_signals:
             whom = "all" if "full" in given else "first" if "batch" in given else "marked"
             result = client.signal(tasks, number or 0, to=whom)
             status |= tell_problems("scancel", result)
@@ -89,7 +91,8 @@ def _act_in_batches(groups: list[list[str]], act: Callable[[list[str]], ControlR
 def _filtered(client: Client, given: Given, ids: list[str], waiting: bool) -> list[list[str]]:
     """Return the selectors of the jobs or tasks that match the filters.
 
-    Other users' jobs are included only if they are named by id, or their user is named.
+    Other users' jobs are included only if they are named by id, or their user is named. With `waiting`, the caller
+    acts only on tasks that have not started, so a whole job can stand for its pending members.
     """
     wanted = rows.Filter(
         ids=",".join(ids) or None,

@@ -233,7 +233,7 @@ class _Step:
 
     def _copy(self, pipe: IO[bytes], target: int, label: bytes) -> None:
         """Copy lines from a process's pipe to the target, each with the label in front."""
-        with pipe, open(target, "wb", closefd=False) as file, suppress(BrokenPipeError):
+        with suppress(BrokenPipeError), pipe, open(target, "wb", closefd=False) as file:
             for line in pipe:
                 with self._writing:
                     file.write(label + line.removesuffix(b"\n") + b"\n")
