@@ -11,6 +11,7 @@ def test_cancel_takes_tasks_ranges_and_all_that_waits(yard):
     array, _, _ = (yard.submit(["true"], array="1-3", hold=hold) for hold in (False, False, True))
     assert yard.json("cancel", "2.2")["changed"] == 1
     assert [task.state for task in array.show().tasks] == ["waiting", "cancelled", "waiting"]
+    assert [job["id"] for job in yard.json("cancel", "--waiting", "--dry-run")] == [2, 3, 4]
     assert yard.json("cancel", "--waiting")["changed"] == 8
     assert running.state == "running"
     assert "cancelled 1 task" in yard.cli("cancel", "1-4").stderr

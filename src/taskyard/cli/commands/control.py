@@ -17,6 +17,7 @@ from taskyard.model.addressing.selectors import as_ranges
 from taskyard.model.api import ControlReply
 from taskyard.model.reporting.describing import describe_counts
 from taskyard.model.reporting.outcomes import headline
+from taskyard.model.states import UNSTARTED
 from taskyard.model.text import plural
 from taskyard.model.units import format_size
 
@@ -42,10 +43,12 @@ def _as_retried(ids: JobFilter, result: ControlReply) -> JobFilter:
     return JobFilter(as_ranges(result.jobs)) if ids.filters else ids
 
 
-def _list_selected(ids: JobFilter, as_json: bool, *, only_unfinished: bool = False) -> int:
-    """Print the jobs that a command would act on, for `--dry-run`."""
-    client = Client()
-    selected = client.selected(unfinished(ids) if only_unfinished else ids)
+def _list_selected(ids: JobFilter | str, as_json: bool, *, only_waiting: bool = False) -> int:
+    """Print the jobs that a command would act on, for `--dry-run`.
+
+    With `only_waiting`, the jobs whose tasks have all started are left out.
+    """
+    selected = [job for job in Client().selected(ids) if not (only_waiting and UNSTARTED.isdisjoint(job.counts))]
     if as_json:
         print_json(selected)
     elif selected:
@@ -74,7 +77,7 @@ def cancel(ids: JobFilter | None, waiting: bool, dry_run: bool, as_json: bool) -
             "nothing to cancel was named. Give ids such as 12, 12-20, last or all; or use --name or --waiting."
         )
     if dry_run:
-        return _list_selected(ids or JobFilter("all"), as_json, only_unfinished=True)
+        return _list_selected(unfinished(ids or JobFilter("all")), as_json, only_waiting=waiting)
     return _report("cancel", Client().cancel(ids or "all", waiting=waiting), as_json)
 
 
