@@ -10,7 +10,7 @@ from taskyard.model.configuration.settings import DEFAULT_QUEUE
 from taskyard.model.resources import has_labels
 from taskyard.model.states import WorkerState
 from taskyard.model.text import natural_key, quoted
-from taskyard.slurm.notation import MIB
+from taskyard.slurm.notation import MIB, NULL
 
 
 class Partition(msgspec.Struct):
@@ -30,7 +30,9 @@ def partitions(client: Client) -> list[Partition]:
 
     A host is one node. Where it has several workers, which may share its CPUs, the largest stands for it.
     """
-    workers = sorted(client.workers(), key=lambda each: (takes_work(each), not each.blocked, each.cpus, each.cpus_used))
+    workers = sorted(
+        client.workers(), key=lambda each: (_takes_work(each), not each.blocked, each.cpus, each.cpus_used)
+    )
     found = []
     for queue in client.queues():
         by_host = {each.host: each for each in workers if has_labels(each.labels, queue.labels.items())}
@@ -51,8 +53,8 @@ def in_order(by_host: dict[str, WorkerView]) -> list[WorkerView]:
     return [by_host[host] for host in sorted(by_host, key=natural_key)]
 
 
-def takes_work(node: WorkerView) -> bool:
-    """Return whether a worker is in service, be it only for its owner."""
+def _takes_work(node: WorkerView) -> bool:
+    """Return whether a worker takes new tasks now, even if only its owner's."""
     return node.state is WorkerState.READY and node.blocked in (None, "private")
 
 
@@ -136,9 +138,9 @@ def gres_used(node: WorkerView) -> str:
 def gres(node: WorkerView) -> str:
     """Format the node's GPUs and named resources as Slurm's generic resources."""
     amounts = {"gpu": len(node.gpus), **node.resources}
-    return ",".join(f"{name}:{amount:g}" for name, amount in amounts.items() if amount) or "(null)"
+    return ",".join(f"{name}:{amount:g}" for name, amount in amounts.items() if amount) or NULL
 
 
 def features(node: WorkerView) -> str:
     """Format the node's labels as Slurm's features."""
-    return ",".join(map("=".join, node.labels.items())) or "(null)"
+    return ",".join(map("=".join, node.labels.items())) or NULL

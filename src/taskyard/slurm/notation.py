@@ -15,6 +15,7 @@ from taskyard.model.limits import MAX_MEMBER_INDEX, MAX_SPELLED_OUT
 from taskyard.model.text import quoted
 
 MIB = 1024 * 1024
+NULL = "(null)"  # what Slurm prints for a text that is not set
 YEAR_MINUTES = 365 * 24 * 60  # it stands for UNLIMITED where Taskyard needs a limit
 MAX_ARRAY_SIZE = MAX_MEMBER_INDEX + 1
 DEPENDENCY_KINDS = {  # each with the option that it becomes

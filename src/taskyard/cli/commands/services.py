@@ -9,7 +9,7 @@ import click
 from taskyard.cli.commands import submitting
 from taskyard.cli.commands.web import loopback_listener
 from taskyard.cli.options import LISTED, NUMBER, Bounded, NeedsSeparator, Option, Sectioned, json_option
-from taskyard.cli.terminal import notify, print_json, print_table, say
+from taskyard.cli.terminal import notify, print_json, print_table
 from taskyard.client import Client
 from taskyard.client.services import service_spec
 from taskyard.model.command.service import NOT_FOR_SERVICES
@@ -73,10 +73,7 @@ def start(as_json: bool, dry_run: bool, wait: bool, **options: Any) -> int:
     if dry_run:
         return submitting.print_commands(spec, as_json)
     job = submitting.submit_spec(spec)
-    if as_json:
-        print_json({"id": job.id, "notices": job.notices})
-    else:
-        say(str(job.id))
+    submitting.print_id(job, as_json)
     if wait:
         job.client.wait_for_service(options["name"], job.id)
     return 0

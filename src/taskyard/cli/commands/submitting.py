@@ -227,12 +227,16 @@ def submit_or_print(spec: JobSpec, *, dry_run: bool, estimate: bool, as_json: bo
         return print_estimate(spec, as_json)
     if dry_run:
         return print_commands(spec, as_json)
-    job = submit_spec(spec)
+    print_id(submit_spec(spec), as_json)
+    return 0
+
+
+def print_id(job: Job, as_json: bool) -> None:
+    """Print the id of a job that has just been submitted."""
     if as_json:
         print_json({"id": job.id, "notices": job.notices})
     else:
         say(str(job.id))
-    return 0
 
 
 def spec_of(options: dict[str, Any]) -> JobSpec:

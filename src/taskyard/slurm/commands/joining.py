@@ -25,8 +25,8 @@ _PLAIN_OPTIONS = {"jobid", "overlap", "pty", "quiet", "input", "unbuffered", "wh
 def run(job_id: str, given: Given, command: list[str]) -> int:
     """Run the command as a step of this job, with this process's streams, and return its exit status."""
     client = Client(revive=False)
-    job, task = _find(client, job_id, given)
-    if _is_slurms(client.show(job, tasks=0).spec):
+    job, task, spec = _find(client, job_id, given)
+    if _is_slurms(spec):
         is_own = bool(client.tasks([job], mine=True))
         words, variables = [NODE_PROGRAM], _variables(job_id, given, command, is_own=is_own)
     else:
@@ -44,10 +44,11 @@ def _is_slurms(spec: JobSpec | None) -> bool:
     return spec is not None and JOB_VARIABLE in spec.task_env
 
 
-def _find(client: Client, job_id: str, given: Given) -> tuple[int, str]:
-    """Return the job, and the task in which the step is to start: the member that is named, or else the first node.
+def _find(client: Client, job_id: str, given: Given) -> tuple[int, str, JobSpec | None]:
+    """Return the job's id, the task in which the step is to start, and the job's spec.
 
-    Only a script's first node can pass a step on to the others, and not with a terminal. So else --nodelist chooses.
+    The task is the array member that is named, or else the first node. The first node of a script can pass a step on
+    to the other nodes, unless it needs a terminal. In any other case, the step starts on the node of --nodelist.
     """
     job, members = notation.job_id(job_id)
     index = members[0][0] if members else None
@@ -64,7 +65,7 @@ def _find(client: Client, job_id: str, given: Given) -> tuple[int, str]:
         running = [group for group in running if [group.host] == notation.hosts(given["nodelist"])]
         if not running:
             raise BadInput(f"--nodelist: {quoted(given['nodelist'])} is not one node of job {job_id}. Name one.")
-    return job, f"{job}.{running[0].indexes[0][0]}"
+    return job, f"{job}.{running[0].indexes[0][0]}", spec
 
 
 def _variables(job_id: str, given: Given, command: list[str], *, is_own: bool) -> dict[bytes, bytes]:

@@ -7,9 +7,8 @@ from taskyard.slurm import nodes, notation
 from taskyard.slurm.columns import Field, fixed
 from taskyard.slurm.fields import facts
 from taskyard.slurm.nodes import Partition
-from taskyard.slurm.notation import MIB, duration, moment
+from taskyard.slurm.notation import MIB, NULL, duration, moment
 
-NULL = "(null)"
 _UNKNOWN = "Unknown"
 # The fields for which Taskyard has no data, under what Slurm prints where nothing is configured.
 _WITHOUT_DATA = {

@@ -6,11 +6,9 @@ from math import inf
 from taskyard.slurm import notation, rows
 from taskyard.slurm.columns import Field, fixed
 from taskyard.slurm.fields import facts
-from taskyard.slurm.notation import duration, host_list, moment
+from taskyard.slurm.notation import NULL, duration, host_list, moment
 from taskyard.slurm.options import CLUSTER
 from taskyard.slurm.rows import Row
-
-NULL = "(null)"
 
 # The fields for which Taskyard has no data, under what Slurm prints for a job that has none.
 _WITHOUT_DATA = {

@@ -6,10 +6,8 @@ from taskyard.model.api import WorkerView
 from taskyard.slurm import nodes, notation
 from taskyard.slurm.fields import facts
 from taskyard.slurm.nodes import Partition
-from taskyard.slurm.notation import MIB, clock, moment, size
+from taskyard.slurm.notation import MIB, NULL, clock, moment, size
 from taskyard.slurm.rows import Row
-
-NULL = "(null)"
 
 
 def job(row: Row, *, details: bool) -> Iterator[str]:

@@ -11,7 +11,7 @@ import click
 
 from taskyard.cli.commands.admin.server_options import checked_changes, full_path
 from taskyard.cli.terminal import notify
-from taskyard.client import BadInput, Client, TaskyardError, Unavailable
+from taskyard.client import BadInput, Client
 from taskyard.client.daemon import local
 from taskyard.model.text import abridged, plural
 from taskyard.model.units import format_size
@@ -45,26 +45,11 @@ def backup(folder: str) -> int:
         client.backup(path)
         notify(f"wrote {place}, which has only the database; `taskyard server backup DIR` takes everything")
         return 0
-    try:
-        made = client.backup_everything(path)
-    except BadInput:
-        _refuse_if_outdated(client)
-        raise
+    made = client.backup_everything(path)
     notify(f"wrote {place} ({plural(made.jobs, 'job')}, {format_size(made.size)})")
     if made.missing_files:
         notify(f"the store itself has lost all or part of {plural(made.missing_files, 'file')}, and so has the backup")
     return 1 if made.missing_files else 0
-
-
-def _refuse_if_outdated(client: Client) -> None:
-    """Explain the refusal of a server that still runs an earlier release, which can copy only its database."""
-    try:
-        client.status()
-    except Unavailable:
-        raise TaskyardError(
-            "the server runs another release, which may be able to copy only its database.\n"
-            "Run `taskyard server backup NAME.db`, and copy the folders in its `store` folder afterwards."
-        ) from None
 
 
 @click.command()
