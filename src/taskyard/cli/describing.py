@@ -64,12 +64,13 @@ def report_remarks(client: Client, progress: Progress) -> None:
         for task in client.show(f"{job}.{index}").tasks:
             if task.state is State.SUCCEEDED and task.attempts and task.attempts[-1].detail:
                 notify(task_title(job, task))
-    for job, _ in progress.remarked[_FAILURES_NAMED:][:1]:
+    if len(progress.remarked) > _FAILURES_NAMED:
+        job, _ = progress.remarked[_FAILURES_NAMED]
         notify(f"there are more such tasks; see `taskyard show {job}`")
 
 
 def describe_cancel(job: int, result: ControlReply) -> str:
-    """Return a message on how far a job's cancellation has got. It also holds if the worker does not answer."""
+    """Return a message that says whether a job is cancelled, or its cancellation waits for a silent worker."""
     if any(not pending.stopping for pending in result.pending):
         return "\n".join([headline("cancel", result), *result.notices])
     return f"cancelled job {job}" if result.changed or result.pending else f"job {job} had already finished"
@@ -106,7 +107,7 @@ def _deadlock_warning(why: Why) -> list[str]:
 
 
 def forecast_lines(forecast: Forecast, job: int | None) -> list[str]:
-    """Format the forecast of a job, or with None that of one which is not submitted, as lines of text."""
+    """Format a job's forecast as lines of text. `job` is None if the job has not been submitted."""
     from taskyard.model.reporting.waiting_forecasts import sentences
 
     return sentences(forecast, job, time.time(), clock_time)

@@ -13,7 +13,7 @@ from taskyard.worker.agent.local_queue import LocalQueue
 
 
 class Stint(msgspec.Struct, gc=False):
-    """One attempt on a virtual worker: when it began, how long it ran, what it attempt and why it ended."""
+    """One attempt on a virtual worker: when it began, how long it ran, what it held and why it ended."""
 
     job: int
     position: int
@@ -36,7 +36,7 @@ class Crew:
         self._ends: list[tuple[float, int, str, wire.Key]] = []  # a heap of time, serial number, worker and attempt
         self._serials = count()  # so that attempts with the same end stay in the order of their starts
         self._reports: dict[str, wire.Report] = {}  # not yet sent, by worker
-        self._gpus: dict[int, int] = {}  # each attempt's share, by allocation
+        self._gpus: dict[int, int] = {}  # the GPUs of each attempt, in thousandths, by allocation
 
     def next_end(self) -> float:
         """Return the time at which the next running attempt ends, or infinity if none runs."""
@@ -47,7 +47,7 @@ class Crew:
     def run_until(self, now: float) -> Iterator[tuple[str, wire.Report]]:
         """End the attempts that are due by `now`, and yield the report of each worker that has something to say.
 
-        A start is reported along with the next event, so it gives its age.
+        A start is reported only with the next event, so the report says how long ago it happened.
         """
         while self.next_end() <= now:
             _, _, name, key = heappop(self._ends)

@@ -75,9 +75,9 @@ def _tasks(workload: Workload, scenario: Scenario) -> list[Arrival]:
 
 
 def _draw(tasks: list[Arrival], wanted_gpus: float, seed: int) -> list[Arrival]:
-    """Draw tasks for as long as they ask for no more GPUs than are wanted.
+    """Draw tasks until the next one would take their total past `wanted_gpus`.
 
-    All of them come once in random order, and then random ones come again.
+    Every task is drawn once, in random order. After that, tasks are drawn at random with repetition.
     """
     random = Random(seed)
     drawn: list[Arrival] = []

@@ -12,7 +12,7 @@ from taskyard.model.units import format_duration
 from taskyard.simulate.crew import Stint
 
 SAMPLE_JOBS = 2000  # each forecast costs as much as replaying some hundred jobs
-_BUDGET = making.Budget(work=5000)  # with no part in seconds, so that the scores can be repeated
+_BUDGET = making.Budget(work=5000)  # it has no limit in seconds, so that every run gives the same scores
 
 
 class Scores(msgspec.Struct, kw_only=True):
@@ -49,7 +49,7 @@ class Sample:
         self._forecasts: dict[int, tuple[float, tuple[float, float], float | None]] = {}
 
     def arrived(self, number: int, job: int) -> None:
-        """Note the id of the job that was this one to arrive, counted from 0."""
+        """Note a job's arrival. `number` is its place in the order of arrival, from 0, and `job` is its id."""
         if number in self._drawn:
             self._new.append(job)
 
@@ -62,9 +62,8 @@ class Sample:
             self._waited += 1
             found = reading.times_of(making.predict(scheduler, now, Goal(job), _BUDGET), job)
             if found.expected_start is not None and found.start_range:
-                wait = (
-                    making.run(scheduler, now, Assumption.LIMITS, Goal(job), _BUDGET).outlooks.get(job, Outlook()).start
-                )
+                by_limits = making.run(scheduler, now, Assumption.LIMITS, Goal(job), _BUDGET)
+                wait = by_limits.outlooks.get(job, Outlook()).start
                 self._forecasts[job] = found.expected_start, found.start_range, None if wait is None else now + wait
 
     def scores(self, stints: list[Stint]) -> Scores:
@@ -77,6 +76,7 @@ class Sample:
         errors = [abs(expected - start) for start, expected, _, _ in cases]
         pairs = [(abs(ours - start), abs(theirs - start)) for start, ours, _, theirs in cases if theirs is not None]
         from_limits = median(theirs for _, theirs in pairs) if pairs else None
+        within_range = sum(low <= start <= high for start, _, (low, high), _ in cases)
         return Scores(
             sampled=len(self._drawn),
             waited=self._waited,
@@ -84,7 +84,5 @@ class Sample:
             median_error=median(errors) if cases else None,
             median_error_from_limits=from_limits,
             error_ratio=median(ours for ours, _ in pairs) / from_limits if from_limits else None,
-            range_coverage=sum(low <= start <= high for start, _, (low, high), _ in cases) / len(cases)
-            if cases
-            else None,
+            range_coverage=within_range / len(cases) if cases else None,
         )

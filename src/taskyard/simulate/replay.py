@@ -20,7 +20,7 @@ from taskyard.simulate.workload import Arrival, Workload
 
 
 class Served(msgspec.Struct, gc=False):
-    """A task that ran to its end or its limit, or all those of a job that start together."""
+    """A task that ran to its end or its time limit. The tasks of a --nodes job count as one."""
 
     user: str
     at: float  # when it was submitted, counted from the first submission
@@ -97,7 +97,8 @@ class _Run:
         if timer is None or (next_event == inf and timer > now):  # what waits on an idle cluster waits for ever
             return next_event
         if timer > now and self._scheduler.has_periodic_timers():
-            # These come every few seconds, which a month of history cannot afford while nothing happens.
+            # Periodic timers fire every few seconds, which is too slow for a month of history. So they are spaced
+            # out while nothing happens.
             timer = max(timer, now + quiet_seconds / 2)
         return min(max(timer, now), next_event)
 

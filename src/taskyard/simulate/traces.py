@@ -1,4 +1,4 @@
-"""Tell a trace's format by what it holds, and read it."""
+"""Detect a trace's format from its content, and read it."""
 
 from itertools import chain, islice
 

@@ -1,4 +1,4 @@
-"""What a trace says, in one form for all formats."""
+"""The jobs and workers of a trace, in a form that is the same for all formats."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -19,15 +19,15 @@ class Arrival(msgspec.Struct, gc=False):
     at: float  # when it was submitted, in seconds on the trace's clock
     user: str
     task_config: TaskConfig
-    seconds: Sequence[float]  # how long each task runs. Only the virtual workers may look.
-    waits: Sequence[float] = ()  # as they really were, where the trace says
+    seconds: Sequence[float]  # how long each task runs, which the scheduler is never told
+    waits: Sequence[float] = ()  # how long each task really waited, if the trace records that
     queue: str = DEFAULT_QUEUE
     hosts: int = 0  # if above 0, its request is the sum over this many hosts, and may be divided over any number
     max_running: int | None = None
     total_cpus: int | None = None
-    id: int = 0  # the trace's own, which breaks ties and by which others wait for it
+    id: int = 0  # its id in the trace, which breaks ties and which dependencies refer to
     after: Sequence[int] = ()  # the ids of the jobs that it waits for
-    after_each: int | None = None  # the id of the job for whose tasks its own wait, one by one
+    after_each: int | None = None  # the id of a job; each task waits for the task at the same position in it
 
     @property
     def count(self) -> int:

@@ -1,4 +1,4 @@
-"""What only some fields need to know about the listed jobs. Each part is fetched once, when a field first asks."""
+"""Fetch the data about listed jobs that only some fields need. Each part is fetched once, on first use."""
 
 from functools import cached_property
 

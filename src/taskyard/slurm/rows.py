@@ -18,7 +18,7 @@ from taskyard.slurm import notation
 from taskyard.slurm.lookups import Lookups
 from taskyard.slurm.options import listed
 
-MIN_JOB_AGE_SECONDS = 300  # for how long `squeue` and `scontrol` know a job that has ended
+MIN_JOB_AGE_SECONDS = 300  # how long `squeue` and `scontrol` go on showing a job that has ended
 SHORT_STATES = {
     "PENDING": "PD",
     "RUNNING": "R",
@@ -201,7 +201,8 @@ class Row(msgspec.Struct):
         """Yield a separate row for each member, or this row if the job is not an array."""
         if self.indexes is None:
             yield self
-        for index in (index for part in self.indexes or () for index in part):
+            return
+        for index in (index for part in self.indexes for index in part):
             yield replace(self, indexes=[range(index, index + 1)])
 
 
@@ -257,8 +258,8 @@ def state_names(text: str | None) -> set[str]:
     """Parse a list of long or short state names into long ones. An empty set means any state."""
     names = {short: name for name, short in SHORT_STATES.items()} | {name: name for name in SHORT_STATES}
     words = listed((text or "").upper())
-    for word in set(words) - names.keys() - {"ALL"}:
-        raise BadInput(f"{quoted(word)} is not a job state. Give one such as PENDING, RUNNING, FAILED or all.")
+    if unknown := set(words) - names.keys() - {"ALL"}:
+        raise BadInput(f"{quoted(min(unknown))} is not a job state. Give one such as PENDING, RUNNING, FAILED or all.")
     return set() if "ALL" in words else {names[word] for word in words}
 
 

@@ -1,1 +1,1 @@
-"""The pages. They are a client of the HTTP API, so they can show and do only what it lets their visitor."""
+"""The web pages. They are a client of the HTTP API, so they can show and do only what it allows the visitor."""

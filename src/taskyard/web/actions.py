@@ -77,7 +77,7 @@ async def act_on_job(visit: Visit) -> Response:
     except _NOT_FOR_THE_FORM:
         raise
     except TaskyardError as refusal:
-        # Of values that can be read, only a time limit can still be bad input, by being past its queue's.
+        # Both fields have been parsed, so bad input can only be a time limit above the queue's maximum.
         field = "time" if isinstance(refusal, BadInput) and "time" in given else _WHOLE_FORM
         return await _ask_about_job(visit, given, {field: str(refusal)})
     on_the_page = set(map(describe_pending, result.pending))

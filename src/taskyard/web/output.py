@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 MOST_LINES = 200
 CUT = "Earlier output is not shown."
 _MOST_CHARACTERS = 40_000
-# How many lines and bytes to read from the end. Progress bars take many of both to show little, so it may go on.
+# How many lines and bytes to read from the end, tried in turn. A progress bar takes many of both to show one line.
 _DEPTHS = [(MOST_LINES, 2**16), (16 * MOST_LINES, 2**19), (256 * MOST_LINES, 2**22)]
 _MOST_NEW_BYTES = 2**16  # if more have come since the last look, it is quicker to begin at the end again
 _EMULATION_SECONDS = 2.0  # of CPU time for each depth, whatever a task has printed

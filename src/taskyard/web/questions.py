@@ -1,4 +1,4 @@
-"""Say what an action would do, where the pages and `top` ask for confirmation. It promises only what will happen."""
+"""Describe what an action would do, for the confirmations that the pages and `top` ask for."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -31,7 +31,7 @@ class Subject(NamedTuple):
 
 
 async def subject(api: Api, name: str) -> Subject:
-    """Look a job or task up. Its name is then a number, since `last` may be another by the time of the answer."""
+    """Look up a job or task. The result has its numeric id, since `last` may change before the user confirms."""
     job = await api.get(f"/jobs/{name}", JobView, ShowQuery(limit=1))
     if "." in name and job.tasks:
         return Subject(f"{job.id}.{job.tasks[0].index}", job, job.tasks[0], {job.tasks[0].state: 1})

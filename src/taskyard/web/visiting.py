@@ -13,7 +13,7 @@ class Login:
 
     user: str
     is_admin: bool
-    token: str = ""  # none where `taskyard web` holds the credentials
+    token: str = ""  # empty under `taskyard web`, which holds the credentials itself
     notices: list[str] = field(default_factory=list)  # for the next page that is loaded
 
 

@@ -39,7 +39,7 @@ def _report(action: str, result: ControlReply, as_json: bool) -> int:
 
 
 def _as_retried(ids: JobFilter, result: ControlReply) -> JobFilter:
-    """Return the jobs that a retry has selected. Its filters may no longer match them, as `--state failed` does not."""
+    """Return the jobs that a retry has selected. A filter such as `--state failed` would no longer match them."""
     return JobFilter(as_ranges(result.jobs)) if ids.filters else ids
 
 

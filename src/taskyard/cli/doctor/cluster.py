@@ -20,7 +20,7 @@ from taskyard.model.text import abridged, plural
 from taskyard.model.units import parse_size
 from taskyard.system.home import Home, configured_server, lock_holder
 
-_MOST_WORKERS = 10  # that get a line of their own
+_MOST_WORKERS = 10  # how many troubled workers get a line of their own
 
 
 def min_free_disk() -> int | None:

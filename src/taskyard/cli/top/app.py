@@ -23,7 +23,7 @@ _OTHER_LINES = 2  # the summary and the keys
 
 
 def share_lines(wanted: list[int], lines: int) -> list[int]:
-    """Divide a number of lines between panes that each want some. Those that want few get all of theirs."""
+    """Divide the lines evenly among the panes. What one pane does not want goes to the others."""
     given = [0] * len(wanted)
     for rank, at in enumerate(sorted(range(len(wanted)), key=wanted.__getitem__)):
         given[at] = min(wanted[at], (lines - sum(given)) // (len(wanted) - rank))
@@ -78,7 +78,7 @@ class Overview(Screen[None]):
         self._share_screen()
 
     def _share_screen(self) -> None:
-        """Show the notice or the summary, and give each table its lines. That of GPUs is left out if there are none."""
+        """Show the notice or the summary, and give each table its lines. An empty table of GPUs is hidden."""
         has_notice = time.monotonic() < self._notice_until
         self._top_line.update(self._notice if has_notice else self._summary)
         top_lines = -(-len(self._notice if has_notice else self._summary) // max(self.size.width, 1))

@@ -143,7 +143,7 @@ def _machine_row(workers: list[WorkerView]) -> Row:
 
 
 def _gpu_row(workers: list[WorkerView], gpu: GpuView) -> Row:
-    """Return a GPU's row, which is about the job that holds most of it."""
+    """Return a GPU's row. The keys act on the job that holds most of the GPU."""
     idle = "" if gpu.idle_seconds is None else f"{use_words.describe_idle(gpu.idle_seconds)}: "
     load, memory = _percent(gpu.percent), _part_of(gpu.mem_used, gpu.mem) if gpu.mem else ""
     cells = [_name(workers), gpu.id, gpu.model, load, memory, idle + worker_words.describe_gpu(gpu)]
@@ -151,7 +151,7 @@ def _gpu_row(workers: list[WorkerView], gpu: GpuView) -> Row:
 
 
 def _task_row(task: RunningTask) -> Row:
-    """Return a running task's row. That of a runner is about its job, since its calls come and go."""
+    """Return a running task's row. For a Python call, the keys act on the whole job, since calls come and go."""
     usage, asked, name = task.usage or Use(), task.asked, f"{task.job}.{task.index}"
     cells = [name, task.name, task.user, task.queue, task.worker, format_duration(round(task.seconds))]
     cells.append("paused" if task.paused else _cpus(usage.cpus) + (f"/{asked.cpus:g}" if asked.cpus else ""))

@@ -59,7 +59,8 @@ def run(given: Given, command: list[str], notices: list[str]) -> int:
     else:
         passed_on, needs_step = [*passed_on, "output", "error"], True
     if needs_step:
-        # A task of Taskyard's is one process, so on each node an `srun` starts that node's, and serves their MPI.
+        # Taskyard starts one process on each node. That is an inner `srun`, which starts the node's share of
+        # Slurm's tasks and serves their MPI.
         options = [f"--{each}={given[each]}" if given[each] else f"--{each}" for each in passed_on if each in given]
         spec.command = ["srun", f"--ntasks={size.total_tasks}", "--export=ALL", *options, "--", *spec.command]
     else:

@@ -78,7 +78,7 @@ def sacct(words: list[str]) -> int:
 def _rows(client: Client, given: Given) -> list[Row]:
     """Fetch the rows that the options select. By default those are the caller's jobs since midnight."""
     ids = None
-    if "jobs" in given:  # of steps there is no record, and a job's own row has the figures of its `batch` step
+    if "jobs" in given:  # steps are not recorded, and a job's own row has the figures of its `batch` step
         named = (each.removesuffix(".batch") for each in notation.split(given["jobs"]))
         ids = ",".join(each for each in named if not re.fullmatch(r".*\.(?:[0-9]+|extern)", each))
     users = given.get("user") or given.get("uid")

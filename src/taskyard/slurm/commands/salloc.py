@@ -47,7 +47,7 @@ exit $status
 # Slurm sets these only on a node.
 _OF_A_NODE = "CPUS_ON_NODE GPUS_ON_NODE GTIDS JOB_GID JOB_GPUS JOB_UID JOB_USER LOCALID NODEID PROCID RESTART_COUNT"
 _ENDING_SIGNALS = (signal.SIGHUP, signal.SIGTERM, signal.SIGINT)
-_RELEASE_SECONDS = 30.0  # that the job has to end by itself
+_RELEASE_SECONDS = 30.0  # how long the job has to end by itself, before it is cancelled
 
 
 def salloc(words: list[str]) -> int:
@@ -163,7 +163,10 @@ def _run(job: Job, command: list[str], environment: dict[str, str], given: Given
 
 
 def _release(job: Job, status: int) -> None:
-    """End the job with the command's exit status, so that it is recorded as completed or failed. Or else cancel it."""
+    """End the job with the command's exit status, so that it is recorded as completed or failed.
+
+    If that does not work, the job is cancelled.
+    """
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     target = Exec([b"/bin/sh", b"-c", f'echo {status} > "${SCRIPT_VARIABLE}.end"'.encode()])
     with suppress(TaskyardError):

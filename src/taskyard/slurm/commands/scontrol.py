@@ -88,7 +88,7 @@ def _act_on_jobs(client: Client, command: str, arguments: list[str]) -> int:
     if not ids:
         raise BadInput(f"{command} needs a job. Give its id.")
     if command.startswith("requeue") and "TASKYARD_JOB_ID" in os.environ:
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)  # that is for the job, which would take our death for a failure
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)  # the TERM is for the job, to which our death would be a failure
     status = 0
     for each, tasks in [(each, notation.selectors(each)) for each in ids]:
         try:

@@ -46,7 +46,11 @@ def _lines(record: Record) -> Iterator[str]:
     yield f"Cluster: {CLUSTER}"
     yield f"User/Group: {row.job.user}/{facts.identity(row.job.user)[2]}"
     yield f"State: {of_sacct.state(row)}" + (f" (exit code {row.exit_code[0]})" if row.ended_at else "")
-    yield from [f"Nodes: {row.nodes}", f"Cores per node: {row.asks.cpus:g}"] if row.cpus != 1 else ["Cores: 1"]
+    if row.cpus == 1:
+        yield "Cores: 1"
+    else:
+        yield f"Nodes: {row.nodes}"
+        yield f"Cores per node: {row.asks.cpus:g}"
     if row.started_at is None:
         yield "Efficiency not available for jobs that have not started."
         return

@@ -104,8 +104,8 @@ def _jobs(client: Client, ids: str) -> list[rows.Row]:
 def _nodes(partitions: list[Partition], names: list[str]) -> Iterator[Iterator[str]]:
     """Yield a record for each of the named nodes, or for all if none is named."""
     by_host = {node.host: node for partition in reversed(partitions) for node in partition.nodes}
-    for name in set(names) - by_host.keys():
-        raise NotFound(f"Node {quoted(name)} not found. `sinfo -N` lists them.")
+    if unknown := set(names) - by_host.keys():
+        raise NotFound(f"Node {quoted(min(unknown))} not found. `sinfo -N` lists them.")
     hosts_by_partition = {each.name: {node.host for node in each.nodes} for each in partitions}
     for node in [by_host[name] for name in names] or nodes.in_order(by_host):
         yield records.node(node, [name for name, hosts in hosts_by_partition.items() if node.host in hosts])

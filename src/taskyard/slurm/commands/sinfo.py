@@ -92,8 +92,10 @@ def _node_filter(given: Given) -> Callable[[WorkerView], bool]:
     """Return a test of whether a node passes --responding, --dead, --states, --list-reasons and --nodes."""
     text = given.get("states", "down,drain" if "list-reasons" in given else "all").lower()
     states, hosts = set(listed(text.replace("&", ","))) or {"all"}, set(notation.hosts(given.get("nodes", "")))
-    for name in states - set(_STATES.split()):
-        raise BadInput(f"{quoted(name)} is not a node's state. Give one such as idle, mixed, allocated, drain or down.")
+    if unknown := states - set(_STATES.split()):
+        raise BadInput(
+            f"{quoted(min(unknown))} is not a node's state. Give one such as idle, mixed, allocated, drain or down."
+        )
 
     def is_wanted(node: WorkerView) -> bool:
         names = {"all", *(name.rstrip("*$") for name in nodes.state(node)), *nodes.state_and_flags(node)}

@@ -22,7 +22,10 @@ class Table(Generic[T]):
     def __init__(
         self, command: str, fields: Mapping[str, tuple[int, Callable[[T], object]]], text: str, given: Given
     ) -> None:
-        """`fields` has each field's default width, which is negative for left alignment, and how to get its value."""
+        """Choose the columns that the --format list `text` names.
+
+        `fields` has each field's default width, which is negative for left alignment, and how to get its value.
+        """
         self._command, self._fields, self._given = command, fields, given
         self._columns = [column for part in listed(text) for column in self._parse(part)]
         self._is_parsable = bool(given.keys() & {"parsable", "parsable2"})

@@ -25,7 +25,7 @@ class _Line(NamedTuple):
 
 
 class Programs:
-    """The content of one file."""
+    """The commands of a step's tasks, as one --multi-prog file gives them."""
 
     def __init__(self, path: str) -> None:
         self._path, self._lines = path, list[_Line]()
@@ -97,10 +97,11 @@ def _parse(line: str) -> tuple[list[range], list[str]]:
         raise ValueError("a quote is not closed" if "'" in rest else "it ends in a backslash")
     selection, *words = _WORD.findall(line)
     spans = []
-    for part in selection.split(",") if selection != "*" else []:
-        if not (span := notation.span(part)):
-            raise ValueError(f"{quoted(part)} is not a range of tasks")
-        spans.append(span)
+    if selection != "*":
+        for part in selection.split(","):
+            if not (span := notation.span(part)):
+                raise ValueError(f"{quoted(part)} is not a range of tasks")
+            spans.append(span)
     if not words or not _filled(words[0], 0, 0):
         raise ValueError("it names no program")
     return spans, words

@@ -60,7 +60,7 @@ class Visit(NamedTuple):
     given: Given
     directory: str
     path: str
-    has_jobs_tasks: bool  # by default it has as many tasks as the job, as under `salloc`, and not one on each node
+    has_jobs_tasks: bool  # its default is the job's number of tasks, as under `salloc`, and not one per node
 
 
 def folders_of_job() -> str:
@@ -76,7 +76,7 @@ def publish(path: Path, content: bytes) -> None:
 
 
 def tell_input_is_lost(error: OSError) -> None:
-    """Say why a step is about to be killed."""
+    """Tell the user that a step is killed because its input cannot be passed on."""
     tell("srun", f"error: cannot pass on the input, so the step is killed: {error.strerror}")
 
 
@@ -94,7 +94,7 @@ class Remote:
             if (pattern := part.given.get(option)) is not None and not re.search(r"%[0-9]*[tnN]", pattern)
         }
         self._targets = (1, 2)  # the descriptors that its stdout and stderr are copied to
-        self._copied = [0, 0]  # how many bytes of each have been
+        self._copied = [0, 0]  # how many bytes of each have been copied
         self._looked_at = 0.0  # the last poll, by the monotonic clock
         self.returncode: int | None = None
 

@@ -131,8 +131,8 @@ def _check(given: Given, job_env: dict[str, str], hosts: list[str]) -> None:
     """Refuse the options that a step cannot have, and give notice of those that it ignores."""
     if hosts[1:] and MARK_VARIABLE in job_env:
         raise unsupported("a further `srun` in a step, in a job of several nodes", "Run the command without it.")
-    for name in sorted(given.keys() & {"test-only", "dependency", "signal"}):
-        raise unsupported(f"--{name} inside a job", "Drop it.")
+    if refused := given.keys() & {"test-only", "dependency", "signal"}:
+        raise unsupported(f"--{min(refused)} inside a job", "Drop it.")
     if (ignored := [f"--{name}" for name in given if name in _OF_THE_JOB]) and "quiet" not in given:
         notify("srun", f"ignoring {', '.join(ignored)}, since a step has those of its job")
 

@@ -104,7 +104,7 @@ def _pids_here(client: Client) -> list[int]:
 
 
 def _needs_new_worker(home: Home, path: str, endpoint: Endpoint, client: Client) -> bool:
-    """Say whether the worker of the saved login has another token, or old addresses that lead nowhere.
+    """Return whether the kept worker must be replaced, because the new login has another token or other addresses.
 
     A worker that joined before its token was rotated stays, since the server still lets it in.
     """

@@ -20,7 +20,7 @@ from taskyard.model.units import parse_duration
 from taskyard.system.home import login_path, read_login, replace_file
 
 _ROLES = click.Choice([role.value for role in Role])
-_RECONNECT_SECONDS = 10.0  # for a revoked worker to learn of that, and later to say that its tasks are over
+_RECONNECT_SECONDS = 10.0  # added to the wait for a revoked worker to report that its tasks have stopped
 _existing_name = click.argument("name", shell_complete=token_names)
 
 

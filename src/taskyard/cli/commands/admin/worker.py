@@ -121,7 +121,7 @@ def worker(
         directory=os.getcwd() if no_shared_files else "/",
     )
     try:
-        os.execv(sys.executable, options.supervisor_command())  # the supervisor stays small by carrying none of this
+        os.execv(sys.executable, options.supervisor_command())  # so that the supervisor has none of our imports
     except OSError as error:
         raise OSError(error.errno, error.strerror, sys.executable) from None
 

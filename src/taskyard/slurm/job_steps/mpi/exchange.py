@@ -30,7 +30,7 @@ class Broken(Exception):
 
 
 class Exchange:
-    """One node's side of the folder."""
+    """One node's access to the shared folder, through which it passes barriers and reports its end."""
 
     def __init__(self, part: Part) -> None:
         self._folder, self._position, self._nodes = Path(part.exchange), part.position, len(part.counts)
@@ -39,9 +39,9 @@ class Exchange:
         if FOLDERS_VARIABLE in part.variables:
             self._folder.mkdir(0o700, exist_ok=True)
         self._barriers = 0  # how many this node has entered
-        self._is_waiting = False  # in the last of those
-        self._next_look = 0.0  # by the monotonic clock, as is the next
-        self._complain_at: float | None = None
+        self._is_waiting = False  # whether it still waits in the last of them
+        self._next_look = 0.0  # when to list the folder again, by the monotonic clock
+        self._complain_at: float | None = None  # when to say that a node is late for the first barrier
 
     def enter(self, published: dict[str, str]) -> None:
         """Enter the next barrier, with the keys and values that this node's ranks have published since the last."""
