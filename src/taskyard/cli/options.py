@@ -12,6 +12,8 @@ from taskyard.model.text import quoted
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+_NAME_COLUMNS = 22  # the width of the names in `--help`, which is the same in every section
+
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 csv_option = click.option("--csv", "as_csv", is_flag=True, help="Print CSV, as for a spreadsheet.")
 
@@ -66,7 +68,7 @@ class Sectioned(click.Command):
                 sections.setdefault(getattr(parameter, "section", "Other options"), []).append(record)
         for title in sorted(sections, key=lambda title: title == "Advanced"):
             with formatter.section(title):
-                formatter.write_dl([(name.ljust(22), text) for name, text in sections[title]])
+                formatter.write_dl([(name.ljust(_NAME_COLUMNS), text) for name, text in sections[title]], _NAME_COLUMNS)
 
 
 class NeedsSeparator(click.Command):
@@ -156,7 +158,7 @@ def request_options() -> list[click.Parameter]:
     """Return the options for resources and placement, which `run`, `submit` and `update` share."""
     return [
         each("--cpus N", "Number of CPUs, such as 4 or 0.5; 1 by default.", type=NUMBER),
-        each("--mem SIZE", "Memory limit, such as 4G. Using more stops the task."),
+        each("--mem SIZE", "Memory limit, such as 4G. A task that uses more is stopped."),
         each("--gpus N", "Number of GPUs, or a fraction of one, such as 0.25.", type=NUMBER),
         each("--gpu-mem SIZE", "Memory on one GPU. With --gpus, the least memory that each GPU must have."),
         each("--resource", "N of a named resource, as in licence=1. Repeatable.", name="resources", **AMOUNTS),

@@ -30,7 +30,7 @@ def notify(as_json: bool) -> None:
     "events",
     metavar="EVENTS",
     multiple=True,
-    help="Some of start, end (the default) and fail. With none, only jobs that give --notify-on notify.",
+    help="When to notify: any of start, end (the default) and fail. With none, a job must give --notify-on.",
 )
 @json_option
 def set_(targets: tuple[str, ...], events: tuple[str, ...], as_json: bool) -> None:

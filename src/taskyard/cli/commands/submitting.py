@@ -64,7 +64,7 @@ def shared_options() -> list[click.Parameter]:
         many("--each FILE", "One task for each line of FILE; - is stdin.", type=_FILE, **ONCE),
         many(
             "--grid NAME=VALUES",
-            "One task for each combination, as of lr=0.1,0.01 and seed=1-3. {lr} is the task's value. Repeatable.",
+            "One task for each combination of values, such as lr=0.1,0.01 or seed=1-3. {lr} is filled in. Repeatable.",
             multiple=True,
             callback=_grid,
         ),
@@ -74,15 +74,15 @@ def shared_options() -> list[click.Parameter]:
         many("--commands FILE", "Run each line of FILE as a shell command.", type=_FILE, **ONCE),
         many("--batch N", "Give each task N items. {} stands for all of them.", type=int),
         *request_options(),
-        each("--pin", "Fixed cores, on which no other task runs.", is_flag=True),
+        each("--pin", "Pin the task to cores that no other task uses.", is_flag=True),
         where("--nodes N", "Start N tasks together, on N different workers.", type=int),
-        where("--preemptible", "On any idle resources. It is evicted when other jobs need them.", is_flag=True),
+        where("--preemptible", "Use any idle resources, and be evicted when other jobs need them.", is_flag=True),
         when("--after", "After these jobs succeed; otherwise skip this one. IDS are ids or names.", **ids),
         when("--after-any", "After these jobs end, however they do.", **ids),
         when("--after-fail", "After these jobs end without success; otherwise skip this one.", **ids),
         when("--after-start", "After these jobs have started.", **ids),
         when("--after-each ID", "Each task after the same index of job ID succeeds.", **ONCE),
-        when("--begin WHEN", "Not before a time, date or delay, as 22:00 or 2h."),
+        when("--begin WHEN", "Not before a time, date or delay, such as 22:00 or 2h."),
         when("--hold", "Not before `taskyard release`.", is_flag=True),
         failing("--retries N", "Retry a failed task up to N times, with pauses.", type=int),
         failing("--max-fails N", "Skip the remaining tasks once N tasks have failed.", type=int),
@@ -93,8 +93,8 @@ def shared_options() -> list[click.Parameter]:
         ),
         setting(
             "--snapshot/--no-snapshot",
-            "Run the git project as it is now, whatever is edited later. By default, only workers without your files"
-            " do.",
+            "Run a copy of the git project as it is now, so that later edits have no effect. By default, only workers"
+            " without your files use a copy.",
             default=None,
         ),
         setting("--cwd DIR", "The working directory; the current one by default.", type=click.Path(readable=False)),
@@ -110,16 +110,16 @@ def shared_options() -> list[click.Parameter]:
         setting("--clean-env", "Do not inherit any environment variables.", is_flag=True),
         output(
             "--output PATH",
-            "Append all output to this file, with {job} and {index} filled in; none discards it.",
+            "Append all output to this file, with {job} and {index} filled in. The path none discards it.",
             shell_complete=file_names,
         ),
         output("--error PATH", "Like --output, but for stderr only.", shell_complete=file_names),
         output(
             "--notify TARGET",
-            "Notify this webhook, mailto:ADDRESS or Apprise URL, in place of your default; or none. Repeatable.",
+            "Notify a webhook, mailto:ADDRESS or Apprise URL instead of your default; none turns it off. Repeatable.",
             multiple=True,
         ),
-        output("--notify-on EVENTS", "Some of start, end (the default) and fail.", multiple=True),
+        output("--notify-on EVENTS", "When to notify: any of start, end (the default) and fail.", multiple=True),
         advanced("--signal SIG@DURATION", "Send SIG this long before the time limit: USR1@90s."),
         advanced("--signal-to", **WHOM),
         advanced(
