@@ -11,6 +11,7 @@ from zoneinfo import ZoneInfo
 
 import pytest
 
+from taskyard.model.command import spec_checks
 from taskyard.model.command.spec import JobSpec
 from taskyard.model.errors import BadInput
 from taskyard.model.timing.moments import parse_moment
@@ -73,12 +74,13 @@ def test_a_mistake_is_named(options, complaint):
 
 def runs(every, start, hours, down=("2000-01-01", "2000-01-01")):
     """Look at a schedule every few minutes, except while it is down, and return the times for which it makes runs."""
-    spec, made = JobSpec(every=every, timezone="Europe/Berlin"), []
+    spec, made = JobSpec(command=["true"], every=every, timezone="Europe/Berlin"), []
     fields = {"id": 1, "user": "", "name": "", "overlap": False, "by_admin": False, "token": "", "last_job": 1}
     schedule = Schedule(every=every, timezone=spec.timezone, due_at=first_start(spec, at(start)), **fields)
     for now in range(int(at(start)), int(at(start)) + hours * 3600, 200):
         if schedule.due_at <= now and not at(down[0]) <= now < at(down[1]):
-            made.append(shown(int(schedule.next_run(spec, now).task_env[DUE_VARIABLE])))
+            spec_checks.check(run := schedule.next_run(spec, now))
+            made.append(shown(int(run.task_env[DUE_VARIABLE])))
             schedule = schedule.caught_up(now)
     return made
 

@@ -7,6 +7,7 @@ from itertools import pairwise
 import pytest
 
 import taskyard
+from taskyard.model.command.spec import JobSpec
 from tests.rig import kill, until
 from tests.slurm.lab import Lab
 
@@ -83,6 +84,14 @@ def test_each_run_of_a_snapshot_has_that_code_even_after_a_prune(yard):
     until(lambda: schedule_of(yard).runs > runs, "one more run")
     last = yard.client.job(schedule_of(yard).last_job)
     assert (last.wait(60), last.logs()) == ("succeeded", b"old\n")
+
+
+def test_a_schedule_with_a_time_zone_makes_later_runs(rig):
+    """Every cron schedule has a zone. An interval stands in for one here, since cron is due once a minute at most."""
+    rig.start(worker=False)
+    rig.client.create_job(JobSpec(command=["true"], every="1s", timezone="Europe/Berlin", overlap=True))
+    until(lambda: schedule_of(rig).runs > 1 or schedule_of(rig).problem, "the second run")
+    assert schedule_of(rig).problem is None
 
 
 def test_a_cron_schedule_is_in_its_submitters_zone_and_its_first_run_goes_with_it(rig):

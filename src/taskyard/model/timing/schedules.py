@@ -49,7 +49,7 @@ class Schedule(msgspec.Struct, frozen=True, kw_only=True):
         """Return the job for the latest time that has come. Its key says which run it is, so it is made only once."""
         due_at, _ = self.recurrence.around(self.due_at, now)
         key = f"schedule {self.id} run {self.runs + 1}"
-        return replace(with_due_time(spec, due_at), every=None, overlap=False, begin=None, key=key)
+        return replace(with_due_time(spec, due_at), every=None, overlap=False, begin=None, timezone=None, key=key)
 
 
 class ScheduleView(msgspec.Struct, kw_only=True):
