@@ -3,6 +3,7 @@
 import pytest
 
 from taskyard import BadInput, TaskyardError
+from taskyard.model.command.spec import JobSpec
 
 
 def test_a_job_is_submitted_again_with_only_the_given_changes(shared, monkeypatch):
@@ -21,6 +22,12 @@ def test_a_job_is_submitted_again_with_only_the_given_changes(shared, monkeypatc
     assert old.state == "held" and old.resubmit(after=[], hold=True).show().dependencies == []
     assert shared.cli("resubmit", old, "--dry-run", "--array", "3", "--", "f", "{}").stdout == "f 3\n"
     assert "takes one job" in shared.cli("resubmit", old, new, "--", "f", status=2).stderr
+
+
+def test_the_notices_about_the_old_job_are_left_behind(shared):
+    old = shared.client.job(shared.client.create_job(JobSpec(command=["true"], cpus=999, hold=True, notices=[])).id)
+    assert f"job {old.id} will wait" in old.show().spec.notices[0]
+    assert not any("will wait" in notice for notice in old.resubmit(cpus=1, hold=True).show().spec.notices)
 
 
 def test_filters_select_the_job_and_every_option_of_submit_applies(shared):

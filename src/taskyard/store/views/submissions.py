@@ -8,6 +8,7 @@ from taskyard.model.command.spec import JobSpec, Table
 from taskyard.model.errors import TaskyardError
 from taskyard.model.records import JobConfig
 from taskyard.model.text import from_bytes
+from taskyard.model.timing.schedules import DUE_VARIABLE
 from taskyard.store import commands, loading
 from taskyard.store.database import Connection
 from taskyard.store.views import queries
@@ -16,15 +17,17 @@ from taskyard.store.views import queries
 def submission_of(db: Connection, job: int, *, with_items: bool) -> api.Submission:
     """Return a specification that submits the job again, with the request that it has now.
 
-    It leaves out what belongs to one submission only: the key, the hold, the times and the notifications.
+    It leaves out what belongs to one submission only: the key, the hold, the times, notifications and notices.
     """
     config, spec, recipe = loading.config(db, job), commands.spec_of_job(db, job), commands.recipe_of_job(db, job)
     _check_repeatable(config, spec)
     given = set(recipe.given_variables)
     spec.base_env = {from_bytes(name): from_bytes(value) for name, value in recipe.env if name not in given}
     spec.env = {from_bytes(name): from_bytes(value) for name, value in recipe.env if name in given}
-    spec.task_env.pop("TASKYARD_SCHEDULED_AT", None)
+    spec.task_env.pop(DUE_VARIABLE, None)
     spec.environment, spec.stdin = recipe.environment, spec.detachable
+    if spec.notices:
+        spec.notices = []  # and not None, so that the server stores the new job's own
     if with_items:
         _add_items(db, config, spec)
     _add_dependencies(db, job, spec)
